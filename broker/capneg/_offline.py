@@ -1,0 +1,34 @@
+"""The decision without servers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from capneg.engine import Party, Rules, judge
+from capneg_schemas.convert import convert
+from capneg_schemas.decision import Decision
+from capneg_schemas.documents import Descriptor, Request
+from capneg_schemas.fields import Labels
+from capneg_schemas.policy import Policy
+
+
+def decide(
+    request: Mapping[str, Any],
+    descriptor: Mapping[str, Any],
+    policy: Mapping[str, Any] | None = None,
+    *,
+    requester_labels: Mapping[str, str] | None = None,
+    provider_labels: Mapping[str, str] | None = None,
+) -> Decision:
+    """Decide as the broker would, with complete findings. With no policy nothing is restricted.
+
+    The labels stand in for those that the agents were enrolled with. A refusal is returned, not
+    raised; a malformed document raises `InvalidInput`.
+    """
+    asking = convert(request, Request, "request")
+    offer = convert(descriptor, Descriptor, "descriptor")
+    rules = Rules(
+        None if policy is None else convert(policy, Policy, "policy"),
+        Party(asking.agent, convert(requester_labels or {}, Labels, "requester_labels")),
+        Party(offer.agent, convert(provider_labels or {}, Labels, "provider_labels")),
+    )
+    return judge(asking, offer, rules).decision

@@ -1,0 +1,42 @@
+"""Get a file's text, whichever way an editor encoded it."""
+
+import codecs
+import os
+import sys
+from pathlib import Path
+from typing import Final
+
+from capneg_schemas.errors import InvalidInput
+
+MAX_FILE_SIZE: Final = 8 * 1024 * 1024
+
+# UTF-32 first: its little-endian mark starts with that of UTF-16.
+_MARKS: Final = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+}
+
+
+def read_text(path: str | os.PathLike[str]) -> tuple[str, str]:
+    """The text, and the name to give it in messages. `-` is standard input."""
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidInput(f"expected a file's path, got {type(path).__name__}", field="path")
+    source = "standard input" if path == "-" else os.fspath(path)
+    try:
+        if path == "-":
+            data = sys.stdin.buffer.read(MAX_FILE_SIZE + 1)
+        else:
+            with Path(path).open("rb") as file:
+                data = file.read(MAX_FILE_SIZE + 1)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InvalidInput(f"cannot be read: {cause}", source=source) from None
+    if len(data) > MAX_FILE_SIZE:
+        raise InvalidInput(f"is larger than {MAX_FILE_SIZE >> 20} MiB", source=source)
+    encoding = next((name for marks, name in _MARKS.items() if data.startswith(marks)), "utf-8")
+    try:
+        return data.decode(encoding).removeprefix("\ufeff"), source
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        problem = f"line {line}: not valid {encoding.upper()}; save the file as UTF-8"
+        raise InvalidInput(problem, source=source) from None

@@ -1,0 +1,107 @@
+"""Build data from a YAML parser's events.
+
+PyYAML's own builder turns `1.10` into 1.1 and `no` into false, and lets a repeated key replace the
+first. Here every scalar but null stays text, and a repeated key is an error. An alias shares its
+anchor's value, so it costs nothing until `convert` walks it, within the limit on a document's size.
+"""
+
+from collections.abc import Iterator
+from typing import Any, Final
+
+import yaml
+
+from capneg_schemas.errors import InvalidInput
+
+MAX_DEPTH: Final = 64
+MAX_MERGED_KEYS: Final = 100_000
+
+_LOADER: Final = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_NULLS: Final = ("", "~", "null", "Null", "NULL")
+_PLAIN_TAGS: Final = (None, *(f"tag:yaml.org,2002:{tag}" for tag in ("str", "seq", "map")))
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    try:
+        return _Builder(yaml.parse(text, Loader=_LOADER)).document()
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        hint = "; quote text that starts with '*'" if "alias" in cause else ""
+        raise InvalidInput(f"{place}{cause}{hint}", source=source) from None
+    except (yaml.YAMLError, UnicodeError) as error:
+        cause = str(error).splitlines()[0]
+        raise InvalidInput(f"not valid YAML: {cause}", source=source) from None
+
+
+class _Builder:
+    def __init__(self, events: Iterator[Any]) -> None:
+        self._events = events
+        self._anchors: dict[str, Any] = {}
+        self._merged_keys = 0
+
+    def document(self) -> Any:
+        data = None
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                later = self._node(event, 0)
+                if data is not None and later is not None:
+                    raise _error(event, "a second document; a file holds one")
+                data = later if data is None else data
+        return data
+
+    def _node(self, event: Any, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise _error(event, f"nested more than {MAX_DEPTH} levels deep")
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise _error(event, f"the alias *{event.anchor} has no anchor")
+            return self._anchors[event.anchor]
+        if event.tag not in _PLAIN_TAGS:
+            raise _error(event, f"the tag {event.tag!r} means nothing here")
+        value: Any
+        if isinstance(event, yaml.ScalarEvent):
+            is_null = event.value in _NULLS and not event.style and not event.tag
+            value = None if is_null else event.value
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = [self._node(child, depth + 1) for child in self._children()]
+        else:
+            value = self._mapping(depth + 1)
+        if event.anchor:
+            self._anchors[event.anchor] = value
+        return value
+
+    def _children(self) -> Iterator[Any]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield event
+
+    def _mapping(self, depth: int) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        merge_event = None
+        for event in self._children():
+            key = self._node(event, depth)
+            if not isinstance(key, str):
+                raise _error(event, "a key must be text")
+            if key in mapping:
+                raise _error(event, f"duplicate key {key[:60]!r}")
+            mapping[key] = self._node(next(self._events), depth)
+            if key == "<<":
+                merge_event = event
+        if merge_event:
+            self._merge(mapping, merge_event)
+        return mapping
+
+    def _merge(self, mapping: dict[str, Any], event: Any) -> None:
+        merged = mapping.pop("<<")
+        for defaults in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(defaults, dict):
+                raise _error(event, "'<<' merges only mappings")
+            self._merged_keys += 1 + len(defaults)
+            if self._merged_keys > MAX_MERGED_KEYS:
+                raise _error(event, f"'<<' merges more than {MAX_MERGED_KEYS:,} keys in all")
+            for key, value in defaults.items():
+                mapping.setdefault(key, value)
+
+
+def _error(event: Any, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)

@@ -1,0 +1,102 @@
+"""Findings, in two views: complete for the operator, and as the requester may see them.
+
+A reason stays hidden from the requester unless the code that states it says otherwise.
+"""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Final, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from capneg_schemas.decision import Decision, Finding, Severity
+
+_HIDDEN: Final = "not_available"
+_MOST_LISTED: Final = 12
+
+
+class Reason(NamedTuple):
+    """Why an item was not met."""
+
+    code: str
+    message: str
+    fix: str
+    rule: str | None = None
+    public: bool = False
+    public_message: str | None = None
+    """Stands in for `message` where that names something which policy keeps from the requester."""
+
+
+class Note(NamedTuple):
+    complete: Finding
+    disclosed: Finding
+
+    def softened(self) -> "Note":
+        """The note of a tier that failed, once a later tier has won."""
+        return Note(*(replace(finding, severity="warn") for finding in self))
+
+
+class Verdict(Struct, frozen=True):
+    """A decision with its complete findings, and the findings that the requester gets."""
+
+    decision: Decision
+    disclosed: tuple[Finding, ...]
+
+    def for_requester(self, negotiation_id: str) -> Decision:
+        fix = f"ask the operator to look up {negotiation_id}"
+        findings = (replace(f, fix=fix) if f.code == _HIDDEN else f for f in self.disclosed)
+        return replace(self.decision, findings=tuple(findings))
+
+
+class Report:
+    """The findings of one tier."""
+
+    def __init__(self, tier: int) -> None:
+        self.tier = tier
+        self.notes: list[Note] = []
+        self.failed = False
+        self.lost_a_wish = False
+
+    def met(self, item: str, message: str = "offered and allowed") -> None:
+        self.remark("ok", "met", item, message)
+
+    def remark(self, severity: Severity, code: str, item: str, message: str) -> None:
+        finding = Finding(severity=severity, code=code, item=item, tier=self.tier, message=message)
+        self.notes.append(Note(finding, finding))
+
+    def unmet(self, item: str, reason: Reason, *, required: bool = True) -> None:
+        self.failed |= required
+        self.lost_a_wish |= not required
+        complete = Finding(
+            severity="error" if required else "warn",
+            code=reason.code,
+            item=item,
+            tier=self.tier,
+            rule=reason.rule,
+            message=reason.message,
+            fix=reason.fix,
+        )
+        if reason.public:
+            disclosed = replace(
+                complete, rule=None, message=reason.public_message or reason.message
+            )
+        else:
+            disclosed = replace(
+                complete, rule=None, fix=None, code=_HIDDEN, message="not available to you"
+            )
+        self.notes.append(Note(complete, disclosed))
+
+
+def listing(items: Iterable[str]) -> str:
+    first = list(islice(items, _MOST_LISTED + 1))
+    shown = first if len(first) <= _MOST_LISTED else [*first[:-1], "…"]
+    return ", ".join(shown) or "nothing"
+
+
+def asked(required: Iterable[str], wanted: Iterable[str]) -> dict[str, bool]:
+    """Each item once, in the order asked, with whether it is required."""
+    items = dict.fromkeys(required, True)
+    for item in wanted:
+        items.setdefault(item, False)
+    return items

@@ -1,0 +1,97 @@
+"""Paths: granted = (asked ∩ offered ∩ allowed) less forbidden, exactly."""
+
+from capneg.engine._report import Reason, asked
+from capneg.engine._rules import denial
+from capneg.engine._tier import Tier
+from capneg_schemas.decision import PathSet
+from capneg_schemas.documents import Access
+from capneg_schemas.scopes.algebra import Patterns
+
+
+def agree_paths(tier: Tier, access: Access) -> PathSet:
+    items = asked(tier.request.require.scope.of(access), tier.request.want.scope.of(access))
+    return _Paths(tier, access).agree(items) if items else PathSet()
+
+
+class _Paths:
+    def __init__(self, tier: Tier, access: Access) -> None:
+        self._tier = tier
+        self._access = access
+        self._find = tier.algebra.find_path
+        self._offered = _distinct(tier.offer.scope.of(access))
+        self._allowed = tier.rules.allowed_paths(access)
+        self._denied = {
+            rule.name: patterns
+            for rule in tier.rules.matching
+            if (patterns := rule.deny.scope.of(access))
+        }
+        self._withheld = _distinct(tier.request.forbid, *self._denied.values())
+        self._forbidden = _distinct(self._withheld, tier.offer.scope.forbid)
+
+    def agree(self, items: dict[str, bool]) -> PathSet:
+        granting: list[str] = []
+        narrowed = False
+        for pattern, required in items.items():
+            item, one = f"{self._access}:{pattern}", (pattern,)
+            if not self._find(one, forbidden=self._forbidden):
+                self._tier.report.unmet(item, self._why_forbidden(one), required=required)
+            elif (excess := self._excess(one)) is None:
+                self._tier.report.met(item)
+                granting.append(pattern)
+            else:
+                if not required and self._overlap(one, self._offered, self._allowed):
+                    excess = excess._replace(message=f"granted in part: {excess.message}")
+                    granting.append(pattern)
+                    narrowed = True
+                self._tier.report.unmet(item, excess, required=required)
+        if not granting or self._tier.report.failed:
+            return PathSet()
+        kept = tuple(sorted(granting))
+        # Every forbid stays: one that misses the set as written may hit it in another case.
+        return PathSet(self._shortest(kept) if narrowed else (kept,), self._forbidden)
+
+    def _overlap(self, *lists: Patterns) -> bool:
+        return self._find(*lists, forbidden=self._forbidden) is not None
+
+    def _excess(self, one: Patterns) -> Reason | None:
+        """Why some of the pattern cannot be granted. Policy first, as for names."""
+        if path := self._find(one, outside=self._allowed, forbidden=self._forbidden):
+            return self._not_allowed(path)
+        if path := self._find(one, outside=self._offered, forbidden=self._forbidden):
+            provider = self._tier.offer.agent
+            fix = f"ask for less, or add it to {provider}'s scope.{self._access}"
+            return Reason("not_offered", f"{provider} does not offer {path!r}", fix, public=True)
+        return None
+
+    def _not_allowed(self, path: str) -> Reason:
+        return self._tier.rules.no_allow(f"scope.{self._access}", repr(path))
+
+    def _why_forbidden(self, one: Patterns) -> Reason:
+        own, fix = self._tier.request.forbid, "ask for a path that is not forbidden"
+        if not self._find(one, forbidden=own):
+            return Reason("forbidden", "the request's own forbid covers it", fix, public=True)
+        if not self._find(one, forbidden=self._withheld):
+            covered = own
+            for rule, patterns in self._denied.items():
+                covered += patterns
+                if not self._find(one, forbidden=covered):
+                    return denial(rule, "it")
+        if path := self._find(one, outside=self._allowed, forbidden=self._withheld):
+            return self._not_allowed(path)
+        return Reason("forbidden", f"{self._tier.offer.agent} forbids it", fix, public=True)
+
+    def _shortest(self, granting: Patterns) -> tuple[Patterns, ...]:
+        """The three lists, less the patterns and the lists that change nothing."""
+        offered = tuple(p for p in self._offered if self._overlap((p,), granting, self._allowed))
+        allowed = tuple(p for p in self._allowed if self._overlap((p,), granting, offered))
+        # The provider's list is the first to go, as it may name more than policy allows.
+        lists = list(dict.fromkeys((granting, allowed, offered)))
+        for candidate in lists[::-1]:
+            rest = [patterns for patterns in lists if patterns != candidate]
+            if rest and not self._find(*rest, outside=candidate, forbidden=self._forbidden):
+                lists = rest
+        return tuple(lists)
+
+
+def _distinct(*lists: Patterns) -> Patterns:
+    return tuple(sorted({pattern for patterns in lists for pattern in patterns}))

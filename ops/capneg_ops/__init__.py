@@ -1,0 +1,1 @@
+"""The `capneg` command and the local stack. Internal to capneg."""

@@ -1,0 +1,19 @@
+"""A bound on the work of one decision, in steps, so that every machine stops at the same point."""
+
+from typing import Final
+
+DECISION_STEPS: Final = 500_000
+
+
+class TooComplex(Exception):
+    """The budget ran out before the answer was known."""
+
+
+class Budget:
+    def __init__(self, steps: int = DECISION_STEPS) -> None:
+        self.left = steps
+
+    def spend(self, steps: int) -> None:
+        self.left -= steps
+        if self.left < 0:
+            raise TooComplex

@@ -1,0 +1,261 @@
+"""Turn plain data, as people write it, into a typed document, or say exactly what is wrong.
+
+The document's type drives it. Files, dicts and messages all come through here, so a document
+means the same everywhere.
+"""
+
+import datetime
+import difflib
+import math
+import re
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, Any, Final, Literal, TypeVar
+
+import msgspec
+
+from capneg_schemas.errors import InvalidInput
+
+MAX_DOCUMENT_SIZE: Final = 512 * 1024
+MAX_TEXT_LENGTH: Final = 1024
+MAX_NUMBER: Final = 2**53 - 1
+
+_UNPRINTABLE: Final = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_NUMBER: Final = re.compile(r"[+-]?\d+(_\d+)*(\.\d+)?([eE][+-]?\d{1,3})?", re.ASCII)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Check:
+    """In an `Annotated` type: a test of the converted value that raises ValueError."""
+
+    test: Callable[[Any], object]
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """In an `Annotated` type: rewrites a shorthand before the usual conversion."""
+
+    rewrite: Callable[[object], object]
+
+
+@dataclass(frozen=True)
+class Weigh:
+    """In an `Annotated` type: the size of a value that stands for more than its own text."""
+
+    size: Callable[[Any], int]
+
+
+class _Problem(Exception):
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.place = ""
+
+
+class _Allowance:
+    def __init__(self) -> None:
+        self._left = MAX_DOCUMENT_SIZE
+
+    def spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise ValueError(
+                f"the document grows past {MAX_DOCUMENT_SIZE // 1024} KiB here, "
+                "counted with its braces expanded"
+            )
+
+
+_Converter = Callable[[Any, _Allowance], Any]
+
+
+def convert(data: object, kind: type[T], source: str) -> T:
+    """Raises InvalidInput, which names `source` and the field."""
+    try:
+        if data is None:
+            raise _Problem("is empty")
+        return typing.cast("T", _at("", _converter(kind), data, _Allowance()))
+    except _Problem as problem:
+        field = problem.place.removeprefix(".") or None
+        raise InvalidInput(problem.text, field=field, source=source) from None
+
+
+def to_text(value: object) -> str:
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return str(value) if abs(value) <= MAX_NUMBER else str(to_number(value))
+    if not isinstance(value, str):
+        raise ValueError(f"expected text, got {_describe(value)}")
+    if not value:
+        raise ValueError("is empty")
+    if len(value) > MAX_TEXT_LENGTH:
+        raise ValueError(f"is longer than {MAX_TEXT_LENGTH} characters")
+    if _UNPRINTABLE.search(value):
+        raise ValueError(f"{value!r} has a control character")
+    if value != value.strip():
+        raise ValueError(f"{value!r} starts or ends with a space")
+    return str.__str__(value)
+
+
+def to_number(value: object) -> int | float:
+    if isinstance(value, str) and len(value) < 64 and _NUMBER.fullmatch(value.strip()):
+        value = float(value)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ValueError(f"expected a number, got {_describe(value)}")
+    if not 0 <= value <= MAX_NUMBER:
+        raise ValueError(f"must lie between 0 and {MAX_NUMBER}")
+    return int(value) if value == math.floor(value) else float(value)
+
+
+def _to_whole_number(value: object) -> int:
+    number = to_number(value)
+    if not isinstance(number, int):
+        raise ValueError(f"expected a whole number, got {number}")
+    return number
+
+
+def _describe(value: object) -> str:
+    if value is None:
+        return "nothing"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str):
+        return repr(value[:60])
+    if isinstance(value, Mapping):
+        return "a mapping"
+    return "a number" if isinstance(value, int | float) else f"a {type(value).__name__}"
+
+
+def _at(place: str, converter: _Converter, value: object, allowance: _Allowance) -> Any:
+    try:
+        allowance.spend(3 + (len(value) if isinstance(value, str) else 0))
+        try:
+            return converter(value, allowance)
+        except _Problem as inner:
+            inner.place = place + inner.place
+            raise
+    except ValueError as error:
+        problem = _Problem(str(error))
+        problem.place = place
+        raise problem from None
+
+
+def _converter(hint: Any) -> _Converter:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return _annotated(arguments[0], arguments[1:])
+    if origin in (typing.Union, types.UnionType):
+        if arguments == (int, float):
+            return lambda value, _: to_number(value)
+        inner = _converter(arguments[0])
+        if types.NoneType not in arguments:
+            return inner
+        return lambda value, allowance: None if value is None else inner(value, allowance)
+    if origin is Literal:
+        return lambda value, _: _one_of(arguments, to_text(value))
+    if origin is tuple:
+        return _list(_converter(arguments[0]))
+    if origin is dict:
+        return _mapping(*map(_converter, arguments))
+    if hint in (str, int):
+        read = to_text if hint is str else _to_whole_number
+        return lambda value, _: read(value)
+    return _struct(hint)
+
+
+def _annotated(hint: Any, notes: tuple[object, ...]) -> _Converter:
+    inner = _converter(hint)
+    rewrites = [note.rewrite for note in notes if isinstance(note, Prepare)]
+    weights = [note.size for note in notes if isinstance(note, Weigh)]
+    tests = [note.test for note in notes if isinstance(note, Check)]
+
+    def read(value: object, allowance: _Allowance) -> Any:
+        for rewrite in rewrites:
+            value = rewrite(value)
+        result = inner(value, allowance)
+        for size in weights:
+            allowance.spend(max(0, size(result) - len(result)))
+        for test in tests:
+            test(result)
+        return result
+
+    return read
+
+
+def _one_of(choices: tuple[str, ...], text: str) -> str:
+    if text not in choices:
+        raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
+    return text
+
+
+def _list(item: _Converter) -> _Converter:
+    def read(value: object, allowance: _Allowance) -> tuple[Any, ...]:
+        if value is None:
+            return ()
+        if isinstance(value, str | int | float | datetime.date):
+            return (item(value, allowance),)
+        if not isinstance(value, list | tuple):
+            raise ValueError(f"expected a list, got {_describe(value)}")
+        return tuple(_at(f"[{i}]", item, entry, allowance) for i, entry in enumerate(value))
+
+    return read
+
+
+def _entries(value: object) -> Iterable[tuple[Any, object]]:
+    if value is None:
+        return ()
+    if not isinstance(value, Mapping):
+        raise ValueError(f"expected a mapping, got {_describe(value)}")
+    return value.items()
+
+
+def _mapping(key: _Converter, item: _Converter) -> _Converter:
+    def read(value: object, allowance: _Allowance) -> dict[str, Any]:
+        result = {}
+        for raw_name, entry in _entries(value):
+            name = _at("", key, raw_name, allowance)
+            if name in result:
+                raise ValueError(f"the key {name!r} appears twice")
+            result[name] = _at(f".{name}", item, entry, allowance)
+        # Sorted, so that nothing downstream can depend on the order of keys.
+        return dict(sorted(result.items()))
+
+    return read
+
+
+@cache
+def _struct(kind: Any) -> _Converter:
+    fields = msgspec.structs.fields(kind)
+    known = {field.encode_name: (field.name, _converter(field.type)) for field in fields}
+    required = [field for field in fields if field.required]
+
+    def read(value: object, allowance: _Allowance) -> Any:
+        if isinstance(value, kind):
+            value = msgspec.to_builtins(value)
+        given = {}
+        for key, entry in _entries(value):
+            if key in known:
+                name, converter = known[key]
+                allowance.spend(len(key) + 3)
+                given[name] = _at(f".{key}", converter, entry, allowance)
+            elif not str(key).startswith("x-"):
+                raise ValueError(_unknown(str(key)[:60], list(known)))
+        for field in required:
+            if field.name not in given:
+                missing = _Problem("is missing")
+                missing.place = f".{field.encode_name}"
+                raise missing
+        return kind(**given)
+
+    return read
+
+
+def _unknown(key: str, known: list[str]) -> str:
+    if close := difflib.get_close_matches(key.lower(), known, n=1):
+        return f"unknown key {key!r}; did you mean {close[0]!r}?"
+    nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]
+    return f"unknown key {key!r}; the nearest is {nearest!r} (known here: {', '.join(known)})"

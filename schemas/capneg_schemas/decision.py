@@ -1,0 +1,129 @@
+"""The result of a negotiation, and the test of a call against it."""
+
+from typing import Any, Literal, Protocol
+
+import msgspec
+from msgspec import Struct, field
+
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.scopes import paths
+
+Outcome = Literal["agreed", "partial", "rejected"]
+Severity = Literal["ok", "warn", "error"]
+
+
+class _PathLike(Protocol):
+    def __fspath__(self) -> str: ...
+
+
+class _Term(Struct, frozen=True, forbid_unknown_fields=True):
+    """Part of an agreement. A field that the reader does not know may be a restriction."""
+
+
+class AgreedProtocol(_Term, frozen=True):
+    """The protocol to speak, with the version in the provider's spelling."""
+
+    name: str
+    version: str
+
+
+class PathSet(_Term, frozen=True):
+    """The paths that match a pattern of every list in `within`, less the trees in `except`."""
+
+    within: tuple[tuple[str, ...], ...] = ()
+    except_: tuple[str, ...] = field(default=(), name="except")
+
+    def __contains__(self, path: str) -> bool:
+        normal = paths.normalise(path)
+        return (
+            normal is not None
+            and bool(self.within)
+            and all(paths.is_matched(patterns, normal) for patterns in self.within)
+            and not paths.is_forbidden(self.except_, normal)
+        )
+
+
+class AgreedScope(_Term, frozen=True):
+    """The paths that may be read, and those that may be written."""
+
+    read: PathSet
+    write: PathSet
+
+
+class Agreement(_Term, frozen=True, omit_defaults=True):
+    """All that a grant permits."""
+
+    protocol: AgreedProtocol | None
+    options: dict[str, str]
+    features: tuple[str, ...]
+    limits: dict[str, int | float]
+    tools: tuple[str, ...]
+    skills: tuple[str, ...]
+    ttl_seconds: int
+    scope: AgreedScope
+    endpoints: tuple[str, ...] = ()
+    tool_digests: dict[str, str] = {}
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    """What became of one item in one tier of the request."""
+
+    severity: Severity
+    code: str
+    item: str
+    tier: int
+    rule: str | None = None
+    message: str
+    fix: str | None = None
+
+
+class Decision(Struct, frozen=True):
+    """The outcome, what was agreed, and why. `tier` and `agreed` are null when rejected."""
+
+    outcome: Outcome
+    tier: int | None
+    agreed: Agreement | None
+    findings: tuple[Finding, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The decision as JSON data."""
+        return msgspec.json.decode(msgspec.json.encode(self), type=dict[str, Any])
+
+    def allows(
+        self,
+        *,
+        tool: str | None = None,
+        skill: str | None = None,
+        feature: str | None = None,
+        read: str | _PathLike | None = None,
+        write: str | _PathLike | None = None,
+    ) -> bool:
+        """Whether everything that is given was agreed."""
+        given = {"tool": tool, "skill": skill, "feature": feature, "read": read, "write": write}
+        checks = {kind: _text(kind, item) for kind, item in given.items() if item is not None}
+        if not checks:
+            raise InvalidInput("nothing to check: give tool, skill, feature, read or write")
+        agreed = self.agreed
+        return agreed is not None and all(_holds(agreed, *check) for check in checks.items())
+
+
+def _text(kind: str, item: object) -> str:
+    if kind in ("read", "write") and hasattr(item, "__fspath__"):
+        item = item.__fspath__()
+    if not isinstance(item, str):
+        raise InvalidInput(f"expected text, got {type(item).__name__}", field=kind)
+    return item
+
+
+def _holds(agreed: Agreement, kind: str, item: str) -> bool:
+    match kind:
+        case "tool":
+            return item in agreed.tools or item.partition(":")[0] in agreed.tools
+        case "skill":
+            return item in agreed.skills
+        case "feature":
+            return item in agreed.features
+        case "read":
+            return item in agreed.scope.read
+        case _:
+            return item in agreed.scope.write

@@ -1,0 +1,160 @@
+"""The agents' documents: what a provider offers, and what a requester asks.
+
+Constructors check little. Build these with `convert`.
+"""
+
+from typing import Annotated, Final, Literal
+
+from msgspec import UNSET, Struct, UnsetType, field
+
+from capneg_schemas.convert import Check
+from capneg_schemas.fields import (
+    NOT_EMPTY,
+    AgentName,
+    Duration,
+    Exact,
+    Label,
+    Limits,
+    OptionKey,
+    Options,
+    PathPattern,
+    Term,
+    Tool,
+    ToolPattern,
+    Version,
+)
+from capneg_schemas.versions import rank
+
+MAX_FALLBACKS: Final = 16
+
+Access = Literal["read", "write"]
+Strategy = Literal["requester", "provider", "balanced"]
+
+
+class Part(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A part of a document."""
+
+
+class Protocol(Part, frozen=True):
+    """A protocol, with a list of versions or with inclusive bounds."""
+
+    name: Exact
+    versions: Annotated[tuple[Version, ...], NOT_EMPTY] | None = None
+    min: Version | None = None
+    max: Version | None = None
+
+    def __post_init__(self) -> None:
+        if self.versions and (self.min or self.max):
+            raise ValueError("give either versions or min and max, not both")
+        if self.min and self.max and rank(self.min) > rank(self.max):
+            raise ValueError(f"min {self.min} is above max {self.max}")
+
+    @property
+    def named_versions(self) -> tuple[str, ...]:
+        return self.versions or tuple(filter(None, (self.min, self.max)))
+
+
+def _check_versions_stated(protocol: Protocol) -> None:
+    if not protocol.named_versions:
+        raise ValueError("a provider must state versions, or min or max")
+
+
+class Constraint(Part, frozen=True):
+    """Where `if` holds or is absent, all of `needs` hold, and not all of `conflict` do."""
+
+    condition: Term | None = field(default=None, name="if")
+    needs: tuple[Term, ...] = ()
+    conflict: tuple[Term, ...] = ()
+
+
+class Scope(Part, frozen=True):
+    """Path patterns. Write does not imply read."""
+
+    read: tuple[PathPattern, ...] = ()
+    write: tuple[PathPattern, ...] = ()
+
+    def of(self, access: Access) -> tuple[str, ...]:
+        return self.read if access == "read" else self.write
+
+
+class OfferedScope(Scope, frozen=True):
+    """The paths on offer, less what `forbid` matches and all that lies beneath it."""
+
+    forbid: tuple[PathPattern, ...] = ()
+
+
+class Endpoint(Part, frozen=True):
+    """An address, which applies when all that it states was agreed."""
+
+    url: str
+    protocol: Exact | None = None
+    version: Version | None = None
+    options: dict[OptionKey, Label] = {}
+
+
+class Descriptor(Part, frozen=True):
+    """What a provider offers."""
+
+    agent: AgentName
+    version: Label | None = None
+    ttl: Duration = 3600
+    model: Label | None = None
+    protocols: tuple[Annotated[Protocol, Check(_check_versions_stated)], ...] = ()
+    options: Options = {}
+    features: tuple[str, ...] = ()
+    limits: Limits = {}
+    constraints: tuple[Constraint, ...] = ()
+    tools: tuple[Tool, ...] = ()
+    skills: tuple[Exact, ...] = ()
+    scope: OfferedScope = OfferedScope()
+    endpoints: tuple[Endpoint, ...] = ()
+    tool_digests: dict[Tool, str] = {}
+
+
+class Capabilities(Part, frozen=True):
+    """Names and paths. Tools and skills may have wildcards; in a policy, features may too."""
+
+    features: tuple[str, ...] = ()
+    tools: tuple[ToolPattern, ...] = ()
+    skills: tuple[str, ...] = ()
+    scope: Scope = Scope()
+
+
+class Requirements(Part, frozen=True):
+    """What a tier cannot do without. Its limits are floors."""
+
+    features: tuple[str, ...] = ()
+    tools: tuple[Tool, ...] = ()
+    skills: tuple[Exact, ...] = ()
+    scope: Scope = Scope()
+    limits: Limits = {}
+    model: Label | None = None
+
+
+class Fallback(Part, frozen=True):
+    """A later tier: the request, with each key named here replaced whole."""
+
+    require: Requirements | UnsetType = UNSET
+    want: Capabilities | UnsetType = UNSET
+    options: Options | UnsetType = UNSET
+    protocols: tuple[Protocol, ...] | UnsetType = UNSET
+
+
+class Request(Part, frozen=True):
+    """What a requester speaks and asks for."""
+
+    agent: AgentName
+    protocols: tuple[Protocol, ...] = ()
+    options: Options = {}
+    limits: Limits = {}
+    constraints: tuple[Constraint, ...] = ()
+    require: Requirements = field(default_factory=Requirements)
+    want: Capabilities = Capabilities()
+    fallback: tuple[Fallback, ...] = ()
+    forbid: tuple[PathPattern, ...] = ()
+    strategy: Strategy = "requester"
+    ttl: Duration = 900
+
+    def __post_init__(self) -> None:
+        if len(self.fallback) > MAX_FALLBACKS:
+            raise ValueError(f"fallback has more than {MAX_FALLBACKS} tiers")

@@ -1,0 +1,72 @@
+"""The four ways in which a call fails, split by what the caller should do next."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from capneg_schemas.decision import Decision
+
+
+class Error(Exception):
+    """The base of every capneg error. `code` is stable; the message is for people."""
+
+    code: str = "error"
+
+    def __init__(self, message: str, *, code: str | None = None) -> None:
+        super().__init__(message)
+        if code is not None:
+            self.code = code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Exception's own method calls the constructor with the message alone.
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
+
+class InvalidInput(Error):
+    """Something is malformed. `source` is the file or document, `field` the place in it."""
+
+    code = "invalid_input"
+
+    def __init__(
+        self,
+        problem: str,
+        *,
+        field: str | None = None,
+        source: str | None = None,
+        code: str | None = None,
+    ) -> None:
+        super().__init__(": ".join(filter(None, (source, field, problem))), code=code)
+        self.problem = problem
+        self.field = field
+        self.source = source
+
+
+class Rejected(Error):
+    """No agreement exists, so asking again is futile. `id` finds the record in the audit."""
+
+    def __init__(self, decision: Decision, negotiation_id: str) -> None:
+        errors = [finding for finding in decision.findings if finding.severity == "error"]
+        more = f" (and {len(errors) - 1} more)" if len(errors) > 1 else ""
+        first = errors[0]
+        super().__init__(
+            f"{first.item}: {first.message}{more} [id {negotiation_id}]", code=first.code
+        )
+        self.decision = decision
+        self.id = negotiation_id
+
+
+class Unavailable(Error):
+    """No answer for now. Try again after `retry_after` seconds."""
+
+    code = "unavailable"
+
+    def __init__(self, message: str, *, code: str | None = None, retry_after: float = 1.0) -> None:
+        super().__init__(message, code=code)
+        self.retry_after = retry_after
+
+
+class Denied(Error):
+    """A grant does not permit the call."""
+
+    code = "denied"

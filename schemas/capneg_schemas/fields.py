@@ -1,0 +1,66 @@
+"""The kinds of value that documents are made of, each with its checks and its JSON Schema."""
+
+import re
+from collections.abc import Collection
+from typing import Annotated, Final
+
+from msgspec import Meta
+
+from capneg_schemas import names, versions
+from capneg_schemas.convert import Check, Prepare, Weigh, to_text
+from capneg_schemas.scopes import patterns
+from capneg_schemas.terms import parse_term
+
+MAX_DURATION: Final = 365 * 86400
+
+_UNITS: Final = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION: Final = r"([0-9]{1,12}(?:\.[0-9]{1,6})?) ?([smhd]?)"
+
+
+def _seconds(value: object) -> int:
+    text = to_text(value)
+    found = re.fullmatch(_DURATION, text)
+    if found is None:
+        raise ValueError(f"{text!r} is not a duration such as 90, 90s, 15m or 1h")
+    seconds = round(float(found[1]) * _UNITS[found[2]], 6)
+    if not (1 <= seconds <= MAX_DURATION and seconds.is_integer()):
+        raise ValueError(f"{text!r} is not a whole number of seconds between 1s and 365d")
+    return int(seconds)
+
+
+def _not_empty(values: Collection[object] | None) -> None:
+    if not values:
+        raise ValueError("lists nothing; name at least one value, or leave the key out")
+
+
+def _check_option_key(key: str) -> None:
+    if "=" in key:
+        raise ValueError(f"{key!r} has a '=', which a constraint could not name")
+
+
+NOT_EMPTY: Final = Check(_not_empty)
+
+AgentName = Annotated[str, Meta(pattern=f"^{names.AGENT_NAME}$"), Check(names.check_agent_name)]
+Exact = Annotated[str, Check(names.check_literal)]
+Tool = Annotated[Exact, Check(names.check_tool)]
+ToolPattern = Annotated[str, Check(names.check_tool)]
+Term = Annotated[str, Meta(pattern="^(feature|option|protocol):"), Check(parse_term)]
+PathPattern = Annotated[str, Weigh(patterns.expanded_size), Check(patterns.parse)]
+Label = Annotated[str, Meta(extra_json_schema={"type": ["string", "number"]})]
+Version = Annotated[Label, Check(versions.rank)]
+Duration = Annotated[
+    int,
+    Meta(
+        ge=1,
+        le=MAX_DURATION,
+        description="Seconds, or text such as 90s, 15m or 1h.",
+        extra_json_schema={"type": ["integer", "string"], "pattern": f"^{_DURATION}$"},
+    ),
+    Prepare(_seconds),
+]
+OptionKey = Annotated[Exact, Check(_check_option_key)]
+Options = dict[
+    OptionKey, Annotated[tuple[Annotated[Label, Check(names.check_literal)], ...], NOT_EMPTY]
+]
+Limits = dict[Exact, int | float]
+Labels = dict[Exact, Label]

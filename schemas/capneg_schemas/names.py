@@ -1,0 +1,92 @@
+"""Names and the patterns that match them. `*` is the only wildcard.
+
+A tool is NAME or NAME:QUALIFIER. The plain name covers each of its qualified forms, never the
+reverse, and a wildcard never reaches across the colon.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Final
+
+AGENT_NAME: Final = "[a-z0-9][a-z0-9_-]{0,62}"
+
+
+def check_agent_name(name: str) -> None:
+    if not re.fullmatch(AGENT_NAME, name):
+        raise ValueError(
+            f"{name!r} is not an agent's name: use up to 63 of a-z, 0-9, '_' and '-', "
+            "and start with a letter or digit"
+        )
+
+
+def check_literal(name: str) -> None:
+    if "*" in name:
+        raise ValueError(f"{name!r} has a '*', but only an exact name can stand here")
+
+
+def check_tool(tool: str) -> None:
+    name, colon, qualifier = tool.partition(":")
+    if colon and not (name and qualifier and name == name.strip() and qualifier[0] != " "):
+        raise ValueError(f"{tool!r} is neither NAME nor NAME:QUALIFIER")
+    if colon and "*" in name:
+        raise ValueError(f"{tool!r} has a qualifier, so its name cannot have a '*'")
+
+
+def matches(pattern: str, text: str) -> bool:
+    """Match without backtracking: the leftmost place for each piece is always a right one."""
+    if "*" not in pattern:
+        return pattern == text
+    first, *middle, last = pattern.split("*")
+    start, end = len(first), len(text) - len(last)
+    if start > end or not text.startswith(first) or not text.endswith(last):
+        return False
+    for piece in middle:
+        start = text.find(piece, start, end)
+        if start < 0:
+            return False
+        start += len(piece)
+    return True
+
+
+class NameSet:
+    """The names that some patterns cover together."""
+
+    def __init__(self, patterns: Iterable[str], *, qualified: bool = False) -> None:
+        self._qualified = qualified
+        self._exact: set[str] = set()
+        self._wildcards: list[str] = []
+        self._qualifier_wildcards: dict[str, list[str]] = {}
+        self._partly_covered: set[str] = set()
+        self.cost = 1
+        """About how many comparisons one look-up takes."""
+        for pattern in patterns:
+            name, qualifier = self._split(pattern)
+            self.cost += pattern.count("*")
+            if qualifier:
+                self._partly_covered.add(name)
+            if "*" in qualifier:
+                self._qualifier_wildcards.setdefault(name, []).append(qualifier)
+            elif "*" in name:
+                self._wildcards.append(name)
+            else:
+                self._exact.add(pattern)
+
+    def covers(self, item: str) -> bool:
+        """Whether all of the item lies in the set."""
+        name, qualifier = self._split(item)
+        if item in self._exact or name in self._exact:
+            return True
+        if any(matches(pattern, name) for pattern in self._wildcards):
+            return True
+        patterns = self._qualifier_wildcards.get(name, ()) if qualifier else ()
+        return any(matches(pattern, qualifier) for pattern in patterns)
+
+    def touches(self, item: str) -> bool:
+        """Whether any of the item lies in the set, as `bash` does in a set that has `bash:rm`."""
+        return item in self._partly_covered or self.covers(item)
+
+    def _split(self, item: str) -> tuple[str, str]:
+        if not self._qualified:
+            return item, ""
+        name, _, qualifier = item.partition(":")
+        return name, qualifier

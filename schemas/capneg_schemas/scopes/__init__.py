@@ -1,0 +1,1 @@
+"""Sets of paths: the pattern language, membership, and exact set algebra."""

@@ -1,0 +1,180 @@
+"""Exact set algebra on patterns, reduced to one question: is there a path in all of these sets
+and in none of those?
+
+The search runs over the product of the automata, and builds only what it reaches. The sets that
+a path must be in are followed one state at a time. The sets that it must avoid are followed all
+at once, and a position is dropped if it was reached before with fewer of those states alive,
+since whatever escapes from the larger set escapes from the smaller (an antichain).
+
+The steps charged depend on the question alone, never on what some cache holds.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from itertools import chain, pairwise, product
+from typing import Final
+
+from capneg_schemas.budget import Budget
+from capneg_schemas.scopes.automaton import Automaton, bits
+from capneg_schemas.scopes.patterns import expanded_size, parse, with_descendants
+
+Patterns = tuple[str, ...]
+
+_READABLE: Final = "xyzabcdefghijklmnopqrstuvw0123456789XYZABCDEFGHIJKLMNOPQRSTUVW_-"
+_STATES_PER_STEP: Final = 16_384
+
+
+class _Shape(IntEnum):
+    """How the text so far ends. Only normalised paths count: no empty, `.` or `..` segment."""
+
+    ROOT = 0
+    SLASH = 1
+    DOT = 2
+    TWO_DOTS = 3
+    NAME = 4
+
+
+_COMPLETE: Final = (_Shape.ROOT, _Shape.NAME)
+_AFTER_DOT: Final = {_Shape.SLASH: _Shape.DOT, _Shape.DOT: _Shape.TWO_DOTS}
+
+
+class Algebra:
+    """Answers questions about sets of paths from one budget."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._compiled: dict[tuple[Patterns, Patterns], Automaton] = {}
+
+    def find_path(
+        self, *inside: Patterns, outside: Patterns = (), forbidden: Patterns = ()
+    ) -> str | None:
+        """A shortest path that every `inside` list matches, that `outside` does not match, and
+        that is neither at nor beneath a match of `forbidden`. None proves that there is none."""
+        wanted = [self._compile(patterns, ()) for patterns in inside]
+        return _Search(wanted, self._compile(outside, forbidden), self._budget).run()
+
+    def _compile(self, patterns: Patterns, trees: Patterns) -> Automaton:
+        self._budget.spend(1 + (len(patterns) + len(trees)) // 256)
+        automaton = self._compiled.get((patterns, trees))
+        if automaton is None:
+            self._budget.spend(8 + sum(map(expanded_size, patterns + trees)) // 2)
+            chains = [steps for pattern in patterns for steps in parse(pattern)]
+            chains += [with_descendants(steps) for tree in trees for steps in parse(tree)]
+            automaton = self._compiled[patterns, trees] = Automaton(chains)
+        return automaton
+
+
+class _Search:
+    def __init__(self, wanted: Sequence[Automaton], avoided: Automaton, budget: Budget) -> None:
+        self._wanted = wanted
+        self._avoided = avoided
+        self._budget = budget
+        automata = [*wanted, avoided]
+        ranges = sum(automaton.range_count for automaton in automata)
+        size = sum(automaton.size for automaton in automata)
+        self._weight = len(wanted) + size // _STATES_PER_STEP + ranges // 32
+        self._stand_ins = {"/", *_stand_ins(automata, budget)}
+        self._seen: dict[tuple[_Shape, tuple[int, ...]], list[int]] = {}
+
+    def run(self) -> str | None:
+        start = tuple(automaton.start for automaton in self._wanted)
+        queue = deque([("", _Shape.ROOT, start, self._avoided.start)])
+        while queue:
+            text, shape, states, threats = queue.popleft()
+            if shape in _COMPLETE and self._accepts(states, threats):
+                return text or "/"
+            for char in self._characters(states):
+                next_shape = _shape_after(shape, char)
+                if next_shape is None:
+                    continue
+                self._budget.spend(self._weight)
+                next_threats = self._avoided.step(threats, char)
+                if next_threats & self._avoided.accepting_forever:
+                    continue
+                queue.extend(
+                    (text + char, next_shape, next_states, next_threats)
+                    for next_states in self._successors(states, char)
+                    if self._is_news(next_shape, next_states, next_threats)
+                )
+        return None
+
+    def _accepts(self, states: tuple[int, ...], threats: int) -> bool:
+        return not threats & self._avoided.accepting and all(
+            alive & automaton.accepting
+            for automaton, alive in zip(self._wanted, states, strict=True)
+        )
+
+    def _characters(self, states: tuple[int, ...]) -> list[str]:
+        """Enough characters to try: any other is no better than its stand-in."""
+        sides = list(zip(self._wanted, states, strict=True))
+        strict = [
+            (automaton, alive) for automaton, alive in sides if not alive & automaton.flexible
+        ]
+        if strict:
+            sides = [min(strict, key=lambda side: side[1].bit_count())]
+        chars = set() if strict else set(self._stand_ins)
+        for automaton, alive in sides:
+            self._budget.spend(alive.bit_count() * self._weight // 4)
+            chars |= automaton.next_literals(alive)
+        return sorted(chars)
+
+    def _successors(self, states: tuple[int, ...], char: str) -> Iterator[tuple[int, ...]]:
+        moved = [side.step(alive, char) for side, alive in zip(self._wanted, states, strict=True)]
+        if not all(moved):
+            return iter(())
+        choices = []
+        for automaton, alive in zip(self._wanted, moved, strict=True):
+            # Literal prefixes stay together, as in a trie: they cannot multiply.
+            prefixes = alive & automaton.prefixes
+            singles = [1 << state for state in bits(alive ^ prefixes)]
+            choices.append([prefixes, *singles] if prefixes else singles)
+        return product(*choices)
+
+    def _is_news(self, shape: _Shape, states: tuple[int, ...], threats: int) -> bool:
+        known = self._seen.setdefault((shape, states), [])
+        self._budget.spend(self._weight * (1 + len(known) // 16))
+        if any(earlier & threats == earlier for earlier in known):
+            return False
+        known[:] = [earlier for earlier in known if earlier & threats != threats]
+        known.append(threats)
+        return True
+
+
+def _shape_after(shape: _Shape, char: str) -> _Shape | None:
+    if char == "/":
+        return _Shape.SLASH if shape in _COMPLETE else None
+    if shape is _Shape.ROOT:
+        return None
+    return _AFTER_DOT.get(shape, _Shape.NAME) if char == "." else _Shape.NAME
+
+
+def _stand_ins(automata: Sequence[Automaton], budget: Budget) -> set[str]:
+    """For each group of characters that no class tells apart, one that no literal names.
+
+    It keeps alive every wanted state that the others would (their own literals are tried as
+    well), and no more avoided ones. A group with no such character is tried whole.
+    """
+    classes = list(dict.fromkeys(members for side in automata for members in side.classes))
+    edges = {1, 0x110000}
+    for members in classes:
+        for low, high in members.ranges:
+            edges |= {ord(low), ord(high) + 1}
+    budget.spend(len(edges) * (1 + sum(side.range_count for side in automata) // 4))
+    groups: dict[tuple[bool, ...], list[range]] = {}
+    for start, stop in pairwise(sorted(edges | {ord("/"), ord("/") + 1})):
+        if start != ord("/"):
+            signature = tuple(members.has(chr(start)) for members in classes)
+            groups.setdefault(signature, []).append(range(start, stop))
+    return {char for spans in groups.values() for char in _stand_in(spans, automata, budget)}
+
+
+def _stand_in(spans: list[range], automata: Sequence[Automaton], budget: Budget) -> list[str]:
+    readable = (char for char in _READABLE if any(ord(char) in span for span in spans))
+    named = []
+    for char in chain(readable, map(chr, chain(*spans))):
+        budget.spend(1)
+        if char != "." and not any(side.has_literal(char) for side in automata):
+            return [char]
+        named.append(char)
+    return named

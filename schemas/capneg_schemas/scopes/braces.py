@@ -1,0 +1,43 @@
+"""Brace expansion as in a shell: `{a,b}` nests, and braces with no comma are plain text."""
+
+from typing import Final
+
+MAX_ALTERNATIVES: Final = 1024
+
+
+def expand(pattern: str) -> list[str]:
+    # One entry for each open group: the text before it, and its alternatives so far.
+    groups: list[tuple[list[str], list[str]]] = []
+    texts = [""]
+    start = 0
+    for position in _operators(pattern):
+        texts = [text + pattern[start:position] for text in texts]
+        start = position + 1
+        if pattern[position] == "{":
+            groups.append((texts, []))
+            texts = [""]
+            continue
+        before, alternatives = groups[-1]
+        alternatives += texts
+        if len(before) * len(alternatives) > MAX_ALTERNATIVES:
+            raise ValueError(f"its braces expand to more than {MAX_ALTERNATIVES} patterns")
+        if pattern[position] == "}":
+            groups.pop()
+            texts = [head + tail for head in before for tail in alternatives]
+        else:
+            texts = [""]
+    return [text + pattern[start:] for text in texts]
+
+
+def _operators(pattern: str) -> list[int]:
+    """The positions of the braces and commas that form groups."""
+    found: list[int] = []
+    unclosed: list[list[int]] = []
+    for position, char in enumerate(pattern):
+        if char == "{":
+            unclosed.append([position])
+        elif char == "," and unclosed:
+            unclosed[-1].append(position)
+        elif char == "}" and unclosed and len(group := unclosed.pop()) > 1:
+            found += [*group, position]
+    return sorted(found)

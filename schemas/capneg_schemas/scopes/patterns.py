@@ -1,0 +1,123 @@
+"""Parse a scope pattern into chains of steps, one chain for each alternative of its braces.
+
+What a shell would silently take as plain text (an unclosed bracket, say) is an error here,
+because a forbid that matches nothing protects nothing.
+"""
+
+import re
+import unicodedata
+from enum import Enum
+from functools import lru_cache
+from typing import Final, NamedTuple
+
+from capneg_schemas.scopes.braces import expand
+
+
+class CharClass(NamedTuple):
+    """A `[…]` or a `?`. It never matches a slash."""
+
+    ranges: tuple[tuple[str, str], ...]
+    negated: bool
+
+    def has(self, char: str) -> bool:
+        listed = any(low <= char <= high for low, high in self.ranges)
+        return char != "/" and listed != self.negated
+
+
+class Loop(Enum):
+    NONE = ""
+    SEGMENT = "*"
+    ANYTHING = "**"
+
+
+class Step(NamedTuple):
+    """Take one character, then any number that `loop` allows."""
+
+    takes: str | CharClass
+    loop: Loop = Loop.NONE
+    optional: bool = False
+
+
+Chain = tuple[Step, ...]
+
+ANY_DEPTH: Final = Step("/", Loop.ANYTHING, optional=True)
+"""`/**` as a whole segment: the only optional step. Two never stand in a row."""
+
+_ANY_CHAR: Final = CharClass((), negated=True)
+_TOKEN: Final = re.compile(r"\*+|\[[!^]?+.[^]]*]|.", re.DOTALL)
+_SEQUENCE: Final = re.compile(r"\{(-?\d+\.\.-?\d+|[a-zA-Z]\.\.[a-zA-Z])(\.\.-?\d+)?}")
+_NAMED_CLASS: Final = re.compile(r"\[:\w+:]")
+_CACHED_LENGTH: Final = 128
+
+
+def expanded_size(pattern: str) -> int:
+    return sum(map(len, expand(pattern))) if "{" in pattern else len(pattern)
+
+
+def parse(pattern: str) -> tuple[Chain, ...]:
+    """Raises ValueError, with the cause, for a pattern that is malformed."""
+    try:
+        return tuple(
+            _cached_chain(text) if len(text) <= _CACHED_LENGTH else _chain(text)
+            for text in expand(pattern)
+        )
+    except ValueError as error:
+        raise ValueError(f"bad pattern {pattern!r}: {error}") from None
+
+
+def with_descendants(chain: Chain) -> Chain:
+    return chain if chain[-1:] == (ANY_DEPTH,) else (*chain, ANY_DEPTH)
+
+
+def _chain(text: str) -> Chain:
+    if not text.startswith("/"):
+        raise ValueError("it must be absolute, so start it with '/'")
+    if _SEQUENCE.search(text):
+        raise ValueError("there are no {1..3} sequences; write {1,2,3} or [1-3]")
+    if text.endswith("/"):
+        text += "**"
+    steps: list[Step] = []
+    for segment in unicodedata.normalize("NFC", text).split("/"):
+        if segment == "..":
+            raise ValueError("'..' never matches, as paths are normalised before a check")
+        if segment.startswith("**") and not segment.strip("*"):
+            if steps[-1:] != [ANY_DEPTH]:
+                steps.append(ANY_DEPTH)
+        elif segment not in ("", "."):
+            steps += _segment(segment)
+    return tuple(steps)
+
+
+_cached_chain: Final = lru_cache(maxsize=4096)(_chain)
+
+
+def _segment(segment: str) -> list[Step]:
+    steps = [Step("/")]
+    open_braces = 0
+    for token in _TOKEN.findall(segment):
+        if token[0] == "*":
+            steps[-1] = Step(steps[-1].takes, Loop(token[:2]))
+        elif token == "?":
+            steps.append(Step(_ANY_CHAR))
+        elif token[0] == "[":
+            steps.append(Step(_char_class(token)))
+        else:
+            open_braces = max(0, open_braces + (token == "{") - (token == "}"))
+            steps.append(Step(token))
+    if open_braces:
+        raise ValueError("a '{' is not closed; write [{] for the character itself")
+    return steps
+
+
+def _char_class(token: str) -> CharClass:
+    if token == "[":
+        raise ValueError("a '[' is not closed; write [[] for the character itself")
+    if _NAMED_CLASS.search(token):
+        raise ValueError("there are no named classes; write a range such as [a-z]")
+    negated = token[1] in "!^"
+    members = token[1 + negated : -1]
+    ranges = tuple((low, high or low) for low, high in re.findall(r"(.)(?:-(.))?", members))
+    for low, high in ranges:
+        if low > high:
+            raise ValueError(f"the range {low}-{high} runs backwards")
+    return CharClass(ranges, negated)

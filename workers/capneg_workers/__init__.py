@@ -1,0 +1,1 @@
+"""The stateless worker, and the stores that it uses. Internal to capneg."""
