@@ -7,17 +7,17 @@ import random
 import pytest
 
 import capneg
-from tests.cases import every_case
 from tests.model import choice
 from tests.model import decision as model
 from tests.model.generate import NAMES, PATHS, SEGMENTS, scenario
-from tests.model.generate_constraints import tangled_scenario
+from tests.model.generate_constraints import tangled_scenario, three_way_scenario
 from tests.model.names import covers, seconds
 from tests.model.paths import Universe
 from tests.model.policy import Rules
+from tests.support.cases import every_case
 
-SEEDS = {"general": 600, "tangled": 100}
-GENERATORS = {"general": scenario, "tangled": tangled_scenario}
+SEEDS = {"general": 600, "tangled": 100, "three-way": 150}
+GENERATORS = {"general": scenario, "tangled": tangled_scenario, "three-way": three_way_scenario}
 every_generator = pytest.mark.parametrize("generator", GENERATORS)
 
 SHALLOW_PATHS = Universe.of_segments(SEGMENTS, depth=3).paths
@@ -182,9 +182,14 @@ def test_no_term_agreed_is_one_that_a_party_refuses():
                 assert agreed["ttl_seconds"] <= seconds(lifetime), each.seed
 
 
-def test_an_agreement_that_is_known_to_exist_is_found():
+@pytest.mark.parametrize(
+    "solvable_scenario",
+    [functools.partial(tangled_scenario, solvable=True), three_way_scenario],
+    ids=["tangled", "three-way"],
+)
+def test_an_agreement_that_is_known_to_exist_is_found(solvable_scenario):
     for seed in range(SEEDS["tangled"]):
-        inputs = tangled_scenario(seed, solvable=True)
+        inputs = solvable_scenario(seed)
         agreed = capneg.decide(*inputs).to_dict()["agreed"]
         assert agreed, seed
         assignment = {

@@ -46,6 +46,23 @@ def tangled_scenario(seed, solvable=False):
     return request, descriptor, {"rules": [rule]}
 
 
+def three_way_scenario(seed):
+    """Return a negotiation over two-valued options that conflict in threes, and can be agreed.
+
+    One choice rules out nothing by itself, so a dead end shows only several choices later.
+    """
+    rng = random.Random(seed)
+    options = {f"key{number}": rng.sample(VALUES, 2) for number in range(10)}
+    planted = {("option", key): rng.choice(values) for key, values in options.items()}
+    constraints = []
+    while len(constraints) < 40:
+        terms = [f"option:{key}={rng.choice(options[key])}" for key in rng.sample(list(options), 3)]
+        if constraint_holds({"conflict": terms}, planted):
+            constraints.append({"conflict": terms})
+    request = side(rng, "planner", constraints[0::2]) | {"options": options}
+    return request, side(rng, "coder", constraints[1::2]) | {"options": options}, None
+
+
 def side(rng, agent, constraints):
     return {
         "agent": agent,
