@@ -230,18 +230,19 @@ def _mapping(key: _Converter, item: _Converter) -> _Converter:
 @cache
 def _struct(kind: Any) -> _Converter:
     fields = msgspec.structs.fields(kind)
-    known = {field.encode_name: (field.name, _converter(field.type)) for field in fields}
+    known = {field.encode_name: (field, _converter(field.type)) for field in fields}
     required = [field for field in fields if field.required]
 
     def read(value: object, allowance: _Allowance) -> Any:
-        if isinstance(value, kind):
-            value = msgspec.to_builtins(value)
         given = {}
         for key, entry in _entries(value):
             if key in known:
-                name, converter = known[key]
+                field, converter = known[key]
                 allowance.spend(len(key) + 3)
-                given[name] = _at(f".{key}", converter, entry, allowance)
+                result = _at(f".{key}", converter, entry, allowance)
+                # A default that is spelled out must not change the document's digest.
+                if result != field.default:
+                    given[field.name] = result
             elif not str(key).startswith("x-"):
                 raise ValueError(_unknown(str(key)[:60], list(known)))
         for field in required:

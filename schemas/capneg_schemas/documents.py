@@ -8,6 +8,7 @@ from typing import Annotated, Final, Literal
 from msgspec import UNSET, Struct, UnsetType, field
 
 from capneg_schemas.convert import Check
+from capneg_schemas.errors import InvalidInput
 from capneg_schemas.fields import (
     NOT_EMPTY,
     AgentName,
@@ -148,7 +149,7 @@ class Request(Part, frozen=True):
     options: Options = {}
     limits: Limits = {}
     constraints: tuple[Constraint, ...] = ()
-    require: Requirements = field(default_factory=Requirements)
+    require: Requirements = Requirements()
     want: Capabilities = Capabilities()
     fallback: tuple[Fallback, ...] = ()
     forbid: tuple[PathPattern, ...] = ()
@@ -158,3 +159,13 @@ class Request(Part, frozen=True):
     def __post_init__(self) -> None:
         if len(self.fallback) > MAX_FALLBACKS:
             raise ValueError(f"fallback has more than {MAX_FALLBACKS} tiers")
+
+
+def check_author(document: Descriptor | Request, sender: str) -> None:
+    if document.agent != sender:
+        raise InvalidInput(
+            f"is {document.agent!r}, but these credentials are those of {sender!r}",
+            source=type(document).__name__.lower(),
+            field="agent",
+            code="wrong_agent",
+        )

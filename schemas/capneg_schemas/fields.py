@@ -7,7 +7,7 @@ from typing import Annotated, Final
 from msgspec import Meta
 
 from capneg_schemas import names, versions
-from capneg_schemas.convert import Check, Prepare, Weigh, to_text
+from capneg_schemas.convert import Check, Prepare, Weigh, convert, to_text
 from capneg_schemas.scopes import patterns
 from capneg_schemas.terms import parse_term
 
@@ -64,3 +64,8 @@ Options = dict[
 ]
 Limits = dict[Exact, int | float]
 Labels = dict[Exact, Label]
+
+
+def agent_name(value: object, source: str) -> str:
+    """Raises InvalidInput unless the value can be an agent's name, and so one subject token."""
+    return convert(value, AgentName, source)

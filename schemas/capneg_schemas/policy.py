@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated
 
-from msgspec import Meta, field
+from msgspec import Meta
 
 from capneg_schemas.convert import Check, Prepare
 from capneg_schemas.documents import Capabilities, Constraint, Part, Scope
@@ -76,9 +76,9 @@ class Rule(Part, frozen=True):
     """What the operator allows, denies and prefers for the pairs that match."""
 
     name: str
-    match: Match = field(default_factory=Match)
+    match: Match = Match()
     allow: Capabilities | None = None
-    deny: Denials = field(default_factory=Denials)
+    deny: Denials = Denials()
     min_versions: dict[Exact, Version] = {}
     prefer: Options = {}
     limits: Limits = {}

@@ -1,5 +1,5 @@
 import capneg
-from tests.cases import assert_as_expected, every_case
+from tests.support.cases import assert_as_expected, every_case
 
 
 @every_case

@@ -65,26 +65,27 @@ class Report:
         finding = Finding(severity=severity, code=code, item=item, tier=self.tier, message=message)
         self.notes.append(Note(finding, finding))
 
-    def unmet(self, item: str, reason: Reason, *, required: bool = True) -> None:
+    def unmet(
+        self, item: str, reason: Reason, *, required: bool = True, in_part: bool = False
+    ) -> None:
         self.failed |= required
         self.lost_a_wish |= not required
+        lead = "granted in part: " if in_part else ""
         complete = Finding(
             severity="error" if required else "warn",
             code=reason.code,
             item=item,
             tier=self.tier,
             rule=reason.rule,
-            message=reason.message,
+            message=lead + reason.message,
             fix=reason.fix,
         )
         if reason.public:
-            disclosed = replace(
-                complete, rule=None, message=reason.public_message or reason.message
-            )
+            message = lead + (reason.public_message or reason.message)
+            disclosed = replace(complete, rule=None, message=message)
         else:
-            disclosed = replace(
-                complete, rule=None, fix=None, code=_HIDDEN, message="not available to you"
-            )
+            message = f"{lead}the rest is not available to you" if lead else "not available to you"
+            disclosed = replace(complete, rule=None, fix=None, code=_HIDDEN, message=message)
         self.notes.append(Note(complete, disclosed))
 
 

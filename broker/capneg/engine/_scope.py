@@ -39,11 +39,11 @@ class _Paths:
                 self._tier.report.met(item)
                 granting.append(pattern)
             else:
-                if not required and self._overlap(one, self._offered, self._allowed):
-                    excess = excess._replace(message=f"granted in part: {excess.message}")
+                in_part = not required and self._overlap(one, self._offered, self._allowed)
+                self._tier.report.unmet(item, excess, required=required, in_part=in_part)
+                if in_part:
                     granting.append(pattern)
                     narrowed = True
-                self._tier.report.unmet(item, excess, required=required)
         if not granting or self._tier.report.failed:
             return PathSet()
         kept = tuple(sorted(granting))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-CASES = json.loads((Path(__file__).parent / "data" / "decisions.json").read_text())
+CASES = json.loads((Path(__file__).parents[1] / "data" / "decisions.json").read_text())
 
 every_case = pytest.mark.parametrize("case", CASES, ids=[case["name"] for case in CASES])
 

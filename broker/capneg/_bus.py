@@ -1,0 +1,117 @@
+"""A NATS connection that fails fast at first, and never gives up afterwards."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import re
+import ssl
+from collections.abc import Callable
+from typing import Final
+
+import nats.errors
+import nkeys
+from nats.aio.client import Client, RawCredentials
+
+from capneg_schemas.credentials import BusAccess
+from capneg_schemas.errors import InvalidInput, Unavailable
+
+_CONNECT_SECONDS: Final = 5
+_HEADER_ROOM: Final = 1024
+
+_log = logging.getLogger("capneg.bus")
+
+
+class Bus(Client):
+    def __init__(self, on_unreadable: Callable[[], None] = lambda: None) -> None:
+        super().__init__()
+        self._on_unreadable = on_unreadable
+        self._last_trouble: Exception | None = None
+        self.closed = asyncio.Event()
+
+    async def open(self, access: BusAccess, *, name: str, inbox: str) -> None:
+        credentials = _nats_credentials(access)
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                await self.connect(
+                    access.url.split(","),
+                    name=name,
+                    inbox_prefix=inbox,
+                    user_credentials=credentials,
+                    tls=ssl.create_default_context(cadata=access.ca) if access.ca else None,
+                    error_cb=self._note_trouble,
+                    closed_cb=self._note_closed,
+                    allow_reconnect=False,
+                    max_reconnect_attempts=1,
+                    reconnect_time_wait=0,
+                    ping_interval=5,
+                )
+        except (OSError, ValueError, nats.errors.Error) as error:
+            await self.shut()
+            raise _why_not(access.url, self._last_trouble or error) from None
+        # Set only now: unlimited attempts would make the first connection wait for ever.
+        self.options.update(
+            allow_reconnect=True,
+            max_reconnect_attempts=-1,
+            reconnect_time_wait=random.uniform(0.2, 0.6),
+        )
+
+    async def shut(self) -> None:
+        """Close, whatever state the connection is in."""
+        with contextlib.suppress(OSError, nats.errors.Error):
+            async with asyncio.timeout(2):
+                await self.close()
+
+    async def flush(self, timeout: int = 2) -> None:
+        # nats-py writes its PING ahead of the commands that are still buffered, so only a second
+        # round trip proves that the server has seen them. Draining depends on that.
+        await super().flush(timeout)
+        await super().flush(timeout)
+
+    def check_size(self, payload: bytes, what: str) -> None:
+        """The server closes a connection for good once payload and headers pass its limit."""
+        if len(payload) > self.max_payload - _HEADER_ROOM:
+            problem = f"{what} takes {len(payload):,} bytes, but NATS carries {self.max_payload:,}"
+            raise InvalidInput(problem, code="too_large")
+
+    async def _process_msg(
+        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes
+    ) -> None:
+        # In nats-py, one malformed subject or header ends the reader and leaves it "connected".
+        try:
+            await super()._process_msg(sid, subject, reply, data, headers)
+        except (ValueError, LookupError):
+            self._on_unreadable()
+
+    async def _note_trouble(self, error: Exception) -> None:
+        if repr(error) != repr(self._last_trouble):
+            _log.info("NATS: %s", str(error) or type(error).__name__)
+        self._last_trouble = error
+
+    async def _note_closed(self) -> None:
+        self.closed.set()
+
+
+def without_password(url: str) -> str:
+    return re.sub(r"//[^,]*@", "//", url).partition("?")[0]
+
+
+def _nats_credentials(access: BusAccess) -> RawCredentials:
+    try:
+        nkeys.from_seed(bytearray(access.seed.encode()))
+    except (nkeys.NkeysError, ValueError, LookupError):
+        raise InvalidInput("is damaged", source="the credentials", field="seed") from None
+    parts = {"NATS USER JWT": access.jwt, "USER NKEY SEED": access.seed}
+    return RawCredentials("".join(f"BEGIN {name}\n{value}\n" for name, value in parts.items()))
+
+
+def _why_not(url: str, error: Exception) -> Exception:
+    url = without_password(url)
+    cause = str(error) or "it did not answer in time"
+    if "authorization" in cause.lower():
+        return InvalidInput(f"NATS at {url} refused these credentials", code="unauthenticated")
+    if isinstance(error, ssl.SSLError):
+        return InvalidInput(f"TLS with NATS at {url} failed: {cause}", code="tls")
+    if "invalid" in cause and "url" in cause:
+        return InvalidInput(f"{url!r} is not a NATS URL such as nats://127.0.0.1:4222")
+    return Unavailable(f"cannot reach NATS at {url}: {cause}", code="bus_unavailable")

@@ -1,0 +1,89 @@
+"""Keep one descriptor advertised: a heartbeat, and the whole of it again if the broker lost it."""
+
+import asyncio
+import contextlib
+import logging
+import random
+
+from msgspec import Raw
+
+from capneg._client.channel import Channel, now_millis
+from capneg._client.retry import with_retries
+from capneg_schemas.canonical import Canonical
+from capneg_schemas.documents import Descriptor
+from capneg_schemas.errors import Error, Unavailable
+from capneg_schemas.messages import PRESENCE_SECONDS, Advertise, Heartbeat, Standing, Withdraw
+
+_log = logging.getLogger("capneg")
+
+
+class Advertiser:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._turn = asyncio.Lock()
+        self._generation = 0
+        self._standing: Standing | None = None
+        self._beating: asyncio.Task[None] | None = None
+
+    async def advertise(self, descriptor: Canonical[Descriptor], timeout: float) -> None:
+        async def claim(seconds: float) -> Standing:
+            self._generation = max(self._generation + 1, now_millis())
+            standing = await self._send(descriptor, seconds)
+            if (standing.generation, standing.digest) != (self._generation, descriptor.digest):
+                self._generation = standing.generation
+                raise Unavailable("another process advertises under this name", code="superseded")
+            return standing
+
+        async with self._turn:
+            # If this fails, the old offer lapses: its owner has said that it is out of date.
+            await self._stop_beating()
+            self._standing = await with_retries(claim, timeout)
+            self._beating = asyncio.create_task(self._beat(descriptor))
+
+    async def withdraw(self) -> None:
+        async with self._turn:
+            await self._stop_beating()
+            standing, self._standing = self._standing, None
+            if standing:
+                # If this is lost, the advertisement lapses by itself.
+                with contextlib.suppress(Error):
+                    await self._refer(Withdraw, standing.digest, standing.generation, 1)
+
+    async def _stop_beating(self) -> None:
+        task, self._beating = self._beating, None
+        if task:
+            task.cancel()
+            await asyncio.wait([task])
+
+    async def _beat(self, descriptor: Canonical[Descriptor]) -> None:
+        lifetime = min(descriptor.value.ttl, PRESENCE_SECONDS)
+        patience = lifetime / 5
+        trouble = None
+        # Not `while True`: on Python 3.11, a reply that arrives with a cancellation swallows it.
+        while self._beating is not None:
+            await asyncio.sleep(lifetime * (random.uniform(0, 0.1) + (0 if trouble else 0.2)))
+            try:
+                held = await self._refer(Heartbeat, descriptor.digest, self._generation, patience)
+                if held.generation < self._generation:
+                    await self._send(descriptor, patience)
+                trouble = None
+            except Error as error:
+                if error.code != trouble:
+                    _log.warning("%s's heartbeat failed: %s", descriptor.value.agent, error)
+                trouble = error.code
+
+    async def _send(self, descriptor: Canonical[Descriptor], timeout: float) -> Standing:
+        return await self._channel.ask(
+            Advertise,
+            Standing,
+            timeout,
+            generation=self._generation,
+            descriptor=Raw(descriptor.json),
+        )
+
+    async def _refer(
+        self, kind: type[Heartbeat | Withdraw], digest: str, generation: int, timeout: float
+    ) -> Standing:
+        return await self._channel.ask(
+            kind, Standing, timeout, generation=generation, digest=digest
+        )

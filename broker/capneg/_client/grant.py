@@ -1,0 +1,30 @@
+"""A grant in the hands of its requester."""
+
+import secrets
+import time
+from dataclasses import dataclass, field
+
+from capneg_schemas.decision import Decision
+from capneg_schemas.grant import sign_proof
+from capneg_schemas.signing import PrivateKey
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grant:
+    """What `Agent.negotiate` returns."""
+
+    id: str
+    provider: str
+    token: str = field(repr=False)
+    """A compact JWS, for the provider."""
+    decision: Decision = field(repr=False, compare=False)
+    expires_at: int
+    """Unix seconds."""
+    cached: bool
+    """Whether the decision came from the cache. The grant is new either way."""
+    _key: PrivateKey = field(repr=False, compare=False)
+
+    def proof(self, method: str, url: str) -> str:
+        """A fresh DPoP proof (RFC 9449) that one HTTP request comes from the grant's holder."""
+        nonce = secrets.token_urlsafe(16)
+        return sign_proof(self.token, self._key, method, url, now=int(time.time()), nonce=nonce)

@@ -1,0 +1,3 @@
+from capneg_ops.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,33 @@
+"""`capneg worker`: one worker, until a signal."""
+
+import asyncio
+from argparse import Namespace
+
+from msgspec.structs import replace
+
+from capneg_ops.commands import _inputs
+from capneg_ops.commands._service import on_stop_signal, start_logging
+from capneg_ops.output import Exit
+from capneg_schemas.credentials import WorkerCredentials
+from capneg_workers.worker import Settings, run_worker
+
+
+def run(arguments: Namespace) -> Exit:
+    found = _inputs.credentials(arguments, WorkerCredentials)
+    credentials = replace(
+        found,
+        bus=replace(found.bus, url=arguments.nats_url or found.bus.url),
+        store=replace(found.store, url=arguments.nats_url or found.store.url),
+        redis_url=arguments.redis_url or found.redis_url,
+    )
+    host, port = arguments.http
+    settings = Settings(credentials, _inputs.policy(arguments), arguments.concurrency, host, port)
+    start_logging()
+    asyncio.run(_serve(settings))
+    return Exit.SUCCESS
+
+
+async def _serve(settings: Settings) -> None:
+    stop = asyncio.Event()
+    on_stop_signal(stop.set)
+    await run_worker(settings, stop)

@@ -1,0 +1,87 @@
+"""What commands print, and the codes that they exit with."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import Final
+
+import msgspec
+
+from capneg_schemas.decision import Agreement, Decision, Finding, PathSet
+
+_GREEN, _YELLOW, _RED = "32", "33", "31"
+_COLOURS: Final = {"agreed": _GREEN, "ok": _GREEN, "partial": _YELLOW, "warn": _YELLOW}
+_COLOURS.update(rejected=_RED, error=_RED)
+
+
+class Exit(IntEnum):
+    SUCCESS = 0
+    REFUSED = 1
+    BAD_INPUT = 2
+    UNAVAILABLE = 3
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
+
+
+def plain(value: object) -> dict[str, object]:
+    return msgspec.json.decode(msgspec.json.encode(value), type=dict[str, object])
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def paint(word: str, width: int = 0) -> str:
+    """An outcome or a severity, in its colour if a terminal will show it."""
+    padded = word.ljust(width)
+    if not sys.stdout.isatty() or os.environ.get("NO_COLOR"):
+        return padded
+    return f"\x1b[{_COLOURS[word]}m{padded}\x1b[0m"
+
+
+def describe_decision(decision: Decision) -> Iterator[str]:
+    """The outcome, what was agreed, and every finding that is not plain success."""
+    yield paint(decision.outcome) + (f", by fallback {decision.tier}" if decision.tier else "")
+    if decision.agreed:
+        for label, text in _terms(decision.agreed):
+            if text:
+                yield f"  {label:<9} {text}"
+    tiered = any(finding.tier for finding in decision.findings) or bool(decision.tier)
+    yield from describe_findings(decision.findings, tiered=tiered)
+
+
+def describe_findings(findings: Sequence[Finding], *, tiered: bool = False) -> Iterator[str]:
+    for finding in findings:
+        if finding.severity != "ok":
+            tier = f" (tier {finding.tier})" if tiered else ""
+            yield f"  {paint(finding.severity, 9)} {finding.item}{tier}: {finding.message}"
+            if finding.fix:
+                yield f"  {'':<9} fix: {finding.fix}"
+
+
+def _terms(agreed: Agreement) -> list[tuple[str, str]]:
+    protocol = agreed.protocol
+    return [
+        ("protocol", f"{protocol.name} {protocol.version}" if protocol else ""),
+        ("endpoints", ", ".join(agreed.endpoints)),
+        ("options", ", ".join(f"{key}={value}" for key, value in agreed.options.items())),
+        ("features", ", ".join(agreed.features)),
+        ("tools", ", ".join(agreed.tools)),
+        ("skills", ", ".join(agreed.skills)),
+        ("read", _paths(agreed.scope.read)),
+        ("write", _paths(agreed.scope.write)),
+        ("limits", ", ".join(f"{key}={value}" for key, value in agreed.limits.items())),
+        ("lifetime", _duration(agreed.ttl_seconds)),
+    ]
+
+
+def _paths(paths: PathSet) -> str:
+    within = "  within  ".join(", ".join(patterns) for patterns in paths.within)
+    return f"{within}  except  {', '.join(paths.except_)}" if paths.except_ else within
+
+
+def _duration(seconds: int) -> str:
+    size, unit = next(pair for pair in ((3600, "h"), (60, "m"), (1, "s")) if seconds % pair[0] == 0)
+    return f"{seconds // size}{unit}"

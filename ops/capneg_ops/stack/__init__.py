@@ -1,0 +1,1 @@
+"""A deployment on disk, and the servers that `capneg up` runs from it."""

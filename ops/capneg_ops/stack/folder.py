@@ -1,0 +1,117 @@
+"""A deployment's folder. `state.json` has its keys and ports; the other files follow from it."""
+
+import contextlib
+import fcntl
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from capneg_ops import nats_auth
+from capneg_ops.files import write_json, write_private
+from capneg_schemas.credentials import (
+    BrokerIdentity,
+    BusAccess,
+    OperatorCredentials,
+    WorkerCredentials,
+)
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.signing import PrivateKey, jwks
+from capneg_schemas.stored import Stored, decode_stored
+
+
+class Ports(Struct, frozen=True):
+    nats: int
+    redis: int
+    workers: tuple[int, ...]
+
+
+class State(Stored, frozen=True):
+    """`ports` is null where the servers are the operator's own."""
+
+    issuer: str
+    signing_key: str
+    nats_operator_key: str
+    nats_system_key: str
+    nats_account_key: str
+    redis_password: str
+    ports: Ports | None
+
+    def __post_init__(self) -> None:
+        PrivateKey(self.signing_key)
+
+
+def new_state(ports: Ports | None) -> State:
+    return State(
+        issuer=f"capneg:{secrets.token_hex(8)}",
+        signing_key=PrivateKey.generate().seed,
+        nats_operator_key=nats_auth.new_seed("operator"),
+        nats_system_key=nats_auth.new_seed("account"),
+        nats_account_key=nats_auth.new_seed("account"),
+        redis_password=secrets.token_hex(24),
+        ports=ports,
+    )
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path = path.absolute()
+        self.state = path / "state.json"
+        self.running = path / "stack.json"
+        self.jwks = path / "jwks.json"
+        self.operator_credentials = path / "operator.creds"
+        self.worker_credentials = path / "worker.creds"
+        self.nats_accounts = path / "nats-accounts.conf"
+        self.nats_config = path / "nats.conf"
+        self.redis_config = path / "redis.conf"
+        self.agents = path / "agents"
+        self.data = path / "data"
+        self.logs = path / "logs"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (self.path / "lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                problem = "is in use by a running `capneg up`"
+                raise InvalidInput(problem, source=str(self.path)) from None
+            yield
+
+    def read_state(self) -> State | None:
+        if self.state.exists():
+            return decode_stored(self.state.read_bytes(), State, str(self.state))
+        if self.operator_credentials.exists():
+            problem = "is missing; new keys would cut off every enrolled agent, so restore it"
+            raise InvalidInput(problem, source=str(self.state))
+        return None
+
+    def write(self, state: State, nats_url: str, redis_url: str, ca: str | None) -> None:
+        def user(name: str, permissions: nats_auth.Permissions) -> BusAccess:
+            return nats_auth.new_user(state.nats_account_key, name, permissions, nats_url, ca)
+
+        public = PrivateKey(state.signing_key).public
+        worker = WorkerCredentials(
+            issuer=state.issuer,
+            signing_key=state.signing_key,
+            bus=user("capneg-worker", nats_auth.ANSWERING),
+            store=user("capneg-store", nats_auth.WORKER_STORE),
+            redis_url=redis_url,
+        )
+        operator = OperatorCredentials(
+            account_key=state.nats_account_key,
+            store=user("capneg-operator", nats_auth.OPERATOR),
+            broker=BrokerIdentity(state.issuer, (public.text,)),
+        )
+        accounts = nats_auth.accounts_config(
+            state.nats_operator_key, state.nats_system_key, state.nats_account_key
+        )
+        write_json(self.state, state)
+        write_json(self.worker_credentials, worker)
+        write_json(self.operator_credentials, operator)
+        write_json(self.jwks, jwks(public))
+        write_private(self.nats_accounts, accounts.encode())
+        for public_file in (self.jwks, self.nats_accounts):
+            public_file.chmod(0o644)

@@ -1,0 +1,99 @@
+"""Where a local stack listens."""
+
+import errno
+import ipaddress
+import random
+import socket
+import ssl
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final
+
+from capneg._readers.files import read_text
+from capneg_schemas.errors import InvalidInput, Unavailable
+
+LOOPBACK: Final = "127.0.0.1"
+
+# Below the range of outgoing connections, none of which can then take a port during a restart.
+_PORTS: Final = range(20000, 32000)
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """How NATS is reached. Redis and the workers' ports always stay on loopback."""
+
+    listen: str = LOOPBACK
+    public_host: str | None = None
+    certificate: Path | None = None
+    key: Path | None = None
+    ca: Path | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            address = ipaddress.ip_address(self.listen)
+        except ValueError:
+            raise InvalidInput(f"{self.listen!r} is not an IP address", field="--listen") from None
+        if self.certificate and self.key:
+            _check_pair(self.certificate, self.key)
+        elif self.certificate or self.key or self.ca:
+            raise InvalidInput("TLS needs both --tls-cert and --tls-key")
+        elif not address.is_loopback:
+            problem = "opens NATS to other machines, so it needs --tls-cert and --tls-key"
+            raise InvalidInput(problem, field="--listen")
+
+    def url(self, port: int) -> str:
+        everywhere = ipaddress.ip_address(self.listen).is_unspecified
+        host = self.public_host or (socket.gethostname() if everywhere else self.listen)
+        return f"{'tls' if self.certificate else 'nats'}://{host_port(host, port)}"
+
+    def authority(self) -> str | None:
+        return read_authority(self.ca) if self.ca else None
+
+
+def read_authority(path: Path) -> str:
+    text, source = read_text(path)
+    # It is copied into every agent's credentials.
+    if "PRIVATE KEY" in text:
+        raise InvalidInput("holds a private key; give the certificate alone", source=source)
+    try:
+        ssl.create_default_context().load_verify_locations(cadata=text)
+    except (ssl.SSLError, ValueError, TypeError):
+        raise InvalidInput("is not a certificate in PEM form", source=source) from None
+    return text
+
+
+def _check_pair(certificate: Path, key: Path) -> None:
+    for path in (certificate, key):
+        read_text(path)
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except ssl.SSLError:
+        problem = f"is not a PEM certificate whose unencrypted key is in {key}"
+        raise InvalidInput(problem, source=str(certificate)) from None
+
+
+def host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_free(host: str, port: int) -> bool:
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((host, port))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise InvalidInput(f"cannot listen on {host}: {error.strerror}") from None
+            return False
+    return True
+
+
+def free_ports(count: int, taken: Collection[int] = ()) -> list[int]:
+    found: list[int] = []
+    for port in random.SystemRandom().sample(_PORTS, 256 + count):
+        if len(found) < count and port not in taken and is_free(LOOPBACK, port):
+            found.append(port)
+    if len(found) < count:
+        raise Unavailable(f"found no {count} free ports from {_PORTS.start} to {_PORTS.stop}")
+    return found

@@ -1,0 +1,69 @@
+"""The `.creds` files: all that an agent, a worker or an operator needs to connect."""
+
+from msgspec import Struct
+
+from capneg_schemas.signing import PrivateKey, PublicKey
+from capneg_schemas.stored import Stored
+
+
+class BusAccess(Struct, frozen=True):
+    """A NATS user. Its key signs whatever a server asks it to, so it is used for nothing else."""
+
+    url: str
+    jwt: str
+    seed: str
+    ca: str | None = None
+
+    def __repr__(self) -> str:
+        return f"BusAccess(url={self.url!r})"
+
+
+class BrokerIdentity(Struct, frozen=True):
+    """The broker's name, and the public keys that its replies and grants are signed with."""
+
+    issuer: str
+    keys: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        for key in self.keys:
+            PublicKey(key)
+
+
+class Credentials(Stored, frozen=True, tag_field="kind"):
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
+
+
+class AgentCredentials(Credentials, frozen=True, tag="agent"):
+    """`private_key` is null for an agent that was enrolled with its own public key."""
+
+    name: str
+    public_key: str
+    private_key: str | None
+    bus: BusAccess
+    broker: BrokerIdentity
+
+    def __post_init__(self) -> None:
+        if self.private_key is not None:
+            PrivateKey(self.private_key)
+
+
+class WorkerCredentials(Credentials, frozen=True, tag="worker"):
+    """Two NATS users, so that the one which answers agents cannot reach JetStream."""
+
+    issuer: str
+    signing_key: str
+    bus: BusAccess
+    store: BusAccess
+    redis_url: str
+
+    def __post_init__(self) -> None:
+        PrivateKey(self.signing_key)
+
+
+class OperatorCredentials(Credentials, frozen=True, tag="operator"):
+    """`account_key` signs the NATS users of new agents."""
+
+    account_key: str
+    store: BusAccess
+    broker: BrokerIdentity

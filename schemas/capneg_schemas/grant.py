@@ -1,0 +1,77 @@
+"""The grant as a compact JWS, and the proof that its holder has the key it names."""
+
+import hashlib
+from typing import Final, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from capneg_schemas.canonical import digest, encode
+from capneg_schemas.decision import Agreement
+from capneg_schemas.records import DecisionRecord, Digests
+from capneg_schemas.signing import PrivateKey, PublicKey, to_base64
+
+TYPE: Final = "capneg-grant+jwt"
+MAX_TOKEN_LENGTH: Final = 4000
+"""With its header's name and scheme, a token stays under 4 KiB."""
+
+
+class Confirmation(Struct, frozen=True):
+    """The requester's key (RFC 7800) and its thumbprint (RFC 9449)."""
+
+    jwk: dict[str, str]
+    jkt: str
+
+
+class Claims(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A grant has `agreed`, or `agreed_digest` where the agreement is too large to carry."""
+
+    ver: Literal[1]
+    iss: str
+    sub: str
+    aud: str
+    jti: str
+    iat: int
+    exp: int
+    cnf: Confirmation
+    digests: Digests
+    agreed: Agreement | None = None
+    agreed_digest: str | None = None
+
+
+def sign_grant(record: DecisionRecord, key: PrivateKey) -> str | None:
+    """The record's grant, if it has one. Ed25519 is deterministic: one record, one token."""
+    if record.grant_id is None or record.expires_at is None:
+        return None
+    holder = PublicKey(record.requester_key)
+    header = {"alg": "EdDSA", "kid": key.public.thumbprint, "typ": TYPE}
+    claims = Claims(
+        ver=1,
+        iss=record.issuer,
+        sub=record.requester,
+        aud=record.provider,
+        jti=record.grant_id,
+        iat=record.time // 1000,
+        exp=record.expires_at,
+        cnf=Confirmation(holder.jwk, holder.thumbprint),
+        digests=record.digests,
+        agreed=record.decision.agreed,
+    )
+    token = key.jws(header, claims)
+    if len(token) <= MAX_TOKEN_LENGTH:
+        return token
+    by_digest = replace(claims, agreed=None, agreed_digest=digest(encode(claims.agreed)))
+    return key.jws(header, by_digest)
+
+
+def sign_proof(token: str, key: PrivateKey, method: str, url: str, *, now: int, nonce: str) -> str:
+    """A DPoP proof (RFC 9449) for one HTTP request."""
+    header = {"alg": "EdDSA", "jwk": key.public.jwk, "typ": "dpop+jwt"}
+    claims = {
+        "ath": to_base64(hashlib.sha256(token.encode()).digest()),
+        "htm": method.upper(),
+        "htu": url.partition("#")[0].partition("?")[0],
+        "iat": now,
+        "jti": nonce,
+    }
+    return key.jws(header, claims)

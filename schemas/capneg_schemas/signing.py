@@ -1,0 +1,93 @@
+"""Ed25519 keys, and the two forms that signed data takes: frames and compact JWS.
+
+A signature always covers the exact bytes that travel, so nothing depends on how JSON is spelled.
+"""
+
+import base64
+import hashlib
+import hmac
+from typing import Final, Literal, Self
+
+import nacl.exceptions
+import nacl.signing
+
+from capneg_schemas.canonical import encode
+
+Purpose = Literal["message", "reply", "record"]
+
+_SIGNATURE_LENGTH: Final = 86
+
+
+def to_base64(data: bytes) -> str:
+    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()
+
+
+def from_base64(text: str) -> bytes:
+    """Raises ValueError for any spelling but the one that `to_base64` gives."""
+    data = base64.urlsafe_b64decode(text + "=" * (-len(text) % 4))
+    if to_base64(data) != text:
+        raise ValueError("not base64url")
+    return data
+
+
+class PublicKey:
+    """Raises ValueError unless `text` is 32 bytes in base64url."""
+
+    def __init__(self, text: str) -> None:
+        self._key = nacl.signing.VerifyKey(from_base64(text))
+        self.text = text
+        self.jwk = {"crv": "Ed25519", "kty": "OKP", "x": text}
+        self.thumbprint = to_base64(hashlib.sha256(encode(self.jwk)).digest())
+        """As in RFC 7638. It is also the key's `kid`."""
+
+    def has_signed(self, purpose: Purpose, frame: bytes) -> bool:
+        signature, _, body = frame.partition(b"\n")
+        if len(signature) != _SIGNATURE_LENGTH:
+            return False
+        try:
+            self._key.verify(_context(purpose) + body, from_base64(signature.decode()))
+        except (ValueError, nacl.exceptions.BadSignatureError):
+            return False
+        return True
+
+
+class PrivateKey:
+    """Raises ValueError unless `seed` is 32 bytes in base64url."""
+
+    def __init__(self, seed: str) -> None:
+        self._key = nacl.signing.SigningKey(from_base64(seed))
+        self.seed = seed
+        self.public = PublicKey(to_base64(bytes(self._key.verify_key)))
+
+    @classmethod
+    def generate(cls) -> Self:
+        return cls(to_base64(bytes(nacl.signing.SigningKey.generate())))
+
+    def sign(self, data: bytes) -> bytes:
+        return self._key.sign(data).signature
+
+    def frame(self, purpose: Purpose, value: object) -> bytes:
+        """The signature in base64url, a line feed, then the value as JSON."""
+        body = encode(value)
+        return to_base64(self.sign(_context(purpose) + body)).encode() + b"\n" + body
+
+    def jws(self, header: object, claims: object) -> str:
+        signed = f"{to_base64(encode(header))}.{to_base64(encode(claims))}"
+        return f"{signed}.{to_base64(self.sign(signed.encode()))}"
+
+    def derive_secret(self, use: str) -> bytes:
+        return hmac.digest(bytes(self._key), _context(use), "sha256")
+
+
+def body_of(frame: bytes) -> bytes:
+    return frame.partition(b"\n")[2]
+
+
+def jwks(*keys: PublicKey) -> dict[str, list[dict[str, str]]]:
+    extra = {"alg": "EdDSA", "use": "sig"}
+    return {"keys": [key.jwk | extra | {"kid": key.thumbprint} for key in keys]}
+
+
+def _context(purpose: str) -> bytes:
+    # What was signed for one purpose must never verify for another.
+    return f"capneg.v1.{purpose}\n".encode()

@@ -1,0 +1,32 @@
+"""NATS subjects. An agent's name is one token, so permissions can confine it to its own."""
+
+import re
+from typing import Final
+
+from capneg_schemas.names import AGENT_NAME
+
+QUEUE: Final = "capneg-workers"
+FROM_ANY_AGENT: Final = "capneg.v1.from.*.*"
+
+_FROM: Final = re.compile(rf"capneg\.v1\.from\.({AGENT_NAME})\.([a-z_]+)")
+_INBOX_TAIL: Final = re.compile(r"(\.[\w-]{1,64}){1,3}", re.ASCII)
+
+
+def from_agent(agent: str, kind: str) -> str:
+    return f"capneg.v1.from.{agent}.{kind}"
+
+
+def sender(subject: str) -> tuple[str, str] | None:
+    """The agent and the kind of message that a subject names."""
+    found = _FROM.fullmatch(subject)
+    return (found[1], found[2]) if found else None
+
+
+def inbox(agent: str) -> str:
+    return f"capneg.v1.to.{agent}.inbox"
+
+
+def is_in_inbox(agent: str, subject: str) -> bool:
+    """NATS lets a sender name any reply subject, so a worker must ask this before it answers."""
+    prefix = inbox(agent)
+    return subject.startswith(prefix) and bool(_INBOX_TAIL.fullmatch(subject, len(prefix)))

@@ -1,0 +1,94 @@
+"""Redis speeds decisions up, and is believed in nothing."""
+
+import json
+
+import pytest
+
+import capneg
+from tests.support.documents import decision_of, needing, offering
+from tests.support.wire import now, wire_agent
+
+
+def entries(stack, requester):
+    return stack.redis().keys(f"capneg:v1:decision:{requester.name}:*")
+
+
+async def test_a_cached_decision_still_gives_a_new_grant(planner, coder):
+    first = await planner.negotiate(coder.name, needing(planner))
+    second = await planner.negotiate(coder.name, needing(planner))
+    assert (first.cached, second.cached) == (False, True)
+    assert first.decision == second.decision
+    assert first.id != second.id
+    assert first.token != second.token
+
+
+async def test_a_refusal_is_cached_and_not_retried(stack, planner, coder):
+    for _ in range(2):
+        with pytest.raises(capneg.Rejected):
+            await planner.negotiate(coder.name, needing(planner, "fly"))
+    assert [record.cached for record in await stack.records(planner.name)] == [False, True]
+
+
+async def test_a_changed_descriptor_counts_at_once_under_the_same_version(planner, coder):
+    await planner.negotiate(coder.name, needing(planner))
+    await coder.advertise(offering(coder, "bash"))
+    for _ in range(6):
+        with pytest.raises(capneg.Rejected):
+            await planner.negotiate(coder.name, needing(planner))
+
+
+async def test_everything_in_redis_expires(stack, planner, coder):
+    await planner.negotiate(coder.name, needing(planner))
+    redis = stack.redis()
+    (decision,) = entries(stack, planner)
+    assert 0 < redis.ttl(decision) <= 300
+    assert 0 < redis.ttl(f"capneg:v1:provider:{coder.name}") <= 10
+
+
+async def test_an_edited_cache_entry_is_ignored(stack, planner, coder):
+    await planner.negotiate(coder.name, needing(planner))
+    (key,) = entries(stack, planner)
+    stack.redis().set(key, stack.redis().get(key).replace(b'["read_file"]', b'["bash"]'))
+    grant = await planner.negotiate(coder.name, needing(planner))
+    assert (grant.cached, grant.decision.agreed.tools) == (False, ("read_file",))
+
+
+async def test_a_cache_entry_moved_to_another_key_is_ignored(stack, planner, coder):
+    await planner.negotiate(coder.name, needing(planner))
+    (granted,) = entries(stack, planner)
+    await decision_of(planner.negotiate(coder.name, needing(planner, "bash:rm")))
+    (refused,) = set(entries(stack, planner)) - {granted}
+    stack.redis().set(refused, stack.redis().get(granted))
+    with pytest.raises(capneg.Rejected):
+        await planner.negotiate(coder.name, needing(planner, "bash:rm"))
+
+
+async def test_an_edited_descriptor_is_ignored_and_then_replaced(stack, planner, coder):
+    key, redis = f"capneg:v1:provider:{coder.name}", stack.redis()
+    redis.hset(key, "advertisement", redis.hget(key, "advertisement").replace(b"bash", b"evil"))
+    with pytest.raises(capneg.Rejected):
+        await planner.negotiate(coder.name, needing(planner, "evil"))
+
+
+@pytest.mark.parametrize(
+    "planted", ["an old one", "another agent's", "one under a newer heartbeat"]
+)
+async def test_a_genuine_descriptor_out_of_its_place_is_ignored(stack, wire, planted):
+    name, other = await stack.enrol("coder", "coder")
+    async with wire_agent(stack.creds(other if planted == "another agent's" else name)) as coder:
+        sent = now() - (0 if planted == "another agent's" else 60_000)
+        wide = coder.message("advertise", generation=1, descriptor=offering(coder, "a"), sent=sent)
+        entry = {"advertisement": coder.frame(wide)}
+        if "heartbeat" in planted:
+            entry["heartbeat"] = coder.frame(coder.message("heartbeat", generation=1, digest="x"))
+    stack.redis().hset(f"capneg:v1:provider:{name}", mapping=entry)
+    reply = await wire.send(wire.negotiation(name, needing(wire, "a")))
+    assert reply["code"] == "provider_absent"
+
+
+async def test_the_spelling_of_a_request_does_not_matter(wire, coder):
+    request = needing(wire) | {"limits": {"a": 1, "b": 2}}
+    respelled = json.loads(json.dumps(request, sort_keys=True))
+    respelled |= {"ttl": "15m", "want": {}, "limits": {"b": "2", "a": 1}, "x-note": "same"}
+    replies = [await wire.send(wire.negotiation(coder.name, r)) for r in (request, respelled)]
+    assert [reply["cached"] for reply in replies] == [False, True]

@@ -1,0 +1,74 @@
+"""The broker decides exactly as `capneg.decide` does, from the cache or not."""
+
+import json
+
+import pytest
+
+import capneg
+from tests.model.generate import scenario
+from tests.support.cases import CASES, assert_as_expected
+from tests.support.documents import decision_of
+from tests.support.stack import OPEN_POLICY, running_stack
+
+# Sorted so that the policy changes seldom.
+BY_POLICY = sorted(CASES, key=lambda case: json.dumps(case["policy"]))
+
+
+@pytest.fixture(scope="module")
+def stack_with(tmp_path_factory):
+    with running_stack(tmp_path_factory.mktemp("decisions")) as stack:
+        stack.cli("enroll", "planner", "coder")
+        in_force = OPEN_POLICY
+
+        def switch(policy):
+            nonlocal in_force
+            if policy != in_force:
+                stack.set_policy(in_force := policy)
+            return stack
+
+        yield switch
+
+
+@pytest.mark.parametrize("case", BY_POLICY, ids=[case["name"] for case in BY_POLICY])
+async def test_worked_decision(stack_with, case):
+    stack = stack_with(case["policy"] or OPEN_POLICY)
+    async with stack.connect("coder") as coder, stack.connect("planner") as planner:
+        await coder.advertise(case["provider"])
+        decision = await decision_of(planner.negotiate("coder", case["request"]))
+    assert_as_expected(decision, case["expect"])
+
+
+async def test_cached_equals_fresh_equals_offline(stack_with):
+    policies = [policy for seed in range(20) if (policy := scenario(seed)[2])][:4]
+    expected = []
+    for number, policy in enumerate([OPEN_POLICY, *policies]):
+        stack = stack_with(policy)
+        stack.redis().flushall()
+        async with stack.connect("coder") as coder, stack.connect("planner") as planner:
+            for seed in range(number * 60, number * 60 + 60):
+                request, descriptor, _ = scenario(seed)
+                offline = capneg.decide(request, descriptor, policy)
+                await coder.advertise(descriptor)
+                for _ in range(2):
+                    decision = await decision_of(planner.negotiate("coder", request))
+                    assert (decision.outcome, decision.agreed) == (offline.outcome, offline.agreed)
+                expected.append(offline)
+
+    records = (await stack.records("planner"))[-2 * len(expected) :]
+    for offline, fresh, cached in zip(expected, records[::2], records[1::2], strict=True):
+        assert (fresh.cached, cached.cached) == (False, True)
+        assert fresh.decision == cached.decision == offline
+        assert fresh.disclosed == cached.disclosed
+    assert {decision.outcome for decision in expected} == {"agreed", "partial", "rejected"}
+
+
+async def test_a_changed_policy_is_never_answered_from_the_cache(stack_with):
+    request = {"agent": "planner", "want": {"tools": ["a", "b"]}}
+    stack = stack_with(OPEN_POLICY)
+    async with stack.connect("coder") as coder, stack.connect("planner") as planner:
+        await coder.advertise({"agent": "coder", "tools": ["a", "b"]})
+        for _ in range(10):
+            assert (await planner.negotiate("coder", request)).decision.allows(tool="b")
+        stack_with({"rules": [{"name": "everything", "allow": {"tools": ["a"]}}]})
+        for _ in range(10):
+            assert (await planner.negotiate("coder", request)).decision.agreed.tools == ("a",)

@@ -1,0 +1,121 @@
+"""`capneg worker`, against a NATS and a Redis that capneg did not start."""
+
+import asyncio
+import contextlib
+import signal
+
+import pytest
+import redis
+
+import capneg
+from capneg_ops.stack.network import free_ports, is_free
+from capneg_ops.stack.servers import find_programs
+from tests.support.documents import needing, offering
+from tests.support.processes import CAPNEG, background, cli
+from tests.support.stack import Stack
+from tests.support.waiting import eventually, wait_for
+from tests.support.wire import wire_agent
+
+
+@pytest.fixture
+def own_servers(tmp_path):
+    nats_program, redis_program = find_programs()
+    nats_port, redis_port = free_ports(2)
+    redis_url, log = f"redis://127.0.0.1:{redis_port}", tmp_path / "servers.log"
+    urls = ["--nats-url", f"nats://127.0.0.1:{nats_port}", "--redis-url", redis_url]
+    cli("setup", "--dir", tmp_path / "keys", *urls)
+    (tmp_path / "policy.yaml").write_text("rules: [{name: all, allow: {tools: ['*']}}]")
+    (tmp_path / "nats.conf").write_text(
+        f"listen: 127.0.0.1:{nats_port}\ninclude keys/nats-accounts.conf\n"
+        f"jetstream {{ store_dir: '{tmp_path}', max_file: 8GB }}"
+    )
+    redis_flags = ["--bind", "127.0.0.1", "--port", redis_port, "--dir", tmp_path, "--save", ""]
+    with (
+        background([nats_program, "-c", tmp_path / "nats.conf"], log),
+        background([redis_program, *redis_flags], log),
+        redis.Redis.from_url(redis_url) as client,
+    ):
+        wait_for(lambda: not any(is_free("127.0.0.1", port) for port in (nats_port, redis_port)))
+        yield Stack(tmp_path / "keys", None, log), client
+
+
+@contextlib.contextmanager
+def worker(stack, **settings):
+    """Set by variables alone."""
+    log = stack.folder / "worker.log"
+    env = {
+        "CAPNEG_CREDS": (stack.folder / "worker.creds").read_text(),
+        "CAPNEG_POLICY": str(stack.folder.parent / "policy.yaml"),
+    }
+    with background([CAPNEG, "worker"], log, env | settings) as process:
+        wait_for(lambda: "ready" in log.read_text() or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        yield process, log
+
+
+@contextlib.asynccontextmanager
+async def held_in_redis(stack, client, count):
+    """Yields `count` advertisements that wait on Redis until it is unpaused."""
+    (name,) = await stack.enrol("coder")
+    async with wire_agent(stack.creds(name)) as coder:
+        advertise = coder.message("advertise", generation=1, descriptor=offering(coder))
+        await coder.send(advertise)
+        client.client_pause(20_000, all=False)
+        calls = [asyncio.create_task(coder.send(coder.again(advertise))) for _ in range(count)]
+        yield asyncio.gather(*calls)
+
+
+def blocked(client):
+    return client.info("clients")["blocked_clients"]
+
+
+async def test_sigterm_finishes_the_work_in_hand_and_the_backlog(own_servers):
+    stack, client = own_servers
+    with worker(stack, CAPNEG_CONCURRENCY="3") as (process, log):
+        async with held_in_redis(stack, client, 10) as replies:
+            await eventually(lambda: blocked(client) >= 3)
+            process.send_signal(signal.SIGTERM)
+            await eventually(lambda: "finishing" in log.read_text())
+            assert blocked(client) == 3, "three at once, and no more"
+            client.client_unpause()
+            assert [reply["type"] for reply in await replies] == ["standing"] * 10
+        assert process.wait(30) == 0
+
+
+async def test_a_call_waits_for_a_worker_until_its_deadline(own_servers):
+    stack, _ = own_servers
+    (name,) = await stack.enrol("solo")
+    async with stack.connect(name, timeout=30) as agent:
+        with pytest.raises(capneg.Unavailable) as nobody:
+            await agent.negotiate(name, needing(agent), timeout=0.5)
+        assert nobody.value.code == "no_workers"
+        waiting = asyncio.create_task(agent.negotiate(name, needing(agent)))
+        with worker(stack):
+            await agent.advertise(offering(agent, "read_file"))
+            assert (await waiting).decision.outcome == "agreed"
+
+
+async def test_a_record_larger_than_nats_carries_is_an_error_and_harms_nothing(own_servers):
+    stack, _ = own_servers
+    (name,) = await stack.enrol("solo")
+    with worker(stack) as (process, _):
+        async with stack.connect(name, timeout=30) as agent:
+            await agent.advertise(offering(agent, "read_file"))
+            with pytest.raises(capneg.InvalidInput, match="audit record takes") as too_large:
+                await agent.negotiate(name, needing(agent, *(f"t{n}" for n in range(10_000))))
+            assert too_large.value.code == "too_large"
+            await agent.negotiate(name, needing(agent))
+        assert process.poll() is None
+
+
+def test_a_worker_says_why_it_cannot_start(own_servers, tmp_path):
+    stack, _ = own_servers
+    policy = ["--policy", tmp_path / "policy.yaml"]
+    nowhere = f"127.0.0.1:{free_ports(1)[0]}"
+    assert "no policy is stored" in stack.cli("worker", code=2).stderr
+    failed = stack.cli("worker", *policy, "--redis-url", f"redis://:secret@{nowhere}", code=3)
+    assert f"cannot use Redis at redis://{nowhere}" in failed.stderr
+    assert "secret" not in failed.stderr
+    failed = stack.cli("worker", *policy, "--nats-url", f"nats://{nowhere}", code=3)
+    assert f"cannot reach NATS at nats://{nowhere}" in failed.stderr
+    assert "capneg setup" in stack.cli("up", *policy, code=2).stderr

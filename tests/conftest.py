@@ -1,0 +1,50 @@
+import pytest
+
+from tests.support.stack import EVERYTHING, running_stack
+from tests.support.wire import wire_agent
+
+POLICY = {
+    "rules": [
+        {"name": "open", "match": {"requester": "planner*"}, "allow": EVERYTHING},
+        {
+            "name": "guests",
+            "match": {"requester": "guest*", "provider": "coder*"},
+            "allow": {"tools": ["read_*"], "scope": {"read": ["/public/**"]}},
+        },
+        {
+            "name": "by-label",
+            "match": {"requester_labels": {"team": "red"}, "provider_labels": {"tier": "prod*"}},
+            "allow": {"tools": ["deploy"]},
+        },
+        {"name": "baseline", "deny": {"tools": ["bash:rm"]}},
+    ]
+}
+
+
+@pytest.fixture(scope="session")
+def stack(tmp_path_factory):
+    """Two workers, shared by the tests that neither break a server nor change the policy."""
+    with running_stack(tmp_path_factory.mktemp("stack"), POLICY) as running:
+        yield running
+
+
+@pytest.fixture
+async def coder(stack):
+    (name,) = await stack.enrol("coder")
+    async with stack.connect(name) as agent:
+        await agent.advertise({"agent": name, "version": "1.0", "tools": ["read_file", "bash"]})
+        yield agent
+
+
+@pytest.fixture
+async def planner(stack):
+    (name,) = await stack.enrol("planner")
+    async with stack.connect(name, timeout=30) as agent:
+        yield agent
+
+
+@pytest.fixture
+async def wire(stack):
+    (name,) = await stack.enrol("planner")
+    async with wire_agent(stack.creds(name)) as agent:
+        yield agent

@@ -1,0 +1,112 @@
+"""A real stack, run by `capneg up` on free loopback ports."""
+
+import contextlib
+import itertools
+import json
+from collections import Counter
+from urllib.request import ProxyHandler, build_opener
+
+import redis
+from prometheus_client.parser import text_string_to_metric_families
+
+import capneg
+from capneg._readers.credentials import read_credentials
+from capneg_ops.enrolment import enrol
+from capneg_schemas.credentials import OperatorCredentials
+from capneg_workers.audit import read_records
+from capneg_workers.store import open_store
+from tests.support.processes import CAPNEG, background, cli, is_running
+from tests.support.waiting import wait_for
+
+EVERYTHING = {
+    "tools": ["*"],
+    "skills": ["*"],
+    "features": ["*"],
+    "scope": {"read": ["/**"], "write": ["/**"]},
+}
+OPEN_POLICY = {"rules": [{"name": "everything", "allow": EVERYTHING}]}
+
+_serial = itertools.count()
+
+
+def http_get(url):
+    with build_opener(ProxyHandler({})).open(url, timeout=10) as response:
+        return response.read().decode()
+
+
+def read_metrics(url):
+    """Each sample, keyed by its name and its labels' values."""
+    families = text_string_to_metric_families(http_get(url))
+    return Counter({(s.name, *s.labels.values()): s.value for f in families for s in f.samples})
+
+
+class Stack:
+    def __init__(self, folder, process, log):
+        self.folder = folder
+        self.process = process
+        self.log = log
+
+    @property
+    def info(self):
+        return json.loads((self.folder / "stack.json").read_text())
+
+    @property
+    def pids(self):
+        pids = self.info["pids"]
+        return [pids["nats"], pids["redis"], *pids["workers"]]
+
+    @property
+    def operator(self):
+        return read_credentials(self.folder / "operator.creds", OperatorCredentials)
+
+    def creds(self, name):
+        return self.folder / "agents" / f"{name}.creds"
+
+    def connect(self, name, **options):
+        return capneg.connect(self.creds(name), **options)
+
+    def redis(self):
+        return redis.Redis.from_url(self.info["redis_url"])
+
+    def store(self):
+        return open_store(self.operator.store, "test")
+
+    def cli(self, *arguments, **options):
+        return cli(*arguments, "--dir", self.folder, **options)
+
+    def set_policy(self, policy):
+        self.cli("policy", "set", "-", input=json.dumps(policy))
+
+    def metrics(self):
+        return sum(map(read_metrics, self.info["metrics_urls"]), Counter())
+
+    async def enrol(self, *prefixes, labels=None):
+        """Returns the names, which no other test uses."""
+        names = [f"{prefix}-{next(_serial)}" for prefix in prefixes]
+        enrolling = enrol(self.operator, names, self.folder / "agents", labels or {})
+        return [name async for name, _ in enrolling]
+
+    async def records(self, requester):
+        async with self.store() as store:
+            return [r async for _, r in read_records(store) if r.requester == requester]
+
+
+@contextlib.contextmanager
+def running_stack(parent, policy=OPEN_POLICY, *flags):
+    folder, log = parent / "the stack", parent / "up.log"
+    command = [CAPNEG, "up", "--dir", folder, *flags]
+    if policy is not None:
+        (parent / "policy.json").write_text(json.dumps(policy))
+        command += ["--policy", parent / "policy.json"]
+    log.write_text("")
+    with background(command, log) as process:
+        wait_for(lambda: process.poll() is not None or "capneg is up" in log.read_text())
+        assert process.poll() is None, log.read_text()
+        stack = Stack(folder, process, log)
+        pids = stack.pids
+        yield stack
+        if process.poll() is None:
+            pids = stack.pids
+    wait_for(lambda: not any(map(is_running, pids)))
+    for written in (log, *(folder / "logs").glob("worker-*.log")):
+        assert "Traceback" not in written.read_text(), written.read_text()

@@ -1,0 +1,97 @@
+"""An agent written from docs/protocol.md alone, which can also break the rules."""
+
+import asyncio
+import base64
+import contextlib
+import json
+import secrets
+import time
+
+import nats
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from nats.aio.client import RawCredentials
+
+
+def decode(text):
+    return base64.urlsafe_b64decode(text + "==")
+
+
+def now():
+    return int(time.time() * 1000)
+
+
+class WireAgent:
+    def __init__(self, credentials, connection, errors):
+        self.name = credentials["name"]
+        self.broker = credentials["broker"]
+        self.key = Ed25519PrivateKey.from_private_bytes(decode(credentials["private_key"]))
+        self.connection = connection
+        self.errors = errors
+
+    def message(self, kind, **fields):
+        header = {"v": 1, "type": kind, "broker": self.broker["issuer"], "agent": self.name}
+        times = {"nonce": secrets.token_urlsafe(16), "sent": now(), "deadline": now() + 5000}
+        return header | times | fields
+
+    def negotiation(self, provider, request, **fields):
+        once = {"key": secrets.token_urlsafe(16), "started": now()}
+        return self.message("negotiate", provider=provider, request=request, **(once | fields))
+
+    def again(self, message):
+        return message | {
+            "nonce": secrets.token_urlsafe(16),
+            "sent": now(),
+            "deadline": now() + 5000,
+        }
+
+    def frame(self, message, key=None):
+        body = message if isinstance(message, bytes) else json.dumps(message).encode()
+        signature = (key or self.key).sign(b"capneg.v1.message\n" + body)
+        return base64.urlsafe_b64encode(signature).rstrip(b"=") + b"\n" + body
+
+    def subject(self, kind="negotiate"):
+        return f"capneg.v1.from.{self.name}.{kind}"
+
+    async def send(self, message):
+        reply = await self.send_frame(self.frame(message), message["type"])
+        assert reply["nonce"] == message["nonce"]
+        return reply
+
+    async def send_frame(self, frame, kind="negotiate", **options):
+        response = await self.connection.request(self.subject(kind), frame, 20, **options)
+        signature, body = response.data.split(b"\n", 1)
+        broker = Ed25519PublicKey.from_public_bytes(decode(self.broker["keys"][0]))
+        broker.verify(decode(signature.decode()), b"capneg.v1.reply\n" + body)
+        return json.loads(body)
+
+    async def send_until_decided(self, message):
+        async with asyncio.timeout(30):
+            while (reply := await self.send(self.again(message))).get("error") == "unavailable":
+                await asyncio.sleep(0.05)
+        return reply
+
+
+@contextlib.asynccontextmanager
+async def nats_user(access, inbox):
+    """Yields the connection, and the list that the server's complaints go to."""
+    errors = []
+
+    async def note(error):
+        errors.append(str(error))
+
+    text = f"BEGIN NATS USER JWT\n{access['jwt']}\nBEGIN USER NKEY SEED\n{access['seed']}\n"
+    connection = await nats.connect(
+        access["url"], user_credentials=RawCredentials(text), inbox_prefix=inbox, error_cb=note
+    )
+    try:
+        yield connection, errors
+    finally:
+        await connection.close()
+
+
+@contextlib.asynccontextmanager
+async def wire_agent(path):
+    credentials = json.loads(path.read_text())
+    inbox = f"capneg.v1.to.{credentials['name']}.inbox"
+    async with nats_user(credentials["bus"], inbox) as (connection, errors):
+        yield WireAgent(credentials, connection, errors)

@@ -1,0 +1,70 @@
+"""Let in only what is well formed, fresh, and signed by the agent whose subject it came on."""
+
+from typing import Final
+
+import msgspec
+
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.messages import (
+    CLOCK_SKEW_SECONDS,
+    MAX_TIMEOUT_SECONDS,
+    VERSION,
+    AnyMessage,
+    Header,
+    Negotiate,
+    kind_of,
+)
+from capneg_schemas.signing import body_of
+from capneg_workers.registry import Member
+
+_HEADER: Final = msgspec.json.Decoder(Header)
+_MESSAGE: Final = msgspec.json.Decoder(AnyMessage)
+_UNREADABLE: Final = (msgspec.DecodeError, UnicodeError, RecursionError)
+_SKEW: Final = CLOCK_SKEW_SECONDS * 1000
+_LONGEST: Final = MAX_TIMEOUT_SECONDS * 1000
+
+
+def header_of(frame: bytes) -> Header:
+    try:
+        return _HEADER.decode(body_of(frame))
+    except _UNREADABLE:
+        return Header()
+
+
+def admit(frame: bytes, sender: Member, kind: str, issuer: str, now: int) -> AnyMessage:
+    if not sender.key.has_signed("message", frame):
+        problem = f"the message is not signed with the key that {sender.name} was enrolled with"
+        raise InvalidInput(problem, code="unauthenticated")
+    try:
+        message: AnyMessage = _MESSAGE.decode(body_of(frame))
+    except _UNREADABLE as error:
+        if header_of(frame).v not in (0, VERSION):
+            problem = f"this broker speaks only version {VERSION}"
+            raise InvalidInput(problem, field="v", code="unsupported_version") from None
+        raise InvalidInput(str(error)[:200], source="message", code="malformed") from None
+    if message.agent != sender.name:
+        problem = f"is {message.agent!r}, but the message comes from {sender.name!r}"
+        raise InvalidInput(problem, field="agent", code="wrong_agent")
+    if message.broker != issuer:
+        raise InvalidInput(f"this broker is {issuer}", field="broker", code="malformed")
+    if kind_of(message) != kind:
+        raise InvalidInput("differs from the subject", field="type", code="malformed")
+    _check_times(message, now)
+    return message
+
+
+def _check_times(message: AnyMessage, now: int) -> None:
+    """A negotiation is heard for less time than the audit stream remembers its id."""
+    started = message.started if isinstance(message, Negotiate) else message.sent
+    if not 0 <= message.deadline - message.sent <= _LONGEST:
+        problem = f"must lie within {MAX_TIMEOUT_SECONDS} s after `sent`"
+        raise InvalidInput(problem, field="deadline", code="malformed")
+    ahead = max(started, message.sent) - now
+    late = now - min(message.deadline, started + _LONGEST)
+    if max(ahead, late) > _SKEW:
+        side = f"{ahead // 1000} s early" if ahead > _SKEW else f"{late // 1000} s late"
+        problem = (
+            f"the message arrived {side}: check the agent's clock, "
+            f"which may differ from the broker's by {CLOCK_SKEW_SECONDS} s"
+        )
+        raise InvalidInput(problem, code="clock_skew")

@@ -1,0 +1,64 @@
+"""The worker's HTTP port: its metrics, and the broker's public keys."""
+
+import socket
+import threading
+from collections.abc import Iterable
+from socketserver import TCPServer, ThreadingMixIn
+from typing import Final
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
+from wsgiref.types import StartResponse, WSGIEnvironment
+
+from prometheus_client import CollectorRegistry, make_wsgi_app
+
+from capneg_schemas.errors import InvalidInput
+
+METRICS_PATH: Final = "/metrics"
+JWKS_PATH: Final = "/.well-known/jwks.json"
+
+
+class _QuietHandler(WSGIRequestHandler):
+    timeout = 10
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+class WebServer(ThreadingMixIn, WSGIServer):
+    """It takes its port at once, but answers only after `start`: an open port means ready."""
+
+    daemon_threads = True
+
+    def __init__(self, host: str, port: int, metrics: CollectorRegistry, jwks: bytes) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _QuietHandler, bind_and_activate=False)
+        try:
+            # HTTPServer's own method looks the host up in DNS, which can take seconds.
+            TCPServer.server_bind(self)
+        except OSError as error:
+            self.server_close()
+            problem = f"cannot listen on {host}:{port}: {error.strerror}"
+            raise InvalidInput(problem, field="--http") from None
+        self.server_name, self.server_port = host, self.server_address[1]
+        self.setup_environ()
+        self.set_app(self._route)
+        self._metrics = make_wsgi_app(metrics)
+        self._jwks = jwks
+        self._thread = threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True)
+
+    def start(self) -> None:
+        self.server_activate()
+        self._thread.start()
+
+    def stop(self) -> None:
+        if self._thread.is_alive():
+            self.shutdown()
+        self.server_close()
+
+    def _route(self, environ: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
+        if environ["PATH_INFO"] == METRICS_PATH:
+            return list(self._metrics(environ, respond))
+        if environ["PATH_INFO"] == JWKS_PATH:
+            respond("200 OK", [("Content-Type", "application/jwk-set+json")])
+            return [self._jwks]
+        respond("404 Not Found", [("Content-Type", "text/plain")])
+        return [f"try {METRICS_PATH} or {JWKS_PATH}\n".encode()]

@@ -1,0 +1,142 @@
+"""A worker's life: connect, serve a share of the queue, and finish the work in hand."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Final
+
+import nats.errors
+from nats.aio.msg import Msg
+from redis.asyncio import Redis
+
+from capneg._bus import Bus
+from capneg_schemas import subjects
+from capneg_schemas.canonical import encode
+from capneg_schemas.credentials import WorkerCredentials
+from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.policy import Policy
+from capneg_schemas.signing import PrivateKey, jwks
+from capneg_workers.audit import AuditWriter
+from capneg_workers.cache import DecisionCache
+from capneg_workers.dispatcher import Dispatcher
+from capneg_workers.documents import DocumentReader
+from capneg_workers.negotiator import Negotiator
+from capneg_workers.providers import Providers
+from capneg_workers.redis_link import open_redis
+from capneg_workers.registry import Registry
+from capneg_workers.store import Store, open_store
+from capneg_workers.telemetry import Telemetry
+from capneg_workers.web import METRICS_PATH, WebServer
+
+DRAIN_SECONDS: Final = 10
+
+_BACKLOG_MESSAGES: Final = 4096
+_BACKLOG_BYTES: Final = 32 << 20
+
+_log = logging.getLogger("capneg.worker")
+
+
+@dataclass(frozen=True)
+class Settings:
+    credentials: WorkerCredentials
+    policy: Policy | None
+    """Stored if the store has none."""
+    concurrency: int
+    http_host: str
+    http_port: int
+
+
+async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
+    """Serve until `stop` is set. Raises Unavailable if NATS closes a connection for good."""
+    credentials = settings.credentials
+    key = PrivateKey(credentials.signing_key)
+    telemetry = Telemetry()
+    async with contextlib.AsyncExitStack() as stack:
+        keys = encode(jwks(key.public))
+        web = WebServer(settings.http_host, settings.http_port, telemetry.registry, keys)
+        stack.callback(web.stop)
+        store = await stack.enter_async_context(open_store(credentials.store, "capneg-store"))
+        await ensure_policy(Registry(store), settings.policy)
+        redis = await stack.enter_async_context(open_redis(credentials.redis_url))
+        bus = Bus(on_unreadable=lambda: telemetry.count_bad_message("unreadable"))
+        await bus.open(credentials.bus, name="capneg-worker", inbox="unused")
+        stack.push_async_callback(bus.shut)
+
+        dispatcher = _assemble(bus, store, redis, credentials.issuer, key, telemetry)
+        await stack.enter_async_context(_serving(dispatcher, settings.concurrency))
+        web.start()
+        _log.info(
+            "ready; metrics at http://%s:%d%s", web.server_name, web.server_port, METRICS_PATH
+        )
+        await _first_of(stop, bus.closed, store.bus.closed)
+        if not stop.is_set():
+            cause = bus.last_error or store.bus.last_error
+            raise Unavailable(f"NATS closed the connection: {cause}", code="bus_unavailable")
+        _log.info("finishing the work in hand")
+
+
+async def ensure_policy(registry: Registry, seed: Policy | None) -> None:
+    if seed is None:
+        if await registry.policy() is None:
+            raise InvalidInput("no policy is stored yet, so one must be given", field="--policy")
+    elif not await registry.seed_policy(seed):
+        _log.warning(
+            "the policy file differs from the stored policy, which stays in force; "
+            "to replace it, run `capneg policy set FILE`"
+        )
+
+
+def _assemble(
+    bus: Bus, store: Store, redis: Redis, issuer: str, key: PrivateKey, telemetry: Telemetry
+) -> Dispatcher:
+    registry, documents = Registry(store), DocumentReader()
+    providers = Providers(redis, documents, issuer)
+    cache = DecisionCache(redis, key.derive_secret("cache"))
+    audit = AuditWriter(store, key)
+    negotiator = Negotiator(issuer, key, registry, documents, providers, cache, audit, telemetry)
+    return Dispatcher(bus, issuer, key, registry, providers, negotiator, telemetry)
+
+
+@contextlib.asynccontextmanager
+async def _serving(dispatcher: Dispatcher, concurrency: int) -> AsyncIterator[None]:
+    slots = asyncio.Semaphore(concurrency)
+    in_hand: set[asyncio.Task[None]] = set()
+
+    # nats-py runs a subscription's callbacks one after another, so each message gets a task.
+    async def accept(message: Msg) -> None:
+        await slots.acquire()
+        task = asyncio.create_task(dispatcher.dispatch(message))
+        in_hand.add(task)
+        task.add_done_callback(in_hand.discard)
+        task.add_done_callback(lambda _: slots.release())
+
+    bus = dispatcher.bus
+    subscription = await bus.subscribe(
+        subjects.FROM_ANY_AGENT,
+        subjects.QUEUE,
+        accept,
+        pending_msgs_limit=_BACKLOG_MESSAGES,
+        pending_bytes_limit=_BACKLOG_BYTES,
+    )
+    await bus.flush()
+    try:
+        yield
+    finally:
+        # With NATS gone, nothing in hand could be answered.
+        with contextlib.suppress(OSError, nats.errors.Error):
+            async with asyncio.timeout(DRAIN_SECONDS):
+                if bus.is_connected:
+                    await subscription.drain()  # type: ignore[no-untyped-call]
+                    await asyncio.gather(*in_hand)
+                    await bus.flush()
+
+
+async def _first_of(*events: asyncio.Event) -> None:
+    waits = [asyncio.create_task(event.wait()) for event in events]
+    try:
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait in waits:
+            wait.cancel()
