@@ -10,14 +10,14 @@ import capneg
 from tests.model import choice
 from tests.model import decision as model
 from tests.model.generate import NAMES, PATHS, SEGMENTS, scenario
-from tests.model.generate_constraints import tangled_scenario, three_way_scenario
+from tests.model.generate_constraints import hidden_conflict_scenario, tangled_scenario
 from tests.model.names import covers, seconds
 from tests.model.paths import Universe
 from tests.model.policy import Rules
 from tests.support.cases import every_case
 
-SEEDS = {"general": 600, "tangled": 100, "three-way": 150}
-GENERATORS = {"general": scenario, "tangled": tangled_scenario, "three-way": three_way_scenario}
+SEEDS = {"general": 600, "tangled": 100, "hidden": 150}
+GENERATORS = {"general": scenario, "tangled": tangled_scenario, "hidden": hidden_conflict_scenario}
 every_generator = pytest.mark.parametrize("generator", GENERATORS)
 
 SHALLOW_PATHS = Universe.of_segments(SEGMENTS, depth=3).paths
@@ -184,8 +184,8 @@ def test_no_term_agreed_is_one_that_a_party_refuses():
 
 @pytest.mark.parametrize(
     "solvable_scenario",
-    [functools.partial(tangled_scenario, solvable=True), three_way_scenario],
-    ids=["tangled", "three-way"],
+    [functools.partial(tangled_scenario, solvable=True), hidden_conflict_scenario],
+    ids=["tangled", "hidden"],
 )
 def test_an_agreement_that_is_known_to_exist_is_found(solvable_scenario):
     for seed in range(SEEDS["tangled"]):

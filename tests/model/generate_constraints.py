@@ -46,19 +46,22 @@ def tangled_scenario(seed, solvable=False):
     return request, descriptor, {"rules": [rule]}
 
 
-def three_way_scenario(seed):
-    """Return a negotiation over two-valued options that conflict in threes, and can be agreed.
+def hidden_conflict_scenario(seed):
+    """Return a negotiation over two-valued options that can be agreed.
 
-    One choice rules out nothing by itself, so a dead end shows only several choices later.
+    Each conflict is stated once for each value of an unrelated option. It holds just the same, but
+    no single constraint rules a value out, so it shows only after the value has been chosen.
     """
     rng = random.Random(seed)
-    options = {f"key{number}": rng.sample(VALUES, 2) for number in range(10)}
+    options = {f"key{number}": rng.sample(VALUES, 2) for number in range(6)}
     planted = {("option", key): rng.choice(values) for key, values in options.items()}
     constraints = []
-    while len(constraints) < 40:
-        terms = [f"option:{key}={rng.choice(options[key])}" for key in rng.sample(list(options), 3)]
+    while len(constraints) < 16:
+        unrelated, *keys = rng.sample(list(options), rng.choice([2, 3, 3]))
+        terms = [f"option:{key}={rng.choice(options[key])}" for key in keys]
         if constraint_holds({"conflict": terms}, planted):
-            constraints.append({"conflict": terms})
+            halves = [f"option:{unrelated}={value}" for value in options[unrelated]]
+            constraints += [{"conflict": [*terms, half]} for half in halves]
     request = side(rng, "planner", constraints[0::2]) | {"options": options}
     return request, side(rng, "coder", constraints[1::2]) | {"options": options}, None
 
