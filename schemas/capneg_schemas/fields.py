@@ -12,6 +12,8 @@ from capneg_schemas.scopes import patterns
 from capneg_schemas.terms import parse_term
 
 MAX_DURATION: Final = 365 * 86400
+ALSO: Final = "x-also"
+"""Names a second JSON type that a value may be written as, for the schema generator."""
 
 _UNITS: Final = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION: Final = r"([0-9]{1,12}(?:\.[0-9]{1,6})?) ?([smhd]?)"
@@ -46,7 +48,7 @@ Tool = Annotated[Exact, Check(names.check_tool)]
 ToolPattern = Annotated[str, Check(names.check_tool)]
 Term = Annotated[str, Meta(pattern="^(feature|option|protocol):"), Check(parse_term)]
 PathPattern = Annotated[str, Weigh(patterns.expanded_size), Check(patterns.parse)]
-Label = Annotated[str, Meta(extra_json_schema={"type": ["string", "number"]})]
+Label = Annotated[str, Meta(extra_json_schema={ALSO: "number"})]
 Version = Annotated[Label, Check(versions.rank)]
 Duration = Annotated[
     int,
@@ -54,7 +56,7 @@ Duration = Annotated[
         ge=1,
         le=MAX_DURATION,
         description="Seconds, or text such as 90s, 15m or 1h.",
-        extra_json_schema={"type": ["integer", "string"], "pattern": f"^{_DURATION}$"},
+        extra_json_schema={ALSO: "string", "pattern": f"^{_DURATION}$"},
     ),
     Prepare(_seconds),
 ]

@@ -10,6 +10,7 @@ from msgspec import Meta
 from capneg_schemas.convert import Check, Prepare
 from capneg_schemas.documents import Capabilities, Constraint, Part, Scope
 from capneg_schemas.fields import (
+    ALSO,
     NOT_EMPTY,
     Duration,
     Exact,
@@ -37,7 +38,7 @@ def _read_and_write(scope: object) -> object:
 
 _Agents = Annotated[
     tuple[Annotated[str, Check(_check_agent_pattern)], ...],
-    Meta(extra_json_schema={"type": ["array", "string"]}),
+    Meta(extra_json_schema={ALSO: "string"}),
     NOT_EMPTY,
 ]
 

@@ -1,7 +1,7 @@
 """Read documents from files."""
 
 import os
-from difflib import get_close_matches
+from difflib import SequenceMatcher
 from typing import Any, TypeVar
 
 import msgspec
@@ -38,10 +38,11 @@ def _likeliest_kind(data: object) -> type[msgspec.Struct]:
     keys = list(data)[:32] if isinstance(data, dict) else []
     keys = [key[:60] for key in keys if not key.startswith("x-")]
 
-    def fit(kind: type[msgspec.Struct]) -> tuple[int, int]:
+    def fit(kind: type[msgspec.Struct]) -> tuple[int, float]:
         known = kind.__struct_fields__
         unknown = [key for key in keys if key not in known]
-        return -len(unknown), sum(bool(get_close_matches(key, known)) for key in unknown)
+        likeness = (max(SequenceMatcher(None, key, k).ratio() for k in known) for key in unknown)
+        return -len(unknown), sum(likeness)
 
     kinds: list[type[msgspec.Struct]] = [Policy, Request, Descriptor]
     return max(kinds, key=fit)

@@ -1,0 +1,106 @@
+"""Write the JSON Schemas and the AsyncAPI file from the types: `python schemas/generate.py`."""
+
+import json
+from pathlib import Path
+from typing import Any, Final, get_args
+
+import msgspec
+
+from capneg_schemas import subjects
+from capneg_schemas.decision import Decision
+from capneg_schemas.documents import Descriptor, Request
+from capneg_schemas.fields import ALSO
+from capneg_schemas.grant import Claims
+from capneg_schemas.messages import VERSION, AnyMessage, AnyReply, GiveUp, Negotiate
+from capneg_schemas.policy import Policy
+from capneg_schemas.records import DecisionRecord
+
+Schema = dict[str, Any]
+
+_DOCUMENTS: Final = {"descriptor": Descriptor, "request": Request, "policy": Policy}
+_OUTPUTS: Final = {"decision": Decision, "grant": Claims, "audit-record": DecisionRecord}
+_FRAME: Final = (
+    "Each payload is a frame: an Ed25519 signature in base64url (86 characters), a line feed, "
+    "and the JSON that the schema describes. See docs/protocol.md."
+)
+
+
+def generate() -> dict[str, str]:
+    """The content of each file, by its path within this folder."""
+    files = {"asyncapi.json": _asyncapi()}
+    for name, kind in (_DOCUMENTS | _OUTPUTS).items():
+        schema = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+        schema |= msgspec.json.schema(kind)
+        files[f"json/{name}.schema.json"] = _as_written(schema) if name in _DOCUMENTS else schema
+    return {path: json.dumps(_widen(content), indent=2) + "\n" for path, content in files.items()}
+
+
+def _widen(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_widen(child) for child in node]
+    if not isinstance(node, dict):
+        return node
+    widened = {key: _widen(child) for key, child in node.items() if key != ALSO}
+    return widened | {"type": [node["type"], node[ALSO]]} if ALSO in node else widened
+
+
+def _as_written(schema: Schema) -> Schema:
+    """Add what the reader accepts beyond the types: `x-` keys, and a list as `deny.scope`."""
+    definitions = schema["$defs"]
+    for definition in definitions.values():
+        definition["patternProperties"] = {"^x-": {}}
+    if "Denials" in definitions:
+        properties = definitions["Denials"]["properties"]
+        patterns = {"type": "array", "items": {"type": "string"}}
+        properties["scope"] = {"anyOf": [properties["scope"], patterns]}
+    return schema
+
+
+def _asyncapi() -> Schema:
+    sent, replies = get_args(AnyMessage), get_args(AnyReply)
+    _, schemas = msgspec.json.schema_components(
+        [*sent, *replies], ref_template="#/components/schemas/{name}"
+    )
+    schemas["Negotiate"]["properties"]["request"] = {"$ref": "json/request.schema.json"}
+    schemas["Advertise"]["properties"]["descriptor"] = {"$ref": "json/descriptor.schema.json"}
+    channels = {"inbox": _channel(subjects.inbox("{agent}") + ".{token}", replies)}
+    channels["inbox"]["parameters"]["token"] = {"description": "Chosen by the agent."}
+    operations: Schema = {}
+    for kind in sent:
+        tag = kind.__struct_config__.tag
+        channels[tag] = _channel(subjects.from_agent("{agent}", tag), (kind,))
+        operations[tag] = {
+            "action": "receive",
+            "channel": {"$ref": f"#/channels/{tag}"},
+            "bindings": {"nats": {"queue": subjects.QUEUE}},
+        }
+        if kind is not GiveUp:
+            answers = ("Decided" if kind is Negotiate else "Standing", "Failed")
+            operations[tag]["reply"] = {
+                "channel": {"$ref": "#/channels/inbox"},
+                "messages": [{"$ref": f"#/channels/inbox/messages/{name}"} for name in answers],
+            }
+    return {
+        "asyncapi": "3.0.0",
+        "info": {"title": "capneg worker", "version": str(VERSION), "description": _FRAME},
+        "defaultContentType": "application/vnd.capneg.frame",
+        "channels": channels,
+        "operations": operations,
+        "components": {"schemas": schemas},
+    }
+
+
+def _channel(address: str, kinds: tuple[type, ...]) -> Schema:
+    names = [kind.__name__ for kind in kinds]
+    return {
+        "address": address,
+        "parameters": {"agent": {"description": "The agent's enrolled name."}},
+        "messages": {name: {"payload": {"$ref": f"#/components/schemas/{name}"}} for name in names},
+    }
+
+
+if __name__ == "__main__":
+    for relative, text in generate().items():
+        target = Path(__file__).parent / relative
+        target.parent.mkdir(exist_ok=True)
+        target.write_text(text, encoding="utf-8")

@@ -1,0 +1,67 @@
+"""capneg works when installed, away from the checkout. These tests download its dependencies."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.processes import ROOT, cli
+
+SHADOWS = ["schemas", "workers", "broker", "ops", "redis", "nats"]
+
+
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a repository of its own, so that uncommitted changes count."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in ("broker", "ops", "schemas", "workers"):
+        shutil.copytree(ROOT / name, folder / name)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    settings = ["-c", "user.name=test", "-c", "user.email=test@test", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], [*settings, "commit", "-m", "Snapshot"]):
+        run("git", *command, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("venv")
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    return folder / "bin"
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_demo_and_check_work_among_an_applications_own_modules(
+    repository, programs, tmp_path, origin
+):
+    pip = [sys.executable, "-m", "pip"]
+    if origin == "wheel":
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        package = f"git+{repository.as_uri()}"
+    pip += ["--python", programs / "python"]
+    run(*pip, "uninstall", "--yes", "capneg")
+    run(*pip, "install", "--no-compile", "--constraint", ROOT / "ops" / "constraints.txt", package)
+    for name in SHADOWS:
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module was imported')")
+    temporary = tmp_path / "temporary"
+    temporary.mkdir()
+
+    installed = {"program": programs / "capneg", "cwd": tmp_path, "env": {"TMPDIR": str(temporary)}}
+    cli("init", **installed)
+    check = cli("check", "request.yaml", "descriptor.yaml", "--policy", "policy.yaml", **installed)
+    assert "planner asks coder: agreed" in check.stdout
+    scenes = cli("demo", **installed).stdout.split("\n\n")[1:6]
+    outcomes = [scene.splitlines()[1].strip() for scene in scenes]
+    assert outcomes == ["agreed", "partial", "partial, by fallback 1", "rejected", "agreed"]
+    assert "rule 'baseline' denies it" in scenes[3]
+    assert ["from the cache" in scene for scene in scenes] == [False] * 4 + [True]
+    assert not list(temporary.iterdir())

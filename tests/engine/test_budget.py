@@ -1,0 +1,67 @@
+"""Easy problems of any size are solved. Hard ones are refused, at the same point every time."""
+
+import itertools
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.documents import decide
+from tests.support.processes import ROOT, environment
+
+
+def pigeonhole(holes):
+    options = {f"pigeon{n}": [f"hole{h}" for h in range(holes)] for n in range(holes + 1)}
+    constraints = [
+        {"conflict": [f"option:{one}={hole}", f"option:{other}={hole}"]}
+        for one, other in itertools.combinations(options, 2)
+        for hole in options[one]
+    ]
+    return {"options": options, "constraints": constraints}, {"options": options}
+
+
+def hard_scope():
+    # Whether some path escapes depends on its last 24 characters, in all their combinations.
+    tail = "[ab]" * 24
+    offered = ["/*[!ab]*", f"/*a{tail}", f"/*b{tail}", *("/" + "?" * n for n in range(1, 25))]
+    return {"require": {"scope": {"read": "/*"}}}, {"scope": {"read": offered}}
+
+
+def many_wildcards():
+    wishes = [f"*{n}*x*" for n in range(3000)]
+    return {"want": {"tools": wishes}}, {"tools": [f"tool{n}" for n in range(3000)]}
+
+
+@pytest.mark.parametrize("problem", [pigeonhole(12), hard_scope(), many_wildcards()])
+def test_past_the_budget_the_request_is_refused_whatever_its_fallbacks(problem):
+    request, offer = problem
+    decision = decide(request | {"fallback": [{"require": {}, "want": {}}]}, offer)
+    assert (decision.outcome, [f.code for f in decision.findings]) == ("rejected", ["too_complex"])
+
+
+def test_a_small_impossible_problem_is_proved_impossible():
+    assert [f.code for f in decide(*pigeonhole(4)).findings] == ["constraint"]
+
+
+def test_a_dead_end_is_not_retried_under_each_unrelated_wish():
+    request, offer = pigeonhole(3)
+    features = [f"wish{n}" for n in range(2000)]
+    request["constraints"] = [c | {"if": "feature:wish0"} for c in request["constraints"]]
+    decision = decide(request | {"want": {"features": features}}, offer | {"features": features})
+    assert set(decision.agreed.features) == set(features[1:])
+
+
+def test_decisions_do_not_depend_on_the_process():
+    program = (
+        "import capneg, json; from tests.model.generate import scenario;"
+        "print(json.dumps([capneg.decide(*scenario(n)).to_dict() for n in range(300)]))"
+    )
+    outputs = {
+        subprocess.check_output(
+            [sys.executable, "-c", program], cwd=ROOT, env=environment({"PYTHONHASHSEED": seed})
+        )
+        for seed in ("1", "2")
+    }
+    (output,) = outputs
+    assert len(json.loads(output)) == 300

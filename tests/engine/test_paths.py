@@ -1,0 +1,98 @@
+import pathlib
+
+import pytest
+
+import capneg
+from tests.support.documents import decide
+
+
+def reading(*patterns, forbid=()):
+    scope = {"read": list(patterns)}
+    return decide({"want": {"scope": scope}, "forbid": list(forbid)}, {"scope": {"read": "/**"}})
+
+
+@pytest.mark.parametrize(
+    ("pattern", "inside", "outside"),
+    [
+        ("/**", ["/", "/a/b", "/..", "/a\nb"], ["", "a", "~/a"]),
+        ("/*", ["/a", "/.a", "/a/"], ["/", "/a/b"]),
+        ("/p/**/*.py", ["/p/a.py", "/p/x/y/.py"], ["/p.py", "/p/a.py\n", "/pa.py"]),
+        ("/p/a**z", ["/p/az", "/p/a/x/z"], ["/p/a"]),
+        ("/p//./q", ["/p/q"], ["/p/q/r"]),
+        ("/{a,b{c,d}}/x", ["/a/x", "/bd/x"], ["/b/x"]),
+        ("/{{name}}", ["/{{name}}"], ["/name"]),
+        ("/[[]id]/[{]", ["/[id]/{"], ["/i/{"]),
+        ("/[]a-]", ["/]", "/a", "/-"], ["/b"]),
+        ("/a[+-9]b", ["/a.b"], ["/a/b"]),
+        ("/[^a]", ["/b"], ["/a"]),
+        ("/cafe\u0301", ["/caf\u00e9", "/cafe\u0301"], ["/CAF\u00c9"]),
+        ("/a\\b", ["/a\\b"], ["/ab"]),
+    ],
+)
+def test_the_pattern_language(pattern, inside, outside):
+    decision = reading(pattern)
+    assert [path for path in inside + outside if decision.allows(read=path)] == inside
+
+
+@pytest.mark.parametrize(
+    ("forbid", "path"),
+    [
+        ("/P/Secrets", "/p/secrets/k"),
+        ("/p/.ssh", "/p/.\u00dfh/id"),
+        ("/p/.s?h", "/p/.\u017f\u017fH"),
+        ("/p/stra\u00dfe", "/p/STRASSE"),
+        ("/p/caf\u00e9", "/p/CAFE\u0301"),
+        ("/p/[A-Z]ey", "/p/kEY"),
+        ("/p/[a-z]ey", "/p/\u212aey"),
+        ("/p/[!a]x", "/p/AX"),
+        ("/p/?x", "/p/\u00dfX"),
+    ],
+)
+def test_a_forbid_holds_in_any_letter_case(forbid, path):
+    decision = reading("/p/**", forbid=[forbid])
+    assert not decision.allows(read=path)
+    assert decision.allows(read="/p/other")
+
+
+def test_a_negated_class_spares_the_letters_that_it_lists():
+    decision = reading("/p/**", forbid=["/p/[!a]*"])
+    assert [decision.allows(read=f"/p/{name}") for name in ("ab", "Ab", "bb")] == [
+        True,
+        False,
+        False,
+    ]
+
+
+def test_patterns_that_blow_up_other_methods_are_decided():
+    forbid = [f"/**/*word{n}x*" for n in range(30)] + ["/**/*a" + "?" * 30]
+    request = {"require": {"scope": {"read": ["/p/**", "/p/" + "*b" * 30]}}}
+    decision = decide(request, {"scope": {"read": ["/p", "/p/*", "/p/*/*/**"], "forbid": forbid}})
+    assert decision.outcome == "agreed"
+    assert decision.allows(read="/p/" + "word1" * 20_000)
+    assert not decision.allows(read="/p/" + "b" * 100_000 + "word29x/a")
+
+
+def test_a_thousand_patterns_a_side_fit_the_budget():
+    offered = [f"/srv/project{n}/**" for n in range(1000)]
+    request = {"require": {"scope": {"read": [f"/srv/project{n}/src/**" for n in range(1000)]}}}
+    allow = {"allow": {"scope": {"read": ["/srv/**"]}}, "deny": {"scope": ["/**/.env"]}}
+    assert decide(request, {"scope": {"read": offered}}, allow).outcome == "agreed"
+
+
+def test_a_narrowed_wish_names_nothing_that_it_does_not_grant():
+    offer = {"scope": {"read": ["/public/**", "/customers/acme/**"]}}
+    allow = {"allow": {"scope": {"read": ["/public/**", "/elsewhere/**"]}}}
+    agreed = decide({"want": {"scope": {"read": "/**"}}}, offer, allow).to_dict()["agreed"]
+    assert agreed["scope"] == {
+        "read": {"within": [["/public/**"]], "except": []},
+        "write": {"within": [], "except": []},
+    }
+
+
+def test_allows_needs_something_to_check_and_all_of_it_to_hold():
+    decision = reading("/p/**")
+    assert decision.allows(read=pathlib.PurePosixPath("/p/a"))
+    assert not decision.allows(read="/p/a", tool="bash")
+    for arguments in ({}, {"tool": None}, {"read": b"/p/a"}, {"tool": ["bash"]}):
+        with pytest.raises(capneg.InvalidInput):
+            decision.allows(**arguments)

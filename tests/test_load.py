@@ -1,0 +1,98 @@
+import pytest
+
+import capneg
+
+YAML = """\
+agent: coder   # a comment
+version: 1.10
+protocols:
+  - {name: mcp, versions: [2025-06-18, 1.10]}
+options: {compression: [no, none]}
+limits: {page: 10}
+"""
+JSON = """{"agent": "coder", "version": 1.10, "options": {"compression": ["no", "none"]},
+\t"protocols": [{"name": "mcp", "versions": ["2025-06-18", 1.10]}], "limits": {"page": 10}}"""
+TOML = """\
+agent = "coder"
+version = 1.10
+protocols = [{name = "mcp", versions = [2025-06-18, 1.10]}]
+options.compression = ["no", "none"]
+[limits]
+page = 10
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def write_and_load(content, name="document.yaml"):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return capneg.load(path)
+
+    return write_and_load
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize(("suffix", "text"), [("yaml", YAML), ("json", JSON), ("toml", TOML)])
+def test_text_is_read_as_typed_in_every_syntax(load, suffix, text, named, encoding):
+    content = text.replace("\n", "\r\n").encode(encoding)
+    assert load(content, f"coder.{suffix}" if named else "coder") == {
+        "agent": "coder",
+        "version": "1.10",
+        "protocols": [{"name": "mcp", "versions": ["2025-06-18", "1.10"]}],
+        "options": {"compression": ["no", "none"]},
+        "limits": {"page": 10},
+    }
+
+
+def test_a_document_that_could_be_of_either_kind_keeps_its_meaning(load):
+    both = load("agent: a\nttl: 15m")
+    assert capneg.decide({"agent": "b", "ttl": "1h"}, both).agreed.ttl_seconds == 900
+
+
+def test_anchors_and_merges(load):
+    text = "x-base: &base {name: a, max_ttl: 5}\nrules: [*base, {<<: *base, name: b}]"
+    assert load(text) == {"rules": [{"name": "a", "max_ttl": 5}, {"name": "b", "max_ttl": 5}]}
+
+
+BOMB = "agent: a\nx-a: &a [" + "x," * 900 + "]\nx-b: &b {needs: *a}\nconstraints: [" + "*b," * 900
+BOMB = BOMB.replace("x,", "'feature:x',") + "]"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.yaml", "", "is empty"),
+        ("a.yaml", "just text", "expected a mapping"),
+        ("a.yaml", "tools: [a]", "agent: is missing"),
+        ("a.yaml", "agent: a\ntols: [a]", "did you mean 'tools'"),
+        ("a.yaml", "agent: a\nrequier: {}", "did you mean 'require'"),
+        ("a.yaml", "rule: []", "did you mean 'rules'"),
+        ("a.yaml", "rules:\n- name: a\n  deny: {}\n  deny: {}", "line 4, column 3: duplicate key"),
+        ("a.yaml", "agent: a\ntools: [*]", "line 2.*quote text that starts with '\\*'"),
+        ("a.yaml", "agent: a\n  b: [", "line 2"),
+        ("a.yaml", "agent: a\n---\nagent: b", "a second document"),
+        ("a.yaml", "agent: a\nscope: {read: [!/p/secret ]}", "the tag"),
+        ("a.yaml", "agent: &a [*a]", "has no anchor"),
+        ("a.yaml", "agent: \x00", "not valid YAML"),
+        ("a.yaml", b"agent: a\nmodel: caf\xe9", "line 2: not valid UTF-8"),
+        pytest.param("a.yaml", "[" * 500, "nested more than 64", id="deep YAML"),
+        pytest.param("a.yaml", BOMB, "grows past 512 KiB", id="aliases"),
+        ("a.json", '{"agent": "a",\n}', "line 2, column 1: not valid JSON"),
+        ("a.json", '{"agent": "a", "agent": "b"}', "duplicate key 'agent'"),
+        ("a.json", '{"agent": "a", "limits": {"n": NaN}}', "limits.n"),
+        pytest.param("a.json", "[" * 100_000, "nested too deeply", id="deep JSON"),
+        ("a.toml", "agent = ", "not valid TOML"),
+        pytest.param("a.toml", "a = " + "[" * 100_000, "nested|TOML", id="deep TOML"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause(load, name, content, message):
+    with pytest.raises(capneg.InvalidInput, match=f"{name}: .*({message})"):
+        load(content, name)
+
+
+def test_a_file_that_cannot_be_read(tmp_path):
+    for path in (tmp_path / "absent.yaml", tmp_path):
+        with pytest.raises(capneg.InvalidInput, match="cannot be read"):
+            capneg.load(path)
