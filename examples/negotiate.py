@@ -1,0 +1,21 @@
+"""Run this where `capneg init`, `capneg up --dir stack` and `capneg enroll` were run."""
+
+import asyncio
+
+import capneg
+
+
+async def main() -> None:
+    async with (
+        capneg.connect("stack/agents/coder.creds") as coder,
+        capneg.connect("stack/agents/planner.creds") as planner,
+    ):
+        await coder.advertise(capneg.load("descriptor.yaml"))
+        grant = await planner.negotiate("coder", capneg.load("request.yaml"))
+
+    print(grant.decision.outcome)  # agreed
+    print(grant.decision.allows(tool="read_file", read="/project/app.py"))  # True
+    print(grant.decision.allows(read="/project/secrets/key"))  # False
+
+
+asyncio.run(main())

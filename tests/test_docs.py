@@ -1,0 +1,80 @@
+"""What the README and the docs show is run."""
+
+import re
+import shutil
+import subprocess
+import sys
+import textwrap
+
+import jwt
+import msgspec
+import pytest
+
+import capneg
+from tests.support.documents import needing
+from tests.support.processes import CAPNEG, ROOT, background, cli
+from tests.support.waiting import wait_for
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_readme_leads_to_a_first_grant(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    programs = {"./ops/run": CAPNEG, ".venv/bin/python": sys.executable}
+    offline, (up,), online = (
+        [[programs[line.split()[0]], *line.split()[1:]] for line in block.splitlines()]
+        for block in blocks("README.md", "sh")[1:]
+    )
+    for _, *arguments in offline:
+        cli(*arguments)
+    subprocess.run([sys.executable, "-c", blocks("docs/python.md", "python")[0]], check=True)
+    with background(up, tmp_path / "up.log"):
+        wait_for((tmp_path / "stack" / "stack.json").exists)
+        _, example, audit = (cli(*rest, program=first).stdout for first, *rest in online)
+
+    (shown,) = blocks("README.md", "python")
+    assert textwrap.indent(shown, "    ") in (ROOT / "examples" / "negotiate.py").read_text()
+    assert example.split() == re.findall(r"# (\w+)", shown)
+    assert "agreed    planner -> coder" in audit
+
+
+def test_the_documents_in_the_manual_agree_in_part(tmp_path):
+    documents = []
+    for text in blocks("docs/documents.md", "yaml"):
+        (tmp_path / "document.yaml").write_text(text)
+        documents.append(capneg.load(tmp_path / "document.yaml"))
+    descriptor, request, policy = documents
+    decision = capneg.decide(request, descriptor, policy)
+    assert (decision.outcome, decision.tier) == ("partial", 0)
+    assert decision.allows(write="/project/src/a.py")
+    intern = capneg.decide(request, descriptor, policy, requester_labels={"role": "intern"})
+    assert not intern.allows(write="/project/src/a.py")
+    assert intern.allows(read="/project/src/a.py")
+    msgspec.json.decode(blocks("docs/decisions.md", "json")[0], type=capneg.Decision)
+
+
+async def test_the_manuals_verifier_accepts_only_the_holder(planner, coder):
+    names = {}
+    exec(blocks("docs/grants.md", "python")[0], names)
+    grant = await planner.negotiate(coder.name, needing(planner))
+    arguments, broker = (grant.token, await coder.jwks()), {"issuer": coder.issuer}
+    agreed = names["verify"](*arguments, **broker, provider=coder.name, caller=planner.name)
+    assert agreed["tools"] == ["read_file"]
+    with pytest.raises(jwt.InvalidTokenError):
+        names["verify"](*arguments, **broker, provider=coder.name, caller="another")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"]\(([^)#]*)#?([^)]*)\)", page.read_text())
+    for path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
