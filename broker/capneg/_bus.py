@@ -1,7 +1,6 @@
 """A NATS connection that fails fast at first, and never gives up afterwards."""
 
 import asyncio
-import contextlib
 import logging
 import random
 import re
@@ -17,6 +16,7 @@ from capneg_schemas.credentials import BusAccess
 from capneg_schemas.errors import InvalidInput, Unavailable
 
 _CONNECT_SECONDS: Final = 5
+_CLOSE_SECONDS: Final = 2
 _HEADER_ROOM: Final = 1024
 
 _log = logging.getLogger("capneg.bus")
@@ -58,9 +58,10 @@ class Bus(Client):
 
     async def shut(self) -> None:
         """Close, whatever state the connection is in."""
-        with contextlib.suppress(OSError, nats.errors.Error):
-            async with asyncio.timeout(2):
-                await self.close()
+        # In a task of its own: closing during a reconnection can end in a CancelledError that is
+        # nats-py's, and must not pass for the caller's.
+        closing = asyncio.wait_for(self.close(), _CLOSE_SECONDS)
+        await asyncio.gather(closing, return_exceptions=True)
 
     async def flush(self, timeout: int = 2) -> None:
         # nats-py writes its PING ahead of the commands that are still buffered, so only a second

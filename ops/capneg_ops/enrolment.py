@@ -8,7 +8,7 @@ from pathlib import Path
 from capneg_ops import nats_auth
 from capneg_ops.files import write_json
 from capneg_schemas.credentials import AgentCredentials, OperatorCredentials
-from capneg_schemas.errors import InvalidInput
+from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.records import Enrolment
 from capneg_schemas.signing import PrivateKey
 from capneg_workers.registry import Registry
@@ -39,7 +39,12 @@ async def enrol(
             # On disk first, and kept if the store does not answer: it may have taken the name.
             pending = path.with_name(f"{name}.{user[-8:]}.pending")
             write_json(pending, credentials)
-            if not await registry.enrol(enrolment):
+            try:
+                enrolled = await registry.enrol(enrolment)
+            except Unavailable as error:
+                hint = f"if {name} proves to be enrolled, its credentials are {pending}"
+                raise Unavailable(f"{error}; {hint}", code=error.code) from None
+            if not enrolled:
                 pending.unlink()
                 raise _taken(name)
             pending.replace(path)

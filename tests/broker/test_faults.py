@@ -104,3 +104,21 @@ async def test_a_retry_succeeds_once_the_audit_has_room_again(stack, wire, coder
         await store.jetstream.update_stream(info.config)
     assert refused["code"] == "store_unavailable"
     assert (await wire.send(wire.again(message)))["token"]
+
+
+async def test_closing_at_the_moment_that_nats_dies_raises_nothing(stack):
+    (name,) = await stack.enrol("solo")
+    agents = [await stack.connect(name) for _ in range(8)]
+    pid = stack.info["pids"]["nats"]
+    os.kill(pid, signal.SIGKILL)
+
+    async def close_after(turns, agent):
+        while agent._channel._bus.is_connected:
+            await asyncio.sleep(0)
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await agent.close()
+
+    closing = (close_after(turns, agent) for turns, agent in enumerate(agents))
+    assert await asyncio.gather(*closing, return_exceptions=True) == [None] * 8
+    await eventually(lambda: pid not in stack.pids)

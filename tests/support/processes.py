@@ -15,6 +15,8 @@ CAPNEG = Path(sys.executable).with_name("capneg")
 
 def environment(extra=None):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("CAPNEG_")}
+    # Hundreds of processes start here, and each would compile the package anew.
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)
     return inherited | (extra or {})
 
 

@@ -53,8 +53,12 @@ def admit(frame: bytes, sender: Member, kind: str, issuer: str, now: int) -> Any
     return message
 
 
+def last_moment(message: Negotiate) -> int:
+    """No attempt is recorded after this, when the audit stream still knows the first one's id."""
+    return message.started + _LONGEST + _SKEW
+
+
 def _check_times(message: AnyMessage, now: int) -> None:
-    """A negotiation is heard for less time than the audit stream remembers its id."""
     started = message.started if isinstance(message, Negotiate) else message.sent
     if not 0 <= message.deadline - message.sent <= _LONGEST:
         problem = f"must lie within {MAX_TIMEOUT_SECONDS} s after `sent`"

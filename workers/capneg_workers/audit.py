@@ -20,13 +20,7 @@ from capneg_schemas.records import DecisionRecord, Link, StoredDocument
 from capneg_schemas.signing import PrivateKey, body_of
 from capneg_schemas.stored import decode_stored
 from capneg_workers.memo import Memo
-from capneg_workers.store import (
-    DECISION_SUBJECT,
-    DECISIONS,
-    DOCUMENTS,
-    Store,
-    reaching_jetstream,
-)
+from capneg_workers.store import DECISION_SUBJECT, DECISIONS, DOCUMENTS, Store
 
 _REWRITE_SECONDS: Final = 3600
 _READ_AHEAD: Final = 32
@@ -56,7 +50,7 @@ class AuditWriter:
         frame = self._key.frame("record", linked)
         try:
             self._store.bus.check_size(frame, "the decision's audit record")
-            with reaching_jetstream():
+            with self._store.reaching():
                 ack = await self._store.jetstream.publish(
                     DECISION_SUBJECT, frame, headers={"Nats-Msg-Id": record.id}
                 )
@@ -82,7 +76,7 @@ async def read_records(
     store: Store, *, newest_first: bool = False
 ) -> AsyncIterator[tuple[int, DecisionRecord]]:
     """Each record that the stream holds now, with its place."""
-    with reaching_jetstream():
+    with store.reaching():
         state = (await store.jetstream.stream_info(DECISIONS)).state
     places = range(max(1, state.first_seq), state.last_seq + 1)[:: -1 if newest_first else 1]
     for start in range(0, len(places), _READ_AHEAD):
@@ -94,7 +88,7 @@ async def read_records(
 
 
 async def _frame_at(store: Store, sequence: int) -> bytes | None:
-    with reaching_jetstream():
+    with store.reaching():
         try:
             return (await store.jetstream.get_msg(DECISIONS, sequence)).data
         except NotFoundError:

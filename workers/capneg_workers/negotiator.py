@@ -17,6 +17,7 @@ from capneg_schemas.grant import sign_grant
 from capneg_schemas.messages import Decided, Negotiate
 from capneg_schemas.records import DecisionRecord, Digests
 from capneg_schemas.signing import PrivateKey
+from capneg_workers.admission import last_moment
 from capneg_workers.audit import AuditWriter
 from capneg_workers.cache import DecisionCache, cache_key
 from capneg_workers.documents import DocumentReader
@@ -38,6 +39,8 @@ class Negotiator:
 
     async def negotiate(self, message: Negotiate, sender: Member, arrived: float) -> Decided:
         record = await self._decide(message, sender)
+        if record.time > last_moment(message):
+            raise Unavailable("the decision took too long to be recorded", code="timeout")
         first = await self.audit.append(record)
         if first is None:
             self.telemetry.count_negotiation(record.outcome)

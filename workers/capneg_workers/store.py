@@ -47,35 +47,38 @@ _BUCKETS: Final = (
 )
 
 
-@contextlib.contextmanager
-def reaching_jetstream() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, nats.errors.Error) as error:
-        cause = getattr(error, "description", None) or str(error) or type(error).__name__
-        raise Unavailable(f"JetStream failed: {cause}", code="store_unavailable") from error
-
-
 class Store:
     def __init__(self, bus: Bus) -> None:
         self.bus = bus
         self.jetstream = bus.jetstream(timeout=2)
         self._buckets: dict[str, KeyValue] = {}
 
+    @contextlib.contextmanager
+    def reaching(self) -> Iterator[None]:
+        """Inside, a failure of JetStream is `Unavailable`."""
+        # A write buffered until NATS returns would land long after its caller was told it failed.
+        if not self.bus.is_connected:
+            raise Unavailable("the connection to JetStream is down", code="store_unavailable")
+        try:
+            yield
+        except (OSError, nats.errors.Error) as error:
+            cause = getattr(error, "description", None) or str(error) or type(error).__name__
+            raise Unavailable(f"JetStream failed: {cause}", code="store_unavailable") from error
+
     async def get(self, bucket: str, key: str) -> bytes | None:
-        with reaching_jetstream():
+        with self.reaching():
             try:
                 return (await self._buckets[bucket].get(key)).value
             except KeyNotFoundError:
                 return None
 
     async def put(self, bucket: str, key: str, value: Stored) -> None:
-        with reaching_jetstream():
+        with self.reaching():
             await self._buckets[bucket].put(key, self._encode(key, value))
 
     async def create(self, bucket: str, key: str, value: Stored) -> bool:
         """Store the value unless the key has one. Returns whether it did."""
-        with reaching_jetstream():
+        with self.reaching():
             try:
                 await self._buckets[bucket].create(key, self._encode(key, value))
             except KeyWrongLastSequenceError:
@@ -84,7 +87,7 @@ class Store:
 
     async def prepare(self) -> None:
         """Make what is missing. What exists is left as its operator may have tuned it."""
-        with reaching_jetstream():
+        with self.reaching():
             try:
                 await self.jetstream.stream_info(DECISIONS)
             except NotFoundError:
