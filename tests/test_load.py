@@ -63,7 +63,9 @@ BOMB = BOMB.replace("x,", "'feature:x',") + "]"
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.yaml", "", "is empty"),
+        ("a.yaml", "# nothing", "is empty"),
+        ("a.json", "", "is empty"),
+        ("a.toml", "\n", "is empty"),
         ("a.yaml", "just text", "expected a mapping"),
         ("a.yaml", "tools: [a]", "agent: is missing"),
         ("a.yaml", "agent: a\ntols: [a]", "did you mean 'tools'"),

@@ -24,6 +24,9 @@ MAX_TEXT_LENGTH: Final = 1024
 MAX_NUMBER: Final = 2**53 - 1
 
 _UNPRINTABLE: Final = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+# Pasted from a page or a chat, these would leave a deny that looks right and matches nothing.
+_INVISIBLE: Final = re.compile(r"[\xad\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]")
+_CURLY_QUOTES: Final = "\u2018\u201c\u201e"
 _NUMBER: Final = re.compile(r"[+-]?\d+(_\d+)*(\.\d+)?([eE][+-]?\d{1,3})?", re.ASCII)
 
 T = TypeVar("T")
@@ -94,8 +97,10 @@ def to_text(value: object) -> str:
         raise ValueError("is empty")
     if len(value) > MAX_TEXT_LENGTH:
         raise ValueError(f"is longer than {MAX_TEXT_LENGTH} characters")
-    if _UNPRINTABLE.search(value):
-        raise ValueError(f"{value!r} has a control character")
+    if _UNPRINTABLE.search(value) or _INVISIBLE.search(value):
+        raise ValueError(f"{value!r} has an invisible character")
+    if value[0] in _CURLY_QUOTES:
+        raise ValueError(f"{value!r} is in curly quotes; use straight ones")
     if value != value.strip():
         raise ValueError(f"{value!r} starts or ends with a space")
     return str.__str__(value)
@@ -196,6 +201,8 @@ def _list(item: _Converter) -> _Converter:
     def read(value: object, allowance: _Allowance) -> tuple[Any, ...]:
         if value is None:
             return ()
+        if isinstance(value, str) and "," in value and ("{" not in value or ", " in value):
+            raise ValueError(f"{_describe(value)} is one text; write a list as [a, b]")
         if isinstance(value, str | int | float | datetime.date):
             return (item(value, allowance),)
         if not isinstance(value, list | tuple):

@@ -20,6 +20,8 @@ _DURATION: Final = r"([0-9]{1,12}(?:\.[0-9]{1,6})?) ?([smhd]?)"
 
 
 def _seconds(value: object) -> int:
+    if value is None or isinstance(value, bool | list | dict):
+        raise ValueError("expected a duration such as 90, 90s, 15m or 1h")
     text = to_text(value)
     found = re.fullmatch(_DURATION, text)
     if found is None:

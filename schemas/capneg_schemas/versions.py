@@ -9,6 +9,7 @@ _VERSION: Final = re.compile(
     r"v?(?P<release>\d+(?:[.-]\d+)*)(?:-?(?P<early>[a-z][a-z\d.-]*))?(?:\+[a-z\d.-]+)?",
     re.ASCII | re.IGNORECASE,
 )
+_YEAR_LAST: Final = re.compile(r"(\d\d?-\d\d?-|\d\d\.\d\d\.)20\d\d")
 
 
 class Rank(NamedTuple):
@@ -24,6 +25,9 @@ def rank(version: str) -> Rank:
     found = _VERSION.fullmatch(version) if len(version) <= _MAX_LENGTH else None
     if found is None:
         raise ValueError(f"{version!r} is not a version such as 1.2, 2.0-rc1 or 2025-06-18")
+    if _YEAR_LAST.fullmatch(version):
+        # It would rank below every date, and so be no floor at all.
+        raise ValueError(f"{version!r} is not a version: write a date with its year first")
     release = [int(part) for part in re.split(r"[.-]", found["release"])]
     while release and release[-1] == 0:
         release.pop()

@@ -27,10 +27,10 @@ def protocol(**fields):
         ({"fallback": [{"ttl": 5}]}, "fallback[0]: unknown key 'ttl'"),
         ({"fallback": [{}] * 17}, "fallback has more than 16 tiers"),
         ({"agent": "Planner"}, "agent: 'Planner' is not an agent's name"),
-        ({"agent": "a\n"}, "agent: 'a\\n' has a control character"),
+        ({"agent": "a\n"}, "agent: 'a\\n' has an invisible character"),
         ({"ttl": "soon"}, "ttl: 'soon' is not a duration"),
         ({"ttl": 0}, "ttl: '0' is not a whole number of seconds"),
-        ({"ttl": True}, "ttl: expected text, got true"),
+        ({"ttl": True}, "ttl: expected a duration"),
         ({"ttl": 10**5000}, "ttl: must lie between"),
         ({"strategy": "best"}, "strategy: 'best' is not one of requester, provider, balanced"),
         ({"limits": {"page": -1}}, "limits.page: must lie between"),
@@ -42,7 +42,7 @@ def protocol(**fields):
         ({"want": {"tools": ["*:git"]}}, "want.tools[0]: '*:git' has a qualifier"),
         ({"want": {"tools": ["bash:"]}}, "want.tools[0]: 'bash:' is neither"),
         ({"want": {"tools": [{"bash": "git"}]}}, "want.tools[0]: expected text, got a mapping"),
-        ({"want": {"skills": ["\ud800"]}}, "want.skills[0]: '\\ud800' has a control character"),
+        ({"want": {"skills": ["\ud800"]}}, "want.skills[0]: '\\ud800' has an invisible character"),
         (protocol(versions=["1"], min="1"), "protocols[0]: give either versions or min and max"),
         (protocol(min="2", max="1"), "protocols[0]: min 2 is above max 1"),
         (protocol(versions=[]), "protocols[0].versions: lists nothing"),
@@ -88,6 +88,12 @@ def test_a_bad_descriptor(offer, field):
         ({"match": {"provider": "coder?"}}, "rules[1].match.provider"),
         ({"deny": {"tools": ["bash: rm"]}}, "rules[1].deny.tools[0]"),
         ({"deny": {"tools": ["bash "]}}, "rules[1].deny.tools[0]"),
+        ({"deny": {"tools": ["bash\u200b"]}}, "rules[1].deny.tools[0]"),
+        ({"deny": {"tools": ["\u201cbash\u201d"]}}, "rules[1].deny.tools[0]"),
+        ({"deny": {"tools": "bash,curl"}}, "rules[1].deny.tools"),
+        ({"deny": {"scope": "/{a,b}, /c"}}, "rules[1].deny.scope.read"),
+        ({"min_versions": {"mcp": "18.06.2025"}}, "rules[1].min_versions.mcp"),
+        ({"min_versions": {"mcp": "6-18-2025"}}, "rules[1].min_versions.mcp"),
         ({"deny": {"options": {"*": ["pickle"]}}}, "rules[1].deny.options"),
         ({"deny": {"scope": [".env"]}}, "rules[1].deny.scope.read[0]"),
         ({"min_versions": {"*": "2"}}, "rules[1].min_versions"),
@@ -129,3 +135,13 @@ def test_no_damage_to_a_document_raises_anything_but_invalid_input():
         except capneg.InvalidInput:
             refused += 1
     assert 500 < refused < 1500
+
+
+@pytest.mark.parametrize(
+    ("denied", "name"), [("caf\u00e9", "cafe\u0301"), ("cafe\u0301", "caf\u00e9")]
+)
+def test_a_deny_holds_however_its_accents_are_encoded(denied, name):
+    rule = {"allow": {"skills": "*"}, "deny": {"skills": denied, "options": {"mode": denied}}}
+    both = {"options": {"mode": [name, "plain"]}}
+    agreed = decide(both | {"want": {"skills": "*"}}, both | {"skills": name}, rule).agreed
+    assert (agreed.skills, agreed.options) == ((), {"mode": "plain"})

@@ -13,6 +13,8 @@ _TOML_LINE: Final = re.compile(r"""\[\[?[\w. -]+]]?\s*(#|$)|[\w."'-]+\s*=""")
 
 def parse(text: str, source: str) -> Any:
     """The file's suffix tells the syntax; without a known one, its first line does."""
+    if not text.strip():
+        raise InvalidInput("is empty", source=source)
     suffix = PurePath(source).suffix.lower()
     if suffix not in (".json", ".toml", ".yaml", ".yml"):
         suffix = _guess(text)

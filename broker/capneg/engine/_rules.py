@@ -1,5 +1,6 @@
 """The policy as it applies to one pair of agents: allows pool, denies win, the strictest counts."""
 
+import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Final, Literal, NamedTuple
@@ -63,9 +64,10 @@ class Rules:
         allowed, denied = self._names[kind]
         cost = allowed.cost + sum(names.cost for _, names in denied)
         budget.spend(1 + cost // COMPARISONS_PER_STEP)
+        composed = _composed(name)
         for rule, names in denied:
-            if names.touches(name):
-                extent = "it" if names.covers(name) else "a qualified form that it would cover"
+            if names.touches(composed):
+                extent = "it" if names.covers(composed) else "a qualified form that it would cover"
                 return denial(rule, extent)
         return None if allowed.covers(name) else self.no_allow(f"{kind}s", "it")
 
@@ -79,7 +81,7 @@ class Rules:
     def rule_denying(self, key: str, value: str, budget: Budget) -> str | None:
         denials = self.denied_options.get(key, ())
         budget.spend(1 + sum(values.cost for _, values in denials) // COMPARISONS_PER_STEP)
-        return next((rule for rule, values in denials if values.covers(value)), None)
+        return next((rule for rule, values in denials if values.covers(_composed(value))), None)
 
     def allowed_paths(self, access: Access) -> tuple[str, ...]:
         if self._unrestricted:
@@ -91,7 +93,7 @@ class Rules:
         denied: dict[str, list[tuple[str, NameSet]]] = {}
         for rule in self.matching:
             for key, values in rule.deny.options.items():
-                denied.setdefault(key, []).append((rule.name, NameSet(values)))
+                denied.setdefault(key, []).append((rule.name, NameSet(map(_composed, values))))
         return denied
 
     @cached_property
@@ -126,12 +128,17 @@ class Rules:
             qualified = kind == "tool"
             allowed = (name for allow in self._allows for name in names_of(kind, allow))
             denied = [
-                (rule.name, NameSet(names, qualified=qualified))
+                (rule.name, NameSet(map(_composed, names), qualified=qualified))
                 for rule in self.matching
                 if (names := names_of(kind, rule.deny))
             ]
             sets[kind] = NameSet(allowed, qualified=qualified), denied
         return sets
+
+
+def _composed(name: str) -> str:
+    """A deny holds however an editor or an agent encoded the name's accents."""
+    return unicodedata.normalize("NFC", name)
 
 
 def denial(rule: str, what: str) -> Reason:
