@@ -30,6 +30,12 @@ def _check_agent_pattern(pattern: str) -> None:
         raise ValueError(f"{pattern!r} can match no agent: use a-z, 0-9, '_', '-' and '*'")
 
 
+def _not_null(labels: object) -> object:
+    if labels is None:
+        raise ValueError("names no label, and so would match everyone; leave the key out for that")
+    return labels
+
+
 def _read_and_write(scope: object) -> object:
     if scope is None or isinstance(scope, Mapping):
         return scope
@@ -48,8 +54,8 @@ class Match(Part, frozen=True):
 
     requester: _Agents = ("*",)
     provider: _Agents = ("*",)
-    requester_labels: Labels = {}
-    provider_labels: Labels = {}
+    requester_labels: Annotated[Labels, Prepare(_not_null)] = {}
+    provider_labels: Annotated[Labels, Prepare(_not_null)] = {}
 
 
 class Denials(Part, frozen=True):

@@ -21,11 +21,11 @@ class Term(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def parse_term(text: str) -> Term:
-    if found := re.fullmatch(f"feature:({_WORDS})", text):
-        return Term("feature", found[1])
     if "*" in text:
         # Read as a literal, it would switch off the constraint that its author meant to widen.
         raise ValueError(f"{text!r} has a '*', but a term names one exact value")
+    if found := re.fullmatch(f"feature:({_WORDS})", text):
+        return Term("feature", found[1])
     if found := re.fullmatch(f"option:({_KEY})=(?!=)({_WORDS})", text):
         if found[1][-1] in "!<>":
             raise ValueError(f"{text!r} compares with something other than '='")

@@ -6,7 +6,8 @@ from typing import Final, NamedTuple
 
 _MAX_LENGTH: Final = 64
 _VERSION: Final = re.compile(
-    r"v?(?P<release>\d+(?:[.-]\d+)*)(?:-?(?P<early>[a-z][a-z\d.-]*))?(?:\+[a-z\d.-]+)?",
+    r"v?(?P<release>\d++(?:-\d++)*+(?:\.\d++)*+)"
+    r"(?:(?:-|(?=[a-z]))(?P<early>[a-z\d][a-z\d.-]*))?(?:\+[a-z\d.-]+)?",
     re.ASCII | re.IGNORECASE,
 )
 _YEAR_LAST: Final = re.compile(r"(\d\d?-\d\d?-|\d\d\.\d\d\.)20\d\d")

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from capneg_schemas.budget import Budget
+from capneg_schemas.scopes.automaton import Automaton
 from tests.support.documents import decide
 from tests.support.processes import ROOT, environment
 
@@ -38,6 +40,40 @@ def test_past_the_budget_the_request_is_refused_whatever_its_fallbacks(problem):
     request, offer = problem
     decision = decide(request | {"fallback": [{"require": {}, "want": {}}]}, offer)
     assert (decision.outcome, [f.code for f in decision.findings]) == ("rejected", ["too_complex"])
+
+
+def test_large_ordinary_requests_fit_the_budget():
+    folders = [f"/home/alice/work/monorepo/packages/service-{n}/src/**" for n in range(300)]
+    rule = {"allow": {"tools": "*", "scope": {"read": "/home/**"}}, "deny": {"scope": "/**/.env"}}
+    for needs in ({"scope": {"read": folders}}, {"tools": [f"tool_{n}" for n in range(5000)]}):
+        assert decide({"require": needs}, needs, rule).outcome == "agreed"
+
+
+def test_many_distinct_characters_do_not_multiply_the_uncharged_work(monkeypatch):
+    masks, build = [], Automaton.entered_by
+    monkeypatch.setattr(Automaton, "entered_by", lambda *a: masks.append(a[1]) or build(*a))
+    wishes = ["/" + "".join(map(chr, range(0x4E00, 0x4F2C))), "/1" + "z" * 1000]
+    request = {"want": {"scope": {"read": wishes}}, "forbid": "/q" + "z" * 1000}
+    assert decide(request, {"scope": {"read": "/**"}}).outcome == "agreed"
+    assert masks.count("z") < 10
+
+
+def test_findings_are_bounded_in_number():
+    request = {"want": {"tools": [f"t{n}" for n in range(10_000)]}}
+    assert [f.code for f in decide(request).findings] == ["too_complex"]
+    assert len(decide(request, {}, {"max_ttl": 1}).findings) == 101
+
+
+def test_the_steps_taken_do_not_show_which_withheld_name_a_wildcard_matches(monkeypatch):
+    spent = []
+    monkeypatch.setattr(Budget, "spend", lambda _, steps: spent.append(steps))
+
+    def steps(pattern):
+        spent.clear()
+        decide({"want": {"tools": pattern}}, {"tools": "payroll"}, {"allow": {"tools": "read_*"}})
+        return sum(spent)
+
+    assert steps("pay*") == steps("pax*") > 0
 
 
 def test_a_small_impossible_problem_is_proved_impossible():

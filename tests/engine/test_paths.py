@@ -45,6 +45,10 @@ def test_the_pattern_language(pattern, inside, outside):
         ("/p/[A-Z]ey", "/p/kEY"),
         ("/p/[a-z]ey", "/p/\u212aey"),
         ("/p/[!a]x", "/p/AX"),
+        ("/p/.s?h", "/p/.\u00dfh"),
+        ("/p/con?ig", "/p/con\ufb01g"),
+        ("/p/\u0390", "/p/\u0399\u0308\u0301"),
+        ("/p/\u0399\u0308\u0301", "/p/\u0390"),
         ("/p/?x", "/p/\u00dfX"),
     ],
 )
@@ -54,13 +58,15 @@ def test_a_forbid_holds_in_any_letter_case(forbid, path):
     assert decision.allows(read="/p/other")
 
 
-def test_a_negated_class_spares_the_letters_that_it_lists():
-    decision = reading("/p/**", forbid=["/p/[!a]*"])
-    assert [decision.allows(read=f"/p/{name}") for name in ("ab", "Ab", "bb")] == [
-        True,
-        False,
-        False,
-    ]
+def test_a_negated_class_spares_a_letter_only_in_all_its_cases():
+    assert not reading("/p/**", forbid=["/p/[!a]*"]).allows(read="/p/ab")
+    assert reading("/p/**", forbid=["/p/[!aA]*"]).allows(read="/p/ab")
+
+
+def test_a_grant_shows_only_the_forbids_that_could_touch_it():
+    near = ["/**/.env", "/PUBLIC/a", "/publi?/d", "/publ\u0131c/b", "/{hr,public/c}"]
+    decision = reading("/public/**", forbid=[*near, "/hr/plans", "/private/*"])
+    assert list(decision.agreed.scope.read.except_) == near
 
 
 def test_patterns_that_blow_up_other_methods_are_decided():
@@ -70,13 +76,6 @@ def test_patterns_that_blow_up_other_methods_are_decided():
     assert decision.outcome == "agreed"
     assert decision.allows(read="/p/" + "word1" * 20_000)
     assert not decision.allows(read="/p/" + "b" * 100_000 + "word29x/a")
-
-
-def test_a_thousand_patterns_a_side_fit_the_budget():
-    offered = [f"/srv/project{n}/**" for n in range(1000)]
-    request = {"require": {"scope": {"read": [f"/srv/project{n}/src/**" for n in range(1000)]}}}
-    allow = {"allow": {"scope": {"read": ["/srv/**"]}}, "deny": {"scope": ["/**/.env"]}}
-    assert decide(request, {"scope": {"read": offered}}, allow).outcome == "agreed"
 
 
 def test_a_narrowed_wish_names_nothing_that_it_does_not_grant():

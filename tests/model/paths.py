@@ -32,8 +32,9 @@ def translate_token(token, any_case):
     if token in ("*", "?"):
         return "[^/]*" if token == "*" else "[^/]"
     if token.startswith("[!"):
-        # Never folded, or a forbidden [!a] would take `a` away for being `A` in another case.
-        return f"[^/{class_members(token[2:-1])}]"
+        members = class_members(token[2:-1])
+        # A letter escapes only if the class lists it in both cases.
+        return f"(?:[^/{members}]|[^/{members.swapcase()}])" if any_case else f"[^/{members}]"
     regex = f"(?!/)[{class_members(token[1:-1])}]" if len(token) > 1 else re.escape(token)
     return f"(?i:{regex})" if any_case else regex
 

@@ -98,6 +98,9 @@ def test_a_bad_descriptor(offer, field):
         ({"deny": {"scope": [".env"]}}, "rules[1].deny.scope.read[0]"),
         ({"min_versions": {"*": "2"}}, "rules[1].min_versions"),
         ({"constraints": [{"conflict": ["option:auth=*"]}]}, "rules[1].constraints[0].conflict[0]"),
+        ({"constraints": [{"if": "feature:admin_*"}]}, "rules[1].constraints[0].if"),
+        ({"deny": {"scope": ["/p/{secrets, keys}"]}}, "rules[1].deny.scope.read[0]"),
+        ({"match": {"requester_labels": None}}, "rules[1].match.requester_labels"),
         ({"name": "r0"}, "rules"),
     ],
 )

@@ -6,7 +6,9 @@ from capneg_schemas.versions import rank
 
 
 def test_versions_are_ordered_by_their_numbers():
-    ascending = "0.3 1.0-alpha 1.0-alpha.1 1.0-rc2 1.0-rc10 1 1.0.1 1.9 1.10 2024-11-05 2025-06-18"
+    ascending = (
+        "0.3 1.0.0-1 1.0-alpha 1.0-alpha.1 1.0-rc2 1.0-rc10 1 1.0.1 1.9 1.10 2024-11-05 2025-06-18"
+    )
     assert all(rank(lower) < rank(higher) for lower, higher in pairwise(ascending.split()))
 
 

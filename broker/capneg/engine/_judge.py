@@ -1,6 +1,8 @@
 """Try the tiers in order; the first whose requirements can all be met wins."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Final
 
 from msgspec import UNSET
 from msgspec.structs import asdict, replace
@@ -19,19 +21,28 @@ from capneg_schemas.scopes.algebra import Algebra
 from capneg_schemas.terms import NONE
 from capneg_schemas.versions import rank
 
+_MOST_ITEMS_FOR_A_REFUSED_PAIR: Final = 100
+
 
 def judge(request: Request, offer: Descriptor, rules: Rules) -> Verdict:
+    if verdict := judge_within(DECISION_STEPS, request, offer, rules):
+        return verdict
+    # No later tier is tried: an earlier one might have won.
+    report = Report(0, Budget())
+    message = f"deciding it takes more than {DECISION_STEPS:,} steps"
+    fix = "use fewer or simpler patterns, names, constraints and tiers"
+    report.unmet("request", Reason("too_complex", message, fix, public=True))
+    return _verdict("rejected", report.notes)
+
+
+def judge_within(steps: int, request: Request, offer: Descriptor, rules: Rules) -> Verdict | None:
+    """What `judge` answers, or None if that takes more steps."""
     if not rules.admit_pair:
         return refuse_pair(request, rules)
     try:
-        return _try_tiers(request, offer, rules)
+        return _try_tiers(request, offer, rules, Budget(steps))
     except TooComplex:
-        # No later tier is tried: an earlier one might have won.
-        report = Report(0)
-        message = f"deciding it takes more than {DECISION_STEPS:,} steps"
-        fix = "use fewer or simpler patterns, constraints and tiers"
-        report.unmet("request", Reason("too_complex", message, fix, public=True))
-        return _verdict("rejected", report.notes)
+        return None
 
 
 def refuse_pair(request: Request, rules: Rules) -> Verdict:
@@ -42,9 +53,10 @@ def refuse_pair(request: Request, rules: Rules) -> Verdict:
         f"no rule with an allow matches {pair}",
         f"add a rule that matches {pair} and has an allow",
     )
-    report = Report(0)
+    report = Report(0, Budget())
     report.unmet(f"provider:{rules.provider}", reason)
-    for item, required in asked(_items(request.require), _items(request.want)).items():
+    items = asked(_items(request.require), _items(request.want))
+    for item, required in islice(items.items(), _MOST_ITEMS_FOR_A_REFUSED_PAIR):
         report.unmet(item, reason, required=required)
     return _verdict("rejected", report.notes)
 
@@ -57,12 +69,11 @@ def _items(part: Requirements | Capabilities) -> list[str]:
     return [f"{kind}:{name}" for kind, names in kinds.items() for name in names]
 
 
-def _try_tiers(request: Request, offer: Descriptor, rules: Rules) -> Verdict:
-    budget = Budget()
+def _try_tiers(request: Request, offer: Descriptor, rules: Rules, budget: Budget) -> Verdict:
     algebra = Algebra(budget)
     failed: list[Note] = []
     for number, variant in enumerate(_tiers(request)):
-        report = Report(number)
+        report = Report(number, budget)
         agreement = _agree(Tier(variant, offer, rules, report, budget, algebra))
         if agreement:
             given_up = [note.softened() for note in failed if note.complete.severity == "error"]

@@ -1,5 +1,7 @@
 """Tools, skills and features: each is granted only if asked for, offered and allowed."""
 
+from functools import cached_property
+
 from capneg.engine._report import Reason, asked, listing
 from capneg.engine._rules import COMPARISONS_PER_STEP, Kind, names_of
 from capneg.engine._tier import Tier
@@ -14,6 +16,12 @@ class Shelf:
         self._kind = kind
         self.names = dict.fromkeys(names_of(kind, tier.offer))
         tier.budget.spend(len(self.names) // 32)
+
+    @cached_property
+    def objections(self) -> dict[str, Reason | None]:
+        """For all names at once: a cost that depended on which ones match would spell them out."""
+        rules, budget = self._tier.rules, self._tier.budget
+        return {name: rules.objection(self._kind, name, budget) for name in self.names}
 
     def obstacle(self, name: str) -> Reason | None:
         """Policy is asked first, so that its refusal never shows what the provider has."""
@@ -38,7 +46,6 @@ def agree_names(tier: Tier, kind: Kind) -> tuple[str, ...]:
     items = asked(names_of(kind, tier.request.require), names_of(kind, tier.request.want))
     for name, required in items.items():
         item = f"{kind}:{name}"
-        tier.budget.spend(2)
         if "*" in name:
             granted.update(_expand(tier, kind, name, shelf))
         elif obstacle := shelf.obstacle(name):
@@ -58,11 +65,7 @@ def agree_names(tier: Tier, kind: Kind) -> tuple[str, ...]:
 def _expand(tier: Tier, kind: Kind, pattern: str, shelf: Shelf) -> list[str]:
     wish = NameSet([pattern], qualified=kind == "tool")
     tier.budget.spend(len(shelf.names) * wish.cost // COMPARISONS_PER_STEP)
-    objections = {
-        name: tier.rules.objection(kind, name, tier.budget)
-        for name in shelf.names
-        if wish.covers(name)
-    }
+    objections = {name: why for name, why in shelf.objections.items() if wish.covers(name)}
     granted = sorted(name for name, objection in objections.items() if objection is None)
     item = f"{kind}:{pattern}"
     if granted:

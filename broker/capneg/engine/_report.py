@@ -10,10 +10,13 @@ from typing import Final, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from capneg_schemas.budget import Budget
 from capneg_schemas.decision import Decision, Finding, Severity
 
 _HIDDEN: Final = "not_available"
 _MOST_LISTED: Final = 12
+_LONGEST_MESSAGE: Final = 500
+_STEPS_PER_FINDING: Final = 64
 
 
 class Reason(NamedTuple):
@@ -52,8 +55,9 @@ class Verdict(Struct, frozen=True):
 class Report:
     """The findings of one tier."""
 
-    def __init__(self, tier: int) -> None:
+    def __init__(self, tier: int, budget: Budget) -> None:
         self.tier = tier
+        self._budget = budget
         self.notes: list[Note] = []
         self.failed = False
         self.lost_a_wish = False
@@ -63,7 +67,7 @@ class Report:
 
     def remark(self, severity: Severity, code: str, item: str, message: str) -> None:
         finding = Finding(severity=severity, code=code, item=item, tier=self.tier, message=message)
-        self.notes.append(Note(finding, finding))
+        self._add(Note(finding, finding))
 
     def unmet(
         self, item: str, reason: Reason, *, required: bool = True, in_part: bool = False
@@ -86,7 +90,21 @@ class Report:
         else:
             message = f"{lead}the rest is not available to you" if lead else "not available to you"
             disclosed = replace(complete, rule=None, fix=None, code=_HIDDEN, message=message)
-        self.notes.append(Note(complete, disclosed))
+        self._add(Note(complete, disclosed))
+
+    def _add(self, note: Note) -> None:
+        # Findings are stored, so their number is bounded too. The charge ignores the message,
+        # whose length could give away what is withheld.
+        self._budget.spend(_STEPS_PER_FINDING + len(note.complete.item) // 4)
+        if any(len(finding.message) > _LONGEST_MESSAGE for finding in note):
+            note = Note(*map(_shortened, note))
+        self.notes.append(note)
+
+
+def _shortened(finding: Finding) -> Finding:
+    if len(finding.message) <= _LONGEST_MESSAGE:
+        return finding
+    return replace(finding, message=finding.message[: _LONGEST_MESSAGE - 1] + "…")
 
 
 def listing(items: Iterable[str]) -> str:

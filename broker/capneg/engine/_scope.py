@@ -6,6 +6,8 @@ from capneg.engine._tier import Tier
 from capneg_schemas.decision import PathSet
 from capneg_schemas.documents import Access
 from capneg_schemas.scopes.algebra import Patterns
+from capneg_schemas.scopes.patterns import expanded_size
+from capneg_schemas.scopes.relevance import forbids_near
 
 
 def agree_paths(tier: Tier, access: Access) -> PathSet:
@@ -47,8 +49,12 @@ class _Paths:
         if not granting or self._tier.report.failed:
             return PathSet()
         kept = tuple(sorted(granting))
-        # Every forbid stays: one that misses the set as written may hit it in another case.
-        return PathSet(self._shortest(kept) if narrowed else (kept,), self._forbidden)
+        within = self._shortest(kept) if narrowed else (kept,)
+        forbids = self._forbidden
+        for patterns in within:
+            self._tier.budget.spend(sum(map(expanded_size, patterns + forbids)) // 4)
+            forbids = forbids_near(patterns, forbids)
+        return PathSet(within, forbids)
 
     def _overlap(self, *lists: Patterns) -> bool:
         return self._find(*lists, forbidden=self._forbidden) is not None

@@ -61,12 +61,12 @@ class _Solver:
                 if variable < 0:
                     return Clash(sorted(bits(dead_end)))
                 self._undo(marks[variable])
-                reason = dead_end ^ self._choice(variable) | self._reasons[variable]
-                self._narrow(variable, domains[variable] & domains[variable] - 1, reason)
+                reason = (dead_end ^ self._choice(variable)) | self._reasons[variable]
+                self._narrow(variable, domains[variable] ^ _best(domains[variable]), reason)
                 dead_end = self._propagate(self._watching[variable])
             elif domains[variable].bit_count() > 1:
                 marks[variable] = len(self._trail)
-                best = domains[variable] & -domains[variable]
+                best = _best(domains[variable])
                 self._narrow(variable, best, self._reasons[variable] | self._choice(variable))
                 dead_end = self._propagate(self._watching[variable])
             else:
@@ -76,7 +76,7 @@ class _Solver:
         return Solution(values, [reason & sources for reason in self._reasons])
 
     def _choice(self, variable: int) -> int:
-        return 1 << self._first_choice_bit + variable
+        return 1 << (self._first_choice_bit + variable)
 
     def _narrow(self, variable: int, domain: int, reason: int) -> None:
         self._trail.append((variable, self._domains[variable], self._reasons[variable]))
@@ -106,3 +106,8 @@ class _Solver:
             self._narrow(forced, domains[forced] & values[forced], reason)
             pending += self._watching[forced]
         return None
+
+
+def _best(domain: int) -> int:
+    """The first value that is left, which is the lowest bit."""
+    return domain & -domain

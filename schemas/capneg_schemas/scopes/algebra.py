@@ -6,7 +6,7 @@ a path must be in are followed one state at a time. The sets that it must avoid 
 at once, and a position is dropped if it was reached before with fewer of those states alive,
 since whatever escapes from the larger set escapes from the smaller (an antichain).
 
-The steps charged depend on the question alone, never on what some cache holds.
+The steps charged depend on the questions alone: no cache outlives an `Algebra`.
 """
 
 from collections import deque
@@ -89,7 +89,7 @@ class _Search:
                 if next_shape is None:
                     continue
                 self._budget.spend(self._weight)
-                next_threats = self._avoided.step(threats, char)
+                next_threats = self._step(self._avoided, threats, char)
                 if next_threats & self._avoided.accepting_forever:
                     continue
                 queue.extend(
@@ -98,6 +98,10 @@ class _Search:
                     if self._is_news(next_shape, next_states, next_threats)
                 )
         return None
+
+    def _step(self, automaton: Automaton, states: int, char: str) -> int:
+        self._budget.spend(automaton.cost_of_learning(char))
+        return automaton.step(states, char)
 
     def _accepts(self, states: tuple[int, ...], threats: int) -> bool:
         return not threats & self._avoided.accepting and all(
@@ -120,7 +124,9 @@ class _Search:
         return sorted(chars)
 
     def _successors(self, states: tuple[int, ...], char: str) -> Iterator[tuple[int, ...]]:
-        moved = [side.step(alive, char) for side, alive in zip(self._wanted, states, strict=True)]
+        moved = [
+            self._step(side, alive, char) for side, alive in zip(self._wanted, states, strict=True)
+        ]
         if not all(moved):
             return iter(())
         choices = []
@@ -134,9 +140,9 @@ class _Search:
     def _is_news(self, shape: _Shape, states: tuple[int, ...], threats: int) -> bool:
         known = self._seen.setdefault((shape, states), [])
         self._budget.spend(self._weight * (1 + len(known) // 16))
-        if any(earlier & threats == earlier for earlier in known):
+        if any((earlier & threats) == earlier for earlier in known):
             return False
-        known[:] = [earlier for earlier in known if earlier & threats != threats]
+        known[:] = [earlier for earlier in known if (earlier & threats) != threats]
         known.append(threats)
         return True
 

@@ -7,8 +7,11 @@ no subset construction. The root path is the empty text, so `/*` does not match 
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Final
 
 from capneg_schemas.scopes.patterns import Chain, CharClass, Loop
+
+CACHED_CHARACTERS: Final = 256
 
 
 class Automaton:
@@ -21,6 +24,7 @@ class Automaton:
             self._add(chain, roles)
         self.size = len(self._takes)
         self.range_count = sum(len(members.ranges) for members in self._classes)
+        self._class_states = sum(map(len, self._classes.values()))
         self.start = self._mask(roles["start"])
         self.accepting = self._mask(roles["accepting"])
         self._after_optional = self._mask(roles["after optional"])
@@ -49,9 +53,17 @@ class Automaton:
         if entered is None:
             classes = [members for members in self._classes if members.has(char)]
             entered = self.entered_by(char, classes)
-            if len(self._entered) < 256:
-                self._entered[char] = entered
+            if len(self._entered) >= CACHED_CHARACTERS:
+                self._entered.clear()
+            self._entered[char] = entered
         return self.move(states, char, entered)
+
+    def cost_of_learning(self, char: str) -> int:
+        """The steps that `step` would now spend on working out where the character leads."""
+        if char in self._entered:
+            return 0
+        states = len(self._literals.get(char, ())) + self._class_states
+        return 1 + states // 16 + self.size // 4096 + self.range_count // 2
 
     def entered_by(self, literal: str, classes: Iterable[CharClass]) -> int:
         """The states whose step takes the literal or is one of the classes."""
@@ -61,10 +73,10 @@ class Automaton:
         return self._mask(states)
 
     def move(self, states: int, char: str, entered: int) -> int:
-        moved = states << 1 & entered
+        moved = (states << 1) & entered
         if char == "/":
-            return moved | states & self._loops_on_slash | states << 2 & self._after_optional
-        return moved | states & self._loops
+            return moved | (states & self._loops_on_slash) | ((states << 2) & self._after_optional)
+        return moved | (states & self._loops)
 
     def _add(self, chain: Chain, roles: dict[str | Loop, list[int]]) -> None:
         state = len(self._takes)

@@ -13,6 +13,7 @@ def expand(pattern: str) -> list[str]:
     for position in _operators(pattern):
         texts = [text + pattern[start:position] for text in texts]
         start = position + 1
+        _check_unpadded(pattern, position)
         if pattern[position] == "{":
             groups.append((texts, []))
             texts = [""]
@@ -27,6 +28,12 @@ def expand(pattern: str) -> list[str]:
         else:
             texts = [""]
     return [text + pattern[start:] for text in texts]
+
+
+def _check_unpadded(pattern: str, position: int) -> None:
+    before, sign, after = pattern[position - 1], pattern[position], pattern[position + 1 :][:1]
+    if (sign != "{" and before.isspace()) or (sign != "}" and after.isspace()):
+        raise ValueError(f"the space next to {sign!r} counts; remove it, or write [ ] to mean it")
 
 
 def _operators(pattern: str) -> list[int]:

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
 
-from capneg_schemas.scopes.automaton import Automaton
+from capneg_schemas.scopes.automaton import CACHED_CHARACTERS, Automaton
 from capneg_schemas.scopes.patterns import Chain, Step, parse, with_descendants
 
 
@@ -32,7 +32,13 @@ def is_matched(patterns: tuple[str, ...], path: str) -> bool:
 
 def is_forbidden(patterns: tuple[str, ...], path: str) -> bool:
     """Whether a pattern matches the normalised path or an ancestor, in any letter case."""
-    return _caseless(patterns).matches(path)
+    spellings = {path}
+    if not path.isascii():
+        # A change of case can also change which accents compose with their letter.
+        spellings |= {
+            unicodedata.normalize("NFC", text) for text in (path.casefold(), path.upper())
+        }
+    return any(map(_caseless(patterns).matches, spellings))
 
 
 class _CaselessTrees:
@@ -57,16 +63,18 @@ class _CaselessTrees:
     def _learn(self, char: str) -> tuple[int, list[tuple[str, int]]]:
         """The states entered by the character as it is, and by each piece of its folded form."""
         automaton = self._automaton
-        whole = automaton.entered_by("", [c for c in automaton.classes if c.has(char)])
-        # `[!a]` spares the `a` that its author wrote, though it takes `A`.
-        listing = [members for members in automaton.classes if not members.negated]
-        pieces = []
-        for piece in char.casefold():
-            cases = [case for case in (piece, piece.upper(), char.title()) if len(case) == 1]
-            classes = [members for members in listing if any(map(members.has, cases))]
-            pieces.append((piece, automaton.entered_by(piece, classes)))
-        if len(self._moves) < 256:
-            self._moves[char] = whole, pieces
+
+        def entered(literal: str, spelling: str) -> int:
+            cases = {spelling, spelling.lower(), spelling.upper(), spelling.title()}
+            letters = [case for case in cases if len(case) == 1]
+            classes = [members for members in automaton.classes if any(map(members.has, letters))]
+            return automaton.entered_by(literal, classes)
+
+        whole = entered("", char)
+        pieces = [(piece, entered(piece, piece)) for piece in char.casefold()]
+        if len(self._moves) >= CACHED_CHARACTERS:
+            self._moves.clear()
+        self._moves[char] = whole, pieces
         return whole, pieces
 
 
