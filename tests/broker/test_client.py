@@ -41,6 +41,14 @@ async def test_nats_credentials_that_do_not_fit_are_bad_input(stack, planner, co
         await capneg.connect(json.dumps(own))
 
 
+@pytest.mark.parametrize("field", ["seed", "ca", "url"])
+async def test_damaged_access_to_nats_is_bad_input(stack, planner, field):
+    credentials = json.loads(stack.creds(planner.name).read_text())
+    credentials["bus"][field] = "d\u00e9g\u00e2t"
+    with pytest.raises(capneg.InvalidInput, match=f"(?i){field}"):
+        await capneg.connect(json.dumps(credentials))
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [

@@ -1,5 +1,7 @@
 """A descriptor stands while its provider is there, and no longer."""
 
+from unittest import mock
+
 import pytest
 
 import capneg
@@ -66,6 +68,18 @@ async def test_of_two_processes_with_one_name_the_later_advertisement_stands(sta
         await coder.close()
         grant = await planner.negotiate(coder.name, {"agent": planner.name, "want": {"tools": "*"}})
     assert grant.decision.agreed.tools == ("new",)
+
+
+async def test_a_replaced_descriptor_does_not_return_when_redis_is_emptied(stack, planner, coder):
+    # With its short ttl, the wide one beats ten times as often and would be first to return.
+    await coder.advertise(offering(coder, "narrow", "wide", ttl=1))
+    async with stack.connect(coder.name) as successor:
+        await successor.advertise(offering(coder, "narrow"))
+        with mock.patch.object(coder._channel, "ask", wraps=coder._channel.ask) as heartbeats:
+            await eventually(lambda: heartbeats.call_count > 3)
+        stack.redis().flushall()
+        grant = await planner.negotiate(coder.name, {"agent": planner.name, "want": {"tools": "*"}})
+    assert grant.decision.agreed.tools == ("narrow",)
 
 
 async def test_a_predecessor_whose_clock_ran_ahead_is_still_replaced(stack, planner):

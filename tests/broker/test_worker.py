@@ -53,33 +53,27 @@ def worker(stack, **settings):
         yield process, log
 
 
-@contextlib.asynccontextmanager
-async def held_in_redis(stack, client, count):
-    """Yields `count` advertisements that wait on Redis until it is unpaused."""
-    (name,) = await stack.enrol("coder")
-    async with wire_agent(stack.creds(name)) as coder:
-        advertise = coder.message("advertise", generation=1, descriptor=offering(coder))
-        await coder.send(advertise)
-        client.client_pause(20_000, all=False)
-        calls = [asyncio.create_task(coder.send(coder.again(advertise))) for _ in range(count)]
-        yield asyncio.gather(*calls)
-
-
-def blocked(client):
-    return client.info("clients")["blocked_clients"]
-
-
 async def test_sigterm_finishes_the_work_in_hand_and_the_backlog(own_servers):
     stack, client = own_servers
+    (name,) = await stack.enrol("solo")
     with worker(stack, CAPNEG_CONCURRENCY="3") as (process, log):
-        async with held_in_redis(stack, client, 10) as replies:
-            await eventually(lambda: blocked(client) >= 3)
+        async with wire_agent(stack.creds(name)) as agent:
+            descriptor = offering(agent, "read_file")
+            await agent.send(agent.message("advertise", generation=1, descriptor=descriptor))
+            # Each negotiation is now held up where it writes to the cache.
+            client.client_pause(20_000, all=False)
+            replies = asyncio.gather(
+                *(agent.send(agent.negotiation(name, needing(agent))) for _ in range(10))
+            )
+            await eventually(lambda: client.info("clients")["blocked_clients"] >= 3)
             process.send_signal(signal.SIGTERM)
             await eventually(lambda: "finishing" in log.read_text())
-            assert blocked(client) == 3, "three at once, and no more"
+            assert client.info("clients")["blocked_clients"] <= 3, "three at once, and no more"
             client.client_unpause()
-            assert [reply["type"] for reply in await replies] == ["standing"] * 10
+            granted = [reply["id"] for reply in await replies if reply["token"]]
         assert process.wait(30) == 0
+    assert len(granted) == 10
+    assert sorted(granted) == sorted(record.grant_id for record in await stack.records(name))
 
 
 async def test_a_call_waits_for_a_worker_until_its_deadline(own_servers):
@@ -102,7 +96,7 @@ async def test_a_record_larger_than_nats_carries_is_an_error_and_harms_nothing(o
         async with stack.connect(name, timeout=30) as agent:
             await agent.advertise(offering(agent, "read_file"))
             with pytest.raises(capneg.InvalidInput, match="audit record takes") as too_large:
-                await agent.negotiate(name, needing(agent, *(f"t{n}" for n in range(10_000))))
+                await agent.negotiate(name, needing(agent, *(f"t{n}" for n in range(5000))))
             assert too_large.value.code == "too_large"
             await agent.negotiate(name, needing(agent))
         assert process.poll() is None

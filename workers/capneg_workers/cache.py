@@ -21,6 +21,7 @@ from capneg_schemas.records import Digests
 from capneg_workers.redis_link import KEY_PREFIX, reaching_redis
 
 _TTL_SECONDS: Final = (240, 300)
+_LARGEST_ENTRY: Final = 4 << 20
 _MAC_SIZE: Final = 32
 _DECODER: Final = msgspec.json.Decoder(Verdict)
 
@@ -46,6 +47,8 @@ class DecisionCache:
 
     async def put(self, key: str, verdict: Verdict) -> None:
         data = encode(verdict)
+        if len(data) > _LARGEST_ENTRY:
+            return
         # The decision stands whether or not Redis has room for it.
         with contextlib.suppress(Unavailable), reaching_redis():
             await self._redis.set(key, self._mac(key, data) + data, random.randint(*_TTL_SECONDS))

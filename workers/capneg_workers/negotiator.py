@@ -1,6 +1,5 @@
 """One negotiation: decide, record, and only then answer, from the record."""
 
-import asyncio
 import hashlib
 import time
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from capneg_schemas.signing import PrivateKey
 from capneg_workers.admission import last_moment
 from capneg_workers.audit import AuditWriter
 from capneg_workers.cache import DecisionCache, cache_key
+from capneg_workers.decider import Decider
 from capneg_workers.documents import DocumentReader
 from capneg_workers.providers import Providers
 from capneg_workers.registry import Member, Registry
@@ -34,6 +34,7 @@ class Negotiator:
     documents: DocumentReader
     providers: Providers
     cache: DecisionCache
+    decider: Decider
     audit: AuditWriter
     telemetry: Telemetry
 
@@ -66,11 +67,12 @@ class Negotiator:
         offer = await self._offer(name, member) if rules.admit_pair else None
 
         digests = Digests(request.digest, offer.digest if offer else None, policy.digest)
-        key = cache_key(requester, provider, offer.value.version if offer else None, digests)
+        descriptor = offer.value if offer else None
+        key = cache_key(requester, provider, descriptor.version if descriptor else None, digests)
         verdict = cached = await self.cache.get(key)
         self.telemetry.count_lookup(hit=cached is not None)
         if verdict is None:
-            verdict = await asyncio.to_thread(_judge, request.value, offer, rules)
+            verdict = await self.decider.decide(key, request.value, descriptor, rules)
             await self.cache.put(key, verdict)
 
         await self.audit.keep("policy", policy)
@@ -107,12 +109,6 @@ class Negotiator:
             message = f"{name} is not advertising: it is down, or the name is wrong"
             raise Unavailable(message, code="provider_absent")
         return offer
-
-
-def _judge(request: Request, offer: Canonical[Descriptor] | None, rules: Rules) -> Verdict:
-    return (
-        engine.judge(request, offer.value, rules) if offer else engine.refuse_pair(request, rules)
-    )
 
 
 def _negotiation_id(message: Negotiate, request_digest: str) -> str:

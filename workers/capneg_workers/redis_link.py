@@ -27,8 +27,8 @@ def reaching_redis() -> Iterator[None]:
         raise Unavailable("the broker cannot use Redis", code="redis_unavailable") from error
 
 
-@contextlib.asynccontextmanager
-async def open_redis(url: str) -> AsyncIterator[Redis]:
+def pool_for(url: str) -> BlockingConnectionPool:
+    """Checks the URL, and connects to nothing yet."""
     try:
         pool = BlockingConnectionPool.from_url(
             url,
@@ -38,9 +38,15 @@ async def open_redis(url: str) -> AsyncIterator[Redis]:
             socket_connect_timeout=_PATIENCE_SECONDS,
             retry=Retry(NoBackoff(), 0),
         )
-    except ValueError:
+        pool.connection_class(**pool.connection_kwargs)
+    except (ValueError, TypeError, RedisError):
         raise InvalidInput("is not a URL such as redis://host:6379", field="redis_url") from None
-    async with Redis.from_pool(pool) as redis:
+    return pool
+
+
+@contextlib.asynccontextmanager
+async def open_redis(url: str) -> AsyncIterator[Redis]:
+    async with Redis.from_pool(pool_for(url)) as redis:
         try:
             await redis.ping()
         except (OSError, RedisError) as error:

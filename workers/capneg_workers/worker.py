@@ -20,6 +20,7 @@ from capneg_schemas.policy import Policy
 from capneg_schemas.signing import PrivateKey, jwks
 from capneg_workers.audit import AuditWriter
 from capneg_workers.cache import DecisionCache
+from capneg_workers.decider import Decider
 from capneg_workers.dispatcher import Dispatcher
 from capneg_workers.documents import DocumentReader
 from capneg_workers.negotiator import Negotiator
@@ -95,7 +96,9 @@ def _assemble(
     providers = Providers(redis, documents, issuer)
     cache = DecisionCache(redis, key.derive_secret("cache"))
     audit = AuditWriter(store, key)
-    negotiator = Negotiator(issuer, key, registry, documents, providers, cache, audit, telemetry)
+    negotiator = Negotiator(
+        issuer, key, registry, documents, providers, cache, Decider(), audit, telemetry
+    )
     return Dispatcher(bus, issuer, key, registry, providers, negotiator, telemetry)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import random
 
 from msgspec import Raw
@@ -56,18 +57,27 @@ class Advertiser:
             await asyncio.wait([task])
 
     async def _beat(self, descriptor: Canonical[Descriptor]) -> None:
+        """Once another process has replaced the offer, it comes back only after the broker has
+        been without one for so long that the other must be gone, and not merely forgotten."""
         lifetime = min(descriptor.value.ttl, PRESENCE_SECONDS)
         patience = lifetime / 5
+        beats_to_defer = math.ceil(PRESENCE_SECONDS / patience)
         trouble = None
+        deference = 0
         # Not `while True`: on Python 3.11, a reply that arrives with a cancellation swallows it.
         while self._beating is not None:
             await asyncio.sleep(lifetime * (random.uniform(0, 0.1) + (0 if trouble else 0.2)))
             try:
                 held = await self._refer(Heartbeat, descriptor.digest, self._generation, patience)
-                if held.generation < self._generation:
+                if held.generation >= self._generation:
+                    deference = 0 if held.digest == descriptor.digest else beats_to_defer
+                elif deference:
+                    deference -= 1
+                else:
                     await self._send(descriptor, patience)
                 trouble = None
             except Error as error:
+                deference = beats_to_defer if deference else 0
                 if error.code != trouble:
                     _log.warning("%s's heartbeat failed: %s", descriptor.value.agent, error)
                 trouble = error.code
