@@ -85,6 +85,8 @@ BOMB = BOMB.replace("x,", "'feature:x',") + "]"
         ("a.json", '{"agent": "a", "agent": "b"}', "duplicate key 'agent'"),
         ("a.json", '{"agent": "a", "limits": {"n": NaN}}', "limits.n"),
         pytest.param("a.json", "[" * 100_000, "nested too deeply", id="deep JSON"),
+        pytest.param("a.toml", "x-a" + ".b" * 20_000 + "=1", "nested too", id="dotted TOML"),
+        pytest.param("a.yaml", "[" + "a," * 200_001 + "]", "more than 200,000", id="long YAML"),
         ("a.toml", "agent = ", "not valid TOML"),
         pytest.param("a.toml", "a = " + "[" * 100_000, "nested|TOML", id="deep TOML"),
     ],

@@ -30,7 +30,8 @@ class Bus(Client):
         self.closed = asyncio.Event()
 
     async def open(self, access: BusAccess, *, name: str, inbox: str) -> None:
-        credentials = _nats_credentials(access)
+        check_url(access.url)
+        credentials, tls = _nats_credentials(access), _tls(access)
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 await self.connect(
@@ -38,7 +39,7 @@ class Bus(Client):
                     name=name,
                     inbox_prefix=inbox,
                     user_credentials=credentials,
-                    tls=ssl.create_default_context(cadata=access.ca) if access.ca else None,
+                    tls=tls,
                     error_cb=self._note_trouble,
                     closed_cb=self._note_closed,
                     allow_reconnect=False,
@@ -97,6 +98,21 @@ def without_password(url: str) -> str:
     return re.sub(r"//[^,]*@", "//", url).partition("?")[0]
 
 
+def check_url(urls: str) -> None:
+    for url in urls.split(","):
+        found = re.fullmatch(r"(nats|tls)://(\S*@)?([\w.-]+|\[[\da-fA-F:]+])(:(\d{1,5}))?/?", url)
+        if not found or int(found[5] or 0) > 65535:
+            example = "nats://host:4222 or tls://host:4222"
+            raise InvalidInput(f"{without_password(url)!r} is not a NATS URL such as {example}")
+
+
+def _tls(access: BusAccess) -> ssl.SSLContext | None:
+    try:
+        return ssl.create_default_context(cadata=access.ca) if access.ca else None
+    except (ssl.SSLError, TypeError, ValueError):
+        raise InvalidInput("is damaged", source="the credentials", field="ca") from None
+
+
 def _nats_credentials(access: BusAccess) -> RawCredentials:
     try:
         nkeys.from_seed(bytearray(access.seed.encode()))
@@ -113,6 +129,4 @@ def _why_not(url: str, error: Exception) -> Exception:
         return InvalidInput(f"NATS at {url} refused these credentials", code="unauthenticated")
     if isinstance(error, ssl.SSLError):
         return InvalidInput(f"TLS with NATS at {url} failed: {cause}", code="tls")
-    if "invalid" in cause and "url" in cause:
-        return InvalidInput(f"{url!r} is not a NATS URL such as nats://127.0.0.1:4222")
     return Unavailable(f"cannot reach NATS at {url}: {cause}", code="bus_unavailable")

@@ -49,6 +49,7 @@ OPERATOR: Final[Permissions] = {
 
 
 def agent_permissions(name: str) -> Permissions:
+    """Every agent hears `all`, whatever the policy, so only public facts may ever go there."""
     return {
         "pub": {"allow": [f"capneg.*.from.{name}.>"]},
         "sub": {"allow": [f"capneg.*.to.{name}.>", "capneg.*.all.>"]},

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -74,6 +75,11 @@ def test_bad_input_names_the_file_and_the_field(tmp_path):
         (["up", "--dir", "s", "--policy", "request.yaml"], "request.yaml: unknown key"),
         (["up", "--dir", "s", "--workers", "0"], "not a number from 1 to 64"),
         (["up", "--dir", "s", *CHECK[3:], "--listen", "0.0.0.0"], "needs --tls-cert"),
+        (["setup", "--dir", "s", "--nats-url", "x", "--redis-url", "redis://a"], "not a NATS URL"),
+        (
+            ["setup", "--dir", "s", "--nats-url", "nats://a", "--redis-url", "redis://a?b=1"],
+            "redis_url",
+        ),
         (["enroll", "a"], "--dir or --creds"),
         (["enroll", "a", "--dir", "."], "has no operator.creds"),
         (["enroll", "a.b", "--dir", "."], "'a.b' is not an agent's name"),
@@ -86,6 +92,11 @@ def test_bad_usage_exits_with_2_and_leaves_nothing(tmp_path, arguments, message)
     assert message in result.stderr
     assert result.stdout == ""
     assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_closed_standard_input_is_an_empty_one():
+    result = cli("check", "-", "descriptor.yaml", code=2, preexec_fn=lambda: os.close(0))
+    assert "standard input: is empty" in result.stderr
 
 
 def test_a_check_loads_no_network_library():

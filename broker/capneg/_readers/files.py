@@ -24,7 +24,7 @@ def read_text(path: str | os.PathLike[str]) -> tuple[str, str]:
     source = "standard input" if path == "-" else os.fspath(path)
     try:
         if path == "-":
-            data = sys.stdin.buffer.read(MAX_FILE_SIZE + 1)
+            data = sys.stdin.buffer.read(MAX_FILE_SIZE + 1) if sys.stdin else b""
         else:
             with Path(path).open("rb") as file:
                 data = file.read(MAX_FILE_SIZE + 1)

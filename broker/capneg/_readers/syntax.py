@@ -9,6 +9,9 @@ from capneg_schemas.errors import InvalidInput
 
 _FIRST_LINE: Final = re.compile(r"^[ \t]*([^#\s].*)", re.MULTILINE)
 _TOML_LINE: Final = re.compile(r"""\[\[?[\w. -]+]]?\s*(#|$)|[\w."'-]+\s*=""")
+_DEEP_TOML_KEY: Final = re.compile(
+    r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}"""
+)
 
 
 def parse(text: str, source: str) -> Any:
@@ -38,6 +41,9 @@ def _guess(text: str) -> str:
 def _parse_toml(text: str, source: str) -> Any:
     import tomllib
 
+    # tomllib takes time and memory quadratic in the parts of a dotted key.
+    if _DEEP_TOML_KEY.search(text):
+        raise InvalidInput("is nested too deeply", source=source)
     try:
         return tomllib.loads(text, parse_float=str)
     except ValueError as error:

@@ -13,7 +13,7 @@ import yaml
 from capneg_schemas.errors import InvalidInput
 
 MAX_DEPTH: Final = 64
-MAX_MERGED_KEYS: Final = 100_000
+MAX_VALUES: Final = 200_000
 
 _LOADER: Final = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS: Final = ("", "~", "null", "Null", "NULL")
@@ -38,7 +38,7 @@ class _Builder:
     def __init__(self, events: Iterator[Any]) -> None:
         self._events = events
         self._anchors: dict[str, Any] = {}
-        self._merged_keys = 0
+        self._values = 0
 
     def document(self) -> Any:
         data = None
@@ -51,6 +51,7 @@ class _Builder:
         return data
 
     def _node(self, event: Any, depth: int) -> Any:
+        self._count(event, 1)
         if depth > MAX_DEPTH:
             raise _error(event, f"nested more than {MAX_DEPTH} levels deep")
         if isinstance(event, yaml.AliasEvent):
@@ -70,6 +71,11 @@ class _Builder:
         if event.anchor:
             self._anchors[event.anchor] = value
         return value
+
+    def _count(self, event: Any, values: int) -> None:
+        self._values += values
+        if self._values > MAX_VALUES:
+            raise _error(event, f"more than {MAX_VALUES:,} keys and values")
 
     def _children(self) -> Iterator[Any]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
@@ -96,9 +102,7 @@ class _Builder:
         for defaults in merged if isinstance(merged, list) else [merged]:
             if not isinstance(defaults, dict):
                 raise _error(event, "'<<' merges only mappings")
-            self._merged_keys += 1 + len(defaults)
-            if self._merged_keys > MAX_MERGED_KEYS:
-                raise _error(event, f"'<<' merges more than {MAX_MERGED_KEYS:,} keys in all")
+            self._count(event, 1 + len(defaults))
             for key, value in defaults.items():
                 mapping.setdefault(key, value)
 

@@ -3,13 +3,17 @@
 import shlex
 from argparse import Namespace
 
+from capneg._bus import check_url
 from capneg_ops.output import Exit
 from capneg_ops.stack.folder import Folder, new_state
 from capneg_ops.stack.network import read_authority
 from capneg_schemas.errors import InvalidInput
+from capneg_workers.redis_link import pool_for
 
 
 def run(arguments: Namespace) -> Exit:
+    check_url(arguments.nats_url)
+    pool_for(arguments.redis_url)
     folder = Folder(arguments.dir)
     ca = read_authority(arguments.tls_ca) if arguments.tls_ca else None
     with folder.locked():
