@@ -81,7 +81,7 @@ BOMB = BOMB.replace("x,", "'feature:x',") + "]"
         ("a.yaml", b"agent: a\nmodel: caf\xe9", "line 2: not valid UTF-8"),
         pytest.param("a.yaml", "[" * 500, "nested more than 64", id="deep YAML"),
         pytest.param("a.yaml", BOMB, "grows past 512 KiB", id="aliases"),
-        ("a.json", '{"agent": "a",\n}', "line 2, column 1: not valid JSON"),
+        ("a.json", '{"agent":\n}', "line 2, column 1: not valid JSON"),
         ("a.json", '{"agent": "a", "agent": "b"}', "duplicate key 'agent'"),
         ("a.json", '{"agent": "a", "limits": {"n": NaN}}', "limits.n"),
         pytest.param("a.json", "[" * 100_000, "nested too deeply", id="deep JSON"),

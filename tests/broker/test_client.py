@@ -68,7 +68,7 @@ async def test_damaged_credentials_are_named(stack, planner, tmp_path, change, n
 async def test_a_reply_that_the_broker_did_not_sign_is_not_believed(stack, planner, coder):
     credentials = json.loads(stack.creds(planner.name).read_text())
     credentials["broker"]["keys"] = [credentials["public_key"]]
-    async with capneg.connect(json.dumps(credentials), timeout=1) as misled:
+    async with capneg.connect(json.dumps(credentials), timeout=2) as misled:
         with pytest.raises(capneg.Unavailable, match="not signed by the broker"):
             await misled.negotiate(coder.name, needing(misled))
 

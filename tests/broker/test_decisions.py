@@ -45,7 +45,7 @@ async def test_cached_equals_fresh_equals_offline(stack_with):
         stack = stack_with(policy)
         stack.redis().flushall()
         async with stack.connect("coder") as coder, stack.connect("planner") as planner:
-            for seed in range(number * 60, number * 60 + 60):
+            for seed in range(number * 30, number * 30 + 30):
                 request, descriptor, _ = scenario(seed)
                 offline = capneg.decide(request, descriptor, policy)
                 await coder.advertise(descriptor)

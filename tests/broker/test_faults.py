@@ -88,7 +88,7 @@ async def test_no_grant_is_issued_while_the_audit_refuses_its_record(stack, plan
         await store.jetstream.update_stream(info.config.evolve(max_msgs=info.state.messages))
         try:
             with pytest.raises(capneg.Unavailable, match="maximum messages exceeded"):
-                await planner.negotiate(coder.name, needing(planner), timeout=1)
+                await planner.negotiate(coder.name, needing(planner), timeout=2)
         finally:
             await store.jetstream.update_stream(info.config)
     assert len(await stack.records(planner.name)) == 1

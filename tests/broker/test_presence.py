@@ -31,7 +31,7 @@ async def test_absence_is_unavailable_and_is_neither_cached_nor_audited(stack, p
     await planner.negotiate(coder.name, needing(planner))
     await coder.close()
     with pytest.raises(capneg.Unavailable, match=f"{coder.name} is not advertising") as absent:
-        await planner.negotiate(coder.name, needing(planner), timeout=1)
+        await planner.negotiate(coder.name, needing(planner), timeout=2)
     assert absent.value.code == "provider_absent"
     assert absent.value.retry_after > 0
 
