@@ -6,11 +6,12 @@ import random
 import re
 import ssl
 from collections.abc import Callable
-from typing import Final
+from typing import Any, Final
 
 import nats.errors
 import nkeys
 from nats.aio.client import Client, RawCredentials
+from nats.aio.msg import Msg
 
 from capneg_schemas.credentials import BusAccess
 from capneg_schemas.errors import InvalidInput, Unavailable
@@ -48,14 +49,27 @@ class Bus(Client):
                     ping_interval=5,
                 )
         except (OSError, ValueError, nats.errors.Error) as error:
+            # Taken first: closing a connection that the server dropped has troubles of its own.
+            cause = self._last_trouble or error
             await self.shut()
-            raise _why_not(access.url, self._last_trouble or error) from None
+            raise _why_not(access.url, cause) from None
         # Set only now: unlimited attempts would make the first connection wait for ever.
         self.options.update(
             allow_reconnect=True,
             max_reconnect_attempts=-1,
             reconnect_time_wait=random.uniform(0.2, 0.6),
         )
+
+    async def request(self, *arguments: Any, **options: Any) -> Msg:
+        # nats-py swallows a cancellation that arrives as it flushes, and so does Python 3.11 one
+        # that arrives together with the reply.
+        task = asyncio.current_task()
+        cancellations = task.cancelling() if task else 0
+        try:
+            return await super().request(*arguments, **options)
+        finally:
+            if task and task.cancelling() > cancellations:
+                raise asyncio.CancelledError
 
     async def shut(self) -> None:
         """Close, whatever state the connection is in."""

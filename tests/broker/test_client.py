@@ -5,6 +5,7 @@ import pickle
 import pytest
 
 import capneg
+from capneg._bus import Bus
 from capneg_ops.stack.network import free_ports
 from tests.support.documents import needing
 
@@ -34,7 +35,14 @@ async def test_a_bus_that_is_down_is_unavailable(stack, planner):
         await stack.connect(planner.name, url=f"nats://user:secret@127.0.0.1:{port}")
 
 
-async def test_nats_credentials_that_do_not_fit_are_bad_input(stack, planner, coder):
+async def test_nats_credentials_that_do_not_fit_are_bad_input(stack, planner, coder, monkeypatch):
+    shut = Bus.shut
+
+    async def shut_with_a_reset(bus):
+        await bus._note_trouble(ConnectionResetError())
+        await shut(bus)
+
+    monkeypatch.setattr(Bus, "shut", shut_with_a_reset)
     own, other = (json.loads(stack.creds(agent.name).read_text()) for agent in (planner, coder))
     own["bus"]["seed"] = other["bus"]["seed"]
     with pytest.raises(capneg.InvalidInput, match="refused these credentials"):
@@ -83,6 +91,20 @@ async def test_a_call_that_is_retrying_can_be_cancelled(planner):
     with pytest.raises(TimeoutError):
         async with asyncio.timeout(0.3):
             await planner.negotiate("nobody", needing(planner), timeout=60)
+
+
+async def test_a_cancellation_that_arrives_with_the_reply_is_not_lost(planner, coder, monkeypatch):
+    bus = planner._channel._bus
+    deliver = bus._request_sub_callback
+
+    async def deliver_and_cancel(reply):
+        await deliver(reply)
+        call.cancel()
+
+    monkeypatch.setattr(bus, "_request_sub_callback", deliver_and_cancel)
+    call = asyncio.create_task(planner.negotiate(coder.name, needing(planner)))
+    await asyncio.wait([call])
+    assert call.cancelled()
 
 
 async def test_errors_cross_process_boundaries_whole(planner, coder):

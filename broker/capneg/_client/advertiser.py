@@ -64,8 +64,7 @@ class Advertiser:
         beats_to_defer = math.ceil(PRESENCE_SECONDS / patience)
         trouble = None
         deference = 0
-        # Not `while True`: on Python 3.11, a reply that arrives with a cancellation swallows it.
-        while self._beating is not None:
+        while True:
             await asyncio.sleep(lifetime * (random.uniform(0, 0.1) + (0 if trouble else 0.2)))
             try:
                 held = await self._refer(Heartbeat, descriptor.digest, self._generation, patience)
