@@ -11,7 +11,7 @@ from capneg_schemas.decision import Decision
 from capneg_schemas.documents import Descriptor, Request
 from capneg_schemas.fields import ALSO
 from capneg_schemas.grant import Claims
-from capneg_schemas.messages import VERSION, AnyMessage, AnyReply, GiveUp, Negotiate
+from capneg_schemas.messages import VERSION, AnyMessage, AnyReply, GiveUp, Negotiate, kind_of
 from capneg_schemas.policy import Policy
 from capneg_schemas.records import DecisionRecord
 
@@ -67,7 +67,7 @@ def _asyncapi() -> Schema:
     channels["inbox"]["parameters"]["token"] = {"description": "Chosen by the agent."}
     operations: Schema = {}
     for kind in sent:
-        tag = kind.__struct_config__.tag
+        tag = kind_of(kind)
         channels[tag] = _channel(subjects.from_agent("{agent}", tag), (kind,))
         operations[tag] = {
             "action": "receive",

@@ -20,8 +20,4 @@ def write_private(path: Path, data: bytes) -> None:
 
 
 def write_json(path: Path, value: object) -> None:
-    write_private(path, as_json(value))
-
-
-def as_json(value: object) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"
+    write_private(path, msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n")

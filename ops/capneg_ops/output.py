@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import Final
 
-import msgspec
-
 from capneg_schemas.decision import Agreement, Decision, Finding, PathSet
 
 _GREEN, _YELLOW, _RED = "32", "33", "31"
@@ -23,10 +21,6 @@ class Exit(IntEnum):
     UNAVAILABLE = 3
     INTERRUPTED = 130
     PIPE_CLOSED = 141
-
-
-def plain(value: object) -> dict[str, object]:
-    return msgspec.json.decode(msgspec.json.encode(value), type=dict[str, object])
 
 
 def print_json(value: object) -> None:

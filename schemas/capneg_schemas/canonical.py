@@ -9,6 +9,9 @@ import msgspec
 from capneg_schemas.convert import convert
 from capneg_schemas.errors import InvalidInput
 
+UNREADABLE: Final = (msgspec.DecodeError, UnicodeError, RecursionError)
+"""All that msgspec raises for bytes that it cannot decode."""
+
 _ENCODER: Final = msgspec.json.Encoder(order="sorted")
 
 T = TypeVar("T")
@@ -24,6 +27,11 @@ class Canonical(NamedTuple, Generic[T]):
 
 def encode(value: object) -> bytes:
     return _ENCODER.encode(value)
+
+
+def plain(value: object) -> dict[str, Any]:
+    """A struct or a mapping as JSON data, with its keys in their own order."""
+    return msgspec.json.decode(msgspec.json.encode(value), type=dict[str, Any])
 
 
 def digest(data: bytes) -> str:

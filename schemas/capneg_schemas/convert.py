@@ -10,7 +10,7 @@ import math
 import re
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Final, Literal, TypeVar
@@ -23,9 +23,11 @@ MAX_DOCUMENT_SIZE: Final = 512 * 1024
 MAX_TEXT_LENGTH: Final = 1024
 MAX_NUMBER: Final = 2**53 - 1
 
-_UNPRINTABLE: Final = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-# Pasted from a page or a chat, these would leave a deny that looks right and matches nothing.
-_INVISIBLE: Final = re.compile(r"[\xad\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]")
+# Controls, surrogates, and what comes along with text pasted from a page or a chat: it would leave
+# a deny that looks right and matches nothing.
+_INVISIBLE: Final = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\xad\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]"
+)
 _CURLY_QUOTES: Final = "\u2018\u201c\u201e"
 _NUMBER: Final = re.compile(r"[+-]?\d+(_\d+)*(\.\d+)?([eE][+-]?\d{1,3})?", re.ASCII)
 
@@ -80,7 +82,8 @@ def convert(data: object, kind: type[T], source: str) -> T:
     try:
         if data is None:
             raise _Problem("is empty")
-        return typing.cast("T", _at("", _converter(kind), data, _Allowance()))
+        converter = _converter(typing.cast("Hashable", kind))
+        return typing.cast("T", _at("", converter, data, _Allowance()))
     except _Problem as problem:
         field = problem.place.removeprefix(".") or None
         raise InvalidInput(problem.text, field=field, source=source) from None
@@ -97,7 +100,7 @@ def to_text(value: object) -> str:
         raise ValueError("is empty")
     if len(value) > MAX_TEXT_LENGTH:
         raise ValueError(f"is longer than {MAX_TEXT_LENGTH} characters")
-    if _UNPRINTABLE.search(value) or _INVISIBLE.search(value):
+    if _INVISIBLE.search(value):
         raise ValueError(f"{value!r} has an invisible character")
     if value[0] in _CURLY_QUOTES:
         raise ValueError(f"{value!r} is in curly quotes; use straight ones")
@@ -149,6 +152,7 @@ def _at(place: str, converter: _Converter, value: object, allowance: _Allowance)
         raise problem from None
 
 
+@cache
 def _converter(hint: Any) -> _Converter:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
@@ -234,7 +238,6 @@ def _mapping(key: _Converter, item: _Converter) -> _Converter:
     return read
 
 
-@cache
 def _struct(kind: Any) -> _Converter:
     fields = msgspec.structs.fields(kind)
     known = {field.encode_name: (field, _converter(field.type)) for field in fields}

@@ -2,9 +2,9 @@
 
 from typing import Any, Literal, Protocol
 
-import msgspec
 from msgspec import Struct, field
 
+from capneg_schemas.canonical import plain
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.scopes import paths
 
@@ -87,7 +87,7 @@ class Decision(Struct, frozen=True):
 
     def to_dict(self) -> dict[str, Any]:
         """The decision as JSON data."""
-        return msgspec.json.decode(msgspec.json.encode(self), type=dict[str, Any])
+        return plain(self)
 
     def allows(
         self,

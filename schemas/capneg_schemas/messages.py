@@ -6,6 +6,7 @@ from msgspec import Meta, Raw, Struct
 
 from capneg_schemas.convert import MAX_NUMBER
 from capneg_schemas.decision import Decision
+from capneg_schemas.documents import Descriptor
 
 VERSION: Final = 1
 
@@ -113,6 +114,11 @@ class Failed(Reply, frozen=True, tag="failed"):
 
 AnyMessage = Negotiate | GiveUp | Advertise | Heartbeat | Withdraw
 AnyReply = Decided | Standing | Failed
+
+
+def presence_seconds(descriptor: Descriptor) -> int:
+    """How long an advertisement stands after its provider's last message."""
+    return min(descriptor.ttl, PRESENCE_SECONDS)
 
 
 def kind_of(message: Message | type[Message]) -> str:

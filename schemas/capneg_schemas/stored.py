@@ -4,6 +4,7 @@ from typing import Final, TypeVar
 
 import msgspec
 
+from capneg_schemas.canonical import UNREADABLE
 from capneg_schemas.errors import InvalidInput
 
 FORMAT: Final = 1
@@ -25,7 +26,7 @@ def decode_stored(data: bytes | str, kind: type[T], source: str) -> T:
         found = msgspec.json.decode(data, type=_Probe).format
         if found == FORMAT:
             return msgspec.json.decode(data, type=kind)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except UNREADABLE as error:
         raise InvalidInput(f"is damaged, or not capneg's: {error}", source=source) from None
     problem = f"is {found}, but this capneg reads only format {FORMAT}; upgrade capneg"
     raise InvalidInput(problem, source=source, field="format")

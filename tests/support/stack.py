@@ -94,10 +94,8 @@ class Stack:
 @contextlib.contextmanager
 def running_stack(parent, policy=OPEN_POLICY, *flags):
     folder, log = parent / "the stack", parent / "up.log"
-    command = [CAPNEG, "up", "--dir", folder, *flags]
-    if policy is not None:
-        (parent / "policy.json").write_text(json.dumps(policy))
-        command += ["--policy", parent / "policy.json"]
+    (parent / "policy.json").write_text(json.dumps(policy))
+    command = [CAPNEG, "up", "--dir", folder, *flags, "--policy", parent / "policy.json"]
     log.write_text("")
     with background(command, log) as process:
         wait_for(lambda: process.poll() is not None or "capneg is up" in log.read_text())

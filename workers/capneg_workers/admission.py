@@ -4,6 +4,7 @@ from typing import Final
 
 import msgspec
 
+from capneg_schemas.canonical import UNREADABLE
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.messages import (
     CLOCK_SKEW_SECONDS,
@@ -19,7 +20,6 @@ from capneg_workers.registry import Member
 
 _HEADER: Final = msgspec.json.Decoder(Header)
 _MESSAGE: Final = msgspec.json.Decoder(AnyMessage)
-_UNREADABLE: Final = (msgspec.DecodeError, UnicodeError, RecursionError)
 _SKEW: Final = CLOCK_SKEW_SECONDS * 1000
 _LONGEST: Final = MAX_TIMEOUT_SECONDS * 1000
 
@@ -27,7 +27,7 @@ _LONGEST: Final = MAX_TIMEOUT_SECONDS * 1000
 def header_of(frame: bytes) -> Header:
     try:
         return _HEADER.decode(body_of(frame))
-    except _UNREADABLE:
+    except UNREADABLE:
         return Header()
 
 
@@ -37,7 +37,7 @@ def admit(frame: bytes, sender: Member, kind: str, issuer: str, now: int) -> Any
         raise InvalidInput(problem, code="unauthenticated")
     try:
         message: AnyMessage = _MESSAGE.decode(body_of(frame))
-    except _UNREADABLE as error:
+    except UNREADABLE as error:
         if header_of(frame).v not in (0, VERSION):
             problem = f"this broker speaks only version {VERSION}"
             raise InvalidInput(problem, field="v", code="unsupported_version") from None

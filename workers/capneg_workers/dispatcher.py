@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from nats.aio.msg import Msg
 
 from capneg._bus import Bus
+from capneg._clock import now_millis
 from capneg_schemas import subjects
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.messages import (
@@ -79,7 +80,7 @@ class Dispatcher:
         try:
             if sender is None:
                 raise InvalidInput(f"{name} is not enrolled", code="unauthenticated")
-            return sender, admit(frame, sender, kind, self.issuer, time.time_ns() // 1_000_000)
+            return sender, admit(frame, sender, kind, self.issuer, now_millis())
         except InvalidInput as error:
             self.telemetry.count_bad_message(error.code)
             raise

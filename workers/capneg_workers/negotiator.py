@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from msgspec import Raw
 
 from capneg import engine
+from capneg._clock import now_millis
 from capneg.engine import Party, Rules, Verdict
 from capneg_schemas.canonical import Canonical, encode
 from capneg_schemas.documents import Descriptor, Request
@@ -78,7 +79,7 @@ class Negotiator:
         await self.audit.keep("policy", policy)
         if offer:
             await self.audit.keep("descriptor", offer)
-        now = time.time_ns() // 1_000_000
+        now = now_millis()
         record_id = _negotiation_id(message, request.digest)
         agreed = verdict.decision.agreed
         return DecisionRecord(
@@ -103,7 +104,7 @@ class Negotiator:
         )
 
     async def _offer(self, name: str, member: Member | None) -> Canonical[Descriptor]:
-        now = time.time_ns() // 1_000_000
+        now = now_millis()
         offer = await self.providers.descriptor(member, now) if member else None
         if offer is None:
             message = f"{name} is not advertising: it is down, or the name is wrong"

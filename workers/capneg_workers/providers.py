@@ -10,17 +10,17 @@ from typing import Final, NamedTuple, cast
 import msgspec
 from redis.asyncio import Redis
 
-from capneg_schemas.canonical import Canonical
+from capneg_schemas.canonical import UNREADABLE, Canonical
 from capneg_schemas.documents import Descriptor
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.messages import (
     CLOCK_SKEW_SECONDS,
-    PRESENCE_SECONDS,
     Advertise,
     Heartbeat,
     Message,
     Standing,
     Withdraw,
+    presence_seconds,
 )
 from capneg_schemas.signing import body_of
 from capneg_workers.documents import DocumentReader
@@ -67,7 +67,7 @@ class Providers:
 
     async def advertise(self, message: Advertise, frame: bytes) -> Standing:
         descriptor = await self._documents.read(message.descriptor, Descriptor, message.agent)
-        lifetime = _lifetime(descriptor.value)
+        lifetime = presence_seconds(descriptor.value)
         arguments = "advertise", message.generation, descriptor.digest, frame, lifetime
         return await self._apply(message, *arguments)
 
@@ -113,7 +113,9 @@ class Providers:
             if not isinstance(heartbeat, Heartbeat) or heartbeat.digest != descriptor.digest:
                 return None
             heard = heartbeat.sent
-        return _Offer(descriptor, heard + (_lifetime(descriptor.value) + CLOCK_SKEW_SECONDS) * 1000)
+        return _Offer(
+            descriptor, heard + (presence_seconds(descriptor.value) + CLOCK_SKEW_SECONDS) * 1000
+        )
 
     def _signed_by(self, provider: Member, frame: bytes) -> _SignOfLife | None:
         message = self._verified.get((provider.key.text, frame))
@@ -122,7 +124,7 @@ class Providers:
                 return None
             try:
                 message = _DECODER.decode(body_of(frame))
-            except (msgspec.DecodeError, UnicodeError, RecursionError):
+            except UNREADABLE:
                 return None
             self._verified.put((provider.key.text, frame), message, 512 + 2 * len(frame))
         return message if (message.agent, message.broker) == (provider.name, self._issuer) else None
@@ -130,7 +132,3 @@ class Providers:
 
 def _key(name: str) -> str:
     return f"{KEY_PREFIX}:provider:{name}"
-
-
-def _lifetime(descriptor: Descriptor) -> int:
-    return min(descriptor.ttl, PRESENCE_SECONDS)

@@ -59,13 +59,14 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
         web = WebServer(settings.http_host, settings.http_port, telemetry.registry, keys)
         stack.callback(web.stop)
         store = await stack.enter_async_context(open_store(credentials.store, "capneg-store"))
-        await ensure_policy(Registry(store), settings.policy)
+        registry = Registry(store)
+        await ensure_policy(registry, settings.policy)
         redis = await stack.enter_async_context(open_redis(credentials.redis_url))
         bus = Bus(on_unreadable=lambda: telemetry.count_bad_message("unreadable"))
         await bus.open(credentials.bus, name="capneg-worker", inbox="unused")
         stack.push_async_callback(bus.shut)
 
-        dispatcher = _assemble(bus, store, redis, credentials.issuer, key, telemetry)
+        dispatcher = _assemble(bus, store, registry, redis, credentials.issuer, key, telemetry)
         await stack.enter_async_context(_serving(dispatcher, settings.concurrency))
         web.start()
         _log.info(
@@ -90,9 +91,15 @@ async def ensure_policy(registry: Registry, seed: Policy | None) -> None:
 
 
 def _assemble(
-    bus: Bus, store: Store, redis: Redis, issuer: str, key: PrivateKey, telemetry: Telemetry
+    bus: Bus,
+    store: Store,
+    registry: Registry,
+    redis: Redis,
+    issuer: str,
+    key: PrivateKey,
+    telemetry: Telemetry,
 ) -> Dispatcher:
-    registry, documents = Registry(store), DocumentReader()
+    documents = DocumentReader()
     providers = Providers(redis, documents, issuer)
     cache = DecisionCache(redis, key.derive_secret("cache"))
     audit = AuditWriter(store, key)

@@ -8,12 +8,20 @@ import random
 
 from msgspec import Raw
 
-from capneg._client.channel import Channel, now_millis
+from capneg._client.channel import Channel
 from capneg._client.retry import with_retries
+from capneg._clock import now_millis
 from capneg_schemas.canonical import Canonical
 from capneg_schemas.documents import Descriptor
 from capneg_schemas.errors import Error, Unavailable
-from capneg_schemas.messages import PRESENCE_SECONDS, Advertise, Heartbeat, Standing, Withdraw
+from capneg_schemas.messages import (
+    PRESENCE_SECONDS,
+    Advertise,
+    Heartbeat,
+    Standing,
+    Withdraw,
+    presence_seconds,
+)
 
 _log = logging.getLogger("capneg")
 
@@ -59,7 +67,7 @@ class Advertiser:
     async def _beat(self, descriptor: Canonical[Descriptor]) -> None:
         """Once another process has replaced the offer, it comes back only after the broker has
         been without one for so long that the other must be gone, and not merely forgotten."""
-        lifetime = min(descriptor.value.ttl, PRESENCE_SECONDS)
+        lifetime = presence_seconds(descriptor.value)
         patience = lifetime / 5
         beats_to_defer = math.ceil(PRESENCE_SECONDS / patience)
         trouble = None

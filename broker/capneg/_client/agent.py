@@ -10,9 +10,10 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from capneg._client.advertiser import Advertiser
-from capneg._client.channel import Channel, NoAnswer, now_millis
+from capneg._client.channel import Channel, NoAnswer
 from capneg._client.grant import Grant
 from capneg._client.retry import DEFAULT_TIMEOUT, check_timeout, with_retries
+from capneg._clock import now_millis
 from capneg._readers.credentials import read_credentials
 from capneg._readers.files import read_text
 from capneg_schemas import pem
@@ -146,10 +147,7 @@ class Agent:
 def _private_key(credentials: AgentCredentials, path: str | os.PathLike[str] | None) -> PrivateKey:
     if path is not None:
         text, source = read_text(path)
-        try:
-            key = PrivateKey(pem.read_key(text, "PRIVATE"))
-        except ValueError as error:
-            raise InvalidInput(str(error), source=source) from None
+        key = PrivateKey(pem.read_key(text, source, "PRIVATE"))
         if key.public.text != credentials.public_key:
             problem = f"is not the key that {credentials.name} was enrolled with"
             raise InvalidInput(problem, source=source)

@@ -2,13 +2,13 @@
 
 import contextlib
 import secrets
-import time
 from typing import Any, Final, TypeVar
 
 import msgspec
 import nats.errors
 
 from capneg._bus import Bus
+from capneg._clock import now_millis
 from capneg_schemas import subjects
 from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
@@ -22,10 +22,6 @@ R = TypeVar("R", bound=Reply)
 
 class NoAnswer(Unavailable):
     """No worker was heard from, as opposed to one that said it could not decide."""
-
-
-def now_millis() -> int:
-    return time.time_ns() // 1_000_000
 
 
 class Channel:

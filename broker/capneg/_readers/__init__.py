@@ -8,6 +8,7 @@ import msgspec
 
 from capneg._readers.files import read_text
 from capneg._readers.syntax import parse
+from capneg_schemas.canonical import plain
 from capneg_schemas.convert import convert
 from capneg_schemas.documents import Descriptor, Request
 from capneg_schemas.policy import Policy
@@ -25,7 +26,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     document = convert(data, _likeliest_kind(data), source)
     # Only the keys that were written: the defaults of a request and a descriptor differ.
     written = {key: getattr(document, key) for key in data if not key.startswith("x-")}
-    return msgspec.json.decode(msgspec.json.encode(written), type=dict[str, Any])
+    return plain(written)
 
 
 def load_as(path: str | os.PathLike[str], kind: type[_Document]) -> _Document:

@@ -96,9 +96,7 @@ class Report:
         # Findings are stored, so their number is bounded too. The charge ignores the message,
         # whose length could give away what is withheld.
         self._budget.spend(_STEPS_PER_FINDING + len(note.complete.item) // 4)
-        if any(len(finding.message) > _LONGEST_MESSAGE for finding in note):
-            note = Note(*map(_shortened, note))
-        self.notes.append(note)
+        self.notes.append(Note(*map(_shortened, note)))
 
 
 def _shortened(finding: Finding) -> Finding:

@@ -11,7 +11,8 @@ from contextlib import aclosing
 from datetime import UTC, datetime
 
 from capneg_ops.commands import _inputs
-from capneg_ops.output import Exit, describe_decision, paint, plain, print_json
+from capneg_ops.output import Exit, describe_decision, paint, print_json
+from capneg_schemas.canonical import plain
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import DecisionRecord

@@ -17,7 +17,9 @@ from capneg_schemas.fields import agent_name
 def run(arguments: Namespace) -> Exit:
     names = [agent_name(name, "NAME") for name in arguments.names]
     labels = _inputs.labels(arguments.label, "--label")
-    public_key = None if arguments.public_key is None else _public_key(arguments.public_key)
+    public_key = None
+    if arguments.public_key is not None:
+        public_key = pem.read_key(*read_text(arguments.public_key), "PUBLIC")
     if public_key and len(names) > 1:
         raise InvalidInput("a key belongs to one agent, so give one name", field="--public-key")
     operator = _inputs.credentials(arguments, OperatorCredentials)
@@ -35,11 +37,3 @@ def run(arguments: Namespace) -> Exit:
     if arguments.json:
         print_json(enrolled)
     return Exit.SUCCESS
-
-
-def _public_key(path: str) -> str:
-    text, source = read_text(path)
-    try:
-        return pem.read_key(text, "PUBLIC")
-    except ValueError as error:
-        raise InvalidInput(str(error), source=source) from None
