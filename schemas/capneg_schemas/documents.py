@@ -16,6 +16,7 @@ from capneg_schemas.fields import (
     Exact,
     Label,
     Limits,
+    Moment,
     OptionKey,
     Options,
     PathPattern,
@@ -82,6 +83,11 @@ class OfferedScope(Scope, frozen=True):
     """The paths on offer, less what `forbid` matches and all that lies beneath it."""
 
     forbid: tuple[PathPattern, ...] = ()
+    forbid_read: tuple[PathPattern, ...] = ()
+    forbid_write: tuple[PathPattern, ...] = ()
+
+    def forbidden(self, access: Access) -> tuple[str, ...]:
+        return self.forbid + (self.forbid_read if access == "read" else self.forbid_write)
 
 
 class Endpoint(Part, frozen=True):
@@ -99,6 +105,7 @@ class Descriptor(Part, frozen=True):
     agent: AgentName
     version: Label | None = None
     ttl: Duration = 3600
+    expires_at: Moment | None = None
     model: Label | None = None
     protocols: tuple[Annotated[Protocol, Check(_check_versions_stated)], ...] = ()
     options: Options = {}

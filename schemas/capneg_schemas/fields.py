@@ -6,7 +6,7 @@ from typing import Annotated, Final
 
 from msgspec import Meta
 
-from capneg_schemas import names, versions
+from capneg_schemas import moments, names, versions
 from capneg_schemas.convert import Check, Prepare, Weigh, convert, to_text
 from capneg_schemas.scopes import patterns
 from capneg_schemas.terms import parse_term
@@ -61,6 +61,16 @@ Duration = Annotated[
         extra_json_schema={ALSO: "string", "pattern": f"^{_DURATION}$"},
     ),
     Prepare(_seconds),
+]
+Moment = Annotated[
+    int,
+    Meta(
+        ge=0,
+        le=moments.LAST,
+        description="Unix seconds, a date (its start in UTC), or a time with its zone.",
+        extra_json_schema={ALSO: "string"},
+    ),
+    Prepare(moments.to_seconds),
 ]
 OptionKey = Annotated[Exact, Check(_check_option_key)]
 Options = dict[

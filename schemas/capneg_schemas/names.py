@@ -4,7 +4,9 @@ A tool is NAME or NAME:QUALIFIER. The plain name covers each of its qualified fo
 reverse, and a wildcard never reaches across the colon.
 """
 
+import hashlib
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Final
 
@@ -17,6 +19,18 @@ def check_agent_name(name: str) -> None:
             f"{name!r} is not an agent's name: use up to 63 of a-z, 0-9, '_' and '-', "
             "and start with a letter or digit"
         )
+
+
+def derive_agent_name(foreign: str) -> str:
+    """The nearest name that can be enrolled: `Café Agent` becomes `cafe-agent`."""
+    decomposed = unicodedata.normalize("NFKD", foreign).casefold()
+    letters = "".join(char for char in decomposed if not unicodedata.combining(char))
+    name = re.sub("[^a-z0-9_-]+", "-", letters).lstrip("_-").rstrip("-")
+    if name and len(name) <= 63 and all(char.isascii() for char in letters if char.isalnum()):
+        return foreign if re.fullmatch(AGENT_NAME, foreign) else re.sub("--+", "-", name)
+    # Words were lost, so a digest keeps two such names apart.
+    mark = hashlib.sha256(foreign.encode(errors="replace")).hexdigest()[:8]
+    return f"{name[:54].rstrip('-') or 'agent'}-{mark}"
 
 
 def check_literal(name: str) -> None:

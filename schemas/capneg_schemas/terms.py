@@ -17,6 +17,11 @@ class Term(NamedTuple):
     kind: Literal["feature", "option", "protocol"]
     name: str
     value: str = ""
+    or_later: bool = False
+
+    def fits_protocol(self, name: str, version: str) -> bool:
+        here, stated = rank(version), rank(self.value)
+        return name == self.name and (here >= stated if self.or_later else here == stated)
 
 
 @lru_cache(maxsize=4096)
@@ -30,10 +35,10 @@ def parse_term(text: str) -> Term:
         if found[1][-1] in "!<>":
             raise ValueError(f"{text!r} compares with something other than '='")
         return Term("option", found[1], found[2])
-    if found := re.fullmatch(f"protocol:({_KEY})>=(.+)", text):
-        rank(found[2])
-        return Term("protocol", found[1], found[2])
+    if found := re.fullmatch(f"protocol:({_KEY})([>=])=(.+)", text):
+        rank(found[3])
+        return Term("protocol", found[1], found[3], or_later=found[2] == ">")
     raise ValueError(
-        f"{text!r} is not feature:NAME, option:KEY=VALUE or protocol:NAME>=VERSION, "
-        "with no space around the signs"
+        f"{text!r} is not feature:NAME, option:KEY=VALUE, protocol:NAME>=VERSION "
+        "or protocol:NAME==VERSION, with no space around the signs"
     )

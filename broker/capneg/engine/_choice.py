@@ -17,7 +17,6 @@ from capneg.engine._tier import Tier
 from capneg_schemas.decision import AgreedProtocol
 from capneg_schemas.scopes.automaton import bits
 from capneg_schemas.terms import NONE, Term
-from capneg_schemas.versions import rank
 
 _PROTOCOL = 0
 _ON = 0
@@ -82,10 +81,7 @@ class _Chooser:
             return term.name in self._obstacles and self._obstacles[term.name] is None
         if term.kind == "protocol":
             variable = _PROTOCOL
-            holds = [
-                p is not None and p.name == term.name and rank(p.version) >= rank(term.value)
-                for p in self._protocols
-            ]
+            holds = [bool(p and term.fits_protocol(p.name, p.version)) for p in self._protocols]
         elif variable is None:
             return term.value == NONE
         else:
@@ -100,7 +96,7 @@ class _Chooser:
         reason = self._blame(clash.sources)
         self._tier.report.unmet("constraints", reason)
         for source in clash.sources:
-            for kind, name, _ in self._stated[source].terms:
+            for kind, name, *_ in self._stated[source].terms:
                 if kind == "feature" and self._features.get(name):
                     self._obstacles[name] = self._obstacles[name] or reason
 

@@ -28,7 +28,7 @@ class _Paths:
             if (patterns := rule.deny.scope.of(access))
         }
         self._withheld = _distinct(tier.request.forbid, *self._denied.values())
-        self._forbidden = _distinct(self._withheld, tier.offer.scope.forbid)
+        self._forbidden = _distinct(self._withheld, tier.offer.scope.forbidden(access))
 
     def agree(self, items: dict[str, bool]) -> PathSet:
         granting: list[str] = []

@@ -1,14 +1,12 @@
 """Every command's arguments. `run` names the function in `capneg_ops.commands` that does it."""
 
 import argparse
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from capneg_ops.arguments.shared import Add, commands_of, json_flag, setting
 from capneg_schemas.errors import InvalidInput
-
-_Add = Callable[..., argparse.ArgumentParser]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,29 +33,18 @@ def build_parser() -> argparse.ArgumentParser:
         epilog="Exit codes: 0 agreed or partial, 1 refused, 2 bad input, 3 unavailable.",
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    add = _commands_of(parser)
+    add = commands_of(parser)
     add("demo", "start a temporary stack, show real negotiations, and stop it", "demo:run")
     init = add("init", "write a starter descriptor, request and policy", "init:run")
     init.add_argument("folder", nargs="?", type=Path, default=Path(), help="default: this one")
     _check(add("check", "show the decision for two documents, with no servers", "check:run"))
     _up(add("up", "run NATS, Redis and workers until interrupted", "up:run"))
     _enroll(add("enroll", "give agents their keys and credentials", "enroll:run"))
-    _audit(_commands_of(add("audit", "read the record of decisions")))
-    _policy(_commands_of(add("policy", "manage the stored policy")))
+    _audit(commands_of(add("audit", "read the record of decisions")))
+    _policy(commands_of(add("policy", "manage the stored policy")))
     _setup(add("setup", "make the keys for a NATS and a Redis of your own", "setup:run"))
     _worker(add("worker", "run one worker against an existing NATS and Redis", "worker:run"))
     return parser
-
-
-def _commands_of(parser: argparse.ArgumentParser) -> _Add:
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-
-    def add(name: str, summary: str, run: str | None = None) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary)
-        command.set_defaults(run=run)
-        return command
-
-    return add
 
 
 def _check(command: argparse.ArgumentParser) -> None:
@@ -66,7 +53,7 @@ def _check(command: argparse.ArgumentParser) -> None:
     command.add_argument("--policy", metavar="FILE", help="without one, nothing is restricted")
     for side in ("requester", "provider"):
         _labels(command, f"--{side}-label", f"a label that the {side} was enrolled with")
-    _json(command)
+    json_flag(command)
 
 
 def _up(command: argparse.ArgumentParser) -> None:
@@ -91,14 +78,14 @@ def _enroll(command: argparse.ArgumentParser) -> None:
     _operator(command)
 
 
-def _audit(add: _Add) -> None:
+def _audit(add: Add) -> None:
     _operator(add("list", "list the decisions, oldest first", "audit:list_records"))
     show = add("show", "show one decision with its complete findings", "audit:show_record")
     show.add_argument("id", metavar="ID", help="a grant's or a refusal's id")
     _operator(show)
 
 
-def _policy(add: _Add) -> None:
+def _policy(add: Add) -> None:
     replace = add("set", "replace the policy for all later negotiations", "policy:set_policy")
     replace.add_argument("file", metavar="FILE")
     _operator(replace)
@@ -106,25 +93,25 @@ def _policy(add: _Add) -> None:
 
 def _setup(command: argparse.ArgumentParser) -> None:
     command.add_argument("--dir", type=Path, required=True, help="where the keys are kept")
-    _setting(command, "--nats-url", "URL", "several are separated by commas", required=True)
-    _setting(command, "--redis-url", "URL", "with its password", required=True)
+    setting(command, "--nats-url", "URL", "several are separated by commas", required=True)
+    setting(command, "--redis-url", "URL", "with its password", required=True)
     command.add_argument("--tls-ca", metavar="FILE", type=Path, help="NATS's authority")
 
 
 def _worker(command: argparse.ArgumentParser) -> None:
     _deployment(command, "worker")
-    _setting(command, "--nats-url", "URL", "instead of the one in the credentials")
-    _setting(command, "--redis-url", "URL", "instead of the one in the credentials")
-    _setting(command, "--policy", "FILE", "the policy, if none is stored yet")
+    setting(command, "--nats-url", "URL", "instead of the one in the credentials")
+    setting(command, "--redis-url", "URL", "instead of the one in the credentials")
+    setting(command, "--policy", "FILE", "the policy, if none is stored yet")
     where = "where metrics and the JWKS are served; default: a free loopback port"
-    _setting(command, "--http", "HOST:PORT", where, type=_address, default="127.0.0.1:0")
+    setting(command, "--http", "HOST:PORT", where, type=_address, default="127.0.0.1:0")
     bound = "messages in hand at once; default: 128"
-    _setting(command, "--concurrency", "N", bound, type=_count(4096), default="128")
+    setting(command, "--concurrency", "N", bound, type=_count(4096), default="128")
 
 
 def _operator(command: argparse.ArgumentParser) -> None:
     _deployment(command, "operator")
-    _json(command)
+    json_flag(command)
 
 
 def _deployment(command: argparse.ArgumentParser, role: str) -> None:
@@ -133,22 +120,8 @@ def _deployment(command: argparse.ArgumentParser, role: str) -> None:
     either.add_argument("--creds", metavar="FILE", help=f"its {role}.creds [CAPNEG_CREDS]")
 
 
-def _json(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--json", action="store_true", help="print one JSON value")
-
-
 def _labels(command: argparse.ArgumentParser, flag: str, summary: str) -> None:
     command.add_argument(flag, metavar="K=V", action="append", default=[], help=summary)
-
-
-def _setting(
-    command: argparse.ArgumentParser, flag: str, metavar: str, summary: str, **options: Any
-) -> None:
-    """A flag that a variable can stand in for."""
-    variable = "CAPNEG_" + flag[2:].upper().replace("-", "_")
-    if value := os.environ.get(variable):
-        options |= {"default": value, "required": False}
-    command.add_argument(flag, metavar=metavar, help=f"{summary} [{variable}]", **options)
 
 
 def _count(most: int) -> Callable[[str], int]:

@@ -1,0 +1,34 @@
+"""What the groups of commands build their arguments from."""
+
+import argparse
+import os
+from collections.abc import Callable
+from typing import Any
+
+Add = Callable[..., argparse.ArgumentParser]
+"""Adds a command by its name, its summary and, unless it has subcommands, what runs it."""
+
+
+def commands_of(parser: argparse.ArgumentParser) -> Add:
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def add(name: str, summary: str, run: str | None = None) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=run)
+        return command
+
+    return add
+
+
+def json_flag(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--json", action="store_true", help="print one JSON value")
+
+
+def setting(
+    command: argparse.ArgumentParser, flag: str, metavar: str, summary: str, **options: Any
+) -> None:
+    """A flag that a variable can stand in for."""
+    variable = "CAPNEG_" + flag[2:].upper().replace("-", "_")
+    if value := os.environ.get(variable):
+        options |= {"default": value, "required": False}
+    command.add_argument(flag, metavar=metavar, help=f"{summary} [{variable}]", **options)
