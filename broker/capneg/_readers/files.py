@@ -8,7 +8,7 @@ from typing import Final
 
 from capneg_schemas.errors import InvalidInput
 
-MAX_FILE_SIZE: Final = 8 * 1024 * 1024
+MAX_FILE_SIZE: Final = 32 * 1024 * 1024
 
 # UTF-32 first: its little-endian mark starts with that of UTF-16.
 _MARKS: Final = {
@@ -31,12 +31,27 @@ def read_text(path: str | os.PathLike[str]) -> tuple[str, str]:
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InvalidInput(f"cannot be read: {cause}", source=source) from None
-    if len(data) > MAX_FILE_SIZE:
+    return decode(data, source), source
+
+
+def check_size(size: int, source: str) -> None:
+    if size > MAX_FILE_SIZE:
         raise InvalidInput(f"is larger than {MAX_FILE_SIZE >> 20} MiB", source=source)
-    encoding = next((name for marks, name in _MARKS.items() if data.startswith(marks)), "utf-8")
+
+
+def decode(data: bytes, source: str) -> str:
+    check_size(len(data), source)
+    encoding = _encoding(data)
     try:
-        return data.decode(encoding).removeprefix("\ufeff"), source
+        return data.decode(encoding).lstrip("\ufeff")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         problem = f"line {line}: not valid {encoding.upper()}; save the file as UTF-8"
         raise InvalidInput(problem, source=source) from None
+
+
+def _encoding(data: bytes) -> str:
+    # With no mark, UTF-16 shows in the zero half of its first characters, which are ASCII.
+    zeros = tuple(byte == 0 for byte in data[:4])
+    unmarked = {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}.get(zeros, "utf-8")
+    return next((name for marks, name in _MARKS.items() if data.startswith(marks)), unmarked)

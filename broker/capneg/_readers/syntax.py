@@ -1,29 +1,38 @@
-"""Turn YAML, JSON or TOML into plain data, with text kept as it was typed."""
+"""Turn YAML, JSON or TOML into plain data."""
 
 import re
 from pathlib import PurePath
 from typing import Any, Final
 
-from capneg_schemas.canonical import parse_json
+from capneg._readers.json_text import parse_json_file, parse_json_values
 from capneg_schemas.errors import InvalidInput
 
+__all__ = ["parse", "parse_json_file", "parse_with_types", "syntax_of"]
+
+MAX_TOML_SIZE: Final = 8 * 1024 * 1024
+MAX_TOML_DEPTH: Final = 64
+
+_SYNTAXES: Final = {".toml": "toml", ".yaml": "yaml", ".yml": "yaml"} | dict.fromkeys(
+    (".json", ".jsonc", ".jsonl", ".ndjson"), "json"
+)
+_JSON_START: Final = re.compile(r'\s*+(?:\[\s*+)?(?:/[/*]|\{\s*+(?:"|/[/*]))')
 _FIRST_LINE: Final = re.compile(r"^[ \t]*([^#\s].*)", re.MULTILINE)
 _TOML_LINE: Final = re.compile(r"""\[\[?[\w. -]+]]?\s*(#|$)|[\w."'-]+\s*=""")
 _DEEP_TOML_KEY: Final = re.compile(
-    r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}"""
+    r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+)"""
+    f"{{{MAX_TOML_DEPTH}}}"
+)
+_TOML_REPEAT: Final = re.compile(
+    r"(Cannot (?:overwrite|declare|redefine|mutate)|Duplicate).*\(at line (\d+),"
 )
 
 
 def parse(text: str, source: str) -> Any:
-    """The file's suffix tells the syntax; without a known one, its first line does."""
-    if not text.strip():
-        raise InvalidInput("is empty", source=source)
-    suffix = PurePath(source).suffix.lower()
-    if suffix not in (".json", ".toml", ".yaml", ".yml"):
-        suffix = _guess(text)
-    if suffix == ".json":
-        return parse_json(text, source)
-    if suffix == ".toml":
+    """One of our own documents, with text and `1.10` kept as they were typed."""
+    syntax = syntax_of(text, source)
+    if syntax == "json":
+        return parse_json_file(text, source, fraction=str)
+    if syntax == "toml":
         return _parse_toml(text, source)
     # Imported on use, like tomllib: start-up time counts in a command-line tool.
     from capneg._readers.yaml_events import parse_yaml
@@ -31,22 +40,56 @@ def parse(text: str, source: str) -> Any:
     return parse_yaml(text, source)
 
 
-def _guess(text: str) -> str:
-    if re.match(r'\s*\{\s*"', text):
-        return ".json"
+def parse_with_types(text: str, source: str) -> list[Any]:
+    """The values in a foreign file, with the numbers and booleans that a digest depends on."""
+    if syntax_of(text, source) == "json":
+        return parse_json_values(text, source)
+    from capneg._readers.yaml_events import parse_yaml
+
+    return [parse_yaml(text, source, as_json=True)]
+
+
+def syntax_of(text: str, source: str) -> str:
+    """The file's suffix tells the syntax; without a known one, its first line does."""
+    if not text.strip():
+        raise InvalidInput("is empty", source=source)
+    if named := _SYNTAXES.get(PurePath(source).suffix.lower()):
+        return named
+    if _JSON_START.match(text):
+        return "json"
     first = _FIRST_LINE.search(text)
-    return ".toml" if first and _TOML_LINE.match(first[1]) else ".yaml"
+    return "toml" if first and _TOML_LINE.match(first[1]) else "yaml"
 
 
 def _parse_toml(text: str, source: str) -> Any:
     import tomllib
 
+    if len(text) > MAX_TOML_SIZE:
+        raise InvalidInput(f"is TOML larger than {MAX_TOML_SIZE >> 20} MiB", source=source)
+    too_deep = InvalidInput(f"is nested more than {MAX_TOML_DEPTH} levels deep", source=source)
     # tomllib takes time and memory quadratic in the parts of a dotted key.
     if _DEEP_TOML_KEY.search(text):
-        raise InvalidInput("is nested too deeply", source=source)
+        raise too_deep
     try:
-        return tomllib.loads(text, parse_float=str)
+        # Without a final newline, a fault on the last line is reported with no line.
+        return tomllib.loads(text + "\n", parse_float=str)
     except ValueError as error:
-        raise InvalidInput(f"not valid TOML: {error}", source=source) from None
+        problem = _repeated_key(text, str(error)) or f"not valid TOML: {error}"
+        raise InvalidInput(problem, source=source) from None
     except RecursionError:
-        raise InvalidInput("is nested too deeply", source=source) from None
+        raise too_deep from None
+
+
+def _repeated_key(text: str, complaint: str) -> str | None:
+    found = _TOML_REPEAT.match(complaint)
+    if not found:
+        return None
+    lines = text.split("\n")[: int(found[2])]
+    # tomllib names the line on which the value ends.
+    for number in range(len(lines), 0, -1):
+        line = lines[number - 1].strip()
+        if _TOML_LINE.match(line):
+            inline = re.search("table key (.*) [(]at", complaint)
+            key = inline[1] if inline else repr(re.split("[=#]", line)[0].strip("[] ")[:60])
+            return f"line {number}: duplicate key {key}"
+    return f"line {found[2]}: duplicate key"

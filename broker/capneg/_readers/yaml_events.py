@@ -5,11 +5,13 @@ first. Here every scalar but null stays text, and a repeated key is an error. An
 anchor's value, so it costs nothing until `convert` walks it, within the limit on a document's size.
 """
 
+import re
 from collections.abc import Iterator
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import yaml
 
+from capneg._readers.json_text import parse_json_file
 from capneg_schemas.errors import InvalidInput
 
 MAX_DEPTH: Final = 64
@@ -17,12 +19,17 @@ MAX_VALUES: Final = 200_000
 
 _LOADER: Final = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS: Final = ("", "~", "null", "Null", "NULL")
+_JSON_WORD: Final = re.compile(r"true|false|-?(0|[1-9]\d{0,40})(\.\d+)?([eE][+-]?\d\d?)?", re.ASCII)
 _PLAIN_TAGS: Final = (None, *(f"tag:yaml.org,2002:{tag}" for tag in ("str", "seq", "map")))
 
 
-def parse_yaml(text: str, source: str) -> Any:
+def parse_yaml(text: str, source: str, *, as_json: bool = False) -> Any:
+    """`as_json` is for foreign data, which `convert` does not bound.
+
+    It gives JSON's numbers and booleans their types, and counts an alias as all that it repeats.
+    """
     try:
-        return _Builder(yaml.parse(text, Loader=_LOADER)).document()
+        return _Builder(yaml.parse(text, Loader=_LOADER), as_json).document()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
@@ -34,10 +41,18 @@ def parse_yaml(text: str, source: str) -> Any:
         raise InvalidInput(f"not valid YAML: {cause}", source=source) from None
 
 
+class _Anchored(NamedTuple):
+    value: Any
+    size: int
+    height: int
+
+
 class _Builder:
-    def __init__(self, events: Iterator[Any]) -> None:
+    def __init__(self, events: Iterator[Any], as_json: bool) -> None:
+        self._as_json = as_json
         self._events = events
-        self._anchors: dict[str, Any] = {}
+        self._anchors: dict[str, _Anchored] = {}
+        self._deepest = 0
         self._values = 0
 
     def document(self) -> Any:
@@ -52,25 +67,48 @@ class _Builder:
 
     def _node(self, event: Any, depth: int) -> Any:
         self._count(event, 1)
-        if depth > MAX_DEPTH:
-            raise _error(event, f"nested more than {MAX_DEPTH} levels deep")
+        self._reach(event, depth)
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise _error(event, f"the alias *{event.anchor} has no anchor")
-            return self._anchors[event.anchor]
+            return self._alias(event, depth)
+        values_before, deepest_before, self._deepest = self._values, self._deepest, depth
         if event.tag not in _PLAIN_TAGS:
             raise _error(event, f"the tag {event.tag!r} means nothing here")
         value: Any
         if isinstance(event, yaml.ScalarEvent):
-            is_null = event.value in _NULLS and not event.style and not event.tag
-            value = None if is_null else event.value
+            value = self._scalar(event)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = [self._node(child, depth + 1) for child in self._children()]
         else:
             value = self._mapping(depth + 1)
         if event.anchor:
-            self._anchors[event.anchor] = value
+            size, height = self._values - values_before, self._deepest - depth
+            self._anchors[event.anchor] = _Anchored(value, size, height)
+        self._deepest = max(self._deepest, deepest_before)
         return value
+
+    def _alias(self, event: Any, depth: int) -> Any:
+        if event.anchor not in self._anchors:
+            raise _error(event, f"the alias *{event.anchor} has no anchor")
+        anchored = self._anchors[event.anchor]
+        if self._as_json:
+            self._count(event, anchored.size)
+            self._reach(event, depth + anchored.height)
+        return anchored.value
+
+    def _scalar(self, event: Any) -> Any:
+        if self._as_json:
+            # Long text weighs more, or aliases could repeat it without bound.
+            self._count(event, len(event.value) // 128)
+        if event.style or event.tag:
+            return event.value
+        if self._as_json and _JSON_WORD.fullmatch(event.value):
+            return parse_json_file(event.value, "a number")
+        return None if event.value in _NULLS else event.value
+
+    def _reach(self, event: Any, depth: int) -> None:
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            raise _error(event, f"nested more than {MAX_DEPTH} levels deep")
 
     def _count(self, event: Any, values: int) -> None:
         self._values += values
@@ -86,6 +124,8 @@ class _Builder:
         merge_event = None
         for event in self._children():
             key = self._node(event, depth)
+            if key is not None and isinstance(event, yaml.ScalarEvent):
+                key = event.value
             if not isinstance(key, str):
                 raise _error(event, "a key must be text")
             if key in mapping:
