@@ -52,6 +52,6 @@ def decode(data: bytes, source: str) -> str:
 
 def _encoding(data: bytes) -> str:
     # With no mark, UTF-16 shows in the zero half of its first characters, which are ASCII.
-    zeros = tuple(byte == 0 for byte in data[:4])
-    unmarked = {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}.get(zeros, "utf-8")
+    zeros = "".join("x" if byte else "0" for byte in data[:4])
+    unmarked = {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros, "utf-8")
     return next((name for marks, name in _MARKS.items() if data.startswith(marks)), unmarked)

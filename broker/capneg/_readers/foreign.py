@@ -1,4 +1,4 @@
-"""What every reader of a foreign format needs: lenient values, and messages that are safe to show."""
+"""What the readers of foreign formats share: lenient values, and messages safe to show."""
 
 import logging
 import re

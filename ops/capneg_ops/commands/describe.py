@@ -46,13 +46,13 @@ def _descriptor(arguments: Namespace) -> Descriptor:
     if not (is_url or arguments.mcp):
         return _providers.provider(arguments, target)
 
-    from capneg import _live
+    from capneg._live import describe_command, describe_url
 
     reading = _providers.reading(arguments)
     if not is_url:
-        return _live.describe_command(arguments.target, reading, arguments.timeout)
+        return describe_command(arguments.target, reading, arguments.timeout)
     headers = _headers(arguments.header)
-    return _live.describe_url(target, reading, arguments.timeout, headers, only_mcp=arguments.mcp)
+    return describe_url(target, reading, arguments.timeout, headers, only_mcp=arguments.mcp)
 
 
 def _headers(flags: list[str]) -> dict[str, str]:

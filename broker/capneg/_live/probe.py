@@ -1,0 +1,173 @@
+"""Find out which revisions an MCP server really speaks, and what it offers under them.
+
+One handshake reveals one revision, so each gets a fresh connection. The first offers a revision
+that does not exist: an honest server counters with a real one, which saves a connection, and a
+server that accepts it would accept anything.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
+from typing import Any, Final
+
+from capneg._live.rpc import Client, Failed, Message, Refused, Silent, Transport
+from capneg._readers.files import check_size
+from capneg._readers.foreign import Origin, quoted
+from capneg._readers.mcp.server import (
+    HANDSHAKE_REVISIONS,
+    META,
+    OLDEST_REVISION,
+    STATELESS_REVISION,
+    Server,
+    features_of,
+    is_revision,
+)
+from capneg._readers.mcp.tools import MAX_TOOLS
+
+MADE_UP_REVISION: Final = "2099-01-01"
+MAX_PAGES: Final = 10_000
+TIMEOUTS_FOR_A_LISTING: Final = 10
+
+_LEAST_PATIENCE: Final = 2.0
+_NOT_ABOUT_THE_REVISION: Final = (401, 403, 429, 502, 503, 504)
+
+
+def probe(connect: Callable[[], Transport], origin: Origin, timeout: float) -> Server:
+    return _Probe(connect, origin, timeout).run()
+
+
+class _Probe:
+    def __init__(self, connect: Callable[[], Transport], origin: Origin, timeout: float) -> None:
+        self._connect = connect
+        self._origin = origin
+        self._timeout = timeout
+        self._patience = timeout
+        """The wait for a greeting. It shrinks once we know how fast this server starts."""
+        self._server = Server(origin)
+        self._identity = {"name": "capneg", "version": version("capneg")}
+        self._failures: list[Failed] = []
+        self._echoes = False
+
+    def run(self) -> Server:
+        self._shake_hands(MADE_UP_REVISION)
+        for revision in (OLDEST_REVISION,) if self._echoes else HANDSHAKE_REVISIONS:
+            if revision not in self._server.features and not self._is_mute():
+                self._shake_hands(revision)
+        failures = self._failures[-1:]
+        try:
+            self._discover()
+        except Failed as failure:
+            failures.append(failure)
+        if not self._server.features:
+            raise failures[0]
+        if self._echoes:
+            self._origin.warn(
+                f"accepted the made-up revision {MADE_UP_REVISION}, so its handshake proves "
+                f"nothing; assuming the oldest, {OLDEST_REVISION}"
+            )
+        return self._server
+
+    def _is_mute(self) -> bool:
+        """Whether it has let a real revision time out as well, and answered nothing."""
+        silences = [failure for failure in self._failures if isinstance(failure, Silent)]
+        return len(silences) > 1 and not self._server.features
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[Client]:
+        with contextlib.closing(self._connect()) as transport:
+            yield Client(transport, self._origin)
+
+    def _shake_hands(self, offer: str) -> None:
+        with self._connection() as client:
+            result = self._initialize(client, offer)
+            if result is None:
+                return
+            revision = result["protocolVersion"]
+            if revision == MADE_UP_REVISION:
+                self._echoes = True
+                return
+            if self._is_newest(revision):
+                client.transport.revision = revision
+                client.notify("notifications/initialized", self._timeout)
+                self._server.tools = self._tools(client, result, {})
+            self._server.greeted(result, [revision])
+
+    def _initialize(self, client: Client, offer: str) -> Message | None:
+        params = {"protocolVersion": offer, "capabilities": {}, "clientInfo": self._identity}
+        started = time.monotonic()
+        try:
+            result = client.request("initialize", params, self._patience)
+        except Failed as failure:
+            if isinstance(failure, Refused) and failure.status in _NOT_ABOUT_THE_REVISION:
+                raise
+            if self._server.features and not isinstance(failure, Refused):
+                self._origin.warn(f"gave no answer when offered {offer}, which is left out")
+            self._failures.append(failure)
+            return None
+        self._patience = min(self._timeout, _LEAST_PATIENCE + 3 * (time.monotonic() - started))
+        if is_revision(result.get("protocolVersion")):
+            return result
+        stated = quoted(result.get("protocolVersion"))
+        problem = f"answered initialize with the version {stated}, which is no revision of MCP"
+        self._failures.append(Refused(f"{self._origin.source}: {problem}"))
+        return None
+
+    def _discover(self) -> None:
+        meta = {
+            f"{META}protocolVersion": STATELESS_REVISION,
+            f"{META}clientCapabilities": {},
+            f"{META}clientInfo": self._identity,
+        }
+        with self._connection() as client:
+            client.transport.revision = STATELESS_REVISION
+            result = client.request("server/discover", {"_meta": meta}, self._patience)
+            listed = result.get("supportedVersions")
+            if not isinstance(listed, list) or STATELESS_REVISION not in listed:
+                raise Refused(f"{self._origin.source}: server/discover lists no known revision")
+            try:
+                self._server.tools = self._tools(client, result, {"_meta": meta})
+            except Failed:
+                self._origin.warn(f"lists no tools under {STATELESS_REVISION}, which is left out")
+                raise
+            # For the older ones, only the handshake is proof.
+            stateless = [r for r in listed if is_revision(r) and r >= STATELESS_REVISION]
+            self._server.greeted(result, stateless)
+
+    def _is_newest(self, revision: str) -> bool:
+        return all(revision > known for known in self._server.features)
+
+    def _tools(self, client: Client, greeting: Message, params: Message) -> list[Any]:
+        features = set(features_of(greeting))
+        if "tools" in features:
+            return self._every_page(client, params)
+        if not features:
+            # Some servers declare nothing at all, and have tools all the same.
+            with contextlib.suppress(Failed):
+                return self._every_page(client, params)
+        return []
+
+    def _every_page(self, client: Client, params: Message) -> list[Any]:
+        tools: list[Any] = []
+        cursors: set[object] = set()
+        allowed = TIMEOUTS_FOR_A_LISTING * self._timeout
+        deadline = time.monotonic() + allowed
+        while len(cursors) < MAX_PAGES:
+            page = client.request("tools/list", params, self._timeout)
+            check_size(client.transport.received, f"{self._origin.source}: its list of tools")
+            cursor = page.get("nextCursor")
+            if not (isinstance(page.get("tools"), list) and isinstance(cursor, str | int | None)):
+                raise self._origin.error("answered tools/list with no list, or with a bad cursor")
+            tools = self._origin.entries(tools + page["tools"], "tools", MAX_TOOLS)
+            if cursor is None:
+                return tools
+            if cursor in cursors:
+                raise self._origin.error(f"its pages loop: the cursor {quoted(cursor)} came twice")
+            if time.monotonic() > deadline:
+                problem = (
+                    f"lists its tools for over {allowed:g} s ({TIMEOUTS_FOR_A_LISTING} timeouts)"
+                )
+                raise Silent(f"{self._origin.source}: {problem}")
+            cursors.add(cursor)
+            params = params | {"cursor": cursor}
+        raise self._origin.error(f"has more than {MAX_PAGES:,} pages of tools")

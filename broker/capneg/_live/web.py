@@ -1,0 +1,122 @@
+"""HTTP with bounds on time and size. Credentials go to one origin, and are never shown."""
+
+import base64
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from typing import Final, Self
+
+import httpx
+
+from capneg._live.rpc import Failed, Message, Refused
+from capneg._readers.files import check_size
+from capneg._readers.foreign import Origin, printable
+from capneg_schemas.errors import InvalidInput, Unavailable
+
+MAX_REDIRECTS: Final = 5
+EVENT_STREAM: Final = "text/event-stream"
+
+
+class Site:
+    """The server at a URL that the user named."""
+
+    def __init__(self, url: str, headers: Mapping[str, str], timeout: float) -> None:
+        try:
+            given = httpx.URL(url)
+            is_usable = bool(given.host) and 0 < (given.port or 1) < 1 << 16
+        except (httpx.InvalidURL, ValueError):
+            is_usable = False
+        if not is_usable:
+            raise InvalidInput("the URL has no valid host and port", code="usage")
+        self.url = given.copy_with(userinfo=b"", fragment=None)
+        self.origin = Origin(shown(given))
+        self.timeout = timeout
+        self._credentials = dict(headers)
+        if given.userinfo:
+            pair = base64.b64encode(f"{given.username}:{given.password}".encode()).decode()
+            self._credentials.setdefault("authorization", f"Basic {pair}")
+        try:
+            # Uncompressed, a reply takes no more memory than the bytes that were counted.
+            self._client = httpx.Client(headers={"accept-encoding": "identity"})
+        except (ImportError, ValueError, httpx.InvalidURL):
+            raise InvalidInput("the proxy that the environment names cannot be used") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+
+    def is_home(self, url: httpx.URL) -> bool:
+        return (url.scheme, url.netloc) == (self.url.scheme, self.url.netloc)
+
+    def open(
+        self,
+        method: str,
+        url: httpx.URL,
+        headers: Mapping[str, str],
+        deadline: float,
+        body: Message | None = None,
+    ) -> httpx.Response:
+        """The response, with its body unread. The caller closes it."""
+        for _ in range(MAX_REDIRECTS + 1):
+            left = deadline - time.monotonic()
+            if left <= 0:
+                raise TimeoutError
+            sent = {**headers, **(self._credentials if self.is_home(url) else {})}
+            with self._translating_errors():
+                self._client.cookies.clear()  # They would cross from one port to another.
+                request = self._client.build_request(
+                    method, url, headers=sent, json=body, timeout=left
+                )
+                response = self._client.send(request, stream=True)
+            if response.next_request is None:
+                return response
+            response.close()
+            url = self._redirected(method, url, response.next_request.url)
+        raise self.origin.error(f"redirects more than {MAX_REDIRECTS} times")
+
+    def chunks(self, response: httpx.Response, deadline: float | None) -> Iterator[bytes]:
+        size = 0
+        with self._translating_errors():
+            for chunk in response.iter_bytes():
+                size += len(chunk)
+                check_size(size, f"{self.origin.source}: a reply")
+                if deadline is not None and time.monotonic() > deadline:
+                    raise TimeoutError
+                yield chunk
+
+    def refusal(self, response: httpx.Response) -> Refused:
+        status = response.status_code
+        hint = "; give credentials with --header" if status in (401, 403) else ""
+        return Refused(f"{shown(response.url)}: answered HTTP {status}{hint}", status=status)
+
+    def _redirected(self, method: str, url: httpx.URL, target: httpx.URL) -> httpx.URL:
+        if target.scheme not in ("https", url.scheme):
+            raise self.origin.error(f"redirects to {shown(target)}, which is not HTTPS")
+        if method != "GET" and not self.is_home(target):
+            raise self.origin.error(f"redirects to {shown(target)}; name that URL if you trust it")
+        return target
+
+    @contextlib.contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        source = self.origin.source
+        try:
+            yield
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+            cause = printable(str(error)[:200]) or "timed out"
+            raise Unavailable(f"{source}: cannot be reached: {cause}") from None
+        except httpx.TimeoutException:
+            raise TimeoutError from None
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            # Its text could quote a header.
+            raise Failed(f"{source}: the exchange broke off ({type(error).__name__})") from None
+
+
+def shown(url: httpx.URL) -> str:
+    """Without the parts that may be secret."""
+    return printable(str(url.copy_with(userinfo=b"", query=None, fragment=None))[:300])
+
+
+def is_event_stream(response: httpx.Response) -> bool:
+    return str(response.headers.get("content-type", "")).lower().startswith(EVENT_STREAM)
