@@ -1,0 +1,171 @@
+"""The manifest: making it, reading it, and the dates between which it holds."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Final
+
+from capneg.manifest._errors import ManifestError, VersionIncompatibleError
+from capneg.manifest._grammar import MODES, checked_scope, checked_tools
+from capneg.manifest._scope import paths_of
+from capneg.manifest._signing import sign_payload
+from capneg.manifest._values import Checks, quote
+
+MANIFEST_VERSION: Final = "1.0.0"
+SUPPORTED_SCHEMA_VERSIONS: Final = (MANIFEST_VERSION,)
+DEFAULT_TTL_SECONDS: Final = 3600
+CLOCK_SKEW_SECONDS: Final = 60
+"""How far ahead a writer's clock may be. An expiry gets no such grace: that would widen."""
+
+_CHECK: Final = Checks(ManifestError)
+
+
+@dataclass
+class CapabilityManifest:
+    """What an agent says it can do. The constructor checks nothing; `create_manifest` does."""
+
+    agent_id: str
+    version: str
+    schema_version: str
+    tools: list[str]
+    scope: dict[str, list[str]] = field(default_factory=lambda: {mode: [] for mode in MODES})
+    model: str = ""
+    context_window_tokens: int = 0
+    skills: list[str] = field(default_factory=list)
+    ttl_seconds: int = DEFAULT_TTL_SECONDS
+    issued_at: int = 0
+    expires_at: int = 0
+    signature: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        """All twelve members, as a copy."""
+        return {name: _CHECK.data(getattr(self, name), name) for name in MEMBERS}
+
+    def covers(self, requirement: str) -> bool:
+        """Whether exactly this tool is listed."""
+        return requirement in self.tools
+
+    def tool_with_scope(self, requirement: str) -> str | None:
+        """The tool, or else the first of the same name. It is a look-up, and permits nothing."""
+        if not isinstance(requirement, str):
+            return None
+        name = requirement.partition(":")[0]
+        related = (tool for tool in self.tools if tool.partition(":")[0] == name)
+        return requirement if self.covers(requirement) else next(related, None)
+
+    def scope_covers_read(self, path: str) -> bool:
+        """Whether the path is offered for reading, and not forbidden."""
+        return isinstance(path, str) and path in paths_of(self.scope, "read")
+
+    def scope_covers_write(self, path: str) -> bool:
+        """Whether the path is offered for writing, and not forbidden."""
+        return isinstance(path, str) and path in paths_of(self.scope, "write")
+
+    @property
+    def valid_until(self) -> int | None:
+        """The earlier of `expires_at` and the end of the TTL. None if neither date is stated."""
+        end_of_ttl = self.issued_at and self.issued_at + self.ttl_seconds
+        return min(filter(None, (self.expires_at, end_of_ttl)), default=None)
+
+    def is_expired(self, now: int | None = None) -> bool:
+        """True from the second of `valid_until` on."""
+        return self.valid_until is not None and moment(now) >= self.valid_until
+
+
+MEMBERS: Final = tuple(member.name for member in fields(CapabilityManifest))
+
+
+def moment(now: float | None) -> int:
+    return int(time.time() if now is None else now)
+
+
+def is_in_the_future(stamp: int, now: int | None) -> bool:
+    return stamp > moment(now) + CLOCK_SKEW_SECONDS
+
+
+def create_manifest(
+    agent_id: str,
+    tools: Sequence[str],
+    *,
+    version: str = "1.0.0",
+    schema_version: str = MANIFEST_VERSION,
+    scope: Mapping[str, Sequence[str]] | None = None,
+    model: str = "",
+    context_window_tokens: int = 0,
+    skills: Sequence[str] | None = None,
+    ttl_seconds: int = DEFAULT_TTL_SECONDS,
+    issued_at: int | None = None,
+    secret_key: str = "",
+) -> CapabilityManifest:
+    """A new manifest. It is signed only if there is a key."""
+    # A misspelt `forbid` would otherwise vanish.
+    if unknown := [key for key in _CHECK.mapping(scope or {}, "scope") if key not in MODES]:
+        raise ManifestError(f"scope: {quote(unknown[0])} is not read, write or forbid")
+    from_clock = issued_at is None or isinstance(issued_at, float)
+    start = _CHECK.number(moment(issued_at) if from_clock else issued_at, "issued_at")
+    manifest = manifest_from_dict(
+        {
+            "agent_id": _CHECK.text(agent_id, "agent_id", empty=False),
+            "version": _CHECK.text(version, "version", empty=False),
+            "schema_version": schema_version,
+            "tools": tools,
+            "scope": scope or {},
+            "model": _CHECK.text(model, "model"),
+            "context_window_tokens": context_window_tokens,
+            "skills": skills,
+            "ttl_seconds": ttl_seconds,
+            "issued_at": start,
+            "expires_at": start + _CHECK.number(ttl_seconds, "ttl_seconds", least=1),
+        }
+    )
+    if secret_key:
+        manifest.signature = sign_payload(signed_members(manifest), secret_key)
+    return manifest
+
+
+def manifest_from_dict(d: Mapping[str, Any]) -> CapabilityManifest:
+    """Read a manifest, filling in what the format lets it omit. The signature is not checked."""
+    data = _CHECK.mapping(d, "manifest")
+    schema_version = _CHECK.text(data.get("schema_version", MANIFEST_VERSION), "schema_version")
+    if schema_version not in SUPPORTED_SCHEMA_VERSIONS:
+        problem = f"unsupported schema_version {quote(schema_version)}"
+        raise VersionIncompatibleError(f"{problem}; only {MANIFEST_VERSION} is known")
+    if not data.get("tools"):
+        raise ManifestError("tools: a manifest must list at least one")
+    window, ttl = data.get("context_window_tokens"), data.get("ttl_seconds", DEFAULT_TTL_SECONDS)
+    return CapabilityManifest(
+        # The format leaves these two unchecked, and signs an absent one as null.
+        agent_id=_CHECK.data(data.get("agent_id"), "agent_id"),
+        version=_CHECK.data(data.get("version"), "version"),
+        schema_version=schema_version,
+        tools=checked_tools(data["tools"], "tools"),
+        scope=checked_scope(data.get("scope", {}), "scope"),
+        model=_CHECK.text(data.get("model") or "", "model"),
+        context_window_tokens=_CHECK.number(window or 0, "context_window_tokens"),
+        skills=_CHECK.texts(data.get("skills") or [], "skills"),
+        ttl_seconds=_CHECK.number(ttl, "ttl_seconds", least=1),
+        issued_at=_date(data, "issued_at"),
+        expires_at=_date(data, "expires_at"),
+        signature=_CHECK.text(data.get("signature") or "", "signature"),
+    )
+
+
+def manifest_to_dict(m: CapabilityManifest) -> dict[str, Any]:
+    """The same as `m.to_dict()`."""
+    if not isinstance(m, CapabilityManifest):
+        raise ManifestError(f"expected a CapabilityManifest, got a {type(m).__name__}")
+    return m.to_dict()
+
+
+def rechecked(manifest: CapabilityManifest) -> CapabilityManifest:
+    """A copy as a reader of its file would get it. The object may have been changed at will."""
+    return manifest_from_dict(manifest_to_dict(manifest))
+
+
+def signed_members(manifest: CapabilityManifest) -> dict[str, Any]:
+    return {name: value for name, value in manifest.to_dict().items() if name != "signature"}
+
+
+def _date(data: Mapping[str, Any], name: str) -> int:
+    value = data.get(name) or 0
+    return _CHECK.number(1 if value is True else value, name)

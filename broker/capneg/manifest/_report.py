@@ -1,0 +1,169 @@
+"""The diff report: one finding for each thing that a task requires of a manifest."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Final
+
+from capneg.manifest._errors import (
+    ManifestError,
+    NegotiationError,
+    RequirementsError,
+    specific_code,
+)
+from capneg.manifest._grammar import MODES, checked_patterns, checked_tools
+from capneg.manifest._manifest import CapabilityManifest, rechecked
+from capneg.manifest._offer import Offer
+from capneg.manifest._scope import forbids, negations, positives
+from capneg.manifest._values import Checks, quote
+from capneg_schemas.documents import Access
+from capneg_schemas.names import NameSet
+
+_CHECK: Final = Checks(RequirementsError)
+
+
+@dataclass
+class Requirement:
+    """A `tool` with its name, or a `scope` with its mode and patterns."""
+
+    kind: str
+    name: str = ""
+    mode: str = ""
+    patterns: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass
+class DiffFinding:
+    """`OK`, `WARN` or `ERROR`. The `code` is a decision's, and is not part of the JSON."""
+
+    severity: str
+    message: str
+    requirement: Requirement | None = None
+    code: str = field(default="", compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "code"}
+
+
+@dataclass
+class DiffReport:
+    """The findings, in the order of the requirements, and what to do about them."""
+
+    findings: list[DiffFinding] = field(default_factory=list)
+    ok_count: int = 0
+    warn_count: int = 0
+    error_count: int = 0
+    recommendation: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"findings": [finding.to_dict() for finding in self.findings]}
+
+    def has_errors(self) -> bool:
+        return self.error_count > 0
+
+    def summary(self) -> str:
+        """The report as lines of text."""
+        lines = [f"ok={self.ok_count} warn={self.warn_count} error={self.error_count}"]
+        lines += [f"  {f'[{found.severity}]':<7} {found.message}" for found in self.findings]
+        if self.recommendation:
+            lines.append(f"  RECOMMENDATION: {self.recommendation}")
+        return "\n".join(lines)
+
+
+def diff_report(manifest: CapabilityManifest, requirements: Iterable[Any]) -> DiffReport:
+    """Judge tool names, `Requirement`s or their dicts. Signature and dates play no part."""
+    manifest = manifest_for_negotiation(manifest)
+    if isinstance(requirements, Iterable) and not isinstance(requirements, str | Mapping):
+        requirements = list(requirements)
+    entries = enumerate(_CHECK.entries(requirements, "requirements"))
+    needs = [_requirement(entry, f"requirements[{index}]") for index, entry in entries]
+    judge = _Judge(manifest)
+    findings = [judge.finding(need) for need in needs]
+    counts = Counter(finding.severity for finding in findings)
+    return DiffReport(findings, counts["OK"], counts["WARN"], counts["ERROR"], _advice(findings))
+
+
+build_diff_report: Final = diff_report
+
+
+def manifest_for_negotiation(manifest: object) -> CapabilityManifest:
+    if not isinstance(manifest, CapabilityManifest):
+        raise NegotiationError(f"expected a CapabilityManifest, got a {type(manifest).__name__}")
+    return rechecked(manifest)
+
+
+def _requirement(entry: object, place: str) -> Requirement:
+    if isinstance(entry, str):
+        entry = {"kind": "tool", "name": entry}
+    data = _CHECK.mapping(vars(entry) if isinstance(entry, Requirement) else entry, place)
+    kind, mode = data.get("kind"), data.get("mode")
+    try:
+        if kind == "tool":
+            name = _CHECK.text(data.get("name"), f"{place}.name")
+            return Requirement("tool", checked_tools([name], place)[0])
+        if kind != "scope":
+            raise RequirementsError(f"{place}.kind: {quote(kind)} is neither tool nor scope")
+        if mode not in MODES:
+            raise RequirementsError(f"{place}.mode: {quote(mode)} is not read, write or forbid")
+        if "patterns" not in data and (stray := sorted(data.keys() - {"kind", "mode", "name"})):
+            # Asking for nothing would be reported as met.
+            raise RequirementsError(f"{place}: has {quote(stray[0])} in place of 'patterns'")
+        patterns = checked_patterns(data.get("patterns", []), f"{place}.patterns")
+        (forbids if mode == "forbid" else negations)(patterns)
+    except ManifestError as error:
+        raise RequirementsError(str(error), code=specific_code(error)) from None
+    return Requirement("scope", mode=str(mode), patterns=patterns)
+
+
+class _Judge:
+    def __init__(self, manifest: CapabilityManifest) -> None:
+        self._listed = set(manifest.tools)
+        self._tools = NameSet(manifest.tools, qualified=True)
+        self._shown = quote(manifest.tools)
+        self._offer = Offer(manifest.scope)
+
+    def finding(self, need: Requirement) -> DiffFinding:
+        severity, code, message = self._tool(need.name) if need.name else self._scope(need)
+        return DiffFinding(severity, message, need, code)
+
+    def _tool(self, tool: str) -> tuple[str, str, str]:
+        if tool in self._listed:
+            return "OK", "met", f"tool {tool!r} is offered"
+        if self._tools.covers(tool):
+            whole = f"tool {tool!r} is covered by {tool.partition(':')[0]!r}"
+            return "WARN", "qualifier_not_offered", f"{whole}, which may ignore the qualifier"
+        return "ERROR", "not_offered", f"tool {tool!r} is not offered; there are {self._shown}"
+
+    def _scope(self, need: Requirement) -> tuple[str, str, str]:
+        subject = f"scope {need.mode} {quote(need.patterns)}"
+        withheld = None
+        if need.mode == "forbid":
+            gaps = list(self._offer.unforbidden(need.patterns))
+        else:
+            access: Access = "read" if need.mode == "read" else "write"
+            asked = {need.mode: need.patterns}
+            gaps = list(self._offer.gaps(access, asked))
+            withheld = None if gaps else self._offer.withheld_path(access, asked)
+        if gaps:
+            causes = "; ".join(gap.message for gap in gaps)
+            return "ERROR", gaps[0].code, f"{subject} is not met: {causes}"
+        if need.patterns and not positives(need.patterns):
+            return "ERROR", "unreadable_scope", f"{subject} has only '!' entries, so names no path"
+        rest = f", but for what the manifest forbids, such as {quote(withheld)}" if withheld else ""
+        return "OK", "met", f"{subject} is met{rest}"
+
+
+def _advice(findings: list[DiffFinding]) -> str:
+    advice = {
+        "ERROR": "Do not bind: drop these from the task, or find a subagent that has them",
+        "WARN": "Before you bind, check that the subagent keeps to the qualifier of",
+    }
+    for severity, words in advice.items():
+        needs = [found.requirement for found in findings if found.severity == severity]
+        items = [need.name or f"scope {need.mode} {quote(need.patterns)}" for need in needs if need]
+        if items:
+            return f"{words}: {', '.join(items)}."
+    return "The manifest meets every requirement, so it is safe to bind."
