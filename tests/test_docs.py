@@ -48,14 +48,19 @@ def test_the_documents_in_the_manual_agree_in_part(tmp_path):
     for text in blocks("docs/documents.md", "yaml"):
         (tmp_path / "document.yaml").write_text(text)
         documents.append(capneg.load(tmp_path / "document.yaml"))
-    descriptor, request, policy = documents
+    descriptor, request, policy, profiles, brief, deprecating = documents
+    everything = {"agent": "planner", "want": {"tools": "*"}}
+    assert capneg.decide(everything, brief, profiles).agreed.tools == ("read_file", "search")
+    assert capneg.decide(everything, deprecating, now=2e9).agreed.tools == ("search_v2",)
     decision = capneg.decide(request, descriptor, policy)
     assert (decision.outcome, decision.tier) == ("partial", 0)
     assert decision.allows(write="/project/src/a.py")
     intern = capneg.decide(request, descriptor, policy, requester_labels={"role": "intern"})
     assert not intern.allows(write="/project/src/a.py")
     assert intern.allows(read="/project/src/a.py")
-    msgspec.json.decode(blocks("docs/decisions.md", "json")[0], type=capneg.Decision)
+    shown = msgspec.json.decode(blocks("docs/decisions.md", "json")[0], type=capneg.Decision)
+    refused = capneg.decide(request | {"want": {"tools": "bash:rm"}}, descriptor, policy)
+    assert shown.findings[0] in refused.findings
 
 
 async def test_the_manuals_verifier_accepts_only_the_holder(planner, coder):

@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from capneg.engine import Party, Rules, judge
+from capneg._clock import now_millis
+from capneg.engine import Party, Rules, expand, judge
 from capneg_schemas.convert import convert
 from capneg_schemas.decision import Decision
 from capneg_schemas.documents import Descriptor, Request
 from capneg_schemas.fields import Labels
 from capneg_schemas.policy import Policy
+
+_Seconds: Any = int | float
 
 
 def decide(
@@ -18,17 +21,21 @@ def decide(
     *,
     requester_labels: Mapping[str, str] | None = None,
     provider_labels: Mapping[str, str] | None = None,
+    now: float | None = None,
 ) -> Decision:
     """Decide as the broker would, with complete findings. With no policy nothing is restricted.
 
-    The labels stand in for those that the agents were enrolled with. A refusal is returned, not
-    raised; a malformed document raises `InvalidInput`.
+    The labels stand in for those that the agents were enrolled with, and `now` (Unix seconds) for
+    the clock. A refusal is returned, not raised; a malformed document raises `InvalidInput`.
     """
     asking = convert(request, Request, "request")
     offer = convert(descriptor, Descriptor, "descriptor")
+    law = None if policy is None else convert(policy, Policy, "policy")
     rules = Rules(
-        None if policy is None else convert(policy, Policy, "policy"),
+        law,
         Party(asking.agent, convert(requester_labels or {}, Labels, "requester_labels")),
         Party(offer.agent, convert(provider_labels or {}, Labels, "provider_labels")),
     )
-    return judge(asking, offer, rules).decision
+    seconds = now_millis() // 1000 if now is None else int(convert(now, _Seconds, "now"))
+    asking, offer = expand(asking, law, "request"), expand(offer, law, "descriptor")
+    return judge(asking, offer, rules, seconds).at(seconds).decision

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -11,10 +12,17 @@ from capneg_ops.output import Exit, print_json
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
 
 
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"capneg: warning: {record.getMessage()}", file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    # The readers' warnings. A service sets up logging of its own, which takes this one's place.
+    logging.lastResort = _Warnings(logging.WARNING)
     try:
         arguments = build_parser().parse_args(words)
         # Only the chosen command is imported, so `check` does not wait for the server's libraries.

@@ -3,15 +3,18 @@
 import json
 import os
 import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from typing import Final
+from itertools import zip_longest
+from typing import Any, Final
 
 from capneg_schemas.decision import Agreement, Decision, Finding, PathSet
 
 _GREEN, _YELLOW, _RED = "32", "33", "31"
 _COLOURS: Final = {"agreed": _GREEN, "ok": _GREEN, "partial": _YELLOW, "warn": _YELLOW}
 _COLOURS.update(rejected=_RED, error=_RED)
+_WIDEST_CELL: Final = 24
 
 
 class Exit(IntEnum):
@@ -35,6 +38,23 @@ def paint(word: str, width: int = 0) -> str:
     return f"\x1b[{_COLOURS[word]}m{padded}\x1b[0m"
 
 
+def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """The first row is the heading. A long cell goes on over further lines."""
+    lines = [(index, line) for index, row in enumerate(rows) for line in _wrapped(row)]
+    widths = [max(len(line[column]) for _, line in lines) for column in range(len(rows[0]))]
+    for index, line in lines:
+        cells = zip(line, widths, strict=True)
+        padded = (paint(c, w) if index and c in _COLOURS else c.ljust(w) for c, w in cells)
+        yield "  ".join(padded).rstrip()
+
+
+def _wrapped(row: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
+    return zip_longest(
+        *(textwrap.wrap(cell, _WIDEST_CELL, **options) for cell in row), fillvalue=""
+    )
+
+
 def describe_decision(decision: Decision) -> Iterator[str]:
     """The outcome, what was agreed, and every finding that is not plain success."""
     yield paint(decision.outcome) + (f", by fallback {decision.tier}" if decision.tier else "")
@@ -42,13 +62,15 @@ def describe_decision(decision: Decision) -> Iterator[str]:
         for label, text in _terms(decision.agreed):
             if text:
                 yield f"  {label:<9} {text}"
-    tiered = any(finding.tier for finding in decision.findings) or bool(decision.tier)
-    yield from describe_findings(decision.findings, tiered=tiered)
+    yield from describe_findings(decision.findings, tiered=bool(decision.tier))
 
 
 def describe_findings(findings: Sequence[Finding], *, tiered: bool = False) -> Iterator[str]:
+    if given_up := [finding.item for finding in findings if finding.code == "given_up"]:
+        yield f"  {'gave up':<9} {', '.join(given_up)}"
+    tiered = tiered or any(finding.tier for finding in findings)
     for finding in findings:
-        if finding.severity != "ok":
+        if finding.severity != "ok" and finding.code != "given_up":
             tier = f" (tier {finding.tier})" if tiered else ""
             yield f"  {paint(finding.severity, 9)} {finding.item}{tier}: {finding.message}"
             if finding.fix:

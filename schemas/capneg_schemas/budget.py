@@ -3,6 +3,8 @@
 from typing import Final
 
 DECISION_STEPS: Final = 500_000
+EXPLANATION_STEPS: Final = 200_000
+"""Kept apart, so that the effort of explaining a decision never changes it."""
 
 
 class TooComplex(Exception):

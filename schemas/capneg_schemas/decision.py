@@ -10,6 +10,7 @@ from capneg_schemas.scopes import paths
 
 Outcome = Literal["agreed", "partial", "rejected"]
 Severity = Literal["ok", "warn", "error"]
+Who = Literal["requester", "provider", "policy"]
 
 
 class _PathLike(Protocol):
@@ -65,16 +66,53 @@ class Agreement(_Term, frozen=True, omit_defaults=True):
     tool_digests: dict[str, str] = {}
 
 
-class Finding(Struct, frozen=True, kw_only=True):
+class Change(Struct, frozen=True, omit_defaults=True):
+    """One edit to the document of `who`. In a policy, `path` starts at the rule, if one is named.
+
+    `add` and `remove` put `value` into the list at `path` or take it out; `set` replaces what is
+    there.
+    """
+
+    who: Who
+    action: Literal["add", "remove", "set"]
+    path: tuple[str | int, ...]
+    value: Any
+    rule: str | None = None
+
+    def __hash__(self) -> int:
+        return hash((self.who, self.action, self.path, self.rule))
+
+
+class Demand(Struct, frozen=True, omit_defaults=True):
+    """One member of a clash: a stated constraint, or a term that was asked for or chosen."""
+
+    who: Who | None
+    kind: Literal["constraint", "required", "wanted", "chosen"]
+    condition: str | None = field(default=None, name="if")
+    needs: tuple[str, ...] = ()
+    conflict: tuple[str, ...] = ()
+    rule: str | None = None
+
+
+def _null() -> str | None:
+    """As a default's factory, it keeps the field in the JSON where other defaults are left out."""
+    return None
+
+
+class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What became of one item in one tier of the request."""
 
     severity: Severity
     code: str
     item: str
     tier: int
-    rule: str | None = None
+    rule: str | None = field(default_factory=_null)
     message: str
-    fix: str | None = None
+    fix: str | None = field(default_factory=_null)
+    who: tuple[Who, ...] = ()
+    example: str | None = None
+    clash: tuple[Demand, ...] = ()
+    changes: tuple[Change, ...] = ()
 
 
 class Decision(Struct, frozen=True):

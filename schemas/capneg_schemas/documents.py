@@ -20,6 +20,7 @@ from capneg_schemas.fields import (
     OptionKey,
     Options,
     PathPattern,
+    ProfileName,
     Term,
     Tool,
     ToolPattern,
@@ -30,6 +31,7 @@ from capneg_schemas.versions import rank
 MAX_FALLBACKS: Final = 16
 
 Access = Literal["read", "write"]
+ACCESSES: Final[tuple[Access, ...]] = ("read", "write")
 Strategy = Literal["requester", "provider", "balanced"]
 
 
@@ -79,10 +81,15 @@ class Scope(Part, frozen=True):
         return self.read if access == "read" else self.write
 
 
-class OfferedScope(Scope, frozen=True):
-    """The paths on offer, less what `forbid` matches and all that lies beneath it."""
+class GuardedScope(Scope, frozen=True):
+    """Paths, less what `forbid` matches and all that lies beneath it."""
 
     forbid: tuple[PathPattern, ...] = ()
+
+
+class OfferedScope(GuardedScope, frozen=True):
+    """The paths on offer. `forbid_read` and `forbid_write` are forbids for one access."""
+
     forbid_read: tuple[PathPattern, ...] = ()
     forbid_write: tuple[PathPattern, ...] = ()
 
@@ -99,6 +106,64 @@ class Endpoint(Part, frozen=True):
     options: dict[OptionKey, Label] = {}
 
 
+class Deprecation(Part, frozen=True):
+    """One item that draws a warning, and from `sunset` on is not agreed."""
+
+    tool: ToolPattern | None = None
+    skill: str | None = None
+    feature: str | None = None
+    protocol: Exact | None = None
+    version: Version | None = None
+    sunset: Moment | None = None
+    successor: Label | None = None
+
+    def __post_init__(self) -> None:
+        if self.version and not self.protocol:
+            raise ValueError("a version needs its protocol, as in {protocol: mcp, version: …}")
+        if sum(map(bool, (self.tool, self.skill, self.feature, self.protocol))) != 1:
+            raise ValueError("name exactly one of tool, skill, feature and protocol")
+        if self.successor == (self.version or self.subject[1]):
+            raise ValueError(f"{self.successor!r} cannot be its own successor")
+
+    @property
+    def subject(self) -> tuple[str, str]:
+        """The item's kind, and its name or pattern."""
+        kinds = ("tool", "skill", "feature", "protocol")
+        return next((kind, name) for kind in kinds if (name := getattr(self, kind)))
+
+
+OfferedProtocol = Annotated[Protocol, Check(_check_versions_stated)]
+
+
+class Profile(Part, frozen=True):
+    """A named set of capabilities: a descriptor offers it, and a request requires it."""
+
+    protocols: tuple[OfferedProtocol, ...] = ()
+    options: Options = {}
+    features: tuple[str, ...] = ()
+    limits: Limits = {}
+    constraints: tuple[Constraint, ...] = ()
+    tools: tuple[Tool, ...] = ()
+    skills: tuple[Exact, ...] = ()
+    scope: GuardedScope = GuardedScope()
+
+
+class Removals(Part, frozen=True):
+    """What a document leaves out of its profile, each as the profile spells it."""
+
+    protocols: tuple[Exact, ...] = ()
+    options: Options = {}
+    features: tuple[str, ...] = ()
+    tools: tuple[Tool, ...] = ()
+    skills: tuple[Exact, ...] = ()
+    scope: Scope = Scope()
+
+
+def _check_removals(document: "Descriptor | Request") -> None:
+    if document.profile is None and document.remove != Removals():
+        raise ValueError("remove takes things out of a profile, but no profile is named")
+
+
 class Descriptor(Part, frozen=True):
     """What a provider offers."""
 
@@ -107,7 +172,7 @@ class Descriptor(Part, frozen=True):
     ttl: Duration = 3600
     expires_at: Moment | None = None
     model: Label | None = None
-    protocols: tuple[Annotated[Protocol, Check(_check_versions_stated)], ...] = ()
+    protocols: tuple[OfferedProtocol, ...] = ()
     options: Options = {}
     features: tuple[str, ...] = ()
     limits: Limits = {}
@@ -117,6 +182,12 @@ class Descriptor(Part, frozen=True):
     scope: OfferedScope = OfferedScope()
     endpoints: tuple[Endpoint, ...] = ()
     tool_digests: dict[Tool, str] = {}
+    deprecated: tuple[Deprecation, ...] = ()
+    profile: ProfileName | None = None
+    remove: Removals = Removals()
+
+    def __post_init__(self) -> None:
+        _check_removals(self)
 
 
 class Capabilities(Part, frozen=True):
@@ -162,8 +233,11 @@ class Request(Part, frozen=True):
     forbid: tuple[PathPattern, ...] = ()
     strategy: Strategy = "requester"
     ttl: Duration = 900
+    profile: ProfileName | None = None
+    remove: Removals = Removals()
 
     def __post_init__(self) -> None:
+        _check_removals(self)
         if len(self.fallback) > MAX_FALLBACKS:
             raise ValueError(f"fallback has more than {MAX_FALLBACKS} tiers")
 

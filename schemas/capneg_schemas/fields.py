@@ -16,6 +16,7 @@ ALSO: Final = "x-also"
 """Names a second JSON type that a value may be written as, for the schema generator."""
 
 _UNITS: Final = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_PROFILE: Final = r"[a-z0-9][a-z0-9_.-]*@[0-9]+(\.[0-9]+)*"
 _DURATION: Final = r"([0-9]{1,12}(?:\.[0-9]{1,6})?) ?([smhd]?)"
 
 
@@ -42,9 +43,15 @@ def _check_option_key(key: str) -> None:
         raise ValueError(f"{key!r} has a '=', which a constraint could not name")
 
 
+def _check_profile_name(name: str) -> None:
+    if not re.fullmatch(_PROFILE, name):
+        raise ValueError(f"{name!r} is not a profile's name and version, such as coder@2")
+
+
 NOT_EMPTY: Final = Check(_not_empty)
 
 AgentName = Annotated[str, Meta(pattern=f"^{names.AGENT_NAME}$"), Check(names.check_agent_name)]
+ProfileName = Annotated[str, Meta(pattern=f"^{_PROFILE}$"), Check(_check_profile_name)]
 Exact = Annotated[str, Check(names.check_literal)]
 Tool = Annotated[Exact, Check(names.check_tool)]
 ToolPattern = Annotated[str, Check(names.check_tool)]

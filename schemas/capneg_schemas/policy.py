@@ -8,7 +8,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from capneg_schemas.convert import Check, Prepare
-from capneg_schemas.documents import Capabilities, Constraint, Part, Scope
+from capneg_schemas.documents import Capabilities, Constraint, Deprecation, Part, Profile, Scope
 from capneg_schemas.fields import (
     ALSO,
     NOT_EMPTY,
@@ -19,6 +19,7 @@ from capneg_schemas.fields import (
     Limits,
     OptionKey,
     Options,
+    ProfileName,
     ToolPattern,
     Version,
 )
@@ -93,6 +94,7 @@ class Rule(Part, frozen=True):
     max_ttl: Duration | None = None
     max_delegation_depth: int | None = None
     rate_limit: RateLimit | None = None
+    deprecated: tuple[Deprecation, ...] = ()
 
 
 def _check_distinct(rules: tuple[Rule, ...]) -> None:
@@ -105,3 +107,4 @@ class Policy(Part, frozen=True):
     """The operator's word on who may be granted what."""
 
     rules: Annotated[tuple[Rule, ...], Check(_check_distinct)] = ()
+    profiles: dict[ProfileName, Profile] = {}

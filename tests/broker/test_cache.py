@@ -1,5 +1,7 @@
 """Redis speeds decisions up, and is believed in nothing."""
 
+import asyncio
+import contextlib
 import json
 
 import pytest
@@ -35,6 +37,21 @@ async def test_a_changed_descriptor_counts_at_once_under_the_same_version(planne
     for _ in range(6):
         with pytest.raises(capneg.Rejected):
             await planner.negotiate(coder.name, needing(planner))
+
+
+async def test_neither_a_cached_decision_nor_a_grant_outlives_a_sunset(planner, coder):
+    sunset = now() // 1000 + 4
+    await coder.advertise(offering(coder, "old", deprecated=[{"tool": "old", "sunset": sunset}]))
+    grants = []
+    while now() < sunset * 1000:
+        with contextlib.suppress(capneg.Rejected):
+            grants.append(await planner.negotiate(coder.name, needing(planner, "old")))
+        await asyncio.sleep(0.1)
+    assert {grant.expires_at for grant in grants} == {sunset}
+    assert grants[-1].cached
+    assert grants[-1].decision.findings[-1].code == "deprecated"
+    with pytest.raises(capneg.Rejected, match="retired it"):
+        await planner.negotiate(coder.name, needing(planner, "old"))
 
 
 async def test_everything_in_redis_expires(stack, planner, coder):

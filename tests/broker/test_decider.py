@@ -20,9 +20,11 @@ async def test_costly_attempts_share_one_run_and_do_not_hold_up_a_cheap_one(monk
     monkeypatch.setattr(engine, "judge", held_judge)
     decider, offer = Decider(), Descriptor("coder", tools=TOOLS)
     costly = Request("planner", want=Capabilities(tools=TOOLS))
-    attempts = asyncio.gather(*(decider.decide("costly", costly, offer, RULES) for _ in range(5)))
-    cheap = await asyncio.create_task(decider.decide("cheap", Request("planner"), offer, RULES))
+    attempts = asyncio.gather(
+        *(decider.decide("costly", costly, offer, RULES, 0) for _ in range(5))
+    )
+    cheap = await asyncio.create_task(decider.decide("cheap", Request("planner"), offer, RULES, 0))
     assert (cheap.decision.outcome, attempts.done()) == ("agreed", False)
     release.set()
-    assert await attempts == [judge(costly, offer, RULES)] * 5
+    assert await attempts == [judge(costly, offer, RULES, 0)] * 5
     assert len(runs) == 1

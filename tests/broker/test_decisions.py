@@ -72,3 +72,18 @@ async def test_a_changed_policy_is_never_answered_from_the_cache(stack_with):
         stack_with({"rules": [{"name": "everything", "allow": {"tools": ["a"]}}]})
         for _ in range(10):
             assert (await planner.negotiate("coder", request)).decision.agreed.tools == ("a",)
+
+
+async def test_a_profile_means_what_the_policy_in_force_says(stack_with):
+    request = {"agent": "planner", "want": {"tools": "*"}}
+    stack = stack_with(OPEN_POLICY | {"profiles": {"coder@2": {"tools": ["a", "b"]}}})
+    async with stack.connect("coder") as coder, stack.connect("planner") as planner:
+        with pytest.raises(capneg.InvalidInput, match="does not define coder@1"):
+            await coder.advertise({"agent": "coder", "profile": "coder@1"})
+        await coder.advertise({"agent": "coder", "profile": "coder@2", "remove": {"tools": "b"}})
+        assert (await planner.negotiate("coder", request)).decision.agreed.tools == ("a",)
+        with pytest.raises(capneg.Rejected, match="tool:b"):
+            await planner.negotiate("coder", {"agent": "planner", "profile": "coder@2"})
+        stack_with(OPEN_POLICY)
+        with pytest.raises(capneg.Unavailable, match="no longer fits"):
+            await planner.negotiate("coder", request, timeout=0.5)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from capneg_schemas.budget import Budget
+from capneg_schemas.budget import DECISION_STEPS, Budget
 from capneg_schemas.scopes.automaton import Automaton
 from tests.support.documents import decide
 from tests.support.processes import ROOT, environment
@@ -66,7 +66,11 @@ def test_findings_are_bounded_in_number():
 
 def test_the_steps_taken_do_not_show_which_withheld_name_a_wildcard_matches(monkeypatch):
     spent = []
-    monkeypatch.setattr(Budget, "spend", lambda _, steps: spent.append(steps))
+
+    def spend(budget, steps):
+        spent.append(steps if budget.left == DECISION_STEPS else 0)
+
+    monkeypatch.setattr(Budget, "spend", spend)
 
     def steps(pattern):
         spent.clear()

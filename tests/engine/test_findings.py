@@ -24,7 +24,7 @@ POLICY = {
 def told(request, offer):
     rules = Rules(convert(POLICY, Policy, ""), Party("planner", {}), Party("coder", {}))
     asking = convert({"agent": "planner"} | request, Request, "")
-    verdict = judge(asking, convert({"agent": "coder"} | offer, Descriptor, ""), rules)
+    verdict = judge(asking, convert({"agent": "coder"} | offer, Descriptor, ""), rules, 0)
     return verdict.for_requester("the-id").to_dict()
 
 
@@ -93,6 +93,7 @@ def test_a_fallback_says_what_it_gave_up_and_a_qualifier_gets_a_warning():
         (f.tier, f.severity, f.code) for f in decide(request, {"tools": ["bash"]}).findings
     ] == [
         (0, "warn", "not_offered"),
+        (1, "warn", "given_up"),
         (1, "warn", "qualifier_not_offered"),
     ]
 

@@ -5,6 +5,7 @@ and ("feature", NAME) to whether it is on.
 """
 
 import itertools
+import re
 
 from tests.model.names import version_key
 
@@ -84,9 +85,10 @@ def term_holds(term, assignment):
     if kind == "option":
         key, _, value = rest.partition("=")
         return assignment.get((kind, key), "none") == value
-    name, _, floor = rest.partition(">=")
+    name, sign, version = re.split("(>=|==)", rest)
+    entry = {"min": version} if sign == ">=" else {"versions": [version]}
     protocol = assignment[PROTOCOL]
-    return bool(protocol) and protocol[0] == name and accepts({"min": floor}, protocol[1])
+    return bool(protocol) and protocol[0] == name and accepts(entry, protocol[1])
 
 
 def constraint_holds(constraint, assignment):

@@ -12,6 +12,7 @@ TERMS = [
     *(f"option:{key}={value}" for key in KEYS for value in VALUES),
     *(f"feature:{name}" for name in FEATURES),
     *(f"protocol:api>={version}" for version in VERSIONS[1:]),
+    "protocol:api==1.9",
 ]
 
 

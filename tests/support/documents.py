@@ -18,10 +18,11 @@ async def decision_of(negotiation):
         return refusal.decision
 
 
-def decide(request=None, offer=None, *rules):
+def decide(request=None, offer=None, *rules, now=None):
     policy = {"rules": [{"name": f"r{n}"} | rule for n, rule in enumerate(rules)]}
     return capneg.decide(
         {"agent": "planner"} | (request or {}),
         {"agent": "coder"} | (offer or {}),
         policy if rules else None,
+        now=now,
     )

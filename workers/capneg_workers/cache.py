@@ -26,8 +26,11 @@ _MAC_SIZE: Final = 32
 _DECODER: Final = msgspec.json.Decoder(Verdict)
 
 
-def cache_key(requester: Party, provider: Party, version: str | None, digests: Digests) -> str:
-    inputs = encode([engine.VERSION, requester, provider, version, digests])
+def cache_key(
+    requester: Party, provider: Party, version: str | None, digests: Digests, sunset: int | None
+) -> str:
+    """`sunset` is the next one, which stands for the time: the key changes as it passes."""
+    inputs = encode([engine.VERSION, requester, provider, version, digests, sunset])
     names = f"{requester.name}:{provider.name}"
     return f"{KEY_PREFIX}:decision:{names}:{hashlib.sha256(inputs).hexdigest()}"
 

@@ -22,25 +22,27 @@ class Decider:
         self._running: dict[str, asyncio.Task[Verdict]] = {}
 
     async def decide(
-        self, key: str, request: Request, offer: Descriptor | None, rules: Rules
+        self, key: str, request: Request, offer: Descriptor | None, rules: Rules, now: int
     ) -> Verdict:
         """`key` stands for all the inputs. There is no offer for a pair that no rule admits."""
         if offer is None:
             return engine.refuse_pair(request, rules)
         if key not in self._running:
-            if verdict := engine.judge_within(_QUICK_STEPS, request, offer, rules):
+            if verdict := engine.judge_within(_QUICK_STEPS, request, offer, rules, now):
                 return verdict
-            self._running[key] = asyncio.create_task(self._in_turn(request, offer, rules))
+            self._running[key] = asyncio.create_task(self._in_turn(request, offer, rules, now))
             self._running[key].add_done_callback(lambda _: self._running.pop(key))
         return await asyncio.shield(self._running[key])
 
-    async def _in_turn(self, request: Request, offer: Descriptor, rules: Rules) -> Verdict:
+    async def _in_turn(
+        self, request: Request, offer: Descriptor, rules: Rules, now: int
+    ) -> Verdict:
         try:
             async with asyncio.timeout(_LONGEST_QUEUE_SECONDS):
                 await self._thread.acquire()
         except TimeoutError:
             raise Unavailable("the worker is busy with costly requests", code="busy") from None
         try:
-            return await asyncio.to_thread(engine.judge, request, offer, rules)
+            return await asyncio.to_thread(engine.judge, request, offer, rules, now)
         finally:
             self._thread.release()

@@ -99,7 +99,8 @@ class Dispatcher:
                 self.telemetry.count_negotiation("unavailable")
                 return None
             case Advertise():
-                return await self.providers.advertise(message, frame)
+                policy = await self.registry.policy_in_force()
+                return await self.providers.advertise(message, frame, policy.value)
             case Heartbeat():
                 return await self.providers.heartbeat(message, frame)
             case Withdraw():

@@ -11,10 +11,11 @@ from capneg._clock import now_millis
 from capneg.engine import Party, Rules, Verdict
 from capneg_schemas.canonical import Canonical, encode
 from capneg_schemas.documents import Descriptor, Request
-from capneg_schemas.errors import Unavailable
+from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.fields import agent_name
 from capneg_schemas.grant import sign_grant
 from capneg_schemas.messages import Decided, Negotiate
+from capneg_schemas.policy import Policy
 from capneg_schemas.records import DecisionRecord, Digests
 from capneg_schemas.signing import PrivateKey
 from capneg_workers.admission import last_moment
@@ -58,28 +59,33 @@ class Negotiator:
         name = agent_name(message.provider, "provider")
         request = await self.documents.read(message.request, Request, sender.name)
         member = await self.registry.member(name)
-        policy = await self.registry.policy()
-        if policy is None:
-            raise Unavailable("the broker has no policy", code="store_unavailable")
+        policy = await self.registry.policy_in_force()
         requester = Party(sender.name, sender.labels)
         provider = Party(name, member.labels if member else {})
         rules = Rules(policy.value, requester, provider)
+        asking = engine.expand(request.value, policy.value, "request")
         # Policy first: a requester that it turns away must not learn whether the provider exists.
         offer = await self._offer(name, member) if rules.admit_pair else None
 
         digests = Digests(request.digest, offer.digest if offer else None, policy.digest)
-        descriptor = offer.value if offer else None
-        key = cache_key(requester, provider, descriptor.version if descriptor else None, digests)
+        descriptor = _written_out(offer.value, policy.value) if offer else None
+        started = now_millis() // 1000
+        sunset = engine.next_sunset(descriptor, rules, started) if descriptor else None
+        version = descriptor.version if descriptor else None
+        key = cache_key(requester, provider, version, digests, sunset)
         verdict = cached = await self.cache.get(key)
         self.telemetry.count_lookup(hit=cached is not None)
         if verdict is None:
-            verdict = await self.decider.decide(key, request.value, descriptor, rules)
+            verdict = await self.decider.decide(key, asking, descriptor, rules, started)
             await self.cache.put(key, verdict)
 
         await self.audit.keep("policy", policy)
         if offer:
             await self.audit.keep("descriptor", offer)
         now = now_millis()
+        if sunset and now // 1000 >= sunset:
+            raise Unavailable("a sunset passed while the decision was made", code="timeout")
+        verdict = verdict.at(now // 1000)
         record_id = _negotiation_id(message, request.digest)
         agreed = verdict.decision.agreed
         return DecisionRecord(
@@ -110,6 +116,15 @@ class Negotiator:
             message = f"{name} is not advertising: it is down, or the name is wrong"
             raise Unavailable(message, code="provider_absent")
         return offer
+
+
+def _written_out(offer: Descriptor, policy: Policy) -> Descriptor:
+    try:
+        return engine.expand(offer, policy, "descriptor")
+    except InvalidInput:
+        # The policy has changed since it was advertised, which is no fault of the requester's.
+        message = f"{offer.agent} advertises a profile that no longer fits the policy"
+        raise Unavailable(message, code="provider_absent") from None
 
 
 def _negotiation_id(message: Negotiate, request_digest: str) -> str:

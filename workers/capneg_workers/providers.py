@@ -10,6 +10,7 @@ from typing import Final, NamedTuple, cast
 import msgspec
 from redis.asyncio import Redis
 
+from capneg.engine import expand
 from capneg_schemas.canonical import UNREADABLE, Canonical
 from capneg_schemas.documents import Descriptor
 from capneg_schemas.errors import InvalidInput
@@ -22,6 +23,7 @@ from capneg_schemas.messages import (
     Withdraw,
     presence_seconds,
 )
+from capneg_schemas.policy import Policy
 from capneg_schemas.signing import body_of
 from capneg_workers.documents import DocumentReader
 from capneg_workers.memo import Memo
@@ -65,8 +67,10 @@ class Providers:
         self._update = redis.register_script(_UPDATE)
         self._verified: Memo[tuple[str, bytes], _SignOfLife] = Memo(16 << 20)
 
-    async def advertise(self, message: Advertise, frame: bytes) -> Standing:
+    async def advertise(self, message: Advertise, frame: bytes, policy: Policy) -> Standing:
         descriptor = await self._documents.read(message.descriptor, Descriptor, message.agent)
+        # So that the provider hears of a profile that does not fit, and not its requesters.
+        expand(descriptor.value, policy, "descriptor")
         lifetime = presence_seconds(descriptor.value)
         arguments = "advertise", message.generation, descriptor.digest, frame, lifetime
         return await self._apply(message, *arguments)

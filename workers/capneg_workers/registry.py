@@ -45,6 +45,11 @@ class Registry:
     async def policy(self) -> Canonical[Policy] | None:
         return await self._policies.get(_POLICY)
 
+    async def policy_in_force(self) -> Canonical[Policy]:
+        if policy := await self.policy():
+            return policy
+        raise Unavailable("the broker has no policy", code="store_unavailable")
+
     async def enrol(self, enrolment: Enrolment) -> bool:
         """False if the name is taken."""
         return await self._store.create(AGENTS, enrolment.name, enrolment)

@@ -1,25 +1,17 @@
-"""Choose the protocol, the options and the features together, as the constraints tie them.
+"""Choose the protocol, the options and the features together, as the constraints tie them."""
 
-The order of the variables is the order of precedence: the protocol and its version, the options
-that policy prefers, the wanted features, then the other options. So a wish can steer an option,
-but never downgrades the protocol or undoes what policy prefers.
-"""
-
+from functools import partial
 from typing import NamedTuple
 
 from capneg.engine import _constraints
-from capneg.engine._candidates import option_candidates, protocol_candidates
-from capneg.engine._constraints import Truth
-from capneg.engine._names import Shelf
-from capneg.engine._report import Reason, asked
-from capneg.engine._solver import Clash, Solution, solve
+from capneg.engine._clashes import narrowed, repaired
+from capneg.engine._puzzle import Puzzle
+from capneg.engine._report import Reason
+from capneg.engine._solver import Clash, Solution
 from capneg.engine._tier import Tier
+from capneg_schemas.budget import TooComplex
 from capneg_schemas.decision import AgreedProtocol
-from capneg_schemas.scopes.automaton import bits
-from capneg_schemas.terms import NONE, Term
-
-_PROTOCOL = 0
-_ON = 0
+from capneg_schemas.terms import NONE
 
 
 class Choice(NamedTuple):
@@ -30,90 +22,54 @@ class Choice(NamedTuple):
 
 def choose(tier: Tier) -> Choice | None:
     """None if the tier fails here; the report then says why."""
-    return _Chooser(tier).choose()
-
-
-class _Chooser:
-    def __init__(self, tier: Tier) -> None:
-        self._tier = tier
-        self._protocols = protocol_candidates(tier)
-        self._options = option_candidates(tier)
-        self._stated = _constraints.gather(tier)
-        self._features = asked(tier.request.require.features, tier.request.want.features)
-        tier.budget.spend(2 * (len(self._features) + len(self._options)) + len(self._stated))
-        shelf = Shelf(tier, "feature")
-        self._obstacles = {name: shelf.obstacle(name) for name in self._features}
-
-        preferred = tier.rules.preferences
-        order = [("option", key) for key in self._options if key in preferred]
-        order += [
-            ("feature", name)
-            for name, required in self._features.items()
-            if not required and self._obstacles[name] is None
-        ]
-        order += [("option", key) for key in self._options if key not in preferred]
-        self._variables = {name: index for index, name in enumerate(order, start=_PROTOCOL + 1)}
-
-    def choose(self) -> Choice | None:
-        sizes = [len(self._protocols)]
-        sizes += [len(self._options[n]) if kind == "option" else 2 for kind, n in self._variables]
-        choice = None
-        if all(sizes):
-            clauses = list(_constraints.clauses(self._stated, self._truth))
-            result = solve(sizes, clauses, self._tier.budget)
-            if isinstance(result, Clash):
-                self._report_clash(result)
-            else:
-                choice = self._read(result)
-        for name, required in self._features.items():
-            if obstacle := self._obstacles[name]:
-                self._tier.report.unmet(f"feature:{name}", obstacle, required=required)
-            else:
-                self._tier.report.met(f"feature:{name}")
-        return choice
-
-    def _truth(self, term: Term) -> Truth:
-        variable = self._variables.get((term.kind, term.name))
-        self._tier.budget.spend(1)
-        if term.kind == "feature":
-            if variable is not None:
-                return variable, 1 << _ON
-            return term.name in self._obstacles and self._obstacles[term.name] is None
-        if term.kind == "protocol":
-            variable = _PROTOCOL
-            holds = [bool(p and term.fits_protocol(p.name, p.version)) for p in self._protocols]
-        elif variable is None:
-            return term.value == NONE
+    puzzle = Puzzle(tier)
+    result = puzzle.result
+    choice, ruled_out = None, {}
+    if isinstance(result, Clash):
+        ruled_out = _report_clash(tier, puzzle)
+    elif result:
+        available = [name for name, obstacle in puzzle.obstacles.items() if obstacle is None]
+        ruled_out = {name: _why(tier, puzzle, name) for name in available if puzzle.culprits(name)}
+        choice = _read(tier, puzzle, result, [name for name in available if name not in ruled_out])
+    for name, required in puzzle.features.items():
+        if reason := puzzle.obstacles[name] or ruled_out.get(name):
+            reason = tier.explained(reason, partial(_switched_on, puzzle, reason, name))
+            tier.report.unmet(f"feature:{name}", reason, required=required)
         else:
-            holds = [value == term.value for value in self._options[term.name]]
-        self._tier.budget.spend(len(holds) // 4)
-        return variable, sum(1 << index for index, held in enumerate(holds) if held)
+            tier.report.met(f"feature:{name}")
+    return choice
 
-    def _blame(self, sources: list[int]) -> Reason:
-        return _constraints.blame(self._tier, [self._stated[source] for source in sources])
 
-    def _report_clash(self, clash: Clash) -> None:
-        reason = self._blame(clash.sources)
-        self._tier.report.unmet("constraints", reason)
-        for source in clash.sources:
-            for kind, name, *_ in self._stated[source].terms:
-                if kind == "feature" and self._features.get(name):
-                    self._obstacles[name] = self._obstacles[name] or reason
+def _why(tier: Tier, puzzle: Puzzle, feature: str | None) -> Reason:
+    rough = _constraints.blame(tier, puzzle.culprits(feature))
+    try:
+        return narrowed(puzzle, feature, tier.aside(tier.for_clashes))
+    except TooComplex:
+        return rough
 
-    def _read(self, solution: Solution) -> Choice:
-        report = self._tier.report
-        protocol = self._protocols[solution.values[_PROTOCOL]]
-        if protocol:
-            report.met("protocol", f"{protocol.name} {protocol.version}")
-        options = {}
-        for key, values in self._options.items():
-            value = values[solution.values[self._variables["option", key]]]
-            if value != NONE:
-                options[key] = value
-            if key in self._tier.request.options:
-                report.met(f"option:{key}", value)
-        for (kind, name), variable in self._variables.items():
-            if kind == "feature" and solution.values[variable] != _ON:
-                self._obstacles[name] = self._blame(sorted(bits(solution.causes[variable])))
-        features = sorted(name for name, obstacle in self._obstacles.items() if obstacle is None)
-        return Choice(protocol, options, tuple(features))
+
+def _report_clash(tier: Tier, puzzle: Puzzle) -> dict[str, Reason]:
+    """Returns the required features that have a part in it."""
+    reason = _why(tier, puzzle, None)
+    tier.report.unmet("constraints", tier.explained(reason, partial(repaired, reason, None)))
+    members = reason.clash or puzzle.premises(puzzle.culprits(), None)
+    terms = (demand.needs[0] for demand in members if demand.kind == "required")
+    return {term.removeprefix("feature:"): reason for term in terms}
+
+
+def _switched_on(puzzle: Puzzle, reason: Reason, name: str, tier: Tier) -> Reason:
+    if puzzle.obstacles[name]:
+        if "*" in name:
+            return reason
+        reason = puzzle.shelf.cleared(reason, [name], tier)
+    return repaired(reason, name, tier) if puzzle.result and puzzle.stated else reason
+
+
+def _read(tier: Tier, puzzle: Puzzle, solution: Solution, features: list[str]) -> Choice:
+    protocol, options = puzzle.protocol(solution), puzzle.options(solution)
+    if protocol:
+        tier.report.met("protocol", f"{protocol.name} {protocol.version}")
+    for key in tier.request.options:
+        tier.report.met(f"option:{key}", options[key])
+    in_use = {key: value for key, value in options.items() if value != NONE}
+    return Choice(protocol, in_use, tuple(sorted(features)))

@@ -1,11 +1,11 @@
 """The constraints of both sides and of policy: as clauses for the solver, and as words."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
+from capneg.engine._changes import parties
 from capneg.engine._report import Reason, listing
-from capneg.engine._solver import Clause
 from capneg.engine._tier import Tier
+from capneg_schemas.decision import Change, Demand, Who
 from capneg_schemas.documents import Constraint
 from capneg_schemas.terms import Term, parse_term
 
@@ -13,75 +13,82 @@ Truth = bool | tuple[int, int]
 """A term is settled, or holds where a variable takes one of some values (bit n is value n)."""
 
 
-class Stated(NamedTuple):
-    """A constraint and who states it. `rule` is None for an agent's own."""
-
-    constraint: Constraint
-    owner: str
-    rule: str | None = None
-
-    @property
-    def terms(self) -> list[Term]:
-        condition, needs, conflict = _parts(self.constraint)
-        return [parse_term(text) for text in (*condition, *needs, *conflict)]
-
-    def __str__(self) -> str:
-        condition, needs, conflict = _parts(self.constraint)
-        demands = [f"needs {listing(needs)}"] if needs else []
-        demands += [f"not all of {listing(conflict)}"] if conflict else []
-        guard = "".join(f"if {term}, " for term in condition)
-        return f'{self.owner} says "{guard}{" and ".join(demands)}"'
-
-
-def gather(tier: Tier) -> list[Stated]:
-    stated = [
-        Stated(c, side.agent) for side in (tier.request, tier.offer) for c in side.constraints
+def gather(tier: Tier) -> Iterator[Demand]:
+    owners: list[tuple[Who, Sequence[Constraint], str | None]] = [
+        ("requester", tier.request.constraints, None),
+        ("provider", tier.offer.constraints, None),
     ]
-    for rule in tier.rules.matching:
-        stated += [Stated(c, f"rule {rule.name!r}", rule.name) for c in rule.constraints]
-    return stated
+    owners += [("policy", rule.constraints, rule.name) for rule in tier.rules.matching]
+    for who, constraints, rule in owners:
+        for each in constraints:
+            yield Demand(who, "constraint", each.condition, each.needs, each.conflict, rule)
 
 
-def clauses(stated: Sequence[Stated], truth: Callable[[Term], Truth]) -> Iterator[Clause]:
-    for source, entry in enumerate(stated):
-        condition, needs, conflict = _parts(entry.constraint)
-        unless = [(term, False) for term in condition]
-        disjunctions = [[*unless, (term, True)] for term in needs]
-        if conflict:
-            disjunctions.append(unless + [(term, False) for term in conflict])
-        for disjunction in disjunctions:
-            values: dict[int, int] = {}
-            for text, holds in disjunction:
-                found = truth(parse_term(text))
-                if found is holds:
-                    break
-                if isinstance(found, tuple):
-                    variable, mask = found
-                    values[variable] = values.get(variable, 0) | (mask if holds else ~mask)
-            else:
-                yield Clause(values, source)
+def removal(demand: Demand) -> Change:
+    stated = Constraint(demand.condition, demand.needs, demand.conflict)
+    return Change(demand.who or "requester", "remove", ("constraints",), stated, demand.rule)
 
 
-def blame(tier: Tier, culprits: Sequence[Stated]) -> Reason:
+def terms_of(demands: Sequence[Demand]) -> list[Term]:
+    """The terms of those that are stated constraints."""
+    stated = (demand for demand in demands if demand.kind == "constraint")
+    texts = (text for each in stated for text in (each.condition, *each.needs, *each.conflict))
+    return [parse_term(text) for text in dict.fromkeys(texts) if text]
+
+
+def clauses(demand: Demand, truth: Callable[[Term], Truth]) -> Iterator[dict[int, int]]:
+    unless = [(demand.condition, False)] if demand.condition else []
+    disjunctions = [[*unless, (term, True)] for term in demand.needs]
+    if demand.conflict:
+        disjunctions.append(unless + [(term, False) for term in demand.conflict])
+    for disjunction in disjunctions:
+        values: dict[int, int] = {}
+        for text, holds in disjunction:
+            found = truth(parse_term(text))
+            if found is holds:
+                break
+            if isinstance(found, tuple):
+                variable, mask = found
+                values[variable] = values.get(variable, 0) | (mask if holds else ~mask)
+        else:
+            yield values
+
+
+def blame(tier: Tier, culprits: Sequence[Demand]) -> Reason:
     """The requester is told only of constraints that policy has no part in."""
-    terms = [term for entry in culprits for term in entry.terms]
+    terms = terms_of(culprits)
     tier.budget.spend(len(terms))
-    rule = next((entry.rule for entry in culprits if entry.rule), None)
+    rule = next((demand.rule for demand in culprits if demand.rule), None)
     return Reason(
         "constraint",
-        f"ruled out because {listing(map(str, culprits))}",
+        f"ruled out because {listing(_spell(tier, demand) for demand in culprits)}",
         "ask for what the constraints need, or drop one of the things that clash",
+        parties(demand.who for demand in culprits),
         rule,
         public=rule is None and not any(_is_restricted(tier, term) for term in terms),
     )
 
 
+def _spell(tier: Tier, demand: Demand) -> str:
+    agent = tier.request.agent if demand.who == "requester" else tier.offer.agent
+    owner = f"rule {demand.rule!r}" if demand.rule else agent
+    if demand.who is None:
+        return f"{demand.needs[0]} is chosen first"
+    if demand.kind != "constraint":
+        verb = {"required": "requires", "wanted": "wants", "chosen": "prefers"}[demand.kind]
+        return f"{owner} {verb} {demand.needs[0]}"
+    parts = [f"needs {listing(demand.needs)}"] if demand.needs else []
+    parts += [f"not all of {listing(demand.conflict)}"] if demand.conflict else []
+    guard = f"if {demand.condition}, " if demand.condition else ""
+    return f'{owner} says "{guard}{" and ".join(parts)}"'
+
+
 def _is_restricted(tier: Tier, term: Term) -> bool:
-    if term.kind == "feature":
-        return tier.rules.objection("feature", term.name, tier.budget) is not None
-    return term.name in (tier.rules.denied_options if term.kind == "option" else tier.rules.floors)
-
-
-def _parts(constraint: Constraint) -> tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]:
-    condition = (constraint.condition,) if constraint.condition else ()
-    return condition, constraint.needs, constraint.conflict
+    rules = tier.rules
+    if term.kind == "option":
+        return term.name in rules.denied_options
+    if term.kind == "protocol":
+        return term.name in rules.floors or tier.calendar.policy_retires(term.name)
+    passed = tier.calendar.passed("feature", term.name, tier.budget)
+    objection = rules.objection("feature", term.name, tier.budget)
+    return objection is not None or any(notice.rule for notice in passed)

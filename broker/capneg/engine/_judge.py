@@ -1,48 +1,68 @@
 """Try the tiers in order; the first whose requirements can all be met wins."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import Final
 
 from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
+from capneg.engine._calendar import Calendar
 from capneg.engine._choice import Choice, choose
+from capneg.engine._given_up import given_up
 from capneg.engine._limits import agree_limits, check_model
 from capneg.engine._names import agree_names
 from capneg.engine._report import Note, Reason, Report, Verdict, asked
-from capneg.engine._rules import Rules
+from capneg.engine._rules import KINDS, Rules, names_of
 from capneg.engine._scope import agree_paths
 from capneg.engine._tier import Tier
-from capneg_schemas.budget import DECISION_STEPS, Budget, TooComplex
-from capneg_schemas.decision import AgreedScope, Agreement, Decision, Outcome
+from capneg_schemas import moments
+from capneg_schemas.budget import DECISION_STEPS, EXPLANATION_STEPS, Budget, TooComplex
+from capneg_schemas.canonical import plain
+from capneg_schemas.decision import AgreedScope, Agreement, Change, Decision, Finding, Outcome
 from capneg_schemas.documents import Capabilities, Descriptor, Endpoint, Request, Requirements
 from capneg_schemas.scopes.algebra import Algebra
 from capneg_schemas.terms import NONE
 from capneg_schemas.versions import rank
 
 _MOST_ITEMS_FOR_A_REFUSED_PAIR: Final = 100
+_STEPS_FOR_CONCESSIONS: Final = 20_000
 
 
-def judge(request: Request, offer: Descriptor, rules: Rules) -> Verdict:
-    if verdict := judge_within(DECISION_STEPS, request, offer, rules):
+def judge(request: Request, offer: Descriptor, rules: Rules, now: int) -> Verdict:
+    """The documents have their profiles written out. `now` is in Unix seconds.
+
+    The verdict is the same until `next_sunset`. Its `at` gives the lifetime that is left.
+    """
+    if verdict := judge_within(DECISION_STEPS, request, offer, rules, now):
         return verdict
     # No later tier is tried: an earlier one might have won.
-    report = Report(0, Budget())
     message = f"deciding it takes more than {DECISION_STEPS:,} steps"
     fix = "use fewer or simpler patterns, names, constraints and tiers"
-    report.unmet("request", Reason("too_complex", message, fix, public=True))
-    return _verdict("rejected", report.notes)
+    return _refusal("request", Reason("too_complex", message, fix, (), public=True))
 
 
-def judge_within(steps: int, request: Request, offer: Descriptor, rules: Rules) -> Verdict | None:
+def judge_within(
+    steps: int, request: Request, offer: Descriptor, rules: Rules, now: int
+) -> Verdict | None:
     """What `judge` answers, or None if that takes more steps."""
     if not rules.admit_pair:
         return refuse_pair(request, rules)
+    if offer.expires_at is not None and offer.expires_at <= now:
+        message = f"its descriptor expired on {moments.spell(offer.expires_at)}"
+        fix = f"have {offer.agent} publish a fresh one"
+        reason = Reason("expired", message, fix, ("provider",), public=True)
+        return _refusal(f"provider:{offer.agent}", reason)
+    budget, calendar = Budget(steps), Calendar(offer, rules, now)
+    allowance = min(steps, EXPLANATION_STEPS)
+    spares = Algebra(Budget(allowance)), Algebra(Budget(allowance))
+    first = Tier(request, offer, rules, calendar, Report(0, budget), Algebra(budget), *spares)
     try:
-        return _try_tiers(request, offer, rules, Budget(steps))
+        verdict = _try_tiers(first)
     except TooComplex:
         return None
+    cut_short = allowance < EXPLANATION_STEPS and any(spare.budget.left < 0 for spare in spares)
+    return None if cut_short else verdict
 
 
 def refuse_pair(request: Request, rules: Rules) -> Verdict:
@@ -52,12 +72,28 @@ def refuse_pair(request: Request, rules: Rules) -> Verdict:
         "not_allowed",
         f"no rule with an allow matches {pair}",
         f"add a rule that matches {pair} and has an allow",
+        ("policy",),
     )
     report = Report(0, Budget())
-    report.unmet(f"provider:{rules.provider}", reason)
+    admission = Change("policy", "add", ("rules",), plain(rules.admitting_rule()))
+    report.unmet(f"provider:{rules.provider}", reason._replace(changes=(admission,)))
     items = asked(_items(request.require), _items(request.want))
     for item, required in islice(items.items(), _MOST_ITEMS_FOR_A_REFUSED_PAIR):
         report.unmet(item, reason, required=required)
+    return _verdict("rejected", report.notes)
+
+
+def tiers(request: Request) -> Iterator[tuple[Request, Collection[str]]]:
+    """The request of each tier, and the keys that its fallback replaces."""
+    yield request, ()
+    for fallback in request.fallback:
+        named = {key: value for key, value in asdict(fallback).items() if value is not UNSET}
+        yield replace(request, **named), named
+
+
+def _refusal(item: str, reason: Reason) -> Verdict:
+    report = Report(0, Budget())
+    report.unmet(item, reason)
     return _verdict("rejected", report.notes)
 
 
@@ -69,25 +105,50 @@ def _items(part: Requirements | Capabilities) -> list[str]:
     return [f"{kind}:{name}" for kind, names in kinds.items() for name in names]
 
 
-def _try_tiers(request: Request, offer: Descriptor, rules: Rules, budget: Budget) -> Verdict:
-    algebra = Algebra(budget)
+def _try_tiers(first: Tier) -> Verdict:
     failed: list[Note] = []
-    for number, variant in enumerate(_tiers(request)):
-        report = Report(number, budget)
-        agreement = _agree(Tier(variant, offer, rules, report, budget, algebra))
-        if agreement:
-            given_up = [note.softened() for note in failed if note.complete.severity == "error"]
+    for number, (request, replaced) in enumerate(tiers(first.request)):
+        report = Report(number, first.budget)
+        tier = first._replace(request=request, report=report, replaced=replaced)
+        if agreement := _agree(tier):
+            ends_at = _heed_deprecations(tier, agreement)
+            errors = [note for note in failed if note.complete.severity == "error"]
+            notes = [note.softened() for note in errors]
+            notes += _concessions(first, number, agreement, errors) if number else ()
             outcome: Outcome = "partial" if number or report.lost_a_wish else "agreed"
-            return _verdict(outcome, given_up + report.notes, number, agreement)
+            verdict = _verdict(outcome, notes + report.notes, number, agreement)
+            return replace(verdict, ends_at=ends_at)
         failed += report.notes
     return _verdict("rejected", failed)
 
 
-def _tiers(request: Request) -> Iterator[Request]:
-    yield request
-    for fallback in request.fallback:
-        named = {key: value for key, value in asdict(fallback).items() if value is not UNSET}
-        yield replace(request, **named)
+def _concessions(first: Tier, number: int, agreed: Agreement, errors: list[Note]) -> Iterator[Note]:
+    """They are not charged for: tier 0 has paid for a finding on each of its items."""
+    unmet = {note.complete.item for note in errors if note.complete.tier == 0}
+    message = f"tier 0 requires it, and tier {number} gives it up"
+    # With a budget of its own, as the requester sees these and not what explanations have cost.
+    algebra = Algebra(Budget(_STEPS_FOR_CONCESSIONS))
+    for item in given_up(first.request, agreed, unmet, algebra):
+        finding = Finding(severity="warn", code="given_up", item=item, tier=number, message=message)
+        yield Note(finding, finding)
+
+
+def _heed_deprecations(tier: Tier, agreed: Agreement) -> int | None:
+    """Warn of each deprecated item that was agreed. Returns when the first of them ends."""
+    calendar, budget = tier.calendar, tier.budget
+    found = [
+        (f"{kind}:{name}", "it", notice)
+        for kind in KINDS
+        for name in names_of(kind, agreed)
+        for notice in calendar.notices(kind, name, budget)
+    ]
+    if protocol := agreed.protocol:
+        notices = calendar.notices("protocol", protocol.name, budget, protocol.version)
+        found += [("protocol", f"{protocol.name} {protocol.version}", each) for each in notices]
+    for item, what, notice in found:
+        tier.report.caution(item, calendar.warning(notice, what, budget))
+    ends = [tier.offer.expires_at, *(notice.entry.sunset for _, _, notice in found)]
+    return min(filter(None, ends), default=None)
 
 
 def _agree(tier: Tier) -> Agreement | None:

@@ -1,7 +1,11 @@
 """Limits, the floors that a request puts under them, and the required model."""
 
+from functools import partial
+
+from capneg.engine._changes import parties
 from capneg.engine._report import Reason
 from capneg.engine._tier import Tier
+from capneg_schemas.decision import Change, Who
 from capneg_schemas.names import matches
 
 
@@ -14,7 +18,8 @@ def agree_limits(tier: Tier) -> dict[str, int | float]:
     tier.budget.spend(len(limits) // 4 + 2 * len(floors))
     for key, floor in floors.items():
         if shortfall := _shortfall(tier, key, floor):
-            tier.report.unmet(f"limit:{key}", shortfall)
+            explain = partial(_raised, shortfall, key, limits.get(key))
+            tier.report.unmet(f"limit:{key}", tier.explained(shortfall, explain))
         else:
             tier.report.met(f"limit:{key}", f"{limits[key]} reaches the floor of {floor}")
     return dict(sorted(limits.items()))
@@ -25,15 +30,37 @@ def _shortfall(tier: Tier, key: str, floor: int | float) -> Reason | None:
     ceiling, rule = tier.rules.ceilings.get(key, (floor, None))
     if ceiling < floor:
         message = f"rule {rule!r} caps it at {ceiling}, below the floor of {floor}"
-        return Reason("policy_denied", message, f"lower the floor to {ceiling}", rule)
+        return Reason("policy_denied", message, f"lower the floor to {ceiling}", ("policy",), rule)
     if key not in tier.offer.limits:
         fix = f"drop the floor, or state the limit in {provider}'s descriptor"
-        return Reason("not_offered", f"{provider} does not state it", fix, public=True)
-    for owner, limits in ((provider, tier.offer.limits), ("the request", tier.request.limits)):
-        if limits.get(key, floor) < floor:
-            message = f"{owner} caps it at {limits[key]}, below the floor of {floor}"
-            return Reason("below_floor", message, f"lower the floor to {limits[key]}", public=True)
+        message = f"{provider} does not state it"
+        return Reason("not_offered", message, fix, ("provider",), public=True)
+    sides: list[tuple[Who, str, int | float]] = [
+        ("provider", provider, tier.offer.limits[key]),
+        ("requester", "the request", tier.request.limits.get(key, floor)),
+    ]
+    for who, owner, cap in sides:
+        if cap < floor:
+            message = f"{owner} caps it at {cap}, below the floor of {floor}"
+            return Reason("below_floor", message, f"lower the floor to {cap}", (who,), public=True)
     return None
+
+
+def _raised(reason: Reason, key: str, lowest: int | float | None, tier: Tier) -> Reason:
+    floor, path = tier.request.require.limits[key], ("limits", key)
+    tier.budget.spend(len(tier.rules.matching))
+    changes = []
+    if tier.request.limits.get(key, floor) < floor:
+        changes.append(Change("requester", "set", path, floor))
+    if tier.offer.limits.get(key, -1) < floor:
+        changes.append(Change("provider", "set", path, floor))
+    low = (rule for rule in tier.rules.matching if rule.limits.get(key, floor) < floor)
+    changes += [Change("policy", "set", path, floor, rule.name) for rule in low]
+    return reason._replace(
+        who=parties(change.who for change in changes),
+        changes=tuple(changes),
+        instead=f"lower the floor to {lowest}" if key in tier.offer.limits else "drop the floor",
+    )
 
 
 def check_model(tier: Tier) -> None:
@@ -43,6 +70,9 @@ def check_model(tier: Tier) -> None:
     message = f"{tier.offer.agent} " + (f"runs {model}" if model else "states no model")
     if model and matches(pattern, model):
         tier.report.met(f"model:{pattern}", message)
-    else:
-        fix = "require another model, or ask another provider"
-        tier.report.unmet(f"model:{pattern}", Reason("not_offered", message, fix, public=True))
+        return
+    fix = "require another model, or ask another provider"
+    reason = Reason("not_offered", message, fix, ("provider",), public=True)
+    changes = (Change("requester", "set", ("require", "model"), model),)
+    fuller = reason._replace(changes=changes, instead="ask another provider")
+    tier.report.unmet(f"model:{pattern}", tier.explained(reason, lambda _: fuller))

@@ -1,11 +1,13 @@
 """Tools, skills and features: each is granted only if asked for, offered and allowed."""
 
-from functools import cached_property
+from collections.abc import Iterable
+from functools import cached_property, partial
 
+from capneg.engine._changes import lifted_denials, parties, smallest
 from capneg.engine._report import Reason, asked, listing
-from capneg.engine._rules import COMPARISONS_PER_STEP, Kind, names_of
+from capneg.engine._rules import COMPARISONS_PER_STEP, Kind, name_set, names_of
 from capneg.engine._tier import Tier
-from capneg_schemas.names import NameSet
+from capneg_schemas.decision import Change
 
 
 class Shelf:
@@ -20,24 +22,52 @@ class Shelf:
     @cached_property
     def objections(self) -> dict[str, Reason | None]:
         """For all names at once: a cost that depended on which ones match would spell them out."""
-        rules, budget = self._tier.rules, self._tier.budget
-        return {name: rules.objection(self._kind, name, budget) for name in self.names}
+        return {name: self._objection(name) for name in self.names}
+
+    def offers(self, name: str) -> bool:
+        return name in self.names or (self._kind == "tool" and name.partition(":")[0] in self.names)
+
+    def matching(self, pattern: str) -> list[str]:
+        wish = name_set(self._kind, [pattern])
+        self._tier.budget.spend(len(self.names) * wish.cost // COMPARISONS_PER_STEP)
+        return [name for name in self.names if wish.covers(name)]
 
     def obstacle(self, name: str) -> Reason | None:
-        """Policy is asked first, so that its refusal never shows what the provider has."""
-        tier = self._tier
-        plain = name.partition(":")[0] if self._kind == "tool" else name
-        offered = name in self.names or plain in self.names
-        lacking = f"{tier.offer.agent} does not offer it"
-        if objection := tier.rules.objection(self._kind, name, tier.budget):
+        provider = self._tier.offer.agent
+        lacking = f"{provider} does not offer it"
+        objection = self._objection(name)
+        if self.offers(name) or (objection and objection.public):
+            return objection
+        if objection:
             both = f"{objection.message}, and {lacking}"
-            return objection if offered else objection._replace(message=both)
-        if offered:
-            return None
-        fix = f"ask for another {self._kind}, or add it to {tier.offer.agent}'s {self._kind}s"
+            return objection._replace(message=both, who=("provider", "policy"))
+        fix = f"ask for another {self._kind}, or add it to {provider}'s {self._kind}s"
         if "*" in name:
             fix = "name each feature: '*' is no wildcard here"
-        return Reason("not_offered", lacking, fix, public=True)
+        return Reason("not_offered", lacking, fix, ("provider",), public=True)
+
+    def cleared(self, reason: Reason, names: Iterable[str], aside: Tier) -> Reason:
+        """The reason, with the changes that clear the way for one of the names."""
+        changes = smallest(self._changes(name, aside) for name in names)
+        who = parties((*reason.who, *(change.who for change in changes)))
+        return reason._replace(changes=changes, who=who)
+
+    def _objection(self, name: str) -> Reason | None:
+        """Policy is asked first, so that its refusal never shows what the provider has."""
+        tier = self._tier
+        objection = tier.rules.objection(self._kind, name, tier.budget)
+        passed = tier.calendar.passed(self._kind, name, tier.budget)
+        if objection or not passed:
+            return objection
+        return tier.calendar.refusal(passed[0], "it", tier.budget)
+
+    def _changes(self, name: str, aside: Tier) -> list[Change]:
+        kind, key, rules = self._kind, f"{self._kind}s", aside.rules
+        changes = [] if self.offers(name) else [Change("provider", "add", (key,), name)]
+        changes += lifted_denials(rules, kind, name, aside.budget)
+        if not rules.allows(kind, name):
+            changes.append(Change("policy", "add", ("allow", key), name, rules.allowing_rule))
+        return changes + [n.withdrawal for n in aside.calendar.passed(kind, name, aside.budget)]
 
 
 def agree_names(tier: Tier, kind: Kind) -> tuple[str, ...]:
@@ -49,7 +79,8 @@ def agree_names(tier: Tier, kind: Kind) -> tuple[str, ...]:
         if "*" in name:
             granted.update(_expand(tier, kind, name, shelf))
         elif obstacle := shelf.obstacle(name):
-            tier.report.unmet(item, obstacle, required=required)
+            reason = tier.explained(obstacle, partial(shelf.cleared, obstacle, [name]))
+            tier.report.unmet(item, reason, required=required)
         else:
             granted.add(name)
             if name in shelf.names:
@@ -63,9 +94,8 @@ def agree_names(tier: Tier, kind: Kind) -> tuple[str, ...]:
 
 
 def _expand(tier: Tier, kind: Kind, pattern: str, shelf: Shelf) -> list[str]:
-    wish = NameSet([pattern], qualified=kind == "tool")
-    tier.budget.spend(len(shelf.names) * wish.cost // COMPARISONS_PER_STEP)
-    objections = {name: why for name, why in shelf.objections.items() if wish.covers(name)}
+    every_objection = shelf.objections
+    objections = {name: every_objection[name] for name in shelf.matching(pattern)}
     granted = sorted(name for name, objection in objections.items() if objection is None)
     item = f"{kind}:{pattern}"
     if granted:
@@ -73,11 +103,12 @@ def _expand(tier: Tier, kind: Kind, pattern: str, shelf: Shelf) -> list[str]:
         return granted
     # Hidden either way: to tell the two apart would show that a withheld name exists.
     if objection := next(iter(objections.values()), None):
-        reason = objection._replace(
-            message=f"it matches only {listing(objections)}; of the first, {objection.message}"
-        )
+        message = f"it matches only {listing(objections)}; of the first, {objection.message}"
+        reason = objection._replace(message=message, public=False)
+        reason = tier.explained(reason, partial(shelf.cleared, reason, objections))
     else:
         message = f"{tier.offer.agent} offers no {kind} that matches"
-        reason = Reason("not_offered", message, "widen the pattern, or leave it out")
+        fix = f"widen the pattern, or add a {kind} that it matches to {tier.offer.agent}'s {kind}s"
+        reason = Reason("not_offered", message, fix, ("provider",))
     tier.report.unmet(item, reason, required=False)
     return []

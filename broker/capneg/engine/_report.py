@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capneg_schemas.budget import Budget
-from capneg_schemas.decision import Decision, Finding, Severity
+from capneg_schemas.decision import Change, Decision, Demand, Finding, Severity, Who
 
 _HIDDEN: Final = "not_available"
 _MOST_LISTED: Final = 12
@@ -25,10 +25,18 @@ class Reason(NamedTuple):
     code: str
     message: str
     fix: str
+    who: tuple[Who, ...]
     rule: str | None = None
     public: bool = False
     public_message: str | None = None
     """Stands in for `message` where that names something which policy keeps from the requester."""
+    example: str | None = None
+    clash: tuple[Demand, ...] = ()
+    changes: tuple[Change, ...] = ()
+    instead: str | None = None
+    """What else to do, where the changes that meet the item are seldom the ones to make."""
+    fuller: "Reason | None" = None
+    """For the complete finding alone: whether it was worked out depends on what is withheld."""
 
 
 class Note(NamedTuple):
@@ -45,6 +53,15 @@ class Verdict(Struct, frozen=True):
 
     decision: Decision
     disclosed: tuple[Finding, ...]
+    ends_at: int | None = None
+    """The first sunset or expiry of anything agreed, which `at` cuts the lifetime to."""
+
+    def at(self, now: int) -> "Verdict":
+        agreed = self.decision.agreed
+        if agreed is None or self.ends_at is None:
+            return self
+        agreed = replace(agreed, ttl_seconds=min(agreed.ttl_seconds, self.ends_at - now))
+        return replace(self, decision=replace(self.decision, agreed=agreed))
 
     def for_requester(self, negotiation_id: str) -> Decision:
         fix = f"ask the operator to look up {negotiation_id}"
@@ -75,22 +92,37 @@ class Report:
         self.failed |= required
         self.lost_a_wish |= not required
         lead = "granted in part: " if in_part else ""
-        complete = Finding(
-            severity="error" if required else "warn",
-            code=reason.code,
-            item=item,
-            tier=self.tier,
-            rule=reason.rule,
-            message=lead + reason.message,
-            fix=reason.fix,
+        self._add(self._note("error" if required else "warn", item, reason, lead))
+
+    def caution(self, item: str, reason: Reason) -> None:
+        """A warning about something that was agreed."""
+        self._add(self._note("warn", item, reason, ""))
+
+    def _note(self, severity: Severity, item: str, reason: Reason, lead: str) -> Note:
+        message = f"{lead}the rest is not available to you" if lead else "not available to you"
+        hidden = Finding(
+            severity=severity, code=_HIDDEN, item=item, tier=self.tier, message=message
         )
-        if reason.public:
-            message = lead + (reason.public_message or reason.message)
-            disclosed = replace(complete, rule=None, message=message)
-        else:
-            message = f"{lead}the rest is not available to you" if lead else "not available to you"
-            disclosed = replace(complete, rule=None, fix=None, code=_HIDDEN, message=message)
-        self._add(Note(complete, disclosed))
+        public = replace(
+            hidden,
+            code=reason.code,
+            message=lead + (reason.public_message or reason.message),
+            fix=reason.fix,
+            who=tuple(who for who in reason.who if who != "policy"),
+            example=reason.example,
+            clash=reason.clash,
+        )
+        full = reason.fuller or reason
+        complete = replace(
+            public,
+            rule=full.rule,
+            message=lead + full.message,
+            fix=full.fix,
+            who=full.who,
+            example=full.example,
+            changes=full.changes,
+        )
+        return Note(complete, public if reason.public else hidden)
 
     def _add(self, note: Note) -> None:
         # Findings are stored, so their number is bounded too. The charge ignores the message,
@@ -100,9 +132,10 @@ class Report:
 
 
 def _shortened(finding: Finding) -> Finding:
-    if len(finding.message) <= _LONGEST_MESSAGE:
-        return finding
-    return replace(finding, message=finding.message[: _LONGEST_MESSAGE - 1] + "…")
+    for key in ("message", "fix"):
+        if len(text := getattr(finding, key) or "") > _LONGEST_MESSAGE:
+            finding = replace(finding, **{key: text[: _LONGEST_MESSAGE - 1] + "…"})
+    return finding
 
 
 def listing(items: Iterable[str]) -> str:

@@ -5,16 +5,20 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Final, Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from capneg.engine._report import Reason
 from capneg_schemas.budget import Budget
+from capneg_schemas.canonical import encode
+from capneg_schemas.decision import Agreement
 from capneg_schemas.documents import Access, Capabilities, Descriptor, Requirements
 from capneg_schemas.names import NameSet, matches
-from capneg_schemas.policy import Denials, Policy, Rule
+from capneg_schemas.policy import Denials, Match, Policy, Rule
 from capneg_schemas.versions import rank
 
 Kind = Literal["tool", "skill", "feature"]
 
-_KINDS: Final[tuple[Kind, ...]] = ("tool", "skill", "feature")
+KINDS: Final[tuple[Kind, ...]] = ("tool", "skill", "feature")
 COMPARISONS_PER_STEP: Final = 4
 
 
@@ -35,8 +39,13 @@ class Floor(NamedTuple):
     rule: str
 
 
+class _Names(NamedTuple):
+    allowed: NameSet
+    denied: list[tuple[str, NameSet]]
+
+
 def names_of(
-    kind: Kind, part: Capabilities | Requirements | Denials | Descriptor
+    kind: Kind, part: Capabilities | Requirements | Denials | Descriptor | Agreement
 ) -> tuple[str, ...]:
     return {"tool": part.tools, "skill": part.skills, "feature": part.features}[kind]
 
@@ -47,60 +56,89 @@ class Rules:
     def __init__(self, policy: Policy | None, requester: Party, provider: Party) -> None:
         self.requester = requester.name
         self.provider = provider.name
+        self.policy = policy
         self.matching: list[Rule] = [
             rule
             for rule in (policy.rules if policy else ())
             if requester.fits(rule.match.requester, rule.match.requester_labels)
             and provider.fits(rule.match.provider, rule.match.provider_labels)
         ]
-        self._unrestricted = policy is None
-        self._allows = [rule.allow for rule in self.matching if rule.allow is not None]
-        self.admit_pair = self._unrestricted or bool(self._allows)
+        self._allows = {r.name: r.allow for r in self.matching if r.allow is not None}
+        self._names: dict[Kind, _Names] = {}
+        self.admit_pair = policy is None or bool(self._allows)
+
+    @property
+    def allowing_rule(self) -> str:
+        """Where a missing allow would go."""
+        return next(iter(self._allows))
+
+    def admitting_rule(self) -> Rule:
+        """A new rule that would admit the pair, and allow it nothing yet."""
+        taken = {rule.name for rule in (self.policy.rules if self.policy else ())}
+        name = f"{self.requester}-uses-{self.provider}"
+        while name in taken:
+            name += "-too"
+        return Rule(name, Match((self.requester,), (self.provider,)), Capabilities())
+
+    def with_matching(self, matching: Iterable[Rule]) -> "Rules":
+        """The same pair under edited rules."""
+        anyone = (replace(rule, match=Match()) for rule in matching)
+        return Rules(Policy(tuple(anyone)), Party(self.requester, {}), Party(self.provider, {}))
 
     def objection(self, kind: Kind, name: str, budget: Budget) -> Reason | None:
         """Why policy withholds a tool, skill or feature, if it does."""
-        if self._unrestricted:
+        if self.policy is None:
             return None
-        allowed, denied = self._names[kind]
+        allowed, denied = self._names_of(kind)
         cost = allowed.cost + sum(names.cost for _, names in denied)
         budget.spend(1 + cost // COMPARISONS_PER_STEP)
-        composed = _composed(name)
+        normal = composed(name)
         for rule, names in denied:
-            if names.touches(composed):
-                extent = "it" if names.covers(composed) else "a qualified form that it would cover"
+            if names.touches(normal):
+                extent = "it" if names.covers(normal) else "a qualified form that it would cover"
                 return denial(rule, extent)
         return None if allowed.covers(name) else self.no_allow(f"{kind}s", "it")
+
+    def allows(self, kind: Kind, name: str) -> bool:
+        """Whether an allow covers the name, whatever is denied."""
+        return self.policy is None or self._names_of(kind).allowed.covers(name)
 
     def no_allow(self, key: str, what: str) -> Reason:
         return Reason(
             "not_allowed",
             f"no rule allows {what}",
             f"add it to allow.{key} in a rule that matches {self.requester} and {self.provider}",
+            ("policy",),
         )
 
     def rule_denying(self, key: str, value: str, budget: Budget) -> str | None:
         denials = self.denied_options.get(key, ())
         budget.spend(1 + sum(values.cost for _, values in denials) // COMPARISONS_PER_STEP)
-        return next((rule for rule, values in denials if values.covers(_composed(value))), None)
+        return next((rule for rule, values in denials if values.covers(composed(value))), None)
 
     def allowed_paths(self, access: Access) -> tuple[str, ...]:
-        if self._unrestricted:
+        if self.policy is None:
             return ("/**",)
-        return tuple(sorted({path for allow in self._allows for path in allow.scope.of(access)}))
+        scopes = (allow.scope.of(access) for allow in self._allows.values())
+        return tuple(sorted({path for paths in scopes for path in paths}))
+
+    @cached_property
+    def size(self) -> int:
+        """About how much work it is to read the rules anew."""
+        return len(encode(self.matching)) // 16
 
     @cached_property
     def denied_options(self) -> dict[str, list[tuple[str, NameSet]]]:
         denied: dict[str, list[tuple[str, NameSet]]] = {}
         for rule in self.matching:
             for key, values in rule.deny.options.items():
-                denied.setdefault(key, []).append((rule.name, NameSet(map(_composed, values))))
+                denied.setdefault(key, []).append((rule.name, NameSet(map(composed, values))))
         return denied
 
     @cached_property
-    def preferences(self) -> dict[str, tuple[str, ...]]:
-        return {
-            key: values for rule in reversed(self.matching) for key, values in rule.prefer.items()
-        }
+    def preferring(self) -> dict[str, Rule]:
+        """For each option that policy prefers, the first rule that does."""
+        return {key: rule for rule in reversed(self.matching) for key in rule.prefer}
 
     @cached_property
     def floors(self) -> dict[str, Floor]:
@@ -121,27 +159,27 @@ class Rules:
                     ceilings[key] = value, rule.name
         return ceilings
 
-    @cached_property
-    def _names(self) -> dict[Kind, tuple[NameSet, list[tuple[str, NameSet]]]]:
-        sets = {}
-        for kind in _KINDS:
-            qualified = kind == "tool"
-            allowed = (name for allow in self._allows for name in names_of(kind, allow))
+    def _names_of(self, kind: Kind) -> _Names:
+        if kind not in self._names:
+            allowed = (name for allow in self._allows.values() for name in names_of(kind, allow))
             denied = [
-                (rule.name, NameSet(map(_composed, names), qualified=qualified))
+                (rule.name, name_set(kind, map(composed, names)))
                 for rule in self.matching
                 if (names := names_of(kind, rule.deny))
             ]
-            sets[kind] = NameSet(allowed, qualified=qualified), denied
-        return sets
+            self._names[kind] = _Names(name_set(kind, allowed), denied)
+        return self._names[kind]
 
 
-def _composed(name: str) -> str:
+def name_set(kind: str, patterns: Iterable[str]) -> NameSet:
+    return NameSet(patterns, qualified=kind == "tool")
+
+
+def composed(name: str) -> str:
     """A deny holds however an editor or an agent encoded the name's accents."""
     return unicodedata.normalize("NFC", name)
 
 
 def denial(rule: str, what: str) -> Reason:
-    return Reason(
-        "policy_denied", f"rule {rule!r} denies {what}", f"narrow the deny of rule {rule!r}", rule
-    )
+    fix = f"narrow the deny of rule {rule!r}"
+    return Reason("policy_denied", f"rule {rule!r} denies {what}", fix, ("policy",), rule)

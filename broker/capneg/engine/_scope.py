@@ -1,7 +1,10 @@
 """Paths: granted = (asked ∩ offered ∩ allowed) less forbidden, exactly."""
 
+from functools import partial
+
 from capneg.engine._report import Reason, asked
 from capneg.engine._rules import denial
+from capneg.engine._scope_changes import opened
 from capneg.engine._tier import Tier
 from capneg_schemas.decision import PathSet
 from capneg_schemas.documents import Access
@@ -36,13 +39,15 @@ class _Paths:
         for pattern, required in items.items():
             item, one = f"{self._access}:{pattern}", (pattern,)
             if not self._find(one, forbidden=self._forbidden):
-                self._tier.report.unmet(item, self._why_forbidden(one), required=required)
+                reason = self._explained(self._why_forbidden(one), pattern)
+                self._tier.report.unmet(item, reason, required=required)
             elif (excess := self._excess(one)) is None:
                 self._tier.report.met(item)
                 granting.append(pattern)
             else:
                 in_part = not required and self._overlap(one, self._offered, self._allowed)
-                self._tier.report.unmet(item, excess, required=required, in_part=in_part)
+                reason = self._explained(excess, pattern)
+                self._tier.report.unmet(item, reason, required=required, in_part=in_part)
                 if in_part:
                     granting.append(pattern)
                     narrowed = True
@@ -56,6 +61,9 @@ class _Paths:
             forbids = forbids_near(patterns, forbids)
         return PathSet(within, forbids)
 
+    def _explained(self, reason: Reason, pattern: str) -> Reason:
+        return self._tier.explained(reason, partial(opened, reason, self._access, pattern))
+
     def _overlap(self, *lists: Patterns) -> bool:
         return self._find(*lists, forbidden=self._forbidden) is not None
 
@@ -66,16 +74,18 @@ class _Paths:
         if path := self._find(one, outside=self._offered, forbidden=self._forbidden):
             provider = self._tier.offer.agent
             fix = f"ask for less, or add it to {provider}'s scope.{self._access}"
-            return Reason("not_offered", f"{provider} does not offer {path!r}", fix, public=True)
+            message = f"{provider} does not offer {path!r}"
+            return Reason("not_offered", message, fix, ("provider",), public=True, example=path)
         return None
 
     def _not_allowed(self, path: str) -> Reason:
-        return self._tier.rules.no_allow(f"scope.{self._access}", repr(path))
+        return self._tier.rules.no_allow(f"scope.{self._access}", repr(path))._replace(example=path)
 
     def _why_forbidden(self, one: Patterns) -> Reason:
         own, fix = self._tier.request.forbid, "ask for a path that is not forbidden"
         if not self._find(one, forbidden=own):
-            return Reason("forbidden", "the request's own forbid covers it", fix, public=True)
+            message = "the request's own forbid covers it"
+            return Reason("forbidden", message, fix, ("requester",), public=True)
         if not self._find(one, forbidden=self._withheld):
             covered = own
             for rule, patterns in self._denied.items():
@@ -84,7 +94,8 @@ class _Paths:
                     return denial(rule, "it")
         if path := self._find(one, outside=self._allowed, forbidden=self._withheld):
             return self._not_allowed(path)
-        return Reason("forbidden", f"{self._tier.offer.agent} forbids it", fix, public=True)
+        message = f"{self._tier.offer.agent} forbids it"
+        return Reason("forbidden", message, fix, ("provider",), public=True)
 
     def _shortest(self, granting: Patterns) -> tuple[Patterns, ...]:
         """The three lists, less the patterns and the lists that change nothing."""

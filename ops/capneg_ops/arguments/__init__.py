@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from capneg_ops.arguments import manifests, providers
 from capneg_ops.arguments.shared import Add, commands_of, json_flag, setting
 from capneg_schemas.errors import InvalidInput
 
@@ -38,6 +39,9 @@ def build_parser() -> argparse.ArgumentParser:
     init = add("init", "write a starter descriptor, request and policy", "init:run")
     init.add_argument("folder", nargs="?", type=Path, default=Path(), help="default: this one")
     _check(add("check", "show the decision for two documents, with no servers", "check:run"))
+    _matrix(add("matrix", "show the outcome of each request with each provider", "matrix:run"))
+    providers.add_commands(add)
+    manifests.add_commands(add)
     _up(add("up", "run NATS, Redis and workers until interrupted", "up:run"))
     _enroll(add("enroll", "give agents their keys and credentials", "enroll:run"))
     _audit(commands_of(add("audit", "read the record of decisions")))
@@ -49,10 +53,22 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _check(command: argparse.ArgumentParser) -> None:
     command.add_argument("request", metavar="REQUEST", help="a file, or - for standard input")
-    command.add_argument("provider", metavar="PROVIDER", help="the provider's descriptor")
+    command.add_argument("provider", metavar="PROVIDER", help="any file that `describe` reads")
+    _offline(command)
+
+
+def _matrix(command: argparse.ArgumentParser) -> None:
+    command.add_argument("requests", metavar="REQUESTS", help="a folder of requests, or one")
+    command.add_argument("providers", metavar="PROVIDERS", help="a folder of providers, or one")
+    _offline(command)
+
+
+def _offline(command: argparse.ArgumentParser) -> None:
     command.add_argument("--policy", metavar="FILE", help="without one, nothing is restricted")
     for side in ("requester", "provider"):
         _labels(command, f"--{side}-label", f"a label that the {side} was enrolled with")
+    command.add_argument("--at", metavar="DATE", help="decide as on that day, to try a sunset")
+    providers.provider_flags(command)
     json_flag(command)
 
 

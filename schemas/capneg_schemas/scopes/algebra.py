@@ -43,7 +43,7 @@ class Algebra:
     """Answers questions about sets of paths from one budget."""
 
     def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+        self.budget = budget
         self._compiled: dict[tuple[Patterns, Patterns], Automaton] = {}
 
     def find_path(
@@ -52,13 +52,13 @@ class Algebra:
         """A shortest path that every `inside` list matches, that `outside` does not match, and
         that is neither at nor beneath a match of `forbidden`. None proves that there is none."""
         wanted = [self._compile(patterns, ()) for patterns in inside]
-        return _Search(wanted, self._compile(outside, forbidden), self._budget).run()
+        return _Search(wanted, self._compile(outside, forbidden), self.budget).run()
 
     def _compile(self, patterns: Patterns, trees: Patterns) -> Automaton:
-        self._budget.spend(1 + (len(patterns) + len(trees)) // 256)
+        self.budget.spend(1 + (len(patterns) + len(trees)) // 256)
         automaton = self._compiled.get((patterns, trees))
         if automaton is None:
-            self._budget.spend(8 + sum(map(expanded_size, patterns + trees)) // 2)
+            self.budget.spend(8 + sum(map(expanded_size, patterns + trees)) // 2)
             chains = [steps for pattern in patterns for steps in parse(pattern)]
             chains += [with_descendants(steps) for tree in trees for steps in parse(tree)]
             automaton = self._compiled[patterns, trees] = Automaton(chains)

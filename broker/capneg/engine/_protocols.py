@@ -1,44 +1,15 @@
-"""The protocols and option values that both sides and policy accept, best first."""
+"""The protocols and versions that both sides and policy accept, best first."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
+from capneg.engine._changes import smallest
+from capneg.engine._order import in_order
 from capneg.engine._report import Reason, listing
-from capneg.engine._rules import denial
 from capneg.engine._tier import Tier
-from capneg_schemas.decision import AgreedProtocol
-from capneg_schemas.documents import Protocol, Strategy
-from capneg_schemas.terms import NONE
+from capneg_schemas.decision import AgreedProtocol, Change
+from capneg_schemas.documents import Protocol
 from capneg_schemas.versions import Rank, rank
-
-
-def option_candidates(tier: Tier) -> dict[str, list[str]]:
-    """By key, in order of name. An empty list has been reported."""
-    keys = {*tier.request.options, *tier.offer.options, *tier.rules.denied_options}
-    return {key: _option_values(tier, key) for key in sorted(keys)}
-
-
-def _option_values(tier: Tier, key: str) -> list[str]:
-    ours = tier.request.options.get(key, (NONE,))
-    theirs = tier.offer.options.get(key, (NONE,))
-    denying = {v: tier.rules.rule_denying(key, v, tier.budget) for v in (*ours, *theirs)}
-    common = _in_order(ours, theirs, tier.request.strategy)
-    preferred = _positions(tier.rules.preferences.get(key, ()))
-    values = [value for value in common if denying[value] is None]
-    if values:
-        return sorted(values, key=lambda value: preferred.get(value, len(preferred)))
-    if common and (rule := denying[common[0]]):
-        reason = denial(rule, f"{common[0]}, and the sides share only {listing(common)}")
-    else:
-        both = f"{tier.request.agent} accepts {listing(ours)}; {tier.offer.agent} accepts "
-        reason = Reason(
-            "no_common_option",
-            both + listing(theirs),
-            "add a value that the other side accepts",
-            public=not any(denying[value] for value in ours),
-            public_message=both + listing(value for value in theirs if not denying[value]),
-        )
-    tier.report.unmet(f"option:{key}", reason)
-    return []
 
 
 def protocol_candidates(tier: Tier) -> Sequence[AgreedProtocol | None]:
@@ -47,23 +18,62 @@ def protocol_candidates(tier: Tier) -> Sequence[AgreedProtocol | None]:
     if not ours and not theirs:
         return [None]
     candidates = []
-    too_old: Reason | None = None
-    for name in _in_order(ours, theirs, tier.request.strategy):
-        floor = tier.rules.floors.get(name)
+    first_objection: Reason | None = None
+    for name in in_order(ours, theirs, tier.request.strategy):
         for version in _shared_versions(tier, ours[name], theirs[name]):
-            if floor is None or rank(version) >= rank(floor.version):
+            if objection := _objection(tier, name, version):
+                first_objection = first_objection or objection
+            else:
                 candidates.append(AgreedProtocol(name, version))
-            elif too_old is None:
-                message = f"rule {floor.rule!r} needs {name} {floor.version} or later"
-                too_old = Reason(
-                    "policy_denied",
-                    f"{message}, and the sides share only {version} or earlier",
-                    f"upgrade to {name} {floor.version}",
-                    floor.rule,
-                )
     if not candidates:
-        tier.report.unmet("protocol", too_old or _no_common_protocol(tier))
+        reason = first_objection or _no_common_protocol(tier)
+        tier.report.unmet("protocol", tier.explained(reason, partial(_reconciled, reason)))
     return candidates
+
+
+def speaks(entries: Iterable[Protocol], name: str, version: str) -> bool:
+    place = rank(version)
+    return place in _accepted([entry for entry in entries if entry.name == name], [place])
+
+
+def _objection(tier: Tier, name: str, version: str) -> Reason | None:
+    floor = tier.rules.floors.get(name)
+    if floor and rank(version) < rank(floor.version):
+        message = f"rule {floor.rule!r} needs {name} {floor.version} or later"
+        return Reason(
+            "policy_denied",
+            f"{message}, and the sides share only {version} or earlier",
+            f"upgrade to {name} {floor.version}",
+            ("policy",),
+            floor.rule,
+        )
+    if passed := tier.calendar.passed("protocol", name, tier.budget, version):
+        return tier.calendar.refusal(passed[0], f"{name} {version}", tier.budget)
+    return None
+
+
+def _reconciled(reason: Reason, tier: Tier) -> Reason:
+    if not tier.offer.protocols:
+        return reason._replace(changes=(Change("requester", "set", ("protocols",), ()),))
+    entries = (*tier.offer.protocols, *tier.request.protocols)
+    named = [(entry.name, version) for entry in entries for version in entry.named_versions]
+    named += [(name, floor.version) for name, floor in tier.rules.floors.items()]
+    named.sort(key=lambda pair: rank(pair[1]), reverse=True)
+    tier.budget.spend(len(named) * (len(named) + len(entries) + len(tier.rules.matching)) // 4)
+    return reason._replace(changes=smallest([*_way_to(tier, *pair)] for pair in named))
+
+
+def _way_to(tier: Tier, name: str, version: str) -> Iterator[Change]:
+    entry = Protocol(name, (version,))
+    if not speaks(tier.request.protocols, name, version):
+        yield Change("requester", "add", ("protocols",), entry)
+    if not speaks(tier.offer.protocols, name, version):
+        yield Change("provider", "add", ("protocols",), entry)
+    for rule in tier.rules.matching:
+        if rank(rule.min_versions.get(name, version)) > rank(version):
+            yield Change("policy", "set", ("min_versions", name), version, rule.name)
+    for notice in tier.calendar.passed("protocol", name, tier.budget, version):
+        yield notice.withdrawal
 
 
 def _shared_versions(tier: Tier, ours: list[Protocol], theirs: list[Protocol]) -> list[str]:
@@ -94,14 +104,15 @@ def _accepted(entries: list[Protocol], places: Iterable[Rank]) -> set[Rank]:
 
 def _no_common_protocol(tier: Tier) -> Reason:
     ours, theirs = tier.request.protocols, tier.offer.protocols
-    both = f"{tier.request.agent} speaks {_spell(ours)}; {tier.offer.agent} speaks "
+    both = f"{tier.request.agent} speaks {spell_protocols(ours)}; {tier.offer.agent} speaks "
     permitted = filter(None, (_permitted_part(tier, entry) for entry in theirs))
     return Reason(
         "no_common_protocol",
-        both + _spell(theirs),
+        both + spell_protocols(theirs),
         "add a protocol and version that the other side speaks",
+        ("requester", "provider"),
         public=all(_permitted_part(tier, entry) == entry for entry in ours),
-        public_message=both + _spell(permitted),
+        public_message=both + spell_protocols(permitted),
     )
 
 
@@ -120,7 +131,7 @@ def _permitted_part(tier: Tier, entry: Protocol) -> Protocol | None:
     return Protocol(entry.name, min=floor.version, max=entry.max)
 
 
-def _spell(entries: Iterable[Protocol]) -> str:
+def spell_protocols(entries: Iterable[Protocol]) -> str:
     def versions(entry: Protocol) -> str:
         bounds = [entry.min and f"from {entry.min}", entry.max and f"up to {entry.max}"]
         spelled = listing(entry.versions) if entry.versions else " ".join(filter(None, bounds))
@@ -134,17 +145,3 @@ def _by_name(entries: Iterable[Protocol]) -> dict[str, list[Protocol]]:
     for entry in entries:
         grouped.setdefault(entry.name, []).append(entry)
     return grouped
-
-
-def _positions(values: Iterable[str]) -> dict[str, int]:
-    return {value: position for position, value in enumerate(dict.fromkeys(values))}
-
-
-def _in_order(ours: Iterable[str], theirs: Iterable[str], strategy: Strategy) -> list[str]:
-    """What both sides list, ordered by the strategy and then by name."""
-    requester, provider = _positions(ours), _positions(theirs)
-    sides = {"requester": [requester], "provider": [provider], "balanced": [requester, provider]}
-    return sorted(
-        requester.keys() & provider.keys(),
-        key=lambda value: (sum(side[value] for side in sides[strategy]), value),
-    )

@@ -1,0 +1,107 @@
+"""Write out a document that names a profile: the profile, less its removals, plus its own keys.
+
+A removal that the profile does not have is an error, since a slip would leave the item in.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from capneg.engine._report import listing
+from capneg_schemas.documents import ACCESSES, Descriptor, Profile, Removals, Request, Requirements
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.policy import Policy
+
+_Document = TypeVar("_Document", Descriptor, Request)
+T = TypeVar("T")
+
+
+def expand(document: _Document, policy: Policy | None, source: str) -> _Document:
+    """Raises InvalidInput if the policy lacks the profile, or the profile lacks a removal."""
+    if document.profile is None:
+        return document
+    whole = _find(document.profile, policy, source)
+    profile: Profile = _Remover(document.profile, source).apply(whole, document.remove)
+    keys = sorted({*profile.options, *document.options})
+    # The document's own come first, as these lists are best first.
+    spoken = replace(
+        document,
+        profile=None,
+        remove=Removals(),
+        protocols=_joined(document.protocols, profile.protocols),
+        options={
+            key: _joined(document.options.get(key, ()), profile.options.get(key, ()))
+            for key in keys
+        },
+        limits=dict(sorted((profile.limits | document.limits).items())),
+        constraints=_joined(document.constraints, profile.constraints),
+    )
+    if isinstance(spoken, Request):
+        require = replace(spoken.require, **_capabilities(spoken.require, profile))
+        return replace(spoken, require=require, forbid=_joined(spoken.forbid, profile.scope.forbid))
+    scope = replace(spoken.scope, forbid=_joined(spoken.scope.forbid, profile.scope.forbid))
+    return replace(spoken, **_capabilities(replace(spoken, scope=scope), profile))
+
+
+def _capabilities(own: Descriptor | Requirements, profile: Profile) -> dict[str, object]:
+    paths = {access: _joined(own.scope.of(access), profile.scope.of(access)) for access in ACCESSES}
+    return {
+        "features": _joined(own.features, profile.features),
+        "tools": _joined(own.tools, profile.tools),
+        "skills": _joined(own.skills, profile.skills),
+        "scope": replace(own.scope, **paths),
+    }
+
+
+def _find(name: str, policy: Policy | None, source: str) -> Profile:
+    if policy is None:
+        problem = f"{name} can only be defined in a policy, and none is given"
+    elif name in policy.profiles:
+        return policy.profiles[name]
+    else:
+        stem = name.partition("@")[0]
+        others = [other for other in policy.profiles if other.partition("@")[0] == stem]
+        problem = f"the policy does not define {name}"
+        problem += f"; it has {listing(others)}" if others else ""
+    raise InvalidInput(problem, source=source, field="profile", code="unknown_profile")
+
+
+class _Remover:
+    def __init__(self, name: str, source: str) -> None:
+        self._name = name
+        self._source = source
+
+    def apply(self, profile: Profile, gone: Removals) -> Profile:
+        names = [entry.name for entry in profile.protocols]
+        spoken = set(self._less("protocols", names, gone.protocols))
+        options = {
+            key: self._less(f"options.{key}", profile.options.get(key, ()), values)
+            for key, values in gone.options.items()
+        }
+        paths = {
+            access: self._less(f"scope.{access}", profile.scope.of(access), gone.scope.of(access))
+            for access in ACCESSES
+        }
+        return replace(
+            profile,
+            protocols=tuple(entry for entry in profile.protocols if entry.name in spoken),
+            options={key: values for key, values in (profile.options | options).items() if values},
+            features=self._less("features", profile.features, gone.features),
+            tools=self._less("tools", profile.tools, gone.tools),
+            skills=self._less("skills", profile.skills, gone.skills),
+            scope=replace(profile.scope, **paths),
+        )
+
+    def _less(self, key: str, values: Collection[str], gone: Iterable[str]) -> tuple[str, ...]:
+        removed = set(gone)
+        if strays := removed.difference(values):
+            problem = f"{self._name} does not list {min(strays)!r}; it has {listing(values)}"
+            if key.startswith("scope"):
+                problem += ". To leave out a part of a pattern, use forbid"
+            raise InvalidInput(problem, source=self._source, field=f"remove.{key}")
+        return tuple(value for value in values if value not in removed)
+
+
+def _joined(first: Iterable[T], second: Iterable[T]) -> tuple[T, ...]:
+    return tuple(dict.fromkeys((*first, *second)))
