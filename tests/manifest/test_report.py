@@ -6,6 +6,7 @@ import pytest
 
 import capneg
 import capneg.manifest as ours
+from capneg_schemas.budget import Budget
 from tests.manifest.support import advertised, made
 
 
@@ -74,9 +75,12 @@ def test_malformed_requirements(requirements):
         ours.diff_report(made(), requirements)
 
 
-def test_patterns_past_the_budget_are_refused(monkeypatch):
-    from capneg_schemas.budget import Budget
+def test_the_limit_on_patterns_covers_all_requirements_together():
+    with pytest.raises(ours.RequirementsError, match="limit of 512 KiB"):
+        ours.diff_report(made(), [scope("read", "/" + "{a,b}" * 10)] * 10_000)
 
+
+def test_patterns_past_the_budget_are_refused(monkeypatch):
     monkeypatch.setattr("capneg.manifest._offer.Budget", lambda: Budget(10))
     for attempt in (
         lambda: ours.diff_report(made(), [scope("read", "/p/**")]),

@@ -76,10 +76,7 @@ class DiffReport:
 def diff_report(manifest: CapabilityManifest, requirements: Iterable[Any]) -> DiffReport:
     """Judge tool names, `Requirement`s or their dicts. Signature and dates play no part."""
     manifest = manifest_for_negotiation(manifest)
-    if isinstance(requirements, Iterable) and not isinstance(requirements, str | Mapping):
-        requirements = list(requirements)
-    entries = enumerate(_CHECK.entries(requirements, "requirements"))
-    needs = [_requirement(entry, f"requirements[{index}]") for index, entry in entries]
+    needs = _requirements(requirements)
     judge = _Judge(manifest)
     findings = [judge.finding(need) for need in needs]
     counts = Counter(finding.severity for finding in findings)
@@ -95,26 +92,36 @@ def manifest_for_negotiation(manifest: object) -> CapabilityManifest:
     return rechecked(manifest)
 
 
+def _requirements(given: object) -> list[Requirement]:
+    if isinstance(given, Iterable) and not isinstance(given, str | Mapping):
+        given = list(given)
+    entries = enumerate(_CHECK.entries(given, "requirements"))
+    try:
+        needs = [_requirement(entry, f"requirements[{index}]") for index, entry in entries]
+        # As one list, so that its limits bound the work on all of them.
+        checked_patterns([text for need in needs for text in need.patterns], "required patterns")
+    except ManifestError as error:
+        raise RequirementsError(str(error), code=specific_code(error)) from None
+    return needs
+
+
 def _requirement(entry: object, place: str) -> Requirement:
     if isinstance(entry, str):
         entry = {"kind": "tool", "name": entry}
     data = _CHECK.mapping(vars(entry) if isinstance(entry, Requirement) else entry, place)
     kind, mode = data.get("kind"), data.get("mode")
-    try:
-        if kind == "tool":
-            name = _CHECK.text(data.get("name"), f"{place}.name")
-            return Requirement("tool", checked_tools([name], place)[0])
-        if kind != "scope":
-            raise RequirementsError(f"{place}.kind: {quote(kind)} is neither tool nor scope")
-        if mode not in MODES:
-            raise RequirementsError(f"{place}.mode: {quote(mode)} is not read, write or forbid")
-        if "patterns" not in data and (stray := sorted(data.keys() - {"kind", "mode", "name"})):
-            # Asking for nothing would be reported as met.
-            raise RequirementsError(f"{place}: has {quote(stray[0])} in place of 'patterns'")
-        patterns = checked_patterns(data.get("patterns", []), f"{place}.patterns")
-        (forbids if mode == "forbid" else negations)(patterns)
-    except ManifestError as error:
-        raise RequirementsError(str(error), code=specific_code(error)) from None
+    if kind == "tool":
+        name = _CHECK.text(data.get("name"), f"{place}.name")
+        return Requirement("tool", checked_tools([name], place)[0])
+    if kind != "scope":
+        raise RequirementsError(f"{place}.kind: {quote(kind)} is neither tool nor scope")
+    if mode not in MODES:
+        raise RequirementsError(f"{place}.mode: {quote(mode)} is not read, write or forbid")
+    if "patterns" not in data and (stray := data.keys() - {"kind", "mode", "name"}):
+        # Asking for nothing would be reported as met.
+        raise RequirementsError(f"{place}: has {quote(min(map(str, stray)))} but no 'patterns'")
+    patterns = _CHECK.texts(data.get("patterns", []), f"{place}.patterns")
+    (forbids if mode == "forbid" else negations)(patterns)
     return Requirement("scope", mode=str(mode), patterns=patterns)
 
 
