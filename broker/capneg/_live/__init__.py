@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
-from capneg._live.probe import probe
+from capneg._live.probe import probe_server
 from capneg._live.stdio import StdioTransport
 from capneg._readers.foreign import Origin, printable
 from capneg._readers.providers import Reading
@@ -14,7 +14,7 @@ def describe_command(command: Sequence[str], reading: Reading, timeout: float) -
     # Only the program is named in messages: its arguments may hold secrets.
     origin = Origin(printable(PurePath(command[0]).name))
     reading.check_verifiable("an MCP server", origin)
-    server = probe(lambda: StdioTransport(command, origin), origin, timeout)
+    server = probe_server(lambda: StdioTransport(command, origin), origin, timeout)
     return reading.descriptor(server.descriptor_fields(), origin)
 
 

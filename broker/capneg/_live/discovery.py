@@ -7,8 +7,8 @@ from typing import Any, Final
 import httpx
 
 from capneg._live.http import EventStreamTransport, StreamableHttpTransport
-from capneg._live.probe import probe
-from capneg._live.rpc import Failed, Refused, Silent
+from capneg._live.probe import probe_server
+from capneg._live.rpc import METHOD_NOT_FOUND, Failed, Refused, Silent
 from capneg._live.web import Site, is_event_stream, shown
 from capneg._readers import formats
 from capneg._readers.files import decode
@@ -23,8 +23,15 @@ _NO_STREAMABLE_HTTP: Final = (400, 404, 405)
 
 
 def discover(site: Site, reading: Reading, *, only_mcp: bool) -> Descriptor:
-    if only_mcp:
-        return _ask_mcp(site, reading)
+    try:
+        return _ask_mcp(site, reading) if only_mcp else _try_each(site, reading)
+    except Refused as refusal:
+        if refusal.status is None or _may_pass(refusal):
+            raise
+        raise InvalidInput(str(refusal)) from None
+
+
+def _try_each(site: Site, reading: Reading) -> Descriptor:
     if site.url.path.endswith(".json"):
         return from_card(_fetch_card(site, site.url), site.origin, reading)
     failures: list[Error] = []
@@ -53,10 +60,10 @@ def _first_card(
     for url in urls:
         try:
             return _fetch_card(site, url), Origin(shown(url))
+        except Silent:
+            raise
         except (Failed, InvalidInput) as failure:
             failures.append(failure)
-            if isinstance(failure, Silent):
-                break
     return None
 
 
@@ -82,12 +89,12 @@ def _ask_mcp(site: Site, reading: Reading) -> Descriptor:
     origin = site.origin
     reading.check_verifiable("an MCP server", origin)
     try:
-        server = probe(lambda: StreamableHttpTransport(site), origin, site.timeout)
+        server = probe_server(lambda: StreamableHttpTransport(site), origin, site.timeout)
     except Refused as refusal:
         if refusal.status not in _NO_STREAMABLE_HTTP:
             raise
         try:
-            server = probe(lambda: EventStreamTransport(site), origin, site.timeout)
+            server = probe_server(lambda: EventStreamTransport(site), origin, site.timeout)
         except Refused:
             raise refusal from None
     if site.url.query:
@@ -107,5 +114,6 @@ def _most_telling(site: Site, failures: list[Error]) -> Error:
 
 def _may_pass(failure: Error) -> bool:
     if isinstance(failure, Refused):
-        return failure.status in (408, 429, 500, 502, 503, 504)
+        is_mcp_error = failure.rpc_code not in (None, METHOD_NOT_FOUND)
+        return is_mcp_error or failure.status in (408, 429, 500, 502, 503, 504)
     return isinstance(failure, Failed)

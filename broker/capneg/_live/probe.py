@@ -33,7 +33,7 @@ _LEAST_PATIENCE: Final = 2.0
 _NOT_ABOUT_THE_REVISION: Final = (401, 403, 429, 502, 503, 504)
 
 
-def probe(connect: Callable[[], Transport], origin: Origin, timeout: float) -> Server:
+def probe_server(connect: Callable[[], Transport], origin: Origin, timeout: float) -> Server:
     return _Probe(connect, origin, timeout).run()
 
 
@@ -59,8 +59,10 @@ class _Probe:
             self._discover()
         except Failed as failure:
             failures.append(failure)
+            if isinstance(failure, Silent) and self._server.features:
+                self._origin.warn(f"gave no answer under {STATELESS_REVISION}, which is left out")
         if not self._server.features:
-            raise failures[0]
+            raise self._failures[0] if self._is_mute() else failures[0]
         if self._echoes:
             self._origin.warn(
                 f"accepted the made-up revision {MADE_UP_REVISION}, so its handshake proves "
@@ -103,6 +105,9 @@ class _Probe:
                 raise
             if self._server.features and not isinstance(failure, Refused):
                 self._origin.warn(f"gave no answer when offered {offer}, which is left out")
+            if isinstance(failure, Silent) and not self._server.features:
+                # It is most likely hung. What is left to try must not multiply the wait.
+                self._patience = min(self._patience, max(_LEAST_PATIENCE, self._timeout / 4))
             self._failures.append(failure)
             return None
         self._patience = min(self._timeout, _LEAST_PATIENCE + 3 * (time.monotonic() - started))

@@ -99,7 +99,8 @@ def is_catalogue(entries: list[Any]) -> bool:
     objects = [entry for entry in entries if isinstance(entry, dict)]
     if any("name" in entry and marks & entry.keys() for entry in objects):
         return True
-    return bool(objects) and all(entry.keys() == {"name", "description"} for entry in objects)
+    sparse = {"name", "title", "description", "_meta"}
+    return bool(objects) and all({"name"} <= entry.keys() <= sparse for entry in objects)
 
 
 def _is_mcp_message(data: object) -> bool:

@@ -100,6 +100,8 @@ def _read_remaining(data: Any, origin: Origin, reading: Reading) -> Descriptor |
         raise origin.error("is a negotiation file, not a provider: name the provider's manifest")
     if keys and is_manifest(data):
         return _from_manifest(data, origin, reading)
+    if data == []:
+        raise origin.error("is an empty list: no A2A agent card, and no catalogue of tools")
     if "mcpServers" in keys:
         raise origin.error(
             "is an MCP client's configuration, which lists no tools: "

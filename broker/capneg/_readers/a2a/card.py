@@ -30,7 +30,7 @@ def read_card(data: dict[str, Any], origin: Origin) -> dict[str, Any]:
     return fields | {
         "agent": card.get("name"),
         "version": origin.own_version(card.get("version")),
-        "features": origin.names(features, "feature"),
+        "features": origin.names(dict.fromkeys(features), "feature"),
         "skills": _skill_ids(skills, origin),
     }
 
@@ -81,8 +81,8 @@ def _capabilities(card: dict[str, Any], origin: Origin) -> Iterator[str]:
 def _modes(card: dict[str, Any], skills: list[dict[str, Any]], origin: Origin) -> Iterator[str]:
     for direction in ("input", "output"):
         key = f"default{direction.title()}Modes"
-        stated = [card.get(key), *(skill.get(f"{direction}Modes") for skill in skills)]
-        for modes in stated:
+        others = (part.get(f"{direction}Modes") for part in (card, *skills))
+        for modes in (card.get(key), *others):
             for mode in origin.entries(modes, key):
                 if isinstance(mode, str) and mode.strip():
                     yield f"{direction}:{mode.strip()}"

@@ -25,7 +25,6 @@ _SINCE_0_2: Final = {
     "supportedInterfaces",
     "additionalInterfaces",
     "preferredTransport",
-    "signatures",
     "supportsAuthenticatedExtendedCard",
 }
 _ADDRESS: Final = re.compile(
@@ -58,6 +57,7 @@ def connection_fields(card: dict[str, Any], origin: Origin) -> dict[str, Any]:
     versions: dict[Rank, str] = {}
     for interface in interfaces:
         versions.setdefault(rank(interface.version), interface.version)
+    origin.entries(list(versions), "protocolVersion", MAX_VERSIONS)
     transports = list(dict.fromkeys(interface.transport for interface in interfaces))
     paired = {(rank(interface.version), interface.transport) for interface in interfaces}
     reachable = dict.fromkeys((versions[rank(i.version)], i.transport, i.url) for i in interfaces)
@@ -146,7 +146,7 @@ def _is_a2a_version(version: str) -> bool:
 
 
 def _assumed_version(card: dict[str, Any], origin: Origin) -> str:
-    if "authentication" in card and not _SINCE_0_2 & card.keys():
+    if "schemes" in members(card.get("authentication"), origin) and not _SINCE_0_2 & card.keys():
         origin.warn("states no protocolVersion; assuming 0.1, as it has that version's shape")
         return "0.1"
     origin.warn("states no protocolVersion for an interface; assuming 0.3")

@@ -36,6 +36,7 @@ class Server:
             if revision not in (STATELESS_REVISION, *HANDSHAKE_REVISIONS):
                 self.origin.warn(f"the revision {revision} is not one that capneg knows")
             self.features.setdefault(revision, features)
+        self.origin.entries(list(self.features), "protocolVersion", MAX_REVISIONS)
         if not self.features:
             self._assume_oldest(features)
 
