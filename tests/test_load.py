@@ -109,6 +109,8 @@ BRACES = '{"agent": "a", "scope": {"read": ["/' + "{a,b}" * 100 + '"]}}'
         ("a.json", '/* a\nb */ {"agent": "a"\n# c\n}', "line 3, .*comment on line 1"),
         ("a.toml", 'agent = "a"\nagent = "b"', "line 2: duplicate key 'agent'"),
         ("a.toml", "tools = []\n\ntools = [\n'b',\n]", "line 3: duplicate key 'tools'"),
+        ("a.json", "```json\n{}\n```", "Markdown fence"),
+        pytest.param("a.json", "1 " * 50_001, "more than 50,000 messages", id="many messages"),
         ("a.toml", "[limits]\n[limits]", "line 2: duplicate key 'limits'"),
         ("a.toml", "limits = {n = 1, n = 2}", "line 1: duplicate key 'n'"),
         pytest.param("a.json", "[" + "9" * 5000 + "]", "more than 400 digits", id="long number"),

@@ -21,7 +21,7 @@ def test_a_tidy_card_needs_no_warning(read, warned):
         "version": "2",
         "protocols": [{"name": "a2a", "versions": ["0.3.0"]}],
         "options": {"transport": ["JSONRPC"]},
-        "features": ["streaming", "pushNotifications", "input:text/plain", "output:image/png"],
+        "features": ["pushNotifications", "streaming", "input:text/plain", "output:image/png"],
         "skills": ["read"],
         "endpoints": [
             {"url": URL, "protocol": "a2a", "version": "0.3.0", "options": {"transport": "JSONRPC"}}

@@ -61,7 +61,7 @@ def test_a_capability_holds_only_for_the_revisions_that_declare_it(read):
     }
     found = {"supportedVersions": ["2026-07-28"], "capabilities": capabilities}
     offer = read({"server/discover": found, "initialize": HELLO})
-    assert offer["features"] == ["resources", "resources.subscribe", "extension:io.x/ui", "tools"]
+    assert offer["features"] == ["extension:io.x/ui", "resources", "resources.subscribe", "tools"]
     wish = {"agent": "a", "want": {"features": ["resources", "tools"]}}
     for revision, granted in (("2026-07-28", ("resources",)), ("2025-06-18", ("tools",))):
         request = wish | {"protocols": [{"name": "mcp", "versions": [revision]}]}

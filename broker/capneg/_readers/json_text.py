@@ -4,6 +4,7 @@ The standard decoder does the work. Only when it meets a fault whose place it ca
 text scanned again, token by token, to find the line.
 """
 
+import itertools
 import json
 import math
 import re
@@ -14,6 +15,7 @@ from capneg_schemas.errors import InvalidInput
 
 MAX_DEPTH: Final = 128
 MAX_VALUES: Final = 2_000_000
+MAX_MESSAGES: Final = 50_000
 MAX_DIGITS: Final = 400
 
 # Each of these also matches what is left unclosed, so that no text is scanned twice.
@@ -50,10 +52,11 @@ def parse_json_values(
     bare = text
     try:
         try:
-            return list(_decode(text, fraction, several))
+            return list(_decode(text, source, fraction, several))
         except json.JSONDecodeError:
             bare = _STRING_OR_COMMENT.sub(_blank_comment, text)
-            return list(_decode(_STRING_OR_COMMA.sub(_blank_comma, bare), fraction, several))
+            strict = _STRING_OR_COMMA.sub(_blank_comma, bare)
+            return list(_decode(strict, source, fraction, several))
     except json.JSONDecodeError as error:
         position, problem = error.pos, f"not valid JSON: {error.msg.removesuffix(' at')}"
         problem += _remark_on_comments(text, bare, position)
@@ -64,18 +67,20 @@ def parse_json_values(
 
 def _check_count(text: str, source: str) -> None:
     def is_over(part: str) -> bool:
-        return sum(map(part.count, ",[{\n")) > MAX_VALUES
+        return sum(map(part.count, ",[{/\n")) > MAX_VALUES
 
     if text.count('"') > 8 * MAX_VALUES or (is_over(text) and is_over(re.sub(_STRING, "", text))):
-        raise InvalidInput(f"has more than {MAX_VALUES:,} values and lines", source=source)
+        raise InvalidInput(
+            f"has more than {MAX_VALUES:,} values, comments and lines", source=source
+        )
 
 
-def _decode(text: str, fraction: Callable[[str], Any], several: bool) -> Iterator[Any]:
+def _decode(text: str, source: str, fraction: Callable[[str], Any], several: bool) -> Iterator[Any]:
     decoder = json.JSONDecoder(
         parse_float=fraction, parse_int=_whole, parse_constant=_refuse, object_pairs_hook=_mapping
     )
     position = _skip_gap(text, 0)
-    while True:
+    for count in itertools.count(1):
         value, position = decoder.raw_decode(text, position)
         _check_depth(value)
         yield value
@@ -84,6 +89,8 @@ def _decode(text: str, fraction: Callable[[str], Any], several: bool) -> Iterato
             return
         if not several:
             raise json.JSONDecodeError("more follows the end of the document", text, position)
+        if count == MAX_MESSAGES:
+            raise InvalidInput(f"has more than {MAX_MESSAGES:,} messages", source=source)
 
 
 def _skip_gap(text: str, position: int) -> int:

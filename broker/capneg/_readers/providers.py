@@ -1,16 +1,17 @@
 """Hand a file to the reader of its format. Each reader is imported only when it is needed."""
 
+import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, Final, NamedTuple
 
 from capneg._readers import events, formats
 from capneg._readers.files import read_text
-from capneg._readers.foreign import Origin, spelled
-from capneg._readers.json_text import parse_json_values
-from capneg._readers.syntax import parse, parse_with_types, syntax_of
+from capneg._readers.foreign import MAX_NAMES, Origin, spelled
+from capneg._readers.json_text import MAX_MESSAGES, MAX_VALUES, parse_json_values
+from capneg._readers.syntax import MAX_YAML_OR_TOML_SIZE, parse, parse_with_types, syntax_of
 from capneg_schemas.convert import convert
 from capneg_schemas.documents import Descriptor
 from capneg_schemas.fields import agent_name
@@ -55,17 +56,20 @@ def read_any(path: str | os.PathLike[str], reading: Reading) -> tuple[Any, str]:
     """The Descriptor for a foreign file or the unchecked data of one of ours, and its name."""
     text, source = read_text(path)
     origin = Origin(source)
-    if foreign := _read_foreign(text, origin, reading):
+    as_ours = functools.cache(lambda: parse(text, source))
+    if foreign := _read_foreign(text, as_ours, origin, reading):
         return foreign, source
-    data = parse(text, source)
+    data = as_ours()
     reading.check_verifiable("one of capneg's own documents", origin)
     if reading.agent is not None and isinstance(data, dict):
         data = data | {"agent": agent_name(reading.agent, "agent")}
     return data, source
 
 
-def _read_foreign(text: str, origin: Origin, reading: Reading) -> Descriptor | None:
-    if _TOKEN.fullmatch(text):
+def _read_foreign(
+    text: str, as_ours: Callable[[], Any], origin: Origin, reading: Reading
+) -> Descriptor | None:
+    if len(text) <= MAX_YAML_OR_TOML_SIZE and _TOKEN.fullmatch(text):
         from capneg.manifest._descriptor import token_payload
 
         if (payload := token_payload(text)) is not None:
@@ -73,7 +77,7 @@ def _read_foreign(text: str, origin: Origin, reading: Reading) -> Descriptor | N
     if events.is_capture(text):
         return _from_mcp(_captured_messages(text, origin), origin, reading)
     syntax = syntax_of(text, origin.source)
-    if syntax == "toml" or (syntax == "yaml" and _is_own_yaml(parse(text, origin.source))):
+    if syntax == "toml" or (syntax == "yaml" and _is_own_yaml(as_ours())):
         return None
     data, *more = parse_with_types(text, origin.source)
     if more:
@@ -81,6 +85,8 @@ def _read_foreign(text: str, origin: Origin, reading: Reading) -> Descriptor | N
         return _from_mcp([data, *more], origin, reading) if formats.is_mcp([data, *more]) else None
     if formats.is_plainly_ours(data):
         return None
+    if isinstance(data, dict | list) and len(data) > MAX_NAMES:
+        raise origin.error(f"has more than {MAX_NAMES:,} entries at its top level")
     if card := formats.find_card(data):
         return from_card(card, origin, reading)
     if formats.is_mcp(data):
@@ -140,6 +146,8 @@ def _from_manifest(data: dict[str, Any], origin: Origin, reading: Reading) -> De
 
 
 def _captured_messages(text: str, origin: Origin) -> list[Any]:
+    if text.count("data:") > MAX_MESSAGES or text.count("\n") + text.count("\r") > MAX_VALUES:
+        raise origin.error(f"has more than {MAX_MESSAGES:,} messages or {MAX_VALUES:,} lines")
     messages: list[Any] = []
     for event in events.read_events(re.split("\r\n|[\r\n]", text)):
         if event.name == "message" and event.data.lstrip().startswith(("{", "[")):

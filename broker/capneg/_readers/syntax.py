@@ -9,7 +9,7 @@ from capneg_schemas.errors import InvalidInput
 
 __all__ = ["parse", "parse_json_file", "parse_with_types", "syntax_of"]
 
-MAX_TOML_SIZE: Final = 8 * 1024 * 1024
+MAX_YAML_OR_TOML_SIZE: Final = 8 * 1024 * 1024
 MAX_TOML_DEPTH: Final = 64
 
 _SYNTAXES: Final = {".toml": "toml", ".yaml": "yaml", ".yml": "yaml"} | dict.fromkeys(
@@ -53,10 +53,16 @@ def syntax_of(text: str, source: str) -> str:
     """The file's suffix tells the syntax; without a known one, its first line does."""
     if not text.strip():
         raise InvalidInput("is empty", source=source)
-    if named := _SYNTAXES.get(PurePath(source).suffix.lower()):
-        return named
-    if _JSON_START.match(text):
+    if text.startswith("```"):
+        raise InvalidInput("line 1: starts with a Markdown fence; remove the fences", source=source)
+    named = _SYNTAXES.get(PurePath(source).suffix.lower())
+    if named == "json" or (not named and _JSON_START.match(text)):
         return "json"
+    if len(text) > MAX_YAML_OR_TOML_SIZE:
+        problem = f"is larger than {MAX_YAML_OR_TOML_SIZE >> 20} MiB, the limit for all but JSON"
+        raise InvalidInput(problem, source=source)
+    if named:
+        return named
     first = _FIRST_LINE.search(text)
     return "toml" if first and _TOML_LINE.match(first[1]) else "yaml"
 
@@ -64,8 +70,6 @@ def syntax_of(text: str, source: str) -> str:
 def _parse_toml(text: str, source: str) -> Any:
     import tomllib
 
-    if len(text) > MAX_TOML_SIZE:
-        raise InvalidInput(f"is TOML larger than {MAX_TOML_SIZE >> 20} MiB", source=source)
     too_deep = InvalidInput(f"is nested more than {MAX_TOML_DEPTH} levels deep", source=source)
     # tomllib takes time and memory quadratic in the parts of a dotted key.
     if _DEEP_TOML_KEY.search(text):

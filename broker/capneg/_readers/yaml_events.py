@@ -131,7 +131,7 @@ class _Builder:
             if key in mapping:
                 raise _error(event, f"duplicate key {key[:60]!r}")
             mapping[key] = self._node(next(self._events), depth)
-            if key == "<<":
+            if key == "<<" and not getattr(event, "style", None):
                 merge_event = event
         if merge_event:
             self._merge(mapping, merge_event)

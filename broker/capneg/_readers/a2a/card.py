@@ -23,7 +23,7 @@ def read_card(data: dict[str, Any], origin: Origin) -> dict[str, Any]:
         fields["options"]["auth"] = auth
     skills = _skills(card, origin)
     extensions = dict(_extensions(card, origin))
-    features = [*_capabilities(card, origin), *_modes(card, skills, origin), *extensions]
+    features = [*sorted(_capabilities(card, origin)), *_modes(card, skills, origin), *extensions]
     fields["constraints"] += [
         {"needs": [f"feature:{feature}"]} for feature, required in extensions.items() if required
     ]

@@ -56,16 +56,16 @@ class Server:
         if not self.features:
             self._assume_oldest([])
         digests = tool_digests(self.tools, self.origin)
-        offered = {name: None for names in self.features.values() for name in names}
+        offered = {name for names in self.features.values() for name in names}
         return {
             "agent": self.info.get("name"),
             "version": self.origin.own_version(self.info.get("version")),
             "protocols": [{"name": "mcp", "versions": sorted(self.features, reverse=True)}],
-            "features": list(offered),
+            "features": sorted(offered),
             "constraints": [
                 {"conflict": [f"protocol:mcp=={revision}", f"feature:{name}"]}
                 for revision, names in sorted(self.features.items())
-                for name in sorted(offered.keys() - names)
+                for name in sorted(offered.difference(names))
             ],
             "tools": list(digests),
             "tool_digests": digests,
