@@ -135,3 +135,8 @@ def test_a_file_that_cannot_be_read(tmp_path):
     for path in (tmp_path / "absent.yaml", tmp_path):
         with pytest.raises(capneg.InvalidInput, match="cannot be read"):
             capneg.load(path)
+
+
+def test_an_empty_object_is_a_policy_with_no_rules(tmp_path):
+    (tmp_path / "policy.json").write_text("{}")
+    assert capneg.load(tmp_path / "policy.json") == {}

@@ -19,7 +19,7 @@ import msgspec
 
 from capneg_schemas.errors import InvalidInput
 
-MAX_DOCUMENT_SIZE: Final = 512 * 1024
+MAX_DOCUMENT_SIZE: Final = 1024 * 1024
 MAX_TEXT_LENGTH: Final = 1024
 MAX_NUMBER: Final = 2**53 - 1
 

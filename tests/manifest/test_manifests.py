@@ -109,7 +109,7 @@ def test_limits_are_named():
         "30 digits": {"ttl_seconds": 10**5000},
         "32 levels": {"version": deep},
         "1024 patterns": {"scope": {"read": ["/" + "{a,b}" * 40]}},
-        "512 KiB": {"scope": {"forbid": ["/" + "{a,b}" * 10] * 9999}},
+        "1024 KiB": {"scope": {"forbid": ["/" + "{a,b}" * 10] * 9999}},
     }
     for limit, data in cases.items():
         with pytest.raises(ours.ManifestError, match=limit):

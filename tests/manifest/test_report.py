@@ -76,7 +76,7 @@ def test_malformed_requirements(requirements):
 
 
 def test_the_limit_on_patterns_covers_all_requirements_together():
-    with pytest.raises(ours.RequirementsError, match="limit of 512 KiB"):
+    with pytest.raises(ours.RequirementsError, match="limit of 1024 KiB"):
         ours.diff_report(made(), [scope("read", "/" + "{a,b}" * 10)] * 10_000)
 
 

@@ -5,7 +5,6 @@ import pytest
 
 import capneg
 from capneg._readers.mcp.tools import tool_digest
-from capneg_schemas.convert import MAX_DOCUMENT_SIZE
 from tests.readers.builders import tool, versions
 
 HELLO = {
@@ -119,8 +118,6 @@ def test_a_digest_shows_every_change_and_no_reordering():
 
 @pytest.mark.parametrize("count", [1000, 5000])
 def test_a_large_server_is_within_the_limits(read, count):
-    if count * 150 > MAX_DOCUMENT_SIZE:
-        pytest.skip("a descriptor cannot hold that many digests")
     names = [f"list_repository_advisories_{n:04}" for n in range(count)]
     tools = [tool(name, description="Does it. " * 200) for name in names]
     assert read({"tools": tools})["tools"] == names

@@ -60,7 +60,7 @@ def protocol(**fields):
         ({"forbid": ["/{1..3}"]}, "forbid[0]: bad pattern '/{1..3}': there are no"),
         ({"forbid": ["/[[:alpha:]]"]}, "forbid[0]: bad pattern '/[[:alpha:]]': there are no"),
         ({"forbid": ["/" + "{a,b}" * 40]}, "forbid[0]: its braces expand to more than 1024"),
-        ({"forbid": ["/" + "{a,b}" * 10 + "c" * 600]}, "forbid[0]: the document grows past 512"),
+        ({"forbid": ["/" + "{a,b}" * 10 + "c" * 600] * 2}, "forbid[1]: the document grows past"),
     ],
 )
 def test_a_bad_request(change, message):

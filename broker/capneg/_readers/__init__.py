@@ -55,6 +55,9 @@ def load_provider(
     data, source = read_any(path, Reading(agent, keys, secret_key, default_secret_key))
     if isinstance(data, Descriptor):
         return data
+    if data == {}:
+        problem = "is not an A2A agent card, nor any other provider: it is an empty object"
+        raise InvalidInput(problem, source=source, code="unknown_format")
     kind = likeliest_kind(data)
     foreign_keys = set(kind.__struct_fields__) - set(Descriptor.__struct_fields__)
     if isinstance(data, dict) and (telling := sorted(foreign_keys & data.keys())):

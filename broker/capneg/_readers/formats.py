@@ -34,6 +34,8 @@ _ONLY_IN_MCP: Final = {
 def is_plainly_ours(data: object) -> bool:
     if not isinstance(data, dict):
         return False
+    if all(str(key).startswith("x-") for key in data):
+        return True  # A policy with no rules.
     if "agent" in data and not isinstance(data["agent"], dict):
         return not ("name" in data and _ONLY_IN_CARDS & data.keys())
     return "rules" in data and "name" not in data

@@ -2,9 +2,7 @@
 
 import argparse
 
-from capneg_ops.arguments.shared import Add, json_flag
-
-KEY_VARIABLE = "CAPNEG_SECRET_KEY"
+from capneg_ops.arguments.shared import Add, json_flag, secret_key_flags
 
 
 def add_commands(add: Add) -> None:
@@ -40,14 +38,14 @@ def _manifest(add: Add) -> None:
     create.add_argument("--ttl-seconds", metavar="N", type=int, default=3600, help="default: 3600")
     create.add_argument("--version-str", metavar="V", default="1.0.0", help="the agent's own")
     create.add_argument("--schema-version", metavar="V", default="1.0.0", help="the format's")
-    _key(create)
+    secret_key_flags(create)
 
     verify = add("verify", "check a manifest's signature and its dates")
     _file(verify, "--manifest")
     _dates_flag(verify)
     unsigned = "accept a manifest with no signature; a wrong one still fails"
     verify.add_argument("--no-require-signature", action="store_true", help=unsigned)
-    _key(verify)
+    secret_key_flags(verify)
 
     diff = add("diff", "show what differs between two manifests")
     _file(diff, "--manifest-a")
@@ -55,13 +53,13 @@ def _manifest(add: Add) -> None:
 
     tokenize = add("tokenize", "print a manifest as one URL-safe word")
     _file(tokenize, "--manifest")
-    _key(tokenize)
+    secret_key_flags(tokenize)
 
     untokenize = add("untokenize", "check a token, and print the manifest in it")
     untokenize.add_argument("--token", metavar="TOKEN", help="wins over --token-file")
     _file(untokenize, "--token-file", required=False)
     _dates_flag(untokenize)
-    _key(untokenize)
+    secret_key_flags(untokenize)
 
 
 def _negotiate(add: Add) -> None:
@@ -72,7 +70,7 @@ def _negotiate(add: Add) -> None:
     advertise = add("advertise", "answer a query with the subagent's manifest")
     _file(advertise, "--negotiation")
     _file(advertise, "--manifest")
-    _key(advertise)
+    secret_key_flags(advertise)
 
     bind = add("bind", "agree on a scope within the advertised one")
     _file(bind, "--negotiation")
@@ -81,7 +79,7 @@ def _negotiate(add: Add) -> None:
     _list(bind, "--agreed-forbid", "patterns to forbid beyond the manifest's own")
     lifetime = "default: 3600; never past the manifest's expiry"
     bind.add_argument("--binding-ttl-seconds", metavar="N", type=int, default=3600, help=lifetime)
-    _key(bind)
+    secret_key_flags(bind)
 
     reject = add("reject", "end a negotiation that is not bound")
     _file(reject, "--negotiation")
@@ -92,7 +90,7 @@ def _negotiate(add: Add) -> None:
     _file(status, "--negotiation")
     strict = "fail unless it is bound, and a MAC covers the whole binding"
     status.add_argument("--require-mac", action="store_true", help=strict)
-    _key(status)
+    secret_key_flags(status)
 
     report = add("diff-report", "compare what a task needs with what a manifest offers")
     _file(report, "--manifest")
@@ -118,9 +116,3 @@ def _list(
 
 def _dates_flag(command: argparse.ArgumentParser) -> None:
     command.add_argument("--no-check-ttl", action="store_true", help="ignore the dates")
-
-
-def _key(command: argparse.ArgumentParser) -> None:
-    either = command.add_mutually_exclusive_group()
-    either.add_argument("--secret-key", metavar="KEY", help=f"the shared secret [{KEY_VARIABLE}]")
-    either.add_argument("--secret-key-file", metavar="FILE", help="a file that holds it")

@@ -2,7 +2,7 @@
 
 import argparse
 
-from capneg_ops.arguments.shared import Add, json_flag
+from capneg_ops.arguments.shared import Add, json_flag, secret_key_flags
 
 
 def add_commands(add: Add) -> None:
@@ -45,10 +45,4 @@ def provider_flags(command: argparse.ArgumentParser) -> None:
         action="append",
         help="a JWKS, JWK or PEM public key that must have signed the A2A card; repeatable",
     )
-    secret = group.add_mutually_exclusive_group()
-    secret.add_argument(
-        "--secret-key",
-        metavar="KEY",
-        help="the secret that must have signed the manifest [CAPNEG_SECRET_KEY]",
-    )
-    secret.add_argument("--secret-key-file", metavar="FILE", help="the same, from a file")
+    secret_key_flags(command)

@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+KEY_VARIABLE = "CAPNEG_SECRET_KEY"
+
 Add = Callable[..., argparse.ArgumentParser]
 """Adds a command by its name, its summary and, unless it has subcommands, what runs it."""
 
@@ -22,6 +24,13 @@ def commands_of(parser: argparse.ArgumentParser) -> Add:
 
 def json_flag(command: argparse.ArgumentParser) -> None:
     command.add_argument("--json", action="store_true", help="print one JSON value")
+
+
+def secret_key_flags(command: argparse.ArgumentParser) -> None:
+    either = command.add_mutually_exclusive_group()
+    summary = f"the secret that manifests are signed with [{KEY_VARIABLE}]"
+    either.add_argument("--secret-key", metavar="KEY", help=summary)
+    either.add_argument("--secret-key-file", metavar="FILE", help="a file that holds it")
 
 
 def setting(

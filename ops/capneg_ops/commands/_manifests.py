@@ -7,7 +7,6 @@ UTF-8, and exit code 1 for every failure but wrong usage.
 import functools
 import io
 import json
-import os
 import re
 import sys
 from argparse import Namespace
@@ -18,7 +17,6 @@ from capneg._readers.files import read_text
 from capneg._readers.syntax import parse_json_file
 from capneg.manifest import CapabilityManifest, manifest_from_dict
 from capneg.manifest._descriptor import ignored_members
-from capneg_ops.arguments.manifests import KEY_VARIABLE
 from capneg_ops.output import Exit
 from capneg_schemas.errors import Error, InvalidInput
 
@@ -92,29 +90,6 @@ def read_manifest(path: str) -> CapabilityManifest:
         return manifest
 
     return read_file(path, build)
-
-
-def needed_key(arguments: Namespace) -> str:
-    """An empty one is returned, and fails the check that it is meant for."""
-    key = _given_key(arguments)
-    if key is None:
-        raise usage(f"give the key with --secret-key, --secret-key-file or {KEY_VARIABLE}")
-    return key
-
-
-def optional_key(arguments: Namespace) -> str | None:
-    key = _given_key(arguments)
-    # As from an unset shell variable: it must not pass for "do not check".
-    if key == "":
-        raise usage("the secret key is empty; to go without one, do not give it at all")
-    return key
-
-
-def _given_key(arguments: Namespace) -> str | None:
-    if arguments.secret_key_file is not None:
-        return read_text(arguments.secret_key_file)[0].rstrip("\r\n")
-    given: str | None = arguments.secret_key
-    return os.environ.get(KEY_VARIABLE) if given is None else given
 
 
 def last_list(values: list[str], flag: str) -> list[str]:

@@ -17,13 +17,12 @@ from capneg_ops.commands._manifests import (
     as_json,
     command,
     last_list,
-    needed_key,
-    optional_key,
     read_manifest,
     show,
     usage,
     warn,
 )
+from capneg_ops.commands._secret_key import needed_key, optional_key
 from capneg_ops.output import Exit
 
 

@@ -12,12 +12,12 @@ from capneg_ops.commands._manifests import (
     all_lists,
     command,
     last_list,
-    optional_key,
     read_file,
     read_manifest,
     show,
     warn,
 )
+from capneg_ops.commands._secret_key import optional_key
 from capneg_ops.output import Exit
 
 _UNVOUCHED: Final = {

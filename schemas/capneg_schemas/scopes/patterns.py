@@ -45,6 +45,7 @@ ANY_DEPTH: Final = Step("/", Loop.ANYTHING, optional=True)
 
 _ANY_CHAR: Final = CharClass((), negated=True)
 _TOKEN: Final = re.compile(r"\*+|\[[!^]?+.[^]]*]|.", re.DOTALL)
+_SPECIAL: Final = re.compile(r"[*?\[{]")
 _SEQUENCE: Final = re.compile(r"\{(-?\d+\.\.-?\d+|[a-zA-Z]\.\.[a-zA-Z])(\.\.-?\d+)?}")
 _NAMED_CLASS: Final = re.compile(r"\[:\w+:]")
 _CACHED_LENGTH: Final = 128
@@ -88,10 +89,13 @@ def _chain(text: str) -> Chain:
     return tuple(steps)
 
 
+_literal: Final = lru_cache(maxsize=1024)(Step)
 _cached_chain: Final = lru_cache(maxsize=4096)(_chain)
 
 
 def _segment(segment: str) -> list[Step]:
+    if not _SPECIAL.search(segment):
+        return list(map(_literal, f"/{segment}"))
     steps = [Step("/")]
     open_braces = 0
     for token in _TOKEN.findall(segment):
