@@ -62,6 +62,20 @@ def test_a_wildcard_and_the_choice_of_version_pass_over_what_is_retired(owner):
     assert (agreed.protocol.version, agreed.tools) == ("1", ("bash", "bash:git", "new"))
 
 
+@pytest.mark.parametrize("retired", ["1.0", "1.0.1"])
+def test_a2a_patch_releases_retire_together(retired):
+    offer = {"protocols": [{"name": "a2a", "versions": ["1.0.1", "1.0", "0.3"]}]}
+    offer["deprecated"] = [{"protocol": "a2a", "version": retired, "sunset": SUNSET}]
+    decision = decide({"protocols": [{"name": "a2a"}]}, offer, now=SUNSET)
+    assert decision.agreed.protocol.version == "0.3"
+
+
+@pytest.mark.parametrize(("successor", "shown"), [("9", True), ("1.5", False), ("7", False)])
+def test_a_requester_hears_of_a_later_version_only_if_it_may_speak_it(successor, shown):
+    offer = mcp("3") | {"deprecated": [{"protocol": "mcp", "version": "3", "successor": successor}]}
+    assert (repr(successor) in told(mcp("3"), offer)["findings"][-1]["message"]) is shown
+
+
 def test_only_the_sunset_of_something_agreed_shortens_the_grant():
     entries = [{"tool": "old"}, {"tool": "new", "sunset": SUNSET + 60}, {"skill": "perl"}]
     decision = marked("provider", {"require": {"tools": "new"}}, *entries, now=SUNSET - 5)
@@ -97,7 +111,9 @@ def test_the_clock_is_the_default_time():
     assert decide({}, {"expires_at": "9999-01-01"}).outcome == "agreed"
 
 
-@pytest.mark.parametrize(("successor", "shown"), [("read_new", True), ("payroll", False)])
+@pytest.mark.parametrize(
+    ("successor", "shown"), [("read_new", True), ("payroll", False), ("read_retired", False)]
+)
 def test_a_requester_hears_of_a_successor_only_if_it_may_have_it(successor, shown):
     offer = {"tools": "read_old", "deprecated": [{"tool": "read_old", "successor": successor}]}
     assert (successor in str(told({"require": {"tools": "read_old"}}, offer))) is shown

@@ -16,6 +16,10 @@ POLICY = {
             "deny": {"options": {"encoding": ["pickle"]}, "scope": ["/public/private"]},
             "min_versions": {"mcp": "2"},
             "limits": {"page": 10},
+            "deprecated": [
+                {"tool": "read_retired", "sunset": "2020-01-01"},
+                {"protocol": "mcp", "version": "7", "sunset": "2020-01-01"},
+            ],
         }
     ]
 }
@@ -24,7 +28,7 @@ POLICY = {
 def told(request, offer):
     rules = Rules(convert(POLICY, Policy, ""), Party("planner", {}), Party("coder", {}))
     asking = convert({"agent": "planner"} | request, Request, "")
-    verdict = judge(asking, convert({"agent": "coder"} | offer, Descriptor, ""), rules, 0)
+    verdict = judge(asking, convert({"agent": "coder"} | offer, Descriptor, ""), rules, 2**31)
     return verdict.for_requester("the-id").to_dict()
 
 
@@ -58,7 +62,7 @@ def test_what_policy_withholds_looks_the_same_whether_the_provider_has_it(
 
 def test_a_mismatch_shows_both_sides_less_what_policy_withholds():
     request = mcp("4") | {"options": {"encoding": "json"}}
-    offer = mcp("1", "3") | {"options": {"encoding": ["pickle", "cbor"]}}
+    offer = mcp("1", "3", "7") | {"options": {"encoding": ["pickle", "cbor"]}}
     assert [finding["message"] for finding in told(request, offer)["findings"]] == [
         "planner speaks mcp (4); coder speaks mcp (3)",
         "planner accepts json; coder accepts cbor",

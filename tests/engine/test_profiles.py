@@ -89,6 +89,22 @@ def test_a_slip_is_an_error_on_either_side(document, message):
             decide(*sides)
 
 
+@pytest.mark.parametrize(
+    ("remove", "message"),
+    [
+        ({"tools": "bash:rm"}, "still has a tool that covers 'bash:rm'"),
+        ({"scope": {"read": "/p/secrets/**"}}, "still has '/p/secrets' by another pattern"),
+    ],
+)
+def test_a_removal_that_another_entry_covers_is_an_error(remove, message):
+    profile = {"tools": ["bash", "bash:rm"], "scope": {"read": ["/p/**", "/p/secrets/**"]}}
+    policy = POLICY | {"profiles": {"coder@2": profile}}
+    with pytest.raises(capneg.InvalidInput, match=message):
+        decide({}, NAMED | {"remove": remove}, policy)
+    wider_ones = {"remove": {"tools": "bash", "scope": {"read": "/p/**"}}}
+    assert decide({}, NAMED | wider_ones, policy).outcome == "agreed"
+
+
 def test_a_profile_needs_a_policy():
     with pytest.raises(capneg.InvalidInput, match="none is given") as caught:
         decide(NAMED, {}, None)

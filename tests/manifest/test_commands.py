@@ -109,7 +109,7 @@ def test_status_fails_for_a_lapsed_binding_and_says_what_it_did_not_check(run, c
     assert "no secret key was given" in run("negotiate status --negotiation", keyed).err
     strict = run("negotiate status --require-mac --negotiation", unkeyed, "--secret-key", KEY)
     assert strict.code == 1
-    assert "made with no key" in strict.err
+    assert "may be forged" in strict.err
     clock(NOW + 5)
     lapsed = run("negotiate status --negotiation", keyed)
     assert (lapsed.code, lapsed.data["verdict"]) == (1, "binding_expired")

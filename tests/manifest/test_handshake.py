@@ -213,3 +213,13 @@ def test_any_damage_to_a_file_gives_a_verdict_or_a_clear_error():
                 harmless = name in ("seq", "created_at", "updated_at") or not (junk or original)
                 assert verdict != "valid" or harmless, (name, junk)
             place[name] = original
+
+
+@pytest.mark.parametrize("write", [["!/nothing"], ["/out/**", "!/out/keep"]])
+def test_a_binding_has_no_negation_that_it_can_do_without(write):
+    manifest = ours.create_manifest("sub", ["x"], scope={"write": ["/out/**"]})
+    bound = ours.bind(
+        ours.advertise(ours.issue_query("p", "sub"), manifest), agreed_scope_write=write
+    )
+    assert bound.agreed_scope["write"] == write[:-1]
+    assert bound.agreed_scope["forbid"] == ["/out/keep"] * (len(write) - 1)

@@ -14,6 +14,7 @@ from typing import Any, Final
 from capneg._live.rpc import Client, Failed, Message, Refused, Silent, Transport
 from capneg._readers.files import check_size
 from capneg._readers.foreign import Origin, quoted
+from capneg._readers.formats import is_revision
 from capneg._readers.mcp.server import (
     HANDSHAKE_REVISIONS,
     META,
@@ -21,7 +22,6 @@ from capneg._readers.mcp.server import (
     STATELESS_REVISION,
     Server,
     features_of,
-    is_revision,
 )
 from capneg._readers.mcp.tools import MAX_TOOLS
 

@@ -1,5 +1,6 @@
 """Tell from its keys what a document is."""
 
+import re
 from difflib import SequenceMatcher, get_close_matches
 from typing import Any, Final
 
@@ -85,6 +86,8 @@ def _is_card(data: object) -> bool:
     if "skills" in keys:
         companions = {"url", "endpoint", "capabilities", "protocolVersion", "authentication"}
         return bool(companions & keys) or _has_objects(stated["skills"])
+    if is_revision(stated.get("protocolVersion")):
+        return False
     described = isinstance(stated.get("capabilities"), dict) or "protocolVersion" in keys
     return "url" in keys and described and not _has_objects(stated.get("tools"))
 
@@ -113,8 +116,15 @@ def _is_mcp_message(data: object) -> bool:
     keys = set(map(camel_case, data))
     if _ONLY_IN_MCP & keys or ("name" not in keys and {"protocolVersion", "capabilities"} <= keys):
         return True
+    if "capabilities" in keys and is_revision(data.get("protocolVersion")):
+        return True
     tools = data.get("tools")
     return _has_objects(tools) or (tools == [] and not keys & {"agentId", "scope", "skills"})
+
+
+def is_revision(version: object) -> bool:
+    """As MCP's revisions are, and A2A's versions are not."""
+    return isinstance(version, str) and bool(re.fullmatch(r"20\d\d-\d\d-\d\d", version, re.ASCII))
 
 
 def _has_objects(value: object) -> bool:

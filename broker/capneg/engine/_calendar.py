@@ -34,10 +34,17 @@ class Notice(NamedTuple):
         """It reaches as far as a deny does, but spares a successor that it would cover."""
         kind, pattern = self.entry.subject
         if version:
-            stated = self.entry.version or version
-            return name == pattern and rank(stated) == rank(version)
+            stated, successor = self.entry.version or version, self.entry.successor
+            is_patch = name == "a2a" and version != successor and _same_minor(stated, version)
+            return name == pattern and (rank(stated) == rank(version) or is_patch)
         names, normal = name_set(kind, [composed(pattern)]), composed(name)
         return names.touches(normal) and not (name == self.entry.successor and names.covers(normal))
+
+
+def _same_minor(first: str, second: str) -> bool:
+    """From 0.3 on, A2A's peers do not tell patch releases apart."""
+    one, other = ((*rank(version).release, 0, 0)[:2] for version in (first, second))
+    return one == other >= (0, 3)
 
 
 def next_sunset(offer: Descriptor, rules: Rules, now: int) -> int | None:
@@ -85,6 +92,11 @@ class Calendar:
         notices = self._filed.get(("protocol", _stem(protocol)), ())
         return any(notice.rule and self._has_passed(notice) for notice in notices)
 
+    def policy_withholds(self, protocol: str, version: str, budget: Budget) -> bool:
+        floor = self._rules.floors.get(protocol)
+        is_too_old = rank(version) < rank(floor.version if floor else version)
+        return is_too_old or any(n.rule for n in self.passed("protocol", protocol, budget, version))
+
     def refusal(self, notice: Notice, what: str, budget: Budget) -> Reason:
         day = moments.spell(notice.entry.sunset or 0)
         reason = self._reason("sunset", notice, f"retired {what} on {day}", budget)
@@ -117,8 +129,16 @@ class Calendar:
         )
 
     def _is_withheld(self, entry: Deprecation, budget: Budget) -> bool:
-        kinds = (kind for kind in KINDS if kind == entry.subject[0])
-        return any(self._rules.objection(kind, entry.successor or "", budget) for kind in kinds)
+        (kind, name), successor = entry.subject, entry.successor or ""
+        if kind == "protocol":
+            try:
+                return self.policy_withholds(name, successor, budget)
+            except ValueError:
+                return False  # It is no version, but another protocol.
+        objections = (
+            self._rules.objection(each, successor, budget) for each in KINDS if each == kind
+        )
+        return any(objections) or any(n.rule for n in self.passed(kind, successor, budget))
 
 
 def _stem(name: str) -> str:

@@ -1,17 +1,22 @@
 """Write out a document that names a profile: the profile, less its removals, plus its own keys.
 
-A removal that the profile does not have is an error, since a slip would leave the item in.
+A removal that would leave its item in, as a slip or under another entry, is an error.
 """
 
 from collections.abc import Collection, Iterable
-from typing import TypeVar
+from typing import Final, TypeVar
 
 from msgspec.structs import replace
 
 from capneg.engine._report import listing
+from capneg_schemas.budget import Budget, TooComplex
 from capneg_schemas.documents import ACCESSES, Descriptor, Profile, Removals, Request, Requirements
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.names import NameSet
 from capneg_schemas.policy import Policy
+from capneg_schemas.scopes.algebra import Algebra, Patterns
+
+_STEPS_FOR_REMOVALS: Final = 20_000
 
 _Document = TypeVar("_Document", Descriptor, Request)
 T = TypeVar("T")
@@ -83,12 +88,17 @@ class _Remover:
             access: self._less(f"scope.{access}", profile.scope.of(access), gone.scope.of(access))
             for access in ACCESSES
         }
+        tools = self._less("tools", profile.tools, gone.tools)
+        if covered := next(filter(NameSet(tools, qualified=True).covers, gone.tools), None):
+            raise self._error("tools", f"still has a tool that covers {covered!r}; remove that too")
+        for access in ACCESSES:
+            self._check_gone(access, paths[access], gone.scope.of(access))
         return replace(
             profile,
             protocols=tuple(entry for entry in profile.protocols if entry.name in spoken),
             options={key: values for key, values in (profile.options | options).items() if values},
             features=self._less("features", profile.features, gone.features),
-            tools=self._less("tools", profile.tools, gone.tools),
+            tools=tools,
             skills=self._less("skills", profile.skills, gone.skills),
             scope=replace(profile.scope, **paths),
         )
@@ -96,11 +106,28 @@ class _Remover:
     def _less(self, key: str, values: Collection[str], gone: Iterable[str]) -> tuple[str, ...]:
         removed = set(gone)
         if strays := removed.difference(values):
-            problem = f"{self._name} does not list {min(strays)!r}; it has {listing(values)}"
+            problem = f"does not list {min(strays)!r}; it has {listing(values)}"
             if key.startswith("scope"):
                 problem += ". To leave out a part of a pattern, use forbid"
-            raise InvalidInput(problem, source=self._source, field=f"remove.{key}")
+            raise self._error(key, problem)
         return tuple(value for value in values if value not in removed)
+
+    def _check_gone(self, access: str, kept: Patterns, gone: Patterns) -> None:
+        """A pattern that stays may lie within what is removed, but may not take it in."""
+        find = Algebra(Budget(_STEPS_FOR_REMOVALS)).find_path
+        try:
+            wider = tuple(p for p in kept if gone and find((p,), outside=gone))
+            path = find(wider, gone) if wider else None
+        except TooComplex:
+            problem = f"takes more than {_STEPS_FOR_REMOVALS:,} steps to compare; use forbid"
+            raise self._error(f"scope.{access}", problem) from None
+        if path:
+            raise self._error(
+                f"scope.{access}", f"still has {path!r} by another pattern; use forbid"
+            )
+
+    def _error(self, key: str, problem: str) -> InvalidInput:
+        return InvalidInput(f"{self._name} {problem}", source=self._source, field=f"remove.{key}")
 
 
 def _joined(first: Iterable[T], second: Iterable[T]) -> tuple[T, ...]:

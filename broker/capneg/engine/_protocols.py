@@ -117,13 +117,16 @@ def _no_common_protocol(tier: Tier) -> Reason:
 
 
 def _permitted_part(tier: Tier, entry: Protocol) -> Protocol | None:
+    if entry.versions:
+        withholds = partial(tier.calendar.policy_withholds, entry.name, budget=tier.budget)
+        versions = tuple(version for version in entry.versions if not withholds(version))
+        return Protocol(entry.name, versions) if versions else None
+    if tier.calendar.policy_retires(entry.name):
+        return None
     floor = tier.rules.floors.get(entry.name)
     if floor is None:
         return entry
     lowest = rank(floor.version)
-    if entry.versions:
-        versions = tuple(version for version in entry.versions if rank(version) >= lowest)
-        return Protocol(entry.name, versions) if versions else None
     if entry.max and rank(entry.max) < lowest:
         return None
     if entry.min and rank(entry.min) >= lowest:

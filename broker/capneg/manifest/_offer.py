@@ -77,15 +77,17 @@ class Offer:
         agreed = {mode: list(entries) for mode, entries in asked.items()}
         inherited = list(self._scope["forbid"])
         for access, other in (ACCESSES, ACCESSES[::-1]):
-            own, shared = set(negations(asked[access])), set(negations(self._scope[other]))
-            missing = [p for p in negations(self._scope[access]) if asked[access] and p not in own]
-            one_sided = spelled(widest, (pattern for pattern in missing if pattern not in shared))
+            agreed[access] = list(positives(asked[access]))
+            entries = (*asked[access], *self._scope[access]) if agreed[access] else ()
+            taken = list(dict.fromkeys(negations(entries)))
+            shared = set(negations((*asked[other], *self._scope[other])))
+            one_sided = spelled(widest, (pattern for pattern in taken if pattern not in shared))
             # Older readers take a `!` entry to grant nearly everything, so it is used only where
             # a forbid would take something from the other access.
             if self._path_under(one_sided, other, asked):
-                agreed[access] += [f"!{pattern}" for pattern in missing]
+                agreed[access] += [f"!{pattern}" for pattern in taken]
             else:
-                inherited += missing
+                inherited += taken
         stated = set(asked["forbid"])
         agreed["forbid"] += [entry for entry in dict.fromkeys(inherited) if entry not in stated]
         return agreed

@@ -21,7 +21,7 @@ from capneg_ops.commands._secret_key import optional_key
 from capneg_ops.output import Exit
 
 _UNVOUCHED: Final = {
-    "manifest_only": "the binding was made with no key, so nothing shows that it is unchanged",
+    "manifest_only": "the binding has no tag and no MAC, so it may be forged; see --require-mac",
     "tag_only": "the binding has a tag but no MAC, so its scope and expiry may have been changed",
 }
 

@@ -116,7 +116,8 @@ def _extensions(card: dict[str, Any], origin: Origin) -> Iterator[tuple[str, boo
 def _extension_entries(listed: object, origin: Origin) -> list[dict[str, Any]]:
     if isinstance(listed, dict) and not {"uri", "required"} & listed.keys():
         listed = [
-            {"uri": key} | members(entry, origin)
+            {"uri": key, "required": str(entry).lower() in ("required", "mandatory")}
+            | members(entry, origin)
             for key, entry in listed.items()
             if truth(entry) is not False
         ]

@@ -97,7 +97,10 @@ def _declarations(card: dict[str, Any], origin: Origin) -> list[_Declared]:
     listed = _listed(card, "supportedInterfaces", versions, origin)
     listed += _listed(card, "interfaces", versions, origin)
     additional = _listed(card, "additionalInterfaces", versions, origin)
-    top = _Declared(card.get("url", card.get("endpoint")), card.get("preferredTransport"), versions)
+    transport = card.get("preferredTransport") or spelled(
+        first_of(card, "protocolBinding", "transport")
+    )
+    top = _Declared(card.get("url", card.get("endpoint")), transport, versions)
     return [*listed, *([top] if _adds_to(listed, top) else []), *additional]
 
 
@@ -132,6 +135,11 @@ def _versions(stated: dict[str, Any], origin: Origin) -> list[str]:
             version = re.sub(r"(?i)^a2a[ /_-]?", "", spelled(value).strip())
             if _is_a2a_version(version):
                 found.append(version)
+            elif loose := re.fullmatch(
+                r"[v^~>=\s]*(\d\d?(?:\.\d\d?)?)(?:\.[x*]|\+|\.\d+|\s.*)*", version[:64]
+            ):
+                origin.warn(f"{key} {quoted(value)} is no exact version; assuming {loose[1]}")
+                found.append(loose[1])
             elif value != "":
                 origin.warn(f"{key} {quoted(value)} is left out: it is no version of A2A")
     return found

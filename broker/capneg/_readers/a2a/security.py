@@ -13,6 +13,7 @@ from capneg_schemas.terms import NONE
 
 MAX_SCHEMES: Final = 64
 
+_LEGACY_KEYS: Final = ("authentication", "authSchemes", "authenticationSchemes", "authMethods")
 _WRAPPER: Final = "SecurityScheme"
 _HTTP: Final = ("http", "httpauth")
 _KINDS: Final = {
@@ -41,11 +42,20 @@ def declared_kinds(card: dict[str, Any], origin: Origin) -> list[str]:
 
 
 def _alternatives(card: dict[str, Any], origin: Origin) -> list[str]:
-    key = "securityRequirements" if card.get("securityRequirements") else "security"
-    if card.get(key):
+    if keys := [key for key in ("securityRequirements", "security") if card.get(key)]:
         schemes = _schemes(card, origin)
-        requirements = origin.entries(card[key], key, MAX_SCHEMES)
-        return [_requirement(entry, schemes, key, origin) for entry in requirements]
+        first, *other = (
+            [
+                _requirement(e, schemes, key, origin)
+                for e in origin.entries(card[key], key, MAX_SCHEMES)
+            ]
+            for key in keys
+        )
+        if not other or set(first) == set(other[0]):
+            return first
+        origin.warn("securityRequirements and security differ; assuming the stricter")
+        both = [value for value in first if value in other[0]]
+        return both or [value for value in first if value != NONE] or other[0]
     if legacy := _legacy(card, origin):
         return legacy
     kinds = declared_kinds(card, origin)
@@ -95,7 +105,7 @@ def _named_kind(name: str, schemes: dict[str, Any], key: str, origin: Origin) ->
 
 def _legacy(card: dict[str, Any], origin: Origin) -> list[str]:
     """`authentication`, which lists schemes in 0.1, and holds much else in cards made by hand."""
-    key = "authentication" if "authentication" in card else "auth"
+    key = next((key for key in _LEGACY_KEYS if key in card), "auth")
     stated = card.get(key)
     details = members(stated, origin)
     listed = first_of(details, "schemes", "methods", "types")

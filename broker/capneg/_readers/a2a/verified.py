@@ -39,9 +39,14 @@ def read_verified(card: dict[str, Any], origin: Origin, keys: object) -> dict[st
     fields = read_card(form, origin)
     quiet = Origin(origin.source, quiet=True)
     claimed = read_card(card, quiet)
+    signed_kinds = set(declared_kinds(members(form, quiet), quiet))
     if claimed["options"].get("auth") != fields["options"].get("auth"):
-        signed_kinds = set(declared_kinds(members(form, quiet), quiet))
         _narrow_auth(fields["options"], claimed["options"], signed_kinds, origin)
+    if unused := signed_kinds.difference("+".join(fields["options"].get("auth", [])).split("+")):
+        origin.warn(
+            f"no requirement names its {min(unused)} scheme; some signers would not notice "
+            "that one with no scopes was deleted"
+        )
     if differing := [key for key in fields if fields[key] != claimed[key]]:
         origin.warn(
             f"the signature does not cover all that the card says of its {', '.join(differing)}; "

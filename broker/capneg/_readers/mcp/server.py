@@ -1,11 +1,11 @@
 """All that is known of one server, from saved replies or from live ones."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Final
 
 from capneg._readers.foreign import Origin, camel_case, quoted, truth
+from capneg._readers.formats import is_revision
 from capneg._readers.mcp.tools import tool_digests
 
 HANDSHAKE_REVISIONS: Final = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
@@ -13,6 +13,7 @@ STATELESS_REVISION: Final = "2026-07-28"
 OLDEST_REVISION: Final = HANDSHAKE_REVISIONS[-1]
 META: Final = "io.modelcontextprotocol/"
 MAX_REVISIONS: Final = 32
+MAX_CAPABILITIES: Final = 512
 
 _GROUPS: Final = {"extensions": "extension", "experimental": "experimental"}
 
@@ -28,7 +29,7 @@ class Server:
     def greeted(self, result: dict[str, Any], revisions: list[Any]) -> None:
         """Take in the result of `initialize` or `server/discover`, which holds for `revisions`."""
         self.identified(result)
-        features = self.origin.names(features_of(result), "feature")
+        features = self.origin.names(self._few(features_of(result)), "feature")
         for revision in self.origin.entries(revisions, "supportedVersions", MAX_REVISIONS):
             if not is_revision(revision):
                 self.origin.warn(f"{quoted(revision)} is left out: it is no revision of MCP")
@@ -56,7 +57,7 @@ class Server:
         if not self.features:
             self._assume_oldest([])
         digests = tool_digests(self.tools, self.origin)
-        offered = {name for names in self.features.values() for name in names}
+        offered = set(self._few({name for names in self.features.values() for name in names}))
         return {
             "agent": self.info.get("name"),
             "version": self.origin.own_version(self.info.get("version")),
@@ -71,14 +72,13 @@ class Server:
             "tool_digests": digests,
         }
 
+    def _few(self, features: Iterable[str]) -> list[str]:
+        return self.origin.entries(list(features), "capabilities", MAX_CAPABILITIES)
+
     def _assume_oldest(self, features: list[str]) -> None:
         # Any later guess could pass a policy's floor that the server does not meet.
         self.origin.warn(f"states no protocol version; assuming the oldest, {OLDEST_REVISION}")
         self.features[OLDEST_REVISION] = features
-
-
-def is_revision(value: object) -> bool:
-    return isinstance(value, str) and bool(re.fullmatch(r"20\d\d-\d\d-\d\d", value, re.ASCII))
 
 
 def features_of(result: dict[str, Any]) -> Iterator[str]:
