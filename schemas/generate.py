@@ -6,12 +6,12 @@ from typing import Any, Final, get_args
 
 import msgspec
 
-from capneg_schemas import subjects
+from capneg_schemas import messages, replies, subjects
 from capneg_schemas.decision import Decision
 from capneg_schemas.documents import Descriptor, Request
 from capneg_schemas.fields import ALSO
 from capneg_schemas.grant import Claims
-from capneg_schemas.messages import VERSION, AnyMessage, AnyReply, GiveUp, Negotiate, kind_of
+from capneg_schemas.messages import VERSION, kind_of
 from capneg_schemas.policy import Policy
 from capneg_schemas.records import DecisionRecord
 
@@ -19,6 +19,24 @@ Schema = dict[str, Any]
 
 _DOCUMENTS: Final = {"descriptor": Descriptor, "request": Request, "policy": Policy}
 _OUTPUTS: Final = {"decision": Decision, "grant": Claims, "audit-record": DecisionRecord}
+_ANSWERS: Final[dict[type, tuple[type, ...]]] = {
+    messages.Query: (replies.Proposed, replies.Decided),
+    messages.Find: (replies.Found,),
+    messages.Follow: (replies.EventPage,),
+    messages.Confirm: (replies.RevocationList,),
+    messages.ListKeys: (replies.KeySet,),
+    messages.Load: (replies.Loaded,),
+    **dict.fromkeys((messages.Negotiate, messages.Bind, messages.Decline), (replies.Decided,)),
+    **dict.fromkeys(get_args(messages.PresenceMessage), (replies.Standing,)),
+    **dict.fromkeys(
+        (*get_args(messages.HandshakeMessage), messages.Revoke, messages.Report), (replies.Done,)
+    ),
+}
+_PUSHES: Final[dict[subjects.Push, type]] = {
+    "query": replies.Consult,
+    "approval": replies.Consult,
+    "revocations": replies.RevocationNews,
+}
 _FRAME: Final = (
     "Each payload is a frame: an Ed25519 signature in base64url (86 characters), a line feed, "
     "and the JSON that the schema describes. See docs/protocol.md."
@@ -57,13 +75,15 @@ def _as_written(schema: Schema) -> Schema:
 
 
 def _asyncapi() -> Schema:
-    sent, replies = get_args(AnyMessage), get_args(AnyReply)
+    sent, answers = get_args(messages.AnyMessage), get_args(replies.AnyReply)
     _, schemas = msgspec.json.schema_components(
-        [*sent, *replies], ref_template="#/components/schemas/{name}"
+        [*sent, *answers, *get_args(replies.AnyPush)], ref_template="#/components/schemas/{name}"
     )
-    schemas["Negotiate"]["properties"]["request"] = {"$ref": "json/request.schema.json"}
-    schemas["Advertise"]["properties"]["descriptor"] = {"$ref": "json/descriptor.schema.json"}
-    channels = {"inbox": _channel(subjects.inbox("{agent}") + ".{token}", replies)}
+    for kind in sent:
+        properties = schemas[kind.__name__]["properties"]
+        for document in properties.keys() & _DOCUMENTS.keys():
+            properties[document] = {"$ref": f"json/{document}.schema.json"}
+    channels = {"inbox": _channel(subjects.inbox("{agent}") + ".{token}", answers)}
     channels["inbox"]["parameters"]["token"] = {"description": "Chosen by the agent."}
     operations: Schema = {}
     for kind in sent:
@@ -74,12 +94,16 @@ def _asyncapi() -> Schema:
             "channel": {"$ref": f"#/channels/{tag}"},
             "bindings": {"nats": {"queue": subjects.QUEUE}},
         }
-        if kind is not GiveUp:
-            answers = ("Decided" if kind is Negotiate else "Standing", "Failed")
+        if kind is not messages.GiveUp:
+            names = [answer.__name__ for answer in (*_ANSWERS[kind], replies.Failed)]
             operations[tag]["reply"] = {
                 "channel": {"$ref": "#/channels/inbox"},
-                "messages": [{"$ref": f"#/channels/inbox/messages/{name}"} for name in answers],
+                "messages": [{"$ref": f"#/channels/inbox/messages/{name}"} for name in names],
             }
+    for topic, kind in _PUSHES.items():
+        name = f"push_{topic}"
+        channels[name] = _channel(subjects.to_agent("{agent}", topic), (kind,))
+        operations[name] = {"action": "send", "channel": {"$ref": f"#/channels/{name}"}}
     return {
         "asyncapi": "3.0.0",
         "info": {"title": "capneg worker", "version": str(VERSION), "description": _FRAME},

@@ -13,15 +13,32 @@ from capneg_schemas.errors import Denied, Error, InvalidInput, Rejected, Unavail
 
 if TYPE_CHECKING:
     from capneg import manifest
-    from capneg._client import Agent, Grant, connect
+    from capneg._client.agent import Agent, connect
+    from capneg._client.consultant import Inquiry
+    from capneg._client.grant import Grant
+    from capneg._client.lease import Lease
+    from capneg._client.negotiation import Proposal
+    from capneg._guard import Clearance, Guard
+    from capneg_schemas.events import Event
+    from capneg_schemas.replies import Match
 else:
+    # Offline use should not wait for the network stack to load.
+    _HOMES = {
+        "Agent": "capneg._client.agent",
+        "connect": "capneg._client.agent",
+        "Inquiry": "capneg._client.consultant",
+        "Grant": "capneg._client.grant",
+        "Lease": "capneg._client.lease",
+        "Proposal": "capneg._client.negotiation",
+        "Clearance": "capneg._guard",
+        "Guard": "capneg._guard",
+        "Event": "capneg_schemas.events",
+        "Match": "capneg_schemas.replies",
+    }
 
     def __getattr__(name: str) -> object:
-        # Offline use should not wait for the network stack to load.
-        if name in ("Agent", "Grant", "connect"):
-            from capneg import _client
-
-            return getattr(_client, name)
+        if name in _HOMES:
+            return getattr(importlib.import_module(_HOMES[name]), name)
         if name == "manifest":
             return importlib.import_module("capneg.manifest")
         raise AttributeError(f"module 'capneg' has no attribute {name!r}")
@@ -31,13 +48,20 @@ __all__ = [
     "Agent",
     "Agreement",
     "Change",
+    "Clearance",
     "Decision",
     "Demand",
     "Denied",
     "Error",
+    "Event",
     "Finding",
     "Grant",
+    "Guard",
+    "Inquiry",
     "InvalidInput",
+    "Lease",
+    "Match",
+    "Proposal",
     "Rejected",
     "Unavailable",
     "connect",

@@ -24,9 +24,14 @@ _log = logging.getLogger("capneg.bus")
 
 
 class Bus(Client):
-    def __init__(self, on_unreadable: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        on_unreadable: Callable[[], None] = lambda: None,
+        on_return: Callable[[], None] = lambda: None,
+    ) -> None:
         super().__init__()
         self._on_unreadable = on_unreadable
+        self._on_return = on_return
         self._last_trouble: Exception | None = None
         self.closed = asyncio.Event()
 
@@ -43,6 +48,7 @@ class Bus(Client):
                     tls=tls,
                     error_cb=self._note_trouble,
                     closed_cb=self._note_closed,
+                    reconnected_cb=self._note_return,
                     allow_reconnect=False,
                     max_reconnect_attempts=1,
                     reconnect_time_wait=0,
@@ -103,6 +109,9 @@ class Bus(Client):
         if repr(error) != repr(self._last_trouble):
             _log.info("NATS: %s", str(error) or type(error).__name__)
         self._last_trouble = error
+
+    async def _note_return(self) -> None:
+        self._on_return()
 
     async def _note_closed(self) -> None:
         self.closed.set()

@@ -4,11 +4,13 @@ import json
 import os
 import sys
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
 from enum import IntEnum
 from itertools import zip_longest
 from typing import Any, Final
 
+from capneg._readers.foreign import printable
 from capneg_schemas.decision import Agreement, Decision, Finding, PathSet
 
 _GREEN, _YELLOW, _RED = "32", "33", "31"
@@ -30,6 +32,10 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
+def clock_time(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
 def paint(word: str, width: int = 0) -> str:
     """An outcome or a severity, in its colour if a terminal will show it."""
     padded = word.ljust(width)
@@ -38,9 +44,11 @@ def paint(word: str, width: int = 0) -> str:
     return f"\x1b[{_COLOURS[word]}m{padded}\x1b[0m"
 
 
-def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+def table(rows: Sequence[Sequence[str]], *, wrap: bool = True) -> Iterator[str]:
     """The first row is the heading. A long cell goes on over further lines."""
-    lines = [(index, line) for index, row in enumerate(rows) for line in _wrapped(row)]
+    shown = ([printable(cell) for cell in row] for row in rows)
+    split = _wrapped if wrap else lambda row: [row]
+    lines = [(index, line) for index, row in enumerate(shown) for line in split(row)]
     widths = [max(len(line[column]) for _, line in lines) for column in range(len(rows[0]))]
     for index, line in lines:
         cells = zip(line, widths, strict=True)
@@ -48,7 +56,7 @@ def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
         yield "  ".join(padded).rstrip()
 
 
-def _wrapped(row: Sequence[str]) -> Iterator[tuple[str, ...]]:
+def _wrapped(row: Sequence[str]) -> Iterable[Sequence[str]]:
     options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
     return zip_longest(
         *(textwrap.wrap(cell, _WIDEST_CELL, **options) for cell in row), fillvalue=""
@@ -72,7 +80,7 @@ def describe_findings(findings: Sequence[Finding], *, tiered: bool = False) -> I
     for finding in findings:
         if finding.severity != "ok" and finding.code != "given_up":
             tier = f" (tier {finding.tier})" if tiered else ""
-            yield f"  {paint(finding.severity, 9)} {finding.item}{tier}: {finding.message}"
+            yield f"  {paint(finding.severity, 9)} {finding.item}{tier}: {printable(finding.message)}"
             if finding.fix:
                 yield f"  {'':<9} fix: {finding.fix}"
 

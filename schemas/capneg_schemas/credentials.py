@@ -56,9 +56,12 @@ class WorkerCredentials(Credentials, frozen=True, tag="worker"):
     bus: BusAccess
     store: BusAccess
     redis_url: str
+    later_keys: tuple[str, ...] = ()
+    """From rotations. `signing_key` is the oldest, which all agents trust, and signs replies."""
 
     def __post_init__(self) -> None:
-        PrivateKey(self.signing_key)
+        for seed in (self.signing_key, *self.later_keys):
+            PrivateKey(seed)
 
 
 class OperatorCredentials(Credentials, frozen=True, tag="operator"):

@@ -137,12 +137,17 @@ class Decision(Struct, frozen=True):
         write: str | _PathLike | None = None,
     ) -> bool:
         """Whether everything that is given was agreed."""
-        given = {"tool": tool, "skill": skill, "feature": feature, "read": read, "write": write}
-        checks = {kind: _text(kind, item) for kind, item in given.items() if item is not None}
-        if not checks:
-            raise InvalidInput("nothing to check: give tool, skill, feature, read or write")
-        agreed = self.agreed
-        return agreed is not None and all(_holds(agreed, *check) for check in checks.items())
+        items, agreed = items_to_check(tool, skill, feature, read, write), self.agreed
+        return agreed is not None and all(holds(agreed, *item) for item in items.items())
+
+
+def items_to_check(*given: object, optional: bool = False) -> dict[str, str]:
+    """From a tool, a skill, a feature, a path to read and one to write. Each may be None."""
+    named = zip(("tool", "skill", "feature", "read", "write"), given, strict=True)
+    items = {kind: _text(kind, item) for kind, item in named if item is not None}
+    if not (items or optional):
+        raise InvalidInput("nothing to check: give tool, skill, feature, read or write")
+    return items
 
 
 def _text(kind: str, item: object) -> str:
@@ -153,7 +158,7 @@ def _text(kind: str, item: object) -> str:
     return item
 
 
-def _holds(agreed: Agreement, kind: str, item: str) -> bool:
+def holds(agreed: Agreement, kind: str, item: str) -> bool:
     match kind:
         case "tool":
             return item in agreed.tools or item.partition(":")[0] in agreed.tools

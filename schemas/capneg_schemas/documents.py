@@ -88,10 +88,17 @@ class GuardedScope(Scope, frozen=True):
 
 
 class OfferedScope(GuardedScope, frozen=True):
-    """The paths on offer. `forbid_read` and `forbid_write` are forbids for one access."""
+    """The paths on offer. `forbid_read` and `forbid_write` are forbids for one access.
+
+    A path must also be matched by each scope in `within`.
+    """
 
     forbid_read: tuple[PathPattern, ...] = ()
     forbid_write: tuple[PathPattern, ...] = ()
+    within: tuple[Scope, ...] = ()
+
+    def lists(self, access: Access) -> list[tuple[str, ...]]:
+        return [scope.of(access) for scope in (self, *self.within)]
 
     def forbidden(self, access: Access) -> tuple[str, ...]:
         return self.forbid + (self.forbid_read if access == "read" else self.forbid_write)

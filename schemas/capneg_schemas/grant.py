@@ -12,8 +12,11 @@ from capneg_schemas.records import DecisionRecord, Digests
 from capneg_schemas.signing import PrivateKey, PublicKey, to_base64
 
 TYPE: Final = "capneg-grant+jwt"
+PROOF_TYPE: Final = "dpop+jwt"
 MAX_TOKEN_LENGTH: Final = 4000
 """With its header's name and scheme, a token stays under 4 KiB."""
+LONGEST_LIFE: Final = 90 * 86400
+"""A guard honours no grant for longer, since its record is kept no longer."""
 
 
 class Confirmation(Struct, frozen=True):
@@ -37,6 +40,7 @@ class Claims(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     digests: Digests
     agreed: Agreement | None = None
     agreed_digest: str | None = None
+    ancestors: tuple[str, ...] = ()
 
 
 def sign_grant(record: DecisionRecord, key: PrivateKey) -> str | None:
@@ -56,6 +60,7 @@ def sign_grant(record: DecisionRecord, key: PrivateKey) -> str | None:
         cnf=Confirmation(holder.jwk, holder.thumbprint),
         digests=record.digests,
         agreed=record.decision.agreed,
+        ancestors=tuple(ancestor.grant_id for ancestor in record.ancestors),
     )
     token = key.jws(header, claims)
     if len(token) <= MAX_TOKEN_LENGTH:
@@ -66,12 +71,20 @@ def sign_grant(record: DecisionRecord, key: PrivateKey) -> str | None:
 
 def sign_proof(token: str, key: PrivateKey, method: str, url: str, *, now: int, nonce: str) -> str:
     """A DPoP proof (RFC 9449) for one HTTP request."""
-    header = {"alg": "EdDSA", "jwk": key.public.jwk, "typ": "dpop+jwt"}
+    header = {"alg": "EdDSA", "jwk": key.public.jwk, "typ": PROOF_TYPE}
     claims = {
-        "ath": to_base64(hashlib.sha256(token.encode()).digest()),
+        "ath": token_hash(token),
         "htm": method.upper(),
-        "htu": url.partition("#")[0].partition("?")[0],
+        "htu": proof_target(url),
         "iat": now,
         "jti": nonce,
     }
     return key.jws(header, claims)
+
+
+def token_hash(token: str) -> str:
+    return to_base64(hashlib.sha256(token.encode()).digest())
+
+
+def proof_target(url: str) -> str:
+    return url.partition("#")[0].partition("?")[0]

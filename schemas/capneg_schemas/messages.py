@@ -1,11 +1,10 @@
-"""What agents and workers say to each other. Times are Unix milliseconds."""
+"""What agents say to workers. Times are Unix milliseconds."""
 
 from typing import Annotated, Final, Literal
 
 from msgspec import Meta, Raw, Struct
 
 from capneg_schemas.convert import MAX_NUMBER
-from capneg_schemas.decision import Decision
 from capneg_schemas.documents import Descriptor
 
 VERSION: Final = 1
@@ -15,11 +14,18 @@ MAX_TIMEOUT_SECONDS: Final = 60
 """The longest that one negotiation may go on, retries included."""
 PRESENCE_SECONDS: Final = 10
 """How long a provider counts as present after its last message, if its `ttl` is no shorter."""
+MAX_REASON_LENGTH: Final = 200
+MAX_MATCHES: Final = 100
+MAX_CALLS: Final = 500
+ID: Final = "[0-9a-f]{32}"
 
 Count = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
 Millis = Annotated[Count, Meta(description="Unix time in milliseconds.")]
 Nonce = Annotated[str, Meta(min_length=16, max_length=64)]
 Short = Annotated[str, Meta(max_length=128)]
+Id = Annotated[str, Meta(pattern=f"^{ID}$", max_length=32)]
+Replica = Annotated[str, Meta(pattern="^[0-9A-Za-z_-]*$", max_length=32)]
+Reason = Annotated[str, Meta(max_length=MAX_REASON_LENGTH)]
 
 
 class Header(Struct, frozen=True):
@@ -30,7 +36,7 @@ class Header(Struct, frozen=True):
     deadline: Count = 0
 
 
-class Message(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Message(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """From an agent to the broker, signed with the agent's key."""
 
     v: Literal[1]
@@ -41,13 +47,62 @@ class Message(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     deadline: Millis
 
 
-class Negotiate(Message, frozen=True, tag="negotiate"):
-    """Ask for a grant. A retry repeats `provider`, `request`, `key` and `started`."""
+class Negotiate(Message, frozen=True, kw_only=True, tag="negotiate"):
+    """Ask for a grant. A retry repeats every field that is listed here.
+
+    With `parent` and `delegate`, the grant is a part of the sender's, for another agent.
+    `within` is how long after `started` a handshake may go on.
+    """
 
     provider: Short
     request: Raw
     key: Nonce
     started: Millis
+    within: Annotated[int, Meta(ge=1, le=MAX_TIMEOUT_SECONDS * 1000)] = MAX_TIMEOUT_SECONDS * 1000
+    parent: Id | None = None
+    delegate: Short | None = None
+    renews: Id | None = None
+
+    def __post_init__(self) -> None:
+        if (self.parent is None) != (self.delegate is None):
+            raise ValueError("`parent` and `delegate` go together")
+
+
+class Query(Negotiate, frozen=True, kw_only=True, tag="query"):
+    """CAPABILITY_QUERY: ask what would be granted."""
+
+
+class Bind(Negotiate, frozen=True, kw_only=True, tag="bind"):
+    """CAPABILITY_BIND: take what the query with the same fields was proposed."""
+
+    proposal: Short
+
+
+class Decline(Negotiate, frozen=True, kw_only=True, tag="decline"):
+    """NEGOTIATE_REJECT, from the requester."""
+
+    reason: Reason
+
+
+class Answer(Message, frozen=True, tag="answer"):
+    """CAPABILITY_ADVERTISE: what the provider offers in this handshake."""
+
+    id: Id
+    descriptor: Raw
+
+
+class Approve(Message, frozen=True, tag="approve"):
+    """The provider's consent to one proposal."""
+
+    id: Id
+    proposal: Short
+
+
+class Refuse(Message, frozen=True, tag="refuse"):
+    """NEGOTIATE_REJECT, from the provider."""
+
+    id: Id
+    reason: Reason
 
 
 class GiveUp(Message, frozen=True, tag="give_up"):
@@ -55,10 +110,16 @@ class GiveUp(Message, frozen=True, tag="give_up"):
 
 
 class Advertise(Message, frozen=True, tag="advertise"):
-    """Offer a descriptor. It replaces one of a lower generation."""
+    """Offer a descriptor. It replaces the same replica's of a lower generation.
+
+    With `answers` or `approves`, the provider is consulted at that step of every negotiation.
+    """
 
     generation: Count
     descriptor: Raw
+    replica: Replica = ""
+    answers: bool = False
+    approves: bool = False
 
 
 class Heartbeat(Message, frozen=True, tag="heartbeat"):
@@ -66,6 +127,7 @@ class Heartbeat(Message, frozen=True, tag="heartbeat"):
 
     generation: Count
     digest: Short
+    replica: Replica = ""
 
 
 class Withdraw(Message, frozen=True, tag="withdraw"):
@@ -73,47 +135,78 @@ class Withdraw(Message, frozen=True, tag="withdraw"):
 
     generation: Count
     digest: Short
+    replica: Replica = ""
 
 
-class Reply(Struct, frozen=True, kw_only=True):
-    """From a worker, signed with the broker's key. It repeats the message's nonce and deadline."""
+class Find(Message, frozen=True, tag="find"):
+    """Ask which providers could meet a request."""
 
-    v: Literal[1] = VERSION
-    kid: str = ""
-    nonce: str = ""
-    deadline: Millis = 0
+    request: Raw
+    limit: Annotated[int, Meta(ge=1, le=MAX_MATCHES)]
 
 
-class Decided(Reply, frozen=True, tag="decided"):
-    """The decision. `token` and `expires_at` (Unix seconds) are null when it is a refusal."""
+class Revoke(Message, frozen=True, tag="revoke"):
+    """End a grant that the sender holds, provides or delegated."""
 
-    id: str
-    decision: Decision
-    token: str | None
-    expires_at: int | None
-    cached: bool
+    grant_id: Id
+    reason: Reason
 
 
-class Standing(Reply, frozen=True, tag="standing"):
-    """The advertisement that the broker now holds for the agent. Generation 0 is none."""
+class Confirm(Message, frozen=True, tag="confirm"):
+    """Ask for the revocations of the sender's own grants as a provider.
 
-    generation: Count
-    digest: str
+    `after` is 0 or comes from the last reply. `complete` says that a reply without `more` was seen.
+    """
 
-
-class Failed(Reply, frozen=True, tag="failed"):
-    """No decision was made. Only `unavailable` is worth a retry."""
-
-    error: Literal["invalid", "unavailable"]
-    code: str
-    message: str
-    source: str | None = None
-    field: str | None = None
-    retry_after: float | None = None
+    after: Count
+    complete: bool
 
 
-AnyMessage = Negotiate | GiveUp | Advertise | Heartbeat | Withdraw
-AnyReply = Decided | Standing | Failed
+class ListKeys(Message, frozen=True, tag="list_keys"):
+    """Ask for the keys that grants are signed with."""
+
+
+class Load(Message, frozen=True, tag="load"):
+    """Ask for the agreement of a grant that the sender holds or provides."""
+
+    grant_id: Id
+
+
+class Call(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """One check by a guard. `denied` has the code of the refusal, and is null if it was allowed."""
+
+    time: Millis
+    grant_id: Id | None
+    caller: Short | None
+    items: Annotated[tuple[Annotated[str, Meta(max_length=1100)], ...], Meta(max_length=16)]
+    denied: Short | None = None
+
+
+class Report(Message, frozen=True, tag="report"):
+    """A guard's calls, for the audit. A retry repeats `key`. `lost` counts those it had to drop."""
+
+    key: Nonce
+    calls: Annotated[tuple[Call, ...], Meta(max_length=MAX_CALLS)]
+    lost: Count
+
+
+class Follow(Message, frozen=True, tag="follow"):
+    """Ask for the sender's events after a cursor, or else for those from the time `since`.
+
+    `only` narrows them: to revocations and changes, or to the agreements of grants still live.
+    """
+
+    after: Short | None = None
+    since: Millis = 0
+    only: Literal["changes", "live"] | None = None
+
+
+HandshakeMessage = Answer | Approve | Refuse
+PresenceMessage = Advertise | Heartbeat | Withdraw
+GrantMessage = Revoke | Confirm | ListKeys | Load | Report
+AnyMessage = (Negotiate | Query | Bind | Decline | GiveUp | Find | Follow) | (
+    HandshakeMessage | PresenceMessage | GrantMessage
+)
 
 
 def presence_seconds(descriptor: Descriptor) -> int:

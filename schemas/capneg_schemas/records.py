@@ -5,17 +5,23 @@ from typing import Literal
 from msgspec import Raw, Struct
 
 from capneg_schemas.decision import Decision, Finding, Outcome
+from capneg_schemas.events import Cause
 from capneg_schemas.stored import Stored
 
 
 class Enrolment(Stored, frozen=True):
-    """An agent's identity. `nats_user` is the public key that it connects with."""
+    """An agent's identity. `nats_user` is the public key that it connects with.
+
+    After a rotation, `earlier_keys` has each former key with the Unix second at which it ends.
+    """
 
     name: str
     public_key: str
     labels: dict[str, str]
     nats_user: str
     enrolled_at: int
+    earlier_keys: dict[str, int] = {}
+    removed_at: int | None = None
 
 
 class StoredDocument(Stored, frozen=True):
@@ -38,6 +44,14 @@ class Link(Struct, frozen=True):
 
     sequence: int
     digest: str
+
+
+class Ancestor(Struct, frozen=True):
+    """A grant that another was delegated from. `lifetime` is in seconds."""
+
+    grant_id: str
+    holder: str
+    lifetime: int
 
 
 class DecisionRecord(Stored, frozen=True, kw_only=True):
@@ -65,3 +79,96 @@ class DecisionRecord(Stored, frozen=True, kw_only=True):
     kid: str
     writer: str = ""
     after: tuple[Link, ...] = ()
+    ancestors: tuple[Ancestor, ...] = ()
+    """The root first."""
+    renews: str | None = None
+
+    @property
+    def lifetime(self) -> int:
+        return self.decision.agreed.ttl_seconds if self.decision.agreed else 0
+
+    @property
+    def lineage(self) -> tuple[Ancestor, ...]:
+        """The ancestors that a child of this grant would have."""
+        return (*self.ancestors, Ancestor(self.id, self.requester, self.lifetime))
+
+    def is_live(self, now: int) -> bool:
+        """Whether it has a grant that has not expired at that Unix second, revoked or not."""
+        return self.expires_at is not None and now < self.expires_at
+
+
+class Revocation(Stored, frozen=True, kw_only=True):
+    """`reason` is for the grant's parties, and `detail` for the operator alone."""
+
+    grant_id: str
+    requester: str
+    provider: str
+    expires_at: int
+    time: int
+    cause: Cause
+    reason: str
+    detail: str = ""
+
+
+class Notice(Stored, frozen=True):
+    """What a provider offers to one requester has changed."""
+
+    requester: str
+    provider: str
+
+
+class CallBatch(Stored, frozen=True):
+    """A guard's `report` message, in the frame that its agent signed."""
+
+    provider: str
+    frame: str
+
+
+class Advertisement(Struct, frozen=True):
+    generation: int
+    digest: str
+    lifetime: int
+    answers: bool
+    approves: bool
+
+
+class Roster(Stored, frozen=True):
+    """A provider's replicas. `offered` has their descriptors' digests, and outlasts them all."""
+
+    replicas: dict[str, Advertisement] = {}
+    offered: tuple[str, ...] = ()
+    offered_before: tuple[str, ...] = ()
+
+
+class Hold(Struct, frozen=True):
+    """An agent is suspended; or, with `provider`, blocked from that one."""
+
+    agent: str
+    provider: str | None
+    reason: str
+    time: int
+
+
+class Holds(Stored, frozen=True):
+    holds: tuple[Hold, ...] = ()
+
+    def on(self, requester: str, provider: str) -> Hold | None:
+        """One on the requester itself comes first, as only that may be told to it."""
+        for subject in ((requester, None), (provider, None), (requester, provider)):
+            for hold in self.holds:
+                if (hold.agent, hold.provider) == subject:
+                    return hold
+        return None
+
+
+class BrokerKey(Struct, frozen=True):
+    """A public key of the broker's, and the Unix second from which it signs grants."""
+
+    key: str
+    signs_from: int
+
+
+class BrokerKeys(Stored, frozen=True):
+    """Oldest first. Nothing is stored until the first rotation."""
+
+    keys: tuple[BrokerKey, ...]

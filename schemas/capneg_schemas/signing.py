@@ -42,10 +42,14 @@ class PublicKey:
 
     def has_signed(self, purpose: Purpose, frame: bytes) -> bool:
         signature, _, body = frame.partition(b"\n")
+        return self.verifies(_context(purpose) + body, signature)
+
+    def verifies(self, data: bytes, signature: bytes) -> bool:
+        """`signature` is in base64url."""
         if len(signature) != _SIGNATURE_LENGTH:
             return False
         try:
-            self._key.verify(_context(purpose) + body, from_base64(signature.decode()))
+            self._key.verify(data, from_base64(signature.decode()))
         except (ValueError, nacl.exceptions.BadSignatureError):
             return False
         return True

@@ -1,12 +1,17 @@
 """NATS subjects. An agent's name is one token, so permissions can confine it to its own."""
 
 import re
-from typing import Final
+from typing import Final, Literal
 
 from capneg_schemas.names import AGENT_NAME
 
 QUEUE: Final = "capneg-workers"
 FROM_ANY_AGENT: Final = "capneg.v1.from.*.*"
+
+Push = Literal["query", "approval", "revocations"]
+Bell = Literal["bell.decision", "bell.change", "bell.handshake"]
+"""A bell says only that asking now is worth while. A handshake's carries the query's `key`."""
+Topic = Push | Bell
 
 _FROM: Final = re.compile(rf"capneg\.v1\.from\.({AGENT_NAME})\.([a-z_]+)")
 _INBOX_TAIL: Final = re.compile(r"(\.[\w-]{1,64}){1,3}", re.ASCII)
@@ -20,6 +25,10 @@ def sender(subject: str) -> tuple[str, str] | None:
     """The agent and the kind of message that a subject names."""
     found = _FROM.fullmatch(subject)
     return (found[1], found[2]) if found else None
+
+
+def to_agent(agent: str, topic: Topic) -> str:
+    return f"capneg.v1.to.{agent}.{topic}"
 
 
 def inbox(agent: str) -> str:

@@ -31,8 +31,12 @@ def header_of(frame: bytes) -> Header:
         return Header()
 
 
-def admit(frame: bytes, sender: Member, kind: str, issuer: str, now: int) -> AnyMessage:
-    if not sender.key.has_signed("message", frame):
+def admit(
+    frame: bytes, sender: Member, kind: str, issuer: str, now: int
+) -> tuple[Member, AnyMessage]:
+    """The sender comes back with the key that it signed with."""
+    key = sender.key_that_signed(frame)
+    if key is None:
         problem = f"the message is not signed with the key that {sender.name} was enrolled with"
         raise InvalidInput(problem, code="unauthenticated")
     try:
@@ -50,7 +54,7 @@ def admit(frame: bytes, sender: Member, kind: str, issuer: str, now: int) -> Any
     if kind_of(message) != kind:
         raise InvalidInput("differs from the subject", field="type", code="malformed")
     _check_times(message, now)
-    return message
+    return sender._replace(key=key), message
 
 
 def last_moment(message: Negotiate) -> int:

@@ -10,26 +10,30 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any, Final, Literal
 
+import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
-from nats.js.errors import NotFoundError
 
 from capneg_schemas.canonical import Canonical, digest
 from capneg_schemas.errors import Unavailable
-from capneg_schemas.records import DecisionRecord, Link, StoredDocument
-from capneg_schemas.signing import PrivateKey, body_of
+from capneg_schemas.messages import Report
+from capneg_schemas.records import CallBatch, DecisionRecord, Link, StoredDocument
+from capneg_schemas.signing import body_of
 from capneg_schemas.stored import decode_stored
+from capneg_workers.keyring import Keyring
+from capneg_workers.ledger import as_record, subject_of
+from capneg_workers.log import Log
 from capneg_workers.memo import Memo
-from capneg_workers.store import DECISION_SUBJECT, DECISIONS, DOCUMENTS, Store
+from capneg_workers.store import CALLS, DECISION_SUBJECT, DECISIONS, DOCUMENTS, Store, document_key
 
 _REWRITE_SECONDS: Final = 3600
 _READ_AHEAD: Final = 32
 
 
 class AuditWriter:
-    def __init__(self, store: Store, key: PrivateKey) -> None:
+    def __init__(self, store: Store, keyring: Keyring) -> None:
         self._store = store
-        self._key = key
+        self._keyring = keyring
         self._name = secrets.token_hex(6)
         self._unnamed: list[Link] = []
         self._latest: tuple[Link, ...] = ()
@@ -40,32 +44,33 @@ class AuditWriter:
         now, written = time.time(), self._written.get(document.digest)
         if written is None or now - written > _REWRITE_SECONDS:
             stored = StoredDocument(kind, Raw(document.json))
-            await self._store.put(DOCUMENTS, document.digest.replace(":", "."), stored)
+            await self._store.put(DOCUMENTS, document_key(document.digest), stored)
             self._written.put(document.digest, now, 1)
 
-    async def append(self, record: DecisionRecord) -> DecisionRecord | None:
-        """None once the record is stored; or, if its id was stored before, that first record."""
+    async def append(self, record: DecisionRecord) -> tuple[int, DecisionRecord | None]:
+        """Its place; and, if its id was stored before, that first record."""
         taken, self._unnamed = self._unnamed, []
         linked = replace(record, writer=self._name, after=tuple(taken) or self._latest)
-        frame = self._key.frame("record", linked)
+        frame = (self._keyring.by_kid(record.kid) or self._keyring.signer()).frame("record", linked)
+        subject = subject_of(record) if self._store.files_decisions else DECISION_SUBJECT
         try:
             self._store.bus.check_size(frame, "the decision's audit record")
             with self._store.reaching():
                 ack = await self._store.jetstream.publish(
-                    DECISION_SUBJECT, frame, headers={"Nats-Msg-Id": record.id}
+                    subject, frame, headers={"Nats-Msg-Id": record.id}
                 )
             if not ack.duplicate:
                 self._latest = (Link(ack.seq, digest(frame)),)
                 taken = [*self._latest]
-                return None
+                return ack.seq, None
         finally:
             self._unnamed += taken
-        return await self._first(ack.seq, record.id)
+        return ack.seq, await self._first(ack.seq, record.id)
 
     async def _first(self, sequence: int, record_id: str) -> DecisionRecord:
-        frame = await _frame_at(self._store, sequence)
-        if frame and self._key.public.has_signed("record", frame):
-            first = _decode(frame, sequence)
+        entry = await Log(self._store, DECISIONS).at(sequence)
+        if entry and any(key.has_signed("record", entry.data) for key in self._keyring.public):
+            first = as_record(entry)
             if first.id == record_id:
                 return first
         message = f"the audit has no sound record of {record_id} at {sequence}"
@@ -78,22 +83,16 @@ async def read_records(
     """Each record that the stream holds now, with its place."""
     with store.reaching():
         state = (await store.jetstream.stream_info(DECISIONS)).state
+    log = Log(store, DECISIONS)
     places = range(max(1, state.first_seq), state.last_seq + 1)[:: -1 if newest_first else 1]
     for start in range(0, len(places), _READ_AHEAD):
-        batch = places[start : start + _READ_AHEAD]
-        frames = await asyncio.gather(*(_frame_at(store, place) for place in batch))
-        for place, frame in zip(batch, frames, strict=True):
-            if frame is not None:
-                yield place, _decode(frame, place)
+        entries = await asyncio.gather(*map(log.at, places[start : start + _READ_AHEAD]))
+        for entry in filter(None, entries):
+            yield entry.sequence, as_record(entry)
 
 
-async def _frame_at(store: Store, sequence: int) -> bytes | None:
-    with store.reaching():
-        try:
-            return (await store.jetstream.get_msg(DECISIONS, sequence)).data
-        except NotFoundError:
-            return None
-
-
-def _decode(frame: bytes, sequence: int) -> DecisionRecord:
-    return decode_stored(body_of(frame), DecisionRecord, f"audit record {sequence}")
+async def read_reports(store: Store) -> AsyncIterator[Report]:
+    """What the guards have reported, oldest first."""
+    async for entry in Log(store, CALLS).read(">"):
+        batch = decode_stored(entry.data, CallBatch, f"the calls at {entry.sequence}")
+        yield msgspec.json.decode(body_of(batch.frame.encode()), type=Report)

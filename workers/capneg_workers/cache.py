@@ -6,7 +6,6 @@ a MAC over key and verdict, so whoever can write to Redis can neither forge nor 
 
 import contextlib
 import hashlib
-import hmac
 import random
 from typing import Final
 
@@ -18,35 +17,31 @@ from capneg.engine import Party, Verdict
 from capneg_schemas.canonical import encode
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import Digests
+from capneg_workers.keyring import Keyring
 from capneg_workers.redis_link import KEY_PREFIX, reaching_redis
 
 _TTL_SECONDS: Final = (240, 300)
 _LARGEST_ENTRY: Final = 4 << 20
-_MAC_SIZE: Final = 32
 _DECODER: Final = msgspec.json.Decoder(Verdict)
 
 
-def cache_key(
-    requester: Party, provider: Party, version: str | None, digests: Digests, sunset: int | None
-) -> str:
-    """`sunset` is the next one, which stands for the time: the key changes as it passes."""
-    inputs = encode([engine.VERSION, requester, provider, version, digests, sunset])
+def cache_key(requester: Party, provider: Party, digests: Digests, others: object) -> str:
+    """Among the `others` is the next sunset, which stands for the time."""
+    inputs = encode([engine.VERSION, requester, provider, digests, others])
     names = f"{requester.name}:{provider.name}"
     return f"{KEY_PREFIX}:decision:{names}:{hashlib.sha256(inputs).hexdigest()}"
 
 
 class DecisionCache:
-    def __init__(self, redis: Redis, secret: bytes) -> None:
+    def __init__(self, redis: Redis, keyring: Keyring) -> None:
         self._redis = redis
-        self._secret = secret
+        self._keyring = keyring
 
     async def get(self, key: str) -> Verdict | None:
         with reaching_redis():
             value = await self._redis.get(key)
-        if not isinstance(value, bytes):
-            return None
-        mac, data = value[:_MAC_SIZE], value[_MAC_SIZE:]
-        return _DECODER.decode(data) if hmac.compare_digest(mac, self._mac(key, data)) else None
+        data = self._keyring.unseal(key, value)
+        return _DECODER.decode(data) if data else None
 
     async def put(self, key: str, verdict: Verdict) -> None:
         data = encode(verdict)
@@ -54,7 +49,4 @@ class DecisionCache:
             return
         # The decision stands whether or not Redis has room for it.
         with contextlib.suppress(Unavailable), reaching_redis():
-            await self._redis.set(key, self._mac(key, data) + data, random.randint(*_TTL_SECONDS))
-
-    def _mac(self, key: str, data: bytes) -> bytes:
-        return hmac.digest(self._secret, key.encode() + b"\n" + data, "sha256")
+            await self._redis.set(key, self._keyring.seal(key, data), random.randint(*_TTL_SECONDS))

@@ -22,11 +22,9 @@ class Decider:
         self._running: dict[str, asyncio.Task[Verdict]] = {}
 
     async def decide(
-        self, key: str, request: Request, offer: Descriptor | None, rules: Rules, now: int
+        self, key: str, request: Request, offer: Descriptor, rules: Rules, now: int
     ) -> Verdict:
-        """`key` stands for all the inputs. There is no offer for a pair that no rule admits."""
-        if offer is None:
-            return engine.refuse_pair(request, rules)
+        """`key` stands for all the inputs."""
         if key not in self._running:
             if verdict := engine.judge_within(_QUICK_STEPS, request, offer, rules, now):
                 return verdict

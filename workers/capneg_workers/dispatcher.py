@@ -3,43 +3,44 @@
 import logging
 import time
 from dataclasses import dataclass
+from typing import Final
 
 import nats.errors
 from msgspec.structs import replace
 from nats.aio.msg import Msg
 
-from capneg._bus import Bus
 from capneg._clock import now_millis
-from capneg_schemas import subjects
-from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.messages import (
-    Advertise,
-    AnyMessage,
-    Failed,
-    GiveUp,
-    Heartbeat,
-    Negotiate,
-    Reply,
-    Withdraw,
-)
-from capneg_schemas.signing import PrivateKey
+from capneg_schemas import messages, subjects
+from capneg_schemas.errors import Denied, InvalidInput, Unavailable
+from capneg_schemas.messages import AnyMessage
+from capneg_schemas.replies import Failed, Reply
 from capneg_workers.admission import admit, header_of
+from capneg_workers.feed import Feed
+from capneg_workers.finder import Finder
+from capneg_workers.grant_desk import GrantDesk
+from capneg_workers.herald import Herald
+from capneg_workers.mediator import Mediator
 from capneg_workers.negotiator import Negotiator
 from capneg_workers.providers import Providers
 from capneg_workers.registry import Member, Registry
 from capneg_workers.telemetry import Telemetry
+
+_NO_FAULT_OF_OURS: Final = ("provider_absent", "awaiting_provider", "handshake_timeout", "changed")
 
 _log = logging.getLogger("capneg.worker")
 
 
 @dataclass
 class Dispatcher:
-    bus: Bus
     issuer: str
-    key: PrivateKey
     registry: Registry
     providers: Providers
+    mediator: Mediator
     negotiator: Negotiator
+    finder: Finder
+    desk: GrantDesk
+    feed: Feed
+    herald: Herald
     telemetry: Telemetry
     _quiet_until: float = 0
 
@@ -52,11 +53,13 @@ class Dispatcher:
         if reply is None or not raw.reply:
             return
         header = header_of(raw.data)
-        kid = self.key.public.thumbprint
-        reply = replace(reply, kid=kid, nonce=header.nonce, deadline=header.deadline)
+        echo = {"nonce": header.nonce, "deadline": header.deadline}
         try:
             # Not `raw.respond`, which would send the agent's own headers back through the bus.
-            await self.bus.publish(raw.reply, self.key.frame("reply", reply))
+            try:
+                await self.herald.send(raw.reply, replace(reply, **echo))
+            except InvalidInput as error:
+                await self.herald.send(raw.reply, replace(_invalid(error), **echo))
         except (OSError, nats.errors.Error) as error:
             self._warn(f"a reply was lost: {error}")
 
@@ -66,9 +69,11 @@ class Dispatcher:
             sender, message = await self._admit(frame, name, kind)
             return await self._handle(message, frame, sender, arrived)
         except InvalidInput as error:
-            return Failed("invalid", error.code, error.problem, error.source, error.field)
+            return _invalid(error)
+        except Denied as error:
+            return Failed("denied", error.code, str(error))
         except Unavailable as error:
-            if error.code != "provider_absent":
+            if error.code not in _NO_FAULT_OF_OURS:
                 self._warn(f"{error} ({error.__cause__!r})")
             return Failed("unavailable", error.code, str(error), retry_after=error.retry_after)
         except Exception:  # noqa: BLE001 - the agent still gets an answer
@@ -80,7 +85,7 @@ class Dispatcher:
         try:
             if sender is None:
                 raise InvalidInput(f"{name} is not enrolled", code="unauthenticated")
-            return sender, admit(frame, sender, kind, self.issuer, now_millis())
+            return admit(frame, sender, kind, self.issuer, now_millis())
         except InvalidInput as error:
             self.telemetry.count_bad_message(error.code)
             raise
@@ -89,25 +94,37 @@ class Dispatcher:
         self, message: AnyMessage, frame: bytes, sender: Member, arrived: float
     ) -> Reply | None:
         match message:
-            case Negotiate():
+            case messages.Negotiate():
                 try:
                     return await self.negotiator.negotiate(message, sender, arrived)
-                except InvalidInput:
-                    self.telemetry.count_negotiation("invalid")
+                except (InvalidInput, Denied) as error:
+                    if error.code != "out_of_order":
+                        self.telemetry.count_negotiation("invalid")
                     raise
-            case GiveUp():
+            case messages.GiveUp():
                 self.telemetry.count_negotiation("unavailable")
                 return None
-            case Advertise():
-                policy = await self.registry.policy_in_force()
-                return await self.providers.advertise(message, frame, policy.value)
-            case Heartbeat():
+            case messages.Answer() | messages.Approve() | messages.Refuse():
+                return await self.mediator.hear_provider(message)
+            case messages.Advertise():
+                return await self.providers.advertise(message, frame)
+            case messages.Heartbeat():
                 return await self.providers.heartbeat(message, frame)
-            case Withdraw():
+            case messages.Withdraw():
                 return await self.providers.withdraw(message)
+            case messages.Find():
+                return await self.finder.find(message, sender)
+            case messages.Follow():
+                return await self.feed.follow(message)
+            case _:
+                return await self.desk.serve(message, frame)
 
     def _warn(self, text: str) -> None:
         """At most once a second: in an outage every message fails alike."""
         if (now := time.monotonic()) >= self._quiet_until:
             self._quiet_until = now + 1
             _log.warning("%s", text)
+
+
+def _invalid(error: InvalidInput) -> Failed:
+    return Failed("invalid", error.code, error.problem, error.source, error.field)

@@ -1,6 +1,6 @@
-"""One negotiation: decide, record, and only then answer, from the record."""
+"""One negotiation: decide, record, make sure that nothing changed meanwhile, and only then answer,
+from the record."""
 
-import hashlib
 import time
 from dataclasses import dataclass
 
@@ -8,129 +8,107 @@ from msgspec import Raw
 
 from capneg import engine
 from capneg._clock import now_millis
-from capneg.engine import Party, Rules, Verdict
-from capneg_schemas.canonical import Canonical, encode
-from capneg_schemas.documents import Descriptor, Request
-from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.fields import agent_name
+from capneg.engine import Verdict
+from capneg_schemas.errors import Unavailable
 from capneg_schemas.grant import sign_grant
-from capneg_schemas.messages import Decided, Negotiate
-from capneg_schemas.policy import Policy
-from capneg_schemas.records import DecisionRecord, Digests
-from capneg_schemas.signing import PrivateKey
+from capneg_schemas.messages import Negotiate
+from capneg_schemas.records import DecisionRecord
+from capneg_schemas.replies import Decided, Proposed
 from capneg_workers.admission import last_moment
 from capneg_workers.audit import AuditWriter
-from capneg_workers.cache import DecisionCache, cache_key
-from capneg_workers.decider import Decider
-from capneg_workers.documents import DocumentReader
-from capneg_workers.providers import Providers
-from capneg_workers.registry import Member, Registry
+from capneg_workers.cases import Case, Cases, negotiation_id
+from capneg_workers.herald import Herald
+from capneg_workers.judging import Ruling
+from capneg_workers.keyring import Keyring
+from capneg_workers.locator import Locator
+from capneg_workers.mediator import Mediator, changed
+from capneg_workers.registry import Member
+from capneg_workers.reviewer import Reviewer
 from capneg_workers.telemetry import Telemetry
 
 
 @dataclass(frozen=True)
 class Negotiator:
     issuer: str
-    key: PrivateKey
-    registry: Registry
-    documents: DocumentReader
-    providers: Providers
-    cache: DecisionCache
-    decider: Decider
+    keyring: Keyring
+    cases: Cases
+    mediator: Mediator
     audit: AuditWriter
+    locator: Locator
+    reviewer: Reviewer
+    herald: Herald
     telemetry: Telemetry
 
-    async def negotiate(self, message: Negotiate, sender: Member, arrived: float) -> Decided:
-        record = await self._decide(message, sender)
-        if record.time > last_moment(message):
-            raise Unavailable("the decision took too long to be recorded", code="timeout")
-        first = await self.audit.append(record)
+    async def negotiate(
+        self, message: Negotiate, sender: Member, arrived: float
+    ) -> Decided | Proposed:
+        case = await self.cases.of_message(message, sender)
+        record_id = negotiation_id(message, case.request.digest)
+        ruling = await self.mediator.hear_requester(message, case, record_id)
+        if isinstance(ruling, Proposed):
+            return ruling
+        record = await self._draft(record_id, message, case, ruling)
+        sequence, first = await self.audit.append(record)
+        # A retry gets what the first attempt was given, even if this one decided otherwise.
+        record = first or record
+        await self.herald.ring("bell.decision", sender.name, *_holders(record))
+        token = None
+        if record.grant_id:
+            await self.locator.note(record, sequence)
+            token = await self._release(record, case, is_repeat=first is not None)
         if first is None:
             self.telemetry.count_negotiation(record.outcome)
             if record.grant_id:
                 self.telemetry.record_agreement(_seconds_since_first_send(message, arrived))
-        # A retry gets what the first attempt was given, even if this one decided otherwise.
-        record = first or record
         decision = Verdict(record.decision, record.disclosed).for_requester(record.id)
-        token = sign_grant(record, self.key)
         return Decided(record.id, decision, token, record.expires_at, record.cached)
 
-    async def _decide(self, message: Negotiate, sender: Member) -> DecisionRecord:
-        name = agent_name(message.provider, "provider")
-        request = await self.documents.read(message.request, Request, sender.name)
-        member = await self.registry.member(name)
-        policy = await self.registry.policy_in_force()
-        requester = Party(sender.name, sender.labels)
-        provider = Party(name, member.labels if member else {})
-        rules = Rules(policy.value, requester, provider)
-        asking = engine.expand(request.value, policy.value, "request")
-        # Policy first: a requester that it turns away must not learn whether the provider exists.
-        offer = await self._offer(name, member) if rules.admit_pair else None
-
-        digests = Digests(request.digest, offer.digest if offer else None, policy.digest)
-        descriptor = _written_out(offer.value, policy.value) if offer else None
-        started = now_millis() // 1000
-        sunset = engine.next_sunset(descriptor, rules, started) if descriptor else None
-        version = descriptor.version if descriptor else None
-        key = cache_key(requester, provider, version, digests, sunset)
-        verdict = cached = await self.cache.get(key)
-        self.telemetry.count_lookup(hit=cached is not None)
-        if verdict is None:
-            verdict = await self.decider.decide(key, asking, descriptor, rules, started)
-            await self.cache.put(key, verdict)
-
-        await self.audit.keep("policy", policy)
-        if offer:
-            await self.audit.keep("descriptor", offer)
+    async def _draft(
+        self, record_id: str, message: Negotiate, case: Case, ruling: Ruling
+    ) -> DecisionRecord:
+        await self.audit.keep("policy", case.policy)
+        if ruling.descriptor:
+            await self.audit.keep("descriptor", ruling.descriptor)
         now = now_millis()
-        if sunset and now // 1000 >= sunset:
-            raise Unavailable("a sunset passed while the decision was made", code="timeout")
-        verdict = verdict.at(now // 1000)
-        record_id = _negotiation_id(message, request.digest)
+        if now > last_moment(message) or (ruling.sunset and now // 1000 >= ruling.sunset):
+            raise Unavailable("the decision took too long to be recorded", code="timeout")
+        verdict = ruling.verdict.at(now // 1000)
         agreed = verdict.decision.agreed
         return DecisionRecord(
             id=record_id,
             time=now,
-            requester=sender.name,
-            provider=name,
+            requester=case.requester.name,
+            provider=case.provider.name,
             outcome=verdict.decision.outcome,
             grant_id=record_id if agreed else None,
             expires_at=now // 1000 + agreed.ttl_seconds if agreed else None,
-            requester_key=sender.key.text,
-            requester_labels=sender.labels,
-            provider_labels=dict(provider.labels),
-            request=Raw(request.json),
-            digests=digests,
+            requester_key=case.holder.key.text if case.holder else "",
+            requester_labels=dict(case.requester.labels),
+            provider_labels=dict(case.provider.labels),
+            request=Raw(case.request.json),
+            digests=ruling.digests(case),
             engine=engine.VERSION,
             decision=verdict.decision,
             disclosed=verdict.disclosed,
-            cached=cached is not None,
+            cached=ruling.cached,
             issuer=self.issuer,
-            kid=self.key.public.thumbprint,
+            kid=self.keyring.signer().public.thumbprint,
+            ancestors=case.parent.lineage if case.parent else (),
+            renews=message.renews,
         )
 
-    async def _offer(self, name: str, member: Member | None) -> Canonical[Descriptor]:
-        now = now_millis()
-        offer = await self.providers.descriptor(member, now) if member else None
-        if offer is None:
-            message = f"{name} is not advertising: it is down, or the name is wrong"
-            raise Unavailable(message, code="provider_absent")
-        return offer
+    async def _release(self, record: DecisionRecord, case: Case, *, is_repeat: bool) -> str | None:
+        """A sweep reads the audit until a lease after its change. So either it finds this record,
+        or this worker, looking now, finds the change."""
+        is_plain = not is_repeat and not record.ancestors and await self.cases.is_current(case)
+        key = self.keyring.by_kid(record.kid)
+        if key is None or not (is_plain or await self.reviewer.stands(record)):
+            raise changed("what the grant rests on")
+        return sign_grant(record, key)
 
 
-def _written_out(offer: Descriptor, policy: Policy) -> Descriptor:
-    try:
-        return engine.expand(offer, policy, "descriptor")
-    except InvalidInput:
-        # The policy has changed since it was advertised, which is no fault of the requester's.
-        message = f"{offer.agent} advertises a profile that no longer fits the policy"
-        raise Unavailable(message, code="provider_absent") from None
-
-
-def _negotiation_id(message: Negotiate, request_digest: str) -> str:
-    """The same for every retry on every worker, and out of reach of any other agent."""
-    parts = [message.agent, message.provider, request_digest, message.key, message.started]
-    return hashlib.sha256(encode(parts)).hexdigest()[:32]
+def _holders(record: DecisionRecord) -> tuple[str, ...]:
+    return (record.requester, record.provider) if record.grant_id else ()
 
 
 def _seconds_since_first_send(message: Negotiate, arrived: float) -> float:

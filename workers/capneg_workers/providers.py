@@ -1,138 +1,159 @@
-"""The providers' descriptors, in Redis.
+"""Replicas join their provider's roster, stay on it by heartbeats, and leave it or fall silent."""
 
-Redis is not trusted. It holds the provider's own signed messages: the advertisement, and the
-latest heartbeat, which names it by digest. A descriptor counts only while one of the two is
-fresh, so whoever can write to Redis can hide an offer, but not forge one or keep an old one alive.
-"""
+import contextlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Final
 
-from typing import Final, NamedTuple, cast
-
-import msgspec
-from redis.asyncio import Redis
-
+from capneg._clock import now_millis
 from capneg.engine import expand
-from capneg_schemas.canonical import UNREADABLE, Canonical
+from capneg_schemas.canonical import Canonical
 from capneg_schemas.documents import Descriptor
-from capneg_schemas.errors import InvalidInput
-from capneg_schemas.messages import (
-    CLOCK_SKEW_SECONDS,
-    Advertise,
-    Heartbeat,
-    Message,
-    Standing,
-    Withdraw,
-    presence_seconds,
-)
+from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.messages import Advertise, Heartbeat, Withdraw, presence_seconds
 from capneg_schemas.policy import Policy
-from capneg_schemas.signing import body_of
+from capneg_schemas.records import Advertisement
+from capneg_schemas.replies import Standing
+from capneg_workers.audit import AuditWriter
+from capneg_workers.directory import Directory, index_mark
 from capneg_workers.documents import DocumentReader
-from capneg_workers.memo import Memo
-from capneg_workers.redis_link import KEY_PREFIX, reaching_redis
-from capneg_workers.registry import Member
+from capneg_workers.offers import Listing, NoOffer, Offer, Offers, Replicas
+from capneg_workers.presence import Presence, Signs
+from capneg_workers.registry import Member, Registry
 
-# ARGV: action, generation, digest, the signed frame, and for "advertise" the lifetime in seconds.
-_UPDATE: Final = """
-local key, action, generation, digest, frame = KEYS[1], ARGV[1], ARGV[2], ARGV[3], ARGV[4]
-local held = redis.call('HMGET', key, 'generation', 'digest', 'lifetime')
-local same = held[1] == generation and held[2] == digest
-if action == 'advertise' and (same or tonumber(generation) > (tonumber(held[1]) or 0)) then
-    redis.call('HSET', key, 'generation', generation, 'digest', digest, 'lifetime', ARGV[5],
-        'advertisement', frame, 'heartbeat', '')
-    redis.call('EXPIRE', key, ARGV[5])
-    return {generation, digest}
-elseif action == 'heartbeat' and same then
-    redis.call('HSET', key, 'heartbeat', frame)
-    redis.call('EXPIRE', key, held[3])
-elseif action == 'withdraw' and same then
-    redis.call('DEL', key)
-    return {'0', ''}
-end
-return {held[1] or '0', held[2] or ''}
-"""
+MAX_REPLICAS: Final = 256
 
-_SignOfLife = Advertise | Heartbeat
-_DECODER: Final = msgspec.json.Decoder(_SignOfLife)
+_FIELDS: Final = ("heard", "frame", "indexed")
 
 
-class _Offer(NamedTuple):
-    descriptor: Canonical[Descriptor]
-    fresh_until: int
-
-
+@dataclass(frozen=True)
 class Providers:
-    def __init__(self, redis: Redis, documents: DocumentReader, issuer: str) -> None:
-        self._redis = redis
-        self._documents = documents
-        self._issuer = issuer
-        self._update = redis.register_script(_UPDATE)
-        self._verified: Memo[tuple[str, bytes], _SignOfLife] = Memo(16 << 20)
+    registry: Registry
+    documents: DocumentReader
+    audit: AuditWriter
+    offers: Offers
+    presence: Presence
+    directory: Directory
 
-    async def advertise(self, message: Advertise, frame: bytes, policy: Policy) -> Standing:
-        descriptor = await self._documents.read(message.descriptor, Descriptor, message.agent)
+    async def advertise(self, message: Advertise, frame: bytes) -> Standing:
+        descriptor = await self.documents.read(message.descriptor, Descriptor, message.agent)
         # So that the provider hears of a profile that does not fit, and not its requesters.
-        expand(descriptor.value, policy, "descriptor")
+        expand(descriptor.value, (await self.registry.policy()).value, "descriptor")
+        signs = await self.presence.signs(message.agent)
+        await self.audit.keep("descriptor", descriptor)
         lifetime = presence_seconds(descriptor.value)
-        arguments = "advertise", message.generation, descriptor.digest, frame, lifetime
-        return await self._apply(message, *arguments)
-
-    async def heartbeat(self, message: Heartbeat, frame: bytes) -> Standing:
-        return await self._apply(message, "heartbeat", message.generation, message.digest, frame)
-
-    async def withdraw(self, message: Withdraw) -> Standing:
-        return await self._apply(message, "withdraw", message.generation, message.digest, b"")
-
-    async def descriptor(self, provider: Member, now: int) -> Canonical[Descriptor] | None:
-        """What the provider offers, or None if it is absent."""
-        key = _key(provider.name)
-        with reaching_redis():
-            held = await self._redis.hmget(key, ["advertisement", "heartbeat"])
-            if not any(held):
-                return None
-            advertisement, heartbeat = cast("list[bytes | None]", held)
-            offer = await self._verify(provider, advertisement or b"", heartbeat or b"")
-            if offer is None or offer.fresh_until < now:
-                # With the entry gone, the next heartbeat brings a sound one.
-                await self._redis.delete(key)
-                return None
-        return offer.descriptor
-
-    async def _apply(self, message: Message, *arguments: str | int | bytes) -> Standing:
-        with reaching_redis():
-            generation, digest = await self._update([_key(message.agent)], arguments)
-        return Standing(int(generation) if generation.isdigit() else 0, digest.decode("latin-1"))
-
-    async def _verify(self, provider: Member, first: bytes, latest: bytes) -> _Offer | None:
-        advertisement = self._signed_by(provider, first)
-        if not isinstance(advertisement, Advertise):
-            return None
-        try:
-            descriptor = await self._documents.read(
-                advertisement.descriptor, Descriptor, provider.name
-            )
-        except InvalidInput:
-            return None
-        heard = advertisement.sent
-        if latest:
-            heartbeat = self._signed_by(provider, latest)
-            if not isinstance(heartbeat, Heartbeat) or heartbeat.digest != descriptor.digest:
-                return None
-            heard = heartbeat.sent
-        return _Offer(
-            descriptor, heard + (presence_seconds(descriptor.value) + CLOCK_SKEW_SECONDS) * 1000
+        mine = Advertisement(
+            message.generation, descriptor.digest, lifetime, message.answers, message.approves
         )
 
-    def _signed_by(self, provider: Member, frame: bytes) -> _SignOfLife | None:
-        message = self._verified.get((provider.key.text, frame))
-        if message is None:
-            if not provider.key.has_signed("message", frame):
-                return None
-            try:
-                message = _DECODER.decode(body_of(frame))
-            except UNREADABLE:
-                return None
-            self._verified.put((provider.key.text, frame), message, 512 + 2 * len(frame))
-        return message if (message.agent, message.broker) == (provider.name, self._issuer) else None
+        def joined(replicas: Replicas) -> Replicas:
+            held = replicas.get(message.replica)
+            others = _audible(replicas, signs)
+            if held and held.generation >= mine.generation and message.replica in others:
+                return replicas
+            if len(others) >= MAX_REPLICAS and held is None:
+                problem = f"{message.agent} has {MAX_REPLICAS} replicas, and can have no more"
+                raise InvalidInput(problem, code="too_large")
+            return others | {message.replica: mine}
+
+        listing = await self.offers.edit(message.agent, joined)
+        if listing.roster.replicas[message.replica] == mine:
+            await self._hear(message, frame, listing, signs)
+        return _standing(listing, message.replica)
+
+    async def heartbeat(self, message: Heartbeat, frame: bytes) -> Standing:
+        name, mine = message.agent, Standing(message.generation, message.digest)
+        signs = await self.presence.signs(name)
+        listing = await self._listing(name, signs)
+        if _standing(listing, message.replica) != mine:
+            listing = await self.offers.listing(name, fresh=True)
+        if listing is None or _standing(listing, message.replica) != mine:
+            return _standing(listing, message.replica)
+        replicas = listing.roster.replicas
+        audible = _audible(replicas, signs)
+        if message.replica not in audible or not signs.heard(message.replica):
+            # The broker may have been deaf, and the others not silent: their time starts anew.
+            signs = Signs({})
+        elif silent := replicas.keys() - audible.keys():
+            listing = await self._drop(name, {replica: replicas[replica] for replica in silent})
+        await self._hear(message, frame, listing, signs)
+        return mine
+
+    async def withdraw(self, message: Withdraw) -> Standing:
+        listing = await self.offers.listing(message.agent, fresh=True)
+        if listing and _standing(listing, message.replica) == Standing(
+            message.generation, message.digest
+        ):
+            leaving = {message.replica: listing.roster.replicas[message.replica]}
+            listing = await self._drop(message.agent, leaving)
+            await self.presence.note(message.agent, listing.revision, _forgotten(leaving))
+        return _standing(listing, message.replica)
+
+    async def standing_offer(
+        self, name: str, provider: Member | None, policy: Canonical[Policy]
+    ) -> tuple[Offer, Listing]:
+        """Raises Unavailable if the provider is absent."""
+        signs = await self.presence.signs(name)
+        listing = await self._listing(name, signs) if provider and signs.fields else None
+        try:
+            if not (
+                provider
+                and listing
+                and self.presence.is_present(provider, listing.roster, signs, now_millis())
+            ):
+                raise NoOffer("is not advertising: it is down, or the name is wrong")
+            return await self.offers.offer(listing.roster.offered, policy), listing
+        except NoOffer as cause:
+            raise Unavailable(f"{name} {cause}", code="provider_absent") from None
+
+    async def _listing(self, name: str, signs: Signs) -> Listing | None:
+        listing = await self.offers.listing(name)
+        if listing and listing.revision < signs.revision:
+            return await self.offers.listing(name, fresh=True)
+        return listing
+
+    async def _drop(self, name: str, gone: Replicas) -> Listing:
+        """A replica that has advertised again meanwhile stays."""
+        return await self.offers.edit(
+            name, lambda replicas: {r: held for r, held in replicas.items() if gone.get(r) != held}
+        )
+
+    async def _hear(
+        self, message: Advertise | Heartbeat, frame: bytes, listing: Listing, signs: Signs
+    ) -> None:
+        now, replica, replicas = now_millis(), message.replica, listing.roster.replicas
+        named = {
+            field.decode("latin-1").partition(":")[2] for field in signs.fields if b":" in field
+        }
+        fields = _forgotten(named - replicas.keys())
+        fields |= {f"heard:{other}": now for other in replicas if not signs.heard(other)}
+        fields |= {f"heard:{replica}": now, f"frame:{replica}": frame}
+        if mine := replicas.get(replica):
+            policy = await self.registry.policy()
+            mark = index_mark(mine.digest, policy.digest, now)
+            if signs.get(f"indexed:{replica}") != mark:
+                with contextlib.suppress(NoOffer):
+                    offer = await self.offers.offer([mine.digest], policy)
+                    await self.audit.keep("descriptor", offer.stated)
+                    await self.directory.enter(offer.descriptor)
+                fields[f"indexed:{replica}"] = mark
+        await self.presence.note(message.agent, listing.revision, fields)
 
 
-def _key(name: str) -> str:
-    return f"{KEY_PREFIX}:provider:{name}"
+def _audible(replicas: Replicas, signs: Signs) -> Replicas:
+    """All but those that are known to have fallen silent."""
+    now = now_millis()
+    return {
+        replica: held
+        for replica, held in replicas.items()
+        if now - (signs.heard(replica) or now) <= held.lifetime * 1000
+    }
+
+
+def _forgotten(replicas: Iterable[str]) -> dict[str, bytes | int]:
+    return {f"{field}:{replica}": b"" for replica in replicas for field in _FIELDS}
+
+
+def _standing(listing: Listing | None, replica: str) -> Standing:
+    held = listing.roster.replicas.get(replica) if listing else None
+    return Standing(held.generation, held.digest) if held else Standing(0, "")

@@ -1,54 +1,62 @@
-"""Who is enrolled, and the policy in force.
+"""What the operator has laid down: who is enrolled, the policy in force, and who is on hold."""
 
-A worker uses what it read for one lease at most. So whoever changes the policy and then waits out
-a lease knows that no worker starts a decision with the old one, and no notice can be missed.
-"""
-
-import asyncio
 import time
-from collections.abc import Callable, Coroutine
-from typing import Any, Final, Generic, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Final, NamedTuple
 
 from msgspec import Raw
 
 from capneg_schemas.canonical import Canonical, encode, read_document
-from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.errors import Unavailable
 from capneg_schemas.policy import Policy
-from capneg_schemas.records import Enrolment, StoredDocument
+from capneg_schemas.records import Enrolment, Holds, StoredDocument
 from capneg_schemas.signing import PublicKey
 from capneg_schemas.stored import decode_stored
+from capneg_workers.leases import Leases
 from capneg_workers.store import AGENTS, CONFIG, Store
 
-LEASE_SECONDS: Final = 1.0
-
 _POLICY: Final = "policy"
-
-T = TypeVar("T")
+_HOLDS: Final = "holds"
 
 
 class Member(NamedTuple):
+    """`key` is the current one; in the sender of a message, the one that signed it."""
+
     name: str
     key: PublicKey
     labels: dict[str, str]
+    earlier_keys: tuple[PublicKey, ...] = ()
+
+    def key_that_signed(self, frame: bytes) -> PublicKey | None:
+        keys = (self.key, *self.earlier_keys)
+        return next((key for key in keys if key.has_signed("message", frame)), None)
 
 
 class Registry:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._members = _Leases(self._read_member)
-        self._policies = _Leases(self._read_policy)
+        self._members = Leases(self._read_member)
+        self._policies = Leases(self._read_policy)
+        self._holds = Leases(self._read_holds)
         self._parsed: tuple[bytes, Canonical[Policy]] | None = None
 
-    async def member(self, name: str) -> Member | None:
-        return await self._members.get(name)
+    async def member(self, name: str, *, fresh: bool = False) -> Member | None:
+        return await self._members.get(name, fresh=fresh)
 
-    async def policy(self) -> Canonical[Policy] | None:
-        return await self._policies.get(_POLICY)
+    async def has_policy(self) -> bool:
+        return await self._policies.get(_POLICY) is not None
 
-    async def policy_in_force(self) -> Canonical[Policy]:
-        if policy := await self.policy():
+    async def policy(self, *, fresh: bool = False) -> Canonical[Policy]:
+        if policy := await self._policies.get(_POLICY, fresh=fresh):
             return policy
         raise Unavailable("the broker has no policy", code="store_unavailable")
+
+    async def holds(self, *, fresh: bool = False) -> Holds:
+        return await self._holds.get(_HOLDS, fresh=fresh)
+
+    async def enrolment(self, name: str) -> Enrolment | None:
+        """That of a removed agent too."""
+        return (await self._store.load(AGENTS, name, Enrolment))[0]
 
     async def enrol(self, enrolment: Enrolment) -> bool:
         """False if the name is taken."""
@@ -59,22 +67,27 @@ class Registry:
         stored, digest = _storable(policy)
         if await self._store.create(CONFIG, _POLICY, stored):
             return True
-        current = await self._read_policy(_POLICY)
-        return current is not None and current.digest == digest
+        return (await self.policy(fresh=True)).digest == digest
 
     async def set_policy(self, policy: Policy) -> str:
-        """Returns the policy's digest, once every worker decides by it."""
+        """Returns its digest. Every worker decides by it once a lease has passed."""
         stored, digest = _storable(policy)
         await self._store.put(CONFIG, _POLICY, stored)
-        await asyncio.sleep(LEASE_SECONDS)
         return digest
 
+    async def edit_holds(self, edit: Callable[[Holds], Holds]) -> None:
+        await self._store.edit(CONFIG, _HOLDS, Holds, lambda held: edit(held or Holds()))
+
     async def _read_member(self, name: str) -> Member | None:
-        data = await self._store.get(AGENTS, name)
-        if data is None:
+        enrolment = await self.enrolment(name)
+        if enrolment is None or enrolment.removed_at is not None:
             return None
-        enrolment = decode_stored(data, Enrolment, f"the enrolment of {name}")
-        return Member(name, PublicKey(enrolment.public_key), enrolment.labels)
+        earlier = (key for key, end in enrolment.earlier_keys.items() if time.time() < end)
+        key = PublicKey(enrolment.public_key)
+        return Member(name, key, enrolment.labels, tuple(map(PublicKey, earlier)))
+
+    async def _read_holds(self, key: str) -> Holds:
+        return (await self._store.load(CONFIG, key, Holds))[0] or Holds()
 
     async def _read_policy(self, key: str) -> Canonical[Policy] | None:
         data = await self._store.get(CONFIG, key)
@@ -90,27 +103,3 @@ def _storable(policy: Policy) -> tuple[StoredDocument, str]:
     # Read back as a worker will: spelled out, a policy can pass the limit on size.
     checked = read_document(encode(policy), Policy, "policy")
     return StoredDocument("policy", Raw(checked.json)), checked.digest
-
-
-class _Leases(Generic[T]):
-    """Callers share one read of each key for a lease. An absence or a failure is not kept."""
-
-    def __init__(self, read: Callable[[str], Coroutine[Any, Any, T | None]]) -> None:
-        self._read = read
-        self._leases: dict[str, tuple[float, asyncio.Task[T | None]]] = {}
-
-    async def get(self, key: str) -> T | None:
-        now = time.monotonic()
-        lease = self._leases.get(key)
-        if lease is None or lease[0] <= now:
-            lease = self._leases[key] = now + LEASE_SECONDS, asyncio.create_task(self._read(key))
-        found = None
-        try:
-            found = await asyncio.shield(lease[1])
-        except InvalidInput as error:
-            # The fault is the broker's own, not that of the agent whose message led here.
-            raise Unavailable(str(error), code="store_unavailable") from error
-        finally:
-            if found is None and self._leases.get(key) is lease:
-                del self._leases[key]
-        return found

@@ -1,8 +1,8 @@
-"""JetStream, which holds all that must survive: enrolments, the policy and the audit."""
+"""JetStream, which holds all that must survive: agents, policy, the audit and revocations."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator
-from typing import Final
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Final, TypeVar
 
 import nats.errors
 from nats.js import api
@@ -13,44 +13,84 @@ from capneg._bus import Bus
 from capneg_schemas.canonical import encode
 from capneg_schemas.credentials import BusAccess
 from capneg_schemas.errors import Unavailable
+from capneg_schemas.grant import LONGEST_LIFE
 from capneg_schemas.messages import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS
-from capneg_schemas.stored import Stored
+from capneg_schemas.stored import Stored, decode_stored
 
 INBOX: Final = "capneg-store.inbox"
 DECISIONS: Final = "capneg-decisions"
 DECISION_SUBJECT: Final = "capneg-store.v1.decision"
+REVOCATIONS: Final = "capneg-revocations"
+REVOCATION_SUBJECT: Final = "capneg-store.v1.revocation"
+NOTICES: Final = "capneg-notices"
+NOTICE_SUBJECT: Final = "capneg-store.v1.notice"
+CALLS: Final = "capneg-calls"
+CALL_SUBJECT: Final = "capneg-store.v1.calls"
 AGENTS: Final = "capneg-agents"
 CONFIG: Final = "capneg-config"
 DOCUMENTS: Final = "capneg-documents"
+ROSTERS: Final = "capneg-rosters"
+SWEEPERS: Final = "sweepers"
+
+PATIENCE_SECONDS: Final = 2
+SWEEP_SILENCE_SECONDS: Final = 4
+"""After this long without a word from the worker that has a change, another one gets it."""
 
 _MIB: Final = 1 << 20
 _DAY: Final = 86400
-_RETENTION: Final = 90 * _DAY
+_FILED_DECISIONS: Final = f"{DECISION_SUBJECT}.>"
 
-_DECISION_STREAM: Final = api.StreamConfig(
-    name=DECISIONS,
-    subjects=[DECISION_SUBJECT],
-    max_bytes=4096 * _MIB,
-    max_age=_RETENTION,
-    # When full, refuse new grants rather than forget old ones.
-    discard=api.DiscardPolicy.NEW,
-    deny_delete=True,
-    deny_purge=True,
-    # Longer than any worker accepts a retry for, whatever the clocks say.
-    duplicate_window=MAX_TIMEOUT_SECONDS + 6 * CLOCK_SKEW_SECONDS,
+T = TypeVar("T", bound=Stored)
+
+
+def stream_of(bucket: str) -> str:
+    return f"KV_{bucket}"
+
+
+def document_key(digest: str) -> str:
+    return digest.replace(":", ".")
+
+
+def _stream(
+    name: str, subjects: list[str], mebibytes: int, age: int, *, keeps: bool
+) -> api.StreamConfig:
+    """When full, one that `keeps` refuses what is new rather than forget what is old."""
+    return api.StreamConfig(
+        name=name,
+        subjects=subjects,
+        max_bytes=mebibytes * _MIB,
+        max_age=age,
+        discard=api.DiscardPolicy.NEW if keeps else api.DiscardPolicy.OLD,
+        deny_delete=True,
+        deny_purge=True,
+        # Longer than any worker accepts a retry for, whatever the clocks say.
+        duplicate_window=MAX_TIMEOUT_SECONDS + 6 * CLOCK_SKEW_SECONDS,
+    )
+
+
+_STREAMS: Final = (
+    _stream(DECISIONS, [DECISION_SUBJECT, _FILED_DECISIONS], 4096, LONGEST_LIFE, keeps=True),
+    # A revocation outlasts its grant. It is far smaller than the grant's record, and there is one.
+    _stream(REVOCATIONS, [f"{REVOCATION_SUBJECT}.>"], 1792, LONGEST_LIFE + _DAY, keeps=True),
+    _stream(NOTICES, [f"{NOTICE_SUBJECT}.>"], 64, LONGEST_LIFE, keeps=False),
+    _stream(CALLS, [f"{CALL_SUBJECT}.>"], 768, LONGEST_LIFE, keeps=False),
 )
 _BUCKETS: Final = (
     api.KeyValueConfig(AGENTS, max_bytes=128 * _MIB),
     api.KeyValueConfig(CONFIG, max_bytes=64 * _MIB, history=16),
+    api.KeyValueConfig(ROSTERS, max_bytes=128 * _MIB, history=8),
     # A document in use is written again every hour, so it outlives each record that names it.
-    api.KeyValueConfig(DOCUMENTS, max_bytes=512 * _MIB, ttl=_RETENTION + _DAY),
+    api.KeyValueConfig(DOCUMENTS, max_bytes=512 * _MIB, ttl=LONGEST_LIFE + _DAY),
 )
+_SWEPT: Final = (stream_of(CONFIG), stream_of(ROSTERS), REVOCATIONS)
 
 
 class Store:
     def __init__(self, bus: Bus) -> None:
         self.bus = bus
-        self.jetstream = bus.jetstream(timeout=2)
+        self.jetstream = bus.jetstream(timeout=PATIENCE_SECONDS)
+        self.files_decisions = True
+        """False while the audit stream has only the one subject that it was first made with."""
         self._buckets: dict[str, KeyValue] = {}
 
     @contextlib.contextmanager
@@ -72,6 +112,28 @@ class Store:
             except KeyNotFoundError:
                 return None
 
+    async def load(self, bucket: str, key: str, kind: type[T]) -> tuple[T | None, int]:
+        """The value and its revision, which is 0 for none."""
+        with self.reaching():
+            try:
+                entry = await self._buckets[bucket].get(key)
+            except KeyNotFoundError as missing:
+                return None, missing.entry.revision if missing.entry else 0
+        return decode_stored(entry.value or b"", kind, f"{key} in {bucket}"), entry.revision or 0
+
+    async def edit(
+        self, bucket: str, key: str, kind: type[T], edit: Callable[[T | None], T | None]
+    ) -> tuple[T | None, int]:
+        """Like `load`, after `edit`, which is called again if another writer came first."""
+        while True:
+            held, revision = await self.load(bucket, key, kind)
+            edited = edit(held)
+            if edited is None or edited == held:
+                return held, revision
+            with self.reaching(), contextlib.suppress(KeyWrongLastSequenceError):
+                data = self._encode(key, edited)
+                return edited, await self._buckets[bucket].update(key, data, revision)
+
     async def put(self, bucket: str, key: str, value: Stored) -> None:
         with self.reaching():
             await self._buckets[bucket].put(key, self._encode(key, value))
@@ -85,19 +147,36 @@ class Store:
                 return False
         return True
 
-    async def prepare(self) -> None:
+    async def prepare(self, *, may_upgrade: bool) -> None:
         """Make what is missing. What exists is left as its operator may have tuned it."""
         with self.reaching():
-            try:
-                await self.jetstream.stream_info(DECISIONS)
-            except NotFoundError:
-                await self.jetstream.add_stream(_DECISION_STREAM)
+            for stream in _STREAMS:
+                try:
+                    found = await self.jetstream.stream_info(stream.name or "")
+                except NotFoundError:
+                    found = await self.jetstream.add_stream(stream)
+                if stream.name == DECISIONS and _FILED_DECISIONS not in (
+                    found.config.subjects or ()
+                ):
+                    self.files_decisions = may_upgrade
+                    if may_upgrade:
+                        subjects = [*(found.config.subjects or ()), _FILED_DECISIONS]
+                        await self.jetstream.update_stream(found.config.evolve(subjects=subjects))
             for config in _BUCKETS:
                 try:
                     bucket = await self.jetstream.key_value(config.bucket)
                 except NotFoundError:
                     bucket = await self.jetstream.create_key_value(config)
                 self._buckets[config.bucket] = bucket
+            for name in _SWEPT:
+                await self._prepare_queue(name)
+
+    async def _prepare_queue(self, stream: str) -> None:
+        try:
+            await self.jetstream.consumer_info(stream, SWEEPERS)
+        except NotFoundError:
+            queue = api.ConsumerConfig(durable_name=SWEEPERS, ack_wait=SWEEP_SILENCE_SECONDS)
+            await self.jetstream.add_consumer(stream, queue)
 
     def _encode(self, key: str, value: Stored) -> bytes:
         data = encode(value)
@@ -106,12 +185,15 @@ class Store:
 
 
 @contextlib.asynccontextmanager
-async def open_store(access: BusAccess, name: str) -> AsyncIterator[Store]:
+async def open_store(
+    access: BusAccess, name: str, *, may_upgrade: bool = True
+) -> AsyncIterator[Store]:
+    """A worker's credentials may not change a stream."""
     bus = Bus()
     await bus.open(access, name=name, inbox=INBOX)
     try:
         store = Store(bus)
-        await store.prepare()
+        await store.prepare(may_upgrade=may_upgrade)
         yield store
     finally:
         await bus.shut()

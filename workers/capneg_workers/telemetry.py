@@ -36,6 +36,9 @@ class Telemetry:
         self._bad_messages = meter.create_counter(
             "capneg.bad_messages", description="Messages refused or dropped before any work."
         )
+        self._calls = meter.create_counter(
+            "capneg.guard.calls", description="The checks that guards have reported."
+        )
         # A series that starts at zero has a rate from its first event on.
         for outcome in get_args(Ending):
             self._negotiations.add(0, {"outcome": outcome})
@@ -51,3 +54,7 @@ class Telemetry:
 
     def count_bad_message(self, reason: str) -> None:
         self._bad_messages.add(1, {"reason": reason})
+
+    def count_calls(self, allowed: int, denied: int, lost: int) -> None:
+        for result, count in {"allowed": allowed, "denied": denied, "lost": lost}.items():
+            self._calls.add(count, {"result": result})

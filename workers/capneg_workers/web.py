@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from socketserver import TCPServer, ThreadingMixIn
 from typing import Final
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
@@ -28,7 +28,9 @@ class WebServer(ThreadingMixIn, WSGIServer):
 
     daemon_threads = True
 
-    def __init__(self, host: str, port: int, metrics: CollectorRegistry, jwks: bytes) -> None:
+    def __init__(
+        self, host: str, port: int, metrics: CollectorRegistry, jwks: Callable[[], bytes]
+    ) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _QuietHandler, bind_and_activate=False)
         try:
@@ -59,6 +61,6 @@ class WebServer(ThreadingMixIn, WSGIServer):
             return list(self._metrics(environ, respond))
         if environ["PATH_INFO"] == JWKS_PATH:
             respond("200 OK", [("Content-Type", "application/jwk-set+json")])
-            return [self._jwks]
+            return [self._jwks()]
         respond("404 Not Found", [("Content-Type", "text/plain")])
         return [f"try {METRICS_PATH} or {JWKS_PATH}\n".encode()]

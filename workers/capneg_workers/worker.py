@@ -3,28 +3,25 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Final
 
 import nats.errors
 from nats.aio.msg import Msg
-from redis.asyncio import Redis
 
 from capneg._bus import Bus
+from capneg._tasks import end
 from capneg_schemas import subjects
 from capneg_schemas.canonical import encode
 from capneg_schemas.credentials import WorkerCredentials
-from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.errors import Error, InvalidInput, Unavailable
 from capneg_schemas.policy import Policy
-from capneg_schemas.signing import PrivateKey, jwks
-from capneg_workers.audit import AuditWriter
-from capneg_workers.cache import DecisionCache
-from capneg_workers.decider import Decider
+from capneg_schemas.signing import jwks
+from capneg_workers.assembly import assemble
 from capneg_workers.dispatcher import Dispatcher
-from capneg_workers.documents import DocumentReader
-from capneg_workers.negotiator import Negotiator
-from capneg_workers.providers import Providers
+from capneg_workers.keyring import Keyring
+from capneg_workers.leases import LEASE_SECONDS
 from capneg_workers.redis_link import open_redis
 from capneg_workers.registry import Registry
 from capneg_workers.store import Store, open_store
@@ -42,6 +39,8 @@ _log = logging.getLogger("capneg.worker")
 @dataclass(frozen=True)
 class Settings:
     credentials: WorkerCredentials
+    reread: Callable[[], WorkerCredentials]
+    """For the key that a rotation has added."""
     policy: Policy | None
     """Stored if the store has none."""
     concurrency: int
@@ -52,22 +51,35 @@ class Settings:
 async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
     """Serve until `stop` is set. Raises Unavailable if NATS closes a connection for good."""
     credentials = settings.credentials
-    key = PrivateKey(credentials.signing_key)
+    keyring = Keyring(credentials, settings.reread)
     telemetry = Telemetry()
     async with contextlib.AsyncExitStack() as stack:
-        keys = encode(jwks(key.public))
-        web = WebServer(settings.http_host, settings.http_port, telemetry.registry, keys)
+        web = WebServer(
+            settings.http_host,
+            settings.http_port,
+            telemetry.registry,
+            lambda: encode(jwks(*keyring.public)),
+        )
         stack.callback(web.stop)
-        store = await stack.enter_async_context(open_store(credentials.store, "capneg-store"))
-        registry = Registry(store)
-        await ensure_policy(registry, settings.policy)
+        store = await stack.enter_async_context(
+            open_store(credentials.store, "capneg-store", may_upgrade=False)
+        )
+        if not store.files_decisions:
+            _log.warning(
+                "agents get no events for decisions until the store is upgraded: "
+                "run `capneg agents`, then restart this worker"
+            )
+        await keyring.refresh(store)
+        await ensure_policy(Registry(store), settings.policy)
         redis = await stack.enter_async_context(open_redis(credentials.redis_url))
         bus = Bus(on_unreadable=lambda: telemetry.count_bad_message("unreadable"))
         await bus.open(credentials.bus, name="capneg-worker", inbox="unused")
         stack.push_async_callback(bus.shut)
 
-        dispatcher = _assemble(bus, store, registry, redis, credentials.issuer, key, telemetry)
-        await stack.enter_async_context(_serving(dispatcher, settings.concurrency))
+        dispatcher, sweeper = assemble(credentials.issuer, keyring, bus, store, redis, telemetry)
+        for chore in (sweeper.run(), _keep_keys_current(keyring, store)):
+            stack.push_async_callback(end, asyncio.create_task(chore))
+        await stack.enter_async_context(_serving(bus, dispatcher, settings.concurrency))
         web.start()
         _log.info(
             "ready; metrics at http://%s:%d%s", web.server_name, web.server_port, METRICS_PATH
@@ -81,7 +93,7 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
 
 async def ensure_policy(registry: Registry, seed: Policy | None) -> None:
     if seed is None:
-        if await registry.policy() is None:
+        if not await registry.has_policy():
             raise InvalidInput("no policy is stored yet, so one must be given", field="--policy")
     elif not await registry.seed_policy(seed):
         _log.warning(
@@ -90,27 +102,15 @@ async def ensure_policy(registry: Registry, seed: Policy | None) -> None:
         )
 
 
-def _assemble(
-    bus: Bus,
-    store: Store,
-    registry: Registry,
-    redis: Redis,
-    issuer: str,
-    key: PrivateKey,
-    telemetry: Telemetry,
-) -> Dispatcher:
-    documents = DocumentReader()
-    providers = Providers(redis, documents, issuer)
-    cache = DecisionCache(redis, key.derive_secret("cache"))
-    audit = AuditWriter(store, key)
-    negotiator = Negotiator(
-        issuer, key, registry, documents, providers, cache, Decider(), audit, telemetry
-    )
-    return Dispatcher(bus, issuer, key, registry, providers, negotiator, telemetry)
+async def _keep_keys_current(keyring: Keyring, store: Store) -> None:
+    while True:
+        await asyncio.sleep(LEASE_SECONDS)
+        with contextlib.suppress(Error):
+            await keyring.refresh(store)
 
 
 @contextlib.asynccontextmanager
-async def _serving(dispatcher: Dispatcher, concurrency: int) -> AsyncIterator[None]:
+async def _serving(bus: Bus, dispatcher: Dispatcher, concurrency: int) -> AsyncIterator[None]:
     slots = asyncio.Semaphore(concurrency)
     in_hand: set[asyncio.Task[None]] = set()
 
@@ -122,7 +122,6 @@ async def _serving(dispatcher: Dispatcher, concurrency: int) -> AsyncIterator[No
         task.add_done_callback(in_hand.discard)
         task.add_done_callback(lambda _: slots.release())
 
-    bus = dispatcher.bus
     subscription = await bus.subscribe(
         subjects.FROM_ANY_AGENT,
         subjects.QUEUE,

@@ -3,104 +3,92 @@
 import asyncio
 import contextlib
 import logging
-import math
 import random
+import secrets
+from typing import NamedTuple
 
 from msgspec import Raw
 
 from capneg._client.channel import Channel
+from capneg._client.consultant import Callbacks, Consultant
 from capneg._client.retry import with_retries
-from capneg._clock import now_millis
+from capneg._tasks import end
 from capneg_schemas.canonical import Canonical
 from capneg_schemas.documents import Descriptor
-from capneg_schemas.errors import Error, Unavailable
-from capneg_schemas.messages import (
-    PRESENCE_SECONDS,
-    Advertise,
-    Heartbeat,
-    Standing,
-    Withdraw,
-    presence_seconds,
-)
+from capneg_schemas.errors import Error
+from capneg_schemas.messages import Advertise, Heartbeat, Withdraw, presence_seconds
+from capneg_schemas.replies import Standing
 
 _log = logging.getLogger("capneg")
+
+
+class _Offer(NamedTuple):
+    descriptor: Canonical[Descriptor]
+    callbacks: Callbacks
+    generation: int
 
 
 class Advertiser:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
+        self._consultant = Consultant(channel)
+        self._replica = secrets.token_urlsafe(9)
         self._turn = asyncio.Lock()
         self._generation = 0
-        self._standing: Standing | None = None
+        self._offer: _Offer | None = None
         self._beating: asyncio.Task[None] | None = None
 
-    async def advertise(self, descriptor: Canonical[Descriptor], timeout: float) -> None:
-        async def claim(seconds: float) -> Standing:
-            self._generation = max(self._generation + 1, now_millis())
-            standing = await self._send(descriptor, seconds)
-            if (standing.generation, standing.digest) != (self._generation, descriptor.digest):
-                self._generation = standing.generation
-                raise Unavailable("another process advertises under this name", code="superseded")
-            return standing
-
+    async def advertise(
+        self, descriptor: Canonical[Descriptor], callbacks: Callbacks, timeout: float
+    ) -> None:
         async with self._turn:
             # If this fails, the old offer lapses: its owner has said that it is out of date.
-            await self._stop_beating()
-            self._standing = await with_retries(claim, timeout)
-            self._beating = asyncio.create_task(self._beat(descriptor))
+            await end(self._beating)
+            self._generation += 1
+            self._offer = offer = _Offer(descriptor, callbacks, self._generation)
+            await self._consultant.serve(descriptor.value, callbacks)
+            await with_retries(lambda seconds: self._send(offer, seconds), timeout)
+            self._beating = asyncio.create_task(self._beat(offer))
 
     async def withdraw(self) -> None:
         async with self._turn:
-            await self._stop_beating()
-            standing, self._standing = self._standing, None
-            if standing:
+            await end(self._beating)
+            offer, self._offer = self._offer, None
+            if offer:
                 # If this is lost, the advertisement lapses by itself.
                 with contextlib.suppress(Error):
-                    await self._refer(Withdraw, standing.digest, standing.generation, 1)
+                    await self._refer(Withdraw, offer, 1)
+            await self._consultant.stop()
 
-    async def _stop_beating(self) -> None:
-        task, self._beating = self._beating, None
-        if task:
-            task.cancel()
-            await asyncio.wait([task])
-
-    async def _beat(self, descriptor: Canonical[Descriptor]) -> None:
-        """Once another process has replaced the offer, it comes back only after the broker has
-        been without one for so long that the other must be gone, and not merely forgotten."""
-        lifetime = presence_seconds(descriptor.value)
-        patience = lifetime / 5
-        beats_to_defer = math.ceil(PRESENCE_SECONDS / patience)
+    async def _beat(self, offer: _Offer) -> None:
+        lifetime = presence_seconds(offer.descriptor.value)
+        patience = max(lifetime / 5, 0.5)
         trouble = None
-        deference = 0
         while True:
             await asyncio.sleep(lifetime * (random.uniform(0, 0.1) + (0 if trouble else 0.2)))
             try:
-                held = await self._refer(Heartbeat, descriptor.digest, self._generation, patience)
-                if held.generation >= self._generation:
-                    deference = 0 if held.digest == descriptor.digest else beats_to_defer
-                elif deference:
-                    deference -= 1
-                else:
-                    await self._send(descriptor, patience)
+                if (await self._refer(Heartbeat, offer, patience)).generation != offer.generation:
+                    await self._send(offer, patience)
                 trouble = None
             except Error as error:
-                deference = beats_to_defer if deference else 0
                 if error.code != trouble:
-                    _log.warning("%s's heartbeat failed: %s", descriptor.value.agent, error)
+                    _log.warning("%s's heartbeat failed: %s", self._channel.name, error)
                 trouble = error.code
 
-    async def _send(self, descriptor: Canonical[Descriptor], timeout: float) -> Standing:
+    async def _send(self, offer: _Offer, timeout: float) -> Standing:
         return await self._channel.ask(
             Advertise,
             Standing,
             timeout,
-            generation=self._generation,
-            descriptor=Raw(descriptor.json),
+            replica=self._replica,
+            generation=offer.generation,
+            descriptor=Raw(offer.descriptor.json),
+            answers=offer.callbacks.on_query is not None,
+            approves=offer.callbacks.approve is not None,
         )
 
     async def _refer(
-        self, kind: type[Heartbeat | Withdraw], digest: str, generation: int, timeout: float
+        self, kind: type[Heartbeat | Withdraw], offer: _Offer, timeout: float
     ) -> Standing:
-        return await self._channel.ask(
-            kind, Standing, timeout, generation=generation, digest=digest
-        )
+        which = {"generation": offer.generation, "digest": offer.descriptor.digest}
+        return await self._channel.ask(kind, Standing, timeout, replica=self._replica, **which)

@@ -1,32 +1,39 @@
 """An enrolled agent, connected to the broker."""
 
+import asyncio
+import contextlib
 import os
-import secrets
-from collections.abc import Generator, Mapping
-from functools import partial
+from collections.abc import AsyncGenerator, Generator, Mapping
 from typing import Any, Self, TypeVar
 
 from msgspec import Raw
 from msgspec.structs import replace
 
 from capneg._client.advertiser import Advertiser
-from capneg._client.channel import Channel, NoAnswer
-from capneg._client.grant import Grant
+from capneg._client.channel import Channel
+from capneg._client.consultant import Approver, Callbacks, OnQuery
+from capneg._client.events import follow
+from capneg._client.grant import Grant, fresh_proof
+from capneg._client.inputs import check_grant_id, check_reason, own_document
+from capneg._client.lease import Lease
+from capneg._client.negotiation import Negotiation, Proposal
 from capneg._client.retry import DEFAULT_TIMEOUT, check_timeout, with_retries
 from capneg._clock import now_millis
+from capneg._guard import DEFAULT_MAX_SILENCE, Guard
+from capneg._guard.tokens import unverified_claims
 from capneg._readers.credentials import read_credentials
 from capneg._readers.files import read_text
-from capneg_schemas import pem
-from capneg_schemas.canonical import Canonical, canonical
-from capneg_schemas.convert import convert
+from capneg_schemas import messages, pem
 from capneg_schemas.credentials import AgentCredentials
-from capneg_schemas.documents import Descriptor, Request, check_author
-from capneg_schemas.errors import InvalidInput, Rejected, Unavailable
+from capneg_schemas.documents import Descriptor, Request
+from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.events import Cursor, Event
 from capneg_schemas.fields import agent_name
-from capneg_schemas.messages import Decided, GiveUp, Negotiate
-from capneg_schemas.signing import PrivateKey, jwks
+from capneg_schemas.messages import MAX_MATCHES, MAX_TIMEOUT_SECONDS, Message
+from capneg_schemas.replies import Done, Found, KeySet, Match, Reply
+from capneg_schemas.signing import PrivateKey, PublicKey, jwks
 
-_Document = TypeVar("_Document", Descriptor, Request)
+R = TypeVar("R", bound=Reply)
 
 
 def connect(
@@ -52,72 +59,140 @@ class Agent:
     """Made by `connect`. One agent may provide and request, with many calls at once."""
 
     def __init__(self, credentials: AgentCredentials, key: PrivateKey, timeout: float) -> None:
-        self._credentials = credentials
-        self._key = key
         self._timeout = timeout
         self._channel = Channel(credentials, key)
         self._advertiser = Advertiser(self._channel)
+        self._guards: list[Guard] = []
 
     @property
     def name(self) -> str:
-        return self._credentials.name
+        return self._channel.name
 
     @property
     def issuer(self) -> str:
         """The `iss` of this broker's grants."""
-        return self._credentials.broker.issuer
+        return self._channel.issuer
 
     async def jwks(self) -> dict[str, Any]:
-        """The broker's public keys, as a JSON Web Key Set."""
+        """The broker's public keys as a JWKS. Out of its reach, those in the credentials."""
+        if self._channel.is_open:
+            with contextlib.suppress(Unavailable):
+                found = await self._channel.ask(messages.ListKeys, KeySet, min(2, self._timeout))
+                return jwks(*map(PublicKey, found.keys))
         return jwks(*self._channel.broker_keys)
 
     async def advertise(
-        self, descriptor: Mapping[str, Any], *, timeout: float | None = None
+        self,
+        descriptor: Mapping[str, Any],
+        *,
+        on_query: OnQuery | None = None,
+        approve: Approver | None = None,
+        timeout: float | None = None,
     ) -> None:
         """Offer the descriptor in place of any earlier one, for as long as the agent is connected.
 
-        After `Unavailable`, the earlier one is no longer kept fresh either: call again.
+        `on_query` narrows it for each requester, by returning the keys that differ. `approve` is
+        asked about every grant, and must return True. Either may be async, and refuses by raising
+        `Denied`. After `Unavailable`, the earlier descriptor is no longer kept fresh: call again.
         """
-        offer = self._own(descriptor, Descriptor)
-        await self._advertiser.advertise(offer, self._seconds(timeout))
+        offer = own_document(descriptor, Descriptor, self.name)
+        for name, callback in {"on_query": on_query, "approve": approve}.items():
+            if not (callback is None or callable(callback)):
+                raise InvalidInput("must be a function", field=name)
+        await self._advertiser.advertise(
+            offer, Callbacks(on_query, approve), self._seconds(timeout)
+        )
 
     async def negotiate(
         self, provider: str, request: Mapping[str, Any], *, timeout: float | None = None
     ) -> Grant:
         """Get a new grant to use `provider`. Raises `Rejected` if no agreement exists."""
-        provider = agent_name(provider, "provider")
-        attempt = partial(
-            self._channel.ask,
-            Negotiate,
-            Decided,
-            provider=provider,
-            request=Raw(self._own(request, Request).json),
-            key=secrets.token_urlsafe(16),
-            started=now_millis(),
-        )
-        try:
-            reply = await with_retries(attempt, self._seconds(timeout))
-        except Unavailable as error:
-            if not isinstance(error, NoAnswer):
-                # Only the requester knows which attempt was the last, to be counted once.
-                await self._channel.tell(GiveUp)
-            raise
-        if reply.token is None or reply.expires_at is None:
-            raise Rejected(reply.decision, reply.id)
-        return Grant(
-            id=reply.id,
-            provider=provider,
-            token=reply.token,
-            decision=reply.decision,
-            expires_at=reply.expires_at,
-            cached=reply.cached,
-            _key=self._key,
+        seconds = self._seconds(timeout)
+        return await Negotiation(self._channel, *self._asking(provider, request), seconds).settle(
+            seconds
         )
 
+    async def query(
+        self,
+        provider: str,
+        request: Mapping[str, Any],
+        *,
+        within: float = MAX_TIMEOUT_SECONDS,
+        timeout: float | None = None,
+    ) -> Proposal:
+        """See what would be granted, to bind or reject it `within` that many seconds from now."""
+        asking = self._asking(provider, request)
+        negotiation = Negotiation(self._channel, *asking, check_timeout(within, "within"))
+        return await negotiation.query(self._seconds(timeout))
+
+    async def find(
+        self, request: Mapping[str, Any], *, limit: int = 20, timeout: float | None = None
+    ) -> list[Match]:
+        """The providers that could meet the request, best first. Nothing is granted."""
+        if not (isinstance(limit, int) and 1 <= limit <= MAX_MATCHES):
+            raise InvalidInput(f"must be a whole number from 1 to {MAX_MATCHES}", field="limit")
+        asking = Raw(own_document(request, Request, self.name).json)
+        found = await self._call(messages.Find, Found, timeout, request=asking, limit=int(limit))
+        return list(found.matches)
+
+    def lease(self, provider: str, request: Mapping[str, Any]) -> Lease:
+        """With `async with`, keep a current grant to use `provider`."""
+        return Lease(self._channel, *self._asking(provider, request), self._timeout)
+
+    async def delegate(
+        self,
+        grant: Grant | str,
+        agent: str,
+        request: Mapping[str, Any],
+        *,
+        timeout: float | None = None,
+    ) -> Grant:
+        """Get `agent` a part of a grant (or its token) that this agent holds.
+
+        The request may name either of the two as its `agent`, or neither.
+        """
+        parent = unverified_claims(grant.token if isinstance(grant, Grant) else grant)
+        name, seconds = agent_name(agent, "agent"), self._seconds(timeout)
+        if isinstance(request, Mapping) and request.get("agent", self.name) == self.name:
+            request = {**request, "agent": name}
+        asking = own_document(request, Request, name).json
+        passing = {"parent": check_grant_id(parent.jti), "delegate": name}
+        return await Negotiation(self._channel, parent.aud, asking, seconds, **passing).settle(
+            seconds
+        )
+
+    async def revoke(
+        self, grant: Grant | str, reason: str | None = None, *, timeout: float | None = None
+    ) -> None:
+        """End a grant (or the one with that id) that this agent holds, provides or delegated."""
+        grant_id = check_grant_id(grant.id if isinstance(grant, Grant) else grant)
+        words = "" if reason is None else check_reason(reason)
+        await self._call(messages.Revoke, Done, timeout, grant_id=grant_id, reason=words)
+
+    def events(self, *, after: str | None = None) -> AsyncGenerator[Event, None]:
+        """What happens to this agent's grants from now on, or `after` an event's cursor."""
+        if after is not None:
+            Cursor.parse(after)
+        return follow(self._channel, after, now_millis())
+
+    async def guard(self, *, max_silence: float = DEFAULT_MAX_SILENCE) -> Guard:
+        """A guard of the grants for this agent as a provider, which lasts until either is closed.
+
+        It denies everything once it could not confirm the revocations for `max_silence` seconds.
+        """
+        guard = Guard(self._channel, max_silence)
+        await guard._start(self._timeout)
+        self._guards = [*(each for each in self._guards if not each.closed), guard]
+        return guard
+
+    def proof(self, token: str, method: str, url: str) -> str:
+        """Like `Grant.proof`, for a token that was delegated to this agent."""
+        return fresh_proof(token, self._channel.key, method, url)
+
     async def close(self) -> None:
-        """Withdraw the descriptor and disconnect. Grants stay valid until they expire."""
+        """Withdraw the descriptor, close the guards and disconnect. Grants stay valid."""
         try:
-            await self._advertiser.withdraw()
+            await asyncio.gather(self._advertiser.withdraw(), *(g.close() for g in self._guards))
         finally:
             await self._channel.close()
 
@@ -138,10 +213,16 @@ class Agent:
     def _seconds(self, timeout: float | None) -> float:
         return self._timeout if timeout is None else check_timeout(timeout)
 
-    def _own(self, data: Mapping[str, Any], kind: type[_Document]) -> Canonical[_Document]:
-        document = convert(data, kind, kind.__name__.lower())
-        check_author(document, self.name)
-        return canonical(document)
+    def _asking(self, provider: str, request: Mapping[str, Any]) -> tuple[str, bytes]:
+        return agent_name(provider, "provider"), own_document(request, Request, self.name).json
+
+    async def _call(
+        self, kind: type[Message], answer: type[R], timeout: float | None, **fields: Any
+    ) -> R:
+        return await with_retries(
+            lambda seconds: self._channel.ask(kind, answer, seconds, **fields),
+            self._seconds(timeout),
+        )
 
 
 def _private_key(credentials: AgentCredentials, path: str | os.PathLike[str] | None) -> PrivateKey:

@@ -1,21 +1,27 @@
-"""One signed exchange with the broker."""
+"""Signed exchanges with the broker, and what it sends unasked."""
 
 import contextlib
 import secrets
-from typing import Any, Final, TypeVar
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Final, NamedTuple, TypeVar
 
 import msgspec
 import nats.errors
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 
 from capneg._bus import Bus
+from capneg._client.bells import Bells
 from capneg._clock import now_millis
 from capneg_schemas import subjects
 from capneg_schemas.credentials import AgentCredentials
-from capneg_schemas.errors import Error, InvalidInput, Unavailable
-from capneg_schemas.messages import VERSION, AnyReply, Failed, Message, Reply, kind_of
+from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
+from capneg_schemas.messages import VERSION, Message, kind_of
+from capneg_schemas.replies import AnyPush, AnyReply, Failed, Reply
 from capneg_schemas.signing import PrivateKey, PublicKey, body_of
 
-_DECODER: Final = msgspec.json.Decoder(AnyReply)
+_DECODER: Final = msgspec.json.Decoder(AnyReply | AnyPush)
 
 R = TypeVar("R", bound=Reply)
 
@@ -24,10 +30,22 @@ class NoAnswer(Unavailable):
     """No worker was heard from, as opposed to one that said it could not decide."""
 
 
+class Listening(NamedTuple):
+    subscription: Subscription
+
+    async def stop(self) -> None:
+        with contextlib.suppress(OSError, nats.errors.Error):
+            await self.subscription.unsubscribe()
+
+
 class Channel:
     def __init__(self, credentials: AgentCredentials, key: PrivateKey) -> None:
         self._credentials = credentials
-        self._key = key
+        self.name = credentials.name
+        self.issuer = credentials.broker.issuer
+        self.key = key
+        self.bells = Bells()
+        self._subscribed: set[subjects.Bell] = set()
         self._bus: Bus | None = None
         self.broker_keys = [PublicKey(text) for text in credentials.broker.keys]
 
@@ -36,19 +54,57 @@ class Channel:
         return self._bus is not None
 
     async def open(self) -> None:
-        name, bus = self._credentials.name, Bus()
+        name, bus = self.name, Bus(on_return=self.bells.ring_all)
         await bus.open(self._credentials.bus, name=name, inbox=subjects.inbox(name))
-        self._bus = bus
+        self._bus, self._subscribed = bus, set()
+        await self.subscribe_to("bell.handshake")
 
     async def close(self) -> None:
         bus, self._bus = self._bus, None
+        self.bells.ring_all()
         if bus:
             await bus.shut()
 
-    async def ask(self, kind: type[Message], answer: type[R], timeout: float, **fields: Any) -> R:
+    async def subscribe_to(self, *bells: subjects.Bell) -> None:
+        """For as long as the channel is open."""
+        for bell in set(bells) - self._subscribed:
+            self._subscribed.add(bell)
+            await self._subscribe(bell, partial(self._ring, bell))
+
+    async def listen(
+        self, topic: subjects.Push, kind: type[R], hear: Callable[[R], None], queue: str = ""
+    ) -> Listening:
+        async def receive(message: Msg) -> None:
+            with contextlib.suppress(NoAnswer):
+                if isinstance(news := self._read(message.data), kind):
+                    hear(news)
+
+        return Listening(await self._subscribe(topic, receive, queue))
+
+    async def _ring(self, bell: subjects.Bell, message: Msg) -> None:
+        self.bells.ring(bell, message.data.decode("latin-1"))
+
+    async def _subscribe(
+        self, topic: subjects.Topic, receive: Callable[[Msg], Awaitable[None]], queue: str = ""
+    ) -> Subscription:
+        """It outlasts a reconnection, and may be made during one."""
+        try:
+            return await self._opened().subscribe(
+                subjects.to_agent(self.name, topic), queue, receive
+            )
+        except (OSError, nats.errors.Error) as error:
+            raise NoAnswer(f"NATS is unreachable: {error}", code="bus_unavailable") from None
+
+    async def ask(
+        self,
+        kind: type[Message],
+        answer: type[R] | tuple[type[R], ...],
+        timeout: float,
+        **fields: Any,
+    ) -> R:
         bus = self._connected()
         message = self._message(kind, timeout, fields)
-        frame = self._key.frame("message", message)
+        frame = self.key.frame("message", message)
         bus.check_size(frame, "the message")
         try:
             response = await bus.request(_subject(message), frame, timeout)
@@ -58,7 +114,9 @@ class Channel:
             raise NoAnswer("no worker answered in time", code="timeout") from None
         except (OSError, nats.errors.Error) as error:
             raise NoAnswer(f"NATS is unreachable: {error}", code="bus_unavailable") from None
-        reply = self._read(response.data, message)
+        reply = self._read(response.data)
+        if reply.nonce != message.nonce:
+            raise NoAnswer("the reply answers another message", code="bad_reply")
         if isinstance(reply, Failed):
             raise _error_of(reply)
         if not isinstance(reply, answer):
@@ -69,38 +127,40 @@ class Channel:
         """Send a message that needs no answer and may be lost."""
         with contextlib.suppress(Error, OSError, nats.errors.Error):
             message = self._message(kind, 1, {})
-            await self._connected().publish(_subject(message), self._key.frame("message", message))
+            await self._connected().publish(_subject(message), self.key.frame("message", message))
 
-    def _connected(self) -> Bus:
+    def _opened(self) -> Bus:
         if self._bus is None:
             problem = "the agent is not connected: use it inside `async with capneg.connect(…)`"
             raise InvalidInput(problem, code="not_connected")
-        # Buffered until a reconnection, the message would only arrive too late.
-        if not self._bus.is_connected:
-            raise NoAnswer("the connection to NATS is down", code="bus_unavailable")
         return self._bus
+
+    def _connected(self) -> Bus:
+        bus = self._opened()
+        # Buffered until a reconnection, the message would only arrive too late.
+        if not bus.is_connected:
+            raise NoAnswer("the connection to NATS is down", code="bus_unavailable")
+        return bus
 
     def _message(self, kind: type[Message], timeout: float, fields: dict[str, Any]) -> Message:
         now = now_millis()
         return kind(
             v=VERSION,
-            broker=self._credentials.broker.issuer,
-            agent=self._credentials.name,
+            broker=self.issuer,
+            agent=self.name,
             nonce=secrets.token_urlsafe(16),
             sent=now,
             deadline=now + int(timeout * 1000),
             **fields,
         )
 
-    def _read(self, frame: bytes, message: Message) -> Reply:
+    def _read(self, frame: bytes) -> Reply:
         if not any(key.has_signed("reply", frame) for key in self.broker_keys):
             raise NoAnswer("the reply is not signed by the broker", code="bad_reply")
         try:
             reply: Reply = _DECODER.decode(body_of(frame))
         except msgspec.DecodeError as error:
             raise NoAnswer(f"the reply cannot be read: {error}", code="bad_reply") from None
-        if reply.nonce != message.nonce:
-            raise NoAnswer("the reply answers another message", code="bad_reply")
         return reply
 
 
@@ -111,4 +171,6 @@ def _subject(message: Message) -> str:
 def _error_of(reply: Failed) -> Error:
     if reply.error == "unavailable":
         return Unavailable(reply.message, code=reply.code, retry_after=reply.retry_after or 1.0)
+    if reply.error == "denied":
+        return Denied(reply.message, code=reply.code)
     return InvalidInput(reply.message, code=reply.code, source=reply.source, field=reply.field)

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from capneg_schemas.decision import Decision
+from capneg_schemas.errors import InvalidInput
 from capneg_schemas.grant import sign_proof
 from capneg_schemas.signing import PrivateKey
 
@@ -15,6 +16,8 @@ class Grant:
 
     id: str
     provider: str
+    holder: str = ""
+    """The agent that may use it: the requester, or its delegate."""
     token: str = field(repr=False)
     """A compact JWS, for the provider."""
     decision: Decision = field(repr=False, compare=False)
@@ -22,9 +25,15 @@ class Grant:
     """Unix seconds."""
     cached: bool
     """Whether the decision came from the cache. The grant is new either way."""
-    _key: PrivateKey = field(repr=False, compare=False)
+    _key: PrivateKey | None = field(repr=False, compare=False)
 
     def proof(self, method: str, url: str) -> str:
         """A fresh DPoP proof (RFC 9449) that one HTTP request comes from the grant's holder."""
-        nonce = secrets.token_urlsafe(16)
-        return sign_proof(self.token, self._key, method, url, now=int(time.time()), nonce=nonce)
+        if self._key is None:
+            raise InvalidInput(f"only {self.holder} can prove that it holds this: use its `proof`")
+        return fresh_proof(self.token, self._key, method, url)
+
+
+def fresh_proof(token: str, key: PrivateKey, method: str, url: str) -> str:
+    nonce = secrets.token_urlsafe(16)
+    return sign_proof(token, key, method, url, now=int(time.time()), nonce=nonce)

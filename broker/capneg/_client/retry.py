@@ -1,12 +1,15 @@
 """Retry transient failures with full jitter, under one overall deadline."""
 
+import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
+from functools import partial
 from typing import Final, TypeVar
 
-from tenacity import AsyncRetrying, retry_if_exception_type, wait_random_exponential
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_random_exponential
 
 from capneg._client.channel import NoAnswer
+from capneg._tasks import pause
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.messages import MAX_TIMEOUT_SECONDS
 
@@ -19,15 +22,22 @@ _JITTER: Final = wait_random_exponential(multiplier=0.05, max=1)
 T = TypeVar("T")
 
 
-def check_timeout(timeout: float) -> float:
+def check_timeout(timeout: float, field: str = "timeout") -> float:
     if not isinstance(timeout, int | float) or not 0 < timeout <= MAX_TIMEOUT_SECONDS:
         problem = f"must be above 0 and at most {MAX_TIMEOUT_SECONDS} seconds"
-        raise InvalidInput(problem, field="timeout")
+        raise InvalidInput(problem, field=field)
     return timeout
 
 
-async def with_retries(attempt: Callable[[float], Awaitable[T]], timeout: float) -> T:
-    """`attempt` is given the seconds that it may take."""
+async def with_retries(
+    attempt: Callable[[float], Awaitable[T]],
+    timeout: float,
+    *,
+    wake: asyncio.Event | None = None,
+    final: Container[str] = (),
+) -> T:
+    """`attempt` is given the seconds that it may take. `wake` cuts a wait short, and the codes in
+    `final` are not retried."""
     end = time.monotonic() + timeout
     patience = _FIRST_PATIENCE
     previous: Unavailable | None = None
@@ -49,9 +59,15 @@ async def with_retries(attempt: Callable[[float], Awaitable[T]], timeout: float)
             previous = error
             raise
 
+    def wait(state: RetryCallState) -> float:
+        # A provider that is thinking rings when it is done.
+        least = previous.retry_after if previous and previous.code == "awaiting_provider" else 0
+        return max(0, min(least + _JITTER(state), spare()))
+
     retrying = AsyncRetrying(
-        retry=retry_if_exception_type(Unavailable),
-        wait=lambda state: max(0, min(_JITTER(state), spare())),
+        retry=retry_if_exception(lambda e: isinstance(e, Unavailable) and e.code not in final),
+        wait=wait,
+        sleep=partial(pause, wake=wake or asyncio.Event()),
         stop=lambda _: spare() <= 0,
         reraise=True,
     )

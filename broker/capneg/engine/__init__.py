@@ -3,9 +3,11 @@
 from typing import Final
 
 from capneg.engine._calendar import next_sunset
-from capneg.engine._judge import judge, judge_within, refuse_pair
+from capneg.engine._judge import judge, judge_within, refusal, refuse_pair, tiers
+from capneg.engine._meet import as_offer, inheriting, meet
 from capneg.engine._profiles import expand
-from capneg.engine._report import Verdict
+from capneg.engine._report import Reason, Verdict
+from capneg.engine._review import excess, visible_part
 from capneg.engine._rules import Party, Rules
 from capneg.engine._survey import Row, survey
 
@@ -15,13 +17,21 @@ VERSION: Final = 2
 __all__ = [
     "VERSION",
     "Party",
+    "Reason",
     "Row",
     "Rules",
     "Verdict",
+    "as_offer",
+    "excess",
     "expand",
+    "inheriting",
     "judge",
     "judge_within",
+    "meet",
     "next_sunset",
+    "refusal",
     "refuse_pair",
     "survey",
+    "tiers",
+    "visible_part",
 ]

@@ -4,21 +4,22 @@ from collections.abc import Callable, Iterator, Sequence
 
 from capneg.engine._changes import parties
 from capneg.engine._report import Reason, listing
+from capneg.engine._rules import Rules
 from capneg.engine._tier import Tier
 from capneg_schemas.decision import Change, Demand, Who
-from capneg_schemas.documents import Constraint
+from capneg_schemas.documents import Constraint, Descriptor
 from capneg_schemas.terms import Term, parse_term
 
 Truth = bool | tuple[int, int]
 """A term is settled, or holds where a variable takes one of some values (bit n is value n)."""
 
 
-def gather(tier: Tier) -> Iterator[Demand]:
+def gather(requesters: Sequence[Constraint], offer: Descriptor, rules: Rules) -> Iterator[Demand]:
     owners: list[tuple[Who, Sequence[Constraint], str | None]] = [
-        ("requester", tier.request.constraints, None),
-        ("provider", tier.offer.constraints, None),
+        ("requester", requesters, None),
+        ("provider", offer.constraints, None),
     ]
-    owners += [("policy", rule.constraints, rule.name) for rule in tier.rules.matching]
+    owners += [("policy", rule.constraints, rule.name) for rule in rules.matching]
     for who, constraints, rule in owners:
         for each in constraints:
             yield Demand(who, "constraint", each.condition, each.needs, each.conflict, rule)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from capneg.engine._options import accepted_values
-from capneg.engine._protocols import speaks
+from capneg.engine._protocols import accepts
 from capneg.engine._rules import KINDS, name_set, names_of
 from capneg_schemas.budget import TooComplex
 from capneg_schemas.decision import Agreement, PathSet
@@ -16,12 +16,8 @@ def given_up(
     request: Request, agreed: Agreement, unmet: Collection[str], algebra: Algebra
 ) -> Iterator[str]:
     """`unmet` has the items that tier 0 failed on."""
-    require, protocol = request.require, agreed.protocol
-    if not (
-        speaks(request.protocols, protocol.name, protocol.version)
-        if protocol
-        else not request.protocols
-    ):
+    require = request.require
+    if not accepts(request.protocols, agreed.protocol):
         yield "protocol"
     for key in sorted({*request.options, *agreed.options}):
         if agreed.options.get(key, NONE) not in accepted_values(request, key):

@@ -39,7 +39,7 @@ def judge(request: Request, offer: Descriptor, rules: Rules, now: int) -> Verdic
     # No later tier is tried: an earlier one might have won.
     message = f"deciding it takes more than {DECISION_STEPS:,} steps"
     fix = "use fewer or simpler patterns, names, constraints and tiers"
-    return _refusal("request", Reason("too_complex", message, fix, (), public=True))
+    return refusal("request", Reason("too_complex", message, fix, (), public=True))
 
 
 def judge_within(
@@ -52,7 +52,7 @@ def judge_within(
         message = f"its descriptor expired on {moments.spell(offer.expires_at)}"
         fix = f"have {offer.agent} publish a fresh one"
         reason = Reason("expired", message, fix, ("provider",), public=True)
-        return _refusal(f"provider:{offer.agent}", reason)
+        return refusal(f"provider:{offer.agent}", reason)
     budget, calendar = Budget(steps), Calendar(offer, rules, now)
     allowance = min(steps, EXPLANATION_STEPS)
     spares = Algebra(Budget(allowance)), Algebra(Budget(allowance))
@@ -65,18 +65,22 @@ def judge_within(
     return None if cut_short else verdict
 
 
-def refuse_pair(request: Request, rules: Rules) -> Verdict:
-    """The refusal of a pair that no rule admits. It takes no descriptor, so it can reveal none."""
+def refuse_pair(request: Request, rules: Rules, reason: Reason | None = None) -> Verdict:
+    """The refusal of a pair that no rule admits. It takes no descriptor, so it can reveal none.
+
+    With another hidden `reason`, it looks the same to the requester.
+    """
     pair = f"{rules.requester} and {rules.provider}"
-    reason = Reason(
+    admission = Change("policy", "add", ("rules",), plain(rules.admitting_rule()))
+    changes = () if reason else (admission,)
+    reason = reason or Reason(
         "not_allowed",
         f"no rule with an allow matches {pair}",
         f"add a rule that matches {pair} and has an allow",
         ("policy",),
     )
     report = Report(0, Budget())
-    admission = Change("policy", "add", ("rules",), plain(rules.admitting_rule()))
-    report.unmet(f"provider:{rules.provider}", reason._replace(changes=(admission,)))
+    report.unmet(f"provider:{rules.provider}", reason._replace(changes=changes))
     items = asked(_items(request.require), _items(request.want))
     for item, required in islice(items.items(), _MOST_ITEMS_FOR_A_REFUSED_PAIR):
         report.unmet(item, reason, required=required)
@@ -91,7 +95,8 @@ def tiers(request: Request) -> Iterator[tuple[Request, Collection[str]]]:
         yield replace(request, **named), named
 
 
-def _refusal(item: str, reason: Reason) -> Verdict:
+def refusal(item: str, reason: Reason) -> Verdict:
+    """A verdict that rests on one reason, and not on the items."""
     report = Report(0, Budget())
     report.unmet(item, reason)
     return _verdict("rejected", report.notes)

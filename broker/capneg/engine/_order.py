@@ -1,8 +1,15 @@
-"""The order of what both sides list."""
+"""The order of what two sides list."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
 from capneg_schemas.documents import Strategy
+
+T = TypeVar("T")
+
+
+def joined(first: Iterable[T], second: Iterable[T]) -> tuple[T, ...]:
+    return tuple(dict.fromkeys((*first, *second)))
 
 
 def positions(values: Iterable[str]) -> dict[str, int]:

@@ -8,6 +8,7 @@ from typing import Final, TypeVar
 
 from msgspec.structs import replace
 
+from capneg.engine._order import joined
 from capneg.engine._report import listing
 from capneg_schemas.budget import Budget, TooComplex
 from capneg_schemas.documents import ACCESSES, Descriptor, Profile, Removals, Request, Requirements
@@ -19,7 +20,6 @@ from capneg_schemas.scopes.algebra import Algebra, Patterns
 _STEPS_FOR_REMOVALS: Final = 20_000
 
 _Document = TypeVar("_Document", Descriptor, Request)
-T = TypeVar("T")
 
 
 def expand(document: _Document, policy: Policy | None, source: str) -> _Document:
@@ -34,27 +34,26 @@ def expand(document: _Document, policy: Policy | None, source: str) -> _Document
         document,
         profile=None,
         remove=Removals(),
-        protocols=_joined(document.protocols, profile.protocols),
+        protocols=joined(document.protocols, profile.protocols),
         options={
-            key: _joined(document.options.get(key, ()), profile.options.get(key, ()))
-            for key in keys
+            key: joined(document.options.get(key, ()), profile.options.get(key, ())) for key in keys
         },
         limits=dict(sorted((profile.limits | document.limits).items())),
-        constraints=_joined(document.constraints, profile.constraints),
+        constraints=joined(document.constraints, profile.constraints),
     )
     if isinstance(spoken, Request):
         require = replace(spoken.require, **_capabilities(spoken.require, profile))
-        return replace(spoken, require=require, forbid=_joined(spoken.forbid, profile.scope.forbid))
-    scope = replace(spoken.scope, forbid=_joined(spoken.scope.forbid, profile.scope.forbid))
+        return replace(spoken, require=require, forbid=joined(spoken.forbid, profile.scope.forbid))
+    scope = replace(spoken.scope, forbid=joined(spoken.scope.forbid, profile.scope.forbid))
     return replace(spoken, **_capabilities(replace(spoken, scope=scope), profile))
 
 
 def _capabilities(own: Descriptor | Requirements, profile: Profile) -> dict[str, object]:
-    paths = {access: _joined(own.scope.of(access), profile.scope.of(access)) for access in ACCESSES}
+    paths = {access: joined(own.scope.of(access), profile.scope.of(access)) for access in ACCESSES}
     return {
-        "features": _joined(own.features, profile.features),
-        "tools": _joined(own.tools, profile.tools),
-        "skills": _joined(own.skills, profile.skills),
+        "features": joined(own.features, profile.features),
+        "tools": joined(own.tools, profile.tools),
+        "skills": joined(own.skills, profile.skills),
         "scope": replace(own.scope, **paths),
     }
 
@@ -128,7 +127,3 @@ class _Remover:
 
     def _error(self, key: str, problem: str) -> InvalidInput:
         return InvalidInput(f"{self._name} {problem}", source=self._source, field=f"remove.{key}")
-
-
-def _joined(first: Iterable[T], second: Iterable[T]) -> tuple[T, ...]:
-    return tuple(dict.fromkeys((*first, *second)))

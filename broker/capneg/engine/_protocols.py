@@ -36,6 +36,10 @@ def speaks(entries: Iterable[Protocol], name: str, version: str) -> bool:
     return place in _accepted([entry for entry in entries if entry.name == name], [place])
 
 
+def accepts(entries: Sequence[Protocol], agreed: AgreedProtocol | None) -> bool:
+    return speaks(entries, agreed.name, agreed.version) if agreed else not entries
+
+
 def _objection(tier: Tier, name: str, version: str) -> Reason | None:
     floor = tier.rules.floors.get(name)
     if floor and rank(version) < rank(floor.version):

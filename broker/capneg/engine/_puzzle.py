@@ -32,7 +32,8 @@ class Puzzle:
         self._tier = tier
         self._protocols = protocol_candidates(tier)
         self._options = option_candidates(tier)
-        self.stated = list(dict.fromkeys(_constraints.gather(tier)))
+        stated = _constraints.gather(tier.request.constraints, tier.offer, tier.rules)
+        self.stated = list(dict.fromkeys(stated))
         self.features = asked(tier.request.require.features, tier.request.want.features)
         tier.budget.spend(2 * (len(self.features) + len(self._options)) + len(self.stated))
         self.shelf = Shelf(tier, "feature")

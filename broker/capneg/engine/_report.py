@@ -63,8 +63,8 @@ class Verdict(Struct, frozen=True):
         agreed = replace(agreed, ttl_seconds=min(agreed.ttl_seconds, self.ends_at - now))
         return replace(self, decision=replace(self.decision, agreed=agreed))
 
-    def for_requester(self, negotiation_id: str) -> Decision:
-        fix = f"ask the operator to look up {negotiation_id}"
+    def for_requester(self, negotiation_id: str | None) -> Decision:
+        fix = "ask the operator" + (f" to look up {negotiation_id}" if negotiation_id else "")
         findings = (replace(f, fix=fix) if f.code == _HIDDEN else f for f in self.disclosed)
         return replace(self.decision, findings=tuple(findings))
 

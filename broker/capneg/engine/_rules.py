@@ -122,6 +122,11 @@ class Rules:
         scopes = (allow.scope.of(access) for allow in self._allows.values())
         return tuple(sorted({path for paths in scopes for path in paths}))
 
+    @property
+    def delegation_depth(self) -> int:
+        stated = [rule.max_delegation_depth for rule in self.matching]
+        return min((depth for depth in stated if depth is not None), default=0)
+
     @cached_property
     def size(self) -> int:
         """About how much work it is to read the rules anew."""

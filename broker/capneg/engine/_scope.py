@@ -23,7 +23,7 @@ class _Paths:
         self._tier = tier
         self._access = access
         self._find = tier.algebra.find_path
-        self._offered = _distinct(tier.offer.scope.of(access))
+        self._offered = list(dict.fromkeys(map(_distinct, tier.offer.scope.lists(access))))
         self._allowed = tier.rules.allowed_paths(access)
         self._denied = {
             rule.name: patterns
@@ -45,7 +45,7 @@ class _Paths:
                 self._tier.report.met(item)
                 granting.append(pattern)
             else:
-                in_part = not required and self._overlap(one, self._offered, self._allowed)
+                in_part = not required and self._overlap(one, *self._offered, self._allowed)
                 reason = self._explained(excess, pattern)
                 self._tier.report.unmet(item, reason, required=required, in_part=in_part)
                 if in_part:
@@ -71,7 +71,10 @@ class _Paths:
         """Why some of the pattern cannot be granted. Policy first, as for names."""
         if path := self._find(one, outside=self._allowed, forbidden=self._forbidden):
             return self._not_allowed(path)
-        if path := self._find(one, outside=self._offered, forbidden=self._forbidden):
+        beyond = (
+            self._find(one, outside=each, forbidden=self._forbidden) for each in self._offered
+        )
+        if path := next(filter(None, beyond), None):
             provider = self._tier.offer.agent
             fix = f"ask for less, or add it to {provider}'s scope.{self._access}"
             message = f"{provider} does not offer {path!r}"
@@ -98,11 +101,14 @@ class _Paths:
         return Reason("forbidden", message, fix, ("provider",), public=True)
 
     def _shortest(self, granting: Patterns) -> tuple[Patterns, ...]:
-        """The three lists, less the patterns and the lists that change nothing."""
-        offered = tuple(p for p in self._offered if self._overlap((p,), granting, self._allowed))
-        allowed = tuple(p for p in self._allowed if self._overlap((p,), granting, offered))
+        """What is asked, allowed and offered, less the patterns and lists that add nothing."""
+        offered = [
+            tuple(p for p in patterns if self._overlap((p,), granting, self._allowed))
+            for patterns in self._offered
+        ]
+        allowed = tuple(p for p in self._allowed if self._overlap((p,), granting, *offered))
         # The provider's list is the first to go, as it may name more than policy allows.
-        lists = list(dict.fromkeys((granting, allowed, offered)))
+        lists = list(dict.fromkeys((granting, allowed, *offered)))
         for candidate in lists[::-1]:
             rest = [patterns for patterns in lists if patterns != candidate]
             if rest and not self._find(*rest, outside=candidate, forbidden=self._forbidden):

@@ -27,8 +27,10 @@ def opened(reason: Reason, access: Access, pattern: str, tier: Tier) -> Reason:
                 kept += (removal.value,)
             else:
                 changes.append(removal)
-    if find(one, outside=tier.offer.scope.of(access), forbidden=kept):
-        changes.append(Change("provider", "add", ("scope", access), pattern))
+    for index, offered in enumerate(tier.offer.scope.lists(access), start=-1):
+        if find(one, outside=offered, forbidden=kept):
+            place = ("scope", access) if index < 0 else ("scope", "within", index, access)
+            changes.append(Change("provider", "add", place, pattern))
     if find(one, outside=tier.rules.allowed_paths(access), forbidden=kept):
         rule = tier.rules.allowing_rule
         changes.append(Change("policy", "add", ("allow", "scope", access), pattern, rule))

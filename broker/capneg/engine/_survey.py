@@ -108,16 +108,16 @@ class _Survey:
     def _paths(self, access: Access) -> Iterator[Row]:
         request, scope, rules = self._tier.request, self._tier.offer.scope, self._tier.rules
         denied = tuple(path for rule in rules.matching for path in rule.deny.scope.of(access))
-        offered, allowed = scope.of(access), rules.allowed_paths(access)
+        offered, allowed = scope.lists(access), rules.allowed_paths(access)
         forbidden = (*request.forbid, *scope.forbidden(access), *denied)
         items = asked(request.require.scope.of(access), request.want.scope.of(access))
         for pattern, required in items.items():
             yield Row(
                 f"{access}:{pattern}",
                 _how(required),
-                self._extent(pattern, [offered], scope.forbidden(access), forbidden),
+                self._extent(pattern, offered, scope.forbidden(access), forbidden),
                 self._extent(pattern, [allowed], denied, forbidden),
-                self._extent(pattern, [offered, allowed], forbidden, forbidden),
+                self._extent(pattern, [*offered, allowed], forbidden, forbidden),
             )
 
     def _extent(self, pattern: str, lists: list[Patterns], own: Patterns, every: Patterns) -> str:

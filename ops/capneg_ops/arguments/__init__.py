@@ -5,8 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from capneg_ops.arguments import manifests, providers
-from capneg_ops.arguments.shared import Add, commands_of, json_flag, setting
+from capneg_ops.arguments import manifests, operating, providers
+from capneg_ops.arguments.shared import (
+    Add,
+    commands_of,
+    deployment,
+    json_flag,
+    operator_flags,
+    setting,
+)
 from capneg_schemas.errors import InvalidInput
 
 
@@ -44,6 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
     manifests.add_commands(add)
     _up(add("up", "run NATS, Redis and workers until interrupted", "up:run"))
     _enroll(add("enroll", "give agents their keys and credentials", "enroll:run"))
+    operating.add_commands(add)
     _audit(commands_of(add("audit", "read the record of decisions")))
     _policy(commands_of(add("policy", "manage the stored policy")))
     _setup(add("setup", "make the keys for a NATS and a Redis of your own", "setup:run"))
@@ -91,20 +99,23 @@ def _enroll(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--out", metavar="FOLDER", type=Path, help="default: DIR/agents, or agents"
     )
-    _operator(command)
+    operator_flags(command)
 
 
 def _audit(add: Add) -> None:
-    _operator(add("list", "list the decisions, oldest first", "audit:list_records"))
+    operator_flags(add("list", "list the decisions, oldest first", "audit:list_records"))
+    operator_flags(add("calls", "list the calls that guards have checked", "audit:list_calls"))
     show = add("show", "show one decision with its complete findings", "audit:show_record")
     show.add_argument("id", metavar="ID", help="a grant's or a refusal's id")
-    _operator(show)
+    operator_flags(show)
 
 
 def _policy(add: Add) -> None:
-    replace = add("set", "replace the policy for all later negotiations", "policy:set_policy")
+    replace = add(
+        "set", "replace the policy, and revoke what it no longer allows", "policy:set_policy"
+    )
     replace.add_argument("file", metavar="FILE")
-    _operator(replace)
+    operator_flags(replace)
 
 
 def _setup(command: argparse.ArgumentParser) -> None:
@@ -115,7 +126,7 @@ def _setup(command: argparse.ArgumentParser) -> None:
 
 
 def _worker(command: argparse.ArgumentParser) -> None:
-    _deployment(command, "worker")
+    deployment(command, "its worker.creds")
     setting(command, "--nats-url", "URL", "instead of the one in the credentials")
     setting(command, "--redis-url", "URL", "instead of the one in the credentials")
     setting(command, "--policy", "FILE", "the policy, if none is stored yet")
@@ -123,17 +134,6 @@ def _worker(command: argparse.ArgumentParser) -> None:
     setting(command, "--http", "HOST:PORT", where, type=_address, default="127.0.0.1:0")
     bound = "messages in hand at once; default: 128"
     setting(command, "--concurrency", "N", bound, type=_count(4096), default="128")
-
-
-def _operator(command: argparse.ArgumentParser) -> None:
-    _deployment(command, "operator")
-    json_flag(command)
-
-
-def _deployment(command: argparse.ArgumentParser, role: str) -> None:
-    either = command.add_mutually_exclusive_group()
-    either.add_argument("--dir", type=Path, help="the deployment's folder [CAPNEG_DIR]")
-    either.add_argument("--creds", metavar="FILE", help=f"its {role}.creds [CAPNEG_CREDS]")
 
 
 def _labels(command: argparse.ArgumentParser, flag: str, summary: str) -> None:

@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 KEY_VARIABLE = "CAPNEG_SECRET_KEY"
@@ -24,6 +25,17 @@ def commands_of(parser: argparse.ArgumentParser) -> Add:
 
 def json_flag(command: argparse.ArgumentParser) -> None:
     command.add_argument("--json", action="store_true", help="print one JSON value")
+
+
+def operator_flags(command: argparse.ArgumentParser) -> None:
+    deployment(command, "its operator.creds")
+    json_flag(command)
+
+
+def deployment(command: argparse.ArgumentParser, credentials: str) -> None:
+    either = command.add_mutually_exclusive_group()
+    either.add_argument("--dir", type=Path, help="the deployment's folder [CAPNEG_DIR]")
+    either.add_argument("--creds", metavar="FILE", help=f"{credentials} [CAPNEG_CREDS]")
 
 
 def secret_key_flags(command: argparse.ArgumentParser) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from capneg._readers import load_as
+from capneg._readers.files import read_text
 from capneg_schemas.convert import convert
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.fields import Labels
@@ -39,6 +40,18 @@ def deployment_folder(arguments: Namespace) -> Path | None:
         return Path(arguments.dir) if arguments.dir else None
     named = os.environ.get("CAPNEG_DIR")
     return Path(named) if named else None
+
+
+def agents_folder(arguments: Namespace) -> Path:
+    """Where to write credentials."""
+    return Path(arguments.out or (deployment_folder(arguments) or Path()) / "agents")
+
+
+def public_key(arguments: Namespace) -> str | None:
+    from capneg_schemas import pem
+
+    path = arguments.public_key
+    return None if path is None else pem.read_key(*read_text(path), "PUBLIC")
 
 
 def credentials(arguments: Namespace, kind: type[T]) -> T:

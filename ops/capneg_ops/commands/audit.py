@@ -1,4 +1,4 @@
-"""`capneg audit`: the record of decisions."""
+"""`capneg audit`: the record of decisions and of calls."""
 
 import asyncio
 import json
@@ -6,25 +6,35 @@ import shutil
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from datetime import UTC, datetime
+from typing import Any
 
+from capneg._readers.foreign import printable
 from capneg_ops.commands import _inputs
-from capneg_ops.output import Exit, describe_decision, paint, print_json
+from capneg_ops.output import Exit, clock_time, describe_decision, paint, print_json
+from capneg_schemas import moments
 from capneg_schemas.canonical import plain
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import DecisionRecord
-from capneg_workers.audit import read_records
+from capneg_workers.audit import read_records, read_reports
 from capneg_workers.store import open_store
 
 _Records = AsyncGenerator[tuple[int, DecisionRecord], None]
+_Entries = AsyncIterator[dict[str, Any]]
 
 
 def list_records(arguments: Namespace) -> Exit:
     records = _records(_inputs.credentials(arguments, OperatorCredentials), newest_first=False)
-    asyncio.run(_print_as_json(records) if arguments.json else _print_as_table(records))
+    entries = (_entry(sequence, record) async for sequence, record in records)
+    asyncio.run(_print_as_json(entries) if arguments.json else _print_as_table(records))
+    return Exit.SUCCESS
+
+
+def list_calls(arguments: Namespace) -> Exit:
+    calls = _calls(_inputs.credentials(arguments, OperatorCredentials))
+    asyncio.run(_print_as_json(calls) if arguments.json else _print_calls(calls))
     return Exit.SUCCESS
 
 
@@ -34,7 +44,7 @@ def show_record(arguments: Namespace) -> Exit:
     if arguments.json:
         print_json(_entry(sequence, record))
     else:
-        heading = f"{_when(record)}  {record.requester} asks {record.provider}:"
+        heading = f"{clock_time(record.time / 1000)}  {record.requester} asks {record.provider}:"
         print(heading, "\n".join(describe_decision(record.decision)))
     return Exit.SUCCESS
 
@@ -43,6 +53,26 @@ async def _records(operator: OperatorCredentials, *, newest_first: bool) -> _Rec
     async with open_store(operator.store, "capneg-operator") as store:
         async for entry in read_records(store, newest_first=newest_first):
             yield entry
+
+
+async def _calls(operator: OperatorCredentials) -> _Entries:
+    async with open_store(operator.store, "capneg-operator") as store:
+        async for report in read_reports(store):
+            if report.lost:
+                yield {"time": report.sent, "provider": report.agent, "lost": report.lost}
+            for call in report.calls:
+                yield {"provider": report.agent, "allowed": call.denied is None, **plain(call)}
+
+
+async def _print_calls(calls: _Entries) -> None:
+    async for call in calls:
+        if "lost" in call:
+            what = f"lost {call['lost']} calls"
+        else:
+            result = "allowed" if call["allowed"] else f"denied ({call['denied']})"
+            what = f"{call['caller'] or '?'}  {result}  {' '.join(call['items'])}"
+        when = clock_time(min(call["time"] / 1000, moments.LAST))
+        print(printable(f"{when}  {call['provider']}  {what}"))
 
 
 async def _find(records: _Records, record_id: str) -> tuple[int, DecisionRecord]:
@@ -61,17 +91,19 @@ async def _print_as_table(records: _Records) -> None:
                 print(f"{'TIME':<20}  {'ID':<32}  {'OUTCOME':<8}  REQUESTER -> PROVIDER")
             count += 1
             pair = f"{record.requester} -> {record.provider}"
-            print(f"{_when(record)}  {record.id}  {paint(record.outcome, 8)}  {pair}")
+            print(
+                f"{clock_time(record.time / 1000)}  {record.id}  {paint(record.outcome, 8)}  {pair}"
+            )
     if not count:
         print("no decisions yet")
 
 
-async def _print_as_json(records: _Records) -> None:
+async def _print_as_json(entries: _Entries) -> None:
     # Spooled, so that a long audit needs no memory and a failure leaves no half of a list.
     with tempfile.SpooledTemporaryFile(8 << 20, "w+") as spool:
         separator = "\n"
-        async for sequence, record in records:
-            spool.write(separator + json.dumps(_entry(sequence, record)))
+        async for entry in entries:
+            spool.write(separator + json.dumps(entry))
             separator = ",\n"
         spool.seek(0)
         sys.stdout.write("[")
@@ -84,7 +116,3 @@ def _entry(sequence: int, record: DecisionRecord) -> dict[str, object]:
     if record.grant_id is None:
         del entry["grant_id"]
     return entry
-
-
-def _when(record: DecisionRecord) -> str:
-    return f"{datetime.fromtimestamp(record.time / 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"

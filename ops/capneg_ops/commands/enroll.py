@@ -2,13 +2,10 @@
 
 import asyncio
 from argparse import Namespace
-from pathlib import Path
 
-from capneg._readers.files import read_text
 from capneg_ops.commands import _inputs
 from capneg_ops.enrolment import enrol
 from capneg_ops.output import Exit, print_json
-from capneg_schemas import pem
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.fields import agent_name
@@ -17,13 +14,11 @@ from capneg_schemas.fields import agent_name
 def run(arguments: Namespace) -> Exit:
     names = [agent_name(name, "NAME") for name in arguments.names]
     labels = _inputs.labels(arguments.label, "--label")
-    public_key = None
-    if arguments.public_key is not None:
-        public_key = pem.read_key(*read_text(arguments.public_key), "PUBLIC")
+    public_key = _inputs.public_key(arguments)
     if public_key and len(names) > 1:
         raise InvalidInput("a key belongs to one agent, so give one name", field="--public-key")
     operator = _inputs.credentials(arguments, OperatorCredentials)
-    folder = arguments.out or (_inputs.deployment_folder(arguments) or Path()) / "agents"
+    folder = _inputs.agents_folder(arguments)
 
     async def enrol_all() -> list[dict[str, str]]:
         enrolled = []

@@ -2,6 +2,7 @@
 
 import asyncio
 from argparse import Namespace
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -21,7 +22,10 @@ def run(arguments: Namespace) -> Exit:
         redis_url=arguments.redis_url or found.redis_url,
     )
     host, port = arguments.http
-    settings = Settings(credentials, _inputs.policy(arguments), arguments.concurrency, host, port)
+    reread = partial(_inputs.credentials, arguments, WorkerCredentials)
+    settings = Settings(
+        credentials, reread, _inputs.policy(arguments), arguments.concurrency, host, port
+    )
     start_logging()
     asyncio.run(_serve(settings))
     return Exit.SUCCESS

@@ -17,7 +17,7 @@ from capneg_schemas.credentials import (
     WorkerCredentials,
 )
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.signing import PrivateKey, jwks
+from capneg_schemas.signing import PrivateKey, PublicKey, jwks
 from capneg_schemas.stored import Stored, decode_stored
 
 
@@ -37,9 +37,14 @@ class State(Stored, frozen=True):
     nats_account_key: str
     redis_password: str
     ports: Ports | None
+    later_keys: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        PrivateKey(self.signing_key)
+        _ = self.public_keys
+
+    @property
+    def public_keys(self) -> list[PublicKey]:
+        return [PrivateKey(seed).public for seed in (self.signing_key, *self.later_keys)]
 
 
 def new_state(ports: Ports | None) -> State:
@@ -92,18 +97,19 @@ class Folder:
         def user(name: str, permissions: nats_auth.Permissions) -> BusAccess:
             return nats_auth.new_user(state.nats_account_key, name, permissions, nats_url, ca)
 
-        public = PrivateKey(state.signing_key).public
+        public = state.public_keys
         worker = WorkerCredentials(
             issuer=state.issuer,
             signing_key=state.signing_key,
             bus=user("capneg-worker", nats_auth.ANSWERING),
             store=user("capneg-store", nats_auth.WORKER_STORE),
             redis_url=redis_url,
+            later_keys=state.later_keys,
         )
         operator = OperatorCredentials(
             account_key=state.nats_account_key,
             store=user("capneg-operator", nats_auth.OPERATOR),
-            broker=BrokerIdentity(state.issuer, (public.text,)),
+            broker=BrokerIdentity(state.issuer, tuple(key.text for key in public)),
         )
         accounts = nats_auth.accounts_config(
             state.nats_operator_key, state.nats_system_key, state.nats_account_key
@@ -111,7 +117,7 @@ class Folder:
         write_json(self.state, state)
         write_json(self.worker_credentials, worker)
         write_json(self.operator_credentials, operator)
-        write_json(self.jwks, jwks(public))
+        write_json(self.jwks, jwks(*public))
         write_private(self.nats_accounts, accounts.encode())
         for public_file in (self.jwks, self.nats_accounts):
             public_file.chmod(0o644)

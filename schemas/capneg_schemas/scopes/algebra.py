@@ -17,7 +17,7 @@ from typing import Final
 
 from capneg_schemas.budget import Budget
 from capneg_schemas.scopes.automaton import Automaton, bits
-from capneg_schemas.scopes.patterns import expanded_size, parse, with_descendants
+from capneg_schemas.scopes.patterns import caseless_trees, expanded_size, parse, with_descendants
 
 Patterns = tuple[str, ...]
 
@@ -53,6 +53,17 @@ class Algebra:
         that is neither at nor beneath a match of `forbidden`. None proves that there is none."""
         wanted = [self._compile(patterns, ()) for patterns in inside]
         return _Search(wanted, self._compile(outside, forbidden), self.budget).run()
+
+    def reaches(self, *inside: Patterns, trees: Patterns, forbidden: Patterns) -> bool:
+        """Whether a path of every `inside` list, and not forbidden, may lie in one of the trees
+        in some letter case. It errs towards yes for classes and for letters beyond ASCII."""
+        if not all(pattern.isascii() for patterns in (*inside, trees) for pattern in patterns):
+            return True
+        self.budget.spend(8 + sum(map(expanded_size, trees + forbidden)))
+        wanted = [self._compile(patterns, ()) for patterns in inside]
+        wanted.append(Automaton(caseless_trees(trees, widen_classes=True)))
+        avoided = Automaton(caseless_trees(forbidden, widen_classes=False))
+        return _Search(wanted, avoided, self.budget).run() is not None
 
     def _compile(self, patterns: Patterns, trees: Patterns) -> Automaton:
         self.budget.spend(1 + (len(patterns) + len(trees)) // 256)

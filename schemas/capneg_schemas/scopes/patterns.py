@@ -6,6 +6,7 @@ because a forbid that matches nothing protects nothing.
 
 import re
 import unicodedata
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from functools import lru_cache
 from typing import Final, NamedTuple
@@ -68,6 +69,21 @@ def parse(pattern: str) -> tuple[Chain, ...]:
 
 def with_descendants(chain: Chain) -> Chain:
     return chain if chain[-1:] == (ANY_DEPTH,) else (*chain, ANY_DEPTH)
+
+
+def caseless_trees(patterns: Iterable[str], *, widen_classes: bool) -> Iterator[Chain]:
+    """Each pattern with its descendants, and each of its ASCII letters in either case."""
+
+    def loosened(takes: str | CharClass) -> str | CharClass:
+        if isinstance(takes, CharClass):
+            return _ANY_CHAR if widen_classes else takes
+        if not (takes.isascii() and takes.isalpha()):
+            return takes
+        return CharClass(((takes.upper(),) * 2, (takes.lower(),) * 2), negated=False)
+
+    for pattern in patterns:
+        for chain in parse(pattern):
+            yield with_descendants(tuple(s._replace(takes=loosened(s.takes)) for s in chain))
 
 
 def _chain(text: str) -> Chain:

@@ -1,0 +1,106 @@
+"""An agent's events: those that the broker has on record, and `expiring`, which time brings."""
+
+import random
+import time
+from collections.abc import AsyncGenerator, Iterator
+from heapq import heappop, heappush
+from typing import Any, Final
+
+from msgspec.structs import replace
+
+from capneg._client.channel import Channel
+from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
+from capneg._tasks import pause
+from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.events import Cursor, Event
+from capneg_schemas.messages import Follow
+from capneg_schemas.replies import EventPage
+from capneg_schemas.subjects import Bell
+
+_POLL_SECONDS: Final = (2.5, 3.5)
+_LONGEST_NOTICE: Final = 60
+
+
+async def follow(channel: Channel, after: str | None, since: int) -> AsyncGenerator[Event, None]:
+    """It waits out any outage, and ends when the agent is closed."""
+    alarms = _Alarms(channel.name, Cursor.parse(after).time if after else since)
+    with channel.bells.hearing("bell.decision", "bell.change") as rung:
+        await channel.subscribe_to("bell.decision", "bell.change")
+        live = await _page(channel, only="live")
+        for event in live.events if live else ():
+            alarms.note(event)
+        while page := await _page(channel, after=after, since=since):
+            place = page.start
+            for event in page.events:
+                for alarm in alarms.due(event.time, place):
+                    yield alarm
+                alarms.note(event)
+                yield event
+                place = event.cursor
+            after = page.cursor
+            if not page.more:
+                for alarm in alarms.due(time.time(), after):
+                    yield alarm
+                await pause(min(random.uniform(*_POLL_SECONDS), alarms.next - time.time()), rung)
+
+
+async def follow_changes(channel: Channel, since: int) -> AsyncGenerator[Event, None]:
+    """Revocations and changes alone."""
+    bell: Bell = "bell.change"
+    with channel.bells.hearing(bell) as rung:
+        await channel.subscribe_to(bell)
+        after = None
+        while page := await _page(channel, after=after, since=since, only="changes"):
+            for event in page.events:
+                yield event
+            after = page.cursor
+            if not page.more:
+                await pause(random.uniform(*_POLL_SECONDS), rung)
+
+
+async def _page(channel: Channel, **fields: Any) -> EventPage | None:
+    while channel.is_open:
+        try:
+            return await with_retries(
+                lambda seconds: channel.ask(Follow, EventPage, seconds, **fields), DEFAULT_TIMEOUT
+            )
+        except Unavailable:
+            continue
+        except InvalidInput:
+            if channel.is_open:
+                raise
+    return None
+
+
+class _Alarms:
+    """One for each grant that the agent holds, until it is revoked or renewed."""
+
+    def __init__(self, holder: str, since: int) -> None:
+        self._holder = holder
+        self._since = since
+        self._grants: dict[str, Event] = {}
+        self._times: list[tuple[int, str]] = []
+
+    @property
+    def next(self) -> float:
+        return self._times[0][0] / 1000 if self._times else float("inf")
+
+    def note(self, event: Event) -> None:
+        self._grants.pop(event.renews or "", None)
+        grant_id, expires_at = event.grant_id or "", event.expires_at
+        if event.type == "revoked":
+            self._grants.pop(grant_id, None)
+        elif expires_at and event.requester == self._holder and grant_id not in self._grants:
+            due = int(1000 * (expires_at - min(_LONGEST_NOTICE, (expires_at - event.time) / 5)))
+            if due > self._since:
+                self._grants[grant_id] = event
+                heappush(self._times, (due, grant_id))
+
+    def due(self, until: float, place: str) -> Iterator[Event]:
+        while self.next <= until:
+            due, grant_id = heappop(self._times)
+            if event := self._grants.pop(grant_id, None):
+                # Short of a moment that another alarm shares, so that resuming cannot lose it.
+                shared = bool(self._times) and self._times[0][0] == due
+                cursor = Cursor.parse(place)._replace(time=due - shared)
+                yield replace(event, type="expiring", time=due / 1000, cursor=str(cursor))

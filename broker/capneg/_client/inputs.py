@@ -1,0 +1,32 @@
+"""Check what a program hands to its agent."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from capneg_schemas.canonical import Canonical, canonical
+from capneg_schemas.convert import convert
+from capneg_schemas.documents import Descriptor, Request, check_author
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.messages import ID, MAX_REASON_LENGTH
+
+_Document = TypeVar("_Document", Descriptor, Request)
+
+
+def own_document(data: Mapping[str, Any], kind: type[_Document], name: str) -> Canonical[_Document]:
+    document = convert(data, kind, kind.__name__.lower())
+    check_author(document, name)
+    return canonical(document)
+
+
+def check_reason(reason: object) -> str:
+    text = convert(reason, str, "reason")
+    if len(text) > MAX_REASON_LENGTH:
+        raise InvalidInput(f"is longer than {MAX_REASON_LENGTH} characters", field="reason")
+    return text
+
+
+def check_grant_id(grant_id: object) -> str:
+    if not (isinstance(grant_id, str) and re.fullmatch(ID, grant_id)):
+        raise InvalidInput("is not a grant's id, which is 32 hexadecimal digits", field="grant")
+    return grant_id

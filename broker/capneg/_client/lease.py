@@ -1,0 +1,161 @@
+"""Keep a current grant: renew it in good time, and negotiate again after a change."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import Final, Self
+
+from capneg._client.channel import Channel
+from capneg._client.events import follow_changes
+from capneg._client.grant import Grant
+from capneg._client.negotiation import Negotiation
+from capneg._clock import now_millis
+from capneg._tasks import end, pause
+from capneg_schemas.errors import Denied, Error, InvalidInput, Rejected, Unavailable
+from capneg_schemas.events import ORDERED, Event
+from capneg_schemas.messages import Revoke
+from capneg_schemas.replies import Done
+
+_RENEWAL_POINT: Final = (0.5, 0.7)
+_JITTER_SECONDS: Final = 0.3
+_SHORTEST_PAUSE: Final = 0.1
+
+
+class Lease:
+    """Made by `Agent.lease`, and used with `async with`."""
+
+    def __init__(self, channel: Channel, provider: str, request: bytes, timeout: float) -> None:
+        self._channel = channel
+        self._provider = provider
+        self._request = request
+        self._timeout = timeout
+        self._grants: list[Grant] = []
+        # A revocation can arrive ahead of its grant.
+        self._revoked: dict[str, Event] = {}
+        self._ending: Error | None = InvalidInput("use it with `async with`", code="not_connected")
+        self._is_stale = asyncio.Event()
+        self._news = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @property
+    def grant(self) -> Grant:
+        """The current grant. Raises `Unavailable` during a gap, and once ended, what ended it."""
+        if self._ending:
+            raise self._ending
+        if live := self._live():
+            return live[-1]
+        raise Unavailable(f"the grant for {self._provider} is being renewed", code="renewing")
+
+    @property
+    def ended(self) -> bool:
+        return self._ending is not None
+
+    async def current(self) -> Grant:
+        """Like `grant`, but it waits out a gap, for up to the agent's timeout."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._timeout):
+                while not (self._ending or self._live()):
+                    await self._news.wait()
+        return self.grant
+
+    async def wait(self) -> Error:
+        """Wait until the lease ends. Returns what ended it."""
+        while self._ending is None:
+            await self._news.wait()
+        return self._ending
+
+    async def __aenter__(self) -> Self:
+        if self._tasks:
+            raise InvalidInput("a lease is used once; take a new one")
+        since = now_millis()
+        self._grants, self._ending = [await self._negotiate(None)], None
+        self._tasks = [
+            asyncio.create_task(self._until_ended(work))
+            for work in (self._renew, lambda: self._listen(since))
+        ]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._end(Denied("the lease is over", code="closed"))
+        await end(*self._tasks)
+
+    def _live(self) -> list[Grant]:
+        now = time.time()
+        return [g for g in self._grants if now < g.expires_at and g.id not in self._revoked]
+
+    async def _negotiate(self, renews: str | None) -> Grant:
+        asking = self._provider, self._request, self._timeout
+        return await Negotiation(self._channel, *asking, renews=renews).settle(self._timeout)
+
+    async def _until_ended(self, work: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await work()
+            self._end(Denied("the agent is closed", code="closed"))
+        except Error as error:
+            spared = self._live() if error.code == "revoked" else []
+            self._end(error)
+            # Renewals overlap, and an order to stop means all of them.
+            for grant in spared:
+                with contextlib.suppress(Error):
+                    reason = "its lease has ended"
+                    await self._channel.ask(Revoke, Done, 2, grant_id=grant.id, reason=reason)
+
+    async def _renew(self) -> None:
+        while self._channel.is_open:
+            await self._until_due()
+            if self._ending:
+                return
+            try:
+                grant = await self._negotiate(self._grants[-1].id)
+            except Unavailable:
+                self._is_stale.set()
+                continue
+            except Rejected:
+                # What was agreed still holds, so it is used for as long as it lasts.
+                if self._live():
+                    continue
+                raise
+            self._grants = [*self._live(), grant]
+            self._heed(self._revoked.get(grant.id))
+            self._tell()
+
+    async def _until_due(self) -> None:
+        live = self._live()
+        left = live[-1].expires_at - time.time() if live else 0
+        due = time.monotonic() + max(left * random.uniform(*_RENEWAL_POINT), _SHORTEST_PAUSE)
+        await pause(due - time.monotonic(), self._is_stale)
+        if time.monotonic() < due:
+            # Every holder hears of a change at the same moment.
+            await asyncio.sleep(random.uniform(0, _JITTER_SECONDS))
+
+    async def _listen(self, since: int) -> None:
+        async with contextlib.aclosing(follow_changes(self._channel, since)) as events:
+            async for event in events:
+                if (event.requester, event.provider) == (self._channel.name, self._provider):
+                    self._heed(event)
+
+    def _heed(self, event: Event | None) -> None:
+        if event is None:
+            return
+        if event.grant_id:
+            now = time.time()
+            kept = {
+                key: each for key, each in self._revoked.items() if now < (each.expires_at or 0)
+            }
+            self._revoked = kept | {event.grant_id: event}
+            if all(grant.id != event.grant_id for grant in self._grants):
+                return
+            if event.cause in ORDERED:
+                raise Denied(f"the grant is revoked: {event.reason}", code="revoked")
+        self._is_stale.set()
+
+    def _end(self, error: Error) -> None:
+        self._ending = self._ending or error
+        self._is_stale.set()
+        self._tell()
+
+    def _tell(self) -> None:
+        self._news.set()
+        self._news = asyncio.Event()

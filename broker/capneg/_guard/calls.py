@@ -1,0 +1,92 @@
+"""Send a guard's checks to the audit in batches, off the caller's path, and count what is lost."""
+
+import asyncio
+import contextlib
+import secrets
+import threading
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, Final
+
+from capneg._client.channel import Channel
+from capneg._tasks import end
+from capneg_schemas.errors import Error, Unavailable
+from capneg_schemas.messages import MAX_CALLS, Call, Report
+from capneg_schemas.replies import Done
+
+Checked = tuple[float, str | None, object, Mapping[str, object], str | None]
+"""The time, the grant's id, the caller, the items, and the code of the denial."""
+
+_MOST_WAITING: Final = 50_000
+_INTERVAL_SECONDS: Final = 0.5
+_BATCH_CHARACTERS: Final = 100_000
+_CLOSING_SECONDS: Final = 2
+
+
+class CallLog:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._lock = threading.Lock()
+        self._waiting: deque[Checked] = deque()
+        self.lost = 0
+        self._lost_told = 0
+        self._batch: dict[str, Any] | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    def note(self, checked: Checked) -> None:
+        if len(self._waiting) < _MOST_WAITING:
+            self._waiting.append(checked)
+        else:
+            self._lose(1)
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._keep_sending())
+
+    async def stop(self) -> None:
+        await end(self._task)
+        with contextlib.suppress(Error, TimeoutError):
+            async with asyncio.timeout(_CLOSING_SECONDS):
+                await self._send_all()
+        self._lose(len(self._waiting) + (len(self._batch["calls"]) if self._batch else 0))
+        self._waiting.clear()
+        self._batch = None
+
+    async def _keep_sending(self) -> None:
+        while True:
+            await asyncio.sleep(_INTERVAL_SECONDS)
+            with contextlib.suppress(Error):
+                await self._send_all()
+
+    async def _send_all(self) -> None:
+        """A batch that was not acknowledged is sent again under the same key."""
+        while self._batch or self._waiting or self.lost > self._lost_told:
+            batch = self._batch = self._batch or self._next_batch()
+            try:
+                await self._channel.ask(Report, Done, 2, **batch)
+            except Error as error:
+                if not isinstance(error, Unavailable):
+                    self._lose(len(batch["calls"]))
+                    self._batch = None
+                raise
+            self._lost_told += batch["lost"]
+            self._batch = None
+
+    def _next_batch(self) -> dict[str, Any]:
+        calls: list[Call] = []
+        room = _BATCH_CHARACTERS
+        while self._waiting and len(calls) < MAX_CALLS and room > 0:
+            when, grant_id, caller, items, denied = self._waiting.popleft()
+            spelled = tuple(_clip(f"{kind}:{item}", 1024) for kind, item in items.items())[:16]
+            name = None if caller is None else _clip(str(caller), 128)
+            calls.append(Call(int(when * 1000), grant_id, name, spelled, denied))
+            room -= sum(map(len, spelled))
+        lost = self.lost - self._lost_told
+        return {"key": secrets.token_urlsafe(16), "calls": tuple(calls), "lost": lost}
+
+    def _lose(self, count: int) -> None:
+        with self._lock:
+            self.lost += count
+
+
+def _clip(text: str, length: int) -> str:
+    return text[:length].encode(errors="replace").decode()

@@ -1,0 +1,202 @@
+"""The guard. `check` only reads what background tasks keep current, so any thread may call it."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Final, NamedTuple
+
+from capneg._client.channel import Channel
+from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
+from capneg._guard.calls import CallLog
+from capneg._guard.proofs import Proofs
+from capneg._guard.tokens import Clearance, verified_claims
+from capneg._guard.watch import Watch
+from capneg._tasks import end
+from capneg_schemas.canonical import digest, encode
+from capneg_schemas.decision import Agreement, holds, items_to_check
+from capneg_schemas.errors import Denied, Error, InvalidInput
+from capneg_schemas.grant import LONGEST_LIFE, Claims
+from capneg_schemas.messages import Load
+from capneg_schemas.replies import Loaded
+from capneg_schemas.signing import PublicKey
+
+DEFAULT_MAX_SILENCE: Final = 15.0
+"""Long enough to outlast the election of a new JetStream leader."""
+
+_SILENCE_BOUNDS: Final = (0.5, 3600)
+_MOST_TOKENS: Final = 20_000
+_MOST_AGREEMENTS: Final = 256
+
+_Path = str | os.PathLike[str]
+
+
+class _Verified(NamedTuple):
+    claims: Claims
+    keys: Mapping[str, PublicKey]
+
+
+class Guard:
+    """Made by `Agent.guard`."""
+
+    def __init__(self, channel: Channel, max_silence: float) -> None:
+        least, most = _SILENCE_BOUNDS
+        if not (isinstance(max_silence, int | float) and least <= max_silence <= most):
+            raise InvalidInput(f"must be from {least} to {most} seconds", field="max_silence")
+        self._channel = channel
+        self._max_silence = max_silence
+        self._loop = asyncio.get_running_loop()
+        self._watch = Watch(channel, max_silence)
+        self._calls = CallLog(channel)
+        self._proofs = Proofs()
+        self._tokens: dict[str, _Verified] = {}
+        self._agreements: dict[str, Agreement] = {}
+        self._loading: dict[str, asyncio.Task[None]] = {}
+        self.closed = False
+
+    @property
+    def lost_calls(self) -> int:
+        """How many checks could not be sent to the audit."""
+        return self._calls.lost
+
+    def check(
+        self,
+        token: str,
+        *,
+        caller: str | None = None,
+        proof: str | None = None,
+        method: str | None = None,
+        url: str | None = None,
+        tool: str | None = None,
+        skill: str | None = None,
+        feature: str | None = None,
+        read: _Path | None = None,
+        write: _Path | None = None,
+        limits: Mapping[str, float] | None = None,
+    ) -> Clearance:
+        """Raise `Denied` unless the token's holder may do all that is given, now.
+
+        `caller` is the name that the transport authenticated; `proof` is the request's DPoP proof,
+        with its `method` and `url`. `limits` has what the call uses of each.
+        """
+        amounts = _amounts(limits)
+        items = items_to_check(tool, skill, feature, read, write, optional=bool(amounts))
+        now, grant_id, denial = self._watch.now(), None, "internal"
+        try:
+            claims = self._verify(token)
+            grant_id = claims.jti
+            self._check_standing(claims, now)
+            if caller is None and proof is None:
+                raise Denied("nothing shows who is calling: give caller or proof", code="no_holder")
+            if caller is not None and caller != claims.sub:
+                raise Denied("the grant is another agent's", code="wrong_holder")
+            if proof is not None:
+                self._proofs.take(proof, token, claims, method, url, now)
+                caller = claims.sub
+            agreed = self._agreement(claims)
+            _check_call(agreed, items, amounts)
+            denial = ""
+            return Clearance(claims.jti, claims.sub, claims.exp, agreed)
+        except Denied as error:
+            denial = error.code
+            raise
+        finally:
+            used = items | {f"limit:{key}": value for key, value in amounts.items()}
+            self._calls.note((now, grant_id, caller, used, denial or None))
+
+    async def load(self, token: str) -> None:
+        """Fetch an agreement that was too large for its token. For any other, it does nothing."""
+        claims = self._verify(token)
+        if claims.agreed is None and claims.agreed_digest not in self._agreements:
+            await self._fetch(claims)
+
+    async def close(self) -> None:
+        """Send the last calls to the audit. From now on every check is denied."""
+        self.closed = True
+        await end(*self._loading.values())
+        await self._watch.stop()
+        await self._calls.stop()
+
+    async def _start(self, timeout: float) -> None:
+        try:
+            await self._watch.start(timeout)
+        except BaseException:
+            await self._watch.stop()
+            raise
+        self._calls.start()
+
+    def _verify(self, token: str) -> Claims:
+        keys = self._watch.keys
+        known = self._tokens.get(token) if isinstance(token, str) else None
+        if known and known.keys is keys:
+            return known.claims
+        claims = verified_claims(token, keys)
+        if (claims.iss, claims.aud) != (self._channel.issuer, self._channel.name):
+            raise Denied("the grant is for another provider", code="wrong_provider")
+        if len(self._tokens) >= _MOST_TOKENS:
+            self._tokens = {}
+        self._tokens[token] = _Verified(claims, keys)
+        return claims
+
+    def _check_standing(self, claims: Claims, now: float) -> None:
+        if self.closed:
+            raise Denied("the guard is closed", code="closed")
+        if now >= min(claims.exp, claims.iat + LONGEST_LIFE):
+            raise Denied("the grant has expired", code="expired")
+        revoked = self._watch.revoked
+        if entry := revoked.get(claims.jti):
+            raise Denied(f"the grant is revoked: {entry.reason}", code="revoked")
+        if any(ancestor in revoked for ancestor in claims.ancestors):
+            raise Denied("a grant that it was delegated from is revoked", code="revoked")
+        if (silence := self._watch.silence) > self._max_silence:
+            problem = f"the guard could not confirm the revocations for {silence:.1f} s"
+            raise Denied(problem, code="unconfirmed")
+
+    def _agreement(self, claims: Claims) -> Agreement:
+        if agreed := claims.agreed or self._agreements.get(claims.agreed_digest or ""):
+            return agreed
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._fetch_aside, claims)
+        problem = "the agreement is too large for its token: first await guard.load(token)"
+        raise Denied(problem, code="not_loaded")
+
+    def _fetch_aside(self, claims: Claims) -> None:
+        async def fetch() -> None:
+            with contextlib.suppress(Error):
+                await self._fetch(claims)
+
+        key = claims.agreed_digest or ""
+        if key not in self._loading and not self.closed:
+            self._loading[key] = asyncio.create_task(fetch())
+            self._loading[key].add_done_callback(lambda _: self._loading.pop(key))
+
+    async def _fetch(self, claims: Claims) -> None:
+        loaded = await with_retries(
+            lambda seconds: self._channel.ask(Load, Loaded, seconds, grant_id=claims.jti),
+            DEFAULT_TIMEOUT,
+        )
+        if len(self._agreements) >= _MOST_AGREEMENTS:
+            del self._agreements[next(iter(self._agreements))]
+        # Filed by its own digest, so that it can only serve the grants that name it.
+        self._agreements[digest(encode(loaded.agreed))] = loaded.agreed
+
+
+def _amounts(limits: Mapping[str, float] | None) -> dict[str, float]:
+    if limits is None:
+        return {}
+    if not isinstance(limits, Mapping):
+        raise InvalidInput("expected a mapping of names to amounts", field="limits")
+    for key, amount in limits.items():
+        if isinstance(amount, bool) or not isinstance(amount, int | float) or not amount >= 0:
+            raise InvalidInput("expected a number from 0 up", field=f"limits.{key}")
+    return dict(limits)
+
+
+def _check_call(agreed: Agreement, items: Mapping[str, str], amounts: Mapping[str, float]) -> None:
+    for kind, item in items.items():
+        if not holds(agreed, kind, item):
+            raise Denied(f"the grant does not cover {kind} {item[:200]!r}", code="not_granted")
+    for key, amount in amounts.items():
+        if amount > agreed.limits.get(key, amount):
+            problem = f"{key} is {amount}, above the agreed {agreed.limits[key]}"
+            raise Denied(problem, code="over_limit")

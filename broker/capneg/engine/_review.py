@@ -1,0 +1,142 @@
+"""Whether a grant that was issued under other documents is too broad for those of today."""
+
+from collections.abc import Iterator
+
+from capneg.engine import _constraints
+from capneg.engine._calendar import Calendar
+from capneg.engine._options import accepted_values
+from capneg.engine._protocols import accepts
+from capneg.engine._rules import KINDS, Rules, names_of
+from capneg_schemas.budget import Budget, TooComplex
+from capneg_schemas.decision import Agreement, PathSet, Who
+from capneg_schemas.documents import ACCESSES, Descriptor
+from capneg_schemas.scopes.algebra import Algebra, Patterns
+from capneg_schemas.scopes.relevance import forbids_near
+from capneg_schemas.terms import NONE, Term
+from capneg_schemas.versions import rank
+
+Excess = tuple[Who, str]
+"""Who no longer gives it, and the item."""
+
+
+def excess(
+    agreed: Agreement, expires_at: int, offer: Descriptor, rules: Rules, now: int
+) -> Excess | None:
+    """The first thing in the agreement that would not be granted now, until `expires_at`."""
+    if not rules.admit_pair:
+        return "policy", "the pair"
+    try:
+        return next(_Review(agreed, expires_at, offer, rules, now).excesses(), None)
+    except TooComplex:
+        return "policy", "more than can be checked within the budget"
+
+
+def visible_part(offer: Descriptor, rules: Rules) -> object:
+    """What may be told to the requester: where two of these differ, so may its agreements."""
+    budget = Budget(1 << 62)
+    names = {
+        (kind, name)
+        for kind in KINDS
+        for name in names_of(kind, offer)
+        if not rules.objection(kind, name, budget)
+    }
+    pins = {tool: pin for tool, pin in offer.tool_digests.items() if ("tool", tool) in names}
+    return names, pins
+
+
+class _Review:
+    def __init__(
+        self, agreed: Agreement, expires_at: int, offer: Descriptor, rules: Rules, now: int
+    ) -> None:
+        self._agreed = agreed
+        self._expires_at = expires_at
+        self._left = expires_at - now
+        self._offer = offer
+        self._rules = rules
+        self._budget = Budget()
+        self._algebra = Algebra(self._budget)
+        # As in the grant's last second, so that a sunset which it would outlive counts.
+        self._calendar = Calendar(offer, rules, expires_at - 1)
+
+    def excesses(self) -> Iterator[Excess]:
+        yield from self._bounds()
+        yield from self._spoken()
+        yield from self._names()
+        for demand in _constraints.gather((), self._offer, self._rules):
+            self._budget.spend(1 + len(demand.needs) + len(demand.conflict))
+            if list(_constraints.clauses(demand, self._holds)):
+                yield demand.who or "policy", "what a constraint rules out"
+        for access in ACCESSES:
+            paths: PathSet = getattr(self._agreed.scope, access)
+            denied = [path for rule in self._rules.matching for path in rule.deny.scope.of(access)]
+            scope = self._offer.scope
+            if self._strays(paths, [self._rules.allowed_paths(access)], tuple(denied)):
+                yield "policy", f"paths to {access}"
+            if self._strays(paths, scope.lists(access), scope.forbidden(access)):
+                yield "provider", f"paths to {access}"
+
+    def _bounds(self) -> Iterator[Excess]:
+        offer, limits = self._offer, self._agreed.limits
+        if any(rule.max_ttl and rule.max_ttl < self._left for rule in self._rules.matching):
+            yield "policy", "the lifetime"
+        if offer.ttl < self._left or (offer.expires_at or self._expires_at) < self._expires_at:
+            yield "provider", "the lifetime"
+        ceilings = {key: value for key, (value, _) in self._rules.ceilings.items()}
+        caps: dict[Who, dict[str, int | float]] = {"policy": ceilings, "provider": offer.limits}
+        for who, stated in caps.items():
+            lower = (key for key, cap in stated.items() if key not in limits or cap < limits[key])
+            yield from ((who, f"limit:{key}") for key in lower)
+
+    def _spoken(self) -> Iterator[Excess]:
+        protocol, offer, rules = self._agreed.protocol, self._offer, self._rules
+        if protocol:
+            floor = rules.floors.get(protocol.name)
+            if floor and rank(protocol.version) < rank(floor.version):
+                yield "policy", "protocol"
+            passed = self._calendar.passed(
+                "protocol", protocol.name, self._budget, protocol.version
+            )
+            yield from ((notice.who, "protocol") for notice in passed)
+        if not accepts(offer.protocols, protocol):
+            yield "provider", "protocol"
+        for key in sorted({*self._agreed.options, *offer.options, *rules.denied_options}):
+            value = self._agreed.options.get(key, NONE)
+            if rules.rule_denying(key, value, self._budget):
+                yield "policy", f"option:{key}"
+            if value not in accepted_values(offer, key):
+                yield "provider", f"option:{key}"
+
+    def _names(self) -> Iterator[Excess]:
+        for kind in KINDS:
+            offered = set(names_of(kind, self._offer))
+            for name in names_of(kind, self._agreed):
+                item, plain = f"{kind}:{name}", name.partition(":")[0] if kind == "tool" else name
+                if self._rules.objection(kind, name, self._budget):
+                    yield "policy", item
+                yield from ((n.who, item) for n in self._calendar.passed(kind, name, self._budget))
+                if offered.isdisjoint((name, plain)):
+                    yield "provider", item
+        for tool, pin in self._agreed.tool_digests.items():
+            if self._offer.tool_digests.get(tool) != pin:
+                yield "provider", f"the definition of tool:{tool}"
+
+    def _holds(self, term: Term) -> bool:
+        agreed = self._agreed
+        if term.kind == "feature":
+            return term.name in agreed.features
+        if term.kind == "option":
+            return agreed.options.get(term.name, NONE) == term.value
+        protocol = agreed.protocol
+        return protocol is not None and term.fits_protocol(protocol.name, protocol.version)
+
+    def _strays(self, paths: PathSet, lists: list[Patterns], forbids: Patterns) -> bool:
+        """Whether a granted path lies outside one of the lists, or is now forbidden."""
+        if not paths.within:
+            return False
+        find, kept_out = self._algebra.find_path, paths.except_
+        if any(find(*paths.within, outside=patterns, forbidden=kept_out) for patterns in lists):
+            return True
+        new = tuple(pattern for pattern in forbids if pattern not in kept_out)
+        for patterns in paths.within:
+            new = forbids_near(patterns, new)
+        return bool(new) and self._algebra.reaches(*paths.within, trees=new, forbidden=kept_out)

@@ -1,0 +1,121 @@
+"""`capneg agents` and `capneg grants`."""
+
+import asyncio
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from capneg_ops.commands import _inputs
+from capneg_ops.control import controlling
+from capneg_ops.output import Exit, print_json, table
+from capneg_schemas import moments
+from capneg_schemas.canonical import plain
+from capneg_schemas.credentials import OperatorCredentials
+from capneg_schemas.fields import agent_name
+from capneg_schemas.records import DecisionRecord, Enrolment, Holds, Revocation, Roster
+from capneg_workers.ledger import ANY
+from capneg_workers.log import latest_values
+from capneg_workers.store import AGENTS, ROSTERS
+
+_Entry = dict[str, Any]
+
+
+def agents(arguments: Namespace) -> Exit:
+    entries = asyncio.run(_agents(_inputs.credentials(arguments, OperatorCredentials)))
+    rows = [
+        [
+            entry["name"],
+            entry["state"],
+            str(entry["replicas"]),
+            ", ".join(f"{key}={value}" for key, value in entry["labels"].items()),
+            ", ".join(entry["blocked_from"]),
+        ]
+        for entry in entries
+    ]
+    heading = ["AGENT", "STATE", "REPLICAS", "LABELS", "BLOCKED FROM"]
+    return _show(arguments, entries, [heading, *rows], "no agents yet")
+
+
+def grants(arguments: Namespace) -> Exit:
+    name = None if arguments.agent is None else agent_name(arguments.agent, "--agent")
+    entries = asyncio.run(_grants(_inputs.credentials(arguments, OperatorCredentials), name))
+    entries = [entry for entry in entries if arguments.all or not entry["revocation"]]
+    rows = [
+        [
+            entry["grant_id"],
+            entry["requester"],
+            entry["provider"],
+            moments.spell(entry["expires_at"]),
+            _note(entry),
+        ]
+        for entry in entries
+    ]
+    heading = ["GRANT", "HOLDER", "PROVIDER", "EXPIRES", "NOTE"]
+    return _show(arguments, entries, [heading, *rows], "no live grants")
+
+
+def _show(
+    arguments: Namespace, entries: list[_Entry], rows: Sequence[list[str]], empty: str
+) -> Exit:
+    if arguments.json:
+        print_json(entries)
+    else:
+        print(*(table(rows, wrap=False) if entries else [empty]), sep="\n")
+    return Exit.SUCCESS
+
+
+async def _agents(operator: OperatorCredentials) -> list[_Entry]:
+    async with controlling(operator) as control:
+        holds = await control.registry.holds()
+        rosters = await latest_values(control.store, ROSTERS, Roster)
+        enrolments = await latest_values(control.store, AGENTS, Enrolment)
+    return [
+        _agent(enrolments[name], rosters.get(name, Roster()), holds) for name in sorted(enrolments)
+    ]
+
+
+def _agent(enrolment: Enrolment, roster: Roster, holds: Holds) -> _Entry:
+    own = [hold for hold in holds.holds if hold.agent == enrolment.name]
+    suspension = next((hold for hold in own if hold.provider is None), None)
+    return {
+        "name": enrolment.name,
+        "state": "removed" if enrolment.removed_at else "suspended" if suspension else "active",
+        "reason": suspension.reason if suspension else None,
+        "labels": enrolment.labels,
+        "public_key": enrolment.public_key,
+        "enrolled_at": enrolment.enrolled_at,
+        "replicas": 0 if enrolment.removed_at else len(roster.replicas),
+        "blocked_from": [hold.provider for hold in own if hold.provider],
+    }
+
+
+async def _grants(operator: OperatorCredentials, name: str | None) -> list[_Entry]:
+    async with controlling(operator) as control:
+        pairs = [(name, ANY), (ANY, name)] if name else [(ANY, ANY)]
+        records = {
+            place: r for pair in pairs async for place, r in control.ledger.live_grants(*pair)
+        }
+        revoked = await control.ledger.revoked()
+    return [_grant(records[place], revoked) for place in sorted(records)]
+
+
+def _grant(record: DecisionRecord, revoked: dict[str, Revocation]) -> _Entry:
+    revocations = (revoked.get(grant.grant_id) for grant in reversed(record.lineage))
+    revocation = next(filter(None, revocations), None)
+    return {
+        "grant_id": record.id,
+        "requester": record.requester,
+        "provider": record.provider,
+        "issued_at": record.time // 1000,
+        "expires_at": record.expires_at,
+        "ancestors": [ancestor.grant_id for ancestor in record.ancestors],
+        "agreed": plain(record.decision.agreed),
+        "revocation": plain(revocation) if revocation else None,
+    }
+
+
+def _note(entry: _Entry) -> str:
+    if revocation := entry["revocation"]:
+        detail = f" ({revocation['detail']})" if revocation["detail"] else ""
+        return f"revoked: {revocation['reason']}{detail}"
+    return f"delegated from {entry['ancestors'][-1]}" if entry["ancestors"] else ""

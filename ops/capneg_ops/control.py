@@ -1,0 +1,132 @@
+"""What an operator does to a running broker. Each change is stored first, and workers follow it
+up, so it takes effect even if the command is cut short."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from typing import Final, NamedTuple
+
+from msgspec.structs import replace
+
+from capneg._clock import now_millis
+from capneg_schemas.credentials import OperatorCredentials
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.policy import Policy
+from capneg_schemas.records import DecisionRecord, Enrolment, Hold, Holds, Revocation
+from capneg_workers import store as names
+from capneg_workers.leases import LEASE_SECONDS
+from capneg_workers.ledger import ANY, Ledger, as_revocation, revocations_of
+from capneg_workers.registry import Registry
+from capneg_workers.store import Store, open_store
+
+_LONGEST_WAIT: Final = 60
+_WAIT_FOR_A_WORKER: Final = 2
+
+
+class Effect(NamedTuple):
+    revoked: list[Revocation]
+    is_settled: bool
+    """False if no worker has finished following the change up. One will."""
+
+
+@contextlib.asynccontextmanager
+async def controlling(operator: OperatorCredentials) -> AsyncIterator["Control"]:
+    async with open_store(operator.store, "capneg-operator") as store:
+        yield Control(store)
+
+
+class Control:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.registry = Registry(store)
+        self.ledger = Ledger(store)
+
+    async def set_policy(self, policy: Policy) -> tuple[str, Effect]:
+        before = await self.ledger.revocations.last_sequence()
+        digest = await self.registry.set_policy(policy)
+        effect = await self._effect(before, waits_for_leases=True)
+        return digest, effect._replace(revoked=[r for r in effect.revoked if r.cause == "policy"])
+
+    async def revoke(self, grant_id: str, reason: str, *, block: bool = False) -> Effect:
+        record = await self.ledger.find_grant(grant_id, (ANY, ANY))
+        if record is None:
+            raise InvalidInput(f"no live grant has the id {grant_id}", code="not_found")
+        if block:
+            return await self.hold(record.requester, record.provider, reason)
+        before = await self.ledger.revocations.last_sequence()
+        await self.ledger.revoke([record], "operator", reason)
+        return _about(await self._effect(before, waits_for_leases=False), record.provider)
+
+    async def hold(self, agent: str, provider: str | None, reason: str) -> Effect:
+        """Suspend the agent, or block it from one provider, and revoke the grants concerned."""
+        await self.enrolment(agent)
+        before = await self.ledger.revocations.last_sequence()
+        hold = Hold(agent, provider, reason, now_millis())
+        await self.registry.edit_holds(lambda held: Holds((*_without(held, agent, provider), hold)))
+        # The workers would find these too, but only among all the other grants.
+        for pair in [(agent, provider)] if provider else [(agent, ANY), (ANY, agent)]:
+            records: list[DecisionRecord] = [r async for _, r in self.ledger.live_grants(*pair)]
+            await self.ledger.revoke(records, "operator", reason)
+        effect = await self._effect(before, waits_for_leases=True)
+        return _about(effect, provider) if provider else effect
+
+    async def lift(self, agent: str, provider: str | None) -> None:
+        if (await self.enrolment(agent)).removed_at is not None:
+            raise InvalidInput(f"{agent} was removed, which is for good", code="not_found")
+        held = await self.registry.holds(fresh=True)
+        if _without(held, agent, provider) == held.holds:
+            state = f"blocked from {provider}" if provider else "suspended"
+            raise InvalidInput(f"{agent} is not {state}", code="not_found")
+        await self.registry.edit_holds(lambda held: Holds(_without(held, agent, provider)))
+        await asyncio.sleep(LEASE_SECONDS)
+
+    async def remove(self, agent: str, reason: str) -> Effect:
+        """The hold stays for good: it is what revokes any grant that was on its way."""
+        effect = await self.hold(agent, None, reason)
+        await self.store.edit(
+            names.AGENTS,
+            agent,
+            Enrolment,
+            lambda held: held and replace(held, removed_at=held.removed_at or int(time.time())),
+        )
+        await asyncio.sleep(LEASE_SECONDS)
+        return effect
+
+    async def enrolment(self, agent: str) -> Enrolment:
+        if found := await self.registry.enrolment(agent):
+            return found
+        raise InvalidInput(f"{agent} is not enrolled", code="not_found")
+
+    async def _effect(self, before: int, *, waits_for_leases: bool) -> Effect:
+        is_settled = True
+        if waits_for_leases:
+            swept = self._worked_off(names.stream_of(names.CONFIG))
+            is_settled, _ = await asyncio.gather(swept, asyncio.sleep(LEASE_SECONDS))
+        is_settled = is_settled and await self._worked_off(names.REVOCATIONS)
+        entries = self.ledger.revocations.read(revocations_of(ANY, ANY), before)
+        return Effect([as_revocation(entry) async for entry in entries], is_settled)
+
+    async def _worked_off(self, stream: str) -> bool:
+        """Whether the workers have finished with all that their queue holds now."""
+        jetstream = self.store.jetstream
+        last_seen = started = time.monotonic()
+        with self.store.reaching():
+            last = (await jetstream.stream_info(stream)).state.last_seq
+            while time.monotonic() < min(started + _LONGEST_WAIT, last_seen + _WAIT_FOR_A_WORKER):
+                queue = await jetstream.consumer_info(stream, names.SWEEPERS)
+                done = queue.ack_floor.stream_seq if queue.ack_floor else 0
+                if done >= last or not (queue.num_pending or queue.num_ack_pending):
+                    return True
+                if queue.num_waiting:
+                    last_seen = time.monotonic()
+                await asyncio.sleep(0.02)
+        return False
+
+
+def _without(held: Holds, agent: str, provider: str | None) -> tuple[Hold, ...]:
+    return tuple(hold for hold in held.holds if (hold.agent, hold.provider) != (agent, provider))
+
+
+def _about(effect: Effect, provider: str) -> Effect:
+    return effect._replace(revoked=[each for each in effect.revoked if each.provider == provider])

@@ -1,0 +1,117 @@
+"""Replace the broker's key or an agent's, with no harm to the grants that the old one signed."""
+
+import asyncio
+import contextlib
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from capneg._readers.credentials import read_credentials
+from capneg_ops.control import Control
+from capneg_ops.enrolment import broker_identity, new_credentials
+from capneg_ops.files import write_json
+from capneg_ops.nats_auth import public_key as nats_public_key
+from capneg_ops.stack.folder import Folder, State
+from capneg_schemas.credentials import (
+    AgentCredentials,
+    BrokerIdentity,
+    OperatorCredentials,
+    WorkerCredentials,
+)
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.records import BrokerKey, BrokerKeys, Enrolment
+from capneg_schemas.signing import PrivateKey
+from capneg_workers.keyring import KEYS
+from capneg_workers.leases import LEASE_SECONDS
+from capneg_workers.store import AGENTS, CONFIG
+
+
+async def rotate_agent(
+    control: Control,
+    operator: OperatorCredentials,
+    name: str,
+    path: Path,
+    grace: int,
+    public_key: str | None,
+) -> None:
+    """Its earlier keys go on working for `grace` seconds at most."""
+    if (await control.enrolment(name)).removed_at is not None:
+        raise InvalidInput(f"{name} was removed, which is for good", code="not_found")
+    credentials = new_credentials(
+        operator, await broker_identity(control.store, operator), name, public_key
+    )
+    now = int(time.time())
+
+    def rotated(held: Enrolment | None) -> Enrolment | None:
+        if held is None:
+            return None
+        ends = held.earlier_keys | {held.public_key: now + grace}
+        earlier = {key: min(end, now + grace) for key, end in ends.items() if end > now}
+        user = nats_public_key(credentials.bus.seed)
+        return replace(
+            held, public_key=credentials.public_key, earlier_keys=earlier, nats_user=user
+        )
+
+    # On disk first, so that the store never has a key which nobody holds.
+    pending = path.with_name(f"{name}.rotated.pending")
+    await asyncio.to_thread(path.parent.mkdir, mode=0o700, parents=True, exist_ok=True)
+    write_json(pending, credentials)
+    await control.store.edit(AGENTS, name, Enrolment, rotated)
+    pending.replace(path)
+    await asyncio.sleep(LEASE_SECONDS)
+
+
+async def add_broker_key(control: Control, folder: Folder, delay: int) -> BrokerKey:
+    """Guards hear of it at once, and it signs grants after `delay` seconds."""
+    state = _state(folder)
+    state = replace(state, later_keys=(*state.later_keys, PrivateKey.generate().seed))
+    _write_keys(folder, state)
+    oldest, *later = (key.text for key in state.public_keys)
+
+    def extended(held: BrokerKeys | None) -> BrokerKeys:
+        keys = held.keys if held else (BrokerKey(oldest, 0),)
+        return BrokerKeys((*keys, BrokerKey(later[-1], int(time.time()) + delay)))
+
+    stored, _ = await control.store.edit(CONFIG, KEYS, BrokerKeys, extended)
+    await asyncio.sleep(2 * LEASE_SECONDS)
+    return (stored or extended(None)).keys[-1]
+
+
+async def retire_broker_keys(control: Control, folder: Folder, *, force: bool) -> BrokerKey:
+    """Keep only the newest."""
+    stored, _ = await control.store.load(CONFIG, KEYS, BrokerKeys)
+    if stored is None:
+        raise InvalidInput("the broker has only its first key: run `capneg rotate broker` first")
+    state, newest = _state(folder), stored.keys[-1]
+    held = {key.public.text: key for key in map(PrivateKey, (state.signing_key, *state.later_keys))}
+    if newest.key not in held:
+        raise InvalidInput("lacks the broker's newest key", source=str(folder.state))
+    kid = held[newest.key].public.thumbprint
+    ends = [r.expires_at or 0 async for _, r in control.ledger.live_grants() if r.kid != kid]
+    if not force and (wait := max(newest.signs_from, *ends, 0) - int(time.time())) > 0:
+        problem = (
+            f"an older key is in use for {wait} s more; wait, or break its grants with --force"
+        )
+        raise InvalidInput(problem, code="key_in_use")
+    await control.store.put(CONFIG, KEYS, BrokerKeys((replace(newest, signs_from=0),)))
+    _write_keys(folder, replace(state, signing_key=held[newest.key].seed, later_keys=()))
+    await asyncio.sleep(2 * LEASE_SECONDS)
+    return newest
+
+
+def _state(folder: Folder) -> State:
+    if state := folder.read_state():
+        return state
+    raise InvalidInput("is missing, and only it has the broker's keys", source=str(folder.state))
+
+
+def _write_keys(folder: Folder, state: State) -> None:
+    worker = read_credentials(folder.worker_credentials, WorkerCredentials)
+    folder.write(state, worker.bus.url, worker.redis_url, worker.bus.ca)
+    broker = BrokerIdentity(state.issuer, tuple(key.text for key in state.public_keys))
+    for path in folder.agents.glob("*.creds"):
+        with contextlib.suppress(InvalidInput):
+            credentials = read_credentials(path, AgentCredentials)
+            if credentials.broker.issuer == state.issuer:
+                write_json(path, replace(credentials, broker=broker))

@@ -1,0 +1,59 @@
+"""Put a worker's parts together."""
+
+from redis.asyncio import Redis
+
+from capneg._bus import Bus
+from capneg_workers.audit import AuditWriter
+from capneg_workers.cache import DecisionCache
+from capneg_workers.cases import Cases
+from capneg_workers.decider import Decider
+from capneg_workers.directory import Directory
+from capneg_workers.dispatcher import Dispatcher
+from capneg_workers.documents import DocumentReader
+from capneg_workers.feed import Feed
+from capneg_workers.finder import Finder
+from capneg_workers.grant_desk import GrantDesk
+from capneg_workers.handshakes import Handshakes
+from capneg_workers.herald import Herald
+from capneg_workers.judging import Judge
+from capneg_workers.keyring import Keyring
+from capneg_workers.ledger import Ledger
+from capneg_workers.locator import Locator
+from capneg_workers.mediator import Mediator
+from capneg_workers.negotiator import Negotiator
+from capneg_workers.offers import Offers
+from capneg_workers.presence import Presence
+from capneg_workers.providers import Providers
+from capneg_workers.registry import Registry
+from capneg_workers.reviewer import Reviewer
+from capneg_workers.store import Store
+from capneg_workers.sweeper import Sweeper
+from capneg_workers.telemetry import Telemetry
+
+
+def assemble(
+    issuer: str, keyring: Keyring, bus: Bus, store: Store, redis: Redis, telemetry: Telemetry
+) -> tuple[Dispatcher, Sweeper]:
+    registry, offers, ledger = Registry(store), Offers(store), Ledger(store)
+    documents, directory, locator = DocumentReader(), Directory(redis), Locator(redis, ledger)
+    audit, herald = AuditWriter(store, keyring), Herald(bus, keyring)
+    providers = Providers(registry, documents, audit, offers, Presence(redis, issuer), directory)
+    cases = Cases(registry, documents, providers, offers, ledger, locator)
+    judge = Judge(DecisionCache(redis, keyring), Decider(), telemetry)
+    mediator = Mediator(registry, documents, Handshakes(redis, keyring), judge, herald)
+    reviewer = Reviewer(registry, offers, ledger, herald)
+    dispatcher = Dispatcher(
+        issuer=issuer,
+        registry=registry,
+        providers=providers,
+        mediator=mediator,
+        negotiator=Negotiator(
+            issuer, keyring, cases, mediator, audit, locator, reviewer, herald, telemetry
+        ),
+        finder=Finder(cases, directory, judge),
+        desk=GrantDesk(store, ledger, locator, keyring, herald, telemetry),
+        feed=Feed(ledger),
+        herald=herald,
+        telemetry=telemetry,
+    )
+    return dispatcher, Sweeper(store, reviewer)

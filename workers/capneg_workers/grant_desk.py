@@ -1,0 +1,123 @@
+"""What agents ask about grants that exist: to revoke one, and all that a guard needs."""
+
+import time
+from dataclasses import dataclass
+from typing import Final
+
+from nats.js.api import Header
+
+from capneg._clock import now_millis
+from capneg_schemas.canonical import digest, encode
+from capneg_schemas.errors import Denied
+from capneg_schemas.events import Cause
+from capneg_schemas.messages import (
+    CLOCK_SKEW_SECONDS,
+    Confirm,
+    GrantMessage,
+    ListKeys,
+    Load,
+    Report,
+    Revoke,
+)
+from capneg_schemas.records import CallBatch, DecisionRecord
+from capneg_schemas.replies import Done, KeySet, Loaded, Reply, RevocationList
+from capneg_workers.herald import Herald, as_told
+from capneg_workers.keyring import Keyring
+from capneg_workers.ledger import ANY, Ledger, as_revocation, revocations_of
+from capneg_workers.locator import Locator
+from capneg_workers.store import CALL_SUBJECT, Store
+from capneg_workers.telemetry import Telemetry
+
+_PAGE: Final = 1000
+
+
+@dataclass(frozen=True)
+class GrantDesk:
+    store: Store
+    ledger: Ledger
+    locator: Locator
+    keyring: Keyring
+    herald: Herald
+    telemetry: Telemetry
+
+    async def serve(self, message: GrantMessage, frame: bytes) -> Reply:
+        match message:
+            case Revoke():
+                return await self._revoke(message)
+            case Load():
+                return await self._load(message)
+            case Confirm():
+                return await self._confirm(message)
+            case Report():
+                return await self._report(message, frame)
+            case ListKeys():
+                return KeySet(self._keys())
+
+    def _keys(self) -> tuple[str, ...]:
+        return tuple(key.text for key in self.keyring.public)
+
+    async def _revoke(self, message: Revoke) -> Done:
+        record = await self._own(message)
+        cause: Cause = "provider" if message.agent == record.provider else "requester"
+        reason = message.reason or f"revoked by {message.agent}"
+        revocations = await self.ledger.revoke([record], cause, reason, f"by {message.agent}")
+        await self.herald.announce(revocations)
+        return Done()
+
+    async def _load(self, message: Load) -> Loaded:
+        agreed = (await self._own(message)).decision.agreed
+        if agreed is None:
+            raise _unknown(message)
+        return Loaded(agreed)
+
+    async def _confirm(self, message: Confirm) -> RevocationList:
+        log, provider, after = self.ledger.revocations, message.agent, message.after
+        last = await log.last_sequence()
+        if message.complete and after <= last:
+            sources = [(revocations_of(ANY, provider), after)] if after < last else []
+        else:
+            # A place past the end is from before the store was restored.
+            after = after if after <= last else 0
+            recent = await self.ledger.recent_revocations(ANY, provider)
+            sources = [(subject, max(start, after)) for subject, start in recent]
+        entries = [
+            e for subject, start in sources for e in await log.first(_PAGE + 1, subject, start)
+        ]
+        page = sorted(entries)[:_PAGE]
+        more = len(entries) > _PAGE
+        revocations = map(as_revocation, page)
+        lapsed = time.time() - 2 * CLOCK_SKEW_SECONDS
+        return RevocationList(
+            revoked=tuple(as_told(each) for each in revocations if each.expires_at > lapsed),
+            after=page[-1].sequence if more else last,
+            more=more,
+            keys=self._keys(),
+            time=now_millis(),
+        )
+
+    async def _report(self, message: Report, frame: bytes) -> Done:
+        data = encode(CallBatch(message.agent, frame.decode()))
+        self.store.bus.check_size(data, "the report")
+        once = {Header.MSG_ID.value: digest(encode([message.agent, message.key]))}
+        with self.store.reaching():
+            subject = f"{CALL_SUBJECT}.{message.agent}"
+            ack = await self.store.jetstream.publish(subject, data, headers=once)
+        if not ack.duplicate:
+            denied = sum(call.denied is not None for call in message.calls)
+            self.telemetry.count_calls(len(message.calls) - denied, denied, message.lost)
+        return Done()
+
+    async def _own(self, message: Revoke | Load) -> DecisionRecord:
+        """Another agent's grant is refused like one that does not exist."""
+        name, grant_id = message.agent, message.grant_id
+        record = await self.locator.find(
+            grant_id, (name, ANY), (ANY, name), (ANY, ANY, "delegated")
+        )
+        if record is None or name not in (record.provider, *(g.holder for g in record.lineage)):
+            raise _unknown(message)
+        return record
+
+
+def _unknown(message: Revoke | Load) -> Denied:
+    problem = f"{message.agent} is party to no live grant with the id {message.grant_id}"
+    return Denied(problem, code="unknown_grant")

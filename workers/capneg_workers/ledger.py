@@ -1,0 +1,192 @@
+"""Grants and revocations, found by their parties. JetStream alone is the index.
+
+A subject names the requester, the provider and the shortest of a few spans that the grant's
+lifetime fits in. So all live grants are found by reading each span only that far back.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing
+from typing import Final
+
+from nats.js.api import Header
+from nats.js.errors import BadRequestError
+
+from capneg._clock import now_millis
+from capneg_schemas.canonical import encode
+from capneg_schemas.events import Cause
+from capneg_schemas.grant import LONGEST_LIFE
+from capneg_schemas.records import Ancestor, DecisionRecord, Notice, Revocation
+from capneg_schemas.signing import body_of
+from capneg_schemas.stored import decode_stored
+from capneg_workers import store as names
+from capneg_workers.log import Entry, Log
+from capneg_workers.store import Store
+
+ANY: Final = "*"
+
+_SPANS: Final = (1200, 7200, 2 * 86400, LONGEST_LIFE)
+_CLOCK_MARGIN: Final = 120
+_WRONG_LAST_SEQUENCE: Final = 10071
+_WRITES_AT_ONCE: Final = 32
+
+
+def subject_of(record: DecisionRecord) -> str:
+    """A refusal is filed under the agent that asked, even if it asked for a delegate."""
+    if record.grant_id is None:
+        return decisions_of(asker_of(record), record.provider, "refused", 0)
+    kind = "delegated" if record.ancestors else "granted"
+    return decisions_of(record.requester, record.provider, kind, _span(record.lifetime))
+
+
+def asker_of(record: DecisionRecord) -> str:
+    return record.ancestors[-1].holder if record.ancestors else record.requester
+
+
+def decisions_of(requester: str, provider: str, kind: str = ANY, span: int | str = ANY) -> str:
+    return f"{names.DECISION_SUBJECT}.{kind}.{span}.{requester}.{provider}"
+
+
+def revocations_of(requester: str, provider: str, span: int | str = ANY, grant: str = ANY) -> str:
+    return f"{names.REVOCATION_SUBJECT}.{span}.{requester}.{provider}.{grant}"
+
+
+def notices_of(requester: str, provider: str) -> str:
+    return f"{names.NOTICE_SUBJECT}.{requester}.{provider}"
+
+
+def as_record(entry: Entry) -> DecisionRecord:
+    return decode_stored(body_of(entry.data), DecisionRecord, f"audit record {entry.sequence}")
+
+
+def as_revocation(entry: Entry) -> Revocation:
+    return decode_stored(entry.data, Revocation, f"revocation {entry.sequence}")
+
+
+def _span(lifetime: int) -> int:
+    return next((span for span in _SPANS if lifetime <= span), _SPANS[-1])
+
+
+class Ledger:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.decisions = Log(store, names.DECISIONS)
+        self.revocations = Log(store, names.REVOCATIONS)
+        self.notices = Log(store, names.NOTICES)
+        self._starts: dict[tuple[Log, int], tuple[float, int]] = {}
+        self._unfiled_are_over_until = 0
+
+    async def live_grants(
+        self, requester: str = ANY, provider: str = ANY, kind: str = ANY, *, after: int = 0
+    ) -> AsyncGenerator[tuple[int, DecisionRecord], None]:
+        """Each grant that has not expired, revoked or not, with its place. In no set order."""
+        for span in _SPANS:
+            start = max(after, await self._start(self.decisions, span))
+            subject = decisions_of(requester, provider, kind, span)
+            async with aclosing(self.decisions.read(subject, start)) as entries:
+                async for entry in entries:
+                    if (record := as_record(entry)).is_live(int(time.time())):
+                        yield entry.sequence, record
+        async with aclosing(self._unfiled(after)) as unfiled:
+            async for sequence, record in unfiled:
+                parties = zip(
+                    (requester, provider), (record.requester, record.provider), strict=True
+                )
+                if all(wanted in (ANY, name) for wanted, name in parties):
+                    yield sequence, record
+
+    async def find_grant(self, grant_id: str, *where: tuple[str, ...]) -> DecisionRecord | None:
+        """Search the live grants. Each of `where` has arguments for `live_grants`."""
+        for arguments in where:
+            async with aclosing(self.live_grants(*arguments)) as grants:
+                async for _, record in grants:
+                    if record.id == grant_id:
+                        return record
+        return None
+
+    async def recent_revocations(self, requester: str, provider: str) -> list[tuple[str, int]]:
+        """Subjects, each with the sequence after which its revocations may still matter."""
+        return [
+            (revocations_of(requester, provider, span), await self._start(self.revocations, span))
+            for span in _SPANS
+        ]
+
+    async def revoked(self, requester: str = ANY, provider: str = ANY) -> dict[str, Revocation]:
+        """By id, the revocations of at least all the live grants."""
+        found = [
+            as_revocation(entry)
+            for subject, start in await self.recent_revocations(requester, provider)
+            async for entry in self.revocations.read(subject, start)
+        ]
+        return {revocation.grant_id: revocation for revocation in found}
+
+    async def revocation_in(self, lineage: Sequence[Ancestor], provider: str) -> Revocation | None:
+        """That of the first of these grants to have one."""
+        subjects = (
+            revocations_of(g.holder, provider, _span(g.lifetime), g.grant_id) for g in lineage
+        )
+        entries = await asyncio.gather(*map(self.revocations.latest, subjects))
+        return next(map(as_revocation, filter(None, entries)), None)
+
+    async def revoke(
+        self, records: Iterable[DecisionRecord], cause: Cause, reason: str, detail: str = ""
+    ) -> list[Revocation]:
+        """Returns the revocations that are new. A grant keeps its first."""
+        turns = asyncio.Semaphore(_WRITES_AT_ONCE)
+
+        async def revoke_one(record: DecisionRecord) -> Revocation | None:
+            async with turns:
+                revocation = Revocation(
+                    grant_id=record.id,
+                    requester=record.requester,
+                    provider=record.provider,
+                    expires_at=record.expires_at or 0,
+                    time=now_millis(),
+                    cause=cause,
+                    reason=reason,
+                    detail=detail,
+                )
+                span = _span(record.lifetime)
+                subject = revocations_of(record.requester, record.provider, span, record.id)
+                return revocation if await self._append_first(subject, revocation) else None
+
+        return list(filter(None, await asyncio.gather(*map(revoke_one, records))))
+
+    async def notify(self, notice: Notice, change: int) -> None:
+        """Once for each change, however often it is swept."""
+        subject = notices_of(notice.requester, notice.provider)
+        with self._store.reaching():
+            headers = {Header.MSG_ID.value: f"{change}.{notice.requester}"}
+            await self._store.jetstream.publish(subject, encode(notice), headers=headers)
+
+    async def _append_first(self, subject: str, revocation: Revocation) -> bool:
+        headers = {Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: "0"}
+        with self._store.reaching():
+            try:
+                await self._store.jetstream.publish(subject, encode(revocation), headers=headers)
+            except BadRequestError as error:
+                if error.err_code != _WRONG_LAST_SEQUENCE:
+                    raise
+                return False
+        return True
+
+    async def _start(self, log: Log, span: int) -> int:
+        """An earlier start is only slower, so one is kept for a minute."""
+        known_until, start = self._starts.get((log, span), (0, 0))
+        if time.monotonic() >= known_until:
+            start = await log.last_before(time.time() - span - _CLOCK_MARGIN)
+            self._starts[log, span] = time.monotonic() + 60, start
+        return start
+
+    async def _unfiled(self, after: int) -> AsyncGenerator[tuple[int, DecisionRecord], None]:
+        """The live grants from before the stream took subjects that name their parties."""
+        is_from_the_start = after <= self._unfiled_are_over_until
+        start = max(after, self._unfiled_are_over_until)
+        async with aclosing(self.decisions.read(names.DECISION_SUBJECT, start)) as entries:
+            async for entry in entries:
+                if (record := as_record(entry)).is_live(int(time.time())):
+                    is_from_the_start = False
+                    yield entry.sequence, record
+                elif is_from_the_start:
+                    self._unfiled_are_over_until = entry.sequence

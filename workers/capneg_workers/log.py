@@ -1,0 +1,174 @@
+"""Read a stream by subject. Nothing is remembered between calls, so any worker can go on from
+where another stopped."""
+
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator
+from datetime import datetime
+from typing import Any, Final, NamedTuple
+
+import msgspec
+import nats.errors
+from nats.aio.msg import Msg
+from nats.js import api
+from nats.js.errors import APIError
+
+from capneg_schemas.errors import Unavailable
+from capneg_schemas.stored import decode_stored
+from capneg_workers.store import PATIENCE_SECONDS, Store, T, stream_of
+
+_WITHOUT_A_CONSUMER: Final = 8
+_NO_MESSAGE: Final = 10037
+_BATCH: Final = 256
+_BATCH_BYTES: Final = 16 << 20
+
+
+class Entry(NamedTuple):
+    sequence: int
+    time: float
+    """Unix seconds, by the server's clock."""
+    subject: str
+    data: bytes
+
+
+class _Stored(msgspec.Struct):
+    seq: int
+    time: datetime
+    subject: str
+    data: bytes = b""
+
+
+class _Response(msgspec.Struct):
+    message: _Stored | None = None
+    error: dict[str, Any] | None = None
+
+
+class Log:
+    def __init__(self, store: Store, stream: str) -> None:
+        self._store = store
+        self._stream = stream
+
+    async def last_sequence(self) -> int:
+        with self._store.reaching():
+            return (await self._store.jetstream.stream_info(self._stream)).state.last_seq
+
+    async def at(self, sequence: int) -> Entry | None:
+        return await self._get(seq=sequence)
+
+    async def latest(self, subject: str) -> Entry | None:
+        return await self._get(last_by_subj=subject)
+
+    async def last_before(self, time: float) -> int:
+        """The sequence after which every entry is from that time or later."""
+        first = await self._next(">", 0)
+        if first is None:
+            return 0
+        low = first.sequence - 1
+        high = low if first.time >= time else await self.last_sequence()
+        while low < high:
+            middle = (low + high + 1) // 2
+            entry = await self._next(">", middle - 1)
+            low, high = (middle, high) if entry and entry.time < time else (low, middle - 1)
+        return low
+
+    async def read(self, subject: str, after: int = 0) -> AsyncGenerator[Entry, None]:
+        """Every entry on the subject, which may have wildcards, up to the stream's present end."""
+        singles = 0
+        # The last word is always that of a direct look-up: a consumer only makes it faster.
+        while entry := await self._next(subject, after):
+            yield entry
+            after, singles = entry.sequence, singles + 1
+            if singles == _WITHOUT_A_CONSUMER:
+                async with contextlib.aclosing(self._in_batches(subject, after)) as entries:
+                    async for entry in entries:
+                        yield entry
+                        after = entry.sequence
+
+    async def first(self, count: int, subject: str, after: int) -> list[Entry]:
+        found = []
+        async with contextlib.aclosing(self.read(subject, after)) as entries:
+            async for entry in entries:
+                found.append(entry)
+                if len(found) == count:
+                    break
+        return found
+
+    async def pull(self, consumer: str, batch: int, wait: float = 0) -> list[Msg]:
+        """What a consumer has now; or, with `wait`, once it has `batch` messages."""
+        bus = self._store.bus
+        request: dict[str, int] = {"batch": batch, "max_bytes": _BATCH_BYTES}
+        request |= {"expires": int(wait * 1e9)} if wait else {"no_wait": True}
+        messages: list[Msg] = []
+        with self._store.reaching():
+            async with self._inbox() as inbox:
+                subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{consumer}"
+                await bus.publish(subject, msgspec.json.encode(request), reply=inbox.subject)
+                while len(messages) < batch:
+                    message = await inbox.next_msg(wait + PATIENCE_SECONDS)
+                    if not message.reply:
+                        if (message.headers or {}).get(api.Header.STATUS) == "503":
+                            raise Unavailable(f"{consumer} is gone", code="store_unavailable")
+                        break
+                    messages.append(message)
+        return messages
+
+    async def _in_batches(self, subject: str, after: int) -> AsyncGenerator[Entry, None]:
+        config = api.ConsumerConfig(
+            deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
+            opt_start_seq=after + 1,
+            filter_subject=subject,
+            ack_policy=api.AckPolicy.NONE,
+            inactive_threshold=30,
+            mem_storage=True,
+            num_replicas=1,
+        )
+        jetstream, delivered = self._store.jetstream, 0
+        with self._store.reaching():
+            name = (await jetstream.add_consumer(self._stream, config)).name
+        try:
+            while messages := await self.pull(name, _BATCH):
+                for message in messages:
+                    facts, delivered = message.metadata, delivered + 1
+                    if facts.sequence.consumer != delivered:
+                        raise Unavailable("a read of JetStream was cut", code="store_unavailable")
+                    yield Entry(
+                        facts.sequence.stream,
+                        facts.timestamp.timestamp(),
+                        message.subject,
+                        message.data,
+                    )
+        finally:
+            with contextlib.suppress(Unavailable), self._store.reaching():
+                await jetstream.delete_consumer(self._stream, name)
+
+    @contextlib.asynccontextmanager
+    async def _inbox(self) -> AsyncIterator[Any]:
+        subscription = await self._store.bus.subscribe(self._store.bus.new_inbox())
+        try:
+            yield subscription
+        finally:
+            with contextlib.suppress(OSError, nats.errors.Error):
+                await subscription.unsubscribe()
+
+    async def _next(self, subject: str, after: int) -> Entry | None:
+        return await self._get(seq=after + 1, next_by_subj=subject)
+
+    async def _get(self, **request: int | str) -> Entry | None:
+        with self._store.reaching():
+            reply = await self._store.bus.request(
+                f"$JS.API.STREAM.MSG.GET.{self._stream}",
+                msgspec.json.encode(request),
+                PATIENCE_SECONDS,
+            )
+            response = msgspec.json.decode(reply.data, type=_Response)
+            if found := response.message:
+                return Entry(found.seq, found.time.timestamp(), found.subject, found.data)
+            # A missing stream must not pass for an empty one.
+            if (response.error or {}).get("err_code") != _NO_MESSAGE:
+                raise APIError(description=str((response.error or {}).get("description")))
+        return None
+
+
+async def latest_values(store: Store, bucket: str, kind: type[T]) -> dict[str, T]:
+    entries = Log(store, stream_of(bucket)).read(">")
+    latest = {entry.subject.rpartition(".")[2]: entry.data async for entry in entries}
+    return {key: decode_stored(data, kind, key) for key, data in latest.items() if data}

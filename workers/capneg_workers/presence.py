@@ -1,0 +1,101 @@
+"""When each replica was last heard from, in Redis.
+
+Redis is not trusted. A provider is present only on the word of its own signed, fresh message, so
+whoever can write to Redis can hide a provider, but not keep a silent one alive.
+"""
+
+from typing import Final, NamedTuple, cast
+
+import msgspec
+from redis.asyncio import Redis
+
+from capneg_schemas.canonical import UNREADABLE
+from capneg_schemas.messages import CLOCK_SKEW_SECONDS, Advertise, Heartbeat
+from capneg_schemas.records import Roster
+from capneg_schemas.signing import body_of
+from capneg_workers.memo import Memo
+from capneg_workers.redis_link import KEY_PREFIX, reaching_redis
+from capneg_workers.registry import Member
+
+# Kept long after a replica fell silent, as the evidence by which its successor can drop it at once.
+_KEPT_SECONDS: Final = 86400
+
+# ARGV: the seconds to keep it, the roster's revision, then fields and values. Empty deletes.
+_WRITE: Final = """
+local key = KEYS[1]
+if tonumber(ARGV[2]) > (tonumber(redis.call('HGET', key, 'revision')) or 0) then
+    redis.call('HSET', key, 'revision', ARGV[2])
+end
+for i = 3, #ARGV, 2 do
+    if ARGV[i + 1] == '' then redis.call('HDEL', key, ARGV[i])
+    else redis.call('HSET', key, ARGV[i], ARGV[i + 1]) end
+end
+redis.call('EXPIRE', key, ARGV[1])
+"""
+
+_SignOfLife = Advertise | Heartbeat
+_DECODER: Final = msgspec.json.Decoder(_SignOfLife)
+
+
+class Signs(NamedTuple):
+    """For each replica R: `heard:R` (a time), `frame:R` and `indexed:R`."""
+
+    fields: dict[bytes, bytes]
+
+    @property
+    def revision(self) -> int:
+        """That of the latest roster which a worker has seen."""
+        return self._number("revision")
+
+    def heard(self, replica: str) -> int:
+        """Unix milliseconds, or 0 if Redis does not know."""
+        return self._number(f"heard:{replica}")
+
+    def get(self, field: str) -> bytes:
+        return self.fields.get(field.encode(), b"")
+
+    def _number(self, field: str) -> int:
+        text = self.get(field)
+        return int(text) if text.isdigit() and len(text) < 19 else 0
+
+
+class Presence:
+    def __init__(self, redis: Redis, issuer: str) -> None:
+        self._redis = redis
+        self._issuer = issuer
+        self._write = redis.register_script(_WRITE)
+        self._verified: Memo[tuple[str, bytes], _SignOfLife] = Memo(16 << 20)
+
+    async def signs(self, provider: str) -> Signs:
+        with reaching_redis():
+            return Signs(cast("dict[bytes, bytes]", await self._redis.hgetall(_key(provider))))
+
+    async def note(self, provider: str, revision: int, fields: dict[str, bytes | int]) -> None:
+        pairs = [part for pair in fields.items() for part in pair]
+        with reaching_redis():
+            await self._write([_key(provider)], [_KEPT_SECONDS, revision, *pairs])
+
+    def is_present(self, provider: Member, roster: Roster, signs: Signs, now: int) -> bool:
+        for replica, advertisement in roster.replicas.items():
+            silent_since = now - advertisement.lifetime * 1000
+            if signs.heard(replica) >= silent_since:
+                message = self._signed_by(provider, signs.get(f"frame:{replica}"))
+                if message and message.sent >= silent_since - CLOCK_SKEW_SECONDS * 1000:
+                    return True
+        return False
+
+    def _signed_by(self, provider: Member, frame: bytes) -> _SignOfLife | None:
+        message = self._verified.get((provider.key.text, frame))
+        if message is None:
+            if provider.key_that_signed(frame) is None:
+                return None
+            try:
+                message = _DECODER.decode(body_of(frame))
+            except UNREADABLE:
+                return None
+            self._verified.put((provider.key.text, frame), message, 512 + 2 * len(frame))
+        return message if (message.agent, message.broker) == (provider.name, self._issuer) else None
+
+
+def _key(name: str) -> str:
+    return f"{KEY_PREFIX}:presence:{name}"

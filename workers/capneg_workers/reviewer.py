@@ -1,0 +1,130 @@
+"""Hold grants against the policy, the offers and the holds of today, and revoke those that fail."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+from capneg import engine
+from capneg.engine import Party, Rules
+from capneg_schemas.canonical import Canonical, encode
+from capneg_schemas.decision import Agreement
+from capneg_schemas.events import Cause
+from capneg_schemas.policy import Policy
+from capneg_schemas.records import DecisionRecord, Holds
+from capneg_workers.delegation import depth_allowed
+from capneg_workers.herald import Herald
+from capneg_workers.ledger import Ledger
+from capneg_workers.memo import Memo
+from capneg_workers.offers import NoOffer, Offer, Offers
+from capneg_workers.registry import Registry
+
+_POLICY_CHANGED: Final = "the policy no longer allows all of it"
+
+
+class Ground(NamedTuple):
+    """Why a grant must go. `detail` is for the operator alone."""
+
+    cause: Cause
+    reason: str
+    detail: str = ""
+
+
+ORPHANED: Final = Ground("ancestor", "a grant that it was delegated from is revoked")
+
+
+def parties_of(record: DecisionRecord) -> tuple[Party, Party]:
+    requester = Party(record.requester, record.requester_labels)
+    return requester, Party(record.provider, record.provider_labels)
+
+
+@dataclass(frozen=True)
+class Reviewer:
+    registry: Registry
+    offers: Offers
+    ledger: Ledger
+    herald: Herald
+
+    async def standard(self) -> "Standard":
+        """It may be held against any grant that was recorded before this call."""
+        policy = await self.registry.policy(fresh=True)
+        return Standard(self, policy, await self.registry.holds(fresh=True))
+
+    async def stands(self, record: DecisionRecord) -> bool:
+        """If it does not, it is revoked by the time that this returns."""
+        if await self.ledger.revocation_in(record.lineage, record.provider):
+            ground: Ground | None = ORPHANED
+        else:
+            ground = await (await self.standard()).ground_against(record)
+        if ground:
+            await self.revoke([(record, ground)])
+        return ground is None
+
+    async def revoke(self, failed: Iterable[tuple[DecisionRecord, Ground]]) -> None:
+        by_ground = defaultdict(list)
+        for record, ground in failed:
+            by_ground[ground].append(record)
+        for ground, records in by_ground.items():
+            await self.herald.announce(await self.ledger.revoke(records, *ground))
+
+
+class Standard:
+    def __init__(self, reviewer: Reviewer, policy: Canonical[Policy], holds: Holds) -> None:
+        self._reviewer = reviewer
+        self.policy = policy
+        self._holds = holds
+        self._now = int(time.time())
+        self._offered: dict[str, tuple[str, ...]] = {}
+        self._excesses: Memo[bytes, list[Ground]] = Memo(4 << 20)
+
+    async def ground_against(self, record: DecisionRecord) -> Ground | None:
+        if hold := self._holds.on(record.requester, record.provider):
+            return Ground("operator", hold.reason)
+        try:
+            offer = await self._offer(record)
+        except NoOffer as cause:
+            return Ground("offer", f"{record.provider} {cause}")
+        digests, agreed = record.digests, record.decision.agreed
+        if agreed is None or (digests.policy, digests.descriptor) == (
+            self.policy.digest,
+            offer.stated.digest,
+        ):
+            return None
+        ancestors, provider = record.ancestors, parties_of(record)[1]
+        if len(ancestors) > await depth_allowed(
+            ancestors, provider, self.policy, self._reviewer.registry
+        ):
+            return Ground("policy", _POLICY_CHANGED, "the depth of delegation")
+        # What holds for a whole lifetime from now holds for every grant of the same agreement.
+        if await self._excess(record, agreed, offer, agreed.ttl_seconds) is None:
+            return None
+        return await self._excess(record, agreed, offer, (record.expires_at or 0) - self._now)
+
+    async def _offer(self, record: DecisionRecord) -> Offer:
+        offers, name = self._reviewer.offers, record.provider
+        if name not in self._offered:
+            listing = await offers.listing(name, fresh=True)
+            self._offered[name] = listing.roster.offered if listing else ()
+        digests = self._offered[name] or (record.digests.descriptor or "",)
+        return await offers.offer(digests, self.policy)
+
+    async def _excess(
+        self, record: DecisionRecord, agreed: Agreement, offer: Offer, left: int
+    ) -> Ground | None:
+        key = encode([record.requester, offer.stated.digest, agreed, left])
+        if (known := self._excesses.get(key)) is None:
+            rules = Rules(self.policy.value, *parties_of(record))
+            found = await asyncio.to_thread(
+                engine.excess, agreed, self._now + left, offer.descriptor, rules, self._now
+            )
+            known = [_ground(record.provider, *found)] if found else []
+            self._excesses.put(key, known, 256 + len(key))
+        return next(iter(known), None)
+
+
+def _ground(provider: str, who: str, item: str) -> Ground:
+    if who == "policy":
+        return Ground("policy", _POLICY_CHANGED, item[:200])
+    return Ground("offer", f"{provider} no longer offers all of it", item[:200])

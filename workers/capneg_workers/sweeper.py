@@ -1,0 +1,181 @@
+"""Follow up each change to the policy, a hold, an offer or a revoked grant.
+
+The write that makes a change is also its entry in a queue that all workers share. An entry is
+acknowledged only when its sweep is over, so another worker takes it up if this one dies. Nothing
+here needs Redis.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Final
+
+from nats.aio.msg import Msg
+
+from capneg import engine
+from capneg._clock import now_millis
+from capneg.engine import Rules
+from capneg_schemas.canonical import read_document
+from capneg_schemas.documents import Descriptor, Request
+from capneg_schemas.errors import Error, InvalidInput, Unavailable
+from capneg_schemas.policy import Policy
+from capneg_schemas.records import DecisionRecord, Notice, Revocation, Roster
+from capneg_schemas.stored import decode_stored
+from capneg_workers import store as names
+from capneg_workers.leases import LEASE_SECONDS
+from capneg_workers.ledger import ANY
+from capneg_workers.log import Log
+from capneg_workers.offers import NoOffer
+from capneg_workers.reviewer import ORPHANED, Ground, Reviewer, parties_of
+from capneg_workers.store import SWEEPERS, Store
+
+_Work = Callable[[list[Msg]], Awaitable[None]]
+
+_BATCH: Final = 64
+_BATCHES_AT_ONCE: Final = 4
+_WAIT_SECONDS: Final = 2
+_REVOKED_AT_ONCE: Final = 256
+
+_log = logging.getLogger("capneg.worker")
+
+
+@dataclass(frozen=True)
+class Sweeper:
+    store: Store
+    reviewer: Reviewer
+
+    async def run(self) -> None:
+        await asyncio.gather(
+            self._serve(names.stream_of(names.CONFIG), lambda _: self._sweep([ANY])),
+            self._serve(names.stream_of(names.ROSTERS), self._follow_offers),
+            self._serve(names.REVOCATIONS, self._follow_revocations),
+        )
+
+    async def _serve(self, stream: str, work: _Work) -> None:
+        queue, turns = Log(self.store, stream), asyncio.Semaphore(_BATCHES_AT_ONCE)
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                await turns.acquire()
+                batch = await self._take(queue)
+                tasks.create_task(self._finish(batch, work)).add_done_callback(
+                    lambda _: turns.release()
+                )
+
+    async def _take(self, queue: Log) -> list[Msg]:
+        while True:
+            try:
+                if first := await queue.pull(SWEEPERS, 1, _WAIT_SECONDS):
+                    return first + await queue.pull(SWEEPERS, _BATCH)
+            except Unavailable:
+                await asyncio.sleep(0.25)
+
+    async def _finish(self, batch: list[Msg], work: _Work) -> None:
+        task = asyncio.ensure_future(work(batch))
+        try:
+            while not (await asyncio.wait([task], timeout=names.SWEEP_SILENCE_SECONDS / 4))[0]:
+                await self._tell(batch, Msg.in_progress)
+            task.result()
+            await self._tell(batch, Msg.ack)
+        except Error as error:
+            _log.warning("a sweep failed, and will be tried again: %s", error)
+        except Exception:  # noqa: BLE001 - the other sweeps go on
+            _log.exception("a sweep met a fault in capneg, and will be tried again")
+        finally:
+            task.cancel()
+
+    async def _tell(self, batch: list[Msg], word: Callable[[Msg], Awaitable[None]]) -> None:
+        with contextlib.suppress(Unavailable), self.store.reaching():
+            for message in batch:
+                await word(message)
+
+    async def _sweep(self, providers: list[str]) -> None:
+        """At once, and again for the grants that workers issued before their leases ran out."""
+        leases_over = asyncio.ensure_future(asyncio.sleep(LEASE_SECONDS))
+        swept = await self._review(providers, 0)
+        await leases_over
+        await self._review(providers, swept)
+
+    async def _review(self, providers: list[str], after: int) -> int:
+        ledger = self.reviewer.ledger
+        # In this order, so that no grant is held against a standard older than its own.
+        until = await ledger.decisions.last_sequence()
+        if until == after:
+            return until
+        standard = await self.reviewer.standard()
+        failed: list[tuple[DecisionRecord, Ground]] = []
+        for provider in providers:
+            async with aclosing(ledger.live_grants(provider=provider, after=after)) as grants:
+                async for sequence, record in grants:
+                    if sequence <= until and (ground := await standard.ground_against(record)):
+                        failed.append((record, ground))
+                    if len(failed) == _REVOKED_AT_ONCE:
+                        await self.reviewer.revoke(failed)
+                        failed = []
+        await self.reviewer.revoke(failed)
+        return until
+
+    async def _follow_offers(self, batch: list[Msg]) -> None:
+        changes = [(message.subject.rpartition(".")[2], message) for message in batch]
+
+        async def notify() -> None:
+            for provider, message in changes:
+                roster = decode_stored(message.data, Roster, f"the roster of {provider}")
+                if roster.offered_before not in ((), roster.offered):
+                    await self._notify(provider, roster, message.metadata.sequence.stream)
+
+        await asyncio.gather(self._sweep(list(dict(changes))), notify())
+
+    async def _notify(self, provider: str, roster: Roster, change: int) -> None:
+        """Tell the holders of its grants, each only if the change is one that it may know of."""
+        reviewer = self.reviewer
+        policy = await reviewer.registry.policy()
+        try:
+            before = (await reviewer.offers.offer(roster.offered_before, policy)).descriptor
+            after = (await reviewer.offers.offer(roster.offered, policy)).descriptor
+        except NoOffer:
+            return
+        compared: dict[str, set[str]] = defaultdict(set)
+        told = set()
+        async for _, record in reviewer.ledger.live_grants(provider=provider):
+            name, request = record.requester, record.digests.request
+            if name not in told and request not in compared[name]:
+                compared[name].add(request)
+                if await asyncio.to_thread(_concerns, record, before, after, policy.value):
+                    told.add(name)
+                    await reviewer.ledger.notify(Notice(name, provider), change)
+                    await reviewer.herald.ring("bell.change", name)
+
+    async def _follow_revocations(self, batch: list[Msg]) -> None:
+        revocations = [decode_stored(each.data, Revocation, "a revocation") for each in batch]
+        # The operator writes to the store alone, and cannot reach the agents.
+        await self.reviewer.herald.announce(r for r in revocations if r.cause == "operator")
+        revoked = {revocation.grant_id for revocation in revocations}
+        for provider in {revocation.provider for revocation in revocations}:
+            children = self.reviewer.ledger.live_grants(provider=provider, kind="delegated")
+            await self.reviewer.revoke(
+                [
+                    (record, ORPHANED)
+                    async for _, record in children
+                    if any(ancestor.grant_id in revoked for ancestor in record.ancestors)
+                ]
+            )
+
+
+def _concerns(
+    record: DecisionRecord, before: Descriptor, after: Descriptor, policy: Policy
+) -> bool:
+    rules, now = Rules(policy, *parties_of(record)), now_millis() // 1000
+    if not rules.admit_pair:
+        return False
+    if engine.visible_part(before, rules) != engine.visible_part(after, rules):
+        return True
+    try:
+        request = engine.expand(read_document(bytes(record.request), Request, "").value, policy, "")
+    except InvalidInput:
+        return False
+    old, new = (engine.judge(request, offer, rules, now).decision for offer in (before, after))
+    return old.agreed != new.agreed
