@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 
 from tests.support.stack import EVERYTHING, running_stack
@@ -15,6 +17,14 @@ POLICY = {
             "name": "by-label",
             "match": {"requester_labels": {"team": "red"}, "provider_labels": {"tier": "prod*"}},
             "allow": {"tools": ["deploy"]},
+        },
+        {"name": "leads", "match": {"requester": "planner-lead*"}, "max_delegation_depth": 2},
+        {
+            "name": "testers",
+            "match": {"requester": "tester*"},
+            "allow": EVERYTHING,
+            "deny": {"tools": ["deploy"]},
+            "max_delegation_depth": 5,
         },
         {"name": "baseline", "deny": {"tools": ["bash:rm"]}},
     ]
@@ -41,6 +51,18 @@ async def planner(stack):
     (name,) = await stack.enrol("planner")
     async with stack.connect(name, timeout=30) as agent:
         yield agent
+
+
+@pytest.fixture
+async def join(stack):
+    """Enrols and connects an agent whose name starts so."""
+    async with contextlib.AsyncExitStack() as agents:
+
+        async def connected(prefix):
+            (name,) = await stack.enrol(prefix)
+            return await agents.enter_async_context(stack.connect(name, timeout=30))
+
+        yield connected
 
 
 @pytest.fixture

@@ -80,7 +80,8 @@ def describe_findings(findings: Sequence[Finding], *, tiered: bool = False) -> I
     for finding in findings:
         if finding.severity != "ok" and finding.code != "given_up":
             tier = f" (tier {finding.tier})" if tiered else ""
-            yield f"  {paint(finding.severity, 9)} {finding.item}{tier}: {printable(finding.message)}"
+            message = printable(finding.message)
+            yield f"  {paint(finding.severity, 9)} {finding.item}{tier}: {message}"
             if finding.fix:
                 yield f"  {'':<9} fix: {finding.fix}"
 

@@ -63,15 +63,22 @@ async def test_records_are_signed_and_a_later_one_names_each_by_digest(stack, pl
 
 
 async def test_a_retry_gets_the_first_grant_even_after_redis_was_emptied(stack, wire, coder):
-    message = wire.negotiation(coder.name, needing(wire))
+    message = wire.negotiation(coder.name, {"agent": wire.name, "want": {"tools": "*"}})
     first = await wire.send(message)
     stack.redis().flushall()
-    # Decided afresh, the retry would now be refused.
-    await coder.advertise(offering(coder, "bash"))
+    # Decided afresh, the retry would now get more.
+    await coder.advertise(offering(coder, "read_file", "bash", "more"))
     for _ in range(6):
         retry = await wire.send(wire.again(message))
         assert (retry["token"], retry["decision"]) == (first["token"], first["decision"])
     assert len(await stack.records(wire.name)) == 1
+
+
+async def test_a_retry_never_gets_a_grant_that_has_become_too_broad(wire, coder):
+    message = wire.negotiation(coder.name, needing(wire))
+    assert (await wire.send(message))["token"]
+    await coder.advertise(offering(coder, "bash"))
+    assert (await wire.send(wire.again(message)))["code"] == "changed"
 
 
 async def test_attempts_that_race_each_other_share_one_grant(stack, wire, coder):

@@ -7,6 +7,7 @@ import json
 import pytest
 
 import capneg
+from capneg_workers.leases import LEASE_SECONDS
 from tests.support.documents import decision_of, needing, offering
 from tests.support.wire import now, wire_agent
 
@@ -59,7 +60,7 @@ async def test_everything_in_redis_expires(stack, planner, coder):
     redis = stack.redis()
     (decision,) = entries(stack, planner)
     assert 0 < redis.ttl(decision) <= 300
-    assert 0 < redis.ttl(f"capneg:v1:provider:{coder.name}") <= 10
+    assert -1 not in map(redis.ttl, redis.keys())
 
 
 async def test_an_edited_cache_entry_is_ignored(stack, planner, coder):
@@ -80,27 +81,29 @@ async def test_a_cache_entry_moved_to_another_key_is_ignored(stack, planner, cod
         await planner.negotiate(coder.name, needing(planner, "bash:rm"))
 
 
-async def test_an_edited_descriptor_is_ignored_and_then_replaced(stack, planner, coder):
-    key, redis = f"capneg:v1:provider:{coder.name}", stack.redis()
-    redis.hset(key, "advertisement", redis.hget(key, "advertisement").replace(b"bash", b"evil"))
-    with pytest.raises(capneg.Rejected):
-        await planner.negotiate(coder.name, needing(planner, "evil"))
-
-
-@pytest.mark.parametrize(
-    "planted", ["an old one", "another agent's", "one under a newer heartbeat"]
-)
-async def test_a_genuine_descriptor_out_of_its_place_is_ignored(stack, wire, planted):
+@pytest.mark.parametrize("planted", ["an old one", "another agent's", "an unsigned one"])
+async def test_a_heartbeat_out_of_its_place_keeps_no_provider_alive(stack, wire, planted):
     name, other = await stack.enrol("coder", "coder")
-    async with wire_agent(stack.creds(other if planted == "another agent's" else name)) as coder:
-        sent = now() - (0 if planted == "another agent's" else 60_000)
-        wide = coder.message("advertise", generation=1, descriptor=offering(coder, "a"), sent=sent)
-        entry = {"advertisement": coder.frame(wide)}
-        if "heartbeat" in planted:
-            entry["heartbeat"] = coder.frame(coder.message("heartbeat", generation=1, digest="x"))
-    stack.redis().hset(f"capneg:v1:provider:{name}", mapping=entry)
+    async with wire_agent(stack.creds(name)) as coder, wire_agent(stack.creds(other)) as neighbour:
+        await coder.send(coder.message("advertise", generation=1, descriptor=offering(coder, "a")))
+        sender = neighbour if planted == "another agent's" else coder
+        sent = now() - (60_000 if planted == "an old one" else 0)
+        beat = sender.message("heartbeat", generation=1, digest="x", sent=sent)
+        frame = sender.frame(beat, key=wire.key if planted == "an unsigned one" else None)
+    assert (await wire.send(wire.negotiation(name, needing(wire, "a"))))["token"]
+    stack.redis().hset(f"capneg:v1:presence:{name}", "frame:", frame)
     reply = await wire.send(wire.negotiation(name, needing(wire, "a")))
     assert reply["code"] == "provider_absent"
+
+
+async def test_a_replaced_descriptor_cannot_be_put_back(stack, planner, coder):
+    key, redis = f"capneg:v1:presence:{coder.name}", stack.redis()
+    earlier = redis.hgetall(key)
+    await coder.advertise(offering(coder, "read_file"))
+    await asyncio.sleep(LEASE_SECONDS)
+    redis.hset(key, mapping=earlier)
+    with pytest.raises(capneg.Rejected, match="does not offer"):
+        await planner.negotiate(coder.name, needing(planner, "bash:git"))
 
 
 async def test_the_spelling_of_a_request_does_not_matter(wire, coder):

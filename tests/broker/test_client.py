@@ -118,4 +118,4 @@ async def test_errors_cross_process_boundaries_whole(planner, coder):
 async def test_no_secret_shows_in_a_repr(planner, coder):
     grant = await planner.negotiate(coder.name, needing(planner))
     assert grant.token not in repr(grant)
-    assert repr(planner._credentials) == "<AgentCredentials>"
+    assert repr(planner._channel._credentials) == "<AgentCredentials>"

@@ -1,23 +1,22 @@
 """A descriptor stands while its provider is there, and no longer."""
 
-from unittest import mock
-
 import pytest
 
 import capneg
 from tests.support.documents import needing, offering
-from tests.support.waiting import eventually
+from tests.support.guards import denial, verdict
+from tests.support.waiting import eventually, until
 from tests.support.wire import wire_agent
 
 
 def entry(agent):
-    return f"capneg:v1:provider:{agent.name}"
+    return f"capneg:v1:presence:{agent.name}"
 
 
 async def test_a_descriptor_is_kept_fresh_past_its_ttl(stack, planner, coder):
     await coder.advertise(offering(coder, "read_file", ttl=1))
     redis, beats = stack.redis(), set()
-    await eventually(lambda: beats.add(redis.hget(entry(coder), "heartbeat")) or len(beats) > 7)
+    await eventually(lambda: beats.add(str(redis.hgetall(entry(coder)))) or len(beats) > 7)
     grant = await planner.negotiate(coder.name, needing(planner))
     assert grant.decision.agreed.ttl_seconds == 1
 
@@ -47,8 +46,12 @@ async def test_a_silent_provider_lapses(stack, wire):
         descriptor = offering(coder, "read_file", ttl=1)
         standing = await coder.send(coder.message("advertise", generation=1, descriptor=descriptor))
     assert standing["generation"] == 1
-    await eventually(lambda: not stack.redis().exists(entry(coder)))
-    assert (await wire.send(wire.negotiation(name, needing(wire))))["code"] == "provider_absent"
+
+    async def is_absent():
+        reply = await wire.send(wire.negotiation(name, needing(wire)))
+        return reply.get("code") == "provider_absent"
+
+    await until(is_absent)
 
 
 async def test_a_late_advertisement_does_not_undo_a_newer_one(stack, planner):
@@ -62,29 +65,47 @@ async def test_a_late_advertisement_does_not_undo_a_newer_one(stack, planner):
         await planner.negotiate(name, needing(planner, "b"))
 
 
-async def test_of_two_processes_with_one_name_the_later_advertisement_stands(stack, planner, coder):
+async def tools_for(planner, provider):
+    grant = await planner.negotiate(provider, {"agent": planner.name, "want": {"tools": "*"}})
+    return grant.decision.agreed.tools
+
+
+async def test_a_rolling_deploy_offers_what_every_replica_has(stack, planner, coder):
+    lasting = await planner.negotiate(coder.name, needing(planner))
+    doomed = await planner.negotiate(coder.name, needing(planner, "bash:ls"))
     async with stack.connect(coder.name) as successor:
-        await successor.advertise(offering(coder, "new"))
+        guard = await successor.guard()
+        await successor.advertise(offering(coder, "read_file", "bash:git", "new"))
+        assert await tools_for(planner, coder.name) == ("bash:git", "read_file")
+        await denial(guard, doomed, tool="bash:ls")
         await coder.close()
-        grant = await planner.negotiate(coder.name, {"agent": planner.name, "want": {"tools": "*"}})
-    assert grant.decision.agreed.tools == ("new",)
+        assert await tools_for(planner, coder.name) == ("bash:git", "new", "read_file")
+        assert verdict(guard, lasting) == "allowed"
 
 
-async def test_a_replaced_descriptor_does_not_return_when_redis_is_emptied(stack, planner, coder):
-    # With its short ttl, the wide one beats ten times as often and would be first to return.
+async def test_a_wide_replica_does_not_stand_alone_when_redis_is_emptied(stack, planner, coder):
+    # With its short ttl, the wide one beats ten times as often and is first to return.
     await coder.advertise(offering(coder, "narrow", "wide", ttl=1))
-    async with stack.connect(coder.name) as successor:
-        await successor.advertise(offering(coder, "narrow"))
-        with mock.patch.object(coder._channel, "ask", wraps=coder._channel.ask) as heartbeats:
-            await eventually(lambda: heartbeats.call_count > 3)
+    async with stack.connect(coder.name) as other:
+        await other.advertise(offering(coder, "narrow"))
         stack.redis().flushall()
-        grant = await planner.negotiate(coder.name, {"agent": planner.name, "want": {"tools": "*"}})
-    assert grant.decision.agreed.tools == ("narrow",)
+        assert await tools_for(planner, coder.name) == ("narrow",)
 
 
-async def test_a_predecessor_whose_clock_ran_ahead_is_still_replaced(stack, planner):
-    (name,) = await stack.enrol("coder")
-    async with wire_agent(stack.creds(name)) as old, stack.connect(name) as new:
-        await old.send(old.message("advertise", generation=2**52, descriptor=offering(old, "old")))
-        await new.advertise(offering(new, "new"))
-        assert (await planner.negotiate(name, needing(planner, "new"))).decision.outcome == "agreed"
+async def test_a_replica_that_falls_silent_stops_limiting_the_others(stack, planner, coder):
+    async with wire_agent(stack.creds(coder.name)) as crashed:
+        descriptor = offering(coder, "bash:git", ttl=2)
+        await crashed.send(crashed.message("advertise", generation=1, descriptor=descriptor))
+    assert await tools_for(planner, coder.name) == ("bash:git",)
+
+    async def is_whole_again():
+        return await tools_for(planner, coder.name) == ("read_file",)
+
+    await until(is_whole_again)
+
+
+async def test_replicas_with_nothing_in_common_are_no_provider(stack, planner, coder):
+    async with stack.connect(coder.name) as other:
+        await other.advertise(offering(coder, "read_file", options={"auth": "mtls"}))
+        with pytest.raises(capneg.Unavailable, match="replicas that share no"):
+            await planner.negotiate(coder.name, needing(planner), timeout=0.3)

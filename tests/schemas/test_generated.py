@@ -51,13 +51,23 @@ async def test_real_messages_replies_grants_and_records_fit(stack, wire):
         wire.message("advertise", generation=1, descriptor=offering(wire, "read_file")),
         wire.negotiation(wire.name, needing(wire)),
         wire.negotiation("nobody", needing(wire)),
+        wire.negotiation(wire.name, needing(wire), type="query"),
+        wire.message("find", request=needing(wire), limit=1),
+        wire.message("follow", since=0),
+        wire.message("confirm", after=0, complete=False),
+        wire.message("list_keys"),
+        wire.message("report", key="k" * 16, calls=[], lost=0),
         wire.message("heartbeat", generation=1, digest=""),
         wire.message("withdraw", generation=1, digest=""),
     ]
     replies = [await wire.send(message) for message in messages]
-    assert {reply["type"] for reply in replies} == {"standing", "decided", "failed"}
+    assert {reply["type"] for reply in replies} == {
+        *("standing", "decided", "failed", "proposed", "found"),
+        *("event_page", "revocation_list", "key_set", "done"),
+    }
     for value in messages + replies:
-        assert not errors(f"asyncapi.json#/components/schemas/{value['type'].title()}", value)
+        name = value["type"].title().replace("_", "")
+        assert not errors(f"asyncapi.json#/components/schemas/{name}", value)
     decided = replies[1]
     claims = jwt.decode(decided["token"], options={"verify_signature": False})
     record = json.loads(stack.cli("audit", "show", decided["id"], "--json").stdout)

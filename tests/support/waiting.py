@@ -17,3 +17,16 @@ def wait_for(condition):
 async def eventually(condition):
     """Like `wait_for`, with the event loop left running."""
     return await asyncio.to_thread(wait_for, condition)
+
+
+async def until(condition):
+    """For a condition that is a coroutine function."""
+    async with asyncio.timeout(PATIENCE):
+        while not (result := await condition()):
+            await asyncio.sleep(0.05)
+    return result
+
+
+async def take(events, count):
+    async with asyncio.timeout(PATIENCE):
+        return [await anext(events) for _ in range(count)]

@@ -1,0 +1,159 @@
+"""A guard lets through only the holder of a sound, live grant, and only for what it covers."""
+
+import base64
+import hashlib
+import hmac
+import json
+import time
+from unittest import mock
+
+import jwt
+import pytest
+
+import capneg
+from capneg._guard import calls
+from capneg_schemas.signing import PrivateKey
+from capneg_workers.audit import read_reports
+from tests.support.documents import needing, offering
+from tests.support.guards import denial, verdict
+from tests.support.waiting import until
+
+URL = "https://coder.test/mcp"
+
+
+@pytest.fixture
+async def guard(coder):
+    return await coder.guard()
+
+
+@pytest.fixture
+async def grant(planner, coder):
+    return await planner.negotiate(coder.name, needing(planner))
+
+
+def code(guard, token, **call):
+    with pytest.raises(capneg.Denied) as refusal:
+        guard.check(token, **({"tool": "read_file"} | call))
+    return refusal.value.code
+
+
+def part(value):
+    data = value if isinstance(value, bytes) else json.dumps(value).encode()
+    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()
+
+
+def opened(token):
+    return jwt.get_unverified_header(token), jwt.decode(token, options={"verify_signature": False})
+
+
+async def test_a_call_passes_only_if_all_that_it_uses_was_agreed(planner, coder, guard):
+    asked = {"skills": "sql", "features": "streaming", "scope": {"read": "/p/**", "write": "/p/a"}}
+    await coder.advertise(offering(coder, "bash", limits={"bytes": 10}, **asked))
+    request = {"agent": planner.name, "require": asked | {"tools": "bash:git"}, "forbid": "/p/.env"}
+    grant = await planner.negotiate(coder.name, request)
+    whole = {"tool": "bash:git", "skill": "sql", "feature": "streaming", "read": "/p/x/../b"}
+    whole |= {"write": "/p/a", "limits": {"bytes": 10, "unbounded": 1e9}}
+    clearance = guard.check(grant.token, caller=planner.name, **whole)
+    assert (clearance.grant_id, clearance.holder) == (grant.id, planner.name)
+    assert clearance.agreed == grant.decision.agreed
+    beyond = [{"tool": "bash"}, {"skill": "go"}, {"feature": "x"}, {"write": "/p/b"}]
+    for more in [*beyond, {"read": "/p/../etc"}, {"read": "/p/.ENV"}]:
+        assert verdict(guard, grant, **(whole | more)) == "not_granted"
+    assert verdict(guard, grant, limits={"bytes": 11}) == "over_limit"
+    for nonsense in [{}, {"limits": {}}, {"limits": {"bytes": float("nan")}}, {"tool": 1}]:
+        with pytest.raises(capneg.InvalidInput):
+            guard.check(grant.token, caller=planner.name, **nonsense)
+
+
+async def test_a_token_is_no_use_in_the_wrong_hands_or_at_another_provider(join, guard, grant):
+    thief = await join("planner")
+    assert code(guard, grant.token) == "no_holder"
+    assert code(guard, grant.token, caller=thief.name) == "wrong_holder"
+    assert code(guard, grant.token, proof=thief.proof(grant.token, "GET", URL)) == "wrong_holder"
+    own_proof = grant.proof("GET", URL)
+    assert code(guard, grant.token, caller=thief.name, proof=own_proof) == "wrong_holder"
+    assert code(await thief.guard(), grant.token, caller=grant.holder) == "wrong_provider"
+
+
+async def test_a_forged_or_reshaped_token_is_denied(stack, guard, grant):
+    header, claims = opened(grant.token)
+    _, body, signature = grant.token.split(".")
+    broker = PrivateKey(json.loads((stack.folder / "state.json").read_text())["signing_key"])
+    as_hmac = f"{part(header | {'alg': 'HS256'})}.{body}"
+    secret = base64.urlsafe_b64decode(broker.public.text + "=")
+    wider = claims | {"agreed": claims["agreed"] | {"tools": ["bash", "read_file"]}}
+    tokens = {
+        f"{part(header | {'alg': 'none'})}.{body}.": "bad_token",
+        f"{as_hmac}.{part(hmac.digest(secret, as_hmac.encode(), hashlib.sha256))}": "bad_token",
+        f"{part(header)}.{part(wider)}.{signature}": "bad_signature",
+        PrivateKey.generate().jws(header, claims): "bad_signature",
+        broker.jws(header | {"typ": "JWT"}, claims): "bad_token",
+        broker.jws(header | {"crit": ["x"]}, claims): "bad_token",
+        broker.jws(header, claims | {"ver": 2}): "unsupported_version",
+        broker.jws(header, claims | {"only_on": "monday"}): "unsupported_version",
+        broker.jws(header, wider | {"agreed": wider["agreed"] | {"x": 1}}): "unsupported_version",
+        broker.jws(header, claims | {"iss": "another"}): "wrong_provider",
+        broker.jws(header, claims | {"exp": int(time.time())}): "expired",
+        broker.jws(header, claims | {"iat": claims["iat"] - 90 * 86400}): "expired",
+        **dict.fromkeys([None, b"a.b.c", "", "a.b.c", "é..", grant.token + "."], "bad_token"),
+        grant.token + "=": "bad_signature",
+    }
+    assert verdict(guard, grant) == "allowed"
+    assert {token: code(guard, token, caller=grant.holder) for token in tokens} == tokens
+
+
+async def test_a_proof_counts_once_for_its_own_request(planner, coder, guard, grant):
+    request = {"method": "post", "url": f"{URL}?page=2"}
+    proof = grant.proof("POST", URL)
+    assert guard.check(grant.token, proof=proof, tool="read_file", **request).holder == planner.name
+    other = await planner.negotiate(coder.name, needing(planner))
+    with mock.patch("capneg._client.grant.time", time=lambda: time.time() - 31):
+        stale = grant.proof("POST", URL)
+    elsewhere = [grant.proof("GET", URL), grant.proof("POST", URL + "2"), other.proof("POST", URL)]
+    for bad in [proof, stale, *elsewhere, grant.token, "", 7]:
+        assert code(guard, grant.token, proof=bad, **request) == "bad_proof"
+
+
+async def test_a_grant_ends_by_the_brokers_clock_if_the_guards_is_behind(planner, coder, guard):
+    grant = await planner.negotiate(coder.name, needing(planner) | {"ttl": 1})
+    behind = mock.Mock(time=lambda: grant.expires_at - 5, monotonic=time.monotonic)
+    with mock.patch("capneg._guard.watch.time", behind):
+        await denial(guard, grant, "expired")
+
+
+async def test_a_large_agreement_is_loaded_ahead_or_after_a_denial(planner, coder, guard):
+    tools = [f"a_tool_with_a_long_name_{n}" for n in range(300)]
+    await coder.advertise(offering(coder, *tools))
+    grant = await planner.negotiate(coder.name, needing(planner, *tools))
+    assert verdict(guard, grant, tool=tools[0]) == "not_loaded"
+    await denial(guard, grant, "allowed", tool=tools[0])
+    prepared = await coder.guard()
+    await prepared.load(grant.token)
+    assert [verdict(prepared, grant, tool=t) for t in (tools[-1], "x")] == [
+        "allowed",
+        "not_granted",
+    ]
+
+
+async def test_calls_reach_the_audit_and_those_dropped_are_counted(stack, guard, grant, coder):
+    with mock.patch.object(calls, "_MOST_WAITING", 2):
+        for tool in ["read_file", "ba\x1bsh\ud800", "read_file", "read_file"]:
+            verdict(guard, grant, tool=tool)
+    assert guard.lost_calls == 2
+
+    async def reported():
+        async with stack.store() as store:
+            return [report async for report in read_reports(store) if report.agent == coder.name]
+
+    (report,) = await until(reported)
+    assert report.lost == 2
+    assert [(call.grant_id, call.caller, call.items, call.denied) for call in report.calls] == [
+        (grant.id, grant.holder, ("tool:read_file",), None),
+        (grant.id, grant.holder, ("tool:ba\x1bsh?",), "not_granted"),
+    ]
+    verdict(guard, grant)
+    await coder.close()
+    assert (len(await reported()), verdict(guard, grant)) == (2, "closed")
+    shown = stack.cli("audit", "calls").stdout
+    assert f"{coder.name}  {grant.holder}  denied (not_granted)  tool:ba\\x1bsh?" in shown
+    assert f"{coder.name}  lost 2 calls" in shown
