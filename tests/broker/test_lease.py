@@ -25,7 +25,7 @@ async def test_it_renews_with_no_gap_and_an_order_ends_all_its_grants(planner, c
         assert (type(ending), ending.code, lease.ended) == (capneg.Denied, "revoked", True)
         with pytest.raises(capneg.Denied, match="enough"):
             await lease.current()
-        await denial(guard, latest)
+    await denial(guard, latest)
     heard = [event for event in await take(events, 4) if event.type != "expiring"][:3]
     assert [(event.type, event.renews) for event in heard] == [
         ("agreed", None),

@@ -38,6 +38,7 @@ class Lease:
         self._is_stale = asyncio.Event()
         self._news = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
+        self._giving_back: asyncio.Task[None] | None = None
 
     @property
     def grant(self) -> Grant:
@@ -80,6 +81,8 @@ class Lease:
     async def __aexit__(self, *_: object) -> None:
         self._end(Denied("the lease is over", code="closed"))
         await end(*self._tasks)
+        if self._giving_back:
+            await self._giving_back
 
     def _live(self) -> list[Grant]:
         now = time.time()
@@ -94,13 +97,16 @@ class Lease:
             await work()
             self._end(Denied("the agent is closed", code="closed"))
         except Error as error:
-            spared = self._live() if error.code == "revoked" else []
+            if error.code == "revoked" and not self._ending:
+                self._giving_back = asyncio.create_task(self._give_back(self._live()))
             self._end(error)
-            # Renewals overlap, and an order to stop means all of them.
-            for grant in spared:
-                with contextlib.suppress(Error):
-                    reason = "its lease has ended"
-                    await self._channel.ask(Revoke, Done, 2, grant_id=grant.id, reason=reason)
+
+    async def _give_back(self, grants: list[Grant]) -> None:
+        """Renewals overlap, and an order to stop means all of them."""
+        for grant in grants:
+            with contextlib.suppress(Error):
+                reason = "its lease has ended"
+                await self._channel.ask(Revoke, Done, 2, grant_id=grant.id, reason=reason)
 
     async def _renew(self) -> None:
         while self._channel.is_open:
