@@ -117,7 +117,7 @@ class _Review:
                 if offered.isdisjoint((name, plain)):
                     yield "provider", item
         for tool, pin in self._agreed.tool_digests.items():
-            if self._offer.tool_digests.get(tool) != pin:
+            if self._offer.tool_digests.get(tool, pin) != pin:
                 yield "provider", f"the definition of tool:{tool}"
 
     def _holds(self, term: Term) -> bool:
