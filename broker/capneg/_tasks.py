@@ -11,7 +11,9 @@ async def end(*tasks: "asyncio.Task[Any] | None") -> None:
     while running:
         for task in running:
             task.cancel()
-        _, running = await asyncio.wait(running, timeout=0.1)
+        done, running = await asyncio.wait(running, timeout=0.1)
+        # Whatever a task failed with on its way out is of no more interest.
+        await asyncio.gather(*done, return_exceptions=True)
 
 
 async def pause(seconds: float, wake: asyncio.Event) -> None:

@@ -46,7 +46,9 @@ class Control:
         before = await self.ledger.revocations.last_sequence()
         digest = await self.registry.set_policy(policy)
         effect = await self._effect(before, waits_for_leases=True)
-        return digest, effect._replace(revoked=[r for r in effect.revoked if r.cause == "policy"])
+        return digest, effect._replace(
+            revoked=[r for r in effect.revoked if r.cause in ("policy", "ancestor")]
+        )
 
     async def revoke(self, grant_id: str, reason: str, *, block: bool = False) -> Effect:
         record = await self.ledger.find_grant(grant_id, (ANY, ANY))

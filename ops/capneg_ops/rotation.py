@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from pathlib import Path
+from typing import Final
 
 from msgspec.structs import replace
 
@@ -26,6 +27,8 @@ from capneg_workers.keyring import KEYS
 from capneg_workers.leases import LEASE_SECONDS
 from capneg_workers.store import AGENTS, CONFIG
 
+_EARLIER_KEYS_KEPT: Final = 4
+
 
 async def rotate_agent(
     control: Control,
@@ -41,6 +44,7 @@ async def rotate_agent(
     credentials = new_credentials(
         operator, await broker_identity(control.store, operator), name, public_key
     )
+    credentials = replace(credentials, earlier_keys=_keys_in(path, credentials))
     now = int(time.time())
 
     def rotated(held: Enrolment | None) -> Enrolment | None:
@@ -62,8 +66,17 @@ async def rotate_agent(
     await asyncio.sleep(LEASE_SECONDS)
 
 
+def _keys_in(path: Path, successor: AgentCredentials) -> tuple[str, ...]:
+    """Those of the credentials that are being replaced, which live grants are bound to."""
+    with contextlib.suppress(InvalidInput):
+        old = read_credentials(path, AgentCredentials)
+        if (old.name, old.broker.issuer) == (successor.name, successor.broker.issuer):
+            return tuple(filter(None, (old.private_key, *old.earlier_keys)))[:_EARLIER_KEYS_KEPT]
+    return ()
+
+
 async def add_broker_key(control: Control, folder: Folder, delay: int) -> BrokerKey:
-    """Guards hear of it at once, and it signs grants after `delay` seconds."""
+    """Guards hear of it with their next confirmation, and it signs after `delay` seconds."""
     state = _state(folder)
     state = replace(state, later_keys=(*state.later_keys, PrivateKey.generate().seed))
     _write_keys(folder, state)
@@ -88,7 +101,9 @@ async def retire_broker_keys(control: Control, folder: Folder, *, force: bool) -
     if newest.key not in held:
         raise InvalidInput("lacks the broker's newest key", source=str(folder.state))
     kid = held[newest.key].public.thumbprint
-    ends = [r.expires_at or 0 async for _, r in control.ledger.live_grants() if r.kid != kid]
+    revoked = await control.ledger.revoked()
+    older = (r async for _, r in control.ledger.live_grants() if r.kid != kid)
+    ends = [record.expires_at or 0 async for record in older if record.id not in revoked]
     if not force and (wait := max(newest.signs_from, *ends, 0) - int(time.time())) > 0:
         problem = (
             f"an older key is in use for {wait} s more; wait, or break its grants with --force"

@@ -42,10 +42,13 @@ class AgentCredentials(Credentials, frozen=True, tag="agent"):
     private_key: str | None
     bus: BusAccess
     broker: BrokerIdentity
+    earlier_keys: tuple[str, ...] = ()
+    """Private keys from before a rotation, for proofs of the grants that were bound to them."""
 
     def __post_init__(self) -> None:
-        if self.private_key is not None:
-            PrivateKey(self.private_key)
+        for seed in (self.private_key, *self.earlier_keys):
+            if seed is not None:
+                PrivateKey(seed)
 
 
 class WorkerCredentials(Credentials, frozen=True, tag="worker"):

@@ -86,10 +86,13 @@ async def test_pages_of_any_size_give_each_event_once_and_a_grant_before_its_end
             assert told(heard) == expected
 
 
-async def test_a_change_is_told_only_to_those_who_may_know_of_it(join, planner, coder):
-    guest = await join("guest")
-    for agent in (guest, planner):
+async def test_a_change_is_told_only_to_those_who_may_know_of_it(stack, join, planner, coder):
+    guest, blocked = await join("guest"), await join("planner")
+    for agent in (blocked, guest, planner):
         await agent.negotiate(coder.name, needing(agent))
+    async with controlling(stack.operator) as control:
+        await control.hold(blocked.name, coder.name, "enough")
+    outcasts = blocked.events()
     guests, planners = guest.events(), planner.events()
     await coder.advertise(offering(coder, "read_file", "bash", "payroll"))
     assert told(await take(planners, 1)) == [("capabilities_changed", None)]
@@ -97,3 +100,5 @@ async def test_a_change_is_told_only_to_those_who_may_know_of_it(join, planner, 
     await coder.advertise(offering(coder, "read_file", "read_more"))
     heard, _ = await asyncio.gather(take(guests, 2), take(planners, 1))
     assert [event.type for event in heard] == ["rejected", "capabilities_changed"]
+    await decision_of(blocked.negotiate(coder.name, needing(blocked)))
+    assert [event.type for event in await take(outcasts, 1)] == ["rejected"]

@@ -114,6 +114,17 @@ async def test_a_proof_counts_once_for_its_own_request(planner, coder, guard, gr
         assert code(guard, grant.token, proof=bad, **request) == "bad_proof"
 
 
+async def test_a_proof_takes_its_request_as_text(planner, guard, grant):
+    proof = grant.proof("GET", URL)
+    for attempt in (
+        lambda: grant.proof(None, URL),
+        lambda: planner.proof(None, "GET", URL),
+        lambda: guard.check(grant.token, proof=proof, url=5, tool="read_file"),
+    ):
+        with pytest.raises(capneg.InvalidInput):
+            attempt()
+
+
 async def test_a_grant_ends_by_the_brokers_clock_if_the_guards_is_behind(planner, coder, guard):
     grant = await planner.negotiate(coder.name, needing(planner) | {"ttl": 1})
     behind = mock.Mock(time=lambda: grant.expires_at - 5, monotonic=time.monotonic)

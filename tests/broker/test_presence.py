@@ -6,7 +6,7 @@ import capneg
 from tests.support.documents import needing, offering
 from tests.support.guards import denial, verdict
 from tests.support.waiting import eventually, until
-from tests.support.wire import wire_agent
+from tests.support.wire import now, wire_agent
 
 
 def entry(agent):
@@ -102,6 +102,21 @@ async def test_a_replica_that_falls_silent_stops_limiting_the_others(stack, plan
         return await tools_for(planner, coder.name) == ("read_file",)
 
     await until(is_whole_again)
+
+
+async def test_silence_while_the_broker_was_down_drops_no_replica(stack, planner):
+    (name,) = await stack.enrol("coder")
+    redis = stack.redis()
+    async with wire_agent(stack.creds(name)) as narrow, stack.connect(name) as wide:
+        await narrow.send(narrow.message("advertise", generation=1, descriptor=offering(wide, "a")))
+        # As Redis is after an outage of a minute.
+        redis.hset(entry(wide), "heard:", now() - 60_000)
+        redis.delete("capneg:v1:awake")
+        await wide.advertise(offering(wide, "a", "b"))
+        assert await tools_for(planner, name) == ("a",)
+        redis.set("capneg:v1:awake", now() - 60_000, ex=3)
+        await wide.advertise(offering(wide, "a", "b"))
+        assert await tools_for(planner, name) == ("a", "b")
 
 
 async def test_replicas_with_nothing_in_common_are_no_provider(stack, planner, coder):

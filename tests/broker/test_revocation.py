@@ -109,6 +109,16 @@ async def test_a_narrower_offer_revokes_only_the_grants_that_it_no_longer_covers
     assert verdict(guard, issued[3], read="/p/src/a") == "allowed"
 
 
+@pytest.mark.parametrize("require", [{"model": "large-*"}, {"limits": {"context": 100}}])
+async def test_a_grant_goes_with_the_model_or_the_floor_that_it_required(planner, coder, require):
+    await coder.advertise(offering(coder, "read_file", model="large-1", limits={"context": 200}))
+    particular = await planner.negotiate(coder.name, {"agent": planner.name, "require": require})
+    (plain,), guard = await grants(planner, coder, 1), await coder.guard()
+    await coder.advertise(offering(coder, "read_file", model="tiny"))
+    await denial(guard, particular)
+    assert verdict(guard, plain) == "allowed"
+
+
 @pytest.mark.parametrize(("grant", "reason"), [("abc", "x"), (None, "x"), ("0" * 32, "x" * 201)])
 async def test_a_malformed_order_is_bad_input(planner, grant, reason):
     with pytest.raises(capneg.InvalidInput):

@@ -67,6 +67,18 @@ async def test_a_new_policy_revokes_what_it_denies_and_a_bad_one_changes_nothing
     assert listed[1]["revocation"]["detail"] == "tool:bash"
 
 
+async def test_a_narrower_profile_is_the_policys_doing(command, planner, coder, tmp_path):
+    async def set_profile(*tools):
+        path = tmp_path / "policy.json"
+        path.write_text(json.dumps(OPEN_POLICY | {"profiles": {"coder@1": {"tools": tools}}}))
+        return (await command("policy", "set", path))["revoked"]
+
+    await set_profile("read_file")
+    await coder.advertise({"agent": coder.name, "profile": "coder@1"})
+    grant = await negotiated(planner, coder)
+    assert await set_profile("other") == [grant.id]
+
+
 async def test_a_block_ends_a_lease_and_keeps_the_pair_apart_until_lifted(
     command, join, planner, coder
 ):
@@ -111,10 +123,8 @@ async def test_an_agents_key_rotates_under_its_live_grants(stack, command, plann
                 await negotiated(agent, coder)
     for grant in grants:
         assert verdict(guard, grant, proof=grant.proof("GET", "/"), tool="read_file") == "allowed"
-    assert (
-        verdict(guard, old, proof=restarted.proof(old.token, "GET", "/"), tool="x")
-        == "wrong_holder"
-    )
+    after_restart = restarted.proof(old.token, "GET", "/")
+    assert verdict(guard, old, proof=after_restart, tool="read_file") == "allowed"
 
 
 async def test_a_shell_can_act_as_both_agents_and_watch_them(stack, command, tmp_path):

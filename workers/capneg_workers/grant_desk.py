@@ -28,7 +28,8 @@ from capneg_workers.locator import Locator
 from capneg_workers.store import CALL_SUBJECT, Store
 from capneg_workers.telemetry import Telemetry
 
-_PAGE: Final = 1000
+_PAGE: Final = 500
+"""With the longest reasons, a page still fits the megabyte that NATS carries by default."""
 
 
 @dataclass(frozen=True)

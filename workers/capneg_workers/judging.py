@@ -43,7 +43,9 @@ class Judge:
         if answer:
             if (narrowed := engine.meet(answer, offer)) is None:
                 return _disjoint(case, "its answer")
-            stated, offer = canonical(narrowed), narrowed
+            endpoints = tuple(each for each in answer.endpoints if each in offer.endpoints)
+            offer = replace(narrowed, endpoints=endpoints)
+            stated = canonical(offer)
         parent = case.parent
         if parent and parent.decision.agreed and parent.expires_at:
             bound = engine.as_offer(parent.decision.agreed, offer, parent.expires_at)

@@ -18,6 +18,7 @@ from capneg_workers.store import PATIENCE_SECONDS, Store, T, stream_of
 
 _WITHOUT_A_CONSUMER: Final = 8
 _NO_MESSAGE: Final = 10037
+_SHORTEST_WAIT: Final = 0.02
 _BATCH: Final = 256
 _BATCH_BYTES: Final = 16 << 20
 
@@ -96,7 +97,8 @@ class Log:
         """What a consumer has now; or, with `wait`, once it has `batch` messages."""
         bus = self._store.bus
         request: dict[str, int] = {"batch": batch, "max_bytes": _BATCH_BYTES}
-        request |= {"expires": int(wait * 1e9)} if wait else {"no_wait": True}
+        # NATS 2.9 can count a message too many, and then answers `no_wait` only when it expires.
+        request |= {"expires": int((wait or _SHORTEST_WAIT) * 1e9), "no_wait": not wait}
         messages: list[Msg] = []
         with self._store.reaching():
             async with self._inbox() as inbox:
@@ -112,6 +114,7 @@ class Log:
         return messages
 
     async def _in_batches(self, subject: str, after: int) -> AsyncGenerator[Entry, None]:
+        """It may stop early, but leaves no gap."""
         config = api.ConsumerConfig(
             deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
             opt_start_seq=after + 1,
@@ -129,13 +132,17 @@ class Log:
                 for message in messages:
                     facts, delivered = message.metadata, delivered + 1
                     if facts.sequence.consumer != delivered:
-                        raise Unavailable("a read of JetStream was cut", code="store_unavailable")
+                        return
                     yield Entry(
                         facts.sequence.stream,
                         facts.timestamp.timestamp(),
                         message.subject,
                         message.data,
                     )
+                if not facts.num_pending:
+                    return
+        except Unavailable:
+            return
         finally:
             with contextlib.suppress(Unavailable), self._store.reaching():
                 await jetstream.delete_consumer(self._stream, name)

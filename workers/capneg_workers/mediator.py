@@ -36,6 +36,10 @@ from capneg_workers.judging import Judge, Ruling
 from capneg_workers.registry import Registry
 
 
+def bound_already() -> InvalidInput:
+    return InvalidInput("it is bound already: revoke the grant", code="out_of_order")
+
+
 def changed(what: str) -> Unavailable:
     """This negotiation is over, though a new one may well succeed."""
     return Unavailable(f"{what} changed during the negotiation", code="changed", retry_after=0.01)
@@ -130,7 +134,7 @@ class _Turn:
         if isinstance(message, Bind) and phase == "queried":
             raise InvalidInput("nothing has been proposed: send the query", code="out_of_order")
         if isinstance(message, Decline) and phase == "bound":
-            raise InvalidInput("it is bound already: revoke the grant", code="out_of_order")
+            raise bound_already()
 
     async def _bind(self, proposal: str, shown: Decision) -> None:
         if isinstance(self._message, Bind) and self._message.proposal != proposal:

@@ -11,7 +11,7 @@ from capneg._clock import now_millis
 from capneg.engine import Verdict
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.grant import sign_grant
-from capneg_schemas.messages import Negotiate
+from capneg_schemas.messages import Decline, Negotiate
 from capneg_schemas.records import DecisionRecord
 from capneg_schemas.replies import Decided, Proposed
 from capneg_workers.admission import last_moment
@@ -21,7 +21,7 @@ from capneg_workers.herald import Herald
 from capneg_workers.judging import Ruling
 from capneg_workers.keyring import Keyring
 from capneg_workers.locator import Locator
-from capneg_workers.mediator import Mediator, changed
+from capneg_workers.mediator import Mediator, bound_already, changed
 from capneg_workers.registry import Member
 from capneg_workers.reviewer import Reviewer
 from capneg_workers.telemetry import Telemetry
@@ -51,6 +51,8 @@ class Negotiator:
         sequence, first = await self.audit.append(record)
         # A retry gets what the first attempt was given, even if this one decided otherwise.
         record = first or record
+        if isinstance(message, Decline) and record.grant_id:
+            raise bound_already()
         await self.herald.ring("bell.decision", sender.name, *_holders(record))
         token = None
         if record.grant_id:

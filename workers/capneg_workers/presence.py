@@ -9,6 +9,7 @@ from typing import Final, NamedTuple, cast
 import msgspec
 from redis.asyncio import Redis
 
+from capneg._clock import now_millis
 from capneg_schemas.canonical import UNREADABLE
 from capneg_schemas.messages import CLOCK_SKEW_SECONDS, Advertise, Heartbeat
 from capneg_schemas.records import Roster
@@ -19,6 +20,8 @@ from capneg_workers.registry import Member
 
 # Kept long after a replica fell silent, as the evidence by which its successor can drop it at once.
 _KEPT_SECONDS: Final = 86400
+_AWAKE: Final = f"{KEY_PREFIX}:awake"
+_AWAKE_SECONDS: Final = 3
 
 # ARGV: the seconds to keep it, the roster's revision, then fields and values. Empty deletes.
 _WRITE: Final = """
@@ -45,18 +48,14 @@ class Signs(NamedTuple):
     @property
     def revision(self) -> int:
         """That of the latest roster which a worker has seen."""
-        return self._number("revision")
+        return _number(self.get("revision"))
 
     def heard(self, replica: str) -> int:
         """Unix milliseconds, or 0 if Redis does not know."""
-        return self._number(f"heard:{replica}")
+        return _number(self.get(f"heard:{replica}"))
 
     def get(self, field: str) -> bytes:
         return self.fields.get(field.encode(), b"")
-
-    def _number(self, field: str) -> int:
-        text = self.get(field)
-        return int(text) if text.isdigit() and len(text) < 19 else 0
 
 
 class Presence:
@@ -74,6 +73,17 @@ class Presence:
         pairs = [part for pair in fields.items() for part in pair]
         with reaching_redis():
             await self._write([_key(provider)], [_KEPT_SECONDS, revision, *pairs])
+
+    async def stay_awake(self) -> None:
+        """To be called every second, by each worker that could take a heartbeat."""
+        with reaching_redis():
+            if not await self._redis.expire(_AWAKE, _AWAKE_SECONDS):
+                await self._redis.set(_AWAKE, now_millis(), _AWAKE_SECONDS, nx=True)
+
+    async def awake_since(self) -> int:
+        """Before that time a replica may have spoken, and the broker not have heard."""
+        with reaching_redis():
+            return _number(await self._redis.get(_AWAKE)) or now_millis()
 
     def is_present(self, provider: Member, roster: Roster, signs: Signs, now: int) -> bool:
         for replica, advertisement in roster.replicas.items():
@@ -99,3 +109,7 @@ class Presence:
 
 def _key(name: str) -> str:
     return f"{KEY_PREFIX}:presence:{name}"
+
+
+def _number(text: object) -> int:
+    return int(text) if isinstance(text, bytes) and text.isdigit() and len(text) < 19 else 0

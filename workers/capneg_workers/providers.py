@@ -39,7 +39,7 @@ class Providers:
         descriptor = await self.documents.read(message.descriptor, Descriptor, message.agent)
         # So that the provider hears of a profile that does not fit, and not its requesters.
         expand(descriptor.value, (await self.registry.policy()).value, "descriptor")
-        signs = await self.presence.signs(message.agent)
+        signs, awake = await self.presence.signs(message.agent), await self.presence.awake_since()
         await self.audit.keep("descriptor", descriptor)
         lifetime = presence_seconds(descriptor.value)
         mine = Advertisement(
@@ -48,7 +48,7 @@ class Providers:
 
         def joined(replicas: Replicas) -> Replicas:
             held = replicas.get(message.replica)
-            others = _audible(replicas, signs)
+            others = _audible(replicas, signs, awake)
             if held and held.generation >= mine.generation and message.replica in others:
                 return replicas
             if len(others) >= MAX_REPLICAS and held is None:
@@ -70,12 +70,13 @@ class Providers:
         if listing is None or _standing(listing, message.replica) != mine:
             return _standing(listing, message.replica)
         replicas = listing.roster.replicas
-        audible = _audible(replicas, signs)
-        if message.replica not in audible or not signs.heard(message.replica):
-            # The broker may have been deaf, and the others not silent: their time starts anew.
-            signs = Signs({})
-        elif silent := replicas.keys() - audible.keys():
-            listing = await self._drop(name, {replica: replicas[replica] for replica in silent})
+        if len(replicas) > 1:
+            audible = _audible(replicas, signs, await self.presence.awake_since())
+            if message.replica not in audible:
+                # Whatever kept it from being heard may hold for the others: their time starts anew.
+                signs = Signs({})
+            elif silent := replicas.keys() - audible.keys():
+                listing = await self._drop(name, {replica: replicas[replica] for replica in silent})
         await self._hear(message, frame, listing, signs)
         return mine
 
@@ -140,13 +141,13 @@ class Providers:
         await self.presence.note(message.agent, listing.revision, fields)
 
 
-def _audible(replicas: Replicas, signs: Signs) -> Replicas:
-    """All but those that are known to have fallen silent."""
+def _audible(replicas: Replicas, signs: Signs, awake_since: int) -> Replicas:
+    """All but those that are known to have been silent while the broker could hear."""
     now = now_millis()
     return {
         replica: held
         for replica, held in replicas.items()
-        if now - (signs.heard(replica) or now) <= held.lifetime * 1000
+        if now - max(signs.heard(replica) or now, awake_since) <= held.lifetime * 1000
     }
 
 

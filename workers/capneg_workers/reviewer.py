@@ -7,10 +7,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
+import msgspec
+
 from capneg import engine
 from capneg.engine import Party, Rules
 from capneg_schemas.canonical import Canonical, encode
 from capneg_schemas.decision import Agreement
+from capneg_schemas.documents import Request
 from capneg_schemas.events import Cause
 from capneg_schemas.policy import Policy
 from capneg_schemas.records import DecisionRecord, Holds
@@ -77,15 +80,18 @@ class Standard:
         self._holds = holds
         self._now = int(time.time())
         self._offered: dict[str, tuple[str, ...]] = {}
-        self._excesses: Memo[bytes, list[Ground]] = Memo(4 << 20)
+        self._excesses: Memo[bytes, tuple[str, ...]] = Memo(4 << 20)
 
     async def ground_against(self, record: DecisionRecord) -> Ground | None:
         if hold := self._holds.on(record.requester, record.provider):
             return Ground("operator", hold.reason)
+        offered = await self._offered_by(record)
+        # With the same descriptor as before, whatever it lacks went with a profile.
+        is_policys_doing = offered == (record.digests.descriptor,)
         try:
-            offer = await self._offer(record)
+            offer = await self._reviewer.offers.offer(offered, self.policy)
         except NoOffer as cause:
-            return Ground("offer", f"{record.provider} {cause}")
+            return _ground(record, is_policys_doing, f"{record.provider} {cause}")
         digests, agreed = record.digests, record.decision.agreed
         if agreed is None or (digests.policy, digests.descriptor) == (
             self.policy.digest,
@@ -98,33 +104,39 @@ class Standard:
         ):
             return Ground("policy", _POLICY_CHANGED, "the depth of delegation")
         # What holds for a whole lifetime from now holds for every grant of the same agreement.
-        if await self._excess(record, agreed, offer, agreed.ttl_seconds) is None:
-            return None
-        return await self._excess(record, agreed, offer, (record.expires_at or 0) - self._now)
+        left = (record.expires_at or 0) - self._now
+        if await self._excess(record, agreed, offer, agreed.ttl_seconds) and (
+            found := await self._excess(record, agreed, offer, left)
+        ):
+            return _ground(record, is_policys_doing or found[0] == "policy", found[1])
+        return None
 
-    async def _offer(self, record: DecisionRecord) -> Offer:
-        offers, name = self._reviewer.offers, record.provider
+    async def _offered_by(self, record: DecisionRecord) -> tuple[str, ...]:
+        name = record.provider
         if name not in self._offered:
-            listing = await offers.listing(name, fresh=True)
+            listing = await self._reviewer.offers.listing(name, fresh=True)
             self._offered[name] = listing.roster.offered if listing else ()
-        digests = self._offered[name] or (record.digests.descriptor or "",)
-        return await offers.offer(digests, self.policy)
+        return self._offered[name] or (record.digests.descriptor or "",)
 
     async def _excess(
         self, record: DecisionRecord, agreed: Agreement, offer: Offer, left: int
-    ) -> Ground | None:
-        key = encode([record.requester, offer.stated.digest, agreed, left])
+    ) -> tuple[str, ...]:
+        key = encode([record.digests.request, offer.stated.digest, agreed, left])
         if (known := self._excesses.get(key)) is None:
-            rules = Rules(self.policy.value, *parties_of(record))
-            found = await asyncio.to_thread(
-                engine.excess, agreed, self._now + left, offer.descriptor, rules, self._now
-            )
-            known = [_ground(record.provider, *found)] if found else []
+            known = await asyncio.to_thread(self._work_out, record, agreed, offer, left) or ()
             self._excesses.put(key, known, 256 + len(key))
-        return next(iter(known), None)
+        return known
+
+    def _work_out(
+        self, record: DecisionRecord, agreed: Agreement, offer: Offer, left: int
+    ) -> tuple[str, str] | None:
+        rules, now = Rules(self.policy.value, *parties_of(record)), self._now
+        request = msgspec.json.decode(record.request, type=Request)
+        tier, _ = list(engine.tiers(request))[record.decision.tier or 0]
+        return engine.excess(agreed, now + left, offer.descriptor, rules, now, tier.require)
 
 
-def _ground(provider: str, who: str, item: str) -> Ground:
-    if who == "policy":
+def _ground(record: DecisionRecord, is_policys_doing: bool, item: str) -> Ground:
+    if is_policys_doing:
         return Ground("policy", _POLICY_CHANGED, item[:200])
-    return Ground("offer", f"{provider} no longer offers all of it", item[:200])
+    return Ground("offer", f"{record.provider} no longer offers all of it", item[:200])

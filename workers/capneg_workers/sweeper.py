@@ -18,6 +18,7 @@ from nats.aio.msg import Msg
 
 from capneg import engine
 from capneg._clock import now_millis
+from capneg._tasks import end
 from capneg.engine import Rules
 from capneg_schemas.canonical import read_document
 from capneg_schemas.documents import Descriptor, Request
@@ -85,7 +86,7 @@ class Sweeper:
         except Exception:  # noqa: BLE001 - the other sweeps go on
             _log.exception("a sweep met a fault in capneg, and will be tried again")
         finally:
-            task.cancel()
+            await end(task)
 
     async def _tell(self, batch: list[Msg], word: Callable[[Msg], Awaitable[None]]) -> None:
         with contextlib.suppress(Unavailable), self.store.reaching():
@@ -127,12 +128,16 @@ class Sweeper:
                 if roster.offered_before not in ((), roster.offered):
                     await self._notify(provider, roster, message.metadata.sequence.stream)
 
-        await asyncio.gather(self._sweep(list(dict(changes))), notify())
+        # Each runs to its end, so that a fault in the notices holds up no revocation.
+        work = self._sweep(list(dict(changes))), notify()
+        for fault in await asyncio.gather(*work, return_exceptions=True):
+            if fault:
+                raise fault
 
     async def _notify(self, provider: str, roster: Roster, change: int) -> None:
         """Tell the holders of its grants, each only if the change is one that it may know of."""
         reviewer = self.reviewer
-        policy = await reviewer.registry.policy()
+        policy, holds = await reviewer.registry.policy(), await reviewer.registry.holds()
         try:
             before = (await reviewer.offers.offer(roster.offered_before, policy)).descriptor
             after = (await reviewer.offers.offer(roster.offered, policy)).descriptor
@@ -142,7 +147,7 @@ class Sweeper:
         told = set()
         async for _, record in reviewer.ledger.live_grants(provider=provider):
             name, request = record.requester, record.digests.request
-            if name not in told and request not in compared[name]:
+            if not (name in told or request in compared[name] or holds.on(name, provider)):
                 compared[name].add(request)
                 if await asyncio.to_thread(_concerns, record, before, after, policy.value):
                     told.add(name)

@@ -22,6 +22,7 @@ from capneg_workers.assembly import assemble
 from capneg_workers.dispatcher import Dispatcher
 from capneg_workers.keyring import Keyring
 from capneg_workers.leases import LEASE_SECONDS
+from capneg_workers.presence import Presence
 from capneg_workers.redis_link import open_redis
 from capneg_workers.registry import Registry
 from capneg_workers.store import Store, open_store
@@ -77,14 +78,15 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
         stack.push_async_callback(bus.shut)
 
         dispatcher, sweeper = assemble(credentials.issuer, keyring, bus, store, redis, telemetry)
-        for chore in (sweeper.run(), _keep_keys_current(keyring, store)):
-            stack.push_async_callback(end, asyncio.create_task(chore))
+        ticking = _tick(keyring, store, bus, dispatcher.providers.presence)
+        chores = [asyncio.create_task(chore) for chore in (sweeper.run(), ticking)]
+        stack.push_async_callback(end, *chores)
         await stack.enter_async_context(_serving(bus, dispatcher, settings.concurrency))
         web.start()
         _log.info(
             "ready; metrics at http://%s:%d%s", web.server_name, web.server_port, METRICS_PATH
         )
-        await _first_of(stop, bus.closed, store.bus.closed)
+        await _first_of([stop, bus.closed, store.bus.closed], chores)
         if not stop.is_set():
             cause = bus.last_error or store.bus.last_error
             raise Unavailable(f"NATS closed the connection: {cause}", code="bus_unavailable")
@@ -102,11 +104,13 @@ async def ensure_policy(registry: Registry, seed: Policy | None) -> None:
         )
 
 
-async def _keep_keys_current(keyring: Keyring, store: Store) -> None:
+async def _tick(keyring: Keyring, store: Store, bus: Bus, presence: Presence) -> None:
     while True:
-        await asyncio.sleep(LEASE_SECONDS)
         with contextlib.suppress(Error):
             await keyring.refresh(store)
+            if bus.is_connected:
+                await presence.stay_awake()
+        await asyncio.sleep(LEASE_SECONDS)
 
 
 @contextlib.asynccontextmanager
@@ -142,10 +146,12 @@ async def _serving(bus: Bus, dispatcher: Dispatcher, concurrency: int) -> AsyncI
                     await bus.flush()
 
 
-async def _first_of(*events: asyncio.Event) -> None:
+async def _first_of(events: list[asyncio.Event], chores: list[asyncio.Task[None]]) -> None:
+    """A chore ends only by a fault, which is raised: a worker that cannot sweep must not serve."""
     waits = [asyncio.create_task(event.wait()) for event in events]
     try:
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait([*waits, *chores], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for wait in waits:
-            wait.cancel()
+        await end(*waits)
+    for task in done:
+        task.result()

@@ -62,6 +62,7 @@ class Agent:
         self._timeout = timeout
         self._channel = Channel(credentials, key)
         self._advertiser = Advertiser(self._channel)
+        self._earlier_keys = [PrivateKey(seed) for seed in credentials.earlier_keys]
         self._guards: list[Guard] = []
 
     @property
@@ -186,8 +187,10 @@ class Agent:
         return guard
 
     def proof(self, token: str, method: str, url: str) -> str:
-        """Like `Grant.proof`, for a token that was delegated to this agent."""
-        return fresh_proof(token, self._channel.key, method, url)
+        """Like `Grant.proof`, for a token that was delegated to this agent or kept from before."""
+        bound_to = unverified_claims(token).cnf.jkt
+        earlier = (key for key in self._earlier_keys if key.public.thumbprint == bound_to)
+        return fresh_proof(token, next(earlier, self._channel.key), method, url)
 
     async def close(self) -> None:
         """Withdraw the descriptor, close the guards and disconnect. Grants stay valid."""

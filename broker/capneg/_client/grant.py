@@ -4,6 +4,7 @@ import secrets
 import time
 from dataclasses import dataclass, field
 
+from capneg._client.inputs import check_texts
 from capneg_schemas.decision import Decision
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.grant import sign_proof
@@ -35,5 +36,6 @@ class Grant:
 
 
 def fresh_proof(token: str, key: PrivateKey, method: str, url: str) -> str:
+    check_texts(method=method, url=url)
     nonce = secrets.token_urlsafe(16)
     return sign_proof(token, key, method, url, now=int(time.time()), nonce=nonce)

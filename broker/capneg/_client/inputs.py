@@ -19,6 +19,12 @@ def own_document(data: Mapping[str, Any], kind: type[_Document], name: str) -> C
     return canonical(document)
 
 
+def check_texts(**values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, str):
+            raise InvalidInput(f"expected text, got {type(value).__name__}", field=name)
+
+
 def check_reason(reason: object) -> str:
     text = convert(reason, str, "reason")
     if len(text) > MAX_REASON_LENGTH:

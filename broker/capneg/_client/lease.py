@@ -5,12 +5,14 @@ import contextlib
 import random
 import time
 from collections.abc import Awaitable, Callable
-from typing import Final, Self
+from functools import partial
+from typing import Any, Final, Self
 
 from capneg._client.channel import Channel
 from capneg._client.events import follow_changes
 from capneg._client.grant import Grant
 from capneg._client.negotiation import Negotiation
+from capneg._client.retry import with_retries
 from capneg._clock import now_millis
 from capneg._tasks import end, pause
 from capneg_schemas.errors import Denied, Error, InvalidInput, Rejected, Unavailable
@@ -105,8 +107,8 @@ class Lease:
         """Renewals overlap, and an order to stop means all of them."""
         for grant in grants:
             with contextlib.suppress(Error):
-                reason = "its lease has ended"
-                await self._channel.ask(Revoke, Done, 2, grant_id=grant.id, reason=reason)
+                order: dict[str, Any] = {"grant_id": grant.id, "reason": "its lease has ended"}
+                await with_retries(partial(self._channel.ask, Revoke, Done, **order), self._timeout)
 
     async def _renew(self) -> None:
         while self._channel.is_open:

@@ -7,6 +7,7 @@ from typing import Annotated, Final, Literal
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
 
+from capneg._client.inputs import check_texts
 from capneg._guard.tokens import Jws
 from capneg_schemas.errors import Denied
 from capneg_schemas.grant import Claims, proof_target, token_hash
@@ -48,6 +49,7 @@ class Proofs:
         url: str | None,
         now: float,
     ) -> None:
+        check_texts(method="" if method is None else method, url="" if url is None else url)
         try:
             jws = Jws.split(proof)
             header, claims = jws.header(_Header), jws.claims(_Claims)

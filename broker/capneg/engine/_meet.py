@@ -3,16 +3,20 @@ or of a provider and the grant that is being delegated."""
 
 from collections.abc import Iterator
 from itertools import zip_longest
+from typing import TypeVar
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from capneg.engine._options import accepted_values
 from capneg.engine._order import joined
 from capneg.engine._protocols import speaks
 from capneg_schemas.decision import Agreement
-from capneg_schemas.documents import Descriptor, OfferedScope, Protocol, Request, Scope
+from capneg_schemas.documents import Descriptor, Fallback, OfferedScope, Protocol, Request, Scope
 from capneg_schemas.names import NameSet
 from capneg_schemas.versions import rank
+
+_Tier = TypeVar("_Tier", Request, Fallback)
 
 
 def meet(first: Descriptor, second: Descriptor) -> Descriptor | None:
@@ -77,9 +81,17 @@ def as_offer(agreed: Agreement, like: Descriptor, expires_at: int) -> Descriptor
 
 def inheriting(request: Request, agreed: Agreement) -> Request:
     """The request, with the agreed protocol and options wherever it is silent on them."""
-    options = {key: (value,) for key, value in agreed.options.items()} | request.options
-    protocols = request.protocols or _agreed_protocol(agreed)
-    return replace(request, protocols=protocols, options=dict(sorted(options.items())))
+    fallback = tuple(_inheriting(tier, agreed) for tier in request.fallback)
+    return replace(_inheriting(request, agreed), fallback=fallback)
+
+
+def _inheriting(tier: _Tier, agreed: Agreement) -> _Tier:
+    if tier.protocols == ():
+        tier = replace(tier, protocols=_agreed_protocol(agreed))
+    if tier.options is UNSET:
+        return tier
+    options = {key: (value,) for key, value in agreed.options.items()} | tier.options
+    return replace(tier, options=dict(sorted(options.items())))
 
 
 def _agreed_protocol(agreed: Agreement) -> tuple[Protocol, ...]:

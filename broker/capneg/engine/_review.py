@@ -1,6 +1,7 @@
 """Whether a grant that was issued under other documents is too broad for those of today."""
 
 from collections.abc import Iterator
+from typing import Final
 
 from capneg.engine import _constraints
 from capneg.engine._calendar import Calendar
@@ -9,22 +10,37 @@ from capneg.engine._protocols import accepts
 from capneg.engine._rules import KINDS, Rules, names_of
 from capneg_schemas.budget import Budget, TooComplex
 from capneg_schemas.decision import Agreement, PathSet, Who
-from capneg_schemas.documents import ACCESSES, Descriptor
+from capneg_schemas.documents import ACCESSES, Descriptor, Requirements
+from capneg_schemas.names import matches
 from capneg_schemas.scopes.algebra import Algebra, Patterns
 from capneg_schemas.scopes.relevance import forbids_near
 from capneg_schemas.terms import NONE, Term
 from capneg_schemas.versions import rank
+
+_NOTHING: Final = Requirements()
 
 Excess = tuple[Who, str]
 """Who no longer gives it, and the item."""
 
 
 def excess(
-    agreed: Agreement, expires_at: int, offer: Descriptor, rules: Rules, now: int
+    agreed: Agreement,
+    expires_at: int,
+    offer: Descriptor,
+    rules: Rules,
+    now: int,
+    require: Requirements = _NOTHING,
 ) -> Excess | None:
-    """The first thing in the agreement that would not be granted now, until `expires_at`."""
+    """The first thing in the agreement that would not be granted now, until `expires_at`.
+
+    `require` is what the tier that won rested on: a model and floors are in no agreement.
+    """
     if not rules.admit_pair:
         return "policy", "the pair"
+    if require.model and not (offer.model and matches(require.model, offer.model)):
+        return "provider", f"model:{require.model}"
+    if unstated := require.limits.keys() - offer.limits.keys():
+        return "provider", f"limit:{min(unstated)}"
     try:
         return next(_Review(agreed, expires_at, offer, rules, now).excesses(), None)
     except TooComplex:

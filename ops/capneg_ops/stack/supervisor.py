@@ -48,6 +48,7 @@ class Stack:
         write_private(folder.redis_config, redis_config.encode())
         self.operator = read_credentials(folder.operator_credentials, OperatorCredentials)
 
+        self._down: set[str] = set()
         nats = [nats_program, "--config", folder.nats_config.name]
         self._nats = Child("nats", nats, folder, ports.nats, exposure.listen)
         self._redis = Child("redis", [redis_program, folder.redis_config.name], folder, ports.redis)
@@ -80,8 +81,12 @@ class Stack:
             if child.is_alive:
                 continue
             try:
+                self._down.add(child.name)
                 await child.start()
-                self._publish()
+                self._down.discard(child.name)
+                # The file says that the stack is ready, so it waits for the last child.
+                if not self._down:
+                    self._publish()
             except (Unavailable, OSError) as error:
                 _log.error("%s", error)
                 pause = min(2 * pause, _LONGEST_PAUSE)
