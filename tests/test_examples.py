@@ -1,0 +1,102 @@
+"""The examples and the benchmark are run as a user runs them. No test asserts a time."""
+
+import asyncio
+import json
+import os
+import shutil
+import sys
+
+import pytest
+
+import capneg
+from capneg_ops.bench.revocation import percentiles
+from tests.support.processes import ROOT, cli
+from tests.support.stack import running_stack
+
+EXAMPLES = ROOT / "examples"
+TSX = EXAMPLES / "typescript" / "node_modules" / "tsx"
+
+STORY = """\
+The planner looks for a provider, and negotiates.
+  coder: agreed
+The coder checks each call. Its transport says who is calling.
+  write the source: allowed for planner
+  write the tests: denied, not_granted
+  open a shell: denied, not_granted
+  use another's token: denied, wrong_holder
+The planner delegates the testing.
+  the tester hears: agreed, with coder
+The tester calls over HTTP, and proves its key each time.
+  run the tests: allowed for tester
+  replay that call: denied, bad_proof
+  read the source: denied, not_granted
+The planner revokes its own grant, and the child dies with it.
+  the tester hears: revoked, by ancestor
+  write the source: denied, revoked
+  run the tests: denied, revoked
+"""
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    policy = capneg.load(EXAMPLES / "delegation-policy.yaml")
+    with running_stack(tmp_path_factory.mktemp("examples"), policy, "--workers", 1) as running:
+        yield running
+
+
+@pytest.fixture
+async def typescript(stack):
+    """Runs the TypeScript agent as a new planner, and gives the lines that it printed."""
+    if not (shutil.which("node") and TSX.exists()):
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("this needs Node, and `npm install` in examples/typescript")
+    (name,) = await stack.enrol("planner")
+
+    async def run(*arguments, code=0):
+        command = ["--import", "tsx", "agent.ts", stack.creds(name), *arguments]
+        options = {"program": "node", "cwd": EXAMPLES / "typescript", "code": code}
+        return (await asyncio.to_thread(cli, *command, **options)).stdout.splitlines()
+
+    run.name = name
+    return run
+
+
+def offer(name):
+    protocols = [{"name": "mcp", "versions": ["2025-11-25"]}]
+    return {"agent": name, "protocols": protocols, "tools": ["read_file", "bash"]}
+
+
+def test_a_planner_delegates_to_a_tester_and_takes_it_back(stack, tmp_path):
+    (tmp_path / "stack").symlink_to(stack.folder)
+    stack.cli("enroll", "planner", "coder", "tester")
+    assert cli(EXAMPLES / "delegation.py", program=sys.executable, cwd=tmp_path).stdout == STORY
+
+
+async def test_typescript_retries_until_the_provider_approves_and_verifies_its_grant(
+    stack, typescript, coder
+):
+    await coder.advertise(offer(coder.name), approve=lambda inquiry: True)
+    printed = await typescript(coder.name, "read_file")
+    (record,) = await stack.records(typescript.name)
+    assert printed == ["agreed", f"verified grant {record.id}: read_file for 300 s"]
+
+
+async def test_typescript_reports_a_refusal(typescript, coder):
+    await coder.advertise(offer(coder.name))
+    printed = await typescript(coder.name, "read_file", "bash:rm", code=1)
+    assert printed == ["rejected", "tool:bash:rm: not_available"]
+
+
+def test_the_revocation_benchmark_runs_and_cleans_up(tmp_path):
+    command = ["-m", "capneg_ops.bench.revocation", "--count", 3, "--json"]
+    figures = json.loads(
+        cli(*command, program=sys.executable, env={"TMPDIR": str(tmp_path)}).stdout
+    )
+    assert (figures["guards"], figures["revocations"]) == (20, 3)
+    assert list(figures["denied_ms"]) == ["p50", "p99", "max"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_percentiles_are_by_nearest_rank():
+    assert percentiles(range(500, 0, -1)) == {"p50": 250, "p99": 495, "max": 500}
+    assert percentiles([7]) == {"p50": 7, "p99": 7, "max": 7}
