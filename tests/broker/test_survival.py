@@ -35,9 +35,10 @@ async def control(stack):
         yield operating
 
 
-def denying_bash(provider):
+def denying_bash(provider, requester="*"):
     """Each test has a provider of its own, so none has to put the policy back."""
-    rule = {"name": "no-bash", "match": {"provider": provider.name}, "deny": {"tools": ["bash"]}}
+    match = {"requester": requester, "provider": provider.name}
+    rule = {"name": "no-bash", "match": match, "deny": {"tools": ["bash"]}}
     return convert({"rules": [OPEN, rule]}, Policy, "policy")
 
 
@@ -138,44 +139,43 @@ async def test_a_revoked_grant_stays_revoked_when_every_server_is_lost(stack, pl
         await eventually(lambda: answers(old, grants) == ["revoked"] * 6)
 
 
+# Apart, as each delegation makes its worker read the policy anew, which would hide a stale one.
+@pytest.mark.parametrize("way", ["negotiate", "delegate"])
 async def test_a_policy_change_that_races_negotiations_leaves_none_too_broad(
-    stack, control, planner, coder
+    stack, control, planner, coder, way
 ):
     want = {"want": {"tools": ["bash", "read_file"]}}
-    (parent,) = await grants_of(planner, coder, 1, "bash")
+    # The change is about the holder alone, so that a child does not simply die with its parent.
+    (holder,) = await stack.enrol("tester") if way == "delegate" else [planner.name]
+    parent = await planner.negotiate(coder.name, {"agent": planner.name} | want)
     grants = []
 
-    async def keep_asking(ask):
+    def ask():
+        if way == "delegate":
+            return planner.delegate(parent, holder, want)
+        return planner.negotiate(coder.name, {"agent": holder} | want)
+
+    async def keep_asking():
         while not change.done():
-            with contextlib.suppress(capneg.Denied):
-                grants.append(await ask())
+            grants.append(await ask())
             # Paced, as the race is about the moment of each request and not about their number.
             await asyncio.sleep(0.02)
 
-    def negotiate():
-        return planner.negotiate(coder.name, {"agent": planner.name} | want)
-
-    async def delegate_or_negotiate():
-        try:
-            return await planner.delegate(parent, coder.name, {"require": {"tools": ["bash"]}})
-        except capneg.Rejected:
-            return await negotiate()
-
     async def change_under_load():
-        await eventually(lambda: len(grants) > 20)
-        return await control.set_policy(denying_bash(coder))
+        await eventually(lambda: len(grants) > 8)
+        return await control.set_policy(denying_bash(coder, holder))
 
     change = asyncio.create_task(change_under_load())
-    await asyncio.gather(change, *map(keep_asking, [*[negotiate] * 4, delegate_or_negotiate]))
+    await asyncio.gather(change, *(keep_asking() for _ in range(4)))
     assert change.result()[1].is_settled
-    grants += [await negotiate() for _ in range(4)]
+    grants += [await ask() for _ in range(4)]
 
     guard = await coder.guard()
     fates = collections.Counter((g.decision.allows(tool="bash"), answer(guard, g)) for g in grants)
     assert fates.keys() == {(True, "revoked"), (False, "allowed")}, fates
     # A record whose token was withheld counts too.
     revoked = await control.ledger.revoked(provider=coder.name)
-    async for _, record in control.ledger.live_grants(provider=coder.name):
+    async for _, record in control.ledger.live_grants(holder, coder.name):
         assert record.decision.allows(tool="bash") == (record.id in revoked)
 
 

@@ -17,7 +17,8 @@ from capneg_schemas.policy import Policy
 from tests.model.decision import ACCESSES
 from tests.model.generate import FORBIDS, PATTERNS, Dice
 from tests.model.names import covers, version_key
-from tests.model.review import ALL_PATHS, beyond, usable
+from tests.model.policy import Rules
+from tests.model.review import ALL_PATHS, beyond, paths_beyond, usable
 
 SEEDS = int(os.environ.get("REVIEW_SEEDS", "100"))
 NOW = 1_800_000_000
@@ -145,16 +146,25 @@ def test_an_agreement_with_no_excess_is_still_offered_and_allowed():
     assert [each for each in reviews() if each[1] is None and each[2]] == []
 
 
+def is_a_doubt_about_case(found, agreed, descriptor, policy):
+    """The review errs safely on paths that the agreement keeps out only through their letter case,
+    and near a forbid that has a class."""
+    if not (found and found[1].startswith("paths")):
+        return False
+    rules = Rules({"agent": "planner"}, descriptor, policy)
+    access = found[1].split()[-1]
+    forbids = descriptor.get("scope", {}).get("forbid", []) + rules.denied_paths(access)
+    forbids += agreed["scope"][access]["except"]
+    in_exact_case = paths_beyond(agreed, descriptor, rules, ALL_PATHS.granted)
+    return any("[" in pattern for pattern in forbids) or any(in_exact_case)
+
+
 def test_an_agreement_that_is_still_offered_and_allowed_has_no_excess():
+    agreements = {scene.seed: plain(scene.agreement) for scene in scenes()}
     alarms = [each for each in reviews() if each[1] and not each[2]]
-    assert [each for each in alarms if not is_in_doubt(*each[:2])] == []
-
-
-def is_in_doubt(seed, found):
-    """The review reads a class in an earlier forbid in its own case only, which errs safely."""
-    (scene,) = (scene for scene in scenes() if scene.seed == seed)
-    scope = plain(scene.agreement)["scope"].get(found[1].removeprefix("paths to "))
-    return scope and any("[" in text for text in scope["except"])
+    for seed, found, _, documents in alarms:
+        assert is_a_doubt_about_case(found, agreements[seed], *documents), (seed, found)
+    assert len(alarms) < len(reviews()) / 100
 
 
 def test_each_way_of_being_too_broad_is_the_only_one_in_some_review():
@@ -204,8 +214,9 @@ def test_an_agreement_that_both_offers_serve_is_served_by_what_they_share():
         agreed, rules = scene.agreement.agreed, rules_of(scene.policy)
         left = agreed.ttl_seconds
         both = not any(beyond(plain(scene.agreement), left, "planner", s, None) for s in sides)
-        kept = bool(common) and engine.excess(agreed, NOW + left, common, rules, NOW) is None
-        assert kept == both, scene.seed
+        found = engine.excess(agreed, NOW + left, common, rules, NOW) if common else ("", "all")
+        if not any(is_a_doubt_about_case(found, plain(scene.agreement), s, None) for s in sides):
+            assert (found is None) == both, (scene.seed, found)
         served += both
     assert 0.1 < served / len(meetings()) < 0.9
 

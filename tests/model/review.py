@@ -35,14 +35,14 @@ def names_beyond(agreed, descriptor, rules):
                 yield kind, name
 
 
-def paths_beyond(agreed, descriptor, rules):
+def paths_beyond(agreed, descriptor, rules, reach=usable):
     offer = descriptor.get("scope", {})
     for access in ACCESSES:
         bounds = {
             "within": [offer.get(access, []), rules.pooled("allow", "scope", access)],
             "except": offer.get("forbid", []) + rules.denied_paths(access),
         }
-        if path := ALL_PATHS.example(usable(agreed["scope"][access]) & ~usable(bounds)):
+        if path := ALL_PATHS.example(reach(agreed["scope"][access]) & ~usable(bounds)):
             yield "path", f"{access} {path}"
 
 
