@@ -24,7 +24,7 @@ def blocks(page, language):
 
 def test_the_readme_leads_to_a_first_grant(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(ROOT / "examples", "examples")
+    shutil.copytree(ROOT / "examples", "examples", ignore=shutil.ignore_patterns("typescript"))
     programs = {"./ops/run": CAPNEG, ".venv/bin/python": sys.executable}
     offline, (up,), online = (
         [[programs[line.split()[0]], *line.split()[1:]] for line in block.splitlines()]

@@ -81,13 +81,18 @@ class Ledger:
         self, requester: str = ANY, provider: str = ANY, kind: str = ANY, *, after: int = 0
     ) -> AsyncGenerator[tuple[int, DecisionRecord], None]:
         """Each grant that has not expired, revoked or not, with its place. In no set order."""
-        for span in _SPANS:
+        earliest = max(after, await self._start(self.decisions, _SPANS[-1]))
+        # Mostly there is none of the kind at all, which one look-up shows.
+        any_span = decisions_of(requester, provider, kind)
+        for span in _SPANS if await self.decisions.first(1, any_span, earliest) else ():
             start = max(after, await self._start(self.decisions, span))
             subject = decisions_of(requester, provider, kind, span)
             async with aclosing(self.decisions.read(subject, start)) as entries:
                 async for entry in entries:
                     if (record := as_record(entry)).is_live(int(time.time())):
                         yield entry.sequence, record
+        if kind == "delegated":
+            return
         async with aclosing(self._unfiled(after)) as unfiled:
             async for sequence, record in unfiled:
                 parties = zip(

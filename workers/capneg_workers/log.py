@@ -16,9 +16,10 @@ from capneg_schemas.errors import Unavailable
 from capneg_schemas.stored import decode_stored
 from capneg_workers.store import PATIENCE_SECONDS, Store, T, stream_of
 
-_WITHOUT_A_CONSUMER: Final = 8
+_FEW: Final = 8
+"""So many entries are read faster one by one than through a consumer."""
 _NO_MESSAGE: Final = 10037
-_SHORTEST_WAIT: Final = 0.02
+_SILENCE_SECONDS: Final = 0.2
 _BATCH: Final = 256
 _BATCH_BYTES: Final = 16 << 20
 
@@ -78,7 +79,7 @@ class Log:
         while entry := await self._next(subject, after):
             yield entry
             after, singles = entry.sequence, singles + 1
-            if singles == _WITHOUT_A_CONSUMER:
+            if singles % (2 * _FEW) == _FEW:
                 async with contextlib.aclosing(self._in_batches(subject, after)) as entries:
                     async for entry in entries:
                         yield entry
@@ -93,28 +94,34 @@ class Log:
                     break
         return found
 
-    async def pull(self, consumer: str, batch: int, wait: float = 0) -> list[Msg]:
-        """What a consumer has now; or, with `wait`, once it has `batch` messages."""
-        bus = self._store.bus
+    async def pull(
+        self, consumer: str, batch: int, wait: float = 0, *, leaving: int = -1
+    ) -> list[Msg]:
+        """What a consumer has now; or, with `wait`, once it has `batch` messages.
+
+        It stops once only `leaving` messages are said to be left, and when the server falls silent.
+        """
         request: dict[str, int] = {"batch": batch, "max_bytes": _BATCH_BYTES}
-        # NATS 2.9 can count a message too many, and then answers `no_wait` only when it expires.
-        request |= {"expires": int((wait or _SHORTEST_WAIT) * 1e9), "no_wait": not wait}
+        request |= {"expires": int(wait * 1e9)} if wait else {"no_wait": True}
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{consumer}"
         messages: list[Msg] = []
-        with self._store.reaching():
+        with self._store.reaching(), contextlib.suppress(TimeoutError):
             async with self._inbox() as inbox:
-                subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{consumer}"
-                await bus.publish(subject, msgspec.json.encode(request), reply=inbox.subject)
+                await self._store.bus.publish(subject, msgspec.json.encode(request), inbox.subject)
                 while len(messages) < batch:
-                    message = await inbox.next_msg(wait + PATIENCE_SECONDS)
+                    message = await inbox.next_msg(wait + _SILENCE_SECONDS)
                     if not message.reply:
                         if (message.headers or {}).get(api.Header.STATUS) == "503":
                             raise Unavailable(f"{consumer} is gone", code="store_unavailable")
                         break
                     messages.append(message)
+                    if message.metadata.num_pending <= leaving:
+                        break
         return messages
 
     async def _in_batches(self, subject: str, after: int) -> AsyncGenerator[Entry, None]:
-        """It may stop early, but leaves no gap."""
+        """It leaves no gap, but stops short of the end: NATS 2.9 can count too many messages for
+        a filter with wildcards, and never answers a pull for those that do not exist."""
         config = api.ConsumerConfig(
             deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
             opt_start_seq=after + 1,
@@ -126,26 +133,19 @@ class Log:
         )
         jetstream, delivered = self._store.jetstream, 0
         with self._store.reaching():
-            name = (await jetstream.add_consumer(self._stream, config)).name
+            consumer = await jetstream.add_consumer(self._stream, config)
+        left = consumer.num_pending or 0
         try:
-            while messages := await self.pull(name, _BATCH):
-                for message in messages:
+            while left > _FEW and (batch := await self.pull(consumer.name, _BATCH, leaving=_FEW)):
+                for message in batch:
                     facts, delivered = message.metadata, delivered + 1
                     if facts.sequence.consumer != delivered:
                         return
-                    yield Entry(
-                        facts.sequence.stream,
-                        facts.timestamp.timestamp(),
-                        message.subject,
-                        message.data,
-                    )
-                if not facts.num_pending:
-                    return
-        except Unavailable:
-            return
+                    left, time = facts.num_pending, facts.timestamp.timestamp()
+                    yield Entry(facts.sequence.stream, time, message.subject, message.data)
         finally:
             with contextlib.suppress(Unavailable), self._store.reaching():
-                await jetstream.delete_consumer(self._stream, name)
+                await jetstream.delete_consumer(self._stream, consumer.name)
 
     @contextlib.asynccontextmanager
     async def _inbox(self) -> AsyncIterator[Any]:

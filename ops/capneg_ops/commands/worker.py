@@ -1,6 +1,7 @@
 """`capneg worker`: one worker, until a signal."""
 
 import asyncio
+import gc
 from argparse import Namespace
 from functools import partial
 
@@ -27,6 +28,8 @@ def run(arguments: Namespace) -> Exit:
         credentials, reread, _inputs.policy(arguments), arguments.concurrency, host, port
     )
     start_logging()
+    # A full collection would otherwise walk all that was imported, and stall a reply meanwhile.
+    gc.freeze()
     asyncio.run(_serve(settings))
     return Exit.SUCCESS
 
