@@ -1,0 +1,63 @@
+"""What a git repository on this machine has ever held. Only git's plumbing is run."""
+
+import os
+import subprocess
+from functools import cached_property
+from pathlib import Path
+from typing import Final
+
+from capneg_schemas.errors import Denied
+
+_SECONDS: Final = 20
+_GIT: Final = ("git", "--no-replace-objects", "-c", "core.fsmonitor=false")
+
+
+class History:
+    def __init__(self, path: str) -> None:
+        self._path = self._folder = path
+        store = Path(self._git("rev-parse", "--path-format=absolute", "--git-common-dir")[:-1])
+        if (store / "objects/info/alternates").exists() or (store / "objects").is_symlink():
+            raise self._unknown("it borrows objects from another")
+        store = store.resolve()
+        self.roots = {str(store.parent if store.name == ".git" else store)}
+        """The folders that its names start from: a linked worktree has two."""
+        if self._git("rev-parse", "--is-inside-work-tree") == "true\n":
+            # From a subfolder, git would list that folder alone.
+            self._folder = self._git("rev-parse", "--show-toplevel")[:-1]
+            self.roots.add(self._folder)
+
+    @cached_property
+    def names(self) -> set[str]:
+        """Every path in the index or in a commit, even in one that no branch leads to."""
+        objects = self._git("cat-file", "--batch-all-objects", "--unordered", "--batch-check")
+        commits = [line.split()[0] for line in objects.splitlines() if " commit " in line]
+        changed = self._git(
+            *("diff-tree", "--stdin", "-r", "-m", "--root", "-z", "--no-commit-id", "--name-only"),
+            *("--no-renames", "--no-relative", "--ignore-submodules=none"),
+            given="".join(f"{commit}\n" for commit in commits),
+        )
+        staged = self._git("ls-files", "-z")
+        return set(filter(None, (changed + staged).split("\0")))
+
+    def _git(self, *arguments: str, given: str = "") -> str:
+        kept = {k: v for k, v in os.environ.items() if not k.startswith(("GIT_", "CAPNEG_"))}
+        try:
+            done = subprocess.run(
+                [*_GIT, "-C", self._folder, *arguments],
+                input=given.encode(),
+                capture_output=True,
+                env=kept | {"GIT_NO_LAZY_FETCH": "1", "GIT_OPTIONAL_LOCKS": "0"},
+                timeout=_SECONDS,
+                check=True,
+            )
+        except subprocess.TimeoutExpired:
+            raise self._unknown(f"that takes over {_SECONDS} s") from None
+        except subprocess.CalledProcessError:
+            raise self._unknown("git does not take it for a repository") from None
+        except OSError:
+            raise self._unknown("git cannot be run") from None
+        return os.fsdecode(done.stdout)
+
+    def _unknown(self, cause: str) -> Denied:
+        problem = f"the history of {self._path[:200]!r} cannot be checked: {cause}"
+        return Denied(problem, code="bad_path")

@@ -1,0 +1,202 @@
+"""Whether a path that a tool is given, and all that the tool reaches through it, is in the scope.
+
+A path counts in every reading that a server might give it. A tree counts if the patterns prove
+that all which could lie in it is granted or, on this machine, if all that does lie in it is.
+"""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Final, Literal
+
+from capneg._gateway.history import History
+from capneg_schemas.budget import Budget, TooComplex
+from capneg_schemas.decision import AgreedScope, PathSet
+from capneg_schemas.errors import Denied
+from capneg_schemas.scopes.algebra import Algebra
+from capneg_schemas.scopes.paths import normalise
+
+Access = Literal["read", "write"]
+
+MAX_ENTRIES: Final = 100_000
+_MAX_LENGTH: Final = 4096
+_PROOF_STEPS: Final = 100_000
+
+
+class Reach:
+    """`local` says that the tool sees this machine's files. A check may then wait for the disk."""
+
+    def __init__(self, scope: AgreedScope, *, local: bool) -> None:
+        self._scope = scope
+        self._local = local
+
+    def check(
+        self,
+        path: str,
+        access: Access,
+        *,
+        base: str | None = None,
+        tree: bool = False,
+        history: bool = False,
+        follows_links: bool = True,
+        filled_from: str | None = None,
+    ) -> None:
+        """Raise `Denied` unless the access is granted.
+
+        `tree` takes in all beneath the path, and `history` all that its git repository has ever
+        held too. `follows_links` is False for a tool known to leave the links in a tree alone.
+        `filled_from` is the absolute path of a tree that is moved or copied to this one.
+        """
+        check = _Check(getattr(self._scope, access), access, absolute(path, base), self._local)
+        places = check.places()
+        if not (tree or history):
+            return
+        for place in places:
+            check.tree(place, follows_links)
+            if filled_from is not None and not _is_all_granted(check.granted, place):
+                check.arrivals(place, filled_from)
+        if history:
+            check.history(places)
+
+
+def absolute(path: str, base: str | None) -> str:
+    """The path from the root, with its `..` left in: after a link, that has two readings."""
+    problem = None
+    if not path or len(path) > _MAX_LENGTH:
+        problem = "it is empty or too long"
+    elif re.search("[\0\ud800-\udfff]", path):
+        problem = "it holds a character that no path can"
+    elif path.startswith("~"):
+        problem = "'~' is the server's to expand; give the absolute path"
+    elif not path.startswith("/") and base is None:
+        problem = "it is relative; give the absolute path"
+    if problem:
+        raise Denied(f"the path {path[:200]!r} cannot be checked: {problem}", code="bad_path")
+    return path if path.startswith("/") or base is None else f"{absolute(base, None)}/{path}"
+
+
+class _Check:
+    def __init__(self, granted: PathSet, access: Access, path: str, local: bool) -> None:
+        self.granted = granted
+        self._access = access
+        self._path = path
+        self._local = local
+        self._entries_left = MAX_ENTRIES
+        self._walked: set[str] = set()
+
+    def places(self) -> set[str]:
+        """Where the path may lead. Each is granted."""
+        if self._path not in self.granted:
+            raise self._denied("")
+        places = {os.path.normpath(f"/{self._path.lstrip('/')}")}
+        if self._local:
+            places |= {place for path in (self._path, *places) for place in _resolved(path)}
+        if any(place not in self.granted for place in places):
+            raise self._denied(": a symbolic link leads out of the scope")
+        return places
+
+    def tree(self, root: str, follows_links: bool) -> None:
+        if _is_all_granted(self.granted, root) and not (self._local and follows_links):
+            return
+        if not self._local:
+            raise self._denied(" as a whole: something that is not granted could lie in it")
+        waiting = [root]
+        while waiting:
+            if (folder := waiting.pop()) in self._walked:
+                continue
+            self._walked.add(folder)
+            for entry in self._beneath(folder):
+                self._require([entry.path], "something in it is not granted")
+                if follows_links and entry.is_symlink():
+                    waiting.append(os.path.realpath(entry.path))
+                    self._require(waiting[-1:], "a symbolic link in it leads out of the scope")
+
+    def arrivals(self, root: str, source: str) -> None:
+        for origin in {place for p in (source, os.path.normpath(source)) for place in _resolved(p)}:
+            landing = (root + entry.path.removeprefix(origin) for entry in self._beneath(origin))
+            self._require(landing, "something would land where it is not granted")
+
+    def history(self, places: set[str]) -> None:
+        if not self._local:
+            if ".git" in self._path.casefold().split("/"):
+                raise self._denied(": it holds the history of the folder above it")
+            return
+        history = History(self._path)
+        for root in history.roots | places:
+            self._require([root], "its repository lies outside the scope")
+            if not _is_all_granted(self.granted, root):
+                self.tree(root, follows_links=False)
+                held = (f"{root}/{name}" for name in history.names)
+                self._require(held, "something in its git history is not granted")
+
+    def _beneath(self, root: str) -> Iterator[os.DirEntry[str]]:
+        folders = [root]
+        while folders:
+            try:
+                with os.scandir(folders.pop()) as listing:
+                    entries = list(listing)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError as error:
+                raise self._denied(f" as a whole: it cannot be listed ({error.strerror})") from None
+            self._entries_left -= len(entries)
+            if self._entries_left < 0:
+                raise self._denied(f" as a whole: it has over {MAX_ENTRIES:,} entries to check")
+            yield from entries
+            folders += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+
+    def _require(self, paths: Iterable[str], cause: str) -> None:
+        # The message names none of them: that is what the caller may not learn.
+        if any(path not in self.granted for path in paths):
+            raise self._denied(f" as a whole: {cause}")
+
+    def _denied(self, ending: str) -> Denied:
+        problem = f"the grant does not cover {self._access} {self._path[:200]!r}{ending}"
+        return Denied(problem, code="not_granted")
+
+
+def _resolved(path: str) -> set[str]:
+    """With links followed. Some servers take a name for any other that looks the same."""
+    places = {os.path.realpath(path)}
+    if not path.isascii() or not os.path.lexists(path):
+        folders = {"/"}
+        for name in filter(None, path.split("/")):
+            folders = {
+                os.path.realpath(Path(folder, spelling))
+                for folder in folders
+                for spelling in _spellings(folder, name)
+            }
+        places |= folders
+    return places
+
+
+def _spellings(folder: str, name: str) -> set[str]:
+    if os.path.lexists(Path(folder, name)):
+        return {name}
+    try:
+        others = [other.name for other in Path(folder).iterdir()]
+    except OSError:
+        others = []
+    wanted = unicodedata.normalize("NFC", name)
+    return {name, *(other for other in others if unicodedata.normalize("NFC", other) == wanted)}
+
+
+@lru_cache(maxsize=1024)
+def _is_all_granted(granted: PathSet, root: str) -> bool:
+    """Whether the patterns prove it. A brace stands as `?`, which can only make that harder."""
+    literal = re.sub(r"[*?\[]", r"[\g<0>]", normalise(root) or "")
+    everything = (re.sub("[{}]", "?", literal) + "/**",)
+    algebra = Algebra(Budget(_PROOF_STEPS))
+    try:
+        return (
+            bool(granted.within)
+            and all(algebra.find_path(everything, outside=each) is None for each in granted.within)
+            and not (
+                granted.except_ and algebra.reaches(everything, trees=granted.except_, forbidden=())
+            )
+        )
+    except (TooComplex, ValueError):
+        return False
