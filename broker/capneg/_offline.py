@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from capneg._clock import now_millis
-from capneg.engine import Party, Rules, expand, judge
+from capneg.engine import Errand, Party, Rules, expand, following, judge
 from capneg_schemas.convert import convert
 from capneg_schemas.decision import Decision
 from capneg_schemas.documents import Descriptor, Request
-from capneg_schemas.fields import Labels
+from capneg_schemas.fields import Exact, Labels
 from capneg_schemas.policy import Policy
 
 _Seconds: Any = int | float
@@ -22,11 +22,13 @@ def decide(
     requester_labels: Mapping[str, str] | None = None,
     provider_labels: Mapping[str, str] | None = None,
     now: float | None = None,
+    skill: str | None = None,
 ) -> Decision:
     """Decide as the broker would, with complete findings. With no policy nothing is restricted.
 
     The labels stand in for those that the agents were enrolled with, and `now` (Unix seconds) for
-    the clock. A refusal is returned, not raised; a malformed document raises `InvalidInput`.
+    the clock. With `skill`, it decides an exchange for that skill, with no caller's denies.
+    A refusal is returned, not raised; a malformed document raises `InvalidInput`.
     """
     asking = convert(request, Request, "request")
     offer = convert(descriptor, Descriptor, "descriptor")
@@ -35,7 +37,9 @@ def decide(
         law,
         Party(asking.agent, convert(requester_labels or {}, Labels, "requester_labels")),
         Party(offer.agent, convert(provider_labels or {}, Labels, "provider_labels")),
+        errand=None if skill is None else Errand(convert(skill, Exact, "skill")),
     )
     seconds = now_millis() // 1000 if now is None else int(convert(now, _Seconds, "now"))
     asking, offer = expand(asking, law, "request"), expand(offer, law, "descriptor")
+    asking = following(asking, offer) if rules.errand else asking
     return judge(asking, offer, rules, seconds).at(seconds).decision

@@ -69,6 +69,14 @@ class Denials(Part, frozen=True):
     scope: Annotated[Scope, Prepare(_read_and_write)] = Scope()
 
 
+class SkillTools(Part, frozen=True):
+    """What an agent may use of a tool server while it serves one skill."""
+
+    features: tuple[str, ...] = ()
+    tools: tuple[ToolPattern, ...] = ()
+    scope: Scope = Scope()
+
+
 class RateLimit(Part, frozen=True):
     """How often one requester may negotiate."""
 
@@ -95,6 +103,8 @@ class Rule(Part, frozen=True):
     max_delegation_depth: int | None = None
     rate_limit: RateLimit | None = None
     deprecated: tuple[Deprecation, ...] = ()
+    approve_changes: tuple[ToolPattern, ...] = ()
+    skill_tools: dict[Exact, SkillTools] = {}
 
 
 def _check_distinct(rules: tuple[Rule, ...]) -> None:

@@ -4,26 +4,30 @@ from typing import Final
 
 from capneg.engine._calendar import next_sunset
 from capneg.engine._judge import judge, judge_within, refusal, refuse_pair, tiers
-from capneg.engine._meet import as_offer, inheriting, meet
+from capneg.engine._meet import as_offer, following, inheriting, meet
+from capneg.engine._pins import awaiting, unapproved
 from capneg.engine._profiles import expand
 from capneg.engine._report import Reason, Verdict
 from capneg.engine._review import excess, visible_part
-from capneg.engine._rules import Party, Rules
+from capneg.engine._rules import Errand, Party, Rules
 from capneg.engine._survey import Row, survey
 
-VERSION: Final = 2
+VERSION: Final = 3
 """Raise this with any change to what the engine answers: cached decisions are keyed on it."""
 
 __all__ = [
     "VERSION",
+    "Errand",
     "Party",
     "Reason",
     "Row",
     "Rules",
     "Verdict",
     "as_offer",
+    "awaiting",
     "excess",
     "expand",
+    "following",
     "inheriting",
     "judge",
     "judge_within",
@@ -33,5 +37,6 @@ __all__ = [
     "refuse_pair",
     "survey",
     "tiers",
+    "unapproved",
     "visible_part",
 ]

@@ -73,10 +73,11 @@ def refuse_pair(request: Request, rules: Rules, reason: Reason | None = None) ->
     pair = f"{rules.requester} and {rules.provider}"
     admission = Change("policy", "add", ("rules",), plain(rules.admitting_rule()))
     changes = () if reason else (admission,)
+    entry = ".".join(rules.allow_path) if rules.errand else "an allow"
     reason = reason or Reason(
         "not_allowed",
-        f"no rule with an allow matches {pair}",
-        f"add a rule that matches {pair} and has an allow",
+        f"no rule with {entry} matches {pair}",
+        f"add a rule that matches {pair} and has {entry}",
         ("policy",),
     )
     report = Report(0, Budget())

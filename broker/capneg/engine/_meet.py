@@ -13,6 +13,7 @@ from capneg.engine._order import joined
 from capneg.engine._protocols import speaks
 from capneg_schemas.decision import Agreement
 from capneg_schemas.documents import Descriptor, Fallback, OfferedScope, Protocol, Request, Scope
+from capneg_schemas.fields import Options
 from capneg_schemas.names import NameSet
 from capneg_schemas.versions import rank
 
@@ -81,17 +82,26 @@ def as_offer(agreed: Agreement, like: Descriptor, expires_at: int) -> Descriptor
 
 def inheriting(request: Request, agreed: Agreement) -> Request:
     """The request, with the agreed protocol and options wherever it is silent on them."""
-    fallback = tuple(_inheriting(tier, agreed) for tier in request.fallback)
-    return replace(_inheriting(request, agreed), fallback=fallback)
+    options = {key: (value,) for key, value in agreed.options.items()}
+    return _with_defaults(request, _agreed_protocol(agreed), options)
 
 
-def _inheriting(tier: _Tier, agreed: Agreement) -> _Tier:
-    if tier.protocols == ():
-        tier = replace(tier, protocols=_agreed_protocol(agreed))
-    if tier.options is UNSET:
-        return tier
-    options = {key: (value,) for key, value in agreed.options.items()} | tier.options
-    return replace(tier, options=dict(sorted(options.items())))
+def following(request: Request, offer: Descriptor) -> Request:
+    """The request, with the offer's protocols and transports wherever it is silent on them."""
+    names = dict.fromkeys(entry.name for entry in offer.protocols)
+    options = {key: values for key, values in offer.options.items() if key == "transport"}
+    return _with_defaults(request, tuple(map(Protocol, names)), options)
+
+
+def _with_defaults(request: Request, protocols: tuple[Protocol, ...], options: Options) -> Request:
+    def filled(tier: _Tier) -> _Tier:
+        if tier.protocols == ():
+            tier = replace(tier, protocols=protocols)
+        if tier.options is UNSET:
+            return tier
+        return replace(tier, options=dict(sorted((options | tier.options).items())))
+
+    return replace(filled(request), fallback=tuple(map(filled, request.fallback)))
 
 
 def _agreed_protocol(agreed: Agreement) -> tuple[Protocol, ...]:

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterable
 from functools import cached_property, partial
+from itertools import islice
+from typing import Final
 
 from capneg.engine._changes import lifted_denials, parties, smallest
 from capneg.engine._report import Reason, asked, listing
-from capneg.engine._rules import COMPARISONS_PER_STEP, Kind, name_set, names_of
+from capneg.engine._rules import COMPARISONS_PER_STEP, NEEDS_APPROVAL, Kind, name_set, names_of
 from capneg.engine._tier import Tier
 from capneg_schemas.decision import Change
+
+_MOST_NAMED_AS_WAITING: Final = 100
 
 
 class Shelf:
@@ -63,10 +67,13 @@ class Shelf:
 
     def _changes(self, name: str, aside: Tier) -> list[Change]:
         kind, key, rules = self._kind, f"{self._kind}s", aside.rules
+        if kind == "skill" and rules.errand:
+            return []
         changes = [] if self.offers(name) else [Change("provider", "add", (key,), name)]
         changes += lifted_denials(rules, kind, name, aside.budget)
         if not rules.allows(kind, name):
-            changes.append(Change("policy", "add", ("allow", key), name, rules.allowing_rule))
+            path = (*rules.allow_path, key)
+            changes.append(Change("policy", "add", path, name, rules.allowing_rule))
         return changes + [n.withdrawal for n in aside.calendar.passed(kind, name, aside.budget)]
 
 
@@ -98,6 +105,10 @@ def _expand(tier: Tier, kind: Kind, pattern: str, shelf: Shelf) -> list[str]:
     objections = {name: every_objection[name] for name in shelf.matching(pattern)}
     granted = sorted(name for name, objection in objections.items() if objection is None)
     item = f"{kind}:{pattern}"
+    # Else a tool that a wildcard stood for yesterday would vanish without a word.
+    waiting = ((name, o) for name, o in objections.items() if o and o.code == NEEDS_APPROVAL)
+    for name, lack in islice(waiting, _MOST_NAMED_AS_WAITING):
+        tier.report.unmet(f"{kind}:{name}", lack, required=False)
     if granted:
         tier.report.met(item, f"stands for {listing(granted)}")
         return granted

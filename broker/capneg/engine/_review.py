@@ -7,7 +7,7 @@ from capneg.engine import _constraints
 from capneg.engine._calendar import Calendar
 from capneg.engine._options import accepted_values
 from capneg.engine._protocols import accepts
-from capneg.engine._rules import KINDS, Rules, names_of
+from capneg.engine._rules import KINDS, NEEDS_APPROVAL, Rules, names_of
 from capneg_schemas.budget import Budget, TooComplex
 from capneg_schemas.decision import Agreement, PathSet, Who
 from capneg_schemas.documents import ACCESSES, Descriptor, Requirements
@@ -127,8 +127,9 @@ class _Review:
             offered = set(names_of(kind, self._offer))
             for name in names_of(kind, self._agreed):
                 item, plain = f"{kind}:{name}", name.partition(":")[0] if kind == "tool" else name
-                if self._rules.objection(kind, name, self._budget):
-                    yield "policy", item
+                if objection := self._rules.objection(kind, name, self._budget):
+                    changed = objection.code == NEEDS_APPROVAL
+                    yield ("provider", f"the approval of {item}") if changed else ("policy", item)
                 yield from ((n.who, item) for n in self._calendar.passed(kind, name, self._budget))
                 if offered.isdisjoint((name, plain)):
                     yield "provider", item

@@ -1,7 +1,8 @@
 """The policy as it applies to one pair of agents: allows pool, denies win, the strictest counts."""
 
+import shlex
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Final, Literal, NamedTuple
 
@@ -13,13 +14,14 @@ from capneg_schemas.canonical import encode
 from capneg_schemas.decision import Agreement
 from capneg_schemas.documents import Access, Capabilities, Descriptor, Requirements
 from capneg_schemas.names import NameSet, matches
-from capneg_schemas.policy import Denials, Match, Policy, Rule
+from capneg_schemas.policy import Denials, Match, Policy, Rule, SkillTools
 from capneg_schemas.versions import rank
 
 Kind = Literal["tool", "skill", "feature"]
 
 KINDS: Final[tuple[Kind, ...]] = ("tool", "skill", "feature")
 COMPARISONS_PER_STEP: Final = 4
+NEEDS_APPROVAL: Final = "needs_approval"
 
 
 class Party(NamedTuple):
@@ -32,6 +34,13 @@ class Party(NamedTuple):
         return any(matches(name, self.name) for name in names) and all(
             key in self.labels and matches(value, self.labels[key]) for key, value in labels.items()
         )
+
+
+class Errand(NamedTuple):
+    """Why an exchange is made: the skill being served, and all who have held the caller's grant."""
+
+    skill: str
+    callers: tuple[Party, ...] = ()
 
 
 class Floor(NamedTuple):
@@ -51,19 +60,29 @@ def names_of(
 
 
 class Rules:
-    """With no policy, nothing is restricted."""
+    """With no policy, nothing is restricted.
 
-    def __init__(self, policy: Policy | None, requester: Party, provider: Party) -> None:
+    `unapproved` has the provider's tools whose definitions nobody has approved. With an `errand`,
+    its skill's entries in `skill_tools` stand where the allows would.
+    """
+
+    def __init__(
+        self,
+        policy: Policy | None,
+        requester: Party,
+        provider: Party,
+        *,
+        unapproved: frozenset[str] = frozenset(),
+        errand: Errand | None = None,
+    ) -> None:
         self.requester = requester.name
         self.provider = provider.name
         self.policy = policy
-        self.matching: list[Rule] = [
-            rule
-            for rule in (policy.rules if policy else ())
-            if requester.fits(rule.match.requester, rule.match.requester_labels)
-            and provider.fits(rule.match.provider, rule.match.provider_labels)
-        ]
-        self._allows = {r.name: r.allow for r in self.matching if r.allow is not None}
+        self.unapproved = unapproved
+        self.errand = errand
+        self.matching = list(_matching(policy, requester, provider, errand))
+        allows = ((rule.name, _allow_of(rule, errand)) for rule in self.matching)
+        self._allows = {name: allow for name, allow in allows if allow is not None}
         self._names: dict[Kind, _Names] = {}
         self.admit_pair = policy is None or bool(self._allows)
 
@@ -72,18 +91,31 @@ class Rules:
         """Where a missing allow would go."""
         return next(iter(self._allows))
 
+    @property
+    def allow_path(self) -> tuple[str, ...]:
+        """Where a rule says what it allows."""
+        return ("skill_tools", self.errand.skill) if self.errand else ("allow",)
+
+    @property
+    def asks_for_approval(self) -> bool:
+        return any(rule.approve_changes for rule in self.matching)
+
     def admitting_rule(self) -> Rule:
         """A new rule that would admit the pair, and allow it nothing yet."""
         taken = {rule.name for rule in (self.policy.rules if self.policy else ())}
         name = f"{self.requester}-uses-{self.provider}"
         while name in taken:
             name += "-too"
-        return Rule(name, Match((self.requester,), (self.provider,)), Capabilities())
+        pair = Match((self.requester,), (self.provider,))
+        if self.errand:
+            return Rule(name, pair, skill_tools={self.errand.skill: SkillTools()})
+        return Rule(name, pair, Capabilities())
 
     def with_matching(self, matching: Iterable[Rule]) -> "Rules":
         """The same pair under edited rules."""
         anyone = (replace(rule, match=Match()) for rule in matching)
-        return Rules(Policy(tuple(anyone)), Party(self.requester, {}), Party(self.provider, {}))
+        pair = Party(self.requester, {}), Party(self.provider, {})
+        return Rules(Policy(tuple(anyone)), *pair, unapproved=self.unapproved, errand=self.errand)
 
     def objection(self, kind: Kind, name: str, budget: Budget) -> Reason | None:
         """Why policy withholds a tool, skill or feature, if it does."""
@@ -97,17 +129,20 @@ class Rules:
             if names.touches(normal):
                 extent = "it" if names.covers(normal) else "a qualified form that it would cover"
                 return denial(rule, extent)
-        return None if allowed.covers(name) else self.no_allow(f"{kind}s", "it")
+        if not allowed.covers(name):
+            return self.no_allow(f"{kind}s", "it")
+        return self._lack_of_approval(name, budget) if kind == "tool" else None
 
     def allows(self, kind: Kind, name: str) -> bool:
         """Whether an allow covers the name, whatever is denied."""
         return self.policy is None or self._names_of(kind).allowed.covers(name)
 
     def no_allow(self, key: str, what: str) -> Reason:
+        place = ".".join((*self.allow_path, key))
         return Reason(
             "not_allowed",
-            f"no rule allows {what}",
-            f"add it to allow.{key} in a rule that matches {self.requester} and {self.provider}",
+            f"no rule allows {what}" + (f" for skill {self.errand.skill}" if self.errand else ""),
+            f"add it to {place} in a rule that matches {self.requester} and {self.provider}",
             ("policy",),
         )
 
@@ -164,6 +199,32 @@ class Rules:
                     ceilings[key] = value, rule.name
         return ceilings
 
+    @cached_property
+    def _approving(self) -> list[tuple[str, NameSet]]:
+        rules = (rule for rule in self.matching if rule.approve_changes)
+        return [(r.name, name_set("tool", map(composed, r.approve_changes))) for r in rules]
+
+    @cached_property
+    def _unapproved_by_stem(self) -> dict[str, list[str]]:
+        by_stem: dict[str, list[str]] = {}
+        for tool in sorted(self.unapproved):
+            by_stem.setdefault(tool.partition(":")[0], []).append(tool)
+        return by_stem
+
+    def _lack_of_approval(self, name: str, budget: Budget) -> Reason | None:
+        """It is public: the requester is allowed the tool, and so may know of it."""
+        stem, _, qualifier = name.partition(":")
+        for tool in self._unapproved_by_stem.get(stem, ()) if self._approving else ():
+            budget.spend(1 + sum(s.cost for _, s in self._approving) // COMPARISONS_PER_STEP)
+            if qualifier and tool not in (name, stem):
+                continue
+            shared = composed(name if qualifier else tool)
+            if rule := next((r for r, names in self._approving if names.touches(shared)), None):
+                message = "its definition is new or has changed, and the operator must approve it"
+                fix = f"have the operator run: capneg approve {self.provider} {shlex.quote(tool)}"
+                return Reason(NEEDS_APPROVAL, message, fix, ("policy",), rule, public=True)
+        return None
+
     def _names_of(self, kind: Kind) -> _Names:
         if kind not in self._names:
             allowed = (name for allow in self._allows.values() for name in names_of(kind, allow))
@@ -174,6 +235,27 @@ class Rules:
             ]
             self._names[kind] = _Names(name_set(kind, allowed), denied)
         return self._names[kind]
+
+
+def _matching(
+    policy: Policy | None, requester: Party, provider: Party, errand: Errand | None
+) -> Iterator[Rule]:
+    for rule in policy.rules if policy else ():
+        if not provider.fits(rule.match.provider, rule.match.provider_labels):
+            continue
+        wanted = rule.match.requester, rule.match.requester_labels
+        if requester.fits(*wanted):
+            yield rule
+        elif errand and any(caller.fits(*wanted) for caller in errand.callers):
+            # What is kept from a caller is not to be had by asking another agent to fetch it.
+            yield Rule(rule.name, deny=rule.deny, approve_changes=rule.approve_changes)
+
+
+def _allow_of(rule: Rule, errand: Errand | None) -> Capabilities | None:
+    if errand is None:
+        return rule.allow
+    entry = rule.skill_tools.get(errand.skill)
+    return entry and Capabilities(features=entry.features, tools=entry.tools, scope=entry.scope)
 
 
 def name_set(kind: str, patterns: Iterable[str]) -> NameSet:

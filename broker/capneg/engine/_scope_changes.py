@@ -32,8 +32,8 @@ def opened(reason: Reason, access: Access, pattern: str, tier: Tier) -> Reason:
             place = ("scope", access) if index < 0 else ("scope", "within", index, access)
             changes.append(Change("provider", "add", place, pattern))
     if find(one, outside=tier.rules.allowed_paths(access), forbidden=kept):
-        rule = tier.rules.allowing_rule
-        changes.append(Change("policy", "add", ("allow", "scope", access), pattern, rule))
+        path = (*tier.rules.allow_path, "scope", access)
+        changes.append(Change("policy", "add", path, pattern, tier.rules.allowing_rule))
     return reason._replace(
         message=reason.message + ("" if reason.example else f", as with {example!r}"),
         who=parties((*reason.who, *(change.who for change in changes))),
