@@ -51,6 +51,7 @@ class Negotiate(Message, frozen=True, kw_only=True, tag="negotiate"):
     """Ask for a grant. A retry repeats every field that is listed here.
 
     With `parent` and `delegate`, the grant is a part of the sender's, for another agent.
+    With `exchanges`, a grant that the sender provides, it is for serving that one's `skill`.
     `within` is how long after `started` a handshake may go on.
     """
 
@@ -62,10 +63,16 @@ class Negotiate(Message, frozen=True, kw_only=True, tag="negotiate"):
     parent: Id | None = None
     delegate: Short | None = None
     renews: Id | None = None
+    exchanges: Id | None = None
+    skill: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
 
     def __post_init__(self) -> None:
         if (self.parent is None) != (self.delegate is None):
             raise ValueError("`parent` and `delegate` go together")
+        if self.parent and self.exchanges:
+            raise ValueError("a grant is either delegated or exchanged")
+        if self.skill and not self.exchanges:
+            raise ValueError("`skill` needs `exchanges`")
 
 
 class Query(Negotiate, frozen=True, kw_only=True, tag="query"):
@@ -180,6 +187,8 @@ class Call(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     caller: Short | None
     items: Annotated[tuple[Annotated[str, Meta(max_length=1100)], ...], Meta(max_length=16)]
     denied: Short | None = None
+    observed: bool = False
+    """A gateway that only observes let it through, although it is denied."""
 
 
 class Report(Message, frozen=True, tag="report"):

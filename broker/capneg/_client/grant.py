@@ -34,6 +34,10 @@ class Grant:
             raise InvalidInput(f"only {self.holder} can prove that it holds this: use its `proof`")
         return fresh_proof(self.token, self._key, method, url)
 
+    def headers(self, method: str, url: str) -> dict[str, str]:
+        """The token and a fresh proof, as a gateway expects them with one HTTP request."""
+        return {"Authorization": f"DPoP {self.token}", "DPoP": self.proof(method, url)}
+
 
 def fresh_proof(token: str, key: PrivateKey, method: str, url: str) -> str:
     check_texts(method=method, url=url)

@@ -5,7 +5,7 @@ import contextlib
 import secrets
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any, Final
 
 from capneg._client.channel import Channel
@@ -14,8 +14,8 @@ from capneg_schemas.errors import Error, Unavailable
 from capneg_schemas.messages import MAX_CALLS, Call, Report
 from capneg_schemas.replies import Done
 
-Checked = tuple[float, str | None, object, Mapping[str, object], str | None]
-"""The time, the grant's id, the caller, the items, and the code of the denial."""
+Checked = tuple[float, str | None, object, Iterable[tuple[str, object]], str | None, bool]
+"""The time, the grant's id, the caller, the items, the code of the denial, and `Call.observed`."""
 
 _MOST_WAITING: Final = 50_000
 _INTERVAL_SECONDS: Final = 0.5
@@ -75,10 +75,10 @@ class CallLog:
         calls: list[Call] = []
         room = _BATCH_CHARACTERS
         while self._waiting and len(calls) < MAX_CALLS and room > 0:
-            when, grant_id, caller, items, denied = self._waiting.popleft()
-            spelled = tuple(_clip(f"{kind}:{item}", 1024) for kind, item in items.items())[:16]
+            when, grant_id, caller, items, denied, observed = self._waiting.popleft()
+            spelled = tuple(_clip(f"{kind}:{item}", 1024) for kind, item in items)[:16]
             name = None if caller is None else _clip(str(caller), 128)
-            calls.append(Call(int(when * 1000), grant_id, name, spelled, denied))
+            calls.append(Call(int(when * 1000), grant_id, name, spelled, denied, observed))
             room -= sum(map(len, spelled))
         lost = self.lost - self._lost_told
         return {"key": secrets.token_urlsafe(16), "calls": tuple(calls), "lost": lost}

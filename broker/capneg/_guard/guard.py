@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Final, NamedTuple
 
 from capneg._client.channel import Channel
@@ -102,7 +102,7 @@ class Guard:
             raise
         finally:
             used = items | {f"limit:{key}": value for key, value in amounts.items()}
-            self._calls.note((now, grant_id, caller, used, denial or None))
+            self._calls.note((now, grant_id, caller, used.items(), denial or None, False))
 
     async def load(self, token: str) -> None:
         """Fetch an agreement that was too large for its token. For any other, it does nothing."""
@@ -124,6 +124,35 @@ class Guard:
             await self._watch.stop()
             raise
         self._calls.start()
+
+    async def _admit(
+        self, token: str, proof: str, method: str, url: str
+    ) -> tuple[Claims, Agreement]:
+        """For a gateway, which then checks the items itself and records them with `_note`."""
+        grant_id = None
+        try:
+            claims = self._verify(token)
+            grant_id = claims.jti
+            self._confirm(claims)
+            self._proofs.take(proof, token, claims, method, url, self._watch.now())
+            await self.load(token)
+            return claims, self._agreement(claims)
+        except Denied as denial:
+            self._note(grant_id, None, [("http", method)], denial.code, False)
+            raise
+
+    def _confirm(self, claims: Claims) -> None:
+        self._check_standing(claims, self._watch.now())
+
+    def _note(
+        self,
+        grant_id: str | None,
+        caller: str | None,
+        items: Sequence[tuple[str, object]],
+        denial: str | None,
+        observed: bool,
+    ) -> None:
+        self._calls.note((self._watch.now(), grant_id, caller, items, denial, observed))
 
     def _verify(self, token: str) -> Claims:
         keys = self._watch.keys

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from capneg_ops.arguments import manifests, operating, providers
 from capneg_ops.arguments.shared import (
     Add,
+    address,
     commands_of,
     deployment,
     json_flag,
@@ -131,7 +132,7 @@ def _worker(command: argparse.ArgumentParser) -> None:
     setting(command, "--redis-url", "URL", "instead of the one in the credentials")
     setting(command, "--policy", "FILE", "the policy, if none is stored yet")
     where = "where metrics and the JWKS are served; default: a free loopback port"
-    setting(command, "--http", "HOST:PORT", where, type=_address, default="127.0.0.1:0")
+    setting(command, "--http", "HOST:PORT", where, type=address, default="127.0.0.1:0")
     bound = "messages in hand at once; default: 128"
     setting(command, "--concurrency", "N", bound, type=_count(4096), default="128")
 
@@ -147,10 +148,3 @@ def _count(most: int) -> Callable[[str], int]:
         return int(text)
 
     return read
-
-
-def _address(text: str) -> tuple[str, int]:
-    host, _, port = text.rpartition(":")
-    if not (host and port.isdecimal() and int(port) < 65536):
-        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT")
-    return host.strip("[]"), int(port)

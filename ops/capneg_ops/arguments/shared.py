@@ -53,3 +53,10 @@ def setting(
     if value := os.environ.get(variable):
         options |= {"default": value, "required": False}
     command.add_argument(flag, metavar=metavar, help=f"{summary} [{variable}]", **options)
+
+
+def address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 65536):
+        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT")
+    return host.strip("[]"), int(port)

@@ -61,7 +61,8 @@ async def _calls(operator: OperatorCredentials) -> _Entries:
             if report.lost:
                 yield {"time": report.sent, "provider": report.agent, "lost": report.lost}
             for call in report.calls:
-                yield {"provider": report.agent, "allowed": call.denied is None, **plain(call)}
+                allowed = call.denied is None or call.observed
+                yield {"provider": report.agent, "allowed": allowed, **plain(call)}
 
 
 async def _print_calls(calls: _Entries) -> None:
@@ -69,7 +70,8 @@ async def _print_calls(calls: _Entries) -> None:
         if "lost" in call:
             what = f"lost {call['lost']} calls"
         else:
-            result = "allowed" if call["allowed"] else f"denied ({call['denied']})"
+            refusal = "only observed" if call["allowed"] else "denied"
+            result = f"{refusal} ({call['denied']})" if call.get("denied") else "allowed"
             what = f"{call['caller'] or '?'}  {result}  {' '.join(call['items'])}"
         when = clock_time(min(call["time"] / 1000, moments.LAST))
         print(printable(f"{when}  {call['provider']}  {what}"))

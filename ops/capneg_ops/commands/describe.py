@@ -1,20 +1,18 @@
 """`capneg describe`: the descriptor for a file, or for a server that is asked now."""
 
-import os
 import re
 from argparse import Namespace
 from typing import Final
 
 import yaml
 
-from capneg_ops.commands import _providers
+from capneg_ops.commands import _providers, _upstream
 from capneg_ops.output import Exit, print_json
 from capneg_schemas.canonical import plain
 from capneg_schemas.documents import Descriptor
 from capneg_schemas.errors import InvalidInput
 
 _MAX_TIMEOUT: Final = 3600
-_HEADER: Final = re.compile(r"([\w!#$%&'*+.^`|~-]+):([\t -~]*)", re.ASCII)
 
 
 class _IndentingDumper(yaml.SafeDumper):
@@ -51,17 +49,5 @@ def _descriptor(arguments: Namespace) -> Descriptor:
     reading = _providers.reading(arguments)
     if not is_url:
         return describe_command(arguments.target, reading, arguments.timeout)
-    headers = _headers(arguments.header)
+    headers = _upstream.headers(arguments.header)
     return describe_url(target, reading, arguments.timeout, headers, only_mcp=arguments.mcp)
-
-
-def _headers(flags: list[str]) -> dict[str, str]:
-    inherited = filter(str.strip, os.environ.get("CAPNEG_HEADERS", "").splitlines())
-    headers = {}
-    for line in (*inherited, *flags):
-        found = _HEADER.fullmatch(line.strip())
-        if not found:
-            # The line is not quoted: it is likely to hold a secret.
-            raise InvalidInput("a header is not 'NAME: VALUE' in ASCII", code="usage")
-        headers[found[1].lower()] = found[2].strip()
-    return headers

@@ -1,0 +1,59 @@
+"""Admit an HTTP request by its grant and its proof. Observing never waives either."""
+
+from collections.abc import Sequence
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from capneg._gateway.jsonrpc import Id, failure
+from capneg._gateway.permit import Item, Permit
+from capneg._gateway.web import json_response
+from capneg._guard import Guard
+from capneg_schemas.decision import Agreement
+from capneg_schemas.errors import Denied, Error, Unavailable
+from capneg_schemas.grant import Claims
+
+
+class GrantPermit(Permit):
+    def __init__(
+        self, guard: Guard, token: str, claims: Claims, agreed: Agreement, *, observe: bool
+    ) -> None:
+        super().__init__(claims.jti, claims.sub, agreed, observe=observe)
+        self.token = token
+        self._guard = guard
+        self._claims = claims
+
+    def confirm(self) -> None:
+        self._guard._confirm(self._claims)
+
+    def _note(self, items: Sequence[Item], denial: Denied | None, observed: bool) -> None:
+        code = denial.code if denial else None
+        self._guard._note(self.grant_id, self.holder, items, code, observed)
+
+
+class Gate:
+    """`base_url` is what callers put before a request's path, which their proofs name."""
+
+    def __init__(self, guard: Guard, base_url: str, *, observe: bool) -> None:
+        self._guard = guard
+        self._base_url = base_url
+        self._observe = observe
+
+    async def admit(self, request: Request) -> GrantPermit:
+        """Raises `Denied` or `Unavailable`, for `turned_away` to answer with."""
+        tokens, proofs = request.headers.getlist("authorization"), request.headers.getlist("dpop")
+        scheme, _, token = tokens[0].partition(" ") if len(tokens) == 1 else ("", "", "")
+        if scheme.lower() not in ("dpop", "bearer") or len(proofs) != 1:
+            self._guard._note(None, None, [("http", request.method)], "no_grant", False)
+            problem = "send a grant as 'Authorization: DPoP TOKEN', and its proof as 'DPoP: PROOF'"
+            raise Denied(problem, code="no_grant")
+        url = self._base_url + request.scope["raw_path"].decode("latin-1")
+        claims, agreed = await self._guard._admit(token, proofs[0], request.method, url)
+        return GrantPermit(self._guard, token, claims, agreed, observe=self._observe)
+
+
+def turned_away(error: Error, request_id: Id | None = None) -> Response:
+    body = failure(request_id, error)
+    if isinstance(error, Unavailable) or error.code in ("unconfirmed", "busy", "closed"):
+        return json_response(body, 503, {"retry-after": "1"})
+    return json_response(body, 401, {"www-authenticate": 'DPoP algs="EdDSA"'})

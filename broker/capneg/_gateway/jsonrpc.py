@@ -1,0 +1,121 @@
+"""JSON-RPC, read so that what is checked is what is forwarded.
+
+A message is parsed once and written anew, and one that two parsers could read differently is
+refused.
+"""
+
+import json
+import math
+from collections.abc import Collection
+from typing import Any, Final
+
+from capneg_schemas.errors import Denied, Error, Unavailable
+
+Message = dict[str, Any]
+Id = str | int
+
+MAX_MESSAGE_BYTES: Final = 32 * 1024 * 1024
+
+PARSE_ERROR: Final = -32700
+INVALID_REQUEST: Final = -32600
+METHOD_NOT_FOUND: Final = -32601
+INVALID_PARAMS: Final = -32602
+INTERNAL_ERROR: Final = -32603
+DENIED: Final = 403
+"""Ours: both protocols keep -32768 to -32000 for themselves."""
+
+_MEMBERS: Final = ("jsonrpc", "id", "method", "params", "result", "error")
+
+
+class Fault(Denied):
+    """A refusal for which the protocol has an error of its own."""
+
+    def __init__(self, rpc_code: int, message: str, *, code: str, data: Message | None = None):
+        super().__init__(message, code=code)
+        self.rpc_code = rpc_code
+        self.data = data or {}
+
+
+def read_message(data: bytes) -> Message:
+    """One request, notification or response from a client, with only the members of its kind."""
+    try:
+        value = json.loads(
+            data.decode(), object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite
+        )
+    except (ValueError, RecursionError) as error:
+        raise Fault(PARSE_ERROR, f"not valid JSON: {str(error)[:100]}", code="bad_json") from None
+    if isinstance(value, list):
+        raise Fault(INVALID_REQUEST, "batches are refused: send one message", code="batch")
+    if not isinstance(value, dict) or value.get("jsonrpc") != "2.0":
+        raise _invalid("it is not JSON-RPC 2.0")
+    if "id" in value and not is_id(value["id"]):
+        raise _invalid("its id is neither text nor a whole number")
+    if sum(key in value for key in ("method", "result", "error")) != 1:
+        raise _invalid("it needs exactly one of method, result and error")
+    if value.get("params") is None or "method" not in value:
+        value.pop("params", None)
+    if not (isinstance(value.get("method", ""), str) and isinstance(value.get("params", {}), dict)):
+        raise _invalid("its method is not text, or its params are not an object")
+    return {key: value[key] for key in _MEMBERS if key in value}
+
+
+def read_leniently(data: bytes | str) -> list[Message]:
+    """A server's messages. They too are written anew. What is no message is left out."""
+    try:
+        value = json.loads(data if isinstance(data, str) else data.decode("utf-8-sig", "replace"))
+    except (ValueError, RecursionError):
+        return []
+    return [
+        {"jsonrpc": "2.0"} | {key: each[key] for key in _MEMBERS[1:] if key in each}
+        for each in (value if isinstance(value, list) else [value])
+        if isinstance(each, dict) and "jsonrpc" in each
+    ]
+
+
+def encode(message: object) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode()
+
+
+def is_id(value: object) -> bool:
+    return isinstance(value, str | int) and not isinstance(value, bool)
+
+
+def refuse_lookalikes(members: Collection[str], checked: Collection[str]) -> None:
+    """Some parsers ignore case, and would take `Name` for the `name` that is checked."""
+    folded = {key.casefold() for key in checked}
+    for key in members:
+        if key not in checked and key.casefold() in folded:
+            problem = f"the key {key[:80]!r} differs from a known one only in its case"
+            raise Fault(INVALID_PARAMS, problem, code="bad_params")
+
+
+def result(request_id: Id | None, value: Message) -> Message:
+    return {"jsonrpc": "2.0", "id": request_id, "result": value}
+
+
+def failure(request_id: Id | None, error: Error) -> Message:
+    """The error's stable code travels as `data.capneg`."""
+    number, data = DENIED, {}
+    if isinstance(error, Fault):
+        number, data = error.rpc_code, error.data
+    elif isinstance(error, Unavailable):
+        number = INTERNAL_ERROR
+    details = {"code": number, "message": f"capneg: {error}", "data": data | {"capneg": error.code}}
+    return {"jsonrpc": "2.0", "id": request_id, "error": details}
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> Message:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        raise ValueError("an object has the same key twice")
+    return members
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError("a number is not finite")
+    return number
+
+
+def _invalid(cause: str) -> Fault:
+    return Fault(INVALID_REQUEST, f"the message is malformed: {cause}", code="bad_message")

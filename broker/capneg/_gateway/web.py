@@ -1,0 +1,140 @@
+"""Serve HTTP: one handler on a socket that is bound beforehand, so that its port is known."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import socket
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Final
+
+import uvicorn
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from capneg._gateway.jsonrpc import INVALID_REQUEST, MAX_MESSAGE_BYTES, Fault, Message, encode
+from capneg._gateway.remote import parse_url
+from capneg._live.web import EVENT_STREAM
+from capneg_schemas.errors import InvalidInput
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+_CLOSING_SECONDS: Final = 1
+
+_log = logging.getLogger("capneg")
+
+
+class Listener:
+    """`public_url` is the address that callers use, if a proxy or a name stands in between."""
+
+    def __init__(
+        self,
+        address: tuple[str, int],
+        *,
+        public_url: str | None = None,
+        tls: tuple[Path, Path] | None = None,
+    ) -> None:
+        host, port = address
+        self._tls = tls
+        if tls:
+            _check_certificate(*tls)
+        public = None if public_url is None else parse_url(public_url, "--public-url")
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            self._socket = socket.create_server(address, family=family)
+        except OSError as error:
+            raise InvalidInput(f"cannot listen on {host}:{port}: {error.strerror}") from None
+        # asyncio sets this only on sockets that it made. Without it, each reply waits for an ACK.
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        bound, self.port = self._socket.getsockname()[:2]
+        self.is_loopback = ipaddress.ip_address(bound).is_loopback
+        if ipaddress.ip_address(bound).is_unspecified and public is None:
+            self._socket.close()
+            raise InvalidInput(f"{host} is no address to call: give --public-url too", code="usage")
+        name = f"[{host}]" if ":" in host else host
+        own = f"{'https' if tls else 'http'}://{name}:{self.port}"
+        self.url = own if public is None else str(public.copy_with(query=None)).rstrip("/")
+        """With no slash at its end."""
+        if not (self.is_loopback or self.url.startswith("https:")):
+            _log.warning("%s has no TLS, so whoever is on the path can alter calls", self.url)
+
+    @contextlib.asynccontextmanager
+    async def serving(self, handler: Handler) -> AsyncIterator[None]:
+        async def application(scope: Scope, receive: Receive, send: Send) -> None:
+            with contextlib.suppress(ClientDisconnect, asyncio.CancelledError):
+                await (await handler(Request(scope, receive)))(scope, receive, send)
+
+        certificate, key = self._tls or (None, None)
+        config = uvicorn.Config(
+            application,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level=logging.ERROR,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=30,
+            timeout_graceful_shutdown=_CLOSING_SECONDS,
+            ssl_certfile=certificate,
+            ssl_keyfile=key,
+        )
+        server = _Server(config)
+        task = asyncio.create_task(server.serve([self._socket]))
+        try:
+            yield
+        finally:
+            server.should_exit = True
+            await task
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals belong to the command."""
+        yield
+
+
+class EventStream(StreamingResponse):
+    """Server-sent events. The generator is closed when the client goes away."""
+
+    def __init__(
+        self, messages: AsyncGenerator[Message, None], headers: Mapping[str, str] | None = None
+    ) -> None:
+        self._messages = messages
+        events = (b"data: %s\n\n" % encode(message) async for message in messages)
+        super().__init__(
+            events, 200, {"cache-control": "no-store", **(headers or {})}, EVENT_STREAM
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with contextlib.aclosing(self._messages):
+            await super().__call__(scope, receive, send)
+
+
+async def read_body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_MESSAGE_BYTES:
+            problem = f"the message is larger than {MAX_MESSAGE_BYTES >> 20} MiB"
+            raise Fault(INVALID_REQUEST, problem, code="too_large")
+    return bytes(body)
+
+
+def json_response(
+    body: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(encode(body), status, headers, "application/json")
+
+
+def _check_certificate(certificate: Path, key: Path) -> None:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        problem = f"cannot be used with the key {key}: {error.strerror}"
+        raise InvalidInput(problem, source=str(certificate)) from None

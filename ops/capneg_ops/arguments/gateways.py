@@ -1,0 +1,41 @@
+"""The flags that the MCP and the A2A gateways share."""
+
+import argparse
+from pathlib import Path
+
+from capneg_ops.arguments.shared import address
+
+
+def identity_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--creds", metavar="FILE", help="the agent's credentials [CAPNEG_CREDS]")
+    command.add_argument("--key", metavar="FILE", help="its private key, if enrolled with its own")
+
+
+def observe_flag(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--observe", action="store_true", help="log what would be denied, and let it through"
+    )
+
+
+def listen_flag(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--listen",
+        metavar="HOST:PORT",
+        type=address,
+        default="127.0.0.1:0",
+        help="default: a free loopback port",
+    )
+
+
+def serving_flags(command: argparse.ArgumentParser) -> None:
+    identity_flags(command)
+    observe_flag(command)
+    listen_flag(command)
+    command.add_argument("--public-url", metavar="URL", help="the address that callers use")
+    command.add_argument("--tls-cert", metavar="FILE", type=Path, help="a certificate to serve")
+    command.add_argument("--tls-key", metavar="FILE", type=Path, help="its private key")
+    command.add_argument(
+        "--headers-file",
+        metavar="FILE",
+        help="'NAME: VALUE' lines to send to the upstream [CAPNEG_HEADERS]",
+    )
