@@ -26,6 +26,15 @@ POLICY = {
             "deny": {"tools": ["deploy"]},
             "max_delegation_depth": 5,
         },
+        {"name": "vetted", "match": {"provider": "vetted*"}, "approve_changes": ["*_file"]},
+        {
+            "name": "skills",
+            "match": {"requester": "reviewer*", "provider": "coder*"},
+            "skill_tools": {
+                "review": {"tools": ["read_*"], "scope": {"read": ["/project/**"]}},
+                "ship": {"tools": ["deploy"]},
+            },
+        },
         {"name": "baseline", "deny": {"tools": ["bash:rm"]}},
     ]
 }

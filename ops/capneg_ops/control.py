@@ -4,21 +4,27 @@ up, so it takes effect even if the command is cut short."""
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
-from typing import Final, NamedTuple
+from collections.abc import AsyncIterator, Sequence
+from typing import Final, Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from capneg import engine
 from capneg._clock import now_millis
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.policy import Policy
-from capneg_schemas.records import DecisionRecord, Enrolment, Hold, Holds, Revocation
+from capneg_schemas.records import DecisionRecord, Enrolment, Hold, Holds, Revocation, Roster
 from capneg_workers import store as names
+from capneg_workers.approvals import Approvals
 from capneg_workers.leases import LEASE_SECONDS
 from capneg_workers.ledger import ANY, Ledger, as_revocation, revocations_of
+from capneg_workers.log import latest_values
+from capneg_workers.offers import NoOffer, Offers
 from capneg_workers.registry import Registry
 from capneg_workers.store import Store, open_store
+
+_Change = Literal["new", "changed", "unpinned"]
 
 _LONGEST_WAIT: Final = 60
 _WAIT_FOR_A_WORKER: Final = 2
@@ -28,6 +34,16 @@ class Effect(NamedTuple):
     revoked: list[Revocation]
     is_settled: bool
     """False if no worker has finished following the change up. One will."""
+
+
+class Waiting(NamedTuple):
+    """A tool that policy withholds until it is approved. An empty digest is none."""
+
+    provider: str
+    tool: str
+    change: _Change
+    approved: str | None
+    digest: str
 
 
 @contextlib.asynccontextmanager
@@ -41,6 +57,8 @@ class Control:
         self.store = store
         self.registry = Registry(store)
         self.ledger = Ledger(store)
+        self._offers = Offers(store)
+        self._approvals = Approvals(store)
 
     async def set_policy(self, policy: Policy) -> tuple[str, Effect]:
         before = await self.ledger.revocations.last_sequence()
@@ -95,10 +113,41 @@ class Control:
         await asyncio.sleep(LEASE_SECONDS)
         return effect
 
+    async def waiting(self, provider: str | None = None) -> list[Waiting]:
+        """Of one provider or of all, each by its latest offer, whether or not it is present."""
+        if provider:
+            await self.enrolment(provider)
+        providers = (
+            [provider] if provider else await latest_values(self.store, names.ROSTERS, Roster)
+        )
+        return [each for name in sorted(providers) for each in await self._waiting(name)]
+
+    async def approve(self, provider: str, chosen: Sequence[Waiting]) -> None:
+        """Those very digests, whatever the provider has advertised since they were read."""
+        if chosen:
+            await self._approvals.approve(provider, {each.tool: each.digest for each in chosen})
+            await asyncio.sleep(LEASE_SECONDS)
+
     async def enrolment(self, agent: str) -> Enrolment:
         if found := await self.registry.enrolment(agent):
             return found
         raise InvalidInput(f"{agent} is not enrolled", code="not_found")
+
+    async def _waiting(self, provider: str) -> list[Waiting]:
+        member, policy = await self.registry.member(provider), await self.registry.policy()
+        listing = await self._offers.listing(provider, fresh=True)
+        if not (member and listing):
+            return []
+        try:
+            offer = (await self._offers.offer(listing.roster.offered, policy)).descriptor
+        except NoOffer:
+            return []
+        old = (await self._approvals.of(offer, fresh=True)).pins
+        new, party = engine.awaiting(offer, old), engine.Party(provider, member.labels)
+        return [
+            Waiting(provider, tool, _change(old.get(tool), new[tool]), old.get(tool), new[tool])
+            for tool in engine.subject_to_approval(policy.value, party, new)
+        ]
 
     async def _effect(self, before: int, *, waits_for_leases: bool) -> Effect:
         is_settled = True
@@ -126,9 +175,19 @@ class Control:
         return False
 
 
+def _change(approved: str | None, digest: str) -> _Change:
+    return "new" if approved is None else "changed" if digest else "unpinned"
+
+
 def _without(held: Holds, agent: str, provider: str | None) -> tuple[Hold, ...]:
     return tuple(hold for hold in held.holds if (hold.agent, hold.provider) != (agent, provider))
 
 
 def _about(effect: Effect, provider: str) -> Effect:
-    return effect._replace(revoked=[each for each in effect.revoked if each.provider == provider])
+    """The provider's grants, and those that it had got in exchange for them."""
+    revoked = [
+        each
+        for each in effect.revoked
+        if each.provider == provider or (each.requester, each.cause) == (provider, "ancestor")
+    ]
+    return effect._replace(revoked=revoked)

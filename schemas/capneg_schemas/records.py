@@ -47,7 +47,7 @@ class Link(Struct, frozen=True):
 
 
 class Ancestor(Struct, frozen=True):
-    """A grant that another was delegated from. `lifetime` is in seconds."""
+    """A grant that another was delegated from or exchanged for. `lifetime` is in seconds."""
 
     grant_id: str
     holder: str
@@ -82,6 +82,8 @@ class DecisionRecord(Stored, frozen=True, kw_only=True):
     ancestors: tuple[Ancestor, ...] = ()
     """The root first."""
     renews: str | None = None
+    skill: str | None = None
+    """Set in an exchange alone. The ancestors are then grants that `requester` provides."""
 
     @property
     def lifetime(self) -> int:
@@ -138,6 +140,16 @@ class Roster(Stored, frozen=True):
     replicas: dict[str, Advertisement] = {}
     offered: tuple[str, ...] = ()
     offered_before: tuple[str, ...] = ()
+
+
+class Approved(Stored, frozen=True):
+    """The digest that each of a provider's tools is trusted with; empty if it is trusted with none.
+
+    `latest` has the tools of the operator's last approval.
+    """
+
+    pins: dict[str, str]
+    latest: tuple[str, ...] = ()
 
 
 class Hold(Struct, frozen=True):

@@ -54,7 +54,8 @@ async def test_a_long_list_of_revocations_comes_in_pages(stack, planner, coder):
     )
     await asyncio.gather(*map(planner.revoke, issued))
     async with controlling(stack.operator) as control:
-        desk = grant_desk.GrantDesk(None, control.ledger, None, mock.Mock(public=[]), None, None)
+        keyring = mock.Mock(public=[])
+        desk = grant_desk.GrantDesk(None, control.ledger, None, None, keyring, None, None)
         with mock.patch.object(grant_desk, "_PAGE", 10):
             pages = [mock.Mock(after=0, more=True, revoked=())]
             while pages[-1].more:

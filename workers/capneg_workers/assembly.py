@@ -3,6 +3,7 @@
 from redis.asyncio import Redis
 
 from capneg._bus import Bus
+from capneg_workers.approvals import Approvals
 from capneg_workers.audit import AuditWriter
 from capneg_workers.cache import DecisionCache
 from capneg_workers.cases import Cases
@@ -37,11 +38,12 @@ def assemble(
     registry, offers, ledger = Registry(store), Offers(store), Ledger(store)
     documents, directory, locator = DocumentReader(), Directory(redis), Locator(redis, ledger)
     audit, herald = AuditWriter(store, keyring), Herald(bus, keyring)
-    providers = Providers(registry, documents, audit, offers, Presence(redis, issuer), directory)
-    cases = Cases(registry, documents, providers, offers, ledger, locator)
+    presence, approvals = Presence(redis, issuer), Approvals(store)
+    providers = Providers(registry, documents, audit, offers, approvals, presence, directory)
+    cases = Cases(registry, documents, providers, offers, approvals, ledger, locator)
     judge = Judge(DecisionCache(redis, keyring), Decider(), telemetry)
     mediator = Mediator(registry, documents, Handshakes(redis, keyring), judge, herald)
-    reviewer = Reviewer(registry, offers, ledger, herald)
+    reviewer = Reviewer(registry, offers, approvals, ledger, herald)
     dispatcher = Dispatcher(
         issuer=issuer,
         registry=registry,
@@ -51,7 +53,7 @@ def assemble(
             issuer, keyring, cases, mediator, audit, locator, reviewer, herald, telemetry
         ),
         finder=Finder(cases, directory, judge),
-        desk=GrantDesk(store, ledger, locator, keyring, herald, telemetry),
+        desk=GrantDesk(store, ledger, locator, reviewer, keyring, herald, telemetry),
         feed=Feed(ledger),
         herald=herald,
         telemetry=telemetry,

@@ -25,6 +25,7 @@ from capneg_workers.herald import Herald, as_told
 from capneg_workers.keyring import Keyring
 from capneg_workers.ledger import ANY, Ledger, as_revocation, revocations_of
 from capneg_workers.locator import Locator
+from capneg_workers.reviewer import Reviewer
 from capneg_workers.store import CALL_SUBJECT, Store
 from capneg_workers.telemetry import Telemetry
 
@@ -37,6 +38,7 @@ class GrantDesk:
     store: Store
     ledger: Ledger
     locator: Locator
+    reviewer: Reviewer
     keyring: Keyring
     herald: Herald
     telemetry: Telemetry
@@ -63,6 +65,9 @@ class GrantDesk:
         reason = message.reason or f"revoked by {message.agent}"
         revocations = await self.ledger.revoke([record], cause, reason, f"by {message.agent}")
         await self.herald.announce(revocations)
+        if record.decision.agreed and record.decision.agreed.skills:
+            # The sweep would, but this way the tool servers are told before the sender is.
+            await self.reviewer.revoke_exchanged(record.provider, {record.id})
         return Done()
 
     async def _load(self, message: Load) -> Loaded:
@@ -114,9 +119,15 @@ class GrantDesk:
         record = await self.locator.find(
             grant_id, (name, ANY), (ANY, name), (ANY, ANY, "delegated")
         )
-        if record is None or name not in (record.provider, *(g.holder for g in record.lineage)):
+        if record is None or name not in _parties(record):
             raise _unknown(message)
         return record
+
+
+def _parties(record: DecisionRecord) -> set[str]:
+    """What an agent uses to serve a caller is not that caller's to see."""
+    delegators = () if record.skill else record.ancestors
+    return {record.requester, record.provider, *(each.holder for each in delegators)}
 
 
 def _unknown(message: Revoke | Load) -> Denied:

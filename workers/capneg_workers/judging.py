@@ -46,22 +46,28 @@ class Judge:
             endpoints = tuple(each for each in answer.endpoints if each in offer.endpoints)
             offer = replace(narrowed, endpoints=endpoints)
             stated = canonical(offer)
-        parent = case.parent
+        parent, rules = case.delegated, case.rules
         if parent and parent.decision.agreed and parent.expires_at:
             bound = engine.as_offer(parent.decision.agreed, offer, parent.expires_at)
             if (narrowed := engine.meet(offer, bound)) is None:
                 return _disjoint(case, "the parent grant")
             offer = replace(narrowed, agent=f"{offer.agent}, within the parent grant,")
         now = now_millis() // 1000
-        sunset = engine.next_sunset(offer, case.rules, now)
+        sunset = engine.next_sunset(offer, rules, now)
         digests = Digests(case.request.digest, stated.digest, case.policy.digest)
-        others = offer.version, sunset, parent.id if parent else None
+        parent_id = parent.id if parent else None
+        others = offer.version, sunset, parent_id, rules.errand, sorted(rules.unapproved)
         key = cache_key(case.requester, case.provider, digests, others)
         verdict = cached = await self.cache.get(key)
         self.telemetry.count_lookup(hit=cached is not None)
         if verdict is None:
-            verdict = await self.decider.decide(key, case.asking, offer, case.rules, now)
+            asking = engine.following(case.asking, offer) if rules.errand else case.asking
+            verdict = await self.decider.decide(key, asking, offer, rules, now)
             await self.cache.put(key, verdict)
+        if rules.errand and case.parent and (end := case.parent.expires_at):
+            # Outside the cache, so that all of a caller's grants share one decision.
+            verdict = replace(verdict, ends_at=min(verdict.ends_at or end, end))
+            sunset = min(sunset or end, end)
         return Ruling(verdict, stated, cached is not None, sunset)
 
 

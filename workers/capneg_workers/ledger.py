@@ -6,7 +6,7 @@ lifetime fits in. So all live grants are found by reading each span only that fa
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import Final
 
@@ -17,7 +17,7 @@ from capneg._clock import now_millis
 from capneg_schemas.canonical import encode
 from capneg_schemas.events import Cause
 from capneg_schemas.grant import LONGEST_LIFE
-from capneg_schemas.records import Ancestor, DecisionRecord, Notice, Revocation
+from capneg_schemas.records import DecisionRecord, Notice, Revocation
 from capneg_schemas.signing import body_of
 from capneg_schemas.stored import decode_stored
 from capneg_workers import store as names
@@ -36,12 +36,14 @@ def subject_of(record: DecisionRecord) -> str:
     """A refusal is filed under the agent that asked, even if it asked for a delegate."""
     if record.grant_id is None:
         return decisions_of(asker_of(record), record.provider, "refused", 0)
-    kind = "delegated" if record.ancestors else "granted"
+    kind = "exchanged" if record.skill else "delegated" if record.ancestors else "granted"
     return decisions_of(record.requester, record.provider, kind, _span(record.lifetime))
 
 
 def asker_of(record: DecisionRecord) -> str:
-    return record.ancestors[-1].holder if record.ancestors else record.requester
+    return (
+        record.ancestors[-1].holder if record.ancestors and not record.skill else record.requester
+    )
 
 
 def decisions_of(requester: str, provider: str, kind: str = ANY, span: int | str = ANY) -> str:
@@ -126,10 +128,13 @@ class Ledger:
         ]
         return {revocation.grant_id: revocation for revocation in found}
 
-    async def revocation_in(self, lineage: Sequence[Ancestor], provider: str) -> Revocation | None:
-        """That of the first of these grants to have one."""
+    async def revocation_over(self, record: DecisionRecord) -> Revocation | None:
+        """That of the first of its ancestors to have one, or else its own."""
+        earlier = record.requester if record.skill else record.provider
+        providers = [earlier] * len(record.ancestors) + [record.provider]
         subjects = (
-            revocations_of(g.holder, provider, _span(g.lifetime), g.grant_id) for g in lineage
+            revocations_of(grant.holder, provider, _span(grant.lifetime), grant.grant_id)
+            for grant, provider in zip(record.lineage, providers, strict=True)
         )
         entries = await asyncio.gather(*map(self.revocations.latest, subjects))
         return next(map(as_revocation, filter(None, entries)), None)
@@ -158,7 +163,7 @@ class Ledger:
 
         return list(filter(None, await asyncio.gather(*map(revoke_one, records))))
 
-    async def notify(self, notice: Notice, change: int) -> None:
+    async def notify(self, notice: Notice, change: str) -> None:
         """Once for each change, however often it is swept."""
         subject = notices_of(notice.requester, notice.provider)
         with self._store.reaching():

@@ -177,7 +177,7 @@ class _Turn:
             id=self._id,
             provider=provider,
             requester=case.requester.name,
-            delegator=case.parent.requester if case.parent else None,
+            delegator=case.delegated.requester if case.delegated else None,
             request=plain(case.asking),
             decision=decision,
             proposal=proposal,

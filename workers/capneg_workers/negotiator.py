@@ -97,6 +97,7 @@ class Negotiator:
             kid=self.keyring.signer().public.thumbprint,
             ancestors=case.parent.lineage if case.parent else (),
             renews=message.renews,
+            skill=case.rules.errand.skill if case.rules.errand else None,
         )
 
     async def _release(self, record: DecisionRecord, case: Case, *, is_repeat: bool) -> str | None:

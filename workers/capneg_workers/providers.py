@@ -14,6 +14,7 @@ from capneg_schemas.messages import Advertise, Heartbeat, Withdraw, presence_sec
 from capneg_schemas.policy import Policy
 from capneg_schemas.records import Advertisement
 from capneg_schemas.replies import Standing
+from capneg_workers.approvals import Approvals
 from capneg_workers.audit import AuditWriter
 from capneg_workers.directory import Directory, index_mark
 from capneg_workers.documents import DocumentReader
@@ -32,15 +33,18 @@ class Providers:
     documents: DocumentReader
     audit: AuditWriter
     offers: Offers
+    approvals: Approvals
     presence: Presence
     directory: Directory
 
     async def advertise(self, message: Advertise, frame: bytes) -> Standing:
         descriptor = await self.documents.read(message.descriptor, Descriptor, message.agent)
+        policy = await self.registry.policy()
         # So that the provider hears of a profile that does not fit, and not its requesters.
-        expand(descriptor.value, (await self.registry.policy()).value, "descriptor")
+        offer = expand(descriptor.value, policy.value, "descriptor")
         signs, awake = await self.presence.signs(message.agent), await self.presence.awake_since()
         await self.audit.keep("descriptor", descriptor)
+        await self._trust_first(offer, policy)
         lifetime = presence_seconds(descriptor.value)
         mine = Advertisement(
             message.generation, descriptor.digest, lifetime, message.answers, message.approves
@@ -106,6 +110,15 @@ class Providers:
             return await self.offers.offer(listing.roster.offered, policy), listing
         except NoOffer as cause:
             raise Unavailable(f"{name} {cause}", code="provider_absent") from None
+
+    async def _trust_first(self, offer: Descriptor, policy: Canonical[Policy]) -> None:
+        if await self.approvals.knows(offer.agent):
+            return
+        # A store from before approvals were kept has an earlier offer, and that one is the first.
+        if listing := await self.offers.listing(offer.agent, fresh=True):
+            with contextlib.suppress(NoOffer):
+                offer = (await self.offers.offer(listing.roster.offered, policy)).descriptor
+        await self.approvals.of(offer)
 
     async def _listing(self, name: str, signs: Signs) -> Listing | None:
         listing = await self.offers.listing(name)

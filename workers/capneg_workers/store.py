@@ -30,6 +30,7 @@ AGENTS: Final = "capneg-agents"
 CONFIG: Final = "capneg-config"
 DOCUMENTS: Final = "capneg-documents"
 ROSTERS: Final = "capneg-rosters"
+APPROVALS: Final = "capneg-approvals"
 SWEEPERS: Final = "sweepers"
 
 PATIENCE_SECONDS: Final = 2
@@ -79,10 +80,11 @@ _BUCKETS: Final = (
     api.KeyValueConfig(AGENTS, max_bytes=128 * _MIB),
     api.KeyValueConfig(CONFIG, max_bytes=64 * _MIB, history=16),
     api.KeyValueConfig(ROSTERS, max_bytes=128 * _MIB, history=8),
+    api.KeyValueConfig(APPROVALS, max_bytes=128 * _MIB, history=8),
     # A document in use is written again every hour, so it outlives each record that names it.
     api.KeyValueConfig(DOCUMENTS, max_bytes=512 * _MIB, ttl=LONGEST_LIFE + _DAY),
 )
-_SWEPT: Final = (stream_of(CONFIG), stream_of(ROSTERS), REVOCATIONS)
+_SWEPT: Final = (stream_of(CONFIG), stream_of(ROSTERS), stream_of(APPROVALS), REVOCATIONS)
 
 
 class Store:

@@ -1,4 +1,4 @@
-"""Follow up each change to the policy, a hold, an offer or a revoked grant.
+"""Follow up each change to the policy, a hold, an offer, an approval or a revoked grant.
 
 The write that makes a change is also its entry in a queue that all workers share. An entry is
 acknowledged only when its sweep is over, so another worker takes it up if this one dies. Nothing
@@ -8,10 +8,10 @@ here needs Redis.
 import asyncio
 import contextlib
 import logging
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import Final
 
 from nats.aio.msg import Msg
@@ -23,18 +23,18 @@ from capneg.engine import Rules
 from capneg_schemas.canonical import read_document
 from capneg_schemas.documents import Descriptor, Request
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
-from capneg_schemas.policy import Policy
-from capneg_schemas.records import DecisionRecord, Notice, Revocation, Roster
+from capneg_schemas.records import Approved, DecisionRecord, Notice, Revocation, Roster
 from capneg_schemas.stored import decode_stored
 from capneg_workers import store as names
 from capneg_workers.leases import LEASE_SECONDS
 from capneg_workers.ledger import ANY
 from capneg_workers.log import Log
 from capneg_workers.offers import NoOffer
-from capneg_workers.reviewer import ORPHANED, Ground, Reviewer, parties_of
+from capneg_workers.reviewer import Ground, Reviewer, parties_of
 from capneg_workers.store import SWEEPERS, Store
 
 _Work = Callable[[list[Msg]], Awaitable[None]]
+_Concern = Callable[[DecisionRecord, Rules], bool]
 
 _BATCH: Final = 64
 _BATCHES_AT_ONCE: Final = 4
@@ -53,6 +53,7 @@ class Sweeper:
         await asyncio.gather(
             self._serve(names.stream_of(names.CONFIG), lambda _: self._sweep([ANY])),
             self._serve(names.stream_of(names.ROSTERS), self._follow_offers),
+            self._serve(names.stream_of(names.APPROVALS), self._follow_approvals),
             self._serve(names.REVOCATIONS, self._follow_revocations),
         )
 
@@ -137,19 +138,38 @@ class Sweeper:
     async def _notify(self, provider: str, roster: Roster, change: int) -> None:
         """Tell the holders of its grants, each only if the change is one that it may know of."""
         reviewer = self.reviewer
-        policy, holds = await reviewer.registry.policy(), await reviewer.registry.holds()
+        policy = await reviewer.registry.policy()
         try:
             before = (await reviewer.offers.offer(roster.offered_before, policy)).descriptor
             after = (await reviewer.offers.offer(roster.offered, policy)).descriptor
         except NoOffer:
             return
-        compared: dict[str, set[str]] = defaultdict(set)
+        await self._tell_holders(provider, str(change), partial(_concerns, before, after))
+
+    async def _follow_approvals(self, batch: list[Msg]) -> None:
+        entries = (message for message in batch if message.data)  # A deletion has none.
+        changes = [(m, decode_stored(m.data, Approved, "an approval").latest) for m in entries]
+        # A first advertisement's entry withholds nothing and frees nothing.
+        made = [(m.subject.rpartition(".")[2], m, tools) for m, tools in changes if tools]
+        if made:
+            # This outlasts the leases, so a holder that is told and asks again gets the tools.
+            await self._sweep(list({provider for provider, _, _ in made}))
+        for provider, message, tools in made:
+            change = f"approval-{message.metadata.sequence.stream}"
+            await self._tell_holders(provider, change, partial(_frees, tools))
+
+    async def _tell_holders(self, provider: str, change: str, concerns: _Concern) -> None:
+        reviewer = self.reviewer
+        policy, holds = await reviewer.registry.policy(), await reviewer.registry.holds()
+        compared: set[tuple[str, str | None]] = set()
         told = set()
         async for _, record in reviewer.ledger.live_grants(provider=provider):
-            name, request = record.requester, record.digests.request
-            if not (name in told or request in compared[name] or holds.on(name, provider)):
-                compared[name].add(request)
-                if await asyncio.to_thread(_concerns, record, before, after, policy.value):
+            name, asked = record.requester, (record.digests.request, record.skill)
+            if not (name in told or asked in compared or holds.on(name, provider)):
+                compared.add(asked)
+                errand = await reviewer.errand_of(record)
+                rules = Rules(policy.value, *parties_of(record), errand=errand)
+                if rules.admit_pair and await asyncio.to_thread(concerns, record, rules):
                     told.add(name)
                     await reviewer.ledger.notify(Notice(name, provider), change)
                     await reviewer.herald.ring("bell.change", name)
@@ -160,27 +180,22 @@ class Sweeper:
         await self.reviewer.herald.announce(r for r in revocations if r.cause == "operator")
         revoked = {revocation.grant_id for revocation in revocations}
         for provider in {revocation.provider for revocation in revocations}:
-            children = self.reviewer.ledger.live_grants(provider=provider, kind="delegated")
-            await self.reviewer.revoke(
-                [
-                    (record, ORPHANED)
-                    async for _, record in children
-                    if any(ancestor.grant_id in revoked for ancestor in record.ancestors)
-                ]
-            )
+            await self.reviewer.revoke_exchanged(provider, revoked)
+            await self.reviewer.revoke_delegated(provider, revoked)
 
 
-def _concerns(
-    record: DecisionRecord, before: Descriptor, after: Descriptor, policy: Policy
-) -> bool:
-    rules, now = Rules(policy, *parties_of(record)), now_millis() // 1000
-    if not rules.admit_pair:
-        return False
+def _frees(tools: tuple[str, ...], _: DecisionRecord, rules: Rules) -> bool:
+    return rules.withholding(frozenset(tools)).keeps_waiting
+
+
+def _concerns(before: Descriptor, after: Descriptor, record: DecisionRecord, rules: Rules) -> bool:
+    policy, now = rules.policy, now_millis() // 1000
     if engine.visible_part(before, rules) != engine.visible_part(after, rules):
         return True
     try:
         request = engine.expand(read_document(bytes(record.request), Request, "").value, policy, "")
     except InvalidInput:
         return False
+    request = engine.following(request, after) if rules.errand else request
     old, new = (engine.judge(request, offer, rules, now).decision for offer in (before, after))
     return old.agreed != new.agreed

@@ -24,11 +24,12 @@ from capneg._guard.tokens import unverified_claims
 from capneg._readers.credentials import read_credentials
 from capneg._readers.files import read_text
 from capneg_schemas import messages, pem
+from capneg_schemas.convert import convert
 from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.documents import Descriptor, Request
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.events import Cursor, Event
-from capneg_schemas.fields import agent_name
+from capneg_schemas.fields import Exact, agent_name
 from capneg_schemas.messages import MAX_MATCHES, MAX_TIMEOUT_SECONDS, Message
 from capneg_schemas.replies import Done, Found, KeySet, Match, Reply
 from capneg_schemas.signing import PrivateKey, PublicKey, jwks
@@ -161,6 +162,29 @@ class Agent:
         return await Negotiation(self._channel, parent.aud, asking, seconds, **passing).settle(
             seconds
         )
+
+    async def exchange(
+        self,
+        grant: Grant | str,
+        provider: str,
+        request: Mapping[str, Any],
+        *,
+        skill: str | None = None,
+        timeout: float | None = None,
+    ) -> Grant:
+        """Get a grant to use `provider` while serving a skill of a caller's grant (or its token).
+
+        It lies within policy's `skill_tools` for that skill, and ends with the caller's grant.
+        `skill` can be left out if that grant has only one, and so can the request's `agent`.
+        Check the caller with a guard first: this does not show who sent the token.
+        """
+        served = unverified_claims(grant.token if isinstance(grant, Grant) else grant)
+        if isinstance(request, Mapping):
+            request = {"agent": self.name, **request}
+        named = None if skill is None else convert(skill, Exact, "skill")
+        serving = {"exchanges": check_grant_id(served.jti), "skill": named}
+        (name, asking), seconds = self._asking(provider, request), self._seconds(timeout)
+        return await Negotiation(self._channel, name, asking, seconds, **serving).settle(seconds)
 
     async def revoke(
         self, grant: Grant | str, reason: str | None = None, *, timeout: float | None = None

@@ -5,11 +5,11 @@ from typing import Final
 from capneg.engine._calendar import next_sunset
 from capneg.engine._judge import judge, judge_within, refusal, refuse_pair, tiers
 from capneg.engine._meet import as_offer, following, inheriting, meet
-from capneg.engine._pins import awaiting, unapproved
+from capneg.engine._pins import approval_command, awaiting, unapproved
 from capneg.engine._profiles import expand
 from capneg.engine._report import Reason, Verdict
 from capneg.engine._review import excess, visible_part
-from capneg.engine._rules import Errand, Party, Rules
+from capneg.engine._rules import Errand, Party, Rules, subject_to_approval
 from capneg.engine._survey import Row, survey
 
 VERSION: Final = 3
@@ -23,6 +23,7 @@ __all__ = [
     "Row",
     "Rules",
     "Verdict",
+    "approval_command",
     "as_offer",
     "awaiting",
     "excess",
@@ -35,6 +36,7 @@ __all__ = [
     "next_sunset",
     "refusal",
     "refuse_pair",
+    "subject_to_approval",
     "survey",
     "tiers",
     "unapproved",

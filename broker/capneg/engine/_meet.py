@@ -82,7 +82,7 @@ def as_offer(agreed: Agreement, like: Descriptor, expires_at: int) -> Descriptor
 
 def inheriting(request: Request, agreed: Agreement) -> Request:
     """The request, with the agreed protocol and options wherever it is silent on them."""
-    options = {key: (value,) for key, value in agreed.options.items()}
+    options: Options = {key: (value,) for key, value in agreed.options.items()}
     return _with_defaults(request, _agreed_protocol(agreed), options)
 
 

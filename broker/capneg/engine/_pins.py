@@ -1,5 +1,6 @@
 """Which of an offer's tools are not defined as they were when they were approved."""
 
+import shlex
 from collections.abc import Mapping
 from typing import Final
 
@@ -30,6 +31,13 @@ def awaiting(offer: Descriptor, approved: Mapping[str, str]) -> dict[str, str]:
 def unapproved(offer: Descriptor, approved: Mapping[str, str]) -> frozenset[str]:
     """What `Rules` withholds where a matching rule has `approve_changes`."""
     return frozenset(awaiting(offer, approved))
+
+
+def approval_command(provider: str, tool: str, digest: str | None = None) -> str:
+    """The provider chose the name and the digest, so neither may pass for a flag."""
+    flags = [] if digest is None else [f"--digest={digest}"]
+    words = [*flags, "--", provider, tool] if tool.startswith("-") else [provider, tool, *flags]
+    return shlex.join(["capneg", "approve", *words])
 
 
 def _stem(tool: str) -> str:

@@ -1,6 +1,5 @@
 """The policy as it applies to one pair of agents: allows pool, denies win, the strictest counts."""
 
-import shlex
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -8,6 +7,7 @@ from typing import Final, Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from capneg.engine._pins import approval_command
 from capneg.engine._report import Reason
 from capneg_schemas.budget import Budget
 from capneg_schemas.canonical import encode
@@ -78,6 +78,7 @@ class Rules:
         self.requester = requester.name
         self.provider = provider.name
         self.policy = policy
+        self._pair = requester, provider
         self.unapproved = unapproved
         self.errand = errand
         self.matching = list(_matching(policy, requester, provider, errand))
@@ -100,6 +101,14 @@ class Rules:
     def asks_for_approval(self) -> bool:
         return any(rule.approve_changes for rule in self.matching)
 
+    @property
+    def keeps_waiting(self) -> bool:
+        """Whether a tool, or a qualified form of one, could be granted but for an approval."""
+        budget = Budget(1 << 62)
+        forms = (t for allow in self._allows.values() for t in allow.tools if ":" in t)
+        objections = (self.objection("tool", tool, budget) for tool in (*self.unapproved, *forms))
+        return any(each and each.code == NEEDS_APPROVAL for each in objections)
+
     def admitting_rule(self) -> Rule:
         """A new rule that would admit the pair, and allow it nothing yet."""
         taken = {rule.name for rule in (self.policy.rules if self.policy else ())}
@@ -110,6 +119,9 @@ class Rules:
         if self.errand:
             return Rule(name, pair, skill_tools={self.errand.skill: SkillTools()})
         return Rule(name, pair, Capabilities())
+
+    def withholding(self, unapproved: frozenset[str]) -> "Rules":
+        return Rules(self.policy, *self._pair, unapproved=unapproved, errand=self.errand)
 
     def with_matching(self, matching: Iterable[Rule]) -> "Rules":
         """The same pair under edited rules."""
@@ -221,7 +233,7 @@ class Rules:
             shared = composed(name if qualifier else tool)
             if rule := next((r for r, names in self._approving if names.touches(shared)), None):
                 message = "its definition is new or has changed, and the operator must approve it"
-                fix = f"have the operator run: capneg approve {self.provider} {shlex.quote(tool)}"
+                fix = f"have the operator run: {approval_command(self.provider, tool)}"
                 return Reason(NEEDS_APPROVAL, message, fix, ("policy",), rule, public=True)
         return None
 
@@ -235,6 +247,13 @@ class Rules:
             ]
             self._names[kind] = _Names(name_set(kind, allowed), denied)
         return self._names[kind]
+
+
+def subject_to_approval(policy: Policy, provider: Party, tools: Iterable[str]) -> list[str]:
+    """Those that a rule would withhold from some requester while they are not approved."""
+    rules = (r for r in policy.rules if provider.fits(r.match.provider, r.match.provider_labels))
+    names = name_set("tool", (composed(name) for rule in rules for name in rule.approve_changes))
+    return [tool for tool in tools if names.touches(composed(tool))]
 
 
 def _matching(
@@ -254,8 +273,9 @@ def _matching(
 def _allow_of(rule: Rule, errand: Errand | None) -> Capabilities | None:
     if errand is None:
         return rule.allow
-    entry = rule.skill_tools.get(errand.skill)
-    return entry and Capabilities(features=entry.features, tools=entry.tools, scope=entry.scope)
+    if (entry := rule.skill_tools.get(errand.skill)) is None:
+        return None
+    return Capabilities(features=entry.features, tools=entry.tools, scope=entry.scope)
 
 
 def name_set(kind: str, patterns: Iterable[str]) -> NameSet:

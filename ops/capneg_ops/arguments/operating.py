@@ -16,6 +16,8 @@ def add_commands(add: Add) -> None:
     _revoke(add("revoke", "end a grant, or suspend an agent", "revoke:revoke"))
     _lift(add("lift", "end a suspension or a block", "revoke:lift"))
     _remove(add("remove", "cut an agent off for good, and revoke its grants", "revoke:remove"))
+    _approvals(add("approvals", "list the tools that wait for approval", "approvals:approvals"))
+    _approve(add("approve", "accept a tool's new or changed definition", "approvals:approve"))
     _rotate(commands_of(add("rotate", "replace a key")))
     _advertise(add("advertise", "offer a descriptor, until interrupted", "acting:advertise"))
     _request(add("request", "negotiate a grant", "acting:request"))
@@ -53,6 +55,20 @@ def _lift(command: argparse.ArgumentParser) -> None:
 def _remove(command: argparse.ArgumentParser) -> None:
     command.add_argument("agent", metavar="AGENT")
     _reason(command, "the agent was removed")
+
+
+def _approvals(command: argparse.ArgumentParser) -> None:
+    command.add_argument("provider", metavar="PROVIDER", nargs="?", help="only its tools")
+    operator_flags(command)
+
+
+def _approve(command: argparse.ArgumentParser) -> None:
+    command.add_argument("provider", metavar="PROVIDER")
+    command.add_argument("tools", metavar="TOOL", nargs="*")
+    exactly = "only if this is still the tool's digest, as `approvals` showed it"
+    command.add_argument("--digest", metavar="DIGEST", help=exactly)
+    command.add_argument("--all", action="store_true", help="all of its tools that wait")
+    operator_flags(command)
 
 
 def _reason(command: argparse.ArgumentParser, default: str) -> None:

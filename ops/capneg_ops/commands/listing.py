@@ -109,6 +109,7 @@ def _grant(record: DecisionRecord, revoked: dict[str, Revocation]) -> _Entry:
         "issued_at": record.time // 1000,
         "expires_at": record.expires_at,
         "ancestors": [ancestor.grant_id for ancestor in record.ancestors],
+        "skill": record.skill,
         "agreed": plain(record.decision.agreed),
         "revocation": plain(revocation) if revocation else None,
     }
@@ -118,4 +119,6 @@ def _note(entry: _Entry) -> str:
     if revocation := entry["revocation"]:
         detail = f" ({revocation['detail']})" if revocation["detail"] else ""
         return f"revoked: {revocation['reason']}{detail}"
+    if entry["skill"]:
+        return f"exchanged for {entry['ancestors'][-1]}, to serve {entry['skill']}"
     return f"delegated from {entry['ancestors'][-1]}" if entry["ancestors"] else ""

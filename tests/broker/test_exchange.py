@@ -1,0 +1,165 @@
+"""A serving agent's tool grant lies within its skill's map, and ends with its caller's grant."""
+
+import asyncio
+
+import pytest
+
+import capneg
+from capneg_ops.control import controlling
+from capneg_schemas.canonical import canonical
+from capneg_schemas.convert import convert
+from capneg_schemas.policy import Policy
+from capneg_schemas.records import Holds
+from capneg_workers.approvals import Approvals
+from capneg_workers.offers import Offers
+from capneg_workers.reviewer import Reviewer, Standard
+from tests.support.documents import decision_of, needing, offering
+from tests.support.guards import denial, verdict
+from tests.support.waiting import take
+
+ANY_TOOL = {"want": {"tools": ["*"]}}
+GATEWAY = {
+    "protocols": [{"name": "mcp", "versions": ["2025-06-18", "2025-11-25"]}],
+    "options": {"transport": ["streamable-http", "none"]},
+    "scope": {"read": "/**", "write": "/**"},
+}
+
+
+@pytest.fixture
+async def tools(coder):
+    await coder.advertise(offering(coder, "read_file", "write_file", "deploy", **GATEWAY))
+    return coder
+
+
+@pytest.fixture
+async def reviewer(join):
+    agent = await join("reviewer")
+    await agent.advertise(offering(agent, skills=["review", "ship", "chat"]))
+    return agent
+
+
+async def task(caller, reviewer, *skills, **more):
+    request = {"agent": caller.name, "require": {"skills": skills or ["review"]}} | more
+    return await caller.negotiate(reviewer.name, request)
+
+
+async def code_of(call):
+    with pytest.raises(capneg.Error) as refusal:
+        await call
+    return refusal.value.code
+
+
+async def test_asking_for_everything_gets_the_skills_map(stack, planner, reviewer, tools):
+    guard, parent = await tools.guard(), await task(planner, reviewer, ttl=100)
+    greedy = {"want": {"tools": "*", "scope": {"read": "/**", "write": "/**"}}}
+    grant = await reviewer.exchange(parent.token, tools.name, greedy)
+    agreed = grant.decision.agreed
+    assert (agreed.tools, agreed.protocol.version) == (("read_file",), "2025-11-25")
+    assert agreed.options == {"transport": "streamable-http"}
+    assert (grant.holder, grant.expires_at) == (reviewer.name, parent.expires_at)
+    assert verdict(guard, grant, tool="read_file", read="/project/a") == "allowed"
+    assert verdict(guard, grant, read="/etc/a") == "not_granted"
+    assert verdict(guard, grant, write="/project/a") == "not_granted"
+    assert verdict(guard, grant, caller=planner.name, tool="read_file") == "wrong_holder"
+    assert verdict(guard, parent) == "wrong_provider"
+    plain = reviewer.negotiate(tools.name, needing(reviewer) | {"protocols": [{"name": "mcp"}]})
+    assert await code_of(plain) == "not_available"
+    shorter = await task(planner, reviewer, ttl=50)
+    again = await reviewer.exchange(shorter, tools.name, greedy)
+    assert (again.cached, again.expires_at) == (True, shorter.expires_at)
+    async with controlling(stack.operator) as control:
+        record = await control.ledger.find_grant(grant.id, (reviewer.name, tools.name))
+    assert (record.skill, record.ancestors[-1].grant_id) == ("review", parent.id)
+
+
+async def test_only_the_serving_agent_exchanges_and_only_for_a_granted_skill(
+    join, planner, reviewer, tools
+):
+    parent = await task(planner, reviewer, "review", "chat")
+    for other in (planner, tools, await join("reviewer")):
+        stolen = other.exchange(parent, tools.name, ANY_TOOL, skill="review")
+        assert await code_of(stolen) == "wrong_provider"
+    with pytest.raises(capneg.InvalidInput, match="has 2 skills: name the one"):
+        await reviewer.exchange(parent, tools.name, ANY_TOOL)
+    for skill, code in {"ship": "not_granted", "chat": "not_available"}.items():
+        assert await code_of(reviewer.exchange(parent, tools.name, ANY_TOOL, skill=skill)) == code
+    grant = await reviewer.exchange(parent, tools.name, ANY_TOOL, skill="review")
+    assert await code_of(reviewer.delegate(grant, planner.name, ANY_TOOL)) == "not_delegable"
+    assert await code_of(planner.revoke(grant)) == "unknown_grant"
+    with pytest.raises(capneg.InvalidInput, match="has no skill"):
+        await tools.exchange(grant, tools.name, ANY_TOOL)
+
+
+async def test_what_a_caller_is_denied_stays_denied(join, planner, reviewer, tools):
+    for caller, granted in [(planner, ("deploy",)), (await join("tester"), ())]:
+        parent = await task(caller, reviewer, "ship")
+        decision = await decision_of(reviewer.exchange(parent, tools.name, ANY_TOOL))
+        assert decision.agreed.tools == granted
+
+
+async def test_it_ends_with_any_ancestor_and_no_other_grant(join, reviewer, tools):
+    lead, tester, guard = await join("planner-lead"), await join("tester"), await tools.guard()
+    root, other = await task(lead, reviewer), await task(lead, reviewer)
+    parent = await lead.delegate(root, tester.name, {"require": {"skills": "review"}})
+    grant, kept = [await reviewer.exchange(p, tools.name, ANY_TOOL) for p in (parent, other)]
+    events = tools.events()
+    await lead.revoke(root)
+    await denial(guard, grant)
+    assert [(e.grant_id, e.cause) for e in await take(events, 1)] == [(grant.id, "ancestor")]
+    assert verdict(await tools.guard(), grant) == "revoked"
+    assert verdict(guard, kept) == "allowed"
+    assert await code_of(reviewer.exchange(parent, tools.name, ANY_TOOL)) == "revoked"
+
+
+@pytest.mark.parametrize("how", ["operator", "suspension", "offer", "block"])
+async def test_it_ends_however_the_callers_grant_does(stack, planner, reviewer, tools, how):
+    guard, parent = await tools.guard(), await task(planner, reviewer)
+    grant = await reviewer.exchange(parent, tools.name, ANY_TOOL)
+    async with controlling(stack.operator) as control:
+        if how == "operator":
+            effect = await control.revoke(parent.id, "enough")
+            assert {each.grant_id for each in effect.revoked} == {parent.id, grant.id}
+        elif how == "offer":
+            await reviewer.advertise(offering(reviewer, skills=["chat"]))
+        else:
+            await control.hold(planner.name, tools.name if how == "block" else None, "enough")
+    await denial(guard, grant)
+    code = await code_of(reviewer.exchange(parent, tools.name, ANY_TOOL))
+    assert code == ("not_available" if how == "block" else "revoked")
+
+
+async def test_no_exchange_outruns_a_revocation(planner, reviewer, tools):
+    guard, parent, grants = await tools.guard(), await task(planner, reviewer), []
+
+    async def exchanging():
+        while True:
+            grants.append(await reviewer.exchange(parent, tools.name, ANY_TOOL))
+            under_way.set()
+
+    under_way = asyncio.Event()
+    racers = asyncio.gather(*(code_of(exchanging()) for _ in range(8)))
+    await under_way.wait()
+    await planner.revoke(parent)
+    assert set(await racers) == {"revoked"}
+    for grant in grants:
+        await denial(guard, grant)
+
+
+async def test_a_new_policy_is_held_against_the_map(stack, planner, reviewer, tools):
+    grant = await reviewer.exchange(await task(planner, reviewer), tools.name, ANY_TOOL)
+    mapping = {"name": "map", "skill_tools": {"review": {"tools": "read_file"}}}
+    denying = {"name": "no", "match": {"requester": planner.name}, "deny": {"tools": "read_*"}}
+    cases = [
+        ([mapping], None),
+        ([mapping, denying], "tool:read_file"),
+        ([mapping | {"skill_tools": {"review": {}}, "allow": {"tools": "*"}}], "tool:read_file"),
+        ([{"name": "plain", "allow": {"tools": "*"}}], "the pair"),
+    ]
+    async with controlling(stack.operator) as control:
+        store, ledger = control.store, control.ledger
+        record = await ledger.find_grant(grant.id, (reviewer.name, tools.name))
+        reviewing = Reviewer(control.registry, Offers(store), Approvals(store), ledger, None)
+        for rules, item in cases:
+            policy = canonical(convert({"rules": rules}, Policy, ""))
+            ground = await Standard(reviewing, policy, Holds()).ground_against(record)
+            assert (ground and ground.detail) == item
