@@ -1,0 +1,51 @@
+"""A tool call, as Claude Code describes it to a `PreToolUse` hook."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Final, NamedTuple
+
+from capneg_schemas.errors import InvalidInput
+
+SOURCE: Final = "the hook's input"
+
+
+class Call(NamedTuple):
+    tool: str
+    arguments: Mapping[str, object]
+    cwd: str | None
+    subagent: str | None
+    """The type of the subagent that calls, or None for the main thread."""
+
+    def text(self, name: str, default: str | None = None) -> str:
+        return _text(self.arguments, name, default)
+
+
+def read_call(text: str) -> Call:
+    try:
+        event = json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"is not valid JSON: {error}", source=SOURCE) from None
+    if not isinstance(event, dict) or event.get("hook_event_name") != "PreToolUse":
+        raise InvalidInput("is not a PreToolUse event", source=SOURCE)
+    if not isinstance(arguments := event.get("tool_input"), dict):
+        raise InvalidInput("expected an object", source=SOURCE, field="tool_input")
+    cwd = _text(event, "cwd", "")
+    # `agent_type` alone is also sent for a main thread that was started with --agent.
+    subagent = None if event.get("agent_id") is None else _text(event, "agent_type", "")
+    return Call(_text(event, "tool_name"), arguments, cwd if cwd[:1] == "/" else None, subagent)
+
+
+def _text(members: Mapping[str, object], name: str, default: str | None = None) -> str:
+    value = members.get(name)
+    if value in (None, "") and default is not None:
+        return default
+    if not (isinstance(value, str) and value):
+        raise InvalidInput("expected text", source=SOURCE, field=name)
+    return value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        raise ValueError("a key is repeated")
+    return members

@@ -1,0 +1,206 @@
+"""What each subcommand reads and writes."""
+
+import re
+from pathlib import Path
+
+from capneg._hook.files import Files
+from capneg._hook.git import operands
+from capneg._hook.git.repository import Repository
+from capneg._hook.git.shell import split
+from capneg._hook.git.syntax import Command, parse, refusal
+from capneg._hook.git.trees import Trees
+from capneg_schemas.errors import Denied
+
+
+def check_git(text: str, files: Files) -> None:
+    command = parse(split(text))
+    if files.cwd is None:
+        raise Denied("the call has no working directory to run git in", code="bad_path")
+    repository = Repository(files.cwd)
+    for control in dict.fromkeys(repository.controls()):
+        if files.is_writable(control):
+            raise refusal(
+                f"would be a shell here: git obeys {control!r}, which the grant can write"
+            )
+    rules = _Rules(command, repository, files)
+    try:
+        getattr(rules, command.name.replace("-", "_"))()
+    except Denied as error:
+        if " as a whole" not in str(error):
+            raise
+        problem = f"{error}; if the command takes paths, name granted ones after `--`"
+        raise Denied(problem, code=error.code) from None
+
+
+class _Rules:
+    """It has a method for each listed subcommand."""
+
+    def __init__(self, command: Command, repository: Repository, files: Files) -> None:
+        self._command = command
+        self._repository = repository
+        self._files = files
+        self._trees = Trees(repository, files)
+
+    def status(self) -> None:
+        self._trees.read(self._names())
+
+    def ls_files(self) -> None:
+        self._trees.read(self._names() or [self._repository.name_of(".")])
+
+    def grep(self) -> None:
+        words, has_pattern = self._command.operands, self._command.has("-e")
+        # Git takes a bracket for a flag, and with no pattern so far the first word after `--`.
+        if {"(", ")"} & {*words} or not (has_pattern or words):
+            raise refusal("needs the pattern of git grep first, or after -e")
+        if not has_pattern:
+            self._command = self._command._replace(operands=words[1:])
+        commits, names = self._commits_and_names()
+        self._trees.read(names or [self._repository.name_of(".")], commits)
+
+    def diff(self) -> None:
+        commits, names = self._commits_and_names()
+        if any("..." in word for word in self._command.operands):
+            self._trees.read_history(names)
+        else:
+            self._trees.read(names, commits)
+
+    def log(self) -> None:
+        _, names = self._commits_and_names()
+        # With that setting, git follows a file to the names that it had before.
+        follows = len(names) == 1 and self._repository.is_set("log.follow")
+        self._trees.read_history([] if follows else names)
+
+    def show(self) -> None:
+        words = self._command.operands
+        if not any(":" in word for word in words):
+            self.log()
+            return
+        if len(words) > 1 or self._command.paths is not None:
+            raise refusal("takes COMMIT:PATH as the only operand of git show")
+        revision, _, path = words[0].partition(":")
+        commit = operands.commit(self._repository, revision)
+        start = self._repository.cwd if re.match(r"\.\.?/", path) else self._repository.top
+        self._trees.read(operands.names(self._repository, [f"{start}/{path}"]), [commit])
+
+    def blame(self) -> None:
+        _, names = self._commits_and_names()
+        # Given `-- A B`, git blame takes B for a revision.
+        if len(names) != 1:
+            raise refusal("takes one file for git blame")
+        self._trees.read_history(names)
+
+    def rev_parse(self) -> None:
+        self._no_paths()
+        for word in self._command.operands:
+            operands.commit(self._repository, word)
+        self._files.check(self._repository.top, "read")
+
+    def add(self) -> None:
+        self._trees.record(self._names())
+
+    def commit(self) -> None:
+        command = self._command
+        if command.operands or command.paths is not None:
+            raise refusal("takes no paths for git commit; stage them with git add")
+        if not command.has("-m", "--message", "--no-edit"):
+            raise refusal("opens no editor; give the message with -m")
+        staged = self._repository.staged()
+        if command.has("--amend"):
+            self._trees.read_history([])
+        # With nothing staged, git prints the status of the whole tree.
+        if not staged or command.has("-a", "--all", "--amend"):
+            self._trees.record([])
+        if not all(self._trees.are_granted(access, staged) for access in ("read", "write")):
+            problem = "the grant does not cover read and write of all that is staged"
+            raise Denied(problem, code="not_granted")
+
+    def reset(self) -> None:
+        commits, names = self._commits_and_names()
+        self._trees.record(names, commits)
+        if not self._command.has("-q", "--quiet"):
+            # It lists what is left unstaged, anywhere.
+            self._trees.read([], commits)
+
+    def restore(self) -> None:
+        command = self._command
+        sources = [operands.commit(self._repository, s) for s in command.flags.get("--source", [])]
+        if command.has("-S", "--staged") and not command.has("-W", "--worktree"):
+            self._trees.record(self._names(), sources)
+        else:
+            self._trees.replace(self._names(), sources)
+
+    def rm(self) -> None:
+        self._trees.replace(self._names())
+
+    def mv(self) -> None:
+        names = self._names()
+        if len(names) < 2:
+            raise refusal("needs a source and a destination for git mv")
+        *sources, target = map(self._trees.path_of, names)
+        for source in map(Path, sources):
+            if source.is_symlink() or not source.is_file():
+                raise refusal("moves only regular files; name each one")
+            self._files.check(str(source), "read")
+            self._files.check(str(source), "write")
+            landing = Path(target, source.name) if Path(target).is_dir() else target
+            self._files.check(str(landing), "write")
+            if Path(target).is_symlink():
+                raise refusal("moves nothing to a symbolic link")
+
+    def branch(self) -> None:
+        self._no_paths()
+        command = self._command
+        if command.has("-d", "--delete", "-D"):
+            self._trees.record([])
+        elif command.operands:
+            for start in command.operands[1:]:
+                operands.commit(self._repository, start)
+            self._new_branch(command.operands[:1])
+        self._files.check(self._repository.top, "read")
+
+    def checkout(self) -> None:
+        if self._command.paths:
+            commits, names = self._commits_and_names()
+            if self._command.has("-b"):
+                raise refusal("takes no paths for git checkout -b")
+            self._trees.replace(names, commits)
+        else:
+            self.switch()
+
+    def switch(self) -> None:
+        self._no_paths()
+        command, repository = self._command, self._repository
+        created = [
+            name for flag in ("-b", "-c", "--create") for name in command.flags.get(flag, [])
+        ]
+        if created:
+            self._new_branch(created)
+            if not command.operands:
+                return
+        targets = [operands.commit(repository, word) for word in command.operands]
+        # Here a branch wins over a tag of the same name, and elsewhere the tag does.
+        branches = [f"refs/heads/{word}" for word in targets]
+        targets += [branch for branch in branches if repository.kind_of(branch)]
+        self._trees.record([], targets)
+        for target in targets:
+            self._trees.spare_protected(repository.changed_by(target))
+
+    def _new_branch(self, names: list[str]) -> None:
+        for name in names:
+            # One named like an object or a full ref would change what later commands mean.
+            if not re.fullmatch(r"(?!refs/|[0-9a-fA-F]{40,}$)\w[\w./+-]*", name):
+                raise refusal(f"takes a plain name for a branch, unlike {name[:200]!r}")
+        self._files.check(self._repository.top, "read")
+        held = ("", *self._repository.names_in(()))
+        if not any(self._trees.are_granted("write", [name]) for name in held):
+            raise Denied("the grant covers no write in this repository", code="not_granted")
+
+    def _names(self) -> list[str]:
+        return operands.all_names(self._repository, self._command)
+
+    def _commits_and_names(self) -> tuple[list[str], list[str]]:
+        return operands.commits_and_names(self._repository, self._command)
+
+    def _no_paths(self) -> None:
+        if self._command.paths is not None:
+            raise refusal(f"takes no `--` here for git {self._command.name}")

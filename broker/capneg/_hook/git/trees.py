@@ -1,0 +1,88 @@
+"""The scope as git meets it: a folder also has the files of the index and of commits."""
+
+import os
+import unicodedata
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+from capneg._gateway.history import History
+from capneg._gateway.reach import Access, Reach
+from capneg._hook.files import Files
+from capneg._hook.git.repository import Repository
+from capneg_schemas.errors import Denied
+
+
+class Trees:
+    """Each name is a path from the repository's top. With none, the whole of it is meant."""
+
+    def __init__(self, repository: Repository, files: Files) -> None:
+        self._repository = repository
+        self._files = files
+
+    def read(self, names: list[str], commits: Iterable[str] = ()) -> None:
+        self._check("read", names, lambda: self._repository.names_in(commits))
+
+    def read_history(self, names: list[str]) -> None:
+        if not names or "" in names:
+            self._files.reach.check(self._repository.top, "read", history=True, follows_links=False)
+        else:
+            self._check("read", names, lambda: self._history.names)
+
+    def record(self, names: list[str], commits: Iterable[str] = ()) -> None:
+        """Change what the index or the branch holds of them."""
+        self.read(names, commits)
+        self._check("write", names, lambda: self._repository.names_in(commits))
+
+    def replace(self, names: list[str], commits: Iterable[str] = ()) -> None:
+        """Change them on disk too."""
+        self.record(names, commits)
+        self.spare_protected(_beneath(names or [""], self._repository.names_in(commits)))
+
+    def spare_protected(self, touched: Iterable[str]) -> None:
+        for name in sorted(touched):
+            self._files.check_unprotected(self.path_of(name))
+
+    def are_granted(self, access: Access, names: Iterable[str]) -> bool:
+        granted = getattr(self._files.scope, access)
+        return all(self.path_of(name) in granted for name in names)
+
+    def path_of(self, name: str) -> str:
+        return os.path.normpath(f"{self._repository.top}/{name}")
+
+    @cached_property
+    def _history(self) -> History:
+        return History(self._repository.top)
+
+    def _check(self, access: Access, names: list[str], held: Callable[[], set[str]]) -> None:
+        # A linked worktree shares its commits with the main one, whose forbids count as well.
+        roots = self._history.roots if access == "read" else {self._repository.top}
+        granted = getattr(self._files.scope, access)
+        unproven: list[str] = []
+        for name in names or [""]:
+            self._files.reach.check(self.path_of(name), access, tree=True, follows_links=False)
+            if not all(self._is_proven(access, f"{root}/{name}") for root in roots):
+                unproven.append(name)
+        found = _beneath(unproven, held()) if unproven else ()
+        if any(f"{root}/{name}" not in granted for name in found for root in roots):
+            problem = (
+                f"the grant does not cover {access} {self.path_of(unproven[0])[:200]!r} as a "
+                "whole: git holds something there that is not granted"
+            )
+            raise Denied(problem, code="not_granted")
+
+    def _is_proven(self, access: Access, path: str) -> bool:
+        try:
+            Reach(self._files.scope, local=False).check(path, access, tree=True)
+        except Denied:
+            return False
+        return True
+
+
+def _beneath(folders: list[str], names: Iterable[str]) -> list[str]:
+    """In any spelling that a file system might take for the same."""
+    starts = tuple(_folded(f"{folder}/") if folder else "" for folder in folders)
+    return [name for name in names if _folded(f"{name}/").startswith(starts)]
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

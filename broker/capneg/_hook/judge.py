@@ -1,0 +1,69 @@
+"""Decide on one call. It must pass the session's authority, and its subagent's too."""
+
+import os
+import re
+from pathlib import Path
+from typing import Final
+
+from capneg._hook.authority import Authority, Verifier
+from capneg._hook.call import Call
+from capneg._hook.files import Files
+from capneg._hook.settings import Settings
+from capneg._hook.tools import check_tool, delegate_of, summary_of
+from capneg_schemas.errors import Denied, Error
+
+_SUBAGENT_TYPE: Final = re.compile(r"\w[\w .:-]{0,127}")
+
+
+def judge(call: Call, settings: Settings) -> None:
+    """Return if there is no objection. Any exception means that the call must not run."""
+    verifier = _verifier(settings)
+    denial: str | None = "internal"
+    try:
+        authorities = [verifier.verify(settings.binding or settings.grant or "", None)]
+        if settings.subagents and call.subagent is not None:
+            authorities.append(_of_subagent(verifier, settings.subagents, call.subagent))
+        for authority in authorities:
+            check_tool(call, authority, Files(authority.scope, settings, call.cwd))
+        if settings.subagents and (delegate := delegate_of(call)):
+            # A call does not say who started its subagent, so the starter's bounds would be lost.
+            if call.subagent not in (None, delegate):
+                problem = "a subagent can start only another of its own type"
+                raise Denied(problem, code="not_granted")
+            _of_subagent(verifier, settings.subagents, delegate)
+        denial = None
+    except Error as error:
+        denial = error.code
+        raise
+    finally:
+        verifier.finish(summary_of(call), denial)
+
+
+def _verifier(settings: Settings) -> Verifier:
+    # Imported on use: the hook starts anew for every call.
+    if settings.binding:
+        from capneg._hook.bindings import Bindings
+
+        return Bindings(settings.secret_key or "")
+    if settings.creds:
+        from capneg._hook.broker import Broker
+
+        return Broker(settings.creds, settings.broker_seconds)
+    from capneg._hook.saved_keys import SavedKeys
+
+    return SavedKeys(settings.jwks or "")
+
+
+def _of_subagent(verifier: Verifier, folder: str, subagent: str) -> Authority:
+    path = Path(folder, subagent + verifier.suffix)
+    if not (_SUBAGENT_TYPE.fullmatch(subagent) and os.path.lexists(path)):
+        known = sorted(each.stem for each in Path(folder).glob(f"*{verifier.suffix}"))
+        problem = (
+            f"nothing is granted to the subagent {subagent[:128]!r}; "
+            f"those with a {verifier.suffix} file in {folder} are: {', '.join(known) or 'none'}"
+        )
+        raise Denied(problem, code="not_granted")
+    try:
+        return verifier.verify(str(path), subagent)
+    except Denied as error:
+        raise Denied(f"the subagent {subagent!r}: {error}", code=error.code) from None

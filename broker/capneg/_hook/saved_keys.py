@@ -1,0 +1,51 @@
+"""A grant as the authority, verified with no broker. No revocation is seen."""
+
+import time
+from collections.abc import Mapping
+
+from capneg._guard.tokens import verified_claims
+from capneg._hook.authority import Authority
+from capneg._hook.settings import is_content
+from capneg._readers.files import read_text
+from capneg._readers.json_text import parse_json_file
+from capneg_schemas.errors import Denied, InvalidInput
+from capneg_schemas.grant import LONGEST_LIFE
+from capneg_schemas.signing import PublicKey
+
+
+class SavedKeys:
+    suffix = ".grant"
+
+    def __init__(self, jwks: str) -> None:
+        self._keys = _read_jwks(jwks)
+        self._provider: str | None = None
+
+    def verify(self, where: str, subagent: str | None) -> Authority:
+        claims = verified_claims(read_token(where), self._keys)
+        self._provider = self._provider or claims.aud
+        if claims.aud != self._provider:
+            raise Denied("the subagent's grant is for another provider", code="wrong_provider")
+        if time.time() >= min(claims.exp, claims.iat + LONGEST_LIFE):
+            raise Denied("the grant has expired", code="expired")
+        if claims.agreed is None:
+            problem = "the agreement is too large for its token: give --creds, to load it"
+            raise Denied(problem, code="not_loaded")
+        return Authority(claims.agreed.tools, claims.agreed.skills, claims.agreed.scope)
+
+    def finish(self, used: Mapping[str, str], denial: str | None) -> None:
+        pass
+
+
+def read_token(where: str) -> str:
+    return (where if is_content(where) else read_text(where)[0]).strip()
+
+
+def _read_jwks(path: str) -> dict[str, PublicKey]:
+    data = parse_json_file(*read_text(path))
+    try:
+        keys = [PublicKey(key["x"]) for key in data["keys"] if key.get("crv") == "Ed25519"]
+    except (AttributeError, LookupError, TypeError, ValueError):
+        keys = []
+    if not keys:
+        raise InvalidInput("is not a JWKS with an Ed25519 key", source=path)
+    return {key.thumbprint: key for key in keys}

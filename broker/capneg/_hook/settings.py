@@ -1,0 +1,50 @@
+"""Where the hook finds what binds the agent."""
+
+from dataclasses import dataclass, field
+from typing import Final
+
+from capneg_schemas.errors import InvalidInput
+
+_TOKEN_START: Final = "eyJ"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Every path is absolute. `grant` and `creds` may each be their file's content instead."""
+
+    binding: str | None = None
+    secret_key: str | None = field(default=None, repr=False)
+    secret_key_file: str | None = None
+    grant: str | None = None
+    jwks: str | None = None
+    creds: str | None = field(default=None, repr=False)
+    subagents: str | None = None
+    broker_seconds: float = 5.0
+
+    def __post_init__(self) -> None:
+        if bool(self.binding) == bool(self.grant):
+            problem = "give either --binding (CAPNEG_BINDING) or --grant (CAPNEG_GRANT)"
+        elif self.binding and not self.secret_key:
+            problem = "a binding needs its key: give --secret-key-file (CAPNEG_SECRET_KEY_FILE)"
+        elif self.grant and not (self.jwks or self.creds):
+            problem = "a grant needs --creds (CAPNEG_CREDS) or --jwks (CAPNEG_JWKS)"
+        else:
+            return
+        raise InvalidInput(problem, code="usage")
+
+    @property
+    def secret_files(self) -> list[str]:
+        return _files(self.secret_key_file, self.creds)
+
+    @property
+    def files(self) -> list[str]:
+        return self.secret_files + _files(self.binding, self.grant, self.jwks, self.subagents)
+
+
+def is_content(value: str) -> bool:
+    """Whether a setting is a token or credentials, and not the path of a file that has them."""
+    return value.lstrip().startswith((_TOKEN_START, "{"))
+
+
+def _files(*values: str | None) -> list[str]:
+    return [value for value in values if value and not is_content(value)]

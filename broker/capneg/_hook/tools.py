@@ -1,0 +1,143 @@
+"""What each of Claude Code's tools needs of a grant.
+
+A tool has one name in a grant and no alias, so that a policy which denies that name denies it.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Final, NamedTuple
+
+from capneg._hook.authority import Authority
+from capneg._hook.call import Call
+from capneg._hook.files import Files
+from capneg_schemas.errors import Denied
+from capneg_schemas.scopes.braces import expand
+
+OWN_SKILL: Final = "capneg:within-a-grant"
+
+# These reach nothing but the conversation, and a session cannot do without some of them.
+_BOOKKEEPING: Final = frozenset(
+    (
+        *("AskUserQuestion", "EnterPlanMode", "ExitPlanMode", "StructuredOutput"),
+        *("SubagentHandback", "TaskCreate", "TaskGet", "TaskList", "TaskUpdate"),
+        *("TodoWrite", "ToolSearch"),
+    )
+)
+_DELEGATING: Final = ("Agent", "Task")
+_DEFAULT_SUBAGENT: Final = "general-purpose"
+
+
+class _Tool(NamedTuple):
+    name: str
+    argument: str = ""
+    check: Callable[[Call, str, Files], None] | None = None
+
+
+def _read(call: Call, argument: str, files: Files) -> None:
+    files.check(call.text(argument), "read")
+
+
+def _write(call: Call, argument: str, files: Files) -> None:
+    files.check(call.text(argument), "write")
+
+
+def _edit(call: Call, argument: str, files: Files) -> None:
+    # Whether an edit matches, and what it prints, tell what the file holds.
+    _write(call, argument, files)
+    _read(call, argument, files)
+
+
+def _grep(call: Call, argument: str, files: Files) -> None:
+    files.check(call.text(argument, "."), "read", tree=True)
+
+
+def _glob(call: Call, argument: str, files: Files) -> None:
+    pattern, folder = call.text("pattern"), call.text(argument, ".")
+    if not _stays_beneath(pattern):
+        problem = "a pattern cannot have '..', '~' or '\\', or choose its root: give `path`"
+        raise Denied(problem, code="bad_path")
+    fixed = re.split(r"[*?\[{]", pattern)[0].rpartition("/")[0]
+    if pattern.startswith("/"):
+        files.check(fixed or "/", "read", tree=True)
+    else:
+        files.check(folder, "read", tree=True)
+
+
+def _stays_beneath(pattern: str) -> bool:
+    try:
+        alternatives = expand(pattern)
+    except ValueError:
+        return False
+    return pattern == pattern.strip() and not any(
+        ".." in text.split("/")
+        or "\\" in text
+        or text.startswith("~")
+        or text.startswith("/") != pattern.startswith("/")
+        for text in alternatives
+    )
+
+
+def _fetch(call: Call, argument: str, files: Files) -> None:
+    if not re.match("https?://", call.text("url"), re.IGNORECASE):
+        raise Denied("only an http or https URL can be fetched", code="not_granted")
+
+
+_TOOLS: Final = {
+    "Read": _Tool("read_file", "file_path", _read),
+    "Write": _Tool("write_file", "file_path", _write),
+    "Edit": _Tool("write_file", "file_path", _edit),
+    "MultiEdit": _Tool("write_file", "file_path", _edit),
+    "NotebookEdit": _Tool("write_file", "notebook_path", _edit),
+    "Glob": _Tool("glob", "path", _glob),
+    "Grep": _Tool("grep", "path", _grep),
+    "WebFetch": _Tool("web_fetch", check=_fetch),
+    "WebSearch": _Tool("web_search"),
+    **dict.fromkeys(("Bash", "Monitor", "PowerShell"), _Tool("bash")),
+    **dict.fromkeys(_DELEGATING, _Tool("agent", "subagent_type")),
+}
+
+
+def check_tool(call: Call, authority: Authority, files: Files) -> None:
+    if call.tool in _BOOKKEEPING:
+        return
+    if call.tool == "Skill":
+        skill = call.text("skill")
+        if skill != OWN_SKILL and skill not in authority.skills:
+            raise Denied(f"the grant does not cover skill {skill[:200]!r}", code="not_granted")
+    elif delegate := delegate_of(call):
+        _require(authority, f"agent:{delegate}")
+        if call.arguments.get("isolation") is not None:
+            problem = "an isolated subagent works on a copy, which the scope does not protect"
+            raise Denied(problem, code="not_granted")
+    elif call.tool == "Bash" and "bash" not in authority.tools and "bash:git" in authority.tools:
+        from capneg._hook.git import check_git
+
+        check_git(call.text("command"), files)
+    else:
+        tool = _TOOLS.get(call.tool, _Tool(call.tool))
+        if ":" in tool.name:
+            raise Denied(f"{call.tool[:200]!r} is not the name of a tool", code="not_granted")
+        _require(authority, tool.name)
+        if tool.check:
+            tool.check(call, tool.argument, files)
+
+
+def delegate_of(call: Call) -> str | None:
+    """The type of the subagent that the call would start."""
+    return call.text("subagent_type", _DEFAULT_SUBAGENT) if call.tool in _DELEGATING else None
+
+
+def summary_of(call: Call) -> dict[str, str]:
+    """For the audit. Commands, URLs and contents are left out, as they may hold secrets."""
+    tool = _TOOLS.get(call.tool, _Tool(call.tool))
+    used = {"tool": tool.name}
+    if tool.argument and isinstance(value := call.arguments.get(tool.argument), str):
+        used[{"write_file": "write", "agent": "subagent"}.get(tool.name, "read")] = value
+    return used
+
+
+def _require(authority: Authority, tool: str) -> None:
+    if not authority.has_tool(tool):
+        granted = ", ".join(sorted(authority.tools))[:500] or "none"
+        problem = f"the grant does not cover tool {tool[:200]!r}; its tools are: {granted}"
+        raise Denied(problem, code="not_granted")

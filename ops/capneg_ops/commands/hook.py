@@ -1,0 +1,77 @@
+"""`capneg hook`. Only exit code 2 stops Claude Code, so every failure must end in it.
+
+Nothing goes to standard output: an explicit "allow" would skip the user's own permission prompts.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Final
+
+from capneg._readers.files import read_text
+from capneg._readers.foreign import printable
+from capneg_ops.arguments.shared import KEY_VARIABLE
+from capneg_schemas.errors import Denied, Error
+
+if TYPE_CHECKING:
+    from capneg._hook import Settings
+
+NO_OBJECTION: Final = 0
+BLOCKED: Final = 2
+
+
+def run(arguments: Namespace) -> int:
+    watchdog = threading.Timer(arguments.hook_timeout, _give_up, [arguments.hook_timeout])
+    try:
+        watchdog.start()
+        # Imported here, so that a broken installation blocks too.
+        from capneg._hook import judge, read_call
+
+        judge(read_call(read_text("-")[0]), _settings(arguments))
+    except Denied as error:
+        return _block(f"denied ({error.code}): {error}")
+    except Error as error:
+        return _block(f"blocked, as the call could not be checked ({error.code}): {error}")
+    except BaseException as error:  # noqa: BLE001
+        return _block(f"blocked, as the hook failed (internal): {error!r}")
+    finally:
+        watchdog.cancel()
+    return NO_OBJECTION
+
+
+def _settings(arguments: Namespace) -> "Settings":
+    from capneg._hook.settings import Settings, is_content
+
+    def place(value: str | None) -> str | None:
+        if not value or is_content(value):
+            return value
+        # Not from the working directory, which moves with the agent.
+        project = os.environ.get("CLAUDE_PROJECT_DIR", "")
+        return str(Path(project, Path(value).expanduser()).absolute())
+
+    key_file = place(arguments.secret_key_file)
+    key = read_text(key_file)[0].rstrip("\r\n") if key_file else os.environ.get(KEY_VARIABLE)
+    return Settings(
+        binding=place(arguments.binding),
+        secret_key=key,
+        secret_key_file=key_file,
+        grant=place(arguments.grant),
+        jwks=place(arguments.jwks),
+        creds=place(arguments.creds),
+        subagents=place(arguments.subagents),
+        broker_seconds=arguments.hook_timeout / 2,
+    )
+
+
+def _block(reason: str) -> int:
+    with contextlib.suppress(OSError, ValueError):
+        print(f"capneg: {printable(reason)}", file=sys.stderr, flush=True)
+    return BLOCKED
+
+
+def _give_up(seconds: float) -> None:
+    # The main thread may be stuck in a read, and would not hear of an exception.
+    os._exit(_block(f"blocked, as the call could not be checked (timeout): it took {seconds:g} s"))
