@@ -35,7 +35,7 @@ class Broker:
             )
             raise Denied(problem, code=error.code) from None
         self._seen.append(claims)
-        guard._check_standing(claims, guard._watch.now())
+        guard._confirm(claims)
         self._runner.run(guard.load(token))
         agreed = guard._agreement(claims)
         return Authority(agreed.tools, agreed.skills, agreed.scope)
@@ -43,7 +43,7 @@ class Broker:
     def finish(self, used: Mapping[str, str], denial: str | None) -> None:
         if guard := self._guard:
             for grant_id, holder in {claims.jti: claims.sub for claims in self._seen}.items():
-                guard._calls.note((guard._watch.now(), grant_id, holder, used, denial))
+                guard._note(grant_id, holder, list(used.items()), denial, observed=False)
         with self._runner:
             self._runner.run(self._agent.close())
 

@@ -116,6 +116,7 @@ class _Rules:
 
     def reset(self) -> None:
         commits, names = self._commits_and_names()
+        self._at_most_one(commits)
         self._trees.record(names, commits)
         if not self._command.has("-q", "--quiet"):
             # It lists what is left unstaged, anywhere.
@@ -163,7 +164,7 @@ class _Rules:
             commits, names = self._commits_and_names()
             if self._command.has("-b"):
                 raise refusal("takes no paths for git checkout -b")
-            self._trees.replace(names, commits)
+            self._trees.replace(names, self._targets(commits))
         else:
             self.switch()
 
@@ -177,13 +178,21 @@ class _Rules:
             self._new_branch(created)
             if not command.operands:
                 return
-        targets = [operands.commit(repository, word) for word in command.operands]
-        # Here a branch wins over a tag of the same name, and elsewhere the tag does.
-        branches = [f"refs/heads/{word}" for word in targets]
-        targets += [branch for branch in branches if repository.kind_of(branch)]
+        targets = self._targets([operands.commit(repository, word) for word in command.operands])
         self._trees.record([], targets)
         for target in targets:
             self._trees.spare_protected(repository.changed_by(target))
+
+    def _targets(self, commits: list[str]) -> list[str]:
+        """In a checkout a branch wins over a tag of the same name, and elsewhere the tag does."""
+        self._at_most_one(commits)
+        branches = (f"refs/heads/{word}" for word in commits)
+        return commits + [branch for branch in branches if self._repository.kind_of(branch)]
+
+    def _at_most_one(self, commits: list[str]) -> None:
+        # Git would take the second for a path, even if a branch has its name.
+        if len(commits) > 1:
+            raise refusal(f"takes one commit for git {self._command.name}; paths go after `--`")
 
     def _new_branch(self, names: list[str]) -> None:
         for name in names:

@@ -13,7 +13,7 @@ _PIECE: Final = re.compile(
     | "(?P<double>[^"$`\\\0]*)"
     | (?P<bare>
         (?: [\w@%+=:,./-]
-          | (?<=[\w@~^])[~^](?=[\d~^. \t]|$)    # HEAD~2 and HEAD^, but no home and no glob
+          | (?<=[\w@~^])[~^](?=[\d~^.: \t]|$)    # HEAD~2 and HEAD^, but no home and no glob
         )+
       )
     """,

@@ -1,0 +1,194 @@
+"""`bash:git`. What is admitted is also run, by a real shell and a real git."""
+
+import subprocess
+
+import pytest
+
+from capneg import Denied
+from capneg._hook.git.shell import split
+from capneg._hook.git.syntax import parse
+from tests.hook.support import binding, git, narrow, wide
+
+
+@pytest.fixture
+def bash(hook):
+    return lambda flags, command, **members: hook(flags, "Bash", {"command": command}, **members)
+
+
+def execute(project, command):
+    done = subprocess.run(
+        ["bash", "-c", command], cwd=project, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, (command, done.stderr)
+    return done.stdout + done.stderr
+
+
+def test_words_are_those_that_the_shell_passes_on(project):
+    words = """ HEAD~2 HEAD^^ a~1..b^ -m 'a $(b) "c";\n*' "it's #1!" --x='a b'c '' é=1 @ 5% """
+    printed = execute(project, f"printf '%s\\0' {words}")
+    assert split(words) == printed.split("\0")[:-1]
+
+
+def test_anything_but_one_listed_command_is_refused():
+    for command in [
+        *(f"git status{end}" for end in ("; id", " && id", " | cat", " &", "\nid", "\rid", " # x")),
+        *(f"git status {end}" for end in (">x", "<x", "2>&1", "<(id)", "\\\n", "'", '"', "(a)")),
+        *(f"git add {word}" for word in ("$(id)", "`id`", "$X", '"$X"', '"`id`"', '"a\\"', "$'a'")),
+        *(
+            f"git add {word}"
+            for word in ("*", "a?", "[a]", "{a,b}", "~", "~/a", "a=~", "=id", "a^b")
+        ),
+        *("", "git", "ls", "./git status", "GIT_DIR=x git status", "env git status", "git st"),
+        *(
+            "git -c alias.x=y x",
+            "git -C /tmp status",
+            "git --git-dir=x log",
+            "git --exec-path=x log",
+        ),
+        *("git -p log", "git config a.b c", "git push", "git fetch --upload-pack=x", "git apply x"),
+        *("git diff --output=x", "git diff --ext-diff", "git diff --no-index a b", "git diff -Ox"),
+        *("git log --outp=x", "git log --onel", "git log --follow a", "git log --full-diff"),
+        *("git log --format=%GS", "git log -L1,2:a", "git log -S --output=x", "git log --help"),
+        *("git commit -F x", "git commit -aF x", "git commit -m", "git commit -m -- x"),
+        *(
+            "git commit -a-amend",
+            "git commit --all=x",
+            "git add --pathspec-from-file=x",
+            "git add -",
+        ),
+        *("git grep -Ox a", "git grep -f x", "git grep a -n", "git blame --contents x a"),
+        *("git reset --hard", "git switch -f main", "git add -f a", "git status -v"),
+    ]:
+        with pytest.raises(Denied, match="bash:git"):
+            parse(split(command))
+
+
+def test_ordinary_work_passes_and_shows_nothing_forbidden(bash, project):
+    flags = narrow(project)
+    for name in ("src/app.py", "secrets/key", "secrets/new"):
+        (project / name).write_text("hunter2 again\n" if "secrets" in name else "print(1)\n")
+    for command in [
+        "git status -sb -uall -- src docs",
+        "git --no-pager diff -U1 --diff-filter M src",
+        "git checkout -b topic/one",
+        "git switch -c topic/two",
+        "git add src/app.py",
+        "git diff --cached --stat -- src",
+        "git commit -m 'Print one\n\nIt costs $0.' -m \"It's done\"",
+        "git log -p -n 3 --skip 0 --date iso --since 2001-01-01 --author Ada -S print -- src",
+        "git log --oneline -2 --until 2090-01-01 --grep Print -G print main..HEAD src",
+        "git diff main...HEAD -- src",
+        "git show HEAD~1 -- README.md",
+        "git show HEAD^:src/app.py",
+        "git blame -L 1,1 src/app.py",
+        "git grep -n -A 1 -B 1 -C 1 print HEAD -- src",
+        "git ls-files src",
+        "git mv src/app.py src/lib",
+        "git rm -f src/lib/util.py",
+        "git reset -q HEAD -- src/lib/util.py",
+        "git restore --source main src/lib/util.py",
+        "git checkout main -- src",
+        "git branch -v",
+        "git rev-parse --abbrev-ref HEAD",
+    ]:
+        assert bash(flags, command) == "", command
+        output = execute(project, command)
+        assert "hunter2" not in output, command
+        assert "secrets" not in output, command
+
+
+def test_the_scope_holds(bash, project):
+    flags = narrow(project)
+    blob, tree = git(project, "rev-parse", "HEAD:secrets/key", "HEAD:secrets").split()
+    (project / "src" / blob).touch()
+    (project / "src/link").symlink_to(project / "secrets")
+    git(project, "tag", "alias", blob)
+    git(project, "branch", "docs")
+    for command, code in [
+        *((f"git {whole}", "not_granted") for whole in ("status", "diff", "log", "show", "grep a")),
+        ("git diff -- docs/../secrets", "not_granted"),
+        ("git show HEAD:secrets/key", "not_granted"),
+        ("git show HEAD:", "not_granted"),
+        ("git blame src/link/key", "not_granted"),
+        ("git add README.md", "not_granted"),
+        ("git commit -m nothing", "not_granted"),
+        ("git restore docs", "not_granted"),
+        ("git reset HEAD -- src", "not_granted"),
+        ("git mv secrets/key src", "not_granted"),
+        ("git mv src/app.py docs", "not_granted"),
+        ("git switch main", "not_granted"),
+        ("git branch -D main", "not_granted"),
+        (f"git show {blob} -- src", "bad_command"),
+        ("git show alias -- src", "bad_command"),
+        (f"git grep a {tree} -- src", "bad_command"),
+        ("git show :secrets/key", "bad_command"),
+        ("git show HEAD:src/app.py HEAD:secrets/key", "bad_command"),
+        ("git diff HEAD:secrets HEAD:src -- src", "bad_command"),
+        ("git grep -- src", "bad_command"),
+        ("git diff -- ':!src'", "bad_command"),
+        ("git diff -- 's*'", "bad_command"),
+        ("git diff -- src ../narrow.json", "bad_command"),
+        ("git mv src/lib src/other", "bad_command"),
+        ("git commit", "bad_command"),
+        ("git reset -q HEAD docs src", "bad_command"),
+    ]:
+        assert f"({code})" in bash(flags, command), command
+    assert "(bad_command)" in bash(flags, f"git show {blob}", cwd=f"{project}/src")
+    assert "(not_granted)" in bash(flags, "git diff", cwd=f"{project}/src")
+    assert "(bad_path)" in bash(flags, "git diff", cwd=None)
+    (project / "README.md").write_text("changed")
+    git(project, "add", "README.md")
+    assert "all that is staged" in bash(flags, "git commit -m x")
+
+
+def test_a_grant_to_read_changes_no_branch(bash, project, tmp_path):
+    flags = binding(tmp_path / "reader.json", read=[f"{project}/**"])
+    assert bash(flags, "git log -p") == ""
+    for command in ("branch x", "switch -c x", "commit --allow-empty -m x", "reset --soft HEAD~1"):
+        assert "(not_granted)" in bash(flags, f"git {command}"), command
+
+
+def test_what_is_gone_from_the_disk_still_counts(bash, project):
+    flags = wide(project, forbid=["/**/key"])
+    (project / "secrets/key").unlink()
+    assert "git holds" in bash(flags, "git diff")
+    git(project, "commit", "-am", "Remove the key")
+    assert bash(flags, "git status") == bash(flags, "git log -p -- src") == ""
+    for command in ("log -p", "log -p -- secrets", "diff HEAD~1", "restore --source=HEAD~1 ."):
+        assert "as a whole" in bash(flags, f"git {command}"), command
+    git(project, "config", "log.follow", "true")
+    assert "as a whole" in bash(flags, "git log -p -- src")
+
+
+def test_git_does_not_rewrite_what_binds_the_agent(bash, project):
+    flags = wide(project)
+    git(project, "branch", "before")
+    (project / ".claude").mkdir()
+    (project / ".claude/settings.json").write_text("{}")
+    git(project, "add", ".")
+    git(project, "commit", "-m", "Add the hook")
+    git(project, "branch", "after")
+    git(project, "tag", "before")
+    for command in ("git switch after", "git add -A", "git commit --amend --no-edit"):
+        assert bash(flags, command) == "", command
+    for command in [
+        *("switch before", "checkout HEAD~1", "restore --source=HEAD~1 .", "rm -r .claude"),
+        *("mv README.md .claude", "mv .claude/settings.json x", "mv README.md .git/config"),
+    ]:
+        assert "(protected)" in bash(flags, f"git {command}"), command
+
+
+def test_git_obeys_no_file_that_the_agent_can_write(bash, project):
+    git(project, "config", "core.hooksPath", ".husky")
+    assert "would be a shell" in bash(wide(project), "git status")
+    flags = wide(project, forbid=[f"{project}/.husky"])
+    assert bash(flags, "git status") == ""
+    git(project, "config", "include.path", "../shared.gitconfig")
+    assert "shared.gitconfig" in bash(flags, "git status")
+
+
+def test_a_store_outside_a_git_folder_is_not_used(bash, project):
+    git(project / "src", "init", "--bare", "--template=")
+    git(project / "src", "config", "core.bare", "false")
+    git(project / "src", "config", "core.worktree", str(project))
+    assert "`.git` folder" in bash(wide(project), "git status", cwd=f"{project}/src")

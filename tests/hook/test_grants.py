@@ -1,0 +1,91 @@
+"""Grants from a real broker, verified with saved keys or with the broker."""
+
+import asyncio
+import json
+
+import pytest
+
+from tests.support.proxy import proxy_to
+
+READ = "Read", {"file_path": "README.md"}
+
+
+@pytest.fixture
+def ask(hook):
+    return lambda *arguments, **members: asyncio.to_thread(hook, *arguments, **members)
+
+
+@pytest.fixture
+async def granting(join, project):
+    provider, holder = await join("coder"), await join("planner-lead")
+    offer = {"tools": ["read_file", "agent"], "scope": {"read": [f"{project}/**"]}}
+    await provider.advertise({"agent": provider.name} | offer)
+    grant = await holder.negotiate(provider.name, {"agent": holder.name, "require": offer})
+    (project.parent / "session.grant").write_text(f"{grant.token}\n")
+    return provider, holder, grant, ["--grant", project.parent / "session.grant"]
+
+
+async def test_only_the_broker_tells_of_a_revocation(stack, granting, ask):
+    provider, holder, grant, flags = granting
+    offline = [*flags, "--jwks", stack.folder / "jwks.json"]
+    online = [*offline, "--creds", stack.creds(provider.name)]
+    for given in (offline, online):
+        assert await ask(given, *READ) == ""
+        assert "(not_granted)" in await ask(given, "Read", {"file_path": "../session.grant"})
+    assert "provider's credentials" in await ask(
+        [*flags, "--creds", stack.creds(holder.name)], *READ
+    )
+    await holder.revoke(grant.id)
+    assert "(revoked)" in await ask(online, *READ)
+    assert await ask(offline, *READ) == ""
+
+    listed = stack.cli("audit", "calls", "--json").stdout
+    calls = [call for call in json.loads(listed) if call["grant_id"] == grant.id]
+    assert [call.get("denied") for call in calls] == [None, "not_granted", "revoked"]
+    assert calls[0]["items"] == ["tool:read_file", "read:README.md"]
+
+
+async def test_saved_keys_refuse_a_forged_or_expired_grant(stack, granting, ask, monkeypatch):
+    _, _, grant, flags = granting
+    keys = ["--jwks", stack.folder / "jwks.json"]
+    assert await ask(["--grant", grant.token, *keys], *READ) == ""
+    assert "(bad_signature)" in await ask(["--grant", grant.token[:-4] + "AAAA", *keys], *READ)
+    assert "not a JWKS" in await ask([*flags, "--jwks", stack.folder / "stack.json"], *READ)
+    monkeypatch.setattr("capneg._hook.saved_keys.time", type("Clock", (), {"time": lambda: 4e9}))
+    assert "(expired)" in await ask([*flags, *keys], *READ)
+
+
+async def test_a_subagent_holds_a_delegated_grant(stack, granting, ask, project, tmp_path):
+    provider, holder, grant, flags = granting
+    (tester,) = await stack.enrol("tester")
+    part = {"require": {"tools": ["read_file"], "scope": {"read": [f"{project}/src/**"]}}}
+    child = await holder.delegate(grant, tester, part)
+    (tmp_path / "Explore.grant").write_text(child.token)
+    flags += ["--creds", stack.creds(provider.name), "--subagents", tmp_path]
+    start, inside = (
+        ("Agent", {"subagent_type": "Explore"}),
+        {"agent_id": "a", "agent_type": "Explore"},
+    )
+    assert await ask(flags, *start) == ""
+    assert await ask(flags, "Read", {"file_path": "src/app.py"}, **inside) == ""
+    assert "(not_granted)" in await ask(flags, *READ, **inside)
+    await holder.revoke(child.id)
+    assert "(revoked)" in await ask(flags, *start)
+
+
+async def test_a_large_agreement_needs_the_broker(stack, join, planner, ask):
+    provider = await join("coder")
+    tools = [f"mcp__server__tool_number_{n}" for n in range(200)]
+    await provider.advertise({"agent": provider.name, "tools": tools})
+    grant = await planner.negotiate(provider.name, {"agent": planner.name, "want": {"tools": "*"}})
+    flags = ["--grant", grant.token, "--jwks", stack.folder / "jwks.json"]
+    assert "(not_loaded)" in await ask(flags, tools[0])
+    assert await ask([*flags, "--creds", stack.creds(provider.name)], tools[0]) == ""
+
+
+async def test_a_broker_out_of_reach_blocks(stack, granting, ask, monkeypatch):
+    provider, _, _, flags = granting
+    async with proxy_to(stack.info["nats_url"]) as proxy:
+        monkeypatch.setenv("CAPNEG_NATS_URL", proxy.url)
+    reason = await ask([*flags, "--creds", stack.creds(provider.name)], *READ)
+    assert "(bus_unavailable)" in reason
