@@ -66,8 +66,9 @@ class GrantDesk:
         revocations = await self.ledger.revoke([record], cause, reason, f"by {message.agent}")
         await self.herald.announce(revocations)
         if record.decision.agreed and record.decision.agreed.skills:
-            # The sweep would, but this way the tool servers are told before the sender is.
-            await self.reviewer.revoke_exchanged(record.provider, {record.id})
+            # Only a head start on the sweep, so Redis's word on where to begin will do.
+            place = await self.locator.place_of(record.id)
+            await self.reviewer.revoke_exchanged(record.provider, {record.id}, after=place)
         return Done()
 
     async def _load(self, message: Load) -> Loaded:

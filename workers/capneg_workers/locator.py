@@ -27,16 +27,20 @@ class Locator:
 
     async def find(self, grant_id: str, *where: tuple[str, ...]) -> DecisionRecord | None:
         """`where` is as for `Ledger.find_grant`. The record may lie elsewhere, or have expired."""
+        if place := await self.place_of(grant_id):
+            entry = await self.ledger.decisions.at(place)
+            if entry and (record := as_record(entry)).grant_id == grant_id:
+                return record
+        return await self.ledger.find_grant(grant_id, *where)
+
+    async def place_of(self, grant_id: str) -> int:
+        """What Redis says, which may be wrong; 0 if it says nothing."""
         hint = None
         # Revoking must not wait for a Redis that is down.
         with contextlib.suppress(Unavailable), reaching_redis():
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 hint = await self.redis.get(_key(grant_id))
-        if hint and hint.isdigit() and 0 < int(hint[:19]) < 10**18:
-            entry = await self.ledger.decisions.at(int(hint))
-            if entry and (record := as_record(entry)).grant_id == grant_id:
-                return record
-        return await self.ledger.find_grant(grant_id, *where)
+        return int(hint) if hint and hint.isdigit() and len(hint) < 19 else 0
 
 
 def _key(grant_id: str) -> str:

@@ -77,10 +77,10 @@ class Reviewer:
         grants = self.ledger.live_grants(provider=provider, kind="delegated")
         await self.revoke((record, _ORPHANED) for record in await _descendants(grants, revoked))
 
-    async def revoke_exchanged(self, provider: str, revoked: set[str]) -> None:
+    async def revoke_exchanged(self, provider: str, revoked: set[str], *, after: int = 0) -> None:
         """End what it got for them, and for their descendants. A tool server's guards hear only
         of their own grants, so these need revocations of their own."""
-        grants = self.ledger.live_grants(requester=provider, kind="exchanged")
+        grants = self.ledger.live_grants(requester=provider, kind="exchanged", after=after)
         await self.revoke((record, _UNCALLED) for record in await _descendants(grants, revoked))
 
     async def revoke(self, failed: Iterable[tuple[DecisionRecord, Ground]]) -> None:
