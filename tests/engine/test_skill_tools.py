@@ -1,8 +1,13 @@
 """In an exchange, a skill's map stands where the allows would, and all else still applies."""
 
+import json
+
 import pytest
 
 import capneg
+from capneg_ops.arguments import build_parser
+from capneg_ops.commands import check
+from tests.test_docs import blocks
 
 OFFER = {
     "agent": "files",
@@ -59,3 +64,18 @@ def test_a_fix_points_into_the_map(require, place):
 def test_a_map_names_exact_skills_and_grants_none(entry):
     with pytest.raises(capneg.InvalidInput, match="skill_tools"):
         decide({}, rules=[{"name": "map", "skill_tools": entry}])
+
+
+def test_check_tries_the_manuals_map(tmp_path, capsys):
+    (policy,) = blocks("docs/exchange.md", "yaml")
+    request = {"agent": "reviewer", "want": {"tools": "*"}}
+    offer = OFFER | {"tools": ["read_file", "write_file"]}
+    texts = {"r.json": json.dumps(request), "d.json": json.dumps(offer), "p.yaml": policy}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    *documents, rules = (str(tmp_path / name) for name in texts)
+    words = ["check", *documents, "--policy", rules]
+    assert check.run(build_parser().parse_args([*words, "--skill", "review"])) == 0
+    assert "write_file" not in (shown := capsys.readouterr().out)
+    assert "read_file" in shown
+    assert check.run(build_parser().parse_args(words)) == 1

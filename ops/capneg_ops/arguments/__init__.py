@@ -78,6 +78,7 @@ def _offline(command: argparse.ArgumentParser) -> None:
     for side in ("requester", "provider"):
         _labels(command, f"--{side}-label", f"a label that the {side} was enrolled with")
     command.add_argument("--at", metavar="DATE", help="decide as on that day, to try a sunset")
+    command.add_argument("--skill", metavar="NAME", help="decide an exchange, by its skill_tools")
     providers.provider_flags(command)
     json_flag(command)
 
