@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from capneg_ops.arguments import hook, manifests, operating, providers
+from capneg_ops.arguments import a2a, hook, manifests, operating, providers
 from capneg_ops.arguments.shared import (
     Add,
     address,
@@ -50,6 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
     _matrix(add("matrix", "show the outcome of each request with each provider", "matrix:run"))
     providers.add_commands(add)
     manifests.add_commands(add)
+    a2a.add_commands(add)
     hook.add_commands(add)
     _up(add("up", "run NATS, Redis and workers until interrupted", "up:run"))
     _enroll(add("enroll", "give agents their keys and credentials", "enroll:run"))

@@ -1,0 +1,165 @@
+"""What A2A 0.3 and 1.0 call each thing, and how a request says which of them it speaks."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Final, Literal, NamedTuple
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+
+from capneg._gateway.jsonrpc import INVALID_REQUEST, Fault
+from capneg_schemas.decision import Agreement
+
+PROTOCOL: Final = "a2a"
+BINDING: Final = "JSONRPC"
+CURRENT: Final = "1.0"
+LEGACY: Final = "0.3"
+VERSIONS: Final = (CURRENT, LEGACY)
+
+STREAMING: Final = "streaming"
+PUSH: Final = "pushNotifications"
+EXTENDED_CARD: Final = "extendedAgentCard"
+
+TASK_NOT_FOUND: Final = -32001
+PUSH_UNSUPPORTED: Final = -32003
+OPERATION_UNSUPPORTED: Final = -32004
+CONTENT_TYPE_UNSUPPORTED: Final = -32005
+EXTENSION_REQUIRED: Final = -32008
+VERSION_UNSUPPORTED: Final = -32009
+
+EXTENSION_HEADERS: Final = ("a2a-extensions", "x-a2a-extensions")
+_VERSION_HEADER: Final = "a2a-version"
+
+Shape = Mapping[str, Any]
+"""An object's members. Each is `str`, a shape, a list of one of those, or `object` if unchecked."""
+
+
+class Method(NamedTuple):
+    """`task_key` is the member that must name a task."""
+
+    action: Literal["send", "list", "card", "task"]
+    shape: Shape
+    feature: str | None = None
+    task_key: str | None = None
+
+
+def _send(part: Shape, configuration: Shape) -> Shape:
+    message = {
+        **dict.fromkeys(("kind", "messageId", "role", "metadata"), object),
+        "taskId": str,
+        "contextId": str,
+        "referenceTaskIds": [str],
+        "extensions": [str],
+        "parts": [{"kind": str, "text": str, "data": object, "metadata": object, **part}],
+    }
+    common = {"acceptedOutputModes": [str], "historyLength": object}
+    return {"message": message, "configuration": {**common, **configuration}, "metadata": object}
+
+
+_HOOK: Final = {"id": str, "url": str, "token": str, "authentication": object}
+_PAGE: Final = {"pageSize": object, "pageToken": str}
+
+_OLD_TASK: Final = {"id": str, "metadata": object}
+_OLD_HOOK_ID: Final = _OLD_TASK | {"pushNotificationConfigId": str}
+_OLD_SEND: Final = _send(
+    {"file": {"bytes": str, "uri": str, "mimeType": str, "name": str}},
+    {"pushNotificationConfig": _HOOK, "blocking": object},
+)
+
+_TASK: Final = {"tenant": str, "id": str}
+_TASK_HOOK: Final = _HOOK | {"tenant": str, "taskId": str}
+_HOOK_ID: Final = _TASK | {"taskId": str}
+_SEND: Final = {
+    "tenant": str,
+    **_send(
+        {"raw": str, "url": str, "mediaType": str, "filename": str},
+        {"taskPushNotificationConfig": _TASK_HOOK, "returnImmediately": object},
+    ),
+}
+_FILTERS: Final = ("status", "historyLength", "statusTimestampAfter", "includeArtifacts")
+
+METHODS: Final[Mapping[str, Mapping[str, Method]]] = {
+    CURRENT: {
+        "SendMessage": Method("send", _SEND),
+        "SendStreamingMessage": Method("send", _SEND, STREAMING),
+        "GetTask": Method("task", _TASK | {"historyLength": object}, None, "id"),
+        "CancelTask": Method("task", _TASK | {"metadata": object}, None, "id"),
+        "SubscribeToTask": Method("task", _TASK, STREAMING, "id"),
+        "ListTasks": Method(
+            "list", {"tenant": str, "contextId": str, **_PAGE, **dict.fromkeys(_FILTERS, object)}
+        ),
+        "CreateTaskPushNotificationConfig": Method("task", _TASK_HOOK, PUSH, "taskId"),
+        "GetTaskPushNotificationConfig": Method("task", _HOOK_ID, PUSH, "taskId"),
+        "DeleteTaskPushNotificationConfig": Method("task", _HOOK_ID, PUSH, "taskId"),
+        "ListTaskPushNotificationConfigs": Method(
+            "task", {"tenant": str, "taskId": str, **_PAGE}, PUSH, "taskId"
+        ),
+        "GetExtendedAgentCard": Method("card", {"tenant": str}, EXTENDED_CARD),
+    },
+    LEGACY: {
+        "message/send": Method("send", _OLD_SEND),
+        "message/stream": Method("send", _OLD_SEND, STREAMING),
+        "tasks/get": Method("task", _OLD_TASK | {"historyLength": object}, None, "id"),
+        "tasks/cancel": Method("task", _OLD_TASK, None, "id"),
+        "tasks/resubscribe": Method("task", _OLD_TASK, STREAMING, "id"),
+        "tasks/pushNotificationConfig/set": Method(
+            "task", {"taskId": str, "pushNotificationConfig": _HOOK}, PUSH, "taskId"
+        ),
+        "tasks/pushNotificationConfig/get": Method("task", _OLD_HOOK_ID, PUSH, "id"),
+        "tasks/pushNotificationConfig/delete": Method("task", _OLD_HOOK_ID, PUSH, "id"),
+        "tasks/pushNotificationConfig/list": Method("task", _OLD_TASK, PUSH, "id"),
+        "agent/getAuthenticatedExtendedCard": Method("card", {}, EXTENDED_CARD),
+    },
+}
+CARD_METHODS: Final = {
+    version: name
+    for version, methods in METHODS.items()
+    for name, method in methods.items()
+    if method.action == "card"
+}
+
+
+def dialect_of(version: str) -> str | None:
+    """Peers compare major and minor alone."""
+    found = re.fullmatch(r"(1\.0|0\.3)(?:\.[0-9]{1,4})?", version)
+    return found[1] if found else None
+
+
+def agreed_dialect(agreed: Agreement) -> str | None:
+    protocol = agreed.protocol
+    if protocol and protocol.name == PROTOCOL and agreed.options.get("transport") == BINDING:
+        return dialect_of(protocol.version)
+    return None
+
+
+def read_version(request: Request) -> str:
+    """From the header or the query. To state none is to speak 0.3."""
+    asked = (v for key, v in request.query_params.multi_items() if key.lower() == _VERSION_HEADER)
+    stated = {each.strip() for each in (*request.headers.getlist(_VERSION_HEADER), *asked)}
+    version, *others = {dialect_of(each or LEGACY) for each in stated} or {LEGACY}
+    if version is None or others:
+        named = " and ".join(sorted(stated))[:80]
+        raise wrong_version(f"A2A-Version must be either 1.0 or 0.3, not {named!r}")
+    return version
+
+
+def wrong_version(problem: str) -> Fault:
+    return Fault(VERSION_UNSUPPORTED, problem, code="wrong_version")
+
+
+def read_extensions(headers: Headers) -> list[str]:
+    """Under both names, since a server may read either in either version."""
+    listed = ",".join(value for name in EXTENSION_HEADERS for value in headers.getlist(name))
+    uris = list(dict.fromkeys(filter(None, (uri.strip(" \t") for uri in listed.split(",")))))
+    if not all(uri.isascii() and uri.isprintable() for uri in uris):
+        raise Fault(INVALID_REQUEST, "an extension's URI is not ASCII", code="bad_message")
+    return uris
+
+
+def headers_for(version: str, extensions: Sequence[str], *, streams: bool) -> dict[str, str]:
+    names = EXTENSION_HEADERS if version == LEGACY else EXTENSION_HEADERS[:1]
+    return {
+        _VERSION_HEADER: version,
+        "accept": "text/event-stream" if streams else "application/json",
+        **dict.fromkeys(names if extensions else (), ",".join(extensions)),
+    }

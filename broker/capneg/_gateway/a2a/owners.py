@@ -1,0 +1,75 @@
+"""Whose each task and context is. What is not remembered is nobody's, so forgetting only denies."""
+
+import hashlib
+from collections import OrderedDict
+from typing import Final, Literal
+
+from capneg._gateway.jsonrpc import Message
+from capneg._readers.foreign import camel_case
+
+MOST_REMEMBERED: Final = 200_000
+
+Kind = Literal["task", "context"]
+
+
+class Owners:
+    """An owner is a holder's name, and so outlasts each of its grants."""
+
+    def __init__(self, most: int = MOST_REMEMBERED) -> None:
+        self._most = most
+        self._owner: dict[bytes, str] = {}
+        self._held: dict[str, OrderedDict[bytes, None]] = {}
+
+    def owns(self, holder: str, kind: Kind, name: str) -> bool:
+        key = _key(kind, name)
+        if self._owner.get(key) != holder:
+            return False
+        self._held[holder].move_to_end(key)
+        return True
+
+    def owns_any(self, holder: str) -> bool:
+        return holder in self._held
+
+    def claim(self, holder: str, kind: Kind, name: str) -> bool:
+        """False if it is another's. Nothing ever changes hands."""
+        key = _key(kind, name)
+        if self._owner.setdefault(key, holder) != holder:
+            return False
+        self._held.setdefault(holder, OrderedDict())[key] = None
+        if len(self._owner) > self._most:
+            self._forget_one()
+        return True
+
+    def _forget_one(self) -> None:
+        # The greediest pays, so that it cannot push the others' tasks out.
+        holder = max(self._held, key=lambda each: len(self._held[each]))
+        del self._owner[self._held[holder].popitem(last=False)[0]]
+        if not self._held[holder]:
+            del self._held[holder]
+
+
+def named_in(result: object) -> list[tuple[Kind, str]]:
+    """The task and the context that the answer to a message belongs to, in either version."""
+    outer = _members(result)
+    wrappers = [
+        key for key in ("task", "message", "statusUpdate", "artifactUpdate") if key in outer
+    ]
+    if wrappers:
+        event, is_task = _members(outer[wrappers[0]]), wrappers[0] == "task"
+    else:
+        event, is_task = outer, "status" in outer and "taskId" not in outer
+    found: list[tuple[Kind, object]] = [
+        ("task", event.get("id" if is_task else "taskId")),
+        ("context", event.get("contextId")),
+    ]
+    return [(kind, name) for kind, name in found if isinstance(name, str) and name]
+
+
+def _members(value: object) -> Message:
+    stated = value.items() if isinstance(value, dict) else ()
+    return {camel_case(key): member for key, member in stated if member is not None}
+
+
+def _key(kind: Kind, name: str) -> bytes:
+    """Of one size, however long the agent's ids are."""
+    return hashlib.sha256(f"{kind}:{name}".encode(errors="surrogatepass")).digest()[:16]

@@ -1,0 +1,142 @@
+"""Answer one HTTP request in front of an agent: admit it, check it, and only then forward it."""
+
+import contextlib
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from capneg._gateway.a2a import checks, dialects
+from capneg._gateway.a2a.calls import Call, read_call
+from capneg._gateway.a2a.cards import CARD_PATHS, card_in
+from capneg._gateway.a2a.listing import own_tasks, read_window
+from capneg._gateway.a2a.owners import Owners, named_in
+from capneg._gateway.a2a.relay import Relay, Replies, while_standing
+from capneg._gateway.a2a.upstream import Offer, Upstream
+from capneg._gateway.gate import Gate, GrantPermit, turned_away
+from capneg._gateway.jsonrpc import Fault, Id, failure, read_message
+from capneg._gateway.permit import Item
+from capneg._gateway.web import json_response, read_body
+from capneg_schemas.errors import Denied, Error, Unavailable
+
+
+class Proxy:
+    def __init__(self, gate: Gate, upstream: Upstream, url: str, *, agent_checks_skills: bool):
+        self._gate = gate
+        self._upstream = upstream
+        self._url = url
+        self._agent_checks_skills = agent_checks_skills
+        self._owners = Owners()
+
+    async def handle(self, request: Request) -> Response:
+        path = request.scope["path"]
+        try:
+            if request.method in ("GET", "HEAD") and path in CARD_PATHS:
+                offer = await self._upstream.current()
+                versions = list(offer.routes)
+                card = offer.public.shown(self._url, versions, lambda *_: True, guarded=True)
+                return json_response(card)
+            if (request.method, path) != ("POST", "/"):
+                return not_served()
+            permit = await self._gate.admit(request)
+        except Error as error:
+            return turned_away(error)
+        return await self._answer(request, permit)
+
+    async def _answer(self, request: Request, permit: GrantPermit) -> Response:
+        request_id: Id | None = None
+        used: list[Item] = [("http", "POST")]
+        try:
+            try:
+                body = await read_body(request)
+                message = read_message(body)
+                request_id, used = message.get("id"), [("method", message.get("method"))]
+                version = dialects.read_version(request)
+                call = read_call(message, version, dialects.read_extensions(request.headers))
+                offer = await self._upstream.current()
+                if version not in offer.routes:
+                    raise dialects.wrong_version(f"the agent does not speak A2A {version}")
+                # The body and the card may have been long in coming.
+                permit.confirm()
+            except Denied as denial:
+                permit.record(used, denial)
+                raise
+            self._check(call, len(body), offer, permit)
+            return await self._forward(call, offer, permit)
+        except Error as error:
+            return _refusal(error, request_id)
+
+    def _check(self, call: Call, size: int, offer: Offer, permit: GrantPermit) -> None:
+        tenant = offer.routes[call.version].tenant
+        with permit.checking(
+            ("method", call.name),
+            *(("feature", feature) for feature in call.features),
+            *(("task", task) for task in call.tasks),
+        ):
+            checks.check_version(call, permit)
+            checks.check_skills(offer.whole, permit, agent_checks_skills=self._agent_checks_skills)
+            permit.require_size(size)
+            checks.check_features(call, offer.public, permit)
+            checks.check_tenant(call, tenant)
+            checks.check_ownership(call, self._owners, permit.holder)
+            modes = checks.output_modes(call, permit) if call.method.action == "send" else []
+            if modes and not permit.observe:
+                call.params.setdefault("configuration", {})["acceptedOutputModes"] = modes
+        if tenant and not call.params.get("tenant"):
+            call.params["tenant"] = tenant
+
+    async def _forward(self, call: Call, offer: Offer, permit: GrantPermit) -> Response:
+        streams = call.method.feature == dialects.STREAMING
+        headers = dialects.headers_for(call.version, call.activated, streams=streams)
+        headers |= {"capneg-grant": permit.token, "capneg-caller": permit.holder}
+        relay = Relay(self._upstream.remote, offer.routes[call.version].url, headers)
+        if call.method.action == "list" and not permit.observe:
+            replies = own_tasks(call, read_window(call), relay, self._owners, permit.holder)
+        else:
+            replies = relay.replies(call.body())
+        screened = self._screened(while_standing(permit, replies), call, offer, permit)
+        response = await relay.respond(screened, call.id, streams=streams)
+        if relay.status == 403:
+            response.status_code = 403
+        return response
+
+    async def _screened(
+        self, replies: Replies, call: Call, offer: Offer, permit: GrantPermit
+    ) -> Replies:
+        try:
+            async with contextlib.aclosing(replies):
+                async for reply in replies:
+                    if call.method.action == "send":
+                        self._claim(reply.get("result"), permit)
+                    elif call.method.action == "card" and "result" in reply:
+                        card, versions = card_in(reply, self._upstream.hosts), list(offer.routes)
+                        reply["result"] = card.shown(
+                            self._url, versions, permit.shows, guarded=True
+                        )
+                    yield reply
+        except Unavailable:
+            self._upstream.doubt()
+            raise
+        except Denied as denial:
+            permit.record([("reply", call.name)], denial)
+            raise
+
+    def _claim(self, result: object, permit: GrantPermit) -> None:
+        for kind, name in named_in(result):
+            is_own = self._owners.claim(permit.holder, kind, name)
+            # An agent may answer a repeated messageId with the task that it began for another.
+            if kind == "task" and not (is_own or permit.observe):
+                raise checks.unknown(kind)
+
+
+def not_served() -> Response:
+    problem = f"only POST / and GET {CARD_PATHS[0]} are served"
+    return json_response(failure(None, Denied(problem, code="not_found")), 404)
+
+
+def _refusal(error: Error, request_id: Id | None) -> Response:
+    """A2A has no error for what is forbidden, and sends those that it has with HTTP 200."""
+    if error.code in ("not_granted", "skills_unchecked", "over_limit"):
+        return json_response(failure(request_id, error), 403)
+    if isinstance(error, Fault):
+        return json_response(failure(request_id, error))
+    return turned_away(error, request_id)
