@@ -4,12 +4,16 @@ import os
 import shutil
 import sys
 from functools import cache
+from pathlib import Path
 
 import pytest
 
+from capneg._hook.bindings import Bindings
 from capneg_ops.arguments import build_parser
 from capneg_ops.commands.hook import run
 from tests.hook.support import KEY, event, git
+
+_parser = cache(build_parser)
 
 
 @pytest.fixture(autouse=True)
@@ -45,14 +49,27 @@ def project(template, tmp_path):
 
 
 @pytest.fixture
+def verified_once(monkeypatch):
+    """For tables of calls, where judging the same binding anew would take a third of the time."""
+    verify, known = Bindings.verify, {}
+
+    def remembering(self, where, subagent):
+        if (text := Path(where).read_text()) not in known:
+            known[text] = verify(self, where, subagent)
+        return known[text]
+
+    monkeypatch.setattr(Bindings, "verify", remembering)
+
+
+@pytest.fixture
 def hook(project, monkeypatch, capsys):
     """Runs the command in this process. Returns why the call is blocked, or nothing."""
-    parser = cache(build_parser)
 
     def running(flags, tool=None, arguments=None, *, text=None, **members):
         text = json.dumps(event(project, tool, arguments, **members)) if text is None else text
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
-        code = run(parser().parse_args(["hook", *map(str, flags)]))
+        # The deadline ends the process, which here is pytest's.
+        code = run(_parser().parse_args(["hook", "--hook-timeout=50", *map(str, flags)]))
         output, reason = capsys.readouterr()
         assert (code, output) == (2 if reason else 0, "")
         return reason

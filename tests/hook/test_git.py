@@ -11,7 +11,7 @@ from tests.hook.support import binding, git, narrow, wide
 
 
 @pytest.fixture
-def bash(hook):
+def bash(hook, verified_once):
     return lambda flags, command, **members: hook(flags, "Bash", {"command": command}, **members)
 
 
@@ -117,6 +117,7 @@ def test_the_scope_holds(bash, project):
         ("git mv secrets/key src", "not_granted"),
         ("git mv src/app.py docs", "not_granted"),
         ("git switch main", "not_granted"),
+        ("git checkout -btopic", "not_granted"),
         ("git branch -D main", "not_granted"),
         (f"git show {blob} -- src", "bad_command"),
         ("git show alias -- src", "bad_command"),

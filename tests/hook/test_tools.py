@@ -4,7 +4,11 @@ import json
 import os
 import sys
 
+import pytest
+
 from tests.hook.support import KEY, TOOLS, binding, event, narrow, wide
+
+pytestmark = pytest.mark.usefixtures("verified_once")
 
 
 def test_ordinary_work_passes(hook, project):

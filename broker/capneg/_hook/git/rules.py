@@ -176,7 +176,9 @@ class _Rules:
         ]
         if created:
             self._new_branch(created)
-            if not command.operands:
+            # In any other spelling, git checkout lists what is modified anywhere.
+            is_silent = command.name == "switch" or command.words == ["-b", *created]
+            if is_silent and not command.operands:
                 return
         targets = self._targets([operands.commit(repository, word) for word in command.operands])
         self._trees.record([], targets)

@@ -44,6 +44,7 @@ FLAGS: Final = {name: frozenset(flags.split()) for name, flags in _LISTED.items(
 
 class Command(NamedTuple):
     name: str
+    words: list[str]
     flags: dict[str, list[str]]
     operands: list[str]
     paths: list[str] | None
@@ -64,7 +65,7 @@ def parse(words: list[str]) -> Command:
     if name not in FLAGS:
         raise refusal(f"does not admit `git {name[:40]}`; it admits: {', '.join(FLAGS)}")
     cut = rest.index("--") if "--" in rest else None
-    command = Command(name, {}, [], None if cut is None else rest[cut + 1 :])
+    command = Command(name, rest, {}, [], None if cut is None else rest[cut + 1 :])
     waiting = iter(rest[:cut])
     for word in waiting:
         if not word.startswith("-"):
