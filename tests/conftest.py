@@ -35,6 +35,7 @@ POLICY = {
                 "ship": {"tools": ["deploy"]},
             },
         },
+        {"name": "modern", "match": {"provider": "modern*"}, "min_versions": {"a2a": "1.0"}},
         {"name": "baseline", "deny": {"tools": ["bash:rm"]}},
     ]
 }
