@@ -4,6 +4,7 @@ Its params are built anew, in camelCase, from the members that its version defin
 gets no member that the checks did not know of, whatever its own parser would accept.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Final
@@ -21,6 +22,9 @@ from capneg._gateway.jsonrpc import (
 )
 from capneg._readers.foreign import camel_case
 
+LARGEST_PAGE: Final = 100
+
+_DEFAULT_PAGE: Final = 50
 _HOOKS: Final = ("taskPushNotificationConfig", "pushNotificationConfig")
 _CONTENTS: Final = {"text": "text", "data": "data", "file": "file", "raw": "file", "url": "file"}
 _UNLABELLED: Final = {"text": media.TEXT, "data": media.JSON, "file": media.BYTES}
@@ -70,7 +74,7 @@ class Call:
         try:
             return encode({"jsonrpc": "2.0", "id": self.id, "method": self.name, "params": params})
         except RecursionError:
-            raise bad_params("params", "is nested too deeply") from None
+            raise _bad_params("params", "is nested too deeply") from None
 
     @property
     def _message(self) -> Message:
@@ -93,30 +97,43 @@ def read_call(message: Message, version: str, activated: list[str]) -> Call:
         raise Fault(METHOD_NOT_FOUND, f"{name[:80]!r} is no method of A2A", code="unknown_method")
     params = _rebuilt(message.get("params", {}), method.shape, "params")
     if method.task_key and not params.get(method.task_key):
-        raise bad_params(f"params.{method.task_key}", "must name a task")
+        raise _bad_params(f"params.{method.task_key}", "must name a task")
     if method.action == "send":
         if not (parts := params.get("message", {}).get("parts")):
-            raise bad_params("params.message", "must have parts")
+            raise _bad_params("params.message", "must have parts")
         for part in parts:
             _kind(part)
+    elif method.action == "list":
+        page_window(params)
     return Call(message["id"], name, version, method, params, activated)
 
 
-def bad_params(place: str, problem: str) -> Fault:
+def page_window(params: Message) -> range:
+    """The positions that a list is asked for. A page token is the first of them."""
+    size = str(params.get("pageSize", _DEFAULT_PAGE))
+    start = params.get("pageToken") or "0"
+    if not (re.fullmatch("[0-9]{1,3}", size) and 1 <= int(size) <= LARGEST_PAGE):
+        raise _bad_params("params.pageSize", f"must be from 1 to {LARGEST_PAGE}")
+    if not re.fullmatch("[0-9]{1,9}", start):
+        raise _bad_params("params.pageToken", "is not from an earlier page")
+    return range(int(start), int(start) + int(size))
+
+
+def _bad_params(place: str, problem: str) -> Fault:
     return Fault(INVALID_PARAMS, f"{place} {problem}", code="bad_params")
 
 
 def _rebuilt(value: object, kind: Any, place: str) -> Any:
     if isinstance(kind, dict):
         if not isinstance(value, dict):
-            raise bad_params(place, "must be an object")
+            raise _bad_params(place, "must be an object")
         return _members(value, kind, place)
     if isinstance(kind, list):
         if not isinstance(value, list):
-            raise bad_params(place, "must be a list")
+            raise _bad_params(place, "must be a list")
         return [_rebuilt(each, kind[0], f"{place}[]") for each in value]
     if not isinstance(value, kind):
-        raise bad_params(place, "must be text")
+        raise _bad_params(place, "must be text")
     return value
 
 
@@ -127,11 +144,11 @@ def _members(stated: Message, shape: Shape, place: str) -> Message:
             continue
         name = key if key in shape else camel_case(key)
         if name in kept:
-            raise bad_params(f"{place}.{name}", "is stated twice, in two spellings")
+            raise _bad_params(f"{place}.{name}", "is stated twice, in two spellings")
         if name in shape:
             kept[name] = _rebuilt(member, shape[name], f"{place}.{name}")
         elif _folded(key) in map(_folded, (*shape, *_NEVER_IGNORED)):
-            raise bad_params(place, f"has no member {key[:80]!r} in this version of A2A")
+            raise _bad_params(place, f"has no member {key[:80]!r} in this version of A2A")
     return kept
 
 
@@ -143,7 +160,7 @@ def _kind(part: Message) -> str:
     """With two contents, the agent could read the one that was not checked."""
     kinds = [kind for key, kind in _CONTENTS.items() if key in part]
     if len(kinds) != 1 or part.get("kind", kinds[0]) != kinds[0]:
-        raise bad_params("a part", "must have exactly one content, of the kind that it states")
+        raise _bad_params("a part", "must have exactly one content, of the kind that it states")
     return kinds[0]
 
 

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import ipaddress
 import logging
+import time
 from collections.abc import AsyncIterator
 from typing import Final
 
@@ -18,7 +19,7 @@ from capneg._client.grant import Grant
 from capneg._gateway.a2a import dialects
 from capneg._gateway.a2a.cards import CARD_PATHS, Card, card_in, fetch_card
 from capneg._gateway.a2a.dialects import VERSIONS
-from capneg._gateway.a2a.leases import Leases, version_of
+from capneg._gateway.a2a.leases import Grants, Leases, version_of
 from capneg._gateway.a2a.proxy import not_served
 from capneg._gateway.a2a.relay import Relay, Replies
 from capneg._gateway.jsonrpc import Id, Message, failure, is_id, read_leniently
@@ -29,6 +30,7 @@ from capneg_schemas import documents
 from capneg_schemas.errors import Denied, Error, InvalidInput, Rejected, Unavailable
 
 _CARD_SECONDS: Final = 10
+_SECONDS_BETWEEN_TRIES: Final = 30
 
 _log = logging.getLogger("capneg")
 
@@ -50,14 +52,7 @@ async def connecting(
         for finding in first.decision.findings:
             if finding.severity == "warn":
                 _log.warning("%s", printable(f"{finding.item}: {finding.message}"))
-        # To ask for a version that is not offered would only put a rejection in the audit.
-        offered = (await front.card_of(first)).fields["protocols"][0]["versions"]
-        for version in VERSIONS:
-            if version != version_of(first) and version in offered and leases.accepts(version):
-                try:
-                    await leases.add([version])
-                except Rejected as refusal:
-                    _log.info("clients cannot use A2A %s: %s", version, printable(str(refusal)))
+        await front.lease_other_versions()
         async with listener.serving(front.handle):
             yield front.url
 
@@ -69,6 +64,8 @@ class _Front:
         own = listener.url.removeprefix("http://")
         self._hosts = {own, f"localhost:{listener.port}"}
         self._remotes: dict[str, Remote] = {}
+        self._turn = asyncio.Lock()
+        self._next_try = 0.0
 
     async def handle(self, request: Request) -> Response:
         if not self._is_local(request):
@@ -81,13 +78,35 @@ class _Front:
             return not_served()
         try:
             grants = await self._leases.grants()
-            card = await self.card_of(next(iter(grants.values())))
+            card = await self._card(grants)
             return json_response(self._shown(card, grants))
         except Error as error:
             status = 503 if isinstance(error, Unavailable) else 403
             return json_response(failure(None, error), status)
 
-    async def card_of(self, grant: Grant) -> Card:
+    async def lease_other_versions(self) -> None:
+        grants = await self._leases.grants()
+        # To ask for a version that is not offered would only put a rejection in the audit.
+        offered = (await self._card(grants)).fields["protocols"][0]["versions"]
+        for version in VERSIONS:
+            if version not in grants and version in offered and self._leases.accepts(version):
+                try:
+                    await self._leases.add([version])
+                except Rejected as refusal:
+                    _log.info("clients cannot use A2A %s: %s", version, printable(str(refusal)))
+
+    async def _grants_for(self, version: str) -> Grants:
+        """The provider or the policy may have changed since that version was last asked for."""
+        if version in (grants := await self._leases.grants()):
+            return grants
+        async with self._turn:
+            if time.monotonic() >= self._next_try:
+                self._next_try = time.monotonic() + _SECONDS_BETWEEN_TRIES
+                await self.lease_other_versions()
+        return await self._leases.grants()
+
+    async def _card(self, grants: Grants) -> Card:
+        grant = next(iter(grants.values()))
         remote = self._remote(grant)
         url = remote.url.copy_with(path=remote.url.path.rstrip("/") + CARD_PATHS[0])
         with contextlib.suppress(TimeoutError, InvalidInput):
@@ -124,7 +143,7 @@ class _Front:
             method = dialects.METHODS[version].get(str(message.get("method")))
             streams = method is not None and method.feature == dialects.STREAMING
             extensions = dialects.read_extensions(request.headers)
-            grants = await self._leases.grants()
+            grants = await self._grants_for(version)
             grant = grants.get(version) or next(iter(grants.values()))
             remote = self._remote(grant)
             headers = dialects.headers_for(version, extensions, streams=streams)
@@ -136,14 +155,14 @@ class _Front:
         except Error as error:
             return json_response(failure(request_id, error))
 
-    async def _with_own_card(self, replies: Replies, grants: dict[str | None, Grant]) -> Replies:
+    async def _with_own_card(self, replies: Replies, grants: Grants) -> Replies:
         async with contextlib.aclosing(replies):
             async for reply in replies:
                 if "result" in reply:
                     reply["result"] = self._shown(card_in(reply), grants)
                 yield reply
 
-    def _shown(self, card: Card, grants: dict[str | None, Grant]) -> Message:
+    def _shown(self, card: Card, grants: Grants) -> Message:
         def keeps(kind: str, name: str) -> bool:
             return all(grant.decision.allows(**{kind: name}) for grant in grants.values())
 

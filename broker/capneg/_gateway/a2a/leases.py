@@ -21,6 +21,9 @@ from capneg_schemas.canonical import plain
 from capneg_schemas.documents import Capabilities, Request, Requirements
 from capneg_schemas.errors import Error
 
+Grants = dict[str | None, Grant]
+"""By their version of A2A."""
+
 _log = logging.getLogger("capneg")
 
 
@@ -47,9 +50,9 @@ class Leases:
         self._stack.push_async_callback(end, asyncio.create_task(self._watch(lease)))
         return await lease.current()
 
-    async def grants(self) -> dict[str | None, Grant]:
-        """By version. With none left, it raises what ended them."""
-        found: dict[str | None, Grant] = {}
+    async def grants(self) -> Grants:
+        """With none left, it raises what ended them."""
+        found: Grants = {}
         errors = []
         for lease in self._leases:
             try:

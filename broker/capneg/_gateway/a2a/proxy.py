@@ -8,7 +8,7 @@ from starlette.responses import Response
 from capneg._gateway.a2a import checks, dialects
 from capneg._gateway.a2a.calls import Call, read_call
 from capneg._gateway.a2a.cards import CARD_PATHS, card_in
-from capneg._gateway.a2a.listing import own_tasks, read_window
+from capneg._gateway.a2a.listing import own_tasks
 from capneg._gateway.a2a.owners import Owners, named_in
 from capneg._gateway.a2a.relay import Relay, Replies, while_standing
 from capneg._gateway.a2a.upstream import Offer, Upstream
@@ -90,7 +90,7 @@ class Proxy:
         headers |= {"capneg-grant": permit.token, "capneg-caller": permit.holder}
         relay = Relay(self._upstream.remote, offer.routes[call.version].url, headers)
         if call.method.action == "list" and not permit.observe:
-            replies = own_tasks(call, read_window(call), relay, self._owners, permit.holder)
+            replies = own_tasks(call, relay, self._owners, permit.holder)
         else:
             replies = relay.replies(call.body())
         screened = self._screened(while_standing(permit, replies), call, offer, permit)
@@ -135,6 +135,8 @@ def not_served() -> Response:
 
 def _refusal(error: Error, request_id: Id | None) -> Response:
     """A2A has no error for what is forbidden, and sends those that it has with HTTP 200."""
+    if isinstance(error, Fault) and request_id is None:
+        request_id = error.request_id
     if error.code in ("not_granted", "skills_unchecked", "over_limit"):
         return json_response(failure(request_id, error), 403)
     if isinstance(error, Fault):
