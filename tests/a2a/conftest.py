@@ -1,7 +1,11 @@
+"""A module's tests share one event loop, one planner and one agent, to keep the suite short."""
+
 import contextlib
+from functools import partial
 
 import httpx
 import pytest
+import pytest_asyncio
 
 from capneg._gateway.a2a.connect import connecting
 from capneg._gateway.a2a.serve import serving
@@ -12,6 +16,8 @@ from capneg_workers.audit import read_reports
 from tests.a2a.agent import ANY_PORT, SdkAgent
 from tests.a2a.callers import TEXT, Caller
 from tests.support.waiting import PATIENCE, until
+
+shared = pytest_asyncio.fixture(scope="module", loop_scope="module")
 
 
 class Served:
@@ -54,35 +60,67 @@ class Served:
         return await until(calls)
 
 
-@pytest.fixture
-async def http():
-    async with httpx.AsyncClient(verify=False, trust_env=False, timeout=PATIENCE) as client:
-        yield client
+async def joined(stack, opened, prefix):
+    (name,) = await stack.enrol(prefix)
+    return await opened.enter_async_context(stack.connect(name, timeout=PATIENCE))
 
 
-@pytest.fixture
-async def later(join, planner, http):
-    """Closes what a test opens, ahead of the agents."""
+async def started(stack, http, planner, opened, upstream=None, prefix="coder", **options):
+    provider = await joined(stack, opened, prefix)
+    served = Served(stack, http, planner, provider, upstream or SdkAgent())
+    await served.upstream.start()
+    opened.push_async_callback(served.upstream.stop)
+    opened.push_async_callback(served.running.aclose)
+    await served.start(**options)
+    return served
+
+
+@shared
+async def lasting():
     async with contextlib.AsyncExitStack() as opened:
         yield opened
 
 
+@pytest_asyncio.fixture(loop_scope="module")
+async def later():
+    """Closes what one test opens."""
+    async with contextlib.AsyncExitStack() as opened:
+        yield opened
+
+
+@shared
+async def http(lasting):
+    client = httpx.AsyncClient(verify=False, trust_env=False, timeout=PATIENCE)
+    return await lasting.enter_async_context(client)
+
+
+@shared
+async def planner(stack, lasting):
+    return await joined(stack, lasting, "planner")
+
+
+@shared
+async def rival(stack, lasting):
+    return await joined(stack, lasting, "planner")
+
+
+@shared
+async def usual(stack, http, planner, lasting):
+    return await started(stack, http, planner, lasting)
+
+
 @pytest.fixture
-def serve(stack, join, planner, http, later):
-    async def started(upstream=None, prefix="coder", **options):
-        served = Served(stack, http, planner, await join(prefix), upstream or SdkAgent())
-        await served.upstream.start()
-        later.push_async_callback(served.upstream.stop)
-        later.push_async_callback(served.running.aclose)
-        await served.start(**options)
-        return served
-
-    return started
+def served(usual):
+    """The shared agent. A test that stops or changes its own takes `serve`."""
+    usual.upstream.received.clear()
+    usual.upstream.answer = None
+    usual.upstream.echo.release.clear()
+    return usual
 
 
 @pytest.fixture
-async def served(serve):
-    return await serve()
+def serve(stack, http, planner, later):
+    return partial(started, stack, http, planner, later)
 
 
 @pytest.fixture

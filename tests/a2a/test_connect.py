@@ -1,6 +1,6 @@
 """The official client, through `connect` and `serve`, to an agent of the official SDK."""
 
-import json
+import asyncio
 import subprocess
 
 import pytest
@@ -10,10 +10,13 @@ from a2a.helpers.proto_helpers import get_stream_response_text, new_data_message
 from a2a.utils.errors import ContentTypeNotSupportedError, TaskNotFoundError
 
 import capneg
+from capneg_ops.cli import main
 from tests.a2a.agent import SdkAgent
 from tests.a2a.callers import HOOK, old_send, rpc, send
-from tests.support.processes import CAPNEG, cli, environment
+from tests.support.processes import CAPNEG, environment
 from tests.support.waiting import PATIENCE, eventually, until
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 NEW = {"a2a-version": "1.0"}
 CARD = ".well-known/agent-card.json"
@@ -28,6 +31,12 @@ async def sdk_client(http, url, version):
     return ClientFactory(ClientConfig(httpx_client=http)).create(card)
 
 
+@pytest.fixture(autouse=True)
+def no_default_version(http):
+    """The SDK leaves one on the client that it is lent."""
+    http.headers.pop("a2a-version", None)
+
+
 def say(client, text, build=new_text_message):
     message = build(text, role=types.Role.ROLE_USER)
     return client.send_message(types.SendMessageRequest(message=message))
@@ -36,10 +45,6 @@ def say(client, text, build=new_text_message):
 async def versions_at(http, url):
     card = (await http.get(url + CARD)).json()
     return [interface["protocolVersion"] for interface in card["supportedInterfaces"]]
-
-
-async def grants_of(stack, agent):
-    return [record.grant_id for record in await stack.records(agent.name)]
 
 
 @pytest.mark.parametrize("version", ["1.0", "0.3"])
@@ -102,15 +107,16 @@ async def test_naming_a_type_in_the_request_adds_no_other(served, connect, http)
     ("offered", "prefix", "asked", "left"),
     [
         (["0.3"], "coder", {}, "0.3"),
-        (["1.0", "0.3"], "coder", {"protocols": [{"name": "a2a", "min": "1.0"}]}, "1.0"),
+        (None, None, {"protocols": [{"name": "a2a", "min": "1.0"}]}, "1.0"),
         (["1.0", "0.3"], "modern", {}, "1.0"),
     ],
     ids=["provider", "request", "policy"],
 )
 async def test_a_version_needs_both_sides_and_policy(
-    serve, connect, http, offered, prefix, asked, left
+    serve, served, connect, http, offered, prefix, asked, left
 ):
-    served = await serve(SdkAgent(offered), prefix)
+    if offered:
+        served = await serve(SdkAgent(offered), prefix)
     url = await connect(served, **asked)
     assert await versions_at(http, url) == [left]
     calls = {"1.0": {"json": send(), "headers": NEW}, "0.3": {"json": old_send()}}
@@ -141,6 +147,7 @@ async def test_a_task_survives_the_leases_renewal(served, connect, http):
     task = (await http.post(url, json=send(), headers=NEW)).json()["result"]["task"]
 
     async def read_under_another_grant():
+        await asyncio.sleep(0.2)  # A poll is a whole call.
         reply = await http.post(url, json=rpc("GetTask", id=task["id"]), headers=NEW)
         assert "result" in reply.json()
         return len({headers["capneg-grant"] for headers, _ in served.upstream.received}) > 1
@@ -152,8 +159,8 @@ async def test_revoking_the_grant_of_one_version_ends_both(stack, planner, serve
     url = await connect(served, "streaming")
     events = say(await sdk_client(http, url, "0.3"), "hold")
     await anext(events)
-    newer, _ = await grants_of(stack, planner)
-    await served.provider.revoke(newer, "enough")
+    *_, newer, _ = await stack.records(planner.name)
+    await served.provider.revoke(newer.grant_id, "enough")
     with pytest.raises(Exception, match="revoked"):
         [event async for event in events]
     for call in ({"json": send(), "headers": NEW}, {"json": old_send()}):
@@ -186,7 +193,6 @@ async def test_the_commands(stack, http, later, tmp_path):
     later.push_async_callback(upstream.stop)
     (tmp_path / "headers").write_text("X-Key: secret\n")
     (tmp_path / "all.yaml").write_text('want: {skills: ["*"], features: [streaming]}')
-    (tmp_path / "more.json").write_text(json.dumps({"require": {"skills": ["fly"]}}))
     processes = []
 
     async def start(name, *arguments):
@@ -206,11 +212,27 @@ async def test_the_commands(stack, http, later, tmp_path):
     url = await start(holder, "connect", provider, "--request", tmp_path / "all.yaml")
     client = await ClientFactory(ClientConfig(httpx_client=http)).create_from_url(url)
     assert "echo: hi" in [get_stream_response_text(event) async for event in say(client, "hi")]
-    asking = ("--creds", stack.creds(holder), "--request", tmp_path / "more.json")
-    refused = cli("a2a", "connect", provider, *asking, code=1)
-    assert (refused.stdout, "skill:fly" in refused.stderr) == ("", True)
+    # An open stream does not hold up the exit.
+    held = say(client, "hold")
+    await anext(held)
+    later.push_async_callback(held.aclose)
     for process, _ in processes:
         process.terminate()
     for process, log in processes:
         assert (process.wait(PATIENCE), "Traceback" in log.read_text()) == (0, False)
     assert "OBSERVING ONLY" in processes[0][1].read_text()
+
+
+async def test_a_rejection_shows_its_findings(
+    stack, planner, served, tmp_path, monkeypatch, capsys
+):
+    # These would change the whole process, and signals need its main thread.
+    monkeypatch.setattr("logging.lastResort", None)
+    monkeypatch.setattr("capneg_ops.commands.a2a.start_logging", lambda: None)
+    monkeypatch.setattr("capneg_ops.commands._service.on_stop_signal", lambda _: None)
+    (tmp_path / "request.yaml").write_text("require: {skills: [fly, swim]}")
+    flags = ["--creds", stack.creds(planner.name), "--request", tmp_path / "request.yaml"]
+    command = ["a2a", "connect", served.provider.name, *map(str, flags)]
+    assert await asyncio.to_thread(main, command) == 1
+    out, err = capsys.readouterr()
+    assert (out, "skill:fly" in err, "skill:swim" in err) == ("", True, True)

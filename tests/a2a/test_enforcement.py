@@ -8,6 +8,8 @@ import capneg
 from tests.a2a.agent import SdkAgent
 from tests.a2a.callers import HOOK, configured, old_send, rpc, send
 
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
 WRONG_VERSION = (200, -32009, "wrong_version")
 BAD_PARAMS = (200, -32602, "bad_params")
 NO_FEATURE = (403, -32004, "not_granted")
@@ -15,8 +17,8 @@ NO_PUSH = (403, -32003, "not_granted")
 NO_MEDIA = (403, -32005, "not_granted")
 
 
-async def test_a_call_needs_a_grant_and_a_fresh_proof_of_its_key(served, join):
-    caller, other = await served.caller(), await served.caller(agent=await join("planner"))
+async def test_a_call_needs_a_grant_and_a_fresh_proof_of_its_key(served, rival):
+    caller, other = await served.caller(), await served.caller(agent=rival)
     used = caller.grant.headers("POST", served.url)
     await caller.result(send(), used)
     for headers, code in [
@@ -53,14 +55,16 @@ async def test_the_version_is_the_grants(served):
     assert spoken == ["1.0", "1.0", "1.0", "0.3"]
 
 
-async def test_a_grant_for_another_protocol_of_the_provider_opens_nothing(served):
+async def test_a_grant_for_another_protocol_of_the_provider_opens_nothing(serve):
+    served = await serve()
     offer = {"protocols": [{"name": "mcp", "versions": ["1.0"]}], "skills": ["read", "refund"]}
     await served.provider.advertise({"agent": served.provider.name, **offer})
     caller = await served.caller(text=[], protocols=offer["protocols"], options={})
     assert await caller.refusal(send()) == WRONG_VERSION
 
 
-async def test_what_is_no_single_known_request_is_refused_and_recorded(served):
+async def test_what_is_no_single_known_request_is_refused_and_recorded(serve):
+    served = await serve()
     caller = await served.caller()
     twice = json.dumps(send()).replace('"method"', '"method": "GetTask", "method"').encode()
     cases = [
@@ -98,7 +102,8 @@ async def test_the_agent_gets_only_members_that_were_checked(served):
     assert "skillId" not in sent
 
 
-async def test_a_grant_of_some_skills_is_refused(served):
+async def test_a_grant_of_some_skills_is_refused(serve):
+    served = await serve()
     some, none = await served.caller(skills="read"), await served.caller(skills=[])
     assert await some.refusal(send()) == (403, 403, "skills_unchecked")
     assert await none.refusal(send()) == (403, 403, "not_granted")

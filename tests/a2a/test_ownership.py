@@ -1,9 +1,11 @@
 """A task is its holder's alone."""
 
+import pytest
 from starlette.responses import JSONResponse
 
-from capneg._gateway.a2a.owners import Owners, named_in
 from tests.a2a.callers import HOOK, configured, old_send, rpc, send
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 FEATURES = ("streaming", "pushNotifications")
 
@@ -29,11 +31,10 @@ def old_calls_about(task):
     ]
 
 
-async def test_another_holders_task_looks_like_an_unknown_one(served, join):
+async def test_another_holders_task_looks_like_an_unknown_one(served, rival):
     task = (await (await served.caller()).result(send("ask")))["task"]
-    other = await join("planner")
-    new = await served.caller(*FEATURES, agent=other)
-    old = await served.caller(*FEATURES, agent=other, version="0.3")
+    new = await served.caller(*FEATURES, agent=rival)
+    old = await served.caller(*FEATURES, agent=rival, version="0.3")
     for caller, calls in ((new, calls_about), (old, old_calls_about)):
         for body in calls(task["id"]):
             assert await caller.refusal(body) == (200, -32001, "unknown_task")
@@ -52,7 +53,8 @@ async def test_another_holders_task_looks_like_an_unknown_one(served, join):
     assert len(served.upstream.received) == 1
 
 
-async def test_a_task_outlasts_its_grant_and_its_version_but_not_the_proxy(served):
+async def test_a_task_outlasts_its_grant_and_its_version_but_not_the_proxy(serve):
+    served = await serve()
     first = await served.caller(version="0.3")
     task = await first.result(old_send("ask"))
     await first.agent.revoke(first.grant)
@@ -66,8 +68,9 @@ async def test_a_task_outlasts_its_grant_and_its_version_but_not_the_proxy(serve
     assert await second.refusal(rpc("GetTask", id=task["id"])) == (200, -32001, "unknown_task")
 
 
-async def test_a_list_tells_nothing_of_other_holders(served, join):
-    mine, theirs = await served.caller(), await served.caller(agent=await join("planner"))
+async def test_a_list_tells_nothing_of_other_holders(serve, rival):
+    served = await serve()
+    mine, theirs = await served.caller(), await served.caller(agent=rival)
     empty = {"tasks": [], "nextPageToken": "", "pageSize": 50, "totalSize": 0}
     assert await mine.result(rpc("ListTasks")) == empty
     made = [(await caller.result(send()))["task"]["id"] for caller in (mine, theirs) * 3]
@@ -86,35 +89,11 @@ async def test_a_list_tells_nothing_of_other_holders(served, join):
     assert (await mine.result(rpc("ListTasks")))["tasks"] == [{"id": made[0]}]
 
 
-async def test_an_answer_with_another_holders_task_is_withheld(served, join):
-    owner, other = await served.caller(), await served.caller(agent=await join("planner"))
+async def test_an_answer_with_another_holders_task_is_withheld(served, rival):
+    owner, other = await served.caller(), await served.caller(agent=rival)
     reply = (await owner.post(send("a secret"))).json()
     served.upstream.answer = lambda _: JSONResponse(reply)
     assert (await other.post(send())).json()["error"]["code"] == -32001
     asking = rpc("GetTask", id=reply["result"]["task"]["id"])
     assert await other.refusal(asking) == (200, -32001, "unknown_task")
     await owner.result(asking)
-
-
-def test_every_kind_of_answer_names_its_task_and_context():
-    ids = {"taskId": "t", "contextId": "c"}
-    for result in [
-        {"message": ids},
-        {"status_update": {"task_id": "t", "context_id": "c"}},
-        {"task": None, "artifactUpdate": ids},
-        {"kind": "message", "id": "not a task's", **ids},
-        {"kind": "status-update", "status": {}, **ids},
-    ]:
-        assert named_in(result) == [("task", "t"), ("context", "c")]
-    assert named_in({"message": {"taskId": ["t"]}}) == named_in(None) == []
-
-
-def test_past_the_bound_the_greediest_holder_loses_what_it_used_least():
-    owners = Owners(most=4)
-    owners.claim("modest", "task", "only")
-    for number in range(10):
-        owners.claim("greedy", "task", str(number))
-        assert owners.owns("greedy", "task", "0")
-    assert [n for n in range(10) if owners.owns("greedy", "task", str(n))] == [0, 8, 9]
-    assert owners.owns("modest", "task", "only")
-    assert not owners.owns("modest", "context", "only")

@@ -15,6 +15,8 @@ from tests.a2a.agent import ANY_PORT, SdkAgent, skill
 from tests.a2a.callers import rpc, send
 from tests.support.waiting import eventually, take, until
 
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
 CARD = ".well-known/agent-card.json"
 
 
@@ -86,7 +88,8 @@ async def test_an_upstream_that_cannot_be_served_says_why(page, path, error, pro
         await offer_of({f"/{CARD}": page}, path)
 
 
-async def test_an_agent_may_go_away_and_come_back_with_more_skills(served):
+async def test_an_agent_may_go_away_and_come_back_with_more_skills(serve):
+    served = await serve()
     caller, upstream = await served.caller(), served.upstream
     await upstream.stop()
     for _ in range(10):

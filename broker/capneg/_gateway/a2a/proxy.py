@@ -135,8 +135,6 @@ def not_served() -> Response:
 
 def _refusal(error: Error, request_id: Id | None) -> Response:
     """A2A has no error for what is forbidden, and sends those that it has with HTTP 200."""
-    if isinstance(error, Fault) and request_id is None:
-        request_id = error.request_id
     if error.code in ("not_granted", "skills_unchecked", "over_limit"):
         return json_response(failure(request_id, error), 403)
     if isinstance(error, Fault):

@@ -1,0 +1,25 @@
+from capneg._gateway.a2a.owners import Owners, named_in
+
+
+def test_every_kind_of_answer_names_its_task_and_context():
+    ids = {"taskId": "t", "contextId": "c"}
+    for result in [
+        {"message": ids},
+        {"status_update": {"task_id": "t", "context_id": "c"}},
+        {"task": None, "artifactUpdate": ids},
+        {"kind": "message", "id": "not a task's", **ids},
+        {"kind": "status-update", "status": {}, **ids},
+    ]:
+        assert named_in(result) == [("task", "t"), ("context", "c")]
+    assert named_in({"message": {"taskId": ["t"]}}) == named_in(None) == []
+
+
+def test_past_the_bound_the_greediest_holder_loses_what_it_used_least():
+    owners = Owners(most=4)
+    owners.claim("modest", "task", "only")
+    for number in range(10):
+        owners.claim("greedy", "task", str(number))
+        assert owners.owns("greedy", "task", "0")
+    assert [n for n in range(10) if owners.owns("greedy", "task", str(n))] == [0, 8, 9]
+    assert owners.owns("modest", "task", "only")
+    assert not owners.owns("modest", "context", "only")
