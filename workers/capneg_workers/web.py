@@ -4,16 +4,13 @@ import socket
 import threading
 from collections.abc import Callable, Iterable
 from socketserver import TCPServer, ThreadingMixIn
-from typing import Final
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from prometheus_client import CollectorRegistry, make_wsgi_app
 
 from capneg_schemas.errors import InvalidInput
-
-METRICS_PATH: Final = "/metrics"
-JWKS_PATH: Final = "/.well-known/jwks.json"
+from capneg_workers.terms import JWKS_PATH, METRICS_PATH
 
 
 class _QuietHandler(WSGIRequestHandler):

@@ -15,7 +15,7 @@ from capneg._tasks import end
 from capneg_schemas import subjects
 from capneg_schemas.canonical import encode
 from capneg_schemas.credentials import WorkerCredentials
-from capneg_schemas.errors import Error, InvalidInput, Unavailable
+from capneg_schemas.errors import Error, Unavailable
 from capneg_schemas.policy import Policy
 from capneg_schemas.signing import jwks
 from capneg_workers.assembly import assemble
@@ -27,9 +27,8 @@ from capneg_workers.redis_link import open_redis
 from capneg_workers.registry import Registry
 from capneg_workers.store import Store, open_store
 from capneg_workers.telemetry import Telemetry
-from capneg_workers.web import METRICS_PATH, WebServer
-
-DRAIN_SECONDS: Final = 10
+from capneg_workers.terms import DRAIN_SECONDS, METRICS_PATH, ensure_policy
+from capneg_workers.web import WebServer
 
 _BACKLOG_MESSAGES: Final = 4096
 _BACKLOG_BYTES: Final = 32 << 20
@@ -91,17 +90,6 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
             cause = bus.last_error or store.bus.last_error
             raise Unavailable(f"NATS closed the connection: {cause}", code="bus_unavailable")
         _log.info("finishing the work in hand")
-
-
-async def ensure_policy(registry: Registry, seed: Policy | None) -> None:
-    if seed is None:
-        if not await registry.has_policy():
-            raise InvalidInput("no policy is stored yet, so one must be given", field="--policy")
-    elif not await registry.seed_policy(seed):
-        _log.warning(
-            "the policy file differs from the stored policy, which stays in force; "
-            "to replace it, run `capneg policy set FILE`"
-        )
 
 
 async def _tick(keyring: Keyring, store: Store, bus: Bus, presence: Presence) -> None:

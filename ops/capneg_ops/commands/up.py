@@ -11,7 +11,7 @@ from capneg_ops.stack.folder import Folder
 from capneg_ops.stack.network import Exposure
 from capneg_ops.stack.supervisor import running_stack
 from capneg_schemas.errors import InvalidInput
-from capneg_workers.web import METRICS_PATH
+from capneg_workers.terms import METRICS_PATH
 
 
 def run(arguments: Namespace) -> Exit:

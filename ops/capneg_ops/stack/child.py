@@ -12,7 +12,7 @@ from typing import Final
 from capneg_ops.stack.folder import Folder
 from capneg_ops.stack.network import LOOPBACK, is_free
 from capneg_schemas.errors import Unavailable
-from capneg_workers.worker import DRAIN_SECONDS
+from capneg_workers.terms import DRAIN_SECONDS
 
 _START_SECONDS: Final = 60
 _POLL_SECONDS: Final = 0.02
