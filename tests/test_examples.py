@@ -68,7 +68,7 @@ def offer(name):
 
 def test_a_planner_delegates_to_a_tester_and_takes_it_back(stack, tmp_path):
     (tmp_path / "stack").symlink_to(stack.folder)
-    stack.cli("enroll", "planner", "coder", "tester")
+    stack.command("enroll", "planner", "coder", "tester")
     assert cli(EXAMPLES / "delegation.py", program=sys.executable, cwd=tmp_path).stdout == STORY
 
 

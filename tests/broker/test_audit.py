@@ -13,7 +13,7 @@ async def test_the_list_shows_grants_and_refusals(stack, planner, coder):
     grant = await planner.negotiate(coder.name, needing(planner))
     await decision_of(planner.negotiate(coder.name, needing(planner, "bash:rm")))
 
-    records = json.loads(stack.cli("audit", "list", "--json").stdout)
+    records = json.loads(stack.command("audit", "list", "--json").stdout)
     agreed, refused = (record for record in records if record["requester"] == planner.name)
     assert (agreed["format"], agreed["grant_id"], agreed["outcome"]) == (1, grant.id, "agreed")
     assert "grant_id" not in refused
@@ -21,13 +21,13 @@ async def test_the_list_shows_grants_and_refusals(stack, planner, coder):
     assert grant.token not in json.dumps(records)
     line = f"{grant.id}  agreed    {planner.name} -> {coder.name}"
     assert line in stack.cli("audit", "list").stdout
-    assert "no decision with the id" in stack.cli("audit", "show", "f00", code=2).stderr
+    assert "no decision with the id" in stack.command("audit", "show", "f00", code=2).stderr
 
 
 async def test_a_record_has_all_that_deciding_again_needs(stack, planner, coder):
     request = {"agent": planner.name, "want": {"tools": ["bash", "read_*"]}}
     grant = await planner.negotiate(coder.name, request)
-    record = json.loads(stack.cli("audit", "show", grant.id, "--json").stdout)
+    record = json.loads(stack.command("audit", "show", grant.id, "--json").stdout)
     assert (
         record["digests"] == jwt.decode(grant.token, options={"verify_signature": False})["digests"]
     )

@@ -115,7 +115,7 @@ async def test_two_hundred_agents_negotiate_at_once_through_two_workers(stack):
         claims = verify(grant.token, keys, provider)
         assert (claims["sub"], claims["agreed"]) == (request["agent"], expected)
         assert grant.decision.allows(write=f"/{provider}/{request['agent']}/a")
-    audited = json.loads(stack.cli("audit", "list", "--json").stdout)
+    audited = json.loads(stack.command("audit", "list", "--json").stdout)
     recorded = [record["grant_id"] for record in audited if record["requester"] in requesters]
     assert sorted(recorded) == sorted({grant.id for grant in grants})
     shares = [

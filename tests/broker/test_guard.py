@@ -165,6 +165,6 @@ async def test_calls_reach_the_audit_and_those_dropped_are_counted(stack, guard,
     verdict(guard, grant)
     await coder.close()
     assert (len(await reported()), verdict(guard, grant)) == (2, "closed")
-    shown = stack.cli("audit", "calls").stdout
+    shown = stack.command("audit", "calls").stdout
     assert f"{coder.name}  {grant.holder}  denied (not_granted)  tool:ba\\x1bsh?" in shown
     assert f"{coder.name}  lost 2 calls" in shown

@@ -92,7 +92,7 @@ async def test_an_agent_can_bring_its_own_key(stack, coder, tmp_path):
         private = key.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption())
         (tmp_path / name).write_bytes(private)
     public = own.public_key().public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo)
-    stack.cli("enroll", "planner-own", "--public-key", "-", input=public.decode())
+    stack.command("enroll", "planner-own", "--public-key", "-", input=public.decode())
 
     assert json.loads(stack.creds("planner-own").read_text())["private_key"] is None
     with pytest.raises(capneg.InvalidInput, match="enrolled with its own key"):
@@ -113,7 +113,7 @@ async def test_a_requester_cannot_tell_what_a_provider_withholds(stack, coder):
     assert {(f.rule, f.message, f.fix) for f in findings[:3]} == {
         (None, "not available to you", f"ask the operator to look up {refusal.value.id}")
     }
-    shown = stack.cli("audit", "show", refusal.value.id).stdout
+    shown = stack.command("audit", "show", refusal.value.id).stdout
     assert "tool:bash:rm: rule 'baseline' denies it" in shown
 
 

@@ -10,8 +10,9 @@ import redis
 import capneg
 from capneg_ops.stack.network import free_ports, is_free
 from capneg_ops.stack.servers import find_programs
+from tests.support.commands import command
 from tests.support.documents import needing, offering
-from tests.support.processes import CAPNEG, background, cli
+from tests.support.processes import CAPNEG, background
 from tests.support.stack import Stack
 from tests.support.waiting import eventually, wait_for
 from tests.support.wire import wire_agent
@@ -23,7 +24,7 @@ def own_servers(tmp_path):
     nats_port, redis_port = free_ports(2)
     redis_url, log = f"redis://127.0.0.1:{redis_port}", tmp_path / "servers.log"
     urls = ["--nats-url", f"nats://127.0.0.1:{nats_port}", "--redis-url", redis_url]
-    cli("setup", "--dir", tmp_path / "keys", *urls)
+    command("setup", "--dir", tmp_path / "keys", *urls)
     (tmp_path / "policy.yaml").write_text("rules: [{name: all, allow: {tools: ['*']}}]")
     (tmp_path / "nats.conf").write_text(
         f"listen: 127.0.0.1:{nats_port}\ninclude keys/nats-accounts.conf\n"

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import capneg
+from tests.support.commands import command
 from tests.support.processes import cli
 
 CHECK = ["check", "request.yaml", "descriptor.yaml", "--policy", "policy.yaml"]
@@ -14,7 +15,7 @@ CHECK = ["check", "request.yaml", "descriptor.yaml", "--policy", "policy.yaml"]
 @pytest.fixture(autouse=True)
 def starter(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return cli("init")
+    return command("init")
 
 
 def test_the_starter_documents_agree(starter):
@@ -23,13 +24,13 @@ def test_the_starter_documents_agree(starter):
     assert shown.startswith("planner asks coder: agreed\n")
     assert "tools     read_file, write_file" in shown
     documents = map(capneg.load, ["request.yaml", "descriptor.yaml", "policy.yaml"])
-    assert json.loads(cli(*CHECK, "--json").stdout) == capneg.decide(*documents).to_dict()
+    assert json.loads(command(*CHECK, "--json").stdout) == capneg.decide(*documents).to_dict()
 
 
 def test_init_overwrites_nothing(tmp_path):
     (tmp_path / "request.yaml").unlink()
     (tmp_path / "policy.yaml").write_text("mine")
-    assert "descriptor.yaml: exists already" in cli("init", code=2).stderr
+    assert "descriptor.yaml: exists already" in command("init", code=2).stderr
     assert (tmp_path / "policy.yaml").read_text() == "mine"
     assert not (tmp_path / "request.yaml").exists()
 
@@ -49,8 +50,8 @@ def test_labels_can_be_tried_offline(tmp_path):
         "rules: [{name: red, match: {requester_labels: {team: red}},"
         " allow: {tools: '*', scope: {read: /**}}}]"
     )
-    assert "no rule with an allow matches" in cli(*CHECK, code=1).stdout
-    assert "partial" in cli(*CHECK, "--requester-label", "team=red").stdout
+    assert "no rule with an allow matches" in command(*CHECK, code=1).stdout
+    assert "partial" in command(*CHECK, "--requester-label", "team=red").stdout
 
 
 def test_bad_input_names_the_file_and_the_field(tmp_path):
@@ -88,7 +89,8 @@ def test_bad_input_names_the_file_and_the_field(tmp_path):
     ],
 )
 def test_bad_usage_exits_with_2_and_leaves_nothing(tmp_path, arguments, message):
-    result = cli(*arguments, code=2)
+    # `up` handles signals, which takes a process of its own.
+    result = (cli if arguments[:1] == ["up"] else command)(*arguments, code=2)
     assert message in result.stderr
     assert result.stdout == ""
     assert len(list(tmp_path.iterdir())) == 3

@@ -2,12 +2,13 @@ import json
 import stat
 
 import capneg
+from tests.support.commands import command
 from tests.support.documents import needing
 from tests.support.processes import cli
 
 
 def test_every_file_with_a_secret_is_private_and_has_a_format(stack):
-    stack.cli("enroll", "private-1", "private-2")
+    stack.command("enroll", "private-1", "private-2")
     json_files = [
         *stack.folder.rglob("*.creds"),
         stack.folder / "state.json",
@@ -20,15 +21,15 @@ def test_every_file_with_a_secret_is_private_and_has_a_format(stack):
 
 
 def test_a_name_that_is_taken_keeps_its_key_and_nobody_is_enrolled(stack, tmp_path):
-    stack.cli("enroll", "taken")
+    stack.command("enroll", "taken")
     before = stack.creds("taken").read_bytes()
-    refused = stack.cli("enroll", "fresh", "taken", code=2)
+    refused = stack.command("enroll", "fresh", "taken", code=2)
     assert "taken is enrolled already" in refused.stderr
     assert stack.creds("taken").read_bytes() == before
     assert not stack.creds("fresh").exists()
 
     (tmp_path / "fresh.creds").write_text("another broker's")
-    assert "exists already" in stack.cli("enroll", "fresh", "--out", tmp_path, code=2).stderr
+    assert "exists already" in stack.command("enroll", "fresh", "--out", tmp_path, code=2).stderr
 
 
 async def test_the_operators_credentials_are_enough_and_the_agent_works_at_once(
@@ -43,6 +44,6 @@ async def test_the_operators_credentials_are_enough_and_the_agent_works_at_once(
 
 
 def test_an_agents_credentials_are_not_an_operators(stack):
-    stack.cli("enroll", "humble")
-    refused = cli("enroll", "friend", "--creds", stack.creds("humble"), code=2)
+    stack.command("enroll", "humble")
+    refused = command("enroll", "friend", "--creds", stack.creds("humble"), code=2)
     assert "credentials of kind 'operator'" in refused.stderr

@@ -29,15 +29,15 @@ async def negotiate_alone(stack):
 
 async def test_a_stack_keeps_its_ports_agents_policy_and_audit(tmp_path):
     with running_stack(tmp_path, OPEN_POLICY, *ONE_WORKER) as stack:
-        assert "no decisions yet" in stack.cli("audit", "list").stdout
-        assert json.loads(stack.cli("audit", "list", "--json").stdout) == []
+        assert "no decisions yet" in stack.command("audit", "list").stdout
+        assert json.loads(stack.command("audit", "list", "--json").stdout) == []
         assert "is in use" in stack.cli("up", code=2).stderr
-        stack.cli("enroll", "solo")
+        stack.command("enroll", "solo")
         first, before = await negotiate_alone(stack), stack.info
         stack.process.send_signal(signal.SIGINT)
         assert stack.process.wait(30) == 0
     assert not (stack.folder / "stack.json").exists()
-    assert "cannot reach NATS" in stack.cli("enroll", "late", code=3).stderr
+    assert "cannot reach NATS" in stack.command("enroll", "late", code=3).stderr
     assert "policy set" not in stack.log.read_text()
 
     with running_stack(tmp_path, {"rules": []}) as stack:
@@ -127,7 +127,7 @@ async def test_agents_connect_over_tls_and_only_to_the_right_certificate(tmp_pat
     tls = ["--tls-cert", certificate, "--tls-key", key, "--tls-ca", certificate]
     with running_stack(tmp_path, OPEN_POLICY, *ONE_WORKER, *tls) as stack:
         assert stack.info["nats_url"].startswith("tls://127.0.0.1:")
-        stack.cli("enroll", "solo")
+        stack.command("enroll", "solo")
         assert (await negotiate_alone(stack)).decision.outcome == "agreed"
 
         credentials = json.loads(stack.creds("solo").read_text())

@@ -70,7 +70,7 @@ async def test_real_messages_replies_grants_and_records_fit(stack, wire):
         assert not errors(f"asyncapi.json#/components/schemas/{name}", value)
     decided = replies[1]
     claims = jwt.decode(decided["token"], options={"verify_signature": False})
-    record = json.loads(stack.cli("audit", "show", decided["id"], "--json").stdout)
+    record = json.loads(stack.command("audit", "show", decided["id"], "--json").stdout)
     assert not errors("json/grant.schema.json", claims)
     assert not errors("json/decision.schema.json", decided["decision"])
     assert not errors("json/audit-record.schema.json", record)

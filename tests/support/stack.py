@@ -15,6 +15,7 @@ from capneg_ops.enrolment import enrol
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_workers.audit import read_records
 from capneg_workers.store import open_store
+from tests.support.commands import command
 from tests.support.processes import CAPNEG, background, cli, is_running
 from tests.support.waiting import wait_for
 
@@ -74,8 +75,12 @@ class Stack:
     def cli(self, *arguments, **options):
         return cli(*arguments, "--dir", self.folder, **options)
 
+    def command(self, *arguments, **options):
+        """Like `cli`, in this process."""
+        return command(*arguments, "--dir", self.folder, **options)
+
     def set_policy(self, policy):
-        self.cli("policy", "set", "-", input=json.dumps(policy))
+        self.command("policy", "set", "-", input=json.dumps(policy))
 
     def metrics(self):
         return sum(map(read_metrics, self.info["metrics_urls"]), Counter())
@@ -95,9 +100,9 @@ class Stack:
 def running_stack(parent, policy=OPEN_POLICY, *flags):
     folder, log = parent / "the stack", parent / "up.log"
     (parent / "policy.json").write_text(json.dumps(policy))
-    command = [CAPNEG, "up", "--dir", folder, *flags, "--policy", parent / "policy.json"]
+    up = [CAPNEG, "up", "--dir", folder, *flags, "--policy", parent / "policy.json"]
     log.write_text("")
-    with background(command, log) as process:
+    with background(up, log) as process:
         wait_for(lambda: process.poll() is not None or "capneg is up" in log.read_text())
         assert process.poll() is None, log.read_text()
         stack = Stack(folder, process, log)
