@@ -1,10 +1,16 @@
-"""capneg works when installed, away from the checkout. These tests download its dependencies."""
+"""capneg works when installed, away from the checkout. These tests download the build tool."""
 
 import shutil
 import subprocess
 import sys
+import sysconfig
+import tomllib
+import venv
+from importlib.metadata import distribution
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.processes import ROOT, cli
 
@@ -30,10 +36,31 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
+def needed_by(requirements, extras=()):
+    """The names of the distributions that pip would install for them."""
+    names = set()
+    for each in map(Requirement, requirements):
+        if not each.marker or any(each.marker.evaluate({"extra": e}) for e in ("", *extras)):
+            found = distribution(each.name)
+            names |= {found.name, *needed_by(found.requires or [], each.extras)}
+    return names
+
+
+@pytest.fixture
 def programs(tmp_path_factory):
+    """A new environment, with links to the declared dependencies and to nothing else.
+
+    They are at their pinned versions here already, and compiled.
+    """
     folder = tmp_path_factory.mktemp("venv")
-    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for name in needed_by(project["dependencies"]):
+        for file in distribution(name).files:
+            if ".." not in file.parts and file.locate().exists():
+                (packages / file).parent.mkdir(parents=True, exist_ok=True)
+                (packages / file).symlink_to(file.locate())
     return folder / "bin"
 
 
@@ -48,7 +75,6 @@ def test_demo_and_check_work_among_an_applications_own_modules(
     else:
         package = f"git+{repository.as_uri()}"
     pip += ["--python", programs / "python"]
-    run(*pip, "uninstall", "--yes", "capneg")
     run(*pip, "install", "--no-compile", "--constraint", ROOT / "ops" / "constraints.txt", package)
     for name in SHADOWS:
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module was imported')")
