@@ -1,5 +1,6 @@
 """The broker decides exactly as `capneg.decide` does, from the cache or not."""
 
+import copy
 import json
 
 import pytest
@@ -9,15 +10,18 @@ from tests.model.generate import scenario
 from tests.support.cases import CASES, assert_as_expected
 from tests.support.documents import decision_of
 from tests.support.stack import OPEN_POLICY, running_stack
+from tests.support.sweep import seeds
 
-# Sorted so that the policy changes seldom.
-BY_POLICY = sorted(CASES, key=lambda case: json.dumps(case["policy"]))
+# Sorted so that the policy changes seldom, and while there are few grants to review.
+BY_POLICY = sorted(CASES, key=lambda case: json.dumps(case["policy"]), reverse=True)
+SEEDS_OF_A_POLICY = seeds(12, full=30)
+DESCRIPTORS_OF_A_PROVIDER = 3
 
 
 @pytest.fixture(scope="module")
 def stack_with(tmp_path_factory):
     with running_stack(tmp_path_factory.mktemp("decisions")) as stack:
-        stack.cli("enroll", "planner", "coder")
+        stack.command("enroll", "planner", "coder")
         in_force = OPEN_POLICY
 
         def switch(policy):
@@ -27,39 +31,6 @@ def stack_with(tmp_path_factory):
             return stack
 
         yield switch
-
-
-@pytest.mark.parametrize("case", BY_POLICY, ids=[case["name"] for case in BY_POLICY])
-async def test_worked_decision(stack_with, case):
-    stack = stack_with(case["policy"] or OPEN_POLICY)
-    async with stack.connect("coder") as coder, stack.connect("planner") as planner:
-        await coder.advertise(case["provider"])
-        decision = await decision_of(planner.negotiate("coder", case["request"]))
-    assert_as_expected(decision, case["expect"])
-
-
-async def test_cached_equals_fresh_equals_offline(stack_with):
-    policies = [policy for seed in range(20) if (policy := scenario(seed)[2])][:4]
-    expected = []
-    for number, policy in enumerate([OPEN_POLICY, *policies]):
-        stack = stack_with(policy)
-        stack.redis().flushall()
-        async with stack.connect("coder") as coder, stack.connect("planner") as planner:
-            for seed in range(number * 30, number * 30 + 30):
-                request, descriptor, _ = scenario(seed)
-                offline = capneg.decide(request, descriptor, policy)
-                await coder.advertise(descriptor)
-                for _ in range(2):
-                    decision = await decision_of(planner.negotiate("coder", request))
-                    assert (decision.outcome, decision.agreed) == (offline.outcome, offline.agreed)
-                expected.append(offline)
-
-    records = (await stack.records("planner"))[-2 * len(expected) :]
-    for offline, fresh, cached in zip(expected, records[::2], records[1::2], strict=True):
-        assert (fresh.cached, cached.cached) == (False, True)
-        assert fresh.decision == cached.decision == offline
-        assert fresh.disclosed == cached.disclosed
-    assert {decision.outcome for decision in expected} == {"agreed", "partial", "rejected"}
 
 
 async def test_a_changed_policy_is_never_answered_from_the_cache(stack_with):
@@ -87,3 +58,58 @@ async def test_a_profile_means_what_the_policy_in_force_says(stack_with):
         stack_with(OPEN_POLICY)
         with pytest.raises(capneg.Unavailable, match="no longer fits"):
             await planner.negotiate("coder", request, timeout=0.5)
+
+
+async def new_coder(stack):
+    """Each new descriptor has all of its provider's grants reviewed, so no provider has many."""
+    (name,) = await stack.enrol("coder")
+    return stack.connect(name)
+
+
+@pytest.mark.parametrize("case", BY_POLICY, ids=[case["name"] for case in BY_POLICY])
+async def test_worked_decision(stack_with, case):
+    stack = stack_with(case["policy"] or OPEN_POLICY)
+    async with await new_coder(stack) as coder, stack.connect("planner") as planner:
+        await coder.advertise(case["provider"] | {"agent": coder.name})
+        decision = await decision_of(planner.negotiate(coder.name, case["request"]))
+    assert_as_expected(decision, case["expect"])
+
+
+def for_any_coder(policy):
+    policy = copy.deepcopy(policy)
+    for match in (rule.get("match", {}) for rule in policy["rules"]):
+        if match.get("provider") in ("coder", "c*r"):
+            match["provider"] += "-*"
+    return policy
+
+
+async def decided_twice(planner, coder, seed, policy):
+    request, descriptor, _ = scenario(seed)
+    descriptor["agent"] = coder.name
+    offline = capneg.decide(request, descriptor, policy)
+    await coder.advertise(descriptor)
+    for _ in range(2):
+        decision = await decision_of(planner.negotiate(coder.name, request))
+        assert (decision.outcome, decision.agreed) == (offline.outcome, offline.agreed)
+    return offline
+
+
+# Last, as each later policy would have all of its grants reviewed.
+async def test_cached_equals_fresh_equals_offline(stack_with):
+    policies = [for_any_coder(policy) for seed in range(20) if (policy := scenario(seed)[2])][:4]
+    expected = []
+    for number, policy in enumerate([OPEN_POLICY, *policies]):
+        stack = stack_with(policy)
+        stack.redis().flushall()
+        start = number * SEEDS_OF_A_POLICY
+        for first in range(start, start + SEEDS_OF_A_POLICY, DESCRIPTORS_OF_A_PROVIDER):
+            async with await new_coder(stack) as coder, stack.connect("planner") as planner:
+                for seed in range(first, first + DESCRIPTORS_OF_A_PROVIDER):
+                    expected.append(await decided_twice(planner, coder, seed, policy))
+
+    records = (await stack.records("planner"))[-2 * len(expected) :]
+    for offline, fresh, cached in zip(expected, records[::2], records[1::2], strict=True):
+        assert (fresh.cached, cached.cached) == (False, True)
+        assert fresh.decision == cached.decision == offline
+        assert fresh.disclosed == cached.disclosed
+    assert {decision.outcome for decision in expected} == {"agreed", "partial", "rejected"}

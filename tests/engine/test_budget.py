@@ -11,6 +11,7 @@ from capneg_schemas.budget import DECISION_STEPS, Budget
 from capneg_schemas.scopes.automaton import Automaton
 from tests.support.documents import decide
 from tests.support.processes import ROOT, environment
+from tests.support.sweep import seeds
 
 
 def pigeonhole(holes):
@@ -93,9 +94,10 @@ def test_a_dead_end_is_not_retried_under_each_unrelated_wish():
 
 
 def test_decisions_do_not_depend_on_the_process():
+    count = seeds(100, full=300)
     program = (
         "import capneg, json; from tests.model.generate import scenario;"
-        "print(json.dumps([capneg.decide(*scenario(n)).to_dict() for n in range(300)]))"
+        f"print(json.dumps([capneg.decide(*scenario(n)).to_dict() for n in range({count})]))"
     )
     outputs = {
         subprocess.check_output(
@@ -104,4 +106,4 @@ def test_decisions_do_not_depend_on_the_process():
         for seed in ("1", "2")
     }
     (output,) = outputs
-    assert len(json.loads(output)) == 300
+    assert len(json.loads(output)) == count

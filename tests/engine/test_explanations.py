@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import json
 import random
 
 import msgspec
@@ -17,6 +18,7 @@ from tests.model.generate import NAMES, PROTOCOLS, scenario
 from tests.model.generate_constraints import tangled_scenario
 from tests.model.policy import Rules
 from tests.support.documents import decide
+from tests.support.sweep import seeds
 
 NOW = 1_800_000_000
 REMARKS = ("met", "qualifier_not_offered", "given_up", "deprecated")
@@ -33,8 +35,11 @@ def with_sunsets(seed):
     return request, descriptor, policy
 
 
-SCENARIOS = {"general": (scenario, 150), "tangled": (tangled_scenario, 25)}
-SCENARIOS["sunsets"] = (with_sunsets, 30)
+SCENARIOS = {
+    "general": (scenario, seeds(120, full=150)),
+    "tangled": (tangled_scenario, 25),
+    "sunsets": (with_sunsets, seeds(15, full=30)),
+}
 
 
 def findings_of(inputs):
@@ -43,19 +48,25 @@ def findings_of(inputs):
 
 @functools.cache
 def unmet(name):
-    generate, seeds = SCENARIOS[name]
+    generate, count = SCENARIOS[name]
     return [
         (inputs, finding)
-        for inputs in map(generate, range(seeds))
+        for inputs in map(generate, range(count))
         for finding in findings_of(inputs)
         if finding["code"] not in REMARKS
     ]
 
 
+@functools.lru_cache(64)
+def objections(documents):
+    """Takes JSON, as the findings of one scenario often ask for the same changes."""
+    return [f for f in findings_of(json.loads(documents)) if f["code"] not in REMARKS]
+
+
 def is_met(inputs, finding, changes):
     request, *others = with_changes(inputs, changes)
     alone = model.tiers(request)[finding["tier"]] | {"fallback": []}
-    findings = [f for f in findings_of([alone, *others]) if f["code"] not in REMARKS]
+    findings = objections(json.dumps([alone, *others]))
     # While the constraints clash, no feature is on.
     blockers = {finding["item"], "constraints" if finding["item"].startswith("feature:") else ""}
     return not any(f["item"] in blockers for f in findings)

@@ -15,8 +15,15 @@ from tests.model.names import covers, seconds
 from tests.model.paths import Universe
 from tests.model.policy import Rules
 from tests.support.cases import every_case
+from tests.support.sweep import seeds
 
-SEEDS = {"general": 600, "tangled": 100, "hidden": 150}
+SEEDS = {
+    "general": seeds(260, full=600),
+    "tangled": seeds(50, full=100),
+    "hidden": seeds(40, full=150),
+}
+# Few scenarios are won by their last fallback, and the first seeds have too few of them.
+RARE_SEEDS = {"general": [525]}
 GENERATORS = {"general": scenario, "tangled": tangled_scenario, "hidden": hidden_conflict_scenario}
 every_generator = pytest.mark.parametrize("generator", GENERATORS)
 
@@ -33,7 +40,8 @@ def run(seed, inputs):
 
 @functools.cache
 def runs(generator):
-    return [run(seed, GENERATORS[generator](seed)) for seed in range(SEEDS[generator])]
+    drawn = sorted({*range(SEEDS[generator]), *RARE_SEEDS.get(generator, [])})
+    return [run(seed, GENERATORS[generator](seed)) for seed in drawn]
 
 
 def granted_runs(generator):

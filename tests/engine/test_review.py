@@ -19,8 +19,9 @@ from tests.model.generate import FORBIDS, PATTERNS, Dice
 from tests.model.names import covers, version_key
 from tests.model.policy import Rules
 from tests.model.review import ALL_PATHS, beyond, paths_beyond, usable
+from tests.support.sweep import seeds
 
-SEEDS = int(os.environ.get("REVIEW_SEEDS", "100"))
+SEEDS = int(os.environ.get("REVIEW_SEEDS", seeds(60, full=100)))
 NOW = 1_800_000_000
 RECASED = ["/P/**", "/p/SRC/**", "/p/SRC", "/**/*.PY", "/**/.ENV", "/Q/**", "/[P]/src/"]
 

@@ -12,8 +12,9 @@ from tests.model.generate_scopes import patterns, scope_scenario
 from tests.model.paths import Universe, matcher
 from tests.model.policy import Rules
 from tests.model.witnesses import witnesses
+from tests.support.sweep import seeds
 
-SEEDS = 80
+SEEDS = seeds(45, full=80)
 UNNAMED_LETTER = "z"
 
 # Plain letters, a dot (`.` and `..` are no segments), and one letter in both cases.

@@ -12,6 +12,7 @@ from capneg_schemas.documents import Descriptor, Request
 from capneg_schemas.policy import Policy
 from tests.model.generate import scenario
 from tests.support.documents import decide
+from tests.support.sweep import seeds
 
 
 def protocol(**fields):
@@ -126,8 +127,8 @@ def test_the_canonical_form_reads_back_as_the_same_document():
 
 def test_no_damage_to_a_document_raises_anything_but_invalid_input():
     rubbish = [None, True, -1, 1e300, "", "*", "/", "a:b:c", [], {}, [[]], [None], {1: 2}, b"x"]
-    refused = 0
-    for seed in range(1500):
+    count, refused = seeds(600, full=1500), 0
+    for seed in range(count):
         chance, documents = random.Random(seed), list(scenario(seed))
         parent, key = documents, chance.randrange(3)
         while isinstance(child := parent[key], dict | list) and child and chance.random() < 0.8:
@@ -137,7 +138,7 @@ def test_no_damage_to_a_document_raises_anything_but_invalid_input():
             capneg.decide(*documents)
         except capneg.InvalidInput:
             refused += 1
-    assert 500 < refused < 1500
+    assert count / 3 < refused < count
 
 
 @pytest.mark.parametrize(
