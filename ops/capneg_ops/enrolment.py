@@ -5,8 +5,8 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
+from capneg._files import write_json
 from capneg_ops import nats_auth
-from capneg_ops.files import write_json
 from capneg_schemas.credentials import AgentCredentials, BrokerIdentity, OperatorCredentials
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.records import BrokerKeys, Enrolment

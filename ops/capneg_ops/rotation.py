@@ -8,10 +8,10 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from capneg._files import write_json
 from capneg._readers.credentials import read_credentials
 from capneg_ops.control import Control
 from capneg_ops.enrolment import broker_identity, new_credentials
-from capneg_ops.files import write_json
 from capneg_ops.nats_auth import public_key as nats_public_key
 from capneg_ops.stack.folder import Folder, State
 from capneg_schemas.credentials import (

@@ -126,6 +126,12 @@ def _to_whole_number(value: object) -> int:
     return number
 
 
+def _to_truth(value: object) -> bool:
+    if not (isinstance(value, bool) or value in ("true", "false")):
+        raise ValueError(f"expected true or false, got {_describe(value)}")
+    return value in (True, "true")
+
+
 def _describe(value: object) -> str:
     if value is None:
         return "nothing"
@@ -170,8 +176,7 @@ def _converter(hint: Any) -> _Converter:
         return _list(_converter(arguments[0]))
     if origin is dict:
         return _mapping(*map(_converter, arguments))
-    if hint in (str, int):
-        read = to_text if hint is str else _to_whole_number
+    if read := {str: to_text, int: _to_whole_number, bool: _to_truth}.get(hint):
         return lambda value, _: read(value)
     return _struct(hint)
 

@@ -34,10 +34,23 @@ class Fault(Denied):
         super().__init__(message, code=code)
         self.rpc_code = rpc_code
         self.data = data or {}
+        self.request_id: Id | None = None
+        """That of a malformed request, if it can be told, so that its sender does not wait."""
 
 
 def read_message(data: bytes) -> Message:
     """One request, notification or response from a client, with only the members of its kind."""
+    try:
+        return _read_strictly(data)
+    except Fault as fault:
+        if data.lstrip().startswith(b"{"):
+            for message in read_leniently(data):
+                if "method" in message and is_id(message.get("id")):
+                    fault.request_id = message["id"]
+        raise
+
+
+def _read_strictly(data: bytes) -> Message:
     try:
         value = json.loads(
             data.decode(), object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite

@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Final
 
+from msgspec.structs import replace
+
 from capneg._readers.foreign import printable
 from capneg_schemas.decision import Agreement, holds
 from capneg_schemas.errors import Denied
@@ -80,3 +82,8 @@ class Permit(ABC):
             except Denied as denial:
                 return denial
             await asyncio.sleep(_WATCH_SECONDS)
+
+
+def same_terms(first: Agreement, second: Agreement) -> bool:
+    """Whether one could be the other's renewal."""
+    return replace(first, ttl_seconds=second.ttl_seconds) == second

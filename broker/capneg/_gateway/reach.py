@@ -56,7 +56,7 @@ class Reach:
             return
         for place in places:
             check.tree(place, follows_links)
-            if filled_from is not None and not _is_all_granted(check.granted, place):
+            if filled_from is not None and self._local:
                 check.arrivals(place, filled_from)
         if history:
             check.history(places)
@@ -80,7 +80,7 @@ def absolute(path: str, base: str | None) -> str:
 
 class _Check:
     def __init__(self, granted: PathSet, access: Access, path: str, local: bool) -> None:
-        self.granted = granted
+        self._granted = granted
         self._access = access
         self._path = path
         self._local = local
@@ -89,19 +89,21 @@ class _Check:
 
     def places(self) -> set[str]:
         """Where the path may lead. Each is granted."""
-        if self._path not in self.granted:
+        if self._path not in self._granted:
             raise self._denied("")
         places = {os.path.normpath(f"/{self._path.lstrip('/')}")}
         if self._local:
             places |= {place for path in (self._path, *places) for place in _resolved(path)}
-        if any(place not in self.granted for place in places):
+        if any(place not in self._granted for place in places):
             raise self._denied(": a symbolic link leads out of the scope")
         return places
 
     def tree(self, root: str, follows_links: bool) -> None:
-        if _is_all_granted(self.granted, root) and not (self._local and follows_links):
+        is_proven = _is_all_granted(self._granted, root)
+        if is_proven and not (self._local and follows_links):
             return
-        if not self._local:
+        # Where even its folder is missing, the tool may be looking at another disk.
+        if not (self._local and (is_proven or Path(root).parent.is_dir())):
             raise self._denied(" as a whole: something that is not granted could lie in it")
         waiting = [root]
         while waiting:
@@ -116,7 +118,11 @@ class _Check:
 
     def arrivals(self, root: str, source: str) -> None:
         for origin in {place for p in (source, os.path.normpath(source)) for place in _resolved(p)}:
-            landing = (root + entry.path.removeprefix(origin) for entry in self._beneath(origin))
+            entries = list(self._beneath(origin))
+            if any(entry.is_symlink() for entry in entries):
+                # It could also arrive between another call's check and that call's use.
+                raise self._denied(" as a whole: a symbolic link would land in it")
+            landing = (root + entry.path.removeprefix(origin) for entry in entries)
             self._require(landing, "something would land where it is not granted")
 
     def history(self, places: set[str]) -> None:
@@ -127,7 +133,7 @@ class _Check:
         history = History(self._path)
         for root in history.roots | places:
             self._require([root], "its repository lies outside the scope")
-            if not _is_all_granted(self.granted, root):
+            if not _is_all_granted(self._granted, root):
                 self.tree(root, follows_links=False)
                 held = (f"{root}/{name}" for name in history.names)
                 self._require(held, "something in its git history is not granted")
@@ -150,7 +156,7 @@ class _Check:
 
     def _require(self, paths: Iterable[str], cause: str) -> None:
         # The message names none of them: that is what the caller may not learn.
-        if any(path not in self.granted for path in paths):
+        if any(path not in self._granted for path in paths):
             raise self._denied(f" as a whole: {cause}")
 
     def _denied(self, ending: str) -> Denied:

@@ -6,7 +6,7 @@ from typing import Any, Final
 
 import httpx
 
-from capneg._live.http import EventStreamTransport, StreamableHttpTransport
+from capneg._live.http import NO_STREAMABLE_HTTP, EventStreamTransport, StreamableHttpTransport
 from capneg._live.probe import probe_server
 from capneg._live.rpc import METHOD_NOT_FOUND, Failed, Refused, Silent
 from capneg._live.web import Site, is_event_stream, shown
@@ -19,7 +19,6 @@ from capneg_schemas.documents import Descriptor
 from capneg_schemas.errors import Error, InvalidInput
 
 _WELL_KNOWN: Final = ("/.well-known/agent-card.json", "/.well-known/agent.json")
-_NO_STREAMABLE_HTTP: Final = (400, 404, 405)
 
 
 def discover(site: Site, reading: Reading, *, only_mcp: bool) -> Descriptor:
@@ -91,7 +90,7 @@ def _ask_mcp(site: Site, reading: Reading) -> Descriptor:
     try:
         server = probe_server(lambda: StreamableHttpTransport(site), origin, site.timeout)
     except Refused as refusal:
-        if refusal.status not in _NO_STREAMABLE_HTTP:
+        if refusal.status not in NO_STREAMABLE_HTTP:
             raise
         try:
             server = probe_server(lambda: EventStreamTransport(site), origin, site.timeout)

@@ -15,6 +15,9 @@ from capneg._readers.json_text import parse_json_file
 from capneg._readers.mcp.server import STATELESS_REVISION
 from capneg_schemas.errors import Error, InvalidInput
 
+NO_STREAMABLE_HTTP: Final = (400, 404, 405)
+"""The statuses after which a client tries the older transport."""
+
 _SESSION: Final = "mcp-session-id"
 _GOODBYE_SECONDS: Final = 2
 

@@ -34,12 +34,21 @@ _NOT_ABOUT_THE_REVISION: Final = (401, 403, 429, 502, 503, 504)
 
 
 def probe_server(connect: Callable[[], Transport], origin: Origin, timeout: float) -> Server:
-    return _Probe(connect, origin, timeout).run()
+    return Probe(connect, origin, timeout).run()
 
 
-class _Probe:
-    def __init__(self, connect: Callable[[], Transport], origin: Origin, timeout: float) -> None:
+class Probe:
+    """Used once. `capabilities` are those that it claims as a client."""
+
+    def __init__(
+        self,
+        connect: Callable[[], Transport],
+        origin: Origin,
+        timeout: float,
+        capabilities: Message | None = None,
+    ) -> None:
         self._connect = connect
+        self._capabilities = capabilities or {}
         self._origin = origin
         self._timeout = timeout
         self._patience = timeout
@@ -47,27 +56,42 @@ class _Probe:
         self._server = Server(origin)
         self._identity = {"name": "capneg", "version": version("capneg")}
         self._failures: list[Failed] = []
-        self._echoes = False
+        self._lists_each = False
 
-    def run(self) -> Server:
+    def run(self, *, listing_each: bool = False, briefly: bool = False) -> Server:
+        """`listing_each` lists the tools under every revision. `briefly` stops at the first."""
+        self._lists_each = listing_each
+        found = self._server.features
         self._shake_hands(MADE_UP_REVISION)
-        for revision in (OLDEST_REVISION,) if self._echoes else HANDSHAKE_REVISIONS:
-            if revision not in self._server.features and not self._is_mute():
+        for revision in (OLDEST_REVISION,) if self._server.echoes else HANDSHAKE_REVISIONS:
+            if not (revision in found or self._is_mute() or (briefly and found)):
                 self._shake_hands(revision)
         failures = self._failures[-1:]
         try:
-            self._discover()
+            if not (briefly and found):
+                self._discover()
         except Failed as failure:
             failures.append(failure)
             if isinstance(failure, Silent) and self._server.features:
                 self._origin.warn(f"gave no answer under {STATELESS_REVISION}, which is left out")
         if not self._server.features:
             raise self._failures[0] if self._is_mute() else failures[0]
-        if self._echoes:
+        if self._server.echoes:
             self._origin.warn(
                 f"accepted the made-up revision {MADE_UP_REVISION}, so its handshake proves "
                 f"nothing; assuming the oldest, {OLDEST_REVISION}"
             )
+        return self._server
+
+    def glance(self, revision: str, patience: float | None = None) -> Server:
+        """What one connection shows when that revision is offered. It may show another."""
+        self._patience = min(self._timeout, patience or self._timeout)
+        if revision == STATELESS_REVISION:
+            self._discover()
+        else:
+            self._shake_hands(revision)
+        if not self._server.features:
+            raise self._failures[0]
         return self._server
 
     def _is_mute(self) -> bool:
@@ -87,16 +111,22 @@ class _Probe:
                 return
             revision = result["protocolVersion"]
             if revision == MADE_UP_REVISION:
-                self._echoes = True
+                self._server.echoes = True
                 return
-            if self._is_newest(revision):
+            if (is_newest := self._is_newest(revision)) or self._lists_each:
                 client.transport.revision = revision
                 client.notify("notifications/initialized", self._timeout)
-                self._server.tools = self._tools(client, result, {})
+                self._server.listings[revision] = tools = self._tools(client, result, {})
+                if is_newest:
+                    self._server.tools = tools
             self._server.greeted(result, [revision])
 
     def _initialize(self, client: Client, offer: str) -> Message | None:
-        params = {"protocolVersion": offer, "capabilities": {}, "clientInfo": self._identity}
+        params = {
+            "protocolVersion": offer,
+            "capabilities": self._capabilities,
+            "clientInfo": self._identity,
+        }
         started = time.monotonic()
         try:
             result = client.request("initialize", params, self._patience)
@@ -121,7 +151,7 @@ class _Probe:
     def _discover(self) -> None:
         meta = {
             f"{META}protocolVersion": STATELESS_REVISION,
-            f"{META}clientCapabilities": {},
+            f"{META}clientCapabilities": self._capabilities,
             f"{META}clientInfo": self._identity,
         }
         with self._connection() as client:
@@ -135,6 +165,7 @@ class _Probe:
             except Failed:
                 self._origin.warn(f"lists no tools under {STATELESS_REVISION}, which is left out")
                 raise
+            self._server.listings[STATELESS_REVISION] = self._server.tools
             # For the older ones, only the handshake is proof.
             stateless = [r for r in listed if is_revision(r) and r >= STATELESS_REVISION]
             self._server.greeted(result, stateless)

@@ -22,6 +22,11 @@ _TAIL_BYTES: Final = 2000
 _TAIL_LINES: Final = 10
 
 
+def child_environment() -> dict[str, str]:
+    """Our own variables hold keys and credentials, which are none of a server's business."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("CAPNEG_")}
+
+
 class StdioTransport:
     def __init__(self, command: Sequence[str], origin: Origin) -> None:
         self.revision: str | None = None
@@ -29,12 +34,10 @@ class StdioTransport:
         self._origin = origin
         self._unsent, self._unread, self._complaints = bytearray(), bytearray(), b""
         self._has_ended = False
-        # Our own variables hold keys and credentials, which are none of the server's business.
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("CAPNEG_")}
         pipe = subprocess.PIPE
         try:
             self._child = subprocess.Popen(
-                command, 0, None, pipe, pipe, pipe, env=environment, start_new_session=True
+                command, 0, None, pipe, pipe, pipe, env=child_environment(), start_new_session=True
             )
         except OSError as error:
             hint = "; give the program and its arguments as separate words" * (" " in command[0])
@@ -78,6 +81,11 @@ class StdioTransport:
             self._child.wait()
             for resource in (self._selector, self._output, self._errors):
                 resource.close()
+
+    def interrupt(self) -> None:
+        """From another thread: end the child, so that the wait for it ends."""
+        if self._child.returncode is None:
+            self._signal_group(signal.SIGKILL)
 
     def last_words(self) -> str:
         lines = self._complaints.decode(errors="replace").strip().splitlines()[-_TAIL_LINES:]

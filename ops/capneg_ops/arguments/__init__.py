@@ -1,15 +1,15 @@
 """Every command's arguments. `run` names the function in `capneg_ops.commands` that does it."""
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from capneg_ops.arguments import a2a, hook, manifests, operating, providers
+from capneg_ops.arguments import a2a, hook, manifests, mcp, operating, providers
 from capneg_ops.arguments.shared import (
     Add,
     address,
     commands_of,
+    count,
     deployment,
     json_flag,
     operator_flags,
@@ -50,6 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
     _matrix(add("matrix", "show the outcome of each request with each provider", "matrix:run"))
     providers.add_commands(add)
     manifests.add_commands(add)
+    mcp.add_commands(add)
     a2a.add_commands(add)
     hook.add_commands(add)
     _up(add("up", "run NATS, Redis and workers until interrupted", "up:run"))
@@ -87,7 +88,7 @@ def _offline(command: argparse.ArgumentParser) -> None:
 def _up(command: argparse.ArgumentParser) -> None:
     command.add_argument("--dir", type=Path, required=True, help="where keys and data are kept")
     command.add_argument("--policy", metavar="FILE", help="the policy, if none is stored yet")
-    command.add_argument("--workers", metavar="N", type=_count(64), default=2, help="default: 2")
+    command.add_argument("--workers", metavar="N", type=count(64), default=2, help="default: 2")
     remote = command.add_argument_group("to admit agents on other machines")
     remote.add_argument("--listen", metavar="IP", default="127.0.0.1", help="NATS's address")
     remote.add_argument("--public-host", metavar="HOST", help="the name that agents connect to")
@@ -137,17 +138,8 @@ def _worker(command: argparse.ArgumentParser) -> None:
     where = "where metrics and the JWKS are served; default: a free loopback port"
     setting(command, "--http", "HOST:PORT", where, type=address, default="127.0.0.1:0")
     bound = "messages in hand at once; default: 128"
-    setting(command, "--concurrency", "N", bound, type=_count(4096), default="128")
+    setting(command, "--concurrency", "N", bound, type=count(4096), default="128")
 
 
 def _labels(command: argparse.ArgumentParser, flag: str, summary: str) -> None:
     command.add_argument(flag, metavar="K=V", action="append", default=[], help=summary)
-
-
-def _count(most: int) -> Callable[[str], int]:
-    def read(text: str) -> int:
-        if not (text.isdecimal() and 1 <= int(text) <= most):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {most}")
-        return int(text)
-
-    return read

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from capneg._files import write_json, write_private
 from capneg_ops import nats_auth
-from capneg_ops.files import write_json, write_private
 from capneg_schemas.credentials import (
     BrokerIdentity,
     BusAccess,

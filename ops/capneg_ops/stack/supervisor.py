@@ -9,8 +9,8 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from capneg._files import write_json, write_private
 from capneg._readers.credentials import read_credentials
-from capneg_ops.files import write_json, write_private
 from capneg_ops.stack import servers
 from capneg_ops.stack.child import Child
 from capneg_ops.stack.folder import Folder, Ports, State, new_state
@@ -21,8 +21,7 @@ from capneg_schemas.policy import Policy
 from capneg_schemas.stored import FORMAT
 from capneg_workers.registry import Registry
 from capneg_workers.store import open_store
-from capneg_workers.web import JWKS_PATH, METRICS_PATH
-from capneg_workers.worker import ensure_policy
+from capneg_workers.terms import JWKS_PATH, METRICS_PATH, ensure_policy
 
 _WATCH_SECONDS: Final = 0.1
 _LONGEST_PAUSE: Final = 5.0

@@ -25,6 +25,10 @@ class Server:
     info: dict[str, Any] = field(default_factory=dict)
     features: dict[str, list[str]] = field(default_factory=dict)
     """What it offers under each revision that it speaks."""
+    listings: dict[str, list[Any]] = field(default_factory=dict)
+    """A live server's tools, under each revision that they were asked for in."""
+    echoes: bool = False
+    """It agrees to any revision, so its handshake proves nothing."""
 
     def greeted(self, result: dict[str, Any], revisions: list[Any]) -> None:
         """Take in the result of `initialize` or `server/discover`, which holds for `revisions`."""

@@ -1,0 +1,46 @@
+"""The HTTP headers that mirror a stateless request's body. Nothing is ever decided by them."""
+
+import base64
+import re
+from collections.abc import Iterator
+from typing import Final
+
+from capneg._gateway.jsonrpc import Message
+
+SESSION: Final = "mcp-session-id"
+VERSION: Final = "mcp-protocol-version"
+
+_NAMED_BY: Final = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+_PLAIN: Final = re.compile(r"(?!=\?base64\?)(?:[!-~](?:[ -~]*[!-~])?)?")
+_TOKEN: Final = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+
+def mirrored(message: Message) -> dict[str, str]:
+    method, params = message["method"], message.get("params", {})
+    name = params.get("taskId" if method.startswith("tasks/") else _NAMED_BY.get(method))
+    named = {"mcp-name": _value(name)} if isinstance(name, str) else {}
+    return {"mcp-method": _value(method)} | named
+
+
+def mirrored_arguments(schema: object, arguments: object) -> Iterator[tuple[str, str]]:
+    """Those that a tool's input schema marks with `x-mcp-header`."""
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    if not (isinstance(properties, dict) and isinstance(arguments, dict)):
+        return
+    for key in properties.keys() & arguments.keys():
+        inner, value = properties[key], arguments[key]
+        name = inner.get("x-mcp-header") if isinstance(inner, dict) else None
+        if (
+            isinstance(name, str)
+            and _TOKEN.fullmatch(name)
+            and isinstance(value, str | int | float)
+        ):
+            text = str(value).lower() if isinstance(value, bool) else str(value)
+            yield f"mcp-param-{name}", _value(text)
+        yield from mirrored_arguments(inner, value)
+
+
+def _value(text: str) -> str:
+    if _PLAIN.fullmatch(text):
+        return text
+    return f"=?base64?{base64.b64encode(text.encode(errors='replace')).decode()}?="

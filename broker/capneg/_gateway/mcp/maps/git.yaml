@@ -1,0 +1,21 @@
+# mcp-server-git. It expands variables in repo_path, and takes a .git folder for the one above it.
+match:
+  name: mcp-git
+  tools: [git_diff_staged, git_diff_unstaged, git_status]
+x-repository: &repository {refuse: '(?i)\$|/\.git(/|$)', follows_links: false}
+tools:
+  git_branch: {repo_path: {<<: *repository, read: path}}
+  git_status: {repo_path: {<<: *repository, read: tree}}
+  git_diff: {repo_path: {<<: *repository, read: history}}
+  git_diff_staged: {repo_path: {<<: *repository, read: history}}
+  git_diff_unstaged: {repo_path: {<<: *repository, read: history}}
+  git_log: {repo_path: {<<: *repository, read: history}}
+  git_show: {repo_path: {<<: *repository, read: history}}
+  git_add:
+    repo_path: {<<: *repository, read: path}
+    # These are pathspecs, whose wildcards and magic could name anything.
+    files: {write: tree, list: true, base: repo_path, refuse: '^:|[*?\[\\]', follows_links: false}
+  git_commit: {repo_path: {<<: *repository, write: path}}
+  git_create_branch: {repo_path: {<<: *repository, write: path}}
+  git_reset: {repo_path: {<<: *repository, write: path}}
+  git_checkout: {repo_path: {<<: *repository, write: history}}

@@ -1,0 +1,284 @@
+"""`serve` with a real broker: admission, sessions, versions and revocation; and `connect` to it."""
+
+import asyncio
+import json
+
+import httpx
+import pytest
+
+from capneg import Rejected
+from capneg_workers.audit import read_reports
+from tests.gateway.fronts import ALL_TOOLS, connected, denial, served, stateless
+from tests.gateway.http_mcp import http_mcp
+from tests.gateway.scripted_mcp import HANDSHAKES, STATELESS, tool
+from tests.support.waiting import eventually, until
+
+HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}}
+
+
+class Caller:
+    """Plain HTTP under one grant."""
+
+    def __init__(self, http, grant):
+        self.http, self.grant = http, grant
+        (self.url,) = grant.decision.agreed.endpoints
+        self.headers = {}
+
+    def post(self, body, **headers):
+        sent = self.grant.headers("POST", self.url) | self.headers | headers
+        return self.http.post(self.url, json=body, headers=sent)
+
+    async def ask(self, method, **params):
+        response = await self.post(request(method, **params))
+        if session := response.headers.get("mcp-session-id"):
+            self.headers["mcp-session-id"] = session
+        return response.json()
+
+    def call(self, name):
+        return self.ask("tools/call", name=name)
+
+
+def request(method, **params):
+    return {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+
+
+def asking(agent, revision="2025-11-25", tools=("*",)):
+    protocols = [{"name": "mcp", "versions": [revision]}]
+    return {"agent": agent.name, "protocols": protocols, "want": {"tools": tools}}
+
+
+@pytest.fixture
+async def caller():
+    async with httpx.AsyncClient(trust_env=False, verify=False, timeout=30) as http:
+
+        async def make(agent, provider, *terms):
+            return Caller(http, await agent.negotiate(provider, asking(agent, *terms)))
+
+        yield make
+
+
+@pytest.fixture
+async def site(script):
+    with http_mcp(script) as running:
+        yield running
+
+
+@pytest.fixture
+async def provider(stack, site):
+    async with served(stack, "--upstream", site.url, "--refresh", "0.2") as (name, _):
+        yield name
+
+
+async def audited(stack, provider, code):
+    async def found():
+        async with stack.store() as store:
+            reports = [r async for r in read_reports(store) if r.agent == provider]
+        return [call for report in reports for call in report.calls if call.denied == code]
+
+    return await until(found)
+
+
+async def test_every_request_needs_a_grant_and_a_fresh_proof(
+    script, provider, planner, join, caller
+):
+    good, thief = await caller(planner, provider, STATELESS), await join("planner")
+    body, url, token = request("tools/call", name="read", **stateless()), good.url, good.grant.token
+    once = good.grant.headers("POST", url)
+    assert (await good.http.post(url, json=body, headers=once)).status_code == 200
+    for code, headers in [
+        ("no_grant", {}),
+        ("no_grant", {"authorization": f"Bearer {token}"}),
+        ("bad_proof", once),
+        ("bad_proof", good.grant.headers("GET", url)),
+        ("bad_proof", good.grant.headers("POST", "http://127.0.0.1:1/mcp")),
+        ("wrong_holder", once | {"DPoP": thief.proof(token, "POST", url)}),
+        ("bad_signature", once | {"Authorization": f"DPoP {token[:-8]}AAAAAAAA"}),
+    ]:
+        response = await good.http.post(url, json=body, headers=headers)
+        assert (response.status_code, denial(response.json())) == (401, code)
+    assert script.called() == ["read"]
+
+
+async def test_a_newer_offer_gets_a_counter_offer_and_then_only_that(provider, planner, caller):
+    client = await caller(planner, provider, "2025-06-18")
+    newer = {"mcp-protocol-version": "2025-11-25"}
+    unsaid = await client.post(request("tools/list"))
+    assert (unsaid.status_code, unsaid.json()["error"]["code"]) == (400, -32022)
+    response = await client.post(request("initialize", **HELLO), **newer)
+    assert response.json()["result"]["protocolVersion"] == "2025-06-18"
+    client.headers["mcp-session-id"] = response.headers["mcp-session-id"]
+    assert (await client.post(request("tools/list"), **newer)).status_code == 400
+    assert (await client.post(request("tools/list", **stateless()))).status_code == 400
+    assert denial(await client.call("read")) is None
+
+
+async def test_denials_are_audited_and_the_body_decides(stack, script, provider, planner, caller):
+    client = await caller(planner, provider, "2025-03-26", ["read"])
+    client.headers["mcp-protocol-version"] = "2025-03-26"
+    calls = [request("tools/call", name=name) for name in ("read", "send")]
+    batch = await client.post(calls)
+    assert (batch.status_code, batch.json()["error"]["code"]) == (400, -32600)
+    assert denial((await client.post(calls[1], **{"mcp-name": "read"})).json()) == "not_granted"
+    assert script.called() == []
+    (record,) = await audited(stack, provider, "batch")
+    assert (record.grant_id, record.caller) == (client.grant.id, planner.name)
+    assert "tool:send" in (await audited(stack, provider, "not_granted"))[0].items
+
+
+async def test_callers_share_no_session_and_no_credential(
+    stack, site, planner, join, caller, tmp_path
+):
+    (tmp_path / "headers").write_text("Authorization: Bearer upstream-secret\n")
+    flags = "--upstream", site.url, "--headers-file", tmp_path / "headers", "--max-sessions", 2
+    async with served(stack, *flags) as (provider, _):
+        first, second = (
+            await caller(planner, provider),
+            await caller(await join("planner"), provider),
+        )
+        await first.ask("initialize", **HELLO)
+        assert (await second.post(request("ping"), **first.headers)).status_code == 404
+        await second.ask("initialize", **HELLO)
+        assert len(site.sessions) == 2
+        renewed = await caller(planner, provider)
+        assert (await renewed.post(request("ping"), **first.headers)).status_code == 200
+        for _ in range(2):
+            await renewed.post(request("initialize", **HELLO))
+        assert (await first.post(request("ping"))).status_code == 404
+        assert denial(await second.call("read")) is None
+    assert not site.sessions
+    assert {each["authorization"] for each in site.headers} == {"Bearer upstream-secret"}
+    assert not any(each["dpop"] or each["cookie"] for each in site.headers)
+
+
+async def test_a_revocation_and_an_expiry_end_open_streams(stack, script, planner, caller):
+    async with served(stack, "--", *script.command) as (provider, _):
+        client = await caller(planner, provider)
+        await client.ask("initialize", **HELLO)
+        headers = client.grant.headers("GET", client.url) | client.headers
+        async with client.http.stream("GET", client.url, headers=headers) as standing:
+            hanging = asyncio.create_task(
+                client.post(request("tools/call", name="hang"), accept="text/event-stream")
+            )
+            await eventually(script.called)
+            await planner.revoke(client.grant, "done")
+            assert (standing.status_code, await standing.aread()) == (200, b"")
+        assert denial(json.loads((await hanging).text.removeprefix("data:"))) == "revoked"
+        await eventually(lambda: script.received("notifications/cancelled"))
+        brief = await planner.negotiate(provider, asking(planner, STATELESS) | {"ttl": 2})
+        listening = Caller(client.http, brief).ask("subscriptions/listen", **stateless())
+        assert denial(await listening) == "expired"
+
+
+async def test_after_an_upgrade_no_grant_has_the_old_tools_or_gains_the_new(
+    script, provider, planner, caller
+):
+    old = await caller(planner, provider)
+    await old.ask("initialize", **HELLO)
+    script.set(pages=[[tool("read", description="changed"), tool("c")]])
+    assert denial(await old.call("read")) in ("tool_changed", "revoked")
+
+    async def upgraded():
+        new = await caller(planner, provider)
+        return new.grant.decision.agreed.tools == ("c", "read") and new
+
+    new = await until(upgraded)
+    assert denial(await old.call("c")) in ("not_granted", "revoked")
+    assert script.called() == []
+    await new.ask("initialize", **HELLO)
+    assert denial(await new.call("read")) is None
+
+
+async def test_a_server_that_fails_is_refused_for_and_then_used_again(stack, site, planner, caller):
+    site.script.set(speaks=["2025-06-18"])
+    site.failures_left = 3
+    async with served(stack, "--upstream", site.url) as (provider, _):
+        client = await caller(planner, provider, "2025-06-18")
+        await client.ask("initialize", **HELLO)
+        site.failures_left = 10
+        assert [denial(await client.call("read")) for _ in range(10)] == ["upstream"] * 10
+        site.sessions.clear()
+        assert denial(await client.call("read")) is None
+
+
+async def test_a_storm_of_negotiations_never_reaches_a_flapping_server(site, provider, planner):
+    site.failures_left = 10_000
+    await eventually(lambda: site.failures)
+    request = asking(planner, tools=["read"])
+    grants = await asyncio.gather(*(planner.negotiate(provider, request) for _ in range(500)))
+    assert len({grant.id for grant in grants}) == 500
+    # Each try takes two connections, and the pauses between them double up to 5 s.
+    assert site.failures < 50
+
+
+async def test_an_upstream_on_the_oldest_transport(stack, script, planner, caller):
+    script.set(speaks=["2024-11-05"])
+    with http_mcp(script, is_streamable=False) as site:
+        async with served(stack, "--upstream", site.url) as (provider, _):
+            client = await caller(planner, provider, "2024-11-05", ["read"])
+            assert [denial(await client.call(n)) for n in ("read", "send")] == [None, "not_granted"]
+
+
+async def test_marked_arguments_are_mirrored_from_the_checked_body(stack, site, planner, caller):
+    schema = {"properties": {"region": {"type": "string", "x-mcp-header": "Region"}}}
+    site.script.set(pages=[[tool("read", inputSchema=schema)]])
+    async with served(stack, "--upstream", site.url) as (provider, _):
+        client = await caller(planner, provider, STATELESS)
+        body = request("tools/call", name="read", arguments={"region": "é"}, **stateless())
+        assert (await client.post(body, **{"mcp-name": "send"})).json()["error"]["code"] == -32020
+        await client.post(body, **{"mcp-param-region": "other"})
+    sent = site.headers[-1]
+    assert (sent["mcp-name"], sent["mcp-param-region"]) == ("read", "=?base64?w6k=?=")
+
+
+async def test_observing_needs_a_grant_and_audits_what_it_lets_through(
+    stack, site, planner, caller
+):
+    async with served(stack, "--upstream", site.url, "--observe") as (provider, url):
+        client = await caller(planner, provider, "2024-11-05", ["read"])
+        assert (await client.http.post(url, json=request("ping"))).status_code == 401
+        assert denial(await client.call("send")) is None
+    assert [call.observed for call in await audited(stack, provider, "not_granted")] == [True]
+
+
+@pytest.mark.parametrize("revision", [*HANDSHAKES, STATELESS, None])
+async def test_connect_gets_a_grant_for_the_clients_revision(stack, script, provider, revision):
+    (holder,) = await stack.enrol("planner")
+    async with connected(
+        stack, holder, provider, script.folder, {"want": {"tools": ["read"]}}
+    ) as client:
+        if revision:
+            greeting = (await client.greet(revision))["result"]
+            assert greeting.get("supportedVersions", [greeting.get("protocolVersion")]) == [
+                revision
+            ]
+        assert await client.tools() == ["read"]
+        assert [denial(await client.call(n)) for n in ("read", "send")] == [None, "not_granted"]
+    assert script.called() == ["read"]
+
+
+async def test_connect_outlives_a_grant_but_not_an_order_to_stop(stack, script, provider, planner):
+    async def grants():
+        return [record.grant_id for record in await stack.records(planner.name)]
+
+    async def is_renewed():
+        return len(await grants()) > 3
+
+    async def is_stopped():
+        return denial(reply := await client.call("read")) == "revoked" and reply
+
+    async with connected(
+        stack, planner.name, provider, script.folder, ALL_TOOLS | {"ttl": 3}
+    ) as client:
+        await client.greet()
+        await until(is_renewed)
+        assert denial(await client.call("read")) is None
+        await planner.revoke((await grants())[-1], "enough")
+        assert "revoked: enough" in (await until(is_stopped))["result"]["content"][0]["text"]
+
+
+async def test_connect_ends_at_once_on_a_refusal(stack, script, provider, planner):
+    with pytest.raises(Rejected, match="absent"):
+        async with connected(
+            stack, planner.name, provider, script.folder, {"require": {"tools": ["absent"]}}
+        ):
+            pass
