@@ -64,7 +64,7 @@ def through(request, tmp_path):
         log = tmp_path / "serve.log"
         command = [CAPNEG, "mcp", "serve", "--creds", stack.creds(provider), "--", *server]
         with background(command, log) as serving:
-            await eventually(lambda: serving.poll() is not None or "is serving" in log.read_text())
+            await eventually(lambda: serving.poll() is not None or "/mcp\n" in log.read_text())
             words = ["connect", provider, "--creds", stack.creds(holder), *asked]
             async with official(words, **options) as client:
                 yield client

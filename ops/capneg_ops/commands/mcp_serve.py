@@ -16,8 +16,8 @@ from capneg_schemas.errors import InvalidInput
 
 def run(arguments: Namespace) -> Exit:
     async def serve() -> None:
-        async with served(arguments) as (name, url):
-            print(f"{name} is serving MCP at {url}")
+        async with served(arguments) as (_, url):
+            print(url)
             await asyncio.Event().wait()
 
     _gateways.start(arguments)

@@ -1,0 +1,38 @@
+"""The example that goes from an A2A task to an MCP tool call, and what the docs show of MCP."""
+
+import json
+import sys
+
+from capneg._gateway.asking import read_request
+from capneg._gateway.mcp.path_maps import read_path_map
+from tests.gateway.fronts import parsed
+from tests.support.processes import ROOT, cli
+from tests.test_docs import blocks
+
+STORY = """\
+The planner gets a grant for a review, and sends two tasks.
+  the source: print('hello')
+  a secret: capneg denied this call: the grant does not cover read '/project/key'
+The reviewer holds only the skill's tools, and the planner holds none.
+  the reviewer reads: print('hello')
+  the reviewer deletes: capneg denied this call: the grant does not cover tool 'delete_file'
+  the planner reads: capneg: the grant is for another provider
+The planner revokes its grant, and the tool grant dies with it.
+  the reviewer reads: capneg: the grant is revoked: the grant that it was exchanged for is revoked
+"""
+
+
+def test_revoking_the_callers_grant_denies_the_tool_call():
+    assert cli(ROOT / "examples/a2a_to_mcp/story.py", program=sys.executable).stdout == STORY
+
+
+def test_the_configuration_the_request_and_the_map_in_the_docs_are_valid(tmp_path):
+    (configuration,) = blocks("README.md", "json")
+    arguments = parsed(*json.loads(configuration)["mcpServers"]["files"]["args"][1:])
+    assert arguments.command[:2] == ["npx", "-y"]
+    request, path_map = blocks("docs/mcp.md", "yaml")
+    assert blocks("README.md", "yaml") == [request]
+    (tmp_path / "request.yaml").write_text(request)
+    (tmp_path / "map.yaml").write_text(path_map)
+    assert read_request(tmp_path / "request.yaml", "me").forbid == ("/project/secrets/**",)
+    assert read_path_map(tmp_path / "map.yaml")["pack"]["names"].is_list
