@@ -127,9 +127,10 @@ def _to_whole_number(value: object) -> int:
 
 
 def _to_truth(value: object) -> bool:
-    if not (isinstance(value, bool) or value in ("true", "false")):
+    word = str(value).lower() if isinstance(value, bool | str) else ""
+    if word not in ("true", "false"):
         raise ValueError(f"expected true or false, got {_describe(value)}")
-    return value in (True, "true")
+    return word == "true"
 
 
 def _describe(value: object) -> str:
