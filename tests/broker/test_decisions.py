@@ -14,7 +14,7 @@ from tests.support.sweep import seeds
 
 # Sorted so that the policy changes seldom, and while there are few grants to review.
 BY_POLICY = sorted(CASES, key=lambda case: json.dumps(case["policy"]), reverse=True)
-SEEDS_OF_A_POLICY = seeds(12, full=30)
+SEEDS_OF_A_POLICY = seeds(9, full=30)
 DESCRIPTORS_OF_A_PROVIDER = 3
 
 

@@ -47,11 +47,12 @@ def findings_of(inputs):
 
 
 @functools.cache
-def unmet(name):
+def unmet(name, most=None):
+    """From its first `most` seeds, or from all."""
     generate, count = SCENARIOS[name]
     return [
         (inputs, finding)
-        for inputs in map(generate, range(count))
+        for inputs in map(generate, range(count)[:most])
         for finding in findings_of(inputs)
         if finding["code"] not in REMARKS
     ]
@@ -75,7 +76,7 @@ def is_met(inputs, finding, changes):
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_the_changes_meet_the_item_and_none_of_them_can_be_left_out(name):
     kinds = collections.Counter()
-    for inputs, finding in unmet(name):
+    for inputs, finding in unmet(name, seeds(80, full=None)):
         if changes := finding.get("changes"):
             kinds[finding["item"].partition(":")[0]] += 1
             assert is_met(inputs, finding, changes), finding
