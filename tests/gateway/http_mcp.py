@@ -15,7 +15,9 @@ class Site(ThreadingHTTPServer):
         self.script, self.is_streamable = script, is_streamable
         self.names = map(str, itertools.count())
         self.sessions, self.headers = {}, []
-        self.failures_left = self.failures = 0
+        self.failures_left = self.failures = self.held = 0
+        self.is_open = threading.Event()
+        self.is_open.set()
         self.lock = threading.Lock()
 
 
@@ -49,6 +51,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         site = self.server
         text = self.rfile.read(int(self.headers["content-length"])).decode()
+        if not site.is_open.is_set():
+            with site.lock:
+                site.held += 1
+            site.is_open.wait()
         with site.lock:
             site.headers.append(self.headers)
             if site.failures_left:
@@ -79,6 +85,7 @@ def http_mcp(script, is_streamable=True):
         try:
             yield site
         finally:
+            site.is_open.set()
             site.shutdown()
             for waiting in filter(None, site.sessions.values()):
                 waiting.put(None)

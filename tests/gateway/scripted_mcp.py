@@ -1,16 +1,18 @@
 """An MCP server that a test scripts through a file, and that notes all that it receives.
 
 It checks nothing, and does whatever it is told: the tool `emit` sends the messages in its
-arguments, `hang` never answers, `quit` ends the process, and any other returns `result`.
+arguments, `hang` never answers, `quit` ends the process, `wait` blocks it until a file
+`go` exists, and any other returns `result`.
 """
 
 import json
 import sys
+import time
 from pathlib import Path
 
 STATELESS = "2026-07-28"
 HANDSHAKES = ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"]
-TOOLS = ["read", "send", "emit", "hang", "quit"]
+TOOLS = ["read", "send", "emit", "hang", "quit", "wait"]
 
 
 def tool(name, **more):
@@ -55,6 +57,8 @@ class Script:
         arguments = params.get("arguments", {})
         if params.get("name") == "quit":
             sys.exit(1)
+        while params.get("name") == "wait" and not (self.folder / "go").exists():
+            time.sleep(0.01)
         sent = [{"jsonrpc": "2.0"} | each for each in arguments.get("messages", [])]
         if params.get("name") == "hang" or request["method"] == "subscriptions/listen":
             return sent

@@ -1,5 +1,7 @@
 """Path maps, overlays and flags: what they mean, and how a bad one is refused."""
 
+import subprocess
+
 import pytest
 
 from capneg import InvalidInput
@@ -48,6 +50,7 @@ async def test_a_built_in_map_is_chosen_by_the_tools_and_the_disk_by_a_flag(
     script, tmp_path, flag, code
 ):
     script.set(pages=[list(map(tool, ("git_status", "git_diff_staged", "git_diff_unstaged")))])
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
     request = {"want": {"tools": ["*"], "scope": {"read": ["/**"]}}, "forbid": ["/**/.env"]}
     async with wrapped(script, request, None, flag) as client:
         await client.greet()

@@ -18,7 +18,8 @@ def reach(root, *forbidden, local=True, write="src/**"):
 
 def git(folder, *arguments):
     who = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
-    subprocess.run(["git", *who, "-C", folder, *arguments], check=True, capture_output=True)
+    command = ["git", *who, "-C", folder, *arguments]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
 
 
 @pytest.fixture
@@ -93,6 +94,9 @@ def test_a_move_cannot_fill_a_forbidden_place(root):
     reach(root, "src/b/other").check(f"{root}/src/b", "write", **moved)
     with pytest.raises(Denied, match="would land"):
         reach(root, "src/b/config").check(f"{root}/src/b", "write", **moved)
+    (root / "src/a/link").symlink_to("config")
+    with pytest.raises(Denied, match="link would land"):
+        reach(root).check(f"{root}/src/b", "write", **moved)
 
 
 def test_history_counts_after_the_file_and_its_branch_are_gone(root):
@@ -111,7 +115,7 @@ def test_history_counts_after_the_file_and_its_branch_are_gone(root):
         guarded.check(str(root), "read", **history)
 
 
-@pytest.mark.parametrize("door", [".git", "docs", "src/a"])
+@pytest.mark.parametrize("door", ["docs", "src/a"])
 def test_history_belongs_to_the_whole_repository(root, door):
     git(root, "init")
     (root / "src/a/.git").write_text(f"gitdir: {root}/.git\n")
@@ -119,6 +123,63 @@ def test_history_belongs_to_the_whole_repository(root, door):
         reach(root, "secrets/**").check(f"{root}/{door}", "read", history=True)
 
 
-def test_from_afar_a_git_folder_is_no_repository_of_its_own(root):
+@pytest.mark.parametrize("local", [True, False])
+def test_a_git_folder_is_never_written_and_is_read_as_all_its_history(root, local):
+    reach(root, local=local).check(f"{root}/.git/HEAD", "read")
+    reach(root, local=local).check(f"{root}/src/.gitignore", "write")
     with pytest.raises(Denied, match="folder above"):
-        reach(root, "secrets/**", local=False).check(f"{root}/.git", "read", history=True)
+        reach(root, "secrets/**", local=local).check(f"{root}/.git/objects/4b/b2", "read")
+    for path in ("src/a/.git", "src/.GIT/config"):
+        with pytest.raises(Denied, match="can run as a command"):
+            reach(root, local=local).check(f"{root}/{path}", "write")
+
+
+def test_a_repository_is_the_top_of_a_work_tree_that_is_all_in_the_scope(root):
+    git(root, "init")
+    git(root, "commit", "--allow-empty", "-m", "one")
+    git(root, "init", "--bare", "src/store")
+    git(root, "init", "src/both")
+    git(root, "init", "--bare", "src/both")
+    git(root, "worktree", "add", "src/linked")
+    guarded = reach(root, "secrets/**")
+    guarded.check_repository(str(root), "read")
+    for folder, cause in [("a", "top"), ("store", "top"), ("both", "top"), ("linked", "outside")]:
+        with pytest.raises(Denied, match=cause):
+            guarded.check_repository(f"{root}/src/{folder}", "write")
+
+
+def test_what_is_in_the_index_counts_when_it_is_staged_or_committed(root):
+    git(root, "init")
+    git(root, "add", "docs", "src/a")
+    git(root, "commit", "-m", "one")
+    (root / "src/a/config").unlink()
+    guarded = reach(root, "src/a/**", "secrets/**", write="**")
+    guarded.check_repository(str(root), "write", staging=[f"{root}/docs"])
+    with pytest.raises(Denied, match="git tracks"):
+        guarded.check_repository(str(root), "read", staging=[f"{root}/src"])
+    git(root, "add", "secrets")
+    with pytest.raises(Denied, match="is staged"):
+        guarded.check_repository(str(root), "write")
+
+
+def test_a_revision_must_lead_to_a_commit_since_no_other_object_has_a_path(root):
+    git(root, "init")
+    git(root, "add", "docs")
+    git(root, "commit", "-m", "one")
+    git(root, "add", "secrets")
+    blob, tree = git(root, "rev-parse", ":secrets/deep/key"), git(root, "write-tree")
+    git(root, "update-ref", "refs/snapshots/one", tree)
+    git(root, "branch", blob[:4])
+    good = ["HEAD", "HEAD:docs/index.md", git(root, "rev-parse", "--short=12", "HEAD")]
+    reach(root, "secrets/**").check_repository(str(root), "read", revisions=good)
+    for revision in (
+        blob,
+        blob[:4],
+        f"x-1-g{blob[:7]}",
+        "refs/snapshots/one",
+        f"{tree}:secrets",
+        "",
+    ):
+        reach(root).check_repository(str(root), "read", revisions=[revision])
+        with pytest.raises(Denied, match="must name a commit"):
+            reach(root, "secrets/**").check_repository(str(root), "read", revisions=[revision])

@@ -118,6 +118,8 @@ async def test_the_filesystem_server(through, root):
             ("move_file", {"source": root / "README", "destination": root / "src/loot"}),
             ("move_file", {"source": root / "src/b.py", "destination": root / "secrets/b.py"}),
             ("directory_tree", {"path": root}),
+            ("read_media_file", {"path": root / ".git/index"}),
+            ("write_file", {"path": root / "src/.git", "content": "gitdir: .."}),
             ("search_files", {"path": root / "src", "pattern": "*"}),
         ]:
             assert (await said(client, tool, **arguments)).startswith("capneg denied"), arguments
@@ -149,6 +151,9 @@ async def test_the_git_server(through, root):
         assert "src/" in await said(client, "git_status", repo_path=root)
         assert "first" in await said(client, "git_log", repo_path=root)
         (root.parent / "aside").rename(root / "secrets")
+        assert await is_denied("git_status")
+        git("init", "--bare", "src/store")
+        assert await is_denied("git_status", root / "src/store")
         assert not await is_denied("git_add", files=["src/app.py"])
         for files in (["."], ["secrets/key"], ["src/../secrets"], [":/"], ["s*"], '["secrets"]'):
             assert await is_denied("git_add", files=files), files

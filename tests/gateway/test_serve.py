@@ -8,6 +8,7 @@ import pytest
 
 from capneg import Rejected
 from capneg_workers.audit import read_reports
+from tests.cli.test_up import self_signed
 from tests.gateway.fronts import ALL_TOOLS, connected, denial, served, stateless
 from tests.gateway.http_mcp import http_mcp
 from tests.gateway.scripted_mcp import HANDSHAKES, STATELESS, tool
@@ -200,14 +201,28 @@ async def test_a_server_that_fails_is_refused_for_and_then_used_again(stack, sit
         assert denial(await client.call("read")) is None
 
 
-async def test_a_storm_of_negotiations_never_reaches_a_flapping_server(site, provider, planner):
+async def test_in_a_storm_a_flapping_server_is_asked_by_one_at_a_time(site, provider, planner):
     site.failures_left = 10_000
     await eventually(lambda: site.failures)
+    # While one fetch hangs here, any other would show.
+    site.is_open.clear()
+    await eventually(lambda: site.held)
     request = asking(planner, tools=["read"])
     grants = await asyncio.gather(*(planner.negotiate(provider, request) for _ in range(500)))
-    assert len({grant.id for grant in grants}) == 500
-    # Each try takes two connections, and the pauses between them double up to 5 s.
-    assert site.failures < 50
+    assert (len({grant.id for grant in grants}), site.held) == (500, 1)
+    site.is_open.set()
+
+
+async def test_it_serves_over_tls(stack, site, planner, tmp_path, monkeypatch):
+    certificate, key = self_signed(tmp_path, "gateway")
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    flags = "--upstream", site.url, "--tls-cert", certificate, "--tls-key", key
+    async with (
+        served(stack, *flags) as (provider, url),
+        connected(stack, planner.name, provider, tmp_path) as client,
+    ):
+        await client.greet()
+        assert (url[:6], denial(await client.call("read"))) == ("https:", None)
 
 
 async def test_an_upstream_on_the_oldest_transport(stack, script, planner, caller):

@@ -134,6 +134,7 @@ async def test_what_could_be_read_in_two_ways_reaches_no_server(script, tmp_path
         (CALL % '{"name":["read"]}', 7, -32602),
         (CALL % '{"name":"read","arguments":"{}"}', 7, -32602),
         (CALL % '{"name":"read","arguments":{"a":NaN}}', 7, -32700),
+        (CALL % ('{"a":' * 500 + "1" + "}" * 500), 7, -32700),
         (CALL % '["read"]', 7, -32600),
         (CALL % ('{"a":' * 100_000), None, -32700),
         ('{"jsonrpc":"2.0","id":7,"method":"Tools/Call"}', 7, -32601),
@@ -268,6 +269,21 @@ async def test_progress_and_cancelling_go_by_the_clients_own_ids(script):
         client.send(method="notifications/cancelled", params={"requestId": hanging})
         (cancel,) = await eventually(lambda: script.received("notifications/cancelled"))
     assert cancel["params"]["requestId"] == call["id"]
+
+
+async def test_a_reply_that_is_nested_too_deeply_is_an_error(script):
+    script.set(results={"tools/call": json.loads('{"a":' * 200 + "1" + "}" * 200)})
+    async with wrapped(script) as client:
+        await client.greet()
+        assert "levels deep" in (await client.call("read"))["error"]["message"]
+
+
+async def test_a_forbid_that_names_a_link_gets_a_warning(script, tmp_path, caplog):
+    (tmp_path / "secrets").symlink_to("vault")
+    request = wanting(scope={"read": ["/**"]}) | {"forbid": [f"{tmp_path}/secrets/**"]}
+    async with wrapped(script, request) as client:
+        await client.greet()
+    assert "/vault by a link" in caplog.text
 
 
 async def test_an_agreed_size_is_kept(script):

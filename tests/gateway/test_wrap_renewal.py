@@ -47,6 +47,18 @@ async def test_the_same_terms_keep_a_stream_and_other_terms_end_it(script, tmp_p
         await becomes(client, "send", None)
 
 
+async def test_a_server_that_is_busy_with_one_call_loses_neither_it_nor_the_next(script, tmp_path):
+    log = tmp_path / "log"
+    async with wrapped(script, ALL_TOOLS | {"ttl": 3}, None, "--log", log) as client:
+        await client.greet()
+        calls = [client.start("tools/call", name=name) for name in ("wait", "send", "read")]
+        client.send(method="notifications/cancelled", params={"requestId": calls.pop(1)})
+        await eventually(lambda: log.read_text().count('"event":"decision"') > 1)
+        (tmp_path / "go").touch()
+        assert [denial(await client.hear(id=call)) for call in calls] == [None, None]
+    assert script.called() == ["wait", "read"]
+
+
 async def test_a_changed_tool_is_granted_again_at_expiry(script):
     async with wrapped(script, BRIEF) as client:
         await client.greet()

@@ -1,6 +1,7 @@
 """What a git repository on this machine has ever held. Only git's plumbing is run."""
 
 import os
+import re
 import subprocess
 from functools import cached_property
 from pathlib import Path
@@ -36,15 +37,38 @@ class History:
             *("--no-renames", "--no-relative", "--ignore-submodules=none"),
             given="".join(f"{commit}\n" for commit in commits),
         )
-        staged = self._git("ls-files", "-z")
-        return set(filter(None, (changed + staged).split("\0")))
+        return _names(changed) | self.tracked()
+
+    def tracked(self) -> set[str]:
+        return _names(self._git("ls-files", "-z"))
+
+    def staged(self) -> set[str]:
+        """What the next commit would change."""
+        if self._kinds(["HEAD"]) != ["commit"]:
+            return self.tracked()
+        flags = ("--cached", "--name-only", "-z", "--no-renames", "--ignore-submodules=none")
+        return _names(self._git("diff-index", *flags, "HEAD", "--"))
+
+    def is_commit(self, revision: str) -> bool:
+        """Whether it starts from one, however it is read. Another object has no path to check."""
+        name = revision.partition(":")[0]
+        if not re.fullmatch(r"[^\0- ]+", name):
+            return False
+        readings = [f"{name}^{{commit}}"]
+        for digits in re.findall(r"(?:^|-g)([0-9a-fA-F]{4,64})(?=[~^@]|$)", name):
+            readings += self._git("rev-parse", f"--disambiguate={digits.lower()}").split()
+        return all(kind == "commit" for kind in self._kinds(readings))
+
+    def _kinds(self, names: list[str]) -> list[str]:
+        given = "".join(f"{name}\n" for name in names)
+        return self._git("cat-file", "--batch-check=%(objecttype)", given=given).splitlines()
 
     def _git(self, *arguments: str, given: str = "") -> str:
         kept = {k: v for k, v in os.environ.items() if not k.startswith(("GIT_", "CAPNEG_"))}
         try:
             done = subprocess.run(
                 [*_GIT, "-C", self._folder, *arguments],
-                input=given.encode(),
+                input=given.encode(errors="replace"),
                 capture_output=True,
                 env=kept | {"GIT_NO_LAZY_FETCH": "1", "GIT_OPTIONAL_LOCKS": "0"},
                 timeout=_SECONDS,
@@ -61,3 +85,14 @@ class History:
     def _unknown(self, cause: str) -> Denied:
         problem = f"the history of {self._path[:200]!r} cannot be checked: {cause}"
         return Denied(problem, code="bad_path")
+
+
+def is_work_tree(path: str) -> bool:
+    """Git's libraries take a folder with a HEAD for a repository's store, and work above it."""
+    inside = (os.path.lexists(Path(path, name)) for name in ("objects", "commondir", "gitdir"))
+    is_store = os.path.lexists(Path(path, "HEAD")) and any(inside)
+    return os.path.lexists(Path(path, ".git")) and not is_store
+
+
+def _names(listing: str) -> set[str]:
+    return set(filter(None, listing.split("\0")))

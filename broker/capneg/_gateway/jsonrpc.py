@@ -9,6 +9,7 @@ import math
 from collections.abc import Collection
 from typing import Any, Final
 
+from capneg._readers.json_text import MAX_DEPTH, check_depth
 from capneg_schemas.errors import Denied, Error, Unavailable
 
 Message = dict[str, Any]
@@ -24,6 +25,7 @@ INTERNAL_ERROR: Final = -32603
 DENIED: Final = 403
 """Ours: both protocols keep -32768 to -32000 for themselves."""
 
+_TOO_DEEP: Final = f"nested more than {MAX_DEPTH} levels deep"
 _MEMBERS: Final = ("jsonrpc", "id", "method", "params", "result", "error")
 
 
@@ -55,7 +57,10 @@ def _read_strictly(data: bytes) -> Message:
         value = json.loads(
             data.decode(), object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite
         )
-    except (ValueError, RecursionError) as error:
+        check_depth(value)
+    except RecursionError:
+        raise Fault(PARSE_ERROR, f"the message is {_TOO_DEEP}", code="bad_json") from None
+    except ValueError as error:
         raise Fault(PARSE_ERROR, f"not valid JSON: {str(error)[:100]}", code="bad_json") from None
     if isinstance(value, list):
         raise Fault(INVALID_REQUEST, "batches are refused: send one message", code="batch")
@@ -79,7 +84,7 @@ def read_leniently(data: bytes | str) -> list[Message]:
     except (ValueError, RecursionError):
         return []
     return [
-        {"jsonrpc": "2.0"} | {key: each[key] for key in _MEMBERS[1:] if key in each}
+        _shallow({"jsonrpc": "2.0"} | {key: each[key] for key in _MEMBERS[1:] if key in each})
         for each in (value if isinstance(value, list) else [value])
         if isinstance(each, dict) and "jsonrpc" in each
     ]
@@ -115,6 +120,18 @@ def failure(request_id: Id | None, error: Error) -> Message:
         number = INTERNAL_ERROR
     details = {"code": number, "message": f"capneg: {error}", "data": data | {"capneg": error.code}}
     return {"jsonrpc": "2.0", "id": request_id, "error": details}
+
+
+def _shallow(message: Message) -> Message:
+    """One that could not be written again loses its content, but still ends its request."""
+    try:
+        check_depth(message)
+    except RecursionError:
+        if "method" in message:
+            return {k: v for k, v in message.items() if not isinstance(v, dict | list)}
+        problem = Unavailable(f"the reply is {_TOO_DEEP}", code="upstream")
+        return failure(message["id"] if is_id(message.get("id")) else None, problem)
+    return message
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> Message:

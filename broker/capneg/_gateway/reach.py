@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Final, Literal
 
-from capneg._gateway.history import History
+from capneg._gateway.history import History, is_work_tree
 from capneg_schemas.budget import Budget, TooComplex
 from capneg_schemas.decision import AgreedScope, PathSet
 from capneg_schemas.errors import Denied
@@ -61,6 +61,23 @@ class Reach:
         if history:
             check.history(places)
 
+    def check_repository(
+        self,
+        path: str,
+        access: Access,
+        *,
+        revisions: Iterable[str] = (),
+        staging: Iterable[str] = (),
+    ) -> None:
+        """What only git can tell of the repository at that path, so only on this machine.
+
+        `revisions` are read in it, and the absolute paths in `staging` are added to its index.
+        """
+        if self._local:
+            _Check(getattr(self._scope, access), access, path, local=True).repository(revisions)
+            for tree in staging:
+                _Check(self._scope.write, "write", tree, local=True).staging(path)
+
 
 def absolute(path: str, base: str | None) -> str:
     """The path from the root, with its `..` left in: after a link, that has two readings."""
@@ -96,6 +113,8 @@ class _Check:
             places |= {place for path in (self._path, *places) for place in _resolved(path)}
         if any(place not in self._granted for place in places):
             raise self._denied(": a symbolic link leads out of the scope")
+        for place in places:
+            self._check_git_store(place)
         return places
 
     def tree(self, root: str, follows_links: bool) -> None:
@@ -127,8 +146,6 @@ class _Check:
 
     def history(self, places: set[str]) -> None:
         if not self._local:
-            if ".git" in self._path.casefold().split("/"):
-                raise self._denied(": it holds the history of the folder above it")
             return
         history = History(self._path)
         for root in history.roots | places:
@@ -137,6 +154,37 @@ class _Check:
                 self.tree(root, follows_links=False)
                 held = (f"{root}/{name}" for name in history.names)
                 self._require(held, "something in its git history is not granted")
+
+    def repository(self, revisions: Iterable[str]) -> None:
+        if not all(map(is_work_tree, self.places())):
+            raise self._denied(": it is not the top of a git work tree")
+        history = History(self._path)
+        self._require(history.roots, "its repository lies outside the scope")
+        for root in history.roots:
+            if _is_all_granted(self._granted, root):
+                continue
+            if not all(map(history.is_commit, revisions)):
+                raise self._denied(" as a whole: a revision must name a commit, and nothing else")
+            if self._access == "write":
+                staged = (f"{root}/{name}" for name in history.staged())
+                self._require(staged, "something that is staged is not granted")
+
+    def staging(self, repository: str) -> None:
+        """A file that is gone from the disk is still in the index."""
+        places = [place for place in self.places() if not _is_all_granted(self._granted, place)]
+        top = os.path.realpath(repository)
+        for name in History(top).tracked() if places else ():
+            if any(f"{top}/{name}".startswith(f"{place}/") for place in places):
+                self._require([f"{top}/{name}"], "something that git tracks in it is not granted")
+
+    def _check_git_store(self, place: str) -> None:
+        if not (found := re.search(r"/\.git(/|$)", place, re.IGNORECASE)):
+            return
+        if self._access == "write":
+            cause = "what is written in .git can run as a command"
+            raise Denied(f"no grant covers write {self._path[:200]!r}: {cause}", code="protected")
+        if not _is_all_granted(self._granted, place[: found.start()] or "/"):
+            raise self._denied(": it holds the history of the folder above it, not all granted")
 
     def _beneath(self, root: str) -> Iterator[os.DirEntry[str]]:
         folders = [root]

@@ -37,7 +37,7 @@ class Remote:
             timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
             limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
             # Loading the authorities is slow, and plain HTTP has no use for them.
-            verify=given.scheme == "https",
+            verify=given.scheme == "https" and httpx.create_ssl_context(),
             trust_env=given.host not in ("127.0.0.1", "::1", "localhost"),
         )
 

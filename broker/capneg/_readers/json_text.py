@@ -82,7 +82,7 @@ def _decode(text: str, source: str, fraction: Callable[[str], Any], several: boo
     position = _skip_gap(text, 0)
     for count in itertools.count(1):
         value, position = decoder.raw_decode(text, position)
-        _check_depth(value)
+        check_depth(value)
         yield value
         position = _skip_gap(text, position)
         if position == len(text):
@@ -111,7 +111,8 @@ def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping if len(mapping) == len(pairs) else _refuse("a duplicate key")
 
 
-def _check_depth(value: object) -> None:
+def check_depth(value: object) -> None:
+    """Raises RecursionError."""
     level: list[Any] = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_DEPTH):
         if not level:

@@ -62,7 +62,6 @@ _CLIENT_REQUESTS: Final[Mapping[str, Table]] = {
 }
 _CLIENT_NOTIFICATIONS: Final[Table] = {
     "notifications/initialized": (),
-    "notifications/cancelled": (),
     "notifications/progress": (),
     "notifications/roots/list_changed": ("roots",),
 }

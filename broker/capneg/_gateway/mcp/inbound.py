@@ -26,7 +26,7 @@ from capneg._readers.mcp.server import META, STATELESS_REVISION
 
 _CHECKED_PARAMS: Final = (
     *("_meta", "name", "arguments", "uri", "ref", "task", "taskId", "notifications"),
-    *("inputResponses", "capabilities", "protocolVersion", "requestId"),
+    *("inputResponses", "capabilities", "protocolVersion"),
 )
 _LOG_LEVEL_KEY: Final = f"{META}logLevel"
 _CHECKED_META: Final = (VERSION_KEY, CAPABILITIES_KEY, _LOG_LEVEL_KEY, "progressToken")

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Final
 
 from msgspec.structs import replace
@@ -82,10 +84,17 @@ class Offer:
             names = printable(", ".join(unmapped))
             _log.warning("not path-checked, as no map names them (see --paths): %s", names)
 
-    def report_unusable(self, agreed: Agreement) -> None:
+    def report_pitfalls(self, agreed: Agreement, *, is_local: bool) -> None:
         scope = agreed.scope
         if any(map(self.paths.get, agreed.tools)) and not (scope.read.within or scope.write.within):
             _log.warning("no path is granted, so tools that take one are denied: ask for a scope")
+        patterns = {
+            p for each in (scope.read, scope.write) for p in chain(each.except_, *each.within)
+        }
+        fixed = {re.sub(r"/[^/]*[*?\[{].*|/$", "", pattern) for pattern in patterns if is_local}
+        for folder in sorted(filter(None, fixed)):
+            if (real := os.path.realpath(folder)) != folder:
+                _log.warning("%s leads to %s by a link: name that in the scope too", folder, real)
 
 
 def read_overlay(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Final, Literal
 
@@ -32,12 +33,18 @@ class Argument(Part, frozen=True):
     filled_from: str | None = field(default=None, name="from")
     refuse: str | None = None
     follows_links: bool = True
+    repository: bool = False
+    revisions: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not (self.read or self.write):
             raise ValueError("say what the tool does with it: give read or write")
         if self.filled_from and self.write != "tree":
             raise ValueError("from goes with write: tree")
+        if self.revisions and not self.repository:
+            raise ValueError("revisions goes with repository: true")
+        if self.repository and (self.is_list or self.optional):
+            raise ValueError("a repository is always one path")
         try:
             re.compile(self.refuse or "")
         except re.error as error:
@@ -88,7 +95,7 @@ def check_paths(
     mapped: Mapping[str, Argument], given: Message, reach: Reach, used: list[Item]
 ) -> None:
     """Raise `Denied` unless each path is granted. It may wait for the disk."""
-    refuse_lookalikes(given, mapped)
+    refuse_lookalikes(given, [*mapped, *(key for a in mapped.values() for key in a.revisions)])
     paths = {name: list(_paths(name, argument, given)) for name, argument in mapped.items()}
 
     def place_of(name: str | None) -> str | None:
@@ -98,19 +105,34 @@ def check_paths(
         return absolute(paths[name][0], paths[base][0] if base else None)
 
     for name, argument in mapped.items():
-        for path in paths[name]:
-            for access in ACCESSES:
-                if extent := getattr(argument, access):
-                    used.append((access, path))
-                    reach.check(
-                        path,
-                        access,
-                        base=place_of(argument.base),
-                        tree=extent == "tree",
-                        history=extent == "history",
-                        follows_links=argument.follows_links,
-                        filled_from=place_of(argument.filled_from) if access == "write" else None,
+        for path, access in product(paths[name], ACCESSES):
+            if extent := getattr(argument, access):
+                used.append((access, path))
+                place = absolute(path, place_of(argument.base))
+                reach.check(
+                    place,
+                    access,
+                    tree=extent == "tree",
+                    history=extent == "history",
+                    follows_links=argument.follows_links,
+                    filled_from=place_of(argument.filled_from) if access == "write" else None,
+                )
+                if argument.repository:
+                    staged = (
+                        k for k, other in mapped.items() if other.base == name and other.write
                     )
+                    reach.check_repository(
+                        place,
+                        access,
+                        revisions=[_revision(key, given) for key in argument.revisions],
+                        staging=[absolute(each, place) for key in staged for each in paths[key]],
+                    )
+
+
+def _revision(name: str, given: Message) -> str:
+    if isinstance(value := given.get(name), str):
+        return value
+    raise Denied(f"the argument {name!r} must be a revision, as text", code="bad_path")
 
 
 def _paths(name: str, argument: Argument, given: Message) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Final
@@ -16,6 +17,7 @@ from capneg_schemas.errors import Error, Unavailable
 
 _MOST_WAITING: Final = 1000
 _MOST_IN_FLIGHT: Final = 1000
+_TIMEOUTS_WHILE_BUSY: Final = 10
 _WATCH_SECONDS: Final = 0.05
 
 _log = logging.getLogger("capneg")
@@ -106,12 +108,19 @@ class Peer:
         """The result of a request of the gateway's own."""
         flight = self.prepare()
         request = {"jsonrpc": "2.0", "id": flight.number, "method": method, "params": params}
+        asked = free_since = time.monotonic()
+
+        def confirm() -> None:
+            # A server that does one thing at a time cannot answer while it is at a call.
+            nonlocal free_since
+            now, timeout = time.monotonic(), self._upstream.timeout
+            free_since = now if len(self._flights) > 1 else free_since
+            if now > min(free_since + timeout, asked + _TIMEOUTS_WHILE_BUSY * timeout):
+                raise Unavailable(f"the server does not answer {method}", code="upstream")
+
         try:
-            async with asyncio.timeout(self._upstream.timeout):
-                await self.send(request)
-                reply = await flight.take(lambda: None)
-        except TimeoutError:
-            raise Unavailable(f"the server does not answer {method}", code="upstream") from None
+            await self.send(request)
+            reply = await flight.take(confirm)
         finally:
             self.abandon(flight)
         if isinstance(found := reply.get("result"), dict):

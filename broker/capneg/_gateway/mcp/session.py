@@ -65,6 +65,8 @@ class Session:
         self._outbound = Outbound(revision, self._definitions, tasks)
         self._turn = asyncio.Lock()
         self._calls: dict[Flight, _Call] = {}
+        self._queued: dict[int, Id | None] = {}
+        """The ids of the messages that are yet to be passed on, and are not cancelled."""
         self._asked: dict[Id, str] = {}
         """The server's requests that the client has yet to answer, with their methods."""
         self._unsolicited = Mailbox()
@@ -88,8 +90,15 @@ class Session:
                 # It takes no turn: the server may answer nothing until it has this.
                 await self._pass_answer(message, size, permit)
                 return None
-            async with self._turn:
-                return await self._pass_on(message, size, permit)
+            if message["method"] == "notifications/cancelled" and "id" not in message:
+                self._cancel(message.get("params", {}).get("requestId"))
+                return None
+            self._queued[id(message)] = message.get("id")
+            try:
+                async with self._turn:
+                    return await self._pass_on(message, size, permit)
+            finally:
+                self._queued.pop(id(message), None)
 
     async def unsolicited(self, permit: Permit) -> Replies:
         """What the server sends by itself, for as long as the permit and the server last."""
@@ -134,8 +143,11 @@ class Session:
             headers = await self._inbound.check(message, permit, used)
         # The check may have taken a while.
         permit.confirm()
+        if id(message) not in self._queued:
+            return None
         if "id" not in message:
-            await self._notify(message)
+            if self.is_greeted:
+                await self._peer.send(message)
             return None
         if method == "initialize":
             greeting = await self._greet(message["params"])
@@ -156,15 +168,13 @@ class Session:
         await self._greet({"capabilities": {}, "clientInfo": identity})
         await self._peer.send({"jsonrpc": "2.0", "method": "notifications/initialized"})
 
-    async def _notify(self, message: Message) -> None:
-        if message["method"] == "notifications/cancelled":
-            named = message.get("params", {}).get("requestId")
-            for flight, call in self._calls.items():
-                if call.request["id"] == named:
-                    self._peer.abandon(flight)
-                    flight.put(_CANCELLED)
-        elif self.is_greeted:
-            await self._peer.send(message)
+    def _cancel(self, request_id: object) -> None:
+        """It takes no turn, since the turn may be waiting for the very call that it ends."""
+        self._queued = {k: v for k, v in self._queued.items() if v is None or v != request_id}
+        for flight, call in self._calls.items():
+            if call.request["id"] == request_id:
+                self._peer.abandon(flight)
+                flight.put(_CANCELLED)
 
     async def _forward(self, request: Message, headers: dict[str, str], permit: Permit) -> Replies:
         flight, meta = self._peer.prepare(), meta_of(request)

@@ -23,7 +23,7 @@ from capneg._tasks import end
 from capneg_schemas.decision import Decision
 from capneg_schemas.errors import Denied, Error, Rejected
 
-_LEAD_SECONDS: Final = 1.0
+_LEAD_SECONDS: Final = 5.0
 """How long before expiry it decides again, so that unchanged terms leave no gap."""
 _RETRY_SECONDS: Final = 1.0
 
@@ -77,34 +77,36 @@ class Wrap:
         self._journal.call(_id(self._permit), [("message", "malformed")], fault, False)
 
     async def handle(self, message: Message, size: int) -> None:
-        if "method" in message:
-            async with self._turn:
-                replies = await self._accept(message, size)
-        else:
-            replies = None
-            if self._session:
-                await self._session.accept(message, size, self._session.permit)
-        if replies:
+        if replies := await self._accept(message, size):
             async with contextlib.aclosing(replies):
                 async for reply in replies:
                     self._client.tell(reply)
 
     async def _accept(self, message: Message, size: int) -> Replies | None:
+        session, permit = self._session, self._session.permit if self._session else None
+        if "method" in message:
+            async with self._turn:
+                permit, session = await self._permit_for(message), self._session
+                if session and permit and message["method"] == "initialize":
+                    replies = await session.accept(message, size, permit)
+                    self._has_shaken_hands = True
+                    return replies
+        if session and permit:
+            return await session.accept(message, size, permit)
+        if "method" in message and "id" in message:
+            # Only a ping comes before a session.
+            self._client.tell(result(message["id"], {}))
+        return None
+
+    async def _permit_for(self, message: Message) -> LocalPermit | None:
         revision = self._session.revision if self._session else None
         try:
             if revisions.opens_anew(message, revision, self._has_shaken_hands):
                 await self._open_session(message)
-            if self._session is None:
-                if "id" in message:
-                    self._client.tell(result(message["id"], {}))
-                return None
-            permit = await self._standing_permit(self._session)
+            return await self._standing_permit(self._session) if self._session else None
         except Denied as denial:
             self._journal.call(None, [("method", message["method"])], denial, False)
             raise
-        replies = await self._session.accept(message, size, permit)
-        self._has_shaken_hands |= message["method"] == "initialize"
-        return replies
 
     async def _open_session(self, request: Message) -> None:
         capabilities = revisions.meta_of(request).get(revisions.CAPABILITIES_KEY)
@@ -141,9 +143,11 @@ class Wrap:
 
     async def _decide_again(self, session: Session) -> None:
         earlier, server = self._permit, self._terms.server
-        # If it cannot list them, its tools stay pinned as they were.
-        with contextlib.suppress(Error):
-            server.tools = await session.list_tools()
+        left = earlier.seconds_left if earlier else 0
+        # If it cannot list them in time, its tools stay pinned as they were.
+        with contextlib.suppress(Error, TimeoutError):
+            async with asyncio.timeout(left / 2 if left > 0 else _LEAD_SECONDS):
+                server.tools = await session.list_tools()
         try:
             self._broker.reread()
             permit = self._adopt(self._bargain.renewed(server, server.tools, session.revision))
@@ -187,7 +191,7 @@ class Wrap:
         self._report(f"{self._broker.requester} asks {provider}", terms.decision)
         if agreed:
             terms.offer.report_unchecked(agreed.tools)
-            terms.offer.report_unusable(agreed)
+            terms.offer.report_pitfalls(agreed, is_local=self._upstream.is_local)
 
     def _keep(self, session: Session, permit: LocalPermit) -> None:
         """Both tasks end by themselves with the permit."""
@@ -201,13 +205,12 @@ class Wrap:
             self._client.tell(message)
         if session.ending:
             # The requests that were waiting are told first.
-            async with self._turn:
-                await asyncio.sleep(0.1)
-                self._client.stop(session.ending)
+            await asyncio.sleep(0.1)
+            self._client.stop(session.ending)
 
     async def _renew(self, session: Session, permit: LocalPermit) -> None:
         while self._permit is permit:
-            lead = min(_LEAD_SECONDS, permit.agreed.ttl_seconds / 4)
+            lead = min(_LEAD_SECONDS, permit.agreed.ttl_seconds / 3)
             await asyncio.sleep(min(permit.seconds_left - lead, 60))
             async with self._turn:
                 if self._permit is permit and permit.seconds_left <= lead:

@@ -2,15 +2,15 @@
 match:
   name: mcp-git
   tools: [git_diff_staged, git_diff_unstaged, git_status]
-x-repository: &repository {refuse: '(?i)\$|/\.git(/|$)', follows_links: false}
+x-repository: &repository {repository: true, refuse: '(?i)\$|/\.git(/|$)', follows_links: false}
 tools:
   git_branch: {repo_path: {<<: *repository, read: path}}
   git_status: {repo_path: {<<: *repository, read: tree}}
-  git_diff: {repo_path: {<<: *repository, read: history}}
+  git_diff: {repo_path: {<<: *repository, read: history, revisions: [target]}}
   git_diff_staged: {repo_path: {<<: *repository, read: history}}
   git_diff_unstaged: {repo_path: {<<: *repository, read: history}}
   git_log: {repo_path: {<<: *repository, read: history}}
-  git_show: {repo_path: {<<: *repository, read: history}}
+  git_show: {repo_path: {<<: *repository, read: history, revisions: [revision]}}
   git_add:
     repo_path: {<<: *repository, read: path}
     # These are pathspecs, whose wildcards and magic could name anything.
@@ -18,4 +18,4 @@ tools:
   git_commit: {repo_path: {<<: *repository, write: path}}
   git_create_branch: {repo_path: {<<: *repository, write: path}}
   git_reset: {repo_path: {<<: *repository, write: path}}
-  git_checkout: {repo_path: {<<: *repository, write: history}}
+  git_checkout: {repo_path: {<<: *repository, write: history, revisions: [branch_name]}}
