@@ -106,7 +106,7 @@ def test_the_scope_holds(bash, project):
     git(project, "branch", "docs")
     for command, code in [
         *((f"git {whole}", "not_granted") for whole in ("status", "diff", "log", "show", "grep a")),
-        ("git diff -- docs/../secrets", "not_granted"),
+        ("git diff -- docs/../secrets", "bad_command"),
         ("git show HEAD:secrets/key", "not_granted"),
         ("git show HEAD:", "not_granted"),
         ("git blame src/link/key", "not_granted"),
@@ -193,3 +193,94 @@ def test_a_store_outside_a_git_folder_is_not_used(bash, project):
     git(project / "src", "config", "core.bare", "false")
     git(project / "src", "config", "core.worktree", str(project))
     assert "`.git` folder" in bash(wide(project), "git status", cwd=f"{project}/src")
+
+
+def test_a_word_passes_only_in_the_reading_that_git_gives_it(bash, project):
+    flags = narrow(project)
+    first = git(project, "rev-parse", "HEAD~1").strip()
+    (project / f"src/a-g{first[:10]}").write_text("plain\n")
+    git(project, "add", "src")
+    git(project, "update-index", "--add", "--cacheinfo", f"160000,{first},src/module")
+    git(project, "commit", "-m", "Third")
+    git(project, "branch", "docs")
+    for command in [
+        *("show HEAD:src/app.py..HEAD", "show HEAD:src/module", "show 'HEAD:src/app.py^!'"),
+        *(f"log '{word}' -- src" for word in ("HEAD^!", "HEAD^@", "HEAD^-", "HEAD^{tree}", ":/F")),
+        *("log '@{-1}' -- src", "grep a HEAD..HEAD -- src", "log docs src", "checkout docs"),
+    ]:
+        assert "(bad_command)" in bash(flags, f"git {command}"), command
+    # Older versions of git take it for the output of `git describe`.
+    lookalike = f"git show HEAD:src/a-g{first[:10]}"
+    assert (bash(flags, lookalike) == "") == (execute(project, lookalike) == "plain\n")
+    assert bash(flags, "git show HEAD:./lib", cwd=f"{project}/src") == ""
+    assert bash(wide(project), "git show HEAD:") == ""
+
+
+def test_git_diff_is_never_led_to_compare_files_on_disk(bash, project, tmp_path):
+    flags = narrow(project)
+    (project / "src/docs").symlink_to("../docs")
+    (tmp_path / "link").symlink_to(project / "src")
+    for paths, cwd in [
+        ("../project/src/app.py src/docs/../secrets/key", project),
+        ("../project/src/app.py README.md", project),
+        ("src/app.py src/docs/../secrets/key", project),
+        (f"{project}/../project/src/app.py README.md", project),
+        (f"{tmp_path}/link/app.py README.md", project),
+        ("../../project/README.md app.py", tmp_path / "link"),
+        ("app.py lib/util.py", project / "src/docs/../src"),
+        ("project/src/app.py project/README.md", tmp_path),
+    ]:
+        assert "(bad_command)" in bash(flags, f"git diff -- {paths}", cwd=str(cwd)), paths
+    inside = f"git diff -- ./../README.md {project}/src/app.py"
+    assert bash(flags, inside, cwd=f"{tmp_path}/link") == ""
+
+
+def test_git_runs_no_program_that_the_agent_can_write(bash, project, monkeypatch):
+    flags, config = narrow(project), project / ".git/config"
+    plain = config.read_text()
+    for section, setting in [
+        ("core", "fsmonitor = src/absent.sh"),
+        ("diff", "external = sh -c 'cd src && sh app.py'"),
+        ('diff "x"', "textconv = awk --file=$HOME/../project/src/app.py"),
+        ('filter "x"', "clean = python3 -m src.app"),
+        ("gpg", f"program = {project}/src/gpg"),
+        ("pager", "log = $(pwd)/src/app.py"),
+        ('remote "x"', "promisor = true\nuploadpack = src/app.py"),
+    ]:
+        config.write_text(f"{plain}[{section}]\n{setting}\n")
+        assert "(bad_command)" in bash(flags, "git status -- src"), setting
+    config.write_text(f'{plain}[filter "lfs"]\nclean = git-lfs clean -- %f\n')
+    assert bash(wide(project), "git status") == ""
+    (project / ".git/hooks").mkdir()
+    (project / ".git/hooks/post-commit").symlink_to("../../src/app.py")
+    assert "src/app.py" in bash(flags, "git status -- src")
+    (project / ".git/hooks/post-commit").unlink()
+    monkeypatch.setenv("GIT_EXTERNAL_DIFF", "src/app.py")
+    assert "would be a shell" in bash(flags, "git diff -- src")
+
+
+def test_a_commit_of_nothing_but_an_intent_would_print_the_whole_status(bash, project):
+    flags = narrow(project)
+    (project / "src/new").touch()
+    git(project, "add", "-N", "src/new")
+    assert "as a whole" in bash(flags, "git commit -m x")
+    git(project, "switch", "--orphan", "unborn")
+    (project / "secrets").mkdir()
+    (project / "secrets/new").touch()
+    (project / "src").mkdir(exist_ok=True)
+    (project / "src/new").touch()
+    git(project, "add", "-N", "src/new")
+    assert "as a whole" in bash(flags, "git commit -m x")
+    git(project, "add", "src/new")
+    assert bash(flags, "git commit -m x") == ""
+
+
+def test_a_submodule_brings_gitmodules_and_its_own_settings(bash, project):
+    flags, head = narrow(project), git(project, "rev-parse", "HEAD").strip()
+    git(project, "update-index", "--add", "--cacheinfo", f"160000,{head},src/module")
+    assert ".gitmodules" in bash(flags, "git rm -rf src")
+    assert bash(flags, "git rm --cached src/module") == ""
+    assert bash(wide(project), "git rm -f src/module") == ""
+    git(project, "init", "--template=", "src/module")
+    git(project / "src/module", "config", "core.fsmonitor", "./watch")
+    assert "module/watch" in bash(flags, "git status -- src")

@@ -4,6 +4,8 @@ import asyncio
 import json
 
 import pytest
+from cryptography.hazmat.primitives import serialization as pem
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from tests.support.proxy import proxy_to
 
@@ -89,3 +91,23 @@ async def test_a_broker_out_of_reach_blocks(stack, granting, ask, monkeypatch):
         monkeypatch.setenv("CAPNEG_NATS_URL", proxy.url)
     reason = await ask([*flags, "--creds", stack.creds(provider.name)], *READ)
     assert "(bus_unavailable)" in reason
+
+
+async def test_a_provider_may_have_its_own_key(stack, planner, ask, project):
+    own, name, key = Ed25519PrivateKey.generate(), "coder-of-the-hook", project / "own.pem"
+    key.write_bytes(
+        own.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption())
+    )
+    public = own.public_key().public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo)
+    await asyncio.to_thread(
+        stack.command, "enroll", name, "--public-key", "-", input=public.decode()
+    )
+    scope = {"read": [f"{project}/**"], "write": [f"{project}/**"]}
+    offer = {"tools": ["read_file", "write_file"], "scope": scope}
+    async with stack.connect(name, key=key) as provider:
+        await provider.advertise({"agent": name} | offer)
+        grant = await planner.negotiate(name, {"agent": planner.name, "require": offer})
+        flags = ["--grant", grant.token, "--creds", stack.creds(name), "--key", key]
+        assert await ask(flags, *READ) == ""
+        assert "(not_granted)" in await ask(flags, "Read", {"file_path": "own.pem"})
+        assert "(protected)" in await ask(flags, "Write", {"file_path": "own.pem"})

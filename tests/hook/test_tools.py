@@ -137,3 +137,11 @@ def test_bad_input_blocks(hook, project):
         good.replace('{"file_path"', '{"file_path": "secrets/key", "file_path"'),
     ]:
         assert "(invalid_input)" in hook(flags, text=text), text[:200]
+
+
+def test_a_denial_says_what_to_change(hook, project):
+    flags = narrow(project)
+    reason = hook(flags, "Glob", {"pattern": "src/lib/**/*.py"})
+    assert "give 'src/lib' as `path` and '**/*.py' as `pattern`" in reason
+    assert hook(flags, "Glob", {"pattern": "**/*.py", "path": "src/lib"}) == ""
+    assert "because of its name" in hook(flags, "Write", {"file_path": "src/head"})

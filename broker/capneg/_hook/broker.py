@@ -16,8 +16,8 @@ class Broker:
 
     suffix = ".grant"
 
-    def __init__(self, creds: str, seconds: float) -> None:
-        self._agent = connect(creds, timeout=seconds)
+    def __init__(self, creds: str, key: str | None, seconds: float) -> None:
+        self._agent = connect(creds, key=key, timeout=seconds)
         self._runner = asyncio.Runner()
         self._guard: Guard | None = None
         self._seen: list[Claims] = []

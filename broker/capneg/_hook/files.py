@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from capneg._gateway.reach import Access, Reach, absolute
-from capneg._hook.protected import Unwritable, is_git_store, unreadable
+from capneg._hook.protected import Unwritable, could_make_git_store, is_in_git_store, unreadable
 from capneg._hook.settings import Settings
 from capneg_schemas.decision import AgreedScope, PathSet
 from capneg_schemas.errors import Denied
@@ -40,8 +40,14 @@ class Files:
     def check_unprotected(self, path: str) -> None:
         """Whatever is at the absolute path may be replaced, be it a folder."""
         readings = {path, os.path.normpath(path)}
-        if any(map(is_git_store, readings)):
+        if any(map(is_in_git_store, readings)):
             raise _protected(path, "git's own files")
+        if any(map(could_make_git_store, readings)):
+            problem = (
+                f"no grant covers write {path[:200]!r} because of its name: a file named HEAD, in "
+                "any letter case, could make git take its folder for a repository; use another name"
+            )
+            raise Denied(problem, code="protected")
         is_folder = Path(path).is_dir()
         for what, reach in self._unprotected.items():
             try:

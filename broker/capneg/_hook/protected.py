@@ -55,13 +55,15 @@ class Unwritable:
             self.patterns[what] = (*patterns, *map(as_pattern, places))
 
 
-def is_git_store(path: str) -> bool:
-    """Whether the path is in a repository's store that is not named `.git`, or could make one.
+def could_make_git_store(path: str) -> bool:
+    """Git takes any folder with a `HEAD` for a store, and runs what its `config` names."""
+    return Path(os.path.realpath(path)).name.casefold() == "head"
 
-    Git takes any folder with a `HEAD` for a store, and runs the programs that its `config` names.
-    """
+
+def is_in_git_store(path: str) -> bool:
+    """Whether the path is in a repository's store that is not named `.git`."""
     real = Path(os.path.realpath(path))
-    return real.name.casefold() == "head" or any(
+    return any(
         os.path.lexists(folder / "HEAD")
         and any(os.path.lexists(folder / name) for name in ("objects", "commondir"))
         for folder in real.parents

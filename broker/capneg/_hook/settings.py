@@ -18,6 +18,7 @@ class Settings:
     grant: str | None = None
     jwks: str | None = None
     creds: str | None = field(default=None, repr=False)
+    key: str | None = None
     subagents: str | None = None
     broker_seconds: float = 5.0
 
@@ -34,7 +35,7 @@ class Settings:
 
     @property
     def secret_files(self) -> list[str]:
-        return _files(self.secret_key_file, self.creds)
+        return _files(self.secret_key_file, self.creds, self.key)
 
     @property
     def files(self) -> list[str]:

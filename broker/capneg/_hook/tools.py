@@ -5,6 +5,7 @@ A tool has one name in a grant and no alias, so that a policy which denies that 
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Final, NamedTuple
 
 from capneg._hook.authority import Authority
@@ -59,8 +60,15 @@ def _glob(call: Call, argument: str, files: Files) -> None:
     fixed = re.split(r"[*?\[{]", pattern)[0].rpartition("/")[0]
     if pattern.startswith("/"):
         files.check(fixed or "/", "read", tree=True)
-    else:
+        return
+    try:
         files.check(folder, "read", tree=True)
+    except Denied as error:
+        if not (fixed and " as a whole" in str(error)):
+            raise
+        narrower, rest = str(Path(folder, fixed)), pattern[len(fixed) :].lstrip("/")
+        hint = f"to search less, give {narrower[:200]!r} as `path` and {rest[:200]!r} as `pattern`"
+        raise Denied(f"{error}; {hint}", code=error.code) from None
 
 
 def _stays_beneath(pattern: str) -> bool:

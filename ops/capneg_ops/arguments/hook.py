@@ -16,6 +16,7 @@ def add_commands(add: Add) -> None:
     setting(command, "--secret-key-file", "FILE", f"the binding's key, if not in {KEY_VARIABLE}")
     setting(command, "--grant", "FILE", "a grant's token, or a file that holds it")
     setting(command, "--creds", "FILE", "its provider's credentials, to see revocations")
+    setting(command, "--key", "FILE", "the provider's private key, if enrolled with its own")
     setting(command, "--jwks", "FILE", "the broker's keys, to verify it with no broker")
     setting(command, "--subagents", "FOLDER", "a binding or a grant for each type of subagent")
     deadline = "block after this long; default: 10"

@@ -46,11 +46,14 @@ def _settings(arguments: Namespace) -> "Settings":
     from capneg._hook.settings import Settings, is_content
 
     def place(value: str | None) -> str | None:
-        if not value or is_content(value):
-            return value
+        if not value:
+            return None
         # Not from the working directory, which moves with the agent.
         project = os.environ.get("CLAUDE_PROJECT_DIR", "")
         return str(Path(project, Path(value).expanduser()).absolute())
+
+    def content_or_place(value: str | None) -> str | None:
+        return value if value and is_content(value) else place(value)
 
     key_file = place(arguments.secret_key_file)
     key = read_text(key_file)[0].rstrip("\r\n") if key_file else os.environ.get(KEY_VARIABLE)
@@ -58,9 +61,10 @@ def _settings(arguments: Namespace) -> "Settings":
         binding=place(arguments.binding),
         secret_key=key,
         secret_key_file=key_file,
-        grant=place(arguments.grant),
+        grant=content_or_place(arguments.grant),
         jwks=place(arguments.jwks),
-        creds=place(arguments.creds),
+        creds=content_or_place(arguments.creds),
+        key=place(arguments.key),
         subagents=place(arguments.subagents),
         broker_seconds=arguments.hook_timeout / 2,
     )

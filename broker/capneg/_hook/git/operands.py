@@ -12,6 +12,8 @@ _REVISION: Final = re.compile(r"(?:\w[\w./+-]*|@|(?=@))(?:@\{(?:u|upstream|\d+)}
 _RANGE: Final = re.compile(r"\.\.\.?")
 _PATHSPEC: Final = re.compile(r"^[:~]|^$|[*?\[\\^\n]")
 _LIKE_A_REVISION: Final = re.compile(r"\.\.|[:~@]")
+# The others take such a word for a path, or for a merge base.
+_TAKE_RANGES: Final = ("blame", "diff", "log", "show")
 
 
 def commit(repository: Repository, word: str) -> str:
@@ -28,12 +30,22 @@ def names(repository: Repository, paths: list[str]) -> list[str]:
     return [repository.name_of(path) for path in paths]
 
 
-def all_names(repository: Repository, command: Command) -> list[str]:
-    """For a command whose every operand is a path."""
-    return names(repository, command.operands + (command.paths or []))
+def entry(repository: Repository, word: str) -> tuple[str, str]:
+    """The commit and the path of `COMMIT:PATH`. Git has yet to confirm that reading."""
+    revision, _, path = word.partition(":")
+    if ".." in path or _PATHSPEC.search(path or "."):
+        raise refusal(f"takes a plain path with no '..' after the colon, unlike {word[:200]!r}")
+    start = repository.cwd if path.startswith("./") else repository.top
+    return commit(repository, revision), f"{start}/{path}"
 
 
-def commits_and_names(repository: Repository, command: Command) -> tuple[list[str], list[str]]:
+def refuse_if_a_path(repository: Repository, word: str) -> None:
+    """For a revision with no `--` after it."""
+    if os.path.lexists(Path(repository.cwd, word)):
+        raise refusal(f"cannot tell if {word[:200]!r} is a path or a revision; paths go after `--`")
+
+
+def commits_and_paths(repository: Repository, command: Command) -> tuple[list[str], list[str]]:
     """A range gives both of its ends."""
     commits: list[str] = []
     paths: list[str] = []
@@ -44,10 +56,12 @@ def commits_and_names(repository: Repository, command: Command) -> tuple[list[st
             raise refusal(f"cannot tell what {word[:200]!r} is; paths go after `--`")
         else:
             ends = _RANGE.split(word, maxsplit=1)
-            if not any(ends):
-                raise refusal(f"cannot tell what {word!r} is; paths go after `--`")
+            if not any(ends) or (len(ends) > 1 and command.name not in _TAKE_RANGES):
+                raise refusal(f"cannot tell what {word[:200]!r} is; paths go after `--`")
             commits += [commit(repository, end or "HEAD") for end in ends]
-    return commits, names(repository, paths + (command.paths or []))
+            if command.paths is None:
+                refuse_if_a_path(repository, word)
+    return commits, paths + (command.paths or [])
 
 
 def _is_surely_a_path(repository: Repository, word: str) -> bool:

@@ -4,6 +4,7 @@ import os
 import subprocess
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import dropwhile
 from pathlib import Path
 from typing import Final
 
@@ -14,22 +15,35 @@ _SECONDS: Final = 20
 
 class Repository:
     def __init__(self, cwd: str) -> None:
+        # A shell and the system disagree on where `..` leads after a link.
+        if ".." in cwd.split("/"):
+            raise refusal("needs a working directory with no '..' in it")
         self.cwd = self.top = os.path.realpath(cwd)
         asked = ("--show-toplevel", "--git-dir", "--git-common-dir", "--git-path", "hooks")
-        found = self._git("rev-parse", "--path-format=absolute", *asked).splitlines()
+        locating = ("rev-parse", "--path-format=absolute", *asked)
+        found = self._git(*locating).splitlines()
         if len(found) != 4:
             raise refusal("needs git 2.31 or later, and a repository with a plain path")
-        self.top, *stores, self._hooks = found
+        self.top, *stores, self.hooks = found
         # Any other store could be one that the agent wrote, with a `config` of its own.
         if not all(".git" in Path(store).resolve().parts for store in stores):
             raise refusal("works only in a repository that is kept in a `.git` folder")
         if not Path(self.cwd).is_relative_to(self.top):
             raise refusal("works only inside the repository's working tree")
+        if self.cwd != self.top and self._git(*locating).splitlines() != found:
+            raise refusal("finds another repository at the top of this working tree")
 
     def name_of(self, path: str) -> str:
-        """From the top, which is itself the empty name."""
+        """From the top, which is itself the empty name.
+
+        Git takes a path that leaves the top for an outside one even if it comes back, and `git
+        diff` then compares any two files on disk, where `..` after a link leads elsewhere.
+        """
+        if ".." in dropwhile(lambda part: part == "..", Path(path).parts):
+            raise refusal(f"takes '..' only at the start of a path, unlike {path[:200]!r}")
         place = Path(os.path.normpath(Path(self.cwd, path)))
-        if not place.is_relative_to(self.top):
+        depth = len(Path(self.cwd).relative_to(self.top).parts)
+        if Path(path).parts.count("..") > depth or not place.is_relative_to(self.top):
             raise refusal(f"takes no path outside the repository, as {path[:200]!r} is")
         return "/".join(place.relative_to(self.top).parts)
 
@@ -41,6 +55,33 @@ class Repository:
         if itself.endswith(" missing"):
             return None
         return "commit" if itself in ("commit", "tag") and peeled == "commit" else "other"
+
+    def is_entry(self, word: str, revision: str, name: str) -> bool:
+        """Whether git reads the word as just the commit's file or folder of that name."""
+        if name:
+            listed = self._git("ls-tree", "-z", revision, "--", name).partition("\t")[0].split()
+            # A submodule's entry is a commit, which git would show whole.
+            wanted = listed[2:] if listed[1:2] in (["blob"], ["tree"]) else []
+        else:
+            wanted = self._git("rev-parse", f"{revision}^{{tree}}").split()
+        return bool(wanted) and (
+            self._git("-C", self.cwd, "rev-parse", word, "--").split() == [*wanted, "--"]
+        )
+
+    @cached_property
+    def gitlinks(self) -> set[str]:
+        """The names of the submodules in the index."""
+        entries = self._names("ls-files", "-z", "--stage")
+        return {entry.partition("\t")[2] for entry in entries if entry.startswith("160000 ")}
+
+    def submodules(self) -> Iterator["Repository"]:
+        """Those that are checked out."""
+        for name in self.gitlinks:
+            folder = str(Path(self.top, name))
+            if os.path.lexists(Path(folder, ".git")):
+                if (submodule := Repository(folder)).top != folder:
+                    raise refusal("works with no submodule whose working tree is elsewhere")
+                yield submodule
 
     @cached_property
     def head(self) -> list[str]:
@@ -55,39 +96,36 @@ class Repository:
         return names
 
     def staged(self) -> set[str]:
-        if not self.head:
-            return self.names_in(())
-        return self._differences("diff-index", "--cached", "HEAD")
+        """What a commit would change. That leaves out what `git add -N` only announces."""
+        return self._staged("none")
+
+    def has_staged_files(self) -> bool:
+        """Submodules do not count, as a setting can make git overlook them."""
+        return bool(self._staged("all"))
 
     def changed_by(self, revision: str) -> set[str]:
         """What differs between HEAD and the commit."""
         if not self.head:
             return self.names_in([revision])
-        return self._differences("diff-tree", "-r", "HEAD", revision)
+        return self._differences("diff-tree", "--ignore-submodules=none", "-r", "HEAD", revision)
 
     def is_set(self, key: str) -> bool:
-        return any(name == key and value != "false" for _, name, value in self._config)
-
-    def controls(self) -> Iterator[str]:
-        """The files, present or not, that tell git which programs to run."""
-        yield str(Path(self._hooks, "pre-commit"))
-        yield from (str(hook) for hook in Path(self._hooks).glob("*") if hook.suffix != ".sample")
-        for origin, key, value in self._config:
-            if origin.startswith("file:"):
-                file = Path(self.top, origin.removeprefix("file:"))
-                yield str(file)
-                if key.startswith(("include.", "includeif.")) and key.endswith(".path"):
-                    yield str(file.parent / Path(value).expanduser())
+        return any(name == key and value != "false" for _, name, value in self.config)
 
     @cached_property
-    def _config(self) -> list[tuple[str, str, str]]:
+    def config(self) -> list[tuple[str, str, str]]:
+        """Each setting's origin, key and value."""
         parts = self._git("config", "--list", "--show-origin", "-z").split("\0")[:-1]
         entries = zip(parts[::2], (part.partition("\n") for part in parts[1::2]), strict=True)
         return [(origin, key, value) for origin, (key, _, value) in entries]
 
+    def _staged(self, ignored: str) -> set[str]:
+        base = self.head or self._git("hash-object", "-t", "tree", "--stdin").split()
+        flags = ("--cached", "--ita-invisible-in-index", f"--ignore-submodules={ignored}")
+        return self._differences("diff-index", *flags, *base)
+
     def _differences(self, command: str, *arguments: str) -> set[str]:
-        flags = ("-z", "--name-only", "--no-renames", "--ignore-submodules=none")
-        return self._names(command, *flags, *arguments, "--")
+        return self._names(command, "-z", "--name-only", "--no-renames", *arguments, "--")
 
     def _names(self, *arguments: str) -> set[str]:
         return set(self._git(*arguments).split("\0")[:-1])

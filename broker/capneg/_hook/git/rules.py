@@ -1,14 +1,17 @@
 """What each subcommand reads and writes."""
 
+import os
 import re
 from pathlib import Path
 
+from capneg._gateway.reach import Access
 from capneg._hook.files import Files
 from capneg._hook.git import operands
+from capneg._hook.git.programs import controls
 from capneg._hook.git.repository import Repository
 from capneg._hook.git.shell import split
 from capneg._hook.git.syntax import Command, parse, refusal
-from capneg._hook.git.trees import Trees
+from capneg._hook.git.trees import Trees, beneath
 from capneg_schemas.errors import Denied
 
 
@@ -17,7 +20,11 @@ def check_git(text: str, files: Files) -> None:
     if files.cwd is None:
         raise Denied("the call has no working directory to run git in", code="bad_path")
     repository = Repository(files.cwd)
-    for control in dict.fromkeys(repository.controls()):
+    # A link that is out of reach may lead to a file that is not.
+    readings = (
+        read(each) for each in set(controls(repository)) for read in (str, os.path.realpath)
+    )
+    for control in sorted(set(readings)):
         if files.is_writable(control):
             raise refusal(
                 f"would be a shell here: git obeys {control!r}, which the grant can write"
@@ -77,10 +84,12 @@ class _Rules:
             return
         if len(words) > 1 or self._command.paths is not None:
             raise refusal("takes COMMIT:PATH as the only operand of git show")
-        revision, _, path = words[0].partition(":")
-        commit = operands.commit(self._repository, revision)
-        start = self._repository.cwd if re.match(r"\.\.?/", path) else self._repository.top
-        self._trees.read(operands.names(self._repository, [f"{start}/{path}"]), [commit])
+        commit, path = operands.entry(self._repository, words[0])
+        (name,) = self._names_of([path])
+        self._trees.read([name], [commit])
+        # Git tries other readings first: to it, `HEAD:a-g1234abc` may be the commit 1234abc.
+        if not self._repository.is_entry(words[0], commit, name):
+            raise refusal(f"finds that git reads {words[0][:200]!r} as no file or folder there")
 
     def blame(self) -> None:
         _, names = self._commits_and_names()
@@ -108,7 +117,7 @@ class _Rules:
         if command.has("--amend"):
             self._trees.read_history([])
         # With nothing staged, git prints the status of the whole tree.
-        if not staged or command.has("-a", "--all", "--amend"):
+        if not self._repository.has_staged_files() or command.has("-a", "--all", "--amend"):
             self._trees.record([])
         if not all(self._trees.are_granted(access, staged) for access in ("read", "write")):
             problem = "the grant does not cover read and write of all that is staged"
@@ -131,10 +140,14 @@ class _Rules:
             self._trees.replace(self._names(), sources)
 
     def rm(self) -> None:
-        self._trees.replace(self._names())
+        names = self._names()
+        self._trees.replace(names)
+        # Git also takes a submodule's section out of that file, and stages it.
+        if not self._command.has("--cached") and beneath(names, self._repository.gitlinks):
+            self._trees.replace([".gitmodules"])
 
     def mv(self) -> None:
-        names = self._names()
+        names = self._names("write")
         if len(names) < 2:
             raise refusal("needs a source and a destination for git mv")
         *sources, target = map(self._trees.path_of, names)
@@ -181,6 +194,8 @@ class _Rules:
             if is_silent and not command.operands:
                 return
         targets = self._targets([operands.commit(repository, word) for word in command.operands])
+        for word in command.operands if command.name == "checkout" else ():
+            operands.refuse_if_a_path(repository, word)
         self._trees.record([], targets)
         for target in targets:
             self._trees.spare_protected(repository.changed_by(target))
@@ -206,11 +221,20 @@ class _Rules:
         if not any(self._trees.are_granted("write", [name]) for name in held):
             raise Denied("the grant covers no write in this repository", code="not_granted")
 
-    def _names(self) -> list[str]:
-        return operands.all_names(self._repository, self._command)
+    def _names(self, access: Access = "read") -> list[str]:
+        """For a command whose every operand is a path."""
+        return self._names_of(self._command.operands + (self._command.paths or []), access)
 
     def _commits_and_names(self) -> tuple[list[str], list[str]]:
-        return operands.commits_and_names(self._repository, self._command)
+        commits, paths = operands.commits_and_paths(self._repository, self._command)
+        return commits, self._names_of(paths)
+
+    def _names_of(self, paths: list[str], access: Access = "read") -> list[str]:
+        """Each path must also be granted as it is written, should git hand it to the system."""
+        names = operands.names(self._repository, paths)
+        for path in paths:
+            self._files.reach.check(path, access, base=self._repository.cwd)
+        return names
 
     def _no_paths(self) -> None:
         if self._command.paths is not None:

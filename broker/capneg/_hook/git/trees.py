@@ -36,7 +36,7 @@ class Trees:
     def replace(self, names: list[str], commits: Iterable[str] = ()) -> None:
         """Change them on disk too."""
         self.record(names, commits)
-        self.spare_protected(_beneath(names or [""], self._repository.names_in(commits)))
+        self.spare_protected(beneath(names or [""], self._repository.names_in(commits)))
 
     def spare_protected(self, touched: Iterable[str]) -> None:
         for name in sorted(touched):
@@ -62,7 +62,7 @@ class Trees:
             self._files.reach.check(self.path_of(name), access, tree=True, follows_links=False)
             if not all(self._is_proven(access, f"{root}/{name}") for root in roots):
                 unproven.append(name)
-        found = _beneath(unproven, held()) if unproven else ()
+        found = beneath(unproven, held()) if unproven else ()
         if any(f"{root}/{name}" not in granted for name in found for root in roots):
             problem = (
                 f"the grant does not cover {access} {self.path_of(unproven[0])[:200]!r} as a "
@@ -78,7 +78,7 @@ class Trees:
         return True
 
 
-def _beneath(folders: list[str], names: Iterable[str]) -> list[str]:
+def beneath(folders: list[str], names: Iterable[str]) -> list[str]:
     """In any spelling that a file system might take for the same."""
     starts = tuple(_folded(f"{folder}/") if folder else "" for folder in folders)
     return [name for name in names if _folded(f"{name}/").startswith(starts)]
