@@ -236,3 +236,10 @@ async def test_a_rejection_shows_its_findings(
     assert await asyncio.to_thread(main, command) == 1
     out, err = capsys.readouterr()
     assert (out, "skill:fly" in err, "skill:swim" in err) == ("", True, True)
+
+
+async def test_a_grant_of_only_some_skills_is_warned_of(served, connect, caplog):
+    await connect(served)
+    assert "skills_unchecked" not in caplog.text
+    await connect(served, want={"skills": ["read"]})
+    assert "(refund): calls will fail with skills_unchecked" in caplog.text

@@ -1,4 +1,9 @@
+import asyncio
+
+from capneg._gateway.a2a import latecomers
 from capneg._gateway.a2a.owners import Owners, named_in
+from capneg._tasks import end
+from tests.support.waiting import eventually
 
 
 def test_every_kind_of_answer_names_its_task_and_context():
@@ -23,3 +28,31 @@ def test_past_the_bound_the_greediest_holder_loses_what_it_used_least():
     assert [n for n in range(10) if owners.owns("greedy", "task", str(n))] == [0, 8, 9]
     assert owners.owns("modest", "task", "only")
     assert not owners.owns("modest", "context", "only")
+
+
+async def test_the_wait_for_late_replies_is_bounded(monkeypatch):
+    monkeypatch.setattr(latecomers, "MOST", 2)
+    monkeypatch.setattr(latecomers, "MOST_OF_ONE_HOLDER", 1)
+    late, dropped = latecomers.Latecomers(), []
+
+    async def abandon(holder):
+        async def silent():
+            try:
+                begun.set()
+                yield await asyncio.Future()
+            finally:
+                dropped.append(holder)
+
+        begun = asyncio.Event()
+        call = asyncio.ensure_future(anext(late.outlasting(holder, silent())))
+        await begun.wait()
+        await end(call)
+
+    for holder in "aabc":
+        await abandon(holder)
+    await eventually(lambda: dropped == ["a", "c"])
+    await late.aclose()
+    assert sorted(dropped[2:]) == ["a", "b"]
+    monkeypatch.setattr(latecomers, "SECONDS", 0.01)
+    await abandon("d")
+    await eventually(lambda: "d" in dropped)

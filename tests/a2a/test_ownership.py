@@ -1,9 +1,12 @@
 """A task is its holder's alone."""
 
+import asyncio
+
 import pytest
 from starlette.responses import JSONResponse
 
 from tests.a2a.callers import HOOK, configured, old_send, rpc, send
+from tests.support.waiting import eventually, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -89,11 +92,34 @@ async def test_a_list_tells_nothing_of_other_holders(serve, rival):
     assert (await mine.result(rpc("ListTasks")))["tasks"] == [{"id": made[0]}]
 
 
-async def test_an_answer_with_another_holders_task_is_withheld(served, rival):
+async def test_an_id_that_the_agent_gives_to_two_holders_is_nobodys(served, rival, caplog):
     owner, other = await served.caller(), await served.caller(agent=rival)
     reply = (await owner.post(send("a secret"))).json()
     served.upstream.answer = lambda _: JSONResponse(reply)
     assert (await other.post(send())).json()["error"]["code"] == -32001
     asking = rpc("GetTask", id=reply["result"]["task"]["id"])
+    in_context = send(contextId=reply["result"]["task"]["contextId"])
+    assert (await owner.post(send())).json()["error"]["code"] == -32001
+    for caller in (owner, other):
+        assert await caller.refusal(asking) == (200, -32001, "unknown_task")
+        assert await caller.refusal(in_context) == (200, -32602, "unknown_context")
+    assert caplog.text.count("is now nobody's") == 2
+
+
+async def test_a_task_keeps_its_owner_if_the_grant_ends_before_the_reply(serve, rival):
+    served = await serve()
+    first = await served.caller()
+    waiting = asyncio.create_task(first.post(send("hold")))
+    await eventually(lambda: served.upstream.received)
+    await first.agent.revoke(first.grant)
+    assert (await waiting).status_code == 401
+    served.upstream.echo.release.set()
+    second, other = await served.caller(), await served.caller(agent=rival)
+
+    async def listed():
+        return (await second.result(rpc("ListTasks")))["tasks"]
+
+    (task,) = await until(listed)
+    asking = rpc("GetTask", id=task["id"])
+    assert (await second.result(asking))["artifacts"][0]["parts"] == [{"text": "echo: hold"}]
     assert await other.refusal(asking) == (200, -32001, "unknown_task")
-    await owner.result(asking)

@@ -160,3 +160,15 @@ async def test_a_caller_may_leave_a_stream_and_subscribe_again(served):
         await anext(events)
         served.upstream.echo.release.set()
         assert "echo: hold" in json.dumps([event async for event in events])
+
+
+async def test_a_failure_within_the_agents_stream_reaches_the_caller(served):
+    caller = await served.caller("streaming")
+    begun = json.dumps({"jsonrpc": "2.0", "id": 7, "result": {"message": {}}})
+    failed = json.dumps({"jsonrpc": "2.0", "id": 7, "error": {"code": -32006, "message": "no"}})
+    for data, code in [(failed, -32006), ("not JSON", -32603)]:
+        text = f"event: update\ndata: {begun}\n\nevent: error\ndata: {data}\n\n"
+        served.upstream.answer = lambda _, text=text: Response(text, media_type="text/event-stream")
+        async with caller.stream(send(method="SendStreamingMessage")) as events:
+            first, last = [event async for event in events]
+        assert ("result" in first, last["error"]["code"]) == (True, code)

@@ -52,7 +52,8 @@ async def connecting(
         for finding in first.decision.findings:
             if finding.severity == "warn":
                 _log.warning("%s", printable(f"{finding.item}: {finding.message}"))
-        await front.lease_other_versions()
+        card = await front.lease_other_versions()
+        _warn_of_missing_skills(card, await leases.grants())
         async with listener.serving(front.handle):
             yield front.url
 
@@ -84,16 +85,19 @@ class _Front:
             status = 503 if isinstance(error, Unavailable) else 403
             return json_response(failure(None, error), status)
 
-    async def lease_other_versions(self) -> None:
+    async def lease_other_versions(self) -> Card:
+        """Returns the provider's card, which tells of them."""
         grants = await self._leases.grants()
+        card = await self._card(grants)
         # To ask for a version that is not offered would only put a rejection in the audit.
-        offered = (await self._card(grants)).fields["protocols"][0]["versions"]
+        offered = card.fields["protocols"][0]["versions"]
         for version in VERSIONS:
             if version not in grants and version in offered and self._leases.accepts(version):
                 try:
                     await self._leases.add([version])
                 except Rejected as refusal:
                     _log.info("clients cannot use A2A %s: %s", version, printable(str(refusal)))
+        return card
 
     async def _grants_for(self, version: str) -> Grants:
         """The provider or the policy may have changed since that version was last asked for."""
@@ -174,6 +178,16 @@ class _Front:
         if url not in self._remotes:
             self._remotes[url] = Remote(url)
         return self._remotes[url]
+
+
+def _warn_of_missing_skills(card: Card, grants: Grants) -> None:
+    decisions = [grant.decision for grant in grants.values()]
+    if missing := [s for s in card.skills if not all(each.allows(skill=s) for each in decisions)]:
+        _log.warning(
+            "the grant lacks some of the agent's skills (%s): calls will fail with "
+            "skills_unchecked, unless it is served with --agent-checks-skills",
+            printable(", ".join(missing)[:500]),
+        )
 
 
 def _endpoint(grant: Grant) -> str:

@@ -1,6 +1,7 @@
 """Whose each task and context is. What is not remembered is nobody's, so forgetting only denies."""
 
 import hashlib
+import logging
 from collections import OrderedDict
 from typing import Final, Literal
 
@@ -10,6 +11,11 @@ from capneg._readers.foreign import camel_case
 MOST_REMEMBERED: Final = 200_000
 
 Kind = Literal["task", "context"]
+
+# No agent has this name. It holds the ids that were given to two, so that neither gets one back.
+_NOBODY: Final = ""
+
+_log = logging.getLogger("capneg")
 
 
 class Owners:
@@ -31,9 +37,14 @@ class Owners:
         return holder in self._held
 
     def claim(self, holder: str, kind: Kind, name: str) -> bool:
-        """False if it is another's. Nothing ever changes hands."""
+        """False if it was ever another's. It is then nobody's, as it may hold either's work."""
         key = _key(kind, name)
-        if self._owner.setdefault(key, holder) != holder:
+        if (owner := self._owner.setdefault(key, holder)) != holder:
+            if owner != _NOBODY:
+                problem = "the agent gave the %s id %r to both %s and %s, so it is now nobody's"
+                _log.warning(problem, kind, name[:200], owner, holder)
+                self._forget(key)
+                self.claim(_NOBODY, kind, name)
             return False
         self._held.setdefault(holder, OrderedDict())[key] = None
         if len(self._owner) > self._most:
@@ -43,7 +54,11 @@ class Owners:
     def _forget_one(self) -> None:
         # The greediest pays, so that it cannot push the others' tasks out.
         holder = max(self._held, key=lambda each: len(self._held[each]))
-        del self._owner[self._held[holder].popitem(last=False)[0]]
+        self._forget(next(iter(self._held[holder])))
+
+    def _forget(self, key: bytes) -> None:
+        holder = self._owner.pop(key)
+        del self._held[holder][key]
         if not self._held[holder]:
             del self._held[holder]
 

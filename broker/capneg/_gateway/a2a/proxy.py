@@ -8,6 +8,7 @@ from starlette.responses import Response
 from capneg._gateway.a2a import checks, dialects
 from capneg._gateway.a2a.calls import Call, read_call
 from capneg._gateway.a2a.cards import CARD_PATHS, card_in
+from capneg._gateway.a2a.latecomers import Latecomers
 from capneg._gateway.a2a.listing import own_tasks
 from capneg._gateway.a2a.owners import Owners, named_in
 from capneg._gateway.a2a.relay import Relay, Replies, while_standing
@@ -26,6 +27,10 @@ class Proxy:
         self._url = url
         self._agent_checks_skills = agent_checks_skills
         self._owners = Owners()
+        self._latecomers = Latecomers()
+
+    async def aclose(self) -> None:
+        await self._latecomers.aclose()
 
     async def handle(self, request: Request) -> Response:
         path = request.scope["path"]
@@ -91,6 +96,9 @@ class Proxy:
         relay = Relay(self._upstream.remote, offer.routes[call.version].url, headers)
         if call.method.action == "list" and not permit.observe:
             replies = own_tasks(call, relay, self._owners, permit.holder)
+        elif call.method.action == "send":
+            claimed = self._claimed(relay.replies(call.body()), call, permit)
+            replies = self._latecomers.outlasting(permit.holder, claimed)
         else:
             replies = relay.replies(call.body())
         screened = self._screened(while_standing(permit, replies), call, offer, permit)
@@ -105,9 +113,10 @@ class Proxy:
         try:
             async with contextlib.aclosing(replies):
                 async for reply in replies:
-                    if call.method.action == "send":
-                        self._claim(reply.get("result"), permit)
-                    elif call.method.action == "card" and "result" in reply:
+                    if not permit.observe:
+                        # An id may have become nobody's while the agent was answering.
+                        checks.check_ownership(call, self._owners, permit.holder)
+                    if call.method.action == "card" and "result" in reply:
                         card, versions = card_in(reply, self._upstream.hosts), list(offer.routes)
                         reply["result"] = card.shown(
                             self._url, versions, permit.shows, guarded=True
@@ -120,12 +129,20 @@ class Proxy:
             permit.record([("reply", call.name)], denial)
             raise
 
-    def _claim(self, result: object, permit: GrantPermit) -> None:
-        for kind, name in named_in(result):
-            is_own = self._owners.claim(permit.holder, kind, name)
-            # An agent may answer a repeated messageId with the task that it began for another.
-            if kind == "task" and not (is_own or permit.observe):
-                raise checks.unknown(kind)
+    async def _claimed(self, replies: Replies, call: Call, permit: GrantPermit) -> Replies:
+        # While observing, a caller gets to name another's ids, which is no fault of the agent's.
+        borrowed = (*call.tasks, *call.contexts) if permit.observe else ()
+        async with contextlib.aclosing(replies):
+            async for reply in replies:
+                is_own = {
+                    kind: self._owners.claim(permit.holder, kind, name)
+                    for kind, name in named_in(reply.get("result"))
+                    if name not in borrowed
+                }
+                # An agent may answer a repeated messageId with the task that it began for another.
+                if not (is_own.get("task", True) or permit.observe):
+                    raise checks.unknown("task")
+                yield reply
 
 
 def not_served() -> Response:

@@ -8,9 +8,9 @@ import httpx
 from starlette.responses import Response
 
 from capneg._gateway.a2a.dialects import EXTENSION_HEADERS
-from capneg._gateway.jsonrpc import Id, Message, failure
+from capneg._gateway.jsonrpc import Id, Message, failure, read_leniently
 from capneg._gateway.permit import Permit
-from capneg._gateway.remote import Remote, read_messages
+from capneg._gateway.remote import Remote, read_messages, stream_events
 from capneg._gateway.web import EventStream, json_response
 from capneg._live.web import is_event_stream
 from capneg._tasks import end
@@ -37,7 +37,7 @@ class Relay:
             stated = {name: response.headers.get(name, "") for name in EXTENSION_HEADERS}
             self.activated = {name: v for name, v in stated.items() if v and v.isascii()}
             has_answered = False
-            async for message in read_messages(response):
+            async for message in (_events if self.is_stream else read_messages)(response):
                 if "method" not in message and (response.is_success or "error" in message):
                     has_answered = True
                     yield message
@@ -70,6 +70,16 @@ class Relay:
             return EventStream(stream, self.activated)
         await stream.aclose()
         return json_response(first, 200, self.activated)
+
+
+async def _events(response: httpx.Response) -> Replies:
+    """A2A gives an event's name no meaning, but agents send their failures as `error`."""
+    async for name, data in stream_events(response):
+        messages = read_leniently(data)
+        if name == "error" and not any("error" in m and "method" not in m for m in messages):
+            raise Unavailable("the agent's stream has failed", code="upstream")
+        for message in messages:
+            yield message
 
 
 async def while_standing(permit: Permit, replies: Replies) -> Replies:

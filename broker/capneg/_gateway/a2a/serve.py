@@ -44,6 +44,7 @@ async def serving(
         stack.push_async_callback(guard.close)
         gate = Gate(guard, listener.url, observe=observe)
         proxy = Proxy(gate, upstream, url, agent_checks_skills=agent_checks_skills)
+        stack.push_async_callback(proxy.aclose)
         await stack.enter_async_context(listener.serving(proxy.handle))
         await agent.advertise(descriptor)
         following = _follow(agent, upstream, url, descriptor, refresh_seconds)
