@@ -163,3 +163,12 @@ async def test_a_new_policy_is_held_against_the_map(stack, planner, reviewer, to
             policy = canonical(convert({"rules": rules}, Policy, ""))
             ground = await Standard(reviewing, policy, Holds()).ground_against(record)
             assert (ground and ground.detail) == item
+
+
+async def test_a_serving_agent_is_not_its_own_caller(join, tools):
+    agent, tester = await join("planner-lead"), await join("tester")
+    await agent.advertise(offering(agent, skills=["review"]))
+    own = await task(agent, agent)
+    passed_on = await agent.delegate(own, tester.name, {"require": {"skills": "review"}})
+    for parent in (own, passed_on):
+        assert await code_of(agent.exchange(parent, tools.name, ANY_TOOL)) == "own_grant"

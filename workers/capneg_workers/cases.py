@@ -163,6 +163,8 @@ class Cases:
         if parent is None or parent.provider != sender:
             problem = f"{sender} provides no live grant with the id {grant_id}"
             raise Denied(problem, code="wrong_provider")
+        if any(each.holder == sender for each in parent.lineage):
+            raise Denied(f"{sender} cannot be its own caller", code="own_grant")
         return await self._live(parent)
 
     async def _live(self, parent: DecisionRecord) -> DecisionRecord:
