@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any, NoReturn
 
-from capneg_ops.arguments import a2a, hook, manifests, mcp, operating, providers
+from capneg_ops.arguments import a2a, hook, manifests, mcp, operating, policy, providers
 from capneg_ops.arguments.shared import (
     Add,
     address,
@@ -57,7 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
     _enroll(add("enroll", "give agents their keys and credentials", "enroll:run"))
     operating.add_commands(add)
     _audit(commands_of(add("audit", "read the record of decisions")))
-    _policy(commands_of(add("policy", "manage the stored policy")))
+    policy.add_commands(add)
     _setup(add("setup", "make the keys for a NATS and a Redis of your own", "setup:run"))
     _worker(add("worker", "run one worker against an existing NATS and Redis", "worker:run"))
     return parser
@@ -113,14 +113,6 @@ def _audit(add: Add) -> None:
     show = add("show", "show one decision with its complete findings", "audit:show_record")
     show.add_argument("id", metavar="ID", help="a grant's or a refusal's id")
     operator_flags(show)
-
-
-def _policy(add: Add) -> None:
-    replace = add(
-        "set", "replace the policy, and revoke what it no longer allows", "policy:set_policy"
-    )
-    replace.add_argument("file", metavar="FILE")
-    operator_flags(replace)
 
 
 def _setup(command: argparse.ArgumentParser) -> None:
