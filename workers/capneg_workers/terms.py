@@ -9,6 +9,8 @@ from capneg_workers.registry import Registry
 
 DRAIN_SECONDS: Final = 10
 METRICS_PATH: Final = "/metrics"
+HEALTH_PATH: Final = "/healthz"
+READY_PATH: Final = "/readyz"
 JWKS_PATH: Final = "/.well-known/jwks.json"
 
 _log = logging.getLogger("capneg.worker")

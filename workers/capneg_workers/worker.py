@@ -20,6 +20,7 @@ from capneg_schemas.policy import Policy
 from capneg_schemas.signing import jwks
 from capneg_workers.assembly import assemble
 from capneg_workers.dispatcher import Dispatcher
+from capneg_workers.health import PROBE_INBOX, Health
 from capneg_workers.keyring import Keyring
 from capneg_workers.leases import LEASE_SECONDS
 from capneg_workers.presence import Presence
@@ -73,7 +74,7 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
         await ensure_policy(Registry(store), settings.policy)
         redis = await stack.enter_async_context(open_redis(credentials.redis_url))
         bus = Bus(on_unreadable=lambda: telemetry.count_bad_message("unreadable"))
-        await bus.open(credentials.bus, name="capneg-worker", inbox="unused")
+        await bus.open(credentials.bus, name="capneg-worker", inbox=PROBE_INBOX)
         stack.push_async_callback(bus.shut)
 
         dispatcher, sweeper = assemble(credentials.issuer, keyring, bus, store, redis, telemetry)
@@ -81,7 +82,7 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
         chores = [asyncio.create_task(chore) for chore in (sweeper.run(), ticking)]
         stack.push_async_callback(end, *chores)
         await stack.enter_async_context(_serving(bus, dispatcher, settings.concurrency))
-        web.start()
+        web.start(Health(bus, store, redis.ping, stop.is_set))
         _log.info(
             "ready; metrics at http://%s:%d%s", web.server_name, web.server_port, METRICS_PATH
         )
