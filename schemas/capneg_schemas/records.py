@@ -4,8 +4,9 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
-from capneg_schemas.decision import Decision, Finding, Outcome
+from capneg_schemas.decision import Agreement, Decision, Finding, Outcome
 from capneg_schemas.events import Cause
+from capneg_schemas.handshake import Side
 from capneg_schemas.stored import Stored
 
 
@@ -44,6 +45,8 @@ class Link(Struct, frozen=True):
 
     sequence: int
     digest: str
+    time: int | None = None
+    """The record's own, which shows whether it can have aged out. Older links lack it."""
 
 
 class Ancestor(Struct, frozen=True):
@@ -52,6 +55,40 @@ class Ancestor(Struct, frozen=True):
     grant_id: str
     holder: str
     lifetime: int
+
+
+class Hold(Struct, frozen=True):
+    """An agent is suspended; or, with `provider`, blocked from that one."""
+
+    agent: str
+    provider: str | None
+    reason: str
+    time: int
+
+
+class Parent(Struct, frozen=True):
+    """The grant that was delegated or exchanged, whose own record ages out first."""
+
+    agreed: Agreement
+    expires_at: int
+
+
+class Circumstances(Struct, frozen=True, omit_defaults=True):
+    """What else a decision rested on, or would have under another policy. Descriptors are named
+    by their digests."""
+
+    offered: tuple[str, ...] = ()
+    """What the provider's replicas advertised."""
+    answer: str | None = None
+    """What the provider offered this requester, when it was asked."""
+    refusal: tuple[Side, str] | None = None
+    hold: Hold | None = None
+    unapproved: tuple[str, ...] | None = None
+    """Null unless policy asked for approvals."""
+    parent: Parent | None = None
+    ancestor_labels: tuple[dict[str, str], ...] = ()
+    sent: str | None = None
+    """A delegation's request as JSON, before it inherited from its parent."""
 
 
 class DecisionRecord(Stored, frozen=True, kw_only=True):
@@ -84,6 +121,8 @@ class DecisionRecord(Stored, frozen=True, kw_only=True):
     renews: str | None = None
     skill: str | None = None
     """Set in an exchange alone. The ancestors are then grants that `requester` provides."""
+    circumstances: Circumstances | None = None
+    """Older records have none."""
 
     @property
     def lifetime(self) -> int:
@@ -93,6 +132,11 @@ class DecisionRecord(Stored, frozen=True, kw_only=True):
     def lineage(self) -> tuple[Ancestor, ...]:
         """The ancestors that a child of this grant would have."""
         return (*self.ancestors, Ancestor(self.id, self.requester, self.lifetime))
+
+    @property
+    def as_parent(self) -> Parent | None:
+        agreed = self.decision.agreed
+        return Parent(agreed, self.expires_at) if agreed and self.expires_at else None
 
     def is_live(self, now: int) -> bool:
         """Whether it has a grant that has not expired at that Unix second, revoked or not."""
@@ -150,15 +194,6 @@ class Approved(Stored, frozen=True):
 
     pins: dict[str, str]
     latest: tuple[str, ...] = ()
-
-
-class Hold(Struct, frozen=True):
-    """An agent is suspended; or, with `provider`, blocked from that one."""
-
-    agent: str
-    provider: str | None
-    reason: str
-    time: int
 
 
 class Holds(Stored, frozen=True):

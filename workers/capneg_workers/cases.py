@@ -3,21 +3,21 @@
 import hashlib
 from dataclasses import dataclass, replace
 
-from capneg import engine
 from capneg._clock import now_millis
-from capneg.engine import Party, Reason, Rules, Verdict
-from capneg_schemas.canonical import Canonical, canonical, encode
+from capneg.engine import Errand, Party, Rules, Verdict
+from capneg_schemas.canonical import Canonical, encode
 from capneg_schemas.documents import Request
 from capneg_schemas.errors import Denied
 from capneg_schemas.events import ORDERED
 from capneg_schemas.fields import agent_name
 from capneg_schemas.messages import Negotiate
 from capneg_schemas.policy import Policy
-from capneg_schemas.records import DecisionRecord, Holds
+from capneg_schemas.records import DecisionRecord, Hold, Holds
+from capneg_workers import reasoning
 from capneg_workers.approvals import Approvals
-from capneg_workers.delegation import depth_allowed
+from capneg_workers.delegation import holders_of
 from capneg_workers.documents import DocumentReader
-from capneg_workers.exchange import block_on_callers, errand_of, skill_served
+from capneg_workers.exchange import block_on_callers, skill_served
 from capneg_workers.ledger import ANY, Ledger
 from capneg_workers.locator import Locator
 from capneg_workers.offers import Listing, Offer, Offers
@@ -27,7 +27,7 @@ from capneg_workers.registry import Member, Registry
 
 @dataclass(frozen=True)
 class Case:
-    """It has an `offer` and a `listing`, or else a `refusal`."""
+    """It has an `offer` and a `listing`, or else a `refusal`, whose listing is for the audit."""
 
     requester: Party
     provider: Party
@@ -38,6 +38,12 @@ class Case:
     holds: Holds
     rules: Rules
     holder: Member | None
+    sent: Canonical[Request]
+    """The request, before a delegation's inherits from its parent."""
+    hold: Hold | None
+    """The one that stands in its way."""
+    forebears: tuple[Party, ...]
+    """All who have held the parent."""
     parent: DecisionRecord | None = None
     """The grant that is being delegated or, if the rules have an errand, exchanged."""
     offer: Offer | None = None
@@ -85,7 +91,7 @@ class Cases:
 
     async def open(
         self,
-        request: Canonical[Request],
+        sent: Canonical[Request],
         holder: Member | None,
         provider_name: str,
         parent: DecisionRecord | None = None,
@@ -93,18 +99,35 @@ class Cases:
     ) -> Case:
         member = await self.registry.member(provider_name)
         policy, holds = await self.registry.policy(), await self.registry.holds()
-        requester = Party(request.value.agent, holder.labels if holder else {})
+        requester = Party(sent.value.agent, holder.labels if holder else {})
         provider = Party(provider_name, member.labels if member else {})
-        asking = engine.expand(request.value, policy.value, "request")
-        errand = await errand_of(skill, parent.lineage if parent else (), self.registry)
-        if parent and parent.decision.agreed and not errand:
-            asking = engine.inheriting(asking, parent.decision.agreed)
-            request = canonical(asking)
+        forebears = await holders_of(parent.lineage if parent else (), self.registry)
+        errand = None if skill is None else Errand(skill, forebears)
+        delegated = parent.as_parent if parent and not errand else None
+        request, asking = reasoning.written_out(sent, policy.value, delegated)
         rules = Rules(policy.value, requester, provider, errand=errand)
-        case = Case(requester, provider, request, asking, policy, holds, rules, holder, parent)
+        hold = holds.on(requester.name, provider_name)
+        hold = hold or block_on_callers(holds, errand, provider_name)
+        case = Case(
+            requester=requester,
+            provider=provider,
+            request=request,
+            asking=asking,
+            policy=policy,
+            holds=holds,
+            rules=rules,
+            holder=holder,
+            sent=sent,
+            hold=hold,
+            forebears=forebears,
+            parent=parent,
+        )
         # Policy first: a requester that it turns away must not learn whether the provider exists.
-        if refusal := await self._refusal(case):
-            return replace(case, refusal=refusal)
+        delegators, is_enrolled = () if errand else forebears, holder is not None
+        if refusal := reasoning.turned_away(
+            asking, rules, provider, hold=hold, delegators=delegators, is_enrolled=is_enrolled
+        ):
+            return replace(case, refusal=refusal, listing=await self.offers.listing(provider_name))
         offer, listing = await self.providers.standing_offer(provider_name, member, policy)
         rules = await self.approvals.heeded(rules, offer.descriptor)
         return replace(case, offer=offer, listing=listing, rules=rules)
@@ -122,32 +145,6 @@ class Cases:
             and (await self.approvals.heeded(case.rules, case.offer.descriptor)).unapproved
             <= case.rules.unapproved
         )
-
-    async def _refusal(self, case: Case) -> Verdict | None:
-        name, parent = case.requester.name, case.delegated
-        hold = case.holds.on(name, case.provider.name)
-        if hold and (hold.agent, hold.provider, parent) == (name, None, None):
-            message, fix = f"it is suspended: {hold.reason}", "ask the operator to lift it"
-            reason = Reason("suspended", message, fix, ("policy",), public=True)
-            return engine.refusal(f"requester:{name}", reason)
-        if parent:
-            depth = await depth_allowed(parent.lineage, case.provider, case.policy, self.registry)
-            if len(parent.lineage) > depth:
-                message = f"it would be at depth {len(parent.lineage)}, and policy allows {depth}"
-                fix = "raise max_delegation_depth for each agent that the grant has passed through"
-                reason = Reason("too_deep", message, fix, ("policy",), public=True)
-                return engine.refusal("delegation", reason)
-        hidden = None
-        hold = hold or block_on_callers(case.holds, case.rules.errand, case.provider.name)
-        if hold:
-            state = f"blocked from {hold.provider}" if hold.provider else "suspended"
-            fix = f"capneg lift {hold.agent} {hold.provider or ''}".strip()
-            hidden = Reason("on_hold", f"{hold.agent} is {state}: {hold.reason}", fix, ("policy",))
-        elif case.holder is None:
-            hidden = Reason("not_allowed", f"{name} is not enrolled", "enrol it", ("policy",))
-        if hidden or not case.rules.admit_pair:
-            return engine.refuse_pair(case.asking, case.rules, hidden)
-        return None
 
     async def _delegable(self, grant_id: str, sender: str, provider: str) -> DecisionRecord:
         parent = await self.locator.find(grant_id, (sender, provider))

@@ -16,10 +16,15 @@ MAX_DEPTH: Final = 16
 async def depth_allowed(
     ancestors: Sequence[Ancestor], provider: Party, policy: Canonical[Policy], registry: Registry
 ) -> int:
+    return depth_for(await holders_of(ancestors, registry), provider, policy.value)
+
+
+async def holders_of(ancestors: Sequence[Ancestor], registry: Registry) -> tuple[Party, ...]:
+    members = [(each.holder, await registry.member(each.holder)) for each in ancestors]
+    return tuple(Party(name, member.labels if member else {}) for name, member in members)
+
+
+def depth_for(holders: Sequence[Party], provider: Party, policy: Policy | None) -> int:
     """The lowest that policy gives any of the agents that the grant has passed through."""
-    depth = MAX_DEPTH
-    for ancestor in ancestors:
-        member = await registry.member(ancestor.holder)
-        holder = Party(ancestor.holder, member.labels if member else {})
-        depth = min(depth, Rules(policy.value, holder, provider).delegation_depth)
-    return depth
+    depths = [Rules(policy, holder, provider).delegation_depth for holder in holders]
+    return min([MAX_DEPTH, *depths])

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from capneg.engine import Errand, Party
+from capneg.engine import Errand
 from capneg_schemas.errors import Denied, InvalidInput
 from capneg_schemas.records import Ancestor, DecisionRecord, Hold, Holds
+from capneg_workers.delegation import holders_of
 from capneg_workers.registry import Registry
 
 
@@ -21,10 +22,7 @@ def skill_served(parent: DecisionRecord, named: str | None) -> str:
 async def errand_of(
     skill: str | None, ancestors: Sequence[Ancestor], registry: Registry
 ) -> Errand | None:
-    if skill is None:
-        return None
-    members = [(each.holder, await registry.member(each.holder)) for each in ancestors]
-    return Errand(skill, tuple(Party(name, m.labels if m else {}) for name, m in members))
+    return None if skill is None else Errand(skill, await holders_of(ancestors, registry))
 
 
 def block_on_callers(holds: Holds, errand: Errand | None, provider: str) -> Hold | None:

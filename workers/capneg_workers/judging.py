@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from capneg import engine
 from capneg._clock import now_millis
-from capneg.engine import Reason, Verdict
-from capneg_schemas.canonical import Canonical, canonical
+from capneg.engine import Verdict
+from capneg_schemas.canonical import Canonical
 from capneg_schemas.documents import Descriptor
-from capneg_schemas.records import Digests
+from capneg_schemas.handshake import Side
+from capneg_schemas.records import Circumstances, Digests
+from capneg_workers import reasoning
 from capneg_workers.cache import DecisionCache, cache_key
 from capneg_workers.cases import Case
 from capneg_workers.decider import Decider
@@ -23,10 +23,27 @@ class Ruling(NamedTuple):
     cached: bool = False
     sunset: int | None = None
     """From then on it may be wrong."""
+    answer: Canonical[Descriptor] | None = None
+    refusal: tuple[Side, str] | None = None
+    """What the parties said in a handshake."""
 
     def digests(self, case: Case) -> Digests:
         descriptor = self.descriptor.digest if self.descriptor else None
         return Digests(case.request.digest, descriptor, case.policy.digest)
+
+    def circumstances(self, case: Case) -> Circumstances:
+        roster, rules = case.listing.roster if case.listing else None, case.rules
+        knows_approvals = case.offer is not None and rules.asks_for_approval
+        return Circumstances(
+            offered=roster.offered if roster and roster.replicas else (),
+            answer=self.answer.digest if self.answer else None,
+            refusal=self.refusal,
+            hold=case.hold,
+            unapproved=tuple(sorted(rules.unapproved)) if knows_approvals else None,
+            parent=case.parent.as_parent if case.parent else None,
+            ancestor_labels=tuple(dict(each.labels) for each in case.forebears),
+            sent=None if case.sent.digest == case.request.digest else case.sent.json.decode(),
+        )
 
 
 @dataclass(frozen=True)
@@ -39,19 +56,11 @@ class Judge:
         """`answer` is what the provider offers this requester, within its standing offer."""
         if case.offer is None:
             return Ruling(case.refusal or engine.refuse_pair(case.asking, case.rules))
-        stated, offer = case.offer
-        if answer:
-            if (narrowed := engine.meet(answer, offer)) is None:
-                return _disjoint(case, "its answer")
-            endpoints = tuple(each for each in answer.endpoints if each in offer.endpoints)
-            offer = replace(narrowed, endpoints=endpoints)
-            stated = canonical(offer)
         parent, rules = case.delegated, case.rules
-        if parent and parent.decision.agreed and parent.expires_at:
-            bound = engine.as_offer(parent.decision.agreed, offer, parent.expires_at)
-            if (narrowed := engine.meet(offer, bound)) is None:
-                return _disjoint(case, "the parent grant")
-            offer = replace(narrowed, agent=f"{offer.agent}, within the parent grant,")
+        left = reasoning.narrowed(case.offer, answer, parent.as_parent if parent else None)
+        if isinstance(left, Verdict):
+            return Ruling(left)
+        stated, offer = left
         now = now_millis() // 1000
         sunset = engine.next_sunset(offer, rules, now)
         digests = Digests(case.request.digest, stated.digest, case.policy.digest)
@@ -61,18 +70,11 @@ class Judge:
         verdict = cached = await self.cache.get(key)
         self.telemetry.count_lookup(hit=cached is not None)
         if verdict is None:
-            asking = engine.following(case.asking, offer) if rules.errand else case.asking
+            asking = reasoning.as_judged(case.asking, offer, rules)
             verdict = await self.decider.decide(key, asking, offer, rules, now)
             await self.cache.put(key, verdict)
-        if rules.errand and case.parent and (end := case.parent.expires_at):
+        if rules.errand and case.parent and (exchanged := case.parent.as_parent):
             # Outside the cache, so that all of a caller's grants share one decision.
-            verdict = replace(verdict, ends_at=min(verdict.ends_at or end, end))
-            sunset = min(sunset or end, end)
+            verdict = reasoning.ending_with(verdict, exchanged)
+            sunset = min(sunset or exchanged.expires_at, exchanged.expires_at)
         return Ruling(verdict, stated, cached is not None, sunset)
-
-
-def _disjoint(case: Case, other: str) -> Ruling:
-    name = case.provider.name
-    message = f"what {name} advertises shares no protocol, or no value of some option, with {other}"
-    reason = Reason("not_offered", message, "ask again later", ("provider",), public=True)
-    return Ruling(engine.refusal(f"provider:{name}", reason))

@@ -12,8 +12,7 @@ from msgspec import Raw
 
 from capneg import engine
 from capneg._clock import now_millis
-from capneg.engine import Reason
-from capneg_schemas.canonical import digest, encode, plain
+from capneg_schemas.canonical import Canonical, digest, encode, plain
 from capneg_schemas.decision import Decision
 from capneg_schemas.documents import Descriptor
 from capneg_schemas.errors import InvalidInput, Unavailable
@@ -33,6 +32,7 @@ from capneg_workers.documents import DocumentReader
 from capneg_workers.handshakes import Handshake, Handshakes
 from capneg_workers.herald import Herald
 from capneg_workers.judging import Judge, Ruling
+from capneg_workers.reasoning import refused_by
 from capneg_workers.registry import Registry
 
 
@@ -107,7 +107,8 @@ class _Turn:
             await self._step("advertise")
         if self._state.refusal:
             return self._refusal()
-        ruling = await self._mediator.judge.rule(self._case, await self._answer())
+        stated, answer = await self._answer()
+        ruling = (await self._mediator.judge.rule(self._case, answer))._replace(answer=stated)
         verdict = ruling.verdict
         if verdict.decision.agreed is None:
             return ruling
@@ -150,15 +151,16 @@ class _Turn:
         if self._state.phase in AWAITED:
             raise Unavailable("the handshake was interrupted", code="timeout")
 
-    async def _answer(self) -> Descriptor | None:
+    async def _answer(self) -> tuple[Canonical[Descriptor], Descriptor] | tuple[None, None]:
+        """As it was given, and with its profile written out."""
         if not self._state.has_answer:
             if self._answers:
                 raise changed("how the provider advertises")
-            return None
+            return None, None
         state, documents = self._state, self._mediator.documents
         answer = await documents.read(state.answer, Descriptor, state.provider)
         try:
-            return engine.expand(answer.value, self._case.policy.value, "descriptor")
+            return answer, engine.expand(answer.value, self._case.policy.value, "descriptor")
         except InvalidInput:
             raise changed("the policy") from None
 
@@ -189,5 +191,4 @@ class _Turn:
     def _refusal(self) -> Ruling:
         side, words = self._state.refusal or ("provider", "")
         name = self._state.provider if side == "provider" else self._state.asker
-        reason = Reason("refused", f"{name} refused: {words}", f"ask {name}", (side,), public=True)
-        return Ruling(engine.refusal(f"{side}:{name}", reason))
+        return Ruling(refused_by(side, name, words), refusal=(side, words))

@@ -71,6 +71,8 @@ class Negotiator:
         await self.audit.keep("policy", case.policy)
         if ruling.descriptor:
             await self.audit.keep("descriptor", ruling.descriptor)
+        if ruling.answer:
+            await self.audit.keep("descriptor", ruling.answer)
         now = now_millis()
         if now > last_moment(message) or (ruling.sunset and now // 1000 >= ruling.sunset):
             raise Unavailable("the decision took too long to be recorded", code="timeout")
@@ -98,6 +100,7 @@ class Negotiator:
             ancestors=case.parent.lineage if case.parent else (),
             renews=message.renews,
             skill=case.rules.errand.skill if case.rules.errand else None,
+            circumstances=ruling.circumstances(case),
         )
 
     async def _release(self, record: DecisionRecord, case: Case, *, is_repeat: bool) -> str | None:

@@ -71,7 +71,7 @@ class Offers:
         documents = [bytes(found.document) for found, _ in stored if found]
         if not documents or len(documents) < len(digests):
             raise NoOffer("is not advertising")
-        offer = await asyncio.to_thread(_common_offer, documents, policy.value)
+        offer = await asyncio.to_thread(common_offer, documents, policy.value)
         self._offers.put(key, offer, 512 + len(offer.stated.json))
         return offer
 
@@ -80,7 +80,7 @@ class Offers:
         return Listing(roster, revision) if roster else None
 
 
-def _common_offer(documents: list[bytes], policy: Policy) -> Offer:
+def common_offer(documents: list[bytes], policy: Policy) -> Offer:
     stated = [read_document(data, Descriptor, "a stored descriptor") for data in documents]
     try:
         common, *others = (engine.expand(each.value, policy, "descriptor") for each in stated)
