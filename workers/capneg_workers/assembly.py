@@ -26,22 +26,32 @@ from capneg_workers.offers import Offers
 from capneg_workers.presence import Presence
 from capneg_workers.providers import Providers
 from capneg_workers.registry import Registry
+from capneg_workers.reporter import Reporter
 from capneg_workers.reviewer import Reviewer
 from capneg_workers.store import Store
 from capneg_workers.sweeper import Sweeper
 from capneg_workers.telemetry import Telemetry
+from capneg_workers.tracing import Tracing
 
 
 def assemble(
-    issuer: str, keyring: Keyring, bus: Bus, store: Store, redis: Redis, telemetry: Telemetry
+    issuer: str,
+    keyring: Keyring,
+    bus: Bus,
+    store: Store,
+    redis: Redis,
+    telemetry: Telemetry,
+    tracing: Tracing,
 ) -> tuple[Dispatcher, Sweeper]:
+    tracing.follow(redis)
+    reporter = Reporter(telemetry, tracing)
     registry, offers, ledger = Registry(store), Offers(store), Ledger(store)
     documents, directory, locator = DocumentReader(), Directory(redis), Locator(redis, ledger)
-    audit, herald = AuditWriter(store, keyring), Herald(bus, keyring)
+    audit, herald = AuditWriter(store, keyring), Herald(bus, keyring, telemetry)
     presence, approvals = Presence(redis, issuer), Approvals(store)
     providers = Providers(registry, documents, audit, offers, approvals, presence, directory)
     cases = Cases(registry, documents, providers, offers, approvals, ledger, locator)
-    judge = Judge(DecisionCache(redis, keyring), Decider(), telemetry)
+    judge = Judge(DecisionCache(redis, keyring), Decider(), telemetry, tracing)
     mediator = Mediator(registry, documents, Handshakes(redis, keyring), judge, herald)
     reviewer = Reviewer(registry, offers, approvals, ledger, herald)
     dispatcher = Dispatcher(
@@ -50,12 +60,14 @@ def assemble(
         providers=providers,
         mediator=mediator,
         negotiator=Negotiator(
-            issuer, keyring, cases, mediator, audit, locator, reviewer, herald, telemetry
+            issuer, keyring, cases, mediator, audit, locator, reviewer, herald, reporter, tracing
         ),
         finder=Finder(cases, directory, judge),
         desk=GrantDesk(store, ledger, locator, reviewer, keyring, herald, telemetry),
         feed=Feed(ledger),
         herald=herald,
         telemetry=telemetry,
+        reporter=reporter,
+        tracing=tracing,
     )
     return dispatcher, Sweeper(store, reviewer)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Final
 
@@ -12,6 +13,7 @@ from nats.aio.msg import Msg
 from capneg._clock import now_millis
 from capneg_schemas import messages, subjects
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
+from capneg_schemas.headers import AFTER
 from capneg_schemas.messages import AnyMessage
 from capneg_schemas.replies import Failed, Reply
 from capneg_workers.admission import admit, header_of
@@ -23,7 +25,13 @@ from capneg_workers.mediator import Mediator
 from capneg_workers.negotiator import Negotiator
 from capneg_workers.providers import Providers
 from capneg_workers.registry import Member, Registry
+from capneg_workers.reporter import Attempt, Reporter
 from capneg_workers.telemetry import Telemetry
+from capneg_workers.tracing import Tracing
+
+_Other = (messages.GiveUp | messages.Find | messages.Follow) | (
+    messages.HandshakeMessage | messages.PresenceMessage | messages.GrantMessage
+)
 
 _NO_FAULT_OF_OURS: Final = ("provider_absent", "awaiting_provider", "handshake_timeout", "changed")
 
@@ -42,6 +50,8 @@ class Dispatcher:
     feed: Feed
     herald: Herald
     telemetry: Telemetry
+    reporter: Reporter
+    tracing: Tracing
     _quiet_until: float = 0
 
     async def dispatch(self, raw: Msg) -> None:
@@ -49,7 +59,9 @@ class Dispatcher:
         if sender is None or (raw.reply and not subjects.is_in_inbox(sender[0], raw.reply)):
             self.telemetry.count_bad_message("bad_subject")
             return
-        reply = await self._reply_to(raw.data, *sender)
+        reply = await self._reply_to(raw, *sender)
+        if isinstance(reply, Failed) and reply.error == "unavailable":
+            self._count_failure(reply.code)
         if reply is None or not raw.reply:
             return
         header = header_of(raw.data)
@@ -63,11 +75,15 @@ class Dispatcher:
         except (OSError, nats.errors.Error) as error:
             self._warn(f"a reply was lost: {error}")
 
-    async def _reply_to(self, frame: bytes, name: str, kind: str) -> Reply | None:
+    async def _reply_to(self, raw: Msg, name: str, kind: str) -> Reply | None:
         arrived = time.time()
         try:
-            sender, message = await self._admit(frame, name, kind)
-            return await self._handle(message, frame, sender, arrived)
+            sender, message = await self._admit(raw.data, name, kind)
+            headers = raw.headers or {}
+            attempt = Attempt(sender, arrived, headers.get(AFTER))
+            if isinstance(message, messages.Negotiate):
+                return await self._negotiate(message, attempt, headers)
+            return await self._handle(message, raw.data, attempt)
         except InvalidInput as error:
             return _invalid(error)
         except Denied as error:
@@ -90,19 +106,23 @@ class Dispatcher:
             self.telemetry.count_bad_message(error.code)
             raise
 
-    async def _handle(
-        self, message: AnyMessage, frame: bytes, sender: Member, arrived: float
-    ) -> Reply | None:
+    async def _negotiate(
+        self, message: messages.Negotiate, attempt: Attempt, headers: Mapping[str, str]
+    ) -> Reply:
+        if attempt.after is not None:
+            self.telemetry.count_retry(attempt.after)
+        with self.tracing.serving(message, headers, attempt.arrived):
+            try:
+                return await self.negotiator.negotiate(message, attempt)
+            except (InvalidInput, Denied) as error:
+                if error.code != "out_of_order":
+                    self.reporter.invalid(message, attempt, error)
+                raise
+
+    async def _handle(self, message: _Other, frame: bytes, attempt: Attempt) -> Reply | None:
         match message:
-            case messages.Negotiate():
-                try:
-                    return await self.negotiator.negotiate(message, sender, arrived)
-                except (InvalidInput, Denied) as error:
-                    if error.code != "out_of_order":
-                        self.telemetry.count_negotiation("invalid")
-                    raise
             case messages.GiveUp():
-                self.telemetry.count_negotiation("unavailable")
+                self.reporter.given_up(attempt)
                 return None
             case messages.Answer() | messages.Approve() | messages.Refuse():
                 return await self.mediator.hear_provider(message)
@@ -113,11 +133,16 @@ class Dispatcher:
             case messages.Withdraw():
                 return await self.providers.withdraw(message)
             case messages.Find():
-                return await self.finder.find(message, sender)
+                return await self.finder.find(message, attempt.sender)
             case messages.Follow():
                 return await self.feed.follow(message)
             case _:
                 return await self.desk.serve(message, frame)
+
+    def _count_failure(self, code: str) -> None:
+        # Waiting for the provider is an ordinary step of a handshake.
+        if code != "awaiting_provider":
+            self.telemetry.count_failure(code)
 
     def _warn(self, text: str) -> None:
         """At most once a second: in an outage every message fails alike."""

@@ -92,10 +92,13 @@ class GrantDesk:
         ]
         page = sorted(entries)[:_PAGE]
         more = len(entries) > _PAGE
-        revocations = map(as_revocation, page)
         lapsed = time.time() - 2 * CLOCK_SKEW_SECONDS
+        revocations = [each for each in map(as_revocation, page) if each.expires_at > lapsed]
+        # A guard that is only starting has allowed nothing meanwhile.
+        if message.complete and message.after <= last:
+            self.telemetry.record_revocations("confirmed", revocations)
         return RevocationList(
-            revoked=tuple(as_told(each) for each in revocations if each.expires_at > lapsed),
+            revoked=tuple(map(as_told, revocations)),
             after=page[-1].sequence if more else last,
             more=more,
             keys=self._keys(),
@@ -110,8 +113,7 @@ class GrantDesk:
             subject = f"{CALL_SUBJECT}.{message.agent}"
             ack = await self.store.jetstream.publish(subject, data, headers=once)
         if not ack.duplicate:
-            denied = sum(call.denied is not None for call in message.calls)
-            self.telemetry.count_calls(len(message.calls) - denied, denied, message.lost)
+            self.telemetry.count_calls(message)
         return Done()
 
     async def _own(self, message: Revoke | Load) -> DecisionRecord:

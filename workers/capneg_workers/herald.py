@@ -14,6 +14,7 @@ from capneg_schemas import subjects
 from capneg_schemas.records import Revocation
 from capneg_schemas.replies import Reply, RevocationNews, Revoked
 from capneg_workers.keyring import Keyring
+from capneg_workers.telemetry import Telemetry
 
 _REVOCATIONS_AT_ONCE: Final = 500
 
@@ -26,6 +27,7 @@ def as_told(revocation: Revocation) -> Revoked:
 class Herald:
     bus: Bus
     keyring: Keyring
+    telemetry: Telemetry
 
     async def send(self, subject: str, reply: Reply) -> None:
         """Raises InvalidInput if it is too large, and what NATS raises if it is down."""
@@ -51,4 +53,5 @@ class Herald:
             for start in range(0, len(all_of_them), _REVOCATIONS_AT_ONCE):
                 batch = all_of_them[start : start + _REVOCATIONS_AT_ONCE]
                 await self.push(provider, "revocations", RevocationNews(tuple(map(as_told, batch))))
+            self.telemetry.record_revocations("pushed", all_of_them)
             await self.ring("bell.change", provider, *(each.requester for each in all_of_them))

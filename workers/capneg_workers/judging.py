@@ -15,6 +15,7 @@ from capneg_workers.cache import DecisionCache, cache_key
 from capneg_workers.cases import Case
 from capneg_workers.decider import Decider
 from capneg_workers.telemetry import Telemetry
+from capneg_workers.tracing import Tracing
 
 
 class Ruling(NamedTuple):
@@ -51,6 +52,7 @@ class Judge:
     cache: DecisionCache
     decider: Decider
     telemetry: Telemetry
+    tracing: Tracing
 
     async def rule(self, case: Case, answer: Descriptor | None = None) -> Ruling:
         """`answer` is what the provider offers this requester, within its standing offer."""
@@ -71,7 +73,8 @@ class Judge:
         self.telemetry.count_lookup(hit=cached is not None)
         if verdict is None:
             asking = reasoning.as_judged(case.asking, offer, rules)
-            verdict = await self.decider.decide(key, asking, offer, rules, now)
+            with self.tracing.span("decide"):
+                verdict = await self.decider.decide(key, asking, offer, rules, now)
             await self.cache.put(key, verdict)
         if rules.errand and case.parent and (exchanged := case.parent.as_parent):
             # Outside the cache, so that all of a caller's grants share one decision.

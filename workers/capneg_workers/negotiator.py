@@ -1,10 +1,10 @@
 """One negotiation: decide, record, make sure that nothing changed meanwhile, and only then answer,
 from the record."""
 
-import time
 from dataclasses import dataclass
 
 from msgspec import Raw
+from opentelemetry.trace import SpanKind
 
 from capneg import engine
 from capneg._clock import now_millis
@@ -22,9 +22,9 @@ from capneg_workers.judging import Ruling
 from capneg_workers.keyring import Keyring
 from capneg_workers.locator import Locator
 from capneg_workers.mediator import Mediator, bound_already, changed
-from capneg_workers.registry import Member
+from capneg_workers.reporter import Attempt, Reporter
 from capneg_workers.reviewer import Reviewer
-from capneg_workers.telemetry import Telemetry
+from capneg_workers.tracing import Tracing
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,19 @@ class Negotiator:
     locator: Locator
     reviewer: Reviewer
     herald: Herald
-    telemetry: Telemetry
+    reporter: Reporter
+    tracing: Tracing
 
-    async def negotiate(
-        self, message: Negotiate, sender: Member, arrived: float
-    ) -> Decided | Proposed:
+    async def negotiate(self, message: Negotiate, attempt: Attempt) -> Decided | Proposed:
+        sender = attempt.sender
         case = await self.cases.of_message(message, sender)
         record_id = negotiation_id(message, case.request.digest)
         ruling = await self.mediator.hear_requester(message, case, record_id)
         if isinstance(ruling, Proposed):
             return ruling
-        record = await self._draft(record_id, message, case, ruling)
-        sequence, first = await self.audit.append(record)
+        with self.tracing.span("audit", SpanKind.CLIENT):
+            record = await self._draft(record_id, message, case, ruling)
+            sequence, first = await self.audit.append(record)
         # A retry gets what the first attempt was given, even if this one decided otherwise.
         record = first or record
         if isinstance(message, Decline) and record.grant_id:
@@ -59,9 +60,9 @@ class Negotiator:
             await self.locator.note(record, sequence)
             token = await self._release(record, case, is_repeat=first is not None)
         if first is None:
-            self.telemetry.count_negotiation(record.outcome)
-            if record.grant_id:
-                self.telemetry.record_agreement(_seconds_since_first_send(message, arrived))
+            self.reporter.decided(message, attempt, case, record)
+        else:
+            self.reporter.repeated(attempt, record)
         decision = Verdict(record.decision, record.disclosed).for_requester(record.id)
         return Decided(record.id, decision, token, record.expires_at, record.cached)
 
@@ -115,11 +116,3 @@ class Negotiator:
 
 def _holders(record: DecisionRecord) -> tuple[str, ...]:
     return (record.requester, record.provider) if record.grant_id else ()
-
-
-def _seconds_since_first_send(message: Negotiate, arrived: float) -> float:
-    # Comparing two clocks includes the time in transit. If the requester's runs ahead, what each
-    # side measured by itself is the better figure.
-    now = time.time()
-    measured = max(0, message.sent - message.started) / 1000 + now - arrived
-    return max(now - message.started / 1000, measured)

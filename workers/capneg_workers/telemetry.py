@@ -1,60 +1,158 @@
-"""The worker's figures, kept with OpenTelemetry and read by Prometheus."""
+"""The worker's figures. Each is recorded once, and read by Prometheus and by OTLP alike.
 
+A count is one addition to a dictionary, a small part of what an OpenTelemetry counter costs. The
+instruments read the dictionaries when a reader collects, some of them summed over a label.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import product
 from typing import Final, Literal, get_args
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.metrics import Histogram, Observation
 from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import MetricReader
 from opentelemetry.sdk.resources import Resource
 from prometheus_client import CollectorRegistry
 
+from capneg._clock import now_millis
+from capneg_schemas.messages import Report
+from capneg_schemas.records import Revocation
+from capneg_workers import labels
+from capneg_workers.labels import OTHER, Result, among
+
 Ending = Literal["agreed", "partial", "rejected", "invalid", "unavailable"]
+_Tally = Counter[tuple[str, ...]]
+
+MOST_RESULTS: Final = 2000
+"""Every label is bounded, but their product could still be large."""
 
 _BUCKETS: Final = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_EXCHANGE: Final = {"phase": "exchange"}
+_DECISION: Final = {"phase": "decision"}
 
 
 class Telemetry:
-    """Every label's value comes from this code, so no agent can make a new series."""
-
-    def __init__(self) -> None:
+    def __init__(self, resource: Resource, readers: Sequence[MetricReader] = ()) -> None:
         self.registry = CollectorRegistry()
         reader = PrometheusMetricReader(registry=self.registry, scope_info_enabled=False)
-        resource = Resource.create({"service.name": "capneg-worker"})
-        self._provider = MeterProvider([reader], resource, shutdown_on_exit=False)
-        meter = self._provider.get_meter("capneg")
-        self._negotiations = meter.create_counter(
-            "capneg.negotiations", description="Authenticated negotiations, each counted once."
-        )
-        self._time_to_agreement = meter.create_histogram(
-            "capneg.time_to_agreement",
-            unit="s",
-            description="From the requester's first send to the grant, retries included.",
-            explicit_bucket_boundaries_advisory=_BUCKETS,
-        )
-        self._lookups = meter.create_counter(
-            "capneg.cache.lookups", description="Look-ups in the decision cache."
-        )
-        self._bad_messages = meter.create_counter(
-            "capneg.bad_messages", description="Messages refused or dropped before any work."
-        )
-        self._calls = meter.create_counter(
-            "capneg.guard.calls", description="The checks that guards have reported."
-        )
-        # A series that starts at zero has a rate from its first event on.
-        for outcome in get_args(Ending):
-            self._negotiations.add(0, {"outcome": outcome})
+        self.provider = MeterProvider([reader, *readers], resource, shutdown_on_exit=False)
+        self._meter = self.provider.get_meter("capneg")
 
-    def count_negotiation(self, outcome: Ending) -> None:
-        self._negotiations.add(1, {"outcome": outcome})
+        self._results: _Tally = Counter()
+        self._observe("negotiations", "Authenticated negotiations, each once.", self._by_outcome)
+        self._observe(
+            "outcomes",
+            "The same negotiations, in detail.",
+            lambda: _series(self._results, Result._fields),
+        )
+        self._lookups = self._tally(
+            "cache.lookups", "Look-ups in the decision cache.", result=("hit", "miss")
+        )
+        self._retries = self._tally(
+            "retries", "Repeated attempts to negotiate.", reason=(*labels.RETRY_CAUSES, OTHER)
+        )
+        self._failures = self._tally(
+            "unavailable_replies", "Messages answered as unavailable.", reason=labels.FAILURES
+        )
+        self._bad_messages = self._tally(
+            "bad_messages",
+            "Messages refused or dropped before any work.",
+            reason=labels.BAD_MESSAGES,
+        )
+        self._calls = self._tally(
+            "guard.calls",
+            "The checks that guards have reported.",
+            result=("allowed", "denied", "observed", "lost"),
+        )
+        self._denials = self._tally(
+            "guard.denials",
+            "The checks that failed.",
+            mode=("enforced", "observed"),
+            reason=(*labels.DENIALS, OTHER),
+        )
+        self._time_to_agreement = self._histogram(
+            "time_to_agreement", "From the requester's first send to the grant, retries included."
+        )
+        self._phases = self._histogram("agreement_phase", "Time-to-agreement, in its two parts.")
+        self._revocation_lag = self._histogram(
+            "revocation_lag", "From storing a revocation to telling a guard."
+        )
+        self.audit_fill: float | None = None
+        self._meter.create_observable_gauge(
+            "capneg.audit.fill_ratio",
+            [lambda _: [] if (fill := self.audit_fill) is None else [Observation(fill)]],
+            description="How full the decision stream is. At 1, nothing can be granted.",
+        )
 
-    def record_agreement(self, seconds: float) -> None:
-        self._time_to_agreement.record(seconds)
+    def count_negotiation(self, result: Result) -> None:
+        if len(self._results) >= MOST_RESULTS and result not in self._results:
+            result = Result(result.outcome, OTHER, OTHER, OTHER, OTHER)
+        self._results[result] += 1
+
+    def record_agreement(self, *, exchange: float, decision: float) -> None:
+        self._time_to_agreement.record(exchange + decision)
+        self._phases.record(exchange, _EXCHANGE)
+        self._phases.record(decision, _DECISION)
 
     def count_lookup(self, *, hit: bool) -> None:
-        self._lookups.add(1, {"result": "hit" if hit else "miss"})
+        self._lookups["hit" if hit else "miss",] += 1
+
+    def count_retry(self, claimed_cause: str | None) -> None:
+        self._retries[among(labels.RETRY_CAUSES, claimed_cause),] += 1
+
+    def count_failure(self, code: str) -> None:
+        self._failures[code,] += 1
 
     def count_bad_message(self, reason: str) -> None:
-        self._bad_messages.add(1, {"reason": reason})
+        self._bad_messages[reason,] += 1
 
-    def count_calls(self, allowed: int, denied: int, lost: int) -> None:
-        for result, count in {"allowed": allowed, "denied": denied, "lost": lost}.items():
-            self._calls.add(count, {"result": result})
+    def count_calls(self, report: Report) -> None:
+        self._calls["lost",] += report.lost
+        for call in report.calls:
+            if call.denied is None:
+                self._calls["allowed",] += 1
+            else:
+                mode = "observed" if call.observed else "enforced"
+                self._calls["observed" if call.observed else "denied",] += 1
+                self._denials[mode, among(labels.DENIALS, call.denied)] += 1
+
+    def record_revocations(
+        self, stage: Literal["pushed", "confirmed"], revocations: Iterable[Revocation]
+    ) -> None:
+        now = now_millis()
+        for revocation in revocations:
+            self._revocation_lag.record(max(0, now - revocation.time) / 1000, {"stage": stage})
+
+    def _by_outcome(self) -> list[Observation]:
+        totals = _zeros(get_args(Ending))
+        for result, count in dict.copy(self._results).items():
+            totals[result[:1]] += count
+        return _series(totals, ["outcome"])
+
+    def _tally(self, name: str, description: str, **values: Iterable[str]) -> _Tally:
+        tally = _zeros(*values.values())
+        self._observe(name, description, lambda: _series(tally, list(values)))
+        return tally
+
+    def _observe(self, name: str, description: str, read: Callable[[], list[Observation]]) -> None:
+        self._meter.create_observable_counter(
+            f"capneg.{name}", [lambda _: read()], description=description
+        )
+
+    def _histogram(self, name: str, description: str) -> Histogram:
+        return self._meter.create_histogram(
+            f"capneg.{name}", "s", description, explicit_bucket_boundaries_advisory=_BUCKETS
+        )
+
+
+def _zeros(*values: Iterable[str]) -> _Tally:
+    """A series that starts at zero has a rate from its first event on."""
+    return Counter(dict.fromkeys(sorted(product(*values)), 0))
+
+
+def _series(tally: _Tally, names: Sequence[str]) -> list[Observation]:
+    # Readers run in other threads, and a dictionary is copied in one step.
+    counts = dict.copy(tally).items()
+    return [Observation(count, dict(zip(names, key, strict=True))) for key, count in counts]

@@ -20,19 +20,22 @@ from capneg_schemas.policy import Policy
 from capneg_schemas.signing import jwks
 from capneg_workers.assembly import assemble
 from capneg_workers.dispatcher import Dispatcher
+from capneg_workers.figures import publishing_figures
 from capneg_workers.health import PROBE_INBOX, Health
 from capneg_workers.keyring import Keyring
 from capneg_workers.leases import LEASE_SECONDS
+from capneg_workers.otlp import open_telemetry
 from capneg_workers.presence import Presence
 from capneg_workers.redis_link import open_redis
 from capneg_workers.registry import Registry
-from capneg_workers.store import Store, open_store
+from capneg_workers.store import DECISIONS, Store, open_store
 from capneg_workers.telemetry import Telemetry
 from capneg_workers.terms import DRAIN_SECONDS, METRICS_PATH, ensure_policy
 from capneg_workers.web import WebServer
 
 _BACKLOG_MESSAGES: Final = 4096
 _BACKLOG_BYTES: Final = 32 << 20
+_GAUGE_SECONDS: Final = 5
 
 _log = logging.getLogger("capneg.worker")
 
@@ -53,8 +56,8 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
     """Serve until `stop` is set. Raises Unavailable if NATS closes a connection for good."""
     credentials = settings.credentials
     keyring = Keyring(credentials, settings.reread)
-    telemetry = Telemetry()
     async with contextlib.AsyncExitStack() as stack:
+        telemetry, tracing = await stack.enter_async_context(open_telemetry())
         web = WebServer(
             settings.http_host,
             settings.http_port,
@@ -77,10 +80,14 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
         await bus.open(credentials.bus, name="capneg-worker", inbox=PROBE_INBOX)
         stack.push_async_callback(bus.shut)
 
-        dispatcher, sweeper = assemble(credentials.issuer, keyring, bus, store, redis, telemetry)
+        dispatcher, sweeper = assemble(
+            credentials.issuer, keyring, bus, store, redis, telemetry, tracing
+        )
         ticking = _tick(keyring, store, bus, dispatcher.providers.presence)
-        chores = [asyncio.create_task(chore) for chore in (sweeper.run(), ticking)]
+        gauging = _gauge_audit(store, telemetry)
+        chores = [asyncio.create_task(chore) for chore in (sweeper.run(), ticking, gauging)]
         stack.push_async_callback(end, *chores)
+        await stack.enter_async_context(publishing_figures(store.bus, telemetry.registry))
         await stack.enter_async_context(_serving(bus, dispatcher, settings.concurrency))
         web.start(Health(bus, store, redis.ping, stop.is_set))
         _log.info(
@@ -100,6 +107,17 @@ async def _tick(keyring: Keyring, store: Store, bus: Bus, presence: Presence) ->
             if bus.is_connected:
                 await presence.stay_awake()
         await asyncio.sleep(LEASE_SECONDS)
+
+
+async def _gauge_audit(store: Store, telemetry: Telemetry) -> None:
+    while True:
+        with contextlib.suppress(Error), store.reaching():
+            info = await store.jetstream.stream_info(DECISIONS)
+            config, state = info.config, info.state
+            caps = (state.bytes, config.max_bytes), (state.messages, config.max_msgs)
+            fills = (used / cap for used, cap in caps if cap and cap > 0)
+            telemetry.audit_fill = max(fills, default=0.0)
+        await asyncio.sleep(_GAUGE_SECONDS)
 
 
 @contextlib.asynccontextmanager

@@ -100,6 +100,7 @@ class Channel:
         kind: type[Message],
         answer: type[R] | tuple[type[R], ...],
         timeout: float,
+        headers: dict[str, str] | None = None,
         **fields: Any,
     ) -> R:
         bus = self._connected()
@@ -107,7 +108,7 @@ class Channel:
         frame = self.key.frame("message", message)
         bus.check_size(frame, "the message")
         try:
-            response = await bus.request(_subject(message), frame, timeout)
+            response = await bus.request(_subject(message), frame, timeout, headers=headers or None)
         except nats.errors.NoRespondersError:
             raise NoAnswer("no worker is running", code="no_workers") from None
         except TimeoutError:
@@ -123,11 +124,12 @@ class Channel:
             raise NoAnswer("the reply is of the wrong type", code="bad_reply")
         return reply
 
-    async def tell(self, kind: type[Message]) -> None:
+    async def tell(self, kind: type[Message], headers: dict[str, str] | None = None) -> None:
         """Send a message that needs no answer and may be lost."""
         with contextlib.suppress(Error, OSError, nats.errors.Error):
             message = self._message(kind, 1, {})
-            await self._connected().publish(_subject(message), self.key.frame("message", message))
+            frame = self.key.frame("message", message)
+            await self._connected().publish(_subject(message), frame, headers=headers)
 
     def _opened(self) -> Bus:
         if self._bus is None:

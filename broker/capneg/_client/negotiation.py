@@ -10,10 +10,12 @@ from capneg._client.channel import Channel, NoAnswer
 from capneg._client.grant import Grant
 from capneg._client.inputs import check_reason
 from capneg._client.retry import check_timeout, with_retries
+from capneg._client.tracing import Trace
 from capneg._clock import now_millis
 from capneg_schemas.decision import Decision
 from capneg_schemas.errors import InvalidInput, Rejected, Unavailable
-from capneg_schemas.messages import Bind, Decline, GiveUp, Negotiate, Query
+from capneg_schemas.headers import AFTER
+from capneg_schemas.messages import Bind, Decline, GiveUp, Negotiate, Query, kind_of
 from capneg_schemas.replies import Decided, Proposed
 
 R = TypeVar("R", bound=Decided | Proposed)
@@ -32,6 +34,7 @@ class Negotiation:
         self._started = now_millis()
         self._within = max(1, int(within * 1000))
         self._fields = {"provider": provider, "request": Raw(request), **fields}
+        self._trace = Trace(channel.name, provider)
 
     async def settle(self, timeout: float) -> Grant:
         return self._grant(await self._send(Negotiate, (Decided,), timeout))
@@ -65,14 +68,34 @@ class Negotiation:
     async def _send(
         self, kind: type[Negotiate], answers: tuple[type[R], ...], timeout: float, **more: Any
     ) -> R:
+        with self._trace.step(kind_of(kind)) as headers:
+            reply = await self._keep_asking(kind, answers, timeout, headers, more)
+            outcome = reply.decision.outcome if isinstance(reply, Decided) else "proposed"
+            self._trace.note(reply.id, outcome)
+            return reply
+
+    async def _keep_asking(
+        self,
+        kind: type[Negotiate],
+        answers: tuple[type[R], ...],
+        timeout: float,
+        headers: dict[str, str],
+        more: dict[str, Any],
+    ) -> R:
         times = {"started": self._started, "within": self._within}
         first_key = self._key
 
         async def attempt(seconds: float) -> R:
             try:
                 fields = self._fields | times | more
-                return await self._channel.ask(kind, answers, seconds, key=self._key, **fields)
+                return await self._channel.ask(
+                    kind, answers, seconds, headers, key=self._key, **fields
+                )
             except Unavailable as error:
+                headers[AFTER] = error.code
+                if error.code == "awaiting_provider":
+                    # Asking again is then a step of the handshake, and no retry.
+                    del headers[AFTER]
                 if error.code == "changed" and kind is Negotiate:
                     # The old key would only find the same record again.
                     self._key = first_key + secrets.token_urlsafe(6)
@@ -83,10 +106,12 @@ class Negotiation:
             with self._channel.bells.hearing("bell.handshake", about=first_key) as rung:
                 return await with_retries(attempt, timeout, wake=rung, final=final)
         except Unavailable as error:
+            is_silence = error.code == "awaiting_provider"
             if not isinstance(error, NoAnswer):
                 # Only the requester knows which attempt was the last, to be counted once.
-                await self._channel.tell(GiveUp)
-            if error.code == "awaiting_provider":
+                cause = "handshake_timeout" if is_silence else error.code
+                await self._channel.tell(GiveUp, {AFTER: cause})
+            if is_silence:
                 raise _silence(self._provider) from None
             raise
 

@@ -4,7 +4,17 @@ import argparse
 from pathlib import Path
 from typing import Any, NoReturn
 
-from capneg_ops.arguments import a2a, hook, manifests, mcp, operating, policy, providers
+from capneg_ops.arguments import (
+    a2a,
+    dashboard,
+    hook,
+    manifests,
+    mcp,
+    operating,
+    policy,
+    providers,
+    servers,
+)
 from capneg_ops.arguments.shared import (
     Add,
     address,
@@ -53,12 +63,13 @@ def build_parser() -> argparse.ArgumentParser:
     mcp.add_commands(add)
     a2a.add_commands(add)
     hook.add_commands(add)
-    _up(add("up", "run NATS, Redis and workers until interrupted", "up:run"))
+    _up(add("up", "run NATS, Redis, workers and the dashboard until interrupted", "up:run"))
     _enroll(add("enroll", "give agents their keys and credentials", "enroll:run"))
+    dashboard.add_commands(add)
     operating.add_commands(add)
     _audit(commands_of(add("audit", "read the record of decisions")))
     policy.add_commands(add)
-    _setup(add("setup", "make the keys for a NATS and a Redis of your own", "setup:run"))
+    servers.add_commands(add)
     _worker(add("worker", "run one worker against an existing NATS and Redis", "worker:run"))
     return parser
 
@@ -115,13 +126,6 @@ def _audit(add: Add) -> None:
     operator_flags(show)
 
 
-def _setup(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--dir", type=Path, required=True, help="where the keys are kept")
-    setting(command, "--nats-url", "URL", "several are separated by commas", required=True)
-    setting(command, "--redis-url", "URL", "with its password", required=True)
-    command.add_argument("--tls-ca", metavar="FILE", type=Path, help="NATS's authority")
-
-
 def _worker(command: argparse.ArgumentParser) -> None:
     deployment(command, "its worker.creds")
     setting(command, "--nats-url", "URL", "instead of the one in the credentials")
@@ -131,6 +135,14 @@ def _worker(command: argparse.ArgumentParser) -> None:
     setting(command, "--http", "HOST:PORT", where, type=address, default="127.0.0.1:0")
     bound = "messages in hand at once; default: 128"
     setting(command, "--concurrency", "N", bound, type=count(4096), default="128")
+    least = "debug, info, warning or error; default: info, which logs each negotiation"
+    setting(command, "--log-level", "LEVEL", least, type=_log_level, default="info")
+
+
+def _log_level(text: str) -> str:
+    if text.lower() not in ("debug", "info", "warning", "error"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not debug, info, warning or error")
+    return text.lower()
 
 
 def _labels(command: argparse.ArgumentParser, flag: str, summary: str) -> None:

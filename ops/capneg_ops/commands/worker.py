@@ -2,15 +2,17 @@
 
 import asyncio
 import gc
+import os
 from argparse import Namespace
 from functools import partial
 
 from msgspec.structs import replace
 
 from capneg_ops.commands import _inputs
-from capneg_ops.commands._service import on_stop_signal, start_logging
+from capneg_ops.commands._service import on_stop_signal
 from capneg_ops.output import Exit
 from capneg_schemas.credentials import WorkerCredentials
+from capneg_workers.json_logs import secrets_in, start_json_logs
 from capneg_workers.worker import Settings, run_worker
 
 
@@ -27,7 +29,7 @@ def run(arguments: Namespace) -> Exit:
     settings = Settings(
         credentials, reread, _inputs.policy(arguments), arguments.concurrency, host, port
     )
-    start_logging()
+    start_json_logs(arguments.log_level, secrets_in(credentials, os.environ))
     # A full collection would otherwise walk all that was imported, and stall a reply meanwhile.
     gc.freeze()
     asyncio.run(_serve(settings))

@@ -1,0 +1,106 @@
+"""Export by OTLP when the standard variables ask for it. Only then is an exporter imported."""
+
+import asyncio
+import contextlib
+import importlib
+import logging
+import os
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any, Final, Literal
+
+from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
+
+from capneg_workers.telemetry import Telemetry
+from capneg_workers.tracing import Tracing
+
+Signal = Literal["METRICS", "TRACES"]
+
+_PACKAGES: Final = {"http/protobuf": "http", "grpc": "grpc"}
+_EXPORTERS: Final = {
+    "METRICS": ("metric_exporter", "OTLPMetricExporter"),
+    "TRACES": ("trace_exporter", "OTLPSpanExporter"),
+}
+_FLUSH_SECONDS: Final = 3
+
+_log = logging.getLogger("capneg.worker")
+
+
+@contextlib.asynccontextmanager
+async def open_telemetry() -> AsyncIterator[tuple[Telemetry, Tracing]]:
+    """On leaving, what is not exported yet gets a few seconds."""
+    resource = Resource.create({SERVICE_NAME: "capneg-worker"})
+    resource = resource.merge(OTELResourceDetector().detect())
+    metrics, spans = _exporter("METRICS"), _exporter("TRACES")
+    telemetry = Telemetry(resource, [PeriodicExportingMetricReader(metrics)] if metrics else [])
+    closers: list[Callable[[], object]] = [telemetry.provider.shutdown] if metrics else []
+    tracer = None
+    if spans:
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+        provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        provider.add_span_processor(BatchSpanProcessor(spans))
+        closers.append(provider.shutdown)
+        tracer = provider.get_tracer("capneg")
+    try:
+        yield telemetry, Tracing(tracer)
+    finally:
+        await asyncio.to_thread(_close, closers)
+
+
+def protocol_for(signal: Signal, environment: Mapping[str, str]) -> str | None:
+    """None if the signal is not to be exported."""
+
+    def setting(name: str) -> str:
+        return environment.get(f"OTEL_{name}", "").strip().lower()
+
+    def of_exporter(name: str) -> str:
+        return setting(f"EXPORTER_OTLP_{signal}_{name}") or setting(f"EXPORTER_OTLP_{name}")
+
+    if setting("SDK_DISABLED") == "true":
+        return None
+    named = {name.strip() for name in setting(f"{signal}_EXPORTER").split(",")} - {""}
+    if unknown := named - {"otlp", "none", "prometheus"}:
+        problem = "OTEL_%s_EXPORTER names %s, but a worker exports only by otlp"
+        _log.warning(problem, signal, ", ".join(sorted(unknown)))
+    if not ("otlp" in named if named else of_exporter("ENDPOINT")):
+        return None
+    protocol = of_exporter("PROTOCOL") or "http/protobuf"
+    if protocol not in _PACKAGES:
+        problem = "%s are not exported: the OTLP protocol must be http/protobuf or grpc, not %s"
+        _log.error(problem, signal.lower(), protocol)
+        return None
+    return protocol
+
+
+def _exporter(signal: Signal) -> Any:
+    """A fault in these settings is logged, and stops no negotiation."""
+    protocol = protocol_for(signal, os.environ)
+    if protocol is None:
+        return None
+    module, name = _EXPORTERS[signal]
+    try:
+        path = f"opentelemetry.exporter.otlp.proto.{_PACKAGES[protocol]}.{module}"
+        exporter = getattr(importlib.import_module(path), name)()
+    except ImportError as error:
+        fix = "install capneg with its extra `grpc`" if protocol == "grpc" else "reinstall capneg"
+        _log.error("%s are not exported: %s; %s", signal.lower(), error, fix)
+    except Exception as error:  # noqa: BLE001 - the exporters' errors have no common base
+        _log.error("%s are not exported: check OTEL_EXPORTER_OTLP_*: %s", signal.lower(), error)
+    else:
+        _log.info("exporting %s by OTLP (%s)", signal.lower(), protocol)
+        return exporter
+    return None
+
+
+def _close(closers: list[Callable[[], object]]) -> None:
+    # In threads that can be left behind: with its collector down, an exporter retries for long.
+    threads = [threading.Thread(target=close, daemon=True) for close in closers]
+    deadline = time.monotonic() + _FLUSH_SECONDS
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
