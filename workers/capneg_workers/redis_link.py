@@ -1,55 +1,113 @@
-"""The connection to Redis, with every wait bounded and no hidden retry."""
+"""The connection to Redis, with every wait bounded and no hidden retry.
+
+Redis may be a cluster, so a command or a script touches one key, and a pipeline is no transaction.
+"""
 
 import contextlib
 from collections.abc import AsyncIterator, Iterator
-from typing import Final
+from typing import Any, Final, cast
 
 from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.cluster import ClusterNode, RedisCluster
 from redis.asyncio.retry import Retry
+from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
+from redis.exceptions import RedisClusterException, RedisError
 
-from capneg._bus import without_password
 from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_workers.redis_url import Group, for_display, read_group
 
 KEY_PREFIX: Final = "capneg:v1"
 
 _PATIENCE_SECONDS: Final = 1.5
 _CONNECTIONS: Final = 32
+# A cluster's client fails instead of waiting for a connection, so the work in hand is its bound.
+_CONNECTIONS_TO_A_NODE: Final = 8192
+_FAILURES: Final = (OSError, RedisError, RedisClusterException)
 
 
 @contextlib.contextmanager
 def reaching_redis() -> Iterator[None]:
     try:
         yield
-    except (OSError, RedisError) as error:
+    except _FAILURES as error:
         # The cause names addresses, which are the operator's business and not an agent's.
         raise Unavailable("the broker cannot use Redis", code="redis_unavailable") from error
 
 
-def pool_for(url: str) -> BlockingConnectionPool:
-    """Checks the URL, and connects to nothing yet."""
-    try:
-        pool = BlockingConnectionPool.from_url(
-            url,
-            max_connections=_CONNECTIONS,
-            timeout=_PATIENCE_SECONDS,
-            socket_timeout=_PATIENCE_SECONDS,
-            socket_connect_timeout=_PATIENCE_SECONDS,
-            retry=Retry(NoBackoff(), 0),
-        )
-        pool.connection_class(**pool.connection_kwargs)
-    except (ValueError, TypeError, RedisError):
-        raise InvalidInput("is not a URL such as redis://host:6379", field="redis_url") from None
-    return pool
+def check_redis_url(url: str) -> None:
+    if read_group(url) is None:
+        _single_pool(url)
 
 
 @contextlib.asynccontextmanager
 async def open_redis(url: str) -> AsyncIterator[Redis]:
-    async with Redis.from_pool(pool_for(url)) as redis:
+    """One server, the master that sentinels name, or a cluster."""
+    group = read_group(url)
+    async with contextlib.AsyncExitStack() as stack:
+        if group is None:
+            redis = Redis.from_pool(_single_pool(url))
+        elif group.master is None:
+            redis = _cluster(group)
+        else:
+            options = group.sentinel_options | _bounds()
+            sentinels = await stack.enter_async_context(
+                Sentinel(group.hosts, sentinel_kwargs=options)
+            )
+            redis = Redis.from_pool(_master_pool(group, sentinels))
+        stack.push_async_callback(redis.aclose)
         try:
             await redis.ping()
-        except (OSError, RedisError) as error:
-            message = f"cannot use Redis at {without_password(url)}: {error}"
+        except _FAILURES as error:
+            message = f"cannot use Redis at {for_display(url)}: {error}"
             raise Unavailable(message, code="redis_unavailable") from None
         yield redis
+
+
+def _bounds() -> dict[str, Any]:
+    return {
+        "socket_timeout": _PATIENCE_SECONDS,
+        "socket_connect_timeout": _PATIENCE_SECONDS,
+        "retry": Retry(NoBackoff(), 0),
+    }
+
+
+def _single_pool(url: str) -> BlockingConnectionPool:
+    try:
+        pool = BlockingConnectionPool.from_url(
+            url, max_connections=_CONNECTIONS, timeout=_PATIENCE_SECONDS, **_bounds()
+        )
+        pool.connection_class(**pool.connection_kwargs)
+    except (ValueError, TypeError, RedisError):
+        problem = (
+            "is not a URL such as redis://host:6379, redis+sentinel://host:26379/MASTER "
+            "or redis+cluster://host:6379"
+        )
+        raise InvalidInput(problem, field="redis_url") from None
+    return pool
+
+
+class _MasterPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
+    """In a burst it waits for a connection, where redis-py's own would fail."""
+
+
+def _master_pool(group: Group, sentinels: Sentinel) -> _MasterPool:
+    return _MasterPool(  # type: ignore[no-untyped-call]
+        group.master,
+        sentinels,
+        max_connections=_CONNECTIONS,
+        timeout=_PATIENCE_SECONDS,
+        **group.options | _bounds(),
+    )
+
+
+def _cluster(group: Group) -> Redis:
+    cluster = RedisCluster(
+        startup_nodes=[ClusterNode(host, port) for host, port in group.hosts],
+        # The names in the URL outlast the addresses that the nodes announce.
+        dynamic_startup_nodes=False,
+        max_connections=_CONNECTIONS_TO_A_NODE,
+        **group.options | _bounds(),
+    )
+    # The two share no type, but do share every command on one key.
+    return cast("Redis", cluster)
