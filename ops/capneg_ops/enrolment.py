@@ -67,8 +67,8 @@ def new_credentials(
         key = PrivateKey.generate()
         seed, public_key = key.seed, key.public.text
     permissions = nats_auth.agent_permissions(name)
-    url, ca = operator.store.url, operator.store.ca
-    bus = nats_auth.new_user(operator.account_key, name, permissions, url, ca)
+    url, ca = operator.agent_url or operator.store.url, operator.store.ca
+    bus = nats_auth.new_user(operator.account_key, name, permissions, url, ca, operator.account)
     return AgentCredentials(name, public_key, seed, bus, broker)
 
 

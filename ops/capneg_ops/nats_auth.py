@@ -7,6 +7,7 @@ open, because credentials outlive releases.
 
 import base64
 import hashlib
+import re
 import secrets
 import time
 from typing import Any, Final, Literal
@@ -64,11 +65,25 @@ def public_key(seed: str) -> str:
     return str(_key_pair(seed).public_key.decode())
 
 
+def is_account(key: str) -> bool:
+    """Whether it is an account's public key, with a checksum that holds."""
+    if not re.fullmatch(r"A[A-D][A-Z2-7]{54}", key):
+        return False
+    raw = base64.b32decode(key)
+    return bool(nkeys.crc16(raw[:-2]) == int.from_bytes(raw[-2:], "little"))
+
+
 def new_user(
-    account_seed: str, name: str, permissions: Permissions, url: str, ca: str | None
+    account_seed: str,
+    name: str,
+    permissions: Permissions,
+    url: str,
+    ca: str | None,
+    account: str | None = None,
 ) -> BusAccess:
-    seed = new_seed("user")
-    jwt = _jwt(account_seed, seed, name, {"type": "user", **permissions, **_UNLIMITED})
+    """With `account`, the seed is one of that account's signing keys."""
+    seed, issuer = new_seed("user"), {"issuer_account": account} if account else {}
+    jwt = _jwt(account_seed, seed, name, {"type": "user", **permissions, **_UNLIMITED, **issuer})
     return BusAccess(url, jwt, seed, ca)
 
 

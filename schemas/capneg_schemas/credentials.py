@@ -73,3 +73,7 @@ class OperatorCredentials(Credentials, frozen=True, tag="operator"):
     account_key: str
     store: BusAccess
     broker: BrokerIdentity
+    account: str | None = None
+    """The NATS account that `account_key` signs for, if it is not that key's own."""
+    agent_url: str | None = None
+    """Where agents reach NATS, if not where the operator does."""

@@ -25,6 +25,7 @@ class Ports(Struct, frozen=True):
     nats: int
     redis: int
     workers: tuple[int, ...]
+    dashboard: int | None = None
 
 
 class State(Stored, frozen=True):
@@ -38,6 +39,10 @@ class State(Stored, frozen=True):
     redis_password: str
     ports: Ports | None
     later_keys: tuple[str, ...] = ()
+    nats_account: str | None = None
+    """An account of another operator, which lists `nats_account_key` as a signing key."""
+    agent_url: str | None = None
+    dashboard_token: str | None = None
 
     def __post_init__(self) -> None:
         _ = self.public_keys
@@ -95,7 +100,8 @@ class Folder:
 
     def write(self, state: State, nats_url: str, redis_url: str, ca: str | None) -> None:
         def user(name: str, permissions: nats_auth.Permissions) -> BusAccess:
-            return nats_auth.new_user(state.nats_account_key, name, permissions, nats_url, ca)
+            key, account = state.nats_account_key, state.nats_account
+            return nats_auth.new_user(key, name, permissions, nats_url, ca, account)
 
         public = state.public_keys
         worker = WorkerCredentials(
@@ -110,6 +116,8 @@ class Folder:
             account_key=state.nats_account_key,
             store=user("capneg-operator", nats_auth.OPERATOR),
             broker=BrokerIdentity(state.issuer, tuple(key.text for key in public)),
+            account=state.nats_account,
+            agent_url=state.agent_url,
         )
         accounts = nats_auth.accounts_config(
             state.nats_operator_key, state.nats_system_key, state.nats_account_key
