@@ -74,6 +74,9 @@ class Control:
             raise InvalidInput(f"no live grant has the id {grant_id}", code="not_found")
         if block:
             return await self.hold(record.requester, record.provider, reason)
+        return await self.revoke_grant(record, reason)
+
+    async def revoke_grant(self, record: DecisionRecord, reason: str) -> Effect:
         before = await self.ledger.revocations.last_sequence()
         await self.ledger.revoke([record], "operator", reason)
         return _about(await self._effect(before, waits_for_leases=False), record.provider)

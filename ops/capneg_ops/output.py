@@ -67,7 +67,7 @@ def describe_decision(decision: Decision) -> Iterator[str]:
     """The outcome, what was agreed, and every finding that is not plain success."""
     yield paint(decision.outcome) + (f", by fallback {decision.tier}" if decision.tier else "")
     if decision.agreed:
-        for label, text in _terms(decision.agreed):
+        for label, text in agreed_terms(decision.agreed):
             if text:
                 yield f"  {label:<9} {text}"
     yield from describe_findings(decision.findings, tiered=bool(decision.tier))
@@ -86,7 +86,7 @@ def describe_findings(findings: Sequence[Finding], *, tiered: bool = False) -> I
                 yield f"  {'':<9} fix: {finding.fix}"
 
 
-def _terms(agreed: Agreement) -> list[tuple[str, str]]:
+def agreed_terms(agreed: Agreement) -> list[tuple[str, str]]:
     protocol = agreed.protocol
     return [
         ("protocol", f"{protocol.name} {protocol.version}" if protocol else ""),

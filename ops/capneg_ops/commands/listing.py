@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
+from capneg_ops.agents import list_agents
 from capneg_ops.commands import _inputs
 from capneg_ops.control import controlling
 from capneg_ops.output import Exit, print_json, table
@@ -12,10 +13,8 @@ from capneg_schemas import moments
 from capneg_schemas.canonical import plain
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.fields import agent_name
-from capneg_schemas.records import DecisionRecord, Enrolment, Holds, Revocation, Roster
+from capneg_schemas.records import DecisionRecord, Revocation
 from capneg_workers.ledger import ANY
-from capneg_workers.log import latest_values
-from capneg_workers.store import AGENTS, ROSTERS
 
 _Entry = dict[str, Any]
 
@@ -66,27 +65,7 @@ def _show(
 
 async def _agents(operator: OperatorCredentials) -> list[_Entry]:
     async with controlling(operator) as control:
-        holds = await control.registry.holds()
-        rosters = await latest_values(control.store, ROSTERS, Roster)
-        enrolments = await latest_values(control.store, AGENTS, Enrolment)
-    return [
-        _agent(enrolments[name], rosters.get(name, Roster()), holds) for name in sorted(enrolments)
-    ]
-
-
-def _agent(enrolment: Enrolment, roster: Roster, holds: Holds) -> _Entry:
-    own = [hold for hold in holds.holds if hold.agent == enrolment.name]
-    suspension = next((hold for hold in own if hold.provider is None), None)
-    return {
-        "name": enrolment.name,
-        "state": "removed" if enrolment.removed_at else "suspended" if suspension else "active",
-        "reason": suspension.reason if suspension else None,
-        "labels": enrolment.labels,
-        "public_key": enrolment.public_key,
-        "enrolled_at": enrolment.enrolled_at,
-        "replicas": 0 if enrolment.removed_at else len(roster.replicas),
-        "blocked_from": [hold.provider for hold in own if hold.provider],
-    }
+        return await list_agents(control)
 
 
 async def _grants(operator: OperatorCredentials, name: str | None) -> list[_Entry]:
