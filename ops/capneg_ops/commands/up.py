@@ -2,6 +2,7 @@
 
 import asyncio
 import shlex
+import sys
 from argparse import Namespace
 
 from capneg_ops.commands import _inputs
@@ -31,11 +32,14 @@ async def _serve(arguments: Namespace) -> None:
         arguments.tls_key,
         arguments.tls_ca,
     )
-    async with running_stack(folder, policy, arguments.workers, exposure) as stack:
+    async with running_stack(folder, policy, arguments.workers, exposure, dashboard=True) as stack:
         print("capneg is up; Ctrl-C stops it")
-        print(f"  NATS     {stack.nats_url}")
+        # The token outlasts this run, so it goes to a terminal and never to a log.
+        kept = f"{stack.dashboard_address}/ (with its token: dashboard_url in {folder.running})"
+        print(f"  dashboard  {stack.dashboard_url if sys.stdout.isatty() else kept}")
+        print(f"  NATS       {stack.nats_url}")
         for url in stack.worker_urls:
-            print(f"  worker   {url}{METRICS_PATH}")
-        print(f"  logs     {folder.logs}")
+            print(f"  worker     {url}{METRICS_PATH}")
+        print(f"  logs       {folder.logs}")
         print(f"next: capneg enroll NAME --dir {shlex.quote(str(arguments.dir))}")
         await stack.supervise()

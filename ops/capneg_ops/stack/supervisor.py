@@ -3,24 +3,27 @@
 import asyncio
 import contextlib
 import logging
+import secrets
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from typing import Final
 
 from msgspec.structs import replace
 
 from capneg._files import write_json, write_private
 from capneg._readers.credentials import read_credentials
+from capneg_ops.dashboard.service import follow_workers, serving_dashboard, with_token
+from capneg_ops.dashboard.traffic import Traffic
 from capneg_ops.stack import servers
 from capneg_ops.stack.child import Child
 from capneg_ops.stack.folder import Folder, Ports, State, new_state
-from capneg_ops.stack.network import LOOPBACK, Exposure, free_ports
+from capneg_ops.stack.network import LOOPBACK, Exposure, free_ports, is_free
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.policy import Policy
 from capneg_schemas.stored import FORMAT
 from capneg_workers.registry import Registry
-from capneg_workers.store import open_store
+from capneg_workers.store import Store, open_store
 from capneg_workers.terms import JWKS_PATH, METRICS_PATH, ensure_policy
 
 _WATCH_SECONDS: Final = 0.1
@@ -37,6 +40,11 @@ class Stack:
         self.nats_url = exposure.url(ports.nats)
         self.redis_url = f"redis://:{state.redis_password}@{LOOPBACK}:{ports.redis}/0"
         self.worker_urls = [f"http://{LOOPBACK}:{port}" for port in ports.workers[:workers]]
+        self.dashboard_address: str | None = None
+        """Without the token. Null unless the dashboard is served."""
+        self._dashboard_port = ports.dashboard or 0
+        self._dashboard_token = state.dashboard_token or ""
+        self._in_process = contextlib.AsyncExitStack()
 
         folder.write(state, self.nats_url, self.redis_url, exposure.authority())
         for private in (folder.logs, folder.data):
@@ -58,11 +66,18 @@ class Stack:
             for number, port in enumerate(ports.workers[:workers], start=1)
         ]
 
-    async def start(self, policy: Policy | None) -> None:
-        await _start_all([self._nats, self._redis])
-        async with open_store(self.operator.store, "capneg-up") as store:
-            await ensure_policy(Registry(store), policy)
-        await _start_all(self._workers)
+    @property
+    def dashboard_url(self) -> str | None:
+        return self.dashboard_address and with_token(self.dashboard_address, self._dashboard_token)
+
+    async def start(self, policy: Policy | None, *, dashboard: bool) -> None:
+        await _all_of(self._nats.start(), self._redis.start())
+        opening = open_store(self.operator.store, "capneg-up")
+        store = await self._in_process.enter_async_context(opening)
+        await ensure_policy(Registry(store), policy)
+        # The dashboard listens before there is a worker, and loads while the workers do.
+        last = [self._serve_dashboard(store, await follow_workers(store))] if dashboard else []
+        await _all_of(*(worker.start() for worker in self._workers), *last)
         self._publish()
 
     async def supervise(self) -> None:
@@ -70,8 +85,18 @@ class Stack:
 
     async def stop(self) -> None:
         self.folder.running.unlink(missing_ok=True)
-        for group in (self._workers, (self._nats, self._redis)):
-            await asyncio.gather(*(child.stop() for child in group))
+        try:
+            await _all_of(self._in_process.aclose(), *(worker.stop() for worker in self._workers))
+        finally:
+            await _all_of(self._nats.stop(), self._redis.stop())
+
+    async def _serve_dashboard(self, store: Store, traffic: Traffic) -> None:
+        from capneg._gateway.web import Listener
+
+        listener = Listener((LOOPBACK, self._dashboard_port))
+        serving = serving_dashboard(store, traffic, listener, self._dashboard_token)
+        await self._in_process.enter_async_context(serving)
+        self.dashboard_address = listener.url
 
     async def _keep_alive(self, child: Child) -> None:
         pause = _WATCH_SECONDS
@@ -99,7 +124,7 @@ class Stack:
             "format": FORMAT,
             "nats_url": self.nats_url,
             "redis_url": self.redis_url,
-            "dashboard_url": None,
+            "dashboard_url": self.dashboard_url,
             "metrics_urls": [url + METRICS_PATH for url in self.worker_urls],
             "jwks_url": self.worker_urls[0] + JWKS_PATH,
             "pids": pids | {"workers": [worker.pid for worker in self._workers]},
@@ -109,20 +134,25 @@ class Stack:
 
 @contextlib.asynccontextmanager
 async def running_stack(
-    folder: Folder, policy: Policy | None, workers: int, exposure: Exposure
+    folder: Folder,
+    policy: Policy | None,
+    workers: int,
+    exposure: Exposure,
+    *,
+    dashboard: bool = False,
 ) -> AsyncIterator[Stack]:
     with folder.locked():
         folder.running.unlink(missing_ok=True)
         stack = Stack(folder, workers, exposure)
         try:
-            await stack.start(policy)
+            await stack.start(policy, dashboard=dashboard)
             yield stack
         finally:
             await stack.stop()
 
 
 def _state_for(folder: Folder, workers: int) -> tuple[State, Ports]:
-    """The folder's state, with a port for each worker."""
+    """The folder's state, with a port for each worker, and the dashboard's port and token."""
     state = folder.read_state()
     if state is None:
         nats, redis = free_ports(2)
@@ -131,14 +161,20 @@ def _state_for(folder: Folder, workers: int) -> tuple[State, Ports]:
     if ports is None:
         problem = "was made by `capneg setup` for servers of your own; use `capneg worker` with it"
         raise InvalidInput(problem, source=str(folder.path))
-    more = free_ports(
-        max(0, workers - len(ports.workers)), (ports.nats, ports.redis, *ports.workers)
-    )
-    ports = replace(ports, workers=(*ports.workers, *more))
-    return replace(state, ports=ports), ports
+    taken = (ports.nats, ports.redis, *ports.workers, ports.dashboard or 0)
+    spare, *more = free_ports(1 + max(0, workers - len(ports.workers)), taken)
+    dashboard = ports.dashboard or spare
+    if not is_free(LOOPBACK, dashboard):
+        # No credentials name this port, so it is no reason to keep the broker down.
+        _log.warning("another process holds port %d; the dashboard moves to %d", dashboard, spare)
+        dashboard = spare
+    ports = replace(ports, workers=(*ports.workers, *more), dashboard=dashboard)
+    token = state.dashboard_token or secrets.token_urlsafe(32)
+    return replace(state, ports=ports, dashboard_token=token), ports
 
 
-async def _start_all(children: list[Child]) -> None:
-    for result in await asyncio.gather(*(c.start() for c in children), return_exceptions=True):
-        if result is not None:
+async def _all_of(*steps: Awaitable[object]) -> None:
+    """They begin in this order, and each runs to its end before a failure is raised."""
+    for result in await asyncio.gather(*steps, return_exceptions=True):
+        if isinstance(result, BaseException):
             raise result

@@ -1,0 +1,162 @@
+"""The workers, and their figures over time. It does no I/O, and is handed the time."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Final, NamedTuple
+
+from capneg_workers.figures import Figures
+
+
+class Range(NamedTuple):
+    step: int
+    steps: int
+
+    @property
+    def seconds(self) -> int:
+        return self.step * self.steps
+
+
+RANGES: Final = {"5m": Range(5, 60), "1h": Range(60, 60), "24h": Range(900, 96)}
+
+_SILENT_SECONDS: Final = 5
+_REMEMBERED_SECONDS: Final = 300
+_MOST_WORKERS: Final = 1024
+_PERCENTILES: Final = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
+
+
+@dataclass
+class _Counts:
+    outcomes: Counter[str] = field(default_factory=Counter)
+    lookups: Counter[str] = field(default_factory=Counter)
+    within: Counter[str] = field(default_factory=Counter)
+
+    def add(self, other: "_Counts") -> None:
+        self.outcomes.update(other.outcomes)
+        self.lookups.update(other.lookups)
+        self.within.update(other.within)
+
+    def summary(self, seconds: float) -> dict[str, Any]:
+        total, agreed = self.outcomes.total(), self.outcomes["agreed"] + self.outcomes["partial"]
+        return {
+            "negotiations": total,
+            "outcomes": dict(+self.outcomes),
+            "success": _share(agreed, total),
+            "per_second": total / max(1, seconds),
+            "failed_per_second": (total - agreed) / max(1, seconds),
+            "lookups": self.lookups.total(),
+            "cache_hits": _share(self.lookups["hit"], self.lookups.total()),
+        } | {name: quantile(q, self.within) for name, q in _PERCENTILES.items()}
+
+
+class _Heard(NamedTuple):
+    figures: Figures
+    time: float
+
+
+class Traffic:
+    def __init__(self, now: float) -> None:
+        self._since = now
+        self._workers: dict[str, _Heard] = {}
+        self._steps: dict[Range, dict[int, _Counts]] = {span: {} for span in RANGES.values()}
+
+    def hear(self, figures: Figures, now: float) -> None:
+        known = self._workers.pop(figures.run, None)
+        if known:
+            change = _change(known.figures, figures)
+        elif figures.uptime < min(now - self._since, _REMEMBERED_SECONDS):
+            change = _change(None, figures)
+        else:
+            # Its totals are from before the charts begin, or were counted before it was forgotten.
+            change = _Counts()
+        self._workers[figures.run] = _Heard(figures, now)
+        self._forget(now)
+        for span, steps in self._steps.items():
+            current = int(now // span.step)
+            steps.setdefault(current, _Counts()).add(change)
+            while (oldest := next(iter(steps))) <= current - span.steps:
+                del steps[oldest]
+
+    def over(self, span: Range, now: float) -> dict[str, Any]:
+        """A step in which no worker was heard is null: nothing is known of it."""
+        current, steps = int(now // span.step), self._steps[span]
+        numbers = range(current - span.steps + 1, current + 1)
+        total, points = _Counts(), []
+        for number in numbers:
+            if counts := steps.get(number):
+                total.add(counts)
+            begin, end = max(number * span.step, self._since), min((number + 1) * span.step, now)
+            # Workers report once a second, so whole seconds keep the newest rate from wavering.
+            points.append(counts.summary(round(end - begin)) if counts else None)
+        start = numbers.start * span.step
+        return {
+            "start": start,
+            "step": span.step,
+            "since": self._since,
+            "points": points,
+            "total": total.summary(now - max(start, self._since)),
+        }
+
+    def workers(self, now: float) -> list[dict[str, Any]]:
+        self._forget(now)
+        rows = [
+            {
+                "run": figures.run,
+                "host": figures.host,
+                "pid": figures.pid,
+                "state": _state(figures, now - time),
+                "uptime": figures.uptime,
+                "heard": time,
+                "negotiations": sum(figures.outcomes.values()),
+            }
+            for figures, time in self._workers.values()
+        ]
+        return sorted(rows, key=lambda row: (row["state"] != "up", row["host"], row["pid"]))
+
+    def _forget(self, now: float) -> None:
+        """The workers are kept in the order in which they were last heard."""
+        while self._workers:
+            run, heard = next(iter(self._workers.items()))
+            if len(self._workers) <= _MOST_WORKERS and now - heard.time <= _REMEMBERED_SECONDS:
+                break
+            del self._workers[run]
+
+
+def quantile(share: float, within: Mapping[str, int]) -> float | None:
+    """As Prometheus estimates it: spread evenly in its bucket, and at most the last bound."""
+    buckets = sorted(_numbered(within.items()))
+    if not (buckets and buckets[-1][1]):
+        return None
+    rank, lower, below = share * buckets[-1][1], 0.0, 0
+    for bound, count in buckets:
+        if count >= rank and math.isfinite(bound):
+            return lower + (bound - lower) * (rank - below) / (count - below)
+        if math.isfinite(bound):
+            lower, below = bound, count
+    return lower
+
+
+def _numbered(buckets: Iterable[tuple[str, int]]) -> Iterable[tuple[float, int]]:
+    for bound, count in buckets:
+        try:
+            yield float(bound), count
+        except ValueError:
+            continue
+
+
+def _change(before: Figures | None, after: Figures) -> _Counts:
+    def grown(name: str) -> Counter[str]:
+        earlier = getattr(before, name) if before else {}
+        # Not Counter's subtraction, which would drop the empty buckets and so their bounds.
+        return Counter({k: max(0, n - earlier.get(k, 0)) for k, n in getattr(after, name).items()})
+
+    return _Counts(grown("outcomes"), grown("lookups"), grown("within"))
+
+
+def _state(figures: Figures, silence: float) -> str:
+    return "stopped" if figures.is_last else "silent" if silence > _SILENT_SECONDS else "up"
+
+
+def _share(part: int, whole: int) -> float | None:
+    return part / whole if whole else None
