@@ -1,0 +1,105 @@
+// One negotiation: asked, offered, allowed and agreed side by side, and why they differ.
+
+import { get } from "./api.js";
+import { badge, byId, el, pair, show, table } from "./dom.js";
+import { NOTHING, moment } from "./format.js";
+import { amend, link, place } from "./place.js";
+import { revokeButton } from "./revoke.js";
+
+const dialog = byId("detail");
+const SIDES = ["asked", "offered", "allowed", "agreed"];
+const TONES = new Map([["yes", "good"], ["part", "warn"], ["no", "bad"], ["0", "bad"]]);
+const HAS_VERDICTS = /^(tool|skill|feature|read|write):/;
+
+dialog.addEventListener("close", () => !dialog.open && place().record && amend({ record: "" }));
+dialog.addEventListener("click", (event) => event.target === dialog && dialog.close());
+
+export async function showDetail() {
+  const { record } = place();
+  if (!record) return dialog.close();
+  const content = await get("negotiation", { sequence: record }).then(sheet, (error) => [
+    heading(`Record ${record}`),
+    el("p.notice", `It cannot be shown: ${error.message}.`),
+  ]);
+  if (place().record !== record) return;
+  show(dialog, el("div.sheet", content));
+  if (!dialog.open) dialog.showModal();
+}
+
+function heading(...title) {
+  const close = el("button", { "data-key": "close", autofocus: "", click: () => dialog.close() }, "Close");
+  return el("header", el("h2", { id: "detail-title" }, title), close);
+}
+
+const section = (title, ...content) => el("section", el("h3", title), content);
+
+const definitions = (entries) =>
+  el("dl", entries.filter(Boolean).map(([name, ...value]) => [el("dt", name), el("dd", value)]));
+
+function sheet(record) {
+  const { requester, provider, outcome, tier, findings, terms, digests } = record;
+  const isTiered = findings.some((finding) => finding.tier);
+  return [
+    heading(pair(requester, provider), " ", badge(outcome)),
+    facts(record),
+    section(tier ? `Side by side, for fallback ${tier}` : "Side by side", survey(record)),
+    findings.length > 0 && section("Why", el("ul.findings", findings.map((f) => finding(f, isTiered || tier)))),
+    terms.length > 0 && section("The grant", definitions(terms)),
+    el(
+      "details",
+      el("summary", "The request, and the digests of the inputs"),
+      el("pre", JSON.stringify(JSON.parse(record.request), null, 2)),
+      definitions(Object.entries(digests).map(([name, digest]) => [name, el("code", digest ?? NOTHING)])),
+    ),
+  ];
+}
+
+function facts(record) {
+  const { id, sequence, requester: holder, provider, ancestors, revocation } = record;
+  const tree = link({ list: "grants", q: id, record: "" });
+  let standing = record.expires_at && `expired ${moment(record.expires_at)}`;
+  if (revocation) {
+    const { time, reason, detail } = revocation;
+    standing = `revoked ${moment(time / 1000)}: ${reason}${detail && ` (${detail})`}`;
+  } else if (record.live) {
+    standing = [
+      `live until ${moment(record.expires_at)} `,
+      el("a", { href: tree }, "Show its tree"),
+      revokeButton({ id, sequence, holder, provider }),
+    ];
+  }
+  return definitions([
+    ["id", el("code", id)],
+    ["decided", moment(record.time), record.cached && ", from the cache"],
+    ancestors.length && [
+      record.skill ? "exchanged" : "delegated",
+      `through ${ancestors.map((each) => each.holder).join(" → ")}`,
+      record.skill && `, to serve ${record.skill}`,
+    ],
+    standing && ["grant", standing],
+  ]);
+}
+
+function survey({ survey: rows, survey_note: note }) {
+  if (!rows.length) return el("p.muted", `There is nothing to compare: ${note}.`);
+  const cell = (row, side) => {
+    const tone = HAS_VERDICTS.test(row.item) && TONES.get(row[side]);
+    const text = row[side] === "-" ? NOTHING : row[side];
+    return el(tone ? `td.verdict.${tone}` : "td", text);
+  };
+  const line = (row) =>
+    el("tr", el("th", { scope: "row" }, el("code", row.item)), SIDES.map((side) => cell(row, side)));
+  const headings = ["Item", "Asked", "Offered", "Allowed", "Agreed"].map((text) => [text, "side"]);
+  return table("survey", headings, rows.map(line));
+}
+
+function finding({ severity, item, code, tier, rule, message, fix }, isTiered) {
+  const tags = [code, rule && `rule ${rule}`, isTiered && `tier ${tier}`].filter(Boolean);
+  return el(
+    "li",
+    { "data-state": severity },
+    el("p", el("code", item), " ", tags.map((text) => el("span.tag", text))),
+    el("p", el("span.unseen", `${severity}: `), message),
+    fix && el("p.muted", "Fix: ", fix),
+  );
+}

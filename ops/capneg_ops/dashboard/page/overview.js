@@ -1,0 +1,120 @@
+// What is always in view: the charts, the workers and the reasons for refusals.
+
+import { get } from "./api.js";
+import { Chart } from "./chart.js";
+import { badge, byId, el, empty, show, table } from "./dom.js";
+import { count, duration, latency, percent, plural, rate, recent } from "./format.js";
+import { link } from "./place.js";
+
+const key = (tone, ...words) => el(`span.key.${tone}`, words);
+
+const failures = ({ negotiations, outcomes }) =>
+  negotiations - (outcomes.agreed ?? 0) - (outcomes.partial ?? 0);
+
+const charts = [
+  {
+    id: "success",
+    title: "Success rate",
+    lines: [["success", "good"]],
+    ceiling: 1,
+    spell: percent,
+    caption: (f) => `${count(f.negotiations - failures(f))} of ${count(f.negotiations)} granted`,
+    silence: "No negotiations",
+  },
+  {
+    id: "latency",
+    title: "Time to agreement",
+    lines: [["p99", "faint"], ["p95", "second"], ["p50", "main"]],
+    spell: latency,
+    caption: (f) => [
+      key("main", "p50"),
+      key("second", "p95 ", latency(f.p95)),
+      key("faint", "p99 ", latency(f.p99)),
+    ],
+    silence: "No agreements",
+  },
+  {
+    id: "throughput",
+    title: "Throughput",
+    lines: [["failed_per_second", "bad"], ["per_second", "main"]],
+    spell: rate,
+    caption: (f) => [
+      key("main", count(f.negotiations), " in all"),
+      key("bad", count(failures(f)), " failed"),
+    ],
+    silence: "No negotiations",
+  },
+  {
+    id: "cache",
+    title: "Cache hit rate",
+    lines: [["cache_hits", "main"]],
+    ceiling: 1,
+    spell: percent,
+    caption: (f) => plural(f.lookups, "look-up"),
+    silence: "No look-ups",
+  },
+].map((spec) => new Chart(spec));
+
+byId("charts").append(...charts.map((chart) => chart.node));
+
+export async function loadOverview(range) {
+  const { traffic, workers, refusals, now } = await get("overview", { range });
+  return () => {
+    for (const chart of charts) chart.update(traffic);
+    showHealth(workers, traffic, now);
+    show(byId("workers"), workerTable(workers, now));
+    show(byId("refusals"), refusalList(refusals, traffic.total));
+  };
+}
+
+function showHealth(workers, { since, start }, now) {
+  const having = (state) => workers.filter((worker) => worker.state === state).length;
+  const [up, silent] = [having("up"), having("silent")];
+  const isEarly = !workers.length && now - since < 3;
+  const tone = isEarly ? "faint" : !up ? "bad" : silent ? "warn" : "good";
+  const words = isEarly ? "Listening for workers" : up ? `${plural(up, "worker")} up` : "No worker is up";
+  show(
+    byId("health"),
+    el(`span.light.${tone}`, words, silent > 0 && `, ${silent} silent`),
+    since > start && el("span.muted.since", `figures since ${recent(since, now)}`),
+  );
+}
+
+function workerTable(workers, now) {
+  if (!workers.length) {
+    return empty("No worker has been heard", "Start one with ", el("code", "capneg worker"), ".");
+  }
+  const rows = workers.map(({ host, pid, state, uptime, heard, negotiations }) =>
+    el(
+      "tr",
+      el("td.name", el("div", el("span.clip", { title: host }, host), el("span.muted", `/${pid}`))),
+      el("td.state", badge(state), el("span.muted", " ", duration(state === "up" ? uptime : now - heard))),
+      el("td.number", count(negotiations)),
+    ),
+  );
+  return table("workers", [["Host/process", "name"], ["State", "state"], ["Served", "number"]], rows);
+}
+
+function refusalList({ rows, total, among }, { outcomes }) {
+  const undecided = ["invalid", "unavailable"]
+    .filter((outcome) => outcomes[outcome])
+    .map((outcome) => `${count(outcomes[outcome])} ${outcome}`);
+  const also = undecided.length > 0 && el("p.note.muted", `Failed with no decision: ${undecided.join(", ")}.`);
+  if (!rows.length) return [empty("No refusals", "None in this time range."), also];
+  const items = rows.map(({ code, count: times, item, items: kinds }) => {
+    const href = link({ list: "negotiations", q: code, outcome: "rejected", record: "" });
+    return el(
+      "li",
+      el(
+        "a",
+        { href, "data-key": code },
+        el("code", code),
+        el("span.number", count(times)),
+        el("span.clip.muted", item, kinds > 1 && ` and ${count(kinds - 1)} more`),
+        el("meter", { value: times, max: total, "aria-hidden": "true" }),
+      ),
+    );
+  });
+  const extent = `In this time range, among the last ${count(among)} decisions.`;
+  return [el("ol.reasons", items), also, el("p.note.muted", extent)];
+}
