@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from capneg import engine
 from capneg._clock import now_millis
+from capneg_ops.audit.retention import check_policy, kept_for
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.policy import Policy
@@ -22,6 +23,7 @@ from capneg_workers.ledger import ANY, Ledger, as_revocation, revocations_of
 from capneg_workers.log import latest_values
 from capneg_workers.offers import NoOffer, Offers
 from capneg_workers.registry import Registry
+from capneg_workers.room import Room
 from capneg_workers.store import Store, open_store
 
 _Change = Literal["new", "changed", "unpinned"]
@@ -61,6 +63,7 @@ class Control:
         self._approvals = Approvals(store)
 
     async def set_policy(self, policy: Policy) -> tuple[str, Effect]:
+        check_policy(policy, kept_for(await Room.of(self.store)))
         before = await self.ledger.revocations.last_sequence()
         digest = await self.registry.set_policy(policy)
         effect = await self._effect(before, waits_for_leases=True)

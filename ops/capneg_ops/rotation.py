@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from capneg._files import write_json
 from capneg._readers.credentials import read_credentials
+from capneg_ops.audit.trust import KnownKey, extend_history
 from capneg_ops.control import Control
 from capneg_ops.enrolment import broker_identity, new_credentials
 from capneg_ops.nats_auth import public_key as nats_public_key
@@ -81,6 +82,7 @@ async def add_broker_key(control: Control, folder: Folder, delay: int) -> Broker
     state = replace(state, later_keys=(*state.later_keys, PrivateKey.generate().seed))
     _write_keys(folder, state)
     oldest, *later = (key.text for key in state.public_keys)
+    await _remember(control, folder, [KnownKey(key) for key in (oldest, *later)])
 
     def extended(held: BrokerKeys | None) -> BrokerKeys:
         keys = held.keys if held else (BrokerKey(oldest, 0),)
@@ -109,10 +111,19 @@ async def retire_broker_keys(control: Control, folder: Folder, *, force: bool) -
             f"an older key is in use for {wait} s more; wait, or break its grants with --force"
         )
         raise InvalidInput(problem, code="key_in_use")
+    await _remember(control, folder, [KnownKey(key) for key in held])
     await control.store.put(CONFIG, KEYS, BrokerKeys((replace(newest, signs_from=0),)))
+    now = int(time.time())
+    await _remember(control, folder, [KnownKey(key, now) for key in held if key != newest.key])
     _write_keys(folder, replace(state, signing_key=held[newest.key].seed, later_keys=()))
     await asyncio.sleep(2 * LEASE_SECONDS)
     return newest
+
+
+async def _remember(control: Control, folder: Folder, keys: list[KnownKey]) -> None:
+    """The audit has records that they signed, long after they are gone."""
+    operator = read_credentials(folder.operator_credentials, OperatorCredentials)
+    await extend_history(control.store, operator, keys)
 
 
 def _state(folder: Folder) -> State:

@@ -13,7 +13,7 @@ import nacl.signing
 
 from capneg_schemas.canonical import encode
 
-Purpose = Literal["message", "reply", "record"]
+Purpose = Literal["message", "reply", "record", "keys", "export"]
 
 _SIGNATURE_LENGTH: Final = 86
 

@@ -4,10 +4,10 @@ Workers write at once and share no lock, so the records form a graph, not one ch
 by place and digest, the acknowledged records of its writer that no other record names yet.
 """
 
-import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 from typing import Any, Final, Literal
 
 import msgspec
@@ -21,13 +21,15 @@ from capneg_schemas.records import CallBatch, DecisionRecord, Link, StoredDocume
 from capneg_schemas.signing import body_of
 from capneg_schemas.stored import decode_stored
 from capneg_workers.keyring import Keyring
+from capneg_workers.leases import Leases
 from capneg_workers.ledger import as_record, subject_of
 from capneg_workers.log import Log
 from capneg_workers.memo import Memo
+from capneg_workers.room import Room, full
 from capneg_workers.store import CALLS, DECISION_SUBJECT, DECISIONS, DOCUMENTS, Store, document_key
 
 _REWRITE_SECONDS: Final = 3600
-_READ_AHEAD: Final = 32
+_OVER_A_LIMIT: Final = ("maximum bytes exceeded", "maximum messages exceeded")
 
 
 class AuditWriter:
@@ -38,6 +40,7 @@ class AuditWriter:
         self._unnamed: list[Link] = []
         self._latest: tuple[Link, ...] = ()
         self._written: Memo[str, float] = Memo(50_000)
+        self._room = Leases(lambda _: Room.of(store))
 
     async def keep(self, kind: Literal["descriptor", "policy"], document: Canonical[Any]) -> None:
         """Store a document under its digest, so that records need only name it."""
@@ -49,6 +52,7 @@ class AuditWriter:
 
     async def append(self, record: DecisionRecord) -> tuple[int, DecisionRecord | None]:
         """Its place; and, if its id was stored before, that first record."""
+        (await self._room.get(DECISIONS)).check(record.lifetime)
         taken, self._unnamed = self._unnamed, []
         linked = replace(record, writer=self._name, after=tuple(taken) or self._latest)
         frame = (self._keyring.by_kid(record.kid) or self._keyring.signer()).frame("record", linked)
@@ -60,9 +64,14 @@ class AuditWriter:
                     subject, frame, headers={"Nats-Msg-Id": record.id}
                 )
             if not ack.duplicate:
-                self._latest = (Link(ack.seq, digest(frame)),)
+                self._latest = (Link(ack.seq, digest(frame), record.time),)
                 taken = [*self._latest]
                 return ack.seq, None
+        except Unavailable as error:
+            limit = next((words for words in _OVER_A_LIMIT if words in str(error)), None)
+            if limit:
+                raise full(limit) from error
+            raise
         finally:
             self._unnamed += taken
         return ack.seq, await self._first(ack.seq, record.id)
@@ -81,13 +90,10 @@ async def read_records(
     store: Store, *, newest_first: bool = False
 ) -> AsyncIterator[tuple[int, DecisionRecord]]:
     """Each record that the stream holds now, with its place."""
-    with store.reaching():
-        state = (await store.jetstream.stream_info(DECISIONS)).state
     log = Log(store, DECISIONS)
-    places = range(max(1, state.first_seq), state.last_seq + 1)[:: -1 if newest_first else 1]
-    for start in range(0, len(places), _READ_AHEAD):
-        entries = await asyncio.gather(*map(log.at, places[start : start + _READ_AHEAD]))
-        for entry in filter(None, entries):
+    read = log.backwards if newest_first else log.within
+    async with aclosing(read(await log.extent())) as entries:
+        async for entry in entries:
             yield entry.sequence, as_record(entry)
 
 

@@ -1,6 +1,7 @@
 """Read a stream by subject. Nothing is remembered between calls, so any worker can go on from
 where another stopped."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from datetime import datetime
@@ -85,6 +86,35 @@ class Log:
                         yield entry
                         after = entry.sequence
 
+    async def extent(self) -> range:
+        """The sequences from its oldest entry to its newest."""
+        with self._store.reaching():
+            state = (await self._store.jetstream.stream_info(self._stream)).state
+        return range(max(1, state.first_seq), state.last_seq + 1)
+
+    async def within(self, places: range) -> AsyncGenerator[Entry, None]:
+        """Oldest first, in batches."""
+        if not places:
+            return
+        async with contextlib.aclosing(self.read(">", places.start - 1)) as entries:
+            async for entry in entries:
+                if entry.sequence in places:
+                    yield entry
+                if entry.sequence >= places[-1]:
+                    return
+                # A busy reader must still answer the server's pings.
+                await asyncio.sleep(0)
+
+    async def backwards(self, places: range) -> AsyncGenerator[Entry, None]:
+        """Newest first. The first few come at once, as they are often all that is wanted."""
+        newest, places = places[-4 * _FEW :], places[: -4 * _FEW]
+        for entry in filter(None, await asyncio.gather(*map(self.at, reversed(newest)))):
+            yield entry
+        while places:
+            window, places = places[-_FEW - _BATCH :], places[: -_FEW - _BATCH]
+            for entry in reversed([entry async for entry in self.within(window)]):
+                yield entry
+
     async def first(self, count: int, subject: str, after: int) -> list[Entry]:
         found = []
         async with contextlib.aclosing(self.read(subject, after)) as entries:
@@ -143,6 +173,9 @@ class Log:
                         return
                     left, time = facts.num_pending, facts.timestamp.timestamp()
                     yield Entry(facts.sequence.stream, time, message.subject, message.data)
+        except Unavailable:
+            # NATS drops the consumer of a slow reader. Any other failure meets the next look-up.
+            return
         finally:
             with contextlib.suppress(Unavailable), self._store.reaching():
                 await jetstream.delete_consumer(self._stream, consumer.name)

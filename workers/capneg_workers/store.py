@@ -37,6 +37,9 @@ PATIENCE_SECONDS: Final = 2
 SWEEP_SILENCE_SECONDS: Final = 4
 """After this long without a word from the worker that has a change, another one gets it."""
 
+AGE_MARGIN: Final = 120
+"""A record is kept this much longer than any grant is honoured, as clocks differ."""
+
 _MIB: Final = 1 << 20
 _DAY: Final = 86400
 _FILED_DECISIONS: Final = f"{DECISION_SUBJECT}.>"
@@ -70,7 +73,9 @@ def _stream(
 
 
 _STREAMS: Final = (
-    _stream(DECISIONS, [DECISION_SUBJECT, _FILED_DECISIONS], 4096, LONGEST_LIFE, keeps=True),
+    _stream(
+        DECISIONS, [DECISION_SUBJECT, _FILED_DECISIONS], 4096, LONGEST_LIFE + AGE_MARGIN, keeps=True
+    ),
     # A revocation outlasts its grant. It is far smaller than the grant's record, and there is one.
     _stream(REVOCATIONS, [f"{REVOCATION_SUBJECT}.>"], 1792, LONGEST_LIFE + _DAY, keeps=True),
     _stream(NOTICES, [f"{NOTICE_SUBJECT}.>"], 64, LONGEST_LIFE, keeps=False),

@@ -41,7 +41,7 @@ def check_size(size: int, source: str) -> None:
 
 def decode(data: bytes, source: str) -> str:
     check_size(len(data), source)
-    encoding = _encoding(data)
+    encoding = encoding_of(data)
     try:
         return data.decode(encoding).lstrip("\ufeff")
     except UnicodeDecodeError as error:
@@ -50,7 +50,7 @@ def decode(data: bytes, source: str) -> str:
         raise InvalidInput(problem, source=source) from None
 
 
-def _encoding(data: bytes) -> str:
+def encoding_of(data: bytes) -> str:
     # With no mark, UTF-16 shows in the zero half of its first characters, which are ASCII.
     zeros = "".join("x" if byte else "0" for byte in data[:4])
     unmarked = {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros, "utf-8")

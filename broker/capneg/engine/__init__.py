@@ -3,6 +3,7 @@
 from typing import Final
 
 from capneg.engine._calendar import next_sunset
+from capneg.engine._difference import Difference, contents, difference
 from capneg.engine._judge import judge, judge_within, refusal, refuse_pair, tiers
 from capneg.engine._meet import as_offer, following, inheriting, meet
 from capneg.engine._pins import approval_command, awaiting, unapproved
@@ -17,6 +18,7 @@ VERSION: Final = 3
 
 __all__ = [
     "VERSION",
+    "Difference",
     "Errand",
     "Party",
     "Reason",
@@ -26,6 +28,8 @@ __all__ = [
     "approval_command",
     "as_offer",
     "awaiting",
+    "contents",
+    "difference",
     "excess",
     "expand",
     "following",

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from capneg_ops.arguments import (
     a2a,
+    audit,
     dashboard,
     hook,
     manifests,
@@ -16,7 +17,6 @@ from capneg_ops.arguments import (
     servers,
 )
 from capneg_ops.arguments.shared import (
-    Add,
     address,
     commands_of,
     count,
@@ -67,7 +67,7 @@ def build_parser() -> argparse.ArgumentParser:
     _enroll(add("enroll", "give agents their keys and credentials", "enroll:run"))
     dashboard.add_commands(add)
     operating.add_commands(add)
-    _audit(commands_of(add("audit", "read the record of decisions")))
+    audit.add_commands(add)
     policy.add_commands(add)
     servers.add_commands(add)
     _worker(add("worker", "run one worker against an existing NATS and Redis", "worker:run"))
@@ -116,14 +116,6 @@ def _enroll(command: argparse.ArgumentParser) -> None:
         "--out", metavar="FOLDER", type=Path, help="default: DIR/agents, or agents"
     )
     operator_flags(command)
-
-
-def _audit(add: Add) -> None:
-    operator_flags(add("list", "list the decisions, oldest first", "audit:list_records"))
-    operator_flags(add("calls", "list the calls that guards have checked", "audit:list_calls"))
-    show = add("show", "show one decision with its complete findings", "audit:show_record")
-    show.add_argument("id", metavar="ID", help="a grant's or a refusal's id")
-    operator_flags(show)
 
 
 def _worker(command: argparse.ArgumentParser) -> None:

@@ -17,7 +17,13 @@ from typing import Final
 
 from capneg_schemas.budget import Budget
 from capneg_schemas.scopes.automaton import Automaton, bits
-from capneg_schemas.scopes.patterns import caseless_trees, expanded_size, parse, with_descendants
+from capneg_schemas.scopes.patterns import (
+    caseless_trees,
+    expanded_size,
+    parse,
+    trees_in_any_case,
+    with_descendants,
+)
 
 Patterns = tuple[str, ...]
 
@@ -64,6 +70,18 @@ class Algebra:
         wanted.append(Automaton(caseless_trees(trees, widen_classes=True)))
         avoided = Automaton(caseless_trees(forbidden, widen_classes=False))
         return _Search(wanted, avoided, self.budget).run() is not None
+
+    def find_granted(
+        self, *inside: Patterns, outside: Patterns, trees: Patterns, forbidden: Patterns
+    ) -> str | None:
+        """Like `find_path`, with `forbidden` in any letter case, as a guard reads it. If there
+        are `trees`, the path also lies in one of them, in some letter case."""
+        self.budget.spend(8 + sum(map(expanded_size, outside + trees + forbidden)))
+        wanted = [self._compile(patterns, ()) for patterns in inside]
+        wanted += [Automaton(trees_in_any_case(trees))] if trees else []
+        chains = [steps for pattern in outside for steps in parse(pattern)]
+        avoided = Automaton([*chains, *trees_in_any_case(forbidden)])
+        return _Search(wanted, avoided, self.budget).run()
 
     def _compile(self, patterns: Patterns, trees: Patterns) -> Automaton:
         self.budget.spend(1 + (len(patterns) + len(trees)) // 256)

@@ -5,6 +5,7 @@ because a forbid that matches nothing protects nothing.
 """
 
 import re
+import string
 import unicodedata
 from collections.abc import Iterable, Iterator
 from enum import Enum
@@ -84,6 +85,28 @@ def caseless_trees(patterns: Iterable[str], *, widen_classes: bool) -> Iterator[
     for pattern in patterns:
         for chain in parse(pattern):
             yield with_descendants(tuple(s._replace(takes=loosened(s.takes)) for s in chain))
+
+
+def trees_in_any_case(patterns: Iterable[str]) -> Iterator[Chain]:
+    """Like `caseless_trees`, but exact for classes too, and with the cases of other letters."""
+    for pattern in patterns:
+        for chain in parse(pattern):
+            yield with_descendants(tuple(s._replace(takes=_in_any_case(s.takes)) for s in chain))
+
+
+def _in_any_case(takes: str | CharClass) -> str | CharClass:
+    if isinstance(takes, str):
+        cases = {case for case in (takes, takes.lower(), takes.upper()) if len(case) == 1}
+        return CharClass(tuple((c, c) for c in sorted(cases)), False) if len(cases) > 1 else takes
+    added = [c for c in string.ascii_letters if takes.has(c.swapcase()) and not takes.has(c)]
+    if not takes.negated:
+        return takes._replace(ranges=(*takes.ranges, *((c, c) for c in added)))
+    ranges = list(takes.ranges)
+    for letter in added:
+        before, after = chr(ord(letter) - 1), chr(ord(letter) + 1)
+        parts = (((low, min(high, before)), (max(low, after), high)) for low, high in ranges)
+        ranges = [(low, high) for pair in parts for low, high in pair if low <= high]
+    return takes._replace(ranges=tuple(ranges))
 
 
 def _chain(text: str) -> Chain:

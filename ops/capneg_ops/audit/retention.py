@@ -1,0 +1,155 @@
+"""How long the audit is kept, and how large it may grow.
+
+Revoking and sweeping find a grant by its record, so a record must outlast its grant, a revocation
+its record, and a document the records that name it. No change here may break that, even halfway.
+"""
+
+import asyncio
+import contextlib
+import time
+from contextlib import aclosing
+from typing import Final, NamedTuple
+
+from capneg_ops.output import clock_time
+from capneg_ops.streams.api import on_stream
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.grant import LONGEST_LIFE
+from capneg_schemas.policy import Match, Policy
+from capneg_schemas.stored import Stored
+from capneg_workers import store as names
+from capneg_workers.leases import LEASE_SECONDS
+from capneg_workers.ledger import Ledger
+from capneg_workers.registry import Registry
+from capneg_workers.room import RESERVE, Room
+from capneg_workers.store import AGE_MARGIN, Store
+
+FOREVER: Final = 0
+
+_HOUR: Final = 3600
+_DAY: Final = 86400
+_HORIZON: Final = "audit-horizon"
+
+
+class _Horizon(Stored, frozen=True):
+    """Records from before this Unix second may have aged out under an earlier retention."""
+
+    time: int
+
+
+class _Limits(NamedTuple):
+    """0 is none, as in `Room`."""
+
+    max_age: int
+    size: int
+
+    def at_least(self, other: "_Limits") -> "_Limits":
+        return _Limits(*(a and b and max(a, b) for a, b in zip(self, other, strict=True)))
+
+
+def kept_for(room: Room) -> int:
+    """In seconds, without the margin."""
+    return room.max_age - AGE_MARGIN if room.max_age % _HOUR == AGE_MARGIN else room.max_age
+
+
+def spell_keep(seconds: int) -> str:
+    units = ((_DAY, "d"), (_HOUR, "h"), (1, "s"))
+    size, unit = next(pair for pair in units if seconds % pair[0] == 0)
+    return f"{seconds // size}{unit}" if seconds else "forever"
+
+
+async def kept_since(store: Store) -> int:
+    """The Unix second since which no record can have aged out."""
+    horizon, _ = await store.load(names.CONFIG, _HORIZON, _Horizon)
+    age = (await Room.of(store)).max_age
+    return max(int(time.time()) - age if age else 0, horizon.time if horizon else 0)
+
+
+def check_policy(policy: Policy, keep: int) -> None:
+    """Raises InvalidInput if the policy allows a grant that would outlive its record."""
+    if keep == FOREVER or keep >= LONGEST_LIFE:
+        return
+    capped = [rule for rule in policy.rules if rule.max_ttl and rule.max_ttl <= keep]
+    if any(rule.match == Match() for rule in capped):
+        return
+    for rule in policy.rules:
+        if (rule.allow is not None or rule.skill_tools) and rule not in capped:
+            problem = (
+                f"rule {rule.name!r} allows grants that outlive a record kept for "
+                f"{spell_keep(keep)}; give it, or a rule with no match, a max_ttl of at most that"
+            )
+            raise InvalidInput(problem, code="retention_too_short")
+
+
+async def set_retention(store: Store, keep: int | None, size: int | None, *, force: bool) -> None:
+    """`keep` is in seconds and `size` in bytes. None leaves it as it is."""
+    room = await Room.of(store)
+    age = room.max_age if keep is None else keep and keep + AGE_MARGIN
+    if keep and not 0 < room.max_age <= age:
+        await _check_shorter(store, keep, force=force)
+    if size and not 0 < room.size <= size and room.used > size - 2 * size // RESERVE:
+        problem = f"the audit already holds {room.used:,} bytes, and none is dropped early"
+        raise InvalidInput(problem, field="--size", code="retention_too_small")
+    if age != room.max_age:
+        await store.put(names.CONFIG, _HORIZON, _Horizon(await kept_since(store)))
+    await _apply(store, _Limits(age, size or room.size))
+    await asyncio.sleep(LEASE_SECONDS)
+
+
+async def _check_shorter(store: Store, keep: int, *, force: bool) -> None:
+    registry, ledger = Registry(store), Ledger(store)
+    if keep < LONGEST_LIFE:
+        if await registry.has_policy():
+            check_policy((await registry.policy(fresh=True)).value, keep)
+        # By then no worker grants by an earlier policy.
+        await asyncio.sleep(LEASE_SECONDS)
+        async with aclosing(ledger.live_grants()) as grants:
+            # A revoked one counts: where no revocation is seen, it is still honoured.
+            async for _, record in grants:
+                end = record.time // 1000 + min(record.lifetime, LONGEST_LIFE)
+                if record.lifetime > keep and end > time.time():
+                    problem = f"grant {record.id} lasts until {clock_time(end)}, past its record"
+                    raise InvalidInput(problem, field="--keep", code="retention_too_short")
+    aged = await ledger.decisions.last_before(time.time() - keep - AGE_MARGIN)
+    count = aged + 1 - (await ledger.decisions.extent()).start
+    if aged and count > 0 and not force:
+        problem = f"would drop {count:,} records for good; export them, and then give --force"
+        raise InvalidInput(problem, field="--keep", code="would_drop_records")
+
+
+async def _apply(store: Store, audit: _Limits) -> None:
+    """What the records rest on grows before them, and shrinks after them."""
+    age, size = audit
+    slack = min(_DAY, max(AGE_MARGIN, age // 90))
+    wanted = {
+        # In the proportions of a new store, so that revoking works when the audit is full.
+        names.REVOCATIONS: _Limits(age and age + slack, size and max(1792 << 20, size * 7 // 16)),
+        names.stream_of(names.DOCUMENTS): _Limits(
+            age and max(age, LONGEST_LIFE) + _DAY, size and max(512 << 20, size // 8)
+        ),
+    }
+    before = {name: await _limits(store, name) for name in wanted}
+    try:
+        for name, limits in wanted.items():
+            await _update(store, name, limits.at_least(before[name]))
+        await _update(store, names.DECISIONS, audit)
+    except InvalidInput:
+        # NATS said no, so the audit is as it was: give back the room that was taken for it.
+        for name, limits in before.items():
+            with contextlib.suppress(InvalidInput):
+                await _update(store, name, limits)
+        raise
+    for name, limits in wanted.items():
+        # A lower cap could drop what is stored, so only the age shrinks.
+        await _update(store, name, limits.at_least(before[name])._replace(max_age=limits.max_age))
+
+
+async def _limits(store: Store, stream: str) -> _Limits:
+    config = (await on_stream(store, "INFO", stream))["config"]
+    return _Limits(config["max_age"] // 10**9, max(0, config["max_bytes"]))
+
+
+async def _update(store: Store, stream: str, limits: _Limits) -> None:
+    config = (await on_stream(store, "INFO", stream))["config"]
+    changed = config | {"max_age": limits.max_age * 10**9, "max_bytes": limits.size or -1}
+    if changed != config:
+        await on_stream(store, "UPDATE", stream, changed)
