@@ -1,0 +1,185 @@
+# capneg on one machine: docker compose up --build --wait
+# docs/deployment.md has the rest.
+
+x-service: &service
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  logging: {driver: local}
+
+x-capneg: &capneg
+  <<: *service
+  image: capneg:local
+  pull_policy: never
+  init: true
+
+x-often: &often
+  interval: 5s
+  timeout: 5s
+  retries: 3
+  start_period: 30s
+
+x-after-setup: &after-setup
+  setup: {condition: service_completed_successfully}
+
+services:
+  # Makes the secrets once, and gives each service its own at every start.
+  setup:
+    <<: *capneg
+    build: {context: ., dockerfile: ops/Dockerfile}
+    restart: "no"
+    network_mode: none
+    command:
+      - setup
+      - --dir=/secrets/keys
+      - --secrets=/secrets
+      - --nats-url=nats://nats:4222
+      - --redis-url=redis://redis:6379
+      - --agent-url=nats://127.0.0.1:${CAPNEG_NATS_PORT:-4222}
+    volumes:
+      - keys:/secrets/keys
+      - nats-secrets:/secrets/nats
+      - redis-secrets:/secrets/redis
+      - worker-secrets:/secrets/worker
+      - dashboard-secrets:/secrets/dashboard
+      - grafana-secrets:/secrets/grafana
+      # Mounted so that the new volume takes its owner from our image, and NATS needs no root.
+      - nats-data:/var/lib/nats
+
+  nats:
+    <<: *service
+    image: nats:2.12.15-alpine
+    user: "10001:10001"
+    command: [nats-server, --config, /etc/nats/nats.conf]
+    depends_on: *after-setup
+    ports: ["127.0.0.1:${CAPNEG_NATS_PORT:-4222}:4222"]
+    volumes:
+      - ./ops/compose/nats.conf:/etc/nats/nats.conf:ro
+      - nats-secrets:/secrets/nats:ro
+      - nats-data:/var/lib/nats
+    healthcheck:
+      <<: *often
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8222/healthz"]
+
+  # It has no data volume, and may evict anything: all that it holds can be rebuilt.
+  redis:
+    <<: *service
+    image: redis:7.4.7-alpine
+    user: "10001:10001"
+    command: >-
+      redis-server /secrets/redis/redis.conf --bind 0.0.0.0 --port 6379
+      --save "" --maxmemory 512mb --maxmemory-policy allkeys-lru
+    depends_on: *after-setup
+    volumes: ["redis-secrets:/secrets/redis:ro"]
+    healthcheck:
+      <<: *often
+      test:
+        - CMD-SHELL
+        - REDISCLI_AUTH=$$(cat /secrets/redis/password) redis-cli -p 6379 ping | grep -qx PONG
+
+  worker:
+    <<: *capneg
+    command: [worker]
+    read_only: true
+    deploy:
+      replicas: ${CAPNEG_WORKERS:-2}
+    environment:
+      CAPNEG_CREDS: /secrets/worker/worker.creds
+      CAPNEG_POLICY: /etc/capneg/policy
+      CAPNEG_HTTP: 0.0.0.0:9464
+      OTEL_EXPORTER_OTLP_ENDPOINT: http://collector:4318
+    depends_on:
+      nats: {condition: service_healthy}
+      redis: {condition: service_healthy}
+    volumes:
+      - worker-secrets:/secrets/worker:ro
+      - type: bind
+        source: ${CAPNEG_POLICY_FILE:-./ops/capneg_ops/starter/policy.yaml}
+        target: /etc/capneg/policy
+        read_only: true
+    # A worker gives the messages in hand 10 s.
+    stop_grace_period: 20s
+    healthcheck:
+      <<: *often
+      test: [CMD, python, -IS, /usr/local/lib/probe.py, "127.0.0.1:9464", /readyz]
+
+  dashboard:
+    <<: *capneg
+    command: [dashboard, --listen, "0.0.0.0:8080", --token-file, /secrets/dashboard/token]
+    read_only: true
+    environment:
+      CAPNEG_CREDS: /secrets/dashboard/operator.creds
+    depends_on:
+      nats: {condition: service_healthy}
+    ports: ["127.0.0.1:${CAPNEG_DASHBOARD_PORT:-8080}:8080"]
+    volumes: ["dashboard-secrets:/secrets/dashboard:ro"]
+    healthcheck:
+      <<: *often
+      test: [CMD, python, -IS, /usr/local/lib/probe.py, "127.0.0.1:8080", /healthz]
+
+  # For the operator's commands: docker compose run --rm operator agents
+  operator:
+    <<: *capneg
+    profiles: [tools]
+    restart: "no"
+    # A backup or credentials may pass through its output.
+    logging: {driver: none}
+    environment:
+      CAPNEG_DIR: /secrets/keys
+    depends_on:
+      nats: {condition: service_healthy}
+    volumes: ["keys:/secrets/keys"]
+
+  # Its image has no shell and no HTTP client for a health check, so Prometheus watches it.
+  collector:
+    <<: *service
+    image: otel/opentelemetry-collector:0.146.1
+    command: [--config=/etc/otelcol/config.yaml]
+    ports: ["127.0.0.1:${CAPNEG_OTLP_PORT:-4318}:4318"]
+    volumes: ["./ops/compose/collector.yml:/etc/otelcol/config.yaml:ro"]
+
+  prometheus:
+    <<: *service
+    image: prom/prometheus:v3.5.0
+    ports: ["127.0.0.1:${CAPNEG_PROMETHEUS_PORT:-9090}:9090"]
+    volumes:
+      - ./ops/compose/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./ops/prometheus/alerts.yml:/etc/prometheus/alerts.yml:ro
+      - prometheus-data:/prometheus
+    healthcheck:
+      <<: *often
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:9090/-/ready"]
+
+  grafana:
+    <<: *service
+    image: grafana/grafana:12.3.3
+    group_add: ["10001"]
+    environment:
+      GF_SECURITY_ADMIN_PASSWORD__FILE: /secrets/grafana/password
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/capneg.json
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+    depends_on:
+      <<: *after-setup
+      prometheus: {condition: service_healthy}
+    ports: ["127.0.0.1:${CAPNEG_GRAFANA_PORT:-3000}:3000"]
+    volumes:
+      - ./ops/compose/grafana-datasource.yml:/etc/grafana/provisioning/datasources/capneg.yml:ro
+      - ./ops/compose/grafana-dashboards.yml:/etc/grafana/provisioning/dashboards/capneg.yml:ro
+      - ./ops/grafana/dashboards:/etc/grafana/dashboards:ro
+      - grafana-secrets:/secrets/grafana:ro
+      - grafana-data:/var/lib/grafana
+    healthcheck:
+      <<: *often
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:3000/api/health"]
+
+volumes:
+  keys:
+  nats-data:
+  nats-secrets:
+  redis-secrets:
+  worker-secrets:
+  dashboard-secrets:
+  grafana-secrets:
+  prometheus-data:
+  grafana-data:
