@@ -17,12 +17,18 @@ class _Warnings(logging.Handler):
         print(f"capneg: warning: {record.getMessage()}", file=sys.stderr)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    # asyncio says this whenever a connection ends that nats-py had upgraded to TLS.
+    return not str(record.msg).startswith("returning true from eof_received()")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     # The readers' warnings. A service sets up logging of its own, which takes this one's place.
     logging.lastResort = _Warnings(logging.WARNING)
+    logging.getLogger("asyncio").addFilter(_is_news)
     try:
         arguments = build_parser().parse_args(words)
         # Only the chosen command is imported, so `check` does not wait for the server's libraries.
