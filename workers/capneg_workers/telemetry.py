@@ -11,7 +11,7 @@ from typing import Final, Literal, get_args
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.metrics import Histogram, Observation
-from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader
 from opentelemetry.sdk.resources import Resource
 from prometheus_client import CollectorRegistry
@@ -37,7 +37,9 @@ class Telemetry:
     def __init__(self, resource: Resource, readers: Sequence[MetricReader] = ()) -> None:
         self.registry = CollectorRegistry()
         reader = PrometheusMetricReader(registry=self.registry, scope_info_enabled=False)
-        self.provider = MeterProvider([reader, *readers], resource, shutdown_on_exit=False)
+        self.provider = MeterProvider(
+            [reader, *readers], resource, AlwaysOffExemplarFilter(), shutdown_on_exit=False
+        )
         self._meter = self.provider.get_meter("capneg")
 
         self._results: _Tally = Counter()
@@ -66,11 +68,9 @@ class Telemetry:
             "The checks that guards have reported.",
             result=("allowed", "denied", "observed", "lost"),
         )
+        # Each series costs time at every collection, so only the one that alerts starts at zero.
         self._denials = self._tally(
-            "guard.denials",
-            "The checks that failed.",
-            mode=("enforced", "observed"),
-            reason=(*labels.DENIALS, OTHER),
+            "guard.denials", "The checks that failed.", mode=["enforced"], reason=["unconfirmed"]
         )
         self._time_to_agreement = self._histogram(
             "time_to_agreement", "From the requester's first send to the grant, retries included."

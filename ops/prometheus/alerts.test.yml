@@ -1,0 +1,266 @@
+# Each rule fires when it should, and the last case shows that none fires on a healthy broker.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: one worker stops, then the other
+    interval: 30s
+    input_series:
+      - series: up{job="capneg-workers", instance="a"}
+        values: 0x40
+      - series: up{job="capneg-workers", instance="b"}
+        values: 1x19 0x20
+    alert_rule_test:
+      - {alertname: CapnegWorkerDown, eval_time: 4m, exp_alerts: []}
+      - alertname: CapnegWorkerDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: capneg-workers, instance: a}
+            exp_annotations:
+              summary: "The worker a does not answer. Read its log."
+      - {alertname: CapnegNoWorkers, eval_time: 9m, exp_alerts: []}
+      - alertname: CapnegNoWorkers
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: "No worker answers. Nothing is granted, and guards deny every call."
+
+  - name: no worker is discovered
+    interval: 30s
+    input_series:
+      - series: capneg_audit_fill_ratio{job="capneg-workers"}
+        values: 0x4
+    alert_rule_test:
+      - alertname: CapnegNoWorkers
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: "No worker answers. Nothing is granted, and guards deny every call."
+
+  - name: Redis stays down, and JetStream fails once
+    interval: 30s
+    input_series:
+      - series: capneg_unavailable_replies_total{job="capneg-workers", reason="redis_unavailable"}
+        values: 0+5x40
+      - series: capneg_unavailable_replies_total{job="capneg-workers", reason="store_unavailable"}
+        values: 0 0 9x38
+      - series: capneg_unavailable_replies_total{job="capneg-workers", reason="provider_absent"}
+        values: 0+5x40
+    alert_rule_test:
+      - {alertname: CapnegBrokerFailing, eval_time: 2m, exp_alerts: []}
+      - alertname: CapnegBrokerFailing
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, reason: redis_unavailable}
+            exp_annotations:
+              summary: "Workers keep failing with redis_unavailable. Ask their /readyz."
+
+  - name: the audit fills
+    interval: 30s
+    input_series:
+      - series: capneg_audit_fill_ratio{job="capneg-workers"}
+        values: 0.7x9 0.85x30
+    alert_rule_test:
+      - {alertname: CapnegAuditFilling, eval_time: 9m, exp_alerts: []}
+      - alertname: CapnegAuditFilling
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "The audit is 85% full. Once it is full, nothing is granted."
+
+  - name: an agent's clock is wrong
+    interval: 30s
+    input_series:
+      - series: capneg_bad_messages_total{job="capneg-workers", reason="clock_skew"}
+        values: 0+10x40
+      - series: capneg_bad_messages_total{job="capneg-workers", reason="malformed"}
+        values: 0+1x40
+    alert_rule_test:
+      - {alertname: CapnegBadMessages, eval_time: 9m, exp_alerts: []}
+      - alertname: CapnegBadMessages
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, reason: clock_skew}
+            exp_annotations:
+              summary: "Messages keep being refused as clock_skew. Check agents' keys and clocks."
+
+  - name: a quarter of negotiations fail
+    interval: 30s
+    input_series:
+      - series: capneg_negotiations_total{job="capneg-workers", outcome="agreed"}
+        values: 0+10x40
+      - series: capneg_negotiations_total{job="capneg-workers", outcome="partial"}
+        values: 0+5x40
+      - series: capneg_negotiations_total{job="capneg-workers", outcome="rejected"}
+        values: 0+5x40
+    alert_rule_test:
+      - {alertname: CapnegLowSuccessRate, eval_time: 9m, exp_alerts: []}
+      - alertname: CapnegLowSuccessRate
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "Only 75% of negotiations end in a grant. See the refusal reasons."
+
+  - name: a trickle of refusals and denials is too little to judge by
+    interval: 30s
+    input_series:
+      - series: capneg_negotiations_total{job="capneg-workers", outcome="agreed"}
+        values: 0x40
+      - series: capneg_negotiations_total{job="capneg-workers", outcome="rejected"}
+        values: 0+0.5x40
+      - series: capneg_guard_calls_total{job="capneg-workers", result="denied"}
+        values: 0+0.5x40
+    alert_rule_test:
+      - {alertname: CapnegLowSuccessRate, eval_time: 20m, exp_alerts: []}
+      - {alertname: CapnegManyDenials, eval_time: 20m, exp_alerts: []}
+
+  - name: the exchange is slow, and the workers are not
+    interval: 30s
+    input_series:
+      - series: capneg_time_to_agreement_seconds_bucket{job="capneg-workers", le="5"}
+        values: 0x40
+      - series: capneg_time_to_agreement_seconds_bucket{job="capneg-workers", le="10"}
+        values: 0+10x40
+      - series: capneg_time_to_agreement_seconds_bucket{job="capneg-workers", le="+Inf"}
+        values: 0+10x40
+      - series: capneg_agreement_phase_seconds_bucket{job="capneg-workers", phase="exchange", le="5"}
+        values: 0x40
+      - series: capneg_agreement_phase_seconds_bucket{job="capneg-workers", phase="exchange", le="10"}
+        values: 0+10x40
+      - series: capneg_agreement_phase_seconds_bucket{job="capneg-workers", phase="exchange", le="+Inf"}
+        values: 0+10x40
+      - series: capneg_agreement_phase_seconds_bucket{job="capneg-workers", phase="decision", le="0.005"}
+        values: 0x40
+      - series: capneg_agreement_phase_seconds_bucket{job="capneg-workers", phase="decision", le="0.01"}
+        values: 0+10x40
+      - series: capneg_agreement_phase_seconds_bucket{job="capneg-workers", phase="decision", le="+Inf"}
+        values: 0+10x40
+    alert_rule_test:
+      - {alertname: CapnegSlowAgreement, eval_time: 9m, exp_alerts: []}
+      - alertname: CapnegSlowAgreement
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "The slowest 1% of agreements take over 9.95s. Compare exchange with decision."
+      - {alertname: CapnegSlowDecisions, eval_time: 15m, exp_alerts: []}
+
+  - name: the workers are slow
+    interval: 30s
+    input_series:
+      - series: capneg_agreement_phase_seconds_bucket{job="capneg-workers", phase="decision", le="0.5"}
+        values: 0x40
+      - series: capneg_agreement_phase_seconds_bucket{job="capneg-workers", phase="decision", le="1"}
+        values: 0+10x40
+      - series: capneg_agreement_phase_seconds_bucket{job="capneg-workers", phase="decision", le="+Inf"}
+        values: 0+10x40
+    alert_rule_test:
+      - alertname: CapnegSlowDecisions
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "Workers take over 995ms on the slowest 1% of grants. Check their CPU, Redis and JetStream."
+
+  - name: guards confirm revocations late
+    interval: 30s
+    input_series:
+      - series: capneg_revocation_lag_seconds_bucket{job="capneg-workers", stage="confirmed", le="10"}
+        values: 0x40
+      - series: capneg_revocation_lag_seconds_bucket{job="capneg-workers", stage="confirmed", le="30"}
+        values: 0+10x40
+      - series: capneg_revocation_lag_seconds_bucket{job="capneg-workers", stage="confirmed", le="+Inf"}
+        values: 0+10x40
+      - series: capneg_revocation_lag_seconds_bucket{job="capneg-workers", stage="pushed", le="0.005"}
+        values: 0x40
+      - series: capneg_revocation_lag_seconds_bucket{job="capneg-workers", stage="pushed", le="0.01"}
+        values: 0+10x40
+      - series: capneg_revocation_lag_seconds_bucket{job="capneg-workers", stage="pushed", le="+Inf"}
+        values: 0+10x40
+    alert_rule_test:
+      - alertname: CapnegRevocationLag
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, stage: confirmed}
+            exp_annotations:
+              summary: "Revocations take up to 29.8s to be confirmed."
+
+  - name: a guard was cut off for a while
+    interval: 30s
+    input_series:
+      - series: capneg_guard_denials_total{job="capneg-workers", mode="enforced", reason="unconfirmed"}
+        values: 0x3 40x36
+      - series: capneg_guard_calls_total{job="capneg-workers", result="lost"}
+        values: 0x3 7x36
+    alert_rule_test:
+      - alertname: CapnegGuardsUnconfirmed
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "A guard denied calls because it could not reach the broker."
+      - alertname: CapnegCallsLost
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "A guard dropped records of calls, so the audit has a gap."
+      - {alertname: CapnegGuardsUnconfirmed, eval_time: 10m, exp_alerts: []}
+      - {alertname: CapnegCallsLost, eval_time: 10m, exp_alerts: []}
+
+  - name: guards deny half of the calls
+    interval: 30s
+    input_series:
+      - series: capneg_guard_calls_total{job="capneg-workers", result="allowed"}
+        values: 0+10x40
+      - series: capneg_guard_calls_total{job="capneg-workers", result="denied"}
+        values: 0+10x40
+    alert_rule_test:
+      - alertname: CapnegManyDenials
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "Guards deny 50% of calls. Run `capneg audit calls`."
+
+  - name: a healthy broker, with a gateway that only observes
+    interval: 30s
+    input_series:
+      - series: up{job="capneg-workers", instance="a"}
+        values: 1x40
+      - series: capneg_audit_fill_ratio{job="capneg-workers"}
+        values: 0.5x40
+      - series: capneg_negotiations_total{job="capneg-workers", outcome="agreed"}
+        values: 0+95x40
+      - series: capneg_negotiations_total{job="capneg-workers", outcome="rejected"}
+        values: 0+5x40
+      - series: capneg_unavailable_replies_total{job="capneg-workers", reason="changed"}
+        values: 0+1x40
+      - series: capneg_guard_calls_total{job="capneg-workers", result="allowed"}
+        values: 0+20x40
+      - series: capneg_guard_calls_total{job="capneg-workers", result="denied"}
+        values: 0+2x40
+      - series: capneg_guard_calls_total{job="capneg-workers", result="observed"}
+        values: 0+50x40
+      - series: capneg_guard_calls_total{job="capneg-workers", result="lost"}
+        values: 0x40
+      - series: capneg_guard_denials_total{job="capneg-workers", mode="enforced", reason="not_granted"}
+        values: 0+2x40
+      - series: capneg_time_to_agreement_seconds_bucket{job="capneg-workers", le="0.005"}
+        values: 0x40
+      - series: capneg_time_to_agreement_seconds_bucket{job="capneg-workers", le="0.01"}
+        values: 0+10x40
+      - series: capneg_time_to_agreement_seconds_bucket{job="capneg-workers", le="+Inf"}
+        values: 0+10x40
+      - series: capneg_revocation_lag_seconds_bucket{job="capneg-workers", stage="confirmed", le="2.5"}
+        values: 0x40
+      - series: capneg_revocation_lag_seconds_bucket{job="capneg-workers", stage="confirmed", le="5"}
+        values: 0+10x40
+      - series: capneg_revocation_lag_seconds_bucket{job="capneg-workers", stage="confirmed", le="+Inf"}
+        values: 0+10x40
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 20m, exp_samples: []}

@@ -1,0 +1,110 @@
+# The workers must be scraped as the job `capneg-workers`, at least every 30 s.
+# After a change, run: promtool test rules alerts.test.yml
+groups:
+  - name: capneg-workers
+    rules:
+      - alert: CapnegNoWorkers
+        expr: absent(up{job="capneg-workers"} == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No worker answers. Nothing is granted, and guards deny every call.
+
+      - alert: CapnegWorkerDown
+        expr: up{job="capneg-workers"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The worker {{ $labels.instance }} does not answer. Read its log."
+
+      - alert: CapnegBrokerFailing
+        expr: |
+          sum by (reason) (rate(capneg_unavailable_replies_total{
+            job="capneg-workers", reason!~"provider_absent|handshake_timeout|changed"}[2m])) > 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "Workers keep failing with {{ $labels.reason }}. Ask their /readyz."
+
+      - alert: CapnegAuditFilling
+        expr: max(capneg_audit_fill_ratio{job="capneg-workers"}) > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The audit is {{ $value | humanizePercentage }} full. Once it is full, nothing is granted.
+
+      - alert: CapnegBadMessages
+        expr: sum by (reason) (increase(capneg_bad_messages_total{job="capneg-workers"}[5m])) > 20
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Messages keep being refused as {{ $labels.reason }}. Check agents' keys and clocks."
+
+  - name: capneg-negotiations
+    rules:
+      - alert: CapnegLowSuccessRate
+        expr: |
+          sum(rate(capneg_negotiations_total{job="capneg-workers", outcome=~"agreed|partial"}[5m]))
+            / sum(rate(capneg_negotiations_total{job="capneg-workers"}[5m])) < 0.9
+          and sum(increase(capneg_negotiations_total{job="capneg-workers"}[5m])) >= 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Only {{ $value | humanizePercentage }} of negotiations end in a grant. See the refusal reasons.
+
+      - alert: CapnegSlowAgreement
+        expr: |
+          histogram_quantile(0.99, sum by (le) (
+            rate(capneg_time_to_agreement_seconds_bucket{job="capneg-workers"}[5m]))) > 2.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The slowest 1% of agreements take over {{ $value | humanizeDuration }}. Compare exchange with decision.
+
+      - alert: CapnegSlowDecisions
+        expr: |
+          histogram_quantile(0.99, sum by (le) (
+            rate(capneg_agreement_phase_seconds_bucket{job="capneg-workers", phase="decision"}[5m]))) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Workers take over {{ $value | humanizeDuration }} on the slowest 1% of grants. Check their CPU, Redis and JetStream.
+
+  - name: capneg-guards
+    rules:
+      - alert: CapnegRevocationLag
+        expr: |
+          histogram_quantile(0.99, sum by (le, stage) (
+            rate(capneg_revocation_lag_seconds_bucket{job="capneg-workers"}[5m]))) > 10
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Revocations take up to {{ $value | humanizeDuration }} to be {{ $labels.stage }}."
+
+      - alert: CapnegGuardsUnconfirmed
+        expr: |
+          sum(increase(capneg_guard_denials_total{
+            job="capneg-workers", mode="enforced", reason="unconfirmed"}[5m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A guard denied calls because it could not reach the broker.
+
+      - alert: CapnegManyDenials
+        expr: |
+          sum(rate(capneg_guard_calls_total{job="capneg-workers", result="denied"}[5m]))
+            / sum(rate(capneg_guard_calls_total{job="capneg-workers", result!="lost"}[5m])) > 0.25
+          and sum(increase(capneg_guard_calls_total{job="capneg-workers", result="denied"}[5m])) >= 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Guards deny {{ $value | humanizePercentage }} of calls. Run `capneg audit calls`."
+
+      - alert: CapnegCallsLost
+        expr: sum(increase(capneg_guard_calls_total{job="capneg-workers", result="lost"}[5m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A guard dropped records of calls, so the audit has a gap.

@@ -1,0 +1,101 @@
+"""No agent can make a new series."""
+
+import re
+
+import pytest
+from opentelemetry.sdk.resources import Resource
+
+from capneg_schemas.convert import convert
+from capneg_schemas.documents import Request
+from capneg_schemas.policy import Policy
+from capneg_workers import labels
+from capneg_workers.labels import Result
+from capneg_workers.telemetry import MOST_RESULTS, Telemetry
+from tests.support.documents import decide, needing, offering
+from tests.support.guards import verdict
+from tests.support.processes import ROOT
+from tests.support.waiting import eventually
+from tests.support.wire import now
+
+POLICY = convert({"rules": [{"name": "ours", "min_versions": {"acme": "2.0"}}]}, Policy, "")
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "offered", "expected"),
+    [
+        ("mcp", "2025-06-18", "2025-06-18", ("mcp", "2025-06-18")),
+        ("mcp", "2031-01-01", "2031-01-01", ("mcp", "other")),
+        ("a2a", "1", "v1.0.0+build7", ("a2a", "1.0")),
+        ("acme", "2", "2", ("acme", "2.0")),
+        ("minted", "1.0", "1.0", ("other", "other")),
+        ("a2a", "0.3", "1.0", ("a2a", "none")),
+        ("minted", "1", "2", ("other", "none")),
+    ],
+)
+def test_a_protocol_is_named_only_if_capneg_or_the_policy_knows_it(name, asked, offered, expected):
+    request, offer = ({"protocols": [{"name": name, "versions": [v]}]} for v in (asked, offered))
+    asking = convert({"agent": "planner"} | request, Request, "")
+    assert labels.protocol_of(decide(request, offer), asking, POLICY) == expected
+
+
+@pytest.mark.parametrize(
+    ("asking", "reason"),
+    [
+        ({"require": {"tools": ["bash"]}}, "none"),
+        ({"want": {"tools": ["bash:git", "fly"]}}, "not_offered"),
+        ({"require": {"tools": ["fly"]}, "fallback": [{"require": {}}]}, "fallback"),
+        ({"options": {"auth": ["mtls"]}}, "no_common_option"),
+    ],
+)
+def test_the_reason_is_the_first_thing_that_was_lost(asking, reason):
+    assert labels.reason_for(decide(asking, {"tools": ["bash"]})) == reason
+
+
+async def test_an_agents_words_reach_no_label(stack, wire, join):
+    coder, before = await join("coder"), stack.metrics()
+    protocols = [{"name": "minted", "versions": ["1-minted"]}]
+    await coder.advertise(offering(coder, "read_file", protocols=protocols))
+    after = {"capneg-after": "minted"}
+    for request in (needing(wire), needing(wire, "minted"), {"minted": 1}):
+        message = wire.negotiation(coder.name, request | {"protocols": protocols})
+        await wire.send_frame(wire.frame(message), headers=after)
+    await wire.send_frame(wire.frame(wire.message("minted")), "minted")
+    call = {"time": now(), "grant_id": None, "caller": None, "items": [], "denied": "minted"}
+    await wire.send(wire.message("report", key="k" * 16, calls=[call], lost=0))
+    farewell = wire.frame(wire.message("give_up"))
+    await wire.connection.publish(wire.subject("give_up"), farewell, headers=after)
+
+    await eventually(lambda: (stack.metrics() - before)["capneg_negotiations_total", "unavailable"])
+    change = stack.metrics() - before
+    assert change["capneg_outcomes_total", "agreed", "none", "other", "none", "other"] == 1
+    assert change["capneg_retries_total", "other"] == 3
+    assert change["capneg_guard_denials_total", "enforced", "other"] == 1
+    assert not re.search(f"minted|{wire.name}|{coder.name}", str(change))
+
+
+async def test_a_real_guards_denials_and_revocations_are_counted(stack, planner, coder):
+    guard, before = await coder.guard(max_silence=5), stack.metrics()
+    grant = await planner.negotiate(coder.name, needing(planner))
+    assert verdict(guard, grant, tool="bash") == "not_granted"
+    await planner.revoke(grant.id)
+    expected = [("capneg_revocation_lag_seconds_count", stage) for stage in ("pushed", "confirmed")]
+    expected += [("capneg_guard_denials_total", "enforced", "not_granted")]
+    await eventually(lambda: set(expected) <= set(stack.metrics() - before))
+
+
+def test_each_denial_that_the_manual_lists_has_its_own_label():
+    table = (ROOT / "docs" / "guard.md").read_text().partition("| Code of `Denied`")[2]
+    cells = re.findall(r"^\| (`.*?) \|", table.partition("\n\n")[0], re.MULTILINE)
+    codes = set(re.findall(r"\w+", " ".join(cells)))
+    assert "revoked" in codes
+    assert codes <= labels.DENIALS
+
+
+def test_past_the_cap_on_series_the_totals_stay_right():
+    telemetry = Telemetry(Resource.get_empty())
+    for number in range(MOST_RESULTS + 50):
+        telemetry.count_negotiation(Result("agreed", f"type-{number}", "none"))
+    families = {family.name: family.samples for family in telemetry.registry.collect()}
+    assert len(families["capneg_outcomes"]) == MOST_RESULTS + 1
+    for name in ("capneg_outcomes", "capneg_negotiations"):
+        assert sum(sample.value for sample in families[name]) == MOST_RESULTS + 50
