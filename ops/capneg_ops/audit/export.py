@@ -11,10 +11,10 @@ import itertools
 import time
 from collections.abc import Iterator
 from contextlib import aclosing
-from typing import IO, Final, Literal
+from typing import IO, Annotated, Final, Literal
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from capneg._readers.files import encoding_of
 from capneg_ops.audit.selection import Selection
@@ -32,6 +32,8 @@ from capneg_workers.store import Store
 
 _LONGEST_LINE: Final = 96 << 20
 """Room for the largest message that NATS can be set to carry, in base64."""
+
+_Whole = Annotated[int, Meta(ge=0, lt=1 << 48)]
 
 
 class Header(Stored, frozen=True, kw_only=True):
@@ -54,8 +56,8 @@ class Header(Stored, frozen=True, kw_only=True):
 
 
 class _Record(Struct, frozen=True, tag="record"):
-    sequence: int
-    stored_at: float
+    sequence: _Whole
+    stored_at: _Whole
     subject: str
     signature: str
     record: Raw
@@ -64,8 +66,8 @@ class _Record(Struct, frozen=True, tag="record"):
 class _Damaged(Struct, frozen=True, tag="damaged"):
     """A message in the stream that is no frame. It is evidence too."""
 
-    sequence: int
-    stored_at: float
+    sequence: _Whole
+    stored_at: _Whole
     subject: str
     data: bytes
 
@@ -78,6 +80,7 @@ class _Seal(Struct, frozen=True, tag="seal"):
 
 
 _LINES: Final = msgspec.json.Decoder(_Record | _Damaged | _Seal)
+_RECORDS: Final = msgspec.json.Decoder(_Record)
 
 
 async def write_export(
@@ -117,19 +120,18 @@ async def write_export(
 
 def _line(entry: Entry) -> bytes:
     signature, _, body = entry.data.partition(b"\n")
-    place = entry.sequence, entry.time, entry.subject
+    entry = entry._replace(time=int(entry.time))
+    place = entry.sequence, int(entry.time), entry.subject
     try:
         line = msgspec.json.encode(_Record(*place, signature.decode(), Raw(body)))
-        if len(line.splitlines()) == 1 and _entry(_LINES.decode(line.decode())) == entry:
+        if len(line.splitlines()) == 1 and _entry(_RECORDS.decode(line.decode())) == entry:
             return line
     except UNREADABLE:
         pass
     return msgspec.json.encode(_Damaged(*place, entry.data))
 
 
-def _entry(line: _Record | _Damaged | _Seal) -> Entry | None:
-    if isinstance(line, _Seal) or not 0 < line.sequence < 1 << 62:
-        return None
+def _entry(line: _Record | _Damaged) -> Entry:
     if isinstance(line, _Damaged):
         return Entry(line.sequence, line.stored_at, line.subject, line.data)
     frame = line.signature.encode() + b"\n" + bytes(line.record)
@@ -166,7 +168,7 @@ class Export:
                 if isinstance(line, _Seal):
                     self._seal = line
                     continue
-                yield _entry(line) or f"line {number} has no sequence that NATS could give"
+                yield _entry(line)
             self._hashed.update(text + b"\n")
             self._count += 1
 

@@ -1,0 +1,152 @@
+"""The time and the memory that it takes to go through a long audit.
+
+It records negotiations on a stack of its own. After a tenth of them and after all, it runs each
+command that reads the whole audit, as a process whose peak memory the kernel reports.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Final
+
+import capneg
+from capneg_ops.commands._service import until_stopped
+from capneg_ops.enrolment import enrol
+from capneg_ops.output import Exit, table
+from capneg_ops.progress import progress
+from capneg_ops.stack.folder import Folder
+from capneg_ops.stack.network import Exposure
+from capneg_ops.stack.supervisor import running_stack
+from capneg_schemas.convert import convert
+from capneg_schemas.policy import Policy
+
+_MOST_RECORDS: Final = 100_000
+_AT_ONCE: Final = 8
+_TOOLS: Final = ["read_file", "write_file", "search", "bash", "bash:git", "bash:rm", "deploy"]
+_PATHS: Final = {"read": ["/project/**"], "write": ["/project/*/src/**"]}
+_PROTOCOLS: Final = [{"name": "mcp", "versions": ["2025-06-18", "2025-11-25"]}]
+_OFFER: Final = {"protocols": _PROTOCOLS, "tools": _TOOLS[:4], "scope": _PATHS}
+_RULES: Final = [
+    {"name": "all", "allow": {"tools": ["*"], "scope": _PATHS}, "max_delegation_depth": 1},
+    {"name": "baseline", "deny": {"tools": ["bash:rm"], "scope": ["/**/.env"]}},
+]
+_STRICTER: Final = {"name": "stricter", "deny": {"tools": ["search"], "scope": ["/project/1*"]}}
+
+# A child's peak starts at the size of the process that forked it, so a small one stands between.
+_METER: Final = """
+import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:])
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(used.ru_maxrss, used.ru_utime + used.ru_stime, file=sys.stderr)
+sys.exit(status)
+"""
+
+
+def main() -> Exit:
+    parser = argparse.ArgumentParser(prog=f"python -m {__spec__.name}", description=__doc__)
+    parser.add_argument("--count", type=int, default=10_000, help="records (default: 10,000)")
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    arguments = parser.parse_args()
+    if not 100 <= arguments.count <= _MOST_RECORDS:
+        parser.error(f"--count must be from 100 to {_MOST_RECORDS}")
+
+    rows: list[dict[str, Any]] = []
+    with tempfile.TemporaryDirectory(prefix="capneg-bench-") as folder:
+        if not asyncio.run(until_stopped(_measure(Folder(Path(folder)), arguments.count, rows))):
+            return Exit.INTERRUPTED
+    cells = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
+    print(json.dumps(rows) if arguments.json else "\n".join(table(cells, wrap=False)))
+    return Exit.SUCCESS
+
+
+async def _measure(folder: Folder, count: int, rows: list[dict[str, Any]]) -> None:
+    policy = convert({"rules": _RULES}, Policy, "the benchmark's policy")
+    async with (
+        running_stack(folder, policy, 2, Exposure()) as stack,
+        contextlib.AsyncExitStack() as connections,
+    ):
+        enrolling = enrol(stack.operator, ["planner", "coder", "live"], folder.agents, labels={})
+        planner, coder, live = [
+            await connections.enter_async_context(capneg.connect(path, timeout=60))
+            async for _, path in enrolling
+        ]
+        await coder.advertise({"agent": "coder", **_OFFER})
+        await live.advertise({"agent": "live", **_OFFER}, on_query=lambda _: {"tools": _TOOLS[:2]})
+        for start, stop in ((0, count // 10), (count // 10, count)):
+            numbers = iter(range(start, stop))
+            with progress("recording") as advance:
+
+                async def record(numbers: Iterator[int] = numbers) -> None:
+                    parent = None
+                    for number in numbers:
+                        parent = await _negotiate(planner, number, parent) or parent
+                        advance(number, count)
+
+                await asyncio.gather(*(record() for _ in range(_AT_ONCE)))
+            rows += await asyncio.to_thread(_run_commands, folder.path, stop)
+
+
+async def _negotiate(
+    planner: capneg.Agent, number: int, parent: capneg.Grant | None
+) -> capneg.Grant | None:
+    """Returns a grant that can be delegated. One request in four is one of a few, and so cached."""
+    seed = number % 20 if number % 4 == 0 else number
+    rng = random.Random(seed)
+    paths = {"read": [f"/project/{seed}/**"], "write": [f"/project/{seed}/**/*.py"]}
+    request = {
+        "agent": "planner",
+        "protocols": [{"name": "mcp"}],
+        "require": {"tools": rng.sample(_TOOLS, 1)},
+        "want": {"tools": rng.sample(_TOOLS, 3), "scope": paths},
+        "ttl": "1h",
+    }
+    with contextlib.suppress(capneg.Rejected):
+        if number % 10 == 1 and parent:
+            await planner.delegate(parent, "coder", request | {"agent": "coder"})
+        elif number % 10 == 3:
+            await planner.negotiate("live", request)
+        else:
+            return await planner.negotiate("coder", request)
+    return None
+
+
+def _run_commands(folder: Path, count: int) -> list[dict[str, Any]]:
+    candidate, export = folder / "candidate.json", folder / f"{count}.jsonl"
+    candidate.write_text(json.dumps({"rules": [*_RULES, _STRICTER]}))
+    commands: list[tuple[str, list[str], dict[str, object]]] = [
+        ("replay", ["--json"], {"records": count, "same": count}),
+        ("policy test", [str(candidate), "--json"], {"records": count, "untested": 0}),
+        ("audit verify", ["--json"], {"records": count, "intact": True}),
+        ("audit export", ["--out", str(export)], {}),
+    ]
+    rows = []
+    for name, flags, expected in commands:
+        words = [sys.executable, "-m", "capneg_ops", *name.split(), *flags, "--dir", str(folder)]
+        started = time.perf_counter()
+        done = subprocess.run(
+            [sys.executable, "-c", _METER, *words], capture_output=True, text=True, check=False
+        )
+        seconds = time.perf_counter() - started
+        if done.returncode > 1 or (expected and expected.items() - _counts(done.stdout).items()):
+            raise SystemExit(f"capneg {name} went wrong:\n{done.stdout[:2000]}{done.stderr}")
+        peak, cpu = map(float, done.stderr.split()[-2:])
+        figures = {"seconds": round(seconds, 1), "cpu_seconds": round(cpu, 1)}
+        figures["peak_mib"] = round(peak / (1 << (20 if sys.platform == "darwin" else 10)), 1)
+        rows.append({"command": name, "records": count, **figures})
+    return rows
+
+
+def _counts(report: str) -> dict[str, int]:
+    return {key: value for key, value in json.loads(report).items() if isinstance(value, int)}
+
+
+if __name__ == "__main__":
+    sys.exit(main())
