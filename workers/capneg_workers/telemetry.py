@@ -4,9 +4,10 @@ A count is one addition to a dictionary, a small part of what an OpenTelemetry c
 instruments read the dictionaries when a reader collects, some of them summed over a label.
 """
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import product
+from itertools import accumulate, product
 from typing import Final, Literal, get_args
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
@@ -20,6 +21,7 @@ from capneg._clock import now_millis
 from capneg_schemas.messages import Report
 from capneg_schemas.records import Revocation
 from capneg_workers import labels
+from capneg_workers.figures import Totals
 from capneg_workers.labels import OTHER, Result, among
 
 Ending = Literal["agreed", "partial", "rejected", "invalid", "unavailable"]
@@ -75,6 +77,7 @@ class Telemetry:
         self._time_to_agreement = self._histogram(
             "time_to_agreement", "From the requester's first send to the grant, retries included."
         )
+        self._agreements = [0] * (len(_BUCKETS) + 1)
         self._phases = self._histogram("agreement_phase", "Time-to-agreement, in its two parts.")
         self._revocation_lag = self._histogram(
             "revocation_lag", "From storing a revocation to telling a guard."
@@ -93,6 +96,7 @@ class Telemetry:
 
     def record_agreement(self, *, exchange: float, decision: float) -> None:
         self._time_to_agreement.record(exchange + decision)
+        self._agreements[bisect_left(_BUCKETS, exchange + decision)] += 1
         self._phases.record(exchange, _EXCHANGE)
         self._phases.record(decision, _DECISION)
 
@@ -124,6 +128,18 @@ class Telemetry:
         now = now_millis()
         for revocation in revocations:
             self._revocation_lag.record(max(0, now - revocation.time) / 1000, {"stage": stage})
+
+    def totals(self) -> Totals:
+        """For the dashboard, each second. Collecting every series would cost far more, and an
+        OpenTelemetry histogram cannot be read alone, so `_agreements` has its buckets too."""
+        outcomes: Counter[str] = Counter()
+        for (outcome, *_), count in self._results.items():
+            outcomes[outcome] += count
+        lookups = {result: count for (result,), count in self._lookups.items()}
+        bounds = map(str, (*_BUCKETS, "inf"))
+        return Totals(
+            outcomes, lookups, dict(zip(bounds, accumulate(self._agreements), strict=True))
+        )
 
     def _by_outcome(self) -> list[Observation]:
         totals = _zeros(get_args(Ending))

@@ -87,7 +87,7 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
         gauging = _gauge_audit(store, telemetry)
         chores = [asyncio.create_task(chore) for chore in (sweeper.run(), ticking, gauging)]
         stack.push_async_callback(end, *chores)
-        await stack.enter_async_context(publishing_figures(store.bus, telemetry.registry))
+        await stack.enter_async_context(publishing_figures(store.bus, telemetry.totals))
         await stack.enter_async_context(_serving(bus, dispatcher, settings.concurrency))
         web.start(Health(bus, store, redis.ping, stop.is_set))
         _log.info(

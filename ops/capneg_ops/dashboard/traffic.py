@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
-from capneg_workers.figures import Figures
+from capneg_workers.figures import Figures, Totals
 
 
 class Range(NamedTuple):
@@ -64,9 +64,9 @@ class Traffic:
     def hear(self, figures: Figures, now: float) -> None:
         known = self._workers.pop(figures.run, None)
         if known:
-            change = _change(known.figures, figures)
+            change = _change(known.figures.totals, figures.totals)
         elif figures.uptime < min(now - self._since, _REMEMBERED_SECONDS):
-            change = _change(None, figures)
+            change = _change(Totals(), figures.totals)
         else:
             # Its totals are from before the charts begin, or were counted before it was forgotten.
             change = _Counts()
@@ -108,7 +108,7 @@ class Traffic:
                 "state": _state(figures, now - time),
                 "uptime": figures.uptime,
                 "heard": time,
-                "negotiations": sum(figures.outcomes.values()),
+                "negotiations": sum(figures.totals.outcomes.values()),
             }
             for figures, time in self._workers.values()
         ]
@@ -145,13 +145,17 @@ def _numbered(buckets: Iterable[tuple[str, int]]) -> Iterable[tuple[float, int]]
             continue
 
 
-def _change(before: Figures | None, after: Figures) -> _Counts:
-    def grown(name: str) -> Counter[str]:
-        earlier = getattr(before, name) if before else {}
-        # Not Counter's subtraction, which would drop the empty buckets and so their bounds.
-        return Counter({k: max(0, n - earlier.get(k, 0)) for k, n in getattr(after, name).items()})
+def _change(before: Totals, after: Totals) -> _Counts:
+    return _Counts(
+        _growth(before.outcomes, after.outcomes),
+        _growth(before.lookups, after.lookups),
+        _growth(before.within, after.within),
+    )
 
-    return _Counts(grown("outcomes"), grown("lookups"), grown("within"))
+
+def _growth(before: Mapping[str, int], after: Mapping[str, int]) -> Counter[str]:
+    # Not Counter's subtraction, which would drop the empty buckets and so their bounds.
+    return Counter({key: max(0, count - before.get(key, 0)) for key, count in after.items()})
 
 
 def _state(figures: Figures, silence: float) -> str:
