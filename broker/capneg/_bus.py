@@ -13,6 +13,7 @@ import nkeys
 from nats.aio.client import Client, RawCredentials
 from nats.aio.msg import Msg
 
+from capneg._tasks import end
 from capneg_schemas.credentials import BusAccess
 from capneg_schemas.errors import InvalidInput, Unavailable
 
@@ -83,6 +84,8 @@ class Bus(Client):
         # nats-py's, and must not pass for the caller's.
         closing = asyncio.wait_for(self.close(), _CLOSE_SECONDS)
         await asyncio.gather(closing, return_exceptions=True)
+        # nats-py cancels it once, and an attempt that fails at that moment swallows that.
+        await end(self._reconnection_task)
 
     async def flush(self, timeout: int = 2) -> None:
         # nats-py writes its PING ahead of the commands that are still buffered, so only a second

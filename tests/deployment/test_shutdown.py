@@ -1,0 +1,25 @@
+"""When a machine shuts down, NATS may stop before its clients do."""
+
+import asyncio
+
+from capneg._bus import Bus
+from capneg._tasks import end
+from capneg_workers.store import INBOX
+from tests.deployment.servers import HOST, stop
+from tests.support.waiting import eventually
+
+
+async def test_a_connection_that_is_shut_while_it_reconnects_leaves_no_task(site):
+    (port,) = site.ports(1)
+    site.set_up(f"nats://{HOST}:{port}", "redis://unused")
+    nats, buses, before = site.nats(port), [Bus() for _ in range(12)], asyncio.all_tasks()
+    for bus in buses:
+        await bus.open(site.stack.operator.store, name="test", inbox=INBOX)
+        bus.options["reconnect_time_wait"] = 0
+    stop(nats)
+    await eventually(lambda: all(bus.is_reconnecting for bus in buses))
+    for bus in buses:
+        await bus.shut()
+    left = asyncio.all_tasks() - before
+    await end(*left)
+    assert not left
