@@ -133,6 +133,8 @@ def summary_of(call: Call) -> dict[str, str]:
     used = {"tool": tool.name}
     if tool.argument and isinstance(value := call.arguments.get(tool.argument), str):
         used[{"write_file": "write", "agent": "subagent"}.get(tool.name, "read")] = value
+        if tool.check is _edit:
+            used["read"] = value
     return used
 
 
