@@ -17,6 +17,10 @@ from capneg_schemas.replies import Done
 Checked = tuple[float, str | None, object, Iterable[tuple[str, object]], str | None, bool]
 """The time, the grant's id, the caller, the items, the code of the denial, and `Call.observed`."""
 
+MOST_ITEMS: Final = 16
+LONGEST_ITEM: Final = 1024
+"""A record is cut to these bounds, so one that reaches them may lack something."""
+
 _MOST_WAITING: Final = 50_000
 _INTERVAL_SECONDS: Final = 0.5
 _BATCH_CHARACTERS: Final = 100_000
@@ -76,7 +80,7 @@ class CallLog:
         room = _BATCH_CHARACTERS
         while self._waiting and len(calls) < MAX_CALLS and room > 0:
             when, grant_id, caller, items, denied, observed = self._waiting.popleft()
-            spelled = tuple(_clip(f"{kind}:{item}", 1024) for kind, item in items)[:16]
+            spelled = tuple(_clip(f"{k}:{item}", LONGEST_ITEM) for k, item in items)[:MOST_ITEMS]
             name = None if caller is None else _clip(str(caller), 128)
             calls.append(Call(int(when * 1000), grant_id, name, spelled, denied, observed))
             room -= sum(map(len, spelled))

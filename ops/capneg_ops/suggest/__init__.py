@@ -1,0 +1,1 @@
+"""The tightest policy that still passes the recorded calls."""
