@@ -123,7 +123,7 @@ def _worker(command: argparse.ArgumentParser) -> None:
     setting(command, "--nats-url", "URL", "instead of the one in the credentials")
     setting(command, "--redis-url", "URL", "instead of the one in the credentials")
     setting(command, "--policy", "FILE", "the policy, if none is stored yet")
-    where = "where metrics and the JWKS are served; default: a free loopback port"
+    where = "where metrics, health and the JWKS are served; default: a free loopback port"
     setting(command, "--http", "HOST:PORT", where, type=address, default="127.0.0.1:0")
     bound = "messages in hand at once; default: 128"
     setting(command, "--concurrency", "N", bound, type=count(4096), default="128")
