@@ -141,9 +141,12 @@ class Log:
                 while len(messages) < batch:
                     message = await inbox.next_msg(wait + _SILENCE_SECONDS)
                     if not message.reply:
-                        if (message.headers or {}).get(api.Header.STATUS) == "503":
+                        headers = message.headers or {}
+                        if headers.get(api.Header.STATUS) == "503":
                             raise Unavailable(f"{consumer} is gone", code="store_unavailable")
-                        break
+                        # With replicas, the word that a pull is over can overtake its messages.
+                        batch -= int(headers.get("Nats-Pending-Messages", batch))
+                        continue
                     messages.append(message)
                     if message.metadata.num_pending <= leaving:
                         break
