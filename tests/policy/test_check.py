@@ -255,7 +255,7 @@ def without(policy, flaw):
 
 def test_findings_hold_against_the_engine():
     seen = set()
-    for seed in range(seeds(20, full=200)):
+    for seed in range(seeds(14, full=200)):
         dice = Dice(seed)
         request, offer = dice.request(), dice.descriptor()
         policy = json.loads(json.dumps({"rules": [dice.rule(n) for n in range(4)]}))

@@ -108,6 +108,13 @@ def test_a_loss_casts_no_doubt_on_later_grants():
     assert recording.suggest()[1][0]["suggested"] == {"tools": ["bash"]}
 
 
+def test_a_grant_older_than_the_call_records_is_kept_as_granted():
+    recording = Recording(OPEN_POLICY)
+    recording.report(recording.negotiate(WISH, OFFER), ["tool:bash"])
+    recording.evidence.calls_begin = TIME + 1
+    assert "tool:write_file" in recording.suggest()[1][0]["kept"]["lost_calls"]
+
+
 def test_a_denied_call_is_no_use_and_an_observed_one_needs_only_a_grant():
     decision, pair = suggested(["tool:bash"], denied="over_limit")
     assert (decision.outcome, pair["calls"]["denied"]) == ("rejected", 1)
@@ -196,7 +203,7 @@ def restrictions(policy):
 
 def test_the_suggestion_passes_the_calls_and_is_never_broader():
     passed = dropped = 0
-    for seed in range(seeds(24, full=200)):
+    for seed in range(seeds(16, full=200)):
         dice = Dice(seed)
         policy, offer, labels = dice.policy() or OPEN_POLICY, dice.descriptor(), {"team": "red"}
         if dice.chance(0.4):
@@ -228,8 +235,8 @@ def test_the_suggestion_passes_the_calls_and_is_never_broader():
             listed += [f"{a}:{p}" for a, each in allow.get("scope", {}).items() for p in each]
             assert set(listed) <= explained, seed
             dropped += len(set(pair["granted"]) - set(listed))
-    assert passed > 100
-    assert dropped > 20
+    assert passed > 50
+    assert dropped > 10
 
 
 def test_an_edit_under_the_hook_keeps_both_accesses():

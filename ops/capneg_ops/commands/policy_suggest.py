@@ -91,8 +91,11 @@ def _describe(pairs: Sequence[dict[str, Any]], totals: dict[str, int]) -> Iterat
         yield f"{agents}: grants: {pair['grants']}; calls: {calls}{dropped}"
         for key in ("granted", "used", "unused"):
             yield f"  {key:<8} {_listed(pair[key])}"
-        for reason, items in pair["kept"].items():
-            yield f"  {'kept':<8} {_listed(items)} ({_REASONS[reason]})"
+        told: set[str] = set()
+        for reason, words in _REASONS.items():
+            if items := [item for item in pair["kept"].get(reason, ()) if item not in told]:
+                told.update(items)
+                yield f"  {'kept':<8} {_listed(items)} ({words})"
         for note in pair["notes"]:
             yield f"  {'note':<8} {note['count']} of its {_NOTES[note['code']]} ({note['example']})"
     yield (

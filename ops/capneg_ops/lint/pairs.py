@@ -107,7 +107,16 @@ class Site:
     @cached_property
     def neighbours(self) -> list[Rule]:
         """The rules that match some pair that this one does, itself included."""
-        return [other for other in self.policy.rules if any(self.pairs_with(other))]
+        ours, rules = set(self.rule.match.requester), self.policy.rules
+        if "*" not in "".join(ours):
+            # The short way past a policy's many rules for other requesters by name.
+            self.budget.spend(len(rules))
+            rules = tuple(
+                other
+                for other in rules
+                if not ours.isdisjoint(names := other.match.requester) or "*" in "".join(names)
+            )
+        return [other for other in rules if any(self.pairs_with(other))]
 
     @cached_property
     def fetchers(self) -> list[Rule]:
