@@ -48,6 +48,7 @@ class WebServer(ThreadingMixIn, WSGIServer):
         self.setup_environ()
         self.set_app(self._route)
         self._metrics = make_wsgi_app(metrics)
+        self._scraping = threading.Lock()
         self._jwks = jwks
         self._loop = asyncio.get_running_loop()
         self._probes: dict[str, _Probe] = {}
@@ -65,7 +66,9 @@ class WebServer(ThreadingMixIn, WSGIServer):
 
     def _route(self, environ: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
         if environ["PATH_INFO"] == METRICS_PATH:
-            return list(self._metrics(environ, respond))
+            # The exporter has one queue, in which two scrapes would mix their samples.
+            with self._scraping:
+                return list(self._metrics(environ, respond))
         if environ["PATH_INFO"] == JWKS_PATH:
             respond("200 OK", [("Content-Type", "application/jwk-set+json")])
             return [self._jwks()]
