@@ -105,7 +105,11 @@ services:
 
   dashboard:
     <<: *capneg
-    command: [dashboard, --listen, "0.0.0.0:8080", --token-file, /secrets/dashboard/token]
+    command:
+      - dashboard
+      - --listen=0.0.0.0:8080
+      - --public-url=http://127.0.0.1:${CAPNEG_DASHBOARD_PORT:-8080}
+      - --token-file=/secrets/dashboard/token
     read_only: true
     environment:
       CAPNEG_CREDS: /secrets/dashboard/operator.creds

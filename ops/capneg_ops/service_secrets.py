@@ -1,5 +1,6 @@
 """A folder for each service, with only the secrets that it needs, to be mounted as its volume."""
 
+import hmac
 import secrets
 from pathlib import Path
 
@@ -38,8 +39,10 @@ def hand_out(root: Path, state: State, folder: Folder) -> None:
     write_private(place("redis", "redis.conf"), f"requirepass {state.redis_password}\n".encode())
     write_private(place("redis", "password"), state.redis_password.encode())
     write_private(place("worker", "worker.creds"), folder.worker_credentials.read_bytes())
-    # The dashboard enrols nobody, so it goes without the key that makes NATS users.
-    write_json(place("dashboard", "operator.creds"), replace(operator, account_key=""))
+    # The dashboard enrols nobody, so it goes without the key that makes NATS users. What stands
+    # in for it cannot be guessed, because the audit's seal is derived from this field.
+    withheld = hmac.digest(operator.account_key.encode(), b"capneg.v1.withheld", "sha256").hex()
+    write_json(place("dashboard", "operator.creds"), replace(operator, account_key=withheld))
     # Grafana runs as a user of its own, and reads its password as a member of our group.
     for path, mode in ((place("dashboard", "token"), 0o600), (place("grafana", "password"), 0o640)):
         if not path.exists():

@@ -4,6 +4,7 @@ Redis may be a cluster, so a command or a script touches one key, and a pipeline
 """
 
 import contextlib
+import re
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Final, cast
 
@@ -59,7 +60,9 @@ async def open_redis(url: str) -> AsyncIterator[Redis]:
         try:
             await redis.ping()
         except _FAILURES as error:
-            message = f"cannot use Redis at {for_display(url)}: {error}"
+            # For each sentinel that failed, redis-py spells out all the settings of its client.
+            cause = re.sub(r"<redis\..*?\)>\)>\)> - ", "", str(error))
+            message = f"cannot use Redis at {for_display(url)}: {cause}"
             raise Unavailable(message, code="redis_unavailable") from None
         yield redis
 

@@ -1,0 +1,128 @@
+"""Servers of the operator's own, on free loopback ports, and workers against them."""
+
+import asyncio
+import contextlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import redis
+
+from capneg._readers.credentials import read_credentials
+from capneg_ops.stack.network import free_ports, is_free
+from capneg_ops.stack.servers import find_programs
+from capneg_schemas.convert import convert
+from capneg_schemas.credentials import WorkerCredentials
+from capneg_schemas.policy import Policy
+from capneg_workers.worker import Settings, run_worker
+from tests.support.commands import command
+from tests.support.documents import needing, offering
+from tests.support.processes import background
+from tests.support.stack import OPEN_POLICY, Stack
+from tests.support.waiting import wait_for
+
+HOST = "127.0.0.1"
+NATS, REDIS = find_programs()
+
+
+def addresses(ports, scheme=""):
+    return ",".join(f"{scheme}{HOST}:{port}" for port in ports)
+
+
+def holds(condition):
+    """False while a server does not answer."""
+    with contextlib.suppress(redis.RedisError):
+        return condition()
+    return False
+
+
+class Site(contextlib.ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+        self.stack = Stack(folder / "keys", None, None)
+        self._ports = []
+
+    def ports(self, count):
+        self._ports += (found := free_ports(count, self._ports))
+        return found
+
+    def start(self, port, *words):
+        log = self.folder / f"{port}.log"
+        process = self.enter_context(background(words, log))
+        wait_for(lambda: process.poll() is not None or not is_free(HOST, port))
+        assert process.poll() is None, log.read_text()
+        return process
+
+    def redis(self, port, *settings, flags=()):
+        (folder := self.folder / f"redis-{port}").mkdir()
+        lines = [f"bind {HOST}", f"port {port}", f'dir "{folder}"', 'save ""', *settings, ""]
+        (folder / "redis.conf").write_text("\n".join(lines))
+        return self.start(port, REDIS, folder / "redis.conf", *flags)
+
+    def redis_client(self, port, password=None):
+        url = f"redis://{HOST}:{port}"
+        return self.enter_context(redis.Redis.from_url(url, password=password))
+
+    def nats(self, port, *settings, data="data", accounts="keys/nats-accounts.conf"):
+        store = self.folder / f"{data}-{port}"
+        lines = [
+            f'listen: "{HOST}:{port}"',
+            f"server_name: n{port}",
+            f'include "{accounts}"',
+            f'jetstream {{ store_dir: "{store}", max_file: 16GB }}',
+            *settings,
+        ]
+        (config := self.folder / f"nats-{port}.conf").write_text("\n".join(lines))
+        return self.start(port, NATS, "--config", config)
+
+    def set_up(self, nats_url, redis_url, *flags):
+        return self.stack.command("setup", "--nats-url", nats_url, "--redis-url", redis_url, *flags)
+
+    def worker(self):
+        """In a thread, which spares it the imports of a process. Returns what stops it."""
+        (port,) = self.ports(1)
+        found = read_credentials(self.stack.folder / "worker.creds", WorkerCredentials)
+        policy = convert(OPEN_POLICY, Policy, "policy")
+        settings = Settings(found, lambda: found, policy, 128, HOST, port)
+        runner, stopping = asyncio.Runner(loop_factory=asyncio.new_event_loop), asyncio.Event()
+        loop, thread = runner.get_loop(), self.enter_context(ThreadPoolExecutor(1))
+        ending = self.enter_context(contextlib.ExitStack())
+        serving = thread.submit(runner.run, run_worker(settings, stopping))
+        ending.callback(lambda: thread.submit(runner.close).result())
+        ending.callback(serving.result)
+        ending.callback(loop.call_soon_threadsafe, stopping.set)
+        wait_for(lambda: serving.done() or not is_free(HOST, port))
+        assert not serving.done(), serving.exception()
+        return ending.close
+
+    def broker(self, redis_url):
+        """One NATS server and one worker."""
+        (port,) = self.ports(1)
+        self.set_up(f"nats://{HOST}:{port}", redis_url)
+        self.nats(port)
+        return self.worker()
+
+    def json(self, *arguments):
+        return json.loads(command(*arguments, "--dir", self.stack.folder, "--json").stdout)
+
+    @contextlib.asynccontextmanager
+    async def pair(self):
+        """A requester, and a provider that has advertised."""
+        names = await self.stack.enrol("planner", "coder")
+        async with (
+            self.stack.connect(names[0], timeout=30) as planner,
+            self.stack.connect(names[1], timeout=30) as coder,
+        ):
+            await coder.advertise(offering(coder, "read_file", "search", "bash"))
+            yield planner, coder
+
+
+async def agree(planner, coder):
+    grant = await planner.negotiate(coder.name, needing(planner))
+    assert grant.decision.outcome == "agreed"
+    return grant
+
+
+def stop(process):
+    process.terminate()
+    process.wait()

@@ -1,0 +1,51 @@
+"""A NATS cluster with TLS, whose operator and accounts are not capneg's."""
+
+import subprocess
+
+from capneg_ops.nats_auth import _jwt, new_seed, public_key
+from tests.deployment.servers import HOST, addresses
+from tests.support.waiting import wait_for
+
+_LIMITS = dict.fromkeys(("subs", "data", "payload", "conn", "imports", "exports"), -1)
+_JETSTREAM = dict.fromkeys(("disk_storage", "mem_storage", "streams", "consumer"), -1)
+
+
+def certificate(folder):
+    """It is its own authority. The key is beside it, as `tls.key`."""
+    making = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
+    naming = f"-subj /CN=test -addext subjectAltName=IP:{HOST} -keyout tls.key -out tls.crt"
+    subprocess.run(f"{making} {naming}".split(), cwd=folder, check=True, capture_output=True)
+    return folder / "tls.crt"
+
+
+def write_accounts(path, account, signing_key, neighbour):
+    """What `nsc` would make: capneg's account with its signing key, and another beside it."""
+    operator, system = new_seed("operator"), new_seed("account")
+    claims = {
+        system: {"limits": _LIMITS},
+        neighbour: {"limits": _LIMITS | _JETSTREAM},
+        account: {"limits": _LIMITS | _JETSTREAM, "signing_keys": [signing_key]},
+    }
+    tokens = {s: _jwt(operator, s, "account", {"type": "account"} | c) for s, c in claims.items()}
+    lines = [
+        f'operator: "{_jwt(operator, operator, "theirs", {"type": "operator"})}"',
+        f"system_account: {public_key(system)}",
+        "resolver: MEMORY",
+        "resolver_preload: {",
+        *(f'{public_key(seed)}: "{token}"' for seed, token in tokens.items()),
+        "}",
+    ]
+    path.write_text("\n".join(lines))
+
+
+def start_cluster(site, ports, **options):
+    routes, folder = site.ports(len(ports)), site.folder
+    tls = f'tls {{ cert_file: "{folder}/tls.crt", key_file: "{folder}/tls.key" }}'
+    peers = f"routes: {addresses(routes, 'nats://').split(',')}"
+    processes = [
+        site.nats(port, tls, f'cluster {{ name: c, listen: "{HOST}:{route}", {peers} }}', **options)
+        for port, route in zip(ports, routes, strict=True)
+    ]
+    logs = [folder / f"{port}.log" for port in ports]
+    wait_for(lambda: any("new metadata leader" in log.read_text() for log in logs))
+    return processes

@@ -1,0 +1,70 @@
+"""A backup brings a broker back on an empty NATS server, and a bad one changes nothing."""
+
+import random
+import shutil
+import zipfile
+
+import pytest
+
+from capneg import Denied
+from capneg_workers.store import CALL_SUBJECT, CALLS
+from tests.deployment.servers import HOST, agree, stop
+from tests.support.commands import command
+from tests.support.documents import offering
+
+
+async def test_a_restored_broker_has_its_agents_grants_revocations_and_audit(site, tmp_path):
+    nats_port, redis_port = site.ports(2)
+    urls = f"nats://{HOST}:{nats_port}", f"redis://{HOST}:{redis_port}"
+    site.set_up(*urls)
+    site.redis(redis_port)
+    nats, stop_worker = site.nats(nats_port), site.worker()
+    run, backup = site.stack.command, tmp_path / "backup.zip"
+    async with site.pair() as (planner, coder), site.stack.store() as store:
+        kept, revoked = await agree(planner, coder), await agree(planner, coder)
+        await planner.revoke(revoked.id)
+        bulk = random.Random(1).randbytes(900_000)
+        await store.jetstream.publish(f"{CALL_SUBJECT}.bulk", bulk)
+    records = site.json("audit", "list")
+    run("store", "backup", backup)
+    assert backup.stat().st_mode & 0o077 == 0
+    assert "exists" in run("store", "backup", backup, code=2).stderr
+    assert "--replace" in run("store", "restore", backup, code=2).stderr
+
+    data, bad = backup.read_bytes(), tmp_path / "bad.zip"
+    middle = len(data) // 2
+    for damaged in (data[:middle], data[:middle] + b"!!!!" + data[middle + 4 :], b""):
+        bad.write_bytes(damaged)
+        assert "is damaged" in run("store", "restore", bad, "--replace", code=2).stderr
+    with zipfile.ZipFile(backup) as whole, zipfile.ZipFile(bad, "w") as part:
+        part.writestr("manifest.json", whole.read("manifest.json"))
+    assert "is damaged" in run("store", "restore", bad, "--replace", code=2).stderr
+    other = ["--dir", tmp_path / "other"]
+    command("setup", *other, "--nats-url", urls[0], "--redis-url", urls[1])
+    assert "another broker's" in command("store", "restore", backup, *other, code=2).stderr
+    assert site.json("audit", "list") == records
+
+    stop_worker()
+    stop(nats)
+    shutil.rmtree(tmp_path / f"data-{nats_port}")
+    site.redis_client(redis_port).flushall()
+    site.nats(nats_port)
+    assert site.json("audit", "list") == []
+    run("store", "restore", backup)
+    run("store", "restore", backup, "--replace")
+    site.worker()
+
+    assert site.json("audit", "list") == records
+    async with (
+        site.stack.connect(planner.name) as planner,
+        site.stack.connect(coder.name) as coder,
+        site.stack.store() as store,
+    ):
+        assert (await store.jetstream.get_last_msg(CALLS, f"{CALL_SUBJECT}.bulk")).data == bulk
+        await coder.advertise(offering(coder, "read_file"))
+        guard = await coder.guard()
+        guard.check(kept.token, caller=planner.name, tool="read_file")
+        with pytest.raises(Denied, match="revoked"):
+            guard.check(revoked.token, caller=planner.name, tool="read_file")
+        await agree(planner, coder)
+    assert len(site.json("audit", "list")) == len(records) + 1

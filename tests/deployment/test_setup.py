@@ -1,0 +1,68 @@
+"""`capneg setup`, for a NATS that others use too and for services that each have a volume."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from capneg_ops.nats_auth import new_seed, public_key
+from tests.deployment.servers import HOST, addresses, agree
+from tests.deployment.shared_nats import certificate, start_cluster, write_accounts
+from tests.support.commands import command
+
+URLS = ["--nats-url", "nats://nats", "--redis-url", "redis://redis"]
+
+
+async def test_agents_negotiate_on_another_operators_cluster_with_tls_and_replicas(site):
+    ports, (redis_port,), account = site.ports(3), site.ports(1), new_seed("account")
+    flags = ["--tls-ca", certificate(site.folder), "--nats-account", public_key(account)]
+    flags += ["--agent-url", (agent_url := f"tls://{HOST}:{ports[2]}")]
+    told = site.set_up(addresses(ports, "tls://"), f"redis://{HOST}:{redis_port}", *flags).stdout
+    (signing_key,) = re.findall(r"signing key (\w+)", told)
+    write_accounts(site.folder / "theirs.conf", account, signing_key, new_seed("account"))
+    start_cluster(site, ports, accounts="theirs.conf")
+    site.redis(redis_port)
+
+    streams = site.json("store", "replicas", 3)
+    assert "capneg-decisions" in [each["stream"] for each in streams]
+    assert {(each["replicas"], each["current"]) for each in streams} == {(3, 3)}
+    site.worker()
+    async with site.pair() as (planner, coder):
+        await agree(planner, coder)
+    assert json.loads(site.stack.creds(coder.name).read_text())["bus"]["url"] == agent_url
+    assert re.search(r"capneg-decisions +1 .* of 3", site.stack.command("store", "status").stdout)
+
+
+def test_lost_keys_are_not_replaced_while_services_hold_their_secrets(tmp_path):
+    setup = ["setup", "--dir", tmp_path / "keys", "--secrets", tmp_path, *URLS]
+    command(*setup)
+    credentials = (tmp_path / "worker" / "worker.creds").read_bytes()
+    shutil.rmtree(tmp_path / "keys")
+    assert "was made from other keys" in command(*setup, code=2).stderr
+    assert (tmp_path / "worker" / "worker.creds").read_bytes() == credentials
+
+
+def test_a_new_address_reaches_the_services_with_the_same_keys(tmp_path):
+    def worker_after(*flags):
+        command("setup", "--dir", tmp_path / "keys", "--secrets", tmp_path, *URLS, *flags)
+        return json.loads((tmp_path / "worker" / "worker.creds").read_text())
+
+    before, after = worker_after(), worker_after("--nats-url", "nats://moved")
+    assert (after["bus"]["url"], after["signing_key"]) == ("nats://moved", before["signing_key"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--nats-account", "A" * 55 + "B"], "not an account's public key"),
+        (["--nats-account", new_seed("account")], "not an account's public key"),
+        (["--agent-url", "broker.example"], "not a NATS URL"),
+        (["--secrets", "s", "--redis-url", "redis://:mine@redis"], "with no password"),
+    ],
+    ids=["mistyped", "seed", "url", "password"],
+)
+def test_bad_input_writes_no_key(tmp_path, monkeypatch, flags, cause):
+    monkeypatch.chdir(tmp_path)
+    assert cause in command("setup", "--dir", "keys", *URLS, *flags, code=2).stderr
+    assert not list(tmp_path.rglob("*.json"))
