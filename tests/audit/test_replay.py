@@ -34,7 +34,7 @@ def past(tmp_path_factory):
         kinds = {kind: next(r for r in records if r.id == id_) for kind, id_ in ids.items()}
         return SimpleNamespace(stack=stack, records=records, kinds=kinds)
 
-    with running_stack(tmp_path_factory.mktemp("replay"), POLICY) as stack:
+    with running_stack(tmp_path_factory.mktemp("replay"), POLICY, "--workers", "1") as stack:
         yield asyncio.run(run(stack))
 
 
@@ -93,7 +93,7 @@ async def test_the_stream_reads_the_same_in_both_directions(past):
     assert backwards[::-1] == past.records
 
 
-@pytest.mark.parametrize("kind", ["parent", "answered", "replicas", "profile", "not admitted"])
+@pytest.mark.parametrize("kind", ["delegated", "answered", "replicas", "not admitted"])
 def test_check_comes_to_the_recorded_decision_from_the_exported_files(past, tmp_path, kind):
     record = past.kinds[kind]
     files = ask(past, "replay", record.id, "--export", tmp_path / "a case")["export"]
@@ -173,8 +173,8 @@ def test_the_same_policy_in_other_words_changes_nothing(past):
         rules["planners"]["allow"]["scope"] = {"read": ["/p", "/p/{[!0]*,0*}/**"]}
         rules["testers"]["deny"] = {"scope": ["/q"]}
 
-    found = trial(past, respell, code=0)
-    assert (found["groups"], found["unchanged"]) == ([], len(past.records))
+    found = trial(past, respell, "--provider", "coder", code=0)
+    assert (found["groups"], found["unchanged"]) == ([], 84)
 
 
 def test_a_tighter_policy_breaks_and_narrows_in_groups(past):
@@ -202,7 +202,7 @@ def test_a_refusal_that_would_be_granted_is_a_widening(past):
         rules["depth"]["max_delegation_depth"] = 2
         del rules["vetting"]["approve_changes"]
 
-    found = trial(past, admit)
+    found = trial(past, admit, "--outcome", "rejected")
     assert {group["effect"] for group in found["groups"]} == {"widen"}
     guest = group_of(past, found, "not admitted")
     assert guest["gained"][1:] == ["tool:bash", "paths to read, in /p/**"]
@@ -224,7 +224,9 @@ def test_a_child_follows_what_its_parent_would_get_even_if_that_is_not_selected(
 
 
 def test_profiles_and_approvals_are_those_of_the_candidate(past):
-    found = trial(past, lambda policy, _: policy.pop("profiles"), "--agent", "planner")
+    found = trial(past, lambda policy, _: policy.pop("profiles"), "--requester", "planner")
     assert "does not define files@1" in group_of(past, found, "profile")["reasons"][0]
     assert "profile that no longer fits" in group_of(past, found, "replicas")["reasons"][0]
-    assert trial(past, lambda _, rules: rules["vetting"].pop("match"), "--agent=coder", code=0)
+    rule = {"name": "all", "approve_changes": ["*"]}
+    vetted = trial(past, lambda policy, _: policy["rules"].append(rule), "--agent=live", code=0)
+    assert vetted["unchanged"] == 4

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import json
 import shutil
+import time
+from unittest import mock
 
 import pytest
 from msgspec.structs import replace
@@ -275,6 +277,9 @@ async def test_retention_never_lets_a_record_go_before_its_grant(stack, planner,
     grant = await planner.negotiate(coder.name, needing(planner) | {"ttl": "90m"})
     stack.set_policy(capped("1h"))
     assert grant.id in retention("--keep", "1h", code=2)["error"]["message"]
+    with mock.patch("capneg_ops.audit.retention.time") as clock:
+        clock.time.return_value = time.time() + 3 * 3600
+        assert retention("--keep", "2h", code=2)["error"]["code"] == "would_drop_records"
     assert retention("--keep", "2h")["keep_seconds"] == 7200
     (records, revocations, documents), _ = await limits(stack)
     assert 7200 < records < revocations < 90 * 86400 < documents

@@ -59,7 +59,7 @@ class Replayer:
         self._policies: Memo[str, Canonical[Policy]] = Memo(_CAPACITY)
         self._descriptors: Memo[str, Canonical[Descriptor]] = Memo(_CAPACITY)
         self._offers: Memo[tuple[str, ...], Offer] = Memo(_CAPACITY)
-        self._requests: Memo[bytes, Canonical[Request]] = Memo(_CAPACITY // 2)
+        self._requests: Memo[bytes, Canonical[Request]] = Memo(_CAPACITY // 8)
 
     async def replay(self, record: DecisionRecord) -> Replayed:
         """Raises NotReplayable or NoDecision."""

@@ -64,8 +64,8 @@ class Trial:
         self._replayer = Replayer(store)
         self._tables = tables
         self._policy = policy
-        self._grants: Memo[str, _Result] = Memo(2000)
-        self._differences: Memo[bytes, Difference] = Memo(1 << 20)
+        self._grants: Memo[str, _Result] = Memo(1000)
+        self._differences: Memo[bytes, Difference] = Memo(1 << 18)
         self.counts: dict[str, int] = dict.fromkeys(("unchanged", *EFFECTS), 0)
 
     async def take(self, record: DecisionRecord) -> None:

@@ -1,6 +1,6 @@
 """The time and the memory that it takes to go through a long audit.
 
-It records negotiations on a stack of its own. After a tenth of them and after all, it runs each
+It records negotiations on a stack of its own. After a tenth of them, half and all, it runs each
 command that reads the whole audit, as a process whose peak memory the kernel reports.
 """
 
@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Final
 
@@ -31,7 +32,7 @@ from capneg_schemas.policy import Policy
 _MOST_RECORDS: Final = 100_000
 _AT_ONCE: Final = 8
 _TOOLS: Final = ["read_file", "write_file", "search", "bash", "bash:git", "bash:rm", "deploy"]
-_PATHS: Final = {"read": ["/project/**"], "write": ["/project/*/src/**"]}
+_PATHS: Final = {"read": ["/project/**"]}
 _PROTOCOLS: Final = [{"name": "mcp", "versions": ["2025-06-18", "2025-11-25"]}]
 _OFFER: Final = {"protocols": _PROTOCOLS, "tools": _TOOLS[:4], "scope": _PATHS}
 _RULES: Final = [
@@ -80,7 +81,7 @@ async def _measure(folder: Folder, count: int, rows: list[dict[str, Any]]) -> No
         ]
         await coder.advertise({"agent": "coder", **_OFFER})
         await live.advertise({"agent": "live", **_OFFER}, on_query=lambda _: {"tools": _TOOLS[:2]})
-        for start, stop in ((0, count // 10), (count // 10, count)):
+        for start, stop in pairwise((0, count // 10, count // 2, count)):
             numbers = iter(range(start, stop))
             with progress("recording") as advance:
 
@@ -100,7 +101,7 @@ async def _negotiate(
     """Returns a grant that can be delegated. One request in four is one of a few, and so cached."""
     seed = number % 20 if number % 4 == 0 else number
     rng = random.Random(seed)
-    paths = {"read": [f"/project/{seed}/**"], "write": [f"/project/{seed}/**/*.py"]}
+    paths = {"read": [f"/project/{seed}/**"]}
     request = {
         "agent": "planner",
         "protocols": [{"name": "mcp"}],
