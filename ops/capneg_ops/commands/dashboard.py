@@ -26,13 +26,13 @@ _LOOPBACK_FOR: Final = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 
 def run(arguments: Namespace) -> Exit:
+    operator, given = _inputs.credentials(arguments, OperatorCredentials), _given_token(arguments)
     start_logging()
-    asyncio.run(until_stopped(_serve(arguments)))
+    asyncio.run(until_stopped(_serve(arguments, operator, given)))
     return Exit.SUCCESS
 
 
-async def _serve(arguments: Namespace) -> None:
-    operator, given = _inputs.credentials(arguments, OperatorCredentials), _given_token(arguments)
+async def _serve(arguments: Namespace, operator: OperatorCredentials, given: str | None) -> None:
     token = given or secrets.token_urlsafe(32)
     async with open_store(operator.store, "capneg-dashboard") as store:
         listener = _listener(arguments)

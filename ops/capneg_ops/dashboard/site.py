@@ -128,11 +128,12 @@ class Site:
 
     async def _revoke(self, request: Request) -> dict[str, Any]:
         order = await _read_order(request)
-        grant_id, reason = check_grant_id(order.grant_id), check_reason(order.reason)
+        grant_id = check_grant_id(order.grant_id)
+        reason = check_reason(order.reason.strip() or "revoked by the operator")
         record = await record_at(self._control, order.sequence)
         if record.grant_id != grant_id or not record.is_live(int(time.time())):
             raise InvalidInput(f"no live grant has the id {grant_id}", code="not_found")
-        effect = await self._control.revoke_grant(record, reason or "revoked by the operator")
+        effect = await self._control.revoke_grant(record, reason)
         _log.info("the dashboard revoked grant %s", grant_id)
         return {"revoked": [each.grant_id for each in effect.revoked], "settled": effect.is_settled}
 

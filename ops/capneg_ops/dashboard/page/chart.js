@@ -6,10 +6,10 @@ import { clock } from "./format.js";
 const HEIGHT = 92;
 const TOP = 16;
 
-/** The least of 1, 2 or 5 times a power of ten that the value fits under. */
+/** The least of 1, 2, 3 or 5 times a power of ten that the value fits under. */
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
-  return [1, 2, 5, 10].map((each) => each * power).find((each) => each >= value);
+  return [1, 2, 3, 5, 10].map((each) => each * power).find((each) => each >= value);
 }
 
 /** The runs of neighbouring points that have a value. A gap is never drawn across. */
@@ -67,9 +67,10 @@ export class Chart {
     const { title, lines, spell, caption, silence, ceiling } = this.#spec;
     const { points, total, start, step } = this.#traffic;
     const cursor = this.#cursor;
-    const shown = cursor === null ? total : points[cursor];
+    const isHeard = points.some(Boolean);
+    const shown = cursor !== null ? points[cursor] : isHeard ? total : null;
     const headline = spell(shown?.[lines.at(-1)[0]]);
-    const words = shown ? caption(shown) : "no worker was heard";
+    const words = !shown ? "no worker was heard" : shown.negotiations > 0 && caption(shown);
     show(this.#head, el("strong.figure", headline), el("span.caption", words));
 
     const values = lines.flatMap(([key]) => points.map((point) => point?.[key] ?? 0));
@@ -92,7 +93,7 @@ export class Chart {
     );
     const content = hasData
       ? [rule(most), rule(most / 2), svg("text", { x: 0, y: TOP - 5 }, spell(most)), drawn]
-      : svg("text", { x: width / 2, y: HEIGHT / 2 + 4, "text-anchor": "middle" }, silence);
+      : svg("text", { x: width / 2, y: HEIGHT / 2 + 4, "text-anchor": "middle" }, isHeard && silence);
     const marker = cursor !== null && svg("path", { class: "cursor", d: `M${x(cursor)} ${TOP}V${y(0)}` });
     show(this.#plot, svg("svg", { width, height: HEIGHT }, rule(0), content, marker));
     this.#plot.setAttribute("aria-label", `${title} over time: ${headline}`);

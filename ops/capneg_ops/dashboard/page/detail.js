@@ -63,7 +63,8 @@ function facts(record) {
     standing = `revoked ${moment(time / 1000)}: ${reason}${detail && ` (${detail})`}`;
   } else if (record.live) {
     standing = [
-      `live until ${moment(record.expires_at)} `,
+      el("span", `live until ${moment(record.expires_at)}`),
+      " ",
       el("a", { href: tree }, "Show its tree"),
       revokeButton({ id, sequence, holder, provider }),
     ];
@@ -85,7 +86,9 @@ function survey({ survey: rows, survey_note: note }) {
   const cell = (row, side) => {
     const tone = HAS_VERDICTS.test(row.item) && TONES.get(row[side]);
     const text = row[side] === "-" ? NOTHING : row[side];
-    return el(tone ? `td.verdict.${tone}` : "td", text);
+    // Word by word, so that a version such as 2025-06-18 does not break at a hyphen.
+    const words = text.split(" ").map((word, index) => [index > 0 && " ", el("span", word)]);
+    return el(tone ? `td.verdict.${tone}` : "td", words);
   };
   const line = (row) =>
     el("tr", el("th", { scope: "row" }, el("code", row.item)), SIDES.map((side) => cell(row, side)));

@@ -9,6 +9,7 @@ import { amend, go, place } from "./place.js";
 
 const REFRESH_MILLISECONDS = 2000;
 const TYPING_MILLISECONDS = 200;
+const HOLD_MILLISECONDS = 4000;
 const THEMES = ["auto", "light", "dark"];
 
 const [app, list, search] = ["app", "list", "search"].map(byId);
@@ -16,6 +17,7 @@ const tabs = [...byId("tabs").children];
 const problems = new Map();
 let isPaused = false;
 let isSignedOut = false;
+let heldUntil = 0;
 let cursors = [];
 let next = null;
 let listed = null;
@@ -63,8 +65,7 @@ function poll() {
   if (isPaused || isSignedOut || document.hidden) return;
   refreshOverview({ isPoll: true });
   // Rows must not move under a pointer that is about to click, or away from the keyboard.
-  const isPointedAt = matchMedia("(hover: hover)").matches && list.querySelector("tbody:hover");
-  const isHeld = isPointedAt || list.querySelector(":focus-visible") || byId("detail").open;
+  const isHeld = performance.now() < heldUntil || byId("detail").open;
   if (!isHeld || problems.size) refreshList({ isPoll: true });
 }
 
@@ -169,6 +170,9 @@ on("list", "click", ({ target }) => {
     target.closest("tr")?.querySelector("a.opens")?.click();
   }
 });
+for (const name of ["pointermove", "keydown", "wheel"]) {
+  on("list", name, () => (heldUntil = performance.now() + HOLD_MILLISECONDS));
+}
 on("search", "input", () => {
   clearTimeout(typing);
   typing = setTimeout(() => {

@@ -1,0 +1,174 @@
+"""The page in headless Chromium, on a stack of its own so that every figure is known."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+import capneg
+from tests.dashboard.support import MARKUP
+from tests.support.documents import decision_of, needing, offering
+from tests.support.stack import EVERYTHING, running_stack
+from tests.support.waiting import PATIENCE, eventually
+
+POLICY = {
+    "rules": [
+        {"name": "open", "allow": EVERYTHING, "max_delegation_depth": 2},
+        {"name": "no-shell", "deny": {"tools": ["bash"]}},
+    ]
+}
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+ONE_WORKER = ("--workers", "1")
+
+
+@pytest.fixture
+async def page():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if program is None:
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("chromium is not installed")
+    expect.set_options(timeout=PATIENCE * 1000)
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=program, args=FLAGS)
+        yield await browser.new_page(viewport={"width": 1200, "height": 700})
+        await browser.close()
+
+
+async def test_an_operator_watches_looks_into_a_negotiation_and_revokes(page, tmp_path):
+    faults, requested = [], []
+    page.on("pageerror", lambda error: faults.append(error.message))
+    page.on("dialog", lambda dialog: faults.append(dialog.message))
+    page.on("console", lambda said: "Security Policy" in said.text and faults.append(said.text))
+    page.on("request", lambda request: requested.append(request.url))
+    with running_stack(tmp_path, POLICY, *ONE_WORKER) as stack:
+        url = stack.info["dashboard_url"]
+        address, _, token = url.partition("?token=")
+        await page.goto(url)
+        await sees_an_empty_broker(page, address)
+        async with contextlib.AsyncExitStack() as agents:
+            names = await stack.enrol("coder", "planner", "tester", labels={"note": "<b>bold</b>"})
+            coder, planner, tester = [
+                await agents.enter_async_context(stack.connect(name)) for name in names
+            ]
+            await coder.advertise(offering(coder, "read_file", "bash"))
+            await planner.negotiate(coder.name, needing(planner))
+            await decision_of(planner.negotiate(coder.name, needing(planner, "bash")))
+            await decision_of(planner.negotiate(coder.name, needing(planner, "bash")))
+            wish = {"tools": ["bash"], "scope": {"read": [f"/{MARKUP}"]}}
+            root = await planner.negotiate(coder.name, needing(planner) | {"want": wish})
+            child = await planner.delegate(root, tester.name, needing(tester))
+
+            await sees_the_figures(page)
+            await opens_a_negotiation_by_keyboard(page)
+            await revokes_by_click(page, await coder.guard(), child, tester.name)
+        await sees_a_worker_restart(page, stack)
+        await fits_a_phone_in_the_dark(page)
+        await signs_in_by_hand(page, token)
+    await expect(page.locator("#trouble")).to_contain_text("server does not answer")
+    assert faults == []
+    assert all(each.startswith(address) for each in requested)
+    assert [each for each in requested if token in each] == [url]
+
+
+async def sees_an_empty_broker(page, address):
+    await expect(page.locator("#health")).to_contain_text("1 worker up")
+    await expect(page.locator("#list")).to_contain_text("No negotiations yet")
+    await expect(page.locator("#refusals")).to_contain_text("No refusals")
+    assert page.url == address
+
+
+async def sees_the_figures(page):
+    await expect(page.locator("#success")).to_contain_text("60%3 of 5 granted")
+    await expect(page.locator("#cache .figure")).to_have_text("20%")
+    await expect(page.locator("#latency .figure")).to_have_text(re.compile(r"[\d.]+ m?s"))
+    await expect(page.locator("#throughput .line.main").first).to_be_attached()
+    await expect(page.locator("#refusals li")).to_have_text(["policy_denied2tool:bash"])
+    outcomes = ["agreed", "partial", "rejected", "rejected", "agreed"]
+    await expect(page.locator("#list .badge")).to_have_text(outcomes)
+
+
+async def opens_a_negotiation_by_keyboard(page):
+    await page.keyboard.press("/")
+    await page.keyboard.insert_text("ONERROR")
+    await expect(page.locator("#list .badge")).to_have_text(["partial"])
+    await page.keyboard.press("ArrowDown")
+    await page.keyboard.press("Enter")
+    await expect(page.locator(".survey tbody :is(th, td)")).to_have_text(
+        [
+            *("tool:read_file", "required", "yes", "yes", "yes"),
+            *("tool:bash", "wanted", "yes", "no", "no"),
+            *(f"read:/{MARKUP}", "wanted", "no", "yes", "no"),
+        ]
+    )
+    await expect(page.locator(".findings")).to_contain_text("rule no-shell")
+    assert await page.locator("#detail img").count() == 0
+    await page.keyboard.press("Escape")
+    await page.keyboard.press("3")
+    await expect(page.locator("#list .tag")).to_have_text(["note=<b>bold</b>"] * 3)
+
+
+async def revokes_by_click(page, guard, child, holder):
+    def is_denied():
+        try:
+            guard.check(child.token, caller=holder, tool="read_file")
+        except capneg.Denied as denial:
+            return denial.code == "revoked"
+        return False
+
+    await page.get_by_role("tab", name="Live grants").click()
+    buttons = page.locator("#list button")
+    await expect(buttons).to_have_count(3)
+    await expect(page.locator("#list tr[data-depth='1']")).to_contain_text(holder)
+    await buttons.first.click()
+    await expect(page.locator("#revoke")).to_contain_text("also ends the 1 grant derived")
+    await page.locator("#reason").fill("a\u202e")
+    await page.keyboard.press("Enter")
+    await expect(page.locator("#revoke-problem")).to_contain_text("has an invisible character")
+    assert not is_denied()
+    await page.locator("#reason").fill(MARKUP)
+    await page.locator("#confirm").click()
+    await expect(buttons).to_have_count(1)
+    await eventually(is_denied)
+
+    await page.evaluate("location.hash = 'record=5'")
+    await expect(page.locator("#detail")).to_contain_text(MARKUP)
+    await page.evaluate("location.hash = 'record=%E2%80%AE'")
+    await expect(page.locator("#detail h2")).to_have_text("Record \\u{202e}")
+    await page.keyboard.press("Escape")
+
+
+async def sees_a_worker_restart(page, stack):
+    os.kill(stack.info["pids"]["workers"][0], signal.SIGTERM)
+    await expect(page.locator("#workers .badge")).to_have_text(["up", "stopped"])
+    await expect(page.locator("#success")).to_contain_text("3 of 5 granted")
+
+
+async def fits_a_phone_in_the_dark(page):
+    root = page.locator("html")
+    await expect(root).to_have_css("background-color", "rgb(244, 245, 247)")
+    await page.emulate_media(color_scheme="dark")
+    await page.set_viewport_size({"width": 360, "height": 640})
+    await expect(root).to_have_css("background-color", "rgb(17, 20, 25)")
+    assert await root.evaluate("root => root.scrollWidth") <= 360
+
+
+async def signs_in_by_hand(page, token):
+    await page.reload()
+    await expect(page.locator("#health")).to_contain_text("1 worker up")
+    await page.evaluate("sessionStorage.setItem('token', 'an-older-one')")
+    await expect(page.locator("#sign-in")).to_contain_text("That token was refused")
+    await expect(page.locator("#app")).to_be_hidden()
+    await page.keyboard.insert_text(token)
+    await page.keyboard.press("Enter")
+    await expect(page.locator("#app")).to_be_visible()
