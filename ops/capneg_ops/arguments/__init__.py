@@ -4,9 +4,19 @@ import argparse
 from pathlib import Path
 from typing import Any, NoReturn
 
-from capneg_ops.arguments import a2a, hook, manifests, mcp, operating, providers
+from capneg_ops.arguments import (
+    a2a,
+    audit,
+    dashboard,
+    hook,
+    manifests,
+    mcp,
+    operating,
+    policy,
+    providers,
+    servers,
+)
 from capneg_ops.arguments.shared import (
-    Add,
     address,
     commands_of,
     count,
@@ -53,12 +63,13 @@ def build_parser() -> argparse.ArgumentParser:
     mcp.add_commands(add)
     a2a.add_commands(add)
     hook.add_commands(add)
-    _up(add("up", "run NATS, Redis and workers until interrupted", "up:run"))
+    _up(add("up", "run NATS, Redis, workers and the dashboard until interrupted", "up:run"))
     _enroll(add("enroll", "give agents their keys and credentials", "enroll:run"))
+    dashboard.add_commands(add)
     operating.add_commands(add)
-    _audit(commands_of(add("audit", "read the record of decisions")))
-    _policy(commands_of(add("policy", "manage the stored policy")))
-    _setup(add("setup", "make the keys for a NATS and a Redis of your own", "setup:run"))
+    audit.add_commands(add)
+    policy.add_commands(add)
+    servers.add_commands(add)
     _worker(add("worker", "run one worker against an existing NATS and Redis", "worker:run"))
     return parser
 
@@ -107,38 +118,23 @@ def _enroll(command: argparse.ArgumentParser) -> None:
     operator_flags(command)
 
 
-def _audit(add: Add) -> None:
-    operator_flags(add("list", "list the decisions, oldest first", "audit:list_records"))
-    operator_flags(add("calls", "list the calls that guards have checked", "audit:list_calls"))
-    show = add("show", "show one decision with its complete findings", "audit:show_record")
-    show.add_argument("id", metavar="ID", help="a grant's or a refusal's id")
-    operator_flags(show)
-
-
-def _policy(add: Add) -> None:
-    replace = add(
-        "set", "replace the policy, and revoke what it no longer allows", "policy:set_policy"
-    )
-    replace.add_argument("file", metavar="FILE")
-    operator_flags(replace)
-
-
-def _setup(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--dir", type=Path, required=True, help="where the keys are kept")
-    setting(command, "--nats-url", "URL", "several are separated by commas", required=True)
-    setting(command, "--redis-url", "URL", "with its password", required=True)
-    command.add_argument("--tls-ca", metavar="FILE", type=Path, help="NATS's authority")
-
-
 def _worker(command: argparse.ArgumentParser) -> None:
     deployment(command, "its worker.creds")
     setting(command, "--nats-url", "URL", "instead of the one in the credentials")
     setting(command, "--redis-url", "URL", "instead of the one in the credentials")
     setting(command, "--policy", "FILE", "the policy, if none is stored yet")
-    where = "where metrics and the JWKS are served; default: a free loopback port"
+    where = "where metrics, health and the JWKS are served; default: a free loopback port"
     setting(command, "--http", "HOST:PORT", where, type=address, default="127.0.0.1:0")
     bound = "messages in hand at once; default: 128"
     setting(command, "--concurrency", "N", bound, type=count(4096), default="128")
+    least = "debug, info, warning or error; default: info, which logs each negotiation"
+    setting(command, "--log-level", "LEVEL", least, type=_log_level, default="info")
+
+
+def _log_level(text: str) -> str:
+    if text.lower() not in ("debug", "info", "warning", "error"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not debug, info, warning or error")
+    return text.lower()
 
 
 def _labels(command: argparse.ArgumentParser, flag: str, summary: str) -> None:
