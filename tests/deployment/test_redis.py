@@ -43,6 +43,10 @@ def cluster(site):
     return f"redis+cluster://:secret@{addresses([*site.ports(1), ports[0]])}", nodes
 
 
+def port_of(client):
+    return client.get_connection_kwargs()["port"]
+
+
 async def burst(url):
     """More commands at once than redis-py's pools allow by themselves."""
     async with open_redis(url) as redis:
@@ -57,7 +61,8 @@ async def test_a_worker_follows_the_sentinels_to_a_new_master(site):
         await agree(planner, coder)
         await eventually(lambda: sentinel.sentinel_slaves("main"))
         master.kill()
-        await eventually(lambda: replica.info()["role"] == "master")
+        # The replica itself drops its clients when it is promoted.
+        await eventually(lambda: sentinel.sentinel_master("main")["port"] == port_of(replica))
         grant = await agree(planner, coder)
     assert replica.keys(f"*{grant.id}")
 

@@ -42,7 +42,7 @@ async def test_only_the_broker_tells_of_a_revocation(stack, granting, ask):
     assert await ask(offline, *READ) == ""
 
     listed = stack.cli("audit", "calls", "--json").stdout
-    calls = [call for call in json.loads(listed) if call["grant_id"] == grant.id]
+    calls = [call for call in json.loads(listed) if call.get("grant_id") == grant.id]
     assert [call.get("denied") for call in calls] == [None, "not_granted", "revoked"]
     assert calls[0]["items"] == ["tool:read_file", "read:README.md"]
 

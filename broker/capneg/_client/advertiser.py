@@ -5,7 +5,7 @@ import contextlib
 import logging
 import random
 import secrets
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Raw
 
@@ -90,5 +90,5 @@ class Advertiser:
     async def _refer(
         self, kind: type[Heartbeat | Withdraw], offer: _Offer, timeout: float
     ) -> Standing:
-        which = {"generation": offer.generation, "digest": offer.descriptor.digest}
+        which: dict[str, Any] = {"generation": offer.generation, "digest": offer.descriptor.digest}
         return await self._channel.ask(kind, Standing, timeout, replica=self._replica, **which)

@@ -9,7 +9,7 @@ import logging
 import random
 import time
 from collections.abc import Iterable
-from typing import Final
+from typing import Any, Final
 
 from capneg._client.channel import Channel, Listening
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
@@ -89,7 +89,7 @@ class Watch:
     async def _ask(self, seconds: float) -> bool:
         """Returns whether there is more to ask for."""
         sent = time.monotonic(), time.time()
-        place = {"after": self._after, "complete": self._is_complete}
+        place: dict[str, Any] = {"after": self._after, "complete": self._is_complete}
         answer = await self._channel.ask(Confirm, RevocationList, seconds, **place)
         self._add(answer.revoked)
         self._after = answer.after
