@@ -41,6 +41,28 @@ POLICY = {
 }
 
 
+SLOWEST = [
+    "test_real_servers",
+    "test_install",
+    "test_decisions",
+    "test_serve",
+    "test_verification",
+    "test_lifecycle_model",
+    "test_survival",
+    "test_page",
+    "test_properties",
+    "test_operating",
+    "test_faults",
+    "test_prometheus",
+    "test_budget",
+]
+
+
+def pytest_collection_modifyitems(items):
+    """A long file that starts last would run alone."""
+    items.sort(key=lambda item: item.path.stem not in SLOWEST)
+
+
 @pytest.fixture(scope="session")
 def stack(tmp_path_factory):
     """Two workers, shared by the tests that neither break a server nor change the policy."""

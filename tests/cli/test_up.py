@@ -134,3 +134,12 @@ async def test_agents_connect_over_tls_and_only_to_the_right_certificate(tmp_pat
         credentials["bus"]["ca"] = self_signed(tmp_path, "other")[0].read_text()
         with pytest.raises(capneg.InvalidInput, match=r"TLS with NATS .* failed"):
             await capneg.connect(json.dumps(credentials))
+
+
+def test_a_log_does_not_grow_without_end(stack):
+    log = stack.folder / "logs/redis.log"
+    with log.open("ab") as file:
+        file.truncate(33 << 20)
+    wait_for(lambda: log.stat().st_size < 1 << 20)
+    assert (old := log.with_name("redis.old.log")).stat().st_size >= 33 << 20
+    old.unlink()

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from capneg import InvalidInput
+from capneg._gateway.web import Listener
 from tests.gateway.fronts import ALL_TOOLS, denial, wrapped, written
 from tests.gateway.scripted_mcp import tool
 from tests.support.processes import cli
@@ -87,3 +88,12 @@ def test_exit_codes(script, tmp_path):
     assert "cannot be started" in wrap(ALL_TOOLS, "--", tmp_path / "absent", code=2).stderr
     assert "status 1" in wrap(ALL_TOOLS, "--", "false", code=3).stderr
     assert "either" in cli("mcp", "serve", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    "url", ["http://me:secret@host/", "http://host/?key=secret", "http://host/#secret"]
+)
+def test_a_public_url_is_an_address_alone(url):
+    with pytest.raises(InvalidInput, match="no password, query or fragment") as refusal:
+        Listener(("127.0.0.1", 0), public_url=url)
+    assert "secret" not in str(refusal.value)

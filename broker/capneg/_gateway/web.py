@@ -42,6 +42,9 @@ class Listener:
         if tls:
             _check_certificate(*tls)
         public = None if public_url is None else parse_url(public_url, "--public-url")
+        if public and (public.userinfo or public.query or public.fragment):
+            problem = "is given to callers, so it can have no password, query or fragment"
+            raise InvalidInput(problem, field="--public-url", code="usage")
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             self._socket = socket.create_server(address, family=family)
@@ -56,7 +59,7 @@ class Listener:
             raise InvalidInput(f"{host} is no address to call: give --public-url too", code="usage")
         name = f"[{host}]" if ":" in host else host
         own = f"{'https' if tls else 'http'}://{name}:{self.port}"
-        self.url = own if public is None else str(public.copy_with(query=None)).rstrip("/")
+        self.url = own if public is None else str(public).rstrip("/")
         """With no slash at its end."""
         if not (self.is_loopback or self.url.startswith("https:")):
             _log.warning("%s has no TLS, so whoever is on the path can alter calls", self.url)

@@ -1,8 +1,10 @@
 """One supervised process, which is ready once its port is open."""
 
 import asyncio
+import contextlib
 import ctypes
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +18,7 @@ from capneg_workers.terms import DRAIN_SECONDS
 
 _START_SECONDS: Final = 60
 _POLL_SECONDS: Final = 0.02
+_MAX_LOG_BYTES: Final = 32 << 20
 _PR_SET_PDEATHSIG: Final = 1
 _LOOPBACK_FOR: Final = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
@@ -70,6 +73,15 @@ class Child:
             if asyncio.get_running_loop().time() > deadline:
                 process.kill()
             await asyncio.sleep(_POLL_SECONDS)
+
+    def trim_log(self) -> None:
+        """The logs share a disk with JetStream. The child appends, so it goes on at the start."""
+        with contextlib.suppress(OSError):
+            if self.log.stat().st_size > _MAX_LOG_BYTES:
+                try:
+                    shutil.copyfile(self.log, self.log.with_suffix(".old.log"))
+                finally:
+                    os.truncate(self.log, 0)
 
     def _spawn(self) -> None:
         # The stack's settings are in its folder; the caller's may be meant for another broker.

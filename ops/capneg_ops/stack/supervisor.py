@@ -102,6 +102,7 @@ class Stack:
         pause = _WATCH_SECONDS
         while True:
             await asyncio.sleep(pause)
+            child.trim_log()
             if child.is_alive:
                 continue
             try:
