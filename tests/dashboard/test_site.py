@@ -6,9 +6,10 @@ import pytest
 import capneg
 from capneg_ops.control import Control
 from capneg_ops.dashboard import grants, negotiations
+from capneg_ops.dashboard.redaction import origin
 from capneg_workers import figures
 from tests.dashboard.support import client_for, read
-from tests.support.documents import decision_of, needing
+from tests.support.documents import decision_of, needing, offering
 from tests.support.processes import CAPNEG, background
 from tests.support.stack import http_get
 from tests.support.waiting import eventually, until
@@ -121,6 +122,43 @@ async def test_an_exchange_hangs_under_the_grant_that_it_serves(client, join, co
         "tool:read_file": "yes",
         "tool:bash": "no",
     }
+
+
+async def test_no_credential_of_an_agents_is_shown(client, join, planner):
+    coder, jwt = await join("coder"), "eyJhbGciOiJFZERTQSJ9.hush.hush"
+    endpoints = [{"url": "https://svc:hush@coder.example:8443/hush?key=hush"}]
+    options = {"api_key": ["hush"], "auth": ["Bearer hush-hush"]}
+    offer = offering(coder, "read_file", jwt, endpoints=endpoints, options=options)
+    await coder.advertise(offer | {"scope": {"read": ["/**"]}})
+    wish = {"tools": [jwt, f"{jwt}2"], "scope": {"read": [f"/project/{jwt}", "/project/z"]}}
+    request = needing(planner) | {"want": wish, "options": options}
+    await planner.negotiate(coder.name, request)
+    await decision_of(planner.negotiate(coder.name, request | {"options": {"api_key": ["hush2"]}}))
+
+    lists = [await read(client, name, q=planner.name) for name in ("negotiations", "grants")]
+    refused, granted = [
+        await read(client, "negotiation", sequence=row["sequence"]) for row in lists[0]["rows"]
+    ]
+    assert "hush" not in str([lists, refused, granted])
+    terms = dict(granted["terms"])
+    assert terms["endpoints"] == "https://coder.example:8443"
+    assert "/project/[redacted], /project/z" in terms["read"]
+    assert (await read(client, "grants", q=f"{planner.name} hush"))["rows"] == []
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("wss://key@[::1]:80/a#b", "wss://[::1]:80"),
+        ("https://host?key", "https://host"),
+        ("https://user:pass/word@host", "[redacted]"),
+        ("https://host;key=1", "[redacted]"),
+        ("user:password@host", "[redacted]"),
+        ("http://[", "[redacted]"),
+    ],
+)
+def test_an_endpoint_is_shown_as_its_origin_or_not_at_all(url, shown):
+    assert origin(url) == shown
 
 
 async def test_a_pair_that_policy_turns_away_has_no_offer_to_show(client, join, coder):

@@ -30,7 +30,7 @@ _SHAPES: Final = re.compile(
     r"|-----BEGIN [A-Z ]{0,32}PRIVATE KEY(?s:.*)"
     r"|(?<=://)[^/\s]+(?=@)"
     r"|(?i:\b(?:bearer|dpop|basic) +[\w.~+/=-]{8,})"
-    rf"|(?i:(?:{'|'.join(_NAMES)})=[^\s&]+)"
+    rf"|(?i:(?:{'|'.join(_NAMES)}|private_key)=[^\s&]+)"
 )
 _HINTS: Final = ("eyj", "private key", "private_key", "://", "bearer ", "dpop ", "basic ", *_NAMES)
 _SEED_HINT: Final = re.compile(r"S[OAU][A-Z2-7]{56}")
@@ -61,6 +61,15 @@ def secrets_in(credentials: WorkerCredentials, environment: Mapping[str, str]) -
             values += (header.split("=", 1)[-1].strip() for header in value.split(","))
     for value in values:
         yield from (value, unquote(value))
+
+
+def redact(text: str) -> str:
+    """Strike out whatever is shaped like a credential."""
+    return _SHAPES.sub(REDACTED, text)
+
+
+def names_a_secret(key: str) -> bool:
+    return bool(_SECRET_KEY.search(key))
 
 
 class JsonFormatter(logging.Formatter):
@@ -109,7 +118,7 @@ class JsonFormatter(logging.Formatter):
             case dict():
                 members = {
                     self._clean(key, items, characters): (
-                        REDACTED if _SECRET_KEY.search(key) else self._clean(v, items, characters)
+                        REDACTED if names_a_secret(key) else self._clean(v, items, characters)
                     )
                     for key, v in islice(value.items(), 2 * items)
                 }
@@ -120,7 +129,7 @@ class JsonFormatter(logging.Formatter):
     def _redact(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, REDACTED)
-        return _SHAPES.sub(REDACTED, text)
+        return redact(text)
 
 
 def _dump(entry: dict[str, Any]) -> str:

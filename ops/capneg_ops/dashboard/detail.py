@@ -4,10 +4,13 @@ import asyncio
 import time
 from typing import Any
 
+import msgspec
+
 from capneg import engine
 from capneg.engine import Errand, Party, Row, Rules, Verdict
 from capneg_ops.control import Control
 from capneg_ops.dashboard.negotiations import kind_of
+from capneg_ops.dashboard.redaction import safe_agreement, safe_finding, safe_json, safe_row
 from capneg_ops.output import agreed_terms
 from capneg_schemas.canonical import read_document
 from capneg_schemas.documents import Descriptor, Request
@@ -37,7 +40,8 @@ async def describe(control: Control, sequence: int) -> dict[str, Any]:
     except (_NoSurvey, InvalidInput) as error:
         rows, note = [], str(error)
     revocation = await control.ledger.revocation_over(record) if record.grant_id else None
-    agreed = record.decision.agreed
+    agreed, findings = record.decision.agreed, record.decision.findings
+    terms = agreed_terms(safe_agreement(agreed)) if agreed else []
     return {
         "sequence": sequence,
         "id": record.id,
@@ -47,17 +51,17 @@ async def describe(control: Control, sequence: int) -> dict[str, Any]:
         "outcome": record.outcome,
         "tier": record.decision.tier,
         "kind": kind_of(record),
-        "skill": record.skill,
+        "skill": safe_json(record.skill),
         "cached": record.cached,
         "expires_at": record.expires_at,
         "live": record.is_live(int(time.time())) and revocation is None,
-        "revocation": revocation,
+        "revocation": safe_json(msgspec.to_builtins(revocation)),
         "ancestors": record.ancestors,
-        "survey": [row._asdict() for row in rows],
-        "survey_note": note,
-        "terms": [term for term in agreed_terms(agreed) if term[1]] if agreed else [],
-        "findings": [finding for finding in record.decision.findings if finding.severity != "ok"],
-        "request": bytes(record.request).decode(),
+        "survey": [safe_row(row) for row in rows],
+        "survey_note": safe_json(note),
+        "terms": [term for term in terms if term[1]],
+        "findings": [safe_finding(finding) for finding in findings if finding.severity != "ok"],
+        "request": safe_json(msgspec.json.decode(record.request)),
         "digests": record.digests,
     }
 

@@ -11,6 +11,7 @@ from typing import Any, Final, NamedTuple
 from capneg_ops.dashboard.negotiations import kind_of, terms_of
 from capneg_schemas.names import AGENT_NAME
 from capneg_schemas.records import DecisionRecord
+from capneg_workers.json_logs import redact
 from capneg_workers.ledger import ANY, Ledger
 from capneg_workers.memo import Memo
 
@@ -173,7 +174,7 @@ def _grant(sequence: int, record: DecisionRecord) -> _Grant:
         record.requester,
         record.provider,
         kind_of(record),
-        record.skill,
+        record.skill and redact(record.skill),
         terms_of(record),
         record.expires_at or 0,
         tuple(ancestor.grant_id for ancestor in record.ancestors),

@@ -9,6 +9,7 @@ from typing import Any, Final, NamedTuple
 from capneg_schemas.decision import Finding
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import DecisionRecord
+from capneg_workers.json_logs import redact
 from capneg_workers.ledger import ANY, as_record, decisions_of
 from capneg_workers.log import Entry, Log
 from capneg_workers.memo import Memo
@@ -118,7 +119,9 @@ def terms_of(record: DecisionRecord) -> str:
     paths = {"read": agreed.scope.read.within, "write": agreed.scope.write.within}
     # The paths are exact only with every list and exception, so a line just says that there are.
     access = [f"{name} access" for name, within in paths.items() if within]
-    return _short(", ".join([*agreed.skills, *agreed.tools, *agreed.features, *access]))
+    return _short(
+        ", ".join(map(redact, [*agreed.skills, *agreed.tools, *agreed.features, *access]))
+    )
 
 
 def searched_text(record: DecisionRecord) -> str:
@@ -128,7 +131,7 @@ def searched_text(record: DecisionRecord) -> str:
         texts += [finding.item, finding.rule, None if finding.severity == "ok" else finding.code]
     if agreed := record.decision.agreed:
         texts += [*agreed.tools, *agreed.skills]
-    return "\n".join(dict.fromkeys(filter(None, texts))).casefold()
+    return "\n".join(map(redact, dict.fromkeys(filter(None, texts)))).casefold()
 
 
 def _summarise(entry: Entry) -> _Summary:
@@ -136,7 +139,9 @@ def _summarise(entry: Entry) -> _Summary:
         record = as_record(entry)
     except InvalidInput as error:
         row = {"sequence": entry.sequence, "time": entry.time, "outcome": "unreadable"}
-        return _Summary(row | {"code": "unreadable", "item": _short(error.problem)}, "unreadable")
+        return _Summary(
+            row | {"code": "unreadable", "item": _short(redact(error.problem))}, "unreadable"
+        )
     trouble = _first_trouble(record)
     row = {
         "sequence": entry.sequence,
@@ -148,7 +153,7 @@ def _summarise(entry: Entry) -> _Summary:
         "kind": kind_of(record),
         "terms": terms_of(record),
         "code": trouble.code if trouble else "",
-        "item": _short(trouble.item) if trouble else "",
+        "item": _short(redact(trouble.item)) if trouble else "",
     }
     return _Summary(row, searched_text(record))
 

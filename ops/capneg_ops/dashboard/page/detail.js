@@ -48,7 +48,7 @@ function sheet(record) {
     el(
       "details",
       el("summary", "The request, and the digests of the inputs"),
-      el("pre", JSON.stringify(JSON.parse(record.request), null, 2)),
+      el("pre", JSON.stringify(record.request, null, 2)),
       definitions(Object.entries(digests).map(([name, digest]) => [name, el("code", digest ?? NOTHING)])),
     ),
   ];
