@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from msgspec.structs import replace
+from opentelemetry.util.re import parse_env_headers
 
 from capneg._readers.credentials import read_credentials
 from capneg_schemas.credentials import WorkerCredentials
@@ -78,6 +79,15 @@ def test_a_workers_own_secrets_are_struck_from_a_librarys_error(stack):
             line = json.loads(formatted(f"met {secret}", known, sys.exc_info()))
         assert line["message"] == "met [redacted]"
         assert line["exception"][-1] == "ValueError: cannot use [redacted] here"
+
+
+@pytest.mark.parametrize("header", ["x-api-key: hush123==", "a=b, Key hush=1 ", "hush key=a;b"])
+def test_a_header_that_the_sdk_cannot_read_is_not_quoted(stack, caplog, header):
+    worker = read_credentials(stack.folder / "worker.creds", WorkerCredentials)
+    parse_env_headers(header, liberal=True)
+    (warning,) = caplog.records
+    line = JsonFormatter(secrets_in(worker, {"OTEL_EXPORTER_OTLP_HEADERS": header})).format(warning)
+    assert json.loads(line)["message"].endswith(": [redacted]")
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,8 @@ def secrets_in(credentials: WorkerCredentials, environment: Mapping[str, str]) -
     for name, value in environment.items():
         # The SDK quotes a header that it cannot read.
         if re.fullmatch(r"OTEL_EXPORTER_OTLP_\w*HEADERS", name):
-            values += (header.split("=", 1)[-1].strip() for header in value.split(","))
+            for header in value.split(","):
+                values += (header.strip(), header.split("=", 1)[-1].strip())
     for value in values:
         yield from (value, unquote(value))
 
