@@ -204,6 +204,25 @@ async def test_a_setting_that_cannot_work_is_named(monkeypatch, caplog, name, va
     assert complaint in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "lost"),
+    [
+        ("OTEL_BSP_MAX_QUEUE_SIZE", "100", "traces"),
+        ("OTEL_SPAN_EVENT_COUNT_LIMIT", "many", "traces"),
+        ("OTEL_METRIC_EXPORT_INTERVAL", "0", "metrics"),
+    ],
+)
+@pytest.mark.usefixtures("receiver")
+async def test_a_setting_that_the_sdk_refuses_costs_one_export(
+    monkeypatch, caplog, name, value, lost
+):
+    monkeypatch.setenv(name, value)
+    async with open_telemetry() as (telemetry, _):
+        assert list(telemetry.registry.collect())
+    (complaint,) = (each.message for each in caplog.records if each.levelname == "ERROR")
+    assert complaint.startswith(f"{lost} are not exported: check the OTEL_* variables")
+
+
 def test_with_no_variable_no_exporter_is_imported():
     program = """
 import asyncio, sys

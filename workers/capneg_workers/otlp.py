@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from typing import Any, Final, Literal
+from typing import TYPE_CHECKING, Any, Final, Literal, TypeVar
 
 from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
@@ -16,7 +16,11 @@ from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Reso
 from capneg_workers.telemetry import Telemetry
 from capneg_workers.tracing import Tracing
 
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import TracerProvider
+
 Signal = Literal["METRICS", "TRACES"]
+_T = TypeVar("_T")
 
 _PACKAGES: Final = {"http/protobuf": "http", "grpc": "grpc"}
 _EXPORTERS: Final = {
@@ -31,18 +35,12 @@ _log = logging.getLogger("capneg.worker")
 @contextlib.asynccontextmanager
 async def open_telemetry() -> AsyncIterator[tuple[Telemetry, Tracing]]:
     """On leaving, what is not exported yet gets a few seconds."""
-    resource = Resource.create({SERVICE_NAME: "capneg-worker"})
-    resource = resource.merge(OTELResourceDetector().detect())
-    metrics, spans = _exporter("METRICS"), _exporter("TRACES")
-    telemetry = Telemetry(resource, [PeriodicExportingMetricReader(metrics)] if metrics else [])
-    closers: list[Callable[[], object]] = [telemetry.provider.shutdown] if metrics else []
+    resource = _resource()
+    reader = _export("METRICS", PeriodicExportingMetricReader)
+    telemetry = Telemetry(resource, [reader] if reader else [])
+    closers: list[Callable[[], object]] = [telemetry.provider.shutdown] if reader else []
     tracer = None
-    if spans:
-        from opentelemetry.sdk.trace import TracerProvider
-        from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
-        provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        provider.add_span_processor(BatchSpanProcessor(spans))
+    if provider := _export("TRACES", lambda exporter: _tracer_provider(resource, exporter)):
         closers.append(provider.shutdown)
         tracer = provider.get_tracer("capneg")
     try:
@@ -76,23 +74,42 @@ def protocol_for(signal: Signal, environment: Mapping[str, str]) -> str | None:
     return protocol
 
 
-def _exporter(signal: Signal) -> Any:
-    """A fault in these settings is logged, and stops no negotiation."""
+def _resource() -> Resource:
+    named = {SERVICE_NAME: "capneg-worker"}
+    try:
+        return Resource.create(named).merge(OTELResourceDetector().detect())
+    except Exception as error:  # noqa: BLE001 - a detector may be anyone's
+        _log.error("the resource has only its default name: check the OTEL_* variables: %s", error)
+        return Resource(named)
+
+
+def _tracer_provider(resource: Resource, exporter: Any) -> "TracerProvider":
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    provider.add_span_processor(BatchSpanProcessor(exporter))
+    return provider
+
+
+def _export(signal: Signal, feed: Callable[[Any], _T]) -> _T | None:
+    """What `feed` makes of the exporter. A fault in the settings of either is logged, and stops
+    no negotiation."""
     protocol = protocol_for(signal, os.environ)
     if protocol is None:
         return None
     module, name = _EXPORTERS[signal]
     try:
         path = f"opentelemetry.exporter.otlp.proto.{_PACKAGES[protocol]}.{module}"
-        exporter = getattr(importlib.import_module(path), name)()
+        feeder = feed(getattr(importlib.import_module(path), name)())
     except ImportError as error:
         fix = "install capneg with its extra `grpc`" if protocol == "grpc" else "reinstall capneg"
         _log.error("%s are not exported: %s; %s", signal.lower(), error, fix)
     except Exception as error:  # noqa: BLE001 - the exporters' errors have no common base
-        _log.error("%s are not exported: check OTEL_EXPORTER_OTLP_*: %s", signal.lower(), error)
+        _log.error("%s are not exported: check the OTEL_* variables: %s", signal.lower(), error)
     else:
         _log.info("exporting %s by OTLP (%s)", signal.lower(), protocol)
-        return exporter
+        return feeder
     return None
 
 
