@@ -10,6 +10,7 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 import capneg
+from capneg_workers.store import DECISIONS
 from tests.dashboard.support import MARKUP
 from tests.support.documents import decision_of, needing, offering
 from tests.support.stack import EVERYTHING, running_stack
@@ -72,6 +73,7 @@ async def test_an_operator_watches_looks_into_a_negotiation_and_revokes(page, tm
             await sees_the_figures(page)
             await opens_a_negotiation_by_keyboard(page)
             await revokes_by_click(page, await coder.guard(), child, tester.name)
+            await meets_a_full_audit(stack, planner, coder)
         await sees_a_worker_restart(page, stack)
         await fits_a_phone_in_the_dark(page)
         await signs_in_by_hand(page, token)
@@ -148,10 +150,22 @@ async def revokes_by_click(page, guard, child, holder):
     await page.keyboard.press("Escape")
 
 
+async def meets_a_full_audit(stack, planner, coder):
+    async with stack.store() as store:
+        info = await store.jetstream.stream_info(DECISIONS)
+        await store.jetstream.update_stream(info.config.evolve(max_bytes=info.state.bytes + 1))
+    with pytest.raises(capneg.Unavailable):
+        await planner.negotiate(coder.name, needing(planner), timeout=2)
+    await eventually(lambda: stack.metrics()["capneg_negotiations_total", "unavailable"])
+    counted = +stack.metrics()
+    assert counted["capneg_unavailable_replies_total", "audit_full"]
+    assert not [series for series in counted if "store_unavailable" in series]
+
+
 async def sees_a_worker_restart(page, stack):
     os.kill(stack.info["pids"]["workers"][0], signal.SIGTERM)
     await expect(page.locator("#workers .badge")).to_have_text(["up", "stopped"])
-    await expect(page.locator("#success")).to_contain_text("3 of 5 granted")
+    await expect(page.locator("#success")).to_contain_text("3 of 6 granted")
 
 
 async def fits_a_phone_in_the_dark(page):

@@ -26,6 +26,7 @@ from capneg_workers.negotiator import Negotiator
 from capneg_workers.providers import Providers
 from capneg_workers.registry import Member, Registry
 from capneg_workers.reporter import Attempt, Reporter
+from capneg_workers.room import FULL_AT, IS_FULL
 from capneg_workers.telemetry import Telemetry
 from capneg_workers.tracing import Tracing
 
@@ -34,6 +35,8 @@ _Other = (messages.GiveUp | messages.Find | messages.Follow) | (
 )
 
 _NO_FAULT_OF_OURS: Final = ("provider_absent", "awaiting_provider", "handshake_timeout", "changed")
+_FULL_SECONDS: Final = 5
+"""A refusal stands for a full audit until the gauge has been read again."""
 
 _log = logging.getLogger("capneg.worker")
 
@@ -53,6 +56,7 @@ class Dispatcher:
     reporter: Reporter
     tracing: Tracing
     _quiet_until: float = 0
+    _full_until: float = 0
 
     async def dispatch(self, raw: Msg) -> None:
         sender = subjects.sender(raw.subject)
@@ -61,7 +65,7 @@ class Dispatcher:
             return
         reply = await self._reply_to(raw, *sender)
         if isinstance(reply, Failed) and reply.error == "unavailable":
-            self._count_failure(reply.code)
+            self._count_failure(reply)
         if reply is None or not raw.reply:
             return
         header = header_of(raw.data)
@@ -80,7 +84,7 @@ class Dispatcher:
         try:
             sender, message = await self._admit(raw.data, name, kind)
             headers = raw.headers or {}
-            attempt = Attempt(sender, arrived, headers.get(AFTER))
+            attempt = Attempt(sender, arrived, self._cause(headers.get(AFTER)))
             if isinstance(message, messages.Negotiate):
                 return await self._negotiate(message, attempt, headers)
             return await self._handle(message, raw.data, attempt)
@@ -139,10 +143,21 @@ class Dispatcher:
             case _:
                 return await self.desk.serve(message, frame)
 
-    def _count_failure(self, code: str) -> None:
+    def _count_failure(self, reply: Failed) -> None:
+        if reply.code == "store_unavailable" and reply.message.startswith(IS_FULL):
+            self._full_until = time.monotonic() + _FULL_SECONDS
+            self.telemetry.count_failure("audit_full")
         # Waiting for the provider is an ordinary step of a handshake.
-        if code != "awaiting_provider":
-            self.telemetry.count_failure(code)
+        elif reply.code != "awaiting_provider":
+            self.telemetry.count_failure(reply.code)
+
+    def _cause(self, claimed: str | None) -> str | None:
+        """A requester repeats the code that it got, which does not tell a full audit apart."""
+        if claimed == "store_unavailable" and (
+            time.monotonic() < self._full_until or (self.telemetry.audit_fill or 0) >= FULL_AT
+        ):
+            return "audit_full"
+        return claimed
 
     def _warn(self, text: str) -> None:
         """At most once a second: in an outage every message fails alike."""

@@ -9,6 +9,9 @@ from capneg_workers.store import DECISIONS, Store
 RESERVE: Final = 64
 """One part in so many stays free. At the very cap, NATS 2.9 admits a record by its size without
 its subject, and then drops the oldest to make room for the difference."""
+FULL_AT: Final = 1 - 1 / RESERVE
+IS_FULL: Final = "the audit is full"
+"""How the refusal's message begins. Its code is that of any other failure of the store."""
 
 
 class Room(NamedTuple):
@@ -46,7 +49,7 @@ class Room(NamedTuple):
 
 def full(detail: str) -> Unavailable:
     message = (
-        f"the audit is full ({detail}), so nothing is granted; "
+        f"{IS_FULL} ({detail}), so nothing is granted; "
         "the operator makes room with `capneg audit retention`"
     )
     return Unavailable(message, code="store_unavailable")
