@@ -9,6 +9,7 @@ from typing import IO, Final
 from msgspec import Struct
 
 from capneg_ops.streams.api import PATIENCE_SECONDS, Json, ask, is_ours, on_stream, stream_names
+from capneg_ops.streams.replicas import check_replicas
 from capneg_schemas.canonical import encode
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.stored import Stored, decode_stored
@@ -89,6 +90,8 @@ class Backup:
                     raise zipfile.BadZipFile(f"{each.stream!r} is not a stream of capneg")
 
     async def restore(self, store: Store, *, replace: bool, replicas: int | None) -> None:
+        counts = (each.config.get("num_replicas", 1) for each in self.manifest.snapshots)
+        await check_replicas(store, replicas or max(counts, default=1), "; give --replicas 1")
         present = await stream_names(store)
         for name in present:
             if (await on_stream(store, "INFO", name))["state"]["messages"] and not replace:

@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from typing import Final, NamedTuple
 
 from capneg_ops.streams.api import on_stream, stream_names
-from capneg_schemas.errors import Unavailable
+from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_workers.log import Log
 from capneg_workers.store import PATIENCE_SECONDS, Store
+
+_log = logging.getLogger("capneg")
 
 _LONGEST_WAIT: Final = 120
 _CALM_ROUNDS: Final = 3
@@ -28,20 +31,59 @@ async def statuses(store: Store) -> list[Status]:
     return [await _status(store, name) for name in await stream_names(store)]
 
 
-async def set_replicas(store: Store, count: int) -> list[Status]:
-    """Returns once every replica has caught up."""
+async def check_replicas(store: Store, count: int, advice: str = "") -> None:
+    """A lone NATS 2.9 accepts any count, and loses the stream's settings at its next start."""
+    if count == 1 or store.bus._server_info.get("cluster"):
+        return
+    # Through a leaf node, JetStream can be a cluster's although this server is in none.
     for name in await stream_names(store):
-        config = (await on_stream(store, "INFO", name))["config"]
-        if config["num_replicas"] != count:
-            await on_stream(store, "UPDATE", name, config | {"num_replicas": count})
+        if ((await on_stream(store, "INFO", name)).get("cluster") or {}).get("name"):
+            return
+    problem = f"{count} replicas need a cluster, and this NATS server is in none{advice}"
+    raise InvalidInput(problem, code="store_refused")
+
+
+async def set_replicas(store: Store, count: int) -> list[Status]:
+    """Returns once every replica has caught up. If NATS cannot place them, nothing changes."""
+    await check_replicas(store, count)
+    before = {each.stream: each.replicas for each in await statuses(store)}
+    try:
+        for name in before:
+            await _update(store, name, count)
+    except (InvalidInput, Unavailable):
+        await _put_back(store, before)
+        raise
     deadline, calm = time.monotonic() + _LONGEST_WAIT, 0
     while time.monotonic() < deadline:
         calm = calm + 1 if await _is_serving(store, count) else 0
         if calm == _CALM_ROUNDS:
             return await statuses(store)
         await asyncio.sleep(0.25)
+    if not all([await _is_placed(store, name, count) for name in before]):
+        await _put_back(store, before)
+        raise Unavailable(f"NATS did not place {count} replicas", code="store_unavailable")
+    # Copying a large stream takes longer than this waits, and going back would only undo it.
     problem = "some replicas have not caught up yet; `capneg store status` shows them"
     raise Unavailable(problem, code="store_unavailable")
+
+
+async def _update(store: Store, name: str, count: int) -> None:
+    config = (await on_stream(store, "INFO", name))["config"]
+    if config["num_replicas"] != count:
+        await on_stream(store, "UPDATE", name, config | {"num_replicas": count})
+
+
+async def _put_back(store: Store, counts: dict[str, int]) -> None:
+    for name, count in counts.items():
+        try:
+            await _update(store, name, count)
+        except (InvalidInput, Unavailable) as error:
+            _log.warning("%s could not be put back to %d replicas: %s", name, count, error)
+
+
+async def _is_placed(store: Store, name: str, count: int) -> bool:
+    cluster = (await on_stream(store, "INFO", name)).get("cluster") or {}
+    return len(cluster.get("replicas") or []) + 1 >= count
 
 
 async def _is_serving(store: Store, count: int) -> bool:
