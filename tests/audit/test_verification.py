@@ -11,9 +11,12 @@ import pytest
 from msgspec.structs import replace
 
 import capneg
-from capneg_ops.audit.trust import AuditKeys, KnownKey
+from capneg_ops.audit.trust import AuditKeys, KnownKey, seal_of
 from capneg_ops.commands._audit import find_record
+from capneg_ops.output import clock_time
+from capneg_ops.streams import replicas
 from capneg_schemas.canonical import encode
+from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import BrokerKey, BrokerKeys
 from capneg_schemas.signing import PrivateKey
 from capneg_workers.ledger import as_record
@@ -153,7 +156,8 @@ def test_exports_of_adjacent_times_fit_together(stack, lines):
         stack.command("audit", "export", flag, middle).stdout.splitlines()
         for flag in ("--until", "--since")
     ]
-    assert [offline(stack, part, code=0)["records"] for part in parts] == [40, 40]
+    reports = [offline(stack, part, code=0) for part in parts]
+    assert [(each["records"], each["notes"]) for each in reports] == [(40, []), (40, [])]
     assert parts[0][1:-1] + parts[1][1:-1] == lines[1:-1]
     none = stack.command("audit", "export", "--outcome", "rejected").stdout.splitlines()
     assert "selection" in offline(stack, none, code=0)["notes"][0]
@@ -230,6 +234,35 @@ async def test_a_head_that_is_too_young_to_have_aged_out_is_missing(stack):
         assert problems(online(stack)) == {("missing", 30)}
 
 
+async def test_only_a_sealed_and_possible_horizon_excuses_a_head(stack):
+    def sealed(key, seconds):
+        return {"frame": key.frame("export", {"format": 1, "time": seconds}).decode()}
+
+    soon, seal = int(time.time()) + 60, seal_of(stack.operator)
+    against = "--against", stack.folder / "whole.jsonl"
+    async with rewritten(stack, list, deny_purge=False) as store:
+        await store.jetstream.purge_stream(DECISIONS, seq=31)
+        bucket = await store.jetstream.key_value(CONFIG)
+
+        async def verify(horizon, code):
+            await bucket.put("audit-horizon", encode({"format": 1} | horizon))
+            return online(stack, *against, code=code)
+
+        assert problems(await verify(sealed(seal, soon), 1)) == {("missing", 30)}
+        with hours_later(2):
+            for planted in ({"time": soon}, sealed(PrivateKey.generate(), soon)):
+                assert problems(await verify(planted, 1)) == {("missing", 30)}
+            (note,) = (await verify(sealed(seal, soon), 0))["notes"]
+        await bucket.delete("audit-horizon")
+    assert note.startswith("30 earlier records")
+    assert note.endswith(clock_time(soon))
+
+
+def hours_later(hours):
+    then = time.time() + hours * 3600
+    return mock.patch("capneg_ops.audit.retention.time", mock.Mock(time=lambda: then))
+
+
 async def test_records_that_aged_out_are_not_missed(stack, planner, coder):
     await planner.negotiate(coder.name, needing(planner))
     async with stack.store() as store:
@@ -241,14 +274,52 @@ async def test_records_that_aged_out_are_not_missed(stack, planner, coder):
             return not await log.extent()
 
         await until(is_empty)
-        assert online(stack, code=0)["records"] == 0
+        # No retention is that short, so until an hour has passed they were cut.
+        cut = online(stack, "--against", stack.folder / "whole.jsonl")
+        assert problems(cut) == {("missing", 80)}
         # Lengthened again, it must remember that those records went in their time.
-        stack.command("audit", "retention", "--keep", "90d")
+        with hours_later(2):
+            assert online(stack, code=0)["records"] == 0
+            stack.command("audit", "retention", "--keep", "90d")
         await jetstream.update_stream(config)
     for _ in range(3):
         await planner.negotiate(coder.name, needing(planner))
-    found = online(stack, code=0)
+    with hours_later(2):
+        found = online(stack, code=0)
     assert (found["first"], found["records"]) == (82, 3)
+    assert found["notes"][0].startswith("81 earlier records")
+
+
+async def test_a_lone_server_keeps_one_replica(stack, tmp_path):
+    def status():
+        return json.loads(stack.command("store", "status", "--json").stdout)
+
+    before, backup = status(), tmp_path / "backup.zip"
+    assert "need a cluster" in stack.command("store", "replicas", 3, code=2).stderr
+    stack.command("store", "backup", backup)
+    restoring = "store", "restore", backup, "--replace", "--replicas", 3
+    assert "--replicas 1" in stack.command(*restoring, code=2).stderr
+    assert status() == before
+
+
+async def test_replicas_go_back_when_one_stream_is_refused():
+    counts = {"a": 1, "b": 2, "c": 1}
+
+    async def on_stream(_store, action, name, config=None):
+        if action == "UPDATE":
+            if name == "c":
+                raise InvalidInput("no room")
+            counts[name] = config["num_replicas"]
+        config = {"num_replicas": counts[name], "max_bytes": 0}
+        return {"config": config, "state": {"messages": 0, "bytes": 0}}
+
+    names = mock.AsyncMock(return_value=list(counts))
+    with (
+        mock.patch.multiple(replicas, on_stream=on_stream, stream_names=names),
+        pytest.raises(InvalidInput, match="no room"),
+    ):
+        await replicas.set_replicas(mock.Mock(), 3)
+    assert counts == {"a": 1, "b": 2, "c": 1}
 
 
 async def limits(stack):
@@ -277,8 +348,7 @@ async def test_retention_never_lets_a_record_go_before_its_grant(stack, planner,
     grant = await planner.negotiate(coder.name, needing(planner) | {"ttl": "90m"})
     stack.set_policy(capped("1h"))
     assert grant.id in retention("--keep", "1h", code=2)["error"]["message"]
-    with mock.patch("capneg_ops.audit.retention.time") as clock:
-        clock.time.return_value = time.time() + 3 * 3600
+    with hours_later(3):
         assert retention("--keep", "2h", code=2)["error"]["code"] == "would_drop_records"
     assert retention("--keep", "2h")["keep_seconds"] == 7200
     (records, revocations, documents), _ = await limits(stack)

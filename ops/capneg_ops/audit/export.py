@@ -19,7 +19,7 @@ from msgspec import Meta, Raw, Struct
 from capneg._readers.files import encoding_of
 from capneg_ops.audit.selection import Selection
 from capneg_ops.audit.stretch import Bounds, read_stretch
-from capneg_ops.audit.trust import read_history, seal_of
+from capneg_ops.audit.trust import keys_of, read_history, seal_of
 from capneg_ops.progress import Advance
 from capneg_schemas.canonical import UNREADABLE
 from capneg_schemas.credentials import OperatorCredentials
@@ -98,7 +98,7 @@ async def write_export(
         file.write(f"{line.decode()}\n")
 
     history = await read_history(store)
-    bounds, entries = await read_stretch(store, selection, advance)
+    bounds, entries = await read_stretch(store, selection, keys_of(operator).seals, advance)
     header = Header(
         type="capneg-audit",
         issuer=operator.broker.issuer,

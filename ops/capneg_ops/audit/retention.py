@@ -6,16 +6,20 @@ its record, and a document the records that name it. No change here may break th
 
 import asyncio
 import contextlib
+import logging
 import time
 from contextlib import aclosing
 from typing import Final, NamedTuple
 
+from capneg_ops.audit.trust import seal_of
 from capneg_ops.output import clock_time
 from capneg_ops.streams.api import on_stream
+from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.grant import LONGEST_LIFE
 from capneg_schemas.policy import Match, Policy
-from capneg_schemas.stored import Stored
+from capneg_schemas.signing import PublicKey, body_of
+from capneg_schemas.stored import Stored, decode_stored
 from capneg_workers import store as names
 from capneg_workers.leases import LEASE_SECONDS
 from capneg_workers.ledger import Ledger
@@ -23,10 +27,13 @@ from capneg_workers.registry import Registry
 from capneg_workers.room import RESERVE, Room
 from capneg_workers.store import AGE_MARGIN, Store
 
+_log = logging.getLogger("capneg")
+
 FOREVER: Final = 0
 
 _HOUR: Final = 3600
 _DAY: Final = 86400
+_SHORTEST_KEEP: Final = _HOUR
 _HORIZON: Final = "audit-horizon"
 
 
@@ -34,6 +41,12 @@ class _Horizon(Stored, frozen=True):
     """Records from before this Unix second may have aged out under an earlier retention."""
 
     time: int
+
+
+class _Sealed(Stored, frozen=True):
+    """A horizon under the operator's seal, which is made for it as for an export's last line."""
+
+    frame: str
 
 
 class _Limits(NamedTuple):
@@ -57,11 +70,31 @@ def spell_keep(seconds: int) -> str:
     return f"{seconds // size}{unit}" if seconds else "forever"
 
 
-async def kept_since(store: Store) -> int:
-    """The Unix second since which no record can have aged out."""
-    horizon, _ = await store.load(names.CONFIG, _HORIZON, _Horizon)
+async def kept_since(store: Store, seals: tuple[str, ...]) -> int:
+    """The Unix second since which no record can have aged out.
+
+    The stream's age is on the store's word, so it counts only as far as capneg would set it.
+    """
     age = (await Room.of(store)).max_age
-    return max(int(time.time()) - age if age else 0, horizon.time if horizon else 0)
+    by_age = int(time.time()) - max(age, _SHORTEST_KEEP) if age else 0
+    try:
+        return max(by_age, await _horizon(store, seals))
+    except InvalidInput as error:
+        _log.warning("%s excuses no record: it %s", _HORIZON, error.problem)
+        return by_age
+
+
+async def _horizon(store: Store, seals: tuple[str, ...]) -> int:
+    sealed, _ = await store.load(names.CONFIG, _HORIZON, _Sealed)
+    if sealed is None:
+        return 0
+    frame = sealed.frame.encode()
+    if not any(PublicKey(seal).has_signed("export", frame) for seal in seals):
+        raise InvalidInput("lacks the operator's seal")
+    horizon = decode_stored(body_of(frame), _Horizon, _HORIZON).time
+    if horizon > time.time() - _SHORTEST_KEEP:
+        raise InvalidInput("is later than any retention allows")
+    return horizon
 
 
 def check_policy(policy: Policy, keep: int) -> None:
@@ -80,7 +113,9 @@ def check_policy(policy: Policy, keep: int) -> None:
             raise InvalidInput(problem, code="retention_too_short")
 
 
-async def set_retention(store: Store, keep: int | None, size: int | None, *, force: bool) -> None:
+async def set_retention(
+    store: Store, operator: OperatorCredentials, keep: int | None, size: int | None, *, force: bool
+) -> None:
     """`keep` is in seconds and `size` in bytes. None leaves it as it is."""
     room = await Room.of(store)
     age = room.max_age if keep is None else keep and keep + AGE_MARGIN
@@ -90,7 +125,9 @@ async def set_retention(store: Store, keep: int | None, size: int | None, *, for
         problem = f"the audit already holds {room.used:,} bytes, and none is dropped early"
         raise InvalidInput(problem, field="--size", code="retention_too_small")
     if age != room.max_age:
-        await store.put(names.CONFIG, _HORIZON, _Horizon(await kept_since(store)))
+        seal = seal_of(operator)
+        horizon = _Horizon(await kept_since(store, (seal.public.text,)))
+        await store.put(names.CONFIG, _HORIZON, _Sealed(seal.frame("export", horizon).decode()))
     await _apply(store, _Limits(age, size or room.size))
     await asyncio.sleep(LEASE_SECONDS)
 

@@ -22,7 +22,7 @@ class Bounds(NamedTuple):
 
 
 async def read_stretch(
-    store: Store, selection: Selection, advance: Advance
+    store: Store, selection: Selection, seals: tuple[str, ...], advance: Advance
 ) -> tuple[Bounds, AsyncGenerator[Entry, None]]:
     """By NATS's clock, so that the stretches of adjacent times fit together."""
     log = Log(store, DECISIONS)
@@ -45,7 +45,7 @@ async def read_stretch(
                 advance(expected - first, places.stop - first)
         await _check_not_overtaken(log, range(expected, places.stop))
 
-    since = max(await kept_since(store), selection.since or 0)
+    since = max(await kept_since(store, seals), selection.since or 0)
     return Bounds(first, max(first, places.stop) - 1, since), entries()
 
 

@@ -14,6 +14,7 @@ from capneg_ops.audit.selection import CLOCK_MARGIN
 from capneg_ops.audit.stretch import Bounds
 from capneg_ops.audit.trust import AuditKeys
 from capneg_ops.output import clock_time
+from capneg_schemas import moments
 from capneg_schemas.canonical import digest
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import DecisionRecord
@@ -55,10 +56,19 @@ class Findings(Struct, kw_only=True):
 
 
 class Verifier:
-    """With `has_gaps`, the stretch is a selection, and a missing record is no fault."""
+    """With `has_gaps`, the stretch is a selection, and a missing record is no fault.
+
+    `since` is where it was asked to begin.
+    """
 
     def __init__(
-        self, tables: sqlite3.Connection, keys: AuditKeys, bounds: Bounds, *, has_gaps: bool = False
+        self,
+        tables: sqlite3.Connection,
+        keys: AuditKeys,
+        bounds: Bounds,
+        *,
+        has_gaps: bool = False,
+        since: int | None = None,
     ) -> None:
         self._tables = tables
         self._keys = {
@@ -66,6 +76,7 @@ class Verifier:
         }
         self._bounds = bounds
         self._has_gaps = has_gaps
+        self._since = since
         self._previous = 0
         self.findings = Findings(first=bounds.first, last=bounds.last)
 
@@ -153,6 +164,13 @@ class Verifier:
         young_since = min(max(0, kept_since + CLOCK_MARGIN), 1 << 40) * 1000
         if place := self._one(too_young, first, young_since):
             self.report("missing", place, "it is gone with all before it, too young to age out")
+        elif first > 1 and kept_since <= 0:
+            self.report("missing", first - 1, "it is gone with all before it, though none ages out")
+        elif first > 1 and kept_since != self._since:
+            self.findings.notes.append(
+                f"{first - 1:,} earlier record{'s are' if first > 2 else ' is'} gone, and taken to "
+                f"have aged out: the cut-off is {clock_time(min(kept_since, moments.LAST))}"
+            )
         beyond = "SELECT max(sequence) FROM links WHERE sequence > ? AND namer = ?"
         if place := self._one(beyond, last, _AN_EXPORT):
             self.report("missing", last + 1, f"the earlier export goes on up to record {place}")

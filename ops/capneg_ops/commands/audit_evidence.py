@@ -93,7 +93,7 @@ async def _verify_stream(arguments: Namespace, trusted: AuditKeys, advance: Adva
     with scratch(TABLES) as tables:
         async with store_of(arguments) as store:
             trusted = trusted.with_history(await read_history(store))
-            bounds, entries = await read_stretch(store, Selection(), advance)
+            bounds, entries = await read_stretch(store, Selection(), trusted.seals, advance)
             verifier = Verifier(tables, trusted, bounds)
             async with aclosing(entries):
                 async for entry in entries:
@@ -107,7 +107,9 @@ def _verify_export(
     with scratch(TABLES) as tables, _opened(path) as export:
         header, has_gaps = export.header, not export.header.selection.is_by_time_alone
         trusted = trusted.with_history(header.key_history)
-        verifier = Verifier(tables, trusted, header.bounds, has_gaps=has_gaps)
+        verifier = Verifier(
+            tables, trusted, header.bounds, has_gaps=has_gaps, since=header.selection.since
+        )
         for entry in export:
             if isinstance(entry, Entry):
                 verifier.take(entry)

@@ -5,8 +5,10 @@ import sys
 from argparse import Namespace
 
 from capneg_ops.audit.retention import kept_for, set_retention, spell_keep
+from capneg_ops.commands import _inputs
 from capneg_ops.commands._audit import counted, store_of
 from capneg_ops.output import Exit, print_json
+from capneg_schemas.credentials import OperatorCredentials
 from capneg_workers.room import Room
 
 
@@ -29,5 +31,8 @@ def run(arguments: Namespace) -> Exit:
 async def _set_and_read(arguments: Namespace) -> Room:
     async with store_of(arguments) as store:
         if arguments.keep is not None or arguments.size is not None:
-            await set_retention(store, arguments.keep, arguments.size, force=arguments.force)
+            operator = _inputs.credentials(arguments, OperatorCredentials)
+            await set_retention(
+                store, operator, arguments.keep, arguments.size, force=arguments.force
+            )
         return await Room.of(store)
