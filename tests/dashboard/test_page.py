@@ -74,6 +74,7 @@ async def test_an_operator_watches_looks_into_a_negotiation_and_revokes(page, tm
             await opens_a_negotiation_by_keyboard(page)
             await revokes_by_click(page, await coder.guard(), child, tester.name)
             await meets_a_full_audit(stack, planner, coder)
+            await sees_why_negotiations_fail(page)
         await sees_a_worker_restart(page, stack)
         await fits_a_phone_in_the_dark(page)
         await signs_in_by_hand(page, token)
@@ -160,6 +161,12 @@ async def meets_a_full_audit(stack, planner, coder):
     counted = +stack.metrics()
     assert counted["capneg_unavailable_replies_total", "audit_full"]
     assert not [series for series in counted if "store_unavailable" in series]
+
+
+async def sees_why_negotiations_fail(page):
+    await expect(page.locator("#health .bad")).to_contain_text("Failing: the audit is full")
+    await expect(page.locator("#refusals")).to_contain_text(re.compile(r"served: \d+ audit_full"))
+    await expect(page.locator("#throughput .line").last).to_have_class(re.compile("bad"))
 
 
 async def sees_a_worker_restart(page, stack):

@@ -58,6 +58,23 @@ def test_a_restarted_worker_counts_from_zero_and_an_older_one_from_when_it_was_h
     ]
 
 
+def test_the_broker_is_failing_for_a_while_after_a_failure_of_its_own():
+    traffic = Traffic(START)
+    traffic.hear(figures(failures={"redis_unavailable": 2, "provider_absent": 3}), START + 2)
+    assert traffic.health(START + 19)["causes"] == ["redis_unavailable"]
+    assert traffic.health(START + 20)["causes"] == []
+    total = traffic.over(RANGES["5m"], START + 20)["total"]
+    assert total["failures"] == [("provider_absent", 3), ("redis_unavailable", 2)]
+
+
+@pytest.mark.parametrize(("fill", "causes"), [(None, []), (0.98, []), (0.985, ["audit_full"])])
+def test_a_full_audit_is_a_cause_before_anything_fails(fill, causes):
+    traffic = Traffic(START)
+    traffic.hear(figures(audit_fill=fill), START + 2)
+    assert traffic.health(START + 3) == {"causes": causes, "audit_fill": fill or 0}
+    assert traffic.health(START + 9)["causes"] == []
+
+
 def test_a_worker_that_was_forgotten_is_not_counted_twice():
     traffic = Traffic(START)
     traffic.hear(figures(agreed=5), START + 2)

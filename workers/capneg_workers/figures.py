@@ -33,6 +33,9 @@ class Totals(Struct, frozen=True):
     lookups: _Counts = {}
     within: _Counts = {}
     """The agreements that took at most so many seconds, as in a Prometheus histogram."""
+    failures: _Counts = {}
+    """The replies of `unavailable`, by reason."""
+    audit_fill: Annotated[float, Meta(ge=0)] | None = None
 
 
 class Figures(Stored, frozen=True, kw_only=True):

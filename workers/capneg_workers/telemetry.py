@@ -137,9 +137,9 @@ class Telemetry:
             outcomes[outcome] += count
         lookups = {result: count for (result,), count in self._lookups.items()}
         bounds = map(str, (*_BUCKETS, "inf"))
-        return Totals(
-            outcomes, lookups, dict(zip(bounds, accumulate(self._agreements), strict=True))
-        )
+        within = dict(zip(bounds, accumulate(self._agreements), strict=True))
+        failures = {reason: count for (reason,), count in self._failures.items() if count}
+        return Totals(outcomes, lookups, within, failures, self.audit_fill)
 
     def _by_outcome(self) -> list[Observation]:
         totals = _zeros(get_args(Ending))

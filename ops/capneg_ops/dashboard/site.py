@@ -110,6 +110,7 @@ class Site:
         return {
             "traffic": traffic,
             "workers": self._traffic.workers(now),
+            "health": self._traffic.health(now),
             "refusals": await self._refusals.top(traffic["start"]),
         }
 

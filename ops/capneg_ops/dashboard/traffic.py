@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
 from capneg_workers.figures import Figures, Totals
+from capneg_workers.room import FULL_AT
 
 
 class Range(NamedTuple):
@@ -23,6 +24,8 @@ RANGES: Final = {"5m": Range(5, 60), "1h": Range(60, 60), "24h": Range(900, 96)}
 _SILENT_SECONDS: Final = 5
 _REMEMBERED_SECONDS: Final = 300
 _MOST_WORKERS: Final = 1024
+_FAILING_STEPS: Final = 4
+_AGENTS_FAILURES: Final = ("provider_absent", "handshake_timeout", "changed")
 _PERCENTILES: Final = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 
 
@@ -31,17 +34,20 @@ class _Counts:
     outcomes: Counter[str] = field(default_factory=Counter)
     lookups: Counter[str] = field(default_factory=Counter)
     within: Counter[str] = field(default_factory=Counter)
+    failures: Counter[str] = field(default_factory=Counter)
 
     def add(self, other: "_Counts") -> None:
         self.outcomes.update(other.outcomes)
         self.lookups.update(other.lookups)
         self.within.update(other.within)
+        self.failures.update(other.failures)
 
     def summary(self, seconds: float) -> dict[str, Any]:
         total, agreed = self.outcomes.total(), self.outcomes["agreed"] + self.outcomes["partial"]
         return {
             "negotiations": total,
             "outcomes": dict(+self.outcomes),
+            "failures": (+self.failures).most_common(),
             "success": _share(agreed, total),
             "per_second": total / max(1, seconds),
             "failed_per_second": (total - agreed) / max(1, seconds),
@@ -98,6 +104,19 @@ class Traffic:
             "total": total.summary(now - max(start, self._since)),
         }
 
+    def health(self, now: float) -> dict[str, Any]:
+        """`causes` are the broker's own reasons for failing of late, the commonest first."""
+        span, recent = RANGES["5m"], Counter[str]()
+        for number, counts in self._steps[span].items():
+            if number > now // span.step - _FAILING_STEPS:
+                recent += counts.failures
+        causes = [reason for reason, _ in recent.most_common() if reason not in _AGENTS_FAILURES]
+        up = (each for each, time in self._workers.values() if _state(each, now - time) == "up")
+        fill = max((each.totals.audit_fill or 0 for each in up), default=0)
+        if fill >= FULL_AT and "audit_full" not in causes:
+            causes.append("audit_full")
+        return {"causes": causes, "audit_fill": fill}
+
     def workers(self, now: float) -> list[dict[str, Any]]:
         self._forget(now)
         rows = [
@@ -150,6 +169,7 @@ def _change(before: Totals, after: Totals) -> _Counts:
         _growth(before.outcomes, after.outcomes),
         _growth(before.lookups, after.lookups),
         _growth(before.within, after.within),
+        _growth(before.failures, after.failures),
     )
 
 

@@ -30,7 +30,7 @@ export class Chart {
   #plot = el("div.plot", { tabindex: 0, role: "img" });
   #axis = el("div.axis");
 
-  /** `lines` has a [key, tone] for each line, the main one last; `caption` gives a few words. */
+  /** `lines` has a [key, tone] for each line, the top one last; `caption` gives a few words. */
   constructor(spec) {
     this.#spec = spec;
     const parts = [el("h2", spec.title), this.#head, this.#plot, this.#axis];
@@ -69,7 +69,8 @@ export class Chart {
     const cursor = this.#cursor;
     const isHeard = points.some(Boolean);
     const shown = cursor !== null ? points[cursor] : isHeard ? total : null;
-    const headline = spell(shown?.[lines.at(-1)[0]]);
+    const [main] = lines.findLast(([, tone]) => tone !== "bad");
+    const headline = spell(shown?.[main]);
     const words = !shown ? "no worker was heard" : shown.negotiations > 0 && caption(shown);
     show(this.#head, el("strong.figure", headline), el("span.caption", words));
 
@@ -80,13 +81,13 @@ export class Chart {
     const x = (index) => (2 + (index / this.#last) * (width - 4)).toFixed(1);
     const y = (value) => (HEIGHT - 2 - (value / most) * (HEIGHT - 2 - TOP)).toFixed(1);
     const rule = (value) => svg("path", { class: "rule", d: `M0 ${y(value)}H${width}` });
-    const drawn = lines.map(([key, tone], place) =>
+    const drawn = lines.map(([key, tone]) =>
       runs(points, key).map((run) => {
         if (tone === "bad" && !run.some(([, value]) => value)) return null;
         const d = `M${run.map(([index, value]) => `${x(index)} ${y(value)}`).join("L")}`;
         const floor = `V${y(0)}H${x(run[0][0])}Z`;
         return [
-          place === lines.length - 1 && svg("path", { class: `area ${tone}`, d: d + floor }),
+          key === main && svg("path", { class: `area ${tone}`, d: d + floor }),
           svg("path", { class: `line ${tone}${run.length > 1 ? "" : " dot"}`, d: `${d}h0` }),
         ];
       }),

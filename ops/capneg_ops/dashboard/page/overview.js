@@ -6,6 +6,16 @@ import { badge, byId, el, empty, show, table } from "./dom.js";
 import { count, duration, latency, percent, plural, rate, recent } from "./format.js";
 import { link } from "./place.js";
 
+const FILLING = 0.8;
+const CAUSES = new Map([
+  ["audit_full", "the audit is full"],
+  ["redis_unavailable", "Redis is unavailable"],
+  ["store_unavailable", "JetStream is unavailable"],
+  ["busy", "workers are overloaded"],
+  ["timeout", "workers time out"],
+  ["internal", "workers meet a fault; read their logs"],
+]);
+
 const key = (tone, ...words) => el(`span.key.${tone}`, words);
 
 const failures = ({ negotiations, outcomes }) =>
@@ -36,7 +46,7 @@ const charts = [
   {
     id: "throughput",
     title: "Throughput",
-    lines: [["failed_per_second", "bad"], ["per_second", "main"]],
+    lines: [["per_second", "main"], ["failed_per_second", "bad"]],
     spell: rate,
     caption: (f) => [
       key("main", count(f.negotiations), " in all"),
@@ -58,24 +68,27 @@ const charts = [
 byId("charts").append(...charts.map((chart) => chart.node));
 
 export async function loadOverview(range) {
-  const { traffic, workers, refusals, now } = await get("overview", { range });
+  const { traffic, workers, health, refusals, now } = await get("overview", { range });
   return () => {
     for (const chart of charts) chart.update(traffic);
-    showHealth(workers, traffic, now);
+    showHealth(workers, health, traffic, now);
     show(byId("workers"), workerTable(workers, now));
     show(byId("refusals"), refusalList(refusals, traffic.total));
   };
 }
 
-function showHealth(workers, { since, start }, now) {
+function showHealth(workers, { causes, audit_fill: fill }, { since, start }, now) {
   const having = (state) => workers.filter((worker) => worker.state === state).length;
   const [up, silent] = [having("up"), having("silent")];
   const isEarly = !workers.length && now - since < 3;
-  const tone = isEarly ? "faint" : !up ? "bad" : silent ? "warn" : "good";
+  const tone = isEarly ? "faint" : !up || causes.length ? "bad" : silent || fill > FILLING ? "warn" : "good";
+  const trouble = causes.length
+    ? `Failing: ${causes.map((cause) => CAUSES.get(cause) ?? cause).join(", ")}`
+    : fill > FILLING && `The audit is ${percent(fill)} full`;
   const words = isEarly ? "Listening for workers" : up ? `${plural(up, "worker")} up` : "No worker is up";
   show(
     byId("health"),
-    el(`span.light.${tone}`, words, silent > 0 && `, ${silent} silent`),
+    el(`span.light.${tone}`, trouble && [el("strong", trouble), " · "], words, silent > 0 && `, ${silent} silent`),
     since > start && el("span.muted.since", `figures since ${recent(since, now)}`),
   );
 }
@@ -95,12 +108,16 @@ function workerTable(workers, now) {
   return table("workers", [["Host/process", "name"], ["State", "state"], ["Served", "number"]], rows);
 }
 
-function refusalList({ rows, total, among }, { outcomes }) {
+function refusalList({ rows, total, among }, { outcomes, failures: unserved }) {
   const undecided = ["invalid", "unavailable"]
     .filter((outcome) => outcomes[outcome])
     .map((outcome) => `${count(outcomes[outcome])} ${outcome}`);
-  const also = undecided.length > 0 && el("p.note.muted", `Failed with no decision: ${undecided.join(", ")}.`);
-  if (!rows.length) return [empty("No refusals", "None in this time range."), also];
+  const reasons = unserved.map(([reason, times], index) => [index > 0 && ", ", `${count(times)} `, el("code", reason)]);
+  const also = [
+    undecided.length > 0 && el("p.note.muted", `Failed with no decision: ${undecided.join(", ")}.`),
+    reasons.length > 0 && el("p.note.bad", "Messages not served: ", reasons, "."),
+  ];
+  if (!rows.length) return [also, empty("No refusals", "None in this time range.")];
   const items = rows.map(({ code, count: times, item, items: kinds }) => {
     const href = link({ list: "negotiations", q: code, outcome: "rejected", record: "" });
     return el(
@@ -116,5 +133,5 @@ function refusalList({ rows, total, among }, { outcomes }) {
     );
   });
   const extent = `In this time range, among the last ${count(among)} decisions.`;
-  return [el("ol.reasons", items), also, el("p.note.muted", extent)];
+  return [also, el("ol.reasons", items), el("p.note.muted", extent)];
 }
