@@ -340,12 +340,13 @@ async def test_every_query_returns_what_the_traffic_implies(traffic, tmp_path, m
 
         await traffic.negotiate()
         await traffic.report()
+        counted = time.time()
         await traffic.revoke_late(monkeypatch)
         await traffic.fill_audit()
 
         async def has_enough_samples():
             await asyncio.sleep(0.2)
-            window = f"{int((time.time() - start) * 1000)}ms"
+            window = f"{int((time.time() - counted) * 1000)}ms"
             return prometheus.query(f"min(sum_over_time(up[{window}])) > {SAMPLES}")
 
         await until(has_enough_samples)
