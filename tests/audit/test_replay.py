@@ -8,6 +8,7 @@ import pty
 import shlex
 import subprocess
 from types import SimpleNamespace
+from unittest import mock
 
 import msgspec
 import pytest
@@ -17,7 +18,7 @@ from capneg_ops.audit.replaying import compare
 from capneg_schemas.records import DecisionRecord, StoredDocument
 from capneg_schemas.stored import decode_stored
 from capneg_workers.audit import read_records
-from capneg_workers.replay import Replayer
+from capneg_workers.replay import NotReplayable, Replayer
 from capneg_workers.store import DOCUMENTS, document_key
 from tests.audit.traffic import POLICY, READING, SOON, record_traffic
 from tests.support.commands import command
@@ -230,3 +231,46 @@ def test_profiles_and_approvals_are_those_of_the_candidate(past):
     rule = {"name": "all", "approve_changes": ["*"]}
     vetted = trial(past, lambda policy, _: policy["rules"].append(rule), "--agent=live", code=0)
     assert vetted["unchanged"] == 4
+
+
+def test_a_sunset_counts_from_now_although_the_records_are_older(past):
+    sunset = past.records[-1].time // 1000 + 86400
+
+    def retire(policy, _):
+        rule = {"name": "retire", "deprecated": [{"tool": "read_file", "sunset": sunset}]}
+        policy["rules"].append(rule)
+
+    assert trial(past, retire, "--agent=live", code=0)["unchanged"] == 4
+    later = trial(past, retire, "--agent=live", "--at", sunset)
+    assert group_of(past, later, "answered")["lost"] == ["tool:read_file"]
+    with mock.patch("capneg_ops.commands.policy_test.time", mock.Mock(time=lambda: sunset)):
+        assert trial(past, retire, "--agent=live") == later
+
+
+def test_a_sunset_in_force_is_not_the_candidates_doing(past):
+    def reworded(_, rules):
+        rules["callers"]["name"] = "others"
+
+    def reprieved(_, rules):
+        rules["callers"]["deprecated"].pop()
+
+    flags = "--provider=coder", "--at", SOON + 1
+    assert trial(past, reworded, *flags, code=0)["unchanged"] == 84
+    found = trial(past, reprieved, "--requester=planner", *flags)
+    assert {group["effect"] for group in found["groups"]} == {"widen"}
+    assert "tool:ls" in group_of(past, found, "parent")["gained"]
+
+
+def test_untested_records_fail_unless_they_are_allowed(past):
+    def unchanged(*_):
+        pass
+
+    def reworded(_, rules):
+        rules["testers"]["name"] = "others"
+
+    with mock.patch.object(Replayer, "_document", side_effect=NotReplayable("it is gone")):
+        assert trial(past, unchanged, "--agent=live")["untested"]
+        assert trial(past, unchanged, "--agent=live", "--allow-untested", code=0)["untested"]
+    with mock.patch("capneg_ops.audit.trial.Trial._find_parent", return_value=None):
+        assert trial(past, unchanged, "--requester=reviewer", code=0)["unchanged"] == 1
+        assert trial(past, reworded, "--requester=reviewer")["untested"] == 1

@@ -5,10 +5,13 @@ Nothing is cached but the documents, so that a replay also checks the workers' c
 
 from typing import Final, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from capneg import engine
 from capneg.engine import Errand, Party, Rules, Verdict
+from capneg_schemas import moments
 from capneg_schemas.canonical import Canonical, digest, read_document
-from capneg_schemas.documents import Descriptor, Request
+from capneg_schemas.documents import Deprecation, Descriptor, Request
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.policy import Policy
 from capneg_schemas.records import (
@@ -70,9 +73,16 @@ class Replayer:
         return replayed
 
     async def decide(
-        self, record: DecisionRecord, policy: Canonical[Policy], parent: Parent | None
+        self,
+        record: DecisionRecord,
+        policy: Canonical[Policy],
+        parent: Parent | None,
+        sunsets_until: int = 0,
     ) -> Replayed:
-        """At the record's time, with that policy and that parent in place of its own."""
+        """At the record's time, with that policy and that parent in place of its own.
+
+        The policy's sunsets up to `sunsets_until` count as passed, even if they were yet to come.
+        """
         known, now = circumstances_of(record), record.time // 1000
         provider = Party(record.provider, record.provider_labels)
         holders = (each.holder for each in record.ancestors)
@@ -110,7 +120,7 @@ class Replayer:
         if isinstance(left, Verdict):
             return Replayed(left, asking, None, rules, assumed)
         asking = reasoning.as_judged(asking, left.descriptor, rules)
-        verdict = engine.judge(asking, left.descriptor, rules, now)
+        verdict = _judge(asking, left.descriptor, rules, now, sunsets_until)
         if errand and parent:
             verdict = reasoning.ending_with(verdict, parent)
         return Replayed(verdict.at(now), asking, left.descriptor, rules, assumed)
@@ -181,6 +191,29 @@ class Replayer:
     async def _unapproved_today(self, offer: Descriptor) -> tuple[str, ...]:
         approved, _ = await self._store.load(APPROVALS, offer.agent, Approved)
         return tuple(engine.unapproved(offer, approved.pins)) if approved else ()
+
+
+def _judge(asking: Request, offer: Descriptor, rules: Rules, then: int, until: int) -> Verdict:
+    """The engine has one clock. So it is set to `until`, and every other end moves with it."""
+    sunsets = (entry.sunset for rule in rules.matching for entry in rule.deprecated)
+    if not any(sunset and then < sunset <= until for sunset in sunsets):
+        return engine.judge(asking, offer, rules, then)
+    delay = until - then
+
+    def put_off(end: int | None, after: int) -> int | None:
+        return min(end + delay, moments.LAST) if end and end > after else end
+
+    def moved(entries: tuple[Deprecation, ...], after: int) -> tuple[Deprecation, ...]:
+        return tuple(replace(entry, sunset=put_off(entry.sunset, after)) for entry in entries)
+
+    offer = replace(
+        offer, expires_at=put_off(offer.expires_at, then), deprecated=moved(offer.deprecated, then)
+    )
+    rules = rules.with_matching(
+        replace(rule, deprecated=moved(rule.deprecated, until)) for rule in rules.matching
+    )
+    verdict = engine.judge(asking, offer, rules, until)
+    return replace(verdict, ends_at=verdict.ends_at and verdict.ends_at - delay)
 
 
 def circumstances_of(record: DecisionRecord) -> Circumstances:

@@ -31,9 +31,13 @@ def _check(command: argparse.ArgumentParser) -> None:
 
 def _test(command: argparse.ArgumentParser) -> None:
     command.add_argument("file", metavar="FILE", help="a policy, or - for standard input")
+    summary = "apply the sunsets up to that day (default: up to now)"
+    command.add_argument("--at", metavar="DATE", help=summary)
+    summary = "do not fail for records that cannot be tested"
+    command.add_argument("--allow-untested", action="store_true", help=summary)
     filters(command)
     operator_flags(command)
-    command.epilog = "Exits with 1 if any agreement would change, and with 0 if none."
+    command.epilog = "Exits with 1 if any agreement would change or a record cannot be tested."
 
 
 def _suggest(command: argparse.ArgumentParser) -> None:

@@ -1,4 +1,7 @@
-"""Try a policy on recorded negotiations: what would each have got, at its own time?"""
+"""Try a policy on recorded negotiations: what would each have got?
+
+Each is decided at its own time, but with the sunsets that have passed by the time of the trial.
+"""
 
 import sqlite3
 from collections.abc import Iterator
@@ -7,11 +10,12 @@ from typing import Final, Literal, NamedTuple, get_args
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from capneg import engine
 from capneg.engine import Difference
 from capneg_ops.audit.selection import CLOCK_MARGIN
-from capneg_schemas.canonical import Canonical, encode
+from capneg_schemas.canonical import Canonical, canonical, encode
 from capneg_schemas.decision import Agreement
 from capneg_schemas.policy import Policy
 from capneg_schemas.records import DecisionRecord, Parent
@@ -59,18 +63,31 @@ class _Result(NamedTuple):
 
 
 class Trial:
-    def __init__(self, store: Store, tables: sqlite3.Connection, policy: Canonical[Policy]) -> None:
+    """`at` is the Unix second up to which sunsets have passed."""
+
+    def __init__(
+        self,
+        store: Store,
+        tables: sqlite3.Connection,
+        policy: Canonical[Policy],
+        in_force: Canonical[Policy] | None,
+        at: int,
+    ) -> None:
         self._log = Log(store, DECISIONS)
         self._replayer = Replayer(store)
         self._tables = tables
         self._policy = policy
-        self._grants: Memo[str, _Result] = Memo(1000)
+        self._in_force = in_force
+        self._unretired = _without_sunsets(in_force.value, at) if in_force else None
+        self._at = at
+        self._grants: Memo[tuple[str, str], _Result] = Memo(3000)
         self._differences: Memo[bytes, Difference] = Memo(1 << 18)
         self.counts: dict[str, int] = dict.fromkeys(("unchanged", *EFFECTS), 0)
 
     async def take(self, record: DecisionRecord) -> None:
         try:
-            change = self._change(record, await self._before(record), await self._after(record))
+            before, after = await self._before(record), await self._under(self._policy, record)
+            change = self._change(record, before, after)
         except NotReplayable as cause:
             change = Change("untested", record.requester, record.provider, reasons=(str(cause),))
         self.counts[change.effect if change else "unchanged"] += 1
@@ -89,6 +106,12 @@ class Trial:
             yield Group(msgspec.json.decode(change, type=Change), count, ids.split())
 
     async def _before(self, record: DecisionRecord) -> Agreement | None:
+        if self._in_force and self._unretired:
+            # What a sunset in force takes away is not the candidate's doing.
+            left = (await self._under(self._in_force, record)).agreed
+            is_its_own = record.digests.policy == self._in_force.digest
+            if is_its_own or left != (await self._under(self._unretired, record)).agreed:
+                return left
         if record.engine == engine.VERSION:
             return record.decision.agreed
         # What a newer engine decides otherwise is not the policy's doing.
@@ -97,10 +120,10 @@ class Trial:
         except NoDecision:
             return None
 
-    async def _after(self, record: DecisionRecord) -> _Result:
+    async def _under(self, policy: Canonical[Policy], record: DecisionRecord) -> _Result:
         try:
-            parent = await self._parent(record) if record.ancestors else None
-            replayed = await self._replayer.decide(record, self._policy, parent)
+            parent = await self._parent(policy, record) if record.ancestors else None
+            replayed = await self._replayer.decide(record, policy, parent, self._at)
         except NoDecision as cause:
             result = _Result(None, (str(cause),))
         else:
@@ -109,17 +132,23 @@ class Trial:
             reasons = tuple(dict.fromkeys(errors))[:_MOST_REASONS]
             result = _Result(decision.agreed, reasons, replayed.assumed)
         if record.grant_id:
-            self._grants.put(record.id, result, 1)
+            self._grants.put((policy.digest, record.id), result, 1)
         return result
 
-    async def _parent(self, child: DecisionRecord) -> Parent:
-        """The parent grant as the policy on trial would have issued it."""
+    async def _parent(self, policy: Canonical[Policy], child: DecisionRecord) -> Parent:
+        """The parent grant as the policy would have issued it."""
         if (recorded := circumstances_of(child).parent) is None:
             raise NotReplayable("its record lacks its parent grant")
         issued = recorded.expires_at - recorded.agreed.ttl_seconds
-        result = self._grants.get(child.ancestors[-1].grant_id)
-        agreed = (result or await self._after(await self._find_parent(child, issued))).agreed
-        if agreed is None:
+        result = self._grants.get((policy.digest, child.ancestors[-1].grant_id))
+        if result is None:
+            if parent := await self._find_parent(child, issued):
+                result = await self._under(policy, parent)
+            elif policy.digest == child.digests.policy:
+                return recorded
+            else:
+                raise NotReplayable("the record of its parent grant has aged out")
+        if (agreed := result.agreed) is None:
             raise NoDecision("its parent grant would be refused")
         if issued + agreed.ttl_seconds <= child.time // 1000:
             raise NoDecision("its parent grant would have expired")
@@ -127,7 +156,7 @@ class Trial:
             raise NoDecision(f"its parent grant would lack skill {child.skill}")
         return Parent(agreed, issued + agreed.ttl_seconds)
 
-    async def _find_parent(self, child: DecisionRecord, issued: int) -> DecisionRecord:
+    async def _find_parent(self, child: DecisionRecord, issued: int) -> DecisionRecord | None:
         ancestor = child.ancestors[-1]
         subject = decisions_of(ancestor.holder, child.requester if child.skill else child.provider)
         start = await self._log.last_before(issued - CLOCK_MARGIN)
@@ -139,7 +168,7 @@ class Trial:
                     record = as_record(entry)
                     if record.id == ancestor.grant_id and record.ancestors == child.ancestors[:-1]:
                         return record
-        raise NotReplayable("the record of its parent grant has aged out")
+        return None
 
     def _change(
         self, record: DecisionRecord, before: Agreement | None, after: _Result
@@ -163,3 +192,12 @@ class Trial:
         is_mixed = found.other or (found.lost and found.gained)
         effect: Effect = "change" if is_mixed else "narrow" if found.lost else "widen"
         return Change(effect, *pair, *found, assumed=assumed)
+
+
+def _without_sunsets(policy: Policy, until: int) -> Canonical[Policy] | None:
+    """None if it has none that have passed by then."""
+    rules = tuple(
+        replace(r, deprecated=tuple(d for d in r.deprecated if not d.sunset or d.sunset > until))
+        for r in policy.rules
+    )
+    return None if rules == policy.rules else canonical(replace(policy, rules=rules))

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import aclosing
@@ -15,7 +16,10 @@ from capneg_ops.commands._audit import Spool, counted, selection_of, store_of
 from capneg_ops.output import Exit
 from capneg_ops.progress import progress
 from capneg_schemas.canonical import encode, plain, read_document
+from capneg_schemas.convert import convert
+from capneg_schemas.fields import Moment
 from capneg_schemas.policy import Policy
+from capneg_workers.registry import Registry
 
 
 def run(arguments: Namespace) -> Exit:
@@ -26,13 +30,18 @@ async def _run(arguments: Namespace) -> Exit:
     # Read back, as a worker would get it from the store.
     policy = read_document(encode(load_as(arguments.file, Policy)), Policy, "policy")
     selection = selection_of(arguments)
+    at = int(time.time() if arguments.at is None else convert(arguments.at, Moment, "--at"))
     with scratch(TABLES) as tables:
         with progress("testing") as advance:
             async with (
                 store_of(arguments) as store,
                 aclosing(selected(store, selection, advance)) as records,
             ):
-                trial = Trial(store, tables, policy)
+                registry = Registry(store)
+                in_force = (
+                    await registry.policy(fresh=True) if await registry.has_policy() else None
+                )
+                trial = Trial(store, tables, policy, in_force, at)
                 async for _, record in records:
                     await trial.take(record)
         counts, total = trial.counts, sum(trial.counts.values())
@@ -49,7 +58,8 @@ async def _run(arguments: Namespace) -> Exit:
     if counts["untested"] or not total:
         lack = f"{counted(counts['untested'], 'record')} could not be" if total else "nothing was"
         print(f"capneg: warning: {lack} tested", file=sys.stderr)
-    return Exit.REFUSED if total > counts["unchanged"] + counts["untested"] else Exit.SUCCESS
+    passed = counts["unchanged"] + (counts["untested"] if arguments.allow_untested else 0)
+    return Exit.SUCCESS if passed == total else Exit.REFUSED
 
 
 def _describe(group: Group) -> Iterator[str]:
