@@ -146,8 +146,8 @@ async def revokes_by_click(page, guard, child, holder):
 
     await page.evaluate("location.hash = 'record=5'")
     await expect(page.locator("#detail")).to_contain_text(MARKUP)
-    await page.evaluate("location.hash = 'record=%E2%80%AE'")
-    await expect(page.locator("#detail h2")).to_have_text("Record \\u{202e}")
+    await page.evaluate("location.hash = 'record=%E2%80%AE%E3%85%A4%EF%B8%8F'")
+    await expect(page.locator("#detail h2")).to_have_text(r"Record \u{202e}\u{3164}\u{fe0f}")
     await page.keyboard.press("Escape")
 
 

@@ -12,7 +12,7 @@ from tests.dashboard.support import client_for, read
 from tests.support.documents import decision_of, needing, offering
 from tests.support.processes import CAPNEG, background
 from tests.support.stack import http_get
-from tests.support.waiting import eventually, until
+from tests.support.waiting import PATIENCE, eventually, until
 
 
 @pytest.fixture
@@ -176,6 +176,7 @@ async def test_a_search_reads_a_stretch_and_goes_on_without_a_gap(
     tools = ["read_file"] * 5 + ["missing"] * 4
     for tool in tools:
         await decision_of(planner.negotiate(coder.name, needing(planner, tool)))
+    monkeypatch.setattr(negotiations, "READING_SECONDS", PATIENCE)
     monkeypatch.setattr(negotiations, "STRETCH", 3)
     monkeypatch.setattr(negotiations, "PAGE", 2)
     monkeypatch.setattr(negotiations, "REFUSALS_AMONG", 3)
@@ -189,6 +190,38 @@ async def test_a_search_reads_a_stretch_and_goes_on_without_a_gap(
     places = [row["sequence"] for page in pages for row in page["rows"]]
     assert places == list(range(places[0], places[0] - 4, -1))
     assert top["rows"] == [{"code": "not_offered", "count": 3, "item": "tool:missing", "items": 1}]
+
+
+async def test_a_read_that_is_out_of_time_answers_and_goes_on(stack, coder, planner, monkeypatch):
+    for _ in range(3):
+        await decision_of(planner.negotiate(coder.name, needing(planner, "missing")))
+    monkeypatch.setattr(negotiations, "READING_SECONDS", 0)
+    monkeypatch.setattr(negotiations, "_READ_AHEAD", 2)
+    monkeypatch.setattr(negotiations, "REFUSALS_AMONG", 3)
+    async with stack.store() as store:
+        page = await negotiations.Negotiations(store).page([], "", None)
+        assert (page["read"], page["older"]) == (2, page["rows"][-1]["sequence"])
+        refusals = negotiations.Refusals(store)
+        assert not (await refusals.top(0))["complete"]
+        monkeypatch.setattr(negotiations, "READING_SECONDS", PATIENCE)
+        top = await refusals.top(0)
+    assert (top["complete"], top["total"]) == (True, 3)
+
+
+async def test_a_grant_is_found_by_a_tool_that_its_line_leaves_out(
+    stack, client, join, planner, monkeypatch
+):
+    coder = await join("coder")
+    tools = [f"repository_tool_{number}" for number in range(20)] + ["write_file"]
+    await coder.advertise(offering(coder, *tools))
+    grant = await planner.negotiate(coder.name, needing(planner, *tools))
+    (row,) = (await read(client, "grants", q=f"{planner.name} write_file"))["rows"]
+    assert row["id"] == grant.id
+    assert "write_file" not in str(row)
+
+    monkeypatch.setattr(grants, "_MOST_TEXT", 200)
+    async with stack.store() as store:
+        assert not (await grants.Grants(Control(store).ledger).page([], 0))["complete"]
 
 
 async def test_too_many_grants_leave_the_newest_and_an_agent_finds_its_own(

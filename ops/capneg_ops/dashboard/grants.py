@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import re
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Final, NamedTuple
 
-from capneg_ops.dashboard.negotiations import kind_of, terms_of
+from capneg_ops.dashboard.negotiations import kind_of, short, terms_of
 from capneg_schemas.names import AGENT_NAME
 from capneg_schemas.records import DecisionRecord
 from capneg_workers.json_logs import redact
@@ -18,6 +19,7 @@ from capneg_workers.memo import Memo
 PAGE: Final = 100
 MOST: Final = 5000
 
+_MOST_TEXT: Final = 16 << 20
 _READING_SECONDS: Final = 3
 _RETRY_SECONDS: Final = 60
 _AGENTS_KEPT: Final = 4
@@ -33,10 +35,15 @@ class _Grant(NamedTuple):
     terms: str
     expires_at: int
     ancestors: tuple[str, ...]
+    text: str
+    """The terms in full, to search in. Grants of the same terms share it."""
 
     def fits(self, words: Sequence[str]) -> bool:
-        text = "\n".join(filter(None, (self.id, self.holder, self.provider, self.kind, self.terms)))
-        return all(word in text.casefold() for word in words)
+        head = "\n".join(filter(None, (self.id, self.holder, self.provider, self.kind))).casefold()
+        return all(word in head or word in self.text for word in words)
+
+    def row(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if name != "text"}
 
 
 class _Index:
@@ -69,8 +76,8 @@ class _Index:
             for grant in sorted(self.grants.values())
             if now < grant.expires_at and revoked.isdisjoint((grant.id, *grant.ancestors))
         ]
-        self.is_complete = self.is_complete and len(live) <= MOST
-        self.grants = {grant.id: grant for grant in live[-MOST:]}
+        self.grants = {grant.id: grant for grant in _newest(live)}
+        self.is_complete = self.is_complete and len(self.grants) == len(live)
         self._after, self._revoked_after = last, last_revocation
 
     async def _read_grants(self, after: int) -> bool:
@@ -130,7 +137,7 @@ class Grants:
         ]
         offset = min(offset, max(0, len(found) - 1) // PAGE * PAGE)
         rows = [
-            grant._asdict() | {"depth": depth, "descendants": len(forest.under(grant)) - 1}
+            grant.row() | {"depth": depth, "descendants": len(forest.under(grant)) - 1}
             for grant, depth in found[offset : offset + PAGE]
         ]
         return {
@@ -167,15 +174,27 @@ class _Forest:
         return [(grant, depth), *(n for child in children for n in self.under(child, depth + 1))]
 
 
+def _newest(grants: list[_Grant]) -> Iterator[_Grant]:
+    texts, room = set[str](), _MOST_TEXT
+    for grant in reversed(grants[-MOST:]):
+        room -= 0 if grant.text in texts else len(grant.text)
+        if room < 0:
+            return
+        texts.add(grant.text)
+        yield grant
+
+
 def _grant(sequence: int, record: DecisionRecord) -> _Grant:
+    terms, skill = terms_of(record), record.skill and redact(record.skill)
     return _Grant(
         sequence,
         record.id,
         record.requester,
         record.provider,
         kind_of(record),
-        record.skill and redact(record.skill),
-        terms_of(record),
+        skill,
+        short(terms),
         record.expires_at or 0,
         tuple(ancestor.grant_id for ancestor in record.ancestors),
+        sys.intern(f"{skill or ''}\n{terms}".casefold()),
     )

@@ -1,13 +1,14 @@
 """The audit, newest first. One call reads a bounded stretch of it, however long it is."""
 
 import asyncio
+import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Any, Final, NamedTuple
 
 from capneg_schemas.decision import Finding
-from capneg_schemas.errors import InvalidInput
+from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.records import DecisionRecord
 from capneg_workers.json_logs import redact
 from capneg_workers.ledger import ANY, as_record, decisions_of
@@ -19,6 +20,8 @@ PAGE: Final = 50
 STRETCH: Final = 2000
 """The most records that one search reads."""
 REFUSALS_AMONG: Final = 5000
+READING_SECONDS: Final = 0.5
+"""After so long, a call answers with what it has, since records can be large."""
 
 _READ_AHEAD: Final = 25
 _CAPACITY: Final = 16 << 20
@@ -46,13 +49,15 @@ class Negotiations:
         start = state.last_seq if before is None else min(state.last_seq, before - 1)
         places = range(start, max(first - 1, start - STRETCH), -1)
         rows: list[dict[str, Any]] = []
-        read = 0
+        read, deadline = 0, time.monotonic() + READING_SECONDS
         while read < len(places) and len(rows) < PAGE:
             for found in await asyncio.gather(*map(self._at, places[read : read + _READ_AHEAD])):
                 if len(rows) < PAGE:
                     read += 1
                     if found and _fits(found, words, outcome):
                         rows.append(found.row)
+            if time.monotonic() >= deadline:
+                break
         older = places[read - 1] if read and places[read - 1] > first else None
         return {"rows": rows, "older": older, "read": read, "total": state.messages}
 
@@ -81,12 +86,34 @@ class Refusals:
         self._log = Log(store, DECISIONS)
         self._recent: deque[_Refusal] = deque(maxlen=REFUSALS_AMONG)
         self._after = 0
-        self._turn = asyncio.Lock()
+        self._reading: asyncio.Task[Unavailable | None] | None = None
 
     async def top(self, since: float) -> dict[str, Any]:
-        async with self._turn:
-            floor = await self._log.last_sequence() - REFUSALS_AMONG
-            subject = decisions_of(ANY, ANY, "refused")
+        """If it is not `complete`, the reading goes on for a later call."""
+        floor = await self._log.last_sequence() - REFUSALS_AMONG
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(self._read(floor))
+        reading = self._reading
+        await asyncio.wait([reading], timeout=READING_SECONDS)
+        if reading.done() and (error := reading.result()):
+            raise error
+        counted = [each for each in self._recent if each.sequence > floor and each.time >= since]
+        rows = []
+        for code, count in Counter(each.code for each in counted).most_common(_TOP):
+            items = Counter(each.item for each in counted if each.code == code)
+            item = items.most_common(1)[0][0]
+            rows.append({"code": code, "count": count, "item": item, "items": len(items)})
+        return {
+            "rows": rows,
+            "total": len(counted),
+            "among": REFUSALS_AMONG,
+            "complete": reading.done(),
+        }
+
+    async def _read(self, floor: int) -> Unavailable | None:
+        """A failure is returned, as there may be no call left to hear of it."""
+        subject = decisions_of(ANY, ANY, "refused")
+        try:
             async with aclosing(self._log.read(subject, max(floor, self._after))) as entries:
                 async for entry in entries:
                     self._after, row = entry.sequence, _summarise(entry).row
@@ -96,13 +123,10 @@ class Refusals:
                     # Refusals may come faster than they are read.
                     if entry.sequence >= floor + REFUSALS_AMONG:
                         break
-        counted = [each for each in self._recent if each.sequence > floor and each.time >= since]
-        rows = []
-        for code, count in Counter(each.code for each in counted).most_common(_TOP):
-            items = Counter(each.item for each in counted if each.code == code)
-            item = items.most_common(1)[0][0]
-            rows.append({"code": code, "count": count, "item": item, "items": len(items)})
-        return {"rows": rows, "total": len(counted), "among": REFUSALS_AMONG}
+                    await asyncio.sleep(0)
+        except Unavailable as error:
+            return error
+        return None
 
 
 def kind_of(record: DecisionRecord) -> str | None:
@@ -119,9 +143,7 @@ def terms_of(record: DecisionRecord) -> str:
     paths = {"read": agreed.scope.read.within, "write": agreed.scope.write.within}
     # The paths are exact only with every list and exception, so a line just says that there are.
     access = [f"{name} access" for name, within in paths.items() if within]
-    return _short(
-        ", ".join(map(redact, [*agreed.skills, *agreed.tools, *agreed.features, *access]))
-    )
+    return ", ".join(map(redact, [*agreed.skills, *agreed.tools, *agreed.features, *access]))
 
 
 def searched_text(record: DecisionRecord) -> str:
@@ -130,7 +152,7 @@ def searched_text(record: DecisionRecord) -> str:
     for finding in record.decision.findings:
         texts += [finding.item, finding.rule, None if finding.severity == "ok" else finding.code]
     if agreed := record.decision.agreed:
-        texts += [*agreed.tools, *agreed.skills]
+        texts += [*agreed.tools, *agreed.skills, *agreed.features]
     return "\n".join(map(redact, dict.fromkeys(filter(None, texts)))).casefold()
 
 
@@ -140,7 +162,7 @@ def _summarise(entry: Entry) -> _Summary:
     except InvalidInput as error:
         row = {"sequence": entry.sequence, "time": entry.time, "outcome": "unreadable"}
         return _Summary(
-            row | {"code": "unreadable", "item": _short(redact(error.problem))}, "unreadable"
+            row | {"code": "unreadable", "item": short(redact(error.problem))}, "unreadable"
         )
     trouble = _first_trouble(record)
     row = {
@@ -151,9 +173,9 @@ def _summarise(entry: Entry) -> _Summary:
         "requester": record.requester,
         "provider": record.provider,
         "kind": kind_of(record),
-        "terms": terms_of(record),
+        "terms": short(terms_of(record)),
         "code": trouble.code if trouble else "",
-        "item": _short(redact(trouble.item)) if trouble else "",
+        "item": short(redact(trouble.item)) if trouble else "",
     }
     return _Summary(row, searched_text(record))
 
@@ -168,5 +190,5 @@ def _fits(summary: _Summary, words: Sequence[str], outcome: str) -> bool:
     return outcome in ("", summary.row["outcome"]) and all(word in summary.text for word in words)
 
 
-def _short(text: str) -> str:
+def short(text: str) -> str:
     return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 1] + "…"

@@ -3,7 +3,7 @@
 export const byId = (id) => document.getElementById(id);
 
 // Characters that hide or reorder their neighbours could make one path read as another.
-const INVISIBLE = /[^\P{Cc}\n]|[\p{Cf}\p{Zl}\p{Zp}]/gu;
+const INVISIBLE = /[^\P{Cc}\n]|[\p{Cf}\p{Zl}\p{Zp}\p{Default_Ignorable_Code_Point}]/gu;
 const visible = (text) => text.replace(INVISIBLE, (c) => `\\u{${c.codePointAt(0).toString(16)}}`);
 
 function fill(node, attributes, children) {

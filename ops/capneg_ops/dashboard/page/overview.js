@@ -108,7 +108,7 @@ function workerTable(workers, now) {
   return table("workers", [["Host/process", "name"], ["State", "state"], ["Served", "number"]], rows);
 }
 
-function refusalList({ rows, total, among }, { outcomes, failures: unserved }) {
+function refusalList({ rows, total, among, complete }, { outcomes, failures: unserved }) {
   const undecided = ["invalid", "unavailable"]
     .filter((outcome) => outcomes[outcome])
     .map((outcome) => `${count(outcomes[outcome])} ${outcome}`);
@@ -117,7 +117,9 @@ function refusalList({ rows, total, among }, { outcomes, failures: unserved }) {
     undecided.length > 0 && el("p.note.muted", `Failed with no decision: ${undecided.join(", ")}.`),
     reasons.length > 0 && el("p.note.bad", "Messages not served: ", reasons, "."),
   ];
-  if (!rows.length) return [also, empty("No refusals", "None in this time range.")];
+  if (!rows.length) {
+    return [also, complete ? empty("No refusals", "None in this time range.") : empty("Still counting")];
+  }
   const items = rows.map(({ code, count: times, item, items: kinds }) => {
     const href = link({ list: "negotiations", q: code, outcome: "rejected", record: "" });
     return el(
@@ -132,6 +134,6 @@ function refusalList({ rows, total, among }, { outcomes, failures: unserved }) {
       ),
     );
   });
-  const extent = `In this time range, among the last ${count(among)} decisions.`;
+  const extent = `In this time range, among the last ${count(among)} decisions.${complete ? "" : " Still counting."}`;
   return [also, el("ol.reasons", items), el("p.note.muted", extent)];
 }
