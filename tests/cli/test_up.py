@@ -141,5 +141,6 @@ def test_a_log_does_not_grow_without_end(stack):
     with log.open("ab") as file:
         file.truncate(33 << 20)
     wait_for(lambda: log.stat().st_size < 1 << 20)
-    assert (old := log.with_name("redis.old.log")).stat().st_size >= 33 << 20
+    old = log.with_name("redis.old.log")
+    assert old.stat().st_size >= 33 << 20
     old.unlink()
