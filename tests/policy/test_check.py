@@ -310,3 +310,9 @@ def test_the_manual_lists_each_code_and_shows_real_output():
     assert dict(re.findall(r"\n\| `(\w+)` \| (error|warn|info) \|", page)) == lint.CODES
     policy, shown = (re.search(f"(?s)```{kind}\n(.*?)```", page)[1] for kind in ("yaml", "text"))
     assert command("policy", "check", "-", input=policy, code=1).stdout.split() == shown.split()
+
+
+def test_a_tool_that_borrows_the_paths_of_another_rule_is_a_warning():
+    policy = policy_of("{allow: {tools: [bash]}}, {allow: {scope: {read: [/secrets/**]}}}")
+    checked = command("policy", "check", "-", input=json.dumps(policy), code=1)
+    assert checked.stdout.startswith("warn borrowed_paths")

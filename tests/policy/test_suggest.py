@@ -8,6 +8,7 @@ from msgspec.structs import replace
 import capneg
 from capneg._hook.call import Call
 from capneg._hook.tools import summary_of
+from capneg_ops.audit.retention import check_policy
 from capneg_ops.suggest.cover import MOST_PATTERNS
 from capneg_schemas.canonical import encode, plain
 from capneg_schemas.convert import convert
@@ -221,7 +222,8 @@ def test_the_suggestion_passes_the_calls_and_is_never_broader():
             decision = capneg.decide(request, offer, tighter, requester_labels=labels)
             assert all(decision.allows(**{kind: item}) for kind, item in calls), seed
             passed += len(calls)
-        assert restrictions(tighter) == restrictions(policy), seed
+        kept = [rule for rule in restrictions(tighter) if "-uses-" not in rule["name"]]
+        assert kept == restrictions(policy), seed
         for agent in (("planner", labels), ("planner", {}), ("planner2", labels)):
             new, old = given(tighter, *agent), given(policy, *agent)
             assert old.agreed or not new.agreed, seed
@@ -243,3 +245,13 @@ def test_an_edit_under_the_hook_keeps_both_accesses():
     recorded = summary_of(Call("Edit", {"file_path": "/p/a"}, "/p", None))
     decision, _ = suggested([f"{kind}:{item}" for kind, item in recorded.items()])
     assert decision.allows(tool="write_file", read="/p/a", write="/p/a")
+
+
+def test_a_suggestion_fits_the_retention_that_the_policy_in_force_fits():
+    mine = {"name": "mine", "match": {"requester": "planner"}, "allow": EVERYTHING, "max_ttl": "1h"}
+    others = {"name": "others", "match": {"requester": "tester"}, "max_ttl": "1m"}
+    recording = Recording({"rules": [mine, others, {"name": "all", "max_ttl": "30d"}]})
+    recording.report(recording.negotiate(WISH, OFFER), ["tool:read_file"])
+    tighter, _ = recording.suggest()
+    assert tighter["rules"][0]["max_ttl"] == 3600
+    check_policy(convert(tighter, Policy, "policy"), 7200)

@@ -152,7 +152,10 @@ class Drafts:
             for skill, gives in needed.items()
             if skill is not None
         }
-        return Rule(name, self._match(), needed.get(None), skill_tools=exchanges)
+        # A short retention asks each rule that allows something for a cap of its own.
+        caps = (rule.max_ttl for rule in Rules(self._policy, *self._pair).matching)
+        cap = min(filter(None, caps), default=None)
+        return Rule(name, self._match(), needed.get(None), max_ttl=cap, skill_tools=exchanges)
 
     def _match(self) -> Match:
         """With the labels that an allow in force rests on, so that it holds for no others."""
