@@ -2,11 +2,13 @@
 
 import asyncio
 import copy
+import gc
 import json
 import os
 import pty
 import shlex
 import subprocess
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,6 +20,7 @@ from capneg_ops.audit.replaying import compare
 from capneg_schemas.records import DecisionRecord, StoredDocument
 from capneg_schemas.stored import decode_stored
 from capneg_workers.audit import read_records
+from capneg_workers.log import Entry, Log
 from capneg_workers.replay import NotReplayable, Replayer
 from capneg_workers.store import DOCUMENTS, document_key
 from tests.audit.traffic import POLICY, READING, SOON, record_traffic
@@ -69,6 +72,23 @@ def test_every_kind_of_record_replays_to_the_same_decision(past):
     assert found["same"] > 200
 
 
+def test_replay_holds_on_to_no_record(past):
+    record, held = past.kinds["answered"], []
+
+    async def within(_log, _places):
+        for number in range(1, 51):
+            if number in (10, 50):
+                gc.collect()
+                held.append(sys.getallocatedblocks())
+            another = replace(record, id=f"{number:032x}")
+            yield Entry(number, 0, "", b"\n" + msgspec.json.encode(another))
+
+    with mock.patch.object(Log, "within", within):
+        assert ask(past, "replay")["same"] == 50
+    # A record that was kept would take dozens of blocks.
+    assert held[1] - held[0] < 40 * 10
+
+
 def test_filters_select_by_agent_outcome_and_time(past):
     def listed(*filters):
         return [each["id"] for each in ask(past, "audit", "list", *filters)]
@@ -84,6 +104,8 @@ def test_filters_select_by_agent_outcome_and_time(past):
     last = past.records[-1].time // 1000
     assert listed("--since", last) == those(lambda r: r.time // 1000 >= last)
     assert listed("--since", "1h", "--until", last) == those(lambda r: r.time // 1000 < last)
+    assert len(listed("--agent=live", "--since=400d")) == 4
+    assert listed("--until=99999d") == []
     assert ask(past, "replay", "--provider", "live")["records"] == 4
     assert "is not a date" in past.stack.command("audit", "list", "--since=2026", code=2).stderr
 

@@ -19,9 +19,9 @@ from capneg_schemas.canonical import encode
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import BrokerKey, BrokerKeys
 from capneg_schemas.signing import PrivateKey
-from capneg_workers.ledger import as_record
+from capneg_workers.ledger import as_record, decisions_of
 from capneg_workers.log import Log
-from capneg_workers.store import CONFIG, DECISIONS, REVOCATIONS
+from capneg_workers.store import CONFIG, DECISION_SUBJECT, DECISIONS, REVOCATIONS
 from tests.support.commands import command
 from tests.support.documents import needing, offering
 from tests.support.stack import OPEN_POLICY, running_stack
@@ -228,13 +228,7 @@ async def test_only_an_earlier_export_shows_that_the_stream_was_rolled_back(stac
     assert problems(found) == {("missing", 61)}
 
 
-async def test_a_head_that_is_too_young_to_have_aged_out_is_missing(stack):
-    async with rewritten(stack, list, deny_purge=False) as store:
-        await store.jetstream.purge_stream(DECISIONS, seq=31)
-        assert problems(online(stack)) == {("missing", 30)}
-
-
-async def test_only_a_sealed_and_possible_horizon_excuses_a_head(stack):
+async def test_a_young_head_is_missing_unless_a_sealed_horizon_excuses_it(stack):
     def sealed(key, seconds):
         return {"frame": key.frame("export", {"format": 1, "time": seconds}).decode()}
 
@@ -242,6 +236,7 @@ async def test_only_a_sealed_and_possible_horizon_excuses_a_head(stack):
     against = "--against", stack.folder / "whole.jsonl"
     async with rewritten(stack, list, deny_purge=False) as store:
         await store.jetstream.purge_stream(DECISIONS, seq=31)
+        assert problems(online(stack)) == {("missing", 30)}
         bucket = await store.jetstream.key_value(CONFIG)
 
         async def verify(horizon, code):
@@ -389,3 +384,32 @@ async def test_a_full_audit_refuses_loudly_and_drops_nothing(stack, planner, cod
     assert "the audit is full" in logs
     stack.command("audit", "retention", "--size", "1GiB")
     assert await planner.negotiate(coder.name, needing(planner))
+
+
+async def test_a_message_that_is_no_record_stops_neither_readers_nor_revoking(
+    stack, planner, coder
+):
+    async with stack.store() as store:
+        await store.jetstream.publish(DECISION_SUBJECT, b"junk")
+        for span in (1200, 7200):
+            filed = decisions_of(planner.name, coder.name, "granted", span)
+            await store.jetstream.publish(filed, b'x\n{"format":1}')
+    await coder.advertise(offering(coder, "read_file"))
+    grant = await planner.negotiate(coder.name, needing(planner))
+    its = "--agent", planner.name
+    policy, testing = json.dumps(OPEN_POLICY), ("policy", "test", "-", *its, "--outcome=rejected")
+    for words, shown in {
+        ("audit", "list", *its): grant.id,
+        ("audit", "export", *its): grant.id,
+        ("grants", *its): grant.id,
+        ("replay", *its): "0 different",
+        ("policy", "suggest"): "rules:",
+        testing: "0 records",
+    }.items():
+        done = stack.command(*words, input=policy, code=1)
+        assert shown in done.stdout
+        assert "skipped 3 unreadable messages" in done.stderr
+    stack.command(*testing, "--allow-untested", input=policy)
+    revoking = json.loads(stack.command("revoke", *its, "--json").stdout)
+    assert grant.id in revoking["revoked"]
+    assert revoking["settled"]

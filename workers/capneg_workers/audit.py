@@ -22,7 +22,7 @@ from capneg_schemas.signing import body_of
 from capneg_schemas.stored import decode_stored
 from capneg_workers.keyring import Keyring
 from capneg_workers.leases import Leases
-from capneg_workers.ledger import as_record, subject_of
+from capneg_workers.ledger import Sieve, as_record, subject_of
 from capneg_workers.log import Log
 from capneg_workers.memo import Memo
 from capneg_workers.room import Room, full
@@ -87,14 +87,15 @@ class AuditWriter:
 
 
 async def read_records(
-    store: Store, *, newest_first: bool = False
+    store: Store, *, newest_first: bool = False, sieve: Sieve | None = None
 ) -> AsyncIterator[tuple[int, DecisionRecord]]:
     """Each record that the stream holds now, with its place."""
-    log = Log(store, DECISIONS)
+    log, sieve = Log(store, DECISIONS), sieve or Sieve()
     read = log.backwards if newest_first else log.within
     async with aclosing(read(await log.extent())) as entries:
         async for entry in entries:
-            yield entry.sequence, as_record(entry)
+            if record := sieve.read(entry):
+                yield entry.sequence, record
 
 
 async def read_reports(store: Store) -> AsyncIterator[Report]:

@@ -5,6 +5,7 @@ lifetime fits in. So all live grants are found by reading each span only that fa
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
@@ -15,6 +16,7 @@ from nats.js.errors import BadRequestError
 
 from capneg._clock import now_millis
 from capneg_schemas.canonical import encode
+from capneg_schemas.errors import InvalidInput
 from capneg_schemas.events import Cause
 from capneg_schemas.grant import LONGEST_LIFE
 from capneg_schemas.records import DecisionRecord, Notice, Revocation
@@ -24,12 +26,15 @@ from capneg_workers import store as names
 from capneg_workers.log import Entry, Log
 from capneg_workers.store import Store
 
+_log = logging.getLogger("capneg.audit")
+
 ANY: Final = "*"
 
 _SPANS: Final = (1200, 7200, 2 * 86400, LONGEST_LIFE)
 _CLOCK_MARGIN: Final = 120
 _WRONG_LAST_SEQUENCE: Final = 10071
 _WRITES_AT_ONCE: Final = 32
+_MOST_WARNINGS: Final = 10
 
 
 def subject_of(record: DecisionRecord) -> str:
@@ -62,6 +67,27 @@ def as_record(entry: Entry) -> DecisionRecord:
     return decode_stored(body_of(entry.data), DecisionRecord, f"audit record {entry.sequence}")
 
 
+class Sieve:
+    """Reads records, and passes over each message that is none: the stream lets nobody delete it.
+
+    A record of a newer format still raises, as it may be a grant that has to be revoked.
+    """
+
+    def __init__(self) -> None:
+        self.skipped: set[int] = set()
+
+    def read(self, entry: Entry) -> DecisionRecord | None:
+        try:
+            return as_record(entry)
+        except InvalidInput as error:
+            if error.field == "format":
+                raise
+        if entry.sequence not in self.skipped and len(self.skipped) < _MOST_WARNINGS:
+            _log.warning("message %d of the audit is no record, and is skipped", entry.sequence)
+        self.skipped.add(entry.sequence)
+        return None
+
+
 def as_revocation(entry: Entry) -> Revocation:
     return decode_stored(entry.data, Revocation, f"revocation {entry.sequence}")
 
@@ -76,6 +102,7 @@ class Ledger:
         self.decisions = Log(store, names.DECISIONS)
         self.revocations = Log(store, names.REVOCATIONS)
         self.notices = Log(store, names.NOTICES)
+        self.sieve = Sieve()
         self._starts: dict[tuple[Log, int], tuple[float, int]] = {}
         self._unfiled_are_over_until = 0
 
@@ -91,7 +118,7 @@ class Ledger:
             subject = decisions_of(requester, provider, kind, span)
             async with aclosing(self.decisions.read(subject, start)) as entries:
                 async for entry in entries:
-                    if (record := as_record(entry)).is_live(int(time.time())):
+                    if (record := self.sieve.read(entry)) and record.is_live(int(time.time())):
                         yield entry.sequence, record
         if kind == "delegated":
             return
@@ -195,7 +222,7 @@ class Ledger:
         start = max(after, self._unfiled_are_over_until)
         async with aclosing(self.decisions.read(names.DECISION_SUBJECT, start)) as entries:
             async for entry in entries:
-                if (record := as_record(entry)).is_live(int(time.time())):
+                if (record := self.sieve.read(entry)) and record.is_live(int(time.time())):
                     is_from_the_start = False
                     yield entry.sequence, record
                 elif is_from_the_start:

@@ -26,7 +26,7 @@ from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.signing import PublicKey
 from capneg_schemas.stored import Stored, decode_stored
-from capneg_workers.ledger import as_record
+from capneg_workers.ledger import Sieve
 from capneg_workers.log import Entry
 from capneg_workers.store import Store
 
@@ -87,6 +87,7 @@ async def write_export(
     store: Store,
     operator: OperatorCredentials,
     selection: Selection,
+    sieve: Sieve,
     file: IO[str],
     advance: Advance,
 ) -> int:
@@ -110,7 +111,9 @@ async def write_export(
     write(msgspec.json.encode(header))
     async with aclosing(entries):
         async for entry in entries:
-            if selection.is_by_time_alone or selection.has_parties_and_outcome(as_record(entry)):
+            if selection.is_by_time_alone or (
+                (record := sieve.read(entry)) and selection.has_parties_and_outcome(record)
+            ):
                 write(_line(entry))
                 count += 1
     frame = seal_of(operator).frame("export", [count, hashed.hexdigest()])

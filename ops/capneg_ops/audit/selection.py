@@ -10,7 +10,7 @@ from capneg_ops.progress import Advance, unseen
 from capneg_schemas.decision import Outcome
 from capneg_schemas.messages import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS
 from capneg_schemas.records import DecisionRecord
-from capneg_workers.ledger import as_record, asker_of
+from capneg_workers.ledger import Sieve, asker_of
 from capneg_workers.log import Log
 from capneg_workers.store import DECISIONS, Store
 
@@ -52,16 +52,18 @@ class Selection(Struct, frozen=True, omit_defaults=True):
 
 
 async def selected(
-    store: Store, selection: Selection, advance: Advance = unseen
+    store: Store, selection: Selection, sieve: Sieve, advance: Advance = unseen
 ) -> AsyncGenerator[tuple[int, DecisionRecord], None]:
     """Oldest first, up to the stream's end as it is at the start."""
     log = Log(store, DECISIONS)
     places = await selection.places(log, CLOCK_MARGIN + MAX_TIMEOUT_SECONDS)
     async with aclosing(log.within(places)) as entries:
         async for entry in entries:
-            record = as_record(entry)
-            if selection.has_time(record.time // 1000) and selection.has_parties_and_outcome(
+            record = sieve.read(entry)
+            if (
                 record
+                and selection.has_time(record.time // 1000)
+                and selection.has_parties_and_outcome(record)
             ):
                 yield entry.sequence, record
             advance(entry.sequence + 1 - places.start, len(places))

@@ -19,7 +19,7 @@ from capneg_schemas.canonical import Canonical, canonical, encode
 from capneg_schemas.decision import Agreement
 from capneg_schemas.policy import Policy
 from capneg_schemas.records import DecisionRecord, Parent
-from capneg_workers.ledger import as_record, decisions_of
+from capneg_workers.ledger import Sieve, decisions_of
 from capneg_workers.log import Log
 from capneg_workers.memo import Memo
 from capneg_workers.replay import NoDecision, NotReplayable, Replayer, circumstances_of
@@ -75,6 +75,7 @@ class Trial:
     ) -> None:
         self._log = Log(store, DECISIONS)
         self._replayer = Replayer(store)
+        self._sieve = Sieve()
         self._tables = tables
         self._policy = policy
         self._in_force = in_force
@@ -164,10 +165,14 @@ class Trial:
             async for entry in entries:
                 if entry.time > issued + CLOCK_MARGIN:
                     break
-                if ancestor.grant_id.encode() in entry.data:
-                    record = as_record(entry)
-                    if record.id == ancestor.grant_id and record.ancestors == child.ancestors[:-1]:
-                        return record
+                record = (
+                    self._sieve.read(entry) if ancestor.grant_id.encode() in entry.data else None
+                )
+                if record and (record.id, record.ancestors) == (
+                    ancestor.grant_id,
+                    child.ancestors[:-1],
+                ):
+                    return record
         return None
 
     def _change(

@@ -1,24 +1,28 @@
 """What the commands that read the audit have in common."""
 
 import json
+import re
 import shutil
 import sys
 import tempfile
 import time
 from argparse import Namespace
 from contextlib import AbstractAsyncContextManager, aclosing
-from typing import Self
+from typing import Final, Self
 
 from capneg_ops.audit.selection import Selection
 from capneg_ops.commands import _inputs
+from capneg_ops.output import Exit
 from capneg_schemas.convert import convert
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.fields import Duration, Moment, agent_name
+from capneg_schemas.fields import Moment, agent_name
 from capneg_schemas.records import DecisionRecord
-from capneg_workers.ledger import as_record
+from capneg_workers.ledger import Sieve
 from capneg_workers.log import Log
 from capneg_workers.store import DECISIONS, Store, open_store
+
+_UNITS: Final = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def store_of(arguments: Namespace) -> AbstractAsyncContextManager[Store]:
@@ -39,23 +43,34 @@ def selection_of(arguments: Namespace) -> Selection:
 def _moment(text: str | None, flag: str) -> int | None:
     if text is None:
         return None
-    if text.endswith(("s", "m", "h", "d")):
-        return int(time.time()) - int(convert(text, Duration, flag))
+    if text.endswith(tuple(_UNITS)):
+        # Not a `Duration`, which ends at a year: the audit can be kept for longer.
+        if not (found := re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,6})?) ?([smhd])", text)):
+            raise InvalidInput(f"{text!r} is not a while such as 90s, 15m or 400d", field=flag)
+        return max(1, int(time.time()) - round(float(found[1]) * _UNITS[found[2]]))
     return int(convert(text, Moment, flag))
 
 
 async def find_record(store: Store, record_id: str) -> tuple[int, DecisionRecord]:
     """It searches from the newest."""
-    log, needle = Log(store, DECISIONS), json.dumps(record_id).encode()
+    log, sieve, needle = Log(store, DECISIONS), Sieve(), json.dumps(record_id).encode()
     async with aclosing(log.backwards(await log.extent())) as entries:
         async for entry in entries:
-            if needle in entry.data and (record := as_record(entry)).id == record_id:
+            if needle in entry.data and (record := sieve.read(entry)) and record.id == record_id:
                 return entry.sequence, record
     raise InvalidInput(f"the audit has no decision with the id {record_id!r}", code="not_found")
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def exit_after(sieve: Sieve, *, is_well: bool = True) -> Exit:
+    """What was printed may lack something if a message was skipped, so that is no success."""
+    if sieve.skipped:
+        count = counted(len(sieve.skipped), "unreadable message")
+        print(f"capneg: skipped {count} in the audit; see `capneg audit verify`", file=sys.stderr)
+    return Exit.SUCCESS if is_well and not sieve.skipped else Exit.REFUSED
 
 
 class Spool:

@@ -8,12 +8,13 @@ from typing import Any
 
 from capneg._readers.foreign import printable
 from capneg_ops.audit.selection import Selection, selected
-from capneg_ops.commands._audit import Spool, find_record, selection_of, store_of
+from capneg_ops.commands._audit import Spool, exit_after, find_record, selection_of, store_of
 from capneg_ops.output import Exit, clock_time, describe_decision, paint, print_json
 from capneg_schemas import moments
 from capneg_schemas.canonical import plain
 from capneg_schemas.records import DecisionRecord
 from capneg_workers.audit import read_reports
+from capneg_workers.ledger import Sieve
 
 _Records = AsyncGenerator[tuple[int, DecisionRecord], None]
 _Entries = AsyncIterator[dict[str, Any]]
@@ -21,11 +22,12 @@ _Entries = AsyncIterator[dict[str, Any]]
 
 def list_records(arguments: Namespace) -> Exit:
     selection = selection_of(arguments)
-    records = _records(arguments, selection)
+    sieve = Sieve()
+    records = _records(arguments, selection, sieve)
     nothing = "no decisions yet" if selection == Selection() else "no decision fits the filters"
     entries = (_entry(sequence, record) async for sequence, record in records)
     asyncio.run(_print_as_json(entries) if arguments.json else _print_as_table(records, nothing))
-    return Exit.SUCCESS
+    return exit_after(sieve)
 
 
 def list_calls(arguments: Namespace) -> Exit:
@@ -44,8 +46,8 @@ def show_record(arguments: Namespace) -> Exit:
     return Exit.SUCCESS
 
 
-async def _records(arguments: Namespace, selection: Selection) -> _Records:
-    async with store_of(arguments) as store, aclosing(selected(store, selection)) as records:
+async def _records(arguments: Namespace, selection: Selection, sieve: Sieve) -> _Records:
+    async with store_of(arguments) as store, aclosing(selected(store, selection, sieve)) as records:
         async for entry in records:
             yield entry
 

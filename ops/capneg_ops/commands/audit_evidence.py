@@ -22,29 +22,30 @@ from capneg_ops.audit.stretch import read_stretch
 from capneg_ops.audit.trust import AuditKeys, keys_of, read_history, read_keys
 from capneg_ops.audit.verification import TABLES, Findings, Verifier
 from capneg_ops.commands import _inputs
-from capneg_ops.commands._audit import counted, selection_of, store_of
+from capneg_ops.commands._audit import counted, exit_after, selection_of, store_of
 from capneg_ops.output import Exit, print_json
 from capneg_ops.progress import Advance, progress
 from capneg_schemas.canonical import plain
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.errors import InvalidInput
+from capneg_workers.ledger import Sieve
 from capneg_workers.log import Entry
 
 
 def export(arguments: Namespace) -> Exit:
-    selection, operator = selection_of(arguments), _operator(arguments)
+    selection, operator, sieve = selection_of(arguments), _operator(arguments), Sieve()
     path = None if arguments.out in (None, Path("-")) else arguments.out
 
     async def write(file: IO[str], advance: Advance) -> int:
         async with store_of(arguments) as store:
-            return await write_export(store, operator, selection, file, advance)
+            return await write_export(store, operator, selection, sieve, file, advance)
 
     shows_bar = bool(path) or not sys.stdout.isatty()
     with _destination(path) as file, progress("exporting", wanted=shows_bar) as advance:
         count = asyncio.run(write(file, advance))
     if path:
         print(f"{counted(count, 'record')} in {path}")
-    return Exit.SUCCESS
+    return exit_after(sieve)
 
 
 def keys(arguments: Namespace) -> Exit:

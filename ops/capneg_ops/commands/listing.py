@@ -7,6 +7,7 @@ from typing import Any
 
 from capneg_ops.agents import list_agents
 from capneg_ops.commands import _inputs
+from capneg_ops.commands._audit import exit_after
 from capneg_ops.control import controlling
 from capneg_ops.output import Exit, print_json, table
 from capneg_schemas import moments
@@ -14,7 +15,7 @@ from capneg_schemas.canonical import plain
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.fields import agent_name
 from capneg_schemas.records import DecisionRecord, Revocation
-from capneg_workers.ledger import ANY
+from capneg_workers.ledger import ANY, Sieve
 
 _Entry = dict[str, Any]
 
@@ -37,7 +38,7 @@ def agents(arguments: Namespace) -> Exit:
 
 def grants(arguments: Namespace) -> Exit:
     name = None if arguments.agent is None else agent_name(arguments.agent, "--agent")
-    entries = asyncio.run(_grants(_inputs.credentials(arguments, OperatorCredentials), name))
+    entries, sieve = asyncio.run(_grants(_inputs.credentials(arguments, OperatorCredentials), name))
     entries = [entry for entry in entries if arguments.all or not entry["revocation"]]
     rows = [
         [
@@ -50,7 +51,8 @@ def grants(arguments: Namespace) -> Exit:
         for entry in entries
     ]
     heading = ["GRANT", "HOLDER", "PROVIDER", "EXPIRES", "NOTE"]
-    return _show(arguments, entries, [heading, *rows], "no live grants")
+    _show(arguments, entries, [heading, *rows], "no live grants")
+    return exit_after(sieve)
 
 
 def _show(
@@ -68,14 +70,14 @@ async def _agents(operator: OperatorCredentials) -> list[_Entry]:
         return await list_agents(control)
 
 
-async def _grants(operator: OperatorCredentials, name: str | None) -> list[_Entry]:
+async def _grants(operator: OperatorCredentials, name: str | None) -> tuple[list[_Entry], Sieve]:
     async with controlling(operator) as control:
         pairs = [(name, ANY), (ANY, name)] if name else [(ANY, ANY)]
         records = {
             place: r for pair in pairs async for place, r in control.ledger.live_grants(*pair)
         }
         revoked = await control.ledger.revoked()
-    return [_grant(records[place], revoked) for place in sorted(records)]
+    return [_grant(records[place], revoked) for place in sorted(records)], control.ledger.sieve
 
 
 def _grant(record: DecisionRecord, revoked: dict[str, Revocation]) -> _Entry:

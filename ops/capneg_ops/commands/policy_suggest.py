@@ -12,6 +12,7 @@ import yaml
 
 from capneg._readers.foreign import printable
 from capneg_ops.commands import _inputs
+from capneg_ops.commands._audit import exit_after
 from capneg_ops.output import Exit, print_json
 from capneg_ops.suggest.evidence import Evidence
 from capneg_ops.suggest.gather import gather
@@ -20,6 +21,7 @@ from capneg_schemas.canonical import Canonical, plain
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.policy import Policy
+from capneg_workers.ledger import Sieve
 from capneg_workers.registry import Registry
 from capneg_workers.store import open_store
 
@@ -51,9 +53,10 @@ _NOTES: Final = {
 
 def run(arguments: Namespace) -> Exit:
     operator = _inputs.credentials(arguments, OperatorCredentials)
+    sieve = Sieve()
     try:
         with closing(Evidence()) as evidence:
-            in_force = asyncio.run(_read(operator, evidence))
+            in_force = asyncio.run(_read(operator, evidence, sieve))
             policy, pairs = suggest(in_force.value, evidence, keep_idle=arguments.keep_idle)
             totals = {"calls": evidence.calls, "lost_calls": evidence.lost}
     except sqlite3.OperationalError as error:
@@ -67,18 +70,20 @@ def run(arguments: Namespace) -> Exit:
     if arguments.json:
         facts = {"format": 1, "based_on": in_force.digest, **totals}
         print_json(facts | {"pairs": pairs, "policy": fields})
-        return Exit.SUCCESS
+        return exit_after(sieve)
     for line in _describe(pairs, totals):
         print(printable(line), file=sys.stderr)
     print(f"# Suggested by capneg, within the policy {in_force.digest}.")
     # With escapes for all but ASCII, it reads back the same whatever the terminal's encoding.
     print(yaml.safe_dump(fields, sort_keys=False, default_flow_style=None, width=100), end="")
-    return Exit.SUCCESS
+    return exit_after(sieve)
 
 
-async def _read(operator: OperatorCredentials, evidence: Evidence) -> Canonical[Policy]:
+async def _read(
+    operator: OperatorCredentials, evidence: Evidence, sieve: Sieve
+) -> Canonical[Policy]:
     async with open_store(operator.store, "capneg-operator") as store:
-        await gather(store, evidence)
+        await gather(store, evidence, sieve)
         return await Registry(store).policy(fresh=True)
 
 

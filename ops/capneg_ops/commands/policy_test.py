@@ -12,13 +12,14 @@ from capneg._readers.foreign import printable
 from capneg_ops.audit.scratch import scratch
 from capneg_ops.audit.selection import selected
 from capneg_ops.audit.trial import TABLES, Group, Trial
-from capneg_ops.commands._audit import Spool, counted, selection_of, store_of
+from capneg_ops.commands._audit import Spool, counted, exit_after, selection_of, store_of
 from capneg_ops.output import Exit
 from capneg_ops.progress import progress
 from capneg_schemas.canonical import encode, plain, read_document
 from capneg_schemas.convert import convert
 from capneg_schemas.fields import Moment
 from capneg_schemas.policy import Policy
+from capneg_workers.ledger import Sieve
 from capneg_workers.registry import Registry
 
 
@@ -29,13 +30,13 @@ def run(arguments: Namespace) -> Exit:
 async def _run(arguments: Namespace) -> Exit:
     # Read back, as a worker would get it from the store.
     policy = read_document(encode(load_as(arguments.file, Policy)), Policy, "policy")
-    selection = selection_of(arguments)
+    selection, sieve = selection_of(arguments), Sieve()
     at = int(time.time() if arguments.at is None else convert(arguments.at, Moment, "--at"))
     with scratch(TABLES) as tables:
         with progress("testing") as advance:
             async with (
                 store_of(arguments) as store,
-                aclosing(selected(store, selection, advance)) as records,
+                aclosing(selected(store, selection, sieve, advance)) as records,
             ):
                 registry = Registry(store)
                 in_force = (
@@ -58,8 +59,9 @@ async def _run(arguments: Namespace) -> Exit:
     if counts["untested"] or not total:
         lack = f"{counted(counts['untested'], 'record')} could not be" if total else "nothing was"
         print(f"capneg: warning: {lack} tested", file=sys.stderr)
-    passed = counts["unchanged"] + (counts["untested"] if arguments.allow_untested else 0)
-    return Exit.SUCCESS if passed == total else Exit.REFUSED
+    strictly = exit_after(sieve, is_well=counts["unchanged"] == total)
+    is_excused = arguments.allow_untested and counts["unchanged"] + counts["untested"] == total
+    return Exit.SUCCESS if is_excused else strictly
 
 
 def _describe(group: Group) -> Iterator[str]:

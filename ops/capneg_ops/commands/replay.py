@@ -10,11 +10,19 @@ from capneg._readers.foreign import printable
 from capneg_ops.audit.case_files import write_case
 from capneg_ops.audit.replaying import Comparison, Result, compare
 from capneg_ops.audit.selection import Selection, selected
-from capneg_ops.commands._audit import Spool, counted, find_record, selection_of, store_of
+from capneg_ops.commands._audit import (
+    Spool,
+    counted,
+    exit_after,
+    find_record,
+    selection_of,
+    store_of,
+)
 from capneg_ops.output import Exit, clock_time, describe_decision, print_json
 from capneg_ops.progress import progress
 from capneg_schemas.canonical import plain
 from capneg_schemas.errors import InvalidInput
+from capneg_workers.ledger import Sieve
 from capneg_workers.replay import Replayer
 
 
@@ -24,8 +32,9 @@ def run(arguments: Namespace) -> Exit:
         raise InvalidInput("--export takes one negotiation: give its ID", code="usage")
     if arguments.id is not None and selection != Selection():
         raise InvalidInput("give an ID or filters, not both", code="usage")
-    replaying = _many(arguments, selection) if arguments.id is None else _one(arguments)
-    return Exit.SUCCESS if asyncio.run(replaying) else Exit.REFUSED
+    sieve = Sieve()
+    replaying = _many(arguments, selection, sieve) if arguments.id is None else _one(arguments)
+    return exit_after(sieve, is_well=asyncio.run(replaying))
 
 
 async def _one(arguments: Namespace) -> bool:
@@ -54,14 +63,14 @@ async def _one(arguments: Namespace) -> bool:
     return comparison.result == "same"
 
 
-async def _many(arguments: Namespace, selection: Selection) -> bool:
+async def _many(arguments: Namespace, selection: Selection, sieve: Sieve) -> bool:
     counts: dict[str, int] = dict.fromkeys(get_args(Result), 0)
     by_another_engine = 0
     with Spool() as spool:
         with progress("replaying") as advance:
             async with (
                 store_of(arguments) as store,
-                aclosing(selected(store, selection, advance)) as records,
+                aclosing(selected(store, selection, sieve, advance)) as records,
             ):
                 replayer = Replayer(store)
                 async for sequence, record in records:
