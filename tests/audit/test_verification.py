@@ -25,7 +25,7 @@ from capneg_workers.store import CONFIG, DECISION_SUBJECT, DECISIONS, REVOCATION
 from tests.support.commands import command
 from tests.support.documents import needing, offering
 from tests.support.stack import OPEN_POLICY, running_stack
-from tests.support.waiting import until
+from tests.support.waiting import take, until
 
 
 @pytest.fixture(scope="module")
@@ -389,6 +389,7 @@ async def test_a_full_audit_refuses_loudly_and_drops_nothing(stack, planner, cod
 async def test_a_message_that_is_no_record_stops_neither_readers_nor_revoking(
     stack, planner, coder
 ):
+    events = planner.events()
     async with stack.store() as store:
         await store.jetstream.publish(DECISION_SUBJECT, b"junk")
         for span in (1200, 7200):
@@ -396,6 +397,7 @@ async def test_a_message_that_is_no_record_stops_neither_readers_nor_revoking(
             await store.jetstream.publish(filed, b'x\n{"format":1}')
     await coder.advertise(offering(coder, "read_file"))
     grant = await planner.negotiate(coder.name, needing(planner))
+    assert (await take(events, 1))[0].grant_id == grant.id
     its = "--agent", planner.name
     policy, testing = json.dumps(OPEN_POLICY), ("policy", "test", "-", *its, "--outcome=rejected")
     for words, shown in {

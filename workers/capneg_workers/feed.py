@@ -79,7 +79,8 @@ class Feed:
         pairs = dict.fromkeys([(agent, ANY), (ANY, agent)])
 
         def of_decision(entry: Entry) -> Event | None:
-            record = filing.as_record(entry)
+            if (record := self.ledger.sieve.read(entry)) is None:
+                return None
             is_told = record.grant_id or agent in (ANY, filing.asker_of(record))
             return _decided(record, complete=agent == ANY) if is_told else None
 

@@ -9,7 +9,7 @@ from redis.asyncio import Redis
 
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import DecisionRecord
-from capneg_workers.ledger import Ledger, as_record
+from capneg_workers.ledger import Ledger
 from capneg_workers.redis_link import KEY_PREFIX, reaching_redis
 
 _SECONDS_PAST_EXPIRY: Final = 120
@@ -29,7 +29,8 @@ class Locator:
         """`where` is as for `Ledger.find_grant`. The record may lie elsewhere, or have expired."""
         if place := await self.place_of(grant_id):
             entry = await self.ledger.decisions.at(place)
-            if entry and (record := as_record(entry)).grant_id == grant_id:
+            record = self.ledger.sieve.read(entry) if entry else None
+            if record and record.grant_id == grant_id:
                 return record
         return await self.ledger.find_grant(grant_id, *where)
 
