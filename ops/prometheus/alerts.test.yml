@@ -57,6 +57,20 @@ tests:
             exp_annotations:
               summary: "Workers keep failing with redis_unavailable. Ask their /readyz."
 
+  - name: a requester stays over its limit
+    interval: 30s
+    input_series:
+      - series: capneg_rate_limited_total{job="capneg-workers", limit="requester"}
+        values: 0+10x40
+    alert_rule_test:
+      - {alertname: CapnegRateLimited, eval_time: 9m, exp_alerts: []}
+      - alertname: CapnegRateLimited
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, limit: requester}
+            exp_annotations:
+              summary: "A requester keeps meeting its rate limit."
+
   - name: the audit fills
     interval: 30s
     input_series:

@@ -20,7 +20,8 @@ groups:
       - alert: CapnegBrokerFailing
         expr: |
           sum by (reason) (rate(capneg_unavailable_replies_total{
-            job="capneg-workers", reason!~"provider_absent|handshake_timeout|changed"}[2m])) > 0
+            job="capneg-workers",
+            reason!~"provider_absent|handshake_timeout|changed|rate_limited"}[2m])) > 0
         for: 3m
         labels: {severity: critical}
         annotations:
@@ -108,3 +109,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A guard dropped records of calls, so the audit has a gap.
+
+  - name: capneg-storms
+    rules:
+      - alert: CapnegRateLimited
+        expr: sum by (limit) (increase(capneg_rate_limited_total{job="capneg-workers"}[5m])) > 20
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A {{ $labels.limit }} keeps meeting its rate limit."

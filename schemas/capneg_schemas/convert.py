@@ -167,7 +167,7 @@ def _converter(hint: Any) -> _Converter:
     if origin in (typing.Union, types.UnionType):
         if arguments == (int, float):
             return lambda value, _: to_number(value)
-        inner = _converter(arguments[0])
+        inner = _converter(int | float if arguments[:2] == (int, float) else arguments[0])
         if types.NoneType not in arguments:
             return inner
         return lambda value, allowance: None if value is None else inner(value, allowance)

@@ -78,7 +78,7 @@ class SkillTools(Part, frozen=True):
 
 
 class RateLimit(Part, frozen=True):
-    """How often one requester may negotiate."""
+    """How often one requester may negotiate, or one provider be negotiated with."""
 
     per_second: int | float | None = None
     burst: int | None = None
@@ -105,6 +105,7 @@ class Rule(Part, frozen=True):
     deprecated: tuple[Deprecation, ...] = ()
     approve_changes: tuple[ToolPattern, ...] = ()
     skill_tools: dict[Exact, SkillTools] = {}
+    provider_rate_limit: RateLimit | None = None
 
 
 def _check_distinct(rules: tuple[Rule, ...]) -> None:

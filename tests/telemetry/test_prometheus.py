@@ -157,6 +157,7 @@ class Traffic:
             return all(wanted <= set(read_metrics(url)) for url in self.stack.info["metrics_urls"])
 
         await until(is_warm)
+        await self.search()
 
     async def negotiate(self):
         """8 agreed, 2 partial, 4 rejected, 1 invalid, 1 unavailable; 11 hits and 4 misses."""
@@ -188,18 +189,27 @@ class Traffic:
         await bot.connection.publish(bot.subject("give_up"), farewell, headers=after)
 
     async def _slow_grant(self, redis):
-        """The worker's write to Redis, which follows the record, is held up."""
-        before = len(await self.stack.records(self.bot.name))
+        """The worker's write to Redis, which spends an allowance, is held up."""
 
-        async def is_recorded():
-            return len(await self.stack.records(self.bot.name)) > before
+        def is_held():
+            return any(c["cmd"] == "evalsha" and "b" in c["flags"] for c in redis.client_list())
 
         redis.client_pause(20_000, all=False)
         granting = asyncio.create_task(self.grant())
-        await until(is_recorded)
+        await eventually(is_held)
         await asyncio.sleep(0.26)
         redis.client_unpause()
         await granting
+
+    async def exceed_limit(self):
+        """22 searches past the one that the allowance has room for, and which warming up made."""
+        for _ in range(22):
+            assert (await self.search())["code"] == "rate_limited"
+
+    async def search(self):
+        return await self.coder.send(
+            self.coder.message("find", request=needing(self.coder), limit=1)
+        )
 
     async def report(self):
         call = {"time": now(), "grant_id": None, "caller": None, "items": ["tool:bash"]}
@@ -273,7 +283,8 @@ def expected_panels(seconds):
             | {f"none: {outcome}": n for outcome, n in outcomes.items() if outcome != "rejected"}
         ),
         "Retries": counts({"redis_unavailable": 2, "other": 1}, seconds),
-        "Unavailable replies": counts({"redis_unavailable": 3}, seconds),
+        "Unavailable replies": counts({"redis_unavailable": 3, "rate_limited": 22}, seconds),
+        "Rate-limited requests": counts({"requester": 22, "provider": 0}, seconds),
         "Bad messages": counts({"unauthenticated": 25}, seconds),
         "Guard calls": counts({"allowed": 8, "denied": 12, "observed": 4, "lost": 5}, seconds),
         "Guard denials": counts(
@@ -301,6 +312,7 @@ EXPECTED_ALERTS = {
     "CapnegGuardsUnconfirmed": {"": count(1)},
     "CapnegManyDenials": {"": share(12, 24)},
     "CapnegCallsLost": {"": count(5)},
+    "CapnegRateLimited": {"requester": count(22)},
 }
 
 
@@ -319,6 +331,8 @@ def shown(prometheus, panel, window, at):
 async def traffic(tmp_path):
     program("prometheus")
     policy = {"rules": [{"name": "all", "allow": {"tools": ["*"]}, "deny": {"tools": ["bash"]}}]}
+    once = {"per_second": 0.001, "burst": 1}
+    policy["rules"].append({"name": "once", "match": {"requester": "coder*"}, "rate_limit": once})
     with running_stack(tmp_path, policy) as stack:
         bot, coder = await stack.enrol("bot", "coder")
         (planner,) = await stack.enrol("planner", labels={"type": "assistant"})
@@ -339,6 +353,7 @@ async def test_every_query_returns_what_the_traffic_implies(traffic, tmp_path, m
         assert quiet == {name: {} for name in ALERTS}
 
         await traffic.negotiate()
+        await traffic.exceed_limit()
         await traffic.report()
         await traffic.revoke_late(monkeypatch)
         await traffic.fill_audit()

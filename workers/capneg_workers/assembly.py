@@ -3,6 +3,7 @@
 from redis.asyncio import Redis
 
 from capneg._bus import Bus
+from capneg_workers.allowances import Allowances
 from capneg_workers.approvals import Approvals
 from capneg_workers.audit import AuditWriter
 from capneg_workers.cache import DecisionCache
@@ -19,6 +20,7 @@ from capneg_workers.herald import Herald
 from capneg_workers.judging import Judge
 from capneg_workers.keyring import Keyring
 from capneg_workers.ledger import Ledger
+from capneg_workers.limiter import Limiter
 from capneg_workers.locator import Locator
 from capneg_workers.mediator import Mediator
 from capneg_workers.negotiator import Negotiator
@@ -54,15 +56,26 @@ def assemble(
     judge = Judge(DecisionCache(redis, keyring), Decider(), telemetry, tracing)
     mediator = Mediator(registry, documents, Handshakes(redis, keyring), judge, herald)
     reviewer = Reviewer(registry, offers, approvals, ledger, herald)
+    limiter = Limiter(registry, Allowances(redis), telemetry)
     dispatcher = Dispatcher(
         issuer=issuer,
         registry=registry,
         providers=providers,
         mediator=mediator,
         negotiator=Negotiator(
-            issuer, keyring, cases, mediator, audit, locator, reviewer, herald, reporter, tracing
+            issuer,
+            keyring,
+            limiter,
+            cases,
+            mediator,
+            audit,
+            locator,
+            reviewer,
+            herald,
+            reporter,
+            tracing,
         ),
-        finder=Finder(cases, directory, judge),
+        finder=Finder(limiter, cases, directory, judge),
         desk=GrantDesk(store, ledger, locator, reviewer, keyring, herald, telemetry),
         feed=Feed(ledger),
         herald=herald,

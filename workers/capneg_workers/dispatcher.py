@@ -33,7 +33,9 @@ _Other = (messages.GiveUp | messages.Find | messages.Follow) | (
     messages.HandshakeMessage | messages.PresenceMessage | messages.GrantMessage
 )
 
-_NO_FAULT_OF_OURS: Final = ("provider_absent", "awaiting_provider", "handshake_timeout", "changed")
+_NO_FAULT_OF_OURS: Final = frozenset(
+    {"provider_absent", "awaiting_provider", "handshake_timeout", "changed", "rate_limited"}
+)
 
 _log = logging.getLogger("capneg.worker")
 

@@ -16,6 +16,7 @@ from capneg_schemas.replies import Found, Match
 from capneg_workers.cases import Cases
 from capneg_workers.directory import Directory
 from capneg_workers.judging import Judge
+from capneg_workers.limiter import Limiter
 from capneg_workers.registry import Member
 
 _AT_ONCE: Final = 16
@@ -23,11 +24,13 @@ _AT_ONCE: Final = 16
 
 @dataclass(frozen=True)
 class Finder:
+    limiter: Limiter
     cases: Cases
     directory: Directory
     judge: Judge
 
     async def find(self, message: Find, sender: Member) -> Found:
+        await self.limiter.charge_requester(sender)
         request = await self.cases.documents.read(message.request, Request, sender.name)
         policy = await self.cases.registry.policy()
         candidates: set[str] = set()

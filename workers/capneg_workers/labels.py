@@ -17,7 +17,7 @@ PEER_TYPE_LABEL: Final = "type"
 FAILURES: Final = frozenset(
     {
         *("audit_full", "busy", "changed", "handshake_timeout", "internal", "provider_absent"),
-        *("redis_unavailable", "store_unavailable", "timeout"),
+        *("rate_limited", "redis_unavailable", "store_unavailable", "timeout"),
     }
 )
 """Why a worker answers that it is unavailable."""

@@ -65,6 +65,9 @@ class Telemetry:
             "Messages refused or dropped before any work.",
             reason=labels.BAD_MESSAGES,
         )
+        self._limited = self._tally(
+            "rate_limited", "Requests past a rate limit.", limit=("requester", "provider")
+        )
         self._calls = self._tally(
             "guard.calls",
             "The checks that guards have reported.",
@@ -111,6 +114,9 @@ class Telemetry:
 
     def count_bad_message(self, reason: str) -> None:
         self._bad_messages[reason,] += 1
+
+    def count_limited(self, limit: Literal["requester", "provider"]) -> None:
+        self._limited[limit,] += 1
 
     def count_calls(self, report: Report) -> None:
         self._calls["lost",] += report.lost

@@ -249,6 +249,7 @@ class Agent:
         return await with_retries(
             lambda seconds: self._channel.ask(kind, answer, seconds, **fields),
             self._seconds(timeout),
+            budget=self._channel.retry_budget,
         )
 
 

@@ -13,6 +13,7 @@ from nats.aio.subscription import Subscription
 
 from capneg._bus import Bus
 from capneg._client.bells import Bells
+from capneg._client.retry_budget import RetryBudget
 from capneg._clock import now_millis
 from capneg_schemas import subjects
 from capneg_schemas.credentials import AgentCredentials
@@ -45,6 +46,7 @@ class Channel:
         self.issuer = credentials.broker.issuer
         self.key = key
         self.bells = Bells()
+        self.retry_budget = RetryBudget()
         self._subscribed: set[subjects.Bell] = set()
         self._bus: Bus | None = None
         self.broker_keys = [PublicKey(text) for text in credentials.broker.keys]

@@ -104,7 +104,9 @@ class Negotiation:
         final = ("handshake_timeout",) if kind is Negotiate else ("handshake_timeout", "changed")
         try:
             with self._channel.bells.hearing("bell.handshake", about=first_key) as rung:
-                return await with_retries(attempt, timeout, wake=rung, final=final)
+                return await with_retries(
+                    attempt, timeout, wake=rung, final=final, budget=self._channel.retry_budget
+                )
         except Unavailable as error:
             is_silence = error.code == "awaiting_provider"
             if not isinstance(error, NoAnswer):

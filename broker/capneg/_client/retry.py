@@ -1,6 +1,7 @@
 """Retry transient failures with full jitter, under one overall deadline."""
 
 import asyncio
+import random
 import time
 from collections.abc import Awaitable, Callable, Container
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Final, TypeVar
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_random_exponential
 
 from capneg._client.channel import NoAnswer
+from capneg._client.retry_budget import RetryBudget
 from capneg._tasks import pause
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.messages import MAX_TIMEOUT_SECONDS
@@ -18,6 +20,7 @@ DEFAULT_TIMEOUT: Final = 10.0
 _FIRST_PATIENCE: Final = 2.0
 _SHORTEST_ATTEMPT: Final = 0.05
 _JITTER: Final = wait_random_exponential(multiplier=0.05, max=1)
+_TOLD_TO_WAIT: Final = ("rate_limited",)
 
 T = TypeVar("T")
 
@@ -35,9 +38,11 @@ async def with_retries(
     *,
     wake: asyncio.Event | None = None,
     final: Container[str] = (),
+    budget: RetryBudget | None = None,
 ) -> T:
     """`attempt` is given the seconds that it may take. `wake` cuts a wait short, and the codes in
-    `final` are not retried."""
+    `final` are not retried. A call with no `budget` has one of its own."""
+    turns = budget or RetryBudget()
     end = time.monotonic() + timeout
     patience = _FIRST_PATIENCE
     previous: Unavailable | None = None
@@ -49,7 +54,7 @@ async def with_retries(
         nonlocal patience, previous
         allowed = min(patience, max(0, end - time.monotonic()))
         try:
-            return await attempt(allowed)
+            answer = await attempt(allowed)
         except Unavailable as error:
             if isinstance(error, NoAnswer) and error.code == "timeout":
                 if previous and allowed < patience:
@@ -58,8 +63,18 @@ async def with_retries(
                 patience *= 1.5
             previous = error
             raise
+        turns.earn()
+        return answer
 
     def wait(state: RetryCallState) -> float:
+        if previous and previous.code in _TOLD_TO_WAIT:
+            # Those who were refused together must not come back together.
+            jitter = random.uniform(0, previous.retry_after / 2) + _JITTER(state)
+            latest = spare()
+            earliest = max(previous.retry_after, min(previous.retry_after + jitter, latest))
+            if (turn := turns.reserve(earliest, latest)) is None:
+                raise previous
+            return turn
         # A provider that is thinking rings when it is done.
         least = previous.retry_after if previous and previous.code == "awaiting_provider" else 0
         return max(0, min(least + _JITTER(state), spare()))

@@ -51,7 +51,8 @@ def idle(site: Site) -> Iterator[Flaw]:
         yield Flaw("idle_rule", rule.name, "match", message, fix)
         return
     # A rate limit holds for a requester that is turned away too.
-    if admits(rule) or rule.rate_limit or any(map(admits, site.neighbours)):
+    limits_rate = rule.rate_limit or rule.provider_rate_limit
+    if admits(rule) or limits_rate or any(map(admits, site.neighbours)):
         return
     binds_callers = rule.approve_changes or rule.deny != Rule("").deny
     if any(map(admits, site.policy.rules)) and not (binds_callers and site.fetchers):

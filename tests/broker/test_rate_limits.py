@@ -1,0 +1,127 @@
+"""Allowances that two workers share. Most never refill within a test, so counts are exact."""
+
+import asyncio
+import contextlib
+from collections import Counter
+
+import pytest
+
+import capneg
+from capneg._client.retry import with_retries
+from capneg._client.retry_budget import RetryBudget
+from tests.support.documents import needing, offering
+from tests.support.stack import running_stack
+from tests.support.wire import wire_agent
+
+
+def only(burst):
+    return {"per_second": 0.001, "burst": burst}
+
+
+POLICY = {
+    "rules": [
+        {
+            "name": "open",
+            "match": {"requester": ["planner*", "slow*", "paced*"]},
+            "allow": {"tools": ["*"]},
+        },
+        {"name": "lax", "match": {"requester": "slow*"}, "rate_limit": {"burst": 50}},
+        {"name": "strict", "match": {"requester": "slow*"}, "rate_limit": only(3)},
+        {
+            "name": "paced",
+            "match": {"requester": "paced*"},
+            "rate_limit": {"per_second": 10, "burst": 1},
+        },
+        {"name": "dear", "match": {"provider": "dear*"}, "rate_limit": only(1)},
+        {"name": "frail", "match": {"provider": "frail*"}, "provider_rate_limit": only(2)},
+    ]
+}
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    with running_stack(tmp_path_factory.mktemp("limits"), POLICY) as running:
+        yield running
+
+
+@pytest.fixture
+async def speaker(stack):
+    async with contextlib.AsyncExitStack() as agents:
+
+        async def connected(prefix):
+            (name,) = await stack.enrol(prefix)
+            agent = await agents.enter_async_context(wire_agent(stack.creds(name)))
+            offer = offering(agent, "read_file")
+            await agent.send(agent.message("advertise", generation=1, descriptor=offer))
+            return agent
+
+        yield connected
+
+
+async def ask(agent, provider, times=1):
+    asks = (agent.send(agent.negotiation(provider.name, needing(agent))) for _ in range(times))
+    return Counter(r.get("code") or r["decision"]["outcome"] for r in await asyncio.gather(*asks))
+
+
+async def test_workers_share_the_lowest_limit_and_emptying_redis_resets_it(stack, speaker):
+    slow, coder = await speaker("slow"), await speaker("coder")
+    for _ in range(5):
+        forged = slow.frame(slow.negotiation(coder.name, needing(slow)), coder.key)
+        assert (await slow.send_frame(forged))["code"] == "unauthenticated"
+    assert await ask(slow, coder, 20) == {"agreed": 3, "rate_limited": 17}
+    found = await slow.send(slow.message("find", request=needing(slow), limit=1))
+    assert (found["error"], found["code"]) == ("unavailable", "rate_limited")
+    assert 0 < found["retry_after"] <= 1000
+    assert "strict" not in found["message"]
+
+    grant, *others = await stack.records(slow.name)
+    assert len(others) == 2
+    for message, answer in [
+        (slow.message("revoke", grant_id=grant.id, reason=""), "done"),
+        (slow.message("confirm", after=0, complete=False), "revocation_list"),
+        (slow.message("heartbeat", generation=1, digest=""), "standing"),
+    ]:
+        assert (await slow.send(message))["type"] == answer
+
+    with stack.redis() as redis:
+        redis.flushall()
+    assert await ask(slow, await speaker("coder"), 4) == {"agreed": 3, "rate_limited": 1}
+
+
+async def test_a_stranger_neither_spends_nor_sees_a_providers_limits(speaker):
+    stranger, first, second = [await speaker(name) for name in ("guest", "planner", "planner")]
+    frail, dear = await speaker("frail"), await speaker("dear")
+    for provider in (frail, dear):
+        assert await ask(stranger, provider, 4) == {"rejected": 4}
+    assert await ask(first, dear, 2) == {"agreed": 1, "rate_limited": 1}
+    assert await ask(second, dear) == {"agreed": 1}
+    assert await ask(first, frail) == {"agreed": 1}
+    assert await ask(second, frail, 2) == {"agreed": 1, "rate_limited": 1}
+    assert await ask(stranger, frail) == {"rejected": 1}
+
+
+async def test_the_client_waits_its_turn_unless_that_is_past_its_deadline(stack, join, coder):
+    paced, slow = await join("paced"), await join("slow")
+    await asyncio.gather(*(paced.negotiate(coder.name, needing(paced)) for _ in range(3)))
+    for _ in range(3):
+        await slow.negotiate(coder.name, needing(slow))
+    before = stack.metrics()
+    with pytest.raises(capneg.Unavailable) as refusal:
+        await slow.negotiate(coder.name, needing(slow))
+    assert refusal.value.code == "rate_limited"
+    assert refusal.value.retry_after > 30
+    assert (stack.metrics() - before)["capneg_rate_limited_total", "requester"] == 1
+
+
+async def test_a_spent_budget_ends_the_retries():
+    budget, attempts = RetryBudget(), []
+
+    async def refused(seconds):
+        attempts.append(seconds)
+        raise capneg.Unavailable("wait", code="rate_limited", retry_after=0.001)
+
+    while budget.reserve(0, 600) is not None:
+        pass
+    with pytest.raises(capneg.Unavailable):
+        await with_retries(refused, 30, budget=budget)
+    assert len(attempts) == 1
