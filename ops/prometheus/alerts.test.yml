@@ -71,6 +71,20 @@ tests:
             exp_annotations:
               summary: "A requester keeps meeting its rate limit."
 
+  - name: the queue stays full
+    interval: 30s
+    input_series:
+      - series: capneg_shed_total{job="capneg-workers", lane="negotiation", reason="queue_full"}
+        values: 0+10x40
+    alert_rule_test:
+      - {alertname: CapnegShedding, eval_time: 4m, exp_alerts: []}
+      - alertname: CapnegShedding
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, lane: negotiation}
+            exp_annotations:
+              summary: "Workers keep shedding negotiation messages. Add workers, or lower a rate limit."
+
   - name: the audit fills
     interval: 30s
     input_series:

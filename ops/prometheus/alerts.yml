@@ -21,7 +21,7 @@ groups:
         expr: |
           sum by (reason) (rate(capneg_unavailable_replies_total{
             job="capneg-workers",
-            reason!~"provider_absent|handshake_timeout|changed|rate_limited"}[2m])) > 0
+            reason!~"provider_absent|handshake_timeout|changed|rate_limited|overloaded"}[2m])) > 0
         for: 3m
         labels: {severity: critical}
         annotations:
@@ -118,3 +118,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A {{ $labels.limit }} keeps meeting its rate limit."
+
+      - alert: CapnegShedding
+        expr: sum by (lane) (rate(capneg_shed_total{job="capneg-workers"}[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Workers keep shedding {{ $labels.lane }} messages. Add workers, or lower a rate limit."

@@ -97,12 +97,12 @@ class Stack:
 
 
 @contextlib.contextmanager
-def running_stack(parent, policy=OPEN_POLICY, *flags):
+def running_stack(parent, policy=OPEN_POLICY, *flags, env=None):
     folder, log = parent / "the stack", parent / "up.log"
     (parent / "policy.json").write_text(json.dumps(policy))
     up = [CAPNEG, "up", "--dir", folder, *flags, "--policy", parent / "policy.json"]
     log.write_text("")
-    with background(up, log) as process:
+    with background(up, log, env) as process:
         wait_for(lambda: process.poll() is not None or "capneg is up" in log.read_text())
         assert process.poll() is None, log.read_text()
         stack = Stack(folder, process, log)

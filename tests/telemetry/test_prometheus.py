@@ -206,6 +206,17 @@ class Traffic:
         for _ in range(22):
             assert (await self.search())["code"] == "rate_limited"
 
+    async def flood(self):
+        """More at once than the workers' one slot and 8 places each. Returns how many were shed."""
+        bot = self.bot
+
+        async def shed():
+            frames = [bot.frame(bot.message("confirm", after=0, complete=False)) for _ in range(60)]
+            replies = await asyncio.gather(*(bot.send_frame(each, "confirm") for each in frames))
+            return sum(reply.get("code") == "overloaded" for reply in replies)
+
+        return await until(shed)
+
     async def search(self):
         return await self.coder.send(
             self.coder.message("find", request=needing(self.coder), limit=1)
@@ -240,7 +251,7 @@ class Traffic:
         await eventually(lambda: any(read_metrics(url)[fill] > 0.8 for url in urls))
 
 
-def expected_panels(seconds):
+def expected_panels(seconds, shed):
     success, hits = {"success": share(10, 16)}, {"hits": share(11, 15)}
     outcomes = {"agreed": 8, "partial": 2, "rejected": 4, "invalid": 1, "unavailable": 1}
     return {
@@ -283,7 +294,10 @@ def expected_panels(seconds):
             | {f"none: {outcome}": n for outcome, n in outcomes.items() if outcome != "rejected"}
         ),
         "Retries": counts({"redis_unavailable": 2, "other": 1}, seconds),
-        "Unavailable replies": counts({"redis_unavailable": 3, "rate_limited": 22}, seconds),
+        "Unavailable replies": counts(
+            {"redis_unavailable": 3, "rate_limited": 22, "overloaded": shed}, seconds
+        ),
+        "Shed messages": counts({"guard: queue_full": shed}, seconds),
         "Rate-limited requests": counts({"requester": 22, "provider": 0}, seconds),
         "Bad messages": counts({"unauthenticated": 25}, seconds),
         "Guard calls": counts({"allowed": 8, "denied": 12, "observed": 4, "lost": 5}, seconds),
@@ -330,10 +344,11 @@ def shown(prometheus, panel, window, at):
 @pytest.fixture
 async def traffic(tmp_path):
     program("prometheus")
+    bounds = {"CAPNEG_CONCURRENCY": "1", "CAPNEG_BACKLOG": "1"}
     policy = {"rules": [{"name": "all", "allow": {"tools": ["*"]}, "deny": {"tools": ["bash"]}}]}
     once = {"per_second": 0.001, "burst": 1}
     policy["rules"].append({"name": "once", "match": {"requester": "coder*"}, "rate_limit": once})
-    with running_stack(tmp_path, policy) as stack:
+    with running_stack(tmp_path, policy, env=bounds) as stack:
         bot, coder = await stack.enrol("bot", "coder")
         (planner,) = await stack.enrol("planner", labels={"type": "assistant"})
         async with (
@@ -354,6 +369,7 @@ async def test_every_query_returns_what_the_traffic_implies(traffic, tmp_path, m
 
         await traffic.negotiate()
         await traffic.exceed_limit()
+        shed = await traffic.flood()
         await traffic.report()
         await traffic.revoke_late(monkeypatch)
         await traffic.fill_audit()
@@ -369,9 +385,9 @@ async def test_every_query_returns_what_the_traffic_implies(traffic, tmp_path, m
         panels = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
         seen = {panel["title"]: shown(prometheus, panel, window, end) for panel in panels}
         assert len(seen) == len(panels)
-        assert expected_panels(end - start) == seen
+        assert expected_panels(end - start, shed) == seen
         firing = {name: prometheus.values(query, end) for name, query in ALERTS.items()}
-        assert firing == EXPECTED_ALERTS
+        assert firing == EXPECTED_ALERTS | {"CapnegShedding": {"guard": count(shed, 120)}}
 
         first, second = traffic.stack.info["pids"]["workers"]
         address = urlsplit(traffic.stack.info["metrics_urls"][0]).netloc

@@ -11,6 +11,7 @@ from capneg_schemas.messages import (
     MAX_TIMEOUT_SECONDS,
     VERSION,
     AnyMessage,
+    Count,
     Header,
     Negotiate,
     kind_of,
@@ -18,6 +19,13 @@ from capneg_schemas.messages import (
 from capneg_schemas.signing import body_of
 from capneg_workers.registry import Member
 
+
+class _Times(msgspec.Struct):
+    sent: Count
+    deadline: Count
+
+
+_TIMES: Final = msgspec.json.Decoder(_Times)
 _HEADER: Final = msgspec.json.Decoder(Header)
 _MESSAGE: Final = msgspec.json.Decoder(AnyMessage)
 _SKEW: Final = CLOCK_SKEW_SECONDS * 1000
@@ -29,6 +37,15 @@ def header_of(frame: bytes) -> Header:
         return _HEADER.decode(body_of(frame))
     except UNREADABLE:
         return Header()
+
+
+def patience_of(frame: bytes) -> float:
+    """The seconds that its sender waits for an answer, which needs no two clocks to agree."""
+    try:
+        times = _TIMES.decode(body_of(frame))
+    except UNREADABLE:
+        return MAX_TIMEOUT_SECONDS
+    return (times.deadline - times.sent) / 1000
 
 
 def admit(

@@ -36,6 +36,9 @@ _Other = (messages.GiveUp | messages.Find | messages.Follow) | (
 _NO_FAULT_OF_OURS: Final = frozenset(
     {"provider_absent", "awaiting_provider", "handshake_timeout", "changed", "rate_limited"}
 )
+_OVERLOADED: Final = Failed(
+    "unavailable", "overloaded", "the worker has too much to do", retry_after=0.25
+)
 
 _log = logging.getLogger("capneg.worker")
 
@@ -56,12 +59,23 @@ class Dispatcher:
     tracing: Tracing
     _quiet_until: float = 0
 
-    async def dispatch(self, raw: Msg) -> None:
+    async def dispatch(self, raw: Msg, waited: float) -> None:
+        """`waited` is the seconds for which it was queued."""
+        if sender := self._sender_of(raw):
+            await self._answer(raw, await self._reply_to(raw, *sender, waited))
+
+    async def turn_away(self, raw: Msg) -> None:
+        if self._sender_of(raw):
+            await self._answer(raw, _OVERLOADED)
+
+    def _sender_of(self, raw: Msg) -> tuple[str, str] | None:
         sender = subjects.sender(raw.subject)
         if sender is None or (raw.reply and not subjects.is_in_inbox(sender[0], raw.reply)):
             self.telemetry.count_bad_message("bad_subject")
-            return
-        reply = await self._reply_to(raw, *sender)
+            return None
+        return sender
+
+    async def _answer(self, raw: Msg, reply: Reply | None) -> None:
         if isinstance(reply, Failed) and reply.error == "unavailable":
             self._count_failure(reply.code)
         if reply is None or not raw.reply:
@@ -77,10 +91,10 @@ class Dispatcher:
         except (OSError, nats.errors.Error) as error:
             self._warn(f"a reply was lost: {error}")
 
-    async def _reply_to(self, raw: Msg, name: str, kind: str) -> Reply | None:
+    async def _reply_to(self, raw: Msg, name: str, kind: str, waited: float) -> Reply | None:
         arrived = time.time()
         try:
-            sender, message = await self._admit(raw.data, name, kind)
+            sender, message = await self._admit(raw.data, name, kind, waited)
             headers = raw.headers or {}
             attempt = Attempt(sender, arrived, headers.get(AFTER))
             if isinstance(message, messages.Negotiate):
@@ -98,12 +112,15 @@ class Dispatcher:
             _log.exception("a %s message from %s met a fault in capneg", kind, name)
             return Failed("unavailable", "internal", "the worker failed; its log has the cause")
 
-    async def _admit(self, frame: bytes, name: str, kind: str) -> tuple[Member, AnyMessage]:
+    async def _admit(
+        self, frame: bytes, name: str, kind: str, waited: float
+    ) -> tuple[Member, AnyMessage]:
         sender = await self.registry.member(name)
         try:
             if sender is None:
                 raise InvalidInput(f"{name} is not enrolled", code="unauthenticated")
-            return admit(frame, sender, kind, self.issuer, now_millis())
+            # Time in the worker's own queue is no sign of a wrong clock.
+            return admit(frame, sender, kind, self.issuer, now_millis() - int(waited * 1000))
         except InvalidInput as error:
             self.telemetry.count_bad_message(error.code)
             raise

@@ -17,11 +17,13 @@ PEER_TYPE_LABEL: Final = "type"
 FAILURES: Final = frozenset(
     {
         *("audit_full", "busy", "changed", "handshake_timeout", "internal", "provider_absent"),
-        *("rate_limited", "redis_unavailable", "store_unavailable", "timeout"),
+        *("overloaded", "rate_limited", "redis_unavailable", "store_unavailable", "timeout"),
     }
 )
 """Why a worker answers that it is unavailable."""
 RETRY_CAUSES: Final = FAILURES | {"bad_reply", "bus_unavailable", "no_workers"}
+LANES: Final = ("negotiation", "guard", "provider", "background")
+"""Those that shed. Revocations have one more."""
 BAD_MESSAGES: Final = frozenset(
     {
         *("bad_subject", "clock_skew", "malformed", "unauthenticated", "unreadable"),

@@ -68,6 +68,12 @@ class Telemetry:
         self._limited = self._tally(
             "rate_limited", "Requests past a rate limit.", limit=("requester", "provider")
         )
+        self._shed = self._tally(
+            "shed",
+            "Messages that a busy worker did not serve.",
+            lane=labels.LANES,
+            reason=("deadline", "queue_full"),
+        )
         self._calls = self._tally(
             "guard.calls",
             "The checks that guards have reported.",
@@ -117,6 +123,9 @@ class Telemetry:
 
     def count_limited(self, limit: Literal["requester", "provider"]) -> None:
         self._limited[limit,] += 1
+
+    def count_shed(self, lane: str, reason: Literal["deadline", "queue_full"]) -> None:
+        self._shed[lane, reason] += 1
 
     def count_calls(self, report: Report) -> None:
         self._calls["lost",] += report.lost

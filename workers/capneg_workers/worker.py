@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Final
 
 import nats.errors
-from nats.aio.msg import Msg
 
 from capneg._bus import Bus
 from capneg._tasks import end
@@ -19,9 +18,9 @@ from capneg_schemas.errors import Error, Unavailable
 from capneg_schemas.policy import Policy
 from capneg_schemas.signing import jwks
 from capneg_workers.assembly import assemble
-from capneg_workers.dispatcher import Dispatcher
 from capneg_workers.figures import publishing_figures
 from capneg_workers.health import PROBE_INBOX, Health
+from capneg_workers.intake import Intake
 from capneg_workers.keyring import Keyring
 from capneg_workers.leases import LEASE_SECONDS
 from capneg_workers.otlp import open_telemetry
@@ -33,8 +32,8 @@ from capneg_workers.telemetry import Telemetry
 from capneg_workers.terms import DRAIN_SECONDS, METRICS_PATH, ensure_policy
 from capneg_workers.web import WebServer
 
-_BACKLOG_MESSAGES: Final = 4096
-_BACKLOG_BYTES: Final = 32 << 20
+_UNSORTED_MESSAGES: Final = 16384
+_UNSORTED_BYTES: Final = 32 << 20
 _GAUGE_SECONDS: Final = 5
 
 _log = logging.getLogger("capneg.worker")
@@ -48,6 +47,7 @@ class Settings:
     policy: Policy | None
     """Stored if the store has none."""
     concurrency: int
+    backlog: int
     http_host: str
     http_port: int
 
@@ -88,7 +88,8 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
         chores = [asyncio.create_task(chore) for chore in (sweeper.run(), ticking, gauging)]
         stack.push_async_callback(end, *chores)
         await stack.enter_async_context(publishing_figures(store.bus, telemetry.totals))
-        await stack.enter_async_context(_serving(bus, dispatcher, settings.concurrency))
+        intake = Intake(dispatcher, telemetry, settings.concurrency, settings.backlog)
+        await stack.enter_async_context(_serving(bus, intake))
         web.start(Health(bus, store, redis.ping, stop.is_set))
         _log.info(
             "ready; metrics at http://%s:%d%s", web.server_name, web.server_port, METRICS_PATH
@@ -121,24 +122,13 @@ async def _gauge_audit(store: Store, telemetry: Telemetry) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _serving(bus: Bus, dispatcher: Dispatcher, concurrency: int) -> AsyncIterator[None]:
-    slots = asyncio.Semaphore(concurrency)
-    in_hand: set[asyncio.Task[None]] = set()
-
-    # nats-py runs a subscription's callbacks one after another, so each message gets a task.
-    async def accept(message: Msg) -> None:
-        await slots.acquire()
-        task = asyncio.create_task(dispatcher.dispatch(message))
-        in_hand.add(task)
-        task.add_done_callback(in_hand.discard)
-        task.add_done_callback(lambda _: slots.release())
-
+async def _serving(bus: Bus, intake: Intake) -> AsyncIterator[None]:
     subscription = await bus.subscribe(
         subjects.FROM_ANY_AGENT,
         subjects.QUEUE,
-        accept,
-        pending_msgs_limit=_BACKLOG_MESSAGES,
-        pending_bytes_limit=_BACKLOG_BYTES,
+        intake.accept,
+        pending_msgs_limit=_UNSORTED_MESSAGES,
+        pending_bytes_limit=_UNSORTED_BYTES,
     )
     await bus.flush()
     try:
@@ -149,8 +139,9 @@ async def _serving(bus: Bus, dispatcher: Dispatcher, concurrency: int) -> AsyncI
             async with asyncio.timeout(DRAIN_SECONDS):
                 if bus.is_connected:
                     await subscription.drain()  # type: ignore[no-untyped-call]
-                    await asyncio.gather(*in_hand)
+                    await intake.finish()
                     await bus.flush()
+        await intake.abandon()
 
 
 async def _first_of(events: list[asyncio.Event], chores: list[asyncio.Task[None]]) -> None:

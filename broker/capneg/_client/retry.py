@@ -20,7 +20,7 @@ DEFAULT_TIMEOUT: Final = 10.0
 _FIRST_PATIENCE: Final = 2.0
 _SHORTEST_ATTEMPT: Final = 0.05
 _JITTER: Final = wait_random_exponential(multiplier=0.05, max=1)
-_TOLD_TO_WAIT: Final = ("rate_limited",)
+_TOLD_TO_WAIT: Final = ("rate_limited", "overloaded")
 
 T = TypeVar("T")
 

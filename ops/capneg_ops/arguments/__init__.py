@@ -125,8 +125,10 @@ def _worker(command: argparse.ArgumentParser) -> None:
     setting(command, "--policy", "FILE", "the policy, if none is stored yet")
     where = "where metrics, health and the JWKS are served; default: a free loopback port"
     setting(command, "--http", "HOST:PORT", where, type=address, default="127.0.0.1:0")
-    bound = "messages in hand at once; default: 128"
+    bound = "messages in hand at once, in each lane; default: 128"
     setting(command, "--concurrency", "N", bound, type=count(4096), default="128")
+    waiting = "negotiations that may wait their turn; default: 512"
+    setting(command, "--backlog", "N", waiting, type=count(16384), default="512")
     least = "debug, info, warning or error; default: info, which logs each negotiation"
     setting(command, "--log-level", "LEVEL", least, type=_log_level, default="info")
 

@@ -27,7 +27,13 @@ def run(arguments: Namespace) -> Exit:
     host, port = arguments.http
     reread = partial(_inputs.credentials, arguments, WorkerCredentials)
     settings = Settings(
-        credentials, reread, _inputs.policy(arguments), arguments.concurrency, host, port
+        credentials,
+        reread,
+        _inputs.policy(arguments),
+        arguments.concurrency,
+        arguments.backlog,
+        host,
+        port,
     )
     start_json_logs(arguments.log_level, secrets_in(credentials, os.environ))
     # A full collection would otherwise walk all that was imported, and stall a reply meanwhile.

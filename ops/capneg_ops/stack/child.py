@@ -74,7 +74,8 @@ class Child:
     def _spawn(self) -> None:
         # The stack's settings are in its folder; the caller's may be meant for another broker.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("CAPNEG_")}
-        environment["CAPNEG_LOG_LEVEL"] = os.environ.get("CAPNEG_LOG_LEVEL", "")
+        for tuning in ("CAPNEG_LOG_LEVEL", "CAPNEG_CONCURRENCY", "CAPNEG_BACKLOG"):
+            environment[tuning] = os.environ.get(tuning, "")
         with self.log.open("ab") as log:
             self._process = subprocess.Popen(
                 self._command,

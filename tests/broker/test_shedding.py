@@ -1,0 +1,117 @@
+"""One worker with a single slot in each lane, which a test blocks by pausing Redis's writes."""
+
+import asyncio
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+
+from capneg_workers.fair_queue import FairQueue
+from capneg_workers.lane import Lane
+from tests.support.documents import needing
+from tests.support.stack import OPEN_POLICY, running_stack
+from tests.support.waiting import eventually
+from tests.support.wire import now, wire_agent
+
+BACKLOG = 4
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    env = {"CAPNEG_CONCURRENCY": "1", "CAPNEG_BACKLOG": str(BACKLOG)}
+    folder = tmp_path_factory.mktemp("shedding")
+    with running_stack(folder, OPEN_POLICY, "--workers", "1", env=env) as running:
+        yield running
+
+
+@contextlib.contextmanager
+def writes_paused(stack):
+    with stack.redis() as redis:
+        redis.client_pause(20_000, all=False)
+        try:
+            yield
+        finally:
+            redis.client_unpause()
+
+
+def asking(agent, provider, times=1):
+    messages = (agent.negotiation(provider, needing(agent)) for _ in range(times))
+    return [asyncio.create_task(agent.send(message)) for message in messages]
+
+
+async def test_a_flood_is_refused_and_keeps_nobody_else_out(stack, wire, coder):
+    (name,) = await stack.enrol("quiet")
+    held = await wire.send(wire.negotiation(coder.name, needing(wire)))
+    before = stack.metrics()
+    async with wire_agent(stack.creds(name)) as quiet:
+        with writes_paused(stack):
+            flood = asking(wire, coder.name, 20)
+            await asyncio.wait(flood[1 + BACKLOG :])
+            (modest,) = asking(quiet, coder.name)
+            await flood[BACKLOG]
+            for message, answer in [
+                (wire.message("revoke", grant_id=held["id"], reason=""), "done"),
+                (wire.message("confirm", after=0, complete=False), "revocation_list"),
+                (wire.message("heartbeat", generation=1, digest=""), "standing"),
+                (wire.message("follow"), "event_page"),
+            ]:
+                assert (await wire.send(message))["type"] == answer
+        assert (await modest)["token"]
+    refused = await asyncio.gather(*flood[BACKLOG:])
+    assert {(r["error"], r["code"]) for r in refused} == {("unavailable", "overloaded")}
+    assert all(reply["retry_after"] > 0 for reply in refused)
+    assert "overloaded" not in [r.get("code") for r in await asyncio.gather(*flood[:BACKLOG])]
+    assert (stack.metrics() - before)["capneg_shed_total", "negotiation", "queue_full"] == 16
+
+
+async def test_no_revocation_is_shed_whatever_the_backlog_or_its_deadline(wire, coder):
+    held = await wire.send(wire.negotiation(coder.name, needing(wire)))
+    times = dict.fromkeys(("sent", "deadline"), now())
+    orders = (wire.message("revoke", grant_id=held["id"], reason="", **times) for _ in range(60))
+    assert {reply["type"] for reply in await asyncio.gather(*map(wire.send, orders))} == {"done"}
+
+
+async def test_what_waited_past_its_deadline_is_dropped(stack, wire, coder):
+    times = dict.fromkeys(("sent", "deadline"), now())
+    stale = wire.negotiation(coder.name, needing(wire), **times)
+    with writes_paused(stack):
+        for message in (wire.negotiation(coder.name, needing(wire)), stale):
+            await wire.connection.publish(wire.subject(), wire.frame(message))
+        await wire.send(wire.message("list_keys"))
+    await eventually(lambda: stack.metrics()["capneg_shed_total", "negotiation", "deadline"])
+    assert len(await stack.records(wire.name)) == 1
+
+
+async def test_the_client_comes_back_until_it_is_served(stack, planner, coder):
+    calls = (planner.negotiate(coder.name, needing(planner)) for _ in range(12))
+    assert len({grant.id for grant in await asyncio.gather(*calls)}) == 12
+    assert stack.metrics()["capneg_retries_total", "overloaded"]
+
+
+def test_agents_take_turns():
+    queue = FairQueue(10)
+    for item in ("a1", "a2", "a3", "b1", "c1"):
+        queue.put(item[0], item, 1)
+    assert [item for _, item in iter(lambda: queue.take(bool), None)] == [
+        "a1",
+        "b1",
+        "c1",
+        "a2",
+        "a3",
+    ]
+
+
+async def test_one_agent_cannot_hold_every_slot():
+    release, started = asyncio.Event(), []
+
+    async def serve(message, waited):
+        started.append(message.data)
+        await release.wait()
+
+    lane = Lane(serve, slots=4, capacity=100, least_size=1)
+    for agent in "aaaaab":
+        lane.add(agent, SimpleNamespace(data=agent))
+    await eventually(lambda: len(started) == 4)
+    release.set()
+    await lane.finish()
+    assert "".join(started) == "aaabaa"

@@ -1,0 +1,45 @@
+"""A bounded queue in which agents take turns, and whoever has most waiting gives way."""
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class FairQueue(Generic[T]):
+    def __init__(self, capacity: int) -> None:
+        self._room = capacity
+        self._lines: OrderedDict[str, deque[tuple[T, int]]] = OrderedDict()
+        self._sizes: Counter[str] = Counter()
+
+    @property
+    def is_overfull(self) -> bool:
+        return self._room < 0
+
+    def put(self, agent: str, item: T, size: int) -> None:
+        self._lines.setdefault(agent, deque()).append((item, size))
+        self._sizes[agent] += size
+        self._room -= size
+
+    def take(self, may_go: Callable[[str], bool]) -> tuple[str, T] | None:
+        """The oldest of the agent whose turn it is."""
+        agent = next(filter(may_go, self._lines), None)
+        if agent is None:
+            return None
+        self._lines.move_to_end(agent)
+        return agent, self._removed(agent, *self._lines[agent].popleft())
+
+    def push_out(self, newcomer: str) -> T:
+        """The newest of the agent that takes most room; among equals, the newcomer's."""
+        agent = max(self._sizes, key=self._sizes.__getitem__)
+        if self._sizes[newcomer] == self._sizes[agent]:
+            agent = newcomer
+        return self._removed(agent, *self._lines[agent].pop())
+
+    def _removed(self, agent: str, item: T, size: int) -> T:
+        self._room += size
+        self._sizes[agent] -= size
+        if not self._lines[agent]:
+            del self._lines[agent], self._sizes[agent]
+        return item
