@@ -85,6 +85,20 @@ tests:
             exp_annotations:
               summary: "Workers keep shedding negotiation messages. Add workers, or lower a rate limit."
 
+  - name: a breaker stays open, between its trials
+    interval: 30s
+    input_series:
+      - series: capneg_breaker_state{job="capneg-workers", server="redis"}
+        values: 0 0 2 1 2 1 2 1 2
+    alert_rule_test:
+      - {alertname: CapnegBreakerOpen, eval_time: 1m, exp_alerts: []}
+      - alertname: CapnegBreakerOpen
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, server: redis}
+            exp_annotations:
+              summary: "1 of the workers cannot reach redis, and grant nothing."
+
   - name: the audit fills
     interval: 30s
     input_series:

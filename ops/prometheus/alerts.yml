@@ -125,3 +125,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Workers keep shedding {{ $labels.lane }} messages. Add workers, or lower a rate limit."
+
+      - alert: CapnegBreakerOpen
+        expr: count by (server) (capneg_breaker_state{job="capneg-workers"} > 0)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} of the workers cannot reach {{ $labels.server }}, and grant nothing."

@@ -298,6 +298,7 @@ def expected_panels(seconds, shed):
             {"redis_unavailable": 3, "rate_limited": 22, "overloaded": shed}, seconds
         ),
         "Shed messages": counts({"guard: queue_full": shed}, seconds),
+        "Breakers": {"redis": 0, "jetstream": 0},
         "Rate-limited requests": counts({"requester": 22, "provider": 0}, seconds),
         "Bad messages": counts({"unauthenticated": 25}, seconds),
         "Guard calls": counts({"allowed": 8, "denied": 12, "observed": 4, "lost": 5}, seconds),
@@ -326,6 +327,7 @@ EXPECTED_ALERTS = {
     "CapnegGuardsUnconfirmed": {"": count(1)},
     "CapnegManyDenials": {"": share(12, 24)},
     "CapnegCallsLost": {"": count(5)},
+    "CapnegBreakerOpen": {},
     "CapnegRateLimited": {"requester": count(22)},
 }
 
@@ -396,6 +398,13 @@ async def test_every_query_returns_what_the_traffic_implies(traffic, tmp_path, m
             return [
                 labels["instance"] for labels, _ in prometheus.query(ALERTS["CapnegWorkerDown"])
             ]
+
+        with traffic.stack.redis() as redis:
+            # New connections are refused, so each call fails at once.
+            redis.config_set("maxclients", 1)
+            redis.client_kill_filter(_type="normal", skipme=True)
+            opened = ALERTS["CapnegBreakerOpen"]
+            await eventually(lambda: prometheus.values(opened) == {"redis": 2})
 
         with frozen(first):
             await eventually(lambda: down() == [address])

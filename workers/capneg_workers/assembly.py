@@ -59,6 +59,7 @@ def assemble(
     limiter = Limiter(registry, Allowances(redis), telemetry)
     dispatcher = Dispatcher(
         issuer=issuer,
+        store_breaker=store.breaker,
         registry=registry,
         providers=providers,
         mediator=mediator,

@@ -17,6 +17,7 @@ from capneg_schemas.headers import AFTER
 from capneg_schemas.messages import AnyMessage
 from capneg_schemas.replies import Failed, Reply
 from capneg_workers.admission import admit, header_of
+from capneg_workers.breaker import Breaker
 from capneg_workers.feed import Feed
 from capneg_workers.finder import Finder
 from capneg_workers.grant_desk import GrantDesk
@@ -36,6 +37,7 @@ _Other = (messages.GiveUp | messages.Find | messages.Follow) | (
 _NO_FAULT_OF_OURS: Final = frozenset(
     {"provider_absent", "awaiting_provider", "handshake_timeout", "changed", "rate_limited"}
 )
+_NEGOTIATING: Final = ("negotiate", "query", "bind", "decline", "find")
 _OVERLOADED: Final = Failed(
     "unavailable", "overloaded", "the worker has too much to do", retry_after=0.25
 )
@@ -46,6 +48,7 @@ _log = logging.getLogger("capneg.worker")
 @dataclass
 class Dispatcher:
     issuer: str
+    store_breaker: Breaker
     registry: Registry
     providers: Providers
     mediator: Mediator
@@ -94,6 +97,8 @@ class Dispatcher:
     async def _reply_to(self, raw: Msg, name: str, kind: str, waited: float) -> Reply | None:
         arrived = time.time()
         try:
+            if kind in _NEGOTIATING:
+                self.store_breaker.check()
             sender, message = await self._admit(raw.data, name, kind, waited)
             headers = raw.headers or {}
             attempt = Attempt(sender, arrived, headers.get(AFTER))

@@ -135,7 +135,7 @@ class Log:
         request |= {"expires": int(wait * 1e9)} if wait else {"no_wait": True}
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{consumer}"
         messages: list[Msg] = []
-        with self._store.reaching(), contextlib.suppress(TimeoutError):
+        with self._store.reaching(expects_answer=False), contextlib.suppress(TimeoutError):
             async with self._inbox() as inbox:
                 await self._store.bus.publish(subject, msgspec.json.encode(request), inbox.subject)
                 while len(messages) < batch:

@@ -13,9 +13,10 @@ from redis.asyncio.cluster import ClusterNode, RedisCluster
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisClusterException, RedisError
+from redis.exceptions import ClusterDownError, RedisClusterException, RedisError, ResponseError
 
 from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_workers.breaker import Breaker
 from capneg_workers.redis_url import Group, for_display, read_group
 
 KEY_PREFIX: Final = "capneg:v1"
@@ -34,6 +35,28 @@ def reaching_redis() -> Iterator[None]:
     except _FAILURES as error:
         # The cause names addresses, which are the operator's business and not an agent's.
         raise Unavailable("the broker cannot use Redis", code="redis_unavailable") from error
+
+
+def protect(redis: Redis) -> Breaker:
+    """Put this client's commands behind a breaker. A pipeline always follows such a command."""
+    breaker = Breaker("Redis", "redis_unavailable", _is_silence)
+    execute: Any = redis.execute_command
+
+    async def guarded(*arguments: Any, **options: Any) -> Any:
+        # The breaker's trial and the readiness route need a real round trip.
+        if arguments[0] == "PING":
+            return await execute(*arguments, **options)
+        breaker.check()
+        with breaker.observing():
+            return await execute(*arguments, **options)
+
+    redis.execute_command = guarded  # type: ignore[method-assign]
+    return breaker
+
+
+def _is_silence(error: Exception) -> bool:
+    is_reply = isinstance(error, ResponseError) and not isinstance(error, ClusterDownError)
+    return isinstance(error, _FAILURES) and not is_reply
 
 
 def check_redis_url(url: str) -> None:

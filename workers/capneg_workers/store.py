@@ -6,7 +6,13 @@ from typing import Final, TypeVar
 
 import nats.errors
 from nats.js import api
-from nats.js.errors import KeyNotFoundError, KeyWrongLastSequenceError, NotFoundError
+from nats.js.errors import Error as JetStreamError
+from nats.js.errors import (
+    KeyNotFoundError,
+    KeyWrongLastSequenceError,
+    NoStreamResponseError,
+    NotFoundError,
+)
 from nats.js.kv import KeyValue
 
 from capneg._bus import Bus
@@ -16,6 +22,7 @@ from capneg_schemas.errors import Unavailable
 from capneg_schemas.grant import LONGEST_LIFE
 from capneg_schemas.messages import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS
 from capneg_schemas.stored import Stored, decode_stored
+from capneg_workers.breaker import Breaker
 
 INBOX: Final = "capneg-store.inbox"
 DECISIONS: Final = "capneg-decisions"
@@ -92,25 +99,41 @@ _BUCKETS: Final = (
 _SWEPT: Final = (stream_of(CONFIG), stream_of(ROSTERS), stream_of(APPROVALS), REVOCATIONS)
 
 
+def _is_silence(error: Exception) -> bool:
+    """A stream that is full or missing says so, and that is an answer."""
+    is_reply = isinstance(error, JetStreamError) and not isinstance(error, NoStreamResponseError)
+    return isinstance(error, OSError | nats.errors.Error) and not is_reply
+
+
 class Store:
     def __init__(self, bus: Bus) -> None:
         self.bus = bus
         self.jetstream = bus.jetstream(timeout=PATIENCE_SECONDS)
         self.files_decisions = True
         """False while the audit stream has only the one subject that it was first made with."""
+        self.breaker = Breaker("JetStream", "store_unavailable", _is_silence)
+        """It hears of every call, and stops none here: a revocation must always be tried."""
         self._buckets: dict[str, KeyValue] = {}
 
     @contextlib.contextmanager
-    def reaching(self) -> Iterator[None]:
+    def reaching(self, *, expects_answer: bool = True) -> Iterator[None]:
         """Inside, a failure of JetStream is `Unavailable`."""
         # A write buffered until NATS returns would land long after its caller was told it failed.
         if not self.bus.is_connected:
+            self.breaker.note_silence()
             raise Unavailable("the connection to JetStream is down", code="store_unavailable")
         try:
-            yield
+            with self.breaker.observing() if expects_answer else contextlib.nullcontext():
+                yield
         except (OSError, nats.errors.Error) as error:
             cause = getattr(error, "description", None) or str(error) or type(error).__name__
             raise Unavailable(f"JetStream failed: {cause}", code="store_unavailable") from error
+
+    async def ping(self) -> None:
+        """The breaker's trial, on the stream that every negotiation needs."""
+        if not self.bus.is_connected:
+            raise ConnectionError
+        await self.jetstream.stream_info(DECISIONS)
 
     async def get(self, bucket: str, key: str) -> bytes | None:
         with self.reaching():

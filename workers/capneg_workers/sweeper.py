@@ -90,7 +90,7 @@ class Sweeper:
             await end(task)
 
     async def _tell(self, batch: list[Msg], word: Callable[[Msg], Awaitable[None]]) -> None:
-        with contextlib.suppress(Unavailable), self.store.reaching():
+        with contextlib.suppress(Unavailable), self.store.reaching(expects_answer=False):
             for message in batch:
                 await word(message)
 

@@ -21,6 +21,7 @@ from capneg._clock import now_millis
 from capneg_schemas.messages import Report
 from capneg_schemas.records import Revocation
 from capneg_workers import labels
+from capneg_workers.breaker import Breaker
 from capneg_workers.figures import Totals
 from capneg_workers.labels import OTHER, Result, among
 
@@ -90,6 +91,16 @@ class Telemetry:
         self._phases = self._histogram("agreement_phase", "Time-to-agreement, in its two parts.")
         self._revocation_lag = self._histogram(
             "revocation_lag", "From storing a revocation to telling a guard."
+        )
+        self.breakers: dict[str, Breaker] = {}
+        self._meter.create_observable_gauge(
+            "capneg.breaker.state",
+            [
+                lambda _: [
+                    Observation(int(b.state), {"server": s}) for s, b in self.breakers.items()
+                ]
+            ],
+            description="0 is closed, 1 half-open and 2 open.",
         )
         self.audit_fill: float | None = None
         self._meter.create_observable_gauge(

@@ -25,7 +25,7 @@ from capneg_workers.keyring import Keyring
 from capneg_workers.leases import LEASE_SECONDS
 from capneg_workers.otlp import open_telemetry
 from capneg_workers.presence import Presence
-from capneg_workers.redis_link import open_redis
+from capneg_workers.redis_link import open_redis, protect
 from capneg_workers.registry import Registry
 from capneg_workers.store import DECISIONS, Store, open_store
 from capneg_workers.telemetry import Telemetry
@@ -76,6 +76,8 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
         await keyring.refresh(store)
         await ensure_policy(Registry(store), settings.policy)
         redis = await stack.enter_async_context(open_redis(credentials.redis_url))
+        redis_breaker = protect(redis)
+        telemetry.breakers = {"redis": redis_breaker, "jetstream": store.breaker}
         bus = Bus(on_unreadable=lambda: telemetry.count_bad_message("unreadable"))
         await bus.open(credentials.bus, name="capneg-worker", inbox=PROBE_INBOX)
         stack.push_async_callback(bus.shut)
@@ -85,7 +87,8 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
         )
         ticking = _tick(keyring, store, bus, dispatcher.providers.presence)
         gauging = _gauge_audit(store, telemetry)
-        chores = [asyncio.create_task(chore) for chore in (sweeper.run(), ticking, gauging)]
+        trials = redis_breaker.run(redis.ping), store.breaker.run(store.ping)
+        chores = [asyncio.create_task(each) for each in (sweeper.run(), ticking, gauging, *trials)]
         stack.push_async_callback(end, *chores)
         await stack.enter_async_context(publishing_figures(store.bus, telemetry.totals))
         intake = Intake(dispatcher, telemetry, settings.concurrency, settings.backlog)
