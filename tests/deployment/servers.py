@@ -83,7 +83,7 @@ class Site(contextlib.ExitStack):
         (port,) = self.ports(1)
         found = read_credentials(self.stack.folder / "worker.creds", WorkerCredentials)
         policy = convert(OPEN_POLICY, Policy, "policy")
-        settings = Settings(found, lambda: found, policy, 128, HOST, port)
+        settings = Settings(found, lambda: found, policy, 128, 512, HOST, port)
         runner, stopping = asyncio.Runner(loop_factory=asyncio.new_event_loop), asyncio.Event()
         loop, thread = runner.get_loop(), self.enter_context(ThreadPoolExecutor(1))
         ending = self.enter_context(contextlib.ExitStack())

@@ -80,7 +80,7 @@ async def test_all_that_uses_redis_works_on_a_cluster(site):
     keys = [node.keys() for node in nodes]
     assert all(keys)
     kinds = {key.split(b":")[2].decode() for held in keys for key in held}
-    assert kinds >= {"decision", "grant", "handshake", "offering", "presence"}
+    assert kinds >= {"allowance", "decision", "grant", "handshake", "offering", "presence"}
     assert not any("errorstat_CROSSSLOT" in node.info("errorstats") for node in nodes)
 
 

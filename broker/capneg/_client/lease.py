@@ -12,7 +12,7 @@ from capneg._client.channel import Channel
 from capneg._client.events import follow_changes
 from capneg._client.grant import Grant
 from capneg._client.negotiation import Negotiation
-from capneg._client.retry import with_retries
+from capneg._client.retry import TOLD_TO_WAIT, with_retries
 from capneg._clock import now_millis
 from capneg._tasks import end, pause
 from capneg_schemas.errors import Denied, Error, InvalidInput, Rejected, Unavailable
@@ -117,7 +117,10 @@ class Lease:
                 return
             try:
                 grant = await self._negotiate(self._grants[-1].id)
-            except Unavailable:
+            except Unavailable as error:
+                if error.code in TOLD_TO_WAIT:
+                    # The call gave up early, and starting anew at once would undo its restraint.
+                    await asyncio.sleep(min(error.retry_after, self._timeout))
                 self._is_stale.set()
                 continue
             except Rejected:

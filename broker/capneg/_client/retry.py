@@ -20,7 +20,7 @@ DEFAULT_TIMEOUT: Final = 10.0
 _FIRST_PATIENCE: Final = 2.0
 _SHORTEST_ATTEMPT: Final = 0.05
 _JITTER: Final = wait_random_exponential(multiplier=0.05, max=1)
-_TOLD_TO_WAIT: Final = ("rate_limited", "overloaded")
+TOLD_TO_WAIT: Final = ("rate_limited", "overloaded")
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ async def with_retries(
         return answer
 
     def wait(state: RetryCallState) -> float:
-        if previous and previous.code in _TOLD_TO_WAIT:
+        if previous and previous.code in TOLD_TO_WAIT:
             # Those who were refused together must not come back together.
             jitter = random.uniform(0, previous.retry_after / 2) + _JITTER(state)
             latest = spare()
