@@ -5,6 +5,12 @@ import pytest
 from tests.support.stack import EVERYTHING, running_stack
 from tests.support.wire import wire_agent
 
+
+def only(burst):
+    """An allowance that does not refill within a test."""
+    return {"per_second": 0.001, "burst": burst}
+
+
 POLICY = {
     "rules": [
         {"name": "open", "match": {"requester": "planner*"}, "allow": EVERYTHING},
@@ -36,6 +42,16 @@ POLICY = {
             },
         },
         {"name": "modern", "match": {"provider": "modern*"}, "min_versions": {"a2a": "1.0"}},
+        {"name": "limited", "match": {"requester": ["rationed*", "paced*"]}, "allow": EVERYTHING},
+        {"name": "lax", "match": {"requester": "rationed*"}, "rate_limit": {"burst": 50}},
+        {"name": "strict", "match": {"requester": "rationed*"}, "rate_limit": only(3)},
+        {
+            "name": "paced",
+            "match": {"requester": "paced*"},
+            "rate_limit": {"per_second": 10, "burst": 1},
+        },
+        {"name": "dear", "match": {"provider": "dear*"}, "rate_limit": only(1)},
+        {"name": "frail", "match": {"provider": "frail*"}, "provider_rate_limit": only(2)},
         {"name": "baseline", "deny": {"tools": ["bash:rm"]}},
     ]
 }

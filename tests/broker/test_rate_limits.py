@@ -10,38 +10,7 @@ import capneg
 from capneg._client.retry import with_retries
 from capneg._client.retry_budget import RetryBudget
 from tests.support.documents import needing, offering
-from tests.support.stack import running_stack
 from tests.support.wire import wire_agent
-
-
-def only(burst):
-    return {"per_second": 0.001, "burst": burst}
-
-
-POLICY = {
-    "rules": [
-        {
-            "name": "open",
-            "match": {"requester": ["planner*", "slow*", "paced*"]},
-            "allow": {"tools": ["*"]},
-        },
-        {"name": "lax", "match": {"requester": "slow*"}, "rate_limit": {"burst": 50}},
-        {"name": "strict", "match": {"requester": "slow*"}, "rate_limit": only(3)},
-        {
-            "name": "paced",
-            "match": {"requester": "paced*"},
-            "rate_limit": {"per_second": 10, "burst": 1},
-        },
-        {"name": "dear", "match": {"provider": "dear*"}, "rate_limit": only(1)},
-        {"name": "frail", "match": {"provider": "frail*"}, "provider_rate_limit": only(2)},
-    ]
-}
-
-
-@pytest.fixture(scope="module")
-def stack(tmp_path_factory):
-    with running_stack(tmp_path_factory.mktemp("limits"), POLICY) as running:
-        yield running
 
 
 @pytest.fixture
@@ -64,7 +33,7 @@ async def ask(agent, provider, times=1):
 
 
 async def test_workers_share_the_lowest_limit_and_emptying_redis_resets_it(stack, speaker):
-    slow, coder = await speaker("slow"), await speaker("coder")
+    slow, coder = await speaker("rationed"), await speaker("coder")
     for _ in range(5):
         forged = slow.frame(slow.negotiation(coder.name, needing(slow)), coder.key)
         assert (await slow.send_frame(forged))["code"] == "unauthenticated"
@@ -101,7 +70,7 @@ async def test_a_stranger_neither_spends_nor_sees_a_providers_limits(speaker):
 
 
 async def test_the_client_waits_its_turn_unless_that_is_past_its_deadline(stack, join, coder):
-    paced, slow = await join("paced"), await join("slow")
+    paced, slow = await join("paced"), await join("rationed")
     await asyncio.gather(*(paced.negotiate(coder.name, needing(paced)) for _ in range(3)))
     for _ in range(3):
         await slow.negotiate(coder.name, needing(slow))
