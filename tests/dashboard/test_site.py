@@ -6,12 +6,13 @@ import pytest
 import capneg
 from capneg_ops.control import Control
 from capneg_ops.dashboard import grants, negotiations
+from capneg_ops.dashboard.redaction import origin
 from capneg_workers import figures
 from tests.dashboard.support import client_for, read
-from tests.support.documents import decision_of, needing
+from tests.support.documents import decision_of, needing, offering
 from tests.support.processes import CAPNEG, background
 from tests.support.stack import http_get
-from tests.support.waiting import eventually, until
+from tests.support.waiting import PATIENCE, eventually, until
 
 
 @pytest.fixture
@@ -123,6 +124,43 @@ async def test_an_exchange_hangs_under_the_grant_that_it_serves(client, join, co
     }
 
 
+async def test_no_credential_of_an_agents_is_shown(client, join, planner):
+    coder, jwt = await join("coder"), "eyJhbGciOiJFZERTQSJ9.hush.hush"
+    endpoints = [{"url": "https://svc:hush@coder.example:8443/hush?key=hush"}]
+    options = {"api_key": ["hush"], "auth": ["Bearer hush-hush"]}
+    offer = offering(coder, "read_file", jwt, endpoints=endpoints, options=options)
+    await coder.advertise(offer | {"scope": {"read": ["/**"]}})
+    wish = {"tools": [jwt, f"{jwt}2"], "scope": {"read": [f"/project/{jwt}", "/project/z"]}}
+    request = needing(planner) | {"want": wish, "options": options}
+    await planner.negotiate(coder.name, request)
+    await decision_of(planner.negotiate(coder.name, request | {"options": {"api_key": ["hush2"]}}))
+
+    lists = [await read(client, name, q=planner.name) for name in ("negotiations", "grants")]
+    refused, granted = [
+        await read(client, "negotiation", sequence=row["sequence"]) for row in lists[0]["rows"]
+    ]
+    assert "hush" not in str([lists, refused, granted])
+    terms = dict(granted["terms"])
+    assert terms["endpoints"] == "https://coder.example:8443"
+    assert "/project/[redacted], /project/z" in terms["read"]
+    assert (await read(client, "grants", q=f"{planner.name} hush"))["rows"] == []
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("wss://key@[::1]:80/a#b", "wss://[::1]:80"),
+        ("https://host?key", "https://host"),
+        ("https://user:pass/word@host", "[redacted]"),
+        ("https://host;key=1", "[redacted]"),
+        ("user:password@host", "[redacted]"),
+        ("http://[", "[redacted]"),
+    ],
+)
+def test_an_endpoint_is_shown_as_its_origin_or_not_at_all(url, shown):
+    assert origin(url) == shown
+
+
 async def test_a_pair_that_policy_turns_away_has_no_offer_to_show(client, join, coder):
     stranger = await join("stranger")
     with pytest.raises(capneg.Rejected) as refusal:
@@ -138,6 +176,7 @@ async def test_a_search_reads_a_stretch_and_goes_on_without_a_gap(
     tools = ["read_file"] * 5 + ["missing"] * 4
     for tool in tools:
         await decision_of(planner.negotiate(coder.name, needing(planner, tool)))
+    monkeypatch.setattr(negotiations, "READING_SECONDS", PATIENCE)
     monkeypatch.setattr(negotiations, "STRETCH", 3)
     monkeypatch.setattr(negotiations, "PAGE", 2)
     monkeypatch.setattr(negotiations, "REFUSALS_AMONG", 3)
@@ -151,6 +190,38 @@ async def test_a_search_reads_a_stretch_and_goes_on_without_a_gap(
     places = [row["sequence"] for page in pages for row in page["rows"]]
     assert places == list(range(places[0], places[0] - 4, -1))
     assert top["rows"] == [{"code": "not_offered", "count": 3, "item": "tool:missing", "items": 1}]
+
+
+async def test_a_read_that_is_out_of_time_answers_and_goes_on(stack, coder, planner, monkeypatch):
+    for _ in range(3):
+        await decision_of(planner.negotiate(coder.name, needing(planner, "missing")))
+    monkeypatch.setattr(negotiations, "READING_SECONDS", 0)
+    monkeypatch.setattr(negotiations, "_READ_AHEAD", 2)
+    monkeypatch.setattr(negotiations, "REFUSALS_AMONG", 3)
+    async with stack.store() as store:
+        page = await negotiations.Negotiations(store).page([], "", None)
+        assert (page["read"], page["older"]) == (2, page["rows"][-1]["sequence"])
+        refusals = negotiations.Refusals(store)
+        assert not (await refusals.top(0))["complete"]
+        monkeypatch.setattr(negotiations, "READING_SECONDS", PATIENCE)
+        top = await refusals.top(0)
+    assert (top["complete"], top["total"]) == (True, 3)
+
+
+async def test_a_grant_is_found_by_a_tool_that_its_line_leaves_out(
+    stack, client, join, planner, monkeypatch
+):
+    coder = await join("coder")
+    tools = [f"repository_tool_{number}" for number in range(20)] + ["write_file"]
+    await coder.advertise(offering(coder, *tools))
+    grant = await planner.negotiate(coder.name, needing(planner, *tools))
+    (row,) = (await read(client, "grants", q=f"{planner.name} write_file"))["rows"]
+    assert row["id"] == grant.id
+    assert "write_file" not in str(row)
+
+    monkeypatch.setattr(grants, "_MOST_TEXT", 200)
+    async with stack.store() as store:
+        assert not (await grants.Grants(Control(store).ledger).page([], 0))["complete"]
 
 
 async def test_too_many_grants_leave_the_newest_and_an_agent_finds_its_own(
