@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import time
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -89,8 +91,22 @@ async def test_a_spent_budget_ends_the_retries():
         attempts.append(seconds)
         raise capneg.Unavailable("wait", code="rate_limited", retry_after=0.001)
 
-    while budget.reserve(0, 600) is not None:
-        pass
-    with pytest.raises(capneg.Unavailable):
-        await with_retries(refused, 30, budget=budget)
-    assert len(attempts) == 1
+    began = time.monotonic()
+    calls = (with_retries(refused, 0.5, budget=budget) for _ in range(300))
+    errors = await asyncio.gather(*calls, return_exceptions=True)
+    assert {error.code for error in errors} == {"rate_limited"}
+    assert len(attempts) <= 300 + 100 + 20 * (time.monotonic() - began)
+
+
+async def test_answers_make_turns_for_calls_that_were_refused_before_them():
+    budget, refused = RetryBudget(), set()
+
+    async def attempt(call, seconds):
+        if call not in refused:
+            refused.add(call)
+            raise capneg.Unavailable("wait", code="overloaded", retry_after=0.001)
+        return call
+
+    # With no answer, 30 s hold only 700 turns.
+    calls = (with_retries(partial(attempt, n), 30, budget=budget) for n in range(800))
+    assert await asyncio.gather(*calls) == list(range(800))

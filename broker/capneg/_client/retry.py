@@ -4,7 +4,6 @@ import asyncio
 import random
 import time
 from collections.abc import Awaitable, Callable, Container
-from functools import partial
 from typing import Final, TypeVar
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_random_exponential
@@ -71,18 +70,22 @@ async def with_retries(
             # Those who were refused together must not come back together.
             jitter = random.uniform(0, previous.retry_after / 2) + _JITTER(state)
             latest = spare()
-            earliest = max(previous.retry_after, min(previous.retry_after + jitter, latest))
-            if (turn := turns.reserve(earliest, latest)) is None:
+            if previous.retry_after > latest:
                 raise previous
-            return turn
+            return min(previous.retry_after + jitter, latest)
         # A provider that is thinking rings when it is done.
         least = previous.retry_after if previous and previous.code == "awaiting_provider" else 0
         return max(0, min(least + _JITTER(state), spare()))
 
+    async def sleep(seconds: float) -> None:
+        await pause(seconds, wake or asyncio.Event())
+        if previous and previous.code in TOLD_TO_WAIT and not await turns.take(spare()):
+            raise previous
+
     retrying = AsyncRetrying(
         retry=retry_if_exception(lambda e: isinstance(e, Unavailable) and e.code not in final),
         wait=wait,
-        sleep=partial(pause, wake=wake or asyncio.Event()),
+        sleep=sleep,
         stop=lambda _: spare() <= 0,
         reraise=True,
     )

@@ -1,25 +1,34 @@
 """How fast all of one agent's calls together may retry after the broker has told them to wait."""
 
+import asyncio
+import random
 import time
 from typing import Final
 
 _AT_ONCE: Final = 100
 _SECONDS_EACH: Final = 0.05
+_LOOK_AGAIN_SECONDS: Final = (0.05, 0.5)
 
 
 class RetryBudget:
     def __init__(self) -> None:
         self._whole_at = 0.0
 
-    def reserve(self, earliest: float, latest: float) -> float | None:
-        """The seconds to wait for a turn, or None if there is none between the two."""
-        now = time.monotonic()
-        owed = max(0, self._whole_at - now) + _SECONDS_EACH
-        wait = max(earliest, owed - _AT_ONCE * _SECONDS_EACH)
-        if wait > latest:
-            return None
-        self._whole_at = now + owed
-        return wait
+    async def take(self, within: float) -> bool:
+        """Wait for a turn, or return False if none comes in so many seconds.
+
+        No turn is booked ahead, as the answers to calls under way will add more.
+        """
+        end = time.monotonic() + within
+        while True:
+            now = time.monotonic()
+            owed = max(0, self._whole_at - now) + _SECONDS_EACH
+            if owed <= _AT_ONCE * _SECONDS_EACH:
+                self._whole_at = now + owed
+                return True
+            if now >= end:
+                return False
+            await asyncio.sleep(min(random.uniform(*_LOOK_AGAIN_SECONDS), end - now))
 
     def earn(self) -> None:
         """An answer shows that the broker has room."""
