@@ -57,6 +57,48 @@ tests:
             exp_annotations:
               summary: "Workers keep failing with redis_unavailable. Ask their /readyz."
 
+  - name: a requester stays over its limit
+    interval: 30s
+    input_series:
+      - series: capneg_rate_limited_total{job="capneg-workers", limit="requester"}
+        values: 0+10x40
+    alert_rule_test:
+      - {alertname: CapnegRateLimited, eval_time: 9m, exp_alerts: []}
+      - alertname: CapnegRateLimited
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, limit: requester}
+            exp_annotations:
+              summary: "A requester keeps meeting its rate limit."
+
+  - name: the queue stays full
+    interval: 30s
+    input_series:
+      - series: capneg_shed_total{job="capneg-workers", lane="negotiation", reason="queue_full"}
+        values: 0+10x40
+    alert_rule_test:
+      - {alertname: CapnegShedding, eval_time: 4m, exp_alerts: []}
+      - alertname: CapnegShedding
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, lane: negotiation}
+            exp_annotations:
+              summary: "Workers keep shedding negotiation messages. Add workers, or lower a rate limit."
+
+  - name: a breaker stays open, between its trials
+    interval: 30s
+    input_series:
+      - series: capneg_breaker_state{job="capneg-workers", server="redis"}
+        values: 0 0 2 1 2 1 2 1 2
+    alert_rule_test:
+      - {alertname: CapnegBreakerOpen, eval_time: 1m, exp_alerts: []}
+      - alertname: CapnegBreakerOpen
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, server: redis}
+            exp_annotations:
+              summary: "1 of the workers cannot reach redis, and grant nothing."
+
   - name: the audit fills
     interval: 30s
     input_series:

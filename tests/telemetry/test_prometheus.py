@@ -157,6 +157,7 @@ class Traffic:
             return all(wanted <= set(read_metrics(url)) for url in self.stack.info["metrics_urls"])
 
         await until(is_warm)
+        await self.search()
 
     async def negotiate(self):
         """8 agreed, 2 partial, 4 rejected, 1 invalid, 1 unavailable; 11 hits and 4 misses."""
@@ -188,18 +189,38 @@ class Traffic:
         await bot.connection.publish(bot.subject("give_up"), farewell, headers=after)
 
     async def _slow_grant(self, redis):
-        """The worker's write to Redis, which follows the record, is held up."""
-        before = len(await self.stack.records(self.bot.name))
+        """The worker's write to Redis, which spends an allowance, is held up."""
 
-        async def is_recorded():
-            return len(await self.stack.records(self.bot.name)) > before
+        def is_held():
+            return any(c["cmd"] == "evalsha" and "b" in c["flags"] for c in redis.client_list())
 
         redis.client_pause(20_000, all=False)
         granting = asyncio.create_task(self.grant())
-        await until(is_recorded)
+        await eventually(is_held)
         await asyncio.sleep(0.26)
         redis.client_unpause()
         await granting
+
+    async def exceed_limit(self):
+        """22 searches past the one that the allowance has room for, and which warming up made."""
+        for _ in range(22):
+            assert (await self.search())["code"] == "rate_limited"
+
+    async def flood(self):
+        """More at once than the workers' one slot and 8 places each. Returns how many were shed."""
+        bot = self.bot
+
+        async def shed():
+            frames = [bot.frame(bot.message("confirm", after=0, complete=False)) for _ in range(60)]
+            replies = await asyncio.gather(*(bot.send_frame(each, "confirm") for each in frames))
+            return sum(reply.get("code") == "overloaded" for reply in replies)
+
+        return await until(shed)
+
+    async def search(self):
+        return await self.coder.send(
+            self.coder.message("find", request=needing(self.coder), limit=1)
+        )
 
     async def report(self):
         call = {"time": now(), "grant_id": None, "caller": None, "items": ["tool:bash"]}
@@ -230,7 +251,7 @@ class Traffic:
         await eventually(lambda: any(read_metrics(url)[fill] > 0.8 for url in urls))
 
 
-def expected_panels(seconds):
+def expected_panels(seconds, shed):
     success, hits = {"success": share(10, 16)}, {"hits": share(11, 15)}
     outcomes = {"agreed": 8, "partial": 2, "rejected": 4, "invalid": 1, "unavailable": 1}
     return {
@@ -273,7 +294,12 @@ def expected_panels(seconds):
             | {f"none: {outcome}": n for outcome, n in outcomes.items() if outcome != "rejected"}
         ),
         "Retries": counts({"redis_unavailable": 2, "other": 1}, seconds),
-        "Unavailable replies": counts({"redis_unavailable": 3}, seconds),
+        "Unavailable replies": counts(
+            {"redis_unavailable": 3, "rate_limited": 22, "overloaded": shed}, seconds
+        ),
+        "Shed messages": counts({"guard: queue_full": shed}, seconds),
+        "Breakers": {"redis": 0, "jetstream": 0},
+        "Rate-limited requests": counts({"requester": 22, "provider": 0}, seconds),
         "Bad messages": counts({"unauthenticated": 25}, seconds),
         "Guard calls": counts({"allowed": 8, "denied": 12, "observed": 4, "lost": 5}, seconds),
         "Guard denials": counts(
@@ -301,6 +327,8 @@ EXPECTED_ALERTS = {
     "CapnegGuardsUnconfirmed": {"": count(1)},
     "CapnegManyDenials": {"": share(12, 24)},
     "CapnegCallsLost": {"": count(5)},
+    "CapnegBreakerOpen": {},
+    "CapnegRateLimited": {"requester": count(22)},
 }
 
 
@@ -318,8 +346,11 @@ def shown(prometheus, panel, window, at):
 @pytest.fixture
 async def traffic(tmp_path):
     program("prometheus")
+    bounds = {"CAPNEG_CONCURRENCY": "1", "CAPNEG_BACKLOG": "1"}
     policy = {"rules": [{"name": "all", "allow": {"tools": ["*"]}, "deny": {"tools": ["bash"]}}]}
-    with running_stack(tmp_path, policy) as stack:
+    once = {"per_second": 0.001, "burst": 1}
+    policy["rules"].append({"name": "once", "match": {"requester": "coder*"}, "rate_limit": once})
+    with running_stack(tmp_path, policy, env=bounds) as stack:
         bot, coder = await stack.enrol("bot", "coder")
         (planner,) = await stack.enrol("planner", labels={"type": "assistant"})
         async with (
@@ -339,6 +370,8 @@ async def test_every_query_returns_what_the_traffic_implies(traffic, tmp_path, m
         assert quiet == {name: {} for name in ALERTS}
 
         await traffic.negotiate()
+        await traffic.exceed_limit()
+        shed = await traffic.flood()
         await traffic.report()
         counted = time.time()
         await traffic.revoke_late(monkeypatch)
@@ -355,9 +388,9 @@ async def test_every_query_returns_what_the_traffic_implies(traffic, tmp_path, m
         panels = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
         seen = {panel["title"]: shown(prometheus, panel, window, end) for panel in panels}
         assert len(seen) == len(panels)
-        assert expected_panels(end - start) == seen
+        assert expected_panels(end - start, shed) == seen
         firing = {name: prometheus.values(query, end) for name, query in ALERTS.items()}
-        assert firing == EXPECTED_ALERTS
+        assert firing == EXPECTED_ALERTS | {"CapnegShedding": {"guard": count(shed, 120)}}
 
         first, second = traffic.stack.info["pids"]["workers"]
         address = urlsplit(traffic.stack.info["metrics_urls"][0]).netloc
@@ -366,6 +399,13 @@ async def test_every_query_returns_what_the_traffic_implies(traffic, tmp_path, m
             return [
                 labels["instance"] for labels, _ in prometheus.query(ALERTS["CapnegWorkerDown"])
             ]
+
+        with traffic.stack.redis() as redis:
+            # New connections are refused, so each call fails at once.
+            redis.config_set("maxclients", 1)
+            redis.client_kill_filter(_type="normal", skipme=True)
+            opened = ALERTS["CapnegBreakerOpen"]
+            await eventually(lambda: prometheus.values(opened) == {"redis": 2})
 
         with frozen(first):
             await eventually(lambda: down() == [address])

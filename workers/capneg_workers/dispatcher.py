@@ -17,6 +17,7 @@ from capneg_schemas.headers import AFTER
 from capneg_schemas.messages import AnyMessage
 from capneg_schemas.replies import Failed, Reply
 from capneg_workers.admission import admit, header_of
+from capneg_workers.breaker import Breaker
 from capneg_workers.feed import Feed
 from capneg_workers.finder import Finder
 from capneg_workers.grant_desk import GrantDesk
@@ -34,7 +35,13 @@ _Other = (messages.GiveUp | messages.Find | messages.Follow) | (
     messages.HandshakeMessage | messages.PresenceMessage | messages.GrantMessage
 )
 
-_NO_FAULT_OF_OURS: Final = ("provider_absent", "awaiting_provider", "handshake_timeout", "changed")
+_NO_FAULT_OF_OURS: Final = frozenset(
+    {"provider_absent", "awaiting_provider", "handshake_timeout", "changed", "rate_limited"}
+)
+_NEGOTIATING: Final = ("negotiate", "query", "bind", "decline", "find")
+_OVERLOADED: Final = Failed(
+    "unavailable", "overloaded", "the worker has too much to do", retry_after=0.25
+)
 _FULL_SECONDS: Final = 5
 """A refusal stands for a full audit until the gauge has been read again."""
 
@@ -44,6 +51,7 @@ _log = logging.getLogger("capneg.worker")
 @dataclass
 class Dispatcher:
     issuer: str
+    store_breaker: Breaker
     registry: Registry
     providers: Providers
     mediator: Mediator
@@ -58,12 +66,23 @@ class Dispatcher:
     _quiet_until: float = 0
     _full_until: float = 0
 
-    async def dispatch(self, raw: Msg) -> None:
+    async def dispatch(self, raw: Msg, waited: float) -> None:
+        """`waited` is the seconds for which it was queued."""
+        if sender := self._sender_of(raw):
+            await self._answer(raw, await self._reply_to(raw, *sender, waited))
+
+    async def turn_away(self, raw: Msg) -> None:
+        if self._sender_of(raw):
+            await self._answer(raw, _OVERLOADED)
+
+    def _sender_of(self, raw: Msg) -> tuple[str, str] | None:
         sender = subjects.sender(raw.subject)
         if sender is None or (raw.reply and not subjects.is_in_inbox(sender[0], raw.reply)):
             self.telemetry.count_bad_message("bad_subject")
-            return
-        reply = await self._reply_to(raw, *sender)
+            return None
+        return sender
+
+    async def _answer(self, raw: Msg, reply: Reply | None) -> None:
         if isinstance(reply, Failed) and reply.error == "unavailable":
             self._count_failure(reply)
         if reply is None or not raw.reply:
@@ -79,10 +98,12 @@ class Dispatcher:
         except (OSError, nats.errors.Error) as error:
             self._warn(f"a reply was lost: {error}")
 
-    async def _reply_to(self, raw: Msg, name: str, kind: str) -> Reply | None:
+    async def _reply_to(self, raw: Msg, name: str, kind: str, waited: float) -> Reply | None:
         arrived = time.time()
         try:
-            sender, message = await self._admit(raw.data, name, kind)
+            if kind in _NEGOTIATING:
+                self.store_breaker.check()
+            sender, message = await self._admit(raw.data, name, kind, waited)
             headers = raw.headers or {}
             attempt = Attempt(sender, arrived, self._cause(headers.get(AFTER)))
             if isinstance(message, messages.Negotiate):
@@ -100,12 +121,15 @@ class Dispatcher:
             _log.exception("a %s message from %s met a fault in capneg", kind, name)
             return Failed("unavailable", "internal", "the worker failed; its log has the cause")
 
-    async def _admit(self, frame: bytes, name: str, kind: str) -> tuple[Member, AnyMessage]:
+    async def _admit(
+        self, frame: bytes, name: str, kind: str, waited: float
+    ) -> tuple[Member, AnyMessage]:
         sender = await self.registry.member(name)
         try:
             if sender is None:
                 raise InvalidInput(f"{name} is not enrolled", code="unauthenticated")
-            return admit(frame, sender, kind, self.issuer, now_millis())
+            # Time in the worker's own queue is no sign of a wrong clock.
+            return admit(frame, sender, kind, self.issuer, now_millis() - int(waited * 1000))
         except InvalidInput as error:
             self.telemetry.count_bad_message(error.code)
             raise

@@ -21,6 +21,7 @@ from capneg._clock import now_millis
 from capneg_schemas.messages import Report
 from capneg_schemas.records import Revocation
 from capneg_workers import labels
+from capneg_workers.breaker import Breaker
 from capneg_workers.figures import Totals
 from capneg_workers.labels import OTHER, Result, among
 
@@ -65,6 +66,15 @@ class Telemetry:
             "Messages refused or dropped before any work.",
             reason=labels.BAD_MESSAGES,
         )
+        self._limited = self._tally(
+            "rate_limited", "Requests past a rate limit.", limit=("requester", "provider")
+        )
+        self._shed = self._tally(
+            "shed",
+            "Messages that a busy worker did not serve.",
+            lane=labels.LANES,
+            reason=("deadline", "queue_full"),
+        )
         self._calls = self._tally(
             "guard.calls",
             "The checks that guards have reported.",
@@ -81,6 +91,16 @@ class Telemetry:
         self._phases = self._histogram("agreement_phase", "Time-to-agreement, in its two parts.")
         self._revocation_lag = self._histogram(
             "revocation_lag", "From storing a revocation to telling a guard."
+        )
+        self.breakers: dict[str, Breaker] = {}
+        self._meter.create_observable_gauge(
+            "capneg.breaker.state",
+            [
+                lambda _: [
+                    Observation(int(b.state), {"server": s}) for s, b in self.breakers.items()
+                ]
+            ],
+            description="0 is closed, 1 half-open and 2 open.",
         )
         self.audit_fill: float | None = None
         self._meter.create_observable_gauge(
@@ -111,6 +131,12 @@ class Telemetry:
 
     def count_bad_message(self, reason: str) -> None:
         self._bad_messages[reason,] += 1
+
+    def count_limited(self, limit: Literal["requester", "provider"]) -> None:
+        self._limited[limit,] += 1
+
+    def count_shed(self, lane: str, reason: Literal["deadline", "queue_full"]) -> None:
+        self._shed[lane, reason] += 1
 
     def count_calls(self, report: Report) -> None:
         self._calls["lost",] += report.lost
