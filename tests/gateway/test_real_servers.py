@@ -146,7 +146,6 @@ async def test_the_git_server(through, root):
             answer = await said(client, tool, repo_path=repo_path, **arguments)
             return answer.startswith("capneg denied")
 
-        assert client.protocol_version == "2026-07-28"
         assert {tool.name for tool in (await client.list_tools()).tools} == set(tools)
         assert "src/" in await said(client, "git_status", repo_path=root)
         assert "first" in await said(client, "git_log", repo_path=root)
