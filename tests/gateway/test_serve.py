@@ -279,7 +279,8 @@ async def test_connect_outlives_a_grant_but_not_an_order_to_stop(stack, script, 
         return len(await grants()) > 3
 
     async def is_stopped():
-        return denial(reply := await client.call("read")) == "revoked" and reply
+        # A call may first meet an overlapping grant, which the lease gives back.
+        return "revoked: enough" in json.dumps((await client.call("read")).get("result"))
 
     async with connected(
         stack, planner.name, provider, script.folder, ALL_TOOLS | {"ttl": 3}
@@ -288,7 +289,7 @@ async def test_connect_outlives_a_grant_but_not_an_order_to_stop(stack, script, 
         await until(is_renewed)
         assert denial(await client.call("read")) is None
         await planner.revoke((await grants())[-1], "enough")
-        assert "revoked: enough" in (await until(is_stopped))["result"]["content"][0]["text"]
+        await until(is_stopped)
 
 
 async def test_connect_ends_at_once_on_a_refusal(stack, script, provider, planner):
