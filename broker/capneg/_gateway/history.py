@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Final
 
+from capneg._environment import child_environment
 from capneg_schemas.errors import Denied
 
 _SECONDS: Final = 20
@@ -64,7 +65,7 @@ class History:
         return self._git("cat-file", "--batch-check=%(objecttype)", given=given).splitlines()
 
     def _git(self, *arguments: str, given: str = "") -> str:
-        kept = {k: v for k, v in os.environ.items() if not k.startswith(("GIT_", "CAPNEG_"))}
+        kept = {k: v for k, v in child_environment().items() if not k.startswith("GIT_")}
         try:
             done = subprocess.run(
                 [*_GIT, "-C", self._folder, *arguments],

@@ -1,7 +1,7 @@
 """Call the HTTP server behind a gateway. No redirect is followed, and no cookie is kept."""
 
-import base64
 import contextlib
+import ipaddress
 import re
 from collections.abc import AsyncIterator, Iterator, Mapping
 from http.cookiejar import CookieJar, DefaultCookiePolicy
@@ -10,7 +10,7 @@ from typing import Final
 import httpx
 
 from capneg._gateway.jsonrpc import MAX_MESSAGE_BYTES, Message, read_leniently
-from capneg._live.web import is_event_stream, shown
+from capneg._live.web import credentials, is_event_stream, shown
 from capneg._readers.events import read_events
 from capneg_schemas.errors import InvalidInput, Unavailable
 
@@ -26,12 +26,8 @@ class Remote:
         self.url = given.copy_with(userinfo=b"", fragment=None)
         self.name = shown(given)
         """Safe to show to the operator. Callers are not told it."""
-        sent = {"accept-encoding": "identity", **(headers or {})}
-        if given.userinfo:
-            pair = base64.b64encode(f"{given.username}:{given.password}".encode()).decode()
-            sent.setdefault("authorization", f"Basic {pair}")
         self._client = httpx.AsyncClient(
-            headers=sent,
+            headers={"accept-encoding": "identity", **credentials(given, headers or {})},
             # A cookie would carry one caller's state to the next.
             cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
             timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
@@ -100,6 +96,13 @@ def parse_url(text: str, what: str) -> httpx.URL:
         if url.scheme in ("http", "https") and url.host and 0 < (url.port or 1) < 1 << 16:
             return url
     raise InvalidInput("is not an http or https URL with a host", field=what, code="usage")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _check_size(data: bytearray) -> None:

@@ -16,7 +16,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from capneg._gateway.jsonrpc import INVALID_REQUEST, MAX_MESSAGE_BYTES, Fault, Message, encode
-from capneg._gateway.remote import parse_url
+from capneg._gateway.remote import is_loopback, parse_url
 from capneg._live.web import EVENT_STREAM
 from capneg_schemas.errors import InvalidInput
 
@@ -53,7 +53,6 @@ class Listener:
         # asyncio sets this only on sockets that it made. Without it, each reply waits for an ACK.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         bound, self.port = self._socket.getsockname()[:2]
-        self.is_loopback = ipaddress.ip_address(bound).is_loopback
         if ipaddress.ip_address(bound).is_unspecified and public is None:
             self._socket.close()
             raise InvalidInput(f"{host} is no address to call: give --public-url too", code="usage")
@@ -61,7 +60,7 @@ class Listener:
         own = f"{'https' if tls else 'http'}://{name}:{self.port}"
         self.url = own if public is None else str(public).rstrip("/")
         """With no slash at its end."""
-        if not (self.is_loopback or self.url.startswith("https:")):
+        if not (is_loopback(bound) or self.url.startswith("https:")):
             _log.warning("%s has no TLS, so whoever is on the path can alter calls", self.url)
 
     @contextlib.asynccontextmanager

@@ -6,7 +6,7 @@ from typing import Any, Final
 
 import httpx
 
-from capneg._live.http import NO_STREAMABLE_HTTP, EventStreamTransport, StreamableHttpTransport
+from capneg._live.http import over_either_transport
 from capneg._live.probe import probe_server
 from capneg._live.rpc import METHOD_NOT_FOUND, Failed, Refused, Silent
 from capneg._live.web import Site, is_event_stream, shown
@@ -87,15 +87,7 @@ def _fetch_card(site: Site, url: httpx.URL) -> dict[str, Any]:
 def _ask_mcp(site: Site, reading: Reading) -> Descriptor:
     origin = site.origin
     reading.check_verifiable("an MCP server", origin)
-    try:
-        server = probe_server(lambda: StreamableHttpTransport(site), origin, site.timeout)
-    except Refused as refusal:
-        if refusal.status not in NO_STREAMABLE_HTTP:
-            raise
-        try:
-            server = probe_server(lambda: EventStreamTransport(site), origin, site.timeout)
-        except Refused:
-            raise refusal from None
+    server, _ = over_either_transport(site, lambda each: probe_server(each, origin, site.timeout))
     if site.url.query:
         origin.warn("the URL's query may be a secret, so the endpoint is given without it")
     endpoint = {"url": str(site.url.copy_with(query=None)), "protocol": "mcp"}

@@ -2,24 +2,37 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Final
 
 import httpx
 
-from capneg._live.rpc import Failed, Message
+from capneg._live.rpc import Failed, Message, Refused, Transport
 from capneg._live.web import EVENT_STREAM, Site, is_event_stream
 from capneg._readers.events import Event, read_events
 from capneg._readers.files import decode
 from capneg._readers.json_text import parse_json_file
-from capneg._readers.mcp.server import STATELESS_REVISION
+from capneg._readers.mcp.server import STATELESS_REVISION, Server
 from capneg_schemas.errors import Error, InvalidInput
 
-NO_STREAMABLE_HTTP: Final = (400, 404, 405)
-"""The statuses after which a client tries the older transport."""
-
+_NO_STREAMABLE_HTTP: Final = (400, 404, 405)
 _SESSION: Final = "mcp-session-id"
 _GOODBYE_SECONDS: Final = 2
+
+
+def over_either_transport(
+    site: Site, ask: Callable[[Callable[[], Transport]], Server]
+) -> tuple[Server, bool]:
+    """What `ask` finds out, and whether that was over Streamable HTTP."""
+    try:
+        return ask(lambda: StreamableHttpTransport(site)), True
+    except Refused as refusal:
+        if refusal.status not in _NO_STREAMABLE_HTTP:
+            raise
+        try:
+            return ask(lambda: EventStreamTransport(site)), False
+        except Refused:
+            raise refusal from None
 
 
 class _Http:

@@ -56,6 +56,7 @@ class Probe:
         self._server = Server(origin)
         self._identity = {"name": "capneg", "version": version("capneg")}
         self._failures: list[Failed] = []
+        self._echoes = False
         self._lists_each = False
 
     def run(self, *, listing_each: bool = False, briefly: bool = False) -> Server:
@@ -63,7 +64,7 @@ class Probe:
         self._lists_each = listing_each
         found = self._server.features
         self._shake_hands(MADE_UP_REVISION)
-        for revision in (OLDEST_REVISION,) if self._server.echoes else HANDSHAKE_REVISIONS:
+        for revision in (OLDEST_REVISION,) if self._echoes else HANDSHAKE_REVISIONS:
             if not (revision in found or self._is_mute() or (briefly and found)):
                 self._shake_hands(revision)
         failures = self._failures[-1:]
@@ -76,7 +77,7 @@ class Probe:
                 self._origin.warn(f"gave no answer under {STATELESS_REVISION}, which is left out")
         if not self._server.features:
             raise self._failures[0] if self._is_mute() else failures[0]
-        if self._server.echoes:
+        if self._echoes:
             self._origin.warn(
                 f"accepted the made-up revision {MADE_UP_REVISION}, so its handshake proves "
                 f"nothing; assuming the oldest, {OLDEST_REVISION}"
@@ -111,7 +112,7 @@ class Probe:
                 return
             revision = result["protocolVersion"]
             if revision == MADE_UP_REVISION:
-                self._server.echoes = True
+                self._echoes = True
                 return
             if (is_newest := self._is_newest(revision)) or self._lists_each:
                 client.transport.revision = revision

@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import IO, Final, cast
 
+from capneg._environment import child_environment
 from capneg._live.rpc import Failed, Message
 from capneg._readers.files import check_size
 from capneg._readers.foreign import Origin, printable
@@ -20,11 +21,6 @@ _GRACE: Final = 0.5
 _CHUNK: Final = 1 << 16
 _TAIL_BYTES: Final = 2000
 _TAIL_LINES: Final = 10
-
-
-def child_environment() -> dict[str, str]:
-    """Our own variables hold keys and credentials, which are none of a server's business."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("CAPNEG_")}
 
 
 class StdioTransport:

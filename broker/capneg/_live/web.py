@@ -31,10 +31,7 @@ class Site:
         self.url = given.copy_with(userinfo=b"", fragment=None)
         self.origin = Origin(shown(given))
         self.timeout = timeout
-        self._credentials = dict(headers)
-        if given.userinfo:
-            pair = base64.b64encode(f"{given.username}:{given.password}".encode()).decode()
-            self._credentials.setdefault("authorization", f"Basic {pair}")
+        self._credentials = credentials(given, headers)
         try:
             # Uncompressed, a reply takes no more memory than the bytes that were counted.
             self._client = httpx.Client(headers={"accept-encoding": "identity"})
@@ -111,6 +108,15 @@ class Site:
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             # Its text could quote a header.
             raise Failed(f"{source}: the exchange broke off ({type(error).__name__})") from None
+
+
+def credentials(url: httpx.URL, headers: Mapping[str, str]) -> dict[str, str]:
+    """The headers, with the URL's user and password unless they authorise by themselves."""
+    found = dict(headers)
+    if url.userinfo:
+        pair = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
+        found.setdefault("authorization", f"Basic {pair}")
+    return found
 
 
 def shown(url: httpx.URL) -> str:

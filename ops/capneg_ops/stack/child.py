@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Final
 
+from capneg._environment import child_environment
 from capneg_ops.stack.folder import Folder
 from capneg_ops.stack.network import LOOPBACK, is_free
 from capneg_schemas.errors import Unavailable
@@ -85,7 +86,7 @@ class Child:
 
     def _spawn(self) -> None:
         # The stack's settings are in its folder; the caller's may be meant for another broker.
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("CAPNEG_")}
+        environment = child_environment()
         for tuning in ("CAPNEG_LOG_LEVEL", "CAPNEG_CONCURRENCY", "CAPNEG_BACKLOG"):
             environment[tuning] = os.environ.get(tuning, "")
         with self.log.open("ab") as log:

@@ -5,7 +5,6 @@ It enforces nothing. Calls go on as they came, so that the provider's gateway re
 
 import asyncio
 import contextlib
-import ipaddress
 import logging
 import time
 from collections.abc import AsyncIterator
@@ -23,7 +22,7 @@ from capneg._gateway.a2a.leases import Grants, Leases, version_of
 from capneg._gateway.a2a.proxy import not_served
 from capneg._gateway.a2a.relay import Relay, Replies
 from capneg._gateway.jsonrpc import Id, Message, failure, is_id, read_leniently
-from capneg._gateway.remote import Remote
+from capneg._gateway.remote import Remote, is_loopback
 from capneg._gateway.web import Listener, json_response, read_body
 from capneg._readers.foreign import Origin, printable
 from capneg_schemas import documents
@@ -40,7 +39,7 @@ async def connecting(
     agent: Agent, provider: str, request: documents.Request, address: tuple[str, int]
 ) -> AsyncIterator[str]:
     """Yields the URL to give a client. Raises `Rejected` if no version can be agreed."""
-    if not _is_loopback(address[0]):
+    if not is_loopback(address[0]):
         problem = "must be a loopback address: whoever reaches it uses the grant"
         raise InvalidInput(problem, field="--listen", code="usage")
     listener = Listener(address)
@@ -196,10 +195,3 @@ def _endpoint(grant: Grant) -> str:
         problem = f"{grant.provider} has no endpoint for A2A 0.3 or 1.0 over JSON-RPC"
         raise Denied(problem, code="no_endpoint")
     return agreed.endpoints[0]
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

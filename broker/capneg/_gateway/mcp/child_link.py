@@ -8,9 +8,9 @@ from asyncio.subprocess import PIPE, Process
 from collections.abc import Mapping, Sequence
 from typing import Final, Self, cast
 
+from capneg._environment import child_environment
 from capneg._gateway.jsonrpc import MAX_MESSAGE_BYTES, Message, encode, read_leniently
 from capneg._gateway.mcp.link import Inbox
-from capneg._live.stdio import child_environment
 from capneg._tasks import end
 from capneg_schemas.errors import Unavailable
 

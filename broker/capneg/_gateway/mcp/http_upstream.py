@@ -1,16 +1,14 @@
 """An upstream at a URL, over whichever of the two HTTP transports it speaks."""
 
-import contextlib
-import ipaddress
 from collections.abc import Callable, Mapping
 
 from capneg._gateway.mcp.http_link import HttpLink
 from capneg._gateway.mcp.link import Inbox, Link
 from capneg._gateway.mcp.sse_link import SseLink
 from capneg._gateway.mcp.upstream import Upstream
-from capneg._gateway.remote import Remote
-from capneg._live.http import NO_STREAMABLE_HTTP, EventStreamTransport, StreamableHttpTransport
-from capneg._live.rpc import Refused, Transport
+from capneg._gateway.remote import Remote, is_loopback
+from capneg._live.http import over_either_transport
+from capneg._live.rpc import Transport
 from capneg._live.web import Site
 from capneg._readers.foreign import Origin
 from capneg._readers.mcp.server import Server
@@ -23,7 +21,7 @@ class HttpUpstream(Upstream):
         self._remote = Remote(url, headers)
         self._site = Site(url, headers, timeout)
         self._is_streamable = True
-        is_local = _is_loopback(self._remote.url.host) if is_local is None else is_local
+        is_local = is_loopback(self._remote.url.host) if is_local is None else is_local
         super().__init__(Origin(self._remote.name), timeout, is_local=is_local)
 
     async def link(self, inbox: Inbox, revision: str) -> Link:
@@ -39,19 +37,5 @@ class HttpUpstream(Upstream):
         await self._remote.close()
 
     def _survey(self, ask: Callable[[Callable[[], Transport]], Server]) -> Server:
-        try:
-            server, self._is_streamable = ask(lambda: StreamableHttpTransport(self._site)), True
-        except Refused as refusal:
-            if refusal.status not in NO_STREAMABLE_HTTP:
-                raise
-            try:
-                server, self._is_streamable = ask(lambda: EventStreamTransport(self._site)), False
-            except Refused:
-                raise refusal from None
+        server, self._is_streamable = over_either_transport(self._site, ask)
         return server
-
-
-def _is_loopback(host: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"

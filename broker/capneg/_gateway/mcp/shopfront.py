@@ -11,7 +11,6 @@ from capneg._gateway.mcp.features import CLIENT_FEATURES
 from capneg._gateway.mcp.offer import Offer, Tailoring
 from capneg._gateway.mcp.revisions import STREAMABLE_HTTP
 from capneg._gateway.mcp.upstream import Upstream
-from capneg._live.probe import Probe
 from capneg._readers.mcp.server import HANDSHAKE_REVISIONS, Server
 from capneg._tasks import pause
 from capneg_schemas.canonical import plain
@@ -97,10 +96,7 @@ class Shopfront:
         self.offer.report_unchecked(self.offer.descriptor.tools)
 
     async def _glance(self, revision: str, features: tuple[str, ...]) -> Server:
-        def glance(probe: Probe) -> Server:
-            return probe.glance(revision)
-
-        return await self._upstream.survey(glance, features)
+        return await self._upstream.survey(lambda probe: probe.glance(revision), features)
 
     async def _advertise(self) -> None:
         await self._agent.advertise(plain(self.offer.descriptor))

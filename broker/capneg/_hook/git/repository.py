@@ -8,6 +8,7 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Final
 
+from capneg._environment import child_environment
 from capneg._hook.git.syntax import refusal
 
 _SECONDS: Final = 20
@@ -132,7 +133,7 @@ class Repository:
 
     def _git(self, *arguments: str, given: str = "") -> str:
         # GIT_* stays, since the command itself would inherit it.
-        kept = {name: value for name, value in os.environ.items() if not name.startswith("CAPNEG_")}
+        kept = child_environment()
         try:
             done = subprocess.run(
                 ["git", "-c", "core.fsmonitor=false", "-C", self.top, *arguments],

@@ -27,8 +27,6 @@ class Server:
     """What it offers under each revision that it speaks."""
     listings: dict[str, list[Any]] = field(default_factory=dict)
     """A live server's tools, under each revision that they were asked for in."""
-    echoes: bool = False
-    """It agrees to any revision, so its handshake proves nothing."""
 
     def greeted(self, result: dict[str, Any], revisions: list[Any]) -> None:
         """Take in the result of `initialize` or `server/discover`, which holds for `revisions`."""
