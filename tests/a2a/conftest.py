@@ -12,7 +12,7 @@ from capneg._gateway.a2a.serve import serving
 from capneg._gateway.web import Listener
 from capneg_schemas.convert import convert
 from capneg_schemas.documents import Request
-from capneg_workers.audit import read_reports
+from capneg_workers.reports import read_reports
 from tests.a2a.agent import ANY_PORT, SdkAgent
 from tests.a2a.callers import TEXT, Caller
 from tests.support.waiting import PATIENCE, until

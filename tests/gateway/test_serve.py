@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from capneg import Rejected
-from capneg_workers.audit import read_reports
+from capneg_workers.reports import read_reports
 from tests.cli.test_up import self_signed
 from tests.gateway.fronts import ALL_TOOLS, connected, denial, served, stateless
 from tests.gateway.http_mcp import http_mcp

@@ -10,23 +10,19 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any, Final, Literal
 
-import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
 from capneg_schemas.canonical import Canonical, digest
 from capneg_schemas.errors import Unavailable
-from capneg_schemas.messages import Report
-from capneg_schemas.records import CallBatch, DecisionRecord, Link, StoredDocument
-from capneg_schemas.signing import body_of
-from capneg_schemas.stored import decode_stored
+from capneg_schemas.records import DecisionRecord, Link, StoredDocument
 from capneg_workers.keyring import Keyring
 from capneg_workers.leases import Leases
 from capneg_workers.ledger import Sieve, as_record, subject_of
 from capneg_workers.log import Log
 from capneg_workers.memo import Memo
 from capneg_workers.room import Room, full
-from capneg_workers.store import CALLS, DECISION_SUBJECT, DECISIONS, DOCUMENTS, Store, document_key
+from capneg_workers.store import DECISION_SUBJECT, DECISIONS, DOCUMENTS, Store, document_key
 
 _REWRITE_SECONDS: Final = 3600
 _OVER_A_LIMIT: Final = ("maximum bytes exceeded", "maximum messages exceeded")
@@ -96,10 +92,3 @@ async def read_records(
         async for entry in entries:
             if record := sieve.read(entry):
                 yield entry.sequence, record
-
-
-async def read_reports(store: Store) -> AsyncIterator[Report]:
-    """What the guards have reported, oldest first."""
-    async for entry in Log(store, CALLS).read(">"):
-        batch = decode_stored(entry.data, CallBatch, f"the calls at {entry.sequence}")
-        yield msgspec.json.decode(body_of(batch.frame.encode()), type=Report)

@@ -11,9 +11,8 @@ from msgspec.structs import replace
 from capneg._clock import now_millis
 from capneg_schemas.events import Cursor, Event
 from capneg_schemas.messages import Follow
-from capneg_schemas.records import DecisionRecord, Notice
+from capneg_schemas.records import DecisionRecord
 from capneg_schemas.replies import EventPage
-from capneg_schemas.stored import decode_stored
 from capneg_workers import ledger as filing
 from capneg_workers.ledger import ANY, Ledger
 from capneg_workers.log import Entry, Log
@@ -150,10 +149,8 @@ def _revoked(entry: Entry) -> Event:
 
 
 def _changed(entry: Entry) -> Event:
-    notice = decode_stored(entry.data, Notice, f"notice {entry.sequence}")
+    """Its subject says all that a notice does, so there is nothing that could be unreadable."""
+    *_, requester, provider = entry.subject.split(".")
     return Event(
-        type="capabilities_changed",
-        time=entry.time,
-        requester=notice.requester,
-        provider=notice.provider,
+        type="capabilities_changed", time=entry.time, requester=requester, provider=provider
     )

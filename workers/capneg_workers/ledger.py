@@ -5,10 +5,9 @@ lifetime fits in. So all live grants are found by reading each span only that fa
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Final
 
 from nats.js.api import Header
@@ -24,9 +23,8 @@ from capneg_schemas.signing import body_of
 from capneg_schemas.stored import decode_stored
 from capneg_workers import store as names
 from capneg_workers.log import Entry, Log
+from capneg_workers.sieve import Sifter
 from capneg_workers.store import Store
-
-_log = logging.getLogger("capneg.audit")
 
 ANY: Final = "*"
 
@@ -34,7 +32,6 @@ _SPANS: Final = (1200, 7200, 2 * 86400, LONGEST_LIFE)
 _CLOCK_MARGIN: Final = 120
 _WRONG_LAST_SEQUENCE: Final = 10071
 _WRITES_AT_ONCE: Final = 32
-_MOST_WARNINGS: Final = 10
 
 
 def subject_of(record: DecisionRecord) -> str:
@@ -67,29 +64,35 @@ def as_record(entry: Entry) -> DecisionRecord:
     return decode_stored(body_of(entry.data), DecisionRecord, f"audit record {entry.sequence}")
 
 
-class Sieve:
-    """Reads records, and passes over each message that is none: the stream lets nobody delete it.
-
-    A record of a newer format still raises, as it may be a grant that has to be revoked.
-    """
-
+class Sieve(Sifter[DecisionRecord]):
     def __init__(self) -> None:
-        self.skipped: set[int] = set()
+        super().__init__(as_record, "the audit")
 
-    def read(self, entry: Entry) -> DecisionRecord | None:
-        try:
-            return as_record(entry)
-        except InvalidInput as error:
-            if error.field == "format":
-                raise
-        if entry.sequence not in self.skipped and len(self.skipped) < _MOST_WARNINGS:
-            _log.warning("message %d of the audit is no record, and is skipped", entry.sequence)
-        self.skipped.add(entry.sequence)
-        return None
+
+def is_filed(subject: str) -> bool:
+    """Whether a subject of the revocations names a grant. Only those that do are ever read."""
+    return subject.count(".") == revocations_of(ANY, ANY).count(".")
 
 
 def as_revocation(entry: Entry) -> Revocation:
-    return decode_stored(entry.data, Revocation, f"revocation {entry.sequence}")
+    """Whatever lies on a grant's subject revokes it. The subject takes only one message, so to
+    pass over one that cannot be read would leave a grant that nobody can revoke."""
+    *_, span, requester, provider, grant_id = entry.subject.split(".")
+    with suppress(InvalidInput):
+        found = decode_stored(entry.data, Revocation, "a revocation")
+        if (found.requester, found.provider, found.grant_id) == (requester, provider, grant_id):
+            return found
+    longest = next((each for each in _SPANS if str(each) == span), _SPANS[-1])
+    return Revocation(
+        grant_id=grant_id,
+        requester=requester,
+        provider=provider,
+        expires_at=int(entry.time) + longest + _CLOCK_MARGIN,
+        time=int(entry.time * 1000),
+        cause="operator",
+        reason="its revocation cannot be read",
+        detail=f"message {entry.sequence} of the revocations",
+    )
 
 
 def _span(lifetime: int) -> int:

@@ -32,6 +32,12 @@ class Entry(NamedTuple):
     subject: str
     data: bytes
 
+    @classmethod
+    def of(cls, message: Msg) -> "Entry":
+        facts = message.metadata
+        time = facts.timestamp.timestamp()
+        return cls(facts.sequence.stream, time, message.subject, message.data)
+
 
 class _Stored(msgspec.Struct):
     seq: int
@@ -174,8 +180,8 @@ class Log:
                     facts, delivered = message.metadata, delivered + 1
                     if facts.sequence.consumer != delivered:
                         return
-                    left, time = facts.num_pending, facts.timestamp.timestamp()
-                    yield Entry(facts.sequence.stream, time, message.subject, message.data)
+                    left = facts.num_pending
+                    yield Entry.of(message)
         except Unavailable:
             # NATS drops the consumer of a slow reader. Any other failure meets the next look-up.
             return

@@ -23,12 +23,12 @@ from capneg.engine import Rules
 from capneg_schemas.canonical import read_document
 from capneg_schemas.documents import Descriptor, Request
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
-from capneg_schemas.records import Approved, DecisionRecord, Notice, Revocation, Roster
+from capneg_schemas.records import Approved, DecisionRecord, Notice, Roster
 from capneg_schemas.stored import decode_stored
 from capneg_workers import store as names
 from capneg_workers.leases import LEASE_SECONDS
-from capneg_workers.ledger import ANY
-from capneg_workers.log import Log
+from capneg_workers.ledger import ANY, as_revocation, is_filed
+from capneg_workers.log import Entry, Log
 from capneg_workers.offers import NoOffer
 from capneg_workers.reviewer import Ground, Reviewer, parties_of
 from capneg_workers.store import SWEEPERS, Store
@@ -175,7 +175,7 @@ class Sweeper:
                     await reviewer.herald.ring("bell.change", name)
 
     async def _follow_revocations(self, batch: list[Msg]) -> None:
-        revocations = [decode_stored(each.data, Revocation, "a revocation") for each in batch]
+        revocations = [as_revocation(Entry.of(each)) for each in batch if is_filed(each.subject)]
         # The operator writes to the store alone, and cannot reach the agents.
         await self.reviewer.herald.announce(r for r in revocations if r.cause == "operator")
         revoked = {revocation.grant_id for revocation in revocations}

@@ -13,8 +13,8 @@ from capneg_ops.output import Exit, clock_time, describe_decision, paint, print_
 from capneg_schemas import moments
 from capneg_schemas.canonical import plain
 from capneg_schemas.records import DecisionRecord
-from capneg_workers.audit import read_reports
 from capneg_workers.ledger import Sieve
+from capneg_workers.reports import read_reports
 
 _Records = AsyncGenerator[tuple[int, DecisionRecord], None]
 _Entries = AsyncIterator[dict[str, Any]]

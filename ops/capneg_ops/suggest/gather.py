@@ -3,9 +3,10 @@
 from capneg_ops.suggest.evidence import Evidence
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import StoredDocument
-from capneg_workers.audit import read_records, read_reports
+from capneg_workers.audit import read_records
 from capneg_workers.ledger import Sieve
 from capneg_workers.log import Log
+from capneg_workers.reports import read_reports
 from capneg_workers.store import CALLS, DOCUMENTS, Store, document_key
 
 
