@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from capneg_ops.arguments import (
     a2a,
     audit,
+    bench,
     dashboard,
     hook,
     manifests,
@@ -70,6 +71,7 @@ def build_parser() -> argparse.ArgumentParser:
     audit.add_commands(add)
     policy.add_commands(add)
     servers.add_commands(add)
+    bench.add_commands(add)
     _worker(add("worker", "run one worker against an existing NATS and Redis", "worker:run"))
     return parser
 

@@ -1,1 +1,7 @@
-"""Benchmarks, each on a stack of its own. Run one with `python -m`."""
+"""The parts of `capneg bench`. Each is a module of that name, imported only when it runs."""
+
+from typing import Final
+
+USUAL_PARTS: Final = ("negotiation",)
+LONG_PARTS: Final = ()
+PARTS: Final = (*USUAL_PARTS, *LONG_PARTS)

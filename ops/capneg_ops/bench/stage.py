@@ -3,15 +3,19 @@
 import asyncio
 import contextlib
 import json
+import signal
+import sys
 import tempfile
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 import uvloop
+from nats.js.api import StreamInfo
 
 import capneg
 from capneg._tasks import end
+from capneg_ops import nats_auth
 from capneg_ops.bench.workload import Document
 from capneg_ops.commands._service import until_stopped
 from capneg_ops.enrolment import enrol
@@ -19,7 +23,11 @@ from capneg_ops.stack.folder import Folder
 from capneg_ops.stack.network import Exposure
 from capneg_ops.stack.supervisor import Stack, running_stack
 from capneg_schemas.convert import convert
+from capneg_schemas.credentials import BusAccess
 from capneg_schemas.policy import Policy
+from capneg_workers.store import open_store
+
+_STOP_SIGNALS: Final = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 T = TypeVar("T")
 
@@ -49,6 +57,16 @@ class Stage:
         agent = capneg.connect(self.credentials(name), url=self.stack.nats_url, timeout=timeout)
         return await self.exits.enter_async_context(agent)
 
+    def user(self, name: str, publish: list[str], subscribe: list[str]) -> BusAccess:
+        """A NATS user that is no agent."""
+        permissions = {"pub": {"allow": publish}, "sub": {"allow": subscribe}}
+        key = self.stack.operator.account_key
+        return nats_auth.new_user(key, name, permissions, self.stack.nats_url, None)
+
+    async def stream(self, name: str) -> StreamInfo:
+        async with open_store(self.stack.operator.store, "capneg-bench") as store:
+            return await store.jetstream.stream_info(name)
+
 
 @contextlib.asynccontextmanager
 async def staged(
@@ -71,6 +89,16 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     async def keep() -> None:
         results.append(await work)
 
-    if not uvloop.run(until_stopped(keep())):
-        raise KeyboardInterrupt
+    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    try:
+        if not uvloop.run(until_stopped(keep())):
+            raise KeyboardInterrupt
+    finally:
+        # uvloop leaves its own behind, and the next part could not be interrupted.
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
     return results[0]
+
+
+def say(step: str) -> None:
+    print(f"  {step}", file=sys.stderr, flush=True)

@@ -1,0 +1,125 @@
+"""Negotiations through one worker, in turn with the floor on the same servers."""
+
+import os
+from functools import partial
+from typing import Final
+
+from capneg_ops.bench import floor, workload
+from capneg_ops.bench.actor import acting
+from capneg_ops.bench.floor import FloorClient, FloorWorker
+from capneg_ops.bench.load import IN_FLIGHT
+from capneg_ops.bench.requester import Requester
+from capneg_ops.bench.rows import Effort, Row, Target
+from capneg_ops.bench.series import Series, in_turn
+from capneg_ops.bench.stage import Stage, run, say, staged
+from capneg_ops.bench.usage import resident_mb
+from capneg_workers.store import DECISIONS
+
+MEMORY_TARGET: Final = Target("at most", 150)
+
+_FLOOR: Final = "the floor"
+
+
+def measure(effort: Effort) -> list[Row]:
+    return run(_measure(*((1, 0.05) if effort.quick else (5, 1.5))))
+
+
+async def _measure(rounds: int, seconds: float) -> list[Row]:
+    async with staged(workload.policy(), ["planner", "coder"]) as stage:
+        await (await stage.connect("coder")).advertise(workload.descriptor("coder"))
+        enter, pids = stage.exits.enter_async_context, stage.pids
+        access = stage.user("floor", floor.SUBJECTS, floor.SUBJECTS)
+        setting = floor.Setting(access, stage.stack.redis_url, os.urandom(32), os.urandom(32))
+        bare_worker = await enter(acting(FloorWorker.start, setting))
+        bare_client = await enter(acting(FloorClient.start, setting))
+        client = await enter(acting(Requester.start, stage.credentials("planner"), ["coder"]))
+        servers = {"nats": pids["nats"], "redis": pids["redis"]}
+        our_pids = {"client": client.pid, "worker": pids["worker-1"], **servers}
+        bare_pids = {"client": bare_client.pid, "worker": bare_worker.pid, **servers}
+        ours, bare = partial(Series, our_pids), partial(Series, bare_pids)
+
+        busy = partial(client.call, Requester.keep_busy)
+        bare_busy = partial(bare_client.call, FloorClient.keep_busy)
+        await busy(IN_FLIGHT, seconds / 3)
+        await bare_busy(IN_FLIGHT, seconds / 3)
+
+        say(f"{IN_FLIGHT} in flight")
+        records = await _records(stage)
+        peak, cached, uncached = await in_turn(
+            rounds,
+            bare(lambda: bare_busy(IN_FLIGHT, seconds)),
+            ours(lambda: busy(IN_FLIGHT, seconds)),
+            ours(lambda: busy(IN_FLIGHT, seconds, cached=False)),
+        )
+        _check_records(records, await _records(stage), cached.count + uncached.count, peak.count)
+
+        say("one at a time")
+        bare_alone, alone = await in_turn(
+            rounds, bare(lambda: bare_busy(1, seconds / 2)), ours(lambda: busy(1, seconds / 2))
+        )
+
+        rate = round(peak.rate / 2)
+        say(f"{rate:,} a second")
+        bare_paced, paced = await in_turn(
+            rounds,
+            bare(lambda: bare_client.call(FloorClient.keep_pace, rate, seconds)),
+            ours(lambda: client.call(Requester.keep_pace, rate, seconds)),
+        )
+        pace = {"offered_per_s": rate, "failed_count": paced.failed}
+        return [
+            _throughput("cached", cached, peak, 1.0),
+            _throughput("uncached", uncached, peak, 0.6),
+            _latency("one at a time", 50, alone, bare_alone, Target("at most", 1.3), {}),
+            _latency("at half the floor's peak", 50, paced, bare_paced, None, pace),
+            _latency("at half the floor's peak", 99, paced, bare_paced, None, pace),
+            Row(
+                name="worker's peak resident memory",
+                unit="MB",
+                value=resident_mb(pids["worker-1"], peak=True),
+                target=MEMORY_TARGET,
+                details={"floor_worker_mb": resident_mb(bare_worker.pid, peak=True)},
+            ),
+        ]
+
+
+async def _records(stage: Stage) -> list[int]:
+    return [(await stage.stream(name)).state.messages for name in (DECISIONS, floor.STREAM)]
+
+
+def _check_records(before: list[int], after: list[int], *answers: int) -> None:
+    for earlier, later, count in zip(before, after, answers, strict=True):
+        if later - earlier != count:
+            raise RuntimeError(f"{count} answers left {later - earlier} records")
+
+
+def _throughput(kind: str, ours: Series, bare: Series, least: float) -> Row:
+    figures = {"p50_ms": ours.latency(50), "p99_ms": ours.latency(99)}
+    return Row(
+        name=f"{kind} negotiations, {IN_FLIGHT} in flight",
+        unit="/s",
+        value=ours.rate,
+        baseline=_FLOOR,
+        baseline_value=bare.rate,
+        target=Target("at least", least),
+        details=figures | ours.spread() | ours.details() | bare.details("floor_"),
+    )
+
+
+def _latency(
+    load: str,
+    rank: int,
+    ours: Series,
+    bare: Series,
+    target: Target | None,
+    details: dict[str, float],
+) -> Row:
+    costs = ours.details() | bare.details("floor_") if rank == 50 else {}
+    return Row(
+        name=f"p{rank}, {load}",
+        unit="ms",
+        value=ours.latency(rank),
+        baseline=_FLOOR,
+        baseline_value=bare.latency(rank),
+        target=target,
+        details=details | costs,
+    )
