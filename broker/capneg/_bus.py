@@ -13,6 +13,7 @@ import nkeys
 from nats.aio.client import Client, RawCredentials
 from nats.aio.msg import Msg
 
+from capneg._framing import Framing
 from capneg._tasks import end
 from capneg_schemas.credentials import BusAccess
 from capneg_schemas.errors import InvalidInput, Unavailable
@@ -31,6 +32,7 @@ class Bus(Client):
         on_return: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__()
+        self._ps = Framing(self, on_unreadable)
         self._on_unreadable = on_unreadable
         self._on_return = on_return
         self._last_trouble: Exception | None = None

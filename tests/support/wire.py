@@ -20,6 +20,17 @@ def now():
     return int(time.time() * 1000)
 
 
+def publication(subject, payload=b"", reply=b"", headers=None):
+    """The NATS command, with none of a client library's checks."""
+    sizes = [len(payload)] if headers is None else [len(headers), len(headers + payload)]
+    words = [b"PUB" if headers is None else b"HPUB", subject, reply, *(b"%d" % n for n in sizes)]
+    return b" ".join(filter(None, words)) + b"\r\n" + (headers or b"") + payload + b"\r\n"
+
+
+def write(connection, *commands):
+    connection._transport.write(b"".join(commands))
+
+
 class WireAgent:
     def __init__(self, credentials, connection, errors):
         self.name = credentials["name"]
