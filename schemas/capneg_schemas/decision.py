@@ -36,12 +36,12 @@ class PathSet(_Term, frozen=True):
 
     def __contains__(self, path: str) -> bool:
         normal = paths.normalise(path)
-        return (
-            normal is not None
-            and bool(self.within)
-            and all(paths.is_matched(patterns, normal) for patterns in self.within)
-            and not paths.is_forbidden(self.except_, normal)
-        )
+        if normal is None or not self.within:
+            return False
+        for patterns in self.within:
+            if not paths.is_matched(patterns, normal):
+                return False
+        return not paths.is_forbidden(self.except_, normal)
 
 
 class AgreedScope(_Term, frozen=True):
@@ -141,16 +141,34 @@ class Decision(Struct, frozen=True):
         return agreed is not None and all(holds(agreed, *item) for item in items.items())
 
 
-def items_to_check(*given: object, optional: bool = False) -> dict[str, str]:
-    """From a tool, a skill, a feature, a path to read and one to write. Each may be None."""
-    named = zip(("tool", "skill", "feature", "read", "write"), given, strict=True)
-    items = {kind: _text(kind, item) for kind, item in named if item is not None}
+def items_to_check(
+    tool: object,
+    skill: object,
+    feature: object,
+    read: object,
+    write: object,
+    optional: bool = False,
+) -> dict[str, str]:
+    """Those that are not None, by kind. It is spelled out, since it runs for every call."""
+    items = {}
+    if tool is not None:
+        items["tool"] = _text("tool", tool)
+    if skill is not None:
+        items["skill"] = _text("skill", skill)
+    if feature is not None:
+        items["feature"] = _text("feature", feature)
+    if read is not None:
+        items["read"] = _text("read", read)
+    if write is not None:
+        items["write"] = _text("write", write)
     if not (items or optional):
         raise InvalidInput("nothing to check: give tool, skill, feature, read or write")
     return items
 
 
 def _text(kind: str, item: object) -> str:
+    if type(item) is str:
+        return item
     if kind in ("read", "write") and hasattr(item, "__fspath__"):
         item = item.__fspath__()
     if not isinstance(item, str):

@@ -1,17 +1,25 @@
 """Whether one path lies in a set, in time linear in the path's length."""
 
+import re
 import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Final
 
 from capneg_schemas.scopes.automaton import CACHED_CHARACTERS, Automaton
 from capneg_schemas.scopes.patterns import Chain, Step, parse, with_descendants
+from capneg_schemas.scopes.trail import Trails
+
+_PLAIN_TREE: Final = re.compile(r"((?:/[\w-][\w.-]*+)*+/)\*\*", re.ASCII)
+"""A folder and all in it, with nothing to expand or normalise. Most patterns are such."""
 
 
 def normalise(path: str) -> str | None:
     """The path as the automata read it (the root is empty), or None if it can never be granted."""
     if not path.startswith("/") or "\0" in path:
         return None
+    if path.isascii() and "/." not in path and "//" not in path:
+        return path.removesuffix("/")
     kept: list[str] = []
     for segment in unicodedata.normalize("NFC", path).split("/"):
         if segment == "..":
@@ -23,22 +31,35 @@ def normalise(path: str) -> str | None:
 
 def is_matched(patterns: tuple[str, ...], path: str) -> bool:
     """Whether a pattern matches the normalised path."""
-    automaton = _exact(patterns)
-    states = automaton.start
-    for char in path:
-        states = automaton.step(states, char)
-    return bool(states & automaton.accepting)
+    return _exact(patterns).matches(path)
 
 
 def is_forbidden(patterns: tuple[str, ...], path: str) -> bool:
     """Whether a pattern matches the normalised path or an ancestor, in any letter case."""
-    spellings = {path}
-    if not path.isascii():
-        # A change of case can also change which accents compose with their letter.
-        spellings |= {
-            unicodedata.normalize("NFC", text) for text in (path.casefold(), path.upper())
-        }
-    return any(map(_caseless(patterns).matches, spellings))
+    if not patterns:
+        return False
+    trees = _caseless(patterns)
+    if path.isascii():
+        return trees.matches(path)
+    # A change of case can also change which accents compose with their letter.
+    recased = (unicodedata.normalize("NFC", text) for text in (path.casefold(), path.upper()))
+    return any(map(trees.matches, {path, *recased}))
+
+
+class _Exact:
+    def __init__(self, patterns: tuple[str, ...]) -> None:
+        trees = {pattern: _PLAIN_TREE.fullmatch(pattern) for pattern in patterns}
+        self._folders = tuple(tree[1] for tree in trees.values() if tree)
+        self._trails: Trails | None = None
+        if others := [pattern for pattern, tree in trees.items() if not tree]:
+            automaton = Automaton(chain for pattern in others for chain in parse(pattern))
+            self._trails = Trails(automaton.start, automaton.step, automaton.size)
+            self._accepting = automaton.accepting
+
+    def matches(self, path: str) -> bool:
+        if f"{path}/".startswith(self._folders):
+            return True
+        return self._trails is not None and self._trails.end_of(path) & self._accepting != 0
 
 
 class _CaselessTrees:
@@ -48,17 +69,17 @@ class _CaselessTrees:
         chains = (with_descendants(chain) for pattern in patterns for chain in parse(pattern))
         self._automaton = Automaton(tuple(_fold(chain)) for chain in chains)
         self._moves: dict[str, tuple[int, list[tuple[str, int]]]] = {}
+        self._trails = Trails(self._automaton.start, self._step, self._automaton.size)
 
     def matches(self, path: str) -> bool:
-        automaton = self._automaton
-        states = automaton.start
-        for char in path:
-            whole, pieces = self._moves.get(char) or self._learn(char)
-            folded = states
-            for piece, entered in pieces:
-                folded = automaton.move(folded, piece, entered)
-            states = automaton.move(states, char, whole) | folded
-        return bool(states & automaton.accepting)
+        return self._trails.end_of(path) & self._automaton.accepting != 0
+
+    def _step(self, states: int, char: str) -> int:
+        whole, pieces = self._moves.get(char) or self._learn(char)
+        folded = states
+        for piece, entered in pieces:
+            folded = self._automaton.move(folded, piece, entered)
+        return self._automaton.move(states, char, whole) | folded
 
     def _learn(self, char: str) -> tuple[int, list[tuple[str, int]]]:
         """The states entered by the character as it is, and by each piece of its folded form."""
@@ -88,11 +109,5 @@ def _fold(chain: Chain) -> Iterator[Step]:
             yield step
 
 
-@lru_cache(maxsize=1024)
-def _exact(patterns: tuple[str, ...]) -> Automaton:
-    return Automaton(chain for pattern in patterns for chain in parse(pattern))
-
-
-@lru_cache(maxsize=1024)
-def _caseless(patterns: tuple[str, ...]) -> _CaselessTrees:
-    return _CaselessTrees(patterns)
+_exact: Final = lru_cache(maxsize=1024)(_Exact)
+_caseless: Final = lru_cache(maxsize=1024)(_CaselessTrees)

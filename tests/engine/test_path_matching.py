@@ -1,0 +1,89 @@
+"""The short cuts of a path's check give what the plain automata and the brute-force model give."""
+
+import functools
+import random
+import unicodedata
+from unittest import mock
+
+import pytest
+
+from capneg_schemas.decision import PathSet
+from capneg_schemas.scopes import paths, trail
+from capneg_schemas.scopes.automaton import Automaton
+from capneg_schemas.scopes.patterns import parse
+from tests.model.generate_scopes import patterns
+from tests.model.paths import scope_allows
+
+TREES = ["/**", "/a/**", "/ab/**", "/a/b/**", "/A/**", "/a.b/**", "/.a/**", "/a/*/**", "/**/.a"]
+ODD = ["/a/./**", "/a//**", "/a/***", "/e\u0301/**", "/\u00df/**", "/a\n/**", "/a/**\n", "/**/ss"]
+SEGMENTS = ["a", "a", "b", "ab", "ba", "A", "aB", "a.b", ".a", "...", ".", "..", "", "\0"]
+FOREIGN = ["\u00e9", "e\u0301", "E\u0301", "\u00df", "SS", "\u017fs", "a\n", "\ud800"]
+
+
+def cases(seed, trees, segments):
+    rng = random.Random(seed)
+
+    def some(least):
+        pool = rng.choice([trees, trees, patterns("ab")]) + rng.sample(patterns("ab"), 3)
+        return tuple(rng.sample(pool, rng.randint(least, 3)))
+
+    for _ in range(100):
+        granted = PathSet(tuple(some(1) for _ in range(rng.randint(1, 2))), some(0)[:2])
+        texts = ["/" + "/".join(rng.choices(segments, k=rng.randint(0, 4))) for _ in range(30)]
+        # The second time, each move is a remembered one.
+        yield from ((granted, text) for text in texts * 2)
+
+
+@functools.cache
+def automaton_of(listed):
+    return Automaton(chain for pattern in listed for chain in parse(pattern))
+
+
+def plainly(granted, text):
+    """One step of the automata for each character, with nothing remembered."""
+    if "\0" in text:
+        return False
+    # With this ending, it takes no short cut.
+    path = paths.normalise(text + "/.")
+
+    def accepts(automaton, step, spelling):
+        return functools.reduce(step, spelling, automaton.start) & automaton.accepting
+
+    trees = paths._caseless(granted.except_)
+    recased = [unicodedata.normalize("NFC", each) for each in (path.casefold(), path.upper())]
+    if any(accepts(trees._automaton, trees._step, each) for each in {path, *recased}):
+        return False
+    return all(accepts(each, each.step, path) for each in map(automaton_of, granted.within))
+
+
+def as_modelled(granted, text):
+    return scope_allows({"within": granted.within, "except": granted.except_}, text)
+
+
+@pytest.mark.parametrize(
+    ("judge", "trees", "segments", "room"),
+    [
+        (as_modelled, TREES, SEGMENTS, trail._ROOM),
+        (plainly, TREES + ODD, SEGMENTS + FOREIGN, trail._ROOM),
+        (plainly, TREES + ODD, SEGMENTS + FOREIGN, 30),
+    ],
+)
+def test_a_path_is_granted_just_when_it_should_be(judge, trees, segments, room):
+    paths._exact.cache_clear()
+    paths._caseless.cache_clear()
+    verdicts = []
+    with mock.patch.object(trail, "_ROOM", room):
+        for granted, text in cases(room, trees, segments):
+            verdicts.append(text in granted)
+            assert verdicts[-1] == judge(granted, text), (granted, text)
+    assert 500 < sum(verdicts) < len(verdicts) - 500
+
+
+def test_a_pattern_with_endless_sets_of_states_takes_one_step_a_character_and_bounded_room():
+    automaton = automaton_of(("/**a" + "?" * 30,))
+    step = mock.Mock(side_effect=automaton.step)
+    trails = trail.Trails(automaton.start, step, automaton.size)
+    text = "/" + "".join(random.Random(0).choices("ab", k=3000))
+    assert trails.end_of(text) == functools.reduce(automaton.step, text, automaton.start)
+    assert step.call_count <= len(text)
+    assert len(trails._places) <= trail._ROOM // trail._MOVES_IN_A_PLACE
