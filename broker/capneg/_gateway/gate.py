@@ -9,22 +9,22 @@ from capneg._gateway.jsonrpc import Id, failure
 from capneg._gateway.permit import Item, Permit
 from capneg._gateway.web import json_response
 from capneg._guard import Guard
+from capneg._guard.known import Verified
 from capneg_schemas.decision import Agreement
 from capneg_schemas.errors import Denied, Error, Unavailable
-from capneg_schemas.grant import Claims
 
 
 class GrantPermit(Permit):
     def __init__(
-        self, guard: Guard, token: str, claims: Claims, agreed: Agreement, *, observe: bool
+        self, guard: Guard, token: str, grant: Verified, agreed: Agreement, *, observe: bool
     ) -> None:
-        super().__init__(claims.jti, claims.sub, agreed, observe=observe)
+        super().__init__(grant.id, grant.holder, agreed, observe=observe)
         self.token = token
         self._guard = guard
-        self._claims = claims
+        self._grant = grant
 
     def confirm(self) -> None:
-        self._guard._confirm(self._claims)
+        self._guard._confirm(self._grant)
 
     def _note(self, items: Sequence[Item], denial: Denied | None, observed: bool) -> None:
         code = denial.code if denial else None
@@ -48,8 +48,8 @@ class Gate:
             problem = "send a grant as 'Authorization: DPoP TOKEN', and its proof as 'DPoP: PROOF'"
             raise Denied(problem, code="no_grant")
         url = self._base_url + request.scope["raw_path"].decode("latin-1")
-        claims, agreed = await self._guard._admit(token, proofs[0], request.method, url)
-        return GrantPermit(self._guard, token, claims, agreed, observe=self._observe)
+        grant, agreed = await self._guard._admit(token, proofs[0], request.method, url)
+        return GrantPermit(self._guard, token, grant, agreed, observe=self._observe)
 
 
 def turned_away(error: Error, request_id: Id | None = None) -> Response:

@@ -37,6 +37,10 @@ class CallLog:
         self._batch: dict[str, Any] | None = None
         self._task: asyncio.Task[None] | None = None
 
+    @property
+    def is_all_sent(self) -> bool:
+        return not (self._batch or self._waiting or self.lost > self._lost_told)
+
     def note(self, checked: Checked) -> None:
         if len(self._waiting) < _MOST_WAITING:
             self._waiting.append(checked)
@@ -63,7 +67,7 @@ class CallLog:
 
     async def _send_all(self) -> None:
         """A batch that was not acknowledged is sent again under the same key."""
-        while self._batch or self._waiting or self.lost > self._lost_told:
+        while not self.is_all_sent:
             batch = self._batch = self._batch or self._next_batch()
             try:
                 await self._channel.ask(Report, Done, 2, **batch)
@@ -77,13 +81,21 @@ class CallLog:
 
     def _next_batch(self) -> dict[str, Any]:
         calls: list[Call] = []
-        room = _BATCH_CHARACTERS
-        while self._waiting and len(calls) < MAX_CALLS and room > 0:
-            when, grant_id, caller, items, denied, observed = self._waiting.popleft()
-            spelled = tuple(_clip(f"{k}:{item}", LONGEST_ITEM) for k, item in items)[:MOST_ITEMS]
+        room, take = _BATCH_CHARACTERS, self._waiting.popleft
+        for _ in range(min(len(self._waiting), MAX_CALLS)):
+            when, grant_id, caller, items, denied, observed = take()
+            spelled = []
+            for kind, item in items:
+                text = f"{kind}:{item}"
+                if (length := len(text)) > LONGEST_ITEM or not text.isascii():
+                    text, length = _clip(text, LONGEST_ITEM), min(length, LONGEST_ITEM)
+                spelled.append(text)
+                room -= length
             name = None if caller is None else _clip(str(caller), 128)
-            calls.append(Call(int(when * 1000), grant_id, name, spelled, denied, observed))
-            room -= sum(map(len, spelled))
+            kept = tuple(spelled[:MOST_ITEMS])
+            calls.append(Call(int(when * 1000), grant_id, name, kept, denied, observed))
+            if room <= 0:
+                break
         lost = self.lost - self._lost_told
         return {"key": secrets.token_urlsafe(16), "calls": tuple(calls), "lost": lost}
 

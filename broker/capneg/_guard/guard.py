@@ -4,36 +4,29 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
-from typing import Final, NamedTuple
+from typing import Final
 
 from capneg._client.channel import Channel
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._guard.calls import CallLog
+from capneg._guard.known import KnownTokens, Verified
 from capneg._guard.proofs import Proofs
-from capneg._guard.tokens import Clearance, verified_claims
+from capneg._guard.tokens import Clearance
 from capneg._guard.watch import Watch
 from capneg._tasks import end
 from capneg_schemas.canonical import digest, encode
 from capneg_schemas.decision import Agreement, holds, items_to_check
 from capneg_schemas.errors import Denied, Error, InvalidInput
-from capneg_schemas.grant import LONGEST_LIFE, Claims
 from capneg_schemas.messages import Load
 from capneg_schemas.replies import Loaded
-from capneg_schemas.signing import PublicKey
 
 DEFAULT_MAX_SILENCE: Final = 15.0
 """Long enough to outlast the election of a new JetStream leader."""
 
 _SILENCE_BOUNDS: Final = (0.5, 3600)
-_MOST_TOKENS: Final = 20_000
 _MOST_AGREEMENTS: Final = 256
 
 _Path = str | os.PathLike[str]
-
-
-class _Verified(NamedTuple):
-    claims: Claims
-    keys: Mapping[str, PublicKey]
 
 
 class Guard:
@@ -49,7 +42,7 @@ class Guard:
         self._watch = Watch(channel, max_silence)
         self._calls = CallLog(channel)
         self._proofs = Proofs()
-        self._tokens: dict[str, _Verified] = {}
+        self._tokens = KnownTokens(channel.issuer, channel.name)
         self._agreements: dict[str, Agreement] = {}
         self._loading: dict[str, asyncio.Task[None]] = {}
         self.closed = False
@@ -79,36 +72,34 @@ class Guard:
         `caller` is the name that the transport authenticated; `proof` is the request's DPoP proof,
         with its `method` and `url`. `limits` has what the call uses of each.
         """
-        amounts = _amounts(limits)
-        items = items_to_check(tool, skill, feature, read, write, optional=bool(amounts))
+        amounts = None if limits is None else _amounts(limits)
+        items = items_to_check(tool, skill, feature, read, write, bool(amounts))
         now, grant_id, denial = self._watch.now(), None, "internal"
         try:
-            claims = self._verify(token)
-            grant_id = claims.jti
-            self._check_standing(claims, now)
+            grant = self._tokens.verify(token, self._watch.keys)
+            grant_id = grant.id
+            self._check_standing(grant, now)
             if caller is None and proof is None:
                 raise Denied("nothing shows who is calling: give caller or proof", code="no_holder")
-            if caller is not None and caller != claims.sub:
+            if caller is not None and caller != grant.holder:
                 raise Denied("the grant is another agent's", code="wrong_holder")
             if proof is not None:
-                self._proofs.take(proof, token, claims, method, url, now)
-                caller = claims.sub
-            agreed = self._agreement(claims)
-            _check_call(agreed, items, amounts)
+                self._proofs.take(proof, grant, method, url, now)
+                caller = grant.holder
+            clearance = grant.clearance or self._loaded_clearance(grant)
+            _check_call(clearance.agreed, items, amounts)
             denial = ""
-            return Clearance(claims.jti, claims.sub, claims.exp, agreed)
+            return clearance
         except Denied as error:
             denial = error.code
             raise
         finally:
-            used = items | {f"limit:{key}": value for key, value in amounts.items()}
+            used = items | _as_items(amounts) if amounts else items
             self._calls.note((now, grant_id, caller, used.items(), denial or None, False))
 
     async def load(self, token: str) -> None:
         """Fetch an agreement that was too large for its token. For any other, it does nothing."""
-        claims = self._verify(token)
-        if claims.agreed is None and claims.agreed_digest not in self._agreements:
-            await self._fetch(claims)
+        await self._load(self._verify(token))
 
     async def close(self) -> None:
         """Send the last calls to the audit. From now on every check is denied."""
@@ -127,22 +118,22 @@ class Guard:
 
     async def _admit(
         self, token: str, proof: str, method: str, url: str
-    ) -> tuple[Claims, Agreement]:
+    ) -> tuple[Verified, Agreement]:
         """For a gateway, which then checks the items itself and records them with `_note`."""
         grant_id = None
         try:
-            claims = self._verify(token)
-            grant_id = claims.jti
-            self._confirm(claims)
-            self._proofs.take(proof, token, claims, method, url, self._watch.now())
-            await self.load(token)
-            return claims, self._agreement(claims)
+            grant = self._verify(token)
+            grant_id = grant.id
+            self._confirm(grant)
+            self._proofs.take(proof, grant, method, url, self._watch.now())
+            await self._load(grant)
+            return grant, self._agreement(grant)
         except Denied as denial:
             self._note(grant_id, None, [("http", method)], denial.code, False)
             raise
 
-    def _confirm(self, claims: Claims) -> None:
-        self._check_standing(claims, self._watch.now())
+    def _confirm(self, grant: Verified) -> None:
+        self._check_standing(grant, self._watch.now())
 
     def _note(
         self,
@@ -154,54 +145,52 @@ class Guard:
     ) -> None:
         self._calls.note((self._watch.now(), grant_id, caller, items, denial, observed))
 
-    def _verify(self, token: str) -> Claims:
-        keys = self._watch.keys
-        known = self._tokens.get(token) if isinstance(token, str) else None
-        if known and known.keys is keys:
-            return known.claims
-        claims = verified_claims(token, keys)
-        if (claims.iss, claims.aud) != (self._channel.issuer, self._channel.name):
-            raise Denied("the grant is for another provider", code="wrong_provider")
-        if len(self._tokens) >= _MOST_TOKENS:
-            self._tokens = {}
-        self._tokens[token] = _Verified(claims, keys)
-        return claims
+    def _verify(self, token: str) -> Verified:
+        return self._tokens.verify(token, self._watch.keys)
 
-    def _check_standing(self, claims: Claims, now: float) -> None:
+    def _check_standing(self, grant: Verified, now: float) -> None:
         if self.closed:
             raise Denied("the guard is closed", code="closed")
-        if now >= min(claims.exp, claims.iat + LONGEST_LIFE):
+        if now >= grant.honoured_until:
             raise Denied("the grant has expired", code="expired")
         revoked = self._watch.revoked
-        if entry := revoked.get(claims.jti):
+        if entry := revoked.get(grant.id):
             raise Denied(f"the grant is revoked: {entry.reason}", code="revoked")
-        if any(ancestor in revoked for ancestor in claims.ancestors):
-            raise Denied("a grant that it was delegated from is revoked", code="revoked")
+        for ancestor in grant.ancestors:
+            if ancestor in revoked:
+                raise Denied("a grant that it was delegated from is revoked", code="revoked")
         if (silence := self._watch.silence) > self._max_silence:
             problem = f"the guard could not confirm the revocations for {silence:.1f} s"
             raise Denied(problem, code="unconfirmed")
 
-    def _agreement(self, claims: Claims) -> Agreement:
-        if agreed := claims.agreed or self._agreements.get(claims.agreed_digest or ""):
-            return agreed
+    def _agreement(self, grant: Verified) -> Agreement:
+        return (grant.clearance or self._loaded_clearance(grant)).agreed
+
+    def _loaded_clearance(self, grant: Verified) -> Clearance:
+        if agreed := self._agreements.get(grant.agreed_digest):
+            return Clearance(grant.id, grant.holder, grant.expires_at, agreed)
         with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._fetch_aside, claims)
+            self._loop.call_soon_threadsafe(self._fetch_aside, grant)
         problem = "the agreement is too large for its token: first await guard.load(token)"
         raise Denied(problem, code="not_loaded")
 
-    def _fetch_aside(self, claims: Claims) -> None:
+    async def _load(self, grant: Verified) -> None:
+        if grant.clearance is None and grant.agreed_digest not in self._agreements:
+            await self._fetch(grant)
+
+    def _fetch_aside(self, grant: Verified) -> None:
         async def fetch() -> None:
             with contextlib.suppress(Error):
-                await self._fetch(claims)
+                await self._fetch(grant)
 
-        key = claims.agreed_digest or ""
+        key = grant.agreed_digest
         if key not in self._loading and not self.closed:
             self._loading[key] = asyncio.create_task(fetch())
             self._loading[key].add_done_callback(lambda _: self._loading.pop(key))
 
-    async def _fetch(self, claims: Claims) -> None:
+    async def _fetch(self, grant: Verified) -> None:
         loaded = await with_retries(
-            lambda seconds: self._channel.ask(Load, Loaded, seconds, grant_id=claims.jti),
+            lambda seconds: self._channel.ask(Load, Loaded, seconds, grant_id=grant.id),
             DEFAULT_TIMEOUT,
         )
         if len(self._agreements) >= _MOST_AGREEMENTS:
@@ -210,9 +199,7 @@ class Guard:
         self._agreements[digest(encode(loaded.agreed))] = loaded.agreed
 
 
-def _amounts(limits: Mapping[str, float] | None) -> dict[str, float]:
-    if limits is None:
-        return {}
+def _amounts(limits: Mapping[str, float]) -> dict[str, float]:
     if not isinstance(limits, Mapping):
         raise InvalidInput("expected a mapping of names to amounts", field="limits")
     for key, amount in limits.items():
@@ -221,11 +208,17 @@ def _amounts(limits: Mapping[str, float] | None) -> dict[str, float]:
     return dict(limits)
 
 
-def _check_call(agreed: Agreement, items: Mapping[str, str], amounts: Mapping[str, float]) -> None:
+def _as_items(amounts: Mapping[str, float]) -> dict[str, object]:
+    return {f"limit:{key}": amount for key, amount in amounts.items()}
+
+
+def _check_call(
+    agreed: Agreement, items: Mapping[str, str], amounts: Mapping[str, float] | None
+) -> None:
     for kind, item in items.items():
         if not holds(agreed, kind, item):
             raise Denied(f"the grant does not cover {kind} {item[:200]!r}", code="not_granted")
-    for key, amount in amounts.items():
+    for key, amount in amounts.items() if amounts else ():
         if amount > agreed.limits.get(key, amount):
             problem = f"{key} is {amount}, above the agreed {agreed.limits[key]}"
             raise Denied(problem, code="over_limit")

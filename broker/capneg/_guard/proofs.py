@@ -2,21 +2,25 @@
 
 import threading
 from collections import deque
+from functools import lru_cache
 from typing import Annotated, Final, Literal
 
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
 
 from capneg._client.inputs import check_texts
+from capneg._guard.known import Verified
 from capneg._guard.tokens import Jws
 from capneg_schemas.errors import Denied
-from capneg_schemas.grant import Claims, proof_target, token_hash
-from capneg_schemas.signing import PublicKey
+from capneg_schemas.grant import proof_target
+from capneg_schemas.signing import PublicKey, to_base64
 
 FRESH_SECONDS: Final = 30
 """How far a proof's time may lie from the guard's, either way."""
 
 _MOST_REMEMBERED: Final = 500_000
+
+_key_of: Final = lru_cache(maxsize=4096)(PublicKey)
 
 
 class _Header(msgspec.Struct):
@@ -41,24 +45,18 @@ class Proofs:
         self._by_age: deque[tuple[float, str]] = deque()
 
     def take(
-        self,
-        proof: object,
-        token: str,
-        grant: Claims,
-        method: str | None,
-        url: str | None,
-        now: float,
+        self, proof: object, grant: Verified, method: str | None, url: str | None, now: float
     ) -> None:
         check_texts(method="" if method is None else method, url="" if url is None else url)
         try:
             jws = Jws.split(proof)
             header, claims = jws.header(_Header), jws.claims(_Claims)
-            key = PublicKey(grant.cnf.jwk["x"])
+            key = _key_of(grant.holder_key)
         except ValueError as error:
             raise _bad(f"it is malformed: {error}") from None
         if header.jwk.get("x") != key.text or "d" in header.jwk or not jws.is_signed_by(key):
-            raise Denied(f"the proof is not made with {grant.sub}'s key", code="wrong_holder")
-        if claims.ath != token_hash(token):
+            raise Denied(f"the proof is not made with {grant.holder}'s key", code="wrong_holder")
+        if claims.ath != to_base64(grant.token_hash):
             raise _bad("it is for another token")
         if method is not None and claims.htm != method.upper():
             raise _bad("it is for another method")
@@ -66,7 +64,7 @@ class Proofs:
             raise _bad("it is for another URL")
         if abs(now - claims.iat) > FRESH_SECONDS:
             raise _bad(f"its time is more than {FRESH_SECONDS} s from the guard's")
-        self._use(f"{grant.cnf.jkt[:16]}{claims.jti}", now)
+        self._use(f"{key.thumbprint[:16]}{claims.jti}", now)
 
     def _use(self, name: str, now: float) -> None:
         with self._lock:

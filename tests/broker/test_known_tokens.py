@@ -1,0 +1,57 @@
+"""A guard's memory of tokens is bounded, and never stands in for a check that would fail."""
+
+import time
+from unittest import mock
+
+import pytest
+
+import capneg
+from capneg._guard import known
+from capneg_schemas.signing import PrivateKey
+from tests.support.documents import decide
+
+BROKER = PrivateKey.generate()
+KEYS = {BROKER.public.thumbprint: BROKER.public}
+AGREED = decide({"want": {"tools": "a"}}, {"tools": "a"}).to_dict()["agreed"]
+
+
+def token(number, tool="a", life=600):
+    now, header = int(time.time()), {"alg": "EdDSA", "typ": "capneg-grant+jwt"}
+    claims = {"ver": 1, "iss": "broker", "sub": "planner", "aud": "coder", "jti": str(number)}
+    claims |= {"iat": now, "exp": now + life, "cnf": {"jwk": BROKER.public.jwk, "jkt": ""}}
+    claims |= {"digests": dict.fromkeys(["request", "descriptor", "policy"], "")}
+    claims |= {"agreed": AGREED | {"tools": [tool]}}
+    return BROKER.jws(header | {"kid": BROKER.public.thumbprint}, claims)
+
+
+@pytest.fixture
+def tokens():
+    return known.KnownTokens("broker", "coder")
+
+
+def test_only_tokens_with_equal_agreements_share_one(tokens):
+    first, second, other = (tokens.verify(token(*each), KEYS) for each in enumerate("aab"))
+    assert first.clearance.agreed is second.clearance.agreed
+    assert (second.clearance.grant_id, other.clearance.agreed.tools) == ("1", ("b",))
+
+
+def test_a_known_token_is_verified_again_when_the_keys_change(tokens):
+    text = token(0)
+    assert tokens.verify(text, KEYS) is tokens.verify(text, KEYS)
+    with pytest.raises(capneg.Denied, match="not signed by the broker"):
+        tokens.verify(text, {})
+    assert tokens.verify(text, dict(KEYS)).id == "0"
+    assert len(tokens._by_age) == 1
+
+
+def test_the_oldest_tokens_are_forgotten_with_their_agreements(tokens):
+    def remembered():
+        return [each.id for each in tokens._by_hash.values()], len(tokens._agreements)
+
+    tokens.verify(token(0, "expired", life=0), KEYS)
+    tokens.verify(token(1), KEYS)
+    assert remembered() == (["1"], 1)
+    with mock.patch.object(known, "_ROOM", 3 * (1 + known._TOKENS_IN_AN_AGREEMENT)):
+        for number in range(2, 10):
+            tokens.verify(token(number, f"tool_{number}"), KEYS)
+    assert remembered() == (["7", "8", "9"], 3)
