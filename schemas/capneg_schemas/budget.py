@@ -12,6 +12,8 @@ class TooComplex(Exception):
 
 
 class Budget:
+    __slots__ = ("left",)
+
     def __init__(self, steps: int = DECISION_STEPS) -> None:
         self.left = steps
 

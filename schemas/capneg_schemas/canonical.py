@@ -13,6 +13,7 @@ UNREADABLE: Final = (msgspec.DecodeError, UnicodeError, RecursionError)
 """All that msgspec raises for bytes that it cannot decode."""
 
 _ENCODER: Final = msgspec.json.Encoder(order="sorted")
+_DECODER: Final = msgspec.json.Decoder(float_hook=str)
 
 T = TypeVar("T")
 
@@ -49,6 +50,12 @@ def read_document(data: bytes, kind: type[T], source: str) -> Canonical[T]:
 
 def parse_json(text: str | bytes, source: str) -> Any:
     """Read JSON with `1.10` kept as typed. A repeated key is an error, never a silent loss."""
+    try:
+        # What reads back byte for byte, as a client's documents do, has neither.
+        if msgspec.json.encode(data := _DECODER.decode(text)) == text:
+            return data
+    except (*UNREADABLE, ValueError):
+        pass
     try:
         return json.loads(text, parse_float=str, object_pairs_hook=_distinct)
     except json.JSONDecodeError as error:

@@ -5,13 +5,11 @@ means the same everywhere.
 """
 
 import datetime
-import difflib
 import math
 import re
 import types
 import typing
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Final, Literal, TypeVar
 
@@ -25,49 +23,48 @@ MAX_NUMBER: Final = 2**53 - 1
 
 # Controls, surrogates, and what comes along with text pasted from a page or a chat: it would leave
 # a deny that looks right and matches nothing.
-_INVISIBLE: Final = re.compile(
+_INVISIBLE: Final = (
     r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\xad\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]"
 )
 _CURLY_QUOTES: Final = "\u2018\u201c\u201e"
-_NUMBER: Final = re.compile(r"[+-]?\d+(_\d+)*(\.\d+)?([eE][+-]?\d{1,3})?", re.ASCII)
+_NUMBER: Final = r"(?a)[+-]?\d+(_\d+)*(\.\d+)?([eE][+-]?\d{1,3})?"
+_ONLY_TEXT: Final = {str}
+_STEP: Final = 3
+"""What a key or a value weighs beyond its text."""
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(msgspec.Struct, frozen=True):
     """In an `Annotated` type: a test of the converted value that raises ValueError."""
 
     test: Callable[[Any], object]
 
 
-@dataclass(frozen=True)
-class Prepare:
+class Prepare(msgspec.Struct, frozen=True):
     """In an `Annotated` type: rewrites a shorthand before the usual conversion."""
 
     rewrite: Callable[[object], object]
 
 
-@dataclass(frozen=True)
-class Weigh:
-    """In an `Annotated` type: the size of a value that stands for more than its own text."""
+class Weigh(msgspec.Struct, frozen=True):
+    """In an `Annotated` type: the size of a text whose braces make it stand for more."""
 
     size: Callable[[Any], int]
 
 
 class _Problem(Exception):
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, place: str = "") -> None:
         self.text = text
-        self.place = ""
+        self.place = place
 
 
-class _Allowance:
-    def __init__(self) -> None:
-        self._left = MAX_DOCUMENT_SIZE
+class _Allowance(msgspec.Struct):
+    left: int = MAX_DOCUMENT_SIZE
 
     def spend(self, size: int) -> None:
-        self._left -= size
-        if self._left < 0:
+        self.left -= size
+        if self.left < 0:
             raise ValueError(
                 f"the document grows past {MAX_DOCUMENT_SIZE // 1024} KiB here, "
                 "counted with its braces expanded"
@@ -82,14 +79,16 @@ def convert(data: object, kind: type[T], source: str) -> T:
     try:
         if data is None:
             raise _Problem("is empty")
-        converter = _converter(typing.cast("Hashable", kind))
-        return typing.cast("T", _at("", converter, data, _Allowance()))
+        converted: T = _at("", _converter(typing.cast("Hashable", kind)), data, _Allowance())
     except _Problem as problem:
         field = problem.place.removeprefix(".") or None
         raise InvalidInput(problem.text, field=field, source=source) from None
+    return converted
 
 
 def to_text(value: object) -> str:
+    if type(value) is str and _is_ordinary(value):
+        return value
     if isinstance(value, datetime.date):
         return value.isoformat()
     if isinstance(value, int | float) and not isinstance(value, bool):
@@ -100,7 +99,7 @@ def to_text(value: object) -> str:
         raise ValueError("is empty")
     if len(value) > MAX_TEXT_LENGTH:
         raise ValueError(f"is longer than {MAX_TEXT_LENGTH} characters")
-    if _INVISIBLE.search(value):
+    if not value.isprintable() and re.search(_INVISIBLE, value):
         raise ValueError(f"{value!r} has an invisible character")
     if value[0] in _CURLY_QUOTES:
         raise ValueError(f"{value!r} is in curly quotes; use straight ones")
@@ -109,8 +108,18 @@ def to_text(value: object) -> str:
     return str.__str__(value)
 
 
+def _is_ordinary(text: str) -> bool:
+    """Enough to pass every test of `to_text`."""
+    return (
+        0 < len(text) <= MAX_TEXT_LENGTH
+        and text.isascii()
+        and text.isprintable()
+        and text[0] != " " != text[-1]
+    )
+
+
 def to_number(value: object) -> int | float:
-    if isinstance(value, str) and len(value) < 64 and _NUMBER.fullmatch(value.strip()):
+    if isinstance(value, str) and len(value) < 64 and re.fullmatch(_NUMBER, value.strip()):
         value = float(value)
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ValueError(f"expected a number, got {_describe(value)}")
@@ -147,16 +156,13 @@ def _describe(value: object) -> str:
 
 def _at(place: str, converter: _Converter, value: object, allowance: _Allowance) -> Any:
     try:
-        allowance.spend(3 + (len(value) if isinstance(value, str) else 0))
-        try:
-            return converter(value, allowance)
-        except _Problem as inner:
-            inner.place = place + inner.place
-            raise
+        allowance.spend(_STEP + len(value) if isinstance(value, str) else _STEP)
+        return converter(value, allowance)
+    except _Problem as inner:
+        inner.place = place + inner.place
+        raise
     except ValueError as error:
-        problem = _Problem(str(error))
-        problem.place = place
-        raise problem from None
+        raise _Problem(str(error), place) from None
 
 
 @cache
@@ -174,7 +180,8 @@ def _converter(hint: Any) -> _Converter:
     if origin is Literal:
         return lambda value, _: _one_of(arguments, to_text(value))
     if origin is tuple:
-        return _list(_converter(arguments[0]))
+        each_in_turn, tests = _list(_converter(arguments[0])), _tests_of_text(arguments[0])
+        return each_in_turn if tests is None else _texts(tests, each_in_turn)
     if origin is dict:
         return _mapping(*map(_converter, arguments))
     if read := {str: to_text, int: _to_whole_number, bool: _to_truth}.get(hint):
@@ -192,7 +199,7 @@ def _annotated(hint: Any, notes: tuple[object, ...]) -> _Converter:
         for rewrite in rewrites:
             value = rewrite(value)
         result = inner(value, allowance)
-        for size in weights:
+        for size in weights if weights and "{" in result else ():
             allowance.spend(max(0, size(result) - len(result)))
         for test in tests:
             test(result)
@@ -222,6 +229,44 @@ def _list(item: _Converter) -> _Converter:
     return read
 
 
+def _tests_of_text(hint: Any) -> list[Callable[[str], object]] | None:
+    """None unless the type is a text that is taken as it is written."""
+    base, *notes = typing.get_args(hint) if typing.get_origin(hint) is Annotated else (hint,)
+    if base is not str or any(isinstance(note, Prepare) for note in notes):
+        return None
+    return [note.test for note in notes if isinstance(note, Check)]
+
+
+def _texts(tests: list[Callable[[str], object]], each_in_turn: _Converter) -> _Converter:
+    """Takes a list of ordinary words at once, and leaves all else and all errors to the other."""
+
+    def read(value: object, allowance: _Allowance) -> Any:
+        if type(value) is list and set(map(type, value)) == _ONLY_TEXT and all(value):
+            size = sum(map(len, value)) + _STEP * len(value)
+            if size <= allowance.left and _are_words(value) and _pass(tests, value):
+                allowance.left -= size
+                return tuple(value)
+        return each_in_turn(value, allowance)
+
+    return read
+
+
+def _are_words(texts: list[str]) -> bool:
+    joined = "".join(texts)
+    is_plain = joined.isascii() and joined.isprintable() and " " not in joined and "{" not in joined
+    return is_plain and (len(joined) <= MAX_TEXT_LENGTH or max(map(len, texts)) <= MAX_TEXT_LENGTH)
+
+
+def _pass(tests: list[Callable[[str], object]], texts: list[str]) -> bool:
+    try:
+        for test in tests:
+            for text in texts:
+                test(text)
+    except ValueError:
+        return False
+    return True
+
+
 def _entries(value: object) -> Iterable[tuple[Any, object]]:
     if value is None:
         return ()
@@ -245,33 +290,41 @@ def _mapping(key: _Converter, item: _Converter) -> _Converter:
 
 
 def _struct(kind: Any) -> _Converter:
-    fields = msgspec.structs.fields(kind)
-    known = {field.encode_name: (field, _converter(field.type)) for field in fields}
-    required = [field for field in fields if field.required]
+    fields = {field.encode_name: field for field in msgspec.structs.fields(kind)}
+    required = [field for field in fields.values() if field.required]
+    # Filled as keys turn up, since a short-lived process meets few of them.
+    readers: dict[str, tuple[str, object, _Converter]] = {}
 
     def read(value: object, allowance: _Allowance) -> Any:
         given = {}
-        for key, entry in _entries(value):
-            if key in known:
-                field, converter = known[key]
-                allowance.spend(len(key) + 3)
-                result = _at(f".{key}", converter, entry, allowance)
-                # A default that is spelled out must not change the document's digest.
-                if result != field.default:
-                    given[field.name] = result
-            elif not str(key).startswith("x-"):
-                raise ValueError(_unknown(str(key)[:60], list(known)))
+        for key, entry in value.items() if type(value) is dict else _entries(value):
+            if key not in readers:
+                if key not in fields:
+                    _check_extension(str(key), list(fields))
+                    continue
+                readers[key] = fields[key].name, fields[key].default, _converter(fields[key].type)
+            name, default, converter = readers[key]
+            allowance.spend(len(key) + _STEP)
+            result = _at(f".{key}", converter, entry, allowance)
+            # A default that is spelled out must not change the document's digest.
+            if result != default:
+                given[name] = result
         for field in required:
             if field.name not in given:
-                missing = _Problem("is missing")
-                missing.place = f".{field.encode_name}"
-                raise missing
+                raise _Problem("is missing", f".{field.encode_name}")
         return kind(**given)
 
     return read
 
 
+def _check_extension(key: str, known: list[str]) -> None:
+    if not key.startswith("x-"):
+        raise ValueError(_unknown(key[:60], known))
+
+
 def _unknown(key: str, known: list[str]) -> str:
+    import difflib
+
     if close := difflib.get_close_matches(key.lower(), known, n=1):
         return f"unknown key {key!r}; did you mean {close[0]!r}?"
     nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]

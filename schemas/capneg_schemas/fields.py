@@ -56,7 +56,7 @@ Exact = Annotated[str, Check(names.check_literal)]
 Tool = Annotated[Exact, Check(names.check_tool)]
 ToolPattern = Annotated[str, Check(names.check_tool)]
 Term = Annotated[str, Meta(pattern="^(feature|option|protocol):"), Check(parse_term)]
-PathPattern = Annotated[str, Weigh(patterns.expanded_size), Check(patterns.parse)]
+PathPattern = Annotated[str, Weigh(patterns.expanded_size), Check(patterns.check)]
 Label = Annotated[str, Meta(extra_json_schema={ALSO: "number"})]
 Version = Annotated[Label, Check(versions.rank)]
 Duration = Annotated[

@@ -12,9 +12,11 @@ from typing import Final
 
 AGENT_NAME: Final = "[a-z0-9][a-z0-9_-]{0,62}"
 
+_AGENT_NAME: Final = re.compile(AGENT_NAME)
+
 
 def check_agent_name(name: str) -> None:
-    if not re.fullmatch(AGENT_NAME, name):
+    if not _AGENT_NAME.fullmatch(name):
         raise ValueError(
             f"{name!r} is not an agent's name: use up to 63 of a-z, 0-9, '_' and '-', "
             "and start with a letter or digit"
@@ -27,7 +29,7 @@ def derive_agent_name(foreign: str) -> str:
     letters = "".join(char for char in decomposed if not unicodedata.combining(char))
     name = re.sub("[^a-z0-9_-]+", "-", letters).lstrip("_-").rstrip("-")
     if name and len(name) <= 63 and all(char.isascii() for char in letters if char.isalnum()):
-        return foreign if re.fullmatch(AGENT_NAME, foreign) else re.sub("--+", "-", name)
+        return foreign if _AGENT_NAME.fullmatch(foreign) else re.sub("--+", "-", name)
     # Words were lost, so a digest keeps two such names apart.
     mark = hashlib.sha256(foreign.encode(errors="replace")).hexdigest()[:8]
     return f"{name[:54].rstrip('-') or 'agent'}-{mark}"
@@ -39,18 +41,21 @@ def check_literal(name: str) -> None:
 
 
 def check_tool(tool: str) -> None:
-    name, colon, qualifier = tool.partition(":")
-    if colon and not (name and qualifier and name == name.strip() and qualifier[0] != " "):
+    if ":" not in tool:
+        return
+    name, _, qualifier = tool.partition(":")
+    if not (name and qualifier and name == name.strip() and qualifier[0] != " "):
         raise ValueError(f"{tool!r} is neither NAME nor NAME:QUALIFIER")
-    if colon and "*" in name:
+    if "*" in name:
         raise ValueError(f"{tool!r} has a qualifier, so its name cannot have a '*'")
 
 
 def matches(pattern: str, text: str) -> bool:
     """Match without backtracking: the leftmost place for each piece is always a right one."""
-    if "*" not in pattern:
-        return pattern == text
-    first, *middle, last = pattern.split("*")
+    first, wildcard, rest = pattern.partition("*")
+    if not rest:
+        return text.startswith(first) if wildcard else pattern == text
+    *middle, last = rest.split("*")
     start, end = len(first), len(text) - len(last)
     if start > end or not text.startswith(first) or not text.endswith(last):
         return False
@@ -69,6 +74,7 @@ class NameSet:
         self._qualified = qualified
         self._exact: set[str] = set()
         self._wildcards: list[str] = []
+        prefixes = []
         self._qualifier_wildcards: dict[str, list[str]] = {}
         self._partly_covered: set[str] = set()
         self.cost = 1
@@ -80,20 +86,25 @@ class NameSet:
                 self._partly_covered.add(name)
             if "*" in qualifier:
                 self._qualifier_wildcards.setdefault(name, []).append(qualifier)
+            elif name.endswith("*") and name.count("*") == 1:
+                prefixes.append(name[:-1])
             elif "*" in name:
                 self._wildcards.append(name)
             else:
                 self._exact.add(pattern)
+        self._prefixes = tuple(prefixes)
 
     def covers(self, item: str) -> bool:
         """Whether all of the item lies in the set."""
-        name, qualifier = self._split(item)
-        if item in self._exact or name in self._exact:
+        name, qualifier = self._split(item) if ":" in item else (item, "")
+        if item in self._exact or name in self._exact or name.startswith(self._prefixes):
             return True
-        if any(matches(pattern, name) for pattern in self._wildcards):
-            return True
-        patterns = self._qualifier_wildcards.get(name, ()) if qualifier else ()
-        return any(matches(pattern, qualifier) for pattern in patterns)
+        for pattern in self._wildcards:
+            if matches(pattern, name):
+                return True
+        if qualifier and (patterns := self._qualifier_wildcards.get(name)):
+            return any(matches(pattern, qualifier) for pattern in patterns)
+        return False
 
     def touches(self, item: str) -> bool:
         """Whether any of the item lies in the set, as `bash` does in a set that has `bash:rm`."""

@@ -3,12 +3,12 @@
 The time enters a decision only here, so a decision stays the same until `next_sunset`.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from capneg.engine._pool import COMPARISONS_PER_STEP, KINDS, composed, name_set
 from capneg.engine._report import Reason
-from capneg.engine._rules import COMPARISONS_PER_STEP, KINDS, Rules, composed, name_set
+from capneg.engine._rules import Rules
 from capneg_schemas import moments
 from capneg_schemas.budget import Budget
 from capneg_schemas.decision import Change, Who
@@ -48,13 +48,15 @@ def _same_minor(first: str, second: str) -> bool:
 
 
 def next_sunset(offer: Descriptor, rules: Rules, now: int) -> int | None:
+    if not (offer.expires_at or offer.deprecated or rules.pool.deprecating):
+        return None
     times = [offer.expires_at, *(notice.entry.sunset for notice in _notices(offer, rules))]
     return min((time for time in times if time and time > now), default=None)
 
 
 def _notices(offer: Descriptor, rules: Rules) -> Iterator[Notice]:
     """Policy's first, so that its refusal never shows what the provider has."""
-    for rule in rules.matching:
+    for rule in rules.pool.deprecating:
         yield from (Notice(entry, rule.name) for entry in rule.deprecated)
     yield from (Notice(entry, None) for entry in offer.deprecated)
 
@@ -64,18 +66,21 @@ class Calendar:
         self.now = now
         self._provider = offer.agent
         self._rules = rules
+        self.is_blank = not (offer.deprecated or rules.pool.deprecating)
         # By kind and by the name before any colon; all patterns share the name "*".
-        self._filed: dict[tuple[str, str], list[Notice]] = defaultdict(list)
+        self._filed: dict[tuple[str, str], list[Notice]] = {}
+        if self.is_blank:
+            return
         for notice in dict.fromkeys(_notices(offer, rules)):
             kind, name = notice.entry.subject
-            self._filed[kind, "*" if "*" in name else _stem(name)].append(notice)
+            self._filed.setdefault((kind, "*" if "*" in name else _stem(name)), []).append(notice)
         # One price for every look-up: it must not show which names have a notice.
-        self._cost = 2 * max(map(_cost, self._filed.values()), default=0)
+        self._cost = 2 * max(map(_cost, self._filed.values()))
 
     def notices(
         self, kind: str, name: str, budget: Budget, version: str | None = None
     ) -> list[Notice]:
-        if not self._filed:
+        if self.is_blank:
             return []
         budget.spend(self._cost)
         near = [*self._filed.get((kind, _stem(name)), ()), *self._filed.get((kind, "*"), ())]

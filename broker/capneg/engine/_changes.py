@@ -8,7 +8,8 @@ from typing import Any, Final, TypeVar, get_args
 import msgspec
 from msgspec.structs import replace
 
-from capneg.engine._rules import Rules, composed, name_set
+from capneg.engine._pool import composed, name_set
+from capneg.engine._rules import Rules
 from capneg_schemas.budget import Budget
 from capneg_schemas.canonical import encode
 from capneg_schemas.decision import Change, Who

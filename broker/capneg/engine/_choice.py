@@ -1,7 +1,8 @@
 """Choose the protocol, the options and the features together, as the constraints tie them."""
 
 from functools import partial
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from capneg.engine import _constraints
 from capneg.engine._clashes import narrowed, repaired
@@ -14,7 +15,7 @@ from capneg_schemas.decision import AgreedProtocol
 from capneg_schemas.terms import NONE
 
 
-class Choice(NamedTuple):
+class Choice(Struct, frozen=True):
     protocol: AgreedProtocol | None
     options: dict[str, str]
     features: tuple[str, ...]

@@ -19,7 +19,7 @@ def gather(requesters: Sequence[Constraint], offer: Descriptor, rules: Rules) ->
         ("requester", requesters, None),
         ("provider", offer.constraints, None),
     ]
-    owners += [("policy", rule.constraints, rule.name) for rule in rules.matching]
+    owners += [("policy", rule.constraints, rule.name) for rule in rules.pool.constraining]
     for who, constraints, rule in owners:
         for each in constraints:
             yield Demand(who, "constraint", each.condition, each.needs, each.conflict, rule)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from capneg.engine._rules import KINDS, names_of
+from capneg.engine._pool import KINDS, names_of
 from capneg_schemas.budget import Budget, TooComplex
 from capneg_schemas.decision import Agreement, PathSet, holds
 from capneg_schemas.documents import ACCESSES

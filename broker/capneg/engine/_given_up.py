@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator
 
 from capneg.engine._options import accepted_values
+from capneg.engine._pool import KINDS, name_set, names_of
 from capneg.engine._protocols import accepts
-from capneg.engine._rules import KINDS, name_set, names_of
 from capneg_schemas.budget import TooComplex
 from capneg_schemas.decision import Agreement, PathSet
 from capneg_schemas.documents import ACCESSES, Request

@@ -12,8 +12,9 @@ from capneg.engine._choice import Choice, choose
 from capneg.engine._given_up import given_up
 from capneg.engine._limits import agree_limits, check_model
 from capneg.engine._names import agree_names
+from capneg.engine._pool import KINDS, names_of
 from capneg.engine._report import Note, Reason, Report, Verdict, asked
-from capneg.engine._rules import KINDS, Rules, names_of
+from capneg.engine._rules import Rules
 from capneg.engine._scope import agree_paths
 from capneg.engine._tier import Tier
 from capneg_schemas import moments
@@ -115,7 +116,7 @@ def _try_tiers(first: Tier) -> Verdict:
     failed: list[Note] = []
     for number, (request, replaced) in enumerate(tiers(first.request)):
         report = Report(number, first.budget)
-        tier = first._replace(request=request, report=report, replaced=replaced)
+        tier = replace(first, request=request, report=report, replaced=replaced)
         if agreement := _agree(tier):
             ends_at = _heed_deprecations(tier, agreement)
             errors = [note for note in failed if note.complete.severity == "error"]
@@ -142,6 +143,8 @@ def _concessions(first: Tier, number: int, agreed: Agreement, errors: list[Note]
 def _heed_deprecations(tier: Tier, agreed: Agreement) -> int | None:
     """Warn of each deprecated item that was agreed. Returns when the first of them ends."""
     calendar, budget = tier.calendar, tier.budget
+    if calendar.is_blank:
+        return tier.offer.expires_at or None
     found = [
         (f"{kind}:{name}", "it", notice)
         for kind in KINDS
@@ -167,8 +170,6 @@ def _agree(tier: Tier) -> Agreement | None:
     scope = AgreedScope(agree_paths(tier, "read"), agree_paths(tier, "write"))
     if choice is None or tier.report.failed:
         return None
-    caps = [rule.max_ttl for rule in tier.rules.matching if rule.max_ttl]
-    defined = {*tools, *(tool.partition(":")[0] for tool in tools)}
     return Agreement(
         protocol=choice.protocol,
         options=choice.options,
@@ -176,13 +177,20 @@ def _agree(tier: Tier) -> Agreement | None:
         limits=limits,
         tools=tools,
         skills=skills,
-        ttl_seconds=min(tier.request.ttl, tier.offer.ttl, *caps),
+        ttl_seconds=min(tier.request.ttl, tier.offer.ttl, *tier.rules.pool.ttl_caps),
         scope=scope,
-        endpoints=tuple(dict.fromkeys(e.url for e in tier.offer.endpoints if _applies(e, choice))),
-        tool_digests={
-            tool: pin for tool, pin in tier.offer.tool_digests.items() if tool in defined
-        },
+        endpoints=_endpoints(tier.offer.endpoints, choice) if tier.offer.endpoints else (),
+        tool_digests=_pins(tier.offer.tool_digests, tools) if tier.offer.tool_digests else {},
     )
+
+
+def _pins(digests: dict[str, str], tools: tuple[str, ...]) -> dict[str, str]:
+    defined = {*tools, *(tool.partition(":")[0] for tool in tools)}
+    return {tool: pin for tool, pin in digests.items() if tool in defined}
+
+
+def _endpoints(offered: tuple[Endpoint, ...], choice: Choice) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(each.url for each in offered if _applies(each, choice)))
 
 
 def _applies(endpoint: Endpoint, choice: Choice) -> bool:
@@ -200,5 +208,5 @@ def _verdict(
     tier: int | None = None,
     agreement: Agreement | None = None,
 ) -> Verdict:
-    decision = Decision(outcome, tier, agreement, tuple(note.complete for note in notes))
-    return Verdict(decision, tuple(note.disclosed for note in notes))
+    decision = Decision(outcome, tier, agreement, tuple([note.complete for note in notes]))
+    return Verdict(decision, tuple([note.disclosed for note in notes]))

@@ -6,8 +6,9 @@ from itertools import islice
 from typing import Final
 
 from capneg.engine._changes import lifted_denials, parties, smallest
+from capneg.engine._pool import COMPARISONS_PER_STEP, Kind, name_set, names_of
 from capneg.engine._report import Reason, asked, listing
-from capneg.engine._rules import COMPARISONS_PER_STEP, NEEDS_APPROVAL, Kind, name_set, names_of
+from capneg.engine._rules import NEEDS_APPROVAL
 from capneg.engine._tier import Tier
 from capneg_schemas.decision import Change
 
@@ -37,11 +38,11 @@ class Shelf:
         return [name for name in self.names if wish.covers(name)]
 
     def obstacle(self, name: str) -> Reason | None:
-        provider = self._tier.offer.agent
-        lacking = f"{provider} does not offer it"
         objection = self._objection(name)
         if self.offers(name) or (objection and objection.public):
             return objection
+        provider = self._tier.offer.agent
+        lacking = f"{provider} does not offer it"
         if objection:
             both = f"{objection.message}, and {lacking}"
             return objection._replace(message=both, who=("provider", "policy"))
@@ -60,6 +61,8 @@ class Shelf:
         """Policy is asked first, so that its refusal never shows what the provider has."""
         tier = self._tier
         objection = tier.rules.objection(self._kind, name, tier.budget)
+        if tier.calendar.is_blank:
+            return objection
         passed = tier.calendar.passed(self._kind, name, tier.budget)
         if objection or not passed:
             return objection

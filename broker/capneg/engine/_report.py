@@ -39,13 +39,15 @@ class Reason(NamedTuple):
     """For the complete finding alone: whether it was worked out depends on what is withheld."""
 
 
-class Note(NamedTuple):
+class Note(Struct, frozen=True):
     complete: Finding
     disclosed: Finding
 
     def softened(self) -> "Note":
         """The note of a tier that failed, once a later tier has won."""
-        return Note(*(replace(finding, severity="warn") for finding in self))
+        return Note(
+            replace(self.complete, severity="warn"), replace(self.disclosed, severity="warn")
+        )
 
 
 class Verdict(Struct, frozen=True):
@@ -65,7 +67,7 @@ class Verdict(Struct, frozen=True):
 
     def for_requester(self, negotiation_id: str | None) -> Decision:
         fix = "ask the operator" + (f" to look up {negotiation_id}" if negotiation_id else "")
-        findings = (replace(f, fix=fix) if f.code == _HIDDEN else f for f in self.disclosed)
+        findings = [replace(f, fix=fix) if f.code == _HIDDEN else f for f in self.disclosed]
         return replace(self.decision, findings=tuple(findings))
 
 
@@ -83,8 +85,17 @@ class Report:
         self.remark("ok", "met", item, message)
 
     def remark(self, severity: Severity, code: str, item: str, message: str) -> None:
-        finding = Finding(severity=severity, code=code, item=item, tier=self.tier, message=message)
-        self._add(Note(finding, finding))
+        self._charge(item)
+        finding = Finding(
+            severity=severity,
+            code=code,
+            item=item,
+            tier=self.tier,
+            rule=None,
+            message=_cut(message),
+            fix=None,
+        )
+        self.notes.append(Note(finding, finding))
 
     def unmet(
         self, item: str, reason: Reason, *, required: bool = True, in_part: bool = False
@@ -125,17 +136,21 @@ class Report:
         return Note(complete, public if reason.public else hidden)
 
     def _add(self, note: Note) -> None:
+        self._charge(note.complete.item)
+        self.notes.append(Note(_shortened(note.complete), _shortened(note.disclosed)))
+
+    def _charge(self, item: str) -> None:
         # Findings are stored, so their number is bounded too. The charge ignores the message,
         # whose length could give away what is withheld.
-        self._budget.spend(_STEPS_PER_FINDING + len(note.complete.item) // 4)
-        self.notes.append(Note(*map(_shortened, note)))
+        self._budget.spend(_STEPS_PER_FINDING + len(item) // 4)
 
 
 def _shortened(finding: Finding) -> Finding:
-    for key in ("message", "fix"):
-        if len(text := getattr(finding, key) or "") > _LONGEST_MESSAGE:
-            finding = replace(finding, **{key: text[: _LONGEST_MESSAGE - 1] + "…"})
-    return finding
+    return replace(finding, message=_cut(finding.message), fix=finding.fix and _cut(finding.fix))
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _LONGEST_MESSAGE else text[: _LONGEST_MESSAGE - 1] + "…"
 
 
 def listing(items: Iterable[str]) -> str:

@@ -6,8 +6,9 @@ from typing import Final
 from capneg.engine import _constraints
 from capneg.engine._calendar import Calendar
 from capneg.engine._options import accepted_values
+from capneg.engine._pool import KINDS, names_of
 from capneg.engine._protocols import accepts
-from capneg.engine._rules import KINDS, NEEDS_APPROVAL, Rules, names_of
+from capneg.engine._rules import NEEDS_APPROVAL, Rules
 from capneg_schemas.budget import Budget, TooComplex
 from capneg_schemas.decision import Agreement, PathSet, Who
 from capneg_schemas.documents import ACCESSES, Descriptor, Requirements

@@ -1,26 +1,19 @@
 """The policy as it applies to one pair of agents: allows pool, denies win, the strictest counts."""
 
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Final, Literal, NamedTuple
+from typing import Final, NamedTuple
 
 from msgspec.structs import replace
 
 from capneg.engine._pins import approval_command
+from capneg.engine._pool import COMPARISONS_PER_STEP, Floor, Kind, composed, name_set, pool_of
 from capneg.engine._report import Reason
 from capneg_schemas.budget import Budget
-from capneg_schemas.canonical import encode
-from capneg_schemas.decision import Agreement
-from capneg_schemas.documents import Access, Capabilities, Descriptor, Requirements
+from capneg_schemas.documents import Access, Capabilities
 from capneg_schemas.names import NameSet, matches
-from capneg_schemas.policy import Denials, Match, Policy, Rule, SkillTools
-from capneg_schemas.versions import rank
+from capneg_schemas.policy import Match, Policy, Rule, SkillTools
 
-Kind = Literal["tool", "skill", "feature"]
-
-KINDS: Final[tuple[Kind, ...]] = ("tool", "skill", "feature")
-COMPARISONS_PER_STEP: Final = 4
 NEEDS_APPROVAL: Final = "needs_approval"
 
 
@@ -31,9 +24,14 @@ class Party(NamedTuple):
     labels: Mapping[str, str]
 
     def fits(self, names: Iterable[str], labels: Mapping[str, str]) -> bool:
-        return any(matches(name, self.name) for name in names) and all(
-            key in self.labels and matches(value, self.labels[key]) for key, value in labels.items()
-        )
+        for name in names:
+            if name == "*" or matches(name, self.name):
+                return not labels or self._has(labels)
+        return False
+
+    def _has(self, labels: Mapping[str, str]) -> bool:
+        own = self.labels
+        return all(key in own and matches(value, own[key]) for key, value in labels.items())
 
 
 class Errand(NamedTuple):
@@ -41,22 +39,6 @@ class Errand(NamedTuple):
 
     skill: str
     callers: tuple[Party, ...] = ()
-
-
-class Floor(NamedTuple):
-    version: str
-    rule: str
-
-
-class _Names(NamedTuple):
-    allowed: NameSet
-    denied: list[tuple[str, NameSet]]
-
-
-def names_of(
-    kind: Kind, part: Capabilities | Requirements | Denials | Descriptor | Agreement
-) -> tuple[str, ...]:
-    return {"tool": part.tools, "skill": part.skills, "feature": part.features}[kind]
 
 
 class Rules:
@@ -81,16 +63,15 @@ class Rules:
         self._pair = requester, provider
         self.unapproved = unapproved
         self.errand = errand
-        self.matching = list(_matching(policy, requester, provider, errand))
-        allows = ((rule.name, _allow_of(rule, errand)) for rule in self.matching)
-        self._allows = {name: allow for name, allow in allows if allow is not None}
-        self._names: dict[Kind, _Names] = {}
-        self.admit_pair = policy is None or bool(self._allows)
+        matching = tuple(_matching(policy, requester, provider, errand))
+        self.pool = pool_of(matching, errand.skill if errand else None)
+        self.matching = self.pool.rules
+        self.admit_pair = policy is None or bool(self.pool.allows)
 
     @property
     def allowing_rule(self) -> str:
         """Where a missing allow would go."""
-        return next(iter(self._allows))
+        return next(iter(self.pool.allows))
 
     @property
     def allow_path(self) -> tuple[str, ...]:
@@ -99,13 +80,13 @@ class Rules:
 
     @property
     def asks_for_approval(self) -> bool:
-        return any(rule.approve_changes for rule in self.matching)
+        return bool(self.pool.approving)
 
     @property
     def keeps_waiting(self) -> bool:
         """Whether a tool, or a qualified form of one, could be granted but for an approval."""
         budget = Budget(1 << 62)
-        forms = (t for allow in self._allows.values() for t in allow.tools if ":" in t)
+        forms = (t for allow in self.pool.allows.values() for t in allow.tools if ":" in t)
         objections = (self.objection("tool", tool, budget) for tool in (*self.unapproved, *forms))
         return any(each and each.code == NEEDS_APPROVAL for each in objections)
 
@@ -133,21 +114,20 @@ class Rules:
         """Why policy withholds a tool, skill or feature, if it does."""
         if self.policy is None:
             return None
-        allowed, denied = self._names_of(kind)
-        cost = allowed.cost + sum(names.cost for _, names in denied)
-        budget.spend(1 + cost // COMPARISONS_PER_STEP)
-        normal = composed(name)
-        for rule, names in denied:
-            if names.touches(normal):
-                extent = "it" if names.covers(normal) else "a qualified form that it would cover"
+        names = self.pool.names[kind]
+        budget.spend(names.steps)
+        normal = name if name.isascii() else composed(name)
+        for rule, denied in names.denied:
+            if denied.touches(normal):
+                extent = "it" if denied.covers(normal) else "a qualified form that it would cover"
                 return denial(rule, extent)
-        if not allowed.covers(name):
+        if not names.allowed.covers(name):
             return self.no_allow(f"{kind}s", "it")
-        return self._lack_of_approval(name, budget) if kind == "tool" else None
+        return self._lack_of_approval(name, budget) if self.unapproved and kind == "tool" else None
 
     def allows(self, kind: Kind, name: str) -> bool:
         """Whether an allow covers the name, whatever is denied."""
-        return self.policy is None or self._names_of(kind).allowed.covers(name)
+        return self.policy is None or self.pool.names[kind].allowed.covers(name)
 
     def no_allow(self, key: str, what: str) -> Reason:
         place = ".".join((*self.allow_path, key))
@@ -159,62 +139,38 @@ class Rules:
         )
 
     def rule_denying(self, key: str, value: str, budget: Budget) -> str | None:
-        denials = self.denied_options.get(key, ())
+        denials = self.pool.denied_options.get(key, ())
         budget.spend(1 + sum(values.cost for _, values in denials) // COMPARISONS_PER_STEP)
         return next((rule for rule, values in denials if values.covers(composed(value))), None)
 
     def allowed_paths(self, access: Access) -> tuple[str, ...]:
-        if self.policy is None:
-            return ("/**",)
-        scopes = (allow.scope.of(access) for allow in self._allows.values())
-        return tuple(sorted({path for paths in scopes for path in paths}))
+        return ("/**",) if self.policy is None else self.pool.allowed_paths[access]
 
     @property
     def delegation_depth(self) -> int:
         stated = [rule.max_delegation_depth for rule in self.matching]
         return min((depth for depth in stated if depth is not None), default=0)
 
-    @cached_property
+    @property
     def size(self) -> int:
         """About how much work it is to read the rules anew."""
-        return len(encode(self.matching)) // 16
+        return self.pool.json_size // 16
 
-    @cached_property
+    @property
     def denied_options(self) -> dict[str, list[tuple[str, NameSet]]]:
-        denied: dict[str, list[tuple[str, NameSet]]] = {}
-        for rule in self.matching:
-            for key, values in rule.deny.options.items():
-                denied.setdefault(key, []).append((rule.name, NameSet(map(composed, values))))
-        return denied
+        return self.pool.denied_options
 
-    @cached_property
-    def preferring(self) -> dict[str, Rule]:
-        """For each option that policy prefers, the first rule that does."""
-        return {key: rule for rule in reversed(self.matching) for key in rule.prefer}
-
-    @cached_property
+    @property
     def floors(self) -> dict[str, Floor]:
-        floors: dict[str, Floor] = {}
-        for rule in self.matching:
-            for name, version in rule.min_versions.items():
-                if name not in floors or rank(version) > rank(floors[name].version):
-                    floors[name] = Floor(version, rule.name)
-        return floors
+        return self.pool.floors
 
-    @cached_property
+    @property
+    def preferring(self) -> dict[str, Rule]:
+        return self.pool.preferring
+
+    @property
     def ceilings(self) -> dict[str, tuple[int | float, str]]:
-        """For each limit, the lowest value and the rule that states it."""
-        ceilings: dict[str, tuple[int | float, str]] = {}
-        for rule in self.matching:
-            for key, value in rule.limits.items():
-                if key not in ceilings or value < ceilings[key][0]:
-                    ceilings[key] = value, rule.name
-        return ceilings
-
-    @cached_property
-    def _approving(self) -> list[tuple[str, NameSet]]:
-        rules = (rule for rule in self.matching if rule.approve_changes)
-        return [(r.name, name_set("tool", map(composed, r.approve_changes))) for r in rules]
+        return self.pool.ceilings
 
     @cached_property
     def _unapproved_by_stem(self) -> dict[str, list[str]]:
@@ -226,27 +182,17 @@ class Rules:
     def _lack_of_approval(self, name: str, budget: Budget) -> Reason | None:
         """It is public: the requester is allowed the tool, and so may know of it."""
         stem, _, qualifier = name.partition(":")
-        for tool in self._unapproved_by_stem.get(stem, ()) if self._approving else ():
-            budget.spend(1 + sum(s.cost for _, s in self._approving) // COMPARISONS_PER_STEP)
+        approving = self.pool.approving
+        for tool in self._unapproved_by_stem.get(stem, ()) if approving else ():
+            budget.spend(1 + sum(s.cost for _, s in approving) // COMPARISONS_PER_STEP)
             if qualifier and tool not in (name, stem):
                 continue
             shared = composed(name if qualifier else tool)
-            if rule := next((r for r, names in self._approving if names.touches(shared)), None):
+            if rule := next((r for r, names in approving if names.touches(shared)), None):
                 message = "its definition is new or has changed, and the operator must approve it"
                 fix = f"have the operator run: {approval_command(self.provider, tool)}"
                 return Reason(NEEDS_APPROVAL, message, fix, ("policy",), rule, public=True)
         return None
-
-    def _names_of(self, kind: Kind) -> _Names:
-        if kind not in self._names:
-            allowed = (name for allow in self._allows.values() for name in names_of(kind, allow))
-            denied = [
-                (rule.name, name_set(kind, map(composed, names)))
-                for rule in self.matching
-                if (names := names_of(kind, rule.deny))
-            ]
-            self._names[kind] = _Names(name_set(kind, allowed), denied)
-        return self._names[kind]
 
 
 def subject_to_approval(policy: Policy, provider: Party, tools: Iterable[str]) -> list[str]:
@@ -260,31 +206,17 @@ def _matching(
     policy: Policy | None, requester: Party, provider: Party, errand: Errand | None
 ) -> Iterator[Rule]:
     for rule in policy.rules if policy else ():
-        if not provider.fits(rule.match.provider, rule.match.provider_labels):
-            continue
-        wanted = rule.match.requester, rule.match.requester_labels
-        if requester.fits(*wanted):
-            yield rule
-        elif errand and any(caller.fits(*wanted) for caller in errand.callers):
+        match = rule.match
+        if requester.fits(match.requester, match.requester_labels):
+            if provider.fits(match.provider, match.provider_labels):
+                yield rule
+        elif (
+            errand
+            and provider.fits(match.provider, match.provider_labels)
+            and any(each.fits(match.requester, match.requester_labels) for each in errand.callers)
+        ):
             # What is kept from a caller is not to be had by asking another agent to fetch it.
             yield Rule(rule.name, deny=rule.deny, approve_changes=rule.approve_changes)
-
-
-def _allow_of(rule: Rule, errand: Errand | None) -> Capabilities | None:
-    if errand is None:
-        return rule.allow
-    if (entry := rule.skill_tools.get(errand.skill)) is None:
-        return None
-    return Capabilities(features=entry.features, tools=entry.tools, scope=entry.scope)
-
-
-def name_set(kind: str, patterns: Iterable[str]) -> NameSet:
-    return NameSet(patterns, qualified=kind == "tool")
-
-
-def composed(name: str) -> str:
-    """A deny holds however an editor or an agent encoded the name's accents."""
-    return unicodedata.normalize("NFC", name)
 
 
 def denial(rule: str, what: str) -> Reason:

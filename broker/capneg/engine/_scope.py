@@ -22,14 +22,10 @@ class _Paths:
     def __init__(self, tier: Tier, access: Access) -> None:
         self._tier = tier
         self._access = access
-        self._find = tier.algebra.find_path
+        self._find, self._has = tier.algebra.find_path, tier.algebra.has_path
         self._offered = list(dict.fromkeys(map(_distinct, tier.offer.scope.lists(access))))
         self._allowed = tier.rules.allowed_paths(access)
-        self._denied = {
-            rule.name: patterns
-            for rule in tier.rules.matching
-            if (patterns := rule.deny.scope.of(access))
-        }
+        self._denied = tier.rules.pool.denied_paths[access]
         self._withheld = _distinct(tier.request.forbid, *self._denied.values())
         self._forbidden = _distinct(self._withheld, tier.offer.scope.forbidden(access))
 
@@ -38,7 +34,7 @@ class _Paths:
         narrowed = False
         for pattern, required in items.items():
             item, one = f"{self._access}:{pattern}", (pattern,)
-            if not self._find(one, forbidden=self._forbidden):
+            if not self._has(one, forbidden=self._forbidden):
                 reason = self._explained(self._why_forbidden(one), pattern)
                 self._tier.report.unmet(item, reason, required=required)
             elif (excess := self._excess(one)) is None:
@@ -65,20 +61,18 @@ class _Paths:
         return self._tier.explained(reason, partial(opened, reason, self._access, pattern))
 
     def _overlap(self, *lists: Patterns) -> bool:
-        return self._find(*lists, forbidden=self._forbidden) is not None
+        return self._has(*lists, forbidden=self._forbidden)
 
     def _excess(self, one: Patterns) -> Reason | None:
         """Why some of the pattern cannot be granted. Policy first, as for names."""
         if path := self._find(one, outside=self._allowed, forbidden=self._forbidden):
             return self._not_allowed(path)
-        beyond = (
-            self._find(one, outside=each, forbidden=self._forbidden) for each in self._offered
-        )
-        if path := next(filter(None, beyond), None):
-            provider = self._tier.offer.agent
-            fix = f"ask for less, or add it to {provider}'s scope.{self._access}"
-            message = f"{provider} does not offer {path!r}"
-            return Reason("not_offered", message, fix, ("provider",), public=True, example=path)
+        for offered in self._offered:
+            if path := self._find(one, outside=offered, forbidden=self._forbidden):
+                provider = self._tier.offer.agent
+                fix = f"ask for less, or add it to {provider}'s scope.{self._access}"
+                message = f"{provider} does not offer {path!r}"
+                return Reason("not_offered", message, fix, ("provider",), public=True, example=path)
         return None
 
     def _not_allowed(self, path: str) -> Reason:
@@ -86,14 +80,14 @@ class _Paths:
 
     def _why_forbidden(self, one: Patterns) -> Reason:
         own, fix = self._tier.request.forbid, "ask for a path that is not forbidden"
-        if not self._find(one, forbidden=own):
+        if not self._has(one, forbidden=own):
             message = "the request's own forbid covers it"
             return Reason("forbidden", message, fix, ("requester",), public=True)
-        if not self._find(one, forbidden=self._withheld):
+        if not self._has(one, forbidden=self._withheld):
             covered = own
             for rule, patterns in self._denied.items():
                 covered += patterns
-                if not self._find(one, forbidden=covered):
+                if not self._has(one, forbidden=covered):
                     return denial(rule, "it")
         if path := self._find(one, outside=self._allowed, forbidden=self._withheld):
             return self._not_allowed(path)
@@ -111,10 +105,10 @@ class _Paths:
         lists = list(dict.fromkeys((granting, allowed, *offered)))
         for candidate in lists[::-1]:
             rest = [patterns for patterns in lists if patterns != candidate]
-            if rest and not self._find(*rest, outside=candidate, forbidden=self._forbidden):
+            if rest and not self._has(*rest, outside=candidate, forbidden=self._forbidden):
                 lists = rest
         return tuple(lists)
 
 
 def _distinct(*lists: Patterns) -> Patterns:
-    return tuple(sorted({pattern for patterns in lists for pattern in patterns}))
+    return tuple(sorted(set().union(*lists)))

@@ -11,27 +11,27 @@ from capneg_schemas.documents import Access
 
 def opened(reason: Reason, access: Access, pattern: str, tier: Tier) -> Reason:
     """The reason, with a path that was refused and the changes that meet the pattern."""
-    find, one = tier.algebra.find_path, (pattern,)
-    example = reason.example or find(one)
+    has, one = tier.algebra.has_path, (pattern,)
+    example = reason.example or tier.algebra.find_path(one)
     if example is None:
         return reason
     removals = list(dict.fromkeys(_forbids(tier, access)))
     tier.budget.spend(len(removals))
     kept = tuple(removal.value for removal in removals)
     changes = []
-    if not find(one, forbidden=kept):
+    if not has(one, forbidden=kept):
         # Keep each forbid that still leaves some of the pattern.
         kept = ()
         for removal in removals:
-            if find(one, forbidden=(*kept, removal.value)):
+            if has(one, forbidden=(*kept, removal.value)):
                 kept += (removal.value,)
             else:
                 changes.append(removal)
     for index, offered in enumerate(tier.offer.scope.lists(access), start=-1):
-        if find(one, outside=offered, forbidden=kept):
+        if has(one, outside=offered, forbidden=kept):
             place = ("scope", access) if index < 0 else ("scope", "within", index, access)
             changes.append(Change("provider", "add", place, pattern))
-    if find(one, outside=tier.rules.allowed_paths(access), forbidden=kept):
+    if has(one, outside=tier.rules.allowed_paths(access), forbidden=kept):
         path = (*tier.rules.allow_path, "scope", access)
         changes.append(Change("policy", "add", path, pattern, tier.rules.allowing_rule))
     return reason._replace(

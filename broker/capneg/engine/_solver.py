@@ -9,6 +9,8 @@ found is the first in the order.
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from capneg_schemas.budget import Budget
 from capneg_schemas.scopes.automaton import bits
 
@@ -20,18 +22,21 @@ class Clause(NamedTuple):
     source: int
 
 
-class Solution(NamedTuple):
+class Solution(Struct, frozen=True):
     values: list[int]
     causes: list[int]
     """For each variable, the sources (as bits) that ruled out its better values."""
 
 
-class Clash(NamedTuple):
+class Clash(Struct, frozen=True):
     sources: list[int]
     """Sources whose clauses cannot all hold."""
 
 
 def solve(sizes: Sequence[int], clauses: Sequence[Clause], budget: Budget) -> Solution | Clash:
+    if not clauses:
+        budget.spend(len(sizes))
+        return Solution([0] * len(sizes), [0] * len(sizes))
     return _Solver(sizes, clauses, budget).run()
 
 

@@ -7,9 +7,10 @@ from capneg.engine._calendar import Calendar
 from capneg.engine._judge import tiers
 from capneg.engine._names import Shelf
 from capneg.engine._options import accepted_values, option_keys
+from capneg.engine._pool import KINDS, Kind, names_of
 from capneg.engine._protocols import spell_protocols
 from capneg.engine._report import Report, asked, listing
-from capneg.engine._rules import KINDS, Kind, Rules, names_of
+from capneg.engine._rules import Rules
 from capneg.engine._tier import Tier
 from capneg_schemas.budget import DECISION_STEPS, Budget, TooComplex
 from capneg_schemas.decision import Decision

@@ -1,8 +1,8 @@
 """What every part of the decision works from."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from capneg.engine._calendar import Calendar
@@ -15,7 +15,7 @@ from capneg_schemas.documents import Descriptor, Request
 from capneg_schemas.scopes.algebra import Algebra
 
 
-class Tier(NamedTuple):
+class Tier(Struct, frozen=True):
     """One attempt at agreement. `request` has this tier's replacements applied."""
 
     request: Request
@@ -38,7 +38,7 @@ class Tier(NamedTuple):
     def aside(self, algebra: Algebra) -> "Tier":
         """The tier, for work that reports nothing and leaves the decision's budget alone."""
         algebra.budget.spend(1)
-        return self._replace(report=Report(0, algebra.budget), algebra=algebra)
+        return replace(self, report=Report(0, algebra.budget), algebra=algebra)
 
     def explained(self, reason: Reason, explain: Callable[["Tier"], Reason]) -> Reason:
         """The reason, with the fuller one that `explain` works out, unless that takes too long."""
@@ -65,7 +65,7 @@ class Tier(NamedTuple):
                     for rule in rules.matching
                 )
             calendar = Calendar(offer, rules, calendar.now)
-        return self._replace(request=request, offer=offer, rules=rules, calendar=calendar)
+        return replace(self, request=request, offer=offer, rules=rules, calendar=calendar)
 
     def _placed(self, change: Change) -> Change:
         if change.who == "requester" and change.path[0] in self.replaced:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from capneg.engine import Rules
-from capneg.engine._rules import KINDS, name_set, names_of
+from capneg.engine._pool import KINDS, name_set, names_of
 from capneg_ops.lint.dead import denied_paths, deniers
 from capneg_ops.lint.flaws import Flaw
 from capneg_ops.lint.globs import instances

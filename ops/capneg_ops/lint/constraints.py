@@ -5,7 +5,7 @@ from functools import partial
 
 from capneg.engine import Party, Rules
 from capneg.engine._constraints import Truth, clauses
-from capneg.engine._rules import name_set
+from capneg.engine._pool import name_set
 from capneg.engine._solver import Clash, Clause, solve
 from capneg_ops.lint.dead import deniers
 from capneg_ops.lint.flaws import Flaw, rules_named

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from capneg.engine import Rules
-from capneg.engine._rules import KINDS, Kind, composed, name_set, names_of
+from capneg.engine._pool import KINDS, Kind, composed, name_set, names_of
 from capneg_ops.lint.flaws import Flaw, rules_named
 from capneg_ops.lint.globs import instances, meet_tools, swallows
 from capneg_ops.lint.pairs import (

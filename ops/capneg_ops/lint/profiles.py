@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from capneg.engine import Party, Rules
-from capneg.engine._rules import KINDS, name_set, names_of
+from capneg.engine._pool import KINDS, name_set, names_of
 from capneg_ops.lint.constraints import one_by_one, unrestricted
 from capneg_ops.lint.dead import denied_paths
 from capneg_ops.lint.flaws import Flaw

@@ -7,7 +7,7 @@ from typing import Any, Final
 from msgspec.structs import replace
 
 from capneg.engine import Errand, Party, Rules
-from capneg.engine._rules import KINDS, names_of
+from capneg.engine._pool import KINDS, names_of
 from capneg_ops.lint.pairs import allowances
 from capneg_ops.suggest.cover import Cover, clipped, may_meet, without_repeats
 from capneg_schemas.canonical import plain

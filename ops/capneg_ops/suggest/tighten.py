@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
-from capneg.engine._rules import KINDS, names_of
+from capneg.engine._pool import KINDS, names_of
 from capneg_ops.suggest import calls
 from capneg_ops.suggest.calls import ALL_KINDS, NAMED, Doubt, Use
 from capneg_ops.suggest.cover import clipped, is_within

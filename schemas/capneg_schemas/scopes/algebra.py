@@ -6,7 +6,8 @@ a path must be in are followed one state at a time. The sets that it must avoid 
 at once, and a position is dropped if it was reached before with fewer of those states alive,
 since whatever escapes from the larger set escapes from the smaller (an antichain).
 
-The steps charged depend on the questions alone: no cache outlives an `Algebra`.
+Plain cases never come to a search: see `shortcuts`. The steps charged depend on the questions
+alone, since an `Algebra` pays for each list that is new to it, and its automata are its own.
 """
 
 from collections import deque
@@ -24,6 +25,7 @@ from capneg_schemas.scopes.patterns import (
     trees_in_any_case,
     with_descendants,
 )
+from capneg_schemas.scopes.shortcuts import AVOIDED, are_apart
 
 Patterns = tuple[str, ...]
 
@@ -50,15 +52,31 @@ class Algebra:
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self._compiled: dict[tuple[Patterns, Patterns], Automaton] = {}
+        self._compiled: dict[tuple[Patterns, Patterns], Automaton | None] = {}
+        """What has been paid for, with its automaton once a search has needed that."""
 
     def find_path(
         self, *inside: Patterns, outside: Patterns = (), forbidden: Patterns = ()
     ) -> str | None:
         """A shortest path that every `inside` list matches, that `outside` does not match, and
         that is neither at nor beneath a match of `forbidden`. None proves that there is none."""
-        wanted = [self._compile(patterns, ()) for patterns in inside]
-        return _Search(wanted, self._compile(outside, forbidden), self.budget).run()
+        self._pay(inside, outside, forbidden)
+        avoided = AVOIDED[outside, forbidden]
+        if any(map(avoided.swallows, inside)):
+            return None
+        if len(inside) == 1 == len(inside[0]) and (path := avoided.shortest_beyond(inside[0][0])):
+            return path
+        return self._search(inside, outside, forbidden)
+
+    def has_path(self, *inside: Patterns, outside: Patterns = (), forbidden: Patterns = ()) -> bool:
+        """Whether `find_path` would find one, which is often quicker to tell."""
+        self._pay(inside, outside, forbidden)
+        avoided = AVOIDED[outside, forbidden]
+        if avoided.leaves_a_path(inside):
+            return True
+        if any(map(avoided.swallows, inside)):
+            return False
+        return self._search(inside, outside, forbidden) is not None
 
     def reaches(self, *inside: Patterns, trees: Patterns, forbidden: Patterns) -> bool:
         """Whether a path of every `inside` list, and not forbidden, may lie in one of the trees
@@ -83,11 +101,32 @@ class Algebra:
         avoided = Automaton([*chains, *trees_in_any_case(forbidden)])
         return _Search(wanted, avoided, self.budget).run()
 
-    def _compile(self, patterns: Patterns, trees: Patterns) -> Automaton:
+    def _search(
+        self, inside: Sequence[Patterns], outside: Patterns, forbidden: Patterns
+    ) -> str | None:
+        if len(inside) > 1 and are_apart(inside):
+            return None
+        wanted = [self._automaton(patterns, ()) for patterns in inside]
+        return _Search(wanted, self._automaton(outside, forbidden), self.budget).run()
+
+    def _pay(self, inside: Sequence[Patterns], outside: Patterns, forbidden: Patterns) -> None:
+        for patterns in inside:
+            self._pay_for(patterns, ())
+        self._pay_for(outside, forbidden)
+
+    def _pay_for(self, patterns: Patterns, trees: Patterns) -> None:
         self.budget.spend(1 + (len(patterns) + len(trees)) // 256)
-        automaton = self._compiled.get((patterns, trees))
-        if automaton is None:
+        if (patterns, trees) not in self._compiled:
             self.budget.spend(8 + sum(map(expanded_size, patterns + trees)) // 2)
+            self._compiled[patterns, trees] = None
+
+    def _compile(self, patterns: Patterns, trees: Patterns) -> Automaton:
+        self._pay_for(patterns, trees)
+        return self._automaton(patterns, trees)
+
+    def _automaton(self, patterns: Patterns, trees: Patterns) -> Automaton:
+        automaton = self._compiled[patterns, trees]
+        if automaton is None:
             chains = [steps for pattern in patterns for steps in parse(pattern)]
             chains += [with_descendants(steps) for tree in trees for steps in parse(tree)]
             automaton = self._compiled[patterns, trees] = Automaton(chains)

@@ -6,6 +6,8 @@ MAX_ALTERNATIVES: Final = 1024
 
 
 def expand(pattern: str) -> list[str]:
+    if "{" not in pattern:
+        return [pattern]
     # One entry for each open group: the text before it, and its alternatives so far.
     groups: list[tuple[list[str], list[str]]] = []
     texts = [""]

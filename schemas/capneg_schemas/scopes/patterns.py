@@ -5,13 +5,13 @@ because a forbid that matches nothing protects nothing.
 """
 
 import re
-import string
 import unicodedata
 from collections.abc import Iterable, Iterator
 from enum import Enum
 from functools import lru_cache
 from typing import Final, NamedTuple
 
+from capneg_schemas.kept import Kept
 from capneg_schemas.scopes.braces import expand
 
 
@@ -45,12 +45,36 @@ Chain = tuple[Step, ...]
 ANY_DEPTH: Final = Step("/", Loop.ANYTHING, optional=True)
 """`/**` as a whole segment: the only optional step. Two never stand in a row."""
 
+TREE_ENDINGS: Final = ("/**", "/")
+"""After a stem, either stands for that folder and all beneath it."""
+
 _ANY_CHAR: Final = CharClass((), negated=True)
-_TOKEN: Final = re.compile(r"\*+|\[[!^]?+.[^]]*]|.", re.DOTALL)
-_SPECIAL: Final = re.compile(r"[*?\[{]")
-_SEQUENCE: Final = re.compile(r"\{(-?\d+\.\.-?\d+|[a-zA-Z]\.\.[a-zA-Z])(\.\.-?\d+)?}")
-_NAMED_CLASS: Final = re.compile(r"\[:\w+:]")
-_CACHED_LENGTH: Final = 128
+_ASCII_LETTERS: Final = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+# Left as text, to be compiled when a pattern first needs them.
+_TOKEN: Final = r"(?s)\*+|\[[!^]?+.[^]]*]|."
+_SEQUENCE: Final = r"\{(-?\d+\.\.-?\d+|[a-zA-Z]\.\.[a-zA-Z])(\.\.-?\d+)?}"
+_NAMED_CLASS: Final = r"\[:\w+:]"
+# Whole segments of printable ASCII, none of them `.` or `..`: without `[{`, and without `*?` too.
+_SIMPLE: Final = re.compile(r"(?:/(?!\.\.?(?:/|\Z))[ -.0-Z\\-z|-~]++)++/?|/")
+_STEM: Final = re.compile(r"(?:/(?!\.\.?(?:/|\Z))[ -)+-.0->@-Z\\-z|-~]++(?![^/]))*+")
+
+
+def is_simple(pattern: str) -> bool:
+    """Whether it is spelled as its paths are, but for `*` and `?`. If so, it is well formed."""
+    return _SIMPLE.fullmatch(pattern) is not None
+
+
+def split_stem(pattern: str) -> tuple[str, str]:
+    """The opening segments that stand for themselves, and the rest."""
+    found = _STEM.match(pattern)
+    stem = found[0] if found else ""
+    return stem, pattern[len(stem) :]
+
+
+def check(pattern: str) -> None:
+    """Raises what `parse` would."""
+    if not _SIMPLE.fullmatch(pattern):
+        parse(pattern)
 
 
 def expanded_size(pattern: str) -> int:
@@ -60,10 +84,7 @@ def expanded_size(pattern: str) -> int:
 def parse(pattern: str) -> tuple[Chain, ...]:
     """Raises ValueError, with the cause, for a pattern that is malformed."""
     try:
-        return tuple(
-            _cached_chain(text) if len(text) <= _CACHED_LENGTH else _chain(text)
-            for text in expand(pattern)
-        )
+        return tuple(_CHAINS[text] for text in expand(pattern))
     except ValueError as error:
         raise ValueError(f"bad pattern {pattern!r}: {error}") from None
 
@@ -98,7 +119,7 @@ def _in_any_case(takes: str | CharClass) -> str | CharClass:
     if isinstance(takes, str):
         cases = {case for case in (takes, takes.lower(), takes.upper()) if len(case) == 1}
         return CharClass(tuple((c, c) for c in sorted(cases)), False) if len(cases) > 1 else takes
-    added = [c for c in string.ascii_letters if takes.has(c.swapcase()) and not takes.has(c)]
+    added = [c for c in _ASCII_LETTERS if takes.has(c.swapcase()) and not takes.has(c)]
     if not takes.negated:
         return takes._replace(ranges=(*takes.ranges, *((c, c) for c in added)))
     ranges = list(takes.ranges)
@@ -112,7 +133,7 @@ def _in_any_case(takes: str | CharClass) -> str | CharClass:
 def _chain(text: str) -> Chain:
     if not text.startswith("/"):
         raise ValueError("it must be absolute, so start it with '/'")
-    if _SEQUENCE.search(text):
+    if "{" in text and re.search(_SEQUENCE, text):
         raise ValueError("there are no {1..3} sequences; write {1,2,3} or [1-3]")
     if text.endswith("/"):
         text += "**"
@@ -129,15 +150,15 @@ def _chain(text: str) -> Chain:
 
 
 _literal: Final = lru_cache(maxsize=1024)(Step)
-_cached_chain: Final = lru_cache(maxsize=4096)(_chain)
+_CHAINS: Final = Kept(_chain, lambda text: 300 + 150 * len(text), 8 << 20)
 
 
 def _segment(segment: str) -> list[Step]:
-    if not _SPECIAL.search(segment):
+    if set(segment).isdisjoint("*?[{"):
         return list(map(_literal, f"/{segment}"))
     steps = [Step("/")]
     open_braces = 0
-    for token in _TOKEN.findall(segment):
+    for token in re.findall(_TOKEN, segment):
         if token[0] == "*":
             steps[-1] = Step(steps[-1].takes, Loop(token[:2]))
         elif token == "?":
@@ -155,7 +176,7 @@ def _segment(segment: str) -> list[Step]:
 def _char_class(token: str) -> CharClass:
     if token == "[":
         raise ValueError("a '[' is not closed; write [[] for the character itself")
-    if _NAMED_CLASS.search(token):
+    if re.search(_NAMED_CLASS, token):
         raise ValueError("there are no named classes; write a range such as [a-z]")
     negated = token[1] in "!^"
     members = token[1 + negated : -1]

@@ -4,29 +4,41 @@ The set algebra cannot decide this, because a forbid holds in every letter case.
 only if its opening ASCII characters differ, in any case, from those of every granted pattern.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Final
 
-from capneg_schemas.scopes.patterns import Loop, parse
+from capneg_schemas.kept import Kept
+from capneg_schemas.scopes.patterns import TREE_ENDINGS, Loop, expanded_size, parse, split_stem
 
 _LONGEST_OPENING: Final = 64
 
 
-def forbids_near(patterns: Iterable[str], forbids: Iterable[str]) -> tuple[str, ...]:
-    openings = {opening for pattern in patterns for opening in _openings(pattern)}
+def forbids_near(patterns: tuple[str, ...], forbids: tuple[str, ...]) -> tuple[str, ...]:
+    if patterns and all("" in _OPENINGS[forbid] for forbid in forbids):
+        return forbids
+    openings = {opening for pattern in patterns for opening in _OPENINGS[pattern]}
     on_the_way = {start for opening in openings for start in _starts(opening)}
     return tuple(
         forbid
         for forbid in forbids
         if any(
             opening in on_the_way or not openings.isdisjoint(_starts(opening))
-            for opening in _openings(forbid)
+            for opening in _OPENINGS[forbid]
         )
     )
 
 
-def _openings(pattern: str) -> Iterator[str]:
+def _openings(pattern: str) -> tuple[str, ...]:
     """For each alternative, text that all its paths start with, in lower case."""
+    # The last letter may be half of what another spelling writes as one, accent included.
+    return tuple(start[:-1].lower() for start in _literal_starts(pattern))
+
+
+def _literal_starts(pattern: str) -> Iterator[str]:
+    stem, rest = split_stem(pattern)
+    if not rest or rest in TREE_ENDINGS:
+        yield stem[:_LONGEST_OPENING]
+        return
     for chain in parse(pattern):
         opening = ""
         for takes, loop, optional in chain[:_LONGEST_OPENING]:
@@ -35,9 +47,15 @@ def _openings(pattern: str) -> Iterator[str]:
             opening += takes
             if loop is not Loop.NONE:
                 break
-        # The last letter may be half of what another spelling writes as one, accent included.
-        yield opening[:-1].lower()
+        yield opening
 
 
 def _starts(text: str) -> Iterator[str]:
     return (text[:length] for length in range(len(text) + 1))
+
+
+def _weight(pattern: str) -> int:
+    return 400 + 4 * len(pattern) + (60 * expanded_size(pattern) if "{" in pattern else 0)
+
+
+_OPENINGS: Final = Kept(_openings, _weight, 1 << 20)

@@ -1,0 +1,150 @@
+"""Answer the algebra's question from the patterns' text alone, where that is enough for a proof.
+
+Most patterns are a folder, a file, or a name at any depth. Each answer here is exactly the
+search's; where there is any doubt there is no answer, and the search runs. The patterns are
+well formed. The work of one question is bounded by the constants below, so it is not charged for.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Final
+
+from capneg_schemas.kept import Kept
+from capneg_schemas.scopes.braces import expand
+from capneg_schemas.scopes.patterns import TREE_ENDINGS, expanded_size, is_simple, split_stem
+
+Patterns = tuple[str, ...]
+
+_DEEPEST: Final = 32
+_MOST_MEMBERS: Final = 32
+_MOST_CLUES: Final = 128
+
+
+class _Member:
+    """A pattern that a path has to match."""
+
+    __slots__ = ("ancestors", "is_shortest", "sample", "stem", "stems")
+
+    def __init__(self, pattern: str) -> None:
+        self.stem, rest = split_stem(pattern)
+        self.stems = _lineage(self.stem)
+        """Folders that each of its paths is at or beneath."""
+        self.is_shortest = not rest or rest in TREE_ENDINGS
+        """Whether all its other paths are longer than the sample."""
+        self.sample = self.stem if self.is_shortest else _sample(pattern)
+        """One of its paths, with the root as the empty text."""
+        if self.sample is not None and self.sample.count("/") > _DEEPEST:
+            self.sample = None
+        self.ancestors = self.stems if self.is_shortest else _lineage(self.sample or "")
+        """The sample, and the folders above it."""
+
+
+class _Outline:
+    """A list of patterns, as folders, single paths, and clues to the rest."""
+
+    __slots__ = ("clues", "paths", "trees")
+
+    def __init__(self, patterns: Patterns) -> None:
+        self.trees: set[str] = set()
+        self.paths: set[str] = set()
+        clues = set()
+        for text in (text for pattern in patterns for text in expand(pattern)):
+            stem, rest = split_stem(text)
+            if rest in TREE_ENDINGS:
+                self.trees.add(stem)
+            elif not rest:
+                self.paths.add(stem)
+            else:
+                words = re.findall("[^/*?]+", text) if is_simple(text) else ()
+                clues.add(words[-1] if words else stem)
+        self.clues = tuple(clues) if len(clues) <= _MOST_CLUES else ("",)
+        """Each of the other patterns matches only paths that have one of these in them."""
+
+
+class Avoided:
+    """What `outside` matches, and all that is at or beneath a match of `forbidden`."""
+
+    __slots__ = ("_clues", "_outside", "_paths", "_trees")
+
+    def __init__(self, lists: tuple[Patterns, Patterns]) -> None:
+        outside, forbidden = map(_Outline, lists)
+        self._outside = set(lists[0])
+        self._trees = outside.trees | forbidden.trees | forbidden.paths
+        self._paths = outside.paths
+        self._clues = outside.clues + forbidden.clues
+
+    def swallows(self, patterns: Patterns) -> bool:
+        """Whether it plainly has every path that the patterns match."""
+        if len(patterns) > _MOST_MEMBERS:
+            return False
+        for pattern in patterns:
+            if pattern not in self._outside and self._trees.isdisjoint(_MEMBERS[pattern].stems):
+                return False
+        return True
+
+    def shortest_beyond(self, pattern: str) -> str | None:
+        """The pattern's one shortest path, if it has one that is plainly not avoided."""
+        member = _MEMBERS[pattern]
+        return (member.stem or "/") if member.is_shortest and self._spares(member) else None
+
+    def leaves_a_path(self, inside: Sequence[Patterns]) -> bool:
+        """Whether some path is plainly in every list, and not avoided."""
+        if sum(map(len, inside)) > _MOST_MEMBERS:
+            return False
+        for member in (_MEMBERS[pattern] for patterns in inside for pattern in patterns):
+            if self._spares(member) and all(_has(patterns, member) for patterns in inside):
+                return True
+        return False
+
+    def _spares(self, member: _Member) -> bool:
+        sample = member.sample
+        if sample is None or sample in self._paths or not self._trees.isdisjoint(member.ancestors):
+            return False
+        return not any(map(sample.__contains__, self._clues))
+
+
+def are_apart(inside: Sequence[Patterns]) -> bool:
+    """Whether the first list plainly shares no path with one of the others."""
+    if sum(map(len, inside)) > _MOST_MEMBERS:
+        return False
+    first, *others = ([_MEMBERS[pattern] for pattern in patterns] for patterns in inside)
+    return any(all(_diverge(a, b) for a in first for b in other) for other in others)
+
+
+def _diverge(one: _Member, other: _Member) -> bool:
+    return one.stems[-1] not in other.stems and other.stems[-1] not in one.stems
+
+
+def _has(patterns: Patterns, member: _Member) -> bool:
+    for pattern in patterns:
+        other = _MEMBERS[pattern]
+        is_tree = other.is_shortest and pattern != other.stem
+        if other.sample == member.sample or (is_tree and other.stem in member.ancestors):
+            return True
+    return False
+
+
+def _sample(pattern: str) -> str | None:
+    if not is_simple(pattern):
+        return None
+    return pattern.replace("*", "x").replace("?", "x").removesuffix("/")
+
+
+def _lineage(path: str) -> tuple[str, ...]:
+    """The root, and each folder on the way down to the path, as far as `_DEEPEST`."""
+    return tuple(accumulate(path.split("/")[: _DEEPEST + 1], "{}/{}".format))
+
+
+def _weight_of_member(pattern: str) -> int:
+    return (100 + len(pattern)) * (6 + 2 * min(pattern.count("/"), _DEEPEST))
+
+
+def _weight_of_lists(lists: Iterable[Patterns]) -> int:
+    patterns = [pattern for patterns in lists for pattern in patterns]
+    sizes = (expanded_size(each) * 60 if "{" in each else 0 for each in patterns)
+    return 1500 + sum(sizes) + sum(400 + 5 * len(pattern) for pattern in patterns)
+
+
+_MEMBERS: Final = Kept(_Member, _weight_of_member, 2 << 20)
+AVOIDED: Final = Kept(Avoided, _weight_of_lists, 4 << 20)
