@@ -2,6 +2,10 @@
 
 from typing import Final
 
-USUAL_PARTS: Final = ("negotiation",)
-LONG_PARTS: Final = ()
+USUAL_PARTS: Final = (
+    "negotiation",
+    "revocation",
+    "storms",
+)
+LONG_PARTS: Final = ("workers", "memory", "scale", "replay")
 PARTS: Final = (*USUAL_PARTS, *LONG_PARTS)

@@ -3,8 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Final, NamedTuple
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Final, NamedTuple, TypeVar
 
 from capneg_schemas.errors import Unavailable
 
@@ -12,6 +12,7 @@ IN_FLIGHT: Final = 64
 
 _TICK_SECONDS: Final = 0.001
 
+T = TypeVar("T")
 Call = Callable[[], Awaitable[object]]
 
 
@@ -47,6 +48,16 @@ async def closed_loop(call: Call, in_flight: int, seconds: float) -> Round:
 
     await asyncio.gather(*(keep_calling() for _ in range(in_flight)))
     return Round(time.perf_counter() - start, latencies)
+
+
+async def for_each(items: Iterable[T], call: Callable[[T], Awaitable[object]]) -> None:
+    left = iter(items)
+
+    async def keep_calling() -> None:
+        for item in left:
+            await call(item)
+
+    await asyncio.gather(*(keep_calling() for _ in range(IN_FLIGHT)))
 
 
 async def open_loop(call: Call, rate: float, seconds: float) -> Round:

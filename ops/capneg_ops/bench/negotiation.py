@@ -7,7 +7,7 @@ from typing import Final
 from capneg_ops.bench import floor, workload
 from capneg_ops.bench.actor import acting
 from capneg_ops.bench.floor import FloorClient, FloorWorker
-from capneg_ops.bench.load import IN_FLIGHT
+from capneg_ops.bench.load import IN_FLIGHT, Round
 from capneg_ops.bench.requester import Requester
 from capneg_ops.bench.rows import Effort, Row, Target
 from capneg_ops.bench.series import Series, in_turn
@@ -38,8 +38,12 @@ async def _measure(rounds: int, seconds: float) -> list[Row]:
         bare_pids = {"client": bare_client.pid, "worker": bare_worker.pid, **servers}
         ours, bare = partial(Series, our_pids), partial(Series, bare_pids)
 
-        busy = partial(client.call, Requester.keep_busy)
-        bare_busy = partial(bare_client.call, FloorClient.keep_busy)
+        async def busy(in_flight: int, seconds: float, *, cached: bool = True) -> Round:
+            return await client.call(Requester.keep_busy, in_flight, seconds, cached=cached)
+
+        async def bare_busy(in_flight: int, seconds: float) -> Round:
+            return await bare_client.call(FloorClient.keep_busy, in_flight, seconds)
+
         await busy(IN_FLIGHT, seconds / 3)
         await bare_busy(IN_FLIGHT, seconds / 3)
 
@@ -65,7 +69,7 @@ async def _measure(rounds: int, seconds: float) -> list[Row]:
             bare(lambda: bare_client.call(FloorClient.keep_pace, rate, seconds)),
             ours(lambda: client.call(Requester.keep_pace, rate, seconds)),
         )
-        pace = {"offered_per_s": rate, "failed_count": paced.failed}
+        pace: dict[str, float] = {"offered_per_s": rate, "failed_count": paced.failed}
         return [
             _throughput("cached", cached, peak, 1.0),
             _throughput("uncached", uncached, peak, 0.6),

@@ -4,14 +4,12 @@ It records negotiations on a stack of its own. After a tenth of them, half and a
 command that reads the whole audit, as a process whose peak memory the kernel reports.
 """
 
-import argparse
 import asyncio
 import contextlib
 import json
 import random
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from itertools import pairwise
@@ -19,16 +17,14 @@ from pathlib import Path
 from typing import Any, Final
 
 import capneg
-from capneg_ops.commands._service import until_stopped
-from capneg_ops.enrolment import enrol
-from capneg_ops.output import Exit, table
+from capneg_ops.bench.rows import Effort, Row
+from capneg_ops.bench.stage import run, staged
+from capneg_ops.bench.standalone import run_alone
+from capneg_ops.output import table
 from capneg_ops.progress import progress
-from capneg_ops.stack.folder import Folder
-from capneg_ops.stack.network import Exposure
-from capneg_ops.stack.supervisor import running_stack
-from capneg_schemas.convert import convert
-from capneg_schemas.policy import Policy
 
+_FEWEST_RECORDS: Final = 100
+_USUAL_RECORDS: Final = 10_000
 _MOST_RECORDS: Final = 100_000
 _AT_ONCE: Final = 8
 _TOOLS: Final = ["read_file", "write_file", "search", "bash", "bash:git", "bash:rm", "deploy"]
@@ -51,34 +47,30 @@ sys.exit(status)
 """
 
 
-def main() -> Exit:
-    parser = argparse.ArgumentParser(prog=f"python -m {__spec__.name}", description=__doc__)
-    parser.add_argument("--count", type=int, default=10_000, help="records (default: 10,000)")
-    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
-    arguments = parser.parse_args()
-    if not 100 <= arguments.count <= _MOST_RECORDS:
-        parser.error(f"--count must be from 100 to {_MOST_RECORDS}")
+def measure(effort: Effort) -> list[Row]:
+    count = _FEWEST_RECORDS if effort.quick else _USUAL_RECORDS
+    runs = run(_measure(count))
+    return [
+        Row(
+            name=f"capneg {last['command']}, {count:,} records",
+            unit="s",
+            value=last["seconds"],
+            details={"cpu_s": last["cpu_seconds"]}
+            | {
+                f"peak_at_{each['records']}_mib": each["peak_mib"]
+                for each in runs
+                if each["command"] == last["command"]
+            },
+        )
+        for last in runs
+        if last["records"] == count
+    ]
 
-    rows: list[dict[str, Any]] = []
-    with tempfile.TemporaryDirectory(prefix="capneg-bench-") as folder:
-        if not asyncio.run(until_stopped(_measure(Folder(Path(folder)), arguments.count, rows))):
-            return Exit.INTERRUPTED
-    cells = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
-    print(json.dumps(rows) if arguments.json else "\n".join(table(cells, wrap=False)))
-    return Exit.SUCCESS
 
-
-async def _measure(folder: Folder, count: int, rows: list[dict[str, Any]]) -> None:
-    policy = convert({"rules": _RULES}, Policy, "the benchmark's policy")
-    async with (
-        running_stack(folder, policy, 2, Exposure()) as stack,
-        contextlib.AsyncExitStack() as connections,
-    ):
-        enrolling = enrol(stack.operator, ["planner", "coder", "live"], folder.agents, labels={})
-        planner, coder, live = [
-            await connections.enter_async_context(capneg.connect(path, timeout=60))
-            async for _, path in enrolling
-        ]
+async def _measure(count: int) -> list[dict[str, Any]]:
+    rows, agents = [], ["planner", "coder", "live"]
+    async with staged({"rules": _RULES}, agents, workers=2) as stage:
+        planner, coder, live = [await stage.connect(name, timeout=60) for name in agents]
         await coder.advertise({"agent": "coder", **_OFFER})
         await live.advertise({"agent": "live", **_OFFER}, on_query=lambda _: {"tools": _TOOLS[:2]})
         for start, stop in pairwise((0, count // 10, count // 2, count)):
@@ -92,7 +84,8 @@ async def _measure(folder: Folder, count: int, rows: list[dict[str, Any]]) -> No
                         advance(number, count)
 
                 await asyncio.gather(*(record() for _ in range(_AT_ONCE)))
-            rows += await asyncio.to_thread(_run_commands, folder.path, stop)
+            rows += await asyncio.to_thread(_run_commands, stage.folder.path, stop)
+    return rows
 
 
 async def _negotiate(
@@ -137,7 +130,7 @@ def _run_commands(folder: Path, count: int) -> list[dict[str, Any]]:
         )
         seconds = time.perf_counter() - started
         if done.returncode > 1 or (expected and expected.items() - _counts(done.stdout).items()):
-            raise SystemExit(f"capneg {name} went wrong:\n{done.stdout[:2000]}{done.stderr}")
+            raise RuntimeError(f"capneg {name} went wrong:\n{done.stdout[:2000]}{done.stderr}")
         peak, cpu = map(float, done.stderr.split()[-2:])
         figures = {"seconds": round(seconds, 1), "cpu_seconds": round(cpu, 1)}
         figures["peak_mib"] = round(peak / (1 << (20 if sys.platform == "darwin" else 10)), 1)
@@ -149,5 +142,11 @@ def _counts(report: str) -> dict[str, int]:
     return {key: value for key, value in json.loads(report).items() if isinstance(value, int)}
 
 
+def _describe(rows: list[dict[str, Any]]) -> str:
+    cells = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
+    return "\n".join(table(cells, wrap=False))
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    _sizes = range(_FEWEST_RECORDS, _MOST_RECORDS + 1)
+    sys.exit(run_alone(_measure, _describe, "records", _sizes, _USUAL_RECORDS))

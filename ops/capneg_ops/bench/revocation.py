@@ -4,114 +4,114 @@ The time runs from just before `revoke` is called until `check` has denied at ev
 upper bound: the guards share one event loop, and are asked only about once a millisecond.
 """
 
-import argparse
 import asyncio
-import contextlib
-import json
-import math
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 import capneg
-from capneg_ops.commands._service import until_stopped
-from capneg_ops.enrolment import enrol
-from capneg_ops.output import Exit
-from capneg_ops.stack.folder import Folder
-from capneg_ops.stack.network import Exposure
-from capneg_ops.stack.supervisor import running_stack
-from capneg_schemas.convert import convert
-from capneg_schemas.policy import Policy
+from capneg_ops.bench.load import percentile
+from capneg_ops.bench.rows import Effort, Row, Target
+from capneg_ops.bench.stage import Stage, run, staged
+from capneg_ops.bench.standalone import run_alone
 
 _GUARDS: Final = 20
 _WORKERS: Final = 2
+_USUAL_REVOCATIONS: Final = 500
 _MOST_REVOCATIONS: Final = 10_000
 _MOST_SECONDS: Final = 60
 _POLL_SECONDS: Final = 0.001
 _PATIENCE_SECONDS: Final = 30
 
 _TOOLS: Final = {"tools": ["read_file"]}
-_POLICY: Final = {"rules": [{"name": "reading", "allow": _TOOLS}]}
+
+RULE: Final = {"name": "reading", "match": {"provider": "guarded"}, "allow": _TOOLS}
 
 
-class _Sample(NamedTuple):
+class Sample(NamedTuple):
     """Milliseconds from the call of `revoke`."""
 
     acknowledged: float
     denied: float
 
 
-def main() -> Exit:
-    parser = argparse.ArgumentParser(prog=f"python -m {__spec__.name}", description=__doc__)
-    parser.add_argument("--count", type=int, default=500, help="revocations (default: 500)")
-    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
-    arguments = parser.parse_args()
-    if not 1 <= arguments.count <= _MOST_REVOCATIONS:
-        parser.error(f"--count must be from 1 to {_MOST_REVOCATIONS}")
+class Watch(NamedTuple):
+    """A requester, and the guards of the provider that it asks. Policy must have `RULE`."""
 
-    samples: list[_Sample] = []
-    with tempfile.TemporaryDirectory(prefix="capneg-bench-") as folder:
-        measuring = _measure(Folder(Path(folder)), arguments.count, samples)
-        if not asyncio.run(until_stopped(measuring)):
-            return Exit.INTERRUPTED
-    figures = {
+    holder: capneg.Agent
+    guards: list[capneg.Guard]
+
+    async def revoke_many(self, count: int, seconds: float) -> list[Sample]:
+        samples: list[Sample] = []
+        deadline = time.monotonic() + seconds
+        while not samples or (len(samples) < count and time.monotonic() < deadline):
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                samples.append(await _revoke_one(self.holder, self.guards))
+        return samples
+
+
+def measure(effort: Effort) -> list[Row]:
+    return [row_of(run(_measure(3 if effort.quick else _USUAL_REVOCATIONS)), "idle")]
+
+
+async def set_watch(stage: Stage) -> Watch:
+    await stage.enrol(["holder", "guarded"])
+    replicas = [await stage.connect("guarded") for _ in range(_GUARDS)]
+    await replicas[0].advertise({"agent": "guarded", **_TOOLS})
+    return Watch(await stage.connect("holder"), [await replica.guard() for replica in replicas])
+
+
+def row_of(samples: Sequence[Sample], circumstance: str) -> Row:
+    denied = percentiles([sample.denied for sample in samples])
+    return Row(
+        name=f"p99 until {_GUARDS} guards deny a revoked grant, {circumstance}",
+        unit="ms",
+        value=denied["p99"],
+        target=Target("at most", 50),
+        details={
+            "p50_ms": denied["p50"],
+            "max_ms": denied["max"],
+            "acknowledged_p99_ms": percentile([sample.acknowledged for sample in samples], 99),
+            "revocations_count": len(samples),
+        },
+    )
+
+
+def percentiles(values: Sequence[float]) -> dict[str, float]:
+    ranks = {"p50": 50, "p99": 99, "max": 100}
+    return {name: round(percentile(values, rank), 2) for name, rank in ranks.items()}
+
+
+async def _measure(count: int) -> list[Sample]:
+    async with staged({"rules": [RULE]}, workers=_WORKERS) as stage:
+        return await (await set_watch(stage)).revoke_many(count, _MOST_SECONDS)
+
+
+async def _figures(count: int) -> dict[str, Any]:
+    samples = await _measure(count)
+    return {
         "guards": _GUARDS,
         "workers": _WORKERS,
         "revocations": len(samples),
         "acknowledged_ms": percentiles([sample.acknowledged for sample in samples]),
         "denied_ms": percentiles([sample.denied for sample in samples]),
     }
-    print(json.dumps(figures) if arguments.json else _describe(figures))
-    return Exit.SUCCESS
 
 
-def percentiles(values: Sequence[float]) -> dict[str, float]:
-    """By nearest rank, so that each figure is one that was measured."""
-    ordered = sorted(values)
-    ranks = {"p50": 50, "p99": 99, "max": 100}
-    return {
-        name: round(ordered[math.ceil(len(ordered) * rank / 100) - 1], 2)
-        for name, rank in ranks.items()
-    }
-
-
-async def _measure(folder: Folder, count: int, samples: list[_Sample]) -> None:
-    policy = convert(_POLICY, Policy, "the benchmark's policy")
-    async with (
-        running_stack(folder, policy, _WORKERS, Exposure()) as stack,
-        contextlib.AsyncExitStack() as agents,
-    ):
-        enrolling = enrol(stack.operator, ["coder", "planner"], folder.agents, labels={})
-        paths = {name: path async for name, path in enrolling}
-        planner, *replicas = [
-            await agents.enter_async_context(capneg.connect(paths[name]))
-            for name in ["planner", *["coder"] * _GUARDS]
-        ]
-        await replicas[0].advertise({"agent": "coder", **_TOOLS})
-        guards = [await replica.guard() for replica in replicas]
-
-        deadline = time.monotonic() + _MOST_SECONDS
-        while len(samples) < count and time.monotonic() < deadline:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                samples.append(await _revoke_one(planner, guards))
-
-
-async def _revoke_one(planner: capneg.Agent, guards: Sequence[capneg.Guard]) -> _Sample:
-    grant = await planner.negotiate("coder", {"agent": "planner", "require": _TOOLS})
+async def _revoke_one(holder: capneg.Agent, guards: Sequence[capneg.Guard]) -> Sample:
+    grant = await holder.negotiate("guarded", {"agent": "holder", "require": _TOOLS})
     # A guard that is serving the grant has already verified its signature.
     for guard in guards:
         _check(guard, grant)
 
     async def revoke() -> float:
-        await planner.revoke(grant.id)
+        await holder.revoke(grant.id)
         return time.perf_counter()
 
     started = time.perf_counter()
     ends = await asyncio.gather(revoke(), _until_denied(guards, grant))
-    return _Sample(*(1000 * (end - started) for end in ends))
+    return Sample(*(1000 * (end - started) for end in ends))
 
 
 async def _until_denied(guards: Sequence[capneg.Guard], grant: capneg.Grant) -> float:
@@ -133,7 +133,7 @@ def _is_revoked(guard: capneg.Guard, grant: capneg.Grant) -> bool:
 
 
 def _check(guard: capneg.Guard, grant: capneg.Grant) -> None:
-    guard.check(grant.token, caller="planner", tool="read_file")
+    guard.check(grant.token, caller="holder", tool="read_file")
 
 
 def _describe(figures: dict[str, Any]) -> str:
@@ -145,4 +145,5 @@ def _describe(figures: dict[str, Any]) -> str:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    _counts = range(1, _MOST_REVOCATIONS + 1)
+    sys.exit(run_alone(_figures, _describe, "revocations", _counts, _USUAL_REVOCATIONS))

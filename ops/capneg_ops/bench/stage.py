@@ -82,12 +82,18 @@ async def staged(
         yield stage
 
 
-def run(work: Coroutine[Any, Any, T]) -> T:
+def run(work: Coroutine[Any, Any, T], most_seconds: float | None = None) -> T:
     """On uvloop. A signal to stop lets it clean up, and then raises KeyboardInterrupt."""
     results: list[T] = []
 
     async def keep() -> None:
-        results.append(await work)
+        try:
+            async with asyncio.timeout(most_seconds) as limit:
+                results.append(await work)
+        except TimeoutError:
+            if limit.expired():
+                raise RuntimeError(f"it did not finish within {most_seconds} s") from None
+            raise
 
     handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
     try:

@@ -1,0 +1,86 @@
+"""NATS restarts, and all its agents reconnect and negotiate again in the same instant."""
+
+import asyncio
+import os
+import resource
+import signal
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Final, Self
+
+import capneg
+from capneg_ops.bench import workload
+from capneg_ops.bench.actor import acting
+from capneg_ops.bench.crowd import names
+from capneg_ops.bench.load import Round, for_each, percentile
+from capneg_ops.bench.rows import Row, Target
+from capneg_ops.bench.stage import Stage, staged
+
+_SPARE_FILES: Final = 256
+_RESTART_SECONDS: Final = 60
+
+
+class Fleet:
+    """Public clients with their default timeout, each on a connection of its own."""
+
+    def __init__(self, agents: Sequence[capneg.Agent]) -> None:
+        self._agents = agents
+
+    @classmethod
+    async def start(cls, credentials: Sequence[Path]) -> Self:
+        async def join(agent: capneg.Agent) -> None:
+            await (await agent).negotiate("coder", workload.request(agent.name))
+
+        agents = [capneg.connect(path) for path in credentials]
+        await for_each(agents, join)
+        return cls(agents)
+
+    async def negotiate_at_once(self) -> Round:
+        start = time.perf_counter()
+
+        async def negotiate(agent: capneg.Agent) -> tuple[float, bool]:
+            try:
+                await agent.negotiate("coder", workload.request(agent.name))
+            except capneg.Unavailable:
+                return time.perf_counter(), True
+            return time.perf_counter(), False
+
+        ends = await asyncio.gather(*map(negotiate, self._agents))
+        latencies = [1000 * (end - start) for end, _ in ends]
+        return Round(time.perf_counter() - start, latencies, sum(failed for _, failed in ends))
+
+
+async def measure_reconnection(count: int) -> Row:
+    _allow_open_files(count + _SPARE_FILES)
+    planners = names("planner", count)
+    async with staged(workload.policy(), ["coder", *planners]) as stage:
+        await (await stage.connect("coder")).advertise(workload.descriptor("coder"))
+        async with acting(Fleet.start, list(map(stage.credentials, planners))) as fleet:
+            await _restart_nats(stage)
+            storm = await fleet.call(Fleet.negotiate_at_once)
+    return Row(
+        name=f"of {count:,} agents that reconnect at once, granted",
+        unit="agents",
+        value=count - storm.failed,
+        target=Target("at least", count),
+        details={"p50_ms": percentile(storm.latencies, 50), "max_ms": max(storm.latencies)},
+    )
+
+
+async def _restart_nats(stage: Stage) -> None:
+    """Returns as soon as the new server listens."""
+    old = stage.pids["nats"]
+    os.kill(old, signal.SIGTERM)
+    async with asyncio.timeout(_RESTART_SECONDS):
+        while stage.pids["nats"] == old:  # noqa: ASYNC110 (a file tells of it)
+            await asyncio.sleep(0.005)
+
+
+def _allow_open_files(needed: int) -> None:
+    """For this process, and so for the servers and actors that it starts."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard != resource.RLIM_INFINITY and hard < needed:
+        raise RuntimeError(f"this needs {needed} open files, and `ulimit -Hn` allows {hard}")
+    if soft != resource.RLIM_INFINITY and soft < needed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))

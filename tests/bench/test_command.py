@@ -1,0 +1,106 @@
+"""`capneg bench` as a user runs it. No test asserts a time."""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from capneg_ops.bench import PARTS
+from capneg_ops.bench.rows import Row, Target
+from capneg_ops.cli import main
+from tests.support.processes import cli
+
+MISSED = Row(
+    name="calls",
+    unit="/s",
+    value=1500,
+    baseline="the floor",
+    baseline_value=3000,
+    target=Target("at least", 0.6),
+    details={"worker_cpu_us": 412.3},
+)
+
+
+@pytest.fixture
+def part(monkeypatch):
+    def replace(name, outcome):
+        def measure(_effort):
+            print("a peer's chatter")
+            if isinstance(outcome, BaseException):
+                raise outcome
+            return outcome
+
+        module = SimpleNamespace(measure=measure)
+        monkeypatch.setitem(sys.modules, f"capneg_ops.bench.{name}", module)
+
+    return replace
+
+
+def test_negotiation_is_held_against_the_floor_and_leaves_nothing_behind(tmp_path):
+    done = cli("bench", "negotiation", "--quick", "--json", env={"TMPDIR": str(tmp_path)})
+    report = json.loads(done.stdout)
+    assert (report["format"], report["quick"]) == (1, True)
+    assert {"python", "nats-server", "redis-server"} <= report["machine"]["versions"].keys()
+    (negotiation,) = report["parts"]
+    assert (negotiation["name"], negotiation["error"]) == ("negotiation", None)
+    *compared, memory = rows = negotiation["rows"]
+    assert [row["target"] and row["target"]["bound"] for row in rows] == [
+        *(1.0, 0.6, 1.3, None, None, 150)
+    ]
+    assert all(row["ratio"] == row["value"] / row["baseline_value"] for row in compared)
+    assert (memory["unit"], memory["baseline"]) == ("MB", None)
+    for details in (row["details"] for row in rows[:2]):
+        for side in ("", "floor_"):
+            assert details[f"{side}calls_count"] >= 64
+            processes = ("client", "worker", "nats", "redis")
+            assert {f"{side}{name}_cpu_us" for name in processes} <= details.keys()
+    assert "negotiation" in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_missed_target_is_shown_and_is_no_failure(part, capsys):
+    part("storms", [MISSED])
+    assert main(["bench", "storms"]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "calls 1,500/s 3,000/s (the floor) 0.5x at least 0.6x MISSED" in printed
+    assert "worker_cpu_us=412" in printed
+    assert "0 of 1 targets met" in printed
+    assert "[bench]" not in printed
+
+
+def test_a_missing_peer_names_the_extra(part, capsys):
+    part("storms", [Row(name="check", unit="us", value=9, baseline="a peer", target=MISSED.target)])
+    assert main(["bench", "storms"]) == 0
+    printed = capsys.readouterr().out
+    assert "not installed (a peer)" in printed
+    assert "[bench]" in printed
+    assert "MISSED" not in printed
+
+
+def test_a_part_that_fails_loses_no_other_rows(part, capsys):
+    part("memory", ExceptionGroup("tasks", [RuntimeError("the disk is full")]))
+    part("storms", [MISSED])
+    assert main(["bench", "memory", "storms", "memory", "--json"]) == 3
+    failed, measured = json.loads(capsys.readouterr().out)["parts"]
+    assert (failed["error"], failed["rows"]) == ("the disk is full", [])
+    assert [(row["ratio"], row["met"]) for row in measured["rows"]] == [(0.5, False)]
+
+
+def test_an_interruption_keeps_what_was_measured(part, capsys):
+    part("storms", [MISSED])
+    part("memory", KeyboardInterrupt())
+    assert main(["bench", "storms", "memory", "scale", "--json"]) == 130
+    assert [each["name"] for each in json.loads(capsys.readouterr().out)["parts"]] == ["storms"]
+
+
+def test_all_runs_every_part(part, capsys):
+    for name in PARTS:
+        part(name, [MISSED])
+    assert main(["bench", "all", "--json"]) == 0
+    assert tuple(each["name"] for each in json.loads(capsys.readouterr().out)["parts"]) == PARTS
+
+
+def test_an_unknown_part_is_refused_with_the_known_ones(capsys):
+    assert main(["bench", "speed"]) == 2
+    assert "'speed' is none of negotiation, " in capsys.readouterr().err
