@@ -1,39 +1,41 @@
 """The `capneg` command: run what was asked, and turn each failure into a line and an exit code."""
 
+import atexit
+import contextlib
+import gc
 import importlib
 import io
-import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Final
 
+from capneg import _messages
 from capneg_ops.arguments import build_parser
-from capneg_ops.output import Exit, print_json
+from capneg_ops.output import Exit, print_json, show_warnings
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
 
-
-class _Warnings(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        print(f"capneg: warning: {record.getMessage()}", file=sys.stderr)
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    # asyncio says this whenever a connection ends that nats-py had upgraded to TLS.
-    return not str(record.msg).startswith("returning true from eof_received()")
+_BRIEF: Final = ("check", "hook", "manifest", "negotiate")
+"""Scripts run these for each step, and their start-up is most of their time."""
+_OBJECTS_BETWEEN_COLLECTIONS: Final = 100_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    # The readers' warnings. A service sets up logging of its own, which takes this one's place.
-    logging.lastResort = _Warnings(logging.WARNING)
-    logging.getLogger("asyncio").addFilter(_is_news)
+    name = words[0] if words else None
+    if name in _BRIEF:
+        _messages.before_warning.add(show_warnings)
+    else:
+        show_warnings()
     try:
-        arguments = build_parser().parse_args(words)
-        # Only the chosen command is imported, so `check` does not wait for the server's libraries.
-        module, function = arguments.run.split(":")
-        command = getattr(importlib.import_module(f"capneg_ops.commands.{module}"), function)
+        # With no `argv` the process is ours, and so is its garbage collector.
+        with _starting_up(name) if argv is None else contextlib.nullcontext():
+            arguments = build_parser(name).parse_args(words)
+            # Only the chosen command is imported, so `check` does not wait for the server's.
+            module, function = arguments.run.split(":")
+            command = getattr(importlib.import_module(f"capneg_ops.commands.{module}"), function)
         return int(command(arguments))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -45,6 +47,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _report(InvalidInput(error.strerror or str(error), source=source), words)
     except Error as error:
         return _report(error, words)
+
+
+@contextlib.contextmanager
+def _starting_up(name: str | None) -> Iterator[None]:
+    """What is imported stays to the end, so to look for garbage in it is time lost."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if name in _BRIEF:
+            # These import more as they go.
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+            atexit.register(gc.freeze)
+        gc.enable()
 
 
 def _report(error: Error, words: list[str]) -> Exit:

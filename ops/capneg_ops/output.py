@@ -1,17 +1,20 @@
 """What commands print, and the codes that they exit with."""
 
+from __future__ import annotations
+
 import json
 import os
 import sys
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from enum import IntEnum
 from itertools import zip_longest
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
-from capneg._readers.foreign import printable
-from capneg_schemas.decision import Agreement, Decision, Finding, PathSet
+from capneg._messages import printable
+
+if TYPE_CHECKING:
+    from capneg_schemas.decision import Agreement, Decision, Finding, PathSet
 
 _GREEN, _YELLOW, _RED = "32", "33", "31"
 _COLOURS: Final = {"agreed": _GREEN, "ok": _GREEN, "partial": _YELLOW, "warn": _YELLOW}
@@ -30,6 +33,12 @@ class Exit(IntEnum):
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
+
+
+def show_warnings() -> None:
+    from capneg_ops import warning_lines
+
+    warning_lines.install()
 
 
 def clock_time(seconds: float) -> str:
@@ -57,6 +66,8 @@ def table(rows: Sequence[Sequence[str]], *, wrap: bool = True) -> Iterator[str]:
 
 
 def _wrapped(row: Sequence[str]) -> Iterable[Sequence[str]]:
+    import textwrap
+
     options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
     return zip_longest(
         *(textwrap.wrap(cell, _WIDEST_CELL, **options) for cell in row), fillvalue=""

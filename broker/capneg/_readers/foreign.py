@@ -1,10 +1,11 @@
 """What the readers of foreign formats share: lenient values, and messages safe to show."""
 
-import logging
 import re
 from collections.abc import Iterable
 from typing import Any, Final
 
+from capneg._messages import printable as printable
+from capneg._messages import warn
 from capneg._readers.json_text import WrittenFloat
 from capneg_schemas.convert import convert
 from capneg_schemas.errors import InvalidInput
@@ -28,7 +29,7 @@ class Origin:
         self._said.add(text)
         if len(self._said) > MAX_WARNINGS:
             text, self._quiet = f"has more than {MAX_WARNINGS} warnings; no more are shown", True
-        logging.getLogger("capneg").warning("%s: %s", self.source, printable(text))
+        warn(self.source, text)
 
     def error(
         self, problem: str, field: str | None = None, code: str | None = None
@@ -82,8 +83,3 @@ def quoted(value: object) -> str:
         return "{...}" if isinstance(value, dict) else "[...]"
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:76]}...{text[0]}"
-
-
-def printable(text: str) -> str:
-    """With all that a terminal might act on written as an escape."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

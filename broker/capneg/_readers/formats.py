@@ -1,7 +1,6 @@
 """Tell from its keys what a document is."""
 
 import re
-from difflib import SequenceMatcher, get_close_matches
 from typing import Any, Final
 
 import msgspec
@@ -44,6 +43,8 @@ def is_plainly_ours(data: object) -> bool:
 
 def resembles_ours(data: object) -> bool:
     """Whether most keys are ours, misspelt or not, so that our own errors will help."""
+    from difflib import get_close_matches
+
     keys = _telling_keys(data)
     near = [key for key in keys if get_close_matches(key.lower(), _OWN_KEYS, n=1, cutoff=0.75)]
     return 2 * len(near) > len(keys)
@@ -52,6 +53,10 @@ def resembles_ours(data: object) -> bool:
 def likeliest_kind(data: object) -> type[msgspec.Struct]:
     """The kind that knows most of the keys, misspelt ones included, so that errors fit."""
     keys = _telling_keys(data)
+    for kind in _KINDS:
+        if set(keys).issubset(kind.__struct_fields__):
+            return kind
+    from difflib import SequenceMatcher
 
     def fit(kind: type[msgspec.Struct]) -> tuple[int, float]:
         known = kind.__struct_fields__

@@ -28,6 +28,10 @@ def json_flag(command: argparse.ArgumentParser) -> None:
     command.add_argument("--json", action="store_true", help="print one JSON value")
 
 
+def label_flag(command: argparse.ArgumentParser, flag: str, summary: str) -> None:
+    command.add_argument(flag, metavar="K=V", action="append", default=[], help=summary)
+
+
 def operator_flags(command: argparse.ArgumentParser) -> None:
     deployment(command, "its operator.creds")
     json_flag(command)

@@ -11,9 +11,10 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
+from capneg._messages import printable
 from capneg._readers.files import read_text
-from capneg._readers.foreign import printable
 from capneg_ops.arguments.shared import KEY_VARIABLE
+from capneg_ops.output import show_warnings
 from capneg_schemas.errors import Denied, Error
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ def run(arguments: Namespace) -> int:
         # Imported here, so that a broken installation blocks too.
         from capneg._hook import judge, read_call
 
+        if arguments.creds:
+            show_warnings()
         judge(read_call(read_text("-")[0]), _settings(arguments))
     except Denied as error:
         return _block(f"denied ({error.code}): {error}")

@@ -1,0 +1,213 @@
+"""The whole process of `capneg check` and `capneg hook`, against the command of the peer.
+
+Each is started in turn with the peer's, with its bytecode cached as an installed package has it.
+"""
+
+import asyncio
+import json
+import os
+import resource
+import shutil
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Final, NamedTuple
+
+import yaml
+
+from capneg import manifest
+from capneg._environment import child_environment
+from capneg_ops.bench import stage, workload
+from capneg_ops.bench.rows import Effort, Row, Target
+
+_PEER: Final = "agent-capability-negotiation"
+_TARGET: Final = Target("at most", 2)
+_SECONDS: Final = 15
+_FEWEST_ROUNDS: Final = 3
+_KEY: Final = "the benchmark's key"
+_TOOLS: Final = ["read_file", "write_file", "bash:git"]
+
+
+class _Run(NamedTuple):
+    words: list[str | Path]
+    input: str = ""
+    status: int = 0
+    says: str = ""
+
+
+class _Cost(NamedTuple):
+    ms: float
+    cpu_ms: float
+
+
+def measure(effort: Effort) -> list[Row]:
+    with tempfile.TemporaryDirectory(prefix="capneg-bench-") as folder:
+        return stage.run(_measure(Path(folder).resolve(), effort))
+
+
+async def _measure(folder: Path, effort: Effort) -> list[Row]:
+    project = folder / "project"
+    scope = {"read": [f"{project}/**"], "write": [f"{project}/src/**"]}
+    terms = {"tools": _TOOLS, "scope": scope}
+    forbid = [f"{project}/secrets"]
+    offer = manifest.create_manifest(
+        "coder", _TOOLS, scope=scope | {"forbid": forbid}, secret_key=_KEY
+    )
+    policy = {"rules": [{"name": "all", "allow": terms}]}
+    async with stage.staged(policy, ["planner", "coder"]) as staged:
+        planner, coder = await staged.connect("planner"), await staged.connect("coder")
+        await coder.advertise({"agent": "coder", **terms})
+        asking = {"agent": "planner", "require": terms, "forbid": forbid}
+        grant = await planner.negotiate("coder", asking)
+        granted = ["--grant", _write(folder / "grant", grant.token)]
+        modes = {
+            "a binding": _binding(folder, offer),
+            "a grant and --jwks": [*granted, "--jwks", str(staged.folder.path / "jwks.json")],
+            "a grant and --creds": [*granted, "--creds", str(staged.credentials("coder"))],
+        }
+        return await asyncio.to_thread(_rows, folder, offer, modes, effort)
+
+
+def _rows(
+    folder: Path, offer: manifest.CapabilityManifest, modes: dict[str, list[str]], effort: Effort
+) -> list[Row]:
+    project = folder / "project"
+    (project / "src").mkdir(parents=True)
+    _write(project / "src/app.py", "")
+    environment = child_environment()
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    if not effort.quick:
+        # Neither side may be able to write beside its source.
+        environment["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
+
+    runs = dict(_checks(folder))
+    for mode, flags in modes.items():
+        runs[f"hook, Read with {mode}"] = _hook(flags, project, "Read", "src/app.py")
+        if not effort.quick:
+            denial = _hook(flags, project, "Read", "secrets/key")
+            _cost(denial._replace(status=2, says="denied (not_granted)"), environment)
+    runs["hook, Write with a binding"] = _hook(modes["a binding"], project, "Write", "src/app.py")
+    if shutil.which("git"):
+        subprocess.run(["git", "init", "--quiet", "--template=", project], check=True)
+        git = _hook(modes["a binding"], project, "Bash", "git status -- src")
+        runs["hook, git status with a binding"] = git
+    if peer := _peer(folder, offer):
+        runs[_PEER] = peer
+
+    costs = _in_turn(runs, environment, effort)
+    theirs = costs.pop(_PEER, None)
+    return [
+        Row(
+            name=f"capneg {name}",
+            unit="ms",
+            value=ours.ms,
+            baseline=_PEER,
+            baseline_value=theirs.ms if theirs else None,
+            target=_TARGET,
+            details={"cpu_ms": ours.cpu_ms}
+            | ({"baseline_cpu_ms": theirs.cpu_ms} if theirs else {}),
+        )
+        for name, ours in costs.items()
+    ]
+
+
+def _in_turn(
+    runs: dict[str, _Run], environment: dict[str, str], effort: Effort
+) -> dict[str, _Cost]:
+    """The medians. The first round only fills the caches."""
+
+    def one_round() -> dict[str, _Cost]:
+        return {name: _cost(run, environment) for name, run in runs.items()}
+
+    deadline = time.monotonic() + _SECONDS
+    first = one_round()
+    if effort.quick:
+        return first
+    rounds: list[dict[str, _Cost]] = []
+    while len(rounds) < _FEWEST_ROUNDS or time.monotonic() < deadline:
+        rounds.append(one_round())
+    return {
+        name: _Cost(*map(statistics.median, zip(*(each[name] for each in rounds), strict=True)))
+        for name in runs
+    }
+
+
+def _cost(run: _Run, environment: dict[str, str]) -> _Cost:
+    cpu_before, started = _cpu_of_children(), time.perf_counter()
+    done = subprocess.run(
+        run.words, input=run.input, env=environment, capture_output=True, text=True, check=False
+    )
+    cost = _Cost(1000 * (time.perf_counter() - started), 1000 * (_cpu_of_children() - cpu_before))
+    said = done.stdout + done.stderr
+    if done.returncode != run.status or run.says not in said:
+        command = " ".join(map(os.fspath, run.words))
+        raise RuntimeError(f"{command} ended with {done.returncode}, and said: {said[:2000]}")
+    return cost
+
+
+def _cpu_of_children() -> float:
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return used.ru_utime + used.ru_stime
+
+
+def _checks(folder: Path) -> Iterator[tuple[str, _Run]]:
+    documents = {
+        "request": workload.request("planner"),
+        "descriptor": workload.descriptor("coder"),
+        "policy": workload.policy(),
+    }
+    for syntax, spell in (("JSON", json.dumps), ("YAML", yaml.safe_dump)):
+        request, descriptor, policy = (
+            _write(folder / f"{name}.{syntax.lower()}", spell(document))
+            for name, document in documents.items()
+        )
+        words = _capneg("check", request, descriptor, "--policy", policy)
+        yield f"check, {syntax}", _Run(words, says="planner asks coder: agreed")
+
+
+def _binding(folder: Path, offer: manifest.CapabilityManifest) -> list[str]:
+    bound = manifest.bind(
+        manifest.advertise(manifest.issue_query("planner", "coder"), offer),
+        agreed_scope_read=offer.scope["read"],
+        agreed_scope_write=offer.scope["write"],
+        secret_key=_KEY,
+    )
+    path = _write(folder / "bound.json", json.dumps(bound.to_dict()))
+    return ["--binding", path, "--secret-key-file", _write(folder / "key", _KEY)]
+
+
+def _hook(flags: list[str], project: Path, tool: str, operand: str) -> _Run:
+    event = {
+        "hook_event_name": "PreToolUse",
+        "cwd": str(project),
+        "tool_name": tool,
+        "tool_input": {"command" if tool == "Bash" else "file_path": operand},
+    }
+    return _Run(_capneg("hook", *flags), json.dumps(event))
+
+
+def _peer(folder: Path, offer: manifest.CapabilityManifest) -> _Run | None:
+    if not (script := _script(_PEER)):
+        return None
+    path = _write(folder / "manifest.json", json.dumps(offer.to_dict()))
+    words = ["negotiate", "diff-report", "--manifest", path, "--requires-tools", "read_file"]
+    return _Run([script, *words], says='"ok_count": 1')
+
+
+def _capneg(*words: str) -> list[str | Path]:
+    script = _script("capneg")
+    return [script, *words] if script else [sys.executable, "-m", "capneg_ops", *words]
+
+
+def _script(name: str) -> str | None:
+    return shutil.which(name, path=sysconfig.get_path("scripts"))
+
+
+def _write(path: Path, text: str) -> str:
+    path.write_text(text)
+    return str(path)
