@@ -83,7 +83,7 @@ def test_the_limit_on_patterns_covers_all_requirements_together():
 def test_patterns_past_the_budget_are_refused(monkeypatch):
     monkeypatch.setattr("capneg.manifest._offer.Budget", lambda: Budget(10))
     for attempt in (
-        lambda: ours.diff_report(made(), [scope("read", "/p/**")]),
+        lambda: ours.diff_report(made(), [scope("read", "/p/*s/**")]),
         lambda: ours.bind(advertised(), agreed_scope_read=["/p/**"]),
     ):
         with pytest.raises(ours.NegotiationError, match="limit of 500,000 steps") as caught:

@@ -1,6 +1,5 @@
 """The steps of the handshake. Each changes the negotiation only once nothing can refuse it."""
 
-import secrets
 from collections.abc import Sequence
 from typing import Any, Final
 
@@ -53,7 +52,7 @@ def issue_query(parent_id: str, subagent_id: str) -> Negotiation:
     for name, party in parties.items():
         _CHECK.text(party, name, empty=False)
     now = moment(None)
-    neg = Negotiation(f"neg-{secrets.token_hex(6)}", parent_id, subagent_id, created_at=now)
+    neg = Negotiation(f"neg-{_seal.random_id()}", parent_id, subagent_id, created_at=now)
     payload = parties | {"protocol_version": MANIFEST_VERSION}
     return _step(neg, NegotiationState.QUERY_SENT, QUERY, payload, now)
 

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Final
 
+from capneg.manifest import _usual
 from capneg.manifest._errors import ManifestError, VersionIncompatibleError
 from capneg.manifest._grammar import MODES, checked_scope, checked_tools
 from capneg.manifest._scope import paths_of
-from capneg.manifest._signing import sign_payload
+from capneg.manifest._signing import canonical_bytes, sign_text
 from capneg.manifest._values import Checks, quote
 
 MANIFEST_VERSION: Final = "1.0.0"
@@ -98,28 +99,36 @@ def create_manifest(
     secret_key: str = "",
 ) -> CapabilityManifest:
     """A new manifest. It is signed only if there is a key."""
+    given = _CHECK.mapping(scope or {}, "scope")
     # A misspelt `forbid` would otherwise vanish.
-    if unknown := [key for key in _CHECK.mapping(scope or {}, "scope") if key not in MODES]:
+    if unknown := [key for key in given if key not in MODES]:
         raise ManifestError(f"scope: {quote(unknown[0])} is not read, write or forbid")
     from_clock = issued_at is None or isinstance(issued_at, float)
     start = _CHECK.number(moment(issued_at) if from_clock else issued_at, "issued_at")
-    manifest = manifest_from_dict(
-        {
-            "agent_id": _CHECK.text(agent_id, "agent_id", empty=False),
-            "version": _CHECK.text(version, "version", empty=False),
-            "schema_version": schema_version,
-            "tools": tools,
-            "scope": scope or {},
-            "model": _CHECK.text(model, "model"),
-            "context_window_tokens": context_window_tokens,
-            "skills": skills,
-            "ttl_seconds": ttl_seconds,
-            "issued_at": start,
-            "expires_at": start + _CHECK.number(ttl_seconds, "ttl_seconds", least=1),
-        }
-    )
+    members: dict[str, Any] = {
+        "agent_id": agent_id,
+        "version": version,
+        "schema_version": schema_version,
+        "tools": tools,
+        "scope": {"read": [], "write": [], "forbid": [], **given},
+        "model": model,
+        "context_window_tokens": context_window_tokens,
+        "skills": skills or [],
+        "ttl_seconds": ttl_seconds,
+        "issued_at": start,
+        "expires_at": start + _CHECK.number(ttl_seconds, "ttl_seconds", least=1),
+        "signature": "",
+    }
+    if usual := _usual.is_usual(members, MANIFEST_VERSION):
+        manifest = CapabilityManifest(*members.values())
+        manifest.tools, manifest.skills = list(tools), list(manifest.skills)
+        manifest.scope = {mode: entries.copy() for mode, entries in manifest.scope.items()}
+    else:
+        for name in ("agent_id", "version", "model"):
+            _CHECK.text(members[name], name, empty=name == "model")
+        manifest = manifest_from_dict(members)
     if secret_key:
-        manifest.signature = sign_payload(signed_members(manifest), secret_key)
+        manifest.signature = sign_text(spelled(manifest, usual=usual), secret_key)
     return manifest
 
 
@@ -162,8 +171,21 @@ def rechecked(manifest: CapabilityManifest) -> CapabilityManifest:
     return manifest_from_dict(manifest_to_dict(manifest))
 
 
-def signed_members(manifest: CapabilityManifest) -> dict[str, Any]:
-    return {name: value for name, value in manifest.to_dict().items() if name != "signature"}
+def is_usual(manifest: object) -> bool:
+    """If so, `rechecked` would give an equal one."""
+    return type(manifest) is CapabilityManifest and _usual.is_usual(
+        vars(manifest), MANIFEST_VERSION
+    )
+
+
+def spelled(manifest: CapabilityManifest, signature: str | None = None, *, usual: bool) -> bytes:
+    """The text that is signed; or, with a signature, the text of a token."""
+    members = vars(manifest).copy() if usual else manifest.to_dict()
+    if signature is None:
+        del members["signature"]
+    else:
+        members["signature"] = signature
+    return (usual and _usual.spell(members)) or canonical_bytes(members)
 
 
 def _date(data: Mapping[str, Any], name: str) -> int:

@@ -1,6 +1,5 @@
 """The diff report: one finding for each thing that a task requires of a manifest."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Final
@@ -11,15 +10,16 @@ from capneg.manifest._errors import (
     RequirementsError,
     specific_code,
 )
-from capneg.manifest._grammar import MODES, checked_patterns, checked_tools
-from capneg.manifest._manifest import CapabilityManifest, rechecked
+from capneg.manifest._grammar import MODES, checked_patterns, checked_tools, is_valid_tool_token
+from capneg.manifest._literal import LiteralOffer
+from capneg.manifest._manifest import CapabilityManifest, is_usual, rechecked
 from capneg.manifest._offer import Offer
 from capneg.manifest._scope import forbids, negations, positives
 from capneg.manifest._values import Checks, quote
 from capneg_schemas.documents import Access
-from capneg_schemas.names import NameSet
 
 _CHECK: Final = Checks(RequirementsError)
+_SAFE: Final = "The manifest meets every requirement, so it is safe to bind."
 
 
 @dataclass
@@ -75,12 +75,15 @@ class DiffReport:
 
 def diff_report(manifest: CapabilityManifest, requirements: Iterable[Any]) -> DiffReport:
     """Judge tool names, `Requirement`s or their dicts. Signature and dates play no part."""
-    manifest = manifest_for_negotiation(manifest)
+    if not is_usual(manifest):
+        manifest = manifest_for_negotiation(manifest)
     needs = _requirements(requirements)
-    judge = _Judge(manifest)
-    findings = [judge.finding(need) for need in needs]
-    counts = Counter(finding.severity for finding in findings)
-    return DiffReport(findings, counts["OK"], counts["WARN"], counts["ERROR"], _advice(findings))
+    kind = LiteralOffer if LiteralOffer.suits(manifest.scope) else Offer
+    judge = _Judge(manifest.tools, kind(manifest.scope))
+    findings = [judge.tool(need) if need.name else judge.scope(need) for need in needs]
+    count = [finding.severity for finding in findings].count
+    advice = _SAFE if count("OK") == len(findings) else _advice(findings)
+    return DiffReport(findings, count("OK"), count("WARN"), count("ERROR"), advice)
 
 
 build_diff_report: Final = diff_report
@@ -93,11 +96,15 @@ def manifest_for_negotiation(manifest: object) -> CapabilityManifest:
 
 
 def _requirements(given: object) -> list[Requirement]:
-    if isinstance(given, Iterable) and not isinstance(given, str | Mapping):
+    if not isinstance(given, (list, str, Mapping)) and isinstance(given, Iterable):
         given = list(given)
-    entries = enumerate(_CHECK.entries(given, "requirements"))
     try:
-        needs = [_requirement(entry, f"requirements[{index}]") for index, entry in entries]
+        needs = [
+            Requirement("tool", entry)
+            if is_valid_tool_token(entry)
+            else _requirement(entry, f"requirements[{index}]")
+            for index, entry in enumerate(_CHECK.entries(given, "requirements"))
+        ]
         # As one list, so that its limits bound the work on all of them.
         checked_patterns([text for need in needs for text in need.patterns], "required patterns")
     except ManifestError as error:
@@ -126,23 +133,24 @@ def _requirement(entry: object, place: str) -> Requirement:
 
 
 class _Judge:
-    def __init__(self, manifest: CapabilityManifest) -> None:
-        self._listed = set(manifest.tools)
-        self._tools = NameSet(manifest.tools, qualified=True)
-        self._shown = quote(manifest.tools)
-        self._offer = Offer(manifest.scope)
+    def __init__(self, tools: list[str], offer: Offer | LiteralOffer) -> None:
+        self._tools = tools
+        self._listed = set(tools)
+        self._offer = offer
 
-    def finding(self, need: Requirement) -> DiffFinding:
-        severity, code, message = self._tool(need.name) if need.name else self._scope(need)
-        return DiffFinding(severity, message, need, code)
-
-    def _tool(self, tool: str) -> tuple[str, str, str]:
+    def tool(self, need: Requirement) -> DiffFinding:
+        tool = need.name
         if tool in self._listed:
-            return "OK", "met", f"tool {tool!r} is offered"
-        if self._tools.covers(tool):
-            whole = f"tool {tool!r} is covered by {tool.partition(':')[0]!r}"
-            return "WARN", "qualifier_not_offered", f"{whole}, which may ignore the qualifier"
-        return "ERROR", "not_offered", f"tool {tool!r} is not offered; there are {self._shown}"
+            return DiffFinding("OK", f"tool {tool!r} is offered", need, "met")
+        if (name := tool.partition(":")[0]) in self._listed:
+            message = f"tool {tool!r} is covered by {name!r}, which may ignore the qualifier"
+            return DiffFinding("WARN", message, need, "qualifier_not_offered")
+        message = f"tool {tool!r} is not offered; there are {quote(self._tools)}"
+        return DiffFinding("ERROR", message, need, "not_offered")
+
+    def scope(self, need: Requirement) -> DiffFinding:
+        severity, code, message = self._scope(need)
+        return DiffFinding(severity, message, need, code)
 
     def _scope(self, need: Requirement) -> tuple[str, str, str]:
         subject = f"scope {need.mode} {quote(need.patterns)}"
@@ -151,9 +159,7 @@ class _Judge:
             gaps = list(self._offer.unforbidden(need.patterns))
         else:
             access: Access = "read" if need.mode == "read" else "write"
-            asked = {need.mode: need.patterns}
-            gaps = list(self._offer.gaps(access, asked))
-            withheld = None if gaps else self._offer.withheld_path(access, asked)
+            gaps, withheld = self._offer.shortfall(access, need.patterns)
         if gaps:
             causes = "; ".join(gap.message for gap in gaps)
             return "ERROR", gaps[0].code, f"{subject} is not met: {causes}"
@@ -164,13 +170,11 @@ class _Judge:
 
 
 def _advice(findings: list[DiffFinding]) -> str:
-    advice = {
-        "ERROR": "Do not bind: drop these from the task, or find a subagent that has them",
-        "WARN": "Before you bind, check that the subagent keeps to the qualifier of",
-    }
-    for severity, words in advice.items():
-        needs = [found.requirement for found in findings if found.severity == severity]
-        items = [need.name or f"scope {need.mode} {quote(need.patterns)}" for need in needs if need]
-        if items:
-            return f"{words}: {', '.join(items)}."
-    return "The manifest meets every requirement, so it is safe to bind."
+    """For findings that are not all `OK`."""
+    severity, words = "WARN", "Before you bind, check that the subagent keeps to the qualifier of"
+    if "ERROR" in [found.severity for found in findings]:
+        severity = "ERROR"
+        words = "Do not bind: drop these from the task, or find a subagent that has them"
+    needs = [found.requirement for found in findings if found.severity == severity]
+    items = [need.name or f"scope {need.mode} {quote(need.patterns)}" for need in needs if need]
+    return f"{words}: {', '.join(items)}."

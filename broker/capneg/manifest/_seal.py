@@ -6,7 +6,7 @@ id's stem is marked as well, so that a binding whose MAC was removed cannot pass
 """
 
 import hashlib
-import secrets
+import os
 from typing import Final
 
 from capneg.manifest._record import BIND, NegotiationRecord
@@ -20,8 +20,12 @@ _STEM_LENGTH: Final = len(_PREFIX) + 12
 _MARK_LENGTH: Final = 8
 
 
+def random_id() -> str:
+    return os.urandom(6).hex()
+
+
 def new_binding_id(negotiation_id: str, secret_key: str) -> str:
-    stem = _PREFIX + secrets.token_hex(6)
+    stem = _PREFIX + random_id()
     if not secret_key:
         return stem
     return _tagged(_marked(stem, negotiation_id, secret_key), negotiation_id, secret_key)

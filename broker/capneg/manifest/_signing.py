@@ -9,18 +9,27 @@ from capneg.manifest._errors import ManifestError
 
 SIG_PREFIX: Final = "hmac-sha256:"
 
+_ENCODER: Final = json.JSONEncoder(ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+
 
 def canonical_json(payload: Mapping[str, Any]) -> str:
     """The text that is signed: keys in order, no spaces, non-ASCII as it is."""
     try:
-        return json.dumps(payload, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+        return _ENCODER.encode(payload)
     except (TypeError, ValueError, RecursionError) as error:
         raise ManifestError(f"cannot be written as JSON: {error}") from None
 
 
 def sign_payload(payload: Mapping[str, Any], secret_key: str) -> str:
     """The signature of the whole payload, with its prefix."""
-    message = utf8(canonical_json(payload), "the signed text")
+    return sign_text(canonical_bytes(payload), secret_key)
+
+
+def canonical_bytes(payload: Mapping[str, Any]) -> bytes:
+    return utf8(canonical_json(payload), "the signed text")
+
+
+def sign_text(message: bytes, secret_key: str) -> str:
     return SIG_PREFIX + hmac.digest(key_bytes(secret_key), message, "sha256").hex()
 
 

@@ -4,27 +4,31 @@ import base64
 from typing import Any
 
 from capneg._readers.files import MAX_FILE_SIZE
-from capneg._readers.syntax import parse_json_file
+from capneg._readers.json_text import parse_json_file
 from capneg.manifest._errors import ManifestError
 from capneg.manifest._manifest import (
     CapabilityManifest,
+    is_usual,
     manifest_from_dict,
     rechecked,
-    signed_members,
+    spelled,
 )
-from capneg.manifest._signing import canonical_json, sign_payload
+from capneg.manifest._signing import sign_text
 from capneg.manifest._values import Checks
-from capneg.manifest._verify import check_dates, check_signature
+from capneg.manifest._verify import check_against, check_dates, check_signature
 from capneg_schemas.errors import InvalidInput
 
 
 def tokenize_manifest(manifest: CapabilityManifest, secret_key: str) -> str:
     """The token. An unsigned manifest is signed; one with a wrong signature is refused."""
-    copy = rechecked(manifest)
-    if manifest.signature:
+    usual = is_usual(manifest)
+    read = manifest if usual else rechecked(manifest)
+    if manifest.signature and not usual:
         check_signature(manifest, secret_key)
-    copy.signature = sign_payload(signed_members(copy), secret_key)
-    return base64.urlsafe_b64encode(canonical_json(copy.to_dict()).encode()).decode().rstrip("=")
+    signature = sign_text(spelled(read, usual=usual), secret_key)
+    if manifest.signature and usual:
+        check_against(manifest, signature)
+    return base64.urlsafe_b64encode(spelled(read, signature, usual=usual)).decode().rstrip("=")
 
 
 def untokenize_manifest(

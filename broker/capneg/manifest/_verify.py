@@ -8,9 +8,10 @@ from capneg.manifest._manifest import (
     SUPPORTED_SCHEMA_VERSIONS,
     CapabilityManifest,
     is_in_the_future,
-    signed_members,
+    is_usual,
+    spelled,
 )
-from capneg.manifest._signing import key_bytes, verify_signature
+from capneg.manifest._signing import key_bytes, same_secret, sign_text
 from capneg_schemas import moments
 
 _REASONS: Final = {
@@ -51,7 +52,11 @@ def check_signature(manifest: CapabilityManifest, secret_key: str) -> None:
     key_bytes(secret_key)
     if not manifest.signature:
         raise ManifestError("missing signature: the manifest was never signed", code="unsigned")
-    if not verify_signature(signed_members(manifest), manifest.signature, secret_key):
+    check_against(manifest, sign_text(spelled(manifest, usual=is_usual(manifest)), secret_key))
+
+
+def check_against(manifest: CapabilityManifest, right_signature: str) -> None:
+    if not same_secret(manifest.signature, right_signature):
         raise SignatureError(
             "signature mismatch: the manifest was changed, or signed with another key"
         )

@@ -1,0 +1,112 @@
+"""`capneg.manifest` against `agent-capability-negotiation`, in turn and on the same inputs.
+
+No input is used twice, but for the manifest of a diff report: the peer compiles each new pattern
+of a manifest, which would flatter us.
+"""
+
+import importlib
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any, Final, NamedTuple
+
+from capneg import manifest
+from capneg_ops.bench import workload
+from capneg_ops.bench.rows import Effort, Row, Target
+
+_PEER: Final = "agent-capability-negotiation"
+_TARGET: Final = Target("at most", 1)
+_SECONDS: Final = 2
+_BATCH: Final = 50
+_KEY: Final = "the benchmark's key"
+_ISSUED: Final = 1_800_000_000
+
+_Call = Callable[[], Any]
+
+
+class _Work(NamedTuple):
+    prepare: Callable[[ModuleType, int], _Call]
+    """The call to time, for an implementation and the number of an input."""
+    gist: Callable[[Any], object]
+    """What of the answer is the same for both."""
+    expected: object = None
+
+
+def measure(effort: Effort) -> list[Row]:
+    try:
+        sides = [manifest, importlib.import_module(_PEER.replace("-", "_"))]
+    except ImportError:
+        sides = [manifest]
+    all_met = (workload.TOOLS + 1, 0, 0)
+    works = {
+        "create": _Work(_create, lambda made: made.to_dict()),
+        "verify": _Work(_verify, tuple, (True, "valid")),
+        "tokenize": _Work(_tokenize, str),
+        "diff report": _Work(partial(_report, "/work/area-0/secrets/**"), _counts, all_met),
+        "diff report, forbidding /**/.env": _Work(partial(_report, "/**/.env"), _counts, all_met),
+    }
+    return [_row(name, work, sides, effort) for name, work in works.items()]
+
+
+def _row(name: str, work: _Work, sides: list[ModuleType], effort: Effort) -> Row:
+    first, *others = [work.gist(work.prepare(side, 0)()) for side in sides]
+    if any(answer != first for answer in others) or work.expected not in (None, first):
+        raise RuntimeError(f"manifest {name} gave a wrong answer: {[first, *others]}")
+    size = 2 if effort.quick else _BATCH
+    deadline = time.monotonic() + (0 if effort.quick else _SECONDS)
+    batches = []
+    for start in itertools.count(1, size):
+        serials = range(start, start + size)
+        batches.append([_micros([work.prepare(side, n) for n in serials]) for side in sides])
+        if time.monotonic() >= deadline:
+            break
+    ours, *theirs = map(statistics.median, zip(*batches, strict=True))
+    return Row(
+        name=f"manifest {name}",
+        unit="µs",
+        value=ours,
+        baseline=_PEER,
+        baseline_value=theirs[0] if theirs else None,
+        target=_TARGET,
+    )
+
+
+def _micros(calls: list[_Call]) -> float:
+    """Of CPU, for one call."""
+    started = time.process_time()
+    for call in calls:
+        call()
+    return 1e6 * (time.process_time() - started) / len(calls)
+
+
+def _create(side: ModuleType, serial: int) -> _Call:
+    offer = workload.descriptor(f"coder-{serial}")
+    tools = [*offer["tools"][1:], f"own_{serial}"]
+    scope = {"read": [f"/work/job-{serial}/**", *offer["scope"]["read"][1:]]}
+    options = {"scope": scope, "issued_at": _ISSUED, "secret_key": _KEY}
+    return partial(side.create_manifest, offer["agent"], tools, **options)
+
+
+def _verify(side: ModuleType, serial: int) -> _Call:
+    return partial(side.verify_manifest, _create(side, serial)(), _KEY, now=_ISSUED)
+
+
+def _tokenize(side: ModuleType, serial: int) -> _Call:
+    return partial(side.tokenize_manifest, _create(side, serial)(), _KEY)
+
+
+def _report(forbid: str, side: ModuleType, serial: int) -> _Call:
+    offer = workload.descriptor("coder")
+    made = side.create_manifest(
+        "coder", offer["tools"], scope=offer["scope"] | {"forbid": [forbid]}
+    )
+    patterns = [f"/work/area-{n}/job-{serial}/{end}" for n, end in enumerate(("**", "*.py", "a"))]
+    needs = [*offer["tools"], {"kind": "scope", "mode": "read", "patterns": patterns}]
+    return partial(side.diff_report, made, needs)
+
+
+def _counts(report: Any) -> tuple[int, int, int]:
+    return report.ok_count, report.warn_count, report.error_count
