@@ -33,10 +33,20 @@ def say(message):
     print(json.dumps({"jsonrpc": "2.0"} | message), flush=True)
 
 
-def serve(noisy=False, **options):
+def serve(noisy=False, tally=None, afterwards=None, **options):
+    """`afterwards` has the options that change with the first handshake, or is "crash"."""
+    if tally:
+        with open(tally, "a") as file:  # noqa: PTH123 - pathlib would slow each start
+            file.write(".")
+    handshakes = 0
     for request in map(json.loads, sys.stdin):
         if "id" not in request:
             continue
+        handshakes += request["method"] == "initialize"
+        if handshakes > 1 and afterwards == "crash":
+            sys.exit(1)
+        if handshakes > 1:
+            options |= afterwards or {}
         if request["method"] == "server/discover" and options.get("discover") == "crash":
             sys.exit(1)
         if request["method"] == "server/discover" and options.get("discover") == "silence":

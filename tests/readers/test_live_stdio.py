@@ -32,6 +32,29 @@ def test_every_revision_that_it_speaks_and_no_other(describe, options, expected)
     assert (versions(offer), offer["tools"]) == (expected, ["a"])
 
 
+ALL = ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"]
+GAPPED = ["2025-11-25", "2025-03-26", "2024-11-05"]
+
+
+@pytest.mark.parametrize(
+    ("speaks", "afterwards", "starts"),
+    [
+        (ALL, None, 3),
+        (GAPPED, None, 4),
+        (GAPPED, {"handshake": "echo"}, 5),
+        (ALL, {"speaks": ["2024-11-05"]}, 5),
+        (ALL, {"speaks": [], "handshake": "refuse"}, 5),
+        (ALL, "crash", 5),
+    ],
+)
+def test_a_second_handshake_saves_starts_and_changes_no_finding(
+    describe, tmp_path, speaks, afterwards, starts
+):
+    tally = tmp_path / "starts"
+    offer = describe(*mock(speaks=speaks, afterwards=afterwards, tally=str(tally)))
+    assert (versions(offer), len(tally.read_text())) == (speaks, starts)
+
+
 def test_silence_about_discovery_loses_nothing_else(describe, monkeypatch):
     monkeypatch.setattr(probe, "_LEAST_PATIENCE", 0.3)
     assert versions(describe(*mock(discover="silence"))) == ["2025-06-18"]

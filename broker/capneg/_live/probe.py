@@ -3,6 +3,10 @@
 One handshake reveals one revision, so each gets a fresh connection. The first offers a revision
 that does not exist: an honest server counters with a real one, which saves a connection, and a
 server that accepts it would accept anything.
+
+A program is slow to start. If it behaves alike under that revision and under the oldest, those in
+between are offered to the process that is running. Only an echo counts there, and only if the
+made-up revision still gets none. Any other answer proves nothing, and leads to a fresh start.
 """
 
 import contextlib
@@ -12,6 +16,7 @@ from importlib.metadata import version
 from typing import Any, Final
 
 from capneg._live.rpc import Client, Failed, Message, Refused, Silent, Transport
+from capneg._live.stdio import StdioTransport
 from capneg._readers.files import check_size
 from capneg._readers.foreign import Origin, quoted
 from capneg._readers.formats import is_revision
@@ -30,6 +35,7 @@ MAX_PAGES: Final = 10_000
 TIMEOUTS_FOR_A_LISTING: Final = 10
 
 _LEAST_PATIENCE: Final = 2.0
+_PATIENCE_WITH_THE_RUNNING: Final = 1.0
 _NOT_ABOUT_THE_REVISION: Final = (401, 403, 429, 502, 503, 504)
 
 
@@ -57,6 +63,7 @@ class Probe:
         self._identity = {"name": "capneg", "version": version("capneg")}
         self._failures: list[Failed] = []
         self._echoes = False
+        self._is_program = False
         self._lists_each = False
 
     def run(self, *, listing_each: bool = False, briefly: bool = False) -> Server:
@@ -64,7 +71,10 @@ class Probe:
         self._lists_each = listing_each
         found = self._server.features
         self._shake_hands(MADE_UP_REVISION)
-        for revision in (OLDEST_REVISION,) if self._echoes else HANDSHAKE_REVISIONS:
+        offers = [OLDEST_REVISION] if self._echoes else list(HANDSHAKE_REVISIONS)
+        if self._is_program and found:
+            offers.insert(0, offers.pop())
+        for revision in offers:
             if not (revision in found or self._is_mute() or (briefly and found)):
                 self._shake_hands(revision)
         failures = self._failures[-1:]
@@ -103,6 +113,7 @@ class Probe:
     @contextlib.contextmanager
     def _connection(self) -> Iterator[Client]:
         with contextlib.closing(self._connect()) as transport:
+            self._is_program = isinstance(transport, StdioTransport)
             yield Client(transport, self._origin)
 
     def _shake_hands(self, offer: str) -> None:
@@ -121,16 +132,44 @@ class Probe:
                 if is_newest:
                     self._server.tools = tools
             self._server.greeted(result, [revision])
+            if self._is_program and offer == revision == OLDEST_REVISION:
+                self._confirm_those_between(client, result)
 
-    def _initialize(self, client: Client, offer: str) -> Message | None:
+    def _confirm_those_between(self, client: Client, oldest: Message) -> None:
+        features, listings = self._server.features, self._server.listings
+        newest = max(features)
+        between = [each for each in HANDSHAKE_REVISIONS if OLDEST_REVISION < each < newest]
+        if not between or features[newest] != features[OLDEST_REVISION]:
+            return
+        if self._lists_each and listings[newest] != listings[OLDEST_REVISION]:
+            return
+        patience = min(self._timeout, _PATIENCE_WITH_THE_RUNNING)
+        try:
+            answers = {each: self._offer(client, each, patience) for each in between}
+            with contextlib.suppress(Refused):
+                counter = self._offer(client, MADE_UP_REVISION, patience).get("protocolVersion")
+                if counter == MADE_UP_REVISION:
+                    return
+        except Failed:
+            return
+        for revision, answer in answers.items():
+            if answer == oldest | {"protocolVersion": revision}:
+                self._server.greeted(answer, [revision])
+                if self._lists_each:
+                    listings[revision] = listings[newest]
+
+    def _offer(self, client: Client, revision: str, patience: float) -> Message:
         params = {
-            "protocolVersion": offer,
+            "protocolVersion": revision,
             "capabilities": self._capabilities,
             "clientInfo": self._identity,
         }
+        return client.request("initialize", params, patience)
+
+    def _initialize(self, client: Client, offer: str) -> Message | None:
         started = time.monotonic()
         try:
-            result = client.request("initialize", params, self._patience)
+            result = self._offer(client, offer, self._patience)
         except Failed as failure:
             if isinstance(failure, Refused) and failure.status in _NOT_ABOUT_THE_REVISION:
                 raise
