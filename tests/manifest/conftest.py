@@ -1,14 +1,11 @@
 import json
 import time
-from functools import cache
 from typing import NamedTuple
 
 import pytest
 
 from capneg_ops import cli
 from tests.manifest.support import NOW
-
-_parser = cache(cli.build_parser)
 
 
 class Result(NamedTuple):
@@ -37,7 +34,6 @@ def clock(monkeypatch):
 def run(capsys, tmp_path, monkeypatch):
     """Run a command in this process. An object among the words is saved as a file."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cli, "build_parser", _parser)
 
     def word(index, value):
         if isinstance(value, str) or hasattr(value, "__fspath__"):

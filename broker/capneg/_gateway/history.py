@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 from functools import cached_property
 from pathlib import Path
 from typing import Final
@@ -65,6 +64,8 @@ class History:
         return self._git("cat-file", "--batch-check=%(objecttype)", given=given).splitlines()
 
     def _git(self, *arguments: str, given: str = "") -> str:
+        import subprocess  # On use: the hook loads this module for every call.
+
         kept = {k: v for k, v in child_environment().items() if not k.startswith("GIT_")}
         try:
             done = subprocess.run(

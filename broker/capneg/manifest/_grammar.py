@@ -35,7 +35,7 @@ def is_valid_path_glob(pattern: str) -> bool:
 
 
 def checked_tools(value: object, field: str) -> list[str]:
-    if all_match(USUAL_TOOLS, value):
+    if all_match(value, USUAL_TOOLS):
         return value.copy()
     tools = _CHECK.texts(value, field)
     for tool in tools:
@@ -53,7 +53,7 @@ def checked_scope(value: object, field: str) -> dict[str, list[str]]:
 
 
 def checked_patterns(value: object, field: str) -> list[str]:
-    if all_match(USUAL_GLOBS, value):
+    if all_match(value, USUAL_GLOBS):
         return value.copy()
     patterns = _CHECK.texts(value, field)
     size = 0

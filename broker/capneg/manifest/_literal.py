@@ -30,13 +30,13 @@ class LiteralOffer:
     @staticmethod
     def suits(scope: Scope) -> bool:
         patterns = [*scope["read"], *scope["write"], *scope["forbid"]]
-        return len(patterns) <= _MOST and all_match(_LITERALS, patterns)
+        return len(patterns) <= _MOST and all_match(patterns, _LITERALS)
 
     def shortfall(self, access: Access, patterns: Sequence[str]) -> tuple[list[Gap], str | None]:
         return self._by_text(access, patterns) or self._offer.shortfall(access, patterns)
 
     def unforbidden(self, patterns: list[str]) -> Iterator[Gap]:
-        if not all_match(_LITERALS, patterns):
+        if not all_match(patterns, _LITERALS):
             return self._offer.unforbidden(patterns)
         roots = [pattern.removesuffix("/**") for pattern in dict.fromkeys(patterns)]
         return (Gap.not_forbidden(r) for r in roots if not f"{r}/".startswith(self._forbidden))

@@ -48,9 +48,9 @@ def is_usual(members: Mapping[str, Any], schema_version: str) -> bool:
         and len(skills) <= MAX_ENTRIES
         and are_short([agent, version, model, signature, *skills], MAX_FREE_TEXT)
         and bool(tools)
-        and all_match(USUAL_TOOLS, tools)
+        and all_match(tools, USUAL_TOOLS)
         and type(read) is type(write) is type(forbid) is list
-        and all_match(USUAL_GLOBS, read + write + forbid)
+        and all_match(read + write + forbid, USUAL_GLOBS)
     )
 
 

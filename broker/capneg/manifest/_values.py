@@ -35,7 +35,7 @@ def quote(value: object) -> str:
     return "a very long number" if too_long else _SHORT.repr(value)
 
 
-def all_match(lines: re.Pattern[str], value: object) -> TypeGuard[list[str]]:
+def all_match(value: object, lines: re.Pattern[str]) -> TypeGuard[list[str]]:
     """Whether it is a short list of texts that make those lines. It spares a check of each."""
     if type(value) is not list or len(value) > _FEW:
         return False

@@ -5,7 +5,6 @@ Each is started in turn with the peer's, with its bytecode cached as an installe
 
 import asyncio
 import json
-import os
 import resource
 import shutil
 import statistics
@@ -145,7 +144,7 @@ def _cost(run: _Run, environment: dict[str, str]) -> _Cost:
     cost = _Cost(1000 * (time.perf_counter() - started), 1000 * (_cpu_of_children() - cpu_before))
     said = done.stdout + done.stderr
     if done.returncode != run.status or run.says not in said:
-        command = " ".join(map(os.fspath, run.words))
+        command = " ".join(map(str, run.words))
         raise RuntimeError(f"{command} ended with {done.returncode}, and said: {said[:2000]}")
     return cost
 
