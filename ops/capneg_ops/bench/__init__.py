@@ -6,6 +6,8 @@ USUAL_PARTS: Final = (
     "negotiation",
     "revocation",
     "storms",
+    "manifests",
+    "startup",
 )
 LONG_PARTS: Final = ("workers", "memory", "scale", "replay")
 PARTS: Final = (*USUAL_PARTS, *LONG_PARTS)
