@@ -11,7 +11,13 @@ from redis.asyncio import Redis
 
 from capneg._clock import now_millis
 from capneg_schemas.canonical import UNREADABLE
-from capneg_schemas.messages import CLOCK_SKEW_SECONDS, Advertise, Heartbeat
+from capneg_schemas.messages import (
+    CLOCK_SKEW_SECONDS,
+    MAX_TIMEOUT_SECONDS,
+    Advertise,
+    Heartbeat,
+    Withdraw,
+)
 from capneg_schemas.records import Roster
 from capneg_schemas.signing import body_of
 from capneg_workers.memo import Memo
@@ -34,6 +40,16 @@ for i = 3, #ARGV, 2 do
     else redis.call('HSET', key, ARGV[i], ARGV[i + 1]) end
 end
 redis.call('EXPIRE', key, ARGV[1])
+"""
+
+# For as long as a worker takes any message that was sent before.
+_ORDER_SECONDS: Final = MAX_TIMEOUT_SECONDS + 3 * CLOCK_SKEW_SECONDS
+# ARGV: a generation, when it was sent, and the seconds to keep it. Returns those sent later.
+_ORDER: Final = """
+redis.call('ZADD', KEYS[1], 'GT', ARGV[2], ARGV[1])
+redis.call('ZREMRANGEBYSCORE', KEYS[1], 0, ARGV[2] - 1000 * ARGV[3])
+redis.call('EXPIRE', KEYS[1], ARGV[3])
+return redis.call('ZRANGEBYSCORE', KEYS[1], '(' .. ARGV[2], '+inf')
 """
 
 _SignOfLife = Advertise | Heartbeat
@@ -84,6 +100,15 @@ class Presence:
         """Before that time a replica may have spoken, and the broker not have heard."""
         with reaching_redis():
             return _number(await self._redis.get(_AWAKE)) or now_millis()
+
+    async def take_in_order(self, message: Advertise | Withdraw) -> bool:
+        """False if its replica has since spoken of the same generation or a higher one."""
+        key = f"{KEY_PREFIX}:order:{message.agent}:{message.replica}"
+        with reaching_redis():
+            later = await self._redis.eval(
+                _ORDER, 1, key, message.generation, message.sent, _ORDER_SECONDS
+            )
+        return all(_number(generation) < message.generation for generation in later)
 
     def is_present(self, provider: Member, roster: Roster, signs: Signs, now: int) -> bool:
         for replica, advertisement in roster.replicas.items():

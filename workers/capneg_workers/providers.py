@@ -49,11 +49,13 @@ class Providers:
         mine = Advertisement(
             message.generation, descriptor.digest, lifetime, message.answers, message.approves
         )
+        is_late = not await self.presence.take_in_order(message)
 
         def joined(replicas: Replicas) -> Replicas:
             held = replicas.get(message.replica)
             others = _audible(replicas, signs, awake)
-            if held and held.generation >= mine.generation and message.replica in others:
+            is_behind = held is not None and held.generation >= mine.generation
+            if (is_behind and (is_late or message.replica in others)) or (is_late and not held):
                 return replicas
             if len(others) >= MAX_REPLICAS and held is None:
                 problem = f"{message.agent} has {MAX_REPLICAS} replicas, and can have no more"
@@ -61,7 +63,7 @@ class Providers:
             return others | {message.replica: mine}
 
         listing = await self.offers.edit(message.agent, joined)
-        if listing.roster.replicas[message.replica] == mine:
+        if listing.roster.replicas.get(message.replica) == mine:
             await self._hear(message, frame, listing, signs)
         return _standing(listing, message.replica)
 
@@ -92,6 +94,7 @@ class Providers:
             leaving = {message.replica: listing.roster.replicas[message.replica]}
             listing = await self._drop(message.agent, leaving)
             await self.presence.note(message.agent, listing.revision, _forgotten(leaving))
+        await self.presence.take_in_order(message)
         return _standing(listing, message.replica)
 
     async def standing_offer(
