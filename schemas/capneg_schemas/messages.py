@@ -24,7 +24,8 @@ Millis = Annotated[Count, Meta(description="Unix time in milliseconds.")]
 Nonce = Annotated[str, Meta(min_length=16, max_length=64)]
 Short = Annotated[str, Meta(max_length=128)]
 Id = Annotated[str, Meta(pattern=f"^{ID}$", max_length=32)]
-Replica = Annotated[str, Meta(pattern="^[0-9A-Za-z_-]*$", max_length=32)]
+# In Python, `$` lets a last line feed pass.
+Replica = Annotated[str, Meta(pattern=r"^[0-9A-Za-z_-]*$(?!\n)", max_length=32)]
 Reason = Annotated[str, Meta(max_length=MAX_REASON_LENGTH)]
 
 

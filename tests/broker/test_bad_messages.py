@@ -1,12 +1,17 @@
 """A bad message gets a refusal or is dropped and counted. The worker goes on serving."""
 
+import asyncio
+import itertools
 import json
+from typing import get_args
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from tests.support.documents import needing
+from capneg_schemas.messages import AnyMessage, kind_of
+from tests.support.documents import needing, offering
 from tests.support.waiting import eventually
-from tests.support.wire import now
+from tests.support.wire import now, publication, wire_agent, write
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +41,92 @@ async def test_a_malformed_message_is_refused_with_the_cause(wire, coder, change
     reply = await wire.send(wire.negotiation(coder.name, needing(wire)) | change)
     assert (reply["error"], reply["code"]) == ("invalid", code)
     assert named in f"{reply['source']} {reply['field']} {reply['message']}"
+
+
+async def test_no_kind_of_message_passes_forged_stale_or_under_another_name(stack, wire, coder):
+    (name,) = await stack.enrol("planner")
+    async with wire_agent(stack.creds(name)) as other:
+        captured = [other.frame(each) for each in other.one_of_each_kind(coder.name)]
+    messages, before = wire.one_of_each_kind(coder.name), stack.metrics()
+    assert {each["type"] for each in messages} == set(map(kind_of, get_args(AnyMessage)))
+    for message, of_another in zip(messages, captured, strict=True):
+        stale = {"sent": now() - 16_000, "deadline": now() - 11_000}
+        for frame, code in [
+            (wire.frame(message, Ed25519PrivateKey.generate()), "unauthenticated"),
+            (wire.frame(message, purpose="reply"), "unauthenticated"),
+            (of_another, "unauthenticated"),
+            (wire.frame(message | {"agent": name}), "wrong_agent"),
+            (wire.frame(message | {"broker": "capneg:another"}), "malformed"),
+            (wire.frame(message | stale), "clock_skew"),
+        ]:
+            assert (await wire.send_frame(frame, message["type"]))["code"] == code, message
+    counted = stack.metrics() - before
+    each_kind = {"unauthenticated": 3, "wrong_agent": 1, "malformed": 1, "clock_skew": 1}
+    for code, count in each_kind.items():
+        assert counted["capneg_bad_messages_total", code] >= count * len(messages)
+    assert await stack.records(wire.name) == await stack.records(name) == []
+
+
+async def test_a_field_that_stands_twice_is_checked_as_it_is_used(wire, planner, coder):
+    body = json.dumps(wire.negotiation(coder.name, needing(planner))).encode()
+    for twice in (
+        b'{"agent": "%s", %s' % (planner.name.encode(), body[1:]),
+        b'%s, "agent": "%s"}' % (body[:-1], planner.name.encode()),
+    ):
+        assert (await wire.send_frame(wire.frame(twice)))["code"] == "wrong_agent"
+
+
+async def test_no_id_may_end_in_a_line_feed(wire):
+    for message in (
+        wire.message("load", grant_id="0" * 31 + "\n"),
+        wire.message("load", grant_id="0" * 32 + "\n"),
+        wire.message("advertise", generation=1, descriptor={"agent": wire.name}, replica="a\n"),
+    ):
+        assert (await wire.send(message)).get("code") == "malformed", message
+
+
+@pytest.mark.parametrize(
+    ("forbid", "cause"),
+    [
+        (["/" + "{a,b}" * 11], "expand to more than"),
+        (["/" + "{a,b}" * 10 + "x" * 900] * 2, "grows past"),
+        (["/" + "*a" * 600], "is longer than"),
+        (json.loads("[" * 200 + "]" * 200), "expected text"),
+        ([10**400], "must lie between"),
+    ],
+    ids=["braces", "expansion", "length", "depth", "number"],
+)
+async def test_a_document_that_is_built_to_grow_is_refused_wherever_it_is_sent(
+    wire, coder, forbid, cause
+):
+    request = needing(wire) | {"forbid": forbid}
+    descriptor = {"agent": wire.name, "scope": {"forbid": forbid}}
+    for message in (
+        wire.negotiation(coder.name, request),
+        wire.message("find", request=request, limit=1),
+        wire.message("advertise", generation=1, descriptor=descriptor),
+    ):
+        reply = await wire.send(message)
+        assert "forbid[" in reply["field"]
+        assert cause in reply["message"]
+
+
+async def test_constraints_that_are_built_to_be_slow_end_in_a_refusal(wire, planner, coder, join):
+    options = {f"pigeon{n}": [f"hole{h}" for h in range(10)] for n in range(11)}
+    constraints = [
+        {"conflict": [f"option:{one}={hole}", f"option:{other}={hole}"]}
+        for one, other in itertools.combinations(options, 2)
+        for hole in options[one]
+    ]
+    provider = await join("coder")
+    await provider.advertise(offering(provider, options=options, constraints=constraints))
+    message = wire.negotiation(provider.name, {"agent": wire.name, "options": options})
+    slow, ordinary = await asyncio.gather(
+        wire.send(message | {"deadline": message["sent"] + 20_000}),
+        planner.negotiate(coder.name, needing(planner)),
+    )
+    assert [each["code"] for each in slow["decision"]["findings"]] == ["too_complex"]
+    assert (slow["token"], ordinary.decision.outcome) == (None, "agreed")
 
 
 @pytest.mark.parametrize("offset", [-60_000, 60_000])
@@ -83,6 +174,8 @@ async def test_a_reply_subject_outside_the_senders_inbox_is_not_answered(
         f"capneg.v1.to.{wire.name}.inbox.{'x' * 3900}",
         "capneg-store.v1.decision",
         "$KV.capneg-config.policy",
+        "$JS.API.STREAM.DELETE.capneg-decisions",
+        f"capneg.v1.to.{wire.name}.revocations",
     ]
     dropped = ("capneg_bad_messages_total", "bad_subject")
     before = stack.metrics()[dropped]
@@ -103,5 +196,21 @@ async def test_what_nats_py_cannot_parse_does_not_end_its_reader(stack, wire):
     ]
     unreadable = ("capneg_bad_messages_total", "unreadable")
     before = stack.metrics()[unreadable]
-    wire.connection._transport.write(b"".join(commands * 5))
+    write(wire.connection, *commands * 5)
     await eventually(lambda: stack.metrics()[unreadable] == before + 5 * len(commands))
+
+
+async def test_a_subject_that_names_no_kind_is_dropped(stack, wire, coder):
+    frame = wire.frame(wire.negotiation(coder.name, needing(wire)))
+    kinds = ["*", ">", "Negotiate", "negotiate\v1", "négotiate"]
+    dropped = ("capneg_bad_messages_total", "bad_subject")
+    before = stack.metrics()[dropped]
+    write(wire.connection, *(publication(wire.subject(each).encode(), frame) for each in kinds))
+    await eventually(lambda: stack.metrics()[dropped] >= before + len(kinds))
+    assert await stack.records(wire.name) == []
+
+
+async def test_a_message_as_large_as_nats_carries_is_answered(wire, coder):
+    frame = wire.frame(wire.negotiation(coder.name, needing(wire)))
+    padding = "x" * (wire.connection.max_payload - len(frame) - len("NATS/1.0..a: ...."))
+    assert (await wire.send_frame(frame, headers={"a": padding}))["token"]

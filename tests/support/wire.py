@@ -48,6 +48,33 @@ class WireAgent:
         once = {"key": secrets.token_urlsafe(16), "started": now()}
         return self.message("negotiate", provider=provider, request=request, **(once | fields))
 
+    def one_of_each_kind(self, provider):
+        """Well-formed messages, about a grant and a handshake that do not exist."""
+        request, id_ = {"agent": self.name, "require": {"tools": ["read_file"]}}, "0" * 32
+        standing = {"generation": 1, "replica": "a"}
+        call = {"time": now(), "grant_id": id_, "caller": provider, "items": ["tool:read_file"]}
+        steps = {"negotiate": {}, "query": {}, "bind": {"proposal": "x"}, "decline": {"reason": ""}}
+        others = {
+            "answer": {"id": id_, "descriptor": {"agent": self.name}},
+            "approve": {"id": id_, "proposal": "x"},
+            "refuse": {"id": id_, "reason": ""},
+            "give_up": {},
+            "advertise": standing | {"descriptor": {"agent": self.name}},
+            "heartbeat": standing | {"digest": "x"},
+            "withdraw": standing | {"digest": "x"},
+            "find": {"request": request | {"require": {"tools": [self.name]}}, "limit": 1},
+            "revoke": {"grant_id": id_, "reason": ""},
+            "follow": {"since": now()},
+            "confirm": {"after": 0, "complete": False},
+            "list_keys": {},
+            "load": {"grant_id": id_},
+            "report": {"key": secrets.token_urlsafe(16), "calls": [call], "lost": 0},
+        }
+        return [
+            *(self.negotiation(provider, request, type=k, **more) for k, more in steps.items()),
+            *(self.message(kind, **fields) for kind, fields in others.items()),
+        ]
+
     def again(self, message):
         return message | {
             "nonce": secrets.token_urlsafe(16),
@@ -55,9 +82,9 @@ class WireAgent:
             "deadline": now() + 5000,
         }
 
-    def frame(self, message, key=None):
+    def frame(self, message, key=None, purpose="message"):
         body = message if isinstance(message, bytes) else json.dumps(message).encode()
-        signature = (key or self.key).sign(b"capneg.v1.message\n" + body)
+        signature = (key or self.key).sign(f"capneg.v1.{purpose}\n".encode() + body)
         return base64.urlsafe_b64encode(signature).rstrip(b"=") + b"\n" + body
 
     def subject(self, kind="negotiate"):
