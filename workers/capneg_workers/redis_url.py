@@ -70,4 +70,6 @@ def read_group(url: str) -> Group | None:
 
 def for_display(url: str) -> str:
     """Without its passwords."""
-    return re.sub(r"//.*@", "//", url.partition("?")[0])
+    place, _, query = url.partition("?")
+    # With an "@" after the "?", either could be part of a password.
+    return re.sub(r"//.*", "//…", place) if "@" in query else re.sub(r"//.*@", "//", place)

@@ -216,7 +216,12 @@ def _check_call(
     agreed: Agreement, items: Mapping[str, str], amounts: Mapping[str, float] | None
 ) -> None:
     for kind, item in items.items():
-        if not holds(agreed, kind, item):
+        try:
+            is_granted = holds(agreed, kind, item)
+        except ValueError as error:
+            problem = f"the grant holds what this guard does not know: {error}"
+            raise Denied(problem, code="unsupported_version") from None
+        if not is_granted:
             raise Denied(f"the grant does not cover {kind} {item[:200]!r}", code="not_granted")
     for key, amount in amounts.items() if amounts else ():
         if amount > agreed.limits.get(key, amount):
