@@ -1,0 +1,139 @@
+"""Known ways in which nats-py and JetStream lose a connection, a message or a reader."""
+
+import asyncio
+import itertools
+import json
+
+import pytest
+from msgspec.structs import replace
+from nats.js import api
+
+import capneg
+from capneg._bus import Bus
+from capneg_workers.log import Log
+from capneg_workers.store import INBOX
+from tests.support.documents import needing, offering
+from tests.support.relay import copy, relay_to
+from tests.support.waiting import PATIENCE, eventually
+
+
+async def silence(*_):
+    await asyncio.Future()
+
+
+async def test_a_connection_returns_through_a_balancer_that_had_no_server(stack):
+    attempts, lost, back = itertools.count(), asyncio.Event(), asyncio.Event()
+
+    async def balance(from_server, to_client):
+        attempt = next(attempts)
+        if attempt == 0:
+            copying = asyncio.create_task(copy(from_server, to_client))
+            await lost.wait()
+            copying.cancel()
+        elif attempt == 1:
+            await silence()
+        # Until then it hangs up at once, more often than nats-py tries by default.
+        elif attempt > 70:
+            await copy(from_server, to_client)
+
+    access, bus = stack.operator.store, Bus(on_return=back.set)
+    async with relay_to(access.url, balance) as url:
+        await bus.open(replace(access, url=url), name="test", inbox=INBOX)
+        bus.options["reconnect_time_wait"] = 0
+        try:
+            await bus.request("$JS.API.INFO", b"", PATIENCE)
+            lost.set()
+            await asyncio.wait_for(back.wait(), PATIENCE)
+            assert "streams" in json.loads((await bus.request("$JS.API.INFO", b"", PATIENCE)).data)
+        finally:
+            await bus.shut()
+
+
+async def test_the_first_connection_gives_up_on_a_server_that_says_nothing(stack, planner):
+    async with relay_to(stack.info["nats_url"], silence) as url, asyncio.timeout(PATIENCE):
+        with pytest.raises(capneg.Unavailable, match="cannot reach NATS"):
+            await stack.connect(planner.name, url=url)
+
+
+async def test_a_tls_url_is_never_served_in_the_clear(stack, planner):
+    url = stack.info["nats_url"].replace("nats://", "tls://")
+    with pytest.raises(capneg.Unavailable, match="secure connection not available"):
+        await stack.connect(planner.name, url=url)
+
+
+async def test_a_call_on_a_connection_that_went_stale_succeeds_once(stack, coder):
+    (name,) = await stack.enrol("planner")
+    connections = []
+
+    async def go_stale(from_server, to_client):
+        connections.append(to_client)
+        while data := await from_server.read(1 << 16):
+            if len(connections) == 1 and b".inbox." in data:
+                to_client.write(b"-ERR 'Stale Connection'\r\n")
+                return
+            to_client.write(data)
+
+    async with (
+        relay_to(stack.info["nats_url"], go_stale) as url,
+        stack.connect(name, url=url, timeout=30) as planner,
+    ):
+        grant = await planner.negotiate(coder.name, needing(planner))
+    assert len(connections) == 2
+    assert [record.grant_id for record in await stack.records(name)] == [grant.id]
+
+
+async def test_a_call_that_failed_during_a_reconnection_is_not_sent_afterwards(stack, coder):
+    (name,) = await stack.enrol("planner")
+    connections, is_up = [], asyncio.Event()
+
+    async def while_up(from_server, to_client):
+        connections.append(to_client)
+        await is_up.wait()
+        await copy(from_server, to_client)
+
+    is_up.set()
+    async with (
+        relay_to(stack.info["nats_url"], while_up) as url,
+        stack.connect(name, url=url, timeout=30) as planner,
+    ):
+        is_up.clear()
+        connections[0].close()
+        await eventually(lambda: len(connections) > 1)
+        with pytest.raises(capneg.Unavailable) as failure:
+            await planner.negotiate(coder.name, needing(planner), timeout=0.2)
+        is_up.set()
+        grant = await planner.negotiate(coder.name, needing(planner))
+    assert failure.value.code == "bus_unavailable"
+    assert [record.grant_id for record in await stack.records(name)] == [grant.id]
+
+
+async def test_a_providers_slow_callback_holds_up_no_other(join, coder):
+    planners, asked, all_asked = [await join("planner") for _ in range(3)], set(), asyncio.Event()
+
+    async def approve(inquiry):
+        asked.add(inquiry.requester)
+        if len(asked) == len(planners):
+            all_asked.set()
+        return await all_asked.wait()
+
+    await coder.advertise(offering(coder, "read_file"), approve=approve)
+    grants = await asyncio.gather(*(p.negotiate(coder.name, needing(p)) for p in planners))
+    assert {grant.holder for grant in grants} == asked
+
+
+async def test_a_reader_whose_consumer_is_deleted_misses_nothing(stack):
+    async with stack.store() as store:
+        jetstream, name, subject = store.jetstream, "a-test", "capneg-store.a-test"
+        await jetstream.add_stream(name=name, subjects=[subject], storage=api.StorageType.MEMORY)
+        try:
+            for _ in range(1000):
+                await jetstream.publish(subject)
+            read, deleted = [], 0
+            async for entry in Log(store, name).read(subject):
+                read.append(entry.sequence)
+                if entry.sequence == 100:
+                    for consumer in await jetstream.consumers_info(name):
+                        deleted += await jetstream.delete_consumer(name, consumer.name)
+        finally:
+            await jetstream.delete_stream(name)
+    assert (read, deleted) == (list(range(1, 1001)), 1)

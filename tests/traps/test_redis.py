@@ -1,0 +1,73 @@
+"""Known ways in which redis-py repeats a command, mixes up replies or runs out of connections."""
+
+import asyncio
+import random
+import secrets
+
+import pytest
+from redis.exceptions import RedisError
+
+from capneg_workers.redis_link import open_redis
+from tests.support.documents import needing
+from tests.support.relay import relay_to
+from tests.support.sweep import seeds
+
+
+@pytest.fixture
+async def redis(stack):
+    async with open_redis(stack.info["redis_url"]) as client:
+        yield client
+
+
+async def echoes(redis, count):
+    words = [secrets.token_hex().encode() for _ in range(count)]
+    return await asyncio.gather(*map(redis.echo, words)) == words
+
+
+async def test_a_burst_waits_for_connections(redis):
+    assert await echoes(redis, 150)
+
+
+async def test_cancelled_commands_shift_no_reply_and_keep_no_connection(redis):
+    chance, cancelled = random.Random(0), 0
+    while cancelled < seeds(300, full=10_000):
+        pipeline = redis.pipeline(transaction=False).echo("stale").echo("stale")
+        command = asyncio.ensure_future(
+            pipeline.execute() if cancelled % 2 else redis.echo("stale")
+        )
+        # Twice, so that one can land in the clean-up after the other.
+        for most in (12, 3):
+            for _ in range(chance.randint(1, most)):
+                await asyncio.sleep(0)
+            command.cancel()
+        await asyncio.wait([command])
+        cancelled += command.cancelled()
+        assert await echoes(redis, 1)
+    assert await echoes(redis, 50)
+
+
+async def test_a_command_whose_reply_is_lost_is_not_run_again(stack, redis):
+    key = f"a-test:{secrets.token_hex()}"
+    await redis.set(key, 7_000_000, ex=60)
+
+    async def lose_the_count(from_server, to_client):
+        while (data := await from_server.read(1 << 16)) and b":70000" not in data:
+            to_client.write(data)
+
+    async with relay_to(stack.info["redis_url"], lose_the_count) as url, open_redis(url) as relayed:
+        with pytest.raises(RedisError):
+            await relayed.incr(key)
+    assert await redis.getdel(key) == b"7000001"
+
+
+async def test_an_idle_connection_that_redis_closed_costs_no_command(stack, redis):
+    async with open_redis(stack.info["redis_url"]) as idle:
+        assert await redis.client_kill_filter(_id=await idle.client_id()) == 1
+        assert await echoes(redis, 1)
+        assert await echoes(idle, 1)
+
+
+async def test_scripts_that_redis_forgot_cost_no_attempt(wire, coder, redis):
+    await redis.script_flush()
+    query = wire.negotiation(coder.name, needing(wire), type="query")
+    assert (await wire.send(query))["type"] == "proposed"
