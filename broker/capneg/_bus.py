@@ -6,14 +6,13 @@ import random
 import re
 import ssl
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Final
 
 import nats.errors
 import nkeys
-from nats.aio.client import Client, RawCredentials
-from nats.aio.msg import Msg
+from nats.aio.client import RawCredentials
 
-from capneg._framing import Framing
+from capneg._express import Express
 from capneg._tasks import end
 from capneg_schemas.credentials import BusAccess
 from capneg_schemas.errors import InvalidInput, Unavailable
@@ -25,15 +24,13 @@ _HEADER_ROOM: Final = 1024
 _log = logging.getLogger("capneg.bus")
 
 
-class Bus(Client):
+class Bus(Express):
     def __init__(
         self,
         on_unreadable: Callable[[], None] = lambda: None,
         on_return: Callable[[], None] = lambda: None,
     ) -> None:
-        super().__init__()
-        self._ps = Framing(self, on_unreadable)
-        self._on_unreadable = on_unreadable
+        super().__init__(on_unreadable)
         self._on_return = on_return
         self._last_trouble: Exception | None = None
         self.closed = asyncio.Event()
@@ -69,17 +66,6 @@ class Bus(Client):
             reconnect_time_wait=random.uniform(0.2, 0.6),
         )
 
-    async def request(self, *arguments: Any, **options: Any) -> Msg:
-        # nats-py swallows a cancellation that arrives as it flushes, and so does Python 3.11 one
-        # that arrives together with the reply.
-        task = asyncio.current_task()
-        cancellations = task.cancelling() if task else 0
-        try:
-            return await super().request(*arguments, **options)
-        finally:
-            if task and task.cancelling() > cancellations:
-                raise asyncio.CancelledError
-
     async def shut(self) -> None:
         """Close, whatever state the connection is in."""
         # In a task of its own: closing during a reconnection can end in a CancelledError that is
@@ -100,15 +86,6 @@ class Bus(Client):
         if len(payload) > self.max_payload - _HEADER_ROOM:
             problem = f"{what} takes {len(payload):,} bytes, but NATS carries {self.max_payload:,}"
             raise InvalidInput(problem, code="too_large")
-
-    async def _process_msg(
-        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes
-    ) -> None:
-        # In nats-py, one malformed subject or header ends the reader and leaves it "connected".
-        try:
-            await super()._process_msg(sid, subject, reply, data, headers)
-        except (ValueError, LookupError):
-            self._on_unreadable()
 
     async def _note_trouble(self, error: Exception) -> None:
         if repr(error) != repr(self._last_trouble):

@@ -1,6 +1,7 @@
 """The grant as a compact JWS, and the proof that its holder has the key it names."""
 
 import hashlib
+from functools import lru_cache
 from typing import Final, Literal
 
 from msgspec import Struct
@@ -47,7 +48,6 @@ def sign_grant(record: DecisionRecord, key: PrivateKey) -> str | None:
     """The record's grant, if it has one. Ed25519 is deterministic: one record, one token."""
     if record.grant_id is None or record.expires_at is None:
         return None
-    holder = PublicKey(record.requester_key)
     header = {"alg": "EdDSA", "kid": key.public.thumbprint, "typ": TYPE}
     claims = Claims(
         ver=1,
@@ -57,7 +57,7 @@ def sign_grant(record: DecisionRecord, key: PrivateKey) -> str | None:
         jti=record.grant_id,
         iat=record.time // 1000,
         exp=record.expires_at,
-        cnf=Confirmation(holder.jwk, holder.thumbprint),
+        cnf=_confirmation(record.requester_key),
         digests=record.digests,
         agreed=record.decision.agreed,
         ancestors=tuple(ancestor.grant_id for ancestor in record.ancestors),
@@ -67,6 +67,12 @@ def sign_grant(record: DecisionRecord, key: PrivateKey) -> str | None:
         return token
     by_digest = replace(claims, agreed=None, agreed_digest=digest(encode(claims.agreed)))
     return key.jws(header, by_digest)
+
+
+@lru_cache(maxsize=1024)
+def _confirmation(key: str) -> Confirmation:
+    holder = PublicKey(key)
+    return Confirmation(holder.jwk, holder.thumbprint)
 
 
 def sign_proof(token: str, key: PrivateKey, method: str, url: str, *, now: int, nonce: str) -> str:

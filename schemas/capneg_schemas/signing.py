@@ -4,10 +4,13 @@ A signature always covers the exact bytes that travel, so nothing depends on how
 """
 
 import base64
+import binascii
 import hashlib
 import hmac
 from typing import Final, Literal, Self
 
+import msgspec
+import nacl.bindings
 import nacl.exceptions
 import nacl.signing
 
@@ -16,10 +19,15 @@ from capneg_schemas.canonical import encode
 Purpose = Literal["message", "reply", "record", "keys", "export"]
 
 _SIGNATURE_LENGTH: Final = 86
+_SIGNATURE_BYTES: Final = 64
+_TO_URL: Final = bytes.maketrans(b"+/", b"-_")
+
+encode_quickly: Final = msgspec.json.Encoder(order="deterministic").encode
+"""A struct's fields stay in their own order, so this is not for what is known by its digest."""
 
 
 def to_base64(data: bytes) -> str:
-    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()
+    return _base64(data).decode()
 
 
 def from_base64(text: str) -> bytes:
@@ -34,7 +42,7 @@ class PublicKey:
     """Raises ValueError unless `text` is 32 bytes in base64url."""
 
     def __init__(self, text: str) -> None:
-        self._key = nacl.signing.VerifyKey(from_base64(text))
+        self._key = bytes(nacl.signing.VerifyKey(from_base64(text)))
         self.text = text
         self.jwk = {"crv": "Ed25519", "kty": "OKP", "x": text}
         self.thumbprint = to_base64(hashlib.sha256(encode(self.jwk)).digest())
@@ -49,7 +57,7 @@ class PublicKey:
         if len(signature) != _SIGNATURE_LENGTH:
             return False
         try:
-            self._key.verify(data, from_base64(signature.decode()))
+            nacl.bindings.crypto_sign_open(from_base64(signature.decode()) + data, self._key)
         except (ValueError, nacl.exceptions.BadSignatureError):
             return False
         return True
@@ -59,28 +67,29 @@ class PrivateKey:
     """Raises ValueError unless `seed` is 32 bytes in base64url."""
 
     def __init__(self, seed: str) -> None:
-        self._key = nacl.signing.SigningKey(from_base64(seed))
+        self._seed = from_base64(seed)
+        public, self._key = nacl.bindings.crypto_sign_seed_keypair(self._seed)
         self.seed = seed
-        self.public = PublicKey(to_base64(bytes(self._key.verify_key)))
+        self.public = PublicKey(to_base64(public))
 
     @classmethod
     def generate(cls) -> Self:
         return cls(to_base64(bytes(nacl.signing.SigningKey.generate())))
 
     def sign(self, data: bytes) -> bytes:
-        return self._key.sign(data).signature
+        return nacl.bindings.crypto_sign(data, self._key)[:_SIGNATURE_BYTES]
 
     def frame(self, purpose: Purpose, value: object) -> bytes:
         """The signature in base64url, a line feed, then the value as JSON."""
-        body = encode(value)
-        return to_base64(self.sign(_context(purpose) + body)).encode() + b"\n" + body
+        body = encode_quickly(value)
+        return _base64(self.sign(_context(purpose) + body)) + b"\n" + body
 
     def jws(self, header: object, claims: object) -> str:
-        signed = f"{to_base64(encode(header))}.{to_base64(encode(claims))}"
-        return f"{signed}.{to_base64(self.sign(signed.encode()))}"
+        signed = _base64(encode(header)) + b"." + _base64(encode(claims))
+        return (signed + b"." + _base64(self.sign(signed))).decode()
 
     def derive_secret(self, use: str) -> bytes:
-        return hmac.digest(bytes(self._key), _context(use), "sha256")
+        return hmac.digest(self._seed, _context(use), "sha256")
 
 
 def body_of(frame: bytes) -> bytes:
@@ -90,6 +99,10 @@ def body_of(frame: bytes) -> bytes:
 def jwks(*keys: PublicKey) -> dict[str, list[dict[str, str]]]:
     extra = {"alg": "EdDSA", "use": "sig"}
     return {"keys": [key.jwk | extra | {"kid": key.thumbprint} for key in keys]}
+
+
+def _base64(data: bytes) -> bytes:
+    return binascii.b2a_base64(data, newline=False).translate(_TO_URL, b"=")
 
 
 def _context(purpose: str) -> bytes:

@@ -6,6 +6,7 @@ from typing import Final, Literal
 from capneg_schemas.names import AGENT_NAME
 
 QUEUE: Final = "capneg-workers"
+URGENT_QUEUE: Final = "capneg-workers-urgent"
 FROM_ANY_AGENT: Final = "capneg.v1.from.*.*"
 
 Push = Literal["query", "approval", "revocations"]

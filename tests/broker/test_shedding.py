@@ -105,12 +105,12 @@ async def test_one_agent_cannot_hold_every_slot():
     release, started = asyncio.Event(), []
 
     async def serve(message, waited):
-        started.append(message.data)
+        started.append(message.agent)
         await release.wait()
 
     lane = Lane(serve, slots=4, capacity=100, least_size=1)
     for agent in "aaaaab":
-        lane.add(agent, SimpleNamespace(data=agent))
+        lane.add(SimpleNamespace(agent=agent, frame=b""))
     await eventually(lambda: len(started) == 4)
     release.set()
     await lane.finish()

@@ -49,7 +49,7 @@ async def port(stack):
         store = await parts.enter_async_context(open_store(access, "test", may_upgrade=False))
         redis_url = links["redis"].url.replace("//", f"//:{urlsplit(worker.redis_url).password}@")
         redis = await parts.enter_async_context(open_redis(redis_url))
-        health = Health(bus, store, redis.ping, is_draining=lambda: False)
+        health = Health([bus], store, redis.ping, is_draining=lambda: False)
         web = WebServer("127.0.0.1", 0, CollectorRegistry(), bytes)
         parts.callback(web.stop)
         web.start(health)

@@ -1,5 +1,6 @@
 """Let in only what is well formed, fresh, and signed by the agent whose subject it came on."""
 
+from collections.abc import Mapping
 from typing import Final
 
 import msgspec
@@ -18,6 +19,16 @@ from capneg_schemas.messages import (
 )
 from capneg_schemas.signing import body_of
 from capneg_workers.registry import Member
+
+
+class Arrival(msgspec.Struct, frozen=True):
+    """A message as it came. `agent` and `kind` are its subject's, and `reply` is in its inbox."""
+
+    agent: str
+    kind: str
+    reply: str
+    frame: bytes
+    headers: Mapping[str, str]
 
 
 class _Times(msgspec.Struct):
@@ -71,7 +82,7 @@ def admit(
     if kind_of(message) != kind:
         raise InvalidInput("differs from the subject", field="type", code="malformed")
     _check_times(message, now)
-    return sender._replace(key=key), message
+    return sender if key is sender.key else sender._replace(key=key), message
 
 
 def last_moment(message: Negotiate) -> int:

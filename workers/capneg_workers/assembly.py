@@ -1,13 +1,17 @@
 """Put a worker's parts together."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from redis.asyncio import Redis
 
 from capneg._bus import Bus
-from capneg_workers.allowances import Allowances
 from capneg_workers.approvals import Approvals
 from capneg_workers.audit import AuditWriter
+from capneg_workers.breaker import Breaker
 from capneg_workers.cache import DecisionCache
 from capneg_workers.cases import Cases
+from capneg_workers.costs import Costs
 from capneg_workers.decider import Decider
 from capneg_workers.directory import Directory
 from capneg_workers.dispatcher import Dispatcher
@@ -25,38 +29,56 @@ from capneg_workers.locator import Locator
 from capneg_workers.mediator import Mediator
 from capneg_workers.negotiator import Negotiator
 from capneg_workers.offers import Offers
+from capneg_workers.pairs import Pairs
 from capneg_workers.presence import Presence
 from capneg_workers.providers import Providers
+from capneg_workers.refusals import Refusals
 from capneg_workers.registry import Registry
 from capneg_workers.reporter import Reporter
 from capneg_workers.reviewer import Reviewer
+from capneg_workers.silences import Silences
 from capneg_workers.store import Store
 from capneg_workers.sweeper import Sweeper
 from capneg_workers.telemetry import Telemetry
 from capneg_workers.tracing import Tracing
+from capneg_workers.trips import Trips
+
+
+class Parts(NamedTuple):
+    dispatcher: Dispatcher
+    limiter: Limiter
+    presence: Presence
+    sweeper: Sweeper
 
 
 def assemble(
     issuer: str,
     keyring: Keyring,
-    bus: Bus,
+    buses: Sequence[Bus],
     store: Store,
     redis: Redis,
+    redis_breaker: Breaker,
     telemetry: Telemetry,
     tracing: Tracing,
-) -> tuple[Dispatcher, Sweeper]:
+) -> Parts:
     tracing.follow(redis)
-    reporter = Reporter(telemetry, tracing)
+    trips, costs = Trips(redis, redis_breaker, tracing), Costs()
+    reporter, limiter = Reporter(telemetry, tracing), Limiter(trips, telemetry)
     registry, offers, ledger = Registry(store), Offers(store), Ledger(store)
-    documents, directory, locator = DocumentReader(), Directory(redis), Locator(redis, ledger)
-    audit, herald = AuditWriter(store, keyring), Herald(bus, keyring, telemetry)
-    presence, approvals = Presence(redis, issuer), Approvals(store)
-    providers = Providers(registry, documents, audit, offers, approvals, presence, directory)
-    cases = Cases(registry, documents, providers, offers, approvals, ledger, locator)
-    judge = Judge(DecisionCache(redis, keyring), Decider(), telemetry, tracing)
-    mediator = Mediator(registry, documents, Handshakes(redis, keyring), judge, herald)
+    documents, directory = DocumentReader(costs), Directory(redis)
+    locator, silences = Locator(redis, trips, ledger), Silences(trips)
+    audit, herald = AuditWriter(store, keyring), Herald(buses, keyring, telemetry)
+    presence, approvals = Presence(redis, trips, issuer), Approvals(store)
+    providers = Providers(
+        registry, documents, audit, offers, approvals, presence, directory, silences
+    )
+    cases = Cases(
+        registry, documents, providers, offers, approvals, ledger, locator, Pairs(registry), limiter
+    )
+    cache = DecisionCache(trips, keyring)
+    judge = Judge(cache, Decider(cache, costs), telemetry, tracing)
+    mediator = Mediator(registry, documents, Handshakes(redis, keyring), judge, herald, silences)
     reviewer = Reviewer(registry, offers, approvals, ledger, herald)
-    limiter = Limiter(registry, Allowances(redis), telemetry)
     dispatcher = Dispatcher(
         issuer=issuer,
         store_breaker=store.breaker,
@@ -64,24 +86,15 @@ def assemble(
         providers=providers,
         mediator=mediator,
         negotiator=Negotiator(
-            issuer,
-            keyring,
-            limiter,
-            cases,
-            mediator,
-            audit,
-            locator,
-            reviewer,
-            herald,
-            reporter,
-            tracing,
+            issuer, keyring, cases, mediator, audit, locator, reviewer, herald, reporter, tracing
         ),
-        finder=Finder(limiter, cases, directory, judge),
+        finder=Finder(cases, directory, judge),
         desk=GrantDesk(store, ledger, locator, reviewer, keyring, herald, telemetry),
         feed=Feed(ledger),
         herald=herald,
+        refusals=Refusals(herald),
         telemetry=telemetry,
         reporter=reporter,
         tracing=tracing,
     )
-    return dispatcher, Sweeper(store, reviewer)
+    return Parts(dispatcher, limiter, presence, Sweeper(store, reviewer))

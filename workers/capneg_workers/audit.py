@@ -55,10 +55,7 @@ class AuditWriter:
         subject = subject_of(record) if self._store.files_decisions else DECISION_SUBJECT
         try:
             self._store.bus.check_size(frame, "the decision's audit record")
-            with self._store.reaching():
-                ack = await self._store.jetstream.publish(
-                    subject, frame, headers={"Nats-Msg-Id": record.id}
-                )
+            ack = await self._store.append(subject, frame, record.id)
             if not ack.duplicate:
                 self._latest = (Link(ack.seq, digest(frame), record.time),)
                 taken = [*self._latest]

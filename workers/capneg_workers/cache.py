@@ -10,18 +10,23 @@ import random
 from typing import Final
 
 import msgspec
-from redis.asyncio import Redis
 
 from capneg import engine
 from capneg.engine import Party, Verdict
 from capneg_schemas.canonical import encode
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import Digests
+from capneg_schemas.signing import encode_quickly
 from capneg_workers.keyring import Keyring
-from capneg_workers.redis_link import KEY_PREFIX, reaching_redis
+from capneg_workers.memo import Memo
+from capneg_workers.redis_link import KEY_PREFIX
+from capneg_workers.trips import Trips
+
+CLAIM_SECONDS: Final = 5
 
 _TTL_SECONDS: Final = (240, 300)
 _LARGEST_ENTRY: Final = 4 << 20
+_KEPT_BYTES: Final = 4 << 20
 _DECODER: Final = msgspec.json.Decoder(Verdict)
 
 
@@ -33,20 +38,41 @@ def cache_key(requester: Party, provider: Party, digests: Digests, others: objec
 
 
 class DecisionCache:
-    def __init__(self, redis: Redis, keyring: Keyring) -> None:
-        self._redis = redis
+    """What Redis has been asked for once is likely to be asked for again, so that is kept here."""
+
+    def __init__(self, trips: Trips, keyring: Keyring) -> None:
+        self._trips = trips
         self._keyring = keyring
+        self._kept: Memo[str, Verdict] = Memo(_KEPT_BYTES)
 
     async def get(self, key: str) -> Verdict | None:
-        with reaching_redis():
-            value = await self._redis.get(key)
-        data = self._keyring.unseal(key, value)
-        return _DECODER.decode(data) if data else None
+        if verdict := self._kept.get(key):
+            return verdict
+        if data := self._keyring.unseal(key, await self._trips.send(("GET", key)).result()):
+            verdict = _DECODER.decode(data)
+            self._kept.put(key, verdict, len(data))
+        return verdict
 
     async def put(self, key: str, verdict: Verdict) -> None:
-        data = encode(verdict)
+        data = encode_quickly(verdict)
         if len(data) > _LARGEST_ENTRY:
             return
+        command = "SET", key, self._keyring.seal(key, data), "EX", random.randint(*_TTL_SECONDS)
         # The decision stands whether or not Redis has room for it.
-        with contextlib.suppress(Unavailable), reaching_redis():
-            await self._redis.set(key, self._keyring.seal(key, data), random.randint(*_TTL_SECONDS))
+        with contextlib.suppress(Unavailable):
+            await self._trips.send(command).result()
+
+    async def claim(self, key: str) -> bool:
+        """False while another worker is at this decision."""
+        with contextlib.suppress(Unavailable):
+            command = "SET", _claim(key), 1, "NX", "EX", CLAIM_SECONDS
+            return bool(await self._trips.send(command).result())
+        return True
+
+    def release(self, key: str) -> None:
+        with contextlib.suppress(Unavailable):
+            self._trips.send(("DEL", _claim(key)))
+
+
+def _claim(key: str) -> str:
+    return f"{KEY_PREFIX}:claim:{key.rpartition(':')[2]}"

@@ -1,7 +1,11 @@
 """Gather all that one negotiation is decided on, and turn away what needs no deciding."""
 
 import hashlib
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass
+from typing import Final
+
+from msgspec import Struct
 
 from capneg._clock import now_millis
 from capneg.engine import Errand, Party, Rules, Verdict
@@ -11,6 +15,7 @@ from capneg_schemas.errors import Denied
 from capneg_schemas.events import ORDERED
 from capneg_schemas.fields import agent_name
 from capneg_schemas.messages import Negotiate
+from capneg_schemas.names import AGENT_NAME
 from capneg_schemas.policy import Policy
 from capneg_schemas.records import DecisionRecord, Hold, Holds
 from capneg_workers import reasoning
@@ -19,14 +24,18 @@ from capneg_workers.delegation import holders_of
 from capneg_workers.documents import DocumentReader
 from capneg_workers.exchange import block_on_callers, skill_served
 from capneg_workers.ledger import ANY, Ledger
+from capneg_workers.limiter import Limiter
 from capneg_workers.locator import Locator
 from capneg_workers.offers import Listing, Offer, Offers
+from capneg_workers.pairs import Pair, Pairs
 from capneg_workers.providers import Providers
 from capneg_workers.registry import Member, Registry
+from capneg_workers.trips import Slip
+
+_AGENT_NAME: Final = re.compile(AGENT_NAME)
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(Struct, frozen=True):
     """It has an `offer` and a `listing`, or else a `refusal`, whose listing is for the audit."""
 
     requester: Party
@@ -54,6 +63,10 @@ class Case:
     def delegated(self) -> DecisionRecord | None:
         return None if self.rules.errand else self.parent
 
+    @property
+    def asker(self) -> str:
+        return self.delegated.requester if self.delegated else self.requester.name
+
 
 def negotiation_id(message: Negotiate, request_digest: str) -> str:
     """The same for every retry on every worker, and out of reach of any other agent."""
@@ -72,43 +85,72 @@ class Cases:
     approvals: Approvals
     ledger: Ledger
     locator: Locator
+    pairs: Pairs
+    limiter: Limiter
 
     async def of_message(self, message: Negotiate, sender: Member) -> Case:
-        provider = agent_name(message.provider, "provider")
+        """It spends the sender's allowances, before any work on the request."""
+        if message.parent or message.exchanges or not _AGENT_NAME.fullmatch(message.provider):
+            await self.limiter.charge(
+                await self.registry.policy(), sender, size=len(message.request)
+            )
+            case = await self._derived(message, sender, agent_name(message.provider, "provider"))
+            if case.refusal is None:
+                await self.limiter.charge(case.policy, sender, provider=case.provider)
+            return case
+        pair = await self.pairs.of(sender.name, sender, message.provider)
+        admitted = pair.provider if pair.is_admitted else None
+        asked = admitted and self.providers.presence.ask(admitted.name)
+        await self.limiter.charge(pair.policy, sender, size=len(message.request), provider=admitted)
+        if message.renews:
+            await self._check_renewable(message.renews, sender.name, message.provider)
+        request = await self.documents.read(message.request, Request, sender.name)
+        return await self.open(request, pair, asked=asked)
+
+    async def _derived(self, message: Negotiate, sender: Member, provider: str) -> Case:
         if message.renews:
             await self._check_renewable(message.renews, sender.name, provider)
         if message.parent is None:
             request = await self.documents.read(message.request, Request, sender.name)
-            if message.exchanges is None:
-                return await self.open(request, sender, provider)
-            served = await self._exchangeable(message.exchanges, sender.name)
+            served = await self._exchangeable(message.exchanges or "", sender.name)
             skill = skill_served(served, message.skill)
-            return await self.open(request, sender, provider, served, skill)
+            pair = await self.pairs.of(sender.name, sender, provider)
+            return await self.open(request, pair, served, skill)
         name = agent_name(message.delegate, "delegate")
-        request = await self.documents.read(message.request, Request, name)
+        request = await self.documents.read(message.request, Request, name, sender.name)
         parent = await self._delegable(message.parent, sender.name, provider)
-        return await self.open(request, await self.registry.member(name), provider, parent)
+        pair = await self.pairs.of(name, await self.registry.member(name), provider)
+        return await self.open(request, pair, parent)
 
     async def open(
         self,
         sent: Canonical[Request],
-        holder: Member | None,
-        provider_name: str,
+        pair: Pair,
         parent: DecisionRecord | None = None,
         skill: str | None = None,
+        asked: Slip | None = None,
     ) -> Case:
-        member = await self.registry.member(provider_name)
-        policy, holds = await self.registry.policy(), await self.registry.holds()
-        requester = Party(sent.value.agent, holder.labels if holder else {})
-        provider = Party(provider_name, member.labels if member else {})
-        forebears = await holders_of(parent.lineage if parent else (), self.registry)
+        """`asked` is Redis's word on the provider's presence, if that is on its way already."""
+        requester, provider, policy, holds = pair.requester, pair.provider, pair.policy, pair.holds
+        forebears = await holders_of(parent.lineage, self.registry) if parent else ()
         errand = None if skill is None else Errand(skill, forebears)
         delegated = parent.as_parent if parent and not errand else None
         request, asking = reasoning.written_out(sent, policy.value, delegated)
-        rules = Rules(policy.value, requester, provider, errand=errand)
-        hold = holds.on(requester.name, provider_name)
-        hold = hold or block_on_callers(holds, errand, provider_name)
-        case = Case(
+        rules = Rules(policy.value, requester, provider, errand=errand) if errand else pair.rules
+        hold = holds.on(requester.name, provider.name)
+        hold = hold or block_on_callers(holds, errand, provider.name)
+        # Policy first: a requester that it turns away must not learn whether the provider exists.
+        delegators, is_enrolled = () if errand else forebears, pair.holder is not None
+        refusal = reasoning.turned_away(
+            asking, rules, provider, hold=hold, delegators=delegators, is_enrolled=is_enrolled
+        )
+        if refusal:
+            offer, listing = None, await self.offers.listing(provider.name)
+        else:
+            standing = self.providers.standing_offer(provider.name, pair.member, policy, asked)
+            offer, listing = await standing
+            rules = await self.approvals.heeded(rules, offer.descriptor)
+        return Case(
             requester=requester,
             provider=provider,
             request=request,
@@ -116,21 +158,15 @@ class Cases:
             policy=policy,
             holds=holds,
             rules=rules,
-            holder=holder,
+            holder=pair.holder,
             sent=sent,
             hold=hold,
             forebears=forebears,
             parent=parent,
+            offer=offer,
+            listing=listing,
+            refusal=refusal,
         )
-        # Policy first: a requester that it turns away must not learn whether the provider exists.
-        delegators, is_enrolled = () if errand else forebears, holder is not None
-        if refusal := reasoning.turned_away(
-            asking, rules, provider, hold=hold, delegators=delegators, is_enrolled=is_enrolled
-        ):
-            return replace(case, refusal=refusal, listing=await self.offers.listing(provider_name))
-        offer, listing = await self.providers.standing_offer(provider_name, member, policy)
-        rules = await self.approvals.heeded(rules, offer.descriptor)
-        return replace(case, offer=offer, listing=listing, rules=rules)
 
     async def is_current(self, case: Case) -> bool:
         """If so, a change that this worker has not seen is younger than a lease."""

@@ -1,46 +1,81 @@
-"""Run the engine so that a costly request delays only other costly ones.
+"""Run the engine once for equal questions, and so that a costly one delays only other costly ones.
 
-Most decisions take few steps and are made on the spot. The others queue for one thread, where
-attempts that ask the same thing share one run.
+Most decisions take few steps, fewer than asking another worker would, and are made on the spot.
+The others queue for one thread, on the one worker that claims them.
 """
 
 import asyncio
-from typing import Final
+import contextlib
+import random
+from functools import partial
+from typing import Final, NamedTuple
 
 from capneg import engine
 from capneg.engine import Rules, Verdict
 from capneg_schemas.documents import Descriptor, Request
 from capneg_schemas.errors import Unavailable
+from capneg_workers.cache import CLAIM_SECONDS, DecisionCache
+from capneg_workers.costs import Costs
 
 _QUICK_STEPS: Final = 10_000
 _LONGEST_QUEUE_SECONDS: Final = 5
+_LOOK_AGAIN_SECONDS: Final = (0.02, 0.08)
+
+
+class Question(NamedTuple):
+    request: Request
+    offer: Descriptor
+    rules: Rules
+    now: int
 
 
 class Decider:
-    def __init__(self) -> None:
+    def __init__(self, cache: DecisionCache, costs: Costs) -> None:
+        self._cache = cache
+        self._costs = costs
         self._thread = asyncio.Lock()
         self._running: dict[str, asyncio.Task[Verdict]] = {}
+        self._unstored: dict[str, Verdict] = {}
 
-    async def decide(
-        self, key: str, request: Request, offer: Descriptor, rules: Rules, now: int
-    ) -> Verdict:
-        """`key` stands for all the inputs."""
+    async def decide(self, key: str, asker: str, question: Question) -> Verdict:
+        """`key` stands for the whole question. The verdict is cached when this returns."""
+        if verdict := self._unstored.get(key):
+            return verdict
         if key not in self._running:
-            if verdict := engine.judge_within(_QUICK_STEPS, request, offer, rules, now):
+            quickly = partial(engine.judge_within, _QUICK_STEPS, *question)
+            if verdict := self._costs.here(asker, quickly):
+                self._unstored[key] = verdict
+                try:
+                    await self._cache.put(key, verdict)
+                finally:
+                    del self._unstored[key]
                 return verdict
-            self._running[key] = asyncio.create_task(self._in_turn(request, offer, rules, now))
+            self._running[key] = asyncio.create_task(self._once(key, asker, question))
             self._running[key].add_done_callback(lambda _: self._running.pop(key))
         return await asyncio.shield(self._running[key])
 
-    async def _in_turn(
-        self, request: Request, offer: Descriptor, rules: Rules, now: int
-    ) -> Verdict:
+    async def _once(self, key: str, asker: str, question: Question) -> Verdict:
+        # Redis is not trusted to let a claim lapse.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(CLAIM_SECONDS):
+                while not await self._cache.claim(key):  # noqa: ASYNC110 - it is another process
+                    await asyncio.sleep(random.uniform(*_LOOK_AGAIN_SECONDS))
+        try:
+            verdict = await self._cache.get(key)
+            if verdict is None:
+                verdict = await self._in_turn(asker, question)
+                await self._cache.put(key, verdict)
+            return verdict
+        finally:
+            self._cache.release(key)
+
+    async def _in_turn(self, asker: str, question: Question) -> Verdict:
         try:
             async with asyncio.timeout(_LONGEST_QUEUE_SECONDS):
                 await self._thread.acquire()
         except TimeoutError:
             raise Unavailable("the worker is busy with costly requests", code="busy") from None
         try:
-            return await asyncio.to_thread(engine.judge, request, offer, rules, now)
+            return await self._costs.in_thread(asker, partial(engine.judge, *question))
         finally:
             self._thread.release()

@@ -6,17 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Final
 
-import nats.errors
-from msgspec.structs import replace
-from nats.aio.msg import Msg
-
 from capneg._clock import now_millis
-from capneg_schemas import messages, subjects
+from capneg_schemas import messages
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
 from capneg_schemas.headers import AFTER
 from capneg_schemas.messages import AnyMessage
 from capneg_schemas.replies import Failed, Reply
-from capneg_workers.admission import admit, header_of
+from capneg_workers.admission import Arrival, admit, header_of
 from capneg_workers.breaker import Breaker
 from capneg_workers.feed import Feed
 from capneg_workers.finder import Finder
@@ -25,6 +21,7 @@ from capneg_workers.herald import Herald
 from capneg_workers.mediator import Mediator
 from capneg_workers.negotiator import Negotiator
 from capneg_workers.providers import Providers
+from capneg_workers.refusals import Refusals
 from capneg_workers.registry import Member, Registry
 from capneg_workers.reporter import Attempt, Reporter
 from capneg_workers.room import FULL_AT, IS_FULL
@@ -39,9 +36,6 @@ _NO_FAULT_OF_OURS: Final = frozenset(
     {"provider_absent", "awaiting_provider", "handshake_timeout", "changed", "rate_limited"}
 )
 _NEGOTIATING: Final = ("negotiate", "query", "bind", "decline", "find")
-_OVERLOADED: Final = Failed(
-    "unavailable", "overloaded", "the worker has too much to do", retry_after=0.25
-)
 _FULL_SECONDS: Final = 5
 """A refusal stands for a full audit until the gauge has been read again."""
 
@@ -60,55 +54,46 @@ class Dispatcher:
     desk: GrantDesk
     feed: Feed
     herald: Herald
+    refusals: Refusals
     telemetry: Telemetry
     reporter: Reporter
     tracing: Tracing
     _quiet_until: float = 0
     _full_until: float = 0
 
-    async def dispatch(self, raw: Msg, waited: float) -> None:
+    async def dispatch(self, arrival: Arrival, waited: float) -> None:
         """`waited` is the seconds for which it was queued."""
-        if sender := self._sender_of(raw):
-            await self._answer(raw, await self._reply_to(raw, *sender, waited))
-
-    async def turn_away(self, raw: Msg) -> None:
-        if self._sender_of(raw):
-            await self._answer(raw, _OVERLOADED)
-
-    def _sender_of(self, raw: Msg) -> tuple[str, str] | None:
-        sender = subjects.sender(raw.subject)
-        if sender is None or (raw.reply and not subjects.is_in_inbox(sender[0], raw.reply)):
-            self.telemetry.count_bad_message("bad_subject")
-            return None
-        return sender
-
-    async def _answer(self, raw: Msg, reply: Reply | None) -> None:
+        reply = await self._reply_to(arrival, waited)
         if isinstance(reply, Failed) and reply.error == "unavailable":
             self._count_failure(reply)
-        if reply is None or not raw.reply:
+        if reply is None or not arrival.reply:
             return
-        header = header_of(raw.data)
-        echo = {"nonce": header.nonce, "deadline": header.deadline}
+        header = header_of(arrival.frame)
         try:
-            # Not `raw.respond`, which would send the agent's own headers back through the bus.
-            try:
-                await self.herald.send(raw.reply, replace(reply, **echo))
-            except InvalidInput as error:
-                await self.herald.send(raw.reply, replace(_invalid(error), **echo))
-        except (OSError, nats.errors.Error) as error:
-            self._warn(f"a reply was lost: {error}")
+            frame = self.herald.sign(reply, header)
+        except InvalidInput as error:
+            frame = self.herald.sign(_invalid(error), header)
+        self._send(arrival, frame)
 
-    async def _reply_to(self, raw: Msg, name: str, kind: str, waited: float) -> Reply | None:
-        arrived = time.time()
+    def turn_away(self, arrival: Arrival, refusal: Failed) -> None:
+        self._count_failure(refusal)
+        if arrival.reply:
+            self._send(arrival, self.refusals.frame(refusal, arrival.frame))
+
+    def _send(self, arrival: Arrival, frame: bytes) -> None:
+        if not self.herald.send(arrival.reply, frame):
+            self._warn("a reply was lost: the connection to NATS is down")
+
+    async def _reply_to(self, arrival: Arrival, waited: float) -> Reply | None:
+        arrived, name, kind = time.time(), arrival.agent, arrival.kind
         try:
             if kind in _NEGOTIATING:
                 self.store_breaker.check()
-            sender, message = await self._admit(raw.data, name, kind, waited)
-            headers = raw.headers or {}
-            attempt = Attempt(sender, arrived, self._cause(headers.get(AFTER)))
+            sender, message = await self._admit(arrival.frame, name, kind, waited)
+            attempt = Attempt(sender, arrived, self._cause(arrival.headers.get(AFTER)))
             if isinstance(message, messages.Negotiate):
-                return await self._negotiate(message, attempt, headers)
-            return await self._handle(message, raw.data, attempt)
+                return await self._negotiate(message, attempt, arrival.headers)
+            return await self._handle(message, arrival.frame, attempt)
         except InvalidInput as error:
             return _invalid(error)
         except Denied as error:

@@ -12,6 +12,8 @@ class FairQueue(Generic[T]):
         self._room = capacity
         self._lines: OrderedDict[str, deque[tuple[T, int]]] = OrderedDict()
         self._sizes: Counter[str] = Counter()
+        self._most = 0
+        """No agent takes more room than this."""
 
     @property
     def is_overfull(self) -> bool:
@@ -21,6 +23,10 @@ class FairQueue(Generic[T]):
         self._lines.setdefault(agent, deque()).append((item, size))
         self._sizes[agent] += size
         self._room -= size
+        self._most = max(self._most, self._sizes[agent])
+
+    def waiting(self, agent: str) -> int:
+        return len(self._lines.get(agent, ()))
 
     def take(self, may_go: Callable[[str], bool]) -> tuple[str, T] | None:
         """The oldest of the agent whose turn it is."""
@@ -32,9 +38,11 @@ class FairQueue(Generic[T]):
 
     def push_out(self, newcomer: str) -> T:
         """The newest of the agent that takes most room; among equals, the newcomer's."""
-        agent = max(self._sizes, key=self._sizes.__getitem__)
-        if self._sizes[newcomer] == self._sizes[agent]:
-            agent = newcomer
+        agent = newcomer
+        if self._sizes[agent] < self._most:
+            self._most = max(self._sizes.values())
+        if self._sizes[agent] < self._most:
+            agent = next(name for name, size in self._sizes.items() if size == self._most)
         return self._removed(agent, *self._lines[agent].pop())
 
     def _removed(self, agent: str, item: T, size: int) -> T:

@@ -16,7 +16,6 @@ from capneg_schemas.replies import Found, Match
 from capneg_workers.cases import Cases
 from capneg_workers.directory import Directory
 from capneg_workers.judging import Judge
-from capneg_workers.limiter import Limiter
 from capneg_workers.registry import Member
 
 _AT_ONCE: Final = 16
@@ -24,15 +23,14 @@ _AT_ONCE: Final = 16
 
 @dataclass(frozen=True)
 class Finder:
-    limiter: Limiter
     cases: Cases
     directory: Directory
     judge: Judge
 
     async def find(self, message: Find, sender: Member) -> Found:
-        await self.limiter.charge_requester(sender)
-        request = await self.cases.documents.read(message.request, Request, sender.name)
         policy = await self.cases.registry.policy()
+        await self.cases.limiter.charge(policy, sender, size=len(message.request))
+        request = await self.cases.documents.read(message.request, Request, sender.name)
         candidates: set[str] = set()
         for tier, _ in engine.tiers(engine.expand(request.value, policy.value, "request")):
             candidates |= await self.directory.candidates(tier.require)
@@ -48,7 +46,9 @@ class Finder:
 
     async def _try(self, request: Canonical[Request], sender: Member, name: str) -> Match | None:
         try:
-            case = await self.cases.open(request, sender, name)
+            case = await self.cases.open(
+                request, await self.cases.pairs.of(sender.name, sender, name)
+            )
         except Unavailable as error:
             if error.code == "provider_absent":
                 return None

@@ -4,8 +4,6 @@ import time
 from dataclasses import dataclass
 from typing import Final
 
-from nats.js.api import Header
-
 from capneg._clock import now_millis
 from capneg_schemas.canonical import digest, encode
 from capneg_schemas.errors import Denied
@@ -64,7 +62,7 @@ class GrantDesk:
         cause: Cause = "provider" if message.agent == record.provider else "requester"
         reason = message.reason or f"revoked by {message.agent}"
         revocations = await self.ledger.revoke([record], cause, reason, f"by {message.agent}")
-        await self.herald.announce(revocations)
+        self.herald.announce(revocations)
         if record.decision.agreed and record.decision.agreed.skills:
             # Only a head start on the sweep, so Redis's word on where to begin will do.
             place = await self.locator.place_of(record.id)
@@ -108,10 +106,8 @@ class GrantDesk:
     async def _report(self, message: Report, frame: bytes) -> Done:
         data = encode(CallBatch(message.agent, frame.decode()))
         self.store.bus.check_size(data, "the report")
-        once = {Header.MSG_ID.value: digest(encode([message.agent, message.key]))}
-        with self.store.reaching():
-            subject = f"{CALL_SUBJECT}.{message.agent}"
-            ack = await self.store.jetstream.publish(subject, data, headers=once)
+        once = digest(encode([message.agent, message.key]))
+        ack = await self.store.append(f"{CALL_SUBJECT}.{message.agent}", data, once)
         if not ack.duplicate:
             self.telemetry.count_calls(message)
         return Done()

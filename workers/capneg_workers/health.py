@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -26,7 +26,7 @@ _NOBODY: Final = subjects.inbox("_worker")
 
 @dataclass
 class Health:
-    bus: Bus
+    buses: Sequence[Bus]
     store: Store
     ping_redis: Callable[[], Awaitable[object]]
     is_draining: Callable[[], bool]
@@ -43,10 +43,9 @@ class Health:
     async def _bounce(self) -> None:
         """The server's "no responders" comes back as a message, by the way that agents' messages
         come. A flush would succeed even with the connection's reader dead."""
-        if not self.bus.is_connected:
-            raise ConnectionError
-        with contextlib.suppress(nats.errors.NoRespondersError):
-            await self.bus.request(_NOBODY, b"", PATIENCE_SECONDS)
+        for bus in self.buses:
+            with contextlib.suppress(nats.errors.NoRespondersError):
+                await bus.request(_NOBODY, b"", PATIENCE_SECONDS)
 
     async def _ask_audit(self) -> None:
         with self.store.reaching():

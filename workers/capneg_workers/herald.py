@@ -1,16 +1,15 @@
 """Send to agents. Whatever is sent unasked may be lost, so agents also ask by themselves."""
 
-import contextlib
+import asyncio
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Final
 
-import nats.errors
 from msgspec.structs import replace
 
 from capneg._bus import Bus
 from capneg_schemas import subjects
+from capneg_schemas.messages import Header
 from capneg_schemas.records import Revocation
 from capneg_schemas.replies import Reply, RevocationNews, Revoked
 from capneg_workers.keyring import Keyring
@@ -23,35 +22,55 @@ def as_told(revocation: Revocation) -> Revoked:
     return Revoked(revocation.grant_id, revocation.expires_at, revocation.reason)
 
 
-@dataclass(frozen=True)
 class Herald:
-    bus: Bus
-    keyring: Keyring
-    telemetry: Telemetry
+    """It sends by the first of `buses` that is connected."""
 
-    async def send(self, subject: str, reply: Reply) -> None:
-        """Raises InvalidInput if it is too large, and what NATS raises if it is down."""
-        key = self.keyring.identity
-        frame = key.frame("reply", replace(reply, kid=key.public.thumbprint))
-        self.bus.check_size(frame, "the reply")
-        await self.bus.publish(subject, frame)
+    def __init__(self, buses: Sequence[Bus], keyring: Keyring, telemetry: Telemetry) -> None:
+        self._buses = buses
+        self._keyring = keyring
+        self._telemetry = telemetry
+        self._bells: dict[tuple[str, subjects.Bell, str], None] = {}
 
-    async def push(self, agent: str, topic: subjects.Push, news: Reply) -> None:
-        with contextlib.suppress(OSError, nats.errors.Error):
-            await self.send(subjects.to_agent(agent, topic), news)
+    def sign(self, reply: Reply, to: Header | None = None) -> bytes:
+        """`to` is the message that it answers. Raises InvalidInput if it is too large."""
+        key, echoed = self._keyring.identity, to or reply
+        stamped = replace(
+            reply, kid=key.public.thumbprint, nonce=echoed.nonce, deadline=echoed.deadline
+        )
+        frame = key.frame("reply", stamped)
+        self._buses[0].check_size(frame, "the reply")
+        return frame
 
-    async def ring(self, bell: subjects.Bell, *agents: str, about: str = "") -> None:
-        with contextlib.suppress(OSError, nats.errors.Error):
-            for agent in dict.fromkeys(agents):
-                await self.bus.publish(subjects.to_agent(agent, bell), about.encode())
+    def send(self, subject: str, frame: bytes) -> bool:
+        """False if NATS is down."""
+        for bus in self._buses:
+            if bus.is_connected:
+                bus.post(subject, frame)
+                return True
+        return False
 
-    async def announce(self, revocations: Iterable[Revocation]) -> None:
+    def push(self, agent: str, topic: subjects.Push, news: Reply) -> None:
+        self.send(subjects.to_agent(agent, topic), self.sign(news))
+
+    def ring(self, bell: subjects.Bell, *agents: str, about: str = "") -> None:
+        """A bell rings once for all that happens in one pass of the event loop."""
+        if not self._bells:
+            asyncio.get_running_loop().call_soon(self._ring_all)
+        for agent in agents:
+            self._bells[agent, bell, about] = None
+
+    def _ring_all(self) -> None:
+        bells, self._bells = self._bells, {}
+        for agent, bell, about in bells:
+            self.send(subjects.to_agent(agent, bell), about.encode())
+
+    def announce(self, revocations: Iterable[Revocation]) -> None:
         by_provider = defaultdict(list)
         for revocation in revocations:
             by_provider[revocation.provider].append(revocation)
         for provider, all_of_them in by_provider.items():
             for start in range(0, len(all_of_them), _REVOCATIONS_AT_ONCE):
                 batch = all_of_them[start : start + _REVOCATIONS_AT_ONCE]
-                await self.push(provider, "revocations", RevocationNews(tuple(map(as_told, batch))))
-            self.telemetry.record_revocations("pushed", all_of_them)
-            await self.ring("bell.change", provider, *(each.requester for each in all_of_them))
+                self.push(provider, "revocations", RevocationNews(tuple(map(as_told, batch))))
+            self._telemetry.record_revocations("pushed", all_of_them)
+            self.ring("bell.change", provider, *(each.requester for each in all_of_them))

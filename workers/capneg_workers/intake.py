@@ -11,11 +11,16 @@ from nats.aio.msg import Msg
 
 from capneg._tasks import end
 from capneg_schemas import subjects
-from capneg_workers.admission import patience_of
+from capneg_workers.admission import Arrival, patience_of
 from capneg_workers.dispatcher import Dispatcher
 from capneg_workers.labels import LANES
 from capneg_workers.lane import Lane
+from capneg_workers.limiter import Limiter
+from capneg_workers.refusals import OVERLOADED
 from capneg_workers.telemetry import Telemetry
+
+URGENT: Final = ("revoke", "confirm", "list_keys", "load")
+"""They have a connection of their own, as a flood delays all that is behind it on one."""
 
 _NEGOTIATION: Final = "negotiation"
 _REVOCATION: Final = "revocation"
@@ -29,14 +34,20 @@ _LANE_OF: Final = {
 _PLACE_BYTES: Final = 64 << 10
 _LIGHT_BYTES: Final = _PLACE_BYTES // 8
 _REVOCATIONS_BYTES: Final = 32 << 20
-_REVOCATION_BYTES: Final = 2 << 10
+_REVOCATION_BYTES: Final = 1 << 10
 
 
 class Intake:
     def __init__(
-        self, dispatcher: Dispatcher, telemetry: Telemetry, concurrency: int, backlog: int
+        self,
+        dispatcher: Dispatcher,
+        limiter: Limiter,
+        telemetry: Telemetry,
+        concurrency: int,
+        backlog: int,
     ) -> None:
         self._dispatcher = dispatcher
+        self._limiter = limiter
         self._telemetry = telemetry
         self._lanes = {
             name: Lane(
@@ -47,23 +58,27 @@ class Intake:
             )
             for name in LANES
         }
+        # Whatever the backlog, and however late.
         self._lanes[_REVOCATION] = Lane(
             dispatcher.dispatch, concurrency, _REVOCATIONS_BYTES, _REVOCATION_BYTES
         )
 
-    async def accept(self, message: Msg) -> None:
-        """nats-py runs a subscription's callbacks one after another, so this waits for no work."""
+    def accept(self, message: Msg, *, urgent: bool = False) -> None:
+        """`urgent` says which connection it came by. The other gets a copy of those too."""
         agent, kind = subjects.sender(message.subject) or ("", "")
-        name = _LANE_OF.get(kind, _NEGOTIATION)
-        lane = self._lanes[name]
-        lane.add(agent, message)
-        if name == _REVOCATION:
-            # The one exception: rather than refuse a revocation, stop taking anything.
-            await lane.wait_for_room()
+        if kind in URGENT and not urgent:
             return
-        for refused in lane.shed(agent):
+        if not agent or (message.reply and not subjects.is_in_inbox(agent, message.reply)):
+            self._telemetry.count_bad_message("bad_subject")
+            return
+        arrival = Arrival(agent, kind, message.reply, message.data, message.headers or {})
+        name = _LANE_OF.get(kind, _NEGOTIATION)
+        if name == _NEGOTIATION and (refusal := self._limiter.known_refusal(agent)):
+            self._dispatcher.turn_away(arrival, refusal)
+            return
+        for refused in self._lanes[name].add(arrival):
             self._telemetry.count_shed(name, "queue_full")
-            await self._dispatcher.turn_away(refused)
+            self._dispatcher.turn_away(refused, OVERLOADED)
 
     async def finish(self) -> None:
         for lane in self._lanes.values():
@@ -72,8 +87,8 @@ class Intake:
     async def abandon(self) -> None:
         await end(*(task for lane in self._lanes.values() for task in lane.abandon()))
 
-    async def _serve(self, lane: str, message: Msg, waited: float) -> None:
-        if waited and waited > patience_of(message.data):
+    async def _serve(self, lane: str, arrival: Arrival, waited: float) -> None:
+        if waited and waited > patience_of(arrival.frame):
             self._telemetry.count_shed(lane, "deadline")
         else:
-            await self._dispatcher.dispatch(message, waited)
+            await self._dispatcher.dispatch(arrival, waited)

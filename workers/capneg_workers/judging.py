@@ -13,7 +13,7 @@ from capneg_schemas.records import Circumstances, Digests
 from capneg_workers import reasoning
 from capneg_workers.cache import DecisionCache, cache_key
 from capneg_workers.cases import Case
-from capneg_workers.decider import Decider
+from capneg_workers.decider import Decider, Question
 from capneg_workers.telemetry import Telemetry
 from capneg_workers.tracing import Tracing
 
@@ -74,8 +74,8 @@ class Judge:
         if verdict is None:
             asking = reasoning.as_judged(case.asking, offer, rules)
             with self.tracing.span("decide"):
-                verdict = await self.decider.decide(key, asking, offer, rules, now)
-            await self.cache.put(key, verdict)
+                question = Question(asking, offer, rules, now)
+                verdict = await self.decider.decide(key, case.asker, question)
         if rules.errand and case.parent and (exchanged := case.parent.as_parent):
             # Outside the cache, so that all of a caller's grants share one decision.
             verdict = reasoning.ending_with(verdict, exchanged)

@@ -5,6 +5,7 @@ import hmac
 import logging
 import time
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Final
 
 from capneg_schemas.credentials import WorkerCredentials
@@ -54,13 +55,16 @@ class Keyring:
         raise Unavailable("this worker holds none of the broker's keys", code="internal")
 
     def by_kid(self, kid: str) -> PrivateKey | None:
-        held = (self._held.get(key.text) for key in self.public if key.thumbprint == kid)
-        return next(held, None)
+        for key in self.public:
+            if key.thumbprint == kid:
+                return self._held.get(key.text)
+        return None
 
     def seal(self, place: str, data: bytes) -> bytes:
         """For Redis: whoever can write there can neither forge the data nor move it."""
-        secret = self.identity.derive_secret("cache")
-        return hmac.digest(secret, place.encode() + b"\n" + data, "sha256") + data
+        return (
+            hmac.digest(_secret_of(self.identity), place.encode() + b"\n" + data, "sha256") + data
+        )
 
     def unseal(self, place: str, sealed: object) -> bytes | None:
         if not isinstance(sealed, bytes):
@@ -71,3 +75,8 @@ class Keyring:
     def _take(self, credentials: WorkerCredentials) -> None:
         for key in map(PrivateKey, (credentials.signing_key, *credentials.later_keys)):
             self._held[key.public.text] = key
+
+
+@lru_cache(maxsize=1)
+def _secret_of(key: PrivateKey) -> bytes:
+    return key.derive_secret("cache")

@@ -5,66 +5,108 @@ stranger could use up a provider's allowance, or tell from its own which rules m
 """
 
 import math
-from collections.abc import Iterable
-from typing import Final, Literal
+import time
+from collections.abc import Coroutine, Iterable
+from typing import Any, Final
 
 from capneg.engine import Party
+from capneg_schemas.canonical import Canonical
 from capneg_schemas.errors import Unavailable
-from capneg_schemas.policy import RateLimit, Rule
-from capneg_workers.allowances import Allowances, Rate
-from capneg_workers.registry import Member, Registry
+from capneg_schemas.policy import Policy, RateLimit, Rule
+from capneg_schemas.replies import Failed
+from capneg_workers.allowances import Allowance, Charge, Rate, Shortfall
+from capneg_workers.memo import Memo
+from capneg_workers.registry import Member
 from capneg_workers.telemetry import Telemetry
+from capneg_workers.trips import Slip, Trips
 
 REQUESTER_DEFAULT: Final = Rate(5_000, 10_000)
 PROVIDER_DEFAULT: Final = Rate(20_000, 40_000)
 
+_BYTES_PER_REQUEST: Final = 16 << 10
+"""The audit keeps each request whole, so a large one counts for several."""
+_CHARGES_KEPT: Final = 8192
+_FLOOD: Final = 32
+_UNREAD_SECONDS: Final = 0.1
+
 
 class Limiter:
-    def __init__(self, registry: Registry, allowances: Allowances, telemetry: Telemetry) -> None:
-        self._registry = registry
-        self._allowances = allowances
+    def __init__(self, trips: Trips, telemetry: Telemetry) -> None:
+        self._trips = trips
         self._telemetry = telemetry
-        self._limiting: tuple[str, list[Rule]] = "", []
+        self._charges: Memo[tuple[object, ...], Charge] = Memo(_CHARGES_KEPT)
+        self._flooders: dict[str, tuple[int, float, float]] = {}
+        """How often each was refused lately, when last, and for how many seconds."""
 
-    async def charge_requester(self, sender: Member) -> None:
-        """Before any work, whichever provider it asks for."""
-        rules = [rule for rule in await self._rules() if _asks(sender, rule)]
-        await self._spend("requester", sender.name, _overall(rules))
+    def charge(
+        self,
+        policy: Canonical[Policy],
+        sender: Member,
+        *,
+        size: int | None = None,
+        provider: Party | None = None,
+    ) -> Coroutine[Any, Any, None]:
+        """With the request's `size`, the sender's overall allowance; with an admitted `provider`,
+        those of the pair. The command joins Redis's next trip even before this is awaited."""
+        weight = 0 if size is None else 1 + size // _BYTES_PER_REQUEST
+        other = provider and (provider.name, *provider.labels.items())
+        key = policy.digest, sender.name, weight, other, *sender.labels.items()
+        if (charge := self._charges.get(key)) is None:
+            allowances = _allowances(policy.value, Party(sender.name, sender.labels), provider)
+            own = [allowances[0]._replace(weight=weight)] if weight else []
+            charge = Charge(self._trips, own + allowances[1:])
+            self._charges.put(key, charge, 1)
+        return self._settle(charge, charge.begin())
 
-    async def charge_pair(self, sender: Member, provider: Party) -> None:
-        """For an admitted pair. What the requester's own limits refuse costs no provider a turn."""
-        rules = await self._rules()
-        asking = [rule for rule in rules if _asks(sender, rule)]
-        serving = [r for r in rules if provider.fits(r.match.provider, r.match.provider_labels)]
-        both = [rule for rule in serving if _asks(sender, rule)]
+    def known_refusal(self, name: str) -> Failed | None:
+        """For an agent that floods past its overall limit, it holds for a moment without Redis."""
+        count, when, wait = self._flooders.get(name, (0, 0, 0))
+        if count < _FLOOD or (age := time.monotonic() - when) >= min(wait, _UNREAD_SECONDS):
+            return None
+        self._telemetry.count_limited("requester")
+        message = _too_many("requester", name)
+        return Failed("unavailable", "rate_limited", message, retry_after=wait - age)
 
-        overall = _overall(asking)
-        if (narrow := _narrowed(overall, [rule.rate_limit for rule in both])) != overall:
-            await self._spend("requester", sender.name, narrow)
+    async def _settle(self, charge: Charge, begun: Slip) -> None:
+        if shortfall := await charge.finish(begun):
+            self._telemetry.count_limited(shortfall.allowance.side)
+            self._note(shortfall)
+            message = _too_many(shortfall.allowance.side, shortfall.allowance.name)
+            raise Unavailable(message, code="rate_limited", retry_after=shortfall.wait)
 
-        for_anyone = (r for r in serving if _is_anyone(r.match.requester, r.match.requester_labels))
-        overall = _lowest((rule.provider_rate_limit for rule in for_anyone), PROVIDER_DEFAULT)
-        if (narrow := _narrowed(overall, [rule.provider_rate_limit for rule in both])) != overall:
-            await self._spend("provider", provider.name, narrow)
-        await self._spend("provider", provider.name, overall)
-
-    async def _rules(self) -> list[Rule]:
-        policy = await self._registry.policy()
-        if self._limiting[0] != policy.digest:
-            rules = [r for r in policy.value.rules if r.rate_limit or r.provider_rate_limit]
-            self._limiting = policy.digest, rules
-        return self._limiting[1]
-
-    async def _spend(self, side: Literal["requester", "provider"], name: str, rate: Rate) -> None:
-        if wait := await self._allowances.spend(f"{side}:{name}", rate):
-            self._telemetry.count_limited(side)
-            verb = "makes" if side == "requester" else "gets"
-            message = f"{name} {verb} more requests than its rate limit allows"
-            raise Unavailable(message, code="rate_limited", retry_after=wait)
+    def _note(self, shortfall: Shortfall) -> None:
+        allowance, now = shortfall.allowance, time.monotonic()
+        if allowance.is_overall and allowance.weight == 1:
+            count, when, _ = self._flooders.get(allowance.name, (0, 0, 0))
+            self._flooders[allowance.name] = count + 1 if now - when < 1 else 1, now, shortfall.wait
 
 
-def _asks(sender: Member, rule: Rule) -> bool:
-    return Party(sender.name, sender.labels).fits(rule.match.requester, rule.match.requester_labels)
+def _too_many(side: str, name: str) -> str:
+    verb = "makes" if side == "requester" else "gets"
+    return f"{name} {verb} more requests than its rate limit allows"
+
+
+def _allowances(policy: Policy, sender: Party, provider: Party | None) -> list[Allowance]:
+    """The requester's come first: what they refuse costs no provider a turn."""
+    rules = [rule for rule in policy.rules if rule.rate_limit or rule.provider_rate_limit]
+    overall = _overall(rule for rule in rules if _asks(sender, rule))
+    found = [Allowance("requester", sender.name, overall, is_overall=True)]
+    if provider is None:
+        return found
+    serving = [r for r in rules if provider.fits(r.match.provider, r.match.provider_labels)]
+    both = [rule for rule in serving if _asks(sender, rule)]
+    if (narrow := _narrowed(overall, [rule.rate_limit for rule in both])) != overall:
+        found.append(Allowance("requester", sender.name, narrow))
+
+    for_anyone = (r for r in serving if _is_anyone(r.match.requester, r.match.requester_labels))
+    overall = _lowest((rule.provider_rate_limit for rule in for_anyone), PROVIDER_DEFAULT)
+    if (narrow := _narrowed(overall, [rule.provider_rate_limit for rule in both])) != overall:
+        found.append(Allowance("provider", provider.name, narrow))
+    return [*found, Allowance("provider", provider.name, overall)]
+
+
+def _asks(sender: Party, rule: Rule) -> bool:
+    return sender.fits(rule.match.requester, rule.match.requester_labels)
 
 
 def _is_anyone(names: tuple[str, ...], labels: object) -> bool:

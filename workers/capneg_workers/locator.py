@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from dataclasses import dataclass
+import time
 from typing import Final
 
 from redis.asyncio import Redis
@@ -11,28 +11,54 @@ from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import DecisionRecord
 from capneg_workers.ledger import Ledger
 from capneg_workers.redis_link import KEY_PREFIX, reaching_redis
+from capneg_workers.trips import Trips
 
 _SECONDS_PAST_EXPIRY: Final = 120
 _PATIENCE_SECONDS: Final = 0.25
+_GATHERING_SECONDS: Final = 0.01
+
+# ARGV: for each key, "PLACE SECONDS".
+_NOTE: Final = b"""
+for i, key in ipairs(KEYS) do
+    local place, seconds = string.match(ARGV[i], '(%d+) (%d+)')
+    redis.call('SET', key, place, 'EX', seconds)
+end
+"""
 
 
-@dataclass(frozen=True)
 class Locator:
-    redis: Redis
-    ledger: Ledger
+    """No reply waits for a place to be noted, and a busy worker notes many at once."""
 
-    async def note(self, record: DecisionRecord, sequence: int) -> None:
-        with contextlib.suppress(Unavailable), reaching_redis():
-            await self.redis.set(_key(record.id), sequence, record.lifetime + _SECONDS_PAST_EXPIRY)
+    def __init__(self, redis: Redis, trips: Trips, ledger: Ledger) -> None:
+        self._redis = redis
+        self._trips = trips
+        self._ledger = ledger
+        self._unwritten: dict[str, bytes] = {}
+        self._next_write = 0.0
+
+    def note(self, record: DecisionRecord, sequence: int) -> None:
+        if not self._unwritten:
+            delay = max(0, self._next_write - time.monotonic())
+            asyncio.get_running_loop().call_later(delay, self._write)
+        seconds = record.lifetime + _SECONDS_PAST_EXPIRY
+        self._unwritten[_key(record.id)] = b"%d %d" % (sequence, seconds)
+
+    def _write(self) -> None:
+        notes, self._unwritten = self._unwritten, {}
+        self._next_write = time.monotonic() + _GATHERING_SECONDS
+        parts = [{key: notes[key]} for key in notes] if self._trips.is_sharded else [notes]
+        with contextlib.suppress(Unavailable):
+            for part in parts:
+                self._trips.send(("EVAL", _NOTE, len(part), *part, *part.values()))
 
     async def find(self, grant_id: str, *where: tuple[str, ...]) -> DecisionRecord | None:
         """`where` is as for `Ledger.find_grant`. The record may lie elsewhere, or have expired."""
         if place := await self.place_of(grant_id):
-            entry = await self.ledger.decisions.at(place)
-            record = self.ledger.sieve.read(entry) if entry else None
+            entry = await self._ledger.decisions.at(place)
+            record = self._ledger.sieve.read(entry) if entry else None
             if record and record.grant_id == grant_id:
                 return record
-        return await self.ledger.find_grant(grant_id, *where)
+        return await self._ledger.find_grant(grant_id, *where)
 
     async def place_of(self, grant_id: str) -> int:
         """What Redis says, which may be wrong; 0 if it says nothing."""
@@ -40,7 +66,11 @@ class Locator:
         # Revoking must not wait for a Redis that is down.
         with contextlib.suppress(Unavailable), reaching_redis():
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                hint = await self.redis.get(_key(grant_id))
+                # The worker that issued it may be about to write.
+                for pause in (0.5, 1, 2, 4, 0):
+                    if hint := await self._redis.get(_key(grant_id)):
+                        break
+                    await asyncio.sleep(pause * _GATHERING_SECONDS)
         return int(hint) if hint and hint.isdigit() and len(hint) < 19 else 0
 
 

@@ -34,6 +34,7 @@ from capneg_workers.herald import Herald
 from capneg_workers.judging import Judge, Ruling
 from capneg_workers.reasoning import refused_by
 from capneg_workers.registry import Registry
+from capneg_workers.silences import Silences
 
 
 def bound_already() -> InvalidInput:
@@ -52,15 +53,19 @@ class Mediator:
     handshakes: Handshakes
     judge: Judge
     herald: Herald
+    silences: Silences
 
     async def hear_requester(self, message: Negotiate, case: Case, id_: str) -> Ruling | Proposed:
         replicas = case.listing.roster.replicas.values() if case.listing else ()
-        answers, approves = (any(r.answers for r in replicas), any(r.approves for r in replicas))
+        answers = approves = False
+        for replica in replicas:
+            answers, approves = answers or replica.answers, approves or replica.approves
         if case.offer is None or (type(message) is Negotiate and not (answers or approves)):
             return await self.judge.rule(case)
         return await _Turn(self, message, case, id_, answers, approves).take()
 
     async def hear_provider(self, message: HandshakeMessage) -> Done:
+        await self.silences.end(message.agent)
         held = await self.handshakes.get(message.id)
         if held is None or held.provider != message.agent:
             return Done()
@@ -73,7 +78,7 @@ class Mediator:
             await self.handshakes.take(message.id, "reject", held, refusal=refusal)
         elif message.proposal == held.proposal:
             await self.handshakes.take(message.id, "approve", held)
-        await self.herald.ring("bell.handshake", held.asker, about=held.key)
+        self.herald.ring("bell.handshake", held.asker, about=held.key)
         return Done()
 
 
@@ -124,6 +129,8 @@ class _Turn:
         if held := await self._mediator.handshakes.get(self._id):
             self._state = held
         elif not isinstance(message, Bind):
+            if (self._answers or self._approves) and not isinstance(message, Decline):
+                await self._mediator.silences.admit(self._state.provider, self._id)
             await self._step("query")
         if isinstance(message, Decline):
             await self._step("reject", refusal=("requester", message.reason))
@@ -184,7 +191,8 @@ class _Turn:
             decision=decision,
             proposal=proposal,
         )
-        await self._mediator.herald.push(provider, topic, question)
+        await self._mediator.silences.asked(provider, self._id, self._state.deadline - now_millis())
+        self._mediator.herald.push(provider, topic, question)
         message = f"{provider} has not answered the {'proposal' if proposal else 'query'}"
         raise Unavailable(message, code="awaiting_provider", retry_after=0.5)
 

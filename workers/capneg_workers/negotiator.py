@@ -20,7 +20,6 @@ from capneg_workers.cases import Case, Cases, negotiation_id
 from capneg_workers.herald import Herald
 from capneg_workers.judging import Ruling
 from capneg_workers.keyring import Keyring
-from capneg_workers.limiter import Limiter
 from capneg_workers.locator import Locator
 from capneg_workers.mediator import Mediator, bound_already, changed
 from capneg_workers.reporter import Attempt, Reporter
@@ -32,7 +31,6 @@ from capneg_workers.tracing import Tracing
 class Negotiator:
     issuer: str
     keyring: Keyring
-    limiter: Limiter
     cases: Cases
     mediator: Mediator
     audit: AuditWriter
@@ -44,10 +42,7 @@ class Negotiator:
 
     async def negotiate(self, message: Negotiate, attempt: Attempt) -> Decided | Proposed:
         sender = attempt.sender
-        await self.limiter.charge_requester(sender)
         case = await self.cases.of_message(message, sender)
-        if case.refusal is None:
-            await self.limiter.charge_pair(sender, case.provider)
         record_id = negotiation_id(message, case.request.digest)
         ruling = await self.mediator.hear_requester(message, case, record_id)
         if isinstance(ruling, Proposed):
@@ -59,10 +54,10 @@ class Negotiator:
         record = first or record
         if isinstance(message, Decline) and record.grant_id:
             raise bound_already()
-        await self.herald.ring("bell.decision", sender.name, *_holders(record))
+        self.herald.ring("bell.decision", sender.name, *_holders(record))
         token = None
         if record.grant_id:
-            await self.locator.note(record, sequence)
+            self.locator.note(record, sequence)
             token = await self._release(record, case, is_repeat=first is not None)
         if first is None:
             self.reporter.decided(message, attempt, case, record)

@@ -4,7 +4,7 @@ Redis is not trusted. A provider is present only on the word of its own signed, 
 whoever can write to Redis can hide a provider, but not keep a silent one alive.
 """
 
-from typing import Final, NamedTuple, cast
+from typing import Final, NamedTuple
 
 import msgspec
 from redis.asyncio import Redis
@@ -23,6 +23,7 @@ from capneg_schemas.signing import body_of
 from capneg_workers.memo import Memo
 from capneg_workers.redis_link import KEY_PREFIX, reaching_redis
 from capneg_workers.registry import Member
+from capneg_workers.trips import Slip, Trips
 
 # Kept long after a replica fell silent, as the evidence by which its successor can drop it at once.
 _KEPT_SECONDS: Final = 86400
@@ -75,20 +76,23 @@ class Signs(NamedTuple):
 
 
 class Presence:
-    def __init__(self, redis: Redis, issuer: str) -> None:
+    def __init__(self, redis: Redis, trips: Trips, issuer: str) -> None:
+        self._trips = trips
         self._redis = redis
         self._issuer = issuer
-        self._write = redis.register_script(_WRITE)
         self._verified: Memo[tuple[str, bytes], _SignOfLife] = Memo(16 << 20)
 
-    async def signs(self, provider: str) -> Signs:
-        with reaching_redis():
-            return Signs(cast("dict[bytes, bytes]", await self._redis.hgetall(_key(provider))))
+    def ask(self, provider: str) -> Slip:
+        """For `signs`, so that the question shares a trip with another."""
+        return self._trips.send(("HGETALL", _key(provider)))
+
+    async def signs(self, provider: str, asked: Slip | None = None) -> Signs:
+        return Signs(await (asked or self.ask(provider)).result())
 
     async def note(self, provider: str, revision: int, fields: dict[str, bytes | int]) -> None:
         pairs = [part for pair in fields.items() for part in pair]
-        with reaching_redis():
-            await self._write([_key(provider)], [_KEPT_SECONDS, revision, *pairs])
+        command = "EVAL", _WRITE, 1, _key(provider), _KEPT_SECONDS, revision, *pairs
+        await self._trips.send(command).result()
 
     async def stay_awake(self) -> None:
         """To be called every second, by each worker that could take a heartbeat."""

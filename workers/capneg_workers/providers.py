@@ -21,6 +21,8 @@ from capneg_workers.documents import DocumentReader
 from capneg_workers.offers import Listing, NoOffer, Offer, Offers, Replicas
 from capneg_workers.presence import Presence, Signs
 from capneg_workers.registry import Member, Registry
+from capneg_workers.silences import Silences
+from capneg_workers.trips import Slip
 
 MAX_REPLICAS: Final = 256
 
@@ -36,6 +38,7 @@ class Providers:
     approvals: Approvals
     presence: Presence
     directory: Directory
+    silences: Silences
 
     async def advertise(self, message: Advertise, frame: bytes) -> Standing:
         descriptor = await self.documents.read(message.descriptor, Descriptor, message.agent)
@@ -65,6 +68,8 @@ class Providers:
         listing = await self.offers.edit(message.agent, joined)
         if listing.roster.replicas.get(message.replica) == mine:
             await self._hear(message, frame, listing, signs)
+            if message.answers or message.approves:
+                await self.silences.end(message.agent)
         return _standing(listing, message.replica)
 
     async def heartbeat(self, message: Heartbeat, frame: bytes) -> Standing:
@@ -98,10 +103,10 @@ class Providers:
         return _standing(listing, message.replica)
 
     async def standing_offer(
-        self, name: str, provider: Member | None, policy: Canonical[Policy]
+        self, name: str, provider: Member | None, policy: Canonical[Policy], asked: Slip | None
     ) -> tuple[Offer, Listing]:
         """Raises Unavailable if the provider is absent."""
-        signs = await self.presence.signs(name)
+        signs = await self.presence.signs(name, asked)
         listing = await self._listing(name, signs) if provider and signs.fields else None
         try:
             if not (

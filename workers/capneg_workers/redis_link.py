@@ -1,6 +1,7 @@
 """The connection to Redis, with every wait bounded and no hidden retry.
 
-Redis may be a cluster, so a command or a script touches one key, and a pipeline is no transaction.
+Redis may be a cluster, where a script touches the keys of one slot, and a pipeline is no
+transaction.
 """
 
 import contextlib
@@ -38,7 +39,7 @@ def reaching_redis() -> Iterator[None]:
 
 
 def protect(redis: Redis) -> Breaker:
-    """Put this client's commands behind a breaker. A pipeline always follows such a command."""
+    """Put this client's commands behind a breaker. A pipeline is not covered."""
     breaker = Breaker("Redis", "redis_unavailable", _is_silence)
     execute: Any = redis.execute_command
 

@@ -28,8 +28,10 @@ class Member(NamedTuple):
     earlier_keys: tuple[PublicKey, ...] = ()
 
     def key_that_signed(self, frame: bytes) -> PublicKey | None:
-        keys = (self.key, *self.earlier_keys)
-        return next((key for key in keys if key.has_signed("message", frame)), None)
+        for key in (self.key, *self.earlier_keys):
+            if key.has_signed("message", frame):
+                return key
+        return None
 
 
 class Registry:

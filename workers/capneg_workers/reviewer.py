@@ -88,7 +88,7 @@ class Reviewer:
         for record, ground in failed:
             by_ground[ground].append(record)
         for ground, records in by_ground.items():
-            await self.herald.announce(await self.ledger.revoke(records, *ground))
+            self.herald.announce(await self.ledger.revoke(records, *ground))
 
 
 class Standard:

@@ -2,17 +2,19 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Final, TypeVar
+from typing import Any, Final, TypeVar
 
+import msgspec
 import nats.errors
 from nats.js import api
-from nats.js.errors import Error as JetStreamError
 from nats.js.errors import (
+    APIError,
     KeyNotFoundError,
     KeyWrongLastSequenceError,
     NoStreamResponseError,
     NotFoundError,
 )
+from nats.js.errors import Error as JetStreamError
 from nats.js.kv import KeyValue
 
 from capneg._bus import Bus
@@ -52,6 +54,15 @@ _DAY: Final = 86400
 _FILED_DECISIONS: Final = f"{DECISION_SUBJECT}.>"
 
 T = TypeVar("T", bound=Stored)
+
+
+class Receipt(msgspec.Struct, frozen=True):
+    seq: int = 0
+    duplicate: bool = False
+    error: dict[str, Any] | None = None
+
+
+_RECEIPT: Final = msgspec.json.Decoder(Receipt)
 
 
 def stream_of(bucket: str) -> str:
@@ -128,6 +139,16 @@ class Store:
         except (OSError, nats.errors.Error) as error:
             cause = getattr(error, "description", None) or str(error) or type(error).__name__
             raise Unavailable(f"JetStream failed: {cause}", code="store_unavailable") from error
+
+    async def append(self, subject: str, data: bytes, once: str) -> Receipt:
+        """Acknowledged, and stored at most once for each value of `once`."""
+        with self.reaching():
+            headers = {"Nats-Msg-Id": once}
+            answer = await self.bus.request(subject, data, PATIENCE_SECONDS, headers=headers)
+            receipt = _RECEIPT.decode(answer.data)
+            if receipt.error or not receipt.seq:
+                raise APIError(description=(receipt.error or {}).get("description"))
+        return receipt
 
     async def ping(self) -> None:
         """The breaker's trial, on the stream that every negotiation needs."""

@@ -172,12 +172,12 @@ class Sweeper:
                 if rules.admit_pair and await asyncio.to_thread(concerns, record, rules):
                     told.add(name)
                     await reviewer.ledger.notify(Notice(name, provider), change)
-                    await reviewer.herald.ring("bell.change", name)
+                    reviewer.herald.ring("bell.change", name)
 
     async def _follow_revocations(self, batch: list[Msg]) -> None:
         revocations = [as_revocation(Entry.of(each)) for each in batch if is_filed(each.subject)]
         # The operator writes to the store alone, and cannot reach the agents.
-        await self.reviewer.herald.announce(r for r in revocations if r.cause == "operator")
+        self.reviewer.herald.announce(r for r in revocations if r.cause == "operator")
         revoked = {revocation.grant_id for revocation in revocations}
         for provider in {revocation.provider for revocation in revocations}:
             await self.reviewer.revoke_exchanged(provider, revoked)

@@ -4,16 +4,17 @@ A count is one addition to a dictionary, a small part of what an OpenTelemetry c
 instruments read the dictionaries when a reader collects, some of them summed over a label.
 """
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate, product
+from itertools import product
 from typing import Final, Literal, get_args
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
-from opentelemetry.metrics import Histogram, Observation
+from opentelemetry.metrics import Observation
 from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
+from opentelemetry.sdk.metrics import Histogram as OtelHistogram
 from opentelemetry.sdk.metrics.export import MetricReader
+from opentelemetry.sdk.metrics.view import DropAggregation
 from opentelemetry.sdk.resources import Resource
 from prometheus_client import CollectorRegistry
 
@@ -23,6 +24,7 @@ from capneg_schemas.records import Revocation
 from capneg_workers import labels
 from capneg_workers.breaker import Breaker
 from capneg_workers.figures import Totals
+from capneg_workers.histograms import Histogram
 from capneg_workers.labels import OTHER, Result, among
 
 Ending = Literal["agreed", "partial", "rejected", "invalid", "unavailable"]
@@ -31,19 +33,20 @@ _Tally = Counter[tuple[str, ...]]
 MOST_RESULTS: Final = 2000
 """Every label is bounded, but their product could still be large."""
 
-_BUCKETS: Final = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
-_EXCHANGE: Final = {"phase": "exchange"}
-_DECISION: Final = {"phase": "decision"}
-
 
 class Telemetry:
     def __init__(self, resource: Resource, readers: Sequence[MetricReader] = ()) -> None:
         self.registry = CollectorRegistry()
-        reader = PrometheusMetricReader(registry=self.registry, scope_info_enabled=False)
+        reader = PrometheusMetricReader(
+            registry=self.registry,
+            scope_info_enabled=False,
+            preferred_aggregation={OtelHistogram: DropAggregation()},
+        )
         self.provider = MeterProvider(
             [reader, *readers], resource, AlwaysOffExemplarFilter(), shutdown_on_exit=False
         )
         self._meter = self.provider.get_meter("capneg")
+        self._is_exported = bool(readers)
 
         self._results: _Tally = Counter()
         self._observe("negotiations", "Authenticated negotiations, each once.", self._by_outcome)
@@ -87,10 +90,11 @@ class Telemetry:
         self._time_to_agreement = self._histogram(
             "time_to_agreement", "From the requester's first send to the grant, retries included."
         )
-        self._agreements = [0] * (len(_BUCKETS) + 1)
-        self._phases = self._histogram("agreement_phase", "Time-to-agreement, in its two parts.")
+        self._phases = self._histogram(
+            "agreement_phase", "Time-to-agreement, in its two parts.", "phase"
+        )
         self._revocation_lag = self._histogram(
-            "revocation_lag", "From storing a revocation to telling a guard."
+            "revocation_lag", "From storing a revocation to telling a guard.", "stage"
         )
         self.breakers: dict[str, Breaker] = {}
         self._meter.create_observable_gauge(
@@ -116,9 +120,8 @@ class Telemetry:
 
     def record_agreement(self, *, exchange: float, decision: float) -> None:
         self._time_to_agreement.record(exchange + decision)
-        self._agreements[bisect_left(_BUCKETS, exchange + decision)] += 1
-        self._phases.record(exchange, _EXCHANGE)
-        self._phases.record(decision, _DECISION)
+        self._phases.record(exchange, "exchange")
+        self._phases.record(decision, "decision")
 
     def count_lookup(self, *, hit: bool) -> None:
         self._lookups["hit" if hit else "miss",] += 1
@@ -153,17 +156,15 @@ class Telemetry:
     ) -> None:
         now = now_millis()
         for revocation in revocations:
-            self._revocation_lag.record(max(0, now - revocation.time) / 1000, {"stage": stage})
+            self._revocation_lag.record(max(0, now - revocation.time) / 1000, stage)
 
     def totals(self) -> Totals:
-        """For the dashboard, each second. Collecting every series would cost far more, and an
-        OpenTelemetry histogram cannot be read alone, so `_agreements` has its buckets too."""
+        """For the dashboard, each second. Collecting every series would cost far more."""
         outcomes: Counter[str] = Counter()
         for (outcome, *_), count in self._results.items():
             outcomes[outcome] += count
         lookups = {result: count for (result,), count in self._lookups.items()}
-        bounds = map(str, (*_BUCKETS, "inf"))
-        within = dict(zip(bounds, accumulate(self._agreements), strict=True))
+        within = self._time_to_agreement.within()
         failures = {reason: count for (reason,), count in self._failures.items() if count}
         return Totals(outcomes, lookups, within, failures, self.audit_fill)
 
@@ -183,10 +184,10 @@ class Telemetry:
             f"capneg.{name}", [lambda _: read()], description=description
         )
 
-    def _histogram(self, name: str, description: str) -> Histogram:
-        return self._meter.create_histogram(
-            f"capneg.{name}", "s", description, explicit_bucket_boundaries_advisory=_BUCKETS
-        )
+    def _histogram(self, name: str, description: str, label: str | None = None) -> Histogram:
+        histogram = Histogram(name, description, label, self._meter if self._is_exported else None)
+        self.registry.register(histogram)
+        return histogram
 
 
 def _zeros(*values: Iterable[str]) -> _Tally:

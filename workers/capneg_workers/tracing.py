@@ -51,6 +51,12 @@ class Tracing:
             return _NO_SPAN
         return _inside(self._tracer.start_span(name, kind=kind, attributes=attributes))
 
+    def redis_span(self, command: str) -> AbstractContextManager[None]:
+        if self._tracer is None:
+            return _NO_SPAN
+        attributes = {"db.system.name": "redis", "db.operation.name": command}
+        return self.span(f"redis {command}", SpanKind.CLIENT, attributes)
+
     def note(self, attributes: Mapping[str, str | bool]) -> None:
         if self._tracer:
             trace.get_current_span().set_attributes(attributes)
@@ -67,8 +73,7 @@ class Tracing:
         execute: Any = redis.execute_command
 
         async def traced(*arguments: Any, **options: Any) -> Any:
-            attributes = {"db.system.name": "redis", "db.operation.name": str(arguments[0])}
-            with self.span(f"redis {arguments[0]}", SpanKind.CLIENT, attributes):
+            with self.redis_span(str(arguments[0])):
                 return await execute(*arguments, **options)
 
         redis.execute_command = traced  # type: ignore[method-assign]

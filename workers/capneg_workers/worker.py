@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Final
 
 import nats.errors
@@ -13,14 +14,14 @@ from capneg._bus import Bus
 from capneg._tasks import end
 from capneg_schemas import subjects
 from capneg_schemas.canonical import encode
-from capneg_schemas.credentials import WorkerCredentials
+from capneg_schemas.credentials import BusAccess, WorkerCredentials
 from capneg_schemas.errors import Error, Unavailable
 from capneg_schemas.policy import Policy
 from capneg_schemas.signing import jwks
 from capneg_workers.assembly import assemble
 from capneg_workers.figures import publishing_figures
 from capneg_workers.health import PROBE_INBOX, Health
-from capneg_workers.intake import Intake
+from capneg_workers.intake import URGENT, Intake
 from capneg_workers.keyring import Keyring
 from capneg_workers.leases import LEASE_SECONDS
 from capneg_workers.otlp import open_telemetry
@@ -32,8 +33,6 @@ from capneg_workers.telemetry import Telemetry
 from capneg_workers.terms import DRAIN_SECONDS, METRICS_PATH, ensure_policy
 from capneg_workers.web import WebServer
 
-_UNSORTED_MESSAGES: Final = 16384
-_UNSORTED_BYTES: Final = 32 << 20
 _GAUGE_SECONDS: Final = 5
 
 _log = logging.getLogger("capneg.worker")
@@ -78,28 +77,29 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
         redis = await stack.enter_async_context(open_redis(credentials.redis_url))
         redis_breaker = protect(redis)
         telemetry.breakers = {"redis": redis_breaker, "jetstream": store.breaker}
-        bus = Bus(on_unreadable=lambda: telemetry.count_bad_message("unreadable"))
-        await bus.open(credentials.bus, name="capneg-worker", inbox=PROBE_INBOX)
-        stack.push_async_callback(bus.shut)
+        urgent, bus = buses = [
+            await stack.enter_async_context(_connected(credentials.bus, name, telemetry))
+            for name in ("capneg-worker-urgent", "capneg-worker")
+        ]
 
-        dispatcher, sweeper = assemble(
-            credentials.issuer, keyring, bus, store, redis, telemetry, tracing
+        dispatcher, limiter, presence, sweeper = assemble(
+            credentials.issuer, keyring, buses, store, redis, redis_breaker, telemetry, tracing
         )
-        ticking = _tick(keyring, store, bus, dispatcher.providers.presence)
+        ticking = _tick(keyring, store, bus, presence)
         gauging = _gauge_audit(store, telemetry)
         trials = redis_breaker.run(redis.ping), store.breaker.run(store.ping)
         chores = [asyncio.create_task(each) for each in (sweeper.run(), ticking, gauging, *trials)]
         stack.push_async_callback(end, *chores)
         await stack.enter_async_context(publishing_figures(store.bus, telemetry.totals))
-        intake = Intake(dispatcher, telemetry, settings.concurrency, settings.backlog)
-        await stack.enter_async_context(_serving(bus, intake))
-        web.start(Health(bus, store, redis.ping, stop.is_set))
+        intake = Intake(dispatcher, limiter, telemetry, settings.concurrency, settings.backlog)
+        await stack.enter_async_context(_serving(urgent, bus, intake))
+        web.start(Health(buses, store, redis.ping, stop.is_set))
         _log.info(
             "ready; metrics at http://%s:%d%s", web.server_name, web.server_port, METRICS_PATH
         )
-        await _first_of([stop, bus.closed, store.bus.closed], chores)
+        await _first_of([stop, urgent.closed, bus.closed, store.bus.closed], chores)
         if not stop.is_set():
-            cause = bus.last_error or store.bus.last_error
+            cause = urgent.last_error or bus.last_error or store.bus.last_error
             raise Unavailable(f"NATS closed the connection: {cause}", code="bus_unavailable")
         _log.info("finishing the work in hand")
 
@@ -125,14 +125,24 @@ async def _gauge_audit(store: Store, telemetry: Telemetry) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _serving(bus: Bus, intake: Intake) -> AsyncIterator[None]:
-    subscription = await bus.subscribe(
-        subjects.FROM_ANY_AGENT,
-        subjects.QUEUE,
-        intake.accept,
-        pending_msgs_limit=_UNSORTED_MESSAGES,
-        pending_bytes_limit=_UNSORTED_BYTES,
-    )
+async def _connected(access: BusAccess, name: str, telemetry: Telemetry) -> AsyncIterator[Bus]:
+    bus = Bus(on_unreadable=lambda: telemetry.count_bad_message("unreadable"))
+    await bus.open(access, name=name, inbox=PROBE_INBOX)
+    try:
+        yield bus
+    finally:
+        await bus.shut()
+
+
+@contextlib.asynccontextmanager
+async def _serving(urgent: Bus, bus: Bus, intake: Intake) -> AsyncIterator[None]:
+    hurry = partial(intake.accept, urgent=True)
+    subscriptions = [
+        await urgent.hear(subjects.from_agent("*", kind), subjects.URGENT_QUEUE, hurry)
+        for kind in URGENT
+    ]
+    await urgent.flush()
+    subscriptions.append(await bus.hear(subjects.FROM_ANY_AGENT, subjects.QUEUE, intake.accept))
     await bus.flush()
     try:
         yield
@@ -140,10 +150,11 @@ async def _serving(bus: Bus, intake: Intake) -> AsyncIterator[None]:
         # With NATS gone, nothing in hand could be answered.
         with contextlib.suppress(OSError, nats.errors.Error):
             async with asyncio.timeout(DRAIN_SECONDS):
-                if bus.is_connected:
-                    await subscription.drain()  # type: ignore[no-untyped-call]
+                if urgent.is_connected and bus.is_connected:
+                    for subscription in reversed(subscriptions):
+                        await subscription.drain()  # type: ignore[no-untyped-call]
                     await intake.finish()
-                    await bus.flush()
+                    await urgent.flush()
         await intake.abandon()
 
 

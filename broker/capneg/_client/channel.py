@@ -18,9 +18,11 @@ from capneg._clock import now_millis
 from capneg_schemas import subjects
 from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
-from capneg_schemas.messages import VERSION, Message, kind_of
+from capneg_schemas.messages import CLOCK_SKEW_SECONDS, VERSION, Message, kind_of
 from capneg_schemas.replies import AnyPush, AnyReply, Failed, Reply
 from capneg_schemas.signing import PrivateKey, PublicKey, body_of
+
+TOLD_TO_WAIT: Final = ("rate_limited", "overloaded")
 
 _DECODER: Final = msgspec.json.Decoder(AnyReply | AnyPush)
 
@@ -47,6 +49,7 @@ class Channel:
         self.key = key
         self.bells = Bells()
         self.retry_budget = RetryBudget()
+        self._repeats = RetryBudget()
         self._subscribed: set[subjects.Bell] = set()
         self._bus: Bus | None = None
         self.broker_keys = [PublicKey(text) for text in credentials.broker.keys]
@@ -110,7 +113,13 @@ class Channel:
         frame = self.key.frame("message", message)
         bus.check_size(frame, "the message")
         try:
-            response = await bus.request(_subject(message), frame, timeout, headers=headers or None)
+            response = await bus.request(
+                _subject(message),
+                frame,
+                timeout,
+                headers=headers,
+                may_repeat=self._repeats.take_now,
+            )
         except nats.errors.NoRespondersError:
             raise NoAnswer("no worker is running", code="no_workers") from None
         except TimeoutError:
@@ -118,7 +127,9 @@ class Channel:
         except (OSError, nats.errors.Error) as error:
             raise NoAnswer(f"NATS is unreachable: {error}", code="bus_unavailable") from None
         reply = self._read(response.data)
-        if reply.nonce != message.nonce:
+        # With one of two workers frozen, a call takes one repeat on average.
+        self._repeats.earn(2)
+        if reply.nonce != message.nonce and not _is_flood_notice(reply):
             raise NoAnswer("the reply answers another message", code="bad_reply")
         if isinstance(reply, Failed):
             raise _error_of(reply)
@@ -170,6 +181,16 @@ class Channel:
 
 def _subject(message: Message) -> str:
     return subjects.from_agent(message.agent, kind_of(message))
+
+
+def _is_flood_notice(reply: Reply) -> bool:
+    """A flooded worker sends everyone the same one. All that it can do is to make a caller wait."""
+    return (
+        isinstance(reply, Failed)
+        and (reply.nonce, reply.error) == ("", "unavailable")
+        and reply.code in TOLD_TO_WAIT
+        and now_millis() <= reply.deadline + CLOCK_SKEW_SECONDS * 1000
+    )
 
 
 def _error_of(reply: Failed) -> Error:

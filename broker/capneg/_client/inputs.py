@@ -1,8 +1,9 @@
 """Check what a program hands to its agent."""
 
+import marshal
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 from capneg_schemas.canonical import Canonical, canonical
 from capneg_schemas.convert import convert
@@ -12,8 +13,30 @@ from capneg_schemas.messages import ID, MAX_REASON_LENGTH
 
 _Document = TypeVar("_Document", Descriptor, Request)
 
+_MOST_KEPT: Final = 256
+_LARGEST_KEPT: Final = 16 << 10
+_recent: dict[tuple[type, str, bytes], Canonical[Any]] = {}
+
 
 def own_document(data: Mapping[str, Any], kind: type[_Document], name: str) -> Canonical[_Document]:
+    # marshal takes only the built-in types, and tells each from all others.
+    try:
+        spelling = marshal.dumps(data, 2)  # type: ignore[arg-type]
+    except ValueError:
+        return _own_document(data, kind, name)
+    if known := _recent.get((kind, name, spelling)):
+        return known
+    document = _own_document(data, kind, name)
+    if len(spelling) + len(document.json) <= _LARGEST_KEPT:
+        if len(_recent) >= _MOST_KEPT:
+            _recent.clear()
+        _recent[kind, name, spelling] = document
+    return document
+
+
+def _own_document(
+    data: Mapping[str, Any], kind: type[_Document], name: str
+) -> Canonical[_Document]:
     document = convert(data, kind, kind.__name__.lower())
     check_author(document, name)
     return canonical(document)

@@ -8,7 +8,7 @@ from typing import Final, TypeVar
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_random_exponential
 
-from capneg._client.channel import NoAnswer
+from capneg._client.channel import TOLD_TO_WAIT, NoAnswer
 from capneg._client.retry_budget import RetryBudget
 from capneg._tasks import pause
 from capneg_schemas.errors import InvalidInput, Unavailable
@@ -19,7 +19,6 @@ DEFAULT_TIMEOUT: Final = 10.0
 _FIRST_PATIENCE: Final = 2.0
 _SHORTEST_ATTEMPT: Final = 0.05
 _JITTER: Final = wait_random_exponential(multiplier=0.05, max=1)
-TOLD_TO_WAIT: Final = ("rate_limited", "overloaded")
 
 T = TypeVar("T")
 
@@ -43,6 +42,27 @@ async def with_retries(
     `final` are not retried. A call with no `budget` has one of its own."""
     turns = budget or RetryBudget()
     end = time.monotonic() + timeout
+    try:
+        answer = await attempt(min(_FIRST_PATIENCE, max(0, timeout)))
+    except Unavailable as error:
+        if error.code in final:
+            raise
+        first = error
+    else:
+        turns.earn()
+        return answer
+    # Only now, as setting the retries up costs more than most calls do.
+    return await _retry(first, attempt, end, wake, final, turns)
+
+
+async def _retry(
+    first: Unavailable,
+    attempt: Callable[[float], Awaitable[T]],
+    end: float,
+    wake: asyncio.Event | None,
+    final: Container[str],
+    turns: RetryBudget,
+) -> T:
     patience = _FIRST_PATIENCE
     previous: Unavailable | None = None
 
@@ -53,6 +73,8 @@ async def with_retries(
         nonlocal patience, previous
         allowed = min(patience, max(0, end - time.monotonic()))
         try:
+            if previous is None:
+                raise first
             answer = await attempt(allowed)
         except Unavailable as error:
             if isinstance(error, NoAnswer) and error.code == "timeout":

@@ -1,4 +1,4 @@
-"""How fast all of one agent's calls together may retry after the broker has told them to wait."""
+"""How fast all of one agent's calls together may send again."""
 
 import asyncio
 import random
@@ -20,16 +20,20 @@ class RetryBudget:
         No turn is booked ahead, as the answers to calls under way will add more.
         """
         end = time.monotonic() + within
-        while True:
-            now = time.monotonic()
-            owed = max(0, self._whole_at - now) + _SECONDS_EACH
-            if owed <= _AT_ONCE * _SECONDS_EACH:
-                self._whole_at = now + owed
-                return True
-            if now >= end:
+        while not self.take_now():
+            if (left := end - time.monotonic()) <= 0:
                 return False
-            await asyncio.sleep(min(random.uniform(*_LOOK_AGAIN_SECONDS), end - now))
+            await asyncio.sleep(min(random.uniform(*_LOOK_AGAIN_SECONDS), left))
+        return True
 
-    def earn(self) -> None:
+    def take_now(self) -> bool:
+        now = time.monotonic()
+        owed = max(0, self._whole_at - now) + _SECONDS_EACH
+        if owed > _AT_ONCE * _SECONDS_EACH:
+            return False
+        self._whole_at = now + owed
+        return True
+
+    def earn(self, turns: int = 1) -> None:
         """An answer shows that the broker has room."""
-        self._whole_at -= _SECONDS_EACH
+        self._whole_at -= turns * _SECONDS_EACH

@@ -3,9 +3,11 @@
 import asyncio
 import gc
 import os
+import sys
 from argparse import Namespace
 from functools import partial
 
+import uvloop
 from msgspec.structs import replace
 
 from capneg_ops.commands import _inputs
@@ -38,7 +40,11 @@ def run(arguments: Namespace) -> Exit:
     start_json_logs(arguments.log_level, secrets_in(credentials, os.environ))
     # A full collection would otherwise walk all that was imported, and stall a reply meanwhile.
     gc.freeze()
-    asyncio.run(_serve(settings))
+    # Nearly all that a negotiation makes is freed by counting, so collecting often finds nothing.
+    gc.set_threshold(20_000, 20, 50)
+    # While a thread makes a costly decision, the event loop waits this long after each signature.
+    sys.setswitchinterval(0.0002)
+    uvloop.run(_serve(settings))
     return Exit.SUCCESS
 
 
