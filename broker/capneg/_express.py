@@ -86,7 +86,9 @@ class Express(Client):
             await self._hear_replies()
         loop, reply = asyncio.get_running_loop(), f"{self._replies_to}{next(self._serials)}"
         self.post(subject, payload, reply, headers)
-        answer = self._awaited[reply] = loop.create_future()
+        answer: asyncio.Future[Msg] = loop.create_future()
+        self._awaited[reply] = answer
+        timer: asyncio.TimerHandle
         end = loop.time() + timeout
 
         def on_silence() -> None:

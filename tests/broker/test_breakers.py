@@ -43,7 +43,7 @@ async def test_without_redis_grants_are_enforced_and_revoked(stack, wire, planne
 
     with frozen(stack.info["pids"]["redis"]):
         assert await ask(wire, coder, 4) == {"redis_unavailable"}
-        assert state(stack, "redis") != State.CLOSED
+        await eventually(lambda: state(stack, "redis") != State.CLOSED)
         assert await ask(wire, coder, 1) == {"redis_unavailable"}
         assert is_allowed()
         await planner.revoke(grant.id)

@@ -95,13 +95,13 @@ async def test_a_call_that_is_retrying_can_be_cancelled(planner):
 
 async def test_a_cancellation_that_arrives_with_the_reply_is_not_lost(planner, coder, monkeypatch):
     bus = planner._channel._bus
-    deliver = bus._request_sub_callback
+    deliver = bus._process_msg
 
-    async def deliver_and_cancel(reply):
-        await deliver(reply)
+    async def deliver_and_cancel(*reply):
+        await deliver(*reply)
         call.cancel()
 
-    monkeypatch.setattr(bus, "_request_sub_callback", deliver_and_cancel)
+    monkeypatch.setattr(bus, "_process_msg", deliver_and_cancel)
     call = asyncio.create_task(planner.negotiate(coder.name, needing(planner)))
     await asyncio.wait([call])
     assert call.cancelled()

@@ -4,20 +4,27 @@ No code logs a secret on purpose. But agents' documents and libraries' errors ma
 whatever is a secret of this worker's, or is shaped like a credential, is struck out.
 """
 
+import asyncio
+import contextlib
 import json
 import logging
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
+from functools import lru_cache
 from itertools import islice
 from typing import Any, Final
 from urllib.parse import unquote
+
+import msgspec
 
 from capneg_schemas.credentials import WorkerCredentials
 
 FORMAT: Final = 1
 REDACTED: Final = "[redacted]"
 
+_ENCODER: Final = msgspec.json.Encoder(enc_hook=str)
 _LONGEST_LINE: Final = 8192
 _CUTS: Final = ((32, 2000), (8, 200), (2, 80), (0, 80))
 """The items to keep of a list and the characters of a text, tried in turn until a line fits."""
@@ -39,13 +46,44 @@ _SECRET_KEY: Final = re.compile(rf"(?:{'|'.join(_NAMES)}|private_key)$", re.IGNO
 
 
 def start_json_logs(level: str, secrets: Iterable[str]) -> None:
-    handler = logging.StreamHandler()
+    # No line has any of these, and each would be looked up for every one.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
+    handler = _Gathering()
     handler.setFormatter(JsonFormatter(secrets))
     logging.basicConfig(handlers=[handler], level=max(logging.WARNING, _number(level)))
     logging.captureWarnings(True)
     logging.getLogger("capneg").setLevel(_number(level))
     # It warns of each malformed `tracestate`, which is an agent's to send.
     logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
+
+
+class _Gathering(logging.Handler):
+    """It writes the lines of one pass of the event loop together, and any other at once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._lines.append(self.format(record) + "\n")
+        except Exception:  # noqa: BLE001 - as every handler does
+            self.handleError(record)
+        if record.levelno > logging.INFO or (loop := asyncio._get_running_loop()) is None:
+            self.flush()
+        elif len(self._lines) == 1:
+            loop.call_soon(self.flush)
+
+    def flush(self) -> None:
+        self.acquire()
+        try:
+            lines, self._lines = self._lines, []
+            with contextlib.suppress(OSError, ValueError):
+                sys.stderr.write("".join(lines))
+                sys.stderr.flush()
+        finally:
+            self.release()
 
 
 def secrets_in(credentials: WorkerCredentials, environment: Mapping[str, str]) -> Iterator[str]:
@@ -84,7 +122,7 @@ class JsonFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         head = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "time": f"{_second(int(record.created))}.{int(record.msecs):03}+00:00",
             "level": record.levelname.lower(),
             "logger": record.name,
             "format": FORMAT,
@@ -95,6 +133,7 @@ class JsonFormatter(logging.Formatter):
         line = _dump(head | body)
         if len(line) <= _LONGEST_LINE and not self._may_hold_secret(line):
             return line
+        body = json.loads(_dump(body))
         whole = [(_LONGEST_LINE, _LONGEST_LINE)] if len(line) <= _LONGEST_LINE else []
         for items, characters in (*whole, *_CUTS):
             cleaned = {key: self._clean(value, items, characters) for key, value in body.items()}
@@ -106,7 +145,7 @@ class JsonFormatter(logging.Formatter):
     def _may_hold_secret(self, line: str) -> bool:
         """Far cheaper than the search for shapes, which most lines are thus spared."""
         lowered = line.lower()
-        return any(hint in lowered for hint in self._hints) or bool(_SEED_HINT.search(line))
+        return any(map(lowered.__contains__, self._hints)) or bool(_SEED_HINT.search(line))
 
     def _clean(self, value: Any, items: int, characters: int) -> Any:
         match value:
@@ -134,7 +173,17 @@ class JsonFormatter(logging.Formatter):
 
 
 def _dump(entry: dict[str, Any]) -> str:
-    return json.dumps(entry, separators=(",", ":"), default=str)
+    try:
+        line = _ENCODER.encode(entry).decode()
+    except UnicodeEncodeError:
+        # Half of a surrogate pair, in a library's message. No negotiation's facts can hold one.
+        return json.dumps(entry, separators=(",", ":"), default=str)
+    return line if line.isascii() else json.dumps(json.loads(line), separators=(",", ":"))
+
+
+@lru_cache(maxsize=1)
+def _second(moment: int) -> str:
+    return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%S")
 
 
 def _number(level: str) -> int:

@@ -5,9 +5,8 @@ import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
-from capneg_schemas.canonical import plain
 from capneg_schemas.decision import Agreement
 from capneg_schemas.errors import Error
 from capneg_schemas.messages import Negotiate
@@ -53,7 +52,7 @@ class Reporter:
                 id=record.id,
                 requester=record.requester,
                 provider=record.provider,
-                proposed=msgspec.json.decode(record.request),
+                proposed=record.request,
                 agreed=_terms(decision.agreed) if decision.agreed else None,
                 tier=decision.tier,
                 findings=[
@@ -102,10 +101,9 @@ class Reporter:
         _log.info("negotiation", extra={"facts": facts})
 
 
-def _terms(agreed: Agreement) -> dict[str, Any]:
+def _terms(agreed: Agreement) -> Agreement:
     """An endpoint's URL may itself be a secret."""
-    terms = plain(agreed)
-    return {key: terms[key] for key in terms if key not in ("endpoints", "tool_digests")}
+    return replace(agreed, endpoints=(), tool_digests={})
 
 
 def _seconds_before_arrival(message: Negotiate, arrived: float) -> float:

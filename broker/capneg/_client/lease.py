@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Final, Self
 
-from capneg._client.channel import Channel
+from capneg._client.channel import TOLD_TO_WAIT, Channel
 from capneg._client.events import follow_changes
 from capneg._client.grant import Grant
 from capneg._client.negotiation import Negotiation
-from capneg._client.retry import TOLD_TO_WAIT, with_retries
+from capneg._client.retry import with_retries
 from capneg._clock import now_millis
 from capneg._tasks import end, pause
 from capneg_schemas.errors import Denied, Error, InvalidInput, Rejected, Unavailable
