@@ -178,13 +178,13 @@ class Traffic:
         await self.advertise()
         with self.stack.redis() as redis:
             await self._slow_grant(redis)
-            redis.execute_command("ACL SETUSER default -get")
+            redis.execute_command("ACL SETUSER default -hgetall")
             message = bot.negotiation(provider, needing(bot))
             after = {"capneg-after": "redis_unavailable"}
             for headers in (None, after, after):
                 reply = await bot.send_frame(bot.frame(bot.again(message)), headers=headers)
                 assert reply["code"] == "redis_unavailable"
-            redis.execute_command("ACL SETUSER default +get")
+            redis.execute_command("ACL SETUSER default +hgetall")
         farewell = bot.frame(bot.message("give_up"))
         await bot.connection.publish(bot.subject("give_up"), farewell, headers=after)
 
@@ -192,7 +192,7 @@ class Traffic:
         """The worker's write to Redis, which spends an allowance, is held up."""
 
         def is_held():
-            return any(c["cmd"] == "evalsha" and "b" in c["flags"] for c in redis.client_list())
+            return any(c["cmd"] == "eval" and "b" in c["flags"] for c in redis.client_list())
 
         redis.client_pause(20_000, all=False)
         granting = asyncio.create_task(self.grant())

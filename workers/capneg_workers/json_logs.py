@@ -176,7 +176,7 @@ def _dump(entry: dict[str, Any]) -> str:
     try:
         line = _ENCODER.encode(entry).decode()
     except UnicodeEncodeError:
-        # Half of a surrogate pair, in a library's message. No negotiation's facts can hold one.
+        # Half of a surrogate pair, in an error's text.
         return json.dumps(entry, separators=(",", ":"), default=str)
     return line if line.isascii() else json.dumps(json.loads(line), separators=(",", ":"))
 

@@ -10,7 +10,7 @@ from itertools import product
 from typing import Final, Literal, get_args
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
-from opentelemetry.metrics import Observation
+from opentelemetry.metrics import NoOpMeter, Observation
 from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics import Histogram as OtelHistogram
 from opentelemetry.sdk.metrics.export import MetricReader
@@ -186,7 +186,8 @@ class Telemetry:
 
     def _histogram(self, name: str, description: str, label: str | None = None) -> Histogram:
         histogram = Histogram(name, description, label, self._meter if self._is_exported else None)
-        self.registry.register(histogram)
+        if not isinstance(self._meter, NoOpMeter):
+            self.registry.register(histogram)
         return histogram
 
 

@@ -6,8 +6,6 @@ import time
 from collections.abc import Awaitable, Callable, Container
 from typing import Final, TypeVar
 
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_random_exponential
-
 from capneg._client.channel import TOLD_TO_WAIT, NoAnswer
 from capneg._client.retry_budget import RetryBudget
 from capneg._tasks import pause
@@ -18,7 +16,6 @@ DEFAULT_TIMEOUT: Final = 10.0
 
 _FIRST_PATIENCE: Final = 2.0
 _SHORTEST_ATTEMPT: Final = 0.05
-_JITTER: Final = wait_random_exponential(multiplier=0.05, max=1)
 
 T = TypeVar("T")
 
@@ -63,6 +60,9 @@ async def _retry(
     final: Container[str],
     turns: RetryBudget,
 ) -> T:
+    from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_random_exponential
+
+    backoff = wait_random_exponential(multiplier=0.05, max=1)
     patience = _FIRST_PATIENCE
     previous: Unavailable | None = None
 
@@ -90,14 +90,14 @@ async def _retry(
     def wait(state: RetryCallState) -> float:
         if previous and previous.code in TOLD_TO_WAIT:
             # Those who were refused together must not come back together.
-            jitter = random.uniform(0, previous.retry_after / 2) + _JITTER(state)
+            jitter = random.uniform(0, previous.retry_after / 2) + backoff(state)
             latest = spare()
             if previous.retry_after > latest:
                 raise previous
             return min(previous.retry_after + jitter, latest)
         # A provider that is thinking rings when it is done.
         least = previous.retry_after if previous and previous.code == "awaiting_provider" else 0
-        return max(0, min(least + _JITTER(state), spare()))
+        return max(0, min(least + backoff(state), spare()))
 
     async def sleep(seconds: float) -> None:
         await pause(seconds, wake or asyncio.Event())
