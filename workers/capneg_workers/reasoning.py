@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from capneg import engine
 from capneg.engine import Party, Reason, Rules, Verdict
-from capneg_schemas.canonical import Canonical, canonical
+from capneg_schemas.canonical import Canonical, canonical, encode
 from capneg_schemas.documents import Descriptor, Request
 from capneg_schemas.handshake import Side
 from capneg_schemas.policy import Policy
@@ -75,7 +75,8 @@ def narrowed(
     if answer:
         if (both := engine.meet(answer, offer)) is None:
             return _disjoint(offer.agent, "its answer")
-        endpoints = tuple(each for each in answer.endpoints if each in offer.endpoints)
+        offered = set(map(encode, offer.endpoints))
+        endpoints = tuple(each for each in answer.endpoints if encode(each) in offered)
         offer = replace(both, endpoints=endpoints)
         stated = canonical(offer)
     if delegated:

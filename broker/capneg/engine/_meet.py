@@ -1,16 +1,18 @@
 """What two offers have in common: of two replicas, of a provider and its answer to one requester,
 or of a provider and the grant that is being delegated."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import zip_longest
-from typing import TypeVar
+from typing import Final, TypeVar
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
 from capneg.engine._options import accepted_values
 from capneg.engine._order import joined
-from capneg.engine._protocols import speaks
+from capneg.engine._protocols import spoken
+from capneg_schemas.canonical import encode
 from capneg_schemas.decision import Agreement
 from capneg_schemas.documents import Descriptor, Fallback, OfferedScope, Protocol, Request, Scope
 from capneg_schemas.fields import Options
@@ -18,6 +20,9 @@ from capneg_schemas.names import NameSet
 from capneg_schemas.versions import rank
 
 _Tier = TypeVar("_Tier", Request, Fallback)
+
+_MOST_COMPARISONS: Final = 100_000
+"""Of versions. Each entry of a protocol meets each of the other offer's, and so they multiply."""
 
 
 def meet(first: Descriptor, second: Descriptor) -> Descriptor | None:
@@ -31,6 +36,8 @@ def meet(first: Descriptor, second: Descriptor) -> Descriptor | None:
         options[key] = tuple(value for value in accepted_values(first, key) if value in theirs)
     if ((first.protocols or second.protocols) and not protocols) or not all(options.values()):
         return None
+    own_endpoints = set(map(encode, first.endpoints))
+    more_endpoints = (each for each in second.endpoints if encode(each) not in own_endpoints)
     features, skills = set(second.features), set(second.skills)
     limits = {k: min(v, first.limits.get(k, v)) for k, v in (first.limits | second.limits).items()}
     return replace(
@@ -48,7 +55,7 @@ def meet(first: Descriptor, second: Descriptor) -> Descriptor | None:
         limits=dict(sorted(limits.items())),
         constraints=joined(first.constraints, second.constraints),
         deprecated=joined(first.deprecated, second.deprecated),
-        endpoints=(*first.endpoints, *(e for e in second.endpoints if e not in first.endpoints)),
+        endpoints=(*first.endpoints, *more_endpoints),
         scope=_scope(first.scope, second.scope),
     )
 
@@ -110,11 +117,19 @@ def _agreed_protocol(agreed: Agreement) -> tuple[Protocol, ...]:
 
 
 def _protocols(first: tuple[Protocol, ...], second: tuple[Protocol, ...]) -> Iterator[Protocol]:
+    """Nothing, if there are too many to compare."""
+    by_name, versions = defaultdict(list), Counter[str]()
+    for entry in second:
+        by_name[entry.name].append(entry)
+        versions[entry.name] += len(entry.named_versions)
+    sizes = (len(e.named_versions) * len(by_name[e.name]) + versions[e.name] for e in first)
+    if sum(sizes) > _MOST_COMPARISONS:
+        return
     for ours in first:
-        for theirs in (entry for entry in second if entry.name == ours.name):
+        for theirs in by_name[ours.name]:
             listed, other = (ours, theirs) if ours.versions else (theirs, ours)
             if listed.versions:
-                if both := tuple(v for v in listed.versions if speaks([other], ours.name, v)):
+                if both := spoken(other, listed.versions):
                     yield Protocol(ours.name, both)
                 continue
             lowest = max(filter(None, (ours.min, theirs.min)), key=rank, default=None)

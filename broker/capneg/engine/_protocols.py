@@ -36,6 +36,12 @@ def speaks(entries: Iterable[Protocol], name: str, version: str) -> bool:
     return place in _accepted([entry for entry in entries if entry.name == name], [place])
 
 
+def spoken(entry: Protocol, versions: Sequence[str]) -> tuple[str, ...]:
+    places = list(map(rank, versions))
+    accepted = _accepted([entry], places)
+    return tuple(each for each, place in zip(versions, places, strict=True) if place in accepted)
+
+
 def accepts(entries: Sequence[Protocol], agreed: AgreedProtocol | None) -> bool:
     return speaks(entries, agreed.name, agreed.version) if agreed else not entries
 
