@@ -6,6 +6,7 @@ import jwt
 
 import capneg
 from capneg_schemas.signing import PublicKey
+from capneg_workers.ledger import Ledger
 from tests.support.documents import decision_of, needing, offering
 
 
@@ -93,3 +94,17 @@ async def test_a_key_used_for_another_request_never_returns_the_first_grant(wire
     await wire.send(message)
     other = await wire.send(wire.again(message) | {"request": needing(wire, "bash:git")})
     assert other["decision"]["agreed"]["tools"] == ["bash:git"]
+
+
+async def test_a_reader_finishes_although_a_record_is_added_for_each_that_it_reads(
+    stack, planner, coder
+):
+    for _ in range(30):
+        await planner.negotiate(coder.name, needing(planner))
+    read = 0
+    async with stack.store() as store:
+        async for _ in Ledger(store).live_grants(planner.name):
+            await planner.negotiate(coder.name, needing(planner))
+            read += 1
+            assert read < 60
+    assert read >= 30

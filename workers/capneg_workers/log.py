@@ -3,6 +3,7 @@ where another stopped."""
 
 import asyncio
 import contextlib
+import sys
 from collections.abc import AsyncGenerator, AsyncIterator
 from datetime import datetime
 from typing import Any, Final, NamedTuple
@@ -81,14 +82,19 @@ class Log:
 
     async def read(self, subject: str, after: int = 0) -> AsyncGenerator[Entry, None]:
         """Every entry on the subject, which may have wildcards, up to the stream's present end."""
-        singles = 0
+        singles, end = 0, sys.maxsize
         # The last word is always that of a direct look-up: a consumer only makes it faster.
-        while entry := await self._next(subject, after):
+        while after < end and (entry := await self._next(subject, after)):
             yield entry
             after, singles = entry.sequence, singles + 1
+            if singles == _FEW:
+                # Without this, a reader that is no faster than the writers would never finish.
+                end = await self.last_sequence()
             if singles % (2 * _FEW) == _FEW:
                 async with contextlib.aclosing(self._in_batches(subject, after)) as entries:
                     async for entry in entries:
+                        if entry.sequence > end:
+                            return
                         yield entry
                         after = entry.sequence
 
