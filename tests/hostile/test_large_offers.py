@@ -1,9 +1,10 @@
-"""A provider chooses both of the offers that a worker compares, so that must not be quadratic."""
+"""However large a provider makes its offers, they cost a worker little."""
 
 from capneg import engine
 from capneg_schemas.documents import Descriptor, Endpoint, Protocol
 from capneg_schemas.versions import rank
 from capneg_workers.reasoning import narrowed
+from tests.support.documents import needing, offering
 
 COUNT = 500
 
@@ -50,3 +51,16 @@ def test_ranges_that_would_multiply_without_end_have_nothing_in_common():
 
     assert len(engine.meet(*ranges(30)).protocols) == 30 * 30
     assert engine.meet(*ranges(COUNT)) is None
+
+
+async def test_an_offer_of_very_many_names_is_found_without_a_key_for_each(stack, planner, coder):
+    redis, tools = stack.redis(), [f"{coder.name}-{n}" for n in range(1001)]
+    try:
+        await coder.advertise(offering(coder, *tools))
+        assert redis.keys(f"*{coder.name}-*") == []
+        found = await planner.find(needing(planner, tools[-1]))
+        assert [each.provider for each in found] == [coder.name]
+        assert not await planner.find(needing(planner, f"{coder.name}-none"))
+    finally:
+        # It would be a candidate in every later test.
+        redis.delete("capneg:v1:offering:unindexed")

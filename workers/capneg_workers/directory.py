@@ -17,6 +17,9 @@ _REFRESH_SECONDS: Final = 300
 _KEPT_SECONDS: Final = 3 * _REFRESH_SECONDS
 _NAMES_COMPARED: Final = 16
 _EVERYONE: Final = f"{KEY_PREFIX}:offering"
+_MOST_NAMES: Final = 1000
+_UNINDEXED: Final = f"{_EVERYONE}:unindexed"
+"""Providers with more names, whose keys would hold up the worker. They are always candidates."""
 
 
 def index_mark(descriptor: str, policy: str, now: int) -> bytes:
@@ -30,9 +33,9 @@ class Directory:
         self._redis = redis
 
     async def enter(self, offer: Descriptor) -> None:
-        now = time.time()
+        now, keys = time.time(), list(_keys(offer))
         pipeline = self._redis.pipeline(transaction=False)
-        for key in (_EVERYONE, *_keys(offer)):
+        for key in (_EVERYONE, *(keys if len(keys) <= _MOST_NAMES else [_UNINDEXED])):
             pipeline.zadd(key, {offer.agent: now + _KEPT_SECONDS})
             pipeline.expire(key, _KEPT_SECONDS)
         with reaching_redis():
@@ -45,14 +48,16 @@ class Directory:
         for key in keys:
             pipeline.zremrangebyscore(key, 0, time.time())
             pipeline.zcard(key)
+        pipeline.zremrangebyscore(_UNINDEXED, 0, time.time())
+        pipeline.zrange(_UNINDEXED, 0, -1)
         with reaching_redis():
-            sizes = (await pipeline.execute())[1::2]
+            *sizes, unindexed = (await pipeline.execute())[1::2]
             (_, rarest), *others = sorted(zip(sizes, keys, strict=True))
             names: list[Any] = list(await self._redis.zrange(rarest, 0, -1))
             for _, key in others:
                 scores = await self._redis.zmscore(key, names) if names else []
                 names = [name for name, score in zip(names, scores, strict=True) if score]
-        return {name.decode("latin-1") for name in names}
+        return {name.decode("latin-1") for name in (*names, *unindexed)}
 
 
 def _keys(part: Descriptor | Requirements) -> Iterable[str]:
