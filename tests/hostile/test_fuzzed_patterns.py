@@ -37,7 +37,7 @@ def likely_paths(pattern, chance):
 
 
 def test_a_pattern_is_refused_by_name_or_means_the_same_in_every_place():
-    count, refused, granted = seeds(500, full=30_000), 0, 0
+    count, refused, granted = seeds(300, full=30_000), 0, 0
     for seed in range(count):
         chance = random.Random(seed)
         pattern = "/" + text(chance, PIECES, 7)

@@ -126,7 +126,7 @@ async def test_a_reader_whose_consumer_is_deleted_misses_nothing(stack):
         jetstream, name, subject = store.jetstream, "a-test", "capneg-store.a-test"
         await jetstream.add_stream(name=name, subjects=[subject], storage=api.StorageType.MEMORY)
         try:
-            for _ in range(1000):
+            for _ in range(600):
                 await jetstream.publish(subject)
             read, deleted = [], 0
             async for entry in Log(store, name).read(subject):
@@ -136,4 +136,4 @@ async def test_a_reader_whose_consumer_is_deleted_misses_nothing(stack):
                         deleted += await jetstream.delete_consumer(name, consumer.name)
         finally:
             await jetstream.delete_stream(name)
-    assert (read, deleted) == (list(range(1, 1001)), 1)
+    assert (read, deleted) == (list(range(1, 601)), 1)

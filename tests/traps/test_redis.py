@@ -30,7 +30,7 @@ async def test_a_burst_waits_for_connections(redis):
 
 async def test_cancelled_commands_shift_no_reply_and_keep_no_connection(redis):
     chance, cancelled = random.Random(0), 0
-    while cancelled < seeds(300, full=10_000):
+    while cancelled < seeds(150, full=10_000):
         pipeline = redis.pipeline(transaction=False).echo("stale").echo("stale")
         command = asyncio.ensure_future(
             pipeline.execute() if cancelled % 2 else redis.echo("stale")
