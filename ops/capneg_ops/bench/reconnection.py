@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Final, Self
@@ -13,7 +14,7 @@ import capneg
 from capneg_ops.bench import workload
 from capneg_ops.bench.actor import acting
 from capneg_ops.bench.crowd import names
-from capneg_ops.bench.load import Round, for_each, percentile
+from capneg_ops.bench.load import for_each, percentile
 from capneg_ops.bench.rows import Row, Target
 from capneg_ops.bench.stage import Stage, staged
 
@@ -36,19 +37,18 @@ class Fleet:
         await for_each(agents, join)
         return cls(agents)
 
-    async def negotiate_at_once(self) -> Round:
-        start = time.perf_counter()
+    async def negotiate_at_once(self) -> tuple[list[float], Counter[str]]:
+        """The milliseconds that each took, and the codes of those that failed."""
+        start, failures = time.perf_counter(), Counter[str]()
 
-        async def negotiate(agent: capneg.Agent) -> tuple[float, bool]:
+        async def negotiate(agent: capneg.Agent) -> float:
             try:
                 await agent.negotiate("coder", workload.request(agent.name))
-            except capneg.Unavailable:
-                return time.perf_counter(), True
-            return time.perf_counter(), False
+            except capneg.Unavailable as error:
+                failures[error.code] += 1
+            return 1000 * (time.perf_counter() - start)
 
-        ends = await asyncio.gather(*map(negotiate, self._agents))
-        latencies = [1000 * (end - start) for end, _ in ends]
-        return Round(time.perf_counter() - start, latencies, sum(failed for _, failed in ends))
+        return await asyncio.gather(*map(negotiate, self._agents)), failures
 
 
 async def measure_reconnection(count: int) -> Row:
@@ -58,13 +58,14 @@ async def measure_reconnection(count: int) -> Row:
         await (await stage.connect("coder")).advertise(workload.descriptor("coder"))
         async with acting(Fleet.start, list(map(stage.credentials, planners))) as fleet:
             await _restart_nats(stage)
-            storm = await fleet.call(Fleet.negotiate_at_once)
+            latencies, failures = await fleet.call(Fleet.negotiate_at_once)
     return Row(
         name=f"of {count:,} agents that reconnect at once, granted",
         unit="agents",
-        value=count - storm.failed,
+        value=count - failures.total(),
         target=Target("at least", count),
-        details={"p50_ms": percentile(storm.latencies, 50), "max_ms": max(storm.latencies)},
+        details={"p50_ms": percentile(latencies, 50), "max_ms": max(latencies)}
+        | {f"{code}_count": failed for code, failed in failures.items()},
     )
 
 
