@@ -17,7 +17,10 @@ from capneg_ops.bench.crowd import names
 from capneg_ops.bench.load import for_each, percentile
 from capneg_ops.bench.rows import Row, Target
 from capneg_ops.bench.stage import Stage, staged
+from capneg_ops.bench.usage import Meter
 
+_AGENTS_IN_A_PROCESS: Final = 125
+"""Agents that share an event loop hold up each other's handshakes, as real ones would not."""
 _SPARE_FILES: Final = 256
 _RESTART_SECONDS: Final = 60
 
@@ -56,16 +59,27 @@ async def measure_reconnection(count: int) -> Row:
     planners = names("planner", count)
     async with staged(workload.policy(), ["coder", *planners]) as stage:
         await (await stage.connect("coder")).advertise(workload.descriptor("coder"))
-        async with acting(Fleet.start, list(map(stage.credentials, planners))) as fleet:
+        credentials, fleets = list(map(stage.credentials, planners)), []
+        for first in range(0, count, _AGENTS_IN_A_PROCESS):
+            starting = acting(Fleet.start, credentials[first : first + _AGENTS_IN_A_PROCESS])
+            fleets.append(await stage.exits.enter_async_context(starting))
+        meter = Meter({str(fleet.pid): fleet.pid for fleet in fleets})
+        async with meter:
             await _restart_nats(stage)
-            latencies, failures = await fleet.call(Fleet.negotiate_at_once)
+            ends = await asyncio.gather(*(each.call(Fleet.negotiate_at_once) for each in fleets))
+    latencies = [latency for of_fleet, _ in ends for latency in of_fleet]
+    failures = sum((failed for _, failed in ends), Counter[str]())
+    figures = {
+        "p50_ms": percentile(latencies, 50),
+        "max_ms": max(latencies),
+        "client_cpu_us": sum(meter.micros_each(count).values()),
+    }
     return Row(
         name=f"of {count:,} agents that reconnect at once, granted",
         unit="agents",
         value=count - failures.total(),
         target=Target("at least", count),
-        details={"p50_ms": percentile(latencies, 50), "max_ms": max(latencies)}
-        | {f"{code}_count": failed for code, failed in failures.items()},
+        details=figures | {f"{code}_count": failed for code, failed in failures.items()},
     )
 
 
