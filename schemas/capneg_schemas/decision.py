@@ -5,7 +5,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct, field
 
 from capneg_schemas.canonical import plain
-from capneg_schemas.errors import InvalidInput
+from capneg_schemas.errors import Denied, InvalidInput
 from capneg_schemas.scopes import paths
 
 Outcome = Literal["agreed", "partial", "rejected"]
@@ -38,10 +38,14 @@ class PathSet(_Term, frozen=True):
         normal = paths.normalise(path)
         if normal is None or not self.within:
             return False
-        for patterns in self.within:
-            if not paths.is_matched(patterns, normal):
-                return False
-        return not paths.is_forbidden(self.except_, normal)
+        try:
+            for patterns in self.within:
+                if not paths.is_matched(patterns, normal):
+                    return False
+            return not paths.is_forbidden(self.except_, normal)
+        except ValueError as error:
+            problem = f"the grant holds what this release does not know: {error}"
+            raise Denied(problem, code="unsupported_version") from None
 
 
 class AgreedScope(_Term, frozen=True):

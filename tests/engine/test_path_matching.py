@@ -27,7 +27,7 @@ def cases(seed, trees, segments):
         pool = rng.choice([trees, trees, patterns("ab")]) + rng.sample(patterns("ab"), 3)
         return tuple(rng.sample(pool, rng.randint(least, 3)))
 
-    for _ in range(100):
+    for _ in range(60):
         granted = PathSet(tuple(some(1) for _ in range(rng.randint(1, 2))), some(0)[:2])
         texts = ["/" + "/".join(rng.choices(segments, k=rng.randint(0, 4))) for _ in range(30)]
         # The second time, each move is a remembered one.

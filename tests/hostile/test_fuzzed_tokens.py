@@ -124,7 +124,7 @@ async def test_odd_claims_are_allowed_or_denied_even_under_the_brokers_key(stack
 
 
 async def test_no_odd_argument_passes_for_what_was_granted(grant, check):
-    for value in [*ODD_VALUES, b"/p/a"]:
+    for value in [*ODD_VALUES, b"/p/a", 10**5000]:
         for name in ("caller", "tool", "skill", "feature", "read", "write"):
             if value is not None:
                 assert check(grant.token, **{"caller": grant.holder, name: value}) != "allowed"

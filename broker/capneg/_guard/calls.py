@@ -91,7 +91,7 @@ class CallLog:
                     text, length = _clip(text, LONGEST_ITEM), min(length, LONGEST_ITEM)
                 spelled.append(text)
                 room -= length
-            name = None if caller is None else _clip(str(caller), 128)
+            name = None if caller is None else _name_of(caller)
             kept = tuple(spelled[:MOST_ITEMS])
             calls.append(Call(int(when * 1000), grant_id, name, kept, denied, observed))
             if room <= 0:
@@ -102,6 +102,11 @@ class CallLog:
     def _lose(self, count: int) -> None:
         with self._lock:
             self.lost += count
+
+
+def _name_of(caller: object) -> str:
+    # Turning anything else into text could fail, and so end the reports.
+    return _clip(caller if isinstance(caller, str) else f"<{type(caller).__name__}>", 128)
 
 
 def _clip(text: str, length: int) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Final
 
@@ -200,11 +201,13 @@ class Guard:
 
 
 def _amounts(limits: Mapping[str, float]) -> dict[str, float]:
-    if not isinstance(limits, Mapping):
+    if not (isinstance(limits, Mapping) and all(isinstance(key, str) for key in limits)):
         raise InvalidInput("expected a mapping of names to amounts", field="limits")
     for key, amount in limits.items():
         if isinstance(amount, bool) or not isinstance(amount, int | float) or not amount >= 0:
             raise InvalidInput("expected a number from 0 up", field=f"limits.{key}")
+        if isinstance(amount, int) and amount > sys.float_info.max:
+            raise InvalidInput("is too large a number", field=f"limits.{key}")
     return dict(limits)
 
 
@@ -216,12 +219,7 @@ def _check_call(
     agreed: Agreement, items: Mapping[str, str], amounts: Mapping[str, float] | None
 ) -> None:
     for kind, item in items.items():
-        try:
-            is_granted = holds(agreed, kind, item)
-        except ValueError as error:
-            problem = f"the grant holds what this guard does not know: {error}"
-            raise Denied(problem, code="unsupported_version") from None
-        if not is_granted:
+        if not holds(agreed, kind, item):
             raise Denied(f"the grant does not cover {kind} {item[:200]!r}", code="not_granted")
     for key, amount in amounts.items() if amounts else ():
         if amount > agreed.limits.get(key, amount):
