@@ -16,13 +16,15 @@ _GIT: Final = ("git", "--no-replace-objects", "-c", "core.fsmonitor=false")
 class History:
     def __init__(self, path: str) -> None:
         self._path = self._folder = path
-        store = Path(self._git("rev-parse", "--path-format=absolute", "--git-common-dir")[:-1])
+        asked = ("--path-format=absolute", "--git-common-dir", "--is-inside-work-tree")
+        common, _, is_inside = self._git("rev-parse", *asked)[:-1].rpartition("\n")
+        store = Path(common)
         if (store / "objects/info/alternates").exists() or (store / "objects").is_symlink():
             raise self._unknown("it borrows objects from another")
         store = store.resolve()
         self.roots = {str(store.parent if store.name == ".git" else store)}
         """The folders that its names start from: a linked worktree has two."""
-        if self._git("rev-parse", "--is-inside-work-tree") == "true\n":
+        if is_inside == "true":
             # From a subfolder, git would list that folder alone.
             self._folder = self._git("rev-parse", "--show-toplevel")[:-1]
             self.roots.add(self._folder)
@@ -37,15 +39,16 @@ class History:
             *("--no-renames", "--no-relative", "--ignore-submodules=none"),
             given="".join(f"{commit}\n" for commit in commits),
         )
-        return _names(changed) | self.tracked()
+        return _names(changed) | self.tracked
 
+    @cached_property
     def tracked(self) -> set[str]:
         return _names(self._git("ls-files", "-z"))
 
     def staged(self) -> set[str]:
         """What the next commit would change."""
         if self._kinds(["HEAD"]) != ["commit"]:
-            return self.tracked()
+            return self.tracked
         flags = ("--cached", "--name-only", "-z", "--no-renames", "--ignore-submodules=none")
         return _names(self._git("diff-index", *flags, "HEAD", "--"))
 

@@ -7,8 +7,8 @@ that all which could lie in it is granted or, on this machine, if all that does 
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Final, Literal
 
@@ -27,11 +27,15 @@ _PROOF_STEPS: Final = 100_000
 
 
 class Reach:
-    """`local` says that the tool sees this machine's files. A check may then wait for the disk."""
+    """`local` says that the tool sees this machine's files. A check may then wait for the disk.
 
-    def __init__(self, scope: AgreedScope, *, local: bool) -> None:
+    With `one_call`, git is asked each thing only once, so a later change would go unseen.
+    """
+
+    def __init__(self, scope: AgreedScope, *, local: bool, one_call: bool = False) -> None:
         self._scope = scope
         self._local = local
+        self._history_of: Callable[[str], History] = cache(History) if one_call else History
 
     def check(
         self,
@@ -50,7 +54,7 @@ class Reach:
         held too. `follows_links` is False for a tool known to leave the links in a tree alone.
         `filled_from` is the absolute path of a tree that is moved or copied to this one.
         """
-        check = _Check(getattr(self._scope, access), access, absolute(path, base), self._local)
+        check = self._check_of(absolute(path, base), access)
         places = check.places()
         if not (tree or history):
             return
@@ -74,9 +78,12 @@ class Reach:
         `revisions` are read in it, and the absolute paths in `staging` are added to its index.
         """
         if self._local:
-            _Check(getattr(self._scope, access), access, path, local=True).repository(revisions)
+            self._check_of(path, access).repository(revisions)
             for tree in staging:
-                _Check(self._scope.write, "write", tree, local=True).staging(path)
+                self._check_of(tree, "write").staging(path)
+
+    def _check_of(self, path: str, access: Access) -> "_Check":
+        return _Check(getattr(self._scope, access), access, path, self._local, self._history_of)
 
 
 def absolute(path: str, base: str | None) -> str:
@@ -96,7 +103,15 @@ def absolute(path: str, base: str | None) -> str:
 
 
 class _Check:
-    def __init__(self, granted: PathSet, access: Access, path: str, local: bool) -> None:
+    def __init__(
+        self,
+        granted: PathSet,
+        access: Access,
+        path: str,
+        local: bool,
+        history_of: Callable[[str], History],
+    ) -> None:
+        self._history_of = history_of
         self._granted = granted
         self._access = access
         self._path = path
@@ -110,7 +125,7 @@ class _Check:
             raise self._denied("")
         places = {os.path.normpath(f"/{self._path.lstrip('/')}")}
         if self._local:
-            places |= {place for path in (self._path, *places) for place in _resolved(path)}
+            places |= {place for path in {self._path, *places} for place in _resolved(path)}
         if any(place not in self._granted for place in places):
             raise self._denied(": a symbolic link leads out of the scope")
         for place in places:
@@ -147,7 +162,7 @@ class _Check:
     def history(self, places: set[str]) -> None:
         if not self._local:
             return
-        history = History(self._path)
+        history = self._history_of(self._path)
         for root in history.roots | places:
             self._require([root], "its repository lies outside the scope")
             if not _is_all_granted(self._granted, root):
@@ -158,7 +173,7 @@ class _Check:
     def repository(self, revisions: Iterable[str]) -> None:
         if not all(map(is_work_tree, self.places())):
             raise self._denied(": it is not the top of a git work tree")
-        history = History(self._path)
+        history = self._history_of(self._path)
         self._require(history.roots, "its repository lies outside the scope")
         for root in history.roots:
             if _is_all_granted(self._granted, root):
@@ -173,7 +188,7 @@ class _Check:
         """A file that is gone from the disk is still in the index."""
         places = [place for place in self.places() if not _is_all_granted(self._granted, place)]
         top = os.path.realpath(repository)
-        for name in History(top).tracked() if places else ():
+        for name in self._history_of(top).tracked if places else ():
             if any(f"{top}/{name}".startswith(f"{place}/") for place in places):
                 self._require([f"{top}/{name}"], "something that git tracks in it is not granted")
 

@@ -117,7 +117,7 @@ class Inbound:
             }
 
     def _reach(self, permit: Permit) -> Reach:
-        return Reach(permit.agreed.scope, local=self._is_local)
+        return Reach(permit.agreed.scope, local=self._is_local, one_call=True)
 
 
 def _finer_needs(method: str, params: Message) -> list[str]:
