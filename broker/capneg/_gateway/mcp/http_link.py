@@ -25,6 +25,7 @@ Route = Callable[[str], Awaitable[tuple[Remote, Mapping[str, str]]]]
 _INITIALIZED: Final = {"jsonrpc": "2.0", "method": "notifications/initialized"}
 _BRIEF_SECONDS: Final = 30
 _GOODBYE_SECONDS: Final = 1
+_LINGER_SECONDS: Final = 0.1
 _PAUSES: Final = (0.05, 10.0)
 
 
@@ -65,32 +66,43 @@ class HttpLink:
                     pass
 
     async def _ask(self, request: Message, headers: Mapping[str, str]) -> None:
+        def pass_on(reply: Message) -> None:
+            self._requests.pop(request["id"], None)
+            answered.append(reply)
+            self._inbox.received(reply, request["id"])
+
+        answered: list[Message] = []
         try:
             session = self._session
-            reply = await self._exchange(request, headers)
-            if reply is None and await self._reopen(session):
-                reply = await self._exchange(request, headers)
-            if reply is None:
+            await self._exchange(request, headers, pass_on)
+            if not answered and await self._reopen(session):
+                await self._exchange(request, headers, pass_on)
+            if not answered:
                 raise Unavailable("the server has lost the session", code="upstream")
         except Error as error:
-            reply = failure(request["id"], error)
+            if not answered:
+                pass_on(failure(request["id"], error))
         finally:
-            self._requests.pop(request["id"], None)
-        self._inbox.received(reply, request["id"])
+            if not answered:
+                self._requests.pop(request["id"], None)
 
-    async def _exchange(self, request: Message, headers: Mapping[str, str]) -> Message | None:
-        """The reply, or None if the server does not know the session."""
+    async def _exchange(
+        self, request: Message, headers: Mapping[str, str], on_reply: Callable[[Message], None]
+    ) -> None:
+        """There is no reply if the server does not know the session."""
         is_greeting = request["method"] == "initialize"
         async with self._open("POST", request, headers) as response:
             if response.status_code == httpx.codes.NOT_FOUND and self._session and not is_greeting:
-                return None
-            async for message in read_messages(response):
+                return
+            async for message in (messages := read_messages(response)):
                 if "method" in message:
                     self._inbox.received(message, request["id"])
                 elif message.get("id") == request["id"] or "error" in message:
                     if is_greeting and isinstance(message.get("result"), dict):
                         self._greeted(request, message["result"], response)
-                    return message | {"id": request["id"]}
+                    on_reply(message | {"id": request["id"]})
+                    await _read_out(messages)
+                    return
         raise _refusal(response)
 
     def _greeted(self, request: Message, result: Message, response: httpx.Response) -> None:
@@ -104,7 +116,9 @@ class HttpLink:
     async def _reopen(self, lost: Mapping[str, str]) -> bool:
         async with self._reopening:
             if self._session is lost and self._greeting:
-                if "result" not in (await self._exchange(self._greeting, {}) or {}):
+                replies: list[Message] = []
+                await self._exchange(self._greeting, {}, replies.append)
+                if not (replies and "result" in replies[0]):
                     return False
                 await self._post(_INITIALIZED)
         return True
@@ -146,6 +160,14 @@ class HttpLink:
             headers |= mcp_headers.mirrored(message)
         async with remote.open(method, headers, encode(message) if message else None) as response:
             yield response
+
+
+async def _read_out(messages: AsyncIterator[Message]) -> None:
+    """A stream that is left before its end takes its connection with it."""
+    with contextlib.suppress(TimeoutError, httpx.HTTPError):
+        async with asyncio.timeout(_LINGER_SECONDS):
+            async for _ in messages:
+                pass
 
 
 def _refusal(response: httpx.Response) -> Unavailable:
