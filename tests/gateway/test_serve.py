@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+from unittest import mock
 
 import httpx
 import pytest
 
 from capneg import Rejected
+from capneg._gateway import web
 from capneg_workers.reports import read_reports
 from tests.cli.test_up import self_signed
 from tests.gateway.fronts import ALL_TOOLS, connected, denial, served, stateless
@@ -149,6 +151,24 @@ async def test_callers_share_no_session_and_no_credential(
     assert not site.sessions
     assert {each["authorization"] for each in site.headers} == {"Bearer upstream-secret"}
     assert not any(each["dpop"] or each["cookie"] for each in site.headers)
+
+
+async def test_only_a_prompt_and_lone_reply_comes_as_json(stack, script, planner, caller):
+    async with served(stack, "--", *script.command) as (provider, _):
+        client = await caller(planner, provider)
+        await client.ask("initialize", **HELLO)
+        client.headers["accept"] = "application/json, text/event-stream"
+        with mock.patch.object(web, "_PROMPT_SECONDS", 60):
+            assert (await client.call("read"))["result"] == {"content": []}
+            news = {"messages": [{"method": "notifications/tools/list_changed"}]}
+            told = await client.post(request("tools/call", name="emit", arguments=news))
+        events = [json.loads(each) for each in told.text.split("data: ")[1:]]
+        assert [event.get("id") for event in events] == [None, 1]
+        sent = client.grant.headers("POST", client.url) | client.headers
+        hang = request("tools/call", name="hang")
+        async with client.http.stream("POST", client.url, json=hang, headers=sent) as slow:
+            assert slow.headers["content-type"].startswith("text/event-stream")
+        await eventually(lambda: script.received("notifications/cancelled"))
 
 
 async def test_a_revocation_and_an_expiry_end_open_streams(stack, script, planner, caller):

@@ -18,11 +18,13 @@ from starlette.types import Receive, Scope, Send
 from capneg._gateway.jsonrpc import INVALID_REQUEST, MAX_MESSAGE_BYTES, Fault, Message, encode
 from capneg._gateway.remote import is_loopback, parse_url
 from capneg._live.web import EVENT_STREAM
+from capneg._tasks import end
 from capneg_schemas.errors import InvalidInput
 
 Handler = Callable[[Request], Awaitable[Response]]
 
 _CLOSING_SECONDS: Final = 1
+_PROMPT_SECONDS: Final = 0.05
 
 _log = logging.getLogger("capneg")
 
@@ -74,6 +76,8 @@ class Listener:
             application,
             interface="asgi3",
             lifespan="off",
+            # uvicorn would prefer httptools, which sets no bound on a request's headers.
+            http="h11",
             ws="none",
             log_config=None,
             log_level=logging.ERROR,
@@ -116,6 +120,35 @@ class EventStream(StreamingResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self._messages):
             await super().__call__(scope, receive, send)
+
+
+class Answer(Response):
+    """A reply that comes at once, with nothing before it, as JSON. Any other as events.
+
+    A stream costs far more, but shows the client that it was heard, and notices when it leaves.
+    """
+
+    def __init__(self, messages: AsyncGenerator[Message, None]) -> None:
+        self._messages = messages
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with contextlib.aclosing(self._messages):
+            first = asyncio.ensure_future(anext(self._messages, None))
+            try:
+                await asyncio.wait([first], timeout=_PROMPT_SECONDS)
+                if first.done() and (reply := first.result()) and "method" not in reply:
+                    await json_response(reply)(scope, receive, send)
+                else:
+                    await EventStream(self._from(first))(scope, receive, send)
+            finally:
+                if not first.done():
+                    await end(first)
+
+    async def _from(self, first: Awaitable[Message | None]) -> AsyncGenerator[Message, None]:
+        if message := await first:
+            yield message
+        async for message in self._messages:
+            yield message
 
 
 async def read_body(request: Request) -> bytes:

@@ -5,6 +5,8 @@ import contextlib
 from argparse import Namespace
 from collections.abc import AsyncIterator
 
+import uvloop
+
 from capneg._gateway.mcp.http_upstream import HttpUpstream
 from capneg._gateway.mcp.serve import serving
 from capneg._gateway.mcp.upstream import Command, Upstream
@@ -21,7 +23,7 @@ def run(arguments: Namespace) -> Exit:
             await asyncio.Event().wait()
 
     _gateways.start(arguments)
-    asyncio.run(until_stopped(serve()))
+    uvloop.run(until_stopped(serve()))
     return Exit.SUCCESS
 
 

@@ -1,7 +1,9 @@
 """Hold each tool to the definition that its grant pins."""
 
+import json
 import time
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any, Final
 
 from capneg._gateway.jsonrpc import Message
@@ -43,7 +45,7 @@ class Definitions:
         self._peer = peer
         self._is_variant = is_variant
         self._on_change = on_change
-        self._listed: list[Any] = []
+        self._listed: dict[str, list[Any]] = {}
         self._fresh_until = 0.0
         self._doubts = 0
         self._last_called: str | None = None
@@ -65,7 +67,7 @@ class Definitions:
         if time.monotonic() > self._fresh_until or name != self._last_called:
             await self.list_all(params)
         self._last_called = name
-        found = [tool for tool in self._listed if _name_of(tool) == name]
+        found = self._listed.get(name)
         if found and all(self._is_pinned(tool, permit) for tool in found):
             definition: Message = found[0]
             return definition
@@ -84,7 +86,9 @@ class Definitions:
                 break
             tools += page["tools"]
             if cursor is None:
-                self._listed = tools
+                self._listed = {}
+                for tool in tools:
+                    self._listed.setdefault(_name_of(tool), []).append(tool)
                 self._fresh_until = started + _FRESH_SECONDS if doubts == self._doubts else 0
                 return tools
             cursors.append(cursor)
@@ -96,10 +100,16 @@ class Definitions:
         pin = permit.agreed.tool_digests.get(name) if name in permit.agreed.tools else None
         if pin is None:
             return False
-        if (form := tool_digest(tool)) == pin or self._is_variant(name, pin, form):
+        if (form := _digest_of(json.dumps(tool))) == pin or self._is_variant(name, pin, form):
             return True
         self._on_change()
         return False
+
+
+@lru_cache(maxsize=256)
+def _digest_of(definition: str) -> str:
+    """By its text, since values that are equal in Python, as 1 and true are, may differ in JSON."""
+    return tool_digest(json.loads(definition))
 
 
 def _name_of(tool: object) -> str:

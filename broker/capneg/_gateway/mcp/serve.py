@@ -20,7 +20,7 @@ from capneg._gateway.mcp.sessions import Sessions
 from capneg._gateway.mcp.shopfront import Shopfront
 from capneg._gateway.mcp.upstream import Upstream
 from capneg._gateway.permit import Permit
-from capneg._gateway.web import EventStream, Listener, json_response, read_body
+from capneg._gateway.web import Answer, EventStream, Listener, json_response, read_body
 from capneg._live.web import EVENT_STREAM
 from capneg._readers.mcp.server import OLDEST_REVISION, STATELESS_REVISION
 from capneg._tasks import end
@@ -122,8 +122,8 @@ class _Endpoint:
             return _refused(message, error)
         if replies is None:
             return Response(status_code=202)
-        if name is None and EVENT_STREAM in request.headers.get("accept", ""):
-            return EventStream(replies)
+        if name is None and EVENT_STREAM in (accepted := request.headers.get("accept", "")):
+            return Answer(replies) if "application/json" in accepted else EventStream(replies)
         return json_response(await _last(replies), 200, {headers.SESSION: name} if name else None)
 
     def _check_headers(
