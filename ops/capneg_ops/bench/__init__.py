@@ -4,6 +4,8 @@ from typing import Final
 
 USUAL_PARTS: Final = (
     "negotiation",
+    "checks",
+    "gateway",
     "revocation",
     "storms",
     "manifests",

@@ -1,0 +1,25 @@
+"""The parts that time the guard and the gateway run, each having seen its check allow and deny."""
+
+import pytest
+
+from capneg_ops.bench import checks, gateway
+from capneg_ops.bench.checks_peers import Call, Checker
+from capneg_ops.bench.rows import Effort
+
+
+def test_the_checks_are_timed():
+    rows = checks.measure(Effort(quick=True))
+    assert [row.target.bound for row in rows] == [0.25, 1.0, 1.1]
+    assert rows[-1].ratio > 0
+    assert rows[0].details["reporting_cpu_us"] > 0
+
+
+def test_a_check_that_denies_nothing_is_not_timed():
+    with pytest.raises(RuntimeError, match="allows"):
+        checks._require_sound(Checker(str, str), Call("tool_0", "/work/area-0/a"))
+
+
+def test_the_gateway_is_timed():
+    rows = gateway.measure(Effort(quick=True))
+    assert [row.name.rpartition(", ")[2] for row in rows] == ["one tool", "tools in turn"]
+    assert all(row.details["direct_ms"] > 0 for row in rows)
