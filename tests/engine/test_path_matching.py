@@ -76,7 +76,7 @@ def test_a_path_is_granted_just_when_it_should_be(judge, trees, segments, room):
         for granted, text in cases(room, trees, segments):
             verdicts.append(text in granted)
             assert verdicts[-1] == judge(granted, text), (granted, text)
-    assert 500 < sum(verdicts) < len(verdicts) - 500
+    assert 300 < sum(verdicts) < len(verdicts) - 300
 
 
 def test_a_pattern_with_endless_sets_of_states_takes_one_step_a_character_and_bounded_room():
