@@ -154,9 +154,11 @@ def _describe(value: object) -> str:
     return "a number" if isinstance(value, int | float) else f"a {type(value).__name__}"
 
 
-def _at(place: str, converter: _Converter, value: object, allowance: _Allowance) -> Any:
+def _at(
+    place: str, converter: _Converter, value: object, allowance: _Allowance, weight: int = _STEP
+) -> Any:
     try:
-        allowance.spend(_STEP + len(value) if isinstance(value, str) else _STEP)
+        allowance.spend(weight + len(value) if isinstance(value, str) else weight)
         return converter(value, allowance)
     except _Problem as inner:
         inner.place = place + inner.place
@@ -220,11 +222,11 @@ def _list(item: _Converter) -> _Converter:
             return ()
         if isinstance(value, str) and "," in value and ("{" not in value or ", " in value):
             raise ValueError(f"{_describe(value)} is one text; write a list as [a, b]")
-        if isinstance(value, str | int | float | datetime.date):
+        if not isinstance(value, (list, tuple)):
+            if not isinstance(value, str | int | float | datetime.date):
+                raise ValueError(f"expected a list, got {_describe(value)}")
             return (item(value, allowance),)
-        if not isinstance(value, list | tuple):
-            raise ValueError(f"expected a list, got {_describe(value)}")
-        return tuple(_at(f"[{i}]", item, entry, allowance) for i, entry in enumerate(value))
+        return tuple([_at(f"[{i}]", item, entry, allowance) for i, entry in enumerate(value)])
 
     return read
 
@@ -293,7 +295,7 @@ def _struct(kind: Any) -> _Converter:
     fields = {field.encode_name: field for field in msgspec.structs.fields(kind)}
     required = [field for field in fields.values() if field.required]
     # Filled as keys turn up, since a short-lived process meets few of them.
-    readers: dict[str, tuple[str, object, _Converter]] = {}
+    readers: dict[str, tuple[str, str, object, _Converter]] = {}
 
     def read(value: object, allowance: _Allowance) -> Any:
         given = {}
@@ -302,10 +304,10 @@ def _struct(kind: Any) -> _Converter:
                 if key not in fields:
                     _check_extension(str(key), list(fields))
                     continue
-                readers[key] = fields[key].name, fields[key].default, _converter(fields[key].type)
-            name, default, converter = readers[key]
-            allowance.spend(len(key) + _STEP)
-            result = _at(f".{key}", converter, entry, allowance)
+                found = fields[key]
+                readers[key] = found.name, f".{key}", found.default, _converter(found.type)
+            name, place, default, converter = readers[key]
+            result = _at(place, converter, entry, allowance, len(key) + 2 * _STEP)
             # A default that is spelled out must not change the document's digest.
             if result != default:
                 given[name] = result

@@ -166,8 +166,11 @@ class Removals(Part, frozen=True):
     scope: Scope = Scope()
 
 
+_NO_REMOVALS: Final = Removals()
+
+
 def _check_removals(document: "Descriptor | Request") -> None:
-    if document.profile is None and document.remove != Removals():
+    if document.profile is None and document.remove != _NO_REMOVALS:
         raise ValueError("remove takes things out of a profile, but no profile is named")
 
 

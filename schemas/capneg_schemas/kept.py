@@ -1,4 +1,4 @@
-"""The results of a pure function, kept within a bound in bytes, since agents choose the keys."""
+"""Caches that are bounded in bytes, since agents choose the keys."""
 
 from _thread import allocate_lock
 from collections.abc import Callable
@@ -8,20 +8,15 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Kept(dict[K, V]):
-    """`kept[key]` is `make(key)`. A hit is one look-up, from any thread; when full, it starts anew.
+class Bounded(dict[K, V]):
+    """A hit is one look-up, from any thread. When it is full, it starts anew."""
 
-    `weigh` gives no less than the bytes that a key and its value can come to hold.
-    """
-
-    def __init__(self, make: Callable[[K], V], weigh: Callable[[K], int], capacity: int) -> None:
-        self._make = make
-        self._weigh = weigh
+    def __init__(self, capacity: int) -> None:
         self._capacity = self._room = capacity
         self._lock = allocate_lock()
 
-    def __missing__(self, key: K) -> V:
-        value, size = self._make(key), self._weigh(key)
+    def keep(self, key: K, value: V, size: int) -> None:
+        """`size` is no less than the bytes that the key and the value can come to hold."""
         if size <= self._capacity:
             with self._lock:
                 if size > self._room:
@@ -29,4 +24,17 @@ class Kept(dict[K, V]):
                     self._room = self._capacity
                 self._room -= size
                 self[key] = value
+
+
+class Kept(Bounded[K, V]):
+    """`kept[key]` is `make(key)`, and takes no more than `weigh(key)` bytes."""
+
+    def __init__(self, make: Callable[[K], V], weigh: Callable[[K], int], capacity: int) -> None:
+        super().__init__(capacity)
+        self._make = make
+        self._weigh = weigh
+
+    def __missing__(self, key: K) -> V:
+        value = self._make(key)
+        self.keep(key, value, self._weigh(key))
         return value

@@ -35,7 +35,7 @@ def question(dice):
 
 
 class NoShortcuts:
-    swallows = shortest_beyond = leaves_a_path = staticmethod(lambda _: False)
+    swallows_one_of = shortest_beyond = leaves_a_path = staticmethod(lambda _: False)
 
 
 def answers(inside, outside, forbidden):

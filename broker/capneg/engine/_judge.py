@@ -172,7 +172,7 @@ def _agree(tier: Tier) -> Agreement | None:
         return None
     return Agreement(
         protocol=choice.protocol,
-        options=choice.options,
+        options=dict(choice.options),
         features=choice.features,
         limits=limits,
         tools=tools,

@@ -8,6 +8,7 @@ from typing import Final
 from capneg.engine._changes import lifted_denials, parties, smallest
 from capneg.engine._pool import COMPARISONS_PER_STEP, Kind, name_set, names_of
 from capneg.engine._report import Reason, asked, listing
+from capneg.engine._reuse import reused
 from capneg.engine._rules import NEEDS_APPROVAL
 from capneg.engine._tier import Tier
 from capneg_schemas.decision import Change
@@ -21,8 +22,9 @@ class Shelf:
     def __init__(self, tier: Tier, kind: Kind) -> None:
         self._tier = tier
         self._kind = kind
+        self._budget = tier.budget
         self.names = dict.fromkeys(names_of(kind, tier.offer))
-        tier.budget.spend(len(self.names) // 32)
+        self._budget.spend(len(self.names) // 32)
 
     @cached_property
     def objections(self) -> dict[str, Reason | None]:
@@ -34,7 +36,7 @@ class Shelf:
 
     def matching(self, pattern: str) -> list[str]:
         wish = name_set(self._kind, [pattern])
-        self._tier.budget.spend(len(self.names) * wish.cost // COMPARISONS_PER_STEP)
+        self._budget.spend(len(self.names) * wish.cost // COMPARISONS_PER_STEP)
         return [name for name in self.names if wish.covers(name)]
 
     def obstacle(self, name: str) -> Reason | None:
@@ -60,13 +62,13 @@ class Shelf:
     def _objection(self, name: str) -> Reason | None:
         """Policy is asked first, so that its refusal never shows what the provider has."""
         tier = self._tier
-        objection = tier.rules.objection(self._kind, name, tier.budget)
+        objection = tier.rules.objection(self._kind, name, self._budget)
         if tier.calendar.is_blank:
             return objection
-        passed = tier.calendar.passed(self._kind, name, tier.budget)
+        passed = tier.calendar.passed(self._kind, name, self._budget)
         if objection or not passed:
             return objection
-        return tier.calendar.refusal(passed[0], "it", tier.budget)
+        return tier.calendar.refusal(passed[0], "it", self._budget)
 
     def _changes(self, name: str, aside: Tier) -> list[Change]:
         kind, key, rules = self._kind, f"{self._kind}s", aside.rules
@@ -81,6 +83,13 @@ class Shelf:
 
 
 def agree_names(tier: Tier, kind: Kind) -> tuple[str, ...]:
+    required, wanted = names_of(kind, tier.request.require), names_of(kind, tier.request.want)
+    if not (required or wanted):
+        return ()
+    return reused(_granted, tier, kind, reads=(required, wanted, names_of(kind, tier.offer)))
+
+
+def _granted(tier: Tier, kind: Kind) -> tuple[str, ...]:
     shelf = Shelf(tier, kind)
     granted: set[str] = set()
     items = asked(names_of(kind, tier.request.require), names_of(kind, tier.request.want))
@@ -99,7 +108,7 @@ def agree_names(tier: Tier, kind: Kind) -> tuple[str, ...]:
                 message = (
                     f"granted, but the qualifier is a label that {tier.offer.agent} may ignore"
                 )
-                tier.report.remark("warn", "qualifier_not_offered", item, message)
+                tier.report.warn("qualifier_not_offered", item, message)
     return tuple(sorted(granted))
 
 

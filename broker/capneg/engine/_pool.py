@@ -69,6 +69,8 @@ class Pool:
     def __init__(self, rules: tuple[Rule, ...], skill: str | None) -> None:
         self.rules = rules
         self._skill = skill
+        self.mark = object()
+        """Stands for it in a key, without keeping the rules in memory."""
         # No other rule can take one of these ids while this holds the rules.
         self._identity = skill, *map(id, rules)
 

@@ -17,6 +17,8 @@ _HIDDEN: Final = "not_available"
 _MOST_LISTED: Final = 12
 _LONGEST_MESSAGE: Final = 500
 _STEPS_PER_FINDING: Final = 64
+"""Findings are stored, so their number is bounded too. The charge ignores the message, whose length
+could give away what is withheld."""
 
 
 class Reason(NamedTuple):
@@ -82,20 +84,15 @@ class Report:
         self.lost_a_wish = False
 
     def met(self, item: str, message: str = "offered and allowed") -> None:
-        self.remark("ok", "met", item, message)
-
-    def remark(self, severity: Severity, code: str, item: str, message: str) -> None:
-        self._charge(item)
+        self._budget.spend(_STEPS_PER_FINDING + len(item) // 4)
         finding = Finding(
-            severity=severity,
-            code=code,
-            item=item,
-            tier=self.tier,
-            rule=None,
-            message=_cut(message),
-            fix=None,
+            severity="ok", code="met", item=item, tier=self.tier, message=_cut(message)
         )
         self.notes.append(Note(finding, finding))
+
+    def warn(self, code: str, item: str, message: str) -> None:
+        finding = Finding(severity="warn", code=code, item=item, tier=self.tier, message=message)
+        self._add(Note(finding, finding))
 
     def unmet(
         self, item: str, reason: Reason, *, required: bool = True, in_part: bool = False
@@ -136,13 +133,8 @@ class Report:
         return Note(complete, public if reason.public else hidden)
 
     def _add(self, note: Note) -> None:
-        self._charge(note.complete.item)
+        self._budget.spend(_STEPS_PER_FINDING + len(note.complete.item) // 4)
         self.notes.append(Note(_shortened(note.complete), _shortened(note.disclosed)))
-
-    def _charge(self, item: str) -> None:
-        # Findings are stored, so their number is bounded too. The charge ignores the message,
-        # whose length could give away what is withheld.
-        self._budget.spend(_STEPS_PER_FINDING + len(item) // 4)
 
 
 def _shortened(finding: Finding) -> Finding:

@@ -9,13 +9,13 @@ from capneg.engine._tier import Tier
 from capneg_schemas.decision import PathSet
 from capneg_schemas.documents import Access
 from capneg_schemas.scopes.algebra import Patterns
-from capneg_schemas.scopes.patterns import expanded_size
+from capneg_schemas.scopes.patterns import total_size
 from capneg_schemas.scopes.relevance import forbids_near
 
 
 def agree_paths(tier: Tier, access: Access) -> PathSet:
-    items = asked(tier.request.require.scope.of(access), tier.request.want.scope.of(access))
-    return _Paths(tier, access).agree(items) if items else PathSet()
+    required, wanted = tier.request.require.scope.of(access), tier.request.want.scope.of(access)
+    return _Paths(tier, access).agree(asked(required, wanted)) if required or wanted else PathSet()
 
 
 class _Paths:
@@ -26,8 +26,9 @@ class _Paths:
         self._offered = list(dict.fromkeys(map(_distinct, tier.offer.scope.lists(access))))
         self._allowed = tier.rules.allowed_paths(access)
         self._denied = tier.rules.pool.denied_paths[access]
-        self._withheld = _distinct(tier.request.forbid, *self._denied.values())
-        self._forbidden = _distinct(self._withheld, tier.offer.scope.forbidden(access))
+        self._forbidden = _distinct(
+            tier.request.forbid, *self._denied.values(), tier.offer.scope.forbidden(access)
+        )
 
     def agree(self, items: dict[str, bool]) -> PathSet:
         granting: list[str] = []
@@ -53,7 +54,7 @@ class _Paths:
         within = self._shortest(kept) if narrowed else (kept,)
         forbids = self._forbidden
         for patterns in within:
-            self._tier.budget.spend(sum(map(expanded_size, patterns + forbids)) // 4)
+            self._tier.budget.spend(total_size(patterns + forbids) // 4)
             forbids = forbids_near(patterns, forbids)
         return PathSet(within, forbids)
 
@@ -83,13 +84,14 @@ class _Paths:
         if not self._has(one, forbidden=own):
             message = "the request's own forbid covers it"
             return Reason("forbidden", message, fix, ("requester",), public=True)
-        if not self._has(one, forbidden=self._withheld):
+        withheld = _distinct(own, *self._denied.values())
+        if not self._has(one, forbidden=withheld):
             covered = own
             for rule, patterns in self._denied.items():
                 covered += patterns
                 if not self._has(one, forbidden=covered):
                     return denial(rule, "it")
-        if path := self._find(one, outside=self._allowed, forbidden=self._withheld):
+        if path := self._find(one, outside=self._allowed, forbidden=withheld):
             return self._not_allowed(path)
         message = f"{self._tier.offer.agent} forbids it"
         return Reason("forbidden", message, fix, ("provider",), public=True)

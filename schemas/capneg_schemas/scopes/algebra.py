@@ -20,12 +20,12 @@ from capneg_schemas.budget import Budget
 from capneg_schemas.scopes.automaton import Automaton, bits
 from capneg_schemas.scopes.patterns import (
     caseless_trees,
-    expanded_size,
     parse,
+    total_size,
     trees_in_any_case,
     with_descendants,
 )
-from capneg_schemas.scopes.shortcuts import AVOIDED, are_apart
+from capneg_schemas.scopes.shortcuts import AVOIDED, Avoided, are_apart
 
 Patterns = tuple[str, ...]
 
@@ -60,9 +60,8 @@ class Algebra:
     ) -> str | None:
         """A shortest path that every `inside` list matches, that `outside` does not match, and
         that is neither at nor beneath a match of `forbidden`. None proves that there is none."""
-        self._pay(inside, outside, forbidden)
-        avoided = AVOIDED[outside, forbidden]
-        if any(map(avoided.swallows, inside)):
+        avoided = self._pay(inside, outside, forbidden)
+        if avoided.swallows_one_of(inside):
             return None
         if len(inside) == 1 == len(inside[0]) and (path := avoided.shortest_beyond(inside[0][0])):
             return path
@@ -70,11 +69,10 @@ class Algebra:
 
     def has_path(self, *inside: Patterns, outside: Patterns = (), forbidden: Patterns = ()) -> bool:
         """Whether `find_path` would find one, which is often quicker to tell."""
-        self._pay(inside, outside, forbidden)
-        avoided = AVOIDED[outside, forbidden]
+        avoided = self._pay(inside, outside, forbidden)
         if avoided.leaves_a_path(inside):
             return True
-        if any(map(avoided.swallows, inside)):
+        if avoided.swallows_one_of(inside):
             return False
         return self._search(inside, outside, forbidden) is not None
 
@@ -83,7 +81,7 @@ class Algebra:
         in some letter case. It errs towards yes for classes and for letters beyond ASCII."""
         if not all(pattern.isascii() for patterns in (*inside, trees) for pattern in patterns):
             return True
-        self.budget.spend(8 + sum(map(expanded_size, trees + forbidden)))
+        self.budget.spend(8 + total_size(trees + forbidden))
         wanted = [self._compile(patterns, ()) for patterns in inside]
         wanted.append(Automaton(caseless_trees(trees, widen_classes=True)))
         avoided = Automaton(caseless_trees(forbidden, widen_classes=False))
@@ -94,7 +92,7 @@ class Algebra:
     ) -> str | None:
         """Like `find_path`, with `forbidden` in any letter case, as a guard reads it. If there
         are `trees`, the path also lies in one of them, in some letter case."""
-        self.budget.spend(8 + sum(map(expanded_size, outside + trees + forbidden)))
+        self.budget.spend(8 + total_size(outside + trees + forbidden))
         wanted = [self._compile(patterns, ()) for patterns in inside]
         wanted += [Automaton(trees_in_any_case(trees))] if trees else []
         chains = [steps for pattern in outside for steps in parse(pattern)]
@@ -109,19 +107,20 @@ class Algebra:
         wanted = [self._automaton(patterns, ()) for patterns in inside]
         return _Search(wanted, self._automaton(outside, forbidden), self.budget).run()
 
-    def _pay(self, inside: Sequence[Patterns], outside: Patterns, forbidden: Patterns) -> None:
+    def _pay(self, inside: Sequence[Patterns], outside: Patterns, forbidden: Patterns) -> Avoided:
         for patterns in inside:
-            self._pay_for(patterns, ())
-        self._pay_for(outside, forbidden)
+            self._pay_for((patterns, ()), patterns)
+        self._pay_for((outside, forbidden), outside + forbidden)
+        return AVOIDED[outside, forbidden]
 
-    def _pay_for(self, patterns: Patterns, trees: Patterns) -> None:
-        self.budget.spend(1 + (len(patterns) + len(trees)) // 256)
-        if (patterns, trees) not in self._compiled:
-            self.budget.spend(8 + sum(map(expanded_size, patterns + trees)) // 2)
-            self._compiled[patterns, trees] = None
+    def _pay_for(self, lists: tuple[Patterns, Patterns], patterns: Patterns) -> None:
+        self.budget.spend(1 + len(patterns) // 256)
+        if lists not in self._compiled:
+            self.budget.spend(8 + total_size(patterns) // 2)
+            self._compiled[lists] = None
 
     def _compile(self, patterns: Patterns, trees: Patterns) -> Automaton:
-        self._pay_for(patterns, trees)
+        self._pay_for((patterns, trees), patterns + trees)
         return self._automaton(patterns, trees)
 
     def _automaton(self, patterns: Patterns, trees: Patterns) -> Automaton:

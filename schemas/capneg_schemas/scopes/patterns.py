@@ -81,6 +81,11 @@ def expanded_size(pattern: str) -> int:
     return sum(map(len, expand(pattern))) if "{" in pattern else len(pattern)
 
 
+def total_size(patterns: tuple[str, ...]) -> int:
+    text = "".join(patterns)
+    return sum(map(expanded_size, patterns)) if "{" in text else len(text)
+
+
 def parse(pattern: str) -> tuple[Chain, ...]:
     """Raises ValueError, with the cause, for a pattern that is malformed."""
     try:

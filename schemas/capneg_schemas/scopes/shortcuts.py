@@ -74,14 +74,17 @@ class Avoided:
         self._paths = outside.paths
         self._clues = outside.clues + forbidden.clues
 
-    def swallows(self, patterns: Patterns) -> bool:
-        """Whether it plainly has every path that the patterns match."""
-        if len(patterns) > _MOST_MEMBERS:
-            return False
-        for pattern in patterns:
-            if pattern not in self._outside and self._trees.isdisjoint(_MEMBERS[pattern].stems):
-                return False
-        return True
+    def swallows_one_of(self, inside: Sequence[Patterns]) -> bool:
+        """Whether it plainly has every path that one of the lists matches."""
+        for patterns in inside:
+            if len(patterns) > _MOST_MEMBERS:
+                continue
+            for pattern in patterns:
+                if pattern not in self._outside and self._trees.isdisjoint(_MEMBERS[pattern].stems):
+                    break
+            else:
+                return True
+        return False
 
     def shortest_beyond(self, pattern: str) -> str | None:
         """The pattern's one shortest path, if it has one that is plainly not avoided."""
@@ -90,6 +93,8 @@ class Avoided:
 
     def leaves_a_path(self, inside: Sequence[Patterns]) -> bool:
         """Whether some path is plainly in every list, and not avoided."""
+        if len(inside) == 1 == len(inside[0]):
+            return self._spares(_MEMBERS[inside[0][0]])
         if sum(map(len, inside)) > _MOST_MEMBERS:
             return False
         for member in (_MEMBERS[pattern] for patterns in inside for pattern in patterns):
