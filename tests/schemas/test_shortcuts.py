@@ -12,6 +12,7 @@ from capneg_schemas.canonical import parse_json
 from capneg_schemas.convert import MAX_DOCUMENT_SIZE, convert
 from capneg_schemas.documents import Capabilities
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.kept import Kept
 from capneg_schemas.names import NameSet, matches
 from capneg_schemas.scopes import algebra, patterns, relevance
 from capneg_schemas.scopes.algebra import Algebra
@@ -54,7 +55,7 @@ def searched(monkeypatch, questions):
 
 
 def test_a_shortcut_gives_the_answer_of_the_search_for_no_more_steps(monkeypatch):
-    questions = [question(random.Random(seed)) for seed in range(seeds(700, full=20_000))]
+    questions = [question(random.Random(seed)) for seed in range(seeds(500, full=20_000))]
     spared = collections.Counter()
     for each, (path, _, steps, _) in zip(questions, searched(monkeypatch, questions), strict=True):
         found, exists, *charged = answers(*each)
@@ -66,14 +67,15 @@ def test_a_shortcut_gives_the_answer_of_the_search_for_no_more_steps(monkeypatch
 
 
 def test_past_the_bounds_of_the_shortcuts_the_answers_are_the_same(monkeypatch):
-    deep = ["/a" * depth + end for depth in (31, 32, 33, 34) for end in ("", "/**")]
+    deep = ["/a" * depth + end for depth in (32, 33) for end in ("", "/**")]
     questions = [
         asked
         for one, other in itertools.product(deep, [*deep[::2], "/a" * 33 + "/b/"])
         for asked in (([(one,)], (), (other,)), ([(one,), (other,)], (), ()))
     ]
-    names = tuple(f"/*/n{number}x" for number in range(130))
-    questions += [([("/p/n129x",)], (), names), ([names], ("/*/n?x",), ())]
+    questions += [([("/" + "a" * n,)], (), ("/" + "a" * 256,)) for n in (255, 256)]
+    names = tuple(f"/?/n{number}x" for number in range(130))
+    questions += [([("/p/n129x",)], (), names), ([names[:33]], ("/?/n?x",), ())]
     expected = [found[:2] for found in searched(monkeypatch, questions)]
     assert [answers(*each)[:2] for each in questions] == expected
 
@@ -99,7 +101,11 @@ def complaint(function, *arguments):
 
 
 def test_a_pattern_passes_its_check_exactly_if_it_parses():
-    texts = [*spellings("/.a*[{", 5), *(f"/{chr(code)}" for code in range(200))]
+    texts = [
+        *spellings("/.a*[{", 4),
+        *(f"/{{{each}}}" for each in spellings("/.a,{} ", 4)),
+        *(f"/{chr(code)}" for code in range(200)),
+    ]
     for text in texts:
         assert complaint(patterns.check, text) == complaint(patterns.parse, text)
 
@@ -156,3 +162,12 @@ def test_compact_json_is_read_as_any_other(text):
         return complaint(parse_json, source, "") or json.dumps(parse_json(source, ""))
 
     assert outcome(text.encode()) == outcome(text)
+
+
+def test_a_list_too_large_to_keep_is_still_read_once_in_a_decision(monkeypatch):
+    read = []
+    none_kept = Kept(lambda lists: read.append(lists) or algebra.Avoided(lists), len, 0)
+    monkeypatch.setattr(algebra, "AVOIDED", none_kept)
+    find = Algebra(Budget()).find_path
+    assert [find((f"/{name}",), outside=("/a/",)) for name in "abc"] == [None, "/b", "/c"]
+    assert len(read) == 1

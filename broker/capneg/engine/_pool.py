@@ -26,7 +26,7 @@ Kind = Literal["tool", "skill", "feature"]
 KINDS: Final[tuple[Kind, ...]] = ("tool", "skill", "feature")
 COMPARISONS_PER_STEP: Final = 4
 
-_BYTES_PER_BYTE_OF_JSON: Final = 64
+_BYTES_PER_BYTE_OF_JSON: Final = 96
 
 
 class Floor(Struct, frozen=True):
@@ -177,5 +177,5 @@ class Pool:
 
 
 _POOLS: Final[Kept[Pool, Pool]] = Kept(
-    lambda pool: pool, lambda pool: 6000 + _BYTES_PER_BYTE_OF_JSON * pool.json_size, 24 << 20
+    lambda pool: pool, lambda pool: 6000 + _BYTES_PER_BYTE_OF_JSON * pool.json_size, 16 << 20
 )

@@ -54,6 +54,8 @@ class Algebra:
         self.budget = budget
         self._compiled: dict[tuple[Patterns, Patterns], Automaton | None] = {}
         """What has been paid for, with its automaton once a search has needed that."""
+        self._avoided: dict[tuple[Patterns, Patterns], Avoided] = {}
+        """Held here too, as the shared cache may let go of what has been paid for."""
 
     def find_path(
         self, *inside: Patterns, outside: Patterns = (), forbidden: Patterns = ()
@@ -110,8 +112,9 @@ class Algebra:
     def _pay(self, inside: Sequence[Patterns], outside: Patterns, forbidden: Patterns) -> Avoided:
         for patterns in inside:
             self._pay_for((patterns, ()), patterns)
-        self._pay_for((outside, forbidden), outside + forbidden)
-        return AVOIDED[outside, forbidden]
+        lists = outside, forbidden
+        self._pay_for(lists, outside + forbidden)
+        return self._avoided.get(lists) or self._avoided.setdefault(lists, AVOIDED[lists])
 
     def _pay_for(self, lists: tuple[Patterns, Patterns], patterns: Patterns) -> None:
         self.budget.spend(1 + len(patterns) // 256)

@@ -12,10 +12,13 @@ def expand(pattern: str) -> list[str]:
     groups: list[tuple[list[str], list[str]]] = []
     texts = [""]
     start = 0
+    has_space = pattern.split() != [pattern]
     for position in _operators(pattern):
-        texts = [text + pattern[start:position] for text in texts]
+        if piece := pattern[start:position]:
+            texts = [text + piece for text in texts]
         start = position + 1
-        _check_unpadded(pattern, position)
+        if has_space:
+            _check_unpadded(pattern, position)
         if pattern[position] == "{":
             groups.append((texts, []))
             texts = [""]
@@ -26,10 +29,15 @@ def expand(pattern: str) -> list[str]:
             raise ValueError(f"its braces expand to more than {MAX_ALTERNATIVES} patterns")
         if pattern[position] == "}":
             groups.pop()
-            texts = [head + tail for head in before for tail in alternatives]
+            texts = _joined(before, alternatives)
         else:
             texts = [""]
     return [text + pattern[start:] for text in texts]
+
+
+def _joined(heads: list[str], tails: list[str]) -> list[str]:
+    # To copy what does not change would make deep nesting take quadratic time.
+    return tails if heads == [""] else [head + tail for head in heads for tail in tails]
 
 
 def _check_unpadded(pattern: str, position: int) -> None:

@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from enum import Enum
 from functools import lru_cache
+from sys import getsizeof
 from typing import Final, NamedTuple
 
 from capneg_schemas.kept import Kept
@@ -73,12 +74,19 @@ def split_stem(pattern: str) -> tuple[str, str]:
 
 def check(pattern: str) -> None:
     """Raises what `parse` would."""
-    if not _SIMPLE.fullmatch(pattern):
+    if not _SIMPLE.fullmatch(pattern) and not _has_simple_alternatives(pattern):
         parse(pattern)
 
 
+def _has_simple_alternatives(pattern: str) -> bool:
+    try:
+        return all(map(_SIMPLE.fullmatch, set(expand(pattern))))
+    except ValueError:
+        return False
+
+
 def expanded_size(pattern: str) -> int:
-    return sum(map(len, expand(pattern))) if "{" in pattern else len(pattern)
+    return _SIZES[pattern] if "{" in pattern else len(pattern)
 
 
 def total_size(patterns: tuple[str, ...]) -> int:
@@ -155,7 +163,12 @@ def _chain(text: str) -> Chain:
 
 
 _literal: Final = lru_cache(maxsize=1024)(Step)
-_CHAINS: Final = Kept(_chain, lambda text: 300 + 150 * len(text), 8 << 20)
+_SIZES: Final[Kept[str, int]] = Kept(
+    lambda pattern: sum(map(len, expand(pattern))),
+    lambda pattern: 150 + getsizeof(pattern),
+    2 << 20,
+)
+_CHAINS: Final = Kept(_chain, lambda text: 300 + 200 * len(text), 8 << 20)
 
 
 def _segment(segment: str) -> list[Step]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from capneg_schemas.kept import Kept
+from capneg_schemas.scopes.braces import expand
 from capneg_schemas.scopes.patterns import TREE_ENDINGS, Loop, expanded_size, parse, split_stem
 
 _LONGEST_OPENING: Final = 64
@@ -31,7 +32,8 @@ def forbids_near(patterns: tuple[str, ...], forbids: tuple[str, ...]) -> tuple[s
 def _openings(pattern: str) -> tuple[str, ...]:
     """For each alternative, text that all its paths start with, in lower case."""
     # The last letter may be half of what another spelling writes as one, accent included.
-    return tuple(start[:-1].lower() for start in _literal_starts(pattern))
+    starts = (start for text in set(expand(pattern)) for start in _literal_starts(text))
+    return tuple({start[:-1].lower() for start in starts})
 
 
 def _literal_starts(pattern: str) -> Iterator[str]:

@@ -17,6 +17,7 @@ from capneg_schemas.scopes.patterns import TREE_ENDINGS, expanded_size, is_simpl
 Patterns = tuple[str, ...]
 
 _DEEPEST: Final = 32
+_LONGEST: Final = 256
 _MOST_MEMBERS: Final = 32
 _MOST_CLUES: Final = 128
 
@@ -27,7 +28,7 @@ class _Member:
     __slots__ = ("ancestors", "is_shortest", "sample", "stem", "stems")
 
     def __init__(self, pattern: str) -> None:
-        self.stem, rest = split_stem(pattern)
+        self.stem, rest = split_stem(pattern) if len(pattern) <= _LONGEST else ("", pattern)
         self.stems = _lineage(self.stem)
         """Folders that each of its paths is at or beneath."""
         self.is_shortest = not rest or rest in TREE_ENDINGS
@@ -49,7 +50,7 @@ class _Outline:
         self.trees: set[str] = set()
         self.paths: set[str] = set()
         clues = set()
-        for text in (text for pattern in patterns for text in expand(pattern)):
+        for text in {text for pattern in set(patterns) for text in expand(pattern)}:
             stem, rest = split_stem(text)
             if rest in TREE_ENDINGS:
                 self.trees.add(stem)
@@ -131,7 +132,7 @@ def _has(patterns: Patterns, member: _Member) -> bool:
 
 
 def _sample(pattern: str) -> str | None:
-    if not is_simple(pattern):
+    if len(pattern) > _LONGEST or not is_simple(pattern):
         return None
     return pattern.replace("*", "x").replace("?", "x").removesuffix("/")
 
@@ -142,6 +143,8 @@ def _lineage(path: str) -> tuple[str, ...]:
 
 
 def _weight_of_member(pattern: str) -> int:
+    if len(pattern) > _LONGEST:
+        return 500 + 4 * len(pattern)
     return (100 + len(pattern)) * (6 + 2 * min(pattern.count("/"), _DEEPEST))
 
 

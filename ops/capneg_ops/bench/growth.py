@@ -1,0 +1,82 @@
+"""How the time of a decision grows with ten times the tools, the patterns or the policy's rules."""
+
+import time
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Final
+
+from capneg import decide, engine
+from capneg_ops.bench import workload
+from capneg_ops.bench.rows import Effort, Row, Target
+from capneg_ops.bench.workload import Document
+from capneg_schemas.canonical import encode, read_document
+from capneg_schemas.convert import convert
+from capneg_schemas.decision import Decision
+from capneg_schemas.documents import Descriptor, Request
+from capneg_schemas.policy import Policy
+
+_FACTOR: Final = 10
+_TARGET: Final = Target("at most", 12)
+_USUAL: Final = {"tools": workload.TOOLS, "patterns": workload.SCOPES, "rules": workload.RULES}
+_SERIALS: Final = count()
+
+
+class _Load:
+    """The workload at one size. Each request has a tool and a pattern that no other has."""
+
+    def __init__(self, tools: int, patterns: int, rules: int) -> None:
+        self._sizes = {"tools": tools, "scopes": patterns}
+        self._descriptor = workload.descriptor("coder", **self._sizes)
+        self._policy = workload.policy(rules=rules)
+        self._offer = convert(self._descriptor, Descriptor, "descriptor")
+        pair = engine.Party("planner", {}), engine.Party("coder", {})
+        self._rules = engine.Rules(convert(self._policy, Policy, "policy"), *pair)
+
+    def request(self) -> Document:
+        serial = next(_SERIALS)
+        request = workload.request("planner", serial, **self._sizes)
+        request["require"]["tools"][0] += f":job-{serial}"
+        return request
+
+    def in_a_worker(self, request: Document) -> Decision:
+        """The descriptor and the policy have been read before."""
+        asking = read_document(encode(request), Request, "request").value
+        return engine.judge(asking, self._offer, self._rules, 0).for_requester(None)
+
+    def offline(self, request: Document) -> Decision:
+        return decide(request, self._descriptor, self._policy)
+
+
+_Way = Callable[[_Load, Document], Decision]
+
+
+def measure(effort: Effort) -> list[Row]:
+    return list(_rows(*((1, 1) if effort.quick else (9, 12))))
+
+
+def _rows(rounds: int, requests: int) -> Iterator[Row]:
+    ways: dict[str, _Way] = {"in a worker": _Load.in_a_worker, "capneg.decide": _Load.offline}
+    for what, usual in _USUAL.items():
+        loads = _Load(**_USUAL), _Load(**_USUAL | {what: usual * _FACTOR})
+        for name, way in ways.items():
+            turns = [[_micros(way, load, requests) for load in loads] for _ in range(rounds)]
+            small, large = map(min, zip(*turns, strict=True))
+            yield Row(
+                name=f"ten times the {what}, {name}",
+                unit="µs",
+                value=large,
+                baseline=f"{usual} {what}",
+                baseline_value=small,
+                target=_TARGET,
+            )
+
+
+def _micros(way: _Way, load: _Load, number: int) -> float:
+    """The CPU time of one decision."""
+    requests = [load.request() for _ in range(number)]
+    start = time.process_time()
+    outcomes = {way(load, request).outcome for request in requests}
+    spent = time.process_time() - start
+    if outcomes != {"agreed"}:
+        raise RuntimeError(f"the workload should be agreed, and was {', '.join(outcomes)}")
+    return spent / number * 1e6
