@@ -5,8 +5,6 @@ means the same everywhere.
 """
 
 import datetime
-import math
-import re
 import types
 import typing
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -16,18 +14,17 @@ from typing import Annotated, Any, Final, Literal, TypeVar
 import msgspec
 
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.scalars import (
+    are_words,
+    describe,
+    to_number,
+    to_text,
+    to_truth,
+    to_whole_number,
+)
 
 MAX_DOCUMENT_SIZE: Final = 1024 * 1024
-MAX_TEXT_LENGTH: Final = 1024
-MAX_NUMBER: Final = 2**53 - 1
 
-# Controls, surrogates, and what comes along with text pasted from a page or a chat: it would leave
-# a deny that looks right and matches nothing.
-_INVISIBLE: Final = (
-    r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\xad\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]"
-)
-_CURLY_QUOTES: Final = "\u2018\u201c\u201e"
-_NUMBER: Final = r"(?a)[+-]?\d+(_\d+)*(\.\d+)?([eE][+-]?\d{1,3})?"
 _ONLY_TEXT: Final = {str}
 _STEP: Final = 3
 """What a key or a value weighs beyond its text."""
@@ -86,74 +83,6 @@ def convert(data: object, kind: type[T], source: str) -> T:
     return converted
 
 
-def to_text(value: object) -> str:
-    if type(value) is str and _is_ordinary(value):
-        return value
-    if isinstance(value, datetime.date):
-        return value.isoformat()
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return str(value) if abs(value) <= MAX_NUMBER else str(to_number(value))
-    if not isinstance(value, str):
-        raise ValueError(f"expected text, got {_describe(value)}")
-    if not value:
-        raise ValueError("is empty")
-    if len(value) > MAX_TEXT_LENGTH:
-        raise ValueError(f"is longer than {MAX_TEXT_LENGTH} characters")
-    if not value.isprintable() and re.search(_INVISIBLE, value):
-        raise ValueError(f"{value!r} has an invisible character")
-    if value[0] in _CURLY_QUOTES:
-        raise ValueError(f"{value!r} is in curly quotes; use straight ones")
-    if value != value.strip():
-        raise ValueError(f"{value!r} starts or ends with a space")
-    return str.__str__(value)
-
-
-def _is_ordinary(text: str) -> bool:
-    """Enough to pass every test of `to_text`."""
-    return (
-        0 < len(text) <= MAX_TEXT_LENGTH
-        and text.isascii()
-        and text.isprintable()
-        and text[0] != " " != text[-1]
-    )
-
-
-def to_number(value: object) -> int | float:
-    if isinstance(value, str) and len(value) < 64 and re.fullmatch(_NUMBER, value.strip()):
-        value = float(value)
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise ValueError(f"expected a number, got {_describe(value)}")
-    if not 0 <= value <= MAX_NUMBER:
-        raise ValueError(f"must lie between 0 and {MAX_NUMBER}")
-    return int(value) if value == math.floor(value) else float(value)
-
-
-def _to_whole_number(value: object) -> int:
-    number = to_number(value)
-    if not isinstance(number, int):
-        raise ValueError(f"expected a whole number, got {number}")
-    return number
-
-
-def _to_truth(value: object) -> bool:
-    word = str(value).lower() if isinstance(value, bool | str) else ""
-    if word not in ("true", "false"):
-        raise ValueError(f"expected true or false, got {_describe(value)}")
-    return word == "true"
-
-
-def _describe(value: object) -> str:
-    if value is None:
-        return "nothing"
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, str):
-        return repr(value[:60])
-    if isinstance(value, Mapping):
-        return "a mapping"
-    return "a number" if isinstance(value, int | float) else f"a {type(value).__name__}"
-
-
 def _at(
     place: str, converter: _Converter, value: object, allowance: _Allowance, weight: int = _STEP
 ) -> Any:
@@ -186,7 +115,7 @@ def _converter(hint: Any) -> _Converter:
         return each_in_turn if tests is None else _texts(tests, each_in_turn)
     if origin is dict:
         return _mapping(*map(_converter, arguments))
-    if read := {str: to_text, int: _to_whole_number, bool: _to_truth}.get(hint):
+    if read := {str: to_text, int: to_whole_number, bool: to_truth}.get(hint):
         return lambda value, _: read(value)
     return _struct(hint)
 
@@ -221,10 +150,10 @@ def _list(item: _Converter) -> _Converter:
         if value is None:
             return ()
         if isinstance(value, str) and "," in value and ("{" not in value or ", " in value):
-            raise ValueError(f"{_describe(value)} is one text; write a list as [a, b]")
+            raise ValueError(f"{describe(value)} is one text; write a list as [a, b]")
         if not isinstance(value, (list, tuple)):
             if not isinstance(value, str | int | float | datetime.date):
-                raise ValueError(f"expected a list, got {_describe(value)}")
+                raise ValueError(f"expected a list, got {describe(value)}")
             return (item(value, allowance),)
         return tuple([_at(f"[{i}]", item, entry, allowance) for i, entry in enumerate(value)])
 
@@ -245,18 +174,12 @@ def _texts(tests: list[Callable[[str], object]], each_in_turn: _Converter) -> _C
     def read(value: object, allowance: _Allowance) -> Any:
         if type(value) is list and set(map(type, value)) == _ONLY_TEXT and all(value):
             size = sum(map(len, value)) + _STEP * len(value)
-            if size <= allowance.left and _are_words(value) and _pass(tests, value):
+            if size <= allowance.left and are_words(value) and _pass(tests, value):
                 allowance.left -= size
                 return tuple(value)
         return each_in_turn(value, allowance)
 
     return read
-
-
-def _are_words(texts: list[str]) -> bool:
-    joined = "".join(texts)
-    is_plain = joined.isascii() and joined.isprintable() and " " not in joined and "{" not in joined
-    return is_plain and (len(joined) <= MAX_TEXT_LENGTH or max(map(len, texts)) <= MAX_TEXT_LENGTH)
 
 
 def _pass(tests: list[Callable[[str], object]], texts: list[str]) -> bool:
@@ -273,7 +196,7 @@ def _entries(value: object) -> Iterable[tuple[Any, object]]:
     if value is None:
         return ()
     if not isinstance(value, Mapping):
-        raise ValueError(f"expected a mapping, got {_describe(value)}")
+        raise ValueError(f"expected a mapping, got {describe(value)}")
     return value.items()
 
 

@@ -7,7 +7,8 @@ from typing import Annotated, Final
 from msgspec import Meta
 
 from capneg_schemas import moments, names, versions
-from capneg_schemas.convert import Check, Prepare, Weigh, convert, to_text
+from capneg_schemas.convert import Check, Prepare, Weigh, convert
+from capneg_schemas.scalars import to_text
 from capneg_schemas.scopes import patterns
 from capneg_schemas.terms import parse_term
 

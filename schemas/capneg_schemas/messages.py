@@ -4,8 +4,8 @@ from typing import Annotated, Final, Literal
 
 from msgspec import Meta, Raw, Struct
 
-from capneg_schemas.convert import MAX_NUMBER
 from capneg_schemas.documents import Descriptor
+from capneg_schemas.scalars import MAX_NUMBER
 
 VERSION: Final = 1
 

@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime
 from typing import Final
 
-from capneg_schemas.convert import to_text
+from capneg_schemas.scalars import to_text
 
 LAST: Final = 253_402_300_799
 """The end of the year 9999."""

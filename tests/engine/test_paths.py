@@ -95,3 +95,11 @@ def test_allows_needs_something_to_check_and_all_of_it_to_hold():
     for arguments in ({}, {"tool": None}, {"read": b"/p/a"}, {"tool": ["bash"]}):
         with pytest.raises(capneg.InvalidInput):
             decision.allows(**arguments)
+
+
+def test_a_long_name_is_granted_only_if_it_needs_no_normalising():
+    scope = {"scope": {"read": "/p/**"}}
+    allows = decide({"require": scope}, scope).allows
+    assert allows(read="/p/" + "e\u0301" * 512)
+    assert allows(read="/p/" + "\u00e9" * 5000)
+    assert not allows(read="/p/" + "e\u0301" * 513)

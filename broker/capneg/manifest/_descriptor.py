@@ -21,10 +21,11 @@ from capneg.manifest._tokens import decode_token
 from capneg.manifest._values import quote
 from capneg.manifest._verify import check_dates, check_signature
 from capneg_schemas import moments
-from capneg_schemas.convert import MAX_NUMBER, convert
+from capneg_schemas.convert import convert
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.fields import MAX_DURATION, Exact, Label, Tool
 from capneg_schemas.names import derive_agent_name
+from capneg_schemas.scalars import MAX_NUMBER
 
 Warn = Callable[[str], None]
 

@@ -8,7 +8,7 @@ import re
 from functools import lru_cache
 from typing import Final
 
-from capneg_schemas.convert import MAX_TEXT_LENGTH, to_text
+from capneg_schemas.scalars import MAX_TEXT_LENGTH, to_text
 from capneg_schemas.scopes.algebra import Patterns
 from capneg_schemas.scopes.braces import expand
 from capneg_schemas.scopes.patterns import parse

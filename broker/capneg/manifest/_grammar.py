@@ -6,7 +6,8 @@ from typing import Final
 
 from capneg.manifest._errors import ManifestError
 from capneg.manifest._values import Checks, all_match, quote
-from capneg_schemas.convert import MAX_DOCUMENT_SIZE, MAX_TEXT_LENGTH, to_text
+from capneg_schemas.convert import MAX_DOCUMENT_SIZE
+from capneg_schemas.scalars import MAX_TEXT_LENGTH, to_text
 from capneg_schemas.scopes.braces import expand
 from capneg_schemas.scopes.patterns import parse
 

@@ -8,6 +8,7 @@ USUAL_PARTS: Final = (
     "gateway",
     "revocation",
     "storms",
+    "growth",
     "manifests",
     "startup",
 )

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Final
 
 from capneg_schemas.budget import Budget, TooComplex
-from capneg_schemas.convert import MAX_TEXT_LENGTH
+from capneg_schemas.scalars import MAX_TEXT_LENGTH
 from capneg_schemas.scopes.algebra import Algebra, Patterns
 from capneg_schemas.scopes.braces import expand
 from capneg_schemas.scopes.paths import normalise

@@ -10,6 +10,7 @@ from capneg_schemas.scopes.automaton import CACHED_CHARACTERS, Automaton
 from capneg_schemas.scopes.patterns import Chain, Step, parse, with_descendants
 from capneg_schemas.scopes.trail import Trails
 
+_LONGEST_NAME_TO_NORMALISE: Final = 1024
 _PLAIN_TREE: Final = re.compile(r"((?:/[\w-][\w.-]*+)*+/)\*\*", re.ASCII)
 """A folder and all in it, with nothing to expand or normalise. Most patterns are such."""
 
@@ -20,6 +21,8 @@ def normalise(path: str) -> str | None:
         return None
     if path.isascii() and "/." not in path and "//" not in path:
         return path.removesuffix("/")
+    if not path.isascii() and any(map(_is_costly, path.split("/"))):
+        return None
     kept: list[str] = []
     for segment in unicodedata.normalize("NFC", path).split("/"):
         if segment == "..":
@@ -27,6 +30,11 @@ def normalise(path: str) -> str | None:
         elif segment not in ("", "."):
             kept.append(segment)
     return "".join(f"/{segment}" for segment in kept)
+
+
+def _is_costly(name: str) -> bool:
+    """To put a run of accents in order takes quadratic time."""
+    return len(name) > _LONGEST_NAME_TO_NORMALISE and not unicodedata.is_normalized("NFC", name)
 
 
 def is_matched(patterns: tuple[str, ...], path: str) -> bool:

@@ -16,8 +16,8 @@ from capneg._readers.a2a.security import declared_kinds
 from capneg._readers.a2a.signed_forms import signed_forms
 from capneg._readers.foreign import Origin, quoted
 from capneg._readers.json_text import parse_json_file
-from capneg_schemas.convert import MAX_NUMBER
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.scalars import MAX_NUMBER
 from capneg_schemas.terms import NONE
 
 MAX_SIGNATURES: Final = 16
