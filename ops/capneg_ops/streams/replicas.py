@@ -6,15 +6,19 @@ import logging
 import time
 from typing import Final, NamedTuple
 
+from nats.js.api import ConsumerConfig
+
 from capneg_ops.streams.api import on_stream, stream_names
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_workers.log import Log
-from capneg_workers.store import PATIENCE_SECONDS, Store
+from capneg_workers.store import NOTICES, PATIENCE_SECONDS, Store
 
 _log = logging.getLogger("capneg")
 
 _LONGEST_WAIT: Final = 120
 _CALM_ROUNDS: Final = 3
+_SNAPSHOT_SECONDS: Final = 2.5
+"""NATS takes no snapshot within 2 s of its last."""
 
 
 class Status(NamedTuple):
@@ -53,10 +57,11 @@ async def set_replicas(store: Store, count: int) -> list[Status]:
     except (InvalidInput, Unavailable):
         await _put_back(store, before)
         raise
-    deadline, calm = time.monotonic() + _LONGEST_WAIT, 0
-    while time.monotonic() < deadline:
+    updated, calm, is_compacted = time.monotonic(), 0, count == 1
+    while (waited := time.monotonic() - updated) < _LONGEST_WAIT:
+        is_compacted = is_compacted or (waited > _SNAPSHOT_SECONDS and await _compact(store))
         calm = calm + 1 if await _is_serving(store, count) else 0
-        if calm == _CALM_ROUNDS:
+        if calm >= _CALM_ROUNDS and is_compacted:
             return await statuses(store)
         await asyncio.sleep(0.25)
     if not all([await _is_placed(store, name, count) for name in before]):
@@ -71,6 +76,20 @@ async def _update(store: Store, name: str, count: int) -> None:
     config = (await on_stream(store, "INFO", name))["config"]
     if config["num_replicas"] != count:
         await on_stream(store, "UPDATE", name, config | {"num_replicas": count})
+
+
+async def _compact(store: Store) -> bool:
+    """Make the servers forget that the streams once had one replica.
+
+    After a crash, NATS 2.9 replays the changes since its last snapshot. The server that held a
+    stream alone then leads it beside the real leader, and acknowledges writes that no other has.
+    Deleting a consumer makes every server take a snapshot.
+    """
+    with contextlib.suppress(Unavailable), store.reaching():
+        config = ConsumerConfig(inactive_threshold=30, mem_storage=True, num_replicas=1)
+        consumer = await store.jetstream.add_consumer(NOTICES, config)
+        return await store.jetstream.delete_consumer(NOTICES, consumer.name)
+    return False
 
 
 async def _put_back(store: Store, counts: dict[str, int]) -> None:
