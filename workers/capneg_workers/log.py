@@ -1,4 +1,4 @@
-"""Read a stream by subject. Nothing is remembered between calls, so any worker can go on from
+"""Read a stream by subject. No place is remembered between calls, so any worker can go on from
 where another stopped."""
 
 import asyncio
@@ -6,6 +6,7 @@ import contextlib
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator
 from datetime import datetime
+from time import monotonic
 from typing import Any, Final, NamedTuple
 
 import msgspec
@@ -22,6 +23,8 @@ _FEW: Final = 8
 """So many entries are read faster one by one than through a consumer."""
 _NO_MESSAGE: Final = 10037
 _SILENCE_SECONDS: Final = 0.2
+_CONSUMER_SECONDS: Final = 1
+_WITHOUT_CONSUMERS_SECONDS: Final = 10
 _BATCH: Final = 256
 _BATCH_BYTES: Final = 16 << 20
 
@@ -56,6 +59,7 @@ class Log:
     def __init__(self, store: Store, stream: str) -> None:
         self._store = store
         self._stream = stream
+        self._no_consumer_until = 0.0
 
     async def last_sequence(self) -> int:
         with self._store.reaching():
@@ -167,18 +171,9 @@ class Log:
     async def _in_batches(self, subject: str, after: int) -> AsyncGenerator[Entry, None]:
         """It leaves no gap, but stops short of the end: NATS 2.9 can count too many messages for
         a filter with wildcards, and never answers a pull for those that do not exist."""
-        config = api.ConsumerConfig(
-            deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
-            opt_start_seq=after + 1,
-            filter_subject=subject,
-            ack_policy=api.AckPolicy.NONE,
-            inactive_threshold=30,
-            mem_storage=True,
-            num_replicas=1,
-        )
+        if (consumer := await self._new_consumer(subject, after)) is None:
+            return
         jetstream, delivered = self._store.jetstream, 0
-        with self._store.reaching():
-            consumer = await jetstream.add_consumer(self._stream, config)
         left = consumer.num_pending or 0
         try:
             while left > _FEW and (batch := await self.pull(consumer.name, _BATCH, leaving=_FEW)):
@@ -194,6 +189,25 @@ class Log:
         finally:
             with contextlib.suppress(Unavailable), self._store.reaching():
                 await jetstream.delete_consumer(self._stream, consumer.name)
+
+    async def _new_consumer(self, subject: str, after: int) -> api.ConsumerInfo | None:
+        """A cluster may place it on a node that is down, and then never answers. That is no
+        outage: the stream's leader still answers look-ups."""
+        if monotonic() < self._no_consumer_until:
+            return None
+        config = api.ConsumerConfig(
+            deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
+            opt_start_seq=after + 1,
+            filter_subject=subject,
+            ack_policy=api.AckPolicy.NONE,
+            inactive_threshold=30,
+            mem_storage=True,
+            num_replicas=1,
+        )
+        with contextlib.suppress(Unavailable), self._store.reaching(expects_answer=False):
+            return await self._store.jetstream.add_consumer(self._stream, config, _CONSUMER_SECONDS)
+        self._no_consumer_until = monotonic() + _WITHOUT_CONSUMERS_SECONDS
+        return None
 
     @contextlib.asynccontextmanager
     async def _inbox(self) -> AsyncIterator[Any]:
