@@ -5,6 +5,7 @@ lifetime fits in. So all live grants are found by reading each span only that fa
 """
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
@@ -95,6 +96,10 @@ def as_revocation(entry: Entry) -> Revocation:
     )
 
 
+def earlier_of_now(at: float) -> int:
+    return int(min(time.time(), at))
+
+
 def _span(lifetime: int) -> int:
     return next((span for span in _SPANS if lifetime <= span), _SPANS[-1])
 
@@ -110,9 +115,18 @@ class Ledger:
         self._unfiled_are_over_until = 0
 
     async def live_grants(
-        self, requester: str = ANY, provider: str = ANY, kind: str = ANY, *, after: int = 0
+        self,
+        requester: str = ANY,
+        provider: str = ANY,
+        kind: str = ANY,
+        *,
+        after: int = 0,
+        at: float = math.inf,
     ) -> AsyncGenerator[tuple[int, DecisionRecord], None]:
-        """Each grant that has not expired, revoked or not, with its place. In no set order."""
+        """Each grant that has not expired, revoked or not, with its place. In no set order.
+
+        `at` is a time by another clock, which counts if it is earlier than now by this one.
+        """
         earliest = max(after, await self._start(self.decisions, _SPANS[-1]))
         # Mostly there is none of the kind at all, which one look-up shows.
         any_span = decisions_of(requester, provider, kind)
@@ -121,11 +135,11 @@ class Ledger:
             subject = decisions_of(requester, provider, kind, span)
             async with aclosing(self.decisions.read(subject, start)) as entries:
                 async for entry in entries:
-                    if (record := self.sieve.read(entry)) and record.is_live(int(time.time())):
+                    if (record := self.sieve.read(entry)) and record.is_live(earlier_of_now(at)):
                         yield entry.sequence, record
         if kind == "delegated":
             return
-        async with aclosing(self._unfiled(after)) as unfiled:
+        async with aclosing(self._unfiled(after, at)) as unfiled:
             async for sequence, record in unfiled:
                 parties = zip(
                     (requester, provider), (record.requester, record.provider), strict=True
@@ -219,14 +233,17 @@ class Ledger:
             self._starts[log, span] = time.monotonic() + 60, start
         return start
 
-    async def _unfiled(self, after: int) -> AsyncGenerator[tuple[int, DecisionRecord], None]:
+    async def _unfiled(
+        self, after: int, at: float
+    ) -> AsyncGenerator[tuple[int, DecisionRecord], None]:
         """The live grants from before the stream took subjects that name their parties."""
         is_from_the_start = after <= self._unfiled_are_over_until
         start = max(after, self._unfiled_are_over_until)
         async with aclosing(self.decisions.read(names.DECISION_SUBJECT, start)) as entries:
             async for entry in entries:
-                if (record := self.sieve.read(entry)) and record.is_live(int(time.time())):
-                    is_from_the_start = False
+                if (record := self.sieve.read(entry)) and record.is_live(earlier_of_now(at)):
                     yield entry.sequence, record
+                if record and record.is_live(int(time.time()) - _CLOCK_MARGIN):
+                    is_from_the_start = False
                 elif is_from_the_start:
                     self._unfiled_are_over_until = entry.sequence

@@ -1,7 +1,7 @@
 """Hold grants against the policy, the offers and the holds of today, and revoke those that fail."""
 
 import asyncio
-import time
+import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from capneg_workers.approvals import Approvals
 from capneg_workers.delegation import depth_allowed
 from capneg_workers.exchange import block_on_callers, errand_of
 from capneg_workers.herald import Herald
-from capneg_workers.ledger import Ledger
+from capneg_workers.ledger import Ledger, earlier_of_now
 from capneg_workers.memo import Memo
 from capneg_workers.offers import NoOffer, Offer, Offers
 from capneg_workers.registry import Registry
@@ -54,10 +54,11 @@ class Reviewer:
     ledger: Ledger
     herald: Herald
 
-    async def standard(self) -> "Standard":
-        """It may be held against any grant that was recorded before this call."""
+    async def standard(self, at: float = math.inf) -> "Standard":
+        """It may be held against any grant that was recorded before this call. Here and below,
+        `at` is as for `Ledger.live_grants`."""
         policy = await self.registry.policy(fresh=True)
-        return Standard(self, policy, await self.registry.holds(fresh=True))
+        return Standard(self, policy, await self.registry.holds(fresh=True), at)
 
     async def stands(self, record: DecisionRecord) -> bool:
         """If it does not, it is revoked by the time that this returns."""
@@ -72,15 +73,17 @@ class Reviewer:
     async def errand_of(self, record: DecisionRecord) -> Errand | None:
         return await errand_of(record.skill, record.ancestors, self.registry)
 
-    async def revoke_delegated(self, provider: str, revoked: set[str]) -> None:
+    async def revoke_delegated(self, provider: str, revoked: set[str], at: float) -> None:
         """End what was delegated from these grants of one provider."""
-        grants = self.ledger.live_grants(provider=provider, kind="delegated")
+        grants = self.ledger.live_grants(provider=provider, kind="delegated", at=at)
         await self.revoke((record, _ORPHANED) for record in await _descendants(grants, revoked))
 
-    async def revoke_exchanged(self, provider: str, revoked: set[str], *, after: int = 0) -> None:
+    async def revoke_exchanged(
+        self, provider: str, revoked: set[str], *, after: int = 0, at: float = math.inf
+    ) -> None:
         """End what it got for them, and for their descendants. A tool server's guards hear only
         of their own grants, so these need revocations of their own."""
-        grants = self.ledger.live_grants(requester=provider, kind="exchanged", after=after)
+        grants = self.ledger.live_grants(requester=provider, kind="exchanged", after=after, at=at)
         await self.revoke((record, _UNCALLED) for record in await _descendants(grants, revoked))
 
     async def revoke(self, failed: Iterable[tuple[DecisionRecord, Ground]]) -> None:
@@ -92,11 +95,13 @@ class Reviewer:
 
 
 class Standard:
-    def __init__(self, reviewer: Reviewer, policy: Canonical[Policy], holds: Holds) -> None:
+    def __init__(
+        self, reviewer: Reviewer, policy: Canonical[Policy], holds: Holds, at: float = math.inf
+    ) -> None:
         self._reviewer = reviewer
         self.policy = policy
         self._holds = holds
-        self._now = int(time.time())
+        self._now = earlier_of_now(at)
         self._offered: dict[str, tuple[str, ...]] = {}
         self._unapproved: dict[str, frozenset[str]] = {}
         self._asks_for_approval = any(rule.approve_changes for rule in policy.value.rules)

@@ -51,7 +51,7 @@ class Sweeper:
 
     async def run(self) -> None:
         await asyncio.gather(
-            self._serve(names.stream_of(names.CONFIG), lambda _: self._sweep([ANY])),
+            self._serve(names.stream_of(names.CONFIG), partial(self._sweep, [ANY])),
             self._serve(names.stream_of(names.ROSTERS), self._follow_offers),
             self._serve(names.stream_of(names.APPROVALS), self._follow_approvals),
             self._serve(names.REVOCATIONS, self._follow_revocations),
@@ -94,23 +94,24 @@ class Sweeper:
             for message in batch:
                 await word(message)
 
-    async def _sweep(self, providers: list[str]) -> None:
+    async def _sweep(self, providers: list[str], batch: list[Msg]) -> None:
         """At once, and again for the grants that workers issued before their leases ran out."""
         leases_over = asyncio.ensure_future(asyncio.sleep(LEASE_SECONDS))
-        swept = await self._review(providers, 0)
+        swept = await self._review(providers, 0, _time_of(batch))
         await leases_over
-        await self._review(providers, swept)
+        await self._review(providers, swept, _time_of(batch))
 
-    async def _review(self, providers: list[str], after: int) -> int:
+    async def _review(self, providers: list[str], after: int, at: float) -> int:
         ledger = self.reviewer.ledger
         # In this order, so that no grant is held against a standard older than its own.
         until = await ledger.decisions.last_sequence()
         if until == after:
             return until
-        standard = await self.reviewer.standard()
+        standard = await self.reviewer.standard(at)
         failed: list[tuple[DecisionRecord, Ground]] = []
         for provider in providers:
-            async with aclosing(ledger.live_grants(provider=provider, after=after)) as grants:
+            live = ledger.live_grants(provider=provider, after=after, at=at)
+            async with aclosing(live) as grants:
                 async for sequence, record in grants:
                     if sequence <= until and (ground := await standard.ground_against(record)):
                         failed.append((record, ground))
@@ -130,7 +131,7 @@ class Sweeper:
                     await self._notify(provider, roster, message.metadata.sequence.stream)
 
         # Each runs to its end, so that a fault in the notices holds up no revocation.
-        work = self._sweep(list(dict(changes))), notify()
+        work = self._sweep(list(dict(changes)), batch), notify()
         for fault in await asyncio.gather(*work, return_exceptions=True):
             if fault:
                 raise fault
@@ -153,7 +154,7 @@ class Sweeper:
         made = [(m.subject.rpartition(".")[2], m, tools) for m, tools in changes if tools]
         if made:
             # This outlasts the leases, so a holder that is told and asks again gets the tools.
-            await self._sweep(list({provider for provider, _, _ in made}))
+            await self._sweep(list({provider for provider, _, _ in made}), batch)
         for provider, message, tools in made:
             change = f"approval-{message.metadata.sequence.stream}"
             await self._tell_holders(provider, change, partial(_frees, tools))
@@ -180,8 +181,13 @@ class Sweeper:
         self.reviewer.herald.announce(r for r in revocations if r.cause == "operator")
         revoked = {revocation.grant_id for revocation in revocations}
         for provider in {revocation.provider for revocation in revocations}:
-            await self.reviewer.revoke_exchanged(provider, revoked)
-            await self.reviewer.revoke_delegated(provider, revoked)
+            await self.reviewer.revoke_exchanged(provider, revoked, at=_time_of(batch))
+            await self.reviewer.revoke_delegated(provider, revoked, _time_of(batch))
+
+
+def _time_of(batch: list[Msg]) -> float:
+    """By NATS's clock. By its own, a worker that is ahead would take live grants for expired."""
+    return min(Entry.of(message).time for message in batch)
 
 
 def _frees(tools: tuple[str, ...], _: DecisionRecord, rules: Rules) -> bool:
