@@ -162,7 +162,8 @@ class Guard:
                 raise Denied("a grant that it was delegated from is revoked", code="revoked")
         if (silence := self._watch.silence) > self._max_silence:
             problem = f"the guard could not confirm the revocations for {silence:.1f} s"
-            raise Denied(problem, code="unconfirmed")
+            trouble = self._watch.trouble
+            raise Denied(f"{problem}: {trouble}" if trouble else problem, code="unconfirmed")
 
     def _agreement(self, grant: Verified) -> Agreement:
         return (grant.clearance or self._loaded_clearance(grant)).agreed

@@ -32,6 +32,8 @@ class Watch:
         self.revoked: dict[str, Revoked] = {}
         self.keys: dict[str, PublicKey] = {}
         """By thumbprint. It is replaced, not edited, when the keys change."""
+        self.trouble: Error | None = None
+        """Why the last attempt to confirm failed, if it did."""
         self._after = 0
         self._is_complete = False
         # By both clocks: one stops while the machine sleeps, and the other can be set.
@@ -63,21 +65,19 @@ class Watch:
             await listening.stop()
 
     async def _keep_up(self) -> None:
-        trouble = None
         with self._channel.bells.hearing() as returned:
             while True:
-                await pause(
-                    self._interval * random.uniform(0.7, 1) * (0.1 if trouble else 1), returned
-                )
+                share = random.uniform(0.7, 1) * (0.1 if self.trouble else 1)
+                await pause(self._interval * share, returned)
                 try:
                     await self._reconcile(DEFAULT_TIMEOUT, returned)
-                    trouble = None
+                    self.trouble = None
                 except Error as error:
-                    if error.code != trouble:
+                    if not self.trouble or error.code != self.trouble.code:
                         _log.warning(
                             "%s's guard cannot confirm revocations: %s", self._channel.name, error
                         )
-                    trouble = error.code
+                    self.trouble = error
 
     async def _reconcile(self, timeout: float, wake: asyncio.Event | None = None) -> None:
         while await with_retries(self._ask, timeout, wake=wake):
