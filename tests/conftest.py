@@ -68,7 +68,9 @@ SLOWEST = [
     "test_page",
     "test_properties",
     "test_operating",
-    "test_faults",
+    "test_servers",
+    "test_links_and_clocks",
+    "test_clusters",
     "test_prometheus",
     "test_budget",
 ]

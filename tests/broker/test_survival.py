@@ -5,7 +5,6 @@ import collections
 import contextlib
 import os
 import signal
-import time
 
 import pytest
 
@@ -16,9 +15,9 @@ from capneg_schemas.policy import Policy
 from capneg_workers.store import DECISIONS, REVOCATIONS
 from tests.support.documents import needing, offering
 from tests.support.processes import frozen
-from tests.support.proxy import proxy_to
 from tests.support.stack import EVERYTHING, running_stack
 from tests.support.waiting import PATIENCE, eventually
+from tests.support.wire import wire_agent
 
 OPEN = {"name": "open", "allow": EVERYTHING, "max_delegation_depth": 1}
 
@@ -78,34 +77,8 @@ async def room_for(store, stream, more):
         await store.jetstream.update_stream(info.config)
 
 
-async def test_a_guard_that_is_cut_off_denies_within_its_bound_and_recovers(stack, planner, coder):
-    bound = 1
-    kept, revoked = await grants_of(planner, coder, 2)
-    async with (
-        proxy_to(stack.info["nats_url"]) as network,
-        stack.connect(coder.name, url=network.url) as remote,
-    ):
-        guard = await remote.guard(max_silence=bound)
-        await eventually(lambda: answers(guard, [kept, revoked]) == ["allowed"] * 2)
-        network.cut()
-        cut_at = time.monotonic()
-        await planner.revoke(revoked)
-        await eventually(lambda: time.monotonic() > cut_at + bound)
-        assert answers(guard, [kept, revoked]) == ["unconfirmed"] * 2
-
-        network.mend()
-        async with asyncio.timeout(PATIENCE):
-            # Not for a moment may it trust the list that it had before.
-            while answer(guard, kept) == "unconfirmed":
-                assert answer(guard, revoked) != "allowed"
-                await asyncio.sleep(0.002)
-        assert answers(guard, [kept, revoked]) == ["allowed", "revoked"]
-
-        await planner.revoke(kept)
-        await eventually(lambda: answer(guard, kept) == "revoked")
-
-
-async def test_a_revoked_grant_stays_revoked_when_every_server_is_lost(stack, planner, coder):
+async def test_revocations_and_retries_outlast_every_server(stack, planner, coder, wire):
+    first = await wire.send(message := wire.negotiation(coder.name, needing(wire)))
     kept, by_holder, by_provider, by_operator = await grants_of(planner, coder, 4)
     child = await planner.delegate(by_holder, coder.name, {"require": {"tools": ["read_file"]}})
     (by_change,) = await grants_of(planner, coder, 1, "bash")
@@ -124,10 +97,14 @@ async def test_a_revoked_grant_stays_revoked_when_every_server_is_lost(stack, pl
     await planner.revoke(by_holder)
     assert answers(await coder.guard(), grants) == expected
 
+    addresses = stack.info | {"pids": None}
     kill(everyone := stack.pids)
     await restarted_since(stack, everyone)
+    assert stack.info | {"pids": None} == addresses
     # A process is listed before it listens, and `connect` does not wait.
     await planner.find(needing(planner))
+    async with wire_agent(stack.creds(wire.name)) as reconnected:
+        assert (await reconnected.send_until_decided(message))["token"] == first["token"]
     async with stack.connect(coder.name, timeout=PATIENCE) as restarted:
         assert answers(await restarted.guard(), grants) == expected
         with pytest.raises(capneg.Denied) as refusal:

@@ -40,6 +40,8 @@ class Site(contextlib.ExitStack):
         super().__init__()
         self.folder = folder
         self.stack = Stack(folder / "keys", None, None)
+        self.processes = {}
+        """By port."""
         self._ports = []
 
     def ports(self, count):
@@ -48,7 +50,7 @@ class Site(contextlib.ExitStack):
 
     def start(self, port, *words):
         log = self.folder / f"{port}.log"
-        process = self.enter_context(background(words, log))
+        process = self.processes[port] = self.enter_context(background(words, log))
         wait_for(lambda: process.poll() is not None or not is_free(HOST, port))
         assert process.poll() is None, log.read_text()
         return process
@@ -94,13 +96,6 @@ class Site(contextlib.ExitStack):
         wait_for(lambda: serving.done() or not is_free(HOST, port))
         assert not serving.done(), serving.exception()
         return ending.close
-
-    def broker(self, redis_url):
-        """One NATS server and one worker."""
-        (port,) = self.ports(1)
-        self.set_up(f"nats://{HOST}:{port}", redis_url)
-        self.nats(port)
-        return self.worker()
 
     def json(self, *arguments):
         return json.loads(command(*arguments, "--dir", self.stack.folder, "--json").stdout)

@@ -38,14 +38,15 @@ def write_accounts(path, account, signing_key, neighbour):
     path.write_text("\n".join(lines))
 
 
-def start_cluster(site, ports, **options):
-    routes, folder = site.ports(len(ports)), site.folder
-    tls = f'tls {{ cert_file: "{folder}/tls.crt", key_file: "{folder}/tls.key" }}'
+def tls_setting(folder):
+    return f'tls {{ cert_file: "{folder}/tls.crt", key_file: "{folder}/tls.key" }}'
+
+
+def start_cluster(site, ports, *settings, **options):
+    routes = site.ports(len(ports))
     peers = f"routes: {addresses(routes, 'nats://').split(',')}"
-    processes = [
-        site.nats(port, tls, f'cluster {{ name: c, listen: "{HOST}:{route}", {peers} }}', **options)
-        for port, route in zip(ports, routes, strict=True)
-    ]
-    logs = [folder / f"{port}.log" for port in ports]
+    for port, route in zip(ports, routes, strict=True):
+        cluster = f'cluster {{ name: c, listen: "{HOST}:{route}", {peers} }}'
+        site.nats(port, *settings, cluster, **options)
+    logs = [site.folder / f"{port}.log" for port in ports]
     wait_for(lambda: any("new metadata leader" in log.read_text() for log in logs))
-    return processes

@@ -8,7 +8,7 @@ import pytest
 
 from capneg_ops.nats_auth import new_seed, public_key
 from tests.deployment.servers import HOST, addresses, agree
-from tests.deployment.shared_nats import certificate, start_cluster, write_accounts
+from tests.deployment.shared_nats import certificate, start_cluster, tls_setting, write_accounts
 from tests.support.commands import command
 
 URLS = ["--nats-url", "nats://nats", "--redis-url", "redis://redis"]
@@ -21,7 +21,7 @@ async def test_agents_negotiate_on_another_operators_cluster_with_tls_and_replic
     told = site.set_up(addresses(ports, "tls://"), f"redis://{HOST}:{redis_port}", *flags).stdout
     (signing_key,) = re.findall(r"signing key (\w+)", told)
     write_accounts(site.folder / "theirs.conf", account, signing_key, new_seed("account"))
-    start_cluster(site, ports, accounts="theirs.conf")
+    start_cluster(site, ports, tls_setting(site.folder), accounts="theirs.conf")
     site.redis(redis_port)
 
     streams = site.json("store", "replicas", 3)

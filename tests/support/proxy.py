@@ -48,8 +48,8 @@ class Proxy:
 
 
 @contextlib.asynccontextmanager
-async def proxy_to(url):
-    proxy = Proxy(url)
+async def proxy_to(url, kind=Proxy):
+    proxy = kind(url)
     async with await asyncio.start_server(proxy._serve, "127.0.0.1", 0) as server:
         proxy.url = f"{urlsplit(url).scheme}://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         try:

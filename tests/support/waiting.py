@@ -19,9 +19,9 @@ async def eventually(condition):
     return await asyncio.to_thread(wait_for, condition)
 
 
-async def until(condition):
+async def until(condition, patience=PATIENCE):
     """For a condition that is a coroutine function."""
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(patience):
         while not (result := await condition()):
             await asyncio.sleep(0.05)
     return result

@@ -1,0 +1,160 @@
+"""Hold a history against what the broker promises, whatever went wrong while it was made."""
+
+import json
+import math
+from collections import Counter, defaultdict
+
+import jwt
+
+import capneg
+
+LATE_SECONDS = 5
+"""How far past its timeout a call may end, as a busy machine holds up any process."""
+
+
+def violations(history):
+    """Each is a line that starts with the name of the promise."""
+    offline = {id(call): _offline(history, call) for call in history.calls if call.request}
+    return [
+        *_audit(history),
+        *_one_grant_each(history),
+        *_decisions(history, offline),
+        *_checks(history, offline),
+        *_delegations(history),
+        *_last_checks(history),
+        *_waits(history),
+    ]
+
+
+def _offline(history, call):
+    """A delegate is offered no more than the parent holds."""
+    offer = history.descriptor
+    if call.subject:
+        offer = offer | {"tools": list(call.subject.grant.decision.agreed.tools)}
+    return capneg.decide(call.request, offer, history.policy)
+
+
+def _answer(call):
+    """A grant or a rejection. Either has an `id` and a `decision`."""
+    return call.error if isinstance(call.error, capneg.Rejected) else call.grant
+
+
+def _audit(history):
+    records = defaultdict(list)
+    for record in history.records:
+        records[record.id].append(record)
+    for call in history.calls:
+        if not (answer := _answer(call)):
+            continue
+        if len(found := records[answer.id]) != 1:
+            yield f"audit: {answer.id} has {len(found)} records"
+        elif (found[0].requester, found[0].decision.agreed) != (
+            call.request["agent"],
+            answer.decision.agreed,
+        ):
+            yield f"audit: the record of {answer.id} is not what its caller got"
+
+
+def _one_grant_each(history):
+    """A call that failed may have left one. So may a delegation that lost the race with its
+    parent's revocation, but that one is revoked, and no caller has it."""
+    received = Counter(call.grant.id for call in history.granted)
+    yield from (f"one grant: {n} calls got {key}" for key, n in received.items() if n > 1)
+    due = Counter(
+        (call.request["agent"], call.request["ttl"])
+        for call in history.calls
+        if call.request and (call.grant or call.has_failed)
+    )
+    issued = Counter(
+        (record.requester, json.loads(bytes(record.request))["ttl"])
+        for record in history.records
+        if record.grant_id and (record.id in received or record.id not in history.revoked_in_store)
+    )
+    for mark in issued - due:
+        yield f"one grant: {due[mark]} requests {mark} have {issued[mark]} grants"
+
+
+def _decisions(history, offline):
+    for call in history.calls:
+        if not (answer := _answer(call)):
+            continue
+        got, expected = _terms(answer.decision), _terms(offline[id(call)])
+        if call.grant:
+            signed = jwt.decode(call.grant.token, options={"verify_signature": False})
+            if (signed["jti"], signed["agreed"]) != (answer.id, got["agreed"]):
+                yield f"decision: the token of {answer.id} is not what its caller was told"
+            if call.subject and signed["exp"] > call.subject.grant.expires_at:
+                yield f"decision: {answer.id} outlasts its parent"
+            if call.subject and expected["agreed"]:
+                lifetimes = (each["agreed"]["ttl_seconds"] for each in (got, expected))
+                expected["agreed"]["ttl_seconds"] = min(lifetimes)
+        if got != expected:
+            yield f"decision: {answer.id} is {got}, but offline {expected}"
+
+
+def _terms(decision):
+    """Not the findings, of which a requester is told less than the offline decision has."""
+    return {key: decision.to_dict()[key] for key in ("outcome", "tier", "agreed")}
+
+
+def _first(times, call):
+    return min((times.get(key, math.inf) for key in call.lineage), default=math.inf)
+
+
+def _checks(history, offline):
+    asked, done = (history.revocations(acknowledged=each) for each in (False, True))
+    seen_revoked = set()
+    for time, guard, call, tool, verdict in [*history.checks, *history.last_checks]:
+        key, is_granted = (guard, call.grant.id), offline[id(call)].allows(tool=tool)
+        if verdict == "revoked":
+            seen_revoked.add(key)
+            if time < _first(asked, call):
+                yield f"guard: {key} is denied as revoked, and nobody revoked it"
+        elif verdict == "allowed":
+            if not is_granted:
+                yield f"guard: {key} is allowed {tool}, and offline it is not"
+            if key in seen_revoked:
+                yield f"revocation: {key} is allowed again"
+            elif time > _first(done, call) + history.max_silence[guard]:
+                yield f"revocation: {key} is allowed past the guard's bound"
+        elif verdict != "unconfirmed" and (verdict != "not_granted" or is_granted):
+            yield f"guard: {key} is denied {tool} as {verdict}"
+
+
+def _delegations(history):
+    asked, done = (history.revocations(acknowledged=each) for each in (False, True))
+    for call in history.calls:
+        if call.request and call.subject:
+            if call.grant and call.began > _first(done, call.subject):
+                yield f"revocation: {call.grant.id} was delegated from a revoked grant"
+            is_refused = call.error and call.error.code == "revoked"
+            if is_refused and call.ended < _first(asked, call.subject):
+                yield f"guard: {call.subject.grant.id} is not delegated, and nobody revoked it"
+
+
+def unsettled(history, checks):
+    """The checks that show a guard which has not caught up with the store."""
+    revoked = history.revoked_in_store | history.revocations(acknowledged=True).keys()
+    return [
+        check
+        for check in checks
+        if check.verdict != ("allowed" if revoked.isdisjoint(check.call.lineage) else "revoked")
+    ]
+
+
+def _last_checks(history):
+    for key in history.revocations(acknowledged=True).keys() - history.revoked_in_store:
+        yield f"revocation: that of {key} was acknowledged, and is not in the store"
+    for check in unsettled(history, history.last_checks):
+        yield f"catching up: {check.call.grant.id} is {check.verdict} at {check.guard} in the end"
+    seen = {(check.guard, check.call.grant.id) for check in history.last_checks}
+    for guard in history.max_silence:
+        if missed := sum((guard, call.grant.id) not in seen for call in history.granted):
+            yield f"catching up: {guard} was not asked about {missed} grants"
+
+
+def _waits(history):
+    for call in history.calls:
+        waited = (call.ended or math.inf) - call.began
+        if waited > call.timeout + LATE_SECONDS:
+            yield f"wait: a call with a timeout of {call.timeout} s took {waited:.1f} s"

@@ -1,0 +1,205 @@
+"""A seeded mix of negotiations, delegations, revocations and checks, which writes its history.
+
+Calls start at a fixed rate whether or not the earlier ones have ended, as real callers' do.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import time
+from typing import NamedTuple
+
+import capneg
+from capneg_workers.ledger import Ledger, as_record
+from tests.faults import workload
+from tests.faults.checker import unsettled
+from tests.faults.clocks import Clock
+from tests.faults.history import Call, Check, History
+from tests.support.guards import verdict
+from tests.support.waiting import PATIENCE, until
+
+_MAX_SILENCE = {"patient": 15, "strict": 2}
+_BURST = 6
+_DEEPEST = 2
+_PROBE_SECONDS = 0.2
+
+
+class Pace(NamedTuple):
+    per_second: int
+    timeout: float
+    fault_seconds: float
+    most_at_once: int
+    """No call starts while so many are under way."""
+
+
+class Load:
+    def __init__(self, rig, seed, pace, tasks):
+        self.rng = random.Random(seed)
+        self.clocks = {"requester": Clock(), "provider": Clock()}
+        self.guards = {}
+        self.resumed_after = None
+        self._rig, self._pace, self._tasks = rig, pace, tasks
+        self._choices = random.Random(f"load {seed}")
+        self._serial = itertools.count()
+        self._requesters = {}
+        self._under_way = set()
+        self._beats = 0
+
+    async def connect(self, stack):
+        """The two guards have a connection each."""
+        rig = self._rig
+        provider, *names = await rig.stack.enrol("coder", "planner", "junior", "tester")
+        self.history = History(workload.descriptor(provider), workload.POLICY, dict(_MAX_SILENCE))
+
+        def connected(name, link):
+            agent = rig.stack.connect(name, url=rig.url_for(link), timeout=PATIENCE)
+            return stack.enter_async_context(agent)
+
+        with self.clocks["provider"].applied():
+            for name, max_silence in _MAX_SILENCE.items():
+                self.provider = await connected(provider, "provider")
+                self.guards[name] = await self.provider.guard(max_silence=max_silence)
+            await self.provider.advertise(self.history.descriptor)
+        with self.clocks["requester"].applied():
+            self._requesters = {name: await connected(name, "requesters") for name in names}
+        self.planner = self._requesters[names[0]]
+
+    async def prime(self):
+        """So that every fault meets a live grant, a revoked one, and the child of each."""
+        for is_revoked in (False, True):
+            parent = await self.negotiate()
+            assert parent.grant, parent.error
+            await self._delegate(parent)
+            if is_revoked:
+                await self._revoke(parent)
+
+    async def run(self):
+        while True:
+            self._beats += 1
+            if len(self._under_way) < self._pace.most_at_once:
+                self._start_one()
+            granted = self.history.granted
+            # A grant that is being revoked is the one that a guard may get wrong.
+            revoked = [call.subject for call in self.history.calls if call.request is None]
+            for call in (self._choices.choice(granted), self._choices.choice(revoked), revoked[-1]):
+                self.check(call, self._choices.choice(("read_file", *workload.TOOLS)))
+            await asyncio.sleep(1 / self._pace.per_second)
+
+    async def burst(self):
+        """Returns while the workers have calls in hand, each at another step."""
+        started = [self._start_one() for _ in range(_BURST)]
+        await asyncio.wait(started, return_when=asyncio.FIRST_COMPLETED)
+
+    async def hold(self):
+        """Let the fault meet as many calls as start in its time."""
+        enough = self._beats + self._pace.per_second * self._pace.fault_seconds
+        while self._beats < enough:
+            await asyncio.sleep(1 / self._pace.per_second)
+
+    async def failure(self, *codes):
+        """Shows that the fault bites: waits for a caller to get an error with such a code."""
+
+        timeouts = (0.2 * 2**n for n in itertools.count())
+
+        async def fails():
+            error = (await self.negotiate(timeout=min(next(timeouts), 5), is_probe=True)).error
+            return error if error and error.code in codes else None
+
+        return await until(fails)
+
+    async def resume(self):
+        """Time from now until a new grant is issued, and every guard allows it."""
+        began = time.monotonic()
+
+        probes = []
+
+        async def granted():
+            # Several at once, so that no pause between the retries of one is counted.
+            if sum(not probe.done() for probe in probes) < _BURST:
+                probes.append(self._tasks.create_task(self.negotiate(is_probe=True)))
+            await asyncio.wait(probes[-1:], timeout=_PROBE_SECONDS)
+            return next((p.result() for p in probes if p.done() and p.result().grant), None)
+
+        call = await until(granted, 2 * PATIENCE)
+
+        async def allowed():
+            return {check.verdict for check in self.check(call)} == {"allowed"}
+
+        await until(allowed)
+        self.resumed_after = time.monotonic() - began
+
+    def check(self, call, tool="read_file"):
+        with self.clocks["provider"].applied():
+            checks = [
+                Check(time.monotonic(), name, call, tool, verdict(guard, call.grant, tool=tool))
+                for name, guard in self.guards.items()
+            ]
+        self.history.checks += checks
+        return checks
+
+    async def settle(self, store, first):
+        """Read the store from that record on, and ask every guard and a new one about all."""
+        history, ledger, provider = self.history, Ledger(store), self.provider.name
+        places = range(first, (await ledger.decisions.extent()).stop)
+        records = [as_record(entry) async for entry in ledger.decisions.within(places)]
+        history.records = [record for record in records if record.provider == provider]
+        self.guards["new"] = await self.provider.guard(max_silence=PATIENCE)
+        history.max_silence["new"] = 0
+
+        async def has_caught_up():
+            history.revoked_in_store = set(await ledger.revoked(provider=provider))
+            history.last_checks = [each for call in history.granted for each in self.check(call)]
+            return not unsettled(history, history.last_checks)
+
+        # The checker names whatever is still wrong then.
+        with contextlib.suppress(TimeoutError):
+            await until(has_caught_up)
+
+    async def negotiate(self, request=None, **how):
+        request = request or workload.plain(self.planner.name, next(self._serial))
+        agent, provider = self._requesters[request["agent"]], self.provider.name
+        return await self._call(agent.negotiate, provider, request, request=request, **how)
+
+    async def _delegate(self, parent):
+        holder = parent.grant.holder
+        name = self._choices.choice([each for each in self._requesters if each != holder])
+        request = workload.passed_on(self._choices, name, next(self._serial))
+        delegate = self._requesters[holder].delegate
+        await self._call(delegate, parent.grant, name, request, request=request, subject=parent)
+
+    async def _revoke(self, call):
+        if self._choices.random() < 0.3:
+            await self._call(self.provider.revoke, call.grant, subject=call, party="provider")
+        else:
+            await self._call(self._requesters[call.grant.holder].revoke, call.grant, subject=call)
+
+    def _start_one(self):
+        rng, recent = self._choices, self.history.granted[-30:]
+        draw, agent = rng.random(), rng.choice(list(self._requesters))
+        if draw < 0.35:
+            step = self.negotiate(workload.repeated(rng, agent))
+        elif draw < 0.65:
+            step = self.negotiate(workload.distinct(rng, agent, next(self._serial)))
+        elif draw < 0.8:
+            step = self._delegate(rng.choice([c for c in recent if len(c.lineage) <= _DEEPEST]))
+        else:
+            step = self._revoke(rng.choice(recent))
+        self._under_way.add(task := self._tasks.create_task(step))
+        task.add_done_callback(self._under_way.remove)
+        return task
+
+    async def _call(self, method, *arguments, party="requester", timeout=None, **facts):
+        call = Call(timeout or self._pace.timeout, time.monotonic(), **facts)
+        self.history.calls.append(call)
+        try:
+            with self.clocks[party].applied():
+                # A call that never ends is the checker's to report, and must not hang the run.
+                async with asyncio.timeout(call.timeout + PATIENCE):
+                    call.grant = await method(*arguments, timeout=call.timeout)
+        except capneg.Error as error:
+            call.error = error
+        except TimeoutError:
+            return call
+        call.ended = time.monotonic()
+        return call

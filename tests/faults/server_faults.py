@@ -1,0 +1,201 @@
+"""Workers, Redis and NATS fail."""
+
+import signal
+import time
+from functools import partial
+
+from capneg_workers.log import Log
+from capneg_workers.store import DECISIONS, REVOCATIONS
+from tests.deployment.redis_groups import port_of
+from tests.deployment.servers import holds
+from tests.faults.rig import CLUSTERS, PLAIN, SENTINEL
+from tests.faults.trial import Fault, no_error
+from tests.support.processes import frozen
+from tests.support.waiting import eventually, until
+
+
+async def end_worker(number, status, rig, load):
+    worker = rig.process(port := load.rng.choice(rig.workers))
+    worker.send_signal(number)
+    await load.resume()
+    await load.hold()
+    await eventually(lambda: worker.poll() is not None)
+    assert worker.returncode == status
+    await rig.restart(port)
+
+
+async def freeze_worker(rig, load):
+    """It stays frozen until the calls that it holds have ended, and then answers them late."""
+    with frozen(rig.process(load.rng.choice(rig.workers)).pid):
+        await load.resume()
+        await load.hold()
+        held = list(load.history.calls)
+        await eventually(lambda: all(call.ended for call in held))
+
+
+async def kill_redis(rig, load):
+    rig.kill(rig.redis)
+    await load.failure("redis_unavailable")
+    await load.hold()
+    await rig.restart(rig.redis)
+    await load.resume()
+
+
+async def freeze_redis(rig, load):
+    with frozen(rig.process(rig.redis).pid):
+        await load.failure("redis_unavailable")
+        await load.hold()
+    await load.resume()
+
+
+async def empty_redis(rig, load):
+    rig.site.redis_client(rig.redis).flushall()
+    await load.resume()
+    await load.hold()
+
+
+async def fill_redis(rig, load):
+    """With no eviction, which is the harder case: every write that needs memory is refused."""
+    redis = rig.site.redis_client(rig.redis)
+    redis.config_resetstat()
+    redis.config_set("maxmemory", 1)
+    try:
+        await eventually(lambda: "errorstat_OOM" in redis.info("errorstats"))
+        await load.hold()
+    finally:
+        redis.config_set("maxmemory", 0)
+    await load.resume()
+
+
+async def fail_over(rig, load):
+    """It leaves no replica, so a rig serves for one failover."""
+    await eventually(lambda: rig.sentinel.sentinel_slaves("main"))
+    rig.kill(rig.redis)
+    # The replica itself drops its clients when it is promoted.
+    await eventually(lambda: rig.sentinel.sentinel_master("main")["port"] == port_of(rig.replica))
+    await load.resume()
+    await load.hold()
+    assert rig.replica.keys(f"*{(await load.negotiate()).grant.id}")
+
+
+async def use_redis_cluster(rig, load):
+    await load.resume()
+    await load.hold()
+    # Names and digests hash alike, so each node soon has its part of one provider's decisions.
+    pattern = f"*:decision:*:{load.provider.name}:*"
+    await eventually(lambda: all(node.keys(pattern) for node in rig.redis_nodes))
+
+
+async def kill_redis_node(rig, load):
+    rig.kill(port := port_of(load.rng.choice(rig.redis_nodes)))
+    await load.failure("redis_unavailable")
+    await load.hold()
+    await rig.restart(port)
+
+    def is_whole():
+        return all(node.cluster("INFO")["cluster_state"] == "ok" for node in rig.redis_nodes)
+
+    await eventually(lambda: holds(is_whole))
+    await load.resume()
+
+
+async def restart_nats(number, rig, load):
+    server = rig.process(port := rig.nats[0])
+    server.send_signal(number)
+    await eventually(lambda: server.poll() is not None)
+    await load.failure("bus_unavailable")
+    await load.hold()
+    await rig.restart(port)
+    await load.resume()
+
+
+async def kill_nats_node(rig, load):
+    """The leader of a stream. Service must resume without it, and go on as it comes back."""
+    stream = load.rng.choice([DECISIONS, REVOCATIONS])
+
+    async def leader_if_whole(store):
+        with store.reaching():
+            cluster = (await store.jetstream.stream_info(stream)).cluster
+        assert cluster.replicas or not cluster.leader, f"{cluster.leader} leads {stream} alone"
+        is_whole = sum(each.current for each in cluster.replicas or ()) == len(rig.nats) - 1
+        return is_whole and cluster.leader
+
+    port = int((await until(lambda: rig.on_store(leader_if_whole))).removeprefix("n"))
+    await load.burst()
+    rig.kill(port)
+    await load.resume()
+    await load.hold()
+    await rig.on_store(read_whole_audit)
+    await rig.restart(port)
+    await until(lambda: rig.on_store(leader_if_whole))
+    await load.hold()
+
+
+async def read_whole_audit(store):
+    """Often enough that NATS tries to serve a read from the node that is down."""
+    log = Log(store, DECISIONS)
+    places = await log.extent()
+    for _ in range(4):
+        assert [entry.sequence async for entry in log.within(places)] == list(places)
+
+
+async def refuse_writes(streams, rig, load):
+    async with rig.stack.store() as store:
+        configs = [(await store.jetstream.stream_info(name)).config for name in streams]
+        try:
+            for config in configs:
+                # A cap on their number would drop the records that arrive while it is being set.
+                await store.jetstream.update_stream(config.evolve(max_msg_size=1))
+            since = time.monotonic()
+            await load.failure("store_unavailable")
+            await load.hold()
+            assert not [call for call in load.history.granted if call.began > since]
+        finally:
+            for config in configs:
+                await store.jetstream.update_stream(config)
+    await load.resume()
+
+
+SERVER_FAULTS = [
+    Fault(
+        "worker-killed",
+        "A worker gets SIGKILL",
+        PLAIN,
+        partial(end_worker, signal.SIGKILL, -signal.SIGKILL),
+        no_error,
+    ),
+    Fault("worker-frozen", "A worker gets SIGSTOP", PLAIN, freeze_worker, no_error),
+    Fault(
+        "worker-stopped",
+        "A worker gets SIGTERM",
+        PLAIN,
+        partial(end_worker, signal.SIGTERM, 0),
+        no_error,
+    ),
+    Fault("redis-killed", "Redis is killed", PLAIN, kill_redis),
+    Fault("redis-frozen", "Redis is frozen", PLAIN, freeze_redis),
+    Fault("redis-emptied", "Redis is emptied", PLAIN, empty_redis, no_error),
+    Fault("redis-full", "Redis is full", PLAIN, fill_redis),
+    Fault("redis-failover", "Sentinel replaces a killed master", SENTINEL, fail_over),
+    Fault("nats-node-killed", "One of three NATS nodes is killed", CLUSTERS, kill_nats_node),
+    Fault("redis-cluster", "Redis Cluster, with no fault", CLUSTERS, use_redis_cluster, no_error),
+    Fault("redis-node-killed", "One of three Redis nodes is killed", CLUSTERS, kill_redis_node),
+    Fault(
+        "nats-stopped", "NATS restarts after SIGTERM", PLAIN, partial(restart_nats, signal.SIGTERM)
+    ),
+    Fault(
+        "nats-killed", "NATS restarts after SIGKILL", PLAIN, partial(restart_nats, signal.SIGKILL)
+    ),
+    Fault(
+        "audit-refuses",
+        "JetStream refuses audit records",
+        PLAIN,
+        partial(refuse_writes, [DECISIONS]),
+    ),
+    Fault(
+        "store-refuses",
+        "JetStream refuses revocations too",
+        PLAIN,
+        partial(refuse_writes, [DECISIONS, REVOCATIONS]),
+    ),
+]

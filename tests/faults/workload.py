@@ -1,0 +1,51 @@
+"""The documents of the load. A request's `ttl` marks it, and so finds it again in the audit."""
+
+TOOLS = ("read_file", "write_file", "search", "bash", "deploy")
+POLICY = {
+    "rules": [
+        {
+            "name": "work",
+            "allow": {"tools": ["*_file", "search", "bash"], "scope": {"read": ["/project/**"]}},
+            "max_delegation_depth": 2,
+            "max_ttl": "15m",
+        },
+        {"name": "juniors", "match": {"requester": "junior*"}, "deny": {"tools": ["write_file"]}},
+        {"name": "baseline", "deny": {"tools": ["bash"], "scope": ["/**/.env"]}},
+    ]
+}
+_ASKED = (
+    {"require": {"tools": ["read_file"]}},
+    {"require": {"tools": ["read_file"]}, "want": {"tools": ["write_file", "search"]}},
+    {"require": {"tools": ["read_file"]}, "want": {"tools": ["bash", "deploy", "search"]}},
+    {"require": {"tools": ["bash"]}, "fallback": [{"require": {"tools": ["read_file"]}}]},
+    {"require": {"tools": ["deploy"]}},
+)
+_LONGER_THAN_ALLOWED = 1000
+
+
+def descriptor(provider):
+    return {"agent": provider, "tools": list(TOOLS), "scope": {"read": ["/project/**"]}}
+
+
+def repeated(rng, agent):
+    return {"agent": agent, "ttl": _LONGER_THAN_ALLOWED + (n := rng.randrange(len(_ASKED)))} | (
+        _ASKED[n]
+    )
+
+
+def distinct(rng, agent, serial):
+    asked = rng.choice(_ASKED)
+    want = asked.get("want", {}) | {"scope": {"read": [f"/project/{serial}/**"]}}
+    return _marked(agent, serial) | asked | {"want": want}
+
+
+def plain(agent, serial):
+    return _marked(agent, serial) | _ASKED[0]
+
+
+def passed_on(rng, agent, serial):
+    return _marked(agent, serial) | rng.choice(_ASKED[:3])
+
+
+def _marked(agent, serial):
+    return {"agent": agent, "ttl": 2 * _LONGER_THAN_ALLOWED + serial}
