@@ -1,4 +1,4 @@
-"""capneg works when installed, away from the checkout. These tests download the build tool."""
+"""capneg works when installed, away from the checkout. The test downloads the build tool."""
 
 import shutil
 import subprocess
@@ -27,7 +27,7 @@ def repository(tmp_path_factory):
     """The working tree as a repository of its own, so that uncommitted changes count."""
     folder = tmp_path_factory.mktemp("repository")
     for name in ("broker", "ops", "schemas", "workers"):
-        shutil.copytree(ROOT / name, folder / name)
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     settings = ["-c", "user.name=test", "-c", "user.email=test@test", "-c", "commit.gpgsign=false"]
@@ -64,16 +64,11 @@ def programs(tmp_path_factory):
     return folder / "bin"
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_demo_and_check_work_among_an_applications_own_modules(
-    repository, programs, tmp_path, origin
-):
-    pip = [sys.executable, "-m", "pip"]
-    if origin == "wheel":
-        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
-        (package,) = tmp_path.glob("*.whl")
-    else:
-        package = f"git+{repository.as_uri()}"
+def test_demo_and_check_work_among_an_applications_own_modules(repository, programs, tmp_path):
+    """To install from git, pip builds just this wheel."""
+    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+    run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{repository.as_uri()}")
+    (package,) = tmp_path.glob("*.whl")
     pip += ["--python", programs / "python"]
     run(*pip, "install", "--no-compile", "--constraint", ROOT / "ops" / "constraints.txt", package)
     for name in SHADOWS:
