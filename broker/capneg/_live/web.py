@@ -2,8 +2,11 @@
 
 import base64
 import contextlib
+import os
+import ssl
 import time
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Final, Self
 
 import httpx
@@ -15,6 +18,12 @@ from capneg_schemas.errors import InvalidInput, Unavailable
 
 MAX_REDIRECTS: Final = 5
 EVENT_STREAM: Final = "text/event-stream"
+
+
+@lru_cache(maxsize=1)
+def _tls(*_settings: str | None) -> ssl.SSLContext:
+    """Loading the authorities is slow, and httpx would do it again for each proxy."""
+    return httpx.create_ssl_context()
 
 
 class Site:
@@ -32,9 +41,10 @@ class Site:
         self.origin = Origin(shown(given))
         self.timeout = timeout
         self._credentials = credentials(given, headers)
+        tls = _tls(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
         try:
             # Uncompressed, a reply takes no more memory than the bytes that were counted.
-            self._client = httpx.Client(headers={"accept-encoding": "identity"})
+            self._client = httpx.Client(headers={"accept-encoding": "identity"}, verify=tls)
         except (ImportError, ValueError, httpx.InvalidURL):
             raise InvalidInput("the proxy that the environment names cannot be used") from None
 
