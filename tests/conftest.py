@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import pytest
 
@@ -74,6 +75,17 @@ SLOWEST = [
     "test_prometheus",
     "test_budget",
 ]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test files import stays to the end, and each full collection would walk it all."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

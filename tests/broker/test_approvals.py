@@ -41,7 +41,7 @@ def command(stack, capsys):
     """Runs `approvals` or `approve` in this process, and returns what it printed."""
 
     async def run(name, *words):
-        arguments = build_parser().parse_args([name, "--dir", str(stack.folder), *words])
+        arguments = build_parser(name).parse_args([name, "--dir", str(stack.folder), *words])
         await asyncio.to_thread(getattr(approvals, name), arguments)
         printed = capsys.readouterr().out
         return json.loads(printed) if arguments.json else printed

@@ -153,7 +153,7 @@ async def test_a_shell_can_act_as_both_agents_and_watch_them(stack, command, tmp
     assert (provider.returncode, watcher.returncode) == (0, 0)
     assert (granted["agreed"]["skills"], refused["token"]) == (["sql"], None)
     assert f"agreed    {granted['id']}  {planner} -> {coder}" in log.read_text()
-    assert granted["id"] in stack.cli("grants").stdout
+    assert granted["id"] in stack.command("grants").stdout
     await command("request", coder, tmp_path / "sql.json", "--timeout", 0.3, code=3)
 
 

@@ -23,7 +23,7 @@ def written(folder, document):
 
 
 def parsed(*words):
-    return build_parser().parse_args(["mcp", *map(str, words)])
+    return build_parser("mcp").parse_args(["mcp", *map(str, words)])
 
 
 def stateless(capabilities=None):
