@@ -26,7 +26,7 @@ from capneg_ops.bench.rows import Effort, Row, Target
 
 _PEER: Final = "agent-capability-negotiation"
 _TARGET: Final = Target("at most", 2)
-_SECONDS: Final = 15
+_SECONDS: Final = 12
 _FEWEST_ROUNDS: Final = 3
 _KEY: Final = "the benchmark's key"
 _TOOLS: Final = ["read_file", "write_file", "bash:git"]
