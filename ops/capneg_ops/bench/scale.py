@@ -5,6 +5,7 @@ work for several workers. So each provider sends one just before a round and non
 what a heartbeat costs has its own row.
 """
 
+import asyncio
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -24,6 +25,7 @@ from capneg_ops.bench.series import Series
 from capneg_ops.bench.stage import Stage, run, say, staged
 from capneg_ops.bench.usage import Meter, resident_mb
 from capneg_schemas.messages import PRESENCE_SECONDS
+from capneg_workers.store import ROSTERS, SWEEPERS, open_store, stream_of
 
 _GRANTS_EACH: Final = 10
 _GRANT_SECONDS: Final = 900
@@ -40,22 +42,22 @@ class Providers(Crowd):
         self._heard: dict[str, float] = {}
 
     async def advertise(self, providers: Sequence[str]) -> None:
-        """Each also gives its grants, while it is still present."""
-
         async def advertise(name: str) -> None:
             offer = {"generation": 1, "descriptor": workload.descriptor(name)}
             held = await self._ask(name, "advertise", offer)
             self._standing[name] = {"generation": held.generation, "digest": held.digest}
-            for _ in range(_GRANTS_EACH):
-                await self._negotiate(name, workload.request("planner"))
 
         await for_each(providers, advertise)
 
-    async def beat(self, providers: Sequence[str]) -> None:
+    async def beat(self, providers: Sequence[str], grants: int = 0) -> None:
+        """After its heartbeat, each is asked for that many grants."""
+
         async def beat(name: str) -> None:
             self._heard[name] = time.monotonic()
             if not (await self._ask(name, "heartbeat", self._standing[name])).generation:
                 raise RuntimeError(f"the broker has dropped the advertisement of {name}")
+            for _ in range(grants):
+                await self._negotiate(name, workload.request("planner"))
 
         await for_each(providers, beat)
 
@@ -67,6 +69,7 @@ class _Deployment:
     def __init__(
         self, stage: Stage, crowd: Actor[Providers], client: Actor[Requester], providers: list[str]
     ) -> None:
+        self._stage = stage
         self._crowd = crowd
         self._client = client
         self.providers = providers
@@ -80,11 +83,15 @@ class _Deployment:
         """The providers that are asked while it is timed come last, so they are heard last."""
         providers, enter = names("coder", count), stage.exits.enter_async_context
         crowd = await enter(acting(Providers.start, *setting_of(stage)))
-        for done in range(0, count, _AT_A_TIME):
-            batch = providers[done : done + _AT_A_TIME]
+        batches = [providers[first : first + _AT_A_TIME] for first in range(0, count, _AT_A_TIME)]
+        for batch in batches:
+            say(f"{count:,} agents: advertising up to {batch[-1]}")
             await stage.enrol(batch)
             await crowd.call(Providers.advertise, batch)
-            say(f"{done + len(batch):,} of {count:,} agents, with {_GRANTS_EACH} grants each")
+        await _until_swept(stage)
+        for batch in batches:
+            say(f"{count * _GRANTS_EACH:,} grants: negotiating up to {batch[-1]}")
+            await crowd.call(Providers.beat, batch, _GRANTS_EACH)
         await crowd.call(Providers.beat, providers[-asked:])
         # The grants that are timed expire at once, or the small deployment would not stay small.
         starting = acting(Requester.start, stage.credentials("planner"), providers[-asked:], "2s")
@@ -101,6 +108,16 @@ class _Deployment:
         for each in series:
             await each.add_round()
         self.present.append(await self._crowd.call(Providers.count_present))
+
+    async def admit_newcomers(self, count: int) -> Meter:
+        """One by one, each until the worker has looked for its grants in the audit."""
+        newcomers, meter = names("coder-new", count), Meter(self.pids)
+        await self._stage.enrol(newcomers)
+        async with meter:
+            for name in newcomers:
+                await self._crowd.call(Providers.advertise, [name])
+                await _until_swept(self._stage)
+        return meter
 
 
 def measure(effort: Effort) -> list[Row]:
@@ -120,6 +137,7 @@ async def _measure(few: int, many: int, rounds: int, seconds: float) -> list[Row
             for each in (small, large):
                 await each.add_round(busy[each], alone[each])
         memory = resident_mb(large.worker, peak=True)
+        joined = await large.admit_newcomers(rounds)
 
     size = f"{many:,} agents and {many * _GRANTS_EACH:,} grants"
     baseline = f"{few:,} and {few * _GRANTS_EACH:,}"
@@ -143,7 +161,23 @@ async def _measure(few: int, many: int, rounds: int, seconds: float) -> list[Row
             target=Target("at most", 1.1),
         ),
         _heartbeats(large.beating, many, rounds),
+        Row(
+            name=f"CPU for a first advertisement with {size}",
+            unit="ms",
+            value=sum(joined.micros_each(rounds).values()) / 1000,
+            details=joined.details(rounds),
+        ),
     ]
+
+
+async def _until_swept(stage: Stage) -> None:
+    """A worker holds a provider's live grants against each new offer, in the background."""
+    async with open_store(stage.stack.operator.store, "capneg-bench") as store:
+        while True:
+            queue = await store.jetstream.consumer_info(stream_of(ROSTERS), SWEEPERS)
+            if not (queue.num_pending or queue.num_ack_pending):
+                return
+            await asyncio.sleep(0.25)
 
 
 def _heartbeats(meter: Meter, providers: int, rounds: int) -> Row:
