@@ -26,7 +26,7 @@ from capneg_schemas.signing import PrivateKey
 _FOLDERS: Final = [f"/work/area-{number}" for number in range(workload.SCOPES)]
 _URL: Final = "https://coder.test/mcp"
 _GRANTS_OF_A_HOLDER: Final = 10
-_ROUNDS_BETWEEN_REPORTS: Final = 20
+_ROUNDS: Final = 20
 _PATIENCE_SECONDS: Final = 60
 
 _serials: Final = itertools.count()
@@ -52,8 +52,8 @@ async def _known_token(guard: capneg.Guard, grant: capneg.Grant, effort: Effort)
     say("checks of a known token")
     ours = _by_caller(guard, [(grant.token, grant.holder)])
     theirs = _installed(checks_peers.biscuit, _tools(grant), _FOLDERS)
-    rounds, size = (1, 20) if effort.quick else (_ROUNDS_BETWEEN_REPORTS, 1000)
-    value, baseline = await _in_turn([ours, theirs], _calls(grant, _FOLDERS), rounds, size, [])
+    rounds, size = (1, 20) if effort.quick else (_ROUNDS, 1000)
+    value, baseline = _in_turn([ours, theirs], _calls(grant, _FOLDERS), rounds, size)
     started = time.thread_time()
     await _reported(guard)
     reporting = 1e6 * (time.thread_time() - started) / (rounds * size)
@@ -82,9 +82,9 @@ async def _fresh_proof(
 
     say("checks with a proof")
     theirs = _installed(checks_peers.tenuo, _tools(grant), _FOLDERS[0])
-    rounds, size = (1, 5) if effort.quick else (15, 200)
+    rounds, size = (1, 5) if effort.quick else (10, 200)
     sides, calls = [Checker(prepare, check), theirs], _calls(grant, _FOLDERS[:1])
-    value, baseline = await _in_turn(sides, calls, rounds, size, [guard])
+    value, baseline = _in_turn(sides, calls, rounds, size)
     return Row(
         name="guard.check, a fresh proof",
         unit="µs",
@@ -98,19 +98,23 @@ async def _fresh_proof(
 async def _many_tokens(
     stage: Stage, coder: capneg.Agent, grant: capneg.Grant, effort: Effort
 ) -> Row:
+    """Each guard verifies all its tokens. Those that are timed are spread evenly among them."""
     many, few = (100, 10) if effort.quick else (100_000, 1000)
+    rounds = 2 if effort.quick else _ROUNDS
     say(f"checks of {many:,} tokens")
     key = PrivateKey(cast("State", stage.folder.read_state()).signing_key)
     guards, sides = [], []
     for count in (many, few):
         guards.append(guard := await coder.guard())
-        held = []
-        for token, holder in itertools.islice(_like(grant, key), count):
+        held, stride = [], max(1, count // (rounds * few))
+        for number, (token, holder) in enumerate(itertools.islice(_like(grant, key), count)):
             await guard.load(token)
             await asyncio.sleep(0)
-            held.append((token, holder))
+            if number % stride == 0:
+                held.append((token, holder))
         sides.append(_by_caller(guard, held))
-    value, baseline = await _in_turn(sides, _calls(grant, _FOLDERS), many // few, few, guards)
+    value, baseline = _in_turn(sides, _calls(grant, _FOLDERS), rounds, few)
+    await _reported(*guards)
     return Row(
         name=f"guard.check, {many:,} live tokens",
         unit="µs",
@@ -143,18 +147,14 @@ def _by_caller(guard: capneg.Guard, held: Sequence[tuple[str, str]]) -> Checker:
     return Checker(prepare, check)
 
 
-async def _in_turn(
-    sides: Sequence[Checker | None],
-    calls: Iterator[Call],
-    rounds: int,
-    size: int,
-    guards: Sequence[capneg.Guard],
+def _in_turn(
+    sides: Sequence[Checker | None], calls: Iterator[Call], rounds: int, size: int
 ) -> list[float]:
-    """Microseconds a check, or 0 for a missing side. Between rounds, `guards` send their calls."""
+    """Microseconds a check, or 0 for a missing side."""
     times: dict[Checker, list[float]] = {side: [] for side in sides if side}
     for side in times:
         _require_sound(side, next(calls))
-    for number in range(1, rounds + 1):
+    for _ in range(rounds):
         batch = list(itertools.islice(calls, size))
         for (prepare, check), taken in times.items():
             prepared = list(map(prepare, batch))
@@ -162,8 +162,6 @@ async def _in_turn(
             for sent in prepared:
                 check(sent)
             taken.append(1e6 * (time.thread_time() - started) / size)
-        if number % _ROUNDS_BETWEEN_REPORTS == 0:
-            await _reported(*guards)
     return [median(times[side]) if side else 0 for side in sides]
 
 
