@@ -65,6 +65,14 @@ def test_links_and_relative_paths_that_stay_inside_pass(root):
         inside.check("../x", "read", base=str(root))
 
 
+def test_only_a_plain_path_that_is_there_and_granted_is_brief_to_check(root):
+    docs, here = f"{root}/docs", reach(root)
+    (root / ".GIT").mkdir()
+    assert here.is_brief(docs, "read")
+    slow = [f"{docs}/missing", f"{docs}/../docs", f"{root}/.GIT", docs + "/." * 300, "/", [docs]]
+    assert [path for path in slow if here.is_brief(path, "read")] == []
+
+
 def test_from_afar_a_tree_needs_proof(root):
     reach(root, "secrets/**", local=False).check(f"{root}/src", "read", tree=True)
     reach(root, "secrets/**", local=False).check(f"{root}/a[1]{{b,c}}*", "read", tree=True)

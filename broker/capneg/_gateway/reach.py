@@ -23,6 +23,7 @@ Access = Literal["read", "write"]
 
 MAX_ENTRIES: Final = 100_000
 _MAX_LENGTH: Final = 4096
+_BRIEF_LENGTH: Final = 512
 _PROOF_STEPS: Final = 100_000
 
 
@@ -64,6 +65,18 @@ class Reach:
                 check.arrivals(place, filled_from)
         if history:
             check.history(places)
+
+    def is_brief(self, path: object, access: Access) -> bool:
+        """Whether the path alone can be checked with no folder listed and no proof sought."""
+        return (
+            isinstance(path, str)
+            and len(path) <= _BRIEF_LENGTH
+            and path.isascii()
+            and not re.search(r"\.\.|\.git", path, re.IGNORECASE)
+            # First, so that no disk outside the scope is waited for.
+            and path in getattr(self._scope, access)
+            and (not self._local or os.path.lexists(path))
+        )
 
     def check_repository(
         self,

@@ -16,7 +16,7 @@ from capneg._gateway.mcp import features
 from capneg._gateway.mcp.definitions import Definitions
 from capneg._gateway.mcp.headers import mirrored_arguments
 from capneg._gateway.mcp.offer import Offer
-from capneg._gateway.mcp.path_maps import check_paths
+from capneg._gateway.mcp.path_maps import check_paths, is_brief
 from capneg._gateway.mcp.resources import file_path
 from capneg._gateway.mcp.revisions import CAPABILITIES_KEY, VERSION_KEY, meta_of
 from capneg._gateway.mcp.tasks import Tasks
@@ -90,8 +90,10 @@ class Inbound:
         mapped = self._offer().paths.get(name)
         if mapped is None:
             used.append(("paths", "not-checked"))
-        elif mapped:
-            await asyncio.to_thread(check_paths, mapped, arguments, self._reach(permit), used)
+        elif is_brief(mapped, arguments, reach := self._reach(permit)):
+            check_paths(mapped, arguments, reach, used)
+        else:
+            await asyncio.to_thread(check_paths, mapped, arguments, reach, used)
         if self._revision != STATELESS_REVISION:
             return {}
         return dict(mirrored_arguments(definition.get("inputSchema"), arguments))

@@ -91,6 +91,18 @@ def shipped_map(server_name: object, tools: Collection[str]) -> PathMap:
     }
 
 
+def is_brief(mapped: Mapping[str, Argument], given: Message, reach: Reach) -> bool:
+    """Whether `check_paths` will take less time than handing it to a thread."""
+    return all(
+        extent == "path"
+        and not (argument.repository or argument.refuse)
+        and reach.is_brief(given.get(name), access)
+        for name, argument in mapped.items()
+        for access in ACCESSES
+        if (extent := getattr(argument, access))
+    )
+
+
 def check_paths(
     mapped: Mapping[str, Argument], given: Message, reach: Reach, used: list[Item]
 ) -> None:
