@@ -5,6 +5,7 @@ import pytest
 from capneg_ops.bench import checks, gateway
 from capneg_ops.bench.checks_peers import Call, Checker
 from capneg_ops.bench.rows import Effort
+from tests.support.sweep import seeds
 
 
 def test_the_checks_are_timed():
@@ -19,6 +20,7 @@ def test_a_check_that_denies_nothing_is_not_timed():
         checks._require_sound(Checker(str, str), Call("tool_0", "/work/area-0/a"))
 
 
+@pytest.mark.skipif(seeds(True, full=False), reason="it runs only in the full sweep")
 def test_the_gateway_is_timed():
     rows = gateway.measure(Effort(quick=True))
     assert [row.name.rpartition(", ")[2] for row in rows] == ["one tool", "tools in turn"]

@@ -13,6 +13,7 @@ from capneg_schemas.scopes.automaton import Automaton
 from capneg_schemas.scopes.patterns import parse
 from tests.model.generate_scopes import patterns
 from tests.model.paths import scope_allows
+from tests.support.sweep import seeds
 
 TREES = ["/**", "/a/**", "/ab/**", "/a/b/**", "/A/**", "/a.b/**", "/.a/**", "/a/*/**", "/**/.a"]
 ODD = ["/a/./**", "/a//**", "/a/***", "/e\u0301/**", "/\u00df/**", "/a\n/**", "/a/**\n", "/**/ss"]
@@ -27,7 +28,7 @@ def cases(seed, trees, segments):
         pool = rng.choice([trees, trees, patterns("ab")]) + rng.sample(patterns("ab"), 3)
         return tuple(rng.sample(pool, rng.randint(least, 3)))
 
-    for _ in range(60):
+    for _ in range(seeds(60, full=1000)):
         granted = PathSet(tuple(some(1) for _ in range(rng.randint(1, 2))), some(0)[:2])
         texts = ["/" + "/".join(rng.choices(segments, k=rng.randint(0, 4))) for _ in range(30)]
         # The second time, each move is a remembered one.
