@@ -1,5 +1,6 @@
 """The official client, through the real commands, to the reference servers."""
 
+import asyncio
 import contextlib
 import os
 import shutil
@@ -13,7 +14,7 @@ from mcp import Client, StdioServerParameters, types
 from capneg_ops.commands import mcp_wrap
 from tests.gateway.fronts import Talker, connected, denial, parsed, served, written
 from tests.support.processes import CAPNEG, background, environment
-from tests.support.waiting import eventually
+from tests.support.waiting import PATIENCE
 
 PACKAGES = Path(__file__).with_name("servers") / "node_modules/@modelcontextprotocol"
 GIT_SERVER = Path(sys.executable).with_name("mcp-server-git")
@@ -64,7 +65,10 @@ def through(request, tmp_path):
         log = tmp_path / "serve.log"
         command = [CAPNEG, "mcp", "serve", "--creds", stack.creds(provider), "--", *server]
         with background(command, log) as serving:
-            await eventually(lambda: serving.poll() is not None or "/mcp\n" in log.read_text())
+            # It starts the server four times first.
+            async with asyncio.timeout(4 * PATIENCE):
+                while serving.poll() is None and "/mcp\n" not in log.read_text():
+                    await asyncio.sleep(0.05)
             words = ["connect", provider, "--creds", stack.creds(holder), *asked]
             async with official(words, **options) as client:
                 yield client
