@@ -85,3 +85,19 @@ def test_a_caller_that_changes_its_decision_changes_no_later_one():
     offer, rules = convert({"agent": "coder"} | both, Descriptor, "descriptor"), Rules(None, *PAIR)
     judge(request, offer, rules, 0).decision.agreed.options["mode"] = "unsafe"
     assert judge(request, offer, rules, 0).decision.agreed.options == {"mode": "safe"}
+
+
+def test_a_part_is_not_taken_for_another_kind_tier_or_requirement():
+    stated = {"agent": "coder", "tools": "a", "skills": "a", "features": "a"}
+    offer, rules = convert(stated, Descriptor, "descriptor"), Rules(None, *PAIR)
+
+    def met(**asked):
+        request = convert({"agent": "planner"} | asked, Request, "request")
+        findings = judge(request, offer, rules, 0).decision.findings
+        return [(each.item, each.tier) for each in findings if each.code == "met"]
+
+    assert met(want={"tools": "a"}) == [("tool:a", 0)]
+    assert met(want={"skills": "a"}) == [("skill:a", 0)]
+    assert met(require={"features": "a"}) == [("feature:a", 0)]
+    later = {"require": {}, "want": {"tools": "a"}}
+    assert met(require={"tools": "b"}, fallback=[later]) == [("tool:a", 1)]
