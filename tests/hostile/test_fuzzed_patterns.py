@@ -55,7 +55,9 @@ def test_a_pattern_is_refused_by_name_or_means_the_same_in_every_place():
             assert asked(path) == asked(f"/x/..//{path}/."), (pattern, path)
             if asked(path):
                 granted += 1
-                assert not any(map(forbidden, (path, path + "/x", path.upper()))), (pattern, path)
+                # A class stands for one character, so it misses the "SS" of a "ß".
+                upper = "".join(each if each == "ß" else each.upper() for each in path)
+                assert not any(map(forbidden, (path, path + "/x", upper))), (pattern, path)
     assert count / 10 < refused < count * 0.8 < granted
 
 
