@@ -9,10 +9,12 @@ import itertools
 import random
 import re
 import secrets
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, Final
 
 import nats.errors
+from msgspec import Struct
 from nats.aio.client import NO_RESPONDERS_STATUS, Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
@@ -24,6 +26,18 @@ _SUBJECT: Final = re.compile(r"\S+")
 _HEADER: Final = re.compile(r"[!-9;-~]+: [^\r\n]*")
 _SHORTEST_SILENCE: Final = 0.25
 _REPEATS: Final = 8
+_TICK_SECONDS: Final = 0.025
+
+
+class _Awaited(Struct):
+    answer: asyncio.Future[Msg]
+    subject: str
+    payload: bytes
+    headers: Mapping[str, str] | None
+    may_repeat: Callable[[], bool] | None
+    silence: float
+    due: float
+    end: float
 
 
 class Express(Client):
@@ -32,7 +46,8 @@ class Express(Client):
         self._ps = Framing(self, on_unreadable)
         self._on_unreadable = on_unreadable
         self._hearers: dict[int, Callable[[Msg], None]] = {}
-        self._awaited: dict[str, asyncio.Future[Msg]] = {}
+        self._awaited: dict[str, _Awaited] = {}
+        self._is_watching = False
         self._replies_to = ""
         self._serials = itertools.count()
         self._will_write = False
@@ -86,35 +101,38 @@ class Express(Client):
             await self._hear_replies()
         loop, reply = asyncio.get_running_loop(), f"{self._replies_to}{next(self._serials)}"
         self.post(subject, payload, reply, headers)
-        answer: asyncio.Future[Msg] = loop.create_future()
-        self._awaited[reply] = answer
-        timer: asyncio.TimerHandle
-        end = loop.time() + timeout
-
-        def on_silence() -> None:
-            nonlocal timer
-            left = end - loop.time()
-            if answer.done():
-                return
-            if may_repeat is None or left < 0.005:
-                answer.set_exception(nats.errors.TimeoutError())
-                return
-            with contextlib.suppress(nats.errors.Error):
-                if may_repeat():
-                    self.post(subject, payload, reply, headers)
-            gap = max(timeout / 2, _SHORTEST_SILENCE) / _REPEATS * random.uniform(0.75, 1.25)
-            timer = loop.call_later(min(gap, left), on_silence)
-
+        now, answer = time.monotonic(), loop.create_future()
         silence = min(max(timeout / 2, _SHORTEST_SILENCE), timeout) if may_repeat else timeout
-        timer = loop.call_later(silence, on_silence)
+        self._awaited[reply] = _Awaited(
+            answer, subject, payload, headers, may_repeat, silence, now + silence, now + timeout
+        )
+        if not self._is_watching:
+            self._is_watching = True
+            loop.call_later(_TICK_SECONDS, self._watch)
         try:
-            message = await answer
+            message: Msg = await answer
         finally:
-            timer.cancel()
             del self._awaited[reply]
         if message.headers and message.headers.get(Header.STATUS) == NO_RESPONDERS_STATUS:
             raise nats.errors.NoRespondersError
         return message
+
+    def _watch(self) -> None:
+        """One timer for all requests."""
+        now = time.monotonic()
+        for reply, each in self._awaited.items():
+            if now < each.due or each.answer.done():
+                continue
+            if now >= each.end:
+                each.answer.set_exception(nats.errors.TimeoutError())
+                continue
+            each.due = min(each.end, now + each.silence / _REPEATS * random.uniform(0.7, 1.1))
+            with contextlib.suppress(nats.errors.Error):
+                if each.may_repeat and each.may_repeat():
+                    self.post(each.subject, each.payload, reply, each.headers)
+        self._is_watching = bool(self._awaited)
+        if self._is_watching:
+            asyncio.get_running_loop().call_later(_TICK_SECONDS, self._watch)
 
     async def _hear_replies(self) -> None:
         self._replies_to = f"{self._inbox_prefix.decode()}.{secrets.token_hex(8)}."
@@ -125,9 +143,9 @@ class Express(Client):
             raise
 
     def _take_reply(self, message: Msg) -> None:
-        answer = self._awaited.get(message.subject)
-        if answer and not answer.done():
-            answer.set_result(message)
+        awaited = self._awaited.get(message.subject)
+        if awaited and not awaited.answer.done():
+            awaited.answer.set_result(message)
 
     def _write(self) -> None:
         self._will_write = False

@@ -16,6 +16,8 @@ PRESENCE_SECONDS: Final = 10
 """How long a provider counts as present after its last message, if its `ttl` is no shorter."""
 MAX_REASON_LENGTH: Final = 200
 MAX_MATCHES: Final = 100
+MAX_BUNDLED: Final = 16
+MAX_BUNDLE_BYTES: Final = 64 << 10
 MAX_CALLS: Final = 500
 ID: Final = "[0-9a-f]{32}"
 
@@ -90,6 +92,12 @@ class Decline(Negotiate, frozen=True, kw_only=True, tag="decline"):
     """NEGOTIATE_REJECT, from the requester."""
 
     reason: Reason
+
+
+class Bundle(Message, frozen=True, tag="bundle"):
+    """Whole `negotiate` messages, under this one's signature."""
+
+    messages: Annotated[tuple[Raw, ...], Meta(min_length=1, max_length=MAX_BUNDLED)]
 
 
 class Answer(Message, frozen=True, tag="answer"):
@@ -214,7 +222,7 @@ class Follow(Message, frozen=True, tag="follow"):
 HandshakeMessage = Answer | Approve | Refuse
 PresenceMessage = Advertise | Heartbeat | Withdraw
 GrantMessage = Revoke | Confirm | ListKeys | Load | Report
-AnyMessage = (Negotiate | Query | Bind | Decline | GiveUp | Find | Follow) | (
+AnyMessage = (Negotiate | Query | Bind | Decline | Bundle | GiveUp | Find | Follow) | (
     HandshakeMessage | PresenceMessage | GrantMessage
 )
 

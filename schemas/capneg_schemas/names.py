@@ -11,8 +11,11 @@ from collections.abc import Iterable
 from typing import Final
 
 AGENT_NAME: Final = "[a-z0-9][a-z0-9_-]{0,62}"
-
 _AGENT_NAME: Final = re.compile(AGENT_NAME)
+
+
+def is_agent_name(text: str) -> bool:
+    return _AGENT_NAME.fullmatch(text) is not None
 
 
 def check_agent_name(name: str) -> None:

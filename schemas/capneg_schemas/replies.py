@@ -113,6 +113,12 @@ class Failed(Reply, frozen=True, tag="failed"):
     retry_after: float | None = None
 
 
+class Bundled(Reply, frozen=True, tag="bundled"):
+    """The reply to each message of a bundle, in their order. Null for one that was dropped."""
+
+    replies: tuple[Decided | Failed | None, ...]
+
+
 class Consult(Reply, frozen=True, tag="consult"):
     """Unasked, to a provider: what do you offer this requester, or do you approve of this?"""
 
@@ -142,5 +148,6 @@ AnyReply = (
     | Loaded
     | EventPage
     | Failed
+    | Bundled
 )
 AnyPush = Consult | RevocationNews

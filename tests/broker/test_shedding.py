@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from capneg._tasks import end
 from capneg_workers.fair_queue import FairQueue
 from capneg_workers.lane import Lane
 from tests.support.documents import needing
@@ -110,8 +111,9 @@ async def test_one_agent_cannot_hold_every_slot():
 
     lane = Lane(serve, slots=4, capacity=100, least_size=1)
     for agent in "aaaaab":
-        lane.add(SimpleNamespace(agent=agent, frame=b""))
+        lane.add(SimpleNamespace(agent=agent, frame=b"x"))
     await eventually(lambda: len(started) == 4)
     release.set()
     await lane.finish()
+    await end(*lane.abandon())
     assert "".join(started) == "aaabaa"

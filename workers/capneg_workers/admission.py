@@ -17,18 +17,24 @@ from capneg_schemas.messages import (
     Negotiate,
     kind_of,
 )
-from capneg_schemas.signing import body_of
+from capneg_workers.bundles import Unbundled
 from capneg_workers.registry import Member
 
 
 class Arrival(msgspec.Struct, frozen=True):
-    """A message as it came. `agent` and `kind` are its subject's, and `reply` is in its inbox."""
+    """A message as it came. `agent` and `kind` are its subject's, and `reply` is in its inbox.
+
+    One from a bundle has a `place` there, and no `frame` of its own.
+    """
 
     agent: str
     kind: str
     reply: str
     frame: bytes
+    body: bytes
     headers: Mapping[str, str]
+    bundle: Unbundled | None = None
+    place: int = 0
 
 
 class _Times(msgspec.Struct):
@@ -43,34 +49,33 @@ _SKEW: Final = CLOCK_SKEW_SECONDS * 1000
 _LONGEST: Final = MAX_TIMEOUT_SECONDS * 1000
 
 
-def header_of(frame: bytes) -> Header:
+def header_of(body: bytes) -> Header:
     try:
-        return _HEADER.decode(body_of(frame))
+        return _HEADER.decode(body)
     except UNREADABLE:
         return Header()
 
 
-def patience_of(frame: bytes) -> float:
+def patience_of(body: bytes) -> float:
     """The seconds that its sender waits for an answer, which needs no two clocks to agree."""
     try:
-        times = _TIMES.decode(body_of(frame))
+        times = _TIMES.decode(body)
     except UNREADABLE:
         return MAX_TIMEOUT_SECONDS
     return (times.deadline - times.sent) / 1000
 
 
-def admit(
-    frame: bytes, sender: Member, kind: str, issuer: str, now: int
-) -> tuple[Member, AnyMessage]:
+def admit(arrival: Arrival, sender: Member, issuer: str, now: int) -> tuple[Member, AnyMessage]:
     """The sender comes back with the key that it signed with."""
-    key = sender.key_that_signed(frame)
+    bundle = arrival.bundle
+    key = bundle.key_that_signed(sender) if bundle else sender.key_that_signed(arrival.frame)
     if key is None:
         problem = f"the message is not signed with the key that {sender.name} was enrolled with"
         raise InvalidInput(problem, code="unauthenticated")
     try:
-        message: AnyMessage = _MESSAGE.decode(body_of(frame))
+        message: AnyMessage = _MESSAGE.decode(arrival.body)
     except UNREADABLE as error:
-        if header_of(frame).v not in (0, VERSION):
+        if header_of(arrival.body).v not in (0, VERSION):
             problem = f"this broker speaks only version {VERSION}"
             raise InvalidInput(problem, field="v", code="unsupported_version") from None
         raise InvalidInput(str(error)[:200], source="message", code="malformed") from None
@@ -79,7 +84,7 @@ def admit(
         raise InvalidInput(problem, field="agent", code="wrong_agent")
     if message.broker != issuer:
         raise InvalidInput(f"this broker is {issuer}", field="broker", code="malformed")
-    if kind_of(message) != kind:
+    if kind_of(message) != arrival.kind:
         raise InvalidInput("differs from the subject", field="type", code="malformed")
     _check_times(message, now)
     return sender if key is sender.key else sender._replace(key=key), message
@@ -100,7 +105,7 @@ def _check_times(message: AnyMessage, now: int) -> None:
     if max(ahead, late) > _SKEW:
         side = f"{ahead // 1000} s early" if ahead > _SKEW else f"{late // 1000} s late"
         problem = (
-            f"the message arrived {side}: check the agent's clock, "
-            f"which may differ from the broker's by {CLOCK_SKEW_SECONDS} s"
+            f"the message arrived {side}: check the clocks of the agent and of the broker, "
+            f"which may differ by {CLOCK_SKEW_SECONDS} s"
         )
         raise InvalidInput(problem, code="clock_skew")

@@ -7,8 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import Final, Literal, NamedTuple
 
+from capneg_workers.redis_lines import Command
 from capneg_workers.redis_link import KEY_PREFIX
-from capneg_workers.trips import Command, Slip, Trips
+from capneg_workers.trips import Trips
 
 Side = Literal["requester", "provider"]
 
@@ -69,12 +70,9 @@ class Charge:
         parts = [[each] for each in allowances] if trips.is_sharded else [allowances]
         self._steps = [(part, _command(part)) for part in parts]
 
-    def begin(self) -> Slip:
-        return self._trips.send(self._steps[0][1], counted=True)
-
-    async def finish(self, begun: Slip) -> Shortfall | None:
-        for step, (allowances, command) in enumerate(self._steps):
-            slip = self._trips.send(command, counted=True) if step else begun
+    async def spend(self) -> Shortfall | None:
+        for allowances, command in self._steps:
+            slip = self._trips.send(command, counted=True)
             result = await slip.result()
             if slip.place >= result[-2]:
                 short = next(n for n, passed in enumerate(result[::2]) if slip.place >= passed)

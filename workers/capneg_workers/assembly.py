@@ -20,7 +20,9 @@ from capneg_workers.feed import Feed
 from capneg_workers.finder import Finder
 from capneg_workers.grant_desk import GrantDesk
 from capneg_workers.handshakes import Handshakes
+from capneg_workers.hearing import Hearing
 from capneg_workers.herald import Herald
+from capneg_workers.json_logs import JsonLog
 from capneg_workers.judging import Judge
 from capneg_workers.keyring import Keyring
 from capneg_workers.ledger import Ledger
@@ -30,6 +32,7 @@ from capneg_workers.mediator import Mediator
 from capneg_workers.negotiator import Negotiator
 from capneg_workers.offers import Offers
 from capneg_workers.pairs import Pairs
+from capneg_workers.precedents import Precedents
 from capneg_workers.presence import Presence
 from capneg_workers.providers import Providers
 from capneg_workers.refusals import Refusals
@@ -60,10 +63,11 @@ def assemble(
     redis_breaker: Breaker,
     telemetry: Telemetry,
     tracing: Tracing,
+    log: JsonLog,
 ) -> Parts:
     tracing.follow(redis)
     trips, costs = Trips(redis, redis_breaker, tracing), Costs()
-    reporter, limiter = Reporter(telemetry, tracing), Limiter(trips, telemetry)
+    reporter, limiter = Reporter(telemetry, tracing, log), Limiter(trips, telemetry)
     registry, offers, ledger = Registry(store), Offers(store), Ledger(store)
     documents, directory = DocumentReader(costs), Directory(redis)
     locator, silences = Locator(redis, trips, ledger), Silences(trips)
@@ -73,11 +77,12 @@ def assemble(
         registry, documents, audit, offers, approvals, presence, directory, silences
     )
     cases = Cases(
-        registry, documents, providers, offers, approvals, ledger, locator, Pairs(registry), limiter
+        registry, documents, providers, offers, approvals, ledger, locator, Pairs(registry)
     )
     cache = DecisionCache(trips, keyring)
     judge = Judge(cache, Decider(cache, costs), telemetry, tracing)
     mediator = Mediator(registry, documents, Handshakes(redis, keyring), judge, herald, silences)
+    hearing = Hearing(limiter, presence, cases, mediator, Precedents(), telemetry)
     reviewer = Reviewer(registry, offers, approvals, ledger, herald)
     dispatcher = Dispatcher(
         issuer=issuer,
@@ -86,9 +91,9 @@ def assemble(
         providers=providers,
         mediator=mediator,
         negotiator=Negotiator(
-            issuer, keyring, cases, mediator, audit, locator, reviewer, herald, reporter, tracing
+            issuer, keyring, hearing, audit, locator, reviewer, herald, reporter, tracing
         ),
-        finder=Finder(cases, directory, judge),
+        finder=Finder(limiter, cases, directory, judge),
         desk=GrantDesk(store, ledger, locator, reviewer, keyring, herald, telemetry),
         feed=Feed(ledger),
         herald=herald,

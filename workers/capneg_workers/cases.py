@@ -1,9 +1,7 @@
 """Gather all that one negotiation is decided on, and turn away what needs no deciding."""
 
 import hashlib
-import re
 from dataclasses import dataclass
-from typing import Final
 
 from msgspec import Struct
 
@@ -15,7 +13,6 @@ from capneg_schemas.errors import Denied
 from capneg_schemas.events import ORDERED
 from capneg_schemas.fields import agent_name
 from capneg_schemas.messages import Negotiate
-from capneg_schemas.names import AGENT_NAME
 from capneg_schemas.policy import Policy
 from capneg_schemas.records import DecisionRecord, Hold, Holds
 from capneg_workers import reasoning
@@ -24,15 +21,12 @@ from capneg_workers.delegation import holders_of
 from capneg_workers.documents import DocumentReader
 from capneg_workers.exchange import block_on_callers, skill_served
 from capneg_workers.ledger import ANY, Ledger
-from capneg_workers.limiter import Limiter
 from capneg_workers.locator import Locator
 from capneg_workers.offers import Listing, Offer, Offers
 from capneg_workers.pairs import Pair, Pairs
+from capneg_workers.presence import Signs
 from capneg_workers.providers import Providers
 from capneg_workers.registry import Member, Registry
-from capneg_workers.trips import Slip
-
-_AGENT_NAME: Final = re.compile(AGENT_NAME)
 
 
 class Case(Struct, frozen=True):
@@ -86,28 +80,17 @@ class Cases:
     ledger: Ledger
     locator: Locator
     pairs: Pairs
-    limiter: Limiter
 
-    async def of_message(self, message: Negotiate, sender: Member) -> Case:
-        """It spends the sender's allowances, before any work on the request."""
-        if message.parent or message.exchanges or not _AGENT_NAME.fullmatch(message.provider):
-            await self.limiter.charge(
-                await self.registry.policy(), sender, size=len(message.request)
-            )
-            case = await self._derived(message, sender, agent_name(message.provider, "provider"))
-            if case.refusal is None:
-                await self.limiter.charge(case.policy, sender, provider=case.provider)
-            return case
-        pair = await self.pairs.of(sender.name, sender, message.provider)
-        admitted = pair.provider if pair.is_admitted else None
-        asked = admitted and self.providers.presence.ask(admitted.name)
-        await self.limiter.charge(pair.policy, sender, size=len(message.request), provider=admitted)
+    async def direct(self, message: Negotiate, pair: Pair, signs: Signs | None) -> Case:
+        """A request in the sender's own right."""
         if message.renews:
-            await self._check_renewable(message.renews, sender.name, message.provider)
-        request = await self.documents.read(message.request, Request, sender.name)
-        return await self.open(request, pair, asked=asked)
+            await self._check_renewable(message.renews, message.agent, message.provider)
+        request = await self.documents.read(message.request, Request, message.agent)
+        return await self.open(request, pair, signs=signs)
 
-    async def _derived(self, message: Negotiate, sender: Member, provider: str) -> Case:
+    async def derived(self, message: Negotiate, sender: Member) -> Case:
+        """A delegation or an exchange."""
+        provider = message.provider
         if message.renews:
             await self._check_renewable(message.renews, sender.name, provider)
         if message.parent is None:
@@ -128,9 +111,9 @@ class Cases:
         pair: Pair,
         parent: DecisionRecord | None = None,
         skill: str | None = None,
-        asked: Slip | None = None,
+        signs: Signs | None = None,
     ) -> Case:
-        """`asked` is Redis's word on the provider's presence, if that is on its way already."""
+        """`signs` are the provider's, if Redis has been asked already."""
         requester, provider, policy, holds = pair.requester, pair.provider, pair.policy, pair.holds
         forebears = await holders_of(parent.lineage, self.registry) if parent else ()
         errand = None if skill is None else Errand(skill, forebears)
@@ -147,7 +130,7 @@ class Cases:
         if refusal:
             offer, listing = None, await self.offers.listing(provider.name)
         else:
-            standing = self.providers.standing_offer(provider.name, pair.member, policy, asked)
+            standing = self.providers.standing_offer(provider.name, pair.member, policy, signs)
             offer, listing = await standing
             rules = await self.approvals.heeded(rules, offer.descriptor)
         return Case(

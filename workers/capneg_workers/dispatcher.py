@@ -28,7 +28,7 @@ from capneg_workers.room import FULL_AT, IS_FULL
 from capneg_workers.telemetry import Telemetry
 from capneg_workers.tracing import Tracing
 
-_Other = (messages.GiveUp | messages.Find | messages.Follow) | (
+_Other = (messages.Bundle | messages.GiveUp | messages.Find | messages.Follow) | (
     messages.HandshakeMessage | messages.PresenceMessage | messages.GrantMessage
 )
 
@@ -63,22 +63,28 @@ class Dispatcher:
 
     async def dispatch(self, arrival: Arrival, waited: float) -> None:
         """`waited` is the seconds for which it was queued."""
-        reply = await self._reply_to(arrival, waited)
+        self.answer(arrival, await self._reply_to(arrival, waited))
+
+    def turn_away(self, arrival: Arrival, refusal: Failed) -> None:
+        if arrival.bundle or not arrival.reply:
+            self.answer(arrival, refusal)
+        else:
+            self._count_failure(refusal)
+            self._send(arrival, self.refusals.frame(refusal, arrival.body))
+
+    def answer(self, arrival: Arrival, reply: Reply | None) -> None:
         if isinstance(reply, Failed) and reply.error == "unavailable":
             self._count_failure(reply)
+        if bundle := arrival.bundle:
+            reply = bundle.settle(arrival.place, reply)
         if reply is None or not arrival.reply:
             return
-        header = header_of(arrival.frame)
+        header = bundle.header if bundle else header_of(arrival.body)
         try:
             frame = self.herald.sign(reply, header)
         except InvalidInput as error:
             frame = self.herald.sign(_invalid(error), header)
         self._send(arrival, frame)
-
-    def turn_away(self, arrival: Arrival, refusal: Failed) -> None:
-        self._count_failure(refusal)
-        if arrival.reply:
-            self._send(arrival, self.refusals.frame(refusal, arrival.frame))
 
     def _send(self, arrival: Arrival, frame: bytes) -> None:
         if not self.herald.send(arrival.reply, frame):
@@ -89,7 +95,7 @@ class Dispatcher:
         try:
             if kind in _NEGOTIATING:
                 self.store_breaker.check()
-            sender, message = await self._admit(arrival.frame, name, kind, waited)
+            sender, message = await self._admit(arrival, waited)
             attempt = Attempt(sender, arrived, self._cause(arrival.headers.get(AFTER)))
             if isinstance(message, messages.Negotiate):
                 return await self._negotiate(message, attempt, arrival.headers)
@@ -106,15 +112,13 @@ class Dispatcher:
             _log.exception("a %s message from %s met a fault in capneg", kind, name)
             return Failed("unavailable", "internal", "the worker failed; its log has the cause")
 
-    async def _admit(
-        self, frame: bytes, name: str, kind: str, waited: float
-    ) -> tuple[Member, AnyMessage]:
-        sender = await self.registry.member(name)
+    async def _admit(self, arrival: Arrival, waited: float) -> tuple[Member, AnyMessage]:
+        sender = await self.registry.member(arrival.agent)
         try:
             if sender is None:
-                raise InvalidInput(f"{name} is not enrolled", code="unauthenticated")
+                raise InvalidInput(f"{arrival.agent} is not enrolled", code="unauthenticated")
             # Time in the worker's own queue is no sign of a wrong clock.
-            return admit(frame, sender, kind, self.issuer, now_millis() - int(waited * 1000))
+            return admit(arrival, sender, self.issuer, now_millis() - int(waited * 1000))
         except InvalidInput as error:
             self.telemetry.count_bad_message(error.code)
             raise
@@ -134,6 +138,9 @@ class Dispatcher:
 
     async def _handle(self, message: _Other, frame: bytes, attempt: Attempt) -> Reply | None:
         match message:
+            case messages.Bundle():
+                problem = f"a bundle may take {messages.MAX_BUNDLE_BYTES:,} bytes"
+                raise InvalidInput(problem, code="too_large")
             case messages.GiveUp():
                 self.reporter.given_up(attempt)
                 return None

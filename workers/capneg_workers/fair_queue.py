@@ -30,6 +30,8 @@ class FairQueue(Generic[T]):
 
     def take(self, may_go: Callable[[str], bool]) -> tuple[str, T] | None:
         """The oldest of the agent whose turn it is."""
+        if not self._lines:
+            return None
         agent = next(filter(may_go, self._lines), None)
         if agent is None:
             return None

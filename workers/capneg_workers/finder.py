@@ -1,7 +1,6 @@
 """Discovery: the providers that could meet a request, as far as the requester may know of them."""
 
 import asyncio
-import re
 from dataclasses import dataclass
 from typing import Final
 
@@ -11,11 +10,12 @@ from capneg_schemas.canonical import Canonical
 from capneg_schemas.documents import Request
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.messages import CLOCK_SKEW_SECONDS, Find
-from capneg_schemas.names import AGENT_NAME
+from capneg_schemas.names import is_agent_name
 from capneg_schemas.replies import Found, Match
 from capneg_workers.cases import Cases
 from capneg_workers.directory import Directory
 from capneg_workers.judging import Judge
+from capneg_workers.limiter import Limiter
 from capneg_workers.registry import Member
 
 _AT_ONCE: Final = 16
@@ -23,18 +23,19 @@ _AT_ONCE: Final = 16
 
 @dataclass(frozen=True)
 class Finder:
+    limiter: Limiter
     cases: Cases
     directory: Directory
     judge: Judge
 
     async def find(self, message: Find, sender: Member) -> Found:
         policy = await self.cases.registry.policy()
-        await self.cases.limiter.charge(policy, sender, size=len(message.request))
+        await self.limiter.spend(self.limiter.charge(policy, sender, size=len(message.request)))
         request = await self.cases.documents.read(message.request, Request, sender.name)
         candidates: set[str] = set()
         for tier, _ in engine.tiers(engine.expand(request.value, policy.value, "request")):
             candidates |= await self.directory.candidates(tier.require)
-        names = [name for name in sorted(candidates) if re.fullmatch(AGENT_NAME, name)]
+        names = [name for name in sorted(candidates) if is_agent_name(name)]
         best: list[Match] = []
         for start in range(0, len(names), _AT_ONCE):
             if now_millis() > message.deadline + CLOCK_SKEW_SECONDS * 1000:

@@ -11,7 +11,9 @@ from nats.aio.msg import Msg
 
 from capneg._tasks import end
 from capneg_schemas import subjects
+from capneg_schemas.signing import body_of
 from capneg_workers.admission import Arrival, patience_of
+from capneg_workers.bundles import Unbundled
 from capneg_workers.dispatcher import Dispatcher
 from capneg_workers.labels import LANES
 from capneg_workers.lane import Lane
@@ -71,9 +73,16 @@ class Intake:
         if not agent or (message.reply and not subjects.is_in_inbox(agent, message.reply)):
             self._telemetry.count_bad_message("bad_subject")
             return
-        arrival = Arrival(agent, kind, message.reply, message.data, message.headers or {})
-        name = _LANE_OF.get(kind, _NEGOTIATION)
-        if name == _NEGOTIATION and (refusal := self._limiter.known_refusal(agent)):
+        frame, reply = message.data, message.reply
+        if kind == "bundle" and (bundle := Unbundled.of(frame)):
+            for place, body in enumerate(bundle.bodies):
+                self._sort(Arrival(agent, "negotiate", reply, b"", body, {}, bundle, place))
+        else:
+            self._sort(Arrival(agent, kind, reply, frame, body_of(frame), message.headers or {}))
+
+    def _sort(self, arrival: Arrival) -> None:
+        name = _LANE_OF.get(arrival.kind, _NEGOTIATION)
+        if name == _NEGOTIATION and (refusal := self._limiter.known_refusal(arrival.agent)):
             self._dispatcher.turn_away(arrival, refusal)
             return
         for refused in self._lanes[name].add(arrival):
@@ -88,7 +97,8 @@ class Intake:
         await end(*(task for lane in self._lanes.values() for task in lane.abandon()))
 
     async def _serve(self, lane: str, arrival: Arrival, waited: float) -> None:
-        if waited and waited > patience_of(arrival.frame):
+        if waited and waited > patience_of(arrival.body):
             self._telemetry.count_shed(lane, "deadline")
+            self._dispatcher.answer(arrival, None)
         else:
             await self._dispatcher.dispatch(arrival, waited)

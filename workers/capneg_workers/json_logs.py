@@ -9,12 +9,12 @@ import contextlib
 import json
 import logging
 import re
-import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import islice
-from typing import Any, Final
+from typing import Any, Final, TextIO
 from urllib.parse import unquote
 
 import msgspec
@@ -26,6 +26,7 @@ REDACTED: Final = "[redacted]"
 
 _ENCODER: Final = msgspec.json.Encoder(enc_hook=str)
 _LONGEST_LINE: Final = 8192
+_LONGEST_MEMBERS: Final = _LONGEST_LINE - 512
 _CUTS: Final = ((32, 2000), (8, 200), (2, 80), (0, 80))
 """The items to keep of a list and the characters of a text, tried in turn until a line fits."""
 _LONGEST_SEARCHED: Final = 16_384
@@ -45,45 +46,35 @@ _PASSWORDS: Final = re.compile(r"://[^:@]*:(.*)@|password=([^&]*)")
 _SECRET_KEY: Final = re.compile(rf"(?:{'|'.join(_NAMES)}|private_key)$", re.IGNORECASE)
 
 
-def start_json_logs(level: str, secrets: Iterable[str]) -> None:
-    # No line has any of these, and each would be looked up for every one.
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    logging._srcfile = None
-    handler = _Gathering()
-    handler.setFormatter(JsonFormatter(secrets))
+def start_json_logs(level: str, secrets: Iterable[str]) -> "JsonLog":
+    handler = JsonLog(JsonFormatter(secrets))
     logging.basicConfig(handlers=[handler], level=max(logging.WARNING, _number(level)))
     logging.captureWarnings(True)
     logging.getLogger("capneg").setLevel(_number(level))
     # It warns of each malformed `tracestate`, which is an agent's to send.
     logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
+    return handler
 
 
-class _Gathering(logging.Handler):
-    """It writes the lines of one pass of the event loop together, and any other at once."""
+class JsonLog(logging.StreamHandler[TextIO]):
+    """The handler of all loggers. Lines that are made often can also go around `logging`."""
 
-    def __init__(self) -> None:
+    def __init__(self, formatter: "JsonFormatter") -> None:
         super().__init__()
+        self.formatter = self.json = formatter
         self._lines: list[str] = []
 
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            self._lines.append(self.format(record) + "\n")
-        except Exception:  # noqa: BLE001 - as every handler does
-            self.handleError(record)
-        if record.levelno > logging.INFO or (loop := asyncio._get_running_loop()) is None:
-            self.flush()
-        elif len(self._lines) == 1:
-            loop.call_soon(self.flush)
+    def write_soon(self, line: str) -> None:
+        """The lines of one pass of the event loop are written together."""
+        if not self._lines:
+            asyncio.get_running_loop().call_soon(self._write)
+        self._lines.append(line)
 
-    def flush(self) -> None:
-        self.acquire()
-        try:
-            lines, self._lines = self._lines, []
-            with contextlib.suppress(OSError, ValueError):
-                sys.stderr.write("".join(lines))
-                sys.stderr.flush()
-        finally:
-            self.release()
+    def _write(self) -> None:
+        lines, self._lines = self._lines, []
+        with contextlib.suppress(OSError, ValueError):
+            self.stream.write("\n".join(lines) + "\n")
+            self.stream.flush()
 
 
 def secrets_in(credentials: WorkerCredentials, environment: Mapping[str, str]) -> Iterator[str]:
@@ -121,12 +112,7 @@ class JsonFormatter(logging.Formatter):
         self._hints = (*_HINTS, *(json.dumps(secret)[1:-1].lower() for secret in self._secrets))
 
     def format(self, record: logging.LogRecord) -> str:
-        head = {
-            "time": f"{_second(int(record.created))}.{int(record.msecs):03}+00:00",
-            "level": record.levelname.lower(),
-            "logger": record.name,
-            "format": FORMAT,
-        }
+        head = _head(record.created, record.levelname.lower(), record.name)
         body = {"message": record.getMessage(), **getattr(record, "facts", {})}
         if record.exc_info:
             body["exception"] = self.formatException(record.exc_info).splitlines()
@@ -141,6 +127,15 @@ class JsonFormatter(logging.Formatter):
             if len(line) <= _LONGEST_LINE:
                 break
         return line
+
+    def members(self, facts: dict[str, Any]) -> str | None:
+        """For `line`, which may repeat them. None if they need cutting or striking out."""
+        text = _dump(facts)
+        return None if len(text) > _LONGEST_MEMBERS or self._may_hold_secret(text) else text[1:]
+
+    def line(self, logger: str, own: dict[str, Any], members: str) -> str:
+        """At the level `info`. `own` is not searched, so nothing in it may come from outside."""
+        return f"{_dump(_head(time.time(), 'info', logger) | own)[:-1]},{members}"
 
     def _may_hold_secret(self, line: str) -> bool:
         """Far cheaper than the search for shapes, which most lines are thus spared."""
@@ -179,6 +174,11 @@ def _dump(entry: dict[str, Any]) -> str:
         # Half of a surrogate pair, in an error's text.
         return json.dumps(entry, separators=(",", ":"), default=str)
     return line if line.isascii() else json.dumps(json.loads(line), separators=(",", ":"))
+
+
+def _head(now: float, level: str, logger: str) -> dict[str, Any]:
+    moment = f"{_second(int(now))}.{int(now % 1 * 1000):03}+00:00"
+    return {"time": moment, "level": level, "logger": logger, "format": FORMAT}
 
 
 @lru_cache(maxsize=1)

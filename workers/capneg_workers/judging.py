@@ -27,6 +27,13 @@ class Ruling(NamedTuple):
     answer: Canonical[Descriptor] | None = None
     refusal: tuple[Side, str] | None = None
     """What the parties said in a handshake."""
+    key: str | None = None
+    """That of the cache, unless more than the verdict there went into this."""
+
+    @property
+    def is_repeatable(self) -> bool:
+        """A request that was seen before, with an answer that time does not change."""
+        return self.cached and self.key is not None and self.sunset is None
 
     def digests(self, case: Case) -> Digests:
         descriptor = self.descriptor.digest if self.descriptor else None
@@ -80,4 +87,5 @@ class Judge:
             # Outside the cache, so that all of a caller's grants share one decision.
             verdict = reasoning.ending_with(verdict, exchanged)
             sunset = min(sunset or exchanged.expires_at, exchanged.expires_at)
-        return Ruling(verdict, stated, cached is not None, sunset)
+        is_whole = verdict.ends_at is None
+        return Ruling(verdict, stated, cached is not None, sunset, key=key if is_whole else None)

@@ -16,8 +16,11 @@ from typing import Any, Final, Generic, NamedTuple, TypeVar
 from capneg_schemas.errors import InvalidInput, Unavailable
 
 LEASE_SECONDS: Final = 1.0
+PRECEDENT_SECONDS: Final = 0.2
+"""The last part of a lease. It is left for what was worked out from the value."""
 
-_RENEWAL_POINT: Final = (0.7, 0.9)
+_USED_SECONDS: Final = LEASE_SECONDS - PRECEDENT_SECONDS
+_RENEWAL_POINT: Final = (0.8, 0.95)
 
 T = TypeVar("T")
 
@@ -63,7 +66,7 @@ class Leases(Generic[T]):
             raise Unavailable(str(error), code="store_unavailable") from error
 
     def _start(self, key: str, now: float) -> _Reading[T]:
-        reading = _Reading(now + LEASE_SECONDS, asyncio.create_task(self._read(key)))
+        reading = _Reading(now + _USED_SECONDS, asyncio.create_task(self._read(key)))
         reading.task.add_done_callback(partial(self._keep, key, reading))
         self._readings[key] = reading
         return reading
@@ -78,5 +81,5 @@ class Leases(Generic[T]):
         if (value := task.result()) is None:
             self._leases.pop(key, None)
         else:
-            early = LEASE_SECONDS * (1 - random.uniform(*_RENEWAL_POINT))
+            early = _USED_SECONDS * (1 - random.uniform(*_RENEWAL_POINT))
             self._leases[key] = _Lease(value, reading.ends, reading.ends - early)

@@ -6,8 +6,8 @@ stranger could use up a provider's allowance, or tell from its own which rules m
 
 import math
 import time
-from collections.abc import Coroutine, Iterable
-from typing import Any, Final
+from collections.abc import Iterable
+from typing import Final
 
 from capneg.engine import Party
 from capneg_schemas.canonical import Canonical
@@ -18,7 +18,7 @@ from capneg_workers.allowances import Allowance, Charge, Rate, Shortfall
 from capneg_workers.memo import Memo
 from capneg_workers.registry import Member
 from capneg_workers.telemetry import Telemetry
-from capneg_workers.trips import Slip, Trips
+from capneg_workers.trips import Trips
 
 REQUESTER_DEFAULT: Final = Rate(5_000, 10_000)
 PROVIDER_DEFAULT: Final = Rate(20_000, 40_000)
@@ -45,9 +45,9 @@ class Limiter:
         *,
         size: int | None = None,
         provider: Party | None = None,
-    ) -> Coroutine[Any, Any, None]:
+    ) -> Charge:
         """With the request's `size`, the sender's overall allowance; with an admitted `provider`,
-        those of the pair. The command joins Redis's next trip even before this is awaited."""
+        those of the pair."""
         weight = 0 if size is None else 1 + size // _BYTES_PER_REQUEST
         other = provider and (provider.name, *provider.labels.items())
         key = policy.digest, sender.name, weight, other, *sender.labels.items()
@@ -56,7 +56,7 @@ class Limiter:
             own = [allowances[0]._replace(weight=weight)] if weight else []
             charge = Charge(self._trips, own + allowances[1:])
             self._charges.put(key, charge, 1)
-        return self._settle(charge, charge.begin())
+        return charge
 
     def known_refusal(self, name: str) -> Failed | None:
         """For an agent that floods past its overall limit, it holds for a moment without Redis."""
@@ -67,8 +67,8 @@ class Limiter:
         message = _too_many("requester", name)
         return Failed("unavailable", "rate_limited", message, retry_after=wait - age)
 
-    async def _settle(self, charge: Charge, begun: Slip) -> None:
-        if shortfall := await charge.finish(begun):
+    async def spend(self, charge: Charge) -> None:
+        if shortfall := await charge.spend():
             self._telemetry.count_limited(shortfall.allowance.side)
             self._note(shortfall)
             message = _too_many(shortfall.allowance.side, shortfall.allowance.name)

@@ -113,7 +113,8 @@ class _Turn:
         if self._state.refusal:
             return self._refusal()
         stated, answer = await self._answer()
-        ruling = (await self._mediator.judge.rule(self._case, answer))._replace(answer=stated)
+        ruling = await self._mediator.judge.rule(self._case, answer)
+        ruling = ruling._replace(answer=stated, key=None)
         verdict = ruling.verdict
         if verdict.decision.agreed is None:
             return ruling

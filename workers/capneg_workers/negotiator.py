@@ -16,12 +16,13 @@ from capneg_schemas.records import DecisionRecord
 from capneg_schemas.replies import Decided, Proposed
 from capneg_workers.admission import last_moment
 from capneg_workers.audit import AuditWriter
-from capneg_workers.cases import Case, Cases, negotiation_id
+from capneg_workers.cases import Case
+from capneg_workers.hearing import Heard, Hearing
 from capneg_workers.herald import Herald
 from capneg_workers.judging import Ruling
 from capneg_workers.keyring import Keyring
 from capneg_workers.locator import Locator
-from capneg_workers.mediator import Mediator, bound_already, changed
+from capneg_workers.mediator import bound_already, changed
 from capneg_workers.reporter import Attempt, Reporter
 from capneg_workers.reviewer import Reviewer
 from capneg_workers.tracing import Tracing
@@ -31,8 +32,7 @@ from capneg_workers.tracing import Tracing
 class Negotiator:
     issuer: str
     keyring: Keyring
-    cases: Cases
-    mediator: Mediator
+    hearing: Hearing
     audit: AuditWriter
     locator: Locator
     reviewer: Reviewer
@@ -42,13 +42,14 @@ class Negotiator:
 
     async def negotiate(self, message: Negotiate, attempt: Attempt) -> Decided | Proposed:
         sender = attempt.sender
-        case = await self.cases.of_message(message, sender)
-        record_id = negotiation_id(message, case.request.digest)
-        ruling = await self.mediator.hear_requester(message, case, record_id)
+        heard = await self.hearing.hear(message, sender)
+        case, ruling = heard.case, heard.ruling
         if isinstance(ruling, Proposed):
             return ruling
         with self.tracing.span("audit", SpanKind.CLIENT):
-            record = await self._draft(record_id, message, case, ruling)
+            if heard.precedent is None:
+                await self._keep_documents(case, ruling)
+            record = self._draft(heard.id, message, case, ruling)
             sequence, first = await self.audit.append(record)
         # A retry gets what the first attempt was given, even if this one decided otherwise.
         record = first or record
@@ -58,22 +59,24 @@ class Negotiator:
         token = None
         if record.grant_id:
             self.locator.note(record, sequence)
-            token = await self._release(record, case, is_repeat=first is not None)
+            token = await self._release(record, heard, is_repeat=first is not None)
         if first is None:
-            self.reporter.decided(message, attempt, case, record)
+            self.reporter.decided(message, attempt, case, record, ruling)
         else:
             self.reporter.repeated(attempt, record)
         decision = Verdict(record.decision, record.disclosed).for_requester(record.id)
         return Decided(record.id, decision, token, record.expires_at, record.cached)
 
-    async def _draft(
-        self, record_id: str, message: Negotiate, case: Case, ruling: Ruling
-    ) -> DecisionRecord:
+    async def _keep_documents(self, case: Case, ruling: Ruling) -> None:
         await self.audit.keep("policy", case.policy)
         if ruling.descriptor:
             await self.audit.keep("descriptor", ruling.descriptor)
         if ruling.answer:
             await self.audit.keep("descriptor", ruling.answer)
+
+    def _draft(
+        self, record_id: str, message: Negotiate, case: Case, ruling: Ruling
+    ) -> DecisionRecord:
         now = now_millis()
         if now > last_moment(message) or (ruling.sunset and now // 1000 >= ruling.sunset):
             raise Unavailable("the decision took too long to be recorded", code="timeout")
@@ -104,10 +107,14 @@ class Negotiator:
             circumstances=ruling.circumstances(case),
         )
 
-    async def _release(self, record: DecisionRecord, case: Case, *, is_repeat: bool) -> str | None:
+    async def _release(
+        self, record: DecisionRecord, heard: Heard, *, is_repeat: bool
+    ) -> str | None:
         """A sweep reads the audit until a lease after its change. So either it finds this record,
         or this worker, looking now, finds the change."""
-        is_plain = not is_repeat and not record.ancestors and await self.cases.is_current(case)
+        is_plain = not (is_repeat or record.ancestors)
+        if is_plain and not (heard.precedent and heard.precedent.stands):
+            is_plain = await self.hearing.cases.is_current(heard.case)
         key = self.keyring.by_kid(record.kid)
         if key is None or not (is_plain or await self.reviewer.stands(record)):
             raise changed("what the grant rests on")

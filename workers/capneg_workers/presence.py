@@ -4,7 +4,7 @@ Redis is not trusted. A provider is present only on the word of its own signed, 
 whoever can write to Redis can hide a provider, but not keep a silent one alive.
 """
 
-from typing import Final, NamedTuple
+from typing import Final
 
 import msgspec
 from redis.asyncio import Redis
@@ -57,7 +57,7 @@ _SignOfLife = Advertise | Heartbeat
 _DECODER: Final = msgspec.json.Decoder(_SignOfLife)
 
 
-class Signs(NamedTuple):
+class Signs(msgspec.Struct, frozen=True):
     """For each replica R: `heard:R` (a time), `frame:R` and `indexed:R`."""
 
     fields: dict[bytes, bytes]
@@ -87,7 +87,10 @@ class Presence:
         return self._trips.send(("HGETALL", _key(provider)))
 
     async def signs(self, provider: str, asked: Slip | None = None) -> Signs:
-        return Signs(await (asked or self.ask(provider)).result())
+        fields = await (asked or self.ask(provider)).result()
+        if isinstance(fields, list):  # As the older of Redis's two protocols has it.
+            fields = dict(zip(fields[::2], fields[1::2], strict=True))
+        return Signs(fields)
 
     async def note(self, provider: str, revision: int, fields: dict[str, bytes | int]) -> None:
         pairs = [part for pair in fields.items() for part in pair]

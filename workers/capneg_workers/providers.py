@@ -22,7 +22,6 @@ from capneg_workers.offers import Listing, NoOffer, Offer, Offers, Replicas
 from capneg_workers.presence import Presence, Signs
 from capneg_workers.registry import Member, Registry
 from capneg_workers.silences import Silences
-from capneg_workers.trips import Slip
 
 MAX_REPLICAS: Final = 256
 
@@ -103,10 +102,10 @@ class Providers:
         return _standing(listing, message.replica)
 
     async def standing_offer(
-        self, name: str, provider: Member | None, policy: Canonical[Policy], asked: Slip | None
+        self, name: str, provider: Member | None, policy: Canonical[Policy], signs: Signs | None
     ) -> tuple[Offer, Listing]:
         """Raises Unavailable if the provider is absent."""
-        signs = await self.presence.signs(name, asked)
+        signs = signs or await self.presence.signs(name)
         listing = await self._listing(name, signs) if provider and signs.fields else None
         try:
             if not (

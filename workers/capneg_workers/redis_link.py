@@ -22,7 +22,7 @@ from capneg_workers.redis_url import Group, for_display, read_group
 
 KEY_PREFIX: Final = "capneg:v1"
 
-_PATIENCE_SECONDS: Final = 1.5
+PATIENCE_SECONDS: Final = 1.5
 _CONNECTIONS: Final = 32
 # A cluster's client fails instead of waiting for a connection, so the work in hand is its bound.
 _CONNECTIONS_TO_A_NODE: Final = 8192
@@ -93,8 +93,8 @@ async def open_redis(url: str) -> AsyncIterator[Redis]:
 
 def _bounds() -> dict[str, Any]:
     return {
-        "socket_timeout": _PATIENCE_SECONDS,
-        "socket_connect_timeout": _PATIENCE_SECONDS,
+        "socket_timeout": PATIENCE_SECONDS,
+        "socket_connect_timeout": PATIENCE_SECONDS,
         "retry": Retry(NoBackoff(), 0),
     }
 
@@ -102,7 +102,7 @@ def _bounds() -> dict[str, Any]:
 def _single_pool(url: str) -> BlockingConnectionPool:
     try:
         pool = BlockingConnectionPool.from_url(
-            url, max_connections=_CONNECTIONS, timeout=_PATIENCE_SECONDS, **_bounds()
+            url, max_connections=_CONNECTIONS, timeout=PATIENCE_SECONDS, **_bounds()
         )
         pool.connection_class(**pool.connection_kwargs)
     except (ValueError, TypeError, RedisError):
@@ -123,7 +123,7 @@ def _master_pool(group: Group, sentinels: Sentinel) -> _MasterPool:
         group.master,
         sentinels,
         max_connections=_CONNECTIONS,
-        timeout=_PATIENCE_SECONDS,
+        timeout=PATIENCE_SECONDS,
         **group.options | _bounds(),
     )
 

@@ -28,11 +28,11 @@ class Refusals:
         self._whole_at = 0.0
         self._notices: dict[str, tuple[float, bytes]] = {}
 
-    def frame(self, refusal: Failed, message: bytes) -> bytes:
+    def frame(self, refusal: Failed, body: bytes) -> bytes:
         now = time.monotonic()
         if self._whole_at < now + _OWN_AT_ONCE * _SECONDS_EACH:
             self._whole_at = max(self._whole_at, now) + _SECONDS_EACH
-            return self._herald.sign(refusal, header_of(message))
+            return self._herald.sign(refusal, header_of(body))
         stale_at, notice = self._notices.get(refusal.code, (0, b""))
         if now >= stale_at:
             general = replace(OVERLOADED, code=refusal.code, message="too many requests")

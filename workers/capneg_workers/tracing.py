@@ -25,6 +25,7 @@ _PROPAGATOR: Final = TraceContextTextMapPropagator()
 class Tracing:
     def __init__(self, tracer: Tracer | None) -> None:
         self._tracer = tracer
+        self.is_on = tracer is not None
 
     def serving(
         self, message: Negotiate, headers: Mapping[str, str], arrived: float
@@ -52,8 +53,6 @@ class Tracing:
         return _inside(self._tracer.start_span(name, kind=kind, attributes=attributes))
 
     def redis_span(self, command: str) -> AbstractContextManager[None]:
-        if self._tracer is None:
-            return _NO_SPAN
         attributes = {"db.system.name": "redis", "db.operation.name": command}
         return self.span(f"redis {command}", SpanKind.CLIENT, attributes)
 

@@ -5,16 +5,16 @@ A lone command leaves at once, so this adds no wait to an idle worker.
 
 import asyncio
 import contextvars
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from redis.asyncio import Redis
 from redis.asyncio.cluster import RedisCluster
 
 from capneg_workers.breaker import Breaker
+from capneg_workers.redis_lines import Command, Lines
 from capneg_workers.redis_link import reaching_redis
 from capneg_workers.tracing import Tracing
-
-Command = tuple[str | bytes | int, ...]
 
 
 class _Trip:
@@ -24,7 +24,7 @@ class _Trip:
         self.is_back = asyncio.Event()
 
 
-class Slip(NamedTuple):
+class Slip(Struct, frozen=True):
     """A command that is on its way. `place` counts those who sent the same one before."""
 
     trip: _Trip
@@ -34,18 +34,25 @@ class Slip(NamedTuple):
 
     async def result(self) -> Any:
         """Raises Unavailable."""
+        if not self.tracing.is_on:
+            await self.trip.is_back.wait()
+            return self._read()
         with self.tracing.redis_span(str(self.key[0][0])):
             await self.trip.is_back.wait()
-            result = self.trip.results[self.key]
-            if isinstance(result, BaseException):
-                with reaching_redis():
-                    raise result.with_traceback(None)
-            return result
+            return self._read()
+
+    def _read(self) -> Any:
+        result = self.trip.results[self.key]
+        if isinstance(result, BaseException):
+            with reaching_redis():
+                raise result.with_traceback(None)
+        return result
 
 
 class Trips:
     def __init__(self, redis: Redis, breaker: Breaker, tracing: Tracing) -> None:
         self._redis = redis
+        self._lines = Lines(redis)
         self._breaker = breaker
         self._tracing = tracing
         self._boarding: _Trip | None = None
@@ -85,8 +92,5 @@ class Trips:
             # Single commands follow a failover, and one node's fault stays with its own keys.
             execute: Any = self._redis.execute_command
             return await asyncio.gather(*(execute(*c) for c in commands), return_exceptions=True)
-        pipeline = self._redis.pipeline(transaction=False)
-        for command in commands:
-            pipeline.execute_command(*command)
         with self._breaker.observing():
-            return await pipeline.execute(raise_on_error=False)
+            return await self._lines.execute(commands)

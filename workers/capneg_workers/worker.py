@@ -22,6 +22,7 @@ from capneg_workers.assembly import assemble
 from capneg_workers.figures import publishing_figures
 from capneg_workers.health import PROBE_INBOX, Health
 from capneg_workers.intake import URGENT, Intake
+from capneg_workers.json_logs import JsonLog
 from capneg_workers.keyring import Keyring
 from capneg_workers.leases import LEASE_SECONDS
 from capneg_workers.otlp import open_telemetry
@@ -49,6 +50,7 @@ class Settings:
     backlog: int
     http_host: str
     http_port: int
+    log: JsonLog
 
 
 async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
@@ -83,7 +85,15 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
         ]
 
         dispatcher, limiter, presence, sweeper = assemble(
-            credentials.issuer, keyring, buses, store, redis, redis_breaker, telemetry, tracing
+            credentials.issuer,
+            keyring,
+            buses,
+            store,
+            redis,
+            redis_breaker,
+            telemetry,
+            tracing,
+            settings.log,
         )
         ticking = _tick(keyring, store, bus, presence)
         gauging = _gauge_audit(store, telemetry)

@@ -1,26 +1,28 @@
 """Signed exchanges with the broker, and what it sends unasked."""
 
 import contextlib
-import secrets
+import os
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Final, NamedTuple, TypeVar
 
 import msgspec
 import nats.errors
+from msgspec import Raw
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from capneg._bus import Bus
 from capneg._client.bells import Bells
+from capneg._client.bundler import LARGEST_REQUEST, Bundler
 from capneg._client.retry_budget import RetryBudget
 from capneg._clock import now_millis
 from capneg_schemas import subjects
 from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
-from capneg_schemas.messages import CLOCK_SKEW_SECONDS, VERSION, Message, kind_of
-from capneg_schemas.replies import AnyPush, AnyReply, Failed, Reply
-from capneg_schemas.signing import PrivateKey, PublicKey, body_of
+from capneg_schemas.messages import CLOCK_SKEW_SECONDS, VERSION, Bundle, Message, Negotiate, kind_of
+from capneg_schemas.replies import AnyPush, AnyReply, Bundled, Failed, Reply
+from capneg_schemas.signing import PrivateKey, PublicKey, body_of, to_base64
 
 TOLD_TO_WAIT: Final = ("rate_limited", "overloaded")
 
@@ -50,6 +52,8 @@ class Channel:
         self.bells = Bells()
         self.retry_budget = RetryBudget()
         self._repeats = RetryBudget()
+        self._bundler = Bundler(self._ask_bundled)
+        self._negotiating = 0
         self._subscribed: set[subjects.Bell] = set()
         self._bus: Bus | None = None
         self.broker_keys = [PublicKey(text) for text in credentials.broker.keys]
@@ -67,6 +71,7 @@ class Channel:
     async def close(self) -> None:
         bus, self._bus = self._bus, None
         self.bells.ring_all()
+        await self._bundler.stop()
         if bus:
             await bus.shut()
 
@@ -105,12 +110,43 @@ class Channel:
         kind: type[Message],
         answer: type[R] | tuple[type[R], ...],
         timeout: float,
-        headers: dict[str, str] | None = None,
         **fields: Any,
     ) -> R:
-        bus = self._connected()
-        message = self._message(kind, timeout, fields)
-        frame = self.key.frame("message", message)
+        return await self.send(self.message(kind, timeout, fields), answer, timeout)
+
+    async def send(
+        self,
+        message: Message,
+        answer: type[R] | tuple[type[R], ...],
+        timeout: float,
+        headers: dict[str, str] | None = None,
+    ) -> R:
+        reply = None
+        if type(message) is Negotiate:
+            # A call that has the channel to itself waits for no other.
+            may_share = (
+                self._negotiating and not headers and len(message.request) <= LARGEST_REQUEST
+            )
+            self._negotiating += 1
+            try:
+                reply = await self._bundler.ask(message, timeout) if may_share else None
+                reply = reply or await self._exchange(message, timeout, headers)
+            finally:
+                self._negotiating -= 1
+        reply = reply or await self._exchange(message, timeout, headers)
+        if isinstance(reply, Failed):
+            raise _error_of(reply)
+        if not isinstance(reply, answer):
+            raise NoAnswer("the reply is of the wrong type", code="bad_reply")
+        return reply
+
+    async def _ask_bundled(self, messages: tuple[Raw, ...], timeout: float) -> Bundled:
+        return await self.ask(Bundle, Bundled, timeout, messages=messages)
+
+    async def _exchange(
+        self, message: Message, timeout: float, headers: dict[str, str] | None
+    ) -> Reply:
+        bus, frame = self._connected(), self.key.frame("message", message)
         bus.check_size(frame, "the message")
         try:
             response = await bus.request(
@@ -131,16 +167,12 @@ class Channel:
         self._repeats.earn(2)
         if reply.nonce != message.nonce and not _is_flood_notice(reply):
             raise NoAnswer("the reply answers another message", code="bad_reply")
-        if isinstance(reply, Failed):
-            raise _error_of(reply)
-        if not isinstance(reply, answer):
-            raise NoAnswer("the reply is of the wrong type", code="bad_reply")
         return reply
 
     async def tell(self, kind: type[Message], headers: dict[str, str] | None = None) -> None:
         """Send a message that needs no answer and may be lost."""
         with contextlib.suppress(Error, OSError, nats.errors.Error):
-            message = self._message(kind, 1, {})
+            message = self.message(kind, 1, {})
             frame = self.key.frame("message", message)
             await self._connected().publish(_subject(message), frame, headers=headers)
 
@@ -157,13 +189,13 @@ class Channel:
             raise NoAnswer("the connection to NATS is down", code="bus_unavailable")
         return bus
 
-    def _message(self, kind: type[Message], timeout: float, fields: dict[str, Any]) -> Message:
+    def message(self, kind: type[Message], timeout: float, fields: dict[str, Any]) -> Message:
         now = now_millis()
         return kind(
             v=VERSION,
             broker=self.issuer,
             agent=self.name,
-            nonce=secrets.token_urlsafe(16),
+            nonce=to_base64(os.urandom(16)),
             sent=now,
             deadline=now + int(timeout * 1000),
             **fields,

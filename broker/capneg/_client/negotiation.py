@@ -82,15 +82,13 @@ class Negotiation:
         headers: dict[str, str],
         more: dict[str, Any],
     ) -> R:
-        times = {"started": self._started, "within": self._within}
-        first_key = self._key
+        fields = {**self._fields, "started": self._started, "within": self._within, **more}
+        channel, first_key = self._channel, self._key
 
         async def attempt(seconds: float) -> R:
             try:
-                fields = self._fields | times | more
-                return await self._channel.ask(
-                    kind, answers, seconds, headers, key=self._key, **fields
-                )
+                message = channel.message(kind, seconds, fields | {"key": self._key})
+                return await channel.send(message, answers, seconds, headers)
             except Unavailable as error:
                 headers[AFTER] = error.code
                 if error.code == "awaiting_provider":

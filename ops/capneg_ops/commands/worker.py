@@ -36,8 +36,8 @@ def run(arguments: Namespace) -> Exit:
         arguments.backlog,
         host,
         port,
+        start_json_logs(arguments.log_level, secrets_in(credentials, os.environ)),
     )
-    start_json_logs(arguments.log_level, secrets_in(credentials, os.environ))
     # A full collection would otherwise walk all that was imported, and stall a reply meanwhile.
     gc.freeze()
     # Nearly all that a negotiation makes is freed by counting, so collecting often finds nothing.

@@ -1,0 +1,79 @@
+"""From a requester's message to a ruling: its allowances first, and only then any work."""
+
+import time
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from capneg_schemas.fields import agent_name
+from capneg_schemas.messages import Negotiate
+from capneg_schemas.names import is_agent_name
+from capneg_schemas.replies import Proposed
+from capneg_workers.cases import Case, Cases, negotiation_id
+from capneg_workers.judging import Ruling
+from capneg_workers.limiter import Limiter
+from capneg_workers.mediator import Mediator
+from capneg_workers.precedents import Precedent, Precedents, question_of
+from capneg_workers.presence import Presence
+from capneg_workers.registry import Member
+from capneg_workers.telemetry import Telemetry
+
+
+class Heard(Struct, frozen=True):
+    id: str
+    case: Case
+    ruling: Ruling | Proposed
+    precedent: Precedent | None = None
+
+
+@dataclass(frozen=True)
+class Hearing:
+    limiter: Limiter
+    presence: Presence
+    cases: Cases
+    mediator: Mediator
+    precedents: Precedents
+    telemetry: Telemetry
+
+    async def hear(self, message: Negotiate, sender: Member) -> Heard:
+        if message.parent or message.exchanges or not is_agent_name(message.provider):
+            return await self._derived(message, sender)
+        began, question = time.monotonic(), question_of(message, sender)
+        known = self.precedents.find(question) if question else None
+        pair = None
+        if known:
+            charge, is_admitted = known.charge, True
+        else:
+            pair = await self.cases.pairs.of(sender.name, sender, message.provider)
+            admitted = pair.provider if (is_admitted := pair.is_admitted) else None
+            size = len(message.request)
+            charge = self.limiter.charge(pair.policy, sender, size=size, provider=admitted)
+        # In one trip to Redis.
+        asked = self.presence.ask(message.provider) if is_admitted else None
+        await self.limiter.spend(charge)
+        signs = await self.presence.signs(message.provider, asked) if asked else None
+        if known and known.signs == signs:
+            self.telemetry.count_lookup(hit=True)
+            id_ = negotiation_id(message, known.case.request.digest)
+            return Heard(id_, known.case, known.ruling, known)
+
+        pair = pair or await self.cases.pairs.of(sender.name, sender, message.provider)
+        heard = await self._rule(message, await self.cases.direct(message, pair, signs))
+        ruling = heard.ruling
+        if question and signs and not known and isinstance(ruling, Ruling) and ruling.is_repeatable:
+            self.precedents.keep(question, Precedent(heard.case, ruling, charge, signs, began))
+        return heard
+
+    async def _derived(self, message: Negotiate, sender: Member) -> Heard:
+        """Whether the pair is admitted shows only once the other grant has been found."""
+        limiter, policy = self.limiter, await self.cases.registry.policy()
+        await limiter.spend(limiter.charge(policy, sender, size=len(message.request)))
+        agent_name(message.provider, "provider")
+        case = await self.cases.derived(message, sender)
+        if case.refusal is None:
+            await limiter.spend(limiter.charge(case.policy, sender, provider=case.provider))
+        return await self._rule(message, case)
+
+    async def _rule(self, message: Negotiate, case: Case) -> Heard:
+        id_ = negotiation_id(message, case.request.digest)
+        return Heard(id_, case, await self.mediator.hear_requester(message, case, id_))
