@@ -21,6 +21,7 @@ _DOCUMENTS: Final = {"descriptor": Descriptor, "request": Request, "policy": Pol
 _OUTPUTS: Final = {"decision": Decision, "grant": Claims, "audit-record": DecisionRecord}
 _ANSWERS: Final[dict[type, tuple[type, ...]]] = {
     messages.Query: (replies.Proposed, replies.Decided),
+    messages.Bundle: (replies.Bundled,),
     messages.Find: (replies.Found,),
     messages.Follow: (replies.EventPage,),
     messages.Confirm: (replies.RevocationList,),

@@ -59,6 +59,7 @@ class WireAgent:
             "approve": {"id": id_, "proposal": "x"},
             "refuse": {"id": id_, "reason": ""},
             "give_up": {},
+            "bundle": {"messages": [self.negotiation(provider, request)]},
             "advertise": standing | {"descriptor": {"agent": self.name}},
             "heartbeat": standing | {"digest": "x"},
             "withdraw": standing | {"digest": "x"},

@@ -1,6 +1,5 @@
 """Let in only what is well formed, fresh, and signed by the agent whose subject it came on."""
 
-from collections.abc import Mapping
 from typing import Final
 
 import msgspec
@@ -17,24 +16,8 @@ from capneg_schemas.messages import (
     Negotiate,
     kind_of,
 )
-from capneg_workers.bundles import Unbundled
+from capneg_workers.arrivals import Arrival, OpenBundle
 from capneg_workers.registry import Member
-
-
-class Arrival(msgspec.Struct, frozen=True):
-    """A message as it came. `agent` and `kind` are its subject's, and `reply` is in its inbox.
-
-    One from a bundle has a `place` there, and no `frame` of its own.
-    """
-
-    agent: str
-    kind: str
-    reply: str
-    frame: bytes
-    body: bytes
-    headers: Mapping[str, str]
-    bundle: Unbundled | None = None
-    place: int = 0
 
 
 class _Times(msgspec.Struct):
@@ -67,11 +50,13 @@ def patience_of(body: bytes) -> float:
 
 def admit(arrival: Arrival, sender: Member, issuer: str, now: int) -> tuple[Member, AnyMessage]:
     """The sender comes back with the key that it signed with."""
-    bundle = arrival.bundle
-    key = bundle.key_that_signed(sender) if bundle else sender.key_that_signed(arrival.frame)
-    if key is None:
+    if arrival.bundle:
+        sender = _signer_of(arrival.bundle, sender, issuer, now)
+    elif (key := sender.key_that_signed(arrival.frame)) is None:
         problem = f"the message is not signed with the key that {sender.name} was enrolled with"
         raise InvalidInput(problem, code="unauthenticated")
+    elif key is not sender.key:
+        sender = sender._replace(key=key)
     try:
         message: AnyMessage = _MESSAGE.decode(arrival.body)
     except UNREADABLE as error:
@@ -87,7 +72,18 @@ def admit(arrival: Arrival, sender: Member, issuer: str, now: int) -> tuple[Memb
     if kind_of(message) != arrival.kind:
         raise InvalidInput("differs from the subject", field="type", code="malformed")
     _check_times(message, now)
-    return sender if key is sender.key else sender._replace(key=key), message
+    return sender, message
+
+
+def _signer_of(bundle: OpenBundle, sender: Member, issuer: str, now: int) -> Member:
+    if bundle.checked is None or bundle.checked[0] is not sender:
+        try:
+            bundle.checked = sender, admit(bundle.whole, sender, issuer, now)[0]
+        except InvalidInput as error:
+            bundle.checked = sender, error
+    if isinstance(signer := bundle.checked[1], InvalidInput):
+        raise signer
+    return signer
 
 
 def last_moment(message: Negotiate) -> int:

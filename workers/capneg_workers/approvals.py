@@ -8,14 +8,14 @@ from capneg import engine
 from capneg.engine import Rules
 from capneg_schemas.documents import Descriptor
 from capneg_schemas.records import Approved
-from capneg_workers.leases import Leases
+from capneg_workers.followed import Followed
 from capneg_workers.store import APPROVALS, Store
 
 
 class Approvals:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._approved = Leases(self._read)
+        self._approved = Followed(store, APPROVALS, self._read)
 
     async def knows(self, provider: str) -> bool:
         return await self._approved.get(provider) is not None

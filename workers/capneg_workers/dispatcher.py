@@ -12,7 +12,8 @@ from capneg_schemas.errors import Denied, InvalidInput, Unavailable
 from capneg_schemas.headers import AFTER
 from capneg_schemas.messages import AnyMessage
 from capneg_schemas.replies import Failed, Reply
-from capneg_workers.admission import Arrival, admit, header_of
+from capneg_workers.admission import admit, header_of
+from capneg_workers.arrivals import Arrival
 from capneg_workers.breaker import Breaker
 from capneg_workers.feed import Feed
 from capneg_workers.finder import Finder
@@ -75,11 +76,11 @@ class Dispatcher:
     def answer(self, arrival: Arrival, reply: Reply | None) -> None:
         if isinstance(reply, Failed) and reply.error == "unavailable":
             self._count_failure(reply)
-        if bundle := arrival.bundle:
-            reply = bundle.settle(arrival.place, reply)
+        if arrival.bundle:
+            reply, arrival = arrival.bundle.settle(arrival.place, reply), arrival.bundle.whole
         if reply is None or not arrival.reply:
             return
-        header = bundle.header if bundle else header_of(arrival.body)
+        header = header_of(arrival.body)
         try:
             frame = self.herald.sign(reply, header)
         except InvalidInput as error:

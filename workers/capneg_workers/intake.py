@@ -12,8 +12,8 @@ from nats.aio.msg import Msg
 from capneg._tasks import end
 from capneg_schemas import subjects
 from capneg_schemas.signing import body_of
-from capneg_workers.admission import Arrival, patience_of
-from capneg_workers.bundles import Unbundled
+from capneg_workers.admission import patience_of
+from capneg_workers.arrivals import Arrival, unbundled
 from capneg_workers.dispatcher import Dispatcher
 from capneg_workers.labels import LANES
 from capneg_workers.lane import Lane
@@ -73,12 +73,10 @@ class Intake:
         if not agent or (message.reply and not subjects.is_in_inbox(agent, message.reply)):
             self._telemetry.count_bad_message("bad_subject")
             return
-        frame, reply = message.data, message.reply
-        if kind == "bundle" and (bundle := Unbundled.of(frame)):
-            for place, body in enumerate(bundle.bodies):
-                self._sort(Arrival(agent, "negotiate", reply, b"", body, {}, bundle, place))
-        else:
-            self._sort(Arrival(agent, kind, reply, frame, body_of(frame), message.headers or {}))
+        frame = message.data
+        whole = Arrival(agent, kind, message.reply, frame, body_of(frame), message.headers or {})
+        for arrival in unbundled(whole) if kind == "bundle" else (whole,):
+            self._sort(arrival)
 
     def _sort(self, arrival: Arrival) -> None:
         name = _LANE_OF.get(arrival.kind, _NEGOTIATION)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Final
 
-from capneg_workers.admission import Arrival
+from capneg_workers.arrivals import Arrival
 from capneg_workers.fair_queue import FairQueue
 
 Serve = Callable[[Arrival, float], Coroutine[Any, Any, None]]

@@ -43,8 +43,11 @@ class Leases(Generic[T]):
     A key in use is read again before its lease ends, so that a busy worker never waits for it.
     """
 
-    def __init__(self, read: Callable[[str], Coroutine[Any, Any, T]]) -> None:
+    def __init__(
+        self, read: Callable[[str], Coroutine[Any, Any, T]], seconds: float = _USED_SECONDS
+    ) -> None:
         self._read = read
+        self._seconds = seconds
         self._leases: dict[str, _Lease[T]] = {}
         self._readings: dict[str, _Reading[T]] = {}
 
@@ -65,8 +68,17 @@ class Leases(Generic[T]):
             # The fault is the broker's own, not that of the agent whose message led here.
             raise Unavailable(str(error), code="store_unavailable") from error
 
+    def forget(self, key: str) -> None:
+        """A read that is under way is not kept either."""
+        self._leases.pop(key, None)
+        self._readings.pop(key, None)
+
+    def forget_all(self) -> None:
+        self._leases.clear()
+        self._readings.clear()
+
     def _start(self, key: str, now: float) -> _Reading[T]:
-        reading = _Reading(now + _USED_SECONDS, asyncio.create_task(self._read(key)))
+        reading = _Reading(now + self._seconds, asyncio.create_task(self._read(key)))
         reading.task.add_done_callback(partial(self._keep, key, reading))
         self._readings[key] = reading
         return reading
@@ -81,5 +93,5 @@ class Leases(Generic[T]):
         if (value := task.result()) is None:
             self._leases.pop(key, None)
         else:
-            early = _USED_SECONDS * (1 - random.uniform(*_RENEWAL_POINT))
+            early = self._seconds * (1 - random.uniform(*_RENEWAL_POINT))
             self._leases[key] = _Lease(value, reading.ends, reading.ends - early)

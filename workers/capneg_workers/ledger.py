@@ -147,6 +147,10 @@ class Ledger:
                 if all(wanted in (ANY, name) for wanted, name in parties):
                     yield sequence, record
 
+    async def has_unfiled(self, at: float) -> bool:
+        async with aclosing(self._unfiled(0, at)) as grants:
+            return await anext(grants, None) is not None
+
     async def find_grant(self, grant_id: str, *where: tuple[str, ...]) -> DecisionRecord | None:
         """Search the live grants. Each of `where` has arguments for `live_grants`."""
         for arguments in where:

@@ -14,7 +14,7 @@ from capneg_schemas.documents import Descriptor
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.policy import Policy
 from capneg_schemas.records import Advertisement, Roster, StoredDocument
-from capneg_workers.leases import Leases
+from capneg_workers.followed import Followed
 from capneg_workers.memo import Memo
 from capneg_workers.store import DOCUMENTS, ROSTERS, Store, document_key
 
@@ -42,7 +42,7 @@ class NoOffer(Exception):
 class Offers:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._listings = Leases(self._read_listing)
+        self._listings = Followed(store, ROSTERS, self._read_listing)
         self._offers: Memo[tuple[str, ...], Offer] = Memo(_CAPACITY)
 
     async def listing(self, provider: str, *, fresh: bool = False) -> Listing | None:

@@ -12,6 +12,7 @@ from capneg_schemas.policy import Policy
 from capneg_schemas.records import Enrolment, Holds, StoredDocument
 from capneg_schemas.signing import PublicKey
 from capneg_schemas.stored import decode_stored
+from capneg_workers.followed import Followed
 from capneg_workers.leases import Leases
 from capneg_workers.store import AGENTS, CONFIG, Store
 
@@ -25,11 +26,14 @@ class Member(NamedTuple):
     name: str
     key: PublicKey
     labels: dict[str, str]
-    earlier_keys: tuple[PublicKey, ...] = ()
+    earlier_keys: tuple[tuple[PublicKey, int], ...] = ()
+    """Each with the Unix second at which it ends."""
 
     def key_that_signed(self, frame: bytes) -> PublicKey | None:
-        for key in (self.key, *self.earlier_keys):
-            if key.has_signed("message", frame):
+        if self.key.has_signed("message", frame):
+            return self.key
+        for key, end in self.earlier_keys:
+            if time.time() < end and key.has_signed("message", frame):
                 return key
         return None
 
@@ -37,7 +41,7 @@ class Member(NamedTuple):
 class Registry:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._members = Leases(self._read_member)
+        self._members = Followed(store, AGENTS, self._read_member)
         self._policies = Leases(self._read_policy)
         self._holds = Leases(self._read_holds)
         self._parsed: tuple[bytes, Canonical[Policy]] | None = None
@@ -84,9 +88,9 @@ class Registry:
         enrolment = await self.enrolment(name)
         if enrolment is None or enrolment.removed_at is not None:
             return None
-        earlier = (key for key, end in enrolment.earlier_keys.items() if time.time() < end)
+        earlier = tuple((PublicKey(key), end) for key, end in enrolment.earlier_keys.items())
         key = PublicKey(enrolment.public_key)
-        return Member(name, key, enrolment.labels, tuple(map(PublicKey, earlier)))
+        return Member(name, key, enrolment.labels, earlier)
 
     async def _read_holds(self, key: str) -> Holds:
         return (await self._store.load(CONFIG, key, Holds))[0] or Holds()

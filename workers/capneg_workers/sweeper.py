@@ -130,8 +130,11 @@ class Sweeper:
                 if roster.offered_before not in ((), roster.offered):
                     await self._notify(provider, roster, message.metadata.sequence.stream)
 
+        # No grant is older than its provider's first roster, unless it is older than all rosters.
+        has_older = await self.reviewer.ledger.has_unfiled(_time_of(batch))
+        providers = {name: None for name, each in changes if has_older or not _is_first(each)}
         # Each runs to its end, so that a fault in the notices holds up no revocation.
-        work = self._sweep(list(dict(changes)), batch), notify()
+        work = notify(), *([self._sweep(list(providers), batch)] if providers else [])
         for fault in await asyncio.gather(*work, return_exceptions=True):
             if fault:
                 raise fault
@@ -188,6 +191,12 @@ class Sweeper:
 def _time_of(batch: list[Msg]) -> float:
     """By NATS's clock. By its own, a worker that is ahead would take live grants for expired."""
     return min(Entry.of(message).time for message in batch)
+
+
+def _is_first(message: Msg) -> bool:
+    with contextlib.suppress(InvalidInput):
+        return not decode_stored(message.data, Roster, "a roster").offered_before
+    return False
 
 
 def _frees(tools: tuple[str, ...], _: DecisionRecord, rules: Rules) -> bool:

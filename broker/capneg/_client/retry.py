@@ -88,16 +88,7 @@ async def _retry(
         return answer
 
     def wait(state: RetryCallState) -> float:
-        if previous and previous.code in TOLD_TO_WAIT:
-            # Those who were refused together must not come back together.
-            jitter = random.uniform(0, previous.retry_after / 2) + backoff(state)
-            latest = spare()
-            if previous.retry_after > latest:
-                raise previous
-            return min(previous.retry_after + jitter, latest)
-        # A provider that is thinking rings when it is done.
-        least = previous.retry_after if previous and previous.code == "awaiting_provider" else 0
-        return max(0, min(least + backoff(state), spare()))
+        return _wait_after(previous or first, backoff(state), spare(), is_woken=wake is not None)
 
     async def sleep(seconds: float) -> None:
         await pause(seconds, wake or asyncio.Event())
@@ -112,3 +103,19 @@ async def _retry(
         reraise=True,
     )
     return await retrying(once)
+
+
+def _wait_after(error: Unavailable, backoff: float, latest: float, *, is_woken: bool) -> float:
+    least = 0.0
+    if error.code in TOLD_TO_WAIT:
+        if error.retry_after > latest:
+            raise error
+        # Those who were refused together must not come back together.
+        least = error.retry_after * random.uniform(1, 1.5)
+    elif error.code == "awaiting_provider":
+        # A provider that is thinking rings when it is done.
+        least = error.retry_after
+    elif error.code == "bus_unavailable" and is_woken:
+        # So does the connection when it returns, which many calls that polled would only delay.
+        least = 1
+    return max(0, min(least + backoff, latest))

@@ -1,0 +1,117 @@
+"""Nothing that a worker has read outlives its lease, however it is kept."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+import capneg
+from capneg_schemas.records import Approved
+from capneg_workers import leases
+from capneg_workers.followed import Followed
+from capneg_workers.leases import LEASE_SECONDS, PRECEDENT_SECONDS, Leases
+from capneg_workers.store import APPROVALS
+from tests.support.documents import needing, offering
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(leases, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    return now
+
+
+async def test_a_lease_in_use_is_renewed_early_and_a_failed_renewal_does_not_prolong_it(clock):
+    reads = []
+
+    async def read(key):
+        reads.append(clock[0])
+        if len(reads) > 2:
+            raise capneg.Unavailable("down")
+        return len(reads)
+
+    held, used = Leases(read), LEASE_SECONDS - PRECEDENT_SECONDS
+    assert await held.get("key") == 1
+    for value in (1, 2):
+        clock[0] += used - 0.001
+        assert await held.get("key") == value
+        await asyncio.wait([reading.task for reading in held._readings.values()])
+    clock[0] += 0.002
+    with pytest.raises(capneg.Unavailable):
+        await held.get("key")
+
+
+async def test_a_value_that_was_being_read_as_it_changed_is_not_kept():
+    values, is_read = ["new", "old"], asyncio.Event()
+
+    async def read(key):
+        value = values.pop()
+        await is_read.wait()
+        return value
+
+    held = Leases(read, 60)
+    first = asyncio.create_task(held.get("key"))
+    while len(values) == 2:
+        await asyncio.sleep(0)
+    held.forget("key")
+    is_read.set()
+    assert (await first, await held.get("key")) == ("old", "new")
+
+
+@pytest.mark.parametrize("writes", [1, 9, 70], ids=["one", "past the history", "too many to read"])
+async def test_a_followed_bucket_shows_each_write_after_a_lease(stack, clock, writes):
+    changed, same = await stack.enrol("changed", "same")
+    async with stack.store() as store:
+        reads = []
+
+        async def read(key):
+            reads.append(key)
+            return (await store.load(APPROVALS, key, Approved))[0].pins
+
+        for key in (changed, same):
+            await store.put(APPROVALS, key, Approved({}))
+        followed = Followed(store, APPROVALS, read)
+        assert [await followed.get(key) for key in (changed, same)] == [{}, {}]
+        for number in range(1, writes + 1):
+            await store.put(APPROVALS, changed, Approved({"tool": str(number)}))
+        clock[0] += LEASE_SECONDS - PRECEDENT_SECONDS
+        assert await followed.get(changed) == {"tool": str(writes)}
+        assert await followed.get(same) == {}
+    assert reads.count(same) == (1 if writes == 1 else 2)
+
+
+async def test_a_repeated_request_sees_a_narrower_offer_and_a_withdrawal_at_once(planner, join):
+    coder = await join("coder")
+    await coder.advertise(offering(coder, "read_file", "bash"))
+    request = needing(planner) | {"want": {"tools": ["bash"]}}
+
+    async def repeat():
+        return [await planner.negotiate(coder.name, request, timeout=5) for _ in range(12)]
+
+    assert all(grant.decision.allows(tool="bash") for grant in await repeat())
+    await coder.advertise(offering(coder, "read_file"))
+    assert not any(grant.decision.allows(tool="bash") for grant in await repeat())
+    await coder.close()
+    with pytest.raises(capneg.Unavailable):
+        await planner.negotiate(coder.name, request, timeout=0.3)
+
+
+async def test_a_request_repeated_without_pause_is_refused_once_its_agent_is_held(
+    stack, planner, coder
+):
+    is_held = False
+
+    async def repeat():
+        while True:
+            was_held = is_held
+            try:
+                await planner.negotiate(coder.name, needing(planner))
+            except capneg.Rejected:
+                return
+            assert not was_held
+            await asyncio.sleep(0.02)
+
+    repeating = asyncio.create_task(repeat())
+    await asyncio.to_thread(stack.cli, "suspend", planner.name)
+    is_held = True
+    await repeating

@@ -1,0 +1,67 @@
+"""Messages as they came. Each negotiation of a bundle is queued, limited and decided as if it had
+come alone, and they share one reply."""
+
+from collections.abc import Mapping
+from typing import Final
+
+import msgspec
+
+from capneg_schemas.canonical import UNREADABLE
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.messages import MAX_BUNDLE_BYTES, Bundle
+from capneg_schemas.replies import Bundled, Decided, Failed, Reply
+from capneg_workers.registry import Member
+
+_BUNDLE: Final = msgspec.json.Decoder(Bundle)
+
+
+class Arrival(msgspec.Struct, frozen=True):
+    """`agent` and `kind` are its subject's, and `reply` is in its inbox.
+
+    One from a bundle has a `place` there, and no `frame` of its own.
+    """
+
+    agent: str
+    kind: str
+    reply: str
+    frame: bytes
+    body: bytes
+    headers: Mapping[str, str]
+    bundle: "OpenBundle | None" = None
+    place: int = 0
+
+
+class OpenBundle:
+    def __init__(self, whole: Arrival, count: int) -> None:
+        self.whole = whole
+        self.checked: tuple[Member, Member | InvalidInput] | None = None
+        """The enrolment that it was held against, and its signer or why it is refused."""
+        self._replies: list[Decided | Failed | None] = [None] * count
+        self._open = count
+
+    def settle(self, place: int, reply: Reply | None) -> Reply | None:
+        """Returns the whole reply, once each negotiation has its own or has been dropped."""
+        self._replies[place] = reply if isinstance(reply, Decided | Failed) else None
+        self._open -= 1
+        if self._open:
+            return None
+        if self.checked is None or isinstance(self.checked[1], InvalidInput):
+            for each in self._replies:
+                if isinstance(each, Failed) and each.error == "invalid":
+                    return each
+        return Bundled(tuple(self._replies))
+
+
+def unbundled(whole: Arrival) -> list[Arrival]:
+    """What is no sound bundle stays whole, and is refused like any other such message."""
+    if len(whole.frame) > MAX_BUNDLE_BYTES:
+        return [whole]
+    try:
+        bodies = _BUNDLE.decode(whole.body).messages
+    except UNREADABLE:
+        return [whole]
+    bundle = OpenBundle(whole, len(bodies))
+    return [
+        Arrival(whole.agent, "negotiate", whole.reply, b"", bytes(body), {}, bundle, place)
+        for place, body in enumerate(bodies)
+    ]
