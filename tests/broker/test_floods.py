@@ -44,12 +44,12 @@ async def test_each_message_of_a_flood_is_told_to_wait_and_others_are_served(sta
             replies.append(message.data)
 
         inbox = noisy.connection.new_inbox()
-        await noisy.connection.subscribe(inbox, cb=note)
+        await noisy.connection.subscribe(f"{inbox}.*", cb=note)
         sent = 0
-        while not any(b'"nonce":""' in each for each in replies[-100:]):
+        while not any(b'"nonce":""' in each for each in replies):
             assert sent < 50_000
-            for _ in range(3000):
-                await noisy.connection.publish(noisy.subject(), frame, reply=inbox)
+            for number in range(3000):
+                await noisy.connection.publish(noisy.subject(), frame, reply=f"{inbox}.{number}")
             sent += 3000
             await planner.revoke(held.id)
             await planner.negotiate(coder.name, needing(planner))

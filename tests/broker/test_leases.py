@@ -82,15 +82,15 @@ async def test_a_followed_bucket_shows_each_write_after_a_lease(stack, clock, wr
 
 async def test_a_repeated_request_sees_a_narrower_offer_and_a_withdrawal_at_once(planner, join):
     coder = await join("coder")
-    await coder.advertise(offering(coder, "read_file", "bash"))
-    request = needing(planner) | {"want": {"tools": ["bash"]}}
+    await coder.advertise(offering(coder, "read_file", "write_file"))
+    request = needing(planner) | {"want": {"tools": ["write_file"]}}
 
     async def repeat():
         return [await planner.negotiate(coder.name, request, timeout=5) for _ in range(12)]
 
-    assert all(grant.decision.allows(tool="bash") for grant in await repeat())
+    assert all(grant.decision.allows(tool="write_file") for grant in await repeat())
     await coder.advertise(offering(coder, "read_file"))
-    assert not any(grant.decision.allows(tool="bash") for grant in await repeat())
+    assert not any(grant.decision.allows(tool="write_file") for grant in await repeat())
     await coder.close()
     with pytest.raises(capneg.Unavailable):
         await planner.negotiate(coder.name, request, timeout=0.3)
@@ -112,6 +112,6 @@ async def test_a_request_repeated_without_pause_is_refused_once_its_agent_is_hel
             await asyncio.sleep(0.02)
 
     repeating = asyncio.create_task(repeat())
-    await asyncio.to_thread(stack.cli, "suspend", planner.name)
+    await asyncio.to_thread(stack.cli, "revoke", "--agent", planner.name)
     is_held = True
     await repeating

@@ -78,9 +78,23 @@ async def test_what_waited_past_its_deadline_is_dropped(stack, wire, coder):
     with writes_paused(stack):
         for message in (wire.negotiation(coder.name, needing(wire)), stale):
             await wire.connection.publish(wire.subject(), wire.frame(message))
-        await wire.send(wire.message("list_keys"))
+        await wire.send(wire.message("follow"))
     await eventually(lambda: stack.metrics()["capneg_shed_total", "negotiation", "deadline"])
     assert len(await stack.records(wire.name)) == 1
+
+
+async def test_copies_of_a_message_that_is_in_hand_are_not_served(stack, wire, coder):
+    frame = wire.frame(wire.negotiation(coder.name, needing(wire)))
+    inbox = await wire.connection.subscribe(wire.connection.new_inbox())
+    with writes_paused(stack):
+        for _ in range(3 * BACKLOG):
+            await wire.connection.publish(wire.subject(), frame, inbox.subject)
+        await wire.send(wire.message("follow"))
+    first = await inbox.next_msg(30)
+    await wire.send(wire.negotiation(coder.name, needing(wire)))
+    assert (b'"token":"ey' in first.data, inbox.pending_msgs) == (True, 0)
+    await wire.connection.publish(wire.subject(), frame, inbox.subject)
+    assert (await inbox.next_msg(30)).data == first.data
 
 
 async def test_the_client_comes_back_until_it_is_served(stack, planner, coder):

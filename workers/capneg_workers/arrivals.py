@@ -30,6 +30,11 @@ class Arrival(msgspec.Struct, frozen=True):
     bundle: "OpenBundle | None" = None
     place: int = 0
 
+    @property
+    def mark(self) -> tuple[str, bytes]:
+        """The same for its copies: the reply subject, and enough of the signature."""
+        return self.reply, self.frame[:32]
+
 
 class OpenBundle:
     def __init__(self, whole: Arrival, count: int) -> None:

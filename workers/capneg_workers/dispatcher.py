@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Final
 
 from capneg._clock import now_millis
@@ -59,8 +59,18 @@ class Dispatcher:
     telemetry: Telemetry
     reporter: Reporter
     tracing: Tracing
+    _unanswered: set[tuple[str, bytes]] = field(default_factory=set)
     _quiet_until: float = 0
     _full_until: float = 0
+
+    def take_on(self, arrival: Arrival) -> bool:
+        """False for a copy of what is still unanswered here: clients repeat when replies are slow,
+        and serving each copy would keep them slow."""
+        if arrival.reply:
+            if (mark := arrival.mark) in self._unanswered:
+                return False
+            self._unanswered.add(mark)
+        return True
 
     async def dispatch(self, arrival: Arrival, waited: float) -> None:
         """`waited` is the seconds for which it was queued."""
@@ -71,6 +81,7 @@ class Dispatcher:
             self.answer(arrival, refusal)
         else:
             self._count_failure(refusal)
+            self._unanswered.discard(arrival.mark)
             self._send(arrival, self.refusals.frame(refusal, arrival.body))
 
     def answer(self, arrival: Arrival, reply: Reply | None) -> None:
@@ -78,6 +89,9 @@ class Dispatcher:
             self._count_failure(reply)
         if arrival.bundle:
             reply, arrival = arrival.bundle.settle(arrival.place, reply), arrival.bundle.whole
+            if reply is None:
+                return
+        self._unanswered.discard(arrival.mark)
         if reply is None or not arrival.reply:
             return
         header = header_of(arrival.body)

@@ -75,6 +75,8 @@ class Intake:
             return
         frame = message.data
         whole = Arrival(agent, kind, message.reply, frame, body_of(frame), message.headers or {})
+        if not self._dispatcher.take_on(whole):
+            return
         for arrival in unbundled(whole) if kind == "bundle" else (whole,):
             self._sort(arrival)
 

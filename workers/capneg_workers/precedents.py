@@ -11,11 +11,10 @@ from capneg_schemas.messages import Negotiate
 from capneg_workers.allowances import Charge
 from capneg_workers.cases import Case
 from capneg_workers.judging import Ruling
-from capneg_workers.leases import PRECEDENT_SECONDS
+from capneg_workers.leases import LEASE_SECONDS, PRECEDENT_SECONDS
 from capneg_workers.presence import Signs
 from capneg_workers.registry import Member
 
-_MOST_KEPT: Final = 1024
 _LARGEST_REQUEST: Final = 8 << 10
 
 
@@ -47,12 +46,14 @@ def question_of(message: Negotiate, sender: Member) -> Question | None:
 class Precedents:
     def __init__(self) -> None:
         self._known: dict[Question, Precedent] = {}
+        self._clear_at = 0.0
 
     def find(self, question: Question) -> Precedent | None:
         known = self._known.get(question)
         return known if known and known.stands else None
 
     def keep(self, question: Question, precedent: Precedent) -> None:
-        if len(self._known) >= _MOST_KEPT:
+        if precedent.began > self._clear_at:
             self._known.clear()
+            self._clear_at = precedent.began + LEASE_SECONDS
         self._known[question] = precedent
