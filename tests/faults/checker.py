@@ -57,7 +57,7 @@ def _audit(history):
 
 def _one_grant_each(history):
     """A call that failed may have left one. So may a delegation that lost the race with its
-    parent's revocation, but that one is revoked, and no caller has it."""
+    parent's revocation, but that one dies with its parent, and no caller has it."""
     received = Counter(call.grant.id for call in history.granted)
     yield from (f"one grant: {n} calls got {key}" for key, n in received.items() if n > 1)
     due = Counter(
@@ -68,10 +68,14 @@ def _one_grant_each(history):
     issued = Counter(
         (record.requester, json.loads(bytes(record.request))["ttl"])
         for record in history.records
-        if record.grant_id and (record.id in received or record.id not in history.revoked_in_store)
+        if record.grant_id and (record.id in received or not _is_revoked(history, record))
     )
     for mark in issued - due:
         yield f"one grant: {due[mark]} requests {mark} have {issued[mark]} grants"
+
+
+def _is_revoked(history, record):
+    return any(each.grant_id in history.revoked_in_store for each in record.lineage)
 
 
 def _decisions(history, offline):

@@ -37,7 +37,7 @@ async def skew_worker(seconds, rig, load):
 
 async def skew_provider(seconds, rig, load):
     """Its guards cannot confirm the revocations, and their denials say why."""
-    grant, clock = (await load.negotiate()).grant, load.clocks["provider"]
+    grant, clock = (await load.negotiate(is_probe=True)).grant, load.clocks["provider"]
 
     async def denial_names_the_clock():
         try:

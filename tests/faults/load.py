@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import random
 import time
+from functools import partial
 from typing import NamedTuple
 
 import capneg
@@ -109,25 +110,33 @@ class Load:
         return await until(fails)
 
     async def resume(self):
-        """Time from now until a new grant is issued, and every guard allows it."""
+        """Time from now until a new grant is issued and revoked, and every guard follows both."""
         began = time.monotonic()
-
-        probes = []
-
-        async def granted():
-            # Several at once, so that no pause between the retries of one is counted.
-            if sum(not probe.done() for probe in probes) < _BURST:
-                probes.append(self._tasks.create_task(self.negotiate(is_probe=True)))
-            await asyncio.wait(probes[-1:], timeout=_PROBE_SECONDS)
-            return next((p.result() for p in probes if p.done() and p.result().grant), None)
-
-        call = await until(granted, 2 * PATIENCE)
-
-        async def allowed():
-            return {check.verdict for check in self.check(call)} == {"allowed"}
-
-        await until(allowed)
+        call = await self._first_success(lambda: self.negotiate(is_probe=True))
+        await self._until_guards_say("allowed", call)
+        revoke = partial(self._call, self.planner.revoke, call.grant, subject=call, is_probe=True)
+        await self._first_success(revoke)
+        await self._until_guards_say("revoked", call)
         self.resumed_after = time.monotonic() - began
+
+    async def _first_success(self, probe):
+        """Several at once, so that no pause between the retries of one is counted."""
+        tasks = []
+
+        async def succeeded():
+            if sum(not task.done() for task in tasks) < _BURST:
+                tasks.append(self._tasks.create_task(probe()))
+            await asyncio.wait(tasks[-1:], timeout=_PROBE_SECONDS)
+            calls = (task.result() for task in tasks if task.done())
+            return next((call for call in calls if call.ended and not call.error), None)
+
+        return await until(succeeded, 2 * PATIENCE)
+
+    async def _until_guards_say(self, word, call):
+        async def they_do():
+            return {check.verdict for check in self.check(call)} == {word}
+
+        await until(they_do)
 
     def check(self, call, tool="read_file"):
         with self.clocks["provider"].applied():
@@ -175,7 +184,7 @@ class Load:
             await self._call(self._requesters[call.grant.holder].revoke, call.grant, subject=call)
 
     def _start_one(self):
-        rng, recent = self._choices, self.history.granted[-30:]
+        rng, recent = self._choices, [c for c in self.history.granted if not c.is_probe][-30:]
         draw, agent = rng.random(), rng.choice(list(self._requesters))
         if draw < 0.35:
             step = self.negotiate(workload.repeated(rng, agent))

@@ -22,7 +22,7 @@ async def meddle(share, delays, rig, load):
 
 async def cut(name, rig, load):
     """Neither end is told. The strict guard must notice, unless only requesters are cut off."""
-    kept = await load.negotiate()
+    kept = await load.negotiate(is_probe=True)
 
     async def is_unconfirmed():
         return "unconfirmed" in [check.verdict for check in load.check(kept)]

@@ -5,6 +5,7 @@ import asyncio
 import itertools
 import logging
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -29,7 +30,7 @@ def _arguments(words):
     add("--seed", type=int, default=random.randrange(10**6), help="by default a random one")
     add("--only", nargs="+", choices=FAULTS, default=FAULTS, metavar="FAULT", help="%(choices)s")
     add("--seconds", type=_within(0, 120), default=12, help="that each fault lasts (12)")
-    add("--rate", type=_within(1, 500), default=50, help="of calls a second (50)")
+    add("--rate", type=_within(1, 500), default=20, help="of calls a second (20)")
     add("--timeout", type=_within(1, 60), default=DEFAULT_TIMEOUT, help="of a call (%(default)g)")
     return parser.parse_args(words)
 
@@ -105,7 +106,10 @@ def main(words=None):
     print(f"seed {arguments.seed}", file=sys.stderr)
     try:
         asyncio.run(_soak(arguments, outcomes))
-    except (Exception, KeyboardInterrupt):  # noqa: BLE001 - what was measured is still printed
+    except KeyboardInterrupt:
+        print("stopped early", file=sys.stderr)
+        is_sound = False
+    except Exception:  # noqa: BLE001 - what was measured is still printed
         traceback.print_exc()
         is_sound = False
     print(_cells(*_HEADINGS), "|---" * len(_HEADINGS) + "|", sep="\n")
@@ -122,4 +126,6 @@ def main(words=None):
 if __name__ == "__main__":
     # The agents would warn of every fault.
     logging.getLogger("capneg").setLevel(logging.ERROR)
+    # Like Ctrl-C, which stops the servers too.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     sys.exit(main())
