@@ -37,7 +37,9 @@ CLUSTERS = Layout(nats_nodes=3, redis="cluster")
 class Rig:
     """A server or a worker is known by its port."""
 
-    def __init__(self, site, layout):
+    def __init__(self, site, layout, closing):
+        self._closing = closing
+        self._store = None
         self.site = site
         self.stack = site.stack
         self.nats = site.ports(layout.nats_nodes)
@@ -90,8 +92,9 @@ class Rig:
 
         async def attempt():
             with contextlib.suppress(capneg.Error):
-                async with self.stack.store() as store:
-                    return [await work(store)]
+                if self._store is None:
+                    self._store = await self._closing.enter_async_context(self.stack.store())
+                return [await work(self._store)]
 
         return (await until(attempt, 2 * PATIENCE))[0]
 
@@ -102,7 +105,7 @@ class Rig:
 @contextlib.asynccontextmanager
 async def running_rig(folder, layout):
     async with contextlib.AsyncExitStack() as stack:
-        rig = Rig(stack.enter_context(Site(folder)), layout)
+        rig = Rig(stack.enter_context(Site(folder)), layout, stack)
         for name in LINKS if layout.is_proxied else ():
             rig.links[name] = await stack.enter_async_context(proxy_to(rig.nats_url, NatsProxy))
         # This makes the streams too, which two workers would race to do.
