@@ -84,7 +84,7 @@ class Express(Client):
         self._pending_data_size += size + len(line)
         if not self._will_write:
             self._will_write = True
-            asyncio.get_running_loop().call_soon(self._write)
+            asyncio.get_running_loop().call_soon(self.write_posted)
 
     async def request(
         self,
@@ -94,9 +94,12 @@ class Express(Client):
         old_style: bool = False,
         headers: dict[str, Any] | None = None,
         may_repeat: Callable[[], bool] | None = None,
+        meanwhile: Callable[[], object] | None = None,
     ) -> Msg:
         """With `may_repeat`, it is sent again and again in the second half of the time, and the
-        first reply to any copy counts: NATS goes on giving a frozen worker its share."""
+        first reply to any copy counts: NATS goes on giving a frozen worker its share.
+
+        `meanwhile` is called once it is written."""
         if not self._replies_to:
             await self._hear_replies()
         loop, reply = asyncio.get_running_loop(), f"{self._replies_to}{next(self._serials)}"
@@ -110,6 +113,9 @@ class Express(Client):
             self._is_watching = True
             loop.call_later(_TICK_SECONDS, self._watch)
         try:
+            if meanwhile:
+                self.write_posted()
+                meanwhile()
             message: Msg = await answer
         finally:
             del self._awaited[reply]
@@ -147,7 +153,7 @@ class Express(Client):
         if awaited and not awaited.answer.done():
             awaited.answer.set_result(message)
 
-    def _write(self) -> None:
+    def write_posted(self) -> None:
         self._will_write = False
         if self._pending and self._transport and self.is_connected:
             data, self._pending, self._pending_data_size = b"".join(self._pending), [], 0

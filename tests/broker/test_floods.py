@@ -1,6 +1,5 @@
 """The parts that make a flood cheap to turn away, and keep it from other agents."""
 
-import asyncio
 import json
 from collections import Counter
 from types import SimpleNamespace
@@ -8,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from capneg._client.channel import _is_flood_notice
-from capneg._tasks import end
 from capneg_schemas.replies import Failed
+from capneg_workers.allowances import Allowance, Rate, Shortfall
 from capneg_workers.fair_queue import FairQueue
-from capneg_workers.lane import Lane
+from capneg_workers.flooders import Flooders
+from capneg_workers.shares import Shares
 from tests.support.documents import needing, offering
 from tests.support.stack import EVERYTHING, running_stack
 from tests.support.waiting import eventually
@@ -117,26 +117,42 @@ async def test_a_provider_that_lets_handshakes_lapse_gets_only_trials(stack, wir
         assert {(await ask())["code"] for _ in range(3)} == {"awaiting_provider"}
 
 
-@pytest.mark.parametrize(("has_company", "in_hand"), [(True, 2), (False, 48)])
-async def test_a_flooder_gets_few_slots_while_others_ask(monkeypatch, has_company, in_hand):
-    clock, gates = [0.0], []
-    monkeypatch.setattr("capneg_workers.lane.time", SimpleNamespace(monotonic=lambda: clock[0]))
+def test_a_heavy_agent_gets_as_many_slots_as_keep_passes_short_while_another_asks(monkeypatch):
+    clock = [100.0]
+    monkeypatch.setattr("capneg_workers.shares.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    shares = Shares(128)
 
-    async def serve(arrival, waited):
-        if arrival.agent == "flooder":
-            gates.append(asyncio.Event())
-            await gates[-1].wait()
+    def slots(agent, wanted):
+        return next(held for held in range(200) if not shares.allow(agent, held, wanted))
 
-    lane = Lane(serve, slots=64, capacity=1000, least_size=1)
-    for agent in ["flooder"] * 200 + ["other"]:
-        assert not lane.add(SimpleNamespace(agent=agent, frame=b"x"))
-    await eventually(lambda: len(gates) == 48)
-    clock[0] = 0 if has_company else 2
-    for gate in gates:
-        gate.set()
-    await eventually(lambda: len(gates) >= 48 + in_hand)
-    assert len(gates) == 48 + in_hand
-    await end(*lane.abandon())
+    shares.note_newcomer("heavy")
+    assert slots("heavy", 500) == 96
+    for agent in ("light", "heavy"):
+        shares.note_newcomer(agent)
+        assert (slots("heavy", 17), slots("heavy", 16)) == (1, 96)
+    for seconds, expected in [(0.0001, 96), (0.005, 1)]:
+        for _ in range(5000):
+            shares.note_pass(seconds)
+        assert slots("heavy", 500) == expected
+    clock[0] += 1
+    assert slots("heavy", 500) == 96
+
+
+def test_a_flooder_is_let_through_at_twice_its_rate_and_then_forgotten(monkeypatch):
+    clock = [100.0]
+    monkeypatch.setattr("capneg_workers.flooders.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    flooders = Flooders()
+    for _ in range(32):
+        assert not flooders.wait_for("noisy")
+        flooders.note(Shortfall(Allowance("requester", "noisy", Rate(50, 50)), 0.02))
+    served = 0
+    for _ in range(4000):
+        served += not flooders.wait_for("noisy")
+        clock[0] += 0.0001
+    assert 40 <= served <= 42
+    assert not flooders.wait_for("quiet")
+    clock[0] += 0.2
+    assert not any(flooders.wait_for("noisy") for _ in range(100))
 
 
 def test_whoever_takes_most_room_gives_way_as_that_changes():

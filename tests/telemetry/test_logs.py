@@ -10,6 +10,7 @@ from capneg._readers.credentials import read_credentials
 from capneg_schemas.credentials import WorkerCredentials
 from capneg_workers.json_logs import JsonFormatter, secrets_in
 from tests.support.documents import decision_of, needing, offering
+from tests.support.waiting import eventually
 
 
 def logs_of(stack):
@@ -32,6 +33,7 @@ async def test_a_line_shows_proposed_against_agreed(stack, planner, coder):
     grant = await planner.negotiate(coder.name, request)
     await decision_of(planner.negotiate(coder.name, needing(planner, "fly")))
 
+    await eventually(lambda: len(negotiations_of(stack, planner)) == 2)
     partial, rejected = sorted(negotiations_of(stack, planner), key=lambda line: line["outcome"])
     assert (partial["id"], partial["provider"]) == (grant.id, coder.name)
     assert (partial["proposed"], partial["agreed"]["tools"]) == (request, ["read_file"])
@@ -59,7 +61,7 @@ async def test_the_log_holds_no_key_token_or_password(stack, planner, wire, join
     )
     await wire.send(wire.negotiation(coder.name, {"agent": wire.name, grant.token: 1}))
 
-    assert len(negotiations_of(stack, planner)) == 2
+    await eventually(lambda: len(negotiations_of(stack, planner)) == 2)
     assert [line["outcome"] for line in negotiations_of(stack, wire)] == ["invalid"]
     secrets = [signature, grant.token[:40], password, worker.signing_key, agent["private_key"]]
     secrets += [worker.bus.seed, worker.store.seed, worker.store.jwt, agent["bus"]["seed"]]

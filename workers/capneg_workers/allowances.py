@@ -9,7 +9,7 @@ from typing import Final, Literal, NamedTuple
 
 from capneg_workers.redis_lines import Command
 from capneg_workers.redis_link import KEY_PREFIX
-from capneg_workers.trips import Trips
+from capneg_workers.trips import Slip, Trips
 
 Side = Literal["requester", "provider"]
 
@@ -70,9 +70,12 @@ class Charge:
         parts = [[each] for each in allowances] if trips.is_sharded else [allowances]
         self._steps = [(part, _command(part)) for part in parts]
 
-    async def spend(self) -> Shortfall | None:
+    def begin(self) -> Slip:
+        return self._trips.send(self._steps[0][1], counted=True)
+
+    async def spend(self, begun: Slip | None) -> Shortfall | None:
         for allowances, command in self._steps:
-            slip = self._trips.send(command, counted=True)
+            slip, begun = begun or self._trips.send(command, counted=True), None
             result = await slip.result()
             if slip.place >= result[-2]:
                 short = next(n for n, passed in enumerate(result[::2]) if slip.place >= passed)

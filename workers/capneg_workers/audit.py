@@ -6,9 +6,9 @@ by place and digest, the acknowledged records of its writer that no other record
 
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, NamedTuple
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -28,12 +28,18 @@ _REWRITE_SECONDS: Final = 3600
 _OVER_A_LIMIT: Final = ("maximum bytes exceeded", "maximum messages exceeded")
 
 
+class Sealed(NamedTuple):
+    record: DecisionRecord
+    frame: bytes
+    after: tuple[Link, ...]
+
+
 class AuditWriter:
     def __init__(self, store: Store, keyring: Keyring) -> None:
         self._store = store
         self._keyring = keyring
         self._name = secrets.token_hex(6)
-        self._unnamed: list[Link] = []
+        self._unnamed: dict[Link, bool] = {}
         self._latest: tuple[Link, ...] = ()
         self._written: Memo[str, float] = Memo(50_000)
         self._room = Leases(lambda _: Room.of(store))
@@ -46,16 +52,25 @@ class AuditWriter:
             await self._store.put(DOCUMENTS, document_key(document.digest), stored)
             self._written.put(document.digest, now, 1)
 
-    async def append(self, record: DecisionRecord) -> tuple[int, DecisionRecord | None]:
+    def seal(self, record: DecisionRecord) -> Sealed:
+        """It has no effect until it is appended."""
+        after = tuple(self._unnamed) or self._latest
+        key = self._keyring.by_kid(record.kid) or self._keyring.signer()
+        return Sealed(
+            record, key.frame("record", replace(record, writer=self._name, after=after)), after
+        )
+
+    async def append(
+        self, sealed: Sealed, meanwhile: Callable[[], object] | None = None
+    ) -> tuple[int, DecisionRecord | None]:
         """Its place; and, if its id was stored before, that first record."""
-        (await self._room.get(DECISIONS)).check(record.lifetime)
-        taken, self._unnamed = self._unnamed, []
-        linked = replace(record, writer=self._name, after=tuple(taken) or self._latest)
-        frame = (self._keyring.by_kid(record.kid) or self._keyring.signer()).frame("record", linked)
+        record, frame, after = sealed
+        taken = [link for link in after if self._unnamed.pop(link, False)]
         subject = subject_of(record) if self._store.files_decisions else DECISION_SUBJECT
         try:
+            (await self._room.get(DECISIONS)).check(record.lifetime)
             self._store.bus.check_size(frame, "the decision's audit record")
-            ack = await self._store.append(subject, frame, record.id)
+            ack = await self._store.append(subject, frame, record.id, meanwhile)
             if not ack.duplicate:
                 self._latest = (Link(ack.seq, digest(frame), record.time),)
                 taken = [*self._latest]
@@ -66,7 +81,7 @@ class AuditWriter:
                 raise full(limit) from error
             raise
         finally:
-            self._unnamed += taken
+            self._unnamed |= dict.fromkeys(taken, True)
         return ack.seq, await self._first(ack.seq, record.id)
 
     async def _first(self, sequence: int, record_id: str) -> DecisionRecord:

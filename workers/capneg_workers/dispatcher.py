@@ -75,6 +75,9 @@ class Dispatcher:
     async def dispatch(self, arrival: Arrival, waited: float) -> None:
         """`waited` is the seconds for which it was queued."""
         self.answer(arrival, await self._reply_to(arrival, waited))
+        if not self._unanswered:
+            # Ahead of the log and the rest, which nobody waits for.
+            self.herald.flush()
 
     def turn_away(self, arrival: Arrival, refusal: Failed) -> None:
         if arrival.bundle or not arrival.reply:
@@ -84,34 +87,37 @@ class Dispatcher:
             self._unanswered.discard(arrival.mark)
             self._send(arrival, self.refusals.frame(refusal, arrival.body))
 
-    def answer(self, arrival: Arrival, reply: Reply | None) -> None:
+    def answer(self, arrival: Arrival, reply: Reply | bytes | None) -> None:
         if isinstance(reply, Failed) and reply.error == "unavailable":
             self._count_failure(reply)
-        if arrival.bundle:
+        if arrival.bundle and not isinstance(reply, bytes):
             reply, arrival = arrival.bundle.settle(arrival.place, reply), arrival.bundle.whole
             if reply is None:
                 return
         self._unanswered.discard(arrival.mark)
         if reply is None or not arrival.reply:
             return
+        self._send(arrival, reply if isinstance(reply, bytes) else self._sign(reply, arrival))
+
+    def _sign(self, reply: Reply, arrival: Arrival) -> bytes:
         header = header_of(arrival.body)
         try:
-            frame = self.herald.sign(reply, header)
+            return self.herald.sign(reply, header)
         except InvalidInput as error:
-            frame = self.herald.sign(_invalid(error), header)
-        self._send(arrival, frame)
+            return self.herald.sign(_invalid(error), header)
 
     def _send(self, arrival: Arrival, frame: bytes) -> None:
         if not self.herald.send(arrival.reply, frame):
             self._warn("a reply was lost: the connection to NATS is down")
 
-    async def _reply_to(self, arrival: Arrival, waited: float) -> Reply | None:
+    async def _reply_to(self, arrival: Arrival, waited: float) -> Reply | bytes | None:
         arrived, name, kind = time.time(), arrival.agent, arrival.kind
         try:
             if kind in _NEGOTIATING:
                 self.store_breaker.check()
             sender, message = await self._admit(arrival, waited)
-            attempt = Attempt(sender, arrived, self._cause(arrival.headers.get(AFTER)))
+            is_lone = len(self._unanswered) == 1 and arrival.bundle is None
+            attempt = Attempt(sender, arrived, self._cause(arrival.headers.get(AFTER)), is_lone)
             if isinstance(message, messages.Negotiate):
                 return await self._negotiate(message, attempt, arrival.headers)
             return await self._handle(message, arrival.frame, attempt)
@@ -140,7 +146,7 @@ class Dispatcher:
 
     async def _negotiate(
         self, message: messages.Negotiate, attempt: Attempt, headers: Mapping[str, str]
-    ) -> Reply:
+    ) -> Reply | bytes:
         if attempt.after is not None:
             self.telemetry.count_retry(attempt.after)
         with self.tracing.serving(message, headers, attempt.arrived):

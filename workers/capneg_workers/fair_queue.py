@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 class FairQueue(Generic[T]):
     def __init__(self, capacity: int) -> None:
-        self._room = capacity
+        self._capacity = self._room = capacity
         self._lines: OrderedDict[str, deque[tuple[T, int]]] = OrderedDict()
         self._sizes: Counter[str] = Counter()
         self._most = 0
@@ -18,6 +18,10 @@ class FairQueue(Generic[T]):
     @property
     def is_overfull(self) -> bool:
         return self._room < 0
+
+    def has_no_room_for(self, agent: str, size: int) -> bool:
+        """It is full, and the agent has no less than an equal share."""
+        return size > self._room and (self._sizes[agent] + size) * len(self._lines) > self._capacity
 
     def put(self, agent: str, item: T, size: int) -> None:
         self._lines.setdefault(agent, deque()).append((item, size))

@@ -1,6 +1,8 @@
 """From a requester's message to a ruling: its allowances first, and only then any work."""
 
+import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec import Struct
@@ -35,13 +37,19 @@ class Hearing:
     precedents: Precedents
     telemetry: Telemetry
 
-    async def hear(self, message: Negotiate, sender: Member) -> Heard:
+    async def hear(
+        self, message: Negotiate, sender: Member, meanwhile: Callable[[Heard], object] | None
+    ) -> Heard:
+        """`meanwhile` is given the likely result while Redis is asked, if there is a precedent."""
         if message.parent or message.exchanges or not is_agent_name(message.provider):
             return await self._derived(message, sender)
         began, question = time.monotonic(), question_of(message, sender)
         known = self.precedents.find(question) if question else None
-        pair = None
+        pair = likely = None
         if known:
+            likely = Heard(
+                negotiation_id(message, known.case.request.digest), known.case, known.ruling, known
+            )
             charge, is_admitted = known.charge, True
         else:
             pair = await self.cases.pairs.of(sender.name, sender, message.provider)
@@ -50,12 +58,15 @@ class Hearing:
             charge = self.limiter.charge(pair.policy, sender, size=size, provider=admitted)
         # In one trip to Redis.
         asked = self.presence.ask(message.provider) if is_admitted else None
-        await self.limiter.spend(charge)
+        begun = charge.begin()
+        if likely and meanwhile:
+            await asyncio.sleep(0)
+            meanwhile(likely)
+        await self.limiter.spend(charge, begun)
         signs = await self.presence.signs(message.provider, asked) if asked else None
-        if known and known.signs == signs:
+        if known and likely and known.signs == signs:
             self.telemetry.count_lookup(hit=True)
-            id_ = negotiation_id(message, known.case.request.digest)
-            return Heard(id_, known.case, known.ruling, known)
+            return likely
 
         pair = pair or await self.cases.pairs.of(sender.name, sender, message.provider)
         heard = await self._rule(message, await self.cases.direct(message, pair, signs))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from capneg._bus import Bus
 from capneg_schemas import subjects
-from capneg_schemas.messages import Header
+from capneg_schemas.messages import Header, Message
 from capneg_schemas.records import Revocation
 from capneg_schemas.replies import Reply, RevocationNews, Revoked
 from capneg_workers.keyring import Keyring
@@ -31,7 +31,7 @@ class Herald:
         self._telemetry = telemetry
         self._bells: dict[tuple[str, subjects.Bell, str], None] = {}
 
-    def sign(self, reply: Reply, to: Header | None = None) -> bytes:
+    def sign(self, reply: Reply, to: Header | Message | None = None) -> bytes:
         """`to` is the message that it answers. Raises InvalidInput if it is too large."""
         key, echoed = self._keyring.identity, to or reply
         stamped = replace(
@@ -48,6 +48,12 @@ class Herald:
                 bus.post(subject, frame)
                 return True
         return False
+
+    def flush(self) -> None:
+        if self._bells:
+            self._ring_all()
+        for bus in self._buses:
+            bus.write_posted()
 
     def push(self, agent: str, topic: subjects.Push, news: Reply) -> None:
         self.send(subjects.to_agent(agent, topic), self.sign(news))

@@ -5,7 +5,6 @@ stranger could use up a provider's allowance, or tell from its own which rules m
 """
 
 import math
-import time
 from collections.abc import Iterable
 from typing import Final
 
@@ -14,11 +13,12 @@ from capneg_schemas.canonical import Canonical
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.policy import Policy, RateLimit, Rule
 from capneg_schemas.replies import Failed
-from capneg_workers.allowances import Allowance, Charge, Rate, Shortfall
+from capneg_workers.allowances import Allowance, Charge, Rate
+from capneg_workers.flooders import Flooders
 from capneg_workers.memo import Memo
 from capneg_workers.registry import Member
 from capneg_workers.telemetry import Telemetry
-from capneg_workers.trips import Trips
+from capneg_workers.trips import Slip, Trips
 
 REQUESTER_DEFAULT: Final = Rate(5_000, 10_000)
 PROVIDER_DEFAULT: Final = Rate(20_000, 40_000)
@@ -26,8 +26,6 @@ PROVIDER_DEFAULT: Final = Rate(20_000, 40_000)
 _BYTES_PER_REQUEST: Final = 16 << 10
 """The audit keeps each request whole, so a large one counts for several."""
 _CHARGES_KEPT: Final = 8192
-_FLOOD: Final = 32
-_UNREAD_SECONDS: Final = 0.1
 
 
 class Limiter:
@@ -35,8 +33,7 @@ class Limiter:
         self._trips = trips
         self._telemetry = telemetry
         self._charges: Memo[tuple[object, ...], Charge] = Memo(_CHARGES_KEPT)
-        self._flooders: dict[str, tuple[int, float, float]] = {}
-        """How often each was refused lately, when last, and for how many seconds."""
+        self._flooders = Flooders()
 
     def charge(
         self,
@@ -59,26 +56,20 @@ class Limiter:
         return charge
 
     def known_refusal(self, name: str) -> Failed | None:
-        """For an agent that floods past its overall limit, it holds for a moment without Redis."""
-        count, when, wait = self._flooders.get(name, (0, 0, 0))
-        if count < _FLOOD or (age := time.monotonic() - when) >= min(wait, _UNREAD_SECONDS):
+        """For what a flood has far too many of. It needs neither Redis nor a signature's check."""
+        if not (wait := self._flooders.wait_for(name)):
             return None
         self._telemetry.count_limited("requester")
         message = _too_many("requester", name)
-        return Failed("unavailable", "rate_limited", message, retry_after=wait - age)
+        return Failed("unavailable", "rate_limited", message, retry_after=wait)
 
-    async def spend(self, charge: Charge) -> None:
-        if shortfall := await charge.spend():
+    async def spend(self, charge: Charge, begun: Slip | None = None) -> None:
+        if shortfall := await charge.spend(begun):
             self._telemetry.count_limited(shortfall.allowance.side)
-            self._note(shortfall)
+            if shortfall.allowance.is_overall and shortfall.allowance.weight == 1:
+                self._flooders.note(shortfall)
             message = _too_many(shortfall.allowance.side, shortfall.allowance.name)
             raise Unavailable(message, code="rate_limited", retry_after=shortfall.wait)
-
-    def _note(self, shortfall: Shortfall) -> None:
-        allowance, now = shortfall.allowance, time.monotonic()
-        if allowance.is_overall and allowance.weight == 1:
-            count, when, _ = self._flooders.get(allowance.name, (0, 0, 0))
-            self._flooders[allowance.name] = count + 1 if now - when < 1 else 1, now, shortfall.wait
 
 
 def _too_many(side: str, name: str) -> str:

@@ -1,7 +1,9 @@
 """One negotiation: decide, record, make sure that nothing changed meanwhile, and only then answer,
 from the record."""
 
+import contextlib
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec import Raw
 from opentelemetry.trace import SpanKind
@@ -9,13 +11,13 @@ from opentelemetry.trace import SpanKind
 from capneg import engine
 from capneg._clock import now_millis
 from capneg.engine import Verdict
-from capneg_schemas.errors import Unavailable
+from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.grant import sign_grant
 from capneg_schemas.messages import Decline, Negotiate
 from capneg_schemas.records import DecisionRecord
 from capneg_schemas.replies import Decided, Proposed
 from capneg_workers.admission import last_moment
-from capneg_workers.audit import AuditWriter
+from capneg_workers.audit import AuditWriter, Sealed
 from capneg_workers.cases import Case
 from capneg_workers.hearing import Heard, Hearing
 from capneg_workers.herald import Herald
@@ -40,31 +42,39 @@ class Negotiator:
     reporter: Reporter
     tracing: Tracing
 
-    async def negotiate(self, message: Negotiate, attempt: Attempt) -> Decided | Proposed:
-        sender = attempt.sender
-        heard = await self.hearing.hear(message, sender)
+    async def negotiate(self, message: Negotiate, attempt: Attempt) -> Decided | Proposed | bytes:
+        """Bytes are a reply that is signed already."""
+        ahead = _Ahead(self, message) if attempt.is_lone else None
+        heard = await self.hearing.hear(message, attempt.sender, ahead.seal if ahead else None)
         case, ruling = heard.case, heard.ruling
         if isinstance(ruling, Proposed):
             return ruling
         with self.tracing.span("audit", SpanKind.CLIENT):
             if heard.precedent is None:
                 await self._keep_documents(case, ruling)
-            record = self._draft(heard.id, message, case, ruling)
-            sequence, first = await self.audit.append(record)
+            sealed = ahead.sealed if ahead and heard.precedent else None
+            sealed = sealed or self.audit.seal(self.draft(heard.id, message, case, ruling))
+            sequence, first = await self.audit.append(
+                sealed, partial(ahead.sign, sealed.record) if ahead else None
+            )
         # A retry gets what the first attempt was given, even if this one decided otherwise.
-        record = first or record
+        record = first or sealed.record
         if isinstance(message, Decline) and record.grant_id:
             raise bound_already()
-        self.herald.ring("bell.decision", sender.name, *_holders(record))
-        token = None
+        self.herald.ring("bell.decision", attempt.sender.name, *_holders(record))
         if record.grant_id:
             self.locator.note(record, sequence)
-            token = await self._release(record, heard, is_repeat=first is not None)
-        if first is None:
-            self.reporter.decided(message, attempt, case, record, ruling)
-        else:
+            await self._check_release(record, heard, is_repeat=first is not None)
+        if first:
             self.reporter.repeated(attempt, record)
+            return self.reply(record)
+        self.reporter.decided(message, attempt, case, record, ruling)
+        return (ahead and ahead.frame) or self.reply(record)
+
+    def reply(self, record: DecisionRecord) -> Decided:
+        key = self.keyring.by_kid(record.kid)
         decision = Verdict(record.decision, record.disclosed).for_requester(record.id)
+        token = sign_grant(record, key) if key else None
         return Decided(record.id, decision, token, record.expires_at, record.cached)
 
     async def _keep_documents(self, case: Case, ruling: Ruling) -> None:
@@ -74,7 +84,7 @@ class Negotiator:
         if ruling.answer:
             await self.audit.keep("descriptor", ruling.answer)
 
-    def _draft(
+    def draft(
         self, record_id: str, message: Negotiate, case: Case, ruling: Ruling
     ) -> DecisionRecord:
         now = now_millis()
@@ -107,18 +117,37 @@ class Negotiator:
             circumstances=ruling.circumstances(case),
         )
 
-    async def _release(
+    async def _check_release(
         self, record: DecisionRecord, heard: Heard, *, is_repeat: bool
-    ) -> str | None:
+    ) -> None:
         """A sweep reads the audit until a lease after its change. So either it finds this record,
         or this worker, looking now, finds the change."""
         is_plain = not (is_repeat or record.ancestors)
         if is_plain and not (heard.precedent and heard.precedent.stands):
             is_plain = await self.hearing.cases.is_current(heard.case)
-        key = self.keyring.by_kid(record.kid)
-        if key is None or not (is_plain or await self.reviewer.stands(record)):
+        stands = is_plain or await self.reviewer.stands(record)
+        if not stands or self.keyring.by_kid(record.kid) is None:
             raise changed("what the grant rests on")
-        return sign_grant(record, key)
+
+
+class _Ahead:
+    """With nothing else to do, a worker signs while it waits: the record while Redis is asked, and
+    the reply while the record is stored. Neither leaves unless that answer allows it."""
+
+    def __init__(self, negotiator: Negotiator, message: Negotiate) -> None:
+        self._negotiator = negotiator
+        self._message = message
+        self.sealed: Sealed | None = None
+        self.frame: bytes | None = None
+
+    def seal(self, likely: Heard) -> None:
+        if isinstance(likely.ruling, Ruling):
+            record = self._negotiator.draft(likely.id, self._message, likely.case, likely.ruling)
+            self.sealed = self._negotiator.audit.seal(record)
+
+    def sign(self, record: DecisionRecord) -> None:
+        with contextlib.suppress(InvalidInput):
+            self.frame = self._negotiator.herald.sign(self._negotiator.reply(record), self._message)
 
 
 def _holders(record: DecisionRecord) -> tuple[str, ...]:

@@ -28,11 +28,15 @@ _log = logging.getLogger("capneg.negotiation")
 
 
 class Attempt(Struct, frozen=True):
-    """`arrived` is in Unix seconds. `after` is why, by the sender's word, the one before failed."""
+    """`arrived` is in Unix seconds. `after` is why, by the sender's word, the one before failed.
+
+    It `is_lone` if the worker has no other message.
+    """
 
     sender: Member
     arrived: float
     after: str | None
+    is_lone: bool = False
 
 
 class _Summary(NamedTuple):

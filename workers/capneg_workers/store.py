@@ -140,11 +140,15 @@ class Store:
             cause = getattr(error, "description", None) or str(error) or type(error).__name__
             raise Unavailable(f"JetStream failed: {cause}", code="store_unavailable") from error
 
-    async def append(self, subject: str, data: bytes, once: str) -> Receipt:
+    async def append(
+        self, subject: str, data: bytes, once: str, meanwhile: Callable[[], object] | None = None
+    ) -> Receipt:
         """Acknowledged, and stored at most once for each value of `once`."""
         with self.reaching():
             headers = {"Nats-Msg-Id": once}
-            answer = await self.bus.request(subject, data, PATIENCE_SECONDS, headers=headers)
+            answer = await self.bus.request(
+                subject, data, PATIENCE_SECONDS, headers=headers, meanwhile=meanwhile
+            )
             receipt = _RECEIPT.decode(answer.data)
             if receipt.error or not receipt.seq:
                 raise APIError(description=(receipt.error or {}).get("description"))

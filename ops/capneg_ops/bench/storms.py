@@ -102,7 +102,9 @@ class _Storm(NamedTuple):
             ask = partial(other.call, Requester.keep_pace, _BYSTANDER_RATE, self.size.seconds)
 
             async def beside(flooder: str) -> Round:
-                asked, floods[flooder] = await self._during_flood(flooder, self.size.seconds, ask)
+                asked, floods[flooder] = await self._during_flood(
+                    flooder, self.size.seconds, ask, is_from_the_start=True
+                )
                 return asked
 
             series = partial(Series, {"worker": self.stage.pids["worker-1"]})
@@ -127,9 +129,14 @@ class _Storm(NamedTuple):
         return row
 
     async def _during_flood(
-        self, flooder: str, seconds: float, work: Callable[[], Awaitable[T]]
+        self,
+        flooder: str,
+        seconds: float,
+        work: Callable[[], Awaitable[T]],
+        *,
+        is_from_the_start: bool = False,
     ) -> tuple[T, Tally]:
-        lead = self.size.onset / 2
+        lead = 0 if is_from_the_start else self.size.onset / 2
         plan = Plan([flooder], "coder", _FLOOD * self.sustained, lead + seconds)
         start = await self.barrage.call(Barrage.prepare, plan)
 
