@@ -9,7 +9,7 @@ import capneg
 from capneg_schemas.records import Approved
 from capneg_workers import leases
 from capneg_workers.followed import Followed
-from capneg_workers.leases import LEASE_SECONDS, PRECEDENT_SECONDS, Leases
+from capneg_workers.leases import LEASE_SECONDS, RECENT_SECONDS, Leases
 from capneg_workers.store import APPROVALS
 from tests.support.documents import needing, offering
 
@@ -30,7 +30,7 @@ async def test_a_lease_in_use_is_renewed_early_and_a_failed_renewal_does_not_pro
             raise capneg.Unavailable("down")
         return len(reads)
 
-    held, used = Leases(read), LEASE_SECONDS - PRECEDENT_SECONDS
+    held, used = Leases(read), LEASE_SECONDS - RECENT_SECONDS
     assert await held.get("key") == 1
     for value in (1, 2):
         clock[0] += used - 0.001
@@ -74,7 +74,7 @@ async def test_a_followed_bucket_shows_each_write_after_a_lease(stack, clock, wr
         assert [await followed.get(key) for key in (changed, same)] == [{}, {}]
         for number in range(1, writes + 1):
             await store.put(APPROVALS, changed, Approved({"tool": str(number)}))
-        clock[0] += LEASE_SECONDS - PRECEDENT_SECONDS
+        clock[0] += LEASE_SECONDS - RECENT_SECONDS
         assert await followed.get(changed) == {"tool": str(writes)}
         assert await followed.get(same) == {}
     assert reads.count(same) == (1 if writes == 1 else 2)

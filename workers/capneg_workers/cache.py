@@ -53,14 +53,14 @@ class DecisionCache:
             self._kept.put(key, verdict, len(data))
         return verdict
 
-    async def put(self, key: str, verdict: Verdict) -> None:
+    def put(self, key: str, verdict: Verdict) -> None:
         data = encode_quickly(verdict)
         if len(data) > _LARGEST_ENTRY:
             return
         command = "SET", key, self._keyring.seal(key, data), "EX", random.randint(*_TTL_SECONDS)
-        # The decision stands whether or not Redis has room for it.
+        # The decision stands whether or not Redis has room for it, so nothing waits for this.
         with contextlib.suppress(Unavailable):
-            await self._trips.send(command).result()
+            self._trips.send(command)
 
     async def claim(self, key: str) -> bool:
         """False while another worker is at this decision."""

@@ -35,20 +35,20 @@ class Decider:
         self._costs = costs
         self._thread = asyncio.Lock()
         self._running: dict[str, asyncio.Task[Verdict]] = {}
-        self._unstored: dict[str, Verdict] = {}
+        self._just_made: dict[str, Verdict] = {}
+        """Equal questions miss the cache in one trip, and so come in one pass of the event loop."""
 
     async def decide(self, key: str, asker: str, question: Question) -> Verdict:
-        """`key` stands for the whole question. The verdict is cached when this returns."""
-        if verdict := self._unstored.get(key):
+        """`key` stands for the whole question. The verdict goes into the cache."""
+        if verdict := self._just_made.get(key):
             return verdict
         if key not in self._running:
             quickly = partial(engine.judge_within, _QUICK_STEPS, *question)
             if verdict := self._costs.here(asker, quickly):
-                self._unstored[key] = verdict
-                try:
-                    await self._cache.put(key, verdict)
-                finally:
-                    del self._unstored[key]
+                self._cache.put(key, verdict)
+                if not self._just_made:
+                    asyncio.get_running_loop().call_soon(self._just_made.clear)
+                self._just_made[key] = verdict
                 return verdict
             self._running[key] = asyncio.create_task(self._once(key, asker, question))
             self._running[key].add_done_callback(lambda _: self._running.pop(key))
@@ -64,7 +64,7 @@ class Decider:
             verdict = await self._cache.get(key)
             if verdict is None:
                 verdict = await self._in_turn(asker, question)
-                await self._cache.put(key, verdict)
+                self._cache.put(key, verdict)
             return verdict
         finally:
             self._cache.release(key)

@@ -75,9 +75,6 @@ class Dispatcher:
     async def dispatch(self, arrival: Arrival, waited: float) -> None:
         """`waited` is the seconds for which it was queued."""
         self.answer(arrival, await self._reply_to(arrival, waited))
-        if not self._unanswered:
-            # Ahead of the log and the rest, which nobody waits for.
-            self.herald.flush()
 
     def turn_away(self, arrival: Arrival, refusal: Failed) -> None:
         if arrival.bundle or not arrival.reply:
@@ -98,6 +95,9 @@ class Dispatcher:
         if reply is None or not arrival.reply:
             return
         self._send(arrival, reply if isinstance(reply, bytes) else self._sign(reply, arrival))
+        if arrival.kind == "bundle" or not self._unanswered:
+            # So that its sender can go on while this worker does.
+            self.herald.flush()
 
     def _sign(self, reply: Reply, arrival: Arrival) -> bytes:
         header = header_of(arrival.body)

@@ -22,10 +22,13 @@ from capneg_workers.telemetry import Telemetry
 
 
 class Heard(Struct, frozen=True):
+    """`began` is from before anything that it rests on was read."""
+
     id: str
     case: Case
     ruling: Ruling | Proposed
-    precedent: Precedent | None = None
+    began: float
+    is_precedent: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,19 @@ class Hearing:
         self, message: Negotiate, sender: Member, meanwhile: Callable[[Heard], object] | None
     ) -> Heard:
         """`meanwhile` is given the likely result while Redis is asked, if there is a precedent."""
+        began = time.monotonic()
         if message.parent or message.exchanges or not is_agent_name(message.provider):
-            return await self._derived(message, sender)
-        began, question = time.monotonic(), question_of(message, sender)
+            return await self._derived(message, sender, began)
+        question = question_of(message, sender)
         known = self.precedents.find(question) if question else None
         pair = likely = None
         if known:
             likely = Heard(
-                negotiation_id(message, known.case.request.digest), known.case, known.ruling, known
+                negotiation_id(message, known.case.request.digest),
+                known.case,
+                known.ruling,
+                known.began,
+                is_precedent=True,
             )
             charge, is_admitted = known.charge, True
         else:
@@ -69,13 +77,13 @@ class Hearing:
             return likely
 
         pair = pair or await self.cases.pairs.of(sender.name, sender, message.provider)
-        heard = await self._rule(message, await self.cases.direct(message, pair, signs))
+        heard = await self._rule(message, await self.cases.direct(message, pair, signs), began)
         ruling = heard.ruling
         if question and signs and not known and isinstance(ruling, Ruling) and ruling.is_repeatable:
             self.precedents.keep(question, Precedent(heard.case, ruling, charge, signs, began))
         return heard
 
-    async def _derived(self, message: Negotiate, sender: Member) -> Heard:
+    async def _derived(self, message: Negotiate, sender: Member, began: float) -> Heard:
         """Whether the pair is admitted shows only once the other grant has been found."""
         limiter, policy = self.limiter, await self.cases.registry.policy()
         await limiter.spend(limiter.charge(policy, sender, size=len(message.request)))
@@ -83,8 +91,8 @@ class Hearing:
         case = await self.cases.derived(message, sender)
         if case.refusal is None:
             await limiter.spend(limiter.charge(case.policy, sender, provider=case.provider))
-        return await self._rule(message, case)
+        return await self._rule(message, case, began)
 
-    async def _rule(self, message: Negotiate, case: Case) -> Heard:
+    async def _rule(self, message: Negotiate, case: Case, began: float) -> Heard:
         id_ = negotiation_id(message, case.request.digest)
-        return Heard(id_, case, await self.mediator.hear_requester(message, case, id_))
+        return Heard(id_, case, await self.mediator.hear_requester(message, case, id_), began)

@@ -16,13 +16,18 @@ from typing import Any, Final, Generic, NamedTuple, TypeVar
 from capneg_schemas.errors import InvalidInput, Unavailable
 
 LEASE_SECONDS: Final = 1.0
-PRECEDENT_SECONDS: Final = 0.2
+RECENT_SECONDS: Final = 0.2
 """The last part of a lease. It is left for what was worked out from the value."""
 
-_USED_SECONDS: Final = LEASE_SECONDS - PRECEDENT_SECONDS
+_USED_SECONDS: Final = LEASE_SECONDS - RECENT_SECONDS
 _RENEWAL_POINT: Final = (0.8, 0.95)
 
 T = TypeVar("T")
+
+
+def is_recent(began: float) -> bool:
+    """If so, all that `Leases` has given since that moment is still within its lease."""
+    return time.monotonic() < began + RECENT_SECONDS
 
 
 class _Reading(NamedTuple, Generic[T]):

@@ -23,6 +23,7 @@ from capneg_workers.hearing import Heard, Hearing
 from capneg_workers.herald import Herald
 from capneg_workers.judging import Ruling
 from capneg_workers.keyring import Keyring
+from capneg_workers.leases import is_recent
 from capneg_workers.locator import Locator
 from capneg_workers.mediator import bound_already, changed
 from capneg_workers.reporter import Attempt, Reporter
@@ -50,9 +51,9 @@ class Negotiator:
         if isinstance(ruling, Proposed):
             return ruling
         with self.tracing.span("audit", SpanKind.CLIENT):
-            if heard.precedent is None:
+            if not heard.is_precedent:
                 await self._keep_documents(case, ruling)
-            sealed = ahead.sealed if ahead and heard.precedent else None
+            sealed = ahead.sealed if ahead and heard.is_precedent else None
             sealed = sealed or self.audit.seal(self.draft(heard.id, message, case, ruling))
             sequence, first = await self.audit.append(
                 sealed, partial(ahead.sign, sealed.record) if ahead else None
@@ -123,7 +124,7 @@ class Negotiator:
         """A sweep reads the audit until a lease after its change. So either it finds this record,
         or this worker, looking now, finds the change."""
         is_plain = not (is_repeat or record.ancestors)
-        if is_plain and not (heard.precedent and heard.precedent.stands):
+        if is_plain and not is_recent(heard.began):
             is_plain = await self.hearing.cases.is_current(heard.case)
         stands = is_plain or await self.reviewer.stands(record)
         if not stands or self.keyring.by_kid(record.kid) is None:

@@ -4,14 +4,13 @@ A precedent is younger than the part of a lease that `Leases` leaves for it. So 
 that a worker may no longer act on. Rate limits and presence are asked of Redis every time.
 """
 
-import time
 from typing import Final, NamedTuple
 
 from capneg_schemas.messages import Negotiate
 from capneg_workers.allowances import Charge
 from capneg_workers.cases import Case
 from capneg_workers.judging import Ruling
-from capneg_workers.leases import LEASE_SECONDS, PRECEDENT_SECONDS
+from capneg_workers.leases import LEASE_SECONDS, is_recent
 from capneg_workers.presence import Signs
 from capneg_workers.registry import Member
 
@@ -25,10 +24,6 @@ class Precedent(NamedTuple):
     signs: Signs
     began: float
     """Before any of it was read."""
-
-    @property
-    def stands(self) -> bool:
-        return time.monotonic() < self.began + PRECEDENT_SECONDS
 
 
 Question = tuple[str, str, str, bytes]
@@ -50,7 +45,7 @@ class Precedents:
 
     def find(self, question: Question) -> Precedent | None:
         known = self._known.get(question)
-        return known if known and known.stands else None
+        return known if known and is_recent(known.began) else None
 
     def keep(self, question: Question, precedent: Precedent) -> None:
         if precedent.began > self._clear_at:
