@@ -224,7 +224,9 @@ class Store:
                     bucket = await self.jetstream.create_key_value(config)
                 self._buckets[config.bucket] = bucket
             for name in _SWEPT:
-                await self._prepare_queue(name)
+                # A queue that has no leader does not answer, and the operator must still revoke.
+                with contextlib.suppress(*([TimeoutError] if may_upgrade else [])):
+                    await self._prepare_queue(name)
 
     async def _prepare_queue(self, stream: str) -> None:
         try:

@@ -146,12 +146,14 @@ def _retired(site: Site, allowance: Allowance, kind: Kind, pattern: str) -> Iter
 
 def _bounds(rule: Rule) -> Mapping[str, Any]:
     """The settings of which the strictest counts."""
-    rate = rule.rate_limit
+    rate, providers = rule.rate_limit, rule.provider_rate_limit
     stated = {
         "max_ttl": rule.max_ttl,
         "max_delegation_depth": rule.max_delegation_depth,
         "rate_limit.per_second": rate and rate.per_second,
         "rate_limit.burst": rate and rate.burst,
+        "provider_rate_limit.per_second": providers and providers.per_second,
+        "provider_rate_limit.burst": providers and providers.burst,
         **{f"limits.{key}": value for key, value in rule.limits.items()},
         **{f"min_versions.{name}": version for name, version in rule.min_versions.items()},
     }
