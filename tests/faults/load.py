@@ -136,7 +136,10 @@ class Load:
         async def they_do():
             return {check.verdict for check in self.check(call)} == {word}
 
-        await until(they_do)
+        try:
+            await until(they_do)
+        except TimeoutError:
+            raise AssertionError(f"the guards never all said {word}: {self.check(call)}") from None
 
     def check(self, call, tool="read_file"):
         with self.clocks["provider"].applied():

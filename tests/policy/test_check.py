@@ -97,6 +97,10 @@ CASES = [
     ("{allow: {}, min_versions: {a: 1.10}}, {min_versions: {a: 1.9}}", "overridden:r1"),
     ("{allow: {}, max_delegation_depth: 2}, {max_delegation_depth: 0}", "overridden:r0"),
     ("{allow: {}, rate_limit: {burst: 9}}, {rate_limit: {burst: 3}}", "overridden:r0"),
+    (
+        "{allow: {}, provider_rate_limit: {burst: 9}}, {provider_rate_limit: {burst: 3}}",
+        "overridden:r0",
+    ),
     ("{allow: {}, prefer: {e: [a]}}, {match: {requester: a}, prefer: {e: [b]}}", "overridden:r1"),
     ("{match: {requester: a}, prefer: {e: [b]}}, {allow: {}, prefer: {e: [a]}}", ""),
     ("{allow: {}, prefer: {e: [ab, c]}}, {deny: {options: {e: ['a*']}}}", "denied_preference:r0"),

@@ -175,7 +175,8 @@ def test_memory_does_not_grow_with_grants_or_calls():
         return most
 
     peak(MOST_PATTERNS + 1)  # It fills the caches of patterns.
-    assert peak(6 * MOST_PATTERNS) < peak(MOST_PATTERNS + 1) + 20_000
+    # Python keeps up to 2,000 freed tuples, which count as in use.
+    assert peak(30 * MOST_PATTERNS) < peak(MOST_PATTERNS + 1) + 120_000
 
 
 def some_calls(dice, decision):

@@ -14,6 +14,7 @@ import msgspec
 from capneg import engine
 from capneg.engine import Party, Verdict
 from capneg_schemas.canonical import encode
+from capneg_schemas.decision import Decision, Finding
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import Digests
 from capneg_schemas.signing import encode_quickly
@@ -24,15 +25,26 @@ from capneg_workers.trips import Trips
 
 CLAIM_SECONDS: Final = 5
 
+_FORMAT: Final = 2
 _TTL_SECONDS: Final = (240, 300)
 _LARGEST_ENTRY: Final = 4 << 20
 _KEPT_BYTES: Final = 4 << 20
-_DECODER: Final = msgspec.json.Decoder(Verdict)
+
+
+class _Entry(msgspec.Struct, frozen=True):
+    """`disclosed` is left out if it is the decision's own findings, as it mostly is."""
+
+    decision: Decision
+    disclosed: tuple[Finding, ...] | None
+    ends_at: int | None
+
+
+_DECODER: Final = msgspec.json.Decoder(_Entry)
 
 
 def cache_key(requester: Party, provider: Party, digests: Digests, others: object) -> str:
     """Among the `others` is the next sunset, which stands for the time."""
-    inputs = encode([engine.VERSION, requester, provider, digests, others])
+    inputs = encode([engine.VERSION, _FORMAT, requester, provider, digests, others])
     names = f"{requester.name}:{provider.name}"
     return f"{KEY_PREFIX}:decision:{names}:{hashlib.sha256(inputs).hexdigest()}"
 
@@ -49,12 +61,15 @@ class DecisionCache:
         if verdict := self._kept.get(key):
             return verdict
         if data := self._keyring.unseal(key, await self._trips.send(("GET", key)).result()):
-            verdict = _DECODER.decode(data)
+            entry = _DECODER.decode(data)
+            disclosed = entry.decision.findings if entry.disclosed is None else entry.disclosed
+            verdict = Verdict(entry.decision, disclosed, entry.ends_at)
             self._kept.put(key, verdict, len(data))
         return verdict
 
     def put(self, key: str, verdict: Verdict) -> None:
-        data = encode_quickly(verdict)
+        disclosed = None if verdict.disclosed == verdict.decision.findings else verdict.disclosed
+        data = encode_quickly(_Entry(verdict.decision, disclosed, verdict.ends_at))
         if len(data) > _LARGEST_ENTRY:
             return
         command = "SET", key, self._keyring.seal(key, data), "EX", random.randint(*_TTL_SECONDS)

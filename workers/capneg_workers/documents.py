@@ -11,7 +11,7 @@ from capneg_schemas.documents import Descriptor, Request, check_author
 from capneg_workers.costs import Costs
 from capneg_workers.memo import Memo
 
-_CAPACITY: Final = 4 << 20
+_CAPACITY: Final = 1 << 20
 _LIGHT_BYTES: Final = 2048
 _BRACES: Final = re.compile(rb'\{[^"}]|\\')
 

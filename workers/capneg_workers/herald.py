@@ -1,8 +1,8 @@
 """Send to agents. Whatever is sent unasked may be lost, so agents also ask by themselves."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Final
 
 from msgspec.structs import replace
@@ -12,6 +12,7 @@ from capneg_schemas import subjects
 from capneg_schemas.messages import Header, Message
 from capneg_schemas.records import Revocation
 from capneg_schemas.replies import Reply, RevocationNews, Revoked
+from capneg_workers.gathering import Gathering
 from capneg_workers.keyring import Keyring
 from capneg_workers.telemetry import Telemetry
 
@@ -29,7 +30,7 @@ class Herald:
         self._buses = buses
         self._keyring = keyring
         self._telemetry = telemetry
-        self._bells: dict[tuple[str, subjects.Bell, str], None] = {}
+        self._decided = Gathering(self._ring_decisions)
 
     def sign(self, reply: Reply, to: Header | Message | None = None) -> bytes:
         """`to` is the message that it answers. Raises InvalidInput if it is too large."""
@@ -50,8 +51,6 @@ class Herald:
         return False
 
     def flush(self) -> None:
-        if self._bells:
-            self._ring_all()
         for bus in self._buses:
             bus.write_posted()
 
@@ -59,16 +58,15 @@ class Herald:
         self.send(subjects.to_agent(agent, topic), self.sign(news))
 
     def ring(self, bell: subjects.Bell, *agents: str, about: str = "") -> None:
-        """A bell rings once for all that happens in one pass of the event loop."""
-        if not self._bells:
-            asyncio.get_running_loop().call_soon(self._ring_all)
-        for agent in agents:
-            self._bells[agent, bell, about] = None
-
-    def _ring_all(self) -> None:
-        bells, self._bells = self._bells, {}
-        for agent, bell, about in bells:
+        for agent in dict.fromkeys(agents):
             self.send(subjects.to_agent(agent, bell), about.encode())
+
+    def ring_decision(self, *agents: str) -> None:
+        """One bell stands for all of an agent's decisions in a few milliseconds."""
+        self._decided.add(agents)
+
+    def _ring_decisions(self, parties: list[tuple[str, ...]]) -> None:
+        self.ring("bell.decision", *chain.from_iterable(parties))
 
     def announce(self, revocations: Iterable[Revocation]) -> None:
         by_provider = defaultdict(list)

@@ -4,7 +4,6 @@ No code logs a secret on purpose. But agents' documents and libraries' errors ma
 whatever is a secret of this worker's, or is shaped like a credential, is struck out.
 """
 
-import asyncio
 import contextlib
 import json
 import logging
@@ -20,6 +19,7 @@ from urllib.parse import unquote
 import msgspec
 
 from capneg_schemas.credentials import WorkerCredentials
+from capneg_workers.gathering import Gathering
 
 FORMAT: Final = 1
 REDACTED: Final = "[redacted]"
@@ -62,16 +62,13 @@ class JsonLog(logging.StreamHandler[TextIO]):
     def __init__(self, formatter: "JsonFormatter") -> None:
         super().__init__()
         self.formatter = self.json = formatter
-        self._lines: list[str] = []
+        self.lines = Gathering(self._write)
 
-    def write_soon(self, line: str) -> None:
-        """The lines of one pass of the event loop are written together."""
-        if not self._lines:
-            asyncio.get_running_loop().call_soon(self._write)
-        self._lines.append(line)
+    def close(self) -> None:
+        self.lines.flush()
+        super().close()
 
-    def _write(self) -> None:
-        lines, self._lines = self._lines, []
+    def _write(self, lines: list[str]) -> None:
         with contextlib.suppress(OSError, ValueError):
             self.stream.write("\n".join(lines) + "\n")
             self.stream.flush()

@@ -83,6 +83,8 @@ def reason_for(decision: Decision) -> str:
 def protocol_of(decision: Decision, request: Request, policy: Policy) -> tuple[str, str]:
     """What was agreed; for a refusal, the requester's first choice, with no version."""
     if decision.agreed and (agreed := decision.agreed.protocol):
+        if agreed.version in _VERSIONS.get(agreed.name, ()):
+            return agreed.name, agreed.version
         known = _known_versions(agreed.name, policy)
         version = next((each for each in known if rank(each) == rank(agreed.version)), OTHER)
         return agreed.name if known else OTHER, version

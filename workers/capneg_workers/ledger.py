@@ -7,6 +7,7 @@ lifetime fits in. So all live grants are found by reading each span only that fa
 import asyncio
 import math
 import time
+from bisect import bisect_left
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
 from typing import Final
@@ -101,7 +102,7 @@ def earlier_of_now(at: float) -> int:
 
 
 def _span(lifetime: int) -> int:
-    return next((span for span in _SPANS if lifetime <= span), _SPANS[-1])
+    return _SPANS[bisect_left(_SPANS, lifetime, hi=len(_SPANS) - 1)]
 
 
 class Ledger:

@@ -2,20 +2,19 @@
 
 import asyncio
 import contextlib
-import time
 from typing import Final
 
 from redis.asyncio import Redis
 
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import DecisionRecord
+from capneg_workers.gathering import GATHERING_SECONDS, Gathering
 from capneg_workers.ledger import Ledger
 from capneg_workers.redis_link import KEY_PREFIX, reaching_redis
 from capneg_workers.trips import Trips
 
 _SECONDS_PAST_EXPIRY: Final = 120
 _PATIENCE_SECONDS: Final = 0.25
-_GATHERING_SECONDS: Final = 0.01
 
 # ARGV: for each key, "PLACE SECONDS".
 _NOTE: Final = b"""
@@ -33,19 +32,13 @@ class Locator:
         self._redis = redis
         self._trips = trips
         self._ledger = ledger
-        self._unwritten: dict[str, bytes] = {}
-        self._next_write = 0.0
+        self._notes = Gathering(self._write)
 
     def note(self, record: DecisionRecord, sequence: int) -> None:
-        if not self._unwritten:
-            delay = max(0, self._next_write - time.monotonic())
-            asyncio.get_running_loop().call_later(delay, self._write)
-        seconds = record.lifetime + _SECONDS_PAST_EXPIRY
-        self._unwritten[_key(record.id)] = b"%d %d" % (sequence, seconds)
+        self._notes.add((record.id, sequence, record.lifetime + _SECONDS_PAST_EXPIRY))
 
-    def _write(self) -> None:
-        notes, self._unwritten = self._unwritten, {}
-        self._next_write = time.monotonic() + _GATHERING_SECONDS
+    def _write(self, places: list[tuple[str, int, int]]) -> None:
+        notes = {_key(id_): b"%d %d" % (place, seconds) for id_, place, seconds in places}
         parts = [{key: notes[key]} for key in notes] if self._trips.is_sharded else [notes]
         with contextlib.suppress(Unavailable):
             for part in parts:
@@ -70,7 +63,7 @@ class Locator:
                 for pause in (0.5, 1, 2, 4, 0):
                     if hint := await self._redis.get(_key(grant_id)):
                         break
-                    await asyncio.sleep(pause * _GATHERING_SECONDS)
+                    await asyncio.sleep(pause * GATHERING_SECONDS)
         return int(hint) if hint and hint.isdigit() and len(hint) < 19 else 0
 
 

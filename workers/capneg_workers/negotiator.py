@@ -62,7 +62,7 @@ class Negotiator:
         record = first or sealed.record
         if isinstance(message, Decline) and record.grant_id:
             raise bound_already()
-        self.herald.ring("bell.decision", attempt.sender.name, *_holders(record))
+        self.herald.ring_decision(attempt.sender.name, *_holders(record))
         if record.grant_id:
             self.locator.note(record, sequence)
             await self._check_release(record, heard, is_repeat=first is not None)

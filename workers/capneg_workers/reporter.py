@@ -82,7 +82,7 @@ class Reporter:
             "decision_ms": int(deciding * 1e5) / 100,
         }
         if summary.members and not self._tracing.trace_id():
-            self._log.write_soon(self._log.json.line(_log.name, own, summary.members))
+            self._log.lines.add(self._log.json.line(_log.name, own, summary.members))
         else:
             self._write(summary.result, **summary.facts, **own)
 

@@ -35,7 +35,8 @@ class Slip(Struct, frozen=True):
     async def result(self) -> Any:
         """Raises Unavailable."""
         if not self.tracing.is_on:
-            await self.trip.is_back.wait()
+            if not self.trip.results:
+                await self.trip.is_back.wait()
             return self._read()
         with self.tracing.redis_span(str(self.key[0][0])):
             await self.trip.is_back.wait()
