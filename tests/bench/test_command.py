@@ -46,7 +46,7 @@ def test_negotiation_is_held_against_the_floor_and_leaves_nothing_behind(tmp_pat
     assert (negotiation["name"], negotiation["error"]) == ("negotiation", None)
     *compared, memory = rows = negotiation["rows"]
     assert [row["target"] and row["target"]["bound"] for row in rows] == [
-        *(1.0, 0.6, 1.3, None, None, 150)
+        *(1.0, 0.6, None, 1.3, None, None, 150)
     ]
     assert all(row["ratio"] == row["value"] / row["baseline_value"] for row in compared)
     assert (memory["unit"], memory["baseline"]) == ("MB", None)

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from capneg._clock import now_millis
 from capneg.engine import Errand, Party, Rules, Verdict
@@ -87,6 +88,12 @@ class Cases:
             await self._check_renewable(message.renews, message.agent, message.provider)
         request = await self.documents.read(message.request, Request, message.agent)
         return await self.open(request, pair, signs=signs)
+
+    async def like(self, case: Case, message: Negotiate) -> Case:
+        """Another request between the parties of a direct case that has an offer."""
+        sent = await self.documents.read(message.request, Request, message.agent)
+        request, asking = reasoning.written_out(sent, case.policy.value, None)
+        return replace(case, request=request, asking=asking, sent=sent)
 
     async def derived(self, message: Negotiate, sender: Member) -> Case:
         """A delegation or an exchange."""

@@ -15,7 +15,7 @@ from capneg_workers.cases import Case, Cases, negotiation_id
 from capneg_workers.judging import Ruling
 from capneg_workers.limiter import Limiter
 from capneg_workers.mediator import Mediator
-from capneg_workers.precedents import Precedent, Precedents, question_of
+from capneg_workers.precedents import Precedent, Precedents, parties_to
 from capneg_workers.presence import Presence
 from capneg_workers.registry import Member
 from capneg_workers.telemetry import Telemetry
@@ -47,40 +47,48 @@ class Hearing:
         began = time.monotonic()
         if message.parent or message.exchanges or not is_agent_name(message.provider):
             return await self._derived(message, sender, began)
-        question = question_of(message, sender)
-        known = self.precedents.find(question) if question else None
-        pair = likely = None
-        if known:
-            likely = Heard(
-                negotiation_id(message, known.case.request.digest),
-                known.case,
-                known.ruling,
-                known.began,
-                is_precedent=True,
-            )
-            charge, is_admitted = known.charge, True
-        else:
+        parties = parties_to(message, sender)
+        if parties and (precedent := self.precedents.find(parties)):
+            if heard := await self._follow(precedent, message, meanwhile):
+                return heard
             pair = await self.cases.pairs.of(sender.name, sender, message.provider)
-            admitted = pair.provider if (is_admitted := pair.is_admitted) else None
-            size = len(message.request)
-            charge = self.limiter.charge(pair.policy, sender, size=size, provider=admitted)
+            return await self._rule(message, await self.cases.direct(message, pair, None), began)
+
+        pair = await self.cases.pairs.of(sender.name, sender, message.provider)
+        admitted = pair.provider if pair.is_admitted else None
+        size = len(message.request)
+        charge = self.limiter.charge(pair.policy, sender, size=size, provider=admitted)
         # In one trip to Redis.
-        asked = self.presence.ask(message.provider) if is_admitted else None
-        begun = charge.begin()
-        if likely and meanwhile:
-            await asyncio.sleep(0)
-            meanwhile(likely)
-        await self.limiter.spend(charge, begun)
+        asked = self.presence.ask(message.provider) if admitted else None
+        await self.limiter.spend(charge)
         signs = await self.presence.signs(message.provider, asked) if asked else None
-        if known and likely and known.signs == signs:
+        case = await self.cases.direct(message, pair, signs)
+        if parties and signs and case.offer:
+            self.precedents.keep(parties, Precedent(case, charge, signs, began))
+        return await self._rule(message, case, began)
+
+    async def _follow(
+        self, precedent: Precedent, message: Negotiate, meanwhile: Callable[[Heard], object] | None
+    ) -> Heard | None:
+        """None, with the allowances spent, if the provider has been heard from since."""
+        asked, begun = self.presence.ask(message.provider), precedent.charge.begin()
+        request, likely = bytes(message.request), None
+        if ruled := precedent.rulings.get(request):
+            id_ = negotiation_id(message, ruled[0].request.digest)
+            likely = Heard(id_, *ruled, precedent.began, is_precedent=True)
+            if meanwhile:
+                await asyncio.sleep(0)
+                meanwhile(likely)
+        await self.limiter.spend(precedent.charge, begun)
+        if await self.presence.signs(message.provider, asked) != precedent.signs:
+            return None
+        if likely:
             self.telemetry.count_lookup(hit=True)
             return likely
-
-        pair = pair or await self.cases.pairs.of(sender.name, sender, message.provider)
-        heard = await self._rule(message, await self.cases.direct(message, pair, signs), began)
-        ruling = heard.ruling
-        if question and signs and not known and isinstance(ruling, Ruling) and ruling.is_repeatable:
-            self.precedents.keep(question, Precedent(heard.case, ruling, charge, signs, began))
+        case = await self.cases.like(precedent.case, message)
+        heard = await self._rule(message, case, precedent.began)
+        if isinstance(heard.ruling, Ruling) and heard.ruling.is_repeatable:
+            precedent.rulings[request] = case, heard.ruling
         return heard
 
     async def _derived(self, message: Negotiate, sender: Member, began: float) -> Heard:

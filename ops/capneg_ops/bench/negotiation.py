@@ -6,9 +6,10 @@ from typing import Final
 
 from capneg_ops.bench import floor, workload
 from capneg_ops.bench.actor import acting
+from capneg_ops.bench.crowd import names
 from capneg_ops.bench.floor import FloorClient, FloorWorker
 from capneg_ops.bench.load import IN_FLIGHT, Round
-from capneg_ops.bench.requester import Requester
+from capneg_ops.bench.requester import Requester, Requesters
 from capneg_ops.bench.rows import Effort, Row, Target
 from capneg_ops.bench.series import Series, in_turn
 from capneg_ops.bench.stage import Stage, run, say, staged
@@ -21,11 +22,12 @@ _FLOOR: Final = "the floor"
 
 
 def measure(effort: Effort) -> list[Row]:
-    return run(_measure(*((1, 0.05) if effort.quick else (5, 1.5))))
+    return run(_measure(*((1, 0.05, 2) if effort.quick else (5, 1.5, IN_FLIGHT))))
 
 
-async def _measure(rounds: int, seconds: float) -> list[Row]:
-    async with staged(workload.policy(), ["planner", "coder"]) as stage:
+async def _measure(rounds: int, seconds: float, agents: int) -> list[Row]:
+    many = names("planner", agents)
+    async with staged(workload.policy(), ["planner", "coder", *many]) as stage:
         await (await stage.connect("coder")).advertise(workload.descriptor("coder"))
         enter, pids = stage.exits.enter_async_context, stage.pids
         access = stage.user("floor", floor.SUBJECTS, floor.SUBJECTS)
@@ -57,6 +59,17 @@ async def _measure(rounds: int, seconds: float) -> list[Row]:
         )
         _check_records(records, await _records(stage), cached.count + uncached.count, peak.count)
 
+        say(f"{agents} agents, one in flight each")
+        async with acting(Requesters.start, [*map(stage.credentials, many)], ["coder"]) as crowd:
+            bare_beside, apart = await in_turn(
+                rounds,
+                bare(lambda: bare_busy(IN_FLIGHT, seconds / 2)),
+                Series(
+                    our_pids | {"client": crowd.pid},
+                    lambda: crowd.call(Requesters.keep_busy, seconds / 2),
+                ),
+            )
+
         say("one at a time")
         bare_alone, alone = await in_turn(
             rounds, bare(lambda: bare_busy(1, seconds / 2)), ours(lambda: busy(1, seconds / 2))
@@ -71,8 +84,9 @@ async def _measure(rounds: int, seconds: float) -> list[Row]:
         )
         pace: dict[str, float] = {"offered_per_s": rate, "failed_count": paced.failed}
         return [
-            _throughput("cached", cached, peak, 1.0),
-            _throughput("uncached", uncached, peak, 0.6),
+            _throughput(f"cached negotiations, {IN_FLIGHT} in flight", cached, peak, 1.0),
+            _throughput(f"uncached negotiations, {IN_FLIGHT} in flight", uncached, peak, 0.6),
+            _throughput(f"cached, from {agents} agents with one each", apart, bare_beside, None),
             _latency("one at a time", 50, alone, bare_alone, Target("at most", 1.3), {}),
             _latency("at half the floor's peak", 50, paced, bare_paced, None, pace),
             _latency("at half the floor's peak", 99, paced, bare_paced, None, pace),
@@ -96,15 +110,15 @@ def _check_records(before: list[int], after: list[int], *answers: int) -> None:
             raise RuntimeError(f"{count} answers left {later - earlier} records")
 
 
-def _throughput(kind: str, ours: Series, bare: Series, least: float) -> Row:
+def _throughput(name: str, ours: Series, bare: Series, least: float | None) -> Row:
     figures = {"p50_ms": ours.latency(50), "p99_ms": ours.latency(99)}
     return Row(
-        name=f"{kind} negotiations, {IN_FLIGHT} in flight",
+        name=name,
         unit="/s",
         value=ours.rate,
         baseline=_FLOOR,
         baseline_value=bare.rate,
-        target=Target("at least", least),
+        target=Target("at least", least) if least else None,
         details=figures | ours.spread() | ours.details() | bare.details("floor_"),
     )
 

@@ -42,3 +42,22 @@ class Requester:
         request = workload.request(self._agent.name, next(self._serials))
         if (await self._agent.negotiate(next(self._providers), request)).cached:
             raise RuntimeError("a new request was answered from the cache")
+
+
+class Requesters:
+    """Each has one call at a time on its own connection, so none of them are bundled."""
+
+    def __init__(self, idle: list[Requester]) -> None:
+        self._idle = idle
+
+    @classmethod
+    async def start(cls, credentials: Sequence[Path], providers: Sequence[str]) -> Self:
+        return cls([await Requester.start(each, providers) for each in credentials])
+
+    async def keep_busy(self, seconds: float) -> Round:
+        return await closed_loop(self._repeat, len(self._idle), seconds)
+
+    async def _repeat(self) -> None:
+        requester = self._idle.pop()
+        await requester._repeat()
+        self._idle.append(requester)
