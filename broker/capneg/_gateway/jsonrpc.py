@@ -9,6 +9,8 @@ import math
 from collections.abc import Collection
 from typing import Any, Final
 
+import msgspec
+
 from capneg._readers.json_text import MAX_DEPTH, check_depth
 from capneg_schemas.errors import Denied, Error, Unavailable
 
@@ -27,6 +29,7 @@ DENIED: Final = 403
 
 _TOO_DEEP: Final = f"nested more than {MAX_DEPTH} levels deep"
 _MEMBERS: Final = ("jsonrpc", "id", "method", "params", "result", "error")
+_COMPACT: Final = json.JSONEncoder(separators=(",", ":"))
 
 
 class Fault(Denied):
@@ -54,10 +57,12 @@ def read_message(data: bytes) -> Message:
 
 def _read_strictly(data: bytes) -> Message:
     try:
+        text = data.decode()
         value = json.loads(
-            data.decode(), object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite
+            text, object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite
         )
-        check_depth(value)
+        if _may_be_deep(text):
+            check_depth(value)
     except RecursionError:
         raise Fault(PARSE_ERROR, f"the message is {_TOO_DEEP}", code="bad_json") from None
     except ValueError as error:
@@ -79,19 +84,21 @@ def _read_strictly(data: bytes) -> Message:
 
 def read_leniently(data: bytes | str) -> list[Message]:
     """A server's messages. They too are written anew. What is no message is left out."""
+    text = data if isinstance(data, str) else data.decode(errors="replace").removeprefix("\ufeff")
     try:
-        value = json.loads(data if isinstance(data, str) else data.decode("utf-8-sig", "replace"))
+        value = _parse(text)
     except (ValueError, RecursionError):
         return []
-    return [
-        _shallow({"jsonrpc": "2.0"} | {key: each[key] for key in _MEMBERS[1:] if key in each})
+    messages = [
+        {"jsonrpc": "2.0"} | {key: each[key] for key in _MEMBERS[1:] if key in each}
         for each in (value if isinstance(value, list) else [value])
         if isinstance(each, dict) and "jsonrpc" in each
     ]
+    return list(map(_shallow, messages)) if _may_be_deep(text) else messages
 
 
 def encode(message: object) -> bytes:
-    return json.dumps(message, separators=(",", ":")).encode()
+    return _COMPACT.encode(message).encode()
 
 
 def is_id(value: object) -> bool:
@@ -120,6 +127,19 @@ def failure(request_id: Id | None, error: Error) -> Message:
         number = INTERNAL_ERROR
     details = {"code": number, "message": f"capneg: {error}", "data": data | {"capneg": error.code}}
     return {"jsonrpc": "2.0", "id": request_id, "error": details}
+
+
+def _parse(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except ValueError:
+        # Slower, but it takes NaN and half a surrogate pair, as some servers write them.
+        return json.loads(text)
+
+
+def _may_be_deep(text: str) -> bool:
+    """Each level takes a bracket, and counting those is far quicker than a walk."""
+    return text.count("{") + text.count("[") > MAX_DEPTH
 
 
 def _shallow(message: Message) -> Message:

@@ -8,7 +8,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Final, Literal
 
@@ -36,7 +36,8 @@ class Reach:
     def __init__(self, scope: AgreedScope, *, local: bool, one_call: bool = False) -> None:
         self._scope = scope
         self._local = local
-        self._history_of: Callable[[str], History] = cache(History) if one_call else History
+        self._one_call = one_call
+        self._histories: dict[str, History] = {}
 
     def check(
         self,
@@ -94,6 +95,13 @@ class Reach:
             self._check_of(path, access).repository(revisions)
             for tree in staging:
                 self._check_of(tree, "write").staging(path)
+
+    def _history_of(self, path: str) -> History:
+        if not self._one_call:
+            return History(path)
+        if path not in self._histories:
+            self._histories[path] = History(path)
+        return self._histories[path]
 
     def _check_of(self, path: str, access: Access) -> "_Check":
         return _Check(getattr(self._scope, access), access, path, self._local, self._history_of)

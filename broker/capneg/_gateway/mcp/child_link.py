@@ -46,8 +46,9 @@ class ChildLink:
     async def send(self, message: Message, headers: Mapping[str, str] | None = None) -> None:
         try:
             self._input.write(encode(message) + b"\n")
-            async with asyncio.timeout(_SENDING_SECONDS):
-                await self._input.drain()
+            if self._input.transport.get_write_buffer_size() or self._input.is_closing():
+                async with asyncio.timeout(_SENDING_SECONDS):
+                    await self._input.drain()
         except (OSError, RuntimeError):
             raise Unavailable("the server has stopped reading", code="upstream") from None
 

@@ -12,7 +12,7 @@ from capneg._gateway.jsonrpc import Id, Message, failure, is_id
 from capneg._gateway.mcp.link import Link
 from capneg._gateway.mcp.upstream import Upstream
 from capneg._readers.mcp.server import describe_error
-from capneg._tasks import end, pause
+from capneg._tasks import end
 from capneg_schemas.errors import Error, Unavailable
 
 _MOST_WAITING: Final = 1000
@@ -40,7 +40,10 @@ class Mailbox:
             confirm()
             if self._waiting:
                 return self._waiting.popleft()
-            await pause(_WATCH_SECONDS, self._news)
+            self._news.clear()
+            alarm = asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._news.set)
+            await self._news.wait()
+            alarm.cancel()
 
 
 class Flight(Mailbox):
