@@ -1,20 +1,27 @@
-"""Call the HTTP server behind a gateway. No redirect is followed, and no cookie is kept."""
+"""Call the HTTP server behind a gateway. No redirect is followed, and no cookie is kept.
+
+httpx takes more CPU for a request than all the rest of a call does. aiohttp is leaner, but
+nats-py imports it wherever it is installed, which would slow the start of every agent.
+"""
 
 import contextlib
-import ipaddress
 import re
-from collections.abc import AsyncIterator, Iterator, Mapping
-from http.cookiejar import CookieJar, DefaultCookiePolicy
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Mapping
 from typing import Final
 
 import httpx
 
+from capneg._gateway.dialer import Connection, Dialer
+from capneg._gateway.incoming import Incoming
 from capneg._gateway.jsonrpc import MAX_MESSAGE_BYTES, Message, read_leniently
-from capneg._live.web import credentials, is_event_stream, shown
+from capneg._gateway.urls import parse_url
+from capneg._live.web import credentials, shown
 from capneg._readers.events import read_events
-from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.errors import Unavailable
 
-_CONNECT_SECONDS: Final = 10
+_IDLE_SECONDS: Final = 2
 _END_OF_EVENT: Final = re.compile(rb"\r\n\r\n|\n\n|\r\r")
 
 
@@ -26,16 +33,18 @@ class Remote:
         self.url = given.copy_with(userinfo=b"", fragment=None)
         self.name = shown(given)
         """Safe to show to the operator. Callers are not told it."""
-        self._client = httpx.AsyncClient(
-            headers={"accept-encoding": "identity", **credentials(given, headers or {})},
-            # A cookie would carry one caller's state to the next.
-            cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
-            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
-            # Loading the authorities is slow, and plain HTTP has no use for them.
-            verify=given.scheme == "https" and httpx.create_ssl_context(),
-            trust_env=given.host not in ("127.0.0.1", "::1", "localhost"),
-        )
+        self._headers = {
+            "host": given.netloc.decode(),
+            "accept": "*/*",
+            "accept-encoding": "identity",
+            # The same as in a survey, since a server may tell its clients apart by it.
+            "user-agent": f"python-httpx/{httpx.__version__}",
+            **_lowered(credentials(given, headers or {})),
+        }
+        self._dialer = Dialer(self.url)
+        self._busy: set[Connection] = set()
+        self._idle: deque[tuple[float, Connection]] = deque()
+        """With the time of its last use, the oldest first."""
 
     @contextlib.asynccontextmanager
     async def open(
@@ -44,31 +53,48 @@ class Remote:
         headers: Mapping[str, str],
         body: bytes | None = None,
         url: httpx.URL | None = None,
-    ) -> AsyncIterator[httpx.Response]:
+    ) -> AsyncIterator[Incoming]:
         """The response, with its body unread. `url` must be at the same origin."""
-        target = url or self.url
-        if (target.scheme, target.netloc) != (self.url.scheme, self.url.netloc):
+        if url and (url.scheme, url.netloc) != (self.url.scheme, self.url.netloc):
             raise Unavailable("the upstream names an address at another origin", code="upstream")
-        sent = {"content-type": "application/json", **headers} if body else headers
-        with _translating_errors():
-            async with self._client.stream(method, target, headers=sent, content=body) as response:
-                yield response
+        about = {"content-type": "application/json", "content-length": str(len(body or b""))}
+        sent = self._headers | (about if body else {}) | _lowered(headers)
+        request = self._dialer.head(method, url or self.url, sent) + (body or b"")
+        connection = self._take_idle() or await self._dialer.dial()
+        self._busy.add(connection)
+        try:
+            response = connection.send(request)
+            await response.begun()
+            yield response
+        finally:
+            self._busy.discard(connection)
+            if connection.release():
+                self._idle.append((time.monotonic(), connection))
 
     async def close(self) -> None:
-        await self._client.aclose()
+        for connection in (*self._busy, *(each for _, each in self._idle)):
+            connection.close()
+
+    def _take_idle(self) -> Connection | None:
+        while self._idle and self._idle[0][0] < time.monotonic() - _IDLE_SECONDS:
+            self._idle.popleft()[1].close()
+        while self._idle:
+            if (connection := self._idle.pop()[1]).is_open:
+                return connection
+        return None
 
 
-async def read_all(response: httpx.Response) -> bytes:
+async def read_all(response: Incoming) -> bytes:
     body = bytearray()
-    async for chunk in response.aiter_bytes():
+    while chunk := await response.read():
         body += chunk
         _check_size(body)
     return bytes(body)
 
 
-async def read_messages(response: httpx.Response) -> AsyncIterator[Message]:
+async def read_messages(response: Incoming) -> AsyncIterator[Message]:
     """The JSON-RPC messages of a reply, which may be one value or a stream of events."""
-    if not is_event_stream(response):
+    if not response.is_event_stream:
         for message in read_leniently(await read_all(response)):
             yield message
         return
@@ -77,9 +103,9 @@ async def read_messages(response: httpx.Response) -> AsyncIterator[Message]:
             yield message
 
 
-async def stream_events(response: httpx.Response) -> AsyncIterator[tuple[str, str]]:
+async def stream_events(response: Incoming) -> AsyncIterator[tuple[str, str]]:
     unread = bytearray()
-    async for chunk in response.aiter_bytes():
+    while chunk := await response.read():
         searched = max(0, len(unread) - 3)
         unread += chunk
         while end := _END_OF_EVENT.search(unread, searched):
@@ -90,32 +116,11 @@ async def stream_events(response: httpx.Response) -> AsyncIterator[tuple[str, st
         _check_size(unread)
 
 
-def parse_url(text: str, what: str) -> httpx.URL:
-    with contextlib.suppress(httpx.InvalidURL, ValueError):
-        url = httpx.URL(text)
-        if url.scheme in ("http", "https") and url.host and 0 < (url.port or 1) < 1 << 16:
-            return url
-    raise InvalidInput("is not an http or https URL with a host", field=what, code="usage")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def _check_size(data: bytearray) -> None:
     if len(data) > MAX_MESSAGE_BYTES:
         problem = f"the upstream's reply is larger than {MAX_MESSAGE_BYTES >> 20} MiB"
         raise Unavailable(problem, code="upstream")
 
 
-@contextlib.contextmanager
-def _translating_errors() -> Iterator[None]:
-    try:
-        yield
-    except (httpx.HTTPError, httpx.StreamError) as error:
-        # Its text could quote a header.
-        problem = f"the upstream cannot be reached, or broke off ({type(error).__name__})"
-        raise Unavailable(problem, code="upstream") from None
+def _lowered(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name.lower(): value for name, value in headers.items()}

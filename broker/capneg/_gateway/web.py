@@ -16,7 +16,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from capneg._gateway.jsonrpc import INVALID_REQUEST, MAX_MESSAGE_BYTES, Fault, Message, encode
-from capneg._gateway.remote import is_loopback, parse_url
+from capneg._gateway.parsing import StrictProtocol
+from capneg._gateway.urls import is_loopback, parse_url
 from capneg._live.web import EVENT_STREAM
 from capneg._tasks import end
 from capneg_schemas.errors import InvalidInput
@@ -76,8 +77,7 @@ class Listener:
             application,
             interface="asgi3",
             lifespan="off",
-            # uvicorn would prefer httptools, which sets no bound on a request's headers.
-            http="h11",
+            http=StrictProtocol,
             ws="none",
             log_config=None,
             log_level=logging.ERROR,

@@ -11,7 +11,7 @@ from capneg._gateway.a2a import media
 from capneg._gateway.a2a.dialects import BINDING, EXTENDED_CARD, LEGACY, PUSH, STREAMING
 from capneg._gateway.jsonrpc import Message
 from capneg._gateway.remote import Remote, read_all
-from capneg._live.web import is_event_stream, shown
+from capneg._live.web import shown
 from capneg._readers import formats
 from capneg._readers.a2a.card import _extension_entries, _skills, read_card
 from capneg._readers.a2a.members import members
@@ -116,13 +116,13 @@ async def fetch_card(remote: Remote, url: httpx.URL) -> Message | None:
     """None if the server has no card at that address."""
     source = shown(url)
     async with remote.open("GET", {"accept": "application/json"}, url=url) as response:
-        status = response.status_code
+        status = response.status
         if status in (401, 403):
             problem = f"answered HTTP {status}; give its credentials with --headers-file"
             raise InvalidInput(problem, source=source)
         if status >= 500 or status in (408, 429):
             raise Unavailable(f"the request for the card got HTTP {status}", code="upstream")
-        if not response.is_success or is_event_stream(response):
+        if not response.is_success or response.is_event_stream:
             return None
         text = decode(await read_all(response), source)
     is_object = text.lstrip().startswith("{")

@@ -8,11 +8,11 @@ import httpx
 from starlette.responses import Response
 
 from capneg._gateway.a2a.dialects import EXTENSION_HEADERS
+from capneg._gateway.incoming import Incoming
 from capneg._gateway.jsonrpc import Id, Message, failure, read_leniently
 from capneg._gateway.permit import Permit
 from capneg._gateway.remote import Remote, read_messages, stream_events
 from capneg._gateway.web import EventStream, json_response
-from capneg._live.web import is_event_stream
 from capneg._tasks import end
 from capneg_schemas.errors import Error, Unavailable
 
@@ -33,8 +33,8 @@ class Relay:
     async def replies(self, body: bytes) -> Replies:
         """At least one."""
         async with self._remote.open("POST", self._headers, body, self._url) as response:
-            self.status, self.is_stream = response.status_code, is_event_stream(response)
-            stated = {name: response.headers.get(name, "") for name in EXTENSION_HEADERS}
+            self.status, self.is_stream = response.status, response.is_event_stream
+            stated = {name: response.header(name) for name in EXTENSION_HEADERS}
             self.activated = {name: v for name, v in stated.items() if v and v.isascii()}
             has_answered = False
             async for message in (_events if self.is_stream else read_messages)(response):
@@ -72,7 +72,7 @@ class Relay:
         return json_response(first, 200, self.activated)
 
 
-async def _events(response: httpx.Response) -> Replies:
+async def _events(response: Incoming) -> Replies:
     """A2A gives an event's name no meaning, but agents send their failures as `error`."""
     async for name, data in stream_events(response):
         messages = read_leniently(data)

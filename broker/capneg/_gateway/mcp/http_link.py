@@ -4,16 +4,16 @@ import asyncio
 import contextlib
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from http import HTTPStatus
 from typing import Final
 
-import httpx
-
+from capneg._gateway.incoming import Incoming
 from capneg._gateway.jsonrpc import Id, Message, encode, failure
 from capneg._gateway.mcp import headers as mcp_headers
 from capneg._gateway.mcp.link import Inbox
 from capneg._gateway.mcp.revisions import stated_version
 from capneg._gateway.remote import Remote, read_messages
-from capneg._live.web import EVENT_STREAM, is_event_stream
+from capneg._live.web import EVENT_STREAM
 from capneg._readers.formats import is_revision
 from capneg._readers.mcp.server import STATELESS_REVISION
 from capneg._tasks import end
@@ -92,7 +92,7 @@ class HttpLink:
         """There is no reply if the server does not know the session."""
         is_greeting = request["method"] == "initialize"
         async with self._open("POST", request, headers) as response:
-            if response.status_code == httpx.codes.NOT_FOUND and self._session and not is_greeting:
+            if response.status == HTTPStatus.NOT_FOUND and self._session and not is_greeting:
                 return
             async for message in (messages := read_messages(response)):
                 if "method" in message:
@@ -105,12 +105,12 @@ class HttpLink:
                     return
         raise _refusal(response)
 
-    def _greeted(self, request: Message, result: Message, response: httpx.Response) -> None:
+    def _greeted(self, request: Message, result: Message, response: Incoming) -> None:
         revision = result.get("protocolVersion")
         if not is_revision(revision) or (self._greeting and revision != self._revision):
             raise Unavailable("the server now speaks another revision", code="upstream")
         self._greeting, self._revision = request, str(revision)
-        name = response.headers.get(mcp_headers.SESSION)
+        name = response.header(mcp_headers.SESSION)
         self._session = {mcp_headers.SESSION: name} if name and name.isascii() else {}
 
     async def _reopen(self, lost: Mapping[str, str]) -> bool:
@@ -137,10 +137,10 @@ class HttpLink:
         while True:
             with contextlib.suppress(Error):
                 async with self._open("GET") as response:
-                    if response.status_code == httpx.codes.METHOD_NOT_ALLOWED:
+                    if response.status == HTTPStatus.METHOD_NOT_ALLOWED:
                         return
                     opened = asyncio.get_running_loop().time()
-                    if response.is_success and is_event_stream(response):
+                    if response.is_success and response.is_event_stream:
                         async for message in read_messages(response):
                             self._inbox.received(message, None)
                     if asyncio.get_running_loop().time() - opened > 1:
@@ -151,7 +151,7 @@ class HttpLink:
     @contextlib.asynccontextmanager
     async def _open(
         self, method: str, message: Message | None = None, more: Mapping[str, str] | None = None
-    ) -> AsyncIterator[httpx.Response]:
+    ) -> AsyncIterator[Incoming]:
         remote, credentials = await self._route(method)
         headers = {"accept": f"application/json, {EVENT_STREAM}", **credentials, **(more or {})}
         if not (message and message.get("method") == "initialize"):
@@ -164,12 +164,12 @@ class HttpLink:
 
 async def _read_out(messages: AsyncIterator[Message]) -> None:
     """A stream that is left before its end takes its connection with it."""
-    with contextlib.suppress(TimeoutError, httpx.HTTPError):
+    with contextlib.suppress(TimeoutError, Unavailable):
         async with asyncio.timeout(_LINGER_SECONDS):
             async for _ in messages:
                 pass
 
 
-def _refusal(response: httpx.Response) -> Unavailable:
-    problem = f"the server answered HTTP {response.status_code}, with no reply"
+def _refusal(response: Incoming) -> Unavailable:
+    problem = f"the server answered HTTP {response.status}, with no reply"
     return Unavailable(problem, code="upstream")

@@ -44,7 +44,7 @@ class SseLink:
             async with self._remote.open("GET", {"accept": EVENT_STREAM}) as response:
                 async for name, data in stream_events(response):
                     if name == "endpoint":
-                        self._mailbox = response.url.join(data.strip())
+                        self._mailbox = self._remote.url.join(data.strip())
                         self._is_settled.set()
                     for message in read_leniently(data) if name == "message" else ():
                         inbox.received(message, None)

@@ -1,0 +1,66 @@
+"""Which requests a listener takes, and what it keeps of them."""
+
+import asyncio
+import contextlib
+import re
+
+import pytest
+from starlette.responses import Response
+
+from capneg._gateway.parsing import MAX_PIPELINED, MAX_UNFINISHED_BYTES
+from capneg._gateway.web import Listener
+from tests.support.waiting import PATIENCE
+
+POST = b"POST / HTTP/1.1\r\nhost: a\r\n"
+CHUNKED = POST + b"transfer-encoding: chunked\r\n\r\n1\r\nx\r\n0\r\n"
+LAST = POST + b"connection: close\r\ncontent-length: 4\r\n\r\nlast"
+LONG = b"a" * (2 * MAX_UNFINISHED_BYTES)
+
+
+async def echo(request):
+    body = await request.body()
+    return Response(b"<%d%s>" % (len(body), dict(request.scope["headers"]).get(b"mark", b"")))
+
+
+async def answers(data, after_a_request=False):
+    listener = Listener(("127.0.0.1", 0))
+    async with listener.serving(echo), asyncio.timeout(PATIENCE):
+        reader, writer = await asyncio.open_connection("127.0.0.1", listener.port)
+        with contextlib.closing(writer):
+            if after_a_request:
+                writer.write(POST + b"\r\n")
+                await reader.readuntil(b"<0>")
+            writer.write(data)
+            return await reader.read()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pytest.param(POST + b"a: " + LONG, id="endless header"),
+        pytest.param(POST + b"a: b\r\n" * (MAX_UNFINISHED_BYTES // 4), id="endless headers"),
+        pytest.param((POST + b"\r\n") * (MAX_PIPELINED + 2), id="endless requests"),
+        pytest.param(b"GET /" + LONG, id="endless path"),
+        b"GET / HTTP/1.1\r\n\r\n",
+        POST + b"host: b\r\n\r\n",
+        POST + b"content-length: 1\r\ncontent-length: 2\r\n\r\n",
+        b"CONNECT a:1 HTTP/1.1\r\nhost: a\r\n\r\n",
+    ],
+)
+async def test_a_bad_request_is_refused(data):
+    assert (await answers(data, after_a_request=True)).startswith(b"HTTP/1.1 400")
+
+
+@pytest.mark.parametrize(
+    ("data", "seen"),
+    [
+        pytest.param(POST + b"content-length: 655360\r\n\r\n" + 20 * LONG, b"655360", id="long"),
+        (
+            POST + b"connection: upgrade\r\nupgrade: h2c\r\nmark: m\r\ncontent-length: 1\r\n\r\nx",
+            b"1m",
+        ),
+        (CHUNKED + b"mark: trailer\r\n\r\n", b"1"),
+    ],
+)
+async def test_a_body_arrives_whole_and_so_does_the_next_request(data, seen):
+    assert re.findall(rb"<(\w+)>", await answers(data + LAST)) == [seen, b"4"]

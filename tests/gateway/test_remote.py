@@ -1,0 +1,302 @@
+"""What a gateway sends to an HTTP server, by which way, and what it makes of the answer."""
+
+import asyncio
+import contextlib
+import gzip
+import json
+import os
+import socket
+import ssl
+
+import httpx
+import pytest
+import uvloop
+
+from capneg._gateway import dialer
+from capneg._gateway.jsonrpc import MAX_MESSAGE_BYTES, read_leniently
+from capneg._gateway.remote import Remote, read_all, stream_events
+from capneg_schemas.errors import Unavailable
+from tests.cli.test_up import self_signed
+from tests.support.waiting import PATIENCE
+
+PROXIED = "127.0.0.2"
+"""On this machine, but not one of the names that are never sent to a proxy."""
+
+
+def reply(body=b"ok", *headers, status=200):
+    lines = b"".join(header + b"\r\n" for header in headers)
+    return b"HTTP/1.1 %d X\r\ncontent-length: %d\r\n%s\r\n%s" % (status, len(body), lines, body)
+
+
+def trusted(folder, monkeypatch):
+    certificate, key = self_signed(folder, "upstream")
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    return tls
+
+
+@pytest.fixture(autouse=True)
+def no_proxy_is_inherited(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+async def exits():
+    async with contextlib.AsyncExitStack() as exits:
+        yield exits
+
+
+@pytest.fixture
+def server(exits):
+    """Starts one that gives each request the same bytes. Returns its address and what it heard."""
+
+    async def start(answer, host="127.0.0.1", tls=None, before=None, after=None):
+        heard = []
+
+        async def talk(reader, writer):
+            with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+                if before:
+                    await before(reader, writer)
+                heard.append((await reader.readuntil(b"\r\n\r\n")).decode().lower())
+                writer.write(answer)
+                if after:
+                    await after(reader, writer)
+
+        started = await asyncio.start_server(talk, host, 0, ssl=tls)
+        exits.callback(started.close)
+        return f"{host}:{started.sockets[0].getsockname()[1]}", heard
+
+    return start
+
+
+async def fetch(url, headers=None):
+    remote = Remote(url, {"x-key": "secret"})
+    try:
+        async with remote.open("GET", headers or {}) as response:
+            return await read_all(response)
+    finally:
+        await remote.close()
+
+
+async def test_no_redirect_is_followed_and_no_cookie_is_kept(server, exits):
+    headers = b"location: /other", b"set-cookie: a=b", b"connection: close"
+    address, heard = await server(reply(b"moved", *headers, status=307))
+    remote = Remote(f"http://{address.replace('127.0.0.1', 'localhost')}")
+    exits.push_async_callback(remote.close)
+    for _ in range(2):
+        async with remote.open("GET", {}) as response:
+            assert await read_all(response) == b"moved"
+    assert ["cookie" in head for head in heard] == [False, False]
+
+
+async def test_the_path_goes_as_written_and_a_requests_header_replaces_the_standing_one(server):
+    address, heard = await server(reply())
+    await fetch(f"http://a:b@{address}/a%2fb%7e?c=%3d", {"X-Key": "other"})
+    first, *lines = heard[0].split("\r\n")
+    assert first == "get /a%2fb%7e?c=%3d http/1.1"
+    assert {"x-key: other", "authorization: basic ytpi", "accept-encoding: identity"} <= set(lines)
+    assert "secret" not in heard[0]
+
+
+async def test_a_reply_may_have_a_long_header_and_counts_at_its_unpacked_size(server):
+    headers = b"content-encoding: gzip", b"x-long: " + b"a" * 50_000
+    small, _ = await server(reply(gzip.compress(b"ok"), *headers))
+    large, _ = await server(reply(gzip.compress(bytes(MAX_MESSAGE_BYTES + 1), 1), *headers))
+    assert await fetch(f"http://{small}") == b"ok"
+    with pytest.raises(Unavailable, match="larger than 32 MiB"):
+        await fetch(f"http://{large}")
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        b"HTTP/1.0 200 OK\n\nok",
+        b"HTTP/1.1 103 Early Hints\r\nlink: a\r\n\r\n" + reply(),
+        b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\nok\r\n0\r\na: b\r\n\r\n",
+        reply() + reply(b"unasked"),
+    ],
+)
+async def test_each_framing_of_a_reply(server, answer):
+    address, _ = await server(answer)
+    assert await fetch(f"http://{address}") == b"ok"
+
+
+@pytest.mark.parametrize(
+    ("first", "connections"),
+    [(reply(), 1), (reply()[:-1], 2), (reply() + reply(b"unasked"), 2)],
+)
+async def test_only_a_connection_with_nothing_left_on_it_is_used_again(
+    server, exits, first, connections
+):
+    async def answer_again(reader, writer):
+        if await reader.read(1000):
+            writer.write(reply())
+
+    address, heard = await server(first, after=answer_again)
+    exits.push_async_callback((remote := Remote(f"http://{address}")).close)
+    for _ in range(2):
+        async with remote.open("GET", {}) as response:
+            assert (await response.read()).startswith(b"o")
+    assert len(heard) == connections
+
+
+async def test_a_head_may_not_go_on_for_ever(server):
+    address, _ = await server(
+        b"HTTP/1.1 200 OK\r\na: " + b"a" * 200_000, after=lambda r, _: r.read()
+    )
+    with pytest.raises(Unavailable, match="RemoteProtocolError"):
+        await asyncio.wait_for(fetch(f"http://{address}"), PATIENCE)
+
+
+@pytest.mark.parametrize("answer", [b"", b"secret\r\n\r\n", reply(b"cut short")[:-1]])
+async def test_a_broken_reply_is_named_and_not_quoted(server, answer):
+    address, _ = await server(answer)
+    with pytest.raises(Unavailable, match=r"reached, or broke off \(RemoteProtocolError\)$"):
+        await fetch(f"http://{address}")
+
+
+async def test_a_header_cannot_hold_a_line_break(server):
+    address, heard = await server(reply())
+    with pytest.raises(Unavailable, match="LocalProtocolError"):
+        await fetch(f"http://{address}", {"a": "b\r\nc: d"})
+    assert not heard
+
+
+async def test_a_closed_port():
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        with pytest.raises(Unavailable, match=r"\(ConnectError\)"):
+            await fetch(f"http://127.0.0.1:{held.getsockname()[1]}")
+
+
+async def test_a_slow_reader_gets_the_events_that_came_before_a_break(server, exits):
+    may_break, is_broken, events = asyncio.Event(), asyncio.Event(), []
+
+    async def break_off(reader, writer):
+        await may_break.wait()
+        writer.write(b"9\r\ndata: 2\n\n\r\n")
+        writer.write_eof()
+        await reader.read()
+        is_broken.set()
+
+    async def read():
+        async with remote.open("GET", {}) as response:
+            async for _, data in stream_events(response):
+                events.append(data)
+                may_break.set()
+                await is_broken.wait()
+
+    start = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n9\r\ndata: 1\n\n\r\n"
+    address, _ = await server(start, after=break_off)
+    exits.push_async_callback((remote := Remote(f"http://{address}")).close)
+    with pytest.raises(Unavailable, match="broke off"):
+        await read()
+    assert events == ["1", "2"]
+
+
+async def test_a_certificate_must_be_trusted_and_for_that_host(server, tmp_path, monkeypatch):
+    tls = trusted(tmp_path, monkeypatch)
+    address, _ = await server(reply(), tls=tls)
+    other, _ = await server(reply(), PROXIED, tls)
+    assert await fetch(f"https://{address}") == b"ok"
+    with pytest.raises(Unavailable, match="ConnectError"):
+        await fetch(f"https://{other}")
+    monkeypatch.delenv("SSL_CERT_FILE")
+    with pytest.raises(Unavailable, match="ConnectError"):
+        await fetch(f"https://{address}")
+
+
+@pytest.mark.parametrize(
+    ("host", "variable", "exempt", "way"),
+    [
+        (PROXIED, "HTTP_PROXY", "", b"proxy"),
+        (PROXIED, "ALL_PROXY", "example.com", b"proxy"),
+        (PROXIED, "HTTPS_PROXY", "", b"direct"),
+        (PROXIED, "HTTP_PROXY", f"example.com, {PROXIED}", b"direct"),
+        ("127.0.0.1", "HTTP_PROXY", "", b"direct"),
+    ],
+)
+async def test_the_environment_names_the_proxy(server, monkeypatch, host, variable, exempt, way):
+    address, direct = await server(reply(b"direct"), host)
+    proxy, proxied = await server(reply(b"proxy"))
+    monkeypatch.setenv(variable, f"a:b@{proxy}")
+    monkeypatch.setenv("NO_PROXY", exempt)
+    assert await fetch(f"http://{address}") == way
+    assert ("proxy-authorization: basic ytpi" in (direct + proxied)[0]) == (way == b"proxy")
+
+
+async def test_a_tunnels_proxy_is_not_shown_the_credentials(server, monkeypatch):
+    address, _ = await server(reply(), PROXIED)
+    proxy, heard = await server(reply(status=403))
+    monkeypatch.setenv("HTTPS_PROXY", f"http://a:b@{proxy}")
+    with pytest.raises(Unavailable, match="ProxyError"):
+        await fetch(f"https://{address}")
+    assert heard[0].startswith(f"connect {address} ")
+    assert ("basic ytpi" in heard[0], "secret" in heard[0]) == (True, False)
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_long_reply_through_a_tunnel(tmp_path, monkeypatch, run, scheme):
+    tls, body = trusted(tmp_path, monkeypatch), bytes(3 << 20)
+
+    async def talk(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            await reader.readuntil(b"\r\n\r\n")
+            writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            await writer.start_tls(tls)
+            await reader.readuntil(b"\r\n\r\n")
+            writer.write(reply(body))
+            await reader.read()
+
+    async def main():
+        secure = tls if scheme == "https" else None
+        async with await asyncio.start_server(talk, "127.0.0.1", 0, ssl=secure) as proxy:
+            address = f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+            monkeypatch.setattr(dialer, "_proxy_for", lambda _: httpx.URL(f"{scheme}://{address}"))
+            return await fetch(f"https://{address}")
+
+    assert run(main()) == body
+
+
+def test_a_slow_reader_gets_all_that_a_tls_server_sent_before_it_closed(tmp_path, monkeypatch):
+    tls, body = trusted(tmp_path, monkeypatch), bytes(1_300_000)
+
+    async def talk(reader, writer):
+        with contextlib.closing(writer):
+            await reader.readuntil(b"\r\n\r\n")
+            writer.write(reply(body))
+
+    async def main():
+        async with await asyncio.start_server(talk, "127.0.0.1", 0, ssl=tls) as site:
+            remote, size = Remote(f"https://127.0.0.1:{site.sockets[0].getsockname()[1]}"), 0
+            async with remote.open("GET", {}) as response:
+                while piece := await response.read():
+                    size += len(piece)
+                    await asyncio.sleep(0.005)
+            await remote.close()
+            return size
+
+    assert uvloop.run(main()) == len(body)
+
+
+async def test_a_socks_proxy(server, monkeypatch):
+    async def shake_hands(reader, writer):
+        await reader.readexactly(3)
+        writer.write(b"\5\0")
+        writer.write(b"\5\0" + (await reader.readexactly(10))[2:])
+
+    address, _ = await server(reply(b"direct"), PROXIED)
+    proxy, _ = await server(reply(b"proxy"), before=shake_hands)
+    monkeypatch.setenv("ALL_PROXY", f"socks5h://{proxy}")
+    assert await fetch(f"http://{address}") == b"proxy"
+
+
+@pytest.mark.parametrize(
+    "text", ["NaN", "1e999", "-0.0", "0.1", "1E2", '"\\ud800"', "9" * 40, '{"a":1,"b":2,"a":3}']
+)
+def test_a_servers_value_is_read_as_python_reads_it(text):
+    (message,) = read_leniently(f'\ufeff{{"jsonrpc":"2.0","id":1,"result":{text}}}'.encode())
+    assert repr(message["result"]) == repr(json.loads(text))
