@@ -22,6 +22,8 @@ from nats.js.api import Header
 
 from capneg._framing import Framing
 
+MAX_HEADERS: Final = 16
+
 _SUBJECT: Final = re.compile(r"\S+")
 _HEADER: Final = re.compile(r"[!-9;-~]+: [^\r\n]*")
 _SHORTEST_SILENCE: Final = 0.25
@@ -29,15 +31,22 @@ _REPEATS: Final = 8
 _TICK_SECONDS: Final = 0.025
 
 
+class Repeats(Struct, frozen=True):
+    may_repeat: Callable[[], bool]
+    is_refusal: Callable[[bytes], bool]
+
+
 class _Awaited(Struct):
     answer: asyncio.Future[Msg]
     subject: str
     payload: bytes
     headers: Mapping[str, str] | None
-    may_repeat: Callable[[], bool] | None
+    repeats: Repeats | None
     silence: float
     due: float
     end: float
+    is_repeated: bool = False
+    refusal: Msg | None = None
 
 
 class Express(Client):
@@ -93,10 +102,10 @@ class Express(Client):
         timeout: float = 0.5,
         old_style: bool = False,
         headers: dict[str, Any] | None = None,
-        may_repeat: Callable[[], bool] | None = None,
+        repeats: Repeats | None = None,
         meanwhile: Callable[[], object] | None = None,
     ) -> Msg:
-        """With `may_repeat`, it is sent again and again in the second half of the time, and the
+        """With `repeats`, it is sent again and again in the second half of the time, and the
         first reply to any copy counts: NATS goes on giving a frozen worker its share.
 
         `meanwhile` is called once it is written."""
@@ -105,9 +114,9 @@ class Express(Client):
         loop, reply = asyncio.get_running_loop(), f"{self._replies_to}{next(self._serials)}"
         self.post(subject, payload, reply, headers)
         now, answer = time.monotonic(), loop.create_future()
-        silence = min(max(timeout / 2, _SHORTEST_SILENCE), timeout) if may_repeat else timeout
+        silence = min(max(timeout / 2, _SHORTEST_SILENCE), timeout) if repeats else timeout
         self._awaited[reply] = _Awaited(
-            answer, subject, payload, headers, may_repeat, silence, now + silence, now + timeout
+            answer, subject, payload, headers, repeats, silence, now + silence, now + timeout
         )
         if not self._is_watching:
             self._is_watching = True
@@ -130,11 +139,15 @@ class Express(Client):
             if now < each.due or each.answer.done():
                 continue
             if now >= each.end:
-                each.answer.set_exception(nats.errors.TimeoutError())
+                if each.refusal:
+                    each.answer.set_result(each.refusal)
+                else:
+                    each.answer.set_exception(nats.errors.TimeoutError())
                 continue
             each.due = min(each.end, now + each.silence / _REPEATS * random.uniform(0.7, 1.1))
             with contextlib.suppress(nats.errors.Error):
-                if each.may_repeat and each.may_repeat():
+                if each.repeats and not each.refusal and each.repeats.may_repeat():
+                    each.is_repeated = True
                     self.post(each.subject, each.payload, reply, each.headers)
         self._is_watching = bool(self._awaited)
         if self._is_watching:
@@ -150,7 +163,12 @@ class Express(Client):
 
     def _take_reply(self, message: Msg) -> None:
         awaited = self._awaited.get(message.subject)
-        if awaited and not awaited.answer.done():
+        if awaited is None or awaited.answer.done():
+            return
+        if awaited.is_repeated and awaited.repeats and awaited.repeats.is_refusal(message.data):
+            # It may answer a copy, while another worker is serving the first.
+            awaited.refusal = message
+        else:
             awaited.answer.set_result(message)
 
     def write_posted(self) -> None:
@@ -167,12 +185,20 @@ class Express(Client):
         # In nats-py, one malformed subject or header ends the reader and leaves it "connected".
         try:
             if hearer := self._hearers.get(sid):
-                fields = await self._process_headers(headers) if headers else None
+                fields = await self._process_headers(_first_few(headers)) if headers else None
                 hearer(Msg(self, subject.decode(), reply.decode(), data, fields))
             else:
                 await super()._process_msg(sid, subject, reply, data, headers)
         except (ValueError, LookupError):
             self._on_unreadable()
+
+
+def _first_few(headers: bytes) -> bytes:
+    """Each takes some microseconds to read."""
+    lines = headers.split(b"\r\n", MAX_HEADERS + 2)
+    if len(lines) <= MAX_HEADERS + 2:
+        return headers
+    return b"\r\n".join([*lines[: MAX_HEADERS + 1], b"", b""])
 
 
 def _header_block(headers: Mapping[str, str]) -> bytes:

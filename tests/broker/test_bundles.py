@@ -11,8 +11,16 @@ from tests.support.documents import decision_of, needing, offering
 from tests.support.wire import now, wire_agent
 
 
-def outcomes(reply):
-    return [each.get("code") or each["decision"]["outcome"] for each in reply["replies"]]
+async def answers(agent, members):
+    """As a client does, it sends those again that were too slow for the bundle's reply."""
+    replies = (await agent.send(agent.message("bundle", messages=members)))["replies"]
+    return [
+        reply or await agent.send(member) for member, reply in zip(members, replies, strict=True)
+    ]
+
+
+def outcomes(replies):
+    return [each.get("code") or each["decision"]["outcome"] for each in replies]
 
 
 async def test_each_member_gets_its_own_answer_in_its_place(stack, wire, planner, coder):
@@ -32,18 +40,18 @@ async def test_each_member_gets_its_own_answer_in_its_place(stack, wire, planner
         17,
         asking("bash:git"),
     ]
-    reply = await wire.send(wire.message("bundle", messages=members))
+    reply = await answers(wire, members)
     assert outcomes(reply) == [
         *("agreed", "rejected", "wrong_agent", "malformed", "clock_skew"),
         *["malformed"] * 4,
         "agreed",
     ]
-    assert reply["replies"][-1]["decision"]["agreed"]["tools"] == ["bash:git"]
-    ids = [each["id"] for each in reply["replies"] if "id" in each]
+    assert reply[-1]["decision"]["agreed"]["tools"] == ["bash:git"]
+    ids = [each["id"] for each in reply if "id" in each]
     assert sorted(ids) == sorted(record.id for record in await stack.records(wire.name))
     assert await stack.records(planner.name) == []
     alone = await wire.send(wire.again(members[0]))
-    assert alone["token"] == reply["replies"][0]["token"]
+    assert alone["token"] == reply[0]["token"]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +68,7 @@ async def test_each_member_spends_an_allowance(stack, coder):
     (name,) = await stack.enrol("rationed")
     async with wire_agent(stack.creds(name)) as slow:
         members = [slow.negotiation(coder.name, needing(slow)) for _ in range(5)]
-        reply = await slow.send(slow.message("bundle", messages=members))
+        reply = await answers(slow, members)
     assert sorted(outcomes(reply)) == ["agreed"] * 3 + ["rate_limited"] * 2
 
 

@@ -3,9 +3,12 @@ import json
 import pickle
 
 import pytest
+from nats.aio.msg import Msg
 
 import capneg
 from capneg._bus import Bus
+from capneg._client.channel import _tells_to_wait
+from capneg._express import Repeats
 from capneg_ops.stack.network import free_ports
 from tests.support.documents import needing
 
@@ -119,3 +122,27 @@ async def test_no_secret_shows_in_a_repr(planner, coder):
     grant = await planner.negotiate(coder.name, needing(planner))
     assert grant.token not in repr(grant)
     assert repr(planner._channel._credentials) == "<AgentCredentials>"
+
+
+async def test_a_document_that_contains_itself_is_invalid(planner):
+    tools = []
+    tools += [tools, tools]
+    with pytest.raises(capneg.InvalidInput, match="tools"):
+        await planner.negotiate("coder", {"agent": planner.name, "want": {"tools": tools}})
+
+
+@pytest.mark.parametrize("then", [b"granted", None])
+async def test_the_refusal_of_a_copy_counts_only_if_no_other_reply_comes(planner, then):
+    bus, refusal, copies = planner._channel._bus, b'{"code":"rate_limited"}', []
+
+    def may_repeat():
+        (inbox,) = (key for key, each in bus._awaited.items() if each.subject == subject)
+        for data in filter(None, (refusal, then)):
+            asyncio.get_running_loop().call_soon(bus._take_reply, Msg(bus, inbox, data=data))
+        copies.append(inbox)
+        return True
+
+    # NATS does not deliver on another agent's subject, and says nothing.
+    subject = "capneg.v1.from.another.negotiate"
+    reply = await bus.request(subject, b"", 1, repeats=Repeats(may_repeat, _tells_to_wait))
+    assert (reply.data, len(copies)) == (then or refusal, 1)

@@ -1,7 +1,9 @@
 """The parts that make a flood cheap to turn away, and keep it from other agents."""
 
+import contextlib
 import json
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -91,30 +93,37 @@ async def test_a_large_request_counts_for_several_and_a_tiny_rate_keeps_its_burs
     assert codes == [None, None, "rate_limited", None, "rate_limited"]
 
 
-async def test_a_provider_that_lets_handshakes_lapse_gets_only_trials(stack, wire):
-    (name,) = await stack.enrol("mute")
-    async with wire_agent(stack.creds(name)) as mute:
+async def test_a_provider_that_lets_handshakes_lapse_gets_only_trials(stack):
+    names = await stack.enrol("mute", "first", "second", "third", "fourth")
+    async with contextlib.AsyncExitStack() as agents:
+        mute, first, second, third, fourth = [
+            await agents.enter_async_context(wire_agent(stack.creds(name))) for name in names
+        ]
         offer = offering(mute, "read_file")
         await mute.send(mute.message("advertise", generation=1, descriptor=offer, approves=True))
-        key = f"capneg:v1:unanswered:{{{name}}}"
+        key, redis = f"capneg:v1:unanswered:{{{mute.name}}}", stack.redis()
 
-        async def ask(**fields):
-            return await wire.send(wire.negotiation(name, needing(wire), **fields))
+        async def admitted(agent, within=30_000):
+            """How many of three are put to the provider."""
+            asking = partial(agent.negotiation, mute.name, needing(agent), within=within)
+            reply = await agent.send(agent.message("bundle", messages=[asking() for _ in range(3)]))
+            codes = Counter(each["code"] for each in reply["replies"])
+            assert set(codes) <= {"awaiting_provider", "handshake_timeout"}
+            return codes["awaiting_provider"]
 
-        for _ in range(4):
-            assert (await ask(within=4000))["code"] == "awaiting_provider"
-        assert stack.redis().zcard(key) == 0, "too little time to count"
-        for _ in range(4):
-            assert (await ask())["code"] == "awaiting_provider"
-        # As if their minute were over.
-        stack.redis().zadd(key, dict.fromkeys(stack.redis().zrange(key, 0, -1), 1))
-        members = [wire.negotiation(name, needing(wire)) for _ in range(3)]
-        replies = (await wire.send(wire.message("bundle", messages=members)))["replies"]
-        codes = sorted(each["code"] for each in replies)
-        assert codes == ["awaiting_provider", "handshake_timeout", "handshake_timeout"]
+        def lapse():
+            redis.zadd(key, dict.fromkeys(redis.zrange(key, 0, -1), 1))
+            redis.delete(f"{key}:trial")
 
+        assert [await admitted(first) for _ in range(2)] == [3, 3]
+        lapse()
+        assert await admitted(first) == 1
+        assert await admitted(first, within=40_000) == 3
+        assert (await admitted(second), await admitted(third)) == (3, 3)
+        lapse()
+        assert await admitted(fourth) == 1
         await mute.send(mute.message("refuse", id="0" * 32, reason="late"))
-        assert {(await ask())["code"] for _ in range(3)} == {"awaiting_provider"}
+        assert await admitted(first) == 3
 
 
 def test_a_heavy_agent_gets_as_many_slots_as_keep_passes_short_while_another_asks(monkeypatch):

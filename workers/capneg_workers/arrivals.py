@@ -41,14 +41,20 @@ class OpenBundle:
         self.whole = whole
         self.checked: tuple[Member, Member | InvalidInput] | None = None
         """The enrolment that it was held against, and its signer or why it is refused."""
+        self.size = self.open = count
+        self.turned_away = 0
+        self.is_watched = False
         self._replies: list[Decided | Failed | None] = [None] * count
-        self._open = count
+        self._is_closed = False
 
-    def settle(self, place: int, reply: Reply | None) -> Reply | None:
-        """Returns the whole reply, once each negotiation has its own or has been dropped."""
+    def settle(self, place: int, reply: Reply | None) -> None:
         self._replies[place] = reply if isinstance(reply, Decided | Failed) else None
-        self._open -= 1
-        if self._open:
+        self.open -= 1
+
+    def close(self) -> Reply | None:
+        """The whole reply, the first time."""
+        was_closed, self._is_closed = self._is_closed, True
+        if was_closed:
             return None
         if self.checked is None or isinstance(self.checked[1], InvalidInput):
             for each in self._replies:

@@ -35,8 +35,8 @@ from capneg_workers.pairs import Pairs
 from capneg_workers.precedents import Precedents
 from capneg_workers.presence import Presence
 from capneg_workers.providers import Providers
-from capneg_workers.refusals import Refusals
 from capneg_workers.registry import Registry
+from capneg_workers.replier import Replier
 from capneg_workers.reporter import Reporter
 from capneg_workers.reviewer import Reviewer
 from capneg_workers.silences import Silences
@@ -96,8 +96,7 @@ def assemble(
         finder=Finder(limiter, cases, directory, judge),
         desk=GrantDesk(store, ledger, locator, reviewer, keyring, herald, telemetry),
         feed=Feed(ledger),
-        herald=herald,
-        refusals=Refusals(herald),
+        replier=Replier(herald, telemetry),
         telemetry=telemetry,
         reporter=reporter,
         tracing=tracing,

@@ -42,13 +42,6 @@ class _Entry(msgspec.Struct, frozen=True):
 _DECODER: Final = msgspec.json.Decoder(_Entry)
 
 
-def cache_key(requester: Party, provider: Party, digests: Digests, others: object) -> str:
-    """Among the `others` is the next sunset, which stands for the time."""
-    inputs = encode([engine.VERSION, _FORMAT, requester, provider, digests, others])
-    names = f"{requester.name}:{provider.name}"
-    return f"{KEY_PREFIX}:decision:{names}:{hashlib.sha256(inputs).hexdigest()}"
-
-
 class DecisionCache:
     """What Redis has been asked for once is likely to be asked for again, so that is kept here."""
 
@@ -56,6 +49,14 @@ class DecisionCache:
         self._trips = trips
         self._keyring = keyring
         self._kept: Memo[str, Verdict] = Memo(_KEPT_BYTES)
+
+    def key(self, requester: Party, provider: Party, digests: Digests, others: object) -> str:
+        """Among the `others` is the next sunset, which stands for the time."""
+        # With the sealing key, what a retired one sealed is forgotten by the workers too.
+        sealer = self._keyring.identity.public.thumbprint
+        inputs = encode([engine.VERSION, _FORMAT, sealer, requester, provider, digests, others])
+        names = f"{requester.name}:{provider.name}"
+        return f"{KEY_PREFIX}:decision:{names}:{hashlib.sha256(inputs).hexdigest()}"
 
     async def get(self, key: str) -> Verdict | None:
         if verdict := self._kept.get(key):

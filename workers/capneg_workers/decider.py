@@ -5,8 +5,8 @@ The others queue for one thread, on the one worker that claims them.
 """
 
 import asyncio
-import contextlib
 import random
+import time
 from functools import partial
 from typing import Final, NamedTuple
 
@@ -55,11 +55,7 @@ class Decider:
         return await asyncio.shield(self._running[key])
 
     async def _once(self, key: str, asker: str, question: Question) -> Verdict:
-        # Redis is not trusted to let a claim lapse.
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(CLAIM_SECONDS):
-                while not await self._cache.claim(key):  # noqa: ASYNC110 - it is another process
-                    await asyncio.sleep(random.uniform(*_LOOK_AGAIN_SECONDS))
+        is_claimed = await self._claim(key)
         try:
             verdict = await self._cache.get(key)
             if verdict is None:
@@ -67,7 +63,17 @@ class Decider:
                 self._cache.put(key, verdict)
             return verdict
         finally:
-            self._cache.release(key)
+            if is_claimed:
+                self._cache.release(key)
+
+    async def _claim(self, key: str) -> bool:
+        # Redis is not trusted to let another's claim lapse.
+        end = time.monotonic() + CLAIM_SECONDS
+        while time.monotonic() < end:
+            if await self._cache.claim(key):
+                return True
+            await asyncio.sleep(random.uniform(*_LOOK_AGAIN_SECONDS))
+        return False
 
     async def _in_turn(self, asker: str, question: Question) -> Verdict:
         try:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Final
 
 from capneg._clock import now_millis
@@ -12,20 +12,18 @@ from capneg_schemas.errors import Denied, InvalidInput, Unavailable
 from capneg_schemas.headers import AFTER
 from capneg_schemas.messages import AnyMessage
 from capneg_schemas.replies import Failed, Reply
-from capneg_workers.admission import admit, header_of
+from capneg_workers.admission import admit
 from capneg_workers.arrivals import Arrival
 from capneg_workers.breaker import Breaker
 from capneg_workers.feed import Feed
 from capneg_workers.finder import Finder
 from capneg_workers.grant_desk import GrantDesk
-from capneg_workers.herald import Herald
 from capneg_workers.mediator import Mediator
 from capneg_workers.negotiator import Negotiator
 from capneg_workers.providers import Providers
-from capneg_workers.refusals import Refusals
 from capneg_workers.registry import Member, Registry
+from capneg_workers.replier import Replier, invalid
 from capneg_workers.reporter import Attempt, Reporter
-from capneg_workers.room import FULL_AT, IS_FULL
 from capneg_workers.telemetry import Telemetry
 from capneg_workers.tracing import Tracing
 
@@ -37,8 +35,6 @@ _NO_FAULT_OF_OURS: Final = frozenset(
     {"provider_absent", "awaiting_provider", "handshake_timeout", "changed", "rate_limited"}
 )
 _NEGOTIATING: Final = ("negotiate", "query", "bind", "decline", "find")
-_FULL_SECONDS: Final = 5
-"""A refusal stands for a full audit until the gauge has been read again."""
 
 _log = logging.getLogger("capneg.worker")
 
@@ -54,61 +50,15 @@ class Dispatcher:
     finder: Finder
     desk: GrantDesk
     feed: Feed
-    herald: Herald
-    refusals: Refusals
+    replier: Replier
     telemetry: Telemetry
     reporter: Reporter
     tracing: Tracing
-    _unanswered: set[tuple[str, bytes]] = field(default_factory=set)
     _quiet_until: float = 0
-    _full_until: float = 0
-
-    def take_on(self, arrival: Arrival) -> bool:
-        """False for a copy of what is still unanswered here: clients repeat when replies are slow,
-        and serving each copy would keep them slow."""
-        if arrival.reply:
-            if (mark := arrival.mark) in self._unanswered:
-                return False
-            self._unanswered.add(mark)
-        return True
 
     async def dispatch(self, arrival: Arrival, waited: float) -> None:
         """`waited` is the seconds for which it was queued."""
-        self.answer(arrival, await self._reply_to(arrival, waited))
-
-    def turn_away(self, arrival: Arrival, refusal: Failed) -> None:
-        if arrival.bundle or not arrival.reply:
-            self.answer(arrival, refusal)
-        else:
-            self._count_failure(refusal)
-            self._unanswered.discard(arrival.mark)
-            self._send(arrival, self.refusals.frame(refusal, arrival.body))
-
-    def answer(self, arrival: Arrival, reply: Reply | bytes | None) -> None:
-        if isinstance(reply, Failed) and reply.error == "unavailable":
-            self._count_failure(reply)
-        if arrival.bundle and not isinstance(reply, bytes):
-            reply, arrival = arrival.bundle.settle(arrival.place, reply), arrival.bundle.whole
-            if reply is None:
-                return
-        self._unanswered.discard(arrival.mark)
-        if reply is None or not arrival.reply:
-            return
-        self._send(arrival, reply if isinstance(reply, bytes) else self._sign(reply, arrival))
-        if arrival.kind == "bundle" or not self._unanswered:
-            # So that its sender can go on while this worker does.
-            self.herald.flush()
-
-    def _sign(self, reply: Reply, arrival: Arrival) -> bytes:
-        header = header_of(arrival.body)
-        try:
-            return self.herald.sign(reply, header)
-        except InvalidInput as error:
-            return self.herald.sign(_invalid(error), header)
-
-    def _send(self, arrival: Arrival, frame: bytes) -> None:
-        if not self.herald.send(arrival.reply, frame):
-            self._warn("a reply was lost: the connection to NATS is down")
+        self.replier.settle(arrival, await self._reply_to(arrival, waited))
 
     async def _reply_to(self, arrival: Arrival, waited: float) -> Reply | bytes | None:
         arrived, name, kind = time.time(), arrival.agent, arrival.kind
@@ -116,13 +66,15 @@ class Dispatcher:
             if kind in _NEGOTIATING:
                 self.store_breaker.check()
             sender, message = await self._admit(arrival, waited)
-            is_lone = len(self._unanswered) == 1 and arrival.bundle is None
-            attempt = Attempt(sender, arrived, self._cause(arrival.headers.get(AFTER)), is_lone)
+            is_lone = self.replier.has_only_one and arrival.bundle is None
+            attempt = Attempt(
+                sender, arrived, self.replier.cause(arrival.headers.get(AFTER)), is_lone
+            )
             if isinstance(message, messages.Negotiate):
                 return await self._negotiate(message, attempt, arrival.headers)
             return await self._handle(message, arrival.frame, attempt)
         except InvalidInput as error:
-            return _invalid(error)
+            return invalid(error)
         except Denied as error:
             return Failed("denied", error.code, str(error))
         except Unavailable as error:
@@ -180,28 +132,8 @@ class Dispatcher:
             case _:
                 return await self.desk.serve(message, frame)
 
-    def _count_failure(self, reply: Failed) -> None:
-        if reply.code == "store_unavailable" and reply.message.startswith(IS_FULL):
-            self._full_until = time.monotonic() + _FULL_SECONDS
-            self.telemetry.count_failure("audit_full")
-        # Waiting for the provider is an ordinary step of a handshake.
-        elif reply.code != "awaiting_provider":
-            self.telemetry.count_failure(reply.code)
-
-    def _cause(self, claimed: str | None) -> str | None:
-        """A requester repeats the code that it got, which does not tell a full audit apart."""
-        if claimed == "store_unavailable" and (
-            time.monotonic() < self._full_until or (self.telemetry.audit_fill or 0) >= FULL_AT
-        ):
-            return "audit_full"
-        return claimed
-
     def _warn(self, text: str) -> None:
         """At most once a second: in an outage every message fails alike."""
         if (now := time.monotonic()) >= self._quiet_until:
             self._quiet_until = now + 1
             _log.warning("%s", text)
-
-
-def _invalid(error: InvalidInput) -> Failed:
-    return Failed("invalid", error.code, error.problem, error.source, error.field)

@@ -1,4 +1,4 @@
-"""From a requester's message to a ruling: its allowances first, and only then any work."""
+"""From a requester's message to a ruling: its allowances first, and only then its request."""
 
 import asyncio
 import time

@@ -42,13 +42,12 @@ class Herald:
         self._buses[0].check_size(frame, "the reply")
         return frame
 
-    def send(self, subject: str, frame: bytes) -> bool:
-        """False if NATS is down."""
+    def send(self, subject: str, frame: bytes) -> None:
+        """While NATS is down it is lost, and the agent asks again."""
         for bus in self._buses:
             if bus.is_connected:
                 bus.post(subject, frame)
-                return True
-        return False
+                return
 
     def flush(self) -> None:
         for bus in self._buses:

@@ -5,12 +5,14 @@ under its own name, and a message whose type differs from its subject is refused
 """
 
 from functools import partial
+from itertools import chain
 from typing import Final
 
 from nats.aio.msg import Msg
 
 from capneg._tasks import end
 from capneg_schemas import subjects
+from capneg_schemas.headers import AFTER, MAX_TRACE_STATE, TRACE_PARENT, TRACE_STATE
 from capneg_schemas.signing import body_of
 from capneg_workers.admission import patience_of
 from capneg_workers.arrivals import Arrival, unbundled
@@ -21,14 +23,16 @@ from capneg_workers.limiter import Limiter
 from capneg_workers.refusals import OVERLOADED
 from capneg_workers.telemetry import Telemetry
 
-URGENT: Final = ("revoke", "confirm", "list_keys", "load")
-"""They have a connection of their own, as a flood delays all that is behind it on one."""
+APART: Final = {"revocations": ("revoke",), "guards": ("confirm", "list_keys", "load")}
+"""Each has a connection of its own, as a flood delays all that is behind it on one."""
 
+_KINDS_APART: Final = frozenset(chain.from_iterable(APART.values()))
+_HEEDED: Final[tuple[str, ...]] = (AFTER, TRACE_PARENT, TRACE_STATE)
 _NEGOTIATION: Final = "negotiation"
 _REVOCATION: Final = "revocation"
 _LANE_OF: Final = {
-    "revoke": _REVOCATION,
-    **dict.fromkeys(("confirm", "list_keys", "load"), "guard"),
+    **dict.fromkeys(APART["revocations"], _REVOCATION),
+    **dict.fromkeys(APART["guards"], "guard"),
     **dict.fromkeys(("advertise", "heartbeat", "withdraw"), "provider"),
     **dict.fromkeys(("answer", "approve", "refuse"), "provider"),
     **dict.fromkeys(("follow", "report", "give_up"), "background"),
@@ -49,6 +53,7 @@ class Intake:
         backlog: int,
     ) -> None:
         self._dispatcher = dispatcher
+        self._replier = dispatcher.replier
         self._limiter = limiter
         self._telemetry = telemetry
         self._lanes = {
@@ -65,17 +70,21 @@ class Intake:
             dispatcher.dispatch, concurrency, _REVOCATIONS_BYTES, _REVOCATION_BYTES
         )
 
-    def accept(self, message: Msg, *, urgent: bool = False) -> None:
-        """`urgent` says which connection it came by. The other gets a copy of those too."""
+    def accept(self, message: Msg, *, apart: bool = False) -> None:
+        """`apart` says which connection it came by. The general one gets a copy of those too."""
         agent, kind = subjects.sender(message.subject) or ("", "")
-        if kind in URGENT and not urgent:
+        if kind in _KINDS_APART and not apart:
             return
         if not agent or (message.reply and not subjects.is_in_inbox(agent, message.reply)):
             self._telemetry.count_bad_message("bad_subject")
             return
-        frame = message.data
-        whole = Arrival(agent, kind, message.reply, frame, body_of(frame), message.headers or {})
-        if not self._dispatcher.take_on(whole):
+        frame, given = message.data, message.headers
+        # No queue counts their size.
+        headers = (
+            {n: given[n][: MAX_TRACE_STATE + 1] for n in _HEEDED if n in given} if given else {}
+        )
+        whole = Arrival(agent, kind, message.reply, frame, body_of(frame), headers)
+        if not self._replier.take_on(whole):
             return
         for arrival in unbundled(whole) if kind == "bundle" else (whole,):
             self._sort(arrival)
@@ -83,11 +92,11 @@ class Intake:
     def _sort(self, arrival: Arrival) -> None:
         name = _LANE_OF.get(arrival.kind, _NEGOTIATION)
         if name == _NEGOTIATION and (refusal := self._limiter.known_refusal(arrival.agent)):
-            self._dispatcher.turn_away(arrival, refusal)
+            self._replier.turn_away(arrival, refusal)
             return
         for refused in self._lanes[name].add(arrival):
             self._telemetry.count_shed(name, "queue_full")
-            self._dispatcher.turn_away(refused, OVERLOADED)
+            self._replier.turn_away(refused, OVERLOADED)
 
     async def finish(self) -> None:
         for lane in self._lanes.values():
@@ -99,6 +108,6 @@ class Intake:
     async def _serve(self, lane: str, arrival: Arrival, waited: float) -> None:
         if waited and waited > patience_of(arrival.body):
             self._telemetry.count_shed(lane, "deadline")
-            self._dispatcher.answer(arrival, None)
+            self._replier.settle(arrival, None)
         else:
             await self._dispatcher.dispatch(arrival, waited)

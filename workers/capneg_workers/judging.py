@@ -11,7 +11,7 @@ from capneg_schemas.documents import Descriptor
 from capneg_schemas.handshake import Side
 from capneg_schemas.records import Circumstances, Digests
 from capneg_workers import reasoning
-from capneg_workers.cache import DecisionCache, cache_key
+from capneg_workers.cache import DecisionCache
 from capneg_workers.cases import Case
 from capneg_workers.decider import Decider, Question
 from capneg_workers.telemetry import Telemetry
@@ -75,7 +75,7 @@ class Judge:
         digests = Digests(case.request.digest, stated.digest, case.policy.digest)
         parent_id = parent.id if parent else None
         others = offer.version, sunset, parent_id, rules.errand, sorted(rules.unapproved)
-        key = cache_key(case.requester, case.provider, digests, others)
+        key = self.cache.key(case.requester, case.provider, digests, others)
         verdict = cached = await self.cache.get(key)
         self.telemetry.count_lookup(hit=cached is not None)
         if verdict is None:

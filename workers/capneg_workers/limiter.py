@@ -25,7 +25,7 @@ PROVIDER_DEFAULT: Final = Rate(20_000, 40_000)
 
 _BYTES_PER_REQUEST: Final = 16 << 10
 """The audit keeps each request whole, so a large one counts for several."""
-_CHARGES_KEPT: Final = 8192
+_CHARGES_KEPT: Final = 2048
 
 
 class Limiter:

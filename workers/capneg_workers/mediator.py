@@ -131,7 +131,7 @@ class _Turn:
             self._state = held
         elif not isinstance(message, Bind):
             if (self._answers or self._approves) and not isinstance(message, Decline):
-                await self._mediator.silences.admit(self._state.provider, self._id)
+                await self._mediator.silences.admit(self._message, self._id)
             await self._step("query")
         if isinstance(message, Decline):
             await self._step("reject", refusal=("requester", message.reason))
@@ -192,7 +192,9 @@ class _Turn:
             decision=decision,
             proposal=proposal,
         )
-        await self._mediator.silences.asked(provider, self._id, self._state.deadline - now_millis())
+        await self._mediator.silences.asked(
+            self._message, self._id, self._state.deadline - now_millis()
+        )
         self._mediator.herald.push(provider, topic, question)
         message = f"{provider} has not answered the {'proposal' if proposal else 'query'}"
         raise Unavailable(message, code="awaiting_provider", retry_after=0.5)

@@ -51,8 +51,7 @@ class Negotiator:
         if isinstance(ruling, Proposed):
             return ruling
         with self.tracing.span("audit", SpanKind.CLIENT):
-            if not heard.is_precedent:
-                await self._keep_documents(case, ruling)
+            await self._keep_documents(case, ruling)
             sealed = ahead.sealed if ahead and heard.is_precedent else None
             sealed = sealed or self.audit.seal(self.draft(heard.id, message, case, ruling))
             sequence, first = await self.audit.append(

@@ -20,7 +20,7 @@ from capneg_workers.store import DOCUMENTS, ROSTERS, Store, document_key
 
 Replicas = dict[str, Advertisement]
 
-_CAPACITY: Final = 8 << 20
+_CAPACITY: Final = 4 << 20
 
 
 class Listing(NamedTuple):

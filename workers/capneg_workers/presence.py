@@ -80,7 +80,7 @@ class Presence:
         self._trips = trips
         self._redis = redis
         self._issuer = issuer
-        self._verified: Memo[tuple[str, bytes], _SignOfLife] = Memo(16 << 20)
+        self._verified: Memo[tuple[str, bytes], _SignOfLife] = Memo(4 << 20)
 
     def ask(self, provider: str) -> Slip:
         """For `signs`, so that the question shares a trip with another."""

@@ -21,7 +21,7 @@ from capneg_schemas.signing import jwks
 from capneg_workers.assembly import assemble
 from capneg_workers.figures import publishing_figures
 from capneg_workers.health import PROBE_INBOX, Health
-from capneg_workers.intake import URGENT, Intake
+from capneg_workers.intake import APART, Intake
 from capneg_workers.json_logs import JsonLog
 from capneg_workers.keyring import Keyring
 from capneg_workers.leases import LEASE_SECONDS
@@ -79,9 +79,9 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
         redis = await stack.enter_async_context(open_redis(credentials.redis_url))
         redis_breaker = protect(redis)
         telemetry.breakers = {"redis": redis_breaker, "jetstream": store.breaker}
-        urgent, bus = buses = [
+        *_, bus = buses = [
             await stack.enter_async_context(_connected(credentials.bus, name, telemetry))
-            for name in ("capneg-worker-urgent", "capneg-worker")
+            for name in (*(f"capneg-worker-{purpose}" for purpose in APART), "capneg-worker")
         ]
 
         dispatcher, limiter, presence, sweeper = assemble(
@@ -102,14 +102,15 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
         stack.push_async_callback(end, *chores)
         await stack.enter_async_context(publishing_figures(store.bus, telemetry.totals))
         intake = Intake(dispatcher, limiter, telemetry, settings.concurrency, settings.backlog)
-        await stack.enter_async_context(_serving(urgent, bus, intake))
+        await stack.enter_async_context(_serving(buses, intake))
         web.start(Health(buses, store, redis.ping, stop.is_set))
         _log.info(
             "ready; metrics at http://%s:%d%s", web.server_name, web.server_port, METRICS_PATH
         )
-        await _first_of([stop, urgent.closed, bus.closed, store.bus.closed], chores)
+        links = (*buses, store.bus)
+        await _first_of([stop, *(each.closed for each in links)], chores)
         if not stop.is_set():
-            cause = urgent.last_error or bus.last_error or store.bus.last_error
+            cause = next(each.last_error for each in links if each.closed.is_set())
             raise Unavailable(f"NATS closed the connection: {cause}", code="bus_unavailable")
         _log.info("finishing the work in hand")
 
@@ -145,26 +146,27 @@ async def _connected(access: BusAccess, name: str, telemetry: Telemetry) -> Asyn
 
 
 @contextlib.asynccontextmanager
-async def _serving(urgent: Bus, bus: Bus, intake: Intake) -> AsyncIterator[None]:
-    hurry = partial(intake.accept, urgent=True)
+async def _serving(buses: list[Bus], intake: Intake) -> AsyncIterator[None]:
+    *others, general = buses
+    accept_apart = partial(intake.accept, apart=True)
     subscriptions = [
-        await urgent.hear(subjects.from_agent("*", kind), subjects.URGENT_QUEUE, hurry)
-        for kind in URGENT
+        await bus.hear(subjects.from_agent("*", kind), subjects.URGENT_QUEUE, accept_apart)
+        for bus, kinds in zip(others, APART.values(), strict=True)
+        for kind in kinds
     ]
-    await urgent.flush()
-    subscriptions.append(await bus.hear(subjects.FROM_ANY_AGENT, subjects.QUEUE, intake.accept))
-    await bus.flush()
+    subscriptions.append(await general.hear(subjects.FROM_ANY_AGENT, subjects.QUEUE, intake.accept))
+    await asyncio.gather(*(bus.flush() for bus in buses))
     try:
         yield
     finally:
         # With NATS gone, nothing in hand could be answered.
         with contextlib.suppress(OSError, nats.errors.Error):
             async with asyncio.timeout(DRAIN_SECONDS):
-                if urgent.is_connected and bus.is_connected:
+                if all(each.is_connected for each in buses):
                     for subscription in reversed(subscriptions):
                         await subscription.drain()  # type: ignore[no-untyped-call]
                     await intake.finish()
-                    await urgent.flush()
+                    await buses[0].flush()
         await intake.abandon()
 
 

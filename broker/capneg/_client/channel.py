@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Final, NamedTuple, TypeVar
@@ -17,6 +18,7 @@ from capneg._client.bells import Bells
 from capneg._client.bundler import LARGEST_REQUEST, Bundler
 from capneg._client.retry_budget import RetryBudget
 from capneg._clock import now_millis
+from capneg._express import Repeats
 from capneg_schemas import subjects
 from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
@@ -51,7 +53,8 @@ class Channel:
         self.key = key
         self.bells = Bells()
         self.retry_budget = RetryBudget()
-        self._repeats = RetryBudget()
+        self._copies = RetryBudget()
+        self._repeats = Repeats(self._copies.take_now, _tells_to_wait)
         self._bundler = Bundler(self._ask_bundled)
         self._negotiating = 0
         self._subscribed: set[subjects.Bell] = set()
@@ -121,24 +124,31 @@ class Channel:
         timeout: float,
         headers: dict[str, str] | None = None,
     ) -> R:
-        reply = None
         if type(message) is Negotiate:
-            # A call that has the channel to itself waits for no other.
-            may_share = (
-                self._negotiating and not headers and len(message.request) <= LARGEST_REQUEST
-            )
-            self._negotiating += 1
-            try:
-                reply = await self._bundler.ask(message, timeout) if may_share else None
-                reply = reply or await self._exchange(message, timeout, headers)
-            finally:
-                self._negotiating -= 1
-        reply = reply or await self._exchange(message, timeout, headers)
+            reply = await self._negotiate(message, timeout, headers)
+        else:
+            reply = await self._exchange(message, timeout, headers)
         if isinstance(reply, Failed):
             raise _error_of(reply)
         if not isinstance(reply, answer):
             raise NoAnswer("the reply is of the wrong type", code="bad_reply")
         return reply
+
+    async def _negotiate(
+        self, message: Negotiate, timeout: float, headers: dict[str, str] | None
+    ) -> Reply:
+        # A call that has the channel to itself waits for no other.
+        may_share = self._negotiating and not headers and len(message.request) <= LARGEST_REQUEST
+        self._negotiating += 1
+        try:
+            if may_share:
+                end = time.monotonic() + timeout
+                if reply := await self._bundler.ask(message, timeout):
+                    return reply
+                timeout = end - time.monotonic()
+            return await self._exchange(message, timeout, headers)
+        finally:
+            self._negotiating -= 1
 
     async def _ask_bundled(self, messages: tuple[Raw, ...], timeout: float) -> Bundled:
         return await self.ask(Bundle, Bundled, timeout, messages=messages)
@@ -154,7 +164,7 @@ class Channel:
                 frame,
                 timeout,
                 headers=headers,
-                may_repeat=self._repeats.take_now,
+                repeats=self._repeats,
             )
         except nats.errors.NoRespondersError:
             raise NoAnswer("no worker is running", code="no_workers") from None
@@ -164,7 +174,7 @@ class Channel:
             raise NoAnswer(f"NATS is unreachable: {error}", code="bus_unavailable") from None
         reply = self._read(response.data)
         # With one of two workers frozen, a call takes one repeat on average.
-        self._repeats.earn(2)
+        self._copies.earn(2)
         if reply.nonce != message.nonce and not _is_flood_notice(reply):
             raise NoAnswer("the reply answers another message", code="bad_reply")
         return reply
@@ -213,6 +223,11 @@ class Channel:
 
 def _subject(message: Message) -> str:
     return subjects.from_agent(message.agent, kind_of(message))
+
+
+def _tells_to_wait(frame: bytes) -> bool:
+    """For any negotiation of a bundle too. Inside a JSON string, the quotes would be escaped."""
+    return any(f'"code":"{code}"'.encode() in frame for code in TOLD_TO_WAIT)
 
 
 def _is_flood_notice(reply: Reply) -> bool:

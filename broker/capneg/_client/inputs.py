@@ -21,7 +21,7 @@ _recent: dict[tuple[type, str, bytes], Canonical[Any]] = {}
 def own_document(data: Mapping[str, Any], kind: type[_Document], name: str) -> Canonical[_Document]:
     # marshal takes only the built-in types, and tells each from all others.
     try:
-        spelling = marshal.dumps(data, 2)  # type: ignore[arg-type]
+        spelling = marshal.dumps(data)  # type: ignore[arg-type]
     except ValueError:
         return _own_document(data, kind, name)
     if known := _recent.get((kind, name, spelling)):

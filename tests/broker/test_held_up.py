@@ -1,0 +1,99 @@
+"""A worker's parts in the test's own process, so that one step can be held up or made to fail."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+from nats.aio.msg import Msg
+from opentelemetry.sdk.resources import Resource
+
+import capneg
+from capneg._bus import Bus
+from capneg._readers.credentials import read_credentials
+from capneg_schemas.credentials import WorkerCredentials
+from capneg_workers.assembly import assemble
+from capneg_workers.audit import AuditWriter
+from capneg_workers.health import PROBE_INBOX
+from capneg_workers.intake import Intake
+from capneg_workers.json_logs import JsonFormatter, JsonLog
+from capneg_workers.keyring import Keyring
+from capneg_workers.ledger import Ledger
+from capneg_workers.redis_link import open_redis, protect
+from capneg_workers.store import DOCUMENTS, Store, open_store
+from capneg_workers.telemetry import Telemetry
+from capneg_workers.tracing import Tracing
+from tests.support.documents import needing
+
+
+@pytest.fixture
+async def ask(stack, wire):
+    found = read_credentials(stack.folder / "worker.creds", WorkerCredentials)
+    async with contextlib.AsyncExitStack() as parts:
+        store = await parts.enter_async_context(open_store(found.store, "test", may_upgrade=False))
+        redis = await parts.enter_async_context(open_redis(found.redis_url))
+        await (bus := Bus()).open(found.bus, name="test", inbox=PROBE_INBOX)
+        parts.push_async_callback(bus.shut)
+        keyring, telemetry = Keyring(found, lambda: found), Telemetry(Resource.get_empty())
+        links = [bus], store, redis, protect(redis)
+        made = assemble(
+            found.issuer, keyring, *links, telemetry, Tracing(None), JsonLog(JsonFormatter())
+        )
+        intake = Intake(made.dispatcher, made.limiter, telemetry, 128, 512)
+        parts.push_async_callback(intake.abandon)
+
+        async def asking(message):
+            inbox = await wire.connection.subscribe(wire.connection.new_inbox())
+            await wire.send(wire.message("list_keys"))
+            subject = wire.subject(message["type"])
+            intake.accept(Msg(bus, subject, inbox.subject, wire.frame(message)))
+            return json.loads((await inbox.next_msg(30)).data.partition(b"\n")[2])
+
+        yield asking
+
+
+async def test_a_grant_that_is_recorded_after_the_sweep_is_revoked_and_never_leaves(
+    stack, wire, coder, ask, monkeypatch
+):
+    append = AuditWriter.append
+
+    async def late(*arguments):
+        await asyncio.to_thread(stack.cli, "revoke", "--agent", wire.name)
+        return await append(*arguments)
+
+    monkeypatch.setattr(AuditWriter, "append", late)
+    reply = await ask(wire.negotiation(coder.name, needing(wire)))
+    assert (reply["type"], reply["code"]) == ("failed", "changed")
+    (record,) = await stack.records(wire.name)
+    async with stack.store() as store:
+        assert await Ledger(store).revocation_over(record)
+
+
+async def test_no_repeat_is_granted_while_its_documents_cannot_be_stored(
+    stack, wire, coder, ask, monkeypatch
+):
+    put = Store.put
+
+    async def refusing(store, bucket, *entry):
+        if bucket == DOCUMENTS:
+            raise capneg.Unavailable("full", code="store_unavailable")
+        await put(store, bucket, *entry)
+
+    monkeypatch.setattr(Store, "put", refusing)
+    replies = [await ask(wire.negotiation(coder.name, needing(wire))) for _ in range(8)]
+    assert {reply.get("code") for reply in replies} == {"store_unavailable"}
+    assert await stack.records(wire.name) == []
+
+
+async def test_a_bundle_is_answered_without_a_member_that_is_slow(wire, coder, ask, monkeypatch):
+    append = AuditWriter.append
+
+    async def never_a_refusal(writer, sealed, meanwhile):
+        if sealed.record.grant_id is None:
+            await asyncio.Event().wait()
+        return await append(writer, sealed, meanwhile)
+
+    monkeypatch.setattr(AuditWriter, "append", never_a_refusal)
+    members = [wire.negotiation(coder.name, needing(wire, tool)) for tool in ("fly", "read_file")]
+    slow, quick = (await ask(wire.message("bundle", messages=members)))["replies"]
+    assert (slow, quick["decision"]["outcome"]) == (None, "agreed")
