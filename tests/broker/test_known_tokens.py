@@ -31,8 +31,16 @@ def tokens():
 
 def test_only_tokens_with_equal_agreements_share_one(tokens):
     first, second, other = (tokens.verify(token(*each), KEYS) for each in enumerate("aab"))
-    assert first.clearance.agreed is second.clearance.agreed
+    assert first.shared is second.shared
     assert (second.clearance.grant_id, other.clearance.agreed.tools) == ("1", ("b",))
+
+
+@pytest.mark.parametrize("part", ["limits", "options", "tool_digests"])
+def test_a_change_to_a_clearance_reaches_no_token(tokens, part):
+    first, second = (tokens.verify(token(number), KEYS) for number in range(2))
+    getattr(first.clearance.agreed, part)["planted"] = 1
+    for agreed in (first.shared.agreed, first.clearance.agreed, second.clearance.agreed):
+        assert "planted" not in getattr(agreed, part)
 
 
 def test_a_known_token_is_verified_again_when_the_keys_change(tokens):

@@ -87,10 +87,10 @@ class Guard:
             if proof is not None:
                 self._proofs.take(proof, grant, method, url, now)
                 caller = grant.holder
-            clearance = grant.clearance or self._loaded_clearance(grant)
-            _check_call(clearance.agreed, items, amounts)
+            agreed = self._agreement(grant)
+            _check_call(agreed, items, amounts)
             denial = ""
-            return clearance
+            return grant.clearance or Clearance(grant.id, grant.holder, grant.expires_at, agreed)
         except Denied as error:
             denial = error.code
             raise
@@ -166,11 +166,11 @@ class Guard:
             raise Denied(f"{problem}: {trouble}" if trouble else problem, code="unconfirmed")
 
     def _agreement(self, grant: Verified) -> Agreement:
-        return (grant.clearance or self._loaded_clearance(grant)).agreed
-
-    def _loaded_clearance(self, grant: Verified) -> Clearance:
+        """What is enforced. Nobody may change it, so it is never handed to a user."""
+        if grant.shared:
+            return grant.shared.agreed
         if agreed := self._agreements.get(grant.agreed_digest):
-            return Clearance(grant.id, grant.holder, grant.expires_at, agreed)
+            return agreed
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._fetch_aside, grant)
         problem = "the agreement is too large for its token: first await guard.load(token)"

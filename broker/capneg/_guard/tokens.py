@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Final, Literal, NamedTuple, TypeVar
+from typing import Any, Final, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -25,6 +25,23 @@ class Clearance:
     holder: str
     expires_at: int
     agreed: Agreement = field(repr=False)
+    """Each read gives a copy, since the guard enforces the original, and for other tokens too."""
+
+
+def _copy_of_agreement(clearance: Any) -> Agreement:
+    agreed: Agreement = clearance._agreed
+    return msgspec.structs.replace(
+        agreed,
+        options=dict(agreed.options),
+        limits=dict(agreed.limits),
+        tool_digests=dict(agreed.tool_digests),
+    )
+
+
+# Set afterwards, so that it stays a field. A check whose caller does not read it copies nothing.
+Clearance.agreed = property(  # type: ignore[assignment]
+    _copy_of_agreement, lambda clearance, agreed: object.__setattr__(clearance, "_agreed", agreed)
+)
 
 
 class _Header(msgspec.Struct, forbid_unknown_fields=True):
