@@ -25,6 +25,14 @@ class Bounded(dict[K, V]):
                 self._room -= size
                 self[key] = value
 
+    def spend(self, size: int) -> None:
+        """Count the bytes that a value has grown by since it was kept."""
+        with self._lock:
+            self._room -= size
+            if self._room < 0:
+                self.clear()
+                self._room = self._capacity
+
 
 class Kept(Bounded[K, V]):
     """`kept[key]` is `make(key)`, and takes no more than `weigh(key)` bytes."""

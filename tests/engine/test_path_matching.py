@@ -50,7 +50,7 @@ def plainly(granted, text):
     def accepts(automaton, step, spelling):
         return functools.reduce(step, spelling, automaton.start) & automaton.accepting
 
-    trees = paths._caseless(granted.except_)
+    trees = paths._CASELESS[granted.except_]
     recased = [unicodedata.normalize("NFC", each) for each in (path.casefold(), path.upper())]
     if any(accepts(trees._automaton, trees._step, each) for each in {path, *recased}):
         return False
@@ -70,8 +70,8 @@ def as_modelled(granted, text):
     ],
 )
 def test_a_path_is_granted_just_when_it_should_be(judge, trees, segments, room):
-    paths._exact.cache_clear()
-    paths._caseless.cache_clear()
+    paths._EXACT.clear()
+    paths._CASELESS.clear()
     verdicts = []
     with mock.patch.object(trail, "_ROOM", room):
         for granted, text in cases(room, trees, segments):
@@ -83,8 +83,26 @@ def test_a_path_is_granted_just_when_it_should_be(judge, trees, segments, room):
 def test_a_pattern_with_endless_sets_of_states_takes_one_step_a_character_and_bounded_room():
     automaton = automaton_of(("/**a" + "?" * 30,))
     step = mock.Mock(side_effect=automaton.step)
-    trails = trail.Trails(automaton.start, step, automaton.size)
+    trails = trail.Trails(automaton.start, step, automaton.size, mock.Mock())
     text = "/" + "".join(random.Random(0).choices("ab", k=3000))
     assert trails.end_of(text) == functools.reduce(automaton.step, text, automaton.start)
     assert step.call_count <= len(text)
     assert len(trails._places) <= trail._ROOM // trail._MOVES_IN_A_PLACE
+
+
+@pytest.mark.parametrize("kind", [paths._Exact, paths._CaselessTrees])
+def test_what_matchers_remember_comes_out_of_one_room(kind):
+    matchers, rng, kept = paths._Matchers(kind, 1 << 20), random.Random(0), []
+    for number in range(8):
+        matcher = matchers[f"/w{number}/**a" + "?" * 10,]
+        for _ in range(12):
+            assert matcher.matches(f"/w{number}/{''.join(rng.choices('ab', k=60))}{'a' * 11}")
+        kept.append(len(matchers))
+    assert 1 < max(kept) < 6
+
+
+def test_many_small_matchers_are_kept():
+    matchers = paths._Matchers(paths._Exact)
+    for number in range(20_000):
+        matchers[f"/work/job-{number}/**", "/work/a/**", "/work/b/**"]
+    assert len(matchers) == 20_000

@@ -41,6 +41,12 @@ class Automaton:
     def classes(self) -> Iterable[CharClass]:
         return self._classes.keys()
 
+    @property
+    def weight(self) -> int:
+        """No less than its bytes, before it has taken a step."""
+        kinds = len(self._literals) + len(self._classes) + self.range_count
+        return 2000 + 64 * self.size + 300 * kinds
+
     def has_literal(self, char: str) -> bool:
         return char in self._literals
 

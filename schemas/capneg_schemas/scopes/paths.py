@@ -2,14 +2,17 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
-from functools import lru_cache
-from typing import Final
+from collections.abc import Callable, Iterator
+from sys import getsizeof
+from typing import Final, Generic, TypeVar
 
+from capneg_schemas.kept import Bounded
 from capneg_schemas.scopes.automaton import CACHED_CHARACTERS, Automaton
 from capneg_schemas.scopes.patterns import Chain, Step, parse, with_descendants
 from capneg_schemas.scopes.trail import Trails
 
+_CAPACITY: Final = 32 << 20
+"""In bytes, for each of the two kinds of matcher, with all that they remember."""
 _LONGEST_NAME_TO_NORMALISE: Final = 1024
 _PLAIN_TREE: Final = re.compile(r"((?:/[\w-][\w.-]*+)*+/)\*\*", re.ASCII)
 """A folder and all in it, with nothing to expand or normalise. Most patterns are such."""
@@ -39,14 +42,14 @@ def _is_costly(name: str) -> bool:
 
 def is_matched(patterns: tuple[str, ...], path: str) -> bool:
     """Whether a pattern matches the normalised path."""
-    return _exact(patterns).matches(path)
+    return _EXACT[patterns].matches(path)
 
 
 def is_forbidden(patterns: tuple[str, ...], path: str) -> bool:
     """Whether a pattern matches the normalised path or an ancestor, in any letter case."""
     if not patterns:
         return False
-    trees = _caseless(patterns)
+    trees = _CASELESS[patterns]
     if path.isascii():
         return trees.matches(path)
     # A change of case can also change which accents compose with their letter.
@@ -55,13 +58,15 @@ def is_forbidden(patterns: tuple[str, ...], path: str) -> bool:
 
 
 class _Exact:
-    def __init__(self, patterns: tuple[str, ...]) -> None:
+    def __init__(self, patterns: tuple[str, ...], spend: Callable[[int], None]) -> None:
         trees = {pattern: _PLAIN_TREE.fullmatch(pattern) for pattern in patterns}
         self._folders = tuple(tree[1] for tree in trees.values() if tree)
         self._trails: Trails | None = None
+        self.weight = 0
         if others := [pattern for pattern, tree in trees.items() if not tree]:
             automaton = Automaton(chain for pattern in others for chain in parse(pattern))
-            self._trails = Trails(automaton.start, automaton.step, automaton.size)
+            self._trails = Trails(automaton.start, automaton.step, automaton.size, spend)
+            self.weight = automaton.weight
             self._accepting = automaton.accepting
 
     def matches(self, path: str) -> bool:
@@ -73,11 +78,12 @@ class _Exact:
 class _CaselessTrees:
     """Matches as a case-insensitive file system compares names, where `.ßh` opens `.ssh`."""
 
-    def __init__(self, patterns: tuple[str, ...]) -> None:
+    def __init__(self, patterns: tuple[str, ...], spend: Callable[[int], None]) -> None:
         chains = (with_descendants(chain) for pattern in patterns for chain in parse(pattern))
         self._automaton = Automaton(tuple(_fold(chain)) for chain in chains)
         self._moves: dict[str, tuple[int, list[tuple[str, int]]]] = {}
-        self._trails = Trails(self._automaton.start, self._step, self._automaton.size)
+        self._trails = Trails(self._automaton.start, self._step, self._automaton.size, spend)
+        self.weight = self._automaton.weight
 
     def matches(self, path: str) -> bool:
         return self._trails.end_of(path) & self._automaton.accepting != 0
@@ -117,5 +123,21 @@ def _fold(chain: Chain) -> Iterator[Step]:
             yield step
 
 
-_exact: Final = lru_cache(maxsize=1024)(_Exact)
-_caseless: Final = lru_cache(maxsize=1024)(_CaselessTrees)
+_M = TypeVar("_M", _Exact, _CaselessTrees)
+
+
+class _Matchers(Bounded[tuple[str, ...], _M], Generic[_M]):
+    def __init__(self, kind: type[_M], capacity: int = _CAPACITY) -> None:
+        super().__init__(capacity)
+        self._kind: type[_M] = kind
+
+    def __missing__(self, patterns: tuple[str, ...]) -> _M:
+        matcher = self._kind(patterns, self.spend)
+        size = 500 + matcher.weight + sum(16 + 2 * getsizeof(pattern) for pattern in patterns)
+        # A giant is kept too, two at most: to build it for each check would cost more.
+        self.keep(patterns, matcher, min(size, self._capacity // 2))
+        return matcher
+
+
+_EXACT: Final = _Matchers(_Exact)
+_CASELESS: Final = _Matchers(_CaselessTrees)
