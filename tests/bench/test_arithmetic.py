@@ -25,6 +25,8 @@ from capneg_ops.bench.series import Series, in_turn
         ({"target": Target("at least", 0.5), "baseline": "b", "baseline_value": 20}, True),
         ({"target": Target("at least", 0.6), "baseline": "b", "baseline_value": 20}, False),
         ({"target": Target("at least", 0.6), "baseline": "b"}, None),
+        ({"target": Target("at most", 1), "baseline": "b", "baseline_value": 0}, None),
+        ({"target": Target("at most", 1), "baseline": "b", "baseline_value": -5}, None),
         ({}, None),
     ],
 )

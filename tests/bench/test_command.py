@@ -70,12 +70,24 @@ def test_a_missed_target_is_shown_and_is_no_failure(part, capsys):
 
 
 def test_a_missing_peer_names_the_extra(part, capsys):
-    part("storms", [Row(name="check", unit="us", value=9, baseline="a peer", target=MISSED.target)])
+    part("storms", [Row(name="check", unit="µs", value=9, baseline="a peer", target=MISSED.target)])
     assert main(["bench", "storms"]) == 0
     printed = capsys.readouterr().out
     assert "not installed (a peer)" in printed
     assert "[bench]" in printed
     assert "MISSED" not in printed
+    assert "0 of 1 targets met, 1 of 1 targets not judged." in printed
+
+
+def test_a_quick_run_gives_no_verdict(part, capsys):
+    part("storms", [MISSED, Row(name="size", unit="MB", value=1, target=Target("at most", 2))])
+    assert main(["bench", "storms", "--quick"]) == 0
+    printed = capsys.readouterr().out
+    assert not {"met", "met,", "met.", "MISSED"} & set(printed.split())
+    assert "2 of 2 targets not judged." in printed
+    assert main(["bench", "storms", "--quick", "--json"]) == 0
+    (measured,) = json.loads(capsys.readouterr().out)["parts"]
+    assert [row["met"] for row in measured["rows"]] == [None, None]
 
 
 def test_a_part_that_fails_loses_no_other_rows(part, capsys):

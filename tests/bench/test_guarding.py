@@ -10,7 +10,7 @@ from tests.support.sweep import seeds
 
 def test_the_checks_are_timed():
     rows = checks.measure(Effort(quick=True))
-    assert [row.target.bound for row in rows] == [0.25, 1.0, 1.1]
+    assert [row.target.bound for row in rows] == [0.25, 1.0, 1.1, 1.1]
     assert rows[-1].ratio > 0
     assert rows[0].details["reporting_cpu_us"] > 0
 

@@ -20,6 +20,7 @@ from capneg_ops.bench.checks_peers import Call, Checker
 from capneg_ops.bench.rows import Effort, Row, Target
 from capneg_ops.bench.stage import Stage, run, say, staged
 from capneg_ops.stack.folder import State
+from capneg_schemas.decision import Agreement
 from capneg_schemas.errors import Denied
 from capneg_schemas.signing import PrivateKey
 
@@ -44,7 +45,8 @@ async def _measure(effort: Effort) -> list[Row]:
         return [
             await _known_token(await coder.guard(), grant, effort),
             await _fresh_proof(await coder.guard(), grant, await stage.connect("thief"), effort),
-            await _many_tokens(stage, coder, grant, effort),
+            await _many_tokens(stage, coder, grant, effort, own_paths=False),
+            await _many_tokens(stage, coder, grant, effort, own_paths=True),
         ]
 
 
@@ -96,18 +98,20 @@ async def _fresh_proof(
 
 
 async def _many_tokens(
-    stage: Stage, coder: capneg.Agent, grant: capneg.Grant, effort: Effort
+    stage: Stage, coder: capneg.Agent, grant: capneg.Grant, effort: Effort, *, own_paths: bool
 ) -> Row:
     """Each guard verifies all its tokens. Those that are timed are spread evenly among them."""
-    many, few = (100, 10) if effort.quick else (100_000, 1000)
+    many, few = (100, 10) if effort.quick else (10_000 if own_paths else 100_000, 1000)
+    terms = "each with its own path" if own_paths else "with equal terms"
     rounds = 2 if effort.quick else _ROUNDS
-    say(f"checks of {many:,} tokens")
+    say(f"checks of {many:,} tokens {terms}")
     key = PrivateKey(cast("State", stage.folder.read_state()).signing_key)
     guards, sides = [], []
     for count in (many, few):
         guards.append(guard := await coder.guard())
         held, stride = [], max(1, count // (rounds * few))
-        for number, (token, holder) in enumerate(itertools.islice(_like(grant, key), count)):
+        tokens = itertools.islice(_like(grant, key, own_paths), count)
+        for number, (token, holder) in enumerate(tokens):
             await guard.load(token)
             await asyncio.sleep(0)
             if number % stride == 0:
@@ -116,7 +120,7 @@ async def _many_tokens(
     value, baseline = _in_turn(sides, _calls(grant, _FOLDERS), rounds, few)
     await _reported(*guards)
     return Row(
-        name=f"guard.check, {many:,} live tokens",
+        name=f"guard.check, {many:,} live tokens {terms}",
         unit="µs",
         value=value,
         baseline=f"{few:,} live tokens",
@@ -125,12 +129,22 @@ async def _many_tokens(
     )
 
 
-def _like(grant: capneg.Grant, key: PrivateKey) -> Iterator[tuple[str, str]]:
-    """Tokens with its terms, and their holders."""
+def _like(grant: capneg.Grant, key: PrivateKey, own_paths: bool) -> Iterator[tuple[str, str]]:
+    """Tokens with its terms, and their holders. With `own_paths`, each may read one more tree."""
     header, claims = Jws.split(grant.token).header(dict), unverified_claims(grant.token)
     for number in itertools.count():
         holder = f"planner-{number // _GRANTS_OF_A_HOLDER:05}"
-        yield key.jws(header, replace(claims, jti=f"{number:032x}", sub=holder)), holder
+        agreed = _with_own_path(cast("Agreement", claims.agreed)) if own_paths else claims.agreed
+        yield (
+            key.jws(header, replace(claims, jti=f"{number:032x}", sub=holder, agreed=agreed)),
+            holder,
+        )
+
+
+def _with_own_path(agreed: Agreement) -> Agreement:
+    own, read = f"/work/job-{next(_serials)}/**", agreed.scope.read
+    within = tuple((*patterns, own) for patterns in read.within)
+    return replace(agreed, scope=replace(agreed.scope, read=replace(read, within=within)))
 
 
 def _by_caller(guard: capneg.Guard, held: Sequence[tuple[str, str]]) -> Checker:

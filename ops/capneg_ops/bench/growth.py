@@ -18,6 +18,7 @@ from capneg_schemas.policy import Policy
 _FACTOR: Final = 10
 _TARGET: Final = Target("at most", 12)
 _USUAL: Final = {"tools": workload.TOOLS, "patterns": workload.SCOPES, "rules": workload.RULES}
+_PAIR: Final = engine.Party("planner", {}), engine.Party("coder", {})
 _SERIALS: Final = count()
 
 
@@ -29,8 +30,8 @@ class _Load:
         self._descriptor = workload.descriptor("coder", **self._sizes)
         self._policy = workload.policy(rules=rules)
         self._offer = convert(self._descriptor, Descriptor, "descriptor")
-        pair = engine.Party("planner", {}), engine.Party("coder", {})
-        self._rules = engine.Rules(convert(self._policy, Policy, "policy"), *pair)
+        self._law = convert(self._policy, Policy, "policy")
+        self._rules = engine.Rules(self._law, *_PAIR)
 
     def request(self) -> Document:
         serial = next(_SERIALS)
@@ -40,8 +41,15 @@ class _Load:
 
     def in_a_worker(self, request: Document) -> Decision:
         """The descriptor and the policy have been read before."""
+        return self._judge(request, self._rules)
+
+    def for_a_new_pair(self, request: Document) -> Decision:
+        """In a worker that must first find the rules that match."""
+        return self._judge(request, engine.Rules(self._law, *_PAIR))
+
+    def _judge(self, request: Document, rules: engine.Rules) -> Decision:
         asking = read_document(encode(request), Request, "request").value
-        return engine.judge(asking, self._offer, self._rules, 0).for_requester(None)
+        return engine.judge(asking, self._offer, rules, 0).for_requester(None)
 
     def offline(self, request: Document) -> Decision:
         return decide(request, self._descriptor, self._policy)
@@ -55,8 +63,9 @@ def measure(effort: Effort) -> list[Row]:
 
 
 def _rows(rounds: int, requests: int) -> Iterator[Row]:
-    ways: dict[str, _Way] = {"in a worker": _Load.in_a_worker, "capneg.decide": _Load.offline}
     for what, usual in _USUAL.items():
+        worker = _Load.for_a_new_pair if what == "rules" else _Load.in_a_worker
+        ways: dict[str, _Way] = {"in a worker": worker, "capneg.decide": _Load.offline}
         loads = _Load(**_USUAL), _Load(**_USUAL | {what: usual * _FACTOR})
         for name, way in ways.items():
             turns = [[_micros(way, load, requests) for load in loads] for _ in range(rounds)]

@@ -42,7 +42,8 @@ class Report(Struct, frozen=True):
                 "seconds": round(outcome.seconds, 1),
                 "error": outcome.error,
                 "rows": [
-                    msgspec.to_builtins(row) | {"ratio": row.ratio, "met": row.is_met}
+                    msgspec.to_builtins(row)
+                    | {"ratio": row.ratio, "met": _verdict(row, self.quick)}
                     for row in outcome.rows
                 ],
             }
@@ -53,10 +54,14 @@ class Report(Struct, frozen=True):
 
     def lines(self) -> Iterator[str]:
         for outcome in self.outcomes:
-            yield from _describe(outcome)
+            yield from _describe(outcome, self.quick)
             yield ""
-        verdicts = [row.is_met for row in self.rows if row.is_met is not None]
-        yield f"{sum(verdicts)} of {len(verdicts)} targets met."
+        verdicts = [_verdict(row, self.quick) for row in self.rows if row.target]
+        unjudged = verdicts.count(None)
+        counts = [] if self.quick else [f"{verdicts.count(True)} of {len(verdicts)} targets met"]
+        counts += [f"{unjudged} of {len(verdicts)} targets not judged"] if unjudged else []
+        if counts:
+            yield f"{', '.join(counts)}."
         if self.quick:
             yield "With --quick the figures only show that each part runs."
         if any(row.baseline and row.baseline_value is None for row in self.rows):
@@ -74,12 +79,16 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def _describe(outcome: Outcome) -> Iterator[str]:
+def _verdict(row: Row, quick: bool) -> bool | None:
+    return None if quick else row.is_met
+
+
+def _describe(outcome: Outcome, quick: bool) -> Iterator[str]:
     if outcome.error:
         yield f"{outcome.part} FAILED: {outcome.error}"
         return
     heading = (outcome.part, *_HEADING)
-    yield from table([heading, *map(_cells, outcome.rows)], wrap=False)
+    yield from table([heading, *(_cells(row, quick) for row in outcome.rows)], wrap=False)
     for row in outcome.rows:
         if row.details:
             yield f"    {row.name}:"
@@ -87,7 +96,7 @@ def _describe(outcome: Outcome) -> Iterator[str]:
             yield from _listed(details, " " * 6)
 
 
-def _cells(row: Row) -> tuple[str, ...]:
+def _cells(row: Row, quick: bool) -> tuple[str, ...]:
     baseline = target = ""
     if row.baseline:
         theirs = row.baseline_value
@@ -97,7 +106,7 @@ def _cells(row: Row) -> tuple[str, ...]:
         target = f"{row.target.kind} {_amount(row.target.bound, 'x' if row.baseline else row.unit)}"
     ratio = "" if row.ratio is None else _amount(row.ratio, "x")
     value = _amount(row.value, row.unit)
-    return f"  {row.name}", value, baseline, ratio, target, _VERDICTS[row.is_met]
+    return f"  {row.name}", value, baseline, ratio, target, _VERDICTS[_verdict(row, quick)]
 
 
 def _amount(value: float, unit: str) -> str:

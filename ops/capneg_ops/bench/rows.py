@@ -35,7 +35,8 @@ class Row(Struct, frozen=True, kw_only=True):
 
     @property
     def ratio(self) -> float | None:
-        return self.value / self.baseline_value if self.baseline_value else None
+        theirs = self.baseline_value
+        return self.value / theirs if theirs is not None and theirs > 0 else None
 
     @property
     def is_met(self) -> bool | None:

@@ -144,7 +144,7 @@ async def _measure(few: int, many: int, rounds: int, seconds: float) -> list[Row
     presence = {"present_count": median(large.present), "worker_peak_mb": memory}
     return [
         Row(
-            name=f"cached negotiations with {size}",
+            name=f"cached negotiations with {size}, no heartbeats meanwhile",
             unit="/s",
             value=busy[large].rate,
             baseline=baseline,
@@ -153,7 +153,7 @@ async def _measure(few: int, many: int, rounds: int, seconds: float) -> list[Row
             details=presence | busy[large].details() | busy[small].details("small_"),
         ),
         Row(
-            name=f"p50, one at a time, with {size}",
+            name=f"p50, one at a time, with {size}, no heartbeats meanwhile",
             unit="ms",
             value=alone[large].latency(50),
             baseline=baseline,
@@ -162,7 +162,7 @@ async def _measure(few: int, many: int, rounds: int, seconds: float) -> list[Row
         ),
         _heartbeats(large.beating, many, rounds),
         Row(
-            name=f"CPU for a first advertisement with {size}",
+            name=f"CPU for a first advertisement with {size}, no heartbeats meanwhile",
             unit="ms",
             value=sum(joined.micros_each(rounds).values()) / 1000,
             details=joined.details(rounds),
@@ -186,7 +186,7 @@ def _heartbeats(meter: Meter, providers: int, rounds: int) -> Row:
     cores = {f"{name}_cores": cost * rate / 1e6 for name, cost in costs.items()}
     return Row(
         name=f"a worker's CPU for a heartbeat from one of {providers:,}",
-        unit="us",
+        unit="µs",
         value=costs["worker"],
         details=meter.details(providers * rounds) | {"clients_would_send_per_s": rate} | cores,
     )
