@@ -85,7 +85,8 @@ def test_a_new_manifest_shares_no_list_with_its_maker():
     assert ours.verify_manifest(made, KEY) == (True, "valid")
 
 
-def test_the_texts_of_patterns_settle_only_what_a_search_confirms():
+@pytest.mark.parametrize("anywhere", [False, True])
+def test_the_texts_of_patterns_settle_only_what_a_search_confirms(anywhere):
     rng, settled = random.Random(1), set()
     names = ["a", "a", "a", "ab", "A", ".a"]
     ends = ["", "/**"]
@@ -97,6 +98,8 @@ def test_the_texts_of_patterns_settle_only_what_a_search_confirms():
 
     for _ in range(300):
         scope = {"read": patterns(6, ends), "write": [], "forbid": patterns(2, ends)}
+        if anywhere:
+            scope["forbid"] += [f"/**/{n}" for n in rng.sample(["ab", ".a", "a.py", "b"], 2)]
         assert LiteralOffer.suits(scope)
         asked = patterns(2, ends * 6 + wild)
         quick, slow = LiteralOffer(scope), Offer(scope)
@@ -107,6 +110,7 @@ def test_the_texts_of_patterns_settle_only_what_a_search_confirms():
         assert gaps == right_gaps, (scope, asked)
         # Of two examples that are as short, either will do.
         assert len(withheld or "") == len(right_withheld or ""), (scope, asked)
+        assert withheld == right_withheld or not anywhere, (scope, asked)
         assert list(quick.unforbidden(asked)) == list(slow.unforbidden(asked)), (scope, asked)
     assert settled == {"met", "withheld", "forbidden", "not_offered"}
 
