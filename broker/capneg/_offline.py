@@ -38,6 +38,7 @@ def decide(
         Party(asking.agent, convert(requester_labels or {}, Labels, "requester_labels")),
         Party(offer.agent, convert(provider_labels or {}, Labels, "provider_labels")),
         errand=None if skill is None else Errand(convert(skill, Exact, "skill")),
+        once=law is not None,
     )
     seconds = now_millis() // 1000 if now is None else int(convert(now, _Seconds, "now"))
     asking, offer = expand(asking, law, "request"), expand(offer, law, "descriptor")

@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from capneg.engine import Errand, Party, Rules, _reuse, judge
+import capneg
+from capneg.engine import Errand, Party, Rules, _pool, _reuse, judge
 from capneg_schemas.budget import Budget
 from capneg_schemas.convert import convert
 from capneg_schemas.documents import Descriptor, Request
@@ -77,6 +78,19 @@ def test_pairs_share_their_rules_work_only_if_the_same_rules_match():
     a1, a2, b = (Rules(policy, Party(name, {}), PAIR[1]) for name in ("a1", "a2", "b"))
     assert a1.pool is a2.pool
     assert (granted(a1), granted(b), granted(a2)) == (("a",), (), ("a",))
+
+
+def test_rules_that_cannot_come_again_leave_nothing_behind():
+    deny = {"name": "deny", "match": {"requester": "b"}, "deny": {"tools": "b"}}
+    allow = {"name": "all", "allow": {"tools": "*"}, "skill_tools": {"s": {"tools": "*"}}}
+    stated = {"rules": [allow, deny]}
+    policy, wish = convert(stated, Policy, "policy"), {"agent": "a", "want": {"tools": "a"}}
+    before = set(_pool._POOLS), set(_reuse._PARTS)
+    assert capneg.decide(wish, {"agent": "coder", "tools": "a"}, stated).allows(tool="a")
+    assert granted(Rules(policy, *PAIR, errand=Errand("s", (Party("b", {}),)))) == ("a",)
+    assert (set(_pool._POOLS), set(_reuse._PARTS)) == before
+    errand = Errand("s", (Party("c", {}),))
+    assert Rules(policy, *PAIR, errand=errand).pool is Rules(policy, *PAIR, errand=errand).pool
 
 
 def test_a_caller_that_changes_its_decision_changes_no_later_one():

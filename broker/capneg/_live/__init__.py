@@ -5,7 +5,8 @@ from pathlib import PurePath
 
 from capneg._live.probe import probe_server
 from capneg._live.stdio import StdioTransport
-from capneg._readers.foreign import Origin, printable
+from capneg._messages import printable
+from capneg._readers.foreign import Origin
 from capneg._readers.providers import Reading
 from capneg_schemas.documents import Descriptor
 

@@ -12,8 +12,9 @@ from typing import IO, Final, cast
 
 from capneg._environment import child_environment
 from capneg._live.rpc import Failed, Message
+from capneg._messages import printable
 from capneg._readers.files import check_size
-from capneg._readers.foreign import Origin, printable
+from capneg._readers.foreign import Origin
 from capneg._readers.json_text import parse_json_file
 from capneg_schemas.errors import InvalidInput
 

@@ -12,8 +12,9 @@ from typing import Final, Self
 import httpx
 
 from capneg._live.rpc import Failed, Message, Refused
+from capneg._messages import printable
 from capneg._readers.files import check_size
-from capneg._readers.foreign import Origin, printable
+from capneg._readers.foreign import Origin
 from capneg_schemas.errors import InvalidInput, Unavailable
 
 MAX_REDIRECTS: Final = 5

@@ -98,7 +98,7 @@ class Calendar:
         return any(notice.rule and self._has_passed(notice) for notice in notices)
 
     def policy_withholds(self, protocol: str, version: str, budget: Budget) -> bool:
-        floor = self._rules.floors.get(protocol)
+        floor = self._rules.pool.floors.get(protocol)
         is_too_old = rank(version) < rank(floor.version if floor else version)
         return is_too_old or any(n.rule for n in self.passed("protocol", protocol, budget, version))
 

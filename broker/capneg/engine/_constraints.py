@@ -87,9 +87,9 @@ def _spell(tier: Tier, demand: Demand) -> str:
 def _is_restricted(tier: Tier, term: Term) -> bool:
     rules = tier.rules
     if term.kind == "option":
-        return term.name in rules.denied_options
+        return term.name in rules.pool.denied_options
     if term.kind == "protocol":
-        return term.name in rules.floors or tier.calendar.policy_retires(term.name)
+        return term.name in rules.pool.floors or tier.calendar.policy_retires(term.name)
     passed = tier.calendar.passed("feature", term.name, tier.budget)
     objection = rules.objection("feature", term.name, tier.budget)
     return objection is not None or any(notice.rule for notice in passed)

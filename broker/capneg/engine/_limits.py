@@ -10,7 +10,7 @@ from capneg_schemas.names import matches
 
 
 def agree_limits(tier: Tier) -> dict[str, int | float]:
-    limits = {key: value for key, (value, _) in tier.rules.ceilings.items()}
+    limits = {key: value for key, (value, _) in tier.rules.pool.ceilings.items()}
     for stated in (tier.request.limits, tier.offer.limits):
         for key, value in stated.items():
             limits[key] = min(value, limits.get(key, value))
@@ -27,7 +27,7 @@ def agree_limits(tier: Tier) -> dict[str, int | float]:
 
 def _shortfall(tier: Tier, key: str, floor: int | float) -> Reason | None:
     provider = tier.offer.agent
-    ceiling, rule = tier.rules.ceilings.get(key, (floor, None))
+    ceiling, rule = tier.rules.pool.ceilings.get(key, (floor, None))
     if ceiling < floor:
         message = f"rule {rule!r} caps it at {ceiling}, below the floor of {floor}"
         return Reason("policy_denied", message, f"lower the floor to {ceiling}", ("policy",), rule)

@@ -13,7 +13,7 @@ from capneg_schemas.terms import NONE
 
 
 def option_keys(tier: Tier) -> list[str]:
-    return sorted({*tier.request.options, *tier.offer.options, *tier.rules.denied_options})
+    return sorted({*tier.request.options, *tier.offer.options, *tier.rules.pool.denied_options})
 
 
 def accepted_values(side: Request | Descriptor, key: str) -> tuple[str, ...]:
@@ -29,7 +29,7 @@ def _option_values(tier: Tier, key: str) -> list[str]:
     ours, theirs = accepted_values(tier.request, key), accepted_values(tier.offer, key)
     denying = {v: tier.rules.rule_denying(key, v, tier.budget) for v in (*ours, *theirs)}
     common = in_order(ours, theirs, tier.request.strategy)
-    preferring = tier.rules.preferring.get(key)
+    preferring = tier.rules.pool.preferring.get(key)
     preferred = positions(preferring.prefer[key] if preferring else ())
     values = [value for value in common if denying[value] is None]
     if values:

@@ -47,7 +47,7 @@ def accepts(entries: Sequence[Protocol], agreed: AgreedProtocol | None) -> bool:
 
 
 def _objection(tier: Tier, name: str, version: str) -> Reason | None:
-    floor = tier.rules.floors.get(name)
+    floor = tier.rules.pool.floors.get(name)
     if floor and rank(version) < rank(floor.version):
         message = f"rule {floor.rule!r} needs {name} {floor.version} or later"
         return Reason(
@@ -67,7 +67,7 @@ def _reconciled(reason: Reason, tier: Tier) -> Reason:
         return reason._replace(changes=(Change("requester", "set", ("protocols",), ()),))
     entries = (*tier.offer.protocols, *tier.request.protocols)
     named = [(entry.name, version) for entry in entries for version in entry.named_versions]
-    named += [(name, floor.version) for name, floor in tier.rules.floors.items()]
+    named += [(name, floor.version) for name, floor in tier.rules.pool.floors.items()]
     named.sort(key=lambda pair: rank(pair[1]), reverse=True)
     tier.budget.spend(len(named) * (len(named) + len(entries) + len(tier.rules.matching)) // 4)
     return reason._replace(changes=smallest([*_way_to(tier, *pair)] for pair in named))
@@ -89,7 +89,7 @@ def _way_to(tier: Tier, name: str, version: str) -> Iterator[Change]:
 def _shared_versions(tier: Tier, ours: list[Protocol], theirs: list[Protocol]) -> list[str]:
     """Highest first. The first spelling wins, so the provider's come first."""
     named = [version for entry in (*theirs, *ours) for version in entry.named_versions]
-    if floor := tier.rules.floors.get(ours[0].name):
+    if floor := tier.rules.pool.floors.get(ours[0].name):
         named.append(floor.version)
     tier.budget.spend(len(named) * (2 + (len(ours) + len(theirs)) // 4))
     spellings = {rank(version): version for version in reversed(named)}
@@ -133,7 +133,7 @@ def _permitted_part(tier: Tier, entry: Protocol) -> Protocol | None:
         return Protocol(entry.name, versions) if versions else None
     if tier.calendar.policy_retires(entry.name):
         return None
-    floor = tier.rules.floors.get(entry.name)
+    floor = tier.rules.pool.floors.get(entry.name)
     if floor is None:
         return entry
     lowest = rank(floor.version)

@@ -41,7 +41,9 @@ class Puzzle:
 
         options = {("option", key): len(values) for key, values in self._options.items()}
         sizes = {_PROTOCOL: len(self._protocols)}
-        sizes |= {key: size for key, size in options.items() if key[1] in tier.rules.preferring}
+        sizes |= {
+            key: size for key, size in options.items() if key[1] in tier.rules.pool.preferring
+        }
         sizes |= {("feature", name): 2 for name, why in self.obstacles.items() if why is None}
         sizes |= options
         self._names, self._sizes = list(sizes), list(sizes.values())
@@ -115,7 +117,10 @@ class Puzzle:
             how: Literal["required", "wanted"] = "required" if self.features[name] else "wanted"
             demand = Demand("requester", how, needs=(f"feature:{name}",))
         elif kind == "option":
-            term, rule = f"option:{name}={self._options[name][value]}", self._tier.rules.preferring
+            term, rule = (
+                f"option:{name}={self._options[name][value]}",
+                self._tier.rules.pool.preferring,
+            )
             demand = Demand("policy", "chosen", needs=(term,), rule=rule[name].name)
         else:
             protocol = self._protocols[value]

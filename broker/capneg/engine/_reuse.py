@@ -31,7 +31,7 @@ def reused(work: Callable[..., T], tier: Tier, *arguments: object, reads: object
 
     `reads` is all that it takes from the request and the offer, when every item is met.
     """
-    if not tier.calendar.is_blank:
+    if tier.rules.once or not tier.calendar.is_blank:
         return work(tier, *arguments)
     rules, budget, notes = tier.rules, tier.budget, tier.report.notes
     inputs = encode((arguments, reads, tier.report.tier, rules.policy is None, rules.unapproved))

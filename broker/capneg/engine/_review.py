@@ -98,7 +98,7 @@ class _Review:
             yield "policy", "the lifetime"
         if offer.ttl < self._left or (offer.expires_at or self._expires_at) < self._expires_at:
             yield "provider", "the lifetime"
-        ceilings = {key: value for key, (value, _) in self._rules.ceilings.items()}
+        ceilings = {key: value for key, (value, _) in self._rules.pool.ceilings.items()}
         caps: dict[Who, dict[str, int | float]] = {"policy": ceilings, "provider": offer.limits}
         for who, stated in caps.items():
             lower = (key for key, cap in stated.items() if key not in limits or cap < limits[key])
@@ -107,7 +107,7 @@ class _Review:
     def _spoken(self) -> Iterator[Excess]:
         protocol, offer, rules = self._agreed.protocol, self._offer, self._rules
         if protocol:
-            floor = rules.floors.get(protocol.name)
+            floor = rules.pool.floors.get(protocol.name)
             if floor and rank(protocol.version) < rank(floor.version):
                 yield "policy", "protocol"
             passed = self._calendar.passed(
@@ -116,7 +116,7 @@ class _Review:
             yield from ((notice.who, "protocol") for notice in passed)
         if not accepts(offer.protocols, protocol):
             yield "provider", "protocol"
-        for key in sorted({*self._agreed.options, *offer.options, *rules.denied_options}):
+        for key in sorted({*self._agreed.options, *offer.options, *rules.pool.denied_options}):
             value = self._agreed.options.get(key, NONE)
             if rules.rule_denying(key, value, self._budget):
                 yield "policy", f"option:{key}"

@@ -7,11 +7,11 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from capneg.engine._pins import approval_command
-from capneg.engine._pool import COMPARISONS_PER_STEP, Floor, Kind, composed, name_set, pool_of
+from capneg.engine._pool import COMPARISONS_PER_STEP, Kind, Pool, composed, name_set, pool_of
 from capneg.engine._report import Reason
 from capneg_schemas.budget import Budget
 from capneg_schemas.documents import Access, Capabilities
-from capneg_schemas.names import NameSet, matches
+from capneg_schemas.names import matches
 from capneg_schemas.policy import Match, Policy, Rule, SkillTools
 
 NEEDS_APPROVAL: Final = "needs_approval"
@@ -45,7 +45,8 @@ class Rules:
     """With no policy, nothing is restricted.
 
     `unapproved` has the provider's tools whose definitions nobody has approved. With an `errand`,
-    its skill's entries in `skill_tools` stand where the allows would.
+    its skill's entries in `skill_tools` stand where the allows would. With `once`, the policy was
+    made for this decision alone, so nothing is kept for later ones.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Rules:
         *,
         unapproved: frozenset[str] = frozenset(),
         errand: Errand | None = None,
+        once: bool = False,
     ) -> None:
         self.requester = requester.name
         self.provider = provider.name
@@ -64,7 +66,12 @@ class Rules:
         self.unapproved = unapproved
         self.errand = errand
         matching = tuple(_matching(policy, requester, provider, errand))
-        self.pool = pool_of(matching, errand.skill if errand else None)
+        if policy and errand and errand.callers:
+            # A caller's rule is made anew each time.
+            once = once or not set(map(id, policy.rules)).issuperset(map(id, matching))
+        self.once = once
+        skill = errand.skill if errand else None
+        self.pool = Pool(matching, skill) if once else pool_of(matching, skill)
         self.matching = self.pool.rules
         self.admit_pair = policy is None or bool(self.pool.allows)
 
@@ -102,13 +109,17 @@ class Rules:
         return Rule(name, pair, Capabilities())
 
     def withholding(self, unapproved: frozenset[str]) -> "Rules":
-        return Rules(self.policy, *self._pair, unapproved=unapproved, errand=self.errand)
+        return Rules(
+            self.policy, *self._pair, unapproved=unapproved, errand=self.errand, once=self.once
+        )
 
     def with_matching(self, matching: Iterable[Rule]) -> "Rules":
         """The same pair under edited rules."""
         anyone = (replace(rule, match=Match()) for rule in matching)
         pair = Party(self.requester, {}), Party(self.provider, {})
-        return Rules(Policy(tuple(anyone)), *pair, unapproved=self.unapproved, errand=self.errand)
+        return Rules(
+            Policy(tuple(anyone)), *pair, unapproved=self.unapproved, errand=self.errand, once=True
+        )
 
     def objection(self, kind: Kind, name: str, budget: Budget) -> Reason | None:
         """Why policy withholds a tool, skill or feature, if it does."""
@@ -155,22 +166,6 @@ class Rules:
     def size(self) -> int:
         """About how much work it is to read the rules anew."""
         return self.pool.json_size // 16
-
-    @property
-    def denied_options(self) -> dict[str, list[tuple[str, NameSet]]]:
-        return self.pool.denied_options
-
-    @property
-    def floors(self) -> dict[str, Floor]:
-        return self.pool.floors
-
-    @property
-    def preferring(self) -> dict[str, Rule]:
-        return self.pool.preferring
-
-    @property
-    def ceilings(self) -> dict[str, tuple[int | float, str]]:
-        return self.pool.ceilings
 
     @cached_property
     def _unapproved_by_stem(self) -> dict[str, list[str]]:

@@ -67,7 +67,9 @@ class _Survey:
     def _protocol(self) -> Iterator[Row]:
         ours, theirs = self._tier.request.protocols, self._tier.offer.protocols
         if ours or theirs:
-            floors = [f"{name} from {f.version}" for name, f in self._tier.rules.floors.items()]
+            floors = [
+                f"{name} from {f.version}" for name, f in self._tier.rules.pool.floors.items()
+            ]
             chosen = self._agreed and self._agreed.protocol
             agreed = f"{chosen.name} {chosen.version}" if chosen else _NOTHING
             allowed = listing(floors) if floors else "any"
@@ -130,7 +132,11 @@ class _Survey:
         return "part" if any(beyond) else "yes"
 
     def _limits(self) -> Iterator[Row]:
-        request, offer, ceilings = self._tier.request, self._tier.offer, self._tier.rules.ceilings
+        request, offer, ceilings = (
+            self._tier.request,
+            self._tier.offer,
+            self._tier.rules.pool.ceilings,
+        )
         floors = request.require.limits
         for key in sorted({*floors, *request.limits}):
             bounds = [("at least", floors), ("at most", request.limits)]

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
-from capneg._readers.foreign import printable
+from capneg._messages import printable
 from capneg.engine import approval_command
 from capneg_ops.commands._operating import operate
 from capneg_ops.control import Control, Waiting

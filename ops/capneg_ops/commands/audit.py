@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
-from capneg._readers.foreign import printable
+from capneg._messages import printable
 from capneg_ops.audit.selection import Selection, selected
 from capneg_ops.commands._audit import Spool, exit_after, find_record, selection_of, store_of
 from capneg_ops.output import Exit, clock_time, describe_decision, paint, print_json

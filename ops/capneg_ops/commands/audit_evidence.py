@@ -14,7 +14,7 @@ from operator import or_
 from pathlib import Path
 from typing import IO, cast
 
-from capneg._readers.foreign import printable
+from capneg._messages import printable
 from capneg_ops.audit.export import Export, write_export
 from capneg_ops.audit.scratch import scratch
 from capneg_ops.audit.selection import Selection

@@ -5,7 +5,7 @@ import shlex
 from argparse import Namespace
 
 from capneg._gateway.mcp.approvals import ApprovalFile
-from capneg._readers.foreign import printable
+from capneg._messages import printable
 from capneg_ops.output import Exit, print_json
 from capneg_schemas.errors import InvalidInput
 

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from capneg._clock import now_millis
+from capneg._messages import printable
 from capneg._readers import load_as
-from capneg._readers.foreign import printable
 from capneg_ops.lint import CODES, Flaw, check
 from capneg_ops.output import Exit, paint, print_json
 from capneg_schemas.errors import InvalidInput

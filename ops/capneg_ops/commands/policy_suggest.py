@@ -10,7 +10,7 @@ from typing import Any, Final
 
 import yaml
 
-from capneg._readers.foreign import printable
+from capneg._messages import printable
 from capneg_ops.commands import _inputs
 from capneg_ops.commands._audit import exit_after
 from capneg_ops.output import Exit, print_json

@@ -7,8 +7,8 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import aclosing
 
+from capneg._messages import printable
 from capneg._readers import load_as
-from capneg._readers.foreign import printable
 from capneg_ops.audit.scratch import scratch
 from capneg_ops.audit.selection import selected
 from capneg_ops.audit.trial import TABLES, Group, Trial

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import get_args
 
 from capneg import engine
-from capneg._readers.foreign import printable
+from capneg._messages import printable
 from capneg_ops.audit.case_files import write_case
 from capneg_ops.audit.replaying import Comparison, Result, compare
 from capneg_ops.audit.selection import Selection, selected

@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 
 from capneg._clock import now_millis
-from capneg._readers.foreign import printable
+from capneg._messages import printable
 from capneg_ops.commands import _inputs
 from capneg_ops.commands._service import until_stopped
 from capneg_ops.control import controlling

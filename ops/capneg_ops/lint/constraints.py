@@ -50,7 +50,7 @@ class World:
             if names := deniers(rules, "feature", term.name, self._budget):
                 return f"rule {names[0]!r} denies that feature"
             return None if self._may_allow(term.name) else "no rule allows that feature there"
-        floor = rules.floors.get(term.name)
+        floor = rules.pool.floors.get(term.name)
         if floor and not term.or_later and rank(term.value) < rank(floor.version):
             return f"rule {floor.rule!r} needs at least {floor.version}"
         return None
@@ -89,7 +89,7 @@ class World:
     def _versions(self, terms: Sequence[Term]) -> Iterator[_Protocol]:
         """Each version that is named, and one just above it."""
         for term in (each for each in terms if each.kind == "protocol"):
-            floor = self._rules.floors.get(term.name)
+            floor = self._rules.pool.floors.get(term.name)
             lowest = floor.version if floor else "0-a"
             for version in (lowest, term.value):
                 near = (version, *_just_above(version))
@@ -163,7 +163,7 @@ def _barred_features(
 
 
 def _closed_option(rules: Rules, budget: Budget) -> tuple[str, str] | None:
-    found = ((key, rules.rule_denying(key, "*", budget)) for key in rules.denied_options)
+    found = ((key, rules.rule_denying(key, "*", budget)) for key in rules.pool.denied_options)
     return next(((key, rule) for key, rule in found if rule), None)
 
 

@@ -177,7 +177,7 @@ def overridden(site: Site) -> Iterator[Flaw]:
     for key, values in site.rule.prefer.items():
 
         def earlier(cell: Rules, key: str = key, values: object = values) -> Rule | None:
-            first = cell.preferring[key]
+            first = cell.pool.preferring[key]
             return None if first.prefer[key] == values else first
 
         if winners := _in_every_cell(site, earlier):

@@ -58,7 +58,7 @@ def _withheld(policy: Policy, profile: Profile, algebra: Algebra) -> Iterator[st
             if not is_left or algebra.find_path((pattern,), outside=paths, forbidden=forbidden):
                 yield f"{access}:{pattern}"
     for entry in profile.protocols:
-        floor, highest = universal.floors.get(entry.name), entry.versions or [entry.max]
+        floor, highest = universal.pool.floors.get(entry.name), entry.versions or [entry.max]
         if floor and all(each and rank(each) < rank(floor.version) for each in highest):
             yield f"protocol:{entry.name}"
     for key, values in profile.options.items():
