@@ -117,6 +117,9 @@ async def _many_tokens(
             if number % stride == 0:
                 held.append((token, holder))
         sides.append(_by_caller(guard, held))
+    if own_paths:
+        # A token's first check builds its matcher, which is left out as its verification is.
+        _in_turn(sides, _calls(grant, _FOLDERS), many // few, few)
     value, baseline = _in_turn(sides, _calls(grant, _FOLDERS), rounds, few)
     await _reported(*guards)
     return Row(
