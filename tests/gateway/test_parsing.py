@@ -5,7 +5,7 @@ import contextlib
 import re
 
 import pytest
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from capneg._gateway.parsing import MAX_PIPELINED, MAX_UNFINISHED_BYTES
 from capneg._gateway.web import Listener
@@ -39,11 +39,14 @@ async def answers(data, after_a_request=False):
     [
         pytest.param(POST + b"a: " + LONG, id="endless header"),
         pytest.param(POST + b"a: b\r\n" * (MAX_UNFINISHED_BYTES // 4), id="endless headers"),
-        pytest.param((POST + b"\r\n") * (MAX_PIPELINED + 2), id="endless requests"),
         pytest.param(b"GET /" + LONG, id="endless path"),
         b"GET / HTTP/1.1\r\n\r\n",
         POST + b"host: b\r\n\r\n",
         POST + b"content-length: 1\r\ncontent-length: 2\r\n\r\n",
+        POST + b"content-length: 1\r\ntransfer-encoding: chunked\r\n\r\n0\r\n\r\n",
+        CHUNKED.replace(b"chunked", b"gzip, chunked") + b"\r\n" + LAST,
+        POST + b"a: b\r\n c\r\n\r\n",
+        POST + b"a: b\0c\r\n\r\n",
         b"CONNECT a:1 HTTP/1.1\r\nhost: a\r\n\r\n",
     ],
 )
@@ -60,7 +63,44 @@ async def test_a_bad_request_is_refused(data):
             b"1m",
         ),
         (CHUNKED + b"mark: trailer\r\n\r\n", b"1"),
+        (CHUNKED + b"connection: upgrade\r\nupgrade: h2c\r\n\r\n", b"1"),
     ],
 )
 async def test_a_body_arrives_whole_and_so_does_the_next_request(data, seen):
     assert re.findall(rb"<(\w+)>", await answers(data + LAST)) == [seen, b"4"]
+
+
+@pytest.mark.parametrize(
+    ("rest", "answered"),
+    [
+        pytest.param(b"\0", 1, id="bad head"),
+        pytest.param(CHUNKED + b"\0", 1, id="bad body"),
+        pytest.param((POST + b"\r\n") * (MAX_PIPELINED + 1), MAX_PIPELINED + 1, id="too many"),
+    ],
+)
+async def test_a_refusal_is_not_given_as_the_answer_to_an_earlier_request(rest, answered):
+    statuses = re.findall(rb"HTTP/1.1 (\d+)", await answers(POST + b"\r\n" + rest))
+    assert statuses == [b"200"] * answered + [b"400"]
+
+
+async def test_a_stream_ends_when_its_client_leaves_with_a_request_waiting_behind_it():
+    has_ended = asyncio.Event()
+
+    async def pieces():
+        try:
+            while True:
+                yield b"piece"
+                await asyncio.sleep(0.01)
+        finally:
+            has_ended.set()
+
+    async def stream(request):
+        return StreamingResponse(pieces())
+
+    listener = Listener(("127.0.0.1", 0))
+    async with listener.serving(stream), asyncio.timeout(PATIENCE):
+        reader, writer = await asyncio.open_connection("127.0.0.1", listener.port)
+        with contextlib.closing(writer):
+            writer.write(2 * (POST + b"\r\n"))
+            await reader.readuntil(b"piece")
+        await has_ended.wait()

@@ -3,7 +3,7 @@
 from typing import Final
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 MAX_UNFINISHED_BYTES: Final = 16 << 10
 MAX_PIPELINED: Final = 100
@@ -12,8 +12,19 @@ MAX_PIPELINED: Final = 100
 class StrictProtocol(HttpToolsProtocol):
     _unfinished = 0
     """The bytes that have come since a head, a piece of a body or a request was last complete."""
+    _running: RequestResponseCycle | None = None
+    """The request being answered. uvicorn's `cycle` is the last one read, which may be waiting."""
+    _is_refused = False
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._running and not self._running.response_complete:
+            self._running.disconnected = True
+            self._running.message_event.set()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self._is_refused:
+            return
         self._unset_keepalive_if_required()
         self._unfinished += len(data)
         try:
@@ -23,7 +34,10 @@ class StrictProtocol(HttpToolsProtocol):
         except httptools.HttpParserError:
             is_valid = False
         if not is_valid:
-            self.send_400_response("Invalid HTTP request received.")
+            self._is_refused = True
+            if self.pipeline and self.cycle.more_body:
+                self.pipeline.popleft()
+            self._refuse_in_turn()
 
     def on_headers_complete(self) -> None:
         """What it raises comes out of the parser as an `HttpParserError`."""
@@ -31,12 +45,17 @@ class StrictProtocol(HttpToolsProtocol):
         hosts = [name for name, _ in self.headers].count(b"host")
         if hosts > 1 or (not hosts and self.parser.get_http_version() == "1.1"):
             raise ValueError("a request must name one host")
+        codings = [value.lower() for name, value in self.headers if name == b"transfer-encoding"]
+        if codings not in ([], [b"chunked"]):
+            raise ValueError("no other coding would be undone")
         if self.parser.get_method() == b"CONNECT":
             raise ValueError("this is no proxy")
         if len(self.pipeline) >= MAX_PIPELINED:
             raise ValueError("too many requests wait on this connection")
         if not self.parser.should_upgrade():
             super().on_headers_complete()
+            if not self.pipeline:
+                self._running = self.cycle
             # Trailers would join the request's headers.
             self.headers = []
 
@@ -48,6 +67,18 @@ class StrictProtocol(HttpToolsProtocol):
         self._unfinished = 0
         if not self.parser.should_upgrade():
             super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        self._running = self.pipeline[-1][0] if self.pipeline else None
+        super().on_response_complete()
+        if self._is_refused:
+            self._refuse_in_turn()
+
+    def _refuse_in_turn(self) -> None:
+        """Sent sooner, it would pass for the answer to an earlier call, which goes ahead."""
+        is_due = self._running is None or self._running.more_body
+        if is_due and not self.transport.is_closing():
+            self.send_400_response("Invalid HTTP request received.")
 
     def _parse(self, data: bytes) -> bytes:
         """Returns what must be parsed anew: a request that offered an upgrade, less the offer.
