@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import errno
 import gzip
 import json
 import os
+import select
 import socket
 import ssl
+import zlib
 
 import httpx
 import pytest
@@ -64,7 +67,13 @@ def server(exits):
                 if after:
                     await after(reader, writer)
 
-        started = await asyncio.start_server(talk, host, 0, ssl=tls)
+        try:
+            listening = socket.create_server((host, 0))
+        except OSError as error:
+            if error.errno != errno.EADDRNOTAVAIL:
+                raise
+            pytest.skip(f"this machine has no address {host}")
+        started = await asyncio.start_server(talk, sock=listening, ssl=tls)
         exits.callback(started.close)
         return f"{host}:{started.sockets[0].getsockname()[1]}", heard
 
@@ -140,6 +149,54 @@ async def test_only_a_connection_with_nothing_left_on_it_is_used_again(
         async with remote.open("GET", {}) as response:
             assert (await response.read()).startswith(b"o")
     assert len(heard) == connections
+
+
+@pytest.mark.parametrize(
+    "disturb",
+    [lambda writer: writer.write(reply(b"unasked")), lambda writer: writer.write_eof()],
+    ids=["extra reply", "closed"],
+)
+async def test_a_connection_is_not_used_again_if_the_loop_has_yet_to_read_from_it(
+    server, exits, disturb
+):
+    writers = []
+
+    async def stay(reader, writer):
+        writers.append(writer)
+        await reader.read()
+
+    address, _ = await server(reply(), after=stay)
+    exits.push_async_callback((remote := Remote(f"http://{address}")).close)
+    async with remote.open("GET", {}) as response:
+        await read_all(response)
+    disturb(writers[0])
+    # This waits for the bytes to arrive, but gives the loop no turn.
+    select.select([response._transport.get_extra_info("socket")], [], [], PATIENCE)
+    async with remote.open("GET", {}) as response:
+        assert await read_all(response) == b"ok"
+
+
+@pytest.mark.parametrize("window", [zlib.MAX_WBITS, -zlib.MAX_WBITS], ids=["wrapped", "bare"])
+async def test_a_deflated_reply(server, window):
+    address, _ = await server(
+        reply(zlib.compress(b"ok", wbits=window), b"content-encoding: deflate")
+    )
+    assert await fetch(f"http://{address}") == b"ok"
+
+
+@pytest.mark.parametrize("answer", [b"", b"\5", b"\5\0", b"\5\0\5\0\0\1", b"HTTP/1.1 400 X\r\n"])
+async def test_a_socks_proxy_that_breaks_off(server, monkeypatch, answer):
+    async def break_off(reader, writer):
+        await reader.readexactly(3)
+        writer.write(answer)
+        writer.write_eof()
+        await reader.read()
+        raise ConnectionError
+
+    proxy, _ = await server(b"", before=break_off)
+    monkeypatch.setattr(dialer, "_proxy_for", lambda _: httpx.URL(f"socks5://{proxy}"))
+    with pytest.raises(Unavailable, match=r"\((Proxy|Connect)Error\)"):
+        await fetch(f"http://{proxy}")
 
 
 async def test_a_head_may_not_go_on_for_ever(server):

@@ -5,6 +5,7 @@ The proxy and the authorities are those that httpx would choose, since it survey
 
 import asyncio
 import re
+import select
 import socket
 import ssl
 from collections.abc import Mapping
@@ -39,6 +40,14 @@ class Connection(asyncio.Protocol):
     @property
     def is_open(self) -> bool:
         return not (self._wire.is_closing() or self._top.is_closing())
+
+    def is_quiet(self) -> bool:
+        """Whether it is open, and holds no reply or close that a busy loop has yet to read."""
+        if not self.is_open:
+            return False
+        poll = select.poll()
+        poll.register(self._wire.get_extra_info("socket"), select.POLLIN)
+        return not poll.poll(0)
 
     def send(self, request: bytes) -> Incoming:
         if not self.is_open:

@@ -20,6 +20,12 @@ def broken(cause: str) -> Unavailable:
     return Unavailable(f"the upstream cannot be reached, or broke off ({cause})", code="upstream")
 
 
+def _unpacker_for(start: bytes) -> "zlib._Decompress":
+    """Some servers leave zlib's wrapping off what they call `deflate`."""
+    is_wrapped = start.startswith(b"\x1f") or start[0] & 0x0F == zlib.DEFLATED
+    return zlib.decompressobj(_GZIP_OR_ZLIB if is_wrapped else -zlib.MAX_WBITS)
+
+
 class Incoming:
     def __init__(self, transport: asyncio.Transport) -> None:
         self.status = 0
@@ -32,6 +38,7 @@ class Incoming:
         self._body = bytearray()
         self._overhead = 0
         """The bytes that have come since the last piece of the body."""
+        self._is_packed = False
         self._unpacker: zlib._Decompress | None = None
         self._failure: str | None = None
         self._news = asyncio.Event()
@@ -98,10 +105,11 @@ class Incoming:
         if (status := self._parser.get_status_code()) >= 200:
             self.status, self._overhead = status, 0
             # It is asked not to pack the body, but may all the same.
-            if self.header("content-encoding").lower() in ("gzip", "deflate"):
-                self._unpacker = zlib.decompressobj(_GZIP_OR_ZLIB)
+            self._is_packed = self.header("content-encoding").lower() in ("gzip", "deflate")
 
     def on_body(self, body: bytes) -> None:
+        if self._is_packed and body and not self._unpacker:
+            self._unpacker = _unpacker_for(body)
         self._body += body
         self._overhead = 0
 

@@ -79,8 +79,9 @@ class Remote:
         while self._idle and self._idle[0][0] < time.monotonic() - _IDLE_SECONDS:
             self._idle.popleft()[1].close()
         while self._idle:
-            if (connection := self._idle.pop()[1]).is_open:
+            if (connection := self._idle.pop()[1]).is_quiet():
                 return connection
+            connection.close()
         return None
 
 
