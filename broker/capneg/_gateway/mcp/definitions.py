@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
 from typing import Any, Final
 
 from capneg._gateway.jsonrpc import Message
@@ -14,8 +13,13 @@ from capneg._readers.foreign import Origin
 from capneg._readers.mcp.tools import MAX_TOOLS, tool_digest, tool_digests
 from capneg_schemas.canonical import digest, encode
 from capneg_schemas.errors import Denied, Unavailable
+from capneg_schemas.kept import Kept
 
 _FRESH_SECONDS: Final = 1.0
+_DIGESTS: Final = Kept[str, str](
+    lambda text: tool_digest(json.loads(text)), lambda text: len(text) + 300, 8 << 20
+)
+"""By a definition's text, since values equal in Python, as 1 and true are, may differ in JSON."""
 
 
 class Catalogue:
@@ -100,16 +104,10 @@ class Definitions:
         pin = permit.agreed.tool_digests.get(name) if name in permit.agreed.tools else None
         if pin is None:
             return False
-        if (form := _digest_of(json.dumps(tool))) == pin or self._is_variant(name, pin, form):
+        if (form := _DIGESTS[json.dumps(tool)]) == pin or self._is_variant(name, pin, form):
             return True
         self._on_change()
         return False
-
-
-@lru_cache(maxsize=256)
-def _digest_of(definition: str) -> str:
-    """By its text, since values that are equal in Python, as 1 and true are, may differ in JSON."""
-    return tool_digest(json.loads(definition))
 
 
 def _name_of(tool: object) -> str:
