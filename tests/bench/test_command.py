@@ -73,7 +73,7 @@ def test_a_missing_peer_names_the_extra(part, capsys):
     part("storms", [Row(name="check", unit="µs", value=9, baseline="a peer", target=MISSED.target)])
     assert main(["bench", "storms"]) == 0
     printed = capsys.readouterr().out
-    assert "not installed (a peer)" in printed
+    assert "not measured (a peer)" in printed
     assert "[bench]" in printed
     assert "MISSED" not in printed
     assert "0 of 1 targets met, 1 of 1 targets not judged." in printed

@@ -138,13 +138,31 @@ def test_a_heavy_agent_gets_as_many_slots_as_keep_passes_short_while_another_ask
     assert slots("heavy", 500) == 96
     for agent in ("light", "heavy"):
         shares.note_newcomer(agent)
-        assert (slots("heavy", 17), slots("heavy", 16)) == (1, 96)
-    for seconds, expected in [(0.0001, 96), (0.005, 1)]:
+        assert (slots("heavy", 17), slots("heavy", 16)) == (2, 96)
+    for seconds, expected in [(0.0001, 96), (0.005, 2)]:
         for _ in range(5000):
             shares.note_pass(seconds)
         assert slots("heavy", 500) == expected
     clock[0] += 1
     assert slots("heavy", 500) == 96
+    shares.note_newcomer("flooder")
+    assert slots("heavy", 500) == 2
+    shares.note_refusal("flooder")
+    assert slots("heavy", 500) == 96
+
+
+def test_a_heavy_agent_gives_way_to_newcomers_half_of_the_time_at_most(monkeypatch):
+    clock = [100.0]
+    monkeypatch.setattr("capneg_workers.shares.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    shares, kept_out = Shares(128), 0
+    for tick in range(1000):
+        shares.give_way("light")
+        kept_out += not shares.allow("heavy", 0, 500)
+        assert shares.allow("another", 0, 1)
+        clock[0] += 0.001
+        if tick < 500 and tick % 4 == 0:
+            shares.note_done("light")
+    assert 400 <= kept_out <= 520
 
 
 def test_a_flooder_is_let_through_at_twice_its_rate_and_then_forgotten(monkeypatch):

@@ -16,6 +16,10 @@ class FairQueue(Generic[T]):
         """No agent takes more room than this."""
 
     @property
+    def is_empty(self) -> bool:
+        return not self._lines
+
+    @property
     def is_overfull(self) -> bool:
         return self._room < 0
 

@@ -13,6 +13,7 @@ from nats.aio.msg import Msg
 from capneg._tasks import end
 from capneg_schemas import subjects
 from capneg_schemas.headers import AFTER, MAX_TRACE_STATE, TRACE_PARENT, TRACE_STATE
+from capneg_schemas.replies import Failed
 from capneg_schemas.signing import body_of
 from capneg_workers.admission import patience_of
 from capneg_workers.arrivals import Arrival, unbundled
@@ -91,12 +92,20 @@ class Intake:
 
     def _sort(self, arrival: Arrival) -> None:
         name = _LANE_OF.get(arrival.kind, _NEGOTIATION)
-        if name == _NEGOTIATION and (refusal := self._limiter.known_refusal(arrival.agent)):
-            self._replier.turn_away(arrival, refusal)
+        if name == _NEGOTIATION and self._is_past_its_limit(arrival):
             return
         for refused in self._lanes[name].add(arrival):
             self._telemetry.count_shed(name, "queue_full")
-            self._replier.turn_away(refused, OVERLOADED)
+            self._turn_away(name, refused, OVERLOADED)
+
+    def _is_past_its_limit(self, arrival: Arrival) -> bool:
+        if refusal := self._limiter.known_refusal(arrival.agent):
+            self._turn_away(_NEGOTIATION, arrival, refusal)
+        return refusal is not None
+
+    def _turn_away(self, lane: str, arrival: Arrival, refusal: Failed) -> None:
+        self._lanes[lane].shares.note_refusal(arrival.agent)
+        self._replier.turn_away(arrival, refusal)
 
     async def finish(self) -> None:
         for lane in self._lanes.values():
@@ -109,5 +118,5 @@ class Intake:
         if waited and waited > patience_of(arrival.body):
             self._telemetry.count_shed(lane, "deadline")
             self._replier.settle(arrival, None)
-        else:
+        elif not (waited and lane == _NEGOTIATION and self._is_past_its_limit(arrival)):
             await self._dispatcher.dispatch(arrival, waited)

@@ -8,7 +8,7 @@ from typing import Any
 
 from capneg_workers.arrivals import Arrival
 from capneg_workers.fair_queue import FairQueue
-from capneg_workers.shares import Shares
+from capneg_workers.shares import WAY_SECONDS, Shares
 
 Serve = Callable[[Arrival, float], Coroutine[Any, Any, None]]
 """It is given the seconds for which the message was queued."""
@@ -24,7 +24,7 @@ class Lane:
     def __init__(self, serve: Serve, slots: int, capacity: int, least_size: int) -> None:
         self._serve = serve
         self._slots = slots
-        self._shares = Shares(slots)
+        self.shares = Shares(slots)
         self._least_size = least_size
         self._queue: FairQueue[tuple[Arrival, float]] = FairQueue(capacity)
         self._runners: list[asyncio.Task[None]] = []
@@ -38,8 +38,10 @@ class Lane:
         agent = arrival.agent
         if not self._queue.waiting(agent):
             if not (held := self._held.get(agent, 0)):
-                self._shares.note_newcomer(agent)
-            if self._in_hand < self._slots and self._shares.allow(agent, held, held + 1):
+                self.shares.note_newcomer(agent)
+            if self._in_hand < self._slots and self.shares.allow(agent, held, held + 1):
+                if not held and not self._queue.is_empty and self.shares.give_way(agent):
+                    asyncio.get_running_loop().call_later(1.2 * WAY_SECONDS, self._fill)
                 self._start(arrival, None)
                 return ()
         size = max(len(arrival.frame or arrival.body), self._least_size)
@@ -62,7 +64,7 @@ class Lane:
 
     def _may_go(self, agent: str) -> bool:
         held = self._held.get(agent, 0)
-        return self._shares.allow(agent, held, held + self._queue.waiting(agent))
+        return self.shares.allow(agent, held, held + self._queue.waiting(agent))
 
     def _start(self, arrival: Arrival, since: float | None) -> None:
         self._in_hand += 1
@@ -79,7 +81,7 @@ class Lane:
         """A slot keeps its task, as making one costs as much as reading a message."""
         loop = asyncio.get_running_loop()
         while True:
-            self._shares.note_pass(time.monotonic() - began)
+            self.shares.note_pass(time.monotonic() - began)
             try:
                 await self._serve(arrival, waited)
             except Exception:  # noqa: BLE001 - the slot must not be lost
@@ -96,7 +98,11 @@ class Lane:
         self._in_hand -= 1
         if still := self._held.pop(agent) - 1:
             self._held[agent] = still
-        while self._in_hand < self._slots and (turn := self._queue.take(self._may_go)):
-            self._start(*turn[1])
+        self.shares.note_done(agent)
+        self._fill()
         if not self._in_hand:
             self._is_empty.set()
+
+    def _fill(self) -> None:
+        while self._in_hand < self._slots and (turn := self._queue.take(self._may_go)):
+            self._start(*turn[1])

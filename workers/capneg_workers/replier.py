@@ -68,7 +68,7 @@ class Replier:
         self._count_failure(refusal)
         self._unanswered.discard(arrival.mark)
         if arrival.reply:
-            self._herald.send(arrival.reply, self._refusals.frame(refusal, arrival.body))
+            self._refusals.send(refusal, arrival)
 
     def cause(self, claimed: str | None) -> str | None:
         """A requester repeats the code that it got, which does not tell a full audit apart."""

@@ -9,7 +9,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from capneg._readers.foreign import printable
+from capneg._messages import printable
 from capneg_schemas.decision import Agreement, holds
 from capneg_schemas.errors import Denied
 

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, Final
 
-from capneg._messages import printable as printable
-from capneg._messages import warn
+from capneg._messages import printable, warn
 from capneg._readers.json_text import WrittenFloat
 from capneg_schemas.convert import convert
 from capneg_schemas.errors import InvalidInput

@@ -100,7 +100,7 @@ def _cells(row: Row, quick: bool) -> tuple[str, ...]:
     baseline = target = ""
     if row.baseline:
         theirs = row.baseline_value
-        shown = "not installed" if theirs is None else _amount(theirs, row.unit)
+        shown = "not measured" if theirs is None else _amount(theirs, row.unit)
         baseline = f"{shown} ({row.baseline})"
     if row.target:
         target = f"{row.target.kind} {_amount(row.target.bound, 'x' if row.baseline else row.unit)}"

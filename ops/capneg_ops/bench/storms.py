@@ -21,7 +21,7 @@ from capneg_ops.bench.usage import resident_mb, settle
 _OVERLOAD: Final = 5
 _FLOOD: Final = 3
 """Times the sustainable load."""
-_BYSTANDER_RATE: Final = 200
+_BYSTANDER_RATE: Final = 50
 _LIMITED: Final = "planner-limited"
 _UNLIMITED: Final = "planner-unlimited"
 _LIMIT: Final = {
@@ -99,11 +99,12 @@ class _Storm(NamedTuple):
         say(f"one agent floods with {_FLOOD * self.sustained:,.0f} a second")
         floods: dict[str, Tally] = {}
         async with acting(Requester.start, self.stage.credentials("planner"), ["coder"]) as other:
-            ask = partial(other.call, Requester.keep_pace, _BYSTANDER_RATE, self.size.seconds)
+            seconds = 3 * self.size.seconds
+            ask = partial(other.call, Requester.keep_pace, _BYSTANDER_RATE, seconds)
 
             async def beside(flooder: str) -> Round:
                 asked, floods[flooder] = await self._during_flood(
-                    flooder, self.size.seconds, ask, is_from_the_start=True
+                    flooder, seconds, ask, is_from_the_start=True
                 )
                 return asked
 

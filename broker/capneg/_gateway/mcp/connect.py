@@ -19,7 +19,7 @@ from capneg._gateway.mcp.http_link import HttpLink
 from capneg._gateway.mcp.refusals import refusal
 from capneg._gateway.mcp.stdio import Client
 from capneg._gateway.remote import Remote
-from capneg._readers.foreign import printable
+from capneg._messages import printable
 from capneg_schemas.canonical import plain
 from capneg_schemas.decision import Agreement, Decision
 from capneg_schemas.documents import Request

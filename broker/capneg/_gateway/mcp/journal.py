@@ -8,7 +8,7 @@ from pathlib import Path
 from capneg._clock import now_millis
 from capneg._gateway.jsonrpc import encode
 from capneg._gateway.permit import Item
-from capneg._readers.foreign import printable
+from capneg._messages import printable
 from capneg_schemas.decision import Decision
 from capneg_schemas.errors import Denied
 from capneg_schemas.stored import FORMAT

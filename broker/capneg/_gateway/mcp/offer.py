@@ -15,8 +15,9 @@ from capneg._gateway.mcp.definitions import Catalogue
 from capneg._gateway.mcp.features import CLIENT_FEATURES
 from capneg._gateway.mcp.path_maps import PathMap, shipped_map
 from capneg._gateway.mcp.revisions import REVISIONS
+from capneg._messages import printable
 from capneg._readers.files import read_text
-from capneg._readers.foreign import Origin, printable
+from capneg._readers.foreign import Origin
 from capneg._readers.mcp.server import Server
 from capneg._readers.providers import Reading
 from capneg._readers.syntax import parse

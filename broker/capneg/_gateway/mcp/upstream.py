@@ -13,7 +13,8 @@ from capneg._gateway.mcp.link import Inbox, Link
 from capneg._live.probe import Probe
 from capneg._live.rpc import Transport
 from capneg._live.stdio import StdioTransport
-from capneg._readers.foreign import Origin, printable
+from capneg._messages import printable
+from capneg._readers.foreign import Origin
 from capneg._readers.mcp.server import Server
 from capneg_schemas.errors import Unavailable
 
