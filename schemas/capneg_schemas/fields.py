@@ -90,4 +90,6 @@ Labels = dict[Exact, Label]
 
 def agent_name(value: object, source: str) -> str:
     """Raises InvalidInput unless the value can be an agent's name, and so one subject token."""
+    if type(value) is str and names.is_agent_name(value):
+        return value
     return convert(value, AgentName, source)

@@ -19,7 +19,7 @@ def is_agent_name(text: str) -> bool:
 
 
 def check_agent_name(name: str) -> None:
-    if not _AGENT_NAME.fullmatch(name):
+    if not is_agent_name(name):
         raise ValueError(
             f"{name!r} is not an agent's name: use up to 63 of a-z, 0-9, '_' and '-', "
             "and start with a letter or digit"
@@ -32,7 +32,7 @@ def derive_agent_name(foreign: str) -> str:
     letters = "".join(char for char in decomposed if not unicodedata.combining(char))
     name = re.sub("[^a-z0-9_-]+", "-", letters).lstrip("_-").rstrip("-")
     if name and len(name) <= 63 and all(char.isascii() for char in letters if char.isalnum()):
-        return foreign if _AGENT_NAME.fullmatch(foreign) else re.sub("--+", "-", name)
+        return foreign if is_agent_name(foreign) else re.sub("--+", "-", name)
     # Words were lost, so a digest keeps two such names apart.
     mark = hashlib.sha256(foreign.encode(errors="replace")).hexdigest()[:8]
     return f"{name[:54].rstrip('-') or 'agent'}-{mark}"

@@ -215,9 +215,7 @@ class Ledger:
     async def notify(self, notice: Notice, change: str) -> None:
         """Once for each change, however often it is swept."""
         subject = notices_of(notice.requester, notice.provider)
-        with self._store.reaching():
-            headers = {Header.MSG_ID.value: f"{change}.{notice.requester}"}
-            await self._store.jetstream.publish(subject, encode(notice), headers=headers)
+        await self._store.append(subject, encode(notice), f"{change}.{notice.requester}")
 
     async def _append_first(self, subject: str, revocation: Revocation) -> bool:
         headers = {Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: "0"}

@@ -31,7 +31,6 @@ from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.events import Cursor, Event
 from capneg_schemas.fields import Exact, agent_name
 from capneg_schemas.messages import MAX_MATCHES, MAX_TIMEOUT_SECONDS, Message
-from capneg_schemas.names import is_agent_name
 from capneg_schemas.replies import Done, Found, KeySet, Match, Reply
 from capneg_schemas.signing import PrivateKey, PublicKey, jwks
 
@@ -242,9 +241,7 @@ class Agent:
         return self._timeout if timeout is None else check_timeout(timeout)
 
     def _asking(self, provider: str, request: Mapping[str, Any]) -> tuple[str, bytes]:
-        if not (type(provider) is str and is_agent_name(provider)):
-            provider = agent_name(provider, "provider")
-        return provider, own_document(request, Request, self.name).json
+        return agent_name(provider, "provider"), own_document(request, Request, self.name).json
 
     async def _call(
         self, kind: type[Message], answer: type[R], timeout: float | None, **fields: Any

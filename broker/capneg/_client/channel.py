@@ -1,7 +1,7 @@
 """Signed exchanges with the broker, and what it sends unasked."""
 
 import contextlib
-import os
+import secrets
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -24,7 +24,7 @@ from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
 from capneg_schemas.messages import CLOCK_SKEW_SECONDS, VERSION, Bundle, Message, Negotiate, kind_of
 from capneg_schemas.replies import AnyPush, AnyReply, Bundled, Failed, Reply
-from capneg_schemas.signing import PrivateKey, PublicKey, body_of, to_base64
+from capneg_schemas.signing import PrivateKey, PublicKey, body_of
 
 TOLD_TO_WAIT: Final = ("rate_limited", "overloaded")
 
@@ -205,7 +205,7 @@ class Channel:
             v=VERSION,
             broker=self.issuer,
             agent=self.name,
-            nonce=to_base64(os.urandom(16)),
+            nonce=secrets.token_urlsafe(16),
             sent=now,
             deadline=now + int(timeout * 1000),
             **fields,

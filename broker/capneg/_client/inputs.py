@@ -9,13 +9,14 @@ from capneg_schemas.canonical import Canonical, canonical
 from capneg_schemas.convert import convert
 from capneg_schemas.documents import Descriptor, Request, check_author
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.kept import Bounded
 from capneg_schemas.messages import ID, MAX_REASON_LENGTH
 
 _Document = TypeVar("_Document", Descriptor, Request)
 
 _MOST_KEPT: Final = 256
 _LARGEST_KEPT: Final = 16 << 10
-_recent: dict[tuple[type, str, bytes], Canonical[Any]] = {}
+_recent: Bounded[tuple[type, str, bytes], Canonical[Any]] = Bounded(_MOST_KEPT)
 
 
 def own_document(data: Mapping[str, Any], kind: type[_Document], name: str) -> Canonical[_Document]:
@@ -28,9 +29,7 @@ def own_document(data: Mapping[str, Any], kind: type[_Document], name: str) -> C
         return known
     document = _own_document(data, kind, name)
     if len(spelling) + len(document.json) <= _LARGEST_KEPT:
-        if len(_recent) >= _MOST_KEPT:
-            _recent.clear()
-        _recent[kind, name, spelling] = document
+        _recent.keep((kind, name, spelling), document, 1)
     return document
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 import sys
 import time
 from collections import defaultdict
@@ -10,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Final, NamedTuple
 
 from capneg_ops.dashboard.negotiations import kind_of, short, terms_of
-from capneg_schemas.names import AGENT_NAME
+from capneg_schemas.names import is_agent_name
 from capneg_schemas.records import DecisionRecord
 from capneg_workers.json_logs import redact
 from capneg_workers.ledger import ANY, Ledger
@@ -150,7 +149,7 @@ class Grants:
         }
 
     async def _of_agent(self, name: str) -> dict[str, _Grant]:
-        if not re.fullmatch(AGENT_NAME, name):
+        if not is_agent_name(name):
             return {}
         index = self._of_agents.get(name) or _Index(self._ledger, (name, ANY), (ANY, name))
         self._of_agents.put(name, index, 1)

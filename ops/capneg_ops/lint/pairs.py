@@ -4,7 +4,6 @@ A generic pair has patterns for its names and labels. The rules that match it ar
 every pair it stands for (see `globs`), so what they deny is denied to all of those pairs.
 """
 
-import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import product
@@ -14,7 +13,7 @@ from capneg.engine import Errand, Party, Rules
 from capneg_ops.lint.globs import meet
 from capneg_schemas.budget import Budget
 from capneg_schemas.documents import Capabilities
-from capneg_schemas.names import AGENT_NAME
+from capneg_schemas.names import is_agent_name
 from capneg_schemas.policy import Match, Policy, Rule
 from capneg_schemas.scopes.algebra import Algebra
 
@@ -63,7 +62,7 @@ def shortest_name(pattern: str) -> str | None:
     """The shortest name of the pattern that can be enrolled, if there is one."""
     bare = pattern.replace("*", "")
     names = (bare, f"x{bare}") if pattern.startswith("*") else (bare,)
-    return next((name for name in names if re.fullmatch(AGENT_NAME, name)), None)
+    return next((name for name in names if is_agent_name(name)), None)
 
 
 def shared(first: Side, second: Side, budget: Budget) -> list[Party]:
@@ -153,7 +152,7 @@ class Site:
 
 def _instance(party: Party, filler: str) -> Party:
     name = party.name.replace("*", filler)
-    if not re.fullmatch(AGENT_NAME, name):
+    if not is_agent_name(name):
         name = shortest_name(party.name) or name
     labels = {key: value.replace("*", filler) or "x" for key, value in party.labels.items()}
     return Party(name, labels)
