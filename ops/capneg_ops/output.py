@@ -115,7 +115,7 @@ def agreed_terms(agreed: Agreement) -> list[tuple[str, str]]:
 
 def _paths(paths: PathSet) -> str:
     within = "  within  ".join(", ".join(patterns) for patterns in paths.within)
-    return f"{within}  except  {', '.join(paths.except_)}" if paths.except_ else within
+    return f"{within}  except  {', '.join(paths.except_)}" if within and paths.except_ else within
 
 
 def _duration(seconds: int) -> str:

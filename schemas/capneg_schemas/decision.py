@@ -54,6 +54,21 @@ class AgreedScope(_Term, frozen=True):
     read: PathSet
     write: PathSet
 
+    @property
+    def is_restricted(self) -> bool:
+        """Whether it keeps any path from the holder.
+
+        It does not if it grants every path, or if no document said anything about paths.
+        """
+        both = self.read, self.write
+        if any(paths.except_ for paths in both):
+            return True
+        grants_some = any(any(paths.within) for paths in both)
+        grants_all = all(
+            paths.within and all("/**" in patterns for patterns in paths.within) for paths in both
+        )
+        return grants_some and not grants_all
+
 
 class Agreement(_Term, frozen=True, omit_defaults=True):
     """All that a grant permits."""

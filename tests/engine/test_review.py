@@ -184,6 +184,22 @@ def test_a_pair_that_is_no_longer_admitted_loses_even_an_empty_agreement():
     assert excess(decision, descriptor, {"rules": [{"name": "r"}]}, 1)
 
 
+@pytest.mark.parametrize("who", ["policy", "provider"])
+def test_a_new_forbid_takes_back_tools_that_had_no_limit_on_their_paths(who):
+    descriptor = {"agent": "coder", "tools": ["read"]}
+    rule = {"name": "r", "allow": {"tools": ["*"]}}
+    request = {"agent": "planner", "want": {"tools": ["*"]}}
+    before = agree(request, as_descriptor(descriptor), {"rules": [rule]})
+    if who == "policy":
+        rule |= {"deny": {"scope": ["/p/secrets"]}}
+    else:
+        descriptor |= {"scope": {"forbid": ["/p/secrets"]}}
+    after = agree(request, as_descriptor(descriptor), {"rules": [rule]})
+    assert (before.agreed.scope.is_restricted, after.agreed.scope.is_restricted) == (False, True)
+    assert excess(before, descriptor, {"rules": [rule]}, 1)[0] == who
+    assert excess(after, descriptor, {"rules": [rule]}, 1) is None
+
+
 @functools.cache
 def meetings():
     found = []

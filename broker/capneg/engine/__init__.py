@@ -13,7 +13,7 @@ from capneg.engine._review import excess, visible_part
 from capneg.engine._rules import Errand, Party, Rules, subject_to_approval
 from capneg.engine._survey import Row, survey
 
-VERSION: Final = 4
+VERSION: Final = 5
 """Raise this with any change to what the engine answers: cached decisions are keyed on it."""
 
 __all__ = [

@@ -15,12 +15,12 @@ from capneg.engine._names import agree_names
 from capneg.engine._pool import KINDS, names_of
 from capneg.engine._report import Note, Reason, Report, Verdict, asked
 from capneg.engine._rules import Rules
-from capneg.engine._scope import agree_paths
+from capneg.engine._scope import agree_scope
 from capneg.engine._tier import Tier
 from capneg_schemas import moments
 from capneg_schemas.budget import DECISION_STEPS, EXPLANATION_STEPS, Budget, TooComplex
 from capneg_schemas.canonical import plain
-from capneg_schemas.decision import AgreedScope, Agreement, Change, Decision, Finding, Outcome
+from capneg_schemas.decision import Agreement, Change, Decision, Finding, Outcome
 from capneg_schemas.documents import Capabilities, Descriptor, Endpoint, Request, Requirements
 from capneg_schemas.scopes.algebra import Algebra
 from capneg_schemas.terms import NONE
@@ -167,7 +167,7 @@ def _agree(tier: Tier) -> Agreement | None:
     check_model(tier)
     tools = agree_names(tier, "tool")
     skills = agree_names(tier, "skill")
-    scope = AgreedScope(agree_paths(tier, "read"), agree_paths(tier, "write"))
+    scope = agree_scope(tier, has_tools=bool(tools))
     if choice is None or tier.report.failed:
         return None
     return Agreement(

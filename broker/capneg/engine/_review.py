@@ -9,6 +9,7 @@ from capneg.engine._options import accepted_values
 from capneg.engine._pool import KINDS, names_of
 from capneg.engine._protocols import accepts
 from capneg.engine._rules import NEEDS_APPROVAL, Rules
+from capneg.engine._scope import who_restricts_paths
 from capneg_schemas.budget import Budget, TooComplex
 from capneg_schemas.decision import Agreement, PathSet, Who
 from capneg_schemas.documents import ACCESSES, Descriptor, Requirements
@@ -83,6 +84,12 @@ class _Review:
             self._budget.spend(1 + len(demand.needs) + len(demand.conflict))
             if list(_constraints.clauses(demand, self._holds)):
                 yield demand.who or "policy", "what a constraint rules out"
+        yield from self._paths()
+
+    def _paths(self) -> Iterator[Excess]:
+        is_open = self._agreed.tools and not self._agreed.scope.is_restricted
+        if is_open and (who := who_restricts_paths(self._offer, self._rules)):
+            yield who, "tools with no limit on their paths"
         for access in ACCESSES:
             paths: PathSet = getattr(self._agreed.scope, access)
             denied = [path for rule in self._rules.matching for path in rule.deny.scope.of(access)]

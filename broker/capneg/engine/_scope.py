@@ -1,19 +1,49 @@
 """Paths: granted = (asked ∩ offered ∩ allowed) less forbidden, exactly."""
 
 from functools import partial
+from typing import Final
 
 from capneg.engine._report import Reason, asked
-from capneg.engine._rules import denial
+from capneg.engine._rules import Rules, denial
 from capneg.engine._scope_changes import opened
 from capneg.engine._tier import Tier
-from capneg_schemas.decision import PathSet
-from capneg_schemas.documents import Access
+from capneg_schemas.decision import AgreedScope, PathSet, Who
+from capneg_schemas.documents import ACCESSES, Access, Descriptor
 from capneg_schemas.scopes.algebra import Patterns
 from capneg_schemas.scopes.patterns import total_size
 from capneg_schemas.scopes.relevance import forbids_near
 
+_WITHHELD: Final = PathSet((), ("/**",))
 
-def agree_paths(tier: Tier, access: Access) -> PathSet:
+
+def agree_scope(tier: Tier, *, has_tools: bool) -> AgreedScope:
+    """A tool may touch files, so its grant says whether paths are withheld or never came up."""
+    read, write = (_agree_paths(tier, access) for access in ACCESSES)
+    request = tier.request
+    if has_tools and not (read.within or write.within):
+        asked_for = (part.scope.of(a) for part in (request.require, request.want) for a in ACCESSES)
+        if request.forbid or any(asked_for) or who_restricts_paths(tier.offer, tier.rules):
+            return AgreedScope(_WITHHELD, _WITHHELD)
+    return AgreedScope(read, write)
+
+
+def who_restricts_paths(offer: Descriptor, rules: Rules) -> Who | None:
+    """Who states a forbid, or a scope that is less than everything."""
+    allowed = [rules.allowed_paths(access) for access in ACCESSES]
+    denied = (rule.deny.scope.of(access) for rule in rules.matching for access in ACCESSES)
+    if any(denied) or _is_partial(allowed):
+        return "policy"
+    offered = [patterns for access in ACCESSES for patterns in offer.scope.lists(access)]
+    if any(map(offer.scope.forbidden, ACCESSES)) or _is_partial(offered):
+        return "provider"
+    return None
+
+
+def _is_partial(lists: list[Patterns]) -> bool:
+    return any(lists) and not all("/**" in patterns for patterns in lists)
+
+
+def _agree_paths(tier: Tier, access: Access) -> PathSet:
     required, wanted = tier.request.require.scope.of(access), tier.request.want.scope.of(access)
     return _Paths(tier, access).agree(asked(required, wanted)) if required or wanted else PathSet()
 
