@@ -19,6 +19,12 @@ def tool(name, **more):
     return {"name": name, "inputSchema": {"type": "object", "properties": {}}} | more
 
 
+def taking(name, **properties):
+    """A tool with those arguments. A plain name stands for that type."""
+    typed = {k: {"type": v} if isinstance(v, str) else v for k, v in properties.items()}
+    return tool(name, inputSchema={"type": "object", "properties": typed})
+
+
 class Script:
     def __init__(self, folder):
         self.folder = Path(folder)

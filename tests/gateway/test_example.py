@@ -4,7 +4,7 @@ import json
 import sys
 
 from capneg._gateway.asking import read_request
-from capneg._gateway.mcp.path_maps import read_path_map
+from capneg._paths.maps import read_path_map
 from tests.gateway.fronts import parsed
 from tests.support.processes import ROOT, cli
 from tests.test_docs import blocks
@@ -35,4 +35,4 @@ def test_the_configuration_the_request_and_the_map_in_the_docs_are_valid(tmp_pat
     (tmp_path / "request.yaml").write_text(request)
     (tmp_path / "map.yaml").write_text(path_map)
     assert read_request(tmp_path / "request.yaml", "me").forbid == ("/project/secrets/**",)
-    assert read_path_map(tmp_path / "map.yaml")["pack"]["names"].is_list
+    assert read_path_map(tmp_path / "map.yaml").tools["pack"]["names"].is_list

@@ -7,7 +7,7 @@ import pytest
 from capneg import InvalidInput
 from capneg._gateway.web import Listener
 from tests.gateway.fronts import ALL_TOOLS, denial, wrapped, written
-from tests.gateway.scripted_mcp import tool
+from tests.gateway.scripted_mcp import taking, tool
 from tests.support.processes import cli
 
 PACK = {
@@ -17,12 +17,11 @@ PACK = {
 }
 
 
-async def test_a_map_of_ones_own(script, tmp_path, caplog):
-    script.set(pages=[[tool("pack"), tool("other")]])
+async def test_a_map_of_ones_own(script, tmp_path):
+    script.set(pages=[[taking("pack", folder="string", names="array", archive="string")]])
     paths = written(tmp_path, {"tools": {"pack": PACK}})
     request = {"want": {"tools": ["*"], "scope": {"read": ["/p/**"], "write": ["/p/out/*"]}}}
-    flags = "--paths", paths, "--log", tmp_path / "log"
-    async with wrapped(script, request, None, *flags) as client:
+    async with wrapped(script, request, None, "--paths", paths) as client:
         await client.greet()
         for changes, code in [
             ({}, None),
@@ -38,10 +37,7 @@ async def test_a_map_of_ones_own(script, tmp_path, caplog):
         ]:
             arguments = {"folder": "/p/src", "names": ["a"]} | changes
             assert denial(await client.call("pack", **arguments)) == code, changes
-        assert denial(await client.call("other", path="/etc")) is None
-    assert script.called() == ["pack", "pack", "other"]
-    assert "not path-checked, as no map names them (see --paths): other" in caplog.text
-    assert "paths:not-checked" in (tmp_path / "log").read_text().splitlines()[-1]
+    assert script.called() == ["pack", "pack"]
 
 
 @pytest.mark.parametrize(
@@ -66,6 +62,9 @@ async def test_a_built_in_map_is_chosen_by_the_tools_and_the_disk_by_a_flag(
         ("--paths", {"tools": {"a": {"p": {"read": "path", "base": "q"}}}}, "'q' is not another"),
         ("--paths", {"tools": {"a": {"p": {"read": "path", "refuse": "("}}}}, "regular expression"),
         ("--paths", {"tools": {"a": {"p": {"read": "path", "list": "yes"}}}}, "true or false"),
+        ("--paths", {"tools": {"a": {"p": "path"}}}, "tools.a.p: say what it is: text, or"),
+        ("--paths", {"resources": ["file:///"]}, "a scheme other than file:"),
+        ("--paths", {"resources": [""]}, "resources"),
         ("--overlay", {"skills": ["a"]}, "skills: is not for an overlay"),
         ("--overlay", [], "expected a mapping"),
         ("--policy", {"rules": [{}]}, "name"),

@@ -6,7 +6,7 @@ import unicodedata
 import pytest
 
 from capneg import Denied
-from capneg._gateway.reach import Reach
+from capneg._paths.reach import Reach
 from capneg_schemas.decision import AgreedScope, PathSet
 
 

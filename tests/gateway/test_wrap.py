@@ -278,12 +278,11 @@ async def test_a_reply_that_is_nested_too_deeply_is_an_error(script):
         assert "levels deep" in (await client.call("read"))["error"]["message"]
 
 
-async def test_a_forbid_that_names_a_link_gets_a_warning(script, tmp_path, caplog):
-    (tmp_path / "secrets").symlink_to("vault")
-    request = wanting(scope={"read": ["/**"]}) | {"forbid": [f"{tmp_path}/secrets/**"]}
-    async with wrapped(script, request) as client:
+async def test_a_scope_that_names_a_link_gets_a_warning(script, tmp_path, caplog):
+    (tmp_path / "src").symlink_to("code")
+    async with wrapped(script, wanting(scope={"read": [f"{tmp_path}/src/**"]})) as client:
         await client.greet()
-    assert "/vault by a link" in caplog.text
+    assert "/code by a link" in caplog.text
 
 
 async def test_an_agreed_size_is_kept(script):

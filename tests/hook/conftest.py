@@ -63,7 +63,7 @@ def verified_once(monkeypatch):
 
 @pytest.fixture
 def hook(project, monkeypatch, capsys):
-    """Runs the command in this process. Returns why the call is blocked, or nothing."""
+    """Runs the command in this process. Returns why the call is blocked, `ask`, or nothing."""
 
     def running(flags, tool=None, arguments=None, *, text=None, **members):
         text = json.dumps(event(project, tool, arguments, **members)) if text is None else text
@@ -71,6 +71,9 @@ def hook(project, monkeypatch, capsys):
         # The deadline ends the process, which here is pytest's.
         code = run(_parser().parse_args(["hook", "--hook-timeout=50", *map(str, flags)]))
         output, reason = capsys.readouterr()
+        if output:
+            assert (code, reason) == (0, "")
+            return json.loads(output)["hookSpecificOutput"]["permissionDecision"]
         assert (code, output) == (2 if reason else 0, "")
         return reason
 

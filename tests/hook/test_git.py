@@ -284,3 +284,15 @@ def test_a_submodule_brings_gitmodules_and_its_own_settings(bash, project):
     git(project, "init", "--template=", "src/module")
     git(project / "src/module", "config", "core.fsmonitor", "./watch")
     assert "module/watch" in bash(flags, "git status -- src")
+
+
+@pytest.mark.parametrize(("changed", "is_denied"), [("secrets/key", True), ("src/app.py", False)])
+def test_a_commit_applies_no_autostash_of_a_forbidden_file(hook, project, changed, is_denied):
+    git(project, "switch", "-qc", "side")
+    (project / "src/lib/util.py").write_text("more")
+    git(project, "commit", "-qam", "More")
+    git(project, "switch", "-q", "main")
+    (project / changed).write_text("set aside")
+    git(project, "merge", "--autostash", "--no-ff", "--no-commit", "side")
+    reason = hook(narrow(project), "Bash", {"command": "git commit -m Merge"})
+    assert "autostash" in reason if is_denied else not reason

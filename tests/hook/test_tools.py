@@ -94,10 +94,6 @@ def test_a_tree_passes_until_something_forbidden_lies_in_it(hook, project):
     assert "as a whole" in hook(flags, "Grep", {"pattern": "x"})
 
 
-def test_plain_bash_is_not_looked_into(hook, project):
-    assert hook(narrow(project, ["bash"]), "Bash", {"command": "cat secrets/key | wc"}) == ""
-
-
 def test_no_grant_opens_what_binds_the_agent(hook, project, home, tmp_path, monkeypatch):
     key, subagents = project / "hook{1,2}.key", project / "subagents"
     key.write_text(f"{KEY}\r\n")

@@ -1,8 +1,10 @@
 """Where the hook finds what binds the agent."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Final
 
+from capneg._paths.protected import Protected
 from capneg_schemas.errors import InvalidInput
 
 _TOKEN_START: Final = "eyJ"
@@ -20,6 +22,9 @@ class Settings:
     creds: str | None = field(default=None, repr=False)
     key: str | None = None
     subagents: str | None = None
+    maps: str | None = None
+    no_files: tuple[str, ...] = ()
+    project: str | None = None
     broker_seconds: float = 5.0
 
     def __post_init__(self) -> None:
@@ -33,13 +38,13 @@ class Settings:
             return
         raise InvalidInput(problem, code="usage")
 
-    @property
-    def secret_files(self) -> list[str]:
-        return _files(self.secret_key_file, self.creds, self.key)
-
-    @property
-    def files(self) -> list[str]:
-        return self.secret_files + _files(self.binding, self.grant, self.jwks, self.subagents)
+    def protected(self, cwd: str | None) -> Protected:
+        folders = _files(self.subagents, self.maps)
+        # Each file in them may be a link to somewhere else.
+        inside = [str(path) for folder in folders for path in Path(folder).glob("*")]
+        own = [*_files(self.binding, self.grant, self.jwks), *folders, *inside]
+        secret = _files(self.secret_key_file, self.creds, self.key)
+        return Protected(own, secret, cwd, has_shell=True)
 
 
 def is_content(value: str) -> bool:

@@ -3,6 +3,7 @@
 A tool has one name in a grant and no alias, so that a policy which denies that name denies it.
 """
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,11 @@ from typing import Final, NamedTuple
 
 from capneg._hook.authority import Authority
 from capneg._hook.call import Call
-from capneg._hook.files import Files
+from capneg._hook.places import Places
+from capneg._hook.settings import Settings
+from capneg._paths.free_text import Schema, with_free_text
+from capneg._paths.instructions import text_on_disk
+from capneg._paths.reach import absolute
 from capneg_schemas.errors import Denied
 from capneg_schemas.scopes.braces import expand
 
@@ -24,6 +29,11 @@ _BOOKKEEPING: Final = frozenset(
         *("TodoWrite", "ToolSearch"),
     )
 )
+# These take text, but name no file with it.
+_FILELESS: Final = (
+    *("BashOutput", "CronDelete", "CronList", "KillShell", "ListMcpResourcesTool"),
+    *("SendMessage", "TaskOutput", "TaskStop"),
+)
 _DELEGATING: Final = ("Agent", "Task")
 _DEFAULT_SUBAGENT: Final = "general-purpose"
 
@@ -31,28 +41,45 @@ _DEFAULT_SUBAGENT: Final = "general-purpose"
 class _Tool(NamedTuple):
     name: str
     argument: str = ""
-    check: Callable[[Call, str, Files], None] | None = None
+    check: Callable[[Call, str, Places], None] | None = None
 
 
-def _read(call: Call, argument: str, files: Files) -> None:
+def _read(call: Call, argument: str, files: Places) -> None:
     files.check(call.text(argument), "read")
 
 
-def _write(call: Call, argument: str, files: Files) -> None:
-    files.check(call.text(argument), "write")
+def _write(call: Call, argument: str, files: Places) -> None:
+    content = call.arguments.get("content")
+    files.check_write(call.text(argument), lambda: content if isinstance(content, str) else None)
 
 
-def _edit(call: Call, argument: str, files: Files) -> None:
+def _edit(call: Call, argument: str, files: Places) -> None:
+    path = call.text(argument)
     # Whether an edit matches, and what it prints, tell what the file holds.
-    _write(call, argument, files)
-    _read(call, argument, files)
+    files.check(path, "write")
+    files.check(path, "read")
+    place = absolute(path, files.cwd)
+    files.check_content(place, lambda: _edited(call, text_on_disk(os.path.normpath(place)) or ""))
 
 
-def _grep(call: Call, argument: str, files: Files) -> None:
+def _edited(call: Call, text: str) -> str | None:
+    """Each text that the edit may leave, one after another. None if that cannot be told."""
+    old, new = map(call.arguments.get, ("old_string", "new_string"))
+    if not (call.tool == "Edit" and isinstance(old, str) and isinstance(new, str) and old in text):
+        return None
+    if not old:
+        return new
+    # Claude Code may trim the new text, and take the line's end with what it deletes.
+    trimmed = re.sub(r"[^\S\n]+$", "", new, flags=re.MULTILINE)
+    edits = {(old, new), (old, trimmed), (old if trimmed else f"{old}\n", trimmed)}
+    return "\n".join(text.replace(*edit) for edit in edits)
+
+
+def _grep(call: Call, argument: str, files: Places) -> None:
     files.check(call.text(argument, "."), "read", tree=True)
 
 
-def _glob(call: Call, argument: str, files: Files) -> None:
+def _glob(call: Call, argument: str, files: Places) -> None:
     pattern, folder = call.text("pattern"), call.text(argument, ".")
     if not _stays_beneath(pattern):
         problem = "a pattern cannot have '..', '~' or '\\', or choose its root: give `path`"
@@ -85,7 +112,7 @@ def _stays_beneath(pattern: str) -> bool:
     )
 
 
-def _fetch(call: Call, argument: str, files: Files) -> None:
+def _fetch(call: Call, argument: str, files: Places) -> None:
     if not re.match("https?://", call.text("url"), re.IGNORECASE):
         raise Denied("only an http or https URL can be fetched", code="not_granted")
 
@@ -101,33 +128,79 @@ _TOOLS: Final = {
     "WebFetch": _Tool("web_fetch", check=_fetch),
     "WebSearch": _Tool("web_search"),
     **dict.fromkeys(("Bash", "Monitor", "PowerShell"), _Tool("bash")),
+    **{name: _Tool(name) for name in _FILELESS},
     **dict.fromkeys(_DELEGATING, _Tool("agent", "subagent_type")),
 }
 
 
-def check_tool(call: Call, authority: Authority, files: Files) -> None:
+def check_tool(call: Call, authority: Authority, files: Places, settings: Settings) -> str | None:
+    """Raises `Denied`. Returns why the user must decide, for a call that cannot be checked."""
     if call.tool in _BOOKKEEPING:
-        return
+        return None
     if call.tool == "Skill":
         skill = call.text("skill")
         if skill != OWN_SKILL and skill not in authority.skills:
             raise Denied(f"the grant does not cover skill {skill[:200]!r}", code="not_granted")
+        _check_mentions(call, "args", authority, files)
     elif delegate := delegate_of(call):
         _require(authority, f"agent:{delegate}")
         if call.arguments.get("isolation") is not None:
             problem = "an isolated subagent works on a copy, which the scope does not protect"
             raise Denied(problem, code="not_granted")
-    elif call.tool == "Bash" and "bash" not in authority.tools and "bash:git" in authority.tools:
-        from capneg._hook.git import check_git
-
-        check_git(call.text("command"), files)
+        _check_mentions(call, "prompt", authority, files)
+    elif call.tool == "Bash" and "bash:git" in authority.tools:
+        return _check_bash_git(call, authority, files)
     else:
-        tool = _TOOLS.get(call.tool, _Tool(call.tool))
-        if ":" in tool.name:
-            raise Denied(f"{call.tool[:200]!r} is not the name of a tool", code="not_granted")
-        _require(authority, tool.name)
-        if tool.check:
-            tool.check(call, tool.argument, files)
+        return _check_by_name(call, authority, files, settings)
+    return None
+
+
+def _check_by_name(
+    call: Call, authority: Authority, files: Places, settings: Settings
+) -> str | None:
+    tool = _TOOLS.get(call.tool, _Tool(call.tool))
+    if ":" in tool.name:
+        raise Denied(f"{call.tool[:200]!r} is not the name of a tool", code="not_granted")
+    _require(authority, tool.name)
+    if tool.check:
+        tool.check(call, tool.argument, files)
+    elif call.tool.startswith("mcp__") or call.tool == "ReadMcpResourceTool":
+        from capneg._hook.mcp import check_mcp_resource, check_mcp_tool
+
+        check = check_mcp_tool if call.tool.startswith("mcp__") else check_mcp_resource
+        check(call, files, settings, is_restricted=authority.scope.is_restricted)
+    elif tool.name == "bash" or (
+        call.tool not in _TOOLS and any(with_free_text(call.arguments, Schema(None)))
+    ):
+        return _doubt(call, authority)
+    return None
+
+
+def _check_bash_git(call: Call, authority: Authority, files: Places) -> str | None:
+    """Beside plain `bash`, it spares the user a question about what can be checked."""
+    from capneg._hook.git import check_git
+
+    try:
+        check_git(call.text("command"), files)
+    except Denied:
+        if "bash" not in authority.tools:
+            raise
+        return _doubt(call, authority)
+    return None
+
+
+def _doubt(call: Call, authority: Authority) -> str | None:
+    if not authority.scope.is_restricted:
+        return None
+    return (
+        f"the grant restricts paths, and which files this {call.tool[:80]} call touches cannot be "
+        "checked. Allow it only if it stays within them."
+    )
+
+
+def _check_mentions(call: Call, argument: str, authority: Authority, files: Places) -> None:
+    if authority.scope.is_restricted and isinstance(text := call.arguments.get(argument), str):
+        files.instructions.check_mentions(text, files.cwd or "/")
 
 
 def delegate_of(call: Call) -> str | None:

@@ -34,6 +34,10 @@ def serving_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--public-url", metavar="URL", help="the address that callers use")
     command.add_argument("--tls-cert", metavar="FILE", type=Path, help="a certificate to serve")
     command.add_argument("--tls-key", metavar="FILE", type=Path, help="its private key")
+    headers_flag(command)
+
+
+def headers_flag(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--headers-file",
         metavar="FILE",

@@ -11,7 +11,7 @@ _MOST_SECONDS: Final = 50
 
 def add_commands(add: Add) -> None:
     command = add("hook", "check a Claude Code tool call, as a PreToolUse hook", "hook:run")
-    command.epilog = "Exit codes: 0 no objection, 2 blocked. Every failure blocks."
+    command.epilog = "Exit codes: 0 no objection or a question, 2 blocked. Every failure blocks."
     setting(command, "--binding", "FILE", "a bound manifest, from `capneg negotiate bind`")
     setting(command, "--secret-key-file", "FILE", f"the binding's key, if not in {KEY_VARIABLE}")
     setting(command, "--grant", "FILE", "a grant's token, or a file that holds it")
@@ -19,6 +19,8 @@ def add_commands(add: Add) -> None:
     setting(command, "--key", "FILE", "the provider's private key, if enrolled with its own")
     setting(command, "--jwks", "FILE", "the broker's keys, to verify it with no broker")
     setting(command, "--subagents", "FOLDER", "a binding or a grant for each type of subagent")
+    setting(command, "--maps", "FOLDER", "a path map for each MCP server, from `capneg mcp map`")
+    setting(command, "--no-files", "SERVERS", "the MCP servers that touch no files, with commas")
     deadline = "block after this long; default: 10"
     setting(command, "--hook-timeout", "SECONDS", deadline, type=_seconds, default="10")
 

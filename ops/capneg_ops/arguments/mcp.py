@@ -12,6 +12,7 @@ def add_commands(add: Add) -> None:
     _wrap(add("wrap", "stand between a client and a stdio server, with no broker", "mcp_wrap:run"))
     _serve(add("serve", "advertise a server, and serve it to those with a grant", "mcp_serve:run"))
     _connect(add("connect", "be a stdio server for one that is served", "mcp_connect:run"))
+    _map(add("map", "draft a map of which arguments of a server's tools are paths", "mcp_map:run"))
     _approve(add("approve", "show or approve a wrapped server's changed tools", "mcp_approve:run"))
 
 
@@ -28,13 +29,12 @@ def _wrap(command: argparse.ArgumentParser) -> None:
         "--approvals", metavar="FILE", type=Path, help="where approved tool definitions are kept"
     )
     server = _server_flags(command)
-    server.add_argument("--agent", metavar="NAME", help="its name in policy; default: its own")
+    server.add_argument("--agent", metavar="NAME", help="its name; needed if a rule matches on it")
 
 
 def _serve(command: argparse.ArgumentParser) -> None:
     command.usage = "%(prog)s --creds FILE [options] (-- COMMAND... | --upstream URL)"
-    command.add_argument("command", metavar="COMMAND", nargs="*", help="starts the server")
-    command.add_argument("--upstream", metavar="URL", help="a server that is running")
+    _upstream_flags(command)
     gateways.serving_flags(command)
     command.add_argument(
         "--max-sessions", metavar="N", type=count(4096), default=32, help="per caller; default: 32"
@@ -57,11 +57,24 @@ def _connect(command: argparse.ArgumentParser) -> None:
     )
 
 
+def _map(command: argparse.ArgumentParser) -> None:
+    command.usage = "%(prog)s [options] (-- COMMAND... | --upstream URL)"
+    _upstream_flags(command)
+    gateways.headers_flag(command)
+    _timeout_flag(command)
+    command.set_defaults(same_machine=None)
+
+
 def _approve(command: argparse.ArgumentParser) -> None:
     command.add_argument("file", metavar="FILE", type=Path, help="the approvals that `wrap` named")
     command.add_argument("tools", metavar="TOOL", nargs="*", help="with none, show what waits")
     command.add_argument("--digest", help="approve only if the definition is still this one")
     json_flag(command)
+
+
+def _upstream_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("command", metavar="COMMAND", nargs="*", help="starts the server")
+    command.add_argument("--upstream", metavar="URL", help="a server that is running")
 
 
 def _request_flag(command: argparse.ArgumentParser, kind: type) -> None:
@@ -73,10 +86,18 @@ def _server_flags(command: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group.add_argument("--overlay", metavar="FILE", help="a descriptor that offers less of it")
     group.add_argument("--paths", metavar="FILE", help="which arguments of its tools are paths")
     group.add_argument(
+        "--no-files", action="store_true", help="declare that it touches no files, and needs no map"
+    )
+    group.add_argument(
         "--same-machine",
         action=argparse.BooleanOptionalAction,
         help="whether it sees this machine's files; default: yes for a command or a loopback URL",
     )
+    _timeout_flag(group)
+    return group
+
+
+def _timeout_flag(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--timeout",
         metavar="SECONDS",
@@ -84,4 +105,3 @@ def _server_flags(command: argparse.ArgumentParser) -> argparse._ArgumentGroup:
         default=60.0,
         help="how long it may take to start or to list its tools; default: 60",
     )
-    return group

@@ -1,9 +1,10 @@
 """`capneg hook`. Only exit code 2 stops Claude Code, so every failure must end in it.
 
-Nothing goes to standard output: an explicit "allow" would skip the user's own permission prompts.
+It never answers "allow", which would skip the user's own permission prompts.
 """
 
 import contextlib
+import json
 import os
 import sys
 import threading
@@ -33,7 +34,8 @@ def run(arguments: Namespace) -> int:
 
         if arguments.creds:
             show_warnings()
-        judge(read_call(read_text("-")[0]), _settings(arguments))
+        if doubt := judge(read_call(read_text("-")[0]), _settings(arguments)):
+            _ask(doubt)
     except Denied as error:
         return _block(f"denied ({error.code}): {error}")
     except Error as error:
@@ -69,8 +71,20 @@ def _settings(arguments: Namespace) -> "Settings":
         creds=content_or_place(arguments.creds),
         key=place(arguments.key),
         subagents=place(arguments.subagents),
+        maps=place(arguments.maps),
+        no_files=tuple((arguments.no_files or "").replace(",", " ").split()),
+        project=os.environ.get("CLAUDE_PROJECT_DIR") or None,
         broker_seconds=arguments.hook_timeout / 2,
     )
+
+
+def _ask(doubt: str) -> None:
+    answer = {
+        "hookEventName": "PreToolUse",
+        "permissionDecision": "ask",
+        "permissionDecisionReason": f"capneg: {printable(doubt)}",
+    }
+    print(json.dumps({"hookSpecificOutput": answer}), flush=True)
 
 
 def _block(reason: str) -> int:

@@ -2,18 +2,17 @@
 
 import asyncio
 import contextlib
+import os
 from argparse import Namespace
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 import uvloop
 
-from capneg._gateway.mcp.http_upstream import HttpUpstream
 from capneg._gateway.mcp.serve import serving
-from capneg._gateway.mcp.upstream import Command, Upstream
-from capneg_ops.commands import _gateways, _mcp, _upstream
+from capneg_ops.commands import _gateways, _mcp
 from capneg_ops.commands._service import until_stopped
 from capneg_ops.output import Exit
-from capneg_schemas.errors import InvalidInput
 
 
 def run(arguments: Namespace) -> Exit:
@@ -29,8 +28,9 @@ def run(arguments: Namespace) -> Exit:
 
 @contextlib.asynccontextmanager
 async def served(arguments: Namespace) -> AsyncIterator[tuple[str, str]]:
-    upstream, agent = _server(arguments), _gateways.agent(arguments)
-    tailoring, listener = _mcp.tailoring(arguments, agent.name), _gateways.listener(arguments)
+    upstream, agent = _mcp.server(arguments), _gateways.agent(arguments)
+    tailoring = _mcp.tailoring(arguments, agent.name, [arguments.tls_cert], _secrets(arguments))
+    listener = _gateways.listener(arguments)
     settings = {key: getattr(arguments, key) for key in ("observe", "refresh", "max_sessions")}
     async with (
         contextlib.aclosing(upstream),
@@ -40,13 +40,8 @@ async def served(arguments: Namespace) -> AsyncIterator[tuple[str, str]]:
         yield agent.name, url
 
 
-def _server(arguments: Namespace) -> Upstream:
-    if bool(arguments.command) == bool(arguments.upstream):
-        raise InvalidInput("give either -- COMMAND or --upstream URL", code="usage")
-    timeout, is_local = arguments.timeout, arguments.same_machine
-    if arguments.upstream:
-        headers = _upstream.headers(path=arguments.headers_file)
-        return HttpUpstream(arguments.upstream, headers, timeout, is_local=is_local)
-    if arguments.headers_file:
-        raise InvalidInput("goes only with --upstream", field="--headers-file", code="usage")
-    return Command(arguments.command, timeout, is_local=is_local)
+def _secrets(arguments: Namespace) -> list[str | Path | None]:
+    creds = arguments.creds or os.environ.get("CAPNEG_CREDS")
+    # The variable may hold the credentials themselves.
+    creds_file = creds if creds and os.path.lexists(creds) else None
+    return [creds_file, arguments.key, arguments.tls_key, arguments.headers_file]

@@ -28,11 +28,13 @@ def run(arguments: Namespace) -> Exit:
 
 async def wrap(arguments: Namespace, client: Client | None = None) -> None:
     client, words = client or standard_client(), arguments.command
-    path = arguments.approvals
-    approvals = ApprovalFile(path) if path else ApprovalFile.for_command(words)
-    broker = LocalBroker(arguments.request, arguments.policy, approvals)
-    tailoring = _mcp.tailoring(
-        arguments, arguments.agent and agent_name(arguments.agent, "--agent")
+    usual = ApprovalFile.for_command(words)
+    approvals = ApprovalFile(arguments.approvals) if arguments.approvals else usual
+    name = arguments.agent and agent_name(arguments.agent, "--agent")
+    own = arguments.request, arguments.policy, arguments.log, approvals.path, usual.path.parent
+    tailoring = _mcp.tailoring(arguments, name, own)
+    broker = LocalBroker(
+        arguments.request, arguments.policy, approvals, is_named=bool(tailoring.agent)
     )
     journal = Journal(arguments.log)
     upstream = Command(words, arguments.timeout, is_local=arguments.same_machine)

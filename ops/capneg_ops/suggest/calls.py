@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Final, NamedTuple
 from urllib.parse import unquote
 
-from capneg._gateway.mcp.resources import file_path
 from capneg._guard.calls import LONGEST_ITEM, MOST_ITEMS
+from capneg._paths.uris import file_path
 from capneg_schemas.decision import Agreement, holds
 from capneg_schemas.documents import ACCESSES
 from capneg_schemas.errors import Denied

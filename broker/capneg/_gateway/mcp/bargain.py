@@ -37,6 +37,7 @@ class Bargain:
     async def meet_server(self) -> None:
         started, features = time.monotonic(), self._broker.client_features
         self._first = await self._upstream.survey(lambda probe: probe.run(briefly=True), features)
+        self._tailoring.check_fit([self._first.tools])
         self._patience = _LEAST_PATIENCE + 3 * (time.monotonic() - started)
         newest = max(self._first.features)
         self._seen[newest, features] = self._first

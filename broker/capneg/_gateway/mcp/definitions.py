@@ -8,11 +8,10 @@ from typing import Any, Final
 from capneg._gateway.jsonrpc import Message
 from capneg._gateway.mcp.peer import Peer
 from capneg._gateway.permit import Permit
-from capneg._live.probe import MAX_PAGES
 from capneg._readers.foreign import Origin
 from capneg._readers.mcp.tools import MAX_TOOLS, tool_digest, tool_digests
 from capneg_schemas.canonical import digest, encode
-from capneg_schemas.errors import Denied, Unavailable
+from capneg_schemas.errors import Denied
 from capneg_schemas.kept import Kept
 
 _FRESH_SECONDS: Final = 1.0
@@ -81,23 +80,12 @@ class Definitions:
 
     async def list_all(self, params: Message) -> list[Any]:
         started, doubts = time.monotonic(), self._doubts
-        tools: list[Any] = []
-        cursors: list[object] = []
-        while len(cursors) < MAX_PAGES and len(tools) <= MAX_TOOLS:
-            page = await self._peer.ask("tools/list", params)
-            cursor = page.get("nextCursor")
-            if not isinstance(page.get("tools"), list) or cursor in cursors:
-                break
-            tools += page["tools"]
-            if cursor is None:
-                self._listed = {}
-                for tool in tools:
-                    self._listed.setdefault(_name_of(tool), []).append(tool)
-                self._fresh_until = started + _FRESH_SECONDS if doubts == self._doubts else 0
-                return tools
-            cursors.append(cursor)
-            params = params | {"cursor": cursor}
-        raise Unavailable("the server's list of tools is malformed or endless", code="upstream")
+        tools = await self._peer.list_all("tools", params, MAX_TOOLS)
+        self._listed = {}
+        for tool in tools:
+            self._listed.setdefault(_name_of(tool), []).append(tool)
+        self._fresh_until = started + _FRESH_SECONDS if doubts == self._doubts else 0
+        return tools
 
     def _is_pinned(self, tool: Any, permit: Permit) -> bool:
         name = _name_of(tool)

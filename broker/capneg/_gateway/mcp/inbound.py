@@ -1,9 +1,6 @@
 """Check what a client sends, on its body. The message is narrowed in place."""
 
-import asyncio
-from collections.abc import Callable
 from typing import Final
-from urllib.parse import unquote
 
 from capneg._gateway.jsonrpc import (
     INVALID_PARAMS,
@@ -15,17 +12,15 @@ from capneg._gateway.jsonrpc import (
 from capneg._gateway.mcp import features
 from capneg._gateway.mcp.definitions import Definitions
 from capneg._gateway.mcp.headers import mirrored_arguments
-from capneg._gateway.mcp.offer import Offer
-from capneg._gateway.mcp.path_maps import check_paths, is_brief
-from capneg._gateway.mcp.resources import file_path
+from capneg._gateway.mcp.path_checks import PathChecks
 from capneg._gateway.mcp.revisions import CAPABILITIES_KEY, VERSION_KEY, meta_of
 from capneg._gateway.mcp.tasks import Tasks
 from capneg._gateway.permit import Item, Permit
-from capneg._gateway.reach import Reach
 from capneg._readers.mcp.server import META, STATELESS_REVISION
 
+_COMPLETED: Final = ("ref", "argument", "context")
 _CHECKED_PARAMS: Final = (
-    *("_meta", "name", "arguments", "uri", "ref", "task", "taskId", "notifications"),
+    *("_meta", "name", "arguments", "uri", *_COMPLETED, "task", "taskId", "notifications"),
     *("inputResponses", "capabilities", "protocolVersion"),
 )
 _LOG_LEVEL_KEY: Final = f"{META}logLevel"
@@ -36,19 +31,12 @@ _ANSWERS: Final = {"roots": "roots", "action": "elicitation", "model": "sampling
 
 class Inbound:
     def __init__(
-        self,
-        revision: str,
-        offer: Callable[[], Offer],
-        definitions: Definitions,
-        tasks: Tasks,
-        *,
-        is_local: bool,
+        self, revision: str, paths: PathChecks, definitions: Definitions, tasks: Tasks
     ) -> None:
         self._revision = revision
-        self._offer = offer
+        self._paths = paths
         self._definitions = definitions
         self._tasks = tasks
-        self._is_local = is_local
         self.listing_params: Message = {}
         """What a listing must carry to show what this client would be shown."""
 
@@ -74,9 +62,12 @@ class Inbound:
             self._tasks.require(_text(params, "taskId"), permit)
         for uri in _uris(method, params):
             used.append(("resource", uri))
-            if (path := file_path(uri)) is not None:
-                for spelling in {path, unquote(path)}:
-                    await asyncio.to_thread(self._reach(permit).check, spelling, "read")
+            await self._paths.resource(uri, self.listing_params, permit, used)
+        if method == "prompts/get":
+            given = _member(params, "arguments")
+            await self._paths.prompt(_text(params, "name"), given, permit, used)
+        if method == "completion/complete":
+            self._check_completion(params, permit, used)
         return await self._check_call(params, permit, used) if method == "tools/call" else {}
 
     async def _check_call(
@@ -87,13 +78,7 @@ class Inbound:
         permit.require("tool", name)
         arguments = _member(params, "arguments")
         definition = await self._definitions.confirm(name, permit, self.listing_params)
-        mapped = self._offer().paths.get(name)
-        if mapped is None:
-            used.append(("paths", "not-checked"))
-        elif is_brief(mapped, arguments, reach := self._reach(permit)):
-            check_paths(mapped, arguments, reach, used)
-        else:
-            await asyncio.to_thread(check_paths, mapped, arguments, reach, used)
+        await self._paths.tool(name, arguments, definition.get("inputSchema"), permit, used)
         if self._revision != STATELESS_REVISION:
             return {}
         return dict(mirrored_arguments(definition.get("inputSchema"), arguments))
@@ -118,15 +103,23 @@ class Inbound:
                 if topic in features.TOPICS and all(map(is_granted, features.TOPICS[topic]))
             }
 
-    def _reach(self, permit: Permit) -> Reach:
-        return Reach(permit.agreed.scope, local=self._is_local, one_call=True)
+    def _check_completion(self, params: Message, permit: Permit, used: list[Item]) -> None:
+        reference, argument, context = (_member(params, key) for key in _COMPLETED)
+        refuse_lookalikes(argument, ("name", "value"))
+        refuse_lookalikes(context, ("arguments",))
+        if reference.get("type") != "ref/prompt":
+            self._paths.template(str(reference.get("uri")), permit, used)
+            return
+        typed = {str(argument.get("name")): argument.get("value")}
+        for given in (typed, _member(context, "arguments")):
+            self._paths.completion(str(reference.get("name")), given, permit, used)
 
 
 def _finer_needs(method: str, params: Message) -> list[str]:
     needs = [] if params.get("task") is None else ["tasks"]
     if method == "completion/complete":
         reference = _member(params, "ref")
-        refuse_lookalikes(reference, ("type", "uri"))
+        refuse_lookalikes(reference, ("type", "uri", "name"))
         needs.append("prompts" if reference.get("type") == "ref/prompt" else "resources")
     # A client can send these before it is asked.
     answers = _member(params, "inputResponses")

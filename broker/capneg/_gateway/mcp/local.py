@@ -54,11 +54,16 @@ class _Documents(NamedTuple):
 
 
 class LocalBroker:
-    def __init__(self, request: Path, policy: Path | None, approvals: ApprovalFile) -> None:
+    """`is_named` says that the user has named the server, and not the server itself."""
+
+    def __init__(
+        self, request: Path, policy: Path | None, approvals: ApprovalFile, *, is_named: bool
+    ) -> None:
         if Path("-") in (request, policy):
             raise InvalidInput("standard input carries MCP, so name a file", code="usage")
         self._paths = request, policy
         self._approvals = approvals
+        self._is_named = is_named
         # A pipe can be read only once.
         self._are_files = all(path.is_file() for path in self._paths if path)
         self._documents = self._read()
@@ -103,6 +108,13 @@ class LocalBroker:
     def _read(self) -> _Documents:
         request, policy_path = self._paths
         policy = load_as(policy_path, Policy) if policy_path else None
+        for rule in policy.rules if policy and not self._is_named else ():
+            if "*" not in rule.match.provider:
+                problem = (
+                    f"the rule {rule.name!r} matches on the provider, and a server would choose "
+                    "its rules with its name: name it with --agent"
+                )
+                raise InvalidInput(problem, source=str(policy_path), code="usage")
         return _Documents(expand(read_request(request, _REQUESTER), policy, str(request)), policy)
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
@@ -13,9 +12,11 @@ from msgspec.structs import replace
 from capneg._gateway.asking import TRANSPORT
 from capneg._gateway.mcp.definitions import Catalogue
 from capneg._gateway.mcp.features import CLIENT_FEATURES
-from capneg._gateway.mcp.path_maps import PathMap, shipped_map
 from capneg._gateway.mcp.revisions import REVISIONS
 from capneg._messages import printable
+from capneg._paths.free_text import schemas_of
+from capneg._paths.maps import PathMap, check_fit, lacks_text, path_arguments, shipped_map
+from capneg._paths.protected import Protected, fixed_start
 from capneg._readers.files import read_text
 from capneg._readers.foreign import Origin
 from capneg._readers.mcp.server import Server
@@ -28,6 +29,11 @@ from capneg_schemas.documents import Descriptor
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.terms import NONE
 
+REMEDY: Final = (
+    "draft a map with `capneg mcp map` and give it as --paths, "
+    "or give --no-files if the server touches no files"
+)
+
 _EVERYWHERE: Final = {"read": ["/**"], "write": ["/**"]}
 _OVERLAID: Final = (
     *("agent", "ttl", "expires_at", "protocols", "features", "limits"),
@@ -39,11 +45,23 @@ _log = logging.getLogger("capneg")
 
 @dataclass(frozen=True)
 class Tailoring:
-    """What the user says about the server."""
+    """What the user says about the server, and the files that its tools must leave alone."""
 
+    protected: Protected
     name: str | None = None
     overlay: Mapping[str, Any] = field(default_factory=dict)
-    paths: PathMap = field(default_factory=dict)
+    paths: PathMap = field(default_factory=PathMap)
+    paths_source: str = ""
+    touches_no_files: bool = False
+
+    @property
+    def agent(self) -> str | None:
+        """The server's name, unless that is left to the server."""
+        return self.name or self.overlay.get("agent")
+
+    def check_fit(self, listings: Iterable[list[Any]]) -> None:
+        """Raise `InvalidInput` if the map names an argument that the server's tool lacks."""
+        check_fit(self.paths.tools, schemas_of(listings), self.paths_source)
 
 
 class Offer:
@@ -52,15 +70,18 @@ class Offer:
     def __init__(
         self,
         server: Server,
-        listings: Iterable[list[Any]],
+        listings: list[list[Any]],
         tailoring: Tailoring,
         transport: str,
         url: str | None = None,
     ) -> None:
         origin = server.origin
+        self.tailoring = tailoring
         self.catalogue = Catalogue(listings, origin)
+        self._listings = listings
         pins = self.catalogue.pins
-        self.paths = {**shipped_map(server.info.get("name"), pins), **tailoring.paths}
+        shipped = shipped_map(server.info.get("name"), pins)
+        self.paths = replace(tailoring.paths, tools=shipped | tailoring.paths.tools)
         spoken = {key: names for key, names in server.features.items() if key in REVISIONS}
         if not spoken:
             raise origin.error("speaks no revision of MCP that capneg knows")
@@ -73,26 +94,35 @@ class Offer:
             "scope": _EVERYWHERE,
             "endpoints": [{"url": url, "protocol": "mcp"}] if url else [],
         }
-        name = tailoring.name or tailoring.overlay.get("agent")
-        whole = Reading(name).descriptor(fields, origin)
+        whole = Reading(tailoring.agent).descriptor(fields, origin)
         self.descriptor = _overlaid(whole, tailoring.overlay, origin)
 
     def is_variant(self, name: str, pin: str, form: str) -> bool:
         return self.catalogue.pins.get(name) == pin and self.catalogue.has(name, form)
 
-    def report_unchecked(self, tools: Collection[str]) -> None:
-        if unmapped := sorted(set(tools) - self.paths.keys()):
-            names = printable(", ".join(unmapped))
-            _log.warning("not path-checked, as no map names them (see --paths): %s", names)
+    def report_unmapped(self, tools: Collection[str]) -> None:
+        schemas = schemas_of(self._listings)
+        unmapped = sorted(
+            tool
+            for tool in schemas.keys() & set(tools)
+            if any(lacks_text(self.paths.tools.get(tool, {}), each) for each in schemas[tool])
+        )
+        if unmapped and not self.tailoring.touches_no_files:
+            _log.warning(
+                "no map covers the text arguments of these tools, so a grant that restricts paths "
+                "denies them: %s. You can %s",
+                printable(", ".join(unmapped)),
+                REMEDY,
+            )
 
     def report_pitfalls(self, agreed: Agreement, *, is_local: bool) -> None:
         scope = agreed.scope
-        if any(map(self.paths.get, agreed.tools)) and not (scope.read.within or scope.write.within):
+        within = [*scope.read.within, *scope.write.within]
+        if scope.is_restricted:
+            self.report_unmapped(agreed.tools)
+        if not within and any(path_arguments(self.paths.tools.get(t, {})) for t in agreed.tools):
             _log.warning("no path is granted, so tools that take one are denied: ask for a scope")
-        patterns = {
-            p for each in (scope.read, scope.write) for p in chain(each.except_, *each.within)
-        }
-        fixed = {re.sub(r"/[^/]*[*?\[{].*|/$", "", pattern) for pattern in patterns if is_local}
+        fixed = {fixed_start(pattern) for pattern in chain(*within) if is_local}
         for folder in sorted(filter(None, fixed)):
             if (real := os.path.realpath(folder)) != folder:
                 _log.warning("%s leads to %s by a link: name that in the scope too", folder, real)

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import unquote
 
 from capneg._gateway.jsonrpc import METHOD_NOT_FOUND, Fault, Message
-from capneg._gateway.mcp import features, resources
+from capneg._gateway.mcp import features
 from capneg._gateway.mcp.definitions import Definitions
 from capneg._gateway.mcp.tasks import Tasks
 from capneg._gateway.permit import Permit
+from capneg._paths.uris import file_path
+from capneg_schemas.errors import Denied
 
 
 class Outbound:
@@ -33,9 +36,9 @@ class Outbound:
             case "tools/call":
                 self._tasks.note(result, permit)
             case "resources/list" | "resources/directory/read":
-                _keep(result, "resources", lambda each: resources.is_shown(each, permit))
+                _keep(result, "resources", lambda each: _is_shown(each, permit))
             case "resources/read":
-                _keep(result, "contents", lambda each: resources.is_shown(each, permit))
+                _keep(result, "contents", lambda each: _is_shown(each, permit))
             case "tasks/list":
                 _keep(result, "tasks", lambda each: self._is_own_task(each, permit))
         if method == "server/discover":
@@ -48,7 +51,7 @@ class Outbound:
         if needs is None or not all(permit.shows("feature", name) for name in needs):
             return permit.observe
         if method == "notifications/resources/updated":
-            return resources.is_shown(params, permit)
+            return _is_shown(params, permit)
         return method != "notifications/tasks/status" or self._is_own_task(params, permit)
 
     def _is_own_task(self, task: object, permit: Permit) -> bool:
@@ -78,3 +81,12 @@ def _listed(result: Message, key: str) -> list[Any]:
 def _keep(result: Message, key: str, is_shown: Callable[[object], bool]) -> None:
     if key in result:
         result[key] = list(filter(is_shown, _listed(result, key)))
+
+
+def _is_shown(resource: object, permit: Permit) -> bool:
+    uri = resource.get("uri") if isinstance(resource, dict) else None
+    try:
+        path = file_path(uri) if isinstance(uri, str) else ""
+    except Denied:
+        return permit.observe
+    return permit.observe or path is None or unquote(path) in permit.agreed.scope.read

@@ -6,11 +6,12 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Final
+from typing import Any, Final
 
 from capneg._gateway.jsonrpc import Id, Message, failure, is_id
 from capneg._gateway.mcp.link import Link
 from capneg._gateway.mcp.upstream import Upstream
+from capneg._live.probe import MAX_PAGES
 from capneg._readers.mcp.server import describe_error
 from capneg._tasks import end
 from capneg_schemas.errors import Error, Unavailable
@@ -106,6 +107,22 @@ class Peer:
             task = asyncio.create_task(send())
             self._asides.add(task)
             task.add_done_callback(self._asides.discard)
+
+    async def list_all(self, kind: str, params: Message, most: int) -> list[Any]:
+        """Every page of its `tools` or its `resources`."""
+        found: list[Any] = []
+        cursors: list[object] = []
+        while len(cursors) < MAX_PAGES and len(found) <= most:
+            page = await self.ask(f"{kind}/list", params)
+            cursor = page.get("nextCursor")
+            if not isinstance(page.get(kind), list) or cursor in cursors:
+                break
+            found += page[kind]
+            if cursor is None:
+                return found
+            cursors.append(cursor)
+            params = params | {"cursor": cursor}
+        raise Unavailable(f"the server's list of {kind} is malformed or endless", code="upstream")
 
     async def ask(self, method: str, params: Message) -> Message:
         """The result of a request of the gateway's own."""

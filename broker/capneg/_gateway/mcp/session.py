@@ -17,6 +17,7 @@ from capneg._gateway.mcp.definitions import Definitions
 from capneg._gateway.mcp.inbound import Inbound
 from capneg._gateway.mcp.offer import Offer
 from capneg._gateway.mcp.outbound import Outbound, check_request
+from capneg._gateway.mcp.path_checks import PathChecks
 from capneg._gateway.mcp.peer import Flight, Mailbox, Peer
 from capneg._gateway.mcp.refusals import refusal
 from capneg._gateway.mcp.revisions import check_version, meta_of
@@ -59,9 +60,8 @@ class Session:
         self._definitions = Definitions(
             self._peer, lambda *named: offer().is_variant(*named), on_change
         )
-        self._inbound = Inbound(
-            revision, offer, self._definitions, tasks, is_local=upstream.is_local
-        )
+        paths = PathChecks(offer, self._peer, is_local=upstream.is_local)
+        self._inbound = Inbound(revision, paths, self._definitions, tasks)
         self._outbound = Outbound(revision, self._definitions, tasks)
         self._turn = asyncio.Lock()
         self._calls: dict[Flight, _Call] = {}

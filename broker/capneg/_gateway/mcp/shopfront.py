@@ -90,10 +90,13 @@ class Shopfront:
             if able.tools != server.listings.get(spoken[0]):
                 listings += [(await self._glance(r, CLIENT_FEATURES)).tools for r in spoken[1:]]
             sample, looked = (spoken[0], CLIENT_FEATURES), _looks(able, spoken[0])
+        # Later, a tool that no longer fits is denied, and the others are still served.
+        if not hasattr(self, "offer"):
+            self._tailoring.check_fit(listings)
         self.offer = Offer(server, listings, self._tailoring, STREAMABLE_HTTP, self._url)
         self._sample, self._looked = sample, looked
         self._is_advertised = False
-        self.offer.report_unchecked(self.offer.descriptor.tools)
+        self.offer.report_unmapped(self.offer.descriptor.tools)
 
     async def _glance(self, revision: str, features: tuple[str, ...]) -> Server:
         return await self._upstream.survey(lambda probe: probe.glance(revision), features)

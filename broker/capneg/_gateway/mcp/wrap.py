@@ -190,7 +190,6 @@ class Wrap:
         self._journal.decision(_id(permit), provider, terms.decision)
         self._report(f"{self._broker.requester} asks {provider}", terms.decision)
         if agreed:
-            terms.offer.report_unchecked(agreed.tools)
             terms.offer.report_pitfalls(agreed, is_local=self._upstream.is_local)
 
     def _keep(self, session: Session, permit: LocalPermit) -> None:

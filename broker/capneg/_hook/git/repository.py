@@ -104,12 +104,6 @@ class Repository:
         """Submodules do not count, as a setting can make git overlook them."""
         return bool(self._staged("all"))
 
-    def changed_by(self, revision: str) -> set[str]:
-        """What differs between HEAD and the commit."""
-        if not self.head:
-            return self.names_in([revision])
-        return self._differences("diff-tree", "--ignore-submodules=none", "-r", "HEAD", revision)
-
     def is_set(self, key: str) -> bool:
         return any(name == key and value != "false" for _, name, value in self.config)
 

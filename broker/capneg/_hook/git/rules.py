@@ -2,20 +2,22 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 
-from capneg._gateway.reach import Access
-from capneg._hook.files import Files
 from capneg._hook.git import operands
 from capneg._hook.git.programs import controls
 from capneg._hook.git.repository import Repository
 from capneg._hook.git.shell import split
 from capneg._hook.git.syntax import Command, parse, refusal
 from capneg._hook.git.trees import Trees, beneath
+from capneg._hook.places import Places
+from capneg._paths.instructions import text_on_disk
+from capneg_schemas.documents import Access
 from capneg_schemas.errors import Denied
 
 
-def check_git(text: str, files: Files) -> None:
+def check_git(text: str, files: Places) -> None:
     command = parse(split(text))
     if files.cwd is None:
         raise Denied("the call has no working directory to run git in", code="bad_path")
@@ -42,7 +44,7 @@ def check_git(text: str, files: Files) -> None:
 class _Rules:
     """It has a method for each listed subcommand."""
 
-    def __init__(self, command: Command, repository: Repository, files: Files) -> None:
+    def __init__(self, command: Command, repository: Repository, files: Places) -> None:
         self._command = command
         self._repository = repository
         self._files = files
@@ -122,6 +124,7 @@ class _Rules:
         if not all(self._trees.are_granted(access, staged) for access in ("read", "write")):
             problem = "the grant does not cover read and write of all that is staged"
             raise Denied(problem, code="not_granted")
+        self._files.check_autostash(self._repository.top)
 
     def reset(self) -> None:
         commits, names = self._commits_and_names()
@@ -137,20 +140,23 @@ class _Rules:
         if command.has("-S", "--staged") and not command.has("-W", "--worktree"):
             self._trees.record(self._names(), sources)
         else:
-            self._trees.replace(self._names(), sources)
+            # With --staged, what is restored comes from HEAD, and otherwise from the index.
+            head = self._repository.head if command.has("-S", "--staged") else []
+            self._trees.replace(self._names(), sources or head)
 
     def rm(self) -> None:
         names = self._names()
-        self._trees.replace(names)
+        self._trees.remove(names)
         # Git also takes a submodule's section out of that file, and stages it.
         if not self._command.has("--cached") and beneath(names, self._repository.gitlinks):
-            self._trees.replace([".gitmodules"])
+            self._trees.remove([".gitmodules"])
 
     def mv(self) -> None:
         names = self._names("write")
         if len(names) < 2:
             raise refusal("needs a source and a destination for git mv")
         *sources, target = map(self._trees.path_of, names)
+        arrivals = {}
         for source in map(Path, sources):
             if source.is_symlink() or not source.is_file():
                 raise refusal("moves only regular files; name each one")
@@ -160,6 +166,8 @@ class _Rules:
             self._files.check(str(landing), "write")
             if Path(target).is_symlink():
                 raise refusal("moves nothing to a symbolic link")
+            arrivals[str(landing)] = partial(text_on_disk, str(source))
+        self._files.check_replaced(arrivals)
 
     def branch(self) -> None:
         self._no_paths()
@@ -197,8 +205,7 @@ class _Rules:
         for word in command.operands if command.name == "checkout" else ():
             operands.refuse_if_a_path(repository, word)
         self._trees.record([], targets)
-        for target in targets:
-            self._trees.spare_protected(repository.changed_by(target))
+        self._files.check_checkout(repository.top, targets)
 
     def _targets(self, commits: list[str]) -> list[str]:
         """In a checkout a branch wins over a tag of the same name, and elsewhere the tag does."""

@@ -3,19 +3,20 @@
 import os
 import unicodedata
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import partial
 
-from capneg._gateway.history import History
-from capneg._gateway.reach import Access, Reach
-from capneg._hook.files import Files
 from capneg._hook.git.repository import Repository
+from capneg._hook.places import Places
+from capneg._paths.history import History
+from capneg._paths.reach import Reach
+from capneg_schemas.documents import Access
 from capneg_schemas.errors import Denied
 
 
 class Trees:
     """Each name is a path from the repository's top. With none, the whole of it is meant."""
 
-    def __init__(self, repository: Repository, files: Files) -> None:
+    def __init__(self, repository: Repository, files: Places) -> None:
         self._repository = repository
         self._files = files
 
@@ -33,13 +34,19 @@ class Trees:
         self.read(names, commits)
         self._check("write", names, lambda: self._repository.names_in(commits))
 
-    def replace(self, names: list[str], commits: Iterable[str] = ()) -> None:
-        """Change them on disk too."""
+    def replace(self, names: list[str], commits: list[str]) -> None:
+        """Put on disk what the commits hold of them, or with none what the index does."""
         self.record(names, commits)
-        self.spare_protected(beneath(names or [""], self._repository.names_in(commits)))
+        touched = beneath(names or [""], self._repository.names_in(commits))
+        sources: list[str | None] = [*commits] or [None]
+        for source in sources:
+            self._files.check_replaced(
+                {self.path_of(n): partial(self._history.content, source, n) for n in touched}
+            )
 
-    def spare_protected(self, touched: Iterable[str]) -> None:
-        for name in sorted(touched):
+    def remove(self, names: list[str]) -> None:
+        self.record(names)
+        for name in sorted(beneath(names or [""], self._repository.names_in(()))):
             self._files.check_unprotected(self.path_of(name))
 
     def are_granted(self, access: Access, names: Iterable[str]) -> bool:
@@ -49,9 +56,9 @@ class Trees:
     def path_of(self, name: str) -> str:
         return os.path.normpath(f"{self._repository.top}/{name}")
 
-    @cached_property
+    @property
     def _history(self) -> History:
-        return History(self._repository.top)
+        return self._files.reach.history_of(self._repository.top)
 
     def _check(self, access: Access, names: list[str], held: Callable[[], set[str]]) -> None:
         # A linked worktree shares its commits with the main one, whose forbids count as well.

@@ -9,12 +9,12 @@ tools:
   read_multiple_files: {paths: {read: path, list: true}}
   get_file_info: {path: {read: path}}
   list_directory: {path: {read: path}}
-  list_directory_with_sizes: {path: {read: path}}
-  directory_tree: {path: {read: tree, follows_links: false}}
-  search_files: {path: {read: tree, follows_links: false}}
-  write_file: {path: {write: path}}
+  list_directory_with_sizes: {path: {read: path}, sortBy: text}
+  directory_tree: {path: {read: tree, follows_links: false}, excludePatterns: text}
+  search_files: {path: {read: tree, follows_links: false}, pattern: text, excludePatterns: text}
+  write_file: {path: {write: path, content: content}}
   # It answers with a diff.
-  edit_file: {path: {read: path, write: path}}
+  edit_file: {path: {read: path, write: path}, edits: text}
   create_directory: {path: {write: path}}
   move_file:
     # What is moved could be read where it lands.

@@ -1,9 +1,7 @@
-"""A resource that is a file falls under the scope."""
+"""The file that the URI of a resource names."""
 
 import re
-from urllib.parse import unquote
 
-from capneg._gateway.permit import Permit
 from capneg_schemas.errors import Denied
 
 
@@ -18,12 +16,3 @@ def file_path(uri: str) -> str | None:
         problem = f"the resource {uri[:200]!r} cannot be checked: it is no plain file:/// URI"
         raise Denied(problem, code="bad_path")
     return found[1]
-
-
-def is_shown(resource: object, permit: Permit) -> bool:
-    uri = resource.get("uri") if isinstance(resource, dict) else None
-    try:
-        path = file_path(uri) if isinstance(uri, str) else ""
-    except Denied:
-        return permit.observe
-    return permit.observe or path is None or unquote(path) in permit.agreed.scope.read

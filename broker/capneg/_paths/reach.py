@@ -10,16 +10,15 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import Final, Literal
+from typing import Final
 
-from capneg._gateway.history import History, is_work_tree
+from capneg._paths.history import History, is_work_tree
 from capneg_schemas.budget import Budget, TooComplex
 from capneg_schemas.decision import AgreedScope, PathSet
+from capneg_schemas.documents import Access
 from capneg_schemas.errors import Denied
 from capneg_schemas.scopes.algebra import Algebra
 from capneg_schemas.scopes.paths import normalise
-
-Access = Literal["read", "write"]
 
 MAX_ENTRIES: Final = 100_000
 _MAX_LENGTH: Final = 4096
@@ -96,7 +95,7 @@ class Reach:
             for tree in staging:
                 self._check_of(tree, "write").staging(path)
 
-    def _history_of(self, path: str) -> History:
+    def history_of(self, path: str) -> History:
         if not self._one_call:
             return History(path)
         if path not in self._histories:
@@ -104,7 +103,7 @@ class Reach:
         return self._histories[path]
 
     def _check_of(self, path: str, access: Access) -> "_Check":
-        return _Check(getattr(self._scope, access), access, path, self._local, self._history_of)
+        return _Check(getattr(self._scope, access), access, path, self._local, self.history_of)
 
 
 def absolute(path: str, base: str | None) -> str:

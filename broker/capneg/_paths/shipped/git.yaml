@@ -4,18 +4,22 @@ match:
   tools: [git_diff_staged, git_diff_unstaged, git_status]
 x-repository: &repository {repository: true, refuse: '(?i)\$|/\.git(/|$)', follows_links: false}
 tools:
-  git_branch: {repo_path: {<<: *repository, read: path}}
+  git_branch:
+    repo_path: {<<: *repository, read: path}
+    branch_type: text
+    contains: text
+    not_contains: text
   git_status: {repo_path: {<<: *repository, read: tree}}
   git_diff: {repo_path: {<<: *repository, read: history, revisions: [target]}}
   git_diff_staged: {repo_path: {<<: *repository, read: history}}
   git_diff_unstaged: {repo_path: {<<: *repository, read: history}}
-  git_log: {repo_path: {<<: *repository, read: history}}
+  git_log: {repo_path: {<<: *repository, read: history}, start_timestamp: text, end_timestamp: text}
   git_show: {repo_path: {<<: *repository, read: history, revisions: [revision]}}
   git_add:
     repo_path: {<<: *repository, read: path}
     # These are pathspecs, whose wildcards and magic could name anything.
     files: {write: tree, list: true, base: repo_path, refuse: '^:|[*?\[\\]', follows_links: false}
-  git_commit: {repo_path: {<<: *repository, write: path}}
-  git_create_branch: {repo_path: {<<: *repository, write: path}}
+  git_commit: {repo_path: {<<: *repository, write: path}, message: text}
+  git_create_branch: {repo_path: {<<: *repository, write: path}, branch_name: text, base_branch: text}
   git_reset: {repo_path: {<<: *repository, write: path}}
   git_checkout: {repo_path: {<<: *repository, write: history, revisions: [branch_name]}}

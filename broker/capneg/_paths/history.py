@@ -4,18 +4,24 @@ import os
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Final
+from typing import Final, NamedTuple
 
 from capneg._environment import child_environment
 from capneg_schemas.errors import Denied
 
 _SECONDS: Final = 20
 _GIT: Final = ("git", "--no-replace-objects", "-c", "core.fsmonitor=false")
+_AUTOSTASH: Final = "MERGE_AUTOSTASH"
+_LINK_MODE: Final = "120000"
+
+
+class Link(NamedTuple):
+    target: str
 
 
 class History:
     def __init__(self, path: str) -> None:
-        self._path = self._folder = path
+        self._path = self.top = path
         asked = ("--path-format=absolute", "--git-common-dir", "--is-inside-work-tree")
         common, _, is_inside = self._git("rev-parse", *asked)[:-1].rpartition("\n")
         store = Path(common)
@@ -26,8 +32,8 @@ class History:
         """The folders that its names start from: a linked worktree has two."""
         if is_inside == "true":
             # From a subfolder, git would list that folder alone.
-            self._folder = self._git("rev-parse", "--show-toplevel")[:-1]
-            self.roots.add(self._folder)
+            self.top = self._git("rev-parse", "--show-toplevel")[:-1]
+            self.roots.add(self.top)
 
     @cached_property
     def names(self) -> set[str]:
@@ -52,6 +58,41 @@ class History:
         flags = ("--cached", "--name-only", "-z", "--no-renames", "--ignore-submodules=none")
         return _names(self._git("diff-index", *flags, "HEAD", "--"))
 
+    def autostashed(self) -> set[str]:
+        """What the end of an open merge may write, if it set changes aside."""
+        if self._kinds([_AUTOSTASH]) != ["commit"]:
+            return set()
+        # A file that the merge has renamed gets the changes under its new name.
+        return self._differences(f"{_AUTOSTASH}^", _AUTOSTASH) | self.staged()
+
+    def commits_named(self, revision: str) -> list[str]:
+        """In a checkout a branch wins over a tag of the same name, and elsewhere the tag does."""
+        if not re.fullmatch(r"[^\0- ]+", revision):
+            return []
+        names = [f"{name}^{{commit}}" for name in (revision, f"refs/heads/{revision}")]
+        given = "".join(f"{name}\n" for name in names)
+        found = self._git("cat-file", "--batch-check=%(objectname)", given=given).splitlines()
+        return sorted({line for line in found if " " not in line})
+
+    def changed_by(self, commit: str) -> set[str]:
+        """What differs between HEAD and the commit."""
+        if self._kinds(["HEAD"]) != ["commit"]:
+            return self.tracked | _names(self._git("ls-tree", "-r", "-z", "--name-only", commit))
+        return self._differences("HEAD", commit)
+
+    def content(self, commit: str | None, name: str) -> str | Link:
+        """What the commit, or else the index, holds under that name. No file is empty text."""
+        command = ("ls-tree", commit) if commit else ("ls-files", "--stage")
+        listed = self._git("--literal-pathspecs", command[0], "-z", command[1], "--", name)
+        texts = []
+        for details, _, found in (entry.partition("\t") for entry in _names(listed)):
+            mode, *rest = details.split()
+            if found == name and mode.startswith(("100", _LINK_MODE)):
+                texts.append(self._git("cat-file", "blob", rest[1 if commit else 0]))
+                if mode == _LINK_MODE:
+                    return Link(texts[-1])
+        return "\n".join(texts)
+
     def is_commit(self, revision: str) -> bool:
         """Whether it starts from one, however it is read. Another object has no path to check."""
         name = revision.partition(":")[0]
@@ -61,6 +102,10 @@ class History:
         for digits in re.findall(r"(?:^|-g)([0-9a-fA-F]{4,64})(?=[~^@]|$)", name):
             readings += self._git("rev-parse", f"--disambiguate={digits.lower()}").split()
         return all(kind == "commit" for kind in self._kinds(readings))
+
+    def _differences(self, first: str, second: str) -> set[str]:
+        flags = ("-r", "-z", "--name-only", "--no-renames", "--ignore-submodules=none")
+        return _names(self._git("diff-tree", *flags, first, second, "--"))
 
     def _kinds(self, names: list[str]) -> list[str]:
         given = "".join(f"{name}\n" for name in names)
@@ -72,7 +117,7 @@ class History:
         kept = {k: v for k, v in child_environment().items() if not k.startswith("GIT_")}
         try:
             done = subprocess.run(
-                [*_GIT, "-C", self._folder, *arguments],
+                [*_GIT, "-C", self.top, *arguments],
                 input=given.encode(errors="replace"),
                 capture_output=True,
                 env=kept | {"GIT_NO_LAZY_FETCH": "1", "GIT_OPTIONAL_LOCKS": "0"},

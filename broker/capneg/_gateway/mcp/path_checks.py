@@ -1,0 +1,106 @@
+"""Hold what a client's message names, and what it might name, to the grant's scope."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Final
+
+from capneg._gateway.jsonrpc import Message, refuse_lookalikes
+from capneg._gateway.mcp.offer import REMEDY, Offer
+from capneg._gateway.mcp.peer import Peer
+from capneg._gateway.permit import Item, Permit
+from capneg._paths.arguments import check_paths, is_brief, unmapped, unmapped_denial
+from capneg._paths.files import Files
+from capneg._paths.free_text import Schema
+from capneg._paths.maps import Entry, named_by
+from capneg._paths.uris import file_path
+from capneg_schemas.decision import AgreedScope
+from capneg_schemas.errors import Unavailable
+
+_MOST_RESOURCES: Final = 100_000
+_NO_SCHEMA: Final = Schema(None)
+
+
+class PathChecks:
+    """Each check raises `Denied`, and adds to `used` what the audit is to show."""
+
+    def __init__(self, offer: Callable[[], Offer], peer: Peer, *, is_local: bool) -> None:
+        self._offer = offer
+        self._peer = peer
+        self._is_local = is_local
+        self._listed: set[str] = set()
+        self._narrowed: tuple[str, AgreedScope] | None = None
+
+    async def tool(
+        self, name: str, given: Message, schema: object, permit: Permit, used: list[Item]
+    ) -> None:
+        entry = self._offer().paths.tools.get(name)
+        await self._arguments(f"the tool {name!r}", entry, given, Schema(schema), permit, used)
+
+    async def prompt(self, name: str, given: Message, permit: Permit, used: list[Item]) -> None:
+        entry = self._offer().paths.prompts.get(name, {})
+        await self._arguments(f"the prompt {name[:200]!r}", entry, given, _NO_SCHEMA, permit, used)
+
+    def completion(self, prompt: str, given: Message, permit: Permit, used: list[Item]) -> None:
+        """The start of a path cannot be checked, and completing it would list a folder."""
+        entry = self._offer().paths.prompts.get(prompt, {})
+        texts = {name: argument for name, argument in entry.items() if argument.text}
+        if name := next(unmapped(texts, given, _NO_SCHEMA), None):
+            self._unchecked(f"what is completed for {name[:80]!r}", permit, used)
+
+    async def resource(self, uri: str, listing: Message, permit: Permit, used: list[Item]) -> None:
+        """`listing` is what a request for the server's resources must carry."""
+        if file_path(uri) is not None:
+            await asyncio.to_thread((await self._files(permit)).check_uri, uri)
+        elif not (self._is_declared(uri) or await self._is_listed(uri, listing, permit)):
+            self._unchecked(f"the resource {uri[:200]!r}", permit, used)
+
+    def template(self, uri: str, permit: Permit, used: list[Item]) -> None:
+        if not self._is_declared(uri):
+            self._unchecked(f"what is completed for {uri[:200]!r}", permit, used)
+
+    def _is_declared(self, uri: str) -> bool:
+        offer = self._offer()
+        return offer.tailoring.touches_no_files or uri.startswith(offer.paths.resources)
+
+    async def _is_listed(self, uri: str, listing: Message, permit: Permit) -> bool:
+        """A URI that the server lists is its own word, and no free text of the caller's."""
+        if uri not in self._listed and permit.agreed.scope.is_restricted:
+            with contextlib.suppress(Unavailable):
+                found = await self._peer.list_all("resources", listing, _MOST_RESOURCES)
+                self._listed = {str(each.get("uri")) for each in found if isinstance(each, dict)}
+        return uri in self._listed
+
+    async def _arguments(
+        self,
+        what: str,
+        entry: Entry | None,
+        given: Message,
+        schema: Schema,
+        permit: Permit,
+        used: list[Item],
+    ) -> None:
+        refuse_lookalikes(given, named_by(entry or {}))
+        if name := next(unmapped(entry or {}, given, schema), None):
+            self._unchecked(f"the argument {name[:80]!r} of {what}", permit, used)
+        elif entry is None and not self._offer().tailoring.touches_no_files:
+            used.append(("paths", "not-checked"))
+        if entry:
+            files = await self._files(permit)
+            if is_brief(entry, given, files):
+                check_paths(entry, given, schema, files, used)
+            else:
+                await asyncio.to_thread(check_paths, entry, given, schema, files, used)
+
+    def _unchecked(self, what: str, permit: Permit, used: list[Item]) -> None:
+        if not self._offer().tailoring.touches_no_files:
+            used.append(("paths", "not-checked"))
+            if permit.agreed.scope.is_restricted:
+                raise unmapped_denial(what, REMEDY)
+
+    async def _files(self, permit: Permit) -> Files:
+        protected, agreed = self._offer().tailoring.protected, permit.agreed.scope
+        if (narrowed := self._narrowed) is None or narrowed[0] != permit.grant_id:
+            scope = await asyncio.to_thread(protected.narrow, agreed, local=self._is_local)
+            narrowed = self._narrowed = permit.grant_id, scope
+        return Files(narrowed[1], protected, local=self._is_local)

@@ -1,0 +1,50 @@
+"""Hold the tools and resources of MCP servers to the scope, by the maps that the gateways use."""
+
+import os
+from pathlib import Path
+
+from capneg._hook.call import Call
+from capneg._hook.settings import Settings
+from capneg._paths.arguments import check_paths, unmapped, unmapped_denial
+from capneg._paths.files import Files
+from capneg._paths.free_text import Schema
+from capneg._paths.maps import PathMap, read_path_map
+from capneg._paths.uris import file_path
+from capneg_schemas.errors import Denied
+
+
+def check_mcp_tool(call: Call, files: Files, settings: Settings, *, is_restricted: bool) -> None:
+    """Claude Code names it `mcp__SERVER__TOOL`, and does not show its schema."""
+    server, _, tool = call.tool.removeprefix("mcp__").partition("__")
+    entry, schema = _map_of(server, settings).tools.get(tool, {}), Schema(None)
+    name = next(unmapped(entry, call.arguments, schema), None)
+    if name and is_restricted and server not in settings.no_files:
+        raise _denial(f"the argument {name[:80]!r} of {call.tool[:200]!r}", server)
+    check_paths(entry, call.arguments, schema, files, [])
+
+
+def check_mcp_resource(
+    call: Call, files: Files, settings: Settings, *, is_restricted: bool
+) -> None:
+    server, uri = call.text("server"), call.text("uri")
+    if not is_restricted or server in settings.no_files:
+        return
+    if file_path(uri) is not None:
+        files.check_uri(uri)
+    elif not uri.startswith(_map_of(server, settings).resources):
+        raise _denial(f"the resource {uri[:200]!r}", server)
+
+
+def _map_of(server: str, settings: Settings) -> PathMap:
+    if not settings.maps or "/" in server:
+        return PathMap()
+    path = Path(settings.maps, f"{server}.yaml")
+    return read_path_map(path) if os.path.lexists(path) else PathMap()
+
+
+def _denial(what: str, server: str) -> Denied:
+    remedy = (
+        f"draft a map with `capneg mcp map` and save it as {server[:80]}.yaml in the folder that "
+        f"--maps names, or give --no-files {server[:80]} if that server touches no files"
+    )
+    return unmapped_denial(what, remedy)

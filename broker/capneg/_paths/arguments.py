@@ -1,0 +1,165 @@
+"""Check the arguments of a call to an MCP server, by its entry in a path map."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any, Final
+
+from capneg._paths.files import Files
+from capneg._paths.free_text import Schema, with_free_text
+from capneg._paths.instructions import text_on_disk
+from capneg._paths.maps import Argument, Entry, named_by, objects_in, path_arguments
+from capneg._paths.reach import absolute
+from capneg_schemas.documents import ACCESSES, Access
+from capneg_schemas.errors import Denied
+
+_MOST_PATHS: Final = 1000
+
+Given = Mapping[str, object]
+Used = list[tuple[str, object]]
+"""Each access and its path, for the audit."""
+
+
+def unmapped(entry: Entry, given: Given, schema: Schema) -> Iterator[str]:
+    """The arguments that carry free text, and that the entry does not account for."""
+    named = named_by(entry)
+    yield from (name for name in with_free_text(given, schema) if name not in named)
+    for name, fields, member in _objects(entry, given):
+        inner = unmapped(fields, member, objects_in(schema.member(name)))
+        yield from (f"{name}.{each}" for each in inner)
+
+
+def unmapped_denial(what: str, remedy: str) -> Denied:
+    problem = (
+        f"the grant restricts paths, and no map says whether {what} names a file. "
+        f"Whoever runs capneg can {remedy}"
+    )
+    return Denied(problem, code="unmapped")
+
+
+def is_brief(entry: Entry, given: Given, files: Files) -> bool:
+    """Whether `check_paths` will take less time than handing it to a thread."""
+    return all(
+        argument == Argument(read="path") and files.reach.is_brief(given.get(name), "read")
+        for name, argument in path_arguments(entry).items()
+    )
+
+
+def check_paths(entry: Entry, given: Given, schema: Schema, files: Files, used: Used) -> None:
+    """Raise `Denied` unless each path is granted. It may wait for the disk."""
+    _Call(entry, given, schema, files).check(used)
+    for name, fields, member in _objects(entry, given):
+        check_paths(fields, member, objects_in(schema.member(name)), files, used)
+
+
+class _Call:
+    def __init__(self, entry: Entry, given: Given, schema: Schema, files: Files) -> None:
+        self._given = given
+        self._files = files
+        self._arguments = {k: v for k, v in path_arguments(entry).items() if not v.fields}
+        self._paths = {
+            name: list(_paths(name, argument, given.get(name), schema))
+            for name, argument in self._arguments.items()
+        }
+
+    def check(self, used: Used) -> None:
+        for name, argument in self._arguments.items():
+            for path, access in product(self._paths[name], ACCESSES):
+                if getattr(argument, access):
+                    used.append((access, path))
+                    self._check(name, absolute(path, self._place_of(argument.base)), access)
+
+    def _check(self, name: str, place: str, access: Access) -> None:
+        argument = self._arguments[name]
+        extent = getattr(argument, access)
+        self._files.reach.check(
+            place,
+            access,
+            tree=extent == "tree",
+            history=extent == "history",
+            follows_links=argument.follows_links,
+            filled_from=self._place_of(argument.filled_from) if access == "write" else None,
+        )
+        if argument.repository:
+            self._check_repository(name, place, access)
+        elif access == "write" and not self._is_staged(argument):
+            self._check_write(name, place)
+
+    def _is_staged(self, argument: Argument) -> bool:
+        """What is written from a repository goes into its index, and changes no file."""
+        return bool(argument.base and self._arguments[argument.base].repository)
+
+    def _check_repository(self, name: str, place: str, access: Access) -> None:
+        argument = self._arguments[name]
+        revisions = [self._revision(key) for key in argument.revisions]
+        staged = (k for k, other in self._arguments.items() if other.base == name and other.write)
+        staging = [absolute(each, place) for key in staged for each in self._paths[key]]
+        self._files.reach.check_repository(place, access, revisions=revisions, staging=staging)
+        if access == "write" and self._files.local:
+            self._files.check_autostash(place)
+            self._files.check_checkout(place, revisions)
+
+    def _check_write(self, name: str, place: str) -> None:
+        argument, files = self._arguments[name], self._files
+        is_tree = argument.write != "path"
+        files.check_unprotected(place, tree=is_tree)
+        if not files.local or any(each.filled_from == name for each in self._arguments.values()):
+            return
+        if source := self._place_of(argument.filled_from):
+            landing = _landing(os.path.realpath(source), os.path.realpath(place))
+            files.check_replaced({to: partial(text_on_disk, was) for to, was in landing})
+        elif is_tree or not Path(place).is_dir():
+            content = self._given.get(argument.content or "")
+            files.check_content(
+                place, lambda: content if isinstance(content, str) else None, tree=is_tree
+            )
+
+    def _place_of(self, name: str | None) -> str | None:
+        if name is None:
+            return None
+        base = self._arguments[name].base
+        return absolute(self._paths[name][0], self._paths[base][0] if base else None)
+
+    def _revision(self, name: str) -> str:
+        if isinstance(value := self._given.get(name), str):
+            return value
+        raise Denied(f"the argument {name!r} must be a revision, as text", code="bad_path")
+
+
+def _landing(source: str, target: str) -> Iterator[tuple[str, str]]:
+    """Where each file of a tree would be after its move, and where it is."""
+    inside = [f"{folder}/{name}" for folder, _, names in os.walk(source) for name in names]
+    for path in inside if Path(source).is_dir() else [source]:
+        yield target + path.removeprefix(source), path
+
+
+def _objects(entry: Entry, given: Given) -> Iterator[tuple[str, Entry, Given]]:
+    for name, argument in path_arguments(entry).items():
+        if not argument.fields or (value := given.get(name)) is None:
+            continue
+        members: list[Any] = value if isinstance(value, list) else [value]
+        if len(members) > _MOST_PATHS or not all(isinstance(each, dict) for each in members):
+            problem = f"the argument {name!r} must be an object, or up to {_MOST_PATHS:,} of them"
+            raise Denied(problem, code="bad_path")
+        yield from ((name, argument.fields, member) for member in members)
+
+
+def _paths(name: str, argument: Argument, value: object, schema: Schema) -> Iterator[str]:
+    # The server takes its default for what is left out.
+    if value is None and argument.optional and (value := schema.member(name).default) in (None, ""):
+        return
+    # A server may decode text that is given for a list, so the types come first.
+    values = value if argument.is_list else [value]
+    if not (isinstance(values, list) and all(isinstance(each, str) for each in values)):
+        kind = "a list of paths" if argument.is_list else "a path, as text"
+        raise Denied(f"the argument {name!r} must be {kind}", code="bad_path")
+    if len(values) > _MOST_PATHS:
+        raise Denied(f"the argument {name!r} has over {_MOST_PATHS:,} paths", code="bad_path")
+    for path in values:
+        if argument.refuse and (found := re.search(argument.refuse, path)):
+            cause = f"the server gives {found[0][:20]!r} a meaning of its own"
+            raise Denied(f"the path {path[:200]!r} cannot be checked: {cause}", code="bad_path")
+        yield path

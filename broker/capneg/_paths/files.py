@@ -1,0 +1,84 @@
+"""The files that one call may touch: the scope, less what is protected."""
+
+import os
+from collections.abc import Callable, Iterable
+from functools import partial
+from urllib.parse import unquote
+
+from capneg._paths.instructions import Changes, Content, Instructions
+from capneg._paths.protected import Protected
+from capneg._paths.reach import Reach
+from capneg._paths.uris import file_path
+from capneg_schemas.decision import AgreedScope
+from capneg_schemas.errors import Denied
+
+
+class Files:
+    """`scope` has been through `Protected.narrow`. `local` says that the tool sees this disk.
+
+    `project` is the folder in which Claude Code works, where that is known.
+    """
+
+    def __init__(
+        self,
+        scope: AgreedScope,
+        protected: Protected,
+        *,
+        local: bool = True,
+        project: str | None = None,
+    ) -> None:
+        self.scope = scope
+        self.local = local
+        self.reach = Reach(scope, local=local, one_call=True)
+        self._protected = protected
+        self._project = project
+
+    @property
+    def instructions(self) -> Instructions:
+        return Instructions(self.scope, self._project)
+
+    def check_uri(self, uri: str) -> None:
+        """That of a file to be read. A server may or may not decode it."""
+        path = file_path(uri) or ""
+        for spelling in {path, unquote(path)}:
+            self.reach.check(spelling, "read")
+
+    def check_unprotected(self, path: str, *, tree: bool = True) -> None:
+        self._protected.check_write(path, local=self.local, tree=tree)
+
+    def check_content(
+        self, path: str, content: Callable[[], Content], *, tree: bool = False
+    ) -> None:
+        """For a tool that writes there, through any link."""
+        if self.local:
+            places = {os.path.realpath(each) for each in (path, os.path.normpath(path))}
+            for place in places:
+                self.instructions.check({place: content}, trees=tree)
+
+    def check_replaced(self, changes: Changes) -> None:
+        """For a move or a checkout, which replaces what is at each path, be it a link."""
+        for path in sorted(changes):
+            self.check_unprotected(path)
+        if changes:
+            self.instructions.check(changes, trees=True)
+
+    def check_checkout(self, repository: str, revisions: Iterable[str]) -> None:
+        """For each revision that git may put into the work tree."""
+        history = self.reach.history_of(repository)
+        for commit in (commit for each in revisions for commit in history.commits_named(each)):
+            changed = history.changed_by(commit)
+            self.check_replaced(
+                {f"{history.top}/{n}": partial(history.content, commit, n) for n in changed}
+            )
+
+    def check_autostash(self, repository: str) -> None:
+        """The commit that ends a merge puts back what `--autostash` set aside."""
+        history = self.reach.history_of(repository)
+        paths = [f"{history.top}/{name}" for name in history.autostashed()]
+        if any(path not in self.scope.write for path in paths):
+            problem = (
+                f"the grant does not cover write {repository[:200]!r} while a merge is open: "
+                "ending it would apply its autostash, which holds something that is not granted"
+            )
+            raise Denied(problem, code="not_granted")
+        self.check_replaced(dict.fromkeys(paths, lambda: None))

@@ -1,0 +1,199 @@
+"""Keep an instruction file, such as CLAUDE.md, from pulling in a file that may not be read.
+
+Claude Code loads these files by itself, with no tool call to check, and with them each file that
+they import as `@path`, and so on. So a change is judged by what would be loaded after it. Imports
+are found without parsing Markdown, in every reading that a parser could give the text.
+"""
+
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Final
+
+from capneg._paths.history import Link
+from capneg._paths.reach import Reach
+from capneg_schemas.decision import AgreedScope, PathSet
+from capneg_schemas.errors import Denied
+
+_NAMES: Final = ("CLAUDE.md", "CLAUDE.local.md", "AGENTS.md")
+_FOLDED_NAMES: Final = frozenset(name.casefold() for name in _NAMES)
+_DEEPEST: Final = 6
+"""Claude Code follows five imports in a row."""
+_MOST_IMPORTS: Final = 20_000
+_MOST_BYTES: Final = 8 << 20
+_SPACE: Final = r"\t-\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
+"""White space to JavaScript, which is not Python's."""
+_IMPORT: Final = re.compile(rf'@(?=("[^"\n]+|(?:[^{_SPACE}\\]|\\ )+))')
+_MARK: Final = re.compile(r"[^a-zA-Z0-9./-]|[./-]*$")
+
+
+Content = str | Link | None
+"""What a path will hold. None if that cannot be told."""
+Changes = Mapping[str, Callable[[], Content]]
+"""By absolute path. Few of them are ever asked for."""
+
+
+class _Unknown(Exception):
+    """The content of this path cannot be told."""
+
+
+class Instructions:
+    """Instruction files are sought above each change, and anywhere beneath `project`."""
+
+    def __init__(self, scope: AgreedScope, project: str | None) -> None:
+        self._reach = Reach(scope, local=True)
+        self._unforbidden = PathSet((("/**",),), scope.read.except_)
+        self._project = project
+
+    def check(self, changes: Changes, *, trees: bool = False) -> None:
+        """Raise `Denied` if the changes would have a file loaded that may not be read.
+
+        With `trees`, what cannot be told may be a folder or a link to one.
+        """
+        after = _Disk(changes, trees)
+        if len(changes) == 1 and not trees and self._is_harmless(after, *changes):
+            return
+        for root in self._roots(changes):
+            after.has_met_change = False
+            try:
+                loaded = after.loaded_with(root)
+                earlier = _Disk({}, trees).loaded_with(root) if after.has_met_change else loaded
+            except _Unknown as unknown:
+                problem = (
+                    f"no grant covers this write to {unknown.args[0][:200]!r}: Claude Code loads "
+                    "it by itself, with the files that it names as @path, and what it would hold "
+                    "cannot be checked; write the whole file with a tool for that"
+                )
+                raise Denied(problem, code="protected") from None
+            # What the user already imports from outside the scope stays theirs to keep.
+            for path in loaded if after.has_met_change else ():
+                if self._is_forbidden(path) or (path not in earlier and self._is_withheld(path)):
+                    raise _pulled_in(f"{root[:200]!r} would import", path)
+
+    def check_mentions(self, text: str, folder: str) -> None:
+        """For a prompt, to which Claude Code attaches each file that it names as `@path`."""
+        for path in _imports(text, [folder]):
+            if os.path.lexists(path) and (self._is_forbidden(path) or self._is_withheld(path)):
+                raise _pulled_in("the text names with '@'", path)
+
+    def _is_harmless(self, after: "_Disk", path: str) -> bool:
+        """Whether it would be so even if it were loaded, which spares a search of the project."""
+        try:
+            loaded = after.loaded_with(path)
+        except _Unknown:
+            return False
+        return not any(self._is_forbidden(each) or self._is_withheld(each) for each in loaded)
+
+    def _is_forbidden(self, path: str) -> bool:
+        return path not in self._unforbidden
+
+    def _is_withheld(self, path: str) -> bool:
+        """Most words with an `@` name no file, so only one that exists counts."""
+        try:
+            if os.path.isfile(path):  # noqa: PTH113  Unlike `Path`, it takes any text.
+                self._reach.check(path, "read")
+        except Denied:
+            return True
+        return False
+
+    def _roots(self, changed: Iterable[str]) -> list[str]:
+        roots = {path for path in changed if Path(path).name.casefold() in _FOLDED_NAMES}
+        folders = {folder for path in changed for folder in Path(path).parents} | {Path.home()}
+        if self._project:
+            folders |= {Path(self._project), *Path(self._project).parents}
+            for folder, inner, names in os.walk(self._project):
+                if ".claude" in inner or not _FOLDED_NAMES.isdisjoint(map(str.casefold, names)):
+                    folders.add(Path(folder))
+                inner[:] = [name for name in inner if name != ".git"]
+        own = {folder / ".claude" for folder in folders}
+        own |= set(map(Path, filter(None, [os.environ.get("CLAUDE_CONFIG_DIR")])))
+        named = (str(folder / name) for folder in folders | own for name in _NAMES)
+        roots |= set(filter(os.path.lexists, named))
+        for each in own:
+            found = os.walk(each / "rules", followlinks=True)
+            roots |= {f"{inner}/{name}" for inner, _, names in found for name in names}
+        return sorted(roots)
+
+
+class _Disk:
+    """The files as they would be after the changes."""
+
+    def __init__(self, changes: Changes, trees: bool) -> None:
+        self._changes = {_entry(path): (path, content) for path, content in changes.items()}
+        self._trees = trees
+        self.has_met_change = False
+
+    def loaded_with(self, root: str) -> set[str]:
+        """Each path that the file imports, directly or not."""
+        loaded: set[str] = set()
+        newest = {root}
+        for _ in range(_DEEPEST):
+            newest = {found for path in newest for found in self._imports_of(path)} - loaded
+            loaded |= newest
+            if len(loaded) >= _MOST_IMPORTS:
+                raise _Unknown(root)
+        return loaded
+
+    def _imports_of(self, path: str) -> Iterable[str]:
+        real = os.path.realpath(path)
+        for folder in {*Path(path).parents, *Path(real).parents} if self._trees else ():
+            if (change := self._changes.get(_entry(folder))) and not _is_plain(*change):
+                raise _Unknown(change[0])
+        content: Content
+        if change := self._changes.get(_entry(path)) or self._changes.get(_entry(real)):
+            self.has_met_change = True
+            if (content := change[1]()) is None:
+                raise _Unknown(change[0])
+        else:
+            content = text_on_disk(path) or ""
+        folders = {str(Path(each).parent) for each in (path, real)}
+        if isinstance(content, Link):
+            return [os.path.normpath(Path(folder, content.target)) for folder in folders]
+        found = list(islice(_imports(content, folders), _MOST_IMPORTS))
+        if len(found) == _MOST_IMPORTS:
+            raise _Unknown(path)
+        return found
+
+
+def text_on_disk(path: str) -> str | None:
+    """As Claude Code would read it. None unless it is a regular file of a size that it loads."""
+    try:
+        if Path(path).is_file() and Path(path).stat().st_size <= _MOST_BYTES:
+            return Path(path).read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        pass
+    return None
+
+
+def _imports(text: str, folders: Iterable[str]) -> Iterator[str]:
+    for reading in {text, re.sub(r"<!--.*?(-->|\Z)", "", text, flags=re.DOTALL)}:
+        for word in (found[1] for found in _IMPORT.finditer(reading)):
+            name = word.removeprefix('"').replace("\\ ", " ").partition("\0")[0]
+            name = name.encode(errors="replace").decode()
+            # Emphasis, a link or a fragment may end the name at any mark.
+            for mark in _MARK.finditer(name):
+                cut = name[: mark.start()]
+                cut = f"{Path.home()}{cut[1:]}" if cut.startswith("~/") else cut
+                yield from (os.path.normpath(Path(folder, cut)) for folder in folders if cut)
+
+
+def _is_plain(path: str, content: Callable[[], Content]) -> bool:
+    """Whether the change leaves alone where the paths beneath it lead."""
+    held = content()
+    if isinstance(held, Link):
+        return Path(path).is_symlink() and Path(path).readlink() == Path(held.target)
+    return held is not None
+
+
+def _entry(path: str | Path) -> str:
+    """One key for all the spellings of a name in a folder."""
+    place = Path(os.path.realpath(Path(path).parent), Path(path).name)
+    return unicodedata.normalize("NFC", str(place)).casefold()
+
+
+def _pulled_in(how: str, path: str) -> Denied:
+    problem = f"{how} {path[:200]!r}, which the grant does not cover; Claude Code would load it"
+    return Denied(problem, code="not_granted")

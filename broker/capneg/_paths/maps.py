@@ -1,0 +1,175 @@
+"""A path map: which arguments of a server's tools and prompts are paths, and which are not."""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Final, Literal
+
+from msgspec import field
+
+from capneg._paths.free_text import Schema
+from capneg._readers.files import read_text
+from capneg._readers.syntax import parse
+from capneg_schemas.convert import Prepare, convert
+from capneg_schemas.documents import Part
+from capneg_schemas.errors import InvalidInput
+
+Extent = Literal["path", "tree", "history"]
+
+TEXT: Final = "text"
+"""Stands for an argument that names no file."""
+
+
+class Argument(Part, frozen=True):
+    """A path; or `text`; or, with `fields`, an object or a list of objects that holds paths."""
+
+    text: bool = False
+    read: Extent | None = None
+    write: Extent | None = None
+    is_list: bool = field(default=False, name="list")
+    optional: bool = False
+    base: str | None = None
+    filled_from: str | None = field(default=None, name="from")
+    content: str | None = None
+    refuse: str | None = None
+    follows_links: bool = True
+    repository: bool = False
+    revisions: tuple[str, ...] = ()
+    fields: "Entry" = {}
+
+    def __post_init__(self) -> None:
+        if bool(self.read or self.write) + self.text + bool(self.fields) != 1:
+            raise ValueError("say what the tool does with it: give read or write, fields, or text")
+        if self.filled_from and self.write != "tree":
+            raise ValueError("from goes with write: tree")
+        if self.content and (self.write != "path" or self.is_list):
+            raise ValueError("content goes with write: path, for one path")
+        if self.revisions and not self.repository:
+            raise ValueError("revisions goes with repository: true")
+        if self.repository and not self.is_one_path:
+            raise ValueError("a repository is always one path")
+        try:
+            re.compile(self.refuse or "")
+        except re.error as error:
+            raise ValueError(f"refuse is no regular expression: {error}") from None
+
+    @property
+    def is_one_path(self) -> bool:
+        return bool(self.read or self.write) and not (self.is_list or self.optional)
+
+
+def _text_or_keys(value: object) -> object:
+    if value == TEXT:
+        return {TEXT: True}
+    if value is None or isinstance(value, str):
+        raise ValueError(f"say what it is: {TEXT}, or a path such as {{read: path}}")
+    return value
+
+
+Entry = Annotated[
+    dict[str, Annotated[Argument, Prepare(_text_or_keys)]],
+    Prepare(lambda value: {} if value is None else value),
+]
+"""The arguments of one tool or prompt."""
+
+
+class PathMap(Part, frozen=True):
+    """`resources` are the starts of the URIs that name no file."""
+
+    tools: dict[str, Entry] = {}
+    prompts: dict[str, Entry] = {}
+    resources: tuple[str, ...] = ()
+
+
+class _Match(Part, frozen=True):
+    """A server of that name, or with all of those tools."""
+
+    name: str
+    tools: tuple[str, ...]
+
+
+class _ShippedMap(Part, frozen=True):
+    match: _Match
+    tools: dict[str, Entry]
+
+
+def read_path_map(path: str | os.PathLike[str]) -> PathMap:
+    text, source = read_text(path)
+    found = convert(parse(text, source), PathMap, source)
+    for kind, entries in (("tools", found.tools), ("prompts", found.prompts)):
+        for name, entry in entries.items():
+            _check_references(entry, source, f"{kind}.{name}")
+    for start in found.resources:
+        if not re.match(r"(?!file:)[a-z][a-z0-9+.-]*:", start, re.IGNORECASE):
+            problem = f"{start[:80]!r} must start with a scheme other than file:, such as 'notes:'"
+            raise InvalidInput(problem, source=source, field="resources")
+    return found
+
+
+def shipped_map(server_name: object, tools: Collection[str]) -> dict[str, Entry]:
+    return {
+        tool: entry
+        for shipped in _shipped()
+        if server_name == shipped.match.name or all(each in tools for each in shipped.match.tools)
+        for tool, entry in shipped.tools.items()
+    }
+
+
+def path_arguments(entry: Entry) -> dict[str, Argument]:
+    return {name: argument for name, argument in entry.items() if not argument.text}
+
+
+def named_by(entry: Entry) -> set[str]:
+    """The arguments that the entry accounts for."""
+    others = ((*each.revisions, each.content) for each in path_arguments(entry).values())
+    return {*entry, *(name for names in others for name in names if name)}
+
+
+def lacks_text(entry: Entry, schema: Schema) -> bool:
+    """Whether the schema has an argument for free text that the entry does not account for."""
+    members = map(schema.member, set(schema.names or ()) - named_by(entry))
+    return any(member.may_be_text and not member.choices for member in members)
+
+
+def check_fit(tools: Mapping[str, Entry], schemas: Mapping[str, list[Schema]], source: str) -> None:
+    """Raise `InvalidInput` for an argument that is in none of its tool's schemas."""
+    for tool in tools.keys() & schemas.keys():
+        for where, problem in _misfits(tools[tool], schemas[tool], f"tools.{tool}"):
+            raise InvalidInput(problem, source=source, field=where)
+
+
+def _misfits(entry: Entry, schemas: list[Schema], where: str) -> Iterator[tuple[str, str]]:
+    if any(schema.names is None for schema in schemas):
+        return
+    known = {name for schema in schemas for name in schema.names or ()}
+    for name in sorted(named_by(entry) - known):
+        theirs = ", ".join(sorted(known))[:300] or "none"
+        yield where, f"the server knows no argument {name!r} here; it has: {theirs}"
+    for name, argument in path_arguments(entry).items():
+        if argument.fields:
+            inner = [objects_in(schema.member(name)) for schema in schemas]
+            yield from _misfits(argument.fields, inner, f"{where}.{name}.fields")
+
+
+def objects_in(schema: Schema) -> Schema:
+    """That of the objects in an argument which is one, or a list of them."""
+    return schema if schema.names is not None else schema.item()
+
+
+def _check_references(entry: Entry, source: str, where: str) -> None:
+    arguments = path_arguments(entry)
+    for name, argument in arguments.items():
+        for other in filter(None, (argument.base, argument.filled_from)):
+            named = arguments.get(other)
+            if named is None or not named.is_one_path or other == name:
+                problem = f"{other!r} is not another argument that is always one path"
+                raise InvalidInput(problem, source=source, field=f"{where}.{name}")
+        _check_references(argument.fields, source, f"{where}.{name}.fields")
+
+
+@cache
+def _shipped() -> list[_ShippedMap]:
+    files = map(read_text, sorted(Path(__file__).with_name("shipped").glob("*.yaml")))
+    return [convert(parse(text, source), _ShippedMap, source) for text, source in files]

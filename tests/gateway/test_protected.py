@@ -1,0 +1,157 @@
+"""The gateways keep their own files, and those of clients, from the server's tools."""
+
+import pytest
+
+from capneg_ops.commands import mcp_serve, mcp_wrap
+from tests.gateway.fronts import Talker, connected, denial, parsed, wrapped, written
+from tests.gateway.scripted_mcp import taking
+from tests.hook.support import git
+
+FILESYSTEM = [
+    *map(taking, ("list_allowed_directories", "read_multiple_files")),
+    *(taking(name, path="string") for name in ("read_file", "create_directory")),
+    taking("write_file", path="string", content="string"),
+    taking("edit_file", path="string", edits="array"),
+    taking("move_file", source="string", destination="string"),
+]
+GIT = [
+    *map(taking, ("git_status", "git_diff_staged", "git_diff_unstaged")),
+    taking("git_checkout", repo_path="string", branch_name="string"),
+    taking("git_commit", repo_path="string", message="string"),
+]
+CLIENTS = [".mcp.json", "a/.claude/settings.json", ".cursor/mcp.json", ".vscode/mcp.json"]
+
+
+@pytest.fixture
+def root(tmp_path, script):
+    script.set(pages=[FILESYSTEM + GIT])
+    (folder := tmp_path.resolve() / "project").mkdir()
+    return folder
+
+
+def asking(folder, *forbidden):
+    scope = {"read": [f"{folder}/**"], "write": [f"{folder}/**"]}
+    forbid = [f"{folder}/{name}" for name in forbidden]
+    return {"want": {"tools": ["*"], "scope": scope}, "forbid": forbid}
+
+
+async def writing(client, path, content="x"):
+    return denial(await client.call("write_file", path=str(path), content=content))
+
+
+async def moving(client, source, destination):
+    return denial(await client.call("move_file", source=str(source), destination=str(destination)))
+
+
+async def test_wrap_keeps_its_own_files_and_those_of_clients(script, root):
+    (own := root / "own").mkdir()
+    files = {
+        "--request": written(own, asking(root, "secrets")),
+        "--policy": own / "policy.yaml",
+        "--overlay": written(own, {"ttl": 60}),
+        "--paths": written(own, {"tools": {}}),
+        "--log": own / "log",
+        "--approvals": own / "approvals.json",
+    }
+    files["--policy"].write_text(
+        "rules: [{name: all, match: {}, allow: {tools: ['*'], scope: {read: [/**], write: [/**]}}}]"
+    )
+    (own / "server.py").touch()
+    (root / "link").symlink_to(files["--request"])
+    flags = [word for pair in files.items() for word in pair]
+    arguments = parsed("wrap", *flags, "--", *script.command, own / "server.py")
+    async with Talker().running(mcp_wrap.wrap, arguments) as client:
+        await client.greet()
+        for path in (*files.values(), own / "server.py", *(root / n for n in ("link", *CLIENTS))):
+            assert await writing(client, path) == "protected", path
+        assert await moving(client, own, root / "moved") == "protected"
+        (root / "new/.vscode").mkdir(parents=True)
+        (root / "new/mcp.json").touch()
+        assert await moving(client, root / "new", root / ".cursor") == "protected"
+        assert await writing(client, own / "notes.md") is None
+        assert denial(await client.call("create_directory", path=str(own))) is None
+    assert script.called() == ["write_file", "create_directory"]
+
+
+async def test_serve_keeps_its_credentials_secret(script, root, stack):
+    provider, holder = await stack.enrol("tools", "planner")
+    creds = root / "tools.creds"
+    creds.write_bytes(stack.creds(provider).read_bytes())
+    creds.chmod(0o600)
+    async with (
+        mcp_serve.served(parsed("serve", "--creds", creds, "--", *script.command)),
+        connected(stack, holder, provider, script.folder, asking(root)) as client,
+    ):
+        await client.greet()
+        assert denial(await client.call("read_file", path=str(creds))) == "not_granted"
+        for path in (creds, *(root / name for name in CLIENTS)):
+            assert await writing(client, path) == "protected", path
+        assert await writing(client, root / "notes.md") is None
+
+
+async def test_the_settings_of_clients_are_kept_on_another_machine_too(script, root):
+    async with wrapped(script, asking("/p"), None, "--no-same-machine") as client:
+        await client.greet()
+        assert await writing(client, "/p/.mcp.json") == "protected"
+        assert await writing(client, "/p/notes.md") is None
+
+
+async def test_an_instruction_file_is_written_only_where_its_text_is_known(script, root):
+    (root / "draft.md").write_text("@secrets/key")
+    async with wrapped(script, asking(root, "secrets")) as client:
+        await client.greet()
+        memory = root / "CLAUDE.md"
+        assert await writing(client, memory, "Be brief.") is None
+        assert await writing(client, memory, "@secrets/key") == "not_granted"
+        assert await moving(client, root / "draft.md", memory) == "not_granted"
+        assert denial(await client.call("edit_file", path=str(memory), edits=[])) == "protected"
+        assert denial(await client.call("edit_file", path=f"{root}/draft.md", edits=[])) is None
+
+
+async def test_a_forbid_that_names_a_link_holds_where_the_link_leads(script, root):
+    (root / "secrets").symlink_to("vault")
+    async with wrapped(script, asking(root, "secrets/**")) as client:
+        await client.greet()
+        assert denial(await client.call("read_file", path=f"{root}/vault/key")) == "not_granted"
+        assert await writing(client, root / "vault/key") == "not_granted"
+
+
+def commit(root, name, text="x"):
+    (root / name).write_text(text)
+    git(root, "add", name)
+    git(root, "commit", "-qm", name)
+
+
+@pytest.fixture
+def repository(root):
+    git(root, "init", "--template=", "-b", "main")
+    git(root, "config", "user.name", "Ada")
+    git(root, "config", "user.email", "ada@example.org")
+    commit(root, "key")
+    commit(root, "app")
+    return root
+
+
+async def test_a_checkout_changes_no_protected_file(script, repository):
+    for name in ("notes.md", ".mcp.json"):
+        git(repository, "switch", "-qc", f"with{name}", "main")
+        commit(repository, name)
+    git(repository, "switch", "-q", "main")
+    async with wrapped(script, asking(repository)) as client:
+        await client.greet()
+        for name, code in (("notes.md", None), (".mcp.json", "protected")):
+            arguments = {"repo_path": str(repository), "branch_name": f"with{name}"}
+            assert denial(await client.call("git_checkout", **arguments)) == code
+
+
+@pytest.mark.parametrize(("changed", "code"), [("key", "not_granted"), ("app", None)])
+async def test_a_commit_applies_no_autostash_of_a_forbidden_file(script, repository, changed, code):
+    git(repository, "switch", "-qc", "side")
+    commit(repository, "more")
+    git(repository, "switch", "-q", "main")
+    (repository / changed).write_text("set aside")
+    git(repository, "merge", "--autostash", "--no-ff", "--no-commit", "side")
+    async with wrapped(script, asking(repository, "key")) as client:
+        await client.greet()
+        reply = await client.call("git_commit", repo_path=str(repository), message="Merge")
+        assert denial(reply) == code
