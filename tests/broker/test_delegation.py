@@ -46,8 +46,9 @@ async def test_a_child_that_asks_for_everything_gets_no_more_than_both_may_have(
             )
     assert verdict(guard, child, write="/p/src/a") == "allowed"
     assert verdict(guard, child, caller=lead.name, tool="read_file") == "wrong_holder"
-    proof = tester.proof(child.token, "GET", "https://coder.test")
-    assert guard.check(child.token, proof=proof, tool="read_file").holder == tester.name
+    call = {"method": "GET", "url": "https://coder.test"}
+    proof = tester.proof(child.token, **call)
+    assert guard.check(child.token, proof=proof, **call, tool="read_file").holder == tester.name
     with pytest.raises(capneg.InvalidInput, match=f"only {tester.name} can prove"):
         child.proof("GET", "https://coder.test")
     with pytest.raises(capneg.Rejected, match="within the parent grant, does not offer it"):

@@ -19,6 +19,7 @@ from tests.support.guards import denial, verdict
 from tests.support.waiting import until
 
 URL = "https://coder.test/mcp"
+GET = {"method": "GET", "url": URL}
 
 
 @pytest.fixture
@@ -69,9 +70,9 @@ async def test_a_token_is_no_use_in_the_wrong_hands_or_at_another_provider(join,
     thief = await join("planner")
     assert code(guard, grant.token) == "no_holder"
     assert code(guard, grant.token, caller=thief.name) == "wrong_holder"
-    assert code(guard, grant.token, proof=thief.proof(grant.token, "GET", URL)) == "wrong_holder"
-    own_proof = grant.proof("GET", URL)
-    assert code(guard, grant.token, caller=thief.name, proof=own_proof) == "wrong_holder"
+    thiefs, own = thief.proof(grant.token, **GET), grant.proof(**GET)
+    assert code(guard, grant.token, proof=thiefs, **GET) == "wrong_holder"
+    assert code(guard, grant.token, caller=thief.name, proof=own, **GET) == "wrong_holder"
     assert code(await thief.guard(), grant.token, caller=grant.holder) == "wrong_provider"
 
 
@@ -114,12 +115,24 @@ async def test_a_proof_counts_once_for_its_own_request(planner, coder, guard, gr
         assert code(guard, grant.token, proof=bad, **request) == "bad_proof"
 
 
+@pytest.mark.parametrize(
+    ("given", "missing"), [({}, "method"), ({"url": URL}, "method"), ({"method": "GET"}, "url")]
+)
+async def test_a_proof_is_never_checked_without_its_request(guard, grant, given, missing):
+    proof = grant.proof(**GET)
+    for caller in (None, grant.holder):
+        with pytest.raises(capneg.InvalidInput) as error:
+            guard.check(grant.token, caller=caller, proof=proof, tool="read_file", **given)
+        assert error.value.field == missing
+    assert verdict(guard, grant, proof=proof, tool="read_file", **GET) == "allowed"
+
+
 async def test_a_proof_takes_its_request_as_text(planner, guard, grant):
     proof = grant.proof("GET", URL)
     for attempt in (
         lambda: grant.proof(None, URL),
         lambda: planner.proof(None, "GET", URL),
-        lambda: guard.check(grant.token, proof=proof, url=5, tool="read_file"),
+        lambda: guard.check(grant.token, proof=proof, method="GET", url=5, tool="read_file"),
     ):
         with pytest.raises(capneg.InvalidInput):
             attempt()

@@ -121,10 +121,11 @@ async def test_an_agents_key_rotates_under_its_live_grants(stack, command, plann
         for agent in (planner, restarted):
             with pytest.raises(capneg.InvalidInput, match="not signed with the key"):
                 await negotiated(agent, coder)
+    call = {"method": "GET", "url": "/", "tool": "read_file"}
     for grant in grants:
-        assert verdict(guard, grant, proof=grant.proof("GET", "/"), tool="read_file") == "allowed"
+        assert verdict(guard, grant, proof=grant.proof("GET", "/"), **call) == "allowed"
     after_restart = restarted.proof(old.token, "GET", "/")
-    assert verdict(guard, old, proof=after_restart, tool="read_file") == "allowed"
+    assert verdict(guard, old, proof=after_restart, **call) == "allowed"
 
 
 async def test_a_shell_can_act_as_both_agents_and_watch_them(stack, command, tmp_path):

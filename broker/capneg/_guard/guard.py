@@ -71,8 +71,9 @@ class Guard:
         """Raise `Denied` unless the token's holder may do all that is given, now.
 
         `caller` is the name that the transport authenticated; `proof` is the request's DPoP proof,
-        with its `method` and `url`. `limits` has what the call uses of each.
+        which needs its `method` and `url`. `limits` has what the call uses of each.
         """
+        request = None if proof is None else _request(method, url)
         amounts = None if limits is None else _amounts(limits)
         items = items_to_check(tool, skill, feature, read, write, bool(amounts))
         now, grant_id, denial = self._watch.now(), None, "internal"
@@ -84,8 +85,8 @@ class Guard:
                 raise Denied("nothing shows who is calling: give caller or proof", code="no_holder")
             if caller is not None and caller != grant.holder:
                 raise Denied("the grant is another agent's", code="wrong_holder")
-            if proof is not None:
-                self._proofs.take(proof, grant, method, url, now)
+            if request:
+                self._proofs.take(proof, grant, *request, now)
                 caller = grant.holder
             agreed = self._agreement(grant)
             _check_call(agreed, items, amounts)
@@ -199,6 +200,13 @@ class Guard:
             del self._agreements[next(iter(self._agreements))]
         # Filed by its own digest, so that it can only serve the grants that name it.
         self._agreements[digest(encode(loaded.agreed))] = loaded.agreed
+
+
+def _request(method: object, url: object) -> tuple[str, str]:
+    if isinstance(method, str) and isinstance(url, str):
+        return method, url
+    problem = "a proof is for one request: give that request's method and url, as text"
+    raise InvalidInput(problem, field="url" if isinstance(method, str) else "method")
 
 
 def _amounts(limits: Mapping[str, float]) -> dict[str, float]:

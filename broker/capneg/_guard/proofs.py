@@ -8,7 +8,6 @@ from typing import Annotated, Final, Literal
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
 
-from capneg._client.inputs import check_texts
 from capneg._guard.known import Verified
 from capneg._guard.tokens import Jws
 from capneg_schemas.errors import Denied
@@ -44,10 +43,7 @@ class Proofs:
         self._seen: set[str] = set()
         self._by_age: deque[tuple[float, str]] = deque()
 
-    def take(
-        self, proof: object, grant: Verified, method: str | None, url: str | None, now: float
-    ) -> None:
-        check_texts(method="" if method is None else method, url="" if url is None else url)
+    def take(self, proof: object, grant: Verified, method: str, url: str, now: float) -> None:
         try:
             jws = Jws.split(proof)
             header, claims = jws.header(_Header), jws.claims(_Claims)
@@ -58,9 +54,9 @@ class Proofs:
             raise Denied(f"the proof is not made with {grant.holder}'s key", code="wrong_holder")
         if claims.ath != to_base64(grant.token_hash):
             raise _bad("it is for another token")
-        if method is not None and claims.htm != method.upper():
+        if claims.htm != method.upper():
             raise _bad("it is for another method")
-        if url is not None and proof_target(claims.htu) != proof_target(url):
+        if proof_target(claims.htu) != proof_target(url):
             raise _bad("it is for another URL")
         if abs(now - claims.iat) > FRESH_SECONDS:
             raise _bad(f"its time is more than {FRESH_SECONDS} s from the guard's")
