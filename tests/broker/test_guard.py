@@ -5,6 +5,8 @@ import hashlib
 import hmac
 import json
 import time
+from decimal import Decimal
+from fractions import Fraction
 from unittest import mock
 
 import jwt
@@ -61,9 +63,45 @@ async def test_a_call_passes_only_if_all_that_it_uses_was_agreed(planner, coder,
     for more in [*beyond, {"read": "/p/../etc"}, {"read": "/p/.ENV"}]:
         assert verdict(guard, grant, **(whole | more)) == "not_granted"
     assert verdict(guard, grant, limits={"bytes": 11}) == "over_limit"
-    for nonsense in [{}, {"limits": {}}, {"limits": {"bytes": float("nan")}}, {"tool": 1}]:
+    for nonsense in [{}, {"limits": {}}, {"limits": [10]}, {"tool": 1}]:
         with pytest.raises(capneg.InvalidInput):
             guard.check(grant.token, caller=planner.name, **nonsense)
+
+
+AMOUNTS = [
+    (0, "0", None),
+    (0.3, "0.3", None),
+    (Decimal("0.30"), "0.30", None),
+    (Fraction(3, 10), "0.3", None),
+    (1, "1", "over_limit"),
+    (Decimal("0.30000000000000000001"), "0.30000000000000000001", "over_limit"),
+    (-5, "-5", "bad_amount"),
+    (float("nan"), "nan", "bad_amount"),
+    (float("inf"), "inf", "bad_amount"),
+    (Decimal("-1e-999"), "-1E-999", "bad_amount"),
+    (Decimal("NaN"), "NaN", "bad_amount"),
+    (Decimal("Infinity"), "Infinity", "bad_amount"),
+    (Decimal("sNaN"), "<Decimal>", "bad_amount"),
+    (10**5000, "<int>", "bad_amount"),
+    ("0.1", "'0.1'", "bad_amount"),
+    (False, "<bool>", "bad_amount"),
+    (None, "<NoneType>", "bad_amount"),
+    ([0], "<list>", "bad_amount"),
+]
+
+
+async def test_any_amount_gets_a_verdict_and_a_record(stack, planner, coder, guard):
+    await coder.advertise(offering(coder, "read_file", limits={"usd": 0.3}))
+    grant = await planner.negotiate(coder.name, needing(planner))
+    expected = []
+    for amount, shown, denied in AMOUNTS:
+        unbounded = None if denied == "over_limit" else denied
+        for key, outcome in {"usd": denied, "eur": unbounded}.items():
+            assert verdict(guard, grant, limits={key: amount}) == (outcome or "allowed"), shown
+            expected.append((grant.id, (f"limit:{key}:{shown}",), outcome))
+    await guard.close()
+    recorded = await stack.calls(coder.name)
+    assert [(call.grant_id, call.items, call.denied) for call in recorded] == expected
 
 
 async def test_a_token_is_no_use_in_the_wrong_hands_or_at_another_provider(join, guard, grant):

@@ -14,6 +14,7 @@ from capneg._readers.credentials import read_credentials
 from capneg_ops.enrolment import enrol
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_workers.audit import read_records
+from capneg_workers.reports import read_reports
 from capneg_workers.store import open_store
 from tests.support.commands import command
 from tests.support.processes import CAPNEG, background, cli, is_running
@@ -94,6 +95,10 @@ class Stack:
     async def records(self, requester):
         async with self.store() as store:
             return [r async for _, r in read_records(store) if r.requester == requester]
+
+    async def calls(self, provider):
+        async with self.store() as store:
+            return [c async for r in read_reports(store) if r.agent == provider for c in r.calls]
 
 
 @contextlib.contextmanager

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import os
-import sys
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Final
 
 from capneg._client.channel import Channel
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
+from capneg._guard.amounts import Amount, as_items, check_amounts, read_amounts
 from capneg._guard.calls import CallLog
 from capneg._guard.known import KnownTokens, Verified
 from capneg._guard.proofs import Proofs
@@ -66,7 +67,7 @@ class Guard:
         feature: str | None = None,
         read: _Path | None = None,
         write: _Path | None = None,
-        limits: Mapping[str, float] | None = None,
+        limits: Mapping[str, float | Decimal] | None = None,
     ) -> Clearance:
         """Raise `Denied` unless the token's holder may do all that is given, now.
 
@@ -74,7 +75,7 @@ class Guard:
         which needs its `method` and `url`. `limits` has what the call uses of each.
         """
         request = None if proof is None else _request(method, url)
-        amounts = None if limits is None else _amounts(limits)
+        amounts = None if limits is None else read_amounts(limits)
         items = items_to_check(tool, skill, feature, read, write, bool(amounts))
         now, grant_id, denial = self._watch.now(), None, "internal"
         try:
@@ -96,7 +97,7 @@ class Guard:
             denial = error.code
             raise
         finally:
-            used = items | _as_items(amounts) if amounts else items
+            used = items | as_items(amounts) if amounts else items
             self._calls.note((now, grant_id, caller, used.items(), denial or None, False))
 
     async def load(self, token: str) -> None:
@@ -209,28 +210,11 @@ def _request(method: object, url: object) -> tuple[str, str]:
     raise InvalidInput(problem, field="url" if isinstance(method, str) else "method")
 
 
-def _amounts(limits: Mapping[str, float]) -> dict[str, float]:
-    if not (isinstance(limits, Mapping) and all(isinstance(key, str) for key in limits)):
-        raise InvalidInput("expected a mapping of names to amounts", field="limits")
-    for key, amount in limits.items():
-        if isinstance(amount, bool) or not isinstance(amount, int | float) or not amount >= 0:
-            raise InvalidInput("expected a number from 0 up", field=f"limits.{key}")
-        if isinstance(amount, int) and amount > sys.float_info.max:
-            raise InvalidInput("is too large a number", field=f"limits.{key}")
-    return dict(limits)
-
-
-def _as_items(amounts: Mapping[str, float]) -> dict[str, object]:
-    return {f"limit:{key}": amount for key, amount in amounts.items()}
-
-
 def _check_call(
-    agreed: Agreement, items: Mapping[str, str], amounts: Mapping[str, float] | None
+    agreed: Agreement, items: Mapping[str, str], amounts: Mapping[str, Amount] | None
 ) -> None:
     for kind, item in items.items():
         if not holds(agreed, kind, item):
             raise Denied(f"the grant does not cover {kind} {item[:200]!r}", code="not_granted")
-    for key, amount in amounts.items() if amounts else ():
-        if amount > agreed.limits.get(key, amount):
-            problem = f"{key} is {amount}, above the agreed {agreed.limits[key]}"
-            raise Denied(problem, code="over_limit")
+    if amounts:
+        check_amounts(amounts, agreed.limits)
