@@ -35,7 +35,7 @@ DENIALS: Final = frozenset(
         # A guard's.
         *("bad_proof", "bad_signature", "bad_token", "busy", "closed", "expired", "internal"),
         *("no_holder", "not_granted", "not_loaded", "over_limit", "revoked", "unconfirmed"),
-        *("unsupported_version", "wrong_holder", "wrong_provider"),
+        *("bad_amount", "forked", "unsupported_version", "wrong_holder", "wrong_provider"),
         # The gateways' and the hook's.
         *("bad_command", "bad_json", "bad_message", "bad_params", "bad_path", "batch"),
         *("extension_required", "header_mismatch", "no_grant", "no_session", "protected"),

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import random
 import secrets
 from typing import Any, NamedTuple
@@ -32,15 +33,21 @@ class Advertiser:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._consultant = Consultant(channel)
-        self._replica = secrets.token_urlsafe(9)
+        self._id = secrets.token_urlsafe(9)
         self._turn = asyncio.Lock()
         self._generation = 0
         self._offer: _Offer | None = None
         self._beating: asyncio.Task[None] | None = None
 
+    @property
+    def _replica(self) -> str:
+        """Children that each connect their copy of one agent are separate replicas."""
+        return f"{self._id}{os.getpid()}"
+
     async def advertise(
         self, descriptor: Canonical[Descriptor], callbacks: Callbacks, timeout: float
     ) -> None:
+        self._channel.check_process()
         async with self._turn:
             # If this fails, the old offer lapses: its owner has said that it is out of date.
             await end(self._beating)

@@ -217,13 +217,19 @@ class Agent:
         return fresh_proof(token, next(earlier, self._channel.key), method, url)
 
     async def close(self) -> None:
-        """Withdraw the descriptor, close the guards and disconnect. Grants stay valid."""
+        """Withdraw the descriptor, close the guards and disconnect. Grants stay valid.
+
+        In a forked child it leaves what the parent connected alone.
+        """
+        if self._channel.is_inherited:
+            return
         try:
             await asyncio.gather(self._advertiser.withdraw(), *(g.close() for g in self._guards))
         finally:
             await self._channel.close()
 
     async def __aenter__(self) -> Self:
+        self._channel.check_process()
         if not self._channel.is_open:
             await self._channel.open()
         return self

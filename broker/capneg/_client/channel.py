@@ -1,6 +1,7 @@
 """Signed exchanges with the broker, and what it sends unasked."""
 
 import contextlib
+import os
 import secrets
 import time
 from collections.abc import Awaitable, Callable
@@ -59,16 +60,32 @@ class Channel:
         self._negotiating = 0
         self._subscribed: set[subjects.Bell] = set()
         self._bus: Bus | None = None
+        self._pid = 0
         self.broker_keys = [PublicKey(text) for text in credentials.broker.keys]
 
     @property
     def is_open(self) -> bool:
         return self._bus is not None
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether it was open when this process was forked. The socket and the tasks are then the
+        parent's, and to touch them would hang here or disturb the parent."""
+        return self._bus is not None and self._pid != os.getpid()
+
+    def check_process(self) -> None:
+        if self.is_inherited:
+            problem = "the agent was connected before this process was forked: connect after it"
+            raise InvalidInput(problem, code="forked")
+
+    def spare(self) -> "Channel":
+        """Another for the same agent, not yet open."""
+        return Channel(self._credentials, self.key)
+
     async def open(self) -> None:
         name, bus = self.name, Bus(on_return=self.bells.ring_all)
         await bus.open(self._credentials.bus, name=name, inbox=subjects.inbox(name))
-        self._bus, self._subscribed = bus, set()
+        self._bus, self._pid, self._subscribed = bus, os.getpid(), set()
         await self.subscribe_to("bell.handshake")
 
     async def close(self) -> None:
@@ -137,6 +154,7 @@ class Channel:
     async def _negotiate(
         self, message: Negotiate, timeout: float, headers: dict[str, str] | None
     ) -> Reply:
+        self.check_process()
         # A call that has the channel to itself waits for no other.
         may_share = self._negotiating and not headers and len(message.request) <= LARGEST_REQUEST
         self._negotiating += 1
@@ -187,6 +205,7 @@ class Channel:
             await self._connected().publish(_subject(message), frame, headers=headers)
 
     def _opened(self) -> Bus:
+        self.check_process()
         if self._bus is None:
             problem = "the agent is not connected: use it inside `async with capneg.connect(…)`"
             raise InvalidInput(problem, code="not_connected")

@@ -49,6 +49,7 @@ class Lease:
             raise self._ending
         if live := self._live():
             return live[-1]
+        self._channel.check_process()
         raise Unavailable(f"the grant for {self._provider} is being renewed", code="renewing")
 
     @property
@@ -60,13 +61,13 @@ class Lease:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._timeout):
                 while not (self._ending or self._live()):
-                    await self._news.wait()
+                    await self._next_news()
         return self.grant
 
     async def wait(self) -> Error:
         """Wait until the lease ends. Returns what ended it."""
         while self._ending is None:
-            await self._news.wait()
+            await self._next_news()
         return self._ending
 
     async def __aenter__(self) -> Self:
@@ -81,10 +82,16 @@ class Lease:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        if self._channel.is_inherited:
+            return
         self._end(Denied("the lease is over", code="closed"))
         await end(*self._tasks)
         if self._giving_back:
             await self._giving_back
+
+    async def _next_news(self) -> None:
+        self._channel.check_process()
+        await self._news.wait()
 
     def _live(self) -> list[Grant]:
         now = time.time()

@@ -1,15 +1,24 @@
-"""Send a guard's checks to the audit in batches, off the caller's path, and count what is lost."""
+"""Send a guard's checks to the audit in batches, off the caller's path, and count what is lost.
+
+Whatever is unsent when the process exits goes over a new connection, since the guard, its agent
+and their event loop may all be gone by then.
+"""
 
 import asyncio
 import contextlib
+import functools
+import logging
+import os
 import secrets
+import socket
 import threading
 from collections import deque
 from collections.abc import Iterable
+from multiprocessing.util import Finalize
 from typing import Any, Final
 
 from capneg._client.channel import Channel
-from capneg._tasks import end
+from capneg._client.retry import with_retries
 from capneg_schemas.errors import Error, Unavailable
 from capneg_schemas.messages import MAX_CALLS, Call, Report
 from capneg_schemas.replies import Done
@@ -25,59 +34,101 @@ _MOST_WAITING: Final = 50_000
 _INTERVAL_SECONDS: Final = 0.5
 _BATCH_CHARACTERS: Final = 100_000
 _CLOSING_SECONDS: Final = 2
+_EXIT_SECONDS: Final = 5
+
+_unsent: set["CallLog"] = set()
+_log = logging.getLogger("capneg")
 
 
 class CallLog:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    """`spare` is an unopened channel, for the exit. A log keeps no open one, as it outlives the
+    guard and its event loop for as long as it has records."""
+
+    def __init__(self, spare: Channel) -> None:
+        self._spare = spare
+        self.pid = os.getpid()
         self._lock = threading.Lock()
         self._waiting: deque[Checked] = deque()
         self.lost = 0
         self._lost_told = 0
         self._batch: dict[str, Any] | None = None
-        self._task: asyncio.Task[None] | None = None
+        _send_at_exit(self.pid)
 
     @property
     def is_all_sent(self) -> bool:
-        return not (self._batch or self._waiting or self.lost > self._lost_told)
+        return self not in _unsent
+
+    @property
+    def waiting(self) -> int:
+        batch = self._batch
+        return len(self._waiting) + (len(batch["calls"]) if batch else 0)
 
     def note(self, checked: Checked) -> None:
         if len(self._waiting) < _MOST_WAITING:
             self._waiting.append(checked)
         else:
-            self._lose(1)
+            with self._lock:
+                self.lost += 1
+        _unsent.add(self)
 
-    def start(self) -> None:
-        self._task = asyncio.create_task(self._keep_sending())
-
-    async def stop(self) -> None:
-        await end(self._task)
-        with contextlib.suppress(Error, TimeoutError):
-            async with asyncio.timeout(_CLOSING_SECONDS):
-                await self._send_all()
-        self._lose(len(self._waiting) + (len(self._batch["calls"]) if self._batch else 0))
-        self._waiting.clear()
-        self._batch = None
-
-    async def _keep_sending(self) -> None:
+    async def keep_sending(self, channel: Channel) -> None:
         while True:
             await asyncio.sleep(_INTERVAL_SECONDS)
             with contextlib.suppress(Error):
-                await self._send_all()
+                await self._send_all(channel)
 
-    async def _send_all(self) -> None:
-        """A batch that was not acknowledged is sent again under the same key."""
-        while not self.is_all_sent:
-            batch = self._batch = self._batch or self._next_batch()
+    async def flush(self, channel: Channel) -> None:
+        """What it cannot send soon waits for the exit."""
+        with contextlib.suppress(Error, TimeoutError):
+            async with asyncio.timeout(_CLOSING_SECONDS):
+                await self._send_all(channel)
+
+    async def send_last(self) -> None:
+        with contextlib.suppress(Error):
+            await self._spare.open()
             try:
-                await self._channel.ask(Report, Done, 2, **batch)
+                await with_retries(lambda _: self._send_all(self._spare), _EXIT_SECONDS)
+            finally:
+                await self._spare.close()
+
+    def warn_of_loss(self) -> None:
+        if count := self.waiting + self.lost - self._lost_told:
+            _log.warning("%s could not send %d of its call records", self._spare.name, count)
+
+    async def _send_all(self, channel: Channel) -> None:
+        """A batch that was not acknowledged is sent again under the same key, so it counts once,
+        even if the exit and an event loop in another thread both send it."""
+        while batch := self._current_batch():
+            try:
+                await channel.ask(Report, Done, 2, **batch)
             except Error as error:
                 if not isinstance(error, Unavailable):
-                    self._lose(len(batch["calls"]))
-                    self._batch = None
+                    self._settle(batch, is_stored=False)
                 raise
-            self._lost_told += batch["lost"]
-            self._batch = None
+            self._settle(batch, is_stored=True)
+
+    def _current_batch(self) -> dict[str, Any] | None:
+        with self._lock:
+            if not self._has_news():
+                _unsent.discard(self)
+                # `note` takes no lock, so it may have run since the last look.
+                if not self._has_news():
+                    return None
+                _unsent.add(self)
+            self._batch = self._batch or self._next_batch()
+            return self._batch
+
+    def _has_news(self) -> bool:
+        return bool(self._batch or self._waiting or self.lost > self._lost_told)
+
+    def _settle(self, batch: dict[str, Any], *, is_stored: bool) -> None:
+        with self._lock:
+            if self._batch is batch:
+                self._batch = None
+                if is_stored:
+                    self._lost_told += batch["lost"]
+                else:
+                    self.lost += len(batch["calls"])
 
     def _next_batch(self) -> dict[str, Any]:
         calls: list[Call] = []
@@ -99,9 +150,37 @@ class CallLog:
         lost = self.lost - self._lost_told
         return {"key": secrets.token_urlsafe(16), "calls": tuple(calls), "lost": lost}
 
-    def _lose(self, count: int) -> None:
-        with self._lock:
-            self.lost += count
+
+@functools.cache
+def _send_at_exit(pid: int) -> None:
+    # Unlike `atexit`, it also runs when a forked child of `multiprocessing` ends.
+    Finalize(None, _send_unsent, (pid,), exitpriority=0)
+
+
+def _send_unsent(pid: int) -> None:
+    """A forked child has copies of its parent's logs, which are the parent's to send."""
+    if not (logs := [log for log in _unsent.copy() if log.pid == pid]):
+        return
+
+    async def send() -> None:
+        await asyncio.gather(*(log.send_last() for log in logs))
+
+    def run() -> None:
+        with asyncio.Runner(loop_factory=_ExitLoop) as runner:
+            runner.run(send())
+
+    # A thread, as nothing else can leave a name's look-up behind.
+    sender = threading.Thread(target=run, daemon=True)
+    sender.start()
+    sender.join(_EXIT_SECONDS)
+    for log in logs:
+        log.warn_of_loss()
+
+
+class _ExitLoop(asyncio.SelectorEventLoop):
+    async def getaddrinfo(self, host: Any, port: Any, **hints: int) -> Any:
+        # The usual way needs a thread pool, and those take no work once the interpreter exits.
+        return socket.getaddrinfo(host, port, **hints)
 
 
 def _name_of(caller: object) -> str:

@@ -39,10 +39,12 @@ class Guard:
         if not (isinstance(max_silence, int | float) and least <= max_silence <= most):
             raise InvalidInput(f"must be from {least} to {most} seconds", field="max_silence")
         self._channel = channel
+        self._pid = os.getpid()
         self._max_silence = max_silence
         self._loop = asyncio.get_running_loop()
         self._watch = Watch(channel, max_silence)
-        self._calls = CallLog(channel)
+        self._calls = CallLog(channel.spare())
+        self._sending: asyncio.Task[None] | None = None
         self._proofs = Proofs()
         self._tokens = KnownTokens(channel.issuer, channel.name)
         self._agreements: dict[str, Agreement] = {}
@@ -51,8 +53,8 @@ class Guard:
 
     @property
     def lost_calls(self) -> int:
-        """How many checks could not be sent to the audit."""
-        return self._calls.lost
+        """How many checks could not be sent to the audit, those that closing left unsent too."""
+        return self._calls.lost + (self._calls.waiting if self.closed else 0)
 
     def check(
         self,
@@ -79,7 +81,7 @@ class Guard:
         items = items_to_check(tool, skill, feature, read, write, bool(amounts))
         now, grant_id, denial = self._watch.now(), None, "internal"
         try:
-            grant = self._tokens.verify(token, self._watch.keys)
+            grant = self._verify(token)
             grant_id = grant.id
             self._check_standing(grant, now)
             if caller is None and proof is None:
@@ -107,9 +109,12 @@ class Guard:
     async def close(self) -> None:
         """Send the last calls to the audit. From now on every check is denied."""
         self.closed = True
-        await end(*self._loading.values())
+        if os.getpid() != self._pid:
+            return
+        await end(self._sending, *self._loading.values())
         await self._watch.stop()
-        await self._calls.stop()
+        if self._channel.is_open:
+            await self._calls.flush(self._channel)
 
     async def _start(self, timeout: float) -> None:
         try:
@@ -117,7 +122,7 @@ class Guard:
         except BaseException:
             await self._watch.stop()
             raise
-        self._calls.start()
+        self._sending = asyncio.create_task(self._calls.keep_sending(self._channel))
 
     async def _admit(
         self, token: str, proof: str, method: str, url: str
@@ -149,6 +154,16 @@ class Guard:
         self._calls.note((self._watch.now(), grant_id, caller, items, denial, observed))
 
     def _verify(self, token: str) -> Verified:
+        # Before any lock is taken: a thread that the fork left behind may hold it. The id is
+        # asked for each time, as a server that forks in C need not run Python's fork hooks.
+        if (pid := os.getpid()) != self._pid:
+            if self._calls.pid != pid:
+                self._calls = CallLog(self._channel.spare())
+            problem = (
+                "the guard was made before this process was forked, so it hears of no revocation: "
+                "connect and make a guard after the fork"
+            )
+            raise Denied(problem, code="forked")
         return self._tokens.verify(token, self._watch.keys)
 
     def _check_standing(self, grant: Verified, now: float) -> None:

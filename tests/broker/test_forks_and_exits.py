@@ -1,0 +1,250 @@
+"""Real programs that fork, or exit without closing: no grant outlives its revocation, nothing
+hangs, and each check is recorded once."""
+
+import asyncio
+import os
+import signal
+import sys
+import textwrap
+import time
+from collections import Counter
+
+import pytest
+
+import capneg
+from tests.support.documents import needing, offering
+from tests.support.processes import cli
+from tests.support.stack import OPEN_POLICY, running_stack
+
+PRELUDE = """
+import asyncio, gc, multiprocessing, os, signal, sys, threading, time
+import capneg
+from capneg._guard import calls
+
+creds, url, token, holder, grant_id = sys.argv[1:]
+# Only closing and exiting send records, so that no timer passes a test by luck.
+calls._INTERVAL_SECONDS = 3600
+
+async def start():
+    agent = await capneg.connect(creds, url=url)
+    return agent, await agent.guard(max_silence=3600)
+
+def check(guard, tool="read_file"):
+    try:
+        guard.check(token, caller=holder, tool=tool)
+    except capneg.Denied as denial:
+        return denial.code
+    return "allowed"
+
+def in_thread():
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return lambda work: asyncio.run_coroutine_threadsafe(work, loop).result()
+
+def in_turns():
+    return asyncio.new_event_loop().run_until_complete
+
+def is_child():
+    if pid := os.fork():
+        assert os.waitpid(pid, 0)[1] == 0
+    else:
+        signal.alarm(30)
+    return not pid
+"""
+
+
+async def execute(stack, grant, program):
+    # By name, as looking one up is harder during an exit.
+    url = stack.operator.store.url.replace("127.0.0.1", "localhost")
+    arguments = stack.creds(grant.provider), url, grant.token, grant.holder, grant.id
+    source = PRELUDE + textwrap.dedent(program)
+    return await asyncio.to_thread(cli, "-c", source, *arguments, program=sys.executable)
+
+
+async def recorded(stack, grant):
+    return [(*call.items, call.denied) for call in await stack.calls(grant.provider)]
+
+
+@pytest.fixture
+async def grant(planner, coder):
+    return await planner.negotiate(coder.name, needing(planner))
+
+
+ENDINGS = {
+    "loop_ended": "agent, guard = asyncio.run(start()); check(guard)",
+    "loop_stopped": "agent, guard = in_turns()(start()); check(guard)",
+    "loop_running": "agent, guard = in_thread()(start()); check(guard)",
+    "collected": "check(asyncio.run(start())[1]); gc.collect()",
+    "exit_in_a_task": """
+        async def main():
+            check((await start())[1])
+            sys.exit()
+        asyncio.run(main())
+    """,
+    "agent_closed": """
+        async def main():
+            async with capneg.connect(creds) as agent:
+                check(await agent.guard())
+        asyncio.run(main())
+    """,
+    "multiprocessing": """
+        work = lambda: check(asyncio.run(start())[1])
+        multiprocessing.get_context("fork").Process(target=work).start()
+    """,
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+async def test_a_program_that_never_closes_its_guard_has_its_calls_recorded(stack, grant, ending):
+    await execute(stack, grant, ENDINGS[ending])
+    assert await recorded(stack, grant) == [("tool:read_file", None)]
+
+
+async def test_an_exit_sends_a_whole_backlog_and_checks_made_after_closing(stack, grant):
+    program = """
+        run = in_thread()
+        (agent, closed), (_, busy) = run(start()), run(start())
+        run(agent.close())
+        check(closed, "late")
+        for _ in range(5000):
+            check(busy)
+    """
+    assert not (await execute(stack, grant, program)).stderr
+    expected = [("tool:late", "closed"), *[("tool:read_file", None)] * 5000]
+    assert sorted(await recorded(stack, grant)) == expected
+
+
+async def test_what_closing_could_not_send_goes_at_the_exit(stack, grant):
+    program = """
+        run = in_thread()
+        agent, guard = run(start())
+        check(guard)
+        run(agent._channel._bus.shut())
+        run(agent.close())
+        assert guard.lost_calls == 1
+    """
+    await execute(stack, grant, program)
+    assert await recorded(stack, grant) == [("tool:read_file", None)]
+
+
+@pytest.mark.parametrize(
+    "outage",
+    [
+        "os.kill({nats}, signal.SIGSTOP)",
+        "import socket; socket.getaddrinfo = lambda *_, **__: time.sleep(600)",
+    ],
+    ids=["frozen_bus", "silent_resolver"],
+)
+async def test_an_exit_waits_only_so_long_and_says_what_is_lost(tmp_path, outage):
+    with running_stack(tmp_path, OPEN_POLICY, "--workers", "1") as stack:
+        (name, holder), nats = await stack.enrol("coder", "planner"), stack.info["pids"]["nats"]
+        async with stack.connect(name) as coder, stack.connect(holder) as planner:
+            await coder.advertise(offering(coder, "read_file"))
+            grant = await planner.negotiate(name, needing(planner))
+        program = f"""
+            check(asyncio.run(start())[1])
+            {outage.format(nats=nats)}
+            print(time.time())
+        """
+        try:
+            result = await execute(stack, grant, program)
+        finally:
+            os.kill(nats, signal.SIGCONT)
+        assert time.time() - float(result.stdout) < 10
+        assert f"{name} could not send 1 of its call records" in result.stderr
+
+
+@pytest.mark.parametrize("loop", ["in_thread", "in_turns"])
+async def test_a_forked_child_denies_at_once_and_leaves_its_parent_whole(stack, grant, loop):
+    program = f"""
+        run = {loop}()
+        agent, guard = run(start())
+        assert check(guard) == "allowed"
+        # As if other threads were checking at the moment of the fork.
+        locks = [part._lock for part in (guard._tokens, guard._proofs, guard._calls)]
+        for lock in locks:
+            lock.acquire()
+        if is_child():
+            try:
+                guard.check("never seen", proof="", method="GET", url="/", tool="unseen")
+            except capneg.Denied as denial:
+                print(denial)
+            assert check(guard) == "forked"
+            asyncio.run(guard.close())
+            asyncio.run(agent.close())
+            agent, guard = asyncio.run(start())
+            gc.collect()
+            assert check(guard, "own") == "not_granted"
+            sys.exit()
+        for lock in locks:
+            lock.release()
+        # The connection is the same one, not one that has recovered.
+        run(agent.revoke(grant_id))
+        assert agent._channel._bus.stats["reconnects"] == 0
+        while grant_id not in guard._watch.revoked:
+            run(asyncio.sleep(0.01))
+        assert check(guard) == "revoked"
+    """
+    assert "before this process was forked" in (await execute(stack, grant, program)).stdout
+    assert Counter(await recorded(stack, grant)) == Counter(
+        [
+            *[("tool:read_file", denied) for denied in (None, "forked", "revoked")],
+            ("tool:unseen", "forked"),
+            ("tool:own", "not_granted"),
+        ]
+    )
+
+
+async def test_all_that_needs_the_parents_connection_names_the_fork(stack, grant, planner):
+    program = f"""
+        run = in_thread()
+        coder, guard = run(start())
+        agent = run(capneg.connect({str(stack.creds(planner.name))!r}).__aenter__())
+        request = {{"agent": holder, "require": {{"tools": "read_file"}}}}
+        offer = {{"agent": holder, "version": "1"}}
+        run(agent.advertise(offer))
+        lease = run(agent.lease(coder.name, request | {{"ttl": 2}}).__aenter__())
+        proposal = run(agent.query(coder.name, request))
+
+        async def outlast_the_grant():
+            while await lease.current():
+                await asyncio.sleep(0.05)
+
+        async def child():
+            for work in [
+                agent, agent.advertise(offer), agent.negotiate(coder.name, request),
+                agent.find(request), agent.revoke(grant_id), agent.jwks(), agent.guard(),
+                anext(agent.events()), agent.lease(coder.name, request).__aenter__(),
+                proposal.bind(), lease.wait(), outlast_the_grant(), guard.load(token),
+            ]:
+                try:
+                    print(await work)
+                except capneg.Error as error:
+                    print(error.code)
+            assert agent.proof(token, "GET", "/")
+            await lease.__aexit__()
+            await agent.close()
+
+        if is_child():
+            asyncio.run(child())
+            sys.exit()
+        run(lease.current())
+    """
+    assert (await execute(stack, grant, program)).stdout.split() == ["forked"] * 13
+
+
+async def test_children_that_connect_one_agent_are_separate_replicas(stack, grant, planner):
+    program = """
+        agent = capneg.connect(creds)
+
+        async def advertise(*tools):
+            await (await agent).advertise({"agent": agent.name, "version": "1", "tools": tools})
+
+        if is_child():
+            asyncio.run(advertise("read_file"))
+            sys.exit()
+        asyncio.run(advertise("read_file", "bash"))
+    """
+    await execute(stack, grant, program)
+    with pytest.raises(capneg.Rejected):
+        await planner.negotiate(grant.provider, needing(planner, "bash"))
