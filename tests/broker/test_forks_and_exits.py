@@ -42,6 +42,8 @@ def in_thread():
     return lambda work: asyncio.run_coroutine_threadsafe(work, loop).result()
 
 def in_turns():
+    # asyncio complains of each task of a loop that is abandoned.
+    sys.unraisablehook = lambda _: None
     return asyncio.new_event_loop().run_until_complete
 
 def is_child():
@@ -86,6 +88,12 @@ ENDINGS = {
             async with capneg.connect(creds) as agent:
                 check(await agent.guard())
         asyncio.run(main())
+    """,
+    "no_more_threads": """
+        check(asyncio.run(start())[1])
+        def refuse(_):
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+        threading.Thread.start = refuse
     """,
     "multiprocessing": """
         work = lambda: check(asyncio.run(start())[1])

@@ -84,12 +84,11 @@ class CallLog:
                 await self._send_all(channel)
 
     async def send_last(self) -> None:
-        with contextlib.suppress(Error):
-            await self._spare.open()
-            try:
+        with contextlib.suppress(Error, TimeoutError):
+            async with asyncio.timeout(_EXIT_SECONDS):
+                await self._spare.open()
                 await with_retries(lambda _: self._send_all(self._spare), _EXIT_SECONDS)
-            finally:
-                await self._spare.close()
+        await self._spare.close()
 
     def warn_of_loss(self) -> None:
         if count := self.waiting + self.lost - self._lost_told:
@@ -171,8 +170,13 @@ def _send_unsent(pid: int) -> None:
 
     # A thread, as nothing else can leave a name's look-up behind.
     sender = threading.Thread(target=run, daemon=True)
-    sender.start()
-    sender.join(_EXIT_SECONDS)
+    try:
+        sender.start()
+    except RuntimeError:
+        # Python 3.12.0 to 3.12.2 start no thread during the exit.
+        run()
+    else:
+        sender.join(_EXIT_SECONDS)
     for log in logs:
         log.warn_of_loss()
 
