@@ -153,6 +153,14 @@ async def test_a_proof_counts_once_for_its_own_request(planner, coder, guard, gr
         assert code(guard, grant.token, proof=bad, **request) == "bad_proof"
 
 
+async def test_a_used_proof_counts_at_no_other_guard_of_the_agent(coder, guard, grant):
+    call, beside = {"proof": grant.proof(**GET), "tool": "read_file", **GET}, await coder.guard()
+    assert verdict(guard, grant, **call) == "allowed"
+    await guard.close()
+    for other in (beside, await coder.guard()):
+        assert verdict(other, grant, **call) == "bad_proof"
+
+
 @pytest.mark.parametrize(
     ("given", "missing"), [({}, "method"), ({"url": URL}, "method"), ({"method": "GET"}, "url")]
 )

@@ -34,7 +34,7 @@ _Path = str | os.PathLike[str]
 class Guard:
     """Made by `Agent.guard`."""
 
-    def __init__(self, channel: Channel, max_silence: float) -> None:
+    def __init__(self, channel: Channel, proofs: Proofs, max_silence: float) -> None:
         least, most = _SILENCE_BOUNDS
         if not (isinstance(max_silence, int | float) and least <= max_silence <= most):
             raise InvalidInput(f"must be from {least} to {most} seconds", field="max_silence")
@@ -45,7 +45,7 @@ class Guard:
         self._watch = Watch(channel, max_silence)
         self._calls = CallLog(channel.spare())
         self._sending: asyncio.Task[None] | None = None
-        self._proofs = Proofs()
+        self._proofs = proofs
         self._tokens = KnownTokens(channel.issuer, channel.name)
         self._agreements: dict[str, Agreement] = {}
         self._loading: dict[str, asyncio.Task[None]] = {}
