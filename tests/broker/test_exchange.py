@@ -72,6 +72,23 @@ async def test_asking_for_everything_gets_the_skills_map(stack, planner, reviewe
     assert (record.skill, record.ancestors[-1].grant_id) == ("review", parent.id)
 
 
+async def test_what_any_caller_forbids_stays_out_of_the_tool_grant(stack, join, reviewer, tools):
+    lead, tester, guard = await join("planner-lead"), await join("tester"), await tools.guard()
+    root = await task(lead, reviewer, forbid="/project/.env")
+    part = {"require": {"skills": "review"}, "forbid": "/project/keys"}
+    wish = {"want": {"tools": "*", "scope": {"read": "/**"}}, "forbid": "/project/own"}
+    for caller, readable in [
+        (await task(lead, reviewer), ["a", "keys/k", ".env"]),
+        (root, ["a", "keys/k"]),
+        (await lead.delegate(root, tester.name, part), ["a"]),
+    ]:
+        grant = await reviewer.exchange(caller, tools.name, wish)
+        names = ["a", "keys/k", ".env", "own"]
+        passed = [n for n in names if verdict(guard, grant, read=f"/project/{n}") == "allowed"]
+        assert passed == readable
+        await asyncio.to_thread(stack.cli, "replay", grant.id)
+
+
 async def test_only_the_serving_agent_exchanges_and_only_for_a_granted_skill(
     join, planner, reviewer, tools
 ):

@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capneg._clock import now_millis
-from capneg.engine import Errand, Party, Rules, Verdict
-from capneg_schemas.canonical import Canonical, encode
+from capneg.engine import Errand, Party, Rules, Verdict, expand
+from capneg_schemas.canonical import Canonical, canonical, encode
 from capneg_schemas.documents import Request
 from capneg_schemas.errors import Denied
 from capneg_schemas.events import ORDERED
@@ -105,6 +105,7 @@ class Cases:
             served = await self._exchangeable(message.exchanges or "", sender.name)
             skill = skill_served(served, message.skill)
             pair = await self.pairs.of(sender.name, sender, provider)
+            request = await self._with_callers_forbids(request, served, pair.policy.value)
             return await self.open(request, pair, served, skill)
         name = agent_name(message.delegate, "delegate")
         request = await self.documents.read(message.request, Request, name, sender.name)
@@ -189,6 +190,22 @@ class Cases:
         if any(each.holder == sender for each in parent.lineage):
             raise Denied(f"{sender} cannot be its own caller", code="own_grant")
         return await self._live(parent)
+
+    async def _with_callers_forbids(
+        self, request: Canonical[Request], served: DecisionRecord, policy: Policy
+    ) -> Canonical[Request]:
+        """They are read from the callers' requests, as a grant of skills alone has no paths."""
+        records = [served]
+        for each in served.ancestors:
+            record = await self.locator.find(each.grant_id, (each.holder, served.provider))
+            if record is None:
+                raise Denied("a grant that it was delegated from has expired", code="expired")
+            records.append(record)
+        forbid = list(request.value.forbid)
+        for record in records:
+            asked = await self.documents.read(record.request, Request, record.requester)
+            forbid += expand(asked.value, policy, "the caller's request").forbid
+        return canonical(replace(request.value, forbid=tuple(dict.fromkeys(forbid))))
 
     async def _live(self, parent: DecisionRecord) -> DecisionRecord:
         if not parent.is_live(now_millis() // 1000):
