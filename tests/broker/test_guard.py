@@ -5,6 +5,8 @@ import hashlib
 import hmac
 import json
 import time
+from decimal import Decimal
+from fractions import Fraction
 from unittest import mock
 
 import jwt
@@ -19,6 +21,7 @@ from tests.support.guards import denial, verdict
 from tests.support.waiting import until
 
 URL = "https://coder.test/mcp"
+GET = {"method": "GET", "url": URL}
 
 
 @pytest.fixture
@@ -60,18 +63,54 @@ async def test_a_call_passes_only_if_all_that_it_uses_was_agreed(planner, coder,
     for more in [*beyond, {"read": "/p/../etc"}, {"read": "/p/.ENV"}]:
         assert verdict(guard, grant, **(whole | more)) == "not_granted"
     assert verdict(guard, grant, limits={"bytes": 11}) == "over_limit"
-    for nonsense in [{}, {"limits": {}}, {"limits": {"bytes": float("nan")}}, {"tool": 1}]:
+    for nonsense in [{}, {"limits": {}}, {"limits": [10]}, {"tool": 1}]:
         with pytest.raises(capneg.InvalidInput):
             guard.check(grant.token, caller=planner.name, **nonsense)
+
+
+AMOUNTS = [
+    (0, "0", None),
+    (0.3, "0.3", None),
+    (Decimal("0.30"), "0.30", None),
+    (Fraction(3, 10), "0.3", None),
+    (1, "1", "over_limit"),
+    (Decimal("0.30000000000000000001"), "0.30000000000000000001", "over_limit"),
+    (-5, "-5", "bad_amount"),
+    (float("nan"), "nan", "bad_amount"),
+    (float("inf"), "inf", "bad_amount"),
+    (Decimal("-1e-999"), "-1E-999", "bad_amount"),
+    (Decimal("NaN"), "NaN", "bad_amount"),
+    (Decimal("Infinity"), "Infinity", "bad_amount"),
+    (Decimal("sNaN"), "<Decimal>", "bad_amount"),
+    (10**5000, "<int>", "bad_amount"),
+    ("0.1", "'0.1'", "bad_amount"),
+    (False, "<bool>", "bad_amount"),
+    (None, "<NoneType>", "bad_amount"),
+    ([0], "<list>", "bad_amount"),
+]
+
+
+async def test_any_amount_gets_a_verdict_and_a_record(stack, planner, coder, guard):
+    await coder.advertise(offering(coder, "read_file", limits={"usd": 0.3}))
+    grant = await planner.negotiate(coder.name, needing(planner))
+    expected = []
+    for amount, shown, denied in AMOUNTS:
+        unbounded = None if denied == "over_limit" else denied
+        for key, outcome in {"usd": denied, "eur": unbounded}.items():
+            assert verdict(guard, grant, limits={key: amount}) == (outcome or "allowed"), shown
+            expected.append((grant.id, (f"limit:{key}:{shown}",), outcome))
+    await guard.close()
+    recorded = await stack.calls(coder.name)
+    assert [(call.grant_id, call.items, call.denied) for call in recorded] == expected
 
 
 async def test_a_token_is_no_use_in_the_wrong_hands_or_at_another_provider(join, guard, grant):
     thief = await join("planner")
     assert code(guard, grant.token) == "no_holder"
     assert code(guard, grant.token, caller=thief.name) == "wrong_holder"
-    assert code(guard, grant.token, proof=thief.proof(grant.token, "GET", URL)) == "wrong_holder"
-    own_proof = grant.proof("GET", URL)
-    assert code(guard, grant.token, caller=thief.name, proof=own_proof) == "wrong_holder"
+    thiefs, own = thief.proof(grant.token, **GET), grant.proof(**GET)
+    assert code(guard, grant.token, proof=thiefs, **GET) == "wrong_holder"
+    assert code(guard, grant.token, caller=thief.name, proof=own, **GET) == "wrong_holder"
     assert code(await thief.guard(), grant.token, caller=grant.holder) == "wrong_provider"
 
 
@@ -114,12 +153,32 @@ async def test_a_proof_counts_once_for_its_own_request(planner, coder, guard, gr
         assert code(guard, grant.token, proof=bad, **request) == "bad_proof"
 
 
+async def test_a_used_proof_counts_at_no_other_guard_of_the_agent(coder, guard, grant):
+    call, beside = {"proof": grant.proof(**GET), "tool": "read_file", **GET}, await coder.guard()
+    assert verdict(guard, grant, **call) == "allowed"
+    await guard.close()
+    for other in (beside, await coder.guard()):
+        assert verdict(other, grant, **call) == "bad_proof"
+
+
+@pytest.mark.parametrize(
+    ("given", "missing"), [({}, "method"), ({"url": URL}, "method"), ({"method": "GET"}, "url")]
+)
+async def test_a_proof_is_never_checked_without_its_request(guard, grant, given, missing):
+    proof = grant.proof(**GET)
+    for caller in (None, grant.holder):
+        with pytest.raises(capneg.InvalidInput) as error:
+            guard.check(grant.token, caller=caller, proof=proof, tool="read_file", **given)
+        assert error.value.field == missing
+    assert verdict(guard, grant, proof=proof, tool="read_file", **GET) == "allowed"
+
+
 async def test_a_proof_takes_its_request_as_text(planner, guard, grant):
     proof = grant.proof("GET", URL)
     for attempt in (
         lambda: grant.proof(None, URL),
         lambda: planner.proof(None, "GET", URL),
-        lambda: guard.check(grant.token, proof=proof, url=5, tool="read_file"),
+        lambda: guard.check(grant.token, proof=proof, method="GET", url=5, tool="read_file"),
     ):
         with pytest.raises(capneg.InvalidInput):
             attempt()

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import os
-import sys
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Final
 
 from capneg._client.channel import Channel
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
+from capneg._guard.amounts import Amount, as_items, check_amounts, read_amounts
 from capneg._guard.calls import CallLog
 from capneg._guard.known import KnownTokens, Verified
 from capneg._guard.proofs import Proofs
@@ -33,16 +34,18 @@ _Path = str | os.PathLike[str]
 class Guard:
     """Made by `Agent.guard`."""
 
-    def __init__(self, channel: Channel, max_silence: float) -> None:
+    def __init__(self, channel: Channel, proofs: Proofs, max_silence: float) -> None:
         least, most = _SILENCE_BOUNDS
         if not (isinstance(max_silence, int | float) and least <= max_silence <= most):
             raise InvalidInput(f"must be from {least} to {most} seconds", field="max_silence")
         self._channel = channel
+        self._pid = os.getpid()
         self._max_silence = max_silence
         self._loop = asyncio.get_running_loop()
         self._watch = Watch(channel, max_silence)
-        self._calls = CallLog(channel)
-        self._proofs = Proofs()
+        self._calls = CallLog(channel.spare())
+        self._sending: asyncio.Task[None] | None = None
+        self._proofs = proofs
         self._tokens = KnownTokens(channel.issuer, channel.name)
         self._agreements: dict[str, Agreement] = {}
         self._loading: dict[str, asyncio.Task[None]] = {}
@@ -50,8 +53,8 @@ class Guard:
 
     @property
     def lost_calls(self) -> int:
-        """How many checks could not be sent to the audit."""
-        return self._calls.lost
+        """How many checks could not be sent to the audit, those that closing left unsent too."""
+        return self._calls.lost + (self._calls.waiting if self.closed else 0)
 
     def check(
         self,
@@ -66,26 +69,27 @@ class Guard:
         feature: str | None = None,
         read: _Path | None = None,
         write: _Path | None = None,
-        limits: Mapping[str, float] | None = None,
+        limits: Mapping[str, float | Decimal] | None = None,
     ) -> Clearance:
         """Raise `Denied` unless the token's holder may do all that is given, now.
 
         `caller` is the name that the transport authenticated; `proof` is the request's DPoP proof,
-        with its `method` and `url`. `limits` has what the call uses of each.
+        which needs its `method` and `url`. `limits` has what the call uses of each.
         """
-        amounts = None if limits is None else _amounts(limits)
+        request = None if proof is None else _request(method, url)
+        amounts = None if limits is None else read_amounts(limits)
         items = items_to_check(tool, skill, feature, read, write, bool(amounts))
         now, grant_id, denial = self._watch.now(), None, "internal"
         try:
-            grant = self._tokens.verify(token, self._watch.keys)
+            grant = self._verify(token)
             grant_id = grant.id
             self._check_standing(grant, now)
             if caller is None and proof is None:
                 raise Denied("nothing shows who is calling: give caller or proof", code="no_holder")
             if caller is not None and caller != grant.holder:
                 raise Denied("the grant is another agent's", code="wrong_holder")
-            if proof is not None:
-                self._proofs.take(proof, grant, method, url, now)
+            if request:
+                self._proofs.take(proof, grant, *request, now)
                 caller = grant.holder
             agreed = self._agreement(grant)
             _check_call(agreed, items, amounts)
@@ -95,7 +99,7 @@ class Guard:
             denial = error.code
             raise
         finally:
-            used = items | _as_items(amounts) if amounts else items
+            used = items | as_items(amounts) if amounts else items
             self._calls.note((now, grant_id, caller, used.items(), denial or None, False))
 
     async def load(self, token: str) -> None:
@@ -105,9 +109,12 @@ class Guard:
     async def close(self) -> None:
         """Send the last calls to the audit. From now on every check is denied."""
         self.closed = True
-        await end(*self._loading.values())
+        if os.getpid() != self._pid:
+            return
+        await end(self._sending, *self._loading.values())
         await self._watch.stop()
-        await self._calls.stop()
+        if self._channel.is_open:
+            await self._calls.flush(self._channel)
 
     async def _start(self, timeout: float) -> None:
         try:
@@ -115,7 +122,7 @@ class Guard:
         except BaseException:
             await self._watch.stop()
             raise
-        self._calls.start()
+        self._sending = asyncio.create_task(self._calls.keep_sending(self._channel))
 
     async def _admit(
         self, token: str, proof: str, method: str, url: str
@@ -147,6 +154,16 @@ class Guard:
         self._calls.note((self._watch.now(), grant_id, caller, items, denial, observed))
 
     def _verify(self, token: str) -> Verified:
+        # Before any lock is taken: a thread that the fork left behind may hold it. The id is
+        # asked for each time, as a server that forks in C need not run Python's fork hooks.
+        if (pid := os.getpid()) != self._pid:
+            if self._calls.pid != pid:
+                self._calls = CallLog(self._channel.spare())
+            problem = (
+                "the guard was made before this process was forked, so it hears of no revocation: "
+                "connect and make a guard after the fork"
+            )
+            raise Denied(problem, code="forked")
         return self._tokens.verify(token, self._watch.keys)
 
     def _check_standing(self, grant: Verified, now: float) -> None:
@@ -201,28 +218,18 @@ class Guard:
         self._agreements[digest(encode(loaded.agreed))] = loaded.agreed
 
 
-def _amounts(limits: Mapping[str, float]) -> dict[str, float]:
-    if not (isinstance(limits, Mapping) and all(isinstance(key, str) for key in limits)):
-        raise InvalidInput("expected a mapping of names to amounts", field="limits")
-    for key, amount in limits.items():
-        if isinstance(amount, bool) or not isinstance(amount, int | float) or not amount >= 0:
-            raise InvalidInput("expected a number from 0 up", field=f"limits.{key}")
-        if isinstance(amount, int) and amount > sys.float_info.max:
-            raise InvalidInput("is too large a number", field=f"limits.{key}")
-    return dict(limits)
-
-
-def _as_items(amounts: Mapping[str, float]) -> dict[str, object]:
-    return {f"limit:{key}": amount for key, amount in amounts.items()}
+def _request(method: object, url: object) -> tuple[str, str]:
+    if isinstance(method, str) and isinstance(url, str):
+        return method, url
+    problem = "a proof is for one request: give that request's method and url, as text"
+    raise InvalidInput(problem, field="url" if isinstance(method, str) else "method")
 
 
 def _check_call(
-    agreed: Agreement, items: Mapping[str, str], amounts: Mapping[str, float] | None
+    agreed: Agreement, items: Mapping[str, str], amounts: Mapping[str, Amount] | None
 ) -> None:
     for kind, item in items.items():
         if not holds(agreed, kind, item):
             raise Denied(f"the grant does not cover {kind} {item[:200]!r}", code="not_granted")
-    for key, amount in amounts.items() if amounts else ():
-        if amount > agreed.limits.get(key, amount):
-            problem = f"{key} is {amount}, above the agreed {agreed.limits[key]}"
-            raise Denied(problem, code="over_limit")
+    if amounts:
+        check_amounts(amounts, agreed.limits)
