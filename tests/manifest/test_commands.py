@@ -107,9 +107,15 @@ def test_status_fails_for_a_lapsed_binding_and_says_what_it_did_not_check(run, c
     keyed, unkeyed = bound(binding_ttl_seconds=5), bound(secret_key="")
     assert run("negotiate status --negotiation", keyed, "--secret-key", KEY)[::2] == (0, "")
     assert "no secret key was given" in run("negotiate status --negotiation", keyed).err
-    strict = run("negotiate status --require-mac --negotiation", unkeyed, "--secret-key", KEY)
-    assert strict.code == 1
-    assert "may be forged" in strict.err
+    weak = "--negotiation", unkeyed, "--secret-key", KEY
+    for command in ("negotiate status", "negotiate status --require-mac"):
+        refused = run(command, *weak)
+        assert (refused.code, refused.data["verdict"]) == (1, "binding_not_authenticated")
+        assert "may be forged" in refused.err
+        assert "--accept-weak-binding" in refused.err
+    assert run("negotiate status --accept-weak-binding", *weak)[::2] == (0, "")
+    assert run("negotiate status --require-mac --negotiation", keyed, "--secret-key", KEY).code == 0
+    assert run("negotiate status --require-mac --negotiation", keyed).code == 1
     clock(NOW + 5)
     lapsed = run("negotiate status --negotiation", keyed)
     assert (lapsed.code, lapsed.data["verdict"]) == (1, "binding_expired")

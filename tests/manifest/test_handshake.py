@@ -110,7 +110,7 @@ def test_a_binding_never_outlives_its_manifest():
     undated = resigned(made(), issued_at=0, expires_at=0)
     assert bound(manifest=undated, binding_ttl_seconds=9999).binding_expires_at == NOW + 3600
     longer = bound(theirs, agreed_scope_read=["/p/a"], binding_ttl_seconds=9999)
-    assert status(longer)["valid_until"] == NOW + 3600
+    assert status(longer, accept_weak_binding=True)["valid_until"] == NOW + 3600
     assert status(longer, now=NOW + 3600)["verdict"] == "manifest_expired"
 
 
@@ -138,7 +138,7 @@ def test_an_edited_binding_is_noticed(what):
     payload[inner] = value
     assert status(data)["verdict"] == "bad_binding_mac"
     del data["messages"][2]["payload"]["binding_mac"]
-    found = status(data)
+    found = status(data, accept_weak_binding=True)
     assert (found["verdict"], found["authenticated"]) == ("bad_binding_mac", "nothing")
 
 
@@ -151,7 +151,7 @@ def test_the_status_says_how_much_was_authenticated():
         (bound(), KEY, "whole_binding"),
     ]
     for negotiation, key, extent in cases:
-        found = status(negotiation, secret_key=key)
+        found = status(negotiation, secret_key=key, accept_weak_binding=True)
         assert (found["verdict"], found["authenticated"]) == ("valid", extent)
         strict = status(negotiation, secret_key=key, require_mac=True)["verdict"]
         assert strict == ("valid" if extent == "whole_binding" else "binding_not_authenticated")
@@ -173,7 +173,24 @@ def test_the_status_says_how_much_was_authenticated():
     ],
 )
 def test_a_binding_from_the_package_is_judged_by_itself(options, verdict):
-    assert status(bound(theirs, **options))["verdict"] == verdict
+    assert status(bound(theirs, **options), accept_weak_binding=True)["verdict"] == verdict
+
+
+@pytest.mark.parametrize("check", [ours.status_of, ours.Negotiation.status])
+@pytest.mark.parametrize(("api", "key"), [(theirs, KEY), (theirs, ""), (ours, "")])
+def test_a_binding_that_the_key_does_not_wholly_cover_is_not_valid(check, api, key):
+    data = bound(api, agreed_scope_read=["/p/a"], secret_key=key).to_dict()
+    payload, inner, outer, widened = edits(data)["scope"]
+    payload[inner] = data[outer] = widened
+    negotiation = ours.Negotiation.from_dict(data)
+    found = check(negotiation, secret_key=KEY)
+    assert (found["verdict"], found["valid_until"]) == ("binding_not_authenticated", 0)
+    assert check(negotiation, secret_key=KEY, accept_weak_binding=True)["verdict"] == "valid"
+
+
+def test_a_negotiation_that_is_not_yet_bound_needs_no_mac():
+    assert status(advertised())["verdict"] == "valid"
+    assert status(advertised(), require_mac=True)["verdict"] == "binding_not_authenticated"
 
 
 def test_the_state_must_follow_from_the_messages():

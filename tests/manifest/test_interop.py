@@ -108,7 +108,8 @@ def test_each_side_continues_the_others_handshake():
         second.bind(negotiation, agreed_scope_write=["/p/src/a"], secret_key=KEY)
         back = first.Negotiation.from_dict(negotiation.to_dict())
         assert back.to_dict() == negotiation.to_dict()
-        status = ours.Negotiation.from_dict(back.to_dict()).status(secret_key=KEY)
+        read = ours.Negotiation.from_dict(back.to_dict())
+        status = read.status(secret_key=KEY, accept_weak_binding=second is theirs)
         assert status["verdict"] == "valid"
         assert status["authenticated"] == ("whole_binding" if second is ours else "tag_only")
         assert theirs.Negotiation.from_dict(back.to_dict()).status().items() <= status.items()

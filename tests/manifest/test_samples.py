@@ -66,7 +66,10 @@ def test_descriptors(sample):
 @samples("negotiation")
 def test_negotiations(sample, run):
     path = FOLDER / sample["file"]
-    result = run("negotiate status --secret-key", KEY, "--negotiation", path)
+    flags = "--secret-key", KEY, "--negotiation", path
+    strict = run("negotiate status", *flags)
+    assert strict.code == (sample["expected"] != "valid" or strict.data["state"] == "bound")
+    result = run("negotiate status --accept-weak-binding", *flags)
     assert result.data["verdict"] == sample["expected"]
     assert result.code == (sample["expected"] != "valid")
     assert sample["original_status"].items() <= result.data.items()

@@ -40,10 +40,21 @@ class Negotiation(NegotiationRecord):
     """One handshake between a parent and a subagent."""
 
     def status(
-        self, *, secret_key: str | None = None, now: int | None = None, require_mac: bool = False
+        self,
+        *,
+        secret_key: str | None = None,
+        now: int | None = None,
+        require_mac: bool = False,
+        accept_weak_binding: bool = False,
     ) -> dict[str, Any]:
         """The same as `status_of`."""
-        return status_of(self, secret_key=secret_key, now=now, require_mac=require_mac)
+        return status_of(
+            self,
+            secret_key=secret_key,
+            now=now,
+            require_mac=require_mac,
+            accept_weak_binding=accept_weak_binding,
+        )
 
 
 def issue_query(parent_id: str, subagent_id: str) -> Negotiation:
@@ -123,8 +134,13 @@ def status_of(
     secret_key: str | None = None,
     now: int | None = None,
     require_mac: bool = False,
+    accept_weak_binding: bool = False,
 ) -> dict[str, Any]:
-    """Where the negotiation stands, its `verdict`, and how far it was `authenticated`."""
+    """Where the negotiation stands, its `verdict`, and how far it was `authenticated`.
+
+    With a key, a binding that has no MAC is valid only with `accept_weak_binding`. With
+    `require_mac`, nothing is valid but a binding whose MAC was checked.
+    """
     if secret_key is not None:
         key_bytes(secret_key)
     record = _copy(neg)
@@ -139,7 +155,13 @@ def status_of(
         "binding_expires_at": record.binding_expires_at,
         "rejection_reason": record.rejection_reason,
         "rejection_party": record.rejection_party,
-        **_verdict.judge(record, secret_key or "", moment(now), require_mac=require_mac),
+        **_verdict.judge(
+            record,
+            secret_key or "",
+            moment(now),
+            require_mac=require_mac,
+            accept_weak_binding=accept_weak_binding,
+        ),
     }
 
 

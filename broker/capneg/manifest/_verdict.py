@@ -29,9 +29,15 @@ _STEPS: Final[dict[NegotiationState, list[list[str]]]] = {
     NegotiationState.BOUND: [[ADVERTISE, BIND]],
     NegotiationState.REJECTED: [[REJECT], [ADVERTISE, REJECT]],
 }
+_WEAK: Final = {
+    "manifest_only": "the binding has no tag and no MAC, so it may be forged",
+    "tag_only": "the binding has a tag but no MAC, so its scope and expiry may have been changed",
+}
 
 
-def judge(record: NegotiationRecord, key: str, now: int, *, require_mac: bool) -> dict[str, Any]:
+def judge(
+    record: NegotiationRecord, key: str, now: int, *, require_mac: bool, accept_weak_binding: bool
+) -> dict[str, Any]:
     """The members that we add to a status."""
     authenticated = "nothing" if key else "no_key"
     verdict, problem, valid_until = "valid", "", 0
@@ -44,6 +50,10 @@ def judge(record: NegotiationRecord, key: str, now: int, *, require_mac: bool) -
                 _check_binding(record, manifest, now)
                 valid_until = min(filter(None, (record.binding_expires_at, manifest.valid_until)))
             check_manifest_dates(manifest, now)
+        is_weak = record.state is NegotiationState.BOUND and authenticated in _WEAK
+        if is_weak and not accept_weak_binding:
+            problem = f"{_WEAK[authenticated]}; bind it again with capneg and the key"
+            raise BindingRefused(problem, code="binding_not_authenticated")
         if require_mac and authenticated != "whole_binding":
             raise BindingRefused("no MAC vouches for a binding", code="binding_not_authenticated")
     except (ManifestError, NegotiationError) as error:

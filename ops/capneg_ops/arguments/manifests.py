@@ -88,8 +88,11 @@ def _negotiate(add: Add) -> None:
 
     status = add("status", "show a negotiation's state, and whether it holds")
     _file(status, "--negotiation")
-    strict = "fail unless it is bound, and a MAC covers the whole binding"
-    status.add_argument("--require-mac", action="store_true", help=strict)
+    rigour = status.add_mutually_exclusive_group()
+    strict = "also fail if there is no key, or no binding"
+    rigour.add_argument("--require-mac", action="store_true", help=strict)
+    lax = "accept a binding with no MAC, whose scope and expiry the key does not cover"
+    rigour.add_argument("--accept-weak-binding", action="store_true", help=lax)
     secret_key_flags(status)
 
     report = add("diff-report", "compare what a task needs with what a manifest offers")

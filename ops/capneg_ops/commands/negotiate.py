@@ -2,7 +2,7 @@
 
 import sys
 from argparse import Namespace
-from typing import Any, Final
+from typing import Any
 
 from capneg import manifest as handshake
 from capneg.manifest import CapabilityManifest, ExpiredError, Negotiation, NegotiationError
@@ -19,11 +19,6 @@ from capneg_ops.commands._manifests import (
 )
 from capneg_ops.commands._secret_key import optional_key
 from capneg_ops.output import Exit
-
-_UNVOUCHED: Final = {
-    "manifest_only": "the binding has no tag and no MAC, so it may be forged; see --require-mac",
-    "tag_only": "the binding has a tag but no MAC, so its scope and expiry may have been changed",
-}
 
 
 @command
@@ -71,13 +66,17 @@ def reject(arguments: Namespace) -> Exit:
 @command
 def status(arguments: Namespace) -> Exit:
     key = optional_key(arguments)
-    found = _negotiation(arguments).status(secret_key=key, require_mac=arguments.require_mac)
+    found = _negotiation(arguments).status(
+        secret_key=key,
+        require_mac=arguments.require_mac,
+        accept_weak_binding=arguments.accept_weak_binding,
+    )
     if key is None:
         warn("no secret key was given, so no signature, tag or MAC was checked")
-    elif found["state"] == "bound" and found["authenticated"] in _UNVOUCHED:
-        warn(_UNVOUCHED[found["authenticated"]])
     if found["problem"]:
         print(f"error: {found['verdict']}: {found['problem']}", file=sys.stderr)
+    if key and found["state"] == "bound" and found["verdict"] == "binding_not_authenticated":
+        print("to trust the file as it is, give --accept-weak-binding", file=sys.stderr)
     return show(found, failed=found["verdict"] != "valid")
 
 
