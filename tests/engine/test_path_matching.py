@@ -47,14 +47,14 @@ def plainly(granted, text):
     # With this ending, it takes no short cut.
     path = paths.normalise(text + "/.")
 
-    def accepts(automaton, step, spelling):
-        return functools.reduce(step, spelling, automaton.start) & automaton.accepting
-
     trees = paths._CASELESS[granted.except_]
     recased = [unicodedata.normalize("NFC", each) for each in (path.casefold(), path.upper())]
-    if any(accepts(trees._automaton, trees._step, each) for each in {path, *recased}):
-        return False
-    return all(accepts(each, each.step, path) for each in map(automaton_of, granted.within))
+    for each in {path, *recased}:
+        states, _ = functools.reduce(trees._step, each, (trees._automaton.start, ()))
+        if states & trees._automaton.accepting:
+            return False
+    automata = map(automaton_of, granted.within)
+    return all(functools.reduce(a.step, path, a.start) & a.accepting for a in automata)
 
 
 def as_modelled(granted, text):

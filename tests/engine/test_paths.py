@@ -1,8 +1,12 @@
 import pathlib
+import sys
+import unicodedata
 
 import pytest
 
 import capneg
+from capneg_schemas.decision import PathSet
+from capneg_schemas.scopes import folding
 from tests.support.documents import decide
 
 
@@ -50,12 +54,53 @@ def test_the_pattern_language(pattern, inside, outside):
         ("/p/\u0390", "/p/\u0399\u0308\u0301"),
         ("/p/\u0399\u0308\u0301", "/p/\u0390"),
         ("/p/?x", "/p/\u00dfX"),
+        ("/p/[\u00df]", "/p/ss"),
+        ("/p/.[\u00d0-\u00ff]h", "/p/.S\u017fh/id"),
+        ("/p/.?h", "/p/.ssh"),
+        ("/p/.[!a]h", "/p/.ssh"),
+        ("/p/o?ce", "/p/oF\ufb01ce"),
+        ("/p/s[\ufb06]", "/p/\u00dft"),
+        ("/p/*[\u00df][\u00df]x", "/p/sssssx"),
+        ("/p/\u00df\u0301", "/p/s\u015b"),
+        ("/p/\u00df\u030c*", "/p/\u00df\u030c\u0307"),
+        ("/p/\u1fb3\u0323", "/p/\u03b1\u0323\u03b9"),
     ],
 )
 def test_a_forbid_holds_in_any_letter_case(forbid, path):
     decision = reading("/p/**", forbid=[forbid])
     assert not decision.allows(read=path)
     assert decision.allows(read="/p/other")
+
+
+def test_a_class_forbids_every_spelling_of_each_character_that_it_has():
+    def spellings(char):
+        cases = char, char.casefold(), unicodedata.normalize("NFD", char).casefold()
+        return {unicodedata.normalize(form, each) for each in cases for form in ("NFC", "NFD")}
+
+    characters = map(chr, range(0x80, sys.maxunicode + 1))
+    changing = [c for c in characters if c.casefold() != c or unicodedata.normalize("NFC", c) != c]
+    assert max(len(folding.fold(char)) for char in changing) == folding.LONGEST_FOLD
+    for char in changing:
+        for forbid in (f"/-[{char}]-", "/-[z\x80-\U0010ffff]-", "/-?-"):
+            granted = PathSet((("/**",),), (forbid,))
+            assert not [each for each in spellings(char) if f"/-{each}-" in granted], forbid
+
+
+@pytest.mark.parametrize(
+    ("forbid", "path"),
+    [
+        ("/p/[\u00df]", "/p/s"),
+        ("/p/[\u00df]", "/p/sss"),
+        ("/p/[\u00df]", "/p/s/s"),
+        ("/p/[a-z]", "/p/ss"),
+        ("/p/?", "/p/sa"),
+        ("/p/[!sS]*", "/p/src"),
+        ("/p/[!sS]*", "/p/static"),
+        ("/p/cafe*", "/p/caf\u00e9"),
+    ],
+)
+def test_folding_forbids_no_other_name(forbid, path):
+    assert reading("/p/**", forbid=[forbid]).allows(read=path)
 
 
 def test_a_negated_class_spares_a_letter_only_in_all_its_cases():

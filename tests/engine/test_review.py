@@ -309,6 +309,9 @@ def test_a_child_that_asks_for_all_of_its_parent_gets_it():
         ("/p/[a-c]", "/p/B", "/p/B"),
         ("/p/été", "/p/ÉTÉ/**", "/p/ÉTÉ/a"),
         ("/p/key", "/p/\N{KELVIN SIGN}ey", "/p/\N{KELVIN SIGN}ey"),
+        ("/p/[ß]", "/p/ss", "/p/ss"),
+        ("/p/.?h", "/p/.ssh/**", "/p/.ssh/id"),
+        ("/p/.ssh", "/p/.?h/**", "/p/.ßh/id"),
     ],
 )
 def test_a_forbid_holds_in_another_letter_case_for_a_child_and_in_a_review(forbid, asked, path):

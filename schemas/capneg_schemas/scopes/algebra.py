@@ -21,6 +21,7 @@ from capneg_schemas.scopes.automaton import Automaton, bits
 from capneg_schemas.scopes.patterns import (
     caseless_trees,
     parse,
+    stretched,
     total_size,
     trees_in_any_case,
     with_descendants,
@@ -83,9 +84,10 @@ class Algebra:
         in some letter case. It errs towards yes for classes and for letters beyond ASCII."""
         if not all(pattern.isascii() for patterns in (*inside, trees) for pattern in patterns):
             return True
-        self.budget.spend(8 + total_size(trees + forbidden))
-        wanted = [self._compile(patterns, ()) for patterns in inside]
-        wanted.append(Automaton(caseless_trees(trees, widen_classes=True)))
+        self.budget.spend(8 + sum(map(total_size, (*inside, trees, forbidden))))
+        granted = [(chain for each in patterns for chain in parse(each)) for patterns in inside]
+        lists = (*granted, caseless_trees(trees, widen_classes=True))
+        wanted = [Automaton(stretched(chains)) for chains in lists]
         avoided = Automaton(caseless_trees(forbidden, widen_classes=False))
         return _Search(wanted, avoided, self.budget).run() is not None
 

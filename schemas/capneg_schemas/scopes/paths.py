@@ -8,7 +8,8 @@ from typing import Final, Generic, TypeVar
 
 from capneg_schemas.kept import Bounded
 from capneg_schemas.scopes.automaton import CACHED_CHARACTERS, Automaton
-from capneg_schemas.scopes.patterns import Chain, Step, parse, with_descendants
+from capneg_schemas.scopes.folding import LONGEST_FOLD, fold, stands_for, unfinished_folds
+from capneg_schemas.scopes.patterns import Chain, Loop, Step, parse, with_descendants
 from capneg_schemas.scopes.trail import Trails
 
 _CAPACITY: Final = 32 << 20
@@ -53,7 +54,8 @@ def is_forbidden(patterns: tuple[str, ...], path: str) -> bool:
     if path.isascii():
         return trees.matches(path)
     # A change of case can also change which accents compose with their letter.
-    recased = (unicodedata.normalize("NFC", text) for text in (path.casefold(), path.upper()))
+    cases = path.casefold(), fold(path), path.upper()
+    recased = (unicodedata.normalize("NFC", text) for text in cases)
     return any(map(trees.matches, {path, *recased}))
 
 
@@ -61,7 +63,7 @@ class _Exact:
     def __init__(self, patterns: tuple[str, ...], spend: Callable[[int], None]) -> None:
         trees = {pattern: _PLAIN_TREE.fullmatch(pattern) for pattern in patterns}
         self._folders = tuple(tree[1] for tree in trees.values() if tree)
-        self._trails: Trails | None = None
+        self._trails: Trails[int] | None = None
         self.weight = 0
         if others := [pattern for pattern, tree in trees.items() if not tree]:
             automaton = Automaton(chain for pattern in others for chain in parse(pattern))
@@ -75,52 +77,66 @@ class _Exact:
         return self._trails is not None and self._trails.end_of(path) & self._accepting != 0
 
 
+_Position = tuple[int, tuple[tuple[str, int], ...]]
+"""The live states; and each fold that has begun, with the classes that may yet take it whole."""
+
+
 class _CaselessTrees:
     """Matches as a case-insensitive file system compares names, where `.ßh` opens `.ssh`."""
 
     def __init__(self, patterns: tuple[str, ...], spend: Callable[[int], None]) -> None:
         chains = (with_descendants(chain) for pattern in patterns for chain in parse(pattern))
-        self._automaton = Automaton(tuple(_fold(chain)) for chain in chains)
-        self._moves: dict[str, tuple[int, list[tuple[str, int]]]] = {}
-        self._trails = Trails(self._automaton.start, self._step, self._automaton.size, spend)
-        self.weight = self._automaton.weight
+        # Folded as one text, an accent may move to another letter. Both spellings must match.
+        folded = ({tuple(_fold(chain, way)) for way in (str.casefold, fold)} for chain in chains)
+        self._automaton = automaton = Automaton(chain for ways in folded for chain in ways)
+        self._classes = automaton.entered_by("", automaton.classes)
+        self._entered: dict[str, int] = {}
+        start: _Position = automaton.start, ()
+        size = automaton.size * (LONGEST_FOLD if self._classes else 1)
+        self._trails = Trails(start, self._step, size, spend)
+        self.weight = automaton.weight
 
     def matches(self, path: str) -> bool:
-        return self._trails.end_of(path) & self._automaton.accepting != 0
+        return self._trails.end_of(path)[0] & self._automaton.accepting != 0
 
-    def _step(self, states: int, char: str) -> int:
-        whole, pieces = self._moves.get(char) or self._learn(char)
-        folded = states
-        for piece, entered in pieces:
-            folded = self._automaton.move(folded, piece, entered)
-        return self._automaton.move(states, char, whole) | folded
+    def _step(self, position: _Position, char: str) -> _Position:
+        states, begun = position
+        whole = self._automaton.move(states, char, self._entered_by(char) & self._classes)
+        for piece in char.casefold():
+            folds = [(text + piece, classes) for text, classes in begun]
+            if classes := (states << 1) & self._classes:
+                folds.append((piece, classes))
+            states = self._automaton.move(states, piece, self._entered_by(piece))
+            for text, classes in folds:
+                states |= classes & self._entered_by(text)
+            begun = tuple(each for each in folds if each[0] in unfinished_folds())
+        return states | whole, begun
 
-    def _learn(self, char: str) -> tuple[int, list[tuple[str, int]]]:
-        """The states entered by the character as it is, and by each piece of its folded form."""
-        automaton = self._automaton
-
-        def entered(literal: str, spelling: str) -> int:
-            cases = {spelling, spelling.lower(), spelling.upper(), spelling.title()}
-            letters = [case for case in cases if len(case) == 1]
-            classes = [members for members in automaton.classes if any(map(members.has, letters))]
-            return automaton.entered_by(literal, classes)
-
-        whole = entered("", char)
-        pieces = [(piece, entered(piece, piece)) for piece in char.casefold()]
-        if len(self._moves) >= CACHED_CHARACTERS:
-            self._moves.clear()
-        self._moves[char] = whole, pieces
-        return whole, pieces
+    def _entered_by(self, text: str) -> int:
+        """The states that take the text as one character."""
+        if (entered := self._entered.get(text)) is None:
+            classes = [each for each in self._automaton.classes if stands_for(each, text)]
+            if len(self._entered) >= CACHED_CHARACTERS:
+                self._entered.clear()
+            entered = self._entered[text] = self._automaton.entered_by(text, classes)
+        return entered
 
 
-def _fold(chain: Chain) -> Iterator[Step]:
+def _fold(chain: Chain, way: Callable[[str], str]) -> Iterator[Step]:
+    """Fold each run of literals. The chain's final `/**` ends its last run."""
+    run = ""
     for step in chain:
-        if isinstance(step.takes, str):
-            *leading, last = list(step.takes.casefold())
+        if isinstance(step.takes, str) and step.loop is Loop.NONE:
+            run += step.takes
+        elif isinstance(step.takes, str):
+            *leading, last = list(way(run + step.takes))
             yield from map(Step, leading)
             yield step._replace(takes=last)
+            run = ""
         else:
+            yield from map(Step, way(run))
             yield step
+            run = ""
 
 
 _M = TypeVar("_M", _Exact, _CaselessTrees)

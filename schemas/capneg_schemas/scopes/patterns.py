@@ -121,6 +121,16 @@ def caseless_trees(patterns: Iterable[str], *, widen_classes: bool) -> Iterator[
             yield with_descendants(tuple(s._replace(takes=loosened(s.takes)) for s in chain))
 
 
+def stretched(chains: Iterable[Chain]) -> Iterator[Chain]:
+    """With `?` and negated classes taking any number of characters: `ß` is also `ss`."""
+
+    def stretch(step: Step) -> Step:
+        is_open = isinstance(step.takes, CharClass) and step.takes.negated
+        return step._replace(loop=Loop.SEGMENT) if is_open and step.loop is Loop.NONE else step
+
+    return (tuple(map(stretch, chain)) for chain in chains)
+
+
 def trees_in_any_case(patterns: Iterable[str]) -> Iterator[Chain]:
     """Like `caseless_trees`, but exact for classes too, and with the cases of other letters."""
     for pattern in patterns:

@@ -4,8 +4,8 @@ Only what texts have led to is remembered, and only so much of it. So whatever t
 takes time linear in its length. Threads may share one: a race can only learn a move twice.
 """
 
-from collections.abc import Callable
-from typing import Any, Final
+from collections.abc import Callable, Hashable
+from typing import Any, Final, Generic, TypeVar
 
 from capneg_schemas.scopes.automaton import CACHED_CHARACTERS
 
@@ -19,15 +19,17 @@ _BYTES_IN_A_CHARACTER: Final = 640
 _MOVES_IN_A_PLACE: Final = 8
 _STATES_IN_A_MOVE: Final = 256
 
+_S = TypeVar("_S", bound=Hashable)
 
-class Trails:
+
+class Trails(Generic[_S]):
     """`step` gives the states that a character leads to, and `size` is how many there are.
 
     `spend` is told the bytes that it grows by, with those that `step` keeps for each character.
     """
 
     def __init__(
-        self, start: int, step: Callable[[int, str], int], size: int, spend: Callable[[int], None]
+        self, start: _S, step: Callable[[_S, str], _S], size: int, spend: Callable[[int], None]
     ) -> None:
         self._start = start
         self._step = step
@@ -38,7 +40,7 @@ class Trails:
         self._characters: set[str] = set()
         self._forget()
 
-    def end_of(self, text: str) -> int:
+    def end_of(self, text: str) -> _S:
         """The states that the text leads to."""
         place = self._first
         try:
@@ -46,10 +48,10 @@ class Trails:
                 place = place[char]
         except KeyError:
             return self._learn(text)
-        states: int = place[""]
+        states: _S = place[""]
         return states
 
-    def _learn(self, text: str) -> int:
+    def _learn(self, text: str) -> _S:
         self._pay_for_characters(text)
         place, rest = self._first, iter(text)
         for char in rest:
@@ -57,7 +59,7 @@ class Trails:
             if self._room < 0:
                 self._forget()
                 break
-        states: int = place[""]
+        states: _S = place[""]
         for char in rest:
             states = self._step(states, char)
         return states
