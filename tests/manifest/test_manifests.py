@@ -114,3 +114,14 @@ def test_limits_are_named():
     for limit, data in cases.items():
         with pytest.raises(ours.ManifestError, match=limit):
             ours.manifest_from_dict({"tools": ["x"]} | data)
+
+
+@pytest.mark.parametrize("name", ["forbids", "Forbid", "frobid", "forbidden", "deny", "exclude"])
+def test_a_forbid_that_is_misspelt_or_misplaced_is_refused(name):
+    data = {"tools": ["x"], "scope": {"read": ["/p/**"]}}
+    stray = ["/p/secrets"]
+    for changed in ({"scope": data["scope"] | {name: stray}}, {name: stray}, {"forbid": stray}):
+        with pytest.raises(ours.ManifestError, match="would not be enforced"):
+            ours.manifest_from_dict(data | changed)
+    harmless = data | {name: [], f"x-{name}": stray, "format": "a"}
+    assert ours.manifest_from_dict(harmless) == ours.manifest_from_dict(data)

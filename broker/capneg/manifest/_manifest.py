@@ -1,5 +1,6 @@
 """The manifest: making it, reading it, and the dates between which it holds."""
 
+import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -19,6 +20,7 @@ CLOCK_SKEW_SECONDS: Final = 60
 """How far ahead a writer's clock may be. An expiry gets no such grace: that would widen."""
 
 _CHECK: Final = Checks(ManifestError)
+_LIKE_FORBID: Final = re.compile(r"(?i)f[or]+b|den[iy]|exc[el]|block|disallow")
 
 
 @dataclass
@@ -141,6 +143,7 @@ def manifest_from_dict(d: Mapping[str, Any]) -> CapabilityManifest:
         raise VersionIncompatibleError(f"{problem}; only {MANIFEST_VERSION} is known")
     if not data.get("tools"):
         raise ManifestError("tools: a manifest must list at least one")
+    _refuse_stray_forbids(data)
     window, ttl = data.get("context_window_tokens"), data.get("ttl_seconds", DEFAULT_TTL_SECONDS)
     return CapabilityManifest(
         # The format leaves these two unchecked, and signs an absent one as null.
@@ -157,6 +160,16 @@ def manifest_from_dict(d: Mapping[str, Any]) -> CapabilityManifest:
         expires_at=_date(data, "expires_at"),
         signature=_CHECK.text(data.get("signature") or "", "signature"),
     )
+
+
+def _refuse_stray_forbids(data: Mapping[str, Any]) -> None:
+    """The format ignores unknown members, and so would grant what one of these takes away."""
+    scope = _CHECK.mapping(data.get("scope", {}), "scope")
+    in_scope = [name for name in scope if name not in MODES and scope[name]]
+    for name in (*in_scope, *(name for name in data.keys() - MEMBERS if data[name])):
+        if _LIKE_FORBID.match(str(name)):
+            problem = "would not be enforced: list forbidden paths under scope.forbid"
+            raise ManifestError(f"{quote(name)} {problem}")
 
 
 def manifest_to_dict(m: CapabilityManifest) -> dict[str, Any]:
