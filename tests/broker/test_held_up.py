@@ -15,6 +15,7 @@ from capneg_schemas.credentials import WorkerCredentials
 from capneg_workers.assembly import assemble
 from capneg_workers.audit import AuditWriter
 from capneg_workers.health import PROBE_INBOX
+from capneg_workers.heartbeat_monitor import HeartbeatMonitor
 from capneg_workers.intake import Intake
 from capneg_workers.json_logs import JsonFormatter, JsonLog
 from capneg_workers.keyring import Keyring
@@ -35,7 +36,7 @@ async def ask(stack, wire):
         await (bus := Bus()).open(found.bus, name="test", inbox=PROBE_INBOX)
         parts.push_async_callback(bus.shut)
         keyring, telemetry = Keyring(found, lambda: found), Telemetry(Resource.get_empty())
-        links = [bus], store, redis, protect(redis)
+        links = [bus], HeartbeatMonitor(), store, redis, protect(redis)
         made = assemble(
             found.issuer, keyring, *links, telemetry, Tracing(None), JsonLog(JsonFormatter())
         )

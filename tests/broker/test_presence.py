@@ -1,10 +1,20 @@
 """A descriptor stands while its provider is there, and no longer."""
 
+import contextlib
+
 import pytest
+from msgspec.structs import replace
 
 import capneg
+from capneg._bus import Bus
+from capneg._readers.credentials import read_credentials
+from capneg_schemas.credentials import WorkerCredentials
+from capneg_schemas.records import Advertisement
+from capneg_workers.health import PROBE_INBOX
+from capneg_workers.heartbeat_monitor import HeartbeatMonitor
 from tests.support.documents import needing, offering
 from tests.support.guards import denial, verdict
+from tests.support.proxy import proxy_to
 from tests.support.waiting import eventually, until
 from tests.support.wire import now, wire_agent
 
@@ -104,19 +114,67 @@ async def test_a_replica_that_falls_silent_stops_limiting_the_others(stack, plan
     await until(is_whole_again)
 
 
-async def test_silence_while_the_broker_was_down_drops_no_replica(stack, planner):
+@pytest.mark.parametrize("by", ["advertise", "heartbeat"])
+@pytest.mark.parametrize("planted", ["an invented time", "what Redis once held"])
+async def test_a_writer_to_redis_cannot_have_a_live_replica_dropped(stack, planner, planted, by):
     (name,) = await stack.enrol("coder")
     redis = stack.redis()
-    async with wire_agent(stack.creds(name)) as narrow, stack.connect(name) as wide:
-        await narrow.send(narrow.message("advertise", generation=1, descriptor=offering(wide, "a")))
-        # As Redis is after an outage of a minute.
-        redis.hset(entry(wide), "heard:", now() - 60_000)
-        redis.delete("capneg:v1:awake")
-        await wide.advertise(offering(wide, "a", "b"))
+    async with wire_agent(stack.creds(name)) as coder:
+
+        async def advertise(replica, *tools, **more):
+            fields = {"replica": replica, "generation": 1}
+            descriptor = offering(coder, *tools, **more)
+            reply = await coder.send(coder.message("advertise", descriptor=descriptor, **fields))
+            return fields | {"digest": reply["digest"]}
+
+        async def narrow_beats_past_its_lifetime():
+            await coder.send(coder.message("heartbeat", **narrow))
+            return now() > int(old[b"heard:narrow"]) + 2500
+
+        narrow = await advertise("narrow", "a", ttl=2)
+        old = {k: v for k, v in redis.hgetall(entry(coder)).items() if k.endswith(b":narrow")}
+        wide = await advertise("wide", "a", "b")
+        await until(narrow_beats_past_its_lifetime)
+        # Often enough for each worker to be asked.
+        for _ in range(8):
+            await coder.send(coder.message("heartbeat", **narrow))
+            invented = {"heard:narrow": 1}
+            redis.hset(entry(coder), mapping=invented if planted == "an invented time" else old)
+            if by == "advertise":
+                await advertise(f"wide-{now()}", "a", "b")
+            else:
+                await coder.send(coder.message("heartbeat", **wide))
         assert await tools_for(planner, name) == ("a",)
-        redis.set("capneg:v1:awake", now() - 60_000, ex=3)
-        await wide.advertise(offering(wide, "a", "b"))
-        assert await tools_for(planner, name) == ("a", "b")
+
+
+async def test_a_replica_that_crashed_long_ago_does_not_limit_its_successor(stack, planner):
+    (name,) = await stack.enrol("coder")
+    async with wire_agent(stack.creds(name)) as crashed:
+        descriptor = offering(crashed, "old", ttl=1)
+        await crashed.send(crashed.message("advertise", generation=1, descriptor=descriptor))
+    lapsed = now() + 1500
+    await eventually(lambda: now() > lapsed)
+    async with stack.connect(name) as successor:
+        await successor.advertise(offering(successor, "new"))
+        assert await tools_for(planner, name) == ("new",)
+
+
+async def test_silence_while_a_worker_could_not_listen_does_not_count(stack):
+    access = read_credentials(stack.folder / "worker.creds", WorkerCredentials).bus
+    suspects, monitor = {"a": Advertisement(1, "", 1, False, False)}, HeartbeatMonitor()
+    async with proxy_to(access.url) as network, contextlib.AsyncExitStack() as parts:
+        bus = Bus(on_return=monitor.start_over)
+        await bus.open(replace(access, url=network.url), name="test", inbox=PROBE_INBOX)
+        parts.push_async_callback(bus.shut)
+        await monitor.listen(bus)
+        assert not await monitor.silent("nobody", suspects)
+        await until(lambda: monitor.silent("nobody", suspects))
+        network.cut()
+        assert not await monitor.silent("nobody", suspects)
+        network.mend()
+        await eventually(lambda: bus.stats["reconnects"] and bus.is_connected)
+        assert not await monitor.silent("nobody", suspects)
+        await until(lambda: monitor.silent("nobody", suspects))
 
 
 async def test_replicas_with_nothing_in_common_are_no_provider(stack, planner, coder):

@@ -21,6 +21,7 @@ from capneg_workers.finder import Finder
 from capneg_workers.grant_desk import GrantDesk
 from capneg_workers.handshakes import Handshakes
 from capneg_workers.hearing import Hearing
+from capneg_workers.heartbeat_monitor import HeartbeatMonitor
 from capneg_workers.herald import Herald
 from capneg_workers.json_logs import JsonLog
 from capneg_workers.judging import Judge
@@ -50,7 +51,6 @@ from capneg_workers.trips import Trips
 class Parts(NamedTuple):
     dispatcher: Dispatcher
     limiter: Limiter
-    presence: Presence
     sweeper: Sweeper
 
 
@@ -58,6 +58,7 @@ def assemble(
     issuer: str,
     keyring: Keyring,
     buses: Sequence[Bus],
+    monitor: HeartbeatMonitor,
     store: Store,
     redis: Redis,
     redis_breaker: Breaker,
@@ -74,7 +75,7 @@ def assemble(
     audit, herald = AuditWriter(store, keyring), Herald(buses, keyring, telemetry)
     presence, approvals = Presence(redis, trips, issuer), Approvals(store)
     providers = Providers(
-        registry, documents, audit, offers, approvals, presence, directory, silences
+        registry, documents, audit, offers, approvals, presence, monitor, directory, silences
     )
     cases = Cases(
         registry, documents, providers, offers, approvals, ledger, locator, Pairs(registry)
@@ -101,4 +102,4 @@ def assemble(
         reporter=reporter,
         tracing=tracing,
     )
-    return Parts(dispatcher, limiter, presence, Sweeper(store, reviewer))
+    return Parts(dispatcher, limiter, Sweeper(store, reviewer))

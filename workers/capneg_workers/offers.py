@@ -20,6 +20,8 @@ from capneg_workers.store import DOCUMENTS, ROSTERS, Store, document_key
 
 Replicas = dict[str, Advertisement]
 
+MAX_REPLICAS: Final = 256
+
 _CAPACITY: Final = 4 << 20
 
 
@@ -42,7 +44,7 @@ class NoOffer(Exception):
 class Offers:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._listings = Followed(store, ROSTERS, self._read_listing)
+        self._listings = Followed(store, ROSTERS, self.read_listing)
         self._offers: Memo[tuple[str, ...], Offer] = Memo(_CAPACITY)
 
     async def listing(self, provider: str, *, fresh: bool = False) -> Listing | None:
@@ -75,7 +77,8 @@ class Offers:
         self._offers.put(key, offer, 512 + len(offer.stated.json))
         return offer
 
-    async def _read_listing(self, provider: str) -> Listing | None:
+    async def read_listing(self, provider: str) -> Listing | None:
+        """Not cached, for a roster that is about to change."""
         roster, revision = await self._store.load(ROSTERS, provider, Roster)
         return Listing(roster, revision) if roster else None
 

@@ -1,7 +1,8 @@
 """When each replica was last heard from, in Redis.
 
 Redis is not trusted. A provider is present only on the word of its own signed, fresh message, so
-whoever can write to Redis can hide a provider, but not keep a silent one alive.
+whoever can write to Redis can hide a provider, but not keep a silent one alive. Nor is a
+replica dropped on the word of Redis alone: see `heartbeat_monitor`.
 """
 
 from typing import Final
@@ -9,7 +10,6 @@ from typing import Final
 import msgspec
 from redis.asyncio import Redis
 
-from capneg._clock import now_millis
 from capneg_schemas.canonical import UNREADABLE
 from capneg_schemas.messages import (
     CLOCK_SKEW_SECONDS,
@@ -27,8 +27,6 @@ from capneg_workers.trips import Slip, Trips
 
 # Kept long after a replica fell silent, as the evidence by which its successor can drop it at once.
 _KEPT_SECONDS: Final = 86400
-_AWAKE: Final = f"{KEY_PREFIX}:awake"
-_AWAKE_SECONDS: Final = 3
 
 # ARGV: the seconds to keep it, the roster's revision, then fields and values. Empty deletes.
 _WRITE: Final = """
@@ -96,17 +94,6 @@ class Presence:
         pairs = [part for pair in fields.items() for part in pair]
         command = "EVAL", _WRITE, 1, _key(provider), _KEPT_SECONDS, revision, *pairs
         await self._trips.send(command).result()
-
-    async def stay_awake(self) -> None:
-        """To be called every second, by each worker that could take a heartbeat."""
-        with reaching_redis():
-            if not await self._redis.expire(_AWAKE, _AWAKE_SECONDS):
-                await self._redis.set(_AWAKE, now_millis(), _AWAKE_SECONDS, nx=True)
-
-    async def awake_since(self) -> int:
-        """Before that time a replica may have spoken, and the broker not have heard."""
-        with reaching_redis():
-            return _number(await self._redis.get(_AWAKE)) or now_millis()
 
     async def take_in_order(self, message: Advertise | Withdraw) -> bool:
         """False if its replica has since spoken of the same generation or a higher one."""

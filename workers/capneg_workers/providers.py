@@ -18,12 +18,11 @@ from capneg_workers.approvals import Approvals
 from capneg_workers.audit import AuditWriter
 from capneg_workers.directory import Directory, index_mark
 from capneg_workers.documents import DocumentReader
-from capneg_workers.offers import Listing, NoOffer, Offer, Offers, Replicas
+from capneg_workers.heartbeat_monitor import HeartbeatMonitor
+from capneg_workers.offers import MAX_REPLICAS, Listing, NoOffer, Offer, Offers, Replicas
 from capneg_workers.presence import Presence, Signs
 from capneg_workers.registry import Member, Registry
 from capneg_workers.silences import Silences
-
-MAX_REPLICAS: Final = 256
 
 _FIELDS: Final = ("heard", "frame", "indexed")
 
@@ -36,6 +35,7 @@ class Providers:
     offers: Offers
     approvals: Approvals
     presence: Presence
+    monitor: HeartbeatMonitor
     directory: Directory
     silences: Silences
 
@@ -44,7 +44,7 @@ class Providers:
         policy = await self.registry.policy()
         # So that the provider hears of a profile that does not fit, and not its requesters.
         offer = expand(descriptor.value, policy.value, "descriptor")
-        signs, awake = await self.presence.signs(message.agent), await self.presence.awake_since()
+        signs = await self.presence.signs(message.agent)
         await self.audit.keep("descriptor", descriptor)
         await self._trust_first(offer, policy)
         lifetime = presence_seconds(descriptor.value)
@@ -52,12 +52,15 @@ class Providers:
             message.generation, descriptor.digest, lifetime, message.answers, message.approves
         )
         is_late = not await self.presence.take_in_order(message)
+        before = await self.offers.read_listing(message.agent) if signs.fields else None
+        overdue = _overdue(before.roster.replicas if before else {}, signs)
+        silent = await self.monitor.silent(message.agent, overdue)
 
         def joined(replicas: Replicas) -> Replicas:
             held = replicas.get(message.replica)
-            others = _audible(replicas, signs, awake)
+            others = _without(replicas, silent)
             is_behind = held is not None and held.generation >= mine.generation
-            if (is_behind and (is_late or message.replica in others)) or (is_late and not held):
+            if is_behind or (is_late and not held):
                 return replicas
             if len(others) >= MAX_REPLICAS and held is None:
                 problem = f"{message.agent} has {MAX_REPLICAS} replicas, and can have no more"
@@ -81,12 +84,12 @@ class Providers:
             return _standing(listing, message.replica)
         replicas = listing.roster.replicas
         if len(replicas) > 1:
-            audible = _audible(replicas, signs, await self.presence.awake_since())
-            if message.replica not in audible:
+            overdue = _overdue(replicas, signs)
+            if message.replica in overdue:
                 # Whatever kept it from being heard may hold for the others: their time starts anew.
                 signs = Signs({})
-            elif silent := replicas.keys() - audible.keys():
-                listing = await self._drop(name, {replica: replicas[replica] for replica in silent})
+            elif silent := await self.monitor.silent(name, overdue):
+                listing = await self._drop(name, silent)
         await self._hear(message, frame, listing, signs)
         return mine
 
@@ -134,10 +137,7 @@ class Providers:
         return listing
 
     async def _drop(self, name: str, gone: Replicas) -> Listing:
-        """A replica that has advertised again meanwhile stays."""
-        return await self.offers.edit(
-            name, lambda replicas: {r: held for r, held in replicas.items() if gone.get(r) != held}
-        )
+        return await self.offers.edit(name, lambda replicas: _without(replicas, gone))
 
     async def _hear(
         self, message: Advertise | Heartbeat, frame: bytes, listing: Listing, signs: Signs
@@ -161,14 +161,19 @@ class Providers:
         await self.presence.note(message.agent, listing.revision, fields)
 
 
-def _audible(replicas: Replicas, signs: Signs, awake_since: int) -> Replicas:
-    """All but those that are known to have been silent while the broker could hear."""
+def _overdue(replicas: Replicas, signs: Signs) -> Replicas:
+    """Those that Redis says have been silent. Only the monitor can confirm it."""
     now = now_millis()
     return {
         replica: held
         for replica, held in replicas.items()
-        if now - max(signs.heard(replica) or now, awake_since) <= held.lifetime * 1000
+        if now - (signs.heard(replica) or now) > held.lifetime * 1000
     }
+
+
+def _without(replicas: Replicas, gone: Replicas) -> Replicas:
+    """A replica that has advertised again meanwhile stays."""
+    return {replica: held for replica, held in replicas.items() if gone.get(replica) != held}
 
 
 def _forgotten(replicas: Iterable[str]) -> dict[str, bytes | int]:

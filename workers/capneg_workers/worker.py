@@ -21,12 +21,12 @@ from capneg_schemas.signing import jwks
 from capneg_workers.assembly import assemble
 from capneg_workers.figures import publishing_figures
 from capneg_workers.health import PROBE_INBOX, Health
+from capneg_workers.heartbeat_monitor import HeartbeatMonitor
 from capneg_workers.intake import APART, Intake
 from capneg_workers.json_logs import JsonLog
 from capneg_workers.keyring import Keyring
 from capneg_workers.leases import LEASE_SECONDS
 from capneg_workers.otlp import open_telemetry
-from capneg_workers.presence import Presence
 from capneg_workers.redis_link import open_redis, protect
 from capneg_workers.registry import Registry
 from capneg_workers.store import DECISIONS, Store, open_store
@@ -79,15 +79,21 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
         redis = await stack.enter_async_context(open_redis(credentials.redis_url))
         redis_breaker = protect(redis)
         telemetry.breakers = {"redis": redis_breaker, "jetstream": store.breaker}
-        *_, bus = buses = [
+        buses = [
             await stack.enter_async_context(_connected(credentials.bus, name, telemetry))
             for name in (*(f"capneg-worker-{purpose}" for purpose in APART), "capneg-worker")
         ]
+        monitor = HeartbeatMonitor()
+        monitored = await stack.enter_async_context(
+            _connected(credentials.bus, "capneg-worker-monitor", telemetry, monitor.start_over)
+        )
+        await monitor.listen(monitored)
 
-        dispatcher, limiter, presence, sweeper = assemble(
+        dispatcher, limiter, sweeper = assemble(
             credentials.issuer,
             keyring,
             buses,
+            monitor,
             store,
             redis,
             redis_breaker,
@@ -95,7 +101,7 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
             tracing,
             settings.log,
         )
-        ticking = _tick(keyring, store, bus, presence)
+        ticking = _tick(keyring, store)
         gauging = _gauge_audit(store, telemetry)
         trials = redis_breaker.run(redis.ping), store.breaker.run(store.ping)
         chores = [asyncio.create_task(each) for each in (sweeper.run(), ticking, gauging, *trials)]
@@ -107,7 +113,7 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
         _log.info(
             "ready; metrics at http://%s:%d%s", web.server_name, web.server_port, METRICS_PATH
         )
-        links = (*buses, store.bus)
+        links = (*buses, monitored, store.bus)
         await _first_of([stop, *(each.closed for each in links)], chores)
         if not stop.is_set():
             cause = next(each.last_error for each in links if each.closed.is_set())
@@ -115,12 +121,10 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
         _log.info("finishing the work in hand")
 
 
-async def _tick(keyring: Keyring, store: Store, bus: Bus, presence: Presence) -> None:
+async def _tick(keyring: Keyring, store: Store) -> None:
     while True:
         with contextlib.suppress(Error):
             await keyring.refresh(store)
-            if bus.is_connected:
-                await presence.stay_awake()
         await asyncio.sleep(LEASE_SECONDS)
 
 
@@ -136,8 +140,10 @@ async def _gauge_audit(store: Store, telemetry: Telemetry) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _connected(access: BusAccess, name: str, telemetry: Telemetry) -> AsyncIterator[Bus]:
-    bus = Bus(on_unreadable=lambda: telemetry.count_bad_message("unreadable"))
+async def _connected(
+    access: BusAccess, name: str, telemetry: Telemetry, on_return: Callable[[], None] = lambda: None
+) -> AsyncIterator[Bus]:
+    bus = Bus(lambda: telemetry.count_bad_message("unreadable"), on_return)
     await bus.open(access, name=name, inbox=PROBE_INBOX)
     try:
         yield bus
