@@ -4,6 +4,7 @@ import json
 import sys
 
 from capneg._gateway.asking import read_request
+from capneg.manifest import scope_forbids
 from capneg._paths.maps import read_path_map
 from tests.gateway.fronts import parsed
 from tests.support.processes import ROOT, cli
@@ -34,5 +35,7 @@ def test_the_configuration_the_request_and_the_map_in_the_docs_are_valid(tmp_pat
     assert blocks("README.md", "yaml") == [request]
     (tmp_path / "request.yaml").write_text(request)
     (tmp_path / "map.yaml").write_text(path_map)
-    assert read_request(tmp_path / "request.yaml", "me").forbid == ("/project/secrets/**",)
+    forbid = read_request(tmp_path / "request.yaml", "me").forbid
+    for name in ("secrets/key", ".env", "src/.env.local"):
+        assert scope_forbids(forbid, f"/project/{name}")
     assert read_path_map(tmp_path / "map.yaml").tools["pack"]["names"].is_list

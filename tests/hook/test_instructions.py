@@ -105,11 +105,3 @@ def test_git_brings_in_no_such_file(hook, project, unread, kind):
     for command in ("git switch {}", "git restore --source {} -- .", "git checkout {} -- ."):
         assert hook(unread, "Bash", {"command": command.format("kind")}) == ""
         assert "Claude Code" in hook(unread, "Bash", {"command": command.format("sly")})
-
-
-@pytest.mark.parametrize("mention", ["@secrets/key.", '@"secrets/key"', "@secrets"])
-def test_a_prompt_for_a_skill_or_a_subagent_attaches_no_such_file(hook, project, mention):
-    flags = narrow(project, ["agent"])
-    assert "with '@'" in hook(flags, "Skill", {"skill": "review", "args": f"see {mention}"})
-    assert "with '@'" in hook(flags, "Agent", {"prompt": f"see {mention}"})
-    assert hook(flags, "Agent", {"prompt": "see @src/app.py, and ask @ada"}) == ""

@@ -39,6 +39,7 @@ DENIALS: Final = frozenset(
         # The gateways' and the hook's.
         *("bad_command", "bad_json", "bad_message", "bad_params", "bad_path", "batch"),
         *("extension_required", "header_mismatch", "no_grant", "no_session", "protected"),
+        "unmapped",
         *("skills_unchecked", "too_large", "tool_changed", "unasked", "unknown_context"),
         *("unknown_method", "unknown_task", "wrong_version"),
     }

@@ -141,13 +141,11 @@ def check_tool(call: Call, authority: Authority, files: Places, settings: Settin
         skill = call.text("skill")
         if skill != OWN_SKILL and skill not in authority.skills:
             raise Denied(f"the grant does not cover skill {skill[:200]!r}", code="not_granted")
-        _check_mentions(call, "args", authority, files)
     elif delegate := delegate_of(call):
         _require(authority, f"agent:{delegate}")
         if call.arguments.get("isolation") is not None:
             problem = "an isolated subagent works on a copy, which the scope does not protect"
             raise Denied(problem, code="not_granted")
-        _check_mentions(call, "prompt", authority, files)
     elif call.tool == "Bash" and "bash:git" in authority.tools:
         return _check_bash_git(call, authority, files)
     else:
@@ -196,11 +194,6 @@ def _doubt(call: Call, authority: Authority) -> str | None:
         f"the grant restricts paths, and which files this {call.tool[:80]} call touches cannot be "
         "checked. Allow it only if it stays within them."
     )
-
-
-def _check_mentions(call: Call, argument: str, authority: Authority, files: Places) -> None:
-    if authority.scope.is_restricted and isinstance(text := call.arguments.get(argument), str):
-        files.instructions.check_mentions(text, files.cwd or "/")
 
 
 def delegate_of(call: Call) -> str | None:

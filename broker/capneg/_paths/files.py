@@ -31,11 +31,7 @@ class Files:
         self.local = local
         self.reach = Reach(scope, local=local, one_call=True)
         self._protected = protected
-        self._project = project
-
-    @property
-    def instructions(self) -> Instructions:
-        return Instructions(self.scope, self._project)
+        self._instructions = Instructions(scope, project)
 
     def check_uri(self, uri: str) -> None:
         """That of a file to be read. A server may or may not decode it."""
@@ -53,14 +49,14 @@ class Files:
         if self.local:
             places = {os.path.realpath(each) for each in (path, os.path.normpath(path))}
             for place in places:
-                self.instructions.check({place: content}, trees=tree)
+                self._instructions.check({place: content}, trees=tree)
 
     def check_replaced(self, changes: Changes) -> None:
         """For a move or a checkout, which replaces what is at each path, be it a link."""
         for path in sorted(changes):
             self.check_unprotected(path)
         if changes:
-            self.instructions.check(changes, trees=True)
+            self._instructions.check(changes, trees=True)
 
     def check_checkout(self, repository: str, revisions: Iterable[str]) -> None:
         """For each revision that git may put into the work tree."""

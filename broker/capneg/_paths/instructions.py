@@ -26,7 +26,7 @@ _MOST_IMPORTS: Final = 20_000
 _MOST_BYTES: Final = 8 << 20
 _SPACE: Final = r"\t-\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
 """White space to JavaScript, which is not Python's."""
-_IMPORT: Final = re.compile(rf'@(?=("[^"\n]+|(?:[^{_SPACE}\\]|\\ )+))')
+_IMPORT: Final = re.compile(rf"@(?=((?:[^{_SPACE}\\]|\\ )+))")
 _MARK: Final = re.compile(r"[^a-zA-Z0-9./-]|[./-]*$")
 
 
@@ -71,13 +71,11 @@ class Instructions:
             # What the user already imports from outside the scope stays theirs to keep.
             for path in loaded if after.has_met_change else ():
                 if self._is_forbidden(path) or (path not in earlier and self._is_withheld(path)):
-                    raise _pulled_in(f"{root[:200]!r} would import", path)
-
-    def check_mentions(self, text: str, folder: str) -> None:
-        """For a prompt, to which Claude Code attaches each file that it names as `@path`."""
-        for path in _imports(text, [folder]):
-            if os.path.lexists(path) and (self._is_forbidden(path) or self._is_withheld(path)):
-                raise _pulled_in("the text names with '@'", path)
+                    problem = (
+                        f"{root[:200]!r} would import {path[:200]!r}, which the grant does not "
+                        "cover, and Claude Code would load it"
+                    )
+                    raise Denied(problem, code="not_granted")
 
     def _is_harmless(self, after: "_Disk", path: str) -> bool:
         """Whether it would be so even if it were loaded, which spares a search of the project."""
@@ -171,7 +169,7 @@ def text_on_disk(path: str) -> str | None:
 def _imports(text: str, folders: Iterable[str]) -> Iterator[str]:
     for reading in {text, re.sub(r"<!--.*?(-->|\Z)", "", text, flags=re.DOTALL)}:
         for word in (found[1] for found in _IMPORT.finditer(reading)):
-            name = word.removeprefix('"').replace("\\ ", " ").partition("\0")[0]
+            name = word.replace("\\ ", " ").partition("\0")[0]
             name = name.encode(errors="replace").decode()
             # Emphasis, a link or a fragment may end the name at any mark.
             for mark in _MARK.finditer(name):
@@ -192,8 +190,3 @@ def _entry(path: str | Path) -> str:
     """One key for all the spellings of a name in a folder."""
     place = Path(os.path.realpath(Path(path).parent), Path(path).name)
     return unicodedata.normalize("NFC", str(place)).casefold()
-
-
-def _pulled_in(how: str, path: str) -> Denied:
-    problem = f"{how} {path[:200]!r}, which the grant does not cover; Claude Code would load it"
-    return Denied(problem, code="not_granted")
