@@ -9,21 +9,23 @@ import os
 import select
 import socket
 import ssl
+import time
 import zlib
 
 import httpx
 import pytest
 import uvloop
 
-from capneg._gateway import dialer
 from capneg._gateway.jsonrpc import MAX_MESSAGE_BYTES, read_leniently
 from capneg._gateway.remote import Remote, read_all, stream_events
-from capneg_schemas.errors import Unavailable
+from capneg._live.web import Site
+from capneg._urls import proxy_for
+from capneg_schemas.errors import InvalidInput, Unavailable
 from tests.cli.test_up import self_signed
 from tests.support.waiting import PATIENCE
 
-PROXIED = "127.0.0.2"
-"""On this machine, but not one of the names that are never sent to a proxy."""
+PROXIED = "server.invalid"
+"""Only the tests' own proxies are told this name. Nothing looks it up."""
 
 
 def reply(body=b"ok", *headers, status=200):
@@ -80,13 +82,29 @@ def server(exits):
     return start
 
 
-async def fetch(url, headers=None):
-    remote = Remote(url, {"x-key": "secret"})
+KEY = {"x-key": "secret"}
+
+
+async def fetch(url, headers=None, standing=KEY):
+    remote = Remote(url, standing)
     try:
         async with remote.open("GET", headers or {}) as response:
             return await read_all(response)
     finally:
         await remote.close()
+
+
+async def survey(url, standing=KEY):
+    """Like `fetch`, with the client that `describe` and a gateway's first look use."""
+
+    def ask():
+        with Site(url, standing, PATIENCE) as site:
+            return site.open("GET", site.url, {}, time.monotonic() + PATIENCE).read()
+
+    return await asyncio.to_thread(ask)
+
+
+either_client = pytest.mark.parametrize("get", [fetch, survey])
 
 
 async def test_no_redirect_is_followed_and_no_cookie_is_kept(server, exits):
@@ -194,9 +212,9 @@ async def test_a_socks_proxy_that_breaks_off(server, monkeypatch, answer):
         raise ConnectionError
 
     proxy, _ = await server(b"", before=break_off)
-    monkeypatch.setattr(dialer, "_proxy_for", lambda _: httpx.URL(f"socks5://{proxy}"))
+    monkeypatch.setenv("ALL_PROXY", f"socks5://{proxy}")
     with pytest.raises(Unavailable, match=r"\((Proxy|Connect)Error\)"):
-        await fetch(f"http://{proxy}")
+        await fetch(f"http://{PROXIED}")
 
 
 async def test_a_head_may_not_go_on_for_ever(server):
@@ -256,7 +274,7 @@ async def test_a_slow_reader_gets_the_events_that_came_before_a_break(server, ex
 async def test_a_certificate_must_be_trusted_and_for_that_host(server, tmp_path, monkeypatch):
     tls = trusted(tmp_path, monkeypatch)
     address, _ = await server(reply(), tls=tls)
-    other, _ = await server(reply(), PROXIED, tls)
+    other, _ = await server(reply(), "127.0.0.2", tls)
     assert await fetch(f"https://{address}") == b"ok"
     with pytest.raises(Unavailable, match="ConnectError"):
         await fetch(f"https://{other}")
@@ -265,27 +283,65 @@ async def test_a_certificate_must_be_trusted_and_for_that_host(server, tmp_path,
         await fetch(f"https://{address}")
 
 
-@pytest.mark.parametrize(
-    ("host", "variable", "exempt", "way"),
-    [
-        (PROXIED, "HTTP_PROXY", "", b"proxy"),
-        (PROXIED, "ALL_PROXY", "example.com", b"proxy"),
-        (PROXIED, "HTTPS_PROXY", "", b"direct"),
-        (PROXIED, "HTTP_PROXY", f"example.com, {PROXIED}", b"direct"),
-        ("127.0.0.1", "HTTP_PROXY", "", b"direct"),
-    ],
-)
-async def test_the_environment_names_the_proxy(server, monkeypatch, host, variable, exempt, way):
-    address, direct = await server(reply(b"direct"), host)
-    proxy, proxied = await server(reply(b"proxy"))
+@either_client
+@pytest.mark.parametrize("variable", ["HTTP_PROXY", "ALL_PROXY"])
+async def test_the_environment_names_the_proxy(server, monkeypatch, get, variable):
+    proxy, heard = await server(reply(b"proxy"))
     monkeypatch.setenv(variable, f"a:b@{proxy}")
-    monkeypatch.setenv("NO_PROXY", exempt)
-    assert await fetch(f"http://{address}") == way
-    assert ("proxy-authorization: basic ytpi" in (direct + proxied)[0]) == (way == b"proxy")
+    assert await get(f"http://{PROXIED}", standing={}) == b"proxy"
+    assert "proxy-authorization: basic ytpi" in heard[0]
+
+
+def test_a_proxy_serves_only_its_scheme_and_the_hosts_that_are_not_exempt(monkeypatch):
+    monkeypatch.setenv("HTTPS_PROXY", "proxy.invalid")
+    monkeypatch.setenv("NO_PROXY", "a.invalid, b.invalid")
+    urls = f"https://{PROXIED}", f"http://{PROXIED}", "https://b.invalid"
+    assert [proxy_for(httpx.URL(url)) for url in urls] == ["http://proxy.invalid", None, None]
+
+
+def test_no_spelling_of_this_machine_has_a_proxy(monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", "proxy.invalid")
+    here = ["127.0.0.1", "127.9.8.7", "127.1", "2130706433", "0x7f.1", "127.0.0.1.", "0.0.0.0"]
+    here += ["[::1]", "[0:0:0:0:0:0:0:1]", "[::ffff:127.0.0.1]", "[::]"]
+    here += ["localhost", "LOCALHOST.", "files.localhost"]
+    away = ["192.0.2.1", "[2001:db8::1]", "localhost.invalid", "notlocalhost", "127.0.0.1.invalid"]
+    assert [host for host in here + away if proxy_for(httpx.URL(f"http://{host}"))] == away
+
+
+@either_client
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2"])
+@pytest.mark.parametrize("scheme", ["http", "socks5", "unknown"])
+async def test_this_machine_is_reached_directly(server, monkeypatch, get, host, scheme):
+    address, _ = await server(reply(b"direct"), host)
+    proxy, heard = await server(reply(b"proxy"))
+    monkeypatch.setenv("HTTP_PROXY", f"{scheme}://{proxy}")
+    assert (await get(f"http://{address}"), heard) == (b"direct", [])
+
+
+async def test_each_step_of_a_redirect_goes_its_own_way(server, monkeypatch):
+    address, _ = await server(reply(b"", f"location: http://{PROXIED}/".encode(), status=307))
+    proxy, heard = await server(reply(b"proxy"))
+    monkeypatch.setenv("HTTP_PROXY", proxy)
+    assert await survey(f"http://{address}") == b"proxy"
+    assert ["secret" in head for head in heard] == [False]
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_no_proxy_is_handed_credentials_in_a_plain_request(server, monkeypatch, scheme):
+    proxy, heard = await server(reply())
+    monkeypatch.setenv("HTTP_PROXY", f"{scheme}://{proxy}")
+    url = f"http://{PROXIED}"
+    secrets = [(url, KEY), (f"{url}?key=secret", {}), (f"http://me:secret@{PROXIED}", {})]
+    calls = [get(each, standing=headers) for get in (fetch, survey) for each, headers in secrets]
+    for call in (*calls, fetch(url, {"Authorization": "DPoP secret"}, standing={})):
+        with pytest.raises(InvalidInput, match=f"add {PROXIED} to NO_PROXY") as refusal:
+            await call
+        assert "secret" not in str(refusal.value)
+    assert not heard
 
 
 async def test_a_tunnels_proxy_is_not_shown_the_credentials(server, monkeypatch):
-    address, _ = await server(reply(), PROXIED)
+    address = f"{PROXIED}:443"
     proxy, heard = await server(reply(status=403))
     monkeypatch.setenv("HTTPS_PROXY", f"http://a:b@{proxy}")
     with pytest.raises(Unavailable, match="ProxyError"):
@@ -312,7 +368,8 @@ def test_a_long_reply_through_a_tunnel(tmp_path, monkeypatch, run, scheme):
         secure = tls if scheme == "https" else None
         async with await asyncio.start_server(talk, "127.0.0.1", 0, ssl=secure) as proxy:
             address = f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
-            monkeypatch.setattr(dialer, "_proxy_for", lambda _: httpx.URL(f"{scheme}://{address}"))
+            way = httpx.URL(f"{scheme}://{address}")
+            monkeypatch.setattr("capneg._gateway.remote.proxy_for", lambda _: way)
             return await fetch(f"https://{address}")
 
     assert run(main()) == body
@@ -343,12 +400,12 @@ async def test_a_socks_proxy(server, monkeypatch):
     async def shake_hands(reader, writer):
         await reader.readexactly(3)
         writer.write(b"\5\0")
-        writer.write(b"\5\0" + (await reader.readexactly(10))[2:])
+        await reader.readexactly(7 + len(PROXIED))
+        writer.write(b"\5\0\0\1" + bytes(6))
 
-    address, _ = await server(reply(b"direct"), PROXIED)
     proxy, _ = await server(reply(b"proxy"), before=shake_hands)
     monkeypatch.setenv("ALL_PROXY", f"socks5h://{proxy}")
-    assert await fetch(f"http://{address}") == b"proxy"
+    assert await fetch(f"http://{PROXIED}") == b"proxy"
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import select
+import socket
 from unittest import mock
 
 import httpx
@@ -231,6 +233,21 @@ async def test_in_a_storm_a_flapping_server_is_asked_by_one_at_a_time(site, prov
     grants = await asyncio.gather(*(planner.negotiate(provider, request) for _ in range(500)))
     assert (len({grant.id for grant in grants}), site.held) == (500, 1)
     site.is_open.set()
+
+
+async def test_a_proxy_hears_nothing_of_an_upstream_on_this_machine(
+    stack, site, planner, tmp_path, monkeypatch
+):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        async with (
+            served(stack, "--upstream", site.url) as (provider, _),
+            connected(stack, planner.name, provider, tmp_path) as client,
+        ):
+            await client.greet()
+            assert denial(await client.call("read")) is None
+        assert not select.select([proxy], [], [], 0)[0]
 
 
 async def test_it_serves_over_tls(stack, site, planner, tmp_path, monkeypatch):

@@ -4,11 +4,15 @@ import asyncio
 import contextlib
 import json
 import os
+import select
+import socket
 import sys
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
+from urllib.request import proxy_bypass_environment
 
 import pytest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
@@ -31,6 +35,16 @@ def _only_the_tests_settings(monkeypatch):
     for name in list(os.environ):
         if name.startswith("OTEL_") or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
+    with mock.patch.dict(os.environ):  # Exporting adds to no_proxy.
+        yield
+
+
+@pytest.fixture
+def proxy(monkeypatch):
+    """The environment names it. Returns a function that tells whether anyone has connected."""
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{listening.getsockname()[1]}")
+        yield lambda: bool(select.select([listening], [], [], 0)[0])
 
 
 def attributes(of):
@@ -161,9 +175,28 @@ async def test_a_receiver_gets_the_metrics_and_connected_traces(receiver, tmp_pa
     assert line["trace_id"] == traced[0].trace_id.hex()
 
 
-def test_grpc_carries_both_signals():
+@pytest.mark.parametrize("exempt", ["", "other.invalid", "*"])
+async def test_a_collector_on_this_machine_is_reached_directly(
+    receiver, proxy, monkeypatch, exempt
+):
+    monkeypatch.setenv("NO_PROXY", exempt)
+    async with open_telemetry():
+        assert bool(proxy_bypass_environment("other.invalid")) == bool(exempt)
+    assert (receiver.keys, proxy()) == ({"for-the-collector"}, False)
+
+
+async def test_no_proxy_is_handed_a_collectors_key_in_a_plain_request(proxy, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://collector.invalid")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-api-key=for-the-collector")
+    async with open_telemetry():
+        pass
+    assert (caplog.text.count("add collector.invalid to NO_PROXY"), proxy()) == (2, False)
+
+
+def test_grpc_carries_both_signals_past_a_proxy(proxy):
     names = json.loads(cli(HERE / "grpc_round_trip.py", program=sys.executable).stdout)
     assert {"capneg.negotiations", "worker negotiate"} <= set(names)
+    assert not proxy()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import TYPE_CHECKING, Any, Final, Literal, TypeVar
+from urllib.parse import urlsplit
 
 from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
@@ -55,23 +56,25 @@ def protocol_for(signal: Signal, environment: Mapping[str, str]) -> str | None:
     def setting(name: str) -> str:
         return environment.get(f"OTEL_{name}", "").strip().lower()
 
-    def of_exporter(name: str) -> str:
-        return setting(f"EXPORTER_OTLP_{signal}_{name}") or setting(f"EXPORTER_OTLP_{name}")
-
     if setting("SDK_DISABLED") == "true":
         return None
     named = {name.strip() for name in setting(f"{signal}_EXPORTER").split(",")} - {""}
     if unknown := named - {"otlp", "none", "prometheus"}:
         problem = "OTEL_%s_EXPORTER names %s, but a worker exports only by otlp"
         _log.warning(problem, signal, ", ".join(sorted(unknown)))
-    if not ("otlp" in named if named else of_exporter("ENDPOINT")):
+    if not ("otlp" in named if named else _of_exporter(signal, "ENDPOINT", environment)):
         return None
-    protocol = of_exporter("PROTOCOL") or "http/protobuf"
+    protocol = _of_exporter(signal, "PROTOCOL", environment) or "http/protobuf"
     if protocol not in _PACKAGES:
         problem = "%s are not exported: the OTLP protocol must be http/protobuf or grpc, not %s"
         _log.error(problem, signal.lower(), protocol)
         return None
     return protocol
+
+
+def _of_exporter(signal: Signal, name: str, environment: Mapping[str, str]) -> str:
+    own, common = (f"OTEL_EXPORTER_OTLP_{each}" for each in (f"{signal}_{name}", name))
+    return (environment.get(own, "").strip() or environment.get(common, "").strip()).lower()
 
 
 def _resource() -> Resource:
@@ -100,6 +103,7 @@ def _export(signal: Signal, feed: Callable[[Any], _T]) -> _T | None:
         return None
     module, name = _EXPORTERS[signal]
     try:
+        _keep_from_proxy(signal, protocol)
         path = f"opentelemetry.exporter.otlp.proto.{_PACKAGES[protocol]}.{module}"
         feeder = feed(getattr(importlib.import_module(path), name)())
     except ImportError as error:
@@ -111,6 +115,25 @@ def _export(signal: Signal, feed: Callable[[Any], _T]) -> _T | None:
         _log.info("exporting %s by OTLP (%s)", signal.lower(), protocol)
         return feeder
     return None
+
+
+def _keep_from_proxy(signal: Signal, protocol: str) -> None:
+    """The exporters take their proxy from the environment alone, so the exemption goes there."""
+    from capneg import _urls
+
+    endpoint = _of_exporter(signal, "ENDPOINT", os.environ) or "localhost"
+    # For gRPC it may be host:port alone, or dns:///host:port.
+    address = urlsplit(endpoint.replace(":///", "://") if "//" in endpoint else f"//{endpoint}")
+    host = address.hostname or ""
+    if _urls.is_this_machine(host):
+        exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
+        if exempt != "*":
+            os.environ["no_proxy"] = f"{exempt},{host}".lstrip(",")
+        if "no_grpc_proxy" in os.environ:
+            os.environ["no_grpc_proxy"] += f",{host}"  # noqa: SIM112 - gRPC's spelling
+    elif protocol != "grpc" and (address.username or _of_exporter(signal, "HEADERS", os.environ)):
+        url = _urls.parse_url(endpoint, "the endpoint")
+        _urls.check_way_for_credentials(url, _urls.proxy_for(url))
 
 
 def _close(closers: list[Callable[[], object]]) -> None:

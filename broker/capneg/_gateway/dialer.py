@@ -1,6 +1,6 @@
 """Open connections to one origin, directly or through a proxy.
 
-The proxy and the authorities are those that httpx would choose, since it surveys the same server.
+The authorities are those that httpx would choose, since it surveys the same server.
 """
 
 import asyncio
@@ -15,16 +15,14 @@ import aiohappyeyeballs
 import httpcore
 import httpx
 import python_socks
-from httpx._utils import URLPattern, get_environment_proxies
 from python_socks.async_.asyncio import Proxy
 
 from capneg._gateway.incoming import Incoming, broken
 from capneg._live.web import credentials
-from capneg_schemas.errors import InvalidInput
+from capneg._urls import PORTS
 
 _CONNECT_SECONDS: Final = 10
 _NEXT_ADDRESS_SECONDS: Final = 0.25
-_PORTS: Final = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
 _NAME: Final = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _VALUE: Final = re.compile(r"[\t -~]*")
 
@@ -95,9 +93,9 @@ class Connection(asyncio.Protocol):
 
 
 class Dialer:
-    def __init__(self, home: httpx.URL) -> None:
+    def __init__(self, home: httpx.URL, proxy: httpx.URL | None) -> None:
         self._home = home
-        self._proxy = proxy = _proxy_for(home)
+        self._proxy = proxy
         # Loading the authorities is slow, and plain HTTP has no use for them.
         self._tls = httpx.create_ssl_context() if home.scheme == "https" else None
         if self._tls:
@@ -171,18 +169,4 @@ def _head(method: str, target: str, headers: Mapping[str, str]) -> bytes:
 
 
 def _address(url: httpx.URL) -> tuple[str, int]:
-    return url.raw_host.decode(), url.port or _PORTS[url.scheme]
-
-
-def _proxy_for(url: httpx.URL) -> httpx.URL | None:
-    if url.host in ("127.0.0.1", "::1", "localhost"):
-        return None
-    try:
-        proxies = {URLPattern(key): proxy for key, proxy in get_environment_proxies().items()}
-        named = next((proxies[each] for each in sorted(proxies) if each.matches(url)), None)
-        proxy = None if named is None else httpx.URL(named)
-        if proxy is None or proxy.scheme in _PORTS:
-            return proxy
-    except (ValueError, httpx.InvalidURL):
-        pass
-    raise InvalidInput("the proxy that the environment names cannot be used")
+    return url.raw_host.decode(), url.port or PORTS[url.scheme]

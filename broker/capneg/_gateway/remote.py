@@ -16,9 +16,9 @@ import httpx
 from capneg._gateway.dialer import Connection, Dialer
 from capneg._gateway.incoming import Incoming
 from capneg._gateway.jsonrpc import MAX_MESSAGE_BYTES, Message, read_leniently
-from capneg._gateway.urls import parse_url
-from capneg._live.web import credentials, shown
+from capneg._live.web import credentials, has_credentials, shown
 from capneg._readers.events import read_events
+from capneg._urls import check_way_for_credentials, parse_url, proxy_for
 from capneg_schemas.errors import Unavailable
 
 _IDLE_SECONDS: Final = 2
@@ -41,7 +41,9 @@ class Remote:
             "user-agent": f"python-httpx/{httpx.__version__}",
             **_lowered(credentials(given, headers or {})),
         }
-        self._dialer = Dialer(self.url)
+        self._has_credentials = has_credentials(given, headers or {})
+        self._proxy = proxy_for(self.url)
+        self._dialer = Dialer(self.url, self._proxy)
         self._busy: set[Connection] = set()
         self._idle: deque[tuple[float, Connection]] = deque()
         """With the time of its last use, the oldest first."""
@@ -59,6 +61,8 @@ class Remote:
             raise Unavailable("the upstream names an address at another origin", code="upstream")
         about = {"content-type": "application/json", "content-length": str(len(body or b""))}
         sent = self._headers | (about if body else {}) | _lowered(headers)
+        if self._has_credentials or "authorization" in sent:
+            check_way_for_credentials(self.url, self._proxy)
         request = self._dialer.head(method, url or self.url, sent) + (body or b"")
         connection = self._take_idle() or await self._dialer.dial()
         self._busy.add(connection)

@@ -17,9 +17,9 @@ from starlette.types import Receive, Scope, Send
 
 from capneg._gateway.jsonrpc import INVALID_REQUEST, MAX_MESSAGE_BYTES, Fault, Message, encode
 from capneg._gateway.parsing import StrictProtocol
-from capneg._gateway.urls import is_loopback, parse_url
 from capneg._live.web import EVENT_STREAM
 from capneg._tasks import end
+from capneg._urls import is_loopback, parse_url
 from capneg_schemas.errors import InvalidInput
 
 Handler = Callable[[Request], Awaitable[Response]]

@@ -15,6 +15,7 @@ from capneg._live.rpc import Failed, Message, Refused
 from capneg._messages import printable
 from capneg._readers.files import check_size
 from capneg._readers.foreign import Origin
+from capneg._urls import UNUSABLE_PROXY, check_way_for_credentials, proxy_for
 from capneg_schemas.errors import InvalidInput, Unavailable
 
 MAX_REDIRECTS: Final = 5
@@ -42,18 +43,18 @@ class Site:
         self.origin = Origin(shown(given))
         self.timeout = timeout
         self._credentials = credentials(given, headers)
-        tls = _tls(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
-        try:
-            # Uncompressed, a reply takes no more memory than the bytes that were counted.
-            self._client = httpx.Client(headers={"accept-encoding": "identity"}, verify=tls)
-        except (ImportError, ValueError, httpx.InvalidURL):
-            raise InvalidInput("the proxy that the environment names cannot be used") from None
+        self._clients: dict[httpx.URL | None, httpx.Client] = {}
+        """By their proxy, as a redirect may lead another way."""
+        if has_credentials(given, headers):
+            check_way_for_credentials(self.url, proxy_for(self.url))
+        self._client_for(self.url)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._client.close()
+        for client in self._clients.values():
+            client.close()
 
     def is_home(self, url: httpx.URL) -> bool:
         return (url.scheme, url.netloc) == (self.url.scheme, self.url.netloc)
@@ -72,12 +73,11 @@ class Site:
             if left <= 0:
                 raise TimeoutError
             sent = {**headers, **(self._credentials if self.is_home(url) else {})}
+            client = self._client_for(url)
             with self._translating_errors():
-                self._client.cookies.clear()  # They would cross from one port to another.
-                request = self._client.build_request(
-                    method, url, headers=sent, json=body, timeout=left
-                )
-                response = self._client.send(request, stream=True)
+                client.cookies.clear()  # They would cross from one port to another.
+                request = client.build_request(method, url, headers=sent, json=body, timeout=left)
+                response = client.send(request, stream=True)
             if response.next_request is None:
                 return response
             response.close()
@@ -98,6 +98,19 @@ class Site:
         status = response.status_code
         hint = "; give credentials with --header" if status in (401, 403) else ""
         return Refused(f"{shown(response.url)}: answered HTTP {status}{hint}", status=status)
+
+    def _client_for(self, url: httpx.URL) -> httpx.Client:
+        proxy = proxy_for(url)
+        if proxy not in self._clients:
+            tls = _tls(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+            # Uncompressed, a reply takes no more memory than the bytes that were counted.
+            headers = {"accept-encoding": "identity"}
+            try:
+                client = httpx.Client(headers=headers, verify=tls, proxy=proxy, trust_env=False)
+            except (ImportError, ValueError):
+                raise InvalidInput(UNUSABLE_PROXY) from None
+            self._clients[proxy] = client
+        return self._clients[proxy]
 
     def _redirected(self, method: str, url: httpx.URL, target: httpx.URL) -> httpx.URL:
         if target.scheme not in ("https", url.scheme):
@@ -128,6 +141,11 @@ def credentials(url: httpx.URL, headers: Mapping[str, str]) -> dict[str, str]:
         pair = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
         found.setdefault("authorization", f"Basic {pair}")
     return found
+
+
+def has_credentials(url: httpx.URL, headers: Mapping[str, str]) -> bool:
+    """Any header that the user gives may be a secret, and so may a query."""
+    return bool(headers or url.userinfo or url.query)
 
 
 def shown(url: httpx.URL) -> str:

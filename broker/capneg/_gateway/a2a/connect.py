@@ -23,10 +23,10 @@ from capneg._gateway.a2a.proxy import not_served
 from capneg._gateway.a2a.relay import Relay, Replies
 from capneg._gateway.jsonrpc import Id, Message, failure, is_id, read_leniently
 from capneg._gateway.remote import Remote
-from capneg._gateway.urls import is_loopback
 from capneg._gateway.web import Listener, json_response, read_body
 from capneg._messages import printable
 from capneg._readers.foreign import Origin
+from capneg._urls import is_loopback
 from capneg_schemas import documents
 from capneg_schemas.errors import Denied, Error, InvalidInput, Rejected, Unavailable
 

@@ -14,9 +14,9 @@ from capneg._gateway.a2a.dialects import BINDING, CURRENT, VERSIONS, dialect_of
 from capneg._gateway.a2a.relay import Relay
 from capneg._gateway.jsonrpc import Message, encode
 from capneg._gateway.remote import Remote
-from capneg._gateway.urls import parse_url
 from capneg._readers.a2a.members import members
 from capneg._readers.foreign import Origin, spelled
+from capneg._urls import parse_url
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
 
 _PATIENCE_SECONDS: Final = 10

@@ -7,12 +7,12 @@ from capneg._gateway.mcp.link import Inbox, Link
 from capneg._gateway.mcp.sse_link import SseLink
 from capneg._gateway.mcp.upstream import Upstream
 from capneg._gateway.remote import Remote
-from capneg._gateway.urls import is_loopback
 from capneg._live.http import over_either_transport
 from capneg._live.rpc import Transport
 from capneg._live.web import Site
 from capneg._readers.foreign import Origin
 from capneg._readers.mcp.server import Server
+from capneg._urls import is_loopback
 
 
 class HttpUpstream(Upstream):
