@@ -109,6 +109,8 @@ services:
       - dashboard
       - --listen=0.0.0.0:8080
       - --public-url=http://127.0.0.1:${CAPNEG_DASHBOARD_PORT:-8080}
+      # Its port is published on loopback alone. To publish it further, put TLS in front.
+      - --behind-tls
       - --token-file=/secrets/dashboard/token
     read_only: true
     environment:

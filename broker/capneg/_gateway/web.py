@@ -27,11 +27,13 @@ Handler = Callable[[Request], Awaitable[Response]]
 _CLOSING_SECONDS: Final = 1
 _PROMPT_SECONDS: Final = 0.05
 
-_log = logging.getLogger("capneg")
-
 
 class Listener:
-    """`public_url` is the address that callers use, if a proxy or a name stands in between."""
+    """`public_url` is the address that callers use, if a proxy or a name stands in between.
+
+    Beyond loopback it needs TLS: its own, or in front of it. An https `public_url` says that, and
+    `behind_tls` says it of a mesh or a tunnel, whose callers use plain URLs.
+    """
 
     def __init__(
         self,
@@ -39,6 +41,7 @@ class Listener:
         *,
         public_url: str | None = None,
         tls: tuple[Path, Path] | None = None,
+        behind_tls: bool = False,
     ) -> None:
         host, port = address
         self._tls = tls
@@ -63,8 +66,14 @@ class Listener:
         own = f"{'https' if tls else 'http'}://{name}:{self.port}"
         self.url = own if public is None else str(public).rstrip("/")
         """With no slash at its end."""
-        if not (is_loopback(bound) or self.url.startswith("https:")):
-            _log.warning("%s has no TLS, so whoever is on the path can alter calls", self.url)
+        if not (is_loopback(bound) or tls or behind_tls or self.url.startswith("https:")):
+            self._socket.close()
+            problem = (
+                f"{host} is open to other machines, and without TLS whoever is on the path can "
+                "read and alter requests: give --tls-cert and --tls-key; or if TLS ends in front "
+                "of it, an https --public-url or --behind-tls"
+            )
+            raise InvalidInput(problem, field="--listen", code="usage")
 
     @contextlib.asynccontextmanager
     async def serving(self, handler: Handler) -> AsyncIterator[None]:

@@ -1,4 +1,4 @@
-"""The flags that the MCP and the A2A gateways share."""
+"""The flags that the gateways and the dashboard share."""
 
 import argparse
 from pathlib import Path
@@ -27,13 +27,23 @@ def listen_flag(command: argparse.ArgumentParser) -> None:
     )
 
 
+def network_flags(command: argparse.ArgumentParser) -> None:
+    listen_flag(command)
+    remote = command.add_argument_group("to admit callers on other machines, which needs TLS")
+    remote.add_argument("--public-url", metavar="URL", help="the address that callers use")
+    remote.add_argument("--tls-cert", metavar="FILE", type=Path, help="a certificate to serve")
+    remote.add_argument("--tls-key", metavar="FILE", type=Path, help="its private key")
+    remote.add_argument(
+        "--behind-tls",
+        action="store_true",
+        help="TLS ends in front of it though its URL is http, as in a service mesh or a tunnel",
+    )
+
+
 def serving_flags(command: argparse.ArgumentParser) -> None:
     identity_flags(command)
     observe_flag(command)
-    listen_flag(command)
-    command.add_argument("--public-url", metavar="URL", help="the address that callers use")
-    command.add_argument("--tls-cert", metavar="FILE", type=Path, help="a certificate to serve")
-    command.add_argument("--tls-key", metavar="FILE", type=Path, help="its private key")
+    network_flags(command)
     command.add_argument(
         "--headers-file",
         metavar="FILE",

@@ -29,4 +29,6 @@ def listener(arguments: Namespace) -> "Listener":
     if bool(arguments.tls_cert) != bool(arguments.tls_key):
         raise InvalidInput("--tls-cert and --tls-key go together", code="usage")
     tls = (arguments.tls_cert, arguments.tls_key) if arguments.tls_cert else None
-    return Listener(arguments.listen, public_url=arguments.public_url, tls=tls)
+    return Listener(
+        arguments.listen, public_url=arguments.public_url, tls=tls, behind_tls=arguments.behind_tls
+    )

@@ -11,7 +11,7 @@ from typing import Final
 from capneg._gateway.web import Listener
 from capneg._readers.files import read_text
 from capneg_ops.arguments.dashboard import TOKEN_VARIABLE
-from capneg_ops.commands import _inputs
+from capneg_ops.commands import _gateways, _inputs
 from capneg_ops.commands._service import start_logging, until_stopped
 from capneg_ops.dashboard.service import follow_workers, serving_dashboard, with_token
 from capneg_ops.output import Exit
@@ -62,11 +62,10 @@ def _given_token(arguments: Namespace) -> str | None:
 
 
 def _listener(arguments: Namespace) -> Listener:
-    certificate, key, url = arguments.tls_cert, arguments.tls_key, arguments.public_url
-    if bool(certificate) != bool(key):
-        raise InvalidInput("TLS needs both --tls-cert and --tls-key", code="usage")
     host, port = arguments.listen
-    if url is None and host in _LOOPBACK_FOR:
+    if arguments.public_url is None and host in _LOOPBACK_FOR:
         port = port or free_ports(1)[0]
-        url = f"{'https' if key else 'http'}://{host_port(_LOOPBACK_FOR[host], port)}"
-    return Listener((host, port), public_url=url, tls=(certificate, key) if key else None)
+        scheme = "https" if arguments.tls_cert else "http"
+        arguments.listen = host, port
+        arguments.public_url = f"{scheme}://{host_port(_LOOPBACK_FOR[host], port)}"
+    return _gateways.listener(arguments)
