@@ -1,6 +1,7 @@
 import datetime
 import ipaddress
 import json
+import os
 import signal
 import socket
 
@@ -134,6 +135,45 @@ async def test_agents_connect_over_tls_and_only_to_the_right_certificate(tmp_pat
         credentials["bus"]["ca"] = self_signed(tmp_path, "other")[0].read_text()
         with pytest.raises(capneg.InvalidInput, match=r"TLS with NATS .* failed"):
             await capneg.connect(json.dumps(credentials))
+
+
+def test_only_a_nats_with_both_fixes_is_safe():
+    safe = ["v2.12.10", "v2.12.15", "2.14.2", "v2.14.10", "v2.15.0-RC.1", "v3.0.0"]
+    unsafe = ["v2.9.10", "v2.10.27", "v2.11.20", "v2.12.9", "v2.13.11", "v2.14.1", "v2.14.2-RC.1"]
+    assert list(filter(servers.is_safe_nats, [*safe, *unsafe, "", "devel"])) == safe
+
+
+@pytest.fixture
+def opening(tmp_path, monkeypatch):
+    """Makes the machine's NATS state a version. Returns the flags that open it."""
+
+    def stating(version):
+        (program := tmp_path / "bin" / "nats-server").parent.mkdir()
+        program.write_text(
+            f'#!/bin/sh\n[ "$1" = --version ] && exec echo "nats-server: {version}"\n'
+            f'exec "{servers.find_programs()[0]}" "$@"\n'
+        )
+        program.chmod(0o700)
+        monkeypatch.setenv("PATH", str(program.parent), prepend=os.pathsep)
+        certificate, key = self_signed(tmp_path, "ours")
+        tls = ["--tls-cert", certificate, "--tls-key", key, "--tls-ca", certificate]
+        return ["--listen", "0.0.0.0", "--public-host", "127.0.0.1", *tls]
+
+    return stating
+
+
+def test_a_nats_that_anyone_can_crash_is_not_opened(tmp_path, opening):
+    flags = "--dir", tmp_path / "stack", "--policy", "-", *opening("v2.12.9")
+    said = cli("up", *flags, input="rules: []", code=2).stderr
+    assert all(word in said for word in ("v2.12.9", "2.12.10", "2.14.2", "--nats-is-patched"))
+    assert not (tmp_path / "stack").exists()
+
+
+@pytest.mark.parametrize(("version", "word"), [("v2.14.2", []), ("v2.9.10", ["--nats-is-patched"])])
+async def test_a_safe_or_patched_nats_is_opened(tmp_path, opening, version, word):
+    with running_stack(tmp_path, OPEN_POLICY, *ONE_WORKER, *opening(version), *word) as stack:
+        stack.command("enroll", "solo")
+        assert (await negotiate_alone(stack)).decision.outcome == "agreed"
 
 
 def test_a_log_does_not_grow_without_end(stack):

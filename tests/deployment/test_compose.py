@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 import capneg
+from capneg_ops.stack.servers import is_safe_nats
 from tests.deployment.composed import IMAGE, SERVICES, Container, local_ports, mounts
 from tests.deployment.servers import HOST, stop
 from tests.support.processes import ROOT
@@ -143,3 +144,7 @@ def test_prometheus_accepts_its_configuration(site):
     result = subprocess.run(check, cwd=container.root, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "1 rule files found" in result.stdout
+
+
+def test_the_pinned_nats_has_the_security_fixes():
+    assert is_safe_nats(SERVICES["nats"]["image"].removeprefix("nats:").removesuffix("-alpine"))

@@ -21,6 +21,11 @@ def _up(command: argparse.ArgumentParser) -> None:
     remote.add_argument("--tls-cert", metavar="FILE", type=Path, help="NATS's certificate")
     remote.add_argument("--tls-key", metavar="FILE", type=Path, help="its private key")
     remote.add_argument("--tls-ca", metavar="FILE", type=Path, help="the authority that signed it")
+    remote.add_argument(
+        "--nats-is-patched",
+        action="store_true",
+        help="your nats-server has the security fixes, though its version does not show it",
+    )
 
 
 def _enroll(command: argparse.ArgumentParser) -> None:

@@ -31,6 +31,7 @@ async def _serve(arguments: Namespace) -> None:
         arguments.tls_cert,
         arguments.tls_key,
         arguments.tls_ca,
+        arguments.nats_is_patched,
     )
     async with running_stack(folder, policy, arguments.workers, exposure, dashboard=True) as stack:
         print("capneg is up; Ctrl-C stops it")

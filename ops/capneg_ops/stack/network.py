@@ -28,19 +28,25 @@ class Exposure:
     certificate: Path | None = None
     key: Path | None = None
     ca: Path | None = None
+    nats_is_patched: bool = False
 
     def __post_init__(self) -> None:
         try:
-            address = ipaddress.ip_address(self.listen)
+            ipaddress.ip_address(self.listen)
         except ValueError:
             raise InvalidInput(f"{self.listen!r} is not an IP address", field="--listen") from None
         if self.certificate and self.key:
             _check_pair(self.certificate, self.key)
         elif self.certificate or self.key or self.ca:
             raise InvalidInput("TLS needs both --tls-cert and --tls-key")
-        elif not address.is_loopback:
+        elif self.is_open:
             problem = "opens NATS to other machines, so it needs --tls-cert and --tls-key"
             raise InvalidInput(problem, field="--listen")
+
+    @property
+    def is_open(self) -> bool:
+        """To other machines."""
+        return not ipaddress.ip_address(self.listen).is_loopback
 
     def url(self, port: int) -> str:
         everywhere = ipaddress.ip_address(self.listen).is_unspecified

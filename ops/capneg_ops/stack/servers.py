@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import shutil
+import subprocess
 import sys
 from typing import Final
 
 from capneg_ops.stack.folder import Folder
 from capneg_ops.stack.network import LOOPBACK, Exposure, host_port
-from capneg_schemas.errors import Unavailable
+from capneg_schemas.errors import InvalidInput, Unavailable
 
 _FORMULAS: Final = {"nats-server": "nats-server", "redis-server": "redis"}
 # Debian puts nats-server in /usr/sbin, which is not on a user's PATH.
@@ -29,6 +31,33 @@ def find_programs() -> tuple[str, str]:
     raise Unavailable(
         f"cannot find {' or '.join(missing)}; to install, run: {command}", code="server_missing"
     )
+
+
+def check_fit_for(exposure: Exposure) -> None:
+    """TLS is no shield for an old NATS, as the crash needs no credentials."""
+    if not exposure.is_open or exposure.nats_is_patched:
+        return
+    program, _ = find_programs()
+    said = subprocess.run([program, "--version"], capture_output=True, text=True, check=False)
+    version = said.stdout.strip().removeprefix("nats-server: ")
+    if not is_safe_nats(version):
+        problem = (
+            f"would open {program} ({version or 'of unknown version'}) to other machines, and "
+            "anyone who reaches it may be able to crash it (secnote-2026-23). Put a safe NATS "
+            "first on PATH: 2.12.10 or a later 2.12, or 2.14.2 or later. If yours has the fixes "
+            "backported, give --nats-is-patched"
+        )
+        raise InvalidInput(problem, field="--listen")
+
+
+def is_safe_nats(version: str) -> bool:
+    """These releases fix secnote-2026-23, and have the earlier fix for CVE-2025-30215."""
+    found = re.match(r"v?(\d+)\.(\d+)\.(\d+)(-?)", version)
+    if not found:
+        return False
+    # A pre-release comes before its release.
+    release = int(found[1]), int(found[2]), int(found[3]) - bool(found[4])
+    return release >= (2, 14, 2) or (release[:2] == (2, 12) and release >= (2, 12, 10))
 
 
 def nats_config(folder: Folder, exposure: Exposure, port: int) -> str:

@@ -142,6 +142,7 @@ async def running_stack(
     *,
     dashboard: bool = False,
 ) -> AsyncIterator[Stack]:
+    servers.check_fit_for(exposure)
     with folder.locked():
         folder.running.unlink(missing_ok=True)
         stack = Stack(folder, workers, exposure)
