@@ -47,14 +47,18 @@ class Echo(AgentExecutor):
 
 
 class SdkAgent:
-    """`answer`, if set, replies in the SDK's place. `key` is the X-Key that it insists on."""
+    """`answer`, if set, replies to callers in the SDK's place, and `own_answer` to the proxy.
+
+    `key` is the X-Key that it insists on.
+    """
 
     def __init__(self, versions=("1.0", "0.3"), tenant="", hidden_skills=(), key=None, **card):
         self._listener = Listener(ANY_PORT)
         self.url = self._listener.url
         self.echo = Echo()
         self.received, self.card_requests, self.open_calls = [], 0, 0
-        self.answer, self.key = None, key
+        self.answer, self.own_answer, self.key = None, None, key
+        self.webhooks = InMemoryPushNotificationConfigStore()
         interface = {"url": f"{self.url}/rpc", "protocolBinding": "JSONRPC", "tenant": tenant}
         self.card = {
             "name": "Echo",
@@ -88,7 +92,7 @@ class SdkAgent:
             self.echo,
             InMemoryTaskStore(),
             card,
-            push_config_store=InMemoryPushNotificationConfigStore(),
+            push_config_store=self.webhooks,
             extended_agent_card=ParseDict(extended, AgentCard()),
         )
         routes = create_agent_card_routes(card) + create_jsonrpc_routes(handler, "/rpc", None, True)
@@ -114,6 +118,8 @@ class SdkAgent:
             self.received.append((request.headers, body))
             if self.answer:
                 return self.answer(body)
+        elif self.own_answer:
+            return self.own_answer(body)
         response = await self._routes["/rpc"](request)
 
         async def counted(*connection):

@@ -5,6 +5,8 @@ import itertools
 import json
 
 TEXT = ["input:text/plain", "output:text/plain"]
+PUSH = ("pushNotifications", "output:image/png")
+"""What a webhook needs of the usual agent, beyond plain text."""
 HOOK = {"url": "https://hooks.invalid/never-called"}
 
 _serial = itertools.count()

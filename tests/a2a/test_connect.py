@@ -12,7 +12,7 @@ from a2a.utils.errors import ContentTypeNotSupportedError, TaskNotFoundError
 import capneg
 from capneg_ops.cli import main
 from tests.a2a.agent import SdkAgent
-from tests.a2a.callers import HOOK, old_send, rpc, send
+from tests.a2a.callers import HOOK, PUSH, TEXT, old_send, rpc, send
 from tests.support.processes import CAPNEG, environment
 from tests.support.waiting import PATIENCE, eventually, until
 
@@ -49,7 +49,7 @@ async def versions_at(http, url):
 
 @pytest.mark.parametrize("version", ["1.0", "0.3"])
 async def test_the_sdks_client_streams_and_manages_its_tasks(served, connect, http, version):
-    url = await connect(served, "streaming", "pushNotifications", "extendedAgentCard")
+    url = await connect(served, "streaming", *PUSH, *TEXT, "extendedAgentCard")
     client = await sdk_client(http, url, version)
     events = say(client, "hold")
     task = (await anext(events)).task

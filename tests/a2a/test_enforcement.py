@@ -3,10 +3,11 @@
 import json
 
 import pytest
+from starlette.responses import JSONResponse, Response
 
 import capneg
 from tests.a2a.agent import SdkAgent
-from tests.a2a.callers import HOOK, configured, old_send, rpc, send
+from tests.a2a.callers import HOOK, PUSH, configured, old_send, rpc, send
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -120,6 +121,36 @@ async def test_a_skill_that_the_public_card_hides_or_no_grant_can_name_counts_to
     assert await (await served.caller()).refusal(send()) == (403, 403, "skills_unchecked")
 
 
+def failing(code):
+    return JSONResponse({"jsonrpc": "2.0", "id": 0, "error": {"code": code, "message": "no"}})
+
+
+def answering_the_proxy(response):
+    upstream = SdkAgent(hidden_skills=["audit"])
+    upstream.own_answer = lambda _: response
+    return upstream
+
+
+@pytest.mark.parametrize("refusal", [Response(status_code=401), failing(-32603)])
+async def test_an_agent_that_refuses_its_extended_card_must_check_skills_itself(serve, refusal):
+    with pytest.raises(capneg.InvalidInput, match=r"refuses its extended card.*--headers-file"):
+        await serve(answering_the_proxy(refusal))
+    served = await serve(answering_the_proxy(refusal), agent_checks_skills=True)
+    await (await served.caller()).result(send())
+
+
+async def test_an_agent_that_has_no_extended_card_after_all_is_served(serve):
+    served = await serve(answering_the_proxy(failing(-32007)))
+    await (await served.caller()).result(send())
+
+
+async def test_a_grant_shows_no_path_or_tool_as_the_proxy_enforces_none(served):
+    scope = {"read": ["/project/**"], "write": ["/project/**"]}
+    caller = await served.caller(want={"skills": "*", "tools": "*", "scope": scope})
+    agreed = caller.grant.decision.agreed
+    assert (agreed.tools, agreed.scope.read.within, agreed.scope.write.within) == ((), (), ())
+
+
 async def test_an_agent_that_checks_skills_is_told_the_grant_and_the_caller(serve):
     upstream = SdkAgent(key="secret")
     served = await serve(upstream, headers={"x-key": "secret"}, agent_checks_skills=True)
@@ -218,7 +249,7 @@ async def test_push_notifications_need_granting_inline_too(served):
         (old, configured("message/send", taskPushNotificationConfig=HOOK)),
     ]:
         assert await caller.refusal(body) == BAD_PARAMS
-    pushing = await served.caller("pushNotifications")
+    pushing = await served.caller(*PUSH)
     sent = await pushing.result(configured(task_push_notification_config=HOOK))
     listed = await pushing.result(rpc("ListTaskPushNotificationConfigs", taskId=sent["task"]["id"]))
     assert [config["url"] for config in listed["configs"]] == [HOOK["url"]]

@@ -92,6 +92,22 @@ async def test_a_list_tells_nothing_of_other_holders(serve, rival):
     assert (await mine.result(rpc("ListTasks")))["tasks"] == [{"id": made[0]}]
 
 
+async def test_a_list_that_cannot_be_read_to_its_end_does_not_pass_for_whole(serve):
+    served = await serve()
+    caller = await served.caller()
+    made = [{"id": (await caller.result(send()))["task"]["id"]} for _ in range(2)]
+
+    def endless(tasks):
+        page = {"tasks": tasks, "nextPageToken": "more"}
+        served.upstream.answer = lambda _: JSONResponse({"jsonrpc": "2.0", "id": 7, "result": page})
+
+    endless(made)
+    assert (await caller.result(rpc("ListTasks")))["tasks"] == made
+    endless(made[:1])
+    error = (await caller.post(rpc("ListTasks"))).json()["error"]
+    assert error["data"] == {"capneg": "too_many_tasks"}
+
+
 async def test_an_id_that_the_agent_gives_to_two_holders_is_nobodys(served, rival, caplog):
     owner, other = await served.caller(), await served.caller(agent=rival)
     reply = (await owner.post(send("a secret"))).json()

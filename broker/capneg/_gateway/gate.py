@@ -20,6 +20,7 @@ class GrantPermit(Permit):
     ) -> None:
         super().__init__(grant.id, grant.holder, agreed, observe=observe)
         self.token = token
+        self.expires_at = grant.honoured_until
         self._guard = guard
         self._grant = grant
 

@@ -14,6 +14,13 @@ def add_commands(add: Add) -> None:
         action="store_true",
         help="admit grants of only some skills: the agent calls guard.check(skill=...) itself",
     )
+    serve.add_argument(
+        "--output-type",
+        metavar="TYPE",
+        action="append",
+        default=[],
+        help="offer a media type that the agent sends though its card omits it",
+    )
     serving_flags(serve)
 
     connect = add("connect", "let a client on this machine use a provider", "a2a:connect")

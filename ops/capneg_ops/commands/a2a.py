@@ -17,7 +17,11 @@ def serve(arguments: Namespace) -> Exit:
     _gateways.start(arguments)
     headers = _upstream.headers(path=arguments.headers_file)
     agent, listener = _gateways.agent(arguments), _gateways.listener(arguments)
-    options = {"observe": arguments.observe, "agent_checks_skills": arguments.agent_checks_skills}
+    options = {
+        "observe": arguments.observe,
+        "agent_checks_skills": arguments.agent_checks_skills,
+        "output_types": arguments.output_type,
+    }
 
     async def work() -> None:
         async with agent, serving(agent, listener, arguments.upstream, headers, **options) as url:

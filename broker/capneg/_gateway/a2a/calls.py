@@ -26,9 +26,7 @@ LARGEST_PAGE: Final = 100
 
 _DEFAULT_PAGE: Final = 50
 _HOOKS: Final = ("taskPushNotificationConfig", "pushNotificationConfig")
-_CONTENTS: Final = {"text": "text", "data": "data", "file": "file", "raw": "file", "url": "file"}
-_UNLABELLED: Final = {"text": media.TEXT, "data": media.JSON, "file": media.BYTES}
-_NEVER_IGNORED: Final = (*_HOOKS, *_CONTENTS, "tenant", "taskId", "mediaType", "mimeType")
+_NEVER_IGNORED: Final = (*_HOOKS, *media.CONTENTS, "tenant", "taskId", "mediaType", "mimeType")
 """Where one of these is out of place, to drop it would hide that the caller is not served."""
 
 
@@ -51,7 +49,11 @@ class Call:
             *filter(None, [self.method.feature]),
             *(PUSH for _ in self._hooks()),
             *(f"extension:{uri}" for uri in uris),
-            *(f"input:{_media_type(part)}" for part in self._message.get("parts", ())),
+            *(
+                f"input:{t}"
+                for part in self._message.get("parts", ())
+                for t in media.types_of(part)
+            ),
         ]
         return list(dict.fromkeys(used))
 
@@ -60,10 +62,19 @@ class Call:
         return [part["tenant"] for part in (self.params, *self._hooks()) if part.get("tenant")]
 
     @property
+    def sets_webhook(self) -> bool:
+        return bool([*self._hooks()]) or self.method.action == "hook"
+
+    @property
     def tasks(self) -> list[str]:
+        return [*self.targets, *self._message.get("referenceTaskIds", ())]
+
+    @property
+    def targets(self) -> list[str]:
+        """The tasks that it acts on."""
         own = [self.params[self.method.task_key]] if self.method.task_key else []
         named = (part.get("taskId") for part in (self._message, *self._hooks()))
-        return [*own, *filter(None, named), *self._message.get("referenceTaskIds", ())]
+        return [*own, *filter(None, named)]
 
     @property
     def contexts(self) -> list[str]:
@@ -102,7 +113,7 @@ def read_call(message: Message, version: str, activated: list[str]) -> Call:
         if not (parts := params.get("message", {}).get("parts")):
             raise _bad_params("params.message", "must have parts")
         for part in parts:
-            _kind(part)
+            _check_content(part)
     elif method.action == "list":
         page_window(params)
     return Call(message["id"], name, version, method, params, activated)
@@ -156,14 +167,8 @@ def _folded(key: str) -> str:
     return key.replace("_", "").casefold()
 
 
-def _kind(part: Message) -> str:
+def _check_content(part: Message) -> None:
     """With two contents, the agent could read the one that was not checked."""
-    kinds = [kind for key, kind in _CONTENTS.items() if key in part]
+    kinds = [kind for key, kind in media.CONTENTS.items() if key in part]
     if len(kinds) != 1 or part.get("kind", kinds[0]) != kinds[0]:
         raise _bad_params("a part", "must have exactly one content, of the kind that it states")
-    return kinds[0]
-
-
-def _media_type(part: Message) -> str:
-    label = part.get("mediaType") or part.get("file", {}).get("mimeType")
-    return media.media_type(label) if label else _UNLABELLED[_kind(part)]

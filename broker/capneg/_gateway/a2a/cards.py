@@ -82,6 +82,13 @@ class Card:
         more = {key: list(dict.fromkeys(self.fields[key] + added[key])) for key in added}
         return replace(self, fields=self.fields | more, skills=other.skills | self.skills)
 
+    def with_outputs(self, modes: Iterable[str]) -> Self:
+        added = media.offered_types(modes)
+        features = dict.fromkeys([*self.fields["features"], *(f"output:{t}" for t in added)])
+        outputs = dict.fromkeys([*self.modes["output"], *added])
+        fields = self.fields | {"features": list(features)}
+        return replace(self, fields=fields, modes=self.modes | {"output": list(outputs)})
+
     def shown(self, url: str, versions: Sequence[str], keeps: Keeps, *, guarded: bool) -> Message:
         """In the shape of 1.0, and also in that of 0.3 if that is among the versions."""
 

@@ -24,6 +24,7 @@ TASK_NOT_FOUND: Final = -32001
 PUSH_UNSUPPORTED: Final = -32003
 OPERATION_UNSUPPORTED: Final = -32004
 CONTENT_TYPE_UNSUPPORTED: Final = -32005
+NO_EXTENDED_CARD: Final = -32007
 EXTENSION_REQUIRED: Final = -32008
 VERSION_UNSUPPORTED: Final = -32009
 
@@ -37,7 +38,7 @@ Shape = Mapping[str, Any]
 class Method(NamedTuple):
     """`task_key` is the member that must name a task."""
 
-    action: Literal["send", "list", "card", "task"]
+    action: Literal["send", "list", "card", "task", "hook"]
     shape: Shape
     feature: str | None = None
     task_key: str | None = None
@@ -88,7 +89,7 @@ METHODS: Final[Mapping[str, Mapping[str, Method]]] = {
         "ListTasks": Method(
             "list", {"tenant": str, "contextId": str, **_PAGE, **dict.fromkeys(_FILTERS, object)}
         ),
-        "CreateTaskPushNotificationConfig": Method("task", _TASK_HOOK, PUSH, "taskId"),
+        "CreateTaskPushNotificationConfig": Method("hook", _TASK_HOOK, PUSH, "taskId"),
         "GetTaskPushNotificationConfig": Method("task", _HOOK_ID, PUSH, "taskId"),
         "DeleteTaskPushNotificationConfig": Method("task", _HOOK_ID, PUSH, "taskId"),
         "ListTaskPushNotificationConfigs": Method(
@@ -103,7 +104,7 @@ METHODS: Final[Mapping[str, Mapping[str, Method]]] = {
         "tasks/cancel": Method("task", _OLD_TASK, None, "id"),
         "tasks/resubscribe": Method("task", _OLD_TASK, STREAMING, "id"),
         "tasks/pushNotificationConfig/set": Method(
-            "task", {"taskId": str, "pushNotificationConfig": _HOOK}, PUSH, "taskId"
+            "hook", {"taskId": str, "pushNotificationConfig": _HOOK}, PUSH, "taskId"
         ),
         "tasks/pushNotificationConfig/get": Method("task", _OLD_HOOK_ID, PUSH, "id"),
         "tasks/pushNotificationConfig/delete": Method("task", _OLD_HOOK_ID, PUSH, "id"),

@@ -1,11 +1,16 @@
 """Media types as features, each with one spelling, so that no alias gets round a policy's deny."""
 
 from collections.abc import Iterable
-from typing import Final
+from typing import Any, Final
+
+from capneg._readers.foreign import camel_case
 
 TEXT: Final = "text/plain"
 JSON: Final = "application/json"
 BYTES: Final = "application/octet-stream"
+
+CONTENTS: Final = {"text": "text", "data": "data", "file": "file", "raw": "file", "url": "file"}
+"""The kind of a part, by the member that holds its content."""
 
 _ALIASES: Final = {"text": TEXT, "json": JSON, "data": JSON, "file": BYTES, "*": "*/*"}
 _COMMON: Final = (
@@ -21,6 +26,14 @@ def media_type(label: str) -> str:
     return _ALIASES.get(bare, bare)
 
 
+def types_of(part: object) -> list[str]:
+    """By its labels, or else by its kind. A well-formed part has exactly one."""
+    members = members_of(part)
+    labels = members.get("mediaType"), members_of(members.get("file")).get("mimeType")
+    kinds = [kind for key, kind in CONTENTS.items() if key in members]
+    return [media_type(str(each)) for each in [*filter(None, labels)] or kinds or ["file"]]
+
+
 def matching(label: str, types: Iterable[str]) -> list[str]:
     """Those of the types that a label stands for. It may be a range, such as `image/*`."""
     wanted = media_type(label)
@@ -32,3 +45,9 @@ def offered_types(modes: Iterable[object]) -> list[str]:
     labels = (media_type(mode) for mode in modes if isinstance(mode, str))
     found = (matching(label, _COMMON) if "*" in label else [label] for label in labels if label)
     return list(dict.fromkeys(each for types in found for each in types))
+
+
+def members_of(value: object) -> dict[str, Any]:
+    """Of an object in an agent's reply, which may spell them either way."""
+    stated = value.items() if isinstance(value, dict) else ()
+    return {camel_case(key): member for key, member in stated if member is not None}

@@ -5,8 +5,7 @@ import logging
 from collections import OrderedDict
 from typing import Final, Literal
 
-from capneg._gateway.jsonrpc import Message
-from capneg._readers.foreign import camel_case
+from capneg._gateway.a2a.media import members_of
 
 MOST_REMEMBERED: Final = 200_000
 
@@ -33,8 +32,8 @@ class Owners:
         self._held[holder].move_to_end(key)
         return True
 
-    def owns_any(self, holder: str) -> bool:
-        return holder in self._held
+    def count_tasks(self, holder: str) -> int:
+        return sum(key.startswith(b"t") for key in self._held.get(holder, ()))
 
     def claim(self, holder: str, kind: Kind, name: str) -> bool:
         """False if it was ever another's. It is then nobody's, as it may hold either's work."""
@@ -65,12 +64,12 @@ class Owners:
 
 def named_in(result: object) -> list[tuple[Kind, str]]:
     """The task and the context that the answer to a message belongs to, in either version."""
-    outer = _members(result)
+    outer = members_of(result)
     wrappers = [
         key for key in ("task", "message", "statusUpdate", "artifactUpdate") if key in outer
     ]
     if wrappers:
-        event, is_task = _members(outer[wrappers[0]]), wrappers[0] == "task"
+        event, is_task = members_of(outer[wrappers[0]]), wrappers[0] == "task"
     else:
         event, is_task = outer, "status" in outer and "taskId" not in outer
     found: list[tuple[Kind, object]] = [
@@ -80,11 +79,6 @@ def named_in(result: object) -> list[tuple[Kind, str]]:
     return [(kind, name) for kind, name in found if isinstance(name, str) and name]
 
 
-def _members(value: object) -> Message:
-    stated = value.items() if isinstance(value, dict) else ()
-    return {camel_case(key): member for key, member in stated if member is not None}
-
-
 def _key(kind: Kind, name: str) -> bytes:
-    """Of one size, however long the agent's ids are."""
-    return hashlib.sha256(f"{kind}:{name}".encode(errors="surrogatepass")).digest()[:16]
+    """Of one size, however long the agent's ids are. It starts with the initial of its kind."""
+    return kind[0].encode() + hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:16]

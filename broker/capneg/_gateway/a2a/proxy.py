@@ -10,9 +10,11 @@ from capneg._gateway.a2a.calls import Call, read_call
 from capneg._gateway.a2a.cards import CARD_PATHS, card_in
 from capneg._gateway.a2a.latecomers import Latecomers
 from capneg._gateway.a2a.listing import own_tasks
+from capneg._gateway.a2a.outputs import OutputFilter
 from capneg._gateway.a2a.owners import Owners, named_in
 from capneg._gateway.a2a.relay import Relay, Replies, while_standing
 from capneg._gateway.a2a.upstream import Offer, Upstream
+from capneg._gateway.a2a.webhooks import Webhooks
 from capneg._gateway.gate import Gate, GrantPermit, turned_away
 from capneg._gateway.jsonrpc import Fault, Id, failure, read_message
 from capneg._gateway.permit import Item
@@ -21,9 +23,18 @@ from capneg_schemas.errors import Denied, Error, Unavailable
 
 
 class Proxy:
-    def __init__(self, gate: Gate, upstream: Upstream, url: str, *, agent_checks_skills: bool):
+    def __init__(
+        self,
+        gate: Gate,
+        upstream: Upstream,
+        webhooks: Webhooks,
+        url: str,
+        *,
+        agent_checks_skills: bool,
+    ) -> None:
         self._gate = gate
         self._upstream = upstream
+        self._webhooks = webhooks
         self._url = url
         self._agent_checks_skills = agent_checks_skills
         self._owners = Owners()
@@ -83,6 +94,7 @@ class Proxy:
             checks.check_features(call, offer.public, permit)
             checks.check_tenant(call, tenant)
             checks.check_ownership(call, self._owners, permit.holder)
+            checks.check_webhook(call, offer.whole, permit)
             modes = checks.output_modes(call, permit) if call.method.action == "send" else []
             if modes and not permit.observe:
                 call.params.setdefault("configuration", {})["acceptedOutputModes"] = modes
@@ -94,9 +106,10 @@ class Proxy:
         headers = dialects.headers_for(call.version, call.activated, streams=streams)
         headers |= {"capneg-grant": permit.token, "capneg-caller": permit.holder}
         relay = Relay(self._upstream.remote, offer.routes[call.version].url, headers)
+        self._note_webhooks(call, permit, call.targets)
         if call.method.action == "list" and not permit.observe:
             replies = own_tasks(call, relay, self._owners, permit.holder)
-        elif call.method.action == "send":
+        elif call.method.action in ("send", "hook"):
             claimed = self._claimed(relay.replies(call.body()), call, permit)
             replies = self._latecomers.outlasting(permit.holder, claimed)
         else:
@@ -110,6 +123,7 @@ class Proxy:
     async def _screened(
         self, replies: Replies, call: Call, offer: Offer, permit: GrantPermit
     ) -> Replies:
+        outputs = OutputFilter(call, permit)
         try:
             async with contextlib.aclosing(replies):
                 async for reply in replies:
@@ -121,6 +135,7 @@ class Proxy:
                         reply["result"] = card.shown(
                             self._url, versions, permit.shows, guarded=True
                         )
+                    outputs.apply(reply)
                     yield reply
         except Unavailable:
             self._upstream.doubt()
@@ -134,15 +149,23 @@ class Proxy:
         borrowed = (*call.tasks, *call.contexts) if permit.observe else ()
         async with contextlib.aclosing(replies):
             async for reply in replies:
+                named = named_in(reply.get("result"))
                 is_own = {
                     kind: self._owners.claim(permit.holder, kind, name)
-                    for kind, name in named_in(reply.get("result"))
+                    for kind, name in named
                     if name not in borrowed
                 }
                 # An agent may answer a repeated messageId with the task that it began for another.
                 if not (is_own.get("task", True) or permit.observe):
                     raise checks.unknown("task")
+                # Only now is a webhook sure to be set, and a new task's id known.
+                tasks = [name for kind, name in named if kind == "task"]
+                self._note_webhooks(call, permit, [*call.targets, *tasks])
                 yield reply
+
+    def _note_webhooks(self, call: Call, permit: GrantPermit, tasks: list[str]) -> None:
+        if call.sets_webhook and not permit.observe:
+            self._webhooks.add(permit, tasks)
 
 
 def not_served() -> Response:

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Final
 
 from capneg._client.agent import Agent
 from capneg._gateway.a2a.proxy import Proxy
 from capneg._gateway.a2a.upstream import Upstream
+from capneg._gateway.a2a.webhooks import Webhooks
 from capneg._gateway.gate import Gate
 from capneg._gateway.jsonrpc import Message
 from capneg._gateway.remote import Remote
@@ -32,18 +33,24 @@ async def serving(
     *,
     observe: bool = False,
     agent_checks_skills: bool = False,
+    output_types: Sequence[str] = (),
     refresh_seconds: float = REFRESH_SECONDS,
 ) -> AsyncIterator[str]:
     """Yields the URL to call, once it is advertised."""
     url = f"{listener.url}/"
     async with contextlib.AsyncExitStack() as stack:
-        upstream = Upstream(Remote(upstream_url, headers))
+        upstream = Upstream(
+            Remote(upstream_url, headers),
+            output_types=output_types,
+            agent_checks_skills=agent_checks_skills,
+        )
         stack.push_async_callback(upstream.remote.close)
         descriptor = (await upstream.refresh()).descriptor(agent.name, url)
         guard = await agent.guard()
         stack.push_async_callback(guard.close)
         gate = Gate(guard, listener.url, observe=observe)
-        proxy = Proxy(gate, upstream, url, agent_checks_skills=agent_checks_skills)
+        webhooks = await stack.enter_async_context(Webhooks(agent, upstream))
+        proxy = Proxy(gate, upstream, webhooks, url, agent_checks_skills=agent_checks_skills)
         stack.push_async_callback(proxy.aclose)
         await stack.enter_async_context(listener.serving(proxy.handle))
         await agent.advertise(descriptor)

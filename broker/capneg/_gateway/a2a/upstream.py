@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
@@ -11,8 +12,9 @@ import httpx
 from capneg._gateway.a2a import dialects
 from capneg._gateway.a2a.cards import CARD_PATHS, Card, card_in, fetch_card
 from capneg._gateway.a2a.dialects import BINDING, CURRENT, VERSIONS, dialect_of
+from capneg._gateway.a2a.media import members_of
 from capneg._gateway.a2a.relay import Relay
-from capneg._gateway.jsonrpc import Message, encode
+from capneg._gateway.jsonrpc import METHOD_NOT_FOUND, Message, encode
 from capneg._gateway.remote import Remote
 from capneg._readers.a2a.members import members
 from capneg._readers.foreign import Origin, spelled
@@ -21,6 +23,7 @@ from capneg_schemas.errors import Error, InvalidInput, Unavailable
 
 _PATIENCE_SECONDS: Final = 10
 _RETRY_SECONDS: Final = 0.5
+_HAS_NONE: Final = (dialects.NO_EXTENDED_CARD, dialects.OPERATION_UNSUPPORTED, METHOD_NOT_FOUND)
 
 _log = logging.getLogger("capneg")
 
@@ -54,7 +57,13 @@ class Offer:
 
 
 class Upstream:
-    def __init__(self, remote: Remote) -> None:
+    """`output_types` are those that the agent sends though its card omits them."""
+
+    def __init__(
+        self, remote: Remote, *, output_types: Sequence[str] = (), agent_checks_skills: bool = False
+    ) -> None:
+        self._output_types = output_types
+        self._agent_checks_skills = agent_checks_skills
         self.remote = remote
         self.hosts = [remote.url.netloc.decode()]
         self.changed = asyncio.Event()
@@ -99,6 +108,21 @@ class Upstream:
         self._offer, self._is_in_doubt = offer, False
         return offer
 
+    async def ask(
+        self, card: Card, version: str, route: Route, method: str, params: Message
+    ) -> Message:
+        """A request of the proxy's own. One that HTTP refuses has an error for its reply."""
+        headers = dialects.headers_for(version, card.required_extensions, streams=False)
+        stated = params | ({"tenant": route.tenant} if route.tenant else {})
+        body = encode({"jsonrpc": "2.0", "id": 0, "method": method, "params": stated})
+        relay = Relay(self.remote, route.url, headers)
+        try:
+            return await relay.reply(body)
+        except Unavailable:
+            if relay.status not in (401, 403):
+                raise
+            return {"error": {"code": relay.status}}
+
     async def _try_refresh(self) -> None:
         try:
             await self.refresh()
@@ -117,7 +141,7 @@ class Upstream:
         paths = [given.path] if base.endswith(".json") else [base + path for path in CARD_PATHS]
         for path in dict.fromkeys([*paths, *CARD_PATHS]):
             if data := await fetch_card(self.remote, given.copy_with(path=path)):
-                card = Card.read(data, self._origin, self.hosts)
+                card = Card.read(data, self._origin, self.hosts).with_outputs(self._output_types)
                 routes = self._routes(data, card)
                 # The card at the root may be that of another agent on the same host.
                 if path in paths or any(r.url.path.rstrip("/") == base for r in routes.values()):
@@ -160,19 +184,16 @@ class Upstream:
         if dialects.EXTENDED_CARD not in card.features:
             return card
         version, route = next(iter(routes.items()))
-        headers = dialects.headers_for(version, card.required_extensions, streams=False)
-        params = {"tenant": route.tenant} if route.tenant else {}
-        asking = {"jsonrpc": "2.0", "id": 0, "method": dialects.CARD_METHODS[version]}
-        relay = Relay(self.remote, route.url, headers)
-        try:
-            reply = await relay.reply(encode(asking | {"params": params}))
-        except Unavailable:
-            if relay.status not in (401, 403):
-                raise
-            reply = {}
+        reply = await self.ask(card, version, route, dialects.CARD_METHODS[version], {})
         if "result" in reply:
             return card.with_skills_of(card_in(reply, self.hosts))
-        self._origin.warn("refuses its extended card, so skills that only that shows are unknown")
         # A passing failure must not make a grant of some skills look like one of all.
-        known = self._offer
-        return card.with_skills_of(known.whole) if known and known.public == card else card
+        if (known := self._offer) and known.public == card:
+            return card.with_skills_of(known.whole)
+        if members_of(reply.get("error")).get("code") in _HAS_NONE:
+            return card
+        problem = "refuses its extended card, so skills that only that shows are unknown"
+        if not self._agent_checks_skills:
+            raise self._origin.error(f"{problem}: give its credentials with --headers-file")
+        self._origin.warn(problem)
+        return card

@@ -1,0 +1,110 @@
+"""A webhook lasts as long as its holder has a grant for it. No test's agent ever calls one."""
+
+import pytest
+from starlette.responses import Response
+
+from capneg._gateway.a2a import webhooks
+from tests.a2a.agent import SdkAgent
+from tests.a2a.callers import HOOK, PUSH, TEXT, configured, old_send, rpc, send
+from tests.a2a.conftest import joined
+from tests.support.waiting import eventually, until
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+
+def setting(version, task):
+    if version == "1.0":
+        return rpc("CreateTaskPushNotificationConfig", taskId=task, id="second", **HOOK)
+    config = HOOK | {"id": "second"}
+    return rpc("tasks/pushNotificationConfig/set", taskId=task, pushNotificationConfig=config)
+
+
+async def hooked(caller):
+    """A new task, with a webhook from its message."""
+    if caller.grant.decision.agreed.protocol.version == "1.0":
+        hook = {"configuration": {"taskPushNotificationConfig": HOOK}}
+        task = (await caller.result(send("ask", params=hook)))["task"]["id"]
+    else:
+        hook = {"configuration": {"pushNotificationConfig": HOOK}}
+        task = (await caller.result(old_send("ask", params=hook)))["id"]
+    assert await count(caller.served, task) == 1
+    return task
+
+
+async def count(served, task):
+    return len(await served.upstream.webhooks.get_info_for_dispatch(task))
+
+
+async def until_deleted(served, task):
+    async def is_deleted():
+        return not await count(served, task)
+
+    await until(is_deleted)
+
+
+async def test_a_webhook_needs_every_type_that_the_agent_could_post(served):
+    caller = await served.caller("pushNotifications")
+    task = (await caller.result(send("ask")))["task"]["id"]
+    for body in (configured(taskPushNotificationConfig=HOOK), setting("1.0", task)):
+        assert await caller.refusal(body) == (403, -32003, "not_granted")
+        assert "needs output:image/png" in (await caller.post(body)).text
+
+
+@pytest.mark.parametrize("version", ["1.0", "0.3"])
+async def test_revoking_deletes_that_grants_webhooks_alone(serve, version):
+    served = await serve(SdkAgent([version]))
+    caller, other = [await served.caller(*PUSH, version=version) for _ in range(2)]
+    kept, inline = await hooked(other), await hooked(caller)
+    begun = await caller.result(send("ask") if version == "1.0" else old_send("ask"))
+    later = begun.get("task", begun)["id"]
+    for task in (inline, later):
+        await caller.result(setting(version, task))
+    await caller.agent.revoke(caller.grant)
+    for task in (inline, later):
+        await until_deleted(served, task)
+    assert await count(served, kept) == 1
+
+
+async def test_a_delegates_webhook_ends_with_the_parent_grant(stack, later, served, http, rival):
+    lead = await joined(stack, later, "planner-lead")
+    parent = (await served.caller(*PUSH, agent=lead)).grant
+    wish = {"want": {"skills": "*", "features": [*TEXT, *PUSH]}}
+    child = await lead.delegate(parent, rival.name, wish)
+    headers = {"Authorization": f"DPoP {child.token}", "a2a-version": "1.0"}
+    headers["DPoP"] = rival.proof(child.token, "POST", served.url)
+    body = configured(taskPushNotificationConfig=HOOK)
+    task = (await http.post(served.url, json=body, headers=headers)).json()["result"]["task"]["id"]
+    assert await count(served, task) == 1
+    await lead.revoke(parent)
+    await until_deleted(served, task)
+
+
+async def test_at_expiry_only_a_grant_that_covers_a_webhook_keeps_it(serve, rival):
+    served = await serve()
+    renewed = await hooked(await served.caller(*PUSH, ttl=3))
+    lapsed = await hooked(await served.caller(*PUSH, ttl=4, agent=rival))
+    renewal = await served.caller(*PUSH)
+    await served.caller("pushNotifications", agent=rival)
+    await until_deleted(served, lapsed)
+    assert await count(served, renewed) == 1
+    await renewal.agent.revoke(renewal.grant)
+    await until_deleted(served, renewed)
+
+
+async def test_deleting_waits_for_an_agent_that_fails(serve):
+    served, asked = await serve(), []
+    caller = await served.caller(*PUSH)
+    task = await hooked(caller)
+    served.upstream.own_answer = lambda body: asked.append(body) or Response(status_code=503)
+    await caller.agent.revoke(caller.grant)
+    await eventually(lambda: asked)
+    served.upstream.own_answer = None
+    await until_deleted(served, task)
+
+
+async def test_past_the_bound_the_oldest_task_loses_its_webhooks(served, monkeypatch):
+    monkeypatch.setattr(webhooks, "MOST_TASKS", 1)
+    caller = await served.caller(*PUSH)
+    first, second = await hooked(caller), await hooked(caller)
+    await until_deleted(served, first)
+    assert await count(served, second) == 1
