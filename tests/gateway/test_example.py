@@ -4,8 +4,8 @@ import json
 import sys
 
 from capneg._gateway.asking import read_request
-from capneg.manifest import scope_forbids
 from capneg._paths.maps import read_path_map
+from capneg.manifest import scope_forbids
 from tests.gateway.fronts import parsed
 from tests.support.processes import ROOT, cli
 from tests.test_docs import blocks

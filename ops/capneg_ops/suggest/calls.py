@@ -72,6 +72,8 @@ def _of_tool(
         if tool in ("glob", "grep") and not by_gateway:
             # The hook's searches take in a tree, whose root can come from the pattern or the cwd.
             yield Doubt("read", "not_recorded")
+        if tool.startswith(("mcp__", "ReadMcpResourceTool")) and not by_gateway:
+            yield from (Doubt(access, "not_recorded") for access in ACCESSES)
         return
     # Only the hook allows a call under a name that the grant does not hold.
     if tool == "Skill":
