@@ -9,6 +9,7 @@ from functools import partial
 from typing import Final
 
 import nats.errors
+from redis.asyncio import Redis
 
 from capneg._bus import Bus
 from capneg._tasks import end
@@ -27,7 +28,7 @@ from capneg_workers.json_logs import JsonLog
 from capneg_workers.keyring import Keyring
 from capneg_workers.leases import LEASE_SECONDS
 from capneg_workers.otlp import open_telemetry
-from capneg_workers.redis_link import open_redis, protect
+from capneg_workers.redis_link import open_redis, protect, reaching_redis
 from capneg_workers.registry import Registry
 from capneg_workers.store import DECISIONS, Store, open_store
 from capneg_workers.telemetry import Telemetry
@@ -101,7 +102,7 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
             tracing,
             settings.log,
         )
-        ticking = _tick(keyring, store)
+        ticking = _tick(keyring, store, redis)
         gauging = _gauge_audit(store, telemetry)
         trials = redis_breaker.run(redis.ping), store.breaker.run(store.ping)
         chores = [asyncio.create_task(each) for each in (sweeper.run(), ticking, gauging, *trials)]
@@ -121,10 +122,13 @@ async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
         _log.info("finishing the work in hand")
 
 
-async def _tick(keyring: Keyring, store: Store) -> None:
+async def _tick(keyring: Keyring, store: Store, redis: Redis) -> None:
     while True:
         with contextlib.suppress(Error):
             await keyring.refresh(store)
+            # So that an idle worker's breaker, and its alert, tell of an outage too.
+            with reaching_redis():
+                await redis.ping()
         await asyncio.sleep(LEASE_SECONDS)
 
 

@@ -32,6 +32,8 @@ def difference(before: Agreement, after: Agreement) -> Difference:
                     items.append(f"paths to {access}, such as {path}")
             except TooComplex:
                 other.append(f"paths to {access}, which are too intricate to compare")
+    if before.tools and after.tools and before.scope.is_restricted != after.scope.is_restricted:
+        (lost if after.scope.is_restricted else gained).append("calls whose paths are not checked")
     for item, old, new in _bounds(before, after):
         if old != new:
             is_tighter = new is not None and (old is None or new < old)

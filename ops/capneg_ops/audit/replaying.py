@@ -1,18 +1,22 @@
 """Hold a record against its replay."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Final, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from capneg import engine
 from capneg.engine import Verdict
 from capneg_schemas.canonical import encode
-from capneg_schemas.decision import Decision, Finding
+from capneg_schemas.decision import AgreedScope, Agreement, Decision, Finding, PathSet
 from capneg_schemas.records import DecisionRecord
 from capneg_workers.replay import NoDecision, NotReplayable, Replayed, Replayer
 
 Result = Literal["same", "different", "not_replayable"]
+
+_FIRST_TO_MARK_WITHHELD: Final = 5
+"""The records of earlier engines do not say whether paths were withheld or never came up."""
 
 
 class Comparison(Struct, frozen=True):
@@ -45,10 +49,18 @@ async def compare(
 
 def _differences(record: DecisionRecord, verdict: Verdict) -> Iterator[str]:
     old, new = record.decision, verdict.decision
+    if record.engine < _FIRST_TO_MARK_WITHHELD and new.agreed:
+        new = replace(new, agreed=_without_withheld(new.agreed))
     if encode([old, record.disclosed]) == encode([new, verdict.disclosed]):
         return
     found = [*_in_terms(old, new), *_in_findings(old.findings, new.findings)]
     yield from found or ["the findings differ in their order, or in what the requester was told"]
+
+
+def _without_withheld(agreed: Agreement) -> Agreement:
+    if agreed.scope.read.within or agreed.scope.write.within:
+        return agreed
+    return replace(agreed, scope=AgreedScope(PathSet(), PathSet()))
 
 
 def _in_terms(old: Decision, new: Decision) -> Iterator[str]:

@@ -27,6 +27,9 @@ class OutputFilter:
     def __init__(self, call: Call, permit: Permit) -> None:
         self._call = call
         self._permit = permit
+        # A grant that names no type gets what a card with no modes has.
+        named = {each for each in permit.agreed.features if each.startswith("output:")}
+        self._granted = named or {"output:text/plain"}
         self._recorded: set[str] = set()
 
     def apply(self, reply: Message) -> None:
@@ -35,7 +38,7 @@ class OutputFilter:
 
     def _shown(self, part: object) -> object:
         for feature in (f"output:{each}" for each in media.types_of(part)):
-            if feature not in self._permit.agreed.features:
+            if feature not in self._granted:
                 self._record(feature)
                 return part if self._permit.observe else self._note(feature)
         return part
