@@ -28,7 +28,7 @@ from capneg_workers.json_logs import JsonLog
 from capneg_workers.keyring import Keyring
 from capneg_workers.leases import LEASE_SECONDS
 from capneg_workers.otlp import open_telemetry
-from capneg_workers.redis_link import open_redis, protect, reaching_redis
+from capneg_workers.redis_link import KEY_PREFIX, open_redis, protect, reaching_redis
 from capneg_workers.registry import Registry
 from capneg_workers.store import DECISIONS, Store, open_store
 from capneg_workers.telemetry import Telemetry
@@ -128,7 +128,7 @@ async def _tick(keyring: Keyring, store: Store, redis: Redis) -> None:
             await keyring.refresh(store)
             # So that an idle worker's breaker, and its alert, tell of an outage too.
             with reaching_redis():
-                await redis.ping()
+                await redis.exists(KEY_PREFIX)
         await asyncio.sleep(LEASE_SECONDS)
 
 

@@ -49,7 +49,8 @@ async def compare(
 
 def _differences(record: DecisionRecord, verdict: Verdict) -> Iterator[str]:
     old, new = record.decision, verdict.decision
-    if record.engine < _FIRST_TO_MARK_WITHHELD and new.agreed:
+    is_unmarked = old.agreed and not old.agreed.scope.is_restricted
+    if record.engine < _FIRST_TO_MARK_WITHHELD and is_unmarked and new.agreed:
         new = replace(new, agreed=_without_withheld(new.agreed))
     if encode([old, record.disclosed]) == encode([new, verdict.disclosed]):
         return
