@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+import select
+import socket
 
 import pytest
 from a2a.compat.v0_3.types import AgentCard as OldCard
 from starlette.responses import JSONResponse, Response
 
 import capneg
+from capneg._gateway.a2a.serve import serving
 from capneg._gateway.a2a.upstream import Upstream
 from capneg._gateway.remote import Remote
 from capneg._gateway.web import Listener
@@ -86,6 +89,19 @@ async def test_an_old_card_gives_its_path_but_cannot_name_another_host():
 async def test_an_upstream_that_cannot_be_served_says_why(page, path, error, problem):
     with pytest.raises(error, match=problem):
         await offer_of({f"/{CARD}": page}, path)
+
+
+async def test_it_does_not_start_if_a_proxy_would_read_the_grants(planner, monkeypatch):
+    with socket.create_server(ANY_PORT) as proxy:
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        with pytest.raises(capneg.InvalidInput, match=r"add agent\.invalid to NO_PROXY"):
+            async with serving(planner, Listener(ANY_PORT), "http://agent.invalid"):
+                pass
+        with pytest.raises(capneg.InvalidInput, match="NO_PROXY"):
+            async with Remote("http://agent.invalid").open("POST", {"Capneg-Grant": "secret"}):
+                pass
+        assert not select.select([proxy], [], [], 0)[0]
 
 
 async def test_an_agent_may_go_away_and_come_back_with_more_skills(serve):

@@ -22,6 +22,7 @@ from capneg._urls import check_way_for_credentials, parse_url, proxy_for
 from capneg_schemas.errors import Unavailable
 
 _IDLE_SECONDS: Final = 2
+_SECRET_HEADERS: Final = ("authorization", "capneg-grant")
 _END_OF_EVENT: Final = re.compile(rb"\r\n\r\n|\n\n|\r\r")
 
 
@@ -61,8 +62,8 @@ class Remote:
             raise Unavailable("the upstream names an address at another origin", code="upstream")
         about = {"content-type": "application/json", "content-length": str(len(body or b""))}
         sent = self._headers | (about if body else {}) | _lowered(headers)
-        if self._has_credentials or "authorization" in sent:
-            check_way_for_credentials(self.url, self._proxy)
+        if self._has_credentials or sent.keys() & _SECRET_HEADERS:
+            self.check_way_for_credentials()
         request = self._dialer.head(method, url or self.url, sent) + (body or b"")
         connection = self._take_idle() or await self._dialer.dial()
         self._busy.add(connection)
@@ -74,6 +75,10 @@ class Remote:
             self._busy.discard(connection)
             if connection.release():
                 self._idle.append((time.monotonic(), connection))
+
+    def check_way_for_credentials(self) -> None:
+        """Raise `InvalidInput` if a proxy could read what is sent."""
+        check_way_for_credentials(self.url, self._proxy)
 
     async def close(self) -> None:
         for connection in (*self._busy, *(each for _, each in self._idle)):

@@ -45,6 +45,8 @@ async def serving(
             agent_checks_skills=agent_checks_skills,
         )
         stack.push_async_callback(upstream.remote.close)
+        # Every call that is forwarded carries its grant.
+        upstream.remote.check_way_for_credentials()
         descriptor = (await upstream.refresh()).descriptor(agent.name, url)
         guard = await agent.guard()
         stack.push_async_callback(guard.close)
