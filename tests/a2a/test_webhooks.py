@@ -1,5 +1,7 @@
 """A webhook lasts as long as its holder has a grant for it. No test's agent ever calls one."""
 
+import asyncio
+
 import pytest
 from starlette.responses import Response
 
@@ -7,6 +9,7 @@ from capneg._gateway.a2a import webhooks
 from tests.a2a.agent import SdkAgent
 from tests.a2a.callers import HOOK, PUSH, TEXT, configured, old_send, rpc, send
 from tests.a2a.conftest import joined
+from tests.conftest import POLICY
 from tests.support.waiting import eventually, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -65,6 +68,42 @@ async def test_revoking_deletes_that_grants_webhooks_alone(serve, version):
     assert await count(served, kept) == 1
 
 
+@pytest.mark.parametrize("version", ["1.0", "0.3"])
+async def test_revoking_spares_what_a_live_grant_set_on_the_same_task(served, version):
+    first, second = [await served.caller(*PUSH, version=version) for _ in range(2)]
+    task = await hooked(first)
+    await second.result(setting(version, task))
+
+    async def left():
+        configs = await served.upstream.webhooks.get_info_for_dispatch(task)
+        return len(configs) < 2 and [[config.id for config in configs]]
+
+    await first.agent.revoke(first.grant)
+    assert await until(left) == [["second"]]
+    await second.agent.revoke(second.grant)
+    await until_deleted(served, task)
+
+
+async def test_after_a_change_of_policy_only_a_renewed_grant_keeps_its_webhooks(
+    stack, serve, connect, http, rival, monkeypatch
+):
+    monkeypatch.setattr(webhooks, "RENEWAL_SECONDS", 2)
+    served = await serve()
+    url = await connect(served, *TEXT, *PUSH)
+    body = send("ask", params={"configuration": {"taskPushNotificationConfig": HOOK}})
+    reply = await http.post(url, json=body, headers={"a2a-version": "1.0"})
+    leased = reply.json()["result"]["task"]["id"]
+    lapsed = await hooked(await served.caller(*PUSH, agent=rival))
+    shorter = {"name": "short", "match": {"provider": served.provider.name}, "max_ttl": 120}
+    await asyncio.to_thread(stack.set_policy, {"rules": [*POLICY["rules"], shorter]})
+    await until_deleted(served, lapsed)
+    # Deletions go in order, so once a later one is done, none is still to come.
+    marker = await hooked(last := await served.caller(*PUSH, agent=rival))
+    await rival.revoke(last.grant)
+    await until_deleted(served, marker)
+    assert await count(served, leased) == 1
+
+
 async def test_a_delegates_webhook_ends_with_the_parent_grant(stack, later, served, http, rival):
     lead = await joined(stack, later, "planner-lead")
     parent = (await served.caller(*PUSH, agent=lead)).grant
@@ -103,7 +142,7 @@ async def test_deleting_waits_for_an_agent_that_fails(serve):
 
 
 async def test_past_the_bound_the_oldest_task_loses_its_webhooks(served, monkeypatch):
-    monkeypatch.setattr(webhooks, "MOST_TASKS", 1)
+    monkeypatch.setattr(webhooks, "MOST_WEBHOOKS", 1)
     caller = await served.caller(*PUSH)
     first, second = await hooked(caller), await hooked(caller)
     await until_deleted(served, first)

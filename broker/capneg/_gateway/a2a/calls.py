@@ -62,8 +62,12 @@ class Call:
         return [part["tenant"] for part in (self.params, *self._hooks()) if part.get("tenant")]
 
     @property
-    def sets_webhook(self) -> bool:
-        return bool([*self._hooks()]) or self.method.action == "hook"
+    def webhook(self) -> Message | None:
+        """The one that it sets, within a message or by itself."""
+        if self.method.action == "hook":
+            config: Message = self.params.get("pushNotificationConfig", self.params)
+            return config
+        return next(self._hooks(), None)
 
     @property
     def tasks(self) -> list[str]:

@@ -48,7 +48,9 @@ def check_features(call: Call, card: Card, permit: Permit) -> None:
 
 def check_webhook(call: Call, card: Card, permit: Permit) -> None:
     """What the agent posts to a webhook does not pass the proxy, so no part can be withheld."""
-    outputs = (each for each in card.features if call.sets_webhook and each.startswith("output:"))
+    if call.webhook is None:
+        return
+    outputs = (each for each in card.features if each.startswith("output:"))
     if missing := ", ".join(each for each in outputs if each not in permit.agreed.features):
         problem = f"a webhook gets all of the agent's output, so it also needs {missing[:500]}"
         raise Fault(dialects.PUSH_UNSUPPORTED, problem, code="not_granted")

@@ -164,8 +164,8 @@ class Proxy:
                 yield reply
 
     def _note_webhooks(self, call: Call, permit: GrantPermit, tasks: list[str]) -> None:
-        if call.sets_webhook and not permit.observe:
-            self._webhooks.add(permit, tasks)
+        if call.webhook is not None and not permit.observe:
+            self._webhooks.add(permit, tasks, call.webhook)
 
 
 def not_served() -> Response:

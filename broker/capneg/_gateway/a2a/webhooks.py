@@ -1,18 +1,20 @@
-"""Delete a task's webhooks at the agent when the grant that set them ends.
+"""Delete a webhook at the agent when the grant that set it ends.
 
-The agent calls a webhook itself, so nothing else would stop it. A revocation ends them at once.
-At expiry they pass to another live grant of the holder that covers them, such as a lease's next.
+The agent calls a webhook itself, so nothing else would stop it. A revocation that somebody ordered
+ends it at once. When its grant expires, or a change of policy or offer revokes that, the webhook
+passes to another live grant of the holder that covers it, such as a lease's next.
 """
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Final, Self
+from typing import Final, NamedTuple, Self
 
 from capneg._client.agent import Agent
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
@@ -29,23 +31,42 @@ from capneg_schemas.events import Event
 from capneg_schemas.messages import Load
 from capneg_schemas.replies import Loaded
 
-MOST_TASKS: Final = 10_000
-"""Of one grant. Past that, the oldest task loses its webhooks."""
+MOST_WEBHOOKS: Final = 10_000
+"""Of one grant. Past that, the oldest is deleted."""
+RENEWAL_SECONDS: Final = 5.0
+"""How long the webhooks of a grant that a change revoked wait for the holder's next grant."""
 
-_LOOK_SECONDS: Final = 0.1
+_CHANGES: Final = ("policy", "offer")
+_POLL_SECONDS: Final = 0.1
 _RETRY_SECONDS: Final = 1.0
 
 _log = logging.getLogger("capneg")
 
 
+class _Webhook(NamedTuple):
+    """`name` and `url` are digests, since a caller chooses their length. It may give no name."""
+
+    task: str
+    name: bytes | None
+    url: bytes
+
+    @classmethod
+    def of(cls, task: str, config: Message) -> Self:
+        name = _digest(config["id"]) if config.get("id") else None
+        return cls(task, name, _digest(config.get("url")))
+
+
 @dataclass
 class _Held:
-    """The tasks whose webhooks depend on one grant, the oldest first."""
+    """The webhooks that depend on one grant, the oldest first."""
 
     holder: str
-    agreed: Agreement
     expires_at: int
-    tasks: dict[str, None] = field(default_factory=dict)
+    webhooks: dict[_Webhook, Agreement] = field(default_factory=dict)
+    """With the terms under which each was set."""
+    waits_until: float | None = None
+    tried: set[str] = field(default_factory=set)
+    """The holder's other grants that its webhooks have been offered to."""
 
 
 class Webhooks:
@@ -55,25 +76,40 @@ class Webhooks:
         self._grants: OrderedDict[str, Event] = OrderedDict()
         """The last word on each of the provider's grants, until it expires."""
         self._held: dict[str, _Held] = {}
-        self._to_delete: asyncio.Queue[str] = asyncio.Queue()
+        self._by_task: defaultdict[str, Counter[_Webhook]] = defaultdict(Counter)
+        """How many grants hold each webhook."""
+        self._to_sweep: asyncio.Queue[str] = asyncio.Queue()
 
     async def __aenter__(self) -> Self:
-        work = self._follow_grants(), self._watch(), self._delete_each()
+        work = self._follow_grants(), self._watch(), self._sweep_each()
         self._tasks = list(map(asyncio.create_task, work))
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await end(*self._tasks)
 
-    def add(self, permit: GrantPermit, tasks: Iterable[str]) -> None:
-        self._hold(permit.grant_id, _Held(permit.holder, permit.agreed, permit.expires_at), tasks)
+    def add(self, permit: GrantPermit, tasks: Iterable[str], config: Message) -> None:
+        """`config` is the webhook as the caller stated it."""
+        held = self._held.setdefault(permit.grant_id, _Held(permit.holder, permit.expires_at))
+        for task in tasks:
+            self._hold(held, _Webhook.of(task, config), permit.agreed)
 
-    def _hold(self, grant_id: str, new: _Held, tasks: Iterable[str]) -> None:
-        held = self._held.setdefault(grant_id, new).tasks
-        held.update(dict.fromkeys(tasks))
-        while len(held) > MOST_TASKS:
-            del held[oldest := next(iter(held))]
-            self._to_delete.put_nowait(oldest)
+    def _hold(self, held: _Held, webhook: _Webhook, terms: Agreement) -> None:
+        if webhook not in held.webhooks:
+            held.webhooks[webhook] = terms
+            self._by_task[webhook.task][webhook] += 1
+        if len(held.webhooks) > MOST_WEBHOOKS:
+            self._release(held, next(iter(held.webhooks)))
+
+    def _release(self, held: _Held, webhook: _Webhook) -> None:
+        del held.webhooks[webhook]
+        of_task = self._by_task[webhook.task]
+        of_task[webhook] -= 1
+        if not of_task[webhook]:
+            del of_task[webhook]
+            self._to_sweep.put_nowait(webhook.task)
+        if not of_task:
+            del self._by_task[webhook.task]
 
     async def _follow_grants(self) -> None:
         cursor = None
@@ -98,45 +134,64 @@ class Webhooks:
 
     async def _watch(self) -> None:
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
+            # Revocations first: passing webhooks on asks the broker, which may be slow.
+            for grant_id in list(self._held):
+                if (revocation := self._revocation(grant_id)) and revocation.cause not in _CHANGES:
+                    self._end(grant_id)
             for grant_id, held in list(self._held.items()):
-                is_revoked = (last := self._grants.get(grant_id)) and last.type == "revoked"
+                is_revoked = self._revocation(grant_id) is not None
                 if is_revoked or time.time() >= held.expires_at:
-                    del self._held[grant_id]
-                    if is_revoked or not await self._pass_on(held):
-                        for task in held.tasks:
-                            self._to_delete.put_nowait(task)
+                    now = time.monotonic()
+                    held.waits_until = held.waits_until or now + RENEWAL_SECONDS * is_revoked
+                    await self._pass_on(grant_id, held)
+                    if now >= held.waits_until or not held.webhooks:
+                        self._end(grant_id)
 
-    async def _pass_on(self, held: _Held) -> bool:
+    def _revocation(self, grant_id: str) -> Event | None:
+        last = self._grants.get(grant_id)
+        return last if last and last.type == "revoked" else None
+
+    def _end(self, grant_id: str) -> None:
+        held = self._held.pop(grant_id)
+        for webhook in list(held.webhooks):
+            self._release(held, webhook)
+
+    async def _pass_on(self, ended_id: str, held: _Held) -> None:
+        """Move each webhook to the holder's longest-lived grant that covers it, if any does."""
         live = [
             (event.expires_at or 0, grant_id)
             for grant_id, event in self._grants.items()
             if event.requester == held.holder and event.type != "revoked" and _is_unexpired(event)
         ]
         for expires_at, grant_id in sorted(live, reverse=True):
+            if grant_id == ended_id or grant_id in held.tried or not held.webhooks:
+                continue
             try:
                 load = partial(self._agent._channel.ask, Load, Loaded, grant_id=grant_id)
                 agreed = (await with_retries(load, DEFAULT_TIMEOUT)).agreed
             except Error:
-                return False
-            if _covers(agreed, held.agreed):
-                self._hold(grant_id, _Held(held.holder, held.agreed, expires_at), held.tasks)
-                return True
-        return False
+                return
+            held.tried.add(grant_id)
+            for webhook, terms in list(held.webhooks.items()):
+                if _covers(agreed, terms):
+                    heir = self._held.setdefault(grant_id, _Held(held.holder, expires_at))
+                    self._hold(heir, webhook, terms)
+                    self._release(held, webhook)
 
-    async def _delete_each(self) -> None:
+    async def _sweep_each(self) -> None:
         while True:
-            task = await self._to_delete.get()
+            task = await self._to_sweep.get()
             try:
-                await self._delete(task)
+                await self._sweep(task)
             except Denied as refusal:
                 _log.error("the webhooks of task %r outlast their grant: %s", task[:200], refusal)
             except (Error, TimeoutError):
-                self._to_delete.put_nowait(task)
+                self._to_sweep.put_nowait(task)
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _delete(self, task: str) -> None:
-        """A task has one holder, so all its webhooks are that holder's."""
+    async def _sweep(self, task: str) -> None:
+        """Delete each of the task's webhooks at the agent that no grant holds."""
         offer = await self._upstream.current()
         version, route = next(iter(offer.routes.items()))
 
@@ -151,11 +206,23 @@ class Webhooks:
             raise Denied(f"the agent refuses {method}", code="upstream")
 
         deleted: set[str] = set()
-        # The list may come in pages, so it is asked for until it has nothing new.
-        while names := _ids(await ask(*_listing(version, task))) - deleted:
+        # The list may come in pages, so it is asked for until it has nothing new to delete.
+        while names := self._unheld(task, await ask(*_listing(version, task))) - deleted:
             for name in names:
                 await ask(*_deletion(version, task, name or task))
             deleted |= names
+
+    def _unheld(self, task: str, listing: object) -> set[str]:
+        """The ids of the listed webhooks that no grant holds."""
+        listed = {_Webhook.of(task, each): str(each.get("id") or "") for each in _configs(listing)}
+        held = self._by_task.get(task, Counter())
+        # Where the agent chose a webhook's id, only its URL tells which one it is.
+        urls = {webhook.url for webhook in held if webhook not in listed}
+        return {name for each, name in listed.items() if each not in held and each.url not in urls}
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(str(value).encode(errors="surrogatepass")).digest()[:16]
 
 
 def _is_unexpired(event: Event) -> bool:
@@ -179,9 +246,9 @@ def _deletion(version: str, task: str, name: str) -> tuple[str, Message]:
     return "tasks/pushNotificationConfig/delete", {"id": task, "pushNotificationConfigId": name}
 
 
-def _ids(result: object) -> set[str]:
-    """From the list of either version. A webhook with no id goes by its task's."""
+def _configs(result: object) -> list[Message]:
+    """From the list of either version."""
     listed = result.get("configs") if isinstance(result, dict) else result
     entries = (e for e in (listed if isinstance(listed, list) else ()) if isinstance(e, dict))
     configs = (entry.get("pushNotificationConfig", entry) for entry in entries)
-    return {str(each.get("id") or "") for each in configs if isinstance(each, dict)}
+    return [each for each in configs if isinstance(each, dict)]
