@@ -104,6 +104,39 @@ async def test_after_a_change_of_policy_only_a_renewed_grant_keeps_its_webhooks(
     assert await count(served, leased) == 1
 
 
+def blocking_message(version):
+    if version == "1.0":
+        return send("hold", params={"configuration": {"taskPushNotificationConfig": HOOK}})
+    return old_send("hold", params={"configuration": {"pushNotificationConfig": HOOK}})
+
+
+async def polled_task(served):
+    await eventually(lambda: "id" in served.last_params if served.upstream.received else None)
+    return served.last_params["id"]
+
+
+@pytest.mark.parametrize("version", ["1.0", "0.3"])
+async def test_revoking_deletes_the_webhook_of_a_message_that_still_blocks(served, version):
+    caller = await served.caller(*PUSH, version=version)
+    waiting = asyncio.create_task(caller.post(blocking_message(version)))
+    task = await polled_task(served)
+    assert await count(served, task) == 1
+    await caller.agent.revoke(caller.grant)
+    assert (await waiting).json()["error"]["data"] == {"capneg": "revoked"}
+    await until_deleted(served, task)
+
+
+@pytest.mark.parametrize("version", ["1.0", "0.3"])
+async def test_a_blocking_message_with_a_webhook_still_gets_its_finished_task(served, version):
+    caller = await served.caller(*PUSH, version=version)
+    waiting = asyncio.create_task(caller.result(blocking_message(version)))
+    await polled_task(served)
+    served.upstream.echo.release.set()
+    task = (await waiting)["task"] if version == "1.0" else await waiting
+    assert task["status"]["state"].lower().endswith("completed")
+    assert task["artifacts"][0]["parts"][0]["text"] == "echo: hold"
+
+
 async def test_a_delegates_webhook_ends_with_the_parent_grant(stack, later, served, http, rival):
     lead = await joined(stack, later, "planner-lead")
     parent = (await served.caller(*PUSH, agent=lead)).grant

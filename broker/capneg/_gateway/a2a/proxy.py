@@ -5,7 +5,7 @@ import contextlib
 from starlette.requests import Request
 from starlette.responses import Response
 
-from capneg._gateway.a2a import checks, dialects
+from capneg._gateway.a2a import blocking, checks, dialects
 from capneg._gateway.a2a.calls import Call, read_call
 from capneg._gateway.a2a.cards import CARD_PATHS, card_in
 from capneg._gateway.a2a.latecomers import Latecomers
@@ -110,8 +110,11 @@ class Proxy:
         if call.method.action == "list" and not permit.observe:
             replies = own_tasks(call, relay, self._owners, permit.holder)
         elif call.method.action in ("send", "hook"):
+            is_unblocked = not permit.observe and blocking.unblock(call)
             claimed = self._claimed(relay.replies(call.body()), call, permit)
             replies = self._latecomers.outlasting(permit.holder, claimed)
+            if is_unblocked:
+                replies = blocking.once_settled(replies, call, relay)
         else:
             replies = relay.replies(call.body())
         screened = self._screened(while_standing(permit, replies), call, offer, permit)
