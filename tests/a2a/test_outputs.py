@@ -6,7 +6,8 @@ import pytest
 from a2a.compat.v0_3.types import Task as OldTask
 from starlette.responses import JSONResponse, Response
 
-from tests.a2a.callers import old_send, rpc, send
+from tests.a2a.agent import SdkAgent
+from tests.a2a.callers import HOOK, configured, old_send, rpc, send
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -83,3 +84,33 @@ async def test_a_type_that_the_card_omits_can_be_offered(serve):
     served = await serve(output_types=["application/json"])
     answer(served, result := {"message": said({"data": {}})})
     assert await (await served.caller("output:application/json")).result(send()) == result
+
+
+@pytest.mark.parametrize(
+    ("offered", "granted", "passes"),
+    [
+        (["text/markdown"], "text/markdown", True),
+        (["application/json"], "application/json", True),
+        (["image/png"], "image/png", True),
+        (["text/plain", "text/html"], "text/html", True),
+        (["text/markdown", "application/json"], "application/json", False),
+        (["application/json", "image/png"], "image/png", False),
+    ],
+)
+async def test_text_with_no_label_is_of_the_type_that_the_agent_writes(
+    serve, offered, granted, passes
+):
+    served = await serve(SdkAgent(defaultOutputModes=offered))
+    text = ["input:text/plain", f"output:{granted}"]
+    for version, body in (("1.0", send("hello")), ("0.3", old_send("hello"))):
+        caller = await served.caller(version=version, text=text)
+        assert ("echo: hello" in json.dumps(await caller.result(body))) == passes
+    answer(served, {"message": {"parts": PARTS[2:4]}})
+    assert json.dumps(await caller.result(old_send())).count("withheld") == 2 - ("html" in granted)
+
+
+async def test_a_grant_that_names_no_type_has_plain_text_for_every_purpose(serve):
+    served = await serve(SdkAgent(defaultOutputModes=["text/plain"]))
+    caller = await served.caller("pushNotifications", text=["input:text/plain"])
+    for wish in ({"taskPushNotificationConfig": HOOK}, {"acceptedOutputModes": ["text/plain"]}):
+        assert "echo: hi" in json.dumps(await caller.result(configured(**wish)))

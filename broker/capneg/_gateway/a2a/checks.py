@@ -50,8 +50,8 @@ def check_webhook(call: Call, card: Card, permit: Permit) -> None:
     """What the agent posts to a webhook does not pass the proxy, so no part can be withheld."""
     if call.webhook is None:
         return
-    outputs = (each for each in card.features if each.startswith("output:"))
-    if missing := ", ".join(each for each in outputs if each not in permit.agreed.features):
+    granted, offered = media.granted_outputs(permit.agreed), media.outputs_in(card.features)
+    if missing := ", ".join(f"output:{each}" for each in offered if each not in granted):
         problem = f"a webhook gets all of the agent's output, so it also needs {missing[:500]}"
         raise Fault(dialects.PUSH_UNSUPPORTED, problem, code="not_granted")
 
@@ -79,11 +79,11 @@ def unknown(kind: Kind) -> Fault:
 
 def output_modes(call: Call, permit: Permit) -> list[str]:
     """What the agent is told that the caller accepts: the granted ones among those it names."""
-    features = permit.agreed.features
-    granted = [each.removeprefix("output:") for each in features if each.startswith("output:")]
     asked = call.params.get("configuration", {}).get("acceptedOutputModes")
     if not asked:
-        return granted
+        # Only what the grant names: the plain text that it implies may be nothing the agent has.
+        return media.outputs_in(permit.agreed.features)
+    granted = media.granted_outputs(permit.agreed)
     if kept := [each for label in asked for each in media.matching(label, granted)]:
         return list(dict.fromkeys(kept))
     raise _not_granted(f"output:{media.media_type(asked[0])}")

@@ -1,9 +1,10 @@
 """Media types as features, each with one spelling, so that no alias gets round a policy's deny."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, Final
 
 from capneg._readers.foreign import camel_case
+from capneg_schemas.decision import Agreement
 
 TEXT: Final = "text/plain"
 JSON: Final = "application/json"
@@ -45,6 +46,31 @@ def offered_types(modes: Iterable[object]) -> list[str]:
     labels = (media_type(mode) for mode in modes if isinstance(mode, str))
     found = (matching(label, _COMMON) if "*" in label else [label] for label in labels if label)
     return list(dict.fromkeys(each for types in found for each in types))
+
+
+def outputs_in(features: Iterable[str]) -> list[str]:
+    return [each.removeprefix("output:") for each in features if each.startswith("output:")]
+
+
+def granted_outputs(agreed: Agreement) -> list[str]:
+    """A grant that names no type gets plain text, which is what a card with no modes has."""
+    return outputs_in(agreed.features) or [TEXT]
+
+
+def admits_bare_text(granted: Collection[str], offered: Collection[str]) -> bool:
+    """Whether a text part with no label passes. It is of whichever type the agent writes as text.
+
+    An agent that offers no such type still has to say how its task is going.
+    """
+    if matching("text/*", granted):
+        return True
+    written = matching("text/*", offered) or [t for t in offered if t.endswith(("json", "xml"))]
+    return not written or any(each in granted for each in written)
+
+
+def is_bare_text(part: object) -> bool:
+    members = members_of(part)
+    return members.keys() & CONTENTS.keys() == {"text"} and not members.get("mediaType")
 
 
 def members_of(value: object) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any, Final
 
 from capneg._gateway.a2a import media
 from capneg._gateway.a2a.calls import Call
+from capneg._gateway.a2a.cards import Card
 from capneg._gateway.a2a.dialects import LEGACY
 from capneg._gateway.jsonrpc import Message
 from capneg._gateway.permit import Permit
@@ -24,12 +25,12 @@ _WAY_TO_PARTS: Final = frozenset(
 class OutputFilter:
     """For one call. Each type that it withholds is recorded once, however long the stream."""
 
-    def __init__(self, call: Call, permit: Permit) -> None:
+    def __init__(self, call: Call, card: Card, permit: Permit) -> None:
         self._call = call
         self._permit = permit
-        # A grant that names no type gets what a card with no modes has.
-        named = {each for each in permit.agreed.features if each.startswith("output:")}
-        self._granted = named or {"output:text/plain"}
+        self._granted = media.granted_outputs(permit.agreed)
+        offered = media.outputs_in(card.features)
+        self._admits_bare_text = media.admits_bare_text(self._granted, offered)
         self._recorded: set[str] = set()
 
     def apply(self, reply: Message) -> None:
@@ -37,9 +38,11 @@ class OutputFilter:
             parts[:] = map(self._shown, parts)
 
     def _shown(self, part: object) -> object:
-        for feature in (f"output:{each}" for each in media.types_of(part)):
-            if feature not in self._granted:
-                self._record(feature)
+        if self._admits_bare_text and media.is_bare_text(part):
+            return part
+        for media_type in media.types_of(part):
+            if media_type not in self._granted:
+                self._record(feature := f"output:{media_type}")
                 return part if self._permit.observe else self._note(feature)
         return part
 

@@ -126,7 +126,7 @@ class Proxy:
     async def _screened(
         self, replies: Replies, call: Call, offer: Offer, permit: GrantPermit
     ) -> Replies:
-        outputs = OutputFilter(call, permit)
+        outputs = OutputFilter(call, offer.whole, permit)
         try:
             async with contextlib.aclosing(replies):
                 async for reply in replies:
