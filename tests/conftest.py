@@ -132,3 +132,11 @@ async def wire(stack):
     (name,) = await stack.enrol("planner")
     async with wire_agent(stack.creds(name)) as agent:
         yield agent
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_state_folder(tmp_path_factory):
+    """Gateways list their files there, and tests are not to meet the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield

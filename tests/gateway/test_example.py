@@ -38,4 +38,5 @@ def test_the_configuration_the_request_and_the_map_in_the_docs_are_valid(tmp_pat
     forbid = read_request(tmp_path / "request.yaml", "me").forbid
     for name in ("secrets/key", ".env", "src/.env.local"):
         assert scope_forbids(forbid, f"/project/{name}")
+    assert not scope_forbids(forbid, "/project/.env.example")
     assert read_path_map(tmp_path / "map.yaml").tools["pack"]["names"].is_list

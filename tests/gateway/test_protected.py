@@ -69,7 +69,7 @@ async def test_wrap_keeps_its_own_files_and_those_of_clients(script, root):
         (root / "new/mcp.json").touch()
         assert await moving(client, root / "new", root / ".cursor") == "protected"
         assert await writing(client, own / "notes.md") is None
-        assert denial(await client.call("create_directory", path=str(own))) is None
+        assert denial(await client.call("create_directory", path=f"{own}/Head")) is None
     assert script.called() == ["write_file", "create_directory"]
 
 
@@ -90,13 +90,17 @@ async def test_serve_keeps_its_credentials_secret(script, root, stack):
 
 
 async def test_the_settings_of_clients_are_kept_on_another_machine_too(script, root):
-    async with wrapped(script, asking("/p"), None, "--no-same-machine") as client:
+    async with wrapped(script, asking("/p", "secrets"), None, "--no-same-machine") as client:
         await client.greet()
         assert await writing(client, "/p/.mcp.json") == "protected"
         assert await writing(client, "/p/notes.md") is None
+        assert await writing(client, "/p/src/CLAUDE.md", "@../secrets/key") == "not_granted"
+        assert await moving(client, "/p/a/b.md", "/p/a/CLAUDE.md") == "protected"
 
 
-async def test_an_instruction_file_is_written_only_where_its_text_is_known(script, root):
+async def test_an_instruction_file_is_judged_by_what_it_would_hold(script, root):
+    (root / "secrets").mkdir()
+    (root / "secrets/key").touch()
     (root / "draft.md").write_text("@secrets/key")
     async with wrapped(script, asking(root, "secrets")) as client:
         await client.greet()
@@ -104,14 +108,59 @@ async def test_an_instruction_file_is_written_only_where_its_text_is_known(scrip
         assert await writing(client, memory, "Be brief.") is None
         assert await writing(client, memory, "@secrets/key") == "not_granted"
         assert await moving(client, root / "draft.md", memory) == "not_granted"
-        assert denial(await client.call("edit_file", path=str(memory), edits=[])) == "protected"
-        assert denial(await client.call("edit_file", path=f"{root}/draft.md", edits=[])) is None
+        assert await writing(client, root / "notes.md", "@secrets/key") == "not_granted"
+        assert await writing(client, root / "a/CLAUDE.md", "@../b/notes.md") == "protected"
+        assert await writing(client, root / "a/CLAUDE.md", "@notes.md `@/dev/utils`") is None
+        memory.write_text("Be brief. @secreXts/key")
+        for old, new, code in [
+            ("brief", "kind", None),
+            ("X", "", "not_granted"),
+            ("brief", "$'", "protected"),
+            (" Be  brief", "", "protected"),
+        ]:
+            edits = [{"oldText": old, "newText": new}]
+            assert denial(await client.call("edit_file", path=str(memory), edits=edits)) == code
+
+
+async def test_a_gateway_keeps_the_files_of_another_and_of_the_hook(script, root, monkeypatch):
+    (root / "bound.json").touch()
+    monkeypatch.setenv("CAPNEG_BINDING", str(root / "bound.json"))
+    others = written(root, asking(root, "secrets"))
+    async with wrapped(script, asking(root)) as client:
+        await client.greet()
+        arguments = parsed("wrap", "--request", others, "--", *script.command)
+        async with Talker().running(mcp_wrap.wrap, arguments) as other:
+            await other.greet()
+            assert await writing(client, others) == "protected"
+        assert await writing(client, others) is None
+        assert await writing(client, root / "bound.json") == "protected"
+
+
+async def test_a_write_beside_a_repository_is_no_staging(script, repository):
+    script.set(pages=[[taking("put", repo="string", file="string")]])
+    put = {"repo": {"read": "path", "repository": True}, "file": {"write": "path", "base": "repo"}}
+    flags = "--paths", written(script.folder, {"tools": {"put": put}})
+    async with wrapped(script, asking(repository), None, *flags) as client:
+        await client.greet()
+        reply = await client.call("put", repo=str(repository), file=".mcp.json")
+        assert denial(reply) == "protected"
+
+
+async def test_a_tree_that_this_disk_lacks_is_not_taken_for_empty(script):
+    script.set(pages=[[taking("grep", dir="string")]])
+    flags = "--paths", written(script.folder, {"tools": {"grep": {"dir": {"read": "tree"}}}})
+    async with wrapped(script, asking("/in-a-container", "secrets"), None, *flags) as client:
+        await client.greet()
+        assert denial(await client.call("grep", dir="/in-a-container")) == "not_granted"
+        assert denial(await client.call("grep", dir="/in-a-container/src")) is None
 
 
 async def test_a_forbid_that_names_a_link_holds_where_the_link_leads(script, root):
     (root / "secrets").symlink_to("vault")
-    async with wrapped(script, asking(root, "secrets/**")) as client:
+    (root / ".env").symlink_to("prod.conf")
+    async with wrapped(script, asking(root, "secrets/**", "**/.env")) as client:
         await client.greet()
+        assert denial(await client.call("read_file", path=f"{root}/prod.conf")) == "not_granted"
         assert denial(await client.call("read_file", path=f"{root}/vault/key")) == "not_granted"
         assert await writing(client, root / "vault/key") == "not_granted"
 

@@ -80,13 +80,14 @@ async def test_only_free_text_is_kept_from_an_unmapped_tool(script, gateway):
     unit = {"anyOf": [{"$ref": "#/$defs/Unit"}, {"type": "null"}]}
     options = {"type": "object", "properties": {"deep": {"type": "boolean"}, "unit": unit}}
     clock = taking("clock", unit=unit, zone="string", count="integer", options=options)
-    clock["inputSchema"]["$defs"] = {"Unit": {"enum": ["s", "ms", SECRET]}}
-    script.set(pages=[[clock, taking("ls", folder={"type": "string", "default": "."})]])
+    clock["inputSchema"]["properties"]["file"] = {"enum": ["key"]}
+    clock["inputSchema"]["$defs"] = {"Unit": {"enum": ["s", "ms", SECRET, "secrets/key"]}}
+    script.set(pages=[[clock, taking("ls", folder={"type": "string", "default": "secrets"})]])
     harmless = [{}, {"count": 3}, {"unit": "ms"}, {"zone": None}, {"options": {"unit": "s"}}]
     texts = [
         *({"zone": SECRET}, {"zone": "ms"}, {"count": SECRET}, {"unit": "h"}, {"unit": SECRET}),
         *({"extra": [[SECRET]]}, {"options": {"deep": SECRET}}, {"options": {"key": True}}),
-        {SECRET: True},
+        *({SECRET: True}, {"zone": ""}, {"unit": "secrets/key"}, {"file": "key"}),
     ]
     async with gateway(ALL_TOOLS | {"forbid": ["/p/secrets"]}) as client:
         for arguments in harmless:
@@ -158,7 +159,11 @@ async def test_prompts_completions_and_resources_carry_no_free_text_either(scrip
     features = ["prompts", "resources", "completions"]
     script.set(
         capabilities={name: {} for name in ("tools", *features)},
-        results={"resources/list": {"resources": [{"uri": "config://app"}]}},
+        results={
+            "resources/list": {
+                "resources": [{"uri": "config://app"}, {"uri": "docs://secrets/key"}]
+            }
+        },
     )
     asked = SCOPED | {"want": SCOPED["want"] | {"features": features}}
     paths = {"prompts": {"review": {"file": {"read": "path"}, "tone": "text"}}}
@@ -173,6 +178,7 @@ async def test_prompts_completions_and_resources_carry_no_free_text_either(scrip
             ("prompts/get", {"name": "review", "arguments": {"file": "/p/a", "tone": "x"}}, None),
             ("prompts/get", {"name": "review", "arguments": {"file": SECRET}}, "not_granted"),
             ("resources/read", {"uri": "config://app"}, None),
+            ("resources/read", {"uri": "docs://secrets/key"}, "unmapped"),
             ("resources/read", {"uri": "weather://oslo"}, None),
             ("resources/read", {"uri": "notes://../secrets/key"}, "unmapped"),
         ]:
@@ -194,6 +200,8 @@ async def test_a_drafted_map_opens_what_it_can_place_and_nothing_else(script, tm
         taking("save_note", filePath="string", content="string"),
         taking("patch", edits={"type": "array", "items": edit}),
         taking("run", command="string"),
+        taking("show", which={"enum": ["readme", ".env"]}),
+        taking("search", paths="array"),
         taking("odd", **{"a: b\n    command": "string", "no": {"enum": ["x"]}}),
     ]
     script.set(pages=[tools])
@@ -210,17 +218,20 @@ async def test_a_drafted_map_opens_what_it_can_place_and_nothing_else(script, tm
             ("patch", {"edits": [{"file": "/p/src/a", "text": "x"}]}, None),
             ("patch", {"edits": [{"file": SECRET, "text": "x"}]}, "not_granted"),
             ("run", {"command": f"cat {SECRET}"}, "unmapped"),
+            ("show", {"which": ".env"}, "unmapped"),
+            ("search", {"paths": []}, "bad_path"),
             ("odd", {"command": f"cat {SECRET}"}, "unmapped"),
         ]:
             assert denial(await client.call(name, **arguments)) == code, (name, arguments)
 
 
-async def test_a_rule_on_the_provider_needs_the_user_to_name_the_server(script):
-    rules = policy({"name": "strict", "match": {"provider": "files"}, "deny": {"tools": ["send"]}})
+@pytest.mark.parametrize("match", [{"provider": "files"}, {"provider_labels": {"kind": "files"}}])
+async def test_a_rule_on_the_provider_needs_the_user_to_name_the_server(script, match):
+    rules = policy({"name": "strict", "match": match, "deny": {"tools": ["send"]}})
     with pytest.raises(InvalidInput, match=r"'strict' matches on the provider.*--agent"):
         async with wrapped(script, ALL_TOOLS, rules):
             pass
     assert script.received() == []
     async with wrapped(script, ALL_TOOLS, rules, "--agent", "files") as client:
         await client.greet()
-        assert "send" not in await client.tools()
+        assert ("send" in await client.tools()) == ("provider_labels" in match)

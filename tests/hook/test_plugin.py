@@ -83,3 +83,13 @@ async def test_a_broker_that_hangs_blocks_at_the_deadline(stack, project):
         done = await asyncio.to_thread(run_hook, project, variables)
     assert (done.returncode, done.stdout) == (2, "")
     assert "(timeout)" in done.stderr
+
+
+def test_the_recipe_in_the_docs_forbids_secrets_and_env_files(hook, project, home):
+    recipe = re.search(r"```sh\n(.*?)```", (ROOT / "docs/hook.md").read_text(), re.DOTALL)[1]
+    variables = {"PATH": PATH, "HOME": str(home)}
+    subprocess.run(["/bin/sh", "-ec", recipe], env=variables, cwd=project, check=True)
+    flags = ["--binding", home / ".capneg/bound.json", "--secret-key-file", home / ".capneg/key"]
+    for name in ("secrets/key", ".env", "src/.env.production"):
+        assert "(not_granted)" in hook(flags, "Read", {"file_path": name})
+    assert hook(flags, "Read", {"file_path": ".env.example"}) == ""

@@ -85,12 +85,8 @@ class _Call:
         )
         if argument.repository:
             self._check_repository(name, place, access)
-        elif access == "write" and not self._is_staged(argument):
+        elif access == "write" and not argument.staged:
             self._check_write(name, place)
-
-    def _is_staged(self, argument: Argument) -> bool:
-        """What is written from a repository goes into its index, and changes no file."""
-        return bool(argument.base and self._arguments[argument.base].repository)
 
     def _check_repository(self, name: str, place: str, access: Access) -> None:
         argument = self._arguments[name]
@@ -104,18 +100,23 @@ class _Call:
 
     def _check_write(self, name: str, place: str) -> None:
         argument, files = self._arguments[name], self._files
-        is_tree = argument.write != "path"
-        files.check_unprotected(place, tree=is_tree)
-        if not files.local or any(each.filled_from == name for each in self._arguments.values()):
+        files.check_unprotected(place, extent=argument.write or "path")
+        is_moved_away = any(each.filled_from == name for each in self._arguments.values())
+        if is_moved_away or argument.write == "folder":
             return
-        if source := self._place_of(argument.filled_from):
+        if files.local and (source := self._place_of(argument.filled_from)):
             landing = _landing(os.path.realpath(source), os.path.realpath(place))
             files.check_replaced({to: partial(text_on_disk, was) for to, was in landing})
-        elif is_tree or not Path(place).is_dir():
-            content = self._given.get(argument.content or "")
-            files.check_content(
-                place, lambda: content if isinstance(content, str) else None, tree=is_tree
-            )
+        else:
+            content = partial(self._content, argument, place)
+            files.check_content(place, content, tree=argument.write != "path")
+
+    def _content(self, argument: Argument, place: str) -> str | None:
+        """What the file will hold, if the call shows that."""
+        if argument.edits and self._files.local:
+            return _edited(text_on_disk(os.path.normpath(place)), self._given.get(argument.edits))
+        content = self._given.get(argument.content or "")
+        return content if isinstance(content, str) else None
 
     def _place_of(self, name: str | None) -> str | None:
         if name is None:
@@ -127,6 +128,21 @@ class _Call:
         if isinstance(value := self._given.get(name), str):
             return value
         raise Denied(f"the argument {name!r} must be a revision, as text", code="bad_path")
+
+
+def _edited(text: str | None, edits: object) -> str | None:
+    """None unless each edit is an exact replacement, which leaves a server no other reading."""
+    if text is None or not isinstance(edits, list):
+        return None
+    for edit in edits:
+        old, new = map(edit.get, ("oldText", "newText")) if isinstance(edit, dict) else (None, None)
+        # JavaScript expands `$&` and the like in a replacement.
+        if not (isinstance(old, str) and isinstance(new, str)) or re.search(r"\r|\$[$&`']", new):
+            return None
+        if old not in text:
+            return None
+        text = text.replace(old, new, 1)
+    return text
 
 
 def _landing(source: str, target: str) -> Iterator[tuple[str, str]]:
@@ -148,12 +164,14 @@ def _objects(entry: Entry, given: Given) -> Iterator[tuple[str, Entry, Given]]:
 
 
 def _paths(name: str, argument: Argument, value: object, schema: Schema) -> Iterator[str]:
-    # The server takes its default for what is left out.
-    if value is None and argument.optional and (value := schema.member(name).default) in (None, ""):
-        return
+    # A server takes its default for what is left out, and often for an empty list too.
+    if value in (None, []) and argument.optional and schema.is_known:
+        value = schema.member(name).default
+        if value in (None, []):
+            return
     # A server may decode text that is given for a list, so the types come first.
     values = value if argument.is_list else [value]
-    if not (isinstance(values, list) and all(isinstance(each, str) for each in values)):
+    if not (values and isinstance(values, list) and all(isinstance(each, str) for each in values)):
         kind = "a list of paths" if argument.is_list else "a path, as text"
         raise Denied(f"the argument {name!r} must be {kind}", code="bad_path")
     if len(values) > _MOST_PATHS:

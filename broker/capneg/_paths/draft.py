@@ -12,7 +12,7 @@ from typing import Final
 import msgspec
 import yaml
 
-from capneg._paths.free_text import Schema
+from capneg._paths.free_text import Schema, is_named_as_path, may_be_path, words_of
 from capneg._paths.maps import TEXT, Argument, Entry, named_by, objects_in
 
 _HEADER: Final = """\
@@ -20,7 +20,6 @@ _HEADER: Final = """\
 # A line that is commented out stays denied while a grant restricts paths. Uncomment it if the
 # argument can never name a file; if it is a path, write {read: path} or {write: path} instead.
 tools:"""
-_PATH: Final = re.compile(r"(path|file|filename|dir|directory|directorie|folder|cwd|root)s?$")
 _READS: Final = {"cat", "find", "get", "grep", "head", "list", "read", "search", "show", "view"}
 _WRITES: Final = {
     *("and", "create", "delete", "dest", "destination", "dst", "edit", "move", "out"),
@@ -53,17 +52,17 @@ def _guesses(tool: str, schema: Schema, names: list[str], depth: int) -> Iterato
                 yield from (f"{key}:", "  fields:", *(f"    {line}" for line in lines))
             elif lines:
                 yield f"# {key}: {TEXT}"
-        elif _PATH.search(name.casefold()):
+        elif is_named_as_path(name):
             yield f"{key}: {_value(_as_path(tool, name, member))}"
-        elif member.choices or _is_prose(name, member):
+        elif _is_choice(name, member) or _is_prose(name, member):
             yield f"{key}: {TEXT}"
         else:
             yield f"# {key}: {TEXT}"
 
 
 def _as_path(tool: str, name: str, schema: Schema) -> Argument:
-    words = _words(tool) | _words(name)
-    only_reads = _words(tool) & _READS and not words & _WRITES
+    words = {*words_of(tool), *words_of(name)}
+    only_reads = _READS.intersection(words_of(tool)) and not words & _WRITES
     is_list = "array" in schema.types
     return Argument(read="tree", write=None if only_reads else "tree", is_list=is_list)
 
@@ -73,8 +72,8 @@ def _is_prose(name: str, schema: Schema) -> bool:
     return name.casefold() in _PROSE and not is_doubtful
 
 
-def _words(name: str) -> set[str]:
-    return {word.casefold() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+def _is_choice(name: str, schema: Schema) -> bool:
+    return bool(schema.choices) and not may_be_path(name, schema.choices)
 
 
 def _key(name: str) -> str:

@@ -39,23 +39,23 @@ class Files:
         for spelling in {path, unquote(path)}:
             self.reach.check(spelling, "read")
 
-    def check_unprotected(self, path: str, *, tree: bool = True) -> None:
-        self._protected.check_write(path, local=self.local, tree=tree)
+    def check_unprotected(self, *paths: str, extent: str = "tree") -> None:
+        self._protected.check_writes(paths, local=self.local, extent=extent)
 
     def check_content(
         self, path: str, content: Callable[[], Content], *, tree: bool = False
     ) -> None:
         """For a tool that writes there, through any link."""
-        if self.local:
-            places = {os.path.realpath(each) for each in (path, os.path.normpath(path))}
-            for place in places:
-                self._instructions.check({place: content}, trees=tree)
+        if not self.local:
+            self._instructions.check_text(os.path.normpath(path), content())
+            return
+        for place in {os.path.realpath(each) for each in (path, os.path.normpath(path))}:
+            self._instructions.check_write(place, content, tree=tree)
 
     def check_replaced(self, changes: Changes) -> None:
         """For a move or a checkout, which replaces what is at each path, be it a link."""
-        for path in sorted(changes):
-            self.check_unprotected(path)
         if changes:
+            self.check_unprotected(*sorted(changes))
             self._instructions.check(changes, trees=True)
 
     def check_checkout(self, repository: str, revisions: Iterable[str]) -> None:

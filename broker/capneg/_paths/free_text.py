@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Final
 
 _COMBINATORS: Final = ("allOf", "anyOf", "oneOf")
-_PATH_STARTS: Final = ("/", "~", ".")
+_PATH_WORDS: Final = re.compile(
+    r"(file)?path|file(name)?|(work)?dir|director(y|ie)|folder|cwd|root"
+)
 
 
 class Schema:
@@ -21,6 +23,10 @@ class Schema:
                 self._parts.append(part)
                 waiting += [each for key in _COMBINATORS for each in _as_list(part.get(key))]
                 waiting.append(self._resolve(part.get("$ref")))
+
+    @property
+    def is_known(self) -> bool:
+        return self._whole is not None
 
     @property
     def names(self) -> list[str] | None:
@@ -48,9 +54,6 @@ class Schema:
     def may_be_text(self) -> bool:
         """Whether it allows more than numbers and truth values."""
         return not (self.types and self.types <= {"boolean", "integer", "number"})
-
-    def requires(self, name: str) -> bool:
-        return any(name in _as_list(each) for each in self._values("required"))
 
     def member(self, name: str) -> "Schema":
         listed = (each for each in self._values("properties") if isinstance(each, dict))
@@ -80,37 +83,42 @@ def schemas_of(listings: Iterable[list[Any]]) -> dict[str, list[Schema]]:
 
 
 def with_free_text(arguments: Mapping[str, object], schema: Schema) -> Iterator[str]:
-    """The names of the arguments that carry it. A default that looks like a path counts."""
+    """The names of the arguments that carry it, or whose choice or default may be a path."""
     listed = schema.names or ()
     for name, value in arguments.items():
         is_named = name in listed or re.fullmatch(r"[A-Za-z_][\w-]*", name)
-        if not is_named or _is_free(value, schema, name):
+        if not is_named or _is_free(name, value, schema.member(name)):
             yield name
     for name in listed:
-        if arguments.get(name) is None and _looks_like_path(schema.member(name).default):
+        if arguments.get(name) in (None, []) and may_be_path(name, schema.member(name).default):
             yield name
 
 
-def _is_free(value: object, parent: Schema, name: str) -> bool:
-    return isinstance(value, str | list | dict) and _holds_text(value, parent.member(name))
+def may_be_path(name: str, value: object) -> bool:
+    """For a value that the server has chosen itself, such as a default."""
+    if isinstance(value, list):
+        return any(may_be_path(name, each) for each in value)
+    return isinstance(value, str) and bool(is_named_as_path(name) or re.search(r"[/.~]", value))
 
 
-def _holds_text(value: object, schema: Schema) -> bool:
+def is_named_as_path(name: str) -> bool:
+    last = words_of(name)[-1:]
+    return any(_PATH_WORDS.fullmatch(word.removesuffix("s")) for word in last)
+
+
+def words_of(name: str) -> list[str]:
+    return [word.casefold() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def _is_free(name: str, value: object, schema: Schema) -> bool:
     if isinstance(value, str):
-        return _looks_like_path(value) or value not in ("", *schema.choices)
+        return value not in schema.choices or may_be_path(name, value)
     if isinstance(value, list):
         item = schema.item()
-        return any(_holds_text(each, item) for each in value)
+        return any(_is_free(name, each, item) for each in value)
     if isinstance(value, dict):
-        listed = schema.names or ()
-        return any(key not in listed or _is_free(value[key], schema, key) for key in value)
+        return not value.keys() <= set(schema.names or ()) or any(with_free_text(value, schema))
     return False
-
-
-def _looks_like_path(value: object) -> bool:
-    if isinstance(value, list):
-        return any(map(_looks_like_path, value))
-    return isinstance(value, str) and value.startswith(_PATH_STARTS)
 
 
 def _as_list(value: object) -> list[Any]:

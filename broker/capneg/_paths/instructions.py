@@ -9,14 +9,17 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Final
 
 from capneg._paths.history import Link
+from capneg._paths.protected import OF_PROCESSES
 from capneg._paths.reach import Reach
 from capneg_schemas.decision import AgreedScope, PathSet
 from capneg_schemas.errors import Denied
+from capneg_schemas.scopes.paths import normalise
 
 _NAMES: Final = ("CLAUDE.md", "CLAUDE.local.md", "AGENTS.md")
 _FOLDED_NAMES: Final = frozenset(name.casefold() for name in _NAMES)
@@ -26,8 +29,10 @@ _MOST_IMPORTS: Final = 20_000
 _MOST_BYTES: Final = 8 << 20
 _SPACE: Final = r"\t-\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
 """White space to JavaScript, which is not Python's."""
-_IMPORT: Final = re.compile(rf"@(?=((?:[^{_SPACE}\\]|\\ )+))")
-_MARK: Final = re.compile(r"[^a-zA-Z0-9./-]|[./-]*$")
+_IMPORT: Final = re.compile(rf"(?<![a-zA-Z0-9])@(?=((?:[^{_SPACE}\\]|\\ )+))")
+_MARK: Final = re.compile(r"[*_\[\]<`!#]|\Z")
+"""Where emphasis, a link, code or a fragment may end a name."""
+_LONGEST_NAME: Final = 255
 
 
 Content = str | Link | None
@@ -41,52 +46,80 @@ class _Unknown(Exception):
 
 
 class Instructions:
-    """Instruction files are sought above each change, and anywhere beneath `project`."""
+    """Instruction files are sought above each change, and anywhere beneath `project`.
+
+    With no project, one elsewhere would go unseen. So any file that is written is then taken to
+    be loaded, and an instruction file may import a writable file only from beneath itself.
+    """
 
     def __init__(self, scope: AgreedScope, project: str | None) -> None:
         self._reach = Reach(scope, local=True)
-        self._unforbidden = PathSet((("/**",),), scope.read.except_)
+        self._writable = scope.write
+        # An alias such as `@/dev/utils` names no device.
+        forbids = tuple(each for each in scope.read.except_ if each not in OF_PROCESSES)
+        self._unforbidden = PathSet((("/**",),), forbids)
         self._project = project
 
-    def check(self, changes: Changes, *, trees: bool = False) -> None:
+    def check(self, changes: Changes, *, trees: bool) -> None:
         """Raise `Denied` if the changes would have a file loaded that may not be read.
 
         With `trees`, what cannot be told may be a folder or a link to one.
         """
         after = _Disk(changes, trees)
-        if len(changes) == 1 and not trees and self._is_harmless(after, *changes):
-            return
         for root in self._roots(changes):
             after.has_met_change = False
             try:
                 loaded = after.loaded_with(root)
-                earlier = _Disk({}, trees).loaded_with(root) if after.has_met_change else loaded
+                if after.has_met_change:
+                    self._check_loaded(root, loaded, _Disk({}, trees).loaded_with(root))
             except _Unknown as unknown:
-                problem = (
-                    f"no grant covers this write to {unknown.args[0][:200]!r}: Claude Code loads "
-                    "it by itself, with the files that it names as @path, and what it would hold "
-                    "cannot be checked; write the whole file with a tool for that"
-                )
-                raise Denied(problem, code="protected") from None
-            # What the user already imports from outside the scope stays theirs to keep.
-            for path in loaded if after.has_met_change else ():
-                if self._is_forbidden(path) or (path not in earlier and self._is_withheld(path)):
-                    problem = (
-                        f"{root[:200]!r} would import {path[:200]!r}, which the grant does not "
-                        "cover, and Claude Code would load it"
-                    )
-                    raise Denied(problem, code="not_granted")
+                raise _unchecked(unknown.args[0]) from None
 
-    def _is_harmless(self, after: "_Disk", path: str) -> bool:
-        """Whether it would be so even if it were loaded, which spares a search of the project."""
+    def check_write(self, path: str, content: Callable[[], Content], *, tree: bool) -> None:
+        """As `check`, for one path. The project is searched only if the path could do harm."""
         try:
-            loaded = after.loaded_with(path)
+            loaded = _Disk({path: content}, tree).loaded_with(path)
+            if self._project is None:
+                new = loaded - _Disk({}, tree).loaded_with(path)
+                for each in filter(self._is_forbidden, filter(os.path.isfile, new)):
+                    raise _imports_ungranted(path, each)
+            elif not any(self._is_forbidden(each) or self._is_withheld(each) for each in loaded):
+                return
         except _Unknown:
-            return False
-        return not any(self._is_forbidden(each) or self._is_withheld(each) for each in loaded)
+            pass
+        self.check({path: content}, trees=tree)
+
+    def check_text(self, path: str, content: Content) -> None:
+        """For a file on another machine, of which only its name and its new text are known."""
+        if isinstance(content, str):
+            imported = islice(_imports(content, [str(Path(path).parent)]), _MOST_IMPORTS)
+            for count, each in enumerate(imported, 1):
+                if self._is_forbidden(each):
+                    raise _imports_ungranted(path, each)
+                if count == _MOST_IMPORTS and _is_instruction_file(path):
+                    raise _unchecked(path)
+        elif _is_instruction_file(path):
+            raise _unchecked(path)
+
+    def _check_loaded(self, root: str, loaded: set[str], earlier: set[str]) -> None:
+        for path in filter(self._is_forbidden, loaded):
+            raise _imports_ungranted(root, path)
+        # What the user already imports from outside the scope stays theirs to keep.
+        for path in loaded - earlier:
+            if self._is_withheld(path):
+                raise _imports_ungranted(root, path)
+            folder = str(Path(root).parent).partition("/.claude")[0]
+            is_beneath = Path(path).is_relative_to(folder)
+            if self._project is None and not is_beneath and path in self._writable:
+                problem = (
+                    f"{root[:200]!r} would import {path[:200]!r}, whose later changes could not "
+                    f"be checked; import a writable file only from beneath {folder[:200]!r}"
+                )
+                raise Denied(problem, code="protected")
 
     def _is_forbidden(self, path: str) -> bool:
-        return path not in self._unforbidden
+        # The scope denies a path that is too long to exist, and such a word imports nothing.
+        return path not in self._unforbidden and normalise(path) is not None
 
     def _is_withheld(self, path: str) -> bool:
         """Most words with an `@` name no file, so only one that exists counts."""
@@ -98,7 +131,7 @@ class Instructions:
         return False
 
     def _roots(self, changed: Iterable[str]) -> list[str]:
-        roots = {path for path in changed if Path(path).name.casefold() in _FOLDED_NAMES}
+        roots = {path for path in changed if _is_instruction_file(path)}
         folders = {folder for path in changed for folder in Path(path).parents} | {Path.home()}
         if self._project:
             folders |= {Path(self._project), *Path(self._project).parents}
@@ -120,7 +153,8 @@ class _Disk:
     """The files as they would be after the changes."""
 
     def __init__(self, changes: Changes, trees: bool) -> None:
-        self._changes = {_entry(path): (path, content) for path, content in changes.items()}
+        self._real_folder = cache(os.path.realpath)
+        self._changes = {self._entry(path): (path, content) for path, content in changes.items()}
         self._trees = trees
         self.has_met_change = False
 
@@ -138,10 +172,10 @@ class _Disk:
     def _imports_of(self, path: str) -> Iterable[str]:
         real = os.path.realpath(path)
         for folder in {*Path(path).parents, *Path(real).parents} if self._trees else ():
-            if (change := self._changes.get(_entry(folder))) and not _is_plain(*change):
+            if (change := self._changes.get(self._entry(folder))) and not _is_plain(*change):
                 raise _Unknown(change[0])
         content: Content
-        if change := self._changes.get(_entry(path)) or self._changes.get(_entry(real)):
+        if change := self._changes.get(self._entry(path)) or self._changes.get(self._entry(real)):
             self.has_met_change = True
             if (content := change[1]()) is None:
                 raise _Unknown(change[0])
@@ -154,6 +188,11 @@ class _Disk:
         if len(found) == _MOST_IMPORTS:
             raise _Unknown(path)
         return found
+
+    def _entry(self, path: str | Path) -> str:
+        """One key for all the spellings of a name in a folder."""
+        folder, name = os.path.split(path)
+        return unicodedata.normalize("NFC", f"{self._real_folder(folder)}/{name}").casefold()
 
 
 def text_on_disk(path: str) -> str | None:
@@ -171,9 +210,11 @@ def _imports(text: str, folders: Iterable[str]) -> Iterator[str]:
         for word in (found[1] for found in _IMPORT.finditer(reading)):
             name = word.replace("\\ ", " ").partition("\0")[0]
             name = name.encode(errors="replace").decode()
-            # Emphasis, a link or a fragment may end the name at any mark.
+            may_shrink = ".." in name
             for mark in _MARK.finditer(name):
                 cut = name[: mark.start()]
+                if not may_shrink and len(cut) - cut.rfind("/") > _LONGEST_NAME + 1:
+                    break
                 cut = f"{Path.home()}{cut[1:]}" if cut.startswith("~/") else cut
                 yield from (os.path.normpath(Path(folder, cut)) for folder in folders if cut)
 
@@ -186,7 +227,22 @@ def _is_plain(path: str, content: Callable[[], Content]) -> bool:
     return held is not None
 
 
-def _entry(path: str | Path) -> str:
-    """One key for all the spellings of a name in a folder."""
-    place = Path(os.path.realpath(Path(path).parent), Path(path).name)
-    return unicodedata.normalize("NFC", str(place)).casefold()
+def _is_instruction_file(path: str) -> bool:
+    return Path(path).name.casefold() in _FOLDED_NAMES
+
+
+def _imports_ungranted(importer: str, path: str) -> Denied:
+    problem = (
+        f"{importer[:200]!r} would import {path[:200]!r}, which the grant does not cover, "
+        "and Claude Code would load it"
+    )
+    return Denied(problem, code="not_granted")
+
+
+def _unchecked(path: str) -> Denied:
+    problem = (
+        f"no grant covers this write to {path[:200]!r}: Claude Code loads it by itself, with the "
+        "files that it names as @path, and what it would hold cannot be checked; write the whole "
+        "file with a tool for that"
+    )
+    return Denied(problem, code="protected")

@@ -27,12 +27,14 @@ class Argument(Part, frozen=True):
 
     text: bool = False
     read: Extent | None = None
-    write: Extent | None = None
+    write: Literal["path", "folder", "tree", "history"] | None = None
     is_list: bool = field(default=False, name="list")
     optional: bool = False
     base: str | None = None
     filled_from: str | None = field(default=None, name="from")
     content: str | None = None
+    edits: str | None = None
+    staged: bool = False
     refuse: str | None = None
     follows_links: bool = True
     repository: bool = False
@@ -44,15 +46,17 @@ class Argument(Part, frozen=True):
             raise ValueError("say what the tool does with it: give read or write, fields, or text")
         if self.filled_from and self.write != "tree":
             raise ValueError("from goes with write: tree")
-        if self.content and (self.write != "path" or self.is_list):
-            raise ValueError("content goes with write: path, for one path")
+        if (self.content or self.edits) and (self.write != "path" or self.is_list):
+            raise ValueError("content and edits go with write: path, for one path")
+        if self.staged and not self.base:
+            raise ValueError("staged goes with base, which names the repository")
         if self.revisions and not self.repository:
             raise ValueError("revisions goes with repository: true")
         if self.repository and not self.is_one_path:
             raise ValueError("a repository is always one path")
         try:
             re.compile(self.refuse or "")
-        except re.error as error:
+        except (re.error, OverflowError) as error:
             raise ValueError(f"refuse is no regular expression: {error}") from None
 
     @property
@@ -123,7 +127,9 @@ def path_arguments(entry: Entry) -> dict[str, Argument]:
 
 def named_by(entry: Entry) -> set[str]:
     """The arguments that the entry accounts for."""
-    others = ((*each.revisions, each.content) for each in path_arguments(entry).values())
+    others = (
+        (*each.revisions, each.content, each.edits) for each in path_arguments(entry).values()
+    )
     return {*entry, *(name for names in others for name in names if name)}
 
 
@@ -166,6 +172,9 @@ def _check_references(entry: Entry, source: str, where: str) -> None:
             if named is None or not named.is_one_path or other == name:
                 problem = f"{other!r} is not another argument that is always one path"
                 raise InvalidInput(problem, source=source, field=f"{where}.{name}")
+        if argument.staged and not arguments[argument.base or ""].repository:
+            problem = "staged needs a base with repository: true"
+            raise InvalidInput(problem, source=source, field=f"{where}.{name}")
         _check_references(argument.fields, source, f"{where}.{name}.fields")
 
 

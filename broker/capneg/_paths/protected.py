@@ -5,19 +5,22 @@ import re
 import shutil
 import site
 import sys
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Final
 
 from msgspec.structs import replace
 
 from capneg._paths.reach import Reach
+from capneg._paths.registry import OwnFiles, running, state_folder
 from capneg_schemas.decision import AgreedScope, PathSet
 from capneg_schemas.errors import Denied
+from capneg_schemas.scopes.paths import is_forbidden
 
 # What a path there names depends on the process, and one of them holds the environment.
-_OF_PROCESSES: Final = ("/proc", "/dev")
+OF_PROCESSES: Final = ("/proc", "/dev")
 _PROGRAMS: Final = ("capneg", "git")
 _START_UP: Final = (
     *(".bashrc", ".bash_profile", ".bash_login", ".profile"),
@@ -29,13 +32,18 @@ _CLAUDE_PARTS: Final = (
     *("agents", "commands", "hooks", "plugins", "rules", "skills"),
 )
 _CLIENT_FILES: Final = (
-    *(".cursor/mcp.json", ".vscode/mcp.json", "Code/User/mcp.json", ".roo/mcp.json"),
-    *(".codex/config.toml", ".gemini/settings.json", ".zed/settings.json"),
-    *(".config/zed/settings.json", ".kiro/settings/mcp.json", ".continue/mcpServers"),
+    *(".cursor/mcp.json", ".vscode/mcp.json", ".vscode/settings.json", ".roo/mcp.json"),
+    *("Code*/User/**/mcp.json", "Code*/User/**/settings.json"),
+    *(".codex/config.toml", ".gemini/settings.json", ".kiro/settings/mcp.json"),
+    *(".zed/settings.json", ".config/zed/settings.json"),
+    *(".continue/mcpServers", ".continue/config.*"),
     *("claude_desktop_config.json", "cline_mcp_settings.json", "mcp_config.json"),
     *("opencode.json", "opencode.jsonc"),
 )
 """Where MCP clients other than Claude Code keep the commands that start their servers."""
+_KEPT_VARIABLES: Final = ("BINDING", "GRANT", "JWKS", "MAPS", "SUBAGENTS")
+_SECRET_VARIABLES: Final = ("CREDS", "KEY", "SECRET_KEY_FILE")
+"""After `CAPNEG_`. A gateway that Claude Code starts inherits those that set up the hook."""
 
 _Paths = Iterable[str | Path]
 
@@ -43,15 +51,17 @@ _Paths = Iterable[str | Path]
 class Protected:
     """What one enforcement point keeps from the agent, whatever the scope says.
 
-    `own` are the files that it reads or writes itself, and `secret` those that may not be read
+    `kept` are the files that it reads or writes itself, and `secret` those that may not be read
     either. `has_shell` says that the agent's calls are run by the user's shell.
     """
 
     def __init__(
-        self, own: _Paths, secret: _Paths, cwd: str | None, *, has_shell: bool = False
+        self, kept: _Paths, secret: _Paths, cwd: str | None, *, has_shell: bool = False
     ) -> None:
-        self._secret = _with_targets(secret)
-        self._own = [*own, *self._secret]
+        self.own = OwnFiles(
+            _with_targets([*kept, state_folder(), *_named_by(_KEPT_VARIABLES)]),
+            _with_targets([*secret, *_named_by(_SECRET_VARIABLES)]),
+        )
         self._cwd = cwd
         self._has_shell = has_shell
 
@@ -60,41 +70,36 @@ class Protected:
         if not local:
             return scope
         read, write = (
-            replace(paths, except_=(*paths.except_, *_behind_links(paths.except_)))
+            replace(paths, except_=(*paths.except_, *_behind_links(paths)))
             for paths in (scope.read, scope.write)
         )
-        unreadable = (*_OF_PROCESSES, *map(as_pattern, self._secret))
+        secrets = sorted({path for files in (self.own, *running()) for path in files.secret})
+        unreadable = (*OF_PROCESSES, *map(as_pattern, secrets))
         return AgreedScope(replace(read, except_=read.except_ + unreadable), write)
 
-    def check_write(self, path: str, *, local: bool = True, tree: bool = True) -> None:
-        """Raise `Denied` if the path is protected. With `tree`, a folder there may be replaced."""
-        readings = {path, os.path.normpath(path)}
-        if local:
-            readings |= set(map(os.path.realpath, readings))
-            _check_git_stores(path, readings)
-        is_folder = local and Path(path).is_dir()
-        for what, unprotected in self._groups.items():
-            try:
-                Reach(unprotected, local=local).check(
-                    path, "write", tree=tree and is_folder, follows_links=False
-                )
-            except Denied:
-                raise _protected(path, what) from None
-        # A link or a file put in a folder's place would redirect what is to be found beneath it.
-        folders = tuple(f"{each}/".casefold() for each in readings)
-        places = (place for _, places in self._listed.values() for place in places)
-        if local and tree and any(place.casefold().startswith(folders) for place in places):
-            raise _protected(path, "the folders that lead to protected files")
-
-    @cached_property
-    def _groups(self) -> dict[str, AgreedScope]:
-        """For each kind of protected file, the scope of all other files."""
-        return {
-            what: AgreedScope(
-                PathSet(), PathSet((("/**",),), (*patterns, *map(as_pattern, places)))
-            )
-            for what, (patterns, places) in self._listed.items()
+    def check_writes(self, paths: Iterable[str], *, local: bool, extent: str) -> None:
+        """Raise `Denied` if one is protected. `extent` is as in a path map."""
+        own = sorted({path for files in (self.own, *running()) for path in chain(*files)})
+        groups = self._listed | {"capneg's own files": ((), own)}
+        patterns = {
+            what: (*names, *map(as_pattern, places)) for what, (names, places) in groups.items()
         }
+        places = [place.casefold() for _, places in groups.values() for place in places]
+        everything, is_store = tuple(chain(*patterns.values())), cache(_is_git_store)
+        may_replace = local and extent not in ("path", "folder")
+        for path in paths:
+            readings = {path, os.path.normpath(path)}
+            if local:
+                readings |= set(map(os.path.realpath, readings))
+                _check_git_stores(path, readings, is_store, is_file=extent != "folder")
+            is_tree = may_replace and Path(path).is_dir()
+            if _reaches(path, everything, local, is_tree):
+                kinds = (k for k, each in patterns.items() if _reaches(path, each, local, is_tree))
+                raise _protected(path, next(kinds, "the protected files"))
+            # A link or a file in a folder's place would redirect what is found beneath it.
+            folders = tuple(f"{each}/".casefold() for each in readings)
+            if may_replace and any(place.startswith(folders) for place in places):
+                raise _protected(path, "the folders that lead to protected files")
 
     @cached_property
     def _listed(self) -> dict[str, tuple[tuple[str, ...], list[str]]]:
@@ -104,14 +109,13 @@ class Protected:
         roots = [home, *map(Path, filter(None, (cwd, os.environ.get("CLAUDE_PROJECT_DIR"))))]
         groups: dict[str, tuple[tuple[str, ...], _Paths]] = {
             "git's own files": (_anywhere([".git"]), (home / ".gitconfig", config / "git")),
-            "capneg's own files": ((), self._own),
             "Claude Code's settings": (_anywhere(_CLAUDE_FILES), _claude_files(roots)),
             "the settings of MCP clients": (
                 _anywhere(_CLIENT_FILES),
                 (root / name for root in roots for name in _CLIENT_FILES if (root / name).exists()),
             ),
             "the settings of the shell or the system": (
-                _OF_PROCESSES,
+                OF_PROCESSES,
                 ("/etc", *(home / name for name in _START_UP)) if self._has_shell else (),
             ),
             "the programs on PATH or capneg's Python": ((), _programs(cwd)),
@@ -129,25 +133,50 @@ def fixed_start(pattern: str) -> str:
     return re.sub(r"/[^/]*[*?\[{].*|/$", "", pattern)
 
 
-def _behind_links(patterns: Iterable[str]) -> Iterator[str]:
-    """Each pattern whose fixed start is or passes a symbolic link, by the real path."""
-    for pattern in patterns:
+def _behind_links(paths: PathSet) -> Iterator[str]:
+    """The real paths of what the forbids name through a symbolic link.
+
+    The link is sought in a forbid's fixed start and, for `/**/NAME`, at the top of the scope.
+    """
+    tops = {fixed_start(pattern) for pattern in chain(*paths.within)}
+    for pattern in paths.except_:
         fixed = fixed_start(pattern)
         if fixed and (real := os.path.realpath(fixed)) != fixed:
             yield as_pattern(real) + pattern.removeprefix(fixed)
+        if name := re.fullmatch(r".*/\*\*/([^/]+)(/\*\*)?", pattern):
+            beside = (entry for top in {*tops, fixed} for entry in Path(top or "/").glob("*"))
+            for entry in beside if name[1] != "**" else ():
+                if entry.is_symlink() and is_forbidden((pattern,), str(entry)):
+                    yield as_pattern(os.path.realpath(entry))
 
 
-def _check_git_stores(path: str, readings: set[str]) -> None:
+def _named_by(variables: Iterable[str]) -> Iterator[str]:
+    """A variable may hold a file's content in place of its path."""
+    values = (os.environ.get(f"CAPNEG_{name}", "") for name in variables)
+    return filter(os.path.lexists, values)
+
+
+def _reaches(path: str, patterns: tuple[str, ...], local: bool, is_tree: bool) -> bool:
+    others = Reach(AgreedScope(PathSet(), PathSet((("/**",),), patterns)), local=local)
+    try:
+        others.check(path, "write", tree=is_tree, follows_links=False)
+    except Denied:
+        return True
+    return False
+
+
+def _is_git_store(folder: str) -> bool:
+    has = (os.path.lexists(f"{folder}/{name}") for name in ("objects", "commondir"))
+    return os.path.lexists(f"{folder}/HEAD") and any(has)
+
+
+def _check_git_stores(
+    path: str, readings: set[str], is_store: Callable[[str], bool], *, is_file: bool
+) -> None:
     """Git takes any folder with a `HEAD` for a store, and runs what its `config` names."""
-    reals = [Path(os.path.realpath(each)) for each in readings]
-    if any(
-        os.path.lexists(folder / "HEAD")
-        and any(os.path.lexists(folder / name) for name in ("objects", "commondir"))
-        for real in reals
-        for folder in real.parents
-    ):
+    if any(is_store(str(folder)) for each in readings for folder in Path(each).parents):
         raise _protected(path, "git's own files")
-    if any(real.name.casefold() == "head" for real in reals):
+    if is_file and any(Path(each).name.casefold() == "head" for each in readings):
         problem = (
             f"no grant covers write {path[:200]!r} because of its name: a file named HEAD, in "
             "any letter case, could make git take its folder for a repository; use another name"

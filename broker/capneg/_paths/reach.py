@@ -156,8 +156,7 @@ class _Check:
         is_proven = _is_all_granted(self._granted, root)
         if is_proven and not (self._local and follows_links):
             return
-        # Where even its folder is missing, the tool may be looking at another disk.
-        if not (self._local and (is_proven or Path(root).parent.is_dir())):
+        if not (self._local and (is_proven or self._is_on_this_disk(root))):
             raise self._denied(" as a whole: something that is not granted could lie in it")
         waiting = [root]
         while waiting:
@@ -211,6 +210,12 @@ class _Check:
         for name in self._history_of(top).tracked if places else ():
             if any(f"{top}/{name}".startswith(f"{place}/") for place in places):
                 self._require([f"{top}/{name}"], "something that git tracks in it is not granted")
+
+    def _is_on_this_disk(self, root: str) -> bool:
+        """A missing tree is empty only if its folder shows that the tool sees this disk too."""
+        folder = Path(root).parent
+        is_familiar = self._access == "write" or (folder.name and str(folder) in self._granted)
+        return os.path.lexists(root) or bool(is_familiar and folder.is_dir())
 
     def _check_git_store(self, place: str) -> None:
         if not (found := re.search(r"/\.git(/|$)", place, re.IGNORECASE)):

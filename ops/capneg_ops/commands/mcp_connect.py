@@ -7,6 +7,8 @@ from argparse import Namespace
 from capneg._gateway.asking import read_request
 from capneg._gateway.mcp.connect import Connect
 from capneg._gateway.mcp.stdio import Client, standard_client
+from capneg._paths.protected import Protected
+from capneg._paths.registry import registered
 from capneg_ops.commands import _gateways, _mcp
 from capneg_ops.commands._service import start_logging, until_stopped
 from capneg_ops.output import Exit
@@ -29,5 +31,7 @@ def run(arguments: Namespace) -> Exit:
 async def connect(arguments: Namespace, client: Client | None = None) -> None:
     client, agent = client or standard_client(), _gateways.agent(arguments)
     request = read_request(arguments.request, agent.name)
-    async with agent, Connect(client, agent, arguments.provider, request, _mcp.report) as front:
-        await client.talk_to(front)
+    secret = filter(None, (arguments.creds, arguments.key))
+    with registered(Protected([arguments.request], secret, None).own):
+        async with agent, Connect(client, agent, arguments.provider, request, _mcp.report) as front:
+            await client.talk_to(front)

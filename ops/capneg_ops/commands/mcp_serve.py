@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import os
 from argparse import Namespace
 from collections.abc import AsyncIterator
-from pathlib import Path
 
 import uvloop
 
 from capneg._gateway.mcp.serve import serving
+from capneg._paths.registry import registered
 from capneg_ops.commands import _gateways, _mcp
 from capneg_ops.commands._service import until_stopped
 from capneg_ops.output import Exit
@@ -29,19 +28,14 @@ def run(arguments: Namespace) -> Exit:
 @contextlib.asynccontextmanager
 async def served(arguments: Namespace) -> AsyncIterator[tuple[str, str]]:
     upstream, agent = _mcp.server(arguments), _gateways.agent(arguments)
-    tailoring = _mcp.tailoring(arguments, agent.name, [arguments.tls_cert], _secrets(arguments))
+    secret = arguments.creds, arguments.key, arguments.tls_key, arguments.headers_file
+    tailoring = _mcp.tailoring(arguments, agent.name, [arguments.tls_cert], secret)
     listener = _gateways.listener(arguments)
     settings = {key: getattr(arguments, key) for key in ("observe", "refresh", "max_sessions")}
-    async with (
-        contextlib.aclosing(upstream),
-        agent,
-        serving(agent, listener, upstream, tailoring, **settings) as url,
-    ):
-        yield agent.name, url
-
-
-def _secrets(arguments: Namespace) -> list[str | Path | None]:
-    creds = arguments.creds or os.environ.get("CAPNEG_CREDS")
-    # The variable may hold the credentials themselves.
-    creds_file = creds if creds and os.path.lexists(creds) else None
-    return [creds_file, arguments.key, arguments.tls_key, arguments.headers_file]
+    with registered(tailoring.protected.own):
+        async with (
+            contextlib.aclosing(upstream),
+            agent,
+            serving(agent, listener, upstream, tailoring, **settings) as url,
+        ):
+            yield agent.name, url

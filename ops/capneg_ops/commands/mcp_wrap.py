@@ -10,6 +10,7 @@ from capneg._gateway.mcp.local import LocalBroker
 from capneg._gateway.mcp.stdio import Client, standard_client
 from capneg._gateway.mcp.upstream import Command
 from capneg._gateway.mcp.wrap import Wrap
+from capneg._paths.registry import registered
 from capneg_ops.commands import _gateways, _mcp
 from capneg_ops.commands._service import until_stopped
 from capneg_ops.output import Exit
@@ -28,10 +29,10 @@ def run(arguments: Namespace) -> Exit:
 
 async def wrap(arguments: Namespace, client: Client | None = None) -> None:
     client, words = client or standard_client(), arguments.command
-    usual = ApprovalFile.for_command(words)
-    approvals = ApprovalFile(arguments.approvals) if arguments.approvals else usual
+    path = arguments.approvals
+    approvals = ApprovalFile(path) if path else ApprovalFile.for_command(words)
     name = arguments.agent and agent_name(arguments.agent, "--agent")
-    own = arguments.request, arguments.policy, arguments.log, approvals.path, usual.path.parent
+    own = arguments.request, arguments.policy, arguments.log, approvals.path
     tailoring = _mcp.tailoring(arguments, name, own)
     broker = LocalBroker(
         arguments.request, arguments.policy, approvals, is_named=bool(tailoring.agent)
@@ -41,5 +42,6 @@ async def wrap(arguments: Namespace, client: Client | None = None) -> None:
     front = Wrap(
         client, upstream, broker, tailoring, journal, _mcp.report, observe=arguments.observe
     )
-    async with contextlib.aclosing(upstream), front:
-        await client.talk_to(front)
+    with registered(tailoring.protected.own):
+        async with contextlib.aclosing(upstream), front:
+            await client.talk_to(front)

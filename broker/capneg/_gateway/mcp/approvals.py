@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from capneg._files import write_json
 from capneg._gateway.jsonrpc import encode
+from capneg._paths.registry import state_folder
 from capneg._readers.mcp.tools import tool_digest
 from capneg.engine import unapproved
 from capneg_schemas.canonical import digest
@@ -39,9 +40,8 @@ class ApprovalFile:
     @classmethod
     def for_command(cls, words: Sequence[str]) -> "ApprovalFile":
         """By the command, since a server can change its name."""
-        state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
         name = digest(encode(list(words))).rpartition(":")[2][:16]
-        return cls(state / "capneg/approvals" / f"{name}.json")
+        return cls(state_folder() / "approvals" / f"{name}.json")
 
     def unapproved(self, offer: Descriptor, listing: Sequence[Any]) -> frozenset[str]:
         """The first definitions that it is shown are trusted. Any other is noted as waiting."""

@@ -109,7 +109,7 @@ class LocalBroker:
         request, policy_path = self._paths
         policy = load_as(policy_path, Policy) if policy_path else None
         for rule in policy.rules if policy and not self._is_named else ():
-            if "*" not in rule.match.provider:
+            if "*" not in rule.match.provider or rule.match.provider_labels:
                 problem = (
                     f"the rule {rule.name!r} matches on the provider, and a server would choose "
                     "its rules with its name: name it with --agent"

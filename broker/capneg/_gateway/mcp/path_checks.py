@@ -11,7 +11,7 @@ from capneg._gateway.mcp.peer import Peer
 from capneg._gateway.permit import Item, Permit
 from capneg._paths.arguments import check_paths, is_brief, unmapped, unmapped_denial
 from capneg._paths.files import Files
-from capneg._paths.free_text import Schema
+from capneg._paths.free_text import Schema, may_be_path
 from capneg._paths.maps import Entry, named_by
 from capneg._paths.uris import file_path
 from capneg_schemas.decision import AgreedScope
@@ -52,7 +52,11 @@ class PathChecks:
         """`listing` is what a request for the server's resources must carry."""
         if file_path(uri) is not None:
             await asyncio.to_thread((await self._files(permit)).check_uri, uri)
-        elif not (self._is_declared(uri) or await self._is_listed(uri, listing, permit)):
+        elif self._is_declared(uri):
+            return
+        elif await self._is_listed(uri, listing, permit):
+            used.append(("paths", "not-checked"))
+        else:
             self._unchecked(f"the resource {uri[:200]!r}", permit, used)
 
     def template(self, uri: str, permit: Permit, used: list[Item]) -> None:
@@ -64,7 +68,9 @@ class PathChecks:
         return offer.tailoring.touches_no_files or uri.startswith(offer.paths.resources)
 
     async def _is_listed(self, uri: str, listing: Message, permit: Permit) -> bool:
-        """A URI that the server lists is its own word, and no free text of the caller's."""
+        """A URI that the server lists is like a choice in a schema, and no free text."""
+        if may_be_path("", uri.partition(":")[2].removeprefix("//")):
+            return False
         if uri not in self._listed and permit.agreed.scope.is_restricted:
             with contextlib.suppress(Unavailable):
                 found = await self._peer.list_all("resources", listing, _MOST_RESOURCES)

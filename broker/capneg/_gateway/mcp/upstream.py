@@ -20,6 +20,7 @@ from capneg_schemas.errors import Unavailable
 
 Question = Callable[[Probe], Server]
 
+_LAUNCHERS: Final = ("doas", "env", "nice", "nohup", "sudo", "timeout")
 _RUN_ELSEWHERE: Final = ("docker", "kubectl", "nerdctl", "podman", "ssh")
 
 
@@ -61,7 +62,9 @@ class Command(Upstream):
     def __init__(self, words: Sequence[str], timeout: float, *, is_local: bool | None) -> None:
         # Only the program is named in messages: its arguments may hold secrets.
         program = PurePath(words[0]).name
-        is_local = program not in _RUN_ELSEWHERE if is_local is None else is_local
+        if is_local is None:
+            started = words if program in _LAUNCHERS else [program]
+            is_local = all(word not in _RUN_ELSEWHERE for word in started)
         super().__init__(Origin(printable(program)), timeout, is_local=is_local)
         self.words = words
         self._surveyed: StdioTransport | None = None

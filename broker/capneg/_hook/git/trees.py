@@ -46,8 +46,8 @@ class Trees:
 
     def remove(self, names: list[str]) -> None:
         self.record(names)
-        for name in sorted(beneath(names or [""], self._repository.names_in(()))):
-            self._files.check_unprotected(self.path_of(name))
+        touched = beneath(names or [""], self._repository.names_in(()))
+        self._files.check_unprotected(*map(self.path_of, sorted(touched)))
 
     def are_granted(self, access: Access, names: Iterable[str]) -> bool:
         granted = getattr(self._files.scope, access)

@@ -14,8 +14,8 @@ tools:
   search_files: {path: {read: tree, follows_links: false}, pattern: text, excludePatterns: text}
   write_file: {path: {write: path, content: content}}
   # It answers with a diff.
-  edit_file: {path: {read: path, write: path}, edits: text}
-  create_directory: {path: {write: path}}
+  edit_file: {path: {read: path, write: path, edits: edits}}
+  create_directory: {path: {write: folder}}
   move_file:
     # What is moved could be read where it lands.
     source: {read: tree, write: tree, follows_links: false}

@@ -18,7 +18,7 @@ tools:
   git_add:
     repo_path: {<<: *repository, read: path}
     # These are pathspecs, whose wildcards and magic could name anything.
-    files: {write: tree, list: true, base: repo_path, refuse: '^:|[*?\[\\]', follows_links: false}
+    files: {write: tree, list: true, base: repo_path, staged: true, refuse: '^:|[*?\[\\]', follows_links: false}
   git_commit: {repo_path: {<<: *repository, write: path}, message: text}
   git_create_branch: {repo_path: {<<: *repository, write: path}, branch_name: text, base_branch: text}
   git_reset: {repo_path: {<<: *repository, write: path}}
