@@ -5,8 +5,7 @@ import subprocess
 import pytest
 
 from capneg import Denied
-from capneg._hook.git.shell import split
-from capneg._hook.git.syntax import parse
+from capneg._hook.git.syntax import parse, split
 from tests.hook.support import binding, git, narrow, wide
 
 

@@ -1,7 +1,9 @@
 """Check a coding agent's tool calls against a grant or a bound manifest."""
 
 from capneg._hook.call import read_call
-from capneg._hook.judge import judge
-from capneg._hook.settings import Settings
+from capneg._hook.check import check_call
+from capneg._hook.settings import Settings, is_content
 
-__all__ = ["Settings", "judge", "read_call"]
+__all__ = ["Settings", "check_call", "is_content", "judge", "read_call"]
+
+judge = check_call  # SHIM

@@ -9,7 +9,7 @@ from capneg_schemas.errors import InvalidInput
 SOURCE: Final = "the hook's input"
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     tool: str
     arguments: Mapping[str, object]
     cwd: str | None
@@ -20,7 +20,7 @@ class Call(NamedTuple):
         return _text(self.arguments, name, default)
 
 
-def read_call(text: str) -> Call:
+def read_call(text: str) -> ToolCall:
     try:
         event = json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
@@ -32,7 +32,7 @@ def read_call(text: str) -> Call:
     cwd = _text(event, "cwd", "")
     # `agent_type` alone is also sent for a main thread that was started with --agent.
     subagent = None if event.get("agent_id") is None else _text(event, "agent_type", "")
-    return Call(_text(event, "tool_name"), arguments, cwd if cwd[:1] == "/" else None, subagent)
+    return ToolCall(_text(event, "tool_name"), arguments, cwd if cwd[:1] == "/" else None, subagent)
 
 
 def _text(members: Mapping[str, object], name: str, default: str | None = None) -> str:

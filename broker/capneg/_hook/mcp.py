@@ -3,17 +3,18 @@
 import os
 from pathlib import Path
 
-from capneg._hook.call import Call
+from capneg._hook.call import ToolCall
 from capneg._hook.settings import Settings
 from capneg._paths.arguments import check_paths, unmapped, unmapped_denial
-from capneg._paths.files import Files
+from capneg._paths.files import Files, file_path
 from capneg._paths.free_text import Schema
 from capneg._paths.maps import PathMap, read_path_map
-from capneg._paths.uris import file_path
 from capneg_schemas.errors import Denied
 
 
-def check_mcp_tool(call: Call, files: Files, settings: Settings, *, is_restricted: bool) -> None:
+def check_mcp_tool(
+    call: ToolCall, files: Files, settings: Settings, *, is_restricted: bool
+) -> None:
     """Claude Code names it `mcp__SERVER__TOOL`, and does not show its schema."""
     server, _, tool = call.tool.removeprefix("mcp__").partition("__")
     entry, schema = _map_of(server, settings).tools.get(tool, {}), Schema(None)
@@ -24,7 +25,7 @@ def check_mcp_tool(call: Call, files: Files, settings: Settings, *, is_restricte
 
 
 def check_mcp_resource(
-    call: Call, files: Files, settings: Settings, *, is_restricted: bool
+    call: ToolCall, files: Files, settings: Settings, *, is_restricted: bool
 ) -> None:
     server, uri = call.text("server"), call.text("uri")
     if not is_restricted or server in settings.no_files:

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from capneg._hook.authority import Authority
-from capneg._hook.call import Call
-from capneg._hook.places import Places
+from capneg._hook.call import ToolCall
+from capneg._hook.files import ProjectFiles
 from capneg._hook.settings import Settings
+from capneg._paths.checker import TreeDenied, absolute
 from capneg._paths.free_text import Schema, with_free_text
 from capneg._paths.instructions import text_on_disk
-from capneg._paths.reach import absolute
 from capneg_schemas.errors import Denied
 from capneg_schemas.scopes.braces import expand
 
@@ -41,19 +41,19 @@ _DEFAULT_SUBAGENT: Final = "general-purpose"
 class _Tool(NamedTuple):
     name: str
     argument: str = ""
-    check: Callable[[Call, str, Places], None] | None = None
+    check: Callable[[ToolCall, str, ProjectFiles], None] | None = None
 
 
-def _read(call: Call, argument: str, files: Places) -> None:
+def _read(call: ToolCall, argument: str, files: ProjectFiles) -> None:
     files.check(call.text(argument), "read")
 
 
-def _write(call: Call, argument: str, files: Places) -> None:
+def _write(call: ToolCall, argument: str, files: ProjectFiles) -> None:
     content = call.arguments.get("content")
     files.check_write(call.text(argument), lambda: content if isinstance(content, str) else None)
 
 
-def _edit(call: Call, argument: str, files: Places) -> None:
+def _edit(call: ToolCall, argument: str, files: ProjectFiles) -> None:
     path = call.text(argument)
     # Whether an edit matches, and what it prints, tell what the file holds.
     files.check(path, "write")
@@ -62,7 +62,7 @@ def _edit(call: Call, argument: str, files: Places) -> None:
     files.check_content(place, lambda: _edited(call, text_on_disk(os.path.normpath(place)) or ""))
 
 
-def _edited(call: Call, text: str) -> str | None:
+def _edited(call: ToolCall, text: str) -> str | None:
     """Each text that the edit may leave, one after another. None if that cannot be told."""
     old, new = map(call.arguments.get, ("old_string", "new_string"))
     if not (call.tool == "Edit" and isinstance(old, str) and isinstance(new, str) and old in text):
@@ -75,11 +75,11 @@ def _edited(call: Call, text: str) -> str | None:
     return "\n".join(text.replace(*edit) for edit in edits)
 
 
-def _grep(call: Call, argument: str, files: Places) -> None:
+def _grep(call: ToolCall, argument: str, files: ProjectFiles) -> None:
     files.check(call.text(argument, "."), "read", tree=True)
 
 
-def _glob(call: Call, argument: str, files: Places) -> None:
+def _glob(call: ToolCall, argument: str, files: ProjectFiles) -> None:
     pattern, folder = call.text("pattern"), call.text(argument, ".")
     if not _stays_beneath(pattern):
         problem = "a pattern cannot have '..', '~' or '\\', or choose its root: give `path`"
@@ -90,8 +90,8 @@ def _glob(call: Call, argument: str, files: Places) -> None:
         return
     try:
         files.check(folder, "read", tree=True)
-    except Denied as error:
-        if not (fixed and " as a whole" in str(error)):
+    except TreeDenied as error:
+        if not fixed:
             raise
         narrower, rest = str(Path(folder, fixed)), pattern[len(fixed) :].lstrip("/")
         hint = f"to search less, give {narrower[:200]!r} as `path` and {rest[:200]!r} as `pattern`"
@@ -112,7 +112,7 @@ def _stays_beneath(pattern: str) -> bool:
     )
 
 
-def _fetch(call: Call, argument: str, files: Places) -> None:
+def _fetch(call: ToolCall, argument: str, files: ProjectFiles) -> None:
     if not re.match("https?://", call.text("url"), re.IGNORECASE):
         raise Denied("only an http or https URL can be fetched", code="not_granted")
 
@@ -133,7 +133,9 @@ _TOOLS: Final = {
 }
 
 
-def check_tool(call: Call, authority: Authority, files: Places, settings: Settings) -> str | None:
+def check_tool(
+    call: ToolCall, authority: Authority, files: ProjectFiles, settings: Settings
+) -> str | None:
     """Raises `Denied`. Returns why the user must decide, for a call that cannot be checked."""
     if call.tool in _BOOKKEEPING:
         return None
@@ -154,7 +156,7 @@ def check_tool(call: Call, authority: Authority, files: Places, settings: Settin
 
 
 def _check_by_name(
-    call: Call, authority: Authority, files: Places, settings: Settings
+    call: ToolCall, authority: Authority, files: ProjectFiles, settings: Settings
 ) -> str | None:
     tool = _TOOLS.get(call.tool, _Tool(call.tool))
     if ":" in tool.name:
@@ -170,11 +172,11 @@ def _check_by_name(
     elif tool.name == "bash" or (
         call.tool not in _TOOLS and any(with_free_text(call.arguments, Schema(None)))
     ):
-        return _doubt(call, authority)
+        return _question(call, authority)
     return None
 
 
-def _check_bash_git(call: Call, authority: Authority, files: Places) -> str | None:
+def _check_bash_git(call: ToolCall, authority: Authority, files: ProjectFiles) -> str | None:
     """Beside plain `bash`, it spares the user a question about what can be checked."""
     from capneg._hook.git import check_git
 
@@ -183,11 +185,11 @@ def _check_bash_git(call: Call, authority: Authority, files: Places) -> str | No
     except Denied:
         if "bash" not in authority.tools:
             raise
-        return _doubt(call, authority)
+        return _question(call, authority)
     return None
 
 
-def _doubt(call: Call, authority: Authority) -> str | None:
+def _question(call: ToolCall, authority: Authority) -> str | None:
     if not authority.scope.is_restricted:
         return None
     return (
@@ -196,12 +198,12 @@ def _doubt(call: Call, authority: Authority) -> str | None:
     )
 
 
-def delegate_of(call: Call) -> str | None:
+def delegate_of(call: ToolCall) -> str | None:
     """The type of the subagent that the call would start."""
     return call.text("subagent_type", _DEFAULT_SUBAGENT) if call.tool in _DELEGATING else None
 
 
-def summary_of(call: Call) -> dict[str, str]:
+def summary_of(call: ToolCall) -> dict[str, str]:
     """For the audit. Commands, URLs and contents are left out, as they may hold secrets."""
     tool = _TOOLS.get(call.tool, _Tool(call.tool))
     used = {"tool": tool.name}

@@ -8,11 +8,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Final
 
+from capneg._paths.checker import absolute
 from capneg._paths.files import Files
 from capneg._paths.free_text import Schema, with_free_text
 from capneg._paths.instructions import text_on_disk
 from capneg._paths.maps import Argument, Entry, named_by, objects_in, path_arguments
-from capneg._paths.reach import absolute
 from capneg_schemas.documents import ACCESSES, Access
 from capneg_schemas.errors import Denied
 
@@ -43,7 +43,7 @@ def unmapped_denial(what: str, remedy: str) -> Denied:
 def is_brief(entry: Entry, given: Given, files: Files) -> bool:
     """Whether `check_paths` will take less time than handing it to a thread."""
     return all(
-        argument == Argument(read="path") and files.reach.is_brief(given.get(name), "read")
+        argument == Argument(read="path") and files.checker.is_brief(given.get(name), "read")
         for name, argument in path_arguments(entry).items()
     )
 
@@ -75,7 +75,7 @@ class _Call:
     def _check(self, name: str, place: str, access: Access) -> None:
         argument = self._arguments[name]
         extent = getattr(argument, access)
-        self._files.reach.check(
+        self._files.checker.check(
             place,
             access,
             tree=extent == "tree",
@@ -93,7 +93,7 @@ class _Call:
         revisions = [self._revision(key) for key in argument.revisions]
         staged = (k for k, other in self._arguments.items() if other.base == name and other.write)
         staging = [absolute(each, place) for key in staged for each in self._paths[key]]
-        self._files.reach.check_repository(place, access, revisions=revisions, staging=staging)
+        self._files.checker.check_repository(place, access, revisions=revisions, staging=staging)
         if access == "write" and self._files.local:
             self._files.check_autostash(place)
             self._files.check_checkout(place, revisions)

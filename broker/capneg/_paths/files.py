@@ -1,14 +1,14 @@
 """The files that one call may touch: the scope, less what is protected."""
 
 import os
+import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from urllib.parse import unquote
 
+from capneg._paths.checker import PathChecker
 from capneg._paths.instructions import Changes, Content, Instructions
 from capneg._paths.protected import Protected
-from capneg._paths.reach import Reach
-from capneg._paths.uris import file_path
 from capneg_schemas.decision import AgreedScope
 from capneg_schemas.errors import Denied
 
@@ -29,7 +29,7 @@ class Files:
     ) -> None:
         self.scope = scope
         self.local = local
-        self.reach = Reach(scope, local=local, one_call=True)
+        self.checker = PathChecker(scope, local=local)
         self._protected = protected
         self._instructions = Instructions(scope, project)
 
@@ -37,7 +37,7 @@ class Files:
         """That of a file to be read. A server may or may not decode it."""
         path = file_path(uri) or ""
         for spelling in {path, unquote(path)}:
-            self.reach.check(spelling, "read")
+            self.checker.check(spelling, "read")
 
     def check_unprotected(self, *paths: str, extent: str = "tree") -> None:
         self._protected.check_writes(paths, local=self.local, extent=extent)
@@ -60,7 +60,7 @@ class Files:
 
     def check_checkout(self, repository: str, revisions: Iterable[str]) -> None:
         """For each revision that git may put into the work tree."""
-        history = self.reach.history_of(repository)
+        history = self.checker.history_of(repository)
         for commit in (commit for each in revisions for commit in history.commits_named(each)):
             changed = history.changed_by(commit)
             self.check_replaced(
@@ -69,7 +69,7 @@ class Files:
 
     def check_autostash(self, repository: str) -> None:
         """The commit that ends a merge puts back what `--autostash` set aside."""
-        history = self.reach.history_of(repository)
+        history = self.checker.history_of(repository)
         paths = [f"{history.top}/{name}" for name in history.autostashed()]
         if any(path not in self.scope.write for path in paths):
             problem = (
@@ -78,3 +78,16 @@ class Files:
             )
             raise Denied(problem, code="not_granted")
         self.check_replaced(dict.fromkeys(paths, lambda: None))
+
+
+def file_path(uri: str) -> str | None:
+    """The path that the URI names, still percent-encoded. None if it has another scheme."""
+    # URL parsers drop blanks and control characters before they read the scheme.
+    bare = re.sub(r"[\0- ]", "", uri)
+    if re.match(r"(?!file:)[a-z][a-z0-9+.-]*:", bare, re.IGNORECASE | re.ASCII):
+        return None
+    found = re.fullmatch(r"file://(?:localhost)?(/(?!/)[^\0-\x1f?#\\]*)(?<! )", uri, re.IGNORECASE)
+    if found is None:
+        problem = f"the resource {uri[:200]!r} cannot be checked: it is no plain file:/// URI"
+        raise Denied(problem, code="bad_path")
+    return found[1]

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Final, NamedTuple
@@ -10,13 +11,43 @@ from capneg._environment import child_environment
 from capneg_schemas.errors import Denied
 
 _SECONDS: Final = 20
-_GIT: Final = ("git", "--no-replace-objects", "-c", "core.fsmonitor=false")
 _AUTOSTASH: Final = "MERGE_AUTOSTASH"
 _LINK_MODE: Final = "120000"
 
 
 class Link(NamedTuple):
     target: str
+
+
+class GitFailed(Exception):
+    """`said` is the first line of git's own error, if it ran."""
+
+    def __init__(self, cause: str, said: str = "") -> None:
+        self.cause = cause
+        self.said = said
+
+
+def run_git(folder: str, arguments: Iterable[str], given: str, variables: Mapping[str, str]) -> str:
+    """Its output. It takes no lock, fetches nothing and starts no file-system monitor."""
+    import subprocess  # On use: the hook loads this module for every call.
+
+    try:
+        done = subprocess.run(
+            ["git", "-c", "core.fsmonitor=false", "-C", folder, *arguments],
+            input=os.fsencode(re.sub("[\ud800-\udc7f\udd00-\udfff]", "?", given)),
+            capture_output=True,
+            env={**variables, "GIT_NO_LAZY_FETCH": "1", "GIT_OPTIONAL_LOCKS": "0"},
+            timeout=_SECONDS,
+            check=True,
+        )
+    except subprocess.TimeoutExpired:
+        raise GitFailed(f"that takes over {_SECONDS} s") from None
+    except subprocess.CalledProcessError as error:
+        said = os.fsdecode(error.stderr).partition("\n")[0][:200]
+        raise GitFailed("git does not take it for a repository", said) from None
+    except OSError:
+        raise GitFailed("git cannot be run") from None
+    return os.fsdecode(done.stdout)
 
 
 class History:
@@ -29,7 +60,7 @@ class History:
             raise self._unknown("it borrows objects from another")
         store = store.resolve()
         self.roots = {str(store.parent if store.name == ".git" else store)}
-        """The folders that its names start from: a linked worktree has two."""
+        """The top of the work tree and, for a linked worktree, that of the main one too."""
         if is_inside == "true":
             # From a subfolder, git would list that folder alone.
             self.top = self._git("rev-parse", "--show-toplevel")[:-1]
@@ -94,7 +125,7 @@ class History:
         return "\n".join(texts)
 
     def is_commit(self, revision: str) -> bool:
-        """Whether it starts from one, however it is read. Another object has no path to check."""
+        """Whether the revision can only start from a commit. A blob has no path to check."""
         name = revision.partition(":")[0]
         if not re.fullmatch(r"[^\0- ]+", name):
             return False
@@ -112,36 +143,26 @@ class History:
         return self._git("cat-file", "--batch-check=%(objecttype)", given=given).splitlines()
 
     def _git(self, *arguments: str, given: str = "") -> str:
-        import subprocess  # On use: the hook loads this module for every call.
-
+        # A repository that the environment names is not the one at this path.
         kept = {k: v for k, v in child_environment().items() if not k.startswith("GIT_")}
         try:
-            done = subprocess.run(
-                [*_GIT, "-C", self.top, *arguments],
-                input=given.encode(errors="replace"),
-                capture_output=True,
-                env=kept | {"GIT_NO_LAZY_FETCH": "1", "GIT_OPTIONAL_LOCKS": "0"},
-                timeout=_SECONDS,
-                check=True,
-            )
-        except subprocess.TimeoutExpired:
-            raise self._unknown(f"that takes over {_SECONDS} s") from None
-        except subprocess.CalledProcessError:
-            raise self._unknown("git does not take it for a repository") from None
-        except OSError:
-            raise self._unknown("git cannot be run") from None
-        return os.fsdecode(done.stdout)
+            return run_git(self.top, ("--no-replace-objects", *arguments), given, kept)
+        except GitFailed as failure:
+            raise self._unknown(failure.cause) from None
 
     def _unknown(self, cause: str) -> Denied:
         problem = f"the history of {self._path[:200]!r} cannot be checked: {cause}"
         return Denied(problem, code="bad_path")
 
 
+def is_git_store(folder: str) -> bool:
+    """Whether git's libraries would take the folder for a `.git`, whatever its name."""
+    inside = (os.path.lexists(f"{folder}/{name}") for name in ("objects", "commondir", "gitdir"))
+    return os.path.lexists(f"{folder}/HEAD") and any(inside)
+
+
 def is_work_tree(path: str) -> bool:
-    """Git's libraries take a folder with a HEAD for a repository's store, and work above it."""
-    inside = (os.path.lexists(Path(path, name)) for name in ("objects", "commondir", "gitdir"))
-    is_store = os.path.lexists(Path(path, "HEAD")) and any(inside)
-    return os.path.lexists(Path(path, ".git")) and not is_store
+    return os.path.lexists(Path(path, ".git")) and not is_git_store(path)
 
 
 def _names(listing: str) -> set[str]:

@@ -14,9 +14,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Final
 
+from capneg._paths.checker import PathChecker
 from capneg._paths.history import Link
 from capneg._paths.protected import OF_PROCESSES
-from capneg._paths.reach import Reach
 from capneg_schemas.decision import AgreedScope, PathSet
 from capneg_schemas.errors import Denied
 from capneg_schemas.scopes.paths import normalise
@@ -53,7 +53,7 @@ class Instructions:
     """
 
     def __init__(self, scope: AgreedScope, project: str | None) -> None:
-        self._reach = Reach(scope, local=True)
+        self._checker = PathChecker(scope, local=True)
         self._writable = scope.write
         # An alias such as `@/dev/utils` names no device.
         forbids = tuple(each for each in scope.read.except_ if each not in OF_PROCESSES)
@@ -125,7 +125,7 @@ class Instructions:
         """Most words with an `@` name no file, so only one that exists counts."""
         try:
             if os.path.isfile(path):  # noqa: PTH113  Unlike `Path`, it takes any text.
-                self._reach.check(path, "read")
+                self._checker.check(path, "read")
         except Denied:
             return True
         return False

@@ -13,7 +13,8 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from capneg._paths.reach import Reach
+from capneg._paths.checker import PathChecker
+from capneg._paths.history import is_git_store
 from capneg._paths.registry import OwnFiles, running, state_folder
 from capneg_schemas.decision import AgreedScope, PathSet
 from capneg_schemas.errors import Denied
@@ -85,7 +86,7 @@ class Protected:
             what: (*names, *map(as_pattern, places)) for what, (names, places) in groups.items()
         }
         places = [place.casefold() for _, places in groups.values() for place in places]
-        everything, is_store = tuple(chain(*patterns.values())), cache(_is_git_store)
+        everything, is_store = tuple(chain(*patterns.values())), cache(is_git_store)
         may_replace = local and extent not in ("path", "folder")
         for path in paths:
             readings = {path, os.path.normpath(path)}
@@ -157,17 +158,12 @@ def _named_by(variables: Iterable[str]) -> Iterator[str]:
 
 
 def _reaches(path: str, patterns: tuple[str, ...], local: bool, is_tree: bool) -> bool:
-    others = Reach(AgreedScope(PathSet(), PathSet((("/**",),), patterns)), local=local)
+    others = PathChecker(AgreedScope(PathSet(), PathSet((("/**",),), patterns)), local=local)
     try:
         others.check(path, "write", tree=is_tree, follows_links=False)
     except Denied:
         return True
     return False
-
-
-def _is_git_store(folder: str) -> bool:
-    has = (os.path.lexists(f"{folder}/{name}") for name in ("objects", "commondir"))
-    return os.path.lexists(f"{folder}/HEAD") and any(has)
 
 
 def _check_git_stores(

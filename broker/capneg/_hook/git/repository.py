@@ -1,17 +1,14 @@
 """The repository that a command would run in. Nothing asked of git here runs a hook or a filter."""
 
 import os
-import subprocess
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import dropwhile
 from pathlib import Path
-from typing import Final
 
 from capneg._environment import child_environment
 from capneg._hook.git.syntax import refusal
-
-_SECONDS: Final = 20
+from capneg._paths.history import GitFailed, run_git
 
 
 class Repository:
@@ -127,19 +124,8 @@ class Repository:
 
     def _git(self, *arguments: str, given: str = "") -> str:
         # GIT_* stays, since the command itself would inherit it.
-        kept = child_environment()
         try:
-            done = subprocess.run(
-                ["git", "-c", "core.fsmonitor=false", "-C", self.top, *arguments],
-                input=os.fsencode(given),
-                capture_output=True,
-                env=kept | {"GIT_NO_LAZY_FETCH": "1", "GIT_OPTIONAL_LOCKS": "0"},
-                timeout=_SECONDS,
-                check=True,
-            )
-        except subprocess.CalledProcessError as error:
-            said = os.fsdecode(error.stderr).partition("\n")[0][:200]
-            raise refusal(f"cannot look at the repository: {said}") from None
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise refusal(f"cannot run git: {error}") from None
-        return os.fsdecode(done.stdout)
+            return run_git(self.top, arguments, given, child_environment())
+        except GitFailed as failure:
+            cause = failure.said or failure.cause
+            raise refusal(f"cannot look at the repository: {cause}") from None

@@ -5,24 +5,24 @@ import re
 from functools import partial
 from pathlib import Path
 
+from capneg._hook.files import ProjectFiles
 from capneg._hook.git import operands
 from capneg._hook.git.programs import controls
 from capneg._hook.git.repository import Repository
-from capneg._hook.git.shell import split
-from capneg._hook.git.syntax import Command, parse, refusal
+from capneg._hook.git.syntax import Command, parse, refusal, split
 from capneg._hook.git.trees import Trees, beneath
-from capneg._hook.places import Places
+from capneg._paths.checker import TreeDenied
 from capneg._paths.instructions import text_on_disk
 from capneg_schemas.documents import Access
 from capneg_schemas.errors import Denied
 
 
-def check_git(text: str, files: Places) -> None:
+def check_git(text: str, files: ProjectFiles) -> None:
     command = parse(split(text))
     if files.cwd is None:
         raise Denied("the call has no working directory to run git in", code="bad_path")
     repository = Repository(files.cwd)
-    # A link that is out of reach may lead to a file that is not.
+    # The agent may be unable to write a link, and yet able to write its target.
     readings = (
         read(each) for each in set(controls(repository)) for read in (str, os.path.realpath)
     )
@@ -34,9 +34,7 @@ def check_git(text: str, files: Places) -> None:
     rules = _Rules(command, repository, files)
     try:
         getattr(rules, command.name.replace("-", "_"))()
-    except Denied as error:
-        if " as a whole" not in str(error):
-            raise
+    except TreeDenied as error:
         problem = f"{error}; if the command takes paths, name granted ones after `--`"
         raise Denied(problem, code=error.code) from None
 
@@ -44,7 +42,7 @@ def check_git(text: str, files: Places) -> None:
 class _Rules:
     """It has a method for each listed subcommand."""
 
-    def __init__(self, command: Command, repository: Repository, files: Places) -> None:
+    def __init__(self, command: Command, repository: Repository, files: ProjectFiles) -> None:
         self._command = command
         self._repository = repository
         self._files = files
@@ -240,7 +238,7 @@ class _Rules:
         """Each path must also be granted as it is written, should git hand it to the system."""
         names = operands.names(self._repository, paths)
         for path in paths:
-            self._files.reach.check(path, access, base=self._repository.cwd)
+            self._files.checker.check(path, access, base=self._repository.cwd)
         return names
 
     def _no_paths(self) -> None:

@@ -1,4 +1,4 @@
-"""The subcommands and flags that `bash:git` admits, each in its full spelling.
+"""Parse a command for `bash:git`, which admits only the subcommands and flags listed here.
 
 None of them runs a program, reaches a network, names a file to read or write, or moves git to
 another repository. A flag that ends in `=` needs a value, and one in `=?` may have one attached.
@@ -41,6 +41,21 @@ _LISTED: Final = {
 }
 FLAGS: Final = {name: frozenset(flags.split()) for name, flags in _LISTED.items()}
 
+_MAX_LENGTH: Final = 65_536
+_PIECE: Final = re.compile(
+    r"""
+      (?P<gap>[ \t]+)
+    | '(?P<single>[^'\0]*)'(?!')        # zsh may read two quotes in a row as one that stays
+    | "(?P<double>[^"$`\\\0]*)"
+    | (?P<bare>
+        (?: [\w@%+=:,./-]
+          | (?<=[\w@~^])[~^](?=[\d~^.: \t]|$)    # HEAD~2 and HEAD^, but no home and no glob
+        )+
+      )
+    """,
+    re.VERBOSE,
+)
+
 
 class Command(NamedTuple):
     name: str
@@ -56,6 +71,31 @@ class Command(NamedTuple):
 
 def refusal(problem: str) -> Denied:
     return Denied(f"bash:git {problem}", code="bad_command")
+
+
+def split(command: str) -> list[str]:
+    """The command's words. Refused if bash or zsh would do more to it than remove quotes."""
+    text = command.strip(" \t\n")
+    if len(text) > _MAX_LENGTH:
+        raise Denied("bash:git takes no command of this length", code="bad_command")
+    words, position = [""], 0
+    while position < len(text):
+        piece = _PIECE.match(text, position)
+        if piece is None or piece.lastgroup is None:
+            problem = (
+                f"bash:git takes one plain command, and stops at {text[position:][:20]!r}: nothing "
+                "is chained, piped, redirected or expanded; put literal text in single quotes"
+            )
+            raise Denied(problem, code="bad_command")
+        if piece.lastgroup == "gap":
+            words.append("")
+        elif not words[-1] and text[position] == "=":
+            # zsh would replace it with the path of a program.
+            raise Denied("bash:git takes no word that starts with '='", code="bad_command")
+        else:
+            words[-1] += piece[piece.lastgroup]
+        position = piece.end()
+    return words
 
 
 def parse(words: list[str]) -> Command:

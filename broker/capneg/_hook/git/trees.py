@@ -5,10 +5,10 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from capneg._hook.files import ProjectFiles
 from capneg._hook.git.repository import Repository
-from capneg._hook.places import Places
+from capneg._paths.checker import PathChecker, TreeDenied
 from capneg._paths.history import History
-from capneg._paths.reach import Reach
 from capneg_schemas.documents import Access
 from capneg_schemas.errors import Denied
 
@@ -16,7 +16,7 @@ from capneg_schemas.errors import Denied
 class Trees:
     """Each name is a path from the repository's top. With none, the whole of it is meant."""
 
-    def __init__(self, repository: Repository, files: Places) -> None:
+    def __init__(self, repository: Repository, files: ProjectFiles) -> None:
         self._repository = repository
         self._files = files
 
@@ -25,7 +25,9 @@ class Trees:
 
     def read_history(self, names: list[str]) -> None:
         if not names or "" in names:
-            self._files.reach.check(self._repository.top, "read", history=True, follows_links=False)
+            self._files.checker.check(
+                self._repository.top, "read", history=True, follows_links=False
+            )
         else:
             self._check("read", names, lambda: self._history.names)
 
@@ -58,7 +60,7 @@ class Trees:
 
     @property
     def _history(self) -> History:
-        return self._files.reach.history_of(self._repository.top)
+        return self._files.checker.history_of(self._repository.top)
 
     def _check(self, access: Access, names: list[str], held: Callable[[], set[str]]) -> None:
         # A linked worktree shares its commits with the main one, whose forbids count as well.
@@ -66,20 +68,17 @@ class Trees:
         granted = getattr(self._files.scope, access)
         unproven: list[str] = []
         for name in names or [""]:
-            self._files.reach.check(self.path_of(name), access, tree=True, follows_links=False)
+            self._files.checker.check(self.path_of(name), access, tree=True, follows_links=False)
             if not all(self._is_proven(access, f"{root}/{name}") for root in roots):
                 unproven.append(name)
         found = beneath(unproven, held()) if unproven else ()
         if any(f"{root}/{name}" not in granted for name in found for root in roots):
-            problem = (
-                f"the grant does not cover {access} {self.path_of(unproven[0])[:200]!r} as a "
-                "whole: git holds something there that is not granted"
-            )
-            raise Denied(problem, code="not_granted")
+            cause = "git holds something there that is not granted"
+            raise TreeDenied(access, self.path_of(unproven[0]), cause)
 
     def _is_proven(self, access: Access, path: str) -> bool:
         try:
-            Reach(self._files.scope, local=False).check(path, access, tree=True)
+            PathChecker(self._files.scope, local=False).check(path, access, tree=True)
         except Denied:
             return False
         return True

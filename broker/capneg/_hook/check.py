@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Final
 
 from capneg._hook.authority import Authority, Verifier
-from capneg._hook.call import Call
-from capneg._hook.places import Places
+from capneg._hook.call import ToolCall
+from capneg._hook.files import ProjectFiles
 from capneg._hook.settings import Settings
 from capneg._hook.tools import check_tool, delegate_of, summary_of
 from capneg_schemas.errors import Denied, Error
@@ -15,19 +15,19 @@ from capneg_schemas.errors import Denied, Error
 _SUBAGENT_TYPE: Final = re.compile(r"\w[\w .:-]{0,127}")
 
 
-def judge(call: Call, settings: Settings) -> str | None:
+def check_call(call: ToolCall, settings: Settings) -> str | None:
     """Returns what the user must be asked, if anything. After any exception, it must not run."""
     verifier = _verifier(settings)
     denial: str | None = "internal"
-    doubt = None
+    question = None
     try:
         authorities = [verifier.verify(settings.binding or settings.grant or "", None)]
         if settings.subagents and call.subagent is not None:
             authorities.append(_of_subagent(verifier, settings.subagents, call.subagent))
         protected = settings.protected(call.cwd)
         for authority in authorities:
-            places = Places(authority.scope, protected, call.cwd, settings.project)
-            doubt = check_tool(call, authority, places, settings) or doubt
+            files = ProjectFiles(authority.scope, protected, call.cwd, settings.project)
+            question = check_tool(call, authority, files, settings) or question
         if settings.subagents and (delegate := delegate_of(call)):
             # A call does not say who started its subagent, so the starter's bounds would be lost.
             if call.subagent not in (None, delegate):
@@ -39,8 +39,8 @@ def judge(call: Call, settings: Settings) -> str | None:
         denial = error.code
         raise
     finally:
-        verifier.finish(summary_of(call) | ({"paths": "not-checked"} if doubt else {}), denial)
-    return doubt
+        verifier.finish(summary_of(call) | ({"paths": "not-checked"} if question else {}), denial)
+    return question
 
 
 def _verifier(settings: Settings) -> Verifier:

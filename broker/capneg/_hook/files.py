@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 
+from capneg._paths.checker import absolute
 from capneg._paths.files import Files
 from capneg._paths.instructions import Content
 from capneg._paths.protected import Protected
-from capneg._paths.reach import absolute
 from capneg_schemas.decision import AgreedScope
 from capneg_schemas.documents import Access
 from capneg_schemas.errors import Denied
 
 
-class Places(Files):
+class ProjectFiles(Files):
     """A relative path starts from `cwd`."""
 
     def __init__(
@@ -25,7 +25,7 @@ class Places(Files):
         if path != path.strip().strip("\ufeff"):
             problem = f"the path {path[:200]!r} cannot be checked: it starts or ends with a space"
             raise Denied(problem, code="bad_path")
-        self.reach.check(path, access, base=self.cwd, tree=tree)
+        self.checker.check(path, access, base=self.cwd, tree=tree)
         if access == "write":
             self.check_unprotected(absolute(path, self.cwd))
 
