@@ -1,4 +1,4 @@
-"""Read an address, and choose the way to it. Every HTTP client here follows these two rules.
+"""Parse a URL, and choose the proxy for it. All outgoing HTTP follows two rules.
 
 This machine is never reached through a proxy. No proxy is sent credentials in a plain request.
 """
@@ -7,14 +7,13 @@ import contextlib
 import ipaddress
 import socket
 from typing import Final
+from urllib.request import getproxies
 
 import httpx
-from httpx._utils import URLPattern, get_environment_proxies
 
 from capneg_schemas.errors import InvalidInput
 
-UNUSABLE_PROXY: Final = "the proxy that the environment names cannot be used"
-PORTS: Final = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
+_PROXY_SCHEMES: Final = ("http", "https", "socks5", "socks5h")
 
 
 def parse_url(text: str, what: str) -> httpx.URL:
@@ -38,15 +37,18 @@ def is_this_machine(host: str) -> bool:
 
 
 def proxy_for(url: httpx.URL) -> httpx.URL | None:
-    if is_this_machine(url.host):
+    """The proxy that the environment names for the URL, if any."""
+    settings = getproxies()
+    named = settings.get(url.scheme) or settings.get("all")
+    if not named or is_this_machine(url.host):
+        return None
+    if any(_exempts(entry.strip(), url) for entry in settings.get("no", "").split(",")):
         return None
     with contextlib.suppress(ValueError, httpx.InvalidURL):
-        proxies = {URLPattern(key): proxy for key, proxy in get_environment_proxies().items()}
-        named = next((proxies[each] for each in sorted(proxies) if each.matches(url)), None)
-        proxy = None if named is None else httpx.URL(named)
-        if proxy is None or proxy.scheme in PORTS:
+        proxy = httpx.URL(named if "://" in named else f"http://{named}")
+        if proxy.scheme in _PROXY_SCHEMES:
             return proxy
-    raise InvalidInput(UNUSABLE_PROXY)
+    raise InvalidInput("the proxy that the environment names cannot be used")
 
 
 def check_way_for_credentials(url: httpx.URL, proxy: httpx.URL | None) -> None:
@@ -57,6 +59,18 @@ def check_way_for_credentials(url: httpx.URL, proxy: httpx.URL | None) -> None:
             f"use https, or add {url.host} to NO_PROXY",
             code="usage",
         )
+
+
+def _exempts(entry: str, url: httpx.URL) -> bool:
+    """Whether an entry of NO_PROXY covers the URL. A leading dot means the subdomains alone."""
+    scheme, _, rest = entry.lower().rpartition("://")
+    name = rest.partition("/")[0]
+    if not name or scheme not in ("", "all", url.scheme):
+        return False
+    host = f"[{url.host}]" if ":" in url.host else url.host
+    subdomain = name if name.startswith(".") else f".{name}"
+    spellings = url.host, host, f"{host}:{url.port}"
+    return name == "*" or any(each == name or each.endswith(subdomain) for each in spellings)
 
 
 def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

@@ -13,7 +13,7 @@ from a2a.types import AgentCard
 from google.protobuf.json_format import ParseDict
 from starlette.responses import Response
 
-from capneg._gateway.web import Listener
+from capneg._gateway import Listener
 
 ANY_PORT = ("127.0.0.1", 0)
 

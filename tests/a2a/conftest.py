@@ -7,9 +7,7 @@ import httpx
 import pytest
 import pytest_asyncio
 
-from capneg._gateway.a2a.connect import connecting
-from capneg._gateway.a2a.serve import serving
-from capneg._gateway.web import Listener
+from capneg._gateway import Listener, connect_a2a, serve_a2a
 from capneg_schemas.convert import convert
 from capneg_schemas.documents import Request
 from capneg_workers.reports import read_reports
@@ -29,7 +27,7 @@ class Served:
         self.running = contextlib.AsyncExitStack()
 
     async def start(self, headers=None, **options):
-        proxy = serving(self.provider, Listener(ANY_PORT), self.upstream.url, headers, **options)
+        proxy = serve_a2a(self.provider, Listener(ANY_PORT), self.upstream.url, headers, **options)
         self.url = await self.running.enter_async_context(proxy)
 
     async def caller(self, *features, version="1.0", skills="*", agent=None, text=TEXT, **more):
@@ -128,7 +126,7 @@ def connect(planner, later):
     async def connected(served, *features, address=ANY_PORT, **more):
         asked = {"agent": planner.name, "want": {"skills": "*", "features": list(features)}} | more
         request = convert(asked, Request, "request")
-        front = connecting(planner, served.provider.name, request, address)
+        front = connect_a2a(planner, served.provider.name, request, address)
         return await later.enter_async_context(front)
 
     return connected

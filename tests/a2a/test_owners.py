@@ -1,7 +1,7 @@
 import asyncio
 
-from capneg._gateway.a2a import latecomers
-from capneg._gateway.a2a.owners import Owners, named_in
+from capneg._gateway.a2a import tasks
+from capneg._gateway.a2a.tasks import TaskOwners, named_in
 from capneg._tasks import end
 from tests.support.waiting import eventually
 
@@ -20,7 +20,7 @@ def test_every_kind_of_answer_names_its_task_and_context():
 
 
 def test_past_the_bound_the_greediest_holder_loses_what_it_used_least():
-    owners = Owners(most=4)
+    owners = TaskOwners(most=4)
     owners.claim("modest", "task", "only")
     for number in range(10):
         owners.claim("greedy", "task", str(number))
@@ -31,9 +31,9 @@ def test_past_the_bound_the_greediest_holder_loses_what_it_used_least():
 
 
 async def test_the_wait_for_late_replies_is_bounded(monkeypatch):
-    monkeypatch.setattr(latecomers, "MOST", 2)
-    monkeypatch.setattr(latecomers, "MOST_OF_ONE_HOLDER", 1)
-    late, dropped = latecomers.Latecomers(), []
+    monkeypatch.setattr(tasks, "MOST_LATE_REPLIES", 2)
+    monkeypatch.setattr(tasks, "MOST_LATE_REPLIES_OF_ONE_HOLDER", 1)
+    late, dropped = tasks.LateReplies(), []
 
     async def abandon(holder):
         async def silent():
@@ -53,6 +53,6 @@ async def test_the_wait_for_late_replies_is_bounded(monkeypatch):
     await eventually(lambda: dropped == ["a", "c"])
     await late.aclose()
     assert sorted(dropped[2:]) == ["a", "b"]
-    monkeypatch.setattr(latecomers, "SECONDS", 0.01)
+    monkeypatch.setattr(tasks, "LATE_REPLY_SECONDS", 0.01)
     await abandon("d")
     await eventually(lambda: "d" in dropped)

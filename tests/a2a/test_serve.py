@@ -10,10 +10,9 @@ from a2a.compat.v0_3.types import AgentCard as OldCard
 from starlette.responses import JSONResponse, Response
 
 import capneg
-from capneg._gateway.a2a.serve import serving
-from capneg._gateway.a2a.upstream import Upstream
-from capneg._gateway.remote import Remote
-from capneg._gateway.web import Listener
+from capneg._gateway import Listener, serve_a2a
+from capneg._gateway.a2a.upstream import A2aUpstream
+from capneg._upstream import HttpClient
 from tests.a2a.agent import ANY_PORT, SdkAgent, skill
 from tests.a2a.callers import rpc, send
 from tests.support.waiting import eventually, take, until
@@ -52,12 +51,12 @@ async def offer_of(pages, path=""):
         return Response(status_code=page) if isinstance(page, int) else JSONResponse(page)
 
     listener = Listener(ANY_PORT)
-    remote = Remote(listener.url + path)
+    http_client = HttpClient(listener.url + path)
     async with listener.serving(site):
         try:
-            return await Upstream(remote).refresh(), listener.url
+            return await A2aUpstream(http_client).refresh(), listener.url
         finally:
-            await remote.close()
+            await http_client.aclose()
 
 
 OLD = {
@@ -70,7 +69,7 @@ OLD = {
 
 async def test_an_old_card_gives_its_path_but_cannot_name_another_host():
     offer, home = await offer_of({"/.well-known/agent.json": OLD}, "/a")
-    assert {version: str(r.url) for version, r in offer.routes.items()} == {"0.3": f"{home}/a"}
+    assert {version: str(r.url) for version, r in offer.interfaces.items()} == {"0.3": f"{home}/a"}
     shown = offer.public.shown("http://proxy/", ["0.3"], lambda *_: True, guarded=True)
     card = OldCard.model_validate(shown)
     assert (card.url, card.default_input_modes) == ("http://proxy/", ["text/plain"])
@@ -96,10 +95,10 @@ async def test_it_does_not_start_if_a_proxy_would_read_the_grants(planner, monke
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
         monkeypatch.setenv("no_proxy", "")
         with pytest.raises(capneg.InvalidInput, match=r"add agent\.invalid to NO_PROXY"):
-            async with serving(planner, Listener(ANY_PORT), "http://agent.invalid"):
+            async with serve_a2a(planner, Listener(ANY_PORT), "http://agent.invalid"):
                 pass
         with pytest.raises(capneg.InvalidInput, match="NO_PROXY"):
-            async with Remote("http://agent.invalid").open("POST", {"Capneg-Grant": "secret"}):
+            async with HttpClient("http://agent.invalid").open("POST", {"Capneg-Grant": "secret"}):
                 pass
         assert not select.select([proxy], [], [], 0)[0]
 

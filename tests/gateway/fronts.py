@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import json
 
-from capneg._gateway.mcp.stdio import Client
+from capneg._gateway import StdioEndpoint
 from capneg_ops.arguments import build_parser
 from capneg_ops.commands import mcp_connect, mcp_serve, mcp_wrap
 from tests.gateway.scripted_mcp import STATELESS
@@ -45,7 +45,7 @@ class Talker:
         self._ids = (f"id-{number}" for number in itertools.count())
         self.heard = []
         self.envelope = {}
-        self.client = Client(self._read(), self._hear)
+        self.client = StdioEndpoint(self._read(), self._hear)
         self.task = None
 
     async def _read(self):

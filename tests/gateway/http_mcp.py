@@ -16,6 +16,8 @@ class Site(ThreadingHTTPServer):
         self.names = map(str, itertools.count())
         self.sessions, self.headers = {}, []
         self.failures_left = self.failures = self.held = 0
+        self.redirect = None
+        """Where `/mcp` leads, if it is no endpoint itself."""
         self.is_open = threading.Event()
         self.is_open.set()
         self.lock = threading.Lock()
@@ -31,6 +33,14 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(key.replace("_", "-"), value)
         self.end_headers()
         self.wfile.write(body)
+
+    def parse_request(self):
+        is_valid = super().parse_request()
+        if is_valid and self.server.redirect and self.path == "/mcp":
+            self.rfile.read(int(self.headers.get("content-length", 0)))
+            self.reply(307, location=self.server.redirect)
+            return False
+        return is_valid
 
     def do_DELETE(self):
         self.server.sessions.pop(self.headers["mcp-session-id"], None)

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from capneg._gateway.asking import read_request
+from capneg._gateway import read_request
 from capneg._paths.maps import read_path_map
 from capneg.manifest import scope_forbids
 from tests.gateway.fronts import parsed

@@ -7,7 +7,7 @@ import httpx
 import pytest
 from starlette.responses import Response
 
-from capneg._gateway.web import Listener
+from capneg._gateway import Listener
 from tests.cli.test_up import self_signed
 from tests.support.processes import CAPNEG, background, cli
 from tests.support.waiting import eventually

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from capneg import InvalidInput
-from capneg._gateway.web import Listener
+from capneg._gateway import Listener
 from tests.gateway.fronts import ALL_TOOLS, denial, wrapped, written
 from tests.gateway.scripted_mcp import taking, tool
 from tests.support.processes import cli

@@ -9,7 +9,7 @@ from unittest import mock
 import httpx
 import pytest
 
-from capneg import Rejected
+from capneg import InvalidInput, Rejected
 from capneg._gateway import web
 from capneg_workers.reports import read_reports
 from tests.cli.test_up import self_signed
@@ -268,6 +268,34 @@ async def test_an_upstream_on_the_oldest_transport(stack, script, planner, calle
         async with served(stack, "--upstream", site.url) as (provider, _):
             client = await caller(planner, provider, "2024-11-05", ["read"])
             assert [denial(await client.call(n)) for n in ("read", "send")] == [None, "not_granted"]
+
+
+@pytest.mark.parametrize("is_streamable", [True, False])
+async def test_a_server_that_redirects_is_called_as_it_was_described(
+    stack, script, planner, caller, monkeypatch, is_streamable
+):
+    script.set(speaks=["2024-11-05"])
+    monkeypatch.setenv("CAPNEG_HEADERS", "Authorization: Bearer upstream-secret")
+    with http_mcp(script, is_streamable) as site:
+        site.redirect = "/mcp/"
+        async with served(stack, "--upstream", site.url) as (provider, _):
+            client = await caller(planner, provider, "2024-11-05")
+            assert denial(await client.call("read")) is None
+    assert {each["authorization"] for each in site.headers} == {"Bearer upstream-secret"}
+
+
+async def test_a_redirect_to_another_origin_is_neither_described_nor_called(
+    stack, script, site, provider, planner, caller
+):
+    client = await caller(planner, provider, STATELESS)
+    with http_mcp(script) as elsewhere:
+        site.redirect = elsewhere.url
+        reply = await client.ask("tools/call", name="read", **stateless())
+        assert (denial(reply), "127.0.0.1" in json.dumps(reply)) == ("upstream", False)
+        with pytest.raises(InvalidInput, match="name that URL if you trust it"):
+            async with served(stack, "--upstream", site.url):
+                pass
+        assert not elsewhere.headers
 
 
 async def test_marked_arguments_are_mirrored_from_the_checked_body(stack, site, planner, caller):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from capneg._gateway.mcp.approvals import ApprovalFile
+from capneg._gateway import ApprovalFile
 from capneg_ops.cli import main
 from tests.gateway.fronts import ALL_TOOLS, denial, wrapped, written
 from tests.gateway.scripted_mcp import tool

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import capneg
-from capneg._live import probe
 from capneg._readers.mcp.tools import tool_digest
+from capneg._upstream.mcp import client, probe, stdio
 from tests.readers.builders import versions
 from tests.support.processes import is_running
 from tests.support.waiting import wait_for
@@ -83,7 +83,7 @@ def test_an_allowed_tool_on_a_later_page_is_granted_despite_noise(describe, monk
 
 def test_pages_without_end_are_named(describe, monkeypatch):
     assert "its pages loop" in describe(*mock(pages="loop"), code=2)
-    monkeypatch.setattr(probe, "MAX_PAGES", 2)
+    monkeypatch.setattr(client, "MAX_PAGES", 2)
     assert "more than 2 pages" in describe(*mock(pages=[["a"], ["b"], ["c"]]), code=2)
 
 
@@ -94,7 +94,7 @@ def test_a_crash_shows_the_end_of_its_standard_error(describe):
 
 
 def test_a_hung_server_is_ended_with_its_children(describe, tmp_path, monkeypatch):
-    monkeypatch.setattr("capneg._live.stdio._GRACE", 0.02)
+    monkeypatch.setattr(stdio, "_GRACE_SECONDS", 0.02)
     script = f"trap '' TERM; sleep 60 & echo $$ $! >> {tmp_path}/pids; wait"
     message = describe("--timeout", 0.2, "--mcp", "--", "sh", "-c", script, code=3)
     assert "no answer to initialize within the timeout of 0.2 s" in message

@@ -1,1 +1,61 @@
-"""Enforce grants in front of servers and agents that know nothing of them."""
+"""Enforce grants in front of servers and agents that know nothing of them.
+
+Each name loads its module on first use, so that a command loads only its own gateway.
+"""
+
+from typing import TYPE_CHECKING
+
+from capneg._lazy import exports
+
+if TYPE_CHECKING:
+    from capneg._gateway.a2a.connect import connect_a2a
+    from capneg._gateway.a2a.serve import serve_a2a
+    from capneg._gateway.mcp.approvals import ApprovalFile
+    from capneg._gateway.mcp.connect import ConnectGateway
+    from capneg._gateway.mcp.local import LocalBroker, LocalLog
+    from capneg._gateway.mcp.offer import ServerSettings, read_overlay
+    from capneg._gateway.mcp.protocol import CLIENT_FEATURES
+    from capneg._gateway.mcp.serve import serve_mcp
+    from capneg._gateway.mcp.stdio import StdioEndpoint, standard_endpoint
+    from capneg._gateway.mcp.wrap import WrapGateway
+    from capneg._gateway.permit import OBSERVING
+    from capneg._gateway.requests import read_request
+    from capneg._gateway.web import Listener
+else:
+    __getattr__, __dir__ = exports(
+        __name__,
+        {
+            "capneg._gateway.a2a.connect": ["connect_a2a"],
+            "capneg._gateway.a2a.serve": ["serve_a2a"],
+            "capneg._gateway.mcp.approvals": ["ApprovalFile"],
+            "capneg._gateway.mcp.connect": ["ConnectGateway"],
+            "capneg._gateway.mcp.local": ["LocalBroker", "LocalLog"],
+            "capneg._gateway.mcp.offer": ["ServerSettings", "read_overlay"],
+            "capneg._gateway.mcp.protocol": ["CLIENT_FEATURES"],
+            "capneg._gateway.mcp.serve": ["serve_mcp"],
+            "capneg._gateway.mcp.stdio": ["StdioEndpoint", "standard_endpoint"],
+            "capneg._gateway.mcp.wrap": ["WrapGateway"],
+            "capneg._gateway.permit": ["OBSERVING"],
+            "capneg._gateway.requests": ["read_request"],
+            "capneg._gateway.web": ["Listener"],
+        },
+    )
+
+__all__ = [
+    "CLIENT_FEATURES",
+    "OBSERVING",
+    "ApprovalFile",
+    "ConnectGateway",
+    "Listener",
+    "LocalBroker",
+    "LocalLog",
+    "ServerSettings",
+    "StdioEndpoint",
+    "WrapGateway",
+    "connect_a2a",
+    "read_overlay",
+    "read_request",
+    "serve_a2a",
+    "serve_mcp",
+    "standard_endpoint",
+]

@@ -1,15 +1,15 @@
-"""Admit an HTTP request by its grant and its proof. Observing never waives either."""
+"""Admit an HTTP request by its grant and its proof. `--observe` waives neither."""
 
 from collections.abc import Sequence
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from capneg._gateway.jsonrpc import Id, failure
 from capneg._gateway.permit import Item, Permit
 from capneg._gateway.web import json_response
 from capneg._guard import Guard
 from capneg._guard.known import Verified
+from capneg._upstream import Id, failure
 from capneg_schemas.decision import Agreement
 from capneg_schemas.errors import Denied, Error, Unavailable
 
@@ -33,7 +33,7 @@ class GrantPermit(Permit):
 
 
 class Gate:
-    """`base_url` is what callers put before a request's path, which their proofs name."""
+    """A proof must name `base_url` followed by the request's path."""
 
     def __init__(self, guard: Guard, base_url: str, *, observe: bool) -> None:
         self._guard = guard
@@ -41,7 +41,7 @@ class Gate:
         self._observe = observe
 
     async def admit(self, request: Request) -> GrantPermit:
-        """Raises `Denied` or `Unavailable`, for `turned_away` to answer with."""
+        """Raises `Denied` or `Unavailable`, for `not_admitted` to answer with."""
         tokens, proofs = request.headers.getlist("authorization"), request.headers.getlist("dpop")
         scheme, _, token = tokens[0].partition(" ") if len(tokens) == 1 else ("", "", "")
         if scheme.lower() not in ("dpop", "bearer") or len(proofs) != 1:
@@ -53,7 +53,7 @@ class Gate:
         return GrantPermit(self._guard, token, grant, agreed, observe=self._observe)
 
 
-def turned_away(error: Error, request_id: Id | None = None) -> Response:
+def not_admitted(error: Error, request_id: Id | None = None) -> Response:
     body = failure(request_id, error)
     if isinstance(error, Unavailable) or error.code in ("unconfirmed", "busy", "closed"):
         return json_response(body, 503, {"retry-after": "1"})

@@ -1,4 +1,4 @@
-"""What every front checks a message against, whether a broker signed it or this process decided."""
+"""The terms that a gateway checks messages against, from a signed grant or a local decision."""
 
 import asyncio
 import contextlib
@@ -41,14 +41,17 @@ class Permit(ABC):
     def _note(self, items: Sequence[Item], denial: Denied | None, observed: bool) -> None: ...
 
     def record(self, items: Sequence[Item], denial: Denied | None = None) -> None:
-        """For a refusal that holds while observing too, such as that of a malformed message."""
+        """Record an allowed message, or a refusal that `--observe` does not waive."""
         if denial:
             _log.warning("denied to %s: %s", self.holder, printable(str(denial)))
         self._note(items, denial, False)
 
     @contextlib.contextmanager
     def checking(self, *items: Item) -> Iterator[list[Item]]:
-        """Record how the block ends, with the items that it adds. Observing swallows a denial."""
+        """Record whether the block's checks pass, with the items that it adds to the list.
+
+        Under `--observe`, a denial is recorded and then swallowed.
+        """
         used = list(items)
         try:
             yield used
@@ -75,7 +78,7 @@ class Permit(ABC):
             raise Denied(problem, code="over_limit")
 
     async def lapse(self) -> Denied:
-        """Wait until it stands no longer. Returns why."""
+        """Wait until it expires or is revoked, and return the denial."""
         while True:
             try:
                 self.confirm()

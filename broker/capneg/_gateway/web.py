@@ -1,4 +1,4 @@
-"""Serve HTTP: one handler on a socket that is bound beforehand, so that its port is known."""
+"""Serve HTTP with uvicorn, on a socket that is bound beforehand so that its port is known."""
 
 import asyncio
 import contextlib
@@ -6,19 +6,33 @@ import ipaddress
 import logging
 import socket
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from pathlib import Path
 from typing import Final
 
 import uvicorn
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.routing import Route, Router, request_response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from capneg._gateway.jsonrpc import INVALID_REQUEST, MAX_MESSAGE_BYTES, Fault, Message, encode
-from capneg._gateway.parsing import StrictProtocol
-from capneg._live.web import EVENT_STREAM
 from capneg._tasks import end
+from capneg._upstream import (
+    EVENT_STREAM,
+    INVALID_REQUEST,
+    MAX_MESSAGE_BYTES,
+    Fault,
+    Message,
+    encode,
+)
 from capneg._urls import is_loopback, parse_url
 from capneg_schemas.errors import InvalidInput
 
@@ -26,6 +40,7 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 _CLOSING_SECONDS: Final = 1
 _PROMPT_SECONDS: Final = 0.05
+_BAD_REQUEST: Final = Response(status_code=400, headers={"connection": "close"})
 
 
 class Listener:
@@ -75,18 +90,30 @@ class Listener:
             )
             raise InvalidInput(problem, field="--listen", code="usage")
 
+    def serving(self, handler: Handler) -> contextlib.AbstractAsyncContextManager[None]:
+        """Give every request to one handler, while the block lasts."""
+        return self._running(request_response(handler))
+
+    def routing(
+        self, routes: Sequence[Route], otherwise: Response
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        """Serve the routes while the block lasts. Any other path or method gets `otherwise`."""
+        return self._running(Router([*routes, Route("/{path:path}", otherwise)]))
+
     @contextlib.asynccontextmanager
-    async def serving(self, handler: Handler) -> AsyncIterator[None]:
+    async def _running(self, app: ASGIApp) -> AsyncIterator[None]:
         async def application(scope: Scope, receive: Receive, send: Send) -> None:
+            # uvicorn would log a traceback for a client that leaves, and for each one at shutdown.
             with contextlib.suppress(ClientDisconnect, asyncio.CancelledError):
-                await (await handler(Request(scope, receive)))(scope, receive, send)
+                await (_BAD_REQUEST if _is_ambiguous(scope) else app)(scope, receive, send)
 
         certificate, key = self._tls or (None, None)
         config = uvicorn.Config(
             application,
             interface="asgi3",
             lifespan="off",
-            http=StrictProtocol,
+            # Its other parser is faster, but does not bound the size of a request's head.
+            http="h11",
             ws="none",
             log_config=None,
             log_level=logging.ERROR,
@@ -98,7 +125,7 @@ class Listener:
             ssl_certfile=certificate,
             ssl_keyfile=key,
         )
-        server = _Server(config)
+        server = _EmbeddedServer(config)
         task = asyncio.create_task(server.serve([self._socket]))
         try:
             yield
@@ -107,10 +134,10 @@ class Listener:
             await task
 
 
-class _Server(uvicorn.Server):
+class _EmbeddedServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals belong to the command."""
+        """The command handles signals, since it has more than this server to stop."""
         yield
 
 
@@ -131,8 +158,8 @@ class EventStream(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-class Answer(Response):
-    """A reply that comes at once, with nothing before it, as JSON. Any other as events.
+class JsonOrEventStream(Response):
+    """JSON if the reply comes at once with no message before it, and otherwise a stream of events.
 
     A stream costs far more, but shows the client that it was heard, and notices when it leaves.
     """
@@ -174,6 +201,12 @@ def json_response(
     body: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(encode(body), status, headers, "application/json")
+
+
+def _is_ambiguous(scope: Scope) -> bool:
+    """Whether a proxy in front might disagree with us about where the request ends."""
+    names = {name for name, _ in scope["headers"]}
+    return scope["method"] == "CONNECT" or {b"content-length", b"transfer-encoding"} <= names
 
 
 def _check_certificate(certificate: Path, key: Path) -> None:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from capneg._gateway.a2a import media
-from capneg._gateway.a2a.dialects import METHODS, PUSH, Method, Shape, wrong_version
-from capneg._gateway.jsonrpc import (
+from capneg._gateway.a2a.protocol import METHODS, PUSH, Method, Shape, wrong_version
+from capneg._readers.foreign import camel_case
+from capneg._upstream import (
     INVALID_PARAMS,
     INVALID_REQUEST,
     METHOD_NOT_FOUND,
@@ -20,18 +21,17 @@ from capneg._gateway.jsonrpc import (
     Message,
     encode,
 )
-from capneg._readers.foreign import camel_case
 
 LARGEST_PAGE: Final = 100
 
 _DEFAULT_PAGE: Final = 50
 _HOOKS: Final = ("taskPushNotificationConfig", "pushNotificationConfig")
 _NEVER_IGNORED: Final = (*_HOOKS, *media.CONTENTS, "tenant", "taskId", "mediaType", "mimeType")
-"""Where one of these is out of place, to drop it would hide that the caller is not served."""
+"""Out of place, these are refused: silently dropping one would change what the caller meant."""
 
 
 @dataclass(frozen=True)
-class Call:
+class A2aCall:
     """`activated` has the extensions that the headers name."""
 
     id: Id
@@ -43,7 +43,7 @@ class Call:
 
     @property
     def features(self) -> list[str]:
-        """All that it uses, but for its output modes."""
+        """The features that it needs, apart from output types."""
         uris = (*self.activated, *self._message.get("extensions", ()))
         used = [
             *filter(None, [self.method.feature]),
@@ -101,7 +101,7 @@ class Call:
         return (configuration[key] for key in _HOOKS if key in configuration)
 
 
-def read_call(message: Message, version: str, activated: list[str]) -> Call:
+def read_call(message: Message, version: str, activated: list[str]) -> A2aCall:
     if "method" not in message or "id" not in message:
         problem = "A2A has only requests, each with a method and an id"
         raise Fault(INVALID_REQUEST, problem, code="bad_message")
@@ -120,7 +120,7 @@ def read_call(message: Message, version: str, activated: list[str]) -> Call:
             _check_content(part)
     elif method.action == "list":
         page_window(params)
-    return Call(message["id"], name, version, method, params, activated)
+    return A2aCall(message["id"], name, version, method, params, activated)
 
 
 def page_window(params: Message) -> range:

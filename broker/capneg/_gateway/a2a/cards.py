@@ -8,19 +8,13 @@ from typing import Any, Final, Self
 import httpx
 
 from capneg._gateway.a2a import media
-from capneg._gateway.a2a.dialects import BINDING, EXTENDED_CARD, LEGACY, PUSH, STREAMING
-from capneg._gateway.jsonrpc import Message
-from capneg._gateway.remote import Remote, read_all
-from capneg._live.web import shown
+from capneg._gateway.a2a.protocol import BINDING, EXTENDED_CARD, LEGACY, PUSH, STREAMING
 from capneg._readers import formats
 from capneg._readers.a2a.card import _extension_entries, _skills, read_card
 from capneg._readers.a2a.members import members
-from capneg._readers.files import decode
 from capneg._readers.foreign import Origin, spelled
-from capneg._readers.json_text import parse_json_file
+from capneg._upstream import ErrorAnswer, HttpClient, Message, fetch_json, shown
 from capneg_schemas.errors import InvalidInput, Unavailable
-
-CARD_PATHS: Final = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 
 Keeps = Callable[[str, str], bool]
 """Whether a skill or a feature is shown, given its kind and its name."""
@@ -40,7 +34,7 @@ _LEGACY_SECURITY: Final = {
 
 @dataclass(frozen=True)
 class Card:
-    """`fields` is what the reader of cards made of it. `skills` has even those that it left out."""
+    """`fields` are those of its descriptor. `skills` also has those that no grant could name."""
 
     fields: Message
     about: Message
@@ -119,21 +113,18 @@ class Card:
         return card
 
 
-async def fetch_card(remote: Remote, url: httpx.URL) -> Message | None:
+async def fetch_card(http: HttpClient, url: httpx.URL) -> Message | None:
     """None if the server has no card at that address."""
-    source = shown(url)
-    async with remote.open("GET", {"accept": "application/json"}, url=url) as response:
-        status = response.status
-        if status in (401, 403):
-            problem = f"answered HTTP {status}; give its credentials with --headers-file"
-            raise InvalidInput(problem, source=source)
-        if status >= 500 or status in (408, 429):
-            raise Unavailable(f"the request for the card got HTTP {status}", code="upstream")
-        if not response.is_success or response.is_event_stream:
-            return None
-        text = decode(await read_all(response), source)
-    is_object = text.lstrip().startswith("{")
-    return formats.find_card(parse_json_file(text, source)) if is_object else None
+    try:
+        return formats.find_card(await fetch_json(http, url))
+    except ErrorAnswer as refusal:
+        status = refusal.status or 0
+    if status in (401, 403):
+        problem = f"answered HTTP {status}; give its credentials with --headers-file"
+        raise InvalidInput(problem, source=shown(url))
+    if status >= 500 or status in (408, 429):
+        raise Unavailable(f"the request for the card got HTTP {status}", code="upstream")
+    return None
 
 
 def card_in(reply: Message, hidden: Iterable[str] = ()) -> Card:

@@ -1,30 +1,40 @@
-"""Hold a call against a grant. Nothing here can tell which skill a message is for."""
+"""Hold a call, and the agent's replies to it, to the grant."""
 
-from typing import Final
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Final
 
-from capneg._gateway.a2a import dialects, media
-from capneg._gateway.a2a.calls import Call
+from capneg._gateway.a2a import media, protocol
+from capneg._gateway.a2a.calls import A2aCall
 from capneg._gateway.a2a.cards import Card
-from capneg._gateway.a2a.owners import Kind, Owners
-from capneg._gateway.jsonrpc import INVALID_PARAMS, Fault
+from capneg._gateway.a2a.protocol import LEGACY
+from capneg._gateway.a2a.tasks import Kind, TaskOwners
 from capneg._gateway.permit import Permit
+from capneg._readers.foreign import camel_case
+from capneg._upstream import INVALID_PARAMS, Fault, Message
 from capneg_schemas.errors import Denied
 
 _ERROR_FOR: Final = {
-    "input": dialects.CONTENT_TYPE_UNSUPPORTED,
-    "output": dialects.CONTENT_TYPE_UNSUPPORTED,
-    dialects.PUSH: dialects.PUSH_UNSUPPORTED,
+    "input": protocol.CONTENT_TYPE_UNSUPPORTED,
+    "output": protocol.CONTENT_TYPE_UNSUPPORTED,
+    protocol.PUSH: protocol.PUSH_UNSUPPORTED,
 }
 
+_WAY_TO_PARTS: Final = frozenset(
+    {"task", "tasks", "statusUpdate", "artifactUpdate"}
+    | {"status", "history", "message", "artifact", "artifacts"}
+)
 
-def check_version(call: Call, permit: Permit) -> None:
-    agreed = dialects.agreed_dialect(permit.agreed)
+
+def check_version(call: A2aCall, permit: Permit) -> None:
+    agreed = protocol.agreed_dialect(permit.agreed)
     if agreed != call.version:
         spoken = f"A2A {agreed}" if agreed else "something else than A2A over JSON-RPC"
-        raise dialects.wrong_version(f"the grant is for {spoken}, but this is A2A {call.version}")
+        raise protocol.wrong_version(f"the grant is for {spoken}, but this is A2A {call.version}")
 
 
 def check_skills(card: Card, permit: Permit, *, agent_checks_skills: bool) -> None:
+    """A message does not say which skill it is for, so a grant normally needs them all."""
     missing = card.skills.keys() - set(permit.agreed.skills)
     if missing and len(missing) == len(card.skills):
         raise Denied("the grant covers none of the agent's skills", code="not_granted")
@@ -36,33 +46,33 @@ def check_skills(card: Card, permit: Permit, *, agent_checks_skills: bool) -> No
         )
 
 
-def check_features(call: Call, card: Card, permit: Permit) -> None:
+def check_features(call: A2aCall, card: Card, permit: Permit) -> None:
     for feature in call.features:
         if feature not in permit.agreed.features:
             raise _not_granted(feature)
     for uri in card.required_extensions if call.method.action == "send" else ():
         if uri not in call.activated:
             problem = f"the agent requires the extension {uri!r}: name it in A2A-Extensions"
-            raise Fault(dialects.EXTENSION_REQUIRED, problem, code="extension_required")
+            raise Fault(protocol.EXTENSION_REQUIRED, problem, code="extension_required")
 
 
-def check_webhook(call: Call, card: Card, permit: Permit) -> None:
+def check_webhook(call: A2aCall, card: Card, permit: Permit) -> None:
     """What the agent posts to a webhook does not pass the proxy, so no part can be withheld."""
     if call.webhook is None:
         return
     granted, offered = media.granted_outputs(permit.agreed), media.outputs_in(card.features)
     if missing := ", ".join(f"output:{each}" for each in offered if each not in granted):
         problem = f"a webhook gets all of the agent's output, so it also needs {missing[:500]}"
-        raise Fault(dialects.PUSH_UNSUPPORTED, problem, code="not_granted")
+        raise Fault(protocol.PUSH_UNSUPPORTED, problem, code="not_granted")
 
 
-def check_tenant(call: Call, tenant: str) -> None:
+def check_tenant(call: A2aCall, tenant: str) -> None:
     for named in call.tenants:
         if named != tenant:
             raise Denied(f"the grant does not cover tenant {named[:200]!r}", code="not_granted")
 
 
-def check_ownership(call: Call, owners: Owners, holder: str) -> None:
+def check_ownership(call: A2aCall, owners: TaskOwners, holder: str) -> None:
     named: dict[Kind, list[str]] = {"task": call.tasks, "context": call.contexts}
     for kind, names in named.items():
         if not all(owners.owns(holder, kind, name) for name in names):
@@ -70,14 +80,14 @@ def check_ownership(call: Call, owners: Owners, holder: str) -> None:
 
 
 def unknown(kind: Kind) -> Fault:
-    """The same for another holder's as for one that never was."""
+    """Another holder's id gets the same error as one that does not exist."""
     if kind == "task":
-        return Fault(dialects.TASK_NOT_FOUND, "the task is not found", code="unknown_task")
+        return Fault(protocol.TASK_NOT_FOUND, "the task is not found", code="unknown_task")
     problem = "the context is not found: leave contextId out, and the agent starts one"
     return Fault(INVALID_PARAMS, problem, code="unknown_context")
 
 
-def output_modes(call: Call, permit: Permit) -> list[str]:
+def output_modes(call: A2aCall, permit: Permit) -> list[str]:
     """What the agent is told that the caller accepts: the granted ones among those it names."""
     asked = call.params.get("configuration", {}).get("acceptedOutputModes")
     if not asked:
@@ -90,5 +100,62 @@ def output_modes(call: Call, permit: Permit) -> list[str]:
 
 
 def _not_granted(feature: str) -> Fault:
-    number = _ERROR_FOR.get(feature.partition(":")[0], dialects.OPERATION_UNSUPPORTED)
+    number = _ERROR_FOR.get(feature.partition(":")[0], protocol.OPERATION_UNSUPPORTED)
     return Fault(number, f"the grant does not cover feature {feature[:200]!r}", code="not_granted")
+
+
+class OutputFilter:
+    """Replaces with a note each part of one call's replies whose media type is not granted.
+
+    The caller still gets the task and the other parts. Each withheld type is recorded once.
+    """
+
+    def __init__(self, call: A2aCall, card: Card, permit: Permit) -> None:
+        self._call = call
+        self._permit = permit
+        self._granted = media.granted_outputs(permit.agreed)
+        offered = media.outputs_in(card.features)
+        self._admits_bare_text = media.admits_bare_text(self._granted, offered)
+        self._recorded: set[str] = set()
+
+    def apply(self, reply: Message) -> None:
+        for parts in _lists_of_parts(reply.get("result")):
+            parts[:] = map(self._shown, parts)
+
+    def _shown(self, part: object) -> object:
+        if self._admits_bare_text and media.is_bare_text(part):
+            return part
+        for media_type in media.types_of(part):
+            if media_type not in self._granted:
+                self._record(feature := f"output:{media_type}")
+                return part if self._permit.observe else self._note(feature)
+        return part
+
+    def _record(self, feature: str) -> None:
+        if feature not in self._recorded:
+            self._recorded.add(feature)
+            items = ("reply", self._call.name), ("feature", feature)
+            with contextlib.suppress(Denied), self._permit.checking(*items):
+                self._permit.require("feature", feature)
+
+    def _note(self, feature: str) -> Message:
+        text = f"[capneg withheld a part: the grant does not cover feature {feature[:200]!r}]"
+        kind = {"kind": "text"} if self._call.version == LEGACY else {}
+        return {**kind, "text": text, "metadata": {"capneg": "not_granted"}}
+
+
+def _lists_of_parts(result: object) -> Iterator[list[Any]]:
+    """Every list of parts in a result, apart from the caller's own messages in a history."""
+    unread = [("", result)]
+    while unread:
+        place, value = unread.pop()
+        if isinstance(value, list):
+            if place == "parts":
+                yield value
+            else:
+                unread += ((place, each) for each in value)
+        elif isinstance(value, dict) and not (
+            place == "history" and value.get("role") in ("user", "ROLE_USER")
+        ):
+            members = ((camel_case(key), member) for key, member in value.items())
+            unread += (each for each in members if each[0] in _WAY_TO_PARTS or each[0] == "parts")

@@ -1,4 +1,4 @@
-"""Stand in for a provider on the loopback, and add a grant and a proof to a client's every call.
+"""`capneg a2a connect`: stand in for a provider, and add a grant and a proof to each call.
 
 It enforces nothing. Calls go on as they came, so that the provider's gateway records its denials.
 """
@@ -7,28 +7,46 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator
-from typing import Final
+from collections.abc import AsyncIterator, Sequence
+from typing import Final, Self
 
+from msgspec import UNSET
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
 from capneg._client.agent import Agent
 from capneg._client.grant import Grant
-from capneg._gateway.a2a import dialects
-from capneg._gateway.a2a.cards import CARD_PATHS, Card, card_in, fetch_card
-from capneg._gateway.a2a.dialects import VERSIONS
-from capneg._gateway.a2a.leases import Grants, Leases, version_of
-from capneg._gateway.a2a.proxy import not_served
-from capneg._gateway.a2a.relay import Relay, Replies
-from capneg._gateway.jsonrpc import Id, Message, failure, is_id, read_leniently
-from capneg._gateway.remote import Remote
-from capneg._gateway.web import Listener, json_response, read_body
+from capneg._client.lease import Lease
+from capneg._gateway.a2a import media, protocol
+from capneg._gateway.a2a.cards import Card, card_in, fetch_card
+from capneg._gateway.a2a.protocol import BINDING, PROTOCOL, VERSIONS, agreed_dialect
+from capneg._gateway.a2a.relay import Relay, Replies, not_served
+from capneg._gateway.requests import restrict_protocol
+from capneg._gateway.web import Handler, Listener, json_response, read_body
 from capneg._messages import printable
 from capneg._readers.foreign import Origin
+from capneg._tasks import end
+from capneg._upstream import (
+    CARD_PATHS,
+    HttpClient,
+    Id,
+    Message,
+    Unusable,
+    failure,
+    is_id,
+    read_leniently,
+)
 from capneg._urls import is_loopback
+from capneg.engine._protocols import speaks
 from capneg_schemas import documents
+from capneg_schemas.canonical import plain
+from capneg_schemas.documents import Capabilities, Requirements
 from capneg_schemas.errors import Denied, Error, InvalidInput, Rejected, Unavailable
+
+Grants = dict[str | None, Grant]
+"""By their version of A2A."""
 
 _CARD_SECONDS: Final = 10
 _SECONDS_BETWEEN_TRIES: Final = 30
@@ -36,8 +54,91 @@ _SECONDS_BETWEEN_TRIES: Final = 30
 _log = logging.getLogger("capneg")
 
 
+class VersionLeases:
+    """A lease for each version of A2A, since a grant names only one. Revoking one ends all."""
+
+    def __init__(self, agent: Agent, provider: str, request: documents.Request) -> None:
+        self._agent = agent
+        self._provider = provider
+        self._request = _with_plain_text(request)
+        self._stack = contextlib.AsyncExitStack()
+        self._leases: list[Lease] = []
+        self._revocation: Error | None = None
+
+    def accepts(self, version: str) -> bool:
+        later = (tier.protocols for tier in self._request.fallback if tier.protocols is not UNSET)
+        stated = (self._request.protocols, *later)
+        return any(not each or speaks(each, PROTOCOL, version) for each in stated)
+
+    async def add(self, versions: Sequence[str]) -> Grant:
+        """Lease the best of the versions."""
+        others = [each for each in VERSIONS if each not in versions]
+        request = restrict_protocol(self._request, PROTOCOL, versions, BINDING, others=others)
+        lease = self._agent.lease(self._provider, plain(request))
+        self._leases.append(await self._stack.enter_async_context(lease))
+        self._stack.push_async_callback(end, asyncio.create_task(self._watch(lease)))
+        return await lease.current()
+
+    async def grants(self) -> Grants:
+        """The current grants. With none left, or one revoked, it raises what ended them."""
+        found: Grants = {}
+        errors = []
+        for lease in self._leases:
+            try:
+                grant = await lease.current()
+            except Error as error:
+                errors.append(error)
+            else:
+                found.setdefault(version_of(grant), grant)
+        revocations = (error for error in errors if error.code == "revoked")
+        if ending := next(revocations, None if found else errors[0]):
+            # It is raised for every call, and would gather their tracebacks.
+            raise ending.with_traceback(None)
+        return found
+
+    async def _watch(self, lease: Lease) -> None:
+        ending = await lease.wait()
+        if ending.code == "closed" or self._revocation:
+            return
+        _log.error("a lease of %s has ended, and is not taken again: %s", self._provider, ending)
+        if ending.code == "revoked":
+            self._revocation = ending
+            for other in self._leases:
+                with contextlib.suppress(Error):
+                    reason = "the grant for the other version of A2A is revoked"
+                    await self._agent.revoke(await other.current(), reason)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+
+def version_of(grant: Grant) -> str | None:
+    agreed = grant.decision.agreed
+    return agreed_dialect(agreed) if agreed else None
+
+
+def _with_plain_text(request: documents.Request) -> documents.Request:
+    """A tier that names no input type wants plain text, and likewise for output."""
+
+    def wishes(require: Requirements, want: Capabilities) -> Capabilities:
+        named = {feature.partition(":")[0] for feature in (*require.features, *want.features)}
+        added = (f"{way}:{media.TEXT}" for way in ("input", "output") if way not in named)
+        return replace(want, features=(*want.features, *added))
+
+    if request.profile:
+        return request  # It may name types, which only the broker knows.
+    fallback = tuple(
+        replace(tier, want=wishes(tier.require or request.require, tier.want or request.want))
+        for tier in request.fallback
+    )
+    return replace(request, want=wishes(request.require, request.want), fallback=fallback)
+
+
 @contextlib.asynccontextmanager
-async def connecting(
+async def connect_a2a(
     agent: Agent, provider: str, request: documents.Request, address: tuple[str, int]
 ) -> AsyncIterator[str]:
     """Yields the URL to give a client. Raises `Rejected` if no version can be agreed."""
@@ -46,38 +147,46 @@ async def connecting(
         raise InvalidInput(problem, field="--listen", code="usage")
     listener = Listener(address)
     async with (
-        Leases(agent, provider, request) as leases,
-        contextlib.aclosing(_Front(leases, listener)) as front,
+        VersionLeases(agent, provider, request) as leases,
+        contextlib.aclosing(_Connector(leases, listener)) as connector,
     ):
         first = await leases.add(VERSIONS)
         for finding in first.decision.findings:
             if finding.severity == "warn":
                 _log.warning("%s", printable(f"{finding.item}: {finding.message}"))
-        card = await front.lease_other_versions()
+        card = await connector.lease_other_versions()
         _warn_of_missing_skills(card, await leases.grants())
-        async with listener.serving(front.handle):
-            yield front.url
+        async with listener.routing(connector.routes, not_served()):
+            yield connector.url
 
 
-class _Front:
-    def __init__(self, leases: Leases, listener: Listener) -> None:
+connecting = connect_a2a  # SHIM
+
+
+class _Connector:
+    def __init__(self, leases: VersionLeases, listener: Listener) -> None:
         self.url = f"{listener.url}/"
         self._leases = leases
         own = listener.url.removeprefix("http://")
         self._hosts = {own, f"localhost:{listener.port}"}
-        self._remotes: dict[str, Remote] = {}
-        self._turn = asyncio.Lock()
+        self._http_clients: dict[str, HttpClient] = {}
+        self._lock = asyncio.Lock()
         self._next_try = 0.0
+        self.routes = [
+            Route("/", self._local_only(self._forward), methods=["POST"]),
+            *(Route(path, self._local_only(self._get_card)) for path in CARD_PATHS),
+        ]
 
-    async def handle(self, request: Request) -> Response:
-        if not self._is_local(request):
+    def _local_only(self, handler: Handler) -> Handler:
+        async def guarded(request: Request) -> Response:
+            if self._is_local(request):
+                return await handler(request)
             denial = Denied("a web page may not use this grant", code="foreign_origin")
             return json_response(failure(None, denial), 403)
-        path = request.scope["path"]
-        if (request.method, path) == ("POST", "/"):
-            return await self._forward(request)
-        if request.method not in ("GET", "HEAD") or path not in CARD_PATHS:
-            return not_served()
+
+        return guarded
+
+    async def _get_card(self, _request: Request) -> Response:
         try:
             grants = await self._leases.grants()
             card = await self._card(grants)
@@ -87,7 +196,7 @@ class _Front:
             return json_response(failure(None, error), status)
 
     async def lease_other_versions(self) -> Card:
-        """Returns the provider's card, which tells of them."""
+        """Add a lease for each further version on the provider's card, and return that card."""
         grants = await self._leases.grants()
         card = await self._card(grants)
         # To ask for a version that is not offered would only put a rejection in the audit.
@@ -104,7 +213,7 @@ class _Front:
         """The provider or the policy may have changed since that version was last asked for."""
         if version in (grants := await self._leases.grants()):
             return grants
-        async with self._turn:
+        async with self._lock:
             if time.monotonic() >= self._next_try:
                 self._next_try = time.monotonic() + _SECONDS_BETWEEN_TRIES
                 await self.lease_other_versions()
@@ -112,21 +221,21 @@ class _Front:
 
     async def _card(self, grants: Grants) -> Card:
         grant = next(iter(grants.values()))
-        remote = self._remote(grant)
-        url = remote.url.copy_with(path=remote.url.path.rstrip("/") + CARD_PATHS[0])
-        with contextlib.suppress(TimeoutError, InvalidInput):
+        http = self._http(grant)
+        url = http.url.copy_with(path=http.url.path.rstrip("/") + CARD_PATHS[0])
+        with contextlib.suppress(TimeoutError, InvalidInput, Unusable):
             async with asyncio.timeout(_CARD_SECONDS):
-                if data := await fetch_card(remote, url):
-                    return Card.read(data, Origin(remote.name, quiet=True))
-        problem = f"{grant.provider} shows no card at {remote.name}; is it `capneg a2a serve`?"
+                if data := await fetch_card(http, url):
+                    return Card.read(data, Origin(http.name, quiet=True))
+        problem = f"{grant.provider} shows no card at {http.name}; is it `capneg a2a serve`?"
         raise Unavailable(problem, code="upstream")
 
     async def aclose(self) -> None:
-        for remote in self._remotes.values():
-            await remote.close()
+        for http in self._http_clients.values():
+            await http.aclose()
 
     def _is_local(self, request: Request) -> bool:
-        """A page sends its Origin, or else its own Host if it made that resolve to the loopback."""
+        """A web page shows itself by its Origin, or after DNS rebinding by its Host."""
         headers = request.headers
         return (
             headers.get("host", "").lower() in self._hosts
@@ -144,15 +253,15 @@ class _Front:
             message = next(iter(read_leniently(body)), {})
             if is_id(message.get("id")) and not body.lstrip().startswith(b"["):
                 request_id = message["id"]
-            version = dialects.read_version(request)
-            method = dialects.METHODS[version].get(str(message.get("method")))
-            streams = method is not None and method.feature == dialects.STREAMING
-            extensions = dialects.read_extensions(request.headers)
+            version = protocol.read_version(request)
+            method = protocol.METHODS[version].get(str(message.get("method")))
+            streams = method is not None and method.feature == protocol.STREAMING
+            extensions = protocol.read_extensions(request.headers)
             grants = await self._grants_for(version)
             grant = grants.get(version) or next(iter(grants.values()))
-            remote = self._remote(grant)
-            headers = dialects.headers_for(version, extensions, streams=streams)
-            relay = Relay(remote, remote.url, headers | grant.headers("POST", _endpoint(grant)))
+            http = self._http(grant)
+            headers = protocol.headers_for(version, extensions, streams=streams)
+            relay = Relay(http, http.url, headers | grant.headers("POST", _endpoint(grant)))
             replies = relay.replies(body)
             if method and method.action == "card":
                 replies = self._with_own_card(replies, grants)
@@ -173,12 +282,12 @@ class _Front:
 
         return card.shown(self.url, [v for v in VERSIONS if v in grants], keeps, guarded=False)
 
-    def _remote(self, grant: Grant) -> Remote:
+    def _http(self, grant: Grant) -> HttpClient:
         """A renewed grant names another endpoint if the provider has moved."""
         url = _endpoint(grant)
-        if url not in self._remotes:
-            self._remotes[url] = Remote(url)
-        return self._remotes[url]
+        if url not in self._http_clients:
+            self._http_clients[url] = HttpClient(url)
+        return self._http_clients[url]
 
 
 def _warn_of_missing_skills(card: Card, grants: Grants) -> None:

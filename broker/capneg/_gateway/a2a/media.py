@@ -28,7 +28,7 @@ def media_type(label: str) -> str:
 
 
 def types_of(part: object) -> list[str]:
-    """By its labels, or else by its kind. A well-formed part has exactly one."""
+    """A part's media types, by its labels or else its kind. A well-formed part has exactly one."""
     members = members_of(part)
     labels = members.get("mediaType"), members_of(members.get("file")).get("mimeType")
     kinds = [kind for key, kind in CONTENTS.items() if key in members]
@@ -74,6 +74,6 @@ def is_bare_text(part: object) -> bool:
 
 
 def members_of(value: object) -> dict[str, Any]:
-    """Of an object in an agent's reply, which may spell them either way."""
+    """The members of an object in an agent's reply, in camelCase and without the null ones."""
     stated = value.items() if isinstance(value, dict) else ()
     return {camel_case(key): member for key, member in stated if member is not None}

@@ -7,23 +7,29 @@ from collections.abc import AsyncGenerator, Mapping
 import httpx
 from starlette.responses import Response
 
-from capneg._gateway.a2a.dialects import EXTENSION_HEADERS
-from capneg._gateway.incoming import Incoming
-from capneg._gateway.jsonrpc import Id, Message, failure, read_leniently
+from capneg._gateway.a2a.protocol import EXTENSION_HEADERS
 from capneg._gateway.permit import Permit
-from capneg._gateway.remote import Remote, read_messages, stream_events
 from capneg._gateway.web import EventStream, json_response
 from capneg._tasks import end
-from capneg_schemas.errors import Error, Unavailable
+from capneg._upstream import (
+    CARD_PATHS,
+    HttpClient,
+    HttpResponse,
+    Id,
+    Message,
+    failure,
+    read_leniently,
+)
+from capneg_schemas.errors import Denied, Error, Unavailable
 
 Replies = AsyncGenerator[Message, None]
 
 
 class Relay:
-    """What it says of the answer holds once the first reply has come."""
+    """For one call. `status`, `is_stream` and `activated` are set once the first reply has come."""
 
-    def __init__(self, remote: Remote, url: httpx.URL, headers: Mapping[str, str]) -> None:
-        self._remote = remote
+    def __init__(self, http: HttpClient, url: httpx.URL, headers: Mapping[str, str]) -> None:
+        self._http = http
         self._url = url
         self._headers = headers
         self.status = 200
@@ -31,13 +37,13 @@ class Relay:
         self.activated: dict[str, str] = {}
 
     async def replies(self, body: bytes) -> Replies:
-        """At least one."""
-        async with self._remote.open("POST", self._headers, body, self._url) as response:
+        """Post the body. It yields at least one reply, or raises."""
+        async with self._http.open("POST", self._headers, body, self._url) as response:
             self.status, self.is_stream = response.status, response.is_event_stream
             stated = {name: response.header(name) for name in EXTENSION_HEADERS}
             self.activated = {name: v for name, v in stated.items() if v and v.isascii()}
             has_answered = False
-            async for message in (_events if self.is_stream else read_messages)(response):
+            async for message in _events(response) if self.is_stream else response.messages():
                 if "method" not in message and (response.is_success or "error" in message):
                     has_answered = True
                     yield message
@@ -55,7 +61,7 @@ class Relay:
         async def events() -> Replies:
             async with contextlib.aclosing(replies):
                 first = await anext(replies) | {"id": request_id}
-                # Once to be looked at here. Having begun, the generator cleans up when closed.
+                # The first is taken below. That starts the generator, so closing it cleans up.
                 yield first
                 yield first
                 try:
@@ -72,9 +78,9 @@ class Relay:
         return json_response(first, 200, self.activated)
 
 
-async def _events(response: Incoming) -> Replies:
+async def _events(response: HttpResponse) -> Replies:
     """A2A gives an event's name no meaning, but agents send their failures as `error`."""
-    async for name, data in stream_events(response):
+    async for name, data in response.events():
         messages = read_leniently(data)
         if name == "error" and not any("error" in m and "method" not in m for m in messages):
             raise Unavailable("the agent's stream has failed", code="upstream")
@@ -82,7 +88,7 @@ async def _events(response: Incoming) -> Replies:
             yield message
 
 
-async def while_standing(permit: Permit, replies: Replies) -> Replies:
+async def while_granted(permit: Permit, replies: Replies) -> Replies:
     """Raises `Denied` as soon as the grant lapses, even while the agent is silent."""
     lapse, step = asyncio.create_task(permit.lapse()), None
     try:
@@ -99,3 +105,8 @@ async def while_standing(permit: Permit, replies: Replies) -> Replies:
     finally:
         await end(lapse, step)
         await replies.aclose()
+
+
+def not_served() -> Response:
+    problem = f"only POST / and GET {CARD_PATHS[0]} are served"
+    return json_response(failure(None, Denied(problem, code="not_found")), 404)

@@ -1,4 +1,4 @@
-"""The agent behind the proxy, as its card last described it. While that is in doubt, calls wait."""
+"""The agent behind the proxy, as its card last described it. Calls wait while that is stale."""
 
 import asyncio
 import logging
@@ -9,113 +9,116 @@ from typing import Final, NamedTuple
 
 import httpx
 
-from capneg._gateway.a2a import dialects
-from capneg._gateway.a2a.cards import CARD_PATHS, Card, card_in, fetch_card
-from capneg._gateway.a2a.dialects import BINDING, CURRENT, VERSIONS, dialect_of
+from capneg._gateway.a2a import protocol
+from capneg._gateway.a2a.cards import Card, card_in, fetch_card
 from capneg._gateway.a2a.media import members_of
+from capneg._gateway.a2a.protocol import BINDING, CURRENT, VERSIONS, dialect_of
 from capneg._gateway.a2a.relay import Relay
-from capneg._gateway.jsonrpc import METHOD_NOT_FOUND, Message, encode
-from capneg._gateway.remote import Remote
 from capneg._readers.a2a.members import members
 from capneg._readers.foreign import Origin, spelled
+from capneg._upstream import CARD_PATHS, METHOD_NOT_FOUND, HttpClient, Message, Unusable, encode
 from capneg._urls import parse_url
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
 
 _PATIENCE_SECONDS: Final = 10
 _RETRY_SECONDS: Final = 0.5
-_HAS_NONE: Final = (dialects.NO_EXTENDED_CARD, dialects.OPERATION_UNSUPPORTED, METHOD_NOT_FOUND)
+_HAS_NONE: Final = (protocol.NO_EXTENDED_CARD, protocol.OPERATION_UNSUPPORTED, METHOD_NOT_FOUND)
 
 _log = logging.getLogger("capneg")
 
 
-class Route(NamedTuple):
+class Interface(NamedTuple):
     url: httpx.URL
     tenant: str
 
 
 @dataclass(frozen=True)
-class Offer:
+class AgentOffer:
     """`whole` is the public card, with the skills that only the extended card shows."""
 
     public: Card
     whole: Card
-    routes: dict[str, Route]
+    interfaces: dict[str, Interface]
 
     def descriptor(self, name: str, url: str) -> Message:
         card = self.whole
         return {
             "agent": name,
             "version": card.fields["version"],
-            "protocols": [{"name": dialects.PROTOCOL, "versions": list(self.routes)}],
+            "protocols": [{"name": protocol.PROTOCOL, "versions": list(self.interfaces)}],
             # Every call carries a proof, whether or not a request names that.
             "options": {"transport": [BINDING], "auth": ["dpop", "none"]},
             "features": card.features,
             "constraints": [each for each in card.fields["constraints"] if "needs" in each],
             "skills": card.fields["skills"],
-            "endpoints": [{"url": url, "protocol": dialects.PROTOCOL}],
+            "endpoints": [{"url": url, "protocol": protocol.PROTOCOL}],
         }
 
 
-class Upstream:
+class A2aUpstream:
     """`output_types` are those that the agent sends though its card omits them."""
 
     def __init__(
-        self, remote: Remote, *, output_types: Sequence[str] = (), agent_checks_skills: bool = False
+        self,
+        http: HttpClient,
+        *,
+        output_types: Sequence[str] = (),
+        agent_checks_skills: bool = False,
     ) -> None:
         self._output_types = output_types
         self._agent_checks_skills = agent_checks_skills
-        self.remote = remote
-        self.hosts = [remote.url.netloc.decode()]
+        self.http = http
+        self.hosts = [http.url.netloc.decode()]
         self.changed = asyncio.Event()
-        self._origin = Origin(remote.name)
-        self._turn = asyncio.Lock()
-        self._offer: Offer | None = None
-        self._is_in_doubt = True
+        self._origin = Origin(http.name)
+        self._lock = asyncio.Lock()
+        self._offer: AgentOffer | None = None
+        self._is_stale = True
         self._failed_at: float | None = None
 
-    def doubt(self) -> None:
-        """It may come back as another version of itself, with more skills."""
-        self._is_in_doubt = True
+    def invalidate(self) -> None:
+        """After a failed call: the agent may come back as another version, with more skills."""
+        self._is_stale = True
 
-    async def current(self) -> Offer:
+    async def current(self) -> AgentOffer:
         """However many callers ask, one fetch runs at a time. They are not told why it failed."""
-        if self._is_in_doubt:
-            async with self._turn:
+        if self._is_stale:
+            async with self._lock:
                 failed_at = self._failed_at
                 is_due = failed_at is None or time.monotonic() - failed_at > _RETRY_SECONDS
-                if self._is_in_doubt and is_due:
+                if self._is_stale and is_due:
                     await self._try_refresh()
-        if self._is_in_doubt or self._offer is None:
+        if self._is_stale or self._offer is None:
             raise Unavailable("the agent cannot be reached for now", code="upstream")
         return self._offer
 
-    async def look_again(self) -> Offer | None:
-        """The latest that is known."""
-        async with self._turn:
+    async def poll(self) -> AgentOffer:
+        """Read the card again. If that fails, the last offer is returned all the same."""
+        async with self._lock:
             await self._try_refresh()
-        return self._offer
+        return self._offer or await self.current()
 
-    async def refresh(self) -> Offer:
+    async def refresh(self) -> AgentOffer:
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 offer = await self._fetch()
         except TimeoutError:
-            raise Unavailable(f"{self.remote.name}: no card within {_PATIENCE_SECONDS} s") from None
+            raise Unavailable(f"{self.http.name}: no card within {_PATIENCE_SECONDS} s") from None
         except Unavailable as error:
-            raise Unavailable(f"{self.remote.name}: {error}", code=error.code) from None
+            raise Unavailable(f"{self.http.name}: {error}", code=error.code) from None
         if self._offer not in (None, offer):
             self.changed.set()
-        self._offer, self._is_in_doubt = offer, False
+        self._offer, self._is_stale = offer, False
         return offer
 
     async def ask(
-        self, card: Card, version: str, route: Route, method: str, params: Message
+        self, card: Card, version: str, interface: Interface, method: str, params: Message
     ) -> Message:
-        """A request of the proxy's own. One that HTTP refuses has an error for its reply."""
-        headers = dialects.headers_for(version, card.required_extensions, streams=False)
-        stated = params | ({"tenant": route.tenant} if route.tenant else {})
+        """The reply to a request of the proxy's own. HTTP 401 and 403 become error replies."""
+        headers = protocol.headers_for(version, card.required_extensions, streams=False)
+        stated = params | ({"tenant": interface.tenant} if interface.tenant else {})
         body = encode({"jsonrpc": "2.0", "id": 0, "method": method, "params": stated})
-        relay = Relay(self.remote, route.url, headers)
+        relay = Relay(self.http, interface.url, headers)
         try:
             return await relay.reply(body)
         except Unavailable:
@@ -129,35 +132,48 @@ class Upstream:
         except Error as error:
             if self._failed_at is None:
                 _log.warning("calls are refused until the card can be read: %s", error)
-            self._is_in_doubt, self._failed_at = True, time.monotonic()
+            self._is_stale, self._failed_at = True, time.monotonic()
         else:
             if self._failed_at is not None:
-                _log.info("%s is back", self.remote.name)
+                _log.info("%s is back", self.http.name)
             self._failed_at = None
 
-    async def _fetch(self) -> Offer:
-        given = self.remote.url
+    async def _fetch(self) -> AgentOffer:
+        given = self.http.url
         base = given.path.rstrip("/")
         paths = [given.path] if base.endswith(".json") else [base + path for path in CARD_PATHS]
         for path in dict.fromkeys([*paths, *CARD_PATHS]):
-            if data := await fetch_card(self.remote, given.copy_with(path=path)):
+            if data := await self._card_at(given.copy_with(path=path)):
                 card = Card.read(data, self._origin, self.hosts).with_outputs(self._output_types)
-                routes = self._routes(data, card)
+                interfaces = self._interfaces(data, card)
                 # The card at the root may be that of another agent on the same host.
-                if path in paths or any(r.url.path.rstrip("/") == base for r in routes.values()):
-                    return Offer(card, await self._whole(card, routes), routes)
+                if path in paths or any(
+                    r.url.path.rstrip("/") == base for r in interfaces.values()
+                ):
+                    return AgentOffer(card, await self._whole(card, interfaces), interfaces)
         raise self._origin.error("has no A2A agent card", code="unknown_format")
 
-    def _routes(self, data: Message, card: Card) -> dict[str, Route]:
-        routes: dict[str, Route] = {}
+    async def _card_at(self, url: httpx.URL) -> Message | None:
+        try:
+            return await fetch_card(self.http, url)
+        except Unusable as error:
+            self._origin.warn(f"{url.path}: {error.detail}")
+            return None
+
+    def _interfaces(self, data: Message, card: Card) -> dict[str, Interface]:
+        interfaces: dict[str, Interface] = {}
         for endpoint in card.fields["endpoints"]:
             version = dialect_of(endpoint["version"])
-            if version and version not in routes and endpoint["options"]["transport"] == BINDING:
+            if (
+                version
+                and version not in interfaces
+                and endpoint["options"]["transport"] == BINDING
+            ):
                 tenant = self._tenant(data, endpoint["url"]) if version == CURRENT else ""
-                routes[version] = Route(self._at_home(endpoint["url"]), tenant)
-        if not routes:
+                interfaces[version] = Interface(self._at_own_origin(endpoint["url"]), tenant)
+        if not interfaces:
             raise self._origin.error("its card has no URL for A2A 0.3 or 1.0 over JSON-RPC")
-        return {version: routes[version] for version in VERSIONS if version in routes}
+        return {version: interfaces[version] for version in VERSIONS if version in interfaces}
 
     def _tenant(self, data: Message, url: str) -> str:
         listed = members(data, self._origin).get("supportedInterfaces")
@@ -167,9 +183,9 @@ class Upstream:
                 return spelled(stated["tenant"])
         return ""
 
-    def _at_home(self, url: str) -> httpx.URL:
+    def _at_own_origin(self, url: str) -> httpx.URL:
         """A card gives the path. It cannot send calls, and the credentials, to another host."""
-        given = self.remote.url
+        given = self.http.url
         try:
             stated = parse_url(url if "//" in url else f"http://{url}", "url")
         except InvalidInput:
@@ -179,12 +195,12 @@ class Upstream:
         found = given.copy_with(raw_path=stated.raw_path)
         return found if found.query else found.copy_with(query=given.query or None)
 
-    async def _whole(self, card: Card, routes: dict[str, Route]) -> Card:
-        """A message reaches a skill whether or not the public card lists it."""
-        if dialects.EXTENDED_CARD not in card.features:
+    async def _whole(self, card: Card, interfaces: dict[str, Interface]) -> Card:
+        """Add the extended card's skills, since a message can reach those too."""
+        if protocol.EXTENDED_CARD not in card.features:
             return card
-        version, route = next(iter(routes.items()))
-        reply = await self.ask(card, version, route, dialects.CARD_METHODS[version], {})
+        version, interface = next(iter(interfaces.items()))
+        reply = await self.ask(card, version, interface, protocol.CARD_METHODS[version], {})
         if "result" in reply:
             return card.with_skills_of(card_in(reply, self.hosts))
         # A passing failure must not make a grant of some skills look like one of all.

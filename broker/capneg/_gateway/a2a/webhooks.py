@@ -18,13 +18,12 @@ from typing import Final, NamedTuple, Self
 
 from capneg._client.agent import Agent
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
-from capneg._gateway import jsonrpc
-from capneg._gateway.a2a import dialects
-from capneg._gateway.a2a.dialects import CURRENT, PUSH
-from capneg._gateway.a2a.upstream import Upstream
+from capneg._gateway.a2a import protocol
+from capneg._gateway.a2a.protocol import CURRENT, PUSH
+from capneg._gateway.a2a.upstream import A2aUpstream
 from capneg._gateway.gate import GrantPermit
-from capneg._gateway.jsonrpc import Message
 from capneg._tasks import end
+from capneg._upstream import INTERNAL_ERROR, Message
 from capneg_schemas.decision import Agreement
 from capneg_schemas.errors import Denied, Error, Unavailable
 from capneg_schemas.events import Event
@@ -70,7 +69,7 @@ class _Held:
 
 
 class Webhooks:
-    def __init__(self, agent: Agent, upstream: Upstream) -> None:
+    def __init__(self, agent: Agent, upstream: A2aUpstream) -> None:
         self._agent = agent
         self._upstream = upstream
         self._grants: OrderedDict[str, Event] = OrderedDict()
@@ -193,15 +192,15 @@ class Webhooks:
     async def _sweep(self, task: str) -> None:
         """Delete each of the task's webhooks at the agent that no grant holds."""
         offer = await self._upstream.current()
-        version, route = next(iter(offer.routes.items()))
+        version, interface = next(iter(offer.interfaces.items()))
 
         async def ask(method: str, params: Message) -> object:
             async with asyncio.timeout(DEFAULT_TIMEOUT):
-                reply = await self._upstream.ask(offer.public, version, route, method, params)
+                reply = await self._upstream.ask(offer.public, version, interface, method, params)
             match reply.get("error"):
-                case None | {"code": dialects.TASK_NOT_FOUND}:
+                case None | {"code": protocol.TASK_NOT_FOUND}:
                     return reply.get("result")
-                case {"code": jsonrpc.INTERNAL_ERROR}:
+                case {"code": code} if code == INTERNAL_ERROR:
                     raise Unavailable(f"{method} has failed", code="upstream")
             raise Denied(f"the agent refuses {method}", code="upstream")
 

@@ -1,1 +1,1 @@
-"""The MCP fronts. `wrap` and `serve` enforce through one `Session`; `connect` only relays."""
+"""The MCP gateways. `wrap` and `serve` enforce through one `Session`; `connect` only relays."""

@@ -11,9 +11,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capneg._files import write_json
-from capneg._gateway.jsonrpc import encode
 from capneg._paths.registry import state_folder
 from capneg._readers.mcp.tools import tool_digest
+from capneg._upstream import encode
 from capneg.engine import unapproved
 from capneg_schemas.canonical import digest
 from capneg_schemas.documents import Descriptor
@@ -21,7 +21,7 @@ from capneg_schemas.errors import Denied, InvalidInput
 from capneg_schemas.stored import Stored, decode_stored
 
 
-class Waiting(Struct, frozen=True):
+class WaitingTool(Struct, frozen=True):
     digest: str
     definition: str
     """As JSON text, for the operator to read."""
@@ -30,7 +30,7 @@ class Waiting(Struct, frozen=True):
 class _Contents(Stored, frozen=True, kw_only=True):
     approved: dict[str, tuple[str, ...]]
     """By name. A server may word one tool differently for different clients."""
-    waiting: dict[str, Waiting] = {}
+    waiting: dict[str, WaitingTool] = {}
 
 
 class ApprovalFile:
@@ -54,7 +54,7 @@ class ApprovalFile:
             standing = {k: v for k, v in pins.items() if v in stored.approved.get(k, ())}
             names = unapproved(offer, standing)
             waiting = {
-                tool["name"]: Waiting(tool_digest(tool), encode(tool).decode())
+                tool["name"]: WaitingTool(tool_digest(tool), encode(tool).decode())
                 for tool in listing
                 if isinstance(tool, dict) and str(tool.get("name")) in names
             }
@@ -62,7 +62,7 @@ class ApprovalFile:
                 write_json(self.path, replace(stored, waiting=waiting))
         return names
 
-    def waiting(self) -> Mapping[str, Waiting]:
+    def waiting(self) -> Mapping[str, WaitingTool]:
         return self._read().waiting
 
     def approve(self, tools: Sequence[str], shown_digest: str | None) -> None:

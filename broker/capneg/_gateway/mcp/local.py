@@ -1,5 +1,7 @@
-"""Decide in this process, from files that are read anew each time."""
+"""What stands in for the broker under `wrap`: the decision, its permit, and the log of calls."""
 
+import logging
+import os
 import secrets
 import shlex
 import time
@@ -9,27 +11,68 @@ from typing import Any, Final, NamedTuple
 
 from msgspec.structs import replace
 
-from capneg._gateway.asking import read_request
+from capneg._clock import now_millis
 from capneg._gateway.mcp.approvals import ApprovalFile
-from capneg._gateway.mcp.features import CLIENT_FEATURES
-from capneg._gateway.mcp.journal import Journal
-from capneg._gateway.mcp.revisions import STDIO, fitted
+from capneg._gateway.mcp.protocol import CLIENT_FEATURES, STDIO, restrict_revisions
 from capneg._gateway.permit import Item, Permit
+from capneg._gateway.requests import read_request
+from capneg._messages import printable
 from capneg._readers import load_as
+from capneg._upstream import encode
 from capneg.engine import Party, Rules, expand, judge, tiers
 from capneg_schemas.decision import AgreedProtocol, AgreedScope, Agreement, Decision, PathSet
 from capneg_schemas.documents import Descriptor, Request
 from capneg_schemas.errors import Denied, InvalidInput
 from capneg_schemas.policy import Policy
+from capneg_schemas.stored import FORMAT
 
 _REQUESTER: Final = "client"
 """For a request that names no agent."""
 
+_log = logging.getLogger("capneg")
+
+
+class LocalLog:
+    """A line for people on standard error, and JSON Lines in a file if there is one."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        # A file that cannot be written is bad input now, and not a surprise later.
+        self._append(b"")
+
+    def decision(self, grant_id: str | None, provider: str, decision: Decision) -> None:
+        self._write(event="decision", grant_id=grant_id, provider=provider, **decision.to_dict())
+
+    def call(
+        self, grant_id: str | None, items: Sequence[Item], denial: Denied | None, observed: bool
+    ) -> None:
+        spelled = [f"{kind}:{item}"[:1024] for kind, item in items]
+        if denial is None and len(items) > 1:
+            _log.info("allowed: %s", printable(" ".join(spelled[1:17])))
+        outcome = {"denied": denial.code, "message": str(denial)} if denial else {}
+        allowed = denial is None or observed
+        self._write(event="call", grant_id=grant_id, items=spelled, allowed=allowed, **outcome)
+
+    def _write(self, **entry: object) -> None:
+        try:
+            self._append(encode({"format": FORMAT, "time": now_millis(), **entry}) + b"\n")
+        except OSError as error:
+            _log.warning("%s: an entry is lost: %s", self._path, error.strerror)
+
+    def _append(self, line: bytes) -> None:
+        # Opened each time, so that the file can be rotated.
+        if self._path:
+            flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+            with os.fdopen(os.open(self._path, flags, 0o600), "ab", buffering=0) as file:
+                file.write(line)
+
 
 class LocalPermit(Permit):
-    def __init__(self, holder: str, agreed: Agreement, journal: Journal, *, observe: bool) -> None:
+    def __init__(
+        self, holder: str, agreed: Agreement, call_log: LocalLog, *, observe: bool
+    ) -> None:
         super().__init__(secrets.token_hex(16), holder, agreed, observe=observe)
-        self._journal = journal
+        self._call_log = call_log
         self.extend(agreed.ttl_seconds)
 
     @property
@@ -45,7 +88,7 @@ class LocalPermit(Permit):
             raise Denied("the grant has expired", code="expired")
 
     def _note(self, items: Sequence[Item], denial: Denied | None, observed: bool) -> None:
-        self._journal.call(self.grant_id, items, denial, observed)
+        self._call_log.call(self.grant_id, items, denial, observed)
 
 
 class _Documents(NamedTuple):
@@ -54,7 +97,10 @@ class _Documents(NamedTuple):
 
 
 class LocalBroker:
-    """`is_named` says that the user has named the server, and not the server itself."""
+    """Decides in this process, from files that are read again for each renewal.
+
+    `is_named` says that the server's name comes from the user, and not from the server.
+    """
 
     def __init__(
         self, request: Path, policy: Path | None, approvals: ApprovalFile, *, is_named: bool
@@ -74,7 +120,7 @@ class LocalBroker:
 
     @property
     def client_features(self) -> frozenset[str]:
-        """Those that the request asks for, in any tier."""
+        """The client features that the request asks for, in any tier."""
         parts = [p for tier, _ in tiers(self._documents.request) for p in (tier.require, tier.want)]
         return frozenset(name for p in parts for name in p.features if name in CLIENT_FEATURES)
 
@@ -97,7 +143,9 @@ class LocalBroker:
             except OSError as error:
                 raise InvalidInput(str(error.strerror), source=str(self._approvals.path)) from None
         now = int(time.time())
-        decision = judge(fitted(request, revisions, STDIO), offer, rules, now).at(now).decision
+        decision = (
+            judge(restrict_revisions(request, revisions, STDIO), offer, rules, now).at(now).decision
+        )
         fix = f"see it with `{shlex.join(['capneg', 'mcp', 'approve', str(self._approvals.path)])}`"
         findings = (
             replace(finding, fix=fix) if finding.code == "needs_approval" else finding
@@ -119,6 +167,6 @@ class LocalBroker:
 
 
 def empty_agreement(revision: str) -> Agreement:
-    """What observing goes on with after a refusal."""
+    """The terms that `--observe` goes on under after a rejection."""
     nowhere = AgreedScope(PathSet(), PathSet())
     return Agreement(AgreedProtocol("mcp", revision), {}, (), {}, (), (), 60, nowhere)

@@ -9,10 +9,9 @@ from typing import Any, Final
 
 from msgspec.structs import replace
 
-from capneg._gateway.asking import TRANSPORT
-from capneg._gateway.mcp.definitions import Catalogue
-from capneg._gateway.mcp.features import CLIENT_FEATURES
-from capneg._gateway.mcp.revisions import REVISIONS
+from capneg._gateway.mcp.protocol import CLIENT_FEATURES, REVISIONS
+from capneg._gateway.mcp.tool_pins import ToolCatalogue
+from capneg._gateway.requests import TRANSPORT
 from capneg._messages import printable
 from capneg._paths.free_text import schemas_of
 from capneg._paths.maps import PathMap, check_fit, lacks_text, path_arguments, shipped_map
@@ -44,8 +43,8 @@ _log = logging.getLogger("capneg")
 
 
 @dataclass(frozen=True)
-class Tailoring:
-    """What the user says about the server, and the files that its tools must leave alone."""
+class ServerSettings:
+    """What the command line says about the server, and the files that its tools must not touch."""
 
     protected: Protected
     name: str | None = None
@@ -64,24 +63,24 @@ class Tailoring:
         check_fit(self.paths.tools, schemas_of(listings), self.paths_source)
 
 
-class Offer:
-    """`server` tells the revisions and the features, and `listings` the tools."""
+class ServerOffer:
+    """A descriptor and a path map. `server` gives revisions and features, `listings` tools."""
 
     def __init__(
         self,
         server: Server,
         listings: list[list[Any]],
-        tailoring: Tailoring,
+        settings: ServerSettings,
         transport: str,
         url: str | None = None,
     ) -> None:
         origin = server.origin
-        self.tailoring = tailoring
-        self.catalogue = Catalogue(listings, origin)
+        self.settings = settings
+        self.catalogue = ToolCatalogue(listings, origin)
         self._listings = listings
         pins = self.catalogue.pins
         shipped = shipped_map(server.info.get("name"), pins)
-        self.paths = replace(tailoring.paths, tools=shipped | tailoring.paths.tools)
+        self.paths = replace(settings.paths, tools=shipped | settings.paths.tools)
         spoken = {key: names for key, names in server.features.items() if key in REVISIONS}
         if not spoken:
             raise origin.error("speaks no revision of MCP that capneg knows")
@@ -94,8 +93,8 @@ class Offer:
             "scope": _EVERYWHERE,
             "endpoints": [{"url": url, "protocol": "mcp"}] if url else [],
         }
-        whole = Reading(tailoring.agent).descriptor(fields, origin)
-        self.descriptor = _overlaid(whole, tailoring.overlay, origin)
+        whole = Reading(settings.agent).descriptor(fields, origin)
+        self.descriptor = _overlaid(whole, settings.overlay, origin)
 
     def is_variant(self, name: str, pin: str, form: str) -> bool:
         return self.catalogue.pins.get(name) == pin and self.catalogue.has(name, form)
@@ -107,7 +106,7 @@ class Offer:
             for tool in schemas.keys() & set(tools)
             if any(lacks_text(self.paths.tools.get(tool, {}), each) for each in schemas[tool])
         )
-        if unmapped and not self.tailoring.touches_no_files:
+        if unmapped and not self.settings.touches_no_files:
             _log.warning(
                 "no map covers the text arguments of these tools, so a grant that restricts paths "
                 "denies them: %s. You can %s",
@@ -125,11 +124,13 @@ class Offer:
         fixed = {fixed_start(pattern) for pattern in chain(*within) if is_local}
         for folder in sorted(filter(None, fixed)):
             if (real := os.path.realpath(folder)) != folder:
-                _log.warning("%s leads to %s by a link: name that in the scope too", folder, real)
+                _log.warning(
+                    "%s leads to %s by a link: name that in the scope too", folder, real
+                )
 
 
 def read_overlay(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The keys that the file states."""
+    """Only the keys that the file states, so that the others keep the server's values."""
     text, source = read_text(path)
     data = parse(text, source)
     if isinstance(data, dict) and isinstance(scope := data.get("scope"), dict):
@@ -150,3 +151,6 @@ def _overlaid(whole: Descriptor, overlay: Mapping[str, Any], origin: Origin) -> 
     if common is None:
         raise origin.error("speaks none of the protocols that the overlay lists")
     return common
+
+
+Tailoring = ServerSettings  # SHIM

@@ -5,15 +5,14 @@ import contextlib
 from collections.abc import Callable
 from typing import Final
 
-from capneg._gateway.jsonrpc import Message, refuse_lookalikes
-from capneg._gateway.mcp.offer import REMEDY, Offer
-from capneg._gateway.mcp.peer import Peer
+from capneg._gateway.mcp.offer import REMEDY, ServerOffer
 from capneg._gateway.permit import Item, Permit
 from capneg._paths.arguments import check_paths, is_brief, unmapped, unmapped_denial
 from capneg._paths.files import Files
 from capneg._paths.free_text import Schema, may_be_path
 from capneg._paths.maps import Entry, named_by
 from capneg._paths.uris import file_path
+from capneg._upstream import McpClient, Message, refuse_lookalikes
 from capneg_schemas.decision import AgreedScope
 from capneg_schemas.errors import Unavailable
 
@@ -24,9 +23,11 @@ _NO_SCHEMA: Final = Schema(None)
 class PathChecks:
     """Each check raises `Denied`, and adds to `used` what the audit is to show."""
 
-    def __init__(self, offer: Callable[[], Offer], peer: Peer, *, is_local: bool) -> None:
+    def __init__(
+        self, offer: Callable[[], ServerOffer], server: McpClient, *, is_local: bool
+    ) -> None:
         self._offer = offer
-        self._peer = peer
+        self._server = server
         self._is_local = is_local
         self._listed: set[str] = set()
         self._narrowed: tuple[str, AgreedScope] | None = None
@@ -65,7 +66,7 @@ class PathChecks:
 
     def _is_declared(self, uri: str) -> bool:
         offer = self._offer()
-        return offer.tailoring.touches_no_files or uri.startswith(offer.paths.resources)
+        return offer.settings.touches_no_files or uri.startswith(offer.paths.resources)
 
     async def _is_listed(self, uri: str, listing: Message, permit: Permit) -> bool:
         """A URI that the server lists is like a choice in a schema, and no free text."""
@@ -73,7 +74,7 @@ class PathChecks:
             return False
         if uri not in self._listed and permit.agreed.scope.is_restricted:
             with contextlib.suppress(Unavailable):
-                found = await self._peer.list_all("resources", listing, _MOST_RESOURCES)
+                found = await self._server.list_all("resources", listing, _MOST_RESOURCES)
                 self._listed = {str(each.get("uri")) for each in found if isinstance(each, dict)}
         return uri in self._listed
 
@@ -89,7 +90,7 @@ class PathChecks:
         refuse_lookalikes(given, named_by(entry or {}))
         if name := next(unmapped(entry or {}, given, schema), None):
             self._unchecked(f"the argument {name[:80]!r} of {what}", permit, used)
-        elif entry is None and not self._offer().tailoring.touches_no_files:
+        elif entry is None and not self._offer().settings.touches_no_files:
             used.append(("paths", "not-checked"))
         if entry:
             files = await self._files(permit)
@@ -99,13 +100,13 @@ class PathChecks:
                 await asyncio.to_thread(check_paths, entry, given, schema, files, used)
 
     def _unchecked(self, what: str, permit: Permit, used: list[Item]) -> None:
-        if not self._offer().tailoring.touches_no_files:
+        if not self._offer().settings.touches_no_files:
             used.append(("paths", "not-checked"))
             if permit.agreed.scope.is_restricted:
                 raise unmapped_denial(what, REMEDY)
 
     async def _files(self, permit: Permit) -> Files:
-        protected, agreed = self._offer().tailoring.protected, permit.agreed.scope
+        protected, agreed = self._offer().settings.protected, permit.agreed.scope
         if (narrowed := self._narrowed) is None or narrowed[0] != permit.grant_id:
             scope = await asyncio.to_thread(protected.narrow, agreed, local=self._is_local)
             narrowed = self._narrowed = permit.grant_id, scope

@@ -1,7 +1,7 @@
-"""One client's conversation with a server, and the only way between the two.
+"""One client's conversation with a server. It is the only way between the two.
 
-Nothing reaches the server before `Inbound` has passed it, and nothing reaches the client before
-`Outbound` has, under a permit that still stands at that moment.
+Nothing reaches the server before `RequestChecker` has passed it, and nothing reaches the client
+before `ReplyFilter` has, under a permit that is still valid at that moment.
 """
 
 import asyncio
@@ -11,20 +11,32 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from importlib.metadata import version
 from typing import Any, Final, NamedTuple
 
-from capneg._gateway.jsonrpc import INVALID_REQUEST, Fault, Id, Message, failure, result
-from capneg._gateway.mcp import features
-from capneg._gateway.mcp.definitions import Definitions
-from capneg._gateway.mcp.inbound import Inbound
-from capneg._gateway.mcp.offer import Offer
-from capneg._gateway.mcp.outbound import Outbound, check_request
+from capneg._gateway.mcp import protocol
+from capneg._gateway.mcp.checks import (
+    ReplyFilter,
+    RequestChecker,
+    TaskRegistry,
+    check_server_request,
+)
+from capneg._gateway.mcp.offer import ServerOffer
 from capneg._gateway.mcp.path_checks import PathChecks
-from capneg._gateway.mcp.peer import Flight, Mailbox, Peer
-from capneg._gateway.mcp.refusals import refusal
-from capneg._gateway.mcp.revisions import check_version, meta_of
-from capneg._gateway.mcp.tasks import Tasks
-from capneg._gateway.mcp.upstream import Upstream
+from capneg._gateway.mcp.protocol import check_version, refusal
+from capneg._gateway.mcp.tool_pins import ToolPins
 from capneg._gateway.permit import Permit
 from capneg._readers.mcp.server import META, STATELESS_REVISION
+from capneg._upstream import (
+    INITIALIZED,
+    INVALID_REQUEST,
+    Fault,
+    Id,
+    Mailbox,
+    McpUpstream,
+    Message,
+    PendingRequest,
+    failure,
+    meta_of,
+    result,
+)
 from capneg_schemas.errors import Denied, Error, Unavailable
 
 Replies = AsyncGenerator[Message, None]
@@ -35,7 +47,7 @@ _MOST_ASKED: Final = 1000
 _CANCELLED: Final[Message] = {}
 
 
-class _Call(NamedTuple):
+class _Forwarded(NamedTuple):
     request: Message
     progress_token: object
     permit: Permit
@@ -46,37 +58,35 @@ class Session:
 
     def __init__(
         self,
-        upstream: Upstream,
-        offer: Callable[[], Offer],
+        upstream: McpUpstream,
+        offer: Callable[[], ServerOffer],
         revision: str,
         permit: Permit,
         on_change: Callable[[], None] = lambda: None,
     ) -> None:
         self.revision = revision
         self.permit = permit
-        """The client's latest, for what the server sends by itself."""
-        self._peer = Peer(upstream, revision, self._heard)
-        tasks = Tasks()
-        self._definitions = Definitions(
-            self._peer, lambda *named: offer().is_variant(*named), on_change
-        )
-        paths = PathChecks(offer, self._peer, is_local=upstream.is_local)
-        self._inbound = Inbound(revision, paths, self._definitions, tasks)
-        self._outbound = Outbound(revision, self._definitions, tasks)
-        self._turn = asyncio.Lock()
-        self._calls: dict[Flight, _Call] = {}
+        """That of the client's latest message. It governs what the server sends by itself."""
+        self._server = upstream.client(revision, self._on_server_message)
+        tasks = TaskRegistry()
+        self._pins = ToolPins(self._server, lambda *named: offer().is_variant(*named), on_change)
+        paths = PathChecks(offer, self._server, is_local=upstream.is_local)
+        self._checker = RequestChecker(revision, paths, self._pins, tasks)
+        self._filter = ReplyFilter(revision, self._pins, tasks)
+        self._lock = asyncio.Lock()
+        self._forwarded: dict[PendingRequest, _Forwarded] = {}
         self._queued: dict[int, Id | None] = {}
         """The ids of the messages that are yet to be passed on, and are not cancelled."""
         self._asked: dict[Id, str] = {}
         """The server's requests that the client has yet to answer, with their methods."""
         self._unsolicited = Mailbox()
-        self.is_greeted = revision == STATELESS_REVISION
+        self.is_initialized = revision == STATELESS_REVISION
         self._users = 0
         self._last_used = time.monotonic()
 
     @property
     def ending(self) -> Error | None:
-        return self._peer.ending
+        return self._server.ending
 
     @property
     def idle_seconds(self) -> float:
@@ -87,7 +97,7 @@ class Session:
         self.permit = permit
         with self._in_use():
             if "method" not in message:
-                # It takes no turn: the server may answer nothing until it has this.
+                # It skips the lock, since the server may answer nothing until it has this.
                 await self._pass_answer(message, size, permit)
                 return None
             if message["method"] == "notifications/cancelled" and "id" not in message:
@@ -95,7 +105,7 @@ class Session:
                 return None
             self._queued[id(message)] = message.get("id")
             try:
-                async with self._turn:
+                async with self._lock:
                     return await self._pass_on(message, size, permit)
             finally:
                 self._queued.pop(id(message), None)
@@ -112,14 +122,14 @@ class Session:
         with self._in_use(), contextlib.suppress(Error):
             while True:
                 message = await self._unsolicited.take(confirm)
-                if self._is_for(message, permit):
+                if self._may_receive(message, permit):
                     yield message
 
     async def list_tools(self) -> list[Any]:
-        return await self._definitions.list_all(self._inbound.listing_params)
+        return await self._pins.list_all(self._checker.listing_params)
 
     async def close(self) -> None:
-        await self._peer.close()
+        await self._server.aclose()
 
     async def _pass_on(self, message: Message, size: int, permit: Permit) -> Replies | None:
         method = message["method"]
@@ -128,88 +138,90 @@ class Session:
             permit.confirm()
             if "id" in message:
                 check_version(message, self.revision)
-            if method == "initialize" and self.is_greeted:
+            if method == "initialize" and self.is_initialized:
                 raise Fault(INVALID_REQUEST, "the session has begun already", code="bad_message")
         except Denied as denial:
             permit.record([item], denial)
             raise
         if method == "initialize":
             message.setdefault("params", {})
-        elif not self.is_greeted and "id" in message:
-            await self._greet_for_client()
+        elif not self.is_initialized and "id" in message:
+            await self._initialize_for_client()
         headers = {}
         with permit.checking(item) as used:
             permit.require_size(size)
-            headers = await self._inbound.check(message, permit, used)
+            headers = await self._checker.check(message, permit, used)
         # The check may have taken a while.
         permit.confirm()
         if id(message) not in self._queued:
             return None
         if "id" not in message:
-            if self.is_greeted:
-                await self._peer.send(message)
+            if self.is_initialized:
+                await self._server.send(message)
             return None
         if method == "initialize":
-            greeting = await self._greet(message["params"])
-            return _only(result(message["id"], self._outbound.result(method, greeting, permit)))
+            greeting = await self._initialize(message["params"])
+            return _only(result(message["id"], self._filter.result(method, greeting, permit)))
         return await self._forward(message, headers, permit)
 
-    async def _greet(self, params: Message) -> Message:
-        greeting = await self._peer.ask("initialize", params | {"protocolVersion": self.revision})
+    async def _initialize(self, params: Message) -> Message:
+        greeting = await self._server.request(
+            "initialize", params | {"protocolVersion": self.revision}
+        )
         if greeting.get("protocolVersion") != self.revision:
             problem = f"the server no longer speaks {self.revision}, the agreed revision"
-            self._peer.ended(error := Unavailable(problem, code="upstream"))
+            self._server.ended(error := Unavailable(problem, code="upstream"))
             raise error
-        self.is_greeted = True
+        self.is_initialized = True
         return greeting
 
-    async def _greet_for_client(self) -> None:
+    async def _initialize_for_client(self) -> None:
         identity = {"name": "capneg", "version": version("capneg")}
-        await self._greet({"capabilities": {}, "clientInfo": identity})
-        await self._peer.send({"jsonrpc": "2.0", "method": "notifications/initialized"})
+        await self._initialize({"capabilities": {}, "clientInfo": identity})
+        await self._server.send(INITIALIZED)
 
     def _cancel(self, request_id: object) -> None:
-        """It takes no turn, since the turn may be waiting for the very call that it ends."""
+        """It skips the lock, whose holder may be waiting for the very call that is cancelled."""
         self._queued = {k: v for k, v in self._queued.items() if v is None or v != request_id}
-        for flight, call in self._calls.items():
+        for pending, call in self._forwarded.items():
             if call.request["id"] == request_id:
-                self._peer.abandon(flight)
-                flight.put(_CANCELLED)
+                self._server.abandon(pending)
+                pending.put(_CANCELLED)
 
     async def _forward(self, request: Message, headers: dict[str, str], permit: Permit) -> Replies:
-        flight, meta = self._peer.prepare(), meta_of(request)
-        self._calls[flight] = _Call(request, meta.get("progressToken"), permit)
+        pending, meta = self._server.new_request(), meta_of(request)
+        self._forwarded[pending] = _Forwarded(request, meta.get("progressToken"), permit)
         if "progressToken" in meta:
-            meta["progressToken"] = flight.number
-        replies = self._replies(flight)
+            meta["progressToken"] = pending.number
+        replies = self._replies(pending)
         try:
-            await self._peer.send(request | {"id": flight.number}, headers)
+            await self._server.send(request | {"id": pending.number}, headers)
         finally:
-            # Once started, it cleans up after itself however it is dropped.
+            # Start the generator, so that its `finally` runs even if nobody reads it.
             await anext(replies)
         return replies
 
-    async def _replies(self, flight: Flight) -> Replies:
-        request, _, permit = self._calls[flight]
+    async def _replies(self, pending: PendingRequest) -> Replies:
+        request, _, permit = self._forwarded[pending]
         try:
             with self._in_use():
                 yield {}
-                while "method" in (message := await flight.take(permit.confirm)):
-                    if self._is_for(message, permit):
+                while "method" in (message := await pending.take(permit.confirm)):
+                    if self._may_receive(message, permit):
                         yield message
                 if message is not _CANCELLED:
                     yield self._reply(request, message, permit)
         except Denied as denial:
             yield refusal(request, denial)
         finally:
-            del self._calls[flight]
-            self._peer.abandon(flight)
+            del self._forwarded[pending]
+            self._server.abandon(pending)
 
     def _reply(self, request: Message, reply: Message, permit: Permit) -> Message:
         if isinstance(found := reply.get("result"), dict):
             if isinstance(meta := found.get("_meta"), dict) and _SUBSCRIPTION_KEY in meta:
                 meta[_SUBSCRIPTION_KEY] = request["id"]
-            return result(request["id"], self._outbound.result(request["method"], found, permit))
+            return result(request["id"], self._filter.result(request["method"], found, permit))
         if isinstance(error := reply.get("error"), dict):
             return {"jsonrpc": "2.0", "id": request["id"], "error": error}
         return failure(
@@ -224,59 +236,66 @@ class Session:
                 permit.require_size(size)
                 if method is None:
                     raise Fault(INVALID_REQUEST, "nothing was asked by that id", code="unasked")
-                for feature in features.SERVER_REQUESTS.get(method, ()):
+                for feature in protocol.SERVER_REQUESTS.get(method, ()):
                     permit.require("feature", feature)
         except Denied as denial:
             if method:
-                self._peer.send_aside(failure(answer["id"], denial))
+                self._server.send_soon(failure(answer["id"], denial))
             raise
-        await self._peer.send(answer)
+        await self._server.send(answer)
 
-    def _heard(self, message: Message, during: Flight | None) -> None:
+    def _on_server_message(self, message: Message, during: PendingRequest | None) -> None:
         method = message["method"]
         if method == "notifications/tools/list_changed":
-            self._definitions.doubt()
-        if method == "ping" and "id" in message:
-            self._peer.send_aside(result(message["id"], {}))
-            return
+            self._pins.invalidate()
         mailbox = self._mailbox(message, during)
         if mailbox is None:
             return
         if "id" in message:
-            permit = self._calls[mailbox].permit if isinstance(mailbox, Flight) else self.permit
+            permit = (
+                self._forwarded[mailbox].permit
+                if isinstance(mailbox, PendingRequest)
+                else self.permit
+            )
             try:
                 permit.confirm()
-                check_request(message, permit)
+                check_server_request(message, permit)
             except Denied as denial:
-                self._peer.send_aside(failure(message["id"], denial))
+                self._server.send_soon(failure(message["id"], denial))
                 return
             self._asked[message["id"]] = method
             if len(self._asked) > _MOST_ASKED:
                 del self._asked[next(iter(self._asked))]
         mailbox.put(message)
 
-    def _mailbox(self, message: Message, during: Flight | None) -> Mailbox | None:
-        """Where it goes, with the client's own ids put back. None if its request is over."""
+    def _mailbox(self, message: Message, during: PendingRequest | None) -> Mailbox | None:
+        """The stream for a server's message, or None if its request is over.
+
+        It also puts the client's own progress token or subscription id back into the message.
+        """
         params, meta = message.get("params"), meta_of(message)
         is_progress = message["method"] == "notifications/progress" and isinstance(params, dict)
         if is_progress or _SUBSCRIPTION_KEY in meta:
             holder = message["params"] if is_progress else meta
             key = "progressToken" if is_progress else _SUBSCRIPTION_KEY
-            flight = self._peer.flight(holder.get(key))
-            if flight is None or (call := self._calls.get(flight)) is None:
+            pending = self._server.pending(holder.get(key))
+            if pending is None or (call := self._forwarded.get(pending)) is None:
                 return None
             holder[key] = call.progress_token if is_progress else call.request["id"]
-            return flight
-        if during in self._calls:
+            return pending
+        if during in self._forwarded:
             return during
-        # Over stdio nothing tells what it belongs to, and a client need not keep a stream open.
-        waiting = (flight for flight in reversed(self._calls) if self._peer.flight(flight.number))
+        # Stdio does not say which request it belongs to, and the client may have no stream of
+        # its own open, so it goes with the latest request.
+        waiting = (
+            pending for pending in reversed(self._forwarded) if self._server.pending(pending.number)
+        )
         return next(waiting, self._unsolicited)
 
-    def _is_for(self, message: Message, permit: Permit) -> bool:
+    def _may_receive(self, message: Message, permit: Permit) -> bool:
         if "id" not in message:
-            return self._outbound.lets_through(message, permit)
-        needs = features.SERVER_REQUESTS.get(message["method"], ())
+            return self._filter.lets_through(message, permit)
+        needs = protocol.SERVER_REQUESTS.get(message["method"], ())
         return all(permit.shows("feature", name) for name in needs)
 
     @contextlib.contextmanager

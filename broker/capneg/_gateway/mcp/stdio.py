@@ -8,7 +8,9 @@ import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, Final, Protocol
 
-from capneg._gateway.jsonrpc import (
+from capneg._gateway.mcp.protocol import refusal
+from capneg._tasks import end
+from capneg._upstream import (
     INVALID_REQUEST,
     MAX_MESSAGE_BYTES,
     Fault,
@@ -19,21 +21,21 @@ from capneg._gateway.jsonrpc import (
     is_id,
     read_message,
 )
-from capneg._gateway.mcp.refusals import refusal
-from capneg._tasks import end
 from capneg_schemas.errors import Error
 
 _LAST_REPLIES_SECONDS: Final = 30
 
 
-class Front(Protocol):
+class MessageHandler(Protocol):
     async def handle(self, message: Message, size: int) -> None:
         """Calls start in the order of the messages. An `Error` becomes a request's reply."""
 
     def malformed(self, fault: Fault) -> None: ...
 
 
-class Client:
+class StdioEndpoint:
+    """Reads the client's messages, hands them to a gateway, and writes what that tells it."""
+
     def __init__(self, lines: AsyncIterator[bytes], write: Callable[[bytes], None]) -> None:
         self._lines = lines
         self._write = write
@@ -55,16 +57,16 @@ class Client:
         if not self._ending.done():
             self._ending.set_result(cause)
 
-    async def talk_to(self, front: Front) -> None:
-        """Until the input ends and what it asked is answered."""
-        self._start(self._read(front))
+    async def talk_to(self, handler: MessageHandler) -> None:
+        """Run until the input has ended and its requests are answered."""
+        self._start(self._read(handler))
         try:
             if cause := await self._ending:
                 raise cause
         finally:
             await end(*self._handling)
 
-    async def _read(self, front: Front) -> None:
+    async def _read(self, handler: MessageHandler) -> None:
         async for line in self._lines:
             if not line.strip():
                 continue
@@ -73,7 +75,7 @@ class Client:
                     raise Fault(INVALID_REQUEST, "the message is too large", code="too_large")
                 message = read_message(line)
             except Fault as fault:
-                front.malformed(fault)
+                handler.malformed(fault)
                 self.tell(failure(fault.request_id, fault))
                 continue
             if message.get("method") == "notifications/cancelled":
@@ -81,15 +83,15 @@ class Client:
             elif "id" in message and message.get("method") not in (None, "subscriptions/listen"):
                 self._unanswered.add(message["id"])
                 self._is_settled.clear()
-            self._start(self._handle(front, message, len(line)))
+            self._start(self._handle(handler, message, len(line)))
         if self._unanswered:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._is_settled.wait(), _LAST_REPLIES_SECONDS)
         self.stop()
 
-    async def _handle(self, front: Front, message: Message, size: int) -> None:
+    async def _handle(self, handler: MessageHandler, message: Message, size: int) -> None:
         try:
-            await front.handle(message, size)
+            await handler.handle(message, size)
         except Error as error:
             if "id" in message and "method" in message:
                 self.tell(refusal(message, error))
@@ -110,12 +112,12 @@ class Client:
         task.add_done_callback(done)
 
 
-def standard_client() -> Client:
-    return Client(_standard_input(), _write_standard_output)
+def standard_endpoint() -> StdioEndpoint:
+    return StdioEndpoint(_standard_input(), _write_standard_output)
 
 
 async def _standard_input() -> AsyncIterator[bytes]:
-    """Read in a thread: the event loop cannot watch a file, and it waits while it writes."""
+    """Read in a thread: the event loop cannot watch a file, and it blocks while it writes."""
     loop = asyncio.get_running_loop()
     queue: asyncio.Queue[bytes | None] = asyncio.Queue()
 
@@ -151,3 +153,7 @@ def _write_standard_output(data: bytes) -> None:
             unsent = unsent[os.write(1, unsent) :]
         except BlockingIOError:
             select.select([], [1], [])
+
+
+Client = StdioEndpoint  # SHIM
+standard_client = standard_endpoint  # SHIM

@@ -9,16 +9,13 @@ import os
 import select
 import socket
 import ssl
-import time
 import zlib
 
 import httpx
 import pytest
 import uvloop
 
-from capneg._gateway.jsonrpc import MAX_MESSAGE_BYTES, read_leniently
-from capneg._gateway.remote import Remote, read_all, stream_events
-from capneg._live.web import Site
+from capneg._upstream import MAX_MESSAGE_BYTES, HttpClient, read_leniently
 from capneg._urls import proxy_for
 from capneg_schemas.errors import InvalidInput, Unavailable
 from tests.cli.test_up import self_signed
@@ -85,37 +82,35 @@ def server(exits):
 KEY = {"x-key": "secret"}
 
 
-async def fetch(url, headers=None, standing=KEY):
-    remote = Remote(url, standing)
-    try:
-        async with remote.open("GET", headers or {}) as response:
-            return await read_all(response)
-    finally:
-        await remote.close()
+async def fetch(url, headers=None, standing=KEY, **options):
+    async with (
+        contextlib.aclosing(HttpClient(url, standing)) as http,
+        http.open("GET", headers or {}, **options) as response,
+    ):
+        return await response.read()
 
 
-async def survey(url, standing=KEY):
-    """Like `fetch`, with the client that `describe` and a gateway's first look use."""
-
-    def ask():
-        with Site(url, standing, PATIENCE) as site:
-            return site.open("GET", site.url, {}, time.monotonic() + PATIENCE).read()
-
-    return await asyncio.to_thread(ask)
-
-
-either_client = pytest.mark.parametrize("get", [fetch, survey])
-
-
-async def test_no_redirect_is_followed_and_no_cookie_is_kept(server, exits):
-    headers = b"location: /other", b"set-cookie: a=b", b"connection: close"
-    address, heard = await server(reply(b"moved", *headers, status=307))
-    remote = Remote(f"http://{address.replace('127.0.0.1', 'localhost')}")
-    exits.push_async_callback(remote.close)
+async def test_no_cookie_is_kept(server, exits):
+    address, heard = await server(reply(b"ok", b"set-cookie: a=b", b"connection: close"))
+    http = HttpClient(f"http://{address.replace('127.0.0.1', 'localhost')}")
+    exits.push_async_callback(http.aclose)
     for _ in range(2):
-        async with remote.open("GET", {}) as response:
-            assert await read_all(response) == b"moved"
+        async with http.open("GET", {}) as response:
+            assert await response.read() == b"ok"
     assert ["cookie" in head for head in heard] == [False, False]
+
+
+@pytest.mark.parametrize("status", [301, 302, 303, 307, 308])
+async def test_a_redirect_takes_no_credential_to_another_origin(server, status):
+    elsewhere, heard = await server(reply(b"elsewhere"))
+    location = f"location: http://me:secret@{elsewhere}/".encode()
+    address, _ = await server(reply(b"", location, status=status))
+    url, grant = f"http://a:secret@{address}/?key=secret", {"capneg-grant": "secret"}
+    with pytest.raises(Unavailable, match=r"^the upstream redirects to another origin$"):
+        await fetch(url, grant)
+    assert not heard
+    assert await fetch(url, grant, may_leave_origin=True) == b"elsewhere"
+    assert [("secret" in head, "authorization" in head) for head in heard] == [(False, False)]
 
 
 async def test_the_path_goes_as_written_and_a_requests_header_replaces_the_standing_one(server):
@@ -152,9 +147,9 @@ async def test_each_framing_of_a_reply(server, answer):
 
 @pytest.mark.parametrize(
     ("first", "connections"),
-    [(reply(), 1), (reply()[:-1], 2), (reply() + reply(b"unasked"), 2)],
+    [(reply(), 1), (reply()[:-1], 2)],
 )
-async def test_only_a_connection_with_nothing_left_on_it_is_used_again(
+async def test_only_a_connection_whose_reply_was_read_whole_is_used_again(
     server, exits, first, connections
 ):
     async def answer_again(reader, writer):
@@ -162,10 +157,13 @@ async def test_only_a_connection_with_nothing_left_on_it_is_used_again(
             writer.write(reply())
 
     address, heard = await server(first, after=answer_again)
-    exits.push_async_callback((remote := Remote(f"http://{address}")).close)
+    exits.push_async_callback((http := HttpClient(f"http://{address}")).aclose)
     for _ in range(2):
-        async with remote.open("GET", {}) as response:
-            assert (await response.read()).startswith(b"o")
+        async with http.open("GET", {}) as response:
+            if first == reply()[:-1]:
+                assert (await anext(response.chunks())).startswith(b"o")
+            else:
+                assert await response.read() == b"ok"
     assert len(heard) == connections
 
 
@@ -184,14 +182,15 @@ async def test_a_connection_is_not_used_again_if_the_loop_has_yet_to_read_from_i
         await reader.read()
 
     address, _ = await server(reply(), after=stay)
-    exits.push_async_callback((remote := Remote(f"http://{address}")).close)
-    async with remote.open("GET", {}) as response:
-        await read_all(response)
+    exits.push_async_callback((http := HttpClient(f"http://{address}")).aclose)
+    async with http.open("GET", {}) as response:
+        await response.read()
+        stream = response._response.extensions["network_stream"]
     disturb(writers[0])
     # This waits for the bytes to arrive, but gives the loop no turn.
-    select.select([response._transport.get_extra_info("socket")], [], [], PATIENCE)
-    async with remote.open("GET", {}) as response:
-        assert await read_all(response) == b"ok"
+    select.select([stream.get_extra_info("socket")], [], [], PATIENCE)
+    async with http.open("GET", {}) as response:
+        assert await response.read() == b"ok"
 
 
 @pytest.mark.parametrize("window", [zlib.MAX_WBITS, -zlib.MAX_WBITS], ids=["wrapped", "bare"])
@@ -252,20 +251,20 @@ async def test_a_slow_reader_gets_the_events_that_came_before_a_break(server, ex
     async def break_off(reader, writer):
         await may_break.wait()
         writer.write(b"9\r\ndata: 2\n\n\r\n")
-        writer.write_eof()
-        await reader.read()
+        writer.close()
+        await writer.wait_closed()
         is_broken.set()
 
     async def read():
-        async with remote.open("GET", {}) as response:
-            async for _, data in stream_events(response):
+        async with http.open("GET", {}) as response:
+            async for _, data in response.events():
                 events.append(data)
                 may_break.set()
                 await is_broken.wait()
 
     start = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n9\r\ndata: 1\n\n\r\n"
     address, _ = await server(start, after=break_off)
-    exits.push_async_callback((remote := Remote(f"http://{address}")).close)
+    exits.push_async_callback((http := HttpClient(f"http://{address}")).aclose)
     with pytest.raises(Unavailable, match="broke off"):
         await read()
     assert events == ["1", "2"]
@@ -283,12 +282,11 @@ async def test_a_certificate_must_be_trusted_and_for_that_host(server, tmp_path,
         await fetch(f"https://{address}")
 
 
-@either_client
 @pytest.mark.parametrize("variable", ["HTTP_PROXY", "ALL_PROXY"])
-async def test_the_environment_names_the_proxy(server, monkeypatch, get, variable):
+async def test_the_environment_names_the_proxy(server, monkeypatch, variable):
     proxy, heard = await server(reply(b"proxy"))
     monkeypatch.setenv(variable, f"a:b@{proxy}")
-    assert await get(f"http://{PROXIED}", standing={}) == b"proxy"
+    assert await fetch(f"http://{PROXIED}", standing={}) == b"proxy"
     assert "proxy-authorization: basic ytpi" in heard[0]
 
 
@@ -297,6 +295,24 @@ def test_a_proxy_serves_only_its_scheme_and_the_hosts_that_are_not_exempt(monkey
     monkeypatch.setenv("NO_PROXY", "a.invalid, b.invalid")
     urls = f"https://{PROXIED}", f"http://{PROXIED}", "https://b.invalid"
     assert [proxy_for(httpx.URL(url)) for url in urls] == ["http://proxy.invalid", None, None]
+
+
+@pytest.mark.parametrize(
+    ("entry", "exempt"),
+    [
+        ("*", ["a.invalid", "b.a.invalid", "ba.invalid", "a.invalid:81", "[2001:db8::1]"]),
+        ("A.invalid", ["a.invalid", "b.a.invalid", "a.invalid:81"]),
+        (".a.invalid", ["b.a.invalid"]),
+        ("a.invalid:81", ["a.invalid:81"]),
+        ("https://a.invalid", []),
+        ("2001:db8::1", ["[2001:db8::1]"]),
+    ],
+)
+def test_the_forms_of_an_exemption(monkeypatch, entry, exempt):
+    monkeypatch.setenv("ALL_PROXY", "proxy.invalid")
+    monkeypatch.setenv("NO_PROXY", f"other.invalid, {entry}")
+    hosts = "a.invalid", "b.a.invalid", "ba.invalid", "a.invalid:81", "[2001:db8::1]"
+    assert [host for host in hosts if not proxy_for(httpx.URL(f"http://{host}"))] == exempt
 
 
 def test_no_spelling_of_this_machine_has_a_proxy(monkeypatch):
@@ -308,21 +324,20 @@ def test_no_spelling_of_this_machine_has_a_proxy(monkeypatch):
     assert [host for host in here + away if proxy_for(httpx.URL(f"http://{host}"))] == away
 
 
-@either_client
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2"])
 @pytest.mark.parametrize("scheme", ["http", "socks5", "unknown"])
-async def test_this_machine_is_reached_directly(server, monkeypatch, get, host, scheme):
+async def test_this_machine_is_reached_directly(server, monkeypatch, host, scheme):
     address, _ = await server(reply(b"direct"), host)
     proxy, heard = await server(reply(b"proxy"))
     monkeypatch.setenv("HTTP_PROXY", f"{scheme}://{proxy}")
-    assert (await get(f"http://{address}"), heard) == (b"direct", [])
+    assert (await fetch(f"http://{address}"), heard) == (b"direct", [])
 
 
 async def test_each_step_of_a_redirect_goes_its_own_way(server, monkeypatch):
     address, _ = await server(reply(b"", f"location: http://{PROXIED}/".encode(), status=307))
     proxy, heard = await server(reply(b"proxy"))
     monkeypatch.setenv("HTTP_PROXY", proxy)
-    assert await survey(f"http://{address}") == b"proxy"
+    assert await fetch(f"http://{address}", may_leave_origin=True) == b"proxy"
     assert ["secret" in head for head in heard] == [False]
 
 
@@ -332,7 +347,7 @@ async def test_no_proxy_is_handed_credentials_in_a_plain_request(server, monkeyp
     monkeypatch.setenv("HTTP_PROXY", f"{scheme}://{proxy}")
     url = f"http://{PROXIED}"
     secrets = [(url, KEY), (f"{url}?key=secret", {}), (f"http://me:secret@{PROXIED}", {})]
-    calls = [get(each, standing=headers) for get in (fetch, survey) for each, headers in secrets]
+    calls = [fetch(each, standing=headers) for each, headers in secrets]
     for call in (*calls, fetch(url, {"Authorization": "DPoP secret"}, standing={})):
         with pytest.raises(InvalidInput, match=f"add {PROXIED} to NO_PROXY") as refusal:
             await call
@@ -369,7 +384,7 @@ def test_a_long_reply_through_a_tunnel(tmp_path, monkeypatch, run, scheme):
         async with await asyncio.start_server(talk, "127.0.0.1", 0, ssl=secure) as proxy:
             address = f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
             way = httpx.URL(f"{scheme}://{address}")
-            monkeypatch.setattr("capneg._gateway.remote.proxy_for", lambda _: way)
+            monkeypatch.setattr("capneg._upstream.http.proxy_for", lambda _: way)
             return await fetch(f"https://{address}")
 
     assert run(main()) == body
@@ -385,12 +400,12 @@ def test_a_slow_reader_gets_all_that_a_tls_server_sent_before_it_closed(tmp_path
 
     async def main():
         async with await asyncio.start_server(talk, "127.0.0.1", 0, ssl=tls) as site:
-            remote, size = Remote(f"https://127.0.0.1:{site.sockets[0].getsockname()[1]}"), 0
-            async with remote.open("GET", {}) as response:
-                while piece := await response.read():
+            http, size = HttpClient(f"https://127.0.0.1:{site.sockets[0].getsockname()[1]}"), 0
+            async with http.open("GET", {}) as response:
+                async for piece in response.chunks():
                     size += len(piece)
                     await asyncio.sleep(0.005)
-            await remote.close()
+            await http.aclose()
             return size
 
     assert uvloop.run(main()) == len(body)

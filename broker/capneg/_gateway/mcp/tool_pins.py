@@ -1,27 +1,24 @@
 """Hold each tool to the definition that its grant pins."""
 
+import hashlib
 import json
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final
 
-from capneg._gateway.jsonrpc import Message
-from capneg._gateway.mcp.peer import Peer
+import cachetools
+
 from capneg._gateway.permit import Permit
 from capneg._readers.foreign import Origin
 from capneg._readers.mcp.tools import MAX_TOOLS, tool_digest, tool_digests
+from capneg._upstream import McpClient, Message
 from capneg_schemas.canonical import digest, encode
 from capneg_schemas.errors import Denied
-from capneg_schemas.kept import Kept
 
 _FRESH_SECONDS: Final = 1.0
-_DIGESTS: Final = Kept[str, str](
-    lambda text: tool_digest(json.loads(text)), lambda text: len(text) + 300, 8 << 20
-)
-"""By a definition's text, since values equal in Python, as 1 and true are, may differ in JSON."""
 
 
-class Catalogue:
+class ToolCatalogue:
     """The tools of several listings. A server may word one differently for different clients."""
 
     def __init__(self, listings: Iterable[list[Any]], origin: Origin) -> None:
@@ -35,31 +32,34 @@ class Catalogue:
         return form in self._forms.get(name, ())
 
 
-class Definitions:
-    """What the server of one session says of its tools now.
+class ToolPins:
+    """Compares the tools that one session's server lists now with those that the grant pins.
 
-    `is_variant` tells whether a name's pin stands for a form, where the two are not equal.
-    `on_change` is told of a granted tool that is not as pinned.
+    `is_variant(name, pin, digest)` tells whether a pin covers a digest that is not equal to it.
+    `on_change` is called when a granted tool is not as pinned.
     """
 
     def __init__(
-        self, peer: Peer, is_variant: Callable[[str, str, str], bool], on_change: Callable[[], None]
+        self,
+        server: McpClient,
+        is_variant: Callable[[str, str, str], bool],
+        on_change: Callable[[], None],
     ) -> None:
-        self._peer = peer
+        self._server = server
         self._is_variant = is_variant
         self._on_change = on_change
         self._listed: dict[str, list[Any]] = {}
         self._fresh_until = 0.0
-        self._doubts = 0
+        self._invalidations = 0
         self._last_called: str | None = None
 
-    def doubt(self) -> None:
+    def invalidate(self) -> None:
         self._fresh_until = 0
-        self._doubts += 1
+        self._invalidations += 1
 
     def shown(self, page: list[Any], permit: Permit) -> list[Any]:
         """The tools of one page that the client may see."""
-        self.doubt()
+        self.invalidate()
         return [tool for tool in page if permit.observe or self._is_pinned(tool, permit)]
 
     async def confirm(self, name: str, permit: Permit, params: Message) -> Message:
@@ -79,12 +79,12 @@ class Definitions:
         raise Denied(f"the tool {name!r} {what}; it needs a new grant", code="tool_changed")
 
     async def list_all(self, params: Message) -> list[Any]:
-        started, doubts = time.monotonic(), self._doubts
-        tools = await self._peer.list_all("tools", params, MAX_TOOLS)
+        started, invalidations = time.monotonic(), self._invalidations
+        tools = await self._server.list_all("tools", params, MAX_TOOLS)
         self._listed = {}
         for tool in tools:
             self._listed.setdefault(_name_of(tool), []).append(tool)
-        self._fresh_until = started + _FRESH_SECONDS if doubts == self._doubts else 0
+        self._fresh_until = started + _FRESH_SECONDS if invalidations == self._invalidations else 0
         return tools
 
     def _is_pinned(self, tool: Any, permit: Permit) -> bool:
@@ -92,10 +92,20 @@ class Definitions:
         pin = permit.agreed.tool_digests.get(name) if name in permit.agreed.tools else None
         if pin is None:
             return False
-        if (form := _DIGESTS[json.dumps(tool)]) == pin or self._is_variant(name, pin, form):
+        if (form := _digest_of(tool)) == pin or self._is_variant(name, pin, form):
             return True
         self._on_change()
         return False
+
+
+def _text_hash(tool: Message) -> bytes:
+    """Of its JSON, since values that are equal in Python, as 1 and true are, may differ there."""
+    return hashlib.sha256(json.dumps(tool).encode()).digest()
+
+
+@cachetools.cached(cachetools.LRUCache(2 * MAX_TOOLS), key=_text_hash)
+def _digest_of(tool: Message) -> str:
+    return tool_digest(tool)
 
 
 def _name_of(tool: object) -> str:

@@ -1,21 +1,38 @@
-"""The HTTP headers that mirror a stateless request's body. Nothing is ever decided by them."""
+"""What an MCP message states in its `_meta`, and the HTTP headers that mirror it.
+
+The headers are made from the body. A gateway never decides anything by them.
+"""
 
 import base64
 import re
 from collections.abc import Iterator
-from typing import Final
+from typing import Any, Final
 
-from capneg._gateway.jsonrpc import Message
+from capneg._readers.mcp.server import META
+from capneg._upstream.jsonrpc import Message
 
-SESSION: Final = "mcp-session-id"
-VERSION: Final = "mcp-protocol-version"
+VERSION_KEY: Final = f"{META}protocolVersion"
+CAPABILITIES_KEY: Final = f"{META}clientCapabilities"
+SESSION_HEADER: Final = "mcp-session-id"
+VERSION_HEADER: Final = "mcp-protocol-version"
 
 _NAMED_BY: Final = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
 _PLAIN: Final = re.compile(r"(?!=\?base64\?)(?:[!-~](?:[ -~]*[!-~])?)?")
 _TOKEN: Final = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
-def mirrored(message: Message) -> dict[str, str]:
+def meta_of(message: Message) -> Message:
+    params = message.get("params")
+    meta = params.get("_meta") if isinstance(params, dict) else None
+    return meta if isinstance(meta, dict) else {}
+
+
+def stated_version(message: Message) -> Any:
+    """The revision that a stateless request says it speaks. None for any other message."""
+    return meta_of(message).get(VERSION_KEY)
+
+
+def mirrored_headers(message: Message) -> dict[str, str]:
     method, params = message["method"], message.get("params", {})
     name = params.get("taskId" if method.startswith("tasks/") else _NAMED_BY.get(method))
     named = {"mcp-name": _value(name)} if isinstance(name, str) else {}
@@ -23,7 +40,7 @@ def mirrored(message: Message) -> dict[str, str]:
 
 
 def mirrored_arguments(schema: object, arguments: object) -> Iterator[tuple[str, str]]:
-    """Those that a tool's input schema marks with `x-mcp-header`."""
+    """The headers for the arguments that a tool's input schema marks with `x-mcp-header`."""
     properties = schema.get("properties") if isinstance(schema, dict) else None
     if not (isinstance(properties, dict) and isinstance(arguments, dict)):
         return

@@ -25,7 +25,7 @@ METHOD_NOT_FOUND: Final = -32601
 INVALID_PARAMS: Final = -32602
 INTERNAL_ERROR: Final = -32603
 DENIED: Final = 403
-"""Ours: both protocols keep -32768 to -32000 for themselves."""
+"""capneg's own error code. MCP and A2A keep -32768 to -32000 for themselves."""
 
 _TOO_DEEP: Final = f"nested more than {MAX_DEPTH} levels deep"
 _MEMBERS: Final = ("jsonrpc", "id", "method", "params", "result", "error")
@@ -83,7 +83,7 @@ def _read_strictly(data: bytes) -> Message:
 
 
 def read_leniently(data: bytes | str) -> list[Message]:
-    """A server's messages. They too are written anew. What is no message is left out."""
+    """A server's messages, with only JSON-RPC's members. A log line gives none."""
     text = data if isinstance(data, str) else data.decode(errors="replace").removeprefix("\ufeff")
     try:
         value = _parse(text)
@@ -92,7 +92,7 @@ def read_leniently(data: bytes | str) -> list[Message]:
     messages = [
         {"jsonrpc": "2.0"} | {key: each[key] for key in _MEMBERS[1:] if key in each}
         for each in (value if isinstance(value, list) else [value])
-        if isinstance(each, dict) and "jsonrpc" in each
+        if isinstance(each, dict) and ("jsonrpc" in each or each.keys() >= {"id", "result"})
     ]
     return list(map(_shallow, messages)) if _may_be_deep(text) else messages
 
@@ -143,7 +143,7 @@ def _may_be_deep(text: str) -> bool:
 
 
 def _shallow(message: Message) -> Message:
-    """One that could not be written again loses its content, but still ends its request."""
+    """A message too deep to encode loses its content. A reply becomes an error for its request."""
     try:
         check_depth(message)
     except RecursionError:

@@ -7,7 +7,7 @@ from typing import Any, Final, Literal, NamedTuple
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from capneg._gateway.jsonrpc import INVALID_REQUEST, Fault
+from capneg._upstream import INVALID_REQUEST, Fault
 from capneg_schemas.decision import Agreement
 
 PROTOCOL: Final = "a2a"
@@ -121,7 +121,7 @@ CARD_METHODS: Final = {
 
 
 def dialect_of(version: str) -> str | None:
-    """Peers compare major and minor alone."""
+    """`1.0` or `0.3`, whatever the patch number. None for any other version."""
     found = re.fullmatch(r"(1\.0|0\.3)(?:\.[0-9]{1,4})?", version)
     return found[1] if found else None
 

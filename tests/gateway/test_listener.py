@@ -7,10 +7,10 @@ import re
 import pytest
 from starlette.responses import Response, StreamingResponse
 
-from capneg._gateway.parsing import MAX_PIPELINED, MAX_UNFINISHED_BYTES
-from capneg._gateway.web import Listener
+from capneg._gateway import Listener
 from tests.support.waiting import PATIENCE
 
+MAX_UNFINISHED_BYTES = 16 << 10
 POST = b"POST / HTTP/1.1\r\nhost: a\r\n"
 CHUNKED = POST + b"transfer-encoding: chunked\r\n\r\n1\r\nx\r\n0\r\n"
 LAST = POST + b"connection: close\r\ncontent-length: 4\r\n\r\nlast"
@@ -45,7 +45,6 @@ async def answers(data, after_a_request=False):
         POST + b"content-length: 1\r\ncontent-length: 2\r\n\r\n",
         POST + b"content-length: 1\r\ntransfer-encoding: chunked\r\n\r\n0\r\n\r\n",
         CHUNKED.replace(b"chunked", b"gzip, chunked") + b"\r\n" + LAST,
-        POST + b"a: b\r\n c\r\n\r\n",
         POST + b"a: b\0c\r\n\r\n",
         b"CONNECT a:1 HTTP/1.1\r\nhost: a\r\n\r\n",
     ],
@@ -62,20 +61,21 @@ async def test_a_bad_request_is_refused(data):
             POST + b"connection: upgrade\r\nupgrade: h2c\r\nmark: m\r\ncontent-length: 1\r\n\r\nx",
             b"1m",
         ),
+        pytest.param(POST + b"mark: a\r\n mark: b\r\n\r\n", b"0a mark: b", id="folded header"),
         (CHUNKED + b"mark: trailer\r\n\r\n", b"1"),
         (CHUNKED + b"connection: upgrade\r\nupgrade: h2c\r\n\r\n", b"1"),
     ],
 )
 async def test_a_body_arrives_whole_and_so_does_the_next_request(data, seen):
-    assert re.findall(rb"<(\w+)>", await answers(data + LAST)) == [seen, b"4"]
+    assert re.findall(rb"<([^>]+)>", await answers(data + LAST)) == [seen, b"4"]
 
 
 @pytest.mark.parametrize(
     ("rest", "answered"),
     [
         pytest.param(b"\0", 1, id="bad head"),
-        pytest.param(CHUNKED + b"\0", 1, id="bad body"),
-        pytest.param((POST + b"\r\n") * (MAX_PIPELINED + 1), MAX_PIPELINED + 1, id="too many"),
+        pytest.param(CHUNKED + b"\0\r\n\r\n", 1, id="bad body"),
+        pytest.param((POST + b"\r\n") * 100 + b"\0", 101, id="after many"),
     ],
 )
 async def test_a_refusal_is_not_given_as_the_answer_to_an_earlier_request(rest, answered):

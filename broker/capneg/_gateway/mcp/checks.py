@@ -1,0 +1,271 @@
+"""Hold a session's messages to the grant, in both directions.
+
+`RequestChecker` judges what the client sends, by its body alone. `ReplyFilter` screens what the
+server sends, so that the client is shown and asked only what is granted.
+"""
+
+from collections.abc import Callable
+from typing import Any, Final
+from urllib.parse import unquote
+
+from capneg._gateway.mcp import protocol
+from capneg._gateway.mcp.path_checks import PathChecks
+from capneg._gateway.mcp.tool_pins import ToolPins
+from capneg._gateway.permit import Item, Permit, same_terms
+from capneg._paths.uris import file_path
+from capneg._readers.mcp.server import META, STATELESS_REVISION
+from capneg._upstream import (
+    CAPABILITIES_KEY,
+    INVALID_PARAMS,
+    METHOD_NOT_FOUND,
+    VERSION_KEY,
+    Fault,
+    Message,
+    meta_of,
+    mirrored_arguments,
+    refuse_lookalikes,
+)
+from capneg_schemas.decision import Agreement
+from capneg_schemas.errors import Denied
+
+_MOST_TASKS: Final = 10_000
+
+_COMPLETED: Final = ("ref", "argument", "context")
+_CHECKED_PARAMS: Final = (
+    *("_meta", "name", "arguments", "uri", *_COMPLETED, "task", "taskId", "notifications"),
+    *("inputResponses", "capabilities", "protocolVersion"),
+)
+_LOG_LEVEL_KEY: Final = f"{META}logLevel"
+_CHECKED_META: Final = (VERSION_KEY, CAPABILITIES_KEY, _LOG_LEVEL_KEY, "progressToken")
+_ANSWERS: Final = {"roots": "roots", "action": "elicitation", "model": "sampling"}
+"""The feature that a client's answer needs, by a key that only such an answer has."""
+
+
+class TaskRegistry:
+    """The tasks that one session has started. Each stays with the terms that it began under."""
+
+    def __init__(self) -> None:
+        self._terms: dict[str, Agreement] = {}
+
+    def note(self, result: Message, permit: Permit) -> None:
+        """Remember the task in a tool's result, if it holds one."""
+        task = result if result.get("resultType") == "task" else result.get("task")
+        if isinstance(task, dict) and isinstance(task_id := task.get("taskId"), str):
+            self._terms.setdefault(task_id, permit.agreed)
+            if len(self._terms) > _MOST_TASKS:
+                del self._terms[next(iter(self._terms))]
+
+    def is_own(self, task_id: object, permit: Permit) -> bool:
+        terms = self._terms.get(task_id) if isinstance(task_id, str) else None
+        return terms is not None and same_terms(terms, permit.agreed)
+
+    def require(self, task_id: str, permit: Permit) -> None:
+        if not self.is_own(task_id, permit):
+            problem = f"no task {task_id[:100]!r} was started under this grant"
+            raise Fault(INVALID_PARAMS, problem, code="unknown_task")
+
+
+class RequestChecker:
+    def __init__(
+        self, revision: str, paths: PathChecks, pins: ToolPins, tasks: TaskRegistry
+    ) -> None:
+        self._revision = revision
+        self._paths = paths
+        self._pins = pins
+        self._tasks = tasks
+        self.listing_params: Message = {}
+        """What a listing must carry to show what this client would be shown."""
+
+    async def check(self, message: Message, permit: Permit, used: list[Item]) -> dict[str, str]:
+        """Raise `Denied`, or narrow the message in place and return its headers for HTTP."""
+        method, params = message["method"], message.get("params", {})
+        needs = protocol.client_methods(message, self._revision).get(method)
+        if needs is None:
+            kind = "request" if "id" in message else "notification"
+            problem = f"{method[:100]!r} is no {kind} of MCP {self._revision} that capneg can check"
+            raise Fault(METHOD_NOT_FOUND, problem, code="unknown_method")
+        refuse_lookalikes(params, _CHECKED_PARAMS)
+        refuse_lookalikes(_member(params, "_meta"), _CHECKED_META)
+        for feature in dict.fromkeys((*needs, *_implied_features(method, params))):
+            used.append(("feature", feature))
+            permit.require("feature", feature)
+        if not permit.observe:
+            self._narrow(message, permit)
+        if self._revision == STATELESS_REVISION and "id" in message:
+            meta = meta_of(message)
+            self.listing_params = {"_meta": {key: meta[key] for key in _CHECKED_META[:2]}}
+        if method.startswith("tasks/") and method != "tasks/list":
+            self._tasks.require(_text(params, "taskId"), permit)
+        for uri in _uris(method, params):
+            used.append(("resource", uri))
+            await self._paths.resource(uri, self.listing_params, permit, used)
+        if method == "prompts/get":
+            given = _member(params, "arguments")
+            await self._paths.prompt(_text(params, "name"), given, permit, used)
+        if method == "completion/complete":
+            self._check_completion(params, permit, used)
+        return await self._check_call(params, permit, used) if method == "tools/call" else {}
+
+    async def _check_call(
+        self, params: Message, permit: Permit, used: list[Item]
+    ) -> dict[str, str]:
+        name = _text(params, "name")
+        used.append(("tool", name))
+        permit.require("tool", name)
+        arguments = _member(params, "arguments")
+        definition = await self._pins.confirm(name, permit, self.listing_params)
+        await self._paths.tool(name, arguments, definition.get("inputSchema"), permit, used)
+        if self._revision != STATELESS_REVISION:
+            return {}
+        return dict(mirrored_arguments(definition.get("inputSchema"), arguments))
+
+    def _narrow(self, message: Message, permit: Permit) -> None:
+        granted, params, meta = permit.agreed.features, message.get("params", {}), meta_of(message)
+
+        def is_granted(name: str) -> bool:
+            # A server's tasks on its client are not followed, so the client must not offer them.
+            return name in granted and name != "tasks"
+
+        if message["method"] == "initialize":
+            params["capabilities"] = protocol.narrowed(params.get("capabilities"), is_granted)
+        if CAPABILITIES_KEY in meta:
+            meta[CAPABILITIES_KEY] = protocol.narrowed(meta[CAPABILITIES_KEY], is_granted)
+        if "logging" not in granted:
+            meta.pop(_LOG_LEVEL_KEY, None)
+        if message["method"] == "subscriptions/listen":
+            params["notifications"] = {
+                topic: value
+                for topic, value in _member(params, "notifications").items()
+                if topic in protocol.TOPICS and all(map(is_granted, protocol.TOPICS[topic]))
+            }
+
+    def _check_completion(self, params: Message, permit: Permit, used: list[Item]) -> None:
+        reference, argument, context = (_member(params, key) for key in _COMPLETED)
+        refuse_lookalikes(argument, ("name", "value"))
+        refuse_lookalikes(context, ("arguments",))
+        if reference.get("type") != "ref/prompt":
+            self._paths.template(str(reference.get("uri")), permit, used)
+            return
+        typed = {str(argument.get("name")): argument.get("value")}
+        for given in (typed, _member(context, "arguments")):
+            self._paths.completion(str(reference.get("name")), given, permit, used)
+
+
+def _implied_features(method: str, params: Message) -> list[str]:
+    needs = [] if params.get("task") is None else ["tasks"]
+    if method == "completion/complete":
+        reference = _member(params, "ref")
+        refuse_lookalikes(reference, ("type", "uri", "name"))
+        needs.append("prompts" if reference.get("type") == "ref/prompt" else "resources")
+    # A client can send these before it is asked.
+    answers = _member(params, "inputResponses")
+    for answer in (_member(answers, key) for key in answers):
+        refuse_lookalikes(answer, _ANSWERS)
+        needs += [name for key, name in _ANSWERS.items() if key in answer] or _ANSWERS.values()
+    return needs
+
+
+def _uris(method: str, params: Message) -> list[str]:
+    if method == "subscriptions/listen":
+        uris = _member(params, "notifications").get("resourceSubscriptions") or []
+        if isinstance(uris, list) and all(isinstance(uri, str) for uri in uris):
+            return uris
+        raise _bad("resourceSubscriptions", "a list of text")
+    if method.startswith("resources/") and not method.endswith("/list"):
+        return [_text(params, "uri")]
+    return [_text(params, "uri")] if method == "skills/get" and "uri" in params else []
+
+
+def _text(params: Message, key: str) -> str:
+    if isinstance(value := params.get(key), str):
+        return value
+    raise _bad(key, "text")
+
+
+def _member(params: Message, key: str) -> Message:
+    if isinstance(value := params.get(key), dict | None):
+        return {} if value is None else value
+    raise _bad(key, "an object")
+
+
+def _bad(key: str, kind: str) -> Fault:
+    return Fault(INVALID_PARAMS, f"{key[:80]} must be {kind}", code="bad_params")
+
+
+class ReplyFilter:
+    def __init__(self, revision: str, pins: ToolPins, tasks: TaskRegistry) -> None:
+        self._revision = revision
+        self._pins = pins
+        self._tasks = tasks
+
+    def result(self, method: str, result: Message, permit: Permit) -> Message:
+        """Raises `Denied` if it asks the client for something that is not granted."""
+        if asked := result.get("inputRequests"):
+            for request in asked.values() if isinstance(asked, dict) else [None]:
+                check_server_request(request, permit)
+        if "cacheScope" in result:
+            # It holds for one grant, which can end at any moment.
+            result |= {"cacheScope": "private", "ttlMs": 0}
+        match method:
+            case "initialize" | "server/discover" if not permit.observe:
+                is_granted = permit.agreed.features.__contains__
+                result["capabilities"] = protocol.narrowed(result.get("capabilities"), is_granted)
+            case "tools/list":
+                result["tools"] = self._pins.shown(_listed(result, "tools"), permit)
+            case "tools/call":
+                self._tasks.note(result, permit)
+            case "resources/list" | "resources/directory/read":
+                _keep(result, "resources", lambda each: _is_shown(each, permit))
+            case "resources/read":
+                _keep(result, "contents", lambda each: _is_shown(each, permit))
+            case "tasks/list":
+                _keep(result, "tasks", lambda each: self._is_own_task(each, permit))
+        if method == "server/discover":
+            result["supportedVersions"] = [self._revision]
+        return result
+
+    def lets_through(self, notification: Message, permit: Permit) -> bool:
+        method, params = notification["method"], notification.get("params")
+        needs = protocol.SERVER_NOTIFICATIONS.get(method)
+        if needs is None or not all(permit.shows("feature", name) for name in needs):
+            return permit.observe
+        if method == "notifications/resources/updated":
+            return _is_shown(params, permit)
+        return method != "notifications/tasks/status" or self._is_own_task(params, permit)
+
+    def _is_own_task(self, task: object, permit: Permit) -> bool:
+        task_id = task.get("taskId") if isinstance(task, dict) else None
+        return permit.observe or self._tasks.is_own(task_id, permit)
+
+
+def check_server_request(request: object, permit: Permit) -> None:
+    """Check a request that the server makes of its client."""
+    method, params = "", None
+    if isinstance(request, dict):
+        method, params = str(request.get("method")), request.get("params")
+    with permit.checking(("server", method)) as used:
+        needs = protocol.SERVER_REQUESTS.get(method)
+        if needs is None:
+            problem = f"the server asked its client for {method[:100]!r}, which cannot be checked"
+            raise Fault(METHOD_NOT_FOUND, problem, code="unknown_method")
+        for feature in (*needs, *protocol.implied_client_features(params)):
+            used.append(("feature", feature))
+            permit.require("feature", feature)
+
+
+def _listed(result: Message, key: str) -> list[Any]:
+    return found if isinstance(found := result.get(key), list) else []
+
+
+def _keep(result: Message, key: str, is_shown: Callable[[object], bool]) -> None:
+    if key in result:
+        result[key] = list(filter(is_shown, _listed(result, key)))
+
+
+def _is_shown(resource: object, permit: Permit) -> bool:
+    uri = resource.get("uri") if isinstance(resource, dict) else None
+    try:
+        path = file_path(uri) if isinstance(uri, str) else ""
+    except Denied:
+        return permit.observe
+    return permit.observe or path is None or unquote(path) in permit.agreed.scope.read

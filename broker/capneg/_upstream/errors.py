@@ -1,0 +1,75 @@
+"""How an exchange with an upstream server fails."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from capneg_schemas.errors import Error, InvalidInput, Unavailable
+
+
+class UpstreamError(Unavailable):
+    """The message may go to a gateway's callers, so it never holds the server's address.
+
+    `detail` words the same failure for the operator, to follow the server's name.
+    """
+
+    code = "upstream"
+
+    def __init__(self, message: str, detail: str | None = None) -> None:
+        super().__init__(message)
+        self.detail = detail or message
+
+    def for_operator(self, source: str) -> Error:
+        named = copy.copy(self)
+        named.args, named.code = (f"{source}: {self.detail}",), Unavailable.code
+        return named
+
+
+class Unreachable(UpstreamError):
+    """No connection could be made."""
+
+
+class Unusable(UpstreamError):
+    """Asking again will not help, as with a reply past a limit or a command that cannot start."""
+
+    def for_operator(self, source: str) -> Error:
+        return InvalidInput(self.detail, source=source)
+
+
+class ExchangeFailed(UpstreamError):
+    """The server was reached, but this exchange failed. Another may work."""
+
+
+class NoAnswer(ExchangeFailed):
+    """The server did not answer in time."""
+
+
+class ErrorAnswer(ExchangeFailed):
+    """The server answered with a JSON-RPC error, or with an HTTP `status` that is no success.
+
+    `reply` is the JSON-RPC message that came with that status, if any did.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        detail: str | None = None,
+        *,
+        rpc_code: object = None,
+        status: int | None = None,
+        reply: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(message, detail)
+        self.rpc_code = rpc_code
+        self.status = status
+        self.reply = reply
+
+
+@contextlib.contextmanager
+def for_operator(source: str) -> Iterator[None]:
+    """Reword the block's failures for the operator, who may be told which server it was."""
+    try:
+        yield
+    except UpstreamError as error:
+        raise error.for_operator(source) from None

@@ -1,0 +1,1 @@
+"""The MCP client: its transports, its requests, and the probe that describes a server."""
