@@ -73,7 +73,7 @@ def test_random_manifests_and_tokens_are_the_same_bytes():
     [
         {},
         {"agent_id": 7, "version": 1.5, "unknown": 1},
-        {"scope": {"read": ["/a\n"], "exec": ["/b"]}, "tools": ["x\n", "x", "x"]},
+        {"scope": {"read": ["/a\n"], "x-exec": ["/b"]}, "tools": ["x\n", "x", "x"]},
         {"model": None, "skills": {}, "context_window_tokens": False, "signature": 0},
         {"issued_at": True, "expires_at": ""},
         {"tools": []},

@@ -125,3 +125,53 @@ def test_a_forbid_that_is_misspelt_or_misplaced_is_refused(name):
             ours.manifest_from_dict(data | changed)
     harmless = data | {name: [], f"x-{name}": stray, "format": "a"}
     assert ours.manifest_from_dict(harmless) == ours.manifest_from_dict(data)
+
+
+SPARSE = {"tools": ["x"], "scope": {"read": ["/p/**"]}}
+
+
+@pytest.mark.parametrize("name", ["fordid", "no_read", "read_deny", "prohibit", "anything"])
+@pytest.mark.parametrize("value", [["/p/secrets"], "secrets", True])
+def test_an_unknown_key_in_scope_is_refused(name, value):
+    with pytest.raises(ours.ManifestError, match=f"scope: '{name}' would not be enforced"):
+        ours.manifest_from_dict(SPARSE | {"scope": SPARSE["scope"] | {name: value}})
+
+
+def test_an_empty_key_or_an_extension_in_scope_is_let_through():
+    scope = SPARSE["scope"] | {"deny": [], "note": None, "x-deny": ["/p/secrets"]}
+    assert ours.manifest_from_dict(SPARSE | {"scope": scope}) == ours.manifest_from_dict(SPARSE)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"block_size": 4096},
+        {"blockchain": "ethereum"},
+        {"blockchain": {"rpc": "https://rpc.example/v1"}},
+        {"exceptions": ["TimeoutError"]},
+        {"excel_support": True},
+        {"excel_support": ["application/vnd.ms-excel"]},
+        {"denial_message": "Ask the operator and/or try again."},
+        {"workdir": "/p"},
+    ],
+    ids=str,
+)
+def test_a_vendors_member_at_the_top_level_is_let_through(extra):
+    assert ours.manifest_from_dict(SPARSE | extra) == ours.manifest_from_dict(SPARSE)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"Deny": ["secrets"]},
+        {"blocked_paths": ["/p/secrets"]},
+        {"exclusions": "**/.env"},
+        {"denylist": [".env"]},
+        {"read_deny": ["secrets/*"]},
+        {"fordid": {"read": ["/p/secrets"]}},
+    ],
+    ids=str,
+)
+def test_a_forbid_at_the_top_level_is_refused(extra):
+    with pytest.raises(ours.ManifestError, match=r"list forbidden paths under scope\.forbid"):
+        ours.manifest_from_dict(SPARSE | extra)

@@ -20,7 +20,14 @@ CLOCK_SKEW_SECONDS: Final = 60
 """How far ahead a writer's clock may be. An expiry gets no such grace: that would widen."""
 
 _CHECK: Final = Checks(ManifestError)
-_LIKE_FORBID: Final = re.compile(r"(?i)f[or]+b|den[iy]|exc[el]|block|disallow")
+_FORBID_NAMES: Final = frozenset(
+    ("forbid", "forbids", "forbidden", "deny", "denied", "exclude", "excluded", "disallow")
+)
+_LIKE_FORBID: Final = re.compile(
+    r"(?i)f[or]+[bd]i|forb|den[iy]|exc[el]|block|disallow|prohibit|no[_-]?(read|write)"
+)
+_LIKE_PATH: Final = re.compile(r"!?(?:/|\*|~/|\.[\w./]|[\w.-]++/(?:\S*\*|\Z))")
+"""Absolute, a glob, a dotfile or a folder. A bare `a/b` is as likely to be a media type."""
 
 
 @dataclass
@@ -163,13 +170,37 @@ def manifest_from_dict(d: Mapping[str, Any]) -> CapabilityManifest:
 
 
 def _refuse_stray_forbids(data: Mapping[str, Any]) -> None:
-    """The format ignores unknown members, and so would grant what one of these takes away."""
+    """The format ignores unknown members, and so would grant what one of these takes away.
+
+    All of `scope` is about paths, so any unknown key there is refused. The top level also holds
+    vendors' data, so a key there is refused only if it is plainly a forbid.
+    """
     scope = _CHECK.mapping(data.get("scope", {}), "scope")
-    in_scope = [name for name in scope if name not in MODES and scope[name]]
-    for name in (*in_scope, *(name for name in data.keys() - MEMBERS if data[name])):
-        if _LIKE_FORBID.match(str(name)):
+    if strays := _unknown_keys(scope, MODES):
+        raise ManifestError(
+            f"scope: {quote(strays[0])} would not be enforced: use read, write or forbid, "
+            "or start the key with 'x-' if it restricts nothing"
+        )
+    for name in _unknown_keys(data, MEMBERS):
+        is_named_so = str(name).lower() in _FORBID_NAMES
+        if is_named_so or (_LIKE_FORBID.search(str(name)) and _holds_paths(data[name])):
             problem = "would not be enforced: list forbidden paths under scope.forbid"
             raise ManifestError(f"{quote(name)} {problem}")
+
+
+def _unknown_keys(data: Mapping[str, Any], known: Sequence[str]) -> list[str]:
+    """Those with a value, other than extensions."""
+    return [key for key in data if key not in known and data[key] and not str(key).startswith("x-")]
+
+
+def _holds_paths(value: object, depth: int = 2) -> bool:
+    """Whether it is a path, or a list or an object with one, such as `{"read": ["/a"]}`."""
+    if isinstance(value, str):
+        return _LIKE_PATH.match(value) is not None
+    if depth and isinstance(value, Mapping | list | tuple):
+        members = value.values() if isinstance(value, Mapping) else value
+        return any(_holds_paths(member, depth - 1) for member in members)
+    return False
 
 
 def manifest_to_dict(m: CapabilityManifest) -> dict[str, Any]:
