@@ -32,15 +32,17 @@ def decide(
     """
     asking = convert(request, Request, "request")
     offer = convert(descriptor, Descriptor, "descriptor")
-    law = None if policy is None else convert(policy, Policy, "policy")
+    checked_policy = None if policy is None else convert(policy, Policy, "policy")
     rules = Rules(
-        law,
+        checked_policy,
         Party(asking.agent, convert(requester_labels or {}, Labels, "requester_labels")),
         Party(offer.agent, convert(provider_labels or {}, Labels, "provider_labels")),
         errand=None if skill is None else Errand(convert(skill, Exact, "skill")),
-        once=law is not None,
     )
     seconds = now_millis() // 1000 if now is None else int(convert(now, _Seconds, "now"))
-    asking, offer = expand(asking, law, "request"), expand(offer, law, "descriptor")
+    asking, offer = (
+        expand(asking, checked_policy, "request"),
+        expand(offer, checked_policy, "descriptor"),
+    )
     asking = following(asking, offer) if rules.errand else asking
     return judge(asking, offer, rules, seconds).at(seconds).decision

@@ -15,7 +15,6 @@ import msgspec
 
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.scalars import (
-    are_words,
     describe,
     to_number,
     to_text,
@@ -25,7 +24,6 @@ from capneg_schemas.scalars import (
 
 MAX_DOCUMENT_SIZE: Final = 1024 * 1024
 
-_ONLY_TEXT: Final = {str}
 _STEP: Final = 3
 """What a key or a value weighs beyond its text."""
 
@@ -111,8 +109,7 @@ def _converter(hint: Any) -> _Converter:
     if origin is Literal:
         return lambda value, _: _one_of(arguments, to_text(value))
     if origin is tuple:
-        each_in_turn, tests = _list(_converter(arguments[0])), _tests_of_text(arguments[0])
-        return each_in_turn if tests is None else _texts(tests, each_in_turn)
+        return _list(_converter(arguments[0]))
     if origin is dict:
         return _mapping(*map(_converter, arguments))
     if read := {str: to_text, int: to_whole_number, bool: to_truth}.get(hint):
@@ -160,38 +157,6 @@ def _list(item: _Converter) -> _Converter:
     return read
 
 
-def _tests_of_text(hint: Any) -> list[Callable[[str], object]] | None:
-    """None unless the type is a text that is taken as it is written."""
-    base, *notes = typing.get_args(hint) if typing.get_origin(hint) is Annotated else (hint,)
-    if base is not str or any(isinstance(note, Prepare) for note in notes):
-        return None
-    return [note.test for note in notes if isinstance(note, Check)]
-
-
-def _texts(tests: list[Callable[[str], object]], each_in_turn: _Converter) -> _Converter:
-    """Takes a list of ordinary words at once, and leaves all else and all errors to the other."""
-
-    def read(value: object, allowance: _Allowance) -> Any:
-        if type(value) is list and set(map(type, value)) == _ONLY_TEXT and all(value):
-            size = sum(map(len, value)) + _STEP * len(value)
-            if size <= allowance.left and are_words(value) and _pass(tests, value):
-                allowance.left -= size
-                return tuple(value)
-        return each_in_turn(value, allowance)
-
-    return read
-
-
-def _pass(tests: list[Callable[[str], object]], texts: list[str]) -> bool:
-    try:
-        for test in tests:
-            for text in texts:
-                test(text)
-    except ValueError:
-        return False
-    return True
-
-
 def _entries(value: object) -> Iterable[tuple[Any, object]]:
     if value is None:
         return ()
@@ -217,23 +182,18 @@ def _mapping(key: _Converter, item: _Converter) -> _Converter:
 def _struct(kind: Any) -> _Converter:
     fields = {field.encode_name: field for field in msgspec.structs.fields(kind)}
     required = [field for field in fields.values() if field.required]
-    # Filled as keys turn up, since a short-lived process meets few of them.
-    readers: dict[str, tuple[str, str, object, _Converter]] = {}
 
     def read(value: object, allowance: _Allowance) -> Any:
         given = {}
-        for key, entry in value.items() if type(value) is dict else _entries(value):
-            if key not in readers:
-                if key not in fields:
-                    _check_extension(str(key), list(fields))
-                    continue
-                found = fields[key]
-                readers[key] = found.name, f".{key}", found.default, _converter(found.type)
-            name, place, default, converter = readers[key]
-            result = _at(place, converter, entry, allowance, len(key) + 2 * _STEP)
+        for key, entry in _entries(value):
+            if key not in fields:
+                _check_extension(str(key), list(fields))
+                continue
+            field = fields[key]
+            result = _at(f".{key}", _converter(field.type), entry, allowance, len(key) + 2 * _STEP)
             # A default that is spelled out must not change the document's digest.
-            if result != default:
-                given[name] = result
+            if result != field.default:
+                given[field.name] = result
         for field in required:
             if field.name not in given:
                 raise _Problem("is missing", f".{field.encode_name}")

@@ -19,8 +19,6 @@ _NUMBER: Final = r"(?a)[+-]?\d+(_\d+)*(\.\d+)?([eE][+-]?\d{1,3})?"
 
 
 def to_text(value: object) -> str:
-    if type(value) is str and _is_ordinary(value):
-        return value
     if isinstance(value, datetime.date):
         return value.isoformat()
     if isinstance(value, int | float) and not isinstance(value, bool):
@@ -38,23 +36,6 @@ def to_text(value: object) -> str:
     if value != value.strip():
         raise ValueError(f"{value!r} starts or ends with a space")
     return str.__str__(value)
-
-
-def _is_ordinary(text: str) -> bool:
-    """Enough to pass every test of `to_text`."""
-    return (
-        0 < len(text) <= MAX_TEXT_LENGTH
-        and text.isascii()
-        and text.isprintable()
-        and text[0] != " " != text[-1]
-    )
-
-
-def are_words(texts: list[str]) -> bool:
-    """Enough for each that is not empty to pass every test of `to_text`. None has a brace."""
-    joined = "".join(texts)
-    is_plain = joined.isascii() and joined.isprintable() and " " not in joined and "{" not in joined
-    return is_plain and (len(joined) <= MAX_TEXT_LENGTH or max(map(len, texts)) <= MAX_TEXT_LENGTH)
 
 
 def to_number(value: object) -> int | float:

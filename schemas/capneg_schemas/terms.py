@@ -1,9 +1,9 @@
 """The terms that constraints are made of."""
 
 import re
+from functools import lru_cache
 from typing import Final, Literal, NamedTuple
 
-from capneg_schemas.kept import Kept
 from capneg_schemas.versions import rank
 
 NONE: Final = "none"
@@ -24,11 +24,8 @@ class Term(NamedTuple):
         return name == self.name and (here >= stated if self.or_later else here == stated)
 
 
+@lru_cache(maxsize=512)
 def parse_term(text: str) -> Term:
-    return _TERMS[text]
-
-
-def _term(text: str) -> Term:
     if "*" in text:
         # Read as a literal, it would switch off the constraint that its author meant to widen.
         raise ValueError(f"{text!r} has a '*', but a term names one exact value")
@@ -45,6 +42,3 @@ def _term(text: str) -> Term:
         f"{text!r} is not feature:NAME, option:KEY=VALUE, protocol:NAME>=VERSION "
         "or protocol:NAME==VERSION, with no space around the signs"
     )
-
-
-_TERMS: Final = Kept(_term, lambda text: 500 + 8 * len(text), 2 << 20)

@@ -1,16 +1,19 @@
-"""The short cuts of a path's check give what the plain automata and the brute-force model give."""
+"""A path's check gives what the plain automata and the brute-force model give."""
 
 import functools
+import gc
+import itertools
 import random
+import tracemalloc
 import unicodedata
 from unittest import mock
 
 import pytest
 
 from capneg_schemas.decision import PathSet
-from capneg_schemas.scopes import paths, trail
+from capneg_schemas.scopes import paths
 from capneg_schemas.scopes.automaton import Automaton
-from capneg_schemas.scopes.patterns import parse
+from capneg_schemas.scopes.patterns import escape, parse
 from tests.model.generate_scopes import patterns
 from tests.model.paths import scope_allows
 from tests.support.sweep import seeds
@@ -28,11 +31,10 @@ def cases(seed, trees, segments):
         pool = rng.choice([trees, trees, patterns("ab")]) + rng.sample(patterns("ab"), 3)
         return tuple(rng.sample(pool, rng.randint(least, 3)))
 
-    for _ in range(seeds(60, full=1000)):
+    for _ in range(seeds(120, full=1000)):
         granted = PathSet(tuple(some(1) for _ in range(rng.randint(1, 2))), some(0)[:2])
         texts = ["/" + "/".join(rng.choices(segments, k=rng.randint(0, 4))) for _ in range(30)]
-        # The second time, each move is a remembered one.
-        yield from ((granted, text) for text in texts * 2)
+        yield from ((granted, text) for text in texts)
 
 
 @functools.cache
@@ -41,13 +43,13 @@ def automaton_of(listed):
 
 
 def plainly(granted, text):
-    """One step of the automata for each character, with nothing remembered."""
+    """One step of the automata for each character."""
     if "\0" in text:
         return False
     # With this ending, it takes no short cut.
     path = paths.normalise(text + "/.")
 
-    trees = paths._CASELESS[granted.except_]
+    trees = paths._compiled(paths._CaselessTrees, granted.except_)
     recased = [unicodedata.normalize("NFC", each) for each in (path.casefold(), path.upper())]
     for each in {path, *recased}:
         states, _ = functools.reduce(trees._step, each, (trees._automaton.start, ()))
@@ -62,47 +64,53 @@ def as_modelled(granted, text):
 
 
 @pytest.mark.parametrize(
-    ("judge", "trees", "segments", "room"),
-    [
-        (as_modelled, TREES, SEGMENTS, trail._ROOM),
-        (plainly, TREES + ODD, SEGMENTS + FOREIGN, trail._ROOM),
-        (plainly, TREES + ODD, SEGMENTS + FOREIGN, 30),
-    ],
+    ("judge", "trees", "segments"),
+    [(as_modelled, TREES, SEGMENTS), (plainly, TREES + ODD, SEGMENTS + FOREIGN)],
 )
-def test_a_path_is_granted_just_when_it_should_be(judge, trees, segments, room):
-    paths._EXACT.clear()
-    paths._CASELESS.clear()
+def test_a_path_is_granted_just_when_it_should_be(judge, trees, segments):
     verdicts = []
-    with mock.patch.object(trail, "_ROOM", room):
-        for granted, text in cases(room, trees, segments):
-            verdicts.append(text in granted)
-            assert verdicts[-1] == judge(granted, text), (granted, text)
+    for granted, text in cases(0, trees, segments):
+        verdicts.append(text in granted)
+        assert verdicts[-1] == judge(granted, text), (granted, text)
     assert 300 < sum(verdicts) < len(verdicts) - 300
 
 
-def test_a_pattern_with_endless_sets_of_states_takes_one_step_a_character_and_bounded_room():
-    automaton = automaton_of(("/**a" + "?" * 30,))
-    step = mock.Mock(side_effect=automaton.step)
-    trails = trail.Trails(automaton.start, step, automaton.size, mock.Mock())
-    text = "/" + "".join(random.Random(0).choices("ab", k=3000))
-    assert trails.end_of(text) == functools.reduce(automaton.step, text, automaton.start)
+def test_a_pattern_with_endless_sets_of_states_takes_one_step_a_character():
+    text = "/" + "".join(random.Random(0).choices("ab", k=3000)) + "a" * 31
+    with mock.patch.object(Automaton, "step", autospec=True, side_effect=Automaton.step) as step:
+        assert paths.is_matched(("/**a" + "?" * 30,), text)
     assert step.call_count <= len(text)
-    assert len(trails._places) <= trail._ROOM // trail._MOVES_IN_A_PLACE
 
 
 @pytest.mark.parametrize("kind", [paths._Exact, paths._CaselessTrees])
-def test_what_matchers_remember_comes_out_of_one_room(kind):
-    matchers, rng, kept = paths._Matchers(kind, 1 << 20), random.Random(0), []
-    for number in range(8):
-        matcher = matchers[f"/w{number}/**a" + "?" * 10,]
-        for _ in range(12):
-            assert matcher.matches(f"/w{number}/{''.join(rng.choices('ab', k=60))}{'a' * 11}")
-        kept.append(len(matchers))
-    assert 1 < max(kept) < 6
+@pytest.mark.parametrize("ending", ["a" * 900, "?" * 900, "[a-c]"])
+def test_a_matcher_never_takes_more_memory_than_the_cache_counts(kind, ending):
+    patterns = tuple(f"/**/w{number}{ending}" for number in range(3))
+    text = "/a" + "".join(map(chr, range(0x4E00, 0x4F2C)))
+    kind(patterns).matches(text)  # Builds the Unicode tables, which all matchers share.
+    tracemalloc.start()
+    try:
+        matcher = kind(patterns)
+        matcher.matches(text)
+        gc.collect()
+        taken, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert taken <= matcher.weight
 
 
 def test_many_small_matchers_are_kept():
-    matchers = paths._Matchers(paths._Exact)
+    paths._MATCHERS.clear()
     for number in range(20_000):
-        matchers[f"/work/job-{number}/**", "/work/a/**", "/work/b/**"]
-    assert len(matchers) == 20_000
+        paths.is_matched((f"/work/job-{number}/**", "/work/a/**", "/work/b/**"), "/a")
+    assert len(paths._MATCHERS) == 20_000
+    paths._MATCHERS.clear()
+
+
+def test_an_escaped_path_matches_itself_and_takes_further_segments():
+    for letters in itertools.product("a*?[]{,} ", repeat=4):
+        path = "/" + "".join(letters)
+        assert paths.is_matched((escape(path),), path)
+        assert paths.is_matched((escape(path) + "/x,y}/{b,c}",), path + "/x,y}/b")
+        assert not paths.is_matched((escape(path),), "/bbbb")
+    assert escape("/[id]/{name}*") == "/[[]id]/[{]name}[*]"

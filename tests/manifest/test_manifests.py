@@ -175,3 +175,11 @@ def test_a_vendors_member_at_the_top_level_is_let_through(extra):
 def test_a_forbid_at_the_top_level_is_refused(extra):
     with pytest.raises(ours.ManifestError, match=r"list forbidden paths under scope\.forbid"):
         ours.manifest_from_dict(SPARSE | extra)
+
+
+def test_a_new_manifest_shares_no_list_with_its_maker():
+    lists = tools, skills, read = ["x"], ["s"], ["/a"]
+    manifest = ours.create_manifest("a", tools, skills=skills, scope={"read": read}, secret_key=KEY)
+    for each in lists:
+        each.append("more")
+    assert ours.verify_manifest(manifest, KEY) == (True, "valid")

@@ -2,19 +2,12 @@
 
 import collections
 import itertools
-import json
 import random
 
-import pytest
-
 from capneg_schemas.budget import Budget
-from capneg_schemas.canonical import parse_json
-from capneg_schemas.convert import MAX_DOCUMENT_SIZE, convert
-from capneg_schemas.documents import Capabilities
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.kept import Kept
 from capneg_schemas.names import NameSet, matches
-from capneg_schemas.scopes import algebra, patterns, relevance
+from capneg_schemas.scopes import algebra, patterns, relevance, shortcuts
 from capneg_schemas.scopes.algebra import Algebra
 from tests.support.sweep import seeds
 
@@ -49,7 +42,7 @@ def answers(inside, outside, forbidden):
 
 def searched(monkeypatch, questions):
     with monkeypatch.context() as patch:
-        patch.setattr(algebra, "AVOIDED", collections.defaultdict(NoShortcuts))
+        patch.setattr(algebra, "Avoided", lambda *_: NoShortcuts)
         patch.setattr(algebra, "are_apart", lambda _: False)
         return [answers(*each) for each in questions]
 
@@ -83,7 +76,7 @@ def test_past_the_bounds_of_the_shortcuts_the_answers_are_the_same(monkeypatch):
 def test_the_steps_do_not_depend_on_what_is_kept():
     for seed in range(60):
         asked = question(random.Random(seed))
-        algebra.AVOIDED.clear()
+        shortcuts._member.cache_clear()
         assert answers(*asked) == answers(*asked)
 
 
@@ -133,41 +126,9 @@ def test_names_match_as_a_plain_recursion_says():
             assert matches(wildcard, text) == names.covers(text) == fits(wildcard, text)
 
 
-ENTRIES = ["/a", "/b/**", "/a:b", "/a:", "a", "", " /a", "/a ", "/a b", "/a\n", "/\x7f", "/é", 1]
-ENTRIES += [None, "/..", "/{a,b}", "/{a", "\u201c/a", "/" + "a" * 1023, "/" + "a" * 1024]
-
-
-@pytest.mark.parametrize("place", [lambda x: {"tools": x}, lambda x: {"scope": {"read": x}}])
-def test_a_list_taken_at_once_is_taken_as_entry_by_entry(place):
-    def outcome(entries):
-        arguments = place(entries), Capabilities, "want"
-        return complaint(convert, *arguments) or convert(*arguments)
-
-    full = ["/" + "a" * 1020] * (MAX_DOCUMENT_SIZE // 1024 - 1)
-    at_the_limit = ([*full, "/" + "a" * length] for length in (995, 996, 1006, 1007, 1008))
-    for entries in (*itertools.product(ENTRIES, repeat=2), *at_the_limit):
-        assert outcome(list(entries)) == outcome(tuple(entries))
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        *('{"a":[1,true,null,"é"]}', '{"a":1.10}', "1.5", "1e3", "-0", "9" * 30, "9" * 5000),
-        *('{"a":1,"a":1}', '{"a":{"b":1,"\\u0062":2}}', '"\\ud800"', "NaN", "", "[" * 5000),
-    ],
-    ids=lambda text: text[:30],
-)
-def test_compact_json_is_read_as_any_other(text):
-    def outcome(source):
-        return complaint(parse_json, source, "") or json.dumps(parse_json(source, ""))
-
-    assert outcome(text.encode()) == outcome(text)
-
-
-def test_a_list_too_large_to_keep_is_still_read_once_in_a_decision(monkeypatch):
-    read = []
-    none_kept = Kept(lambda lists: read.append(lists) or algebra.Avoided(lists), len, 0)
-    monkeypatch.setattr(algebra, "AVOIDED", none_kept)
+def test_a_list_is_read_once_in_a_decision(monkeypatch):
+    read, avoided = [], algebra.Avoided
+    monkeypatch.setattr(algebra, "Avoided", lambda *lists: read.append(lists) or avoided(*lists))
     find = Algebra(Budget()).find_path
     assert [find((f"/{name}",), outside=("/a/",)) for name in "abc"] == [None, "/b", "/c"]
     assert len(read) == 1

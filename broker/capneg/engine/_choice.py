@@ -8,7 +8,6 @@ from capneg.engine import _constraints
 from capneg.engine._clashes import narrowed, repaired
 from capneg.engine._puzzle import Puzzle
 from capneg.engine._report import Reason
-from capneg.engine._reuse import reused
 from capneg.engine._solver import Clash, Solution
 from capneg.engine._tier import Tier
 from capneg_schemas.budget import TooComplex
@@ -24,14 +23,6 @@ class Choice(Struct, frozen=True):
 
 def choose(tier: Tier) -> Choice | None:
     """None if the tier fails here; the report then says why."""
-    request, offer = tier.request, tier.offer
-    ours = request.protocols, request.options, request.constraints, request.strategy
-    theirs = offer.protocols, offer.options, offer.constraints, offer.features
-    features = request.require.features, request.want.features
-    return reused(_work_out, tier, reads=(ours, features, theirs))
-
-
-def _work_out(tier: Tier) -> Choice | None:
     puzzle = Puzzle(tier)
     result = puzzle.result
     choice, ruled_out = None, {}

@@ -172,7 +172,7 @@ def _agree(tier: Tier) -> Agreement | None:
         return None
     return Agreement(
         protocol=choice.protocol,
-        options=dict(choice.options),
+        options=choice.options,
         features=choice.features,
         limits=limits,
         tools=tools,

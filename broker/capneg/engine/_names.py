@@ -8,7 +8,6 @@ from typing import Final
 from capneg.engine._changes import lifted_denials, parties, smallest
 from capneg.engine._pool import COMPARISONS_PER_STEP, Kind, name_set, names_of
 from capneg.engine._report import Reason, asked, listing
-from capneg.engine._reuse import reused
 from capneg.engine._rules import NEEDS_APPROVAL
 from capneg.engine._tier import Tier
 from capneg_schemas.decision import Change
@@ -83,16 +82,11 @@ class Shelf:
 
 
 def agree_names(tier: Tier, kind: Kind) -> tuple[str, ...]:
-    required, wanted = names_of(kind, tier.request.require), names_of(kind, tier.request.want)
-    if not (required or wanted):
+    items = asked(names_of(kind, tier.request.require), names_of(kind, tier.request.want))
+    if not items:
         return ()
-    return reused(_granted, tier, kind, reads=(required, wanted, names_of(kind, tier.offer)))
-
-
-def _granted(tier: Tier, kind: Kind) -> tuple[str, ...]:
     shelf = Shelf(tier, kind)
     granted: set[str] = set()
-    items = asked(names_of(kind, tier.request.require), names_of(kind, tier.request.want))
     for name, required in items.items():
         item = f"{kind}:{name}"
         if "*" in name:

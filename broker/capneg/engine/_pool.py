@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Final, Literal
+from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
@@ -16,7 +17,6 @@ from capneg_schemas.documents import (
     Descriptor,
     Requirements,
 )
-from capneg_schemas.kept import Kept
 from capneg_schemas.names import NameSet
 from capneg_schemas.policy import Denials, Rule
 from capneg_schemas.versions import rank
@@ -25,8 +25,6 @@ Kind = Literal["tool", "skill", "feature"]
 
 KINDS: Final[tuple[Kind, ...]] = ("tool", "skill", "feature")
 COMPARISONS_PER_STEP: Final = 4
-
-_BYTES_PER_BYTE_OF_JSON: Final = 96
 
 
 class Floor(Struct, frozen=True):
@@ -56,29 +54,16 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def pool_of(rules: tuple[Rule, ...], skill: str | None) -> "Pool":
-    return _POOLS[Pool(rules, skill)]
-
-
 class Pool:
-    """With a `skill`, its entries in `skill_tools` stand where the allows would.
+    """What the rules that match a pair say together, worked out on first use.
 
-    Two are equal if they hold the very same rules. Threads share it, so nothing in it changes.
+    With a `skill`, its entries in `skill_tools` replace the allows. Threads share it, so callers
+    must not change what it returns.
     """
 
     def __init__(self, rules: tuple[Rule, ...], skill: str | None) -> None:
         self.rules = rules
         self._skill = skill
-        self.mark = object()
-        """Stands for it in a key, without keeping the rules in memory."""
-        # No other rule can take one of these ids while this holds the rules.
-        self._identity = skill, *map(id, rules)
-
-    def __hash__(self) -> int:
-        return hash(self._identity)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Pool) and self._identity == other._identity
 
     @cached_property
     def json_size(self) -> int:
@@ -176,6 +161,10 @@ class Pool:
         return Names(allowed, denied, 1 + cost // COMPARISONS_PER_STEP)
 
 
-_POOLS: Final[Kept[Pool, Pool]] = Kept(
-    lambda pool: pool, lambda pool: 6000 + _BYTES_PER_BYTE_OF_JSON * pool.json_size, 16 << 20
-)
+_IN_USE: Final[WeakValueDictionary[tuple[object, ...], Pool]] = WeakValueDictionary()
+
+
+def _shared_pool(rules: tuple[Rule, ...], skill: str | None) -> Pool:
+    """Pairs that match the same rules share one object, so memory does not grow with the pairs."""
+    # Rules are not hashable. An entry holds its rules, so no other rule can take their ids.
+    return _IN_USE.setdefault((skill, *map(id, rules)), Pool(rules, skill))

@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from capneg.engine._pins import approval_command
-from capneg.engine._pool import COMPARISONS_PER_STEP, Kind, Pool, composed, name_set, pool_of
+from capneg.engine._pool import COMPARISONS_PER_STEP, Kind, _shared_pool, composed, name_set
 from capneg.engine._report import Reason
 from capneg_schemas.budget import Budget
 from capneg_schemas.documents import Access, Capabilities
@@ -45,8 +45,7 @@ class Rules:
     """With no policy, nothing is restricted.
 
     `unapproved` has the provider's tools whose definitions nobody has approved. With an `errand`,
-    its skill's entries in `skill_tools` stand where the allows would. With `once`, the policy was
-    made for this decision alone, so nothing is kept for later ones.
+    its skill's entries in `skill_tools` stand where the allows would.
     """
 
     def __init__(
@@ -57,7 +56,6 @@ class Rules:
         *,
         unapproved: frozenset[str] = frozenset(),
         errand: Errand | None = None,
-        once: bool = False,
     ) -> None:
         self.requester = requester.name
         self.provider = provider.name
@@ -66,12 +64,7 @@ class Rules:
         self.unapproved = unapproved
         self.errand = errand
         matching = tuple(_matching(policy, requester, provider, errand))
-        if policy and errand and errand.callers:
-            # A caller's rule is made anew each time.
-            once = once or not set(map(id, policy.rules)).issuperset(map(id, matching))
-        self.once = once
-        skill = errand.skill if errand else None
-        self.pool = Pool(matching, skill) if once else pool_of(matching, skill)
+        self.pool = _shared_pool(matching, errand.skill if errand else None)
         self.matching = self.pool.rules
         self.admit_pair = policy is None or bool(self.pool.allows)
 
@@ -109,17 +102,13 @@ class Rules:
         return Rule(name, pair, Capabilities())
 
     def withholding(self, unapproved: frozenset[str]) -> "Rules":
-        return Rules(
-            self.policy, *self._pair, unapproved=unapproved, errand=self.errand, once=self.once
-        )
+        return Rules(self.policy, *self._pair, unapproved=unapproved, errand=self.errand)
 
     def with_matching(self, matching: Iterable[Rule]) -> "Rules":
         """The same pair under edited rules."""
         anyone = (replace(rule, match=Match()) for rule in matching)
         pair = Party(self.requester, {}), Party(self.provider, {})
-        return Rules(
-            Policy(tuple(anyone)), *pair, unapproved=self.unapproved, errand=self.errand, once=True
-        )
+        return Rules(Policy(tuple(anyone)), *pair, unapproved=self.unapproved, errand=self.errand)
 
     def objection(self, kind: Kind, name: str, budget: Budget) -> Reason | None:
         """Why policy withholds a tool, skill or feature, if it does."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Final
 
 from capneg.manifest._errors import ManifestError
-from capneg.manifest._values import Checks, all_match, quote
+from capneg.manifest._values import Checks, quote
 from capneg_schemas.convert import MAX_DOCUMENT_SIZE
 from capneg_schemas.scalars import MAX_TEXT_LENGTH, to_text
 from capneg_schemas.scopes.braces import expand
@@ -15,9 +15,6 @@ MODES: Final = ("read", "write", "forbid")
 
 _TOOL: Final = re.compile(r"\w[\w./-]*(:[\w.-]+)?")
 _PLAIN_GLOB: Final = re.compile(r"[\w./*?{}\[\]!(),-]+", re.ASCII)
-# Most lists are of this kind, a line for each entry, and pass every check below.
-USUAL_TOOLS: Final = re.compile(r"(?:\w[\w./-]{0,500}+(?::[\w.-]{1,500}+)?+\n)*+")
-USUAL_GLOBS: Final = re.compile(r"(?:[\w./*?\[\]!(),-]{1,1000}+\n)*+", re.ASCII)
 _CHECK: Final = Checks(ManifestError)
 
 
@@ -36,8 +33,6 @@ def is_valid_path_glob(pattern: str) -> bool:
 
 
 def checked_tools(value: object, field: str) -> list[str]:
-    if all_match(value, USUAL_TOOLS):
-        return value.copy()
     tools = _CHECK.texts(value, field)
     for tool in tools:
         if not is_valid_tool_token(_without_line_end(tool, field)):
@@ -54,8 +49,6 @@ def checked_scope(value: object, field: str) -> dict[str, list[str]]:
 
 
 def checked_patterns(value: object, field: str) -> list[str]:
-    if all_match(value, USUAL_GLOBS):
-        return value.copy()
     patterns = _CHECK.texts(value, field)
     size = 0
     for entry in patterns:

@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Final
 
-from capneg.manifest import _usual
 from capneg.manifest._errors import ManifestError, VersionIncompatibleError
 from capneg.manifest._grammar import MODES, checked_scope, checked_tools
 from capneg.manifest._scope import paths_of
-from capneg.manifest._signing import canonical_bytes, sign_text
+from capneg.manifest._signing import sign_payload
 from capneg.manifest._values import Checks, quote
 
 MANIFEST_VERSION: Final = "1.0.0"
@@ -128,16 +127,11 @@ def create_manifest(
         "expires_at": start + _CHECK.number(ttl_seconds, "ttl_seconds", least=1),
         "signature": "",
     }
-    if usual := _usual.is_usual(members, MANIFEST_VERSION):
-        manifest = CapabilityManifest(*members.values())
-        manifest.tools, manifest.skills = list(tools), list(manifest.skills)
-        manifest.scope = {mode: entries.copy() for mode, entries in manifest.scope.items()}
-    else:
-        for name in ("agent_id", "version", "model"):
-            _CHECK.text(members[name], name, empty=name == "model")
-        manifest = manifest_from_dict(members)
+    for name in ("agent_id", "version", "model"):
+        _CHECK.text(members[name], name, empty=name == "model")
+    manifest = manifest_from_dict(members)
     if secret_key:
-        manifest.signature = sign_text(spelled(manifest, usual=usual), secret_key)
+        manifest.signature = signature_of(manifest, secret_key)
     return manifest
 
 
@@ -215,21 +209,11 @@ def rechecked(manifest: CapabilityManifest) -> CapabilityManifest:
     return manifest_from_dict(manifest_to_dict(manifest))
 
 
-def is_usual(manifest: object) -> bool:
-    """If so, `rechecked` would give an equal one."""
-    return type(manifest) is CapabilityManifest and _usual.is_usual(
-        vars(manifest), MANIFEST_VERSION
-    )
-
-
-def spelled(manifest: CapabilityManifest, signature: str | None = None, *, usual: bool) -> bytes:
-    """The text that is signed; or, with a signature, the text of a token."""
-    members = vars(manifest).copy() if usual else manifest.to_dict()
-    if signature is None:
-        del members["signature"]
-    else:
-        members["signature"] = signature
-    return (usual and _usual.spell(members)) or canonical_bytes(members)
+def signature_of(manifest: CapabilityManifest, secret_key: str) -> str:
+    """The signature that the key gives over all the other members."""
+    members = manifest.to_dict()
+    del members["signature"]
+    return sign_payload(members, secret_key)
 
 
 def _date(data: Mapping[str, Any], name: str) -> int:

@@ -5,7 +5,7 @@ the same text. So the answer holds in whichever language a binding is later read
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from capneg.manifest._dialect import narrowest, widest
 from capneg.manifest._errors import NegotiationError
@@ -30,19 +30,6 @@ class Gap(NamedTuple):
     code: str
     message: str
 
-    @classmethod
-    def forbidden(cls, pattern: str) -> Self:
-        return cls("forbidden", f"the manifest forbids all of {quote(pattern)}")
-
-    @classmethod
-    def not_offered(cls, pattern: str, path: str) -> Self:
-        example = "" if path == pattern else f", which {quote(pattern)} takes in"
-        return cls("not_offered", f"the manifest does not offer {quote(path)}{example}")
-
-    @classmethod
-    def not_forbidden(cls, path: str) -> Self:
-        return cls("not_forbidden", f"the manifest does not forbid {quote(path)}")
-
 
 class Offer:
     """A manifest's checked scope. All questions share one budget."""
@@ -65,9 +52,10 @@ class Offer:
                 problem = f"{quote(pattern)} is relative or unclear, and names no path"
                 yield Gap("unreadable_scope", problem)
             elif not self._find(reach, forbidden=offered.except_):
-                yield Gap.forbidden(pattern)
+                yield Gap("forbidden", f"the manifest forbids all of {quote(pattern)}")
             elif path := self._find(reach, outside=offered.within[0], forbidden=taken):
-                yield Gap.not_offered(pattern, path)
+                example = "" if path == pattern else f", which {quote(pattern)} takes in"
+                yield Gap("not_offered", f"the manifest does not offer {quote(path)}{example}")
 
     def shortfall(self, access: Access, patterns: Sequence[str]) -> tuple[list[Gap], str | None]:
         """The gaps; and if there is none, a path that is withheld."""
@@ -78,7 +66,7 @@ class Offer:
     def unforbidden(self, patterns: Sequence[str]) -> Iterator[Gap]:
         for pattern in dict.fromkeys(forbids(patterns)):
             if path := self._find(widest(pattern), forbidden=self._forbidden):
-                yield Gap.not_forbidden(path)
+                yield Gap("not_forbidden", f"the manifest does not forbid {quote(path)}")
 
     def withheld_path(self, access: Access, asked: Scope) -> str | None:
         """A path that is asked for, and that the manifest forbids or subtracts."""

@@ -10,9 +10,8 @@ from capneg.manifest._errors import (
     RequirementsError,
     specific_code,
 )
-from capneg.manifest._grammar import MODES, checked_patterns, checked_tools, is_valid_tool_token
-from capneg.manifest._literal import LiteralOffer
-from capneg.manifest._manifest import CapabilityManifest, is_usual, rechecked
+from capneg.manifest._grammar import MODES, checked_patterns, checked_tools
+from capneg.manifest._manifest import CapabilityManifest, rechecked
 from capneg.manifest._offer import Offer
 from capneg.manifest._scope import forbids, negations, positives
 from capneg.manifest._values import Checks, quote
@@ -75,11 +74,9 @@ class DiffReport:
 
 def diff_report(manifest: CapabilityManifest, requirements: Iterable[Any]) -> DiffReport:
     """Judge tool names, `Requirement`s or their dicts. Signature and dates play no part."""
-    if not is_usual(manifest):
-        manifest = manifest_for_negotiation(manifest)
+    manifest = manifest_for_negotiation(manifest)
     needs = _requirements(requirements)
-    kind = LiteralOffer if LiteralOffer.suits(manifest.scope) else Offer
-    judge = _Judge(manifest.tools, kind(manifest.scope))
+    judge = _Judge(manifest.tools, Offer(manifest.scope))
     findings = [judge.tool(need) if need.name else judge.scope(need) for need in needs]
     count = [finding.severity for finding in findings].count
     advice = _SAFE if count("OK") == len(findings) else _advice(findings)
@@ -100,9 +97,7 @@ def _requirements(given: object) -> list[Requirement]:
         given = list(given)
     try:
         needs = [
-            Requirement("tool", entry)
-            if is_valid_tool_token(entry)
-            else _requirement(entry, f"requirements[{index}]")
+            _requirement(entry, f"requirements[{index}]")
             for index, entry in enumerate(_CHECK.entries(given, "requirements"))
         ]
         # As one list, so that its limits bound the work on all of them.
@@ -133,7 +128,7 @@ def _requirement(entry: object, place: str) -> Requirement:
 
 
 class _Judge:
-    def __init__(self, tools: list[str], offer: Offer | LiteralOffer) -> None:
+    def __init__(self, tools: list[str], offer: Offer) -> None:
         self._tools = tools
         self._listed = set(tools)
         self._offer = offer

@@ -22,15 +22,12 @@ def canonical_json(payload: Mapping[str, Any]) -> str:
 
 def sign_payload(payload: Mapping[str, Any], secret_key: str) -> str:
     """The signature of the whole payload, with its prefix."""
-    return sign_text(canonical_bytes(payload), secret_key)
+    message = canonical_bytes(payload)
+    return SIG_PREFIX + hmac.digest(key_bytes(secret_key), message, "sha256").hex()
 
 
 def canonical_bytes(payload: Mapping[str, Any]) -> bytes:
     return utf8(canonical_json(payload), "the signed text")
-
-
-def sign_text(message: bytes, secret_key: str) -> str:
-    return SIG_PREFIX + hmac.digest(key_bytes(secret_key), message, "sha256").hex()
 
 
 def verify_signature(payload: Mapping[str, Any], signature: str, secret_key: str) -> bool:

@@ -8,27 +8,23 @@ from capneg._readers.json_text import parse_json_file
 from capneg.manifest._errors import ManifestError
 from capneg.manifest._manifest import (
     CapabilityManifest,
-    is_usual,
     manifest_from_dict,
     rechecked,
-    spelled,
+    signature_of,
 )
-from capneg.manifest._signing import sign_text
+from capneg.manifest._signing import canonical_bytes
 from capneg.manifest._values import Checks
-from capneg.manifest._verify import check_against, check_dates, check_signature
+from capneg.manifest._verify import check_dates, check_signature
 from capneg_schemas.errors import InvalidInput
 
 
 def tokenize_manifest(manifest: CapabilityManifest, secret_key: str) -> str:
     """The token. An unsigned manifest is signed; one with a wrong signature is refused."""
-    usual = is_usual(manifest)
-    read = manifest if usual else rechecked(manifest)
-    if manifest.signature and not usual:
+    signed = rechecked(manifest)
+    if manifest.signature:
         check_signature(manifest, secret_key)
-    signature = sign_text(spelled(read, usual=usual), secret_key)
-    if manifest.signature and usual:
-        check_against(manifest, signature)
-    return base64.urlsafe_b64encode(spelled(read, signature, usual=usual)).decode().rstrip("=")
+    signed.signature = signature_of(signed, secret_key)
+    return base64.urlsafe_b64encode(canonical_bytes(signed.to_dict())).decode().rstrip("=")
 
 
 def untokenize_manifest(

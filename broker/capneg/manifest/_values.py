@@ -3,10 +3,9 @@
 Unlike `convert`, nothing here rewrites a value: a signature covers it exactly as it is.
 """
 
-import re
 import reprlib
 from collections.abc import Mapping
-from typing import Any, Final, TypeGuard
+from typing import Any, Final
 
 from capneg_schemas.errors import Error
 
@@ -14,10 +13,7 @@ MAX_ENTRIES: Final = 10_000
 MAX_FREE_TEXT: Final = 65_536
 MAX_DEPTH: Final = 32
 MAX_DIGITS: Final = 30
-_ATOMS: Final = frozenset((str, int, float, bool, type(None)))
 
-_FEW: Final = 1000
-"""So many names or patterns with no braces are within every limit on a list."""
 _TOO_MANY_DIGITS: Final = 10**MAX_DIGITS
 _SHORT: Final = reprlib.Repr()
 _SHORT.maxstring = 120
@@ -25,35 +21,9 @@ _SHORT.maxstring = 120
 
 def quote(value: object) -> str:
     """A value for a message, cut short."""
-    texts = value if type(value) is list else [value]
-    if len(texts) <= _SHORT.maxlist and are_short(texts, _SHORT.maxstring):
-        whole = repr(value)
-        if len(whole) <= _SHORT.maxstring:
-            return whole
     # Python refuses to spell a very long integer.
     too_long = isinstance(value, int) and abs(value) >= _TOO_MANY_DIGITS
     return "a very long number" if too_long else _SHORT.repr(value)
-
-
-def all_match(value: object, lines: re.Pattern[str]) -> TypeGuard[list[str]]:
-    """Whether it is a short list of texts that make those lines. It spares a check of each."""
-    if type(value) is not list or len(value) > _FEW:
-        return False
-    if not value:
-        return True
-    try:
-        text = "\n".join(value)
-    except TypeError:
-        return False
-    return text.count("\n") == len(value) - 1 and lines.fullmatch(text + "\n") is not None
-
-
-def are_short(values: list[Any], most: int) -> bool:
-    """Whether all are text, and no longer together."""
-    try:
-        return sum(map(str.__len__, values)) <= most
-    except TypeError:
-        return False
 
 
 class Checks:
@@ -86,14 +56,11 @@ class Checks:
         return list(value)
 
     def texts(self, value: object, field: str) -> list[str]:
-        entries = self.entries(value, field)
-        if entries and not are_short(entries, MAX_FREE_TEXT):
-            for index, entry in enumerate(entries):
-                self.text(entry, f"{field}[{index}]")
-        return entries
+        entries = enumerate(self.entries(value, field))
+        return [self.text(entry, f"{field}[{index}]") for index, entry in entries]
 
     def mapping(self, value: object, field: str) -> dict[str, Any]:
-        if not isinstance(value, (dict, Mapping)):
+        if not isinstance(value, Mapping):
             raise self._error(f"{field}: expected an object, got {quote(value)}")
         return dict(value)
 
@@ -103,13 +70,7 @@ class Checks:
             return value
         if not depth:
             raise self.too_large(field, f"{MAX_DEPTH} levels of nesting")
-        if (
-            type(value) is list
-            and len(value) <= MAX_ENTRIES
-            and _ATOMS.issuperset(map(type, value))
-        ):
-            return value.copy()
-        if isinstance(value, (dict, Mapping)):
+        if isinstance(value, Mapping):
             return {self.text(k, field): self.data(v, field, depth - 1) for k, v in value.items()}
         return [self.data(entry, field, depth - 1) for entry in self.entries(value, field)]
 

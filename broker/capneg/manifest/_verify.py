@@ -8,10 +8,9 @@ from capneg.manifest._manifest import (
     SUPPORTED_SCHEMA_VERSIONS,
     CapabilityManifest,
     is_in_the_future,
-    is_usual,
-    spelled,
+    signature_of,
 )
-from capneg.manifest._signing import key_bytes, same_secret, sign_text
+from capneg.manifest._signing import key_bytes, same_secret
 from capneg_schemas import moments
 
 _REASONS: Final = {
@@ -52,11 +51,7 @@ def check_signature(manifest: CapabilityManifest, secret_key: str) -> None:
     key_bytes(secret_key)
     if not manifest.signature:
         raise ManifestError("missing signature: the manifest was never signed", code="unsigned")
-    check_against(manifest, sign_text(spelled(manifest, usual=is_usual(manifest)), secret_key))
-
-
-def check_against(manifest: CapabilityManifest, right_signature: str) -> None:
-    if not same_secret(manifest.signature, right_signature):
+    if not same_secret(manifest.signature, signature_of(manifest, secret_key)):
         raise SignatureError(
             "signature mismatch: the manifest was changed, or signed with another key"
         )

@@ -26,7 +26,7 @@ from capneg_schemas.scopes.patterns import (
     trees_in_any_case,
     with_descendants,
 )
-from capneg_schemas.scopes.shortcuts import AVOIDED, Avoided, are_apart
+from capneg_schemas.scopes.shortcuts import Avoided, are_apart
 
 Patterns = tuple[str, ...]
 
@@ -56,7 +56,6 @@ class Algebra:
         self._compiled: dict[tuple[Patterns, Patterns], Automaton | None] = {}
         """What has been paid for, with its automaton once a search has needed that."""
         self._avoided: dict[tuple[Patterns, Patterns], Avoided] = {}
-        """Held here too, as the shared cache may let go of what has been paid for."""
 
     def find_path(
         self, *inside: Patterns, outside: Patterns = (), forbidden: Patterns = ()
@@ -116,7 +115,9 @@ class Algebra:
             self._pay_for((patterns, ()), patterns)
         lists = outside, forbidden
         self._pay_for(lists, outside + forbidden)
-        return self._avoided.get(lists) or self._avoided.setdefault(lists, AVOIDED[lists])
+        if lists not in self._avoided:
+            self._avoided[lists] = Avoided(outside, forbidden)
+        return self._avoided[lists]
 
     def _pay_for(self, lists: tuple[Patterns, Patterns], patterns: Patterns) -> None:
         self.budget.spend(1 + len(patterns) // 256)

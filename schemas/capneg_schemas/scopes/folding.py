@@ -13,8 +13,6 @@ from unicodedata import is_normalized, normalize
 
 from capneg_schemas.scopes.patterns import CharClass
 
-LONGEST_FOLD: Final = 3
-
 _END_OF_FOLDING: Final = 0x30000
 """No character from here on has a case or a decomposition."""
 _BLOCK: Final = 128

@@ -2,18 +2,20 @@
 
 import re
 import unicodedata
+from _thread import allocate_lock
 from collections.abc import Callable, Iterator
+from functools import reduce
 from sys import getsizeof
-from typing import Final, Generic, TypeVar
+from typing import Any, Final
 
-from capneg_schemas.kept import Bounded
+from cachetools import LRUCache, cached
+
 from capneg_schemas.scopes.automaton import CACHED_CHARACTERS, Automaton
-from capneg_schemas.scopes.folding import LONGEST_FOLD, fold, stands_for, unfinished_folds
+from capneg_schemas.scopes.folding import fold, stands_for, unfinished_folds
 from capneg_schemas.scopes.patterns import Chain, Loop, Step, parse, with_descendants
-from capneg_schemas.scopes.trail import Trails
 
-_CAPACITY: Final = 32 << 20
-"""In bytes, for each of the two kinds of matcher, with all that they remember."""
+_CAPACITY: Final = 64 << 20
+"""Of the cache of compiled lists, in bytes, since agents choose the patterns."""
 _LONGEST_NAME_TO_NORMALISE: Final = 1024
 _PLAIN_TREE: Final = re.compile(r"((?:/[\w-][\w.-]*+)*+/)\*\*", re.ASCII)
 """A folder and all in it, with nothing to expand or normalise. Most patterns are such."""
@@ -43,14 +45,14 @@ def _is_costly(name: str) -> bool:
 
 def is_matched(patterns: tuple[str, ...], path: str) -> bool:
     """Whether a pattern matches the normalised path."""
-    return _EXACT[patterns].matches(path)
+    return _compiled(_Exact, patterns).matches(path)
 
 
 def is_forbidden(patterns: tuple[str, ...], path: str) -> bool:
     """Whether a pattern matches the normalised path or an ancestor, in any letter case."""
     if not patterns:
         return False
-    trees = _CASELESS[patterns]
+    trees = _compiled(_CaselessTrees, patterns)
     if path.isascii():
         return trees.matches(path)
     # A change of case can also change which accents compose with their letter.
@@ -60,21 +62,18 @@ def is_forbidden(patterns: tuple[str, ...], path: str) -> bool:
 
 
 class _Exact:
-    def __init__(self, patterns: tuple[str, ...], spend: Callable[[int], None]) -> None:
+    """Matches in exact case. A plain tree is a prefix test, and so takes almost no memory."""
+
+    def __init__(self, patterns: tuple[str, ...]) -> None:
         trees = {pattern: _PLAIN_TREE.fullmatch(pattern) for pattern in patterns}
         self._folders = tuple(tree[1] for tree in trees.values() if tree)
-        self._trails: Trails[int] | None = None
-        self.weight = 0
-        if others := [pattern for pattern, tree in trees.items() if not tree]:
-            automaton = Automaton(chain for pattern in others for chain in parse(pattern))
-            self._trails = Trails(automaton.start, automaton.step, automaton.size, spend)
-            self.weight = automaton.weight
-            self._accepting = automaton.accepting
+        chains = [chain for pattern, tree in trees.items() if not tree for chain in parse(pattern)]
+        self._others = Automaton(chains) if chains else None
+        self.weight = _weight(patterns) + (self._others.weight if self._others else 0)
 
     def matches(self, path: str) -> bool:
-        if f"{path}/".startswith(self._folders):
-            return True
-        return self._trails is not None and self._trails.end_of(path) & self._accepting != 0
+        in_a_folder = f"{path}/".startswith(self._folders)
+        return in_a_folder or (self._others is not None and self._others.accepts(path))
 
 
 _Position = tuple[int, tuple[tuple[str, int], ...]]
@@ -84,20 +83,22 @@ _Position = tuple[int, tuple[tuple[str, int], ...]]
 class _CaselessTrees:
     """Matches as a case-insensitive file system compares names, where `.ßh` opens `.ssh`."""
 
-    def __init__(self, patterns: tuple[str, ...], spend: Callable[[int], None]) -> None:
+    def __init__(self, patterns: tuple[str, ...]) -> None:
         chains = (with_descendants(chain) for pattern in patterns for chain in parse(pattern))
         # Folded as one text, an accent may move to another letter. Both spellings must match.
         folded = ({tuple(_fold(chain, way)) for way in (str.casefold, fold)} for chain in chains)
         self._automaton = automaton = Automaton(chain for ways in folded for chain in ways)
         self._classes = automaton.entered_by("", automaton.classes)
         self._entered: dict[str, int] = {}
-        start: _Position = automaton.start, ()
-        size = automaton.size * (LONGEST_FOLD if self._classes else 1)
-        self._trails = Trails(start, self._step, size, spend)
-        self.weight = automaton.weight
+        self.weight = _weight(patterns) + automaton.weight
 
     def matches(self, path: str) -> bool:
-        return self._trails.end_of(path)[0] & self._automaton.accepting != 0
+        if not self._classes:
+            # Only a class can take several folded characters as one.
+            return self._automaton.accepts(path.casefold())
+        start: _Position = self._automaton.start, ()
+        states, _ = reduce(self._step, path, start)
+        return states & self._automaton.accepting != 0
 
     def _step(self, position: _Position, char: str) -> _Position:
         states, begun = position
@@ -139,21 +140,18 @@ def _fold(chain: Chain, way: Callable[[str], str]) -> Iterator[Step]:
             run = ""
 
 
-_M = TypeVar("_M", _Exact, _CaselessTrees)
+def _weight(patterns: tuple[str, ...]) -> int:
+    return 800 + sum(16 + 2 * getsizeof(pattern) for pattern in patterns)
 
 
-class _Matchers(Bounded[tuple[str, ...], _M], Generic[_M]):
-    def __init__(self, kind: type[_M], capacity: int = _CAPACITY) -> None:
-        super().__init__(capacity)
-        self._kind: type[_M] = kind
+_Matcher = _Exact | _CaselessTrees
 
-    def __missing__(self, patterns: tuple[str, ...]) -> _M:
-        matcher = self._kind(patterns, self.spend)
-        size = 500 + matcher.weight + sum(16 + 2 * getsizeof(pattern) for pattern in patterns)
-        # A giant is kept too, two at most: to build it for each check would cost more.
-        self.keep(patterns, matcher, min(size, self._capacity // 2))
-        return matcher
+# A huge matcher counts as half the capacity: to build it again for each check would cost more.
+_MATCHERS: Final[LRUCache[Any, _Matcher]] = LRUCache(
+    _CAPACITY, getsizeof=lambda matcher: min(matcher.weight, _CAPACITY // 2)
+)
 
 
-_EXACT: Final = _Matchers(_Exact)
-_CASELESS: Final = _Matchers(_CaselessTrees)
+@cached(_MATCHERS, lock=allocate_lock())
+def _compiled(kind: type[_Matcher], patterns: tuple[str, ...]) -> _Matcher:
+    return kind(patterns)

@@ -8,12 +8,9 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from enum import Enum
-from functools import lru_cache
-from sys import getsizeof
 from typing import Final, NamedTuple
 
-from capneg_schemas.kept import Kept
-from capneg_schemas.scopes.braces import expand
+from capneg_schemas.scopes.braces import _operators, expand
 
 
 class CharClass(NamedTuple):
@@ -86,20 +83,31 @@ def _has_simple_alternatives(pattern: str) -> bool:
 
 
 def expanded_size(pattern: str) -> int:
-    return _SIZES[pattern] if "{" in pattern else len(pattern)
+    return sum(map(len, expand(pattern)))
 
 
 def total_size(patterns: tuple[str, ...]) -> int:
-    text = "".join(patterns)
-    return sum(map(expanded_size, patterns)) if "{" in text else len(text)
+    return sum(map(expanded_size, patterns))
 
 
 def parse(pattern: str) -> tuple[Chain, ...]:
     """Raises ValueError, with the cause, for a pattern that is malformed."""
     try:
-        return tuple(_CHAINS[text] for text in expand(pattern))
+        return tuple(map(_chain, expand(pattern)))
     except ValueError as error:
         raise ValueError(f"bad pattern {pattern!r}: {error}") from None
+
+
+def escape(path: str) -> str:
+    """A pattern that matches the path, and to which more segments can be appended.
+
+    It matches that path alone, unless the path's braces could form a choice. Braces are expanded
+    before classes are read, so no spelling is exact then, and each brace matches either brace.
+    """
+    exact = re.sub(r"[*?\[{]", r"[\g<0>]", path)
+    if not _operators(exact + ",}"):
+        return exact
+    return re.sub("[{}]", "[{}]", re.sub(r"[*?\[]", r"[\g<0>]", path))
 
 
 def with_descendants(chain: Chain) -> Chain:
@@ -172,18 +180,9 @@ def _chain(text: str) -> Chain:
     return tuple(steps)
 
 
-_literal: Final = lru_cache(maxsize=1024)(Step)
-_SIZES: Final[Kept[str, int]] = Kept(
-    lambda pattern: sum(map(len, expand(pattern))),
-    lambda pattern: 150 + getsizeof(pattern),
-    2 << 20,
-)
-_CHAINS: Final = Kept(_chain, lambda text: 300 + 200 * len(text), 8 << 20)
-
-
 def _segment(segment: str) -> list[Step]:
     if set(segment).isdisjoint("*?[{"):
-        return list(map(_literal, f"/{segment}"))
+        return list(map(Step, f"/{segment}"))
     steps = [Step("/")]
     open_braces = 0
     for token in re.findall(_TOKEN, segment):

@@ -7,24 +7,21 @@ only if its opening ASCII characters differ, in any case, from those of every gr
 from collections.abc import Iterator
 from typing import Final
 
-from capneg_schemas.kept import Kept
 from capneg_schemas.scopes.braces import expand
-from capneg_schemas.scopes.patterns import TREE_ENDINGS, Loop, expanded_size, parse, split_stem
+from capneg_schemas.scopes.patterns import TREE_ENDINGS, Loop, parse, split_stem
 
 _LONGEST_OPENING: Final = 64
 
 
 def forbids_near(patterns: tuple[str, ...], forbids: tuple[str, ...]) -> tuple[str, ...]:
-    if patterns and all("" in _OPENINGS[forbid] for forbid in forbids):
-        return forbids
-    openings = {opening for pattern in patterns for opening in _OPENINGS[pattern]}
+    openings = {opening for pattern in patterns for opening in _openings(pattern)}
     on_the_way = {start for opening in openings for start in _starts(opening)}
     return tuple(
         forbid
         for forbid in forbids
         if any(
             opening in on_the_way or not openings.isdisjoint(_starts(opening))
-            for opening in _OPENINGS[forbid]
+            for opening in _openings(forbid)
         )
     )
 
@@ -54,10 +51,3 @@ def _literal_starts(pattern: str) -> Iterator[str]:
 
 def _starts(text: str) -> Iterator[str]:
     return (text[:length] for length in range(len(text) + 1))
-
-
-def _weight(pattern: str) -> int:
-    return 400 + 4 * len(pattern) + (60 * expanded_size(pattern) if "{" in pattern else 0)
-
-
-_OPENINGS: Final = Kept(_openings, _weight, 1 << 20)

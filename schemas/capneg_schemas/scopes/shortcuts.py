@@ -6,13 +6,13 @@ well formed. The work of one question is bounded by the constants below, so it i
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import Final
 
-from capneg_schemas.kept import Kept
 from capneg_schemas.scopes.braces import expand
-from capneg_schemas.scopes.patterns import TREE_ENDINGS, expanded_size, is_simple, split_stem
+from capneg_schemas.scopes.patterns import TREE_ENDINGS, is_simple, split_stem
 
 Patterns = tuple[str, ...]
 
@@ -68,12 +68,12 @@ class Avoided:
 
     __slots__ = ("_clues", "_outside", "_paths", "_trees")
 
-    def __init__(self, lists: tuple[Patterns, Patterns]) -> None:
-        outside, forbidden = map(_Outline, lists)
-        self._outside = set(lists[0])
-        self._trees = outside.trees | forbidden.trees | forbidden.paths
-        self._paths = outside.paths
-        self._clues = outside.clues + forbidden.clues
+    def __init__(self, outside: Patterns, forbidden: Patterns) -> None:
+        matched, beneath = _Outline(outside), _Outline(forbidden)
+        self._outside = set(outside)
+        self._trees = matched.trees | beneath.trees | beneath.paths
+        self._paths = matched.paths
+        self._clues = matched.clues + beneath.clues
 
     def swallows_one_of(self, inside: Sequence[Patterns]) -> bool:
         """Whether it plainly has every path that one of the lists matches."""
@@ -81,7 +81,7 @@ class Avoided:
             if len(patterns) > _MOST_MEMBERS:
                 continue
             for pattern in patterns:
-                if pattern not in self._outside and self._trees.isdisjoint(_MEMBERS[pattern].stems):
+                if pattern not in self._outside and self._trees.isdisjoint(_member(pattern).stems):
                     break
             else:
                 return True
@@ -89,16 +89,16 @@ class Avoided:
 
     def shortest_beyond(self, pattern: str) -> str | None:
         """The pattern's one shortest path, if it has one that is plainly not avoided."""
-        member = _MEMBERS[pattern]
+        member = _member(pattern)
         return (member.stem or "/") if member.is_shortest and self._spares(member) else None
 
     def leaves_a_path(self, inside: Sequence[Patterns]) -> bool:
         """Whether some path is plainly in every list, and not avoided."""
         if len(inside) == 1 == len(inside[0]):
-            return self._spares(_MEMBERS[inside[0][0]])
+            return self._spares(_member(inside[0][0]))
         if sum(map(len, inside)) > _MOST_MEMBERS:
             return False
-        for member in (_MEMBERS[pattern] for patterns in inside for pattern in patterns):
+        for member in (_member(pattern) for patterns in inside for pattern in patterns):
             if self._spares(member) and all(_has(patterns, member) for patterns in inside):
                 return True
         return False
@@ -114,7 +114,7 @@ def are_apart(inside: Sequence[Patterns]) -> bool:
     """Whether the first list plainly shares no path with one of the others."""
     if sum(map(len, inside)) > _MOST_MEMBERS:
         return False
-    first, *others = ([_MEMBERS[pattern] for pattern in patterns] for patterns in inside)
+    first, *others = ([_member(pattern) for pattern in patterns] for patterns in inside)
     return any(all(_diverge(a, b) for a in first for b in other) for other in others)
 
 
@@ -124,7 +124,7 @@ def _diverge(one: _Member, other: _Member) -> bool:
 
 def _has(patterns: Patterns, member: _Member) -> bool:
     for pattern in patterns:
-        other = _MEMBERS[pattern]
+        other = _member(pattern)
         is_tree = other.is_shortest and pattern != other.stem
         if other.sample == member.sample or (is_tree and other.stem in member.ancestors):
             return True
@@ -142,17 +142,5 @@ def _lineage(path: str) -> tuple[str, ...]:
     return tuple(accumulate(path.split("/")[: _DEEPEST + 1], "{}/{}".format))
 
 
-def _weight_of_member(pattern: str) -> int:
-    if len(pattern) > _LONGEST:
-        return 500 + 4 * len(pattern)
-    return (100 + len(pattern)) * (6 + 2 * min(pattern.count("/"), _DEEPEST))
-
-
-def _weight_of_lists(lists: Iterable[Patterns]) -> int:
-    patterns = [pattern for patterns in lists for pattern in patterns]
-    sizes = (expanded_size(each) * 60 if "{" in each else 0 for each in patterns)
-    return 1500 + sum(sizes) + sum(400 + 5 * len(pattern) for pattern in patterns)
-
-
-_MEMBERS: Final = Kept(_Member, _weight_of_member, 2 << 20)
-AVOIDED: Final = Kept(Avoided, _weight_of_lists, 4 << 20)
+_member: Final = lru_cache(maxsize=256)(_Member)
+"""A pattern is asked about many times in one decision. An entry takes 25 KB at most."""

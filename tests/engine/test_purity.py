@@ -1,59 +1,14 @@
-"""What is kept between decisions changes neither a verdict nor its steps."""
+"""One decision leaves nothing behind that could change another."""
 
-from msgspec.structs import replace
+import gc
 
 import capneg
-from capneg.engine import Errand, Party, Rules, _pool, _reuse, judge
-from capneg_schemas.budget import Budget
+from capneg.engine import Errand, Party, Rules, _pool, judge
 from capneg_schemas.convert import convert
 from capneg_schemas.documents import Descriptor, Request
 from capneg_schemas.policy import Policy
-from tests.model.generate import scenario
-from tests.support.sweep import seeds
 
 PAIR = Party("planner", {}), Party("coder", {})
-KINDS = Request, Descriptor, Policy
-
-
-def documents(seed):
-    """Without paths, which nothing is reused of."""
-    request, offer, policy = scenario(seed)
-    for tier in (request, *request.get("fallback", ())):
-        for part in ("require", "want"):
-            tier.get(part, {}).pop("scope", None)
-    stated = zip((request, offer, policy), KINDS, strict=True)
-    return [data and convert(data, kind, "document") for data, kind in stated]
-
-
-def neighbours(document, other):
-    """The document with each of its fields in turn taken from the other."""
-    for name in document.__struct_fields__:
-        if (theirs := getattr(other, name)) != getattr(document, name):
-            yield replace(document, **{name: theirs})
-
-
-def test_a_decision_after_a_similar_one_is_as_it_would_be_alone(monkeypatch):
-    spent, spend, hits = [], Budget.spend, 0
-    monkeypatch.setattr(Budget, "spend", lambda b, steps: spent.append(steps) or spend(b, steps))
-
-    def outcome(*case):
-        spent.clear()
-        return judge(*case, 0), sum(spent)
-
-    for seed in range(seeds(12, full=300)):
-        (request, offer, policy), others = documents(seed), documents(seed + 1000)
-        rules = Rules(policy, *PAIR)
-        cases = [(each, offer, rules) for each in neighbours(request, others[0])]
-        cases += [(request, each, rules) for each in neighbours(offer, others[1])]
-        cases += [(request, offer, Rules(each, *PAIR)) for each in (others[2], None)]
-        for case in cases:
-            _reuse._PARTS.clear()
-            alone, charges = outcome(*case), len(spent)
-            _reuse._PARTS.clear()
-            outcome(request, offer, rules)
-            assert outcome(*case) == alone, seed
-            hits += len(spent) < charges
-    assert hits > 50
 
 
 def granted(rules, now=0, **offered):
@@ -85,10 +40,12 @@ def test_rules_that_cannot_come_again_leave_nothing_behind():
     allow = {"name": "all", "allow": {"tools": "*"}, "skill_tools": {"s": {"tools": "*"}}}
     stated = {"rules": [allow, deny]}
     policy, wish = convert(stated, Policy, "policy"), {"agent": "a", "want": {"tools": "a"}}
-    before = set(_pool._POOLS), set(_reuse._PARTS)
+    gc.collect()
+    before = set(_pool._IN_USE)
     assert capneg.decide(wish, {"agent": "coder", "tools": "a"}, stated).allows(tool="a")
     assert granted(Rules(policy, *PAIR, errand=Errand("s", (Party("b", {}),)))) == ("a",)
-    assert (set(_pool._POOLS), set(_reuse._PARTS)) == before
+    gc.collect()
+    assert set(_pool._IN_USE) == before
     errand = Errand("s", (Party("c", {}),))
     assert Rules(policy, *PAIR, errand=errand).pool is Rules(policy, *PAIR, errand=errand).pool
 
