@@ -6,14 +6,11 @@ from typing import Any, Final, get_args
 
 import msgspec
 
-from capneg_schemas import messages, replies, subjects
 from capneg_schemas.decision import Decision
-from capneg_schemas.documents import Descriptor, Request
-from capneg_schemas.fields import ALSO
+from capneg_schemas.documents import ALSO, Descriptor, Policy, Request
 from capneg_schemas.grant import Claims
-from capneg_schemas.messages import VERSION, kind_of
-from capneg_schemas.policy import Policy
 from capneg_schemas.records import DecisionRecord
+from capneg_schemas.wire import VERSION, kind_of, messages, replies, subjects
 
 Schema = dict[str, Any]
 

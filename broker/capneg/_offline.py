@@ -4,12 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from capneg._clock import now_millis
-from capneg.engine import Errand, Party, Rules, expand, following, judge
-from capneg_schemas.convert import convert
+from capneg.engine import ExchangeContext, Party, Rules, expand, following, judge
 from capneg_schemas.decision import Decision
-from capneg_schemas.documents import Descriptor, Request
-from capneg_schemas.fields import Exact, Labels
-from capneg_schemas.policy import Policy
+from capneg_schemas.documents import Descriptor, Exact, Labels, Policy, Request, convert
 
 _Seconds: Any = int | float
 
@@ -37,7 +34,7 @@ def decide(
         checked_policy,
         Party(asking.agent, convert(requester_labels or {}, Labels, "requester_labels")),
         Party(offer.agent, convert(provider_labels or {}, Labels, "provider_labels")),
-        errand=None if skill is None else Errand(convert(skill, Exact, "skill")),
+        errand=None if skill is None else ExchangeContext(convert(skill, Exact, "skill")),
     )
     seconds = now_millis() // 1000 if now is None else int(convert(now, _Seconds, "now"))
     asking, offer = (

@@ -1,23 +1,8 @@
-"""A bound on the work of one decision, in steps, so that every machine stops at the same point."""
+# SHIM
+# ruff: noqa
+from capneg_schemas.scopes import DECISION_STEPS as DECISION_STEPS
+from capneg_schemas.scopes import EXPLANATION_STEPS as EXPLANATION_STEPS
+from capneg_schemas.scopes import TooComplex as TooComplex
+from capneg_schemas.scopes import Budget as Budget
 
-from typing import Final
-
-DECISION_STEPS: Final = 500_000
-EXPLANATION_STEPS: Final = 200_000
-"""Kept apart, so that the effort of explaining a decision never changes it."""
-
-
-class TooComplex(Exception):
-    """The budget ran out before the answer was known."""
-
-
-class Budget:
-    __slots__ = ("left",)
-
-    def __init__(self, steps: int = DECISION_STEPS) -> None:
-        self.left = steps
-
-    def spend(self, steps: int) -> None:
-        self.left -= steps
-        if self.left < 0:
-            raise TooComplex
+__all__ = ["DECISION_STEPS", "EXPLANATION_STEPS", "TooComplex", "Budget"]

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
+from capneg_schemas.encoding import Stored
 from capneg_schemas.signing import PrivateKey, PublicKey
-from capneg_schemas.stored import Stored
 
 
 class BusAccess(Struct, frozen=True):

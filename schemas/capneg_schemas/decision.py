@@ -4,9 +4,9 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
 
-from capneg_schemas.canonical import plain
-from capneg_schemas.errors import Denied, InvalidInput
-from capneg_schemas.scopes import paths
+from capneg_schemas.encoding import plain
+from capneg_schemas.errors import Denied, Error, InvalidInput
+from capneg_schemas.scopes import is_forbidden, is_matched, normalise
 
 Outcome = Literal["agreed", "partial", "rejected"]
 Severity = Literal["ok", "warn", "error"]
@@ -35,14 +35,14 @@ class PathSet(_Term, frozen=True):
     except_: tuple[str, ...] = field(default=(), name="except")
 
     def __contains__(self, path: str) -> bool:
-        normal = paths.normalise(path)
+        normal = normalise(path)
         if normal is None or not self.within:
             return False
         try:
             for patterns in self.within:
-                if not paths.is_matched(patterns, normal):
+                if not is_matched(patterns, normal):
                     return False
-            return not paths.is_forbidden(self.except_, normal)
+            return not is_forbidden(self.except_, normal)
         except ValueError as error:
             problem = f"the grant holds what this release does not know: {error}"
             raise Denied(problem, code="unsupported_version") from None
@@ -160,6 +160,20 @@ class Decision(Struct, frozen=True):
         return agreed is not None and all(holds(agreed, *item) for item in items.items())
 
 
+class Rejected(Error):
+    """No agreement exists, so asking again is futile. `id` finds the record in the audit."""
+
+    def __init__(self, decision: Decision, negotiation_id: str) -> None:
+        errors = [finding for finding in decision.findings if finding.severity == "error"]
+        more = f" (and {len(errors) - 1} more)" if len(errors) > 1 else ""
+        first = errors[0]
+        super().__init__(
+            f"{first.item}: {first.message}{more} [id {negotiation_id}]", code=first.code
+        )
+        self.decision = decision
+        self.id = negotiation_id
+
+
 def items_to_check(
     tool: object,
     skill: object,
@@ -168,26 +182,15 @@ def items_to_check(
     write: object,
     optional: bool = False,
 ) -> dict[str, str]:
-    """Those that are not None, by kind. It is spelled out, since it runs for every call."""
-    items = {}
-    if tool is not None:
-        items["tool"] = _text("tool", tool)
-    if skill is not None:
-        items["skill"] = _text("skill", skill)
-    if feature is not None:
-        items["feature"] = _text("feature", feature)
-    if read is not None:
-        items["read"] = _text("read", read)
-    if write is not None:
-        items["write"] = _text("write", write)
+    """The arguments that are not None, by kind. Unless `optional`, there must be one."""
+    given = {"tool": tool, "skill": skill, "feature": feature, "read": read, "write": write}
+    items = {kind: _text(kind, item) for kind, item in given.items() if item is not None}
     if not (items or optional):
         raise InvalidInput("nothing to check: give tool, skill, feature, read or write")
     return items
 
 
 def _text(kind: str, item: object) -> str:
-    if type(item) is str:
-        return item
     if kind in ("read", "write") and hasattr(item, "__fspath__"):
         item = item.__fspath__()
     if not isinstance(item, str):

@@ -1,11 +1,9 @@
-"""The four ways in which a call fails, split by what the caller should do next."""
+"""The ways in which a call fails, split by what the caller should do next.
 
-from __future__ import annotations
+`Rejected` carries a decision, and so is defined beside that.
+"""
 
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from capneg_schemas.decision import Decision
+from typing import Any
 
 
 class Error(Exception):
@@ -42,20 +40,6 @@ class InvalidInput(Error):
         self.source = source
 
 
-class Rejected(Error):
-    """No agreement exists, so asking again is futile. `id` finds the record in the audit."""
-
-    def __init__(self, decision: Decision, negotiation_id: str) -> None:
-        errors = [finding for finding in decision.findings if finding.severity == "error"]
-        more = f" (and {len(errors) - 1} more)" if len(errors) > 1 else ""
-        first = errors[0]
-        super().__init__(
-            f"{first.item}: {first.message}{more} [id {negotiation_id}]", code=first.code
-        )
-        self.decision = decision
-        self.id = negotiation_id
-
-
 class Unavailable(Error):
     """No answer for now. Try again after `retry_after` seconds."""
 
@@ -70,3 +54,11 @@ class Denied(Error):
     """A grant does not permit the call."""
 
     code = "denied"
+
+
+def __getattr__(name: str) -> Any:  # SHIM
+    if name != "Rejected":  # SHIM
+        raise AttributeError(name)  # SHIM
+    from capneg_schemas.decision import Rejected  # SHIM
+
+    return Rejected  # SHIM

@@ -1,49 +1,9 @@
-"""What happens to grants, as agents and operators hear of it."""
+# SHIM
+# ruff: noqa
+from capneg_schemas.wire import EventType as EventType
+from capneg_schemas.wire import Event as Event
+from capneg_schemas.wire import Cursor as Cursor
+from capneg_schemas.records import Cause as Cause
+from capneg_schemas.records import ORDERED as ORDERED
 
-from typing import Final, Literal, NamedTuple, Self
-
-from msgspec import Struct
-
-from capneg_schemas.errors import InvalidInput
-
-EventType = Literal["agreed", "rejected", "renewed", "revoked", "expiring", "capabilities_changed"]
-Cause = Literal["requester", "provider", "operator", "policy", "offer", "ancestor"]
-
-ORDERED: Final[tuple[Cause, ...]] = ("requester", "provider", "operator")
-"""The causes that are somebody's order, as opposed to the result of a change."""
-
-
-class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """`time` and `expires_at` are Unix seconds. `cursor` resumes after this event."""
-
-    type: EventType
-    time: float
-    requester: str
-    provider: str
-    grant_id: str | None = None
-    expires_at: int | None = None
-    cause: Cause | None = None
-    reason: str | None = None
-    renews: str | None = None
-    parent: str | None = None
-    cursor: str = ""
-
-
-class Cursor(NamedTuple):
-    """A place in each of the streams that events come from, and a time in Unix milliseconds."""
-
-    decision: int
-    revocation: int
-    notice: int
-    time: int
-
-    def __str__(self) -> str:
-        return ".".join(map(str, (1, *self)))
-
-    @classmethod
-    def parse(cls, text: object) -> Self:
-        version, *parts = text.split(".") if isinstance(text, str) else [""]
-        is_sound = all(part.isascii() and part.isdigit() and len(part) < 16 for part in parts)
-        if version != "1" or len(parts) != len(cls._fields) or not is_sound:
-            raise InvalidInput("is not the cursor of an event", field="after")
-        return cls(*map(int, parts))
+__all__ = ["EventType", "Event", "Cursor", "Cause", "ORDERED"]

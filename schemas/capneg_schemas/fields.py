@@ -1,95 +1,43 @@
-"""The kinds of value that documents are made of, each with its checks and its JSON Schema."""
+# SHIM
+# ruff: noqa
+from capneg_schemas.documents import MAX_DURATION as MAX_DURATION
+from capneg_schemas.documents import ALSO as ALSO
+from capneg_schemas.documents import NOT_EMPTY as NOT_EMPTY
+from capneg_schemas.documents import AgentName as AgentName
+from capneg_schemas.documents import ProfileName as ProfileName
+from capneg_schemas.documents import Exact as Exact
+from capneg_schemas.documents import Tool as Tool
+from capneg_schemas.documents import ToolPattern as ToolPattern
+from capneg_schemas.documents import TermText as TermText
+from capneg_schemas.documents import PathPattern as PathPattern
+from capneg_schemas.documents import Label as Label
+from capneg_schemas.documents import Version as Version
+from capneg_schemas.documents import Duration as Duration
+from capneg_schemas.documents import Moment as Moment
+from capneg_schemas.documents import OptionKey as OptionKey
+from capneg_schemas.documents import Options as Options
+from capneg_schemas.documents import Limits as Limits
+from capneg_schemas.documents import Labels as Labels
+from capneg_schemas.documents import agent_name as agent_name
 
-import re
-from collections.abc import Collection
-from typing import Annotated, Final
-
-from msgspec import Meta
-
-from capneg_schemas import moments, names, versions
-from capneg_schemas.convert import Check, Prepare, Weigh, convert
-from capneg_schemas.scalars import to_text
-from capneg_schemas.scopes import patterns
-from capneg_schemas.terms import parse_term
-
-MAX_DURATION: Final = 365 * 86400
-ALSO: Final = "x-also"
-"""Names a second JSON type that a value may be written as, for the schema generator."""
-
-_UNITS: Final = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_PROFILE: Final = r"[a-z0-9][a-z0-9_.-]*@[0-9]+(\.[0-9]+)*"
-_DURATION: Final = r"([0-9]{1,12}(?:\.[0-9]{1,6})?) ?([smhd]?)"
-
-
-def _seconds(value: object) -> int:
-    if value is None or isinstance(value, bool | list | dict):
-        raise ValueError("expected a duration such as 90, 90s, 15m or 1h")
-    text = to_text(value)
-    found = re.fullmatch(_DURATION, text)
-    if found is None:
-        raise ValueError(f"{text!r} is not a duration such as 90, 90s, 15m or 1h")
-    seconds = round(float(found[1]) * _UNITS[found[2]], 6)
-    if not (1 <= seconds <= MAX_DURATION and seconds.is_integer()):
-        raise ValueError(f"{text!r} is not a whole number of seconds between 1s and 365d")
-    return int(seconds)
-
-
-def _not_empty(values: Collection[object] | None) -> None:
-    if not values:
-        raise ValueError("lists nothing; name at least one value, or leave the key out")
-
-
-def _check_option_key(key: str) -> None:
-    if "=" in key:
-        raise ValueError(f"{key!r} has a '=', which a constraint could not name")
-
-
-def _check_profile_name(name: str) -> None:
-    if not re.fullmatch(_PROFILE, name):
-        raise ValueError(f"{name!r} is not a profile's name and version, such as coder@2")
-
-
-NOT_EMPTY: Final = Check(_not_empty)
-
-AgentName = Annotated[str, Meta(pattern=f"^{names.AGENT_NAME}$"), Check(names.check_agent_name)]
-ProfileName = Annotated[str, Meta(pattern=f"^{_PROFILE}$"), Check(_check_profile_name)]
-Exact = Annotated[str, Check(names.check_literal)]
-Tool = Annotated[Exact, Check(names.check_tool)]
-ToolPattern = Annotated[str, Check(names.check_tool)]
-Term = Annotated[str, Meta(pattern="^(feature|option|protocol):"), Check(parse_term)]
-PathPattern = Annotated[str, Weigh(patterns.expanded_size), Check(patterns.check)]
-Label = Annotated[str, Meta(extra_json_schema={ALSO: "number"})]
-Version = Annotated[Label, Check(versions.rank)]
-Duration = Annotated[
-    int,
-    Meta(
-        ge=1,
-        le=MAX_DURATION,
-        description="Seconds, or text such as 90s, 15m or 1h.",
-        extra_json_schema={ALSO: "string", "pattern": f"^{_DURATION}$"},
-    ),
-    Prepare(_seconds),
+__all__ = [
+    "MAX_DURATION",
+    "ALSO",
+    "NOT_EMPTY",
+    "AgentName",
+    "ProfileName",
+    "Exact",
+    "Tool",
+    "ToolPattern",
+    "TermText",
+    "PathPattern",
+    "Label",
+    "Version",
+    "Duration",
+    "Moment",
+    "OptionKey",
+    "Options",
+    "Limits",
+    "Labels",
+    "agent_name",
 ]
-Moment = Annotated[
-    int,
-    Meta(
-        ge=0,
-        le=moments.LAST,
-        description="Unix seconds, a date (its start in UTC), or a time with its zone.",
-        extra_json_schema={ALSO: "string"},
-    ),
-    Prepare(moments.to_seconds),
-]
-OptionKey = Annotated[Exact, Check(_check_option_key)]
-Options = dict[
-    OptionKey, Annotated[tuple[Annotated[Label, Check(names.check_literal)], ...], NOT_EMPTY]
-]
-Limits = dict[Exact, int | float]
-Labels = dict[Exact, Label]
-
-
-def agent_name(value: object, source: str) -> str:
-    """Raises InvalidInput unless the value can be an agent's name, and so one subject token."""
-    if type(value) is str and names.is_agent_name(value):
-        return value
-    return convert(value, AgentName, source)

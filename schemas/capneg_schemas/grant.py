@@ -7,8 +7,8 @@ from typing import Final, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capneg_schemas.canonical import digest, encode
 from capneg_schemas.decision import Agreement
+from capneg_schemas.encoding import digest, encode
 from capneg_schemas.records import DecisionRecord, Digests
 from capneg_schemas.signing import PrivateKey, PublicKey, to_base64
 

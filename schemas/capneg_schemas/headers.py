@@ -1,9 +1,8 @@
-"""NATS headers on a negotiation. They are optional and unsigned, and only telemetry reads them."""
+# SHIM
+# ruff: noqa
+from capneg_schemas.wire import TRACE_PARENT as TRACE_PARENT
+from capneg_schemas.wire import TRACE_STATE as TRACE_STATE
+from capneg_schemas.wire import MAX_TRACE_STATE as MAX_TRACE_STATE
+from capneg_schemas.wire import AFTER as AFTER
 
-from typing import Final
-
-TRACE_PARENT: Final = "traceparent"
-TRACE_STATE: Final = "tracestate"
-MAX_TRACE_STATE: Final = 512
-AFTER: Final = "capneg-after"
-"""On a retry or a `give_up`: the code with which the attempt before it failed."""
+__all__ = ["TRACE_PARENT", "TRACE_STATE", "MAX_TRACE_STATE", "AFTER"]

@@ -1,237 +1,95 @@
-"""What agents say to workers. Times are Unix milliseconds."""
-
-from typing import Annotated, Final, Literal
-
-from msgspec import Meta, Raw, Struct
-
-from capneg_schemas.documents import Descriptor
-from capneg_schemas.scalars import MAX_NUMBER
-
-VERSION: Final = 1
-
-CLOCK_SKEW_SECONDS: Final = 10
-MAX_TIMEOUT_SECONDS: Final = 60
-"""The longest that one negotiation may go on, retries included."""
-PRESENCE_SECONDS: Final = 10
-"""How long a provider counts as present after its last message, if its `ttl` is no shorter."""
-MAX_REASON_LENGTH: Final = 200
-MAX_MATCHES: Final = 100
-MAX_BUNDLED: Final = 16
-MAX_BUNDLE_BYTES: Final = 64 << 10
-MAX_CALLS: Final = 500
-ID: Final = "[0-9a-f]{32}"
-
-Count = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
-Millis = Annotated[Count, Meta(description="Unix time in milliseconds.")]
-Nonce = Annotated[str, Meta(min_length=16, max_length=64)]
-Short = Annotated[str, Meta(max_length=128)]
-Id = Annotated[str, Meta(pattern=f"^{ID}$", max_length=32)]
-# In Python, `$` lets a last line feed pass.
-Replica = Annotated[str, Meta(pattern=r"^[0-9A-Za-z_-]*$(?!\n)", max_length=32)]
-Reason = Annotated[str, Meta(max_length=MAX_REASON_LENGTH)]
-
-
-class Header(Struct, frozen=True):
-    """What can be read of a message of any version: enough to refuse it in a way that is heard."""
-
-    v: int = 0
-    nonce: Short = ""
-    deadline: Count = 0
-
-
-class Message(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """From an agent to the broker, signed with the agent's key."""
-
-    v: Literal[1]
-    broker: Short
-    agent: Short
-    nonce: Nonce
-    sent: Millis
-    deadline: Millis
-
-
-class Negotiate(Message, frozen=True, kw_only=True, tag="negotiate"):
-    """Ask for a grant. A retry repeats every field that is listed here.
-
-    With `parent` and `delegate`, the grant is a part of the sender's, for another agent.
-    With `exchanges`, a grant that the sender provides, it is for serving that one's `skill`.
-    `within` is how long after `started` a handshake may go on.
-    """
-
-    provider: Short
-    request: Raw
-    key: Nonce
-    started: Millis
-    within: Annotated[int, Meta(ge=1, le=MAX_TIMEOUT_SECONDS * 1000)] = MAX_TIMEOUT_SECONDS * 1000
-    parent: Id | None = None
-    delegate: Short | None = None
-    renews: Id | None = None
-    exchanges: Id | None = None
-    skill: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
-
-    def __post_init__(self) -> None:
-        if (self.parent is None) != (self.delegate is None):
-            raise ValueError("`parent` and `delegate` go together")
-        if self.parent and self.exchanges:
-            raise ValueError("a grant is either delegated or exchanged")
-        if self.skill and not self.exchanges:
-            raise ValueError("`skill` needs `exchanges`")
-
-
-class Query(Negotiate, frozen=True, kw_only=True, tag="query"):
-    """CAPABILITY_QUERY: ask what would be granted."""
-
-
-class Bind(Negotiate, frozen=True, kw_only=True, tag="bind"):
-    """CAPABILITY_BIND: take what the query with the same fields was proposed."""
-
-    proposal: Short
-
-
-class Decline(Negotiate, frozen=True, kw_only=True, tag="decline"):
-    """NEGOTIATE_REJECT, from the requester."""
-
-    reason: Reason
-
-
-class Bundle(Message, frozen=True, tag="bundle"):
-    """Whole `negotiate` messages, under this one's signature."""
-
-    messages: Annotated[tuple[Raw, ...], Meta(min_length=1, max_length=MAX_BUNDLED)]
-
-
-class Answer(Message, frozen=True, tag="answer"):
-    """CAPABILITY_ADVERTISE: what the provider offers in this handshake."""
-
-    id: Id
-    descriptor: Raw
-
-
-class Approve(Message, frozen=True, tag="approve"):
-    """The provider's consent to one proposal."""
-
-    id: Id
-    proposal: Short
-
-
-class Refuse(Message, frozen=True, tag="refuse"):
-    """NEGOTIATE_REJECT, from the provider."""
-
-    id: Id
-    reason: Reason
-
-
-class GiveUp(Message, frozen=True, tag="give_up"):
-    """The requester stopped retrying a negotiation that workers answered as unavailable."""
-
-
-class Advertise(Message, frozen=True, tag="advertise"):
-    """Offer a descriptor. It replaces the same replica's of a lower generation.
-
-    With `answers` or `approves`, the provider is consulted at that step of every negotiation.
-    """
-
-    generation: Count
-    descriptor: Raw
-    replica: Replica = ""
-    answers: bool = False
-    approves: bool = False
-
-
-class Heartbeat(Message, frozen=True, tag="heartbeat"):
-    """The advertisement still stands."""
-
-    generation: Count
-    digest: Short
-    replica: Replica = ""
-
-
-class Withdraw(Message, frozen=True, tag="withdraw"):
-    """The advertisement no longer stands."""
-
-    generation: Count
-    digest: Short
-    replica: Replica = ""
-
-
-class Find(Message, frozen=True, tag="find"):
-    """Ask which providers could meet a request."""
-
-    request: Raw
-    limit: Annotated[int, Meta(ge=1, le=MAX_MATCHES)]
-
-
-class Revoke(Message, frozen=True, tag="revoke"):
-    """End a grant that the sender holds, provides or delegated."""
-
-    grant_id: Id
-    reason: Reason
-
-
-class Confirm(Message, frozen=True, tag="confirm"):
-    """Ask for the revocations of the sender's own grants as a provider.
-
-    `after` is 0 or comes from the last reply. `complete` says that a reply without `more` was seen.
-    """
-
-    after: Count
-    complete: bool
-
-
-class ListKeys(Message, frozen=True, tag="list_keys"):
-    """Ask for the keys that grants are signed with."""
-
-
-class Load(Message, frozen=True, tag="load"):
-    """Ask for the agreement of a grant that the sender holds or provides."""
-
-    grant_id: Id
-
-
-class Call(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """One check by a guard. `denied` has the code of the refusal, and is null if it was allowed."""
-
-    time: Millis
-    grant_id: Id | None
-    caller: Short | None
-    items: Annotated[tuple[Annotated[str, Meta(max_length=1100)], ...], Meta(max_length=16)]
-    denied: Short | None = None
-    observed: bool = False
-    """A gateway that only observes let it through, although it is denied."""
-
-
-class Report(Message, frozen=True, tag="report"):
-    """A guard's calls, for the audit. A retry repeats `key`. `lost` counts those it had to drop."""
-
-    key: Nonce
-    calls: Annotated[tuple[Call, ...], Meta(max_length=MAX_CALLS)]
-    lost: Count
-
-
-class Follow(Message, frozen=True, tag="follow"):
-    """Ask for the sender's events after a cursor, or else for those from the time `since`.
-
-    `only` narrows them: to revocations and changes, or to the agreements of grants still live.
-    """
-
-    after: Short | None = None
-    since: Millis = 0
-    only: Literal["changes", "live"] | None = None
-
-
-HandshakeMessage = Answer | Approve | Refuse
-PresenceMessage = Advertise | Heartbeat | Withdraw
-GrantMessage = Revoke | Confirm | ListKeys | Load | Report
-AnyMessage = (Negotiate | Query | Bind | Decline | Bundle | GiveUp | Find | Follow) | (
-    HandshakeMessage | PresenceMessage | GrantMessage
-)
-
-
-def presence_seconds(descriptor: Descriptor) -> int:
-    """How long an advertisement stands after its provider's last message."""
-    return min(descriptor.ttl, PRESENCE_SECONDS)
-
-
-def kind_of(message: Message | type[Message]) -> str:
-    """The message's `type`, which is also the last token of its subject."""
-    return str(message.__struct_config__.tag)
+# SHIM
+# ruff: noqa
+from capneg_schemas.wire import VERSION as VERSION
+from capneg_schemas.wire import CLOCK_SKEW_SECONDS as CLOCK_SKEW_SECONDS
+from capneg_schemas.wire import MAX_TIMEOUT_SECONDS as MAX_TIMEOUT_SECONDS
+from capneg_schemas.wire import PRESENCE_SECONDS as PRESENCE_SECONDS
+from capneg_schemas.wire import MAX_REASON_LENGTH as MAX_REASON_LENGTH
+from capneg_schemas.wire import MAX_MATCHES as MAX_MATCHES
+from capneg_schemas.wire import MAX_BUNDLED as MAX_BUNDLED
+from capneg_schemas.wire import MAX_BUNDLE_BYTES as MAX_BUNDLE_BYTES
+from capneg_schemas.wire import MAX_CALLS as MAX_CALLS
+from capneg_schemas.wire import ID as ID
+from capneg_schemas.wire import Count as Count
+from capneg_schemas.wire import Millis as Millis
+from capneg_schemas.wire import Nonce as Nonce
+from capneg_schemas.wire import Short as Short
+from capneg_schemas.wire import Id as Id
+from capneg_schemas.wire import Replica as Replica
+from capneg_schemas.wire import Reason as Reason
+from capneg_schemas.wire import Header as Header
+from capneg_schemas.wire import Message as Message
+from capneg_schemas.wire import Negotiate as Negotiate
+from capneg_schemas.wire import Query as Query
+from capneg_schemas.wire import Bind as Bind
+from capneg_schemas.wire import Decline as Decline
+from capneg_schemas.wire import Bundle as Bundle
+from capneg_schemas.wire import Answer as Answer
+from capneg_schemas.wire import Approve as Approve
+from capneg_schemas.wire import Refuse as Refuse
+from capneg_schemas.wire import GiveUp as GiveUp
+from capneg_schemas.wire import Advertise as Advertise
+from capneg_schemas.wire import Heartbeat as Heartbeat
+from capneg_schemas.wire import Withdraw as Withdraw
+from capneg_schemas.wire import Find as Find
+from capneg_schemas.wire import Revoke as Revoke
+from capneg_schemas.wire import Confirm as Confirm
+from capneg_schemas.wire import ListKeys as ListKeys
+from capneg_schemas.wire import Load as Load
+from capneg_schemas.wire import CallRecord as Call
+from capneg_schemas.wire import Report as Report
+from capneg_schemas.wire import Follow as Follow
+from capneg_schemas.wire import HandshakeMessage as HandshakeMessage
+from capneg_schemas.wire import PresenceMessage as PresenceMessage
+from capneg_schemas.wire import GrantMessage as GrantMessage
+from capneg_schemas.wire import AnyMessage as AnyMessage
+from capneg_schemas.wire import presence_seconds as presence_seconds
+from capneg_schemas.wire import kind_of as kind_of
+
+__all__ = [
+    "VERSION",
+    "CLOCK_SKEW_SECONDS",
+    "MAX_TIMEOUT_SECONDS",
+    "PRESENCE_SECONDS",
+    "MAX_REASON_LENGTH",
+    "MAX_MATCHES",
+    "MAX_BUNDLED",
+    "MAX_BUNDLE_BYTES",
+    "MAX_CALLS",
+    "ID",
+    "Count",
+    "Millis",
+    "Nonce",
+    "Short",
+    "Id",
+    "Replica",
+    "Reason",
+    "Header",
+    "Message",
+    "Negotiate",
+    "Query",
+    "Bind",
+    "Decline",
+    "Bundle",
+    "Answer",
+    "Approve",
+    "Refuse",
+    "GiveUp",
+    "Advertise",
+    "Heartbeat",
+    "Withdraw",
+    "Find",
+    "Revoke",
+    "Confirm",
+    "ListKeys",
+    "Load",
+    "Call",
+    "Report",
+    "Follow",
+    "HandshakeMessage",
+    "PresenceMessage",
+    "GrantMessage",
+    "AnyMessage",
+    "presence_seconds",
+    "kind_of",
+]

@@ -1,120 +1,21 @@
-"""Names and the patterns that match them. `*` is the only wildcard.
+# SHIM
+# ruff: noqa
+from capneg_schemas.documents import AGENT_NAME as AGENT_NAME
+from capneg_schemas.documents import is_agent_name as is_agent_name
+from capneg_schemas.documents.names import check_agent_name as check_agent_name
+from capneg_schemas.documents import derive_agent_name as derive_agent_name
+from capneg_schemas.documents.names import check_literal as check_literal
+from capneg_schemas.documents.names import check_tool as check_tool
+from capneg_schemas.documents import matches as matches
+from capneg_schemas.documents import NameSet as NameSet
 
-A tool is NAME or NAME:QUALIFIER. The plain name covers each of its qualified forms, never the
-reverse, and a wildcard never reaches across the colon.
-"""
-
-import hashlib
-import re
-import unicodedata
-from collections.abc import Iterable
-from typing import Final
-
-AGENT_NAME: Final = "[a-z0-9][a-z0-9_-]{0,62}"
-_AGENT_NAME: Final = re.compile(AGENT_NAME)
-
-
-def is_agent_name(text: str) -> bool:
-    return _AGENT_NAME.fullmatch(text) is not None
-
-
-def check_agent_name(name: str) -> None:
-    if not is_agent_name(name):
-        raise ValueError(
-            f"{name!r} is not an agent's name: use up to 63 of a-z, 0-9, '_' and '-', "
-            "and start with a letter or digit"
-        )
-
-
-def derive_agent_name(foreign: str) -> str:
-    """The nearest name that can be enrolled: `Café Agent` becomes `cafe-agent`."""
-    decomposed = unicodedata.normalize("NFKD", foreign).casefold()
-    letters = "".join(char for char in decomposed if not unicodedata.combining(char))
-    name = re.sub("[^a-z0-9_-]+", "-", letters).lstrip("_-").rstrip("-")
-    if name and len(name) <= 63 and all(char.isascii() for char in letters if char.isalnum()):
-        return foreign if is_agent_name(foreign) else re.sub("--+", "-", name)
-    # Words were lost, so a digest keeps two such names apart.
-    mark = hashlib.sha256(foreign.encode(errors="replace")).hexdigest()[:8]
-    return f"{name[:54].rstrip('-') or 'agent'}-{mark}"
-
-
-def check_literal(name: str) -> None:
-    if "*" in name:
-        raise ValueError(f"{name!r} has a '*', but only an exact name can stand here")
-
-
-def check_tool(tool: str) -> None:
-    if ":" not in tool:
-        return
-    name, _, qualifier = tool.partition(":")
-    if not (name and qualifier and name == name.strip() and qualifier[0] != " "):
-        raise ValueError(f"{tool!r} is neither NAME nor NAME:QUALIFIER")
-    if "*" in name:
-        raise ValueError(f"{tool!r} has a qualifier, so its name cannot have a '*'")
-
-
-def matches(pattern: str, text: str) -> bool:
-    """Match without backtracking: the leftmost place for each piece is always a right one."""
-    first, wildcard, rest = pattern.partition("*")
-    if not rest:
-        return text.startswith(first) if wildcard else pattern == text
-    *middle, last = rest.split("*")
-    start, end = len(first), len(text) - len(last)
-    if start > end or not text.startswith(first) or not text.endswith(last):
-        return False
-    for piece in middle:
-        start = text.find(piece, start, end)
-        if start < 0:
-            return False
-        start += len(piece)
-    return True
-
-
-class NameSet:
-    """The names that some patterns cover together."""
-
-    def __init__(self, patterns: Iterable[str], *, qualified: bool = False) -> None:
-        self._qualified = qualified
-        self._exact: set[str] = set()
-        self._wildcards: list[str] = []
-        prefixes = []
-        self._qualifier_wildcards: dict[str, list[str]] = {}
-        self._partly_covered: set[str] = set()
-        self.cost = 1
-        """About how many comparisons one look-up takes."""
-        for pattern in patterns:
-            name, qualifier = self._split(pattern)
-            self.cost += pattern.count("*")
-            if qualifier:
-                self._partly_covered.add(name)
-            if "*" in qualifier:
-                self._qualifier_wildcards.setdefault(name, []).append(qualifier)
-            elif name.endswith("*") and name.count("*") == 1:
-                prefixes.append(name[:-1])
-            elif "*" in name:
-                self._wildcards.append(name)
-            else:
-                self._exact.add(pattern)
-        self._prefixes = tuple(prefixes)
-
-    def covers(self, item: str) -> bool:
-        """Whether all of the item lies in the set."""
-        name, qualifier = self._split(item) if ":" in item else (item, "")
-        if item in self._exact or name in self._exact or name.startswith(self._prefixes):
-            return True
-        for pattern in self._wildcards:
-            if matches(pattern, name):
-                return True
-        if qualifier and (patterns := self._qualifier_wildcards.get(name)):
-            return any(matches(pattern, qualifier) for pattern in patterns)
-        return False
-
-    def touches(self, item: str) -> bool:
-        """Whether any of the item lies in the set, as `bash` does in a set that has `bash:rm`."""
-        return item in self._partly_covered or self.covers(item)
-
-    def _split(self, item: str) -> tuple[str, str]:
-        if not self._qualified:
-            return item, ""
-        name, _, qualifier = item.partition(":")
-        return name, qualifier
+__all__ = [
+    "AGENT_NAME",
+    "is_agent_name",
+    "check_agent_name",
+    "derive_agent_name",
+    "check_literal",
+    "check_tool",
+    "matches",
+    "NameSet",
+]

@@ -1,13 +1,17 @@
 """What the broker keeps in JetStream."""
 
-from typing import Literal
+from typing import Final, Literal
 
 from msgspec import Raw, Struct
 
 from capneg_schemas.decision import Agreement, Decision, Finding, Outcome
-from capneg_schemas.events import Cause
-from capneg_schemas.handshake import Side
-from capneg_schemas.stored import Stored
+from capneg_schemas.encoding import Stored
+
+Side = Literal["requester", "provider"]
+Cause = Literal["requester", "provider", "operator", "policy", "offer", "ancestor"]
+
+ORDERED: Final[tuple[Cause, ...]] = ("requester", "provider", "operator")
+"""The causes that are somebody's order, as opposed to the result of a change."""
 
 
 class Enrolment(Stored, frozen=True):
@@ -46,7 +50,7 @@ class Link(Struct, frozen=True):
     sequence: int
     digest: str
     time: int | None = None
-    """The record's own, which shows whether it can have aged out. Older links lack it."""
+    """The linked record's time, which shows whether it can have aged out."""
 
 
 class Ancestor(Struct, frozen=True):
@@ -122,7 +126,6 @@ class DecisionRecord(Stored, frozen=True, kw_only=True):
     skill: str | None = None
     """Set in an exchange alone. The ancestors are then grants that `requester` provides."""
     circumstances: Circumstances | None = None
-    """Older records have none."""
 
     @property
     def lifetime(self) -> int:
@@ -200,7 +203,7 @@ class Holds(Stored, frozen=True):
     holds: tuple[Hold, ...] = ()
 
     def on(self, requester: str, provider: str) -> Hold | None:
-        """One on the requester itself comes first, as only that may be told to it."""
+        """The hold on this pair. The requester's own comes first: only that may be told to it."""
         for subject in ((requester, None), (provider, None), (requester, provider)):
             for hold in self.holds:
                 if (hold.agent, hold.provider) == subject:

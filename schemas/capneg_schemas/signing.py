@@ -7,6 +7,7 @@ import base64
 import binascii
 import hashlib
 import hmac
+import re
 from typing import Final, Literal, Self
 
 import msgspec
@@ -14,7 +15,8 @@ import nacl.bindings
 import nacl.exceptions
 import nacl.signing
 
-from capneg_schemas.canonical import encode
+from capneg_schemas.encoding import encode
+from capneg_schemas.errors import InvalidInput
 
 Purpose = Literal["message", "reply", "record", "keys", "export"]
 
@@ -24,6 +26,12 @@ _TO_URL: Final = bytes.maketrans(b"+/", b"-_")
 
 encode_quickly: Final = msgspec.json.Encoder(order="deterministic").encode
 """A struct's fields stay in their own order, so this is not for what is known by its digest."""
+
+# An Ed25519 key's DER form is a fixed prefix and the key's 32 bytes.
+_DER_PREFIXES: Final = {
+    "PUBLIC": bytes.fromhex("302a300506032b6570032100"),
+    "PRIVATE": bytes.fromhex("302e020100300506032b657004220420"),
+}
 
 
 def to_base64(data: bytes) -> str:
@@ -108,3 +116,16 @@ def _base64(data: bytes) -> bytes:
 def _context(purpose: str) -> bytes:
     # What was signed for one purpose must never verify for another.
     return f"capneg.v1.{purpose}\n".encode()
+
+
+def read_pem_key(text: str, source: str, half: Literal["PUBLIC", "PRIVATE"]) -> str:
+    """The key in base64url. The InvalidInput for anything else quotes none of the text."""
+    found = re.search(f"-----BEGIN {half} KEY-----([\\w+/=\\s]+)-----END", text, re.ASCII)
+    try:
+        der = base64.b64decode(found[1] + "==") if found else b""
+    except ValueError as error:
+        raise InvalidInput(str(error), source=source) from None
+    if der[:-32] != _DER_PREFIXES[half]:
+        problem = f"is not an unencrypted Ed25519 {half.lower()} key in PEM form"
+        raise InvalidInput(problem, source=source)
+    return to_base64(der[-32:])

@@ -1,42 +1,27 @@
-"""NATS subjects. An agent's name is one token, so permissions can confine it to its own."""
+# SHIM
+# ruff: noqa
+from capneg_schemas.wire import QUEUE as QUEUE
+from capneg_schemas.wire import URGENT_QUEUE as URGENT_QUEUE
+from capneg_schemas.wire import FROM_ANY_AGENT as FROM_ANY_AGENT
+from capneg_schemas.wire import Push as Push
+from capneg_schemas.wire import Notification as Bell
+from capneg_schemas.wire import Topic as Topic
+from capneg_schemas.wire import from_agent as from_agent
+from capneg_schemas.wire import sender as sender
+from capneg_schemas.wire import to_agent as to_agent
+from capneg_schemas.wire import inbox as inbox
+from capneg_schemas.wire import is_in_inbox as is_in_inbox
 
-import re
-from typing import Final, Literal
-
-from capneg_schemas.names import AGENT_NAME
-
-QUEUE: Final = "capneg-workers"
-URGENT_QUEUE: Final = "capneg-workers-urgent"
-FROM_ANY_AGENT: Final = "capneg.v1.from.*.*"
-
-Push = Literal["query", "approval", "revocations"]
-Bell = Literal["bell.decision", "bell.change", "bell.handshake"]
-"""A bell says only that asking now is worth while. A handshake's carries the query's `key`."""
-Topic = Push | Bell
-
-_FROM: Final = re.compile(rf"capneg\.v1\.from\.({AGENT_NAME})\.([a-z_]+)")
-_INBOX_TAIL: Final = re.compile(r"(\.[\w-]{1,64}){1,3}", re.ASCII)
-
-
-def from_agent(agent: str, kind: str) -> str:
-    return f"capneg.v1.from.{agent}.{kind}"
-
-
-def sender(subject: str) -> tuple[str, str] | None:
-    """The agent and the kind of message that a subject names."""
-    found = _FROM.fullmatch(subject)
-    return (found[1], found[2]) if found else None
-
-
-def to_agent(agent: str, topic: Topic) -> str:
-    return f"capneg.v1.to.{agent}.{topic}"
-
-
-def inbox(agent: str) -> str:
-    return f"capneg.v1.to.{agent}.inbox"
-
-
-def is_in_inbox(agent: str, subject: str) -> bool:
-    """NATS lets a sender name any reply subject, so a worker must ask this before it answers."""
-    prefix = inbox(agent)
-    return subject.startswith(prefix) and bool(_INBOX_TAIL.fullmatch(subject, len(prefix)))
+__all__ = [
+    "QUEUE",
+    "URGENT_QUEUE",
+    "FROM_ANY_AGENT",
+    "Push",
+    "Bell",
+    "Topic",
+    "from_agent",
+    "sender",
+    "to_agent",
+    "inbox",
+    "is_in_inbox",
+]

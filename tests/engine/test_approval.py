@@ -3,9 +3,7 @@
 import pytest
 
 from capneg import engine
-from capneg_schemas.convert import convert
-from capneg_schemas.documents import Descriptor, Request
-from capneg_schemas.policy import Policy
+from capneg_schemas.documents import Descriptor, Policy, Request, convert
 
 PAIR = engine.Party("planner", {}), engine.Party("coder", {})
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from capneg_schemas.budget import DECISION_STEPS, Budget
+from capneg_schemas.scopes import DECISION_STEPS, Budget
 from capneg_schemas.scopes.automaton import Automaton
 from tests.support.documents import decide
 from tests.support.processes import ROOT, environment

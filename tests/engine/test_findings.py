@@ -3,9 +3,7 @@
 import pytest
 
 from capneg.engine import Party, Rules, judge
-from capneg_schemas.convert import convert
-from capneg_schemas.documents import Descriptor, Request
-from capneg_schemas.policy import Policy
+from capneg_schemas.documents import Descriptor, Policy, Request, convert
 from tests.support.documents import decide
 
 POLICY = {

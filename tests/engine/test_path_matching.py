@@ -11,9 +11,8 @@ from unittest import mock
 import pytest
 
 from capneg_schemas.decision import PathSet
-from capneg_schemas.scopes import paths
+from capneg_schemas.scopes import escape, parse, paths
 from capneg_schemas.scopes.automaton import Automaton
-from capneg_schemas.scopes.patterns import escape, parse
 from tests.model.generate_scopes import patterns
 from tests.model.paths import scope_allows
 from tests.support.sweep import seeds

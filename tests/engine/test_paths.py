@@ -6,7 +6,7 @@ import pytest
 
 import capneg
 from capneg_schemas.decision import PathSet
-from capneg_schemas.scopes import folding
+from capneg_schemas.scopes.paths import fold
 from tests.support.documents import decide
 
 
@@ -79,7 +79,7 @@ def test_a_class_forbids_every_spelling_of_each_character_that_it_has():
 
     characters = map(chr, range(0x80, sys.maxunicode + 1))
     changing = [c for c in characters if c.casefold() != c or unicodedata.normalize("NFC", c) != c]
-    assert max(len(folding.fold(char)) for char in changing) == 3
+    assert max(len(fold(char)) for char in changing) == 3
     for char in changing:
         for forbid in (f"/-[{char}]-", "/-[z\x80-\U0010ffff]-", "/-?-"):
             granted = PathSet((("/**",),), (forbid,))

@@ -3,10 +3,8 @@
 import gc
 
 import capneg
-from capneg.engine import Errand, Party, Rules, _pool, judge
-from capneg_schemas.convert import convert
-from capneg_schemas.documents import Descriptor, Request
-from capneg_schemas.policy import Policy
+from capneg.engine import ExchangeContext, Party, Rules, _rules, judge
+from capneg_schemas.documents import Descriptor, Policy, Request, convert
 
 PAIR = Party("planner", {}), Party("coder", {})
 
@@ -24,7 +22,7 @@ def test_a_tool_that_was_granted_is_not_after_a_change_of_circumstances():
     assert granted(rules) == granted(rules, **ending) == ("a",)
     assert granted(rules, 2 * 10**9, **ending) == ()
     assert granted(rules.withholding(frozenset({"a"}))) == ()
-    assert granted(Rules(policy, *PAIR, errand=Errand("s"))) == ()
+    assert granted(Rules(policy, *PAIR, errand=ExchangeContext("s"))) == ()
 
 
 def test_pairs_share_their_rules_work_only_if_the_same_rules_match():
@@ -41,12 +39,12 @@ def test_rules_that_cannot_come_again_leave_nothing_behind():
     stated = {"rules": [allow, deny]}
     policy, wish = convert(stated, Policy, "policy"), {"agent": "a", "want": {"tools": "a"}}
     gc.collect()
-    before = set(_pool._IN_USE)
+    before = set(_rules._IN_USE)
     assert capneg.decide(wish, {"agent": "coder", "tools": "a"}, stated).allows(tool="a")
-    assert granted(Rules(policy, *PAIR, errand=Errand("s", (Party("b", {}),)))) == ("a",)
+    assert granted(Rules(policy, *PAIR, errand=ExchangeContext("s", (Party("b", {}),)))) == ("a",)
     gc.collect()
-    assert set(_pool._IN_USE) == before
-    errand = Errand("s", (Party("c", {}),))
+    assert set(_rules._IN_USE) == before
+    errand = ExchangeContext("s", (Party("c", {}),))
     assert Rules(policy, *PAIR, errand=errand).pool is Rules(policy, *PAIR, errand=errand).pool
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import capneg
 import capneg.manifest as ours
-from capneg_schemas.budget import Budget
+from capneg_schemas.scopes import Budget
 from tests.manifest.support import advertised, made
 
 
@@ -81,7 +81,7 @@ def test_the_limit_on_patterns_covers_all_requirements_together():
 
 
 def test_patterns_past_the_budget_are_refused(monkeypatch):
-    monkeypatch.setattr("capneg.manifest._offer.Budget", lambda: Budget(10))
+    monkeypatch.setattr("capneg.manifest._scope.Budget", lambda: Budget(10))
     for attempt in (
         lambda: ours.diff_report(made(), [scope("read", "/p/*s/**")]),
         lambda: ours.bind(advertised(), agreed_scope_read=["/p/**"]),

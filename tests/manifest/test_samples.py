@@ -6,9 +6,8 @@ import pytest
 
 import capneg
 import capneg.manifest as ours
-from capneg.manifest._descriptor import describe_manifest, is_manifest, token_payload
-from capneg_schemas.convert import convert
-from capneg_schemas.documents import Descriptor
+from capneg.manifest import describe_manifest, is_manifest, token_payload
+from capneg_schemas.documents import Descriptor, convert
 from tests.support.processes import ROOT
 
 FOLDER = ROOT.parent / "shared/samples/manifests"

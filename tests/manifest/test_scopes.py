@@ -8,8 +8,8 @@ import pytest
 
 import capneg
 import capneg.manifest as ours
-from capneg.manifest._descriptor import describe_manifest, is_manifest
-from capneg_schemas.scopes.patterns import parse
+from capneg.manifest import describe_manifest, is_manifest
+from capneg_schemas.scopes import parse
 from tests.manifest.support import KEY, NOW, made, resigned
 
 NAMES = ["a", "b", "!", "ab"]

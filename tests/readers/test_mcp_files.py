@@ -4,7 +4,7 @@ import json
 import pytest
 
 import capneg
-from capneg._readers.mcp.tools import tool_digest
+from capneg._readers import tool_digest
 from tests.readers.builders import tool, versions
 
 HELLO = {

@@ -6,10 +6,9 @@ import random
 import pytest
 
 import capneg
-from capneg_schemas.canonical import canonical, read_document
-from capneg_schemas.convert import convert
-from capneg_schemas.documents import Descriptor, Request
-from capneg_schemas.policy import Policy
+from capneg._readers import read_document
+from capneg_schemas.documents import Descriptor, Policy, Request, convert
+from capneg_schemas.encoding import canonical
 from tests.model.generate import scenario
 from tests.support.documents import decide
 from tests.support.sweep import seeds

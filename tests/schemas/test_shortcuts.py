@@ -4,11 +4,9 @@ import collections
 import itertools
 import random
 
-from capneg_schemas.budget import Budget
+from capneg_schemas.documents import NameSet, matches
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.names import NameSet, matches
-from capneg_schemas.scopes import algebra, patterns, relevance, shortcuts
-from capneg_schemas.scopes.algebra import Algebra
+from capneg_schemas.scopes import Algebra, Budget, algebra, patterns, shortcuts
 from tests.support.sweep import seeds
 
 WORDS = ["a", "a", "a", "b", "ab", "A", "x", ".a", "a}", "a b"]
@@ -29,7 +27,7 @@ def question(dice):
 
 
 class NoShortcuts:
-    swallows_one_of = shortest_beyond = leaves_a_path = staticmethod(lambda _: False)
+    covers_one_of = shortest_beyond = leaves_a_path = staticmethod(lambda _: False)
 
 
 def answers(inside, outside, forbidden):
@@ -100,7 +98,7 @@ def test_a_pattern_passes_its_check_exactly_if_it_parses():
         *(f"/{chr(code)}" for code in range(200)),
     ]
     for text in texts:
-        assert complaint(patterns.check, text) == complaint(patterns.parse, text)
+        assert complaint(patterns.check_pattern, text) == complaint(patterns.parse, text)
 
 
 def test_the_forbids_near_a_plain_pattern_are_those_near_another_spelling_of_it():
@@ -108,10 +106,10 @@ def test_the_forbids_near_a_plain_pattern_are_those_near_another_spelling_of_it(
         dice = random.Random(seed)
         start = dice.choice(["", "/" + "p" * 60])
         granted, forbids = ([start + pattern(dice) for _ in range(2)] for _ in range(2))
-        near = relevance.forbids_near(tuple(granted), tuple(forbids))
+        near = shortcuts.forbids_near(tuple(granted), tuple(forbids))
         # A doubled slash means the same, and leaves a pattern without a stem.
         doubled = (tuple(f"/{each}" for each in side) for side in (granted, forbids))
-        assert near == tuple(each[1:] for each in relevance.forbids_near(*doubled))
+        assert near == tuple(each[1:] for each in shortcuts.forbids_near(*doubled))
 
 
 def test_names_match_as_a_plain_recursion_says():

@@ -2,7 +2,7 @@ from itertools import pairwise
 
 import pytest
 
-from capneg_schemas.versions import rank
+from capneg_schemas.documents import rank
 
 
 def test_versions_are_ordered_by_their_numbers():

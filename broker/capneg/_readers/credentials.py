@@ -5,8 +5,8 @@ from typing import Final, TypeVar
 
 from capneg._readers.files import read_text
 from capneg_schemas.credentials import Credentials
+from capneg_schemas.encoding import Stored, decode_stored
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.stored import Stored, decode_stored
 
 VARIABLE: Final = "CAPNEG_CREDS"
 

@@ -1,72 +1,114 @@
-"""A file as a checked descriptor, request or policy."""
+"""Turn YAML, JSON or TOML into plain data, and that into a checked document."""
 
 import os
-from typing import Any, TypeVar
+import re
+from pathlib import PurePath
+from typing import Any, Final, TypeVar
 
 from capneg._readers.files import read_text
-from capneg._readers.formats import likeliest_kind
-from capneg._readers.providers import Keys, Reading, read_any
-from capneg._readers.syntax import parse
-from capneg_schemas.canonical import plain
-from capneg_schemas.convert import convert
-from capneg_schemas.documents import Descriptor, Request
+from capneg._readers.json_text import parse_json, parse_json_file, parse_json_values
+from capneg_schemas.documents import convert
+from capneg_schemas.encoding import Canonical, canonical
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.policy import Policy
 
-_Document = TypeVar("_Document", Descriptor, Request, Policy)
+T = TypeVar("T")
 
+MAX_YAML_OR_TOML_SIZE: Final = 8 * 1024 * 1024
+MAX_TOML_DEPTH: Final = 64
 
-def load(
-    path: str | os.PathLike[str],
-    *,
-    agent: str | None = None,
-    keys: Keys | None = None,
-    secret_key: str | None = None,
-) -> dict[str, Any]:
-    """Read and check a descriptor, request or policy in YAML, JSON or TOML. `-` is standard input.
-
-    An A2A card, MCP replies or a manifest gives its descriptor, under the name `agent` if that is
-    given. With `keys` (a JWKS, a JWK or a PEM file, or a list of them) the file must be a card that
-    one of them signed, and with `secret_key` a manifest that it signed.
-
-    The result is plain data, ready for `decide`, `advertise` and `negotiate`.
-    """
-    data, source = read_any(path, Reading(agent, keys, secret_key))
-    if isinstance(data, Descriptor):
-        return plain(data)
-    document = convert(data, likeliest_kind(data), source)
-    # Only the keys that were written: the defaults of a request and a descriptor differ.
-    written = {key: getattr(document, key) for key in data if not key.startswith("x-")}
-    return plain(written)
+_SYNTAXES: Final = {".toml": "toml", ".yaml": "yaml", ".yml": "yaml"} | dict.fromkeys(
+    (".json", ".jsonc", ".jsonl", ".ndjson"), "json"
+)
+_JSON_START: Final = re.compile(r'\s*+(?:\[\s*+)?(?:/[/*]|\{\s*+(?:"|/[/*]))')
+_FIRST_LINE: Final = re.compile(r"^[ \t]*([^#\s].*)", re.MULTILINE)
+_TOML_LINE: Final = re.compile(r"""\[\[?[\w. -]+]]?\s*(#|$)|[\w."'-]+\s*=""")
+_DEEP_TOML_KEY: Final = re.compile(
+    r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+)"""
+    f"{{{MAX_TOML_DEPTH}}}"
+)
+_TOML_REPEAT: Final = re.compile(
+    r"(Cannot (?:overwrite|declare|redefine|mutate)|Duplicate).*\(at line (\d+),"
+)
 
 
-def load_provider(
-    path: str | os.PathLike[str],
-    *,
-    agent: str | None = None,
-    keys: Keys | None = None,
-    secret_key: str | None = None,
-    default_secret_key: str | None = None,
-) -> Descriptor:
-    """Like `load`, for a file that must describe a provider.
-
-    `default_secret_key` checks a manifest as `secret_key` does, but lets other formats pass.
-    """
-    data, source = read_any(path, Reading(agent, keys, secret_key, default_secret_key))
-    if isinstance(data, Descriptor):
-        return data
-    if data == {}:
-        problem = "is not an A2A agent card, nor any other provider: it is an empty object"
-        raise InvalidInput(problem, source=source, code="unknown_format")
-    kind = likeliest_kind(data)
-    foreign_keys = set(kind.__struct_fields__) - set(Descriptor.__struct_fields__)
-    if isinstance(data, dict) and (telling := sorted(foreign_keys & data.keys())):
-        what = kind.__name__.lower()
-        problem = f"is a {what}, not a provider's descriptor: it has the key {telling[0]!r}"
-        raise InvalidInput(problem, source=source)
-    return convert(data, Descriptor, source)
-
-
-def load_as(path: str | os.PathLike[str], kind: type[_Document]) -> _Document:
+def load_as(path: str | os.PathLike[str], kind: type[T]) -> T:
+    """A file that must be a document of this kind."""
     text, source = read_text(path)
     return convert(parse(text, source), kind, source)
+
+
+def read_document(data: bytes, kind: type[T], source: str) -> Canonical[T]:
+    """A document as it arrives in a message or from storage, in its canonical form."""
+    return canonical(convert(parse_json(data, source), kind, source))
+
+
+def parse(text: str, source: str) -> Any:
+    """One of our own documents, with text and `1.10` kept as they were typed."""
+    syntax = syntax_of(text, source)
+    if syntax == "json":
+        return parse_json_file(text, source, fraction=str)
+    if syntax == "toml":
+        return _parse_toml(text, source)
+    # Imported on use, like tomllib: start-up time counts in a command-line tool.
+    from capneg._readers.yaml_events import parse_yaml
+
+    return parse_yaml(text, source)
+
+
+def parse_with_types(text: str, source: str) -> list[Any]:
+    """The values in a foreign file, with the numbers and booleans that a digest depends on."""
+    if syntax_of(text, source) == "json":
+        return parse_json_values(text, source)
+    from capneg._readers.yaml_events import parse_yaml
+
+    return [parse_yaml(text, source, as_json=True)]
+
+
+def syntax_of(text: str, source: str) -> str:
+    """The file's suffix tells the syntax; without a known one, its first line does."""
+    if not text.strip():
+        raise InvalidInput("is empty", source=source)
+    if text.startswith("```"):
+        raise InvalidInput("line 1: starts with a Markdown fence; remove the fences", source=source)
+    named = _SYNTAXES.get(PurePath(source).suffix.lower())
+    if named == "json" or (not named and _JSON_START.match(text)):
+        return "json"
+    if len(text) > MAX_YAML_OR_TOML_SIZE:
+        problem = f"is larger than {MAX_YAML_OR_TOML_SIZE >> 20} MiB, the limit for all but JSON"
+        raise InvalidInput(problem, source=source)
+    if named:
+        return named
+    first = _FIRST_LINE.search(text)
+    return "toml" if first and _TOML_LINE.match(first[1]) else "yaml"
+
+
+def _parse_toml(text: str, source: str) -> Any:
+    import tomllib
+
+    too_deep = InvalidInput(f"is nested more than {MAX_TOML_DEPTH} levels deep", source=source)
+    # tomllib takes time and memory quadratic in the parts of a dotted key.
+    if _DEEP_TOML_KEY.search(text):
+        raise too_deep
+    try:
+        # Without a final newline, a fault on the last line is reported with no line.
+        return tomllib.loads(text + "\n", parse_float=str)
+    except ValueError as error:
+        problem = _repeated_key(text, str(error)) or f"not valid TOML: {error}"
+        raise InvalidInput(problem, source=source) from None
+    except RecursionError:
+        raise too_deep from None
+
+
+def _repeated_key(text: str, complaint: str) -> str | None:
+    found = _TOML_REPEAT.match(complaint)
+    if not found:
+        return None
+    lines = text.split("\n")[: int(found[2])]
+    # tomllib names the line on which the value ends.
+    for number in range(len(lines), 0, -1):
+        line = lines[number - 1].strip()
+        if _TOML_LINE.match(line):
+            inline = re.search("table key (.*) [(]at", complaint)
+            key = inline[1] if inline else repr(re.split("[=#]", line)[0].strip("[] ")[:60])
+            return f"line {number}: duplicate key {key}"
+    return f"line {found[2]}: duplicate key"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 
-class Event(NamedTuple):
+class ServerSentEvent(NamedTuple):
     name: str
     data: str
     line: int
@@ -16,7 +16,7 @@ def is_capture(text: str) -> bool:
     return '"jsonrpc"' in text and re.search(r"^data: ?[\[{]", text, re.MULTILINE) is not None
 
 
-def read_events(lines: Iterable[str]) -> Iterator[Event]:
+def read_events(lines: Iterable[str]) -> Iterator[ServerSentEvent]:
     name, start = "message", 0
     data: list[str] = []
     for number, line in enumerate(lines, 1):
@@ -28,7 +28,10 @@ def read_events(lines: Iterable[str]) -> Iterator[Event]:
             name = value.strip()
         elif not line:
             if any(data):
-                yield Event(name, "\n".join(data), start)
+                yield ServerSentEvent(name, "\n".join(data), start)
             name, data = "message", []
     if any(data):
-        yield Event(name, "\n".join(data), start)
+        yield ServerSentEvent(name, "\n".join(data), start)
+
+
+Event = ServerSentEvent  # SHIM

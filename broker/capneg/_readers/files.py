@@ -1,20 +1,16 @@
 """Get a file's text, whichever way an editor encoded it."""
 
-import codecs
+import json
 import os
 import sys
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from capneg_schemas.errors import InvalidInput
 
 MAX_FILE_SIZE: Final = 32 * 1024 * 1024
 
-# UTF-32 first: its little-endian mark starts with that of UTF-16.
-_MARKS: Final = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
+_STREAM_CODECS: Final = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 
 def read_text(path: str | os.PathLike[str]) -> tuple[str, str]:
@@ -40,18 +36,32 @@ def check_size(size: int, source: str) -> None:
 
 
 def decode(data: bytes, source: str) -> str:
+    """The text of UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     check_size(len(data), source)
-    encoding = encoding_of(data)
     try:
-        return data.decode(encoding).lstrip("\ufeff")
+        text: str = json.loads(data, cls=_Unparsed)
+        text.encode()  # `json` lets lone surrogates through.
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        problem = f"line {line}: not valid {encoding.upper()}; save the file as UTF-8"
-        raise InvalidInput(problem, source=source) from None
+        line, encoding = error.object.count(b"\n", 0, error.start) + 1, error.encoding.upper()
+        problem = f"line {line}: not valid {encoding}"
+    except UnicodeEncodeError as error:
+        line = error.object.count("\n", 0, error.start) + 1
+        problem = f"line {line}: not valid Unicode"
+    else:
+        return text.lstrip("\ufeff")
+    raise InvalidInput(f"{problem}; save the file as UTF-8", source=source)
 
 
-def encoding_of(data: bytes) -> str:
-    # With no mark, UTF-16 shows in the zero half of its first characters, which are ASCII.
-    zeros = "".join("x" if byte else "0" for byte in data[:4])
-    unmarked = {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros, "utf-8")
-    return next((name for marks, name in _MARKS.items() if data.startswith(marks)), unmarked)
+class _Unparsed(json.JSONDecoder):
+    """Makes `json.loads` return the text that it decodes from bytes, whatever its syntax."""
+
+    def decode(self, s: str, *_: Any) -> str:
+        return s
+
+
+def encoding_of(start: bytes) -> str:
+    """The codec for a file too large for `decode`, from opening bytes that spell ASCII text."""
+    from charset_normalizer import from_bytes  # Slow to import, and few commands need it.
+
+    found = from_bytes(start, cp_isolation=_STREAM_CODECS).best()
+    return found.encoding if found else "utf_8"

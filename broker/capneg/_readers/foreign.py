@@ -6,16 +6,15 @@ from typing import Any, Final
 
 from capneg._messages import printable, warn
 from capneg._readers.json_text import WrittenFloat
-from capneg_schemas.convert import convert
+from capneg_schemas.documents import Exact, Label, convert
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.fields import Exact, Label
 
 MAX_NAMES: Final = 20_000
 MAX_WARNINGS: Final = 50
 
 
 class Origin:
-    """Where data came from. It words the warnings and the errors about that data."""
+    """The file or server that data came from, which its warnings and errors name."""
 
     def __init__(self, source: str, *, quiet: bool = False) -> None:
         self.source = source

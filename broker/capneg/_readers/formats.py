@@ -6,8 +6,7 @@ from typing import Any, Final
 import msgspec
 
 from capneg._readers.foreign import camel_case
-from capneg_schemas.documents import Descriptor, Request
-from capneg_schemas.policy import Policy
+from capneg_schemas.documents import Descriptor, Policy, Request
 
 _KINDS: Final[list[type[msgspec.Struct]]] = [Policy, Request, Descriptor]
 _OWN_KEYS: Final = {key for kind in _KINDS for key in kind.__struct_fields__}
@@ -128,7 +127,7 @@ def _is_mcp_message(data: object) -> bool:
 
 
 def is_revision(version: object) -> bool:
-    """As MCP's revisions are, and A2A's versions are not."""
+    """Whether it is a date, as MCP's revisions are and A2A's versions are not."""
     return isinstance(version, str) and bool(re.fullmatch(r"20\d\d-\d\d-\d\d", version, re.ASCII))
 
 

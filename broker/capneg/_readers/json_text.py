@@ -39,6 +39,32 @@ class WrittenFloat(float):
         return number
 
 
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The `object_pairs_hook` for `json.loads` that raises ValueError for a repeated key.
+
+    Parsers disagree on which of the two values counts, so a check could pass the one not used.
+    """
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise ValueError(f"duplicate key {key[:60]!r}")
+        members[key] = value
+    return members
+
+
+def parse_json(text: str | bytes, source: str) -> Any:
+    """Strict JSON from a program, with `1.10` kept as typed."""
+    try:
+        return json.loads(text, parse_float=str, object_pairs_hook=unique_keys)
+    except json.JSONDecodeError as error:
+        problem = f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}"
+    except ValueError as error:
+        problem = str(error)
+    except RecursionError:
+        problem = "is nested too deeply"
+    raise InvalidInput(problem, source=source)
+
+
 def parse_json_file(text: str, source: str, fraction: Callable[[str], Any] = WrittenFloat) -> Any:
     """The text's one value. `fraction` reads each number that has a point or an exponent."""
     return parse_json_values(text, source, fraction, several=False)[0]
@@ -77,7 +103,10 @@ def _check_count(text: str, source: str) -> None:
 
 def _decode(text: str, source: str, fraction: Callable[[str], Any], several: bool) -> Iterator[Any]:
     decoder = json.JSONDecoder(
-        parse_float=fraction, parse_int=_whole, parse_constant=_refuse, object_pairs_hook=_mapping
+        parse_float=fraction,
+        parse_int=_whole,
+        parse_constant=_refuse,
+        object_pairs_hook=unique_keys,
     )
     position = _skip_gap(text, 0)
     for count in itertools.count(1):
@@ -106,13 +135,8 @@ def _refuse(word: str) -> NoReturn:
     raise ValueError(word)
 
 
-def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping = dict(pairs)
-    return mapping if len(mapping) == len(pairs) else _refuse("a duplicate key")
-
-
 def check_depth(value: object) -> None:
-    """Raises RecursionError."""
+    """Raises RecursionError if the value is nested more than `MAX_DEPTH` levels deep."""
     level: list[Any] = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_DEPTH):
         if not level:

@@ -1,33 +1,68 @@
-"""The decision: a pure function of a request, a descriptor, a policy and the time. Internal."""
+"""The decision: a pure function of a request, a descriptor, a policy and the time. Internal.
+
+Start at `judge`. It tries each tier of the request in turn, and in each agrees on four things:
+
+1. the protocol, options and features (`_choice`, with `_protocols`, `_constraints` and `_solver`);
+2. the limits and the model (`_limits`);
+3. the tools and skills (`_names`);
+4. the paths (`_scope`).
+
+Each asks `_rules` what the policy says, and records a finding for every item in `_findings`. All
+work is charged to a budget of steps, so a hard request is refused at the same point everywhere.
+"""
 
 from typing import Final
 
-from capneg.engine._calendar import next_sunset
-from capneg.engine._difference import Difference, contents, difference
+from capneg.engine._comparison import Difference, Row, contents, difference, survey
+from capneg.engine._constraints import Truth, clauses_of
+from capneg.engine._deprecations import next_sunset
+from capneg.engine._findings import Reason, Verdict
 from capneg.engine._judge import judge, judge_within, refusal, refuse_pair, tiers
-from capneg.engine._meet import as_offer, following, inheriting, meet
-from capneg.engine._pins import approval_command, awaiting, unapproved
-from capneg.engine._profiles import expand
-from capneg.engine._report import Reason, Verdict
-from capneg.engine._review import excess, visible_part
-from capneg.engine._rules import Errand, Party, Rules, subject_to_approval
-from capneg.engine._survey import Row, survey
+from capneg.engine._merging import as_offer, expand, following, inheriting, meet
+from capneg.engine._protocols import speaks
+from capneg.engine._revalidation import excess, visible_part
+from capneg.engine._rules import (
+    KINDS,
+    NEEDS_APPROVAL,
+    ExchangeContext,
+    Kind,
+    MergedRules,
+    Party,
+    Rules,
+    approval_command,
+    awaiting,
+    composed,
+    name_set,
+    names_of,
+    subject_to_approval,
+    unapproved,
+)
+from capneg.engine._solver import Clash, Clause, solve
 
 VERSION: Final = 5
 """Raise this with any change to what the engine answers: cached decisions are keyed on it."""
 
 __all__ = [
+    "KINDS",
+    "NEEDS_APPROVAL",
     "VERSION",
+    "Clash",
+    "Clause",
     "Difference",
-    "Errand",
+    "ExchangeContext",
+    "Kind",
+    "MergedRules",
     "Party",
     "Reason",
     "Row",
     "Rules",
+    "Truth",
     "Verdict",
     "approval_command",
     "as_offer",
     "awaiting",
+    "clauses_of",
+    "composed",
     "contents",
     "difference",
     "excess",
@@ -37,12 +72,18 @@ __all__ = [
     "judge",
     "judge_within",
     "meet",
+    "name_set",
+    "names_of",
     "next_sunset",
     "refusal",
     "refuse_pair",
+    "solve",
+    "speaks",
     "subject_to_approval",
     "survey",
     "tiers",
     "unapproved",
     "visible_part",
 ]
+
+Errand = ExchangeContext  # SHIM

@@ -7,31 +7,36 @@ from typing import Final
 from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
-from capneg.engine._calendar import Calendar
 from capneg.engine._choice import Choice, choose
-from capneg.engine._given_up import given_up
+from capneg.engine._deprecations import Deprecations
+from capneg.engine._findings import FindingViews, Reason, TierFindings, Verdict, asked
 from capneg.engine._limits import agree_limits, check_model
 from capneg.engine._names import agree_names
-from capneg.engine._pool import KINDS, names_of
-from capneg.engine._report import Note, Reason, Report, Verdict, asked
-from capneg.engine._rules import Rules
+from capneg.engine._protocols import accepted_values, accepts
+from capneg.engine._rules import KINDS, Rules, name_set, names_of
 from capneg.engine._scope import agree_scope
 from capneg.engine._tier import Tier
-from capneg_schemas import moments
-from capneg_schemas.budget import DECISION_STEPS, EXPLANATION_STEPS, Budget, TooComplex
-from capneg_schemas.canonical import plain
-from capneg_schemas.decision import Agreement, Change, Decision, Finding, Outcome
-from capneg_schemas.documents import Capabilities, Descriptor, Endpoint, Request, Requirements
-from capneg_schemas.scopes.algebra import Algebra
-from capneg_schemas.terms import NONE
-from capneg_schemas.versions import rank
+from capneg_schemas.decision import Agreement, Change, Decision, Finding, Outcome, PathSet
+from capneg_schemas.documents import (
+    ACCESSES,
+    NONE,
+    Capabilities,
+    Descriptor,
+    Endpoint,
+    Request,
+    Requirements,
+    format_moment,
+    rank,
+)
+from capneg_schemas.encoding import plain
+from capneg_schemas.scopes import DECISION_STEPS, EXPLANATION_STEPS, Algebra, Budget, TooComplex
 
 _MOST_ITEMS_FOR_A_REFUSED_PAIR: Final = 100
-_STEPS_FOR_CONCESSIONS: Final = 20_000
+_STEPS_FOR_GIVEN_UP: Final = 20_000
 
 
 def judge(request: Request, offer: Descriptor, rules: Rules, now: int) -> Verdict:
-    """The documents have their profiles written out. `now` is in Unix seconds.
+    """Decide the request. Call `expand` on both documents first. `now` is in Unix seconds.
 
     The verdict is the same until `next_sunset`. Its `at` gives the lifetime that is left.
     """
@@ -50,19 +55,21 @@ def judge_within(
     if not rules.admit_pair:
         return refuse_pair(request, rules)
     if offer.expires_at is not None and offer.expires_at <= now:
-        message = f"its descriptor expired on {moments.spell(offer.expires_at)}"
+        message = f"its descriptor expired on {format_moment(offer.expires_at)}"
         fix = f"have {offer.agent} publish a fresh one"
         reason = Reason("expired", message, fix, ("provider",), public=True)
         return refusal(f"provider:{offer.agent}", reason)
-    budget, calendar = Budget(steps), Calendar(offer, rules, now)
+    budget, deprecations = Budget(steps), Deprecations(offer, rules, now)
     allowance = min(steps, EXPLANATION_STEPS)
-    spares = Algebra(Budget(allowance)), Algebra(Budget(allowance))
-    first = Tier(request, offer, rules, calendar, Report(0, budget), Algebra(budget), *spares)
+    explainers = Algebra(Budget(allowance)), Algebra(Budget(allowance))
+    first = Tier(
+        request, offer, rules, deprecations, TierFindings(0, budget), Algebra(budget), *explainers
+    )
     try:
         verdict = _try_tiers(first)
     except TooComplex:
         return None
-    cut_short = allowance < EXPLANATION_STEPS and any(spare.budget.left < 0 for spare in spares)
+    cut_short = allowance < EXPLANATION_STEPS and any(each.budget.left < 0 for each in explainers)
     return None if cut_short else verdict
 
 
@@ -81,7 +88,7 @@ def refuse_pair(request: Request, rules: Rules, reason: Reason | None = None) ->
         f"add a rule that matches {pair} and has {entry}",
         ("policy",),
     )
-    report = Report(0, Budget())
+    report = TierFindings(0, Budget())
     report.unmet(f"provider:{rules.provider}", reason._replace(changes=changes))
     items = asked(_items(request.require), _items(request.want))
     for item, required in islice(items.items(), _MOST_ITEMS_FOR_A_REFUSED_PAIR):
@@ -99,7 +106,7 @@ def tiers(request: Request) -> Iterator[tuple[Request, Collection[str]]]:
 
 def refusal(item: str, reason: Reason) -> Verdict:
     """A verdict that rests on one reason, and not on the items."""
-    report = Report(0, Budget())
+    report = TierFindings(0, Budget())
     report.unmet(item, reason)
     return _verdict("rejected", report.notes)
 
@@ -113,49 +120,51 @@ def _items(part: Requirements | Capabilities) -> list[str]:
 
 
 def _try_tiers(first: Tier) -> Verdict:
-    failed: list[Note] = []
+    failed: list[FindingViews] = []
     for number, (request, replaced) in enumerate(tiers(first.request)):
-        report = Report(number, first.budget)
+        report = TierFindings(number, first.budget)
         tier = replace(first, request=request, report=report, replaced=replaced)
         if agreement := _agree(tier):
-            ends_at = _heed_deprecations(tier, agreement)
+            ends_at = _warn_of_deprecations(tier, agreement)
             errors = [note for note in failed if note.complete.severity == "error"]
             notes = [note.softened() for note in errors]
-            notes += _concessions(first, number, agreement, errors) if number else ()
-            outcome: Outcome = "partial" if number or report.lost_a_wish else "agreed"
+            notes += _given_up_findings(first, number, agreement, errors) if number else ()
+            outcome: Outcome = "partial" if number or report.lacks_a_wanted_item else "agreed"
             verdict = _verdict(outcome, notes + report.notes, number, agreement)
             return replace(verdict, ends_at=ends_at)
         failed += report.notes
     return _verdict("rejected", failed)
 
 
-def _concessions(first: Tier, number: int, agreed: Agreement, errors: list[Note]) -> Iterator[Note]:
-    """They are not charged for: tier 0 has paid for a finding on each of its items."""
+def _given_up_findings(
+    first: Tier, number: int, agreed: Agreement, errors: list[FindingViews]
+) -> Iterator[FindingViews]:
+    """A warning for each requirement of tier 0 that was given up. Tier 0 has paid their steps."""
     unmet = {note.complete.item for note in errors if note.complete.tier == 0}
     message = f"tier 0 requires it, and tier {number} gives it up"
-    # With a budget of its own, as the requester sees these and not what explanations have cost.
-    algebra = Algebra(Budget(_STEPS_FOR_CONCESSIONS))
-    for item in given_up(first.request, agreed, unmet, algebra):
+    # The requester sees these, so they must not depend on what hidden explanations have cost.
+    algebra = Algebra(Budget(_STEPS_FOR_GIVEN_UP))
+    for item in _given_up(first.request, agreed, unmet, algebra):
         finding = Finding(severity="warn", code="given_up", item=item, tier=number, message=message)
-        yield Note(finding, finding)
+        yield FindingViews(finding, finding)
 
 
-def _heed_deprecations(tier: Tier, agreed: Agreement) -> int | None:
+def _warn_of_deprecations(tier: Tier, agreed: Agreement) -> int | None:
     """Warn of each deprecated item that was agreed. Returns when the first of them ends."""
-    calendar, budget = tier.calendar, tier.budget
-    if calendar.is_blank:
+    deprecations, budget = tier.deprecations, tier.budget
+    if deprecations.is_empty:
         return tier.offer.expires_at or None
     found = [
         (f"{kind}:{name}", "it", notice)
         for kind in KINDS
         for name in names_of(kind, agreed)
-        for notice in calendar.notices(kind, name, budget)
+        for notice in deprecations.notices(kind, name, budget)
     ]
     if protocol := agreed.protocol:
-        notices = calendar.notices("protocol", protocol.name, budget, protocol.version)
+        notices = deprecations.notices("protocol", protocol.name, budget, protocol.version)
         found += [("protocol", f"{protocol.name} {protocol.version}", each) for each in notices]
     for item, what, notice in found:
-        tier.report.caution(item, calendar.warning(notice, what, budget))
+        tier.report.caution(item, deprecations.warning(notice, what, budget))
     ends = [tier.offer.expires_at, *(notice.entry.sunset for _, _, notice in found)]
     return min(filter(None, ends), default=None)
 
@@ -204,9 +213,44 @@ def _applies(endpoint: Endpoint, choice: Choice) -> bool:
 
 def _verdict(
     outcome: Outcome,
-    notes: Sequence[Note],
+    notes: Sequence[FindingViews],
     tier: int | None = None,
     agreement: Agreement | None = None,
 ) -> Verdict:
     decision = Decision(outcome, tier, agreement, tuple([note.complete for note in notes]))
     return Verdict(decision, tuple([note.disclosed for note in notes]))
+
+
+def _given_up(
+    request: Request, agreed: Agreement, unmet: Collection[str], algebra: Algebra
+) -> Iterator[str]:
+    """What tier 0 required that a later tier's agreement lacks. Tier 0 failed on `unmet`."""
+    require = request.require
+    if not accepts(request.protocols, agreed.protocol):
+        yield "protocol"
+    for key in sorted({*request.options, *agreed.options}):
+        if agreed.options.get(key, NONE) not in accepted_values(request, key):
+            yield f"option:{key}"
+    # No tier changes the limits or the model, so what tier 0 got of them still stands.
+    fixed = [*(f"limit:{key}" for key in require.limits), f"model:{require.model}"]
+    yield from (item for item in fixed if item in unmet)
+    for kind in KINDS:
+        held = name_set(kind, names_of(kind, agreed))
+        lost = (name for name in names_of(kind, require) if not held.covers(name))
+        yield from (f"{kind}:{name}" for name in dict.fromkeys(lost))
+    for access in ACCESSES:
+        for pattern in dict.fromkeys(require.scope.of(access)):
+            item = f"{access}:{pattern}"
+            if item in unmet or not _has_all_paths(getattr(agreed.scope, access), pattern, algebra):
+                yield item
+
+
+def _has_all_paths(paths: PathSet, pattern: str, algebra: Algebra) -> bool:
+    try:
+        return bool(paths.within) and not any(
+            pattern not in patterns
+            and algebra.find_path((pattern,), outside=patterns, forbidden=paths.except_)
+            for patterns in paths.within
+        )
+    except TooComplex:
+        return False

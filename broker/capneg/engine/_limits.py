@@ -2,11 +2,10 @@
 
 from functools import partial
 
-from capneg.engine._changes import parties
-from capneg.engine._report import Reason
-from capneg.engine._tier import Tier
+from capneg.engine._findings import Reason
+from capneg.engine._tier import Tier, parties
 from capneg_schemas.decision import Change, Who
-from capneg_schemas.names import matches
+from capneg_schemas.documents import matches
 
 
 def agree_limits(tier: Tier) -> dict[str, int | float]:
@@ -18,7 +17,7 @@ def agree_limits(tier: Tier) -> dict[str, int | float]:
     tier.budget.spend(len(limits) // 4 + 2 * len(floors))
     for key, floor in floors.items():
         if shortfall := _shortfall(tier, key, floor):
-            explain = partial(_raised, shortfall, key, limits.get(key))
+            explain = partial(_with_limit_fix, shortfall, key, limits.get(key))
             tier.report.unmet(f"limit:{key}", tier.explained(shortfall, explain))
         else:
             tier.report.met(f"limit:{key}", f"{limits[key]} reaches the floor of {floor}")
@@ -46,7 +45,7 @@ def _shortfall(tier: Tier, key: str, floor: int | float) -> Reason | None:
     return None
 
 
-def _raised(reason: Reason, key: str, lowest: int | float | None, tier: Tier) -> Reason:
+def _with_limit_fix(reason: Reason, key: str, lowest: int | float | None, tier: Tier) -> Reason:
     floor, path = tier.request.require.limits[key], ("limits", key)
     tier.budget.spend(len(tier.rules.matching))
     changes = []

@@ -5,17 +5,15 @@ from functools import cached_property, partial
 from itertools import islice
 from typing import Final
 
-from capneg.engine._changes import lifted_denials, parties, smallest
-from capneg.engine._pool import COMPARISONS_PER_STEP, Kind, name_set, names_of
-from capneg.engine._report import Reason, asked, listing
-from capneg.engine._rules import NEEDS_APPROVAL
-from capneg.engine._tier import Tier
+from capneg.engine._findings import Reason, asked, listing
+from capneg.engine._rules import COMPARISONS_PER_STEP, NEEDS_APPROVAL, Kind, name_set, names_of
+from capneg.engine._tier import Tier, lifted_denials, parties, smallest
 from capneg_schemas.decision import Change
 
 _MOST_NAMED_AS_WAITING: Final = 100
 
 
-class Shelf:
+class OfferedNames:
     """The provider's names of one kind."""
 
     def __init__(self, tier: Tier, kind: Kind) -> None:
@@ -27,7 +25,7 @@ class Shelf:
 
     @cached_property
     def objections(self) -> dict[str, Reason | None]:
-        """For all names at once: a cost that depended on which ones match would spell them out."""
+        """For every offered name, or the steps would reveal which withheld names match."""
         return {name: self._objection(name) for name in self.names}
 
     def offers(self, name: str) -> bool:
@@ -39,6 +37,7 @@ class Shelf:
         return [name for name in self.names if wish.covers(name)]
 
     def obstacle(self, name: str) -> Reason | None:
+        """Why the name cannot be granted, or None if it can."""
         objection = self._objection(name)
         if self.offers(name) or (objection and objection.public):
             return objection
@@ -52,7 +51,7 @@ class Shelf:
             fix = "name each feature: '*' is no wildcard here"
         return Reason("not_offered", lacking, fix, ("provider",), public=True)
 
-    def cleared(self, reason: Reason, names: Iterable[str], aside: Tier) -> Reason:
+    def with_fix(self, reason: Reason, names: Iterable[str], aside: Tier) -> Reason:
         """The reason, with the changes that clear the way for one of the names."""
         changes = smallest(self._changes(name, aside) for name in names)
         who = parties((*reason.who, *(change.who for change in changes)))
@@ -62,12 +61,12 @@ class Shelf:
         """Policy is asked first, so that its refusal never shows what the provider has."""
         tier = self._tier
         objection = tier.rules.objection(self._kind, name, self._budget)
-        if tier.calendar.is_blank:
+        if tier.deprecations.is_empty:
             return objection
-        passed = tier.calendar.passed(self._kind, name, self._budget)
+        passed = tier.deprecations.passed(self._kind, name, self._budget)
         if objection or not passed:
             return objection
-        return tier.calendar.refusal(passed[0], "it", self._budget)
+        return tier.deprecations.refusal(passed[0], "it", self._budget)
 
     def _changes(self, name: str, aside: Tier) -> list[Change]:
         kind, key, rules = self._kind, f"{self._kind}s", aside.rules
@@ -78,25 +77,25 @@ class Shelf:
         if not rules.allows(kind, name):
             path = (*rules.allow_path, key)
             changes.append(Change("policy", "add", path, name, rules.allowing_rule))
-        return changes + [n.withdrawal for n in aside.calendar.passed(kind, name, aside.budget)]
+        return changes + [n.withdrawal for n in aside.deprecations.passed(kind, name, aside.budget)]
 
 
 def agree_names(tier: Tier, kind: Kind) -> tuple[str, ...]:
     items = asked(names_of(kind, tier.request.require), names_of(kind, tier.request.want))
     if not items:
         return ()
-    shelf = Shelf(tier, kind)
+    offered = OfferedNames(tier, kind)
     granted: set[str] = set()
     for name, required in items.items():
         item = f"{kind}:{name}"
         if "*" in name:
-            granted.update(_expand(tier, kind, name, shelf))
-        elif obstacle := shelf.obstacle(name):
-            reason = tier.explained(obstacle, partial(shelf.cleared, obstacle, [name]))
+            granted.update(_expand(tier, kind, name, offered))
+        elif obstacle := offered.obstacle(name):
+            reason = tier.explained(obstacle, partial(offered.with_fix, obstacle, [name]))
             tier.report.unmet(item, reason, required=required)
         else:
             granted.add(name)
-            if name in shelf.names:
+            if name in offered.names:
                 tier.report.met(item)
             else:
                 message = (
@@ -106,12 +105,12 @@ def agree_names(tier: Tier, kind: Kind) -> tuple[str, ...]:
     return tuple(sorted(granted))
 
 
-def _expand(tier: Tier, kind: Kind, pattern: str, shelf: Shelf) -> list[str]:
-    every_objection = shelf.objections
-    objections = {name: every_objection[name] for name in shelf.matching(pattern)}
+def _expand(tier: Tier, kind: Kind, pattern: str, offered: OfferedNames) -> list[str]:
+    every_objection = offered.objections
+    objections = {name: every_objection[name] for name in offered.matching(pattern)}
     granted = sorted(name for name, objection in objections.items() if objection is None)
     item = f"{kind}:{pattern}"
-    # Else a tool that a wildcard stood for yesterday would vanish without a word.
+    # Name the tools that await approval, so that none drops out of a wildcard unnoticed.
     waiting = ((name, o) for name, o in objections.items() if o and o.code == NEEDS_APPROVAL)
     for name, lack in islice(waiting, _MOST_NAMED_AS_WAITING):
         tier.report.unmet(f"{kind}:{name}", lack, required=False)
@@ -122,7 +121,7 @@ def _expand(tier: Tier, kind: Kind, pattern: str, shelf: Shelf) -> list[str]:
     if objection := next(iter(objections.values()), None):
         message = f"it matches only {listing(objections)}; of the first, {objection.message}"
         reason = objection._replace(message=message, public=False)
-        reason = tier.explained(reason, partial(shelf.cleared, reason, objections))
+        reason = tier.explained(reason, partial(offered.with_fix, reason, objections))
     else:
         message = f"{tier.offer.agent} offers no {kind} that matches"
         fix = f"widen the pattern, or add a {kind} that it matches to {tier.offer.agent}'s {kind}s"

@@ -1,19 +1,17 @@
-"""The protocols and versions that both sides and policy accept, best first."""
+"""The protocol versions and the option values that both sides and policy accept, best first."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 
-from capneg.engine._changes import smallest
-from capneg.engine._order import in_order
-from capneg.engine._report import Reason, listing
-from capneg.engine._tier import Tier
+from capneg.engine._findings import Reason, listing
+from capneg.engine._rules import denial
+from capneg.engine._tier import Tier, lifted_denials, smallest
 from capneg_schemas.decision import AgreedProtocol, Change
-from capneg_schemas.documents import Protocol
-from capneg_schemas.versions import Rank, rank
+from capneg_schemas.documents import NONE, Descriptor, Protocol, Rank, Request, Strategy, rank
 
 
 def protocol_candidates(tier: Tier) -> Sequence[AgreedProtocol | None]:
-    """Only None if neither side lists a protocol. An empty result has been reported."""
+    """Best first, or `[None]` if neither side lists a protocol. If empty, it reports why."""
     ours, theirs = _by_name(tier.request.protocols), _by_name(tier.offer.protocols)
     if not ours and not theirs:
         return [None]
@@ -27,7 +25,7 @@ def protocol_candidates(tier: Tier) -> Sequence[AgreedProtocol | None]:
                 candidates.append(AgreedProtocol(name, version))
     if not candidates:
         reason = first_objection or _no_common_protocol(tier)
-        tier.report.unmet("protocol", tier.explained(reason, partial(_reconciled, reason)))
+        tier.report.unmet("protocol", tier.explained(reason, partial(_with_protocol_fix, reason)))
     return candidates
 
 
@@ -57,12 +55,12 @@ def _objection(tier: Tier, name: str, version: str) -> Reason | None:
             ("policy",),
             floor.rule,
         )
-    if passed := tier.calendar.passed("protocol", name, tier.budget, version):
-        return tier.calendar.refusal(passed[0], f"{name} {version}", tier.budget)
+    if passed := tier.deprecations.passed("protocol", name, tier.budget, version):
+        return tier.deprecations.refusal(passed[0], f"{name} {version}", tier.budget)
     return None
 
 
-def _reconciled(reason: Reason, tier: Tier) -> Reason:
+def _with_protocol_fix(reason: Reason, tier: Tier) -> Reason:
     if not tier.offer.protocols:
         return reason._replace(changes=(Change("requester", "set", ("protocols",), ()),))
     entries = (*tier.offer.protocols, *tier.request.protocols)
@@ -70,10 +68,10 @@ def _reconciled(reason: Reason, tier: Tier) -> Reason:
     named += [(name, floor.version) for name, floor in tier.rules.pool.floors.items()]
     named.sort(key=lambda pair: rank(pair[1]), reverse=True)
     tier.budget.spend(len(named) * (len(named) + len(entries) + len(tier.rules.matching)) // 4)
-    return reason._replace(changes=smallest([*_way_to(tier, *pair)] for pair in named))
+    return reason._replace(changes=smallest([*_changes_to_speak(tier, *pair)] for pair in named))
 
 
-def _way_to(tier: Tier, name: str, version: str) -> Iterator[Change]:
+def _changes_to_speak(tier: Tier, name: str, version: str) -> Iterator[Change]:
     entry = Protocol(name, (version,))
     if not speaks(tier.request.protocols, name, version):
         yield Change("requester", "add", ("protocols",), entry)
@@ -82,7 +80,7 @@ def _way_to(tier: Tier, name: str, version: str) -> Iterator[Change]:
     for rule in tier.rules.matching:
         if rank(rule.min_versions.get(name, version)) > rank(version):
             yield Change("policy", "set", ("min_versions", name), version, rule.name)
-    for notice in tier.calendar.passed("protocol", name, tier.budget, version):
+    for notice in tier.deprecations.passed("protocol", name, tier.budget, version):
         yield notice.withdrawal
 
 
@@ -128,10 +126,10 @@ def _no_common_protocol(tier: Tier) -> Reason:
 
 def _permitted_part(tier: Tier, entry: Protocol) -> Protocol | None:
     if entry.versions:
-        withholds = partial(tier.calendar.policy_withholds, entry.name, budget=tier.budget)
+        withholds = partial(tier.deprecations.policy_withholds, entry.name, budget=tier.budget)
         versions = tuple(version for version in entry.versions if not withholds(version))
         return Protocol(entry.name, versions) if versions else None
-    if tier.calendar.policy_retires(entry.name):
+    if tier.deprecations.policy_retires(entry.name):
         return None
     floor = tier.rules.pool.floors.get(entry.name)
     if floor is None:
@@ -158,3 +156,72 @@ def _by_name(entries: Iterable[Protocol]) -> dict[str, list[Protocol]]:
     for entry in entries:
         grouped.setdefault(entry.name, []).append(entry)
     return grouped
+
+
+def option_keys(tier: Tier) -> list[str]:
+    return sorted({*tier.request.options, *tier.offer.options, *tier.rules.pool.denied_options})
+
+
+def accepted_values(side: Request | Descriptor, key: str) -> tuple[str, ...]:
+    return side.options.get(key, (NONE,))
+
+
+def option_candidates(tier: Tier) -> dict[str, list[str]]:
+    """The values for each key, best first. For a key that has none, it reports why."""
+    return {key: _option_values(tier, key) for key in option_keys(tier)}
+
+
+def _option_values(tier: Tier, key: str) -> list[str]:
+    ours, theirs = accepted_values(tier.request, key), accepted_values(tier.offer, key)
+    denying = {v: tier.rules.rule_denying(key, v, tier.budget) for v in (*ours, *theirs)}
+    common = in_order(ours, theirs, tier.request.strategy)
+    preferring = tier.rules.pool.preferring.get(key)
+    preferred = positions(preferring.prefer[key] if preferring else ())
+    values = [value for value in common if denying[value] is None]
+    if values:
+        return sorted(values, key=lambda value: preferred.get(value, len(preferred)))
+    if common and (rule := denying[common[0]]):
+        reason = denial(rule, f"{common[0]}, and the sides share only {listing(common)}")
+    else:
+        both = f"{tier.request.agent} accepts {listing(ours)}; {tier.offer.agent} accepts "
+        permitted = [value for value in theirs if not denying[value]]
+        reason = Reason(
+            "no_common_option",
+            both + listing(theirs),
+            "add a value that the other side accepts",
+            ("requester", "provider"),
+            public=not any(denying[value] for value in ours),
+            public_message=both + listing(permitted),
+        )
+    tier.report.unmet(
+        f"option:{key}", tier.explained(reason, partial(_with_option_fix, reason, key))
+    )
+    return []
+
+
+def _with_option_fix(reason: Reason, key: str, tier: Tier) -> Reason:
+    ours, theirs = accepted_values(tier.request, key), accepted_values(tier.offer, key)
+
+    def way_to(value: str) -> list[Change]:
+        tier.budget.spend(1 + (len(ours) + len(theirs)) // 32)
+        changes = [] if value in ours else [Change("requester", "add", ("options", key), value)]
+        changes += [] if value in theirs else [Change("provider", "add", ("options", key), value)]
+        return [*changes, *lifted_denials(tier.rules, "option", value, tier.budget, key)]
+
+    return reason._replace(changes=smallest(map(way_to, (*theirs, *ours))))
+
+
+def positions(values: Iterable[str]) -> dict[str, int]:
+    return {value: position for position, value in enumerate(dict.fromkeys(values))}
+
+
+def in_order(ours: Collection[str], theirs: Collection[str], strategy: Strategy) -> list[str]:
+    """What both sides list, ordered by the strategy and then by name."""
+    if len(both := set(ours).intersection(theirs)) < 2:
+        return list(both)
+    requester, provider = positions(ours), positions(theirs)
+    sides = {"requester": [requester], "provider": [provider], "balanced": [requester, provider]}
+    return sorted(
+        both,
+        key=lambda value: (sum(side[value] for side in sides[strategy]), value),
+    )

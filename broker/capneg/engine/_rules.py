@@ -1,20 +1,191 @@
-"""The policy as it applies to one pair of agents: allows pool, denies win, the strictest counts."""
+"""The policy as it applies to one pair of agents.
 
+The allows of all matching rules add up, any deny wins, and of several limits the strictest counts.
+A rule may also withhold a tool until the operator has approved its definition.
+"""
+
+import shlex
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Final, NamedTuple
+from typing import Final, Literal, NamedTuple
+from weakref import WeakValueDictionary
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from capneg.engine._pins import approval_command
-from capneg.engine._pool import COMPARISONS_PER_STEP, Kind, _shared_pool, composed, name_set
-from capneg.engine._report import Reason
-from capneg_schemas.budget import Budget
-from capneg_schemas.documents import Access, Capabilities
-from capneg_schemas.names import matches
-from capneg_schemas.policy import Match, Policy, Rule, SkillTools
+from capneg.engine._findings import Reason
+from capneg_schemas.decision import Agreement
+from capneg_schemas.documents import (
+    ACCESSES,
+    Access,
+    Capabilities,
+    Denials,
+    Descriptor,
+    Match,
+    NameSet,
+    Policy,
+    Requirements,
+    Rule,
+    SkillTools,
+    matches,
+    rank,
+)
+from capneg_schemas.encoding import encode
+from capneg_schemas.scopes import Budget
+
+Kind = Literal["tool", "skill", "feature"]
+
+KINDS: Final[tuple[Kind, ...]] = ("tool", "skill", "feature")
+COMPARISONS_PER_STEP: Final = 4
 
 NEEDS_APPROVAL: Final = "needs_approval"
+
+UNPINNED: Final = ""
+"""Stands for the digest of a tool that has none, so that such a tool can be approved too."""
+
+
+class MinVersion(Struct, frozen=True):
+    version: str
+    rule: str
+
+
+class NameRules(Struct, frozen=True):
+    allowed: NameSet
+    denied: list[tuple[str, NameSet]]
+    steps: int
+    """What it costs to look one name up."""
+
+
+def names_of(
+    kind: Kind, part: Capabilities | Requirements | Denials | Descriptor | Agreement
+) -> tuple[str, ...]:
+    return part.tools if kind == "tool" else part.skills if kind == "skill" else part.features
+
+
+def name_set(kind: str, patterns: Iterable[str]) -> NameSet:
+    return NameSet(patterns, qualified=kind == "tool")
+
+
+def composed(name: str) -> str:
+    """The name in NFC, so that a deny holds however its accents were encoded."""
+    return unicodedata.normalize("NFC", name)
+
+
+class MergedRules:
+    """What the rules that match a pair say together, worked out on first use.
+
+    With a `skill`, its entries in `skill_tools` replace the allows. Threads share it, so callers
+    must not change what it returns.
+    """
+
+    def __init__(self, rules: tuple[Rule, ...], skill: str | None) -> None:
+        self.rules = rules
+        self._skill = skill
+
+    @cached_property
+    def json_size(self) -> int:
+        return len(encode(self.rules))
+
+    @cached_property
+    def allows(self) -> dict[str, Capabilities]:
+        """By the name of the rule."""
+        if self._skill is None:
+            return {rule.name: rule.allow for rule in self.rules if rule.allow is not None}
+        return {
+            rule.name: Capabilities(features=entry.features, tools=entry.tools, scope=entry.scope)
+            for rule in self.rules
+            if (entry := rule.skill_tools.get(self._skill)) is not None
+        }
+
+    @cached_property
+    def names(self) -> dict[Kind, NameRules]:
+        return {kind: self._names(kind) for kind in KINDS}
+
+    @cached_property
+    def allowed_paths(self) -> dict[Access, tuple[str, ...]]:
+        scopes = [allow.scope for allow in self.allows.values()]
+        return {
+            access: tuple(sorted({path for scope in scopes for path in scope.of(access)}))
+            for access in ACCESSES
+        }
+
+    @cached_property
+    def denied_paths(self) -> dict[Access, dict[str, tuple[str, ...]]]:
+        """By the name of the rule."""
+        return {
+            access: {r.name: paths for r in self.rules if (paths := r.deny.scope.of(access))}
+            for access in ACCESSES
+        }
+
+    @cached_property
+    def denied_options(self) -> dict[str, list[tuple[str, NameSet]]]:
+        denied: dict[str, list[tuple[str, NameSet]]] = {}
+        for rule in self.rules:
+            for key, values in rule.deny.options.items():
+                denied.setdefault(key, []).append((rule.name, NameSet(map(composed, values))))
+        return denied
+
+    @cached_property
+    def preferring(self) -> dict[str, Rule]:
+        """For each option that policy prefers, the first rule that does."""
+        return {key: rule for rule in reversed(self.rules) for key in rule.prefer}
+
+    @cached_property
+    def floors(self) -> dict[str, MinVersion]:
+        floors: dict[str, MinVersion] = {}
+        for rule in self.rules:
+            for name, version in rule.min_versions.items():
+                if name not in floors or rank(version) > rank(floors[name].version):
+                    floors[name] = MinVersion(version, rule.name)
+        return floors
+
+    @cached_property
+    def ceilings(self) -> dict[str, tuple[int | float, str]]:
+        """For each limit, the lowest value and the rule that states it."""
+        ceilings: dict[str, tuple[int | float, str]] = {}
+        for rule in self.rules:
+            for key, value in rule.limits.items():
+                if key not in ceilings or value < ceilings[key][0]:
+                    ceilings[key] = value, rule.name
+        return ceilings
+
+    @cached_property
+    def ttl_caps(self) -> list[int]:
+        return [rule.max_ttl for rule in self.rules if rule.max_ttl]
+
+    @cached_property
+    def constraining(self) -> list[Rule]:
+        return [rule for rule in self.rules if rule.constraints]
+
+    @cached_property
+    def deprecating(self) -> list[Rule]:
+        return [rule for rule in self.rules if rule.deprecated]
+
+    @cached_property
+    def approving(self) -> list[tuple[str, NameSet]]:
+        rules = (rule for rule in self.rules if rule.approve_changes)
+        return [(r.name, name_set("tool", map(composed, r.approve_changes))) for r in rules]
+
+    def _names(self, kind: Kind) -> NameRules:
+        listed = (name for allow in self.allows.values() for name in names_of(kind, allow))
+        allowed = name_set(kind, listed)
+        denied = [
+            (rule.name, name_set(kind, map(composed, names)))
+            for rule in self.rules
+            if (names := names_of(kind, rule.deny))
+        ]
+        cost = allowed.cost + sum(names.cost for _, names in denied)
+        return NameRules(allowed, denied, 1 + cost // COMPARISONS_PER_STEP)
+
+
+_IN_USE: Final[WeakValueDictionary[tuple[object, ...], MergedRules]] = WeakValueDictionary()
+
+
+def _shared_pool(rules: tuple[Rule, ...], skill: str | None) -> MergedRules:
+    """Pairs that match the same rules share one object, so memory does not grow with the pairs."""
+    # Rules are not hashable. An entry holds its rules, so no other rule can take their ids.
+    return _IN_USE.setdefault((skill, *map(id, rules)), MergedRules(rules, skill))
 
 
 class Party(NamedTuple):
@@ -34,18 +205,18 @@ class Party(NamedTuple):
         return all(key in own and matches(value, own[key]) for key, value in labels.items())
 
 
-class Errand(NamedTuple):
-    """Why an exchange is made: the skill being served, and all who have held the caller's grant."""
+class ExchangeContext(NamedTuple):
+    """In a token exchange: the skill being served, and all who have held the caller's grant."""
 
     skill: str
     callers: tuple[Party, ...] = ()
 
 
 class Rules:
-    """With no policy, nothing is restricted.
+    """The rules that match a requester and a provider. With no policy, nothing is restricted.
 
-    `unapproved` has the provider's tools whose definitions nobody has approved. With an `errand`,
-    its skill's entries in `skill_tools` stand where the allows would.
+    `unapproved` has the provider's tools whose definitions nobody has approved. `errand` is set in
+    a token exchange, where its skill's entries in `skill_tools` replace the allows.
     """
 
     def __init__(
@@ -55,7 +226,7 @@ class Rules:
         provider: Party,
         *,
         unapproved: frozenset[str] = frozenset(),
-        errand: Errand | None = None,
+        errand: ExchangeContext | None = None,
     ) -> None:
         self.requester = requester.name
         self.provider = provider.name
@@ -153,7 +324,7 @@ class Rules:
 
     @property
     def size(self) -> int:
-        """About how much work it is to read the rules anew."""
+        """The steps that it takes to merge the rules again after an edit."""
         return self.pool.json_size // 16
 
     @cached_property
@@ -164,7 +335,7 @@ class Rules:
         return by_stem
 
     def _lack_of_approval(self, name: str, budget: Budget) -> Reason | None:
-        """It is public: the requester is allowed the tool, and so may know of it."""
+        """The reason is public: the requester is allowed the tool, and so may know of it."""
         stem, _, qualifier = name.partition(":")
         approving = self.pool.approving
         for tool in self._unapproved_by_stem.get(stem, ()) if approving else ():
@@ -180,14 +351,14 @@ class Rules:
 
 
 def subject_to_approval(policy: Policy, provider: Party, tools: Iterable[str]) -> list[str]:
-    """Those that a rule would withhold from some requester while they are not approved."""
+    """The tools that a rule would withhold from some requester while they are not approved."""
     rules = (r for r in policy.rules if provider.fits(r.match.provider, r.match.provider_labels))
     names = name_set("tool", (composed(name) for rule in rules for name in rule.approve_changes))
     return [tool for tool in tools if names.touches(composed(tool))]
 
 
 def _matching(
-    policy: Policy | None, requester: Party, provider: Party, errand: Errand | None
+    policy: Policy | None, requester: Party, provider: Party, errand: ExchangeContext | None
 ) -> Iterator[Rule]:
     for rule in policy.rules if policy else ():
         match = rule.match
@@ -199,10 +370,44 @@ def _matching(
             and provider.fits(match.provider, match.provider_labels)
             and any(each.fits(match.requester, match.requester_labels) for each in errand.callers)
         ):
-            # What is kept from a caller is not to be had by asking another agent to fetch it.
+            # A caller's denies follow it, or it could have another agent fetch what it may not.
             yield Rule(rule.name, deny=rule.deny, approve_changes=rule.approve_changes)
 
 
 def denial(rule: str, what: str) -> Reason:
     fix = f"narrow the deny of rule {rule!r}"
     return Reason("policy_denied", f"rule {rule!r} denies {what}", fix, ("policy",), rule)
+
+
+def awaiting(offer: Descriptor, approved: Mapping[str, str]) -> dict[str, str]:
+    """Each tool that is new, changed or no longer pinned, with its digest now.
+
+    With nothing approved, that is all the pins of the offer.
+    """
+    digests, offered = offer.tool_digests, set(offer.tools)
+    stems = set(map(_stem, offered))
+    # A pin on `bash` stands for `bash:git` too, and one on `bash:git` is a part of `bash`.
+    tools = {tool for tool in offered if _stem(tool) not in digests}
+    tools.update(
+        tool
+        for tool in (*digests, *filter(approved.get, approved))
+        if tool in offered or tool in stems or _stem(tool) in offered
+    )
+    pins = ((tool, digests.get(tool, UNPINNED)) for tool in sorted(tools))
+    return {tool: pin for tool, pin in pins if approved.get(tool) != pin}
+
+
+def unapproved(offer: Descriptor, approved: Mapping[str, str]) -> frozenset[str]:
+    """What `Rules` withholds where a matching rule has `approve_changes`."""
+    return frozenset(awaiting(offer, approved))
+
+
+def approval_command(provider: str, tool: str, digest: str | None = None) -> str:
+    """The command to run. The provider chose the tool's name, so it must not pass for a flag."""
+    flags = [] if digest is None else [f"--digest={digest}"]
+    words = [*flags, "--", provider, tool] if tool.startswith("-") else [provider, tool, *flags]
+    return shlex.join(["capneg", "approve", *words])
+
+
+def _stem(tool: str) -> str:
+    return tool.partition(":")[0]

@@ -1,17 +1,15 @@
 """Paths: granted = (asked ∩ offered ∩ allowed) less forbidden, exactly."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Final
 
-from capneg.engine._report import Reason, asked
+from capneg.engine._findings import Reason, asked
 from capneg.engine._rules import Rules, denial
-from capneg.engine._scope_changes import opened
-from capneg.engine._tier import Tier
-from capneg_schemas.decision import AgreedScope, PathSet, Who
+from capneg.engine._tier import Tier, parties
+from capneg_schemas.decision import AgreedScope, Change, PathSet, Who
 from capneg_schemas.documents import ACCESSES, Access, Descriptor
-from capneg_schemas.scopes.algebra import Patterns
-from capneg_schemas.scopes.patterns import total_size
-from capneg_schemas.scopes.relevance import forbids_near
+from capneg_schemas.scopes import Patterns, forbids_near, total_size
 
 _WITHHELD: Final = PathSet((), ("/**",))
 
@@ -45,10 +43,14 @@ def _is_partial(lists: list[Patterns]) -> bool:
 
 def _agree_paths(tier: Tier, access: Access) -> PathSet:
     required, wanted = tier.request.require.scope.of(access), tier.request.want.scope.of(access)
-    return _Paths(tier, access).agree(asked(required, wanted)) if required or wanted else PathSet()
+    return (
+        _PathAgreement(tier, access).agree(asked(required, wanted))
+        if required or wanted
+        else PathSet()
+    )
 
 
-class _Paths:
+class _PathAgreement:
     def __init__(self, tier: Tier, access: Access) -> None:
         self._tier = tier
         self._access = access
@@ -89,7 +91,7 @@ class _Paths:
         return PathSet(within, forbids)
 
     def _explained(self, reason: Reason, pattern: str) -> Reason:
-        return self._tier.explained(reason, partial(opened, reason, self._access, pattern))
+        return self._tier.explained(reason, partial(_with_path_fix, reason, self._access, pattern))
 
     def _overlap(self, *lists: Patterns) -> bool:
         return self._has(*lists, forbidden=self._forbidden)
@@ -144,3 +146,49 @@ class _Paths:
 
 def _distinct(*lists: Patterns) -> Patterns:
     return tuple(sorted(set().union(*lists)))
+
+
+def _with_path_fix(reason: Reason, access: Access, pattern: str, tier: Tier) -> Reason:
+    """The reason, with a path that was refused and the changes that meet the pattern."""
+    has, one = tier.algebra.has_path, (pattern,)
+    example = reason.example or tier.algebra.find_path(one)
+    if example is None:
+        return reason
+    removals = list(dict.fromkeys(_forbid_removals(tier, access)))
+    tier.budget.spend(len(removals))
+    kept = tuple(removal.value for removal in removals)
+    changes = []
+    if not has(one, forbidden=kept):
+        # Keep each forbid that still leaves some of the pattern.
+        kept = ()
+        for removal in removals:
+            if has(one, forbidden=(*kept, removal.value)):
+                kept += (removal.value,)
+            else:
+                changes.append(removal)
+    for index, offered in enumerate(tier.offer.scope.lists(access), start=-1):
+        if has(one, outside=offered, forbidden=kept):
+            place = ("scope", access) if index < 0 else ("scope", "within", index, access)
+            changes.append(Change("provider", "add", place, pattern))
+    if has(one, outside=tier.rules.allowed_paths(access), forbidden=kept):
+        path = (*tier.rules.allow_path, "scope", access)
+        changes.append(Change("policy", "add", path, pattern, tier.rules.allowing_rule))
+    return reason._replace(
+        message=reason.message + ("" if reason.example else f", as with {example!r}"),
+        who=parties((*reason.who, *(change.who for change in changes))),
+        example=example,
+        changes=tuple(changes),
+        instead="ask for less" if reason.example else None,
+    )
+
+
+def _forbid_removals(tier: Tier, access: Access) -> Iterator[Change]:
+    """The removal of each forbid, those that should stay most coming first."""
+    for rule in tier.rules.matching:
+        for pattern in rule.deny.scope.of(access):
+            yield Change("policy", "remove", ("deny", "scope", access), pattern, rule.name)
+    for key in ("forbid", f"forbid_{access}"):
+        for pattern in getattr(tier.offer.scope, key):
+            yield Change("provider", "remove", ("scope", key), pattern)
+    for pattern in tier.request.forbid:
+        yield Change("requester", "remove", ("forbid",), pattern)

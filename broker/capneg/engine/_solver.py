@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from capneg_schemas.budget import Budget
-from capneg_schemas.scopes.automaton import bits
+from capneg_schemas.scopes import Budget, bits
 
 
 class Clause(NamedTuple):

@@ -3,48 +3,58 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final
 
-from capneg.manifest._dialect import narrowest, widest
 from capneg.manifest._errors import ManifestError
-from capneg.manifest._grammar import MODES
-from capneg.manifest._manifest import MEMBERS, CapabilityManifest, manifest_from_dict
+from capneg.manifest._manifest import (
+    MEMBERS,
+    CapabilityManifest,
+    check_dates,
+    check_signature,
+    manifest_from_dict,
+)
 from capneg.manifest._scope import (
-    ACCESSES,
-    Scope,
+    ScopeLists,
     forbids,
+    narrowest,
     negations,
     positives,
     scope_warnings,
-    spelled,
+    translated,
+    widest,
 )
 from capneg.manifest._signing import SIG_PREFIX
 from capneg.manifest._tokens import decode_token
-from capneg.manifest._values import quote
-from capneg.manifest._verify import check_dates, check_signature
-from capneg_schemas import moments
-from capneg_schemas.convert import convert
+from capneg.manifest._validation import MODES, quote
+from capneg_schemas.documents import (
+    ACCESSES,
+    LAST_MOMENT,
+    MAX_DURATION,
+    MAX_NUMBER,
+    Exact,
+    Label,
+    Tool,
+    convert,
+    derive_agent_name,
+)
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.fields import MAX_DURATION, Exact, Label, Tool
-from capneg_schemas.names import derive_agent_name
-from capneg_schemas.scalars import MAX_NUMBER
 
 Warn = Callable[[str], None]
 
-_TELLTALES: Final = frozenset(
+_MANIFEST_KEYS: Final = frozenset(
     ("agent_id", "schema_version", "ttl_seconds", "issued_at", "context_window_tokens", "signature")
 )
-_OF_CARDS: Final = frozenset(("name", "url", "capabilities", "protocolVersion", "serverInfo"))
+_CARD_KEYS: Final = frozenset(("name", "url", "capabilities", "protocolVersion", "serverInfo"))
 
 
 def is_manifest(data: object) -> bool:
     """Whether the data is meant as a manifest, even a sparse or a broken one."""
     if not isinstance(data, Mapping) or "agent" in data:
         return False
-    telltales, tools = len(_TELLTALES & data.keys()), data.get("tools")
+    typical, tools = len(_MANIFEST_KEYS & data.keys()), data.get("tools")
     signature = data.get("signature")
-    if telltales > 1 and isinstance(signature, str) and signature.startswith(SIG_PREFIX):
+    if typical > 1 and isinstance(signature, str) and signature.startswith(SIG_PREFIX):
         return True
     if isinstance(tools, list) and all(isinstance(tool, str) for tool in tools):
-        return telltales >= (1 if _OF_CARDS.isdisjoint(data) else 2)
+        return typical >= (1 if _CARD_KEYS.isdisjoint(data) else 2)
     return "agent_id" in data and data.keys() <= set(MEMBERS)
 
 
@@ -77,7 +87,7 @@ def describe_manifest(
 
 
 def ignored_members(data: Mapping[str, Any]) -> list[str]:
-    """Warnings for a manifest that was read. One of these may be a misspelt `forbid`."""
+    """A warning for each unknown member of a manifest that was read."""
     names = [name for name in data if name not in MEMBERS and not str(name).startswith("x-")]
     names += [f"scope.{name}" for name in data.get("scope", {}) if name not in MODES]
     return [f"{quote(name)} is ignored: it is no part of a manifest, nor signed" for name in names]
@@ -116,7 +126,7 @@ def _expiry(manifest: CapabilityManifest, warn: Warn) -> int | None:
         return None
     if end != manifest.expires_at:
         warn("the manifest ends at issued_at + ttl_seconds, as expires_at is later or absent")
-    return _at_most(moments.LAST, end, "expires_at", warn)
+    return _at_most(LAST_MOMENT, end, "expires_at", warn)
 
 
 def _at_most(limit: int, value: int, field: str, warn: Warn) -> int:
@@ -139,13 +149,13 @@ def _usable(values: Iterable[object], kind: Any, field: str, warn: Warn) -> list
     return list(dict.fromkeys(kept))
 
 
-def _scope(scope: Scope, warn: Warn) -> dict[str, list[str]]:
+def _scope(scope: ScopeLists, warn: Warn) -> dict[str, list[str]]:
     lists: dict[str, tuple[str, ...]] = {
-        access: spelled(narrowest, positives(scope[access])) for access in ACCESSES
+        access: translated(narrowest, positives(scope[access])) for access in ACCESSES
     }
-    lists["forbid"] = spelled(widest, forbids(scope["forbid"]))
+    lists["forbid"] = translated(widest, forbids(scope["forbid"]))
     for access in ACCESSES:
-        lists[f"forbid_{access}"] = spelled(widest, negations(scope[access]))
+        lists[f"forbid_{access}"] = translated(widest, negations(scope[access]))
     for warning in scope_warnings(scope):
         warn(warning)
     return {key: list(patterns) for key, patterns in lists.items() if patterns}

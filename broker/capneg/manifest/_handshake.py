@@ -1,9 +1,8 @@
-"""The steps of the handshake. Each changes the negotiation only once nothing can refuse it."""
+"""The steps of the handshake. A step that is refused leaves the negotiation unchanged."""
 
 from collections.abc import Sequence
 from typing import Any, Final
 
-from capneg.manifest import _seal, _verdict
 from capneg.manifest._errors import (
     BindingRefused,
     InvalidStateTransition,
@@ -11,27 +10,35 @@ from capneg.manifest._errors import (
     NegotiationError,
     specific_code,
 )
-from capneg.manifest._grammar import checked_scope
 from capneg.manifest._manifest import (
     DEFAULT_TTL_SECONDS,
     MANIFEST_VERSION,
     CapabilityManifest,
-    moment,
+    unix_seconds,
 )
-from capneg.manifest._offer import Offer
-from capneg.manifest._record import (
+from capneg.manifest._negotiation import (
     ADVERTISE,
     BIND,
+    MAC_MEMBER,
     QUERY,
     REJECT,
     NegotiationMessage,
     NegotiationRecord,
     NegotiationState,
+    authenticate,
+    binding_mac,
+    binding_status,
+    check_agent,
+    check_consistency,
+    check_manifest_dates,
+    new_binding_id,
+    random_id,
 )
 from capneg.manifest._report import manifest_for_negotiation
-from capneg.manifest._scope import ACCESSES, Scope
+from capneg.manifest._scope import ScopeComparer, ScopeLists
 from capneg.manifest._signing import key_bytes
-from capneg.manifest._values import Checks, quote
+from capneg.manifest._validation import Checks, checked_scope, quote
+from capneg_schemas.documents import ACCESSES
 
 _CHECK: Final = Checks(NegotiationError)
 
@@ -62,8 +69,8 @@ def issue_query(parent_id: str, subagent_id: str) -> Negotiation:
     parties = {"parent_id": parent_id, "subagent_id": subagent_id}
     for name, party in parties.items():
         _CHECK.text(party, name, empty=False)
-    now = moment(None)
-    neg = Negotiation(f"neg-{_seal.random_id()}", parent_id, subagent_id, created_at=now)
+    now = unix_seconds(None)
+    neg = Negotiation(f"neg-{random_id()}", parent_id, subagent_id, created_at=now)
     payload = parties | {"protocol_version": MANIFEST_VERSION}
     return _step(neg, NegotiationState.QUERY_SENT, QUERY, payload, now)
 
@@ -73,7 +80,7 @@ def advertise(neg: Negotiation, manifest: CapabilityManifest) -> Negotiation:
     _check_state(neg, "advertise", NegotiationState.QUERY_SENT)
     payload = {"manifest": manifest_for_negotiation(manifest).to_dict()}
     neg.manifest = manifest
-    return _step(neg, NegotiationState.ADVERTISED, ADVERTISE, payload, moment(None))
+    return _step(neg, NegotiationState.ADVERTISED, ADVERTISE, payload, unix_seconds(None))
 
 
 def bind(
@@ -93,13 +100,13 @@ def bind(
     _check_state(neg, "bind", NegotiationState.ADVERTISED)
     lifetime = _CHECK.number(binding_ttl_seconds, "binding_ttl_seconds", least=1)
     asked = {"read": agreed_scope_read, "write": agreed_scope_write, "forbid": agreed_forbid}
-    start = moment(now)
+    start = unix_seconds(now)
     try:
         draft = _copy(neg)
         manifest = _trusted_manifest(draft, secret_key, start)
         scope = checked_scope({mode: entries or [] for mode, entries in asked.items()}, "agreed")
-        draft.agreed_scope = _agree(Offer(manifest.scope), scope)
-        draft.binding_id = _seal.new_binding_id(draft.negotiation_id, secret_key)
+        draft.agreed_scope = _agree(ScopeComparer(manifest.scope), scope)
+        draft.binding_id = new_binding_id(draft.negotiation_id, secret_key)
         end = manifest.valid_until or start + manifest.ttl_seconds
         draft.binding_expires_at = min(start + lifetime, end)
         payload = {
@@ -109,7 +116,7 @@ def bind(
         }
         if secret_key:
             _step(draft, NegotiationState.BOUND, BIND, payload, start)
-            payload[_seal.MAC_MEMBER] = _seal.binding_mac(draft, secret_key)
+            payload[MAC_MEMBER] = binding_mac(draft, secret_key)
     except ManifestError as error:
         raise BindingRefused(str(error), code=specific_code(error)) from None
     neg.agreed_scope, neg.binding_id = draft.agreed_scope, draft.binding_id
@@ -125,7 +132,7 @@ def reject(neg: Negotiation, reason: str, party: str = "parent") -> Negotiation:
         raise NegotiationError(f"party: {quote(party)} is neither parent nor subagent")
     neg.rejection_reason, neg.rejection_party = reason, party
     payload = {"reason": reason, "party": party}
-    return _step(neg, NegotiationState.REJECTED, REJECT, payload, moment(None))
+    return _step(neg, NegotiationState.REJECTED, REJECT, payload, unix_seconds(None))
 
 
 def status_of(
@@ -155,10 +162,10 @@ def status_of(
         "binding_expires_at": record.binding_expires_at,
         "rejection_reason": record.rejection_reason,
         "rejection_party": record.rejection_party,
-        **_verdict.judge(
+        **binding_status(
             record,
             secret_key or "",
-            moment(now),
+            unix_seconds(now),
             require_mac=require_mac,
             accept_weak_binding=accept_weak_binding,
         ),
@@ -169,14 +176,14 @@ def _trusted_manifest(neg: Negotiation, secret_key: str, now: int) -> Capability
     if neg.manifest is None:
         raise BindingRefused("no manifest was advertised", code="inconsistent")
     # The signature first: it says more about a changed manifest than the second copy does.
-    _verdict.authenticate(neg, neg.manifest, secret_key)
-    _verdict.check_consistency(neg)
-    _verdict.check_agent(neg, neg.manifest)
-    _verdict.check_manifest_dates(neg.manifest, now)
+    authenticate(neg, neg.manifest, secret_key)
+    check_consistency(neg)
+    check_agent(neg, neg.manifest)
+    check_manifest_dates(neg.manifest, now)
     return neg.manifest
 
 
-def _agree(offer: Offer, asked: Scope) -> dict[str, list[str]]:
+def _agree(offer: ScopeComparer, asked: ScopeLists) -> dict[str, list[str]]:
     gaps = [f"{access}: {gap.message}" for access in ACCESSES for gap in offer.gaps(access, asked)]
     if gaps:
         more = f" (and {len(gaps) - 5} more)" if len(gaps) > 5 else ""
@@ -186,7 +193,7 @@ def _agree(offer: Offer, asked: Scope) -> dict[str, list[str]]:
 
 
 def _copy(neg: Negotiation) -> Negotiation:
-    """As a reader of its file would get it. The object may have been changed at will."""
+    """A validated copy, since callers can set a negotiation's attributes to anything."""
     _check_type(neg)
     return Negotiation.from_dict(neg.to_dict())
 

@@ -1,4 +1,4 @@
-"""The manifest: making it, reading it, and the dates between which it holds."""
+"""The manifest: making it, reading it, and checking its signature and its dates."""
 
 import re
 import time
@@ -6,17 +6,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Final
 
-from capneg.manifest._errors import ManifestError, VersionIncompatibleError
-from capneg.manifest._grammar import MODES, checked_scope, checked_tools
+from capneg.manifest._errors import (
+    ExpiredError,
+    ManifestError,
+    SignatureError,
+    VersionIncompatibleError,
+)
 from capneg.manifest._scope import paths_of
-from capneg.manifest._signing import sign_payload
-from capneg.manifest._values import Checks, quote
+from capneg.manifest._signing import key_bytes, same_secret, sign_payload
+from capneg.manifest._validation import MODES, Checks, checked_scope, checked_tools, quote
+from capneg_schemas.documents import LAST_MOMENT, format_moment
 
 MANIFEST_VERSION: Final = "1.0.0"
 SUPPORTED_SCHEMA_VERSIONS: Final = (MANIFEST_VERSION,)
 DEFAULT_TTL_SECONDS: Final = 3600
 CLOCK_SKEW_SECONDS: Final = 60
-"""How far ahead a writer's clock may be. An expiry gets no such grace: that would widen."""
+"""How far ahead a writer's clock may be. An expiry gets no such grace, which would extend it."""
 
 _CHECK: Final = Checks(ManifestError)
 _FORBID_NAMES: Final = frozenset(
@@ -27,6 +32,14 @@ _LIKE_FORBID: Final = re.compile(
 )
 _LIKE_PATH: Final = re.compile(r"!?(?:/|\*|~/|\.[\w./]|[\w.-]++/(?:\S*\*|\Z))")
 """Absolute, a glob, a dotfile or a folder. A bare `a/b` is as likely to be a media type."""
+
+_REASONS: Final = {
+    "no_key": "missing secret_key",
+    "unsigned": "missing signature",
+    "bad_signature": "signature mismatch",
+    "expired": "manifest expired",
+    "not_yet_valid": "manifest not yet valid",
+}
 
 
 @dataclass
@@ -78,18 +91,18 @@ class CapabilityManifest:
 
     def is_expired(self, now: int | None = None) -> bool:
         """True from the second of `valid_until` on."""
-        return self.valid_until is not None and moment(now) >= self.valid_until
+        return self.valid_until is not None and unix_seconds(now) >= self.valid_until
 
 
 MEMBERS: Final = tuple(member.name for member in fields(CapabilityManifest))
 
 
-def moment(now: float | None) -> int:
+def unix_seconds(now: float | None) -> int:
     return int(time.time() if now is None else now)
 
 
 def is_in_the_future(stamp: int, now: int | None) -> bool:
-    return stamp > moment(now) + CLOCK_SKEW_SECONDS
+    return stamp > unix_seconds(now) + CLOCK_SKEW_SECONDS
 
 
 def create_manifest(
@@ -112,7 +125,7 @@ def create_manifest(
     if unknown := [key for key in given if key not in MODES]:
         raise ManifestError(f"scope: {quote(unknown[0])} is not read, write or forbid")
     from_clock = issued_at is None or isinstance(issued_at, float)
-    start = _CHECK.number(moment(issued_at) if from_clock else issued_at, "issued_at")
+    start = _CHECK.number(unix_seconds(issued_at) if from_clock else issued_at, "issued_at")
     members: dict[str, Any] = {
         "agent_id": agent_id,
         "version": version,
@@ -205,7 +218,7 @@ def manifest_to_dict(m: CapabilityManifest) -> dict[str, Any]:
 
 
 def rechecked(manifest: CapabilityManifest) -> CapabilityManifest:
-    """A copy as a reader of its file would get it. The object may have been changed at will."""
+    """A validated copy, since callers can set a manifest's attributes to anything."""
     return manifest_from_dict(manifest_to_dict(manifest))
 
 
@@ -219,3 +232,53 @@ def signature_of(manifest: CapabilityManifest, secret_key: str) -> str:
 def _date(data: Mapping[str, Any], name: str) -> int:
     value = data.get(name) or 0
     return _CHECK.number(1 if value is True else value, name)
+
+
+def verify_manifest(
+    manifest: CapabilityManifest,
+    secret_key: str,
+    *,
+    check_ttl: bool = True,
+    now: int | None = None,
+    require_signature: bool = True,
+) -> tuple[bool, str]:
+    """Whether the manifest holds, and a fixed reason. A signature that is present must be right."""
+    if not isinstance(manifest, CapabilityManifest):
+        return False, "manifest is not a CapabilityManifest"
+    try:
+        key_bytes(secret_key)
+        if manifest.schema_version not in SUPPORTED_SCHEMA_VERSIONS:
+            return False, f"unsupported schema_version {manifest.schema_version!r}"
+        if manifest.signature or require_signature:
+            check_signature(manifest, secret_key)
+        if check_ttl:
+            check_dates(manifest, now)
+    except ManifestError as error:
+        # A manifest that cannot be written as JSON cannot have a right signature.
+        return False, _REASONS.get(error.code, _REASONS["bad_signature"])
+    return True, "valid"
+
+
+def check_signature(manifest: CapabilityManifest, secret_key: str) -> None:
+    key_bytes(secret_key)
+    if not manifest.signature:
+        raise ManifestError("missing signature: the manifest was never signed", code="unsigned")
+    if not same_secret(manifest.signature, signature_of(manifest, secret_key)):
+        raise SignatureError(
+            "signature mismatch: the manifest was changed, or signed with another key"
+        )
+
+
+def check_dates(manifest: CapabilityManifest, now: int | None) -> None:
+    if manifest.is_expired(now):
+        raise ExpiredError(f"manifest expired at {describe_time(manifest.valid_until or 0)}")
+    if is_in_the_future(manifest.issued_at, now):
+        raise ExpiredError(
+            f"manifest not yet valid: it is dated {describe_time(manifest.issued_at)}, "
+            f"more than {CLOCK_SKEW_SECONDS} seconds ahead of this clock",
+            code="not_yet_valid",
+        )
+
+
+def describe_time(seconds: int) -> str:
+    return format_moment(seconds) if 0 <= seconds <= LAST_MOMENT else f"{seconds} (Unix seconds)"

@@ -1,4 +1,4 @@
-"""The diff report: one finding for each thing that a task requires of a manifest."""
+"""Compare a manifest with what a task requires (the diff report), or with another manifest."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
@@ -10,11 +10,10 @@ from capneg.manifest._errors import (
     RequirementsError,
     specific_code,
 )
-from capneg.manifest._grammar import MODES, checked_patterns, checked_tools
 from capneg.manifest._manifest import CapabilityManifest, rechecked
-from capneg.manifest._offer import Offer
-from capneg.manifest._scope import forbids, negations, positives
-from capneg.manifest._values import Checks, quote
+from capneg.manifest._scope import ScopeComparer, forbids, negations, positives
+from capneg.manifest._signing import canonical_json
+from capneg.manifest._validation import MODES, Checks, checked_patterns, checked_tools, quote
 from capneg_schemas.documents import Access
 
 _CHECK: Final = Checks(RequirementsError)
@@ -76,7 +75,7 @@ def diff_report(manifest: CapabilityManifest, requirements: Iterable[Any]) -> Di
     """Judge tool names, `Requirement`s or their dicts. Signature and dates play no part."""
     manifest = manifest_for_negotiation(manifest)
     needs = _requirements(requirements)
-    judge = _Judge(manifest.tools, Offer(manifest.scope))
+    judge = _RequirementChecker(manifest.tools, ScopeComparer(manifest.scope))
     findings = [judge.tool(need) if need.name else judge.scope(need) for need in needs]
     count = [finding.severity for finding in findings].count
     advice = _SAFE if count("OK") == len(findings) else _advice(findings)
@@ -127,8 +126,8 @@ def _requirement(entry: object, place: str) -> Requirement:
     return Requirement("scope", mode=str(mode), patterns=patterns)
 
 
-class _Judge:
-    def __init__(self, tools: list[str], offer: Offer) -> None:
+class _RequirementChecker:
+    def __init__(self, tools: list[str], offer: ScopeComparer) -> None:
         self._tools = tools
         self._listed = set(tools)
         self._offer = offer
@@ -173,3 +172,48 @@ def _advice(findings: list[DiffFinding]) -> str:
     needs = [found.requirement for found in findings if found.severity == severity]
     items = [need.name or f"scope {need.mode} {quote(need.patterns)}" for need in needs if need]
     return f"{words}: {', '.join(items)}."
+
+
+@dataclass
+class ManifestDiff:
+    """Tools, scope entries, and in `field_changes` every other member with its two values."""
+
+    only_in_a: list[str]
+    only_in_b: list[str]
+    common: list[str]
+    scope_changes: list[str]
+    field_changes: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def is_clean(self) -> bool:
+        """Whether the two are the same in every member."""
+        return not (self.only_in_a or self.only_in_b or self.scope_changes or self.field_changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON data. `field_changes` is left out when there are none."""
+        data = asdict(self)
+        if not self.field_changes:
+            del data["field_changes"]
+        return data
+
+
+def diff_manifests(a: CapabilityManifest, b: CapabilityManifest) -> ManifestDiff:
+    """The changes that lead from `a` to `b`."""
+    a, b = rechecked(a), rechecked(b)
+    old, new = set(a.tools), set(b.tools)
+    scope_changes = [
+        f"{sign} scope.{mode} {pattern}"
+        for mode in MODES
+        for sign, has, lacks in (("+", b, a), ("-", a, b))
+        for pattern in sorted(set(has.scope[mode]) - set(lacks.scope[mode]))
+    ]
+    # Order and repeats are signed too, so a list that differs only in those is still shown.
+    shown = {"tools": old != new, "scope": bool(scope_changes)}
+    before, after = a.to_dict(), b.to_dict()
+    field_changes = {
+        name: {"a": before[name], "b": after[name]}
+        for name in before
+        if not shown.get(name) and canonical_json(before[name]) != canonical_json(after[name])
+    }
+    return ManifestDiff(
+        sorted(old - new), sorted(new - old), sorted(old & new), scope_changes, field_changes
+    )

@@ -3,18 +3,18 @@
 import base64
 from typing import Any
 
-from capneg._readers.files import MAX_FILE_SIZE
-from capneg._readers.json_text import parse_json_file
+from capneg._readers import MAX_FILE_SIZE, parse_json_file
 from capneg.manifest._errors import ManifestError
 from capneg.manifest._manifest import (
     CapabilityManifest,
+    check_dates,
+    check_signature,
     manifest_from_dict,
     rechecked,
     signature_of,
 )
 from capneg.manifest._signing import canonical_bytes
-from capneg.manifest._values import Checks
-from capneg.manifest._verify import check_dates, check_signature
+from capneg.manifest._validation import Checks
 from capneg_schemas.errors import InvalidInput
 
 

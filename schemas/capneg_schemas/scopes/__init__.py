@@ -1,1 +1,35 @@
-"""Sets of paths: the pattern language, membership, and exact set algebra."""
+"""Sets of paths: the pattern language, membership, and exact set algebra within a budget."""
+
+from capneg_schemas.scopes.algebra import Algebra, Patterns
+from capneg_schemas.scopes.automaton import bits
+from capneg_schemas.scopes.budget import DECISION_STEPS, EXPLANATION_STEPS, Budget, TooComplex
+from capneg_schemas.scopes.paths import is_forbidden, is_matched, normalise
+from capneg_schemas.scopes.patterns import (
+    check_pattern,
+    escape,
+    expand_braces,
+    expanded_size,
+    parse,
+    total_size,
+)
+from capneg_schemas.scopes.shortcuts import forbids_near
+
+__all__ = [
+    "DECISION_STEPS",
+    "EXPLANATION_STEPS",
+    "Algebra",
+    "Budget",
+    "Patterns",
+    "TooComplex",
+    "bits",
+    "check_pattern",
+    "escape",
+    "expand_braces",
+    "expanded_size",
+    "forbids_near",
+    "is_forbidden",
+    "is_matched",
+    "normalise",
+    "parse",
+    "total_size",
+]

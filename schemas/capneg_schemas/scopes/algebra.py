@@ -16,8 +16,8 @@ from enum import IntEnum
 from itertools import chain, pairwise, product
 from typing import Final
 
-from capneg_schemas.budget import Budget
 from capneg_schemas.scopes.automaton import Automaton, bits
+from capneg_schemas.scopes.budget import Budget
 from capneg_schemas.scopes.patterns import (
     caseless_trees,
     parse,
@@ -63,7 +63,7 @@ class Algebra:
         """A shortest path that every `inside` list matches, that `outside` does not match, and
         that is neither at nor beneath a match of `forbidden`. None proves that there is none."""
         avoided = self._pay(inside, outside, forbidden)
-        if avoided.swallows_one_of(inside):
+        if avoided.covers_one_of(inside):
             return None
         if len(inside) == 1 == len(inside[0]) and (path := avoided.shortest_beyond(inside[0][0])):
             return path
@@ -74,7 +74,7 @@ class Algebra:
         avoided = self._pay(inside, outside, forbidden)
         if avoided.leaves_a_path(inside):
             return True
-        if avoided.swallows_one_of(inside):
+        if avoided.covers_one_of(inside):
             return False
         return self._search(inside, outside, forbidden) is not None
 
@@ -154,21 +154,21 @@ class _Search:
         start = tuple(automaton.start for automaton in self._wanted)
         queue = deque([("", _Shape.ROOT, start, self._avoided.start)])
         while queue:
-            text, shape, states, threats = queue.popleft()
-            if shape in _COMPLETE and self._accepts(states, threats):
+            text, shape, states, avoided_states = queue.popleft()
+            if shape in _COMPLETE and self._accepts(states, avoided_states):
                 return text or "/"
             for char in self._characters(states):
                 next_shape = _shape_after(shape, char)
                 if next_shape is None:
                     continue
                 self._budget.spend(self._weight)
-                next_threats = self._step(self._avoided, threats, char)
-                if next_threats & self._avoided.accepting_forever:
+                next_avoided_states = self._step(self._avoided, avoided_states, char)
+                if next_avoided_states & self._avoided.accepting_forever:
                     continue
                 queue.extend(
-                    (text + char, next_shape, next_states, next_threats)
+                    (text + char, next_shape, next_states, next_avoided_states)
                     for next_states in self._successors(states, char)
-                    if self._is_news(next_shape, next_states, next_threats)
+                    if self._is_new(next_shape, next_states, next_avoided_states)
                 )
         return None
 
@@ -176,8 +176,8 @@ class _Search:
         self._budget.spend(automaton.cost_of_learning(char))
         return automaton.step(states, char)
 
-    def _accepts(self, states: tuple[int, ...], threats: int) -> bool:
-        return not threats & self._avoided.accepting and all(
+    def _accepts(self, states: tuple[int, ...], avoided_states: int) -> bool:
+        return not avoided_states & self._avoided.accepting and all(
             alive & automaton.accepting
             for automaton, alive in zip(self._wanted, states, strict=True)
         )
@@ -210,13 +210,13 @@ class _Search:
             choices.append([prefixes, *singles] if prefixes else singles)
         return product(*choices)
 
-    def _is_news(self, shape: _Shape, states: tuple[int, ...], threats: int) -> bool:
+    def _is_new(self, shape: _Shape, states: tuple[int, ...], avoided_states: int) -> bool:
         known = self._seen.setdefault((shape, states), [])
         self._budget.spend(self._weight * (1 + len(known) // 16))
-        if any((earlier & threats) == earlier for earlier in known):
+        if any((earlier & avoided_states) == earlier for earlier in known):
             return False
-        known[:] = [earlier for earlier in known if (earlier & threats) != threats]
-        known.append(threats)
+        known[:] = [earlier for earlier in known if (earlier & avoided_states) != avoided_states]
+        known.append(avoided_states)
         return True
 
 

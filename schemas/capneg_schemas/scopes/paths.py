@@ -1,24 +1,36 @@
-"""Whether one path lies in a set, in time linear in the path's length."""
+"""Whether one path lies in a set, in time linear in the path's length.
+
+A grant matches in exact case. A forbid matches as a file system that ignores letter case and
+Unicode form would. Such folding can change a name's length (`ß` is `ss`, and `ﬃ` is `ffi`), so one
+character of a class may stand for several in a path.
+"""
 
 import re
+import sys
 import unicodedata
 from _thread import allocate_lock
+from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import cache, reduce
 from sys import getsizeof
 from typing import Any, Final
+from unicodedata import is_normalized, normalize
 
 from cachetools import LRUCache, cached
 
 from capneg_schemas.scopes.automaton import CACHED_CHARACTERS, Automaton
-from capneg_schemas.scopes.folding import fold, stands_for, unfinished_folds
-from capneg_schemas.scopes.patterns import Chain, Loop, Step, parse, with_descendants
+from capneg_schemas.scopes.patterns import Chain, CharClass, Loop, Step, parse, with_descendants
 
 _CAPACITY: Final = 64 << 20
 """Of the cache of compiled lists, in bytes, since agents choose the patterns."""
 _LONGEST_NAME_TO_NORMALISE: Final = 1024
 _PLAIN_TREE: Final = re.compile(r"((?:/[\w-][\w.-]*+)*+/)\*\*", re.ASCII)
 """A folder and all in it, with nothing to expand or normalise. Most patterns are such."""
+
+_END_OF_FOLDING: Final = 0x30000
+"""No character from here on has a case or a decomposition."""
+_BLOCK: Final = 128
 
 
 def normalise(path: str) -> str | None:
@@ -39,7 +51,7 @@ def normalise(path: str) -> str | None:
 
 
 def _is_costly(name: str) -> bool:
-    """To put a run of accents in order takes quadratic time."""
+    """Whether normalising it could be slow: ordering a run of accents takes quadratic time."""
     return len(name) > _LONGEST_NAME_TO_NORMALISE and not unicodedata.is_normalized("NFC", name)
 
 
@@ -155,3 +167,44 @@ _MATCHERS: Final[LRUCache[Any, _Matcher]] = LRUCache(
 @cached(_MATCHERS, lock=allocate_lock())
 def _compiled(kind: type[_Matcher], patterns: tuple[str, ...]) -> _Matcher:
     return kind(patterns)
+
+
+def fold(text: str) -> str:
+    """Unicode's canonical caseless form, with accents composed so that `e*` does not match `é`."""
+    return normalize("NFC", normalize("NFD", text).casefold()).casefold()
+
+
+def stands_for(members: CharClass, folded: str) -> bool:
+    """Whether the class has a character that folds to this text."""
+    first = folded[0]
+    cases = first, first.lower(), first.upper(), first.title()
+    takes_first = any(members.has(case) for case in cases if len(case) == 1)
+    if takes_first and len(folded) == 1:
+        return True
+    # `[!sS]*` is meant to spare `src` and `static`, though it lists no long s and no `ﬆ`.
+    if members.negated and not takes_first:
+        return False
+    # A pattern is in NFC, which splits a few letters: a class then lists their parts.
+    spellings = _unfolded().get(folded, ())
+    return any(members.has(c) or all(map(members.has, normalize("NFC", c))) for c in spellings)
+
+
+@cache
+def unfinished_folds() -> frozenset[str]:
+    """Each text that the fold of some character starts with, and goes beyond."""
+    return frozenset(text[:end] for text in _unfolded() for end in range(1, len(text)))
+
+
+@cache
+def _unfolded() -> dict[str, list[str]]:
+    """For each text, the other characters that fold to it."""
+    codes = array("I", range(_END_OF_FOLDING)).tobytes()
+    everything = codes.decode(f"utf-32-{sys.byteorder[0]}e", "surrogatepass")
+    found = defaultdict(list)
+    for start in range(0, len(everything), _BLOCK):
+        block = everything[start : start + _BLOCK]
+        if block.casefold() != block or not is_normalized("NFC", block):
+            for char in block:
+                if (folded := fold(char)) != char:
+                    found[folded].append(char)
+    return dict(found)

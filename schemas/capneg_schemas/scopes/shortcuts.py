@@ -1,18 +1,26 @@
-"""Answer the algebra's question from the patterns' text alone, where that is enough for a proof.
+"""What the text of patterns proves without a search.
 
 Most patterns are a folder, a file, or a name at any depth. Each answer here is exactly the
-search's; where there is any doubt there is no answer, and the search runs. The patterns are
-well formed. The work of one question is bounded by the constants below, so it is not charged for.
+search's; in any doubt there is no answer, and the search runs. Patterns must be well formed.
+
+The constants below bound the work of one question, so it costs no steps. That is what lets large
+ordinary requests fit the budget: a change here changes which requests are `too_complex`.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Final
 
-from capneg_schemas.scopes.braces import expand
-from capneg_schemas.scopes.patterns import TREE_ENDINGS, is_simple, split_stem
+from capneg_schemas.scopes.patterns import (
+    TREE_ENDINGS,
+    Loop,
+    expand_braces,
+    is_simple,
+    parse,
+    split_stem,
+)
 
 Patterns = tuple[str, ...]
 
@@ -20,6 +28,8 @@ _DEEPEST: Final = 32
 _LONGEST: Final = 256
 _MOST_MEMBERS: Final = 32
 _MOST_CLUES: Final = 128
+
+_LONGEST_OPENING: Final = 64
 
 
 class _Member:
@@ -42,7 +52,7 @@ class _Member:
 
 
 class _Outline:
-    """A list of patterns, as folders, single paths, and clues to the rest."""
+    """A list of patterns, sorted into whole folders, single paths, and words of the others."""
 
     __slots__ = ("clues", "paths", "trees")
 
@@ -50,7 +60,7 @@ class _Outline:
         self.trees: set[str] = set()
         self.paths: set[str] = set()
         clues = set()
-        for text in {text for pattern in set(patterns) for text in expand(pattern)}:
+        for text in {text for pattern in set(patterns) for text in expand_braces(pattern)}:
             stem, rest = split_stem(text)
             if rest in TREE_ENDINGS:
                 self.trees.add(stem)
@@ -75,7 +85,7 @@ class Avoided:
         self._paths = matched.paths
         self._clues = matched.clues + beneath.clues
 
-    def swallows_one_of(self, inside: Sequence[Patterns]) -> bool:
+    def covers_one_of(self, inside: Sequence[Patterns]) -> bool:
         """Whether it plainly has every path that one of the lists matches."""
         for patterns in inside:
             if len(patterns) > _MOST_MEMBERS:
@@ -144,3 +154,48 @@ def _lineage(path: str) -> tuple[str, ...]:
 
 _member: Final = lru_cache(maxsize=256)(_Member)
 """A pattern is asked about many times in one decision. An entry takes 25 KB at most."""
+
+
+def forbids_near(patterns: Patterns, forbids: Patterns) -> Patterns:
+    """The forbids that may touch the patterns, so that a grant does not reveal the others.
+
+    The algebra cannot decide this, because a forbid holds in every letter case. One is left out
+    only if its opening ASCII characters differ, in any case, from those of every pattern.
+    """
+    openings = {opening for pattern in patterns for opening in _openings(pattern)}
+    on_the_way = {start for opening in openings for start in _starts(opening)}
+    return tuple(
+        forbid
+        for forbid in forbids
+        if any(
+            opening in on_the_way or not openings.isdisjoint(_starts(opening))
+            for opening in _openings(forbid)
+        )
+    )
+
+
+def _openings(pattern: str) -> tuple[str, ...]:
+    """For each alternative, text that all its paths start with, in lower case."""
+    # The last letter may be half of what another spelling writes as one, accent included.
+    starts = (start for text in set(expand_braces(pattern)) for start in _literal_starts(text))
+    return tuple({start[:-1].lower() for start in starts})
+
+
+def _literal_starts(pattern: str) -> Iterator[str]:
+    stem, rest = split_stem(pattern)
+    if not rest or rest in TREE_ENDINGS:
+        yield stem[:_LONGEST_OPENING]
+        return
+    for chain in parse(pattern):
+        opening = ""
+        for takes, loop, optional in chain[:_LONGEST_OPENING]:
+            if optional or not isinstance(takes, str) or not takes.isascii():
+                break
+            opening += takes
+            if loop is not Loop.NONE:
+                break
+        yield opening
+
+
+def _starts(text: str) -> Iterator[str]:
+    return (text[:length] for length in range(len(text) + 1))

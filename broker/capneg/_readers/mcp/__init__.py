@@ -1,1 +1,1 @@
-"""What MCP servers say of themselves, as descriptors."""
+# SHIM

@@ -1,22 +1,18 @@
-"""A decision side by side: what was asked, offered, allowed and agreed of each item."""
+"""Comparisons for people: a decision's inputs side by side, and what differs between agreements."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from capneg.engine._calendar import Calendar
+from capneg.engine._deprecations import Deprecations
+from capneg.engine._findings import TierFindings, asked, listing
 from capneg.engine._judge import tiers
-from capneg.engine._names import Shelf
-from capneg.engine._options import accepted_values, option_keys
-from capneg.engine._pool import KINDS, Kind, names_of
-from capneg.engine._protocols import spell_protocols
-from capneg.engine._report import Report, asked, listing
-from capneg.engine._rules import Rules
+from capneg.engine._names import OfferedNames
+from capneg.engine._protocols import accepted_values, option_keys, spell_protocols
+from capneg.engine._rules import KINDS, Kind, Rules, names_of
 from capneg.engine._tier import Tier
-from capneg_schemas.budget import DECISION_STEPS, Budget, TooComplex
-from capneg_schemas.decision import Decision
-from capneg_schemas.documents import ACCESSES, Access, Descriptor, Request
-from capneg_schemas.scopes.algebra import Algebra, Patterns
-from capneg_schemas.terms import NONE
+from capneg_schemas.decision import Agreement, Decision, PathSet, holds
+from capneg_schemas.documents import ACCESSES, NONE, Access, Descriptor, Request, rank
+from capneg_schemas.scopes import DECISION_STEPS, Algebra, Budget, Patterns, TooComplex
 
 _NOTHING = "-"
 
@@ -35,9 +31,16 @@ def survey(
     """The rows of the tier that won, or of tier 0. There are none if they take too many steps."""
     asking, _ = list(tiers(request))[decision.tier or 0]
     algebra = Algebra(Budget(2 * DECISION_STEPS))
-    calendar = Calendar(offer, rules, now)
+    deprecations = Deprecations(offer, rules, now)
     tier = Tier(
-        asking, offer, rules, calendar, Report(0, algebra.budget), algebra, algebra, algebra
+        asking,
+        offer,
+        rules,
+        deprecations,
+        TierFindings(0, algebra.budget),
+        algebra,
+        algebra,
+        algebra,
     )
     try:
         rows = list(_Survey(tier, decision).rows())
@@ -86,27 +89,27 @@ class _Survey:
             yield Row(f"option:{key}", listing(ours), listing(theirs), allowed, agreed)
 
     def _names(self, kind: Kind) -> Iterator[Row]:
-        request, shelf = self._tier.request, Shelf(self._tier, kind)
+        request, offered = self._tier.request, OfferedNames(self._tier, kind)
         granted = set(names_of(kind, self._agreed) if self._agreed else ())
         items = asked(names_of(kind, request.require), names_of(kind, request.want))
         for name, required in items.items():
             is_pattern = "*" in name and kind != "feature"
-            names = shelf.matching(name) if is_pattern else [name]
-            answers = [self._standing(shelf, kind, each) for each in names]
+            names = offered.matching(name) if is_pattern else [name]
+            answers = [self._standing(offered, kind, each) for each in names]
             counts = [
-                sum(offered for offered, _ in answers),
+                sum(is_offered for is_offered, _ in answers),
                 sum(allowed for _, allowed in answers),
             ]
             counts.append(len(granted.intersection(names)))
             cells = (str(n) if is_pattern else ("yes" if n else "no") for n in counts)
             yield Row(f"{kind}:{name}", _how(required), *cells)
 
-    def _standing(self, shelf: Shelf, kind: Kind, name: str) -> tuple[bool, bool]:
+    def _standing(self, offered: OfferedNames, kind: Kind, name: str) -> tuple[bool, bool]:
         """Whether it is offered, and whether it is allowed."""
         tier = self._tier
-        retiring = {notice.who for notice in tier.calendar.passed(kind, name, tier.budget)}
+        retiring = {notice.who for notice in tier.deprecations.passed(kind, name, tier.budget)}
         allowed = "policy" not in retiring and not tier.rules.objection(kind, name, tier.budget)
-        return "provider" not in retiring and shelf.offers(name), allowed
+        return "provider" not in retiring and offered.offers(name), allowed
 
     def _paths(self, access: Access) -> Iterator[Row]:
         request, scope, rules = self._tier.request, self._tier.offer.scope, self._tier.rules
@@ -124,7 +127,7 @@ class _Survey:
             )
 
     def _extent(self, pattern: str, lists: list[Patterns], own: Patterns, every: Patterns) -> str:
-        """As in the decision, a forbid that leaves something does not make a pattern a part."""
+        """`yes`, `part` or `no`. As in a decision, a forbid alone never makes it `part`."""
         find, one = self._tier.algebra.find_path, (pattern,)
         if not find(one, *lists, forbidden=own):
             return "no"
@@ -151,3 +154,83 @@ class _Survey:
 
 def _how(required: bool) -> str:
     return "required" if required else "wanted"
+
+
+class Difference(NamedTuple):
+    lost: tuple[str, ...] = ()
+    gained: tuple[str, ...] = ()
+    other: tuple[str, ...] = ()
+    """What is neither more nor less, such as another protocol."""
+
+
+def difference(before: Agreement, after: Agreement) -> Difference:
+    if before == after:
+        return Difference()
+    lost, gained = list(_names_beyond(before, after)), list(_names_beyond(after, before))
+    other = list(_spoken(before, after))
+    for access in ACCESSES:
+        old, new = getattr(before.scope, access), getattr(after.scope, access)
+        for items, one, another in ((lost, old, new), (gained, new, old)):
+            try:
+                if path := _path_beyond(one, another):
+                    items.append(f"paths to {access}, such as {path}")
+            except TooComplex:
+                other.append(f"paths to {access}, which are too intricate to compare")
+    if before.tools and after.tools and before.scope.is_restricted != after.scope.is_restricted:
+        (lost if after.scope.is_restricted else gained).append("calls whose paths are not checked")
+    for item, old, new in _bounds(before, after):
+        if old != new:
+            is_tighter = new is not None and (old is None or new < old)
+            spelled = " -> ".join("unlimited" if n is None else str(n) for n in (old, new))
+            (lost if is_tighter else gained).append(f"{item} {spelled}")
+    return Difference(tuple(lost), tuple(gained), tuple(dict.fromkeys(other)))
+
+
+def contents(agreed: Agreement) -> Iterator[str]:
+    """What it permits beyond nothing at all."""
+    yield from (f"{kind}:{name}" for kind in KINDS for name in names_of(kind, agreed))
+    for access in ACCESSES:
+        if lists := getattr(agreed.scope, access).within:
+            yield f"paths to {access}, in " + " within ".join(map(", ".join, lists))
+
+
+def _names_beyond(one: Agreement, other: Agreement) -> Iterator[str]:
+    for kind in KINDS:
+        yield from (f"{kind}:{n}" for n in names_of(kind, one) if not holds(other, kind, n))
+
+
+def _path_beyond(one: PathSet, other: PathSet) -> str | None:
+    if not one.within or one == other:
+        return None
+    find = Algebra(Budget()).find_granted
+    # The other lacks a path that one of its lists does not match, or that lies in its forbids.
+    lists = [patterns for patterns in other.within or ((),) if patterns not in one.within]
+    trees = tuple(pattern for pattern in other.except_ if pattern not in one.except_)
+    searches = [(patterns, ()) for patterns in lists] + [((), trees)] * bool(trees)
+    is_in_doubt = False
+    for outside, among in searches:
+        if path := find(*one.within, outside=outside, trees=among, forbidden=one.except_):
+            if path in one and path not in other:
+                return path
+            is_in_doubt = True
+    if is_in_doubt:
+        raise TooComplex
+    return None
+
+
+def _bounds(
+    before: Agreement, after: Agreement
+) -> Iterator[tuple[str, float | None, float | None]]:
+    for key in sorted({*before.limits, *after.limits}):
+        yield f"limit:{key}", before.limits.get(key), after.limits.get(key)
+    yield "ttl_seconds", before.ttl_seconds, after.ttl_seconds
+
+
+def _spoken(before: Agreement, after: Agreement) -> Iterator[str]:
+    protocols = before.protocol, after.protocol
+    if len({each and (each.name, rank(each.version)) for each in protocols}) > 1:
+        yield "protocol " + " -> ".join(f"{p.name} {p.version}" if p else NONE for p in protocols)
+    for key in sorted({*before.options, *after.options}):
+        old, new = before.options.get(key, NONE), after.options.get(key, NONE)
+        if old != new:
+            yield f"option:{key} {old} -> {new}"

@@ -6,17 +6,14 @@ The time enters a decision only here, so a decision stays the same until `next_s
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from capneg.engine._pool import COMPARISONS_PER_STEP, KINDS, composed, name_set
-from capneg.engine._report import Reason
-from capneg.engine._rules import Rules
-from capneg_schemas import moments
-from capneg_schemas.budget import Budget
+from capneg.engine._findings import Reason
+from capneg.engine._rules import COMPARISONS_PER_STEP, KINDS, Rules, composed, name_set
 from capneg_schemas.decision import Change, Who
-from capneg_schemas.documents import Deprecation, Descriptor
-from capneg_schemas.versions import rank
+from capneg_schemas.documents import Deprecation, Descriptor, format_moment, rank
+from capneg_schemas.scopes import Budget
 
 
-class Notice(NamedTuple):
+class DeprecationNotice(NamedTuple):
     """A deprecation and who states it. `rule` is None for the provider's own."""
 
     entry: Deprecation
@@ -31,7 +28,7 @@ class Notice(NamedTuple):
         return Change(self.who, "remove", ("deprecated",), self.entry, self.rule)
 
     def concerns(self, name: str, version: str | None) -> bool:
-        """It reaches as far as a deny does, but spares a successor that it would cover."""
+        """Whether it applies to the item. It matches as a deny does, except for its successor."""
         kind, pattern = self.entry.subject
         if version:
             stated, successor = self.entry.version or version, self.entry.successor
@@ -54,47 +51,49 @@ def next_sunset(offer: Descriptor, rules: Rules, now: int) -> int | None:
     return min((time for time in times if time and time > now), default=None)
 
 
-def _notices(offer: Descriptor, rules: Rules) -> Iterator[Notice]:
+def _notices(offer: Descriptor, rules: Rules) -> Iterator[DeprecationNotice]:
     """Policy's first, so that its refusal never shows what the provider has."""
     for rule in rules.pool.deprecating:
-        yield from (Notice(entry, rule.name) for entry in rule.deprecated)
-    yield from (Notice(entry, None) for entry in offer.deprecated)
+        yield from (DeprecationNotice(entry, rule.name) for entry in rule.deprecated)
+    yield from (DeprecationNotice(entry, None) for entry in offer.deprecated)
 
 
-class Calendar:
+class Deprecations:
+    """The deprecations that the provider and the matching rules state, as they stand at `now`."""
+
     def __init__(self, offer: Descriptor, rules: Rules, now: int) -> None:
         self.now = now
         self._provider = offer.agent
         self._rules = rules
-        self.is_blank = not (offer.deprecated or rules.pool.deprecating)
+        self.is_empty = not (offer.deprecated or rules.pool.deprecating)
         # By kind and by the name before any colon; all patterns share the name "*".
-        self._filed: dict[tuple[str, str], list[Notice]] = {}
-        if self.is_blank:
+        self._by_name: dict[tuple[str, str], list[DeprecationNotice]] = {}
+        if self.is_empty:
             return
         for notice in dict.fromkeys(_notices(offer, rules)):
             kind, name = notice.entry.subject
-            self._filed.setdefault((kind, "*" if "*" in name else _stem(name)), []).append(notice)
-        # One price for every look-up: it must not show which names have a notice.
-        self._cost = 2 * max(map(_cost, self._filed.values()))
+            self._by_name.setdefault((kind, "*" if "*" in name else _stem(name)), []).append(notice)
+        # Every look-up costs the same, or the steps would reveal which names are deprecated.
+        self._cost = 2 * max(map(_cost, self._by_name.values()))
 
     def notices(
         self, kind: str, name: str, budget: Budget, version: str | None = None
-    ) -> list[Notice]:
-        if self.is_blank:
+    ) -> list[DeprecationNotice]:
+        if self.is_empty:
             return []
         budget.spend(self._cost)
-        near = [*self._filed.get((kind, _stem(name)), ()), *self._filed.get((kind, "*"), ())]
+        near = [*self._by_name.get((kind, _stem(name)), ()), *self._by_name.get((kind, "*"), ())]
         found = [notice for notice in near if notice.concerns(name, version)]
         return sorted(found, key=lambda notice: notice.rule is None)
 
     def passed(
         self, kind: str, name: str, budget: Budget, version: str | None = None
-    ) -> list[Notice]:
+    ) -> list[DeprecationNotice]:
         return list(filter(self._has_passed, self.notices(kind, name, budget, version)))
 
     def policy_retires(self, protocol: str) -> bool:
         """Whether a rule has retired any version of the protocol."""
-        notices = self._filed.get(("protocol", _stem(protocol)), ())
+        notices = self._by_name.get(("protocol", _stem(protocol)), ())
         return any(notice.rule and self._has_passed(notice) for notice in notices)
 
     def policy_withholds(self, protocol: str, version: str, budget: Budget) -> bool:
@@ -102,23 +101,23 @@ class Calendar:
         is_too_old = rank(version) < rank(floor.version if floor else version)
         return is_too_old or any(n.rule for n in self.passed("protocol", protocol, budget, version))
 
-    def refusal(self, notice: Notice, what: str, budget: Budget) -> Reason:
-        day = moments.spell(notice.entry.sunset or 0)
+    def refusal(self, notice: DeprecationNotice, what: str, budget: Budget) -> Reason:
+        day = format_moment(notice.entry.sunset or 0)
         reason = self._reason("sunset", notice, f"retired {what} on {day}", budget)
         successor = notice.entry.successor
         return reason._replace(
             public=notice.rule is None, instead=successor and f"move to {successor!r}"
         )
 
-    def warning(self, notice: Notice, what: str, budget: Budget) -> Reason:
+    def warning(self, notice: DeprecationNotice, what: str, budget: Budget) -> Reason:
         sunset = notice.entry.sunset
-        until = f", and will not agree to it from {moments.spell(sunset)} on" if sunset else ""
+        until = f", and will not agree to it from {format_moment(sunset)} on" if sunset else ""
         return self._reason("deprecated", notice, f"has deprecated {what}{until}", budget)
 
-    def _has_passed(self, notice: Notice) -> bool:
+    def _has_passed(self, notice: DeprecationNotice) -> bool:
         return notice.entry.sunset is not None and notice.entry.sunset <= self.now
 
-    def _reason(self, code: str, notice: Notice, deed: str, budget: Budget) -> Reason:
+    def _reason(self, code: str, notice: DeprecationNotice, deed: str, budget: Budget) -> Reason:
         author = f"rule {notice.rule!r}" if notice.rule else self._provider
         successor = notice.entry.successor
         onward = f"; its successor is {successor!r}" if successor else ""
@@ -150,6 +149,6 @@ def _stem(name: str) -> str:
     return composed(name).partition(":")[0]
 
 
-def _cost(notices: list[Notice]) -> int:
+def _cost(notices: list[DeprecationNotice]) -> int:
     wildcards = sum(notice.entry.subject[1].count("*") for notice in notices)
     return len(notices) + wildcards // COMPARISONS_PER_STEP

@@ -11,9 +11,7 @@ import os
 import pytest
 
 from capneg import engine
-from capneg_schemas.convert import convert
-from capneg_schemas.documents import Descriptor, Request
-from capneg_schemas.policy import Policy
+from capneg_schemas.documents import Descriptor, Policy, Request, convert
 from tests.model.decision import ACCESSES
 from tests.model.generate import FORBIDS, PATTERNS, Dice
 from tests.model.names import covers, version_key

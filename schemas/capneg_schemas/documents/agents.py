@@ -7,9 +7,8 @@ from typing import Annotated, Final, Literal
 
 from msgspec import UNSET, Struct, UnsetType, field
 
-from capneg_schemas.convert import Check
-from capneg_schemas.errors import InvalidInput
-from capneg_schemas.fields import (
+from capneg_schemas.documents.conversion import Check
+from capneg_schemas.documents.fields import (
     NOT_EMPTY,
     AgentName,
     Duration,
@@ -21,12 +20,13 @@ from capneg_schemas.fields import (
     Options,
     PathPattern,
     ProfileName,
-    Term,
+    TermText,
     Tool,
     ToolPattern,
     Version,
 )
-from capneg_schemas.versions import rank
+from capneg_schemas.documents.names import rank
+from capneg_schemas.errors import InvalidInput
 
 MAX_FALLBACKS: Final = 16
 
@@ -66,9 +66,9 @@ def _check_versions_stated(protocol: Protocol) -> None:
 class Constraint(Part, frozen=True):
     """Where `if` holds or is absent, all of `needs` hold, and not all of `conflict` do."""
 
-    condition: Term | None = field(default=None, name="if")
-    needs: tuple[Term, ...] = ()
-    conflict: tuple[Term, ...] = ()
+    condition: TermText | None = field(default=None, name="if")
+    needs: tuple[TermText, ...] = ()
+    conflict: tuple[TermText, ...] = ()
 
 
 class Scope(Part, frozen=True):

@@ -10,8 +10,8 @@ from typing import Final, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capneg_schemas.budget import Budget
 from capneg_schemas.decision import Change, Decision, Demand, Finding, Severity, Who
+from capneg_schemas.scopes import Budget
 
 _HIDDEN: Final = "not_available"
 _MOST_LISTED: Final = 12
@@ -36,18 +36,20 @@ class Reason(NamedTuple):
     clash: tuple[Demand, ...] = ()
     changes: tuple[Change, ...] = ()
     instead: str | None = None
-    """What else to do, where the changes that meet the item are seldom the ones to make."""
+    """Advice to put before `changes`, where those work but are seldom what the user wants."""
     fuller: "Reason | None" = None
-    """For the complete finding alone: whether it was worked out depends on what is withheld."""
+    """With its fix, for the operator alone: whether one was found can reveal what is withheld."""
 
 
-class Note(Struct, frozen=True):
+class FindingViews(Struct, frozen=True):
+    """One finding as the operator sees it, and as the requester does."""
+
     complete: Finding
     disclosed: Finding
 
-    def softened(self) -> "Note":
-        """The note of a tier that failed, once a later tier has won."""
-        return Note(
+    def softened(self) -> "FindingViews":
+        """As a warning, which an error of an earlier tier becomes once a later tier has won."""
+        return FindingViews(
             replace(self.complete, severity="warn"), replace(self.disclosed, severity="warn")
         )
 
@@ -61,6 +63,7 @@ class Verdict(Struct, frozen=True):
     """The first sunset or expiry of anything agreed, which `at` cuts the lifetime to."""
 
     def at(self, now: int) -> "Verdict":
+        """The verdict with the lifetime that is left at this Unix second."""
         agreed = self.decision.agreed
         if agreed is None or self.ends_at is None:
             return self
@@ -73,32 +76,32 @@ class Verdict(Struct, frozen=True):
         return replace(self.decision, findings=tuple(findings))
 
 
-class Report:
+class TierFindings:
     """The findings of one tier."""
 
     def __init__(self, tier: int, budget: Budget) -> None:
         self.tier = tier
         self._budget = budget
-        self.notes: list[Note] = []
+        self.notes: list[FindingViews] = []
         self.failed = False
-        self.lost_a_wish = False
+        self.lacks_a_wanted_item = False
 
     def met(self, item: str, message: str = "offered and allowed") -> None:
         self._budget.spend(_STEPS_PER_FINDING + len(item) // 4)
         finding = Finding(
             severity="ok", code="met", item=item, tier=self.tier, message=_cut(message)
         )
-        self.notes.append(Note(finding, finding))
+        self.notes.append(FindingViews(finding, finding))
 
     def warn(self, code: str, item: str, message: str) -> None:
         finding = Finding(severity="warn", code=code, item=item, tier=self.tier, message=message)
-        self._add(Note(finding, finding))
+        self._add(FindingViews(finding, finding))
 
     def unmet(
         self, item: str, reason: Reason, *, required: bool = True, in_part: bool = False
     ) -> None:
         self.failed |= required
-        self.lost_a_wish |= not required
+        self.lacks_a_wanted_item |= not required
         lead = "granted in part: " if in_part else ""
         self._add(self._note("error" if required else "warn", item, reason, lead))
 
@@ -106,7 +109,7 @@ class Report:
         """A warning about something that was agreed."""
         self._add(self._note("warn", item, reason, ""))
 
-    def _note(self, severity: Severity, item: str, reason: Reason, lead: str) -> Note:
+    def _note(self, severity: Severity, item: str, reason: Reason, lead: str) -> FindingViews:
         message = f"{lead}the rest is not available to you" if lead else "not available to you"
         hidden = Finding(
             severity=severity, code=_HIDDEN, item=item, tier=self.tier, message=message
@@ -130,11 +133,11 @@ class Report:
             example=full.example,
             changes=full.changes,
         )
-        return Note(complete, public if reason.public else hidden)
+        return FindingViews(complete, public if reason.public else hidden)
 
-    def _add(self, note: Note) -> None:
+    def _add(self, note: FindingViews) -> None:
         self._budget.spend(_STEPS_PER_FINDING + len(note.complete.item) // 4)
-        self.notes.append(Note(_shortened(note.complete), _shortened(note.disclosed)))
+        self.notes.append(FindingViews(_shortened(note.complete), _shortened(note.disclosed)))
 
 
 def _shortened(finding: Finding) -> Finding:

@@ -3,21 +3,17 @@
 from collections.abc import Iterator
 from typing import Final
 
-from capneg.engine import _constraints
-from capneg.engine._calendar import Calendar
-from capneg.engine._options import accepted_values
-from capneg.engine._pool import KINDS, names_of
-from capneg.engine._protocols import accepts
-from capneg.engine._rules import NEEDS_APPROVAL, Rules
+from capneg.engine._constraints import (
+    clauses_of,
+    stated_constraints,
+)
+from capneg.engine._deprecations import Deprecations
+from capneg.engine._protocols import accepted_values, accepts
+from capneg.engine._rules import KINDS, NEEDS_APPROVAL, Rules, names_of
 from capneg.engine._scope import who_restricts_paths
-from capneg_schemas.budget import Budget, TooComplex
 from capneg_schemas.decision import Agreement, PathSet, Who
-from capneg_schemas.documents import ACCESSES, Descriptor, Requirements
-from capneg_schemas.names import matches
-from capneg_schemas.scopes.algebra import Algebra, Patterns
-from capneg_schemas.scopes.relevance import forbids_near
-from capneg_schemas.terms import NONE, Term
-from capneg_schemas.versions import rank
+from capneg_schemas.documents import ACCESSES, NONE, Descriptor, Requirements, Term, matches, rank
+from capneg_schemas.scopes import Algebra, Budget, Patterns, TooComplex, forbids_near
 
 _NOTHING: Final = Requirements()
 
@@ -35,7 +31,7 @@ def excess(
 ) -> Excess | None:
     """The first thing in the agreement that would not be granted now, until `expires_at`.
 
-    `require` is what the tier that won rested on: a model and floors are in no agreement.
+    `require` is that of the tier that won, since an agreement records neither model nor floors.
     """
     if not rules.admit_pair:
         return "policy", "the pair"
@@ -44,13 +40,13 @@ def excess(
     if unstated := require.limits.keys() - offer.limits.keys():
         return "provider", f"limit:{min(unstated)}"
     try:
-        return next(_Review(agreed, expires_at, offer, rules, now).excesses(), None)
+        return next(_Revalidation(agreed, expires_at, offer, rules, now).excesses(), None)
     except TooComplex:
         return "policy", "more than can be checked within the budget"
 
 
 def visible_part(offer: Descriptor, rules: Rules) -> object:
-    """What may be told to the requester: where two of these differ, so may its agreements."""
+    """The names and digests that the requester may know of. Compare two to detect a change."""
     budget = Budget(1 << 62)
     names = {
         (kind, name)
@@ -62,7 +58,7 @@ def visible_part(offer: Descriptor, rules: Rules) -> object:
     return names, pins
 
 
-class _Review:
+class _Revalidation:
     def __init__(
         self, agreed: Agreement, expires_at: int, offer: Descriptor, rules: Rules, now: int
     ) -> None:
@@ -74,15 +70,15 @@ class _Review:
         self._budget = Budget()
         self._algebra = Algebra(self._budget)
         # As in the grant's last second, so that a sunset which it would outlive counts.
-        self._calendar = Calendar(offer, rules, expires_at - 1)
+        self._deprecations = Deprecations(offer, rules, expires_at - 1)
 
     def excesses(self) -> Iterator[Excess]:
         yield from self._bounds()
         yield from self._spoken()
         yield from self._names()
-        for demand in _constraints.gather((), self._offer, self._rules):
+        for demand in stated_constraints((), self._offer, self._rules):
             self._budget.spend(1 + len(demand.needs) + len(demand.conflict))
-            if list(_constraints.clauses(demand, self._holds)):
+            if list(clauses_of(demand, self._holds)):
                 yield demand.who or "policy", "what a constraint rules out"
         yield from self._paths()
 
@@ -94,9 +90,9 @@ class _Review:
             paths: PathSet = getattr(self._agreed.scope, access)
             denied = [path for rule in self._rules.matching for path in rule.deny.scope.of(access)]
             scope = self._offer.scope
-            if self._strays(paths, [self._rules.allowed_paths(access)], tuple(denied)):
+            if self._exceeds(paths, [self._rules.allowed_paths(access)], tuple(denied)):
                 yield "policy", f"paths to {access}"
-            if self._strays(paths, scope.lists(access), scope.forbidden(access)):
+            if self._exceeds(paths, scope.lists(access), scope.forbidden(access)):
                 yield "provider", f"paths to {access}"
 
     def _bounds(self) -> Iterator[Excess]:
@@ -117,7 +113,7 @@ class _Review:
             floor = rules.pool.floors.get(protocol.name)
             if floor and rank(protocol.version) < rank(floor.version):
                 yield "policy", "protocol"
-            passed = self._calendar.passed(
+            passed = self._deprecations.passed(
                 "protocol", protocol.name, self._budget, protocol.version
             )
             yield from ((notice.who, "protocol") for notice in passed)
@@ -138,7 +134,9 @@ class _Review:
                 if objection := self._rules.objection(kind, name, self._budget):
                     changed = objection.code == NEEDS_APPROVAL
                     yield ("provider", f"the approval of {item}") if changed else ("policy", item)
-                yield from ((n.who, item) for n in self._calendar.passed(kind, name, self._budget))
+                yield from (
+                    (n.who, item) for n in self._deprecations.passed(kind, name, self._budget)
+                )
                 if offered.isdisjoint((name, plain)):
                     yield "provider", item
         for tool, pin in self._agreed.tool_digests.items():
@@ -154,7 +152,7 @@ class _Review:
         protocol = agreed.protocol
         return protocol is not None and term.fits_protocol(protocol.name, protocol.version)
 
-    def _strays(self, paths: PathSet, lists: list[Patterns], forbids: Patterns) -> bool:
+    def _exceeds(self, paths: PathSet, lists: list[Patterns], forbids: Patterns) -> bool:
         """Whether a granted path lies outside one of the lists, or is now forbidden."""
         if not paths.within:
             return False

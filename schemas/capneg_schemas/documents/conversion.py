@@ -1,0 +1,278 @@
+"""Turn plain data, as people write it, into a typed document, or say exactly what is wrong.
+
+The document's type drives it. Files, dicts and messages all come through here, so a document
+means the same everywhere.
+"""
+
+import datetime
+import math
+import re
+import types
+import typing
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cache
+from typing import Annotated, Any, Final, Literal, TypeVar
+
+import msgspec
+
+from capneg_schemas.errors import InvalidInput
+
+MAX_DOCUMENT_SIZE: Final = 1024 * 1024
+
+_OVERHEAD: Final = 3
+"""What a key or a value counts towards the size limit, beyond its text."""
+
+T = TypeVar("T")
+
+MAX_TEXT_LENGTH: Final = 1024
+MAX_NUMBER: Final = 2**53 - 1
+
+# Controls, surrogates, and what comes along with text pasted from a page or a chat: it would leave
+# a deny that looks right and matches nothing.
+_INVISIBLE: Final = (
+    r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\xad\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]"
+)
+_CURLY_QUOTES: Final = "\u2018\u201c\u201e"
+_NUMBER: Final = r"(?a)[+-]?\d+(_\d+)*(\.\d+)?([eE][+-]?\d{1,3})?"
+
+
+class Check(msgspec.Struct, frozen=True):
+    """In an `Annotated` type: a test of the converted value that raises ValueError."""
+
+    test: Callable[[Any], object]
+
+
+class Prepare(msgspec.Struct, frozen=True):
+    """In an `Annotated` type: rewrites a shorthand before the usual conversion."""
+
+    rewrite: Callable[[object], object]
+
+
+class Weigh(msgspec.Struct, frozen=True):
+    """In an `Annotated` type: the size of a text whose braces make it stand for more."""
+
+    size: Callable[[Any], int]
+
+
+class _Problem(Exception):
+    def __init__(self, text: str, place: str = "") -> None:
+        self.text = text
+        self.place = place
+
+
+class _SizeBudget(msgspec.Struct):
+    left: int = MAX_DOCUMENT_SIZE
+
+    def spend(self, size: int) -> None:
+        self.left -= size
+        if self.left < 0:
+            raise ValueError(
+                f"the document grows past {MAX_DOCUMENT_SIZE // 1024} KiB here, "
+                "counted with its braces expanded"
+            )
+
+
+_Converter = Callable[[Any, _SizeBudget], Any]
+
+
+def convert(data: object, kind: type[T], source: str) -> T:
+    """Raises InvalidInput, which names `source` and the field."""
+    try:
+        if data is None:
+            raise _Problem("is empty")
+        converted: T = _at("", _converter(typing.cast("Hashable", kind)), data, _SizeBudget())
+    except _Problem as problem:
+        field = problem.place.removeprefix(".") or None
+        raise InvalidInput(problem.text, field=field, source=source) from None
+    return converted
+
+
+def _at(
+    place: str, converter: _Converter, value: object, budget: _SizeBudget, weight: int = _OVERHEAD
+) -> Any:
+    try:
+        budget.spend(weight + len(value) if isinstance(value, str) else weight)
+        return converter(value, budget)
+    except _Problem as inner:
+        inner.place = place + inner.place
+        raise
+    except ValueError as error:
+        raise _Problem(str(error), place) from None
+
+
+@cache
+def _converter(hint: Any) -> _Converter:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return _annotated(arguments[0], arguments[1:])
+    if origin in (typing.Union, types.UnionType):
+        if arguments == (int, float):
+            return lambda value, _: to_number(value)
+        inner = _converter(int | float if arguments[:2] == (int, float) else arguments[0])
+        if types.NoneType not in arguments:
+            return inner
+        return lambda value, budget: None if value is None else inner(value, budget)
+    if origin is Literal:
+        return lambda value, _: _one_of(arguments, to_text(value))
+    if origin is tuple:
+        return _list(_converter(arguments[0]))
+    if origin is dict:
+        return _mapping(*map(_converter, arguments))
+    if read := {str: to_text, int: to_whole_number, bool: to_truth}.get(hint):
+        return lambda value, _: read(value)
+    return _struct(hint)
+
+
+def _annotated(hint: Any, notes: tuple[object, ...]) -> _Converter:
+    inner = _converter(hint)
+    rewrites = [note.rewrite for note in notes if isinstance(note, Prepare)]
+    weights = [note.size for note in notes if isinstance(note, Weigh)]
+    tests = [note.test for note in notes if isinstance(note, Check)]
+
+    def read(value: object, budget: _SizeBudget) -> Any:
+        for rewrite in rewrites:
+            value = rewrite(value)
+        result = inner(value, budget)
+        for size in weights if weights and "{" in result else ():
+            budget.spend(max(0, size(result) - len(result)))
+        for test in tests:
+            test(result)
+        return result
+
+    return read
+
+
+def _one_of(choices: tuple[str, ...], text: str) -> str:
+    if text not in choices:
+        raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
+    return text
+
+
+def _list(item: _Converter) -> _Converter:
+    def read(value: object, budget: _SizeBudget) -> tuple[Any, ...]:
+        if value is None:
+            return ()
+        if isinstance(value, str) and "," in value and ("{" not in value or ", " in value):
+            raise ValueError(f"{describe(value)} is one text; write a list as [a, b]")
+        if not isinstance(value, (list, tuple)):
+            if not isinstance(value, str | int | float | datetime.date):
+                raise ValueError(f"expected a list, got {describe(value)}")
+            return (item(value, budget),)
+        return tuple([_at(f"[{i}]", item, entry, budget) for i, entry in enumerate(value)])
+
+    return read
+
+
+def _entries(value: object) -> Iterable[tuple[Any, object]]:
+    if value is None:
+        return ()
+    if not isinstance(value, Mapping):
+        raise ValueError(f"expected a mapping, got {describe(value)}")
+    return value.items()
+
+
+def _mapping(key: _Converter, item: _Converter) -> _Converter:
+    def read(value: object, budget: _SizeBudget) -> dict[str, Any]:
+        result = {}
+        for raw_name, entry in _entries(value):
+            name = _at("", key, raw_name, budget)
+            if name in result:
+                raise ValueError(f"the key {name!r} appears twice")
+            result[name] = _at(f".{name}", item, entry, budget)
+        # Sorted, so that nothing downstream can depend on the order of keys.
+        return dict(sorted(result.items()))
+
+    return read
+
+
+def _struct(kind: Any) -> _Converter:
+    fields = {field.encode_name: field for field in msgspec.structs.fields(kind)}
+    required = [field for field in fields.values() if field.required]
+
+    def read(value: object, budget: _SizeBudget) -> Any:
+        given = {}
+        for key, entry in _entries(value):
+            if key not in fields:
+                _check_extension(str(key), list(fields))
+                continue
+            field = fields[key]
+            result = _at(f".{key}", _converter(field.type), entry, budget, len(key) + 2 * _OVERHEAD)
+            # A default that is spelled out must not change the document's digest.
+            if result != field.default:
+                given[field.name] = result
+        for field in required:
+            if field.name not in given:
+                raise _Problem("is missing", f".{field.encode_name}")
+        return kind(**given)
+
+    return read
+
+
+def _check_extension(key: str, known: list[str]) -> None:
+    if not key.startswith("x-"):
+        raise ValueError(_unknown(key[:60], known))
+
+
+def _unknown(key: str, known: list[str]) -> str:
+    import difflib
+
+    if close := difflib.get_close_matches(key.lower(), known, n=1):
+        return f"unknown key {key!r}; did you mean {close[0]!r}?"
+    nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]
+    return f"unknown key {key!r}; the nearest is {nearest!r} (known here: {', '.join(known)})"
+
+
+def to_text(value: object) -> str:
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return str(value) if abs(value) <= MAX_NUMBER else str(to_number(value))
+    if not isinstance(value, str):
+        raise ValueError(f"expected text, got {describe(value)}")
+    if not value:
+        raise ValueError("is empty")
+    if len(value) > MAX_TEXT_LENGTH:
+        raise ValueError(f"is longer than {MAX_TEXT_LENGTH} characters")
+    if not value.isprintable() and re.search(_INVISIBLE, value):
+        raise ValueError(f"{value!r} has an invisible character")
+    if value[0] in _CURLY_QUOTES:
+        raise ValueError(f"{value!r} is in curly quotes; use straight ones")
+    if value != value.strip():
+        raise ValueError(f"{value!r} starts or ends with a space")
+    return str.__str__(value)
+
+
+def to_number(value: object) -> int | float:
+    if isinstance(value, str) and len(value) < 64 and re.fullmatch(_NUMBER, value.strip()):
+        value = float(value)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ValueError(f"expected a number, got {describe(value)}")
+    if not 0 <= value <= MAX_NUMBER:
+        raise ValueError(f"must lie between 0 and {MAX_NUMBER}")
+    return int(value) if value == math.floor(value) else float(value)
+
+
+def to_whole_number(value: object) -> int:
+    number = to_number(value)
+    if not isinstance(number, int):
+        raise ValueError(f"expected a whole number, got {number}")
+    return number
+
+
+def to_truth(value: object) -> bool:
+    word = str(value).lower() if isinstance(value, bool | str) else ""
+    if word not in ("true", "false"):
+        raise ValueError(f"expected true or false, got {describe(value)}")
+    return word == "true"
+
+
+def describe(value: object) -> str:
+    if value is None:
+        return "nothing"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str):
+        return repr(value[:60])
+    if isinstance(value, Mapping):
+        return "a mapping"
+    return "a number" if isinstance(value, int | float) else f"a {type(value).__name__}"

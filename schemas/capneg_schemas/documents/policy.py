@@ -1,0 +1,128 @@
+"""The operator's document. Every rule that matches a pair of agents applies."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Annotated
+
+from msgspec import Meta
+
+from capneg_schemas.documents.agents import (
+    Capabilities,
+    Constraint,
+    Deprecation,
+    Part,
+    Profile,
+    Scope,
+)
+from capneg_schemas.documents.conversion import Check, Prepare
+from capneg_schemas.documents.fields import (
+    ALSO,
+    NOT_EMPTY,
+    Duration,
+    Exact,
+    Label,
+    Labels,
+    Limits,
+    OptionKey,
+    Options,
+    ProfileName,
+    ToolPattern,
+    Version,
+)
+
+
+def _check_agent_pattern(pattern: str) -> None:
+    # A rule that can match nobody would drop its denials without a word.
+    if not re.fullmatch(r"[a-z0-9_*-]+", pattern):
+        raise ValueError(f"{pattern!r} can match no agent: use a-z, 0-9, '_', '-' and '*'")
+
+
+def _not_null(labels: object) -> object:
+    if labels is None:
+        raise ValueError("names no label, and so would match everyone; leave the key out for that")
+    return labels
+
+
+def _read_and_write(scope: object) -> object:
+    if scope is None or isinstance(scope, Mapping):
+        return scope
+    return {"read": scope, "write": scope}
+
+
+_Agents = Annotated[
+    tuple[Annotated[str, Check(_check_agent_pattern)], ...],
+    Meta(extra_json_schema={ALSO: "string"}),
+    NOT_EMPTY,
+]
+
+
+class Match(Part, frozen=True):
+    """The pairs that a rule applies to. All that is stated must hold."""
+
+    requester: _Agents = ("*",)
+    provider: _Agents = ("*",)
+    requester_labels: Annotated[Labels, Prepare(_not_null)] = {}
+    provider_labels: Annotated[Labels, Prepare(_not_null)] = {}
+
+
+class Denials(Part, frozen=True):
+    """What is never granted, whatever any rule allows. A list as `scope` denies both accesses."""
+
+    features: tuple[str, ...] = ()
+    tools: tuple[ToolPattern, ...] = ()
+    skills: tuple[str, ...] = ()
+    options: dict[OptionKey, tuple[Label, ...]] = {}
+    scope: Annotated[Scope, Prepare(_read_and_write)] = Scope()
+
+
+class SkillTools(Part, frozen=True):
+    """What an agent may use of a tool server while it serves one skill."""
+
+    features: tuple[str, ...] = ()
+    tools: tuple[ToolPattern, ...] = ()
+    scope: Scope = Scope()
+
+
+class RateLimit(Part, frozen=True):
+    """How often one requester may negotiate, or one provider be negotiated with."""
+
+    per_second: int | float | None = None
+    burst: int | None = None
+
+    def __post_init__(self) -> None:
+        if 0 in (self.per_second, self.burst):
+            raise ValueError("per_second and burst must be above 0")
+
+
+class Rule(Part, frozen=True):
+    """What the operator allows, denies and prefers for the pairs that match."""
+
+    name: str
+    match: Match = Match()
+    allow: Capabilities | None = None
+    deny: Denials = Denials()
+    min_versions: dict[Exact, Version] = {}
+    prefer: Options = {}
+    limits: Limits = {}
+    constraints: tuple[Constraint, ...] = ()
+    max_ttl: Duration | None = None
+    max_delegation_depth: int | None = None
+    rate_limit: RateLimit | None = None
+    deprecated: tuple[Deprecation, ...] = ()
+    approve_changes: tuple[ToolPattern, ...] = ()
+    skill_tools: dict[Exact, SkillTools] = {}
+    provider_rate_limit: RateLimit | None = None
+
+
+def _check_distinct(rules: tuple[Rule, ...]) -> None:
+    for name, count in Counter(rule.name for rule in rules).items():
+        if count > 1:
+            raise ValueError(f"two rules are named {name!r}, so a finding could not tell which")
+
+
+class Policy(Part, frozen=True):
+    """The operator's word on who may be granted what."""
+
+    rules: Annotated[tuple[Rule, ...], Check(_check_distinct)] = ()
+    profiles: dict[ProfileName, Profile] = {}

@@ -1,0 +1,46 @@
+"""What happens to grants, as agents and operators hear of it."""
+
+from typing import Literal, NamedTuple, Self
+
+from msgspec import Struct
+
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.records import Cause
+
+EventType = Literal["agreed", "rejected", "renewed", "revoked", "expiring", "capabilities_changed"]
+
+
+class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """`time` and `expires_at` are Unix seconds. `cursor` resumes after this event."""
+
+    type: EventType
+    time: float
+    requester: str
+    provider: str
+    grant_id: str | None = None
+    expires_at: int | None = None
+    cause: Cause | None = None
+    reason: str | None = None
+    renews: str | None = None
+    parent: str | None = None
+    cursor: str = ""
+
+
+class Cursor(NamedTuple):
+    """A place in each of the streams that events come from, and a time in Unix milliseconds."""
+
+    decision: int
+    revocation: int
+    notice: int
+    time: int
+
+    def __str__(self) -> str:
+        return ".".join(map(str, (1, *self)))
+
+    @classmethod
+    def parse(cls, text: object) -> Self:
+        version, *parts = text.split(".") if isinstance(text, str) else [""]
+        is_sound = all(part.isascii() and part.isdigit() and len(part) < 16 for part in parts)
+        if version != "1" or len(parts) != len(cls._fields) or not is_sound:
+            raise InvalidInput("is not the cursor of an event", field="after")
+        return cls(*map(int, parts))

@@ -1,0 +1,153 @@
+"""What workers say to agents, asked or unasked. Times are Unix milliseconds unless noted."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from capneg_schemas.decision import Agreement, Decision
+from capneg_schemas.wire.events import Event
+from capneg_schemas.wire.messages import VERSION, Count, Millis
+
+
+class Reply(Struct, frozen=True, kw_only=True):
+    """From a worker, signed with the broker's key. It repeats the message's nonce and deadline."""
+
+    v: Literal[1] = VERSION
+    kid: str = ""
+    nonce: str = ""
+    deadline: Millis = 0
+
+
+class Decided(Reply, frozen=True, tag="decided"):
+    """The decision. `token` and `expires_at` (Unix seconds) are null when it is a refusal."""
+
+    id: str
+    decision: Decision
+    token: str | None
+    expires_at: int | None
+    cached: bool
+
+
+class Proposed(Reply, frozen=True, tag="proposed"):
+    """What would be granted. `bind` names it by `proposal`."""
+
+    id: str
+    decision: Decision
+    proposal: str
+
+
+class Standing(Reply, frozen=True, tag="standing"):
+    """The advertisement that the broker now holds for the replica. Generation 0 is none."""
+
+    generation: Count
+    digest: str
+
+
+class Done(Reply, frozen=True, tag="done"):
+    """The message has had its effect, now or before."""
+
+
+class Match(Struct, frozen=True):
+    """A provider that could meet a request, and what it would agree to. It is no grant."""
+
+    provider: str
+    decision: Decision
+
+
+class Found(Reply, frozen=True, tag="found"):
+    """The best providers first."""
+
+    matches: tuple[Match, ...]
+
+
+class Revoked(Struct, frozen=True):
+    """`expires_at` is the grant's, in Unix seconds: from then on the entry can be forgotten."""
+
+    grant_id: str
+    expires_at: int
+    reason: str
+
+
+class RevocationList(Reply, frozen=True, tag="revocation_list"):
+    """Revocations of the grants for one provider, and the keys that grants are signed with.
+
+    Unless there are `more`, nothing else had been revoked when the message arrived.
+    """
+
+    revoked: tuple[Revoked, ...]
+    after: Count
+    more: bool
+    keys: tuple[str, ...]
+    time: Millis
+
+
+class KeySet(Reply, frozen=True, tag="key_set"):
+    """The keys that grants are signed with, oldest first."""
+
+    keys: tuple[str, ...]
+
+
+class Loaded(Reply, frozen=True, tag="loaded"):
+    """An agreement that was too large for its token."""
+
+    agreed: Agreement
+
+
+class EventPage(Reply, frozen=True, tag="event_page"):
+    """The events after `start`, in order. Ask again after `cursor`: at once if there are `more`."""
+
+    events: tuple[Event, ...]
+    start: str
+    cursor: str
+    more: bool
+
+
+class Failed(Reply, frozen=True, tag="failed"):
+    """Nothing was done. Only `unavailable` is worth a retry."""
+
+    error: Literal["invalid", "unavailable", "denied"]
+    code: str
+    message: str
+    source: str | None = None
+    field: str | None = None
+    retry_after: float | None = None
+
+
+class Bundled(Reply, frozen=True, tag="bundled"):
+    """The reply to each message of a bundle, in their order. Null for one that was dropped."""
+
+    replies: tuple[Decided | Failed | None, ...]
+
+
+class Consult(Reply, frozen=True, tag="consult"):
+    """Unasked, to a provider: what do you offer this requester, or do you approve of this?"""
+
+    id: str
+    provider: str
+    requester: str
+    delegator: str | None
+    request: dict[str, Any]
+    decision: Decision | None
+    proposal: str | None
+
+
+class RevocationNews(Reply, frozen=True, tag="revocation_news"):
+    """Unasked, to a provider's guards. It may be lost, so it confirms nothing."""
+
+    revoked: tuple[Revoked, ...]
+
+
+AnyReply = (
+    Decided
+    | Proposed
+    | Standing
+    | Done
+    | Found
+    | RevocationList
+    | KeySet
+    | Loaded
+    | EventPage
+    | Failed
+    | Bundled
+)
+AnyPush = Consult | RevocationNews
