@@ -1,18 +1,26 @@
-"""Answer the algebra's question from the patterns' text alone, where that is enough for a proof.
+"""What the text of patterns proves without a search.
 
 Most patterns are a folder, a file, or a name at any depth. Each answer here is exactly the
-search's; where there is any doubt there is no answer, and the search runs. The patterns are
-well formed. The work of one question is bounded by the constants below, so it is not charged for.
+search's; in any doubt there is no answer, and the search runs. Patterns must be well formed.
+
+The constants below bound the work of one question, so it costs no steps. That is what lets large
+ordinary requests fit the budget: a change here changes which requests are `too_complex`.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import Final
 
-from capneg_schemas.kept import Kept
-from capneg_schemas.scopes.braces import expand
-from capneg_schemas.scopes.patterns import TREE_ENDINGS, expanded_size, is_simple, split_stem
+from capneg_schemas.scopes.patterns import (
+    TREE_ENDINGS,
+    Loop,
+    expand_braces,
+    is_simple,
+    parse,
+    split_stem,
+)
 
 Patterns = tuple[str, ...]
 
@@ -20,6 +28,8 @@ _DEEPEST: Final = 32
 _LONGEST: Final = 256
 _MOST_MEMBERS: Final = 32
 _MOST_CLUES: Final = 128
+
+_LONGEST_OPENING: Final = 64
 
 
 class _Member:
@@ -42,7 +52,7 @@ class _Member:
 
 
 class _Outline:
-    """A list of patterns, as folders, single paths, and clues to the rest."""
+    """A list of patterns, sorted into whole folders, single paths, and words of the others."""
 
     __slots__ = ("clues", "paths", "trees")
 
@@ -50,7 +60,7 @@ class _Outline:
         self.trees: set[str] = set()
         self.paths: set[str] = set()
         clues = set()
-        for text in {text for pattern in set(patterns) for text in expand(pattern)}:
+        for text in {text for pattern in set(patterns) for text in expand_braces(pattern)}:
             stem, rest = split_stem(text)
             if rest in TREE_ENDINGS:
                 self.trees.add(stem)
@@ -68,20 +78,20 @@ class Avoided:
 
     __slots__ = ("_clues", "_outside", "_paths", "_trees")
 
-    def __init__(self, lists: tuple[Patterns, Patterns]) -> None:
-        outside, forbidden = map(_Outline, lists)
-        self._outside = set(lists[0])
-        self._trees = outside.trees | forbidden.trees | forbidden.paths
-        self._paths = outside.paths
-        self._clues = outside.clues + forbidden.clues
+    def __init__(self, outside: Patterns, forbidden: Patterns) -> None:
+        matched, beneath = _Outline(outside), _Outline(forbidden)
+        self._outside = set(outside)
+        self._trees = matched.trees | beneath.trees | beneath.paths
+        self._paths = matched.paths
+        self._clues = matched.clues + beneath.clues
 
-    def swallows_one_of(self, inside: Sequence[Patterns]) -> bool:
+    def covers_one_of(self, inside: Sequence[Patterns]) -> bool:
         """Whether it plainly has every path that one of the lists matches."""
         for patterns in inside:
             if len(patterns) > _MOST_MEMBERS:
                 continue
             for pattern in patterns:
-                if pattern not in self._outside and self._trees.isdisjoint(_MEMBERS[pattern].stems):
+                if pattern not in self._outside and self._trees.isdisjoint(_member(pattern).stems):
                     break
             else:
                 return True
@@ -89,16 +99,16 @@ class Avoided:
 
     def shortest_beyond(self, pattern: str) -> str | None:
         """The pattern's one shortest path, if it has one that is plainly not avoided."""
-        member = _MEMBERS[pattern]
+        member = _member(pattern)
         return (member.stem or "/") if member.is_shortest and self._spares(member) else None
 
     def leaves_a_path(self, inside: Sequence[Patterns]) -> bool:
         """Whether some path is plainly in every list, and not avoided."""
         if len(inside) == 1 == len(inside[0]):
-            return self._spares(_MEMBERS[inside[0][0]])
+            return self._spares(_member(inside[0][0]))
         if sum(map(len, inside)) > _MOST_MEMBERS:
             return False
-        for member in (_MEMBERS[pattern] for patterns in inside for pattern in patterns):
+        for member in (_member(pattern) for patterns in inside for pattern in patterns):
             if self._spares(member) and all(_has(patterns, member) for patterns in inside):
                 return True
         return False
@@ -114,7 +124,7 @@ def are_apart(inside: Sequence[Patterns]) -> bool:
     """Whether the first list plainly shares no path with one of the others."""
     if sum(map(len, inside)) > _MOST_MEMBERS:
         return False
-    first, *others = ([_MEMBERS[pattern] for pattern in patterns] for patterns in inside)
+    first, *others = ([_member(pattern) for pattern in patterns] for patterns in inside)
     return any(all(_diverge(a, b) for a in first for b in other) for other in others)
 
 
@@ -124,7 +134,7 @@ def _diverge(one: _Member, other: _Member) -> bool:
 
 def _has(patterns: Patterns, member: _Member) -> bool:
     for pattern in patterns:
-        other = _MEMBERS[pattern]
+        other = _member(pattern)
         is_tree = other.is_shortest and pattern != other.stem
         if other.sample == member.sample or (is_tree and other.stem in member.ancestors):
             return True
@@ -142,17 +152,50 @@ def _lineage(path: str) -> tuple[str, ...]:
     return tuple(accumulate(path.split("/")[: _DEEPEST + 1], "{}/{}".format))
 
 
-def _weight_of_member(pattern: str) -> int:
-    if len(pattern) > _LONGEST:
-        return 500 + 4 * len(pattern)
-    return (100 + len(pattern)) * (6 + 2 * min(pattern.count("/"), _DEEPEST))
+_member: Final = lru_cache(maxsize=256)(_Member)
+"""A pattern is asked about many times in one decision. An entry takes 25 KB at most."""
 
 
-def _weight_of_lists(lists: Iterable[Patterns]) -> int:
-    patterns = [pattern for patterns in lists for pattern in patterns]
-    sizes = (expanded_size(each) * 60 if "{" in each else 0 for each in patterns)
-    return 1500 + sum(sizes) + sum(400 + 5 * len(pattern) for pattern in patterns)
+def forbids_near(patterns: Patterns, forbids: Patterns) -> Patterns:
+    """The forbids that may touch the patterns, so that a grant does not reveal the others.
+
+    The algebra cannot decide this, because a forbid holds in every letter case. One is left out
+    only if its opening ASCII characters differ, in any case, from those of every pattern.
+    """
+    openings = {opening for pattern in patterns for opening in _openings(pattern)}
+    on_the_way = {start for opening in openings for start in _starts(opening)}
+    return tuple(
+        forbid
+        for forbid in forbids
+        if any(
+            opening in on_the_way or not openings.isdisjoint(_starts(opening))
+            for opening in _openings(forbid)
+        )
+    )
 
 
-_MEMBERS: Final = Kept(_Member, _weight_of_member, 2 << 20)
-AVOIDED: Final = Kept(Avoided, _weight_of_lists, 4 << 20)
+def _openings(pattern: str) -> tuple[str, ...]:
+    """For each alternative, text that all its paths start with, in lower case."""
+    # The last letter may be half of what another spelling writes as one, accent included.
+    starts = (start for text in set(expand_braces(pattern)) for start in _literal_starts(text))
+    return tuple({start[:-1].lower() for start in starts})
+
+
+def _literal_starts(pattern: str) -> Iterator[str]:
+    stem, rest = split_stem(pattern)
+    if not rest or rest in TREE_ENDINGS:
+        yield stem[:_LONGEST_OPENING]
+        return
+    for chain in parse(pattern):
+        opening = ""
+        for takes, loop, optional in chain[:_LONGEST_OPENING]:
+            if optional or not isinstance(takes, str) or not takes.isascii():
+                break
+            opening += takes
+            if loop is not Loop.NONE:
+                break
+        yield opening
+
+
+def _starts(text: str) -> Iterator[str]:
+    return (text[:length] for length in range(len(text) + 1))
