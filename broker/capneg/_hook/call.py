@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
+from capneg._readers import unique_keys
 from capneg_schemas.errors import InvalidInput
 
 SOURCE: Final = "the hook's input"
@@ -22,7 +23,7 @@ class ToolCall(NamedTuple):
 
 def read_call(text: str) -> ToolCall:
     try:
-        event = json.loads(text, object_pairs_hook=_without_repeats)
+        event = json.loads(text, object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"is not valid JSON: {error}", source=SOURCE) from None
     if not isinstance(event, dict) or event.get("hook_event_name") != "PreToolUse":
@@ -42,10 +43,3 @@ def _text(members: Mapping[str, object], name: str, default: str | None = None) 
     if not (isinstance(value, str) and value):
         raise InvalidInput("expected text", source=SOURCE, field=name)
     return value
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members = dict(pairs)
-    if len(members) < len(pairs):
-        raise ValueError("a key is repeated")
-    return members

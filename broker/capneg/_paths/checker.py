@@ -18,6 +18,7 @@ from capneg_schemas.budget import Budget, TooComplex
 from capneg_schemas.decision import AgreedScope, PathSet
 from capneg_schemas.documents import Access
 from capneg_schemas.errors import Denied
+from capneg_schemas.scopes import escape
 from capneg_schemas.scopes.algebra import Algebra
 from capneg_schemas.scopes.paths import normalise
 
@@ -284,9 +285,8 @@ def _spellings(folder: str, name: str) -> set[str]:
 
 @lru_cache(maxsize=1024)
 def _is_all_granted(granted: PathSet, root: str) -> bool:
-    """Whether the patterns prove it. A brace stands as `?`, which can only make that harder."""
-    literal = re.sub(r"[*?\[]", r"[\g<0>]", normalise(root) or "")
-    everything = (re.sub("[{}]", "?", literal) + "/**",)
+    """Whether the patterns alone prove that all beneath the root is granted."""
+    everything = (escape(normalise(root) or "") + "/**",)
     algebra = Algebra(Budget(_PROOF_STEPS))
     try:
         return (

@@ -18,6 +18,7 @@ from capneg._paths.history import is_git_store
 from capneg._paths.registry import OwnFiles, running, state_folder
 from capneg_schemas.decision import AgreedScope, PathSet
 from capneg_schemas.errors import Denied
+from capneg_schemas.scopes import escape
 from capneg_schemas.scopes.paths import is_forbidden
 
 # What a path there names depends on the process, and one of them holds the environment.
@@ -75,7 +76,7 @@ class Protected:
             for paths in (scope.read, scope.write)
         )
         secrets = sorted({path for files in (self.own, *running()) for path in files.secret})
-        unreadable = (*OF_PROCESSES, *map(as_pattern, secrets))
+        unreadable = (*OF_PROCESSES, *map(escape, secrets))
         return AgreedScope(replace(read, except_=read.except_ + unreadable), write)
 
     def check_writes(self, paths: Iterable[str], *, local: bool, extent: str) -> None:
@@ -83,7 +84,7 @@ class Protected:
         own = sorted({path for files in (self.own, *running()) for path in chain(*files)})
         groups = self._listed | {"capneg's own files": ((), own)}
         patterns = {
-            what: (*names, *map(as_pattern, places)) for what, (names, places) in groups.items()
+            what: (*names, *map(escape, places)) for what, (names, places) in groups.items()
         }
         places = [place.casefold() for _, places in groups.values() for place in places]
         everything, is_store = tuple(chain(*patterns.values())), cache(is_git_store)
@@ -124,11 +125,6 @@ class Protected:
         return {what: (names, _with_targets(paths)) for what, (names, paths) in groups.items()}
 
 
-def as_pattern(path: str) -> str:
-    """A brace stands as `?`, which only takes in more."""
-    return re.sub("[{}]", "?", re.sub(r"[*?\[]", r"[\g<0>]", path))
-
-
 def fixed_start(pattern: str) -> str:
     """The segments before its first wildcard."""
     return re.sub(r"/[^/]*[*?\[{].*|/$", "", pattern)
@@ -143,12 +139,12 @@ def _behind_links(paths: PathSet) -> Iterator[str]:
     for pattern in paths.except_:
         fixed = fixed_start(pattern)
         if fixed and (real := os.path.realpath(fixed)) != fixed:
-            yield as_pattern(real) + pattern.removeprefix(fixed)
+            yield escape(real) + pattern.removeprefix(fixed)
         if name := re.fullmatch(r".*/\*\*/([^/]+)(/\*\*)?", pattern):
             beside = (entry for top in {*tops, fixed} for entry in Path(top or "/").glob("*"))
             for entry in beside if name[1] != "**" else ():
                 if entry.is_symlink() and is_forbidden((pattern,), str(entry)):
-                    yield as_pattern(os.path.realpath(entry))
+                    yield escape(os.path.realpath(entry))
 
 
 def _named_by(variables: Iterable[str]) -> Iterator[str]:
