@@ -7,6 +7,7 @@ import json
 import time
 from decimal import Decimal
 from fractions import Fraction
+from pathlib import PurePosixPath
 from unittest import mock
 
 import jwt
@@ -63,9 +64,24 @@ async def test_a_call_passes_only_if_all_that_it_uses_was_agreed(planner, coder,
     for more in [*beyond, {"read": "/p/../etc"}, {"read": "/p/.ENV"}]:
         assert verdict(guard, grant, **(whole | more)) == "not_granted"
     assert verdict(guard, grant, limits={"bytes": 11}) == "over_limit"
-    for nonsense in [{}, {"limits": {}}, {"limits": [10]}, {"tool": 1}]:
+    for nonsense in [{}, {"limits": {}}, {"limits": [10]}]:
         with pytest.raises(capneg.InvalidInput):
             guard.check(grant.token, caller=planner.name, **nonsense)
+
+
+async def test_a_name_or_path_that_is_not_text_is_a_recorded_denial(stack, planner, coder, guard):
+    everything = {"scope": {"read": "/**", "write": "/**"}}
+    await coder.advertise(offering(coder, "read_file", **everything))
+    grant = await planner.negotiate(coder.name, {"agent": planner.name, "want": everything})
+    expected = []
+    for kind in ("tool", "skill", "feature", "read", "write"):
+        for value in (123, 0, False, b"/a", ["/a"], [], {"path": "/a"}):
+            assert verdict(guard, grant, **{kind: value}) == "not_granted"
+            expected.append((grant.id, (f"{kind}:<{type(value).__name__}>",), "not_granted"))
+    await guard.close()
+    recorded = await stack.calls(coder.name)
+    assert [(call.grant_id, call.items, call.denied) for call in recorded] == expected
+    assert verdict(await coder.guard(), grant, read=PurePosixPath("/a")) == "allowed"
 
 
 AMOUNTS = [

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Final
 
@@ -17,7 +18,7 @@ from capneg._guard.tokens import Clearance
 from capneg._guard.watch import Watch
 from capneg._tasks import end
 from capneg_schemas.canonical import digest, encode
-from capneg_schemas.decision import Agreement, holds, items_to_check
+from capneg_schemas.decision import Agreement, holds
 from capneg_schemas.errors import Denied, Error, InvalidInput
 from capneg_schemas.messages import Load
 from capneg_schemas.replies import Loaded
@@ -29,6 +30,16 @@ _SILENCE_BOUNDS: Final = (0.5, 3600)
 _MOST_AGREEMENTS: Final = 256
 
 _Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class NotText:
+    """Stands for a name or a path that is not text. A model may have chosen it, so it is denied."""
+
+    type_name: str
+
+    def __str__(self) -> str:
+        return f"<{self.type_name}>"
 
 
 class Guard:
@@ -78,7 +89,9 @@ class Guard:
         """
         request = None if proof is None else _request(method, url)
         amounts = None if limits is None else read_amounts(limits)
-        items = items_to_check(tool, skill, feature, read, write, bool(amounts))
+        items = _read_items(tool=tool, skill=skill, feature=feature, read=read, write=write)
+        if not (items or amounts):
+            raise InvalidInput("nothing to check: give tool, skill, feature, read or write")
         now, grant_id, denial = self._watch.now(), None, "internal"
         try:
             grant = self._verify(token)
@@ -225,10 +238,22 @@ def _request(method: object, url: object) -> tuple[str, str]:
     raise InvalidInput(problem, field="url" if isinstance(method, str) else "method")
 
 
+def _read_items(**given: object) -> dict[str, str | NotText]:
+    items: dict[str, str | NotText] = {}
+    for kind, value in given.items():
+        if value is not None:
+            is_path = kind in ("read", "write") and isinstance(value, os.PathLike)
+            item = value.__fspath__() if is_path else value  # type: ignore[attr-defined]
+            items[kind] = item if isinstance(item, str) else NotText(type(item).__name__)
+    return items
+
+
 def _check_call(
-    agreed: Agreement, items: Mapping[str, str], amounts: Mapping[str, Amount] | None
+    agreed: Agreement, items: Mapping[str, str | NotText], amounts: Mapping[str, Amount] | None
 ) -> None:
     for kind, item in items.items():
+        if isinstance(item, NotText):
+            raise Denied(f"{kind} is {item}, not text", code="not_granted")
         if not holds(agreed, kind, item):
             raise Denied(f"the grant does not cover {kind} {item[:200]!r}", code="not_granted")
     if amounts:
