@@ -177,6 +177,21 @@ async def test_a_used_proof_counts_at_no_other_guard_of_the_agent(coder, guard, 
         assert verdict(other, grant, **call) == "bad_proof"
 
 
+async def test_a_used_proof_counts_on_no_later_connection(stack, coder, grant):
+    call, verdicts = {"proof": grant.proof(**GET), "tool": "read_file", **GET}, []
+    for _ in range(2):
+        async with stack.connect(coder.name) as provider:
+            verdicts.append(verdict(await provider.guard(), grant, **call))
+    assert verdicts == ["allowed", "bad_proof"]
+
+
+@pytest.mark.parametrize("skew", [-25, 25])
+async def test_a_new_guard_takes_a_proof_from_a_skewed_clock(guard, grant, skew):
+    with mock.patch("capneg._client.grant.time", time=lambda: time.time() + skew):
+        proof = grant.proof(**GET)
+    assert verdict(guard, grant, proof=proof, tool="read_file", **GET) == "allowed"
+
+
 @pytest.mark.parametrize(
     ("given", "missing"), [({}, "method"), ({"url": URL}, "method"), ({"method": "GET"}, "url")]
 )

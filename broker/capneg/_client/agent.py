@@ -20,7 +20,6 @@ from capneg._client.negotiation import Negotiation, Proposal
 from capneg._client.retry import DEFAULT_TIMEOUT, check_timeout, with_retries
 from capneg._clock import now_millis
 from capneg._guard import DEFAULT_MAX_SILENCE, Guard
-from capneg._guard.proofs import Proofs
 from capneg._guard.tokens import unverified_claims
 from capneg._readers.credentials import read_credentials
 from capneg._readers.files import read_text
@@ -66,7 +65,6 @@ class Agent:
         self._advertiser = Advertiser(self._channel)
         self._earlier_keys = [PrivateKey(seed) for seed in credentials.earlier_keys]
         self._guards: list[Guard] = []
-        self._proofs = Proofs()
 
     @property
     def name(self) -> str:
@@ -207,7 +205,7 @@ class Agent:
 
         It denies everything once it could not confirm the revocations for `max_silence` seconds.
         """
-        guard = Guard(self._channel, self._proofs, max_silence)
+        guard = Guard(self._channel, max_silence)
         await guard._start(self._timeout)
         self._guards = [*(each for each in self._guards if not each.closed), guard]
         return guard

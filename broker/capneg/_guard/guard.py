@@ -13,7 +13,7 @@ from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._guard.amounts import Amount, as_items, check_amounts, read_amounts
 from capneg._guard.calls import CallLog
 from capneg._guard.known import KnownTokens, Verified
-from capneg._guard.proofs import Proofs
+from capneg._guard.proofs import proofs_of
 from capneg._guard.tokens import Clearance
 from capneg._guard.watch import Watch
 from capneg._tasks import end
@@ -45,7 +45,7 @@ class NotText:
 class Guard:
     """Made by `Agent.guard`."""
 
-    def __init__(self, channel: Channel, proofs: Proofs, max_silence: float) -> None:
+    def __init__(self, channel: Channel, max_silence: float) -> None:
         least, most = _SILENCE_BOUNDS
         if not (isinstance(max_silence, int | float) and least <= max_silence <= most):
             raise InvalidInput(f"must be from {least} to {most} seconds", field="max_silence")
@@ -56,7 +56,7 @@ class Guard:
         self._watch = Watch(channel, max_silence)
         self._calls = CallLog(channel.spare())
         self._sending: asyncio.Task[None] | None = None
-        self._proofs = proofs
+        self._proofs = proofs_of(channel.issuer, channel.name)
         self._tokens = KnownTokens(channel.issuer, channel.name)
         self._agreements: dict[str, Agreement] = {}
         self._loading: dict[str, asyncio.Task[None]] = {}

@@ -1,8 +1,9 @@
 """Proofs that a caller has the grant's key (DPoP, RFC 9449). Each is taken once."""
 
+import os
 import threading
 from collections import deque
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Annotated, Final, Literal
 
 import msgspec
@@ -72,6 +73,17 @@ class Proofs:
                 raise Denied("the guard cannot remember any more proofs for now", code="busy")
             self._seen.add(name)
             self._by_age.append((now, name))
+
+
+def proofs_of(issuer: str, provider: str) -> Proofs:
+    """All of a provider's guards in this process share one memory, which outlasts connections."""
+    return _proofs_of(os.getpid(), issuer, provider)
+
+
+@cache
+def _proofs_of(pid: int, issuer: str, provider: str) -> Proofs:
+    """A forked child starts anew, as a thread that it did not inherit may hold the lock."""
+    return Proofs()
 
 
 def _bad(cause: str) -> Denied:
