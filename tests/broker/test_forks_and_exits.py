@@ -17,7 +17,7 @@ from tests.support.processes import cli
 from tests.support.stack import OPEN_POLICY, running_stack
 
 PRELUDE = """
-import asyncio, gc, multiprocessing, os, signal, sys, threading, time
+import asyncio, atexit, gc, multiprocessing, os, signal, sys, threading, time
 import capneg
 from capneg._guard import calls
 
@@ -98,6 +98,18 @@ ENDINGS = {
     "multiprocessing": """
         work = lambda: check(asyncio.run(start())[1])
         multiprocessing.get_context("fork").Process(target=work).start()
+    """,
+    "multiprocessing_thread": """
+        def work():
+            guard = asyncio.run(start())[1]
+            late = lambda: (threading.main_thread().join(), check(guard))
+            threading.Thread(target=late).start()
+        multiprocessing.get_context("fork").Process(target=work).start()
+    """,
+    "atexit": """
+        guards = []
+        atexit.register(lambda: check(guards[0]))
+        guards.append(asyncio.run(start())[1])
     """,
 }
 

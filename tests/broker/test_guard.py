@@ -1,5 +1,6 @@
 """A guard lets through only the holder of a sound, live grant, and only for what it covers."""
 
+import asyncio
 import base64
 import hashlib
 import hmac
@@ -14,7 +15,7 @@ import jwt
 import pytest
 
 import capneg
-from capneg._guard import calls
+from capneg._guard import calls, shutdown
 from capneg_schemas.signing import PrivateKey
 from capneg_workers.reports import read_reports
 from tests.support.documents import needing, offering
@@ -255,6 +256,9 @@ async def test_calls_reach_the_audit_and_those_dropped_are_counted(stack, guard,
     verdict(guard, grant)
     await coder.close()
     assert (len(await reported()), verdict(guard, grant)) == (2, "closed")
+    # As the exit does, which would come only after the stack has stopped.
+    await asyncio.to_thread(shutdown.send_backlogs)
+    assert [call.denied for call in (await reported())[-1].calls] == ["closed"]
     shown = stack.command("audit", "calls").stdout
     assert f"{coder.name}  {grant.holder}  denied (not_granted)  tool:ba\\x1bsh?" in shown
     assert f"{coder.name}  lost 2 calls" in shown

@@ -1,24 +1,18 @@
-"""Send a guard's checks to the audit in batches, off the caller's path, and count what is lost.
-
-Whatever is unsent when the process exits goes over a new connection, since the guard, its agent
-and their event loop may all be gone by then.
-"""
+"""Send a guard's checks to the audit in batches, off the caller's path, and count what is lost."""
 
 import asyncio
 import contextlib
-import functools
 import logging
 import os
 import secrets
-import socket
 import threading
 from collections import deque
 from collections.abc import Iterable
-from multiprocessing.util import Finalize
 from typing import Any, Final
 
 from capneg._client.channel import Channel
 from capneg._client.retry import with_retries
+from capneg._guard import shutdown
 from capneg_schemas.errors import Error, Unavailable
 from capneg_schemas.messages import MAX_CALLS, Call, Report
 from capneg_schemas.replies import Done
@@ -34,9 +28,7 @@ _MOST_WAITING: Final = 50_000
 _INTERVAL_SECONDS: Final = 0.5
 _BATCH_CHARACTERS: Final = 100_000
 _CLOSING_SECONDS: Final = 2
-_EXIT_SECONDS: Final = 5
 
-_unsent: set["CallLog"] = set()
 _log = logging.getLogger("capneg")
 
 
@@ -52,11 +44,11 @@ class CallLog:
         self.lost = 0
         self._lost_told = 0
         self._batch: dict[str, Any] | None = None
-        _send_at_exit(self.pid)
+        shutdown.cover_multiprocessing_child(self.pid)
 
     @property
     def is_all_sent(self) -> bool:
-        return self not in _unsent
+        return self not in shutdown.backlogs
 
     @property
     def waiting(self) -> int:
@@ -69,7 +61,7 @@ class CallLog:
         else:
             with self._lock:
                 self.lost += 1
-        _unsent.add(self)
+        shutdown.backlogs.add(self)
 
     async def keep_sending(self, channel: Channel) -> None:
         while True:
@@ -85,9 +77,9 @@ class CallLog:
 
     async def send_last(self) -> None:
         with contextlib.suppress(Error, TimeoutError):
-            async with asyncio.timeout(_EXIT_SECONDS):
+            async with asyncio.timeout(shutdown.SEND_SECONDS):
                 await self._spare.open()
-                await with_retries(lambda _: self._send_all(self._spare), _EXIT_SECONDS)
+                await with_retries(lambda _: self._send_all(self._spare), shutdown.SEND_SECONDS)
         await self._spare.close()
 
     def warn_of_loss(self) -> None:
@@ -109,11 +101,11 @@ class CallLog:
     def _current_batch(self) -> dict[str, Any] | None:
         with self._lock:
             if not self._has_news():
-                _unsent.discard(self)
+                shutdown.backlogs.discard(self)
                 # `note` takes no lock, so it may have run since the last look.
                 if not self._has_news():
                     return None
-                _unsent.add(self)
+                shutdown.backlogs.add(self)
             self._batch = self._batch or self._next_batch()
             return self._batch
 
@@ -148,43 +140,6 @@ class CallLog:
                 break
         lost = self.lost - self._lost_told
         return {"key": secrets.token_urlsafe(16), "calls": tuple(calls), "lost": lost}
-
-
-@functools.cache
-def _send_at_exit(pid: int) -> None:
-    # Unlike `atexit`, it also runs when a forked child of `multiprocessing` ends.
-    Finalize(None, _send_unsent, (pid,), exitpriority=0)
-
-
-def _send_unsent(pid: int) -> None:
-    """A forked child has copies of its parent's logs, which are the parent's to send."""
-    if not (logs := [log for log in _unsent.copy() if log.pid == pid]):
-        return
-
-    async def send() -> None:
-        await asyncio.gather(*(log.send_last() for log in logs))
-
-    def run() -> None:
-        with asyncio.Runner(loop_factory=_ExitLoop) as runner:
-            runner.run(send())
-
-    # A thread, as nothing else can leave a name's look-up behind.
-    sender = threading.Thread(target=run, daemon=True)
-    try:
-        sender.start()
-    except RuntimeError:
-        # Python 3.12.0 to 3.12.2 start no thread during the exit.
-        run()
-    else:
-        sender.join(_EXIT_SECONDS)
-    for log in logs:
-        log.warn_of_loss()
-
-
-class _ExitLoop(asyncio.SelectorEventLoop):
-    async def getaddrinfo(self, host: Any, port: Any, **hints: int) -> Any:
-        # The usual way needs a thread pool, and those take no work once the interpreter exits.
-        return socket.getaddrinfo(host, port, **hints)
 
 
 def _name_of(caller: object) -> str:

@@ -1,0 +1,89 @@
+"""Send the call records that still wait when the process ends.
+
+They go over a new connection on a new event loop, since the guard, its agent and their loop may
+all be gone by then.
+"""
+
+import asyncio
+import atexit
+import functools
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, Final, Protocol
+
+SEND_SECONDS: Final = 5
+_WARN_SECONDS: Final = 1
+
+
+class Backlog(Protocol):
+    pid: int
+
+    async def send_last(self) -> None: ...
+
+    def warn_of_loss(self) -> None: ...
+
+
+backlogs: Final[set[Backlog]] = set()
+"""The call logs that have unsent records. Each adds and removes itself."""
+
+
+def send_backlogs() -> None:
+    """Block for a bounded time, and warn of what could not be sent."""
+    # A forked child has copies of its parent's logs, which are the parent's to send.
+    if not (logs := [log for log in backlogs.copy() if log.pid == os.getpid()]):
+        return
+
+    async def send_all() -> None:
+        await asyncio.gather(*(log.send_last() for log in logs))
+
+    def send() -> None:
+        with asyncio.Runner(loop_factory=_ExitLoop) as runner:
+            runner.run(send_all())
+
+    def warn() -> None:
+        for log in logs:
+            log.warn_of_loss()
+
+    _run_for(SEND_SECONDS, send)
+    _run_for(_WARN_SECONDS, warn)
+    backlogs.difference_update(logs)
+
+
+atexit.register(send_backlogs)
+
+
+@functools.cache
+def cover_multiprocessing_child(pid: int) -> None:
+    """A forked child of `multiprocessing` may skip `atexit`, but it waits for its threads."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process():
+        threading.Thread(target=_send_after_other_threads, name="capneg-exit", daemon=False).start()
+
+
+def _send_after_other_threads() -> None:
+    threading.main_thread().join()
+    for thread in threading.enumerate():
+        if thread.is_alive() and not thread.daemon and thread is not threading.current_thread():
+            thread.join()
+    send_backlogs()
+
+
+def _run_for(seconds: float, work: Callable[[], None]) -> None:
+    """In a thread, which can be abandoned if a DNS look-up or a write to the log blocks."""
+    thread = threading.Thread(target=work, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        # Python 3.12.0 to 3.12.2 start no thread during the exit.
+        work()
+    else:
+        thread.join(seconds)
+
+
+class _ExitLoop(asyncio.SelectorEventLoop):
+    async def getaddrinfo(self, host: Any, port: Any, **hints: int) -> Any:
+        # asyncio would use a thread pool, and those take no work once the interpreter exits.
+        return socket.getaddrinfo(host, port, **hints)
