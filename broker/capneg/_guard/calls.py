@@ -45,6 +45,11 @@ class CallLog:
         self._lost_told = 0
         self._batch: dict[str, Any] | None = None
         shutdown.cover_multiprocessing_child(self.pid)
+        self._has_covered_sigterm = shutdown.cover_sigterm()
+
+    @property
+    def is_locked(self) -> bool:
+        return self._lock.locked()
 
     @property
     def is_all_sent(self) -> bool:
@@ -56,6 +61,8 @@ class CallLog:
         return len(self._waiting) + (len(batch["calls"]) if batch else 0)
 
     def note(self, checked: Checked) -> None:
+        if not self._has_covered_sigterm:
+            self._has_covered_sigterm = shutdown.cover_sigterm()
         if len(self._waiting) < _MOST_WAITING:
             self._waiting.append(checked)
         else:
