@@ -10,12 +10,7 @@ from capneg_schemas.errors import Denied, Error, InvalidInput, Rejected, Unavail
 
 if TYPE_CHECKING:
     from capneg import manifest
-    from capneg._client.agent import Agent, connect
-    from capneg._client.consultant import Inquiry
-    from capneg._client.grant import Grant
-    from capneg._client.lease import Lease
-    from capneg._client.negotiation import Proposal
-    from capneg._guard import Clearance, Guard
+    from capneg._client import Agent, Clearance, Grant, Guard, Inquiry, Lease, Proposal, connect
     from capneg._offline import decide
     from capneg._readers import load
     from capneg_schemas.decision import Agreement, Change, Decision, Demand, Finding
@@ -25,12 +20,16 @@ else:
     __getattr__, __dir__ = exports(
         __name__,
         {
-            "capneg._client.agent": ["Agent", "connect"],
-            "capneg._client.consultant": ["Inquiry"],
-            "capneg._client.grant": ["Grant"],
-            "capneg._client.lease": ["Lease"],
-            "capneg._client.negotiation": ["Proposal"],
-            "capneg._guard": ["Clearance", "Guard"],
+            "capneg._client": [
+                "Agent",
+                "Clearance",
+                "Grant",
+                "Guard",
+                "Inquiry",
+                "Lease",
+                "Proposal",
+                "connect",
+            ],
             "capneg._offline": ["decide"],
             "capneg._readers": ["load"],
             "capneg.manifest": ["manifest"],

@@ -1,4 +1,4 @@
-"""Let a package offer names whose modules load on first use: a command starts for every call."""
+"""Export names whose modules load on first use, so that short commands start quickly."""
 
 import importlib
 import sys

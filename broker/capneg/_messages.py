@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Final
 
 before_warning: Final[set[Callable[[], None]]] = set()
-"""What a command has put off of its setting up of `logging`."""
+"""Callbacks that set `logging` up. A command adds one, to be run only if there is a warning."""
 
 
 def warn(source: str, text: str) -> None:
@@ -16,7 +16,7 @@ def warn(source: str, text: str) -> None:
 
 
 def printable(text: str) -> str:
-    """With all that a terminal might act on written as an escape."""
+    """Escape every character that a terminal might act on."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -4,12 +4,13 @@ import asyncio
 import itertools
 import json
 
+import nats.errors
 import pytest
 from msgspec.structs import replace
 from nats.js import api
 
 import capneg
-from capneg._bus import Bus
+from capneg._nats import Bus
 from capneg_workers.log import Log
 from capneg_workers.store import INBOX
 from tests.support.documents import needing, offering
@@ -105,6 +106,32 @@ async def test_a_call_that_failed_during_a_reconnection_is_not_sent_afterwards(s
         grant = await planner.negotiate(coder.name, needing(planner))
     assert failure.value.code == "bus_unavailable"
     assert [record.grant_id for record in await stack.records(name)] == [grant.id]
+
+
+async def test_headers_count_towards_the_size_of_a_message(stack):
+    async with stack.store() as store:
+        bus, headers = store.bus, {"a": "b"}
+        fits = b"x" * (bus.max_payload - len(b"NATS/1.0\r\na: b\r\n\r\n"))
+        await bus.publish(subject := bus.new_inbox(), fits, headers=headers)
+        for send in (bus.publish, bus.request):
+            with pytest.raises(nats.errors.MaxPayloadError):
+                await send(subject, fits + b"x", headers=headers)
+        await bus.flush(PATIENCE)
+        assert (bus.is_connected, bus.stats["reconnects"]) == (True, 0)
+
+
+@pytest.mark.parametrize("passes", range(4))
+async def test_a_request_that_is_cancelled_as_its_reply_arrives_is_cancelled(stack, passes):
+    async with stack.store() as store:
+        request = asyncio.create_task(store.bus.request("$JS.API.INFO", b"", PATIENCE))
+        received = store.bus.stats["in_msgs"]
+        while store.bus.stats["in_msgs"] == received:
+            await asyncio.sleep(0)
+        for _ in range(passes):
+            await asyncio.sleep(0)
+        was_running = request.cancel()
+        await asyncio.wait([request])
+        assert request.cancelled() == was_running
 
 
 async def test_a_providers_slow_callback_holds_up_no_other(join, coder):

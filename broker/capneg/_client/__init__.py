@@ -1,1 +1,61 @@
-"""The connection to a broker, and all that an agent does over it."""
+"""An agent's connection to the broker, and all that it does over it.
+
+`agent` is the way in. A requester goes on to `negotiation`, `lease` and `events`, and a provider to
+`provider` and `guard`. All of them talk to the broker through `channel`.
+"""
+
+from typing import TYPE_CHECKING
+
+from capneg._lazy import exports
+
+if TYPE_CHECKING:
+    from capneg._client.agent import Agent, connect, load_agreement
+    from capneg._client.call_log import LONGEST_ITEM, MOST_ITEMS
+    from capneg._client.guard import Clearance, GrantVerifier, Guard, verifier_of
+    from capneg._client.inputs import check_grant_id, check_reason
+    from capneg._client.lease import Lease
+    from capneg._client.negotiation import Grant, Proposal
+    from capneg._client.provider import Inquiry
+    from capneg._client.retry import DEFAULT_TIMEOUT
+    from capneg._client.tokens import Jws, unverified_claims, verified_claims
+    from capneg._client.verification import VerifiedGrant
+else:
+    # The hook reads a token on every call, and must not load the network stack for that.
+    __getattr__, __dir__ = exports(
+        __name__,
+        {
+            "capneg._client.agent": ["Agent", "connect", "load_agreement"],
+            "capneg._client.call_log": ["LONGEST_ITEM", "MOST_ITEMS"],
+            "capneg._client.guard": ["Clearance", "GrantVerifier", "Guard", "verifier_of"],
+            "capneg._client.inputs": ["check_grant_id", "check_reason"],
+            "capneg._client.lease": ["Lease"],
+            "capneg._client.negotiation": ["Grant", "Proposal"],
+            "capneg._client.provider": ["Inquiry"],
+            "capneg._client.retry": ["DEFAULT_TIMEOUT"],
+            "capneg._client.tokens": ["Jws", "unverified_claims", "verified_claims"],
+            "capneg._client.verification": ["VerifiedGrant"],
+        },
+    )
+
+__all__ = [
+    "DEFAULT_TIMEOUT",
+    "LONGEST_ITEM",
+    "MOST_ITEMS",
+    "Agent",
+    "Clearance",
+    "Grant",
+    "GrantVerifier",
+    "Guard",
+    "Inquiry",
+    "Jws",
+    "Lease",
+    "Proposal",
+    "VerifiedGrant",
+    "check_grant_id",
+    "check_reason",
+    "connect",
+    "load_agreement",
+    "unverified_claims",
+    "verified_claims",
+    "verifier_of",
+]

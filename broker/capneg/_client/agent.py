@@ -9,23 +9,22 @@ from typing import Any, Self, TypeVar
 from msgspec import Raw
 from msgspec.structs import replace
 
-from capneg._client.advertiser import Advertiser
 from capneg._client.channel import Channel
-from capneg._client.consultant import Approver, Callbacks, OnQuery
 from capneg._client.events import follow
-from capneg._client.grant import Grant, fresh_proof
-from capneg._client.inputs import check_grant_id, check_reason, own_document
+from capneg._client.guard import DEFAULT_MAX_SILENCE, GrantVerifier, Guard, fetch_agreement
+from capneg._client.inputs import check_grant_id, check_reason, check_timeout, own_document
 from capneg._client.lease import Lease
-from capneg._client.negotiation import Negotiation, Proposal
-from capneg._client.retry import DEFAULT_TIMEOUT, check_timeout, with_retries
+from capneg._client.negotiation import Grant, Negotiation, Proposal, fresh_proof
+from capneg._client.provider import Advertiser, Approver, Callbacks, OnQuery
+from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
+from capneg._client.tokens import unverified_claims
 from capneg._clock import now_millis
-from capneg._guard import DEFAULT_MAX_SILENCE, Guard
-from capneg._guard.tokens import unverified_claims
 from capneg._readers.credentials import read_credentials
 from capneg._readers.files import read_text
 from capneg_schemas import messages, pem
 from capneg_schemas.convert import convert
 from capneg_schemas.credentials import AgentCredentials
+from capneg_schemas.decision import Agreement
 from capneg_schemas.documents import Descriptor, Request
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.events import Cursor, Event
@@ -76,7 +75,7 @@ class Agent:
         return self._channel.issuer
 
     async def jwks(self) -> dict[str, Any]:
-        """The broker's public keys as a JWKS. Out of its reach, those in the credentials."""
+        """The broker's public keys as a JWKS. If it is unreachable, those in the credentials."""
         if self._channel.is_open:
             with contextlib.suppress(Unavailable):
                 found = await self._channel.ask(messages.ListKeys, KeySet, min(2, self._timeout))
@@ -110,9 +109,8 @@ class Agent:
     ) -> Grant:
         """Get a new grant to use `provider`. Raises `Rejected` if no agreement exists."""
         seconds = self._seconds(timeout)
-        return await Negotiation(self._channel, *self._asking(provider, request), seconds).settle(
-            seconds
-        )
+        negotiation = Negotiation(self._channel, *self._check_request(provider, request), seconds)
+        return await negotiation.settle(seconds)
 
     async def query(
         self,
@@ -123,8 +121,8 @@ class Agent:
         timeout: float | None = None,
     ) -> Proposal:
         """See what would be granted, to bind or reject it `within` that many seconds from now."""
-        asking = self._asking(provider, request)
-        negotiation = Negotiation(self._channel, *asking, check_timeout(within, "within"))
+        checked = self._check_request(provider, request)
+        negotiation = Negotiation(self._channel, *checked, check_timeout(within, "within"))
         return await negotiation.query(self._seconds(timeout))
 
     async def find(
@@ -133,13 +131,13 @@ class Agent:
         """The providers that could meet the request, best first. Nothing is granted."""
         if not (isinstance(limit, int) and 1 <= limit <= MAX_MATCHES):
             raise InvalidInput(f"must be a whole number from 1 to {MAX_MATCHES}", field="limit")
-        asking = Raw(own_document(request, Request, self.name).json)
-        found = await self._call(messages.Find, Found, timeout, request=asking, limit=int(limit))
+        checked = Raw(own_document(request, Request, self.name).json)
+        found = await self._call(messages.Find, Found, timeout, request=checked, limit=int(limit))
         return list(found.matches)
 
     def lease(self, provider: str, request: Mapping[str, Any]) -> Lease:
         """With `async with`, keep a current grant to use `provider`."""
-        return Lease(self._channel, *self._asking(provider, request), self._timeout)
+        return Lease(self._channel, *self._check_request(provider, request), self._timeout)
 
     async def delegate(
         self,
@@ -157,11 +155,10 @@ class Agent:
         name, seconds = agent_name(agent, "agent"), self._seconds(timeout)
         if isinstance(request, Mapping) and request.get("agent", self.name) == self.name:
             request = {**request, "agent": name}
-        asking = own_document(request, Request, name).json
-        passing = {"parent": check_grant_id(parent.jti), "delegate": name}
-        return await Negotiation(self._channel, parent.aud, asking, seconds, **passing).settle(
-            seconds
-        )
+        checked = own_document(request, Request, name).json
+        fields = {"parent": check_grant_id(parent.jti), "delegate": name}
+        negotiation = Negotiation(self._channel, parent.aud, checked, seconds, **fields)
+        return await negotiation.settle(seconds)
 
     async def exchange(
         self,
@@ -182,9 +179,9 @@ class Agent:
         if isinstance(request, Mapping):
             request = {"agent": self.name, **request}
         named = None if skill is None else convert(skill, Exact, "skill")
-        serving = {"exchanges": check_grant_id(served.jti), "skill": named}
-        (name, asking), seconds = self._asking(provider, request), self._seconds(timeout)
-        return await Negotiation(self._channel, name, asking, seconds, **serving).settle(seconds)
+        fields = {"exchanges": check_grant_id(served.jti), "skill": named}
+        (name, checked), seconds = self._check_request(provider, request), self._seconds(timeout)
+        return await Negotiation(self._channel, name, checked, seconds, **fields).settle(seconds)
 
     async def revoke(
         self, grant: Grant | str, reason: str | None = None, *, timeout: float | None = None
@@ -205,8 +202,9 @@ class Agent:
 
         It denies everything once it could not confirm the revocations for `max_silence` seconds.
         """
-        guard = Guard(self._channel, max_silence)
-        await guard._start(self._timeout)
+        verifier = GrantVerifier(self._channel, max_silence)
+        await verifier.start(self._timeout)
+        guard = Guard(verifier)
         self._guards = [*(each for each in self._guards if not each.closed), guard]
         return guard
 
@@ -246,7 +244,7 @@ class Agent:
     def _seconds(self, timeout: float | None) -> float:
         return self._timeout if timeout is None else check_timeout(timeout)
 
-    def _asking(self, provider: str, request: Mapping[str, Any]) -> tuple[str, bytes]:
+    def _check_request(self, provider: str, request: Mapping[str, Any]) -> tuple[str, bytes]:
         return agent_name(provider, "provider"), own_document(request, Request, self.name).json
 
     async def _call(
@@ -257,6 +255,14 @@ class Agent:
             self._seconds(timeout),
             budget=self._channel.retry_budget,
         )
+
+
+async def load_agreement(agent: Agent, grant_id: str) -> Agreement:
+    """Fetch the agreement of a grant that the agent provides, for a gateway that has no token.
+
+    A function, so that `Agent` shows users nothing but its documented interface.
+    """
+    return await fetch_agreement(agent._channel, grant_id)
 
 
 def _private_key(credentials: AgentCredentials, path: str | os.PathLike[str] | None) -> PrivateKey:

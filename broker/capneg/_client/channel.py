@@ -1,12 +1,14 @@
-"""Signed exchanges with the broker, and what it sends unasked."""
+"""An agent's channel to the broker: signed requests and replies, and what the broker pushes."""
 
+import asyncio
 import contextlib
 import os
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from typing import Any, Final, NamedTuple, TypeVar
+from typing import Any, Final, TypeVar
 
 import msgspec
 import nats.errors
@@ -14,49 +16,45 @@ from msgspec import Raw
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from capneg._bus import Bus
-from capneg._client.bells import Bells
-from capneg._client.bundler import LARGEST_REQUEST, Bundler
-from capneg._client.retry_budget import RetryBudget
+from capneg._client.retry import TOLD_TO_WAIT, NoAnswer, RetryBudget, hedged
 from capneg._clock import now_millis
-from capneg._express import Repeats
+from capneg._nats import Bus
+from capneg._tasks import end
 from capneg_schemas import subjects
 from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
-from capneg_schemas.messages import CLOCK_SKEW_SECONDS, VERSION, Bundle, Message, Negotiate, kind_of
+from capneg_schemas.messages import (
+    CLOCK_SKEW_SECONDS,
+    MAX_BUNDLED,
+    VERSION,
+    Bundle,
+    Message,
+    Negotiate,
+    kind_of,
+)
 from capneg_schemas.replies import AnyPush, AnyReply, Bundled, Failed, Reply
-from capneg_schemas.signing import PrivateKey, PublicKey, body_of
-
-TOLD_TO_WAIT: Final = ("rate_limited", "overloaded")
+from capneg_schemas.signing import PrivateKey, PublicKey, body_of, encode_quickly
 
 _DECODER: Final = msgspec.json.Decoder(AnyReply | AnyPush)
+_LARGEST_BUNDLED_REQUEST: Final = 2 << 10
+_NOTIFICATION_KEY_LENGTH: Final = 22
 
 R = TypeVar("R", bound=Reply)
-
-
-class NoAnswer(Unavailable):
-    """No worker was heard from, as opposed to one that said it could not decide."""
-
-
-class Listening(NamedTuple):
-    subscription: Subscription
-
-    async def stop(self) -> None:
-        with contextlib.suppress(OSError, nats.errors.Error):
-            await self.subscription.unsubscribe()
+_BundleMember = tuple[Negotiate, asyncio.Future[Reply | Unavailable | None]]
 
 
 class Channel:
+    """It makes one attempt at each request. Callers add `with_retries`."""
+
     def __init__(self, credentials: AgentCredentials, key: PrivateKey) -> None:
         self._credentials = credentials
         self.name = credentials.name
         self.issuer = credentials.broker.issuer
         self.key = key
-        self.bells = Bells()
+        self.notifications = Notifications()
         self.retry_budget = RetryBudget()
-        self._copies = RetryBudget()
-        self._repeats = Repeats(self._copies.take_now, _tells_to_wait)
-        self._bundler = Bundler(self._ask_bundled)
+        self._hedge_budget = RetryBudget()
+        self._bundler = _Bundler(self._ask_bundled)
         self._negotiating = 0
         self._subscribed: set[subjects.Bell] = set()
         self._bus: Bus | None = None
@@ -78,46 +76,47 @@ class Channel:
             problem = "the agent was connected before this process was forked: connect after it"
             raise InvalidInput(problem, code="forked")
 
-    def spare(self) -> "Channel":
-        """Another for the same agent, not yet open."""
+    def unopened_copy(self) -> "Channel":
         return Channel(self._credentials, self.key)
 
     async def open(self) -> None:
-        name, bus = self.name, Bus(on_return=self.bells.ring_all)
+        name, bus = self.name, Bus(on_return=self.notifications.wake_all)
         await bus.open(self._credentials.bus, name=name, inbox=subjects.inbox(name))
         self._bus, self._pid, self._subscribed = bus, os.getpid(), set()
         await self.subscribe_to("bell.handshake")
 
     async def close(self) -> None:
         bus, self._bus = self._bus, None
-        self.bells.ring_all()
+        self.notifications.wake_all()
         await self._bundler.stop()
         if bus:
             await bus.shut()
 
-    async def subscribe_to(self, *bells: subjects.Bell) -> None:
-        """For as long as the channel is open."""
-        for bell in set(bells) - self._subscribed:
-            self._subscribed.add(bell)
-            await self._subscribe(bell, partial(self._ring, bell))
+    async def subscribe_to(self, *topics: subjects.Bell) -> None:
+        """Pass these to `notifications`, for as long as the channel is open."""
+        for topic in set(topics) - self._subscribed:
+            self._subscribed.add(topic)
+            await self._subscribe(topic, partial(self._notify, topic))
 
     async def listen(
-        self, topic: subjects.Push, kind: type[R], hear: Callable[[R], None], queue: str = ""
-    ) -> Listening:
+        self, topic: subjects.Push, kind: type[R], handle: Callable[[R], None], queue: str = ""
+    ) -> "Listener":
+        """Call `handle` with each push of that kind that the broker has signed."""
+
         async def receive(message: Msg) -> None:
             with contextlib.suppress(NoAnswer):
-                if isinstance(news := self._read(message.data), kind):
-                    hear(news)
+                if isinstance(push := self._read(message.data), kind):
+                    handle(push)
 
-        return Listening(await self._subscribe(topic, receive, queue))
+        return Listener(await self._subscribe(topic, receive, queue))
 
-    async def _ring(self, bell: subjects.Bell, message: Msg) -> None:
-        self.bells.ring(bell, message.data.decode("latin-1"))
+    async def _notify(self, topic: subjects.Bell, message: Msg) -> None:
+        self.notifications.wake(topic, message.data.decode("latin-1"))
 
     async def _subscribe(
         self, topic: subjects.Topic, receive: Callable[[Msg], Awaitable[None]], queue: str = ""
     ) -> Subscription:
-        """It outlasts a reconnection, and may be made during one."""
+        """A subscription outlasts a reconnection, and may be made during one."""
         try:
             return await self._opened().subscribe(
                 subjects.to_agent(self.name, topic), queue, receive
@@ -132,6 +131,7 @@ class Channel:
         timeout: float,
         **fields: Any,
     ) -> R:
+        """Send a message with these fields. A `Failed` reply is raised as its error."""
         return await self.send(self.message(kind, timeout, fields), answer, timeout)
 
     async def send(
@@ -155,15 +155,17 @@ class Channel:
         self, message: Negotiate, timeout: float, headers: dict[str, str] | None
     ) -> Reply:
         self.check_process()
-        # A call that has the channel to itself waits for no other.
-        may_share = self._negotiating and not headers and len(message.request) <= LARGEST_REQUEST
+        # A lone negotiation goes at once. So does one with headers, which a bundle cannot carry.
+        may_bundle = (
+            self._negotiating and not headers and len(message.request) <= _LARGEST_BUNDLED_REQUEST
+        )
         self._negotiating += 1
         try:
-            if may_share:
-                end = time.monotonic() + timeout
+            if may_bundle:
+                deadline = time.monotonic() + timeout
                 if reply := await self._bundler.ask(message, timeout):
                     return reply
-                timeout = end - time.monotonic()
+                timeout = deadline - time.monotonic()
             return await self._exchange(message, timeout, headers)
         finally:
             self._negotiating -= 1
@@ -176,13 +178,17 @@ class Channel:
     ) -> Reply:
         bus, frame = self._connected(), self.key.frame("message", message)
         bus.check_size(frame, "the message")
+
+        async def request(seconds: float) -> Reply:
+            response = await bus.request(_subject(message), frame, seconds, headers=headers)
+            return self._read(response.data)
+
         try:
-            response = await bus.request(
-                _subject(message),
-                frame,
+            reply = await hedged(
+                request,
                 timeout,
-                headers=headers,
-                repeats=self._repeats,
+                may_hedge=lambda: bus.is_connected and self._hedge_budget.take(),
+                is_refusal=_tells_to_wait,
             )
         except nats.errors.NoRespondersError:
             raise NoAnswer("no worker is running", code="no_workers") from None
@@ -190,9 +196,8 @@ class Channel:
             raise NoAnswer("no worker answered in time", code="timeout") from None
         except (OSError, nats.errors.Error) as error:
             raise NoAnswer(f"NATS is unreachable: {error}", code="bus_unavailable") from None
-        reply = self._read(response.data)
-        # With one of two workers frozen, a call takes one repeat on average.
-        self._copies.earn(2)
+        # With one of two workers frozen, a call takes one hedge on average.
+        self._hedge_budget.earn(2)
         if reply.nonce != message.nonce and not _is_flood_notice(reply):
             raise NoAnswer("the reply answers another message", code="bad_reply")
         return reply
@@ -213,7 +218,6 @@ class Channel:
 
     def _connected(self) -> Bus:
         bus = self._opened()
-        # Buffered until a reconnection, the message would only arrive too late.
         if not bus.is_connected:
             raise NoAnswer("the connection to NATS is down", code="bus_unavailable")
         return bus
@@ -240,17 +244,123 @@ class Channel:
         return reply
 
 
+class Listener:
+    def __init__(self, subscription: Subscription) -> None:
+        self._subscription = subscription
+
+    async def stop(self) -> None:
+        with contextlib.suppress(OSError, nats.errors.Error):
+            await self._subscription.unsubscribe()
+
+
+class Notifications:
+    """Wakes the tasks that wait for news from the broker.
+
+    A notification is unsigned and may be lost. It only ends a wait early: each task also polls.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: dict[tuple[subjects.Bell | None, str], set[asyncio.Event]] = defaultdict(set)
+
+    @contextlib.contextmanager
+    def watch(self, *topics: subjects.Bell, about: str = "") -> Iterator[asyncio.Event]:
+        """Yields an event that these topics set, and so do reconnecting and closing."""
+        wake = asyncio.Event()
+        keys = [(topic, about[:_NOTIFICATION_KEY_LENGTH]) for topic in topics or [None]]
+        for key in keys:
+            self._waiting[key].add(wake)
+        try:
+            yield wake
+        finally:
+            for key in keys:
+                self._waiting[key].discard(wake)
+                if not self._waiting[key]:
+                    del self._waiting[key]
+
+    def wake(self, topic: subjects.Bell, about: str) -> None:
+        for event in self._waiting.get((topic, about[:_NOTIFICATION_KEY_LENGTH]), ()):
+            event.set()
+
+    def wake_all(self) -> None:
+        for events in self._waiting.values():
+            for event in events:
+                event.set()
+
+
+class _Bundler:
+    """Sends the negotiations that start in one pass of the event loop under one signature.
+
+    A bundle only saves work. A negotiation that it does not settle is sent again alone.
+    """
+
+    def __init__(self, ask: Callable[[tuple[Raw, ...], float], Awaitable[Bundled]]) -> None:
+        self._ask = ask
+        self._gathering: dict[float, list[_BundleMember]] = {}
+        """The bundles that can still take members, by their timeout."""
+        self._sending: set[asyncio.Task[None]] = set()
+
+    async def ask(self, message: Negotiate, timeout: float) -> Reply | None:
+        """None if the message has to go alone. Raises Unavailable."""
+        loop, members = asyncio.get_running_loop(), self._gathering.get(timeout)
+        if members is None or len(members) == MAX_BUNDLED:
+            members = self._gathering[timeout] = []
+            task = loop.create_task(self._send(members, timeout))
+            self._sending.add(task)
+            task.add_done_callback(lambda _: self._release_unanswered(task, members, timeout))
+        members.append((message, loop.create_future()))
+        if isinstance(outcome := await members[-1][1], Unavailable):
+            raise type(outcome)(str(outcome), code=outcome.code, retry_after=outcome.retry_after)
+        return outcome
+
+    async def stop(self) -> None:
+        await end(*self._sending)
+
+    async def _send(self, members: list[_BundleMember], timeout: float) -> None:
+        self._stop_gathering(members, timeout)
+        members = [member for member in members if not member[1].done()]
+        if len(members) < 2:
+            return
+        outcomes: list[Reply | Unavailable | None] = []
+        try:
+            bodies = tuple(Raw(encode_quickly(message)) for message, _ in members)
+            outcomes += (await self._ask(bodies, timeout)).replies
+        except Unavailable as error:
+            outcomes += [error] * len(members)
+        except Error:
+            return
+        for (_, answer), outcome in zip(members, outcomes, strict=False):
+            if not answer.done():
+                answer.set_result(outcome)
+
+    def _release_unanswered(
+        self, task: asyncio.Task[None], members: list[_BundleMember], timeout: float
+    ) -> None:
+        self._sending.discard(task)
+        self._stop_gathering(members, timeout)
+        for _, answer in members:
+            if not answer.done():
+                answer.set_result(None)
+
+    def _stop_gathering(self, members: list[_BundleMember], timeout: float) -> None:
+        if self._gathering.get(timeout) is members:
+            del self._gathering[timeout]
+
+
 def _subject(message: Message) -> str:
     return subjects.from_agent(message.agent, kind_of(message))
 
 
-def _tells_to_wait(frame: bytes) -> bool:
-    """For any negotiation of a bundle too. Inside a JSON string, the quotes would be escaped."""
-    return any(f'"code":"{code}"'.encode() in frame for code in TOLD_TO_WAIT)
+def _tells_to_wait(reply: Reply) -> bool:
+    """Whether the broker asks for a back-off, also for any one negotiation of a bundle."""
+    replies = reply.replies if isinstance(reply, Bundled) else (reply,)
+    return any(isinstance(each, Failed) and each.code in TOLD_TO_WAIT for each in replies)
 
 
 def _is_flood_notice(reply: Reply) -> bool:
-    """A flooded worker sends everyone the same one. All that it can do is to make a caller wait."""
+    """A flooded worker sends every caller the same signed refusal, with no nonce.
+
+    That is safe to accept, as it can only make a caller wait.
+    """
     return (
         isinstance(reply, Failed)
         and (reply.nonce, reply.error) == ("", "unavailable")

@@ -1,4 +1,4 @@
-"""An agent's events: those that the broker has on record, and `expiring`, which time brings."""
+"""An agent's events. The broker records all but `expiring`, which is timed here."""
 
 import random
 import time
@@ -15,50 +15,49 @@ from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.events import Cursor, Event
 from capneg_schemas.messages import Follow
 from capneg_schemas.replies import EventPage
-from capneg_schemas.subjects import Bell
 
 _POLL_SECONDS: Final = (2.5, 3.5)
-_LONGEST_NOTICE: Final = 60
+_LONGEST_NOTICE_SECONDS: Final = 60
 
 
 async def follow(channel: Channel, after: str | None, since: int) -> AsyncGenerator[Event, None]:
-    """It waits out any outage, and ends when the agent is closed."""
-    alarms = _Alarms(channel.name, Cursor.parse(after).time if after else since)
-    with channel.bells.hearing("bell.decision", "bell.change") as rung:
+    """Yield the events after a cursor, or else since a time, until the agent is closed."""
+    timers = _ExpiryTimers(channel.name, Cursor.parse(after).time if after else since)
+    with channel.notifications.watch("bell.decision", "bell.change") as wake:
         await channel.subscribe_to("bell.decision", "bell.change")
-        live = await _page(channel, only="live")
+        live = await _next_page(channel, only="live")
         for event in live.events if live else ():
-            alarms.note(event)
-        while page := await _page(channel, after=after, since=since):
-            place = page.start
+            timers.note(event)
+        while page := await _next_page(channel, after=after, since=since):
+            position = page.start
             for event in page.events:
-                for alarm in alarms.due(event.time, place):
-                    yield alarm
-                alarms.note(event)
+                for expiring in timers.due(event.time, position):
+                    yield expiring
+                timers.note(event)
                 yield event
-                place = event.cursor
+                position = event.cursor
             after = page.cursor
             if not page.more:
-                for alarm in alarms.due(time.time(), after):
-                    yield alarm
-                await pause(min(random.uniform(*_POLL_SECONDS), alarms.next - time.time()), rung)
+                for expiring in timers.due(time.time(), after):
+                    yield expiring
+                await pause(min(random.uniform(*_POLL_SECONDS), timers.next - time.time()), wake)
 
 
 async def follow_changes(channel: Channel, since: int) -> AsyncGenerator[Event, None]:
-    """Revocations and changes alone."""
-    bell: Bell = "bell.change"
-    with channel.bells.hearing(bell) as rung:
-        await channel.subscribe_to(bell)
+    """Like `follow`, with only revocations and changes of capabilities."""
+    with channel.notifications.watch("bell.change") as wake:
+        await channel.subscribe_to("bell.change")
         after = None
-        while page := await _page(channel, after=after, since=since, only="changes"):
+        while page := await _next_page(channel, after=after, since=since, only="changes"):
             for event in page.events:
                 yield event
             after = page.cursor
             if not page.more:
-                await pause(random.uniform(*_POLL_SECONDS), rung)
+                await pause(random.uniform(*_POLL_SECONDS), wake)
 
 
-async def _page(channel: Channel, **fields: Any) -> EventPage | None:
+async def _next_page(channel: Channel, **fields: Any) -> EventPage | None:
+    """Waits out any outage. Returns None once the channel is closed."""
     while channel.is_open:
         try:
             return await with_retries(
@@ -72,8 +71,8 @@ async def _page(channel: Channel, **fields: Any) -> EventPage | None:
     return None
 
 
-class _Alarms:
-    """One for each grant that the agent holds, until it is revoked or renewed."""
+class _ExpiryTimers:
+    """Makes an `expiring` event for each grant of the holder, unless it is revoked or renewed."""
 
     def __init__(self, holder: str, since: int) -> None:
         self._holder = holder
@@ -91,16 +90,18 @@ class _Alarms:
         if event.type == "revoked":
             self._grants.pop(grant_id, None)
         elif expires_at and event.requester == self._holder and grant_id not in self._grants:
-            due = int(1000 * (expires_at - min(_LONGEST_NOTICE, (expires_at - event.time) / 5)))
+            due = int(
+                1000 * (expires_at - min(_LONGEST_NOTICE_SECONDS, (expires_at - event.time) / 5))
+            )
             if due > self._since:
                 self._grants[grant_id] = event
                 heappush(self._times, (due, grant_id))
 
-    def due(self, until: float, place: str) -> Iterator[Event]:
+    def due(self, until: float, position: str) -> Iterator[Event]:
         while self.next <= until:
             due, grant_id = heappop(self._times)
             if event := self._grants.pop(grant_id, None):
-                # Short of a moment that another alarm shares, so that resuming cannot lose it.
+                # If another is due at the same time, stop 1 ms short, so that resuming finds it.
                 shared = bool(self._times) and self._times[0][0] == due
-                cursor = Cursor.parse(place)._replace(time=due - shared)
+                cursor = Cursor.parse(position)._replace(time=due - shared)
                 yield replace(event, type="expiring", time=due / 1000, cursor=str(cursor))

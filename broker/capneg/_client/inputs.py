@@ -1,44 +1,30 @@
 """Check what a program hands to its agent."""
 
-import marshal
 import re
 from collections.abc import Mapping
-from typing import Any, Final, TypeVar
+from typing import Any, TypeVar
 
 from capneg_schemas.canonical import Canonical, canonical
 from capneg_schemas.convert import convert
 from capneg_schemas.documents import Descriptor, Request, check_author
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.kept import Bounded
-from capneg_schemas.messages import ID, MAX_REASON_LENGTH
+from capneg_schemas.messages import ID, MAX_REASON_LENGTH, MAX_TIMEOUT_SECONDS
 
 _Document = TypeVar("_Document", Descriptor, Request)
 
-_MOST_KEPT: Final = 256
-_LARGEST_KEPT: Final = 16 << 10
-_recent: Bounded[tuple[type, str, bytes], Canonical[Any]] = Bounded(_MOST_KEPT)
-
 
 def own_document(data: Mapping[str, Any], kind: type[_Document], name: str) -> Canonical[_Document]:
-    # marshal takes only the built-in types, and tells each from all others.
-    try:
-        spelling = marshal.dumps(data)  # type: ignore[arg-type]
-    except ValueError:
-        return _own_document(data, kind, name)
-    if known := _recent.get((kind, name, spelling)):
-        return known
-    document = _own_document(data, kind, name)
-    if len(spelling) + len(document.json) <= _LARGEST_KEPT:
-        _recent.keep((kind, name, spelling), document, 1)
-    return document
-
-
-def _own_document(
-    data: Mapping[str, Any], kind: type[_Document], name: str
-) -> Canonical[_Document]:
+    """Check a document, and that its `agent` is `name`."""
     document = convert(data, kind, kind.__name__.lower())
     check_author(document, name)
     return canonical(document)
+
+
+def check_timeout(timeout: float, field: str = "timeout") -> float:
+    if not isinstance(timeout, int | float) or not 0 < timeout <= MAX_TIMEOUT_SECONDS:
+        problem = f"must be above 0 and at most {MAX_TIMEOUT_SECONDS} seconds"
+        raise InvalidInput(problem, field=field)
+    return timeout
 
 
 def check_texts(**values: object) -> None:

@@ -8,11 +8,10 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Final, Self
 
-from capneg._client.channel import TOLD_TO_WAIT, Channel
+from capneg._client.channel import Channel
 from capneg._client.events import follow_changes
-from capneg._client.grant import Grant
-from capneg._client.negotiation import Negotiation
-from capneg._client.retry import with_retries
+from capneg._client.negotiation import Grant, Negotiation
+from capneg._client.retry import TOLD_TO_WAIT, with_retries
 from capneg._clock import now_millis
 from capneg._tasks import end, pause
 from capneg_schemas.errors import Denied, Error, InvalidInput, Rejected, Unavailable
@@ -38,9 +37,9 @@ class Lease:
         self._revoked: dict[str, Event] = {}
         self._ending: Error | None = InvalidInput("use it with `async with`", code="not_connected")
         self._is_stale = asyncio.Event()
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
-        self._giving_back: asyncio.Task[None] | None = None
+        self._revoking: asyncio.Task[None] | None = None
 
     @property
     def grant(self) -> Grant:
@@ -61,13 +60,13 @@ class Lease:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._timeout):
                 while not (self._ending or self._live()):
-                    await self._next_news()
+                    await self._wait_for_change()
         return self.grant
 
     async def wait(self) -> Error:
         """Wait until the lease ends. Returns what ended it."""
         while self._ending is None:
-            await self._next_news()
+            await self._wait_for_change()
         return self._ending
 
     async def __aenter__(self) -> Self:
@@ -76,8 +75,8 @@ class Lease:
         since = now_millis()
         self._grants, self._ending = [await self._negotiate(None)], None
         self._tasks = [
-            asyncio.create_task(self._until_ended(work))
-            for work in (self._renew, lambda: self._listen(since))
+            asyncio.create_task(self._run_then_end(work))
+            for work in (self._renew, lambda: self._follow_changes(since))
         ]
         return self
 
@@ -86,12 +85,12 @@ class Lease:
             return
         self._end(Denied("the lease is over", code="closed"))
         await end(*self._tasks)
-        if self._giving_back:
-            await self._giving_back
+        if self._revoking:
+            await self._revoking
 
-    async def _next_news(self) -> None:
+    async def _wait_for_change(self) -> None:
         self._channel.check_process()
-        await self._news.wait()
+        await self._changed.wait()
 
     def _live(self) -> list[Grant]:
         now = time.time()
@@ -101,60 +100,62 @@ class Lease:
         asking = self._provider, self._request, self._timeout
         return await Negotiation(self._channel, *asking, renews=renews).settle(self._timeout)
 
-    async def _until_ended(self, work: Callable[[], Awaitable[None]]) -> None:
+    async def _run_then_end(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
             await work()
             self._end(Denied("the agent is closed", code="closed"))
         except Error as error:
             if error.code == "revoked" and not self._ending:
-                self._giving_back = asyncio.create_task(self._give_back(self._live()))
+                self._revoking = asyncio.create_task(self._revoke_all(self._live()))
             self._end(error)
 
-    async def _give_back(self, grants: list[Grant]) -> None:
-        """Renewals overlap, and an order to stop means all of them."""
+    async def _revoke_all(self, grants: list[Grant]) -> None:
+        """Renewals overlap, so revoking one of a lease's grants must end the others too."""
         for grant in grants:
             with contextlib.suppress(Error):
-                order: dict[str, Any] = {"grant_id": grant.id, "reason": "its lease has ended"}
-                await with_retries(partial(self._channel.ask, Revoke, Done, **order), self._timeout)
+                fields: dict[str, Any] = {"grant_id": grant.id, "reason": "its lease has ended"}
+                await with_retries(
+                    partial(self._channel.ask, Revoke, Done, **fields), self._timeout
+                )
 
     async def _renew(self) -> None:
         while self._channel.is_open:
-            await self._until_due()
+            await self._sleep_until_due()
             if self._ending:
                 return
             try:
                 grant = await self._negotiate(self._grants[-1].id)
             except Unavailable as error:
                 if error.code in TOLD_TO_WAIT:
-                    # The call gave up early, and starting anew at once would undo its restraint.
+                    # The call gave up instead of waiting that long, so the lease waits.
                     await asyncio.sleep(min(error.retry_after, self._timeout))
                 self._is_stale.set()
                 continue
             except Rejected:
-                # What was agreed still holds, so it is used for as long as it lasts.
+                # The current grant is still valid, so the lease ends only when it does.
                 if self._live():
                     continue
                 raise
             self._grants = [*self._live(), grant]
-            self._heed(self._revoked.get(grant.id))
-            self._tell()
+            self._apply(self._revoked.get(grant.id))
+            self._wake_waiters()
 
-    async def _until_due(self) -> None:
+    async def _sleep_until_due(self) -> None:
         live = self._live()
         left = live[-1].expires_at - time.time() if live else 0
         due = time.monotonic() + max(left * random.uniform(*_RENEWAL_POINT), _SHORTEST_PAUSE)
         await pause(due - time.monotonic(), self._is_stale)
         if time.monotonic() < due:
-            # Every holder hears of a change at the same moment.
+            # Woken by a change, which every holder hears of at the same moment.
             await asyncio.sleep(random.uniform(0, _JITTER_SECONDS))
 
-    async def _listen(self, since: int) -> None:
+    async def _follow_changes(self, since: int) -> None:
         async with contextlib.aclosing(follow_changes(self._channel, since)) as events:
             async for event in events:
                 if (event.requester, event.provider) == (self._channel.name, self._provider):
-                    self._heed(event)
+                    self._apply(event)
 
-    def _heed(self, event: Event | None) -> None:
+    def _apply(self, event: Event | None) -> None:
         if event is None:
             return
         if event.grant_id:
@@ -172,8 +173,8 @@ class Lease:
     def _end(self, error: Error) -> None:
         self._ending = self._ending or error
         self._is_stale.set()
-        self._tell()
+        self._wake_waiters()
 
-    def _tell(self) -> None:
-        self._news.set()
-        self._news = asyncio.Event()
+    def _wake_waiters(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()

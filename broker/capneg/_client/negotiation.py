@@ -1,28 +1,73 @@
-"""One negotiation, from the requester's side: in one call, or a step at a time."""
+"""A negotiation from the requester's side, in one call or a step at a time, and its grant."""
 
+import contextlib
 import secrets
+import sys
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Raw
 
-from capneg._client.channel import Channel, NoAnswer
-from capneg._client.grant import Grant
-from capneg._client.inputs import check_reason
-from capneg._client.retry import check_timeout, with_retries
-from capneg._client.tracing import Trace
+from capneg._client.channel import Channel
+from capneg._client.inputs import check_reason, check_texts, check_timeout
+from capneg._client.retry import NoAnswer, with_retries
 from capneg._clock import now_millis
 from capneg_schemas.decision import Decision
-from capneg_schemas.errors import InvalidInput, Rejected, Unavailable
-from capneg_schemas.headers import AFTER
+from capneg_schemas.errors import Error, InvalidInput, Rejected, Unavailable
+from capneg_schemas.grant import sign_proof
+from capneg_schemas.headers import AFTER, MAX_TRACE_STATE, TRACE_STATE
 from capneg_schemas.messages import Bind, Decline, GiveUp, Negotiate, Query, kind_of
 from capneg_schemas.replies import Decided, Proposed
+from capneg_schemas.signing import PrivateKey
+
+if TYPE_CHECKING:
+    from opentelemetry.context import Context
+    from opentelemetry.trace import Span
 
 R = TypeVar("R", bound=Decided | Proposed)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Grant:
+    """What `Agent.negotiate` returns."""
+
+    id: str
+    provider: str
+    holder: str = ""
+    """The agent that may use it: the requester, or its delegate."""
+    token: str = field(repr=False)
+    """A compact JWS, for the provider."""
+    decision: Decision = field(repr=False, compare=False)
+    expires_at: int
+    """Unix seconds."""
+    cached: bool
+    """Whether the decision came from the cache. The grant is new either way."""
+    _key: PrivateKey | None = field(repr=False, compare=False)
+
+    def proof(self, method: str, url: str) -> str:
+        """A fresh DPoP proof (RFC 9449) that one HTTP request comes from the grant's holder."""
+        if self._key is None:
+            raise InvalidInput(f"only {self.holder} can prove that it holds this: use its `proof`")
+        return fresh_proof(self.token, self._key, method, url)
+
+    def headers(self, method: str, url: str) -> dict[str, str]:
+        """The token and a fresh proof, as a gateway expects them with one HTTP request."""
+        return {"Authorization": f"DPoP {self.token}", "DPoP": self.proof(method, url)}
+
+
+def fresh_proof(token: str, key: PrivateKey, method: str, url: str) -> str:
+    check_texts(method=method, url=url)
+    nonce = secrets.token_urlsafe(16)
+    return sign_proof(token, key, method, url, now=int(time.time()), nonce=nonce)
+
+
 class Negotiation:
-    """`within` is the seconds that both parties have for a handshake."""
+    """All of its messages carry one idempotency key, so retries yield one grant.
+
+    `within` is the seconds that both parties have for a handshake.
+    """
 
     def __init__(
         self, channel: Channel, provider: str, request: bytes, within: float, **fields: str | None
@@ -34,7 +79,7 @@ class Negotiation:
         self._started = now_millis()
         self._within = max(1, int(within * 1000))
         self._fields = {"provider": provider, "request": Raw(request), **fields}
-        self._trace = Trace(channel.name, provider)
+        self._trace = _Trace(channel.name, provider)
 
     async def settle(self, timeout: float) -> Grant:
         return self._grant(await self._send(Negotiate, (Decided,), timeout))
@@ -63,18 +108,18 @@ class Negotiation:
 
     def _check_time(self) -> None:
         if now_millis() > self._started + self._within:
-            raise _silence(self._channel.name)
+            raise _handshake_timeout(self._channel.name)
 
     async def _send(
         self, kind: type[Negotiate], answers: tuple[type[R], ...], timeout: float, **more: Any
     ) -> R:
         with self._trace.step(kind_of(kind)) as headers:
-            reply = await self._keep_asking(kind, answers, timeout, headers, more)
+            reply = await self._send_with_retries(kind, answers, timeout, headers, more)
             outcome = reply.decision.outcome if isinstance(reply, Decided) else "proposed"
             self._trace.note(reply.id, outcome)
             return reply
 
-    async def _keep_asking(
+    async def _send_with_retries(
         self,
         kind: type[Negotiate],
         answers: tuple[type[R], ...],
@@ -101,18 +146,18 @@ class Negotiation:
 
         final = ("handshake_timeout",) if kind is Negotiate else ("handshake_timeout", "changed")
         try:
-            with self._channel.bells.hearing("bell.handshake", about=first_key) as rung:
+            with self._channel.notifications.watch("bell.handshake", about=first_key) as wake:
                 return await with_retries(
-                    attempt, timeout, wake=rung, final=final, budget=self._channel.retry_budget
+                    attempt, timeout, wake=wake, final=final, budget=self._channel.retry_budget
                 )
         except Unavailable as error:
-            is_silence = error.code == "awaiting_provider"
+            is_provider_silent = error.code == "awaiting_provider"
             if not isinstance(error, NoAnswer):
-                # Only the requester knows which attempt was the last, to be counted once.
-                cause = "handshake_timeout" if is_silence else error.code
+                # For the broker's metrics: only the requester knows that this attempt was the last.
+                cause = "handshake_timeout" if is_provider_silent else error.code
                 await self._channel.tell(GiveUp, {AFTER: cause})
-            if is_silence:
-                raise _silence(self._provider) from None
+            if is_provider_silent:
+                raise _handshake_timeout(self._provider) from None
             raise
 
     def _grant(self, reply: Decided) -> Grant:
@@ -151,5 +196,51 @@ class Proposal:
         await self._negotiation.decline(check_reason(reason), self._timeout)
 
 
-def _silence(party: str) -> Unavailable:
+class _Trace:
+    """A negotiation's spans, made only in a program that has imported OpenTelemetry.
+
+    The later steps of a handshake are children of its first, so that they make one trace.
+    """
+
+    def __init__(self, requester: str, provider: str) -> None:
+        self._parties = {"capneg.requester": requester, "capneg.provider": provider}
+        self._parent: Context | None = None
+        self._span: Span | None = None
+
+    @contextlib.contextmanager
+    def step(self, kind: str) -> Iterator[dict[str, str]]:
+        """Yields the headers that carry the trace to a worker."""
+        if "opentelemetry.trace" not in sys.modules:
+            yield {}
+            return
+        from opentelemetry import trace
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        tracer = trace.get_tracer("capneg")
+        span = tracer.start_span(
+            f"capneg {kind}", self._parent, trace.SpanKind.CLIENT, self._parties
+        )
+        context = trace.set_span_in_context(span)
+        self._span, self._parent = span, self._parent or context
+        # Not the program's own propagator: its baggage is none of the broker's business.
+        headers: dict[str, str] = {}
+        TraceContextTextMapPropagator().inject(headers, context)
+        if len(headers.get(TRACE_STATE, "")) > MAX_TRACE_STATE:
+            del headers[TRACE_STATE]
+        try:
+            yield headers
+        except Error as error:
+            span.set_attribute("error.type", error.code)
+            span.set_status(trace.StatusCode.ERROR)
+            raise
+        finally:
+            span.end()
+
+    def note(self, negotiation_id: str, outcome: str) -> None:
+        if self._span:
+            facts = {"capneg.negotiation.id": negotiation_id, "capneg.outcome": outcome}
+            self._span.set_attributes(facts)
+
+
+def _handshake_timeout(party: str) -> Unavailable:
     return Unavailable(f"{party} did not answer in time", code="handshake_timeout")

@@ -1,30 +1,53 @@
-"""Retry transient failures with full jitter, under one overall deadline."""
+"""Send a message again: after a transient failure, or as a hedge against a frozen worker."""
 
 import asyncio
 import random
 import time
-from collections.abc import Awaitable, Callable, Container
-from typing import Final, TypeVar
+from collections.abc import Awaitable, Callable, Container, Coroutine
+from typing import Any, Final, Generic, TypeVar
 
-from capneg._client.channel import TOLD_TO_WAIT, NoAnswer
-from capneg._client.retry_budget import RetryBudget
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_random_exponential
+
 from capneg._tasks import pause
-from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.messages import MAX_TIMEOUT_SECONDS
+from capneg._token_bucket import TokenBucket
+from capneg_schemas.errors import Unavailable
 
 DEFAULT_TIMEOUT: Final = 10.0
+TOLD_TO_WAIT: Final = ("rate_limited", "overloaded")
+"""The codes with which the broker asks a caller to back off."""
 
-_FIRST_PATIENCE: Final = 2.0
-_SHORTEST_ATTEMPT: Final = 0.05
+_FIRST_ATTEMPT_SECONDS: Final = 2.0
+_SHORTEST_ATTEMPT_SECONDS: Final = 0.05
+_BACKOFF: Final = wait_random_exponential(multiplier=0.05, max=1)
+_BUDGET_POLL_SECONDS: Final = (0.05, 0.5)
+_EARLIEST_HEDGE_SECONDS: Final = 0.25
+_HEDGES: Final = 8
 
 T = TypeVar("T")
 
 
-def check_timeout(timeout: float, field: str = "timeout") -> float:
-    if not isinstance(timeout, int | float) or not 0 < timeout <= MAX_TIMEOUT_SECONDS:
-        problem = f"must be above 0 and at most {MAX_TIMEOUT_SECONDS} seconds"
-        raise InvalidInput(problem, field=field)
-    return timeout
+class NoAnswer(Unavailable):
+    """No worker was heard from, as opposed to one that said it could not decide."""
+
+
+class RetryBudget(TokenBucket):
+    """How fast all of one agent's calls together may send again."""
+
+    def __init__(self) -> None:
+        super().__init__(per_second=20, burst=100)
+
+    async def take_within(self, seconds: float) -> bool:
+        """Wait for a token. It polls, since answers to other calls may add tokens meanwhile."""
+        deadline = time.monotonic() + seconds
+        while not self.take():
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            await asyncio.sleep(min(random.uniform(*_BUDGET_POLL_SECONDS), left))
+        return True
+
+    def earn(self, tokens: int = 1) -> None:
+        """Call it for an answer, which shows that the broker has room."""
+        self.spend(-tokens)
 
 
 async def with_retries(
@@ -35,87 +58,129 @@ async def with_retries(
     final: Container[str] = (),
     budget: RetryBudget | None = None,
 ) -> T:
-    """`attempt` is given the seconds that it may take. `wake` cuts a wait short, and the codes in
-    `final` are not retried. A call with no `budget` has one of its own."""
-    turns = budget or RetryBudget()
-    end = time.monotonic() + timeout
-    try:
-        answer = await attempt(min(_FIRST_PATIENCE, max(0, timeout)))
-    except Unavailable as error:
-        if error.code in final:
-            raise
-        first = error
-    else:
-        turns.earn()
-        return answer
-    # Only now, as setting the retries up costs more than most calls do.
-    return await _retry(first, attempt, end, wake, final, turns)
+    """Retry `Unavailable` with full jitter, for `timeout` seconds in all.
 
-
-async def _retry(
-    first: Unavailable,
-    attempt: Callable[[float], Awaitable[T]],
-    end: float,
-    wake: asyncio.Event | None,
-    final: Container[str],
-    turns: RetryBudget,
-) -> T:
-    from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_random_exponential
-
-    backoff = wait_random_exponential(multiplier=0.05, max=1)
-    patience = _FIRST_PATIENCE
-    previous: Unavailable | None = None
-
-    def spare() -> float:
-        return end - time.monotonic() - _SHORTEST_ATTEMPT
-
-    async def once() -> T:
-        nonlocal patience, previous
-        allowed = min(patience, max(0, end - time.monotonic()))
-        try:
-            if previous is None:
-                raise first
-            answer = await attempt(allowed)
-        except Unavailable as error:
-            if isinstance(error, NoAnswer) and error.code == "timeout":
-                if previous and allowed < patience:
-                    # Cut short by the deadline: the failure before it is the real cause.
-                    raise previous from None
-                patience *= 1.5
-            previous = error
-            raise
-        turns.earn()
-        return answer
-
-    def wait(state: RetryCallState) -> float:
-        return _wait_after(previous or first, backoff(state), spare(), is_woken=wake is not None)
-
-    async def sleep(seconds: float) -> None:
-        await pause(seconds, wake or asyncio.Event())
-        if previous and previous.code in TOLD_TO_WAIT and not await turns.take(spare()):
-            raise previous
-
+    `attempt` is given the seconds that it may take. `wake` cuts a wait short, and the codes in
+    `final` are not retried. A call with no `budget` has one of its own.
+    """
+    attempts = _Attempts(attempt, timeout, wake, budget or RetryBudget())
     retrying = AsyncRetrying(
         retry=retry_if_exception(lambda e: isinstance(e, Unavailable) and e.code not in final),
-        wait=wait,
-        sleep=sleep,
-        stop=lambda _: spare() <= 0,
+        stop=attempts.should_stop,
+        wait=attempts.delay,
+        sleep=attempts.sleep,
         reraise=True,
     )
-    return await retrying(once)
+    return await retrying(attempts.make)
 
 
-def _wait_after(error: Unavailable, backoff: float, latest: float, *, is_woken: bool) -> float:
-    least = 0.0
-    if error.code in TOLD_TO_WAIT:
-        if error.retry_after > latest:
-            raise error
-        # Those who were refused together must not come back together.
-        least = error.retry_after * random.uniform(1, 1.5)
-    elif error.code == "awaiting_provider":
-        # A provider that is thinking rings when it is done.
-        least = error.retry_after
-    elif error.code == "bus_unavailable" and is_woken:
-        # So does the connection when it returns, which many calls that polled would only delay.
-        least = 1
-    return max(0, min(least + backoff, latest))
+class _Attempts(Generic[T]):
+    """The attempts of one call: how long each may take, and when the next one comes."""
+
+    def __init__(
+        self,
+        attempt: Callable[[float], Awaitable[T]],
+        timeout: float,
+        wake: asyncio.Event | None,
+        budget: RetryBudget,
+    ) -> None:
+        self._attempt = attempt
+        self._deadline = time.monotonic() + timeout
+        self._wake = wake
+        self._budget = budget
+        self._attempt_seconds = _FIRST_ATTEMPT_SECONDS
+        self._failure: Unavailable | None = None
+
+    async def make(self) -> T:
+        seconds = min(self._attempt_seconds, max(0, self._deadline - time.monotonic()))
+        try:
+            answer = await self._attempt(seconds)
+        except Unavailable as error:
+            if isinstance(error, NoAnswer) and error.code == "timeout":
+                if self._failure and seconds < self._attempt_seconds:
+                    # The deadline cut this attempt short, so the earlier failure is the real cause.
+                    raise self._failure from None
+                self._attempt_seconds *= 1.5
+            self._failure = error
+            raise
+        self._budget.earn()
+        return answer
+
+    def should_stop(self, _: RetryCallState) -> bool:
+        left, failure = self._seconds_to_spare(), self._failure
+        return left <= 0 or bool(
+            failure and failure.code in TOLD_TO_WAIT and failure.retry_after > left
+        )
+
+    def delay(self, state: RetryCallState) -> float:
+        return max(0, min(self._least_delay() + _BACKOFF(state), self._seconds_to_spare()))
+
+    async def sleep(self, seconds: float) -> None:
+        await pause(seconds, self._wake or asyncio.Event())
+        failure = self._failure
+        if (
+            failure
+            and failure.code in TOLD_TO_WAIT
+            and not await self._budget.take_within(self._seconds_to_spare())
+        ):
+            raise failure
+
+    def _least_delay(self) -> float:
+        match self._failure:
+            case Unavailable(code=code, retry_after=seconds) if code in TOLD_TO_WAIT:
+                # Callers that were refused together must not come back together.
+                return seconds * random.uniform(1, 1.5)
+            case Unavailable(code="awaiting_provider", retry_after=seconds):
+                # A notification ends the wait when the provider has answered.
+                return seconds
+            case Unavailable(code="bus_unavailable") if self._wake:
+                # So does the reconnection, which many polling calls would only delay.
+                return 1
+        return 0
+
+    def _seconds_to_spare(self) -> float:
+        return self._deadline - time.monotonic() - _SHORTEST_ATTEMPT_SECONDS
+
+
+async def hedged(
+    send: Callable[[float], Coroutine[Any, Any, T]],
+    timeout: float,
+    *,
+    may_hedge: Callable[[], bool],
+    is_refusal: Callable[[T], bool],
+) -> T:
+    """Send a request, and copies of it in the second half of `timeout`. The first reply wins.
+
+    NATS keeps giving a frozen worker its share of the messages, and a copy may reach another.
+    Once a copy is out, a refusal counts only if no other reply comes: one worker may be refusing
+    the copy while another serves the original. `send` is given the seconds that are left, and
+    raises `TimeoutError` after them.
+    """
+    deadline = time.monotonic() + timeout
+    delay = max(timeout / 2, _EARLIEST_HEDGE_SECONDS)
+    interval = delay / _HEDGES
+    requests = [asyncio.create_task(send(timeout))]
+    pending, refusals = set(requests), []
+    try:
+        while pending:
+            done, pending = await asyncio.wait(
+                pending, timeout=delay, return_when=asyncio.FIRST_COMPLETED
+            )
+            for request in done:
+                if isinstance(request.exception(), TimeoutError):
+                    continue
+                if not is_refusal(reply := request.result()):
+                    return reply
+                refusals.append(reply)
+            delay, left = interval * random.uniform(0.7, 1.1), deadline - time.monotonic()
+            if not (done or refusals) and left > 0 and may_hedge():
+                requests.append(asyncio.create_task(send(left)))
+                pending.add(requests[-1])
+    finally:
+        for request in requests:
+            if not (request.cancel() or request.cancelled()):
+                # asyncio logs an exception that nobody has read.
+                request.exception()
+    if refusals:
+        return refusals[0]
+    raise TimeoutError

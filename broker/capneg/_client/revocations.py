@@ -1,7 +1,7 @@
-"""What a guard knows of revocations, and how recently the broker confirmed that it is all.
+"""A guard's list of revoked grants, and how recently the broker confirmed that it is complete.
 
-News by push only adds to the list. Only the signed answer to the guard's own nonce confirms it,
-and counts from the moment that the question was sent.
+A push only adds to the list. Only the signed answer to the guard's own nonce confirms it, as of
+the moment that the question was sent.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 from typing import Any, Final
 
-from capneg._client.channel import Channel, Listening
+from capneg._client.channel import Channel, Listener
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._tasks import end, pause
 from capneg_schemas.errors import Error
@@ -19,78 +19,79 @@ from capneg_schemas.messages import Confirm
 from capneg_schemas.replies import RevocationList, RevocationNews, Revoked
 from capneg_schemas.signing import PublicKey
 
-_LONGEST_INTERVAL: Final = 3.0
-_KEPT_PAST_EXPIRY: Final = 60
+_LONGEST_INTERVAL_SECONDS: Final = 3.0
+_KEEP_PAST_EXPIRY_SECONDS: Final = 60
 
 _log = logging.getLogger("capneg")
 
 
-class Watch:
+class RevocationTracker:
     def __init__(self, channel: Channel, max_silence: float) -> None:
         self._channel = channel
-        self._interval = min(max_silence / 5, _LONGEST_INTERVAL)
+        self._interval = min(max_silence / 5, _LONGEST_INTERVAL_SECONDS)
         self.revoked: dict[str, Revoked] = {}
         self.keys: dict[str, PublicKey] = {}
-        """By thumbprint. It is replaced, not edited, when the keys change."""
-        self.trouble: Error | None = None
+        """The broker's keys, by thumbprint. The dict is replaced when they change, never edited."""
+        self.last_error: Error | None = None
         """Why the last attempt to confirm failed, if it did."""
         self._after = 0
         self._is_complete = False
-        # By both clocks: one stops while the machine sleeps, and the other can be set.
+        # By two clocks: the monotonic one stops while the machine sleeps, and the other can be set.
         self._confirmed = float("-inf"), float("-inf")
         self._broker_offset = float("-inf")
-        self._listening: Listening | None = None
+        self._listener: Listener | None = None
         self._task: asyncio.Task[None] | None = None
 
     @property
     def silence(self) -> float:
-        steady, wall = self._confirmed
-        return max(time.monotonic() - steady, time.time() - wall)
+        """The seconds since the last confirmation."""
+        monotonic, wall = self._confirmed
+        return max(time.monotonic() - monotonic, time.time() - wall)
 
     def now(self) -> float:
         """The later of this machine's time and the broker's, so that no grant gains from skew."""
         return max(time.time(), time.monotonic() + self._broker_offset)
 
     async def start(self, timeout: float) -> None:
-        self._listening = await self._channel.listen(
+        self._listener = await self._channel.listen(
             "revocations", RevocationNews, lambda news: self._add(news.revoked)
         )
-        await self._reconcile(timeout)
-        self._task = asyncio.create_task(self._keep_up())
+        await self._confirm(timeout)
+        self._task = asyncio.create_task(self._keep_confirming())
 
     async def stop(self) -> None:
         await end(self._task)
-        if listening := self._listening:
-            self._listening = None
-            await listening.stop()
+        if listener := self._listener:
+            self._listener = None
+            await listener.stop()
 
-    async def _keep_up(self) -> None:
-        with self._channel.bells.hearing() as returned:
+    async def _keep_confirming(self) -> None:
+        with self._channel.notifications.watch() as reconnected:
             while True:
-                share = random.uniform(0.7, 1) * (0.1 if self.trouble else 1)
-                await pause(self._interval * share, returned)
+                share = random.uniform(0.7, 1) * (0.1 if self.last_error else 1)
+                await pause(self._interval * share, reconnected)
                 try:
-                    await self._reconcile(DEFAULT_TIMEOUT, returned)
-                    self.trouble = None
+                    await self._confirm(DEFAULT_TIMEOUT, reconnected)
+                    self.last_error = None
                 except Error as error:
-                    if not self.trouble or error.code != self.trouble.code:
+                    if not self.last_error or error.code != self.last_error.code:
                         _log.warning(
                             "%s's guard cannot confirm revocations: %s", self._channel.name, error
                         )
-                    self.trouble = error
+                    self.last_error = error
 
-    async def _reconcile(self, timeout: float, wake: asyncio.Event | None = None) -> None:
-        while await with_retries(self._ask, timeout, wake=wake):
+    async def _confirm(self, timeout: float, wake: asyncio.Event | None = None) -> None:
+        while await with_retries(self._fetch_page, timeout, wake=wake):
             pass
-        lapsed = self.now() - _KEPT_PAST_EXPIRY
+        lapsed = self.now() - _KEEP_PAST_EXPIRY_SECONDS
         for grant_id in [key for key, each in self.revoked.items() if each.expires_at < lapsed]:
             del self.revoked[grant_id]
 
-    async def _ask(self, seconds: float) -> bool:
-        """Returns whether there is more to ask for."""
+    async def _fetch_page(self, seconds: float) -> bool:
+        """Fetch one page of revocations. Returns whether there are more."""
         sent = time.monotonic(), time.time()
-        place: dict[str, Any] = {"after": self._after, "complete": self._is_complete}
-        answer = await self._channel.ask(Confirm, RevocationList, seconds, **place)
+        position: dict[str, Any] = {"after": self._after, "complete": self._is_complete}
+        answer = await self._channel.ask(Confirm, RevocationList, seconds, **position)
         self._add(answer.revoked)
         self._after = answer.after
         self._broker_offset = answer.time / 1000 - time.monotonic()

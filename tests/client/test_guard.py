@@ -15,7 +15,7 @@ import jwt
 import pytest
 
 import capneg
-from capneg._guard import calls, shutdown
+from capneg._client import call_log, shutdown
 from capneg_schemas.signing import PrivateKey
 from capneg_workers.reports import read_reports
 from tests.support.documents import needing, offering
@@ -163,7 +163,7 @@ async def test_a_proof_counts_once_for_its_own_request(planner, coder, guard, gr
     proof = grant.proof("POST", URL)
     assert guard.check(grant.token, proof=proof, tool="read_file", **request).holder == planner.name
     other = await planner.negotiate(coder.name, needing(planner))
-    with mock.patch("capneg._client.grant.time", time=lambda: time.time() - 31):
+    with mock.patch("capneg._client.negotiation.time", time=lambda: time.time() - 31):
         stale = grant.proof("POST", URL)
     elsewhere = [grant.proof("GET", URL), grant.proof("POST", URL + "2"), other.proof("POST", URL)]
     for bad in [proof, stale, *elsewhere, grant.token, "", 7]:
@@ -188,7 +188,7 @@ async def test_a_used_proof_counts_on_no_later_connection(stack, coder, grant):
 
 @pytest.mark.parametrize("skew", [-25, 25])
 async def test_a_new_guard_takes_a_proof_from_a_skewed_clock(guard, grant, skew):
-    with mock.patch("capneg._client.grant.time", time=lambda: time.time() + skew):
+    with mock.patch("capneg._client.negotiation.time", time=lambda: time.time() + skew):
         proof = grant.proof(**GET)
     assert verdict(guard, grant, proof=proof, tool="read_file", **GET) == "allowed"
 
@@ -219,7 +219,7 @@ async def test_a_proof_takes_its_request_as_text(planner, guard, grant):
 async def test_a_grant_ends_by_the_brokers_clock_if_the_guards_is_behind(planner, coder, guard):
     grant = await planner.negotiate(coder.name, needing(planner) | {"ttl": 1})
     behind = mock.Mock(time=lambda: grant.expires_at - 5, monotonic=time.monotonic)
-    with mock.patch("capneg._guard.watch.time", behind):
+    with mock.patch("capneg._client.revocations.time", behind):
         await denial(guard, grant, "expired")
 
 
@@ -238,7 +238,7 @@ async def test_a_large_agreement_is_loaded_ahead_or_after_a_denial(planner, code
 
 
 async def test_calls_reach_the_audit_and_those_dropped_are_counted(stack, guard, grant, coder):
-    with mock.patch.object(calls, "_MOST_WAITING", 2):
+    with mock.patch.object(call_log, "_MAX_WAITING", 2):
         for tool in ["read_file", "ba\x1bsh\ud800", "read_file", "read_file"]:
             verdict(guard, grant, tool=tool)
     assert guard.lost_calls == 2

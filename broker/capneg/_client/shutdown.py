@@ -100,9 +100,8 @@ class _SigtermHandler:
 
     def __call__(self, *_: object) -> None:
         # A handler that replaced this one may call it. Whether the process ends is then its choice.
-        if self._is_sending or signal.getsignal(signal.SIGTERM) is not self:
-            return
-        if self._postpone():
+        is_installed = signal.getsignal(signal.SIGTERM) is self
+        if not is_installed or self._is_sending or self._postpone():
             return
         self._is_sending = True
         try:

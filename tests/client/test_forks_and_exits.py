@@ -17,11 +17,11 @@ from tests.support.processes import cli
 PRELUDE = """
 import asyncio, atexit, gc, multiprocessing, os, signal, socket, sys, threading, time
 import capneg
-from capneg._guard import calls, shutdown
+from capneg._client import call_log, shutdown, verifier_of
 
 creds, url, token, holder, grant_id = sys.argv[1:]
 # Only closing and exiting send records, so that no timer passes a test by luck.
-calls._INTERVAL_SECONDS = 3600
+call_log._INTERVAL_SECONDS = 3600
 
 async def start():
     agent = await capneg.connect(creds, url=url)
@@ -262,7 +262,8 @@ async def test_a_forked_child_denies_at_once_and_leaves_its_parent_whole(stack, 
         agent, guard = run(start())
         assert check(guard) == "allowed"
         # As if other threads were checking at the moment of the fork.
-        locks = [part._lock for part in (guard._tokens, guard._proofs, guard._calls)]
+        verifier = verifier_of(guard)
+        locks = [part._lock for part in (verifier._tokens, verifier._proofs, verifier.calls)]
         for lock in locks:
             lock.acquire()
         if is_child():
@@ -282,7 +283,7 @@ async def test_a_forked_child_denies_at_once_and_leaves_its_parent_whole(stack, 
         # The connection is the same one, not one that has recovered.
         run(agent.revoke(grant_id))
         assert agent._channel._bus.stats["reconnects"] == 0
-        while grant_id not in guard._watch.revoked:
+        while grant_id not in verifier.revocations.revoked:
             run(asyncio.sleep(0.01))
         assert check(guard) == "revoked"
     """

@@ -1,14 +1,13 @@
+"""Connecting and closing an agent, and how its calls fail."""
+
 import asyncio
 import json
 import pickle
 
 import pytest
-from nats.aio.msg import Msg
 
 import capneg
-from capneg._bus import Bus
-from capneg._client.channel import _tells_to_wait
-from capneg._express import Repeats
+from capneg._nats import Bus
 from capneg_ops.stack.network import free_ports
 from tests.support.documents import needing
 
@@ -42,7 +41,7 @@ async def test_nats_credentials_that_do_not_fit_are_bad_input(stack, planner, co
     shut = Bus.shut
 
     async def shut_with_a_reset(bus):
-        await bus._note_trouble(ConnectionResetError())
+        await bus._log_error(ConnectionResetError())
         await shut(bus)
 
     monkeypatch.setattr(Bus, "shut", shut_with_a_reset)
@@ -79,7 +78,7 @@ async def test_damaged_credentials_are_named(stack, planner, tmp_path, change, n
 async def test_a_reply_that_the_broker_did_not_sign_is_not_believed(stack, planner, coder):
     credentials = json.loads(stack.creds(planner.name).read_text())
     credentials["broker"]["keys"] = [credentials["public_key"]]
-    async with capneg.connect(json.dumps(credentials), timeout=2) as misled:
+    async with capneg.connect(json.dumps(credentials), timeout=0.5) as misled:
         with pytest.raises(capneg.Unavailable, match="not signed by the broker"):
             await misled.negotiate(coder.name, needing(misled))
 
@@ -129,20 +128,3 @@ async def test_a_document_that_contains_itself_is_invalid(planner):
     tools += [tools, tools]
     with pytest.raises(capneg.InvalidInput, match="tools"):
         await planner.negotiate("coder", {"agent": planner.name, "want": {"tools": tools}})
-
-
-@pytest.mark.parametrize("then", [b"granted", None])
-async def test_the_refusal_of_a_copy_counts_only_if_no_other_reply_comes(planner, then):
-    bus, refusal, copies = planner._channel._bus, b'{"code":"rate_limited"}', []
-
-    def may_repeat():
-        (inbox,) = (key for key, each in bus._awaited.items() if each.subject == subject)
-        for data in filter(None, (refusal, then)):
-            asyncio.get_running_loop().call_soon(bus._take_reply, Msg(bus, inbox, data=data))
-        copies.append(inbox)
-        return True
-
-    # NATS does not deliver on another agent's subject, and says nothing.
-    subject = "capneg.v1.from.another.negotiate"
-    reply = await bus.request(subject, b"", 1, repeats=Repeats(may_repeat, _tells_to_wait))
-    assert (reply.data, len(copies)) == (then or refusal, 1)

@@ -5,8 +5,6 @@ import asyncio
 import pytest
 
 import capneg
-from capneg._client.bundler import Bundler
-from capneg_schemas.messages import Negotiate
 from tests.support.documents import decision_of, needing, offering
 from tests.support.wire import now, wire_agent
 
@@ -97,15 +95,14 @@ async def test_a_cancelled_call_takes_no_other_with_it(planner, coder):
     assert len({grant.id for grant in await asyncio.gather(*calls)}) == 3
 
 
-async def test_a_broker_that_knows_no_bundles_is_sent_only_one(planner):
-    sent = []
+async def test_the_members_of_a_refused_bundle_are_sent_alone(planner, coder, monkeypatch):
+    refused = []
 
     async def refuse(messages, timeout):
-        sent.append(messages)
-        raise capneg.InvalidInput("no such type", code="malformed")
+        refused.append(messages)
+        raise capneg.InvalidInput("is too large", code="too_large")
 
-    fields = {"provider": "coder", "request": {}, "key": "k" * 16, "started": 0}
-    bundler, message = Bundler(refuse), planner._channel.message(Negotiate, 1, fields)
-    for _ in range(2):
-        assert await asyncio.gather(*(bundler.ask(message, 1) for _ in range(3))) == [None] * 3
-    assert len(sent) == 1
+    monkeypatch.setattr(planner._channel._bundler, "_ask", refuse)
+    calls = (planner.negotiate(coder.name, needing(planner)) for _ in range(3))
+    assert len({grant.id for grant in await asyncio.gather(*calls)}) == 3
+    assert len(refused) == 1

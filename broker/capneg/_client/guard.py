@@ -1,0 +1,362 @@
+"""Check each call against its grant, at once and with no network.
+
+A check only reads what background tasks keep current, so any thread may make one. `Guard` is the
+public face. `GrantVerifier` has the steps, for the gateways and the hook too.
+"""
+
+import asyncio
+import contextlib
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from numbers import Real
+from types import SimpleNamespace  # SHIM
+from typing import Any, Final
+
+import msgspec
+from cachetools import FIFOCache
+
+from capneg._client.call_log import CallLog, CheckedCall
+from capneg._client.channel import Channel
+from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
+from capneg._client.revocations import RevocationTracker
+from capneg._client.verification import TokenVerifier, VerifiedGrant, shared_proof_verifier
+from capneg._tasks import end
+from capneg_schemas.canonical import digest, encode
+from capneg_schemas.decision import Agreement, holds
+from capneg_schemas.errors import Denied, Error, InvalidInput
+from capneg_schemas.messages import Load
+from capneg_schemas.replies import Loaded
+
+DEFAULT_MAX_SILENCE: Final = 15.0
+"""Long enough to outlast the election of a new JetStream leader."""
+
+_SILENCE_BOUNDS: Final = (0.5, 3600)
+_MAX_LARGE_AGREEMENTS: Final = 256
+
+_Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Clearance:
+    """What `Guard.check` returns: the grant that permits the call."""
+
+    grant_id: str
+    holder: str
+    expires_at: int
+    agreed: Agreement = field(repr=False)
+    """Each read gives a copy, since the guard enforces the original, and for other tokens too."""
+
+
+def _copy_of_agreement(clearance: Any) -> Agreement:
+    agreed: Agreement = clearance._agreed
+    return msgspec.structs.replace(
+        agreed,
+        options=dict(agreed.options),
+        limits=dict(agreed.limits),
+        tool_digests=dict(agreed.tool_digests),
+    )
+
+
+# Set after the class is made, so that `agreed` stays a dataclass field.
+Clearance.agreed = property(  # type: ignore[assignment]
+    _copy_of_agreement, lambda clearance, agreed: object.__setattr__(clearance, "_agreed", agreed)
+)
+
+
+class Guard:
+    """Made by `Agent.guard`."""
+
+    def __init__(self, verifier: "GrantVerifier") -> None:
+        self._verifier = verifier
+        self._verify = verifier.verify  # SHIM
+        self._confirm = verifier.confirm  # SHIM
+        self._agreement = verifier.agreement  # SHIM
+        self._admit = verifier.admit  # SHIM
+        self._note = verifier.record  # SHIM
+        self._calls = verifier.calls  # SHIM
+        self._watch = SimpleNamespace(_listening=verifier.revocations._listener)  # SHIM
+
+    @property
+    def closed(self) -> bool:
+        return self._verifier.closed
+
+    @property
+    def lost_calls(self) -> int:
+        """How many checks could not be sent to the audit, those that closing left unsent too."""
+        calls = self._verifier.calls
+        return calls.lost + (calls.waiting if self.closed else 0)
+
+    def check(
+        self,
+        token: str,
+        *,
+        caller: str | None = None,
+        proof: str | None = None,
+        method: str | None = None,
+        url: str | None = None,
+        tool: str | None = None,
+        skill: str | None = None,
+        feature: str | None = None,
+        read: _Path | None = None,
+        write: _Path | None = None,
+        limits: Mapping[str, float | Decimal] | None = None,
+    ) -> Clearance:
+        """Raise `Denied` unless the token's holder may do all that is given, now.
+
+        `caller` is the name that the transport authenticated; `proof` is the request's DPoP proof,
+        which needs its `method` and `url`. `limits` has what the call uses of each.
+        """
+        request = None if proof is None else _read_request(method, url)
+        amounts = {} if limits is None else _read_amounts(limits)
+        items = _read_items(tool=tool, skill=skill, feature=feature, read=read, write=write)
+        if not (items or amounts):
+            raise InvalidInput("nothing to check: give tool, skill, feature, read or write")
+        verifier, grant_id = self._verifier, None
+        denial: str | None = "internal"
+        try:
+            grant = verifier.verify(token)
+            grant_id = grant.id
+            verifier.confirm(grant)
+            if caller is None and proof is None:
+                raise Denied("nothing shows who is calling: give caller or proof", code="no_holder")
+            if caller is not None and caller != grant.holder:
+                raise Denied("the grant is another agent's", code="wrong_holder")
+            if request:
+                verifier.verify_proof(proof, grant, *request)
+                caller = grant.holder
+            agreed = verifier.agreement(grant)
+            _check_items(agreed, items)
+            _check_amounts(agreed, amounts)
+            denial = None
+            return Clearance(grant.id, grant.holder, grant.expires_at, agreed)
+        except Denied as error:
+            denial = error.code
+            raise
+        finally:
+            used = [*items.items(), *((f"limit:{key}", each) for key, each in amounts.items())]
+            verifier.record(grant_id, caller, used, denial)
+
+    async def load(self, token: str) -> None:
+        """Fetch an agreement that was too large for its token. For any other, it does nothing."""
+        await self._verifier.load(self._verifier.verify(token))
+
+    async def close(self) -> None:
+        """Send the last calls to the audit. From now on every check is denied."""
+        await self._verifier.close()
+
+
+def verifier_of(guard: Guard) -> "GrantVerifier":
+    """A function, so that `Guard` shows users nothing but its documented interface."""
+    return guard._verifier
+
+
+class GrantVerifier:
+    """The steps of a check, for an enforcement point that judges a call's items itself.
+
+    It must `verify` the token, `confirm` the grant for each call, hold the call to the
+    `agreement`, and `record` its verdict. Each step but the last raises `Denied`.
+    """
+
+    def __init__(self, channel: Channel, max_silence: float) -> None:
+        least, most = _SILENCE_BOUNDS
+        if not (isinstance(max_silence, int | float) and least <= max_silence <= most):
+            raise InvalidInput(f"must be from {least} to {most} seconds", field="max_silence")
+        self.revocations = RevocationTracker(channel, max_silence)
+        self.calls = CallLog(channel)
+        self.closed = False
+        self._channel = channel
+        self._pid = os.getpid()
+        self._max_silence = max_silence
+        self._loop = asyncio.get_running_loop()
+        self._tokens = TokenVerifier(channel.issuer, channel.name)
+        self._proofs = shared_proof_verifier(channel.issuer, channel.name)
+        self._large_agreements: FIFOCache[str, Agreement] = FIFOCache(_MAX_LARGE_AGREEMENTS)
+        self._loading: dict[str, asyncio.Task[None]] = {}
+        self._sending: asyncio.Task[None] | None = None
+
+    async def start(self, timeout: float) -> None:
+        try:
+            await self.revocations.start(timeout)
+        except BaseException:
+            await self.revocations.stop()
+            raise
+        self._sending = asyncio.create_task(self.calls.keep_sending(self._channel))
+
+    async def close(self) -> None:
+        self.closed = True
+        if os.getpid() != self._pid:
+            return
+        await end(self._sending, *self._loading.values())
+        await self.revocations.stop()
+        if self._channel.is_open:
+            await self.calls.flush(self._channel)
+
+    async def admit(
+        self, token: str, proof: str, method: str, url: str
+    ) -> tuple[VerifiedGrant, Agreement]:
+        """All the steps up to the agreement, for an HTTP request. Only a denial is recorded."""
+        grant_id = None
+        try:
+            grant = self.verify(token)
+            grant_id = grant.id
+            self.confirm(grant)
+            self.verify_proof(proof, grant, method, url)
+            await self.load(grant)
+            return grant, self.agreement(grant)
+        except Denied as denial:
+            self.record(grant_id, None, [("http", method)], denial.code)
+            raise
+
+    def verify(self, token: str) -> VerifiedGrant:
+        """Check that the broker signed the token for this provider."""
+        # This comes before any lock is taken, as a thread that a fork left behind may hold it.
+        # A fork hook would not do: a server that forks in C need not run those.
+        if (pid := os.getpid()) != self._pid:
+            if self.calls.pid != pid:
+                self.calls = CallLog(self._channel)
+            problem = (
+                "the guard was made before this process was forked, so it hears of no revocation: "
+                "connect and make a guard after the fork"
+            )
+            raise Denied(problem, code="forked")
+        return self._tokens.verify(token, self.revocations.keys)
+
+    def confirm(self, grant: VerifiedGrant) -> None:
+        """Check that the grant is live now: not expired, and known not to be revoked."""
+        if self.closed:
+            raise Denied("the guard is closed", code="closed")
+        if self.revocations.now() >= grant.honoured_until:
+            raise Denied("the grant has expired", code="expired")
+        revoked = self.revocations.revoked
+        if entry := revoked.get(grant.id):
+            raise Denied(f"the grant is revoked: {entry.reason}", code="revoked")
+        if any(ancestor in revoked for ancestor in grant.ancestors):
+            raise Denied("a grant that it was delegated from is revoked", code="revoked")
+        if (silence := self.revocations.silence) > self._max_silence:
+            problem = f"the guard could not confirm the revocations for {silence:.1f} s"
+            cause = self.revocations.last_error
+            raise Denied(f"{problem}: {cause}" if cause else problem, code="unconfirmed")
+
+    def verify_proof(self, proof: object, grant: VerifiedGrant, method: str, url: str) -> None:
+        self._proofs.verify(proof, grant, method, url, self.revocations.now())
+
+    def agreement(self, grant: VerifiedGrant) -> Agreement:
+        """The agreement to enforce. Other grants share it, so never change it or hand it out."""
+        if grant.shared:
+            return grant.shared.agreed
+        with contextlib.suppress(KeyError):
+            return self._large_agreements[grant.agreed_digest]
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._load_in_background, grant)
+        problem = "the agreement is too large for its token: first await guard.load(token)"
+        raise Denied(problem, code="not_loaded")
+
+    async def load(self, grant: VerifiedGrant) -> None:
+        """Fetch the agreement, if it was too large for the token and is not yet here."""
+        if grant.shared is None and grant.agreed_digest not in self._large_agreements:
+            agreed = await fetch_agreement(self._channel, grant.id)
+            # Stored under its own digest, so that it can only serve the grants that name it.
+            self._large_agreements[digest(encode(agreed))] = agreed
+
+    def record(
+        self,
+        grant_id: str | None,
+        caller: str | None,
+        items: Iterable[tuple[str, object]],
+        denial: str | None,
+        observed: bool = False,
+    ) -> None:
+        """Queue a verdict for the audit. An `observed` denial was logged and not enforced."""
+        self.calls.add(
+            CheckedCall(self.revocations.now(), grant_id, caller, items, denial, observed)
+        )
+
+    def _load_in_background(self, grant: VerifiedGrant) -> None:
+        async def load() -> None:
+            with contextlib.suppress(Error):
+                await self.load(grant)
+
+        key = grant.agreed_digest
+        if key not in self._loading and not self.closed:
+            self._loading[key] = asyncio.create_task(load())
+            self._loading[key].add_done_callback(lambda _: self._loading.pop(key))
+
+
+async def fetch_agreement(channel: Channel, grant_id: str) -> Agreement:
+    loaded = await with_retries(
+        lambda seconds: channel.ask(Load, Loaded, seconds, grant_id=grant_id), DEFAULT_TIMEOUT
+    )
+    return loaded.agreed
+
+
+@dataclass(frozen=True)
+class _Malformed:
+    """Stands for a name, path or amount that is none.
+
+    A model may have chosen it, so it leads to a recorded denial and not to `InvalidInput`.
+    """
+
+    description: str
+
+    def __str__(self) -> str:
+        return self.description
+
+
+_Amount = int | float | Decimal | _Malformed
+
+
+def _read_request(method: object, url: object) -> tuple[str, str]:
+    if isinstance(method, str) and isinstance(url, str):
+        return method, url
+    problem = "a proof is for one request: give that request's method and url, as text"
+    raise InvalidInput(problem, field="url" if isinstance(method, str) else "method")
+
+
+def _read_items(**given: object) -> dict[str, str | _Malformed]:
+    return {kind: _read_item(kind, value) for kind, value in given.items() if value is not None}
+
+
+def _read_item(kind: str, value: object) -> str | _Malformed:
+    if kind in ("read", "write") and isinstance(value, os.PathLike):
+        value = value.__fspath__()
+    return value if isinstance(value, str) else _Malformed(f"<{type(value).__name__}>")
+
+
+def _read_amounts(limits: object) -> dict[str, _Amount]:
+    if not (isinstance(limits, Mapping) and all(isinstance(key, str) for key in limits)):
+        raise InvalidInput("expected a mapping of names to amounts", field="limits")
+    return {key: _read_amount(value) for key, value in limits.items()}
+
+
+def _read_amount(value: object) -> _Amount:
+    if isinstance(value, str):
+        return _Malformed(repr(value[:40]))
+    if isinstance(value, (int, float, Decimal, Real)) and not isinstance(value, bool):
+        # An int can be too large for a float, and a Decimal can be a signalling NaN.
+        with contextlib.suppress(OverflowError, ValueError):
+            number = value if isinstance(value, (int, Decimal)) else float(value)
+            return number if math.isfinite(number) and number >= 0 else _Malformed(str(number)[:40])
+    return _Malformed(f"<{type(value).__name__}>")
+
+
+def _check_items(agreed: Agreement, items: Mapping[str, str | _Malformed]) -> None:
+    for kind, item in items.items():
+        if isinstance(item, _Malformed):
+            raise Denied(f"{kind} is {item}, not text", code="not_granted")
+        if not holds(agreed, kind, item):
+            raise Denied(f"the grant does not cover {kind} {item[:200]!r}", code="not_granted")
+
+
+def _check_amounts(agreed: Agreement, amounts: Mapping[str, _Amount]) -> None:
+    for key, amount in amounts.items():
+        if isinstance(amount, _Malformed):
+            problem = f"{key[:200]} is {amount}, not a finite number from 0 up"
+            raise Denied(problem, code="bad_amount")
+        if (most := agreed.limits.get(key)) is None:
+            continue
+        # A limit of 0.3 means what was written: the nearest float is below Decimal("0.3").
+        if amount > (Decimal(str(most)) if isinstance(amount, Decimal) else most):
+            raise Denied(f"{key} is {amount}, above the agreed {most}", code="over_limit")

@@ -1,0 +1,249 @@
+"""What a provider does: keep its descriptor advertised, and answer in handshakes."""
+
+import asyncio
+import contextlib
+import inspect
+import logging
+import os
+import random
+import secrets
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Final, NamedTuple
+
+from msgspec import Raw
+
+from capneg._client.channel import Channel, Listener
+from capneg._client.inputs import own_document
+from capneg._client.retry import with_retries
+from capneg._clock import now_millis
+from capneg._tasks import end
+from capneg_schemas.canonical import Canonical, plain
+from capneg_schemas.decision import Decision
+from capneg_schemas.documents import Descriptor
+from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
+from capneg_schemas.messages import (
+    CLOCK_SKEW_SECONDS,
+    MAX_REASON_LENGTH,
+    Advertise,
+    Answer,
+    Approve,
+    Heartbeat,
+    Message,
+    Refuse,
+    Withdraw,
+    presence_seconds,
+)
+from capneg_schemas.replies import Consult, Done, Standing
+from capneg_schemas.subjects import Push
+
+_QUEUE_GROUP: Final = "replicas"
+_MAX_OPEN_QUESTIONS: Final = 4096
+_AWAIT_REPEAT_SECONDS: Final = 5
+
+_log = logging.getLogger("capneg")
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """What a provider's callbacks are given. `decision` is the proposal, and None in a query."""
+
+    id: str
+    requester: str
+    delegator: str | None
+    request: Mapping[str, Any]
+    decision: Decision | None
+
+
+OnQuery = Callable[[Inquiry], Mapping[str, Any] | Awaitable[Mapping[str, Any]]]
+Approver = Callable[[Inquiry], bool | Awaitable[bool]]
+_Response = tuple[type[Message], dict[str, Any]]
+
+
+class Callbacks(NamedTuple):
+    on_query: OnQuery | None
+    approve: Approver | None
+
+
+class _Advertisement(NamedTuple):
+    descriptor: Canonical[Descriptor]
+    callbacks: Callbacks
+    generation: int
+
+
+class Advertiser:
+    """Keeps one descriptor advertised: sends heartbeats, and all of it if the broker lost it."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._responder = _HandshakeResponder(channel)
+        self._id = secrets.token_urlsafe(9)
+        self._lock = asyncio.Lock()
+        self._generation = 0
+        self._current: _Advertisement | None = None
+        self._heartbeats: asyncio.Task[None] | None = None
+
+    @property
+    def _replica(self) -> str:
+        """Children that each connect their copy of one agent are separate replicas."""
+        return f"{self._id}{os.getpid()}"
+
+    async def advertise(
+        self, descriptor: Canonical[Descriptor], callbacks: Callbacks, timeout: float
+    ) -> None:
+        self._channel.check_process()
+        async with self._lock:
+            # Stop first: if the new descriptor cannot be sent, the outdated one must lapse.
+            await end(self._heartbeats)
+            self._generation += 1
+            self._current = advertisement = _Advertisement(descriptor, callbacks, self._generation)
+            await self._responder.serve(descriptor.value, callbacks)
+            await with_retries(lambda seconds: self._send(advertisement, seconds), timeout)
+            self._heartbeats = asyncio.create_task(self._send_heartbeats(advertisement))
+
+    async def withdraw(self) -> None:
+        async with self._lock:
+            await end(self._heartbeats)
+            advertisement, self._current = self._current, None
+            if advertisement:
+                # If this is lost, the advertisement lapses by itself.
+                with contextlib.suppress(Error):
+                    await self._send_by_digest(Withdraw, advertisement, 1)
+            await self._responder.stop()
+
+    async def _send_heartbeats(self, advertisement: _Advertisement) -> None:
+        lifetime = presence_seconds(advertisement.descriptor.value)
+        timeout = max(lifetime / 5, 0.5)
+        last_failure = None
+        while True:
+            share = random.uniform(0, 0.1) if last_failure else random.uniform(0.2, 0.3)
+            await asyncio.sleep(lifetime * share)
+            try:
+                standing = await self._send_by_digest(Heartbeat, advertisement, timeout)
+                if standing.generation != advertisement.generation:
+                    await self._send(advertisement, timeout)
+                last_failure = None
+            except Error as error:
+                if error.code != last_failure:
+                    _log.warning("%s's heartbeat failed: %s", self._channel.name, error)
+                last_failure = error.code
+
+    async def _send(self, advertisement: _Advertisement, timeout: float) -> Standing:
+        return await self._channel.ask(
+            Advertise,
+            Standing,
+            timeout,
+            replica=self._replica,
+            generation=advertisement.generation,
+            descriptor=Raw(advertisement.descriptor.json),
+            answers=advertisement.callbacks.on_query is not None,
+            approves=advertisement.callbacks.approve is not None,
+        )
+
+    async def _send_by_digest(
+        self, kind: type[Heartbeat | Withdraw], advertisement: _Advertisement, timeout: float
+    ) -> Standing:
+        return await self._channel.ask(
+            kind,
+            Standing,
+            timeout,
+            replica=self._replica,
+            generation=advertisement.generation,
+            digest=advertisement.descriptor.digest,
+        )
+
+
+class _HandshakeResponder:
+    """Runs the provider's callbacks on the broker's questions, and sends their answers.
+
+    The broker repeats a question until it has the answer. So each question has one task, which
+    calls the callback once and then sends the same answer for each repeat.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._descriptor: dict[str, Any] = {}
+        self._callbacks = Callbacks(None, None)
+        self._listeners: dict[Push, Listener] = {}
+        self._questions: dict[tuple[str, str | None], tuple[asyncio.Task[None], asyncio.Event]] = {}
+
+    async def serve(self, descriptor: Descriptor, callbacks: Callbacks) -> None:
+        self._descriptor, self._callbacks = plain(descriptor), callbacks
+        topics: dict[Push, object] = {"query": callbacks.on_query, "approval": callbacks.approve}
+        for topic, callback in topics.items():
+            if callback is None and topic in self._listeners:
+                await self._listeners.pop(topic).stop()
+            elif callback is not None and topic not in self._listeners:
+                self._listeners[topic] = await self._channel.listen(
+                    topic, Consult, self._receive, _QUEUE_GROUP
+                )
+
+    async def stop(self) -> None:
+        while self._listeners:
+            await self._listeners.popitem()[1].stop()
+        await end(*(task for task, _ in self._questions.values()))
+
+    def _receive(self, question: Consult) -> None:
+        key = question.id, question.proposal
+        if key in self._questions:
+            self._questions[key][1].set()
+        elif question.provider == self._channel.name and len(self._questions) < _MAX_OPEN_QUESTIONS:
+            repeated = asyncio.Event()
+            task = asyncio.create_task(self._respond(question, repeated))
+            task.add_done_callback(lambda _: self._questions.pop(key))
+            self._questions[key] = task, repeated
+
+    async def _respond(self, question: Consult, repeated: asyncio.Event) -> None:
+        seconds = (question.deadline - now_millis()) / 1000 + CLOCK_SKEW_SECONDS
+        try:
+            async with asyncio.timeout(seconds):
+                response = await self._run_callback(question)
+                while True:
+                    repeated.clear()
+                    response = await self._send(question, response)
+                    await asyncio.wait_for(repeated.wait(), _AWAIT_REPEAT_SECONDS)
+        except TimeoutError:
+            return
+
+    async def _send(self, question: Consult, response: _Response) -> _Response:
+        kind, fields = response
+        try:
+            await self._channel.ask(kind, Done, 2, id=question.id, **fields)
+        except Unavailable:
+            pass
+        except InvalidInput as error:
+            _log.error("the broker did not take %s's answer: %s", self._channel.name, error)
+            return _FAILURE
+        return response
+
+    async def _run_callback(self, question: Consult) -> _Response:
+        """A callback that fails, or returns anything unexpected, refuses."""
+        inquiry = Inquiry(
+            question.id, question.requester, question.delegator, question.request, question.decision
+        )
+        callback = self._callbacks.approve if question.proposal else self._callbacks.on_query
+        try:
+            result: Any = callback(inquiry) if callback else None
+            if inspect.isawaitable(result):
+                result = await result
+            if question.proposal:
+                if result is not True:
+                    return _refusal("not approved")
+                return Approve, {"proposal": question.proposal}
+            offer = own_document({**self._descriptor, **result}, Descriptor, self._channel.name)
+        except Denied as refusal:
+            return _refusal(str(refusal))
+        except Exception:  # noqa: BLE001 - the provider's own code
+            _log.exception(
+                "%s refuses %s, as its callback failed", question.provider, question.requester
+            )
+            return _FAILURE
+        return Answer, {"descriptor": Raw(offer.json)}
+
+
+def _refusal(reason: str) -> _Response:
+    printable = "".join(char if char.isprintable() else " " for char in reason)
+    return Refuse, {"reason": printable[:MAX_REASON_LENGTH]}
+
+
+_FAILURE: Final = _refusal("it could not answer")

@@ -1,0 +1,288 @@
+"""The NATS connection: nats-py's client, made safe against the traps that docs/traps.md lists.
+
+The fix to nats-py's parser is the only use of its private interface (`_ps` and `_process_msg`).
+Run tests/traps and tests/hostile before allowing a new minor version of it.
+"""
+
+import asyncio
+import contextlib  # SHIM
+import logging
+import random
+import re
+import ssl
+from collections.abc import Awaitable, Callable
+from typing import Any, Final
+
+import nats.errors
+import nkeys
+from nats.aio.client import Client, RawCredentials
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription  # SHIM
+from nats.protocol.parser import AUTHORIZATION_VIOLATION, Parser
+
+from capneg._tasks import end
+from capneg_schemas.credentials import BusAccess
+from capneg_schemas.errors import InvalidInput, Unavailable
+
+_CONNECT_SECONDS: Final = 5
+_CLOSE_SECONDS: Final = 2
+_HEADER_ROOM: Final = 1024
+# Incoming headers are costly to read, and no queue counts their size.
+_MAX_HEADER_BYTES: Final = 8 << 10
+_MAX_HEADER_LINES: Final = 16
+
+_log = logging.getLogger("capneg.bus")
+
+
+class Bus(Client):
+    """Fails fast on the first connection, and reconnects for ever afterwards.
+
+    While it is disconnected, `publish` and `request` raise: a buffered message would arrive too
+    late. `on_unreadable` is called for each incoming message that is dropped or loses its headers,
+    and `on_return` after each reconnection.
+    """
+
+    def __init__(
+        self,
+        on_unreadable: Callable[[], None] = lambda: None,
+        on_return: Callable[[], None] = lambda: None,
+    ) -> None:
+        super().__init__()
+        self._ps = _StrictParser(self, self._deliver, on_unreadable)
+        self._on_unreadable = on_unreadable
+        self._on_return = on_return
+        self._last_logged: Exception | None = None
+        self._reconnecting: asyncio.Task[Any] | None = None
+        self.closed = asyncio.Event()
+
+    async def open(self, access: BusAccess, *, name: str, inbox: str) -> None:
+        check_url(access.url)
+        credentials, tls = _nats_credentials(access), _tls(access)
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                await self.connect(
+                    access.url.split(","),
+                    name=name,
+                    inbox_prefix=inbox,
+                    user_credentials=credentials,
+                    tls=tls,
+                    error_cb=self._log_error,
+                    disconnected_cb=self._note_disconnected,
+                    reconnected_cb=self._note_reconnected,
+                    closed_cb=self._note_closed,
+                    allow_reconnect=False,
+                    max_reconnect_attempts=1,
+                    reconnect_time_wait=0,
+                    ping_interval=5,
+                    # No buffering during a reconnection, and no publisher waits for the socket.
+                    pending_size=0,
+                )
+        except (OSError, ValueError, nats.errors.Error) as error:
+            # Read before closing, which can raise errors of its own.
+            cause = self._last_logged or error
+            await self.shut()
+            raise _connection_error(access.url, cause) from None
+        # Set only now: unlimited attempts would make the first connection wait for ever.
+        self.options.update(
+            allow_reconnect=True,
+            max_reconnect_attempts=-1,
+            reconnect_time_wait=random.uniform(0.2, 0.6),
+        )
+
+    async def shut(self) -> None:
+        """Close in bounded time and raise nothing, whatever state the connection is in."""
+        reconnecting = self._reconnecting
+        # In a task of its own: closing during a reconnection can end in a CancelledError that is
+        # nats-py's, and must not pass for the caller's.
+        closing = asyncio.wait_for(self.close(), _CLOSE_SECONDS)
+        await asyncio.gather(closing, return_exceptions=True)
+        # nats-py cancels this task once, and an attempt that fails at that moment swallows that.
+        await end(reconnecting)
+
+    async def publish(
+        self,
+        subject: str,
+        payload: bytes = b"",
+        reply: str = "",
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        # nats-py checks the payload alone, but the server counts the headers too.
+        if headers and len(payload) + _header_size(headers) > self.max_payload:
+            raise nats.errors.MaxPayloadError
+        await super().publish(subject, payload, reply, headers or None)
+
+    async def request(
+        self,
+        subject: str,
+        payload: bytes = b"",
+        timeout: float = 0.5,
+        old_style: bool = False,
+        headers: dict[str, Any] | None = None,
+        meanwhile: Callable[[], object] | None = None,  # SHIM
+    ) -> Msg:
+        # nats-py would raise too, but keep the request's future for ever.
+        if not self.is_connected:
+            raise nats.errors.ConnectionReconnectingError
+        if meanwhile:  # SHIM
+            meanwhile()  # SHIM
+        task = asyncio.current_task()
+        cancellations = task.cancelling() if task else 0
+        try:
+            return await super().request(subject, payload, timeout, old_style, headers)
+        finally:
+            # Python 3.11's `wait_for` drops a cancellation that arrives together with the reply.
+            if task and task.cancelling() > cancellations:
+                raise asyncio.CancelledError
+
+    async def flush(self, timeout: int = 2) -> None:
+        # nats-py writes its PING ahead of the commands that are still buffered, so only a second
+        # round trip proves that the server has seen them. Draining depends on that.
+        await super().flush(timeout)
+        await super().flush(timeout)
+
+    def check_size(self, payload: bytes, what: str) -> None:
+        """The server closes a connection for good once payload and headers pass its limit."""
+        if len(payload) > self.max_payload - _HEADER_ROOM:
+            problem = f"{what} takes {len(payload):,} bytes, but NATS carries {self.max_payload:,}"
+            raise InvalidInput(problem, code="too_large")
+
+    async def hear(self, on: str, queue: str, to: Callable[[Msg], None]) -> Subscription:  # SHIM
+        async def receive(message: Msg) -> None:  # SHIM
+            to(message)  # SHIM
+
+        return await self.subscribe(on, queue, receive)  # SHIM
+
+    def post(self, subject: str, data: bytes) -> None:  # SHIM
+        with contextlib.suppress(StopIteration):  # SHIM
+            self.publish(subject, data).send(None)  # SHIM
+
+    def write_posted(self) -> None:  # SHIM
+        pass  # SHIM
+
+    async def _deliver(
+        self, sid: int, subject: bytes, reply: bytes, payload: bytes, headers: bytes
+    ) -> None:
+        # In nats-py, one malformed subject or header ends the reader and leaves it "connected".
+        try:
+            await self._process_msg(sid, subject, reply, payload, headers)
+        except (ValueError, LookupError):
+            self._on_unreadable()
+
+    async def _log_error(self, error: Exception) -> None:
+        if repr(error) != repr(self._last_logged):
+            _log.info("NATS: %s", str(error) or type(error).__name__)
+        self._last_logged = error
+
+    async def _note_disconnected(self) -> None:
+        # nats-py calls this from the task that goes on to reconnect.
+        if self.is_reconnecting:
+            self._reconnecting = asyncio.current_task()
+
+    async def _note_reconnected(self) -> None:
+        self._on_return()
+
+    async def _note_closed(self) -> None:
+        self.closed.set()
+
+
+class _StrictParser(Parser):
+    """Cuts the stream into messages by the server's own rules.
+
+    nats-py's parser splits a line at characters that the server allows in a subject, and reads on
+    past the line's end into the headers. A sender chooses both, so it could have its payload taken
+    for the server's commands.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        deliver: Callable[[int, bytes, bytes, bytes, bytes], Awaitable[None]],
+        on_unreadable: Callable[[], None],
+    ) -> None:
+        super().__init__(client)
+        self._commands = Parser(client)
+        self._deliver = deliver
+        self._on_unreadable = on_unreadable
+
+    async def parse(self, data: bytes = b"") -> None:
+        self.buf += data
+        while (line_end := self.buf.find(b"\r\n")) >= 0:
+            line, start = bytes(self.buf[:line_end]), line_end + 2
+            if not line.startswith((b"MSG ", b"HMSG ")):
+                del self.buf[:start]
+                self._commands.reset()
+                await self._commands.parse(line + b"\r\n")
+                continue
+            subject, sid, reply, header_size, size = _parse_control_line(line)
+            body, stop = start + header_size, start + size
+            if len(self.buf) < stop + 2:
+                return
+            if header_size > _MAX_HEADER_BYTES:
+                self._on_unreadable()
+                start = body
+            headers, payload = bytes(self.buf[start:body]), bytes(self.buf[body:stop])
+            del self.buf[: stop + 2]
+            await self._deliver(sid, subject, reply, payload, _first_lines(headers))
+
+
+def _parse_control_line(line: bytes) -> tuple[bytes, int, bytes, int, int]:
+    """Read `[H]MSG subject sid [reply] [header size] size`."""
+    try:
+        command, subject, sid, *rest, size = filter(None, line.split(b" "))
+        header_size = int(rest.pop()) if command == b"HMSG" else 0
+        (reply,) = rest or [b""]
+        return subject, int(sid), reply, header_size, int(size)
+    except (ValueError, IndexError):
+        raise nats.errors.ProtocolError from None
+
+
+def _first_lines(headers: bytes) -> bytes:
+    """Cut a header block to its version line and `_MAX_HEADER_LINES` more."""
+    lines = headers.split(b"\r\n", _MAX_HEADER_LINES + 2)
+    if len(lines) <= _MAX_HEADER_LINES + 2:
+        return headers
+    return b"\r\n".join([*lines[: _MAX_HEADER_LINES + 1], b"", b""])
+
+
+def _header_size(headers: dict[str, str]) -> int:
+    lines = ["NATS/1.0", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
+    return len("\r\n".join(lines).encode())
+
+
+def without_password(url: str) -> str:
+    return re.sub(r"//[^,]*@", "//", url).partition("?")[0]
+
+
+def check_url(urls: str) -> None:
+    for url in urls.split(","):
+        found = re.fullmatch(r"(nats|tls)://(\S*@)?([\w.-]+|\[[\da-fA-F:]+])(:(\d{1,5}))?/?", url)
+        if not found or int(found[5] or 0) > 65535:
+            example = "nats://host:4222 or tls://host:4222"
+            raise InvalidInput(f"{without_password(url)!r} is not a NATS URL such as {example}")
+
+
+def _tls(access: BusAccess) -> ssl.SSLContext | None:
+    try:
+        return ssl.create_default_context(cadata=access.ca) if access.ca else None
+    except (ssl.SSLError, TypeError, ValueError):
+        raise InvalidInput("is damaged", source="the credentials", field="ca") from None
+
+
+def _nats_credentials(access: BusAccess) -> RawCredentials:
+    try:
+        nkeys.from_seed(bytearray(access.seed.encode()))
+    except (nkeys.NkeysError, ValueError, LookupError):
+        raise InvalidInput("is damaged", source="the credentials", field="seed") from None
+    parts = {"NATS USER JWT": access.jwt, "USER NKEY SEED": access.seed}
+    return RawCredentials("".join(f"BEGIN {name}\n{value}\n" for name, value in parts.items()))
+
+
+def _connection_error(url: str, error: Exception) -> Exception:
+    url = without_password(url)
+    cause = str(error) or "it did not answer in time"
+    # The protocol has no error codes: its fixed phrase is the code, and nats-py passes it on bare.
+    if AUTHORIZATION_VIOLATION in cause.lower():
+        return InvalidInput(f"NATS at {url} refused these credentials", code="unauthenticated")
+    if isinstance(error, ssl.SSLError):
+        return InvalidInput(f"TLS with NATS at {url} failed: {cause}", code="tls")
+    return Unavailable(f"cannot reach NATS at {url}: {cause}", code="bus_unavailable")
