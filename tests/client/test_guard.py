@@ -15,7 +15,7 @@ import jwt
 import pytest
 
 import capneg
-from capneg._client import call_log, shutdown
+from capneg._client import call_log, shutdown, verifier_of
 from capneg_schemas.signing import PrivateKey
 from capneg_workers.reports import read_reports
 from tests.support.documents import needing, offering
@@ -235,6 +235,14 @@ async def test_a_large_agreement_is_loaded_ahead_or_after_a_denial(planner, code
         "allowed",
         "not_granted",
     ]
+
+
+async def test_closing_reports_the_loss_of_a_batch_that_the_broker_refuses(stack, guard, coder):
+    verifier_of(guard).record("not a grant's id", None, [], "bad_token")
+    await guard.close()
+    async with stack.store() as store:
+        lost = [report.lost async for report in read_reports(store) if report.agent == coder.name]
+    assert (lost, guard.lost_calls, verifier_of(guard).calls.is_all_sent) == ([1], 1, True)
 
 
 async def test_calls_reach_the_audit_and_those_dropped_are_counted(stack, guard, grant, coder):

@@ -108,11 +108,15 @@ class CallLog:
         while batch := self._current_batch():
             try:
                 await channel.ask(Report, Done, 2, **batch)
-            except Error as error:
-                if not isinstance(error, Unavailable):
-                    self._settle(batch, is_stored=False)
+            except Unavailable:
                 raise
-            self._settle(batch, is_stored=True)
+            except Error as error:
+                self._settle(batch, is_stored=False)
+                # After a fault of this batch alone, the next one goes at once and reports the loss.
+                if error.code != "malformed" or not batch["calls"]:
+                    raise
+            else:
+                self._settle(batch, is_stored=True)
 
     def _current_batch(self) -> dict[str, Any] | None:
         with self._lock:
