@@ -74,7 +74,7 @@ def cover_multiprocessing_child(pid: int) -> None:
 def _send_after_other_threads() -> None:
     threading.main_thread().join()
     for thread in threading.enumerate():
-        if thread.is_alive() and not thread.daemon and thread is not threading.current_thread():
+        if not thread.daemon and thread.is_alive() and thread is not threading.current_thread():
             thread.join()
     send_backlogs()
 
