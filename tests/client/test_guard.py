@@ -1,5 +1,6 @@
 """A guard lets through only the holder of a sound, live grant, and only for what it covers."""
 
+import asyncio
 import base64
 import hashlib
 import hmac
@@ -7,13 +8,14 @@ import json
 import time
 from decimal import Decimal
 from fractions import Fraction
+from pathlib import PurePosixPath
 from unittest import mock
 
 import jwt
 import pytest
 
 import capneg
-from capneg._guard import calls
+from capneg._client import call_log, shutdown, verifier_of
 from capneg_schemas.signing import PrivateKey
 from capneg_workers.reports import read_reports
 from tests.support.documents import needing, offering
@@ -63,9 +65,24 @@ async def test_a_call_passes_only_if_all_that_it_uses_was_agreed(planner, coder,
     for more in [*beyond, {"read": "/p/../etc"}, {"read": "/p/.ENV"}]:
         assert verdict(guard, grant, **(whole | more)) == "not_granted"
     assert verdict(guard, grant, limits={"bytes": 11}) == "over_limit"
-    for nonsense in [{}, {"limits": {}}, {"limits": [10]}, {"tool": 1}]:
+    for nonsense in [{}, {"limits": {}}, {"limits": [10]}]:
         with pytest.raises(capneg.InvalidInput):
             guard.check(grant.token, caller=planner.name, **nonsense)
+
+
+async def test_a_name_or_path_that_is_not_text_is_a_recorded_denial(stack, planner, coder, guard):
+    everything = {"scope": {"read": "/**", "write": "/**"}}
+    await coder.advertise(offering(coder, "read_file", **everything))
+    grant = await planner.negotiate(coder.name, {"agent": planner.name, "want": everything})
+    expected = []
+    for kind in ("tool", "skill", "feature", "read", "write"):
+        for value in (123, 0, False, b"/a", ["/a"], [], {"path": "/a"}):
+            assert verdict(guard, grant, **{kind: value}) == "not_granted"
+            expected.append((grant.id, (f"{kind}:<{type(value).__name__}>",), "not_granted"))
+    await guard.close()
+    recorded = await stack.calls(coder.name)
+    assert [(call.grant_id, call.items, call.denied) for call in recorded] == expected
+    assert verdict(await coder.guard(), grant, read=PurePosixPath("/a")) == "allowed"
 
 
 AMOUNTS = [
@@ -146,7 +163,7 @@ async def test_a_proof_counts_once_for_its_own_request(planner, coder, guard, gr
     proof = grant.proof("POST", URL)
     assert guard.check(grant.token, proof=proof, tool="read_file", **request).holder == planner.name
     other = await planner.negotiate(coder.name, needing(planner))
-    with mock.patch("capneg._client.grant.time", time=lambda: time.time() - 31):
+    with mock.patch("capneg._client.negotiation.time", time=lambda: time.time() - 31):
         stale = grant.proof("POST", URL)
     elsewhere = [grant.proof("GET", URL), grant.proof("POST", URL + "2"), other.proof("POST", URL)]
     for bad in [proof, stale, *elsewhere, grant.token, "", 7]:
@@ -159,6 +176,21 @@ async def test_a_used_proof_counts_at_no_other_guard_of_the_agent(coder, guard, 
     await guard.close()
     for other in (beside, await coder.guard()):
         assert verdict(other, grant, **call) == "bad_proof"
+
+
+async def test_a_used_proof_counts_on_no_later_connection(stack, coder, grant):
+    call, verdicts = {"proof": grant.proof(**GET), "tool": "read_file", **GET}, []
+    for _ in range(2):
+        async with stack.connect(coder.name) as provider:
+            verdicts.append(verdict(await provider.guard(), grant, **call))
+    assert verdicts == ["allowed", "bad_proof"]
+
+
+@pytest.mark.parametrize("skew", [-25, 25])
+async def test_a_new_guard_takes_a_proof_from_a_skewed_clock(guard, grant, skew):
+    with mock.patch("capneg._client.negotiation.time", time=lambda: time.time() + skew):
+        proof = grant.proof(**GET)
+    assert verdict(guard, grant, proof=proof, tool="read_file", **GET) == "allowed"
 
 
 @pytest.mark.parametrize(
@@ -187,7 +219,7 @@ async def test_a_proof_takes_its_request_as_text(planner, guard, grant):
 async def test_a_grant_ends_by_the_brokers_clock_if_the_guards_is_behind(planner, coder, guard):
     grant = await planner.negotiate(coder.name, needing(planner) | {"ttl": 1})
     behind = mock.Mock(time=lambda: grant.expires_at - 5, monotonic=time.monotonic)
-    with mock.patch("capneg._guard.watch.time", behind):
+    with mock.patch("capneg._client.revocations.time", behind):
         await denial(guard, grant, "expired")
 
 
@@ -205,8 +237,16 @@ async def test_a_large_agreement_is_loaded_ahead_or_after_a_denial(planner, code
     ]
 
 
+async def test_closing_reports_the_loss_of_a_batch_that_the_broker_refuses(stack, guard, coder):
+    verifier_of(guard).record("not a grant's id", None, [], "bad_token")
+    await guard.close()
+    async with stack.store() as store:
+        lost = [report.lost async for report in read_reports(store) if report.agent == coder.name]
+    assert (lost, guard.lost_calls, verifier_of(guard).calls.is_all_sent) == ([1], 1, True)
+
+
 async def test_calls_reach_the_audit_and_those_dropped_are_counted(stack, guard, grant, coder):
-    with mock.patch.object(calls, "_MOST_WAITING", 2):
+    with mock.patch.object(call_log, "_MAX_WAITING", 2):
         for tool in ["read_file", "ba\x1bsh\ud800", "read_file", "read_file"]:
             verdict(guard, grant, tool=tool)
     assert guard.lost_calls == 2
@@ -224,6 +264,9 @@ async def test_calls_reach_the_audit_and_those_dropped_are_counted(stack, guard,
     verdict(guard, grant)
     await coder.close()
     assert (len(await reported()), verdict(guard, grant)) == (2, "closed")
+    # As the exit does, which would come only after the stack has stopped.
+    await asyncio.to_thread(shutdown.send_backlogs)
+    assert [call.denied for call in (await reported())[-1].calls] == ["closed"]
     shown = stack.command("audit", "calls").stdout
     assert f"{coder.name}  {grant.holder}  denied (not_granted)  tool:ba\\x1bsh?" in shown
     assert f"{coder.name}  lost 2 calls" in shown
