@@ -3,9 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 
-from capneg._client.agent import connect
-from capneg._guard import Guard
-from capneg._guard.known import Verified
+from capneg._client import GrantVerifier, VerifiedGrant, connect, verifier_of
 from capneg._hook.authority import Authority
 from capneg._hook.saved_keys import read_token
 from capneg_schemas.errors import Denied
@@ -19,14 +17,14 @@ class Broker:
     def __init__(self, creds: str, key: str | None, seconds: float) -> None:
         self._agent = connect(creds, key=key, timeout=seconds)
         self._runner = asyncio.Runner()
-        self._guard: Guard | None = None
-        self._seen: list[Verified] = []
+        self._verifier: GrantVerifier | None = None
+        self._seen: list[VerifiedGrant] = []
 
     def verify(self, where: str, subagent: str | None) -> Authority:
         token = read_token(where)
-        guard = self._guard = self._guard or self._runner.run(self._start())
+        verifier = self._verifier = self._verifier or self._runner.run(self._start())
         try:
-            grant = guard._verify(token)
+            grant = verifier.verify(token)
         except Denied as error:
             if error.code != "wrong_provider":
                 raise
@@ -35,18 +33,18 @@ class Broker:
             )
             raise Denied(problem, code=error.code) from None
         self._seen.append(grant)
-        guard._confirm(grant)
-        self._runner.run(guard.load(token))
-        agreed = guard._agreement(grant)
+        verifier.confirm(grant)
+        self._runner.run(verifier.load(grant))
+        agreed = verifier.agreement(grant)
         return Authority(agreed.tools, agreed.skills, agreed.scope)
 
     def finish(self, used: Mapping[str, str], denial: str | None) -> None:
-        if guard := self._guard:
+        if verifier := self._verifier:
             for grant_id, holder in {grant.id: grant.holder for grant in self._seen}.items():
-                guard._note(grant_id, holder, list(used.items()), denial, observed=False)
+                verifier.record(grant_id, holder, list(used.items()), denial)
         with self._runner:
             self._runner.run(self._agent.close())
 
-    async def _start(self) -> Guard:
+    async def _start(self) -> GrantVerifier:
         await self._agent
-        return await self._agent.guard()
+        return verifier_of(await self._agent.guard())

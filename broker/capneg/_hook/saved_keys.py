@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 
-from capneg._guard.tokens import verified_claims
+from capneg._client import verified_claims
 from capneg._hook.authority import Authority
 from capneg._hook.settings import is_content
 from capneg._readers.files import read_text
