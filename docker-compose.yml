@@ -34,6 +34,8 @@ services:
       - --dir=/secrets/keys
       - --secrets=/secrets
       - --nats-url=nats://nats:4222
+      # Only these containers are on Compose's network, and NATS's port is published on loopback.
+      - --private-network
       - --redis-url=redis://redis:6379
       - --agent-url=nats://127.0.0.1:${CAPNEG_NATS_PORT:-4222}
     volumes:

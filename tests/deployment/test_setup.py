@@ -11,7 +11,7 @@ from tests.deployment.servers import HOST, addresses, agree
 from tests.deployment.shared_nats import certificate, start_cluster, tls_setting, write_accounts
 from tests.support.commands import command
 
-URLS = ["--nats-url", "nats://nats", "--redis-url", "redis://redis"]
+URLS = ["--nats-url", "nats://nats", "--private-network", "--redis-url", "redis://redis"]
 
 
 async def test_agents_negotiate_on_another_operators_cluster_with_tls_and_replicas(site):
@@ -50,6 +50,49 @@ def test_a_new_address_reaches_the_services_with_the_same_keys(tmp_path):
 
     before, after = worker_after(), worker_after("--nats-url", "nats://moved")
     assert (after["bus"]["url"], after["signing_key"]) == ("nats://moved", before["signing_key"])
+
+
+def set_up(folder, *flags, code=0):
+    """It connects to nothing."""
+    return command("setup", "--dir", folder, "--redis-url", "redis://127.0.0.1", *flags, code=code)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--nats-url", "nats://remote.invalid"],
+        ["--nats-url", "nats://192.0.2.1:4222"],
+        ["--nats-url", "nats://127.0.0.1,nats://remote.invalid"],
+        ["--nats-url", "nats://localhost:hush@remote.invalid"],
+        ["--nats-url", "nats://127.0.0.1.remote.invalid"],
+        ["--nats-url", "tls://remote.invalid", "--agent-url", "nats://remote.invalid"],
+    ],
+)
+def test_a_plain_link_beyond_loopback_needs_the_operators_word(tmp_path, flags):
+    refusal = set_up(tmp_path, *flags, code=2).stderr
+    assert refusal.startswith(f"capneg: {flags[-2]}: the link to ")
+    assert "--private-network" in refusal
+    assert "hush" not in refusal
+    assert not list(tmp_path.glob("*.*"))
+    set_up(tmp_path, *flags, "--private-network")
+    # The folder remembers --agent-url, but not that the network was private.
+    set_up(tmp_path, *flags[:2], code=2)
+
+
+def test_a_link_on_loopback_or_with_tls_needs_no_word(tmp_path):
+    for url in ("nats://127.0.0.1,nats://[::1]:4222,nats://localhost", "tls://remote.invalid"):
+        set_up(tmp_path / "keys", "--nats-url", url)
+    authority = "--tls-ca", certificate(tmp_path)
+    set_up(tmp_path / "keys", "--nats-url", "nats://remote.invalid", *authority)
+
+
+def test_a_worker_takes_a_plain_link_only_on_the_operators_word(tmp_path):
+    set_up(tmp_path, "--nats-url", "tls://remote.invalid")
+    # The missing policy ends it before it could connect.
+    worker = ["worker", "--dir", tmp_path, "--policy", tmp_path / "absent.yaml"]
+    worker += ["--nats-url", "nats://remote.invalid"]
+    assert "--private-network" in command(*worker, code=2).stderr
+    assert "absent.yaml" in command(*worker, "--private-network", code=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,14 @@
 import argparse
 from pathlib import Path
 
-from capneg_ops.arguments.shared import Add, commands_of, count, operator_flags, setting
+from capneg_ops.arguments.shared import (
+    Add,
+    commands_of,
+    count,
+    operator_flags,
+    private_network_flag,
+    setting,
+)
 
 
 def add_commands(add: Add) -> None:
@@ -16,6 +23,7 @@ def _setup(command: argparse.ArgumentParser) -> None:
     setting(command, "--nats-url", "URL", "several are separated by commas", required=True)
     setting(command, "--redis-url", "URL", "with its password", required=True)
     command.add_argument("--tls-ca", metavar="FILE", type=Path, help="NATS's authority")
+    private_network_flag(command)
     elsewhere = "NATS's address in agents' credentials; default: --nats-url"
     command.add_argument("--agent-url", metavar="URL", help=elsewhere)
     joined = "the public key of capneg's account, on a NATS that has its own operator"

@@ -32,6 +32,11 @@ def label_flag(command: argparse.ArgumentParser, flag: str, summary: str) -> Non
     command.add_argument(flag, metavar="K=V", action="append", default=[], help=summary)
 
 
+def private_network_flag(command: argparse.ArgumentParser) -> None:
+    summary = "allow nats:// beyond loopback: the network is private or otherwise protected"
+    command.add_argument("--private-network", action="store_true", help=summary)
+
+
 def operator_flags(command: argparse.ArgumentParser) -> None:
     deployment(command, "its operator.creds")
     json_flag(command)

@@ -2,13 +2,21 @@
 
 import argparse
 
-from capneg_ops.arguments.shared import Add, address, count, deployment, setting
+from capneg_ops.arguments.shared import (
+    Add,
+    address,
+    count,
+    deployment,
+    private_network_flag,
+    setting,
+)
 
 
 def add_commands(add: Add) -> None:
     command = add("worker", "run one worker against an existing NATS and Redis", "worker:run")
     deployment(command, "its worker.creds")
     setting(command, "--nats-url", "URL", "instead of the one in the credentials")
+    private_network_flag(command)
     setting(command, "--redis-url", "URL", "instead of the one in the credentials")
     setting(command, "--policy", "FILE", "the policy, if none is stored yet")
     where = "where metrics, health and the JWKS are served; default: a free loopback port"

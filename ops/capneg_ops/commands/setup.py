@@ -10,7 +10,7 @@ from capneg._readers.credentials import read_credentials
 from capneg_ops import nats_auth, service_secrets
 from capneg_ops.output import Exit
 from capneg_ops.stack.folder import Folder, State, new_state
-from capneg_ops.stack.network import read_authority
+from capneg_ops.stack.network import check_link_is_protected, read_authority
 from capneg_schemas.credentials import OperatorCredentials, WorkerCredentials
 from capneg_schemas.errors import InvalidInput
 from capneg_workers.redis_link import check_redis_url
@@ -22,6 +22,9 @@ def run(arguments: Namespace) -> Exit:
     ca = read_authority(arguments.tls_ca) if arguments.tls_ca else None
     with folder.locked():
         state = _state(folder, arguments)
+        if not arguments.private_network:
+            check_link_is_protected(arguments.nats_url, "--nats-url", ca=ca)
+            check_link_is_protected(state.agent_url or arguments.nats_url, "--agent-url", ca=ca)
         if arguments.secrets:
             service_secrets.check_owner(arguments.secrets, state, folder)
             redis_url = service_secrets.with_password(redis_url, state.redis_password)

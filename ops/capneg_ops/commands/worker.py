@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from capneg_ops.commands import _inputs
 from capneg_ops.commands._service import on_stop_signal
 from capneg_ops.output import Exit
+from capneg_ops.stack.network import check_link_is_protected
 from capneg_schemas.credentials import WorkerCredentials
 from capneg_workers.json_logs import secrets_in, start_json_logs
 from capneg_workers.worker import Settings, run_worker
@@ -20,6 +21,8 @@ from capneg_workers.worker import Settings, run_worker
 
 def run(arguments: Namespace) -> Exit:
     found = _inputs.credentials(arguments, WorkerCredentials)
+    if arguments.nats_url and not arguments.private_network:
+        check_link_is_protected(arguments.nats_url, "--nats-url", ca=found.store.ca)
     credentials = replace(
         found,
         bus=replace(found.bus, url=arguments.nats_url or found.bus.url),

@@ -1,4 +1,4 @@
-"""Where a local stack listens."""
+"""Where a local stack listens, and which links to NATS need TLS."""
 
 import errno
 import ipaddress
@@ -9,6 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
+from urllib.parse import urlsplit
 
 from capneg._readers.files import read_text
 from capneg_schemas.errors import InvalidInput, Unavailable
@@ -55,6 +56,27 @@ class Exposure:
 
     def authority(self) -> str | None:
         return read_authority(self.ca) if self.ca else None
+
+
+def check_link_is_protected(urls: str, flag: str, *, ca: str | None) -> None:
+    """Refuse a NATS on another machine if the link to it could go without TLS.
+
+    A client that has an authority insists on TLS, whatever the URL's scheme.
+    """
+    from capneg._urls import is_this_machine
+
+    for url in () if ca else urls.split(","):
+        try:
+            host = urlsplit(url).hostname or ""
+        except ValueError:
+            raise InvalidInput("is not a NATS URL such as tls://host:4222", field=flag) from None
+        if url.startswith("nats://") and not is_this_machine(host):
+            problem = (
+                f"the link to {host} leaves this machine, and without TLS whoever is on the path "
+                "can read and alter it: use tls://; or if the network is private or otherwise "
+                "protected, give --private-network"
+            )
+            raise InvalidInput(problem, field=flag, code="usage")
 
 
 def read_authority(path: Path) -> str:
