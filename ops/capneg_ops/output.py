@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from enum import IntEnum
 from itertools import zip_longest
@@ -16,10 +17,14 @@ from capneg._messages import printable
 if TYPE_CHECKING:
     from capneg_schemas.decision import Agreement, Decision, Finding, PathSet
 
+
 _GREEN, _YELLOW, _RED = "32", "33", "31"
 _COLOURS: Final = {"agreed": _GREEN, "ok": _GREEN, "partial": _YELLOW, "warn": _YELLOW}
 _COLOURS.update(rejected=_RED, error=_RED)
 _WIDEST_CELL: Final = 24
+
+Advance = Callable[[int, int], None]
+"""Called with the amount done and the total."""
 
 
 class Exit(IntEnum):
@@ -35,12 +40,6 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def show_warnings() -> None:
-    from capneg_ops import warning_lines
-
-    warning_lines.install()
-
-
 def clock_time(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
@@ -54,7 +53,7 @@ def paint(word: str, width: int = 0) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], *, wrap: bool = True) -> Iterator[str]:
-    """The first row is the heading. A long cell goes on over further lines."""
+    """The first row is the heading. With `wrap`, a long cell takes several lines."""
     shown = ([printable(cell) for cell in row] for row in rows)
     split = _wrapped if wrap else lambda row: [row]
     lines = [(index, line) for index, row in enumerate(shown) for line in split(row)]
@@ -121,3 +120,27 @@ def _paths(paths: PathSet) -> str:
 def _duration(seconds: int) -> str:
     size, unit = next(pair for pair in ((3600, "h"), (60, "m"), (1, "s")) if seconds % pair[0] == 0)
     return f"{seconds // size}{unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def no_progress(_done: int, _total: int) -> None:
+    pass
+
+
+@contextlib.contextmanager
+def progress(label: str, *, wanted: bool = True) -> Iterator[Advance]:
+    """A progress bar on standard error, if that is a terminal."""
+    if not (wanted and sys.stderr.isatty()):
+        yield no_progress
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

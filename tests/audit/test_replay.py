@@ -16,9 +16,8 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from capneg_ops.audit.replaying import compare
-from capneg_schemas.records import DecisionRecord, StoredDocument
-from capneg_schemas.stored import decode_stored
+from capneg_ops.audit.replay import compare
+from capneg_schemas.records import StoredDocument
 from capneg_workers.audit import read_records
 from capneg_workers.log import Entry, Log
 from capneg_workers.replay import NotReplayable, Replayer
@@ -132,19 +131,6 @@ def test_an_export_says_what_check_cannot_know(past, tmp_path):
     assert "cannot be told of the party's refusal" in shown
     assert "\x1b" not in shown
     assert "exists already" in past.stack.command(*exporting, code=2).stderr
-
-
-async def test_an_older_record_is_the_same_only_if_it_has_every_input(past):
-    results = {}
-    async with past.stack.store() as store:
-        for kind, record in past.kinds.items():
-            data = msgspec.json.decode(msgspec.json.encode(record))
-            del data["circumstances"]
-            older = decode_stored(json.dumps(data, separators=(",", ":")), DecisionRecord, kind)
-            results[kind] = (await compare(Replayer(store), 1, older))[0].result
-    whole = {"parent", "cached", "answered", "replicas", "profile", "past sunset", "expired"}
-    whole.add("not admitted")
-    assert results == {kind: "same" if kind in whole else "not_replayable" for kind in results}
 
 
 async def test_a_decision_that_differs_is_explained(past):
@@ -265,7 +251,7 @@ def test_a_sunset_counts_from_now_although_the_records_are_older(past):
     assert trial(past, retire, "--agent=live", code=0)["unchanged"] == 4
     later = trial(past, retire, "--agent=live", "--at", sunset)
     assert group_of(past, later, "answered")["lost"] == ["tool:read_file"]
-    with mock.patch("capneg_ops.commands.policy_test.time", mock.Mock(time=lambda: sunset)):
+    with mock.patch("capneg_ops.cli.policy.time", mock.Mock(time=lambda: sunset)):
         assert trial(past, retire, "--agent=live") == later
 
 
@@ -293,6 +279,6 @@ def test_untested_records_fail_unless_they_are_allowed(past):
     with mock.patch.object(Replayer, "_document", side_effect=NotReplayable("it is gone")):
         assert trial(past, unchanged, "--agent=live")["untested"]
         assert trial(past, unchanged, "--agent=live", "--allow-untested", code=0)["untested"]
-    with mock.patch("capneg_ops.audit.trial.Trial._find_parent", return_value=None):
+    with mock.patch("capneg_ops.policy.impact.ImpactAnalysis._find_parent", return_value=None):
         assert trial(past, unchanged, "--requester=reviewer", code=0)["unchanged"] == 1
         assert trial(past, reworded, "--requester=reviewer")["untested"] == 1

@@ -11,17 +11,17 @@ import pytest
 from msgspec.structs import replace
 
 import capneg
-from capneg_ops.audit.trust import AuditKeys, KnownKey, seal_of
-from capneg_ops.commands._audit import find_record
+from capneg_ops.admin import replicas
+from capneg_ops.audit.keys import AuditKeys, KnownKey, seal_of
+from capneg_ops.audit.selection import find_record
 from capneg_ops.output import clock_time
-from capneg_ops.streams import replicas
 from capneg_schemas.canonical import encode
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import BrokerKey, BrokerKeys
 from capneg_schemas.signing import PrivateKey
 from capneg_workers.ledger import as_record, decisions_of
 from capneg_workers.log import Log
-from capneg_workers.store import CONFIG, DECISION_SUBJECT, DECISIONS, REVOCATIONS
+from capneg_workers.store import CONFIG, DECISIONS, REVOCATIONS
 from tests.support.commands import command
 from tests.support.documents import needing, offering
 from tests.support.stack import OPEN_POLICY, running_stack
@@ -306,7 +306,7 @@ async def test_replicas_go_back_when_one_stream_is_refused():
                 raise InvalidInput("no room")
             counts[name] = config["num_replicas"]
         config = {"num_replicas": counts[name], "max_bytes": 0}
-        return {"config": config, "state": {"messages": 0, "bytes": 0}}
+        return {"config": config, "state": {"messages": 0, "bytes": 0}, "cluster": {"name": "c"}}
 
     names = mock.AsyncMock(return_value=list(counts))
     with (
@@ -391,10 +391,9 @@ async def test_a_message_that_is_no_record_stops_neither_readers_nor_revoking(
 ):
     events = planner.events()
     async with stack.store() as store:
-        await store.jetstream.publish(DECISION_SUBJECT, b"junk")
-        for span in (1200, 7200):
+        for span, junk in (1200, b"junk"), (1200, b'x\n{"format":1}'), (7200, b'x\n{"format":1}'):
             filed = decisions_of(planner.name, coder.name, "granted", span)
-            await store.jetstream.publish(filed, b'x\n{"format":1}')
+            await store.jetstream.publish(filed, junk)
     await coder.advertise(offering(coder, "read_file"))
     grant = await planner.negotiate(coder.name, needing(planner))
     assert (await take(events, 1))[0].grant_id == grant.id

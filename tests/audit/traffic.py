@@ -5,8 +5,8 @@ import contextlib
 import time
 
 import capneg
-from capneg_ops.control import controlling
-from capneg_ops.enrolment import enrol
+from capneg_ops.admin.control import controlling
+from capneg_ops.admin.enrolment import enrol
 
 SOON = int(time.time()) + 800
 READING = {"read": ["/p/**"]}

@@ -7,14 +7,12 @@ from collections import Counter
 import pytest
 
 from capneg import Unavailable
-from capneg_ops.bench import usage
-from capneg_ops.bench.barrage import Tally
-from capneg_ops.bench.load import Round, open_loop
-from capneg_ops.bench.memory import growth_row
-from capneg_ops.bench.projection import AuditCap, Costs, project
-from capneg_ops.bench.report import figure
-from capneg_ops.bench.rows import Row, Target
-from capneg_ops.bench.series import Series, in_turn
+from capneg_ops.bench import load
+from capneg_ops.bench.generators import LoadResult
+from capneg_ops.bench.harness import Measurement, Target
+from capneg_ops.bench.load import Round, Series, interleave, open_loop
+from capneg_ops.bench.runner import figure
+from capneg_ops.bench.workers import AuditCap, NegotiationCosts, growth_row, project
 
 
 @pytest.mark.parametrize(
@@ -31,17 +29,17 @@ from capneg_ops.bench.series import Series, in_turn
     ],
 )
 def test_a_target_is_on_the_ratio_if_there_is_a_baseline(fields, met):
-    assert Row(name="row", unit="ms", value=10, **fields).is_met is met
+    assert Measurement(name="row", unit="ms", value=10, **fields).is_met is met
 
 
 async def test_a_series_takes_medians_of_rounds_in_turn(monkeypatch):
-    monkeypatch.setattr(usage, "_LONGEST_SETTLING", 0)
+    monkeypatch.setattr(load, "_LONGEST_SETTLING", 0)
     rounds = iter(Round(1, [number] * number) for number in (1, 20, 9, 40, 2, 30))
 
     async def play():
         return next(rounds)
 
-    first, second = await in_turn(3, Series({}, play), Series({}, play))
+    first, second = await interleave(3, Series({}, play), Series({}, play))
     assert (first.rate, first.latency(99), first.count) == (2, 2, 12)
     assert (second.rate, second.latency(99), second.count) == (30, 30, 90)
 
@@ -61,7 +59,7 @@ async def test_a_stall_counts_against_the_calls_that_were_due_during_it():
 def test_only_timely_grants_within_the_window_are_useful():
     early, late, after = (0.5, 1.0), (1.0, 3.5), (5.9, 6.1)
     granted = [early, late, after, (1.0, 3.0), (5.0, 5.5)]
-    tally = Tally(12, 6.0, granted, Counter(overloaded=4))
+    tally = LoadResult(12, 6.0, granted, Counter(overloaded=4))
     assert tally.useful_rate(since=2) == 2 / 4
     assert tally.details() == {
         "offered_per_s": 2,
@@ -80,7 +78,7 @@ def test_memory_is_flat_if_the_second_half_adds_little(sizes, flat):
 
 
 def test_the_projection_follows_from_the_costs():
-    costs = Costs(worker=300, redis=20, nats=80, append=25, record_bytes=1000)
+    costs = NegotiationCosts(worker=300, redis=20, nats=80, append=25, record_bytes=1000)
     rows = project(costs, AuditCap(size_bytes=10**9, age_seconds=1000))
     assert [row.value for row in rows] == [43, 3, 12, 10, 1000, 40_000, 50_000]
     assert all(row.name.startswith("projected: ") for row in rows)
@@ -91,12 +89,12 @@ def test_the_projection_follows_from_the_costs():
     ("text", "seconds"), [("0:01.25", 1.25), ("01:02:03", 3723), ("2-00:00:01", 172_801)]
 )
 def test_the_cpu_time_that_ps_prints_is_read(text, seconds):
-    assert usage.clock_seconds(text) == seconds
+    assert load.clock_seconds(text) == seconds
 
 
 def test_cpu_time_is_that_of_the_process():
     before = time.process_time()
-    read = usage.cpu_seconds(os.getpid())
+    read = load.cpu_seconds(os.getpid())
     assert before - 0.1 <= read <= time.process_time() + 0.1
 
 

@@ -1,17 +1,15 @@
 """`capneg bench` as a user runs it. No test asserts a time."""
 
 import json
-import sys
-from types import SimpleNamespace
 
 import pytest
 
-from capneg_ops.bench import PARTS
-from capneg_ops.bench.rows import Row, Target
+from capneg_ops.bench import PARTS, runner
+from capneg_ops.bench.harness import Measurement, Target
 from capneg_ops.cli import main
 from tests.support.processes import cli
 
-MISSED = Row(
+MISSED = Measurement(
     name="calls",
     unit="/s",
     value=1500,
@@ -25,14 +23,13 @@ MISSED = Row(
 @pytest.fixture
 def part(monkeypatch):
     def replace(name, outcome):
-        def measure(_effort):
+        def measure(_quick):
             print("a peer's chatter")
             if isinstance(outcome, BaseException):
                 raise outcome
             return outcome
 
-        module = SimpleNamespace(measure=measure)
-        monkeypatch.setitem(sys.modules, f"capneg_ops.bench.{name}", module)
+        monkeypatch.setitem(runner.MEASURES, name, measure)
 
     return replace
 
@@ -70,7 +67,10 @@ def test_a_missed_target_is_shown_and_is_no_failure(part, capsys):
 
 
 def test_a_missing_peer_names_the_extra(part, capsys):
-    part("storms", [Row(name="check", unit="µs", value=9, baseline="a peer", target=MISSED.target)])
+    part(
+        "storms",
+        [Measurement(name="check", unit="µs", value=9, baseline="a peer", target=MISSED.target)],
+    )
     assert main(["bench", "storms"]) == 0
     printed = capsys.readouterr().out
     assert "not measured (a peer)" in printed
@@ -80,7 +80,10 @@ def test_a_missing_peer_names_the_extra(part, capsys):
 
 
 def test_a_quick_run_gives_no_verdict(part, capsys):
-    part("storms", [MISSED, Row(name="size", unit="MB", value=1, target=Target("at most", 2))])
+    part(
+        "storms",
+        [MISSED, Measurement(name="size", unit="MB", value=1, target=Target("at most", 2))],
+    )
     assert main(["bench", "storms", "--quick"]) == 0
     printed = capsys.readouterr().out
     assert not {"met", "met,", "met.", "MISSED"} & set(printed.split())
@@ -107,6 +110,7 @@ def test_an_interruption_keeps_what_was_measured(part, capsys):
 
 
 def test_all_runs_every_part(part, capsys):
+    assert tuple(runner.MEASURES) == PARTS
     for name in PARTS:
         part(name, [MISSED])
     assert main(["bench", "all", "--json"]) == 0

@@ -3,13 +3,12 @@
 import pytest
 
 from capneg_ops.bench import checks, gateway
-from capneg_ops.bench.checks_peers import Call, Checker
-from capneg_ops.bench.rows import Effort
+from capneg_ops.bench.checks import Checker, SampleCall
 from tests.support.sweep import seeds
 
 
 def test_the_checks_are_timed():
-    rows = checks.measure(Effort(quick=True))
+    rows = checks.measure(quick=True)
     assert [row.target.bound for row in rows] == [0.25, 1.0, 1.1, 1.1]
     assert rows[-1].ratio > 0
     assert rows[0].details["reporting_cpu_us"] > 0
@@ -17,11 +16,11 @@ def test_the_checks_are_timed():
 
 def test_a_check_that_denies_nothing_is_not_timed():
     with pytest.raises(RuntimeError, match="allows"):
-        checks._require_sound(Checker(str, str), Call("tool_0", "/work/area-0/a"))
+        checks._require_sound(Checker(str, str), SampleCall("tool_0", "/work/area-0/a"))
 
 
 @pytest.mark.skipif(seeds(True, full=False), reason="it runs only in the full sweep")
 def test_the_gateway_is_timed():
-    rows = gateway.measure(Effort(quick=True))
+    rows = gateway.measure(quick=True)
     assert [row.name.rpartition(", ")[2] for row in rows] == ["one tool", "tools in turn"]
     assert all(row.details["direct_ms"] > 0 for row in rows)

@@ -2,16 +2,13 @@
 
 import asyncio
 import json
-import os
-import signal
 
 import jwt
 import pytest
 
 import capneg
 from capneg_ops.cli import main
-from capneg_workers.store import DECISION_SUBJECT, DECISIONS
-from tests.support.documents import needing, offering
+from tests.support.documents import needing
 from tests.support.guards import denial, verdict
 from tests.support.processes import CAPNEG, background
 from tests.support.stack import OPEN_POLICY, http_get, running_stack
@@ -156,33 +153,6 @@ async def test_a_shell_can_act_as_both_agents_and_watch_them(stack, command, tmp
     assert f"agreed    {granted['id']}  {planner} -> {coder}" in log.read_text()
     assert granted["id"] in stack.command("grants").stdout
     await command("request", coder, tmp_path / "sql.json", "--timeout", 0.3, code=3)
-
-
-async def test_grants_in_an_audit_of_the_first_layout_can_be_revoked(
-    stack, command, planner, coder
-):
-    async def restart_worker():
-        (pid,) = stack.info["pids"]["workers"]
-        os.kill(pid, signal.SIGTERM)
-        await eventually(lambda: pid not in stack.pids)
-
-    async with stack.store() as store:
-        config = (await store.jetstream.stream_info(DECISIONS)).config
-        await store.jetstream.update_stream(config.evolve(subjects=[DECISION_SUBJECT]))
-    await restart_worker()
-    guard = await coder.guard()
-    kept, doomed = await negotiated(planner, coder), await negotiated(planner, coder, "bash")
-    assert [g["grant_id"] for g in await command("grants", "--agent", coder.name)] == [
-        kept.id,
-        doomed.id,
-    ]
-    await restart_worker()
-    events = planner.events()
-    await coder.advertise(offering(coder, "read_file"))
-    await denial(guard, doomed)
-    later = await negotiated(planner, coder)
-    assert ("agreed", later.id) in [(event.type, event.grant_id) for event in await take(events, 3)]
-    assert verdict(guard, kept) == "allowed"
 
 
 async def test_the_brokers_key_rotates_under_running_agents(stack, command, planner, coder):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import capneg
-from capneg_ops.arguments import GROUPS, build_parser
+from capneg_ops.cli import GROUPS, build_parser
 from tests.hook import support
 from tests.support.commands import command
 from tests.support.processes import cli
@@ -15,14 +15,15 @@ from tests.support.processes import cli
 LISTING = """
 import sys
 from capneg_ops.cli import main
-status = main()
-print(*sys.modules)
-sys.exit(status)
+try:
+    sys.exit(main())
+finally:
+    print(*sys.modules)
 """
 NEVER = {
     *("asyncio", "capneg_workers", "cryptography", "httpx", "importlib.metadata", "jwt", "logging"),
     *("nats", "opentelemetry", "redis", "rich", "ssl", "subprocess", "tenacity", "tomllib"),
-    "capneg_ops.arguments.operating",
+    "capneg_ops.cli.admin",
 }
 
 
@@ -31,10 +32,21 @@ def loaded_by(*words, **options):
     return set(listed.splitlines()[-1].split())
 
 
+def groups_among(loaded):
+    return {group for group in GROUPS if f"capneg_ops.cli.{group}" in loaded}
+
+
+def test_help_loads_every_group_and_nothing_heavy():
+    loaded = loaded_by("--help")
+    assert groups_among(loaded) == GROUPS.keys()
+    assert loaded & {*NEVER, "msgspec", "yaml"} == {"logging", "capneg_ops.cli.admin"}
+
+
 def test_check(tmp_path):
     command("init", tmp_path)
     loaded = loaded_by("check", "request.yaml", "descriptor.yaml", cwd=tmp_path)
     assert {"capneg.engine", "yaml"} <= loaded
+    assert groups_among(loaded) == {"check"}
     assert not loaded & {*NEVER, "nacl", "capneg.manifest"}
 
 
@@ -50,6 +62,7 @@ def test_the_hook_with_a_binding(tmp_path):
     call = json.dumps(support.event(tmp_path / "project", "Write", {"file_path": "a"}))
     loaded = loaded_by("hook", *flags, input=call, env={"CAPNEG_SECRET_KEY": support.KEY})
     assert "capneg.manifest" in loaded
+    assert groups_among(loaded) == {"hook"}
     assert not loaded & {*NEVER, "nacl", "yaml", "capneg.engine"}
 
 

@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import capneg
+from capneg_ops.admin.folder import Folder, Ports, new_state
 from capneg_ops.stack import servers
-from capneg_ops.stack.folder import Folder, Ports, new_state
 from capneg_ops.stack.network import free_ports
 from tests.support.documents import needing, offering
 from tests.support.processes import cli, is_running

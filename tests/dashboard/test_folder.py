@@ -1,19 +1,15 @@
-import json
 import socket
 
-from capneg_ops.stack.folder import Folder, Ports, new_state
+from capneg_ops.admin.folder import Folder, Ports, new_state
 from capneg_ops.stack.network import Exposure, free_ports
 from capneg_ops.stack.supervisor import Stack
 
 
-def test_an_older_folder_gets_a_port_and_a_token_and_keeps_them(tmp_path, caplog):
+def test_a_folder_gets_a_port_and_a_token_and_keeps_them(tmp_path, caplog):
     folder = Folder(tmp_path)
     folder.write(
         new_state(Ports(*free_ports(2), ())), "nats://127.0.0.1", "redis://127.0.0.1", None
     )
-    older = json.loads(folder.state.read_text())
-    del older["dashboard_token"], older["ports"]["dashboard"]
-    folder.state.write_text(json.dumps(older))
 
     def opened():
         Stack(folder, 1, Exposure())

@@ -36,8 +36,8 @@ def test_a_workers_totals_are_its_metrics_summed_over_other_labels():
 
 def test_each_step_has_its_own_figures_and_silence_is_a_gap():
     traffic = Traffic(START)
-    traffic.hear(figures(agreed=9, rejected=1, lookups={"hit": 1, "miss": 3}), START + 2)
-    traffic.hear(figures(uptime=11, agreed=9, rejected=6), START + 12)
+    traffic.record(figures(agreed=9, rejected=1, lookups={"hit": 1, "miss": 3}), START + 2)
+    traffic.record(figures(uptime=11, agreed=9, rejected=6), START + 12)
     seen = traffic.over(RANGES["5m"], START + 14)
     first, gap, last = seen["points"][-3:]
     assert (first["success"], first["per_second"], first["cache_hits"]) == (0.9, 2, 0.25)
@@ -48,9 +48,9 @@ def test_each_step_has_its_own_figures_and_silence_is_a_gap():
 
 def test_a_restarted_worker_counts_from_zero_and_an_older_one_from_when_it_was_heard():
     traffic = Traffic(START)
-    traffic.hear(figures("old", uptime=50, agreed=1000), START + 1)
-    traffic.hear(figures("old", uptime=51, agreed=1002), START + 2)
-    traffic.hear(figures("new", uptime=1, agreed=5), START + 9)
+    traffic.record(figures("old", uptime=50, agreed=1000), START + 1)
+    traffic.record(figures("old", uptime=51, agreed=1002), START + 2)
+    traffic.record(figures("new", uptime=1, agreed=5), START + 9)
     assert counted(traffic, 9) == 7
     assert [(w["run"], w["state"]) for w in traffic.workers(START + 9)] == [
         ("new", "up"),
@@ -60,7 +60,7 @@ def test_a_restarted_worker_counts_from_zero_and_an_older_one_from_when_it_was_h
 
 def test_the_broker_is_failing_for_a_while_after_a_failure_of_its_own():
     traffic = Traffic(START)
-    traffic.hear(figures(failures={"redis_unavailable": 2, "provider_absent": 3}), START + 2)
+    traffic.record(figures(failures={"redis_unavailable": 2, "provider_absent": 3}), START + 2)
     assert traffic.health(START + 19)["causes"] == ["redis_unavailable"]
     assert traffic.health(START + 20)["causes"] == []
     total = traffic.over(RANGES["5m"], START + 20)["total"]
@@ -70,26 +70,26 @@ def test_the_broker_is_failing_for_a_while_after_a_failure_of_its_own():
 @pytest.mark.parametrize(("fill", "causes"), [(None, []), (0.98, []), (0.985, ["audit_full"])])
 def test_a_full_audit_is_a_cause_before_anything_fails(fill, causes):
     traffic = Traffic(START)
-    traffic.hear(figures(audit_fill=fill), START + 2)
+    traffic.record(figures(audit_fill=fill), START + 2)
     assert traffic.health(START + 3) == {"causes": causes, "audit_fill": fill or 0}
     assert traffic.health(START + 9)["causes"] == []
 
 
 def test_a_worker_that_was_forgotten_is_not_counted_twice():
     traffic = Traffic(START)
-    traffic.hear(figures(agreed=5), START + 2)
+    traffic.record(figures(agreed=5), START + 2)
     assert traffic.workers(START + 400) == []
-    traffic.hear(figures(uptime=400, agreed=5), START + 401)
+    traffic.record(figures(uptime=400, agreed=5), START + 401)
     assert (counted(traffic, 401), counted(traffic, 401, "5m")) == (5, 0)
 
 
 def test_what_is_kept_does_not_grow():
     traffic = Traffic(START)
     for number in range(1100):
-        traffic.hear(figures(str(number)), START + 2)
+        traffic.record(figures(str(number)), START + 2)
     assert len(traffic.workers(START + 2)) == 1024
     for number in range(1, 300):
-        traffic.hear(figures(), START + 900 * number)
+        traffic.record(figures(), START + 900 * number)
     assert all(len(steps) <= span.steps for span, steps in traffic._steps.items())
 
 

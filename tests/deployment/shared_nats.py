@@ -2,7 +2,7 @@
 
 import subprocess
 
-from capneg_ops.nats_auth import _jwt, new_seed, public_key
+from capneg_ops.admin.nats_auth import _jwt, new_seed, public_key
 from tests.deployment.servers import HOST, addresses
 from tests.support.waiting import wait_for
 

@@ -49,6 +49,9 @@ async def test_a_restored_broker_has_its_agents_grants_revocations_and_audit(sit
     shutil.rmtree(tmp_path / f"data-{nats_port}")
     site.redis_client(redis_port).flushall()
     site.nats(nats_port)
+    refusal = run("store", "restore", backup, "--replicas", 3, code=2).stderr
+    assert "3 replicas need a cluster" in refusal
+    assert "capneg-probe" not in run("store", "status").stdout
     assert site.json("audit", "list") == []
     run("store", "restore", backup)
     run("store", "restore", backup, "--replace")

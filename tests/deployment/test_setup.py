@@ -6,7 +6,9 @@ import shutil
 
 import pytest
 
-from capneg_ops.nats_auth import new_seed, public_key
+from capneg_ops.admin.nats_auth import new_seed, public_key
+from capneg_ops.admin.replicas import check_replicas
+from capneg_ops.jetstream import on_stream, stream_names
 from tests.deployment.servers import HOST, addresses, agree
 from tests.deployment.shared_nats import certificate, start_cluster, tls_setting, write_accounts
 from tests.support.commands import command
@@ -23,6 +25,13 @@ async def test_agents_negotiate_on_another_operators_cluster_with_tls_and_replic
     write_accounts(site.folder / "theirs.conf", account, signing_key, new_seed("account"))
     start_cluster(site, ports, tls_setting(site.folder), accounts="theirs.conf")
     site.redis(redis_port)
+
+    # As before a restore, there is no stream that could tell of the cluster.
+    async with site.stack.store() as store:
+        for name in await stream_names(store):
+            await on_stream(store, "DELETE", name)
+        await check_replicas(store, 3)
+        assert await stream_names(store) == []
 
     streams = site.json("store", "replicas", 3)
     assert "capneg-decisions" in [each["stream"] for each in streams]

@@ -5,8 +5,8 @@ from contextlib import closing
 from msgspec import Raw
 
 import capneg
-from capneg_ops.suggest.evidence import Evidence
-from capneg_ops.suggest.tighten import suggest
+from capneg_ops.policy.suggest.evidence import Evidence
+from capneg_ops.policy.suggest.tighten import suggest
 from capneg_schemas.canonical import canonical, encode, plain
 from capneg_schemas.convert import convert
 from capneg_schemas.documents import Descriptor

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 import capneg
-from capneg_ops import lint
-from capneg_ops.lint.globs import meet
+from capneg_ops.policy import check as lint
+from capneg_ops.policy.check.context import meet
 from capneg_schemas.convert import convert
 from capneg_schemas.names import matches
 from capneg_schemas.policy import Policy

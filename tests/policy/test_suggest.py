@@ -9,7 +9,7 @@ import capneg
 from capneg._hook.call import Call
 from capneg._hook.tools import summary_of
 from capneg_ops.audit.retention import check_policy
-from capneg_ops.suggest.cover import MOST_PATTERNS
+from capneg_ops.policy.suggest.paths import MOST_PATTERNS
 from capneg_schemas.canonical import encode, plain
 from capneg_schemas.convert import convert
 from capneg_schemas.policy import Policy

@@ -1,1 +1,1 @@
-"""Read the audit as a whole: select, export, verify, replay, and try a policy on it."""
+"""Read the audit as a whole: select, export, verify and replay it, and set its retention."""

@@ -5,38 +5,89 @@ written, less their endings, so an export survives a change of line endings or o
 """
 
 import codecs
+import contextlib
 import hashlib
 import io
 import itertools
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
-from typing import IO, Annotated, Final, Literal
+from pathlib import Path
+from typing import IO, Annotated, Final, Literal, NamedTuple, cast
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
 from capneg._readers.files import encoding_of
+from capneg_ops.audit.keys import keys_of, read_history, seal_of
+from capneg_ops.audit.retention import kept_since
 from capneg_ops.audit.selection import Selection
-from capneg_ops.audit.stretch import Bounds, read_stretch
-from capneg_ops.audit.trust import keys_of, read_history, seal_of
-from capneg_ops.progress import Advance
+from capneg_ops.output import Advance
 from capneg_schemas.canonical import UNREADABLE
 from capneg_schemas.credentials import OperatorCredentials
-from capneg_schemas.errors import InvalidInput
+from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.signing import PublicKey
 from capneg_schemas.stored import Stored, decode_stored
 from capneg_workers.ledger import Sieve
-from capneg_workers.log import Entry
-from capneg_workers.store import Store
+from capneg_workers.log import Entry, Log
+from capneg_workers.store import DECISIONS, Store
+
+_READ_FIRST: Final = 32
 
 _LONGEST_LINE: Final = 96 << 20
 """Room for the largest message that NATS can be set to carry, in base64."""
 
-_Whole = Annotated[int, Meta(ge=0, lt=1 << 48)]
+_Natural = Annotated[int, Meta(ge=0, lt=1 << 48)]
 
 
-class Header(Stored, frozen=True, kw_only=True):
+class Bounds(NamedTuple):
+    """The sequences that an export or a verification covers."""
+
+    first: int
+    last: int
+    kept_since: int
+    """No record from after this Unix second belongs before `first`."""
+
+
+async def read_range(
+    store: Store, selection: Selection, seals: tuple[str, ...], advance: Advance
+) -> tuple[Bounds, AsyncGenerator[Entry, None]]:
+    """The undecoded entries within the selection's times, and the bounds of that range.
+
+    The times are by NATS's clock, so that the ranges of adjacent periods fit together.
+    """
+    log = Log(store, DECISIONS)
+    sequences = await selection.sequences(log)
+    # The oldest records may be ageing out right now: begin with those that outlive a first read.
+    head = [entry async for entry in log.within(sequences[:_READ_FIRST])]
+    oldest, unread = (await log.extent()).start, sequences[_READ_FIRST:]
+    first = max(sequences.start, oldest)
+
+    async def entries() -> AsyncGenerator[Entry, None]:
+        for entry in head:
+            if entry.sequence >= first:
+                yield entry
+        expected = max(first, unread.start)
+        async with aclosing(log.within(range(expected, sequences.stop))) as rest:
+            async for entry in rest:
+                await _check_not_overtaken(log, range(expected, entry.sequence))
+                yield entry
+                expected = entry.sequence + 1
+                advance(expected - first, sequences.stop - first)
+        await _check_not_overtaken(log, range(expected, sequences.stop))
+
+    since = max(await kept_since(store, seals), selection.since or 0)
+    return Bounds(first, max(first, sequences.stop) - 1, since), entries()
+
+
+async def _check_not_overtaken(log: Log, gap: range) -> None:
+    if gap and (await log.extent()).start > gap.start:
+        problem = "records aged out while they were being read; run it again"
+        raise Unavailable(problem, code="store_unavailable")
+
+
+class ExportHeader(Stored, frozen=True, kw_only=True):
     type: Literal["capneg-audit"]
     issuer: str
     exported_at: int
@@ -55,32 +106,32 @@ class Header(Stored, frozen=True, kw_only=True):
         return Bounds(self.first, self.last, self.kept_since)
 
 
-class _Record(Struct, frozen=True, tag="record"):
-    sequence: _Whole
-    stored_at: _Whole
+class _RecordLine(Struct, frozen=True, tag="record"):
+    sequence: _Natural
+    stored_at: _Natural
     subject: str
     signature: str
     record: Raw
 
 
-class _Damaged(Struct, frozen=True, tag="damaged"):
-    """A message in the stream that is no frame. It is evidence too."""
+class _DamagedLine(Struct, frozen=True, tag="damaged"):
+    """A message in the stream that is not a signed record. It is exported as evidence."""
 
-    sequence: _Whole
-    stored_at: _Whole
+    sequence: _Natural
+    stored_at: _Natural
     subject: str
     data: bytes
 
 
-class _Seal(Struct, frozen=True, tag="seal"):
+class _SealLine(Struct, frozen=True, tag="seal"):
     """`frame` is the signature, a line feed, and the digest of all earlier lines."""
 
     records: int
     frame: str
 
 
-_LINES: Final = msgspec.json.Decoder(_Record | _Damaged | _Seal)
-_RECORDS: Final = msgspec.json.Decoder(_Record)
+_LINES: Final = msgspec.json.Decoder(_RecordLine | _DamagedLine | _SealLine)
+_RECORDS: Final = msgspec.json.Decoder(_RecordLine)
 
 
 async def write_export(
@@ -99,8 +150,8 @@ async def write_export(
         file.write(f"{line.decode()}\n")
 
     history = await read_history(store)
-    bounds, entries = await read_stretch(store, selection, keys_of(operator).seals, advance)
-    header = Header(
+    bounds, entries = await read_range(store, selection, keys_of(operator).seals, advance)
+    header = ExportHeader(
         type="capneg-audit",
         issuer=operator.broker.issuer,
         exported_at=int(time.time()),
@@ -117,44 +168,44 @@ async def write_export(
                 write(_line(entry))
                 count += 1
     frame = seal_of(operator).frame("export", [count, hashed.hexdigest()])
-    write(msgspec.json.encode(_Seal(count, frame.decode())))
+    write(msgspec.json.encode(_SealLine(count, frame.decode())))
     return count
 
 
 def _line(entry: Entry) -> bytes:
     signature, _, body = entry.data.partition(b"\n")
     entry = entry._replace(time=int(entry.time))
-    place = entry.sequence, int(entry.time), entry.subject
+    position = entry.sequence, int(entry.time), entry.subject
     try:
-        line = msgspec.json.encode(_Record(*place, signature.decode(), Raw(body)))
+        line = msgspec.json.encode(_RecordLine(*position, signature.decode(), Raw(body)))
         if len(line.splitlines()) == 1 and _entry(_RECORDS.decode(line.decode())) == entry:
             return line
     except UNREADABLE:
         pass
-    return msgspec.json.encode(_Damaged(*place, entry.data))
+    return msgspec.json.encode(_DamagedLine(*position, entry.data))
 
 
-def _entry(line: _Record | _Damaged) -> Entry:
-    if isinstance(line, _Damaged):
+def _entry(line: _RecordLine | _DamagedLine) -> Entry:
+    if isinstance(line, _DamagedLine):
         return Entry(line.sequence, line.stored_at, line.subject, line.data)
     frame = line.signature.encode() + b"\n" + bytes(line.record)
     return Entry(line.sequence, line.stored_at, line.subject, frame)
 
 
-class Export:
-    """An export that is being read. Raises InvalidInput if the file is none."""
+class ExportReader:
+    """Reads an export line by line. Raises InvalidInput if the file has no header."""
 
     def __init__(self, file: io.BufferedIOBase, source: str) -> None:
         self.source = source
         self._lines = _lines(file, source)
         self._hashed = hashlib.sha256()
         self._count = 0
-        self._seal: _Seal | None = None
+        self._seal: _SealLine | None = None
         _, first = next(self._lines, (0, b""))
         if b'"capneg-audit"' not in first:
             problem = "does not begin with the header of `capneg audit export`"
             raise InvalidInput(f"{problem}: it is another kind of file, or cut off", source=source)
-        self.header = decode_stored(first, Header, source)
+        self.header = decode_stored(first, ExportHeader, source)
         self._hashed.update(first + b"\n")
 
     def __iter__(self) -> Iterator[Entry | str]:
@@ -168,7 +219,7 @@ class Export:
             except UNREADABLE as error:
                 yield f"line {number} is damaged: {error}"
             else:
-                if isinstance(line, _Seal):
+                if isinstance(line, _SealLine):
                     self._seal = line
                     continue
                 yield _entry(line)
@@ -176,7 +227,7 @@ class Export:
             self._count += 1
 
     def fault_of_seal(self, seals: tuple[str, ...]) -> str | None:
-        """Once it has been read. Without `seals`, anyone could have made the seal."""
+        """Call it after reading every line. With no `seals`, the signer is not checked."""
         if self._seal is None:
             return "the export has no seal: its end is cut off"
         frame = self._seal.frame.encode()
@@ -189,7 +240,7 @@ class Export:
 
 
 def _lines(file: io.BufferedIOBase, source: str) -> Iterator[tuple[int, bytes]]:
-    """In UTF-8, without their endings and the empty ones."""
+    """Each line that is not empty, with its number, in UTF-8 and without its ending."""
     start = file.read(4)
     decoder = codecs.getincrementaldecoder(encoding_of(start))(errors="replace")
     chunks = itertools.chain([start], iter(lambda: file.read(1 << 16), b""))
@@ -202,3 +253,13 @@ def _lines(file: io.BufferedIOBase, source: str) -> Iterator[tuple[int, bytes]]:
                 yield number, stripped.encode()
         if len(pending) > _LONGEST_LINE:
             raise InvalidInput(f"line {number + 1} is longer than any record", source=source)
+
+
+@contextlib.contextmanager
+def open_export(path: str) -> Iterator[ExportReader]:
+    """`-` is standard input."""
+    if path == "-":
+        yield ExportReader(cast("io.BufferedIOBase", sys.stdin.buffer), "standard input")
+    else:
+        with Path(path).open("rb") as file:
+            yield ExportReader(file, path)

@@ -11,9 +11,9 @@ import time
 from contextlib import aclosing
 from typing import Final, NamedTuple
 
-from capneg_ops.audit.trust import seal_of
+from capneg_ops.audit.keys import seal_of
+from capneg_ops.jetstream import on_stream
 from capneg_ops.output import clock_time
-from capneg_ops.streams.api import on_stream
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.grant import LONGEST_LIFE
@@ -43,14 +43,14 @@ class _Horizon(Stored, frozen=True):
     time: int
 
 
-class _Sealed(Stored, frozen=True):
-    """A horizon under the operator's seal, which is made for it as for an export's last line."""
+class _SealedHorizon(Stored, frozen=True):
+    """A horizon, signed with the operator's seal in the same way as an export."""
 
     frame: str
 
 
 class _Limits(NamedTuple):
-    """0 is none, as in `Room`."""
+    """A stream's limits, in seconds and bytes. 0 is no limit."""
 
     max_age: int
     size: int
@@ -60,7 +60,7 @@ class _Limits(NamedTuple):
 
 
 def kept_for(room: Room) -> int:
-    """In seconds, without the margin."""
+    """The retention in seconds, without the margin that the stream adds to it."""
     return room.max_age - AGE_MARGIN if room.max_age % _HOUR == AGE_MARGIN else room.max_age
 
 
@@ -73,7 +73,8 @@ def spell_keep(seconds: int) -> str:
 async def kept_since(store: Store, seals: tuple[str, ...]) -> int:
     """The Unix second since which no record can have aged out.
 
-    The stream's age is on the store's word, so it counts only as far as capneg would set it.
+    Whoever controls the store can shorten the stream's age limit, so it is believed only down to
+    the shortest retention that capneg sets.
     """
     age = (await Room.of(store)).max_age
     by_age = int(time.time()) - max(age, _SHORTEST_KEEP) if age else 0
@@ -85,7 +86,7 @@ async def kept_since(store: Store, seals: tuple[str, ...]) -> int:
 
 
 async def _horizon(store: Store, seals: tuple[str, ...]) -> int:
-    sealed, _ = await store.load(names.CONFIG, _HORIZON, _Sealed)
+    sealed, _ = await store.load(names.CONFIG, _HORIZON, _SealedHorizon)
     if sealed is None:
         return 0
     frame = sealed.frame.encode()
@@ -127,7 +128,9 @@ async def set_retention(
     if age != room.max_age:
         seal = seal_of(operator)
         horizon = _Horizon(await kept_since(store, (seal.public.text,)))
-        await store.put(names.CONFIG, _HORIZON, _Sealed(seal.frame("export", horizon).decode()))
+        await store.put(
+            names.CONFIG, _HORIZON, _SealedHorizon(seal.frame("export", horizon).decode())
+        )
     await _apply(store, _Limits(age, size or room.size))
     await asyncio.sleep(LEASE_SECONDS)
 
@@ -154,7 +157,7 @@ async def _check_shorter(store: Store, keep: int, *, force: bool) -> None:
 
 
 async def _apply(store: Store, audit: _Limits) -> None:
-    """What the records rest on grows before them, and shrinks after them."""
+    """Revocations and documents must outlast the audit: extend them first, shorten them last."""
     age, size = audit
     slack = min(_DAY, max(AGE_MARGIN, age // 90))
     wanted = {

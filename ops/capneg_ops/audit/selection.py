@@ -1,13 +1,17 @@
-"""Which records a command is about, and reading them."""
+"""Select records of the audit, and read them."""
 
-from collections.abc import AsyncGenerator
+import contextlib
+import json
+import sqlite3
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Final
 
 from msgspec import Struct
 
-from capneg_ops.progress import Advance, unseen
+from capneg_ops.output import Advance, no_progress
 from capneg_schemas.decision import Outcome
+from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.messages import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS
 from capneg_schemas.records import DecisionRecord
 from capneg_workers.ledger import Sieve, asker_of
@@ -19,7 +23,7 @@ CLOCK_MARGIN: Final = 3 * CLOCK_SKEW_SECONDS
 
 
 class Selection(Struct, frozen=True, omit_defaults=True):
-    """All that is given must hold. Times are Unix seconds, and `until` is not included."""
+    """Filters that must all match. Times are Unix seconds, and `until` is not included."""
 
     agent: str | None = None
     requester: str | None = None
@@ -43,21 +47,21 @@ class Selection(Struct, frozen=True, omit_defaults=True):
     def has_time(self, seconds: int) -> bool:
         return (self.since or 0) <= seconds and (self.until is None or seconds < self.until)
 
-    async def places(self, log: Log, margin: int = 0) -> range:
-        """Where NATS stored records within its times, or within `margin` seconds of them."""
+    async def sequences(self, log: Log, margin: int = 0) -> range:
+        """The records that NATS stored within these times, give or take `margin` seconds."""
         held = await log.extent()
         first = await log.last_before(self.since - margin) + 1 if self.since else held.start
         stop = await log.last_before(self.until + margin) + 1 if self.until else held.stop
         return range(max(first, held.start), min(stop, held.stop))
 
 
-async def selected(
-    store: Store, selection: Selection, sieve: Sieve, advance: Advance = unseen
+async def selected_records(
+    store: Store, selection: Selection, sieve: Sieve, advance: Advance = no_progress
 ) -> AsyncGenerator[tuple[int, DecisionRecord], None]:
-    """Oldest first, up to the stream's end as it is at the start."""
+    """Oldest first. Records that are added during the read are left out."""
     log = Log(store, DECISIONS)
-    places = await selection.places(log, CLOCK_MARGIN + MAX_TIMEOUT_SECONDS)
-    async with aclosing(log.within(places)) as entries:
+    sequences = await selection.sequences(log, CLOCK_MARGIN + MAX_TIMEOUT_SECONDS)
+    async with aclosing(log.within(sequences)) as entries:
         async for entry in entries:
             record = sieve.read(entry)
             if (
@@ -66,4 +70,27 @@ async def selected(
                 and selection.has_parties_and_outcome(record)
             ):
                 yield entry.sequence, record
-            advance(entry.sequence + 1 - places.start, len(places))
+            advance(entry.sequence + 1 - sequences.start, len(sequences))
+
+
+async def find_record(store: Store, record_id: str) -> tuple[int, DecisionRecord]:
+    """The record and its sequence. The search starts at the newest."""
+    log, sieve, needle = Log(store, DECISIONS), Sieve(), json.dumps(record_id).encode()
+    async with aclosing(log.backwards(await log.extent())) as entries:
+        async for entry in entries:
+            if needle in entry.data and (record := sieve.read(entry)) and record.id == record_id:
+                return entry.sequence, record
+    raise InvalidInput(f"the audit has no decision with the id {record_id!r}", code="not_found")
+
+
+@contextlib.contextmanager
+def scratch_database(schema: str) -> Iterator[sqlite3.Connection]:
+    """Working tables on disk, so that memory does not grow with the audit."""
+    # With no name, SQLite keeps a small cache in memory and the rest in a file that it unlinks.
+    with contextlib.closing(sqlite3.connect("")) as database:
+        try:
+            database.executescript(f"PRAGMA journal_mode = OFF; {schema}")
+            yield database
+        except sqlite3.OperationalError as error:
+            problem = f"cannot use a temporary file: {error}; TMPDIR says where it goes"
+            raise Unavailable(problem, code="no_scratch_space") from None

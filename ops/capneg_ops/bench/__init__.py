@@ -1,4 +1,7 @@
-"""The parts of `capneg bench`. Each is a module of that name, imported only when it runs."""
+"""`capneg bench`. `runner` runs the parts, each of which measures one subject on a `harness`.
+
+This module has only their names, as `capneg --help` loads it.
+"""
 
 from typing import Final
 

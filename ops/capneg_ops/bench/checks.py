@@ -6,20 +6,27 @@ and each token is a new copy of its text, as if it had just been read from a req
 
 import asyncio
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
-from typing import Any, Final, cast
+from typing import Any, Final, NamedTuple, cast
 
 from msgspec.structs import replace
 
 import capneg
 from capneg._guard.tokens import Jws, unverified_claims
-from capneg_ops.bench import checks_peers, workload
-from capneg_ops.bench.checks_peers import Call, Checker
-from capneg_ops.bench.rows import Effort, Row, Target
-from capneg_ops.bench.stage import Stage, run, say, staged
-from capneg_ops.stack.folder import State
+from capneg_ops.admin.folder import FolderState
+from capneg_ops.bench import workload
+from capneg_ops.bench.harness import (
+    Measurement,
+    Target,
+    Testbed,
+    run_on_uvloop,
+    running_testbed,
+    show_step,
+)
+from capneg_ops.bench.load import settle
 from capneg_schemas.decision import Agreement
 from capneg_schemas.errors import Denied
 from capneg_schemas.signing import PrivateKey
@@ -28,38 +35,54 @@ _FOLDERS: Final = [f"/work/area-{number}" for number in range(workload.SCOPES)]
 _URL: Final = "https://coder.test/mcp"
 _GRANTS_OF_A_HOLDER: Final = 10
 _ROUNDS: Final = 20
-_PATIENCE_SECONDS: Final = 60
 
 _serials: Final = itertools.count()
 
 
-def measure(effort: Effort) -> list[Row]:
-    return run(_measure(effort))
+_BISCUIT_TERMS = """check if call("planner", $tool, $path, $now), {tools}.contains($tool),
+    %s, !$path.contains("/.env"), $now < {end};"""
 
 
-async def _measure(effort: Effort) -> list[Row]:
-    async with staged(workload.policy(), ["coder", "planner", "thief"]) as stage:
-        coder, planner = await stage.connect("coder"), await stage.connect("planner")
+class SampleCall(NamedTuple):
+    tool: str
+    path: str
+    is_from_holder: bool = True
+
+
+class Checker(NamedTuple):
+    """`prepare` does the caller's part, untimed. `check` takes what it made, and may deny."""
+
+    prepare: Callable[[SampleCall], Any]
+    check: Callable[[Any], object]
+
+
+def measure(quick: bool) -> list[Measurement]:
+    return run_on_uvloop(_measure(quick))
+
+
+async def _measure(quick: bool) -> list[Measurement]:
+    async with running_testbed(workload.policy(), ["coder", "planner", "thief"]) as testbed:
+        coder, planner = await testbed.connect("coder"), await testbed.connect("planner")
         await coder.advertise(workload.descriptor("coder"))
         grant = await planner.negotiate("coder", workload.request("planner"))
         return [
-            await _known_token(await coder.guard(), grant, effort),
-            await _fresh_proof(await coder.guard(), grant, await stage.connect("thief"), effort),
-            await _many_tokens(stage, coder, grant, effort, own_paths=False),
-            await _many_tokens(stage, coder, grant, effort, own_paths=True),
+            await _known_token(await coder.guard(), grant, quick),
+            await _fresh_proof(await coder.guard(), grant, await testbed.connect("thief"), quick),
+            await _many_tokens(testbed, coder, grant, quick, own_paths=False),
+            await _many_tokens(testbed, coder, grant, quick, own_paths=True),
         ]
 
 
-async def _known_token(guard: capneg.Guard, grant: capneg.Grant, effort: Effort) -> Row:
-    say("checks of a known token")
+async def _known_token(guard: capneg.Guard, grant: capneg.Grant, quick: bool) -> Measurement:
+    show_step("checks of a known token")
     ours = _by_caller(guard, [(grant.token, grant.holder)])
-    theirs = _installed(checks_peers.biscuit, _tools(grant), _FOLDERS)
-    rounds, size = (1, 20) if effort.quick else (_ROUNDS, 1000)
-    value, baseline = _in_turn([ours, theirs], _calls(grant, _FOLDERS), rounds, size)
+    theirs = _installed(_biscuit_checker, _tools(grant), _FOLDERS)
+    rounds, size = (1, 20) if quick else (_ROUNDS, 1000)
+    value, baseline = _time_interleaved([ours, theirs], _calls(grant, _FOLDERS), rounds, size)
     started = time.thread_time()
-    await _reported(guard)
+    await _close_and_report(guard)
     reporting = 1e6 * (time.thread_time() - started) / (rounds * size)
-    return Row(
+    return Measurement(
         name="guard.check, a token seen before",
         unit="µs",
         value=value,
@@ -71,23 +94,23 @@ async def _known_token(guard: capneg.Guard, grant: capneg.Grant, effort: Effort)
 
 
 async def _fresh_proof(
-    guard: capneg.Guard, grant: capneg.Grant, thief: capneg.Agent, effort: Effort
-) -> Row:
-    def prepare(call: Call) -> tuple[str, str, Call]:
-        if call.is_holders:
+    guard: capneg.Guard, grant: capneg.Grant, thief: capneg.Agent, quick: bool
+) -> Measurement:
+    def prepare(call: SampleCall) -> tuple[str, str, SampleCall]:
+        if call.is_from_holder:
             return _copy(grant.token), grant.proof("POST", _URL), call
         return grant.token, thief.proof(grant.token, "POST", _URL), call
 
-    def check(sent: tuple[str, str, Call]) -> object:
+    def check(sent: tuple[str, str, SampleCall]) -> object:
         token, proof, (tool, path, _) = sent
         return guard.check(token, proof=proof, method="POST", url=_URL, tool=tool, read=path)
 
-    say("checks with a proof")
-    theirs = _installed(checks_peers.tenuo, _tools(grant), _FOLDERS[0])
-    rounds, size = (1, 5) if effort.quick else (10, 200)
+    show_step("checks with a proof")
+    theirs = _installed(_tenuo_checker, _tools(grant), _FOLDERS[0])
+    rounds, size = (1, 5) if quick else (10, 200)
     sides, calls = [Checker(prepare, check), theirs], _calls(grant, _FOLDERS[:1])
-    value, baseline = _in_turn(sides, calls, rounds, size)
-    return Row(
+    value, baseline = _time_interleaved(sides, calls, rounds, size)
+    return Measurement(
         name="guard.check, a fresh proof",
         unit="µs",
         value=value,
@@ -98,19 +121,19 @@ async def _fresh_proof(
 
 
 async def _many_tokens(
-    stage: Stage, coder: capneg.Agent, grant: capneg.Grant, effort: Effort, *, own_paths: bool
-) -> Row:
+    testbed: Testbed, coder: capneg.Agent, grant: capneg.Grant, quick: bool, *, own_paths: bool
+) -> Measurement:
     """Each guard verifies all its tokens. Those that are timed are spread evenly among them."""
-    many, few = (100, 10) if effort.quick else (10_000 if own_paths else 100_000, 1000)
+    many, few = (100, 10) if quick else (10_000 if own_paths else 100_000, 1000)
     terms = "each with its own path" if own_paths else "with equal terms"
-    rounds = 2 if effort.quick else _ROUNDS
-    say(f"checks of {many:,} tokens {terms}")
-    key = PrivateKey(cast("State", stage.folder.read_state()).signing_key)
+    rounds = 2 if quick else _ROUNDS
+    show_step(f"checks of {many:,} tokens {terms}")
+    key = PrivateKey(cast("FolderState", testbed.folder.read_state()).signing_key)
     guards, sides = [], []
     for count in (many, few):
         guards.append(guard := await coder.guard())
         held, stride = [], max(1, count // (rounds * few))
-        tokens = itertools.islice(_like(grant, key, own_paths), count)
+        tokens = itertools.islice(_tokens_like(grant, key, own_paths), count)
         for number, (token, holder) in enumerate(tokens):
             await guard.load(token)
             await asyncio.sleep(0)
@@ -119,10 +142,10 @@ async def _many_tokens(
         sides.append(_by_caller(guard, held))
     if own_paths:
         # A token's first check builds its matcher, which is left out as its verification is.
-        _in_turn(sides, _calls(grant, _FOLDERS), many // few, few)
-    value, baseline = _in_turn(sides, _calls(grant, _FOLDERS), rounds, few)
-    await _reported(*guards)
-    return Row(
+        _time_interleaved(sides, _calls(grant, _FOLDERS), many // few, few)
+    value, baseline = _time_interleaved(sides, _calls(grant, _FOLDERS), rounds, few)
+    await _close_and_report(*guards)
+    return Measurement(
         name=f"guard.check, {many:,} live tokens {terms}",
         unit="µs",
         value=value,
@@ -132,7 +155,9 @@ async def _many_tokens(
     )
 
 
-def _like(grant: capneg.Grant, key: PrivateKey, own_paths: bool) -> Iterator[tuple[str, str]]:
+def _tokens_like(
+    grant: capneg.Grant, key: PrivateKey, own_paths: bool
+) -> Iterator[tuple[str, str]]:
     """Tokens with its terms, and their holders. With `own_paths`, each may read one more tree."""
     header, claims = Jws.split(grant.token).header(dict), unverified_claims(grant.token)
     for number in itertools.count():
@@ -153,19 +178,19 @@ def _with_own_path(agreed: Agreement) -> Agreement:
 def _by_caller(guard: capneg.Guard, held: Sequence[tuple[str, str]]) -> Checker:
     turns = itertools.cycle(held)
 
-    def prepare(call: Call) -> tuple[str, str, Call]:
+    def prepare(call: SampleCall) -> tuple[str, str, SampleCall]:
         token, holder = next(turns)
-        return _copy(token), _copy(holder) if call.is_holders else "thief", call
+        return _copy(token), _copy(holder) if call.is_from_holder else "thief", call
 
-    def check(sent: tuple[str, str, Call]) -> object:
+    def check(sent: tuple[str, str, SampleCall]) -> object:
         token, caller, (tool, path, _) = sent
         return guard.check(token, caller=caller, tool=tool, read=path)
 
     return Checker(prepare, check)
 
 
-def _in_turn(
-    sides: Sequence[Checker | None], calls: Iterator[Call], rounds: int, size: int
+def _time_interleaved(
+    sides: Sequence[Checker | None], calls: Iterator[SampleCall], rounds: int, size: int
 ) -> list[float]:
     """Microseconds a check, or 0 for a missing side."""
     times: dict[Checker, list[float]] = {side: [] for side in sides if side}
@@ -182,12 +207,12 @@ def _in_turn(
     return [median(times[side]) if side else 0 for side in sides]
 
 
-def _require_sound(side: Checker, call: Call) -> None:
+def _require_sound(side: Checker, call: SampleCall) -> None:
     side.check(side.prepare(call))
     for wrong in (
         call._replace(tool="bash"),
         call._replace(path="/etc/passwd"),
-        call._replace(is_holders=False),
+        call._replace(is_from_holder=False),
     ):
         try:
             side.check(side.prepare(wrong))
@@ -196,17 +221,18 @@ def _require_sound(side: Checker, call: Call) -> None:
         raise RuntimeError(f"{side.check.__qualname__} allows {wrong}")
 
 
-async def _reported(*guards: capneg.Guard) -> None:
-    async with asyncio.timeout(_PATIENCE_SECONDS):
-        while not all(guard._calls.is_all_sent for guard in guards):  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
+async def _close_and_report(*guards: capneg.Guard) -> None:
+    # Closing waits only briefly, so let the guards send most of their records first.
+    await settle(os.getpid())
+    for guard in guards:
+        await guard.close()
     if any(guard.lost_calls for guard in guards):
         raise RuntimeError("a guard could not report all its calls")
 
 
-def _calls(grant: capneg.Grant, folders: Sequence[str]) -> Iterator[Call]:
+def _calls(grant: capneg.Grant, folders: Sequence[str]) -> Iterator[SampleCall]:
     for tool, folder, n in zip(itertools.cycle(_tools(grant)), itertools.cycle(folders), _serials):
-        yield Call(tool, f"{folder}/src/package_{n % 97}/module_{n:06}.py")
+        yield SampleCall(tool, f"{folder}/src/package_{n % 97}/module_{n:06}.py")
 
 
 def _tools(grant: capneg.Grant) -> Sequence[str]:
@@ -222,3 +248,61 @@ def _installed(peer: Callable[..., Checker], *terms: Any) -> Checker | None:
 
 def _copy(text: str) -> str:
     return text.encode().decode()
+
+
+def _biscuit_checker(tools: Sequence[str], folders: Sequence[str]) -> Checker:
+    """The token is parsed and verified once. One fact and one check is the fastest form found."""
+    import biscuit_auth
+
+    within = " || ".join(f'$path.starts_with("{folder}/")' for folder in folders)
+    values: Any = {"tools": set(tools), "end": int(time.time()) + 900}
+    builder = biscuit_auth.BiscuitBuilder(_BISCUIT_TERMS % within, values)
+    token = builder.build(biscuit_auth.KeyPair().private_key)
+    policy = biscuit_auth.Policy("allow if true")
+
+    def prepare(call: SampleCall) -> dict[str, str]:
+        return {
+            "who": "planner" if call.is_from_holder else "x",
+            "tool": call.tool,
+            "path": call.path,
+        }
+
+    def check(call: Any, retries: int = 10) -> object:
+        call["now"] = int(time.time())
+        authorizer = biscuit_auth.AuthorizerBuilder()
+        authorizer.add_fact(biscuit_auth.Fact("call({who}, {tool}, {path}, {now})", call))
+        authorizer.add_policy(policy)
+        try:
+            return authorizer.build(token).authorize()
+        except biscuit_auth.AuthorizationError as error:
+            # It raises the same when a busy machine takes it past its limit of a millisecond.
+            if retries:
+                return check(call, retries - 1)
+            raise Denied(str(error)) from None
+
+    return Checker(prepare, check)
+
+
+def _tenuo_checker(tools: Sequence[str], folder: str) -> Checker:
+    """The warrant is parsed once, and has one folder and no forbid."""
+    import tenuo
+    from tenuo.exceptions import TenuoError
+
+    root, holder, thief = (tenuo.SigningKey.generate() for _ in range(3))
+    granted = {tool: {"path": tenuo.Subpath(folder)} for tool in tools}
+    warrant = tenuo.Warrant.mint(
+        keypair=root, capabilities=granted, ttl_seconds=900, holder=holder.public_key
+    )
+    authorizer = tenuo.Authorizer(trusted_roots=[root.public_key])
+
+    def prepare(call: SampleCall) -> tuple[str, dict[str, str], bytes]:
+        key, arguments = holder if call.is_from_holder else thief, {"path": call.path}
+        return call.tool, arguments, warrant.sign(key, call.tool, arguments, int(time.time()))
+
+    def check(call: Any) -> object:
+        try:
+            return authorizer.authorize_one(warrant, *call)
+        except TenuoError as error:
+            raise Denied(str(error)) from None
+
+    return Checker(prepare, check)

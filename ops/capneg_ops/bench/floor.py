@@ -12,8 +12,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from redis.asyncio import Redis
 
-from capneg_ops.bench import plain
-from capneg_ops.bench.load import Round, closed_loop, open_loop
+from capneg_ops.bench.load import Round, closed_loop, connect_plain, open_loop
 from capneg_schemas.credentials import BusAccess
 
 STREAM: Final = "floor"
@@ -30,7 +29,7 @@ return count
 """
 
 
-class Setting(NamedTuple):
+class FloorSettings(NamedTuple):
     bus: BusAccess
     redis_url: str
     worker_seed: bytes
@@ -38,19 +37,19 @@ class Setting(NamedTuple):
 
 
 class FloorWorker:
-    def __init__(self, bus: Client, setting: Setting) -> None:
+    def __init__(self, bus: Client, settings: FloorSettings) -> None:
         self._jetstream = bus.jetstream(timeout=_PATIENCE_SECONDS)
         # A stall at a fixed arrival rate puts more in flight than the default pool allows.
-        redis = Redis.from_url(setting.redis_url, max_connections=10_000)
+        redis = Redis.from_url(settings.redis_url, max_connections=10_000)
         self._count = redis.register_script(_SCRIPT)
-        self._key = SigningKey(setting.worker_seed)
-        self._client_key = SigningKey(setting.client_seed).verify_key
+        self._key = SigningKey(settings.worker_seed)
+        self._client_key = SigningKey(settings.client_seed).verify_key
         self._tasks: set[asyncio.Task[None]] = set()
 
     @classmethod
-    async def start(cls, setting: Setting) -> Self:
-        bus = await plain.connect(setting.bus)
-        worker = cls(bus, setting)
+    async def start(cls, settings: FloorSettings) -> Self:
+        bus = await connect_plain(settings.bus)
+        worker = cls(bus, settings)
         await bus.subscribe(_REQUESTS, "workers", worker._receive)
         await worker._jetstream.add_stream(name=STREAM, subjects=[_RECORDS], storage="file")
         return worker
@@ -69,15 +68,15 @@ class FloorWorker:
 
 
 class FloorClient:
-    def __init__(self, bus: Client, setting: Setting) -> None:
+    def __init__(self, bus: Client, settings: FloorSettings) -> None:
         self._bus = bus
-        self._key = SigningKey(setting.client_seed)
-        self._worker_key = SigningKey(setting.worker_seed).verify_key
+        self._key = SigningKey(settings.client_seed)
+        self._worker_key = SigningKey(settings.worker_seed).verify_key
         self._body = os.urandom(_BYTES)
 
     @classmethod
-    async def start(cls, setting: Setting) -> Self:
-        return cls(await plain.connect(setting.bus), setting)
+    async def start(cls, settings: FloorSettings) -> Self:
+        return cls(await connect_plain(settings.bus), settings)
 
     async def keep_busy(self, in_flight: int, seconds: float) -> Round:
         return await closed_loop(self._ask, in_flight, seconds)

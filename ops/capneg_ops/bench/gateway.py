@@ -7,9 +7,11 @@ turn. What each adds is its median less the direct one. Ours includes making eac
 import asyncio
 import contextlib
 import glob
+import http.client
 import importlib.util
 import itertools
 import json
+import subprocess
 import sys
 import tempfile
 import time
@@ -17,19 +19,29 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Final, NamedTuple
+from typing import IO, Any, Final, NamedTuple, cast
 
 import capneg
-from capneg_ops.bench import gateway_server
-from capneg_ops.bench.gateway_client import Client, over_http, over_stdio
-from capneg_ops.bench.gateway_server import TOOLS
-from capneg_ops.bench.rows import Effort, Row, Target
-from capneg_ops.bench.stage import Stage, run, say, staged
-from capneg_ops.bench.usage import cpu_seconds
-from capneg_ops.stack.child import Child
+from capneg_ops.bench import echo_server
+from capneg_ops.bench.echo_server import REVISION, TOOLS
+from capneg_ops.bench.harness import (
+    Measurement,
+    Target,
+    Testbed,
+    run_on_uvloop,
+    running_testbed,
+    show_step,
+)
+from capneg_ops.bench.load import cpu_seconds
 from capneg_ops.stack.network import LOOPBACK, free_ports
+from capneg_ops.stack.supervisor import ChildProcess
 
-_SERVER: Final = (sys.executable, "-I", gateway_server.__file__)
+_Exchange = Callable[[bytes, bool], bytes]
+"""Sends a message, and returns the reply if told that one is due."""
+
+_PATIENCE_SECONDS: Final = 60
+
+_SERVER: Final = (sys.executable, "-I", echo_server.__file__)
 _TRANSPORTS: Final = ("stdio", "HTTP")
 _USES: Final = {"one tool": TOOLS[:1], "tools in turn": TOOLS}
 _WARMING_CALLS: Final = 2
@@ -37,10 +49,64 @@ _FILES: Final = 100
 _MOST_SECONDS_A_ROW: Final = 4
 
 
-class _Way(NamedTuple):
-    """To the server, through a process if it has `pid`."""
+class _McpClient:
+    """Lean and blocking, so that a call's time is mostly that of what it passes through."""
 
-    client: Client
+    def __init__(self, exchange: _Exchange) -> None:
+        self._exchange = exchange
+        self._ids = itertools.count(1)
+        identity = {"name": "bench", "version": "1.0"}
+        self._ask("initialize", protocolVersion=REVISION, capabilities={}, clientInfo=identity)
+        exchange(b'{"jsonrpc": "2.0", "method": "notifications/initialized"}', False)
+
+    def echoes(self, tool: str, path: str) -> bool:
+        """Whether the server's own answer to the call comes back."""
+        result = self._ask("tools/call", name=tool, arguments={"path": path}).get("result", {})
+        return [part["text"] for part in result.get("content", ())] == [path]
+
+    def _ask(self, method: str, **params: object) -> Any:
+        request = {"jsonrpc": "2.0", "id": next(self._ids), "method": method, "params": params}
+        return json.loads(self._exchange(json.dumps(request).encode(), True))
+
+
+@contextlib.contextmanager
+def _over_stdio(command: Sequence[str]) -> Iterator[_McpClient]:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        ours, theirs = cast("IO[bytes]", server.stdin), cast("IO[bytes]", server.stdout)
+
+        def exchange(message: bytes, is_request: bool) -> bytes:
+            ours.write(message + b"\n")
+            ours.flush()
+            return theirs.readline() if is_request else b""
+
+        yield _McpClient(exchange)
+
+
+@contextlib.contextmanager
+def _over_http(port: int, credentials: Callable[[], dict[str, str]] = dict) -> Iterator[_McpClient]:
+    """On one connection. `credentials` makes the further headers of each request."""
+    connection = http.client.HTTPConnection(LOOPBACK, port, timeout=_PATIENCE_SECONDS)
+    headers = {
+        "accept": "application/json, text/event-stream",
+        "content-type": "application/json",
+        "mcp-protocol-version": REVISION,
+    }
+
+    def exchange(message: bytes, _is_request: bool) -> bytes:
+        connection.request("POST", "/mcp", message, headers | credentials())
+        response = connection.getresponse()
+        if session := response.getheader("mcp-session-id"):
+            headers["mcp-session-id"] = session
+        return response.read().removeprefix(b"data: ")
+
+    with contextlib.closing(connection):
+        yield _McpClient(exchange)
+
+
+class _Route(NamedTuple):
+    """A client of the server, and the process that its calls pass through, if any."""
+
+    client: _McpClient
     pid: int | None = None
 
     @property
@@ -48,69 +114,71 @@ class _Way(NamedTuple):
         return 1000 * cpu_seconds(self.pid) if self.pid else 0
 
 
-class _Cost(NamedTuple):
+class _CallCost(NamedTuple):
     """Of one call, in milliseconds."""
 
     latency: float
     cpu: float
 
 
-def measure(effort: Effort) -> list[Row]:
+def measure(quick: bool) -> list[Measurement]:
     with tempfile.TemporaryDirectory(prefix="capneg-bench-") as folder:
-        return run(_measure(effort, Path(folder).resolve()))
+        return run_on_uvloop(_measure(quick, Path(folder).resolve()))
 
 
-async def _measure(effort: Effort, folder: Path) -> list[Row]:
-    transports = _TRANSPORTS[:1] if effort.quick else _TRANSPORTS
-    rounds, size = (1, 3) if effort.quick else (30, 20)
+async def _measure(quick: bool, folder: Path) -> list[Measurement]:
+    transports = _TRANSPORTS[:1] if quick else _TRANSPORTS
+    rounds, size = (1, 3) if quick else (30, 20)
     # It takes seconds to start.
-    with_peer = not effort.quick and importlib.util.find_spec("fastmcp") is not None
+    with_peer = not quick and importlib.util.find_spec("fastmcp") is not None
     rows = []
     terms = {"tools": TOOLS, "scope": {"read": [f"{glob.escape(str(folder))}/**"]}}
     policy = {"rules": [{"name": "files", "allow": terms, "deny": {"scope": ["/**/.env"]}}]}
     request = {"agent": "planner", "protocols": [{"name": "mcp"}], "require": terms}
     paths = itertools.cycle(_files_in(folder))
-    async with staged(policy, ["coder", "planner"]) as stage:
-        negotiate = partial((await stage.connect("planner")).negotiate, "coder", request)
+    async with running_testbed(policy, ["coder", "planner"]) as testbed:
+        negotiate = partial((await testbed.connect("planner")).negotiate, "coder", request)
         for transport in transports:
-            say(f"calls to a server on {transport}")
+            show_step(f"calls to a server on {transport}")
             async with contextlib.AsyncExitStack() as exits:
-                ways = await _Site(stage, exits).ways(negotiate, transport, with_peer)
-                await asyncio.to_thread(_require_denials, ways[1].client, folder)
+                routes = await _Processes(testbed, exits).routes(negotiate, transport, with_peer)
+                await asyncio.to_thread(_require_denials, routes[1].client, folder)
                 for use, tools in _USES.items():
-                    costs = await asyncio.to_thread(_in_turn, ways, tools, paths, rounds, size)
+                    costs = await asyncio.to_thread(
+                        _time_interleaved, routes, tools, paths, rounds, size
+                    )
                     rows.append(_row(f"mcp serve adds, {transport} server, {use}", *costs))
     return rows
 
 
-class _Site:
+class _Processes:
     """The processes of one comparison."""
 
-    def __init__(self, stage: Stage, exits: contextlib.AsyncExitStack) -> None:
-        self._stage = stage
+    def __init__(self, testbed: Testbed, exits: contextlib.AsyncExitStack) -> None:
+        self._stage = testbed
         self._exits = exits
 
-    async def ways(
+    async def routes(
         self, negotiate: Callable[[], Awaitable[capneg.Grant]], transport: str, with_peer: bool
-    ) -> list[_Way]:
+    ) -> list[_Route]:
         """The direct one, ours, and the peer's."""
         own, ours, theirs = free_ports(3)
         if transport == "stdio":
-            direct, flag, upstream = over_stdio(_SERVER), "--", list(_SERVER)
+            direct, flag, upstream = _over_stdio(_SERVER), "--", list(_SERVER)
         else:
             await self._start("server", own, *_SERVER, own)
-            direct, flag, upstream = over_http(own), "--upstream", [_url(own)]
+            direct, flag, upstream = _over_http(own), "--upstream", [_url(own)]
         pid = await self._serve(ours, flag, *upstream)
         proving = partial((await negotiate()).headers, "POST", _url(ours))
-        ways = [
-            _Way(await self._enter(direct)),
-            _Way(await self._enter(over_http(ours, proving)), pid),
+        routes = [
+            _Route(await self._enter(direct)),
+            _Route(await self._enter(_over_http(ours, proving)), pid),
         ]
         if with_peer:
-            peer = (sys.executable, "-m", "capneg_ops.bench.gateway_peer")
+            peer = (sys.executable, "-m", "capneg_ops.bench.fastmcp_proxy")
             pid = await self._start("fastmcp", theirs, *peer, theirs, *upstream)
-            ways.append(_Way(await self._enter(over_http(theirs)), pid))
-        return ways
+            routes.append(_Route(await self._enter(_over_http(theirs)), pid))
+        return routes
 
     async def _serve(self, port: int, *upstream: str) -> int | None:
         paths = self._stage.folder.path / "paths.json"
@@ -119,14 +187,14 @@ class _Site:
         flags = ("--creds", self._stage.credentials("coder"), "--listen", f"{LOOPBACK}:{port}")
         pid = await self._start("gateway", port, *command, *flags, *upstream)
         # It answers once it is advertised, if only to refuse.
-        await self._enter(over_http(port))
+        await self._enter(_over_http(port))
         return pid
 
-    async def _enter(self, client: contextlib.AbstractContextManager[Client]) -> Client:
+    async def _enter(self, client: contextlib.AbstractContextManager[_McpClient]) -> _McpClient:
         return await asyncio.to_thread(lambda: self._exits.enter_context(client))
 
     async def _start(self, name: str, port: int, *command: object) -> int | None:
-        child = Child(name, list(map(str, command)), self._stage.folder, port)
+        child = ChildProcess(name, list(map(str, command)), self._stage.folder, port)
         self._exits.push_async_callback(child.stop)
         await child.start()
         return child.pid
@@ -139,36 +207,42 @@ def _files_in(folder: Path) -> list[str]:
     return list(map(str, files))
 
 
-def _require_denials(ours: Client, folder: Path) -> None:
+def _require_denials(ours: _McpClient, folder: Path) -> None:
     if any(ours.echoes(TOOLS[0], f"{folder}/{name}") for name in ("../other", ".env")):
         raise RuntimeError("the gateway lets through a path that is not granted")
 
 
-def _in_turn(
-    ways: Sequence[_Way], tools: Sequence[str], paths: Iterator[str], rounds: int, size: int
-) -> list[_Cost]:
+def _time_interleaved(
+    routes: Sequence[_Route], tools: Sequence[str], paths: Iterator[str], rounds: int, size: int
+) -> list[_CallCost]:
     calls = list(itertools.islice(itertools.cycle(tools), _WARMING_CALLS + size))
-    times: dict[_Way, list[float]] = {way: [] for way in ways}
-    before = {way: way.cpu_ms for way in ways}
-    played, deadline = 0, time.monotonic() + _MOST_SECONDS_A_ROW
-    while played < rounds and time.monotonic() < deadline:
-        played += 1
-        for way, taken in times.items():
-            taken.extend([_time(way.client, tool, next(paths)) for tool in calls][_WARMING_CALLS:])
-    count = played * len(calls)
-    return [_Cost(median(times[way]), (way.cpu_ms - before[way]) / count) for way in ways]
+    times: dict[_Route, list[float]] = {route: [] for route in routes}
+    before = {route: route.cpu_ms for route in routes}
+    finished, deadline = 0, time.monotonic() + _MOST_SECONDS_A_ROW
+    while finished < rounds and time.monotonic() < deadline:
+        finished += 1
+        for route, taken in times.items():
+            taken.extend(
+                [_time(route.client, tool, next(paths)) for tool in calls][_WARMING_CALLS:]
+            )
+    count = finished * len(calls)
+    return [
+        _CallCost(median(times[route]), (route.cpu_ms - before[route]) / count) for route in routes
+    ]
 
 
-def _time(client: Client, tool: str, path: str) -> float:
+def _time(client: _McpClient, tool: str, path: str) -> float:
     started = time.perf_counter()
     if not client.echoes(tool, path):
         raise RuntimeError(f"the call of {tool} does not reach the server")
     return 1000 * (time.perf_counter() - started)
 
 
-def _row(name: str, direct: _Cost, ours: _Cost, theirs: _Cost | None = None) -> Row:
+def _row(
+    name: str, direct: _CallCost, ours: _CallCost, theirs: _CallCost | None = None
+) -> Measurement:
     details = {"direct_ms": direct.latency, "gateway_cpu_ms": ours.cpu}
-    return Row(
+    return Measurement(
         name=name,
         unit="ms",
         value=ours.latency - direct.latency,

@@ -7,7 +7,7 @@ from typing import Final
 
 from capneg import decide, engine
 from capneg_ops.bench import workload
-from capneg_ops.bench.rows import Effort, Row, Target
+from capneg_ops.bench.harness import Measurement, Target
 from capneg_ops.bench.workload import Document
 from capneg_schemas.canonical import encode, read_document
 from capneg_schemas.convert import convert
@@ -22,7 +22,7 @@ _PAIR: Final = engine.Party("planner", {}), engine.Party("coder", {})
 _SERIALS: Final = count()
 
 
-class _Load:
+class _SizedWorkload:
     """The workload at one size. Each request has a tool and a pattern that no other has."""
 
     def __init__(self, tools: int, patterns: int, rules: int) -> None:
@@ -30,8 +30,8 @@ class _Load:
         self._descriptor = workload.descriptor("coder", **self._sizes)
         self._policy = workload.policy(rules=rules)
         self._offer = convert(self._descriptor, Descriptor, "descriptor")
-        self._law = convert(self._policy, Policy, "policy")
-        self._rules = engine.Rules(self._law, *_PAIR)
+        self._parsed_policy = convert(self._policy, Policy, "policy")
+        self._rules = engine.Rules(self._parsed_policy, *_PAIR)
 
     def request(self) -> Document:
         serial = next(_SERIALS)
@@ -45,7 +45,7 @@ class _Load:
 
     def for_a_new_pair(self, request: Document) -> Decision:
         """In a worker that must first find the rules that match."""
-        return self._judge(request, engine.Rules(self._law, *_PAIR))
+        return self._judge(request, engine.Rules(self._parsed_policy, *_PAIR))
 
     def _judge(self, request: Document, rules: engine.Rules) -> Decision:
         asking = read_document(encode(request), Request, "request").value
@@ -55,22 +55,22 @@ class _Load:
         return decide(request, self._descriptor, self._policy)
 
 
-_Way = Callable[[_Load, Document], Decision]
+_Decide = Callable[[_SizedWorkload, Document], Decision]
 
 
-def measure(effort: Effort) -> list[Row]:
-    return list(_rows(*((1, 1) if effort.quick else (9, 12))))
+def measure(quick: bool) -> list[Measurement]:
+    return list(_rows(*((1, 1) if quick else (9, 12))))
 
 
-def _rows(rounds: int, requests: int) -> Iterator[Row]:
+def _rows(rounds: int, requests: int) -> Iterator[Measurement]:
     for what, usual in _USUAL.items():
-        worker = _Load.for_a_new_pair if what == "rules" else _Load.in_a_worker
-        ways: dict[str, _Way] = {"in a worker": worker, "capneg.decide": _Load.offline}
-        loads = _Load(**_USUAL), _Load(**_USUAL | {what: usual * _FACTOR})
+        worker = _SizedWorkload.for_a_new_pair if what == "rules" else _SizedWorkload.in_a_worker
+        ways: dict[str, _Decide] = {"in a worker": worker, "capneg.decide": _SizedWorkload.offline}
+        loads = _SizedWorkload(**_USUAL), _SizedWorkload(**_USUAL | {what: usual * _FACTOR})
         for name, way in ways.items():
             turns = [[_micros(way, load, requests) for load in loads] for _ in range(rounds)]
             small, large = map(min, zip(*turns, strict=True))
-            yield Row(
+            yield Measurement(
                 name=f"ten times the {what}, {name}",
                 unit="µs",
                 value=large,
@@ -80,7 +80,7 @@ def _rows(rounds: int, requests: int) -> Iterator[Row]:
             )
 
 
-def _micros(way: _Way, load: _Load, number: int) -> float:
+def _micros(way: _Decide, load: _SizedWorkload, number: int) -> float:
     """The CPU time of one decision."""
     requests = [load.request() for _ in range(number)]
     start = time.process_time()

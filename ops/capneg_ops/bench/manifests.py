@@ -15,7 +15,7 @@ from typing import Any, Final, NamedTuple
 
 from capneg import manifest
 from capneg_ops.bench import workload
-from capneg_ops.bench.rows import Effort, Row, Target
+from capneg_ops.bench.harness import Measurement, Target
 
 _PEER: Final = "agent-capability-negotiation"
 _TARGET: Final = Target("at most", 1)
@@ -24,39 +24,41 @@ _BATCH: Final = 50
 _KEY: Final = "the benchmark's key"
 _ISSUED: Final = 1_800_000_000
 
-_Call = Callable[[], Any]
+_TimedCall = Callable[[], Any]
 
 
-class _Work(NamedTuple):
-    prepare: Callable[[ModuleType, int], _Call]
+class _Comparison(NamedTuple):
+    prepare: Callable[[ModuleType, int], _TimedCall]
     """The call to time, for an implementation and the number of an input."""
-    gist: Callable[[Any], object]
+    comparable: Callable[[Any], object]
     """What of the answer is the same for both."""
     expected: object = None
 
 
-def measure(effort: Effort) -> list[Row]:
+def measure(quick: bool) -> list[Measurement]:
     try:
         sides = [manifest, importlib.import_module(_PEER.replace("-", "_"))]
     except ImportError:
         sides = [manifest]
     all_met = (workload.TOOLS + 1, 0, 0)
     works = {
-        "create": _Work(_create, lambda made: made.to_dict()),
-        "verify": _Work(_verify, tuple, (True, "valid")),
-        "tokenize": _Work(_tokenize, str),
-        "diff report": _Work(partial(_report, "/work/area-0/secrets/**"), _counts, all_met),
-        "diff report, forbidding /**/.env": _Work(partial(_report, "/**/.env"), _counts, all_met),
+        "create": _Comparison(_create, lambda made: made.to_dict()),
+        "verify": _Comparison(_verify, tuple, (True, "valid")),
+        "tokenize": _Comparison(_tokenize, str),
+        "diff report": _Comparison(partial(_report, "/work/area-0/secrets/**"), _counts, all_met),
+        "diff report, forbidding /**/.env": _Comparison(
+            partial(_report, "/**/.env"), _counts, all_met
+        ),
     }
-    return [_row(name, work, sides, effort) for name, work in works.items()]
+    return [_row(name, work, sides, quick) for name, work in works.items()]
 
 
-def _row(name: str, work: _Work, sides: list[ModuleType], effort: Effort) -> Row:
-    first, *others = [work.gist(work.prepare(side, 0)()) for side in sides]
+def _row(name: str, work: _Comparison, sides: list[ModuleType], quick: bool) -> Measurement:
+    first, *others = [work.comparable(work.prepare(side, 0)()) for side in sides]
     if any(answer != first for answer in others) or work.expected not in (None, first):
         raise RuntimeError(f"manifest {name} gave a wrong answer: {[first, *others]}")
-    size = 2 if effort.quick else _BATCH
-    deadline = time.monotonic() + (0 if effort.quick else _SECONDS)
+    size = 2 if quick else _BATCH
+    deadline = time.monotonic() + (0 if quick else _SECONDS)
     batches = []
     for start in itertools.count(1, size):
         serials = range(start, start + size)
@@ -64,7 +66,7 @@ def _row(name: str, work: _Work, sides: list[ModuleType], effort: Effort) -> Row
         if time.monotonic() >= deadline:
             break
     ours, *theirs = map(statistics.median, zip(*batches, strict=True))
-    return Row(
+    return Measurement(
         name=f"manifest {name}",
         unit="µs",
         value=ours,
@@ -74,7 +76,7 @@ def _row(name: str, work: _Work, sides: list[ModuleType], effort: Effort) -> Row
     )
 
 
-def _micros(calls: list[_Call]) -> float:
+def _micros(calls: list[_TimedCall]) -> float:
     """Of CPU, for one call."""
     started = time.process_time()
     for call in calls:
@@ -82,7 +84,7 @@ def _micros(calls: list[_Call]) -> float:
     return 1e6 * (time.process_time() - started) / len(calls)
 
 
-def _create(side: ModuleType, serial: int) -> _Call:
+def _create(side: ModuleType, serial: int) -> _TimedCall:
     offer = workload.descriptor(f"coder-{serial}")
     tools = [*offer["tools"][1:], f"own_{serial}"]
     scope = {"read": [f"/work/job-{serial}/**", *offer["scope"]["read"][1:]]}
@@ -90,15 +92,15 @@ def _create(side: ModuleType, serial: int) -> _Call:
     return partial(side.create_manifest, offer["agent"], tools, **options)
 
 
-def _verify(side: ModuleType, serial: int) -> _Call:
+def _verify(side: ModuleType, serial: int) -> _TimedCall:
     return partial(side.verify_manifest, _create(side, serial)(), _KEY, now=_ISSUED)
 
 
-def _tokenize(side: ModuleType, serial: int) -> _Call:
+def _tokenize(side: ModuleType, serial: int) -> _TimedCall:
     return partial(side.tokenize_manifest, _create(side, serial)(), _KEY)
 
 
-def _report(forbid: str, side: ModuleType, serial: int) -> _Call:
+def _report(forbid: str, side: ModuleType, serial: int) -> _TimedCall:
     offer = workload.descriptor("coder")
     made = side.create_manifest(
         "coder", offer["tools"], scope=offer["scope"] | {"forbid": [forbid]}

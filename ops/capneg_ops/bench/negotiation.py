@@ -5,15 +5,19 @@ from functools import partial
 from typing import Final
 
 from capneg_ops.bench import floor, workload
-from capneg_ops.bench.actor import acting
-from capneg_ops.bench.crowd import names
 from capneg_ops.bench.floor import FloorClient, FloorWorker
-from capneg_ops.bench.load import IN_FLIGHT, Round
-from capneg_ops.bench.requester import Requester, Requesters
-from capneg_ops.bench.rows import Effort, Row, Target
-from capneg_ops.bench.series import Series, in_turn
-from capneg_ops.bench.stage import Stage, run, say, staged
-from capneg_ops.bench.usage import resident_mb
+from capneg_ops.bench.generators import Requester, RequesterPool
+from capneg_ops.bench.harness import (
+    Measurement,
+    Target,
+    Testbed,
+    run_on_uvloop,
+    running_testbed,
+    show_step,
+)
+from capneg_ops.bench.load import IN_FLIGHT, Round, Series, interleave, resident_mb
+from capneg_ops.bench.remote import in_subprocess
+from capneg_ops.bench.workload import agent_names
 from capneg_workers.store import DECISIONS
 
 MEMORY_TARGET: Final = Target("at most", 150)
@@ -21,20 +25,24 @@ MEMORY_TARGET: Final = Target("at most", 150)
 _FLOOR: Final = "the floor"
 
 
-def measure(effort: Effort) -> list[Row]:
-    return run(_measure(*((1, 0.05, 2) if effort.quick else (5, 1.5, IN_FLIGHT))))
+def measure(quick: bool) -> list[Measurement]:
+    return run_on_uvloop(_measure(*((1, 0.05, 2) if quick else (5, 1.5, IN_FLIGHT))))
 
 
-async def _measure(rounds: int, seconds: float, agents: int) -> list[Row]:
-    many = names("planner", agents)
-    async with staged(workload.policy(), ["planner", "coder", *many]) as stage:
-        await (await stage.connect("coder")).advertise(workload.descriptor("coder"))
-        enter, pids = stage.exits.enter_async_context, stage.pids
-        access = stage.user("floor", floor.SUBJECTS, floor.SUBJECTS)
-        setting = floor.Setting(access, stage.stack.redis_url, os.urandom(32), os.urandom(32))
-        bare_worker = await enter(acting(FloorWorker.start, setting))
-        bare_client = await enter(acting(FloorClient.start, setting))
-        client = await enter(acting(Requester.start, stage.credentials("planner"), ["coder"]))
+async def _measure(rounds: int, seconds: float, agents: int) -> list[Measurement]:
+    many = agent_names("planner", agents)
+    async with running_testbed(workload.policy(), ["planner", "coder", *many]) as testbed:
+        await (await testbed.connect("coder")).advertise(workload.descriptor("coder"))
+        enter, pids = testbed.exits.enter_async_context, testbed.pids
+        access = testbed.user("floor", floor.SUBJECTS, floor.SUBJECTS)
+        settings = floor.FloorSettings(
+            access, testbed.stack.redis_url, os.urandom(32), os.urandom(32)
+        )
+        bare_worker = await enter(in_subprocess(FloorWorker.start, settings))
+        bare_client = await enter(in_subprocess(FloorClient.start, settings))
+        client = await enter(
+            in_subprocess(Requester.start, testbed.credentials("planner"), ["coder"])
+        )
         servers = {"nats": pids["nats"], "redis": pids["redis"]}
         our_pids = {"client": client.pid, "worker": pids["worker-1"], **servers}
         bare_pids = {"client": bare_client.pid, "worker": bare_worker.pid, **servers}
@@ -49,35 +57,37 @@ async def _measure(rounds: int, seconds: float, agents: int) -> list[Row]:
         await busy(IN_FLIGHT, seconds / 3)
         await bare_busy(IN_FLIGHT, seconds / 3)
 
-        say(f"{IN_FLIGHT} in flight")
-        records = await _records(stage)
-        peak, cached, uncached = await in_turn(
+        show_step(f"{IN_FLIGHT} in flight")
+        records = await _records(testbed)
+        peak, cached, uncached = await interleave(
             rounds,
             bare(lambda: bare_busy(IN_FLIGHT, seconds)),
             ours(lambda: busy(IN_FLIGHT, seconds)),
             ours(lambda: busy(IN_FLIGHT, seconds, cached=False)),
         )
-        _check_records(records, await _records(stage), cached.count + uncached.count, peak.count)
+        _check_records(records, await _records(testbed), cached.count + uncached.count, peak.count)
 
-        say(f"{agents} agents, one in flight each")
-        async with acting(Requesters.start, [*map(stage.credentials, many)], ["coder"]) as crowd:
-            bare_beside, apart = await in_turn(
+        show_step(f"{agents} agents, one in flight each")
+        async with in_subprocess(
+            RequesterPool.start, [*map(testbed.credentials, many)], ["coder"]
+        ) as generator:
+            bare_beside, apart = await interleave(
                 rounds,
                 bare(lambda: bare_busy(IN_FLIGHT, seconds / 2)),
                 Series(
-                    our_pids | {"client": crowd.pid},
-                    lambda: crowd.call(Requesters.keep_busy, seconds / 2),
+                    our_pids | {"client": generator.pid},
+                    lambda: generator.call(RequesterPool.keep_busy, seconds / 2),
                 ),
             )
 
-        say("one at a time")
-        bare_alone, alone = await in_turn(
+        show_step("one at a time")
+        bare_alone, alone = await interleave(
             rounds, bare(lambda: bare_busy(1, seconds / 2)), ours(lambda: busy(1, seconds / 2))
         )
 
         rate = round(peak.rate / 2)
-        say(f"{rate:,} a second")
-        bare_paced, paced = await in_turn(
+        show_step(f"{rate:,} a second")
+        bare_paced, paced = await interleave(
             rounds,
             bare(lambda: bare_client.call(FloorClient.keep_pace, rate, seconds)),
             ours(lambda: client.call(Requester.keep_pace, rate, seconds)),
@@ -90,7 +100,7 @@ async def _measure(rounds: int, seconds: float, agents: int) -> list[Row]:
             _latency("one at a time", 50, alone, bare_alone, Target("at most", 1.3), {}),
             _latency("at half the floor's peak", 50, paced, bare_paced, None, pace),
             _latency("at half the floor's peak", 99, paced, bare_paced, None, pace),
-            Row(
+            Measurement(
                 name="worker's peak resident memory",
                 unit="MB",
                 value=resident_mb(pids["worker-1"], peak=True),
@@ -100,8 +110,8 @@ async def _measure(rounds: int, seconds: float, agents: int) -> list[Row]:
         ]
 
 
-async def _records(stage: Stage) -> list[int]:
-    return [(await stage.stream(name)).state.messages for name in (DECISIONS, floor.STREAM)]
+async def _records(testbed: Testbed) -> list[int]:
+    return [(await testbed.stream(name)).state.messages for name in (DECISIONS, floor.STREAM)]
 
 
 def _check_records(before: list[int], after: list[int], *answers: int) -> None:
@@ -110,9 +120,9 @@ def _check_records(before: list[int], after: list[int], *answers: int) -> None:
             raise RuntimeError(f"{count} answers left {later - earlier} records")
 
 
-def _throughput(name: str, ours: Series, bare: Series, least: float | None) -> Row:
+def _throughput(name: str, ours: Series, bare: Series, least: float | None) -> Measurement:
     figures = {"p50_ms": ours.latency(50), "p99_ms": ours.latency(99)}
-    return Row(
+    return Measurement(
         name=name,
         unit="/s",
         value=ours.rate,
@@ -130,9 +140,9 @@ def _latency(
     bare: Series,
     target: Target | None,
     details: dict[str, float],
-) -> Row:
+) -> Measurement:
     costs = ours.details() | bare.details("floor_") if rank == 50 else {}
-    return Row(
+    return Measurement(
         name=f"p{rank}, {load}",
         unit="ms",
         value=ours.latency(rank),

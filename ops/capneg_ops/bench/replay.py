@@ -17,11 +17,8 @@ from pathlib import Path
 from typing import Any, Final
 
 import capneg
-from capneg_ops.bench.rows import Effort, Row
-from capneg_ops.bench.stage import run, staged
-from capneg_ops.bench.standalone import run_alone
-from capneg_ops.output import table
-from capneg_ops.progress import progress
+from capneg_ops.bench.harness import Measurement, run_on_uvloop, run_standalone, running_testbed
+from capneg_ops.output import progress, table
 
 _FEWEST_RECORDS: Final = 100
 _USUAL_RECORDS: Final = 10_000
@@ -47,11 +44,11 @@ sys.exit(status)
 """
 
 
-def measure(effort: Effort) -> list[Row]:
-    count = _FEWEST_RECORDS if effort.quick else _USUAL_RECORDS
-    runs = run(_measure(count))
+def measure(quick: bool) -> list[Measurement]:
+    count = _FEWEST_RECORDS if quick else _USUAL_RECORDS
+    runs = run_on_uvloop(_measure(count))
     return [
-        Row(
+        Measurement(
             name=f"capneg {last['command']}, {count:,} records",
             unit="s",
             value=last["seconds"],
@@ -69,8 +66,8 @@ def measure(effort: Effort) -> list[Row]:
 
 async def _measure(count: int) -> list[dict[str, Any]]:
     rows, agents = [], ["planner", "coder", "live"]
-    async with staged({"rules": _RULES}, agents, workers=2) as stage:
-        planner, coder, live = [await stage.connect(name, timeout=60) for name in agents]
+    async with running_testbed({"rules": _RULES}, agents, workers=2) as testbed:
+        planner, coder, live = [await testbed.connect(name, timeout=60) for name in agents]
         await coder.advertise({"agent": "coder", **_OFFER})
         await live.advertise({"agent": "live", **_OFFER}, on_query=lambda _: {"tools": _TOOLS[:2]})
         for start, stop in pairwise((0, count // 10, count // 2, count)):
@@ -84,7 +81,7 @@ async def _measure(count: int) -> list[dict[str, Any]]:
                         advance(number, count)
 
                 await asyncio.gather(*(record() for _ in range(_AT_ONCE)))
-            rows += await asyncio.to_thread(_run_commands, stage.folder.path, stop)
+            rows += await asyncio.to_thread(_run_commands, testbed.folder.path, stop)
     return rows
 
 
@@ -149,4 +146,4 @@ def _describe(rows: list[dict[str, Any]]) -> str:
 
 if __name__ == "__main__":
     _sizes = range(_FEWEST_RECORDS, _MOST_RECORDS + 1)
-    sys.exit(run_alone(_measure, _describe, "records", _sizes, _USUAL_RECORDS))
+    sys.exit(run_standalone(_measure, _describe, "records", _sizes, _USUAL_RECORDS))

@@ -11,10 +11,15 @@ from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
 import capneg
+from capneg_ops.bench.harness import (
+    Measurement,
+    Target,
+    Testbed,
+    run_on_uvloop,
+    run_standalone,
+    running_testbed,
+)
 from capneg_ops.bench.load import percentile
-from capneg_ops.bench.rows import Effort, Row, Target
-from capneg_ops.bench.stage import Stage, run, staged
-from capneg_ops.bench.standalone import run_alone
 
 _GUARDS: Final = 20
 _WORKERS: Final = 2
@@ -36,7 +41,7 @@ class Sample(NamedTuple):
     denied: float
 
 
-class Watch(NamedTuple):
+class RevocationProbe(NamedTuple):
     """A requester, and the guards of the provider that it asks. Policy must have `RULE`."""
 
     holder: capneg.Agent
@@ -51,20 +56,22 @@ class Watch(NamedTuple):
         return samples
 
 
-def measure(effort: Effort) -> list[Row]:
-    return [row_of(run(_measure(3 if effort.quick else _USUAL_REVOCATIONS)), "idle")]
+def measure(quick: bool) -> list[Measurement]:
+    return [row_of(run_on_uvloop(_measure(3 if quick else _USUAL_REVOCATIONS)), "idle")]
 
 
-async def set_watch(stage: Stage) -> Watch:
-    await stage.enrol(["holder", "guarded"])
-    replicas = [await stage.connect("guarded") for _ in range(_GUARDS)]
+async def start_probe(testbed: Testbed) -> RevocationProbe:
+    await testbed.enrol(["holder", "guarded"])
+    replicas = [await testbed.connect("guarded") for _ in range(_GUARDS)]
     await replicas[0].advertise({"agent": "guarded", **_TOOLS})
-    return Watch(await stage.connect("holder"), [await replica.guard() for replica in replicas])
+    return RevocationProbe(
+        await testbed.connect("holder"), [await replica.guard() for replica in replicas]
+    )
 
 
-def row_of(samples: Sequence[Sample], circumstance: str) -> Row:
+def row_of(samples: Sequence[Sample], circumstance: str) -> Measurement:
     denied = percentiles([sample.denied for sample in samples])
-    return Row(
+    return Measurement(
         name=f"p99 until {_GUARDS} guards deny a revoked grant, {circumstance}",
         unit="ms",
         value=denied["p99"],
@@ -84,8 +91,8 @@ def percentiles(values: Sequence[float]) -> dict[str, float]:
 
 
 async def _measure(count: int) -> list[Sample]:
-    async with staged({"rules": [RULE]}, workers=_WORKERS) as stage:
-        return await (await set_watch(stage)).revoke_many(count, _MOST_SECONDS)
+    async with running_testbed({"rules": [RULE]}, workers=_WORKERS) as testbed:
+        return await (await start_probe(testbed)).revoke_many(count, _MOST_SECONDS)
 
 
 async def _figures(count: int) -> dict[str, Any]:
@@ -146,4 +153,4 @@ def _describe(figures: dict[str, Any]) -> str:
 
 if __name__ == "__main__":
     _counts = range(1, _MOST_REVOCATIONS + 1)
-    sys.exit(run_alone(_figures, _describe, "revocations", _counts, _USUAL_REVOCATIONS))
+    sys.exit(run_standalone(_figures, _describe, "revocations", _counts, _USUAL_REVOCATIONS))

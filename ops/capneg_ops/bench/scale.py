@@ -16,14 +16,18 @@ from typing import Final, Self
 from nats.aio.client import Client
 
 from capneg_ops.bench import workload
-from capneg_ops.bench.actor import Actor, acting
-from capneg_ops.bench.crowd import Crowd, Fields, names, setting_of
-from capneg_ops.bench.load import IN_FLIGHT, for_each
-from capneg_ops.bench.requester import Requester
-from capneg_ops.bench.rows import Effort, Row, Target
-from capneg_ops.bench.series import Series
-from capneg_ops.bench.stage import Stage, run, say, staged
-from capneg_ops.bench.usage import Meter, resident_mb
+from capneg_ops.bench.generators import Fields, LoadGenerator, Requester, generator_arguments
+from capneg_ops.bench.harness import (
+    Measurement,
+    Target,
+    Testbed,
+    run_on_uvloop,
+    running_testbed,
+    show_step,
+)
+from capneg_ops.bench.load import IN_FLIGHT, CpuMeter, Series, for_each, resident_mb
+from capneg_ops.bench.remote import RemoteObject, in_subprocess
+from capneg_ops.bench.workload import agent_names
 from capneg_schemas.messages import PRESENCE_SECONDS
 from capneg_workers.store import ROSTERS, SWEEPERS, open_store, stream_of
 
@@ -35,26 +39,26 @@ _BEATS_PER_PRESENCE: Final = 4
 _AT_A_TIME: Final = 1000
 
 
-class Providers(Crowd):
+class ProviderGenerator(LoadGenerator):
     def __init__(self, bus: Client, folder: Path) -> None:
         super().__init__(bus, folder)
-        self._standing: dict[str, Fields] = {}
+        self._advertised: dict[str, Fields] = {}
         self._heard: dict[str, float] = {}
 
     async def advertise(self, providers: Sequence[str]) -> None:
         async def advertise(name: str) -> None:
             offer = {"generation": 1, "descriptor": workload.descriptor(name)}
             held = await self._ask(name, "advertise", offer)
-            self._standing[name] = {"generation": held.generation, "digest": held.digest}
+            self._advertised[name] = {"generation": held.generation, "digest": held.digest}
 
         await for_each(providers, advertise)
 
-    async def beat(self, providers: Sequence[str], grants: int = 0) -> None:
+    async def heartbeat(self, providers: Sequence[str], grants: int = 0) -> None:
         """After its heartbeat, each is asked for that many grants."""
 
         async def beat(name: str) -> None:
             self._heard[name] = time.monotonic()
-            if not (await self._ask(name, "heartbeat", self._standing[name])).generation:
+            if not (await self._ask(name, "heartbeat", self._advertised[name])).generation:
                 raise RuntimeError(f"the broker has dropped the advertisement of {name}")
             for _ in range(grants):
                 await self._negotiate(name, workload.request("planner"))
@@ -67,35 +71,45 @@ class Providers(Crowd):
 
 class _Deployment:
     def __init__(
-        self, stage: Stage, crowd: Actor[Providers], client: Actor[Requester], providers: list[str]
+        self,
+        testbed: Testbed,
+        generator: RemoteObject[ProviderGenerator],
+        client: RemoteObject[Requester],
+        providers: list[str],
     ) -> None:
-        self._stage = stage
-        self._crowd = crowd
+        self._stage = testbed
+        self._crowd = generator
         self._client = client
         self.providers = providers
-        self.worker = stage.pids["worker-1"]
-        self.pids = {"worker": self.worker} | {name: stage.pids[name] for name in ("nats", "redis")}
-        self.beating = Meter(self.pids)
+        self.worker = testbed.pids["worker-1"]
+        self.pids = {"worker": self.worker} | {
+            name: testbed.pids[name] for name in ("nats", "redis")
+        }
+        self.heartbeat_cpu = CpuMeter(self.pids)
         self.present: list[int] = []
 
     @classmethod
-    async def build(cls, stage: Stage, count: int, asked: int) -> Self:
+    async def build(cls, testbed: Testbed, count: int, asked: int) -> Self:
         """The providers that are asked while it is timed come last, so they are heard last."""
-        providers, enter = names("coder", count), stage.exits.enter_async_context
-        crowd = await enter(acting(Providers.start, *setting_of(stage)))
+        providers, enter = agent_names("coder", count), testbed.exits.enter_async_context
+        generator = await enter(
+            in_subprocess(ProviderGenerator.start, *generator_arguments(testbed))
+        )
         batches = [providers[first : first + _AT_A_TIME] for first in range(0, count, _AT_A_TIME)]
         for batch in batches:
-            say(f"{count:,} agents: advertising up to {batch[-1]}")
-            await stage.enrol(batch)
-            await crowd.call(Providers.advertise, batch)
-        await _until_swept(stage)
+            show_step(f"{count:,} agents: advertising up to {batch[-1]}")
+            await testbed.enrol(batch)
+            await generator.call(ProviderGenerator.advertise, batch)
+        await _until_swept(testbed)
         for batch in batches:
-            say(f"{count * _GRANTS_EACH:,} grants: negotiating up to {batch[-1]}")
-            await crowd.call(Providers.beat, batch, _GRANTS_EACH)
-        await crowd.call(Providers.beat, providers[-asked:])
+            show_step(f"{count * _GRANTS_EACH:,} grants: negotiating up to {batch[-1]}")
+            await generator.call(ProviderGenerator.heartbeat, batch, _GRANTS_EACH)
+        await generator.call(ProviderGenerator.heartbeat, providers[-asked:])
         # The grants that are timed expire at once, or the small deployment would not stay small.
-        starting = acting(Requester.start, stage.credentials("planner"), providers[-asked:], "2s")
-        return cls(stage, crowd, await enter(starting), providers)
+        starting = in_subprocess(
+            Requester.start, testbed.credentials("planner"), providers[-asked:], "2s"
+        )
+        return cls(testbed, generator, await enter(starting), providers)
 
     def series(self, in_flight: int, seconds: float) -> Series:
         return Series(
@@ -103,37 +117,40 @@ class _Deployment:
         )
 
     async def add_round(self, *series: Series) -> None:
-        async with self.beating:
-            await self._crowd.call(Providers.beat, self.providers)
+        async with self.heartbeat_cpu:
+            await self._crowd.call(ProviderGenerator.heartbeat, self.providers)
         for each in series:
             await each.add_round()
-        self.present.append(await self._crowd.call(Providers.count_present))
+        self.present.append(await self._crowd.call(ProviderGenerator.count_present))
 
-    async def admit_newcomers(self, count: int) -> Meter:
+    async def admit_newcomers(self, count: int) -> CpuMeter:
         """One by one, each until the worker has looked for its grants in the audit."""
-        newcomers, meter = names("coder-new", count), Meter(self.pids)
+        newcomers, meter = agent_names("coder-new", count), CpuMeter(self.pids)
         await self._stage.enrol(newcomers)
         async with meter:
             for name in newcomers:
-                await self._crowd.call(Providers.advertise, [name])
+                await self._crowd.call(ProviderGenerator.advertise, [name])
                 await _until_swept(self._stage)
         return meter
 
 
-def measure(effort: Effort) -> list[Row]:
-    size = (2, 20, 1, 0.1) if effort.quick else (100, 10_000, 5, 1.5)
-    return run(_measure(*size), _GRANT_SECONDS)
+def measure(quick: bool) -> list[Measurement]:
+    size = (2, 20, 1, 0.1) if quick else (100, 10_000, 5, 1.5)
+    return run_on_uvloop(_measure(*size), _GRANT_SECONDS)
 
 
-async def _measure(few: int, many: int, rounds: int, seconds: float) -> list[Row]:
+async def _measure(few: int, many: int, rounds: int, seconds: float) -> list[Measurement]:
     policy = workload.policy()
-    async with staged(policy, ["planner"]) as first, staged(policy, ["planner"]) as second:
+    async with (
+        running_testbed(policy, ["planner"]) as first,
+        running_testbed(policy, ["planner"]) as second,
+    ):
         large = await _Deployment.build(first, many, few)
         small = await _Deployment.build(second, few, few)
         busy = {each: each.series(IN_FLIGHT, seconds) for each in (small, large)}
         alone = {each: each.series(1, seconds / 3) for each in (small, large)}
         for number in range(1, rounds + 1):
-            say(f"round {number} of {rounds}")
+            show_step(f"round {number} of {rounds}")
             for each in (small, large):
                 await each.add_round(busy[each], alone[each])
         memory = resident_mb(large.worker, peak=True)
@@ -143,7 +160,7 @@ async def _measure(few: int, many: int, rounds: int, seconds: float) -> list[Row
     baseline = f"{few:,} and {few * _GRANTS_EACH:,}"
     presence = {"present_count": median(large.present), "worker_peak_mb": memory}
     return [
-        Row(
+        Measurement(
             name=f"cached negotiations with {size}, no heartbeats meanwhile",
             unit="/s",
             value=busy[large].rate,
@@ -152,7 +169,7 @@ async def _measure(few: int, many: int, rounds: int, seconds: float) -> list[Row
             target=Target("at least", 0.9),
             details=presence | busy[large].details() | busy[small].details("small_"),
         ),
-        Row(
+        Measurement(
             name=f"p50, one at a time, with {size}, no heartbeats meanwhile",
             unit="ms",
             value=alone[large].latency(50),
@@ -160,8 +177,8 @@ async def _measure(few: int, many: int, rounds: int, seconds: float) -> list[Row
             baseline_value=alone[small].latency(50),
             target=Target("at most", 1.1),
         ),
-        _heartbeats(large.beating, many, rounds),
-        Row(
+        _heartbeats(large.heartbeat_cpu, many, rounds),
+        Measurement(
             name=f"CPU for a first advertisement with {size}, no heartbeats meanwhile",
             unit="ms",
             value=sum(joined.micros_each(rounds).values()) / 1000,
@@ -170,9 +187,9 @@ async def _measure(few: int, many: int, rounds: int, seconds: float) -> list[Row
     ]
 
 
-async def _until_swept(stage: Stage) -> None:
-    """A worker holds a provider's live grants against each new offer, in the background."""
-    async with open_store(stage.stack.operator.store, "capneg-bench") as store:
+async def _until_swept(testbed: Testbed) -> None:
+    """A worker revalidates a provider's live grants after each new offer, in the background."""
+    async with open_store(testbed.stack.operator.store, "capneg-bench") as store:
         while True:
             queue = await store.jetstream.consumer_info(stream_of(ROSTERS), SWEEPERS)
             if not (queue.num_pending or queue.num_ack_pending):
@@ -180,11 +197,11 @@ async def _until_swept(stage: Stage) -> None:
             await asyncio.sleep(0.25)
 
 
-def _heartbeats(meter: Meter, providers: int, rounds: int) -> Row:
+def _heartbeats(meter: CpuMeter, providers: int, rounds: int) -> Measurement:
     costs = meter.micros_each(providers * rounds)
     rate = providers * _BEATS_PER_PRESENCE / PRESENCE_SECONDS
     cores = {f"{name}_cores": cost * rate / 1e6 for name, cost in costs.items()}
-    return Row(
+    return Measurement(
         name=f"a worker's CPU for a heartbeat from one of {providers:,}",
         unit="µs",
         value=costs["worker"],

@@ -21,8 +21,8 @@ import yaml
 
 from capneg import manifest
 from capneg._environment import child_environment
-from capneg_ops.bench import stage, workload
-from capneg_ops.bench.rows import Effort, Row, Target
+from capneg_ops.bench import workload
+from capneg_ops.bench.harness import Measurement, Target, run_on_uvloop, running_testbed
 
 _PEER: Final = "agent-capability-negotiation"
 _TARGET: Final = Target("at most", 2)
@@ -32,24 +32,24 @@ _KEY: Final = "the benchmark's key"
 _TOOLS: Final = ["read_file", "write_file", "bash:git"]
 
 
-class _Run(NamedTuple):
+class _Invocation(NamedTuple):
     words: list[str | Path]
     input: str = ""
     status: int = 0
     says: str = ""
 
 
-class _Cost(NamedTuple):
+class _ProcessCost(NamedTuple):
     ms: float
     cpu_ms: float
 
 
-def measure(effort: Effort) -> list[Row]:
+def measure(quick: bool) -> list[Measurement]:
     with tempfile.TemporaryDirectory(prefix="capneg-bench-") as folder:
-        return stage.run(_measure(Path(folder).resolve(), effort))
+        return run_on_uvloop(_measure(Path(folder).resolve(), quick))
 
 
-async def _measure(folder: Path, effort: Effort) -> list[Row]:
+async def _measure(folder: Path, quick: bool) -> list[Measurement]:
     project = folder / "project"
     scope = {"read": [f"{project}/**"], "write": [f"{project}/src/**"]}
     terms = {"tools": _TOOLS, "scope": scope}
@@ -58,36 +58,36 @@ async def _measure(folder: Path, effort: Effort) -> list[Row]:
         "coder", _TOOLS, scope=scope | {"forbid": forbid}, secret_key=_KEY
     )
     policy = {"rules": [{"name": "all", "allow": terms}]}
-    async with stage.staged(policy, ["planner", "coder"]) as staged:
-        planner, coder = await staged.connect("planner"), await staged.connect("coder")
+    async with running_testbed(policy, ["planner", "coder"]) as testbed:
+        planner, coder = await testbed.connect("planner"), await testbed.connect("coder")
         await coder.advertise({"agent": "coder", **terms})
         asking = {"agent": "planner", "require": terms, "forbid": forbid}
         grant = await planner.negotiate("coder", asking)
         granted = ["--grant", _write(folder / "grant", grant.token)]
         modes = {
             "a binding": _binding(folder, offer),
-            "a grant and --jwks": [*granted, "--jwks", str(staged.folder.path / "jwks.json")],
-            "a grant and --creds": [*granted, "--creds", str(staged.credentials("coder"))],
+            "a grant and --jwks": [*granted, "--jwks", str(testbed.folder.path / "jwks.json")],
+            "a grant and --creds": [*granted, "--creds", str(testbed.credentials("coder"))],
         }
-        return await asyncio.to_thread(_rows, folder, offer, modes, effort)
+        return await asyncio.to_thread(_rows, folder, offer, modes, quick)
 
 
 def _rows(
-    folder: Path, offer: manifest.CapabilityManifest, modes: dict[str, list[str]], effort: Effort
-) -> list[Row]:
+    folder: Path, offer: manifest.CapabilityManifest, modes: dict[str, list[str]], quick: bool
+) -> list[Measurement]:
     project = folder / "project"
     (project / "src").mkdir(parents=True)
     _write(project / "src/app.py", "")
     environment = child_environment()
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    if not effort.quick:
+    if not quick:
         # Neither side may be able to write beside its source.
         environment["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
 
     runs = dict(_checks(folder))
     for mode, flags in modes.items():
         runs[f"hook, Read with {mode}"] = _hook(flags, project, "Read", "src/app.py")
-        if not effort.quick:
+        if not quick:
             denial = _hook(flags, project, "Read", "secrets/key")
             _cost(denial._replace(status=2, says="denied (not_granted)"), environment)
     runs["hook, Write with a binding"] = _hook(modes["a binding"], project, "Write", "src/app.py")
@@ -98,10 +98,10 @@ def _rows(
     if peer := _peer(folder, offer):
         runs[_PEER] = peer
 
-    costs = _in_turn(runs, environment, effort)
+    costs = _time_interleaved(runs, environment, quick)
     theirs = costs.pop(_PEER, None)
     return [
-        Row(
+        Measurement(
             name=f"capneg {name}",
             unit="ms",
             value=ours.ms,
@@ -115,33 +115,37 @@ def _rows(
     ]
 
 
-def _in_turn(
-    runs: dict[str, _Run], environment: dict[str, str], effort: Effort
-) -> dict[str, _Cost]:
+def _time_interleaved(
+    runs: dict[str, _Invocation], environment: dict[str, str], quick: bool
+) -> dict[str, _ProcessCost]:
     """The medians. The first round only fills the caches."""
 
-    def one_round() -> dict[str, _Cost]:
+    def one_round() -> dict[str, _ProcessCost]:
         return {name: _cost(run, environment) for name, run in runs.items()}
 
     deadline = time.monotonic() + _SECONDS
     first = one_round()
-    if effort.quick:
+    if quick:
         return first
-    rounds: list[dict[str, _Cost]] = []
+    rounds: list[dict[str, _ProcessCost]] = []
     while len(rounds) < _FEWEST_ROUNDS or time.monotonic() < deadline:
         rounds.append(one_round())
     return {
-        name: _Cost(*map(statistics.median, zip(*(each[name] for each in rounds), strict=True)))
+        name: _ProcessCost(
+            *map(statistics.median, zip(*(each[name] for each in rounds), strict=True))
+        )
         for name in runs
     }
 
 
-def _cost(run: _Run, environment: dict[str, str]) -> _Cost:
+def _cost(run: _Invocation, environment: dict[str, str]) -> _ProcessCost:
     cpu_before, started = _cpu_of_children(), time.perf_counter()
     done = subprocess.run(
         run.words, input=run.input, env=environment, capture_output=True, text=True, check=False
     )
-    cost = _Cost(1000 * (time.perf_counter() - started), 1000 * (_cpu_of_children() - cpu_before))
+    cost = _ProcessCost(
+        1000 * (time.perf_counter() - started), 1000 * (_cpu_of_children() - cpu_before)
+    )
     said = done.stdout + done.stderr
     if done.returncode != run.status or run.says not in said:
         command = " ".join(map(str, run.words))
@@ -154,7 +158,7 @@ def _cpu_of_children() -> float:
     return used.ru_utime + used.ru_stime
 
 
-def _checks(folder: Path) -> Iterator[tuple[str, _Run]]:
+def _checks(folder: Path) -> Iterator[tuple[str, _Invocation]]:
     documents = {
         "request": workload.request("planner"),
         "descriptor": workload.descriptor("coder"),
@@ -166,7 +170,7 @@ def _checks(folder: Path) -> Iterator[tuple[str, _Run]]:
             for name, document in documents.items()
         )
         words = _capneg("check", request, descriptor, "--policy", policy)
-        yield f"check, {syntax}", _Run(words, says="planner asks coder: agreed")
+        yield f"check, {syntax}", _Invocation(words, says="planner asks coder: agreed")
 
 
 def _binding(folder: Path, offer: manifest.CapabilityManifest) -> list[str]:
@@ -180,22 +184,22 @@ def _binding(folder: Path, offer: manifest.CapabilityManifest) -> list[str]:
     return ["--binding", path, "--secret-key-file", _write(folder / "key", _KEY)]
 
 
-def _hook(flags: list[str], project: Path, tool: str, operand: str) -> _Run:
+def _hook(flags: list[str], project: Path, tool: str, operand: str) -> _Invocation:
     event = {
         "hook_event_name": "PreToolUse",
         "cwd": str(project),
         "tool_name": tool,
         "tool_input": {"command" if tool == "Bash" else "file_path": operand},
     }
-    return _Run(_capneg("hook", *flags), json.dumps(event))
+    return _Invocation(_capneg("hook", *flags), json.dumps(event))
 
 
-def _peer(folder: Path, offer: manifest.CapabilityManifest) -> _Run | None:
+def _peer(folder: Path, offer: manifest.CapabilityManifest) -> _Invocation | None:
     if not (script := _script(_PEER)):
         return None
     path = _write(folder / "manifest.json", json.dumps(offer.to_dict()))
     words = ["negotiate", "diff-report", "--manifest", path, "--requires-tools", "read_file"]
-    return _Run([script, *words], says='"ok_count": 1')
+    return _Invocation([script, *words], says='"ok_count": 1')
 
 
 def _capneg(*words: str) -> list[str | Path]:

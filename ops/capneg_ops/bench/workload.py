@@ -68,3 +68,7 @@ def _tools(count: int) -> list[str]:
 
 def _trees(count: int) -> list[str]:
     return [f"/work/area-{number}/**" for number in range(count)]
+
+
+def agent_names(prefix: str, count: int) -> list[str]:
+    return [f"{prefix}-{number}" for number in range(count)]

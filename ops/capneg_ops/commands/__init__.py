@@ -1,1 +1,2 @@
-"""One module for each command."""
+# SHIM
+# ruff: noqa

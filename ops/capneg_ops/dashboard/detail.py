@@ -1,30 +1,38 @@
-"""One negotiation, with what was asked, offered, allowed and agreed side by side."""
+"""One negotiation, with what was asked, offered, allowed and agreed side by side.
+
+What agents wrote may hold credentials. Each text is redacted before it is joined or cut, so that
+one cannot hide its neighbours.
+"""
 
 import asyncio
+import re
 import time
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
+from msgspec.structs import replace
 
 from capneg import engine
 from capneg.engine import Errand, Party, Row, Rules, Verdict
-from capneg_ops.control import Control
+from capneg_ops.admin.control import Control
 from capneg_ops.dashboard.negotiations import kind_of
-from capneg_ops.dashboard.redaction import safe_agreement, safe_finding, safe_json, safe_row
 from capneg_ops.output import agreed_terms
 from capneg_schemas.canonical import read_document
+from capneg_schemas.decision import Agreement, Finding, PathSet
 from capneg_schemas.documents import Descriptor, Request
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.policy import Policy
 from capneg_schemas.records import Circumstances, DecisionRecord, StoredDocument
 from capneg_workers import reasoning
+from capneg_workers.json_logs import REDACTED, names_a_secret, redact
 from capneg_workers.ledger import as_record
 from capneg_workers.offers import Offer
 from capneg_workers.store import DOCUMENTS, Store, document_key
 
 
 class _NoSurvey(Exception):
-    """The message says why, to the operator."""
+    """The comparison cannot be made. The page shows the message in its place."""
 
 
 async def record_at(control: Control, sequence: int) -> DecisionRecord:
@@ -33,7 +41,7 @@ async def record_at(control: Control, sequence: int) -> DecisionRecord:
     raise InvalidInput(f"the audit has no record {sequence}", code="not_found")
 
 
-async def describe(control: Control, sequence: int) -> dict[str, Any]:
+async def describe_negotiation(control: Control, sequence: int) -> dict[str, Any]:
     record = await record_at(control, sequence)
     try:
         rows, note = await _survey(control.store, record), None
@@ -96,8 +104,6 @@ def _rows(record: DecisionRecord, stored_policy: bytes, descriptor: bytes | None
 
 
 def _rules(record: DecisionRecord, policy: Policy, known: Circumstances) -> Rules:
-    if record.ancestors and known.parent is None:
-        raise _NoSurvey("this record is from before records kept their parent grant's terms")
     labelled = zip(record.ancestors, known.ancestor_labels, strict=False)
     callers = tuple(Party(ancestor.holder, labels) for ancestor, labels in labelled)
     return Rules(
@@ -114,3 +120,66 @@ async def _document(store: Store, kind: str, digest: str) -> bytes:
     if stored is None:
         raise _NoSurvey(f"the store no longer has its {kind}, {digest}")
     return bytes(stored.document)
+
+
+def origin(url: str) -> str:
+    """Any other part of an endpoint may be a secret, whatever its shape."""
+    try:
+        parts = urlsplit(url)
+        host, port = parts.hostname or "", parts.port
+    except ValueError:
+        return REDACTED
+    if not (parts.scheme and re.fullmatch(r"[\w.:%-]+", host)):
+        return REDACTED
+    host = f"[{host}]" if ":" in host else host
+    return f"{parts.scheme}://{host}" + ("" if port is None else f":{port}")
+
+
+def safe_json(value: Any) -> Any:
+    match value:
+        case str():
+            return redact(value)
+        case list() | tuple():
+            return tuple(map(safe_json, value))
+        case dict():
+            return {
+                redact(key): REDACTED if names_a_secret(key) else safe_json(member)
+                for key, member in value.items()
+            }
+    return value
+
+
+def safe_agreement(agreed: Agreement) -> Agreement:
+    def paths(given: PathSet) -> PathSet:
+        return replace(given, within=safe_json(given.within), except_=safe_json(given.except_))
+
+    scope, protocol = agreed.scope, agreed.protocol
+    return replace(
+        agreed,
+        protocol=replace(protocol, name=redact(protocol.name)) if protocol else None,
+        endpoints=tuple(dict.fromkeys(map(origin, agreed.endpoints))),
+        options=safe_json(agreed.options),
+        features=safe_json(agreed.features),
+        tools=safe_json(agreed.tools),
+        skills=safe_json(agreed.skills),
+        limits={redact(key): value for key, value in agreed.limits.items()},
+        scope=replace(scope, read=paths(scope.read), write=paths(scope.write)),
+    )
+
+
+def safe_row(row: Row) -> dict[str, str]:
+    cells = {side: redact(text) for side, text in row._asdict().items()}
+    if _is_secret_option(row.item):
+        return dict.fromkeys(cells, REDACTED) | {"item": cells["item"]}
+    return cells
+
+
+def safe_finding(finding: Finding) -> dict[str, Any]:
+    """Only what the page shows."""
+    shown = ("severity", "code", "item", "tier", "rule", "message", "fix")
+    safe = {name: safe_json(getattr(finding, name)) for name in shown}
+    return safe | {"message": REDACTED, "fix": None} if _is_secret_option(finding.item) else safe
+
+
+def _is_secret_option(item: str) -> bool:
+    return item.startswith("option:") and names_a_secret(item.partition("=")[0])

@@ -1,11 +1,14 @@
-"""The audit, newest first. One call reads a bounded stretch of it, however long it is."""
+"""The audit, newest first. One call reads a bounded part of it, however long it is."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Any, Final, NamedTuple
+
+from cachetools import LRUCache
 
 from capneg_schemas.decision import Finding
 from capneg_schemas.errors import InvalidInput, Unavailable
@@ -13,11 +16,10 @@ from capneg_schemas.records import DecisionRecord
 from capneg_workers.json_logs import redact
 from capneg_workers.ledger import ANY, as_record, decisions_of
 from capneg_workers.log import Entry, Log
-from capneg_workers.memo import Memo
 from capneg_workers.store import DECISIONS, Store
 
 PAGE: Final = 50
-STRETCH: Final = 2000
+MOST_SCANNED: Final = 2000
 """The most records that one search reads."""
 REFUSALS_AMONG: Final = 5000
 READING_SECONDS: Final = 0.5
@@ -29,46 +31,49 @@ _LONGEST_TEXT: Final = 200
 _TOP: Final = 8
 
 
-class _Summary(NamedTuple):
+class _RecordSummary(NamedTuple):
     row: dict[str, Any]
     text: str
     """What a search looks in."""
 
 
-class Negotiations:
+class NegotiationList:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._log = Log(store, DECISIONS)
-        self._known: Memo[int, _Summary] = Memo(_CAPACITY)
+        self._known: LRUCache[int, _RecordSummary] = LRUCache(
+            _CAPACITY, getsizeof=lambda summary: 1024 + len(summary.text)
+        )
 
     async def page(self, words: Sequence[str], outcome: str, before: int | None) -> dict[str, Any]:
-        """`older` is the `before` that goes on from here; null once the audit's start is read."""
+        """The reply's `older` is the `before` of the next page, or null on the last."""
         with self._store.reaching():
             state = (await self._store.jetstream.stream_info(DECISIONS)).state
         first = max(1, state.first_seq)
         start = state.last_seq if before is None else min(state.last_seq, before - 1)
-        places = range(start, max(first - 1, start - STRETCH), -1)
+        sequences = range(start, max(first - 1, start - MOST_SCANNED), -1)
         rows: list[dict[str, Any]] = []
         read, deadline = 0, time.monotonic() + READING_SECONDS
-        while read < len(places) and len(rows) < PAGE:
-            for found in await asyncio.gather(*map(self._at, places[read : read + _READ_AHEAD])):
+        while read < len(sequences) and len(rows) < PAGE:
+            for found in await asyncio.gather(*map(self._at, sequences[read : read + _READ_AHEAD])):
                 if len(rows) < PAGE:
                     read += 1
                     if found and _fits(found, words, outcome):
                         rows.append(found.row)
             if time.monotonic() >= deadline:
                 break
-        older = places[read - 1] if read and places[read - 1] > first else None
+        older = sequences[read - 1] if read and sequences[read - 1] > first else None
         return {"rows": rows, "older": older, "read": read, "total": state.messages}
 
-    async def _at(self, sequence: int) -> _Summary | None:
+    async def _at(self, sequence: int) -> _RecordSummary | None:
         if known := self._known.get(sequence):
             return known
         entry = await self._log.at(sequence)
         if entry is None:
             return None
         summary = _summarise(entry)
-        self._known.put(sequence, summary, 1024 + len(summary.text))
+        with contextlib.suppress(ValueError):  # It is larger than the whole cache.
+            self._known[sequence] = summary
         return summary
 
 
@@ -79,7 +84,7 @@ class _Refusal(NamedTuple):
     item: str
 
 
-class Refusals:
+class RefusalCounts:
     """Why negotiations were refused, each counted once, under its first error."""
 
     def __init__(self, store: Store) -> None:
@@ -111,7 +116,7 @@ class Refusals:
         }
 
     async def _read(self, floor: int) -> Unavailable | None:
-        """A failure is returned, as there may be no call left to hear of it."""
+        """A failure is returned and not raised, as nobody may be left to await this task."""
         subject = decisions_of(ANY, ANY, "refused")
         try:
             async with aclosing(self._log.read(subject, max(floor, self._after))) as entries:
@@ -156,13 +161,13 @@ def searched_text(record: DecisionRecord) -> str:
     return "\n".join(map(redact, dict.fromkeys(filter(None, texts)))).casefold()
 
 
-def _summarise(entry: Entry) -> _Summary:
+def _summarise(entry: Entry) -> _RecordSummary:
     try:
         record = as_record(entry)
     except InvalidInput as error:
         row = {"sequence": entry.sequence, "time": entry.time, "outcome": "unreadable"}
-        return _Summary(
-            row | {"code": "unreadable", "item": short(redact(error.problem))}, "unreadable"
+        return _RecordSummary(
+            row | {"code": "unreadable", "item": shortened(redact(error.problem))}, "unreadable"
         )
     trouble = _first_trouble(record)
     row = {
@@ -173,11 +178,11 @@ def _summarise(entry: Entry) -> _Summary:
         "requester": record.requester,
         "provider": record.provider,
         "kind": kind_of(record),
-        "terms": short(terms_of(record)),
+        "terms": shortened(terms_of(record)),
         "code": trouble.code if trouble else "",
-        "item": short(redact(trouble.item)) if trouble else "",
+        "item": shortened(redact(trouble.item)) if trouble else "",
     }
-    return _Summary(row, searched_text(record))
+    return _RecordSummary(row, searched_text(record))
 
 
 def _first_trouble(record: DecisionRecord) -> Finding | None:
@@ -186,9 +191,9 @@ def _first_trouble(record: DecisionRecord) -> Finding | None:
     return next(ranked, None)
 
 
-def _fits(summary: _Summary, words: Sequence[str], outcome: str) -> bool:
+def _fits(summary: _RecordSummary, words: Sequence[str], outcome: str) -> bool:
     return outcome in ("", summary.row["outcome"]) and all(word in summary.text for word in words)
 
 
-def short(text: str) -> str:
+def shortened(text: str) -> str:
     return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 1] + "…"

@@ -1,16 +1,34 @@
-"""The workers, and their figures over time. It does no I/O, and is handed the time."""
+"""The metrics that workers publish every second, for the charts and the list of workers."""
 
+import functools
+import logging
 import math
+import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
+from nats.aio.msg import Msg
+
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.stored import decode_stored
+from capneg_workers import figures
 from capneg_workers.figures import Figures, Totals
 from capneg_workers.room import FULL_AT
+from capneg_workers.store import Store
+
+_SILENT_SECONDS: Final = 5
+_REMEMBERED_SECONDS: Final = 300
+_MOST_WORKERS: Final = 1024
+_FAILING_STEPS: Final = 4
+_FAILURES_OF_AGENTS: Final = ("provider_absent", "handshake_timeout", "changed")
+_PERCENTILES: Final = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
+
+_log = logging.getLogger("capneg.dashboard")
 
 
-class Range(NamedTuple):
+class ChartRange(NamedTuple):
     step: int
     steps: int
 
@@ -19,14 +37,7 @@ class Range(NamedTuple):
         return self.step * self.steps
 
 
-RANGES: Final = {"5m": Range(5, 60), "1h": Range(60, 60), "24h": Range(900, 96)}
-
-_SILENT_SECONDS: Final = 5
-_REMEMBERED_SECONDS: Final = 300
-_MOST_WORKERS: Final = 1024
-_FAILING_STEPS: Final = 4
-_AGENTS_FAILURES: Final = ("provider_absent", "handshake_timeout", "changed")
-_PERCENTILES: Final = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
+RANGES: Final = {"5m": ChartRange(5, 60), "1h": ChartRange(60, 60), "24h": ChartRange(900, 96)}
 
 
 @dataclass
@@ -56,18 +67,20 @@ class _Counts:
         } | {name: quantile(q, self.within) for name, q in _PERCENTILES.items()}
 
 
-class _Heard(NamedTuple):
+class _LastReport(NamedTuple):
     figures: Figures
     time: float
 
 
 class Traffic:
+    """The workers' counters over time. It does no I/O, and is given the time."""
+
     def __init__(self, now: float) -> None:
         self._since = now
-        self._workers: dict[str, _Heard] = {}
-        self._steps: dict[Range, dict[int, _Counts]] = {span: {} for span in RANGES.values()}
+        self._workers: dict[str, _LastReport] = {}
+        self._steps: dict[ChartRange, dict[int, _Counts]] = {span: {} for span in RANGES.values()}
 
-    def hear(self, figures: Figures, now: float) -> None:
+    def record(self, figures: Figures, now: float) -> None:
         known = self._workers.pop(figures.run, None)
         if known:
             change = _change(known.figures.totals, figures.totals)
@@ -76,7 +89,7 @@ class Traffic:
         else:
             # Its totals are from before the charts begin, or were counted before it was forgotten.
             change = _Counts()
-        self._workers[figures.run] = _Heard(figures, now)
+        self._workers[figures.run] = _LastReport(figures, now)
         self._forget(now)
         for span, steps in self._steps.items():
             current = int(now // span.step)
@@ -84,7 +97,7 @@ class Traffic:
             while (oldest := next(iter(steps))) <= current - span.steps:
                 del steps[oldest]
 
-    def over(self, span: Range, now: float) -> dict[str, Any]:
+    def over(self, span: ChartRange, now: float) -> dict[str, Any]:
         """A step in which no worker was heard is null: nothing is known of it."""
         current, steps = int(now // span.step), self._steps[span]
         numbers = range(current - span.steps + 1, current + 1)
@@ -110,7 +123,7 @@ class Traffic:
         for number, counts in self._steps[span].items():
             if number > now // span.step - _FAILING_STEPS:
                 recent += counts.failures
-        causes = [reason for reason, _ in recent.most_common() if reason not in _AGENTS_FAILURES]
+        causes = [reason for reason, _ in recent.most_common() if reason not in _FAILURES_OF_AGENTS]
         up = (each for each, time in self._workers.values() if _state(each, now - time) == "up")
         fill = max((each.totals.audit_fill or 0 for each in up), default=0)
         if fill >= FULL_AT and "audit_full" not in causes:
@@ -184,3 +197,22 @@ def _state(figures: Figures, silence: float) -> str:
 
 def _share(part: int, whole: int) -> float | None:
     return part / whole if whole else None
+
+
+async def follow_workers(store: Store) -> Traffic:
+    """Subscribe to the workers' metrics, for as long as the store is open."""
+    traffic = Traffic(time.time())
+    warn_once = functools.lru_cache(8)(_log.warning)
+
+    async def on_report(message: Msg) -> None:
+        try:
+            report = decode_stored(message.data, figures.Figures, "a worker's figures")
+        except InvalidInput as error:
+            warn_once("%s", str(error))
+        else:
+            traffic.record(report, time.time())
+
+    with store.reaching():
+        await store.bus.subscribe(figures.SUBJECT, cb=on_report, pending_msgs_limit=4096)
+        await store.bus.flush()
+    return traffic

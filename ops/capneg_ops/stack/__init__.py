@@ -1,1 +1,1 @@
-"""A deployment on disk, and the servers that `capneg up` runs from it."""
+"""The servers that `capneg up` runs from a folder, and their supervisor."""

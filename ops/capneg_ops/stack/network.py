@@ -9,12 +9,15 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from capneg._readers.files import read_text
 from capneg_schemas.errors import InvalidInput, Unavailable
 
 LOOPBACK: Final = "127.0.0.1"
+
+LOOPBACK_FOR: Final = {"0.0.0.0": LOOPBACK, "::": "::1"}
+"""Where to connect to a server that listens on every address."""
 
 # Below the range of outgoing connections, none of which can then take a port during a restart.
 _PORTS: Final = range(20000, 32000)
@@ -46,7 +49,7 @@ class Exposure:
 
     @property
     def is_open(self) -> bool:
-        """To other machines."""
+        """Whether other machines can connect."""
         return not ipaddress.ip_address(self.listen).is_loopback
 
     def url(self, port: int) -> str:
@@ -125,3 +128,7 @@ def free_ports(count: int, taken: Collection[int] = ()) -> list[int]:
     if len(found) < count:
         raise Unavailable(f"found no {count} free ports from {_PORTS.start} to {_PORTS.stop}")
     return found
+
+
+def with_token(url: str, token: str) -> str:
+    return f"{url}/?token={quote(token, safe='')}"

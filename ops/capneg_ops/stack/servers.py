@@ -8,7 +8,7 @@ import subprocess
 import sys
 from typing import Final
 
-from capneg_ops.stack.folder import Folder
+from capneg_ops.admin.folder import Folder
 from capneg_ops.stack.network import LOOPBACK, Exposure, host_port
 from capneg_schemas.errors import InvalidInput, Unavailable
 
@@ -33,8 +33,8 @@ def find_programs() -> tuple[str, str]:
     )
 
 
-def check_fit_for(exposure: Exposure) -> None:
-    """TLS is no shield for an old NATS, as the crash needs no credentials."""
+def check_nats_is_safe(exposure: Exposure) -> None:
+    """Refuse to open an old NATS even with TLS, as crashing it needs no credentials."""
     if not exposure.is_open or exposure.nats_is_patched:
         return
     program, _ = find_programs()

@@ -2,34 +2,148 @@
 
 import asyncio
 import contextlib
+import ctypes
 import logging
+import os
 import secrets
+import shutil
+import signal
+import subprocess
 import sys
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Final
 
 from msgspec.structs import replace
 
+from capneg._environment import child_environment
 from capneg._files import write_json, write_private
 from capneg._readers.credentials import read_credentials
-from capneg_ops.dashboard.service import follow_workers, serving_dashboard, with_token
-from capneg_ops.dashboard.traffic import Traffic
+from capneg_ops.admin.folder import Folder, FolderState, Ports, new_state
+from capneg_ops.dashboard.traffic import Traffic, follow_workers
 from capneg_ops.stack import servers
-from capneg_ops.stack.child import Child
-from capneg_ops.stack.folder import Folder, Ports, State, new_state
-from capneg_ops.stack.network import LOOPBACK, Exposure, free_ports, is_free
+from capneg_ops.stack.network import (
+    LOOPBACK,
+    LOOPBACK_FOR,
+    Exposure,
+    free_ports,
+    is_free,
+    with_token,
+)
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.policy import Policy
 from capneg_schemas.stored import FORMAT
 from capneg_workers.registry import Registry
 from capneg_workers.store import Store, open_store
-from capneg_workers.terms import JWKS_PATH, METRICS_PATH, ensure_policy
+from capneg_workers.terms import DRAIN_SECONDS, JWKS_PATH, METRICS_PATH, ensure_policy
+
+_START_SECONDS: Final = 60
+_POLL_SECONDS: Final = 0.02
+_MAX_LOG_BYTES: Final = 32 << 20
+_PR_SET_PDEATHSIG: Final = 1
 
 _WATCH_SECONDS: Final = 0.1
 _LONGEST_PAUSE: Final = 5.0
 
 _log = logging.getLogger("capneg.up")
+
+
+class ChildProcess:
+    """A supervised process, which is ready once its port is open."""
+
+    def __init__(
+        self, name: str, command: Sequence[str], folder: Folder, port: int, host: str = LOOPBACK
+    ) -> None:
+        self.name = name
+        self.log = folder.logs / f"{name}.log"
+        self._command = command
+        self._folder = folder
+        self._host, self._port = host, port
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    async def start(self) -> None:
+        if not is_free(self._host, self._port):
+            raise Unavailable(
+                f"{self.name} needs port {self._port}, which another process holds; "
+                f"end that process, or change the port in {self._folder.state}",
+                code="port_in_use",
+            )
+        self._spawn()
+        try:
+            async with asyncio.timeout(_START_SECONDS):
+                while self.is_alive:
+                    if await self._is_listening():
+                        return
+                    await asyncio.sleep(_POLL_SECONDS)
+        except TimeoutError:
+            await self.stop()
+        last_lines = self.log.read_bytes()[-2000:].decode(errors="replace").strip().splitlines()
+        cause = last_lines[-1] if last_lines else "it wrote nothing"
+        raise Unavailable(f"{self.name} did not start: {cause} (see {self.log})")
+
+    async def stop(self) -> None:
+        process = self._process
+        if process is None or not self.is_alive:
+            return
+        process.terminate()
+        process.send_signal(signal.SIGCONT)
+        deadline = asyncio.get_running_loop().time() + DRAIN_SECONDS + 5
+        while process.poll() is None:
+            if asyncio.get_running_loop().time() > deadline:
+                process.kill()
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def trim_log(self) -> None:
+        """The logs share a disk with JetStream. The child appends, so it goes on at the start."""
+        with contextlib.suppress(OSError):
+            if self.log.stat().st_size > _MAX_LOG_BYTES:
+                try:
+                    shutil.copyfile(self.log, self.log.with_suffix(".old.log"))
+                finally:
+                    os.truncate(self.log, 0)
+
+    def _spawn(self) -> None:
+        # The stack's settings are in its folder; the caller's may be meant for another broker.
+        environment = child_environment()
+        for tuning in ("CAPNEG_LOG_LEVEL", "CAPNEG_CONCURRENCY", "CAPNEG_BACKLOG"):
+            environment[tuning] = os.environ.get(tuning, "")
+        with self.log.open("ab") as log:
+            self._process = subprocess.Popen(
+                self._command,
+                cwd=self._folder.path,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                # Out of reach of Ctrl-C, so that the workers can finish before the servers stop.
+                start_new_session=True,
+                preexec_fn=_ending_with_parent(),  # noqa: PLW1509 - one system call, and no lock
+            )
+
+    async def _is_listening(self) -> bool:
+        try:
+            host = LOOPBACK_FOR.get(self._host, self._host)
+            _, writer = await asyncio.open_connection(host, self._port)
+        except OSError:
+            return False
+        writer.close()
+        return True
+
+
+def _ending_with_parent() -> Callable[[], object] | None:
+    """Even a supervisor that is killed outright leaves nothing behind, where the system allows."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
 
 
 class Stack:
@@ -57,12 +171,16 @@ class Stack:
 
         self._down: set[str] = set()
         nats = [nats_program, "--config", folder.nats_config.name]
-        self._nats = Child("nats", nats, folder, ports.nats, exposure.listen)
-        self._redis = Child("redis", [redis_program, folder.redis_config.name], folder, ports.redis)
+        self._nats = ChildProcess("nats", nats, folder, ports.nats, exposure.listen)
+        self._redis = ChildProcess(
+            "redis", [redis_program, folder.redis_config.name], folder, ports.redis
+        )
         # -P: the working directory's own modules must not shadow ours.
         worker = [sys.executable, "-P", "-m", "capneg_ops", "worker", "--dir", str(folder.path)]
         self._workers = [
-            Child(f"worker-{number}", [*worker, "--http", f"{LOOPBACK}:{port}"], folder, port)
+            ChildProcess(
+                f"worker-{number}", [*worker, "--http", f"{LOOPBACK}:{port}"], folder, port
+            )
             for number, port in enumerate(ports.workers[:workers], start=1)
         ]
 
@@ -91,14 +209,16 @@ class Stack:
             await _all_of(self._nats.stop(), self._redis.stop())
 
     async def _serve_dashboard(self, store: Store, traffic: Traffic) -> None:
+        # Imported only now, so that the children start while the web server loads.
         from capneg._gateway.web import Listener
+        from capneg_ops.dashboard.app import serving_dashboard
 
         listener = Listener((LOOPBACK, self._dashboard_port))
         serving = serving_dashboard(store, traffic, listener, self._dashboard_token)
         await self._in_process.enter_async_context(serving)
         self.dashboard_address = listener.url
 
-    async def _keep_alive(self, child: Child) -> None:
+    async def _keep_alive(self, child: ChildProcess) -> None:
         pause = _WATCH_SECONDS
         while True:
             await asyncio.sleep(pause)
@@ -142,7 +262,7 @@ async def running_stack(
     *,
     dashboard: bool = False,
 ) -> AsyncIterator[Stack]:
-    servers.check_fit_for(exposure)
+    servers.check_nats_is_safe(exposure)
     with folder.locked():
         folder.running.unlink(missing_ok=True)
         stack = Stack(folder, workers, exposure)
@@ -153,7 +273,7 @@ async def running_stack(
             await stack.stop()
 
 
-def _state_for(folder: Folder, workers: int) -> tuple[State, Ports]:
+def _state_for(folder: Folder, workers: int) -> tuple[FolderState, Ports]:
     """The folder's state, with a port for each worker, and the dashboard's port and token."""
     state = folder.read_state()
     if state is None:

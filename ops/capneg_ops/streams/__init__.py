@@ -1,1 +1,2 @@
-"""Look after the streams as wholes: their replicas, their backup and their restoration."""
+# SHIM
+# ruff: noqa

@@ -1,0 +1,146 @@
+"""A backup is a ZIP file: NATS's own snapshot of each stream, and a manifest."""
+
+import contextlib
+import time
+import zipfile
+from collections.abc import Iterator
+from typing import IO, Final
+
+from msgspec import Struct
+
+from capneg._bus import Bus
+from capneg_ops.admin.replicas import check_replicas
+from capneg_ops.jetstream import (
+    API_TIMEOUT_SECONDS,
+    Json,
+    api_request,
+    is_ours,
+    on_stream,
+    stream_names,
+)
+from capneg_schemas.canonical import encode
+from capneg_schemas.credentials import BusAccess
+from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.stored import Stored, decode_stored
+from capneg_workers.store import DECISIONS, INBOX, REVOCATIONS, Store
+
+_MANIFEST: Final = "manifest.json"
+_CHUNK: Final = 128 << 10
+_LARGEST_MANIFEST: Final = 4 << 20
+
+
+class Snapshot(Struct, frozen=True):
+    """`config` and `state` are NATS's, which wants them back with the data."""
+
+    stream: str
+    messages: int
+    config: Json
+    state: Json
+
+
+class BackupManifest(Stored, frozen=True):
+    issuer: str
+    time: int
+    snapshots: list[Snapshot]
+
+
+async def back_up(store: Store, issuer: str, file: IO[bytes]) -> BackupManifest:
+    # The streams are copied one by one. With decisions first, each has the documents that it
+    # names; with revocations last, each change that was followed up has those that it caused.
+    order = {DECISIONS: -1, REVOCATIONS: 1}
+    names = sorted(await stream_names(store), key=lambda name: order.get(name, 0))
+    started, snapshots = int(time.time()), []
+    with zipfile.ZipFile(file, "w") as archive:
+        for name in names:
+            with archive.open(_member(name), "w", force_zip64=True) as member:
+                snapshots.append(await _snapshot(store, name, member))
+        # Last, so that a backup which was cut short cannot be restored.
+        manifest = BackupManifest(issuer, started, snapshots)
+        archive.writestr(_MANIFEST, encode(manifest))
+    return manifest
+
+
+async def _snapshot(store: Store, stream: str, file: IO[bytes]) -> Snapshot:
+    with store.reaching():
+        inbox = await store.bus.subscribe(store.bus.new_inbox())
+    request = {"deliver_subject": inbox.subject, "chunk_size": _CHUNK}
+    answer = await on_stream(store, "SNAPSHOT", stream, request)
+    taken, reconnects = 0, store.bus.stats["reconnects"]
+    while True:
+        with store.reaching():
+            chunk = await inbox.next_msg(API_TIMEOUT_SECONDS)
+            taken += 1
+            if chunk.reply:
+                await store.bus.publish(chunk.reply)
+        if not chunk.data:
+            break
+        file.write(chunk.data)
+    # NATS sends no chunk twice, and nats-py drops those that arrive too far ahead of the file.
+    is_whole = (inbox.delivered, store.bus.stats["reconnects"]) == (taken, reconnects)
+    if not is_whole or (chunk.headers or {}).get("Status", "204") != "204":
+        problem = f"a part of {stream} was lost, to a slow output or a broken connection"
+        raise Unavailable(problem, code="store_unavailable")
+    return Snapshot(stream, answer["state"]["messages"], answer["config"], answer["state"])
+
+
+class Backup:
+    """An open backup file. Raises InvalidInput unless every member passes its checksum."""
+
+    def __init__(self, file: IO[bytes], source: str) -> None:
+        with _reading(source):
+            self._archive = archive = zipfile.ZipFile(file)
+            if damaged := archive.testzip():
+                raise zipfile.BadZipFile(f"{damaged!r} fails its checksum")
+            with archive.open(_MANIFEST) as member:
+                self.manifest = decode_stored(
+                    member.read(_LARGEST_MANIFEST), BackupManifest, source
+                )
+            for each in self.manifest.snapshots:
+                archive.getinfo(_member(each.stream))
+                if not is_ours(each.stream):
+                    raise zipfile.BadZipFile(f"{each.stream!r} is not a stream of capneg")
+
+    async def restore(self, access: BusAccess, *, replace: bool, replicas: int | None) -> None:
+        # Not `open_store`, which would make the very streams that are to be restored.
+        bus = Bus()
+        await bus.open(access, name="capneg-operator", inbox=INBOX)
+        try:
+            await self._restore(Store(bus), replace, replicas)
+        finally:
+            await bus.shut()
+
+    async def _restore(self, store: Store, replace: bool, replicas: int | None) -> None:
+        counts = (each.config.get("num_replicas", 1) for each in self.manifest.snapshots)
+        await check_replicas(store, replicas or max(counts, default=1), "; give --replicas 1")
+        present = await stream_names(store)
+        for name in present:
+            if (await on_stream(store, "INFO", name))["state"]["messages"] and not replace:
+                problem = f"{name} is not empty; --replace deletes all that the store holds"
+                raise InvalidInput(problem, code="store_in_use")
+        for name in present:
+            await on_stream(store, "DELETE", name)
+        for snapshot in self.manifest.snapshots:
+            await self._upload(store, snapshot, replicas)
+
+    async def _upload(self, store: Store, snapshot: Snapshot, replicas: int | None) -> None:
+        config = snapshot.config | ({"num_replicas": replicas} if replicas else {})
+        request = {"config": config, "state": snapshot.state}
+        subject = (await on_stream(store, "RESTORE", snapshot.stream, request))["deliver_subject"]
+        what = f"restore {snapshot.stream}"
+        with self._archive.open(_member(snapshot.stream)) as member:
+            while chunk := member.read(_CHUNK):
+                await api_request(store, subject, chunk, what)
+        await api_request(store, subject, b"", what)
+
+
+@contextlib.contextmanager
+def _reading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, ValueError) as error:
+        problem = f"is damaged, or not a backup of capneg: {error}"
+        raise InvalidInput(problem, source=source) from None
+
+
+def _member(stream: str) -> str:
+    return f"{stream}.tar.s2"

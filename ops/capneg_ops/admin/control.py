@@ -1,0 +1,234 @@
+"""Change a running broker: its policy, grants, suspensions and approvals.
+
+Each change is stored first and the workers follow it up, so it takes effect even if the command is
+cut short. Workers cache what is stored for a moment, so a change waits that long before it returns.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Final, Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from capneg import engine
+from capneg._clock import now_millis
+from capneg_ops.audit.retention import check_policy, kept_for
+from capneg_schemas.credentials import OperatorCredentials
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.policy import Policy
+from capneg_schemas.records import DecisionRecord, Enrolment, Hold, Holds, Revocation, Roster
+from capneg_workers import store as names
+from capneg_workers.approvals import Approvals
+from capneg_workers.leases import LEASE_SECONDS
+from capneg_workers.ledger import ANY, Ledger, as_revocation, revocations_of
+from capneg_workers.log import latest_values
+from capneg_workers.offers import NoOffer, Offers
+from capneg_workers.registry import Registry
+from capneg_workers.room import Room
+from capneg_workers.store import AGENTS, ROSTERS, Store, open_store
+
+_ToolChange = Literal["new", "changed", "unpinned"]
+
+_LONGEST_WAIT: Final = 60
+_WAIT_FOR_A_WORKER: Final = 2
+
+
+class Effect(NamedTuple):
+    """What a change has revoked."""
+
+    revoked: list[Revocation]
+    is_settled: bool
+    """False if the workers have not yet revalidated the live grants. They will."""
+
+
+class PendingApproval(NamedTuple):
+    """A tool that policy withholds until it is approved. `digest` is empty if it has none."""
+
+    provider: str
+    tool: str
+    change: _ToolChange
+    approved: str | None
+    digest: str
+
+
+@contextlib.asynccontextmanager
+async def controlling(operator: OperatorCredentials) -> AsyncIterator["Control"]:
+    async with open_store(operator.store, "capneg-operator") as store:
+        yield Control(store)
+
+
+class Control:
+    """The operator's connection to the store."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.registry = Registry(store)
+        self.ledger = Ledger(store)
+        self._offers = Offers(store)
+        self._approvals = Approvals(store)
+
+    async def set_policy(self, policy: Policy) -> tuple[str, Effect]:
+        check_policy(policy, kept_for(await Room.of(self.store)))
+        before = await self.ledger.revocations.last_sequence()
+        digest = await self.registry.set_policy(policy)
+        effect = await self._effect(before, waits_for_caches=True)
+        return digest, effect._replace(
+            revoked=[r for r in effect.revoked if r.cause in ("policy", "ancestor")]
+        )
+
+    async def revoke(self, grant_id: str, reason: str, *, block: bool = False) -> Effect:
+        record = await self.ledger.find_grant(grant_id, (ANY, ANY))
+        if record is None:
+            raise InvalidInput(f"no live grant has the id {grant_id}", code="not_found")
+        if block:
+            return await self.hold(record.requester, record.provider, reason)
+        return await self.revoke_grant(record, reason)
+
+    async def revoke_grant(self, record: DecisionRecord, reason: str) -> Effect:
+        before = await self.ledger.revocations.last_sequence()
+        await self.ledger.revoke([record], "operator", reason)
+        return _for_provider(await self._effect(before, waits_for_caches=False), record.provider)
+
+    async def hold(self, agent: str, provider: str | None, reason: str) -> Effect:
+        """Suspend the agent, or block it from one provider, and revoke the grants concerned."""
+        await self.enrolment(agent)
+        before = await self.ledger.revocations.last_sequence()
+        hold = Hold(agent, provider, reason, now_millis())
+        await self.registry.edit_holds(lambda held: Holds((*_without(held, agent, provider), hold)))
+        # The workers would find these too, but only among all the other grants.
+        for pair in [(agent, provider)] if provider else [(agent, ANY), (ANY, agent)]:
+            records: list[DecisionRecord] = [r async for _, r in self.ledger.live_grants(*pair)]
+            await self.ledger.revoke(records, "operator", reason)
+        effect = await self._effect(before, waits_for_caches=True)
+        return _for_provider(effect, provider) if provider else effect
+
+    async def lift(self, agent: str, provider: str | None) -> None:
+        if (await self.enrolment(agent)).removed_at is not None:
+            raise InvalidInput(f"{agent} was removed, which is for good", code="not_found")
+        held = await self.registry.holds(fresh=True)
+        if _without(held, agent, provider) == held.holds:
+            state = f"blocked from {provider}" if provider else "suspended"
+            raise InvalidInput(f"{agent} is not {state}", code="not_found")
+        await self.registry.edit_holds(lambda held: Holds(_without(held, agent, provider)))
+        await asyncio.sleep(LEASE_SECONDS)
+
+    async def remove(self, agent: str, reason: str) -> Effect:
+        """The hold is never lifted, so that it also revokes a grant that was being issued."""
+        effect = await self.hold(agent, None, reason)
+        await self.store.edit(
+            names.AGENTS,
+            agent,
+            Enrolment,
+            lambda held: held and replace(held, removed_at=held.removed_at or int(time.time())),
+        )
+        await asyncio.sleep(LEASE_SECONDS)
+        return effect
+
+    async def pending_approvals(self, provider: str | None = None) -> list[PendingApproval]:
+        """Of one provider or of all, each by its latest offer, whether or not it is present."""
+        if provider:
+            await self.enrolment(provider)
+        providers = (
+            [provider] if provider else await latest_values(self.store, names.ROSTERS, Roster)
+        )
+        return [each for name in sorted(providers) for each in await self._pending_of(name)]
+
+    async def approve(self, provider: str, chosen: Sequence[PendingApproval]) -> None:
+        """Approve exactly these digests, even if the provider has advertised others since."""
+        if chosen:
+            await self._approvals.approve(provider, {each.tool: each.digest for each in chosen})
+            await asyncio.sleep(LEASE_SECONDS)
+
+    async def enrolment(self, agent: str) -> Enrolment:
+        if found := await self.registry.enrolment(agent):
+            return found
+        raise InvalidInput(f"{agent} is not enrolled", code="not_found")
+
+    async def _pending_of(self, provider: str) -> list[PendingApproval]:
+        member, policy = await self.registry.member(provider), await self.registry.policy()
+        listing = await self._offers.listing(provider, fresh=True)
+        if not (member and listing):
+            return []
+        try:
+            offer = (await self._offers.offer(listing.roster.offered, policy)).descriptor
+        except NoOffer:
+            return []
+        old = (await self._approvals.of(offer, fresh=True)).pins
+        new, party = engine.awaiting(offer, old), engine.Party(provider, member.labels)
+        return [
+            PendingApproval(
+                provider, tool, _change(old.get(tool), new[tool]), old.get(tool), new[tool]
+            )
+            for tool in engine.subject_to_approval(policy.value, party, new)
+        ]
+
+    async def _effect(self, before: int, *, waits_for_caches: bool) -> Effect:
+        """Wait for the workers to follow a change up, and list the revocations after `before`."""
+        is_settled = True
+        if waits_for_caches:
+            swept = self._queue_drains(names.stream_of(names.CONFIG))
+            is_settled, _ = await asyncio.gather(swept, asyncio.sleep(LEASE_SECONDS))
+        is_settled = is_settled and await self._queue_drains(names.REVOCATIONS)
+        entries = self.ledger.revocations.read(revocations_of(ANY, ANY), before)
+        return Effect([as_revocation(entry) async for entry in entries], is_settled)
+
+    async def _queue_drains(self, stream: str) -> bool:
+        """Wait for the workers to process what the stream holds now. False if they do not."""
+        jetstream = self.store.jetstream
+        last_seen = started = time.monotonic()
+        with self.store.reaching():
+            last = (await jetstream.stream_info(stream)).state.last_seq
+            while time.monotonic() < min(started + _LONGEST_WAIT, last_seen + _WAIT_FOR_A_WORKER):
+                queue = await jetstream.consumer_info(stream, names.SWEEPERS)
+                done = queue.ack_floor.stream_seq if queue.ack_floor else 0
+                if done >= last or not (queue.num_pending or queue.num_ack_pending):
+                    return True
+                if queue.num_waiting:
+                    last_seen = time.monotonic()
+                await asyncio.sleep(0.02)
+        return False
+
+
+def _change(approved: str | None, digest: str) -> _ToolChange:
+    return "new" if approved is None else "changed" if digest else "unpinned"
+
+
+def _without(held: Holds, agent: str, provider: str | None) -> tuple[Hold, ...]:
+    return tuple(hold for hold in held.holds if (hold.agent, hold.provider) != (agent, provider))
+
+
+def _for_provider(effect: Effect, provider: str) -> Effect:
+    """The provider's grants, and those that it had got in exchange for them."""
+    revoked = [
+        each
+        for each in effect.revoked
+        if each.provider == provider or (each.requester, each.cause) == (provider, "ancestor")
+    ]
+    return effect._replace(revoked=revoked)
+
+
+async def list_agents(control: Control) -> list[dict[str, Any]]:
+    holds = await control.registry.holds(fresh=True)
+    rosters = await latest_values(control.store, ROSTERS, Roster)
+    enrolments = await latest_values(control.store, AGENTS, Enrolment)
+    return [
+        _agent_row(enrolments[name], rosters.get(name, Roster()), holds)
+        for name in sorted(enrolments)
+    ]
+
+
+def _agent_row(enrolment: Enrolment, roster: Roster, holds: Holds) -> dict[str, Any]:
+    own = [hold for hold in holds.holds if hold.agent == enrolment.name]
+    suspension = next((hold for hold in own if hold.provider is None), None)
+    return {
+        "name": enrolment.name,
+        "state": "removed" if enrolment.removed_at else "suspended" if suspension else "active",
+        "reason": suspension.reason if suspension else None,
+        "labels": enrolment.labels,
+        "public_key": enrolment.public_key,
+        "enrolled_at": enrolment.enrolled_at,
+        "replicas": 0 if enrolment.removed_at else len(roster.replicas),
+        "blocked_from": [hold.provider for hold in own if hold.provider],
+    }

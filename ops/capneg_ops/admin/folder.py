@@ -1,0 +1,189 @@
+"""A deployment's folder. `state.json` has its keys and ports; the other files follow from it."""
+
+import contextlib
+import fcntl
+import hmac
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from capneg._files import write_json, write_private
+from capneg._readers.credentials import read_credentials
+from capneg_ops.admin import nats_auth
+from capneg_schemas.credentials import (
+    BrokerIdentity,
+    BusAccess,
+    OperatorCredentials,
+    WorkerCredentials,
+)
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.signing import PrivateKey, PublicKey, jwks
+from capneg_schemas.stored import Stored, decode_stored
+
+
+class Ports(Struct, frozen=True):
+    nats: int
+    redis: int
+    workers: tuple[int, ...]
+    dashboard: int | None = None
+
+
+class FolderState(Stored, frozen=True):
+    """`ports` is null where the servers are the operator's own."""
+
+    issuer: str
+    signing_key: str
+    nats_operator_key: str
+    nats_system_key: str
+    nats_account_key: str
+    redis_password: str
+    ports: Ports | None
+    later_keys: tuple[str, ...] = ()
+    nats_account: str | None = None
+    """An account of another operator, which lists `nats_account_key` as a signing key."""
+    agent_url: str | None = None
+    dashboard_token: str | None = None
+
+    def __post_init__(self) -> None:
+        _ = self.public_keys
+
+    @property
+    def public_keys(self) -> list[PublicKey]:
+        return [PrivateKey(seed).public for seed in (self.signing_key, *self.later_keys)]
+
+
+def new_state(ports: Ports | None) -> FolderState:
+    return FolderState(
+        issuer=f"capneg:{secrets.token_hex(8)}",
+        signing_key=PrivateKey.generate().seed,
+        nats_operator_key=nats_auth.new_seed("operator"),
+        nats_system_key=nats_auth.new_seed("account"),
+        nats_account_key=nats_auth.new_seed("account"),
+        redis_password=secrets.token_hex(24),
+        ports=ports,
+    )
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path = path.absolute()
+        self.state = path / "state.json"
+        self.running = path / "stack.json"
+        self.jwks = path / "jwks.json"
+        self.operator_credentials = path / "operator.creds"
+        self.worker_credentials = path / "worker.creds"
+        self.nats_accounts = path / "nats-accounts.conf"
+        self.nats_config = path / "nats.conf"
+        self.redis_config = path / "redis.conf"
+        self.agents = path / "agents"
+        self.data = path / "data"
+        self.logs = path / "logs"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (self.path / "lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                problem = "is in use by a running `capneg up`"
+                raise InvalidInput(problem, source=str(self.path)) from None
+            yield
+
+    def read_state(self) -> FolderState | None:
+        if self.state.exists():
+            return decode_stored(self.state.read_bytes(), FolderState, str(self.state))
+        if self.operator_credentials.exists():
+            problem = "is missing; new keys would cut off every enrolled agent, so restore it"
+            raise InvalidInput(problem, source=str(self.state))
+        return None
+
+    def is_current(self, state: FolderState, nats_url: str, redis_url: str, ca: str | None) -> bool:
+        """Whether `write` would change nothing, but for making new NATS users."""
+        try:
+            worker = read_credentials(self.worker_credentials, WorkerCredentials)
+            operator = read_credentials(self.operator_credentials, OperatorCredentials)
+        except InvalidInput:
+            return False
+        return (
+            self.read_state() == state
+            and (worker.bus.url, worker.redis_url, worker.bus.ca) == (nats_url, redis_url, ca)
+            and (worker.signing_key, worker.later_keys) == (state.signing_key, state.later_keys)
+            and (operator.account, operator.agent_url) == (state.nats_account, state.agent_url)
+            and self.jwks.exists()
+            and self.nats_accounts.exists()
+        )
+
+    def write(self, state: FolderState, nats_url: str, redis_url: str, ca: str | None) -> None:
+        def user(name: str, permissions: nats_auth.Permissions) -> BusAccess:
+            key, account = state.nats_account_key, state.nats_account
+            return nats_auth.new_user(key, name, permissions, nats_url, ca, account)
+
+        public = state.public_keys
+        worker = WorkerCredentials(
+            issuer=state.issuer,
+            signing_key=state.signing_key,
+            bus=user("capneg-worker", nats_auth.ANSWERING),
+            store=user("capneg-store", nats_auth.WORKER_STORE),
+            redis_url=redis_url,
+            later_keys=state.later_keys,
+        )
+        operator = OperatorCredentials(
+            account_key=state.nats_account_key,
+            store=user("capneg-operator", nats_auth.OPERATOR),
+            broker=BrokerIdentity(state.issuer, tuple(key.text for key in public)),
+            account=state.nats_account,
+            agent_url=state.agent_url,
+        )
+        accounts = nats_auth.accounts_config(
+            state.nats_operator_key, state.nats_system_key, state.nats_account_key
+        )
+        write_json(self.state, state)
+        write_json(self.worker_credentials, worker)
+        write_json(self.operator_credentials, operator)
+        write_json(self.jwks, jwks(*public))
+        write_private(self.nats_accounts, accounts.encode())
+        for public_file in (self.jwks, self.nats_accounts):
+            public_file.chmod(0o644)
+
+
+def check_service_secrets(root: Path, state: FolderState, folder: Folder) -> None:
+    """Lost keys must not be replaced unnoticed: the store and the agents belong to them."""
+    path = root / "worker" / "worker.creds"
+    if path.exists() and read_credentials(path, WorkerCredentials).issuer != state.issuer:
+        problem = f"was made from other keys; restore them to {folder.path}, or delete this file"
+        raise InvalidInput(problem, source=str(path))
+
+
+def with_password(redis_url: str, password: str) -> str:
+    scheme, _, rest = redis_url.partition("://")
+    if scheme not in ("redis", "rediss") or "@" in rest or "password=" in rest:
+        problem = "must be one server's, with no password, because --secrets makes that"
+        raise InvalidInput(problem, field="--redis-url")
+    return f"{scheme}://:{password}@{rest}"
+
+
+def write_service_secrets(root: Path, state: FolderState, folder: Folder) -> None:
+    """Give each service a folder to mount, with only the secrets that it needs."""
+
+    def place(service: str, name: str) -> Path:
+        (root / service).mkdir(mode=0o750, parents=True, exist_ok=True)
+        return root / service / name
+
+    operator = read_credentials(folder.operator_credentials, OperatorCredentials)
+    write_private(place("nats", "accounts.conf"), folder.nats_accounts.read_bytes())
+    write_private(place("redis", "redis.conf"), f"requirepass {state.redis_password}\n".encode())
+    write_private(place("redis", "password"), state.redis_password.encode())
+    write_private(place("worker", "worker.creds"), folder.worker_credentials.read_bytes())
+    # The dashboard enrols nobody, so it goes without the key that makes NATS users. What stands
+    # in for it cannot be guessed, because the audit's seal is derived from this field.
+    withheld = hmac.digest(operator.account_key.encode(), b"capneg.v1.withheld", "sha256").hex()
+    write_json(place("dashboard", "operator.creds"), replace(operator, account_key=withheld))
+    # Grafana runs as a user of its own, and reads its password as a member of our group.
+    for path, mode in ((place("dashboard", "token"), 0o600), (place("grafana", "password"), 0o640)):
+        if not path.exists():
+            write_private(path, f"{secrets.token_hex(24)}\n".encode())
+        path.chmod(mode)

@@ -1,0 +1,102 @@
+"""The keys that the audit is verified with.
+
+No key is trusted for being in the store, since whoever could rewrite the records could add a key
+too. The operator's seal, a key that workers do not have, vouches for the broker's former keys and
+for each export.
+"""
+
+import hmac
+import os
+from collections.abc import Iterable
+from typing import Final
+
+from msgspec import Struct
+
+from capneg._readers.files import read_text
+from capneg._readers.json_text import parse_json_file
+from capneg_schemas.credentials import OperatorCredentials
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.signing import PrivateKey, PublicKey, body_of, to_base64
+from capneg_schemas.stored import Stored, decode_stored
+from capneg_workers.store import CONFIG, Store
+
+_HISTORY: Final = "key-history"
+
+
+class KnownKey(Struct, frozen=True):
+    key: str
+    retired_at: int | None = None
+
+    def __post_init__(self) -> None:
+        PublicKey(self.key)
+
+
+class AuditKeys(Stored, frozen=True):
+    """The public keys that verification needs, as `capneg audit keys` prints them."""
+
+    broker: tuple[KnownKey, ...]
+    seals: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for key in self.seals:
+            PublicKey(key)
+
+    def __or__(self, other: "AuditKeys") -> "AuditKeys":
+        ends: dict[str, int | None] = {}
+        for each in (*self.broker, *other.broker):
+            ends[each.key] = min(filter(None, (each.retired_at, ends.get(each.key))), default=None)
+        seals = tuple(dict.fromkeys((*self.seals, *other.seals)))
+        return AuditKeys(tuple(KnownKey(*pair) for pair in ends.items()), seals)
+
+    def with_history(self, frame: str | None) -> "AuditKeys":
+        """Add the keys of a stored history, if one of these seals has signed it."""
+        data = (frame or "").encode()
+        if any(PublicKey(seal).has_signed("keys", data) for seal in self.seals):
+            return self | decode_stored(body_of(data), AuditKeys, "the history of keys")
+        return self
+
+
+class _SealedHistory(Stored, frozen=True):
+    frame: str
+
+
+def seal_of(operator: OperatorCredentials) -> PrivateKey:
+    seed = hmac.digest(operator.account_key.encode(), b"capneg.v1.audit-seal", "sha256")
+    return PrivateKey(to_base64(seed))
+
+
+def keys_of(operator: OperatorCredentials) -> AuditKeys:
+    return AuditKeys(tuple(map(KnownKey, operator.broker.keys)), (seal_of(operator).public.text,))
+
+
+async def read_history(store: Store) -> str | None:
+    sealed, _ = await store.load(CONFIG, _HISTORY, _SealedHistory)
+    return sealed.frame if sealed else None
+
+
+async def extend_history(
+    store: Store, operator: OperatorCredentials, keys: Iterable[KnownKey]
+) -> None:
+    added = keys_of(operator) | AuditKeys(tuple(keys))
+
+    def extended(held: _SealedHistory | None) -> _SealedHistory:
+        known = added.with_history(held.frame if held else None)
+        return _SealedHistory(seal_of(operator).frame("keys", known).decode())
+
+    await store.edit(CONFIG, _HISTORY, _SealedHistory, extended)
+
+
+def read_keys(path: str | os.PathLike[str]) -> AuditKeys:
+    """From `capneg audit keys`, or a JWKS, which has no seal."""
+    text, source = read_text(path)
+    data = parse_json_file(text, source)
+    if isinstance(data, dict) and "format" in data:
+        return decode_stored(text, AuditKeys, source)
+    try:
+        keys = tuple(KnownKey(key["x"]) for key in data["keys"] if key.get("crv") == "Ed25519")
+    except (AttributeError, LookupError, TypeError, ValueError):
+        keys = ()
+    if not keys:
+        problem = "is neither from `capneg audit keys` nor a JWKS with an Ed25519 key"
+        raise InvalidInput(problem, source=source)
+    return AuditKeys(keys)

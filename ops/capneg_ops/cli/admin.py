@@ -1,0 +1,409 @@
+"""The operator's commands that watch and change a running broker."""
+
+from __future__ import annotations
+
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from capneg._messages import printable
+from capneg_ops.cli._flags import (
+    AddCommand,
+    agents_folder,
+    commands_of,
+    deployment_folder,
+    operator_credentials,
+    operator_flags,
+    read_public_key,
+)
+from capneg_ops.cli._operator import exit_after, operate, report_effect
+from capneg_ops.output import Exit, clock_time, print_json, table
+from capneg_ops.process import run_until_stopped
+from capneg_schemas.errors import Denied, InvalidInput, Unavailable
+
+if TYPE_CHECKING:
+    from capneg_ops.admin.control import Control, PendingApproval
+    from capneg_schemas.events import Event
+    from capneg_schemas.records import DecisionRecord, Revocation
+    from capneg_workers.ledger import Sieve
+
+
+_Entry = dict[str, Any]
+
+_POLL_SECONDS = 0.2
+
+
+def add_commands(add: AddCommand) -> None:
+    operator_flags(add("agents", "list the agents, with their replicas and holds", run_agents))
+    _grants_flags(add("grants", "list the live grants", run_grants))
+    _watch_flags(add("watch", "show events as they happen, until interrupted", run_watch))
+    _revoke_flags(add("revoke", "end a grant, or suspend an agent", run_revoke))
+    _lift_flags(add("lift", "end a suspension or a block", run_lift))
+    _remove_flags(add("remove", "cut an agent off for good, and revoke its grants", run_remove))
+    _approvals_flags(add("approvals", "list the tools that wait for approval", run_approvals))
+    _approve_flags(add("approve", "accept a tool's new or changed definition", run_approve))
+    add = commands_of(add("rotate", "replace a key"))
+    _rotate_agent_flags(
+        add("agent", "give an agent a new key and new credentials", run_rotate_agent)
+    )
+    _rotate_broker_flags(
+        add("broker", "add a key for the broker, or retire its older ones", run_rotate_broker)
+    )
+
+
+def run_agents(arguments: Namespace) -> Exit:
+    from capneg_ops.admin.control import list_agents
+
+    entries = operate(arguments, list_agents)
+    rows = [
+        [
+            entry["name"],
+            entry["state"],
+            str(entry["replicas"]),
+            ", ".join(f"{key}={value}" for key, value in entry["labels"].items()),
+            ", ".join(entry["blocked_from"]),
+        ]
+        for entry in entries
+    ]
+    heading = ["AGENT", "STATE", "REPLICAS", "LABELS", "BLOCKED FROM"]
+    return _show_list(arguments, entries, [heading, *rows], "no agents yet")
+
+
+def _grants_flags(command: ArgumentParser) -> None:
+    command.add_argument("--agent", metavar="NAME", help="only those that it holds or provides")
+    command.add_argument("--all", action="store_true", help="the revoked ones too")
+    operator_flags(command)
+
+
+def run_grants(arguments: Namespace) -> Exit:
+    from capneg_schemas import moments
+    from capneg_schemas.fields import agent_name
+
+    name = None if arguments.agent is None else agent_name(arguments.agent, "--agent")
+    entries, sieve = operate(arguments, lambda control: _read_grants(control, name))
+    entries = [entry for entry in entries if arguments.all or not entry["revocation"]]
+    rows = [
+        [
+            entry["grant_id"],
+            entry["requester"],
+            entry["provider"],
+            moments.spell(entry["expires_at"]),
+            _grant_note(entry),
+        ]
+        for entry in entries
+    ]
+    heading = ["GRANT", "HOLDER", "PROVIDER", "EXPIRES", "NOTE"]
+    _show_list(arguments, entries, [heading, *rows], "no live grants")
+    return exit_after(sieve)
+
+
+async def _read_grants(control: Control, name: str | None) -> tuple[list[_Entry], Sieve]:
+    from capneg_workers.ledger import ANY
+
+    ledger = control.ledger
+    pairs = [(name, ANY), (ANY, name)] if name else [(ANY, ANY)]
+    records = {sequence: r for pair in pairs async for sequence, r in ledger.live_grants(*pair)}
+    revoked = await ledger.revoked()
+    return [_grant_entry(records[sequence], revoked) for sequence in sorted(records)], ledger.sieve
+
+
+def _grant_entry(record: DecisionRecord, revoked: dict[str, Revocation]) -> _Entry:
+    from capneg_schemas.canonical import plain
+
+    revocations = (revoked.get(grant.grant_id) for grant in reversed(record.lineage))
+    revocation = next(filter(None, revocations), None)
+    return {
+        "grant_id": record.id,
+        "requester": record.requester,
+        "provider": record.provider,
+        "issued_at": record.time // 1000,
+        "expires_at": record.expires_at,
+        "ancestors": [ancestor.grant_id for ancestor in record.ancestors],
+        "skill": record.skill,
+        "agreed": plain(record.decision.agreed),
+        "revocation": plain(revocation) if revocation else None,
+    }
+
+
+def _grant_note(entry: _Entry) -> str:
+    if revocation := entry["revocation"]:
+        detail = f" ({revocation['detail']})" if revocation["detail"] else ""
+        return f"revoked: {revocation['reason']}{detail}"
+    if entry["skill"]:
+        return f"exchanged for {entry['ancestors'][-1]}, to serve {entry['skill']}"
+    return f"delegated from {entry['ancestors'][-1]}" if entry["ancestors"] else ""
+
+
+def _show_list(
+    arguments: Namespace, entries: list[_Entry], rows: Sequence[list[str]], empty: str
+) -> Exit:
+    if arguments.json:
+        print_json(entries)
+    else:
+        print(*(table(rows, wrap=False) if entries else [empty]), sep="\n")
+    return Exit.SUCCESS
+
+
+def _watch_flags(command: ArgumentParser) -> None:
+    command.add_argument("--agent", metavar="NAME", help="only its events, as it gets them")
+    start = command.add_mutually_exclusive_group()
+    start.add_argument("--after", metavar="CURSOR", help="go on after an event's cursor")
+    start.add_argument("--since", metavar="DURATION", help="start that long ago, such as 10m")
+    operator_flags(command)
+
+
+def run_watch(arguments: Namespace) -> Exit:
+    run_until_stopped(_watch(arguments))
+    return Exit.SUCCESS
+
+
+async def _watch(arguments: Namespace) -> None:
+    import asyncio
+
+    from capneg._clock import now_millis
+    from capneg_ops.admin.control import controlling
+    from capneg_schemas.canonical import plain
+    from capneg_schemas.convert import convert
+    from capneg_schemas.events import Cursor
+    from capneg_schemas.fields import Duration, agent_name
+    from capneg_workers.feed import Feed
+    from capneg_workers.ledger import ANY
+
+    agent = ANY if arguments.agent is None else agent_name(arguments.agent, "--agent")
+    ago = 0 if arguments.since is None else convert(arguments.since, Duration, "--since")
+    since = now_millis() - 1000 * ago
+    cursor = None if arguments.after is None else Cursor.parse(arguments.after)
+    async with controlling(operator_credentials(arguments)) as control:
+        feed = Feed(control.ledger)
+        cursor = cursor or await feed.cursor_at(since)
+        print("watching; Ctrl-C stops", file=sys.stderr, flush=True)
+        while not control.store.bus.closed.is_set():
+            try:
+                page = await feed.page(cursor, agent)
+            except Unavailable:
+                await asyncio.sleep(_POLL_SECONDS)
+                continue
+            for event in page.events:
+                print(json.dumps(plain(event)) if arguments.json else _describe_event(event))
+            cursor = Cursor.parse(page.cursor)
+            await asyncio.sleep(0 if page.more else _POLL_SECONDS)
+        raise Unavailable("NATS closed the connection", code="bus_unavailable")
+
+
+def _describe_event(event: Event) -> str:
+    pair = f"{event.requester} -> {event.provider}"
+    parts = (clock_time(event.time), f"{event.type:<8}", event.grant_id, pair, event.reason)
+    return printable("  ".join(filter(None, parts)))
+
+
+def _revoke_flags(command: ArgumentParser) -> None:
+    what = command.add_mutually_exclusive_group(required=True)
+    what.add_argument("id", metavar="GRANT", nargs="?", help="a grant's id")
+    what.add_argument("--agent", metavar="NAME", help="all its grants; it stays suspended")
+    blocking = "all the grants of that pair, which cannot negotiate until lifted"
+    command.add_argument("--block", action="store_true", help=blocking)
+    _reason_flag(command, "revoked by the operator")
+
+
+def run_revoke(arguments: Namespace) -> Exit:
+    from capneg._client.inputs import check_grant_id, check_reason
+    from capneg_schemas.fields import agent_name
+
+    reason = check_reason(arguments.reason)
+    if arguments.agent is None:
+        grant_id, block = check_grant_id(arguments.id), arguments.block
+        effect = operate(arguments, lambda control: control.revoke(grant_id, reason, block=block))
+        news = (
+            "the pair is blocked until `capneg lift REQUESTER PROVIDER`"
+            if block
+            else "it is revoked"
+        )
+        return report_effect(arguments, effect, news)
+    if arguments.block:
+        raise InvalidInput("--block takes a grant; --agent suspends by itself", code="usage")
+    name = agent_name(arguments.agent, "--agent")
+    effect = operate(arguments, lambda control: control.hold(name, None, reason))
+    return report_effect(arguments, effect, f"{name} is suspended until `capneg lift {name}`")
+
+
+def _lift_flags(command: ArgumentParser) -> None:
+    command.add_argument("agent", metavar="AGENT")
+    command.add_argument("provider", metavar="PROVIDER", nargs="?", help="for a block")
+    operator_flags(command)
+
+
+def run_lift(arguments: Namespace) -> Exit:
+    from capneg_schemas.fields import agent_name
+
+    name = agent_name(arguments.agent, "AGENT")
+    provider = None if arguments.provider is None else agent_name(arguments.provider, "PROVIDER")
+    operate(arguments, lambda control: control.lift(name, provider))
+    if arguments.json:
+        print_json({"agent": name, "provider": provider})
+    else:
+        print(f"{name} is no longer {f'blocked from {provider}' if provider else 'suspended'}")
+    return Exit.SUCCESS
+
+
+def _remove_flags(command: ArgumentParser) -> None:
+    command.add_argument("agent", metavar="AGENT")
+    _reason_flag(command, "the agent was removed")
+
+
+def run_remove(arguments: Namespace) -> Exit:
+    from capneg._client.inputs import check_reason
+    from capneg_schemas.fields import agent_name
+
+    name, reason = agent_name(arguments.agent, "AGENT"), check_reason(arguments.reason)
+    effect = operate(arguments, lambda control: control.remove(name, reason))
+    return report_effect(arguments, effect, f"{name} is removed, and its name cannot be used again")
+
+
+def _reason_flag(command: ArgumentParser, default: str) -> None:
+    command.add_argument("--reason", metavar="TEXT", default=default, help="told to both parties")
+    operator_flags(command)
+
+
+def _approvals_flags(command: ArgumentParser) -> None:
+    command.add_argument("provider", metavar="PROVIDER", nargs="?", help="only its tools")
+    operator_flags(command)
+
+
+def run_approvals(arguments: Namespace) -> Exit:
+    from capneg.engine import approval_command
+    from capneg_schemas.fields import agent_name
+
+    name = None if arguments.provider is None else agent_name(arguments.provider, "PROVIDER")
+    waiting = operate(arguments, lambda control: control.pending_approvals(name))
+    if arguments.json:
+        print_json([each._asdict() for each in waiting])
+        return Exit.SUCCESS
+    for each in waiting:
+        print(printable(f"{each.provider}  {each.tool}  {each.change}"))
+        if each.change != "new":
+            print(printable(f"  was  {each.approved or 'no digest'}"))
+        print(printable(f"  now  {each.digest or 'no digest'}"))
+        print(printable(f"  {approval_command(each.provider, each.tool, each.digest)}"))
+    if not waiting:
+        print("nothing waits for approval")
+    return Exit.SUCCESS
+
+
+def _approve_flags(command: ArgumentParser) -> None:
+    command.add_argument("provider", metavar="PROVIDER")
+    command.add_argument("tools", metavar="TOOL", nargs="*")
+    exactly = "only if this is still the tool's digest, as `approvals` showed it"
+    command.add_argument("--digest", metavar="DIGEST", help=exactly)
+    command.add_argument("--all", action="store_true", help="all of its tools that wait")
+    operator_flags(command)
+
+
+def run_approve(arguments: Namespace) -> Exit:
+    from capneg_schemas.fields import agent_name
+
+    name, tools = agent_name(arguments.provider, "PROVIDER"), arguments.tools
+    if bool(tools) == arguments.all:
+        raise InvalidInput("either name the tools, or give --all", code="usage")
+    if arguments.digest is not None and len(tools) != 1:
+        raise InvalidInput("--digest goes with exactly one tool", code="usage")
+
+    async def action(control: Control) -> list[PendingApproval]:
+        chosen = _chosen(await control.pending_approvals(name), tools, arguments.digest)
+        await control.approve(name, chosen)
+        return chosen
+
+    approved = operate(arguments, action)
+    if arguments.json:
+        print_json({"provider": name, "approved": {each.tool: each.digest for each in approved}})
+        return Exit.SUCCESS
+    for each in approved:
+        print(printable(f"approved {each.tool} of {name} with {each.digest or 'no digest'}"))
+    if not approved:
+        print(f"no tool of {name} waits for approval")
+    return Exit.SUCCESS
+
+
+def _chosen(
+    waiting: list[PendingApproval], tools: Sequence[str], digest: str | None
+) -> list[PendingApproval]:
+    chosen = [each for each in waiting if not tools or each.tool in tools]
+    if strays := set(tools).difference(each.tool for each in chosen):
+        problem = f"{min(strays)!r} does not wait for approval; `capneg approvals` lists what does"
+        raise InvalidInput(problem, code="not_found")
+    for each in chosen:
+        if digest not in (None, each.digest):
+            problem = f"the digest of {each.tool!r} is now {each.digest!r}, so nothing was approved"
+            raise Denied(problem, code="changed")
+    return chosen
+
+
+def _rotate_agent_flags(command: ArgumentParser) -> None:
+    command.add_argument("name", metavar="NAME")
+    lasting = "how long its old key still works; default: 1d, and 0 ends it now"
+    command.add_argument("--grace", metavar="DURATION", default="1d", help=lasting)
+    command.add_argument("--public-key", metavar="FILE", help="its own new Ed25519 key, as PEM")
+    command.add_argument(
+        "--out", metavar="FOLDER", type=Path, help="default: DIR/agents, or agents"
+    )
+    operator_flags(command)
+
+
+def run_rotate_agent(arguments: Namespace) -> Exit:
+    from capneg_ops.admin.rotation import rotate_agent
+    from capneg_schemas.fields import agent_name
+
+    name, grace = agent_name(arguments.name, "NAME"), _seconds(arguments.grace, "--grace")
+    path = agents_folder(arguments) / f"{name}.creds"
+    operator = operator_credentials(arguments)
+    key = read_public_key(arguments)
+    operate(arguments, lambda c: rotate_agent(c, operator, name, path, grace, key))
+    if arguments.json:
+        print_json({"name": name, "credentials": str(path)})
+    else:
+        old = f"works for {grace} s more" if grace else "no longer works"
+        print(f"{name} has a new key: {path}; the old one {old}")
+    return Exit.SUCCESS
+
+
+def _rotate_broker_flags(command: ArgumentParser) -> None:
+    step = command.add_mutually_exclusive_group()
+    delay = "how long guards have to hear of the key before it signs; default: 20s"
+    step.add_argument("--after", metavar="DURATION", default="20s", help=delay)
+    step.add_argument("--retire", action="store_true", help="keep only the newest key")
+    command.add_argument("--force", action="store_true", help="retire keys that live grants need")
+    operator_flags(command)
+
+
+def run_rotate_broker(arguments: Namespace) -> Exit:
+    from capneg_ops.admin.folder import Folder
+    from capneg_ops.admin.rotation import add_broker_key, retire_broker_keys
+    from capneg_schemas import moments
+    from capneg_schemas.signing import PublicKey
+
+    path = deployment_folder(arguments)
+    if path is None:
+        raise InvalidInput("the broker's keys are in its folder, so give --dir", code="usage")
+    folder, delay = Folder(path), _seconds(arguments.after, "--after")
+    if arguments.retire:
+        key = operate(arguments, lambda c: retire_broker_keys(c, folder, force=arguments.force))
+        news = "is the only key; an agent whose credentials lack it is cut off"
+    else:
+        key = operate(arguments, lambda control: add_broker_key(control, folder, delay))
+        when = moments.spell(key.signs_from)
+        news = f"signs grants from {when}; copy worker.creds to workers on other machines"
+    kid = PublicKey(key.key).thumbprint
+    if arguments.json:
+        print_json({"kid": kid, "signs_from": key.signs_from})
+    else:
+        print(kid, news)
+    return Exit.SUCCESS
+
+
+def _seconds(text: str, flag: str) -> int:
+    from capneg_schemas.convert import convert
+    from capneg_schemas.fields import Duration
+
+    return 0 if text in ("0", "0s") else convert(text, Duration, flag)

@@ -1,0 +1,368 @@
+"""`capneg audit`: read, export, verify and keep the record of decisions and of calls."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import re
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing
+from functools import reduce
+from operator import or_
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from capneg._messages import printable
+from capneg_ops.cli._flags import (
+    AddCommand,
+    commands_of,
+    deployment_flags,
+    operator_credentials,
+    operator_flags,
+)
+from capneg_ops.cli._operator import (
+    OutputSpool,
+    exit_after,
+    operator_store,
+    selection_flags,
+    selection_of,
+)
+from capneg_ops.output import (
+    Advance,
+    Exit,
+    clock_time,
+    counted,
+    describe_decision,
+    paint,
+    print_json,
+    progress,
+)
+from capneg_ops.process import run_async
+from capneg_schemas.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from capneg_ops.audit.keys import AuditKeys
+    from capneg_ops.audit.selection import Selection
+    from capneg_ops.audit.verification import VerificationResult
+    from capneg_schemas.records import DecisionRecord
+    from capneg_workers.ledger import Sieve
+    from capneg_workers.room import Room
+
+
+_Records = AsyncGenerator[tuple[int, "DecisionRecord"], None]
+_Entries = AsyncIterator[dict[str, Any]]
+
+_LONGEST_KEEP = 36_500 * 86400
+_SMALLEST_SIZE = 256 << 20
+
+
+def add_commands(add: AddCommand) -> None:
+    add = commands_of(add("audit", "read, verify and keep the record of decisions"))
+    _list_flags(add("list", "list the decisions, oldest first", run_list))
+    operator_flags(add("calls", "list the calls that guards have checked", run_calls))
+    _show_flags(add("show", "show one decision with its complete findings", run_show))
+    _export_flags(add("export", "write the signed records as JSON Lines", run_export))
+    _verify_flags(add("verify", "find edited, missing or reordered records", run_verify))
+    operator_flags(add("keys", "print the public keys that verify it", run_keys))
+    _retention_flags(add("retention", "show or set how much is kept", run_retention))
+
+
+def _list_flags(command: ArgumentParser) -> None:
+    selection_flags(command)
+    operator_flags(command)
+
+
+def run_list(arguments: Namespace) -> Exit:
+    from capneg_ops.audit.selection import Selection
+    from capneg_workers.ledger import Sieve
+
+    selection = selection_of(arguments)
+    sieve = Sieve()
+    records = _records(arguments, selection, sieve)
+    nothing = "no decisions yet" if selection == Selection() else "no decision fits the filters"
+    entries = (_entry(sequence, record) async for sequence, record in records)
+    run_async(_print_as_json(entries) if arguments.json else _print_as_table(records, nothing))
+    return exit_after(sieve)
+
+
+async def _records(arguments: Namespace, selection: Selection, sieve: Sieve) -> _Records:
+    from capneg_ops.audit.selection import selected_records
+
+    async with (
+        operator_store(arguments) as store,
+        aclosing(selected_records(store, selection, sieve)) as records,
+    ):
+        async for entry in records:
+            yield entry
+
+
+async def _print_as_table(records: _Records, nothing: str) -> None:
+    count = 0
+    async with aclosing(records):
+        async for _, record in records:
+            if not count:
+                print(f"{'TIME':<20}  {'ID':<32}  {'OUTCOME':<8}  REQUESTER -> PROVIDER")
+            count += 1
+            pair = f"{record.requester} -> {record.provider}"
+            print(
+                f"{clock_time(record.time / 1000)}  {record.id}  {paint(record.outcome, 8)}  {pair}"
+            )
+    if not count:
+        print(nothing)
+
+
+async def _print_as_json(entries: _Entries) -> None:
+    with OutputSpool() as spool:
+        async for entry in entries:
+            spool.add_item(entry)
+        spool.print("[", "\n]\n")
+
+
+def _entry(sequence: int, record: DecisionRecord) -> dict[str, object]:
+    from capneg_schemas.canonical import plain
+
+    entry = {"sequence": sequence, **plain(record)}
+    if record.grant_id is None:
+        del entry["grant_id"]
+    return entry
+
+
+def run_calls(arguments: Namespace) -> Exit:
+    calls = _calls(arguments)
+    run_async(_print_as_json(calls) if arguments.json else _print_calls(calls))
+    return Exit.SUCCESS
+
+
+async def _calls(arguments: Namespace) -> _Entries:
+    from capneg_schemas.canonical import plain
+    from capneg_workers.reports import read_reports
+
+    async with operator_store(arguments) as store:
+        async for report in read_reports(store):
+            if report.lost:
+                yield {"time": report.sent, "provider": report.agent, "lost": report.lost}
+            for call in report.calls:
+                allowed = call.denied is None or call.observed
+                yield {"provider": report.agent, "allowed": allowed, **plain(call)}
+
+
+async def _print_calls(calls: _Entries) -> None:
+    from capneg_schemas import moments
+
+    async for call in calls:
+        if "lost" in call:
+            what = f"lost {call['lost']} calls"
+        else:
+            refusal = "only observed" if call["allowed"] else "denied"
+            result = f"{refusal} ({call['denied']})" if call.get("denied") else "allowed"
+            what = f"{call['caller'] or '?'}  {result}  {' '.join(call['items'])}"
+        when = clock_time(min(call["time"] / 1000, moments.LAST))
+        print(printable(f"{when}  {call['provider']}  {what}"))
+
+
+def _show_flags(command: ArgumentParser) -> None:
+    command.add_argument("id", metavar="ID", help="a grant's or a refusal's id")
+    operator_flags(command)
+
+
+def run_show(arguments: Namespace) -> Exit:
+    sequence, record = run_async(_find(arguments))
+    if arguments.json:
+        print_json(_entry(sequence, record))
+    else:
+        heading = f"{clock_time(record.time / 1000)}  {record.requester} asks {record.provider}:"
+        print(heading, "\n".join(describe_decision(record.decision)))
+    return Exit.SUCCESS
+
+
+async def _find(arguments: Namespace) -> tuple[int, DecisionRecord]:
+    from capneg_ops.audit.selection import find_record
+
+    async with operator_store(arguments) as store:
+        return await find_record(store, arguments.id)
+
+
+def _export_flags(command: ArgumentParser) -> None:
+    command.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
+    selection_flags(command)
+    deployment_flags(command, "its operator.creds")
+
+
+def run_export(arguments: Namespace) -> Exit:
+    from capneg_ops.audit.export import write_export
+    from capneg_workers.ledger import Sieve
+
+    selection, operator, sieve = selection_of(arguments), operator_credentials(arguments), Sieve()
+    path = None if arguments.out in (None, Path("-")) else arguments.out
+
+    async def write(file: IO[str], advance: Advance) -> int:
+        async with operator_store(arguments) as store:
+            return await write_export(store, operator, selection, sieve, file, advance)
+
+    shows_bar = bool(path) or not sys.stdout.isatty()
+    with _destination(path) as file, progress("exporting", wanted=shows_bar) as advance:
+        count = run_async(write(file, advance))
+    if path:
+        print(f"{counted(count, 'record')} in {path}")
+    return exit_after(sieve)
+
+
+@contextlib.contextmanager
+def _destination(path: Path | None) -> Iterator[IO[str]]:
+    """A file appears only once it is whole, and never in the place of another."""
+    import tempfile
+
+    if path is None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", line_buffering=False)
+        yield sys.stdout
+        sys.stdout.flush()
+        return
+    if os.path.lexists(path):
+        raise InvalidInput("exists already, and may be the only copy", source=str(path))
+    if not path.parent.is_dir():
+        raise InvalidInput("is not a folder", source=str(path.parent))
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        Path(temporary).replace(path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+def _verify_flags(command: ArgumentParser) -> None:
+    command.add_argument("file", metavar="EXPORT", nargs="?", help="default: the stream itself")
+    trusted = "also trust these keys, from `audit keys` or a JWKS; repeatable"
+    command.add_argument("--keys", metavar="FILE", action="append", default=[], help=trusted)
+    earlier = "an earlier export, whose records must still be there"
+    command.add_argument("--against", metavar="EXPORT", help=earlier)
+    operator_flags(command)
+
+
+def run_verify(arguments: Namespace) -> Exit:
+    from capneg_ops.audit.verification import verify_export, verify_stream
+    from capneg_schemas.canonical import plain
+
+    if [arguments.file, arguments.against, *arguments.keys].count("-") > 1:
+        raise InvalidInput("only one file can come from standard input", code="usage")
+    trusted = _trusted_keys(arguments)
+
+    async def verify_stored(advance: Advance) -> VerificationResult:
+        async with operator_store(arguments) as store:
+            return await verify_stream(store, trusted, advance, arguments.against)
+
+    with progress("verifying") as advance:
+        if arguments.file is None:
+            result = run_async(verify_stored(advance))
+        else:
+            result = verify_export(arguments.file, trusted, advance, arguments.against)
+    if arguments.json:
+        print_json(plain(result))
+    else:
+        print(*map(printable, _describe_verification(result)), sep="\n")
+    return Exit.SUCCESS if result.intact else Exit.REFUSED
+
+
+def _trusted_keys(arguments: Namespace) -> AuditKeys:
+    from capneg_ops.audit.keys import keys_of, read_keys
+
+    found = [read_keys(path) for path in arguments.keys]
+    # An export and saved keys need no deployment, whichever one the environment names.
+    if arguments.file is None or arguments.dir or arguments.creds or not found:
+        try:
+            found.append(keys_of(operator_credentials(arguments)))
+        except InvalidInput as error:
+            if error.code == "usage" and arguments.file is not None:
+                raise InvalidInput(f"{error}, or give its --keys", code="usage") from None
+            raise
+    return reduce(or_, found)
+
+
+def _describe_verification(result: VerificationResult) -> Iterator[str]:
+    for each in result.problems:
+        where = "" if each.sequence is None else f"record {each.sequence}: "
+        yield f"{each.kind:<10}{where}{each.message}"
+    if unlisted := result.problem_count - len(result.problems):
+        yield f"and {unlisted:,} more"
+    state = "intact" if result.intact else counted(result.problem_count, "problem")
+    extent = f", {result.first} to {result.last}" if result.first <= result.last else ""
+    yield f"{state}: {counted(result.records, 'record')}{extent}"
+    if result.unnamed:
+        yield f"note: {result.unnamed:,} of them are named by no later record"
+    yield from (f"note: {note}" for note in result.notes)
+
+
+def run_keys(arguments: Namespace) -> Exit:
+    from capneg_ops.audit.keys import keys_of, read_history
+    from capneg_schemas.canonical import plain
+
+    async def history() -> str | None:
+        async with operator_store(arguments) as store:
+            return await read_history(store)
+
+    print_json(plain(keys_of(operator_credentials(arguments)).with_history(run_async(history()))))
+    return Exit.SUCCESS
+
+
+def _retention_flags(command: ArgumentParser) -> None:
+    command.add_argument(
+        "--keep", metavar="AGE", type=_age_type, help="such as 36h, 400d or forever"
+    )
+    command.add_argument("--size", metavar="SIZE", type=_size_type, help="such as 512MiB or 8GiB")
+    command.add_argument("--force", action="store_true", help="drop records older than --keep")
+    operator_flags(command)
+
+
+def _age_type(text: str) -> int:
+    if text == "forever":
+        return 0
+    found = re.fullmatch(r"([0-9]{1,6}) ?([hd])", text)
+    seconds = int(found[1]) * {"h": 3600, "d": 86400}[found[2]] if found else 0
+    if not 0 < seconds <= _LONGEST_KEEP:
+        raise ArgumentTypeError(f"{text!r} is not forever, or from 1h to 36500d")
+    return seconds
+
+
+def _size_type(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,6}) ?([MGT])iB", text)
+    size = int(found[1]) << {"M": 20, "G": 30, "T": 40}[found[2]] if found else 0
+    if size < _SMALLEST_SIZE:
+        raise ArgumentTypeError(f"{text!r} is not 256MiB or more, in MiB, GiB or TiB")
+    return size
+
+
+def run_retention(arguments: Namespace) -> Exit:
+    from capneg_ops.audit.retention import kept_for, spell_keep
+
+    room = run_async(_set_and_read(arguments))
+    keep = kept_for(room)
+    if arguments.json:
+        limits = {"keep_seconds": keep or None, "size_bytes": room.size or None}
+        print_json(limits | {"records": room.records, "bytes": room.used, "full": room.is_full})
+    else:
+        cap = f"{room.size / 2**20:,.0f} MiB" if room.size else "unlimited"
+        print(f"keep  {spell_keep(keep)}\nsize  {cap}")
+        print(f"used  {room.used / 2**20:,.1f} MiB, by {counted(room.records, 'record')}")
+    if room.is_full:
+        advice = "raise --size or lower --keep"
+        print(f"capneg: the audit is full, so nothing is granted; {advice}", file=sys.stderr)
+    return Exit.UNAVAILABLE if room.is_full else Exit.SUCCESS
+
+
+async def _set_and_read(arguments: Namespace) -> Room:
+    from capneg_ops.audit.retention import set_retention
+    from capneg_workers.room import Room
+
+    async with operator_store(arguments) as store:
+        if arguments.keep is not None or arguments.size is not None:
+            operator = operator_credentials(arguments)
+            await set_retention(
+                store, operator, arguments.keep, arguments.size, force=arguments.force
+            )
+        return await Room.of(store)

@@ -1,0 +1,212 @@
+"""`capneg check`, `matrix` and `describe`, which need no broker."""
+
+from __future__ import annotations
+
+import re
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Final, NamedTuple
+
+from capneg_ops.cli._flags import (
+    AddCommand,
+    json_flag,
+    label_flag,
+    provider_flags,
+    provider_reading,
+    read_labels,
+    read_policy,
+    read_provider,
+)
+from capneg_ops.output import Exit, describe_decision, describe_findings, print_json, table
+from capneg_schemas.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from capneg_ops.offline import OfflineBroker
+    from capneg_schemas.decision import Decision
+    from capneg_schemas.documents import Descriptor
+
+
+_MAX_TIMEOUT: Final = 3600
+
+
+def add_commands(add: AddCommand) -> None:
+    _check_flags(add("check", "show the decision for two documents, with no servers", run_check))
+    _matrix_flags(add("matrix", "show the outcome of each request with each provider", run_matrix))
+    _describe_flags(
+        add("describe", "show the descriptor for a file or a live server", run_describe)
+    )
+
+
+def _check_flags(command: ArgumentParser) -> None:
+    command.add_argument("request", metavar="REQUEST", help="a file, or - for standard input")
+    command.add_argument("provider", metavar="PROVIDER", help="any file that `describe` reads")
+    _offline_flags(command)
+
+
+def run_check(arguments: Namespace) -> Exit:
+    from capneg.engine import Row
+
+    if [arguments.request, arguments.provider, arguments.policy].count("-") > 1:
+        raise InvalidInput("only one document can come from standard input", code="usage")
+    broker = _offline_broker(arguments)
+    request, offer = broker.request(arguments.request), broker.provider(arguments.provider)
+    decision = broker.decide(request, offer)
+    if arguments.json:
+        print_json(decision.to_dict())
+    else:
+        outcome, *details = describe_decision(decision)
+        print(f"{request.agent} asks {offer.agent}: {outcome}")
+        if rows := broker.survey(request, offer, decision):
+            print("", *(f"  {line}" for line in table([Row._fields, *rows])), "", sep="\n")
+        print(*details, sep="\n")
+    return Exit.SUCCESS if decision.agreed else Exit.REFUSED
+
+
+def _matrix_flags(command: ArgumentParser) -> None:
+    command.add_argument("requests", metavar="REQUESTS", help="a folder of requests, or one")
+    command.add_argument("providers", metavar="PROVIDERS", help="a folder of providers, or one")
+    _offline_flags(command)
+
+
+class _MatrixCell(NamedTuple):
+    request: str
+    provider: str
+    decision: Decision
+
+
+def run_matrix(arguments: Namespace) -> Exit:
+    from capneg_ops.offline import read_documents
+
+    broker = _offline_broker(arguments)
+    policy = arguments.policy and Path(arguments.policy).resolve()
+    faults: list[InvalidInput] = []
+    requests = read_documents(arguments.requests, policy, broker.request, faults)
+    offers = read_documents(arguments.providers, policy, broker.provider, faults)
+    if faults:
+        raise faults[0] if len(faults) == 1 else InvalidInput("\ncapneg: ".join(map(str, faults)))
+    pairs = [
+        _MatrixCell(request_name, offer_name, broker.decide(request, offer))
+        for request_name, request in requests.items()
+        for offer_name, offer in offers.items()
+    ]
+    if arguments.json:
+        print_json([{"request": r, "provider": p, **d.to_dict()} for r, p, d in pairs])
+    else:
+        print(*_describe_matrix(pairs, list(offers)), sep="\n")
+    return Exit.SUCCESS if all(pair.decision.agreed for pair in pairs) else Exit.REFUSED
+
+
+def _describe_matrix(pairs: list[_MatrixCell], providers: list[str]) -> Iterator[str]:
+    rows: dict[str, list[str]] = {}
+    for pair in pairs:
+        rows.setdefault(pair.request, [pair.request]).append(pair.decision.outcome)
+    yield from table([["", *providers], *rows.values()])
+    refused = [pair for pair in pairs if not pair.decision.agreed]
+    for request, provider, decision in refused:
+        yield f"\n{request} with {provider}:"
+        yield from describe_findings([f for f in decision.findings if f.severity == "error"])
+    yield f"\n{len(refused)} of {len(pairs)} pairs refused"
+
+
+def _offline_flags(command: ArgumentParser) -> None:
+    command.add_argument("--policy", metavar="FILE", help="without one, nothing is restricted")
+    for side in ("requester", "provider"):
+        label_flag(command, f"--{side}-label", f"a label that the {side} was enrolled with")
+    command.add_argument("--at", metavar="DATE", help="decide as on that day, to try a sunset")
+    command.add_argument("--skill", metavar="NAME", help="decide an exchange, by its skill_tools")
+    provider_flags(command)
+    json_flag(command)
+
+
+def _offline_broker(arguments: Namespace) -> OfflineBroker:
+    from capneg_ops.offline import OfflineBroker
+
+    return OfflineBroker(
+        read_policy(arguments),
+        read_labels(arguments.requester_label, "--requester-label"),
+        read_labels(arguments.provider_label, "--provider-label"),
+        partial(read_provider, arguments),
+        at=arguments.at,
+        skill=arguments.skill,
+    )
+
+
+def _describe_flags(command: ArgumentParser) -> None:
+    command.usage = "%(prog)s [options] FILE|URL\n       %(prog)s [options] --mcp -- COMMAND..."
+    command.add_argument(
+        "target",
+        metavar="FILE|URL|COMMAND",
+        nargs="+",
+        help="a descriptor, an A2A card, MCP replies or a manifest; or a server to ask",
+    )
+    provider_flags(command)
+    json_flag(command)
+    live = command.add_argument_group("to ask a live server")
+    live.add_argument(
+        "--mcp", action="store_true", help="start COMMAND as an MCP server, or take URL for one"
+    )
+    live.add_argument(
+        "--header",
+        metavar="'NAME: VALUE'",
+        action="append",
+        default=[],
+        help="sent to the URL's origin alone; repeatable [CAPNEG_HEADERS, one to a line]",
+    )
+    live.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=float,
+        default=20.0,
+        help="how long to wait for each reply; default: 20",
+    )
+
+
+def run_describe(arguments: Namespace) -> Exit:
+    from capneg_schemas.canonical import plain
+
+    fields = plain(_descriptor(arguments))
+    if arguments.json:
+        print_json(fields)
+    else:
+        _print_yaml(fields)
+    return Exit.SUCCESS
+
+
+def _descriptor(arguments: Namespace) -> Descriptor:
+    target, *more = arguments.target
+    is_url = re.match("https?://", target, re.IGNORECASE) is not None
+    if more and (is_url or not arguments.mcp):
+        problem = "describe takes one FILE or URL; to start a server, write --mcp -- COMMAND"
+        raise InvalidInput(problem, code="usage")
+    if arguments.header and not is_url:
+        raise InvalidInput("goes only with a URL", field="--header", code="usage")
+    if not 0 < arguments.timeout <= _MAX_TIMEOUT:
+        problem = f"must be above 0 and at most {_MAX_TIMEOUT} seconds"
+        raise InvalidInput(problem, field="--timeout", code="usage")
+    if not (is_url or arguments.mcp):
+        return read_provider(arguments, target)
+    return _ask_server(arguments, is_url=is_url)
+
+
+def _ask_server(arguments: Namespace, *, is_url: bool) -> Descriptor:
+    from capneg._live import describe_command, describe_url
+    from capneg_ops.cli._serving import upstream_headers
+
+    reading = provider_reading(arguments)
+    if not is_url:
+        return describe_command(arguments.target, reading, arguments.timeout)
+    url, headers = arguments.target[0], upstream_headers(arguments.header)
+    return describe_url(url, reading, arguments.timeout, headers, only_mcp=arguments.mcp)
+
+
+def _print_yaml(fields: object) -> None:
+    import yaml
+
+    class IndentingDumper(yaml.SafeDumper):
+        def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+            super().increase_indent(flow, indentless=False)
+
+    # With escapes for all but ASCII, it reads back the same whatever the terminal's encoding.
+    print(yaml.dump(fields, Dumper=IndentingDumper, sort_keys=False, width=4096), end="")

@@ -1,0 +1,303 @@
+"""`capneg policy`: set, check, test and suggest a policy."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing, closing
+from typing import TYPE_CHECKING, Any, Final
+
+from capneg._messages import printable
+from capneg_ops.cli._flags import (
+    AddCommand,
+    commands_of,
+    json_flag,
+    operator_credentials,
+    operator_flags,
+)
+from capneg_ops.cli._operator import (
+    OutputSpool,
+    exit_after,
+    operate,
+    operator_store,
+    report_effect,
+    selection_flags,
+    selection_of,
+)
+from capneg_ops.output import Exit, counted, paint, print_json, progress
+from capneg_ops.process import run_async
+from capneg_schemas.errors import InvalidInput, Unavailable
+
+if TYPE_CHECKING:
+    from capneg_ops.policy.check import PolicyFinding
+    from capneg_ops.policy.impact import ChangeGroup
+    from capneg_ops.policy.suggest.evidence import Evidence
+    from capneg_schemas.canonical import Canonical
+    from capneg_schemas.credentials import OperatorCredentials
+    from capneg_schemas.policy import Policy
+    from capneg_workers.ledger import Sieve
+
+
+_MOST_ON_A_LINE: Final = 12
+_REASONS: Final = {
+    "required": "a request requires it, and would be rejected without",
+    "covers_a_call": "it was asked for whole, though only a qualified form was called",
+    "constraint": "a constraint needs it",
+    "delegated": "a delegate needs it",
+    "exchanged": "it was exchanged for a tool grant",
+    "no_reports": "the provider reports no calls",
+    "lost_calls": "call records were lost",
+    "clipped": "a call's record was cut short",
+    "not_path_checked": "a call's paths were not checked",
+    "relative_path": "a call named a relative path",
+    "not_recorded": "a gateway or the hook checks it without recording it",
+    "folded": "too many paths to list",
+    "as_in_force": "no narrower pattern is sure to pass and to lie within the policy",
+}
+_NOTES: Final = {
+    "idle_rejected": "grants had no call, and their requests would be rejected; see --keep-idle",
+    "rejected_now": "grants are left aside, as the policy in force would not issue them",
+    "denied_now": "calls are left aside, as the policy in force would not pass them",
+    "no_reports": "grants are kept as granted, as the provider reports no calls",
+    "lost_calls": "grants are kept as granted, as records of their calls may be lost",
+    "not_tightened": "grants passed under nothing tighter, so the allows in force stay",
+}
+
+
+def add_commands(add: AddCommand) -> None:
+    add = commands_of(add("policy", "manage the stored policy"))
+    _set_flags(add("set", "replace the policy, and revoke what it no longer allows", run_set))
+    _check_flags(add("check", "find a policy's mistakes, with no servers", run_check))
+    _test_flags(add("test", "try a policy on the recorded negotiations", run_test))
+    _suggest_flags(add("suggest", "write the tightest policy for the calls made", run_suggest))
+
+
+def _set_flags(command: ArgumentParser) -> None:
+    command.add_argument("file", metavar="FILE")
+    operator_flags(command)
+
+
+def run_set(arguments: Namespace) -> Exit:
+    from capneg._readers import load_as
+    from capneg_schemas.policy import Policy
+
+    policy = load_as(arguments.file, Policy)
+    digest, effect = operate(arguments, lambda control: control.set_policy(policy))
+    return report_effect(arguments, effect, f"policy {digest} is in force", digest=digest)
+
+
+def _check_flags(command: ArgumentParser) -> None:
+    command.add_argument("file", metavar="FILE", help="a policy, or - for standard input")
+    summary = "leave out findings with that code, or only that rule's; repeatable"
+    command.add_argument(
+        "--ignore", metavar="CODE[:RULE]", action="append", default=[], help=summary
+    )
+    json_flag(command)
+    command.epilog = "Exits with 1 for an error or a warning, and with 2 if FILE is no policy."
+
+
+def run_check(arguments: Namespace) -> Exit:
+    from capneg._clock import now_millis
+    from capneg._readers import load_as
+    from capneg_ops.policy.check import check
+    from capneg_schemas.policy import Policy
+
+    ignored = set(map(_exemption, arguments.ignore))
+    found = check(load_as(arguments.file, Policy), now_millis() // 1000)
+    shown = [
+        each for each in found if ignored.isdisjoint({(each.code, ""), (each.code, each.rule)})
+    ]
+    counts = Counter(finding.severity for finding in shown)
+    passes = not (counts["error"] or counts["warn"])
+    hidden = len(found) - len(shown)
+    if arguments.json:
+        findings = [finding.to_dict() for finding in shown]
+        print_json({"format": 1, "ok": passes, "findings": findings, "ignored": hidden})
+    else:
+        for finding in shown:
+            print("\n".join(_describe_finding(finding)), end="\n\n")
+        tally = ", ".join(f"{counts[each]} {each}" for each in sorted(counts)) or "no findings"
+        print(tally + (f"; {hidden} ignored" if hidden else ""))
+    return Exit.SUCCESS if passes else Exit.REFUSED
+
+
+def _exemption(text: str) -> tuple[str, str]:
+    from capneg_ops.policy.check import CODES
+
+    code, colon, rule = text.partition(":")
+    if code not in CODES or (colon and not rule):
+        problem = f"{text!r} is not CODE or CODE:RULE; the codes are {', '.join(sorted(CODES))}"
+        raise InvalidInput(problem, field="--ignore", code="usage")
+    return code, rule
+
+
+def _describe_finding(finding: PolicyFinding) -> Iterator[str]:
+    severity = finding.severity if finding.severity == "info" else paint(finding.severity)
+    place = f"rule {finding.rule!r}, {finding.field}" if finding.rule else finding.field
+    yield f"{severity} {finding.code}: {printable(place)}"
+    yield printable(f"  {finding.message}")
+    if finding.witness:
+        facts = (
+            f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in finding.witness.items()
+        )
+        yield printable(f"  witness: {' '.join(facts)}")
+    yield printable(f"  fix: {finding.fix}")
+
+
+def _test_flags(command: ArgumentParser) -> None:
+    command.add_argument("file", metavar="FILE", help="a policy, or - for standard input")
+    summary = "apply the sunsets up to that day (default: up to now)"
+    command.add_argument("--at", metavar="DATE", help=summary)
+    summary = "do not fail for records that cannot be tested"
+    command.add_argument("--allow-untested", action="store_true", help=summary)
+    selection_flags(command)
+    operator_flags(command)
+    command.epilog = "Exits with 1 if any agreement would change or a record cannot be tested."
+
+
+def run_test(arguments: Namespace) -> Exit:
+    return run_async(_test(arguments))
+
+
+async def _test(arguments: Namespace) -> Exit:
+    from capneg._readers import load_as
+    from capneg_ops.audit.selection import scratch_database, selected_records
+    from capneg_ops.policy.impact import TABLES, ImpactAnalysis
+    from capneg_schemas.canonical import encode, plain, read_document
+    from capneg_schemas.convert import convert
+    from capneg_schemas.fields import Moment
+    from capneg_schemas.policy import Policy
+    from capneg_workers.ledger import Sieve
+    from capneg_workers.registry import Registry
+
+    # Read back, as a worker would get it from the store.
+    policy = read_document(encode(load_as(arguments.file, Policy)), Policy, "policy")
+    selection, sieve = selection_of(arguments), Sieve()
+    at = int(time.time() if arguments.at is None else convert(arguments.at, Moment, "--at"))
+    with scratch_database(TABLES) as tables:
+        with progress("testing") as advance:
+            async with (
+                operator_store(arguments) as store,
+                aclosing(selected_records(store, selection, sieve, advance)) as records,
+            ):
+                registry = Registry(store)
+                in_force = (
+                    await registry.policy(fresh=True) if await registry.has_policy() else None
+                )
+                analysis = ImpactAnalysis(store, tables, policy, in_force, at)
+                async for _, record in records:
+                    await analysis.add(record)
+        counts, total = analysis.counts, sum(analysis.counts.values())
+        if arguments.json:
+            with OutputSpool() as spool:
+                for group in analysis.groups():
+                    spool.add_item(plain(group.change) | {"count": group.size, "ids": group.ids})
+                spool.print_within({"policy": policy.digest, "records": total, **counts}, "groups")
+        else:
+            for group in analysis.groups():
+                print(*map(printable, _describe_change(group)), "", sep="\n")
+            effects = ", ".join(f"{n:,} {name}" for name, n in counts.items() if n)
+            print(counted(total, "record") + (f": {effects}" if effects else ""))
+    if counts["untested"] or not total:
+        lack = f"{counted(counts['untested'], 'record')} could not be" if total else "nothing was"
+        print(f"capneg: warning: {lack} tested", file=sys.stderr)
+    strictly = exit_after(sieve, is_well=counts["unchanged"] == total)
+    is_excused = arguments.allow_untested and counts["unchanged"] + counts["untested"] == total
+    return Exit.SUCCESS if is_excused else strictly
+
+
+def _describe_change(group: ChangeGroup) -> Iterator[str]:
+    change = group.change
+    how_many = counted(group.size, "negotiation")
+    yield f"{change.effect:<9}{change.requester} -> {change.provider}: {how_many}"
+    parts = {"loses": change.lost, "gains": change.gained, "changes": change.other}
+    parts |= {"because": change.reasons, "assumes": change.assumed}
+    for label, items in parts.items():
+        yield from (f"  {label:<9}{item}" for item in items)
+    yield f"  {'such as':<9}{group.ids[0]}"
+
+
+def _suggest_flags(command: ArgumentParser) -> None:
+    summary = "also keep what is required by requests whose grants had no call"
+    command.add_argument("--keep-idle", action="store_true", help=summary)
+    operator_flags(command)
+
+
+def run_suggest(arguments: Namespace) -> Exit:
+    import sqlite3
+
+    import yaml
+
+    from capneg_ops.policy.suggest.evidence import Evidence
+    from capneg_ops.policy.suggest.tighten import suggest
+    from capneg_schemas.canonical import plain
+    from capneg_workers.ledger import Sieve
+
+    operator = operator_credentials(arguments)
+    sieve = Sieve()
+    try:
+        with closing(Evidence()) as evidence:
+            in_force = run_async(_read_evidence(operator, evidence, sieve))
+            policy, pairs = suggest(in_force.value, evidence, keep_idle=arguments.keep_idle)
+            totals = {"calls": evidence.calls, "lost_calls": evidence.lost}
+    except sqlite3.OperationalError as error:
+        problem = f"the temporary database failed: {error}; set TMPDIR to a folder with room"
+        raise Unavailable(problem, code="store_unavailable") from None
+    totals["grants"] = sum(pair["grants"] for pair in pairs)
+    totals["unmatched_calls"] = totals["calls"] - sum(sum(p["calls"].values()) for p in pairs)
+    if all(pair["suggested"] is None for pair in pairs):
+        print("capneg: warning: the audit shows no use, so this admits nobody", file=sys.stderr)
+    fields: dict[str, Any] = {"rules": []} | plain(policy)
+    if arguments.json:
+        facts = {"format": 1, "based_on": in_force.digest, **totals}
+        print_json(facts | {"pairs": pairs, "policy": fields})
+        return exit_after(sieve)
+    for line in _describe_usage(pairs, totals):
+        print(printable(line), file=sys.stderr)
+    print(f"# Suggested by capneg, within the policy {in_force.digest}.")
+    # With escapes for all but ASCII, it reads back the same whatever the terminal's encoding.
+    print(yaml.safe_dump(fields, sort_keys=False, default_flow_style=None, width=100), end="")
+    return exit_after(sieve)
+
+
+async def _read_evidence(
+    operator: OperatorCredentials, evidence: Evidence, sieve: Sieve
+) -> Canonical[Policy]:
+    from capneg_ops.policy.suggest.evidence import gather
+    from capneg_workers.registry import Registry
+    from capneg_workers.store import open_store
+
+    async with open_store(operator.store, "capneg-operator") as store:
+        await gather(store, evidence, sieve)
+        return await Registry(store).policy(fresh=True)
+
+
+def _describe_usage(pairs: Sequence[dict[str, Any]], totals: dict[str, int]) -> Iterator[str]:
+    for pair in pairs:
+        serving = f", serving {pair['skill']}" if pair["skill"] else ""
+        calls = ", ".join(f"{count} {result}" for result, count in pair["calls"].items())
+        dropped = "; no longer admitted" if pair["suggested"] is None else ""
+        agents = f"{pair['requester']} -> {pair['provider']}{serving}"
+        yield f"{agents}: grants: {pair['grants']}; calls: {calls}{dropped}"
+        for key in ("granted", "used", "unused"):
+            yield f"  {key:<8} {_listed(pair[key])}"
+        told: set[str] = set()
+        for reason, words in _REASONS.items():
+            if items := [item for item in pair["kept"].get(reason, ()) if item not in told]:
+                told.update(items)
+                yield f"  {'kept':<8} {_listed(items)} ({words})"
+        for note in pair["notes"]:
+            yield f"  {'note':<8} {note['count']} of its {_NOTES[note['code']]} ({note['example']})"
+    yield (
+        "in all: grants: {grants}; calls: {calls}, of which {unmatched_calls} name no recorded "
+        "grant; lost calls: {lost_calls}".format(**totals)
+    )
+
+
+def _listed(items: Sequence[str]) -> str:
+    more = len(items) - _MOST_ON_A_LINE
+    return (", ".join(items[:_MOST_ON_A_LINE]) or "-") + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,48 @@
+"""JetStream's API in plain JSON, so that settings which nats-py does not know are not lost."""
+
+from typing import Any, Final
+
+import msgspec
+
+from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_workers.store import Store
+
+Json = dict[str, Any]
+
+API_TIMEOUT_SECONDS: Final = 30
+
+_PREFIXES: Final = ("capneg-", "KV_capneg-")
+
+
+def is_ours(stream: str) -> bool:
+    return stream.startswith(_PREFIXES)
+
+
+async def api_request(store: Store, subject: str, body: bytes, what: str) -> Json:
+    with store.reaching():
+        reply = await store.bus.request(subject, body, API_TIMEOUT_SECONDS)
+    answer: Json = msgspec.json.decode(reply.data or b"{}")
+    if error := answer.get("error"):
+        problem = f"NATS could not {what}: {error.get('description')}"
+        if error.get("code") == 503:
+            raise Unavailable(problem, code="store_unavailable")
+        raise InvalidInput(problem, code="store_refused")
+    return answer
+
+
+async def on_stream(store: Store, action: str, stream: str, request: Json | None = None) -> Json:
+    body = msgspec.json.encode(request) if request else b""
+    return await api_request(
+        store, f"$JS.API.STREAM.{action}.{stream}", body, f"{action.lower()} {stream}"
+    )
+
+
+async def stream_names(store: Store) -> list[str]:
+    """The names of capneg's streams. The account may have others."""
+    names: list[str] = []
+    while True:
+        request = msgspec.json.encode({"offset": len(names)})
+        page = await api_request(store, "$JS.API.STREAM.NAMES", request, "list the streams")
+        names += page["streams"] or []
+        if not page["streams"] or len(names) >= page["total"]:
+            return sorted(filter(is_ours, names))

@@ -1,0 +1,217 @@
+"""`policy test`: decide recorded negotiations under another policy, and group what changes.
+
+Each is decided at its own time, but with the sunsets that have passed by the time of the test.
+"""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import aclosing
+from typing import Final, Literal, NamedTuple, get_args
+
+import msgspec
+from cachetools import LRUCache, cached
+from msgspec import Struct
+from msgspec.structs import replace
+
+from capneg import engine
+from capneg.engine import Difference
+from capneg_ops.audit.selection import CLOCK_MARGIN
+from capneg_schemas.canonical import Canonical, canonical, digest, encode
+from capneg_schemas.decision import Agreement
+from capneg_schemas.policy import Policy
+from capneg_schemas.records import Circumstances, DecisionRecord, Parent
+from capneg_workers.ledger import Sieve, decisions_of
+from capneg_workers.log import Log
+from capneg_workers.replay import NoDecision, NotReplayable, Replayer
+from capneg_workers.store import DECISIONS, Store
+
+TABLES: Final = """
+CREATE TABLE groups (change BLOB PRIMARY KEY, rank INTEGER, count INTEGER, ids TEXT) WITHOUT ROWID;
+"""
+
+_MOST_REASONS: Final = 5
+_MOST_IDS: Final = 3
+
+Impact = Literal["break", "narrow", "change", "widen", "untested"]
+_IMPACTS: Final[tuple[Impact, ...]] = get_args(Impact)
+
+
+class AgreementChange(Struct, frozen=True):
+    """How an agreement would change. Negotiations with an equal change form a group."""
+
+    effect: Impact
+    requester: str
+    provider: str
+    lost: tuple[str, ...] = ()
+    gained: tuple[str, ...] = ()
+    other: tuple[str, ...] = ()
+    reasons: tuple[str, ...] = ()
+    assumed: tuple[str, ...] = ()
+
+
+class ChangeGroup(NamedTuple):
+    change: AgreementChange
+    size: int
+    ids: list[str]
+    """The first few."""
+
+
+class _Redecided(NamedTuple):
+    agreed: Agreement | None
+    reasons: tuple[str, ...] = ()
+    assumed: tuple[str, ...] = ()
+
+
+class ImpactAnalysis:
+    """Compares each record with what `policy` makes of it. Sunsets up to `at` have passed."""
+
+    def __init__(
+        self,
+        store: Store,
+        tables: sqlite3.Connection,
+        policy: Canonical[Policy],
+        in_force: Canonical[Policy] | None,
+        at: int,
+    ) -> None:
+        self._log = Log(store, DECISIONS)
+        self._replayer = Replayer(store)
+        self._sieve = Sieve()
+        self._tables = tables
+        self._policy = policy
+        self._in_force = in_force
+        self._without_sunsets = _without_sunsets(in_force.value, at) if in_force else None
+        self._at = at
+        self._grants: LRUCache[tuple[str, str], _Redecided] = LRUCache(3000)
+        self.counts: dict[str, int] = dict.fromkeys(("unchanged", *_IMPACTS), 0)
+
+    async def add(self, record: DecisionRecord) -> None:
+        try:
+            before, after = await self._before(record), await self._under(self._policy, record)
+            change = self._change(record, before, after)
+        except NotReplayable as cause:
+            change = AgreementChange(
+                "untested", record.requester, record.provider, reasons=(str(cause),)
+            )
+        self.counts[change.effect if change else "unchanged"] += 1
+        if change:
+            self._tables.execute(
+                """INSERT INTO groups VALUES (?, ?, 1, ?) ON CONFLICT (change) DO UPDATE SET
+                   count = count + 1,
+                   ids = CASE WHEN count < ? THEN ids || ' ' || excluded.ids ELSE ids END""",
+                (encode(change), _IMPACTS.index(change.effect), record.id, _MOST_IDS),
+            )
+
+    def groups(self) -> Iterator[ChangeGroup]:
+        """The gravest first, and then the largest."""
+        query = "SELECT change, count, ids FROM groups ORDER BY rank, count DESC, change"
+        for change, count, ids in self._tables.execute(query):
+            yield ChangeGroup(msgspec.json.decode(change, type=AgreementChange), count, ids.split())
+
+    async def _before(self, record: DecisionRecord) -> Agreement | None:
+        """The agreement to compare with, so that only the candidate policy makes a difference."""
+        if self._in_force and self._without_sunsets:
+            # What a sunset in force takes away is not the candidate's doing.
+            left = (await self._under(self._in_force, record)).agreed
+            is_its_own = record.digests.policy == self._in_force.digest
+            if is_its_own or left != (await self._under(self._without_sunsets, record)).agreed:
+                return left
+        if record.engine == engine.VERSION:
+            return record.decision.agreed
+        # What a newer engine decides otherwise is not the policy's doing.
+        try:
+            return (await self._replayer.replay(record)).verdict.decision.agreed
+        except NoDecision:
+            return None
+
+    async def _under(self, policy: Canonical[Policy], record: DecisionRecord) -> _Redecided:
+        try:
+            parent = await self._parent(policy, record) if record.ancestors else None
+            replayed = await self._replayer.decide(record, policy, parent, self._at)
+        except NoDecision as cause:
+            result = _Redecided(None, (str(cause),))
+        else:
+            decision = replayed.verdict.decision
+            errors = (f"{f.item}: {f.message}" for f in decision.findings if f.severity == "error")
+            reasons = tuple(dict.fromkeys(errors))[:_MOST_REASONS]
+            result = _Redecided(decision.agreed, reasons, replayed.assumed)
+        if record.grant_id:
+            self._grants[policy.digest, record.id] = result
+        return result
+
+    async def _parent(self, policy: Canonical[Policy], child: DecisionRecord) -> Parent:
+        """The parent grant as the policy would have issued it."""
+        if (recorded := (child.circumstances or Circumstances()).parent) is None:
+            raise NotReplayable("its record lacks its parent grant")
+        issued = recorded.expires_at - recorded.agreed.ttl_seconds
+        result = self._grants.get((policy.digest, child.ancestors[-1].grant_id))
+        if result is None:
+            if parent := await self._find_parent(child, issued):
+                result = await self._under(policy, parent)
+            elif policy.digest == child.digests.policy:
+                return recorded
+            else:
+                raise NotReplayable("the record of its parent grant has aged out")
+        if (agreed := result.agreed) is None:
+            raise NoDecision("its parent grant would be refused")
+        if issued + agreed.ttl_seconds <= child.time // 1000:
+            raise NoDecision("its parent grant would have expired")
+        if child.skill and child.skill not in agreed.skills:
+            raise NoDecision(f"its parent grant would lack skill {child.skill}")
+        return Parent(agreed, issued + agreed.ttl_seconds)
+
+    async def _find_parent(self, child: DecisionRecord, issued: int) -> DecisionRecord | None:
+        ancestor = child.ancestors[-1]
+        subject = decisions_of(ancestor.holder, child.requester if child.skill else child.provider)
+        start = await self._log.last_before(issued - CLOCK_MARGIN)
+        async with aclosing(self._log.read(subject, start)) as entries:
+            async for entry in entries:
+                if entry.time > issued + CLOCK_MARGIN:
+                    break
+                record = (
+                    self._sieve.read(entry) if ancestor.grant_id.encode() in entry.data else None
+                )
+                if record and (record.id, record.ancestors) == (
+                    ancestor.grant_id,
+                    child.ancestors[:-1],
+                ):
+                    return record
+        return None
+
+    def _change(
+        self, record: DecisionRecord, before: Agreement | None, after: _Redecided
+    ) -> AgreementChange | None:
+        pair, assumed = (record.requester, record.provider), after.assumed
+        if after.agreed is None:
+            return (
+                AgreementChange("break", *pair, reasons=after.reasons, assumed=assumed)
+                if before
+                else None
+            )
+        if before is None:
+            gained = ("a grant, where it was refused", *engine.contents(after.agreed))
+            return AgreementChange("widen", *pair, gained=gained, assumed=assumed)
+        if before == after.agreed:
+            return None
+        found = _difference(before, after.agreed)
+        if not any(found):
+            return None
+        is_mixed = found.other or (found.lost and found.gained)
+        effect: Impact = "change" if is_mixed else "narrow" if found.lost else "widen"
+        return AgreementChange(effect, *pair, *found, assumed=assumed)
+
+
+@cached(
+    LRUCache(1 << 18, getsizeof=lambda found: 256 + len(encode(found))),
+    key=lambda before, after: digest(encode([before, after])),
+)
+def _difference(before: Agreement, after: Agreement) -> Difference:
+    return engine.difference(before, after)
+
+
+def _without_sunsets(policy: Policy, until: int) -> Canonical[Policy] | None:
+    """The policy without the sunsets up to that time, or None if it has none."""
+    rules = tuple(
+        replace(r, deprecated=tuple(d for d in r.deprecated if not d.sunset or d.sunset > until))
+        for r in policy.rules
+    )
+    return None if rules == policy.rules else canonical(replace(policy, rules=rules))

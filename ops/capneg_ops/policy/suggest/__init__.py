@@ -1,0 +1,1 @@
+"""`policy suggest`: the tightest policy that still passes the recorded calls."""

@@ -1,1 +1,0 @@
-"""The tightest policy that still passes the recorded calls."""
