@@ -1,10 +1,9 @@
 """Set up a command's process: its logging, its event loop and the signals that stop it.
 
-`capneg --help` loads this module, so asyncio is imported only where it is used.
+`capneg --help` loads this module, so asyncio and logging are imported only where they are used.
 """
 
 import gc
-import logging
 import signal
 import sys
 from collections.abc import Callable, Coroutine
@@ -16,19 +15,22 @@ STOP_SIGNALS: Final = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _USUAL_GC_THRESHOLD: Final = 700
 
 
-class _Warnings(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        print(f"capneg: warning: {record.getMessage()}", file=sys.stderr)
-
-
 def show_warnings() -> None:
     """Print logged warnings on standard error, unless a service sets up logging of its own."""
-    logging.lastResort = _Warnings(logging.WARNING)
+    import logging
+
+    class WarningLines(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            print(f"capneg: warning: {record.getMessage()}", file=sys.stderr)
+
+    logging.lastResort = WarningLines(logging.WARNING)
     # asyncio warns whenever a connection ends that nats-py had upgraded to TLS.
     logging.getLogger("asyncio").setLevel(logging.ERROR)
 
 
 def start_logging() -> None:
+    import logging
+
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("capneg").setLevel(logging.INFO)
 

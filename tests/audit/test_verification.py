@@ -324,6 +324,14 @@ async def limits(stack):
     return [each.max_age for each in configs], [each.max_bytes >> 20 for each in configs]
 
 
+@pytest.fixture
+def no_wait_for_caches():
+    """`audit retention` waits out the workers' caches, where these tests wait for an outcome."""
+    with mock.patch("capneg_ops.audit.retention.asyncio", mock.Mock(sleep=mock.AsyncMock())):
+        yield
+
+
+@pytest.mark.usefixtures("no_wait_for_caches")
 async def test_retention_never_lets_a_record_go_before_its_grant(stack, planner, coder):
     def retention(*flags, code=0):
         return json.loads(stack.command("audit", "retention", *flags, "--json", code=code).stdout)

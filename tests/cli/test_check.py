@@ -89,8 +89,7 @@ def test_bad_input_names_the_file_and_the_field(tmp_path):
     ],
 )
 def test_bad_usage_exits_with_2_and_leaves_nothing(tmp_path, arguments, message):
-    # `up` handles signals, which takes a process of its own.
-    result = (cli if arguments[:1] == ["up"] else command)(*arguments, code=2)
+    result = command(*arguments, code=2)
     assert message in result.stderr
     assert result.stdout == ""
     assert len(list(tmp_path.iterdir())) == 3

@@ -39,7 +39,7 @@ def groups_among(loaded):
 def test_help_loads_every_group_and_nothing_heavy():
     loaded = loaded_by("--help")
     assert groups_among(loaded) == GROUPS.keys()
-    assert loaded & {*NEVER, "msgspec", "yaml"} == {"logging", "capneg_ops.cli.admin"}
+    assert loaded & {*NEVER, "msgspec", "yaml"} == {"capneg_ops.cli.admin"}
 
 
 def test_check(tmp_path):

@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     name = words[0] if words else None
     if name in _BRIEF:
         _messages.before_warning.add(_show_warnings)
-    else:
+    elif any(name in names for names in GROUPS.values()):
         _show_warnings()
     if argv is None:
         _collect_garbage_rarely()

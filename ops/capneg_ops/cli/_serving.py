@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 from argparse import ArgumentParser, Namespace
@@ -45,6 +44,8 @@ def observe_flag(command: ArgumentParser) -> None:
 
 
 def start_gateway_logging(arguments: Namespace) -> None:
+    import logging
+
     from capneg._gateway.permit import OBSERVING
 
     start_logging()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import logging
 import shlex
 import shutil
 import sys
@@ -168,6 +167,8 @@ def _connect_flags(command: ArgumentParser) -> None:
 
 
 def run_connect(arguments: Namespace) -> Exit:
+    import logging
+
     start_logging()
     if arguments.observe:
         logging.getLogger("capneg").warning(

@@ -1,9 +1,12 @@
 """`capneg up` and `capneg enroll`: a local stack in the foreground, and its agents."""
 
+from __future__ import annotations
+
 import shlex
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from capneg_ops.cli._flags import (
     AddCommand,
@@ -19,6 +22,11 @@ from capneg_ops.cli._flags import (
 from capneg_ops.output import Exit, print_json
 from capneg_ops.process import run_async, run_until_stopped, start_logging
 from capneg_schemas.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from capneg_ops.admin.folder import Folder
+    from capneg_ops.stack.network import Exposure
+    from capneg_schemas.policy import Policy
 
 
 def add_commands(add: AddCommand) -> None:
@@ -46,16 +54,8 @@ def _up_flags(command: ArgumentParser) -> None:
 
 
 def run_up(arguments: Namespace) -> Exit:
-    start_logging()
-    run_until_stopped(_serve_stack(arguments))
-    return Exit.SUCCESS
-
-
-async def _serve_stack(arguments: Namespace) -> None:
     from capneg_ops.admin.folder import Folder
     from capneg_ops.stack.network import Exposure
-    from capneg_ops.stack.supervisor import running_stack
-    from capneg_workers.terms import METRICS_PATH
 
     folder, policy = Folder(arguments.dir), read_policy(arguments)
     if policy is None and not folder.state.exists():
@@ -68,6 +68,17 @@ async def _serve_stack(arguments: Namespace) -> None:
         arguments.tls_ca,
         arguments.nats_is_patched,
     )
+    start_logging()
+    run_until_stopped(_serve_stack(arguments, folder, policy, exposure))
+    return Exit.SUCCESS
+
+
+async def _serve_stack(
+    arguments: Namespace, folder: Folder, policy: Policy | None, exposure: Exposure
+) -> None:
+    from capneg_ops.stack.supervisor import running_stack
+    from capneg_workers.terms import METRICS_PATH
+
     async with running_stack(folder, policy, arguments.workers, exposure, dashboard=True) as stack:
         print("capneg is up; Ctrl-C stops it")
         # The token outlasts this run, so it goes to a terminal and never to a log.
