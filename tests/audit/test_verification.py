@@ -324,17 +324,12 @@ async def limits(stack):
     return [each.max_age for each in configs], [each.max_bytes >> 20 for each in configs]
 
 
-@pytest.fixture
-def no_wait_for_caches():
-    """`audit retention` waits out the workers' caches, where these tests wait for an outcome."""
-    with mock.patch("capneg_ops.audit.retention.asyncio", mock.Mock(sleep=mock.AsyncMock())):
-        yield
-
-
-@pytest.mark.usefixtures("no_wait_for_caches")
 async def test_retention_never_lets_a_record_go_before_its_grant(stack, planner, coder):
     def retention(*flags, code=0):
-        return json.loads(stack.command("audit", "retention", *flags, "--json", code=code).stdout)
+        """Without its wait for the workers' caches, which only the last change needs."""
+        with mock.patch("capneg_ops.audit.retention.asyncio", mock.Mock(sleep=mock.AsyncMock())):
+            done = stack.command("audit", "retention", *flags, "--json", code=code)
+        return json.loads(done.stdout)
 
     def capped(ttl):
         return {"rules": [*OPEN_POLICY["rules"], {"name": "cap", "max_ttl": ttl}]}
@@ -363,7 +358,8 @@ async def test_retention_never_lets_a_record_go_before_its_grant(stack, planner,
         config = (await store.jetstream.stream_info(DECISIONS)).config
         await store.jetstream.update_stream(config.evolve(max_age=1800))
         await refused(planner, coder, "keeps a record for 1800 s", ttl="1h")
-    assert retention("--keep", "forever")["keep_seconds"] is None
+    forever = stack.command("audit", "retention", "--keep", "forever", "--json")
+    assert json.loads(forever.stdout)["keep_seconds"] is None
     assert (await limits(stack))[0] == [0, 0, 0]
 
 
