@@ -11,17 +11,17 @@ import pytest
 from msgspec.structs import replace
 
 import capneg
-from capneg_ops.audit.trust import AuditKeys, KnownKey, seal_of
-from capneg_ops.commands._audit import find_record
+from capneg_ops.admin import replicas
+from capneg_ops.audit.keys import AuditKeys, KnownKey, seal_of
+from capneg_ops.audit.selection import find_record
 from capneg_ops.output import clock_time
-from capneg_ops.streams import replicas
 from capneg_schemas.canonical import encode
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import BrokerKey, BrokerKeys
 from capneg_schemas.signing import PrivateKey
 from capneg_workers.ledger import as_record, decisions_of
 from capneg_workers.log import Log
-from capneg_workers.store import CONFIG, DECISION_SUBJECT, DECISIONS, REVOCATIONS
+from capneg_workers.store import CONFIG, DECISIONS, REVOCATIONS
 from tests.support.commands import command
 from tests.support.documents import needing, offering
 from tests.support.stack import OPEN_POLICY, running_stack
@@ -306,7 +306,7 @@ async def test_replicas_go_back_when_one_stream_is_refused():
                 raise InvalidInput("no room")
             counts[name] = config["num_replicas"]
         config = {"num_replicas": counts[name], "max_bytes": 0}
-        return {"config": config, "state": {"messages": 0, "bytes": 0}}
+        return {"config": config, "state": {"messages": 0, "bytes": 0}, "cluster": {"name": "c"}}
 
     names = mock.AsyncMock(return_value=list(counts))
     with (
@@ -326,7 +326,10 @@ async def limits(stack):
 
 async def test_retention_never_lets_a_record_go_before_its_grant(stack, planner, coder):
     def retention(*flags, code=0):
-        return json.loads(stack.command("audit", "retention", *flags, "--json", code=code).stdout)
+        """Without its wait for the workers' caches, which only the last change needs."""
+        with mock.patch("capneg_ops.audit.retention.asyncio", mock.Mock(sleep=mock.AsyncMock())):
+            done = stack.command("audit", "retention", *flags, "--json", code=code)
+        return json.loads(done.stdout)
 
     def capped(ttl):
         return {"rules": [*OPEN_POLICY["rules"], {"name": "cap", "max_ttl": ttl}]}
@@ -355,7 +358,8 @@ async def test_retention_never_lets_a_record_go_before_its_grant(stack, planner,
         config = (await store.jetstream.stream_info(DECISIONS)).config
         await store.jetstream.update_stream(config.evolve(max_age=1800))
         await refused(planner, coder, "keeps a record for 1800 s", ttl="1h")
-    assert retention("--keep", "forever")["keep_seconds"] is None
+    forever = stack.command("audit", "retention", "--keep", "forever", "--json")
+    assert json.loads(forever.stdout)["keep_seconds"] is None
     assert (await limits(stack))[0] == [0, 0, 0]
 
 
@@ -391,10 +395,9 @@ async def test_a_message_that_is_no_record_stops_neither_readers_nor_revoking(
 ):
     events = planner.events()
     async with stack.store() as store:
-        await store.jetstream.publish(DECISION_SUBJECT, b"junk")
-        for span in (1200, 7200):
+        for span, junk in (1200, b"junk"), (1200, b'x\n{"format":1}'), (7200, b'x\n{"format":1}'):
             filed = decisions_of(planner.name, coder.name, "granted", span)
-            await store.jetstream.publish(filed, b'x\n{"format":1}')
+            await store.jetstream.publish(filed, junk)
     await coder.advertise(offering(coder, "read_file"))
     grant = await planner.negotiate(coder.name, needing(planner))
     assert (await take(events, 1))[0].grant_id == grant.id

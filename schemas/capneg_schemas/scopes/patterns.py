@@ -8,12 +8,9 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from enum import Enum
-from functools import lru_cache
-from sys import getsizeof
 from typing import Final, NamedTuple
 
-from capneg_schemas.kept import Kept
-from capneg_schemas.scopes.braces import expand
+MAX_ALTERNATIVES: Final = 1024
 
 
 class CharClass(NamedTuple):
@@ -72,7 +69,7 @@ def split_stem(pattern: str) -> tuple[str, str]:
     return stem, pattern[len(stem) :]
 
 
-def check(pattern: str) -> None:
+def check_pattern(pattern: str) -> None:
     """Raises what `parse` would."""
     if not _SIMPLE.fullmatch(pattern) and not _has_simple_alternatives(pattern):
         parse(pattern)
@@ -80,26 +77,37 @@ def check(pattern: str) -> None:
 
 def _has_simple_alternatives(pattern: str) -> bool:
     try:
-        return all(map(_SIMPLE.fullmatch, set(expand(pattern))))
+        return all(map(_SIMPLE.fullmatch, set(expand_braces(pattern))))
     except ValueError:
         return False
 
 
 def expanded_size(pattern: str) -> int:
-    return _SIZES[pattern] if "{" in pattern else len(pattern)
+    return sum(map(len, expand_braces(pattern)))
 
 
 def total_size(patterns: tuple[str, ...]) -> int:
-    text = "".join(patterns)
-    return sum(map(expanded_size, patterns)) if "{" in text else len(text)
+    return sum(map(expanded_size, patterns))
 
 
 def parse(pattern: str) -> tuple[Chain, ...]:
     """Raises ValueError, with the cause, for a pattern that is malformed."""
     try:
-        return tuple(_CHAINS[text] for text in expand(pattern))
+        return tuple(map(_chain, expand_braces(pattern)))
     except ValueError as error:
         raise ValueError(f"bad pattern {pattern!r}: {error}") from None
+
+
+def escape(path: str) -> str:
+    """A pattern that matches the path, and to which more segments can be appended.
+
+    It matches that path alone, unless the path's braces could form a choice. Braces are expanded
+    before classes are read, so no spelling is exact then, and each brace matches either brace.
+    """
+    exact = re.sub(r"[*?\[{]", r"[\g<0>]", path)
+    if not _operators(exact + ",}"):
+        return exact
+    return re.sub("[{}]", "[{}]", re.sub(r"[*?\[]", r"[\g<0>]", path))
 
 
 def with_descendants(chain: Chain) -> Chain:
@@ -172,18 +180,9 @@ def _chain(text: str) -> Chain:
     return tuple(steps)
 
 
-_literal: Final = lru_cache(maxsize=1024)(Step)
-_SIZES: Final[Kept[str, int]] = Kept(
-    lambda pattern: sum(map(len, expand(pattern))),
-    lambda pattern: 150 + getsizeof(pattern),
-    2 << 20,
-)
-_CHAINS: Final = Kept(_chain, lambda text: 300 + 200 * len(text), 8 << 20)
-
-
 def _segment(segment: str) -> list[Step]:
     if set(segment).isdisjoint("*?[{"):
-        return list(map(_literal, f"/{segment}"))
+        return list(map(Step, f"/{segment}"))
     steps = [Step("/")]
     open_braces = 0
     for token in re.findall(_TOKEN, segment):
@@ -213,3 +212,58 @@ def _char_class(token: str) -> CharClass:
         if low > high:
             raise ValueError(f"the range {low}-{high} runs backwards")
     return CharClass(ranges, negated)
+
+
+def expand_braces(pattern: str) -> list[str]:
+    if "{" not in pattern:
+        return [pattern]
+    # One entry for each open group: the text before it, and its alternatives so far.
+    groups: list[tuple[list[str], list[str]]] = []
+    texts = [""]
+    start = 0
+    has_space = pattern.split() != [pattern]
+    for position in _operators(pattern):
+        if piece := pattern[start:position]:
+            texts = [text + piece for text in texts]
+        start = position + 1
+        if has_space:
+            _check_unpadded(pattern, position)
+        if pattern[position] == "{":
+            groups.append((texts, []))
+            texts = [""]
+            continue
+        before, alternatives = groups[-1]
+        alternatives += texts
+        if len(before) * len(alternatives) > MAX_ALTERNATIVES:
+            raise ValueError(f"its braces expand to more than {MAX_ALTERNATIVES} patterns")
+        if pattern[position] == "}":
+            groups.pop()
+            texts = _joined(before, alternatives)
+        else:
+            texts = [""]
+    return [text + pattern[start:] for text in texts]
+
+
+def _joined(heads: list[str], tails: list[str]) -> list[str]:
+    # To copy what does not change would make deep nesting take quadratic time.
+    return tails if heads == [""] else [head + tail for head in heads for tail in tails]
+
+
+def _check_unpadded(pattern: str, position: int) -> None:
+    before, sign, after = pattern[position - 1], pattern[position], pattern[position + 1 :][:1]
+    if (sign != "{" and before.isspace()) or (sign != "}" and after.isspace()):
+        raise ValueError(f"the space next to {sign!r} counts; remove it, or write [ ] to mean it")
+
+
+def _operators(pattern: str) -> list[int]:
+    """The positions of the braces and commas that form groups."""
+    found: list[int] = []
+    unclosed: list[list[int]] = []
+    for position, char in enumerate(pattern):
+        if char == "{":
+            unclosed.append([position])
+        elif char == "," and unclosed:
+            unclosed[-1].append(position)
+        elif char == "}" and unclosed and len(group := unclosed.pop()) > 1:
+            found += [*group, position]
+    return sorted(found)
