@@ -228,8 +228,8 @@ async def test_a_rejection_shows_its_findings(
 ):
     # These would change the whole process, and signals need its main thread.
     monkeypatch.setattr("logging.lastResort", None)
-    monkeypatch.setattr("capneg_ops.commands.a2a.start_logging", lambda: None)
-    monkeypatch.setattr("capneg_ops.commands._service.on_stop_signal", lambda _: None)
+    monkeypatch.setattr("capneg_ops.cli.a2a.start_logging", lambda: None)
+    monkeypatch.setattr("capneg_ops.process.on_stop_signal", lambda _: None)
     (tmp_path / "request.yaml").write_text("require: {skills: [fly, swim]}")
     flags = ["--creds", stack.creds(planner.name), "--request", tmp_path / "request.yaml"]
     command = ["a2a", "connect", served.provider.name, *map(str, flags)]

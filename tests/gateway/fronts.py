@@ -6,8 +6,8 @@ import itertools
 import json
 
 from capneg._gateway import StdioEndpoint
-from capneg_ops.arguments import build_parser
-from capneg_ops.commands import mcp_connect, mcp_serve, mcp_wrap
+from capneg_ops.cli import build_parser
+from capneg_ops.cli import mcp as commands
 from tests.gateway.scripted_mcp import STATELESS
 from tests.support.waiting import PATIENCE
 
@@ -115,17 +115,17 @@ def wrapped(script, request=ALL_TOOLS, policy=None, *flags):
     if policy is not None:
         is_file = not isinstance(policy, dict)
         files += ["--policy", policy if is_file else written(script.folder, policy)]
-    return Talker().running(mcp_wrap.wrap, parsed("wrap", *files, *flags, "--", *script.command))
+    return Talker().running(commands.wrap, parsed("wrap", *files, *flags, "--", *script.command))
 
 
 @contextlib.asynccontextmanager
 async def served(stack, *words):
     """Yields the provider's name and its URL."""
     (name,) = await stack.enrol("tools")
-    async with mcp_serve.served(parsed("serve", "--creds", stack.creds(name), *words)) as where:
+    async with commands.served(parsed("serve", "--creds", stack.creds(name), *words)) as where:
         yield where
 
 
 def connected(stack, holder, provider, folder, request=ALL_TOOLS):
     flags = ["--creds", stack.creds(holder), "--request", written(folder, request)]
-    return Talker().running(mcp_connect.connect, parsed("connect", provider, *flags))
+    return Talker().running(commands.connect, parsed("connect", provider, *flags))

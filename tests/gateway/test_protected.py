@@ -2,7 +2,7 @@
 
 import pytest
 
-from capneg_ops.commands import mcp_serve, mcp_wrap
+from capneg_ops.cli import mcp as commands
 from tests.gateway.fronts import Talker, connected, denial, parsed, wrapped, written
 from tests.gateway.scripted_mcp import taking
 from tests.hook.support import git
@@ -60,7 +60,7 @@ async def test_wrap_keeps_its_own_files_and_those_of_clients(script, root):
     (root / "link").symlink_to(files["--request"])
     flags = [word for pair in files.items() for word in pair]
     arguments = parsed("wrap", *flags, "--", *script.command, own / "server.py")
-    async with Talker().running(mcp_wrap.wrap, arguments) as client:
+    async with Talker().running(commands.wrap, arguments) as client:
         await client.greet()
         for path in (*files.values(), own / "server.py", *(root / n for n in ("link", *CLIENTS))):
             assert await writing(client, path) == "protected", path
@@ -79,7 +79,7 @@ async def test_serve_keeps_its_credentials_secret(script, root, stack):
     creds.write_bytes(stack.creds(provider).read_bytes())
     creds.chmod(0o600)
     async with (
-        mcp_serve.served(parsed("serve", "--creds", creds, "--", *script.command)),
+        commands.served(parsed("serve", "--creds", creds, "--", *script.command)),
         connected(stack, holder, provider, script.folder, asking(root)) as client,
     ):
         await client.greet()
@@ -129,7 +129,7 @@ async def test_a_gateway_keeps_the_files_of_another_and_of_the_hook(script, root
     async with wrapped(script, asking(root)) as client:
         await client.greet()
         arguments = parsed("wrap", "--request", others, "--", *script.command)
-        async with Talker().running(mcp_wrap.wrap, arguments) as other:
+        async with Talker().running(commands.wrap, arguments) as other:
             await other.greet()
             assert await writing(client, others) == "protected"
         assert await writing(client, others) is None

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from mcp import Client, StdioServerParameters, types
 
-from capneg_ops.commands import mcp_wrap
+from capneg_ops.cli import mcp as commands
 from tests.gateway.fronts import Talker, connected, denial, parsed, served, written
 from tests.support.processes import CAPNEG, background, environment
 from tests.support.waiting import PATIENCE
@@ -188,7 +188,7 @@ async def test_tools_that_depend_on_the_clients_features(stack, planner, tmp_pat
             return denial(reply) is None and "42" in reply["result"]["content"][0]["text"]
 
     arguments = parsed("wrap", "--request", written(tmp_path, granting), "--", *server)
-    assert await can_sample(Talker().running(mcp_wrap.wrap, arguments))
+    assert await can_sample(Talker().running(commands.wrap, arguments))
     async with served(stack, "--", *server) as (provider, _):
         for asking, expected in ((granting, True), (without, False)):
             front = connected(stack, planner.name, provider, tmp_path, asking)

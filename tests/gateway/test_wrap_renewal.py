@@ -31,12 +31,12 @@ async def test_the_same_terms_keep_a_stream_and_other_terms_end_it(script, tmp_p
         (tmp_path / "next").write_text(text)
         (tmp_path / "next").replace(policy)
 
-    async with wrapped(script, ALL_TOOLS | {"ttl": 4}, policy, "--log", log) as client:
+    async with wrapped(script, ALL_TOOLS | {"ttl": 3}, policy, "--log", log) as client:
         await client.greet()
         hanging = client.start("tools/call", name="hang")
         await eventually(lambda: log.read_text().count('"event":"decision"') > 1)
         assert not client.heard
-        replace_policy(json.dumps(allowing("read", max_ttl=2)))
+        replace_policy(json.dumps(allowing("read", max_ttl=1)))
         assert denial(await client.hear(id=hanging)) == "expired"
         await client.hear(method="notifications/tools/list_changed")
         assert await client.tools() == ["read"]
@@ -49,7 +49,7 @@ async def test_the_same_terms_keep_a_stream_and_other_terms_end_it(script, tmp_p
 
 async def test_a_server_that_is_busy_with_one_call_loses_neither_it_nor_the_next(script, tmp_path):
     log = tmp_path / "log"
-    async with wrapped(script, ALL_TOOLS | {"ttl": 6}, None, "--log", log) as client:
+    async with wrapped(script, ALL_TOOLS | {"ttl": 4}, None, "--log", log) as client:
         await client.greet()
         calls = [client.start("tools/call", name=name) for name in ("wait", "send", "read")]
         client.send(method="notifications/cancelled", params={"requestId": calls.pop(1)})

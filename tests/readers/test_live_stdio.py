@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import capneg
-from capneg._readers.mcp.tools import tool_digest
+from capneg._readers import tool_digest
 from capneg._upstream.mcp import client, probe, stdio
 from tests.readers.builders import versions
 from tests.support.processes import is_running

@@ -6,7 +6,7 @@ import random
 from collections.abc import Awaitable, Callable
 from typing import Final, TypeVar
 
-from capneg._client.agent import Agent
+from capneg._client import Agent
 from capneg._tasks import pause
 from capneg._upstream import Message
 from capneg_schemas.errors import Error

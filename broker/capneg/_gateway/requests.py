@@ -7,11 +7,9 @@ from typing import Final, TypeVar
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from capneg._readers.files import read_text
-from capneg._readers.syntax import parse
-from capneg.engine._protocols import speaks
-from capneg_schemas.convert import convert
-from capneg_schemas.documents import Constraint, Fallback, Protocol, Request
+from capneg._readers import parse, read_text
+from capneg.engine import speaks
+from capneg_schemas.documents import Constraint, Fallback, Protocol, Request, convert
 
 TRANSPORT: Final = "transport"
 

@@ -7,11 +7,15 @@ from typing import Final
 
 import httpx
 
-from capneg._readers import formats
-from capneg._readers.files import decode
-from capneg._readers.foreign import Origin
-from capneg._readers.json_text import parse_json_file
-from capneg._readers.providers import Reading, from_card
+from capneg._readers import (
+    Origin,
+    ReadOptions,
+    decode,
+    find_card,
+    from_card,
+    parse_json_file,
+    what_a_card_lacks,
+)
 from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, NoAnswer, for_operator
 from capneg._upstream.http import HttpClient, shown
 from capneg._upstream.jsonrpc import METHOD_NOT_FOUND, Message
@@ -24,7 +28,7 @@ from capneg_schemas.errors import Error, InvalidInput, Unavailable
 CARD_PATHS: Final = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 
 
-def describe_command(command: Sequence[str], reading: Reading, timeout: float) -> Descriptor:
+def describe_command(command: Sequence[str], reading: ReadOptions, timeout: float) -> Descriptor:
     upstream = CommandUpstream(command, timeout, is_local=None)
     reading.check_verifiable("an MCP server", upstream.origin)
     server = asyncio.run(upstream.survey(Probe.run))
@@ -32,7 +36,7 @@ def describe_command(command: Sequence[str], reading: Reading, timeout: float) -
 
 
 def describe_url(
-    url: str, reading: Reading, timeout: float, headers: Mapping[str, str], *, only_mcp: bool
+    url: str, reading: ReadOptions, timeout: float, headers: Mapping[str, str], *, only_mcp: bool
 ) -> Descriptor:
     async def describe() -> Descriptor:
         upstream = HttpUpstream(url, headers, timeout, is_local=None)
@@ -58,7 +62,7 @@ async def fetch_json(http: HttpClient, url: httpx.URL, *, may_leave_origin: bool
     return parse_json_file(text, shown(url)) if text.lstrip().startswith(("{", "/")) else None
 
 
-async def _as_card_or_mcp(upstream: HttpUpstream, reading: Reading) -> Descriptor:
+async def _as_card_or_mcp(upstream: HttpUpstream, reading: ReadOptions) -> Descriptor:
     url, source = upstream.http.url, upstream.origin.source
     if url.path.endswith(".json"):
         return from_card(await _card_at(upstream, url), upstream.origin, reading)
@@ -104,12 +108,12 @@ async def _card_at(upstream: HttpUpstream, url: httpx.URL) -> Message:
                 data = await fetch_json(upstream.http, url, may_leave_origin=True)
         except TimeoutError:
             raise NoAnswer(f"no answer within the timeout of {upstream.timeout:g} s") from None
-    if card := formats.find_card(data):
+    if card := find_card(data):
         return card
-    raise Origin(shown(url)).error(f"is not an A2A agent card ({formats.what_a_card_lacks(data)})")
+    raise Origin(shown(url)).error(f"is not an A2A agent card ({what_a_card_lacks(data)})")
 
 
-async def _as_mcp(upstream: HttpUpstream, reading: Reading) -> Descriptor:
+async def _as_mcp(upstream: HttpUpstream, reading: ReadOptions) -> Descriptor:
     url, origin = upstream.http.url, upstream.origin
     reading.check_verifiable("an MCP server", origin)
     server = await upstream.survey(Probe.run)

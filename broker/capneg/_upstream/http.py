@@ -23,7 +23,7 @@ import httpx
 import socksio
 
 from capneg._messages import printable
-from capneg._readers.events import read_events
+from capneg._readers import read_events
 from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, Unreachable, Unusable
 from capneg._upstream.jsonrpc import MAX_MESSAGE_BYTES, Message, read_leniently
 from capneg._urls import check_way_for_credentials, parse_url, proxy_for

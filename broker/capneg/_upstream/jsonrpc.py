@@ -11,7 +11,7 @@ from typing import Any, Final
 
 import msgspec
 
-from capneg._readers.json_text import MAX_DEPTH, check_depth
+from capneg._readers import MAX_DEPTH, check_depth, unique_keys
 from capneg_schemas.errors import Denied, Error, Unavailable
 
 Message = dict[str, Any]
@@ -59,7 +59,7 @@ def _read_strictly(data: bytes) -> Message:
     try:
         text = data.decode()
         value = json.loads(
-            text, object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite
+            text, object_pairs_hook=unique_keys, parse_float=_finite, parse_constant=_finite
         )
         if _may_be_deep(text):
             check_depth(value)
@@ -152,13 +152,6 @@ def _shallow(message: Message) -> Message:
         problem = Unavailable(f"the reply is {_TOO_DEEP}", code="upstream")
         return failure(message["id"] if is_id(message.get("id")) else None, problem)
     return message
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> Message:
-    members = dict(pairs)
-    if len(members) < len(pairs):
-        raise ValueError("an object has the same key twice")
-    return members
 
 
 def _finite(text: str) -> float:

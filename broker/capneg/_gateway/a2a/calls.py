@@ -11,7 +11,7 @@ from typing import Any, Final
 
 from capneg._gateway.a2a import media
 from capneg._gateway.a2a.protocol import METHODS, PUSH, Method, Shape, wrong_version
-from capneg._readers.foreign import camel_case
+from capneg._readers import camel_case
 from capneg._upstream import (
     INVALID_PARAMS,
     INVALID_REQUEST,

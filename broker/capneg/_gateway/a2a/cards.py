@@ -9,10 +9,15 @@ import httpx
 
 from capneg._gateway.a2a import media
 from capneg._gateway.a2a.protocol import BINDING, EXTENDED_CARD, LEGACY, PUSH, STREAMING
-from capneg._readers import formats
-from capneg._readers.a2a.card import _extension_entries, _skills, read_card
-from capneg._readers.a2a.members import members
-from capneg._readers.foreign import Origin, spelled
+from capneg._readers import (
+    Origin,
+    card_skills,
+    extension_entries,
+    find_card,
+    members,
+    read_card,
+    spelled,
+)
 from capneg._upstream import ErrorAnswer, HttpClient, Message, fetch_json, shown
 from capneg_schemas.errors import InvalidInput, Unavailable
 
@@ -46,7 +51,7 @@ class Card:
     def read(cls, data: Message, origin: Origin, hidden: Iterable[str] = ()) -> Self:
         """Its links to the hosts in `hidden`, and to those of its own endpoints, are removed."""
         card = members(data, origin)
-        skills = [_tidy_skill(skill, origin) for skill in _skills(card, origin)]
+        skills = [_tidy_skill(skill, origin) for skill in card_skills(card, origin)]
         defaults = {way: f"default{way.title()}Modes" for way in _DIRECTIONS}
         modes = {
             way: _modes(card.get(key) or card.get(f"{way}Modes") or media.TEXT, origin)
@@ -116,7 +121,7 @@ class Card:
 async def fetch_card(http: HttpClient, url: httpx.URL) -> Message | None:
     """None if the server has no card at that address."""
     try:
-        return formats.find_card(await fetch_json(http, url))
+        return find_card(await fetch_json(http, url))
     except ErrorAnswer as refusal:
         status = refusal.status or 0
     if status in (401, 403):
@@ -130,7 +135,7 @@ async def fetch_card(http: HttpClient, url: httpx.URL) -> Message | None:
 def card_in(reply: Message, hidden: Iterable[str] = ()) -> Card:
     """The extended card that a reply holds."""
     try:
-        if data := formats.find_card(reply.get("result")):
+        if data := find_card(reply.get("result")):
             return Card.read(data, Origin("the extended card", quiet=True), hidden)
     except InvalidInput:
         pass  # Its text could quote the agent's address.
@@ -168,7 +173,7 @@ def _about(card: Message, hide: Callable[[Any], Any]) -> Message:
 def _extensions(
     card: Message, fields: Message, origin: Origin, hide: Callable[[Any], Any]
 ) -> dict[str, Message]:
-    listed = _extension_entries(members(card.get("capabilities"), origin).get("extensions"), origin)
+    listed = extension_entries(members(card.get("capabilities"), origin).get("extensions"), origin)
     entries = {spelled(entry.get("uri")): entry for entry in listed}
     needed = {term for constraint in fields["constraints"] for term in constraint.get("needs", ())}
     found = {}

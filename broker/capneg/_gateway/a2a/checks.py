@@ -10,7 +10,7 @@ from capneg._gateway.a2a.cards import Card
 from capneg._gateway.a2a.protocol import LEGACY
 from capneg._gateway.a2a.tasks import Kind, TaskOwners
 from capneg._gateway.permit import Permit
-from capneg._readers.foreign import camel_case
+from capneg._readers import camel_case
 from capneg._upstream import INVALID_PARAMS, Fault, Message
 from capneg_schemas.errors import Denied
 

@@ -16,9 +16,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from capneg._client.agent import Agent
-from capneg._client.grant import Grant
-from capneg._client.lease import Lease
+from capneg._client import Agent, Grant, Lease
 from capneg._gateway.a2a import media, protocol
 from capneg._gateway.a2a.cards import Card, card_in, fetch_card
 from capneg._gateway.a2a.protocol import BINDING, PROTOCOL, VERSIONS, agreed_dialect
@@ -26,7 +24,7 @@ from capneg._gateway.a2a.relay import Relay, Replies, not_served
 from capneg._gateway.requests import restrict_protocol
 from capneg._gateway.web import Handler, Listener, json_response, read_body
 from capneg._messages import printable
-from capneg._readers.foreign import Origin
+from capneg._readers import Origin
 from capneg._tasks import end
 from capneg._upstream import (
     CARD_PATHS,
@@ -39,11 +37,12 @@ from capneg._upstream import (
     read_leniently,
 )
 from capneg._urls import is_loopback
-from capneg.engine._protocols import speaks
+from capneg.engine import speaks
 from capneg_schemas import documents
-from capneg_schemas.canonical import plain
+from capneg_schemas.decision import Rejected
 from capneg_schemas.documents import Capabilities, Requirements
-from capneg_schemas.errors import Denied, Error, InvalidInput, Rejected, Unavailable
+from capneg_schemas.encoding import plain
+from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
 
 Grants = dict[str | None, Grant]
 """By their version of A2A."""

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Any, Final
 
-from capneg._readers.foreign import camel_case
+from capneg._readers import camel_case
 from capneg_schemas.decision import Agreement
 
 TEXT: Final = "text/plain"

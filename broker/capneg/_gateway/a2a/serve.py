@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from capneg._client.agent import Agent
+from capneg._client import Agent
 from capneg._gateway.a2a import checks, protocol
 from capneg._gateway.a2a.calls import A2aCall, read_call
 from capneg._gateway.a2a.cards import card_in

@@ -14,8 +14,7 @@ from capneg._gateway.a2a.cards import Card, card_in, fetch_card
 from capneg._gateway.a2a.media import members_of
 from capneg._gateway.a2a.protocol import BINDING, CURRENT, VERSIONS, dialect_of
 from capneg._gateway.a2a.relay import Relay
-from capneg._readers.a2a.members import members
-from capneg._readers.foreign import Origin, spelled
+from capneg._readers import Origin, members, spelled
 from capneg._upstream import CARD_PATHS, METHOD_NOT_FOUND, HttpClient, Message, Unusable, encode
 from capneg._urls import parse_url
 from capneg_schemas.errors import Error, InvalidInput, Unavailable

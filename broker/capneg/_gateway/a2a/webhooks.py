@@ -13,11 +13,9 @@ import time
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Final, NamedTuple, Self
 
-from capneg._client.agent import Agent
-from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
+from capneg._client import DEFAULT_TIMEOUT, Agent, load_agreement
 from capneg._gateway.a2a import protocol
 from capneg._gateway.a2a.protocol import CURRENT, PUSH
 from capneg._gateway.a2a.upstream import A2aUpstream
@@ -26,9 +24,7 @@ from capneg._tasks import end
 from capneg._upstream import INTERNAL_ERROR, Message
 from capneg_schemas.decision import Agreement
 from capneg_schemas.errors import Denied, Error, Unavailable
-from capneg_schemas.events import Event
-from capneg_schemas.messages import Load
-from capneg_schemas.replies import Loaded
+from capneg_schemas.wire import Event
 
 MOST_WEBHOOKS: Final = 10_000
 """Of one grant. Past that, the oldest is deleted."""
@@ -134,22 +130,17 @@ class Webhooks:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            # Revocations first: passing webhooks on asks the broker, which may be slow.
-            for grant_id in list(self._held):
-                if (revocation := self._revocation(grant_id)) and revocation.cause not in _CHANGES:
-                    self._end(grant_id)
             for grant_id, held in list(self._held.items()):
-                is_revoked = self._revocation(grant_id) is not None
-                if is_revoked or time.time() >= held.expires_at:
+                last = self._grants.get(grant_id)
+                is_revoked = last is not None and last.type == "revoked"
+                if last and is_revoked and last.cause not in _CHANGES:
+                    self._end(grant_id)
+                elif is_revoked or time.time() >= held.expires_at:
                     now = time.monotonic()
                     held.waits_until = held.waits_until or now + RENEWAL_SECONDS * is_revoked
                     await self._pass_on(grant_id, held)
                     if now >= held.waits_until or not held.webhooks:
                         self._end(grant_id)
-
-    def _revocation(self, grant_id: str) -> Event | None:
-        last = self._grants.get(grant_id)
-        return last if last and last.type == "revoked" else None
 
     def _end(self, grant_id: str) -> None:
         held = self._held.pop(grant_id)
@@ -167,8 +158,7 @@ class Webhooks:
             if grant_id == ended_id or grant_id in held.tried or not held.webhooks:
                 continue
             try:
-                load = partial(self._agent._channel.ask, Load, Loaded, grant_id=grant_id)
-                agreed = (await with_retries(load, DEFAULT_TIMEOUT)).agreed
+                agreed = await load_agreement(self._agent, grant_id)
             except Error:
                 return
             held.tried.add(grant_id)

@@ -12,13 +12,12 @@ from msgspec.structs import replace
 
 from capneg._files import write_json
 from capneg._paths.registry import state_folder
-from capneg._readers.mcp.tools import tool_digest
+from capneg._readers import tool_digest
 from capneg._upstream import encode
 from capneg.engine import unapproved
-from capneg_schemas.canonical import digest
 from capneg_schemas.documents import Descriptor
+from capneg_schemas.encoding import Stored, decode_stored, digest
 from capneg_schemas.errors import Denied, InvalidInput
-from capneg_schemas.stored import Stored, decode_stored
 
 
 class WaitingTool(Struct, frozen=True):

@@ -9,9 +9,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
-from capneg._client.agent import Agent
-from capneg._client.grant import Grant
-from capneg._client.lease import Lease
+from capneg._client import Agent, Grant, Lease
 from capneg._gateway.mcp import protocol
 from capneg._gateway.mcp.protocol import TOOLS_CHANGED, refusal
 from capneg._gateway.mcp.stdio import StdioEndpoint
@@ -26,10 +24,10 @@ from capneg._upstream import (
     reply_for,
     result,
 )
-from capneg_schemas.canonical import plain
-from capneg_schemas.decision import Agreement, Decision
+from capneg_schemas.decision import Agreement, Decision, Rejected
 from capneg_schemas.documents import Request
-from capneg_schemas.errors import Denied, Error, Rejected, Unavailable
+from capneg_schemas.encoding import plain
+from capneg_schemas.errors import Denied, Error, Unavailable
 
 _log = logging.getLogger("capneg")
 

@@ -21,10 +21,9 @@ from capneg._readers import load_as
 from capneg._upstream import encode
 from capneg.engine import Party, Rules, expand, judge, tiers
 from capneg_schemas.decision import AgreedProtocol, AgreedScope, Agreement, Decision, PathSet
-from capneg_schemas.documents import Descriptor, Request
+from capneg_schemas.documents import Descriptor, Policy, Request
+from capneg_schemas.encoding import FORMAT
 from capneg_schemas.errors import Denied, InvalidInput
-from capneg_schemas.policy import Policy
-from capneg_schemas.stored import FORMAT
 
 _REQUESTER: Final = "client"
 """For a request that names no agent."""

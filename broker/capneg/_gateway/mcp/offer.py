@@ -16,17 +16,11 @@ from capneg._messages import printable
 from capneg._paths.free_text import schemas_of
 from capneg._paths.maps import PathMap, check_fit, lacks_text, path_arguments, shipped_map
 from capneg._paths.protected import Protected, fixed_start
-from capneg._readers.files import read_text
-from capneg._readers.foreign import Origin
-from capneg._readers.mcp.server import Server
-from capneg._readers.providers import Reading
-from capneg._readers.syntax import parse
+from capneg._readers import Origin, ReadOptions, ServerDescription, parse, read_text
 from capneg.engine import meet
-from capneg_schemas.convert import convert
 from capneg_schemas.decision import Agreement
-from capneg_schemas.documents import Descriptor
+from capneg_schemas.documents import NONE, Descriptor, convert
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.terms import NONE
 
 REMEDY: Final = (
     "draft a map with `capneg mcp map` and give it as --paths, "
@@ -68,7 +62,7 @@ class ServerOffer:
 
     def __init__(
         self,
-        server: Server,
+        server: ServerDescription,
         listings: list[list[Any]],
         settings: ServerSettings,
         transport: str,
@@ -84,7 +78,7 @@ class ServerOffer:
         spoken = {key: names for key, names in server.features.items() if key in REVISIONS}
         if not spoken:
             raise origin.error("speaks no revision of MCP that capneg knows")
-        fields = Server(origin, [], server.info, spoken).descriptor_fields()
+        fields = ServerDescription(origin, [], server.info, spoken).descriptor_fields()
         fields |= {
             "options": {TRANSPORT: [transport, NONE]},
             "features": sorted({*fields["features"], *CLIENT_FEATURES}),
@@ -93,7 +87,7 @@ class ServerOffer:
             "scope": _EVERYWHERE,
             "endpoints": [{"url": url, "protocol": "mcp"}] if url else [],
         }
-        whole = Reading(settings.agent).descriptor(fields, origin)
+        whole = ReadOptions(settings.agent).descriptor(fields, origin)
         self.descriptor = _overlaid(whole, settings.overlay, origin)
 
     def is_variant(self, name: str, pin: str, form: str) -> bool:
@@ -124,9 +118,7 @@ class ServerOffer:
         fixed = {fixed_start(pattern) for pattern in chain(*within) if is_local}
         for folder in sorted(filter(None, fixed)):
             if (real := os.path.realpath(folder)) != folder:
-                _log.warning(
-                    "%s leads to %s by a link: name that in the scope too", folder, real
-                )
+                _log.warning("%s leads to %s by a link: name that in the scope too", folder, real)
 
 
 def read_overlay(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Final
 
 from capneg._gateway.requests import restrict_protocol
-from capneg._readers.mcp.server import (
+from capneg._readers import (
     HANDSHAKE_REVISIONS,
     META,
     OLDEST_REVISION,

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from capneg._client.agent import Agent
+from capneg._client import Agent
 from capneg._gateway.advertiser import keep_advertised, keep_trying
 from capneg._gateway.gate import Gate, not_admitted
 from capneg._gateway.mcp import protocol
@@ -20,11 +20,11 @@ from capneg._gateway.mcp.protocol import CLIENT_FEATURES, STREAMABLE_HTTP, refus
 from capneg._gateway.mcp.session import Replies, Session
 from capneg._gateway.permit import Permit
 from capneg._gateway.web import EventStream, JsonOrEventStream, Listener, json_response, read_body
-from capneg._readers.mcp.server import (
+from capneg._readers import (
     HANDSHAKE_REVISIONS,
     OLDEST_REVISION,
     STATELESS_REVISION,
-    Server,
+    ServerDescription,
 )
 from capneg._tasks import end
 from capneg._upstream import (
@@ -40,7 +40,7 @@ from capneg._upstream import (
     mirrored_headers,
     read_message,
 )
-from capneg_schemas.canonical import plain
+from capneg_schemas.encoding import plain
 from capneg_schemas.errors import Denied, Error, Unavailable
 
 PATH: Final = "/mcp"
@@ -313,7 +313,7 @@ class _OfferSource:
         self._sample = sample
         self.offer.report_unmapped(self.offer.descriptor.tools)
 
-    async def _try_revision(self, revision: str, features: tuple[str, ...]) -> Server:
+    async def _try_revision(self, revision: str, features: tuple[str, ...]) -> ServerDescription:
         return await self._upstream.survey(lambda probe: probe.try_revision(revision), features)
 
 
@@ -325,6 +325,6 @@ class _Sample(NamedTuple):
     shown: object
 
     @classmethod
-    def of(cls, server: Server, revision: str, client_features: tuple[str, ...]) -> Self:
+    def of(cls, server: ServerDescription, revision: str, client_features: tuple[str, ...]) -> Self:
         shown = server.info.get("version"), server.features.get(revision), server.tools
         return cls(revision, client_features, shown)

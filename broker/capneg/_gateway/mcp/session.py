@@ -23,7 +23,7 @@ from capneg._gateway.mcp.path_checks import PathChecks
 from capneg._gateway.mcp.protocol import check_version, refusal
 from capneg._gateway.mcp.tool_pins import ToolPins
 from capneg._gateway.permit import Permit
-from capneg._readers.mcp.server import META, STATELESS_REVISION
+from capneg._readers import META, STATELESS_REVISION
 from capneg._upstream import (
     INITIALIZED,
     INVALID_REQUEST,

@@ -9,10 +9,9 @@ from typing import Any, Final
 import cachetools
 
 from capneg._gateway.permit import Permit
-from capneg._readers.foreign import Origin
-from capneg._readers.mcp.tools import MAX_TOOLS, tool_digest, tool_digests
+from capneg._readers import MAX_TOOLS, Origin, tool_digest, tool_digests
 from capneg._upstream import McpClient, Message
-from capneg_schemas.canonical import digest, encode
+from capneg_schemas.encoding import digest, encode
 from capneg_schemas.errors import Denied
 
 _FRESH_SECONDS: Final = 1.0

@@ -14,7 +14,7 @@ from capneg._gateway.mcp.protocol import STDIO, TOOLS_CHANGED, agreed_revision, 
 from capneg._gateway.mcp.session import Replies, Session
 from capneg._gateway.mcp.stdio import StdioEndpoint
 from capneg._gateway.permit import same_terms
-from capneg._readers.mcp.server import HANDSHAKE_REVISIONS, STATELESS_REVISION, Server
+from capneg._readers import HANDSHAKE_REVISIONS, STATELESS_REVISION, ServerDescription
 from capneg._tasks import end
 from capneg._upstream import (
     CAPABILITIES_KEY,
@@ -27,8 +27,8 @@ from capneg._upstream import (
     patience_after,
     result,
 )
-from capneg_schemas.decision import Decision
-from capneg_schemas.errors import Denied, Error, Rejected
+from capneg_schemas.decision import Decision, Rejected
+from capneg_schemas.errors import Denied, Error
 
 _LEAD_SECONDS: Final = 5.0
 """How long before expiry it decides again, so that unchanged terms leave no gap."""
@@ -41,7 +41,7 @@ _log = logging.getLogger("capneg")
 class SessionTerms(NamedTuple):
     decision: Decision
     offer: ServerOffer
-    server: Server
+    server: ServerDescription
     revision: str | None
     """None if no revision can be spoken, even under `--observe`."""
 
@@ -59,7 +59,7 @@ class RevisionNegotiator:
         self._upstream = upstream
         self._broker = broker
         self._settings = settings
-        self._seen: dict[tuple[str, frozenset[str]], Server] = {}
+        self._seen: dict[tuple[str, frozenset[str]], ServerDescription] = {}
 
     async def survey_server(self) -> None:
         started, features = time.monotonic(), self._broker.client_features
@@ -89,20 +89,22 @@ class RevisionNegotiator:
                 return self.renewed(server, server.tools, revision)
             self._possible.remove(revision)
 
-    def renewed(self, server: Server, listing: list[Any], revision: str) -> SessionTerms:
+    def renewed(self, server: ServerDescription, listing: list[Any], revision: str) -> SessionTerms:
         offer = self._offer(server, listing)
         decision = self._broker.decide(offer.descriptor, [revision], listing)
         return SessionTerms(decision, offer, server, revision)
 
-    def _guess(self, revisions: Sequence[str]) -> Server:
+    def _guess(self, revisions: Sequence[str]) -> ServerDescription:
         """The server as first seen, under every revision that is not yet ruled out."""
         first = self._first
         features = first.features[max(first.features)]
         untried = [r for r in self._possible if r != STATELESS_REVISION or r in revisions]
         spoken = dict.fromkeys(untried, features) or first.features
-        return Server(first.origin, first.tools, first.info, spoken)
+        return ServerDescription(first.origin, first.tools, first.info, spoken)
 
-    async def _try_revision(self, revision: str, features: frozenset[str]) -> Server | None:
+    async def _try_revision(
+        self, revision: str, features: frozenset[str]
+    ) -> ServerDescription | None:
         if (revision, features) not in self._seen:
             # A server that knows nothing of the stateless revision may be silent, or crash.
             is_stateless = revision == STATELESS_REVISION
@@ -120,7 +122,7 @@ class RevisionNegotiator:
             self._seen[revision, features] = server
         return self._seen[revision, features]
 
-    def _offer(self, server: Server, listing: list[Any]) -> ServerOffer:
+    def _offer(self, server: ServerDescription, listing: list[Any]) -> ServerOffer:
         return ServerOffer(server, [listing], self._settings, STDIO)
 
 

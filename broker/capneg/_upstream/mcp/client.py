@@ -12,8 +12,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Final, Protocol
 
-from capneg._readers.foreign import quoted
-from capneg._readers.mcp.server import describe_error
+from capneg._readers import describe_error, quoted
 from capneg._tasks import end
 from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, NoAnswer, Unusable
 from capneg._upstream.jsonrpc import (
@@ -288,5 +287,5 @@ class McpClient:
 def reply_for(request_id: Id, error: Error) -> Message:
     """What a caller gets for a failed request: the server's own error, if it sent one."""
     if isinstance(error, ErrorAnswer) and error.reply:
-        return error.reply
+        return error.reply | {"id": request_id}
     return failure(request_id, error)

@@ -9,9 +9,7 @@ from typing import Final
 
 import httpx
 
-from capneg._readers.foreign import Origin
-from capneg._readers.formats import is_revision
-from capneg._readers.mcp.server import STATELESS_REVISION, Server
+from capneg._readers import STATELESS_REVISION, Origin, ServerDescription, is_revision
 from capneg._tasks import end
 from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, NoAnswer
 from capneg._upstream.http import EVENT_STREAM, HttpClient, HttpResponse, parse_location
@@ -52,7 +50,7 @@ class HttpUpstream(McpUpstream):
     async def aclose(self) -> None:
         await self.http.aclose()
 
-    async def _survey(self, question: Question, features: frozenset[str]) -> Server:
+    async def _survey(self, question: Question, features: frozenset[str]) -> ServerDescription:
         try:
             server = await question(self._probe(self._streamable_probe, features))
         except ErrorAnswer as refusal:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, Final
 
-from capneg._readers.mcp.server import META
+from capneg._readers import META
 from capneg._upstream.jsonrpc import Message
 
 VERSION_KEY: Final = f"{META}protocolVersion"

@@ -17,17 +17,18 @@ from collections.abc import Callable, Iterable
 from importlib.metadata import version
 from typing import Any, Final
 
-from capneg._readers.foreign import Origin, quoted
-from capneg._readers.formats import is_revision
-from capneg._readers.mcp.server import (
+from capneg._readers import (
     HANDSHAKE_REVISIONS,
+    MAX_TOOLS,
     META,
     OLDEST_REVISION,
     STATELESS_REVISION,
-    Server,
+    Origin,
+    ServerDescription,
     features_of,
+    is_revision,
+    quoted,
 )
-from capneg._readers.mcp.tools import MAX_TOOLS
 from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, NoAnswer
 from capneg._upstream.jsonrpc import Message
 from capneg._upstream.mcp.client import INITIALIZED, McpClient
@@ -64,13 +65,13 @@ class Probe:
         self._is_program = is_program
         self._patience = timeout
         """The wait for a handshake. It shrinks once we know how fast this server starts."""
-        self._server = Server(origin)
+        self._server = ServerDescription(origin)
         self._identity = {"name": "capneg", "version": version("capneg")}
         self._failures: list[ExchangeFailed] = []
         self._accepts_anything = False
         self._lists_each = False
 
-    async def run(self, *, listing_each: bool = False, briefly: bool = False) -> Server:
+    async def run(self, *, listing_each: bool = False, briefly: bool = False) -> ServerDescription:
         """`listing_each` lists the tools under every revision. `briefly` stops at the first."""
         self._lists_each = listing_each
         found = self._server.features
@@ -98,7 +99,7 @@ class Probe:
             )
         return self._server
 
-    async def try_revision(self, revision: str, patience: float | None = None) -> Server:
+    async def try_revision(self, revision: str, patience: float | None = None) -> ServerDescription:
         """What one connection shows when that revision is offered. It may show another."""
         self._patience = min(self._timeout, patience or self._timeout)
         if revision == STATELESS_REVISION:

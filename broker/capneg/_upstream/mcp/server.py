@@ -4,14 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 
-from capneg._readers.foreign import Origin
-from capneg._readers.mcp.server import Server
+from capneg._readers import Origin, ServerDescription
 from capneg._upstream.errors import for_operator
 from capneg._upstream.jsonrpc import Message
 from capneg._upstream.mcp.client import McpClient, PendingRequest, Receiver, Transport
 from capneg._upstream.mcp.probe import Probe
 
-Question = Callable[[Probe], Awaitable[Server]]
+Question = Callable[[Probe], Awaitable[ServerDescription]]
 Connector = Callable[[str, Receiver], Awaitable[Transport]]
 """It opens a transport, given the revision that will be spoken."""
 
@@ -34,7 +33,9 @@ class McpUpstream(ABC):
         """A connection of its own for one of a gateway's sessions."""
         return McpClient(partial(self._connect, revision), self.timeout, on_message)
 
-    async def survey(self, question: Question, client_features: Iterable[str] = ()) -> Server:
+    async def survey(
+        self, question: Question, client_features: Iterable[str] = ()
+    ) -> ServerDescription:
         """Put the question to a probe, which connects as a client with those features."""
         with for_operator(self.origin.source):
             return await self._survey(question, frozenset(client_features))
@@ -49,7 +50,7 @@ class McpUpstream(ABC):
         return Probe(client, self.origin, self.timeout, features, is_program=self.is_program)
 
     @abstractmethod
-    async def _survey(self, question: Question, features: frozenset[str]) -> Server: ...
+    async def _survey(self, question: Question, features: frozenset[str]) -> ServerDescription: ...
 
     @abstractmethod
     async def _connect(self, revision: str, receiver: Receiver) -> Transport: ...

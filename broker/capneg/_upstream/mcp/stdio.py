@@ -15,8 +15,7 @@ from typing import Final, Self
 
 from capneg._environment import child_environment
 from capneg._messages import printable
-from capneg._readers.foreign import Origin
-from capneg._readers.mcp.server import Server
+from capneg._readers import Origin, ServerDescription
 from capneg._upstream.errors import ExchangeFailed, NoAnswer, Unusable, UpstreamError
 from capneg._upstream.jsonrpc import MAX_MESSAGE_BYTES, Message, encode, read_leniently
 from capneg._upstream.mcp.client import Receiver, Transport
@@ -46,7 +45,7 @@ class CommandUpstream(McpUpstream):
         super().__init__(Origin(printable(program)), timeout, is_local=is_local)
         self.words = words
 
-    async def _survey(self, question: Question, features: frozenset[str]) -> Server:
+    async def _survey(self, question: Question, features: frozenset[str]) -> ServerDescription:
         async def connect(_revision: str, receiver: Receiver) -> Transport:
             return await StdioTransport.start(self.words, receiver, captures_errors=True)
 

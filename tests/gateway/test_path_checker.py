@@ -6,14 +6,14 @@ import unicodedata
 import pytest
 
 from capneg import Denied
-from capneg._paths.reach import Reach
+from capneg._paths.checker import PathChecker
 from capneg_schemas.decision import AgreedScope, PathSet
 
 
-def reach(root, *forbidden, local=True, write="src/**"):
+def checker(root, *forbidden, local=True, write="src/**"):
     forbid = tuple(f"{root}/{pattern}" for pattern in forbidden)
     sets = (PathSet(((f"{root}/{pattern}",),), forbid) for pattern in ("**", write))
-    return Reach(AgreedScope(*sets), local=local)
+    return PathChecker(AgreedScope(*sets), local=local)
 
 
 def git(folder, *arguments):
@@ -54,11 +54,11 @@ def root(tmp_path):
 )
 def test_a_path_that_can_lead_out_of_the_scope_is_denied(root, path, access, cause):
     with pytest.raises(Denied, match=cause):
-        reach(root, "secrets/**").check(path.format(root), access)
+        checker(root, "secrets/**").check(path.format(root), access)
 
 
 def test_links_and_relative_paths_that_stay_inside_pass(root):
-    inside = reach(root, "secrets/**")
+    inside = checker(root, "secrets/**")
     inside.check(f"{root}/src/docs/index.md", "read")
     inside.check("src/new/file.py", "write", base=str(root))
     with pytest.raises(Denied):
@@ -66,7 +66,7 @@ def test_links_and_relative_paths_that_stay_inside_pass(root):
 
 
 def test_only_a_plain_path_that_is_there_and_granted_is_brief_to_check(root):
-    docs, here = f"{root}/docs", reach(root)
+    docs, here = f"{root}/docs", checker(root)
     (root / ".GIT").mkdir()
     assert here.is_brief(docs, "read")
     slow = [f"{docs}/missing", f"{docs}/../docs", f"{root}/.GIT", docs + "/." * 300, "/", [docs]]
@@ -74,50 +74,51 @@ def test_only_a_plain_path_that_is_there_and_granted_is_brief_to_check(root):
 
 
 def test_from_afar_a_tree_needs_proof(root):
-    reach(root, "secrets/**", local=False).check(f"{root}/src", "read", tree=True)
-    reach(root, "secrets/**", local=False).check(f"{root}/a[1]{{b,c}}*", "read", tree=True)
+    checker(root, "secrets/**", local=False).check(f"{root}/src", "read", tree=True)
+    checker(root, "secrets/**", local=False).check(f"{root}/a[1]{{b,c}}*", "read", tree=True)
     for forbidden, path in [("secrets/**", ""), ("**/.env", "/docs"), ("DOCS/x", "/docs")]:
         with pytest.raises(Denied, match="could lie in it"):
-            reach(root, forbidden, local=False).check(f"{root}{path}", "read", tree=True)
+            checker(root, forbidden, local=False).check(f"{root}{path}", "read", tree=True)
     with pytest.raises(Denied, match="could lie in it"):
-        reach(root, local=False, write="src/*").check(f"{root}/src/a", "write", tree=True)
+        checker(root, local=False, write="src/*").check(f"{root}/src/a", "write", tree=True)
 
 
 def test_on_this_machine_a_tree_is_looked_at(root):
-    reach(root, "**/.env").check(f"{root}/docs", "read", tree=True)
+    checker(root, "**/.env").check(f"{root}/docs", "read", tree=True)
     (root / "docs/.env").touch()
     with pytest.raises(Denied, match="something in it") as denial:
-        reach(root, "**/.env").check(f"{root}/docs", "read", tree=True)
+        checker(root, "**/.env").check(f"{root}/docs", "read", tree=True)
     assert ".env" not in str(denial.value)
 
 
 def test_links_in_a_tree_count_unless_the_tool_leaves_them_alone(root):
-    reach(root, "secrets/**").check(f"{root}/src", "read", tree=True, follows_links=False)
+    checker(root, "secrets/**").check(f"{root}/src", "read", tree=True, follows_links=False)
     with pytest.raises(Denied, match="link in it"):
-        reach(root, "secrets/**").check(f"{root}/src", "read", tree=True)
+        checker(root, "secrets/**").check(f"{root}/src", "read", tree=True)
 
 
 def test_a_move_cannot_fill_a_forbidden_place(root):
     moved = {"tree": True, "filled_from": f"{root}/src/a"}
-    reach(root, "src/b/other").check(f"{root}/src/b", "write", **moved)
+    checker(root, "src/b/other").check(f"{root}/src/b", "write", **moved)
     with pytest.raises(Denied, match="would land"):
-        reach(root, "src/b/config").check(f"{root}/src/b", "write", **moved)
+        checker(root, "src/b/config").check(f"{root}/src/b", "write", **moved)
     (root / "src/a/link").symlink_to("config")
     with pytest.raises(Denied, match="link would land"):
-        reach(root).check(f"{root}/src/b", "write", **moved)
+        checker(root).check(f"{root}/src/b", "write", **moved)
 
 
 def test_history_counts_after_the_file_and_its_branch_are_gone(root):
     git(root, "init")
     git(root, "add", "docs")
     git(root, "commit", "-m", "one")
-    guarded = reach(root, "**/.env")
+    guarded = checker(root, "**/.env")
     history = {"history": True, "follows_links": False}
     guarded.check(str(root), "read", **history)
     (root / ".env").touch()
     git(root, "add", ".env")
     git(root, "commit", "-m", "two")
     git(root, "reset", "--hard", "HEAD~")
+    guarded = checker(root, "**/.env")  # Each call has a checker of its own.
     guarded.check(str(root), "read", tree=True, follows_links=False)
     with pytest.raises(Denied, match="git history"):
         guarded.check(str(root), "read", **history)
@@ -128,18 +129,18 @@ def test_history_belongs_to_the_whole_repository(root, door):
     git(root, "init")
     (root / "src/a/.git").write_text(f"gitdir: {root}/.git\n")
     with pytest.raises(Denied, match="something in it"):
-        reach(root, "secrets/**").check(f"{root}/{door}", "read", history=True)
+        checker(root, "secrets/**").check(f"{root}/{door}", "read", history=True)
 
 
 @pytest.mark.parametrize("local", [True, False])
 def test_a_git_folder_is_never_written_and_is_read_as_all_its_history(root, local):
-    reach(root, local=local).check(f"{root}/.git/HEAD", "read")
-    reach(root, local=local).check(f"{root}/src/.gitignore", "write")
+    checker(root, local=local).check(f"{root}/.git/HEAD", "read")
+    checker(root, local=local).check(f"{root}/src/.gitignore", "write")
     with pytest.raises(Denied, match="folder above"):
-        reach(root, "secrets/**", local=local).check(f"{root}/.git/objects/4b/b2", "read")
+        checker(root, "secrets/**", local=local).check(f"{root}/.git/objects/4b/b2", "read")
     for path in ("src/a/.git", "src/.GIT/config"):
         with pytest.raises(Denied, match="can run as a command"):
-            reach(root, local=local).check(f"{root}/{path}", "write")
+            checker(root, local=local).check(f"{root}/{path}", "write")
 
 
 def test_a_repository_is_the_top_of_a_work_tree_that_is_all_in_the_scope(root):
@@ -149,7 +150,7 @@ def test_a_repository_is_the_top_of_a_work_tree_that_is_all_in_the_scope(root):
     git(root, "init", "src/both")
     git(root, "init", "--bare", "src/both")
     git(root, "worktree", "add", "src/linked")
-    guarded = reach(root, "secrets/**")
+    guarded = checker(root, "secrets/**")
     guarded.check_repository(str(root), "read")
     for folder, cause in [("a", "top"), ("store", "top"), ("both", "top"), ("linked", "outside")]:
         with pytest.raises(Denied, match=cause):
@@ -161,7 +162,7 @@ def test_what_is_in_the_index_counts_when_it_is_staged_or_committed(root):
     git(root, "add", "docs", "src/a")
     git(root, "commit", "-m", "one")
     (root / "src/a/config").unlink()
-    guarded = reach(root, "src/a/**", "secrets/**", write="**")
+    guarded = checker(root, "src/a/**", "secrets/**", write="**")
     guarded.check_repository(str(root), "write", staging=[f"{root}/docs"])
     with pytest.raises(Denied, match="git tracks"):
         guarded.check_repository(str(root), "read", staging=[f"{root}/src"])
@@ -179,7 +180,7 @@ def test_a_revision_must_lead_to_a_commit_since_no_other_object_has_a_path(root)
     git(root, "update-ref", "refs/snapshots/one", tree)
     git(root, "branch", blob[:4])
     good = ["HEAD", "HEAD:docs/index.md", git(root, "rev-parse", "--short=12", "HEAD")]
-    reach(root, "secrets/**").check_repository(str(root), "read", revisions=good)
+    checker(root, "secrets/**").check_repository(str(root), "read", revisions=good)
     for revision in (
         blob,
         blob[:4],
@@ -188,6 +189,6 @@ def test_a_revision_must_lead_to_a_commit_since_no_other_object_has_a_path(root)
         f"{tree}:secrets",
         "",
     ):
-        reach(root).check_repository(str(root), "read", revisions=[revision])
+        checker(root).check_repository(str(root), "read", revisions=[revision])
         with pytest.raises(Denied, match="must name a commit"):
-            reach(root, "secrets/**").check_repository(str(root), "read", revisions=[revision])
+            checker(root, "secrets/**").check_repository(str(root), "read", revisions=[revision])
