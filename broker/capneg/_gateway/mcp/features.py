@@ -1,5 +1,5 @@
 # SHIM
 # ruff: noqa
-from capneg._gateway import CLIENT_FEATURES as CLIENT_FEATURES
+from capneg._gateway.mcp.protocol import CLIENT_FEATURES as CLIENT_FEATURES
 
 __all__ = ["CLIENT_FEATURES"]

@@ -1,5 +1,5 @@
 # SHIM
 # ruff: noqa
-from capneg._gateway import LocalLog as Journal
+from capneg._gateway.mcp.local import LocalLog as Journal
 
 __all__ = ["Journal"]
