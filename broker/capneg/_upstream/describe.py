@@ -22,6 +22,7 @@ from capneg._upstream.jsonrpc import METHOD_NOT_FOUND, Message
 from capneg._upstream.mcp.http import HttpUpstream
 from capneg._upstream.mcp.probe import Probe
 from capneg._upstream.mcp.stdio import CommandUpstream
+from capneg._urls import parse_url
 from capneg_schemas.documents import Descriptor
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
 
@@ -43,6 +44,10 @@ def describe_url(
         async with contextlib.aclosing(upstream):
             return await (_as_mcp if only_mcp else _as_card_or_mcp)(upstream, reading)
 
+    try:
+        parse_url(url, "URL")
+    except InvalidInput:
+        raise InvalidInput("the URL has no valid host and port", code="usage") from None
     try:
         return asyncio.run(describe())
     except ErrorAnswer as refusal:
