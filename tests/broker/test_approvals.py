@@ -7,7 +7,6 @@ import pytest
 
 import capneg
 from capneg_ops.arguments import build_parser
-from capneg_ops.commands import approvals
 from capneg_ops.control import controlling
 from capneg_workers.store import APPROVALS
 from tests.support.documents import needing, offering
@@ -42,7 +41,7 @@ def command(stack, capsys):
 
     async def run(name, *words):
         arguments = build_parser(name).parse_args([name, "--dir", str(stack.folder), *words])
-        await asyncio.to_thread(getattr(approvals, name), arguments)
+        await asyncio.to_thread(arguments.handler, arguments)
         printed = capsys.readouterr().out
         return json.loads(printed) if arguments.json else printed
 

@@ -27,7 +27,8 @@ def test_setup_keeps_every_key_and_password(release, tmp_path):
 
     release.unpack("setup", tmp_path)
     before, places = contents(), ("--dir", tmp_path / "keys", "--secrets", tmp_path / "secrets")
-    assert "kept the keys" in command("setup", *places, *release.expected["servers"]).stdout
+    servers = *release.expected["servers"], "--private-network"
+    assert "kept the keys" in command("setup", *places, *servers).stdout
     after = contents()
     for path, text in before.items():
         if path.suffix == ".json":
