@@ -167,6 +167,18 @@ async def test_only_a_connection_whose_reply_was_read_whole_is_used_again(
     assert len(heard) == connections
 
 
+async def test_an_extra_response_never_reaches_another_caller(server, exits):
+    async def stay_open(reader, writer):
+        await reader.read()
+
+    address, heard = await server(reply() + reply(b"unasked"), after=stay_open)
+    exits.push_async_callback((http := HttpClient(f"http://{address}")).aclose)
+    for caller in ("planner", "tester"):
+        async with http.open("GET", {}, caller=caller) as response:
+            assert await response.read() == b"ok"
+    assert len(heard) == 2
+
+
 @pytest.mark.parametrize(
     "disturb",
     [lambda writer: writer.write(reply(b"unasked")), lambda writer: writer.write_eof()],

@@ -133,11 +133,13 @@ class HttpClient:
         url: httpx.URL | None = None,
         *,
         may_leave_origin: bool = False,
+        caller: object = None,
     ) -> AsyncIterator[HttpResponse]:
         """The response, with its body unread. A redirect is followed with the same request.
 
         `may_leave_origin` is for a public document: a redirect to another origin is then followed
-        too, with none of the headers.
+        too, with none of the headers. A connection is used again only for an equal `caller`, so
+        that a faulty server's extra response cannot reach another.
         """
         url = url or self.url
         if not self.is_same_origin(url):
@@ -147,7 +149,7 @@ class HttpClient:
         if sent.keys() & _SECRET_HEADERS:
             self.check_way_for_credentials()
         for _ in range(MAX_REDIRECTS + 1):
-            async with self._send(method, url, sent, body) as response:
+            async with self._send(method, url, sent, body, caller) as response:
                 if (target := _redirect_target(method, response)) is None:
                     yield response
                     return
@@ -165,14 +167,19 @@ class HttpClient:
 
     @contextlib.asynccontextmanager
     async def _send(
-        self, method: str, url: httpx.URL, headers: Mapping[str, str], body: bytes | None
+        self,
+        method: str,
+        url: httpx.URL,
+        headers: Mapping[str, str],
+        body: bytes | None,
+        caller: object,
     ) -> AsyncIterator[HttpResponse]:
         async with contextlib.AsyncExitStack() as stack:
             pool = self._pool
             if not self.is_same_origin(url):
                 pool, headers = _Pool(url), _USUAL_HEADERS | {"accept": headers["accept"]}
                 stack.push_async_callback(pool.aclose)
-            transport = await stack.enter_async_context(pool.borrow())
+            transport = await stack.enter_async_context(pool.borrow(caller))
             with _translating_errors():
                 request = httpx.Request(method, url, headers=headers, content=body)
                 request.extensions["timeout"] = {"connect": _CONNECT_SECONDS}
@@ -195,23 +202,24 @@ class _Pool:
         self.proxy = proxy_for(origin)
         settings = map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR"))
         self._tls = _tls_context(origin.scheme, *settings)
-        self._idle: deque[tuple[float, httpx.AsyncHTTPTransport]] = deque()
-        """With the time of its last use, the oldest first."""
+        self._idle: deque[tuple[float, httpx.AsyncHTTPTransport, object]] = deque()
+        """With the time and the caller of its last use, the oldest first."""
         self._all: set[httpx.AsyncHTTPTransport] = set()
 
     @contextlib.asynccontextmanager
-    async def borrow(self) -> AsyncIterator[httpx.AsyncHTTPTransport]:
+    async def borrow(self, caller: object) -> AsyncIterator[httpx.AsyncHTTPTransport]:
         while self._idle and self._idle[0][0] < time.monotonic() - _IDLE_SECONDS:
             await self._discard(self._idle.popleft()[1])
-        if self._idle:
-            transport = self._idle.pop()[1]
+        if found := next((each for each in reversed(self._idle) if each[2] == caller), None):
+            self._idle.remove(found)
+            transport = found[1]
         else:
             transport = httpx.AsyncHTTPTransport(verify=self._tls, proxy=self.proxy)
         self._all.add(transport)
         try:
             yield transport
         finally:
-            self._idle.append((time.monotonic(), transport))
+            self._idle.append((time.monotonic(), transport, caller))
 
     async def aclose(self) -> None:
         while self._all:

@@ -38,7 +38,10 @@ class Relay:
 
     async def replies(self, body: bytes) -> Replies:
         """Post the body. It yields at least one reply, or raises."""
-        async with self._http.open("POST", self._headers, body, self._url) as response:
+        caller = self._headers.get("capneg-caller")
+        async with self._http.open(
+            "POST", self._headers, body, self._url, caller=caller
+        ) as response:
             self.status, self.is_stream = response.status, response.is_event_stream
             stated = {name: response.header(name) for name in EXTENSION_HEADERS}
             self.activated = {name: v for name, v in stated.items() if v and v.isascii()}

@@ -229,7 +229,8 @@ class StreamableHttpTransport(Transport):
             headers |= self._session | {VERSION_HEADER: self._revision}
         if message and "method" in message and stated_version(message):
             headers |= mirrored_headers(message)
-        async with http.open(method, headers, encode(message) if message else None) as response:
+        body = encode(message) if message else None
+        async with http.open(method, headers, body, caller=self) as response:
             yield response
 
 
