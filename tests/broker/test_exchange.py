@@ -86,7 +86,32 @@ async def test_what_any_caller_forbids_stays_out_of_the_tool_grant(stack, join, 
         names = ["a", "keys/k", ".env", "own"]
         passed = [n for n in names if verdict(guard, grant, read=f"/project/{n}") == "allowed"]
         assert passed == readable
-        await asyncio.to_thread(stack.cli, "replay", grant.id)
+        stack.command("replay", grant.id)
+
+
+async def test_a_refusal_by_a_callers_forbid_names_the_callers(stack, planner, reviewer, tools):
+    wish = {"require": {"scope": {"read": "/project/.env"}}}
+    for theirs, own, ending in [
+        ({"forbid": "/project/.env"}, {}, "counting those inherited from its callers"),
+        ({}, {"forbid": "/project/.env"}, "the request's own forbid covers it"),
+    ]:
+        parent = await task(planner, reviewer, **theirs)
+        with pytest.raises(capneg.Rejected) as refusal:
+            await reviewer.exchange(parent, tools.name, wish | own)
+        (finding,) = (each for each in refusal.value.decision.findings if each.code == "forbidden")
+        assert finding.message.endswith(ending)
+        stack.command("replay", refusal.value.id)
+
+
+async def test_forbids_that_together_pass_a_documents_size_are_refused(
+    stack, planner, reviewer, tools
+):
+    theirs, own = ([f"/{side}/{n}/{'x' * 890}" for n in range(700)] for side in "ab")
+    parent = await task(planner, reviewer, forbid=theirs)
+    with pytest.raises(capneg.InvalidInput, match="with the forbids of its callers") as refusal:
+        await reviewer.exchange(parent, tools.name, ANY_TOOL | {"forbid": own})
+    assert (refusal.value.code, refusal.value.field) == ("too_large", "forbid")
+    assert await stack.records(reviewer.name) == []
 
 
 async def test_only_the_serving_agent_exchanges_and_only_for_a_granted_skill(

@@ -3,14 +3,14 @@
 import hashlib
 from dataclasses import dataclass
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from capneg._clock import now_millis
 from capneg.engine import Errand, Party, Rules, Verdict, expand
-from capneg_schemas.canonical import Canonical, canonical, encode
+from capneg_schemas.canonical import Canonical, encode
 from capneg_schemas.documents import Request
-from capneg_schemas.errors import Denied
+from capneg_schemas.errors import Denied, InvalidInput
 from capneg_schemas.events import ORDERED
 from capneg_schemas.fields import agent_name
 from capneg_schemas.messages import Negotiate
@@ -43,7 +43,7 @@ class Case(Struct, frozen=True):
     rules: Rules
     holder: Member | None
     sent: Canonical[Request]
-    """The request, before a delegation's inherits from its parent."""
+    """The request, before it inherits from a parent grant or from callers."""
     hold: Hold | None
     """The one that stands in its way."""
     forebears: tuple[Party, ...]
@@ -105,8 +105,8 @@ class Cases:
             served = await self._exchangeable(message.exchanges or "", sender.name)
             skill = skill_served(served, message.skill)
             pair = await self.pairs.of(sender.name, sender, provider)
-            request = await self._with_callers_forbids(request, served, pair.policy.value)
-            return await self.open(request, pair, served, skill)
+            merged = await self._with_callers_forbids(request, served, pair.policy.value)
+            return replace(await self.open(merged, pair, served, skill), sent=request)
         name = agent_name(message.delegate, "delegate")
         request = await self.documents.read(message.request, Request, name, sender.name)
         parent = await self._delegable(message.parent, sender.name, provider)
@@ -201,11 +201,24 @@ class Cases:
             if record is None:
                 raise Denied("a grant that it was delegated from has expired", code="expired")
             records.append(record)
-        forbid = list(request.value.forbid)
+        forbid = dict.fromkeys(own := request.value.forbid)
         for record in records:
             asked = await self.documents.read(record.request, Request, record.requester)
-            forbid += expand(asked.value, policy, "the caller's request").forbid
-        return canonical(replace(request.value, forbid=tuple(dict.fromkeys(forbid))))
+            forbid |= dict.fromkeys(expand(asked.value, policy, "the caller's request").forbid)
+        if forbid.keys() == set(own):
+            return request
+        merged = Raw(encode(replace(request.value, forbid=tuple(forbid))))
+        try:
+            # Read back as a replay will read it, so that it meets the limits of a document.
+            return await self.documents.read(merged, Request, request.value.agent)
+        except InvalidInput:
+            problem = (
+                "with the forbids of its callers, the request is larger than a document may be; "
+                "use fewer and wider patterns, here or in the caller's request"
+            )
+            raise InvalidInput(
+                problem, source="request", field="forbid", code="too_large"
+            ) from None
 
     async def _live(self, parent: DecisionRecord) -> DecisionRecord:
         if not parent.is_live(now_millis() // 1000):

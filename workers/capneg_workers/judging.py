@@ -87,5 +87,7 @@ class Judge:
             # Outside the cache, so that all of a caller's grants share one decision.
             verdict = reasoning.ending_with(verdict, exchanged)
             sunset = min(sunset or exchanged.expires_at, exchanged.expires_at)
+            if case.sent.digest != case.request.digest:
+                verdict = reasoning.naming_callers(verdict)
         is_whole = verdict.ends_at is None
         return Ruling(verdict, stated, cached is not None, sunset, key=key if is_whole else None)

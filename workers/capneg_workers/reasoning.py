@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from capneg import engine
 from capneg.engine import Party, Reason, Rules, Verdict
 from capneg_schemas.canonical import Canonical, canonical, encode
+from capneg_schemas.decision import Finding
 from capneg_schemas.documents import Descriptor, Request
 from capneg_schemas.handshake import Side
 from capneg_schemas.policy import Policy
@@ -94,6 +95,21 @@ def as_judged(asking: Request, offer: Descriptor, rules: Rules) -> Request:
 def ending_with(verdict: Verdict, exchanged: Parent) -> Verdict:
     end = exchanged.expires_at
     return replace(verdict, ends_at=min(verdict.ends_at or end, end))
+
+
+def naming_callers(verdict: Verdict) -> Verdict:
+    """For an exchange that inherited forbids, which the engine takes for the request's own."""
+
+    def named(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+        return tuple(
+            replace(each, message=f"{each.message}, counting those inherited from its callers")
+            if (each.code, each.who) == ("forbidden", ("requester",))
+            else each
+            for each in findings
+        )
+
+    decision = replace(verdict.decision, findings=named(verdict.decision.findings))
+    return replace(verdict, decision=decision, disclosed=named(verdict.disclosed))
 
 
 def _disjoint(name: str, other: str) -> Verdict:

@@ -123,6 +123,8 @@ class Replayer:
         verdict = _judge(asking, left.descriptor, rules, now, sunsets_until)
         if errand and parent:
             verdict = reasoning.ending_with(verdict, parent)
+            if known.sent:
+                verdict = reasoning.naming_callers(verdict)
         return Replayed(verdict.at(now), asking, left.descriptor, rules, assumed)
 
     async def policy(self, name: str) -> Canonical[Policy]:
@@ -151,7 +153,8 @@ class Replayer:
     def _sent(self, record: DecisionRecord, known: Circumstances) -> Canonical[Request]:
         if digest(data := bytes(record.request)) != record.digests.request:
             raise NotReplayable("its request does not have the digest that the record states")
-        data = known.sent.encode() if known.sent else data
+        # A delegation inherits from its parent again. An exchange keeps its callers' forbids.
+        data = known.sent.encode() if known.sent and record.skill is None else data
         if (request := self._requests.get(data)) is None:
             request = _read(data, Request)
             self._requests.put(data, request, 512 + len(data))
