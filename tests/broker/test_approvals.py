@@ -8,8 +8,6 @@ import pytest
 import capneg
 from capneg_ops.arguments import build_parser
 from capneg_ops.commands import approvals
-from capneg_ops.control import controlling
-from capneg_workers.store import APPROVALS
 from tests.support.documents import needing, offering
 from tests.support.guards import denial, verdict
 from tests.support.waiting import until
@@ -97,13 +95,6 @@ async def test_a_provider_cannot_start_afresh(stack, planner):
         assert await tools_for(planner, provider) == {"write_file", "search"}
         await offer(provider, FIRST)
         assert await tools_for(planner, provider) == FIRST.keys()
-
-
-async def test_a_store_without_approvals_trusts_the_offer_that_it_has(stack, planner, vetted):
-    async with controlling(stack.operator) as control:
-        await (await control.store.jetstream.key_value(APPROVALS)).purge(vetted.name)
-    await offer(vetted, FIRST | {"read_file": "r2"})
-    assert await tools_for(planner, vetted) == {"write_file", "search"}
 
 
 async def test_dropping_a_pin_ends_the_grants_of_that_tool_and_their_delegation(join, vetted):

@@ -6,7 +6,7 @@ import jwt
 
 import capneg
 from capneg_schemas.signing import PublicKey
-from capneg_workers.ledger import Ledger
+from capneg_workers.store.grants import Ledger
 from tests.support.documents import decision_of, needing, offering
 
 

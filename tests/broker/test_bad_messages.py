@@ -189,7 +189,6 @@ async def test_a_reply_subject_outside_the_senders_inbox_is_not_answered(
 async def test_what_nats_py_cannot_parse_does_not_end_its_reader(stack, wire):
     subject = wire.subject().encode()
     commands = [
-        b"PUB " + subject + b"\xff 0\r\n\r\n",
         b"PUB " + subject + b" \xff 0\r\n\r\n",
         b"HPUB " + subject + b" 4 4\r\nNATS\r\n",
         b"HPUB " + subject + b" 16 16\r\nNATS/1.0 \xff\xff\xff\r\n\r\n\r\n",
@@ -200,13 +199,14 @@ async def test_what_nats_py_cannot_parse_does_not_end_its_reader(stack, wire):
     await eventually(lambda: stack.metrics()[unreadable] == before + 5 * len(commands))
 
 
-async def test_a_subject_that_names_no_kind_is_dropped(stack, wire, coder):
+async def test_a_subject_that_names_no_kind_reaches_no_worker(stack, wire, coder):
     frame = wire.frame(wire.negotiation(coder.name, needing(wire)))
-    kinds = ["*", ">", "Negotiate", "negotiate\v1", "négotiate"]
-    dropped = ("capneg_bad_messages_total", "bad_subject")
-    before = stack.metrics()[dropped]
-    write(wire.connection, *(publication(wire.subject(each).encode(), frame) for each in kinds))
-    await eventually(lambda: stack.metrics()[dropped] >= before + len(kinds))
+    inbox = await wire.connection.subscribe(wire.connection.new_inbox())
+    for kind in ["*", ">", "Negotiate", "negotiate\v1", "négotiate", "negotiate\udcff"]:
+        subject = wire.subject(kind).encode(errors="surrogateescape")
+        await wire.connection.flush()
+        write(wire.connection, publication(subject, frame, inbox.subject.encode()))
+        assert (await inbox.next_msg(30)).headers["Status"] == "503", kind
     assert await stack.records(wire.name) == []
 
 

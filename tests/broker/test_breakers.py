@@ -6,8 +6,8 @@ import pytest
 
 import capneg
 from capneg._tasks import end
-from capneg_workers.breaker import Breaker, State
-from capneg_workers.store import DECISIONS
+from capneg_workers.store.breaker import BreakerState, CircuitBreaker
+from capneg_workers.store.jetstream import DECISIONS
 from tests.support.documents import needing
 from tests.support.processes import frozen
 from tests.support.stack import OPEN_POLICY, running_stack
@@ -43,12 +43,12 @@ async def test_without_redis_grants_are_enforced_and_revoked(stack, wire, planne
 
     with frozen(stack.info["pids"]["redis"]):
         assert await ask(wire, coder, 4) == {"redis_unavailable"}
-        await eventually(lambda: state(stack, "redis") != State.CLOSED)
+        await eventually(lambda: state(stack, "redis") != BreakerState.CLOSED)
         assert await ask(wire, coder, 1) == {"redis_unavailable"}
         assert is_allowed()
         await planner.revoke(grant.id)
         await eventually(lambda: not is_allowed())
-    await eventually(lambda: state(stack, "redis") == State.CLOSED)
+    await eventually(lambda: state(stack, "redis") == BreakerState.CLOSED)
     await planner.negotiate(coder.name, needing(planner))
 
 
@@ -83,7 +83,7 @@ def worker_log(stack):
 
 
 async def test_only_silences_in_a_row_open_it_and_only_its_trial_closes_it():
-    breaker = Breaker("it", "down", lambda error: isinstance(error, OSError))
+    breaker = CircuitBreaker("it", "down", lambda error: isinstance(error, OSError))
     answer = asyncio.Event()
 
     def fail(*errors):
@@ -94,11 +94,11 @@ async def test_only_silences_in_a_row_open_it_and_only_its_trial_closes_it():
     fail(OSError, OSError, ValueError, OSError, OSError)
     breaker.check()
     fail(OSError, ValueError)
-    assert breaker.state is State.OPEN
+    assert breaker.state is BreakerState.OPEN
     running = asyncio.create_task(breaker.run(answer.wait))
-    await eventually(lambda: breaker.state is State.HALF_OPEN)
+    await eventually(lambda: breaker.state is BreakerState.HALF_OPEN)
     with pytest.raises(capneg.Unavailable):
         breaker.check()
     answer.set()
-    await eventually(lambda: breaker.state is State.CLOSED)
+    await eventually(lambda: breaker.state is BreakerState.CLOSED)
     await end(running)

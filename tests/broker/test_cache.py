@@ -7,7 +7,7 @@ import json
 import pytest
 
 import capneg
-from capneg_workers.leases import LEASE_SECONDS
+from capneg_workers.constants import MAX_STALE_SECONDS
 from tests.support.documents import decision_of, needing, offering
 from tests.support.wire import now, wire_agent
 
@@ -100,7 +100,7 @@ async def test_a_replaced_descriptor_cannot_be_put_back(stack, planner, coder):
     key, redis = f"capneg:v1:presence:{coder.name}", stack.redis()
     earlier = redis.hgetall(key)
     await coder.advertise(offering(coder, "read_file"))
-    await asyncio.sleep(LEASE_SECONDS)
+    await asyncio.sleep(MAX_STALE_SECONDS)
     redis.hset(key, mapping=earlier)
     with pytest.raises(capneg.Rejected, match="does not offer"):
         await planner.negotiate(coder.name, needing(planner, "bash:git"))

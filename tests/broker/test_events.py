@@ -9,7 +9,7 @@ import pytest
 import capneg
 from capneg_ops.control import controlling
 from capneg_schemas.events import Cursor
-from capneg_workers import feed
+from capneg_workers.handlers import events as feed
 from tests.support.documents import decision_of, needing, offering
 from tests.support.waiting import take
 
@@ -76,7 +76,7 @@ async def test_pages_of_any_size_give_each_event_once_and_a_grant_before_its_end
             await planner.revoke(grant)
             expected += [("revoked", grant.id)]
     async with controlling(stack.operator) as control:
-        source = feed.Feed(control.ledger)
+        source = feed.EventFeed(control.ledger)
         for size in (1, 5, 200):
             cursor, heard, more = await source.cursor_at(began), [], True
             while more:

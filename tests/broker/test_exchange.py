@@ -10,9 +10,8 @@ from capneg_schemas.canonical import canonical
 from capneg_schemas.convert import convert
 from capneg_schemas.policy import Policy
 from capneg_schemas.records import Holds
-from capneg_workers.approvals import Approvals
-from capneg_workers.offers import Offers
-from capneg_workers.reviewer import Reviewer, Standard
+from capneg_workers.services.revalidation import CurrentTerms, Revalidator
+from capneg_workers.store.offers import Approvals, Offers
 from tests.support.documents import decision_of, needing, offering
 from tests.support.guards import denial, verdict
 from tests.support.waiting import take
@@ -200,11 +199,11 @@ async def test_a_new_policy_is_held_against_the_map(stack, planner, reviewer, to
     async with controlling(stack.operator) as control:
         store, ledger = control.store, control.ledger
         record = await ledger.find_grant(grant.id, (reviewer.name, tools.name))
-        reviewing = Reviewer(control.registry, Offers(store), Approvals(store), ledger, None)
+        reviewing = Revalidator(control.registry, Offers(store), Approvals(store), ledger, None)
         for rules, item in cases:
             policy = canonical(convert({"rules": rules}, Policy, ""))
-            ground = await Standard(reviewing, policy, Holds()).ground_against(record)
-            assert (ground and ground.detail) == item
+            violation = await CurrentTerms(reviewing, policy, Holds()).violation_in(record)
+            assert (violation and violation.detail) == item
 
 
 async def test_a_serving_agent_is_not_its_own_caller(join, tools):

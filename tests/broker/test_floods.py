@@ -10,10 +10,8 @@ import pytest
 
 from capneg._client.channel import _is_flood_notice
 from capneg_schemas.replies import Failed
-from capneg_workers.allowances import Allowance, Rate, Shortfall
-from capneg_workers.fair_queue import FairQueue
-from capneg_workers.flooders import Flooders
-from capneg_workers.shares import Shares
+from capneg_workers.server.intake import FairQueue
+from capneg_workers.services.rate_limits import LocalRateLimiter, Rate
 from tests.support.documents import needing, offering
 from tests.support.stack import EVERYTHING, running_stack
 from tests.support.waiting import eventually
@@ -126,60 +124,22 @@ async def test_a_provider_that_lets_handshakes_lapse_gets_only_trials(stack):
         assert await admitted(first) == 3
 
 
-def test_a_heavy_agent_gets_as_many_slots_as_keep_passes_short_while_another_asks(monkeypatch):
-    clock = [100.0]
-    monkeypatch.setattr("capneg_workers.shares.time", SimpleNamespace(monotonic=lambda: clock[0]))
-    shares = Shares(128)
-
-    def slots(agent, wanted):
-        return next(held for held in range(200) if not shares.allow(agent, held, wanted))
-
-    shares.note_newcomer("heavy")
-    assert slots("heavy", 500) == 96
-    for agent in ("light", "heavy"):
-        shares.note_newcomer(agent)
-        assert (slots("heavy", 17), slots("heavy", 16)) == (2, 96)
-    for seconds, expected in [(0.0001, 96), (0.005, 2)]:
-        for _ in range(5000):
-            shares.note_pass(seconds)
-        assert slots("heavy", 500) == expected
-    clock[0] += 1
-    assert slots("heavy", 500) == 96
-    shares.note_newcomer("flooder")
-    assert slots("heavy", 500) == 2
-    shares.note_refusal("flooder")
-    assert slots("heavy", 500) == 96
-
-
-def test_a_heavy_agent_gives_way_to_newcomers_half_of_the_time_at_most(monkeypatch):
-    clock = [100.0]
-    monkeypatch.setattr("capneg_workers.shares.time", SimpleNamespace(monotonic=lambda: clock[0]))
-    shares, kept_out = Shares(128), 0
-    for tick in range(1000):
-        shares.give_way("light")
-        kept_out += not shares.allow("heavy", 0, 500)
-        assert shares.allow("another", 0, 1)
-        clock[0] += 0.001
-        if tick < 500 and tick % 4 == 0:
-            shares.note_done("light")
-    assert 400 <= kept_out <= 520
-
-
 def test_a_flooder_is_let_through_at_twice_its_rate_and_then_forgotten(monkeypatch):
     clock = [100.0]
-    monkeypatch.setattr("capneg_workers.flooders.time", SimpleNamespace(monotonic=lambda: clock[0]))
-    flooders = Flooders()
+    for module in ("capneg_workers.services.rate_limits", "capneg._token_bucket"):
+        monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    limiter = LocalRateLimiter()
     for _ in range(32):
-        assert not flooders.wait_for("noisy")
-        flooders.note(Shortfall(Allowance("requester", "noisy", Rate(50, 50)), 0.02))
+        assert not limiter.wait_for("noisy")
+        limiter.note_refusal("noisy", Rate(50, 50), 0.02)
     served = 0
     for _ in range(4000):
-        served += not flooders.wait_for("noisy")
+        served += not limiter.wait_for("noisy")
         clock[0] += 0.0001
     assert 40 <= served <= 42
-    assert not flooders.wait_for("quiet")
+    assert not limiter.wait_for("quiet")
     clock[0] += 0.2
-    assert not any(flooders.wait_for("noisy") for _ in range(100))
+    assert not any(limiter.wait_for("noisy") for _ in range(100))
 
 
 def test_whoever_takes_most_room_gives_way_as_that_changes():

@@ -12,18 +12,17 @@ import capneg
 from capneg._bus import Bus
 from capneg._readers.credentials import read_credentials
 from capneg_schemas.credentials import WorkerCredentials
-from capneg_workers.assembly import assemble
-from capneg_workers.audit import AuditWriter
-from capneg_workers.health import PROBE_INBOX
-from capneg_workers.heartbeat_monitor import HeartbeatMonitor
-from capneg_workers.intake import Intake
-from capneg_workers.json_logs import JsonFormatter, JsonLog
-from capneg_workers.keyring import Keyring
-from capneg_workers.ledger import Ledger
-from capneg_workers.redis_link import open_redis, protect
-from capneg_workers.store import DOCUMENTS, Store, open_store
-from capneg_workers.telemetry import Telemetry
-from capneg_workers.tracing import Tracing
+from capneg_workers.server.http import PROBE_INBOX
+from capneg_workers.store.audit import AuditWriter
+from capneg_workers.store.grants import Ledger
+from capneg_workers.store.jetstream import DOCUMENTS, Store, open_store
+from capneg_workers.store.keys import Keyring
+from capneg_workers.store.presence import HeartbeatMonitor
+from capneg_workers.store.redis import RedisStore, open_redis
+from capneg_workers.telemetry.metrics import Metrics
+from capneg_workers.telemetry.tracing import Tracing
+from capneg_workers.worker import WorkerSettings
+from capneg_workers.worker import wire as wire_worker
 from tests.support.documents import needing
 
 
@@ -31,23 +30,21 @@ from tests.support.documents import needing
 async def ask(stack, wire):
     found = read_credentials(stack.folder / "worker.creds", WorkerCredentials)
     async with contextlib.AsyncExitStack() as parts:
-        store = await parts.enter_async_context(open_store(found.store, "test", may_upgrade=False))
+        store = await parts.enter_async_context(open_store(found.store, "test"))
         redis = await parts.enter_async_context(open_redis(found.redis_url))
         await (bus := Bus()).open(found.bus, name="test", inbox=PROBE_INBOX)
         parts.push_async_callback(bus.shut)
-        keyring, telemetry = Keyring(found, lambda: found), Telemetry(Resource.get_empty())
-        links = [bus], HeartbeatMonitor(), store, redis, protect(redis)
-        made = assemble(
-            found.issuer, keyring, *links, telemetry, Tracing(None), JsonLog(JsonFormatter())
-        )
-        intake = Intake(made.dispatcher, made.limiter, telemetry, 128, 512)
+        keyring, metrics = Keyring(found, lambda: found), Metrics(Resource.get_empty())
+        links = [bus], HeartbeatMonitor(), store, RedisStore(redis, Tracing(None))
+        settings = WorkerSettings(found, lambda: found, None, 128, 512, "", 0)
+        intake, _ = wire_worker(settings, keyring, *links, metrics, Tracing(None))
         parts.push_async_callback(intake.abandon)
 
         async def asking(message):
             inbox = await wire.connection.subscribe(wire.connection.new_inbox())
             await wire.send(wire.message("list_keys"))
             subject = wire.subject(message["type"])
-            intake.accept(Msg(bus, subject, inbox.subject, wire.frame(message)))
+            await intake.accept(Msg(bus, subject, inbox.subject, wire.frame(message)))
             return json.loads((await inbox.next_msg(30)).data.partition(b"\n")[2])
 
         yield asking
@@ -59,7 +56,7 @@ async def test_a_grant_that_is_recorded_after_the_sweep_is_revoked_and_never_lea
     append = AuditWriter.append
 
     async def late(*arguments):
-        await asyncio.to_thread(stack.cli, "revoke", "--agent", wire.name)
+        await asyncio.to_thread(stack.command, "revoke", "--agent", wire.name)
         return await append(*arguments)
 
     monkeypatch.setattr(AuditWriter, "append", late)
@@ -89,10 +86,10 @@ async def test_no_repeat_is_granted_while_its_documents_cannot_be_stored(
 async def test_a_bundle_is_answered_without_a_member_that_is_slow(wire, coder, ask, monkeypatch):
     append = AuditWriter.append
 
-    async def never_a_refusal(writer, sealed, meanwhile):
-        if sealed.record.grant_id is None:
+    async def never_a_refusal(writer, record):
+        if record.grant_id is None:
             await asyncio.Event().wait()
-        return await append(writer, sealed, meanwhile)
+        return await append(writer, record)
 
     monkeypatch.setattr(AuditWriter, "append", never_a_refusal)
     members = [wire.negotiation(coder.name, needing(wire, tool)) for tool in ("fly", "read_file")]

@@ -10,8 +10,8 @@ from capneg._bus import Bus
 from capneg._readers.credentials import read_credentials
 from capneg_schemas.credentials import WorkerCredentials
 from capneg_schemas.records import Advertisement
-from capneg_workers.health import PROBE_INBOX
-from capneg_workers.heartbeat_monitor import HeartbeatMonitor
+from capneg_workers.server.http import PROBE_INBOX
+from capneg_workers.store.presence import HeartbeatMonitor
 from tests.support.documents import needing, offering
 from tests.support.guards import denial, verdict
 from tests.support.proxy import proxy_to

@@ -7,7 +7,7 @@ import pytest
 
 import capneg
 from capneg_ops.control import controlling
-from capneg_workers import grant_desk
+from capneg_workers.handlers import grants as grant_handlers
 from tests.support.documents import decision_of, needing, offering
 from tests.support.guards import denial, verdict
 from tests.support.waiting import take
@@ -55,12 +55,12 @@ async def test_a_long_list_of_revocations_comes_in_pages(stack, planner, coder):
     await asyncio.gather(*map(planner.revoke, issued))
     async with controlling(stack.operator) as control:
         keyring = mock.Mock(public=[])
-        desk = grant_desk.GrantDesk(None, control.ledger, None, None, keyring, None, None)
-        with mock.patch.object(grant_desk, "_PAGE", 10):
+        handler = grant_handlers.GrantHandler(None, control.ledger, None, None, keyring, None, None)
+        with mock.patch.object(grant_handlers, "_PAGE", 10):
             pages = [mock.Mock(after=0, more=True, revoked=())]
             while pages[-1].more:
                 asking = mock.Mock(agent=coder.name, after=pages[-1].after, complete=False)
-                pages.append(await desk._confirm(asking))
+                pages.append(await handler._confirm(asking))
     assert [len(page.revoked) for page in pages[1:]] == [10, 10, 5]
     assert {each.grant_id for page in pages for each in page.revoked} == {g.id for g in issued}
 

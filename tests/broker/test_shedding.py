@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from capneg._tasks import end
-from capneg_workers.fair_queue import FairQueue
-from capneg_workers.lane import Lane
+from capneg_workers.server.intake import FairQueue, Lane
 from tests.support.documents import needing
 from tests.support.stack import OPEN_POLICY, running_stack
 from tests.support.waiting import eventually

@@ -12,7 +12,7 @@ import capneg
 from capneg_ops.control import controlling
 from capneg_schemas.convert import convert
 from capneg_schemas.policy import Policy
-from capneg_workers.store import DECISIONS, REVOCATIONS
+from capneg_workers.store.jetstream import DECISIONS, REVOCATIONS
 from tests.support.documents import needing, offering
 from tests.support.processes import frozen
 from tests.support.stack import EVERYTHING, running_stack

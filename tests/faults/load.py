@@ -12,7 +12,8 @@ from functools import partial
 from typing import NamedTuple
 
 import capneg
-from capneg_workers.ledger import Ledger, as_record
+from capneg_workers.store.audit import as_record
+from capneg_workers.store.grants import Ledger
 from tests.faults import workload
 from tests.faults.checker import unsettled
 from tests.faults.clocks import Clock

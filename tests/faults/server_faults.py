@@ -4,8 +4,8 @@ import signal
 import time
 from functools import partial
 
-from capneg_workers.log import Log
-from capneg_workers.store import DECISIONS, REVOCATIONS
+from capneg_workers.store.jetstream import DECISIONS, REVOCATIONS
+from capneg_workers.store.streams import StreamReader
 from tests.deployment.redis_groups import port_of
 from tests.deployment.servers import holds
 from tests.faults.rig import CLUSTERS, PLAIN, SENTINEL
@@ -133,7 +133,7 @@ async def kill_nats_node(rig, load):
 
 async def read_whole_audit(store):
     """Often enough that NATS tries to serve a read from the node that is down."""
-    log = Log(store, DECISIONS)
+    log = StreamReader(store, DECISIONS)
     places = await log.extent()
     for _ in range(4):
         assert [entry.sequence async for entry in log.within(places)] == list(places)

@@ -8,9 +8,9 @@ import capneg
 from capneg_ops.control import controlling
 from capneg_schemas.canonical import encode
 from capneg_schemas.records import CallBatch, Revocation
-from capneg_workers.ledger import notices_of, revocations_of
-from capneg_workers.reports import read_reports
-from capneg_workers.store import CALL_SUBJECT, REVOCATION_SUBJECT
+from capneg_workers.store.audit import read_reports
+from capneg_workers.store.grants import notices_of, revocations_of
+from capneg_workers.store.jetstream import CALL_SUBJECT, REVOCATION_SUBJECT
 from tests.support.documents import needing
 from tests.support.guards import denial, verdict
 from tests.support.waiting import take, until

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import capneg
 from capneg._tasks import end
-from capneg_workers.ledger import Ledger
+from capneg_workers.store.grants import Ledger
 from tests.faults.checker import violations
 from tests.faults.history import History
 from tests.faults.load import Load, Pace

@@ -11,8 +11,7 @@ from capneg import InvalidInput
 from capneg_schemas import subjects
 from capneg_schemas.events import Cursor
 from capneg_schemas.versions import rank
-from capneg_workers.redis_link import check_redis_url
-from capneg_workers.redis_url import for_display, read_group
+from capneg_workers.store.redis import check_redis_url, for_display, read_topology
 from tests.support.damage import damaged
 from tests.support.sweep import seeds
 
@@ -111,7 +110,7 @@ def test_a_redis_url_reads_back_as_what_it_was_built_from(chances):
         place = f"{listed}/{quote(master, safe='')}/3"
         url = f"redis+sentinel://me:{quote(secret, safe='')}@{place}"
         url += f"?sentinel_password={quote(other, safe='+')}"
-        group = read_group(url)
+        group = read_topology(url)
         assert (group.hosts, group.master, group.options["db"]) == (hosts, master, 3)
         assert (group.options["password"], group.sentinel_options["password"]) == (secret, other)
         assert for_display(url) == f"redis+sentinel://{place}"

@@ -3,7 +3,7 @@
 from capneg import engine
 from capneg_schemas.documents import Descriptor, Endpoint, Protocol
 from capneg_schemas.versions import rank
-from capneg_workers.reasoning import narrowed
+from capneg_workers.services.verdicts import narrowed
 from tests.support.documents import needing, offering
 
 COUNT = 500

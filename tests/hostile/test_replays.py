@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from capneg_workers.ledger import Ledger, revocations_of
-from capneg_workers.log import Log
-from capneg_workers.store import CALL_SUBJECT, CALLS
+from capneg_workers.store.grants import Ledger, revocations_of
+from capneg_workers.store.jetstream import CALL_SUBJECT, CALLS
+from capneg_workers.store.streams import StreamReader
 from tests.support.documents import needing, offering
 from tests.support.waiting import PATIENCE, eventually, until
 from tests.support.wire import now, wire_agent
@@ -56,7 +56,7 @@ async def test_a_revocation_and_a_report_are_stored_once(stack, wire, coder):
         assert (await wire.send(message))["type"] == "done"
     async with stack.store() as store:
         revocations = Ledger(store).revocations.read(revocations_of(wire.name, coder.name))
-        reports = Log(store, CALLS).read(f"{CALL_SUBJECT}.{wire.name}")
+        reports = StreamReader(store, CALLS).read(f"{CALL_SUBJECT}.{wire.name}")
         assert len([each async for each in revocations]) == 1
         assert len([each async for each in reports]) == 1
 

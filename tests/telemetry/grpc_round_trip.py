@@ -13,7 +13,7 @@ from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2, metric
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from capneg_schemas.messages import Negotiate
-from capneg_workers.otlp import open_telemetry
+from capneg_workers.telemetry.otlp import open_telemetry
 
 names = []
 

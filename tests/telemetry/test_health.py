@@ -11,10 +11,9 @@ from prometheus_client import CollectorRegistry
 from capneg._bus import Bus
 from capneg._readers.credentials import read_credentials
 from capneg_schemas.credentials import WorkerCredentials
-from capneg_workers.health import PROBE_INBOX, Health
-from capneg_workers.redis_link import open_redis
-from capneg_workers.store import open_store
-from capneg_workers.web import WebServer
+from capneg_workers.server.http import PROBE_INBOX, Health, WebServer
+from capneg_workers.store.jetstream import open_store
+from capneg_workers.store.redis import open_redis
 from tests.support.proxy import proxy_to
 from tests.support.stack import http_get
 
@@ -46,7 +45,7 @@ async def port(stack):
         await bus.open(replace(worker.bus, url=links["nats"].url), name="test", inbox=PROBE_INBOX)
         parts.push_async_callback(bus.shut)
         access = replace(worker.store, url=links["jetstream"].url)
-        store = await parts.enter_async_context(open_store(access, "test", may_upgrade=False))
+        store = await parts.enter_async_context(open_store(access, "test"))
         redis_url = links["redis"].url.replace("//", f"//:{urlsplit(worker.redis_url).password}@")
         redis = await parts.enter_async_context(open_redis(redis_url))
         health = Health([bus], store, redis.ping, is_draining=lambda: False)

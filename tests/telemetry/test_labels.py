@@ -8,9 +8,9 @@ from opentelemetry.sdk.resources import Resource
 from capneg_schemas.convert import convert
 from capneg_schemas.documents import Request
 from capneg_schemas.policy import Policy
-from capneg_workers import labels
-from capneg_workers.labels import Result
-from capneg_workers.telemetry import MOST_RESULTS, Telemetry
+from capneg_workers.telemetry import labels
+from capneg_workers.telemetry.labels import OutcomeLabels
+from capneg_workers.telemetry.metrics import MOST_RESULTS, Metrics
 from tests.support.documents import decide, needing, offering
 from tests.support.guards import verdict
 from tests.support.processes import ROOT
@@ -59,7 +59,7 @@ async def test_an_agents_words_reach_no_label(stack, wire, join):
     for request in (needing(wire), needing(wire, "minted"), {"minted": 1}):
         message = wire.negotiation(coder.name, request | {"protocols": protocols})
         await wire.send_frame(wire.frame(message), headers=after)
-    await wire.send_frame(wire.frame(wire.message("minted")), "minted")
+    await wire.send_frame(wire.frame(wire.message("minted")))
     call = {"time": now(), "grant_id": None, "caller": None, "items": [], "denied": "minted"}
     await wire.send(wire.message("report", key="k" * 16, calls=[call], lost=0))
     farewell = wire.frame(wire.message("give_up"))
@@ -92,10 +92,10 @@ def test_each_denial_that_the_manual_lists_has_its_own_label():
 
 
 def test_past_the_cap_on_series_the_totals_stay_right():
-    telemetry = Telemetry(Resource.get_empty())
+    metrics = Metrics(Resource.get_empty())
     for number in range(MOST_RESULTS + 50):
-        telemetry.count_negotiation(Result("agreed", f"type-{number}", "none"))
-    families = {family.name: family.samples for family in telemetry.registry.collect()}
+        metrics.count_negotiation(OutcomeLabels("agreed", f"type-{number}", "none"))
+    families = {family.name: family.samples for family in metrics.registry.collect()}
     assert len(families["capneg_outcomes"]) == MOST_RESULTS + 1
     for name in ("capneg_outcomes", "capneg_negotiations"):
         assert sum(sample.value for sample in families[name]) == MOST_RESULTS + 50

@@ -8,7 +8,7 @@ from opentelemetry.util.re import parse_env_headers
 
 from capneg._readers.credentials import read_credentials
 from capneg_schemas.credentials import WorkerCredentials
-from capneg_workers.json_logs import JsonFormatter, secrets_in
+from capneg_workers.telemetry.logs import JsonFormatter, secrets_in
 from tests.support.documents import decision_of, needing, offering
 from tests.support.waiting import eventually
 

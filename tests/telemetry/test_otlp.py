@@ -18,7 +18,7 @@ import pytest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from capneg_workers.otlp import open_telemetry, protocol_for
+from capneg_workers.telemetry.otlp import open_telemetry, protocol_for
 from tests.support.documents import needing, offering
 from tests.support.processes import cli
 from tests.support.stack import OPEN_POLICY, running_stack
@@ -259,7 +259,7 @@ async def test_a_setting_that_the_sdk_refuses_costs_one_export(
 def test_with_no_variable_no_exporter_is_imported():
     program = """
 import asyncio, sys
-from capneg_workers import otlp
+from capneg_workers.telemetry import otlp
 async def main():
     async with otlp.open_telemetry():
         print(*sys.modules)

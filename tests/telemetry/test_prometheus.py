@@ -15,8 +15,8 @@ import pytest
 import yaml
 
 from capneg_ops.stack.network import free_ports
-from capneg_workers import ledger
-from capneg_workers.store import DECISIONS
+from capneg_workers.store import grants
+from capneg_workers.store.jetstream import DECISIONS
 from tests.support.documents import decision_of, needing, offering
 from tests.support.processes import ROOT, background, frozen
 from tests.support.stack import http_get, read_metrics, running_stack
@@ -232,11 +232,11 @@ class Traffic:
         await self.coder.send(self.coder.again(message))
 
     async def revoke_late(self, monkeypatch):
-        monkeypatch.setattr(ledger, "now_millis", lambda: now() - BACKDATED)
+        monkeypatch.setattr(grants, "now_millis", lambda: now() - BACKDATED)
         pushed = "capneg_revocation_lag_seconds_count", "pushed"
         before, last = self.stack.metrics(), (await self.stack.records(self.bot.name))[-1]
         async with self.stack.store() as store:
-            await ledger.Ledger(store).revoke([last], "operator", "late")
+            await grants.Ledger(store).revoke([last], "operator", "late")
         await self.confirm()
         await eventually(lambda: (self.stack.metrics() - before)[pushed])
 

@@ -7,7 +7,7 @@ import secrets
 import pytest
 from redis.exceptions import RedisError
 
-from capneg_workers.redis_link import open_redis
+from capneg_workers.store.redis import open_redis
 from tests.support.documents import needing
 from tests.support.relay import relay_to
 from tests.support.sweep import seeds

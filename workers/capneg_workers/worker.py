@@ -1,15 +1,14 @@
-"""A worker's life: connect, serve a share of the queue, and finish the work in hand."""
+"""A worker's life: connect, wire the parts together, serve, and finish the accepted messages."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Final
 
 import nats.errors
-from redis.asyncio import Redis
 
 from capneg._bus import Bus
 from capneg._tasks import end
@@ -19,135 +18,206 @@ from capneg_schemas.credentials import BusAccess, WorkerCredentials
 from capneg_schemas.errors import Error, Unavailable
 from capneg_schemas.policy import Policy
 from capneg_schemas.signing import jwks
-from capneg_workers.assembly import assemble
-from capneg_workers.figures import publishing_figures
-from capneg_workers.health import PROBE_INBOX, Health
-from capneg_workers.heartbeat_monitor import HeartbeatMonitor
-from capneg_workers.intake import APART, Intake
-from capneg_workers.json_logs import JsonLog
-from capneg_workers.keyring import Keyring
-from capneg_workers.leases import LEASE_SECONDS
-from capneg_workers.otlp import open_telemetry
-from capneg_workers.redis_link import KEY_PREFIX, open_redis, protect, reaching_redis
-from capneg_workers.registry import Registry
-from capneg_workers.store import DECISIONS, Store, open_store
-from capneg_workers.telemetry import Telemetry
-from capneg_workers.terms import DRAIN_SECONDS, METRICS_PATH, ensure_policy
-from capneg_workers.web import WebServer
+from capneg_workers.constants import DRAIN_SECONDS, MAX_STALE_SECONDS, METRICS_PATH
+from capneg_workers.handlers.discovery import DiscoveryHandler
+from capneg_workers.handlers.events import EventFeed
+from capneg_workers.handlers.grants import GrantHandler
+from capneg_workers.handlers.handshake import HandshakeCoordinator
+from capneg_workers.handlers.negotiate import NegotiateHandler
+from capneg_workers.handlers.providers import ProviderHandler
+from capneg_workers.server.dispatch import Dispatcher
+from capneg_workers.server.http import PROBE_INBOX, Health, WebServer
+from capneg_workers.server.intake import KINDS_BY_LANE, Intake
+from capneg_workers.server.replies import Replier
+from capneg_workers.services.context import ContextLoader
+from capneg_workers.services.decisions import DecisionService, EngineRunner
+from capneg_workers.services.documents import CpuQuota, DocumentReader
+from capneg_workers.services.notifier import Notifier
+from capneg_workers.services.rate_limits import RateLimiter
+from capneg_workers.services.revalidation import Revalidator
+from capneg_workers.services.sweeper import Sweeper
+from capneg_workers.store.audit import AuditCapacity, AuditWriter
+from capneg_workers.store.cache import DecisionCache, GrantIndex
+from capneg_workers.store.grants import Ledger
+from capneg_workers.store.handshakes import HandshakeStore, ProviderBreaker
+from capneg_workers.store.jetstream import Store, open_store
+from capneg_workers.store.keys import Keyring
+from capneg_workers.store.offers import Approvals, Offers
+from capneg_workers.store.presence import DiscoveryIndex, HeartbeatMonitor, Presence
+from capneg_workers.store.redis import KEY_PREFIX, RedisStore, open_redis
+from capneg_workers.store.registry import Registry, ensure_policy
+from capneg_workers.telemetry.metrics import Metrics
+from capneg_workers.telemetry.otlp import open_telemetry
+from capneg_workers.telemetry.reporter import Reporter
+from capneg_workers.telemetry.snapshot import publishing_snapshots
+from capneg_workers.telemetry.tracing import Tracing
 
 _GAUGE_SECONDS: Final = 5
+_PENDING_MESSAGES: Final = 16_384
+"""The most in one subscription's buffer, whose limit in bytes does not count headers."""
+
+_CONNECTIONS: Final = (
+    ("capneg-worker-revocations", subjects.URGENT_QUEUE, ("revocation",)),
+    ("capneg-worker-guards", subjects.URGENT_QUEUE, ("guard",)),
+    ("capneg-worker", subjects.QUEUE, ("negotiation", "provider", "background")),
+)
+"""Each one's name, queue group and lanes. A flood delays what is behind it on its connection."""
 
 _log = logging.getLogger("capneg.worker")
 
 
 @dataclass(frozen=True)
-class Settings:
+class WorkerSettings:
     credentials: WorkerCredentials
     reread: Callable[[], WorkerCredentials]
-    """For the key that a rotation has added."""
+    """Reads the credentials again, for a key that a rotation has added."""
     policy: Policy | None
     """Stored if the store has none."""
     concurrency: int
     backlog: int
     http_host: str
     http_port: int
-    log: JsonLog
+    log: object = None  # SHIM
 
 
-async def run_worker(settings: Settings, stop: asyncio.Event) -> None:
+async def run_worker(settings: WorkerSettings, stop: asyncio.Event) -> None:
     """Serve until `stop` is set. Raises Unavailable if NATS closes a connection for good."""
     credentials = settings.credentials
     keyring = Keyring(credentials, settings.reread)
     async with contextlib.AsyncExitStack() as stack:
-        telemetry, tracing = await stack.enter_async_context(open_telemetry())
+        enter = stack.enter_async_context
+        metrics, tracing = await enter(open_telemetry())
         web = WebServer(
             settings.http_host,
             settings.http_port,
-            telemetry.registry,
+            metrics.registry,
             lambda: encode(jwks(*keyring.public)),
         )
         stack.callback(web.stop)
-        store = await stack.enter_async_context(
-            open_store(credentials.store, "capneg-store", may_upgrade=False)
-        )
-        if not store.files_decisions:
-            _log.warning(
-                "agents get no events for decisions until the store is upgraded: "
-                "run `capneg agents`, then restart this worker"
-            )
+
+        store = await enter(open_store(credentials.store, "capneg-store", needs_queues=True))
         await keyring.refresh(store)
         await ensure_policy(Registry(store), settings.policy)
-        redis = await stack.enter_async_context(open_redis(credentials.redis_url))
-        redis_breaker = protect(redis)
-        telemetry.breakers = {"redis": redis_breaker, "jetstream": store.breaker}
-        buses = [
-            await stack.enter_async_context(_connected(credentials.bus, name, telemetry))
-            for name in (*(f"capneg-worker-{purpose}" for purpose in APART), "capneg-worker")
-        ]
-        monitor = HeartbeatMonitor()
-        monitored = await stack.enter_async_context(
-            _connected(credentials.bus, "capneg-worker-monitor", telemetry, monitor.start_over)
+        client = await enter(open_redis(credentials.redis_url))
+        redis = RedisStore(client, tracing)
+        metrics.observe_breakers(
+            lambda: {"redis": redis.breaker.state, "jetstream": store.breaker.state}
         )
+        connect = partial(_connected, credentials.bus, metrics)
+        buses = [await enter(connect(name)) for name, _, _ in _CONNECTIONS]
+        monitor = HeartbeatMonitor()
+        monitored = await enter(connect("capneg-worker-monitor", monitor.start_over))
         await monitor.listen(monitored)
 
-        dispatcher, limiter, sweeper = assemble(
-            credentials.issuer,
-            keyring,
-            buses,
-            monitor,
-            store,
-            redis,
-            redis_breaker,
-            telemetry,
-            tracing,
-            settings.log,
-        )
-        ticking = _tick(keyring, store, redis)
-        gauging = _gauge_audit(store, telemetry)
-        trials = redis_breaker.run(redis.ping), store.breaker.run(store.ping)
-        chores = [asyncio.create_task(each) for each in (sweeper.run(), ticking, gauging, *trials)]
-        stack.push_async_callback(end, *chores)
-        await stack.enter_async_context(publishing_figures(store.bus, telemetry.totals))
-        intake = Intake(dispatcher, limiter, telemetry, settings.concurrency, settings.backlog)
-        await stack.enter_async_context(_serving(buses, intake))
-        web.start(Health(buses, store, redis.ping, stop.is_set))
+        intake, sweeper = wire(settings, keyring, buses, monitor, store, redis, metrics, tracing)
+        background = [
+            asyncio.create_task(sweeper.run()),
+            asyncio.create_task(_refresh_keys_and_probe_redis(keyring, store, redis)),
+            asyncio.create_task(_gauge_audit(store, metrics)),
+            asyncio.create_task(redis.breaker.run(client.ping)),
+            asyncio.create_task(store.breaker.run(store.ping)),
+        ]
+        stack.push_async_callback(end, *background)
+        await enter(publishing_snapshots(store.bus, metrics.totals))
+        await enter(_serving(buses, intake))
+        web.start(Health(buses, store, client.ping, stop.is_set))
         _log.info(
             "ready; metrics at http://%s:%d%s", web.server_name, web.server_port, METRICS_PATH
         )
+
         links = (*buses, monitored, store.bus)
-        await _first_of([stop, *(each.closed for each in links)], chores)
+        await _first_of([stop, *(each.closed for each in links)], background)
         if not stop.is_set():
             cause = next(each.last_error for each in links if each.closed.is_set())
             raise Unavailable(f"NATS closed the connection: {cause}", code="bus_unavailable")
         _log.info("finishing the work in hand")
 
 
-async def _tick(keyring: Keyring, store: Store, redis: Redis) -> None:
+def wire(
+    settings: WorkerSettings,
+    keyring: Keyring,
+    buses: Sequence[Bus],
+    monitor: HeartbeatMonitor,
+    store: Store,
+    redis: RedisStore,
+    metrics: Metrics,
+    tracing: Tracing,
+) -> tuple[Intake, Sweeper]:
+    """Build the floors from the bottom up: stores, services, handlers and the server."""
+    issuer, reporter = settings.credentials.issuer, Reporter(metrics, tracing)
+
+    registry, offers, approvals = Registry(store), Offers(store), Approvals(store)
+    audit, ledger = AuditWriter(store, keyring), Ledger(store)
+    cache, grant_index = DecisionCache(redis, keyring), GrantIndex(redis, ledger)
+    presence, index = Presence(redis, issuer), DiscoveryIndex(redis)
+    handshake_store, breaker = HandshakeStore(redis, keyring), ProviderBreaker(redis)
+
+    quota, limiter = CpuQuota(), RateLimiter(redis, registry, metrics)
+    documents, notifier = DocumentReader(quota), Notifier(buses, keyring, metrics)
+    contexts = ContextLoader(registry, documents, offers, approvals, presence, ledger, grant_index)
+    decisions = DecisionService(cache, EngineRunner(cache, quota, tracing), metrics)
+    revalidator = Revalidator(registry, offers, approvals, ledger, notifier)
+
+    handshakes = HandshakeCoordinator(
+        registry, documents, handshake_store, decisions, notifier, breaker
+    )
+    negotiations = NegotiateHandler(
+        issuer,
+        keyring,
+        limiter,
+        contexts,
+        decisions,
+        handshakes,
+        audit,
+        grant_index,
+        revalidator,
+        notifier,
+        reporter,
+        tracing,
+    )
+    dispatcher = Dispatcher(
+        issuer=issuer,
+        store_breaker=store.breaker,
+        registry=registry,
+        negotiations=negotiations,
+        handshakes=handshakes,
+        providers=ProviderHandler(
+            registry, documents, audit, offers, approvals, presence, monitor, index, breaker
+        ),
+        discovery=DiscoveryHandler(limiter, registry, documents, contexts, index, decisions),
+        grants=GrantHandler(store, ledger, grant_index, revalidator, keyring, notifier, metrics),
+        events=EventFeed(ledger),
+        reporter=reporter,
+        metrics=metrics,
+        tracing=tracing,
+    )
+    intake = Intake(
+        dispatcher, Replier(notifier), limiter, metrics, settings.concurrency, settings.backlog
+    )
+    return intake, Sweeper(store, revalidator)
+
+
+async def _refresh_keys_and_probe_redis(keyring: Keyring, store: Store, redis: RedisStore) -> None:
     while True:
         with contextlib.suppress(Error):
             await keyring.refresh(store)
-            # So that an idle worker's breaker, and its alert, tell of an outage too.
-            with reaching_redis():
-                await redis.exists(KEY_PREFIX)
-        await asyncio.sleep(LEASE_SECONDS)
+            # So that an idle worker's breaker opens in an outage too, and its alert fires.
+            await redis.call("EXISTS", KEY_PREFIX)
+        await asyncio.sleep(MAX_STALE_SECONDS)
 
 
-async def _gauge_audit(store: Store, telemetry: Telemetry) -> None:
+async def _gauge_audit(store: Store, metrics: Metrics) -> None:
     while True:
-        with contextlib.suppress(Error), store.reaching():
-            info = await store.jetstream.stream_info(DECISIONS)
-            config, state = info.config, info.state
-            caps = (state.bytes, config.max_bytes), (state.messages, config.max_msgs)
-            fills = (used / cap for used, cap in caps if cap and cap > 0)
-            telemetry.audit_fill = max(fills, default=0.0)
+        with contextlib.suppress(Error):
+            metrics.audit_fill = (await AuditCapacity.of(store)).fill()
         await asyncio.sleep(_GAUGE_SECONDS)
 
 
 @contextlib.asynccontextmanager
 async def _connected(
-    access: BusAccess, name: str, telemetry: Telemetry, on_return: Callable[[], None] = lambda: None
+    access: BusAccess, metrics: Metrics, name: str, on_return: Callable[[], None] = lambda: None
 ) -> AsyncIterator[Bus]:
-    bus = Bus(lambda: telemetry.count_bad_message("unreadable"), on_return)
+    bus = Bus(lambda: metrics.count_bad_message("unreadable"), on_return)
     await bus.open(access, name=name, inbox=PROBE_INBOX)
     try:
         yield bus
@@ -157,35 +227,41 @@ async def _connected(
 
 @contextlib.asynccontextmanager
 async def _serving(buses: list[Bus], intake: Intake) -> AsyncIterator[None]:
-    *others, general = buses
-    accept_apart = partial(intake.accept, apart=True)
+    """Subscribe. On exit, take no new message, and give the accepted ones time to finish."""
     subscriptions = [
-        await bus.hear(subjects.from_agent("*", kind), subjects.URGENT_QUEUE, accept_apart)
-        for bus, kinds in zip(others, APART.values(), strict=True)
-        for kind in kinds
+        await bus.subscribe(
+            subjects.from_agent("*", kind),
+            queue,
+            intake.accept,
+            pending_msgs_limit=_PENDING_MESSAGES,
+        )
+        for bus, (_, queue, lanes) in zip(buses, _CONNECTIONS, strict=True)
+        for lane in lanes
+        for kind in KINDS_BY_LANE[lane]
     ]
-    subscriptions.append(await general.hear(subjects.FROM_ANY_AGENT, subjects.QUEUE, intake.accept))
     await asyncio.gather(*(bus.flush() for bus in buses))
     try:
         yield
     finally:
-        # With NATS gone, nothing in hand could be answered.
         with contextlib.suppress(OSError, nats.errors.Error):
             async with asyncio.timeout(DRAIN_SECONDS):
+                # With NATS gone, nothing could be answered.
                 if all(each.is_connected for each in buses):
-                    for subscription in reversed(subscriptions):
-                        await subscription.drain()  # type: ignore[no-untyped-call]
+                    await asyncio.gather(*(each.drain() for each in subscriptions))  # type: ignore[no-untyped-call]
                     await intake.finish()
                     await buses[0].flush()
         await intake.abandon()
 
 
-async def _first_of(events: list[asyncio.Event], chores: list[asyncio.Task[None]]) -> None:
-    """A chore ends only by a fault, which is raised: a worker that cannot sweep must not serve."""
+async def _first_of(events: list[asyncio.Event], tasks: list[asyncio.Task[None]]) -> None:
+    """A task ends only by a fault, which is raised: a worker that cannot sweep must not serve."""
     waits = [asyncio.create_task(event.wait()) for event in events]
     try:
-        done, _ = await asyncio.wait([*waits, *chores], return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait([*waits, *tasks], return_when=asyncio.FIRST_COMPLETED)
     finally:
         await end(*waits)
     for task in done:
         task.result()
+
+
+Settings = WorkerSettings  # SHIM

@@ -1,0 +1,1 @@
+"""One handler for each group of messages. Every message that they get is authenticated."""

@@ -1,0 +1,135 @@
+"""Messages about grants that exist: a revocation, and all that a guard asks or reports."""
+
+import time
+from dataclasses import dataclass
+from typing import Final
+
+from capneg._clock import now_millis
+from capneg_schemas.canonical import digest, encode
+from capneg_schemas.errors import Denied
+from capneg_schemas.events import Cause
+from capneg_schemas.messages import (
+    CLOCK_SKEW_SECONDS,
+    Confirm,
+    GrantMessage,
+    ListKeys,
+    Load,
+    Report,
+    Revoke,
+)
+from capneg_schemas.records import CallBatch, DecisionRecord
+from capneg_schemas.replies import Done, KeySet, Loaded, Reply, RevocationList
+from capneg_workers.services.notifier import Notifier, as_revoked
+from capneg_workers.services.revalidation import Revalidator
+from capneg_workers.store.audit import ANY
+from capneg_workers.store.cache import GrantIndex
+from capneg_workers.store.grants import Ledger, as_revocation, revocations_of
+from capneg_workers.store.jetstream import CALL_SUBJECT, Store
+from capneg_workers.store.keys import Keyring
+from capneg_workers.telemetry.metrics import Metrics
+
+_PAGE: Final = 500
+"""With the longest reasons, a page still fits the megabyte that NATS carries by default."""
+
+
+@dataclass(frozen=True)
+class GrantHandler:
+    store: Store
+    ledger: Ledger
+    grant_index: GrantIndex
+    revalidator: Revalidator
+    keyring: Keyring
+    notifier: Notifier
+    metrics: Metrics
+
+    async def serve(self, message: GrantMessage, frame: bytes) -> Reply:
+        match message:
+            case Revoke():
+                return await self._revoke(message)
+            case Load():
+                return await self._load(message)
+            case Confirm():
+                return await self._confirm(message)
+            case Report():
+                return await self._report(message, frame)
+            case ListKeys():
+                return KeySet(self._keys())
+
+    def _keys(self) -> tuple[str, ...]:
+        return tuple(key.text for key in self.keyring.public)
+
+    async def _revoke(self, message: Revoke) -> Done:
+        record = await self._own(message)
+        cause: Cause = "provider" if message.agent == record.provider else "requester"
+        reason = message.reason or f"revoked by {message.agent}"
+        revocations = await self.ledger.revoke([record], cause, reason, f"by {message.agent}")
+        await self.notifier.announce(revocations)
+        if record.decision.agreed and record.decision.agreed.skills:
+            # The sweeper does this too, from the start of the audit, so a wrong hint is harmless.
+            sequence = await self.grant_index.hint(record.id)
+            await self.revalidator.revoke_exchanged(record.provider, {record.id}, after=sequence)
+        return Done()
+
+    async def _load(self, message: Load) -> Loaded:
+        agreed = (await self._own(message)).decision.agreed
+        if agreed is None:
+            raise _unknown(message)
+        return Loaded(agreed)
+
+    async def _confirm(self, message: Confirm) -> RevocationList:
+        log, provider, after = self.ledger.revocations, message.agent, message.after
+        last = await log.last_sequence()
+        if message.complete and after <= last:
+            sources = [(revocations_of(ANY, provider), after)] if after < last else []
+        else:
+            # A sequence past the end is from before the store was restored.
+            after = after if after <= last else 0
+            recent = await self.ledger.recent_revocations(ANY, provider)
+            sources = [(subject, max(start, after)) for subject, start in recent]
+        entries = [
+            e for subject, start in sources for e in await log.first(_PAGE + 1, subject, start)
+        ]
+        page = sorted(entries)[:_PAGE]
+        more = len(entries) > _PAGE
+        lapsed = time.time() - 2 * CLOCK_SKEW_SECONDS
+        revocations = [each for each in map(as_revocation, page) if each.expires_at > lapsed]
+        # For a guard that is only starting, an old revocation is no lag: it has allowed nothing.
+        if message.complete and message.after <= last:
+            self.metrics.record_revocations("confirmed", revocations)
+        return RevocationList(
+            revoked=tuple(map(as_revoked, revocations)),
+            after=page[-1].sequence if more else last,
+            more=more,
+            keys=self._keys(),
+            time=now_millis(),
+        )
+
+    async def _report(self, message: Report, frame: bytes) -> Done:
+        data = encode(CallBatch(message.agent, frame.decode()))
+        self.store.bus.check_size(data, "the report")
+        once = digest(encode([message.agent, message.key]))
+        ack = await self.store.append(f"{CALL_SUBJECT}.{message.agent}", data, once)
+        if not ack.duplicate:
+            self.metrics.count_calls(message)
+        return Done()
+
+    async def _own(self, message: Revoke | Load) -> DecisionRecord:
+        """Another agent's grant is refused like one that does not exist."""
+        name, grant_id = message.agent, message.grant_id
+        record = await self.grant_index.find(
+            grant_id, (name, ANY), (ANY, name), (ANY, ANY, "delegated")
+        )
+        if record is None or name not in _parties(record):
+            raise _unknown(message)
+        return record
+
+
+def _parties(record: DecisionRecord) -> set[str]:
+    """Delegators are parties too. The callers behind an exchanged grant may not see it."""
+    delegators = () if record.skill else record.ancestors
+    return {record.requester, record.provider, *(each.holder for each in delegators)}
+
+
+def _unknown(message: Revoke | Load) -> Denied:
+    problem = f"{message.agent} is party to no live grant with the id {message.grant_id}"
+    return Denied(problem, code="unknown_grant")

@@ -1,0 +1,205 @@
+"""Answer a request with a grant or a refusal. Start reading at `NegotiateHandler.negotiate`.
+
+Why a change cannot race a grant
+--------------------------------
+
+A worker decides on cached copies of the policy, the holds, the offer and the approvals. So it can
+decide on a value that has just been replaced, and no lock prevents that. Such a grant is always
+revoked, because of three rules:
+
+1. A cache never returns a value that was read `MAX_STALE_SECONDS` ago or more (`store.ttl_cache`).
+2. After a change, the sweeper checks every grant that is in the audit `MAX_STALE_SECONDS` later
+   (`services.sweeper`).
+3. A worker appends the record first, then asks its caches again, and only then signs the grant.
+
+If step 3 finds a change, the worker revalidates the grant itself, and does not sign one that fails.
+If it finds none, then by rule 1 any change that it missed is less than `MAX_STALE_SECONDS` old. The
+record is already in the audit, so by rule 2 that change's sweep will find it. The holder does get
+the token in that case, and it is revoked like any other grant that the change made too broad.
+
+Two kinds of grant are always revalidated against JetStream itself, after the append. One has a
+parent: either the parent's revocation is stored by then and is seen here, or it comes later and its
+sweep finds this record. The other is a retry's, whose record an earlier attempt decided.
+"""
+
+import hashlib
+from dataclasses import dataclass
+
+from msgspec import Raw
+from opentelemetry.trace import SpanKind
+
+from capneg import engine
+from capneg._clock import now_millis
+from capneg.engine import Verdict
+from capneg_schemas.canonical import encode
+from capneg_schemas.errors import Unavailable
+from capneg_schemas.grant import sign_grant
+from capneg_schemas.messages import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS, Decline, Negotiate
+from capneg_schemas.records import Circumstances, DecisionRecord, Digests
+from capneg_schemas.replies import Decided, Proposed
+from capneg_workers.handlers.handshake import (
+    HandshakeCoordinator,
+    already_bound,
+    changed,
+    needs_handshake,
+)
+from capneg_workers.services.context import ContextLoader, RequestContext
+from capneg_workers.services.decisions import DecisionResult, DecisionService
+from capneg_workers.services.notifier import Notifier
+from capneg_workers.services.rate_limits import RateLimiter
+from capneg_workers.services.revalidation import Revalidator
+from capneg_workers.store.audit import Appended, AuditWriter
+from capneg_workers.store.cache import GrantIndex
+from capneg_workers.store.keys import Keyring
+from capneg_workers.store.registry import Member
+from capneg_workers.telemetry.reporter import Attempt, Reporter
+from capneg_workers.telemetry.tracing import Tracing
+
+
+@dataclass(frozen=True)
+class NegotiateHandler:
+    issuer: str
+    keyring: Keyring
+    rate_limiter: RateLimiter
+    contexts: ContextLoader
+    decisions: DecisionService
+    handshakes: HandshakeCoordinator
+    audit: AuditWriter
+    grant_index: GrantIndex
+    revalidator: Revalidator
+    notifier: Notifier
+    reporter: Reporter
+    tracing: Tracing
+
+    async def negotiate(
+        self, message: Negotiate, sender: Member, attempt: Attempt
+    ) -> Decided | Proposed:
+        # 1. Limit the rate.
+        await self.rate_limiter.charge_sender(sender, len(message.request))
+
+        # 2. Load the context. Only a pair that policy admits gets as far as the provider.
+        context = await self.contexts.load(message, sender)
+        if context.refusal is None:
+            await self.rate_limiter.charge_pair(sender, context.provider)
+            context = await self.contexts.with_offer(context)
+
+        # 3. Decide.
+        record_id = _record_id(message, context)
+        if needs_handshake(message, context):
+            result = await self.handshakes.advance(message, context, record_id)
+            if isinstance(result, Proposed):
+                return result
+        else:
+            result = await self.decisions.decide(context)
+
+        # 4. Append to the audit. A retry gets the record of its first attempt instead.
+        sequence, record, is_repeat = await self._append(record_id, message, context, result)
+        if isinstance(message, Decline) and record.grant_id:
+            raise already_bound()
+        await self._announce(record, sequence, sender)
+
+        # 5. Check again, in case something changed meanwhile.
+        if record.grant_id and not await self._is_still_valid(record, context, is_repeat):
+            raise changed("what the grant rests on")
+
+        # 6. Sign.
+        if is_repeat:
+            self.reporter.repeated(attempt, record)
+        else:
+            self.reporter.decided(message, attempt, record, context.expanded, context.policy.value)
+        return self._sign(record)
+
+    async def _append(
+        self, record_id: str, message: Negotiate, context: RequestContext, result: DecisionResult
+    ) -> Appended:
+        with self.tracing.span("audit", SpanKind.CLIENT):
+            await self.audit.keep("policy", context.policy)
+            for descriptor in filter(None, (result.descriptor, result.answer)):
+                await self.audit.keep("descriptor", descriptor)
+            return await self.audit.append(self._record(record_id, message, context, result))
+
+    def _record(
+        self, record_id: str, message: Negotiate, context: RequestContext, result: DecisionResult
+    ) -> DecisionRecord:
+        now = now_millis()
+        # After this, JetStream may have forgotten the id, and would store a retry a second time.
+        last_retry = message.started + (MAX_TIMEOUT_SECONDS + CLOCK_SKEW_SECONDS) * 1000
+        if now > last_retry or (result.valid_until and now // 1000 >= result.valid_until):
+            raise Unavailable("the decision took too long to be recorded", code="timeout")
+        verdict = result.verdict.at(now // 1000)
+        agreed = verdict.decision.agreed
+        descriptor = result.descriptor.digest if result.descriptor else None
+        return DecisionRecord(
+            id=record_id,
+            time=now,
+            requester=context.requester.name,
+            provider=context.provider.name,
+            outcome=verdict.decision.outcome,
+            grant_id=record_id if agreed else None,
+            expires_at=now // 1000 + agreed.ttl_seconds if agreed else None,
+            requester_key=context.holder.key.text if context.holder else "",
+            requester_labels=dict(context.requester.labels),
+            provider_labels=dict(context.provider.labels),
+            request=Raw(context.request.json),
+            digests=Digests(context.request.digest, descriptor, context.policy.digest),
+            engine=engine.VERSION,
+            decision=verdict.decision,
+            disclosed=verdict.disclosed,
+            cached=result.cached,
+            issuer=self.issuer,
+            kid=self.keyring.signer().public.thumbprint,
+            ancestors=context.parent.lineage if context.parent else (),
+            renews=message.renews,
+            skill=context.rules.errand.skill if context.rules.errand else None,
+            circumstances=_circumstances(context, result),
+        )
+
+    async def _announce(self, record: DecisionRecord, sequence: int, sender: Member) -> None:
+        """Index a grant, and tell the agents concerned that they have a new event."""
+        agents = [sender.name]
+        if record.grant_id:
+            await self.grant_index.add(record, sequence)
+            agents += record.requester, record.provider
+        await self.notifier.notify("bell.decision", *agents)
+
+    async def _is_still_valid(
+        self, record: DecisionRecord, context: RequestContext, is_repeat: bool
+    ) -> bool:
+        is_current = not (is_repeat or record.ancestors) and await self.contexts.is_current(context)
+        is_valid = is_current or await self.revalidator.revalidate(record)
+        # The key that the record names may have been retired meanwhile.
+        return is_valid and self.keyring.by_kid(record.kid) is not None
+
+    def _sign(self, record: DecisionRecord) -> Decided:
+        key = self.keyring.by_kid(record.kid)
+        decision = Verdict(record.decision, record.disclosed).for_requester(record.id)
+        token = sign_grant(record, key) if key else None
+        return Decided(record.id, decision, token, record.expires_at, record.cached)
+
+
+def _record_id(message: Negotiate, context: RequestContext) -> str:
+    """The same for every retry on every worker. No other agent can produce it."""
+    parts = [message.agent, message.provider, context.request.digest, message.key, message.started]
+    parts += [message.parent, message.delegate] if message.parent and message.delegate else []
+    parts += ["exchange", message.exchanges, message.skill or ""] if message.exchanges else []
+    return hashlib.sha256(encode(parts)).hexdigest()[:32]
+
+
+def _circumstances(context: RequestContext, result: DecisionResult) -> Circumstances:
+    """The inputs that a replay needs beside the three documents."""
+    roster, rules, sent = (
+        context.listing.roster if context.listing else None,
+        context.rules,
+        context.sent,
+    )
+    knows_approvals = context.offer is not None and rules.asks_for_approval
+    return Circumstances(
+        offered=roster.offered if roster and roster.replicas else (),
+        answer=result.answer.digest if result.answer else None,
+        refusal=result.refusal,
+        hold=context.hold,
+        unapproved=tuple(sorted(rules.unapproved)) if knows_approvals else None,
+        parent=context.parent.as_parent if context.parent else None,
+        ancestor_labels=tuple(dict(each.labels) for each in context.ancestors),
+        sent=None if sent.digest == context.request.digest else sent.json.decode(),
+    )

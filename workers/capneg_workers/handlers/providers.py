@@ -1,0 +1,167 @@
+"""Replicas join their provider's roster, stay on it by heartbeats, and leave it or fall silent."""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Final
+
+from capneg._clock import now_millis
+from capneg.engine import expand
+from capneg_schemas.documents import Descriptor
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.messages import Advertise, Heartbeat, Withdraw, presence_seconds
+from capneg_schemas.records import Advertisement
+from capneg_schemas.replies import Standing
+from capneg_workers.services.documents import DocumentReader
+from capneg_workers.store.audit import AuditWriter
+from capneg_workers.store.handshakes import ProviderBreaker
+from capneg_workers.store.offers import (
+    MAX_REPLICAS,
+    Approvals,
+    NoOffer,
+    Offers,
+    Replicas,
+    VersionedRoster,
+)
+from capneg_workers.store.presence import (
+    DiscoveryIndex,
+    HeartbeatMonitor,
+    Heartbeats,
+    Presence,
+    index_mark,
+)
+from capneg_workers.store.registry import Registry
+
+_FIELDS: Final = ("heard", "frame", "indexed")
+
+
+@dataclass(frozen=True)
+class ProviderHandler:
+    registry: Registry
+    documents: DocumentReader
+    audit: AuditWriter
+    offers: Offers
+    approvals: Approvals
+    presence: Presence
+    monitor: HeartbeatMonitor
+    discovery_index: DiscoveryIndex
+    provider_breaker: ProviderBreaker
+
+    async def advertise(self, message: Advertise, frame: bytes) -> Standing:
+        descriptor = await self.documents.read(message.descriptor, Descriptor, message.agent)
+        policy = await self.registry.policy()
+        # Here, so that a profile that does not fit is the provider's error, not its requesters'.
+        offer = expand(descriptor.value, policy.value, "descriptor")
+        heartbeats = await self.presence.heartbeats(message.agent)
+        await self.audit.keep("descriptor", descriptor)
+        await self.approvals.of(offer)  # A provider's first definitions are approved by this.
+        lifetime = presence_seconds(descriptor.value)
+        mine = Advertisement(
+            message.generation, descriptor.digest, lifetime, message.answers, message.approves
+        )
+        is_late = not await self.presence.take_in_order(message)
+        before = await self.offers.read_listing(message.agent) if heartbeats.fields else None
+        overdue = _overdue(before.roster.replicas if before else {}, heartbeats)
+        silent = await self.monitor.silent(message.agent, overdue)
+
+        def joined(replicas: Replicas) -> Replicas:
+            held = replicas.get(message.replica)
+            others = _without(replicas, silent)
+            is_behind = held is not None and held.generation >= mine.generation
+            if is_behind or (is_late and not held):
+                return replicas
+            if len(others) >= MAX_REPLICAS and held is None:
+                problem = f"{message.agent} has {MAX_REPLICAS} replicas, and can have no more"
+                raise InvalidInput(problem, code="too_large")
+            return others | {message.replica: mine}
+
+        listing = await self.offers.edit(message.agent, joined)
+        if listing.roster.replicas.get(message.replica) == mine:
+            await self._record_heartbeat(message, frame, listing, heartbeats)
+            if message.answers or message.approves:
+                await self.provider_breaker.close(message.agent)
+        return _standing(listing, message.replica)
+
+    async def heartbeat(self, message: Heartbeat, frame: bytes) -> Standing:
+        name, mine = message.agent, Standing(message.generation, message.digest)
+        heartbeats = await self.presence.heartbeats(name)
+        listing = await self.offers.listing_since(name, heartbeats.revision)
+        if _standing(listing, message.replica) != mine:
+            listing = await self.offers.listing(name, fresh=True)
+        if listing is None or _standing(listing, message.replica) != mine:
+            return _standing(listing, message.replica)
+        replicas = listing.roster.replicas
+        if len(replicas) > 1:
+            overdue = _overdue(replicas, heartbeats)
+            if message.replica in overdue:
+                # The same outage may have hidden the other replicas, so restart their timers.
+                heartbeats = Heartbeats({})
+            elif silent := await self.monitor.silent(name, overdue):
+                listing = await self._drop(name, silent)
+        await self._record_heartbeat(message, frame, listing, heartbeats)
+        return mine
+
+    async def withdraw(self, message: Withdraw) -> Standing:
+        listing = await self.offers.listing(message.agent, fresh=True)
+        if listing and _standing(listing, message.replica) == Standing(
+            message.generation, message.digest
+        ):
+            leaving = {message.replica: listing.roster.replicas[message.replica]}
+            listing = await self._drop(message.agent, leaving)
+            await self.presence.note(message.agent, listing.revision, _forgotten(leaving))
+        await self.presence.take_in_order(message)
+        return _standing(listing, message.replica)
+
+    async def _drop(self, name: str, gone: Replicas) -> VersionedRoster:
+        return await self.offers.edit(name, lambda replicas: _without(replicas, gone))
+
+    async def _record_heartbeat(
+        self,
+        message: Advertise | Heartbeat,
+        frame: bytes,
+        listing: VersionedRoster,
+        heartbeats: Heartbeats,
+    ) -> None:
+        now, replica, replicas = now_millis(), message.replica, listing.roster.replicas
+        named = {
+            field.decode("latin-1").partition(":")[2]
+            for field in heartbeats.fields
+            if b":" in field
+        }
+        fields = _forgotten(named - replicas.keys())
+        fields |= {f"heard:{other}": now for other in replicas if not heartbeats.heard(other)}
+        fields |= {f"heard:{replica}": now, f"frame:{replica}": frame}
+        if mine := replicas.get(replica):
+            policy = await self.registry.policy()
+            mark = index_mark(mine.digest, policy.digest, now)
+            if heartbeats.get(f"indexed:{replica}") != mark:
+                with contextlib.suppress(NoOffer):
+                    offer = await self.offers.offer([mine.digest], policy)
+                    await self.audit.keep("descriptor", offer.stated)
+                    await self.discovery_index.add(offer.descriptor)
+                fields[f"indexed:{replica}"] = mark
+        await self.presence.note(message.agent, listing.revision, fields)
+
+
+def _overdue(replicas: Replicas, heartbeats: Heartbeats) -> Replicas:
+    """Those that Redis says have been silent. Only the monitor can confirm it."""
+    now = now_millis()
+    return {
+        replica: held
+        for replica, held in replicas.items()
+        if now - (heartbeats.heard(replica) or now) > held.lifetime * 1000
+    }
+
+
+def _without(replicas: Replicas, gone: Replicas) -> Replicas:
+    """A replica that has advertised again since `gone` was read stays."""
+    return {replica: held for replica, held in replicas.items() if gone.get(replica) != held}
+
+
+def _forgotten(replicas: Iterable[str]) -> dict[str, bytes | int]:
+    return {f"{field}:{replica}": b"" for replica in replicas for field in _FIELDS}
+
+
+def _standing(listing: VersionedRoster | None, replica: str) -> Standing:
+    held = listing.roster.replicas.get(replica) if listing else None
+    return Standing(held.generation, held.digest) if held else Standing(0, "")

@@ -1,0 +1,1 @@
+"""From NATS to a handler and back: intake, authentication, dispatch and replies. Also HTTP."""

@@ -1,0 +1,149 @@
+"""Authenticate a message, call its handler, and turn any error into a reply."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+from typing import Final
+
+from capneg._clock import now_millis
+from capneg._token_bucket import TokenBucket
+from capneg_schemas import messages
+from capneg_schemas.errors import Denied, InvalidInput, Unavailable
+from capneg_schemas.headers import AFTER
+from capneg_schemas.messages import AnyMessage
+from capneg_schemas.replies import Failed, Reply
+from capneg_workers.handlers.discovery import DiscoveryHandler
+from capneg_workers.handlers.events import EventFeed
+from capneg_workers.handlers.grants import GrantHandler
+from capneg_workers.handlers.handshake import HandshakeCoordinator
+from capneg_workers.handlers.negotiate import NegotiateHandler
+from capneg_workers.handlers.providers import ProviderHandler
+from capneg_workers.server.incoming import IncomingMessage, authenticate
+from capneg_workers.server.replies import failure
+from capneg_workers.store.audit import FULL_AT, AuditFull
+from capneg_workers.store.breaker import CircuitBreaker
+from capneg_workers.store.registry import Member, Registry
+from capneg_workers.telemetry import labels
+from capneg_workers.telemetry.metrics import Metrics
+from capneg_workers.telemetry.reporter import Attempt, Reporter
+from capneg_workers.telemetry.tracing import Tracing
+
+_NEEDING_THE_AUDIT: Final = ("negotiate", "query", "bind", "decline", "find")
+"""The kinds that JetStream's open breaker refuses. Every other message is always tried."""
+_ORDINARY_FAILURES: Final = frozenset(
+    {"provider_absent", "awaiting_provider", "handshake_timeout", "changed", "rate_limited"}
+)
+_AUDIT_FULL_SECONDS: Final = 5
+
+_log = logging.getLogger("capneg.worker")
+
+
+@dataclass
+class Dispatcher:
+    issuer: str
+    store_breaker: CircuitBreaker
+    registry: Registry
+    negotiations: NegotiateHandler
+    handshakes: HandshakeCoordinator
+    providers: ProviderHandler
+    discovery: DiscoveryHandler
+    grants: GrantHandler
+    events: EventFeed
+    reporter: Reporter
+    metrics: Metrics
+    tracing: Tracing
+    # In an outage every message fails alike, so one warning a second is enough.
+    _warnings: TokenBucket = field(default_factory=lambda: TokenBucket(1, 1))
+    _audit_full_until: float = 0
+
+    async def dispatch(self, incoming: IncomingMessage, waited: float) -> Reply | None:
+        """The reply, if the message has one. `waited` is the seconds for which it was queued."""
+        arrived = time.time()
+        try:
+            if incoming.kind in _NEEDING_THE_AUDIT:
+                self.store_breaker.check()
+            sender, message = await self._authenticate(incoming, waited)
+            after = self._retry_cause(incoming.headers.get(AFTER))
+            attempt = Attempt(labels.peer_type(sender.labels), arrived, after)
+            return await self._handle(message, incoming, sender, attempt)
+        except (InvalidInput, Denied) as error:
+            return failure(error)
+        except Unavailable as error:
+            self._note_failure(error)
+            return failure(error)
+        except Exception:  # noqa: BLE001 - the agent still gets an answer
+            _log.exception(
+                "a %s message from %s met a fault in capneg", incoming.kind, incoming.agent
+            )
+            self.metrics.count_failure("internal")
+            return Failed("unavailable", "internal", "the worker failed; its log has the cause")
+
+    async def _authenticate(
+        self, incoming: IncomingMessage, waited: float
+    ) -> tuple[Member, AnyMessage]:
+        sender = await self.registry.member(incoming.agent)
+        try:
+            if sender is None:
+                raise InvalidInput(f"{incoming.agent} is not enrolled", code="unauthenticated")
+            # Time in the worker's own queue is no sign of a wrong clock.
+            return authenticate(incoming, sender, self.issuer, now_millis() - int(waited * 1000))
+        except InvalidInput as error:
+            self.metrics.count_bad_message(error.code)
+            raise
+
+    async def _handle(
+        self, message: AnyMessage, incoming: IncomingMessage, sender: Member, attempt: Attempt
+    ) -> Reply | None:
+        match message:
+            case messages.Negotiate():
+                with self.tracing.serving(message, incoming.headers, attempt.arrived):
+                    return await self._negotiate(message, sender, attempt)
+            case messages.Bundle():
+                # Intake has split any bundle that is within the limit.
+                problem = f"a bundle may take {messages.MAX_BUNDLE_BYTES:,} bytes"
+                raise InvalidInput(problem, code="too_large")
+            case messages.GiveUp():
+                self.reporter.given_up(sender.name, attempt)
+                return None
+            case messages.Answer() | messages.Approve() | messages.Refuse():
+                return await self.handshakes.take_provider_step(message)
+            case messages.Advertise():
+                return await self.providers.advertise(message, incoming.frame)
+            case messages.Heartbeat():
+                return await self.providers.heartbeat(message, incoming.frame)
+            case messages.Withdraw():
+                return await self.providers.withdraw(message)
+            case messages.Find():
+                return await self.discovery.find(message, sender)
+            case messages.Follow():
+                return await self.events.follow(message)
+            case _:
+                return await self.grants.serve(message, incoming.frame)
+
+    async def _negotiate(
+        self, message: messages.Negotiate, sender: Member, attempt: Attempt
+    ) -> Reply:
+        if attempt.after is not None:
+            self.metrics.count_retry(attempt.after)
+        try:
+            return await self.negotiations.negotiate(message, sender, attempt)
+        except (InvalidInput, Denied) as error:
+            if error.code != "out_of_order":
+                self.reporter.invalid(message, attempt, error)
+            raise
+
+    def _note_failure(self, error: Unavailable) -> None:
+        if error.code not in _ORDINARY_FAILURES and self._warnings.take():
+            _log.warning("%s (%r)", error, error.__cause__)
+        if isinstance(error, AuditFull):
+            self._audit_full_until = time.monotonic() + _AUDIT_FULL_SECONDS
+            self.metrics.count_failure("audit_full")
+        elif error.code != "awaiting_provider":  # That is an ordinary step of a handshake.
+            self.metrics.count_failure(error.code)
+
+    def _retry_cause(self, claimed: str | None) -> str | None:
+        """A requester repeats the code that it got, and a full audit has none of its own."""
+        is_full = (
+            time.monotonic() < self._audit_full_until or (self.metrics.audit_fill or 0) >= FULL_AT
+        )
+        return "audit_full" if claimed == "store_unavailable" and is_full else claimed

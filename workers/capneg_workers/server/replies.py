@@ -1,0 +1,109 @@
+"""Sign and send replies. Each message that the worker accepts is answered, shed or dropped once."""
+
+import asyncio
+import math
+from typing import Final
+
+from cachetools import TTLCache
+from msgspec.structs import replace
+
+from capneg._clock import now_millis
+from capneg._token_bucket import TokenBucket
+from capneg_schemas.errors import Denied, InvalidInput, Unavailable
+from capneg_schemas.replies import Decided, Failed, Reply
+from capneg_workers.server.incoming import IncomingMessage, OpenBundle, header_of
+from capneg_workers.services.notifier import Notifier
+
+OVERLOADED: Final = Failed(
+    "unavailable", "overloaded", "the worker has too much to do", retry_after=0.25
+)
+
+_SIGNED_REFUSALS_PER_SECOND: Final = 100
+_SIGNED_REFUSALS_BURST: Final = 256
+_NOTICE_SECONDS: Final = 0.25
+_STRAGGLER_SECONDS: Final = 0.1
+
+
+def failure(error: InvalidInput | Denied | Unavailable) -> Failed:
+    match error:
+        case InvalidInput():
+            return Failed("invalid", error.code, error.problem, error.source, error.field)
+        case Denied():
+            return Failed("denied", error.code, str(error))
+        case Unavailable():
+            return Failed("unavailable", error.code, str(error), retry_after=error.retry_after)
+
+
+class Replier:
+    def __init__(self, notifier: Notifier) -> None:
+        self._notifier = notifier
+        self._unanswered: set[tuple[str, bytes]] = set()
+        self._signed_refusals = TokenBucket(_SIGNED_REFUSALS_PER_SECOND, _SIGNED_REFUSALS_BURST)
+        self._notices: TTLCache[str, bytes] = TTLCache(math.inf, _NOTICE_SECONDS)
+
+    def expect(self, incoming: IncomingMessage) -> bool:
+        """False for a copy of a message that is still unanswered here. Clients send copies when
+        replies are slow, and serving each would keep them slow."""
+        if incoming.reply:
+            if incoming.identity in self._unanswered:
+                return False
+            self._unanswered.add(incoming.identity)
+        return True
+
+    async def reply(self, incoming: IncomingMessage, reply: Reply | None) -> None:
+        """With None, the message is dropped."""
+        if (bundle := incoming.bundle) is None:
+            await self._send(incoming, reply)
+            return
+        bundle.settle(incoming.place, reply)
+        if not bundle.open:
+            await self._close(bundle)
+        elif isinstance(reply, Decided) and bundle.timer is None:
+            bundle.timer = asyncio.create_task(self._close_once_stalled(bundle))
+
+    async def shed(self, incoming: IncomingMessage, refusal: Failed) -> None:
+        """Refuse a message unread, for far less than serving it would cost."""
+        if bundle := incoming.bundle:
+            bundle.shed += 1
+            if bundle.shed < bundle.size:
+                await self.reply(incoming, refusal)
+                return
+            incoming = bundle.whole
+        self._unanswered.discard(incoming.identity)
+        if incoming.reply:
+            is_own = self._signed_refusals.take()
+            frame = self._sign(refusal, incoming) if is_own else self._shared_notice(refusal.code)
+            await self._notifier.send(incoming.reply, frame)
+
+    def _shared_notice(self, code: str) -> bytes:
+        """Signing is most of a refusal's cost, so in a flood many messages get this one reply. It
+        has a deadline of its own, and no nonce."""
+        if (frame := self._notices.get(code)) is None:
+            deadline = now_millis() + 1000
+            notice = replace(OVERLOADED, code=code, message="too many requests", deadline=deadline)
+            frame = self._notices[code] = self._notifier.sign(notice)
+        return frame
+
+    async def _close_once_stalled(self, bundle: OpenBundle) -> None:
+        """A bundle's grants do not wait for a slow member, which the client then sends again."""
+        was_open = None
+        while bundle.open and bundle.open != was_open:
+            was_open = bundle.open
+            await asyncio.sleep(_STRAGGLER_SECONDS)
+        await self._close(bundle)
+
+    async def _close(self, bundle: OpenBundle) -> None:
+        if reply := bundle.close():
+            await self._send(bundle.whole, reply)
+
+    async def _send(self, incoming: IncomingMessage, reply: Reply | None) -> None:
+        self._unanswered.discard(incoming.identity)
+        if reply is not None and incoming.reply:
+            await self._notifier.send(incoming.reply, self._sign(reply, incoming))
+
+    def _sign(self, reply: Reply, incoming: IncomingMessage) -> bytes:
+        header = header_of(incoming.body)
+        try:
+            return self._notifier.sign(reply, header)
+        except InvalidInput as too_large:
+            return self._notifier.sign(failure(too_large), header)

@@ -1,0 +1,219 @@
+"""Check live grants against the current policy, holds, offers and approvals, and revoke those that
+are now too broad.
+
+Throughout, `at` is as for `Ledger.live_grants`.
+"""
+
+import asyncio
+import math
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+import msgspec
+from cachetools import LRUCache
+
+from capneg import engine
+from capneg.engine import Errand, Party, Rules
+from capneg_schemas.canonical import Canonical, digest, encode
+from capneg_schemas.decision import Agreement
+from capneg_schemas.documents import Request
+from capneg_schemas.events import Cause
+from capneg_schemas.policy import Policy
+from capneg_schemas.records import DecisionRecord, Holds
+from capneg_workers.services import verdicts
+from capneg_workers.services.context import block_on_callers, holders_of
+from capneg_workers.services.notifier import Notifier
+from capneg_workers.store.grants import Ledger, earlier_of_now
+from capneg_workers.store.offers import Approvals, NoOffer, Offers, ResolvedOffer
+from capneg_workers.store.registry import Registry
+
+_MOST_RESULTS: Final = 2048
+_POLICY_CHANGED: Final = "the policy no longer allows all of it"
+
+
+class Violation(NamedTuple):
+    """Why a grant must be revoked. Only the operator sees `detail`."""
+
+    cause: Cause
+    reason: str
+    detail: str = ""
+
+
+_PARENT_REVOKED: Final = Violation("ancestor", "a grant that it was delegated from is revoked")
+_CALLER_REVOKED: Final = Violation("ancestor", "the grant that it was exchanged for is revoked")
+
+
+def parties_of(record: DecisionRecord) -> tuple[Party, Party]:
+    requester = Party(record.requester, record.requester_labels)
+    return requester, Party(record.provider, record.provider_labels)
+
+
+@dataclass(frozen=True)
+class Revalidator:
+    registry: Registry
+    offers: Offers
+    approvals: Approvals
+    ledger: Ledger
+    notifier: Notifier
+
+    async def current_terms(self, at: float = math.inf) -> "CurrentTerms":
+        """Read past the caches. The result applies to any grant recorded before this call."""
+        policy = await self.registry.policy(fresh=True)
+        return CurrentTerms(self, policy, await self.registry.holds(fresh=True), at)
+
+    async def revalidate(self, record: DecisionRecord) -> bool:
+        """Whether the grant is still valid. If not, it is revoked before this returns."""
+        if await self.ledger.revocation_over(record):
+            violation: Violation | None = _CALLER_REVOKED if record.skill else _PARENT_REVOKED
+        else:
+            violation = await (await self.current_terms()).violation_in(record)
+        if violation:
+            await self.revoke([(record, violation)])
+        return violation is None
+
+    async def errand_of(self, record: DecisionRecord) -> Errand | None:
+        if record.skill is None:
+            return None
+        return Errand(record.skill, await holders_of(record.ancestors, self.registry))
+
+    async def revoke_delegated(self, provider: str, revoked: set[str], at: float) -> None:
+        """Revoke what was delegated from these grants of one provider."""
+        grants = self.ledger.live_grants(provider=provider, kind="delegated", at=at)
+        await self.revoke(
+            (record, _PARENT_REVOKED) for record in await _descendants(grants, revoked)
+        )
+
+    async def revoke_exchanged(
+        self, provider: str, revoked: set[str], *, after: int = 0, at: float = math.inf
+    ) -> None:
+        """Revoke what the provider got in exchange for these grants or their descendants. A tool
+        server's guards hear only of its own grants, so each needs a revocation of its own."""
+        grants = self.ledger.live_grants(requester=provider, kind="exchanged", after=after, at=at)
+        await self.revoke(
+            (record, _CALLER_REVOKED) for record in await _descendants(grants, revoked)
+        )
+
+    async def revoke(self, failed: Iterable[tuple[DecisionRecord, Violation]]) -> None:
+        by_violation = defaultdict(list)
+        for record, violation in failed:
+            by_violation[violation].append(record)
+        for violation, records in by_violation.items():
+            await self.notifier.announce(await self.ledger.revoke(records, *violation))
+
+
+class CurrentTerms:
+    """What grants are checked against. It reads each provider's offer and approvals only once."""
+
+    def __init__(
+        self,
+        revalidator: Revalidator,
+        policy: Canonical[Policy],
+        holds: Holds,
+        at: float = math.inf,
+    ) -> None:
+        self._revalidator = revalidator
+        self.policy = policy
+        self._holds = holds
+        self._now = earlier_of_now(at)
+        self._offered: dict[str, tuple[str, ...]] = {}
+        self._unapproved: dict[str, frozenset[str]] = {}
+        self._asks_for_approval = any(rule.approve_changes for rule in policy.value.rules)
+        self._excesses: LRUCache[str, tuple[str, str] | None] = LRUCache(_MOST_RESULTS)
+
+    async def violation_in(self, record: DecisionRecord) -> Violation | None:
+        if hold := self._holds.on(record.requester, record.provider):
+            return Violation("operator", hold.reason)
+        errand = await self._revalidator.errand_of(record)
+        if hold := block_on_callers(self._holds, errand, record.provider):
+            return Violation(
+                "operator", f"{hold.agent} is blocked from {hold.provider}", hold.reason
+            )
+        offered = await self._offered_by(record)
+        # If the descriptor is unchanged, only a change to the policy's profiles can have cut it.
+        is_policys_doing = offered == (record.digests.descriptor,)
+        try:
+            offer = await self._revalidator.offers.offer(offered, self.policy)
+        except NoOffer as cause:
+            return _violation(record, is_policys_doing, f"{record.provider} {cause}")
+        digests, agreed = record.digests, record.decision.agreed
+        is_same = (digests.policy, digests.descriptor) == (self.policy.digest, offer.stated.digest)
+        if agreed is None or (is_same and not _overlap(agreed, await self._unapproved_in(offer))):
+            return None
+        ancestors, provider = () if errand else record.ancestors, parties_of(record)[1]
+        holders = await holders_of(ancestors, self._revalidator.registry)
+        if len(holders) > verdicts.depth_for(holders, provider, self.policy.value):
+            return Violation("policy", _POLICY_CHANGED, "the depth of delegation")
+        # First for a whole lifetime from now: that result serves every grant of this agreement.
+        left = (record.expires_at or 0) - self._now
+        if await self._excess(record, errand, agreed, offer, agreed.ttl_seconds) and (
+            found := await self._excess(record, errand, agreed, offer, left)
+        ):
+            return _violation(record, is_policys_doing or found[0] == "policy", found[1])
+        return None
+
+    async def _offered_by(self, record: DecisionRecord) -> tuple[str, ...]:
+        name = record.provider
+        if name not in self._offered:
+            listing = await self._revalidator.offers.listing(name, fresh=True)
+            self._offered[name] = listing.roster.offered if listing else ()
+        return self._offered[name] or (record.digests.descriptor or "",)
+
+    async def _unapproved_in(self, offer: ResolvedOffer) -> frozenset[str]:
+        key, descriptor = offer.stated.digest, offer.descriptor
+        if self._asks_for_approval and key not in self._unapproved:
+            approved = await self._revalidator.approvals.of(descriptor, fresh=True)
+            self._unapproved[key] = engine.unapproved(descriptor, approved.pins)
+        return self._unapproved.get(key, frozenset())
+
+    async def _excess(
+        self,
+        record: DecisionRecord,
+        errand: Errand | None,
+        agreed: Agreement,
+        offer: ResolvedOffer,
+        left: int,
+    ) -> tuple[str, str] | None:
+        """If the agreement is too broad to last `left` more seconds: the cause, and the item."""
+        key = digest(encode([record.digests.request, offer.stated.digest, errand, agreed, left]))
+        if key not in self._excesses:
+            rules = Rules(
+                self.policy.value,
+                *parties_of(record),
+                unapproved=await self._unapproved_in(offer),
+                errand=errand,
+            )
+            found = await asyncio.to_thread(self._find_excess, record, rules, agreed, offer, left)
+            self._excesses[key] = found
+        return self._excesses[key]
+
+    def _find_excess(
+        self,
+        record: DecisionRecord,
+        rules: Rules,
+        agreed: Agreement,
+        offer: ResolvedOffer,
+        left: int,
+    ) -> tuple[str, str] | None:
+        now = self._now
+        request = msgspec.json.decode(record.request, type=Request)
+        tier, _ = list(engine.tiers(request))[record.decision.tier or 0]
+        return engine.excess(agreed, now + left, offer.descriptor, rules, now, tier.require)
+
+
+async def _descendants(
+    grants: AsyncIterator[tuple[int, DecisionRecord]], of: set[str]
+) -> list[DecisionRecord]:
+    return [r async for _, r in grants if any(each.grant_id in of for each in r.ancestors)]
+
+
+def _overlap(agreed: Agreement, tools: frozenset[str]) -> bool:
+    stems = {tool.partition(":")[0] for tool in tools}
+    return any(tool.partition(":")[0] in stems for tool in agreed.tools)
+
+
+def _violation(record: DecisionRecord, is_policys_doing: bool, item: str) -> Violation:
+    if is_policys_doing:
+        return Violation("policy", _POLICY_CHANGED, item[:200])
+    return Violation("offer", f"{record.provider} no longer offers all of it", item[:200])

@@ -1,0 +1,130 @@
+"""The pure steps before and after the engine, which need no server and no clock.
+
+A worker and a replay both take them, so the two cannot drift apart. Every input of these functions
+must therefore be in the audit record.
+"""
+
+from collections.abc import Sequence
+from typing import Final
+
+from msgspec.structs import replace
+
+from capneg import engine
+from capneg.engine import Party, Reason, Rules, Verdict
+from capneg_schemas.canonical import Canonical, canonical, encode
+from capneg_schemas.decision import Finding
+from capneg_schemas.documents import Descriptor, Request
+from capneg_schemas.handshake import Side
+from capneg_schemas.policy import Policy
+from capneg_schemas.records import Hold, Parent
+from capneg_workers.store.offers import ResolvedOffer
+
+MAX_DEPTH: Final = 16
+"""The deepest delegation, whatever the policy says, so that the ancestors fit in a token."""
+
+
+def expand_request(
+    sent: Canonical[Request], policy: Policy, delegated: Parent | None
+) -> tuple[Canonical[Request], Request]:
+    """The request for the audit record, and the one for the engine, with its profile expanded."""
+    asking = engine.expand(sent.value, policy, "request")
+    if delegated is None:
+        return sent, asking
+    asking = engine.inheriting(asking, delegated.agreed)
+    return canonical(asking), asking
+
+
+def early_refusal(
+    asking: Request,
+    rules: Rules,
+    provider: Party,
+    *,
+    hold: Hold | None,
+    delegators: Sequence[Party],
+    is_enrolled: bool,
+) -> Verdict | None:
+    """The refusal that follows from the policy and the holds alone, if there is one."""
+    name = rules.requester
+    if hold and (hold.agent, hold.provider) == (name, None) and not delegators:
+        message, fix = f"it is suspended: {hold.reason}", "ask the operator to lift it"
+        reason = Reason("suspended", message, fix, ("policy",), public=True)
+        return engine.refusal(f"requester:{name}", reason)
+    if len(delegators) > (depth := depth_for(delegators, provider, rules.policy)):
+        message = f"it would be at depth {len(delegators)}, and policy allows {depth}"
+        fix = "raise max_delegation_depth for each agent that the grant has passed through"
+        reason = Reason("too_deep", message, fix, ("policy",), public=True)
+        return engine.refusal("delegation", reason)
+    hidden = None
+    if hold:
+        state = f"blocked from {hold.provider}" if hold.provider else "suspended"
+        fix = f"capneg lift {hold.agent} {hold.provider or ''}".strip()
+        hidden = Reason("on_hold", f"{hold.agent} is {state}: {hold.reason}", fix, ("policy",))
+    elif not is_enrolled:
+        hidden = Reason("not_allowed", f"{name} is not enrolled", "enrol it", ("policy",))
+    if hidden or not rules.admit_pair:
+        return engine.refuse_pair(asking, rules, hidden)
+    return None
+
+
+def depth_for(holders: Sequence[Party], provider: Party, policy: Policy | None) -> int:
+    """The depth of delegation that policy allows: the lowest among all the grant's holders."""
+    depths = [Rules(policy, holder, provider).delegation_depth for holder in holders]
+    return min([MAX_DEPTH, *depths])
+
+
+def refused_by(side: Side, name: str, words: str) -> Verdict:
+    reason = Reason("refused", f"{name} refused: {words}", f"ask {name}", (side,), public=True)
+    return engine.refusal(f"{side}:{name}", reason)
+
+
+def narrowed(
+    standing: ResolvedOffer, answer: Descriptor | None, delegated: Parent | None
+) -> ResolvedOffer | Verdict:
+    """The offer within the provider's answer and the parent grant; a refusal if nothing is left."""
+    stated, offer = standing
+    if answer:
+        if (both := engine.meet(answer, offer)) is None:
+            return _disjoint(offer.agent, "its answer")
+        offered = set(map(encode, offer.endpoints))
+        endpoints = tuple(each for each in answer.endpoints if encode(each) in offered)
+        offer = replace(both, endpoints=endpoints)
+        stated = canonical(offer)
+    if delegated:
+        bound = engine.as_offer(delegated.agreed, offer, delegated.expires_at)
+        if (both := engine.meet(offer, bound)) is None:
+            return _disjoint(offer.agent, "the parent grant")
+        offer = replace(both, agent=f"{offer.agent}, within the parent grant,")
+    return ResolvedOffer(stated, offer)
+
+
+def as_judged(asking: Request, offer: Descriptor, rules: Rules) -> Request:
+    """An exchange's request may leave the protocol and the options to the offer."""
+    return engine.following(asking, offer) if rules.errand else asking
+
+
+def for_exchange(verdict: Verdict, callers_grant: Parent, *, inherits_forbids: bool) -> Verdict:
+    """The verdict, ending no later than the caller's grant."""
+    end = callers_grant.expires_at
+    verdict = replace(verdict, ends_at=min(verdict.ends_at or end, end))
+    return _naming_callers(verdict) if inherits_forbids else verdict
+
+
+def _naming_callers(verdict: Verdict) -> Verdict:
+    """The engine takes inherited forbids for the request's own, and its findings say so."""
+
+    def named(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+        return tuple(
+            replace(each, message=f"{each.message}, counting those inherited from its callers")
+            if (each.code, each.who) == ("forbidden", ("requester",))
+            else each
+            for each in findings
+        )
+
+    decision = replace(verdict.decision, findings=named(verdict.decision.findings))
+    return replace(verdict, decision=decision, disclosed=named(verdict.disclosed))
+
+
+def _disjoint(name: str, other: str) -> Verdict:
+    message = f"what {name} advertises shares no protocol, or no value of some option, with {other}"
+    reason = Reason("not_offered", message, "ask again later", ("provider",), public=True)
+    return engine.refusal(f"provider:{name}", reason)

@@ -1,0 +1,152 @@
+"""What each provider offers, and which of its tool definitions are approved.
+
+A provider's offer is what all its replicas have in common. The roster of replicas is in JetStream,
+so emptying Redis cannot drop a narrow replica and leave a wide one, and every change to a roster
+is queued for the sweeper.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Final, NamedTuple
+
+from cachetools import LRUCache
+
+from capneg import engine
+from capneg.engine import Rules
+from capneg_schemas.canonical import Canonical, canonical, read_document
+from capneg_schemas.documents import Descriptor
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.policy import Policy
+from capneg_schemas.records import Advertisement, Approved, Roster, StoredDocument
+from capneg_workers.store.jetstream import APPROVALS, DOCUMENTS, ROSTERS, Store, document_key
+from capneg_workers.store.ttl_cache import BucketCache
+
+Replicas = dict[str, Advertisement]
+
+MAX_REPLICAS: Final = 256
+
+_CACHE_BYTES: Final = 4 << 20
+
+
+class VersionedRoster(NamedTuple):
+    roster: Roster
+    revision: int
+
+
+class ResolvedOffer(NamedTuple):
+    """`stated` is the descriptor that the audit keeps; `descriptor` has its profile expanded."""
+
+    stated: Canonical[Descriptor]
+    descriptor: Descriptor
+
+    def size(self) -> int:
+        """In bytes, for caches."""
+        return 512 + len(self.stated.json)
+
+
+class NoOffer(Exception):
+    """The message says why, after the provider's name."""
+
+
+class Offers:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._listings = BucketCache(store, ROSTERS, self.read_listing)
+        self._offers: LRUCache[tuple[str, ...], ResolvedOffer] = LRUCache(
+            _CACHE_BYTES, ResolvedOffer.size
+        )
+
+    async def listing(self, provider: str, *, fresh: bool = False) -> VersionedRoster | None:
+        return await self._listings.get(provider, fresh=fresh)
+
+    async def listing_since(self, provider: str, revision: int) -> VersionedRoster | None:
+        """Like `listing`, but read again if the cached roster is older than `revision`."""
+        listing = await self.listing(provider)
+        if listing and listing.revision < revision:
+            return await self.listing(provider, fresh=True)
+        return listing
+
+    async def edit(self, provider: str, edit: Callable[[Replicas], Replicas]) -> VersionedRoster:
+        def edited(roster: Roster | None) -> Roster | None:
+            before = roster or Roster()
+            replicas = edit(before.replicas)
+            offered = tuple(sorted({each.digest for each in replicas.values()})) or before.offered
+            return (
+                roster if replicas == before.replicas else Roster(replicas, offered, before.offered)
+            )
+
+        roster, revision = await self._store.edit(ROSTERS, provider, Roster, edited)
+        return VersionedRoster(roster or Roster(), revision)
+
+    async def offer(self, digests: Sequence[str], policy: Canonical[Policy]) -> ResolvedOffer:
+        """What the descriptors have in common. Raises NoOffer."""
+        key = (policy.digest, *digests)
+        if known := self._offers.get(key):
+            return known
+        stored = [
+            await self._store.load(DOCUMENTS, document_key(d), StoredDocument) for d in digests
+        ]
+        documents = [bytes(found.document) for found, _ in stored if found]
+        if not documents or len(documents) < len(digests):
+            raise NoOffer("is not advertising")
+        offer = await asyncio.to_thread(common_offer, documents, policy.value)
+        with contextlib.suppress(ValueError):  # It is larger than the whole cache.
+            self._offers[key] = offer
+        return offer
+
+    async def read_listing(self, provider: str) -> VersionedRoster | None:
+        """Not cached, for a roster that is about to change."""
+        roster, revision = await self._store.load(ROSTERS, provider, Roster)
+        return VersionedRoster(roster, revision) if roster else None
+
+
+def common_offer(documents: list[bytes], policy: Policy) -> ResolvedOffer:
+    stated = [read_document(data, Descriptor, "a stored descriptor") for data in documents]
+    try:
+        common, *others = (engine.expand(each.value, policy, "descriptor") for each in stated)
+    except InvalidInput:
+        raise NoOffer("advertises a profile that no longer fits the policy") from None
+    for other in others:
+        if (both := engine.meet(common, other)) is None:
+            raise NoOffer("has replicas that share no protocol, or no value of some option")
+        common = both
+    return ResolvedOffer(canonical(common) if others else stated[0], common)
+
+
+class Approvals:
+    """The tool definitions that each provider is trusted with.
+
+    The first that it advertised are trusted, whatever the policy says at the time. From then on
+    only the operator changes the entry, and nothing removes it.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._approved = BucketCache(store, APPROVALS, self._read)
+
+    async def of(self, offer: Descriptor, *, fresh: bool = False) -> Approved:
+        """What is approved for the offer's provider: this offer's pins, if it is the first."""
+        if held := await self._approved.get(offer.agent, fresh=fresh):
+            return held
+        first = Approved(engine.awaiting(offer, {}))
+        held, _ = await self._store.edit(APPROVALS, offer.agent, Approved, lambda h: h or first)
+        return held or first
+
+    async def applied_to(self, rules: Rules, offer: Descriptor, *, fresh: bool = False) -> Rules:
+        """The same rules, withholding those of the offer's tools that are not approved."""
+        if not rules.asks_for_approval:
+            return rules
+        approved = await self.of(offer, fresh=fresh)
+        return rules.withholding(engine.unapproved(offer, approved.pins))
+
+    async def approve(self, provider: str, pins: dict[str, str]) -> None:
+        """Each pin replaces the tool's earlier one. Workers use it after `MAX_STALE_SECONDS`."""
+
+        def edited(held: Approved | None) -> Approved:
+            return Approved((held.pins if held else {}) | pins, latest=tuple(pins))
+
+        await self._store.edit(APPROVALS, provider, Approved, edited)
+
+    async def _read(self, provider: str) -> Approved | None:
+        return (await self._store.load(APPROVALS, provider, Approved))[0]

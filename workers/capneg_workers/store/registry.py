@@ -1,0 +1,124 @@
+"""What the operator has configured: the enrolled agents, the policy, and the holds on agents."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Final, NamedTuple
+
+from msgspec import Raw
+
+from capneg_schemas.canonical import Canonical, encode, read_document
+from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.policy import Policy
+from capneg_schemas.records import Enrolment, Holds, StoredDocument
+from capneg_schemas.signing import PublicKey
+from capneg_schemas.stored import decode_stored
+from capneg_workers.store.jetstream import AGENTS, CONFIG, Store
+from capneg_workers.store.ttl_cache import AsyncTTLCache, BucketCache
+
+_POLICY: Final = "policy"
+_HOLDS: Final = "holds"
+
+_log = logging.getLogger("capneg.worker")
+
+
+class Member(NamedTuple):
+    """An enrolled agent. `key` is its current key or, for a message's sender, the one it used."""
+
+    name: str
+    key: PublicKey
+    labels: dict[str, str]
+    earlier_keys: tuple[tuple[PublicKey, int], ...] = ()
+    """Each with the Unix second at which it ends."""
+
+    def key_that_signed(self, frame: bytes) -> PublicKey | None:
+        if self.key.has_signed("message", frame):
+            return self.key
+        for key, end in self.earlier_keys:
+            if time.time() < end and key.has_signed("message", frame):
+                return key
+        return None
+
+
+class Registry:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._members = BucketCache(store, AGENTS, self._read_member)
+        self._policies = AsyncTTLCache(self._read_policy)
+        self._holds = AsyncTTLCache(self._read_holds)
+        self._parsed: tuple[bytes, Canonical[Policy]] | None = None
+
+    async def member(self, name: str, *, fresh: bool = False) -> Member | None:
+        return await self._members.get(name, fresh=fresh)
+
+    async def has_policy(self) -> bool:
+        return await self._policies.get(_POLICY) is not None
+
+    async def policy(self, *, fresh: bool = False) -> Canonical[Policy]:
+        if policy := await self._policies.get(_POLICY, fresh=fresh):
+            return policy
+        raise Unavailable("the broker has no policy", code="store_unavailable")
+
+    async def holds(self, *, fresh: bool = False) -> Holds:
+        return await self._holds.get(_HOLDS, fresh=fresh)
+
+    async def enrolment(self, name: str) -> Enrolment | None:
+        """Unlike `member`, this also finds an agent that was removed."""
+        return (await self._store.load(AGENTS, name, Enrolment))[0]
+
+    async def enrol(self, enrolment: Enrolment) -> bool:
+        """False if the name is taken."""
+        return await self._store.create(AGENTS, enrolment.name, enrolment)
+
+    async def seed_policy(self, policy: Policy) -> bool:
+        """Store the policy if there is none. Returns whether it is the one in force."""
+        stored, digest = _storable(policy)
+        if await self._store.create(CONFIG, _POLICY, stored):
+            return True
+        return (await self.policy(fresh=True)).digest == digest
+
+    async def set_policy(self, policy: Policy) -> str:
+        """Returns its digest. Every worker decides by it after `MAX_STALE_SECONDS`."""
+        stored, digest = _storable(policy)
+        await self._store.put(CONFIG, _POLICY, stored)
+        return digest
+
+    async def edit_holds(self, edit: Callable[[Holds], Holds]) -> None:
+        await self._store.edit(CONFIG, _HOLDS, Holds, lambda held: edit(held or Holds()))
+
+    async def _read_member(self, name: str) -> Member | None:
+        enrolment = await self.enrolment(name)
+        if enrolment is None or enrolment.removed_at is not None:
+            return None
+        earlier = tuple((PublicKey(key), end) for key, end in enrolment.earlier_keys.items())
+        key = PublicKey(enrolment.public_key)
+        return Member(name, key, enrolment.labels, earlier)
+
+    async def _read_holds(self, key: str) -> Holds:
+        return (await self._store.load(CONFIG, key, Holds))[0] or Holds()
+
+    async def _read_policy(self, key: str) -> Canonical[Policy] | None:
+        data = await self._store.get(CONFIG, key)
+        if data is None:
+            return None
+        if self._parsed is None or self._parsed[0] != data:
+            document = decode_stored(data, StoredDocument, "the stored policy").document
+            self._parsed = data, read_document(bytes(document), Policy, "the stored policy")
+        return self._parsed[1]
+
+
+async def ensure_policy(registry: Registry, seed: Policy | None) -> None:
+    if seed is None:
+        if not await registry.has_policy():
+            raise InvalidInput("no policy is stored yet, so one must be given", field="--policy")
+    elif not await registry.seed_policy(seed):
+        _log.warning(
+            "the policy file differs from the stored policy, which stays in force; "
+            "to replace it, run `capneg policy set FILE`"
+        )
+
+
+def _storable(policy: Policy) -> tuple[StoredDocument, str]:
+    # Read back as a worker will: spelled out, a policy can pass the limit on size.
+    checked = read_document(encode(policy), Policy, "policy")
+    return StoredDocument("policy", Raw(checked.json)), checked.digest

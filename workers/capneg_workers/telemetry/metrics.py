@@ -1,0 +1,189 @@
+"""The worker's OpenTelemetry instruments, which Prometheus and OTLP both read."""
+
+import math
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate, product
+from typing import Final, Literal
+
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.metrics import Counter as CounterInstrument
+from opentelemetry.metrics import Histogram, Observation
+from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
+from opentelemetry.sdk.metrics.export import MetricReader
+from opentelemetry.sdk.resources import Resource
+from prometheus_client import CollectorRegistry
+
+from capneg._clock import now_millis
+from capneg_schemas.messages import Report
+from capneg_schemas.records import Revocation
+from capneg_workers.telemetry import labels
+from capneg_workers.telemetry.labels import OTHER, OutcomeLabels
+from capneg_workers.telemetry.snapshot import Totals
+
+MOST_RESULTS: Final = 2000
+"""The most series of `capneg_outcomes_total`. Each label is bounded, but their product is large."""
+
+_OUTCOMES: Final = ("agreed", "partial", "rejected", "invalid", "unavailable")
+_BOUNDS: Final = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+class Metrics:
+    def __init__(self, resource: Resource, readers: Sequence[MetricReader] = ()) -> None:
+        self.registry = CollectorRegistry()
+        prometheus = PrometheusMetricReader(registry=self.registry, scope_info_enabled=False)
+        self.provider = MeterProvider(
+            [prometheus, *readers], resource, AlwaysOffExemplarFilter(), shutdown_on_exit=False
+        )
+        self._meter = self.provider.get_meter("capneg")
+        self._outcome_series: set[OutcomeLabels] = set()
+        self._dashboard = _DashboardCounts()
+
+        self._negotiations = self._counter(
+            "negotiations", "Authenticated negotiations, each once.", outcome=_OUTCOMES
+        )
+        self._outcomes = self._counter("outcomes", "The same negotiations, in detail.")
+        self._lookups = self._counter(
+            "cache.lookups", "Look-ups in the decision cache.", result=("hit", "miss")
+        )
+        self._retries = self._counter(
+            "retries", "Repeated attempts to negotiate.", reason=(*labels.RETRY_CAUSES, OTHER)
+        )
+        self._failures = self._counter(
+            "unavailable_replies", "Messages answered as unavailable.", reason=labels.FAILURES
+        )
+        self._bad_messages = self._counter(
+            "bad_messages",
+            "Messages refused or dropped before any work.",
+            reason=labels.BAD_MESSAGES,
+        )
+        self._limited = self._counter(
+            "rate_limited", "Requests past a rate limit.", limit=("requester", "provider")
+        )
+        self._shed = self._counter(
+            "shed",
+            "Messages that a busy worker did not serve.",
+            lane=labels.LANES,
+            reason=("deadline", "queue_full"),
+        )
+        self._calls = self._counter(
+            "guard.calls",
+            "The checks that guards have reported.",
+            result=("allowed", "denied", "observed", "lost"),
+        )
+        # Each series costs time at every collection, so only the one that alerts starts at zero.
+        self._denials = self._counter(
+            "guard.denials", "The checks that failed.", mode=["enforced"], reason=["unconfirmed"]
+        )
+        self._time_to_agreement = self._histogram(
+            "time_to_agreement", "From the requester's first send to the grant, retries included."
+        )
+        self._phases = self._histogram("agreement_phase", "Time-to-agreement, in its two parts.")
+        self._revocation_lag = self._histogram(
+            "revocation_lag", "From storing a revocation to telling a guard."
+        )
+        self.audit_fill: float | None = None
+        self._meter.create_observable_gauge(
+            "capneg.audit.fill_ratio",
+            [lambda _: [] if (fill := self.audit_fill) is None else [Observation(fill)]],
+            description="How full the decision stream is. At 1, nothing can be granted.",
+        )
+
+    def observe_breakers(self, read_states: Callable[[], Mapping[str, int]]) -> None:
+        """`read_states` gives the state of each server's circuit breaker."""
+        self._meter.create_observable_gauge(
+            "capneg.breaker.state",
+            [lambda _: [Observation(int(n), {"server": s}) for s, n in read_states().items()]],
+            description="0 is closed, 1 half-open and 2 open.",
+        )
+
+    def count_negotiation(self, result: OutcomeLabels) -> None:
+        if len(self._outcome_series) >= MOST_RESULTS and result not in self._outcome_series:
+            result = OutcomeLabels(result.outcome, OTHER, OTHER, OTHER, OTHER)
+        self._outcome_series.add(result)
+        self._negotiations.add(1, {"outcome": result.outcome})
+        self._outcomes.add(1, result._asdict())
+        self._dashboard.outcomes[result.outcome] += 1
+
+    def record_agreement(self, *, exchange: float, decision: float) -> None:
+        self._time_to_agreement.record(exchange + decision)
+        self._phases.record(exchange, {"phase": "exchange"})
+        self._phases.record(decision, {"phase": "decision"})
+        self._dashboard.buckets[bisect_left(_BOUNDS, exchange + decision)] += 1
+
+    def count_lookup(self, *, hit: bool) -> None:
+        result = "hit" if hit else "miss"
+        self._lookups.add(1, {"result": result})
+        self._dashboard.lookups[result] += 1
+
+    def count_retry(self, claimed_cause: str | None) -> None:
+        self._retries.add(1, {"reason": labels.among(labels.RETRY_CAUSES, claimed_cause)})
+
+    def count_failure(self, code: str) -> None:
+        self._failures.add(1, {"reason": code})
+        self._dashboard.failures[code] += 1
+
+    def count_bad_message(self, reason: str) -> None:
+        self._bad_messages.add(1, {"reason": reason})
+
+    def count_limited(self, limit: Literal["requester", "provider"]) -> None:
+        self._limited.add(1, {"limit": limit})
+
+    def count_shed(self, lane: str, reason: Literal["deadline", "queue_full"]) -> None:
+        self._shed.add(1, {"lane": lane, "reason": reason})
+
+    def count_calls(self, report: Report) -> None:
+        self._calls.add(report.lost, {"result": "lost"})
+        kinds = Counter((call.denied, call.observed) for call in report.calls)
+        for (code, observed), count in kinds.items():
+            if code is None:
+                self._calls.add(count, {"result": "allowed"})
+            else:
+                result, mode = ("observed", "observed") if observed else ("denied", "enforced")
+                reason = labels.among(labels.DENIALS, code)
+                self._calls.add(count, {"result": result})
+                self._denials.add(count, {"mode": mode, "reason": reason})
+
+    def record_revocations(
+        self, stage: Literal["pushed", "confirmed"], revocations: Iterable[Revocation]
+    ) -> None:
+        now = now_millis()
+        for revocation in revocations:
+            self._revocation_lag.record(max(0, now - revocation.time) / 1000, {"stage": stage})
+
+    def totals(self) -> Totals:
+        counts = self._dashboard
+        within = dict(zip(map(str, (*_BOUNDS, math.inf)), accumulate(counts.buckets), strict=True))
+        return Totals(
+            dict(counts.outcomes),
+            dict(counts.lookups),
+            within,
+            dict(counts.failures),
+            self.audit_fill,
+        )
+
+    def _counter(self, name: str, description: str, **values: Iterable[str]) -> CounterInstrument:
+        """The series of the given labels start at zero, so that `rate` sees their first event."""
+        counter = self._meter.create_counter(f"capneg.{name}", description=description)
+        for combination in sorted(product(*values.values())) if values else ():
+            counter.add(0, dict(zip(values, combination, strict=True)))
+        return counter
+
+    def _histogram(self, name: str, description: str) -> Histogram:
+        return self._meter.create_histogram(
+            f"capneg.{name}", "s", description, explicit_bucket_boundaries_advisory=_BOUNDS
+        )
+
+
+class _DashboardCounts:
+    """Kept outside the SDK, so that the dashboard still works under `OTEL_SDK_DISABLED`."""
+
+    def __init__(self) -> None:
+        self.outcomes: Counter[str] = Counter()
+        self.lookups = Counter(hit=0, miss=0)
+        self.failures: Counter[str] = Counter()
+        self.buckets = [0] * (len(_BOUNDS) + 1)
+
+
+Telemetry = Metrics  # SHIM

@@ -1,0 +1,119 @@
+"""Report how a negotiation ended: in the metrics, on its span and in the log."""
+
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from capneg_schemas.decision import Agreement
+from capneg_schemas.documents import Request
+from capneg_schemas.errors import Error
+from capneg_schemas.messages import Negotiate
+from capneg_schemas.policy import Policy
+from capneg_schemas.records import DecisionRecord
+from capneg_workers.telemetry import labels
+from capneg_workers.telemetry.labels import OutcomeLabels
+from capneg_workers.telemetry.metrics import Metrics
+from capneg_workers.telemetry.tracing import Tracing
+
+_log = logging.getLogger("capneg.negotiation")
+
+
+class Attempt(Struct, frozen=True):
+    """What is reported of one authenticated message."""
+
+    peer_type: str
+    arrived: float
+    """Unix seconds."""
+    after: str | None
+    """For a retry, the code with which the sender says that its last attempt failed."""
+
+
+@dataclass(frozen=True)
+class Reporter:
+    metrics: Metrics
+    tracing: Tracing
+
+    def decided(
+        self,
+        message: Negotiate,
+        attempt: Attempt,
+        record: DecisionRecord,
+        request: Request,
+        policy: Policy,
+    ) -> None:
+        decision = record.decision
+        protocol = labels.protocol_of(decision, request, policy)
+        result = OutcomeLabels(
+            record.outcome, attempt.peer_type, labels.reason_for(decision), *protocol
+        )
+        deciding = max(0, time.time() - attempt.arrived)
+        exchanging = _seconds_before_arrival(message, attempt.arrived)
+        if record.grant_id:
+            self.metrics.record_agreement(exchange=exchanging, decision=deciding)
+        self._annotate_span(record)
+        self._count_and_log(
+            result,
+            id=record.id,
+            requester=record.requester,
+            provider=record.provider,
+            proposed=record.request,
+            agreed=_loggable(decision.agreed) if decision.agreed else None,
+            tier=decision.tier,
+            findings=[
+                {"item": each.item, "code": each.code, "tier": each.tier, "rule": each.rule}
+                for each in decision.findings
+                if each.severity != "ok"
+            ],
+            cached=record.cached,
+            exchange_ms=round(exchanging * 1000, 2),
+            decision_ms=round(deciding * 1000, 2),
+        )
+
+    def repeated(self, attempt: Attempt, record: DecisionRecord) -> None:
+        """For a retry of a recorded negotiation, which its first attempt has already reported."""
+        if attempt.after is None:
+            # The client does not mark its retries, so this one has not been counted.
+            self.metrics.count_retry(None)
+        self._annotate_span(record)
+
+    def invalid(self, message: Negotiate, attempt: Attempt, error: Error) -> None:
+        result = OutcomeLabels("invalid", attempt.peer_type, error.code)
+        field = getattr(error, "field", None)
+        self._count_and_log(result, requester=message.agent, provider=message.provider, field=field)
+
+    def given_up(self, requester: str, attempt: Attempt) -> None:
+        reason = labels.among(labels.RETRY_CAUSES, attempt.after)
+        result = OutcomeLabels("unavailable", attempt.peer_type, reason)
+        self._count_and_log(result, requester=requester)
+
+    def _annotate_span(self, record: DecisionRecord) -> None:
+        self.tracing.note(
+            {
+                "capneg.negotiation.id": record.id,
+                "capneg.outcome": record.outcome,
+                "capneg.reason": labels.reason_for(record.decision),
+                "capneg.cached": record.cached,
+            }
+        )
+
+    def _count_and_log(self, result: OutcomeLabels, **details: Any) -> None:
+        self.metrics.count_negotiation(result)
+        facts = {"outcome": result.outcome, "reason": result.reason, **details}
+        if trace_id := self.tracing.trace_id():
+            facts["trace_id"] = trace_id
+        _log.info("negotiation", extra={"facts": facts})
+
+
+def _loggable(agreed: Agreement) -> Agreement:
+    """An endpoint's URL may itself be a secret."""
+    return replace(agreed, endpoints=(), tool_digests={})
+
+
+def _seconds_before_arrival(message: Negotiate, arrived: float) -> float:
+    # Comparing two clocks includes the time in transit. If the requester's runs ahead, what it
+    # measured by itself is the better figure.
+    return max(0, arrived - message.started / 1000, (message.sent - message.started) / 1000)
