@@ -199,7 +199,8 @@ async def test_what_nats_py_cannot_parse_does_not_end_its_reader(stack, wire):
     await eventually(lambda: stack.metrics()[unreadable] == before + 5 * len(commands))
 
 
-async def test_a_subject_that_names_no_kind_reaches_no_worker(stack, wire, coder):
+async def test_a_subject_that_names_no_kind_is_dropped(stack, wire, coder):
+    """NATS itself answers that nobody listens."""
     frame = wire.frame(wire.negotiation(coder.name, needing(wire)))
     inbox = await wire.connection.subscribe(wire.connection.new_inbox())
     for kind in ["*", ">", "Negotiate", "negotiate\v1", "négotiate", "negotiate\udcff"]:
