@@ -130,3 +130,15 @@ async def test_one_agent_cannot_hold_every_slot():
     await lane.finish()
     await end(*lane.abandon())
     assert "".join(started) == "aaabaa"
+
+
+@pytest.mark.parametrize(("slots", "cap"), [(1, 1), (8, 6), (32, 8), (128, 16), (1024, 128)])
+async def test_an_agents_cap_follows_the_lanes_size(slots, cap):
+    async def serve(message, waited):
+        await asyncio.Event().wait()
+
+    lane = Lane(serve, slots, capacity=0, least_size=1)
+    shed = [lane.add(SimpleNamespace(agent="a", frame=b"x")) for _ in range(slots + 1)]
+    await asyncio.sleep(0)
+    await end(*lane.abandon())
+    assert shed.count([]) == cap

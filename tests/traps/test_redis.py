@@ -7,7 +7,8 @@ import secrets
 import pytest
 from redis.exceptions import RedisError
 
-from capneg_workers.store.redis import open_redis
+from capneg_workers.store.redis import RedisStore, open_redis
+from capneg_workers.telemetry.tracing import Tracing
 from tests.support.documents import needing
 from tests.support.relay import relay_to
 from tests.support.sweep import seeds
@@ -71,3 +72,15 @@ async def test_scripts_that_redis_forgot_cost_no_attempt(wire, coder, redis):
     await redis.script_flush()
     query = wire.negotiation(coder.name, needing(wire), type="query")
     assert (await wire.send(query))["type"] == "proposed"
+
+
+async def test_commands_that_share_a_pipeline_get_their_own_results_and_errors(redis):
+    store = RedisStore(redis, Tracing(None))
+    calls = [store.call("ECHO", "a"), store.call("EVAL", "error", 0), store.call("ECHO", "gone")]
+    calls.append(store.call_all([("ECHO", "b"), ("ECHO", "c")]))
+    tasks = list(map(asyncio.create_task, calls))
+    await asyncio.sleep(0)
+    tasks[2].cancel()
+    first, failed, _, last = await asyncio.gather(*tasks, return_exceptions=True)
+    assert (first, failed.code, last) == (b"a", "redis_unavailable", [b"b", b"c"])
+    store.breaker.check()

@@ -1,7 +1,7 @@
 """Queue messages so that a busy agent cannot starve the others, and shed what does not fit.
 
 Each group of messages has a lane with its own slots and its own queue, so a flood of negotiations
-delays no revocation. Within a lane, agents take turns, and no agent may hold every slot.
+delays no revocation. Within a lane, agents take turns, and each may hold only some of the slots.
 
 All of this goes by the subject, before any signature is checked. NATS lets an agent publish only
 under its own name, and a message whose type differs from its subject is refused later.
@@ -44,6 +44,8 @@ _NEGOTIATION_BYTES: Final = 64 << 10
 _OTHER_BYTES: Final = _NEGOTIATION_BYTES // 8
 _REVOCATION_BYTES: Final = 1 << 10
 _REVOCATION_QUEUE_BYTES: Final = 32 << 20
+
+_LEAST_CAP: Final = 8
 
 _log = logging.getLogger("capneg.worker")
 
@@ -144,8 +146,9 @@ class Lane:
     ) -> None:
         self._serve = serve
         self._slots = slots
-        # One agent's requests may all be slow, so a quarter of the slots is kept for the others.
-        self._slots_per_agent = slots - slots // 4
+        # Every message being served slows the others, as they share one event loop. So an agent
+        # gets a small part of a large lane, and never all of a small one.
+        self._slots_per_agent = min(max(slots // 8, _LEAST_CAP), slots - slots // 4)
         self._least_size = least_size
         self._queue: FairQueue[tuple[IncomingMessage, float]] = FairQueue(capacity)
         self._running: set[asyncio.Task[None]] = set()

@@ -37,7 +37,7 @@ from capneg_schemas.messages import (
 from capneg_schemas.records import Roster
 from capneg_schemas.signing import body_of
 from capneg_workers.store.offers import MAX_REPLICAS, Replicas
-from capneg_workers.store.redis import KEY_PREFIX, RedisStore, as_number
+from capneg_workers.store.redis import KEY_PREFIX, Command, RedisStore, as_number
 from capneg_workers.store.registry import Member
 
 # Long after a replica has fallen silent, so that its successor can drop it from the roster at once.
@@ -240,19 +240,19 @@ class DiscoveryIndex:
 
     async def add(self, offer: Descriptor) -> None:
         expiry, keys = time.time() + _INDEXED_SECONDS, list(_index_keys(offer))
-        commands: list[tuple[str | float, ...]] = []
+        commands: list[Command] = []
         for key in (_EVERYONE, *(keys if len(keys) <= _MOST_NAMES else [_UNINDEXED])):
             commands += ("ZADD", key, expiry, offer.agent), ("EXPIRE", key, _INDEXED_SECONDS)
-        await self._redis.pipeline(commands)
+        await self._redis.call_all(commands)
 
     async def candidates(self, require: Requirements) -> set[str]:
         """Starts from the rarest name. With no name required, it is every provider."""
         now, keys = time.time(), list(_index_keys(require))[:_NAMES_COMPARED] or [_EVERYONE]
-        commands: list[tuple[str | float, ...]] = []
+        commands: list[Command] = []
         for key in keys:
             commands += ("ZREMRANGEBYSCORE", key, 0, now), ("ZCARD", key)
         commands += ("ZREMRANGEBYSCORE", _UNINDEXED, 0, now), ("ZRANGE", _UNINDEXED, 0, -1)
-        *sizes, unindexed = (await self._redis.pipeline(commands))[1::2]
+        *sizes, unindexed = (await self._redis.call_all(commands))[1::2]
         (_, rarest), *others = sorted(zip(sizes, keys, strict=True))
         names = await self._redis.call("ZRANGE", rarest, 0, -1)
         for _, key in others:

@@ -9,9 +9,10 @@ redis-py has no URL for several servers, so these two are capneg's own:
     redis[s]+cluster://[USER:PASSWORD@]HOST[:PORT],…[?OPTIONS]
 """
 
+import asyncio
 import contextlib
 import re
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator
 from typing import Any, Final, NamedTuple, cast
 from urllib.parse import parse_qsl, unquote
 
@@ -49,40 +50,58 @@ _TLS_OPTIONS: Final = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _SENTINEL_OPTIONS: Final = ("sentinel_username", "sentinel_password")
 
 Options = dict[str, Any]
+Command = tuple[str | bytes | float, ...]
 
 
 class RedisStore:
-    """Sends commands behind a circuit breaker, each in a span. Any failure is `Unavailable`."""
+    """Sends commands behind a circuit breaker, each in a span. Any failure is `Unavailable`.
+
+    A round trip through redis-py costs far more than a command in it. So the commands of one pass
+    of the event loop share a pipeline; a lone command waits for no other.
+    """
 
     def __init__(self, client: Redis, tracing: Tracing) -> None:
         self._client = client
         self._tracing = tracing
         self.breaker = CircuitBreaker("Redis", "redis_unavailable", _is_outage)
         self.is_cluster = isinstance(client, RedisCluster)
+        self._next: tuple[list[Command], asyncio.Task[list[Any]]] | None = None
 
-    async def call(self, command: str, *arguments: str | bytes | float) -> Any:
-        with self._guarded(command):
-            return await self._client.execute_command(command, *arguments)  # type: ignore[no-untyped-call]
+    async def call(self, *command: str | bytes | float) -> Any:
+        return (await self.call_all([command]))[0]
 
-    async def pipeline(self, commands: Iterable[Sequence[str | bytes | float]]) -> list[Any]:
-        """The commands' results, after one round trip."""
-        with self._guarded("PIPELINE"):
-            pipeline = self._client.pipeline(transaction=False)
-            for command in commands:
-                pipeline.execute_command(*command)
-            return await pipeline.execute()
-
-    @contextlib.contextmanager
-    def _guarded(self, command: str) -> Iterator[None]:
+    async def call_all(self, commands: list[Command]) -> list[Any]:
+        """Run the commands in order, and return their results."""
         self.breaker.check()
-        with self._tracing.redis_span(command):
-            try:
-                with self.breaker.observing():
-                    yield
-            except _FAILURES as error:
+        with self._tracing.redis_span(str(commands[0][0])):
+            # In a cluster each caller has its own, so that one node's failure fails only its keys.
+            if self._next is None or self.is_cluster:
+                batch: list[Command] = []
+                self._next = batch, asyncio.create_task(self._execute(batch))
+            batch, execution = self._next
+            start = len(batch)
+            batch += commands
+            results = (await asyncio.shield(execution))[start : start + len(commands)]
+            if error := next((each for each in results if isinstance(each, Exception)), None):
                 # The cause names addresses, which agents must not learn.
                 problem = "the broker cannot use Redis"
                 raise Unavailable(problem, code="redis_unavailable") from error
+            return results
+
+    async def _execute(self, batch: list[Command]) -> list[Any]:
+        """A result for each command, which is an exception if the command failed."""
+        self._next = None
+        try:
+            with self.breaker.observing():
+                if self.is_cluster and len(batch) == 1:
+                    # The cluster's client follows a failover for single commands.
+                    return [await self._client.execute_command(*batch[0])]  # type: ignore[no-untyped-call]
+                pipeline = self._client.pipeline(transaction=False)
+                for command in batch:
+                    pipeline.execute_command(*command)
+                return await pipeline.execute(raise_on_error=False)
+        except _FAILURES as error:
+            return [error] * len(batch)
 
 
 def as_number(reply: object) -> int:
