@@ -21,7 +21,7 @@ async def test_the_list_shows_grants_and_refusals(stack, planner, coder):
     assert refused["decision"]["findings"][0]["rule"] == "baseline"
     assert grant.token not in json.dumps(records)
     line = f"{grant.id}  agreed    {planner.name} -> {coder.name}"
-    assert line in stack.cli("audit", "list").stdout
+    assert line in stack.command("audit", "list").stdout
     assert "no decision with the id" in stack.command("audit", "show", "f00", code=2).stderr
 
 

@@ -1,19 +1,16 @@
 """The broker decides exactly as `capneg.decide` does, from the cache or not."""
 
 import copy
-import json
 
 import pytest
 
 import capneg
 from tests.model.generate import scenario
-from tests.support.cases import CASES, assert_as_expected
+from tests.support.cases import CASES, assert_as_expected, every_case
 from tests.support.documents import decision_of
 from tests.support.stack import OPEN_POLICY, running_stack
 from tests.support.sweep import seeds
 
-# Sorted so that the policy changes seldom, and while there are few grants to review.
-BY_POLICY = sorted(CASES, key=lambda case: json.dumps(case["policy"]), reverse=True)
 SEEDS_OF_A_POLICY = seeds(9, full=30)
 DESCRIPTORS_OF_A_PROVIDER = 3
 
@@ -60,16 +57,28 @@ async def test_a_profile_means_what_the_policy_in_force_says(stack_with):
             await planner.negotiate("coder", request, timeout=0.5)
 
 
-async def new_coder(stack):
+async def new_coder(stack, prefix="coder"):
     """Each new descriptor has all of its provider's grants reviewed, so no provider has many."""
-    (name,) = await stack.enrol("coder")
+    (name,) = await stack.enrol(prefix)
     return stack.connect(name)
 
 
-@pytest.mark.parametrize("case", BY_POLICY, ids=[case["name"] for case in BY_POLICY])
+def policy_of_all_cases():
+    """Each case's rules match only its own provider, as a change of policy takes a second."""
+    rules = []
+    for number, case in enumerate(CASES):
+        policy = case["policy"] or OPEN_POLICY
+        assert policy.keys() == {"rules"}
+        for rule in policy["rules"]:
+            match = dict(provider=f"case{number}-*", **rule.get("match", {}))
+            rules.append(rule | {"name": f"case{number}-{rule['name']}", "match": match})
+    return {"rules": rules}
+
+
+@every_case
 async def test_worked_decision(stack_with, case):
-    stack = stack_with(case["policy"] or OPEN_POLICY)
-    async with await new_coder(stack) as coder, stack.connect("planner") as planner:
+    stack, provider = stack_with(policy_of_all_cases()), f"case{CASES.index(case)}"
+    async with await new_coder(stack, provider) as coder, stack.connect("planner") as planner:
         await coder.advertise(case["provider"] | {"agent": coder.name})
         decision = await decision_of(planner.negotiate(coder.name, case["request"]))
     assert_as_expected(decision, case["expect"])

@@ -23,7 +23,8 @@ async def test_the_best_come_first_and_only_the_candidates_are_decided(stack, jo
     offers = [[f"{tool}_old"], [tool], [tool, "a"], [tool, "a", "b"], [tool, "a", "b"], ["a", "b"]]
     providers = [await join("coder") for _ in offers]
     for provider, tools in zip(providers, offers, strict=True):
-        await provider.advertise(offering(provider, *tools))
+        # The short ttl makes for quick heartbeats, which rebuild the index.
+        await provider.advertise(offering(provider, *tools, ttl=4))
     fallback, bare, half, *whole, _ = (provider.name for provider in providers)
     request = {"require": {"tools": tool}, "want": {"tools": ["a", "b"]}}
     request["fallback"] = [{"require": {"tools": f"{tool}_old"}, "want": {}}]

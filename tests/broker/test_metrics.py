@@ -23,7 +23,7 @@ async def test_each_negotiation_is_counted_once_by_its_outcome(stack, planner, w
     await wire.send(wire.negotiation(coder.name, {"agent": wire.name, "ttl": "soon"}))
     await wire.send_frame(b"unsigned\n{}")
     with pytest.raises(capneg.Unavailable):
-        await planner.negotiate("nobody", needing(planner), timeout=2)
+        await planner.negotiate("nobody", needing(planner), timeout=1)
 
     await eventually(lambda: (stack.metrics() - before)[COUNTER, "unavailable"])
     change = stack.metrics() - before

@@ -1,5 +1,6 @@
 """A descriptor stands while its provider is there, and no longer."""
 
+import asyncio
 import contextlib
 
 import pytest
@@ -32,6 +33,7 @@ async def test_a_descriptor_is_kept_fresh_past_its_ttl(stack, planner, coder):
 
 
 async def test_a_provider_advertises_again_after_redis_lost_it(stack, planner, coder):
+    await coder.advertise(offering(coder, "read_file", ttl=3))  # For quicker heartbeats.
     stack.redis().flushall()
     assert (await planner.negotiate(coder.name, needing(planner))).decision.outcome == "agreed"
 
@@ -40,7 +42,7 @@ async def test_absence_is_unavailable_and_is_neither_cached_nor_audited(stack, p
     await planner.negotiate(coder.name, needing(planner))
     await coder.close()
     with pytest.raises(capneg.Unavailable, match=f"{coder.name} is not advertising") as absent:
-        await planner.negotiate(coder.name, needing(planner), timeout=2)
+        await planner.negotiate(coder.name, needing(planner), timeout=1)
     assert absent.value.code == "provider_absent"
     assert absent.value.retry_after > 0
 
@@ -114,9 +116,15 @@ async def test_a_replica_that_falls_silent_stops_limiting_the_others(stack, plan
     await until(is_whole_again)
 
 
-@pytest.mark.parametrize("by", ["advertise", "heartbeat"])
-@pytest.mark.parametrize("planted", ["an invented time", "what Redis once held"])
-async def test_a_writer_to_redis_cannot_have_a_live_replica_dropped(stack, planner, planted, by):
+async def test_a_writer_to_redis_cannot_have_a_live_replica_dropped(stack, planner):
+    """The four cases run together, as each waits out a replica's lifetime."""
+    async with asyncio.TaskGroup() as cases:
+        for planted in ("an invented time", "what Redis once held"):
+            for by in ("advertise", "heartbeat"):
+                cases.create_task(try_to_drop_a_live_replica(stack, planner, planted, by))
+
+
+async def try_to_drop_a_live_replica(stack, planner, planted, by):
     (name,) = await stack.enrol("coder")
     redis = stack.redis()
     async with wire_agent(stack.creds(name)) as coder:
@@ -144,7 +152,7 @@ async def test_a_writer_to_redis_cannot_have_a_live_replica_dropped(stack, plann
                 await advertise(f"wide-{now()}", "a", "b")
             else:
                 await coder.send(coder.message("heartbeat", **wide))
-        assert await tools_for(planner, name) == ("a",)
+        assert await tools_for(planner, name) == ("a",), (planted, by)
 
 
 async def test_a_replica_that_crashed_long_ago_does_not_limit_its_successor(stack, planner):

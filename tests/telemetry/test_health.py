@@ -77,6 +77,7 @@ async def test_a_draining_worker_is_alive_but_not_ready(port):
     assert await both_routes(url) == [WELL, (503, {"worker"})]
 
 
-async def test_a_stuck_event_loop_is_not_alive(port):
+async def test_a_stuck_event_loop_is_not_alive(port, monkeypatch):
+    monkeypatch.setattr("capneg_workers.server.http._CHECK_SECONDS", 0)
     # Asking from the loop's own thread is what blocks it.
     assert probe(port[0] + "healthz") == (503, {"worker"})
