@@ -11,10 +11,9 @@ from prometheus_client import CollectorRegistry
 from capneg._bus import Bus
 from capneg._readers.credentials import read_credentials
 from capneg_schemas.credentials import WorkerCredentials
-from capneg_workers.health import PROBE_INBOX, Health
-from capneg_workers.redis_link import open_redis
-from capneg_workers.store import open_store
-from capneg_workers.web import WebServer
+from capneg_workers.server.http import PROBE_INBOX, Health, WebServer
+from capneg_workers.store.jetstream import open_store
+from capneg_workers.store.redis import open_redis
 from tests.support.proxy import proxy_to
 from tests.support.stack import http_get
 
@@ -46,7 +45,7 @@ async def port(stack):
         await bus.open(replace(worker.bus, url=links["nats"].url), name="test", inbox=PROBE_INBOX)
         parts.push_async_callback(bus.shut)
         access = replace(worker.store, url=links["jetstream"].url)
-        store = await parts.enter_async_context(open_store(access, "test", may_upgrade=False))
+        store = await parts.enter_async_context(open_store(access, "test"))
         redis_url = links["redis"].url.replace("//", f"//:{urlsplit(worker.redis_url).password}@")
         redis = await parts.enter_async_context(open_redis(redis_url))
         health = Health([bus], store, redis.ping, is_draining=lambda: False)
@@ -78,6 +77,7 @@ async def test_a_draining_worker_is_alive_but_not_ready(port):
     assert await both_routes(url) == [WELL, (503, {"worker"})]
 
 
-async def test_a_stuck_event_loop_is_not_alive(port):
+async def test_a_stuck_event_loop_is_not_alive(port, monkeypatch):
+    monkeypatch.setattr("capneg_workers.server.http._CHECK_SECONDS", 0)
     # Asking from the loop's own thread is what blocks it.
     assert probe(port[0] + "healthz") == (503, {"worker"})
