@@ -6,16 +6,15 @@ The names in `__all__` are the whole public interface.
 from typing import TYPE_CHECKING
 
 from capneg._lazy import exports
-from capneg_schemas.errors import Denied, Error, InvalidInput, Rejected, Unavailable
+from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
 
 if TYPE_CHECKING:
     from capneg import manifest
     from capneg._client import Agent, Clearance, Grant, Guard, Inquiry, Lease, Proposal, connect
+    from capneg._load import load
     from capneg._offline import decide
-    from capneg._readers import load
-    from capneg_schemas.decision import Agreement, Change, Decision, Demand, Finding
-    from capneg_schemas.events import Event
-    from capneg_schemas.replies import Match
+    from capneg_schemas.decision import Agreement, Change, Decision, Demand, Finding, Rejected
+    from capneg_schemas.wire import Event, Match
 else:
     __getattr__, __dir__ = exports(
         __name__,
@@ -31,11 +30,17 @@ else:
                 "connect",
             ],
             "capneg._offline": ["decide"],
-            "capneg._readers": ["load"],
+            "capneg._load": ["load"],
             "capneg.manifest": ["manifest"],
-            "capneg_schemas.decision": ["Agreement", "Change", "Decision", "Demand", "Finding"],
-            "capneg_schemas.events": ["Event"],
-            "capneg_schemas.replies": ["Match"],
+            "capneg_schemas.decision": [
+                "Agreement",
+                "Change",
+                "Decision",
+                "Demand",
+                "Finding",
+                "Rejected",
+            ],
+            "capneg_schemas.wire": ["Event", "Match"],
         },
     )
 

@@ -5,7 +5,6 @@ Run tests/traps and tests/hostile before allowing a new minor version of it.
 """
 
 import asyncio
-import contextlib  # SHIM
 import logging
 import random
 import re
@@ -17,7 +16,6 @@ import nats.errors
 import nkeys
 from nats.aio.client import Client, RawCredentials
 from nats.aio.msg import Msg
-from nats.aio.subscription import Subscription  # SHIM
 from nats.protocol.parser import AUTHORIZATION_VIOLATION, Parser
 
 from capneg._tasks import end
@@ -118,13 +116,10 @@ class Bus(Client):
         timeout: float = 0.5,
         old_style: bool = False,
         headers: dict[str, Any] | None = None,
-        meanwhile: Callable[[], object] | None = None,  # SHIM
     ) -> Msg:
         # nats-py would raise too, but keep the request's future for ever.
         if not self.is_connected:
             raise nats.errors.ConnectionReconnectingError
-        if meanwhile:  # SHIM
-            meanwhile()  # SHIM
         task = asyncio.current_task()
         cancellations = task.cancelling() if task else 0
         try:
@@ -145,19 +140,6 @@ class Bus(Client):
         if len(payload) > self.max_payload - _HEADER_ROOM:
             problem = f"{what} takes {len(payload):,} bytes, but NATS carries {self.max_payload:,}"
             raise InvalidInput(problem, code="too_large")
-
-    async def hear(self, on: str, queue: str, to: Callable[[Msg], None]) -> Subscription:  # SHIM
-        async def receive(message: Msg) -> None:  # SHIM
-            to(message)  # SHIM
-
-        return await self.subscribe(on, queue, receive)  # SHIM
-
-    def post(self, subject: str, data: bytes) -> None:  # SHIM
-        with contextlib.suppress(StopIteration):  # SHIM
-            self.publish(subject, data).send(None)  # SHIM
-
-    def write_posted(self) -> None:  # SHIM
-        pass  # SHIM
 
     async def _deliver(
         self, sid: int, subject: bytes, reply: bytes, payload: bytes, headers: bytes

@@ -5,7 +5,7 @@ from typing import Any, Final
 import msgspec
 
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_workers.store import Store
+from capneg_workers import Store
 
 Json = dict[str, Any]
 

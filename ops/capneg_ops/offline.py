@@ -8,12 +8,9 @@ from typing import Final, TypeVar
 from capneg import engine
 from capneg._clock import now_millis
 from capneg._readers import load_as
-from capneg_schemas.convert import convert
 from capneg_schemas.decision import Decision
-from capneg_schemas.documents import Descriptor, Request
+from capneg_schemas.documents import Descriptor, Exact, Moment, Policy, Request, convert
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.fields import Exact, Moment
-from capneg_schemas.policy import Policy
 
 _SUFFIXES: Final = (".json", ".jsonl", ".toml", ".yaml", ".yml")
 
@@ -38,7 +35,9 @@ class OfflineBroker:
         self._provider_labels = provider_labels
         self._read_provider = read_provider
         self._now: int = now_millis() // 1000 if at is None else convert(at, Moment, "--at")
-        self._errand = None if skill is None else engine.Errand(convert(skill, Exact, "--skill"))
+        self._errand = (
+            None if skill is None else engine.ExchangeContext(convert(skill, Exact, "--skill"))
+        )
 
     def request(self, path: str | os.PathLike[str]) -> Request:
         return engine.expand(load_as(path, Request), self._policy, os.fspath(path))

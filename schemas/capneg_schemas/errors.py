@@ -54,11 +54,3 @@ class Denied(Error):
     """A grant does not permit the call."""
 
     code = "denied"
-
-
-def __getattr__(name: str) -> Any:  # SHIM
-    if name != "Rejected":  # SHIM
-        raise AttributeError(name)  # SHIM
-    from capneg_schemas.decision import Rejected  # SHIM
-
-    return Rejected  # SHIM

@@ -12,6 +12,7 @@ from a2a.server.tasks import InMemoryPushNotificationConfigStore, InMemoryTaskSt
 from a2a.types import AgentCard
 from google.protobuf.json_format import ParseDict
 from starlette.responses import Response
+from starlette.routing import request_response
 
 from capneg._gateway import Listener
 
@@ -98,7 +99,7 @@ class SdkAgent:
         routes = create_agent_card_routes(card) + create_jsonrpc_routes(handler, "/rpc", None, True)
         self._routes = {route.path: route.endpoint for route in routes}
         self._running.push_async_callback(handler.aclose)
-        await self._running.enter_async_context(listener.serving(self._handle))
+        await self._running.enter_async_context(listener.serving(request_response(self._handle)))
 
     async def stop(self):
         self.echo.release.set()

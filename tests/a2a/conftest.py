@@ -9,7 +9,7 @@ import pytest_asyncio
 
 from capneg._gateway import Listener, connect_a2a, serve_a2a
 from capneg_schemas.documents import Request, convert
-from capneg_workers.reports import read_reports
+from capneg_workers import read_reports
 from tests.a2a.agent import ANY_PORT, SdkAgent
 from tests.a2a.callers import TEXT, Caller
 from tests.support.waiting import PATIENCE, until

@@ -8,6 +8,7 @@ import socket
 import pytest
 from a2a.compat.v0_3.types import AgentCard as OldCard
 from starlette.responses import JSONResponse, Response
+from starlette.routing import request_response
 
 import capneg
 from capneg._gateway import Listener, serve_a2a
@@ -52,7 +53,7 @@ async def offer_of(pages, path=""):
 
     listener = Listener(ANY_PORT)
     http_client = HttpClient(listener.url + path)
-    async with listener.serving(site):
+    async with listener.serving(request_response(site)):
         try:
             return await A2aUpstream(http_client).refresh(), listener.url
         finally:

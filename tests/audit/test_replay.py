@@ -18,10 +18,15 @@ from msgspec.structs import replace
 
 from capneg_ops.audit.replay import compare
 from capneg_schemas.records import StoredDocument
-from capneg_workers.audit import read_records
-from capneg_workers.log import Entry, Log
-from capneg_workers.replay import NotReplayable, Replayer
-from capneg_workers.store import DOCUMENTS, document_key
+from capneg_workers import (
+    DOCUMENTS,
+    NotReplayable,
+    Replayer,
+    StreamEntry,
+    StreamReader,
+    document_key,
+    read_records,
+)
 from tests.audit.traffic import POLICY, READING, SOON, record_traffic
 from tests.support.commands import command
 from tests.support.processes import CAPNEG, environment
@@ -80,9 +85,9 @@ def test_replay_holds_on_to_no_record(past):
                 gc.collect()
                 held.append(sys.getallocatedblocks())
             another = replace(record, id=f"{number:032x}")
-            yield Entry(number, 0, "", b"\n" + msgspec.json.encode(another))
+            yield StreamEntry(number, 0, "", b"\n" + msgspec.json.encode(another))
 
-    with mock.patch.object(Log, "within", within):
+    with mock.patch.object(StreamReader, "within", within):
         assert ask(past, "replay")["same"] == 50
     # A record that was kept would take dozens of blocks.
     assert held[1] - held[0] < 40 * 10

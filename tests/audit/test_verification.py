@@ -15,13 +15,11 @@ from capneg_ops.admin import replicas
 from capneg_ops.audit.keys import AuditKeys, KnownKey, seal_of
 from capneg_ops.audit.selection import find_record
 from capneg_ops.output import clock_time
-from capneg_schemas.canonical import encode
+from capneg_schemas.encoding import encode
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import BrokerKey, BrokerKeys
 from capneg_schemas.signing import PrivateKey
-from capneg_workers.ledger import as_record, decisions_of
-from capneg_workers.log import Log
-from capneg_workers.store import CONFIG, DECISIONS, REVOCATIONS
+from capneg_workers import CONFIG, DECISIONS, REVOCATIONS, StreamReader, as_record, decisions_of
 from tests.support.commands import command
 from tests.support.documents import needing, offering
 from tests.support.stack import OPEN_POLICY, running_stack
@@ -168,7 +166,7 @@ async def rewritten(stack, rewrite, **config):
     """The stream, made anew from other entries, as someone with the server's files could."""
     async with stack.store() as store:
         jetstream = store.jetstream
-        entries = [entry async for entry in Log(store, DECISIONS).read(">")]
+        entries = [entry async for entry in StreamReader(store, DECISIONS).read(">")]
         original = (await jetstream.stream_info(DECISIONS)).config
 
         async def remake(config, entries):
@@ -261,7 +259,7 @@ def hours_later(hours):
 async def test_records_that_aged_out_are_not_missed(stack, planner, coder):
     await planner.negotiate(coder.name, needing(planner))
     async with stack.store() as store:
-        jetstream, log = store.jetstream, Log(store, DECISIONS)
+        jetstream, log = store.jetstream, StreamReader(store, DECISIONS)
         config = (await jetstream.stream_info(DECISIONS)).config
         await jetstream.update_stream(config.evolve(max_age=1, duplicate_window=1))
 
@@ -382,7 +380,7 @@ async def test_a_full_audit_refuses_loudly_and_drops_nothing(stack, planner, cod
         await refused(planner, coder, "the audit is full")
         assert "the audit is full" in stack.command("audit", "retention", code=3).stderr
         await planner.revoke(grant)
-        assert (await Log(store, DECISIONS).extent()).start == info.state.first_seq
+        assert (await StreamReader(store, DECISIONS).extent()).start == info.state.first_seq
         assert await find_record(store, grant.id)
     logs = "".join(path.read_text() for path in (stack.folder / "logs").glob("worker-*.log"))
     assert "the audit is full" in logs

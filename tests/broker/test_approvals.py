@@ -6,8 +6,7 @@ import json
 import pytest
 
 import capneg
-from capneg_ops.arguments import build_parser
-from capneg_ops.commands import approvals
+from capneg_ops.cli import build_parser
 from tests.support.documents import needing, offering
 from tests.support.guards import denial, verdict
 from tests.support.waiting import until
@@ -40,7 +39,7 @@ def command(stack, capsys):
 
     async def run(name, *words):
         arguments = build_parser(name).parse_args([name, "--dir", str(stack.folder), *words])
-        await asyncio.to_thread(getattr(approvals, name), arguments)
+        await asyncio.to_thread(arguments.handler, arguments)
         printed = capsys.readouterr().out
         return json.loads(printed) if arguments.json else printed
 

@@ -8,7 +8,7 @@ from typing import get_args
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from capneg_schemas.messages import AnyMessage, kind_of
+from capneg_schemas.wire import AnyMessage, kind_of
 from tests.support.documents import needing, offering
 from tests.support.waiting import eventually
 from tests.support.wire import now, publication, wire_agent, write

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 import capneg
-from capneg_ops.control import controlling
-from capneg_schemas.events import Cursor
+from capneg_ops.admin.control import controlling
+from capneg_schemas.wire import Cursor
 from capneg_workers.handlers import events as feed
 from tests.support.documents import decision_of, needing, offering
 from tests.support.waiting import take

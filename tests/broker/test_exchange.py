@@ -5,10 +5,9 @@ import asyncio
 import pytest
 
 import capneg
-from capneg_ops.control import controlling
-from capneg_schemas.canonical import canonical
-from capneg_schemas.convert import convert
-from capneg_schemas.policy import Policy
+from capneg_ops.admin.control import controlling
+from capneg_schemas.documents import Policy, convert
+from capneg_schemas.encoding import canonical
 from capneg_schemas.records import Holds
 from capneg_workers.services.revalidation import CurrentTerms, Revalidator
 from capneg_workers.store.offers import Approvals, Offers

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from capneg._client.channel import _is_flood_notice
-from capneg_schemas.replies import Failed
+from capneg_schemas.wire import Failed
 from capneg_workers.server.intake import FairQueue
 from capneg_workers.services.rate_limits import LocalRateLimiter, Rate
 from tests.support.documents import needing, offering

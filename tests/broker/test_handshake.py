@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 
 import capneg
-from capneg_schemas.handshake import TRANSITIONS, Step
+from capneg_schemas.wire import TRANSITIONS, Step
 from tests.support.documents import needing, offering
 from tests.support.guards import verdict
 from tests.support.waiting import eventually

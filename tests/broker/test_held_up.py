@@ -9,7 +9,7 @@ from nats.aio.msg import Msg
 from opentelemetry.sdk.resources import Resource
 
 import capneg
-from capneg._bus import Bus
+from capneg._nats import Bus
 from capneg._readers.credentials import read_credentials
 from capneg_schemas.credentials import WorkerCredentials
 from capneg_workers.server.http import PROBE_INBOX

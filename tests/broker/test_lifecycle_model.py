@@ -13,9 +13,8 @@ import time
 import pytest
 
 import capneg
-from capneg_ops.control import controlling
-from capneg_schemas.convert import convert
-from capneg_schemas.policy import Policy
+from capneg_ops.admin.control import controlling
+from capneg_schemas.documents import Policy, convert
 from tests.model.lifecycle import CALLS, Dice, World
 from tests.support.stack import running_stack
 from tests.support.waiting import PATIENCE

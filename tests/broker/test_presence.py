@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 import capneg
-from capneg._bus import Bus
+from capneg._nats import Bus
 from capneg._readers.credentials import read_credentials
 from capneg_schemas.credentials import WorkerCredentials
 from capneg_schemas.records import Advertisement

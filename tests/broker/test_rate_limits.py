@@ -9,8 +9,7 @@ from functools import partial
 import pytest
 
 import capneg
-from capneg._client.retry import with_retries
-from capneg._client.retry_budget import RetryBudget
+from capneg._client.retry import RetryBudget, with_retries
 from tests.support.documents import needing, offering
 from tests.support.wire import wire_agent
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import capneg
-from capneg_ops.control import controlling
+from capneg_ops.admin.control import controlling
 from capneg_workers.handlers import grants as grant_handlers
 from tests.support.documents import decision_of, needing, offering
 from tests.support.guards import denial, verdict

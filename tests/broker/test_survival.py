@@ -9,9 +9,8 @@ import signal
 import pytest
 
 import capneg
-from capneg_ops.control import controlling
-from capneg_schemas.convert import convert
-from capneg_schemas.policy import Policy
+from capneg_ops.admin.control import controlling
+from capneg_schemas.documents import Policy, convert
 from capneg_workers.store.jetstream import DECISIONS, REVOCATIONS
 from tests.support.documents import needing, offering
 from tests.support.processes import frozen

@@ -17,7 +17,7 @@ import pytest
 import capneg
 from capneg._client import call_log, shutdown, verifier_of
 from capneg_schemas.signing import PrivateKey
-from capneg_workers.reports import read_reports
+from capneg_workers import read_reports
 from tests.support.documents import needing, offering
 from tests.support.guards import denial, verdict
 from tests.support.waiting import until

@@ -6,7 +6,7 @@ import pytest
 
 from capneg._client.channel import _tells_to_wait
 from capneg._client.retry import hedged
-from capneg_schemas.replies import Bundled, Done, Failed
+from capneg_schemas.wire import Bundled, Done, Failed
 
 GRANTED, REFUSAL = Done(), Failed(error="unavailable", code="rate_limited", message="")
 

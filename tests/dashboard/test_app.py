@@ -7,7 +7,7 @@ import capneg
 from capneg_ops.admin.control import Control
 from capneg_ops.dashboard import lists, negotiations
 from capneg_ops.dashboard.detail import origin
-from capneg_workers import figures
+from capneg_workers import SNAPSHOT_SUBJECT
 from tests.dashboard.support import client_for, read
 from tests.support.documents import decision_of, needing, offering
 from tests.support.processes import CAPNEG, background
@@ -91,7 +91,7 @@ async def test_the_figures_are_those_that_prometheus_gets(stack, client, coder, 
     for tool in ("read_file", "read_file", "missing"):
         await decision_of(planner.negotiate(coder.name, needing(planner, tool)))
     async with stack.store() as store:
-        await store.bus.publish(figures.SUBJECT, b'{"format": 2}')
+        await store.bus.publish(SNAPSHOT_SUBJECT, b'{"format": 2}')
 
     async def agrees():
         scraped = Counter()

@@ -10,7 +10,7 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 import capneg
-from capneg_workers.store import DECISIONS
+from capneg_workers import DECISIONS
 from tests.dashboard.support import MARKUP
 from tests.support.documents import decision_of, needing, offering
 from tests.support.stack import EVERYTHING, running_stack

@@ -2,16 +2,18 @@ import pytest
 from opentelemetry.sdk.resources import Resource
 
 from capneg_ops.dashboard.traffic import RANGES, Traffic, quantile
-from capneg_workers.figures import Figures, Totals
-from capneg_workers.labels import Result
-from capneg_workers.telemetry import Telemetry
+from capneg_workers import MetricsSnapshot, Totals
+from capneg_workers.telemetry.labels import OutcomeLabels
+from capneg_workers.telemetry.metrics import Metrics
 
 START = 900_000
 
 
 def figures(run="a", uptime=1, agreed=0, rejected=0, **more):
     outcomes = {"agreed": agreed, "rejected": rejected}
-    return Figures(run=run, host="host", pid=1, uptime=uptime, totals=Totals(outcomes, **more))
+    return MetricsSnapshot(
+        run=run, host="host", pid=1, uptime=uptime, totals=Totals(outcomes, **more)
+    )
 
 
 def counted(traffic, seconds, span="24h"):
@@ -19,9 +21,9 @@ def counted(traffic, seconds, span="24h"):
 
 
 def test_a_workers_totals_are_its_metrics_summed_over_other_labels():
-    telemetry = Telemetry(Resource({}))
+    telemetry = Metrics(Resource({}))
     for protocol in ("mcp", "a2a"):
-        telemetry.count_negotiation(Result("agreed", "none", "none", protocol))
+        telemetry.count_negotiation(OutcomeLabels("agreed", "none", "none", protocol))
     for seconds in (0.01, 0.011, 100):
         telemetry.record_agreement(exchange=seconds, decision=0)
     totals = telemetry.totals()

@@ -10,11 +10,10 @@ import redis
 from capneg._readers.credentials import read_credentials
 from capneg_ops.stack.network import free_ports, is_free
 from capneg_ops.stack.servers import find_programs
-from capneg_schemas.convert import convert
 from capneg_schemas.credentials import WorkerCredentials
-from capneg_schemas.policy import Policy
-from capneg_workers.json_logs import JsonFormatter, JsonLog
-from capneg_workers.worker import Settings, run_worker
+from capneg_schemas.documents import Policy, convert
+from capneg_workers import WorkerSettings
+from capneg_workers.worker import run_worker
 from tests.support.commands import command
 from tests.support.documents import needing, offering
 from tests.support.processes import background
@@ -86,9 +85,7 @@ class Site(contextlib.ExitStack):
         (port,) = self.ports(1)
         found = read_credentials(self.stack.folder / "worker.creds", WorkerCredentials)
         policy = convert(OPEN_POLICY, Policy, "policy")
-        settings = Settings(
-            found, lambda: found, policy, 128, 512, HOST, port, JsonLog(JsonFormatter())
-        )
+        settings = WorkerSettings(found, lambda: found, policy, 128, 512, HOST, port)
         runner, stopping = asyncio.Runner(loop_factory=asyncio.new_event_loop), asyncio.Event()
         loop, thread = runner.get_loop(), self.enter_context(ThreadPoolExecutor(1))
         ending = self.enter_context(contextlib.ExitStack())

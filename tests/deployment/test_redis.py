@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from capneg import InvalidInput, Unavailable
-from capneg_workers.redis_link import check_redis_url, open_redis
-from capneg_workers.redis_url import read_group
+from capneg_workers import check_redis_url
+from capneg_workers.store.redis import open_redis, read_topology
 from tests.deployment.redis_groups import cluster, sentinel_group
 from tests.deployment.servers import addresses
 
@@ -31,7 +31,7 @@ async def test_an_absent_group_is_unavailable_and_its_passwords_are_not_shown(si
 
 def test_a_url_names_the_servers_and_each_login():
     url = "rediss+sentinel://me:p%2F@a,[::1]:7/main/2?ssl_ca_certs=/ca.pem&sentinel_password=s"
-    hosts, master, options, sentinel_options = read_group(url)
+    hosts, master, options, sentinel_options = read_topology(url)
     tls = {"ssl": True, "ssl_ca_certs": "/ca.pem"}
     assert (hosts, master) == ([("a", 26379), ("::1", 7)], "main")
     assert options == tls | {"username": "me", "password": "p/", "db": 2}

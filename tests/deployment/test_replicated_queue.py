@@ -4,7 +4,7 @@ from unittest import mock
 
 from nats.aio.msg import Msg
 
-from capneg_workers.log import Log
+from capneg_workers import StreamReader
 
 
 async def test_a_pull_gets_the_messages_that_its_end_overtook():
@@ -14,4 +14,4 @@ async def test_a_pull_gets_the_messages_that_its_end_overtook():
     inbox = mock.AsyncMock(**{"next_msg.side_effect": [end, *late]})
     store = mock.MagicMock()
     store.bus = mock.AsyncMock(new_inbox=mock.Mock(), **{"subscribe.return_value": inbox})
-    assert await Log(store, "s").pull("c", 5) == late
+    assert await StreamReader(store, "s").pull("c", 5) == late

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from capneg._bus import Bus
+from capneg._nats import Bus
 from capneg._tasks import end
-from capneg_workers.store import INBOX
+from capneg_workers import INBOX
 from tests.deployment.servers import HOST, stop
 from tests.support.waiting import eventually
 

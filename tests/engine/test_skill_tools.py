@@ -5,8 +5,8 @@ import json
 import pytest
 
 import capneg
-from capneg_ops.arguments import build_parser
-from capneg_ops.commands import check
+from capneg_ops.cli import build_parser
+from capneg_ops.cli.check import run_check
 from tests.test_docs import blocks
 
 OFFER = {
@@ -75,7 +75,7 @@ def test_check_tries_the_manuals_map(tmp_path, capsys):
         (tmp_path / name).write_text(text)
     *documents, rules = (str(tmp_path / name) for name in texts)
     words = ["check", *documents, "--policy", rules]
-    assert check.run(build_parser().parse_args([*words, "--skill", "review"])) == 0
+    assert run_check(build_parser().parse_args([*words, "--skill", "review"])) == 0
     assert "write_file" not in (shown := capsys.readouterr().out)
     assert "read_file" in shown
-    assert check.run(build_parser().parse_args(words)) == 1
+    assert run_check(build_parser().parse_args(words)) == 1

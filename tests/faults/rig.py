@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 import capneg
-from capneg_ops.streams.replicas import set_replicas
+from capneg_ops.admin.replicas import set_replicas
 from tests.deployment.redis_groups import cluster, sentinel_group
 from tests.deployment.servers import HOST, Site, addresses
 from tests.deployment.shared_nats import start_cluster

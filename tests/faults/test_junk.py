@@ -5,8 +5,8 @@ import json
 import pytest
 
 import capneg
-from capneg_ops.control import controlling
-from capneg_schemas.canonical import encode
+from capneg_ops.admin.control import controlling
+from capneg_schemas.encoding import encode
 from capneg_schemas.records import CallBatch, Revocation
 from capneg_workers.store.audit import read_reports
 from capneg_workers.store.grants import notices_of, revocations_of

@@ -2,9 +2,8 @@
 
 import pytest
 
-from capneg_ops.control import controlling
-from capneg_schemas.convert import convert
-from capneg_schemas.policy import Policy
+from capneg_ops.admin.control import controlling
+from capneg_schemas.documents import Policy, convert
 from tests.faults import workload
 from tests.faults.catalogue import FAULTS, faults_on
 from tests.faults.clock_faults import workers_wrong_by

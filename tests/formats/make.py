@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from capneg.manifest import advertise, bind, create_manifest, issue_query
-from capneg_ops.streams.api import on_stream, stream_names
+from capneg_ops.jetstream import on_stream, stream_names
 from tests.formats import story
 from tests.formats.fronts import SECRET_KEY, shown_by_wrap
 from tests.support.commands import command

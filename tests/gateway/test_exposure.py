@@ -6,6 +6,7 @@ import socket
 import httpx
 import pytest
 from starlette.responses import Response
+from starlette.routing import request_response
 
 from capneg._gateway import Listener
 from tests.cli.test_up import self_signed
@@ -50,6 +51,6 @@ async def test_either_kind_of_tls_will_do(address, tmp_path, tls):
     pair = self_signed(tmp_path, "gateway") if tls == "own" else None
     listener = Listener(address, public_url="https://gateway.invalid", tls=pair)
     client = httpx.AsyncClient(verify=False, trust_env=False)
-    async with listener.serving(answer), contextlib.aclosing(client):
+    async with listener.serving(request_response(answer)), contextlib.aclosing(client):
         reply = await client.get(f"{'https' if pair else 'http'}://127.0.0.1:{address[1]}")
     assert reply.text == "ok"

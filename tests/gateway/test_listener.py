@@ -6,6 +6,7 @@ import re
 
 import pytest
 from starlette.responses import Response, StreamingResponse
+from starlette.routing import request_response
 
 from capneg._gateway import Listener
 from tests.support.waiting import PATIENCE
@@ -24,7 +25,7 @@ async def echo(request):
 
 async def answers(data, after_a_request=False):
     listener = Listener(("127.0.0.1", 0))
-    async with listener.serving(echo), asyncio.timeout(PATIENCE):
+    async with listener.serving(request_response(echo)), asyncio.timeout(PATIENCE):
         reader, writer = await asyncio.open_connection("127.0.0.1", listener.port)
         with contextlib.closing(writer):
             if after_a_request:
@@ -98,7 +99,7 @@ async def test_a_stream_ends_when_its_client_leaves_with_a_request_waiting_behin
         return StreamingResponse(pieces())
 
     listener = Listener(("127.0.0.1", 0))
-    async with listener.serving(stream), asyncio.timeout(PATIENCE):
+    async with listener.serving(request_response(stream)), asyncio.timeout(PATIENCE):
         reader, writer = await asyncio.open_connection("127.0.0.1", listener.port)
         with contextlib.closing(writer):
             writer.write(2 * (POST + b"\r\n"))

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import uvloop
+from starlette.routing import request_response
 
 from capneg._gateway.web import EventStream, Listener
 from capneg._upstream import HttpClient, StreamableHttpTransport, read_message, result
@@ -57,7 +58,7 @@ async def test_a_reply_is_passed_on_before_its_stream_ends_and_the_connection_is
     listener = Listener(("127.0.0.1", 0))
     receiver = SimpleNamespace(received=lambda message, _: replies.put_nowait(message))
     transport = StreamableHttpTransport(destination, receiver, "2025-11-25")
-    async with listener.serving(handle), contextlib.AsyncExitStack() as exits:
+    async with listener.serving(request_response(handle)), contextlib.AsyncExitStack() as exits:
         exits.push_async_callback((http := HttpClient(listener.url)).aclose)
         exits.enter_context(mock.patch("capneg._upstream.mcp.http._LINGER_SECONDS", 2 * PATIENCE))
         for number in range(2):

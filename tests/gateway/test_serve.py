@@ -11,7 +11,7 @@ import pytest
 
 from capneg import InvalidInput, Rejected
 from capneg._gateway import web
-from capneg_workers.reports import read_reports
+from capneg_workers import read_reports
 from tests.cli.test_up import self_signed
 from tests.gateway.fronts import ALL_TOOLS, connected, denial, served, stateless
 from tests.gateway.http_mcp import http_mcp

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from capneg._hook.bindings import Bindings
-from capneg_ops.arguments import build_parser
-from capneg_ops.commands.hook import run
+from capneg_ops.cli import build_parser
+from capneg_ops.cli.hook import run_hook
 from tests.hook.support import KEY, event, git
 
 _parser = cache(build_parser)
@@ -69,7 +69,7 @@ def hook(project, monkeypatch, capsys):
         text = json.dumps(event(project, tool, arguments, **members)) if text is None else text
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
         # The deadline ends the process, which here is pytest's.
-        code = run(_parser().parse_args(["hook", "--hook-timeout=50", *map(str, flags)]))
+        code = run_hook(_parser().parse_args(["hook", "--hook-timeout=50", *map(str, flags)]))
         output, reason = capsys.readouterr()
         if output:
             assert (code, reason) == (0, "")

@@ -44,7 +44,7 @@ def test_a_relative_setting_starts_at_the_project(hook, project, monkeypatch):
 
 
 def test_a_crash_blocks(hook, project, monkeypatch):
-    monkeypatch.setattr("capneg._hook.judge", lambda *_: 1 / 0)
+    monkeypatch.setattr("capneg._hook.check_call", lambda *_: 1 / 0)
     assert "(internal)" in hook(narrow(project), *READ)
 
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from capneg._bus import Bus
+from capneg._nats import Bus
 from capneg._readers.credentials import read_credentials
 from capneg_schemas.credentials import WorkerCredentials
 from tests.support.sweep import seeds

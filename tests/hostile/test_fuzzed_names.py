@@ -8,9 +8,9 @@ import pytest
 from packaging.version import Version
 
 from capneg import InvalidInput
-from capneg_schemas import subjects
-from capneg_schemas.events import Cursor
-from capneg_schemas.versions import rank
+from capneg_schemas import wire
+from capneg_schemas.documents import rank
+from capneg_schemas.wire import Cursor
 from capneg_workers.store.redis import check_redis_url, for_display, read_topology
 from tests.support.damage import damaged
 from tests.support.sweep import seeds
@@ -69,9 +69,9 @@ def agent(chance):
 def test_a_subject_names_a_sender_only_if_it_is_exactly_that_senders(chances):
     for chance in chances:
         name = agent(chance)
-        subject = subjects.from_agent(name, "list_keys")
-        assert subjects.sender(subject) == (name, "list_keys")
-        if found := subjects.sender(other := spoiled(subject, chance)):
+        subject = wire.from_agent(name, "list_keys")
+        assert wire.sender(subject) == (name, "list_keys")
+        if found := wire.sender(other := spoiled(subject, chance)):
             assert other.split(".") == ["capneg", "v1", "from", *found]
             assert set("".join(found)) <= TOKEN
 
@@ -80,12 +80,12 @@ def test_a_reply_subject_counts_exactly_as_the_protocol_says(chances):
     for chance in chances:
         name = agent(chance)
         tail = ["x" * chance.choice([1, 22, 64]) for _ in range(chance.randint(0, 4))]
-        sound = ".".join([subjects.inbox(name), *tail])
+        sound = ".".join([wire.inbox(name), *tail])
         for subject in (sound, spoiled(sound, chance), sound.replace(".inbox", "a.inbox")):
             tokens = subject.split(".")
             is_own = tokens[:5] == ["capneg", "v1", "to", name, "inbox"] and 5 < len(tokens) <= 8
             is_plain = all(0 < len(each) <= 64 and set(each) <= TOKEN for each in tokens)
-            assert subjects.is_in_inbox(name, subject) == (is_own and is_plain), subject
+            assert wire.is_in_inbox(name, subject) == (is_own and is_plain), subject
 
 
 def test_a_cursor_reads_back_and_a_damaged_one_is_refused_or_in_range(chances):

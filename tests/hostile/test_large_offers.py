@@ -1,8 +1,7 @@
 """However large a provider makes its offers, they cost a worker little."""
 
 from capneg import engine
-from capneg_schemas.documents import Descriptor, Endpoint, Protocol
-from capneg_schemas.versions import rank
+from capneg_schemas.documents import Descriptor, Endpoint, Protocol, rank
 from capneg_workers.services.verdicts import narrowed
 from tests.support.documents import needing, offering
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import nkeys
 import pytest
 
-from capneg_ops.nats_auth import agent_permissions, new_seed, new_user
+from capneg_ops.admin.nats_auth import agent_permissions, new_seed, new_user
 from tests.support.documents import needing, offering
 from tests.support.waiting import PATIENCE, eventually, until
 from tests.support.wire import decode, publication, wire_agent

@@ -7,12 +7,10 @@ from msgspec import Raw
 import capneg
 from capneg_ops.policy.suggest.evidence import Evidence
 from capneg_ops.policy.suggest.tighten import suggest
-from capneg_schemas.canonical import canonical, encode, plain
-from capneg_schemas.convert import convert
-from capneg_schemas.documents import Descriptor
-from capneg_schemas.messages import Call, Report
-from capneg_schemas.policy import Policy
+from capneg_schemas.documents import Descriptor, Policy, convert
+from capneg_schemas.encoding import canonical, encode, plain
 from capneg_schemas.records import DecisionRecord, Digests
+from capneg_schemas.wire import CallRecord, Report
 
 TIME = 1_800_000_000_000
 
@@ -53,7 +51,9 @@ class Recording:
 
     def report(self, record, *calls, by=None, lost=0, **outcome):
         """Each call is a list of items."""
-        made = tuple(Call(TIME, record.id, record.requester, tuple(c), **outcome) for c in calls)
+        made = tuple(
+            CallRecord(TIME, record.id, record.requester, tuple(c), **outcome) for c in calls
+        )
         envelope = {"v": 1, "broker": "", "nonce": "", "sent": TIME, "deadline": TIME}
         agent = by or record.provider
         self.evidence.add_report(Report(key="", calls=made, lost=lost, agent=agent, **envelope))

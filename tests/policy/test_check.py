@@ -11,9 +11,7 @@ import yaml
 import capneg
 from capneg_ops.policy import check as lint
 from capneg_ops.policy.check.context import meet
-from capneg_schemas.convert import convert
-from capneg_schemas.names import matches
-from capneg_schemas.policy import Policy
+from capneg_schemas.documents import Policy, convert, matches
 from tests.model.generate import Dice
 from tests.support.commands import command
 from tests.support.processes import ROOT

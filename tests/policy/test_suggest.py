@@ -10,9 +10,8 @@ from capneg._hook.call import Call
 from capneg._hook.tools import summary_of
 from capneg_ops.audit.retention import check_policy
 from capneg_ops.policy.suggest.paths import MOST_PATTERNS
-from capneg_schemas.canonical import encode, plain
-from capneg_schemas.convert import convert
-from capneg_schemas.policy import Policy
+from capneg_schemas.documents import Policy, convert
+from capneg_schemas.encoding import encode, plain
 from tests.model.generate import NAMES, SEGMENTS, Dice
 from tests.policy.recording import TIME, Recording
 from tests.support.stack import EVERYTHING, OPEN_POLICY

@@ -11,11 +11,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import capneg
 from capneg._readers.credentials import read_credentials
-from capneg_ops.enrolment import enrol
+from capneg_ops.admin.enrolment import enrol
 from capneg_schemas.credentials import OperatorCredentials
-from capneg_workers.audit import read_records
-from capneg_workers.reports import read_reports
-from capneg_workers.store import open_store
+from capneg_workers import open_store, read_records, read_reports
 from tests.support.commands import command
 from tests.support.processes import CAPNEG, background, cli, is_running
 from tests.support.waiting import wait_for

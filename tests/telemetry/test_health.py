@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
-from capneg._bus import Bus
+from capneg._nats import Bus
 from capneg._readers.credentials import read_credentials
 from capneg_schemas.credentials import WorkerCredentials
 from capneg_workers.server.http import PROBE_INBOX, Health, WebServer

@@ -5,9 +5,7 @@ import re
 import pytest
 from opentelemetry.sdk.resources import Resource
 
-from capneg_schemas.convert import convert
-from capneg_schemas.documents import Request
-from capneg_schemas.policy import Policy
+from capneg_schemas.documents import Policy, Request, convert
 from capneg_workers.telemetry import labels
 from capneg_workers.telemetry.labels import OutcomeLabels
 from capneg_workers.telemetry.metrics import MOST_RESULTS, Metrics

@@ -11,8 +11,7 @@ from nats.js import api
 
 import capneg
 from capneg._nats import Bus
-from capneg_workers.log import Log
-from capneg_workers.store import INBOX
+from capneg_workers import INBOX, StreamReader
 from tests.support.documents import needing, offering
 from tests.support.relay import copy, relay_to
 from tests.support.waiting import PATIENCE, eventually
@@ -156,7 +155,7 @@ async def test_a_reader_whose_consumer_is_deleted_misses_nothing(stack):
             for _ in range(600):
                 await jetstream.publish(subject)
             read, deleted = [], 0
-            async for entry in Log(store, name).read(subject):
+            async for entry in StreamReader(store, name).read(subject):
                 read.append(entry.sequence)
                 if entry.sequence == 100:
                     for consumer in await jetstream.consumers_info(name):

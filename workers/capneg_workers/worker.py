@@ -10,13 +10,13 @@ from typing import Final
 
 import nats.errors
 
-from capneg._bus import Bus
+from capneg._nats import Bus
 from capneg._tasks import end
-from capneg_schemas import subjects
-from capneg_schemas.canonical import encode
+from capneg_schemas import wire
 from capneg_schemas.credentials import BusAccess, WorkerCredentials
+from capneg_schemas.documents import Policy
+from capneg_schemas.encoding import encode
 from capneg_schemas.errors import Error, Unavailable
-from capneg_schemas.policy import Policy
 from capneg_schemas.signing import jwks
 from capneg_workers.constants import DRAIN_SECONDS, MAX_STALE_SECONDS, METRICS_PATH
 from capneg_workers.handlers.discovery import DiscoveryHandler
@@ -57,9 +57,9 @@ _PENDING_MESSAGES: Final = 16_384
 """The most in one subscription's buffer, whose limit in bytes does not count headers."""
 
 _CONNECTIONS: Final = (
-    ("capneg-worker-revocations", subjects.URGENT_QUEUE, ("revocation",)),
-    ("capneg-worker-guards", subjects.URGENT_QUEUE, ("guard",)),
-    ("capneg-worker", subjects.QUEUE, ("negotiation", "provider", "background")),
+    ("capneg-worker-revocations", wire.URGENT_QUEUE, ("revocation",)),
+    ("capneg-worker-guards", wire.URGENT_QUEUE, ("guard",)),
+    ("capneg-worker", wire.QUEUE, ("negotiation", "provider", "background")),
 )
 """Each one's name, queue group and lanes. A flood delays what is behind it on its connection."""
 
@@ -77,7 +77,6 @@ class WorkerSettings:
     backlog: int
     http_host: str
     http_port: int
-    log: object = None  # SHIM
 
 
 async def run_worker(settings: WorkerSettings, stop: asyncio.Event) -> None:
@@ -109,7 +108,9 @@ async def run_worker(settings: WorkerSettings, stop: asyncio.Event) -> None:
         monitored = await enter(connect("capneg-worker-monitor", monitor.start_over))
         await monitor.listen(monitored)
 
-        intake, sweeper = wire(settings, keyring, buses, monitor, store, redis, metrics, tracing)
+        intake, sweeper = assemble(
+            settings, keyring, buses, monitor, store, redis, metrics, tracing
+        )
         background = [
             asyncio.create_task(sweeper.run()),
             asyncio.create_task(_refresh_keys_and_probe_redis(keyring, store, redis)),
@@ -133,7 +134,7 @@ async def run_worker(settings: WorkerSettings, stop: asyncio.Event) -> None:
         _log.info("finishing the work in hand")
 
 
-def wire(
+def assemble(
     settings: WorkerSettings,
     keyring: Keyring,
     buses: Sequence[Bus],
@@ -230,7 +231,7 @@ async def _serving(buses: list[Bus], intake: Intake) -> AsyncIterator[None]:
     """Subscribe. On exit, take no new message, and give the accepted ones time to finish."""
     subscriptions = [
         await bus.subscribe(
-            subjects.from_agent("*", kind),
+            wire.from_agent("*", kind),
             queue,
             intake.accept,
             pending_msgs_limit=_PENDING_MESSAGES,
@@ -262,6 +263,3 @@ async def _first_of(events: list[asyncio.Event], tasks: list[asyncio.Task[None]]
         await end(*waits)
     for task in done:
         task.result()
-
-
-Settings = WorkerSettings  # SHIM

@@ -19,19 +19,25 @@ from capneg._client.provider import Advertiser, Approver, Callbacks, OnQuery
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._client.tokens import unverified_claims
 from capneg._clock import now_millis
-from capneg._readers.credentials import read_credentials
-from capneg._readers.files import read_text
-from capneg_schemas import messages, pem
-from capneg_schemas.convert import convert
+from capneg._readers import read_credentials, read_text
+from capneg_schemas import wire
 from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.decision import Agreement
-from capneg_schemas.documents import Descriptor, Request
+from capneg_schemas.documents import Descriptor, Exact, Request, agent_name, convert
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.events import Cursor, Event
-from capneg_schemas.fields import Exact, agent_name
-from capneg_schemas.messages import MAX_MATCHES, MAX_TIMEOUT_SECONDS, Message
-from capneg_schemas.replies import Done, Found, KeySet, Match, Reply
-from capneg_schemas.signing import PrivateKey, PublicKey, jwks
+from capneg_schemas.signing import PrivateKey, PublicKey, jwks, read_pem_key
+from capneg_schemas.wire import (
+    MAX_MATCHES,
+    MAX_TIMEOUT_SECONDS,
+    Cursor,
+    Done,
+    Event,
+    Found,
+    KeySet,
+    Match,
+    Message,
+    Reply,
+)
 
 R = TypeVar("R", bound=Reply)
 
@@ -78,7 +84,7 @@ class Agent:
         """The broker's public keys as a JWKS. If it is unreachable, those in the credentials."""
         if self._channel.is_open:
             with contextlib.suppress(Unavailable):
-                found = await self._channel.ask(messages.ListKeys, KeySet, min(2, self._timeout))
+                found = await self._channel.ask(wire.ListKeys, KeySet, min(2, self._timeout))
                 return jwks(*map(PublicKey, found.keys))
         return jwks(*self._channel.broker_keys)
 
@@ -132,7 +138,7 @@ class Agent:
         if not (isinstance(limit, int) and 1 <= limit <= MAX_MATCHES):
             raise InvalidInput(f"must be a whole number from 1 to {MAX_MATCHES}", field="limit")
         checked = Raw(own_document(request, Request, self.name).json)
-        found = await self._call(messages.Find, Found, timeout, request=checked, limit=int(limit))
+        found = await self._call(wire.Find, Found, timeout, request=checked, limit=int(limit))
         return list(found.matches)
 
     def lease(self, provider: str, request: Mapping[str, Any]) -> Lease:
@@ -189,7 +195,7 @@ class Agent:
         """End a grant (or the one with that id) that this agent holds, provides or delegated."""
         grant_id = check_grant_id(grant.id if isinstance(grant, Grant) else grant)
         words = "" if reason is None else check_reason(reason)
-        await self._call(messages.Revoke, Done, timeout, grant_id=grant_id, reason=words)
+        await self._call(wire.Revoke, Done, timeout, grant_id=grant_id, reason=words)
 
     def events(self, *, after: str | None = None) -> AsyncGenerator[Event, None]:
         """What happens to this agent's grants from now on, or `after` an event's cursor."""
@@ -268,7 +274,7 @@ async def load_agreement(agent: Agent, grant_id: str) -> Agreement:
 def _private_key(credentials: AgentCredentials, path: str | os.PathLike[str] | None) -> PrivateKey:
     if path is not None:
         text, source = read_text(path)
-        key = PrivateKey(pem.read_key(text, source, "PRIVATE"))
+        key = PrivateKey(read_pem_key(text, source, "PRIVATE"))
         if key.public.text != credentials.public_key:
             problem = f"is not the key that {credentials.name} was enrolled with"
             raise InvalidInput(problem, source=source)

@@ -14,8 +14,7 @@ from capneg._client import shutdown
 from capneg._client.channel import Channel
 from capneg._client.retry import with_retries
 from capneg_schemas.errors import Error, Unavailable
-from capneg_schemas.messages import MAX_CALLS, Call, Report
-from capneg_schemas.replies import Done
+from capneg_schemas.wire import MAX_CALLS, CallRecord, Done, Report
 
 MOST_ITEMS: Final = 16
 LONGEST_ITEM: Final = 1024
@@ -142,7 +141,7 @@ class CallLog:
                     self.lost += len(batch["calls"])
 
     def _next_batch(self) -> dict[str, Any]:
-        calls: list[Call] = []
+        calls: list[CallRecord] = []
         characters = 0
         while self._waiting and len(calls) < MAX_CALLS and characters < _BATCH_CHARACTERS:
             calls.append(_record_of(self._waiting.popleft()))
@@ -151,11 +150,13 @@ class CallLog:
         return {"key": secrets.token_urlsafe(16), "calls": tuple(calls), "lost": lost}
 
 
-def _record_of(checked: CheckedCall) -> Call:
+def _record_of(checked: CheckedCall) -> CallRecord:
     items = [_clip(f"{kind}:{item}", LONGEST_ITEM) for kind, item in checked.items][:MOST_ITEMS]
     caller = None if checked.caller is None else _name_of(checked.caller)
     millis = int(checked.time * 1000)
-    return Call(millis, checked.grant_id, caller, tuple(items), checked.denial, checked.observed)
+    return CallRecord(
+        millis, checked.grant_id, caller, tuple(items), checked.denial, checked.observed
+    )
 
 
 def _name_of(caller: object) -> str:

@@ -20,20 +20,24 @@ from capneg._client.retry import TOLD_TO_WAIT, NoAnswer, RetryBudget, hedged
 from capneg._clock import now_millis
 from capneg._nats import Bus
 from capneg._tasks import end
-from capneg_schemas import subjects
+from capneg_schemas import wire
 from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
-from capneg_schemas.messages import (
+from capneg_schemas.signing import PrivateKey, PublicKey, body_of, encode_quickly
+from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
     MAX_BUNDLED,
     VERSION,
+    AnyPush,
+    AnyReply,
     Bundle,
+    Bundled,
+    Failed,
     Message,
     Negotiate,
+    Reply,
     kind_of,
 )
-from capneg_schemas.replies import AnyPush, AnyReply, Bundled, Failed, Reply
-from capneg_schemas.signing import PrivateKey, PublicKey, body_of, encode_quickly
 
 _DECODER: Final = msgspec.json.Decoder(AnyReply | AnyPush)
 _LARGEST_BUNDLED_REQUEST: Final = 2 << 10
@@ -56,7 +60,7 @@ class Channel:
         self._hedge_budget = RetryBudget()
         self._bundler = _Bundler(self._ask_bundled)
         self._negotiating = 0
-        self._subscribed: set[subjects.Bell] = set()
+        self._subscribed: set[wire.Notification] = set()
         self._bus: Bus | None = None
         self._pid = 0
         self.broker_keys = [PublicKey(text) for text in credentials.broker.keys]
@@ -81,7 +85,7 @@ class Channel:
 
     async def open(self) -> None:
         name, bus = self.name, Bus(on_return=self.notifications.wake_all)
-        await bus.open(self._credentials.bus, name=name, inbox=subjects.inbox(name))
+        await bus.open(self._credentials.bus, name=name, inbox=wire.inbox(name))
         self._bus, self._pid, self._subscribed = bus, os.getpid(), set()
         await self.subscribe_to("bell.handshake")
 
@@ -92,14 +96,14 @@ class Channel:
         if bus:
             await bus.shut()
 
-    async def subscribe_to(self, *topics: subjects.Bell) -> None:
+    async def subscribe_to(self, *topics: wire.Notification) -> None:
         """Pass these to `notifications`, for as long as the channel is open."""
         for topic in set(topics) - self._subscribed:
             self._subscribed.add(topic)
             await self._subscribe(topic, partial(self._notify, topic))
 
     async def listen(
-        self, topic: subjects.Push, kind: type[R], handle: Callable[[R], None], queue: str = ""
+        self, topic: wire.Push, kind: type[R], handle: Callable[[R], None], queue: str = ""
     ) -> "Listener":
         """Call `handle` with each push of that kind that the broker has signed."""
 
@@ -110,17 +114,15 @@ class Channel:
 
         return Listener(await self._subscribe(topic, receive, queue))
 
-    async def _notify(self, topic: subjects.Bell, message: Msg) -> None:
+    async def _notify(self, topic: wire.Notification, message: Msg) -> None:
         self.notifications.wake(topic, message.data.decode("latin-1"))
 
     async def _subscribe(
-        self, topic: subjects.Topic, receive: Callable[[Msg], Awaitable[None]], queue: str = ""
+        self, topic: wire.Topic, receive: Callable[[Msg], Awaitable[None]], queue: str = ""
     ) -> Subscription:
         """A subscription outlasts a reconnection, and may be made during one."""
         try:
-            return await self._opened().subscribe(
-                subjects.to_agent(self.name, topic), queue, receive
-            )
+            return await self._opened().subscribe(wire.to_agent(self.name, topic), queue, receive)
         except (OSError, nats.errors.Error) as error:
             raise NoAnswer(f"NATS is unreachable: {error}", code="bus_unavailable") from None
 
@@ -260,10 +262,12 @@ class Notifications:
     """
 
     def __init__(self) -> None:
-        self._waiting: dict[tuple[subjects.Bell | None, str], set[asyncio.Event]] = defaultdict(set)
+        self._waiting: dict[tuple[wire.Notification | None, str], set[asyncio.Event]] = defaultdict(
+            set
+        )
 
     @contextlib.contextmanager
-    def watch(self, *topics: subjects.Bell, about: str = "") -> Iterator[asyncio.Event]:
+    def watch(self, *topics: wire.Notification, about: str = "") -> Iterator[asyncio.Event]:
         """Yields an event that these topics set, and so do reconnecting and closing."""
         wake = asyncio.Event()
         keys = [(topic, about[:_NOTIFICATION_KEY_LENGTH]) for topic in topics or [None]]
@@ -277,7 +281,7 @@ class Notifications:
                 if not self._waiting[key]:
                     del self._waiting[key]
 
-    def wake(self, topic: subjects.Bell, about: str) -> None:
+    def wake(self, topic: wire.Notification, about: str) -> None:
         for event in self._waiting.get((topic, about[:_NOTIFICATION_KEY_LENGTH]), ()):
             event.set()
 
@@ -347,7 +351,7 @@ class _Bundler:
 
 
 def _subject(message: Message) -> str:
-    return subjects.from_agent(message.agent, kind_of(message))
+    return wire.from_agent(message.agent, kind_of(message))
 
 
 def _tells_to_wait(reply: Reply) -> bool:

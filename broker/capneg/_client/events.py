@@ -12,9 +12,7 @@ from capneg._client.channel import Channel
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._tasks import pause
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.events import Cursor, Event
-from capneg_schemas.messages import Follow
-from capneg_schemas.replies import EventPage
+from capneg_schemas.wire import Cursor, Event, EventPage, Follow
 
 _POLL_SECONDS: Final = (2.5, 3.5)
 _LONGEST_NOTICE_SECONDS: Final = 60

@@ -12,7 +12,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from numbers import Real
-from types import SimpleNamespace  # SHIM
 from typing import Any, Final
 
 import msgspec
@@ -24,11 +23,10 @@ from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._client.revocations import RevocationTracker
 from capneg._client.verification import TokenVerifier, VerifiedGrant, shared_proof_verifier
 from capneg._tasks import end
-from capneg_schemas.canonical import digest, encode
 from capneg_schemas.decision import Agreement, holds
+from capneg_schemas.encoding import digest, encode
 from capneg_schemas.errors import Denied, Error, InvalidInput
-from capneg_schemas.messages import Load
-from capneg_schemas.replies import Loaded
+from capneg_schemas.wire import Load, Loaded
 
 DEFAULT_MAX_SILENCE: Final = 15.0
 """Long enough to outlast the election of a new JetStream leader."""
@@ -71,13 +69,6 @@ class Guard:
 
     def __init__(self, verifier: "GrantVerifier") -> None:
         self._verifier = verifier
-        self._verify = verifier.verify  # SHIM
-        self._confirm = verifier.confirm  # SHIM
-        self._agreement = verifier.agreement  # SHIM
-        self._admit = verifier.admit  # SHIM
-        self._note = verifier.record  # SHIM
-        self._calls = verifier.calls  # SHIM
-        self._watch = SimpleNamespace(_listening=verifier.revocations._listener)  # SHIM
 
     @property
     def closed(self) -> bool:

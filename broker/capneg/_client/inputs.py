@@ -4,11 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from capneg_schemas.canonical import Canonical, canonical
-from capneg_schemas.convert import convert
-from capneg_schemas.documents import Descriptor, Request, check_author
+from capneg_schemas.documents import Descriptor, Request, check_author, convert
+from capneg_schemas.encoding import Canonical, canonical
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.messages import ID, MAX_REASON_LENGTH, MAX_TIMEOUT_SECONDS
+from capneg_schemas.wire import ID, MAX_REASON_LENGTH, MAX_TIMEOUT_SECONDS
 
 _Document = TypeVar("_Document", Descriptor, Request)
 

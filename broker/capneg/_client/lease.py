@@ -14,10 +14,10 @@ from capneg._client.negotiation import Grant, Negotiation
 from capneg._client.retry import TOLD_TO_WAIT, with_retries
 from capneg._clock import now_millis
 from capneg._tasks import end, pause
-from capneg_schemas.errors import Denied, Error, InvalidInput, Rejected, Unavailable
-from capneg_schemas.events import ORDERED, Event
-from capneg_schemas.messages import Revoke
-from capneg_schemas.replies import Done
+from capneg_schemas.decision import Rejected
+from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
+from capneg_schemas.records import ORDERED
+from capneg_schemas.wire import Done, Event, Revoke
 
 _RENEWAL_POINT: Final = (0.5, 0.7)
 _JITTER_SECONDS: Final = 0.3

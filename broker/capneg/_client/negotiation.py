@@ -14,13 +14,23 @@ from capneg._client.channel import Channel
 from capneg._client.inputs import check_reason, check_texts, check_timeout
 from capneg._client.retry import NoAnswer, with_retries
 from capneg._clock import now_millis
-from capneg_schemas.decision import Decision
-from capneg_schemas.errors import Error, InvalidInput, Rejected, Unavailable
+from capneg_schemas.decision import Decision, Rejected
+from capneg_schemas.errors import Error, InvalidInput, Unavailable
 from capneg_schemas.grant import sign_proof
-from capneg_schemas.headers import AFTER, MAX_TRACE_STATE, TRACE_STATE
-from capneg_schemas.messages import Bind, Decline, GiveUp, Negotiate, Query, kind_of
-from capneg_schemas.replies import Decided, Proposed
 from capneg_schemas.signing import PrivateKey
+from capneg_schemas.wire import (
+    AFTER,
+    MAX_TRACE_STATE,
+    TRACE_STATE,
+    Bind,
+    Decided,
+    Decline,
+    GiveUp,
+    Negotiate,
+    Proposed,
+    Query,
+    kind_of,
+)
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context

@@ -18,24 +18,26 @@ from capneg._client.inputs import own_document
 from capneg._client.retry import with_retries
 from capneg._clock import now_millis
 from capneg._tasks import end
-from capneg_schemas.canonical import Canonical, plain
 from capneg_schemas.decision import Decision
 from capneg_schemas.documents import Descriptor
+from capneg_schemas.encoding import Canonical, plain
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
-from capneg_schemas.messages import (
+from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
     MAX_REASON_LENGTH,
     Advertise,
     Answer,
     Approve,
+    Consult,
+    Done,
     Heartbeat,
     Message,
+    Push,
     Refuse,
+    Standing,
     Withdraw,
     presence_seconds,
 )
-from capneg_schemas.replies import Consult, Done, Standing
-from capneg_schemas.subjects import Push
 
 _QUEUE_GROUP: Final = "replicas"
 _MAX_OPEN_QUESTIONS: Final = 4096

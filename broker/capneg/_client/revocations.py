@@ -15,9 +15,8 @@ from capneg._client.channel import Channel, Listener
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._tasks import end, pause
 from capneg_schemas.errors import Error
-from capneg_schemas.messages import Confirm
-from capneg_schemas.replies import RevocationList, RevocationNews, Revoked
 from capneg_schemas.signing import PublicKey
+from capneg_schemas.wire import Confirm, RevocationList, RevocationNews, Revoked
 
 _LONGEST_INTERVAL_SECONDS: Final = 3.0
 _KEEP_PAST_EXPIRY_SECONDS: Final = 60

@@ -5,7 +5,7 @@ from typing import Final, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from capneg_schemas.canonical import UNREADABLE
+from capneg_schemas.encoding import UNREADABLE
 from capneg_schemas.errors import Denied, InvalidInput
 from capneg_schemas.grant import MAX_TOKEN_LENGTH, Claims
 from capneg_schemas.signing import PublicKey, from_base64

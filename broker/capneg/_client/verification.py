@@ -20,8 +20,8 @@ from cachetools import TLRUCache
 from msgspec import UNSET, Meta, UnsetType
 
 from capneg._client.tokens import Jws, verified_claims
-from capneg_schemas.canonical import digest, encode
 from capneg_schemas.decision import Agreement
+from capneg_schemas.encoding import digest, encode
 from capneg_schemas.errors import Denied
 from capneg_schemas.grant import LONGEST_LIFE, Claims, proof_target
 from capneg_schemas.signing import PublicKey, to_base64

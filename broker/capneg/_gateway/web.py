@@ -21,7 +21,7 @@ from typing import Final
 import uvicorn
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
-from starlette.routing import Route, Router, request_response
+from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from capneg._tasks import end
@@ -90,18 +90,16 @@ class Listener:
             )
             raise InvalidInput(problem, field="--listen", code="usage")
 
-    def serving(self, handler: Handler) -> contextlib.AbstractAsyncContextManager[None]:
-        """Give every request to one handler, while the block lasts."""
-        return self._running(request_response(handler))
-
     def routing(
         self, routes: Sequence[Route], otherwise: Response
     ) -> contextlib.AbstractAsyncContextManager[None]:
         """Serve the routes while the block lasts. Any other path or method gets `otherwise`."""
-        return self._running(Router([*routes, Route("/{path:path}", otherwise)]))
+        return self.serving(Router([*routes, Route("/{path:path}", otherwise)]))
 
     @contextlib.asynccontextmanager
-    async def _running(self, app: ASGIApp) -> AsyncIterator[None]:
+    async def serving(self, app: ASGIApp) -> AsyncIterator[None]:
+        """Run the application while the block lasts."""
+
         async def application(scope: Scope, receive: Receive, send: Send) -> None:
             # uvicorn would log a traceback for a client that leaves, and for each one at shutdown.
             with contextlib.suppress(ClientDisconnect, asyncio.CancelledError):

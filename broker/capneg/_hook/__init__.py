@@ -4,6 +4,4 @@ from capneg._hook.call import read_call
 from capneg._hook.check import check_call
 from capneg._hook.settings import Settings, is_content
 
-__all__ = ["Settings", "check_call", "is_content", "judge", "read_call"]
-
-judge = check_call  # SHIM
+__all__ = ["Settings", "check_call", "is_content", "read_call"]

@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 
 from capneg._hook.authority import Authority
-from capneg._readers.files import read_text
-from capneg._readers.json_text import parse_json_file
-from capneg.manifest import Negotiation
-from capneg.manifest._scope import paths_of
+from capneg._readers import parse_json_file, read_text
+from capneg.manifest import Negotiation, paths_of
 from capneg_schemas.decision import AgreedScope
 from capneg_schemas.errors import Denied, Error, InvalidInput
 

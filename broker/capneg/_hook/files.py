@@ -2,10 +2,7 @@
 
 from collections.abc import Callable
 
-from capneg._paths.checker import absolute
-from capneg._paths.files import Files
-from capneg._paths.instructions import Content
-from capneg._paths.protected import Protected
+from capneg._paths import Content, Files, Protected, absolute
 from capneg_schemas.decision import AgreedScope
 from capneg_schemas.documents import Access
 from capneg_schemas.errors import Denied

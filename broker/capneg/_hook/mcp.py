@@ -5,10 +5,16 @@ from pathlib import Path
 
 from capneg._hook.call import ToolCall
 from capneg._hook.settings import Settings
-from capneg._paths.arguments import check_paths, unmapped, unmapped_denial
-from capneg._paths.files import Files, file_path
-from capneg._paths.free_text import Schema
-from capneg._paths.maps import PathMap, read_path_map
+from capneg._paths import (
+    Files,
+    PathMap,
+    Schema,
+    check_paths,
+    file_path,
+    read_path_map,
+    unmapped,
+    unmapped_denial,
+)
 from capneg_schemas.errors import Denied
 
 

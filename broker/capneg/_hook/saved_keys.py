@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from capneg._client import verified_claims
 from capneg._hook.authority import Authority
 from capneg._hook.settings import is_content
-from capneg._readers.files import read_text
-from capneg._readers.json_text import parse_json_file
+from capneg._readers import parse_json_file, read_text
 from capneg_schemas.errors import Denied, InvalidInput
 from capneg_schemas.grant import LONGEST_LIFE
 from capneg_schemas.signing import PublicKey

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final
 
-from capneg._paths.protected import Protected
+from capneg._paths import Protected
 from capneg_schemas.errors import InvalidInput
 
 _TOKEN_START: Final = "eyJ"

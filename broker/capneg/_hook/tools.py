@@ -13,11 +13,9 @@ from capneg._hook.authority import Authority
 from capneg._hook.call import ToolCall
 from capneg._hook.files import ProjectFiles
 from capneg._hook.settings import Settings
-from capneg._paths.checker import TreeDenied, absolute
-from capneg._paths.free_text import Schema, with_free_text
-from capneg._paths.instructions import text_on_disk
+from capneg._paths import Schema, TreeDenied, absolute, text_on_disk, with_free_text
 from capneg_schemas.errors import Denied
-from capneg_schemas.scopes.braces import expand
+from capneg_schemas.scopes import expand_braces
 
 OWN_SKILL: Final = "capneg:within-a-grant"
 
@@ -100,7 +98,7 @@ def _glob(call: ToolCall, argument: str, files: ProjectFiles) -> None:
 
 def _stays_beneath(pattern: str) -> bool:
     try:
-        alternatives = expand(pattern)
+        alternatives = expand_braces(pattern)
     except ValueError:
         return False
     return pattern == pattern.strip() and not any(

@@ -1,1 +1,88 @@
-"""Hold the paths of a call to a scope, on this disk. The gateways and the hook share it."""
+"""Check the paths of a call against a scope and this disk, for the gateways and the hook.
+
+Each name loads its module on first use: the hook starts for every call, and most need no map.
+"""
+
+from typing import TYPE_CHECKING
+
+from capneg._lazy import exports
+
+if TYPE_CHECKING:
+    from capneg._paths.arguments import check_paths, is_brief, unmapped, unmapped_denial
+    from capneg._paths.checker import PathChecker, TreeDenied, absolute
+    from capneg._paths.draft import draft_map
+    from capneg._paths.files import Files, file_path
+    from capneg._paths.free_text import Schema, may_be_path, schemas_of, with_free_text
+    from capneg._paths.history import GitFailed, History, run_git
+    from capneg._paths.instructions import Content, text_on_disk
+    from capneg._paths.maps import (
+        Entry,
+        PathMap,
+        check_fit,
+        lacks_text,
+        named_by,
+        path_arguments,
+        read_path_map,
+        shipped_map,
+    )
+    from capneg._paths.protected import Protected, fixed_start
+    from capneg._paths.registry import registered, state_folder
+else:
+    __getattr__, __dir__ = exports(
+        __name__,
+        {
+            "capneg._paths.arguments": ["check_paths", "is_brief", "unmapped", "unmapped_denial"],
+            "capneg._paths.checker": ["PathChecker", "TreeDenied", "absolute"],
+            "capneg._paths.draft": ["draft_map"],
+            "capneg._paths.files": ["Files", "file_path"],
+            "capneg._paths.free_text": ["Schema", "may_be_path", "schemas_of", "with_free_text"],
+            "capneg._paths.history": ["GitFailed", "History", "run_git"],
+            "capneg._paths.instructions": ["Content", "text_on_disk"],
+            "capneg._paths.maps": [
+                "Entry",
+                "PathMap",
+                "check_fit",
+                "lacks_text",
+                "named_by",
+                "path_arguments",
+                "read_path_map",
+                "shipped_map",
+            ],
+            "capneg._paths.protected": ["Protected", "fixed_start"],
+            "capneg._paths.registry": ["registered", "state_folder"],
+        },
+    )
+
+__all__ = [
+    "Content",
+    "Entry",
+    "Files",
+    "GitFailed",
+    "History",
+    "PathChecker",
+    "PathMap",
+    "Protected",
+    "Schema",
+    "TreeDenied",
+    "absolute",
+    "check_fit",
+    "check_paths",
+    "draft_map",
+    "file_path",
+    "fixed_start",
+    "is_brief",
+    "lacks_text",
+    "may_be_path",
+    "named_by",
+    "path_arguments",
+    "read_path_map",
+    "registered",
+    "run_git",
+    "schemas_of",
+    "shipped_map",
+    "state_folder",
+    "text_on_disk",
+    "unmapped",
+    "unmapped_denial",
+    "with_free_text",
+]

@@ -14,13 +14,10 @@ from pathlib import Path
 from typing import Final
 
 from capneg._paths.history import History, is_work_tree
-from capneg_schemas.budget import Budget, TooComplex
 from capneg_schemas.decision import AgreedScope, PathSet
 from capneg_schemas.documents import Access
 from capneg_schemas.errors import Denied
-from capneg_schemas.scopes import escape
-from capneg_schemas.scopes.algebra import Algebra
-from capneg_schemas.scopes.paths import normalise
+from capneg_schemas.scopes import Algebra, Budget, TooComplex, escape, normalise
 
 MAX_ENTRIES: Final = 100_000
 _MAX_LENGTH: Final = 4096

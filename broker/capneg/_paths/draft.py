@@ -29,7 +29,7 @@ _PROSE: Final = {"body", "comment", "content", "description", "message", "subjec
 _DEEPEST: Final = 4
 
 
-def draft(schemas: Mapping[str, Schema], shipped: Mapping[str, Entry]) -> str:
+def draft_map(schemas: Mapping[str, Schema], shipped: Mapping[str, Entry]) -> str:
     """As YAML. The entries in `shipped` are known, and need no guess."""
     lines = [_HEADER if schemas else "tools: {}"]
     for tool, schema in sorted(schemas.items()):

@@ -19,7 +19,7 @@ from capneg._paths.history import Link
 from capneg._paths.protected import OF_PROCESSES
 from capneg_schemas.decision import AgreedScope, PathSet
 from capneg_schemas.errors import Denied
-from capneg_schemas.scopes.paths import normalise
+from capneg_schemas.scopes import normalise
 
 _NAMES: Final = ("CLAUDE.md", "CLAUDE.local.md", "AGENTS.md")
 _FOLDED_NAMES: Final = frozenset(name.casefold() for name in _NAMES)

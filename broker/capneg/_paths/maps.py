@@ -10,10 +10,8 @@ from typing import Annotated, Final, Literal
 from msgspec import field
 
 from capneg._paths.free_text import Schema
-from capneg._readers.files import read_text
-from capneg._readers.syntax import parse
-from capneg_schemas.convert import Prepare, convert
-from capneg_schemas.documents import Part
+from capneg._readers import parse, read_text
+from capneg_schemas.documents import Part, Prepare, convert
 from capneg_schemas.errors import InvalidInput
 
 Extent = Literal["path", "tree", "history"]

@@ -18,8 +18,7 @@ from capneg._paths.history import is_git_store
 from capneg._paths.registry import OwnFiles, running, state_folder
 from capneg_schemas.decision import AgreedScope, PathSet
 from capneg_schemas.errors import Denied
-from capneg_schemas.scopes import escape
-from capneg_schemas.scopes.paths import is_forbidden
+from capneg_schemas.scopes import escape, is_forbidden
 
 # What a path there names depends on the process, and one of them holds the environment.
 OF_PROCESSES: Final = ("/proc", "/dev")

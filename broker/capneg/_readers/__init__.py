@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING
 from capneg._lazy import exports
 
 if TYPE_CHECKING:
-    from capneg._load import load as load  # SHIM
-    from capneg._load import load_provider as load_provider  # SHIM
     from capneg._readers.a2a_card import card_skills, extension_entries, members, read_card
     from capneg._readers.credentials import VARIABLE, read_credentials
     from capneg._readers.documents import (
@@ -58,7 +56,6 @@ else:
     __getattr__, __dir__ = exports(
         __name__,
         {
-            "capneg._load": ["load", "load_provider"],  # SHIM
             "capneg._readers.a2a_card": [
                 "card_skills",
                 "extension_entries",

@@ -32,6 +32,3 @@ def read_events(lines: Iterable[str]) -> Iterator[ServerSentEvent]:
             name, data = "message", []
     if any(data):
         yield ServerSentEvent(name, "\n".join(data), start)
-
-
-Event = ServerSentEvent  # SHIM

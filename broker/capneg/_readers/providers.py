@@ -76,6 +76,3 @@ def captured_messages(text: str, origin: Origin) -> list[Any]:
             place = f"{origin.source}: the event at line {event.line}"
             messages += parse_json_values(event.data, place)
     return messages
-
-
-Reading = ReadOptions  # SHIM

@@ -85,5 +85,3 @@ __all__ = [
     "unapproved",
     "visible_part",
 ]
-
-Errand = ExchangeContext  # SHIM

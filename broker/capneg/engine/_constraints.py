@@ -229,6 +229,3 @@ class ChoiceProblem:
             holds = [value == term.value for value in self._options[term.name]]
         self._tier.budget.spend(len(holds) // 4)
         return variable, sum(1 << index for index, held in enumerate(holds) if held)
-
-
-clauses = clauses_of  # SHIM

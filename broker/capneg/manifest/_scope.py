@@ -311,6 +311,3 @@ class ScopeComparer:
                 "use fewer or simpler ones",
                 code="too_complex",
             ) from None
-
-
-__all__ = ["ACCESSES"]  # SHIM

@@ -8,7 +8,7 @@ from typing import IO, Final
 
 from msgspec import Struct
 
-from capneg._bus import Bus
+from capneg._nats import Bus
 from capneg_ops.admin.replicas import check_replicas
 from capneg_ops.jetstream import (
     API_TIMEOUT_SECONDS,
@@ -18,11 +18,10 @@ from capneg_ops.jetstream import (
     on_stream,
     stream_names,
 )
-from capneg_schemas.canonical import encode
 from capneg_schemas.credentials import BusAccess
+from capneg_schemas.encoding import Stored, decode_stored, encode
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.stored import Stored, decode_stored
-from capneg_workers.store import DECISIONS, INBOX, REVOCATIONS, Store
+from capneg_workers import DECISIONS, INBOX, REVOCATIONS, Store
 
 _MANIFEST: Final = "manifest.json"
 _CHUNK: Final = 128 << 10

@@ -16,18 +16,30 @@ from capneg import engine
 from capneg._clock import now_millis
 from capneg_ops.audit.retention import check_policy, kept_for
 from capneg_schemas.credentials import OperatorCredentials
+from capneg_schemas.documents import Policy
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.policy import Policy
 from capneg_schemas.records import DecisionRecord, Enrolment, Hold, Holds, Revocation, Roster
-from capneg_workers import store as names
-from capneg_workers.approvals import Approvals
-from capneg_workers.leases import LEASE_SECONDS
-from capneg_workers.ledger import ANY, Ledger, as_revocation, revocations_of
-from capneg_workers.log import latest_values
-from capneg_workers.offers import NoOffer, Offers
-from capneg_workers.registry import Registry
-from capneg_workers.room import Room
-from capneg_workers.store import AGENTS, ROSTERS, Store, open_store
+from capneg_workers import (
+    AGENTS,
+    ANY,
+    CONFIG,
+    MAX_STALE_SECONDS,
+    REVOCATIONS,
+    ROSTERS,
+    SWEEPERS,
+    Approvals,
+    AuditCapacity,
+    Ledger,
+    NoOffer,
+    Offers,
+    Registry,
+    Store,
+    as_revocation,
+    latest_values,
+    open_store,
+    revocations_of,
+    stream_of,
+)
 
 _ToolChange = Literal["new", "changed", "unpinned"]
 
@@ -70,7 +82,7 @@ class Control:
         self._approvals = Approvals(store)
 
     async def set_policy(self, policy: Policy) -> tuple[str, Effect]:
-        check_policy(policy, kept_for(await Room.of(self.store)))
+        check_policy(policy, kept_for(await AuditCapacity.of(self.store)))
         before = await self.ledger.revocations.last_sequence()
         digest = await self.registry.set_policy(policy)
         effect = await self._effect(before, waits_for_caches=True)
@@ -112,34 +124,32 @@ class Control:
             state = f"blocked from {provider}" if provider else "suspended"
             raise InvalidInput(f"{agent} is not {state}", code="not_found")
         await self.registry.edit_holds(lambda held: Holds(_without(held, agent, provider)))
-        await asyncio.sleep(LEASE_SECONDS)
+        await asyncio.sleep(MAX_STALE_SECONDS)
 
     async def remove(self, agent: str, reason: str) -> Effect:
         """The hold is never lifted, so that it also revokes a grant that was being issued."""
         effect = await self.hold(agent, None, reason)
         await self.store.edit(
-            names.AGENTS,
+            AGENTS,
             agent,
             Enrolment,
             lambda held: held and replace(held, removed_at=held.removed_at or int(time.time())),
         )
-        await asyncio.sleep(LEASE_SECONDS)
+        await asyncio.sleep(MAX_STALE_SECONDS)
         return effect
 
     async def pending_approvals(self, provider: str | None = None) -> list[PendingApproval]:
         """Of one provider or of all, each by its latest offer, whether or not it is present."""
         if provider:
             await self.enrolment(provider)
-        providers = (
-            [provider] if provider else await latest_values(self.store, names.ROSTERS, Roster)
-        )
+        providers = [provider] if provider else await latest_values(self.store, ROSTERS, Roster)
         return [each for name in sorted(providers) for each in await self._pending_of(name)]
 
     async def approve(self, provider: str, chosen: Sequence[PendingApproval]) -> None:
         """Approve exactly these digests, even if the provider has advertised others since."""
         if chosen:
             await self._approvals.approve(provider, {each.tool: each.digest for each in chosen})
-            await asyncio.sleep(LEASE_SECONDS)
+            await asyncio.sleep(MAX_STALE_SECONDS)
 
     async def enrolment(self, agent: str) -> Enrolment:
         if found := await self.registry.enrolment(agent):
@@ -168,9 +178,9 @@ class Control:
         """Wait for the workers to follow a change up, and list the revocations after `before`."""
         is_settled = True
         if waits_for_caches:
-            swept = self._queue_drains(names.stream_of(names.CONFIG))
-            is_settled, _ = await asyncio.gather(swept, asyncio.sleep(LEASE_SECONDS))
-        is_settled = is_settled and await self._queue_drains(names.REVOCATIONS)
+            swept = self._queue_drains(stream_of(CONFIG))
+            is_settled, _ = await asyncio.gather(swept, asyncio.sleep(MAX_STALE_SECONDS))
+        is_settled = is_settled and await self._queue_drains(REVOCATIONS)
         entries = self.ledger.revocations.read(revocations_of(ANY, ANY), before)
         return Effect([as_revocation(entry) async for entry in entries], is_settled)
 
@@ -181,7 +191,7 @@ class Control:
         with self.store.reaching():
             last = (await jetstream.stream_info(stream)).state.last_seq
             while time.monotonic() < min(started + _LONGEST_WAIT, last_seen + _WAIT_FOR_A_WORKER):
-                queue = await jetstream.consumer_info(stream, names.SWEEPERS)
+                queue = await jetstream.consumer_info(stream, SWEEPERS)
                 done = queue.ack_floor.stream_seq if queue.ack_floor else 0
                 if done >= last or not (queue.num_pending or queue.num_ack_pending):
                     return True

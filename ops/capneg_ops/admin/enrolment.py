@@ -11,9 +11,7 @@ from capneg_schemas.credentials import AgentCredentials, BrokerIdentity, Operato
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.records import BrokerKeys, Enrolment
 from capneg_schemas.signing import PrivateKey
-from capneg_workers.keyring import KEYS
-from capneg_workers.registry import Registry
-from capneg_workers.store import CONFIG, Store, open_store
+from capneg_workers import CONFIG, KEYS, Registry, Store, open_store
 
 
 async def enrol(

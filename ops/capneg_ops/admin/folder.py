@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capneg._files import write_json, write_private
-from capneg._readers.credentials import read_credentials
+from capneg._readers import read_credentials
 from capneg_ops.admin import nats_auth
 from capneg_schemas.credentials import (
     BrokerIdentity,
@@ -19,9 +19,9 @@ from capneg_schemas.credentials import (
     OperatorCredentials,
     WorkerCredentials,
 )
+from capneg_schemas.encoding import Stored, decode_stored
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.signing import PrivateKey, PublicKey, jwks
-from capneg_schemas.stored import Stored, decode_stored
 
 
 class Ports(Struct, frozen=True):

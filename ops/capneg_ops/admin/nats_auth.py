@@ -14,11 +14,11 @@ from typing import Any, Final, Literal
 
 import nkeys
 
-from capneg_schemas.canonical import encode
 from capneg_schemas.credentials import BusAccess
+from capneg_schemas.encoding import encode
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.signing import to_base64
-from capneg_workers import store
+from capneg_workers import AGENTS, INBOX
 
 Permissions = dict[str, dict[str, list[str]]]
 
@@ -39,13 +39,13 @@ ANSWERING: Final[Permissions] = {
 WORKER_STORE: Final[Permissions] = {
     "pub": {
         "allow": ["$JS.>", "$KV.>", "capneg-store.>"],
-        "deny": [*_REWRITING_HISTORY, f"$KV.{store.AGENTS}.>"],
+        "deny": [*_REWRITING_HISTORY, f"$KV.{AGENTS}.>"],
     },
-    "sub": {"allow": [f"{store.INBOX}.>"]},
+    "sub": {"allow": [f"{INBOX}.>"]},
 }
 OPERATOR: Final[Permissions] = {
     "pub": {"allow": ["$JS.>", "$KV.>", "capneg-store.>"]},
-    "sub": {"allow": [f"{store.INBOX}.>", "capneg.*.all.>"]},
+    "sub": {"allow": [f"{INBOX}.>", "capneg.*.all.>"]},
 }
 
 

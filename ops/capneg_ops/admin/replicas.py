@@ -10,8 +10,7 @@ from nats.js.api import ConsumerConfig
 
 from capneg_ops.jetstream import on_stream, stream_names
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_workers.log import Log
-from capneg_workers.store import NOTICES, PATIENCE_SECONDS, Store
+from capneg_workers import NOTICES, STORE_TIMEOUT_SECONDS, Store, StreamReader
 
 _log = logging.getLogger("capneg")
 
@@ -119,11 +118,11 @@ async def _is_placed(store: Store, name: str, count: int) -> bool:
 async def _is_serving(store: Store, count: int) -> bool:
     """NATS calls replicas current while it still drops requests for want of a leader."""
     with contextlib.suppress(Unavailable, TimeoutError):
-        async with asyncio.timeout(2 * PATIENCE_SECONDS):
+        async with asyncio.timeout(2 * STORE_TIMEOUT_SECONDS):
             found = await stream_statuses(store)
-            await store.prepare(may_upgrade=False)
+            await store.prepare()
             for each in found:
-                await Log(store, each.stream).at(1)
+                await StreamReader(store, each.stream).at(1)
             return all(each.current == count for each in found)
     return False
 

@@ -9,7 +9,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from capneg._files import write_json
-from capneg._readers.credentials import read_credentials
+from capneg._readers import read_credentials
 from capneg_ops.admin import nats_auth
 from capneg_ops.admin.control import Control
 from capneg_ops.admin.enrolment import broker_identity, new_credentials
@@ -24,9 +24,7 @@ from capneg_schemas.credentials import (
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import BrokerKey, BrokerKeys, Enrolment
 from capneg_schemas.signing import PrivateKey
-from capneg_workers.keyring import KEYS
-from capneg_workers.leases import LEASE_SECONDS
-from capneg_workers.store import AGENTS, CONFIG
+from capneg_workers import AGENTS, CONFIG, KEYS, MAX_STALE_SECONDS
 
 _EARLIER_KEYS_KEPT: Final = 4
 
@@ -64,7 +62,7 @@ async def rotate_agent(
     write_json(pending, credentials)
     await control.store.edit(AGENTS, name, Enrolment, rotated)
     pending.replace(path)
-    await asyncio.sleep(LEASE_SECONDS)
+    await asyncio.sleep(MAX_STALE_SECONDS)
 
 
 def _keys_in(path: Path, successor: AgentCredentials) -> tuple[str, ...]:
@@ -89,7 +87,7 @@ async def add_broker_key(control: Control, folder: Folder, delay: int) -> Broker
         return BrokerKeys((*keys, BrokerKey(later[-1], int(time.time()) + delay)))
 
     stored, _ = await control.store.edit(CONFIG, KEYS, BrokerKeys, extended)
-    await asyncio.sleep(2 * LEASE_SECONDS)
+    await asyncio.sleep(2 * MAX_STALE_SECONDS)
     return (stored or extended(None)).keys[-1]
 
 
@@ -118,7 +116,7 @@ async def retire_broker_keys(control: Control, folder: Folder, *, force: bool) -
         control, folder, [KnownKey(key, now) for key in held if key != newest.key]
     )
     _write_keys(folder, replace(state, signing_key=held[newest.key].seed, later_keys=()))
-    await asyncio.sleep(2 * LEASE_SECONDS)
+    await asyncio.sleep(2 * MAX_STALE_SECONDS)
     return newest
 
 

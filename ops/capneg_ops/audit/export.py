@@ -19,19 +19,16 @@ from typing import IO, Annotated, Final, Literal, NamedTuple, cast
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from capneg._readers.files import encoding_of
+from capneg._readers import encoding_of
 from capneg_ops.audit.keys import keys_of, read_history, seal_of
 from capneg_ops.audit.retention import kept_since
 from capneg_ops.audit.selection import Selection
 from capneg_ops.output import Advance
-from capneg_schemas.canonical import UNREADABLE
 from capneg_schemas.credentials import OperatorCredentials
+from capneg_schemas.encoding import UNREADABLE, Stored, decode_stored
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.signing import PublicKey
-from capneg_schemas.stored import Stored, decode_stored
-from capneg_workers.ledger import Sieve
-from capneg_workers.log import Entry, Log
-from capneg_workers.store import DECISIONS, Store
+from capneg_workers import DECISIONS, RecordDecoder, Store, StreamEntry, StreamReader
 
 _READ_FIRST: Final = 32
 
@@ -52,19 +49,19 @@ class Bounds(NamedTuple):
 
 async def read_range(
     store: Store, selection: Selection, seals: tuple[str, ...], advance: Advance
-) -> tuple[Bounds, AsyncGenerator[Entry, None]]:
+) -> tuple[Bounds, AsyncGenerator[StreamEntry, None]]:
     """The undecoded entries within the selection's times, and the bounds of that range.
 
     The times are by NATS's clock, so that the ranges of adjacent periods fit together.
     """
-    log = Log(store, DECISIONS)
+    log = StreamReader(store, DECISIONS)
     sequences = await selection.sequences(log)
     # The oldest records may be ageing out right now: begin with those that outlive a first read.
     head = [entry async for entry in log.within(sequences[:_READ_FIRST])]
     oldest, unread = (await log.extent()).start, sequences[_READ_FIRST:]
     first = max(sequences.start, oldest)
 
-    async def entries() -> AsyncGenerator[Entry, None]:
+    async def entries() -> AsyncGenerator[StreamEntry, None]:
         for entry in head:
             if entry.sequence >= first:
                 yield entry
@@ -81,7 +78,7 @@ async def read_range(
     return Bounds(first, max(first, sequences.stop) - 1, since), entries()
 
 
-async def _check_not_overtaken(log: Log, gap: range) -> None:
+async def _check_not_overtaken(log: StreamReader, gap: range) -> None:
     if gap and (await log.extent()).start > gap.start:
         problem = "records aged out while they were being read; run it again"
         raise Unavailable(problem, code="store_unavailable")
@@ -138,7 +135,7 @@ async def write_export(
     store: Store,
     operator: OperatorCredentials,
     selection: Selection,
-    sieve: Sieve,
+    sieve: RecordDecoder,
     file: IO[str],
     advance: Advance,
 ) -> int:
@@ -172,7 +169,7 @@ async def write_export(
     return count
 
 
-def _line(entry: Entry) -> bytes:
+def _line(entry: StreamEntry) -> bytes:
     signature, _, body = entry.data.partition(b"\n")
     entry = entry._replace(time=int(entry.time))
     position = entry.sequence, int(entry.time), entry.subject
@@ -185,11 +182,11 @@ def _line(entry: Entry) -> bytes:
     return msgspec.json.encode(_DamagedLine(*position, entry.data))
 
 
-def _entry(line: _RecordLine | _DamagedLine) -> Entry:
+def _entry(line: _RecordLine | _DamagedLine) -> StreamEntry:
     if isinstance(line, _DamagedLine):
-        return Entry(line.sequence, line.stored_at, line.subject, line.data)
+        return StreamEntry(line.sequence, line.stored_at, line.subject, line.data)
     frame = line.signature.encode() + b"\n" + bytes(line.record)
-    return Entry(line.sequence, line.stored_at, line.subject, frame)
+    return StreamEntry(line.sequence, line.stored_at, line.subject, frame)
 
 
 class ExportReader:
@@ -208,7 +205,7 @@ class ExportReader:
         self.header = decode_stored(first, ExportHeader, source)
         self._hashed.update(first + b"\n")
 
-    def __iter__(self) -> Iterator[Entry | str]:
+    def __iter__(self) -> Iterator[StreamEntry | str]:
         """Each entry, or what is wrong with a line."""
         for number, text in self._lines:
             if self._seal:
@@ -241,7 +238,7 @@ class ExportReader:
 
 def _lines(file: io.BufferedIOBase, source: str) -> Iterator[tuple[int, bytes]]:
     """Each line that is not empty, with its number, in UTF-8 and without its ending."""
-    start = file.read(4)
+    start = file.read(64)
     decoder = codecs.getincrementaldecoder(encoding_of(start))(errors="replace")
     chunks = itertools.chain([start], iter(lambda: file.read(1 << 16), b""))
     number, pending = 0, ""

@@ -12,13 +12,12 @@ from typing import Final
 
 from msgspec import Struct
 
-from capneg._readers.files import read_text
-from capneg._readers.json_text import parse_json_file
+from capneg._readers import parse_json_file, read_text
 from capneg_schemas.credentials import OperatorCredentials
+from capneg_schemas.encoding import Stored, decode_stored
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.signing import PrivateKey, PublicKey, body_of, to_base64
-from capneg_schemas.stored import Stored, decode_stored
-from capneg_workers.store import CONFIG, Store
+from capneg_workers import CONFIG, Store
 
 _HISTORY: Final = "key-history"
 

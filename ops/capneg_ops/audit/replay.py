@@ -13,12 +13,12 @@ from capneg import engine
 from capneg._files import write_json
 from capneg.engine import Verdict
 from capneg_ops.output import clock_time
-from capneg_schemas.canonical import encode, plain
 from capneg_schemas.decision import AgreedScope, Agreement, Decision, Finding, PathSet
 from capneg_schemas.documents import Descriptor
+from capneg_schemas.encoding import encode, plain
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import Circumstances, DecisionRecord
-from capneg_workers.replay import NoDecision, NotReplayable, Replayed, Replayer
+from capneg_workers import NoDecision, NotReplayable, Replayed, Replayer
 
 Result = Literal["same", "different", "not_replayable"]
 

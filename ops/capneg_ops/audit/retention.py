@@ -15,17 +15,25 @@ from capneg_ops.audit.keys import seal_of
 from capneg_ops.jetstream import on_stream
 from capneg_ops.output import clock_time
 from capneg_schemas.credentials import OperatorCredentials
+from capneg_schemas.documents import Match, Policy
+from capneg_schemas.encoding import Stored, decode_stored
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.grant import LONGEST_LIFE
-from capneg_schemas.policy import Match, Policy
 from capneg_schemas.signing import PublicKey, body_of
-from capneg_schemas.stored import Stored, decode_stored
-from capneg_workers import store as names
-from capneg_workers.leases import LEASE_SECONDS
-from capneg_workers.ledger import Ledger
-from capneg_workers.registry import Registry
-from capneg_workers.room import RESERVE, Room
-from capneg_workers.store import AGE_MARGIN, Store
+from capneg_workers import (
+    AGE_MARGIN,
+    CONFIG,
+    DECISIONS,
+    DOCUMENTS,
+    MAX_STALE_SECONDS,
+    RESERVE,
+    REVOCATIONS,
+    AuditCapacity,
+    Ledger,
+    Registry,
+    Store,
+    stream_of,
+)
 
 _log = logging.getLogger("capneg")
 
@@ -59,7 +67,7 @@ class _Limits(NamedTuple):
         return _Limits(*(a and b and max(a, b) for a, b in zip(self, other, strict=True)))
 
 
-def kept_for(room: Room) -> int:
+def kept_for(room: AuditCapacity) -> int:
     """The retention in seconds, without the margin that the stream adds to it."""
     return room.max_age - AGE_MARGIN if room.max_age % _HOUR == AGE_MARGIN else room.max_age
 
@@ -76,7 +84,7 @@ async def kept_since(store: Store, seals: tuple[str, ...]) -> int:
     Whoever controls the store can shorten the stream's age limit, so it is believed only down to
     the shortest retention that capneg sets.
     """
-    age = (await Room.of(store)).max_age
+    age = (await AuditCapacity.of(store)).max_age
     by_age = int(time.time()) - max(age, _SHORTEST_KEEP) if age else 0
     try:
         return max(by_age, await _horizon(store, seals))
@@ -86,7 +94,7 @@ async def kept_since(store: Store, seals: tuple[str, ...]) -> int:
 
 
 async def _horizon(store: Store, seals: tuple[str, ...]) -> int:
-    sealed, _ = await store.load(names.CONFIG, _HORIZON, _SealedHorizon)
+    sealed, _ = await store.load(CONFIG, _HORIZON, _SealedHorizon)
     if sealed is None:
         return 0
     frame = sealed.frame.encode()
@@ -118,7 +126,7 @@ async def set_retention(
     store: Store, operator: OperatorCredentials, keep: int | None, size: int | None, *, force: bool
 ) -> None:
     """`keep` is in seconds and `size` in bytes. None leaves it as it is."""
-    room = await Room.of(store)
+    room = await AuditCapacity.of(store)
     age = room.max_age if keep is None else keep and keep + AGE_MARGIN
     if keep and not 0 < room.max_age <= age:
         await _check_shorter(store, keep, force=force)
@@ -128,11 +136,9 @@ async def set_retention(
     if age != room.max_age:
         seal = seal_of(operator)
         horizon = _Horizon(await kept_since(store, (seal.public.text,)))
-        await store.put(
-            names.CONFIG, _HORIZON, _SealedHorizon(seal.frame("export", horizon).decode())
-        )
+        await store.put(CONFIG, _HORIZON, _SealedHorizon(seal.frame("export", horizon).decode()))
     await _apply(store, _Limits(age, size or room.size))
-    await asyncio.sleep(LEASE_SECONDS)
+    await asyncio.sleep(MAX_STALE_SECONDS)
 
 
 async def _check_shorter(store: Store, keep: int, *, force: bool) -> None:
@@ -141,7 +147,7 @@ async def _check_shorter(store: Store, keep: int, *, force: bool) -> None:
         if await registry.has_policy():
             check_policy((await registry.policy(fresh=True)).value, keep)
         # By then no worker grants by an earlier policy.
-        await asyncio.sleep(LEASE_SECONDS)
+        await asyncio.sleep(MAX_STALE_SECONDS)
         async with aclosing(ledger.live_grants()) as grants:
             # A revoked one counts: where no revocation is seen, it is still honoured.
             async for _, record in grants:
@@ -162,8 +168,8 @@ async def _apply(store: Store, audit: _Limits) -> None:
     slack = min(_DAY, max(AGE_MARGIN, age // 90))
     wanted = {
         # In the proportions of a new store, so that revoking works when the audit is full.
-        names.REVOCATIONS: _Limits(age and age + slack, size and max(1792 << 20, size * 7 // 16)),
-        names.stream_of(names.DOCUMENTS): _Limits(
+        REVOCATIONS: _Limits(age and age + slack, size and max(1792 << 20, size * 7 // 16)),
+        stream_of(DOCUMENTS): _Limits(
             age and max(age, LONGEST_LIFE) + _DAY, size and max(512 << 20, size // 8)
         ),
     }
@@ -171,7 +177,7 @@ async def _apply(store: Store, audit: _Limits) -> None:
     try:
         for name, limits in wanted.items():
             await _update(store, name, limits.at_least(before[name]))
-        await _update(store, names.DECISIONS, audit)
+        await _update(store, DECISIONS, audit)
     except InvalidInput:
         # NATS said no, so the audit is as it was: give back the room that was taken for it.
         for name, limits in before.items():

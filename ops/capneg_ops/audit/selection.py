@@ -12,11 +12,9 @@ from msgspec import Struct
 from capneg_ops.output import Advance, no_progress
 from capneg_schemas.decision import Outcome
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.messages import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS
 from capneg_schemas.records import DecisionRecord
-from capneg_workers.ledger import Sieve, asker_of
-from capneg_workers.log import Log
-from capneg_workers.store import DECISIONS, Store
+from capneg_schemas.wire import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS
+from capneg_workers import DECISIONS, RecordDecoder, Store, StreamReader, asker_of
 
 CLOCK_MARGIN: Final = 3 * CLOCK_SKEW_SECONDS
 """How far a record's own time may be from the one at which NATS stored it."""
@@ -47,7 +45,7 @@ class Selection(Struct, frozen=True, omit_defaults=True):
     def has_time(self, seconds: int) -> bool:
         return (self.since or 0) <= seconds and (self.until is None or seconds < self.until)
 
-    async def sequences(self, log: Log, margin: int = 0) -> range:
+    async def sequences(self, log: StreamReader, margin: int = 0) -> range:
         """The records that NATS stored within these times, give or take `margin` seconds."""
         held = await log.extent()
         first = await log.last_before(self.since - margin) + 1 if self.since else held.start
@@ -56,10 +54,10 @@ class Selection(Struct, frozen=True, omit_defaults=True):
 
 
 async def selected_records(
-    store: Store, selection: Selection, sieve: Sieve, advance: Advance = no_progress
+    store: Store, selection: Selection, sieve: RecordDecoder, advance: Advance = no_progress
 ) -> AsyncGenerator[tuple[int, DecisionRecord], None]:
     """Oldest first. Records that are added during the read are left out."""
-    log = Log(store, DECISIONS)
+    log = StreamReader(store, DECISIONS)
     sequences = await selection.sequences(log, CLOCK_MARGIN + MAX_TIMEOUT_SECONDS)
     async with aclosing(log.within(sequences)) as entries:
         async for entry in entries:
@@ -75,7 +73,11 @@ async def selected_records(
 
 async def find_record(store: Store, record_id: str) -> tuple[int, DecisionRecord]:
     """The record and its sequence. The search starts at the newest."""
-    log, sieve, needle = Log(store, DECISIONS), Sieve(), json.dumps(record_id).encode()
+    log, sieve, needle = (
+        StreamReader(store, DECISIONS),
+        RecordDecoder(),
+        json.dumps(record_id).encode(),
+    )
     async with aclosing(log.backwards(await log.extent())) as entries:
         async for entry in entries:
             if needle in entry.data and (record := sieve.read(entry)) and record.id == record_id:

@@ -15,14 +15,12 @@ from capneg_ops.audit.export import Bounds, open_export, read_range
 from capneg_ops.audit.keys import AuditKeys, read_history
 from capneg_ops.audit.selection import CLOCK_MARGIN, Selection, scratch_database
 from capneg_ops.output import Advance, clock_time
-from capneg_schemas import moments
-from capneg_schemas.canonical import digest
+from capneg_schemas.documents import LAST_MOMENT
+from capneg_schemas.encoding import digest
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import DecisionRecord
 from capneg_schemas.signing import PublicKey
-from capneg_workers.ledger import as_record, subject_of
-from capneg_workers.log import Entry
-from capneg_workers.store import Store
+from capneg_workers import Store, StreamEntry, as_record, subject_of
 
 _TABLES: Final = """
 CREATE TABLE records (sequence INTEGER PRIMARY KEY, digest TEXT, is_sound INTEGER);
@@ -88,7 +86,7 @@ class ChainVerifier:
         if len(self.result.problems) < _MOST_LISTED:
             self.result.problems.append(Problem(kind, sequence, message))
 
-    def check(self, entry: Entry) -> None:
+    def check(self, entry: StreamEntry) -> None:
         sequence, name = entry.sequence, digest(entry.data)
         self.result.records += 1
         if not self._bounds.first <= sequence <= self._bounds.last:
@@ -109,7 +107,7 @@ class ChainVerifier:
                 self.report("reordered", sequence, f"it was written after record {link.sequence}")
         return None
 
-    def expect(self, entry: Entry) -> None:
+    def expect(self, entry: StreamEntry) -> None:
         """Require an entry of an earlier export to be here, unchanged."""
         self._expect(entry.sequence, digest(entry.data), int(entry.time * 1000), _AN_EXPORT)
 
@@ -125,7 +123,7 @@ class ChainVerifier:
         self.result.problems.sort(key=lambda each: (each.sequence is None, each.sequence))
         return self.result
 
-    def _authentic(self, entry: Entry) -> DecisionRecord | None:
+    def _authentic(self, entry: StreamEntry) -> DecisionRecord | None:
         sequence = entry.sequence
         try:
             record = as_record(entry)
@@ -171,7 +169,7 @@ class ChainVerifier:
         elif first > 1 and kept_since != self._since:
             self.result.notes.append(
                 f"{first - 1:,} earlier record{'s are' if first > 2 else ' is'} gone, and taken to "
-                f"have aged out: the cut-off is {clock_time(min(kept_since, moments.LAST))}"
+                f"have aged out: the cut-off is {clock_time(min(kept_since, LAST_MOMENT))}"
             )
         beyond = "SELECT max(sequence) FROM links WHERE sequence > ? AND namer = ?"
         if sequence := self._one(beyond, last, _AN_EXPORT):
@@ -223,7 +221,7 @@ def verify_export(
             tables, trusted, header.bounds, has_gaps=has_gaps, since=header.selection.since
         )
         for entry in export:
-            if isinstance(entry, Entry):
+            if isinstance(entry, StreamEntry):
                 verifier.check(entry)
                 advance(entry.sequence + 1 - header.first, header.last + 1 - header.first)
             else:
@@ -245,7 +243,7 @@ def _finish(verifier: ChainVerifier, trusted: AuditKeys, against: str | None) ->
     if against is not None:
         with open_export(against) as earlier:
             for entry in earlier:
-                if not isinstance(entry, Entry):
+                if not isinstance(entry, StreamEntry):
                     raise InvalidInput(entry, source=earlier.source)
                 verifier.expect(entry)
             if fault := earlier.fault_of_seal(trusted.seals):

@@ -15,7 +15,7 @@ from typing import Any, Final, NamedTuple, cast
 from msgspec.structs import replace
 
 import capneg
-from capneg._guard.tokens import Jws, unverified_claims
+from capneg._client import Jws, unverified_claims
 from capneg_ops.admin.folder import FolderState
 from capneg_ops.bench import workload
 from capneg_ops.bench.harness import (

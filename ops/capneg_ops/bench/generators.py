@@ -18,7 +18,7 @@ from nats.aio.msg import Msg
 
 import capneg
 from capneg._clock import now_millis
-from capneg._readers.credentials import read_credentials
+from capneg._readers import read_credentials
 from capneg_ops.bench import workload
 from capneg_ops.bench.harness import Testbed
 from capneg_ops.bench.load import (
@@ -30,7 +30,7 @@ from capneg_ops.bench.load import (
     open_loop,
     sleep_until,
 )
-from capneg_schemas import subjects
+from capneg_schemas import wire
 from capneg_schemas.credentials import AgentCredentials, BusAccess
 from capneg_schemas.signing import PrivateKey, body_of
 
@@ -62,7 +62,7 @@ _DECODER: Final = msgspec.json.Decoder(WireReply)
 
 def generator_arguments(testbed: Testbed) -> tuple[BusAccess, Path]:
     """The arguments of `LoadGenerator.start`."""
-    access = testbed.user("load", [subjects.FROM_ANY_AGENT], [f"{subjects.inbox('*')}.>"])
+    access = testbed.user("load", [wire.FROM_ANY_AGENT], [f"{wire.inbox('*')}.>"])
     return access, testbed.folder.agents
 
 
@@ -87,7 +87,7 @@ class LoadGenerator:
     @classmethod
     async def start(cls, access: BusAccess, folder: Path) -> Self:
         generator = cls(await connect_plain(access), folder)
-        await generator._bus.subscribe(f"{subjects.inbox('*')}.load.*", cb=generator._on_message)
+        await generator._bus.subscribe(f"{wire.inbox('*')}.load.*", cb=generator._on_message)
         return generator
 
     async def keep_busy(self, requesters: Sequence[str], provider: str, seconds: float) -> Round:
@@ -138,8 +138,8 @@ class LoadGenerator:
     ) -> None:
         serial = next(self._serials)
         self._waiting[serial] = on_reply
-        inbox = f"{subjects.inbox(name)}.load.{serial}"
-        await self._bus.publish(subjects.from_agent(name, kind), frame, inbox)
+        inbox = f"{wire.inbox(name)}.load.{serial}"
+        await self._bus.publish(wire.from_agent(name, kind), frame, inbox)
 
     async def _on_message(self, message: Msg) -> None:
         # An empty message is NATS saying that no worker listens, which is as good as silence.

@@ -6,14 +6,13 @@ from itertools import count
 from typing import Final
 
 from capneg import decide, engine
+from capneg._readers import read_document
 from capneg_ops.bench import workload
 from capneg_ops.bench.harness import Measurement, Target
 from capneg_ops.bench.workload import Document
-from capneg_schemas.canonical import encode, read_document
-from capneg_schemas.convert import convert
 from capneg_schemas.decision import Decision
-from capneg_schemas.documents import Descriptor, Request
-from capneg_schemas.policy import Policy
+from capneg_schemas.documents import Descriptor, Policy, Request, convert
+from capneg_schemas.encoding import encode
 
 _FACTOR: Final = 10
 _TARGET: Final = Target("at most", 12)

@@ -28,10 +28,9 @@ from capneg_ops.output import Exit
 from capneg_ops.process import STOP_SIGNALS, until_stopped
 from capneg_ops.stack.network import Exposure
 from capneg_ops.stack.supervisor import Stack, running_stack
-from capneg_schemas.convert import convert
 from capneg_schemas.credentials import BusAccess
-from capneg_schemas.policy import Policy
-from capneg_workers.store import open_store
+from capneg_schemas.documents import Policy, convert
+from capneg_workers import open_store
 
 T = TypeVar("T")
 

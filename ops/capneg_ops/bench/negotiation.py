@@ -18,7 +18,7 @@ from capneg_ops.bench.harness import (
 from capneg_ops.bench.load import IN_FLIGHT, Round, Series, interleave, resident_mb
 from capneg_ops.bench.remote import in_subprocess
 from capneg_ops.bench.workload import agent_names
-from capneg_workers.store import DECISIONS
+from capneg_workers import DECISIONS
 
 MEMORY_TARGET: Final = Target("at most", 150)
 

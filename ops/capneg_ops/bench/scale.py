@@ -28,8 +28,8 @@ from capneg_ops.bench.harness import (
 from capneg_ops.bench.load import IN_FLIGHT, CpuMeter, Series, for_each, resident_mb
 from capneg_ops.bench.remote import RemoteObject, in_subprocess
 from capneg_ops.bench.workload import agent_names
-from capneg_schemas.messages import PRESENCE_SECONDS
-from capneg_workers.store import ROSTERS, SWEEPERS, open_store, stream_of
+from capneg_schemas.wire import PRESENCE_SECONDS
+from capneg_workers import ROSTERS, SWEEPERS, open_store, stream_of
 
 _GRANTS_EACH: Final = 10
 _GRANT_SECONDS: Final = 900

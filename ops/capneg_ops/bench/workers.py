@@ -23,8 +23,7 @@ from capneg_ops.bench.load import CpuMeter, connect_plain, for_each, resident_mb
 from capneg_ops.bench.negotiation import MEMORY_TARGET
 from capneg_ops.bench.remote import in_subprocess
 from capneg_ops.bench.workload import agent_names
-from capneg_workers.store import DECISIONS
-from capneg_workers.terms import METRICS_PATH
+from capneg_workers import DECISIONS, METRICS_PATH
 
 _WORKERS: Final = 4
 _REQUESTERS: Final = 20

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from capneg_schemas.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from capneg._readers.providers import Reading
+    from capneg._readers import ReadOptions
     from capneg_schemas.credentials import Credentials, OperatorCredentials
-    from capneg_schemas.documents import Descriptor
-    from capneg_schemas.policy import Policy
+    from capneg_schemas.documents import Descriptor, Policy
 
 
 SECRET_KEY_VARIABLE = "CAPNEG_SECRET_KEY"
@@ -85,8 +84,7 @@ def label_flag(command: ArgumentParser, flag: str, summary: str) -> None:
 
 
 def read_labels(pairs: list[str], flag: str) -> dict[str, str]:
-    from capneg_schemas.convert import convert
-    from capneg_schemas.fields import Labels
+    from capneg_schemas.documents import Labels, convert
 
     found: dict[str, str] = {}
     for pair in pairs:
@@ -100,18 +98,18 @@ def read_labels(pairs: list[str], flag: str) -> dict[str, str]:
 
 def read_policy(arguments: Namespace) -> Policy | None:
     from capneg._readers import load_as
-    from capneg_schemas.policy import Policy
+    from capneg_schemas.documents import Policy
 
     # An empty name, as from an unset shell variable, must not pass for "no policy".
     return None if arguments.policy is None else load_as(arguments.policy, Policy)
 
 
 def read_public_key(arguments: Namespace) -> str | None:
-    from capneg._readers.files import read_text
-    from capneg_schemas import pem
+    from capneg._readers import read_text
+    from capneg_schemas.signing import read_pem_key
 
     path = arguments.public_key
-    return None if path is None else pem.read_key(*read_text(path), "PUBLIC")
+    return None if path is None else read_pem_key(*read_text(path), "PUBLIC")
 
 
 def deployment_flags(command: ArgumentParser, credentials: str) -> None:
@@ -139,7 +137,7 @@ def agents_folder(arguments: Namespace) -> Path:
 
 
 def deployment_credentials(arguments: Namespace, kind: type[C]) -> C:
-    from capneg._readers.credentials import VARIABLE, read_credentials
+    from capneg._readers import VARIABLE, read_credentials
 
     folder = deployment_folder(arguments)
     if folder is None:
@@ -190,7 +188,7 @@ def optional_secret_key(arguments: Namespace) -> str | None:
 
 
 def _given_secret_key(arguments: Namespace) -> str | None:
-    from capneg._readers.files import read_text
+    from capneg._readers import read_text
 
     if arguments.secret_key_file is not None:
         return read_text(arguments.secret_key_file)[0].rstrip("\r\n")
@@ -211,15 +209,15 @@ def provider_flags(command: ArgumentParser) -> None:
 
 
 def read_provider(arguments: Namespace, path: str | os.PathLike[str]) -> Descriptor:
-    from capneg._readers import load_provider
+    from capneg._load import load_provider
 
     return load_provider(path, **provider_reading(arguments)._asdict())
 
 
-def provider_reading(arguments: Namespace) -> Reading:
-    from capneg._readers.providers import Reading
+def provider_reading(arguments: Namespace) -> ReadOptions:
+    from capneg._readers import ReadOptions
 
     key = optional_secret_key(arguments)
     if arguments.secret_key is None and arguments.secret_key_file is None:
-        return Reading(arguments.agent, arguments.keys, default_secret_key=key)
-    return Reading(arguments.agent, arguments.keys, key)
+        return ReadOptions(arguments.agent, arguments.keys, default_secret_key=key)
+    return ReadOptions(arguments.agent, arguments.keys, key)

@@ -21,8 +21,7 @@ if TYPE_CHECKING:
     from capneg_ops.admin.control import Control, Effect
     from capneg_ops.audit.selection import Selection
     from capneg_schemas.credentials import OperatorCredentials
-    from capneg_workers.ledger import Sieve
-    from capneg_workers.store import Store
+    from capneg_workers import RecordDecoder, Store
 
 
 T = TypeVar("T")
@@ -53,7 +52,7 @@ def report_effect(arguments: Namespace, effect: Effect, news: str, **facts: str)
 
 
 def operator_store(arguments: Namespace) -> AbstractAsyncContextManager[Store]:
-    from capneg_workers.store import open_store
+    from capneg_workers import open_store
 
     return open_store(operator_credentials(arguments).store, "capneg-operator")
 
@@ -72,7 +71,7 @@ def selection_flags(command: ArgumentParser) -> None:
 
 def selection_of(arguments: Namespace) -> Selection:
     from capneg_ops.audit.selection import Selection
-    from capneg_schemas.fields import agent_name
+    from capneg_schemas.documents import agent_name
 
     agent, requester, provider = (
         None if (name := getattr(arguments, role)) is None else agent_name(name, f"--{role}")
@@ -85,8 +84,7 @@ def selection_of(arguments: Namespace) -> Selection:
 
 
 def _moment(text: str | None, flag: str) -> int | None:
-    from capneg_schemas.convert import convert
-    from capneg_schemas.fields import Moment
+    from capneg_schemas.documents import Moment, convert
 
     if text is None:
         return None
@@ -98,7 +96,7 @@ def _moment(text: str | None, flag: str) -> int | None:
     return int(convert(text, Moment, flag))
 
 
-def exit_after(sieve: Sieve, *, is_well: bool = True) -> Exit:
+def exit_after(sieve: RecordDecoder, *, is_well: bool = True) -> Exit:
     """Fail also if an unreadable message was skipped, as the output may be incomplete."""
     if sieve.skipped:
         count = counted(len(sieve.skipped), "unreadable message")

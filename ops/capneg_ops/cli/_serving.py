@@ -15,7 +15,7 @@ from capneg_ops.process import start_logging
 from capneg_schemas.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from capneg._gateway.web import Listener
+    from capneg._gateway import Listener
 
 
 _HEADER: Final = re.compile(r"([\w!#$%&'*+.^`|~-]+):([\t -~]*)", re.ASCII)
@@ -46,7 +46,7 @@ def observe_flag(command: ArgumentParser) -> None:
 def start_gateway_logging(arguments: Namespace) -> None:
     import logging
 
-    from capneg._gateway.permit import OBSERVING
+    from capneg._gateway import OBSERVING
 
     start_logging()
     if arguments.observe:
@@ -77,7 +77,7 @@ def network_flags(command: ArgumentParser) -> None:
 
 
 def open_listener(arguments: Namespace) -> Listener:
-    from capneg._gateway.web import Listener
+    from capneg._gateway import Listener
 
     if bool(arguments.tls_cert) != bool(arguments.tls_key):
         raise InvalidInput("--tls-cert and --tls-key go together", code="usage")
@@ -97,7 +97,7 @@ def headers_flag(command: ArgumentParser) -> None:
 
 def upstream_headers(flags: Iterable[str] = (), path: str | None = None) -> dict[str, str]:
     """From CAPNEG_HEADERS, a file and flags, each overriding those before it."""
-    from capneg._readers.files import read_text
+    from capneg._readers import read_text
 
     written = [os.environ.get("CAPNEG_HEADERS", ""), read_text(path)[0] if path else ""]
     lines = filter(str.strip, "\n".join(written).splitlines())

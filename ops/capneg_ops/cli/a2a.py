@@ -15,7 +15,7 @@ from capneg_ops.cli._serving import (
 )
 from capneg_ops.output import Exit, describe_decision
 from capneg_ops.process import run_until_stopped, start_logging
-from capneg_schemas.errors import Rejected
+from capneg_schemas.decision import Rejected
 
 
 def add_commands(add: AddCommand) -> None:
@@ -46,7 +46,7 @@ def _serve_flags(command: ArgumentParser) -> None:
 def run_serve(arguments: Namespace) -> Exit:
     import asyncio
 
-    from capneg._gateway.a2a.serve import serving
+    from capneg._gateway import serve_a2a
 
     start_gateway_logging(arguments)
     headers = upstream_headers(path=arguments.headers_file)
@@ -58,7 +58,7 @@ def run_serve(arguments: Namespace) -> Exit:
     }
 
     async def work() -> None:
-        async with agent, serving(agent, listener, arguments.upstream, headers, **options) as url:
+        async with agent, serve_a2a(agent, listener, arguments.upstream, headers, **options) as url:
             print(url)
             await asyncio.Event().wait()
 
@@ -76,15 +76,14 @@ def _connect_flags(command: ArgumentParser) -> None:
 def run_connect(arguments: Namespace) -> Exit:
     import asyncio
 
-    from capneg._gateway.a2a.connect import connecting
-    from capneg._gateway.asking import read_request
+    from capneg._gateway import connect_a2a, read_request
 
     start_logging()
     agent = connect_agent(arguments)
     request = read_request(arguments.request, agent.name)
 
     async def work() -> None:
-        async with agent, connecting(agent, arguments.provider, request, arguments.listen) as url:
+        async with agent, connect_a2a(agent, arguments.provider, request, arguments.listen) as url:
             print(url)
             await asyncio.Event().wait()
 

@@ -26,9 +26,9 @@ from capneg_schemas.errors import Denied, InvalidInput, Unavailable
 
 if TYPE_CHECKING:
     from capneg_ops.admin.control import Control, PendingApproval
-    from capneg_schemas.events import Event
     from capneg_schemas.records import DecisionRecord, Revocation
-    from capneg_workers.ledger import Sieve
+    from capneg_schemas.wire import Event
+    from capneg_workers import RecordDecoder
 
 
 _Entry = dict[str, Any]
@@ -79,8 +79,7 @@ def _grants_flags(command: ArgumentParser) -> None:
 
 
 def run_grants(arguments: Namespace) -> Exit:
-    from capneg_schemas import moments
-    from capneg_schemas.fields import agent_name
+    from capneg_schemas.documents import agent_name, format_moment
 
     name = None if arguments.agent is None else agent_name(arguments.agent, "--agent")
     entries, sieve = operate(arguments, lambda control: _read_grants(control, name))
@@ -90,7 +89,7 @@ def run_grants(arguments: Namespace) -> Exit:
             entry["grant_id"],
             entry["requester"],
             entry["provider"],
-            moments.spell(entry["expires_at"]),
+            format_moment(entry["expires_at"]),
             _grant_note(entry),
         ]
         for entry in entries
@@ -100,18 +99,20 @@ def run_grants(arguments: Namespace) -> Exit:
     return exit_after(sieve)
 
 
-async def _read_grants(control: Control, name: str | None) -> tuple[list[_Entry], Sieve]:
-    from capneg_workers.ledger import ANY
+async def _read_grants(control: Control, name: str | None) -> tuple[list[_Entry], RecordDecoder]:
+    from capneg_workers import ANY
 
     ledger = control.ledger
     pairs = [(name, ANY), (ANY, name)] if name else [(ANY, ANY)]
     records = {sequence: r for pair in pairs async for sequence, r in ledger.live_grants(*pair)}
     revoked = await ledger.revoked()
-    return [_grant_entry(records[sequence], revoked) for sequence in sorted(records)], ledger.sieve
+    return [
+        _grant_entry(records[sequence], revoked) for sequence in sorted(records)
+    ], ledger.decoder
 
 
 def _grant_entry(record: DecisionRecord, revoked: dict[str, Revocation]) -> _Entry:
-    from capneg_schemas.canonical import plain
+    from capneg_schemas.encoding import plain
 
     revocations = (revoked.get(grant.grant_id) for grant in reversed(record.lineage))
     revocation = next(filter(None, revocations), None)
@@ -165,19 +166,17 @@ async def _watch(arguments: Namespace) -> None:
 
     from capneg._clock import now_millis
     from capneg_ops.admin.control import controlling
-    from capneg_schemas.canonical import plain
-    from capneg_schemas.convert import convert
-    from capneg_schemas.events import Cursor
-    from capneg_schemas.fields import Duration, agent_name
-    from capneg_workers.feed import Feed
-    from capneg_workers.ledger import ANY
+    from capneg_schemas.documents import Duration, agent_name, convert
+    from capneg_schemas.encoding import plain
+    from capneg_schemas.wire import Cursor
+    from capneg_workers import ANY, EventFeed
 
     agent = ANY if arguments.agent is None else agent_name(arguments.agent, "--agent")
     ago = 0 if arguments.since is None else convert(arguments.since, Duration, "--since")
     since = now_millis() - 1000 * ago
     cursor = None if arguments.after is None else Cursor.parse(arguments.after)
     async with controlling(operator_credentials(arguments)) as control:
-        feed = Feed(control.ledger)
+        feed = EventFeed(control.ledger)
         cursor = cursor or await feed.cursor_at(since)
         print("watching; Ctrl-C stops", file=sys.stderr, flush=True)
         while not control.store.bus.closed.is_set():
@@ -209,8 +208,8 @@ def _revoke_flags(command: ArgumentParser) -> None:
 
 
 def run_revoke(arguments: Namespace) -> Exit:
-    from capneg._client.inputs import check_grant_id, check_reason
-    from capneg_schemas.fields import agent_name
+    from capneg._client import check_grant_id, check_reason
+    from capneg_schemas.documents import agent_name
 
     reason = check_reason(arguments.reason)
     if arguments.agent is None:
@@ -236,7 +235,7 @@ def _lift_flags(command: ArgumentParser) -> None:
 
 
 def run_lift(arguments: Namespace) -> Exit:
-    from capneg_schemas.fields import agent_name
+    from capneg_schemas.documents import agent_name
 
     name = agent_name(arguments.agent, "AGENT")
     provider = None if arguments.provider is None else agent_name(arguments.provider, "PROVIDER")
@@ -254,8 +253,8 @@ def _remove_flags(command: ArgumentParser) -> None:
 
 
 def run_remove(arguments: Namespace) -> Exit:
-    from capneg._client.inputs import check_reason
-    from capneg_schemas.fields import agent_name
+    from capneg._client import check_reason
+    from capneg_schemas.documents import agent_name
 
     name, reason = agent_name(arguments.agent, "AGENT"), check_reason(arguments.reason)
     effect = operate(arguments, lambda control: control.remove(name, reason))
@@ -274,7 +273,7 @@ def _approvals_flags(command: ArgumentParser) -> None:
 
 def run_approvals(arguments: Namespace) -> Exit:
     from capneg.engine import approval_command
-    from capneg_schemas.fields import agent_name
+    from capneg_schemas.documents import agent_name
 
     name = None if arguments.provider is None else agent_name(arguments.provider, "PROVIDER")
     waiting = operate(arguments, lambda control: control.pending_approvals(name))
@@ -302,7 +301,7 @@ def _approve_flags(command: ArgumentParser) -> None:
 
 
 def run_approve(arguments: Namespace) -> Exit:
-    from capneg_schemas.fields import agent_name
+    from capneg_schemas.documents import agent_name
 
     name, tools = agent_name(arguments.provider, "PROVIDER"), arguments.tools
     if bool(tools) == arguments.all:
@@ -353,7 +352,7 @@ def _rotate_agent_flags(command: ArgumentParser) -> None:
 
 def run_rotate_agent(arguments: Namespace) -> Exit:
     from capneg_ops.admin.rotation import rotate_agent
-    from capneg_schemas.fields import agent_name
+    from capneg_schemas.documents import agent_name
 
     name, grace = agent_name(arguments.name, "NAME"), _seconds(arguments.grace, "--grace")
     path = agents_folder(arguments) / f"{name}.creds"
@@ -380,7 +379,7 @@ def _rotate_broker_flags(command: ArgumentParser) -> None:
 def run_rotate_broker(arguments: Namespace) -> Exit:
     from capneg_ops.admin.folder import Folder
     from capneg_ops.admin.rotation import add_broker_key, retire_broker_keys
-    from capneg_schemas import moments
+    from capneg_schemas.documents import format_moment
     from capneg_schemas.signing import PublicKey
 
     path = deployment_folder(arguments)
@@ -392,7 +391,7 @@ def run_rotate_broker(arguments: Namespace) -> Exit:
         news = "is the only key; an agent whose credentials lack it is cut off"
     else:
         key = operate(arguments, lambda control: add_broker_key(control, folder, delay))
-        when = moments.spell(key.signs_from)
+        when = format_moment(key.signs_from)
         news = f"signs grants from {when}; copy worker.creds to workers on other machines"
     kid = PublicKey(key.key).thumbprint
     if arguments.json:
@@ -403,7 +402,6 @@ def run_rotate_broker(arguments: Namespace) -> Exit:
 
 
 def _seconds(text: str, flag: str) -> int:
-    from capneg_schemas.convert import convert
-    from capneg_schemas.fields import Duration
+    from capneg_schemas.documents import Duration, convert
 
     return 0 if text in ("0", "0s") else convert(text, Duration, flag)

@@ -34,7 +34,7 @@ def _advertise_flags(command: ArgumentParser) -> None:
 
 
 def run_advertise(arguments: Namespace) -> Exit:
-    from capneg._readers.credentials import read_credentials
+    from capneg._readers import read_credentials
     from capneg_schemas.credentials import AgentCredentials
 
     if arguments.agent is None and deployment_folder(arguments) is None:
@@ -47,7 +47,7 @@ def run_advertise(arguments: Namespace) -> Exit:
 async def _advertise(arguments: Namespace, descriptor: Descriptor) -> None:
     import asyncio
 
-    from capneg_schemas.canonical import plain
+    from capneg_schemas.encoding import plain
 
     async with _connect(arguments, descriptor.agent) as agent:
         await agent.advertise(plain(descriptor))
@@ -67,8 +67,7 @@ def _request_flags(command: ArgumentParser) -> None:
 
 def run_request(arguments: Namespace) -> Exit:
     from capneg._readers import load_as
-    from capneg_schemas import moments
-    from capneg_schemas.documents import Request
+    from capneg_schemas.documents import Request, format_moment
 
     try:
         grant = run_async(_negotiate(arguments, load_as(arguments.request, Request)))
@@ -86,13 +85,13 @@ def run_request(arguments: Namespace) -> Exit:
         print(grant.token)
     else:
         print(*describe_decision(grant.decision), sep="\n")
-        print(f"  {'grant':<9} {grant.id}, until {moments.spell(grant.expires_at)}")
+        print(f"  {'grant':<9} {grant.id}, until {format_moment(grant.expires_at)}")
         print(f"  {'token':<9} {grant.token}")
     return Exit.SUCCESS
 
 
 async def _negotiate(arguments: Namespace, asking: Request) -> capneg.Grant:
-    from capneg_schemas.canonical import plain
+    from capneg_schemas.encoding import plain
 
     async with _connect(arguments, asking.agent) as agent:
         return await agent.negotiate(arguments.provider, plain(asking))

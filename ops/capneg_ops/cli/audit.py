@@ -48,8 +48,7 @@ if TYPE_CHECKING:
     from capneg_ops.audit.selection import Selection
     from capneg_ops.audit.verification import VerificationResult
     from capneg_schemas.records import DecisionRecord
-    from capneg_workers.ledger import Sieve
-    from capneg_workers.room import Room
+    from capneg_workers import AuditCapacity, RecordDecoder
 
 
 _Records = AsyncGenerator[tuple[int, "DecisionRecord"], None]
@@ -77,10 +76,10 @@ def _list_flags(command: ArgumentParser) -> None:
 
 def run_list(arguments: Namespace) -> Exit:
     from capneg_ops.audit.selection import Selection
-    from capneg_workers.ledger import Sieve
+    from capneg_workers import RecordDecoder
 
     selection = selection_of(arguments)
-    sieve = Sieve()
+    sieve = RecordDecoder()
     records = _records(arguments, selection, sieve)
     nothing = "no decisions yet" if selection == Selection() else "no decision fits the filters"
     entries = (_entry(sequence, record) async for sequence, record in records)
@@ -88,7 +87,7 @@ def run_list(arguments: Namespace) -> Exit:
     return exit_after(sieve)
 
 
-async def _records(arguments: Namespace, selection: Selection, sieve: Sieve) -> _Records:
+async def _records(arguments: Namespace, selection: Selection, sieve: RecordDecoder) -> _Records:
     from capneg_ops.audit.selection import selected_records
 
     async with (
@@ -122,7 +121,7 @@ async def _print_as_json(entries: _Entries) -> None:
 
 
 def _entry(sequence: int, record: DecisionRecord) -> dict[str, object]:
-    from capneg_schemas.canonical import plain
+    from capneg_schemas.encoding import plain
 
     entry = {"sequence": sequence, **plain(record)}
     if record.grant_id is None:
@@ -137,8 +136,8 @@ def run_calls(arguments: Namespace) -> Exit:
 
 
 async def _calls(arguments: Namespace) -> _Entries:
-    from capneg_schemas.canonical import plain
-    from capneg_workers.reports import read_reports
+    from capneg_schemas.encoding import plain
+    from capneg_workers import read_reports
 
     async with operator_store(arguments) as store:
         async for report in read_reports(store):
@@ -150,7 +149,7 @@ async def _calls(arguments: Namespace) -> _Entries:
 
 
 async def _print_calls(calls: _Entries) -> None:
-    from capneg_schemas import moments
+    from capneg_schemas.documents import LAST_MOMENT
 
     async for call in calls:
         if "lost" in call:
@@ -159,7 +158,7 @@ async def _print_calls(calls: _Entries) -> None:
             refusal = "only observed" if call["allowed"] else "denied"
             result = f"{refusal} ({call['denied']})" if call.get("denied") else "allowed"
             what = f"{call['caller'] or '?'}  {result}  {' '.join(call['items'])}"
-        when = clock_time(min(call["time"] / 1000, moments.LAST))
+        when = clock_time(min(call["time"] / 1000, LAST_MOMENT))
         print(printable(f"{when}  {call['provider']}  {what}"))
 
 
@@ -193,9 +192,13 @@ def _export_flags(command: ArgumentParser) -> None:
 
 def run_export(arguments: Namespace) -> Exit:
     from capneg_ops.audit.export import write_export
-    from capneg_workers.ledger import Sieve
+    from capneg_workers import RecordDecoder
 
-    selection, operator, sieve = selection_of(arguments), operator_credentials(arguments), Sieve()
+    selection, operator, sieve = (
+        selection_of(arguments),
+        operator_credentials(arguments),
+        RecordDecoder(),
+    )
     path = None if arguments.out in (None, Path("-")) else arguments.out
 
     async def write(file: IO[str], advance: Advance) -> int:
@@ -247,7 +250,7 @@ def _verify_flags(command: ArgumentParser) -> None:
 
 def run_verify(arguments: Namespace) -> Exit:
     from capneg_ops.audit.verification import verify_export, verify_stream
-    from capneg_schemas.canonical import plain
+    from capneg_schemas.encoding import plain
 
     if [arguments.file, arguments.against, *arguments.keys].count("-") > 1:
         raise InvalidInput("only one file can come from standard input", code="usage")
@@ -300,7 +303,7 @@ def _describe_verification(result: VerificationResult) -> Iterator[str]:
 
 def run_keys(arguments: Namespace) -> Exit:
     from capneg_ops.audit.keys import keys_of, read_history
-    from capneg_schemas.canonical import plain
+    from capneg_schemas.encoding import plain
 
     async def history() -> str | None:
         async with operator_store(arguments) as store:
@@ -355,9 +358,9 @@ def run_retention(arguments: Namespace) -> Exit:
     return Exit.UNAVAILABLE if room.is_full else Exit.SUCCESS
 
 
-async def _set_and_read(arguments: Namespace) -> Room:
+async def _set_and_read(arguments: Namespace) -> AuditCapacity:
     from capneg_ops.audit.retention import set_retention
-    from capneg_workers.room import Room
+    from capneg_workers import AuditCapacity
 
     async with operator_store(arguments) as store:
         if arguments.keep is not None or arguments.size is not None:
@@ -365,4 +368,4 @@ async def _set_and_read(arguments: Namespace) -> Room:
             await set_retention(
                 store, operator, arguments.keep, arguments.size, force=arguments.force
             )
-        return await Room.of(store)
+        return await AuditCapacity.of(store)

@@ -164,7 +164,7 @@ def _describe_flags(command: ArgumentParser) -> None:
 
 
 def run_describe(arguments: Namespace) -> Exit:
-    from capneg_schemas.canonical import plain
+    from capneg_schemas.encoding import plain
 
     fields = plain(_descriptor(arguments))
     if arguments.json:
@@ -191,7 +191,7 @@ def _descriptor(arguments: Namespace) -> Descriptor:
 
 
 def _ask_server(arguments: Namespace, *, is_url: bool) -> Descriptor:
-    from capneg._live import describe_command, describe_url
+    from capneg._upstream import describe_command, describe_url
     from capneg_ops.cli._serving import upstream_headers
 
     reading = provider_reading(arguments)

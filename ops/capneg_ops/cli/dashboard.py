@@ -15,7 +15,7 @@ from capneg_ops.process import run_until_stopped, start_logging
 from capneg_schemas.errors import InvalidInput, Unavailable
 
 if TYPE_CHECKING:
-    from capneg._gateway.web import Listener
+    from capneg._gateway import Listener
     from capneg_schemas.credentials import OperatorCredentials
 
 
@@ -46,7 +46,7 @@ async def _serve(arguments: Namespace, operator: OperatorCredentials, given: str
     from capneg_ops.dashboard.app import serving_dashboard
     from capneg_ops.dashboard.traffic import follow_workers
     from capneg_ops.stack.network import with_token
-    from capneg_workers.store import open_store
+    from capneg_workers import open_store
 
     token = given or secrets.token_urlsafe(32)
     async with open_store(operator.store, "capneg-dashboard") as store:
@@ -60,7 +60,7 @@ async def _serve(arguments: Namespace, operator: OperatorCredentials, given: str
 
 
 def _given_token(arguments: Namespace) -> str | None:
-    from capneg._readers.files import read_text
+    from capneg._readers import read_text
 
     if arguments.token_file is not None:
         text, source = read_text(arguments.token_file)

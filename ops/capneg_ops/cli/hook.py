@@ -61,14 +61,14 @@ def run_hook(arguments: Namespace) -> int:
     try:
         watchdog.start()
         # Imported here, so that a broken installation blocks too.
-        from capneg._hook import judge, read_call
-        from capneg._readers.files import read_text
+        from capneg._hook import check_call, read_call
+        from capneg._readers import read_text
 
         if arguments.creds:
             from capneg_ops.process import show_warnings
 
             show_warnings()
-        if question := judge(read_call(read_text("-")[0]), _settings(arguments)):
+        if question := check_call(read_call(read_text("-")[0]), _settings(arguments)):
             _ask(question)
     except Denied as error:
         return _block(f"denied ({error.code}): {error}")
@@ -82,8 +82,8 @@ def run_hook(arguments: Namespace) -> int:
 
 
 def _settings(arguments: Namespace) -> Settings:
-    from capneg._hook.settings import Settings, is_content
-    from capneg._readers.files import read_text
+    from capneg._hook import Settings, is_content
+    from capneg._readers import read_text
 
     def path_of(value: str | None) -> str | None:
         if not value:

@@ -125,8 +125,7 @@ def _create_flags(command: ArgumentParser) -> None:
 
 @_script_command
 def run_create(arguments: Namespace) -> Exit:
-    from capneg.manifest import create_manifest
-    from capneg.manifest._scope import scope_warnings
+    from capneg.manifest import create_manifest, scope_warnings
 
     key = optional_secret_key(arguments)
     manifest = create_manifest(
@@ -218,7 +217,7 @@ def _untokenize_flags(command: ArgumentParser) -> None:
 
 @_script_command
 def run_untokenize(arguments: Namespace) -> Exit:
-    from capneg._readers.files import read_text
+    from capneg._readers import read_text
     from capneg.manifest import untokenize_manifest
 
     if arguments.token is None and arguments.token_file is None:
@@ -251,7 +250,7 @@ def _advertise_flags(command: ArgumentParser) -> None:
 @_script_command
 def run_advertise(arguments: Namespace) -> Exit:
     from capneg import manifest as handshake
-    from capneg.manifest._verify import check_signature
+    from capneg.manifest import check_signature
 
     key = optional_secret_key(arguments)
     negotiation, manifest = _negotiation(arguments), _read_manifest(arguments.manifest)
@@ -277,7 +276,8 @@ def _bind_flags(command: ArgumentParser) -> None:
 @_script_command
 def run_bind(arguments: Namespace) -> Exit:
     from capneg import manifest as handshake
-    from capneg.manifest._scope import ACCESSES, negations, scope_warnings
+    from capneg.manifest import negations, scope_warnings
+    from capneg_schemas.documents import ACCESSES
 
     key = optional_secret_key(arguments)
     negotiation = handshake.bind(
@@ -351,7 +351,7 @@ def _diff_report_flags(command: ArgumentParser) -> None:
 @_script_command
 def run_diff_report(arguments: Namespace) -> Exit:
     from capneg import manifest as handshake
-    from capneg.manifest._scope import scope_warnings
+    from capneg.manifest import scope_warnings
 
     manifest = _read_manifest(arguments.manifest)
     report = handshake.diff_report(manifest, _requirements(arguments))
@@ -393,8 +393,7 @@ def _negotiation(arguments: Namespace) -> Negotiation:
 
 
 def _warn_if_out_of_date(manifest: CapabilityManifest) -> None:
-    from capneg.manifest import ExpiredError
-    from capneg.manifest._verify import check_dates
+    from capneg.manifest import ExpiredError, check_dates
 
     try:
         check_dates(manifest, None)
@@ -435,8 +434,7 @@ def _warn(*warnings: str) -> None:
 
 
 def _read_file(path: str, build: Callable[[Any], T]) -> T:
-    from capneg._readers.files import read_text
-    from capneg._readers.syntax import parse_json_file
+    from capneg._readers import parse_json_file, read_text
 
     text, source = read_text(path)
     data = parse_json_file(text, source)
@@ -447,8 +445,7 @@ def _read_file(path: str, build: Callable[[Any], T]) -> T:
 
 
 def _read_manifest(path: str) -> CapabilityManifest:
-    from capneg.manifest import manifest_from_dict
-    from capneg.manifest._descriptor import ignored_members
+    from capneg.manifest import ignored_members, manifest_from_dict
 
     def build(data: Any) -> CapabilityManifest:
         manifest = manifest_from_dict(data)

@@ -27,13 +27,13 @@ from capneg_ops.cli._serving import (
 )
 from capneg_ops.output import Exit, describe_decision, print_json
 from capneg_ops.process import run_async, run_until_stopped, start_logging, until_stopped
-from capneg_schemas.errors import InvalidInput, Rejected
+from capneg_schemas.decision import Rejected
+from capneg_schemas.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from capneg._gateway.mcp.offer import Tailoring
-    from capneg._gateway.mcp.stdio import Client
-    from capneg._gateway.mcp.upstream import Upstream
-    from capneg._readers.mcp.server import Server
+    from capneg._gateway import ServerSettings, StdioEndpoint
+    from capneg._readers import ServerDescription
+    from capneg._upstream import McpUpstream
     from capneg_schemas.decision import Decision
 
 
@@ -74,17 +74,13 @@ def run_wrap(arguments: Namespace) -> Exit:
     return Exit.SUCCESS
 
 
-async def wrap(arguments: Namespace, client: Client | None = None) -> None:
-    from capneg._gateway.mcp.approvals import ApprovalFile
-    from capneg._gateway.mcp.journal import Journal
-    from capneg._gateway.mcp.local import LocalBroker
-    from capneg._gateway.mcp.stdio import standard_client
-    from capneg._gateway.mcp.upstream import Command
-    from capneg._gateway.mcp.wrap import Wrap
-    from capneg._paths.registry import registered
-    from capneg_schemas.fields import agent_name
+async def wrap(arguments: Namespace, client: StdioEndpoint | None = None) -> None:
+    from capneg._gateway import ApprovalFile, LocalBroker, LocalLog, WrapGateway, standard_endpoint
+    from capneg._paths import registered
+    from capneg._upstream import CommandUpstream
+    from capneg_schemas.documents import agent_name
 
-    client, words = client or standard_client(), arguments.command
+    client, words = client or standard_endpoint(), arguments.command
     path = arguments.approvals
     approvals = ApprovalFile(path) if path else ApprovalFile.for_command(words)
     name = arguments.agent and agent_name(arguments.agent, "--agent")
@@ -93,9 +89,9 @@ async def wrap(arguments: Namespace, client: Client | None = None) -> None:
     broker = LocalBroker(
         arguments.request, arguments.policy, approvals, is_named=bool(tailoring.agent)
     )
-    journal = Journal(arguments.log)
-    upstream = Command(words, arguments.timeout, is_local=arguments.same_machine)
-    front = Wrap(
+    journal = LocalLog(arguments.log)
+    upstream = CommandUpstream(words, arguments.timeout, is_local=arguments.same_machine)
+    front = WrapGateway(
         client, upstream, broker, tailoring, journal, _report_decision, observe=arguments.observe
     )
     with registered(tailoring.protected.own):
@@ -140,8 +136,8 @@ def run_serve(arguments: Namespace) -> Exit:
 
 @contextlib.asynccontextmanager
 async def served(arguments: Namespace) -> AsyncIterator[tuple[str, str]]:
-    from capneg._gateway.mcp.serve import serving
-    from capneg._paths.registry import registered
+    from capneg._gateway import serve_mcp
+    from capneg._paths import registered
 
     upstream, agent = _upstream(arguments), connect_agent(arguments)
     secret = arguments.creds, arguments.key, arguments.tls_key, arguments.headers_file
@@ -152,7 +148,7 @@ async def served(arguments: Namespace) -> AsyncIterator[tuple[str, str]]:
         async with (
             contextlib.aclosing(upstream),
             agent,
-            serving(agent, listener, upstream, tailoring, **settings) as url,
+            serve_mcp(agent, listener, upstream, tailoring, **settings) as url,
         ):
             yield agent.name, url
 
@@ -181,20 +177,17 @@ def run_connect(arguments: Namespace) -> Exit:
     return Exit.SUCCESS
 
 
-async def connect(arguments: Namespace, client: Client | None = None) -> None:
-    from capneg._gateway.asking import read_request
-    from capneg._gateway.mcp.connect import Connect
-    from capneg._gateway.mcp.stdio import standard_client
-    from capneg._paths.protected import Protected
-    from capneg._paths.registry import registered
+async def connect(arguments: Namespace, client: StdioEndpoint | None = None) -> None:
+    from capneg._gateway import ConnectGateway, read_request, standard_endpoint
+    from capneg._paths import Protected, registered
 
-    client, agent = client or standard_client(), connect_agent(arguments)
+    client, agent = client or standard_endpoint(), connect_agent(arguments)
     request = read_request(arguments.request, agent.name)
     secret = filter(None, (arguments.creds, arguments.key))
     with registered(Protected([arguments.request], secret, None).own):
         async with (
             agent,
-            Connect(client, agent, arguments.provider, request, _report_decision) as front,
+            ConnectGateway(client, agent, arguments.provider, request, _report_decision) as front,
         ):
             await client.talk_to(front)
 
@@ -208,18 +201,16 @@ def _map_flags(command: ArgumentParser) -> None:
 
 
 def run_map(arguments: Namespace) -> Exit:
-    from capneg._paths.draft import draft
-    from capneg._paths.free_text import schemas_of
-    from capneg._paths.maps import shipped_map
+    from capneg._paths import draft_map, schemas_of, shipped_map
 
     server = run_async(_survey(arguments))
     schemas = {tool: forms[0] for tool, forms in schemas_of([server.tools]).items()}
-    print(draft(schemas, shipped_map(server.info.get("name"), schemas)), end="")
+    print(draft_map(schemas, shipped_map(server.info.get("name"), schemas)), end="")
     return Exit.SUCCESS
 
 
-async def _survey(arguments: Namespace) -> Server:
-    from capneg._gateway.mcp.features import CLIENT_FEATURES
+async def _survey(arguments: Namespace) -> ServerDescription:
+    from capneg._gateway import CLIENT_FEATURES
 
     async with contextlib.aclosing(_upstream(arguments)) as upstream:
         return await upstream.survey(lambda probe: probe.run(briefly=True), CLIENT_FEATURES)
@@ -233,7 +224,7 @@ def _approve_flags(command: ArgumentParser) -> None:
 
 
 def run_approve(arguments: Namespace) -> Exit:
-    from capneg._gateway.mcp.approvals import ApprovalFile
+    from capneg._gateway import ApprovalFile
 
     approvals = ApprovalFile(arguments.file)
     if arguments.digest and len(arguments.tools) != 1:
@@ -266,9 +257,8 @@ def _upstream_flags(command: ArgumentParser) -> None:
     command.add_argument("--upstream", metavar="URL", help="a server that is running")
 
 
-def _upstream(arguments: Namespace) -> Upstream:
-    from capneg._gateway.mcp.http_upstream import HttpUpstream
-    from capneg._gateway.mcp.upstream import Command
+def _upstream(arguments: Namespace) -> McpUpstream:
+    from capneg._upstream import CommandUpstream, HttpUpstream
 
     if bool(arguments.command) == bool(arguments.upstream):
         raise InvalidInput("give either -- COMMAND or --upstream URL", code="usage")
@@ -278,7 +268,7 @@ def _upstream(arguments: Namespace) -> Upstream:
         return HttpUpstream(arguments.upstream, headers, timeout, is_local=is_local)
     if arguments.headers_file:
         raise InvalidInput("goes only with --upstream", field="--headers-file", code="usage")
-    return Command(arguments.command, timeout, is_local=is_local)
+    return CommandUpstream(arguments.command, timeout, is_local=is_local)
 
 
 def _request_flag(command: ArgumentParser, kind: type) -> None:
@@ -316,14 +306,13 @@ def _tailoring(
     name: str | None,
     own: Iterable[str | Path | None] = (),
     secret: Iterable[str | Path | None] = (),
-) -> Tailoring:
+) -> ServerSettings:
     """How the server is offered. No call may write `own`, or read or write `secret`."""
-    from capneg._gateway.mcp.offer import Tailoring, read_overlay
-    from capneg._paths.maps import PathMap, read_path_map
-    from capneg._paths.protected import Protected
+    from capneg._gateway import ServerSettings, read_overlay
+    from capneg._paths import PathMap, Protected, read_path_map
 
     own = (*own, arguments.overlay, arguments.paths, *_programs(arguments.command))
-    return Tailoring(
+    return ServerSettings(
         Protected(filter(None, own), filter(None, secret), str(Path.cwd())),
         name,
         read_overlay(arguments.overlay) if arguments.overlay else {},

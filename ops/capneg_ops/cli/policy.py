@@ -36,10 +36,10 @@ if TYPE_CHECKING:
     from capneg_ops.policy.check import PolicyFinding
     from capneg_ops.policy.impact import ChangeGroup
     from capneg_ops.policy.suggest.evidence import Evidence
-    from capneg_schemas.canonical import Canonical
     from capneg_schemas.credentials import OperatorCredentials
-    from capneg_schemas.policy import Policy
-    from capneg_workers.ledger import Sieve
+    from capneg_schemas.documents import Policy
+    from capneg_schemas.encoding import Canonical
+    from capneg_workers import RecordDecoder
 
 
 _MOST_ON_A_LINE: Final = 12
@@ -83,7 +83,7 @@ def _set_flags(command: ArgumentParser) -> None:
 
 def run_set(arguments: Namespace) -> Exit:
     from capneg._readers import load_as
-    from capneg_schemas.policy import Policy
+    from capneg_schemas.documents import Policy
 
     policy = load_as(arguments.file, Policy)
     digest, effect = operate(arguments, lambda control: control.set_policy(policy))
@@ -104,7 +104,7 @@ def run_check(arguments: Namespace) -> Exit:
     from capneg._clock import now_millis
     from capneg._readers import load_as
     from capneg_ops.policy.check import check
-    from capneg_schemas.policy import Policy
+    from capneg_schemas.documents import Policy
 
     ignored = set(map(_exemption, arguments.ignore))
     found = check(load_as(arguments.file, Policy), now_millis() // 1000)
@@ -164,19 +164,16 @@ def run_test(arguments: Namespace) -> Exit:
 
 
 async def _test(arguments: Namespace) -> Exit:
-    from capneg._readers import load_as
+    from capneg._readers import load_as, read_document
     from capneg_ops.audit.selection import scratch_database, selected_records
     from capneg_ops.policy.impact import TABLES, ImpactAnalysis
-    from capneg_schemas.canonical import encode, plain, read_document
-    from capneg_schemas.convert import convert
-    from capneg_schemas.fields import Moment
-    from capneg_schemas.policy import Policy
-    from capneg_workers.ledger import Sieve
-    from capneg_workers.registry import Registry
+    from capneg_schemas.documents import Moment, Policy, convert
+    from capneg_schemas.encoding import encode, plain
+    from capneg_workers import RecordDecoder, Registry
 
     # Read back, as a worker would get it from the store.
     policy = read_document(encode(load_as(arguments.file, Policy)), Policy, "policy")
-    selection, sieve = selection_of(arguments), Sieve()
+    selection, sieve = selection_of(arguments), RecordDecoder()
     at = int(time.time() if arguments.at is None else convert(arguments.at, Moment, "--at"))
     with scratch_database(TABLES) as tables:
         with progress("testing") as advance:
@@ -234,11 +231,11 @@ def run_suggest(arguments: Namespace) -> Exit:
 
     from capneg_ops.policy.suggest.evidence import Evidence
     from capneg_ops.policy.suggest.tighten import suggest
-    from capneg_schemas.canonical import plain
-    from capneg_workers.ledger import Sieve
+    from capneg_schemas.encoding import plain
+    from capneg_workers import RecordDecoder
 
     operator = operator_credentials(arguments)
-    sieve = Sieve()
+    sieve = RecordDecoder()
     try:
         with closing(Evidence()) as evidence:
             in_force = run_async(_read_evidence(operator, evidence, sieve))
@@ -265,11 +262,10 @@ def run_suggest(arguments: Namespace) -> Exit:
 
 
 async def _read_evidence(
-    operator: OperatorCredentials, evidence: Evidence, sieve: Sieve
+    operator: OperatorCredentials, evidence: Evidence, sieve: RecordDecoder
 ) -> Canonical[Policy]:
     from capneg_ops.policy.suggest.evidence import gather
-    from capneg_workers.registry import Registry
-    from capneg_workers.store import open_store
+    from capneg_workers import Registry, open_store
 
     async with open_store(operator.store, "capneg-operator") as store:
         await gather(store, evidence, sieve)

@@ -23,7 +23,7 @@ from capneg_schemas.errors import InvalidInput
 if TYPE_CHECKING:
     from capneg_ops.audit.replay import Comparison
     from capneg_ops.audit.selection import Selection
-    from capneg_workers.ledger import Sieve
+    from capneg_workers import RecordDecoder
 
 
 def add_commands(add: AddCommand) -> None:
@@ -37,14 +37,14 @@ def add_commands(add: AddCommand) -> None:
 
 def run_replay(arguments: Namespace) -> Exit:
     from capneg_ops.audit.selection import Selection
-    from capneg_workers.ledger import Sieve
+    from capneg_workers import RecordDecoder
 
     selection = selection_of(arguments)
     if arguments.id is None and arguments.export:
         raise InvalidInput("--export takes one negotiation: give its ID", code="usage")
     if arguments.id is not None and selection != Selection():
         raise InvalidInput("give an ID or filters, not both", code="usage")
-    sieve = Sieve()
+    sieve = RecordDecoder()
     replaying = (
         _replay_many(arguments, selection, sieve)
         if arguments.id is None
@@ -57,8 +57,8 @@ async def _replay_one(arguments: Namespace) -> bool:
     from capneg import engine
     from capneg_ops.audit.replay import compare, write_check_files
     from capneg_ops.audit.selection import find_record
-    from capneg_schemas.canonical import plain
-    from capneg_workers.replay import Replayer
+    from capneg_schemas.encoding import plain
+    from capneg_workers import Replayer
 
     async with operator_store(arguments) as store:
         sequence, record = await find_record(store, arguments.id)
@@ -87,12 +87,12 @@ async def _replay_one(arguments: Namespace) -> bool:
     return comparison.result == "same"
 
 
-async def _replay_many(arguments: Namespace, selection: Selection, sieve: Sieve) -> bool:
+async def _replay_many(arguments: Namespace, selection: Selection, sieve: RecordDecoder) -> bool:
     from capneg import engine
     from capneg_ops.audit.replay import Result, compare
     from capneg_ops.audit.selection import selected_records
-    from capneg_schemas.canonical import plain
-    from capneg_workers.replay import Replayer
+    from capneg_schemas.encoding import plain
+    from capneg_workers import Replayer
 
     counts: dict[str, int] = dict.fromkeys(get_args(Result), 0)
     by_another_engine = 0

@@ -96,9 +96,9 @@ def run_setup(arguments: Namespace) -> Exit:
 
 
 def _check_setup(arguments: Namespace) -> None:
-    from capneg._bus import check_url
+    from capneg._nats import check_url
     from capneg_ops.admin import nats_auth
-    from capneg_workers.redis_link import check_redis_url
+    from capneg_workers import check_redis_url
 
     check_url(arguments.nats_url)
     if arguments.agent_url is not None:

@@ -26,7 +26,7 @@ from capneg_schemas.errors import InvalidInput
 if TYPE_CHECKING:
     from capneg_ops.admin.folder import Folder
     from capneg_ops.stack.network import Exposure
-    from capneg_schemas.policy import Policy
+    from capneg_schemas.documents import Policy
 
 
 def add_commands(add: AddCommand) -> None:
@@ -77,7 +77,7 @@ async def _serve_stack(
     arguments: Namespace, folder: Folder, policy: Policy | None, exposure: Exposure
 ) -> None:
     from capneg_ops.stack.supervisor import running_stack
-    from capneg_workers.terms import METRICS_PATH
+    from capneg_workers import METRICS_PATH
 
     async with running_stack(folder, policy, arguments.workers, exposure, dashboard=True) as stack:
         print("capneg is up; Ctrl-C stops it")
@@ -104,7 +104,7 @@ def _enroll_flags(command: ArgumentParser) -> None:
 
 def run_enroll(arguments: Namespace) -> Exit:
     from capneg_ops.admin.enrolment import enrol
-    from capneg_schemas.fields import agent_name
+    from capneg_schemas.documents import agent_name
 
     names = [agent_name(name, "NAME") for name in arguments.names]
     labels = read_labels(arguments.label, "--label")

@@ -23,7 +23,7 @@ from capneg_ops.output import Exit
 from capneg_ops.process import on_stop_signal
 
 if TYPE_CHECKING:
-    from capneg_workers.worker import Settings
+    from capneg_workers import WorkerSettings
 
 
 def add_commands(add: AddCommand) -> None:
@@ -55,8 +55,7 @@ def run_worker_command(arguments: Namespace) -> Exit:
 
     from capneg_ops.stack.network import check_link_is_protected
     from capneg_schemas.credentials import WorkerCredentials
-    from capneg_workers.json_logs import secrets_in, start_json_logs
-    from capneg_workers.worker import Settings
+    from capneg_workers import WorkerSettings, secrets_in, start_json_logs
 
     found = deployment_credentials(arguments, WorkerCredentials)
     if arguments.nats_url and not arguments.private_network:
@@ -69,7 +68,8 @@ def run_worker_command(arguments: Namespace) -> Exit:
     )
     host, port = arguments.http
     reread = partial(deployment_credentials, arguments, WorkerCredentials)
-    settings = Settings(
+    start_json_logs(arguments.log_level, secrets_in(credentials, os.environ))
+    settings = WorkerSettings(
         credentials,
         reread,
         read_policy(arguments),
@@ -77,7 +77,6 @@ def run_worker_command(arguments: Namespace) -> Exit:
         arguments.backlog,
         host,
         port,
-        start_json_logs(arguments.log_level, secrets_in(credentials, os.environ)),
     )
     # A full collection would otherwise walk all that was imported, and stall a reply meanwhile.
     gc.freeze()
@@ -89,10 +88,10 @@ def run_worker_command(arguments: Namespace) -> Exit:
     return Exit.SUCCESS
 
 
-async def _serve(settings: Settings) -> None:
+async def _serve(settings: WorkerSettings) -> None:
     import asyncio
 
-    from capneg_workers.worker import run_worker
+    from capneg_workers import run_worker
 
     stop = asyncio.Event()
     on_stop_signal(stop.set)

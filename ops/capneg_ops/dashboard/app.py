@@ -13,7 +13,7 @@ import re
 import time
 from collections.abc import AsyncIterator
 from importlib import resources
-from typing import Any, Final, cast
+from typing import Any, Final
 from urllib.parse import urlsplit
 
 import msgspec
@@ -25,17 +25,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Mount, Route, Router
 
-from capneg._client.inputs import check_grant_id, check_reason
-from capneg._gateway.web import Listener
+from capneg._client import check_grant_id, check_reason
+from capneg._gateway import Listener
 from capneg_ops.admin.control import Control
 from capneg_ops.dashboard.detail import describe_negotiation, record_at
 from capneg_ops.dashboard.lists import AgentList, GrantList
 from capneg_ops.dashboard.negotiations import NegotiationList, RefusalCounts
 from capneg_ops.dashboard.traffic import RANGES, Traffic
-from capneg_schemas.canonical import UNREADABLE
+from capneg_schemas.encoding import FORMAT, UNREADABLE
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
-from capneg_schemas.stored import FORMAT
-from capneg_workers.store import Store
+from capneg_workers import Store
 
 _MEDIA: Final = {"js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 _LONGEST_BODY: Final = 16 << 10
@@ -65,12 +64,7 @@ async def serving_dashboard(
     store: Store, traffic: Traffic, listener: Listener, token: str
 ) -> AsyncIterator[None]:
     application = _application(Control(store), traffic, _AccessRules(token, listener.url))
-
-    async def handle(_: Request) -> Response:
-        # The listener calls what it gets as an ASGI application.
-        return cast("Response", application)
-
-    async with listener.serving(handle):
+    async with listener.serving(application):
         yield
 
 

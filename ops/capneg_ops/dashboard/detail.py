@@ -14,21 +14,27 @@ import msgspec
 from msgspec.structs import replace
 
 from capneg import engine
-from capneg.engine import Errand, Party, Row, Rules, Verdict
+from capneg._readers import read_document
+from capneg.engine import ExchangeContext, Party, Row, Rules, Verdict
 from capneg_ops.admin.control import Control
 from capneg_ops.dashboard.negotiations import kind_of
 from capneg_ops.output import agreed_terms
-from capneg_schemas.canonical import read_document
 from capneg_schemas.decision import Agreement, Finding, PathSet
-from capneg_schemas.documents import Descriptor, Request
+from capneg_schemas.documents import Descriptor, Policy, Request
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.policy import Policy
 from capneg_schemas.records import Circumstances, DecisionRecord, StoredDocument
-from capneg_workers import reasoning
-from capneg_workers.json_logs import REDACTED, names_a_secret, redact
-from capneg_workers.ledger import as_record
-from capneg_workers.offers import Offer
-from capneg_workers.store import DOCUMENTS, Store, document_key
+from capneg_workers import (
+    DOCUMENTS,
+    REDACTED,
+    ResolvedOffer,
+    Store,
+    as_judged,
+    as_record,
+    document_key,
+    names_a_secret,
+    narrowed,
+    redact,
+)
 
 
 class _NoSurvey(Exception):
@@ -92,13 +98,15 @@ def _rows(record: DecisionRecord, stored_policy: bytes, descriptor: bytes | None
     offer = Descriptor(agent=record.provider)
     if descriptor is not None:
         stated = read_document(descriptor, Descriptor, "the recorded descriptor")
-        standing = Offer(stated, engine.expand(stated.value, policy, "the recorded descriptor"))
-        left = reasoning.narrowed(standing, None, None if record.skill else known.parent)
+        standing = ResolvedOffer(
+            stated, engine.expand(stated.value, policy, "the recorded descriptor")
+        )
+        left = narrowed(standing, None, None if record.skill else known.parent)
         if isinstance(left, Verdict):
             raise _NoSurvey("the offer has nothing in common with the parent grant")
         offer = left.descriptor
     asking = engine.expand(request, policy, "the recorded request")
-    asking = reasoning.as_judged(asking, offer, rules)
+    asking = as_judged(asking, offer, rules)
     rows = engine.survey(asking, offer, rules, record.time // 1000, record.decision)
     return rows if descriptor else [row._replace(offered="not read") for row in rows]
 
@@ -111,7 +119,7 @@ def _rules(record: DecisionRecord, policy: Policy, known: Circumstances) -> Rule
         Party(record.requester, record.requester_labels),
         Party(record.provider, record.provider_labels),
         unapproved=frozenset(known.unapproved or ()),
-        errand=Errand(record.skill, callers) if record.skill else None,
+        errand=ExchangeContext(record.skill, callers) if record.skill else None,
     )
 
 

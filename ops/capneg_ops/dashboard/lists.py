@@ -12,12 +12,9 @@ from cachetools import LRUCache
 
 from capneg_ops.admin.control import Control, list_agents
 from capneg_ops.dashboard.negotiations import kind_of, shortened, terms_of
-from capneg_schemas.names import is_agent_name
+from capneg_schemas.documents import is_agent_name
 from capneg_schemas.records import DecisionRecord
-from capneg_workers.json_logs import redact
-from capneg_workers.ledger import ANY, Ledger
-from capneg_workers.log import Log
-from capneg_workers.store import AGENTS, CONFIG, ROSTERS, stream_of
+from capneg_workers import AGENTS, ANY, CONFIG, ROSTERS, Ledger, StreamReader, redact, stream_of
 
 PAGE: Final = 100
 MOST_GRANTS: Final = 5000
@@ -210,7 +207,9 @@ class AgentList:
 
     def __init__(self, control: Control) -> None:
         self._control = control
-        self._logs = [Log(control.store, stream_of(name)) for name in (AGENTS, ROSTERS, CONFIG)]
+        self._logs = [
+            StreamReader(control.store, stream_of(name)) for name in (AGENTS, ROSTERS, CONFIG)
+        ]
         self._revisions: list[int] = []
         self._agents: list[dict[str, Any]] = []
         self._lock = asyncio.Lock()

@@ -13,10 +13,16 @@ from cachetools import LRUCache
 from capneg_schemas.decision import Finding
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.records import DecisionRecord
-from capneg_workers.json_logs import redact
-from capneg_workers.ledger import ANY, as_record, decisions_of
-from capneg_workers.log import Entry, Log
-from capneg_workers.store import DECISIONS, Store
+from capneg_workers import (
+    ANY,
+    DECISIONS,
+    Store,
+    StreamEntry,
+    StreamReader,
+    as_record,
+    decisions_of,
+    redact,
+)
 
 PAGE: Final = 50
 MOST_SCANNED: Final = 2000
@@ -40,7 +46,7 @@ class _RecordSummary(NamedTuple):
 class NegotiationList:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._log = Log(store, DECISIONS)
+        self._log = StreamReader(store, DECISIONS)
         self._known: LRUCache[int, _RecordSummary] = LRUCache(
             _CAPACITY, getsizeof=lambda summary: 1024 + len(summary.text)
         )
@@ -88,7 +94,7 @@ class RefusalCounts:
     """Why negotiations were refused, each counted once, under its first error."""
 
     def __init__(self, store: Store) -> None:
-        self._log = Log(store, DECISIONS)
+        self._log = StreamReader(store, DECISIONS)
         self._recent: deque[_Refusal] = deque(maxlen=REFUSALS_AMONG)
         self._after = 0
         self._reading: asyncio.Task[Unavailable | None] | None = None
@@ -161,7 +167,7 @@ def searched_text(record: DecisionRecord) -> str:
     return "\n".join(map(redact, dict.fromkeys(filter(None, texts)))).casefold()
 
 
-def _summarise(entry: Entry) -> _RecordSummary:
+def _summarise(entry: StreamEntry) -> _RecordSummary:
     try:
         record = as_record(entry)
     except InvalidInput as error:

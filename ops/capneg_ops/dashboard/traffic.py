@@ -11,12 +11,9 @@ from typing import Any, Final, NamedTuple
 
 from nats.aio.msg import Msg
 
+from capneg_schemas.encoding import decode_stored
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.stored import decode_stored
-from capneg_workers import figures
-from capneg_workers.figures import Figures, Totals
-from capneg_workers.room import FULL_AT
-from capneg_workers.store import Store
+from capneg_workers import FULL_AT, SNAPSHOT_SUBJECT, MetricsSnapshot, Store, Totals
 
 _SILENT_SECONDS: Final = 5
 _REMEMBERED_SECONDS: Final = 300
@@ -68,7 +65,7 @@ class _Counts:
 
 
 class _LastReport(NamedTuple):
-    figures: Figures
+    figures: MetricsSnapshot
     time: float
 
 
@@ -80,7 +77,7 @@ class Traffic:
         self._workers: dict[str, _LastReport] = {}
         self._steps: dict[ChartRange, dict[int, _Counts]] = {span: {} for span in RANGES.values()}
 
-    def record(self, figures: Figures, now: float) -> None:
+    def record(self, figures: MetricsSnapshot, now: float) -> None:
         known = self._workers.pop(figures.run, None)
         if known:
             change = _change(known.figures.totals, figures.totals)
@@ -191,7 +188,7 @@ def _growth(before: Mapping[str, int], after: Mapping[str, int]) -> Counter[str]
     return Counter({key: max(0, count - before.get(key, 0)) for key, count in after.items()})
 
 
-def _state(figures: Figures, silence: float) -> str:
+def _state(figures: MetricsSnapshot, silence: float) -> str:
     return "stopped" if figures.is_last else "silent" if silence > _SILENT_SECONDS else "up"
 
 
@@ -206,13 +203,13 @@ async def follow_workers(store: Store) -> Traffic:
 
     async def on_report(message: Msg) -> None:
         try:
-            report = decode_stored(message.data, figures.Figures, "a worker's figures")
+            report = decode_stored(message.data, MetricsSnapshot, "a worker's figures")
         except InvalidInput as error:
             warn_once("%s", str(error))
         else:
             traffic.record(report, time.time())
 
     with store.reaching():
-        await store.bus.subscribe(figures.SUBJECT, cb=on_report, pending_msgs_limit=4096)
+        await store.bus.subscribe(SNAPSHOT_SUBJECT, cb=on_report, pending_msgs_limit=4096)
         await store.bus.flush()
     return traffic

@@ -16,14 +16,20 @@ from msgspec.structs import replace
 from capneg import engine
 from capneg.engine import Difference
 from capneg_ops.audit.selection import CLOCK_MARGIN
-from capneg_schemas.canonical import Canonical, canonical, digest, encode
 from capneg_schemas.decision import Agreement
-from capneg_schemas.policy import Policy
+from capneg_schemas.documents import Policy
+from capneg_schemas.encoding import Canonical, canonical, digest, encode
 from capneg_schemas.records import Circumstances, DecisionRecord, Parent
-from capneg_workers.ledger import Sieve, decisions_of
-from capneg_workers.log import Log
-from capneg_workers.replay import NoDecision, NotReplayable, Replayer
-from capneg_workers.store import DECISIONS, Store
+from capneg_workers import (
+    DECISIONS,
+    NoDecision,
+    NotReplayable,
+    RecordDecoder,
+    Replayer,
+    Store,
+    StreamReader,
+    decisions_of,
+)
 
 TABLES: Final = """
 CREATE TABLE groups (change BLOB PRIMARY KEY, rank INTEGER, count INTEGER, ids TEXT) WITHOUT ROWID;
@@ -73,9 +79,9 @@ class ImpactAnalysis:
         in_force: Canonical[Policy] | None,
         at: int,
     ) -> None:
-        self._log = Log(store, DECISIONS)
+        self._log = StreamReader(store, DECISIONS)
         self._replayer = Replayer(store)
-        self._sieve = Sieve()
+        self._sieve = RecordDecoder()
         self._tables = tables
         self._policy = policy
         self._in_force = in_force

@@ -4,17 +4,15 @@ import time
 from typing import Any, Final
 
 import capneg
-from capneg._readers.syntax import parse
+from capneg._readers import parse
 from capneg_ops.admin.enrolment import enrol
 from capneg_ops.admin.folder import Folder
 from capneg_ops.output import describe_decision, describe_findings
 from capneg_ops.stack.network import Exposure
 from capneg_ops.stack.supervisor import Stack, running_stack
 from capneg_ops.starter import starter_text
-from capneg_schemas.convert import convert
-from capneg_schemas.policy import Policy
-from capneg_workers.audit import read_records
-from capneg_workers.store import open_store
+from capneg_schemas.documents import Policy, convert
+from capneg_workers import open_store, read_records
 
 _PLANNER: Final = {"agent": "planner", "protocols": [{"name": "mcp", "min": "2025-03-26"}]}
 _READING: Final = {"tools": ["read_file"], "scope": {"read": ["/project/**"]}}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Final
 from urllib.parse import quote, urlsplit
 
-from capneg._readers.files import read_text
+from capneg._readers import read_text
 from capneg_schemas.errors import InvalidInput, Unavailable
 
 LOOPBACK: Final = "127.0.0.1"

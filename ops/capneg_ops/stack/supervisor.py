@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from capneg._environment import child_environment
 from capneg._files import write_json, write_private
-from capneg._readers.credentials import read_credentials
+from capneg._readers import read_credentials
 from capneg_ops.admin.folder import Folder, FolderState, Ports, new_state
 from capneg_ops.dashboard.traffic import Traffic, follow_workers
 from capneg_ops.stack import servers
@@ -30,12 +30,18 @@ from capneg_ops.stack.network import (
     with_token,
 )
 from capneg_schemas.credentials import OperatorCredentials
+from capneg_schemas.documents import Policy
+from capneg_schemas.encoding import FORMAT
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.policy import Policy
-from capneg_schemas.stored import FORMAT
-from capneg_workers.registry import Registry
-from capneg_workers.store import Store, open_store
-from capneg_workers.terms import DRAIN_SECONDS, JWKS_PATH, METRICS_PATH, ensure_policy
+from capneg_workers import (
+    DRAIN_SECONDS,
+    JWKS_PATH,
+    METRICS_PATH,
+    Registry,
+    Store,
+    ensure_policy,
+    open_store,
+)
 
 _START_SECONDS: Final = 60
 _POLL_SECONDS: Final = 0.02
@@ -210,7 +216,7 @@ class Stack:
 
     async def _serve_dashboard(self, store: Store, traffic: Traffic) -> None:
         # Imported only now, so that the children start while the web server loads.
-        from capneg._gateway.web import Listener
+        from capneg._gateway import Listener
         from capneg_ops.dashboard.app import serving_dashboard
 
         listener = Listener((LOOPBACK, self._dashboard_port))

@@ -6,12 +6,10 @@ from typing import Final
 
 from capneg import engine
 from capneg._clock import now_millis
-from capneg_schemas.canonical import Canonical
-from capneg_schemas.documents import Request
+from capneg_schemas.documents import Request, is_agent_name
+from capneg_schemas.encoding import Canonical
 from capneg_schemas.errors import Unavailable
-from capneg_schemas.messages import CLOCK_SKEW_SECONDS, Find
-from capneg_schemas.names import is_agent_name
-from capneg_schemas.replies import Found, Match
+from capneg_schemas.wire import CLOCK_SKEW_SECONDS, Find, Found, Match
 from capneg_workers.services.context import ContextLoader
 from capneg_workers.services.decisions import DecisionService
 from capneg_workers.services.documents import DocumentReader

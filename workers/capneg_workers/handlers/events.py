@@ -12,10 +12,8 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from capneg._clock import now_millis
-from capneg_schemas.events import Cursor, Event
-from capneg_schemas.messages import Follow
 from capneg_schemas.records import DecisionRecord
-from capneg_schemas.replies import EventPage
+from capneg_schemas.wire import Cursor, Event, EventPage, Follow
 from capneg_workers.store.audit import ANY, asker_of, decisions_of
 from capneg_workers.store.grants import Ledger, as_revocation, notices_of, revocations_of
 from capneg_workers.store.streams import StreamEntry, StreamReader

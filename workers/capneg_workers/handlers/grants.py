@@ -5,20 +5,23 @@ from dataclasses import dataclass
 from typing import Final
 
 from capneg._clock import now_millis
-from capneg_schemas.canonical import digest, encode
+from capneg_schemas.encoding import digest, encode
 from capneg_schemas.errors import Denied
-from capneg_schemas.events import Cause
-from capneg_schemas.messages import (
+from capneg_schemas.records import CallBatch, Cause, DecisionRecord
+from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
     Confirm,
+    Done,
     GrantMessage,
+    KeySet,
     ListKeys,
     Load,
+    Loaded,
+    Reply,
     Report,
+    RevocationList,
     Revoke,
 )
-from capneg_schemas.records import CallBatch, DecisionRecord
-from capneg_schemas.replies import Done, KeySet, Loaded, Reply, RevocationList
 from capneg_workers.services.notifier import Notifier, as_revoked
 from capneg_workers.services.revalidation import Revalidator
 from capneg_workers.store.audit import ANY

@@ -12,21 +12,24 @@ from msgspec import Raw
 
 from capneg import engine
 from capneg._clock import now_millis
-from capneg_schemas.canonical import Canonical, digest, encode, plain
 from capneg_schemas.decision import Decision
 from capneg_schemas.documents import Descriptor
+from capneg_schemas.encoding import Canonical, digest, encode, plain
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.handshake import AWAITED, Step
-from capneg_schemas.messages import (
+from capneg_schemas.wire import (
+    AWAITED,
     Answer,
     Approve,
     Bind,
+    Consult,
     Decline,
+    Done,
     HandshakeMessage,
     Negotiate,
+    Proposed,
     Query,
+    Step,
 )
-from capneg_schemas.replies import Consult, Done, Proposed
 from capneg_workers.services import verdicts
 from capneg_workers.services.context import RequestContext
 from capneg_workers.services.decisions import DecisionResult, DecisionService

@@ -31,12 +31,18 @@ from opentelemetry.trace import SpanKind
 from capneg import engine
 from capneg._clock import now_millis
 from capneg.engine import Verdict
-from capneg_schemas.canonical import encode
+from capneg_schemas.encoding import encode
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.grant import sign_grant
-from capneg_schemas.messages import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS, Decline, Negotiate
 from capneg_schemas.records import Circumstances, DecisionRecord, Digests
-from capneg_schemas.replies import Decided, Proposed
+from capneg_schemas.wire import (
+    CLOCK_SKEW_SECONDS,
+    MAX_TIMEOUT_SECONDS,
+    Decided,
+    Decline,
+    Negotiate,
+    Proposed,
+)
 from capneg_workers.handlers.handshake import (
     HandshakeCoordinator,
     already_bound,

@@ -9,9 +9,8 @@ from capneg._clock import now_millis
 from capneg.engine import expand
 from capneg_schemas.documents import Descriptor
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.messages import Advertise, Heartbeat, Withdraw, presence_seconds
 from capneg_schemas.records import Advertisement
-from capneg_schemas.replies import Standing
+from capneg_schemas.wire import Advertise, Heartbeat, Standing, Withdraw, presence_seconds
 from capneg_workers.services.documents import DocumentReader
 from capneg_workers.store.audit import AuditWriter
 from capneg_workers.store.handshakes import ProviderBreaker

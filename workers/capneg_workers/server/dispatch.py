@@ -7,11 +7,9 @@ from typing import Final
 
 from capneg._clock import now_millis
 from capneg._token_bucket import TokenBucket
-from capneg_schemas import messages
+from capneg_schemas import wire
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
-from capneg_schemas.headers import AFTER
-from capneg_schemas.messages import AnyMessage
-from capneg_schemas.replies import Failed, Reply
+from capneg_schemas.wire import AFTER, AnyMessage, Failed, Reply
 from capneg_workers.handlers.discovery import DiscoveryHandler
 from capneg_workers.handlers.events import EventFeed
 from capneg_workers.handlers.grants import GrantHandler
@@ -95,34 +93,32 @@ class Dispatcher:
         self, message: AnyMessage, incoming: IncomingMessage, sender: Member, attempt: Attempt
     ) -> Reply | None:
         match message:
-            case messages.Negotiate():
+            case wire.Negotiate():
                 with self.tracing.serving(message, incoming.headers, attempt.arrived):
                     return await self._negotiate(message, sender, attempt)
-            case messages.Bundle():
+            case wire.Bundle():
                 # Intake has split any bundle that is within the limit.
-                problem = f"a bundle may take {messages.MAX_BUNDLE_BYTES:,} bytes"
+                problem = f"a bundle may take {wire.MAX_BUNDLE_BYTES:,} bytes"
                 raise InvalidInput(problem, code="too_large")
-            case messages.GiveUp():
+            case wire.GiveUp():
                 self.reporter.given_up(sender.name, attempt)
                 return None
-            case messages.Answer() | messages.Approve() | messages.Refuse():
+            case wire.Answer() | wire.Approve() | wire.Refuse():
                 return await self.handshakes.take_provider_step(message)
-            case messages.Advertise():
+            case wire.Advertise():
                 return await self.providers.advertise(message, incoming.frame)
-            case messages.Heartbeat():
+            case wire.Heartbeat():
                 return await self.providers.heartbeat(message, incoming.frame)
-            case messages.Withdraw():
+            case wire.Withdraw():
                 return await self.providers.withdraw(message)
-            case messages.Find():
+            case wire.Find():
                 return await self.discovery.find(message, sender)
-            case messages.Follow():
+            case wire.Follow():
                 return await self.events.follow(message)
             case _:
                 return await self.grants.serve(message, incoming.frame)
 
-    async def _negotiate(
-        self, message: messages.Negotiate, sender: Member, attempt: Attempt
-    ) -> Reply:
+    async def _negotiate(self, message: wire.Negotiate, sender: Member, attempt: Attempt) -> Reply:
         if attempt.after is not None:
             self.metrics.count_retry(attempt.after)
         try:

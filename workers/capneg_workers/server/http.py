@@ -16,9 +16,9 @@ import nats.errors
 from prometheus_client import CollectorRegistry, make_wsgi_app
 from redis.exceptions import RedisClusterException, RedisError
 
-from capneg._bus import Bus
-from capneg_schemas import subjects
-from capneg_schemas.canonical import encode
+from capneg._nats import Bus
+from capneg_schemas import wire
+from capneg_schemas.encoding import encode
 from capneg_schemas.errors import Error, InvalidInput
 from capneg_workers.constants import HEALTH_PATH, JWKS_PATH, METRICS_PATH, READY_PATH
 from capneg_workers.store.jetstream import DECISIONS, Store
@@ -29,8 +29,8 @@ Checks = dict[str, str]
 OK: Final = "ok"
 _CHECK_SECONDS: Final = 2
 # No agent can have this name, and no worker's subscription matches these subjects.
-PROBE_INBOX: Final = subjects.from_agent("_worker", "probe")
-_NOBODY: Final = subjects.inbox("_worker")
+PROBE_INBOX: Final = wire.from_agent("_worker", "probe")
+_NOBODY: Final = wire.inbox("_worker")
 
 _Probe = Callable[[], Coroutine[Any, Any, Checks]]
 

@@ -11,21 +11,24 @@ from typing import Final
 
 import msgspec
 
-from capneg_schemas.canonical import UNREADABLE
+from capneg_schemas.encoding import UNREADABLE
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.messages import (
+from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
     MAX_BUNDLE_BYTES,
     MAX_TIMEOUT_SECONDS,
     VERSION,
     AnyMessage,
     Bundle,
+    Bundled,
     Count,
+    Decided,
+    Failed,
     Header,
     Negotiate,
+    Reply,
     kind_of,
 )
-from capneg_schemas.replies import Bundled, Decided, Failed, Reply
 from capneg_workers.store.registry import Member
 
 

@@ -18,10 +18,9 @@ from typing import Any, Final, Generic, TypeVar
 from nats.aio.msg import Msg
 
 from capneg._tasks import end
-from capneg_schemas import subjects
-from capneg_schemas.headers import AFTER, MAX_TRACE_STATE, TRACE_PARENT, TRACE_STATE
-from capneg_schemas.replies import Failed
+from capneg_schemas import wire
 from capneg_schemas.signing import body_of
+from capneg_schemas.wire import AFTER, MAX_TRACE_STATE, TRACE_PARENT, TRACE_STATE, Failed
 from capneg_workers.server.dispatch import Dispatcher
 from capneg_workers.server.incoming import IncomingMessage, timeout_of, unbundled
 from capneg_workers.server.replies import OVERLOADED, Replier, failure
@@ -77,8 +76,8 @@ class Intake:
 
     async def accept(self, message: Msg) -> None:
         """The callback of the worker's subscriptions. It does not wait for the handler."""
-        agent, kind = subjects.sender(message.subject) or ("", "")
-        if not agent or (message.reply and not subjects.is_in_inbox(agent, message.reply)):
+        agent, kind = wire.sender(message.subject) or ("", "")
+        if not agent or (message.reply and not wire.is_in_inbox(agent, message.reply)):
             self._metrics.count_bad_message("bad_subject")
             return
         frame, given = message.data, message.headers or {}

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from capneg._clock import now_millis
 from capneg._token_bucket import TokenBucket
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
-from capneg_schemas.replies import Decided, Failed, Reply
+from capneg_schemas.wire import Decided, Failed, Reply
 from capneg_workers.server.incoming import IncomingMessage, OpenBundle, header_of
 from capneg_workers.services.notifier import Notifier
 

@@ -12,15 +12,12 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from capneg._clock import now_millis
-from capneg.engine import Errand, Party, Rules, Verdict, expand
-from capneg_schemas.canonical import Canonical, encode
-from capneg_schemas.documents import Request
+from capneg.engine import ExchangeContext, Party, Rules, Verdict, expand
+from capneg_schemas.documents import Policy, Request, agent_name
+from capneg_schemas.encoding import Canonical, encode
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
-from capneg_schemas.events import ORDERED
-from capneg_schemas.fields import agent_name
-from capneg_schemas.messages import Negotiate
-from capneg_schemas.policy import Policy
-from capneg_schemas.records import Ancestor, DecisionRecord, Hold, Holds
+from capneg_schemas.records import ORDERED, Ancestor, DecisionRecord, Hold, Holds
+from capneg_schemas.wire import Negotiate
 from capneg_workers.services import verdicts
 from capneg_workers.services.documents import DocumentReader
 from capneg_workers.store.audit import ANY
@@ -110,7 +107,7 @@ class ContextLoader:
         ancestors = await holders_of(parent.lineage, self.registry) if parent else ()
         request, errand, delegated = sent, None, None
         if parent and skill is not None:
-            errand = Errand(skill, ancestors)
+            errand = ExchangeContext(skill, ancestors)
             request = await self._with_callers_forbids(sent, parent, policy.value)
         elif parent:
             delegated = parent.as_parent
@@ -246,7 +243,7 @@ async def holders_of(ancestors: Sequence[Ancestor], registry: Registry) -> tuple
     return tuple([await _party(each.holder, registry) for each in ancestors])
 
 
-def block_on_callers(holds: Holds, errand: Errand | None, provider: str) -> Hold | None:
+def block_on_callers(holds: Holds, errand: ExchangeContext | None, provider: str) -> Hold | None:
     """A caller that is blocked from a tool server must not reach it through another agent.
 
     A suspended caller needs no check here: it loses its grant, and all that was exchanged for it.

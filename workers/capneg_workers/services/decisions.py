@@ -10,11 +10,10 @@ from typing import Final, NamedTuple
 from capneg import engine
 from capneg._clock import now_millis
 from capneg.engine import Rules, Verdict
-from capneg_schemas.canonical import Canonical
 from capneg_schemas.documents import Descriptor, Request
+from capneg_schemas.encoding import Canonical
 from capneg_schemas.errors import Unavailable
-from capneg_schemas.handshake import Side
-from capneg_schemas.records import Digests
+from capneg_schemas.records import Digests, Side
 from capneg_workers.services import verdicts
 from capneg_workers.services.context import RequestContext
 from capneg_workers.services.documents import CpuQuota

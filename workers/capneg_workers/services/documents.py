@@ -12,9 +12,10 @@ from typing import Any, Final, TypeVar
 from cachetools import LRUCache
 from msgspec import Raw
 
+from capneg._readers import read_document
 from capneg._token_bucket import TokenBucket
-from capneg_schemas.canonical import Canonical, digest, read_document
 from capneg_schemas.documents import Descriptor, Request, check_author
+from capneg_schemas.encoding import Canonical, digest
 from capneg_schemas.errors import Unavailable
 
 _FREE_SECONDS: Final = 0.005

@@ -12,11 +12,10 @@ from typing import Final
 import nats.errors
 from msgspec.structs import replace
 
-from capneg._bus import Bus
-from capneg_schemas import subjects
-from capneg_schemas.messages import Header, Message
+from capneg._nats import Bus
+from capneg_schemas import wire
 from capneg_schemas.records import Revocation
-from capneg_schemas.replies import Reply, RevocationNews, Revoked
+from capneg_schemas.wire import Header, Message, Reply, RevocationNews, Revoked
 from capneg_workers.store.keys import Keyring
 from capneg_workers.telemetry.metrics import Metrics
 
@@ -50,13 +49,13 @@ class Notifier:
             with contextlib.suppress(OSError, nats.errors.Error):
                 await bus.publish(subject, frame)
 
-    async def push(self, agent: str, topic: subjects.Push, news: Reply) -> None:
-        await self.send(subjects.to_agent(agent, topic), self.sign(news))
+    async def push(self, agent: str, topic: wire.Push, news: Reply) -> None:
+        await self.send(wire.to_agent(agent, topic), self.sign(news))
 
-    async def notify(self, topic: subjects.Bell, *agents: str, about: str = "") -> None:
+    async def notify(self, topic: wire.Notification, *agents: str, about: str = "") -> None:
         """Tell the agents that there is something to ask for. The protocol calls this a bell."""
         for agent in dict.fromkeys(agents):
-            await self.send(subjects.to_agent(agent, topic), about.encode())
+            await self.send(wire.to_agent(agent, topic), about.encode())
 
     async def announce(self, revocations: Iterable[Revocation]) -> None:
         """Push the revocations to their providers' guards, and notify both parties."""

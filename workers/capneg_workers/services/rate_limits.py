@@ -17,8 +17,8 @@ from cachetools import TTLCache
 
 from capneg._token_bucket import TokenBucket
 from capneg.engine import Party
+from capneg_schemas.documents import Policy, RateLimit, Rule
 from capneg_schemas.errors import Unavailable
-from capneg_schemas.policy import Policy, RateLimit, Rule
 from capneg_workers.store.redis import KEY_PREFIX, RedisStore
 from capneg_workers.store.registry import Member, Registry
 from capneg_workers.telemetry.metrics import Metrics

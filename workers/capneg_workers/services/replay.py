@@ -10,12 +10,11 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from capneg import engine
-from capneg.engine import Errand, Party, Rules, Verdict
-from capneg_schemas import moments
-from capneg_schemas.canonical import Canonical, digest, read_document
-from capneg_schemas.documents import Deprecation, Descriptor, Request
+from capneg._readers import read_document
+from capneg.engine import ExchangeContext, Party, Rules, Verdict
+from capneg_schemas.documents import LAST_MOMENT, Deprecation, Descriptor, Policy, Request
+from capneg_schemas.encoding import Canonical, digest
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.policy import Policy
 from capneg_schemas.records import Approved, Circumstances, DecisionRecord, Parent, StoredDocument
 from capneg_workers.services import verdicts
 from capneg_workers.services.documents import document_size
@@ -77,7 +76,7 @@ class Replayer:
         provider = Party(record.provider, record.provider_labels)
         holders = (each.holder for each in record.ancestors)
         ancestors = tuple(map(Party, holders, known.ancestor_labels))
-        errand = None if record.skill is None else Errand(record.skill, ancestors)
+        errand = None if record.skill is None else ExchangeContext(record.skill, ancestors)
         requester = Party(record.requester, record.requester_labels)
         rules = Rules(policy.value, requester, provider, errand=errand)
         delegated = None if errand else parent
@@ -196,7 +195,7 @@ def _judge(asking: Request, offer: Descriptor, rules: Rules, then: int, until: i
     delay = until - then
 
     def put_off(end: int | None, after: int) -> int | None:
-        return min(end + delay, moments.LAST) if end and end > after else end
+        return min(end + delay, LAST_MOMENT) if end and end > after else end
 
     def moved(entries: tuple[Deprecation, ...], after: int) -> tuple[Deprecation, ...]:
         return tuple(replace(entry, sunset=put_off(entry.sunset, after)) for entry in entries)

@@ -15,13 +15,11 @@ import msgspec
 from cachetools import LRUCache
 
 from capneg import engine
-from capneg.engine import Errand, Party, Rules
-from capneg_schemas.canonical import Canonical, digest, encode
+from capneg.engine import ExchangeContext, Party, Rules
 from capneg_schemas.decision import Agreement
-from capneg_schemas.documents import Request
-from capneg_schemas.events import Cause
-from capneg_schemas.policy import Policy
-from capneg_schemas.records import DecisionRecord, Holds
+from capneg_schemas.documents import Policy, Request
+from capneg_schemas.encoding import Canonical, digest, encode
+from capneg_schemas.records import Cause, DecisionRecord, Holds
 from capneg_workers.services import verdicts
 from capneg_workers.services.context import block_on_callers, holders_of
 from capneg_workers.services.notifier import Notifier
@@ -73,10 +71,10 @@ class Revalidator:
             await self.revoke([(record, violation)])
         return violation is None
 
-    async def errand_of(self, record: DecisionRecord) -> Errand | None:
+    async def errand_of(self, record: DecisionRecord) -> ExchangeContext | None:
         if record.skill is None:
             return None
-        return Errand(record.skill, await holders_of(record.ancestors, self.registry))
+        return ExchangeContext(record.skill, await holders_of(record.ancestors, self.registry))
 
     async def revoke_delegated(self, provider: str, revoked: set[str], at: float) -> None:
         """Revoke what was delegated from these grants of one provider."""
@@ -170,7 +168,7 @@ class CurrentTerms:
     async def _excess(
         self,
         record: DecisionRecord,
-        errand: Errand | None,
+        errand: ExchangeContext | None,
         agreed: Agreement,
         offer: ResolvedOffer,
         left: int,

@@ -18,13 +18,13 @@ from nats.aio.msg import Msg
 
 from capneg import engine
 from capneg._clock import now_millis
+from capneg._readers import read_document
 from capneg._tasks import end
 from capneg.engine import Rules
-from capneg_schemas.canonical import read_document
 from capneg_schemas.documents import Descriptor, Request
+from capneg_schemas.encoding import decode_stored
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
 from capneg_schemas.records import Approved, DecisionRecord, Notice, Roster
-from capneg_schemas.stored import decode_stored
 from capneg_workers.constants import MAX_STALE_SECONDS
 from capneg_workers.services.revalidation import Revalidator, Violation, parties_of
 from capneg_workers.store.audit import ANY

@@ -11,12 +11,10 @@ from msgspec.structs import replace
 
 from capneg import engine
 from capneg.engine import Party, Reason, Rules, Verdict
-from capneg_schemas.canonical import Canonical, canonical, encode
 from capneg_schemas.decision import Finding
-from capneg_schemas.documents import Descriptor, Request
-from capneg_schemas.handshake import Side
-from capneg_schemas.policy import Policy
-from capneg_schemas.records import Hold, Parent
+from capneg_schemas.documents import Descriptor, Policy, Request
+from capneg_schemas.encoding import Canonical, canonical, encode
+from capneg_schemas.records import Hold, Parent, Side
 from capneg_workers.store.offers import ResolvedOffer
 
 MAX_DEPTH: Final = 16

@@ -21,13 +21,12 @@ from msgspec.structs import replace
 from nats.js import api
 from nats.js.errors import APIError
 
-from capneg_schemas.canonical import UNREADABLE, Canonical, digest
+from capneg_schemas.encoding import UNREADABLE, Canonical, decode_stored, digest
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.grant import LONGEST_LIFE
-from capneg_schemas.messages import Report
 from capneg_schemas.records import CallBatch, DecisionRecord, Link, StoredDocument
 from capneg_schemas.signing import body_of
-from capneg_schemas.stored import decode_stored
+from capneg_schemas.wire import Report
 from capneg_workers.store.jetstream import (
     CALLS,
     DECISION_SUBJECT,

@@ -12,8 +12,8 @@ from cachetools import LRUCache
 
 from capneg import engine
 from capneg.engine import Party, Verdict
-from capneg_schemas.canonical import encode
 from capneg_schemas.decision import Decision, Finding
+from capneg_schemas.encoding import encode
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import DecisionRecord, Digests
 from capneg_schemas.signing import encode_quickly

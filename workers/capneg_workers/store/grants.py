@@ -12,11 +12,9 @@ from nats.js import api
 from nats.js.errors import BadRequestError
 
 from capneg._clock import now_millis
-from capneg_schemas.canonical import encode
+from capneg_schemas.encoding import decode_stored, encode
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.events import Cause
-from capneg_schemas.records import DecisionRecord, Notice, Revocation
-from capneg_schemas.stored import decode_stored
+from capneg_schemas.records import Cause, DecisionRecord, Notice, Revocation
 from capneg_workers.store.audit import ANY, SPANS, RecordDecoder, decisions_of, span_of
 from capneg_workers.store.jetstream import (
     DECISIONS,
@@ -79,7 +77,6 @@ class Ledger:
         self.revocations = StreamReader(store, REVOCATIONS)
         self.notices = StreamReader(store, NOTICES)
         self.decoder = RecordDecoder()
-        self.sieve = self.decoder  # SHIM
         self._starts: TTLCache[tuple[StreamReader, int], int] = TTLCache(
             2 * len(SPANS), _START_SECONDS
         )

@@ -11,10 +11,17 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from capneg._clock import now_millis
-from capneg_schemas.canonical import encode
+from capneg_schemas.encoding import encode
 from capneg_schemas.errors import Unavailable
-from capneg_schemas.handshake import TRANSITIONS, Phase, Side, Step
-from capneg_schemas.messages import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS, Negotiate
+from capneg_schemas.records import Side
+from capneg_schemas.wire import (
+    CLOCK_SKEW_SECONDS,
+    MAX_TIMEOUT_SECONDS,
+    TRANSITIONS,
+    Negotiate,
+    Phase,
+    Step,
+)
 from capneg_workers.store.keys import Keyring
 from capneg_workers.store.redis import KEY_PREFIX, RedisStore
 

@@ -15,13 +15,12 @@ from nats.js.errors import (
 )
 from nats.js.kv import KeyValue
 
-from capneg._bus import Bus
-from capneg_schemas.canonical import encode
+from capneg._nats import Bus
 from capneg_schemas.credentials import BusAccess
+from capneg_schemas.encoding import Stored, decode_stored, encode
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.grant import LONGEST_LIFE
-from capneg_schemas.messages import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS
-from capneg_schemas.stored import Stored, decode_stored
+from capneg_schemas.wire import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS
 from capneg_workers.constants import INBOX
 from capneg_workers.store.breaker import CircuitBreaker
 

@@ -13,11 +13,11 @@ from typing import Final, NamedTuple
 from cachetools import LRUCache
 
 from capneg import engine
+from capneg._readers import read_document
 from capneg.engine import Rules
-from capneg_schemas.canonical import Canonical, canonical, read_document
-from capneg_schemas.documents import Descriptor
+from capneg_schemas.documents import Descriptor, Policy
+from capneg_schemas.encoding import Canonical, canonical
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.policy import Policy
 from capneg_schemas.records import Advertisement, Approved, Roster, StoredDocument
 from capneg_workers.store.jetstream import APPROVALS, DOCUMENTS, ROSTERS, Store, document_key
 from capneg_workers.store.ttl_cache import BucketCache

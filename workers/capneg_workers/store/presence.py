@@ -21,11 +21,13 @@ import nats.errors
 from cachetools import LRUCache
 from nats.aio.msg import Msg
 
-from capneg._bus import Bus
-from capneg_schemas import subjects
-from capneg_schemas.canonical import UNREADABLE
+from capneg._nats import Bus
+from capneg_schemas import wire
 from capneg_schemas.documents import Descriptor, Requirements
-from capneg_schemas.messages import (
+from capneg_schemas.encoding import UNREADABLE
+from capneg_schemas.records import Roster
+from capneg_schemas.signing import body_of
+from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
     MAX_TIMEOUT_SECONDS,
     PRESENCE_SECONDS,
@@ -34,8 +36,6 @@ from capneg_schemas.messages import (
     Replica,
     Withdraw,
 )
-from capneg_schemas.records import Roster
-from capneg_schemas.signing import body_of
 from capneg_workers.store.offers import MAX_REPLICAS, Replicas
 from capneg_workers.store.redis import KEY_PREFIX, Command, RedisStore, as_number
 from capneg_workers.store.registry import Member
@@ -179,7 +179,7 @@ class HeartbeatMonitor:
 
     async def listen(self, bus: Bus) -> None:
         for kind in ("advertise", "heartbeat"):
-            await bus.subscribe(subjects.from_agent("*", kind), cb=self._note)
+            await bus.subscribe(wire.from_agent("*", kind), cb=self._note)
         await bus.flush()
         self._bus = bus
         self.start_over()
@@ -217,7 +217,7 @@ class HeartbeatMonitor:
         now = time.monotonic()
         if now - self._rotated_at > 2 * PRESENCE_SECONDS:
             self._recent, self._earlier, self._rotated_at = defaultdict(dict), self._recent, now
-        if sender := subjects.sender(message.subject):
+        if sender := wire.sender(message.subject):
             heard = self._recent[sender[0]]
             has_room = replica in heard or len(heard) < 2 * MAX_REPLICAS
             heard[replica if has_room else _EVERY_REPLICA] = now

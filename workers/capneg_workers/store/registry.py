@@ -7,12 +7,12 @@ from typing import Final, NamedTuple
 
 from msgspec import Raw
 
-from capneg_schemas.canonical import Canonical, encode, read_document
+from capneg._readers import read_document
+from capneg_schemas.documents import Policy
+from capneg_schemas.encoding import Canonical, decode_stored, encode
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.policy import Policy
 from capneg_schemas.records import Enrolment, Holds, StoredDocument
 from capneg_schemas.signing import PublicKey
-from capneg_schemas.stored import decode_stored
 from capneg_workers.store.jetstream import AGENTS, CONFIG, Store
 from capneg_workers.store.ttl_cache import AsyncTTLCache, BucketCache
 

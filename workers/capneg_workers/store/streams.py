@@ -18,8 +18,8 @@ from nats.aio.msg import Msg
 from nats.js import api
 from nats.js.errors import APIError
 
+from capneg_schemas.encoding import Stored, decode_stored
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.stored import Stored, decode_stored
 from capneg_workers.store.jetstream import STORE_TIMEOUT_SECONDS, Store, stream_of
 
 _FEW: Final = 8

@@ -7,11 +7,9 @@ agent can create a series.
 from collections.abc import Mapping
 from typing import Final, NamedTuple
 
-from capneg._readers.mcp.server import HANDSHAKE_REVISIONS, STATELESS_REVISION
+from capneg._readers import HANDSHAKE_REVISIONS, STATELESS_REVISION
 from capneg_schemas.decision import Decision
-from capneg_schemas.documents import Request
-from capneg_schemas.policy import Policy
-from capneg_schemas.versions import rank
+from capneg_schemas.documents import Policy, Request, rank
 
 NONE: Final = "none"
 OTHER: Final = "other"

@@ -16,8 +16,8 @@ from opentelemetry.sdk.resources import Resource
 from prometheus_client import CollectorRegistry
 
 from capneg._clock import now_millis
-from capneg_schemas.messages import Report
 from capneg_schemas.records import Revocation
+from capneg_schemas.wire import Report
 from capneg_workers.telemetry import labels
 from capneg_workers.telemetry.labels import OTHER, OutcomeLabels
 from capneg_workers.telemetry.snapshot import Totals
@@ -184,6 +184,3 @@ class _DashboardCounts:
         self.lookups = Counter(hit=0, miss=0)
         self.failures: Counter[str] = Counter()
         self.buckets = [0] * (len(_BOUNDS) + 1)
-
-
-Telemetry = Metrics  # SHIM

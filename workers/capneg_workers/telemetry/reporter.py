@@ -9,11 +9,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capneg_schemas.decision import Agreement
-from capneg_schemas.documents import Request
+from capneg_schemas.documents import Policy, Request
 from capneg_schemas.errors import Error
-from capneg_schemas.messages import Negotiate
-from capneg_schemas.policy import Policy
 from capneg_schemas.records import DecisionRecord
+from capneg_schemas.wire import Negotiate
 from capneg_workers.telemetry import labels
 from capneg_workers.telemetry.labels import OutcomeLabels
 from capneg_workers.telemetry.metrics import Metrics

@@ -16,10 +16,9 @@ from typing import Annotated, Final
 import nats.errors
 from msgspec import Meta, Struct
 
-from capneg._bus import Bus
+from capneg._nats import Bus
 from capneg._tasks import end
-from capneg_schemas.canonical import encode
-from capneg_schemas.stored import Stored
+from capneg_schemas.encoding import Stored, encode
 from capneg_workers.constants import INBOX
 
 SNAPSHOT_SUBJECT: Final = f"{INBOX}.figures.v1"

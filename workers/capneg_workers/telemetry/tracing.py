@@ -14,8 +14,7 @@ from opentelemetry.trace import SpanKind, StatusCode, Tracer
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from capneg_schemas.errors import Error
-from capneg_schemas.headers import MAX_TRACE_STATE, TRACE_PARENT, TRACE_STATE
-from capneg_schemas.messages import Negotiate, kind_of
+from capneg_schemas.wire import MAX_TRACE_STATE, TRACE_PARENT, TRACE_STATE, Negotiate, kind_of
 
 _NO_SPAN: Final = contextlib.nullcontext()
 _PROPAGATOR: Final = TraceContextTextMapPropagator()

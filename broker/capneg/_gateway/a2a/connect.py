@@ -159,9 +159,6 @@ async def connect_a2a(
             yield connector.url
 
 
-connecting = connect_a2a  # SHIM
-
-
 class _Connector:
     def __init__(self, leases: VersionLeases, listener: Listener) -> None:
         self.url = f"{listener.url}/"

@@ -77,9 +77,6 @@ async def serve_a2a(
         yield url
 
 
-serving = serve_a2a  # SHIM
-
-
 class A2aProxy:
     """Admits each request, checks it, and only then forwards it."""
 

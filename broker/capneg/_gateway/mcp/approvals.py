@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capneg._files import write_json
-from capneg._paths.registry import state_folder
+from capneg._paths import state_folder
 from capneg._readers import tool_digest
 from capneg._upstream import encode
 from capneg.engine import unapproved

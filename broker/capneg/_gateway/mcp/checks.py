@@ -12,7 +12,7 @@ from capneg._gateway.mcp import protocol
 from capneg._gateway.mcp.path_checks import PathChecks
 from capneg._gateway.mcp.tool_pins import ToolPins
 from capneg._gateway.permit import Item, Permit, same_terms
-from capneg._paths.files import file_path
+from capneg._paths import file_path
 from capneg._readers import META, STATELESS_REVISION
 from capneg._upstream import (
     CAPABILITIES_KEY,

@@ -186,6 +186,3 @@ def _agreement(grant: Grant) -> Agreement:
         return agreed
     problem = f"{grant.provider} offers no MCP endpoint; it can serve one with `capneg mcp serve`"
     raise Denied(problem, code="no_endpoint")
-
-
-Connect = ConnectGateway  # SHIM

@@ -13,9 +13,16 @@ from capneg._gateway.mcp.protocol import CLIENT_FEATURES, REVISIONS
 from capneg._gateway.mcp.tool_pins import ToolCatalogue
 from capneg._gateway.requests import TRANSPORT
 from capneg._messages import printable
-from capneg._paths.free_text import schemas_of
-from capneg._paths.maps import PathMap, check_fit, lacks_text, path_arguments, shipped_map
-from capneg._paths.protected import Protected, fixed_start
+from capneg._paths import (
+    PathMap,
+    Protected,
+    check_fit,
+    fixed_start,
+    lacks_text,
+    path_arguments,
+    schemas_of,
+    shipped_map,
+)
 from capneg._readers import Origin, ReadOptions, ServerDescription, parse, read_text
 from capneg.engine import meet
 from capneg_schemas.decision import Agreement
@@ -143,6 +150,3 @@ def _overlaid(whole: Descriptor, overlay: Mapping[str, Any], origin: Origin) -> 
     if common is None:
         raise origin.error("speaks none of the protocols that the overlay lists")
     return common
-
-
-Tailoring = ServerSettings  # SHIM

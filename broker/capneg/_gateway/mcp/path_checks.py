@@ -7,10 +7,18 @@ from typing import Final
 
 from capneg._gateway.mcp.offer import REMEDY, ServerOffer
 from capneg._gateway.permit import Item, Permit
-from capneg._paths.arguments import check_paths, is_brief, unmapped, unmapped_denial
-from capneg._paths.files import Files, file_path
-from capneg._paths.free_text import Schema, may_be_path
-from capneg._paths.maps import Entry, named_by
+from capneg._paths import (
+    Entry,
+    Files,
+    Schema,
+    check_paths,
+    file_path,
+    is_brief,
+    may_be_path,
+    named_by,
+    unmapped,
+    unmapped_denial,
+)
 from capneg._upstream import McpClient, Message, refuse_lookalikes
 from capneg_schemas.decision import AgreedScope
 from capneg_schemas.errors import Unavailable

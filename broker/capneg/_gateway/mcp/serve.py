@@ -93,9 +93,6 @@ async def serve_mcp(
     await sessions.close()
 
 
-serving = serve_mcp  # SHIM
-
-
 class _Endpoint:
     def __init__(self, gate: Gate, sessions: "_SessionTable") -> None:
         self._gate = gate

@@ -153,7 +153,3 @@ def _write_standard_output(data: bytes) -> None:
             unsent = unsent[os.write(1, unsent) :]
         except BlockingIOError:
             select.select([], [1], [])
-
-
-Client = StdioEndpoint  # SHIM
-standard_client = standard_endpoint  # SHIM

@@ -329,6 +329,3 @@ def _pins(permit: LocalPermit | None) -> dict[str, str]:
 def _why(decision: Decision) -> str:
     first = next(finding for finding in decision.findings if finding.severity == "error")
     return f"the request is rejected: {first.item}: {first.message}"
-
-
-Wrap = WrapGateway  # SHIM

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from capneg._environment import child_environment
 from capneg._hook.git.syntax import refusal
-from capneg._paths.history import GitFailed, run_git
+from capneg._paths import GitFailed, run_git
 
 
 class Repository:

@@ -11,8 +11,7 @@ from capneg._hook.git.programs import controls
 from capneg._hook.git.repository import Repository
 from capneg._hook.git.syntax import Command, parse, refusal, split
 from capneg._hook.git.trees import Trees, beneath
-from capneg._paths.checker import TreeDenied
-from capneg._paths.instructions import text_on_disk
+from capneg._paths import TreeDenied, text_on_disk
 from capneg_schemas.documents import Access
 from capneg_schemas.errors import Denied
 

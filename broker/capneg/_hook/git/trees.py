@@ -7,8 +7,7 @@ from functools import partial
 
 from capneg._hook.files import ProjectFiles
 from capneg._hook.git.repository import Repository
-from capneg._paths.checker import PathChecker, TreeDenied
-from capneg._paths.history import History
+from capneg._paths import History, PathChecker, TreeDenied
 from capneg_schemas.documents import Access
 from capneg_schemas.errors import Denied
 

@@ -3,17 +3,13 @@
 from collections.abc import Iterator
 from typing import Final
 
-from capneg.engine import Party, Rules
-from capneg.engine._pool import KINDS, name_set, names_of
+from capneg.engine import KINDS, Party, Rules, name_set, names_of
 from capneg_ops.policy.check import breadth, constraints, dead_rules
 from capneg_ops.policy.check.constraints import check_each, unrestricted_model
 from capneg_ops.policy.check.context import CODES, PolicyFinding, RuleContext, allowances
 from capneg_ops.policy.check.dead_rules import denied_paths
-from capneg_schemas.budget import Budget, TooComplex
-from capneg_schemas.documents import ACCESSES, Profile
-from capneg_schemas.policy import Policy
-from capneg_schemas.scopes.algebra import Algebra
-from capneg_schemas.versions import rank
+from capneg_schemas.documents import ACCESSES, Policy, Profile, rank
+from capneg_schemas.scopes import Algebra, Budget, TooComplex
 
 __all__ = ["CODES", "PolicyFinding", "check"]
 

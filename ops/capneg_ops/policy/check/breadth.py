@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from capneg.engine import Rules
-from capneg.engine._pool import KINDS, name_set, names_of
+from capneg.engine import KINDS, Rules, name_set, names_of
 from capneg_ops.policy.check.context import (
     AgentPair,
     Allowance,
@@ -13,8 +12,7 @@ from capneg_ops.policy.check.context import (
     instances,
 )
 from capneg_ops.policy.check.dead_rules import denied_paths, deniers
-from capneg_schemas.documents import ACCESSES, Access, Capabilities
-from capneg_schemas.policy import Rule
+from capneg_schemas.documents import ACCESSES, Access, Capabilities, Rule
 
 
 def everything(context: RuleContext) -> Iterator[PolicyFinding]:

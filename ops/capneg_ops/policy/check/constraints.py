@@ -3,17 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from capneg.engine import Party, Rules
-from capneg.engine._constraints import Truth, clauses
-from capneg.engine._pool import name_set
-from capneg.engine._solver import Clash, Clause, solve
+from capneg.engine import Clash, Clause, Party, Rules, Truth, clauses_of, name_set, solve
 from capneg_ops.policy.check.context import PolicyFinding, RuleContext, allowances, rules_named
 from capneg_ops.policy.check.dead_rules import deniers
-from capneg_schemas.budget import Budget
 from capneg_schemas.decision import Demand
-from capneg_schemas.documents import Constraint
-from capneg_schemas.terms import Term, parse_term
-from capneg_schemas.versions import rank
+from capneg_schemas.documents import Constraint, Term, parse_term, rank
+from capneg_schemas.scopes import Budget
 
 _Protocol = tuple[str, str]
 
@@ -74,7 +69,7 @@ class ConstraintModel:
 
     def _clauses(self, each: Constraint) -> Iterator[dict[int, int]]:
         demand = Demand("policy", "constraint", each.condition, each.needs, each.conflict)
-        return clauses(demand, self._truth)
+        return clauses_of(demand, self._truth)
 
     def _truth(self, term: Term) -> Truth:
         if term.kind == "protocol":

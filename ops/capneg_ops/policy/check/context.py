@@ -12,12 +12,17 @@ from functools import cached_property
 from itertools import product
 from typing import Any, Final, Literal, NamedTuple
 
-from capneg.engine import Errand, Party, Rules
-from capneg_schemas.budget import Budget
-from capneg_schemas.documents import Capabilities
-from capneg_schemas.names import NameSet, is_agent_name, matches
-from capneg_schemas.policy import Match, Policy, Rule
-from capneg_schemas.scopes.algebra import Algebra
+from capneg.engine import ExchangeContext, Party, Rules
+from capneg_schemas.documents import (
+    Capabilities,
+    Match,
+    NameSet,
+    Policy,
+    Rule,
+    is_agent_name,
+    matches,
+)
+from capneg_schemas.scopes import Algebra, Budget
 
 Severity = Literal["error", "warn", "info"]
 
@@ -224,7 +229,7 @@ class RuleContext:
 
     def rules_for(self, pair: AgentPair, skill: str | None = None) -> Rules:
         self.budget.spend(8 + len(self.policy.rules))
-        return Rules(self.policy, *pair, errand=None if skill is None else Errand(skill))
+        return Rules(self.policy, *pair, errand=None if skill is None else ExchangeContext(skill))
 
     def witness(
         self, pair: AgentPair, serving: str | None = None, **items: str

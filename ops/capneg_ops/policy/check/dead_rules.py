@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from capneg.engine import Rules
-from capneg.engine._pool import KINDS, Kind, composed, name_set, names_of
+from capneg.engine import KINDS, Kind, Rules, composed, name_set, names_of
 from capneg_ops.policy.check.context import (
     AgentPair,
     Allowance,
@@ -21,11 +20,8 @@ from capneg_ops.policy.check.context import (
     shared,
     shortest_name,
 )
-from capneg_schemas import moments
-from capneg_schemas.budget import Budget
-from capneg_schemas.documents import ACCESSES, Access
-from capneg_schemas.policy import Policy, Rule
-from capneg_schemas.versions import rank
+from capneg_schemas.documents import ACCESSES, Access, Policy, Rule, format_moment, rank
+from capneg_schemas.scopes import Budget
 
 
 def admits_nobody(policy: Policy) -> Iterator[PolicyFinding]:
@@ -155,7 +151,7 @@ def _retired(
     found = [retirement(rules) for rules in context.pair_rules]
     if all(found) and found[0]:
         name, sunset = found[0]
-        message = f"rule {name!r} retired {pattern!r} on {moments.spell(sunset)}"
+        message = f"rule {name!r} retired {pattern!r} on {format_moment(sunset)}"
         field, fix = f"{allowance.field}.{kind}s", f"remove {pattern!r}"
         yield PolicyFinding("retired_allow", context.rule.name, field, message, fix, others=(name,))
 

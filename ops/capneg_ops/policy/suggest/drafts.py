@@ -8,17 +8,15 @@ from urllib.parse import unquote
 
 from msgspec.structs import replace
 
-from capneg._guard.calls import LONGEST_ITEM, MOST_ITEMS
-from capneg._paths.uris import file_path
-from capneg.engine import Errand, Party, Rules
-from capneg.engine._pool import KINDS, names_of
+from capneg._client import LONGEST_ITEM, MOST_ITEMS
+from capneg._paths import file_path
+from capneg.engine import KINDS, ExchangeContext, Party, Rules, names_of
 from capneg_ops.policy.check.context import allowances
 from capneg_ops.policy.suggest.paths import PathCover, clipped, may_meet, without_repeats
-from capneg_schemas.canonical import plain
 from capneg_schemas.decision import Agreement, holds
-from capneg_schemas.documents import ACCESSES, Capabilities, Scope
+from capneg_schemas.documents import ACCESSES, Capabilities, Match, Policy, Rule, Scope, SkillTools
+from capneg_schemas.encoding import plain
 from capneg_schemas.errors import Denied
-from capneg_schemas.policy import Match, Policy, Rule, SkillTools
 
 _MOST_SHOWN: Final = 100
 _MOST_TOOLS: Final = 1000
@@ -51,7 +49,7 @@ class Draft:
         self, policy: Policy, requester: Party, provider: Party, skill: str | None
     ) -> None:
         self.skill = skill
-        errand = None if skill is None else Errand(skill)
+        errand = None if skill is None else ExchangeContext(skill)
         self.in_force = Rules(policy, requester, provider, errand=errand)
         self.granted, self.used, self.wanted = ItemSet(), ItemSet(), ItemSet()
         self.counts: Counter[str] = Counter()

@@ -14,20 +14,24 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from capneg import engine
-from capneg.engine import Errand, Party, Rules
-from capneg.engine._rules import NEEDS_APPROVAL
-from capneg_schemas.canonical import encode, read_document
+from capneg._readers import read_document
+from capneg.engine import NEEDS_APPROVAL, ExchangeContext, Party, Rules
 from capneg_schemas.decision import Agreement
-from capneg_schemas.documents import Descriptor, Request, Requirements
+from capneg_schemas.documents import Descriptor, Policy, Request, Requirements
+from capneg_schemas.encoding import encode
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.messages import CLOCK_SKEW_SECONDS, Report
-from capneg_schemas.policy import Policy
 from capneg_schemas.records import DecisionRecord, StoredDocument
-from capneg_workers.audit import read_records
-from capneg_workers.ledger import Sieve
-from capneg_workers.log import Log
-from capneg_workers.reports import read_reports
-from capneg_workers.store import CALLS, DOCUMENTS, Store, document_key
+from capneg_schemas.wire import CLOCK_SKEW_SECONDS, Report
+from capneg_workers import (
+    CALLS,
+    DOCUMENTS,
+    RecordDecoder,
+    Store,
+    StreamReader,
+    document_key,
+    read_records,
+    read_reports,
+)
 
 _TABLES: Final = """
     CREATE TABLE reporters (provider TEXT PRIMARY KEY, lost INT, lost_until INT);
@@ -207,12 +211,12 @@ def _scenario(scenario_id: int, inputs: bytes, time: int, example: str, grants: 
     )
 
 
-async def gather(store: Store, evidence: Evidence, sieve: Sieve) -> None:
+async def gather(store: Store, evidence: Evidence, sieve: RecordDecoder) -> None:
     """Read the calls and the decisions of the audit into the evidence."""
     # The calls come first: then the grant of each is on record by the time it is looked for.
     async for report in read_reports(store):
         evidence.add_report(report)
-    for oldest in await Log(store, CALLS).first(1, ">", 0):
+    for oldest in await StreamReader(store, CALLS).first(1, ">", 0):
         if oldest.sequence > 1:
             evidence.calls_begin = int(oldest.time * 1000)
     async for _, record in read_records(store, sieve=sieve):
@@ -262,7 +266,7 @@ class Redecider:
         parent = self.of(ancestors[0].id) if ancestors else None
         if ancestors and parent is None:
             return None
-        errand = None if inputs.skill is None else Errand(inputs.skill, holders)
+        errand = None if inputs.skill is None else ExchangeContext(inputs.skill, holders)
         if errand:
             if parent and errand.skill not in parent.agreed.skills:
                 return None

@@ -7,11 +7,15 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import Final
 
-from capneg_schemas.budget import Budget, TooComplex
-from capneg_schemas.scalars import MAX_TEXT_LENGTH
-from capneg_schemas.scopes.algebra import Algebra, Patterns
-from capneg_schemas.scopes.braces import expand
-from capneg_schemas.scopes.paths import normalise
+from capneg_schemas.documents import MAX_TEXT_LENGTH
+from capneg_schemas.scopes import (
+    Algebra,
+    Budget,
+    Patterns,
+    TooComplex,
+    escape,
+    normalise,
+)
 
 MOST_PATTERNS: Final = 100
 
@@ -22,24 +26,9 @@ _Segments = tuple[str, ...]
 def pattern_for(folder: _Segments, *, tree: bool) -> str:
     """The pattern for exactly that path, wherever the syntax can say so."""
     path = "".join(f"/{name}" for name in folder)
-    text = _escaped(_SPECIAL, path)
-    if not _stands_alone(text):
-        # Braces are expanded before classes are read, so even `[{]a,b}` would be a choice.
-        text = re.sub("[{}]", "[{}]", _escaped(re.compile(r"[*?\[]"), path))
-    text = "".join(char if char.isprintable() else "?" for char in text)
+    text = "".join(char if char.isprintable() else "?" for char in escape(path))
     text = f"{text}/**" if tree else re.sub(r" $", "[ ]", text) or "/."
     return text if len(text) <= MAX_TEXT_LENGTH else pattern_for(folder[:-1], tree=True)
-
-
-def _escaped(special: re.Pattern[str], path: str) -> str:
-    return special.sub(r"[\g<0>]", path)
-
-
-def _stands_alone(text: str) -> bool:
-    try:
-        return expand(text) == [text]
-    except ValueError:
-        return False
 
 
 class PathCover:

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
-from capneg.engine._pool import KINDS, names_of
+from capneg._readers import read_document
+from capneg.engine import KINDS, names_of
 from capneg_ops.policy.suggest.drafts import (
     ALL_KINDS,
     NAMED,
@@ -23,12 +24,11 @@ from capneg_ops.policy.suggest.drafts import (
 )
 from capneg_ops.policy.suggest.evidence import Evidence, Redecider, Scenario, WinningTier, lineage
 from capneg_ops.policy.suggest.paths import clipped, is_within
-from capneg_schemas.canonical import encode, read_document
 from capneg_schemas.decision import Agreement, PathSet, holds
-from capneg_schemas.documents import ACCESSES
+from capneg_schemas.documents import ACCESSES, Policy
+from capneg_schemas.encoding import encode
 from capneg_schemas.grant import MAX_TOKEN_LENGTH
-from capneg_schemas.policy import Policy
-from capneg_schemas.scopes.algebra import Patterns
+from capneg_schemas.scopes import Patterns
 
 _INLINE: Final = "inline"
 """A need: the agreement must stay in its token, as a plain guard denies one that it must fetch."""

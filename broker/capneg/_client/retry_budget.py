@@ -1,5 +1,0 @@
-# SHIM
-# ruff: noqa
-from capneg._client.retry import RetryBudget as RetryBudget
-
-__all__ = ["RetryBudget"]

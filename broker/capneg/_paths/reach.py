@@ -1,5 +1,0 @@
-# SHIM
-# ruff: noqa
-from capneg._paths.checker import PathChecker as Reach
-
-__all__ = ["Reach"]

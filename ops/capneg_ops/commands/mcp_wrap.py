@@ -1,5 +1,0 @@
-# SHIM
-# ruff: noqa
-from capneg_ops.cli.mcp import wrap as wrap
-
-__all__ = ["wrap"]

@@ -1,5 +1,0 @@
-# SHIM
-# ruff: noqa
-from capneg_ops.admin.control import controlling as controlling
-
-__all__ = ["controlling"]

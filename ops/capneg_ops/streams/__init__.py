@@ -1,2 +1,0 @@
-# SHIM
-# ruff: noqa

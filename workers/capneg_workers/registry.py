@@ -1,5 +1,0 @@
-# SHIM
-# ruff: noqa
-from capneg_workers import Registry as Registry
-
-__all__ = ["Registry"]
