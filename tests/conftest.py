@@ -58,23 +58,30 @@ POLICY = {
 }
 
 
-SLOWEST = [
-    "test_real_servers",
-    "test_install",
-    "test_decisions",
-    "test_serve",
-    "test_verification",
-    "test_lifecycle_model",
-    "test_survival",
-    "test_page",
-    "test_properties",
-    "test_operating",
-    "test_servers",
-    "test_links_and_clocks",
-    "test_clusters",
-    "test_prometheus",
-    "test_budget",
-]
+ENVIRONMENT = (
+    "bench/test_command.py",
+    "broker/test_survival.py",
+    "cli/test_install.py",
+    "dashboard/test_page.py",
+    "deployment/",
+    "faults/test_clusters.py",
+    "faults/test_links_and_clocks.py",
+    "faults/test_servers.py",
+    "faults/test_soak.py",
+    "formats/test_released_client.py",
+    "gateway/test_real_servers.py",
+    "telemetry/test_prometheus.py",
+    "test_examples.py",
+    "traps/test_nats.py",
+    "traps/test_redis.py",
+)
+"""The second tier: what tests other programs, or how capneg is installed and run among them."""
+
+SLOWEST = (
+    *("test_real_servers", "test_install", "test_links_and_clocks", "test_servers"),
+    *("test_clusters", "test_prometheus", "test_serve", "test_decisions", "test_verification"),
+    *("test_lifecycle_model", "test_forks_and_exits", "test_operating", "test_presence"),
+)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -88,8 +95,12 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A long file that starts last would run alone."""
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(ENVIRONMENT):
+            item.add_marker("environment")
+    # A long file that starts last would run alone.
     items.sort(key=lambda item: item.path.stem not in SLOWEST)
 
 

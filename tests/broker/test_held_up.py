@@ -22,7 +22,7 @@ from capneg_workers.store.redis import RedisStore, open_redis
 from capneg_workers.telemetry.metrics import Metrics
 from capneg_workers.telemetry.tracing import Tracing
 from capneg_workers.worker import WorkerSettings
-from capneg_workers.worker import wire as wire_worker
+from capneg_workers.worker import assemble
 from tests.support.documents import needing
 
 
@@ -37,7 +37,7 @@ async def ask(stack, wire):
         keyring, metrics = Keyring(found, lambda: found), Metrics(Resource.get_empty())
         links = [bus], HeartbeatMonitor(), store, RedisStore(redis, Tracing(None))
         settings = WorkerSettings(found, lambda: found, None, 128, 512, "", 0)
-        intake, _ = wire_worker(settings, keyring, *links, metrics, Tracing(None))
+        intake, _ = assemble(settings, keyring, *links, metrics, Tracing(None))
         parts.push_async_callback(intake.abandon)
 
         async def asking(message):

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 import capneg
+from capneg._client import verifier_of
 from capneg_ops.admin.control import controlling
 from capneg_workers.handlers import grants as grant_handlers
 from tests.support.documents import decision_of, needing, offering
@@ -42,7 +43,7 @@ async def test_either_party_can_revoke_and_nobody_else(stack, join, planner, cod
 
 async def test_a_guard_that_misses_the_push_learns_by_asking(planner, coder):
     guard = await coder.guard(max_silence=2)
-    await guard._watch._listening.stop()
+    await verifier_of(guard).revocations._listener.stop()
     (grant,) = await grants(planner, coder, 1)
     await planner.revoke(grant)
     await denial(guard, grant)

@@ -115,7 +115,7 @@ async def test_odd_claims_are_allowed_or_denied_even_under_the_brokers_key(stack
         odd = altered(claims, random.Random(seed), [*claims, *["agreed"] * 8])
         token = signed(key, header, odd)
         verdicts[verdict := check(token, caller=grant.holder)] += 1
-        verdicts[check(token, proof=grant.proof(**REQUEST))] += 1
+        verdicts[check(token, proof=grant.proof(**REQUEST), **REQUEST)] += 1
         if verdict == "allowed":
             for name in ("ver", "iss", "sub", "aud"):
                 assert odd[name] == claims[name]

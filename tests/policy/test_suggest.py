@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 import capneg
-from capneg._hook.call import Call
+from capneg._hook.call import ToolCall
 from capneg._hook.tools import summary_of
 from capneg_ops.audit.retention import check_policy
 from capneg_ops.policy.suggest.paths import MOST_PATTERNS
@@ -242,7 +242,7 @@ def test_the_suggestion_passes_the_calls_and_is_never_broader():
 
 
 def test_an_edit_under_the_hook_keeps_both_accesses():
-    recorded = summary_of(Call("Edit", {"file_path": "/p/a"}, "/p", None))
+    recorded = summary_of(ToolCall("Edit", {"file_path": "/p/a"}, "/p", None))
     decision, _ = suggested([f"{kind}:{item}" for kind, item in recorded.items()])
     assert decision.allows(tool="write_file", read="/p/a", write="/p/a")
 

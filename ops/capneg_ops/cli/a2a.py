@@ -3,6 +3,7 @@
 import sys
 from argparse import ArgumentParser, Namespace
 
+import capneg
 from capneg_ops.cli._flags import AddCommand, commands_of
 from capneg_ops.cli._serving import (
     connect_agent,
@@ -15,7 +16,6 @@ from capneg_ops.cli._serving import (
 )
 from capneg_ops.output import Exit, describe_decision
 from capneg_ops.process import run_until_stopped, start_logging
-from capneg_schemas.decision import Rejected
 
 
 def add_commands(add: AddCommand) -> None:
@@ -89,7 +89,7 @@ def run_connect(arguments: Namespace) -> Exit:
 
     try:
         run_until_stopped(work())
-    except Rejected as refusal:
+    except capneg.Rejected as refusal:
         print("\n".join(describe_decision(refusal.decision)), file=sys.stderr)
         raise
     return Exit.SUCCESS

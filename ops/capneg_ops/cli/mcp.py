@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
+import capneg
 from capneg._messages import printable
 from capneg_ops.cli._flags import AddCommand, commands_of, count_type, json_flag, seconds_type
 from capneg_ops.cli._serving import (
@@ -27,7 +28,6 @@ from capneg_ops.cli._serving import (
 )
 from capneg_ops.output import Exit, describe_decision, print_json
 from capneg_ops.process import run_async, run_until_stopped, start_logging, until_stopped
-from capneg_schemas.decision import Rejected
 from capneg_schemas.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def run_wrap(arguments: Namespace) -> Exit:
     start_gateway_logging(arguments)
     try:
         run_until_stopped(wrap(arguments))
-    except Rejected:
+    except capneg.Rejected:
         return Exit.REFUSED
     return Exit.SUCCESS
 
