@@ -192,11 +192,12 @@ async def test_tampering_with_the_stream_is_found(stack):
         forged = replace(as_record(entries[54]), kid=forger.public.thumbprint)
         edits = {
             45: changed(45, data=entries[44].data.replace(b"read_file", b"root_file")),
-            47: entries[47],
-            48: entries[46],
             55: changed(55, data=forger.frame("record", forged)),
             57: changed(57, data=b"\xff junk"),
             58: changed(58, subject="capneg-store.v1.decision.refused.0.a.b"),
+            # These came one at a time, so the records that name them are not among those above.
+            62: entries[62],
+            63: entries[61],
         }
         return [edits.get(entry.sequence, entry) for entry in entries]
 
@@ -208,7 +209,7 @@ async def test_tampering_with_the_stream_is_found(stack):
         found = online(stack)
         await store.put(CONFIG, "keys", keys)
         exported = stack.command("audit", "export").stdout.splitlines()
-    kinds = {45: "edited", 47: "reordered", 48: "reordered", 50: "missing", 55: "untrusted"}
+    kinds = {45: "edited", 62: "reordered", 63: "reordered", 50: "missing", 55: "untrusted"}
     kinds |= {57: "damaged", 58: "edited"}
     assert problems(found) == problems(offline(stack, exported))
     assert problems(found) == {(kind, n) for n, kind in kinds.items()}
