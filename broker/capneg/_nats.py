@@ -1,6 +1,7 @@
 """The NATS connection: nats-py's client, made safe against the traps that docs/traps.md lists.
 
-The fix to nats-py's parser is the only use of its private interface (`_ps` and `_process_msg`).
+Two fixes use its private interface: the parser (`_ps`, `_process_msg`), and dropping what a lost
+connection had not sent (`_pending`).
 Run tests/traps and tests/hostile before allowing a new minor version of it.
 """
 
@@ -159,6 +160,9 @@ class Bus(Client):
         # nats-py calls this from the task that goes on to reconnect.
         if self.is_reconnecting:
             self._reconnecting = asyncio.current_task()
+            # What waited behind a stalled socket would be sent after its caller was told it failed.
+            self._pending.clear()
+            self._pending_data_size = 0
 
     async def _note_reconnected(self) -> None:
         self._on_return()

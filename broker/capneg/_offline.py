@@ -34,12 +34,12 @@ def decide(
         checked_policy,
         Party(asking.agent, convert(requester_labels or {}, Labels, "requester_labels")),
         Party(offer.agent, convert(provider_labels or {}, Labels, "provider_labels")),
-        errand=None if skill is None else ExchangeContext(convert(skill, Exact, "skill")),
+        exchange_context=None if skill is None else ExchangeContext(convert(skill, Exact, "skill")),
     )
     seconds = now_millis() // 1000 if now is None else int(convert(now, _Seconds, "now"))
     asking, offer = (
         expand(asking, checked_policy, "request"),
         expand(offer, checked_policy, "descriptor"),
     )
-    asking = following(asking, offer) if rules.errand else asking
+    asking = following(asking, offer) if rules.exchange_context else asking
     return judge(asking, offer, rules, seconds).at(seconds).decision

@@ -35,7 +35,7 @@ class OfflineBroker:
         self._provider_labels = provider_labels
         self._read_provider = read_provider
         self._now: int = now_millis() // 1000 if at is None else convert(at, Moment, "--at")
-        self._errand = (
+        self._exchange_context = (
             None if skill is None else engine.ExchangeContext(convert(skill, Exact, "--skill"))
         )
 
@@ -47,18 +47,20 @@ class OfflineBroker:
         return engine.expand(offer, self._policy, os.fspath(path))
 
     def decide(self, request: Request, offer: Descriptor) -> Decision:
-        request = engine.following(request, offer) if self._errand else request
+        request = engine.following(request, offer) if self._exchange_context else request
         verdict = engine.judge(request, offer, self._rules(request, offer), self._now)
         return verdict.at(self._now).decision
 
     def survey(self, request: Request, offer: Descriptor, decision: Decision) -> list[engine.Row]:
-        request = engine.following(request, offer) if self._errand else request
+        request = engine.following(request, offer) if self._exchange_context else request
         return engine.survey(request, offer, self._rules(request, offer), self._now, decision)
 
     def _rules(self, request: Request, offer: Descriptor) -> engine.Rules:
         requester = engine.Party(request.agent, self._requester_labels)
         provider = engine.Party(offer.agent, self._provider_labels)
-        return engine.Rules(self._policy, requester, provider, errand=self._errand)
+        return engine.Rules(
+            self._policy, requester, provider, exchange_context=self._exchange_context
+        )
 
 
 def read_documents(

@@ -21,8 +21,7 @@ from capneg_workers.store.presence import HeartbeatMonitor
 from capneg_workers.store.redis import RedisStore, open_redis
 from capneg_workers.telemetry.metrics import Metrics
 from capneg_workers.telemetry.tracing import Tracing
-from capneg_workers.worker import WorkerSettings
-from capneg_workers.worker import assemble
+from capneg_workers.worker import WorkerSettings, assemble
 from tests.support.documents import needing
 
 

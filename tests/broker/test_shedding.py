@@ -96,6 +96,17 @@ async def test_copies_of_a_message_that_is_in_hand_are_not_served(stack, wire, c
     assert (await inbox.next_msg(30)).data == first.data
 
 
+async def test_copies_with_their_own_reply_subjects_share_one_reply(stack, wire, coder):
+    frame, connection = wire.frame(wire.negotiation(coder.name, needing(wire))), wire.connection
+    inboxes = [await connection.subscribe(connection.new_inbox()) for _ in range(3 * BACKLOG)]
+    with writes_paused(stack):
+        for inbox in inboxes:
+            await connection.publish(wire.subject(), frame, inbox.subject)
+        await wire.send(wire.message("follow"))
+    (reply,) = {(await inbox.next_msg(30)).data for inbox in inboxes}
+    assert b'"token":"ey' in reply
+
+
 async def test_the_client_comes_back_until_it_is_served(stack, planner, coder):
     calls = (planner.negotiate(coder.name, needing(planner)) for _ in range(12))
     assert len({grant.id for grant in await asyncio.gather(*calls)}) == 12

@@ -242,7 +242,7 @@ async def test_closing_reports_the_loss_of_a_batch_that_the_broker_refuses(stack
     await guard.close()
     async with stack.store() as store:
         lost = [report.lost async for report in read_reports(store) if report.agent == coder.name]
-    assert (lost, guard.lost_calls, verifier_of(guard).calls.is_all_sent) == ([1], 1, True)
+    assert (lost, guard.lost_calls, verifier_of(guard).calls.waiting) == ([1], 1, 0)
 
 
 async def test_calls_reach_the_audit_and_those_dropped_are_counted(stack, guard, grant, coder):

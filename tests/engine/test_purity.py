@@ -22,7 +22,7 @@ def test_a_tool_that_was_granted_is_not_after_a_change_of_circumstances():
     assert granted(rules) == granted(rules, **ending) == ("a",)
     assert granted(rules, 2 * 10**9, **ending) == ()
     assert granted(rules.withholding(frozenset({"a"}))) == ()
-    assert granted(Rules(policy, *PAIR, errand=ExchangeContext("s"))) == ()
+    assert granted(Rules(policy, *PAIR, exchange_context=ExchangeContext("s"))) == ()
 
 
 def test_pairs_share_their_rules_work_only_if_the_same_rules_match():
@@ -41,11 +41,16 @@ def test_rules_that_cannot_come_again_leave_nothing_behind():
     gc.collect()
     before = set(_rules._IN_USE)
     assert capneg.decide(wish, {"agent": "coder", "tools": "a"}, stated).allows(tool="a")
-    assert granted(Rules(policy, *PAIR, errand=ExchangeContext("s", (Party("b", {}),)))) == ("a",)
+    assert granted(
+        Rules(policy, *PAIR, exchange_context=ExchangeContext("s", (Party("b", {}),)))
+    ) == ("a",)
     gc.collect()
     assert set(_rules._IN_USE) == before
-    errand = ExchangeContext("s", (Party("c", {}),))
-    assert Rules(policy, *PAIR, errand=errand).pool is Rules(policy, *PAIR, errand=errand).pool
+    exchange_context = ExchangeContext("s", (Party("c", {}),))
+    assert (
+        Rules(policy, *PAIR, exchange_context=exchange_context).pool
+        is Rules(policy, *PAIR, exchange_context=exchange_context).pool
+    )
 
 
 def test_a_caller_that_changes_its_decision_changes_no_later_one():

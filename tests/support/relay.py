@@ -12,13 +12,16 @@ async def copy(reader, writer):
 
 
 @contextlib.asynccontextmanager
-async def relay_to(url, answer):
-    """Yields its own URL. A connection lasts while `answer(from_server, to_client)` runs."""
+async def relay_to(url, answer, send=copy):
+    """Yields its own URL. A connection lasts while `answer(from_server, to_client)` runs.
+
+    `send(from_client, to_server)` carries the other direction.
+    """
     target, links = urlsplit(url), set()
 
     async def serve(from_client, to_client):
         from_server, to_server = await asyncio.open_connection(target.hostname, target.port)
-        halves = [copy(from_client, to_server), answer(from_server, to_client)]
+        halves = [send(from_client, to_server), answer(from_server, to_client)]
         tasks = list(map(asyncio.create_task, halves))
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -107,6 +107,40 @@ async def test_a_call_that_failed_during_a_reconnection_is_not_sent_afterwards(s
     assert [record.grant_id for record in await stack.records(name)] == [grant.id]
 
 
+async def test_what_a_lost_connection_had_not_sent_is_dropped(stack):
+    stalled, cut, back = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    async def stall_once(from_client, to_server):
+        if cut.is_set():
+            await copy(from_client, to_server)
+            return
+        copying = asyncio.create_task(copy(from_client, to_server))
+        await stalled.wait()
+        copying.cancel()
+        await cut.wait()
+
+    access, subject = stack.operator.store, f"{INBOX}.late"
+    sender, hearer = Bus(on_return=back.set), Bus()
+    async with relay_to(access.url, copy, stall_once) as url:
+        try:
+            await sender.open(replace(access, url=url), name="test", inbox=INBOX)
+            await hearer.open(access, name="test", inbox=INBOX)
+            heard = await hearer.subscribe(subject)
+            await hearer.flush()
+            stalled.set()
+            # More than the sockets hold, so that what follows stays in the client.
+            for _ in range(40):
+                await sender.publish(f"{INBOX}.filler", b"." * 500_000)
+                await asyncio.sleep(0)
+            await sender.publish(subject, b"late")
+            cut.set()
+            await asyncio.wait_for(back.wait(), PATIENCE)
+            await sender.publish(subject, b"fresh")
+            assert (await heard.next_msg(PATIENCE)).data == b"fresh"
+        finally:
+            await asyncio.gather(sender.shut(), hearer.shut())
+
+
 async def test_headers_count_towards_the_size_of_a_message(stack):
     async with stack.store() as store:
         bus, headers = store.bus, {"a": "b"}

@@ -14,7 +14,7 @@ from capneg._client.events import follow
 from capneg._client.guard import DEFAULT_MAX_SILENCE, GrantVerifier, Guard, fetch_agreement
 from capneg._client.inputs import check_grant_id, check_reason, check_timeout, own_document
 from capneg._client.lease import Lease
-from capneg._client.negotiation import Grant, Negotiation, Proposal, fresh_proof
+from capneg._client.negotiation import Grant, NegotiationCall, Proposal, fresh_proof
 from capneg._client.provider import Advertiser, Approver, Callbacks, OnQuery
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._client.tokens import unverified_claims
@@ -115,7 +115,9 @@ class Agent:
     ) -> Grant:
         """Get a new grant to use `provider`. Raises `Rejected` if no agreement exists."""
         seconds = self._seconds(timeout)
-        negotiation = Negotiation(self._channel, *self._check_request(provider, request), seconds)
+        negotiation = NegotiationCall(
+            self._channel, *self._check_request(provider, request), seconds
+        )
         return await negotiation.settle(seconds)
 
     async def query(
@@ -128,7 +130,7 @@ class Agent:
     ) -> Proposal:
         """See what would be granted, to bind or reject it `within` that many seconds from now."""
         checked = self._check_request(provider, request)
-        negotiation = Negotiation(self._channel, *checked, check_timeout(within, "within"))
+        negotiation = NegotiationCall(self._channel, *checked, check_timeout(within, "within"))
         return await negotiation.query(self._seconds(timeout))
 
     async def find(
@@ -163,7 +165,7 @@ class Agent:
             request = {**request, "agent": name}
         checked = own_document(request, Request, name).json
         fields = {"parent": check_grant_id(parent.jti), "delegate": name}
-        negotiation = Negotiation(self._channel, parent.aud, checked, seconds, **fields)
+        negotiation = NegotiationCall(self._channel, parent.aud, checked, seconds, **fields)
         return await negotiation.settle(seconds)
 
     async def exchange(
@@ -187,7 +189,9 @@ class Agent:
         named = None if skill is None else convert(skill, Exact, "skill")
         fields = {"exchanges": check_grant_id(served.jti), "skill": named}
         (name, checked), seconds = self._check_request(provider, request), self._seconds(timeout)
-        return await Negotiation(self._channel, name, checked, seconds, **fields).settle(seconds)
+        return await NegotiationCall(self._channel, name, checked, seconds, **fields).settle(
+            seconds
+        )
 
     async def revoke(
         self, grant: Grant | str, reason: str | None = None, *, timeout: float | None = None

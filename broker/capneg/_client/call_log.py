@@ -59,10 +59,6 @@ class CallLog:
         return self._lock.locked()
 
     @property
-    def is_all_sent(self) -> bool:
-        return self not in shutdown.backlogs
-
-    @property
     def waiting(self) -> int:
         batch = self._batch
         return len(self._waiting) + (len(batch["calls"]) if batch else 0)

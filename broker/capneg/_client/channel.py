@@ -104,7 +104,7 @@ class Channel:
 
     async def listen(
         self, topic: wire.Push, kind: type[R], handle: Callable[[R], None], queue: str = ""
-    ) -> "Listener":
+    ) -> "PushSubscription":
         """Call `handle` with each push of that kind that the broker has signed."""
 
         async def receive(message: Msg) -> None:
@@ -112,7 +112,7 @@ class Channel:
                 if isinstance(push := self._read(message.data), kind):
                     handle(push)
 
-        return Listener(await self._subscribe(topic, receive, queue))
+        return PushSubscription(await self._subscribe(topic, receive, queue))
 
     async def _notify(self, topic: wire.Notification, message: Msg) -> None:
         self.notifications.wake(topic, message.data.decode("latin-1"))
@@ -246,7 +246,7 @@ class Channel:
         return reply
 
 
-class Listener:
+class PushSubscription:
     def __init__(self, subscription: Subscription) -> None:
         self._subscription = subscription
 

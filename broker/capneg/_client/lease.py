@@ -10,7 +10,7 @@ from typing import Any, Final, Self
 
 from capneg._client.channel import Channel
 from capneg._client.events import follow_changes
-from capneg._client.negotiation import Grant, Negotiation
+from capneg._client.negotiation import Grant, NegotiationCall
 from capneg._client.retry import TOLD_TO_WAIT, with_retries
 from capneg._clock import now_millis
 from capneg._tasks import end, pause
@@ -98,7 +98,7 @@ class Lease:
 
     async def _negotiate(self, renews: str | None) -> Grant:
         asking = self._provider, self._request, self._timeout
-        return await Negotiation(self._channel, *asking, renews=renews).settle(self._timeout)
+        return await NegotiationCall(self._channel, *asking, renews=renews).settle(self._timeout)
 
     async def _run_then_end(self, work: Callable[[], Awaitable[None]]) -> None:
         try:

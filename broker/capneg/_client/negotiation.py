@@ -73,7 +73,7 @@ def fresh_proof(token: str, key: PrivateKey, method: str, url: str) -> str:
     return sign_proof(token, key, method, url, now=int(time.time()), nonce=nonce)
 
 
-class Negotiation:
+class NegotiationCall:
     """All of its messages carry one idempotency key, so retries yield one grant.
 
     `within` is the seconds that both parties have for a handshake.
@@ -192,7 +192,7 @@ class Proposal:
     id: str
     provider: str
     decision: Decision = field(repr=False)
-    _negotiation: Negotiation = field(repr=False)
+    _negotiation: NegotiationCall = field(repr=False)
     _digest: str = field(repr=False)
     _timeout: float = field(repr=False)
 

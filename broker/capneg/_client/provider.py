@@ -13,7 +13,7 @@ from typing import Any, Final, NamedTuple
 
 from msgspec import Raw
 
-from capneg._client.channel import Channel, Listener
+from capneg._client.channel import Channel, PushSubscription
 from capneg._client.inputs import own_document
 from capneg._client.retry import with_retries
 from capneg._clock import now_millis
@@ -166,7 +166,7 @@ class _HandshakeResponder:
         self._channel = channel
         self._descriptor: dict[str, Any] = {}
         self._callbacks = Callbacks(None, None)
-        self._listeners: dict[Push, Listener] = {}
+        self._listeners: dict[Push, PushSubscription] = {}
         self._questions: dict[tuple[str, str | None], tuple[asyncio.Task[None], asyncio.Event]] = {}
 
     async def serve(self, descriptor: Descriptor, callbacks: Callbacks) -> None:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 from typing import Any, Final
 
-from capneg._client.channel import Channel, Listener
+from capneg._client.channel import Channel, PushSubscription
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._tasks import end, pause
 from capneg_schemas.errors import Error
@@ -38,7 +38,7 @@ class RevocationTracker:
         # By two clocks: the monotonic one stops while the machine sleeps, and the other can be set.
         self._confirmed = float("-inf"), float("-inf")
         self._broker_offset = float("-inf")
-        self._listener: Listener | None = None
+        self._listener: PushSubscription | None = None
         self._task: asyncio.Task[None] | None = None
 
     @property

@@ -15,7 +15,7 @@ _AUTOSTASH: Final = "MERGE_AUTOSTASH"
 _LINK_MODE: Final = "120000"
 
 
-class Link(NamedTuple):
+class Symlink(NamedTuple):
     target: str
 
 
@@ -111,7 +111,7 @@ class History:
             return self.tracked | _names(self._git("ls-tree", "-r", "-z", "--name-only", commit))
         return self._differences("HEAD", commit)
 
-    def content(self, commit: str | None, name: str) -> str | Link:
+    def content(self, commit: str | None, name: str) -> str | Symlink:
         """What the commit, or else the index, holds under that name. No file is empty text."""
         command = ("ls-tree", commit) if commit else ("ls-files", "--stage")
         listed = self._git("--literal-pathspecs", command[0], "-z", command[1], "--", name)
@@ -121,7 +121,7 @@ class History:
             if found == name and mode.startswith(("100", _LINK_MODE)):
                 texts.append(self._git("cat-file", "blob", rest[1 if commit else 0]))
                 if mode == _LINK_MODE:
-                    return Link(texts[-1])
+                    return Symlink(texts[-1])
         return "\n".join(texts)
 
     def is_commit(self, revision: str) -> bool:

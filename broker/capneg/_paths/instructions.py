@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Final
 
 from capneg._paths.checker import PathChecker
-from capneg._paths.history import Link
+from capneg._paths.history import Symlink
 from capneg._paths.protected import OF_PROCESSES
 from capneg_schemas.decision import AgreedScope, PathSet
 from capneg_schemas.errors import Denied
@@ -35,7 +35,7 @@ _MARK: Final = re.compile(r"[*_\[\]<`!#]|\Z")
 _LONGEST_NAME: Final = 255
 
 
-Content = str | Link | None
+Content = str | Symlink | None
 """What a path will hold. None if that cannot be told."""
 Changes = Mapping[str, Callable[[], Content]]
 """By absolute path. Few of them are ever asked for."""
@@ -182,7 +182,7 @@ class _Disk:
         else:
             content = text_on_disk(path) or ""
         folders = {str(Path(each).parent) for each in (path, real)}
-        if isinstance(content, Link):
+        if isinstance(content, Symlink):
             return [os.path.normpath(Path(folder, content.target)) for folder in folders]
         found = list(islice(_imports(content, folders), _MOST_IMPORTS))
         if len(found) == _MOST_IMPORTS:
@@ -222,7 +222,7 @@ def _imports(text: str, folders: Iterable[str]) -> Iterator[str]:
 def _is_plain(path: str, content: Callable[[], Content]) -> bool:
     """Whether the change leaves alone where the paths beneath it lead."""
     held = content()
-    if isinstance(held, Link):
+    if isinstance(held, Symlink):
         return Path(path).is_symlink() and Path(path).readlink() == Path(held.target)
     return held is not None
 

@@ -16,7 +16,7 @@ from capneg._readers import (
     parse_json_file,
     what_a_card_lacks,
 )
-from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, NoAnswer, for_operator
+from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, NoReply, for_operator
 from capneg._upstream.http import HttpClient, shown
 from capneg._upstream.jsonrpc import METHOD_NOT_FOUND, Message
 from capneg._upstream.mcp.http import HttpUpstream
@@ -99,7 +99,7 @@ async def _first_card(
     for url in urls:
         try:
             return await _card_at(upstream, url), Origin(shown(url))
-        except NoAnswer:
+        except NoReply:
             raise
         except (ExchangeFailed, InvalidInput) as failure:
             failures.append(failure)
@@ -112,7 +112,7 @@ async def _card_at(upstream: HttpUpstream, url: httpx.URL) -> Message:
             async with asyncio.timeout(upstream.timeout):
                 data = await fetch_json(upstream.http, url, may_leave_origin=True)
         except TimeoutError:
-            raise NoAnswer(f"no answer within the timeout of {upstream.timeout:g} s") from None
+            raise NoReply(f"no answer within the timeout of {upstream.timeout:g} s") from None
     if card := find_card(data):
         return card
     raise Origin(shown(url)).error(f"is not an A2A agent card ({what_a_card_lacks(data)})")

@@ -41,7 +41,7 @@ class ExchangeFailed(UpstreamError):
     """The server was reached, but this exchange failed. Another may work."""
 
 
-class NoAnswer(ExchangeFailed):
+class NoReply(ExchangeFailed):
     """The server did not answer in time."""
 
 

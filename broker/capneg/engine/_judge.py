@@ -81,7 +81,7 @@ def refuse_pair(request: Request, rules: Rules, reason: Reason | None = None) ->
     pair = f"{rules.requester} and {rules.provider}"
     admission = Change("policy", "add", ("rules",), plain(rules.admitting_rule()))
     changes = () if reason else (admission,)
-    entry = ".".join(rules.allow_path) if rules.errand else "an allow"
+    entry = ".".join(rules.allow_path) if rules.exchange_context else "an allow"
     reason = reason or Reason(
         "not_allowed",
         f"no rule with {entry} matches {pair}",

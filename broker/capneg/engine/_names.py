@@ -70,7 +70,7 @@ class OfferedNames:
 
     def _changes(self, name: str, aside: Tier) -> list[Change]:
         kind, key, rules = self._kind, f"{self._kind}s", aside.rules
-        if kind == "skill" and rules.errand:
+        if kind == "skill" and rules.exchange_context:
             return []
         changes = [] if self.offers(name) else [Change("provider", "add", (key,), name)]
         changes += lifted_denials(rules, kind, name, aside.budget)

@@ -215,8 +215,8 @@ class ExchangeContext(NamedTuple):
 class Rules:
     """The rules that match a requester and a provider. With no policy, nothing is restricted.
 
-    `unapproved` has the provider's tools whose definitions nobody has approved. `errand` is set in
-    a token exchange, where its skill's entries in `skill_tools` replace the allows.
+    `unapproved` has the provider's tools whose definitions nobody has approved. `exchange_context`
+    is set in a token exchange, where its skill's entries in `skill_tools` replace the allows.
     """
 
     def __init__(
@@ -226,16 +226,16 @@ class Rules:
         provider: Party,
         *,
         unapproved: frozenset[str] = frozenset(),
-        errand: ExchangeContext | None = None,
+        exchange_context: ExchangeContext | None = None,
     ) -> None:
         self.requester = requester.name
         self.provider = provider.name
         self.policy = policy
         self._pair = requester, provider
         self.unapproved = unapproved
-        self.errand = errand
-        matching = tuple(_matching(policy, requester, provider, errand))
-        self.pool = _shared_pool(matching, errand.skill if errand else None)
+        self.exchange_context = exchange_context
+        matching = tuple(_matching(policy, requester, provider, exchange_context))
+        self.pool = _shared_pool(matching, exchange_context.skill if exchange_context else None)
         self.matching = self.pool.rules
         self.admit_pair = policy is None or bool(self.pool.allows)
 
@@ -247,7 +247,7 @@ class Rules:
     @property
     def allow_path(self) -> tuple[str, ...]:
         """Where a rule says what it allows."""
-        return ("skill_tools", self.errand.skill) if self.errand else ("allow",)
+        return ("skill_tools", self.exchange_context.skill) if self.exchange_context else ("allow",)
 
     @property
     def asks_for_approval(self) -> bool:
@@ -268,18 +268,25 @@ class Rules:
         while name in taken:
             name += "-too"
         pair = Match((self.requester,), (self.provider,))
-        if self.errand:
-            return Rule(name, pair, skill_tools={self.errand.skill: SkillTools()})
+        if self.exchange_context:
+            return Rule(name, pair, skill_tools={self.exchange_context.skill: SkillTools()})
         return Rule(name, pair, Capabilities())
 
     def withholding(self, unapproved: frozenset[str]) -> "Rules":
-        return Rules(self.policy, *self._pair, unapproved=unapproved, errand=self.errand)
+        return Rules(
+            self.policy, *self._pair, unapproved=unapproved, exchange_context=self.exchange_context
+        )
 
     def with_matching(self, matching: Iterable[Rule]) -> "Rules":
         """The same pair under edited rules."""
         anyone = (replace(rule, match=Match()) for rule in matching)
         pair = Party(self.requester, {}), Party(self.provider, {})
-        return Rules(Policy(tuple(anyone)), *pair, unapproved=self.unapproved, errand=self.errand)
+        return Rules(
+            Policy(tuple(anyone)),
+            *pair,
+            unapproved=self.unapproved,
+            exchange_context=self.exchange_context,
+        )
 
     def objection(self, kind: Kind, name: str, budget: Budget) -> Reason | None:
         """Why policy withholds a tool, skill or feature, if it does."""
@@ -304,7 +311,8 @@ class Rules:
         place = ".".join((*self.allow_path, key))
         return Reason(
             "not_allowed",
-            f"no rule allows {what}" + (f" for skill {self.errand.skill}" if self.errand else ""),
+            f"no rule allows {what}"
+            + (f" for skill {self.exchange_context.skill}" if self.exchange_context else ""),
             f"add it to {place} in a rule that matches {self.requester} and {self.provider}",
             ("policy",),
         )
@@ -358,7 +366,10 @@ def subject_to_approval(policy: Policy, provider: Party, tools: Iterable[str]) -
 
 
 def _matching(
-    policy: Policy | None, requester: Party, provider: Party, errand: ExchangeContext | None
+    policy: Policy | None,
+    requester: Party,
+    provider: Party,
+    exchange_context: ExchangeContext | None,
 ) -> Iterator[Rule]:
     for rule in policy.rules if policy else ():
         match = rule.match
@@ -366,9 +377,12 @@ def _matching(
             if provider.fits(match.provider, match.provider_labels):
                 yield rule
         elif (
-            errand
+            exchange_context
             and provider.fits(match.provider, match.provider_labels)
-            and any(each.fits(match.requester, match.requester_labels) for each in errand.callers)
+            and any(
+                each.fits(match.requester, match.requester_labels)
+                for each in exchange_context.callers
+            )
         ):
             # A caller's denies follow it, or it could have another agent fetch what it may not.
             yield Rule(rule.name, deny=rule.deny, approve_changes=rule.approve_changes)

@@ -294,7 +294,7 @@ class ScopeComparer:
         )
 
     def _given_up(self, access: Access, asked: ScopeLists) -> Patterns:
-        """What the asker's own `forbid` and `!` entries surely take away."""
+        """What the sender's own `forbid` and `!` entries surely take away."""
         own = forbids(asked.get("forbid", ())) + negations(asked[access])
         return translated(
             lambda text: widest(text) if text in self._withheld else narrowest(text), own

@@ -135,7 +135,7 @@ async def write_export(
     store: Store,
     operator: OperatorCredentials,
     selection: Selection,
-    sieve: RecordDecoder,
+    decoder: RecordDecoder,
     file: IO[str],
     advance: Advance,
 ) -> int:
@@ -160,7 +160,7 @@ async def write_export(
     async with aclosing(entries):
         async for entry in entries:
             if selection.is_by_time_alone or (
-                (record := sieve.read(entry)) and selection.has_parties_and_outcome(record)
+                (record := decoder.read(entry)) and selection.has_parties_and_outcome(record)
             ):
                 write(_line(entry))
                 count += 1

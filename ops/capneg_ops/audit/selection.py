@@ -14,7 +14,7 @@ from capneg_schemas.decision import Outcome
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.records import DecisionRecord
 from capneg_schemas.wire import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS
-from capneg_workers import DECISIONS, RecordDecoder, Store, StreamReader, asker_of
+from capneg_workers import DECISIONS, RecordDecoder, Store, StreamReader, sender_of
 
 CLOCK_MARGIN: Final = 3 * CLOCK_SKEW_SECONDS
 """How far a record's own time may be from the one at which NATS stored it."""
@@ -36,7 +36,7 @@ class Selection(Struct, frozen=True, omit_defaults=True):
 
     def has_parties_and_outcome(self, record: DecisionRecord) -> bool:
         return (
-            self.agent in (None, record.requester, record.provider, asker_of(record))
+            self.agent in (None, record.requester, record.provider, sender_of(record))
             and self.requester in (None, record.requester)
             and self.provider in (None, record.provider)
             and record.outcome in (self.outcomes or (record.outcome,))
@@ -54,14 +54,14 @@ class Selection(Struct, frozen=True, omit_defaults=True):
 
 
 async def selected_records(
-    store: Store, selection: Selection, sieve: RecordDecoder, advance: Advance = no_progress
+    store: Store, selection: Selection, decoder: RecordDecoder, advance: Advance = no_progress
 ) -> AsyncGenerator[tuple[int, DecisionRecord], None]:
     """Oldest first. Records that are added during the read are left out."""
     log = StreamReader(store, DECISIONS)
     sequences = await selection.sequences(log, CLOCK_MARGIN + MAX_TIMEOUT_SECONDS)
     async with aclosing(log.within(sequences)) as entries:
         async for entry in entries:
-            record = sieve.read(entry)
+            record = decoder.read(entry)
             if (
                 record
                 and selection.has_time(record.time // 1000)
@@ -73,14 +73,14 @@ async def selected_records(
 
 async def find_record(store: Store, record_id: str) -> tuple[int, DecisionRecord]:
     """The record and its sequence. The search starts at the newest."""
-    log, sieve, needle = (
+    log, decoder, needle = (
         StreamReader(store, DECISIONS),
         RecordDecoder(),
         json.dumps(record_id).encode(),
     )
     async with aclosing(log.backwards(await log.extent())) as entries:
         async for entry in entries:
-            if needle in entry.data and (record := sieve.read(entry)) and record.id == record_id:
+            if needle in entry.data and (record := decoder.read(entry)) and record.id == record_id:
                 return entry.sequence, record
     raise InvalidInput(f"the audit has no decision with the id {record_id!r}", code="not_found")
 

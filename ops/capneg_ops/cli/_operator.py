@@ -96,12 +96,12 @@ def _moment(text: str | None, flag: str) -> int | None:
     return int(convert(text, Moment, flag))
 
 
-def exit_after(sieve: RecordDecoder, *, is_well: bool = True) -> Exit:
+def exit_after(decoder: RecordDecoder, *, is_well: bool = True) -> Exit:
     """Fail also if an unreadable message was skipped, as the output may be incomplete."""
-    if sieve.skipped:
-        count = counted(len(sieve.skipped), "unreadable message")
+    if decoder.skipped:
+        count = counted(len(decoder.skipped), "unreadable message")
         print(f"capneg: skipped {count} in the audit; see `capneg audit verify`", file=sys.stderr)
-    return Exit.SUCCESS if is_well and not sieve.skipped else Exit.REFUSED
+    return Exit.SUCCESS if is_well and not decoder.skipped else Exit.REFUSED
 
 
 class OutputSpool:

@@ -82,7 +82,7 @@ def run_grants(arguments: Namespace) -> Exit:
     from capneg_schemas.documents import agent_name, format_moment
 
     name = None if arguments.agent is None else agent_name(arguments.agent, "--agent")
-    entries, sieve = operate(arguments, lambda control: _read_grants(control, name))
+    entries, decoder = operate(arguments, lambda control: _read_grants(control, name))
     entries = [entry for entry in entries if arguments.all or not entry["revocation"]]
     rows = [
         [
@@ -96,7 +96,7 @@ def run_grants(arguments: Namespace) -> Exit:
     ]
     heading = ["GRANT", "HOLDER", "PROVIDER", "EXPIRES", "NOTE"]
     _show_list(arguments, entries, [heading, *rows], "no live grants")
-    return exit_after(sieve)
+    return exit_after(decoder)
 
 
 async def _read_grants(control: Control, name: str | None) -> tuple[list[_Entry], RecordDecoder]:

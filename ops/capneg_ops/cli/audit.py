@@ -79,20 +79,20 @@ def run_list(arguments: Namespace) -> Exit:
     from capneg_workers import RecordDecoder
 
     selection = selection_of(arguments)
-    sieve = RecordDecoder()
-    records = _records(arguments, selection, sieve)
+    decoder = RecordDecoder()
+    records = _records(arguments, selection, decoder)
     nothing = "no decisions yet" if selection == Selection() else "no decision fits the filters"
     entries = (_entry(sequence, record) async for sequence, record in records)
     run_async(_print_as_json(entries) if arguments.json else _print_as_table(records, nothing))
-    return exit_after(sieve)
+    return exit_after(decoder)
 
 
-async def _records(arguments: Namespace, selection: Selection, sieve: RecordDecoder) -> _Records:
+async def _records(arguments: Namespace, selection: Selection, decoder: RecordDecoder) -> _Records:
     from capneg_ops.audit.selection import selected_records
 
     async with (
         operator_store(arguments) as store,
-        aclosing(selected_records(store, selection, sieve)) as records,
+        aclosing(selected_records(store, selection, decoder)) as records,
     ):
         async for entry in records:
             yield entry
@@ -194,7 +194,7 @@ def run_export(arguments: Namespace) -> Exit:
     from capneg_ops.audit.export import write_export
     from capneg_workers import RecordDecoder
 
-    selection, operator, sieve = (
+    selection, operator, decoder = (
         selection_of(arguments),
         operator_credentials(arguments),
         RecordDecoder(),
@@ -203,14 +203,14 @@ def run_export(arguments: Namespace) -> Exit:
 
     async def write(file: IO[str], advance: Advance) -> int:
         async with operator_store(arguments) as store:
-            return await write_export(store, operator, selection, sieve, file, advance)
+            return await write_export(store, operator, selection, decoder, file, advance)
 
     shows_bar = bool(path) or not sys.stdout.isatty()
     with _destination(path) as file, progress("exporting", wanted=shows_bar) as advance:
         count = run_async(write(file, advance))
     if path:
         print(f"{counted(count, 'record')} in {path}")
-    return exit_after(sieve)
+    return exit_after(decoder)
 
 
 @contextlib.contextmanager

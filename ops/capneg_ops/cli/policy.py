@@ -173,13 +173,13 @@ async def _test(arguments: Namespace) -> Exit:
 
     # Read back, as a worker would get it from the store.
     policy = read_document(encode(load_as(arguments.file, Policy)), Policy, "policy")
-    selection, sieve = selection_of(arguments), RecordDecoder()
+    selection, decoder = selection_of(arguments), RecordDecoder()
     at = int(time.time() if arguments.at is None else convert(arguments.at, Moment, "--at"))
     with scratch_database(TABLES) as tables:
         with progress("testing") as advance:
             async with (
                 operator_store(arguments) as store,
-                aclosing(selected_records(store, selection, sieve, advance)) as records,
+                aclosing(selected_records(store, selection, decoder, advance)) as records,
             ):
                 registry = Registry(store)
                 in_force = (
@@ -202,7 +202,7 @@ async def _test(arguments: Namespace) -> Exit:
     if counts["untested"] or not total:
         lack = f"{counted(counts['untested'], 'record')} could not be" if total else "nothing was"
         print(f"capneg: warning: {lack} tested", file=sys.stderr)
-    strictly = exit_after(sieve, is_well=counts["unchanged"] == total)
+    strictly = exit_after(decoder, is_well=counts["unchanged"] == total)
     is_excused = arguments.allow_untested and counts["unchanged"] + counts["untested"] == total
     return Exit.SUCCESS if is_excused else strictly
 
@@ -235,10 +235,10 @@ def run_suggest(arguments: Namespace) -> Exit:
     from capneg_workers import RecordDecoder
 
     operator = operator_credentials(arguments)
-    sieve = RecordDecoder()
+    decoder = RecordDecoder()
     try:
         with closing(Evidence()) as evidence:
-            in_force = run_async(_read_evidence(operator, evidence, sieve))
+            in_force = run_async(_read_evidence(operator, evidence, decoder))
             policy, pairs = suggest(in_force.value, evidence, keep_idle=arguments.keep_idle)
             totals = {"calls": evidence.calls, "lost_calls": evidence.lost}
     except sqlite3.OperationalError as error:
@@ -252,23 +252,23 @@ def run_suggest(arguments: Namespace) -> Exit:
     if arguments.json:
         facts = {"format": 1, "based_on": in_force.digest, **totals}
         print_json(facts | {"pairs": pairs, "policy": fields})
-        return exit_after(sieve)
+        return exit_after(decoder)
     for line in _describe_usage(pairs, totals):
         print(printable(line), file=sys.stderr)
     print(f"# Suggested by capneg, within the policy {in_force.digest}.")
     # With escapes for all but ASCII, it reads back the same whatever the terminal's encoding.
     print(yaml.safe_dump(fields, sort_keys=False, default_flow_style=None, width=100), end="")
-    return exit_after(sieve)
+    return exit_after(decoder)
 
 
 async def _read_evidence(
-    operator: OperatorCredentials, evidence: Evidence, sieve: RecordDecoder
+    operator: OperatorCredentials, evidence: Evidence, decoder: RecordDecoder
 ) -> Canonical[Policy]:
     from capneg_ops.policy.suggest.evidence import gather
     from capneg_workers import Registry, open_store
 
     async with open_store(operator.store, "capneg-operator") as store:
-        await gather(store, evidence, sieve)
+        await gather(store, evidence, decoder)
         return await Registry(store).policy(fresh=True)
 
 

@@ -44,13 +44,13 @@ def run_replay(arguments: Namespace) -> Exit:
         raise InvalidInput("--export takes one negotiation: give its ID", code="usage")
     if arguments.id is not None and selection != Selection():
         raise InvalidInput("give an ID or filters, not both", code="usage")
-    sieve = RecordDecoder()
+    decoder = RecordDecoder()
     replaying = (
-        _replay_many(arguments, selection, sieve)
+        _replay_many(arguments, selection, decoder)
         if arguments.id is None
         else _replay_one(arguments)
     )
-    return exit_after(sieve, is_well=run_async(replaying))
+    return exit_after(decoder, is_well=run_async(replaying))
 
 
 async def _replay_one(arguments: Namespace) -> bool:
@@ -87,7 +87,7 @@ async def _replay_one(arguments: Namespace) -> bool:
     return comparison.result == "same"
 
 
-async def _replay_many(arguments: Namespace, selection: Selection, sieve: RecordDecoder) -> bool:
+async def _replay_many(arguments: Namespace, selection: Selection, decoder: RecordDecoder) -> bool:
     from capneg import engine
     from capneg_ops.audit.replay import Result, compare
     from capneg_ops.audit.selection import selected_records
@@ -100,7 +100,7 @@ async def _replay_many(arguments: Namespace, selection: Selection, sieve: Record
         with progress("replaying") as advance:
             async with (
                 operator_store(arguments) as store,
-                aclosing(selected_records(store, selection, sieve, advance)) as records,
+                aclosing(selected_records(store, selection, decoder, advance)) as records,
             ):
                 replayer = Replayer(store)
                 async for sequence, record in records:

@@ -119,7 +119,7 @@ def _rules(record: DecisionRecord, policy: Policy, known: Circumstances) -> Rule
         Party(record.requester, record.requester_labels),
         Party(record.provider, record.provider_labels),
         unapproved=frozenset(known.unapproved or ()),
-        errand=ExchangeContext(record.skill, callers) if record.skill else None,
+        exchange_context=ExchangeContext(record.skill, callers) if record.skill else None,
     )
 
 

@@ -81,7 +81,7 @@ class ImpactAnalysis:
     ) -> None:
         self._log = StreamReader(store, DECISIONS)
         self._replayer = Replayer(store)
-        self._sieve = RecordDecoder()
+        self._decoder = RecordDecoder()
         self._tables = tables
         self._policy = policy
         self._in_force = in_force
@@ -174,7 +174,7 @@ class ImpactAnalysis:
                 if entry.time > issued + CLOCK_MARGIN:
                     break
                 record = (
-                    self._sieve.read(entry) if ancestor.grant_id.encode() in entry.data else None
+                    self._decoder.read(entry) if ancestor.grant_id.encode() in entry.data else None
                 )
                 if record and (record.id, record.ancestors) == (
                     ancestor.grant_id,

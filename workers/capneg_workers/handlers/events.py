@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from capneg._clock import now_millis
 from capneg_schemas.records import DecisionRecord
 from capneg_schemas.wire import Cursor, Event, EventPage, Follow
-from capneg_workers.store.audit import ANY, asker_of, decisions_of
+from capneg_workers.store.audit import ANY, decisions_of, sender_of
 from capneg_workers.store.grants import Ledger, as_revocation, notices_of, revocations_of
 from capneg_workers.store.streams import StreamEntry, StreamReader
 
@@ -81,7 +81,7 @@ class EventFeed:
         def of_decision(entry: StreamEntry) -> Event | None:
             if (record := self.ledger.decoder.read(entry)) is None:
                 return None
-            is_told = record.grant_id or agent in (ANY, asker_of(record))
+            is_told = record.grant_id or agent in (ANY, sender_of(record))
             return _decided(record, complete=agent == ANY) if is_told else None
 
         ledger = self.ledger

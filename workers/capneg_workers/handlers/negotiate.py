@@ -7,7 +7,8 @@ A worker decides on cached copies of the policy, the holds, the offer and the ap
 decide on a value that has just been replaced, and no lock prevents that. Such a grant is always
 revoked, because of three rules:
 
-1. A cache never returns a value that was read `MAX_STALE_SECONDS` ago or more (`store.ttl_cache`).
+1. A cache's answer reflects every change made `MAX_STALE_SECONDS` or more before it was asked
+   (`store.ttl_cache`).
 2. After a change, the sweeper checks every grant that is in the audit `MAX_STALE_SECONDS` later
    (`services.sweeper`).
 3. A worker appends the record first, then asks its caches again, and only then signs the grant.
@@ -156,7 +157,7 @@ class NegotiateHandler:
             kid=self.keyring.signer().public.thumbprint,
             ancestors=context.parent.lineage if context.parent else (),
             renews=message.renews,
-            skill=context.rules.errand.skill if context.rules.errand else None,
+            skill=context.rules.exchange_context.skill if context.rules.exchange_context else None,
             circumstances=_circumstances(context, result),
         )
 

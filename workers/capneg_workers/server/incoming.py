@@ -62,8 +62,8 @@ class IncomingMessage(msgspec.Struct, frozen=True):
 
     @property
     def identity(self) -> tuple[str, bytes]:
-        """The same for every copy of it: the reply subject, and enough of the signature."""
-        return self.reply, self.frame[:32]
+        """The same for every copy of it: the sender, and enough of the signature."""
+        return self.agent, self.frame[:32]
 
 
 class OpenBundle:

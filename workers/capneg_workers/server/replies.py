@@ -20,6 +20,7 @@ OVERLOADED: Final = Failed(
 
 _SIGNED_REFUSALS_PER_SECOND: Final = 100
 _SIGNED_REFUSALS_BURST: Final = 256
+_MAX_REPLY_SUBJECTS: Final = 16
 _NOTICE_SECONDS: Final = 0.25
 _STRAGGLER_SECONDS: Final = 0.1
 
@@ -37,18 +38,23 @@ def failure(error: InvalidInput | Denied | Unavailable) -> Failed:
 class Replier:
     def __init__(self, notifier: Notifier) -> None:
         self._notifier = notifier
-        self._unanswered: set[tuple[str, bytes]] = set()
+        self._unanswered: dict[tuple[str, bytes], set[str]] = {}
+        """The reply subjects of each message in hand, and of its copies."""
         self._signed_refusals = TokenBucket(_SIGNED_REFUSALS_PER_SECOND, _SIGNED_REFUSALS_BURST)
         self._notices: TTLCache[str, bytes] = TTLCache(math.inf, _NOTICE_SECONDS)
 
     def expect(self, incoming: IncomingMessage) -> bool:
-        """False for a copy of a message that is still unanswered here. Clients send copies when
-        replies are slow, and serving each would keep them slow."""
-        if incoming.reply:
-            if incoming.identity in self._unanswered:
-                return False
-            self._unanswered.add(incoming.identity)
-        return True
+        """False for a copy of a message that is still unanswered here: it gets that one's reply.
+
+        Clients send copies when replies are slow, and serving each would keep them slow.
+        """
+        if not incoming.reply:
+            return True
+        subjects = self._unanswered.setdefault(incoming.identity, set())
+        is_first = not subjects
+        if len(subjects) < _MAX_REPLY_SUBJECTS:
+            subjects.add(incoming.reply)
+        return is_first
 
     async def reply(self, incoming: IncomingMessage, reply: Reply | None) -> None:
         """With None, the message is dropped."""
@@ -69,11 +75,16 @@ class Replier:
                 await self.reply(incoming, refusal)
                 return
             incoming = bundle.whole
-        self._unanswered.discard(incoming.identity)
-        if incoming.reply:
+        if subjects := self._take_subjects(incoming):
             is_own = self._signed_refusals.take()
             frame = self._sign(refusal, incoming) if is_own else self._shared_notice(refusal.code)
-            await self._notifier.send(incoming.reply, frame)
+            for subject in subjects:
+                await self._notifier.send(subject, frame)
+
+    def _take_subjects(self, incoming: IncomingMessage) -> set[str]:
+        if not incoming.reply:
+            return set()
+        return self._unanswered.pop(incoming.identity, {incoming.reply})
 
     def _shared_notice(self, code: str) -> bytes:
         """Signing is most of a refusal's cost, so in a flood many messages get this one reply. It
@@ -97,9 +108,10 @@ class Replier:
             await self._send(bundle.whole, reply)
 
     async def _send(self, incoming: IncomingMessage, reply: Reply | None) -> None:
-        self._unanswered.discard(incoming.identity)
-        if reply is not None and incoming.reply:
-            await self._notifier.send(incoming.reply, self._sign(reply, incoming))
+        if (subjects := self._take_subjects(incoming)) and reply is not None:
+            frame = self._sign(reply, incoming)
+            for subject in subjects:
+                await self._notifier.send(subject, frame)
 
     def _sign(self, reply: Reply, incoming: IncomingMessage) -> bytes:
         header = header_of(incoming.body)

@@ -56,7 +56,7 @@ class RequestContext(Struct, frozen=True, kw_only=True):
     @property
     def delegated(self) -> DecisionRecord | None:
         """The parent, in a delegation."""
-        return None if self.rules.errand else self.parent
+        return None if self.rules.exchange_context else self.parent
 
     @property
     def sender(self) -> str:
@@ -105,22 +105,22 @@ class ContextLoader:
         requester = Party(requester_name, holder.labels if holder else {})
         provider = await _party(provider_name, self.registry)
         ancestors = await holders_of(parent.lineage, self.registry) if parent else ()
-        request, errand, delegated = sent, None, None
+        request, exchange_context, delegated = sent, None, None
         if parent and skill is not None:
-            errand = ExchangeContext(skill, ancestors)
+            exchange_context = ExchangeContext(skill, ancestors)
             request = await self._with_callers_forbids(sent, parent, policy.value)
         elif parent:
             delegated = parent.as_parent
         request, expanded = verdicts.expand_request(request, policy.value, delegated)
-        rules = Rules(policy.value, requester, provider, errand=errand)
+        rules = Rules(policy.value, requester, provider, exchange_context=exchange_context)
         hold = holds.on(requester.name, provider.name)
-        hold = hold or block_on_callers(holds, errand, provider.name)
+        hold = hold or block_on_callers(holds, exchange_context, provider.name)
         refusal = verdicts.early_refusal(
             expanded,
             rules,
             provider,
             hold=hold,
-            delegators=() if errand else ancestors,
+            delegators=() if exchange_context else ancestors,
             is_enrolled=holder is not None,
         )
         return RequestContext(
@@ -202,16 +202,17 @@ class ContextLoader:
             if record is None:
                 raise Denied("a grant that it was delegated from has expired", code="expired")
             records.append(record)
+        payer = request.value.agent
         forbid = dict.fromkeys(own := request.value.forbid)
         for record in records:
-            asked = await self.documents.read(record.request, Request, record.requester)
+            asked = await self.documents.read(record.request, Request, record.requester, payer)
             forbid |= dict.fromkeys(expand(asked.value, policy, "the caller's request").forbid)
         if forbid.keys() == set(own):
             return request
         merged = Raw(encode(replace(request.value, forbid=tuple(forbid))))
         try:
             # Read back as a replay will read it, so that it meets the limits of a document.
-            return await self.documents.read(merged, Request, request.value.agent)
+            return await self.documents.read(merged, Request, payer)
         except InvalidInput:
             problem = (
                 "with the forbids of its callers, the request is larger than a document may be; "
@@ -243,12 +244,17 @@ async def holders_of(ancestors: Sequence[Ancestor], registry: Registry) -> tuple
     return tuple([await _party(each.holder, registry) for each in ancestors])
 
 
-def block_on_callers(holds: Holds, errand: ExchangeContext | None, provider: str) -> Hold | None:
+def block_on_callers(
+    holds: Holds, exchange_context: ExchangeContext | None, provider: str
+) -> Hold | None:
     """A caller that is blocked from a tool server must not reach it through another agent.
 
     A suspended caller needs no check here: it loses its grant, and all that was exchanged for it.
     """
-    found = (holds.on(caller.name, provider) for caller in (errand.callers if errand else ()))
+    found = (
+        holds.on(caller.name, provider)
+        for caller in (exchange_context.callers if exchange_context else ())
+    )
     return next((hold for hold in found if hold and hold.provider), None)
 
 

@@ -70,13 +70,13 @@ class DecisionService:
         until = engine.next_sunset(offer, rules, now)
         digests = Digests(context.request.digest, stated.digest, context.policy.digest)
         parent_id = parent.id if parent else None
-        others = offer.version, until, parent_id, rules.errand, sorted(rules.unapproved)
+        others = offer.version, until, parent_id, rules.exchange_context, sorted(rules.unapproved)
         key = self.cache.key(context.requester, context.provider, digests, others)
         inputs = EngineInput(verdicts.as_judged(context.expanded, offer, rules), offer, rules, now)
         verdict, cached = await self.runner.verdict(key, context.sender, inputs)
         self.metrics.count_lookup(hit=cached)
 
-        if rules.errand and context.parent and (exchanged := context.parent.as_parent):
+        if rules.exchange_context and context.parent and (exchanged := context.parent.as_parent):
             # After the cache, so that all of a caller's grants share one entry.
             inherits = context.sent.digest != context.request.digest
             verdict = verdicts.for_exchange(verdict, exchanged, inherits_forbids=inherits)

@@ -18,7 +18,7 @@ from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import Approved, Circumstances, DecisionRecord, Parent, StoredDocument
 from capneg_workers.services import verdicts
 from capneg_workers.services.documents import document_size
-from capneg_workers.store.audit import asker_of
+from capneg_workers.store.audit import sender_of
 from capneg_workers.store.jetstream import APPROVALS, DOCUMENTS, Store, document_key
 from capneg_workers.store.offers import NoOffer, ResolvedOffer, common_offer
 
@@ -76,10 +76,12 @@ class Replayer:
         provider = Party(record.provider, record.provider_labels)
         holders = (each.holder for each in record.ancestors)
         ancestors = tuple(map(Party, holders, known.ancestor_labels))
-        errand = None if record.skill is None else ExchangeContext(record.skill, ancestors)
+        exchange_context = (
+            None if record.skill is None else ExchangeContext(record.skill, ancestors)
+        )
         requester = Party(record.requester, record.requester_labels)
-        rules = Rules(policy.value, requester, provider, errand=errand)
-        delegated = None if errand else parent
+        rules = Rules(policy.value, requester, provider, exchange_context=exchange_context)
+        delegated = None if exchange_context else parent
         try:
             _, asking = verdicts.expand_request(self._sent(record, known), policy.value, delegated)
         except InvalidInput as error:
@@ -89,13 +91,13 @@ class Replayer:
             rules,
             provider,
             hold=known.hold,
-            delegators=() if errand else ancestors,
+            delegators=() if exchange_context else ancestors,
             is_enrolled=bool(record.requester_key),
         ):
             return Replayed(refusal, asking, None, rules)
         if known.refusal:
             side, words = known.refusal
-            name = record.provider if side == "provider" else asker_of(record)
+            name = record.provider if side == "provider" else sender_of(record)
             return Replayed(verdicts.refused_by(side, name, words), asking, None, rules)
 
         standing, assumed = await self._standing(record, known, policy)
@@ -110,7 +112,7 @@ class Replayer:
             return Replayed(left, asking, None, rules, assumed)
         asking = verdicts.as_judged(asking, left.descriptor, rules)
         verdict = _judge(asking, left.descriptor, rules, now, sunsets_until)
-        if errand and parent:
+        if exchange_context and parent:
             verdict = verdicts.for_exchange(verdict, parent, inherits_forbids=bool(known.sent))
         return Replayed(verdict.at(now), asking, left.descriptor, rules, assumed)
 

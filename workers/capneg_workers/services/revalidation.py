@@ -71,7 +71,7 @@ class Revalidator:
             await self.revoke([(record, violation)])
         return violation is None
 
-    async def errand_of(self, record: DecisionRecord) -> ExchangeContext | None:
+    async def exchange_context_of(self, record: DecisionRecord) -> ExchangeContext | None:
         if record.skill is None:
             return None
         return ExchangeContext(record.skill, await holders_of(record.ancestors, self.registry))
@@ -123,8 +123,8 @@ class CurrentTerms:
     async def violation_in(self, record: DecisionRecord) -> Violation | None:
         if hold := self._holds.on(record.requester, record.provider):
             return Violation("operator", hold.reason)
-        errand = await self._revalidator.errand_of(record)
-        if hold := block_on_callers(self._holds, errand, record.provider):
+        exchange_context = await self._revalidator.exchange_context_of(record)
+        if hold := block_on_callers(self._holds, exchange_context, record.provider):
             return Violation(
                 "operator", f"{hold.agent} is blocked from {hold.provider}", hold.reason
             )
@@ -139,14 +139,14 @@ class CurrentTerms:
         is_same = (digests.policy, digests.descriptor) == (self.policy.digest, offer.stated.digest)
         if agreed is None or (is_same and not _overlap(agreed, await self._unapproved_in(offer))):
             return None
-        ancestors, provider = () if errand else record.ancestors, parties_of(record)[1]
+        ancestors, provider = () if exchange_context else record.ancestors, parties_of(record)[1]
         holders = await holders_of(ancestors, self._revalidator.registry)
         if len(holders) > verdicts.depth_for(holders, provider, self.policy.value):
             return Violation("policy", _POLICY_CHANGED, "the depth of delegation")
         # First for a whole lifetime from now: that result serves every grant of this agreement.
         left = (record.expires_at or 0) - self._now
-        if await self._excess(record, errand, agreed, offer, agreed.ttl_seconds) and (
-            found := await self._excess(record, errand, agreed, offer, left)
+        if await self._excess(record, exchange_context, agreed, offer, agreed.ttl_seconds) and (
+            found := await self._excess(record, exchange_context, agreed, offer, left)
         ):
             return _violation(record, is_policys_doing or found[0] == "policy", found[1])
         return None
@@ -168,19 +168,21 @@ class CurrentTerms:
     async def _excess(
         self,
         record: DecisionRecord,
-        errand: ExchangeContext | None,
+        exchange_context: ExchangeContext | None,
         agreed: Agreement,
         offer: ResolvedOffer,
         left: int,
     ) -> tuple[str, str] | None:
         """If the agreement is too broad to last `left` more seconds: the cause, and the item."""
-        key = digest(encode([record.digests.request, offer.stated.digest, errand, agreed, left]))
+        key = digest(
+            encode([record.digests.request, offer.stated.digest, exchange_context, agreed, left])
+        )
         if key not in self._excesses:
             rules = Rules(
                 self.policy.value,
                 *parties_of(record),
                 unapproved=await self._unapproved_in(offer),
-                errand=errand,
+                exchange_context=exchange_context,
             )
             found = await asyncio.to_thread(self._find_excess, record, rules, agreed, offer, left)
             self._excesses[key] = found

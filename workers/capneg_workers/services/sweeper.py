@@ -182,8 +182,8 @@ class Sweeper:
             name, asked = record.requester, (record.digests.request, record.skill)
             if not (name in told or asked in compared or holds.on(name, provider)):
                 compared.add(asked)
-                errand = await revalidator.errand_of(record)
-                rules = Rules(policy.value, *parties_of(record), errand=errand)
+                exchange_context = await revalidator.exchange_context_of(record)
+                rules = Rules(policy.value, *parties_of(record), exchange_context=exchange_context)
                 if rules.admit_pair and await asyncio.to_thread(concerns, record, rules):
                     told.add(name)
                     await revalidator.ledger.notify(Notice(name, provider), change)
@@ -224,6 +224,6 @@ def _concerns(before: Descriptor, after: Descriptor, record: DecisionRecord, rul
         request = engine.expand(read_document(bytes(record.request), Request, "").value, policy, "")
     except InvalidInput:
         return False
-    request = engine.following(request, after) if rules.errand else request
+    request = engine.following(request, after) if rules.exchange_context else request
     old, new = (engine.judge(request, offer, rules, now).decision for offer in (before, after))
     return old.agreed != new.agreed

@@ -97,7 +97,7 @@ def narrowed(
 
 def as_judged(asking: Request, offer: Descriptor, rules: Rules) -> Request:
     """An exchange's request may leave the protocol and the options to the offer."""
-    return engine.following(asking, offer) if rules.errand else asking
+    return engine.following(asking, offer) if rules.exchange_context else asking
 
 
 def for_exchange(verdict: Verdict, callers_grant: Parent, *, inherits_forbids: bool) -> Verdict:

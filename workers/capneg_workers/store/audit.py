@@ -67,12 +67,12 @@ def decisions_of(requester: str, provider: str, kind: str = ANY, span: int | str
 def subject_of(record: DecisionRecord) -> str:
     """A refusal is filed under the agent that asked, even if it asked for a delegate."""
     if record.grant_id is None:
-        return decisions_of(asker_of(record), record.provider, "refused", 0)
+        return decisions_of(sender_of(record), record.provider, "refused", 0)
     kind = "exchanged" if record.skill else "delegated" if record.ancestors else "granted"
     return decisions_of(record.requester, record.provider, kind, span_of(record.lifetime))
 
 
-def asker_of(record: DecisionRecord) -> str:
+def sender_of(record: DecisionRecord) -> str:
     return (
         record.ancestors[-1].holder if record.ancestors and not record.skill else record.requester
     )
@@ -200,10 +200,10 @@ class AuditWriter:
 
 
 async def read_records(
-    store: Store, *, newest_first: bool = False, sieve: RecordDecoder | None = None
+    store: Store, *, newest_first: bool = False, decoder: RecordDecoder | None = None
 ) -> AsyncIterator[tuple[int, DecisionRecord]]:
     """Each record that the stream holds now, with its sequence."""
-    log, decoder = StreamReader(store, DECISIONS), sieve or RecordDecoder()
+    log, decoder = StreamReader(store, DECISIONS), decoder or RecordDecoder()
     read = log.backwards if newest_first else log.within
     async with aclosing(read(await log.extent())) as entries:
         async for entry in entries:

@@ -4,6 +4,7 @@ import os
 import re
 from functools import partial
 from pathlib import Path
+from typing import Final
 
 from capneg._hook.files import ProjectFiles
 from capneg._hook.git import operands
@@ -30,9 +31,8 @@ def check_git(text: str, files: ProjectFiles) -> None:
             raise refusal(
                 f"would be a shell here: git obeys {control!r}, which the grant can write"
             )
-    rules = _Rules(command, repository, files)
     try:
-        getattr(rules, command.name.replace("-", "_"))()
+        _RULE_OF[command.name](_Rules(command, repository, files))
     except TreeDenied as error:
         problem = f"{error}; if the command takes paths, name granted ones after `--`"
         raise Denied(problem, code=error.code) from None
@@ -243,3 +243,24 @@ class _Rules:
     def _no_paths(self) -> None:
         if self._command.paths is not None:
             raise refusal(f"takes no `--` here for git {self._command.name}")
+
+
+_RULE_OF: Final = {
+    "add": _Rules.add,
+    "blame": _Rules.blame,
+    "branch": _Rules.branch,
+    "checkout": _Rules.checkout,
+    "commit": _Rules.commit,
+    "diff": _Rules.diff,
+    "grep": _Rules.grep,
+    "log": _Rules.log,
+    "ls-files": _Rules.ls_files,
+    "mv": _Rules.mv,
+    "reset": _Rules.reset,
+    "restore": _Rules.restore,
+    "rev-parse": _Rules.rev_parse,
+    "rm": _Rules.rm,
+    "show": _Rules.show,
+    "status": _Rules.status,
+    "switch": _Rules.switch,
+}

@@ -14,7 +14,7 @@ from typing import Any, Final, Protocol
 
 from capneg._readers import describe_error, quoted
 from capneg._tasks import end
-from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, NoAnswer, Unusable
+from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, NoReply, Unusable
 from capneg._upstream.jsonrpc import (
     MAX_MESSAGE_BYTES,
     METHOD_NOT_FOUND,
@@ -207,7 +207,7 @@ class McpClient:
                 raise Unusable(problem, detail)
             if time.monotonic() > deadline:
                 detail = f"lists its {kind} for over {allowed:g} s ({_MOST_TIMEOUTS} timeouts)"
-                raise NoAnswer(problem, detail)
+                raise NoReply(problem, detail)
             cursors.add(cursor)
             params = params | {"cursor": cursor}
         raise Unusable(problem, f"has more than {MAX_PAGES:,} pages of {kind}")
@@ -265,7 +265,7 @@ class McpClient:
                 reply = await pending.take(extend_while_busy)
         except TimeoutError:
             detail = f"no answer to {method} within the timeout of {timeout:.3g} s"
-            raise NoAnswer(f"the server does not answer {method}", detail) from None
+            raise NoReply(f"the server does not answer {method}", detail) from None
         finally:
             self.abandon(pending)
         if pending.error:

@@ -11,7 +11,7 @@ import httpx
 
 from capneg._readers import STATELESS_REVISION, Origin, ServerDescription, is_revision
 from capneg._tasks import end
-from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, NoAnswer
+from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, NoReply
 from capneg._upstream.http import EVENT_STREAM, HttpClient, HttpResponse, parse_location
 from capneg._upstream.jsonrpc import Id, Message, encode, read_leniently
 from capneg._upstream.mcp.client import INITIALIZED, Receiver, Transport
@@ -200,7 +200,7 @@ class StreamableHttpTransport(Transport):
                 if not response.is_success:
                     raise response.refusal()
         except TimeoutError:
-            raise NoAnswer("the server does not answer") from None
+            raise NoReply("the server does not answer") from None
 
     async def _listen(self) -> None:
         """The stream is opened again whenever it ends, as a gateway's does with each grant."""
@@ -254,7 +254,7 @@ class SseTransport(Transport):
                     if not response.is_success:
                         raise response.refusal()
         except TimeoutError:
-            raise NoAnswer("the server does not take messages") from None
+            raise NoReply("the server does not take messages") from None
 
     async def aclose(self) -> None:
         await end(self._listening)

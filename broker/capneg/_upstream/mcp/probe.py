@@ -29,7 +29,7 @@ from capneg._readers import (
     is_revision,
     quoted,
 )
-from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, NoAnswer
+from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, NoReply
 from capneg._upstream.jsonrpc import Message
 from capneg._upstream.mcp.client import INITIALIZED, McpClient
 from capneg._upstream.mcp.messages import CAPABILITIES_KEY, VERSION_KEY
@@ -88,7 +88,7 @@ class Probe:
                 await self._discover()
         except ExchangeFailed as failure:
             failures.append(failure)
-            if isinstance(failure, NoAnswer) and found:
+            if isinstance(failure, NoReply) and found:
                 self._origin.warn(f"gave no answer under {STATELESS_REVISION}, which is left out")
         if not found:
             raise self._failures[0] if self._is_hung() else failures[0]
@@ -112,7 +112,7 @@ class Probe:
 
     def _is_hung(self) -> bool:
         """Whether it has let a real revision time out as well, and answered nothing."""
-        timeouts = [failure for failure in self._failures if isinstance(failure, NoAnswer)]
+        timeouts = [failure for failure in self._failures if isinstance(failure, NoReply)]
         return len(timeouts) > 1 and not self._server.features
 
     async def _shake_hands(self, offer: str) -> None:
@@ -177,7 +177,7 @@ class Probe:
                 raise
             if self._server.features and not isinstance(failure, ErrorAnswer):
                 self._origin.warn(f"gave no answer when offered {offer}, which is left out")
-            if isinstance(failure, NoAnswer) and not self._server.features:
+            if isinstance(failure, NoReply) and not self._server.features:
                 # It is most likely hung. What is left to try must not multiply the wait.
                 self._patience = min(self._patience, max(_LEAST_PATIENCE, self._timeout / 4))
             self._failures.append(failure)

@@ -16,7 +16,7 @@ from typing import Final, Self
 from capneg._environment import child_environment
 from capneg._messages import printable
 from capneg._readers import Origin, ServerDescription
-from capneg._upstream.errors import ExchangeFailed, NoAnswer, Unusable, UpstreamError
+from capneg._upstream.errors import ExchangeFailed, NoReply, Unusable, UpstreamError
 from capneg._upstream.jsonrpc import MAX_MESSAGE_BYTES, Message, encode, read_leniently
 from capneg._upstream.mcp.client import Receiver, Transport
 from capneg._upstream.mcp.server import McpUpstream, Question
@@ -116,7 +116,7 @@ class StdioTransport(Transport):
     async def explain(self, error: ExchangeFailed) -> None:
         if self._child.stderr is None:
             return
-        if not isinstance(error, NoAnswer):
+        if not isinstance(error, NoReply):
             await self._await_exit()
             status = self._child.returncode
             how = "closed a pipe" if status is None else f"ended with status {status}"

@@ -229,7 +229,9 @@ class RuleContext:
 
     def rules_for(self, pair: AgentPair, skill: str | None = None) -> Rules:
         self.budget.spend(8 + len(self.policy.rules))
-        return Rules(self.policy, *pair, errand=None if skill is None else ExchangeContext(skill))
+        return Rules(
+            self.policy, *pair, exchange_context=None if skill is None else ExchangeContext(skill)
+        )
 
     def witness(
         self, pair: AgentPair, serving: str | None = None, **items: str

@@ -49,8 +49,8 @@ class Draft:
         self, policy: Policy, requester: Party, provider: Party, skill: str | None
     ) -> None:
         self.skill = skill
-        errand = None if skill is None else ExchangeContext(skill)
-        self.in_force = Rules(policy, requester, provider, errand=errand)
+        exchange_context = None if skill is None else ExchangeContext(skill)
+        self.in_force = Rules(policy, requester, provider, exchange_context=exchange_context)
         self.granted, self.used, self.wanted = ItemSet(), ItemSet(), ItemSet()
         self.counts: Counter[str] = Counter()
         self.is_needed = False

@@ -211,7 +211,7 @@ def _scenario(scenario_id: int, inputs: bytes, time: int, example: str, grants: 
     )
 
 
-async def gather(store: Store, evidence: Evidence, sieve: RecordDecoder) -> None:
+async def gather(store: Store, evidence: Evidence, decoder: RecordDecoder) -> None:
     """Read the calls and the decisions of the audit into the evidence."""
     # The calls come first: then the grant of each is on record by the time it is looked for.
     async for report in read_reports(store):
@@ -219,7 +219,7 @@ async def gather(store: Store, evidence: Evidence, sieve: RecordDecoder) -> None
     for oldest in await StreamReader(store, CALLS).first(1, ">", 0):
         if oldest.sequence > 1:
             evidence.calls_begin = int(oldest.time * 1000)
-    async for _, record in read_records(store, sieve=sieve):
+    async for _, record in read_records(store, decoder=decoder):
         digest = record.digests.descriptor
         if record.grant_id and digest and not evidence.has_descriptor(digest):
             stored, _ = await store.load(DOCUMENTS, document_key(digest), StoredDocument)
@@ -266,9 +266,9 @@ class Redecider:
         parent = self.of(ancestors[0].id) if ancestors else None
         if ancestors and parent is None:
             return None
-        errand = None if inputs.skill is None else ExchangeContext(inputs.skill, holders)
-        if errand:
-            if parent and errand.skill not in parent.agreed.skills:
+        exchange_context = None if inputs.skill is None else ExchangeContext(inputs.skill, holders)
+        if exchange_context:
+            if parent and exchange_context.skill not in parent.agreed.skills:
                 return None
             request = engine.following(request, offer)
         elif parent:
@@ -279,7 +279,11 @@ class Redecider:
             offer = narrowed
         unapproved = frozenset(inputs.unapproved)
         rules = Rules(
-            policy, inputs.requester, inputs.provider, unapproved=unapproved, errand=errand
+            policy,
+            inputs.requester,
+            inputs.provider,
+            unapproved=unapproved,
+            exchange_context=exchange_context,
         )
         decision = engine.judge(request, offer, rules, now).decision
         if decision.agreed is None or decision.tier is None:
