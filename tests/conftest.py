@@ -1,10 +1,13 @@
 import contextlib
 import gc
+from pathlib import Path
 
 import pytest
 
 from tests.support.stack import EVERYTHING, running_stack
 from tests.support.wire import wire_agent
+
+TESTS = Path(__file__).parent
 
 
 def only(burst):
@@ -61,7 +64,10 @@ POLICY = {
 ENVIRONMENT = (
     "bench/test_command.py",
     "broker/test_survival.py",
+    "broker/test_worker.py",
     "cli/test_install.py",
+    "cli/test_run_script.py",
+    "cli/test_up.py",
     "dashboard/test_page.py",
     "deployment/",
     "faults/test_clusters.py",
@@ -75,13 +81,22 @@ ENVIRONMENT = (
     "traps/test_nats.py",
     "traps/test_redis.py",
 )
-"""The second tier: what tests other programs, or how capneg is installed and run among them."""
+"""The second tier: what tests other programs, or how capneg is installed and run among them.
+
+A test in any other file joins it with the mark `environment`.
+"""
 
 SLOWEST = (
     *("test_real_servers", "test_install", "test_links_and_clocks", "test_servers"),
     *("test_clusters", "test_prometheus", "test_serve", "test_decisions", "test_verification"),
     *("test_lifecycle_model", "test_forks_and_exits", "test_operating", "test_presence"),
 )
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The first tier does not import the second tier's files, some of which load large SDKs."""
+    name = collection_path.as_posix().removeprefix(f"{TESTS.as_posix()}/")
+    return (config.option.markexpr == "not environment" and name.startswith(ENVIRONMENT)) or None
 
 
 @pytest.hookimpl(wrapper=True)

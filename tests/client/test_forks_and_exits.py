@@ -122,11 +122,13 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.environment
 async def test_a_program_that_never_closes_its_guard_has_its_calls_recorded(stack, grant, ending):
     await execute(stack, grant, ENDINGS[ending])
     assert await recorded(stack, grant) == [("tool:read_file", None)]
 
 
+@pytest.mark.environment
 async def test_an_exit_sends_a_whole_backlog_and_checks_made_after_closing(stack, grant):
     program = """
         run = in_thread()
@@ -141,6 +143,7 @@ async def test_an_exit_sends_a_whole_backlog_and_checks_made_after_closing(stack
     assert sorted(await recorded(stack, grant)) == expected
 
 
+@pytest.mark.environment
 async def test_what_closing_could_not_send_goes_at_the_exit(stack, grant):
     program = """
         run = in_thread()
@@ -178,11 +181,13 @@ TERMINATIONS = {
 
 
 @pytest.mark.parametrize("moment", TERMINATIONS)
+@pytest.mark.environment
 async def test_sigterm_sends_the_records_and_still_ends_the_process(stack, grant, moment):
     result = await execute(stack, grant, TERMINATIONS[moment], code=-signal.SIGTERM)
     assert (await recorded(stack, grant), result.stderr) == ([("tool:read_file", None)], "")
 
 
+@pytest.mark.environment
 async def test_a_programs_own_handling_of_sigterm_is_left_alone(stack, grant):
     program = """
         import faulthandler
@@ -212,6 +217,7 @@ async def test_a_programs_own_handling_of_sigterm_is_left_alone(stack, grant):
     assert (await execute(stack, grant, program)).stdout.split() == ["earlier", "later"]
 
 
+@pytest.mark.environment
 async def test_sigterm_ends_a_forked_child_and_sends_only_its_own_records(stack, grant):
     program = """
         guard = asyncio.run(start())[1]
@@ -242,6 +248,7 @@ async def test_sigterm_ends_a_forked_child_and_sends_only_its_own_records(stack,
     ],
     ids=["frozen_bus", "silent_resolver", "sigterm"],
 )
+@pytest.mark.environment
 async def test_an_exit_waits_only_so_long_and_says_what_is_lost(stack, grant, outage, ending, code):
     program = f"""
         check(asyncio.run(start())[1])
@@ -335,6 +342,7 @@ async def test_all_that_needs_the_parents_connection_names_the_fork(stack, grant
     assert (await execute(stack, grant, program)).stdout.split() == ["forked"] * 13
 
 
+@pytest.mark.environment
 async def test_children_that_connect_one_agent_are_separate_replicas(stack, grant, planner):
     program = """
         agent = capneg.connect(creds)

@@ -117,6 +117,7 @@ def edges(spans):
     return {(names[span.parent_span_id], span.name) for span in spans}
 
 
+@pytest.mark.environment
 async def test_a_receiver_gets_the_metrics_and_connected_traces(receiver, tmp_path):
     with running_stack(tmp_path, OPEN_POLICY, "--workers", "1") as stack:
         provider, planner, odd = await stack.enrol("coder", "planner", "odd")
@@ -193,6 +194,7 @@ async def test_no_proxy_is_handed_a_collectors_key_in_a_plain_request(proxy, mon
     assert (caplog.text.count("add collector.invalid to NO_PROXY"), proxy()) == (2, False)
 
 
+@pytest.mark.environment
 def test_grpc_carries_both_signals_past_a_proxy(proxy):
     names = json.loads(cli(HERE / "grpc_round_trip.py", program=sys.executable).stdout)
     assert {"capneg.negotiations", "worker negotiate"} <= set(names)
