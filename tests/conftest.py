@@ -123,6 +123,7 @@ def pytest_collection_modifyitems(items):
 def stack(tmp_path_factory):
     """Two workers, shared by the tests that neither break a server nor change the policy."""
     with running_stack(tmp_path_factory.mktemp("stack"), POLICY) as running:
+        running.enrols_ahead = ("coder", "planner", "tools")
         yield running
 
 

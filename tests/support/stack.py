@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from urllib.request import ProxyHandler, build_opener
 
 import redis
@@ -26,6 +26,7 @@ EVERYTHING = {
 }
 OPEN_POLICY = {"rules": [{"name": "everything", "allow": EVERYTHING}]}
 
+_BATCH = 12
 _serial = itertools.count()
 
 
@@ -41,10 +42,14 @@ def read_metrics(url):
 
 
 class Stack:
+    enrols_ahead = ()
+    """Prefixes to enrol in batches, as opening the store costs far more than one more name."""
+
     def __init__(self, folder, process, log):
         self.folder = folder
         self.process = process
         self.log = log
+        self._spare_names = defaultdict(list)
 
     @property
     def info(self):
@@ -86,8 +91,15 @@ class Stack:
 
     async def enrol(self, *prefixes, labels=None):
         """Returns the names, which no other test uses."""
+        if len(prefixes) == 1 and prefixes[0] in self.enrols_ahead and not labels:
+            spare = self._spare_names[prefixes[0]]
+            spare += [] if spare else await self._enrol(prefixes * _BATCH, {})
+            return [spare.pop(0)]
+        return await self._enrol(prefixes, labels or {})
+
+    async def _enrol(self, prefixes, labels):
         names = [f"{prefix}-{next(_serial)}" for prefix in prefixes]
-        enrolling = enrol(self.operator, names, self.folder / "agents", labels or {})
+        enrolling = enrol(self.operator, names, self.folder / "agents", labels)
         return [name async for name, _ in enrolling]
 
     async def records(self, requester):
