@@ -93,6 +93,10 @@ SLOWEST = (
 )
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sampled: runs in both tiers, with fewer seeds in the first")
+
+
 def pytest_ignore_collect(collection_path, config):
     """The first tier does not import the second tier's files, some of which load large SDKs."""
     name = collection_path.as_posix().removeprefix(f"{TESTS.as_posix()}/")

@@ -11,7 +11,7 @@ from tests.support.documents import decision_of
 from tests.support.stack import OPEN_POLICY, running_stack
 from tests.support.sweep import seeds
 
-SEEDS_OF_A_POLICY = seeds(9, full=30)
+SEEDS_OF_A_POLICY = seeds(9, full=30, few=3)
 DESCRIPTORS_OF_A_PROVIDER = 3
 
 
@@ -104,6 +104,7 @@ async def decided_twice(planner, coder, seed, policy):
 
 
 # Last, as each later policy would have all of its grants reviewed.
+@pytest.mark.sampled
 async def test_cached_equals_fresh_equals_offline(stack_with):
     policies = [for_any_coder(policy) for seed in range(20) if (policy := scenario(seed)[2])][:4]
     expected = []

@@ -11,6 +11,7 @@ import capneg
 from tests.conftest import POLICY
 from tests.support.documents import needing, offering
 from tests.support.stack import http_get, read_metrics
+from tests.support.sweep import seeds
 
 
 def verify(token, jwks, audience):
@@ -80,9 +81,11 @@ async def test_a_large_agreement_travels_by_digest(stack, planner, coder):
     assert claims["agreed_digest"] == f"sha256:{hashlib.sha256(spelled).hexdigest()}"
 
 
-async def test_two_hundred_agents_negotiate_at_once_through_two_workers(stack):
-    providers = await stack.enrol(*["coder"] * 20)
-    requesters = await stack.enrol(*["planner"] * 200)
+@pytest.mark.sampled
+async def test_many_agents_negotiate_at_once_through_two_workers(stack):
+    count = seeds(200, full=200, few=40)
+    providers = await stack.enrol(*["coder"] * (count // 10))
+    requesters = await stack.enrol(*["planner"] * count)
     offers = {
         name: {
             "agent": name,
@@ -93,7 +96,7 @@ async def test_two_hundred_agents_negotiate_at_once_through_two_workers(stack):
     }
     asks = [
         (
-            providers[n % 20],
+            providers[n % len(providers)],
             {"agent": name, "want": {"tools": [f"t{n}"], "scope": {"write": [f"/*/{name}/"]}}},
         )
         for n, name in enumerate(requesters)
@@ -122,5 +125,5 @@ async def test_two_hundred_agents_negotiate_at_once_through_two_workers(stack):
         (read_metrics(url) - earlier)["capneg_negotiations_total", "partial"]
         for url, earlier in zip(stack.info["metrics_urls"], before, strict=True)
     ]
-    assert sum(shares) == 200
+    assert sum(shares) == count
     assert min(shares) > 0

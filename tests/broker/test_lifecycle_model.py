@@ -17,10 +17,11 @@ from capneg_ops.admin.control import controlling
 from capneg_schemas.documents import Policy, convert
 from tests.model.lifecycle import CALLS, Dice, World
 from tests.support.stack import running_stack
+from tests.support.sweep import FEW_SEEDS, seeds
 from tests.support.waiting import PATIENCE
 
 SEEDS = int(os.environ.get("LIFECYCLE_SEEDS", "1"))
-ROUNDS = int(os.environ.get("LIFECYCLE_ROUNDS", "4"))
+ROUNDS = int(os.environ.get("LIFECYCLE_ROUNDS", seeds(4, full=4, few=2)))
 GROUPS = 4
 STEPS_IN_A_ROUND = 25
 
@@ -230,6 +231,7 @@ async def set_policy(control, groups):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.sampled
 async def test_guards_allow_exactly_the_calls_that_the_model_allows(stack, seed):
     seen, groups = collections.Counter(), []
     async with contextlib.AsyncExitStack() as exits:
@@ -268,4 +270,7 @@ async def test_guards_allow_exactly_the_calls_that_the_model_allows(stack, seed)
         **dict.fromkeys(["descriptor change", "policy change"], 15),
         **dict.fromkeys(["flush", "block", "lift"], 1),
     }
+    if FEW_SEEDS:
+        # The rarest steps need all the rounds.
+        least = {key: count // 4 for key, count in least.items()}
     assert {key: seen[key] for key in least if seen[key] < least[key]} == {}, seen

@@ -93,8 +93,9 @@ def test_a_dead_end_is_not_retried_under_each_unrelated_wish():
     assert set(decision.agreed.features) == set(features[1:])
 
 
+@pytest.mark.sampled
 def test_decisions_do_not_depend_on_the_process():
-    count = seeds(100, full=300)
+    count = seeds(100, full=300, few=20)
     program = (
         "import capneg, json; from tests.model.generate import scenario;"
         f"print(json.dumps([capneg.decide(*scenario(n)).to_dict() for n in range({count})]))"

@@ -18,7 +18,9 @@ from tests.model.generate import NAMES, PROTOCOLS, scenario
 from tests.model.generate_constraints import tangled_scenario
 from tests.model.policy import Rules
 from tests.support.documents import decide
-from tests.support.sweep import seeds
+from tests.support.sweep import FEW_SEEDS, seeds
+
+pytestmark = pytest.mark.sampled
 
 NOW = 1_800_000_000
 REMARKS = ("met", "qualifier_not_offered", "given_up", "deprecated")
@@ -36,9 +38,9 @@ def with_sunsets(seed):
 
 
 SCENARIOS = {
-    "general": (scenario, seeds(120, full=150)),
-    "tangled": (tangled_scenario, 25),
-    "sunsets": (with_sunsets, seeds(15, full=30)),
+    "general": (scenario, seeds(120, full=150, few=25)),
+    "tangled": (tangled_scenario, seeds(25, full=25, few=4)),
+    "sunsets": (with_sunsets, seeds(15, full=30, few=4)),
 }
 
 
@@ -84,7 +86,8 @@ def test_the_changes_meet_the_item_and_none_of_them_can_be_left_out(name):
                 assert not is_met(inputs, finding, changes[:index] + changes[index + 1 :]), finding
     everything = "provider protocol option constraints feature tool skill read write limit model"
     expected = {"general": everything, "tangled": "constraints feature", "sunsets": "protocol tool"}
-    assert all(kinds[kind] >= 2 for kind in expected[name].split()), kinds
+    assert kinds
+    assert FEW_SEEDS or all(kinds[kind] >= 2 for kind in expected[name].split()), kinds
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -120,12 +123,15 @@ def test_each_set_that_is_said_to_clash_does_and_no_smaller_part_of_it_does():
                 terms = {key: member[key] for key in ("if", "needs", "conflict") if key in member}
                 assert terms in stated or member["kind"] != "constraint"
             seen.update({member["kind"] for member in clash} | {min(len(clash), 6)})
-    assert all(seen[key] >= 2 for key in ("required", "wanted", "chosen", 1, 2, 3, 6)), seen
+    assert seen
+    assert FEW_SEEDS or all(
+        seen[key] >= 2 for key in ("required", "wanted", "chosen", 1, 2, 3, 6)
+    ), seen
 
 
 def test_each_example_is_a_path_that_was_asked_for_and_not_granted():
     examples = [(i, f) for i, f in unmet("general") if f["item"].startswith(("read", "write"))]
-    assert len(examples) > 100
+    assert len(examples) > (10 if FEW_SEEDS else 100)
     for (request, descriptor, policy), finding in examples:
         if "no rule with an allow" in finding["message"]:
             continue

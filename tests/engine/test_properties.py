@@ -15,12 +15,14 @@ from tests.model.names import covers, seconds
 from tests.model.paths import Universe
 from tests.model.policy import Rules
 from tests.support.cases import every_case
-from tests.support.sweep import seeds
+from tests.support.sweep import needs_usual_seeds, seeds
+
+pytestmark = pytest.mark.sampled
 
 SEEDS = {
-    "general": seeds(260, full=600),
-    "tangled": seeds(50, full=100),
-    "hidden": seeds(40, full=150),
+    "general": seeds(260, full=600, few=60),
+    "tangled": seeds(50, full=100, few=8),
+    "hidden": seeds(40, full=150, few=8),
 }
 # Few scenarios are won by their last fallback, and the first seeds have too few of them.
 RARE_SEEDS = {"general": [525]}
@@ -59,6 +61,7 @@ def test_model_gives_the_worked_decision(case):
     assert not any(decision.allows(**call) for call in expect.get("denies", []))
 
 
+@needs_usual_seeds
 def test_scenarios_have_every_outcome_in_number():
     expected = [each.expected for each in runs("general")]
     outcomes = collections.Counter(each.outcome for each in expected)
@@ -68,6 +71,7 @@ def test_scenarios_have_every_outcome_in_number():
     assert all(tiers[number] >= 3 for number in range(4)), tiers
 
 
+@needs_usual_seeds
 def test_scenarios_agree_on_every_kind_of_thing():
     agreements = [each.expected.agreed for each in runs("general") if each.expected.agreed]
     for key in ("protocol", "options", "features", "limits", "tools", "skills"):
@@ -98,6 +102,7 @@ def greedy_choice_gets_stuck(request, descriptor, policy):
     return False
 
 
+@needs_usual_seeds
 def test_tangled_scenarios_need_backtracking_and_some_have_no_solution():
     solved = [each for each in runs("tangled") if each.expected.agreed]
     assert 0.5 < len(solved) / SEEDS["tangled"] < 0.9

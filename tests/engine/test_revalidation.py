@@ -17,9 +17,11 @@ from tests.model.generate import FORBIDS, PATTERNS, Dice
 from tests.model.names import covers, version_key
 from tests.model.policy import Rules
 from tests.model.review import ALL_PATHS, beyond, paths_beyond, usable
-from tests.support.sweep import seeds
+from tests.support.sweep import FEW_SEEDS, seeds
 
-SEEDS = int(os.environ.get("REVIEW_SEEDS", seeds(60, full=100)))
+pytestmark = pytest.mark.sampled
+
+SEEDS = int(os.environ.get("REVIEW_SEEDS", seeds(60, full=100, few=20)))
 NOW = 1_800_000_000
 RECASED = ["/P/**", "/p/SRC/**", "/p/SRC", "/**/*.PY", "/**/.ENV", "/Q/**", "/[P]/src/"]
 
@@ -171,7 +173,7 @@ def test_each_way_of_being_too_broad_is_the_only_one_in_some_review():
     alone = collections.Counter(kind for each in kinds if len(each) == 1 for kind in each)
     names = ["tools", "skills", "features"]
     for kind in ["lifetime", "path", "protocol", "option", "constraint", "limit", *names]:
-        assert alone[kind] >= 2, alone
+        assert FEW_SEEDS or alone[kind] >= 2, alone
     assert 0.3 < kinds.count(set()) / len(kinds) < 0.8
 
 

@@ -12,9 +12,11 @@ from tests.model.generate_scopes import patterns, scope_scenario
 from tests.model.paths import Universe, matcher
 from tests.model.policy import Rules
 from tests.model.witnesses import witnesses
-from tests.support.sweep import seeds
+from tests.support.sweep import needs_usual_seeds, seeds
 
-SEEDS = seeds(45, full=80)
+pytestmark = pytest.mark.sampled
+
+SEEDS = seeds(45, full=80, few=10)
 UNNAMED_LETTER = "z"
 
 # Plain letters, a dot (`.` and `..` are no segments), and one letter in both cases.
@@ -66,6 +68,7 @@ def test_model_matches_as_documented(pattern, matched, unmatched):
 
 
 @every_alphabet
+@needs_usual_seeds
 def test_scenarios_have_met_and_unmet_patterns_and_several_lists(letters):
     outcomes = collections.Counter(each.expected.outcome for each in runs(letters))
     assert min(outcomes["agreed"], outcomes["partial"]) > 0.15 * SEEDS, outcomes

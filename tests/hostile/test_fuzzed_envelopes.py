@@ -5,6 +5,8 @@ import json
 import random
 from collections import Counter
 
+import pytest
+
 import capneg
 from capneg_schemas.signing import from_base64, to_base64
 from tests.support.damage import altered, damaged
@@ -26,18 +28,20 @@ def fits(value, sound):
     return type(value) is type(sound)
 
 
+@pytest.mark.sampled
 async def test_no_damaged_frame_is_accepted(stack, wire, coder):
     messages = wire.one_of_each_kind(coder.name)
-    for seed in range(seeds(400, full=20_000)):
+    for seed in range(seeds(400, full=20_000, few=120)):
         message = wire.again(messages[seed % len(messages)])
         frame = damaged(wire.frame(message), random.Random(seed))
         assert (await wire.send_frame(frame, message["type"]))["code"] == "unauthenticated", frame
     assert await stack.records(wire.name) == []
 
 
+@pytest.mark.sampled
 async def test_a_signed_message_with_any_odd_field_gets_a_clear_answer(wire, coder):
     answers = Counter()
-    for seed in range(seeds(700, full=20_000)):
+    for seed in range(seeds(700, full=20_000, few=200)):
         chance = random.Random(seed)
         # A sound `give_up` has no reply.
         sound = chance.choice(

@@ -4,6 +4,8 @@ import fnmatch
 import random
 import re
 
+import pytest
+
 import capneg
 from tests.support.documents import decide
 from tests.support.sweep import seeds
@@ -36,8 +38,9 @@ def likely_paths(pattern, chance):
     return [*near, *("/" + text(chance, "ab/", 4) for _ in range(4))]
 
 
+@pytest.mark.sampled
 def test_a_pattern_is_refused_by_name_or_means_the_same_in_every_place():
-    count, refused, granted = seeds(300, full=30_000), 0, 0
+    count, refused, granted = seeds(300, full=30_000, few=100), 0, 0
     for seed in range(count):
         chance = random.Random(seed)
         pattern = "/" + text(chance, PIECES, 7)
@@ -61,8 +64,9 @@ def test_a_pattern_is_refused_by_name_or_means_the_same_in_every_place():
     assert count / 10 < refused < count * 0.8 < granted
 
 
+@pytest.mark.sampled
 def test_a_name_with_its_signs_in_brackets_matches_itself_alone():
-    for seed in range(seeds(300, full=10_000)):
+    for seed in range(seeds(300, full=10_000, few=100)):
         chance = random.Random(seed)
         name = "x" + text(chance, CHARACTERS.replace(",", ""), 6)
         allows = reading("/" + re.sub(r"[*?\[{]", r"[\g<0>]", name))
@@ -72,9 +76,10 @@ def test_a_name_with_its_signs_in_brackets_matches_itself_alone():
         assert not any(allows(f"/{other}") for other in others), name
 
 
+@pytest.mark.sampled
 def test_one_segment_matches_as_in_fnmatch():
     pieces = [*"ab-!]*?", "[ab]", "[!a]", "[a-]", "[]a]", "[!]]", "[-b]", "[a-b]", "[[]", "[!!]"]
-    for seed in range(seeds(300, full=10_000)):
+    for seed in range(seeds(300, full=10_000, few=100)):
         chance = random.Random(seed)
         pattern = text(chance, pieces, 3)
         allows = reading(f"/{pattern}")
