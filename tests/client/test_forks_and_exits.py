@@ -2,7 +2,6 @@
 hangs, and each check is recorded once."""
 
 import asyncio
-import signal
 import sys
 import textwrap
 import time
@@ -48,10 +47,6 @@ def silence_the_bus():
     # Like a frozen server, it lets a connection be made and says nothing.
     silent, resolve = socket.create_server(("127.0.0.1", 0)), socket.getaddrinfo
     socket.getaddrinfo = lambda *_, **hints: resolve(*silent.getsockname(), **hints)
-
-def terminate():
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(60)
 
 def is_child():
     if pid := os.fork():
@@ -113,6 +108,14 @@ ENDINGS = {
             threading.Thread(target=late).start()
         multiprocessing.get_context("fork").Process(target=work).start()
     """,
+    "multiprocessing_joins_all": """
+        def work():
+            check(asyncio.run(start())[1])
+            for thread in threading.enumerate():
+                if not thread.daemon and thread is not threading.current_thread():
+                    thread.join()
+        multiprocessing.get_context("fork").Process(target=work).start()
+    """,
     "atexit": """
         guards = []
         atexit.register(lambda: check(guards[0]))
@@ -154,103 +157,30 @@ async def test_what_closing_could_not_send_goes_at_the_exit(stack, grant):
     assert await recorded(stack, grant) == [("tool:read_file", None)]
 
 
-TERMINATIONS = {
-    "in_a_task": """
-        async def main():
-            check((await start())[1])
-            terminate()
-        asyncio.run(main())
-    """,
-    "loop_in_a_thread": "check(in_thread()(start())[1]); terminate()",
-    "twice": """
-        check(asyncio.run(start())[1])
-        send = shutdown.send_backlogs
-        shutdown.send_backlogs = lambda: (signal.raise_signal(signal.SIGTERM), send())
-        terminate()
-    """,
-    "while_making_a_batch": """
-        check(asyncio.run(start())[1])
-        with next(iter(shutdown.backlogs))._lock:
-            signal.raise_signal(signal.SIGTERM)
-        time.sleep(60)
-    """,
-}
-
-
-@pytest.mark.parametrize("moment", TERMINATIONS)
-async def test_sigterm_sends_the_records_and_still_ends_the_process(stack, grant, moment):
-    result = await execute(stack, grant, TERMINATIONS[moment], code=-signal.SIGTERM)
-    assert (await recorded(stack, grant), result.stderr) == ([("tool:read_file", None)], "")
-
-
-async def test_a_programs_own_handling_of_sigterm_is_left_alone(stack, grant):
+async def test_a_guard_leaves_sigterm_to_the_program(stack, grant):
     program = """
-        import faulthandler
-        heard = []
-
-        def guard_and_signal():
-            check(asyncio.run(start())[1])
-            signal.raise_signal(signal.SIGTERM)
-
-        for handler in (signal.SIG_IGN, lambda *_: heard.append("earlier")):
-            signal.signal(signal.SIGTERM, handler)
-            guard_and_signal()
-            assert signal.getsignal(signal.SIGTERM) is handler
-
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if sys.platform == "linux":
-            # It sets its handler in C.
-            faulthandler.register(signal.SIGTERM, open(os.devnull, "w"))
-            guard_and_signal()
-            faulthandler.unregister(signal.SIGTERM)
-
-        asyncio.run(start())
-        ours = signal.signal(signal.SIGTERM, lambda *args: (ours(*args), heard.append("later")))
-        guard_and_signal()
-        print(*heard)
-    """
-    assert (await execute(stack, grant, program)).stdout.split() == ["earlier", "later"]
-
-
-async def test_sigterm_ends_a_forked_child_and_sends_only_its_own_records(stack, grant):
-    program = """
-        guard = asyncio.run(start())[1]
-        check(guard)
-        for _ in range(20):
-            if not (pid := os.fork()):
-                time.sleep(10)
-                os._exit(0)
-            os.kill(pid, signal.SIGTERM)
-            assert os.waitpid(pid, 0)[1] == signal.SIGTERM
-        if not (pid := os.fork()):
-            assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-            check(guard)
-            terminate()
-        assert os.waitpid(pid, 0)[1] == signal.SIGTERM
-        os._exit(0)
+        check(asyncio.run(start())[1])
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        signal.raise_signal(signal.SIGTERM)
     """
     await execute(stack, grant, program)
-    assert await recorded(stack, grant) == [("tool:read_file", "forked")]
+    assert await recorded(stack, grant) == [("tool:read_file", None)]
 
 
 @pytest.mark.parametrize(
-    ("outage", "ending", "code"),
-    [
-        ("silence_the_bus()", "", 0),
-        ("socket.getaddrinfo = lambda *_, **__: time.sleep(600)", "", 0),
-        ("silence_the_bus()", "terminate()", -signal.SIGTERM),
-    ],
-    ids=["frozen_bus", "silent_resolver", "sigterm"],
+    "outage",
+    ["silence_the_bus()", "socket.getaddrinfo = lambda *_, **__: time.sleep(600)"],
+    ids=["frozen_bus", "silent_resolver"],
 )
-async def test_an_exit_waits_only_so_long_and_says_what_is_lost(stack, grant, outage, ending, code):
+async def test_an_exit_waits_only_so_long_and_says_what_is_lost(stack, grant, outage):
     program = f"""
         check(asyncio.run(start())[1])
         shutdown.SEND_SECONDS /= 10
         {outage}
         print(time.time(), flush=True)
-        {ending}
     """
-    result = await execute(stack, grant, program, code)
+    result = await execute(stack, grant, program)
     assert time.time() - float(result.stdout) < 5
     assert f"{grant.provider} could not send 1 of its call records" in result.stderr
 

@@ -205,6 +205,14 @@ async def test_a_connection_is_not_used_again_if_the_loop_has_yet_to_read_from_i
         assert await response.read() == b"ok"
 
 
+async def test_bytes_after_the_end_of_a_compressed_reply_are_bounded(server):
+    address, _ = await server(
+        reply(gzip.compress(b"ok") + bytes(4 << 20), b"content-encoding: gzip")
+    )
+    with pytest.raises(Unavailable, match="past its end"):
+        await fetch(f"http://{address}")
+
+
 @pytest.mark.parametrize("window", [zlib.MAX_WBITS, -zlib.MAX_WBITS], ids=["wrapped", "bare"])
 async def test_a_deflated_reply(server, window):
     address, _ = await server(

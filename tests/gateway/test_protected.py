@@ -122,16 +122,33 @@ async def test_an_instruction_file_is_judged_by_what_it_would_hold(script, root)
             assert denial(await client.call("edit_file", path=str(memory), edits=edits)) == code
 
 
+async def test_a_file_that_another_folder_imports_is_judged_too(script, root):
+    for name, text in {"app/CLAUDE.md": "@../notes.md", "draft.md": "@secrets/key"}.items():
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).write_text(text)
+    async with wrapped(script, asking(root, "secrets")) as client:
+        await client.greet()
+        assert await moving(client, root / "draft.md", root / "notes.md") == "not_granted"
+        edits = [{"oldText": "loosely matched", "newText": "@secrets/key"}]
+        reply = await client.call("edit_file", path=f"{root}/notes.md", edits=edits)
+        assert denial(reply) == "protected"
+        assert await moving(client, root / "draft.md", root / ("x" * 300) / "a") == "bad_path"
+
+
 async def test_a_gateway_keeps_the_files_of_another_and_of_the_hook(script, root, monkeypatch):
     (root / "bound.json").touch()
     monkeypatch.setenv("CAPNEG_BINDING", str(root / "bound.json"))
     others = written(root, asking(root, "secrets"))
     async with wrapped(script, asking(root)) as client:
         await client.greet()
+        assert denial(await client.call("read_file", path=f"{root}/key")) is None
+        (root / "key").touch()
+        monkeypatch.setenv("CAPNEG_SECRET_KEY_FILE", str(root / "key"))
         arguments = parsed("wrap", "--request", others, "--", *script.command)
         async with Talker().running(commands.wrap, arguments) as other:
             await other.greet()
             assert await writing(client, others) == "protected"
+            assert denial(await client.call("read_file", path=f"{root}/key")) == "not_granted"
         assert await writing(client, others) is None
         assert await writing(client, root / "bound.json") == "protected"
 

@@ -81,6 +81,7 @@ async def test_only_free_text_is_kept_from_an_unmapped_tool(script, gateway):
     options = {"type": "object", "properties": {"deep": {"type": "boolean"}, "unit": unit}}
     clock = taking("clock", unit=unit, zone="string", count="integer", options=options)
     clock["inputSchema"]["properties"]["file"] = {"enum": ["key"]}
+    clock["inputSchema"]["required"] = ["file"]
     clock["inputSchema"]["$defs"] = {"Unit": {"enum": ["s", "ms", SECRET, "secrets/key"]}}
     script.set(pages=[[clock, taking("ls", folder={"type": "string", "default": "secrets"})]])
     harmless = [{}, {"count": 3}, {"unit": "ms"}, {"zone": None}, {"options": {"unit": "s"}}]
@@ -225,13 +226,32 @@ async def test_a_drafted_map_opens_what_it_can_place_and_nothing_else(script, tm
             assert denial(await client.call(name, **arguments)) == code, (name, arguments)
 
 
-@pytest.mark.parametrize("match", [{"provider": "files"}, {"provider_labels": {"kind": "files"}}])
-async def test_a_rule_on_the_provider_needs_the_user_to_name_the_server(script, match):
+@pytest.mark.parametrize(
+    ("match", "flag", "value"),
+    [
+        ({"provider": "files"}, "--agent", "files"),
+        ({"provider_labels": {"trust": "low"}}, "--provider-label", "trust=low"),
+        ({"requester_labels": {"trust": "low"}}, "--requester-label", "trust=low"),
+    ],
+)
+async def test_a_rule_on_a_party_needs_the_user_to_say_who_it_is(script, match, flag, value):
     rules = policy({"name": "strict", "match": match, "deny": {"tools": ["send"]}})
-    with pytest.raises(InvalidInput, match=r"'strict' matches on the provider.*--agent"):
+    with pytest.raises(InvalidInput, match=f"'strict' matches on the .*{flag}"):
         async with wrapped(script, ALL_TOOLS, rules):
             pass
     assert script.received() == []
-    async with wrapped(script, ALL_TOOLS, rules, "--agent", "files") as client:
+    async with wrapped(script, ALL_TOOLS, rules, flag, value) as client:
         await client.greet()
-        assert ("send" in await client.tools()) == ("provider_labels" in match)
+        assert "send" not in await client.tools()
+
+
+async def test_a_path_that_is_left_out_is_no_way_round(script):
+    options = {"properties": {"path": {"type": "string"}}, "default": {"path": "/p/secrets"}}
+    tools = [taking(name, options=options) for name in ("mapped", "nested")]
+    script.set(pages=[[*tools, taking("ls", path="string"), taking("grep", paths="array")]])
+    paths = {"tools": {"mapped": {"options": {"fields": {"path": {"read": "tree"}}}}}}
+    async with wrapped(script, SCOPED, None, "--paths", written(script.folder, paths)) as client:
+        await client.greet()
+        assert denial(await client.call("mapped")) == "not_granted"
+        for name, arguments in (("nested", {}), ("ls", {}), ("grep", {"paths": []})):
+            assert denial(await client.call(name, **arguments)) == "unmapped", name

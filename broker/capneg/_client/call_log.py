@@ -52,11 +52,6 @@ class CallLog:
         self._lost_reported = 0
         self._batch: dict[str, Any] | None = None
         shutdown.cover_multiprocessing_child(self.pid)
-        self._has_covered_sigterm = shutdown.cover_sigterm()
-
-    @property
-    def is_locked(self) -> bool:
-        return self._lock.locked()
 
     @property
     def waiting(self) -> int:
@@ -64,8 +59,6 @@ class CallLog:
         return len(self._waiting) + (len(batch["calls"]) if batch else 0)
 
     def add(self, checked: CheckedCall) -> None:
-        if not self._has_covered_sigterm:
-            self._has_covered_sigterm = shutdown.cover_sigterm()
         if len(self._waiting) < _MAX_WAITING:
             self._waiting.append(checked)
         else:

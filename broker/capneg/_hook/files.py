@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from capneg._paths import Content, Files, Protected, absolute
+from capneg._paths import Content, Files, Protected, absolute, with_link_targets
 from capneg_schemas.decision import AgreedScope
 from capneg_schemas.documents import Access
 from capneg_schemas.errors import Denied
@@ -14,7 +14,7 @@ class ProjectFiles(Files):
     def __init__(
         self, agreed: AgreedScope, protected: Protected, cwd: str | None, project: str | None
     ) -> None:
-        super().__init__(protected.narrow(agreed, local=True), protected, project=project or cwd)
+        super().__init__(with_link_targets(agreed), protected, project=project or cwd)
         self.cwd = cwd
 
     def check(self, path: str, access: Access, *, tree: bool = False) -> None:

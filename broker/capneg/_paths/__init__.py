@@ -25,7 +25,7 @@ if TYPE_CHECKING:
         read_path_map,
         shipped_map,
     )
-    from capneg._paths.protected import Protected, fixed_start
+    from capneg._paths.protected import Protected, fixed_start, with_link_targets
     from capneg._paths.registry import registered, state_folder
 else:
     __getattr__, __dir__ = exports(
@@ -48,7 +48,7 @@ else:
                 "read_path_map",
                 "shipped_map",
             ],
-            "capneg._paths.protected": ["Protected", "fixed_start"],
+            "capneg._paths.protected": ["Protected", "fixed_start", "with_link_targets"],
             "capneg._paths.registry": ["registered", "state_folder"],
         },
     )
@@ -85,4 +85,5 @@ __all__ = [
     "unmapped",
     "unmapped_denial",
     "with_free_text",
+    "with_link_targets",
 ]

@@ -27,7 +27,7 @@ def unmapped(entry: Entry, given: Given, schema: Schema) -> Iterator[str]:
     """The arguments that carry free text, and that the entry does not account for."""
     named = named_by(entry)
     yield from (name for name in with_free_text(given, schema) if name not in named)
-    for name, fields, member in _objects(entry, given):
+    for name, fields, member in _objects(entry, given, schema):
         inner = unmapped(fields, member, objects_in(schema.member(name)))
         yield from (f"{name}.{each}" for each in inner)
 
@@ -50,8 +50,11 @@ def is_brief(entry: Entry, given: Given, files: Files) -> bool:
 
 def check_paths(entry: Entry, given: Given, schema: Schema, files: Files, used: Used) -> None:
     """Raise `Denied` unless each path is granted. It may wait for the disk."""
-    _Call(entry, given, schema, files).check(used)
-    for name, fields, member in _objects(entry, given):
+    try:
+        _Call(entry, given, schema, files).check(used)
+    except OSError as error:
+        raise Denied(f"a path cannot be checked: {error.strerror}", code="bad_path") from None
+    for name, fields, member in _objects(entry, given, schema):
         check_paths(fields, member, objects_in(schema.member(name)), files, used)
 
 
@@ -152,10 +155,13 @@ def _landing(source: str, target: str) -> Iterator[tuple[str, str]]:
         yield target + path.removeprefix(source), path
 
 
-def _objects(entry: Entry, given: Given) -> Iterator[tuple[str, Entry, Given]]:
+def _objects(entry: Entry, given: Given, schema: Schema) -> Iterator[tuple[str, Entry, Given]]:
     for name, argument in path_arguments(entry).items():
-        if not argument.fields or (value := given.get(name)) is None:
+        if not argument.fields:
             continue
+        if (value := given.get(name)) in (None, []):
+            # With no default to go by, it is checked as an object whose paths are left out.
+            value = schema.member(name).default or ([] if argument.optional else {})
         members: list[Any] = value if isinstance(value, list) else [value]
         if len(members) > _MOST_PATHS or not all(isinstance(each, dict) for each in members):
             problem = f"the argument {name!r} must be an object, or up to {_MOST_PATHS:,} of them"

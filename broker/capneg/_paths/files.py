@@ -14,7 +14,7 @@ from capneg_schemas.errors import Denied
 
 
 class Files:
-    """`scope` has been through `Protected.narrow`. `local` says that the tool sees this disk.
+    """`local` says that the tool sees this disk. `scope` has then been through `with_link_targets`.
 
     `project` is the folder in which Claude Code works, where that is known.
     """
@@ -27,7 +27,7 @@ class Files:
         local: bool = True,
         project: str | None = None,
     ) -> None:
-        self.scope = scope
+        self.scope = scope = protected.without_secrets(scope) if local else scope
         self.local = local
         self.checker = PathChecker(scope, local=local)
         self._protected = protected

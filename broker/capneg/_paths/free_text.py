@@ -55,6 +55,9 @@ class Schema:
         """Whether it allows more than numbers and truth values."""
         return not (self.types and self.types <= {"boolean", "integer", "number"})
 
+    def requires(self, name: str) -> bool:
+        return any(name in _as_list(each) for each in self._values("required"))
+
     def member(self, name: str) -> "Schema":
         listed = (each for each in self._values("properties") if isinstance(each, dict))
         return Schema(self._whole, [each.get(name) for each in listed])
@@ -87,15 +90,26 @@ def with_free_text(arguments: Mapping[str, object], schema: Schema) -> Iterator[
     listed = schema.names or ()
     for name, value in arguments.items():
         is_named = name in listed or re.fullmatch(r"[A-Za-z_][\w-]*", name)
-        if not is_named or _is_free(name, value, schema.member(name)):
+        is_empty_path = value == [] and is_named_as_path(name)
+        if not is_named or is_empty_path or _is_free(name, value, schema.member(name)):
             yield name
     for name in listed:
-        if arguments.get(name) in (None, []) and may_be_path(name, schema.member(name).default):
+        if arguments.get(name) in (None, []) and _defaults_to_path(name, arguments, schema):
             yield name
+
+
+def _defaults_to_path(name: str, arguments: Mapping[str, object], schema: Schema) -> bool:
+    """A server that is given no path commonly takes its working directory."""
+    member = schema.member(name)
+    is_accepted = name in arguments or not schema.requires(name)
+    is_path = is_named_as_path(name) and member.may_be_text
+    return (is_path and is_accepted) or may_be_path(name, member.default)
 
 
 def may_be_path(name: str, value: object) -> bool:
     """For a value that the server has chosen itself, such as a default."""
+    if isinstance(value, dict):
+        return any(may_be_path(str(key), each) for key, each in value.items())
     if isinstance(value, list):
         return any(may_be_path(name, each) for each in value)
     return isinstance(value, str) and bool(is_named_as_path(name) or re.search(r"[/.~]", value))

@@ -10,13 +10,13 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Final
 
 from capneg._paths.checker import PathChecker
 from capneg._paths.history import Symlink
-from capneg._paths.protected import OF_PROCESSES
+from capneg._paths.protected import OF_PROCESSES, fixed_start
 from capneg_schemas.decision import AgreedScope, PathSet
 from capneg_schemas.errors import Denied
 from capneg_schemas.scopes import normalise
@@ -26,6 +26,8 @@ _FOLDED_NAMES: Final = frozenset(name.casefold() for name in _NAMES)
 _DEEPEST: Final = 6
 """Claude Code follows five imports in a row."""
 _MOST_IMPORTS: Final = 20_000
+_SEARCHED: Final = 2000
+"""Folders, where no project bounds the search."""
 _MOST_BYTES: Final = 8 << 20
 _SPACE: Final = r"\t-\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
 """White space to JavaScript, which is not Python's."""
@@ -48,13 +50,15 @@ class _Unknown(Exception):
 class Instructions:
     """Instruction files are sought above each change, and anywhere beneath `project`.
 
-    With no project, one elsewhere would go unseen. So any file that is written is then taken to
-    be loaded, and an instruction file may import a writable file only from beneath itself.
+    With no project, only the top of the read scope is searched, and one could go unseen. So any
+    file that is written is then taken to be loaded, and an instruction file may import a writable
+    file only from beneath itself.
     """
 
     def __init__(self, scope: AgreedScope, project: str | None) -> None:
         self._checker = PathChecker(scope, local=True)
         self._writable = scope.write
+        self._tops = {fixed_start(pattern) for pattern in chain(*scope.read.within)} - {""}
         # An alias such as `@/dev/utils` names no device.
         forbids = tuple(each for each in scope.read.except_ if each not in OF_PROCESSES)
         self._unforbidden = PathSet((("/**",),), forbids)
@@ -135,10 +139,9 @@ class Instructions:
         folders = {folder for path in changed for folder in Path(path).parents} | {Path.home()}
         if self._project:
             folders |= {Path(self._project), *Path(self._project).parents}
-            for folder, inner, names in os.walk(self._project):
-                if ".claude" in inner or not _FOLDED_NAMES.isdisjoint(map(str.casefold, names)):
-                    folders.add(Path(folder))
-                inner[:] = [name for name in inner if name != ".git"]
+            folders |= set(_folders_with_instructions(self._project, None))
+        else:
+            folders |= {f for top in self._tops for f in _folders_with_instructions(top, _SEARCHED)}
         own = {folder / ".claude" for folder in folders}
         own |= set(map(Path, filter(None, [os.environ.get("CLAUDE_CONFIG_DIR")])))
         named = (str(folder / name) for folder in folders | own for name in _NAMES)
@@ -225,6 +228,17 @@ def _is_plain(path: str, content: Callable[[], Content]) -> bool:
     if isinstance(held, Symlink):
         return Path(path).is_symlink() and Path(path).readlink() == Path(held.target)
     return held is not None
+
+
+def _folders_with_instructions(top: str, most: int | None) -> Iterator[Path]:
+    """The shallowest first, among that many folders."""
+    waiting = [top]
+    for folder in islice(waiting, most):
+        _, inner, names = next(os.walk(folder), (folder, [], []))
+        if ".claude" in inner or not _FOLDED_NAMES.isdisjoint(map(str.casefold, names)):
+            yield Path(folder)
+        beneath = (f"{folder}/{name}" for name in inner if name != ".git")
+        waiting.extend(path for path in beneath if not os.path.islink(path))  # noqa: PTH114
 
 
 def _is_instruction_file(path: str) -> bool:

@@ -66,17 +66,11 @@ class Protected:
         self._cwd = cwd
         self._has_shell = has_shell
 
-    def narrow(self, scope: AgreedScope, *, local: bool) -> AgreedScope:
-        """The scope less the secrets and, on this machine, less where its forbids lead."""
-        if not local:
-            return scope
-        read, write = (
-            replace(paths, except_=(*paths.except_, *_behind_links(paths)))
-            for paths in (scope.read, scope.write)
-        )
+    def without_secrets(self, scope: AgreedScope) -> AgreedScope:
+        """Ask for each call, as another gateway may have started."""
         secrets = sorted({path for files in (self.own, *running()) for path in files.secret})
         unreadable = (*OF_PROCESSES, *map(escape, secrets))
-        return AgreedScope(replace(read, except_=read.except_ + unreadable), write)
+        return replace(scope, read=replace(scope.read, except_=scope.read.except_ + unreadable))
 
     def check_writes(self, paths: Iterable[str], *, local: bool, extent: str) -> None:
         """Raise `Denied` if one is protected. `extent` is as in a path map."""
@@ -122,6 +116,15 @@ class Protected:
             "the programs on PATH or capneg's Python": ((), _programs(cwd)),
         }
         return {what: (names, _with_targets(paths)) for what, (names, paths) in groups.items()}
+
+
+def with_link_targets(scope: AgreedScope) -> AgreedScope:
+    """The scope, with its forbids extended to where they lead on this machine."""
+    read, write = (
+        replace(paths, except_=(*paths.except_, *_behind_links(paths)))
+        for paths in (scope.read, scope.write)
+    )
+    return AgreedScope(read, write)
 
 
 def fixed_start(pattern: str) -> str:

@@ -32,6 +32,7 @@ EVENT_STREAM: Final = "text/event-stream"
 MAX_REDIRECTS: Final = 5
 
 _CONNECT_SECONDS: Final = 10
+_MAX_UNDECODED_BYTES: Final = 1 << 20
 _IDLE_SECONDS: Final = 2
 _SECRET_HEADERS: Final = ("authorization", "capneg-grant")
 _USUAL_HEADERS: Final = {
@@ -64,11 +65,22 @@ class HttpResponse:
     async def chunks(self) -> AsyncIterator[bytes]:
         # A server may compress though asked not to. One round of deflate expands a chunk by a
         # bounded factor; other codings, or several in a row, could fill the memory.
-        is_deflated = self.header("content-encoding").lower() in ("gzip", "deflate")
+        coding = self.header("content-encoding").lower()
+        headers = {"content-encoding": coding} if coding in ("gzip", "deflate") else {}
+        undecoded = 0
+
+        async def raw() -> AsyncIterator[bytes]:
+            nonlocal undecoded
+            async for chunk in self._response.aiter_raw():
+                # zlib keeps all that follows the end of its stream, and gives nothing back.
+                if undecoded > _MAX_UNDECODED_BYTES:
+                    raise Unusable("the upstream's compressed reply goes on past its end")
+                undecoded += len(chunk)
+                yield chunk
+
         with _translating_errors():
-            async for chunk in (
-                self._response.aiter_bytes() if is_deflated else self._response.aiter_raw()
-            ):
+            async for chunk in httpx.Response(200, headers=headers, content=raw()).aiter_bytes():
+                undecoded = 0
                 yield chunk
 
     async def read(self) -> bytes:

@@ -15,7 +15,15 @@ from typing import TYPE_CHECKING, Final
 
 import capneg
 from capneg._messages import printable
-from capneg_ops.cli._flags import AddCommand, commands_of, count_type, json_flag, seconds_type
+from capneg_ops.cli._flags import (
+    AddCommand,
+    commands_of,
+    count_type,
+    json_flag,
+    label_flag,
+    read_labels,
+    seconds_type,
+)
 from capneg_ops.cli._serving import (
     connect_agent,
     headers_flag,
@@ -63,6 +71,10 @@ def _wrap_flags(command: ArgumentParser) -> None:
     )
     server = _server_flags(command)
     server.add_argument("--agent", metavar="NAME", help="its name; needed if a rule matches on it")
+    for side in ("requester", "provider"):
+        label_flag(
+            command, f"--{side}-label", f"a label of the {side}, for rules that match on one"
+        )
 
 
 def run_wrap(arguments: Namespace) -> Exit:
@@ -85,16 +97,30 @@ async def wrap(arguments: Namespace, client: StdioEndpoint | None = None) -> Non
     approvals = ApprovalFile(path) if path else ApprovalFile.for_command(words)
     name = arguments.agent and agent_name(arguments.agent, "--agent")
     own = arguments.request, arguments.policy, arguments.log, approvals.path
-    tailoring = _tailoring(arguments, name, own)
+    server_settings = _server_settings(arguments, name, own)
+    labels = (
+        read_labels(arguments.requester_label, "--requester-label"),
+        read_labels(arguments.provider_label, "--provider-label"),
+    )
     broker = LocalBroker(
-        arguments.request, arguments.policy, approvals, is_named=bool(tailoring.agent)
+        arguments.request,
+        arguments.policy,
+        approvals,
+        is_named=bool(server_settings.agent),
+        labels=labels,
     )
     journal = LocalLog(arguments.log)
     upstream = CommandUpstream(words, arguments.timeout, is_local=arguments.same_machine)
     front = WrapGateway(
-        client, upstream, broker, tailoring, journal, _report_decision, observe=arguments.observe
+        client,
+        upstream,
+        broker,
+        server_settings,
+        journal,
+        _report_decision,
+        observe=arguments.observe,
     )
-    with registered(tailoring.protected.own):
+    with registered(server_settings.protected.own):
         async with contextlib.aclosing(upstream), front:
             await client.talk_to(front)
 
@@ -141,14 +167,14 @@ async def served(arguments: Namespace) -> AsyncIterator[tuple[str, str]]:
 
     upstream, agent = _upstream(arguments), connect_agent(arguments)
     secret = arguments.creds, arguments.key, arguments.tls_key, arguments.headers_file
-    tailoring = _tailoring(arguments, agent.name, [arguments.tls_cert], secret)
+    server_settings = _server_settings(arguments, agent.name, [arguments.tls_cert], secret)
     listener = open_listener(arguments)
     settings = {key: getattr(arguments, key) for key in ("observe", "refresh", "max_sessions")}
-    with registered(tailoring.protected.own):
+    with registered(server_settings.protected.own):
         async with (
             contextlib.aclosing(upstream),
             agent,
-            serve_mcp(agent, listener, upstream, tailoring, **settings) as url,
+            serve_mcp(agent, listener, upstream, server_settings, **settings) as url,
         ):
             yield agent.name, url
 
@@ -301,7 +327,7 @@ def _timeout_flag(group: argparse._ActionsContainer) -> None:
     )
 
 
-def _tailoring(
+def _server_settings(
     arguments: Namespace,
     name: str | None,
     own: Iterable[str | Path | None] = (),

@@ -21,7 +21,7 @@ from capneg._readers import load_as
 from capneg._upstream import encode
 from capneg.engine import Party, Rules, expand, judge, tiers
 from capneg_schemas.decision import AgreedProtocol, AgreedScope, Agreement, Decision, PathSet
-from capneg_schemas.documents import Descriptor, Policy, Request
+from capneg_schemas.documents import Descriptor, Match, Policy, Request
 from capneg_schemas.encoding import FORMAT
 from capneg_schemas.errors import Denied, InvalidInput
 
@@ -99,16 +99,24 @@ class LocalBroker:
     """Decides in this process, from files that are read again for each renewal.
 
     `is_named` says that the server's name comes from the user, and not from the server.
+    `labels` are those of the requester and of the provider, as no enrolment gives them any.
     """
 
     def __init__(
-        self, request: Path, policy: Path | None, approvals: ApprovalFile, *, is_named: bool
+        self,
+        request: Path,
+        policy: Path | None,
+        approvals: ApprovalFile,
+        *,
+        is_named: bool,
+        labels: tuple[dict[str, str], dict[str, str]],
     ) -> None:
         if Path("-") in (request, policy):
             raise InvalidInput("standard input carries MCP, so name a file", code="usage")
         self._paths = request, policy
         self._approvals = approvals
         self._is_named = is_named
+        self._labels = labels
         # A pipe can be read only once.
         self._are_files = all(path.is_file() for path in self._paths if path)
         self._documents = self._read()
@@ -132,7 +140,7 @@ class LocalBroker:
     ) -> Decision:
         """With the `listing` that the offer pins, approvals count. Without it, this is a guess."""
         request, policy = self._documents
-        parties = Party(request.agent, {}), Party(offer.agent, {})
+        parties = Party(request.agent, self._labels[0]), Party(offer.agent, self._labels[1])
         rules = Rules(policy, *parties)
         if listing is not None and any(rule.approve_changes for rule in rules.matching):
             try:
@@ -155,14 +163,21 @@ class LocalBroker:
     def _read(self) -> _Documents:
         request, policy_path = self._paths
         policy = load_as(policy_path, Policy) if policy_path else None
-        for rule in policy.rules if policy and not self._is_named else ():
-            if "*" not in rule.match.provider or rule.match.provider_labels:
-                problem = (
-                    f"the rule {rule.name!r} matches on the provider, and a server would choose "
-                    "its rules with its name: name it with --agent"
-                )
+        for rule in policy.rules if policy else ():
+            if problem := self._unanswered(rule.match):
+                problem = f"the rule {rule.name!r} matches on {problem}"
                 raise InvalidInput(problem, source=str(policy_path), code="usage")
         return _Documents(expand(read_request(request, _REQUESTER), policy, str(request)), policy)
+
+    def _unanswered(self, match: Match) -> str | None:
+        """What the user has yet to say, without which the rule's denials could go unapplied."""
+        if "*" not in match.provider and not self._is_named:
+            return "the provider, and a server would choose its rules: name it with --agent"
+        if match.requester_labels and not self._labels[0]:
+            return "the requester's labels: give them with --requester-label"
+        if match.provider_labels and not self._labels[1]:
+            return "the provider's labels: give them with --provider-label"
+        return None
 
 
 def empty_agreement(revision: str) -> Agreement:

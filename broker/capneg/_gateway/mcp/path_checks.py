@@ -18,6 +18,7 @@ from capneg._paths import (
     named_by,
     unmapped,
     unmapped_denial,
+    with_link_targets,
 )
 from capneg._upstream import McpClient, Message, refuse_lookalikes
 from capneg_schemas.decision import AgreedScope
@@ -115,6 +116,6 @@ class PathChecks:
     async def _files(self, permit: Permit) -> Files:
         protected, agreed = self._offer().settings.protected, permit.agreed.scope
         if (narrowed := self._narrowed) is None or narrowed[0] != permit.grant_id:
-            scope = await asyncio.to_thread(protected.narrow, agreed, local=self._is_local)
+            scope = await asyncio.to_thread(with_link_targets, agreed) if self._is_local else agreed
             narrowed = self._narrowed = permit.grant_id, scope
         return Files(narrowed[1], protected, local=self._is_local)

@@ -250,7 +250,9 @@ class SseTransport(Transport):
                 await self._is_settled.wait()
                 if self._endpoint is None:
                     raise self._ending
-                async with self._http.open("POST", {}, encode(message), self._endpoint) as response:
+                async with self._http.open(
+                    "POST", {}, encode(message), self._endpoint, caller=self
+                ) as response:
                     if not response.is_success:
                         raise response.refusal()
         except TimeoutError:
@@ -261,7 +263,7 @@ class SseTransport(Transport):
 
     async def _listen(self, receiver: Receiver) -> None:
         try:
-            async with self._http.open("GET", {"accept": EVENT_STREAM}) as response:
+            async with self._http.open("GET", {"accept": EVENT_STREAM}, caller=self) as response:
                 if not (response.is_success and response.is_event_stream):
                     raise response.refusal()
                 events = response.events()
