@@ -90,6 +90,7 @@ SLOWEST = (
     *("test_real_servers", "test_install", "test_links_and_clocks", "test_servers"),
     *("test_clusters", "test_prometheus", "test_serve", "test_decisions", "test_verification"),
     *("test_lifecycle_model", "test_forks_and_exits", "test_operating", "test_presence"),
+    *("test_webhooks", "test_connect", "test_enforcement", "test_bad_messages", "test_exchange"),
 )
 
 
@@ -111,6 +112,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(50_000)
         gc.enable()
 
 
@@ -119,8 +121,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(ENVIRONMENT):
             item.add_marker("environment")
-    # A long file that starts last would run alone.
-    items.sort(key=lambda item: item.path.stem not in SLOWEST)
+    # The shared stack uses a little of a core even when idle, so its files come last. Within each
+    # part the long files lead, as one that starts last would run alone.
+    sharing = {item.path for item in items if uses_shared_stack(item)}
+    items.sort(key=lambda item: (item.path in sharing, item.path.stem not in SLOWEST))
+
+
+def uses_shared_stack(item):
+    """A file may have a `stack` of its own."""
+    return "stack" in item.fixturenames and not hasattr(item.module, "stack")
 
 
 @pytest.fixture(scope="session")
