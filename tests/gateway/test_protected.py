@@ -123,11 +123,17 @@ async def test_an_instruction_file_is_judged_by_what_it_would_hold(script, root)
 
 
 async def test_a_file_that_another_folder_imports_is_judged_too(script, root):
-    for name, text in {"app/CLAUDE.md": "@../notes.md", "draft.md": "@secrets/key"}.items():
+    for name, text in {
+        "app/CLAUDE.md": "@../notes.md @../secrets/old",
+        "draft.md": "@secrets/key",
+    }.items():
         (root / name).parent.mkdir(exist_ok=True)
         (root / name).write_text(text)
-    async with wrapped(script, asking(root, "secrets")) as client:
+    request = asking(root, "secrets")
+    request["want"]["scope"]["read"] = ["/**"]
+    async with wrapped(script, request) as client:
         await client.greet()
+        assert await writing(client, root / "notes.md") is None
         assert await moving(client, root / "draft.md", root / "notes.md") == "not_granted"
         edits = [{"oldText": "loosely matched", "newText": "@secrets/key"}]
         reply = await client.call("edit_file", path=f"{root}/notes.md", edits=edits)

@@ -59,17 +59,32 @@ def cover_multiprocessing_child(pid: int) -> None:
     """A forked child of `multiprocessing` may skip `atexit`, but it waits for its threads."""
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing and multiprocessing.parent_process():
-        from multiprocessing.util import Finalize
+        from multiprocessing.util import Finalize, is_exiting
 
-        # Started only once the child's work has returned, which may itself join every thread.
-        thread = threading.Thread(target=_send_after_other_threads, daemon=False)
-        Finalize(None, thread.start, exitpriority=0)
+        # Not before the child's work has returned, as that may itself join every thread.
+        if is_exiting():
+            _finish_child()
+        else:
+            Finalize(None, _finish_child, exitpriority=0)
+
+
+def _finish_child() -> None:
+    """Python runs a child's finalizers before it joins its threads, or from 3.13 after."""
+    send_backlogs()
+    if any(_other_threads()):
+        threading.Thread(target=_send_after_other_threads, daemon=False).start()
+
+
+def _other_threads() -> list[threading.Thread]:
+    """Those that keep the process alive, and may still check calls."""
+    threads = (each for each in threading.enumerate() if each is not threading.main_thread())
+    return [each for each in threads if not each.daemon and each.is_alive()]
 
 
 def _send_after_other_threads() -> None:
     threading.main_thread().join()
-    for thread in threading.enumerate():
-        if not thread.daemon and thread.is_alive() and thread is not threading.current_thread():
+    for thread in _other_threads():
+        if thread is not threading.current_thread():
             thread.join()
     send_backlogs()
 

@@ -50,7 +50,7 @@ class _Unknown(Exception):
 class Instructions:
     """Instruction files are sought above each change, and anywhere beneath `project`.
 
-    With no project, only the top of the read scope is searched, and one could go unseen. So any
+    With no project, only the top of the scope is searched, and one could go unseen. So any
     file that is written is then taken to be loaded, and an instruction file may import a writable
     file only from beneath itself.
     """
@@ -58,7 +58,8 @@ class Instructions:
     def __init__(self, scope: AgreedScope, project: str | None) -> None:
         self._checker = PathChecker(scope, local=True)
         self._writable = scope.write
-        self._tops = {fixed_start(pattern) for pattern in chain(*scope.read.within)} - {""}
+        patterns = chain(*scope.read.within, *scope.write.within)
+        self._tops = set(map(fixed_start, patterns)) - {""}
         # An alias such as `@/dev/utils` names no device.
         forbids = tuple(each for each in scope.read.except_ if each not in OF_PROCESSES)
         self._unforbidden = PathSet((("/**",),), forbids)
@@ -107,7 +108,8 @@ class Instructions:
 
     def _check_loaded(self, root: str, loaded: set[str], earlier: set[str]) -> None:
         for path in filter(self._is_forbidden, loaded):
-            raise _imports_ungranted(root, path)
+            if path not in earlier or os.path.lexists(path):
+                raise _imports_ungranted(root, path)
         # What the user already imports from outside the scope stays theirs to keep.
         for path in loaded - earlier:
             if self._is_withheld(path):
