@@ -157,6 +157,7 @@ async def test_a_decision_that_differs_is_explained(past):
         assert "has been altered" in (await compare(replayer, 1, lost))[0].details[0]
 
 
+@pytest.mark.environment
 def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(past):
     ours, theirs = pty.openpty()
     words = [CAPNEG, "replay", "--provider", "live", "--dir", past.stack.folder]

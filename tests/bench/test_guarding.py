@@ -7,6 +7,7 @@ from capneg_ops.bench.checks import Checker, SampleCall
 from tests.support.sweep import seeds
 
 
+@pytest.mark.environment
 def test_the_checks_are_timed():
     rows = checks.measure(quick=True)
     assert [row.target.bound for row in rows] == [0.25, 1.0, 1.1, 1.1]

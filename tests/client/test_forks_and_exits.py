@@ -125,11 +125,13 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.environment
 async def test_a_program_that_never_closes_its_guard_has_its_calls_recorded(stack, grant, ending):
     await execute(stack, grant, ENDINGS[ending])
     assert await recorded(stack, grant) == [("tool:read_file", None)]
 
 
+@pytest.mark.environment
 async def test_an_exit_sends_a_whole_backlog_and_checks_made_after_closing(stack, grant):
     program = """
         run = in_thread()
@@ -144,6 +146,7 @@ async def test_an_exit_sends_a_whole_backlog_and_checks_made_after_closing(stack
     assert sorted(await recorded(stack, grant)) == expected
 
 
+@pytest.mark.environment
 async def test_what_closing_could_not_send_goes_at_the_exit(stack, grant):
     program = """
         run = in_thread()
@@ -157,6 +160,7 @@ async def test_what_closing_could_not_send_goes_at_the_exit(stack, grant):
     assert await recorded(stack, grant) == [("tool:read_file", None)]
 
 
+@pytest.mark.environment
 async def test_a_guard_leaves_sigterm_to_the_program(stack, grant):
     program = """
         check(asyncio.run(start())[1])
@@ -173,6 +177,7 @@ async def test_a_guard_leaves_sigterm_to_the_program(stack, grant):
     ["silence_the_bus()", "socket.getaddrinfo = lambda *_, **__: time.sleep(600)"],
     ids=["frozen_bus", "silent_resolver"],
 )
+@pytest.mark.environment
 async def test_an_exit_waits_only_so_long_and_says_what_is_lost(stack, grant, outage):
     program = f"""
         check(asyncio.run(start())[1])
@@ -265,6 +270,7 @@ async def test_all_that_needs_the_parents_connection_names_the_fork(stack, grant
     assert (await execute(stack, grant, program)).stdout.split() == ["forked"] * 13
 
 
+@pytest.mark.environment
 async def test_children_that_connect_one_agent_are_separate_replicas(stack, grant, planner):
     program = """
         agent = capneg.connect(creds)

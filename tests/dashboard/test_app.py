@@ -245,6 +245,7 @@ async def test_too_many_grants_leave_the_newest_and_an_agent_finds_its_own(
     assert [row["id"] for row in own["rows"]] == [old.id]
 
 
+@pytest.mark.environment
 async def test_the_command_needs_only_the_operators_credentials(stack, tmp_path):
     token, log, credentials = "s3cret&" * 4, tmp_path / "log", tmp_path / "operator.creds"
     credentials.write_bytes((stack.folder / "operator.creds").read_bytes())

@@ -106,8 +106,9 @@ def test_many_small_matchers_are_kept():
     paths._MATCHERS.clear()
 
 
+@pytest.mark.sampled
 def test_an_escaped_path_matches_itself_and_takes_further_segments():
-    for letters in itertools.product("a*?[]{,} ", repeat=4):
+    for letters in itertools.product("a*?[]{,} ", repeat=seeds(4, full=4, few=3)):
         path = "/" + "".join(letters)
         assert paths.is_matched((escape(path),), path)
         assert paths.is_matched((escape(path) + "/x,y}/{b,c}",), path + "/x,y}/b")

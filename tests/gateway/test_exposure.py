@@ -22,6 +22,7 @@ def address():
 
 
 @pytest.mark.parametrize("name", ["mcp serve", "a2a serve", "dashboard"])
+@pytest.mark.environment
 async def test_a_command_is_refused_without_tls(stack, address, name):
     flags = ["--listen", f"0.0.0.0:{address[1]}", "--public-url", "http://gateway.invalid"]
     if name == "dashboard":
@@ -34,6 +35,7 @@ async def test_a_command_is_refused_without_tls(stack, address, name):
     assert "--behind-tls" in refused.stderr
 
 
+@pytest.mark.environment
 async def test_the_dashboards_own_loopback_url_is_no_excuse_but_the_flag_is(stack, tmp_path):
     words, log = ["dashboard", "--dir", stack.folder, "--listen", "0.0.0.0:0"], tmp_path / "log"
     assert "open to other machines" in cli(*words, code=2).stderr

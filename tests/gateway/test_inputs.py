@@ -77,6 +77,7 @@ async def test_a_bad_file_is_named_before_any_server_starts(script, flag, docume
     assert script.received() == []
 
 
+@pytest.mark.environment
 def test_exit_codes(script, tmp_path):
     def wrap(request, *words, code):
         asked = "--request", written(tmp_path, request)

@@ -183,6 +183,7 @@ def hosting(app):
             thread.join(PATIENCE)
 
 
+@pytest.mark.environment
 def test_a_server_of_the_mcp_sdk(describe):
     from mcp.server.mcpserver import MCPServer
 
