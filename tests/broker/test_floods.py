@@ -38,7 +38,7 @@ async def test_each_message_of_a_flood_is_told_to_wait_and_others_are_served(sta
     (name,) = await stack.enrol("noisy")
     held = await planner.negotiate(coder.name, needing(planner))
     async with wire_agent(stack.creds(name)) as noisy:
-        frame, replies = noisy.frame(noisy.negotiation(coder.name, needing(noisy))), []
+        replies = []
 
         async def note(message):
             replies.append(message.data)
@@ -48,7 +48,11 @@ async def test_each_message_of_a_flood_is_told_to_wait_and_others_are_served(sta
         sent = 0
         while not any(b'"nonce":""' in each for each in replies):
             assert sent < 50_000
-            for number in range(3000):
+            # Each has its own nonce, as a worker answers only a few copies of one message.
+            frames = [
+                noisy.frame(noisy.negotiation(coder.name, needing(noisy))) for _ in range(3000)
+            ]
+            for number, frame in enumerate(frames):
                 await noisy.connection.publish(noisy.subject(), frame, reply=f"{inbox}.{number}")
             sent += 3000
             await planner.revoke(held.id)
