@@ -186,6 +186,7 @@ async def test_a_provider_that_moves_and_gains_a_version_is_followed(serve, conn
     assert await versions_at(http, url) == ["1.0", "0.3"]
 
 
+@pytest.mark.environment
 async def test_the_commands(stack, http, later, tmp_path):
     provider, holder = await stack.enrol("coder", "planner")
     upstream = SdkAgent(key="secret")

@@ -63,6 +63,7 @@ async def test_a_full_audit_opens_no_breaker(stack, wire, planner, coder):
     assert "JetStream does not answer" not in worker_log(stack)
 
 
+@pytest.mark.environment
 async def test_a_silent_audit_opens_the_breaker_for_negotiations_alone(stack, wire, coder):
     grant = await wire.send(wire.negotiation(coder.name, needing(wire)))
     async with stack.store() as store:

@@ -32,6 +32,7 @@ async def test_a_descriptor_is_kept_fresh_past_its_ttl(stack, planner, coder):
     assert grant.decision.agreed.ttl_seconds == 1
 
 
+@pytest.mark.environment
 async def test_a_provider_advertises_again_after_redis_lost_it(stack, planner, coder):
     await coder.advertise(offering(coder, "read_file", ttl=3))  # For quicker heartbeats.
     stack.redis().flushall()
@@ -167,6 +168,7 @@ async def test_a_replica_that_crashed_long_ago_does_not_limit_its_successor(stac
         assert await tools_for(planner, name) == ("new",)
 
 
+@pytest.mark.environment
 async def test_silence_while_a_worker_could_not_listen_does_not_count(stack):
     access = read_credentials(stack.folder / "worker.creds", WorkerCredentials).bus
     suspects, monitor = {"a": Advertisement(1, "", 1, False, False)}, HeartbeatMonitor()

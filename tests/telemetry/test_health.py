@@ -63,6 +63,7 @@ async def test_each_worker_of_a_stack_is_alive_and_ready(stack):
 
 
 @pytest.mark.parametrize("silent", ["nats", "jetstream", "redis"])
+@pytest.mark.environment
 async def test_a_connection_that_is_open_but_silent_is_noticed(port, silent):
     url, _, links = port
     assert await both_routes(url) == [WELL, WELL]
@@ -77,6 +78,7 @@ async def test_a_draining_worker_is_alive_but_not_ready(port):
     assert await both_routes(url) == [WELL, (503, {"worker"})]
 
 
+@pytest.mark.environment
 async def test_a_stuck_event_loop_is_not_alive(port, monkeypatch):
     monkeypatch.setattr("capneg_workers.server.http._CHECK_SECONDS", 0)
     # Asking from the loop's own thread is what blocks it.
