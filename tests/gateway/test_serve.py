@@ -69,8 +69,16 @@ async def site(script):
 
 
 @pytest.fixture
-async def provider(stack, site):
-    async with served(stack, "--upstream", site.url, "--refresh", "0.2") as (name, _):
+def flags():
+    return ()
+
+
+refreshing_often = pytest.mark.parametrize("flags", [("--refresh", "0.2")], ids=["refreshing"])
+
+
+@pytest.fixture
+async def provider(stack, site, flags):
+    async with served(stack, "--upstream", site.url, *flags) as (name, _):
         yield name
 
 
@@ -130,6 +138,7 @@ async def test_denials_are_audited_and_the_body_decides(stack, script, provider,
     assert "tool:send" in (await audited(stack, provider, "not_granted"))[0].items
 
 
+@refreshing_often
 async def test_callers_share_no_session_and_no_credential(
     stack, site, planner, join, caller, tmp_path
 ):
@@ -192,6 +201,7 @@ async def test_a_revocation_and_an_expiry_end_open_streams(stack, script, planne
         assert denial(await listening) == "expired"
 
 
+@refreshing_often
 async def test_after_an_upgrade_no_grant_has_the_old_tools_or_gains_the_new(
     script, provider, planner, caller
 ):
@@ -223,6 +233,7 @@ async def test_a_server_that_fails_is_refused_for_and_then_used_again(stack, sit
         assert denial(await client.call("read")) is None
 
 
+@refreshing_often
 async def test_in_a_storm_a_flapping_server_is_asked_by_one_at_a_time(site, provider, planner):
     site.failures_left = 10_000
     await eventually(lambda: site.failures)
