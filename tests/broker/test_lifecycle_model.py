@@ -22,7 +22,7 @@ from tests.support.waiting import PATIENCE
 
 SEEDS = int(os.environ.get("LIFECYCLE_SEEDS", "1"))
 ROUNDS = int(os.environ.get("LIFECYCLE_ROUNDS", seeds(4, full=4, few=2)))
-GROUPS = 4
+GROUPS = seeds(4, full=4, few=2)
 STEPS_IN_A_ROUND = 25
 
 # No grant bounds this, so only the grant's standing decides it.
@@ -271,6 +271,6 @@ async def test_guards_allow_exactly_the_calls_that_the_model_allows(stack, seed)
         **dict.fromkeys(["flush", "block", "lift"], 1),
     }
     if FEW_SEEDS:
-        # The rarest steps need all the rounds.
-        least = {key: count // 4 for key, count in least.items()}
+        # The rarest steps need all the groups and rounds.
+        least = {key: count // 10 for key, count in least.items()}
     assert {key: seen[key] for key in least if seen[key] < least[key]} == {}, seen

@@ -36,12 +36,14 @@ def groups_among(loaded):
     return {group for group in GROUPS if f"capneg_ops.cli.{group}" in loaded}
 
 
+@pytest.mark.environment
 def test_help_loads_every_group_and_nothing_heavy():
     loaded = loaded_by("--help")
     assert groups_among(loaded) == GROUPS.keys()
     assert loaded & {*NEVER, "msgspec", "yaml"} == {"capneg_ops.cli.admin"}
 
 
+@pytest.mark.environment
 def test_check(tmp_path):
     command("init", tmp_path)
     loaded = loaded_by("check", "request.yaml", "descriptor.yaml", cwd=tmp_path)

@@ -138,7 +138,6 @@ async def test_denials_are_audited_and_the_body_decides(stack, script, provider,
     assert "tool:send" in (await audited(stack, provider, "not_granted"))[0].items
 
 
-@refreshing_often
 async def test_callers_share_no_session_and_no_credential(
     stack, site, planner, join, caller, tmp_path
 ):

@@ -15,12 +15,14 @@ from capneg_workers.store.redis import check_redis_url, for_display, read_topolo
 from tests.support.damage import damaged
 from tests.support.sweep import seeds
 
+pytestmark = pytest.mark.sampled
+
 TOKEN = set(string.ascii_letters + string.digits + "_-")
 
 
 @pytest.fixture
 def chances():
-    return map(random.Random, range(seeds(1000, full=100_000)))
+    return map(random.Random, range(seeds(1000, full=100_000, few=400)))
 
 
 def spoiled(text, chance):

@@ -87,12 +87,14 @@ def test_pages_without_end_are_named(describe, monkeypatch):
     assert "more than 2 pages" in describe(*mock(pages=[["a"], ["b"], ["c"]]), code=2)
 
 
+@pytest.mark.environment
 def test_a_crash_shows_the_end_of_its_standard_error(describe):
     message = describe("--mcp", "--", "sh", "-c", r"printf 'no \033 key' >&2; exit 7", code=3)
     assert "ended with status 7" in message
     assert message.endswith(r"no \x1b key")
 
 
+@pytest.mark.environment
 def test_a_hung_server_is_ended_with_its_children(describe, tmp_path, monkeypatch):
     monkeypatch.setattr(stdio, "_GRACE_SECONDS", 0.02)
     script = f"trap '' TERM; sleep 60 & echo $$ $! >> {tmp_path}/pids; wait"

@@ -124,9 +124,10 @@ def test_the_canonical_form_reads_back_as_the_same_document():
             assert read_document(first.json, kind, "document") == first
 
 
+@pytest.mark.sampled
 def test_no_damage_to_a_document_raises_anything_but_invalid_input():
     rubbish = [None, True, -1, 1e300, "", "*", "/", "a:b:c", [], {}, [[]], [None], {1: 2}, b"x"]
-    count, refused = seeds(600, full=1500), 0
+    count, refused = seeds(600, full=1500, few=150), 0
     for seed in range(count):
         chance, documents = random.Random(seed), list(scenario(seed))
         parent, key = documents, chance.randrange(3)
