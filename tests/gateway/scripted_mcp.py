@@ -8,7 +8,6 @@ arguments, `hang` never answers, `quit` ends the process, `wait` blocks it until
 import json
 import sys
 import time
-from pathlib import Path
 
 STATELESS = "2026-07-28"
 HANDSHAKES = ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"]
@@ -27,7 +26,7 @@ def taking(name, **properties):
 
 class Script:
     def __init__(self, folder):
-        self.folder = Path(folder)
+        self.folder = folder
 
     @property
     def command(self):
@@ -35,18 +34,16 @@ class Script:
 
     @property
     def state(self):
-        path = self.folder / "script.json"
         usual = {"speaks": [*HANDSHAKES, STATELESS], "pages": [list(map(tool, TOOLS))]}
         usual |= {"capabilities": {"tools": {"listChanged": True}}}
-        return usual | (json.loads(path.read_text()) if path.exists() else {})
+        return usual | json.loads(self._read("script.json") or "{}")
 
     def set(self, **changes):
         (self.folder / "next.json").write_text(json.dumps(self.state | changes))
         (self.folder / "next.json").replace(self.folder / "script.json")
 
     def received(self, method=None):
-        path = self.folder / "received.jsonl"
-        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        lines = (self._read("received.jsonl") or "").split("\n")[:-1]
         return [each for each in map(json.loads, lines) if method in (None, each.get("method"))]
 
     def called(self):
@@ -54,7 +51,7 @@ class Script:
 
     def answer(self, text):
         """The messages to send back."""
-        with (self.folder / "received.jsonl").open("a") as log:
+        with self._open("received.jsonl", "a") as log:
             log.write(text.strip() + "\n")
         request = json.loads(text)
         if "method" not in request or "id" not in request:
@@ -63,12 +60,23 @@ class Script:
         arguments = params.get("arguments", {})
         if params.get("name") == "quit":
             sys.exit(1)
-        while params.get("name") == "wait" and not (self.folder / "go").exists():
+        while params.get("name") == "wait" and self._read("go") is None:
             time.sleep(0.01)
         sent = [{"jsonrpc": "2.0"} | each for each in arguments.get("messages", [])]
         if params.get("name") == "hang" or request["method"] == "subscriptions/listen":
             return sent
         return [*sent, {"jsonrpc": "2.0", "id": request["id"]} | self._reply(request, params)]
+
+    def _open(self, name, mode="r"):
+        # The server starts hundreds of times, and importing pathlib would add a third to each.
+        return open(f"{self.folder}/{name}", mode)  # noqa: PTH123
+
+    def _read(self, name):
+        try:
+            with self._open(name) as file:
+                return file.read()
+        except FileNotFoundError:
+            return None
 
     def _reply(self, request, params):
         state, method = self.state, request["method"]
