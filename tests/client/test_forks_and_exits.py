@@ -232,6 +232,7 @@ async def test_a_forked_child_denies_at_once_and_leaves_its_parent_whole(stack, 
     )
 
 
+@pytest.mark.environment
 async def test_all_that_needs_the_parents_connection_names_the_fork(stack, grant, planner):
     program = f"""
         run = in_thread()

@@ -27,6 +27,7 @@ def mock(**options):
         ({"speaks": [], "handshake": "refuse", "discover": "answer"}, ["2026-07-28"]),
     ],
 )
+@pytest.mark.environment
 def test_every_revision_that_it_speaks_and_no_other(describe, options, expected):
     offer = describe(*mock(**options))
     assert (versions(offer), offer["tools"]) == (expected, ["a"])
@@ -47,6 +48,7 @@ GAPPED = ["2025-11-25", "2025-03-26", "2024-11-05"]
         (ALL, "crash", 5),
     ],
 )
+@pytest.mark.environment
 def test_a_second_handshake_saves_starts_and_changes_no_finding(
     describe, tmp_path, speaks, afterwards, starts
 ):
@@ -55,6 +57,7 @@ def test_a_second_handshake_saves_starts_and_changes_no_finding(
     assert (versions(offer), len(tally.read_text())) == (speaks, starts)
 
 
+@pytest.mark.environment
 def test_silence_about_discovery_loses_nothing_else(describe, monkeypatch):
     monkeypatch.setattr(probe, "_LEAST_PATIENCE", 0.3)
     assert versions(describe(*mock(discover="silence"))) == ["2025-06-18"]
