@@ -12,6 +12,7 @@ from nats.js.errors import (
     KeyWrongLastSequenceError,
     NoStreamResponseError,
     NotFoundError,
+    ServiceUnavailableError,
 )
 from nats.js.kv import KeyValue
 
@@ -186,8 +187,8 @@ class Store:
     async def prepare(self, *, needs_queues: bool = True) -> None:
         """Create what is missing. What exists is left alone, as the operator may have tuned it.
 
-        A sweep queue that has no leader does not answer. That is an error only with
-        `needs_queues`, because the operator must still be able to revoke.
+        A sweep queue that has no leader does not answer, or says that it is unavailable. That is
+        an error only with `needs_queues`, because the operator must still be able to revoke.
         """
         with self.reaching():
             for stream in _STREAMS:
@@ -201,8 +202,9 @@ class Store:
                 except NotFoundError:
                     bucket = await self.jetstream.create_key_value(config)
                 self._buckets[config.bucket] = bucket
+            tolerated = () if needs_queues else (TimeoutError, ServiceUnavailableError)
             for name in _SWEPT:
-                with contextlib.suppress(*([] if needs_queues else [TimeoutError])):
+                with contextlib.suppress(*tolerated):
                     await self._prepare_queue(name)
 
     async def _prepare_queue(self, stream: str) -> None:
