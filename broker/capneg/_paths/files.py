@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 from urllib.parse import unquote
 
 from capneg._paths.checker import PathChecker
@@ -31,7 +31,11 @@ class Files:
         self.local = local
         self.checker = PathChecker(scope, local=local)
         self._protected = protected
-        self._instructions = Instructions(scope, project)
+        self._project = project
+
+    @cached_property
+    def _instructions(self) -> Instructions:
+        return Instructions(self.scope, self._project)
 
     def check_uri(self, uri: str) -> None:
         """That of a file to be read. A server may or may not decode it."""

@@ -198,11 +198,12 @@ class _Rules:
             is_silent = command.name == "switch" or command.words == ["-b", *created]
             if is_silent and not command.operands:
                 return
-        targets = self._targets([operands.commit(repository, word) for word in command.operands])
+        commits = [operands.commit(repository, word) for word in command.operands]
+        targets = self._targets(commits)
         for word in command.operands if command.name == "checkout" else ():
             operands.refuse_if_a_path(repository, word)
         self._trees.record([], targets)
-        self._files.check_checkout(repository.top, targets)
+        self._files.check_checkout(repository.top, commits)
 
     def _targets(self, commits: list[str]) -> list[str]:
         """In a checkout a branch wins over a tag of the same name, and elsewhere the tag does."""
