@@ -36,12 +36,14 @@ class StoredDocument(Stored, frozen=True):
     document: Raw
 
 
-class Digests(Struct, frozen=True):
+class Digests(Struct, frozen=True, omit_defaults=True):
     """The inputs of a decision. No descriptor is read for a pair that policy does not admit."""
 
     request: str
     descriptor: str | None
     policy: str
+    epoch: int = 0
+    """The store's `Epoch`. A token carries it here, where older guards pass it over."""
 
 
 class Link(Struct, frozen=True):
@@ -222,3 +224,41 @@ class BrokerKeys(Stored, frozen=True):
     """Oldest first. Nothing is stored until the first rotation."""
 
     keys: tuple[BrokerKey, ...]
+
+
+class Epoch(Struct, frozen=True):
+    """A store begins a new epoch when it has gone back in time, and all earlier grants are void.
+
+    `number` is greater than that of any earlier epoch, and the first epoch is 0. What was written
+    from `lost_since` to `began`, both in Unix milliseconds, may be lost. `cause` is for people.
+    """
+
+    number: int
+    began: int
+    lost_since: int
+    cause: str
+
+
+class Epochs(Stored, frozen=True):
+    """Oldest first, without the first epoch."""
+
+    epochs: tuple[Epoch, ...] = ()
+
+    @property
+    def current(self) -> int:
+        return self.epochs[-1].number if self.epochs else 0
+
+
+class ArchiverStatus(Stored, frozen=True):
+    """What the archiver last saw, at `time` in Unix seconds.
+
+    `free` and `total` are the bytes of the fullest disk that it watches, and `disk` is a folder
+    there. `total` is 0 if it watches none. `error` says why it cannot archive.
+    """
+
+    time: int
+    location: str
+    disk: str = ""
+    free: int = 0
+    total: int = 0
+    error: str | None = None

@@ -7,7 +7,7 @@ import pytest
 import capneg
 from capneg._tasks import end
 from capneg_workers.store.breaker import BreakerState, CircuitBreaker
-from capneg_workers.store.jetstream import DECISIONS
+from capneg_workers.store.layout import DECISIONS
 from tests.support.documents import needing
 from tests.support.processes import frozen
 from tests.support.stack import OPEN_POLICY, running_stack

@@ -76,7 +76,7 @@ async def test_pages_of_any_size_give_each_event_once_and_a_grant_before_its_end
             await planner.revoke(grant)
             expected += [("revoked", grant.id)]
     async with controlling(stack.operator) as control:
-        source = feed.EventFeed(control.ledger)
+        source = feed.EventFeed(control.ledger, control.registry)
         for size in (1, 5, 200):
             cursor, heard, more = await source.cursor_at(began), [], True
             while more:

@@ -15,8 +15,9 @@ from capneg_schemas.credentials import WorkerCredentials
 from capneg_workers.server.http import PROBE_INBOX
 from capneg_workers.store.audit import AuditWriter
 from capneg_workers.store.grants import Ledger
-from capneg_workers.store.jetstream import DOCUMENTS, Store, open_store
+from capneg_workers.store.jetstream import Store, open_store
 from capneg_workers.store.keys import Keyring
+from capneg_workers.store.layout import DOCUMENTS
 from capneg_workers.store.presence import HeartbeatMonitor
 from capneg_workers.store.redis import RedisStore, open_redis
 from capneg_workers.telemetry.metrics import Metrics

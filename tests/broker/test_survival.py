@@ -11,7 +11,7 @@ import pytest
 import capneg
 from capneg_ops.admin.control import controlling
 from capneg_schemas.documents import Policy, convert
-from capneg_workers.store.jetstream import DECISIONS, REVOCATIONS
+from capneg_workers.store.layout import DECISIONS, REVOCATIONS
 from tests.support.documents import needing, offering
 from tests.support.processes import frozen
 from tests.support.stack import EVERYTHING, running_stack

@@ -9,7 +9,7 @@ import capneg
 from capneg_schemas.records import Approved
 from capneg_workers.constants import MAX_STALE_SECONDS
 from capneg_workers.store import ttl_cache
-from capneg_workers.store.jetstream import APPROVALS
+from capneg_workers.store.layout import APPROVALS
 from capneg_workers.store.ttl_cache import TTL_SECONDS, AsyncTTLCache, BucketCache
 from tests.support.documents import needing, offering
 

@@ -8,7 +8,7 @@ import pytest
 
 from capneg import Denied
 from capneg_workers import CALLS
-from capneg_workers.store.jetstream import CALL_SUBJECT
+from capneg_workers.store.layout import CALL_SUBJECT
 from tests.deployment.servers import HOST, agree, stop
 from tests.support.commands import command
 from tests.support.documents import offering

@@ -4,7 +4,7 @@ import signal
 import time
 from functools import partial
 
-from capneg_workers.store.jetstream import DECISIONS, REVOCATIONS
+from capneg_workers.store.layout import DECISIONS, REVOCATIONS
 from capneg_workers.store.streams import StreamReader
 from tests.deployment.redis_groups import port_of
 from tests.deployment.servers import holds

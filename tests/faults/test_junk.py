@@ -10,7 +10,7 @@ from capneg_schemas.encoding import encode
 from capneg_schemas.records import CallBatch, Revocation
 from capneg_workers.store.audit import read_reports
 from capneg_workers.store.grants import notices_of, revocations_of
-from capneg_workers.store.jetstream import CALL_SUBJECT, REVOCATION_SUBJECT
+from capneg_workers.store.layout import CALL_SUBJECT, REVOCATION_SUBJECT
 from tests.support.documents import needing
 from tests.support.guards import denial, verdict
 from tests.support.waiting import take, until

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from capneg_workers.store.grants import Ledger, revocations_of
-from capneg_workers.store.jetstream import CALL_SUBJECT, CALLS
+from capneg_workers.store.layout import CALL_SUBJECT, CALLS
 from capneg_workers.store.streams import StreamReader
 from tests.support.documents import needing, offering
 from tests.support.waiting import PATIENCE, eventually, until

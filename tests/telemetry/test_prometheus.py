@@ -16,7 +16,7 @@ import yaml
 
 from capneg_ops.stack.network import free_ports
 from capneg_workers.store import grants
-from capneg_workers.store.jetstream import DECISIONS
+from capneg_workers.store.layout import DECISIONS
 from tests.support.documents import decision_of, needing, offering
 from tests.support.processes import ROOT, background, frozen
 from tests.support.stack import http_get, read_metrics, running_stack

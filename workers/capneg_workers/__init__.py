@@ -39,7 +39,9 @@ if TYPE_CHECKING:
         subject_of,
     )
     from capneg_workers.store.grants import Ledger, as_revocation, revocations_of
-    from capneg_workers.store.jetstream import (
+    from capneg_workers.store.jetstream import STORE_TIMEOUT_SECONDS, SWEEPERS, Store, open_store
+    from capneg_workers.store.keys import KEYS
+    from capneg_workers.store.layout import (
         AGE_MARGIN,
         AGENTS,
         CALLS,
@@ -50,14 +52,9 @@ if TYPE_CHECKING:
         NOTICES,
         REVOCATIONS,
         ROSTERS,
-        STORE_TIMEOUT_SECONDS,
-        SWEEPERS,
-        Store,
         document_key,
-        open_store,
         stream_of,
     )
-    from capneg_workers.store.keys import KEYS
     from capneg_workers.store.offers import Approvals, NoOffer, Offers, ResolvedOffer
     from capneg_workers.store.redis import check_redis_url
     from capneg_workers.store.registry import Registry, ensure_policy
@@ -106,6 +103,12 @@ else:
             ),
             "capneg_workers.store.grants": ("Ledger", "as_revocation", "revocations_of"),
             "capneg_workers.store.jetstream": (
+                "STORE_TIMEOUT_SECONDS",
+                "SWEEPERS",
+                "Store",
+                "open_store",
+            ),
+            "capneg_workers.store.layout": (
                 "AGENTS",
                 "AGE_MARGIN",
                 "CALLS",
@@ -116,11 +119,7 @@ else:
                 "NOTICES",
                 "REVOCATIONS",
                 "ROSTERS",
-                "STORE_TIMEOUT_SECONDS",
-                "SWEEPERS",
-                "Store",
                 "document_key",
-                "open_store",
                 "stream_of",
             ),
             "capneg_workers.store.keys": ("KEYS",),

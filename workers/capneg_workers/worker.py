@@ -19,6 +19,7 @@ from capneg_schemas.encoding import encode
 from capneg_schemas.errors import Error, Unavailable
 from capneg_schemas.signing import jwks
 from capneg_workers.constants import DRAIN_SECONDS, MAX_STALE_SECONDS, METRICS_PATH
+from capneg_workers.handlers.calls import CallHandler
 from capneg_workers.handlers.discovery import DiscoveryHandler
 from capneg_workers.handlers.events import EventFeed
 from capneg_workers.handlers.grants import GrantHandler
@@ -186,8 +187,9 @@ def assemble(
             registry, documents, audit, offers, approvals, presence, monitor, index, breaker
         ),
         discovery=DiscoveryHandler(limiter, registry, documents, contexts, index, decisions),
-        grants=GrantHandler(store, ledger, grant_index, revalidator, keyring, notifier, metrics),
-        events=EventFeed(ledger),
+        grants=GrantHandler(ledger, grant_index, revalidator, keyring, notifier, metrics),
+        calls=CallHandler(store, metrics),
+        events=EventFeed(ledger, registry),
         reporter=reporter,
         metrics=metrics,
         tracing=tracing,

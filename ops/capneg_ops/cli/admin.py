@@ -176,7 +176,7 @@ async def _watch(arguments: Namespace) -> None:
     since = now_millis() - 1000 * ago
     cursor = None if arguments.after is None else Cursor.parse(arguments.after)
     async with controlling(operator_credentials(arguments)) as control:
-        feed = EventFeed(control.ledger)
+        feed = EventFeed(control.ledger, control.registry)
         cursor = cursor or await feed.cursor_at(since)
         print("watching; Ctrl-C stops", file=sys.stderr, flush=True)
         while not control.store.bus.closed.is_set():

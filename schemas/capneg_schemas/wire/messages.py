@@ -220,8 +220,8 @@ class Follow(Message, frozen=True, tag="follow"):
 
 HandshakeMessage = Answer | Approve | Refuse
 PresenceMessage = Advertise | Heartbeat | Withdraw
-GrantMessage = Revoke | Confirm | ListKeys | Load | Report
-AnyMessage = (Negotiate | Query | Bind | Decline | Bundle | GiveUp | Find | Follow) | (
+GrantMessage = Revoke | Confirm | ListKeys | Load
+AnyMessage = (Negotiate | Query | Bind | Decline | Bundle | GiveUp | Find | Follow | Report) | (
     HandshakeMessage | PresenceMessage | GrantMessage
 )
 

@@ -71,7 +71,8 @@ class Revoked(Struct, frozen=True):
 class RevocationList(Reply, frozen=True, tag="revocation_list"):
     """Revocations of the grants for one provider, and the keys that grants are signed with.
 
-    Unless there are `more`, nothing else had been revoked when the message arrived.
+    Unless there are `more`, nothing else had been revoked when the message arrived. Every grant
+    of an earlier `epoch` is void.
     """
 
     revoked: tuple[Revoked, ...]
@@ -79,6 +80,7 @@ class RevocationList(Reply, frozen=True, tag="revocation_list"):
     more: bool
     keys: tuple[str, ...]
     time: Millis
+    epoch: Count = 0
 
 
 class KeySet(Reply, frozen=True, tag="key_set"):
@@ -94,12 +96,16 @@ class Loaded(Reply, frozen=True, tag="loaded"):
 
 
 class EventPage(Reply, frozen=True, tag="event_page"):
-    """The events after `start`, in order. Ask again after `cursor`: at once if there are `more`."""
+    """The events after `start`, in order. Ask again after `cursor`: at once if there are `more`.
+
+    Every grant of an earlier `epoch` is void, whether or not an event says so.
+    """
 
     events: tuple[Event, ...]
     start: str
     cursor: str
     more: bool
+    epoch: Count = 0
 
 
 class Failed(Reply, frozen=True, tag="failed"):

@@ -16,6 +16,7 @@ from capneg_schemas.records import DecisionRecord
 from capneg_schemas.wire import Cursor, Event, EventPage, Follow
 from capneg_workers.store.audit import ANY, decisions_of, sender_of
 from capneg_workers.store.grants import Ledger, as_revocation, notices_of, revocations_of
+from capneg_workers.store.registry import Registry
 from capneg_workers.store.streams import StreamEntry, StreamReader
 
 _PAGE: Final = 200
@@ -34,8 +35,13 @@ class _Source(NamedTuple):
 @dataclass(frozen=True)
 class EventFeed:
     ledger: Ledger
+    registry: Registry
 
     async def follow(self, message: Follow) -> EventPage:
+        epoch = (await self.registry.epochs()).current
+        return replace(await self._follow(message), epoch=epoch)
+
+    async def _follow(self, message: Follow) -> EventPage:
         if message.only == "live":
             return await self._live(message.agent)
         if message.after is None:

@@ -1,13 +1,12 @@
-"""Messages about grants that exist: a revocation, and all that a guard asks or reports."""
+"""Messages about grants that exist: a revocation, and all that a guard asks."""
 
 import time
 from dataclasses import dataclass
 from typing import Final
 
 from capneg._clock import now_millis
-from capneg_schemas.encoding import digest, encode
 from capneg_schemas.errors import Denied
-from capneg_schemas.records import CallBatch, Cause, DecisionRecord
+from capneg_schemas.records import Cause, DecisionRecord
 from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
     Confirm,
@@ -18,7 +17,6 @@ from capneg_schemas.wire import (
     Load,
     Loaded,
     Reply,
-    Report,
     RevocationList,
     Revoke,
 )
@@ -27,7 +25,6 @@ from capneg_workers.services.revalidation import Revalidator
 from capneg_workers.store.audit import ANY
 from capneg_workers.store.cache import GrantIndex
 from capneg_workers.store.grants import Ledger, as_revocation, revocations_of
-from capneg_workers.store.jetstream import CALL_SUBJECT, Store
 from capneg_workers.store.keys import Keyring
 from capneg_workers.telemetry.metrics import Metrics
 
@@ -37,7 +34,6 @@ _PAGE: Final = 500
 
 @dataclass(frozen=True)
 class GrantHandler:
-    store: Store
     ledger: Ledger
     grant_index: GrantIndex
     revalidator: Revalidator
@@ -45,7 +41,7 @@ class GrantHandler:
     notifier: Notifier
     metrics: Metrics
 
-    async def serve(self, message: GrantMessage, frame: bytes) -> Reply:
+    async def serve(self, message: GrantMessage) -> Reply:
         match message:
             case Revoke():
                 return await self._revoke(message)
@@ -53,8 +49,6 @@ class GrantHandler:
                 return await self._load(message)
             case Confirm():
                 return await self._confirm(message)
-            case Report():
-                return await self._report(message, frame)
             case ListKeys():
                 return KeySet(self._keys())
 
@@ -106,15 +100,6 @@ class GrantHandler:
             keys=self._keys(),
             time=now_millis(),
         )
-
-    async def _report(self, message: Report, frame: bytes) -> Done:
-        data = encode(CallBatch(message.agent, frame.decode()))
-        self.store.bus.check_size(data, "the report")
-        once = digest(encode([message.agent, message.key]))
-        ack = await self.store.append(f"{CALL_SUBJECT}.{message.agent}", data, once)
-        if not ack.duplicate:
-            self.metrics.count_calls(message)
-        return Done()
 
     async def _own(self, message: Revoke | Load) -> DecisionRecord:
         """Another agent's grant is refused like one that does not exist."""

@@ -120,9 +120,9 @@ class NegotiateHandler:
         self, record_id: str, message: Negotiate, context: RequestContext, result: DecisionResult
     ) -> Appended:
         with self.tracing.span("audit", SpanKind.CLIENT):
-            await self.audit.keep("policy", context.policy)
+            await self.audit.keep("policy", context.policy, None)
             for descriptor in filter(None, (result.descriptor, result.answer)):
-                await self.audit.keep("descriptor", descriptor)
+                await self.audit.keep("descriptor", descriptor, None)
             return await self.audit.append(self._record(record_id, message, context, result))
 
     def _record(
@@ -148,7 +148,9 @@ class NegotiateHandler:
             requester_labels=dict(context.requester.labels),
             provider_labels=dict(context.provider.labels),
             request=Raw(context.request.json),
-            digests=Digests(context.request.digest, descriptor, context.policy.digest),
+            digests=Digests(
+                context.request.digest, descriptor, context.policy.digest, context.epoch
+            ),
             engine=engine.VERSION,
             decision=verdict.decision,
             disclosed=verdict.disclosed,
@@ -189,6 +191,7 @@ def _record_id(message: Negotiate, context: RequestContext) -> str:
     parts = [message.agent, message.provider, context.request.digest, message.key, message.started]
     parts += [message.parent, message.delegate] if message.parent and message.delegate else []
     parts += ["exchange", message.exchanges, message.skill or ""] if message.exchanges else []
+    parts += ["epoch", context.epoch] if context.epoch else []
     return hashlib.sha256(encode(parts)).hexdigest()[:32]
 
 

@@ -52,7 +52,7 @@ class ProviderHandler:
         # Here, so that a profile that does not fit is the provider's error, not its requesters'.
         offer = expand(descriptor.value, policy.value, "descriptor")
         heartbeats = await self.presence.heartbeats(message.agent)
-        await self.audit.keep("descriptor", descriptor)
+        await self.audit.keep("descriptor", descriptor, message.agent)
         await self.approvals.of(offer)  # A provider's first definitions are approved by this.
         lifetime = presence_seconds(descriptor.value)
         mine = Advertisement(
@@ -136,7 +136,7 @@ class ProviderHandler:
             if heartbeats.get(f"indexed:{replica}") != mark:
                 with contextlib.suppress(NoOffer):
                     offer = await self.offers.offer([mine.digest], policy)
-                    await self.audit.keep("descriptor", offer.stated)
+                    await self.audit.keep("descriptor", offer.stated, None)
                     await self.discovery_index.add(offer.descriptor)
                 fields[f"indexed:{replica}"] = mark
         await self.presence.note(message.agent, listing.revision, fields)

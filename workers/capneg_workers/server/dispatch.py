@@ -10,6 +10,7 @@ from capneg._token_bucket import TokenBucket
 from capneg_schemas import wire
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
 from capneg_schemas.wire import AFTER, AnyMessage, Failed, Reply
+from capneg_workers.handlers.calls import CallHandler
 from capneg_workers.handlers.discovery import DiscoveryHandler
 from capneg_workers.handlers.events import EventFeed
 from capneg_workers.handlers.grants import GrantHandler
@@ -46,6 +47,7 @@ class Dispatcher:
     providers: ProviderHandler
     discovery: DiscoveryHandler
     grants: GrantHandler
+    calls: CallHandler
     events: EventFeed
     reporter: Reporter
     metrics: Metrics
@@ -115,8 +117,10 @@ class Dispatcher:
                 return await self.discovery.find(message, sender)
             case wire.Follow():
                 return await self.events.follow(message)
+            case wire.Report():
+                return await self.calls.report(message, incoming.frame)
             case _:
-                return await self.grants.serve(message, incoming.frame)
+                return await self.grants.serve(message)
 
     async def _negotiate(self, message: wire.Negotiate, sender: Member, attempt: Attempt) -> Reply:
         if attempt.after is not None:

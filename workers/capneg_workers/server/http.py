@@ -21,7 +21,8 @@ from capneg_schemas import wire
 from capneg_schemas.encoding import encode
 from capneg_schemas.errors import Error, InvalidInput
 from capneg_workers.constants import HEALTH_PATH, JWKS_PATH, METRICS_PATH, READY_PATH
-from capneg_workers.store.jetstream import DECISIONS, Store
+from capneg_workers.store.jetstream import Store
+from capneg_workers.store.layout import DECISIONS
 
 Checks = dict[str, str]
 """For each thing checked, `OK` or what is wrong. It names no address."""

@@ -40,6 +40,7 @@ class RequestContext(Struct, frozen=True, kw_only=True):
     expanded: Request
     """The request for the engine, with its profile expanded."""
     policy: Canonical[Policy]
+    epoch: int
     holds: Holds
     hold: Hold | None
     """The hold that refuses this request."""
@@ -131,6 +132,7 @@ class ContextLoader:
             request=request,
             expanded=expanded,
             policy=policy,
+            epoch=(await self.registry.epochs()).current,
             holds=holds,
             hold=hold,
             rules=rules,
@@ -162,13 +164,14 @@ class ContextLoader:
         return replace(context, offer=offer, listing=listing, rules=rules)
 
     async def is_current(self, context: RequestContext) -> bool:
-        """Whether the caches still give the same policy, holds, offer and approvals."""
+        """Whether the caches still give the same epoch, policy, holds, offer and approvals."""
         listing = await self.offers.listing(context.provider.name)
         if not (listing and context.listing and context.offer):
             return False
         rules = await self.approvals.applied_to(context.rules, context.offer.descriptor)
         return (
             (await self.registry.policy()).digest == context.policy.digest
+            and (await self.registry.epochs()).current == context.epoch
             and await self.registry.holds() == context.holds
             and listing.roster.offered == context.listing.roster.offered
             and rules.unapproved <= context.rules.unapproved

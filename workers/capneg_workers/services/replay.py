@@ -19,7 +19,8 @@ from capneg_schemas.records import Approved, Circumstances, DecisionRecord, Pare
 from capneg_workers.services import verdicts
 from capneg_workers.services.documents import document_size
 from capneg_workers.store.audit import sender_of
-from capneg_workers.store.jetstream import APPROVALS, DOCUMENTS, Store, document_key
+from capneg_workers.store.jetstream import Store
+from capneg_workers.store.layout import APPROVALS, DOCUMENTS, document_key
 from capneg_workers.store.offers import NoOffer, ResolvedOffer, common_offer
 
 _CACHE_BYTES: Final = 4 << 20

@@ -40,6 +40,8 @@ class Violation(NamedTuple):
 
 
 _PARENT_REVOKED: Final = Violation("ancestor", "a grant that it was delegated from is revoked")
+# Not "operator", since a lease must negotiate again.
+_VOID: Final = Violation("policy", "the broker's store has gone back in time")
 _CALLER_REVOKED: Final = Violation("ancestor", "the grant that it was exchanged for is revoked")
 
 
@@ -59,7 +61,9 @@ class Revalidator:
     async def current_terms(self, at: float = math.inf) -> "CurrentTerms":
         """Read past the caches. The result applies to any grant recorded before this call."""
         policy = await self.registry.policy(fresh=True)
-        return CurrentTerms(self, policy, await self.registry.holds(fresh=True), at)
+        holds = await self.registry.holds(fresh=True)
+        epoch = (await self.registry.epochs(fresh=True)).current
+        return CurrentTerms(self, policy, holds, epoch, at)
 
     async def revalidate(self, record: DecisionRecord) -> bool:
         """Whether the grant is still valid. If not, it is revoked before this returns."""
@@ -109,11 +113,13 @@ class CurrentTerms:
         revalidator: Revalidator,
         policy: Canonical[Policy],
         holds: Holds,
+        epoch: int,
         at: float = math.inf,
     ) -> None:
         self._revalidator = revalidator
         self.policy = policy
         self._holds = holds
+        self._epoch = epoch
         self._now = earlier_of_now(at)
         self._offered: dict[str, tuple[str, ...]] = {}
         self._unapproved: dict[str, frozenset[str]] = {}
@@ -121,6 +127,8 @@ class CurrentTerms:
         self._excesses: LRUCache[str, tuple[str, str] | None] = LRUCache(_MOST_RESULTS)
 
     async def violation_in(self, record: DecisionRecord) -> Violation | None:
+        if record.digests.epoch < self._epoch:
+            return _VOID
         if hold := self._holds.on(record.requester, record.provider):
             return Violation("operator", hold.reason)
         exchange_context = await self._revalidator.exchange_context_of(record)

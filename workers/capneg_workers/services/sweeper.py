@@ -29,16 +29,8 @@ from capneg_workers.constants import MAX_STALE_SECONDS
 from capneg_workers.services.revalidation import Revalidator, Violation, parties_of
 from capneg_workers.store.audit import ANY
 from capneg_workers.store.grants import as_revocation, names_a_grant
-from capneg_workers.store.jetstream import (
-    APPROVALS,
-    CONFIG,
-    REVOCATIONS,
-    ROSTERS,
-    SWEEP_SILENCE_SECONDS,
-    SWEEPERS,
-    Store,
-    stream_of,
-)
+from capneg_workers.store.jetstream import SWEEP_SILENCE_SECONDS, SWEEPERS, Store
+from capneg_workers.store.layout import APPROVALS, CONFIG, REVOCATIONS, ROSTERS, stream_of
 from capneg_workers.store.offers import NoOffer
 from capneg_workers.store.streams import StreamEntry, StreamReader
 

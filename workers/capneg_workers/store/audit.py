@@ -10,7 +10,7 @@ back in time.
 
 import secrets
 from bisect import bisect_left
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any, Final, Literal, NamedTuple
 
@@ -27,15 +27,9 @@ from capneg_schemas.grant import LONGEST_LIFE
 from capneg_schemas.records import CallBatch, DecisionRecord, Link, StoredDocument
 from capneg_schemas.signing import body_of
 from capneg_schemas.wire import Report
-from capneg_workers.store.jetstream import (
-    CALLS,
-    DECISION_SUBJECT,
-    DECISIONS,
-    DOCUMENTS,
-    Store,
-    document_key,
-)
+from capneg_workers.store.jetstream import Store
 from capneg_workers.store.keys import Keyring
+from capneg_workers.store.layout import CALLS, DECISION_SUBJECT, DECISIONS, DOCUMENTS, document_key
 from capneg_workers.store.streams import EntryDecoder, StreamEntry, StreamReader
 from capneg_workers.store.ttl_cache import AsyncTTLCache
 
@@ -143,8 +137,17 @@ class Appended(NamedTuple):
     is_repeat: bool
 
 
+Charge = Callable[[str, int], Awaitable[None]]
+"""Counts bytes against an agent's quota, before they are stored. Raises Unavailable."""
+
+
+async def _free_of_charge(agent: str, size: int) -> None:
+    pass
+
+
 class AuditWriter:
-    def __init__(self, store: Store, keyring: Keyring) -> None:
+    def __init__(self, store: Store, keyring: Keyring, charge: Charge = _free_of_charge) -> None:
+        self._charge = charge
         self._store = store
         self._keyring = keyring
         self._name = secrets.token_hex(6)
@@ -154,9 +157,13 @@ class AuditWriter:
         self._stored_documents: TTLCache[str, bool] = TTLCache(_MOST_DOCUMENTS, _REWRITE_SECONDS)
         self._capacity = AsyncTTLCache(lambda _: AuditCapacity.of(store))
 
-    async def keep(self, kind: Literal["descriptor", "policy"], document: Canonical[Any]) -> None:
+    async def keep(
+        self, kind: Literal["descriptor", "policy"], document: Canonical[Any], payer: str | None
+    ) -> None:
         """Store a document under its digest, so that records need only name it."""
         if document.digest not in self._stored_documents:
+            if payer:
+                await self._charge(payer, len(document.json))
             stored = StoredDocument(kind, Raw(document.json))
             await self._store.put(DOCUMENTS, document_key(document.digest), stored)
             self._stored_documents[document.digest] = True
@@ -169,6 +176,7 @@ class AuditWriter:
         try:
             linked = replace(record, writer=self._name, after=tuple(unnamed or self._latest))
             frame = key.frame("record", linked)
+            await self._charge(sender_of(record), len(frame))
             ack = await self._publish(record, frame)
             if not ack.duplicate:
                 unnamed = self._latest = [Link(ack.seq, digest(frame), record.time)]

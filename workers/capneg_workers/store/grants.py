@@ -16,13 +16,13 @@ from capneg_schemas.encoding import decode_stored, encode
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import Cause, DecisionRecord, Notice, Revocation
 from capneg_workers.store.audit import ANY, SPANS, RecordDecoder, decisions_of, span_of
-from capneg_workers.store.jetstream import (
+from capneg_workers.store.jetstream import Store
+from capneg_workers.store.layout import (
     DECISIONS,
     NOTICE_SUBJECT,
     NOTICES,
     REVOCATION_SUBJECT,
     REVOCATIONS,
-    Store,
 )
 from capneg_workers.store.streams import StreamEntry, StreamReader
 
@@ -164,7 +164,11 @@ class Ledger:
                 subject = revocations_of(record.requester, record.provider, span, record.id)
                 return revocation if await self._append_first(subject, revocation) else None
 
-        return list(filter(None, await asyncio.gather(*map(revoke_one, records))))
+        revocations = await asyncio.gather(*map(revoke_one, records))
+        if revocations:
+            # Also for one that was there already, whose first writer may have died before this.
+            await self._store.sync(REVOCATIONS)
+        return list(filter(None, revocations))
 
     async def notify(self, notice: Notice, change: str) -> None:
         """Store the notice once for each `change`, however often that is swept."""

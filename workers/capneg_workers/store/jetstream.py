@@ -1,4 +1,4 @@
-"""The connection to JetStream, and the layout of its streams and buckets."""
+"""The connection to JetStream."""
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -20,85 +20,26 @@ from capneg._nats import Bus
 from capneg_schemas.credentials import BusAccess
 from capneg_schemas.encoding import Stored, decode_stored, encode
 from capneg_schemas.errors import Unavailable
-from capneg_schemas.grant import LONGEST_LIFE
-from capneg_schemas.wire import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS
 from capneg_workers.constants import INBOX
 from capneg_workers.store.breaker import CircuitBreaker
+from capneg_workers.store.layout import (
+    APPROVALS,
+    CONFIG,
+    DECISIONS,
+    REVOCATIONS,
+    ROSTERS,
+    create_missing,
+    stream_of,
+)
 
-DECISIONS: Final = "capneg-decisions"
-DECISION_SUBJECT: Final = "capneg-store.v1.decision"
-REVOCATIONS: Final = "capneg-revocations"
-REVOCATION_SUBJECT: Final = "capneg-store.v1.revocation"
-NOTICES: Final = "capneg-notices"
-NOTICE_SUBJECT: Final = "capneg-store.v1.notice"
-CALLS: Final = "capneg-calls"
-CALL_SUBJECT: Final = "capneg-store.v1.calls"
-AGENTS: Final = "capneg-agents"
-CONFIG: Final = "capneg-config"
-DOCUMENTS: Final = "capneg-documents"
-ROSTERS: Final = "capneg-rosters"
-APPROVALS: Final = "capneg-approvals"
 SWEEPERS: Final = "sweepers"
 
 STORE_TIMEOUT_SECONDS: Final = 2
 SWEEP_SILENCE_SECONDS: Final = 4
 """JetStream gives a change to another sweeper after this long without progress from the first."""
 
-AGE_MARGIN: Final = 120
-"""A record is kept this much longer than any grant is honoured, as clocks differ."""
-
-_MIB: Final = 1 << 20
-_DAY: Final = 86400
-
 T = TypeVar("T", bound=Stored)
 
-
-def stream_of(bucket: str) -> str:
-    return f"KV_{bucket}"
-
-
-def document_key(digest: str) -> str:
-    return digest.replace(":", ".")
-
-
-def _stream(
-    name: str, subjects: list[str], mebibytes: int, age: int, *, keeps: bool
-) -> api.StreamConfig:
-    """When it is full, a stream that `keeps` refuses new messages instead of dropping old ones."""
-    return api.StreamConfig(
-        name=name,
-        subjects=subjects,
-        max_bytes=mebibytes * _MIB,
-        max_age=age,
-        discard=api.DiscardPolicy.NEW if keeps else api.DiscardPolicy.OLD,
-        deny_delete=True,
-        deny_purge=True,
-        # Longer than any worker accepts a retry for, whatever the clocks say.
-        duplicate_window=MAX_TIMEOUT_SECONDS + 6 * CLOCK_SKEW_SECONDS,
-    )
-
-
-_STREAMS: Final = (
-    _stream(
-        DECISIONS,
-        [DECISION_SUBJECT, f"{DECISION_SUBJECT}.>"],
-        4096,
-        LONGEST_LIFE + AGE_MARGIN,
-        keeps=True,
-    ),
-    # A revocation must outlast its grant. Each grant has at most one, far smaller than its record.
-    _stream(REVOCATIONS, [f"{REVOCATION_SUBJECT}.>"], 1792, LONGEST_LIFE + _DAY, keeps=True),
-    _stream(NOTICES, [f"{NOTICE_SUBJECT}.>"], 64, LONGEST_LIFE, keeps=False),
-    _stream(CALLS, [f"{CALL_SUBJECT}.>"], 768, LONGEST_LIFE, keeps=False),
-)
-_BUCKETS: Final = (
-    api.KeyValueConfig(AGENTS, max_bytes=128 * _MIB),
-    api.KeyValueConfig(CONFIG, max_bytes=64 * _MIB, history=16),
-    api.KeyValueConfig(ROSTERS, max_bytes=128 * _MIB, history=8),
-    api.KeyValueConfig(APPROVALS, max_bytes=128 * _MIB, history=8),
-    # A document in use is written again every hour, so it outlives each record that names it.
-    api.KeyValueConfig(DOCUMENTS, max_bytes=512 * _MIB, ttl=LONGEST_LIFE + _DAY),
-)
 _SWEPT: Final = (stream_of(CONFIG), stream_of(ROSTERS), stream_of(APPROVALS), REVOCATIONS)
 
 
@@ -135,6 +76,9 @@ class Store:
         with self.reaching():
             headers = {api.Header.MSG_ID.value: message_id}
             return await self.jetstream.publish(subject, data, headers=headers)
+
+    async def sync(self, *streams: str) -> None:
+        """Return once all that these streams have acknowledged is on disk."""
 
     async def ping(self) -> None:
         """The breaker's trial, on the stream that every negotiation needs."""
@@ -185,23 +129,13 @@ class Store:
         return True
 
     async def prepare(self, *, needs_queues: bool = True) -> None:
-        """Create what is missing. What exists is left alone, as the operator may have tuned it.
+        """Create what is missing.
 
         A sweep queue that has no leader does not answer, or says that it is unavailable. That is
         an error only with `needs_queues`, because the operator must still be able to revoke.
         """
         with self.reaching():
-            for stream in _STREAMS:
-                try:
-                    await self.jetstream.stream_info(stream.name or "")
-                except NotFoundError:
-                    await self.jetstream.add_stream(stream)
-            for config in _BUCKETS:
-                try:
-                    bucket = await self.jetstream.key_value(config.bucket)
-                except NotFoundError:
-                    bucket = await self.jetstream.create_key_value(config)
-                self._buckets[config.bucket] = bucket
+            self._buckets = await create_missing(self.jetstream)
             tolerated = () if needs_queues else (TimeoutError, ServiceUnavailableError)
             for name in _SWEPT:
                 with contextlib.suppress(*tolerated):

@@ -12,7 +12,8 @@ from capneg_schemas.credentials import WorkerCredentials
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.records import BrokerKey, BrokerKeys
 from capneg_schemas.signing import PrivateKey, PublicKey
-from capneg_workers.store.jetstream import CONFIG, Store
+from capneg_workers.store.jetstream import Store
+from capneg_workers.store.layout import CONFIG
 
 KEYS: Final = "keys"
 

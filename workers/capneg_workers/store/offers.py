@@ -19,7 +19,8 @@ from capneg_schemas.documents import Descriptor, Policy
 from capneg_schemas.encoding import Canonical, canonical
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import Advertisement, Approved, Roster, StoredDocument
-from capneg_workers.store.jetstream import APPROVALS, DOCUMENTS, ROSTERS, Store, document_key
+from capneg_workers.store.jetstream import Store
+from capneg_workers.store.layout import APPROVALS, DOCUMENTS, ROSTERS, document_key
 from capneg_workers.store.ttl_cache import BucketCache
 
 Replicas = dict[str, Advertisement]

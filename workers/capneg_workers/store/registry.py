@@ -11,13 +11,15 @@ from capneg._readers import read_document
 from capneg_schemas.documents import Policy
 from capneg_schemas.encoding import Canonical, decode_stored, encode
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.records import Enrolment, Holds, StoredDocument
+from capneg_schemas.records import Enrolment, Epochs, Holds, StoredDocument
 from capneg_schemas.signing import PublicKey
-from capneg_workers.store.jetstream import AGENTS, CONFIG, Store
+from capneg_workers.store.jetstream import Store
+from capneg_workers.store.layout import AGENTS, CONFIG
 from capneg_workers.store.ttl_cache import AsyncTTLCache, BucketCache
 
 _POLICY: Final = "policy"
 _HOLDS: Final = "holds"
+EPOCHS: Final = "epochs"
 
 _log = logging.getLogger("capneg.worker")
 
@@ -46,6 +48,7 @@ class Registry:
         self._members = BucketCache(store, AGENTS, self._read_member)
         self._policies = AsyncTTLCache(self._read_policy)
         self._holds = AsyncTTLCache(self._read_holds)
+        self._epochs = AsyncTTLCache(self._read_epochs)
         self._parsed: tuple[bytes, Canonical[Policy]] | None = None
 
     async def member(self, name: str, *, fresh: bool = False) -> Member | None:
@@ -61,6 +64,9 @@ class Registry:
 
     async def holds(self, *, fresh: bool = False) -> Holds:
         return await self._holds.get(_HOLDS, fresh=fresh)
+
+    async def epochs(self, *, fresh: bool = False) -> Epochs:
+        return await self._epochs.get(EPOCHS, fresh=fresh)
 
     async def enrolment(self, name: str) -> Enrolment | None:
         """Unlike `member`, this also finds an agent that was removed."""
@@ -96,6 +102,9 @@ class Registry:
 
     async def _read_holds(self, key: str) -> Holds:
         return (await self._store.load(CONFIG, key, Holds))[0] or Holds()
+
+    async def _read_epochs(self, key: str) -> Epochs:
+        return (await self._store.load(CONFIG, key, Epochs))[0] or Epochs()
 
     async def _read_policy(self, key: str) -> Canonical[Policy] | None:
         data = await self._store.get(CONFIG, key)

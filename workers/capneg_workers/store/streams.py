@@ -20,7 +20,8 @@ from nats.js.errors import APIError
 
 from capneg_schemas.encoding import Stored, decode_stored
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_workers.store.jetstream import STORE_TIMEOUT_SECONDS, Store, stream_of
+from capneg_workers.store.jetstream import STORE_TIMEOUT_SECONDS, Store
+from capneg_workers.store.layout import stream_of
 
 _FEW: Final = 8
 """Up to this many entries are quicker to read one by one than through a consumer."""

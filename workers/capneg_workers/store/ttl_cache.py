@@ -15,7 +15,8 @@ from cachetools import TTLCache
 
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_workers.constants import MAX_STALE_SECONDS
-from capneg_workers.store.jetstream import Store, stream_of
+from capneg_workers.store.jetstream import Store
+from capneg_workers.store.layout import stream_of
 from capneg_workers.store.streams import StreamReader
 
 TTL_SECONDS: Final = 0.8 * MAX_STALE_SECONDS
