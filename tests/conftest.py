@@ -62,6 +62,7 @@ POLICY = {
 
 
 ENVIRONMENT = (
+    "archive/",
     "bench/test_command.py",
     "broker/test_survival.py",
     "broker/test_worker.py",

@@ -37,6 +37,19 @@ async def on_stream(store: Store, action: str, stream: str, request: Json | None
     )
 
 
+async def update_stream(store: Store, stream: str, **settings: object) -> None:
+    config = (await on_stream(store, "INFO", stream))["config"]
+    if config | settings != config:
+        await on_stream(store, "UPDATE", stream, config | settings)
+
+
+async def purge_through(store: Store, stream: str, sequence: int) -> None:
+    """A stream that ends before that sequence goes on after it."""
+    # NATS 2.9 takes a purge up to the first sequence for one of everything.
+    if sequence > 0:
+        await on_stream(store, "PURGE", stream, {"seq": sequence + 1})
+
+
 async def stream_names(store: Store) -> list[str]:
     """The names of capneg's streams. The account may have others."""
     names: list[str] = []

@@ -1,4 +1,4 @@
-"""The `.creds` files: all that an agent, a worker or an operator needs to connect."""
+"""The `.creds` files: all that an agent, a worker, an archiver or an operator needs to connect."""
 
 from msgspec import Struct
 
@@ -65,6 +65,17 @@ class WorkerCredentials(Credentials, frozen=True, tag="worker"):
     def __post_init__(self) -> None:
         for seed in (self.signing_key, *self.later_keys):
             PrivateKey(seed)
+
+
+class ArchiverCredentials(Credentials, frozen=True, tag="archiver"):
+    """`seal` is the private key that it signs segments with."""
+
+    issuer: str
+    seal: str
+    store: BusAccess
+
+    def __post_init__(self) -> None:
+        PrivateKey(self.seal)
 
 
 class OperatorCredentials(Credentials, frozen=True, tag="operator"):

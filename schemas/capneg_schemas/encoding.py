@@ -56,12 +56,21 @@ class _FormatOnly(msgspec.Struct):
 _Stored = TypeVar("_Stored", bound=Stored)
 
 
-def decode_stored(data: bytes | str, kind: type[_Stored], source: str) -> _Stored:
+def format_of(data: bytes | str, source: str) -> int:
+    return _decode(data, _FormatOnly, source).format
+
+
+def decode_stored(
+    data: bytes | str, kind: type[_Stored], source: str, formats: tuple[int, ...] = (FORMAT,)
+) -> _Stored:
+    if (found := format_of(data, source)) in formats:
+        return _decode(data, kind, source)
+    problem = f"is {found}, but this capneg reads only up to format {max(formats)}; upgrade capneg"
+    raise InvalidInput(problem, source=source, field="format")
+
+
+def _decode(data: bytes | str, kind: type[T], source: str) -> T:
     try:
-        found = msgspec.json.decode(data, type=_FormatOnly).format
-        if found == FORMAT:
-            return msgspec.json.decode(data, type=kind)
+        return msgspec.json.decode(data, type=kind)
     except UNREADABLE as error:
         raise InvalidInput(f"is damaged, or not capneg's: {error}", source=source) from None
-    problem = f"is {found}, but this capneg reads only format {FORMAT}; upgrade capneg"
-    raise InvalidInput(problem, source=source, field="format")

@@ -9,7 +9,9 @@ from capneg_schemas.encoding import Stored
 
 Side = Literal["requester", "provider"]
 Cause = Literal["requester", "provider", "operator", "policy", "offer", "ancestor"]
+DocumentKind = Literal["descriptor", "policy", "request", "decision", "agreement", "lineage"]
 
+NO_REQUEST: Final = Raw(b"null")
 ORDERED: Final[tuple[Cause, ...]] = ("requester", "provider", "operator")
 """The causes that are somebody's order, as opposed to the result of a change."""
 
@@ -30,9 +32,9 @@ class Enrolment(Stored, frozen=True):
 
 
 class StoredDocument(Stored, frozen=True):
-    """A descriptor or a policy, in the exact bytes that its digest covers."""
+    """A document that records name, in the exact bytes that its digest covers."""
 
-    kind: Literal["descriptor", "policy"]
+    kind: DocumentKind
     document: Raw
 
 
@@ -47,7 +49,7 @@ class Digests(Struct, frozen=True, omit_defaults=True):
 
 
 class Link(Struct, frozen=True):
-    """An earlier record: its place in the stream, and the digest of its whole frame."""
+    """An earlier record: its position, and the digest of its whole frame."""
 
     sequence: int
     digest: str
@@ -95,6 +97,8 @@ class Circumstances(Struct, frozen=True, omit_defaults=True):
     ancestor_labels: tuple[dict[str, str], ...] = ()
     sent: str | None = None
     """A delegation's request as JSON, before it inherited from its parent."""
+    shortened: bool = False
+    """Policy or a hold refused it whatever it asked for, and only the first finding is kept."""
 
 
 class DecisionRecord(Stored, frozen=True, kw_only=True):
@@ -112,6 +116,7 @@ class DecisionRecord(Stored, frozen=True, kw_only=True):
     requester_labels: dict[str, str]
     provider_labels: dict[str, str]
     request: Raw
+    """Null if the record is `shortened` and the request was large."""
     digests: Digests
     engine: int
     decision: Decision
@@ -128,6 +133,15 @@ class DecisionRecord(Stored, frozen=True, kw_only=True):
     skill: str | None = None
     """Set in an exchange alone. The ancestors are then grants that `requester` provides."""
     circumstances: Circumstances | None = None
+
+    @property
+    def has_request(self) -> bool:
+        return self.request != NO_REQUEST
+
+    @property
+    def is_damaged(self) -> bool:
+        """Its documents are lost, so nothing is known of its terms or its ancestors."""
+        return not self.digests.policy
 
     @property
     def lifetime(self) -> int:
@@ -224,6 +238,13 @@ class BrokerKeys(Stored, frozen=True):
     """Oldest first. Nothing is stored until the first rotation."""
 
     keys: tuple[BrokerKey, ...]
+
+
+class Partitions(Stored, frozen=True):
+    """Each step is a Unix millisecond, and among how many streams the negotiations that start from
+    then on are spread. Before the first step there is one."""
+
+    steps: tuple[tuple[int, int], ...] = ()
 
 
 class Epoch(Struct, frozen=True):

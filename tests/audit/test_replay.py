@@ -20,6 +20,7 @@ from capneg_ops.audit.replay import compare
 from capneg_schemas.records import StoredDocument
 from capneg_workers import (
     DOCUMENTS,
+    History,
     NotReplayable,
     Replayer,
     StreamEntry,
@@ -143,7 +144,7 @@ async def test_a_decision_that_differs_is_explained(past):
     agreed = replace(record.decision.agreed, tools=("bash", "read_file"))
     wider = replace(record, decision=replace(record.decision, agreed=agreed), engine=2)
     async with past.stack.store() as store:
-        replayer = Replayer(store)
+        replayer = Replayer(History(store).reader)
         comparison, _ = await compare(replayer, 1, wider)
         assert comparison.result == "different"
         assert comparison.details[0] == "loses tool:bash"

@@ -3,23 +3,30 @@
 import asyncio
 import contextlib
 import json
+import re
 import shutil
 import time
 from unittest import mock
 
 import pytest
-from msgspec.structs import replace
 
 import capneg
 from capneg_ops.admin import replicas
 from capneg_ops.audit.keys import AuditKeys, KnownKey, seal_of
-from capneg_ops.audit.selection import find_record
 from capneg_ops.output import clock_time
 from capneg_schemas.encoding import encode
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import BrokerKey, BrokerKeys
 from capneg_schemas.signing import PrivateKey
-from capneg_workers import CONFIG, DECISIONS, REVOCATIONS, StreamReader, as_record, decisions_of
+from capneg_workers import (
+    CONFIG,
+    DECISIONS,
+    REVOCATIONS,
+    History,
+    StreamReader,
+    decisions_of,
+    signed_part,
+)
 from tests.support.commands import command
 from tests.support.documents import needing, offering
 from tests.support.stack import OPEN_POLICY, running_stack
@@ -53,8 +60,12 @@ def stack(tmp_path_factory):
 
 @pytest.fixture
 def lines(stack):
-    """The header, then record N at index N, then the seal."""
-    return (stack.folder / "whole.jsonl").read_text().splitlines()
+    """The header, then record N at index N, then the seal. A document goes with the line before."""
+    return re.split(r'\n(?!{"type":"document")', (stack.folder / "whole.jsonl").read_text().strip())
+
+
+def records_in(export):
+    return [line for line in export if line.startswith('{"type":"record"')]
 
 
 def offline(stack, lines, *keys, code=1):
@@ -78,11 +89,12 @@ def at(line, sequence):
 
 
 def test_the_work_of_many_writers_and_two_keys_is_intact(stack, lines):
-    records = [json.loads(line)["record"] for line in lines[1:-1]]
+    listing = "audit", "list", "--from", "-", "--json"
+    records = json.loads(command(*listing, input="\n".join(lines)).stdout)
     assert len({r["writer"] for r in records}) == len({r["kid"] for r in records}) == 2
     for findings in (online(stack, code=0), offline(stack, lines, code=0)):
         assert (findings["intact"], findings["records"], findings["notes"]) == (True, 80, [])
-        assert 2 <= findings["unnamed"] < 10
+        assert 2 <= findings["unnamed"] < 20
 
 
 def test_a_jwks_verifies_only_what_its_keys_signed(stack, lines):
@@ -101,8 +113,12 @@ def test_a_key_is_not_trusted_past_its_retirement(stack, lines):
 SEAL = ("seal", None)
 TAMPERING = {
     "edited": (
-        lambda ls: [*ls[:9], ls[9].replace("read_file", "root_file"), *ls[10:]],
+        lambda ls: [*ls[:9], ls[9].replace("planner", "plunner"), *ls[10:]],
         {("edited", 9)},
+    ),
+    "document edited": (
+        lambda ls: [ls[0].replace("read_file", "root_file"), *ls[1:]],
+        {("edited", n) for n in range(1, 81)},
     ),
     "removed": (lambda ls: ls[:9] + ls[11:], {("missing", 9)}),
     "swapped": (lambda ls: [*ls[:9], ls[10], ls[9], *ls[11:]], {("reordered", 9)}),
@@ -142,21 +158,21 @@ def test_an_export_survives_windows_and_other_files_are_refused(stack, lines, tm
     path = tmp_path / "export.jsonl"
     path.write_bytes("\r\n".join([*lines, "", ""]).encode("utf-16"))
     assert "intact: 80 records" in stack.command("audit", "verify", path).stdout
-    newer = [lines[0].replace('"format":1', '"format":2'), *lines[1:]]
+    newer = [lines[0].replace('"format":2', '"format":3'), *lines[1:]]
     assert "upgrade capneg" in offline(stack, newer, code=2)["error"]["message"]
     assert "header" in offline(stack, lines[1:], code=2)["error"]["message"]
     assert "exists already" in stack.command("audit", "export", "--out", path, code=2).stderr
 
 
 def test_exports_of_adjacent_times_fit_together(stack, lines):
-    middle = int(json.loads(lines[41])["stored_at"])
+    middle = json.loads(lines[41].splitlines()[0])["stored_at"]
     parts = [
         stack.command("audit", "export", flag, middle).stdout.splitlines()
         for flag in ("--until", "--since")
     ]
     reports = [offline(stack, part, code=0) for part in parts]
     assert [(each["records"], each["notes"]) for each in reports] == [(40, []), (40, [])]
-    assert parts[0][1:-1] + parts[1][1:-1] == lines[1:-1]
+    assert records_in(parts[0] + parts[1]) == records_in("\n".join(lines).splitlines())
     none = stack.command("audit", "export", "--outcome", "rejected").stdout.splitlines()
     assert "selection" in offline(stack, none, code=0)["notes"][0]
 
@@ -189,9 +205,9 @@ async def test_tampering_with_the_stream_is_found(stack):
         def changed(n, **fields):
             return entries[n - 1]._replace(**fields)
 
-        forged = replace(as_record(entries[54]), kid=forger.public.thumbprint)
+        forged = signed_part(entries[54])
         edits = {
-            45: changed(45, data=entries[44].data.replace(b"read_file", b"root_file")),
+            45: changed(45, data=entries[44].data.replace(b"planner", b"plunner")),
             55: changed(55, data=forger.frame("record", forged)),
             57: changed(57, data=b"\xff junk"),
             58: changed(58, subject="capneg-store.v1.decision.refused.0.a.b"),
@@ -209,7 +225,7 @@ async def test_tampering_with_the_stream_is_found(stack):
         found = online(stack)
         await store.put(CONFIG, "keys", keys)
         exported = stack.command("audit", "export").stdout.splitlines()
-    kinds = {45: "edited", 62: "reordered", 63: "reordered", 50: "missing", 55: "untrusted"}
+    kinds = {45: "edited", 62: "reordered", 63: "reordered", 50: "missing", 55: "edited"}
     kinds |= {57: "damaged", 58: "edited"}
     assert problems(found) == problems(offline(stack, exported))
     assert problems(found) == {(kind, n) for n, kind in kinds.items()}
@@ -336,8 +352,8 @@ async def test_retention_never_lets_a_record_go_before_its_grant(stack, planner,
     assert retention("--keep", "400d", "--size", "8GiB")["keep_seconds"] == 400 * 86400
     (records, revocations, documents), sizes = await limits(stack)
     assert 400 * 86400 < records < revocations <= documents
-    assert sizes == [8192, 3584, 1024]
-    assert "storage" in retention("--size", "14GiB", code=2)["error"]["message"]
+    assert sizes == [8192, -1, -1]
+    assert "storage" in retention("--size", "999999TiB", code=2)["error"]["message"]
     assert (await limits(stack))[1] == sizes
 
     assert "rule 'everything'" in retention("--keep", "2h", code=2)["error"]["message"]
@@ -382,7 +398,7 @@ async def test_a_full_audit_refuses_loudly_and_drops_nothing(stack, planner, cod
         assert "the audit is full" in stack.command("audit", "retention", code=3).stderr
         await planner.revoke(grant)
         assert (await StreamReader(store, DECISIONS).extent()).start == info.state.first_seq
-        assert await find_record(store, grant.id)
+        assert await History(store).find(grant.id)
     logs = "".join(path.read_text() for path in (stack.folder / "logs").glob("worker-*.log"))
     assert "the audit is full" in logs
     stack.command("audit", "retention", "--size", "1GiB")

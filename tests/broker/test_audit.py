@@ -1,6 +1,7 @@
 import asyncio
 import hashlib
 import json
+from base64 import b64decode
 
 import jwt
 
@@ -47,20 +48,20 @@ async def test_a_record_has_all_that_deciding_again_needs(stack, planner, coder)
 async def test_records_are_signed_and_a_later_one_names_each_by_digest(stack, planner, coder):
     await asyncio.gather(*(planner.negotiate(coder.name, needing(planner)) for _ in range(40)))
     burst = {record.id for record in await stack.records(planner.name)}
-    for _ in range(30):
+    for _ in range(100):
         await planner.negotiate(coder.name, needing(planner))
 
     broker = PublicKey(stack.operator.broker.keys[0])
     async with stack.store() as store:
         last = (await store.jetstream.stream_info("capneg-decisions")).state.last_seq
-        found = [await store.jetstream.get_msg("capneg-decisions", last - n) for n in range(70)]
+        found = [await store.jetstream.get_msg("capneg-decisions", last - n) for n in range(140)]
     records = {message.seq: json.loads(message.data.split(b"\n")[1]) for message in found}
-    named = {(link["sequence"], link["digest"]) for r in records.values() for link in r["after"]}
+    named = {(link[0], b64decode(link[1])) for r in records.values() for link in r["after"]}
     assert len(burst) == 40
     for message in found:
         assert broker.has_signed("record", message.data)
         if records[message.seq]["id"] in burst:
-            assert (message.seq, f"sha256:{hashlib.sha256(message.data).hexdigest()}") in named
+            assert (message.seq, hashlib.sha256(message.data).digest()) in named
 
 
 async def test_a_retry_gets_the_first_grant_even_after_redis_was_emptied(stack, wire, coder):

@@ -201,7 +201,7 @@ async def test_a_new_policy_is_held_against_the_map(stack, planner, reviewer, to
         reviewing = Revalidator(control.registry, Offers(store), Approvals(store), ledger, None)
         for rules, item in cases:
             policy = canonical(convert({"rules": rules}, Policy, ""))
-            violation = await CurrentTerms(reviewing, policy, Holds()).violation_in(record)
+            violation = await CurrentTerms(reviewing, policy, Holds(), 0).violation_in(record)
             assert (violation and violation.detail) == item
 
 

@@ -200,11 +200,10 @@ async def test_a_read_that_is_out_of_time_answers_and_goes_on(stack, coder, plan
     for _ in range(3):
         await decision_of(planner.negotiate(coder.name, needing(planner, "missing")))
     monkeypatch.setattr(negotiations, "READING_SECONDS", 0)
-    monkeypatch.setattr(negotiations, "_READ_AHEAD", 2)
     monkeypatch.setattr(negotiations, "REFUSALS_AMONG", 3)
     async with stack.store() as store:
         page = await negotiations.NegotiationList(store).page([], "", None)
-        assert (page["read"], page["older"]) == (2, page["rows"][-1]["sequence"])
+        assert (page["read"], page["older"]) == (1, page["rows"][-1]["sequence"])
         refusals = negotiations.RefusalCounts(store)
         assert not (await refusals.top(0))["complete"]
         monkeypatch.setattr(negotiations, "READING_SECONDS", PATIENCE)

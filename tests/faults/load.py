@@ -12,7 +12,6 @@ from functools import partial
 from typing import NamedTuple
 
 import capneg
-from capneg_workers.store.audit import as_record
 from capneg_workers.store.grants import Ledger
 from tests.faults import workload
 from tests.faults.checker import unsettled
@@ -154,8 +153,8 @@ class Load:
     async def settle(self, store, first):
         """Read the store from that record on, and ask every guard and a new one about all."""
         history, ledger, provider = self.history, Ledger(store), self.provider.name
-        places = range(first, (await ledger.decisions.extent()).stop)
-        records = [as_record(entry) async for entry in ledger.decisions.within(places)]
+        entries = ledger.history.entries([range(first, (await ledger.ends())[0] + 1)])
+        records = [record async for _, record in ledger.history.reader.read_all(entries)]
         history.records = [record for record in records if record.provider == provider]
         self.guards["new"] = await self.provider.guard(max_silence=PATIENCE)
         history.max_silence["new"] = 0

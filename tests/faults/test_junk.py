@@ -8,8 +8,8 @@ import capneg
 from capneg_ops.admin.control import controlling
 from capneg_schemas.encoding import encode
 from capneg_schemas.records import CallBatch, Revocation
-from capneg_workers.store.audit import read_reports
 from capneg_workers.store.grants import notices_of, revocations_of
+from capneg_workers.store.history import read_reports
 from capneg_workers.store.layout import CALL_SUBJECT, REVOCATION_SUBJECT
 from tests.support.documents import needing
 from tests.support.guards import denial, verdict

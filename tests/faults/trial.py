@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
 
 async def run_trial(rig, fault, seed, pace=QUICK):
     async with contextlib.AsyncExitStack() as agents:
-        first = await rig.on_store(lambda store: Ledger(store).decisions.last_sequence()) + 1
+        first = (await rig.on_store(lambda store: Ledger(store).ends()))[0] + 1
         async with asyncio.TaskGroup() as calls:
             load = Load(rig, seed, pace, calls)
             await load.connect(agents)

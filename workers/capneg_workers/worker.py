@@ -37,13 +37,15 @@ from capneg_workers.services.notifier import Notifier
 from capneg_workers.services.rate_limits import RateLimiter
 from capneg_workers.services.revalidation import Revalidator
 from capneg_workers.services.sweeper import Sweeper
-from capneg_workers.store.audit import AuditCapacity, AuditWriter
+from capneg_workers.store.audit import AuditWriter
 from capneg_workers.store.cache import DecisionCache, GrantIndex
+from capneg_workers.store.capacity import AuditCapacity
 from capneg_workers.store.grants import Ledger
 from capneg_workers.store.handshakes import HandshakeStore, ProviderBreaker
 from capneg_workers.store.jetstream import Store, open_store
 from capneg_workers.store.keys import Keyring
 from capneg_workers.store.offers import Approvals, Offers
+from capneg_workers.store.partitions import Partitioning
 from capneg_workers.store.presence import DiscoveryIndex, HeartbeatMonitor, Presence
 from capneg_workers.store.redis import KEY_PREFIX, RedisStore, open_redis
 from capneg_workers.store.registry import Registry, ensure_policy
@@ -210,9 +212,11 @@ async def _refresh_keys_and_probe_redis(keyring: Keyring, store: Store, redis: R
 
 
 async def _gauge_audit(store: Store, metrics: Metrics) -> None:
+    partitioning = Partitioning(store)
     while True:
         with contextlib.suppress(Error):
-            metrics.audit_fill = (await AuditCapacity.of(store)).fill()
+            rooms = [await AuditCapacity.of(store, name) for name in await partitioning.streams()]
+            metrics.audit_fill = max(each.fill() for each in rooms)
         await asyncio.sleep(_GAUGE_SECONDS)
 
 

@@ -13,7 +13,9 @@ from msgspec.structs import replace
 from capneg._files import write_json, write_private
 from capneg._readers import read_credentials
 from capneg_ops.admin import nats_auth
+from capneg_ops.audit.keys import archiver_seal_of
 from capneg_schemas.credentials import (
+    ArchiverCredentials,
     BrokerIdentity,
     BusAccess,
     OperatorCredentials,
@@ -46,6 +48,8 @@ class FolderState(Stored, frozen=True):
     """An account of another operator, which lists `nats_account_key` as a signing key."""
     agent_url: str | None = None
     dashboard_token: str | None = None
+    archive: str | None = None
+    """Where `capneg up` keeps the archive, if not in the folder."""
 
     def __post_init__(self) -> None:
         _ = self.public_keys
@@ -75,11 +79,13 @@ class Folder:
         self.jwks = path / "jwks.json"
         self.operator_credentials = path / "operator.creds"
         self.worker_credentials = path / "worker.creds"
+        self.archiver_credentials = path / "archiver.creds"
         self.nats_accounts = path / "nats-accounts.conf"
         self.nats_config = path / "nats.conf"
         self.redis_config = path / "redis.conf"
         self.agents = path / "agents"
         self.data = path / "data"
+        self.archive = path / "archive"
         self.logs = path / "logs"
 
     @contextlib.contextmanager
@@ -113,6 +119,7 @@ class Folder:
             and (worker.bus.url, worker.redis_url, worker.bus.ca) == (nats_url, redis_url, ca)
             and (worker.signing_key, worker.later_keys) == (state.signing_key, state.later_keys)
             and (operator.account, operator.agent_url) == (state.nats_account, state.agent_url)
+            and self.archiver_credentials.exists()
             and self.jwks.exists()
             and self.nats_accounts.exists()
         )
@@ -138,12 +145,18 @@ class Folder:
             account=state.nats_account,
             agent_url=state.agent_url,
         )
+        archiver = ArchiverCredentials(
+            state.issuer,
+            archiver_seal_of(operator).seed,
+            user("capneg-archiver", nats_auth.ARCHIVER),
+        )
         accounts = nats_auth.accounts_config(
             state.nats_operator_key, state.nats_system_key, state.nats_account_key
         )
         write_json(self.state, state)
         write_json(self.worker_credentials, worker)
         write_json(self.operator_credentials, operator)
+        write_json(self.archiver_credentials, archiver)
         write_json(self.jwks, jwks(*public))
         write_private(self.nats_accounts, accounts.encode())
         for public_file in (self.jwks, self.nats_accounts):
@@ -178,6 +191,7 @@ def write_service_secrets(root: Path, state: FolderState, folder: Folder) -> Non
     write_private(place("redis", "redis.conf"), f"requirepass {state.redis_password}\n".encode())
     write_private(place("redis", "password"), state.redis_password.encode())
     write_private(place("worker", "worker.creds"), folder.worker_credentials.read_bytes())
+    write_private(place("archiver", "archiver.creds"), folder.archiver_credentials.read_bytes())
     # The dashboard enrols nobody, so it goes without the key that makes NATS users. What stands
     # in for it cannot be guessed, because the audit's seal is derived from this field.
     withheld = hmac.digest(operator.account_key.encode(), b"capneg.v1.withheld", "sha256").hex()

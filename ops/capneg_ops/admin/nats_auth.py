@@ -18,7 +18,7 @@ from capneg_schemas.credentials import BusAccess
 from capneg_schemas.encoding import encode
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.signing import to_base64
-from capneg_workers import AGENTS, INBOX
+from capneg_workers import AGENTS, ARCHIVE_SUBJECT, INBOX
 
 Permissions = dict[str, dict[str, list[str]]]
 
@@ -42,6 +42,10 @@ WORKER_STORE: Final[Permissions] = {
         "deny": [*_REWRITING_HISTORY, f"$KV.{AGENTS}.>"],
     },
     "sub": {"allow": [f"{INBOX}.>"]},
+}
+ARCHIVER: Final[Permissions] = {
+    "pub": {"allow": ["$JS.>", "$KV.>", "capneg-store.>"], "deny": [f"$KV.{AGENTS}.>"]},
+    "sub": {"allow": [f"{INBOX}.>", ARCHIVE_SUBJECT]},
 }
 OPERATOR: Final[Permissions] = {
     "pub": {"allow": ["$JS.>", "$KV.>", "capneg-store.>"]},

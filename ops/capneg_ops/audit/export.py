@@ -1,7 +1,7 @@
-"""The export: JSON Lines with a header, one line for each record, and a seal over all of it.
+"""The export: JSON Lines with a header, the records and their documents, and a seal over all.
 
-A record's line holds the very bytes that the broker signed. The seal covers the lines as they are
-written, less their endings, so an export survives a change of line endings or of encoding.
+The seal covers the lines as they are written, less their endings, so an export survives a change of
+line endings or of encoding.
 """
 
 import codecs
@@ -14,179 +14,210 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from pathlib import Path
-from typing import IO, Annotated, Final, Literal, NamedTuple, cast
+from typing import IO, Final, Literal, NamedTuple, cast
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from cachetools import LRUCache
+from msgspec import Raw
 
 from capneg._readers import encoding_of
-from capneg_ops.audit.keys import keys_of, read_history, seal_of
+from capneg_ops.audit.keys import AuditKeys, keys_of, read_history, seal_of
 from capneg_ops.audit.retention import kept_since
 from capneg_ops.audit.selection import Selection
 from capneg_ops.output import Advance
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.encoding import UNREADABLE, Stored, decode_stored
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.signing import PublicKey
-from capneg_workers import DECISIONS, RecordDecoder, Store, StreamEntry, StreamReader
+from capneg_schemas.records import Epoch
+from capneg_schemas.signing import PrivateKey, PublicKey
+from capneg_workers import (
+    DocumentLine,
+    DocumentLost,
+    History,
+    Log,
+    Registry,
+    SealLine,
+    StreamEntry,
+    entry_line,
+    merged,
+    read_line,
+    signed_part,
+)
 
 _READ_FIRST: Final = 32
+_DOCUMENTS_REMEMBERED: Final = 100_000
 
 _LONGEST_LINE: Final = 96 << 20
 """Room for the largest message that NATS can be set to carry, in base64."""
 
-_Natural = Annotated[int, Meta(ge=0, lt=1 << 48)]
-
 
 class Bounds(NamedTuple):
-    """The sequences that an export or a verification covers."""
+    """What an export or a verification covers."""
 
-    first: int
-    last: int
+    ranges: list[range]
+    """The positions, in each partition."""
     kept_since: int
-    """No record from after this Unix second belongs before `first`."""
+    """No record from after this Unix second belongs before them."""
+    epochs: tuple[Epoch, ...]
+    """Those whose loss falls within them."""
 
 
 async def read_range(
-    store: Store, selection: Selection, seals: tuple[str, ...], advance: Advance
+    history: History, selection: Selection, seals: tuple[str, ...], advance: Advance
 ) -> tuple[Bounds, AsyncGenerator[StreamEntry, None]]:
     """The undecoded entries within the selection's times, and the bounds of that range.
 
     The times are by NATS's clock, so that the ranges of adjacent periods fit together.
     """
-    log = StreamReader(store, DECISIONS)
-    sequences = await selection.sequences(log)
+    parts = [await _read_log(log, selection) for log in await history.logs()]
+    ranges = [positions for positions, _ in parts]
+
+    async def entries() -> AsyncGenerator[StreamEntry, None]:
+        done, total = 0, sum(map(len, ranges))
+        async with aclosing(merged([source for _, source in parts])) as found:
+            async for entry in found:
+                yield entry
+                advance(done := done + 1, total)
+
+    since = max(await kept_since(history.store, seals), selection.since or 0)
+    epochs = tuple(
+        each
+        for each in (await Registry(history.store).epochs()).epochs
+        if since * 1000 <= each.began and each.lost_since < (selection.until or 1 << 50) * 1000
+    )
+    return Bounds(ranges, since, epochs), entries()
+
+
+async def _read_log(
+    log: Log, selection: Selection
+) -> tuple[range, AsyncGenerator[StreamEntry, None]]:
+    positions = await selection.positions(log)
     # The oldest records may be ageing out right now: begin with those that outlive a first read.
-    head = [entry async for entry in log.within(sequences[:_READ_FIRST])]
-    oldest, unread = (await log.extent()).start, sequences[_READ_FIRST:]
-    first = max(sequences.start, oldest)
+    head = [entry async for entry in log.within(positions[:_READ_FIRST])]
+    first = max(positions.start, (await log.extent()).start)
 
     async def entries() -> AsyncGenerator[StreamEntry, None]:
         for entry in head:
             if entry.sequence >= first:
                 yield entry
-        expected = max(first, unread.start)
-        async with aclosing(log.within(range(expected, sequences.stop))) as rest:
+        expected = max(first, positions[_READ_FIRST:].start)
+        async with aclosing(log.within(range(expected, positions.stop))) as rest:
             async for entry in rest:
                 await _check_not_overtaken(log, range(expected, entry.sequence))
                 yield entry
                 expected = entry.sequence + 1
-                advance(expected - first, sequences.stop - first)
-        await _check_not_overtaken(log, range(expected, sequences.stop))
+        await _check_not_overtaken(log, range(expected, positions.stop))
 
-    since = max(await kept_since(store, seals), selection.since or 0)
-    return Bounds(first, max(first, sequences.stop) - 1, since), entries()
+    return range(first, max(first, positions.stop)), entries()
 
 
-async def _check_not_overtaken(log: StreamReader, gap: range) -> None:
+async def _check_not_overtaken(log: Log, gap: range) -> None:
     if gap and (await log.extent()).start > gap.start:
         problem = "records aged out while they were being read; run it again"
         raise Unavailable(problem, code="store_unavailable")
 
 
 class ExportHeader(Stored, frozen=True, kw_only=True):
-    type: Literal["capneg-audit"]
+    """`first` and `last` are positions in one partition, and `partitions` has those of others."""
+
+    format: int = 2
+    type: Literal["capneg-audit", "capneg-calls"]
     issuer: str
     exported_at: int
     selection: Selection
     first: int
     last: int
+    partitions: tuple[tuple[int, int], ...] = ()
     kept_since: int
     key_history: str | None
+    epochs: tuple[Epoch, ...] = ()
+    is_segment: bool = False
 
     def __post_init__(self) -> None:
-        if not 0 <= self.first - 1 <= self.last < 1 << 62:
+        if not all(0 <= each.start - 1 < each.stop <= 1 << 62 for each in self.bounds.ranges):
             raise ValueError("first and last are not the ends of a range")
 
     @property
     def bounds(self) -> Bounds:
-        return Bounds(self.first, self.last, self.kept_since)
+        ends = (self.first, self.last), *self.partitions
+        return Bounds(
+            [range(first, last + 1) for first, last in ends], self.kept_since, self.epochs
+        )
 
 
-class _RecordLine(Struct, frozen=True, tag="record"):
-    sequence: _Natural
-    stored_at: _Natural
-    subject: str
-    signature: str
-    record: Raw
+class Sealer:
+    """Every line of an export passes through it."""
 
+    def __init__(self) -> None:
+        self._hashed = hashlib.sha256()
 
-class _DamagedLine(Struct, frozen=True, tag="damaged"):
-    """A message in the stream that is not a signed record. It is exported as evidence."""
+    def line(self, text: bytes) -> bytes:
+        """With its ending."""
+        self._hashed.update(text := text + b"\n")
+        return text
 
-    sequence: _Natural
-    stored_at: _Natural
-    subject: str
-    data: bytes
+    def sealed(self, records: int) -> list[int | str]:
+        return [records, self._hashed.hexdigest()]
 
-
-class _SealLine(Struct, frozen=True, tag="seal"):
-    """`frame` is the signature, a line feed, and the digest of all earlier lines."""
-
-    records: int
-    frame: str
-
-
-_LINES: Final = msgspec.json.Decoder(_RecordLine | _DamagedLine | _SealLine)
-_RECORDS: Final = msgspec.json.Decoder(_RecordLine)
+    def seal(self, records: int, key: PrivateKey) -> bytes:
+        frame = key.frame("export", self.sealed(records))
+        return self.line(msgspec.json.encode(SealLine(records, frame.decode())))
 
 
 async def write_export(
-    store: Store,
+    history: History,
     operator: OperatorCredentials,
     selection: Selection,
-    decoder: RecordDecoder,
     file: IO[str],
     advance: Advance,
 ) -> int:
     """Returns how many records it wrote."""
-    hashed, count = hashlib.sha256(), 0
+    sealer, reader, count = Sealer(), history.reader, 0
+    written: LRUCache[str, bool] = LRUCache(_DOCUMENTS_REMEMBERED)
 
     def write(line: bytes) -> None:
-        hashed.update(line + b"\n")
-        file.write(f"{line.decode()}\n")
+        file.write(sealer.line(line).decode())
 
-    history = await read_history(store)
-    bounds, entries = await read_range(store, selection, keys_of(operator).seals, advance)
+    async def write_documents(entry: StreamEntry) -> None:
+        try:
+            signed = signed_part(entry)
+        except InvalidInput:
+            return  # It is exported as it is.
+        for name in sorted(await reader.documents_of(signed)):
+            try:
+                if not written.get(name):
+                    data = await reader.document(name, signed.id)
+                    write(msgspec.json.encode(DocumentLine(name, Raw(data))))
+            except DocumentLost as error:
+                reader.decoder.skip(entry.sequence, f"cannot be replayed: {error}")
+            written[name] = True
+
+    key_history = await read_history(history.store)
+    bounds, entries = await read_range(history, selection, keys_of(operator).seals, advance)
+    (first, last), *others = [(each.start, each.stop - 1) for each in bounds.ranges]
     header = ExportHeader(
         type="capneg-audit",
         issuer=operator.broker.issuer,
         exported_at=int(time.time()),
         selection=selection,
-        key_history=history,
-        **bounds._asdict(),
+        first=first,
+        last=last,
+        partitions=tuple(others),
+        kept_since=bounds.kept_since,
+        key_history=key_history,
+        epochs=bounds.epochs,
     )
     write(msgspec.json.encode(header))
     async with aclosing(entries):
         async for entry in entries:
             if selection.is_by_time_alone or (
-                (record := decoder.read(entry)) and selection.has_parties_and_outcome(record)
+                (record := await reader.read(entry)) and selection.has_parties_and_outcome(record)
             ):
-                write(_line(entry))
+                await write_documents(entry)
+                write(entry_line(entry))
                 count += 1
-    frame = seal_of(operator).frame("export", [count, hashed.hexdigest()])
-    write(msgspec.json.encode(_SealLine(count, frame.decode())))
+    file.write(sealer.seal(count, seal_of(operator)).decode())
     return count
-
-
-def _line(entry: StreamEntry) -> bytes:
-    signature, _, body = entry.data.partition(b"\n")
-    entry = entry._replace(time=int(entry.time))
-    position = entry.sequence, int(entry.time), entry.subject
-    try:
-        line = msgspec.json.encode(_RecordLine(*position, signature.decode(), Raw(body)))
-        if len(line.splitlines()) == 1 and _entry(_RECORDS.decode(line.decode())) == entry:
-            return line
-    except UNREADABLE:
-        pass
-    return msgspec.json.encode(_DamagedLine(*position, entry.data))
-
-
-def _entry(line: _RecordLine | _DamagedLine) -> StreamEntry:
-    if isinstance(line, _DamagedLine):
-        return StreamEntry(line.sequence, line.stored_at, line.subject, line.data)
-    frame = line.signature.encode() + b"\n" + bytes(line.record)
-    return StreamEntry(line.sequence, line.stored_at, line.subject, frame)
 
 
 class ExportReader:
@@ -195,44 +226,49 @@ class ExportReader:
     def __init__(self, file: io.BufferedIOBase, source: str) -> None:
         self.source = source
         self._lines = _lines(file, source)
-        self._hashed = hashlib.sha256()
+        self._sealer = Sealer()
         self._count = 0
-        self._seal: _SealLine | None = None
+        self._seal: SealLine | None = None
         _, first = next(self._lines, (0, b""))
         if b'"capneg-audit"' not in first:
+            if first.startswith(b"\x1f"):
+                problem = "is compressed; give it through `zcat` and `-`"
+                raise InvalidInput(problem, source=source)
             problem = "does not begin with the header of `capneg audit export`"
             raise InvalidInput(f"{problem}: it is another kind of file, or cut off", source=source)
-        self.header = decode_stored(first, ExportHeader, source)
-        self._hashed.update(first + b"\n")
+        self.header = decode_stored(first, ExportHeader, source, formats=(1, 2))
+        self._sealer.line(first)
 
-    def __iter__(self) -> Iterator[StreamEntry | str]:
-        """Each entry, or what is wrong with a line."""
+    def __iter__(self) -> Iterator[StreamEntry | DocumentLine | str]:
+        """Each entry and document, or what is wrong with a line."""
         for number, text in self._lines:
             if self._seal:
                 yield f"line {number} comes after the seal; an export has a file to itself"
                 return
             try:
-                line = _LINES.decode(text)
+                line = read_line(text)
             except UNREADABLE as error:
                 yield f"line {number} is damaged: {error}"
             else:
-                if isinstance(line, _SealLine):
+                if isinstance(line, SealLine):
                     self._seal = line
                     continue
-                yield _entry(line)
-            self._hashed.update(text + b"\n")
-            self._count += 1
+                self._count += isinstance(line, StreamEntry)
+                yield line
+            self._sealer.line(text)
 
-    def fault_of_seal(self, seals: tuple[str, ...]) -> str | None:
-        """Call it after reading every line. With no `seals`, the signer is not checked."""
+    def fault_of_seal(self, trusted: AuditKeys | None) -> str | None:
+        """Call it after reading every line. Without a trusted seal, the signer is not checked."""
         if self._seal is None:
             return "the export has no seal: its end is cut off"
         frame = self._seal.frame.encode()
-        sealed = msgspec.json.encode([self._count, self._hashed.hexdigest()])
+        sealed = msgspec.json.encode(self._sealer.sealed(self._count))
         if frame.partition(b"\n")[2] != sealed or self._seal.records != self._count:
             return "the export's lines are not those that were sealed"
-        if seals and not any(PublicKey(key).has_signed("export", frame) for key in seals):
-            return "the export's seal is not this operator's"
+        if trusted and trusted.seals:
+            signers = trusted.archivers if self.header.is_segment else trusted.seals
+            if not any(PublicKey(key).has_signed("export", frame) for key in signers):
+                return "the export's seal is not this operator's"
         return None
 
 

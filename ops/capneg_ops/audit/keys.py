@@ -35,9 +35,11 @@ class AuditKeys(Stored, frozen=True):
 
     broker: tuple[KnownKey, ...]
     seals: tuple[str, ...] = ()
+    archivers: tuple[str, ...] = ()
+    """These seal segments, and vouch for nothing else."""
 
     def __post_init__(self) -> None:
-        for key in self.seals:
+        for key in (*self.seals, *self.archivers):
             PublicKey(key)
 
     def __or__(self, other: "AuditKeys") -> "AuditKeys":
@@ -45,7 +47,8 @@ class AuditKeys(Stored, frozen=True):
         for each in (*self.broker, *other.broker):
             ends[each.key] = min(filter(None, (each.retired_at, ends.get(each.key))), default=None)
         seals = tuple(dict.fromkeys((*self.seals, *other.seals)))
-        return AuditKeys(tuple(KnownKey(*pair) for pair in ends.items()), seals)
+        archivers = tuple(dict.fromkeys((*self.archivers, *other.archivers)))
+        return AuditKeys(tuple(KnownKey(*pair) for pair in ends.items()), seals, archivers)
 
     def with_history(self, frame: str | None) -> "AuditKeys":
         """Add the keys of a stored history, if one of these seals has signed it."""
@@ -64,8 +67,13 @@ def seal_of(operator: OperatorCredentials) -> PrivateKey:
     return PrivateKey(to_base64(seed))
 
 
+def archiver_seal_of(operator: OperatorCredentials) -> PrivateKey:
+    return PrivateKey(to_base64(seal_of(operator).derive_secret("archiver")))
+
+
 def keys_of(operator: OperatorCredentials) -> AuditKeys:
-    return AuditKeys(tuple(map(KnownKey, operator.broker.keys)), (seal_of(operator).public.text,))
+    seal, archiver = seal_of(operator).public.text, archiver_seal_of(operator).public.text
+    return AuditKeys(tuple(map(KnownKey, operator.broker.keys)), (seal,), (archiver,))
 
 
 async def read_history(store: Store) -> str | None:

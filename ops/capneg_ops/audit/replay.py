@@ -55,6 +55,9 @@ async def compare(
 
 
 def _differences(record: DecisionRecord, verdict: Verdict) -> Iterator[str]:
+    if record.circumstances and record.circumstances.shortened:
+        first = replace(verdict.decision, findings=verdict.decision.findings[:1])
+        verdict = Verdict(first, verdict.disclosed[:1])
     old, new = record.decision, verdict.decision
     is_unmarked = old.agreed and not old.agreed.scope.is_restricted
     if record.engine < _FIRST_TO_MARK_WITHHELD and is_unmarked and new.agreed:

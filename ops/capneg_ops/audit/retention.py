@@ -1,18 +1,17 @@
-"""How long the audit is kept, and how large it may grow.
+"""How long the audit is kept, and how large each stream of decisions may grow.
 
 Revoking and sweeping find a grant by its record, so a record must outlast its grant, a revocation
 its record, and a document the records that name it. No change here may break that, even halfway.
 """
 
 import asyncio
-import contextlib
 import logging
 import time
 from contextlib import aclosing
-from typing import Final, NamedTuple
+from typing import Final
 
 from capneg_ops.audit.keys import seal_of
-from capneg_ops.jetstream import on_stream
+from capneg_ops.jetstream import update_stream
 from capneg_ops.output import clock_time
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.documents import Match, Policy
@@ -23,13 +22,13 @@ from capneg_schemas.signing import PublicKey, body_of
 from capneg_workers import (
     AGE_MARGIN,
     CONFIG,
-    DECISIONS,
     DOCUMENTS,
     MAX_STALE_SECONDS,
     RESERVE,
     REVOCATIONS,
     AuditCapacity,
     Ledger,
+    Partitioning,
     Registry,
     Store,
     stream_of,
@@ -55,16 +54,6 @@ class _SealedHorizon(Stored, frozen=True):
     """A horizon, signed with the operator's seal in the same way as an export."""
 
     frame: str
-
-
-class _Limits(NamedTuple):
-    """A stream's limits, in seconds and bytes. 0 is no limit."""
-
-    max_age: int
-    size: int
-
-    def at_least(self, other: "_Limits") -> "_Limits":
-        return _Limits(*(a and b and max(a, b) for a, b in zip(self, other, strict=True)))
 
 
 def kept_for(room: AuditCapacity) -> int:
@@ -130,14 +119,16 @@ async def set_retention(
     age = room.max_age if keep is None else keep and keep + AGE_MARGIN
     if keep and not 0 < room.max_age <= age:
         await _check_shorter(store, keep, force=force)
-    if size and not 0 < room.size <= size and room.used > size - 2 * size // RESERVE:
-        problem = f"the audit already holds {room.used:,} bytes, and none is dropped early"
-        raise InvalidInput(problem, field="--size", code="retention_too_small")
+    streams = await Partitioning(store).streams()
+    for each in [await AuditCapacity.of(store, name) for name in streams]:
+        if size and not 0 < each.size <= size and each.used > size - 2 * size // RESERVE:
+            problem = f"the audit's stream already holds {each.used:,} bytes, and drops none early"
+            raise InvalidInput(problem, field="--size", code="retention_too_small")
     if age != room.max_age:
         seal = seal_of(operator)
         horizon = _Horizon(await kept_since(store, (seal.public.text,)))
         await store.put(CONFIG, _HORIZON, _SealedHorizon(seal.frame("export", horizon).decode()))
-    await _apply(store, _Limits(age, size or room.size))
+    await _apply(store, streams, age, size)
     await asyncio.sleep(MAX_STALE_SECONDS)
 
 
@@ -155,47 +146,27 @@ async def _check_shorter(store: Store, keep: int, *, force: bool) -> None:
                 if record.lifetime > keep and end > time.time():
                     problem = f"grant {record.id} lasts until {clock_time(end)}, past its record"
                     raise InvalidInput(problem, field="--keep", code="retention_too_short")
-    aged = await ledger.decisions.last_before(time.time() - keep - AGE_MARGIN)
-    count = aged + 1 - (await ledger.decisions.extent()).start
-    if aged and count > 0 and not force:
+    count = 0
+    for log in await ledger.history.logs():
+        aged = await log.last_before(time.time() - keep - AGE_MARGIN)
+        count += max(0, aged + 1 - (await log.extent()).start)
+    if count and not force:
         problem = f"would drop {count:,} records for good; export them, and then give --force"
         raise InvalidInput(problem, field="--keep", code="would_drop_records")
 
 
-async def _apply(store: Store, audit: _Limits) -> None:
+async def _apply(store: Store, streams: list[str], age: int, size: int | None) -> None:
     """Revocations and documents must outlast the audit: extend them first, shorten them last."""
-    age, size = audit
+    # The size comes first, as it is what NATS may refuse.
+    for name in streams if size else ():
+        await update_stream(store, name, max_bytes=size)
     slack = min(_DAY, max(AGE_MARGIN, age // 90))
-    wanted = {
-        # In the proportions of a new store, so that revoking works when the audit is full.
-        REVOCATIONS: _Limits(age and age + slack, size and max(1792 << 20, size * 7 // 16)),
-        stream_of(DOCUMENTS): _Limits(
-            age and max(age, LONGEST_LIFE) + _DAY, size and max(512 << 20, size // 8)
-        ),
+    others = {
+        REVOCATIONS: age and age + slack,
+        stream_of(DOCUMENTS): age and max(age, LONGEST_LIFE) + _DAY,
     }
-    before = {name: await _limits(store, name) for name in wanted}
-    try:
-        for name, limits in wanted.items():
-            await _update(store, name, limits.at_least(before[name]))
-        await _update(store, DECISIONS, audit)
-    except InvalidInput:
-        # NATS said no, so the audit is as it was: give back the room that was taken for it.
-        for name, limits in before.items():
-            with contextlib.suppress(InvalidInput):
-                await _update(store, name, limits)
-        raise
-    for name, limits in wanted.items():
-        # A lower cap could drop what is stored, so only the age shrinks.
-        await _update(store, name, limits.at_least(before[name])._replace(max_age=limits.max_age))
-
-
-async def _limits(store: Store, stream: str) -> _Limits:
-    config = (await on_stream(store, "INFO", stream))["config"]
-    return _Limits(config["max_age"] // 10**9, max(0, config["max_bytes"]))
-
-
-async def _update(store: Store, stream: str, limits: _Limits) -> None:
-    config = (await on_stream(store, "INFO", stream))["config"]
-    changed = config | {"max_age": limits.max_age * 10**9, "max_bytes": limits.size or -1}
-    if changed != config:
-        await on_stream(store, "UPDATE", stream, changed)
+    for name, wanted in others.items():
+        before = (await AuditCapacity.of(store, name)).max_age
+        await update_stream(store, name, max_age=wanted and before and max(wanted, before) * 10**9)
+    for name, wanted in (dict.fromkeys(streams, age) | others).items():
+        await update_stream(store, name, max_age=wanted * 10**9)

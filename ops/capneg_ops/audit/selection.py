@@ -1,7 +1,6 @@
 """Select records of the audit, and read them."""
 
 import contextlib
-import json
 import sqlite3
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
@@ -14,7 +13,7 @@ from capneg_schemas.decision import Outcome
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.records import DecisionRecord
 from capneg_schemas.wire import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS
-from capneg_workers import DECISIONS, RecordDecoder, Store, StreamReader, sender_of
+from capneg_workers import History, Log, sender_of
 
 CLOCK_MARGIN: Final = 3 * CLOCK_SKEW_SECONDS
 """How far a record's own time may be from the one at which NATS stored it."""
@@ -45,7 +44,10 @@ class Selection(Struct, frozen=True, omit_defaults=True):
     def has_time(self, seconds: int) -> bool:
         return (self.since or 0) <= seconds and (self.until is None or seconds < self.until)
 
-    async def sequences(self, log: StreamReader, margin: int = 0) -> range:
+    def has(self, record: DecisionRecord) -> bool:
+        return self.has_time(record.time // 1000) and self.has_parties_and_outcome(record)
+
+    async def positions(self, log: Log, margin: int = 0) -> range:
         """The records that NATS stored within these times, give or take `margin` seconds."""
         held = await log.extent()
         first = await log.last_before(self.since - margin) + 1 if self.since else held.start
@@ -54,35 +56,21 @@ class Selection(Struct, frozen=True, omit_defaults=True):
 
 
 async def selected_records(
-    store: Store, selection: Selection, decoder: RecordDecoder, advance: Advance = no_progress
+    history: History, selection: Selection, advance: Advance = no_progress
 ) -> AsyncGenerator[tuple[int, DecisionRecord], None]:
     """Oldest first. Records that are added during the read are left out."""
-    log = StreamReader(store, DECISIONS)
-    sequences = await selection.sequences(log, CLOCK_MARGIN + MAX_TIMEOUT_SECONDS)
-    async with aclosing(log.within(sequences)) as entries:
-        async for entry in entries:
-            record = decoder.read(entry)
-            if (
-                record
-                and selection.has_time(record.time // 1000)
-                and selection.has_parties_and_outcome(record)
-            ):
-                yield entry.sequence, record
-            advance(entry.sequence + 1 - sequences.start, len(sequences))
+    margin = CLOCK_MARGIN + MAX_TIMEOUT_SECONDS
+    ranges = [await selection.positions(log, margin) for log in await history.logs()]
+    done, total = 0, sum(map(len, ranges))
+    async with aclosing(history.reader.read_all(history.entries(ranges))) as records:
+        async for position, record in records:
+            if selection.has(record):
+                yield position, record
+            advance(done := done + 1, total)
 
 
-async def find_record(store: Store, record_id: str) -> tuple[int, DecisionRecord]:
-    """The record and its sequence. The search starts at the newest."""
-    log, decoder, needle = (
-        StreamReader(store, DECISIONS),
-        RecordDecoder(),
-        json.dumps(record_id).encode(),
-    )
-    async with aclosing(log.backwards(await log.extent())) as entries:
-        async for entry in entries:
-            if needle in entry.data and (record := decoder.read(entry)) and record.id == record_id:
-                return entry.sequence, record
-    raise InvalidInput(f"the audit has no decision with the id {record_id!r}", code="not_found")
+def not_found(record_id: str) -> InvalidInput:
+    return InvalidInput(f"the audit has no decision with the id {record_id!r}", code="not_found")
 
 
 @contextlib.contextmanager

@@ -1,9 +1,11 @@
-"""Find edited, missing and reordered records, in the stream or in an export.
+"""Find edited, missing and reordered records, in the store and its archive or in an export.
 
 A signature shows that a record is the broker's. A record does not know its own sequence, but later
 ones of its writer name it by sequence and digest, which pins it and everything before it in place.
 """
 
+import hashlib
+import itertools
 import sqlite3
 from collections.abc import Iterator
 from contextlib import aclosing
@@ -14,13 +16,26 @@ from msgspec import Struct
 from capneg_ops.audit.export import Bounds, open_export, read_range
 from capneg_ops.audit.keys import AuditKeys, read_history
 from capneg_ops.audit.selection import CLOCK_MARGIN, Selection, scratch_database
+from capneg_ops.audit.sources import exported_records
 from capneg_ops.output import Advance, clock_time
 from capneg_schemas.documents import LAST_MOMENT
 from capneg_schemas.encoding import digest
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import DecisionRecord
 from capneg_schemas.signing import PublicKey
-from capneg_workers import Store, StreamEntry, as_record, subject_of
+from capneg_workers import (
+    Blob,
+    ByteRange,
+    DocumentLost,
+    History,
+    RecordReader,
+    SegmentDamaged,
+    StreamEntry,
+    place_of,
+    position_of,
+    signed_part,
+    subject_of,
+)
 
 _TABLES: Final = """
 CREATE TABLE records (sequence INTEGER PRIMARY KEY, digest TEXT, is_sound INTEGER);
@@ -33,7 +48,7 @@ _MOST_LISTED: Final = 100
 _AN_EXPORT: Final = 0
 """A link's `namer`, if an earlier export vouches for the record and no later record does."""
 
-Kind = Literal["edited", "missing", "reordered", "copied", "untrusted", "damaged", "seal"]
+Kind = Literal["edited", "missing", "reordered", "copied", "untrusted", "damaged", "seal", "gap"]
 
 
 class Problem(Struct, frozen=True):
@@ -64,6 +79,7 @@ class ChainVerifier:
     def __init__(
         self,
         tables: sqlite3.Connection,
+        reader: RecordReader,
         keys: AuditKeys,
         bounds: Bounds,
         *,
@@ -71,14 +87,17 @@ class ChainVerifier:
         since: int | None = None,
     ) -> None:
         self._tables = tables
+        self._reader = reader
         self._keys = {
             (key := PublicKey(k.key)).thumbprint: (key, k.retired_at) for k in keys.broker
         }
         self._bounds = bounds
         self._has_gaps = has_gaps
         self._since = since
-        self._previous = 0
-        self.result = VerificationResult(first=bounds.first, last=bounds.last)
+        self._previous: dict[int, int] = {}
+        self.result = VerificationResult(
+            first=bounds.ranges[0].start, last=bounds.ranges[0].stop - 1
+        )
 
     def report(self, kind: Kind, sequence: int | None, message: str) -> None:
         self.result.intact = False
@@ -86,17 +105,18 @@ class ChainVerifier:
         if len(self.result.problems) < _MOST_LISTED:
             self.result.problems.append(Problem(kind, sequence, message))
 
-    def check(self, entry: StreamEntry) -> None:
+    async def check(self, entry: StreamEntry) -> None:
         sequence, name = entry.sequence, digest(entry.data)
         self.result.records += 1
-        if not self._bounds.first <= sequence <= self._bounds.last:
+        if not any(sequence in each for each in self._bounds.ranges):
             return self.report("damaged", sequence, "it lies outside the range in the header")
         if self._one("SELECT 1 FROM records WHERE sequence = ?", sequence):
             return self.report("copied", sequence, "two records have this sequence")
-        if sequence < self._previous:
-            self.report("reordered", sequence, f"it comes after record {self._previous}")
-        self._previous = sequence
-        record = self._authentic(entry)
+        partition, _ = place_of(sequence)
+        if sequence < (previous := self._previous.get(partition, 0)):
+            self.report("reordered", sequence, f"it comes after record {previous}")
+        self._previous[partition] = sequence
+        record = await self._authentic(entry)
         if record and (original := self._sequence_of(name)):
             self.report("copied", sequence, f"it is a copy of record {original}")
             record = None
@@ -112,68 +132,86 @@ class ChainVerifier:
         self._expect(entry.sequence, digest(entry.data), int(entry.time * 1000), _AN_EXPORT)
 
     def finish(self) -> VerificationResult:
-        if not self._has_gaps:
-            for gap in self._gaps():
+        for positions in () if self._has_gaps else self._bounds.ranges:
+            for gap in self._gaps(positions):
                 more = f", and so are the next {len(gap) - 1:,}" if len(gap) > 1 else ""
                 self.report("missing", gap.start, f"it is gone{more}")
-            self._check_ends()
+            self._check_ends(positions)
+        for each in self._bounds.epochs:
+            since, began = (
+                clock_time(min(t / 1000, LAST_MOMENT)) for t in (each.lost_since, each.began)
+            )
+            lost = f"what it was given from {since} to {began} may be lost"
+            self.report("gap", None, f"the store went back in time ({each.cause}): {lost}")
         self._check_links()
         unnamed = "SELECT count(*) FROM records WHERE sequence NOT IN (SELECT sequence FROM links)"
         self.result.unnamed = self._one(unnamed)
         self.result.problems.sort(key=lambda each: (each.sequence is None, each.sequence))
         return self.result
 
-    def _authentic(self, entry: StreamEntry) -> DecisionRecord | None:
+    async def _authentic(self, entry: StreamEntry) -> DecisionRecord | None:
         sequence = entry.sequence
         try:
-            record = as_record(entry)
+            signed = signed_part(entry)
         except InvalidInput as error:
             self.report("damaged", sequence, f"it cannot be read: {error.problem}")
             return None
+        record, loss = None, None
+        try:
+            record = await self._reader.whole(signed)
+        except DocumentLost as error:
+            loss = error
         # A worker that lacks the key which a record names signs with another.
-        kids = sorted(self._keys, key=lambda kid: kid != record.kid)
+        kids = sorted(self._keys, key=lambda kid: not record or kid != record.kid)
         kid = next((k for k in kids if self._keys[k][0].has_signed("record", entry.data)), None)
-        if kid is None:
-            if record.kid in self._keys:
-                self.report("edited", sequence, "its signature does not fit its content")
-            else:
-                self.report(
-                    "untrusted", sequence, f"its key {record.kid[:43]} is not known; see --keys"
-                )
-            return None
-        retired = self._keys[kid][1]
-        if retired and max(entry.time, record.time / 1000) > retired + CLOCK_MARGIN:
-            self.report("untrusted", sequence, f"its key was retired at {clock_time(retired)}")
-            return None
-        if entry.subject != subject_of(record):
-            self.report("edited", sequence, "it is filed under a subject where no sweep finds it")
-        return record
+        if kid is None and record and record.kid not in self._keys:
+            problem = f"its key {record.kid[:43]} is not known; see --keys"
+            self.report("untrusted", sequence, problem)
+        elif kid is None:
+            self.report("edited", sequence, "its signature does not fit its content")
+        elif record is None:
+            self.report("edited" if loss and loss.is_altered else "damaged", sequence, str(loss))
+        elif (end := self._keys[kid][1]) and max(
+            entry.time, record.time / 1000
+        ) > end + CLOCK_MARGIN:
+            self.report("untrusted", sequence, f"its key was retired at {clock_time(end)}")
+        else:
+            if entry.subject != subject_of(record, place_of(sequence)[0]):
+                problem = "it is filed under a subject where no sweep finds it"
+                self.report("edited", sequence, problem)
+            return record
+        return None
 
-    def _gaps(self) -> Iterator[range]:
-        expected = self._bounds.first
-        for (sequence,) in self._tables.execute("SELECT sequence FROM records ORDER BY sequence"):
+    def _gaps(self, positions: range) -> Iterator[range]:
+        expected = positions.start
+        query = (
+            "SELECT sequence FROM records WHERE sequence >= ? AND sequence < ? ORDER BY sequence"
+        )
+        for (sequence,) in self._tables.execute(query, (positions.start, positions.stop)):
             if sequence > expected:
                 yield range(expected, sequence)
             expected = sequence + 1
-        if expected <= self._bounds.last:
-            yield range(expected, self._bounds.last + 1)
+        if expected < positions.stop:
+            yield range(expected, positions.stop)
 
-    def _check_ends(self) -> None:
-        first, last, kept_since = self._bounds
-        too_young = "SELECT max(sequence) FROM links WHERE sequence < ? AND time > ?"
+    def _check_ends(self, positions: range) -> None:
+        first, kept_since = positions.start, self._bounds.kept_since
+        partition, gone = place_of(first - 1)
+        links = "SELECT max(sequence) FROM links WHERE sequence >= ? AND sequence < ? AND "
         young_since = min(max(0, kept_since + CLOCK_MARGIN), 1 << 40) * 1000
-        if sequence := self._one(too_young, first, young_since):
+        if sequence := self._one(f"{links} time > ?", first - gone, first, young_since):
             self.report("missing", sequence, "it is gone with all before it, too young to age out")
-        elif first > 1 and kept_since <= 0:
+        elif gone and kept_since <= 0:
             self.report("missing", first - 1, "it is gone with all before it, though none ages out")
-        elif first > 1 and kept_since != self._since:
+        elif gone and kept_since != self._since:
             self.result.notes.append(
-                f"{first - 1:,} earlier record{'s are' if first > 2 else ' is'} gone, and taken to "
+                f"{gone:,} earlier record{'s are' if gone > 1 else ' is'} gone, and taken to "
                 f"have aged out: the cut-off is {clock_time(min(kept_since, LAST_MOMENT))}"
             )
-        beyond = "SELECT max(sequence) FROM links WHERE sequence > ? AND namer = ?"
-        if sequence := self._one(beyond, last, _AN_EXPORT):
-            self.report("missing", last + 1, f"the earlier export goes on up to record {sequence}")
+        beyond = positions.stop, position_of(partition + 1, 0)
+        if sequence := self._one(f"{links} namer = ?", *beyond, _AN_EXPORT):
+            problem = f"the earlier export goes on up to record {sequence}"
+            self.report("missing", positions.stop, problem)
 
     def _check_links(self) -> None:
         broken = """SELECT sequence, links.digest, namer FROM links JOIN records USING (sequence)
@@ -197,38 +235,85 @@ class ChainVerifier:
         return int(row[0] or 0) if row else 0
 
 
-async def verify_stream(
-    store: Store, trusted: AuditKeys, advance: Advance, against: str | None
+async def verify_store(
+    history: History,
+    selection: Selection,
+    trusted: AuditKeys,
+    advance: Advance,
+    against: str | None,
 ) -> VerificationResult:
-    """`against` is the path of an earlier export, whose records must still be there."""
+    """Only the selection's times count. `against` is the path of an earlier export, whose records
+    must still be there."""
     with scratch_database(_TABLES) as tables:
-        trusted = trusted.with_history(await read_history(store))
-        bounds, entries = await read_range(store, Selection(), trusted.seals, advance)
-        verifier = ChainVerifier(tables, trusted, bounds)
+        trusted = trusted.with_history(await read_history(history.store))
+        bounds, entries = await read_range(history, selection, trusted.seals, advance)
+        verifier = ChainVerifier(tables, history.reader, trusted, bounds, since=selection.since)
+        await _check_segments(history, selection, trusted, verifier)
         async with aclosing(entries):
             async for entry in entries:
-                verifier.check(entry)
+                await verifier.check(entry)
         return _finish(verifier, trusted, against)
 
 
-def verify_export(
+async def _check_segments(
+    history: History, selection: Selection, trusted: AuditKeys, verifier: ChainVerifier
+) -> None:
+    """Every file that the catalog lists. A segment that left the catalog shows as a gap."""
+    catalog, keys = history.archive.catalog, list(map(PublicKey, trusted.archivers))
+    since, until = selection.since or 0, selection.until or LAST_MOMENT
+    await catalog.refresh()
+    for sequence in catalog.decoder.skipped:
+        verifier.report("damaged", None, f"message {sequence} of the catalog is no segment")
+    for segment, entry in catalog.listed:
+        if segment.last_time < since or segment.first_time >= until:
+            continue
+        if not any(key.has_signed("segment", entry.data) for key in keys):
+            problem = f"{segment.content.name} is not listed under this operator's seal"
+            verifier.report("seal", None, problem)
+        for blob in (segment.content, segment.index):
+            try:
+                await _check_file(history, blob)
+            except SegmentDamaged as error:
+                verifier.report("missing" if error.is_missing else "edited", None, str(error))
+    held = await history.calls.in_stream()
+    calls = [range(s.first, s.last + 1) for s in await history.archive.segments(history.calls.name)]
+    for earlier, later in itertools.pairwise([*calls, held]):
+        if earlier.stop < later.start:
+            problem = f"the reports of calls {earlier.stop} to {later.start - 1} are gone"
+            verifier.report("missing", None, problem)
+
+
+async def _check_file(history: History, blob: Blob) -> None:
+    hashed = hashlib.sha256()
+    # One byte more, which is there only if something was added.
+    async for chunk in history.archive.chunks(ByteRange(blob.name, 0, blob.size + 1)):
+        hashed.update(chunk)
+    if f"sha256:{hashed.hexdigest()}" != blob.digest:
+        raise SegmentDamaged(blob.name, "has been changed")
+
+
+async def verify_export(
     path: str, trusted: AuditKeys, advance: Advance, against: str | None
 ) -> VerificationResult:
-    with scratch_database(_TABLES) as tables, open_export(path) as export:
-        header, has_gaps = export.header, not export.header.selection.is_by_time_alone
+    with scratch_database(_TABLES) as tables, exported_records(path) as source:
+        header = source.export.header
+        has_gaps, since = not header.selection.is_by_time_alone, header.selection.since
         trusted = trusted.with_history(header.key_history)
         verifier = ChainVerifier(
-            tables, trusted, header.bounds, has_gaps=has_gaps, since=header.selection.since
+            tables, source.reader, trusted, header.bounds, has_gaps=has_gaps, since=since
         )
-        for entry in export:
-            if isinstance(entry, StreamEntry):
-                verifier.check(entry)
-                advance(entry.sequence + 1 - header.first, header.last + 1 - header.first)
+        total = sum(map(len, header.bounds.ranges))
+        for line in source.lines():
+            if isinstance(line, StreamEntry):
+                await verifier.check(line)
+                advance(verifier.result.records, total)
             else:
-                verifier.report("damaged", None, entry)
-        if fault := export.fault_of_seal(trusted.seals):
+                verifier.report("damaged", None, line)
+        if fault := source.export.fault_of_seal(trusted):
             verifier.report("seal", None, fault)
         notes = verifier.result.notes
+        if header.is_segment:
+            notes.append("it is one segment of the archive, under the archiver's seal")
         if has_gaps:
             notes.append("it is a selection, so a gap in the stream would not show")
         if not trusted.seals:
@@ -243,9 +328,10 @@ def _finish(verifier: ChainVerifier, trusted: AuditKeys, against: str | None) ->
     if against is not None:
         with open_export(against) as earlier:
             for entry in earlier:
-                if not isinstance(entry, StreamEntry):
+                if isinstance(entry, str):
                     raise InvalidInput(entry, source=earlier.source)
-                verifier.expect(entry)
-            if fault := earlier.fault_of_seal(trusted.seals):
+                if isinstance(entry, StreamEntry):
+                    verifier.expect(entry)
+            if fault := earlier.fault_of_seal(trusted):
                 raise InvalidInput(fault, source=earlier.source)
     return verifier.finish()

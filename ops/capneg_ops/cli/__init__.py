@@ -40,6 +40,7 @@ GROUPS: Final = {
     "servers": ("setup", "store"),
     "bench": ("bench",),
     "worker": ("worker",),
+    "archiver": ("archiver",),
 }
 """The modules that have an `add_commands`, and the commands that each adds."""
 

@@ -8,11 +8,11 @@ import shutil
 import sys
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Final, Self, TypeVar
 
-from capneg_ops.cli._flags import operator_credentials
+from capneg_ops.cli._flags import operator_credentials, operator_flags
 from capneg_ops.output import Exit, counted, print_json
 from capneg_ops.process import run_async
 from capneg_schemas.errors import InvalidInput
@@ -20,6 +20,7 @@ from capneg_schemas.errors import InvalidInput
 if TYPE_CHECKING:
     from capneg_ops.admin.control import Control, Effect
     from capneg_ops.audit.selection import Selection
+    from capneg_ops.audit.sources import RecordSource
     from capneg_schemas.credentials import OperatorCredentials
     from capneg_workers import RecordDecoder, Store
 
@@ -57,6 +58,27 @@ def operator_store(arguments: Namespace) -> AbstractAsyncContextManager[Store]:
     return open_store(operator_credentials(arguments).store, "capneg-operator")
 
 
+def source_flags(command: ArgumentParser) -> None:
+    exported = "read an export, and need no broker; - is standard input"
+    command.add_argument("--from", dest="source", metavar="EXPORT", help=exported)
+    operator_flags(command)
+
+
+@asynccontextmanager
+async def record_source(
+    arguments: Namespace, decoder: RecordDecoder
+) -> AsyncIterator[RecordSource]:
+    from capneg_ops.audit.sources import StoredRecords, exported_records
+    from capneg_workers import History
+
+    if arguments.source is not None:
+        with exported_records(arguments.source, decoder) as exported:
+            yield exported
+    else:
+        async with operator_store(arguments) as store:
+            yield StoredRecords(History(store, decoder))
+
+
 def selection_flags(command: ArgumentParser) -> None:
     group = command.add_argument_group("to select records")
     group.add_argument("--agent", metavar="NAME", help="as requester, provider or delegator")
@@ -64,6 +86,11 @@ def selection_flags(command: ArgumentParser) -> None:
     group.add_argument("--provider", metavar="NAME")
     outcomes = ("agreed", "partial", "rejected")
     group.add_argument("--outcome", choices=outcomes, action="append", help="repeatable")
+    period_flags(command)
+
+
+def period_flags(command: ArgumentParser) -> None:
+    group = command.add_argument_group("to select a period")
     when = "a date, a time with its zone, or a while ago such as 10m"
     group.add_argument("--since", metavar="WHEN", help=when)
     group.add_argument("--until", metavar="WHEN", help="likewise, and not included")
@@ -74,13 +101,14 @@ def selection_of(arguments: Namespace) -> Selection:
     from capneg_schemas.documents import agent_name
 
     agent, requester, provider = (
-        None if (name := getattr(arguments, role)) is None else agent_name(name, f"--{role}")
+        None if (name := getattr(arguments, role, None)) is None else agent_name(name, f"--{role}")
         for role in ("agent", "requester", "provider")
     )
     since, until = _moment(arguments.since, "--since"), _moment(arguments.until, "--until")
     if since and until and since >= until:
         raise InvalidInput("is not before --until, so nothing is selected", field="--since")
-    return Selection(agent, requester, provider, tuple(arguments.outcome or ()), since, until)
+    outcomes = tuple(getattr(arguments, "outcome", None) or ())
+    return Selection(agent, requester, provider, outcomes, since, until)
 
 
 def _moment(text: str | None, flag: str) -> int | None:

@@ -106,9 +106,8 @@ async def _read_grants(control: Control, name: str | None) -> tuple[list[_Entry]
     pairs = [(name, ANY), (ANY, name)] if name else [(ANY, ANY)]
     records = {sequence: r for pair in pairs async for sequence, r in ledger.live_grants(*pair)}
     revoked = await ledger.revoked()
-    return [
-        _grant_entry(records[sequence], revoked) for sequence in sorted(records)
-    ], ledger.decoder
+    in_order = sorted(records, key=lambda position: (records[position].time, position))
+    return [_grant_entry(records[position], revoked) for position in in_order], ledger.decoder
 
 
 def _grant_entry(record: DecisionRecord, revoked: dict[str, Revocation]) -> _Entry:

@@ -27,8 +27,11 @@ from capneg_ops.cli._operator import (
     OutputSpool,
     exit_after,
     operator_store,
+    period_flags,
+    record_source,
     selection_flags,
     selection_of,
+    source_flags,
 )
 from capneg_ops.output import (
     Advance,
@@ -46,16 +49,17 @@ from capneg_schemas.errors import InvalidInput
 if TYPE_CHECKING:
     from capneg_ops.audit.keys import AuditKeys
     from capneg_ops.audit.selection import Selection
+    from capneg_ops.audit.usage import Usage
     from capneg_ops.audit.verification import VerificationResult
     from capneg_schemas.records import DecisionRecord
-    from capneg_workers import AuditCapacity, RecordDecoder
+    from capneg_workers import RecordDecoder
 
 
 _Records = AsyncGenerator[tuple[int, "DecisionRecord"], None]
 _Entries = AsyncIterator[dict[str, Any]]
 
 _LONGEST_KEEP = 36_500 * 86400
-_SMALLEST_SIZE = 256 << 20
+_SMALLEST_SIZE = 1 << 20
 
 
 def add_commands(add: AddCommand) -> None:
@@ -71,7 +75,7 @@ def add_commands(add: AddCommand) -> None:
 
 def _list_flags(command: ArgumentParser) -> None:
     selection_flags(command)
-    operator_flags(command)
+    source_flags(command)
 
 
 def run_list(arguments: Namespace) -> Exit:
@@ -88,11 +92,9 @@ def run_list(arguments: Namespace) -> Exit:
 
 
 async def _records(arguments: Namespace, selection: Selection, decoder: RecordDecoder) -> _Records:
-    from capneg_ops.audit.selection import selected_records
-
     async with (
-        operator_store(arguments) as store,
-        aclosing(selected_records(store, selection, decoder)) as records,
+        record_source(arguments, decoder) as source,
+        aclosing(source.select(selection)) as records,
     ):
         async for entry in records:
             yield entry
@@ -130,17 +132,19 @@ def _entry(sequence: int, record: DecisionRecord) -> dict[str, object]:
 
 
 def run_calls(arguments: Namespace) -> Exit:
-    calls = _calls(arguments)
+    from capneg_workers import RecordDecoder
+
+    calls = _calls(arguments, decoder := RecordDecoder())
     run_async(_print_as_json(calls) if arguments.json else _print_calls(calls))
-    return Exit.SUCCESS
+    return exit_after(decoder)
 
 
-async def _calls(arguments: Namespace) -> _Entries:
+async def _calls(arguments: Namespace, decoder: RecordDecoder) -> _Entries:
     from capneg_schemas.encoding import plain
-    from capneg_workers import read_reports
+    from capneg_workers import History
 
     async with operator_store(arguments) as store:
-        async for report in read_reports(store):
+        async for report in History(store, decoder).reports():
             if report.lost:
                 yield {"time": report.sent, "provider": report.agent, "lost": report.lost}
             for call in report.calls:
@@ -164,7 +168,7 @@ async def _print_calls(calls: _Entries) -> None:
 
 def _show_flags(command: ArgumentParser) -> None:
     command.add_argument("id", metavar="ID", help="a grant's or a refusal's id")
-    operator_flags(command)
+    source_flags(command)
 
 
 def run_show(arguments: Namespace) -> Exit:
@@ -178,10 +182,10 @@ def run_show(arguments: Namespace) -> Exit:
 
 
 async def _find(arguments: Namespace) -> tuple[int, DecisionRecord]:
-    from capneg_ops.audit.selection import find_record
+    from capneg_workers import RecordDecoder
 
-    async with operator_store(arguments) as store:
-        return await find_record(store, arguments.id)
+    async with record_source(arguments, RecordDecoder()) as source:
+        return await source.find(arguments.id)
 
 
 def _export_flags(command: ArgumentParser) -> None:
@@ -192,7 +196,7 @@ def _export_flags(command: ArgumentParser) -> None:
 
 def run_export(arguments: Namespace) -> Exit:
     from capneg_ops.audit.export import write_export
-    from capneg_workers import RecordDecoder
+    from capneg_workers import History, RecordDecoder
 
     selection, operator, decoder = (
         selection_of(arguments),
@@ -203,7 +207,7 @@ def run_export(arguments: Namespace) -> Exit:
 
     async def write(file: IO[str], advance: Advance) -> int:
         async with operator_store(arguments) as store:
-            return await write_export(store, operator, selection, decoder, file, advance)
+            return await write_export(History(store, decoder), operator, selection, file, advance)
 
     shows_bar = bool(path) or not sys.stdout.isatty()
     with _destination(path) as file, progress("exporting", wanted=shows_bar) as advance:
@@ -240,31 +244,40 @@ def _destination(path: Path | None) -> Iterator[IO[str]]:
 
 
 def _verify_flags(command: ArgumentParser) -> None:
-    command.add_argument("file", metavar="EXPORT", nargs="?", help="default: the stream itself")
+    command.add_argument(
+        "file", metavar="EXPORT", nargs="?", help="default: the store and its archive"
+    )
     trusted = "also trust these keys, from `audit keys` or a JWKS; repeatable"
     command.add_argument("--keys", metavar="FILE", action="append", default=[], help=trusted)
     earlier = "an earlier export, whose records must still be there"
     command.add_argument("--against", metavar="EXPORT", help=earlier)
+    period_flags(command)
     operator_flags(command)
 
 
 def run_verify(arguments: Namespace) -> Exit:
-    from capneg_ops.audit.verification import verify_export, verify_stream
+    from capneg_ops.audit.verification import verify_export, verify_store
     from capneg_schemas.encoding import plain
+    from capneg_workers import History
 
     if [arguments.file, arguments.against, *arguments.keys].count("-") > 1:
         raise InvalidInput("only one file can come from standard input", code="usage")
+    period = selection_of(arguments)
+    if (period.since or period.until) and (arguments.file or arguments.against):
+        raise InvalidInput(
+            "an export is verified whole: leave out --since and --until", code="usage"
+        )
     trusted = _trusted_keys(arguments)
 
     async def verify_stored(advance: Advance) -> VerificationResult:
         async with operator_store(arguments) as store:
-            return await verify_stream(store, trusted, advance, arguments.against)
+            return await verify_store(History(store), period, trusted, advance, arguments.against)
 
     with progress("verifying") as advance:
         if arguments.file is None:
             result = run_async(verify_stored(advance))
         else:
-            result = verify_export(arguments.file, trusted, advance, arguments.against)
+            result = run_async(verify_export(arguments.file, trusted, advance, arguments.against))
     if arguments.json:
         print_json(plain(result))
     else:
@@ -317,7 +330,12 @@ def _retention_flags(command: ArgumentParser) -> None:
     command.add_argument(
         "--keep", metavar="AGE", type=_age_type, help="such as 36h, 400d or forever"
     )
-    command.add_argument("--size", metavar="SIZE", type=_size_type, help="such as 512MiB or 8GiB")
+    command.add_argument(
+        "--size",
+        metavar="SIZE",
+        type=_size_type,
+        help="of each stream of decisions, such as 512MiB",
+    )
     command.add_argument("--force", action="store_true", help="drop records older than --keep")
     operator_flags(command)
 
@@ -336,31 +354,48 @@ def _size_type(text: str) -> int:
     found = re.fullmatch(r"([0-9]{1,6}) ?([MGT])iB", text)
     size = int(found[1]) << {"M": 20, "G": 30, "T": 40}[found[2]] if found else 0
     if size < _SMALLEST_SIZE:
-        raise ArgumentTypeError(f"{text!r} is not 256MiB or more, in MiB, GiB or TiB")
+        raise ArgumentTypeError(f"{text!r} is not 1MiB or more, in MiB, GiB or TiB")
     return size
 
 
 def run_retention(arguments: Namespace) -> Exit:
-    from capneg_ops.audit.retention import kept_for, spell_keep
+    from capneg_schemas.encoding import plain
 
-    room = run_async(_set_and_read(arguments))
-    keep = kept_for(room)
+    usage = run_async(_set_and_read(arguments))
     if arguments.json:
-        limits = {"keep_seconds": keep or None, "size_bytes": room.size or None}
-        print_json(limits | {"records": room.records, "bytes": room.used, "full": room.is_full})
+        print_json(plain(usage))
     else:
-        cap = f"{room.size / 2**20:,.0f} MiB" if room.size else "unlimited"
-        print(f"keep  {spell_keep(keep)}\nsize  {cap}")
-        print(f"used  {room.used / 2**20:,.1f} MiB, by {counted(room.records, 'record')}")
-    if room.is_full:
-        advice = "raise --size or lower --keep"
-        print(f"capneg: the audit is full, so nothing is granted; {advice}", file=sys.stderr)
-    return Exit.UNAVAILABLE if room.is_full else Exit.SUCCESS
+        print(*map(printable, _describe_usage(usage)), sep="\n")
+    if usage.full:
+        cause = usage.archive.problem or "the archiver is behind"
+        print(f"capneg: the audit is full, so nothing is granted: {cause}", file=sys.stderr)
+    return Exit.UNAVAILABLE if usage.full else Exit.SUCCESS
 
 
-async def _set_and_read(arguments: Namespace) -> AuditCapacity:
+def _describe_usage(usage: Usage) -> Iterator[str]:
+    from capneg_ops.audit.retention import spell_keep
+
+    def size(count: int) -> str:
+        return f"{count / 2**20:,.1f} MiB"
+
+    archive, cap = usage.archive, usage.size_bytes
+    each = f", for each of {usage.partitions} streams" if usage.partitions > 1 else ""
+    yield f"keep     {spell_keep(usage.keep_seconds or 0)}"
+    yield f"size     {f'{cap / 2**20:,.0f} MiB' if cap else 'unlimited'}{each}"
+    yield f"used     {size(usage.bytes)}, by {counted(usage.records, 'record')}"
+    held = f"{counted(archive.records, 'record')} and the calls"
+    where = f", at {archive.location}" if archive.location else ""
+    segments = counted(archive.segments, "segment")
+    yield f"archive  {size(archive.bytes)}, by {held} in {segments}{where}"
+    if archive.free_bytes is not None:
+        yield f"disk     {archive.free_bytes / 2**30:,.1f} GiB free, at {archive.disk}"
+    if archive.problem:
+        yield f"problem  {archive.problem}"
+
+
+async def _set_and_read(arguments: Namespace) -> Usage:
     from capneg_ops.audit.retention import set_retention
-    from capneg_workers import AuditCapacity
+    from capneg_ops.audit.usage import usage_of
 
     async with operator_store(arguments) as store:
         if arguments.keep is not None or arguments.size is not None:
@@ -368,4 +403,4 @@ async def _set_and_read(arguments: Namespace) -> AuditCapacity:
             await set_retention(
                 store, operator, arguments.keep, arguments.size, force=arguments.force
             )
-        return await AuditCapacity.of(store)
+        return await usage_of(store)

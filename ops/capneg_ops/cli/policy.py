@@ -169,7 +169,7 @@ async def _test(arguments: Namespace) -> Exit:
     from capneg_ops.policy.impact import TABLES, ImpactAnalysis
     from capneg_schemas.documents import Moment, Policy, convert
     from capneg_schemas.encoding import encode, plain
-    from capneg_workers import RecordDecoder, Registry
+    from capneg_workers import History, RecordDecoder, Registry
 
     # Read back, as a worker would get it from the store.
     policy = read_document(encode(load_as(arguments.file, Policy)), Policy, "policy")
@@ -177,17 +177,15 @@ async def _test(arguments: Namespace) -> Exit:
     at = int(time.time() if arguments.at is None else convert(arguments.at, Moment, "--at"))
     with scratch_database(TABLES) as tables:
         with progress("testing") as advance:
-            async with (
-                operator_store(arguments) as store,
-                aclosing(selected_records(store, selection, decoder, advance)) as records,
-            ):
-                registry = Registry(store)
+            async with operator_store(arguments) as store:
+                registry, history = Registry(store), History(store, decoder)
                 in_force = (
                     await registry.policy(fresh=True) if await registry.has_policy() else None
                 )
-                analysis = ImpactAnalysis(store, tables, policy, in_force, at)
-                async for _, record in records:
-                    await analysis.add(record)
+                analysis = ImpactAnalysis(history, tables, policy, in_force, at)
+                async with aclosing(selected_records(history, selection, advance)) as records:
+                    async for _, record in records:
+                        await analysis.add(record)
         counts, total = analysis.counts, sum(analysis.counts.values())
         if arguments.json:
             with OutputSpool() as spool:

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from capneg._messages import printable
-from capneg_ops.cli._flags import AddCommand, operator_flags
+from capneg_ops.cli._flags import AddCommand
 from capneg_ops.cli._operator import (
     OutputSpool,
     exit_after,
-    operator_store,
+    record_source,
     selection_flags,
     selection_of,
+    source_flags,
 )
 from capneg_ops.output import Exit, clock_time, counted, describe_decision, print_json, progress
 from capneg_ops.process import run_async
@@ -32,7 +33,7 @@ def add_commands(add: AddCommand) -> None:
     exporting = "write its files for `capneg check` to that folder"
     command.add_argument("--export", metavar="FOLDER", type=Path, help=exporting)
     selection_flags(command)
-    operator_flags(command)
+    source_flags(command)
 
 
 def run_replay(arguments: Namespace) -> Exit:
@@ -48,21 +49,20 @@ def run_replay(arguments: Namespace) -> Exit:
     replaying = (
         _replay_many(arguments, selection, decoder)
         if arguments.id is None
-        else _replay_one(arguments)
+        else _replay_one(arguments, decoder)
     )
     return exit_after(decoder, is_well=run_async(replaying))
 
 
-async def _replay_one(arguments: Namespace) -> bool:
+async def _replay_one(arguments: Namespace, decoder: RecordDecoder) -> bool:
     from capneg import engine
     from capneg_ops.audit.replay import compare, write_check_files
-    from capneg_ops.audit.selection import find_record
     from capneg_schemas.encoding import plain
     from capneg_workers import Replayer
 
-    async with operator_store(arguments) as store:
-        sequence, record = await find_record(store, arguments.id)
-        comparison, replayed = await compare(Replayer(store), sequence, record)
+    async with record_source(arguments, decoder) as source:
+        sequence, record = await source.find(arguments.id)
+        comparison, replayed = await compare(Replayer(source.reader), sequence, record)
     files = (
         write_check_files(arguments.export, record, replayed)
         if arguments.export and replayed
@@ -90,7 +90,6 @@ async def _replay_one(arguments: Namespace) -> bool:
 async def _replay_many(arguments: Namespace, selection: Selection, decoder: RecordDecoder) -> bool:
     from capneg import engine
     from capneg_ops.audit.replay import Result, compare
-    from capneg_ops.audit.selection import selected_records
     from capneg_schemas.encoding import plain
     from capneg_workers import Replayer
 
@@ -99,10 +98,10 @@ async def _replay_many(arguments: Namespace, selection: Selection, decoder: Reco
     with OutputSpool() as spool:
         with progress("replaying") as advance:
             async with (
-                operator_store(arguments) as store,
-                aclosing(selected_records(store, selection, decoder, advance)) as records,
+                record_source(arguments, decoder) as source,
+                aclosing(source.select(selection, advance)) as records,
             ):
-                replayer = Replayer(store)
+                replayer = Replayer(source.reader)
                 async for sequence, record in records:
                     comparison, _ = await compare(replayer, sequence, record)
                     counts[comparison.result] += 1

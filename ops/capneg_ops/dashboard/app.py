@@ -183,7 +183,7 @@ class _Api:
         self._grants, self._agents = GrantList(control.ledger), AgentList(control)
 
     async def health(self, _: Request) -> Response:
-        await self._control.ledger.decisions.last_sequence()
+        await self._control.ledger.ends()
         return PlainTextResponse("ok\n")
 
     async def overview(self, request: Request) -> Response:

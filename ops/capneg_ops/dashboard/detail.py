@@ -22,18 +22,17 @@ from capneg_ops.output import agreed_terms
 from capneg_schemas.decision import Agreement, Finding, PathSet
 from capneg_schemas.documents import Descriptor, Policy, Request
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.records import Circumstances, DecisionRecord, StoredDocument
+from capneg_schemas.records import Circumstances, DecisionRecord
 from capneg_workers import (
-    DOCUMENTS,
     REDACTED,
+    DocumentLost,
+    RecordReader,
     ResolvedOffer,
-    Store,
     as_judged,
-    as_record,
-    document_key,
     names_a_secret,
     narrowed,
     redact,
+    signed_part,
 )
 
 
@@ -42,15 +41,16 @@ class _NoSurvey(Exception):
 
 
 async def record_at(control: Control, sequence: int) -> DecisionRecord:
-    if sequence > 0 and (entry := await control.ledger.decisions.at(sequence)):
-        return as_record(entry)
+    history = control.ledger.history
+    if entry := await history.at(sequence):
+        return await history.reader.whole(signed_part(entry))
     raise InvalidInput(f"the audit has no record {sequence}", code="not_found")
 
 
 async def describe_negotiation(control: Control, sequence: int) -> dict[str, Any]:
     record = await record_at(control, sequence)
     try:
-        rows, note = await _survey(control.store, record), None
+        rows, note = await _survey(control.ledger.history.reader, record), None
     except (_NoSurvey, InvalidInput) as error:
         rows, note = [], str(error)
     revocation = await control.ledger.revocation_over(record) if record.grant_id else None
@@ -80,10 +80,12 @@ async def describe_negotiation(control: Control, sequence: int) -> dict[str, Any
     }
 
 
-async def _survey(store: Store, record: DecisionRecord) -> list[Row]:
-    policy = await _document(store, "policy", record.digests.policy)
+async def _survey(reader: RecordReader, record: DecisionRecord) -> list[Row]:
+    if not record.has_request:
+        raise _NoSurvey("the request was too large to keep for a pair that was refused")
+    policy = await _document(reader, record, "policy", record.digests.policy)
     digest = record.digests.descriptor
-    descriptor = await _document(store, "descriptor", digest) if digest else None
+    descriptor = await _document(reader, record, "descriptor", digest) if digest else None
     rows = await asyncio.to_thread(_rows, record, policy, descriptor)
     if not rows:
         raise _NoSurvey("the request names no items, or its paths are too intricate to compare")
@@ -123,11 +125,11 @@ def _rules(record: DecisionRecord, policy: Policy, known: Circumstances) -> Rule
     )
 
 
-async def _document(store: Store, kind: str, digest: str) -> bytes:
-    stored, _ = await store.load(DOCUMENTS, document_key(digest), StoredDocument)
-    if stored is None:
-        raise _NoSurvey(f"the store no longer has its {kind}, {digest}")
-    return bytes(stored.document)
+async def _document(reader: RecordReader, record: DecisionRecord, kind: str, digest: str) -> bytes:
+    try:
+        return await reader.document(digest, record.id)
+    except DocumentLost:
+        raise _NoSurvey(f"the store no longer has its {kind}, {digest}") from None
 
 
 def origin(url: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any, Final, NamedTuple
 from cachetools import LRUCache
 
 from capneg_ops.admin.control import Control, list_agents
-from capneg_ops.dashboard.negotiations import kind_of, shortened, terms_of
+from capneg_ops.dashboard.negotiations import before_newest, kind_of, shortened, terms_of
 from capneg_schemas.documents import is_agent_name
 from capneg_schemas.records import DecisionRecord
 from capneg_workers import AGENTS, ANY, CONFIG, ROSTERS, Ledger, StreamReader, redact, stream_of
@@ -26,6 +26,7 @@ _AGENTS_KEPT: Final = 4
 
 
 class _GrantRow(NamedTuple):
+    time: int
     sequence: int
     id: str
     holder: str
@@ -43,7 +44,9 @@ class _GrantRow(NamedTuple):
         return all(word in head or word in self.text for word in words)
 
     def row(self) -> dict[str, Any]:
-        return {name: value for name, value in self._asdict().items() if name != "text"}
+        return {
+            name: value for name, value in self._asdict().items() if name not in ("time", "text")
+        }
 
 
 class _LiveGrants:
@@ -56,7 +59,7 @@ class _LiveGrants:
     def _start_over(self) -> None:
         self.grants: dict[str, _GrantRow] = {}
         self.is_complete = True
-        self._after = 0
+        self._after: list[int] = []
         self._revoked_after = 0
         self._started = time.monotonic()
 
@@ -65,10 +68,10 @@ class _LiveGrants:
             self._start_over()
         # Taken first: whatever revokes a grant that is read again next time is read again too.
         last_revocation = await self._ledger.revocations.last_sequence()
-        last = await self._ledger.decisions.last_sequence()
-        if last > self._after and not await self._read_grants(self._after):
+        last = await self._ledger.ends()
+        if last != self._after and not await self._read_grants(self._after):
             self.is_complete = False
-            await self._read_grants(max(self._after, last - MOST_GRANTS))
+            await self._read_grants(before_newest(last, MOST_GRANTS, self._after))
         revoked = await self._read_revocations()
         now = time.time()
         live = [
@@ -80,7 +83,7 @@ class _LiveGrants:
         self.is_complete = self.is_complete and len(self.grants) == len(live)
         self._after, self._revoked_after = last, last_revocation
 
-    async def _read_grants(self, after: int) -> bool:
+    async def _read_grants(self, after: list[int]) -> bool:
         """Returns whether it read them all."""
         room = MOST_GRANTS
         with contextlib.suppress(TimeoutError):
@@ -189,6 +192,7 @@ def _newest(grants: list[_GrantRow]) -> Iterator[_GrantRow]:
 def _grant(sequence: int, record: DecisionRecord) -> _GrantRow:
     terms, skill = terms_of(record), record.skill and redact(record.skill)
     return _GrantRow(
+        record.time,
         sequence,
         record.id,
         record.requester,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -13,15 +14,18 @@ from cachetools import LRUCache
 from capneg_schemas.decision import Finding
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.records import DecisionRecord
+from capneg_schemas.wire import ID
 from capneg_workers import (
     ANY,
-    DECISIONS,
+    History,
+    Log,
     Store,
     StreamEntry,
-    StreamReader,
-    as_record,
+    by_partition,
     decisions_of,
+    place_of,
     redact,
+    signed_part,
 )
 
 PAGE: Final = 50
@@ -31,7 +35,7 @@ REFUSALS_AMONG: Final = 5000
 READING_SECONDS: Final = 0.5
 """After so long, a call answers with what it has, since records can be large."""
 
-_READ_AHEAD: Final = 25
+_REFUSALS_AT_ONCE: Final = 256
 _CAPACITY: Final = 16 << 20
 _LONGEST_TEXT: Final = 200
 _TOP: Final = 8
@@ -45,42 +49,68 @@ class _RecordSummary(NamedTuple):
 
 class NegotiationList:
     def __init__(self, store: Store) -> None:
-        self._store = store
-        self._log = StreamReader(store, DECISIONS)
-        self._known: LRUCache[int, _RecordSummary] = LRUCache(
+        self._history = History(store)
+        self._known: LRUCache[tuple[int, float], _RecordSummary] = LRUCache(
             _CAPACITY, getsizeof=lambda summary: 1024 + len(summary.text)
         )
 
     async def page(self, words: Sequence[str], outcome: str, before: int | None) -> dict[str, Any]:
         """The reply's `older` is the `before` of the next page, or null on the last."""
-        with self._store.reaching():
-            state = (await self._store.jetstream.stream_info(DECISIONS)).state
-        first = max(1, state.first_seq)
-        start = state.last_seq if before is None else min(state.last_seq, before - 1)
-        sequences = range(start, max(first - 1, start - MOST_SCANNED), -1)
-        rows: list[dict[str, Any]] = []
-        read, deadline = 0, time.monotonic() + READING_SECONDS
-        while read < len(sequences) and len(rows) < PAGE:
-            for found in await asyncio.gather(*map(self._at, sequences[read : read + _READ_AHEAD])):
-                if len(rows) < PAGE:
-                    read += 1
-                    if found and _fits(found, words, outcome):
-                        rows.append(found.row)
-            if time.monotonic() >= deadline:
-                break
-        older = sequences[read - 1] if read and sequences[read - 1] > first else None
-        return {"rows": rows, "older": older, "read": read, "total": state.messages}
+        extents = await self._history.extents()
+        total = sum(map(len, extents))
+        if before is None and len(words) == 1 and (found := await self._with_id(words[0])):
+            rows = [found.row] if _fits(found, (), outcome) else []
+            return {"rows": rows, "older": None, "read": 1, "total": total}
+        ranges = extents if before is None else await self._older(extents, before)
+        rows, read, older = [], 0, None
+        deadline = time.monotonic() + READING_SECONDS
+        async with aclosing(self._history.entries(ranges, newest_first=True)) as entries:
+            async for entry in entries:
+                summary, read = await self._summary(entry), read + 1
+                if _fits(summary, words, outcome):
+                    rows.append(summary.row)
+                if len(rows) == PAGE or read == MOST_SCANNED or time.monotonic() >= deadline:
+                    older = entry.sequence if read < sum(map(len, ranges)) else None
+                    break
+        return {"rows": rows, "older": older, "read": read, "total": total}
 
-    async def _at(self, sequence: int) -> _RecordSummary | None:
-        if known := self._known.get(sequence):
-            return known
-        entry = await self._log.at(sequence)
-        if entry is None:
-            return None
-        summary = _summarise(entry)
-        with contextlib.suppress(ValueError):  # It is larger than the whole cache.
-            self._known[sequence] = summary
+    async def _with_id(self, word: str) -> _RecordSummary | None:
+        found = await self._history.find(word) if re.fullmatch(ID, word) else None
+        entry = await self._history.at(found[0]) if found else None
+        return await self._summary(entry) if entry else None
+
+    async def _older(self, extents: list[range], before: int) -> list[range]:
+        """The positions of the records that are older than the one at that position."""
+        entry = await self._history.at(before) if len(extents) > 1 else None
+        stops = [
+            await log.last_before(entry.time) + 1
+            if entry and number != place_of(before)[0]
+            else before
+            for number, log in enumerate(await self._history.logs())
+        ]
+        return [range(e.start, min(e.stop, stop)) for e, stop in zip(extents, stops, strict=False)]
+
+    async def _summary(self, entry: StreamEntry) -> _RecordSummary:
+        # With the time, as a store that has gone back uses a position again.
+        if (summary := self._known.get(key := (entry.sequence, entry.time))) is None:
+            summary = await _summarise(self._history, entry)
+            with contextlib.suppress(ValueError):  # It is larger than the whole cache.
+                self._known[key] = summary
         return summary
+
+
+def before_newest(ends: list[int], count: int, floors: list[int]) -> list[int]:
+    """In each partition, the position before its share of the newest `count` records.
+
+    It is not before the partition's floor, unless the store has gone back to before that.
+    """
+    lowest, share = by_partition(floors), count // len(ends)
+    found = []
+    for end in ends:
+        partition, last = place_of(end)
+        floor = lowest.get(partition, 0)
+        found.append(end - last + max(0, last - share, floor if floor <= last else 0))
+    return found
 
 
 class _Refusal(NamedTuple):
@@ -94,21 +124,26 @@ class RefusalCounts:
     """Why negotiations were refused, each counted once, under its first error."""
 
     def __init__(self, store: Store) -> None:
-        self._log = StreamReader(store, DECISIONS)
+        self._history = History(store)
         self._recent: deque[_Refusal] = deque(maxlen=REFUSALS_AMONG)
-        self._after = 0
+        self._after: dict[Log, int] = {}
         self._reading: asyncio.Task[Unavailable | None] | None = None
 
     async def top(self, since: float) -> dict[str, Any]:
         """If it is not `complete`, the reading goes on for a later call."""
-        floor = await self._log.last_sequence() - REFUSALS_AMONG
+        ends = [(await log.in_stream()).stop - 1 for log in await self._history.logs()]
+        floors = before_newest(ends, REFUSALS_AMONG, [])
         if self._reading is None or self._reading.done():
-            self._reading = asyncio.create_task(self._read(floor))
+            self._reading = asyncio.create_task(self._read(ends))
         reading = self._reading
         await asyncio.wait([reading], timeout=READING_SECONDS)
         if reading.done() and (error := reading.result()):
             raise error
-        counted = [each for each in self._recent if each.sequence > floor and each.time >= since]
+        counted = [
+            each
+            for each in self._recent
+            if each.sequence > floors[place_of(each.sequence)[0]] and each.time >= since
+        ]
         rows = []
         for code, count in Counter(each.code for each in counted).most_common(_TOP):
             items = Counter(each.item for each in counted if each.code == code)
@@ -121,20 +156,25 @@ class RefusalCounts:
             "complete": reading.done(),
         }
 
-    async def _read(self, floor: int) -> Unavailable | None:
+    async def _read(self, ends: list[int]) -> Unavailable | None:
         """A failure is returned and not raised, as nobody may be left to await this task."""
-        subject = decisions_of(ANY, ANY, "refused")
+        starts = before_newest(ends, REFUSALS_AMONG, list(self._after.values()))
         try:
-            async with aclosing(self._log.read(subject, max(floor, self._after))) as entries:
-                async for entry in entries:
-                    self._after, row = entry.sequence, _summarise(entry).row
-                    self._recent.append(
-                        _Refusal(entry.sequence, entry.time, row["code"], row["item"])
-                    )
-                    # Refusals may come faster than they are read.
-                    if entry.sequence >= floor + REFUSALS_AMONG:
+            for partition, log in enumerate((await self._history.logs())[: len(ends)]):
+                subject = decisions_of(ANY, ANY, "refused", partition=partition)
+                self._after[log] = starts[partition]
+                # Only up to `ends`, as refusals may come faster than they are read.
+                while self._after[log] < ends[partition]:
+                    page = await log.page([subject], self._after[log], _REFUSALS_AT_ONCE)
+                    for entry in page.entries:
+                        row = (await _summarise(self._history, entry)).row
+                        self._recent.append(
+                            _Refusal(entry.sequence, entry.time, row["code"], row["item"])
+                        )
+                        self._after[log] = entry.sequence
+                    self._after[log] = page.end
+                    if page.horizon is None:
                         break
-                    await asyncio.sleep(0)
         except Unavailable as error:
             return error
         return None
@@ -167,9 +207,9 @@ def searched_text(record: DecisionRecord) -> str:
     return "\n".join(map(redact, dict.fromkeys(filter(None, texts)))).casefold()
 
 
-def _summarise(entry: StreamEntry) -> _RecordSummary:
+async def _summarise(history: History, entry: StreamEntry) -> _RecordSummary:
     try:
-        record = as_record(entry)
+        record = await history.reader.whole(signed_part(entry))
     except InvalidInput as error:
         row = {"sequence": entry.sequence, "time": entry.time, "outcome": "unreadable"}
         return _RecordSummary(

@@ -5,7 +5,6 @@ Each is decided at its own time, but with the sunsets that have passed by the ti
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import aclosing
 from typing import Final, Literal, NamedTuple, get_args
 
 import msgspec
@@ -15,21 +14,11 @@ from msgspec.structs import replace
 
 from capneg import engine
 from capneg.engine import Difference
-from capneg_ops.audit.selection import CLOCK_MARGIN
 from capneg_schemas.decision import Agreement
 from capneg_schemas.documents import Policy
 from capneg_schemas.encoding import Canonical, canonical, digest, encode
 from capneg_schemas.records import Circumstances, DecisionRecord, Parent
-from capneg_workers import (
-    DECISIONS,
-    NoDecision,
-    NotReplayable,
-    RecordDecoder,
-    Replayer,
-    Store,
-    StreamReader,
-    decisions_of,
-)
+from capneg_workers import DocumentLost, History, NoDecision, NotReplayable, Replayer
 
 TABLES: Final = """
 CREATE TABLE groups (change BLOB PRIMARY KEY, rank INTEGER, count INTEGER, ids TEXT) WITHOUT ROWID;
@@ -73,15 +62,14 @@ class ImpactAnalysis:
 
     def __init__(
         self,
-        store: Store,
+        history: History,
         tables: sqlite3.Connection,
         policy: Canonical[Policy],
         in_force: Canonical[Policy] | None,
         at: int,
     ) -> None:
-        self._log = StreamReader(store, DECISIONS)
-        self._replayer = Replayer(store)
-        self._decoder = RecordDecoder()
+        self._history = history
+        self._replayer = Replayer(history.reader, history.store)
         self._tables = tables
         self._policy = policy
         self._in_force = in_force
@@ -151,7 +139,7 @@ class ImpactAnalysis:
         issued = recorded.expires_at - recorded.agreed.ttl_seconds
         result = self._grants.get((policy.digest, child.ancestors[-1].grant_id))
         if result is None:
-            if parent := await self._find_parent(child, issued):
+            if parent := await self._find_parent(child):
                 result = await self._under(policy, parent)
             elif policy.digest == child.digests.policy:
                 return recorded
@@ -165,23 +153,12 @@ class ImpactAnalysis:
             raise NoDecision(f"its parent grant would lack skill {child.skill}")
         return Parent(agreed, issued + agreed.ttl_seconds)
 
-    async def _find_parent(self, child: DecisionRecord, issued: int) -> DecisionRecord | None:
-        ancestor = child.ancestors[-1]
-        subject = decisions_of(ancestor.holder, child.requester if child.skill else child.provider)
-        start = await self._log.last_before(issued - CLOCK_MARGIN)
-        async with aclosing(self._log.read(subject, start)) as entries:
-            async for entry in entries:
-                if entry.time > issued + CLOCK_MARGIN:
-                    break
-                record = (
-                    self._decoder.read(entry) if ancestor.grant_id.encode() in entry.data else None
-                )
-                if record and (record.id, record.ancestors) == (
-                    ancestor.grant_id,
-                    child.ancestors[:-1],
-                ):
-                    return record
-        return None
+    async def _find_parent(self, child: DecisionRecord) -> DecisionRecord | None:
+        try:
+            found = await self._history.find(child.ancestors[-1].grant_id)
+        except DocumentLost as error:
+            raise NotReplayable(f"its parent grant cannot be read: {error}") from None
+        return found[1] if found and found[1].ancestors == child.ancestors[:-1] else None
 
     def _change(
         self, record: DecisionRecord, before: Agreement | None, after: _Redecided

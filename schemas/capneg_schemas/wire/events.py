@@ -27,20 +27,25 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Cursor(NamedTuple):
-    """A place in each of the streams that events come from, and a time in Unix milliseconds."""
+    """A place in each of the streams that events come from, and a time in Unix milliseconds.
+
+    `partitions` has the places in the decisions' further streams, if there are any.
+    """
 
     decision: int
     revocation: int
     notice: int
     time: int
+    partitions: tuple[int, ...] = ()
 
     def __str__(self) -> str:
-        return ".".join(map(str, (1, *self)))
+        return ".".join(map(str, (1, *self[:4], *self.partitions)))
 
     @classmethod
     def parse(cls, text: object) -> Self:
         version, *parts = text.split(".") if isinstance(text, str) else [""]
         is_sound = all(part.isascii() and part.isdigit() and len(part) < 16 for part in parts)
-        if version != "1" or len(parts) != len(cls._fields) or not is_sound:
+        if version != "1" or len(parts) < 4 or not is_sound:
             raise InvalidInput("is not the cursor of an event", field="after")
-        return cls(*map(int, parts))
+        decision, revocation, notice, time, *partitions = map(int, parts)
+        return cls(decision, revocation, notice, time, tuple(partitions))

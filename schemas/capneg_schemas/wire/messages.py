@@ -213,7 +213,7 @@ class Follow(Message, frozen=True, tag="follow"):
     `only` narrows them: to revocations and changes, or to the agreements of grants still live.
     """
 
-    after: Short | None = None
+    after: Annotated[str, Meta(max_length=1024)] | None = None
     since: Millis = 0
     only: Literal["changes", "live"] | None = None
 

@@ -3,7 +3,7 @@
 A worker keeps nothing for a subscriber, whose cursor holds its position in each stream.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 from heapq import merge
@@ -14,22 +14,21 @@ from msgspec.structs import replace
 from capneg._clock import now_millis
 from capneg_schemas.records import DecisionRecord
 from capneg_schemas.wire import Cursor, Event, EventPage, Follow
-from capneg_workers.store.audit import ANY, decisions_of, sender_of
 from capneg_workers.store.grants import Ledger, as_revocation, notices_of, revocations_of
+from capneg_workers.store.layout import NOTICES, REVOCATIONS
+from capneg_workers.store.logs import Log
+from capneg_workers.store.records import ANY, decisions_of, sender_of
 from capneg_workers.store.registry import Registry
-from capneg_workers.store.streams import StreamEntry, StreamReader
+from capneg_workers.store.streams import StreamEntry
 
 _PAGE: Final = 200
 _MOST_LIVE: Final = 2000
 
 
 class _Source(NamedTuple):
-    """A stream of events. `field` names its position in a cursor."""
-
-    field: str
-    log: StreamReader
+    log: Log
     subjects: list[str]
-    read: Callable[[StreamEntry], Event | None]
+    read: Callable[[StreamEntry], Awaitable[Event | None]]
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,37 @@ class EventFeed:
     async def follow(self, message: Follow) -> EventPage:
         epoch = (await self.registry.epochs()).current
         return replace(await self._follow(message), epoch=epoch)
+
+    async def cursor_at(self, millis: int) -> Cursor:
+        logs = [source.log for source in await self._sources(ANY)]
+        places = [await log.last_before(millis / 1000) - log.origin for log in logs]
+        return _cursor(places, max(0, millis))
+
+    async def page(self, cursor: Cursor, agent: str = ANY, *, decisions: bool = True) -> EventPage:
+        """The events of one agent, or of all."""
+        sources, began, start = await self._sources(agent), now_millis(), str(cursor)
+        places = await self._places(cursor, len(sources))
+        sources = sources if decisions else sources[:2]
+        pages = [
+            await source.log.page(source.subjects, source.log.origin + after, _PAGE)
+            for source, after in zip(sources, places, strict=False)
+        ]
+        # Past the end of a full page, the other streams could run ahead of what it left unread.
+        horizon = min((page.horizon for page in pages if page.horizon), default=None)
+        streams = [[(e, number) for e in page.entries] for number, page in enumerate(pages)]
+        events, time = [], cursor.time
+        for entry, number in merge(*streams[::-1], key=lambda pair: pair[0].time):
+            if horizon and entry.time > horizon:
+                break
+            places[number], time = entry.sequence - sources[number].log.origin, _millis(entry.time)
+            if event := await sources[number].read(entry):
+                events.append(replace(event, cursor=str(_cursor(places, time))))
+        for number, page in enumerate(pages):
+            origin = sources[number].log.origin
+            if not page.entries or page.entries[-1].sequence == origin + places[number]:
+                places[number] = page.end - origin
+        end = _cursor(places, _millis(horizon) if horizon else began)
+        return EventPage(tuple(events), start, str(end), more=bool(horizon))
 
     async def _follow(self, message: Follow) -> EventPage:
         if message.only == "live":
@@ -52,54 +82,32 @@ class EventFeed:
             cursor = Cursor.parse(message.after)
         return await self.page(cursor, message.agent, decisions=message.only is None)
 
-    async def cursor_at(self, millis: int) -> Cursor:
-        logs = (self.ledger.decisions, self.ledger.revocations, self.ledger.notices)
-        decision, revocation, notice = [await log.last_before(millis / 1000) for log in logs]
-        return Cursor(decision, revocation, notice, max(0, millis))
+    async def _places(self, cursor: Cursor, count: int) -> list[int]:
+        """In the order of `_sources`."""
+        places = (_places_of(cursor) + [0] * count)[:count]
+        # A store that has gone back in time uses the lost sequences again.
+        if any(cursor.time <= epoch.began for epoch in (await self.registry.epochs()).epochs):
+            then = await self.cursor_at(cursor.time + 1)
+            return [min(pair) for pair in zip(places, _places_of(then), strict=False)]
+        return places
 
-    async def page(self, cursor: Cursor, agent: str = ANY, *, decisions: bool = True) -> EventPage:
-        """The events of one agent, or of all."""
-        sources = self._sources(agent)[: None if decisions else -1]
-        began, start = now_millis(), str(cursor)
-        reads = [await _read(source, getattr(cursor, source.field)) for source in sources]
-        # Past the end of a full page, the other streams could run ahead of what it left unread.
-        full = [entries[-1].time for entries, last in reads if last is None]
-        horizon = min(full, default=float("inf"))
-        events = []
-        streams = [
-            [(e, s) for e in entries] for s, (entries, _) in zip(sources, reads, strict=True)
-        ]
-        for entry, source in merge(*streams[::-1], key=lambda pair: pair[0].time):
-            if entry.time > horizon:
-                break
-            cursor = cursor._replace(**{source.field: entry.sequence}, time=int(entry.time * 1000))
-            if event := source.read(entry):
-                events.append(replace(event, cursor=str(cursor)))
-        if not full:
-            ends = {s.field: last or 0 for s, (_, last) in zip(sources, reads, strict=True)}
-            cursor = cursor._replace(**ends, time=began)
-        return EventPage(tuple(events), start, str(cursor), more=bool(full))
-
-    def _sources(self, agent: str) -> list[_Source]:
+    async def _sources(self, agent: str) -> list[_Source]:
         """Decisions are read last, so that a grant's revocation never comes before it."""
-        pairs = dict.fromkeys([(agent, ANY), (ANY, agent)])
+        history, pairs = self.ledger.history, dict.fromkeys([(agent, ANY), (ANY, agent)])
 
-        def of_decision(entry: StreamEntry) -> Event | None:
-            if (record := self.ledger.decoder.read(entry)) is None:
+        async def of_decision(entry: StreamEntry) -> Event | None:
+            if (record := await history.reader.read(entry)) is None:
                 return None
             is_told = record.grant_id or agent in (ANY, sender_of(record))
             return _decided(record, complete=agent == ANY) if is_told else None
 
-        ledger = self.ledger
         return [
-            _Source(
-                "revocation",
-                ledger.revocations,
-                [revocations_of(*p) for p in pairs],
-                _revoked,
+            _Source(history.log(REVOCATIONS), [revocations_of(*p) for p in pairs], _revoked),
+            _Source(history.log(NOTICES), [notices_of(agent, ANY)], _changed),
+            *(
+                _Source(log, [decisions_of(*p, partition=number) for p in pairs], of_decision)
+                for number, log in enumerate(await history.logs())
             ),
-            _Source("notice", ledger.notices, [notices_of(agent, ANY)], _changed),
-            _Source("decision", ledger.decisions, [decisions_of(*p) for p in pairs], of_decision),
         ]
 
     async def _live(self, agent: str) -> EventPage:
@@ -113,14 +121,17 @@ class EventFeed:
         return EventPage(tuple(events), "", "", more=False)
 
 
-async def _read(source: _Source, after: int) -> tuple[list[StreamEntry], int | None]:
-    """The next entries, and the stream's end if they reach it."""
-    last = await source.log.last_sequence()
-    found: dict[int, StreamEntry] = {}
-    for subject in source.subjects if after < last else ():
-        entries = await source.log.first(_PAGE + 1, subject, after)
-        found |= {entry.sequence: entry for entry in entries if entry.sequence <= last}
-    return sorted(found.values())[:_PAGE], None if len(found) > _PAGE else last
+def _places_of(cursor: Cursor) -> list[int]:
+    return [cursor.revocation, cursor.notice, cursor.decision, *cursor.partitions]
+
+
+def _cursor(places: list[int], time: int) -> Cursor:
+    revocation, notice, decision, *partitions = places
+    return Cursor(decision, revocation, notice, time, tuple(partitions))
+
+
+def _millis(seconds: float) -> int:
+    return int(seconds * 1000)
 
 
 def _decided(record: DecisionRecord, *, complete: bool) -> Event:
@@ -139,7 +150,7 @@ def _decided(record: DecisionRecord, *, complete: bool) -> Event:
     )
 
 
-def _revoked(entry: StreamEntry) -> Event:
+async def _revoked(entry: StreamEntry) -> Event:
     revocation = as_revocation(entry)
     return Event(
         type="revoked",
@@ -153,7 +164,7 @@ def _revoked(entry: StreamEntry) -> Event:
     )
 
 
-def _changed(entry: StreamEntry) -> Event:
+async def _changed(entry: StreamEntry) -> Event:
     """Only the notice's subject is read, so no notice can be unreadable."""
     *_, requester, provider = entry.subject.split(".")
     return Event(

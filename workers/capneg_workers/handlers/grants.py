@@ -22,10 +22,10 @@ from capneg_schemas.wire import (
 )
 from capneg_workers.services.notifier import Notifier, as_revoked
 from capneg_workers.services.revalidation import Revalidator
-from capneg_workers.store.audit import ANY
 from capneg_workers.store.cache import GrantIndex
 from capneg_workers.store.grants import Ledger, as_revocation, revocations_of
 from capneg_workers.store.keys import Keyring
+from capneg_workers.store.records import ANY
 from capneg_workers.telemetry.metrics import Metrics
 
 _PAGE: Final = 500

@@ -23,10 +23,11 @@ parent: either the parent's revocation is stored by then and is seen here, or it
 sweep finds this record. The other is a retry's, whose record an earlier attempt decided.
 """
 
-import hashlib
 from dataclasses import dataclass
+from typing import Final
 
 from msgspec import Raw
+from msgspec.structs import replace
 from opentelemetry.trace import SpanKind
 
 from capneg import engine
@@ -35,7 +36,7 @@ from capneg.engine import Verdict
 from capneg_schemas.encoding import encode
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.grant import sign_grant
-from capneg_schemas.records import Circumstances, DecisionRecord, Digests
+from capneg_schemas.records import NO_REQUEST, Circumstances, DecisionRecord, Digests
 from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
     MAX_TIMEOUT_SECONDS,
@@ -55,12 +56,16 @@ from capneg_workers.services.decisions import DecisionResult, DecisionService
 from capneg_workers.services.notifier import Notifier
 from capneg_workers.services.rate_limits import RateLimiter
 from capneg_workers.services.revalidation import Revalidator
-from capneg_workers.store.audit import Appended, AuditWriter
+from capneg_workers.store.audit import Appended, AuditWriter, Input
 from capneg_workers.store.cache import GrantIndex
 from capneg_workers.store.keys import Keyring
+from capneg_workers.store.partitions import make_record_id
 from capneg_workers.store.registry import Member
 from capneg_workers.telemetry.reporter import Attempt, Reporter
 from capneg_workers.telemetry.tracing import Tracing
+
+_SHORT_BYTES: Final = 2048
+"""The most that a refused pair's record keeps of its findings, and of its request."""
 
 
 @dataclass(frozen=True)
@@ -100,10 +105,10 @@ class NegotiateHandler:
             result = await self.decisions.decide(context)
 
         # 4. Append to the audit. A retry gets the record of its first attempt instead.
-        sequence, record, is_repeat = await self._append(record_id, message, context, result)
+        position, record, is_repeat = await self._append(record_id, message, context, result)
         if isinstance(message, Decline) and record.grant_id:
             raise already_bound()
-        await self._announce(record, sequence, sender)
+        await self._announce(record, position, sender)
 
         # 5. Check again, in case something changed meanwhile.
         if record.grant_id and not await self._is_still_valid(record, context, is_repeat):
@@ -114,16 +119,21 @@ class NegotiateHandler:
             self.reporter.repeated(attempt, record)
         else:
             self.reporter.decided(message, attempt, record, context.expanded, context.policy.value)
-        return self._sign(record)
+        return self._sign(record, context.refusal)
 
     async def _append(
         self, record_id: str, message: Negotiate, context: RequestContext, result: DecisionResult
     ) -> Appended:
+        record = self._record(record_id, message, context, result)
+        inputs = [Input("policy", context.policy, None)]
+        if result.descriptor:
+            # Narrowed by an answer, it is a new document of the provider's making.
+            payer = record.provider if result.answer else None
+            inputs.append(Input("descriptor", result.descriptor, payer))
+        if result.answer:
+            inputs.append(Input("descriptor", result.answer, record.provider))
         with self.tracing.span("audit", SpanKind.CLIENT):
-            await self.audit.keep("policy", context.policy, None)
-            for descriptor in filter(None, (result.descriptor, result.answer)):
-                await self.audit.keep("descriptor", descriptor, None)
-            return await self.audit.append(self._record(record_id, message, context, result))
+            return await self.audit.append(_short(record) if context.refusal else record, inputs)
 
     def _record(
         self, record_id: str, message: Negotiate, context: RequestContext, result: DecisionResult
@@ -163,11 +173,11 @@ class NegotiateHandler:
             circumstances=_circumstances(context, result),
         )
 
-    async def _announce(self, record: DecisionRecord, sequence: int, sender: Member) -> None:
+    async def _announce(self, record: DecisionRecord, position: int, sender: Member) -> None:
         """Index a grant, and tell the agents concerned that they have a new event."""
         agents = [sender.name]
         if record.grant_id:
-            await self.grant_index.add(record, sequence)
+            await self.grant_index.add(record, position)
             agents += record.requester, record.provider
         await self.notifier.notify("bell.decision", *agents)
 
@@ -179,9 +189,11 @@ class NegotiateHandler:
         # The key that the record names may have been retired meanwhile.
         return is_valid and self.keyring.by_kid(record.kid) is not None
 
-    def _sign(self, record: DecisionRecord) -> Decided:
-        key = self.keyring.by_kid(record.kid)
-        decision = Verdict(record.decision, record.disclosed).for_requester(record.id)
+    def _sign(self, record: DecisionRecord, refusal: Verdict | None) -> Decided:
+        key, verdict = self.keyring.by_kid(record.kid), Verdict(record.decision, record.disclosed)
+        if refusal and record.circumstances and record.circumstances.shortened:
+            verdict = refusal
+        decision = verdict.for_requester(record.id)
         token = sign_grant(record, key) if key else None
         return Decided(record.id, decision, token, record.expires_at, record.cached)
 
@@ -192,7 +204,25 @@ def _record_id(message: Negotiate, context: RequestContext) -> str:
     parts += [message.parent, message.delegate] if message.parent and message.delegate else []
     parts += ["exchange", message.exchanges, message.skill or ""] if message.exchanges else []
     parts += ["epoch", context.epoch] if context.epoch else []
-    return hashlib.sha256(encode(parts)).hexdigest()[:32]
+    return make_record_id(parts, message.started)
+
+
+def _short(record: DecisionRecord) -> DecisionRecord:
+    """Any enrolled agent can have such a refusal recorded, so it must take little room.
+
+    A small request is kept, so that another policy can be tested on it.
+    """
+    known, decision = record.circumstances or Circumstances(), record.decision
+    is_large = len(record.request) + len(known.sent or "") > _SHORT_BYTES
+    if not is_large and len(encode(decision.findings)) <= _SHORT_BYTES:
+        return record
+    return replace(
+        record,
+        request=NO_REQUEST if is_large else record.request,
+        decision=replace(decision, findings=decision.findings[:1]),
+        disclosed=record.disclosed[:1],
+        circumstances=replace(known, sent=None if is_large else known.sent, shortened=True),
+    )
 
 
 def _circumstances(context: RequestContext, result: DecisionResult) -> Circumstances:

@@ -19,8 +19,8 @@ from capneg_workers.handlers.negotiate import NegotiateHandler
 from capneg_workers.handlers.providers import ProviderHandler
 from capneg_workers.server.incoming import IncomingMessage, authenticate
 from capneg_workers.server.replies import failure
-from capneg_workers.store.audit import FULL_AT, AuditFull
 from capneg_workers.store.breaker import CircuitBreaker
+from capneg_workers.store.capacity import FULL_AT, AuditFull
 from capneg_workers.store.registry import Member, Registry
 from capneg_workers.telemetry import labels
 from capneg_workers.telemetry.metrics import Metrics

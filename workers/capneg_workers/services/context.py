@@ -20,11 +20,11 @@ from capneg_schemas.records import ORDERED, Ancestor, DecisionRecord, Hold, Hold
 from capneg_schemas.wire import Negotiate
 from capneg_workers.services import verdicts
 from capneg_workers.services.documents import DocumentReader
-from capneg_workers.store.audit import ANY
 from capneg_workers.store.cache import GrantIndex
 from capneg_workers.store.grants import Ledger
 from capneg_workers.store.offers import Approvals, NoOffer, Offers, ResolvedOffer, VersionedRoster
 from capneg_workers.store.presence import Presence
+from capneg_workers.store.records import ANY
 from capneg_workers.store.registry import Member, Registry
 
 
@@ -202,7 +202,7 @@ class ContextLoader:
         records = [served]
         for each in served.ancestors:
             record = await self.grant_index.find(each.grant_id, (each.holder, served.provider))
-            if record is None:
+            if record is None or record.is_damaged:
                 raise Denied("a grant that it was delegated from has expired", code="expired")
             records.append(record)
         payer = request.value.agent
@@ -226,6 +226,8 @@ class ContextLoader:
             ) from None
 
     async def _live(self, parent: DecisionRecord) -> DecisionRecord:
+        if parent.is_damaged:
+            raise Denied("the broker's store has lost the grant's terms", code="revoked")
         if not parent.is_live(now_millis() // 1000):
             raise Denied("the grant has expired", code="expired")
         if revocation := await self.ledger.revocation_over(parent):

@@ -13,15 +13,15 @@ from capneg import engine
 from capneg._readers import read_document
 from capneg.engine import ExchangeContext, Party, Rules, Verdict
 from capneg_schemas.documents import LAST_MOMENT, Deprecation, Descriptor, Policy, Request
-from capneg_schemas.encoding import Canonical, digest
+from capneg_schemas.encoding import Canonical, canonical, digest
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.records import Approved, Circumstances, DecisionRecord, Parent, StoredDocument
+from capneg_schemas.records import Approved, Circumstances, DecisionRecord, Parent
 from capneg_workers.services import verdicts
 from capneg_workers.services.documents import document_size
-from capneg_workers.store.audit import sender_of
 from capneg_workers.store.jetstream import Store
-from capneg_workers.store.layout import APPROVALS, DOCUMENTS, document_key
+from capneg_workers.store.layout import APPROVALS
 from capneg_workers.store.offers import NoOffer, ResolvedOffer, common_offer
+from capneg_workers.store.records import DocumentLost, RecordReader, sender_of
 
 _CACHE_BYTES: Final = 4 << 20
 
@@ -48,7 +48,10 @@ class Replayed(NamedTuple):
 
 
 class Replayer:
-    def __init__(self, store: Store) -> None:
+    """`store` has today's approvals, which only another policy than a record's own can need."""
+
+    def __init__(self, reader: RecordReader, store: Store | None = None) -> None:
+        self._reader = reader
         self._store = store
         self._documents: LRUCache[tuple[type, str], Canonical[Any]] = LRUCache(
             _CACHE_BYTES, document_size
@@ -59,7 +62,7 @@ class Replayer:
 
     async def replay(self, record: DecisionRecord) -> Replayed:
         """Raises NotReplayable or NoDecision."""
-        policy = await self.policy(record.digests.policy)
+        policy = await self._stored(Policy, record.digests.policy, record)
         return await self.decide(record, policy, circumstances_of(record).parent)
 
     async def decide(
@@ -96,6 +99,8 @@ class Replayer:
             is_enrolled=bool(record.requester_key),
         ):
             return Replayed(refusal, asking, None, rules)
+        if not record.has_request:
+            raise NotReplayable("its request was too large to keep for a pair that was refused")
         if known.refusal:
             side, words = known.refusal
             name = record.provider if side == "provider" else sender_of(record)
@@ -108,7 +113,7 @@ class Replayer:
                 unapproved = await self._unapproved_today(standing.descriptor)
                 assumed += ("today's approvals",)
             rules = rules.withholding(frozenset(unapproved))
-        left = verdicts.narrowed(standing, await self._answer(known, policy), delegated)
+        left = verdicts.narrowed(standing, await self._answer(record, known, policy), delegated)
         if isinstance(left, Verdict):
             return Replayed(left, asking, None, rules, assumed)
         asking = verdicts.as_judged(asking, left.descriptor, rules)
@@ -117,13 +122,12 @@ class Replayer:
             verdict = verdicts.for_exchange(verdict, parent, inherits_forbids=bool(known.sent))
         return Replayed(verdict.at(now), asking, left.descriptor, rules, assumed)
 
-    async def policy(self, name: str) -> Canonical[Policy]:
-        return await self._stored(Policy, name)
-
-    async def _stored(self, kind: type[_Document], name: str) -> Canonical[_Document]:
+    async def _stored(
+        self, kind: type[_Document], name: str, record: DecisionRecord
+    ) -> Canonical[_Document]:
         if known := self._documents.get((kind, name)):
             return known
-        return self._parse(await self._document(kind.__name__.lower(), name), kind)
+        return self._parse(await self._document(kind.__name__.lower(), name, record), kind)
 
     def _parse(self, data: bytes, kind: type[_Document]) -> Canonical[_Document]:
         key = kind, digest(data)
@@ -136,18 +140,15 @@ class Replayer:
                 self._documents[key] = document
         return document
 
-    async def _document(self, kind: str, name: str) -> bytes:
+    async def _document(self, kind: str, name: str, record: DecisionRecord) -> bytes:
         try:
-            stored, _ = await self._store.load(DOCUMENTS, document_key(name), StoredDocument)
-        except InvalidInput as error:
-            raise NotReplayable(str(error)) from None
-        if stored is None:
-            raise NotReplayable(f"its {kind} {name} is no longer stored")
-        if digest(data := bytes(stored.document)) != name:
-            raise NotReplayable(f"its {kind} {name} has been altered in the store")
-        return data
+            return await self._reader.document(name, record.id)
+        except DocumentLost as error:
+            raise NotReplayable(f"its {kind} {name} {error.how}") from None
 
     def _sent(self, record: DecisionRecord, known: Circumstances) -> Canonical[Request]:
+        if not record.has_request:
+            return canonical(Request(agent=record.requester))
         if digest(data := bytes(record.request)) != record.digests.request:
             raise NotReplayable("its request does not have the digest that the record states")
         # A delegation inherits from its parent again. An exchange keeps its callers' forbids.
@@ -164,7 +165,7 @@ class Replayer:
             assumed.append("the provider's consent")
         key = (policy.digest, *offered)
         if (offer := self._offers.get(key)) is None:
-            documents = [(await self._stored(Descriptor, each)).json for each in offered]
+            documents = [(await self._stored(Descriptor, each, record)).json for each in offered]
             try:
                 offer = common_offer(documents, policy.value)
             except NoOffer as cause:
@@ -173,16 +174,20 @@ class Replayer:
                 self._offers[key] = offer
         return offer, tuple(assumed)
 
-    async def _answer(self, known: Circumstances, policy: Canonical[Policy]) -> Descriptor | None:
+    async def _answer(
+        self, record: DecisionRecord, known: Circumstances, policy: Canonical[Policy]
+    ) -> Descriptor | None:
         if known.answer is None:
             return None
-        answer = await self._stored(Descriptor, known.answer)
+        answer = await self._stored(Descriptor, known.answer, record)
         try:
             return engine.expand(answer.value, policy.value, "the provider's answer")
         except InvalidInput as error:
             raise NoDecision(str(error)) from None
 
     async def _unapproved_today(self, offer: Descriptor) -> tuple[str, ...]:
+        if self._store is None:
+            raise NotReplayable("its record does not say which tools were approved")
         approved, _ = await self._store.load(APPROVALS, offer.agent, Approved)
         return tuple(engine.unapproved(offer, approved.pins)) if approved else ()
 

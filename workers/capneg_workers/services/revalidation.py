@@ -42,6 +42,7 @@ class Violation(NamedTuple):
 _PARENT_REVOKED: Final = Violation("ancestor", "a grant that it was delegated from is revoked")
 # Not "operator", since a lease must negotiate again.
 _VOID: Final = Violation("policy", "the broker's store has gone back in time")
+_DAMAGED: Final = Violation("policy", "the broker's store has lost its terms")
 _CALLER_REVOKED: Final = Violation("ancestor", "the grant that it was exchanged for is revoked")
 
 
@@ -92,7 +93,7 @@ class Revalidator:
     ) -> None:
         """Revoke what the provider got in exchange for these grants or their descendants. A tool
         server's guards hear only of its own grants, so each needs a revocation of its own."""
-        grants = self.ledger.live_grants(requester=provider, kind="exchanged", after=after, at=at)
+        grants = self.ledger.live_grants(requester=provider, kind="exchanged", after=[after], at=at)
         await self.revoke(
             (record, _CALLER_REVOKED) for record in await _descendants(grants, revoked)
         )
@@ -127,6 +128,8 @@ class CurrentTerms:
         self._excesses: LRUCache[str, tuple[str, str] | None] = LRUCache(_MOST_RESULTS)
 
     async def violation_in(self, record: DecisionRecord) -> Violation | None:
+        if record.is_damaged:
+            return _DAMAGED
         if record.digests.epoch < self._epoch:
             return _VOID
         if hold := self._holds.on(record.requester, record.provider):
@@ -213,7 +216,12 @@ class CurrentTerms:
 async def _descendants(
     grants: AsyncIterator[tuple[int, DecisionRecord]], of: set[str]
 ) -> list[DecisionRecord]:
-    return [r async for _, r in grants if any(each.grant_id in of for each in r.ancestors)]
+    """A damaged record's ancestors are unknown, so it counts as one."""
+    return [
+        record
+        async for _, record in grants
+        if record.is_damaged or any(each.grant_id in of for each in record.ancestors)
+    ]
 
 
 def _overlap(agreed: Agreement, tools: frozenset[str]) -> bool:

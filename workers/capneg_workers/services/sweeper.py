@@ -27,11 +27,12 @@ from capneg_schemas.errors import Error, InvalidInput, Unavailable
 from capneg_schemas.records import Approved, DecisionRecord, Notice, Roster
 from capneg_workers.constants import MAX_STALE_SECONDS
 from capneg_workers.services.revalidation import Revalidator, Violation, parties_of
-from capneg_workers.store.audit import ANY
 from capneg_workers.store.grants import as_revocation, names_a_grant
 from capneg_workers.store.jetstream import SWEEP_SILENCE_SECONDS, SWEEPERS, Store
 from capneg_workers.store.layout import APPROVALS, CONFIG, REVOCATIONS, ROSTERS, stream_of
 from capneg_workers.store.offers import NoOffer
+from capneg_workers.store.partitions import by_partition, place_of
+from capneg_workers.store.records import ANY
 from capneg_workers.store.streams import StreamEntry, StreamReader
 
 _Work = Callable[[list[Msg]], Awaitable[None]]
@@ -101,23 +102,25 @@ class Sweeper:
         `handlers.negotiate` explains why no grant escapes both passes.
         """
         caches_expired = asyncio.ensure_future(asyncio.sleep(MAX_STALE_SECONDS))
-        swept = await self._review(providers, 0, _time_of(batch))
+        swept = await self._review(providers, [], _time_of(batch))
         await caches_expired
         await self._review(providers, swept, _time_of(batch))
 
-    async def _review(self, providers: list[str], after: int, at: float) -> int:
+    async def _review(self, providers: list[str], after: list[int], at: float) -> list[int]:
         ledger = self.revalidator.ledger
         # In this order, so that no grant is checked against terms older than its own.
-        until = await ledger.decisions.last_sequence()
+        until = await ledger.ends()
         if until == after:
             return until
-        terms = await self.revalidator.current_terms(at)
+        terms, ends = await self.revalidator.current_terms(at), by_partition(until)
         failed: list[tuple[DecisionRecord, Violation]] = []
         for provider in providers:
             live = ledger.live_grants(provider=provider, after=after, at=at)
             async with aclosing(live) as grants:
-                async for sequence, record in grants:
-                    if sequence <= until and (violation := await terms.violation_in(record)):
+                async for position, record in grants:
+                    partition, sequence = place_of(position)
+                    is_older = sequence <= ends.get(partition, 0)
+                    if is_older and (violation := await terms.violation_in(record)):
                         failed.append((record, violation))
                     if len(failed) == _REVOKED_AT_ONCE:
                         await self.revalidator.revoke(failed)

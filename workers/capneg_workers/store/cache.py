@@ -104,23 +104,23 @@ class GrantIndex:
         self._redis = redis
         self._ledger = ledger
 
-    async def add(self, record: DecisionRecord, sequence: int) -> None:
+    async def add(self, record: DecisionRecord, position: int) -> None:
         seconds = record.lifetime + _SECONDS_PAST_EXPIRY
         with contextlib.suppress(Unavailable):
-            await self._redis.call("SET", _grant_key(record.id), sequence, "EX", seconds)
+            await self._redis.call("SET", _grant_key(record.id), position, "EX", seconds)
 
-    async def find(self, grant_id: str, *where: tuple[str, ...]) -> DecisionRecord | None:
+    async def find(
+        self, grant_id: str, *where: tuple[str, str] | tuple[str, str, str]
+    ) -> DecisionRecord | None:
         """`where` limits the search, as for `Ledger.find_grant`. A record that the hint leads to
         may have other parties, or have expired: the caller must check both."""
-        if sequence := await self.hint(grant_id):
-            entry = await self._ledger.decisions.at(sequence)
-            record = self._ledger.decoder.read(entry) if entry else None
-            if record and record.grant_id == grant_id:
-                return record
+        record = await self._ledger.grant_at(await self.hint(grant_id))
+        if record and record.grant_id == grant_id:
+            return record
         return await self._ledger.find_grant(grant_id, *where)
 
     async def hint(self, grant_id: str) -> int:
-        """The record's sequence according to Redis, which may be wrong; or 0."""
+        """The record's position according to Redis, which may be wrong; or 0."""
         # Revoking must not wait for a Redis that is down.
         with contextlib.suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(_INDEX_TIMEOUT_SECONDS):

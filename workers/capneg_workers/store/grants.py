@@ -1,9 +1,14 @@
-"""Live grants and their revocations, found by their parties. JetStream's subjects are the index."""
+"""Live grants and their revocations, found by their parties. JetStream's subjects are the index.
+
+Nothing here needs the archive. Before the archiver frees a live grant's record, it `carries` a copy
+to the stream for the grant's span, where that ages out. So a reader that looks in the decisions
+first, and among the carried afterwards, misses none.
+"""
 
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress
 from typing import Final
 
@@ -12,28 +17,46 @@ from nats.js import api
 from nats.js.errors import BadRequestError
 
 from capneg._clock import now_millis
+from capneg_schemas.compact import CompactRecord, without_documents
 from capneg_schemas.encoding import decode_stored, encode
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import Cause, DecisionRecord, Notice, Revocation
-from capneg_workers.store.audit import ANY, SPANS, RecordDecoder, decisions_of, span_of
+from capneg_workers.store.documents import read_document_bytes
+from capneg_workers.store.history import History
 from capneg_workers.store.jetstream import Store
 from capneg_workers.store.layout import (
-    DECISIONS,
+    GRANT_SUBJECT,
+    GRANTS,
     NOTICE_SUBJECT,
     NOTICES,
     REVOCATION_SUBJECT,
     REVOCATIONS,
+    SPANS,
 )
-from capneg_workers.store.streams import StreamEntry, StreamReader
+from capneg_workers.store.logs import Log
+from capneg_workers.store.partitions import by_partition, place_of
+from capneg_workers.store.records import ANY, DocumentLost, RecordReader, decisions_of, span_of
+from capneg_workers.store.streams import StreamEntry, StreamReader, in_chunks
 
 _CLOCK_MARGIN: Final = 120
 _WRONG_LAST_SEQUENCE: Final = 10071
 _WRITES_AT_ONCE: Final = 32
 _START_SECONDS: Final = 60
+_READS_AT_ONCE: Final = 32
 
 
 def revocations_of(requester: str, provider: str, span: int | str = ANY, grant: str = ANY) -> str:
     return f"{REVOCATION_SUBJECT}.{span}.{requester}.{provider}.{grant}"
+
+
+def _carried_of(span: int | str, kind: str, requester: str, provider: str, grant: str = ANY) -> str:
+    return f"{GRANT_SUBJECT}.{span}.{kind}.{requester}.{provider}.{grant}"
+
+
+def _as_it_was(carried: StreamEntry) -> StreamEntry:
+    """A carried message is the record's position, a space, and its frame."""
+    position, _, frame = carried.data.partition(b" ")
+    return carried._replace(sequence=int(position[:16]) if position.isdigit() else 0, data=frame)
 
 
 def notices_of(requester: str, provider: str) -> str:
@@ -73,13 +96,17 @@ def earlier_of_now(at: float) -> int:
 class Ledger:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.decisions = StreamReader(store, DECISIONS)
+        self.history = History(store)
+        self.decoder = self.history.decoder
         self.revocations = StreamReader(store, REVOCATIONS)
         self.notices = StreamReader(store, NOTICES)
-        self.decoder = RecordDecoder()
-        self._starts: TTLCache[tuple[StreamReader, int], int] = TTLCache(
-            2 * len(SPANS), _START_SECONDS
-        )
+        self._carried = {span: StreamReader(store, f"{GRANTS}-{span}") for span in SPANS}
+        self._reader = RecordReader(lambda name, _: read_document_bytes(store, name), self.decoder)
+        self._starts: TTLCache[tuple[StreamReader, int], int] = TTLCache(math.inf, _START_SECONDS)
+
+    async def ends(self) -> list[int]:
+        """The position of the newest decision, in each partition."""
+        return [(await log.in_stream()).stop - 1 for log in await self.history.logs()]
 
     async def live_grants(
         self,
@@ -87,33 +114,80 @@ class Ledger:
         provider: str = ANY,
         kind: str = ANY,
         *,
-        after: int = 0,
+        after: Sequence[int] = (),
         at: float = math.inf,
+        only: str = "",
     ) -> AsyncGenerator[tuple[int, DecisionRecord], None]:
-        """Each grant that has not expired, revoked or not, with its sequence. In no set order.
+        """Each grant that has not expired, revoked or not, with its position. In no set order, and
+        twice if it is carried meanwhile. `after` has positions, at most one in each partition.
+        `only` is an id.
 
         Expiry is judged by this process's clock, or at `at` if that is earlier. The sweeper passes
         NATS's time, so that a worker whose clock is ahead misses no live grant.
         """
-        earliest = max(after, await self._start(self.decisions, SPANS[-1]))
-        # Usually there is no such grant in any span, which one look-up shows.
-        any_span = decisions_of(requester, provider, kind)
-        for span in SPANS if await self.decisions.first(1, any_span, earliest) else ():
-            start = max(after, await self._start(self.decisions, span))
-            subject = decisions_of(requester, provider, kind, span)
-            async with aclosing(self.decisions.read(subject, start)) as entries:
-                async for entry in entries:
-                    if (record := self.decoder.read(entry)) and record.is_live(earlier_of_now(at)):
+
+        async def live(entry: StreamEntry) -> DecisionRecord | None:
+            return await self._live(entry, at) if only.encode() in entry.data else None
+
+        entries = self._entries(requester, provider, kind, by_partition(after))
+        async with aclosing(in_chunks(entries, _READS_AT_ONCE)) as chunks:
+            async for chunk in chunks:
+                records = await asyncio.gather(*map(live, chunk))
+                for entry, record in zip(chunk, records, strict=True):
+                    if record and only in ("", record.id):
                         yield entry.sequence, record
 
-    async def find_grant(self, grant_id: str, *where: tuple[str, ...]) -> DecisionRecord | None:
-        """Search the live grants. Each of `where` has arguments for `live_grants`."""
+    async def grant_at(self, position: int) -> DecisionRecord | None:
+        """The record there, expired or not, unless it has left the decisions."""
+        logs, (partition, sequence) = await self.history.logs(), place_of(position)
+        is_there = 0 <= partition < len(logs) and sequence
+        entry = await logs[partition].stream.at(sequence) if is_there else None
+        return await self._live(entry, 0) if entry else None
+
+    async def find_grant(
+        self, grant_id: str, *where: tuple[str, str] | tuple[str, str, str]
+    ) -> DecisionRecord | None:
+        """A live grant, whose parties the caller must check. If the id does not lead to it, each
+        of `where` has arguments for `live_grants` to search with."""
+        if not grant_id.isalnum():
+            return None
+        carried = (
+            reader.latest(_carried_of(span, ANY, ANY, ANY, grant_id))
+            for span, reader in self._carried.items()
+        )
+        entry = next(map(_as_it_was, filter(None, await asyncio.gather(*carried))), None)
+        if entry := entry or await self.history.find_by_time(grant_id):
+            return await self._live(entry, math.inf)
         for arguments in where:
-            async with aclosing(self.live_grants(*arguments)) as grants:
+            async with aclosing(self.live_grants(*arguments, only=grant_id)) as grants:
                 async for _, record in grants:
-                    if record.id == grant_id:
-                        return record
+                    return record
         return None
+
+    async def carry(self, entries: Iterable[StreamEntry], at: float) -> None:
+        """Keep these records of the decisions at hand for as long as their grants may be live."""
+        turns = asyncio.Semaphore(_WRITES_AT_ONCE)
+
+        async def carry_one(entry: StreamEntry) -> None:
+            signed = self.decoder.read(entry)
+            if signed and signed.is_live(earlier_of_now(at) - _CLOCK_MARGIN):
+                kind = entry.subject.rsplit(".", 4)[1]
+                parties = signed.requester, signed.provider
+                subject = _carried_of(span_of(signed.lifetime), kind, *parties, signed.id)
+                async with turns:
+                    await self._append_first(subject, b"%d %s" % (entry.sequence, entry.data))
+
+        await asyncio.gather(*map(carry_one, entries))
+
+    async def carried(
+        self, requester: str = ANY, provider: str = ANY, kind: str = ANY
+    ) -> AsyncGenerator[StreamEntry, None]:
+        """Live or lately expired."""
+        for span, reader in self._carried.items():
+            subject = _carried_of(span, kind, requester, provider)
+            async with aclosing(reader.read(subject)) as entries:
+                async for entry in entries:
+                    yield _as_it_was(entry)
 
     async def recent_revocations(self, requester: str, provider: str) -> list[tuple[str, int]]:
         """Subjects, each with the sequence after which its revocations may still matter."""
@@ -162,7 +236,7 @@ class Ledger:
                 )
                 span = span_of(record.lifetime)
                 subject = revocations_of(record.requester, record.provider, span, record.id)
-                return revocation if await self._append_first(subject, revocation) else None
+                return revocation if await self._append_first(subject, encode(revocation)) else None
 
         revocations = await asyncio.gather(*map(revoke_one, records))
         if revocations:
@@ -175,11 +249,52 @@ class Ledger:
         subject = notices_of(notice.requester, notice.provider)
         await self._store.append(subject, encode(notice), f"{change}.{notice.requester}")
 
-    async def _append_first(self, subject: str, revocation: Revocation) -> bool:
+    async def _entries(
+        self, requester: str, provider: str, kind: str, after: dict[int, int]
+    ) -> AsyncGenerator[StreamEntry, None]:
+        moved = []
+        for partition, log in enumerate(await self.history.logs()):
+            floor = after.get(partition, 0)
+            async with aclosing(self._in_stream(log, requester, provider, kind, floor)) as entries:
+                async for entry in entries:
+                    yield log.placed(entry)
+            moved.append(range(log.origin + floor + 1, (await log.in_stream()).start))
+        if any(moved):
+            async with aclosing(self.carried(requester, provider, kind)) as entries:
+                async for entry in entries:
+                    if any(entry.sequence in each for each in moved):
+                        yield entry
+
+    async def _in_stream(
+        self, log: Log, requester: str, provider: str, kind: str, after: int
+    ) -> AsyncGenerator[StreamEntry, None]:
+        stream, (partition, _) = log.stream, place_of(log.origin)
+        earliest = max(after, await self._start(stream, SPANS[-1]))
+        # Usually there is no such grant in any span, which one look-up shows.
+        any_span = decisions_of(requester, provider, kind, partition=partition)
+        for span in SPANS if await stream.first(1, any_span, earliest) else ():
+            start = max(after, await self._start(stream, span))
+            subject = decisions_of(requester, provider, kind, span, partition=partition)
+            async with aclosing(stream.read(subject, start)) as entries:
+                async for entry in entries:
+                    yield entry
+
+    async def _live(self, entry: StreamEntry, at: float) -> DecisionRecord | None:
+        signed = self.decoder.read(entry)
+        if not (signed and signed.is_live(earlier_of_now(at))):
+            return None
+        if not isinstance(signed, CompactRecord):
+            return signed
+        try:
+            return await self._reader.whole(signed)
+        except DocumentLost:
+            return without_documents(signed)
+
+    async def _append_first(self, subject: str, data: bytes) -> bool:
         headers = {api.Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: "0"}
         with self._store.reaching():
             try:
-                await self._store.jetstream.publish(subject, encode(revocation), headers=headers)
+                await self._store.jetstream.publish(subject, data, headers=headers)
             except BadRequestError as error:
                 if error.err_code != _WRONG_LAST_SEQUENCE:
                     raise

@@ -1,9 +1,13 @@
-"""The names of the streams and buckets in JetStream, and the settings that they are made with."""
+"""The names of the streams and buckets in JetStream, and the settings that they are made with.
+
+Decisions and calls are logs: the archiver moves their oldest entries out. The other streams are
+bounded by their age, and never refuse a write for want of room.
+"""
 
 from typing import Final
 
 from nats.js import JetStreamContext, api
-from nats.js.errors import NotFoundError
+from nats.js.errors import KeyNotFoundError, NotFoundError
 from nats.js.kv import KeyValue
 
 from capneg_schemas.grant import LONGEST_LIFE
@@ -11,19 +15,30 @@ from capneg_schemas.wire import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS
 
 DECISIONS: Final = "capneg-decisions"
 DECISION_SUBJECT: Final = "capneg-store.v1.decision"
+GRANTS: Final = "capneg-grants"
+"""With a span after it: the records of live grants that have left the decisions."""
+GRANT_SUBJECT: Final = "capneg-store.v1.grant"
 REVOCATIONS: Final = "capneg-revocations"
 REVOCATION_SUBJECT: Final = "capneg-store.v1.revocation"
 NOTICES: Final = "capneg-notices"
 NOTICE_SUBJECT: Final = "capneg-store.v1.notice"
 CALLS: Final = "capneg-calls"
 CALL_SUBJECT: Final = "capneg-store.v1.calls"
+SEGMENTS: Final = "capneg-segments"
+SEGMENT_SUBJECT: Final = "capneg-store.v1.segment"
+CLOSED_SUBJECT: Final = "capneg-store.v1.closed"
+"""A log listens only here while the archiver makes it anew, so that nothing is written to it."""
 AGENTS: Final = "capneg-agents"
 CONFIG: Final = "capneg-config"
 DOCUMENTS: Final = "capneg-documents"
 ROSTERS: Final = "capneg-rosters"
 APPROVALS: Final = "capneg-approvals"
 STATUS: Final = "capneg-status"
+ARCHIVER: Final = "archiver"
+"""The key of the archiver's status in that bucket."""
 
+SPANS: Final = (1200, 7200, 2 * 86400, LONGEST_LIFE)
+"""In seconds. A grant is filed under the shortest that its lifetime fits in."""
 AGE_MARGIN: Final = 120
 """A record is kept this much longer than any grant is honoured, as clocks differ."""
 
@@ -39,35 +54,54 @@ def document_key(digest: str) -> str:
     return digest.replace(":", ".")
 
 
+def remaking_key(log: str) -> str:
+    """In the status bucket, while the archiver makes that log anew."""
+    return f"remaking.{log}"
+
+
+def in_partition(name: str, partition: int) -> str:
+    """The name of the decisions' stream, or of their subject, in that partition."""
+    return f"{name}-{partition}" if partition else name
+
+
+def subjects_of(log: str) -> list[str]:
+    if log == CALLS:
+        return [f"{CALL_SUBJECT}.>"]
+    subject = DECISION_SUBJECT + log.removeprefix(DECISIONS)
+    return [subject, f"{subject}.>"]
+
+
+def is_closed(config: api.StreamConfig) -> bool:
+    return config.subjects == [f"{CLOSED_SUBJECT}.{config.name}"]
+
+
 def _stream(
-    name: str, subjects: list[str], mebibytes: int, age: int, *, keeps: bool
+    name: str, subjects: list[str], age: int, mebibytes: int = 0, *, is_log: bool = False
 ) -> api.StreamConfig:
-    """When it is full, a stream that `keeps` refuses new messages instead of dropping old ones."""
+    """An age or a size of 0 is no limit. A full stream refuses new messages."""
     return api.StreamConfig(
         name=name,
         subjects=subjects,
-        max_bytes=mebibytes * _MIB,
+        max_bytes=mebibytes * _MIB or -1,
         max_age=age,
-        discard=api.DiscardPolicy.NEW if keeps else api.DiscardPolicy.OLD,
+        discard=api.DiscardPolicy.NEW,
         deny_delete=True,
-        deny_purge=True,
+        deny_purge=not is_log,
         # Longer than any worker accepts a retry for, whatever the clocks say.
         duplicate_window=MAX_TIMEOUT_SECONDS + 6 * CLOCK_SKEW_SECONDS,
     )
 
 
 _STREAMS: Final = (
-    _stream(
-        DECISIONS,
-        [DECISION_SUBJECT, f"{DECISION_SUBJECT}.>"],
-        4096,
-        LONGEST_LIFE + AGE_MARGIN,
-        keeps=True,
+    _stream(DECISIONS, subjects_of(DECISIONS), LONGEST_LIFE + AGE_MARGIN, 4096, is_log=True),
+    _stream(CALLS, subjects_of(CALLS), LONGEST_LIFE, 768, is_log=True),
+    *(_stream(f"{GRANTS}-{s}", [f"{GRANT_SUBJECT}.{s}.>"], s + AGE_MARGIN) for s in SPANS),
+    # A revocation must outlast its grant. Each grant has at most one.
+    _stream(REVOCATIONS, [f"{REVOCATION_SUBJECT}.>"], LONGEST_LIFE + _DAY),
+    _stream(NOTICES, [f"{NOTICE_SUBJECT}.>"], LONGEST_LIFE, 64).evolve(
+        discard=api.DiscardPolicy.OLD
     ),
-    # A revocation must outlast its grant. Each grant has at most one, far smaller than its record.
-    _stream(REVOCATIONS, [f"{REVOCATION_SUBJECT}.>"], 1792, LONGEST_LIFE + _DAY, keeps=True),
-    _stream(NOTICES, [f"{NOTICE_SUBJECT}.>"], 64, LONGEST_LIFE, keeps=False),
-    _stream(CALLS, [f"{CALL_SUBJECT}.>"], 768, LONGEST_LIFE, keeps=False),
+    _stream(SEGMENTS, [f"{SEGMENT_SUBJECT}.>"], 0).evolve(deny_delete=False),
 )
 _BUCKETS: Final = (
     api.KeyValueConfig(AGENTS, max_bytes=128 * _MIB),
@@ -75,22 +109,26 @@ _BUCKETS: Final = (
     api.KeyValueConfig(ROSTERS, max_bytes=128 * _MIB, history=8),
     api.KeyValueConfig(APPROVALS, max_bytes=128 * _MIB, history=8),
     api.KeyValueConfig(STATUS, max_bytes=16 * _MIB),
-    # A document in use is written again every hour, so it outlives each record that names it.
-    api.KeyValueConfig(DOCUMENTS, max_bytes=512 * _MIB, ttl=LONGEST_LIFE + _DAY),
+    # A document in use is written again and again, so it outlives each record that names it.
+    api.KeyValueConfig(DOCUMENTS, ttl=LONGEST_LIFE + _DAY),
 )
 
 
 async def create_missing(jetstream: JetStreamContext) -> dict[str, KeyValue]:
     """Returns the buckets. What exists is left alone, as the operator may have tuned it."""
-    for stream in _STREAMS:
-        try:
-            await jetstream.stream_info(stream.name or "")
-        except NotFoundError:
-            await jetstream.add_stream(stream)
     buckets = {}
     for config in _BUCKETS:
         try:
             buckets[config.bucket] = await jetstream.key_value(config.bucket)
         except NotFoundError:
             buckets[config.bucket] = await jetstream.create_key_value(config)
+    for stream in _STREAMS:
+        try:
+            await jetstream.stream_info(stream.name or "")
+        except NotFoundError:
+            # A log that is made here would count from 1 again.
+            try:
+                await buckets[STATUS].get(remaking_key(stream.name or ""))
+            except KeyNotFoundError:
+                await jetstream.add_stream(stream)
     return buckets

@@ -18,9 +18,10 @@ from capneg.engine import Rules
 from capneg_schemas.documents import Descriptor, Policy
 from capneg_schemas.encoding import Canonical, canonical
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.records import Advertisement, Approved, Roster, StoredDocument
+from capneg_schemas.records import Advertisement, Approved, Roster
+from capneg_workers.store.documents import read_document_bytes
 from capneg_workers.store.jetstream import Store
-from capneg_workers.store.layout import APPROVALS, DOCUMENTS, ROSTERS, document_key
+from capneg_workers.store.layout import APPROVALS, ROSTERS
 from capneg_workers.store.ttl_cache import BucketCache
 
 Replicas = dict[str, Advertisement]
@@ -85,10 +86,8 @@ class Offers:
         key = (policy.digest, *digests)
         if known := self._offers.get(key):
             return known
-        stored = [
-            await self._store.load(DOCUMENTS, document_key(d), StoredDocument) for d in digests
-        ]
-        documents = [bytes(found.document) for found, _ in stored if found]
+        stored = [await read_document_bytes(self._store, each) for each in digests]
+        documents = list(filter(None, stored))
         if not documents or len(documents) < len(digests):
             raise NoOffer("is not advertising")
         offer = await asyncio.to_thread(common_offer, documents, policy.value)

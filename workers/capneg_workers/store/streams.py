@@ -5,9 +5,10 @@ A reader remembers no position between calls, so any worker can go on from where
 
 import asyncio
 import contextlib
+import heapq
 import logging
 import sys
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from datetime import datetime
 from time import monotonic
 from typing import Any, Final, Generic, NamedTuple, TypeVar
@@ -31,6 +32,7 @@ _CONSUMER_SECONDS: Final = 1
 _WITHOUT_CONSUMERS_SECONDS: Final = 10
 _BATCH: Final = 256
 _BATCH_BYTES: Final = 16 << 20
+_CHUNK_BYTES: Final = 1 << 20
 
 _MOST_WARNINGS: Final = 10
 
@@ -131,16 +133,6 @@ class StreamReader:
                     return
                 # A busy reader must still answer the server's pings.
                 await asyncio.sleep(0)
-
-    async def backwards(self, places: range) -> AsyncGenerator[StreamEntry, None]:
-        """Newest first. The first few come at once, as they are often all that is wanted."""
-        newest, places = places[-4 * _FEW :], places[: -4 * _FEW]
-        for entry in filter(None, await asyncio.gather(*map(self.at, reversed(newest)))):
-            yield entry
-        while places:
-            window, places = places[-_FEW - _BATCH :], places[: -_FEW - _BATCH]
-            for entry in reversed([entry async for entry in self.within(window)]):
-                yield entry
 
     async def first(self, count: int, subject: str, after: int) -> list[StreamEntry]:
         found = []
@@ -248,6 +240,42 @@ class StreamReader:
         return None
 
 
+async def in_chunks(
+    entries: AsyncGenerator[StreamEntry, None], count: int
+) -> AsyncGenerator[list[StreamEntry], None]:
+    """Up to `count` at a time, and fewer if they are large."""
+    chunk, size = [], 0
+    async with contextlib.aclosing(entries):
+        async for entry in entries:
+            chunk.append(entry)
+            size += len(entry.data)
+            if len(chunk) == count or size > _CHUNK_BYTES:
+                yield chunk
+                chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+async def merged(
+    sources: Sequence[AsyncGenerator[StreamEntry, None]], *, newest_first: bool = False
+) -> AsyncGenerator[StreamEntry, None]:
+    """The entries of several streams in the order of their times, each stream's in its own."""
+    heads: list[tuple[float, int, StreamEntry]] = []
+
+    async def advance(number: int) -> None:
+        if entry := await anext(sources[number], None):
+            heapq.heappush(heads, (-entry.time if newest_first else entry.time, number, entry))
+
+    async with contextlib.AsyncExitStack() as stack:
+        for number, source in enumerate(sources):
+            stack.push_async_callback(source.aclose)
+            await advance(number)
+        while heads:
+            _, number, entry = heapq.heappop(heads)
+            yield entry
+            await advance(number)
+
+
 async def latest_values(store: Store, bucket: str, kind: type[_Value]) -> dict[str, _Value]:
     entries = StreamReader(store, stream_of(bucket)).read(">")
     latest = {entry.subject.rpartition(".")[2]: entry.data async for entry in entries}
@@ -271,8 +299,10 @@ class EntryDecoder(Generic[T]):
         except InvalidInput as error:
             if error.field == "format":
                 raise
-        place = entry.sequence
-        if place not in self.skipped and len(self.skipped) < _MOST_WARNINGS:
-            _log.warning("message %d of %s is no record, and is skipped", place, self._stream)
-        self.skipped.add(place)
+        self.skip(entry.sequence, "is no record")
         return None
+
+    def skip(self, place: int, why: str) -> None:
+        if place not in self.skipped and len(self.skipped) < _MOST_WARNINGS:
+            _log.warning("message %d of %s %s; it is skipped", place, self._stream, why)
+        self.skipped.add(place)

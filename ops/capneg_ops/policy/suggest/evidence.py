@@ -14,24 +14,16 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from capneg import engine
+from capneg._clock import now_millis
 from capneg._readers import read_document
 from capneg.engine import NEEDS_APPROVAL, ExchangeContext, Party, Rules
 from capneg_schemas.decision import Agreement
 from capneg_schemas.documents import Descriptor, Policy, Request, Requirements
 from capneg_schemas.encoding import encode
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.records import DecisionRecord, StoredDocument
+from capneg_schemas.records import DecisionRecord
 from capneg_schemas.wire import CLOCK_SKEW_SECONDS, Report
-from capneg_workers import (
-    CALLS,
-    DOCUMENTS,
-    RecordDecoder,
-    Store,
-    StreamReader,
-    document_key,
-    read_records,
-    read_reports,
-)
+from capneg_workers import DocumentLost, History, RecordDecoder, Store
 
 _TABLES: Final = """
     CREATE TABLE reporters (provider TEXT PRIMARY KEY, lost INT, lost_until INT);
@@ -213,20 +205,21 @@ def _scenario(scenario_id: int, inputs: bytes, time: int, example: str, grants: 
 
 async def gather(store: Store, evidence: Evidence, decoder: RecordDecoder) -> None:
     """Read the calls and the decisions of the audit into the evidence."""
+    history = History(store, decoder)
     # The calls come first: then the grant of each is on record by the time it is looked for.
-    async for report in read_reports(store):
+    async for report in history.reports():
         evidence.add_report(report)
-    for oldest in await StreamReader(store, CALLS).first(1, ">", 0):
-        if oldest.sequence > 1:
-            evidence.calls_begin = int(oldest.time * 1000)
-    async for _, record in read_records(store, decoder=decoder):
+    if (first := (await history.calls.extent()).start) > 1:
+        oldest = await history.calls.at(first)
+        evidence.calls_begin = int(oldest.time * 1000) if oldest else now_millis()
+    async for _, record in history.reader.read_all(history.entries(await history.extents())):
         digest = record.digests.descriptor
         if record.grant_id and digest and not evidence.has_descriptor(digest):
-            stored, _ = await store.load(DOCUMENTS, document_key(digest), StoredDocument)
-            if stored is None:
+            try:
+                evidence.add_descriptor(digest, await history.reader.document(digest, record.id))
+            except DocumentLost:
                 problem = f"the store has lost the descriptor {digest} of the decision {record.id}"
-                raise Unavailable(problem, code="store_unavailable")
-            evidence.add_descriptor(digest, bytes(stored.document))
+                raise Unavailable(problem, code="store_unavailable") from None
         evidence.add_record(record)
 
 

@@ -1,0 +1,192 @@
+"""The archiver's life: decide what to move and when, serve the archive, and report on the disk."""
+
+import asyncio
+import contextlib
+import logging
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Final
+
+import msgspec
+import nats.errors
+from nats.aio.msg import Msg
+
+from capneg._tasks import end
+from capneg_ops.archive import cleanup, upgrade
+from capneg_ops.archive.mover import Mover
+from capneg_ops.archive.storage import Storage
+from capneg_schemas.credentials import ArchiverCredentials
+from capneg_schemas.encoding import UNREADABLE
+from capneg_schemas.errors import Error, Unavailable
+from capneg_schemas.records import ArchiverStatus
+from capneg_workers import (
+    ARCHIVE_SUBJECT,
+    ARCHIVER,
+    DOCUMENTS,
+    FAILED,
+    INBOX,
+    MISSING,
+    MOST_BYTES,
+    REWRITE_SECONDS,
+    STATUS,
+    AuditCapacity,
+    ByteRange,
+    Log,
+    Store,
+    StreamReader,
+    open_store,
+    stream_of,
+)
+
+_MOST_IN_A_STREAM: Final = 128 << 20
+"""Past this, or past half of its size, the older half of a stream is moved."""
+_AGE_SECONDS: Final = 86400
+"""Once its oldest entry is twice this old, all that are this old are moved."""
+_MOST_DOCUMENT_BYTES: Final = 256 << 20
+"""Past this, decisions are moved sooner, as they keep their documents in JetStream."""
+
+_ROUND_SECONDS: Final = 0.5
+_STATUS_SECONDS: Final = 5
+_CLEANUP_SECONDS: Final = 600
+_READS_AT_ONCE: Final = 16
+
+_log = logging.getLogger("capneg.archiver")
+
+
+class Archiver:
+    """`disks` are folders on the disks to watch, beside the archive's own."""
+
+    def __init__(
+        self,
+        store: Store,
+        storage: Storage,
+        credentials: ArchiverCredentials,
+        disks: Sequence[Path] = (),
+    ) -> None:
+        self._store = store
+        self._storage = storage
+        self._disks = [*disks, *filter(None, [storage.folder])]
+        self.mover = Mover(store, storage, credentials)
+        self._error: str | None = None
+        self._nats_offset: float | None = None
+        self._next_cleanup = 0.0
+        self._reads = asyncio.Semaphore(_READS_AT_ONCE)
+        self._answering: set[asyncio.Task[None]] = set()
+
+    async def run(self) -> None:
+        await self._store.bus.subscribe(ARCHIVE_SUBJECT, "archivers", self._accept)
+        reporting = asyncio.create_task(self._keep_reporting())
+        try:
+            while not self._store.bus.closed.is_set():
+                await self._try_round()
+                await asyncio.sleep(_STATUS_SECONDS if self._error else _ROUND_SECONDS)
+        finally:
+            await end(reporting, *self._answering)
+        problem = f"NATS closed the connection: {self._store.bus.last_error}"
+        raise Unavailable(problem, code="bus_unavailable")
+
+    async def round(self) -> None:
+        """Do all that is due."""
+        store, mover = self._store, self.mover
+        is_cleanup_due = time.monotonic() >= self._next_cleanup
+        if is_cleanup_due or self._error:
+            await upgrade.resume(store)
+            await upgrade.lift_limits(store)
+        if self._nats_offset is None:
+            await self._report()
+        logs = (*await mover.history.logs(), mover.history.calls)
+        # First, as it may be what makes room on the disk.
+        for log in logs:
+            await cleanup.expire_segments(store, mover, self._storage, log, self._now())
+        for log in logs:
+            await mover.free(log, self._now())
+            through = await self._due_through(log)
+            while through and await mover.archive(log, through, self._now()):
+                await mover.free(log, self._now())
+        if is_cleanup_due:
+            await cleanup.free_documents(store, mover)
+            await cleanup.delete_unlisted(store, mover, self._storage, self._now())
+            self._next_cleanup = time.monotonic() + _CLEANUP_SECONDS
+
+    async def _try_round(self) -> None:
+        before = self._error
+        try:
+            await self.round()
+            self._error = None
+        except (Error, OSError) as error:
+            self._error = str(error)
+        if self._error and self._error != before:
+            _log.warning("cannot archive, and will try again: %s", self._error)
+        elif before and not self._error:
+            _log.warning("archiving works again")
+
+    def _now(self) -> float:
+        """The earlier of two clocks, so that neither can end a grant or a segment early."""
+        return time.time() + min(0, self._nats_offset or 0)
+
+    async def _due_through(self, log: Log) -> int:
+        """The last position that is due to be moved, or 0."""
+        room, held = await AuditCapacity.of(self._store, log.name), await log.in_stream()
+        if not held:
+            return 0
+        most = min(_MOST_IN_A_STREAM, room.size // 2 or _MOST_IN_A_STREAM)
+        excess = max(room.used / most, 2 * room.fill())
+        if excess > 1:
+            return held[-1] - int(len(held) / excess / 2)
+        documents = await AuditCapacity.of(self._store, stream_of(DOCUMENTS))
+        age = REWRITE_SECONDS if documents.used > _MOST_DOCUMENT_BYTES else _AGE_SECONDS
+        oldest = await log.stream.first(1, ">", 0)
+        if oldest and oldest[0].time < self._now() - 2 * age:
+            return log.origin + await log.stream.last_before(self._now() - age)
+        return 0
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            with contextlib.suppress(Error):
+                await self._report()
+            await asyncio.sleep(_STATUS_SECONDS)
+
+    async def _report(self) -> None:
+        disks = []
+        for path in self._disks:
+            with contextlib.suppress(OSError):
+                usage = shutil.disk_usage(path)
+                disks.append((usage.free, usage.total, str(path)))
+        free, total, disk = min(disks, default=(0, 0, ""))
+        location = self._storage.location
+        status = ArchiverStatus(int(time.time()), location, disk, free, total, self._error)
+        await self._store.put(STATUS, ARCHIVER, status)
+        stored = await StreamReader(self._store, stream_of(STATUS)).latest(
+            f"$KV.{STATUS}.{ARCHIVER}"
+        )
+        self._nats_offset = stored.time - time.time() if stored else 0
+
+    async def _accept(self, message: Msg) -> None:
+        # NATS lets a sender name any reply subject, and the archiver may purge streams.
+        if message.reply.startswith(f"{INBOX}."):
+            await self._reads.acquire()
+            task = asyncio.create_task(self._answer(message))
+            self._answering.add(task)
+            task.add_done_callback(self._answering.discard)
+            task.add_done_callback(lambda _: self._reads.release())
+
+    async def _answer(self, message: Msg) -> None:
+        data, headers = b"", None
+        try:
+            wanted = msgspec.json.decode(message.data, type=ByteRange)
+            data = await self._storage.get(wanted.name, wanted.offset, min(wanted.size, MOST_BYTES))
+        except FileNotFoundError:
+            headers = {MISSING: ascii(self._storage.location)[1:-1]}
+        except (Unavailable, *UNREADABLE) as error:
+            headers = {FAILED: ascii(str(error))[1:-1]}
+        with contextlib.suppress(OSError, nats.errors.Error):
+            await self._store.bus.publish(message.reply, data, headers=headers)
+
+
+async def run_archiver(credentials: ArchiverCredentials, location: str, disks: list[Path]) -> None:
+    storage = Storage(location)
+    async with open_store(credentials.store, "capneg-archiver") as store:
+        _log.info("ready; the archive is at %s", location)
+        await Archiver(store, storage, credentials, disks).run()

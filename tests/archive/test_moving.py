@@ -1,0 +1,220 @@
+"""The archiver keeps a small stream from filling, loses nothing when killed, and cleans up."""
+
+import asyncio
+import json
+import time
+from unittest import mock
+
+import pytest
+
+from capneg._readers import read_credentials
+from capneg_ops.admin import partitions
+from capneg_ops.archive import cleanup
+from capneg_ops.archive.mover import Mover
+from capneg_ops.archive.storage import Storage
+from capneg_ops.dashboard.negotiations import NegotiationList
+from capneg_ops.jetstream import on_stream, update_stream
+from capneg_schemas.credentials import ArchiverCredentials
+from capneg_workers import DECISIONS, DOCUMENTS, AuditCapacity, History, stream_of
+from tests.archive.support import (
+    archived_through,
+    archiver,
+    bare_stack,
+    check_history,
+    negotiate_many,
+    output,
+    shrink,
+)
+from tests.support.documents import needing, offering
+from tests.support.guards import denial
+from tests.support.waiting import PATIENCE, eventually, take, until
+
+STEPS = {
+    "the segment": ("capneg_ops.archive.storage", "Storage.put", 1),
+    "the index": ("capneg_ops.archive.mover", "Mover._write", 1),
+    "some grants": ("capneg_workers.store.grants", "Ledger._append_first", 20),
+    "all grants": ("capneg_workers.store.grants", "Ledger.carry", 1),
+    "the catalog": ("capneg_ops.archive.mover", "Mover._list", 1),
+    "the purge": ("capneg_ops.archive.mover", "purge_through", 1),
+}
+
+
+@pytest.fixture
+def stack(tmp_path):
+    with bare_stack(tmp_path) as running:
+        yield running
+
+
+def mover_of(stack, store):
+    credentials = read_credentials(stack.folder / "archiver.creds", ArchiverCredentials)
+    storage = Storage(str(stack.folder / "archive"))
+    return Mover(store, storage, credentials), storage
+
+
+def files(stack):
+    return {path.name for path in (stack.folder / "archive").iterdir()}
+
+
+async def test_five_times_the_stream_is_granted_while_the_archiver_dies_at_each_step(
+    stack, planner, coder
+):
+    stack.command("audit", "retention", "--size", "1MiB")
+    count = 0
+
+    async def keep_negotiating():
+        nonlocal count
+        # A record takes more than 600 bytes.
+        while count * 600 < 5 << 20 or not dying.done():
+            await negotiate_many(planner, coder, 250)
+            count += 250
+
+    def die_at_each_step():
+        for step in STEPS.values():
+            with archiver(stack, dies_after=step) as process:
+                assert process.wait(PATIENCE) == -9
+
+    dying = asyncio.ensure_future(asyncio.to_thread(die_at_each_step))
+    load = asyncio.ensure_future(keep_negotiating())
+    await dying
+    with archiver(stack):
+        await load
+        check_history(stack, count)
+        assert len(output(stack, "grants")) == count * 4 // 5
+        # What the dead left behind goes once a later attempt is listed.
+        await eventually(
+            lambda: (
+                len(files(stack)) == 2 * output(stack, "audit", "retention")["archive"]["segments"]
+            )
+        )
+
+
+async def test_partitions_share_the_decisions_and_are_read_as_one(stack, planner, coder):
+    events, guard = planner.events(), await coder.guard()
+    first = await planner.negotiate(coder.name, needing(planner, "bash"))
+    async with stack.store() as store:
+        with mock.patch.object(partitions, "_NOTICE_MILLIS", 1000):
+            since = await partitions.set_partitions(store, 3)
+        await eventually(lambda: time.time() * 1000 > since)
+        await shrink(stack, 96 << 10)
+        with archiver(stack):
+            wide = [
+                await planner.negotiate(coder.name, needing(planner, "bash")) for _ in range(20)
+            ]
+            await negotiate_many(planner, coder, 600)
+            await archived_through(stack, 50)
+            assert all(150 < len(each) < 270 for each in await History(store).extents())
+            check_history(stack, 621)
+            listed = output(stack, "audit", "list")
+            assert [each["id"] for each in listed[:21]] == [each.id for each in (first, *wide)]
+            assert all(output(stack, "audit", "show", each.id)["id"] == each.id for each in wide)
+            (stack.folder / "export").write_text(stack.command("audit", "export").stdout)
+            assert output(stack, "audit", "verify", stack.folder / "export")["records"] == 621
+            heard = await take(events, 621)
+            assert {each.grant_id for each in heard} == {each["id"] for each in listed}
+            resumed = await take(planner.events(after=heard[300].cursor), 320)
+            assert {each.grant_id for each in resumed} == {each.grant_id for each in heard[301:]}
+
+            listing, seen, before = NegotiationList(store), [], None
+            while not seen or before:
+                page = await listing.page([], "", before)
+                seen, before = seen + [row["id"] for row in page["rows"]], page["older"]
+            assert sorted(seen) == sorted(each["id"] for each in listed)
+
+    wide += [await planner.negotiate(coder.name, needing(planner, "bash")) for _ in range(20)]
+    narrow = {"rules": [{"name": "less", "allow": {"tools": ["read_file", "other_*"]}}]}
+    revoked = output(stack, "policy", "set", "-", input=json.dumps(narrow))["revoked"]
+    assert sorted(revoked) == sorted(each.id for each in (first, *wide))
+    await denial(guard, wide[0])
+
+
+async def test_documents_leave_jetstream_unless_a_grant_or_a_roster_needs_them(
+    stack, planner, coder, join
+):
+    idle = await join("idle")
+    await idle.advertise(offering(idle, "read_file", "unusual"))
+    grant = await planner.negotiate(coder.name, needing(planner, "bash"))
+    for number in range(40):
+        with pytest.raises(Exception, match="absent"):
+            await planner.negotiate(coder.name, needing(planner, f"absent_{number}"))
+    async with stack.store() as store:
+        mover, _ = mover_of(stack, store)
+        (log,) = await mover.history.logs()
+        assert await mover.archive(log, 41, time.time())
+        await mover.free(log, time.time())
+        await cleanup.free_documents(store, mover)
+        assert (await AuditCapacity.of(store, stream_of(DOCUMENTS))).records > 80
+        with mock.patch.multiple(cleanup, REWRITE_SECONDS=0, AGE_MARGIN=0):
+            await cleanup.free_documents(store, mover)
+        # Two descriptors, the policy, the grant's three, and the newest.
+        assert (await AuditCapacity.of(store, stream_of(DOCUMENTS))).records == 7
+    assert output(stack, "grants")[0]["agreed"]["tools"] == ["bash"]
+    assert await planner.negotiate(idle.name, needing(planner, "unusual"))
+    assert await planner.delegate(grant, planner.name, needing(planner, "bash"))
+    with archiver(stack):
+        check_history(stack, 43)
+
+
+async def test_segments_and_unlisted_files_go_when_they_have_aged_out(stack, planner, coder):
+    await negotiate_many(planner, coder, 20)
+    async with stack.store() as store:
+        mover, storage = mover_of(stack, store)
+        (log,), now = await mover.history.logs(), time.time()
+        assert await mover.archive(log, 10, now)
+        await mover.free(log, now)
+        lost, foreign = f"{DECISIONS}.{11:015}.0.lost.jsonl.gz", "notes.txt"
+        for name in (lost, foreign):
+            await storage.put(name, b"x")
+
+        async def left_after(days):
+            await cleanup.expire_segments(store, mover, storage, log, now + days * 86400)
+            await cleanup.delete_unlisted(store, mover, storage, now + days * 86400)
+            return len(files(stack))
+
+        assert await left_after(89) == 4
+        config = (await on_stream(store, "INFO", DECISIONS))["config"]
+        await update_stream(store, DECISIONS, max_age=86400 * 10**9)
+        assert await left_after(91) == 4
+        await update_stream(store, DECISIONS, max_age=config["max_age"])
+        assert await left_after(91) == 1
+        assert (await log.extent(), files(stack)) == (range(11, 21), {foreign})
+
+
+async def test_a_stream_that_went_back_before_the_archives_end_loses_no_new_record(
+    stack, planner, coder
+):
+    await negotiate_many(planner, coder, 20)
+    async with stack.store() as store:
+        mover, _ = mover_of(stack, store)
+        (log,) = await mover.history.logs()
+        assert await mover.archive(log, 15, time.time())
+        entries = [entry async for entry in log.stream.read(">")]
+        config = (await on_stream(store, "INFO", DECISIONS))["config"]
+        await on_stream(store, "DELETE", DECISIONS)
+        await on_stream(store, "CREATE", DECISIONS, config)
+        for entry in entries[:5] + entries[:4:-1]:
+            await store.jetstream.publish(entry.subject, entry.data)
+        await mover.free(log, time.time())
+        assert (await log.in_stream(), await mover.listed(log)) == (range(1, 21), [])
+    assert len(files(stack)) == 2
+
+
+async def test_a_folder_that_cannot_be_written_is_named_and_nothing_is_lost(stack, planner, coder):
+    await shrink(stack, 64 << 10)
+    folder = stack.folder / "archive"
+
+    async def problem():
+        return output(stack, "audit", "retention")["archive"]["problem"]
+
+    assert "no archiver has run" in await problem()
+    with archiver(stack):
+        folder.rmdir()
+        folder.write_text("in the way")
+        await negotiate_many(planner, coder, 60)
+
+        async def is_named():
+            return str(folder) in (await problem() or "")
+
+        await until(is_named)
+        folder.unlink()
+        await archived_through(stack, 10)
+        check_history(stack, 60)

@@ -1,0 +1,58 @@
+"""Documents in JetStream, each stored once under its digest."""
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, Final
+
+from cachetools import TTLCache
+from msgspec import Raw
+
+from capneg_schemas.encoding import Canonical
+from capneg_schemas.records import DocumentKind, StoredDocument
+from capneg_workers.store.capacity import CapacityCheck
+from capneg_workers.store.jetstream import Store
+from capneg_workers.store.layout import DOCUMENTS, document_key, stream_of
+
+REWRITE_SECONDS: Final = 600
+"""No record names a document that was last written longer ago. The archiver relies on that."""
+
+_MOST_REMEMBERED: Final = 50_000
+
+Charge = Callable[[str, int], Awaitable[None]]
+"""Counts bytes against an agent's quota, before they are stored. Raises Unavailable."""
+
+
+async def read_document_bytes(store: Store, digest: str) -> bytes | None:
+    stored, _ = await store.load(DOCUMENTS, document_key(digest), StoredDocument)
+    return bytes(stored.document) if stored else None
+
+
+class DocumentWriter:
+    def __init__(self, store: Store, charge: Charge) -> None:
+        self._store = store
+        self._charge = charge
+        self._capacity = CapacityCheck(store)
+        # By the wall clock, like the archiver: the other one stops while the machine sleeps.
+        self._written: TTLCache[str, bool] = TTLCache(_MOST_REMEMBERED, REWRITE_SECONDS, time.time)
+
+    def is_fresh(self, digest: str) -> bool:
+        return digest in self._written
+
+    def forget_all(self) -> None:
+        self._written.clear()
+
+    async def write(self, kind: DocumentKind, document: Canonical[Any], payer: str | None) -> None:
+        if payer:
+            await self._charge(payer, len(document.json))
+        await self._put(document.digest, StoredDocument(kind, Raw(document.json)))
+
+    async def rewrite(self, digest: str) -> None:
+        """For a document that another worker has stored."""
+        stored, _ = await self._store.load(DOCUMENTS, document_key(digest), StoredDocument)
+        if stored:
+            await self._put(digest, stored)
+
+    async def _put(self, digest: str, stored: StoredDocument) -> None:
+        await self._capacity.check(stream_of(DOCUMENTS))
+        await self._store.put(DOCUMENTS, document_key(digest), stored)
+        self._written[digest] = True

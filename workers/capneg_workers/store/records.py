@@ -1,0 +1,168 @@
+"""Turn a stream's entries into decision records, of either stored format.
+
+A record's subject names its kind, its requester, its provider, and the shortest of a few spans
+that its grant's lifetime fits in. So all live grants are found by reading each span only that far
+back in time.
+"""
+
+import asyncio
+import contextlib
+from bisect import bisect_left
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from functools import partial
+from operator import itemgetter
+from typing import Any, Final, TypeVar
+
+import msgspec
+from cachetools import LRUCache
+
+from capneg_schemas.compact import CompactRecord, join
+from capneg_schemas.encoding import UNREADABLE, decode_stored, digest, format_of
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.records import DecisionRecord
+from capneg_schemas.signing import body_of
+from capneg_workers.store.layout import DECISION_SUBJECT, SPANS, in_partition
+from capneg_workers.store.streams import EntryDecoder, StreamEntry, in_chunks
+
+ANY: Final = "*"
+
+_CACHE_BYTES: Final = 4 << 20
+_AT_ONCE: Final = 32
+
+T = TypeVar("T")
+
+SignedRecord = CompactRecord | DecisionRecord
+"""What an entry itself holds. In format 1, that is the whole record."""
+DocumentSource = Callable[[str, str], Awaitable[bytes | None]]
+"""From a document's digest, and the id of a record that names it."""
+
+
+def span_of(lifetime: int) -> int:
+    return SPANS[bisect_left(SPANS, lifetime, hi=len(SPANS) - 1)]
+
+
+def decisions_of(
+    requester: str, provider: str, kind: str = ANY, span: int | str = ANY, *, partition: int = 0
+) -> str:
+    return f"{in_partition(DECISION_SUBJECT, partition)}.{kind}.{span}.{requester}.{provider}"
+
+
+def subject_of(record: DecisionRecord, partition: int = 0) -> str:
+    """A refusal is filed under the agent that asked, even if it asked for a delegate."""
+    if record.grant_id is None:
+        return decisions_of(sender_of(record), record.provider, "refused", 0, partition=partition)
+    kind = "exchanged" if record.skill else "delegated" if record.ancestors else "granted"
+    span = span_of(record.lifetime)
+    return decisions_of(record.requester, record.provider, kind, span, partition=partition)
+
+
+def sender_of(record: DecisionRecord) -> str:
+    return (
+        record.ancestors[-1].holder if record.ancestors and not record.skill else record.requester
+    )
+
+
+def signed_part(entry: StreamEntry) -> SignedRecord:
+    body, source = body_of(entry.data), f"audit record {entry.sequence}"
+    if format_of(body, source) == 1:
+        return decode_stored(body, DecisionRecord, source)
+    return decode_stored(body, CompactRecord, source, formats=(2,))
+
+
+class RecordDecoder(EntryDecoder[SignedRecord]):
+    def __init__(self) -> None:
+        super().__init__(signed_part, "the audit")
+
+
+class DocumentLost(InvalidInput):
+    """A record names a document that is gone or altered."""
+
+    def __init__(self, name: str, how: str, *, is_altered: bool = False) -> None:
+        super().__init__(f"its document {name} {how}", code="damaged")
+        self.how = how
+        self.is_altered = is_altered
+
+
+class RecordReader:
+    """Puts records together from their signed parts and their documents."""
+
+    def __init__(self, source: DocumentSource, decoder: RecordDecoder | None = None) -> None:
+        self.decoder = decoder or RecordDecoder()
+        self._source = source
+        self._parsed: LRUCache[tuple[str, type], tuple[Any, int]] = LRUCache(
+            _CACHE_BYTES, itemgetter(1)
+        )
+        self._loading: dict[str, asyncio.Future[bytes | None]] = {}
+
+    async def document(self, name: str, record_id: str) -> bytes:
+        """Raises DocumentLost."""
+        if (loading := self._loading.get(name)) is None:
+            loading = self._loading[name] = asyncio.ensure_future(self._source(name, record_id))
+            loading.add_done_callback(partial(self._note_loaded, name))
+        try:
+            data = await asyncio.shield(loading)
+        except InvalidInput as error:
+            raise DocumentLost(name, error.problem) from None
+        if data is None:
+            raise DocumentLost(name, "is no longer stored")
+        if digest(data) != name:
+            raise DocumentLost(name, "has been altered", is_altered=True)
+        return data
+
+    async def whole(self, signed: SignedRecord, named: set[str] | None = None) -> DecisionRecord:
+        """Raises DocumentLost. The digests of the documents that it takes are added to `named`."""
+        if isinstance(signed, DecisionRecord):
+            return signed
+
+        async def fetch(name: str, kind: type[T]) -> T:
+            if named is not None:
+                named.add(name)
+            return await self._parse(name, kind, signed.id)
+
+        return await join(signed, fetch)
+
+    async def documents_of(self, signed: SignedRecord) -> set[str]:
+        """The digests of all that it takes to read and replay the record, as far as is known."""
+        named: set[str] = set()
+        with contextlib.suppress(DocumentLost):
+            record = await self.whole(signed, named)
+            known = record.circumstances
+            offers = (*known.offered, known.answer) if known else ()
+            named.update(filter(None, (record.digests.policy, record.digests.descriptor, *offers)))
+        return named
+
+    async def read(self, entry: StreamEntry) -> DecisionRecord | None:
+        """None for an entry that is no record or has lost a document. The decoder counts those."""
+        try:
+            return await self.whole(signed) if (signed := self.decoder.read(entry)) else None
+        except DocumentLost as error:
+            self.decoder.skip(entry.sequence, f"cannot be read: {error}")
+            return None
+
+    async def read_all(
+        self, entries: AsyncGenerator[StreamEntry, None]
+    ) -> AsyncGenerator[tuple[int, DecisionRecord], None]:
+        """Like `read` for each, with its sequence."""
+        async with contextlib.aclosing(in_chunks(entries, _AT_ONCE)) as chunks:
+            async for chunk in chunks:
+                records = await asyncio.gather(*map(self.read, chunk))
+                for entry, record in zip(chunk, records, strict=True):
+                    if record:
+                        yield entry.sequence, record
+
+    async def _parse(self, name: str, kind: type[T], record_id: str) -> T:
+        if (known := self._parsed.get((name, kind))) is None:
+            data = await self.document(name, record_id)
+            try:
+                known = msgspec.json.decode(data, type=kind), 512 + len(data)
+            except UNREADABLE as error:
+                raise DocumentLost(name, f"is damaged: {error}") from None
+            with contextlib.suppress(ValueError):  # It is larger than the whole cache.
+                self._parsed[name, kind] = known
+        value: T = known[0]
+        return value
+
+    def _note_loaded(self, name: str, loading: asyncio.Future[bytes | None]) -> None:
+        del self._loading[name]
+        if not loading.cancelled():
+            loading.exception()  # Nobody may be left to await it.
