@@ -91,7 +91,7 @@ async def test_a_heartbeat_out_of_its_place_keeps_no_provider_alive(stack, wire,
         beat = sender.message("heartbeat", generation=1, digest="x", sent=sent)
         frame = sender.frame(beat, key=wire.key if planted == "an unsigned one" else None)
     assert (await wire.send(wire.negotiation(name, needing(wire, "a"))))["token"]
-    stack.redis().hset(f"capneg:v1:presence:{name}", "frame:", frame)
+    stack.redis().hset(f"capneg:v1:presence:{name}", "frame", frame)
     reply = await wire.send(wire.negotiation(name, needing(wire, "a")))
     assert reply["code"] == "provider_absent"
 

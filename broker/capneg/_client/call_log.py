@@ -1,11 +1,17 @@
-"""Send a guard's checks to the audit in batches, off the caller's path, and count what is lost."""
+"""Send a guard's checks to the audit in batches, off the caller's path, and count what is lost.
+
+Anyone who can reach a gateway causes anonymous denials. They may fill only half of the queue, and
+once the broker has no room for them they are only counted, so they never hold up a holder's calls.
+"""
 
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import secrets
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable
 from typing import Any, Final, NamedTuple
@@ -24,6 +30,9 @@ _MAX_WAITING: Final = 50_000
 _INTERVAL_SECONDS: Final = 0.5
 _BATCH_CHARACTERS: Final = 100_000
 _CLOSING_SECONDS: Final = 2
+_COUNTING_SECONDS: Final = 10
+_LONGEST_PAUSE_SECONDS: Final = 5
+"""The broker may ask for far longer, but a first grant or a new policy makes room at once."""
 
 _log = logging.getLogger("capneg")
 
@@ -38,6 +47,10 @@ class CheckedCall(NamedTuple):
     denial: str | None
     observed: bool
 
+    @property
+    def is_anonymous(self) -> bool:
+        return self.grant_id is None or (self.caller is None and self.denial is not None)
+
 
 class CallLog:
     """Any thread may `add` to it. While it has unsent records, it is in `shutdown.backlogs`."""
@@ -51,6 +64,8 @@ class CallLog:
         self.lost = 0
         self._lost_reported = 0
         self._batch: dict[str, Any] | None = None
+        self._counting_until = -math.inf
+        """Until then, anonymous denials are only counted."""
         shutdown.cover_multiprocessing_child(self.pid)
 
     @property
@@ -59,7 +74,7 @@ class CallLog:
         return len(self._waiting) + (len(batch["calls"]) if batch else 0)
 
     def add(self, checked: CheckedCall) -> None:
-        if len(self._waiting) < _MAX_WAITING:
+        if len(self._waiting) < (_MAX_WAITING // 2 if checked.is_anonymous else _MAX_WAITING):
             self._waiting.append(checked)
         else:
             with self._lock:
@@ -69,8 +84,11 @@ class CallLog:
     async def keep_sending(self, channel: Channel) -> None:
         while True:
             await asyncio.sleep(_INTERVAL_SECONDS)
-            with contextlib.suppress(Error):
-                await self._send_all(channel)
+            try:
+                await self._send_all(channel, may_put_off_count=True)
+            except Error as error:
+                if isinstance(error, Unavailable) and error.code == "rate_limited":
+                    await asyncio.sleep(min(error.retry_after, _LONGEST_PAUSE_SECONDS))
 
     async def flush(self, channel: Channel) -> None:
         """Send what waits. What cannot be sent within a short time is left for the exit."""
@@ -90,12 +108,12 @@ class CallLog:
         if count := self.waiting + self.lost - self._lost_reported:
             _log.warning("%s could not send %d of its call records", self._unopened.name, count)
 
-    async def _send_all(self, channel: Channel) -> None:
+    async def _send_all(self, channel: Channel, *, may_put_off_count: bool = False) -> None:
         """A batch that was not acknowledged is sent again under the same key, so it counts once,
         even if the exit and an event loop in another thread both send it."""
-        while batch := self._current_batch():
+        while batch := self._current_batch(may_put_off_count=may_put_off_count):
             try:
-                await channel.ask(Report, Done, 2, **batch)
+                done = await channel.ask(Report, Done, 2, **batch)
             except Unavailable:
                 raise
             except Error as error:
@@ -104,9 +122,9 @@ class CallLog:
                 if error.code != "malformed" or not batch["calls"]:
                     raise
             else:
-                self._settle(batch, is_stored=True)
+                self._settle(batch, is_stored=True, over_quota=done.lost)
 
-    def _current_batch(self) -> dict[str, Any] | None:
+    def _current_batch(self, *, may_put_off_count: bool) -> dict[str, Any] | None:
         with self._lock:
             if not self._has_unsent():
                 shutdown.backlogs.discard(self)
@@ -114,27 +132,40 @@ class CallLog:
                 if not self._has_unsent():
                     return None
                 shutdown.backlogs.add(self)
-            self._batch = self._batch or self._next_batch()
+            if self._batch is None:
+                is_counting = time.monotonic() < self._counting_until
+                batch = self._next_batch(is_counting=is_counting)
+                # Each count is a record too, so a flood's are sent now and then.
+                if batch["calls"] or not (is_counting and may_put_off_count):
+                    self._batch = batch
             return self._batch
 
     def _has_unsent(self) -> bool:
         return bool(self._batch or self._waiting or self.lost > self._lost_reported)
 
-    def _settle(self, batch: dict[str, Any], *, is_stored: bool) -> None:
+    def _settle(self, batch: dict[str, Any], *, is_stored: bool, over_quota: int = 0) -> None:
+        """`over_quota` is how many of its calls the broker has itself recorded as lost."""
         with self._lock:
             if self._batch is batch:
                 self._batch = None
                 if is_stored:
-                    self._lost_reported += batch["lost"]
+                    self.lost += over_quota
+                    self._lost_reported += batch["lost"] + over_quota
+                    if over_quota:
+                        self._counting_until = time.monotonic() + _COUNTING_SECONDS
                 else:
                     self.lost += len(batch["calls"])
 
-    def _next_batch(self) -> dict[str, Any]:
+    def _next_batch(self, *, is_counting: bool) -> dict[str, Any]:
         calls: list[CallRecord] = []
         characters = 0
         while self._waiting and len(calls) < MAX_CALLS and characters < _BATCH_CHARACTERS:
-            calls.append(_record_of(self._waiting.popleft()))
-            characters += sum(map(len, calls[-1].items))
+            checked = self._waiting.popleft()
+            if is_counting and checked.is_anonymous:
+                self.lost += 1
+            else:
+                calls.append(_record_of(checked))
+                characters += sum(map(len, calls[-1].items))
         lost = self.lost - self._lost_reported
         return {"key": secrets.token_urlsafe(16), "calls": tuple(calls), "lost": lost}
 

@@ -34,6 +34,7 @@ from capneg_schemas.documents.conversion import (
 from capneg_schemas.documents.fields import (
     ALSO,
     LAST_MOMENT,
+    LEAST_SIZE,
     MAX_DURATION,
     NOT_EMPTY,
     AgentName,
@@ -73,6 +74,7 @@ __all__ = [
     "AGENT_NAME",
     "ALSO",
     "LAST_MOMENT",
+    "LEAST_SIZE",
     "MAX_DOCUMENT_SIZE",
     "MAX_DURATION",
     "MAX_FALLBACKS",

@@ -27,11 +27,14 @@ _DATE: Final = r"[0-9]{4}-[0-9]{2}-[0-9]{2}"
 _TIME: Final = r"[Tt ][0-9:.]{5,18} ?([Zz]|[+-][0-9:]{2,5})"
 
 MAX_DURATION: Final = 365 * 86400
+LEAST_SIZE: Final = 1 << 20
+_LARGEST_SIZE: Final = 1 << 50
 ALSO: Final = "x-also"
 """Names a second JSON type that a value may be written as, for the schema generator."""
 
 _UNITS: Final = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _PROFILE: Final = r"[a-z0-9][a-z0-9_.-]*@[0-9]+(\.[0-9]+)*"
+_SIZE: Final = r"([0-9]{1,16}(?:\.[0-9]{1,6})?) ?(?:([MGT])(i?)B)?"
 _DURATION: Final = r"([0-9]{1,12}(?:\.[0-9]{1,6})?) ?([smhd]?)"
 
 
@@ -70,6 +73,17 @@ def _seconds(value: object) -> int:
     return int(seconds)
 
 
+def _bytes(value: object) -> int:
+    is_scalar = not (value is None or isinstance(value, bool | list | dict))
+    if not (is_scalar and (found := re.fullmatch(_SIZE, to_text(value)))):
+        raise ValueError("expected a size such as 500MiB, 20GB or 1TiB")
+    power = "MGT".index(found[2]) + 2 if found[2] else 0
+    size: int = round(float(found[1]) * (1024 if found[3] else 1000) ** power)
+    if not LEAST_SIZE <= size <= _LARGEST_SIZE:
+        raise ValueError(f"{found[0]!r} is not between 1MiB and 1024TiB")
+    return size
+
+
 def _not_empty(values: Collection[object] | None) -> None:
     if not values:
         raise ValueError("lists nothing; name at least one value, or leave the key out")
@@ -105,6 +119,16 @@ Duration = Annotated[
         extra_json_schema={ALSO: "string", "pattern": f"^{_DURATION}$"},
     ),
     Prepare(_seconds),
+]
+Size = Annotated[
+    int,
+    Meta(
+        ge=LEAST_SIZE,
+        le=_LARGEST_SIZE,
+        description="Bytes, or text such as 500MiB, 20GB or 1TiB.",
+        extra_json_schema={ALSO: "string", "pattern": f"^{_SIZE}$"},
+    ),
+    Prepare(_bytes),
 ]
 Moment = Annotated[
     int,

@@ -27,6 +27,7 @@ from capneg_schemas.documents.fields import (
     OptionKey,
     Options,
     ProfileName,
+    Size,
     ToolPattern,
     Version,
 )
@@ -113,6 +114,17 @@ class Rule(Part, frozen=True):
     approve_changes: tuple[ToolPattern, ...] = ()
     skill_tools: dict[Exact, SkillTools] = {}
     provider_rate_limit: RateLimit | None = None
+    storage_quota: Size | None = None
+
+    def __post_init__(self) -> None:
+        match = self.match
+        names_requesters = "*" not in match.requester or match.requester_labels
+        names_providers = "*" not in match.provider or match.provider_labels
+        if self.storage_quota and names_requesters and names_providers:
+            raise ValueError(
+                "a storage_quota is an agent's, not a pair's: put it in a rule that matches only "
+                "requesters or only providers"
+            )
 
 
 def _check_distinct(rules: tuple[Rule, ...]) -> None:

@@ -8,8 +8,6 @@ the provider's turn. So no worker waits for a party, and any worker can take the
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
-from msgspec import Raw
-
 from capneg import engine
 from capneg._clock import now_millis
 from capneg_schemas.decision import Decision
@@ -83,7 +81,8 @@ class HandshakeCoordinator:
         if isinstance(message, Answer):
             answer = await self.documents.read(message.descriptor, Descriptor, message.agent)
             engine.expand(answer.value, (await self.registry.policy()).value, "descriptor")
-            await self.handshakes.take(message.id, "advertise", held, answer=Raw(answer.json))
+            await self.handshakes.keep_answer(answer)
+            await self.handshakes.take(message.id, "advertise", held, answer_digest=answer.digest)
         elif not isinstance(message, Approve):
             refusal = "provider", message.reason
             await self.handshakes.take(message.id, "reject", held, refusal=refusal)
@@ -169,12 +168,14 @@ class _RequesterStep:
 
     async def _answer(self) -> tuple[Canonical[Descriptor], Descriptor] | tuple[None, None]:
         """The provider's answer as it was given, and with its profile expanded."""
-        if not self._state.has_answer:
+        state, documents = self._state, self._coordinator.documents
+        if state.answer_digest is None:
             if self._answers:
                 raise changed("how the provider advertises")
             return None, None
-        state, documents = self._state, self._coordinator.documents
-        answer = await documents.read(state.answer, Descriptor, state.provider)
+        if (stored := await self._coordinator.handshakes.answer(state.answer_digest)) is None:
+            raise changed("the provider's answer")
+        answer = await documents.read(stored, Descriptor, state.provider)
         try:
             return answer, engine.expand(answer.value, self._context.policy.value, "descriptor")
         except InvalidInput:

@@ -1,17 +1,21 @@
 """Replicas join their provider's roster, stay on it by heartbeats, and leave it or fall silent."""
 
+import asyncio
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Final
 
 from capneg._clock import now_millis
 from capneg.engine import expand
 from capneg_schemas.documents import Descriptor
-from capneg_schemas.errors import InvalidInput
+from capneg_schemas.encoding import Canonical
+from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.records import Advertisement
 from capneg_schemas.wire import Advertise, Heartbeat, Standing, Withdraw, presence_seconds
 from capneg_workers.services.documents import DocumentReader
+from capneg_workers.store.accounts import Account
 from capneg_workers.store.audit import AuditWriter
 from capneg_workers.store.handshakes import ProviderBreaker
 from capneg_workers.store.offers import (
@@ -31,7 +35,7 @@ from capneg_workers.store.presence import (
 )
 from capneg_workers.store.registry import Registry
 
-_FIELDS: Final = ("heard", "frame", "indexed")
+_FIELDS: Final = ("heard", "indexed")
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,9 @@ class ProviderHandler:
     monitor: HeartbeatMonitor
     discovery_index: DiscoveryIndex
     provider_breaker: ProviderBreaker
+    _turns: defaultdict[str, asyncio.Lock] = field(
+        default_factory=lambda: defaultdict(asyncio.Lock)
+    )
 
     async def advertise(self, message: Advertise, frame: bytes) -> Standing:
         descriptor = await self.documents.read(message.descriptor, Descriptor, message.agent)
@@ -52,14 +59,14 @@ class ProviderHandler:
         # Here, so that a profile that does not fit is the provider's error, not its requesters'.
         offer = expand(descriptor.value, policy.value, "descriptor")
         heartbeats = await self.presence.heartbeats(message.agent)
-        await self.audit.keep("descriptor", descriptor, message.agent)
+        before = await self.offers.read_listing(message.agent) if heartbeats.fields else None
+        await self._keep(descriptor, before)
         await self.approvals.of(offer)  # A provider's first definitions are approved by this.
         lifetime = presence_seconds(descriptor.value)
         mine = Advertisement(
             message.generation, descriptor.digest, lifetime, message.answers, message.approves
         )
         is_late = not await self.presence.take_in_order(message)
-        before = await self.offers.read_listing(message.agent) if heartbeats.fields else None
         overdue = _overdue(before.roster.replicas if before else {}, heartbeats)
         silent = await self.monitor.silent(message.agent, overdue)
 
@@ -108,8 +115,21 @@ class ProviderHandler:
             leaving = {message.replica: listing.roster.replicas[message.replica]}
             listing = await self._drop(message.agent, leaving)
             await self.presence.note(message.agent, listing.revision, _forgotten(leaving))
-        await self.presence.take_in_order(message)
+        try:
+            await self.presence.take_in_order(message)
+        except Unavailable as error:
+            # The withdrawal stands, and an advertisement that it overtook meets the same quota.
+            if error.code != "rate_limited":
+                raise
         return _standing(listing, message.replica)
+
+    async def _keep(self, descriptor: Canonical[Descriptor], held: VersionedRoster | None) -> None:
+        """A provider pays for a descriptor that is new, and not again for each replica."""
+        name = descriptor.value.agent
+        is_paid = held is not None and descriptor.digest in held.roster.offered
+        async with self._turns[name]:
+            payer = None if is_paid else Account(name, "offers")
+            await self.audit.keep("descriptor", descriptor, payer)
 
     async def _drop(self, name: str, gone: Replicas) -> VersionedRoster:
         return await self.offers.edit(name, lambda replicas: _without(replicas, gone))
@@ -123,13 +143,11 @@ class ProviderHandler:
     ) -> None:
         now, replica, replicas = now_millis(), message.replica, listing.roster.replicas
         named = {
-            field.decode("latin-1").partition(":")[2]
-            for field in heartbeats.fields
-            if b":" in field
+            name.decode("latin-1").partition(":")[2] for name in heartbeats.fields if b":" in name
         }
         fields = _forgotten(named - replicas.keys())
         fields |= {f"heard:{other}": now for other in replicas if not heartbeats.heard(other)}
-        fields |= {f"heard:{replica}": now, f"frame:{replica}": frame}
+        fields |= {f"heard:{replica}": now, "frame": frame}
         if mine := replicas.get(replica):
             policy = await self.registry.policy()
             mark = index_mark(mine.digest, policy.digest, now)
@@ -158,7 +176,7 @@ def _without(replicas: Replicas, gone: Replicas) -> Replicas:
 
 
 def _forgotten(replicas: Iterable[str]) -> dict[str, bytes | int]:
-    return {f"{field}:{replica}": b"" for replica in replicas for field in _FIELDS}
+    return {f"{kind}:{replica}": b"" for replica in replicas for kind in _FIELDS}
 
 
 def _standing(listing: VersionedRoster | None, replica: str) -> Standing:

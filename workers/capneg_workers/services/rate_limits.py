@@ -28,7 +28,7 @@ _LONGEST: Final = 10**15
 """Microseconds. Added to the time, it is still exact in Lua's numbers."""
 
 _BYTES_PER_REQUEST: Final = 16 << 10
-"""The audit keeps each request whole, so a large one counts for several."""
+"""A large request takes long to read, so it counts for several."""
 
 _REFUSALS_OF_A_FLOOD: Final = 32
 _FLOOD_SECONDS: Final = 0.5
@@ -151,6 +151,13 @@ class LocalRateLimiter:
         if flood is None or flood.refusals < _REFUSALS_OF_A_FLOOD or flood.bucket.take():
             return 0
         return max(flood.has_room_at - time.monotonic(), 2 / flood.rate)
+
+
+async def spend_seconds(redis: RedisStore, key: str, cost: float, whole: float) -> float:
+    """Spend `cost` of an allowance that refills in `whole`. Returns the wait if it falls short."""
+    micros = (min(math.ceil(seconds * _MICROS), _LONGEST) for seconds in (cost, whole))
+    short = await redis.call("EVAL", _SPEND, 1, key, *micros)
+    return float(short[1] / _MICROS) if short else 0
 
 
 def _keys_and_costs(quotas: list[_Quota]) -> list[str | int]:

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 import msgspec
+from cachetools import TTLCache
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from capneg._clock import now_millis
-from capneg_schemas.encoding import encode
+from capneg_schemas.documents import Descriptor
+from capneg_schemas.encoding import Canonical, encode
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import Side
 from capneg_schemas.wire import (
@@ -22,11 +24,15 @@ from capneg_schemas.wire import (
     Phase,
     Step,
 )
+from capneg_workers.store.accounts import Account, Charge
 from capneg_workers.store.keys import Keyring
 from capneg_workers.store.redis import KEY_PREFIX, RedisStore
 
 # As long as a worker would accept any message of the same negotiation.
 _KEPT_SECONDS: Final = MAX_TIMEOUT_SECONDS + 3 * CLOCK_SKEW_SECONDS
+
+_HANDSHAKE_BYTES: Final = 512
+_MOST_ANSWERS: Final = 50_000
 
 _COMPARE_AND_SET: Final = """
 if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
@@ -74,21 +80,35 @@ class Handshake(Struct, frozen=True, omit_defaults=True):
     provider: str
     deadline: int
     phase: Phase = "queried"
-    answer: Raw = Raw(b"null")
+    answer_digest: str | None = None
     proposal: str | None = None
     refusal: tuple[Side, str] | None = None
-
-    @property
-    def has_answer(self) -> bool:
-        return bytes(self.answer) != b"null"
 
 
 class HandshakeStore:
     """Each step is one compare-and-set, so any worker can take it."""
 
-    def __init__(self, redis: RedisStore, keyring: Keyring) -> None:
+    def __init__(self, redis: RedisStore, keyring: Keyring, charge: Charge) -> None:
         self._redis = redis
         self._keyring = keyring
+        self._charge = charge
+        self._paid_answers: TTLCache[str, bool] = TTLCache(_MOST_ANSWERS, _KEPT_SECONDS)
+
+    async def keep_answer(self, answer: Canonical[Descriptor]) -> None:
+        """Store it under its digest, so that a provider pays once for an answer that it repeats."""
+        if answer.digest not in self._paid_answers:
+            size = _HANDSHAKE_BYTES + len(answer.json)
+            await self._charge(Account(answer.value.agent, "handshakes"), size)
+            self._paid_answers[answer.digest] = True
+        key = _answer_key(answer.digest)
+        await self._redis.call(
+            "SET", key, self._keyring.seal(key, answer.json), "EX", _KEPT_SECONDS
+        )
+
+    async def answer(self, digest: str) -> Raw | None:
+        key = _answer_key(digest)
+        data = self._keyring.unseal(key, await self._redis.call("GET", key))
+        return Raw(data) if data else None
 
     async def get(self, handshake_id: str) -> Handshake | None:
         return (await self._read(_key(handshake_id)))[0]
@@ -107,6 +127,8 @@ class HandshakeStore:
             phase = TRANSITIONS.get((held.phase if held else None, step))
             if phase is None or now_millis() > current.deadline:
                 return current
+            if held is None:
+                await self._charge(Account(start.asker, "handshakes"), _HANDSHAKE_BYTES)
             moved = replace(current, phase=phase, **fields)
             arguments = sealed, self._keyring.seal(key, encode(moved)), _KEPT_SECONDS
             if await self._redis.call("EVAL", _COMPARE_AND_SET, 1, key, *arguments):
@@ -120,6 +142,10 @@ class HandshakeStore:
 
 def _key(handshake_id: str) -> str:
     return f"{KEY_PREFIX}:handshake:{handshake_id}"
+
+
+def _answer_key(digest: str) -> str:
+    return f"{KEY_PREFIX}:answer:{digest}"
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from capneg._nats import Bus
 from capneg_schemas import wire
 from capneg_schemas.documents import Descriptor, Requirements
 from capneg_schemas.encoding import UNREADABLE
+from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import Roster
 from capneg_schemas.signing import body_of
 from capneg_schemas.wire import (
@@ -36,6 +37,7 @@ from capneg_schemas.wire import (
     Replica,
     Withdraw,
 )
+from capneg_workers.store.accounts import Account, Charge
 from capneg_workers.store.offers import MAX_REPLICAS, Replicas
 from capneg_workers.store.redis import KEY_PREFIX, Command, RedisStore, as_number
 from capneg_workers.store.registry import Member
@@ -82,12 +84,16 @@ _NAMES_COMPARED: Final = 16
 _EVERYONE: Final = f"{KEY_PREFIX}:offering"
 _MOST_NAMES: Final = 1000
 _UNINDEXED: Final = f"{_EVERYONE}:unindexed"
-"""Providers with more names, whose keys would hold up the worker. They are always candidates."""
+"""Providers with more names, whose keys would hold up the worker, and those past their quota.
+They are always candidates."""
+_KEY_BYTES: Final = 160
+"""About what Redis needs for a small sorted set, beside its name."""
 
 
 class Heartbeats(msgspec.Struct, frozen=True):
-    """A provider's hash in Redis. For each replica R it has `heard:R` (when it was last heard),
-    `frame:R` (its last signed message) and `indexed:R` (its `index_mark`)."""
+    """A provider's hash in Redis. For each replica R it has `heard:R` (when it was last heard)
+    and `indexed:R` (its `index_mark`). `frame` is the last signed message of any replica: there is
+    only one, as it can be megabytes long."""
 
     fields: dict[bytes, bytes]
 
@@ -105,8 +111,9 @@ class Heartbeats(msgspec.Struct, frozen=True):
 
 
 class Presence:
-    def __init__(self, redis: RedisStore, issuer: str) -> None:
+    def __init__(self, redis: RedisStore, issuer: str, charge: Charge) -> None:
         self._redis = redis
+        self._charge = charge
         self._issuer = issuer
         self._verified: LRUCache[tuple[str, bytes], tuple[_SignOfLife, int]] = LRUCache(
             _VERIFIED_BYTES, itemgetter(1)
@@ -122,6 +129,7 @@ class Presence:
     async def take_in_order(self, message: Advertise | Withdraw) -> bool:
         """Record the message. False if its replica has since sent that generation or a higher."""
         key = f"{KEY_PREFIX}:order:{message.agent}:{message.replica}"
+        await self._charge(Account(message.agent, "replicas"), _KEY_BYTES + len(key))
         arguments = message.generation, message.sent, _ORDER_SECONDS
         later = await self._redis.call("EVAL", _ORDER, 1, key, *arguments)
         return all(as_number(generation) < message.generation for generation in later)
@@ -132,7 +140,7 @@ class Presence:
         for replica, advertisement in roster.replicas.items():
             silent_since = now - advertisement.lifetime * 1000
             if heartbeats.heard(replica) >= silent_since:
-                message = self._signed_by(provider, heartbeats.get(f"frame:{replica}"))
+                message = self._signed_by(provider, heartbeats.get("frame"))
                 if message and message.sent >= silent_since - CLOCK_SKEW_SECONDS * 1000:
                     return True
         return False
@@ -235,15 +243,24 @@ class DiscoveryIndex:
     It only suggests candidates: each is decided in full before a requester hears of it.
     """
 
-    def __init__(self, redis: RedisStore) -> None:
+    def __init__(self, redis: RedisStore, charge: Charge) -> None:
         self._redis = redis
+        self._charge = charge
 
     async def add(self, offer: Descriptor) -> None:
         expiry, keys = time.time() + _INDEXED_SECONDS, list(_index_keys(offer))
         commands: list[Command] = []
-        for key in (_EVERYONE, *(keys if len(keys) <= _MOST_NAMES else [_UNINDEXED])):
+        for key in (_EVERYONE, *(keys if await self._fit(offer.agent, keys) else [_UNINDEXED])):
             commands += ("ZADD", key, expiry, offer.agent), ("EXPIRE", key, _INDEXED_SECONDS)
         await self._redis.call_all(commands)
+
+    async def _fit(self, provider: str, keys: list[str]) -> bool:
+        if len(keys) <= _MOST_NAMES:
+            with contextlib.suppress(Unavailable):
+                size = sum(_KEY_BYTES + len(key) for key in keys)
+                await self._charge(Account(provider, "cache"), size)
+                return True
+        return False
 
     async def candidates(self, require: Requirements) -> set[str]:
         """Starts from the rarest name. With no name required, it is every provider."""

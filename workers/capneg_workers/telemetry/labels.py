@@ -25,6 +25,11 @@ FAILURES: Final = frozenset(
 RETRY_CAUSES: Final = FAILURES | {"bad_reply", "bus_unavailable", "no_workers"}
 LANES: Final = ("negotiation", "guard", "provider", "background")
 """The lanes that shed load. The lane of revocations is not among them."""
+PURPOSES: Final = (
+    *("grants", "refusals", "offers", "answers", "calls", "anonymous_calls", "lost_calls"),
+    *("cache", "handshakes", "replicas"),
+)
+"""What an agent has an allowance of bytes for."""
 BAD_MESSAGES: Final = frozenset(
     {
         *("bad_subject", "clock_skew", "malformed", "unauthenticated", "unreadable"),

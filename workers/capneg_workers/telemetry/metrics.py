@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, product
 from typing import Final, Literal
 
@@ -16,11 +17,12 @@ from opentelemetry.sdk.resources import Resource
 from prometheus_client import CollectorRegistry
 
 from capneg._clock import now_millis
+from capneg_schemas.documents import MAX_NUMBER
 from capneg_schemas.records import Revocation
 from capneg_schemas.wire import Report
 from capneg_workers.telemetry import labels
 from capneg_workers.telemetry.labels import OTHER, OutcomeLabels
-from capneg_workers.telemetry.snapshot import Totals
+from capneg_workers.telemetry.snapshot import ArchiverFigures, Totals
 
 MOST_RESULTS: Final = 2000
 """The most series of `capneg_outcomes_total`. Each label is bounded, but their product is large."""
@@ -61,6 +63,9 @@ class Metrics:
         self._limited = self._counter(
             "rate_limited", "Requests past a rate limit.", limit=("requester", "provider")
         )
+        self._over_quota = self._counter(
+            "over_quota", "Writes past an agent's storage quota.", purpose=labels.PURPOSES
+        )
         self._shed = self._counter(
             "shed",
             "Messages that a busy worker did not serve.",
@@ -89,6 +94,17 @@ class Metrics:
             [lambda _: [] if (fill := self.audit_fill) is None else [Observation(fill)]],
             description="How full the decision stream is. At 1, nothing can be granted.",
         )
+        self.archiver: ArchiverFigures | None = None
+        for name, field, description in (
+            ("archiver.age_seconds", "age", "Since the archiver last reported."),
+            ("archiver.failing", "is_failing", "1 if its last report had an error, or else 0."),
+            ("disk.free_bytes", "free", "Of the fullest disk that the archiver watches."),
+            ("disk.size_bytes", "total", "Of the same disk."),
+            ("disk.reserve_bytes", "reserve", "With no more than this free, nothing is granted."),
+        ):
+            self._meter.create_observable_gauge(
+                f"capneg.{name}", [partial(self._observe_archiver, field)], description=description
+            )
 
     def observe_breakers(self, read_states: Callable[[], Mapping[str, int]]) -> None:
         """`read_states` gives the state of each server's circuit breaker."""
@@ -130,11 +146,15 @@ class Metrics:
     def count_limited(self, limit: Literal["requester", "provider"]) -> None:
         self._limited.add(1, {"limit": limit})
 
+    def count_over_quota(self, purpose: str) -> None:
+        self._over_quota.add(1, {"purpose": purpose})
+
     def count_shed(self, lane: str, reason: Literal["deadline", "queue_full"]) -> None:
         self._shed.add(1, {"lane": lane, "reason": reason})
 
     def count_calls(self, report: Report) -> None:
         self._calls.add(report.lost, {"result": "lost"})
+        self._dashboard.lost_calls = min(MAX_NUMBER, self._dashboard.lost_calls + report.lost)
         kinds = Counter((call.denied, call.observed) for call in report.calls)
         for (code, observed), count in kinds.items():
             if code is None:
@@ -161,7 +181,13 @@ class Metrics:
             within,
             dict(counts.failures),
             self.audit_fill,
+            counts.lost_calls,
+            self.archiver,
         )
+
+    def _observe_archiver(self, field: str, _: object) -> list[Observation]:
+        value = getattr(self.archiver, field, None)
+        return [] if value is None else [Observation(float(value))]
 
     def _counter(self, name: str, description: str, **values: Iterable[str]) -> CounterInstrument:
         """The series of the given labels start at zero, so that `rate` sees their first event."""
@@ -183,4 +209,5 @@ class _DashboardCounts:
         self.outcomes: Counter[str] = Counter()
         self.lookups = Counter(hit=0, miss=0)
         self.failures: Counter[str] = Counter()
+        self.lost_calls = 0
         self.buckets = [0] * (len(_BOUNDS) + 1)

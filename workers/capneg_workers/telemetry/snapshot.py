@@ -28,6 +28,16 @@ let operators but not agents subscribe."""
 _Counts = dict[str, Annotated[int, Meta(ge=0, lt=1 << 53)]]
 
 
+class ArchiverFigures(Struct, frozen=True):
+    """`age` is the seconds since it last reported. The bytes are null unless that was lately."""
+
+    age: float
+    is_failing: bool
+    free: int | None
+    total: int | None
+    reserve: int | None
+
+
 class Totals(Struct, frozen=True):
     outcomes: _Counts = {}
     lookups: _Counts = {}
@@ -36,6 +46,8 @@ class Totals(Struct, frozen=True):
     failures: _Counts = {}
     """The replies of `unavailable`, by reason."""
     audit_fill: Annotated[float, Meta(ge=0)] | None = None
+    lost_calls: Annotated[int, Meta(ge=0)] = 0
+    archiver: ArchiverFigures | None = None
 
 
 class MetricsSnapshot(Stored, frozen=True, kw_only=True):

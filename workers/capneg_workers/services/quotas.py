@@ -1,0 +1,250 @@
+"""Each agent's quota of bytes, for all that it can make the broker store.
+
+The quota is so many bytes a day. Each purpose has a fixed share of it, as an allowance that refills
+like a rate limit. An agent that neither holds nor provides a grant must also fit a second, small
+allowance for each purpose.
+
+Every worker keeps each allowance by itself, and pays into the shared one in Redis only once it owes
+a chunk. So most writes cost no round trip, an agent gets at most one chunk a worker beyond its
+allowance, and with Redis down or emptied it gets at most one allowance a worker.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from contextlib import aclosing
+from typing import Final, NamedTuple
+
+from cachetools import TTLCache
+
+from capneg._token_bucket import TokenBucket
+from capneg.engine import Party
+from capneg_schemas.documents import LEAST_SIZE, Rule
+from capneg_schemas.errors import Unavailable
+from capneg_schemas.records import ArchiverStatus
+from capneg_workers.services.disk import DiskMonitor, reserve_of
+from capneg_workers.services.rate_limits import spend_seconds
+from capneg_workers.store.accounts import Account, Purpose, Refund
+from capneg_workers.store.audit import ANY
+from capneg_workers.store.grants import Ledger
+from capneg_workers.store.redis import KEY_PREFIX, RedisStore
+from capneg_workers.store.registry import Registry
+from capneg_workers.store.ttl_cache import AsyncTTLCache
+from capneg_workers.telemetry.metrics import Metrics
+
+_KIB: Final = 1 << 10
+_MIB: Final = 1 << 20
+_HOUR: Final = 3600
+_DAY: Final = 86400
+
+DEFAULT_QUOTA: Final = 48 << 30
+
+
+class Allowance(NamedTuple):
+    """In bytes."""
+
+    per_second: float
+    burst: int
+
+
+class _Share(NamedTuple):
+    part: float
+    """Of the quota. The parts add up to no more than 1."""
+    burst_seconds: int
+    """One burst leaves most of its stream free, however slow the archiver is."""
+    without_grant: int
+
+
+_ON_DISK: Final[dict[Purpose, _Share]] = {
+    "grants": _Share(1 / 2, 2 * _HOUR, 0),
+    "calls": _Share(1 / 4, _HOUR // 2, 384 * _KIB),
+    "refusals": _Share(1 / 8, _HOUR, 1024 * _KIB),
+    "answers": _Share(1 / 16, _HOUR // 2, 256 * _KIB),
+    "anonymous_calls": _Share(1 / 64, _HOUR // 2, 256 * _KIB),
+    "lost_calls": _Share(1 / 64, _HOUR // 2, 128 * _KIB),
+    "offers": _Share(1 / 128, 4 * _HOUR, 2048 * _KIB),
+}
+_LEAST_BURST: Final = 4 * _MIB
+"""The largest message fits, however small the quota."""
+_REFILL_WITHOUT_GRANT: Final = 6 * _HOUR
+_ENTRY_BYTES: Final = 128
+"""About what JetStream adds to a message."""
+
+_IN_REDIS: Final[dict[Purpose, tuple[Allowance, Allowance]]] = {
+    "cache": (Allowance(32 * _KIB, 16 * _MIB), Allowance(_KIB, _MIB)),
+    "handshakes": (Allowance(512 * _KIB, 16 * _MIB), Allowance(8 * _KIB, 1280 * _KIB)),
+    "replicas": (Allowance(16 * _KIB, _MIB), Allowance(4 * _KIB, 512 * _KIB)),
+}
+"""With a grant, and without. All of this expires within minutes, so the disk has no say in it."""
+
+_LARGEST_CHUNK: Final = 256 * _KIB
+_CHUNKS_IN_A_BURST: Final = 32
+_REDIS_SECONDS: Final = 0.5
+
+_GRACE_SECONDS: Final = 600
+"""How long a worker goes on counting a grant that it has seen."""
+_LOOK_AGAIN_SECONDS: Final = 2
+
+_log = logging.getLogger("capneg.worker")
+
+
+def default_quota(disk: ArchiverStatus | None) -> int:
+    """At most half of the room, which one agent therefore never uses up. Light users keep a
+    little to the end."""
+    if disk is None:
+        return DEFAULT_QUOTA
+    reserve = reserve_of(disk)
+    return min(DEFAULT_QUOTA, max((disk.free - 2 * reserve) // 2, reserve // 4, LEAST_SIZE))
+
+
+def allowance_of(purpose: Purpose, quota: int) -> Allowance:
+    if share := _ON_DISK.get(purpose):
+        per_second = quota * share.part / _DAY
+        return Allowance(per_second, max(_LEAST_BURST, round(per_second * share.burst_seconds)))
+    usual, factor = _IN_REDIS[purpose][0], max(1, quota / DEFAULT_QUOTA)
+    return Allowance(usual.per_second * factor, round(usual.burst * factor))
+
+
+def allowance_without_grant(purpose: Purpose) -> Allowance:
+    if share := _ON_DISK.get(purpose):
+        return Allowance(share.without_grant / _REFILL_WITHOUT_GRANT, share.without_grant)
+    return _IN_REDIS[purpose][1]
+
+
+class Quotas:
+    def __init__(
+        self,
+        redis: RedisStore,
+        registry: Registry,
+        ledger: Ledger,
+        disk: DiskMonitor,
+        metrics: Metrics,
+    ) -> None:
+        self._redis = redis
+        self._registry = registry
+        self._ledger = ledger
+        self._disk = disk
+        self._metrics = metrics
+        self._balances: dict[str, Balance] = {}
+        self._with_grant: TTLCache[str, bool] = TTLCache(math.inf, _GRACE_SECONDS, time.monotonic)
+        self._searches = AsyncTTLCache(self._find_grant, _LOOK_AGAIN_SECONDS)
+        self._rules: tuple[str, list[Rule]] = "", []
+        self._warnings = TokenBucket(1 / 10, 10)
+
+    async def charge(self, account: Account, size: int) -> Refund:
+        """Raises Unavailable. Returns the refund, for a write that then stores nothing."""
+        agent, purpose, is_for_grant = account
+        if purpose in _ON_DISK:
+            self._disk.check()
+            size += _ENTRY_BYTES
+        quota = await self._quota_of(agent)
+        paid: list[tuple[Balance, Allowance]] = []
+
+        async def wait_for(name: str, allowance: Allowance) -> float:
+            key = f"{KEY_PREFIX}:quota:{agent}:{name}"
+            if (balance := self._balances.get(key)) is None:
+                balance = self._balances[key] = Balance(self._redis, key)
+            if not (wait := await balance.spend(size, allowance)):
+                paid.append((balance, allowance))
+            return wait
+
+        def refund() -> None:
+            for balance, allowance in paid:
+                balance.refund(size, allowance)
+
+        if is_for_grant:
+            self._with_grant[agent] = True
+        elif agent not in self._with_grant:
+            # The audit is searched only for an agent that needs more than this.
+            small = allowance_without_grant(purpose)
+            wait = await wait_for(f"{purpose}:without_grant", small)
+            if wait and not await self._searches.get(agent):
+                why = f"{small.burst // _KIB:,} KiB while it holds and provides no grant"
+                raise self._refusal(account, why, wait)
+        allowance = allowance_of(purpose, quota)
+        if wait := await wait_for(purpose, allowance):
+            refund()
+            why = f"{allowance.per_second * _DAY / _MIB:,.2f} MiB a day; see `storage_quota`"
+            raise self._refusal(account, why, wait)
+        return refund
+
+    async def _quota_of(self, agent: str) -> int:
+        policy = await self._registry.policy()
+        if self._rules[0] != policy.digest:
+            self._rules = policy.digest, [r for r in policy.value.rules if r.storage_quota]
+        if (rules := self._rules[1]) and (member := await self._registry.member(agent)):
+            party = Party(agent, member.labels)
+            # At least one side of such a rule matches everyone.
+            stated = [
+                rule.storage_quota
+                for rule in rules
+                if rule.storage_quota
+                and party.fits(rule.match.requester, rule.match.requester_labels)
+                and party.fits(rule.match.provider, rule.match.provider_labels)
+            ]
+            if stated:
+                return min(stated)
+        return default_quota(self._disk.status)
+
+    async def _find_grant(self, agent: str) -> bool:
+        # A grant that has lately expired counts too, so the first record found ends the search.
+        lately = time.time() - 2 * _DAY
+        for pair in ((agent, ANY), (ANY, agent)):
+            async with aclosing(self._ledger.live_grants(*pair, at=lately)) as grants:
+                if await anext(grants, None):
+                    self._with_grant[agent] = True
+                    return True
+        return False
+
+    def _refusal(self, account: Account, why: str, wait: float) -> Unavailable:
+        agent, purpose, _ = account
+        message = f"{agent} is past its storage quota for {purpose.replace('_', ' ')} ({why})"
+        self._metrics.count_over_quota(purpose)
+        if self._warnings.take():
+            _log.warning("%s", message)
+        return Unavailable(message, code="rate_limited", retry_after=wait)
+
+
+class Balance:
+    """One allowance at one worker. Its debt is a time, so it carries over when the rate changes."""
+
+    def __init__(self, redis: RedisStore, key: str) -> None:
+        self._redis = redis
+        self._key = key
+        self._full_at = 0.0
+        self._unpaid = 0
+        """The bytes that were spent here, and that Redis has not been told of."""
+        self._turn = asyncio.Lock()
+
+    async def spend(self, size: int, allowance: Allowance) -> float:
+        """Returns 0, or else spends nothing and returns the seconds until it would have room."""
+        rate, burst = allowance
+        cost, whole = size / rate, burst / rate
+        async with self._turn:
+            now = time.monotonic()
+            self._full_at = min(max(self._full_at, now), now + whole)
+            if (wait := self._full_at - now + cost - whole) > 1e-6:
+                return wait
+            due = self._unpaid + size
+            if due > min(_LARGEST_CHUNK, burst // _CHUNKS_IN_A_BURST):
+                if wait := await self._pay(min(due, burst) / rate, whole):
+                    # So the next refusals need no round trip, and emptying Redis undoes none.
+                    self._full_at = now + whole + wait - cost
+                    return wait
+                self._unpaid -= due
+            self._unpaid += size
+            self._full_at += cost
+            return 0
+
+    def refund(self, size: int, allowance: Allowance) -> None:
+        self._unpaid -= size
+        self._full_at -= size / allowance.per_second
+
+    async def _pay(self, cost: float, whole: float) -> float:
+        # Guards' reports go on without Redis.
+        with contextlib.suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(_REDIS_SECONDS):
+                return await spend_seconds(self._redis, self._key, cost, whole)
+        return 0
