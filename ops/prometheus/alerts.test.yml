@@ -113,6 +113,96 @@ tests:
             exp_annotations:
               summary: "The audit is 85% full. Once it is full, nothing is granted."
 
+  - name: little of the disk is free
+    interval: 30s
+    input_series:
+      - series: capneg_disk_free_bytes{job="capneg-workers"}
+        values: 16x9 14x30
+      - series: capneg_disk_size_bytes{job="capneg-workers"}
+        values: 100x40
+    alert_rule_test:
+      - {alertname: CapnegDiskLow, eval_time: 9m, exp_alerts: []}
+      - alertname: CapnegDiskLow
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "Only 14% of the store's disk is free. Once it is full, nothing is granted."
+
+  - name: the disk loses a five-hundredth of its room every five minutes
+    interval: 5m
+    input_series:
+      - series: capneg_disk_free_bytes{job="capneg-workers"}
+        values: 1000-2x30
+    alert_rule_test:
+      - {alertname: CapnegDiskFilling, eval_time: 30m, exp_alerts: []}
+      - alertname: CapnegDiskFilling
+        eval_time: 2h
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "At this rate, the store's disk is full within three days."
+
+  - name: the disk nears its reserve
+    interval: 30s
+    input_series:
+      - series: capneg_disk_free_bytes{job="capneg-workers"}
+        values: 1073741824x9 419430400x30
+      - series: capneg_disk_reserve_bytes{job="capneg-workers"}
+        values: 268435456x40
+    alert_rule_test:
+      - {alertname: CapnegDiskFull, eval_time: 4m, exp_alerts: []}
+      - alertname: CapnegDiskFull
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: "The store's disk has 400MiB free. Granting stops, or has stopped."
+
+  - name: the archiver stops
+    interval: 30s
+    input_series:
+      - series: capneg_archiver_age_seconds{job="capneg-workers"}
+        values: 3x9 33+30x30
+    alert_rule_test:
+      - {alertname: CapnegArchiverStopped, eval_time: 9m, exp_alerts: []}
+      - alertname: CapnegArchiverStopped
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "No archiver reports, so the audit fills and nobody watches the disk."
+
+  - name: the archiver fails
+    interval: 30s
+    input_series:
+      - series: capneg_archiver_failing{job="capneg-workers"}
+        values: 0x9 1x30
+    alert_rule_test:
+      - {alertname: CapnegArchiverFailing, eval_time: 9m, exp_alerts: []}
+      - alertname: CapnegArchiverFailing
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "The archiver fails, so the audit fills. The workers' logs have its error."
+
+  - name: an agent keeps advertising past its quota
+    interval: 30s
+    input_series:
+      - series: capneg_over_quota_total{job="capneg-workers", purpose="offers"}
+        values: 0+5x40
+      - series: capneg_over_quota_total{job="capneg-workers", purpose="cache"}
+        values: 0+5x40
+    alert_rule_test:
+      - {alertname: CapnegOverQuota, eval_time: 9m, exp_alerts: []}
+      - alertname: CapnegOverQuota
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, purpose: offers}
+            exp_annotations:
+              summary: "An agent keeps meeting its storage quota for offers. The workers' logs name it."
+
   - name: an agent's clock is wrong
     interval: 30s
     input_series:
@@ -250,7 +340,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              summary: "A guard dropped records of calls, so the audit has a gap."
+              summary: "Records of calls were dropped, so the audit has a gap. Run `capneg audit calls`."
       - {alertname: CapnegGuardsUnconfirmed, eval_time: 10m, exp_alerts: []}
       - {alertname: CapnegCallsLost, eval_time: 10m, exp_alerts: []}
 
@@ -276,6 +366,16 @@ tests:
         values: 1x40
       - series: capneg_audit_fill_ratio{job="capneg-workers"}
         values: 0.5x40
+      - series: capneg_disk_free_bytes{job="capneg-workers"}
+        values: 50000000000-1000x40
+      - series: capneg_disk_size_bytes{job="capneg-workers"}
+        values: 100000000000x40
+      - series: capneg_disk_reserve_bytes{job="capneg-workers"}
+        values: 268435456x40
+      - series: capneg_archiver_age_seconds{job="capneg-workers"}
+        values: 4x40
+      - series: capneg_archiver_failing{job="capneg-workers"}
+        values: 0x40
       - series: capneg_negotiations_total{job="capneg-workers", outcome="agreed"}
         values: 0+95x40
       - series: capneg_negotiations_total{job="capneg-workers", outcome="rejected"}

@@ -42,6 +42,48 @@ groups:
         annotations:
           summary: "Messages keep being refused as {{ $labels.reason }}. Check agents' keys and clocks."
 
+  - name: capneg-disk
+    rules:
+      - alert: CapnegDiskLow
+        expr: |
+          min(capneg_disk_free_bytes{job="capneg-workers"}
+            / capneg_disk_size_bytes{job="capneg-workers"}) < 0.15
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Only {{ $value | humanizePercentage }} of the store's disk is free. Once it is full, nothing is granted.
+
+      - alert: CapnegDiskFilling
+        expr: |
+          predict_linear(min(capneg_disk_free_bytes{job="capneg-workers"})[6h:1m], 3 * 86400) < 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: At this rate, the store's disk is full within three days.
+
+      - alert: CapnegDiskFull
+        expr: |
+          min(capneg_disk_free_bytes{job="capneg-workers"}
+            <= 2 * capneg_disk_reserve_bytes{job="capneg-workers"})
+        labels: {severity: critical}
+        annotations:
+          summary: "The store's disk has {{ $value | humanize1024 }}B free. Granting stops, or has stopped."
+
+      - alert: CapnegArchiverStopped
+        expr: min(capneg_archiver_age_seconds{job="capneg-workers"}) > 60
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No archiver reports, so the audit fills and nobody watches the disk.
+
+      - alert: CapnegArchiverFailing
+        expr: max(capneg_archiver_failing{job="capneg-workers"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The archiver fails, so the audit fills. The workers' logs have its error.
+
   - name: capneg-negotiations
     rules:
       - alert: CapnegLowSuccessRate
@@ -108,7 +150,7 @@ groups:
         expr: sum(increase(capneg_guard_calls_total{job="capneg-workers", result="lost"}[5m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: A guard dropped records of calls, so the audit has a gap.
+          summary: Records of calls were dropped, so the audit has a gap. Run `capneg audit calls`.
 
   - name: capneg-storms
     rules:
@@ -118,6 +160,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A {{ $labels.limit }} keeps meeting its rate limit."
+
+      - alert: CapnegOverQuota
+        expr: |
+          sum by (purpose) (
+            increase(capneg_over_quota_total{job="capneg-workers", purpose!="cache"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "An agent keeps meeting its storage quota for {{ $labels.purpose }}. The workers' logs name it."
 
       - alert: CapnegShedding
         expr: sum by (lane) (rate(capneg_shed_total{job="capneg-workers"}[2m])) > 0

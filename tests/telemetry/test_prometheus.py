@@ -17,6 +17,8 @@ import yaml
 from capneg_ops.stack.network import free_ports
 from capneg_workers.store import grants
 from capneg_workers.store.layout import DECISIONS
+from capneg_workers.telemetry.labels import PURPOSES
+from tests.support.disk import MIB, report_disk, without_archiver
 from tests.support.documents import decision_of, needing, offering
 from tests.support.processes import ROOT, background, frozen
 from tests.support.stack import http_get, read_metrics, running_stack
@@ -231,6 +233,14 @@ class Traffic:
         await self.coder.send(message)
         await self.coder.send(self.coder.again(message))
 
+    async def exceed_quota(self):
+        """With a report of no calls that is padded to more than its allowance."""
+        (name,) = await self.stack.enrol("padder")
+        async with wire_agent(self.stack.creds(name)) as padder:
+            message = padder.message("report", key=secrets.token_hex(8), calls=[], lost=0)
+            frame = padder.frame(json.dumps(message).encode() + b" " * 200_000)
+            assert (await padder.send_frame(frame, "report"))["code"] == "rate_limited"
+
     async def revoke_late(self, monkeypatch):
         monkeypatch.setattr(grants, "now_millis", lambda: now() - BACKDATED)
         pushed = "capneg_revocation_lag_seconds_count", "pushed"
@@ -295,7 +305,7 @@ def expected_panels(seconds, shed):
         ),
         "Retries": counts({"redis_unavailable": 2, "other": 1}, seconds),
         "Unavailable replies": counts(
-            {"redis_unavailable": 3, "rate_limited": 22, "overloaded": shed}, seconds
+            {"redis_unavailable": 3, "rate_limited": 23, "overloaded": shed}, seconds
         ),
         "Shed messages": counts({"guard: queue_full": shed}, seconds),
         "Breakers": {"redis": 0, "jetstream": 0},
@@ -311,6 +321,9 @@ def expected_panels(seconds, shed):
             }
         ),
         "Revocation lag, p99": {"pushed": backdated(0.99), "confirmed": backdated(0.99)},
+        "Free disk": {"free": 400 * MIB},
+        "Archiver's silence": {"age": Between(0, 60)},
+        "Writes past a quota": dict.fromkeys(PURPOSES, 0) | {"lost_calls": count(1, seconds)},
     }
 
 
@@ -328,6 +341,11 @@ EXPECTED_ALERTS = {
     "CapnegManyDenials": {"": share(12, 24)},
     "CapnegCallsLost": {"": count(5)},
     "CapnegBreakerOpen": {},
+    "CapnegOverQuota": {"lost_calls": count(1)},
+    "CapnegDiskLow": {"": 0.004},
+    "CapnegDiskFull": {"": 400 * MIB},
+    "CapnegArchiverFailing": {"": 1},
+    "CapnegArchiverStopped": {},
     "CapnegRateLimited": {"requester": count(22)},
 }
 
@@ -350,7 +368,7 @@ async def traffic(tmp_path):
     policy = {"rules": [{"name": "all", "allow": {"tools": ["*"]}, "deny": {"tools": ["bash"]}}]}
     once = {"per_second": 0.001, "burst": 1}
     policy["rules"].append({"name": "once", "match": {"requester": "coder*"}, "rate_limit": once})
-    with running_stack(tmp_path, policy, env=bounds) as stack:
+    with running_stack(tmp_path, policy, env=bounds) as stack, without_archiver(stack):
         bot, coder = await stack.enrol("bot", "coder")
         (planner,) = await stack.enrol("planner", labels={"type": "assistant"})
         async with (
@@ -363,6 +381,7 @@ async def traffic(tmp_path):
 
 async def test_every_query_returns_what_the_traffic_implies(traffic, tmp_path, monkeypatch):
     await traffic.warm_up()
+    await report_disk(traffic.stack, 50_000 * MIB)
     with scraping(traffic.stack, tmp_path) as prometheus:
         start = await prometheus.scraped()
         await prometheus.scraped()
@@ -373,9 +392,11 @@ async def test_every_query_returns_what_the_traffic_implies(traffic, tmp_path, m
         await traffic.exceed_limit()
         shed = await traffic.flood()
         await traffic.report()
+        await traffic.exceed_quota()
         counted = time.time()
         await traffic.revoke_late(monkeypatch)
         await traffic.fill_audit()
+        await report_disk(traffic.stack, 400 * MIB, error="no such bucket")
 
         async def has_enough_samples():
             await asyncio.sleep(0.2)
@@ -390,6 +411,8 @@ async def test_every_query_returns_what_the_traffic_implies(traffic, tmp_path, m
         assert len(seen) == len(panels)
         assert expected_panels(end - start, shed) == seen
         firing = {name: prometheus.values(query, end) for name, query in ALERTS.items()}
+        # It has a sample each minute, so a test this short may or may not see a trend.
+        del firing["CapnegDiskFilling"]
         assert firing == EXPECTED_ALERTS | {"CapnegShedding": {"guard": count(shed, 120)}}
 
         first, second = traffic.stack.info["pids"]["workers"]
