@@ -17,8 +17,8 @@ pytestmark = pytest.mark.environment
 
 UPGRADE = "capneg_ops.archive.upgrade"
 STEPS = {
-    # The first three lift the limits.
-    "closing": (UPGRADE, "update_stream", 4),
+    # The first four lift the limits.
+    "closing": (UPGRADE, "update_stream", 5),
     "noting": (UPGRADE, "stream_names", 2),
     "deleting": (UPGRADE, "on_stream", 6),
     "making": (UPGRADE, "on_stream", 7),

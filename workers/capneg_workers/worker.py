@@ -32,8 +32,10 @@ from capneg_workers.server.intake import KINDS_BY_LANE, Intake
 from capneg_workers.server.replies import Replier
 from capneg_workers.services.context import ContextLoader
 from capneg_workers.services.decisions import DecisionService, EngineRunner
+from capneg_workers.services.disk import DiskMonitor
 from capneg_workers.services.documents import CpuQuota, DocumentReader
 from capneg_workers.services.notifier import Notifier
+from capneg_workers.services.quotas import Quotas
 from capneg_workers.services.rate_limits import RateLimiter
 from capneg_workers.services.revalidation import Revalidator
 from capneg_workers.services.sweeper import Sweeper
@@ -111,11 +113,9 @@ async def run_worker(settings: WorkerSettings, stop: asyncio.Event) -> None:
         monitored = await enter(connect("capneg-worker-monitor", monitor.start_over))
         await monitor.listen(monitored)
 
-        intake, sweeper = assemble(
-            settings, keyring, buses, monitor, store, redis, metrics, tracing
-        )
+        intake, loops = assemble(settings, keyring, buses, monitor, store, redis, metrics, tracing)
         background = [
-            asyncio.create_task(sweeper.run()),
+            *(asyncio.create_task(each.run()) for each in loops),
             asyncio.create_task(_refresh_keys_and_probe_redis(keyring, store, redis)),
             asyncio.create_task(_gauge_audit(store, metrics)),
             asyncio.create_task(redis.breaker.run(client.ping)),
@@ -146,15 +146,17 @@ def assemble(
     redis: RedisStore,
     metrics: Metrics,
     tracing: Tracing,
-) -> tuple[Intake, Sweeper]:
+) -> tuple[Intake, tuple[Sweeper, DiskMonitor]]:
     """Build the floors from the bottom up: stores, services, handlers and the server."""
     issuer, reporter = settings.credentials.issuer, Reporter(metrics, tracing)
 
     registry, offers, approvals = Registry(store), Offers(store), Approvals(store)
-    audit, ledger = AuditWriter(store, keyring), Ledger(store)
-    cache, grant_index = DecisionCache(redis, keyring), GrantIndex(redis, ledger)
-    presence, index = Presence(redis, issuer), DiscoveryIndex(redis)
-    handshake_store, breaker = HandshakeStore(redis, keyring), ProviderBreaker(redis)
+    ledger, disk = Ledger(store), DiskMonitor(store, metrics)
+    quotas = Quotas(redis, registry, ledger, disk, metrics)
+    audit = AuditWriter(store, keyring, quotas.charge)
+    cache, grant_index = DecisionCache(redis, keyring, quotas.charge), GrantIndex(redis, ledger)
+    presence, index = Presence(redis, issuer, quotas.charge), DiscoveryIndex(redis, quotas.charge)
+    handshake_store, breaker = HandshakeStore(redis, keyring, quotas.charge), ProviderBreaker(redis)
 
     quota, limiter = CpuQuota(), RateLimiter(redis, registry, metrics)
     documents, notifier = DocumentReader(quota), Notifier(buses, keyring, metrics)
@@ -190,7 +192,7 @@ def assemble(
         ),
         discovery=DiscoveryHandler(limiter, registry, documents, contexts, index, decisions),
         grants=GrantHandler(ledger, grant_index, revalidator, keyring, notifier, metrics),
-        calls=CallHandler(store, metrics),
+        calls=CallHandler(store, quotas, metrics),
         events=EventFeed(ledger, registry),
         reporter=reporter,
         metrics=metrics,
@@ -199,7 +201,7 @@ def assemble(
     intake = Intake(
         dispatcher, Replier(notifier), limiter, metrics, settings.concurrency, settings.backlog
     )
-    return intake, Sweeper(store, revalidator)
+    return intake, (Sweeper(store, revalidator), disk)
 
 
 async def _refresh_keys_and_probe_redis(keyring: Keyring, store: Store, redis: RedisStore) -> None:

@@ -17,6 +17,8 @@ from capneg_workers import (
     CLOSED_SUBJECT,
     DECISIONS,
     DOCUMENTS,
+    NOTICES,
+    NOTICES_OF_A_PAIR,
     REVOCATIONS,
     SEGMENTS,
     STATUS,
@@ -40,7 +42,7 @@ class _Remaking(Stored, frozen=True):
 
 
 async def lift_limits(store: Store) -> None:
-    """Take the caps off what cannot be archived, and keep the calls from dropping their oldest."""
+    """Take the caps off what cannot be archived, and let no agent push out another's entries."""
     if (await on_stream(store, "INFO", CALLS))["config"]["discard"] == "new":
         return
     for stream in (REVOCATIONS, stream_of(DOCUMENTS)):
@@ -48,6 +50,7 @@ async def lift_limits(store: Store) -> None:
             await update_stream(store, stream, max_bytes=-1)
         except InvalidInput as error:
             _log.warning("%s keeps its cap: %s", stream, error)
+    await update_stream(store, NOTICES, max_msgs_per_subject=NOTICES_OF_A_PAIR)
     await update_stream(store, CALLS, discard="new")
 
 

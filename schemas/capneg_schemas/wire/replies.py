@@ -44,7 +44,12 @@ class Standing(Reply, frozen=True, tag="standing"):
 
 
 class Done(Reply, frozen=True, tag="done"):
-    """The message has had its effect, now or before."""
+    """The message has had its effect, now or before.
+
+    For a `report`, `lost` is how many of its calls were past the quota, and are recorded as lost.
+    """
+
+    lost: Count = 0
 
 
 class Match(Struct, frozen=True):

@@ -15,7 +15,7 @@ from capneg_schemas.records import CallBatch
 from capneg_schemas.wire import CallRecord, Done, Report
 from capneg_workers.services.quotas import Quotas
 from capneg_workers.store.accounts import Account, Purpose, Refund
-from capneg_workers.store.audit import as_report
+from capneg_workers.store.history import as_report
 from capneg_workers.store.jetstream import Store
 from capneg_workers.store.layout import CALL_SUBJECT, CALLS
 from capneg_workers.store.streams import StreamReader

@@ -56,6 +56,7 @@ from capneg_workers.services.decisions import DecisionResult, DecisionService
 from capneg_workers.services.notifier import Notifier
 from capneg_workers.services.rate_limits import RateLimiter
 from capneg_workers.services.revalidation import Revalidator
+from capneg_workers.store.accounts import Account
 from capneg_workers.store.audit import Appended, AuditWriter, Input
 from capneg_workers.store.cache import GrantIndex
 from capneg_workers.store.keys import Keyring
@@ -126,12 +127,9 @@ class NegotiateHandler:
     ) -> Appended:
         record = self._record(record_id, message, context, result)
         inputs = [Input("policy", context.policy, None)]
-        if result.descriptor:
-            # Narrowed by an answer, it is a new document of the provider's making.
-            payer = record.provider if result.answer else None
-            inputs.append(Input("descriptor", result.descriptor, payer))
-        if result.answer:
-            inputs.append(Input("descriptor", result.answer, record.provider))
+        for descriptor in filter(None, (result.descriptor, result.answer)):
+            payer = _payer_of(descriptor.digest, context, result)
+            inputs.append(Input("descriptor", descriptor, payer))
         with self.tracing.span("audit", SpanKind.CLIENT):
             return await self.audit.append(_short(record) if context.refusal else record, inputs)
 
@@ -223,6 +221,15 @@ def _short(record: DecisionRecord) -> DecisionRecord:
         disclosed=record.disclosed[:1],
         circumstances=replace(known, sent=None if is_large else known.sent, shortened=True),
     )
+
+
+def _payer_of(descriptor: str, context: RequestContext, result: DecisionResult) -> Account | None:
+    """The provider pays for its answer and for what its replicas have in common. What it
+    advertised is paid for."""
+    if context.listing and descriptor in context.listing.roster.offered:
+        return None
+    is_grant = result.verdict.decision.agreed is not None
+    return Account(context.provider.name, "answers" if result.answer else "offers", is_grant)
 
 
 def _circumstances(context: RequestContext, result: DecisionResult) -> Circumstances:

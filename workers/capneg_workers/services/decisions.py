@@ -113,7 +113,7 @@ class EngineRunner:
             verdict = self._quota.run(sender, partial(engine.judge_within, _QUICK_STEPS, *inputs))
             if verdict is None:
                 return await self._run_costly(key, sender, inputs), False
-        await self._cache.put(key, verdict)
+        await self._cache.put(key, verdict, sender)
         return verdict, False
 
     async def _run_costly(self, key: str, sender: str, inputs: EngineInput) -> Verdict:
@@ -122,7 +122,7 @@ class EngineRunner:
             verdict = await self._cache.get(key)
             if verdict is None:
                 verdict = await self._run_in_thread(sender, inputs)
-                await self._cache.put(key, verdict)
+                await self._cache.put(key, verdict, sender)
             return verdict
         finally:
             if is_claimed:

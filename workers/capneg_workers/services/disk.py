@@ -10,11 +10,10 @@ from capneg._token_bucket import TokenBucket
 from capneg_schemas.errors import Error, Unavailable
 from capneg_schemas.records import ArchiverStatus
 from capneg_workers.store.jetstream import Store
-from capneg_workers.store.layout import STATUS
+from capneg_workers.store.layout import ARCHIVER, STATUS
 from capneg_workers.telemetry.metrics import Metrics
 from capneg_workers.telemetry.snapshot import ArchiverFigures
 
-_KEY: Final = "archiver"
 _POLL_SECONDS: Final = 1
 _STALE_SECONDS: Final = 60
 _WARNING_SECONDS: Final = 600
@@ -52,7 +51,7 @@ class DiskMonitor:
     async def run(self) -> None:
         while True:
             with contextlib.suppress(Error):
-                self._status, _ = await self._store.load(STATUS, _KEY, ArchiverStatus)
+                self._status, _ = await self._store.load(STATUS, ARCHIVER, ArchiverStatus)
             self._report()
             await asyncio.sleep(_POLL_SECONDS)
 

@@ -27,8 +27,8 @@ from capneg_schemas.records import ArchiverStatus
 from capneg_workers.services.disk import DiskMonitor, reserve_of
 from capneg_workers.services.rate_limits import spend_seconds
 from capneg_workers.store.accounts import Account, Purpose, Refund
-from capneg_workers.store.audit import ANY
 from capneg_workers.store.grants import Ledger
+from capneg_workers.store.records import ANY
 from capneg_workers.store.redis import KEY_PREFIX, RedisStore
 from capneg_workers.store.registry import Registry
 from capneg_workers.store.ttl_cache import AsyncTTLCache

@@ -19,8 +19,9 @@ from capneg_schemas.compact import MOST_LINKS, linked, split
 from capneg_schemas.encoding import Canonical, digest
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import DecisionRecord, DocumentKind, Link
+from capneg_workers.store.accounts import Account, Charge, Refund, free_of_charge
 from capneg_workers.store.capacity import AuditCapacity, AuditFull, CapacityCheck
-from capneg_workers.store.documents import Charge, DocumentWriter
+from capneg_workers.store.documents import DocumentWriter
 from capneg_workers.store.history import History
 from capneg_workers.store.jetstream import Store
 from capneg_workers.store.keys import Keyring
@@ -36,11 +37,11 @@ _MESSAGE_OVERHEAD: Final = 512
 
 
 class Input(NamedTuple):
-    """A document that a record names, and the agent whose quota it counts against."""
+    """A document that a record names, and whose quota it counts against."""
 
     kind: DocumentKind
     document: Canonical[Any]
-    payer: str | None
+    payer: Account | None
 
 
 class Appended(NamedTuple):
@@ -58,12 +59,8 @@ class _Chain:
         self.latest: tuple[Link, ...] = ()
 
 
-async def _free_of_charge(agent: str, size: int) -> None:
-    pass
-
-
 class AuditWriter:
-    def __init__(self, store: Store, keyring: Keyring, charge: Charge = _free_of_charge) -> None:
+    def __init__(self, store: Store, keyring: Keyring, charge: Charge = free_of_charge) -> None:
         self._store = store
         self._keyring = keyring
         self._charge = charge
@@ -75,7 +72,9 @@ class AuditWriter:
         self._chains: defaultdict[int, _Chain] = defaultdict(_Chain)
         self._epoch = 0
 
-    async def keep(self, kind: DocumentKind, document: Canonical[Any], payer: str | None) -> None:
+    async def keep(
+        self, kind: DocumentKind, document: Canonical[Any], payer: Account | None
+    ) -> None:
         """Store a document under its digest, so that others need only name it."""
         self._enter((await self._registry.epochs()).current)
         await self._keep_all([Input(kind, document, payer)])
@@ -88,9 +87,10 @@ class AuditWriter:
         self._enter(record.digests.epoch)
         partition = await self._history.partitioning.partition_for(record.id)
         await self._capacity.check(in_partition(DECISIONS, partition), record.lifetime)
-        sender = sender_of(record)
+        is_grant = record.grant_id is not None
+        payer = Account(sender_of(record), "grants" if is_grant else "refusals", is_grant)
         compact, parts = split(replace(record, writer=self._name))
-        await self._keep_all([*inputs, *(Input(*part, sender) for part in parts)])
+        await self._keep_all([*inputs, *(Input(*part, payer) for part in parts)])
         for name in record.circumstances.offered if record.circumstances else ():
             if not self._documents.is_fresh(name):
                 await self._documents.rewrite(name)
@@ -98,18 +98,21 @@ class AuditWriter:
         key = self._keyring.by_kid(record.kid) or self._keyring.signer()
         chain = self._chains[partition]
         taken = [chain.unnamed.popleft() for _ in range(min(MOST_LINKS, len(chain.unnamed)))]
+        refund: Refund | None = None
         try:
             frame = key.frame("record", linked(compact, tuple(taken) or chain.latest))
-            await self._charge(sender, len(frame))
+            refund = await self._charge(payer, len(frame))
             ack = await self._publish(record, partition, frame)
             position = position_of(partition, ack.seq)
             if not ack.duplicate:
                 chain.latest = (Link(position, digest(frame), record.time),)
-                taken = [*chain.latest]
+                taken, refund = [*chain.latest], None
                 return Appended(position, record, is_repeat=False)
         finally:
             # Either the new record, or those that it was to name and now does not.
             chain.unnamed += taken
+            if refund:
+                refund()
         return Appended(position, await self._first(position, record.id), is_repeat=True)
 
     def _enter(self, epoch: int) -> None:

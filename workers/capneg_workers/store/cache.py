@@ -17,6 +17,7 @@ from capneg_schemas.encoding import encode
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import DecisionRecord, Digests
 from capneg_schemas.signing import encode_quickly
+from capneg_workers.store.accounts import Account, Charge, free_of_charge
 from capneg_workers.store.grants import Ledger
 from capneg_workers.store.keys import Keyring
 from capneg_workers.store.redis import KEY_PREFIX, RedisStore, as_number
@@ -49,7 +50,10 @@ class DecisionCache:
     key and verdict, so a writer to Redis can neither forge an entry nor move one.
     """
 
-    def __init__(self, redis: RedisStore, keyring: Keyring) -> None:
+    def __init__(
+        self, redis: RedisStore, keyring: Keyring, charge: Charge = free_of_charge
+    ) -> None:
+        self._charge = charge
         self._redis = redis
         self._keyring = keyring
         self._local: LRUCache[str, tuple[Verdict, int]] = LRUCache(_LOCAL_BYTES, itemgetter(1))
@@ -74,14 +78,15 @@ class DecisionCache:
         self._local[key] = verdict, len(data)
         return verdict
 
-    async def put(self, key: str, verdict: Verdict) -> None:
+    async def put(self, key: str, verdict: Verdict, payer: str) -> None:
         disclosed = None if verdict.disclosed == verdict.decision.findings else verdict.disclosed
         data = encode_quickly(_Entry(verdict.decision, disclosed, verdict.ends_at))
         if len(data) > _LARGEST_ENTRY:
             return
         seconds = random.randint(*_TTL_SECONDS)
-        # The decision stands whether or not Redis has room for it.
+        # The decision stands whether or not Redis, or the payer's quota, has room for it.
         with contextlib.suppress(Unavailable):
+            await self._charge(Account(payer, "cache"), len(key) + len(data))
             await self._redis.call("SET", key, self._keyring.seal(key, data), "EX", seconds)
 
     async def claim(self, key: str) -> bool:

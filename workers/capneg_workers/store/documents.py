@@ -1,14 +1,15 @@
 """Documents in JetStream, each stored once under its digest."""
 
 import time
-from collections.abc import Awaitable, Callable
 from typing import Any, Final
 
 from cachetools import TTLCache
 from msgspec import Raw
 
 from capneg_schemas.encoding import Canonical
+from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import DocumentKind, StoredDocument
+from capneg_workers.store.accounts import Account, Charge
 from capneg_workers.store.capacity import CapacityCheck
 from capneg_workers.store.jetstream import Store
 from capneg_workers.store.layout import DOCUMENTS, document_key, stream_of
@@ -17,9 +18,6 @@ REWRITE_SECONDS: Final = 600
 """No record names a document that was last written longer ago. The archiver relies on that."""
 
 _MOST_REMEMBERED: Final = 50_000
-
-Charge = Callable[[str, int], Awaitable[None]]
-"""Counts bytes against an agent's quota, before they are stored. Raises Unavailable."""
 
 
 async def read_document_bytes(store: Store, digest: str) -> bytes | None:
@@ -41,10 +39,16 @@ class DocumentWriter:
     def forget_all(self) -> None:
         self._written.clear()
 
-    async def write(self, kind: DocumentKind, document: Canonical[Any], payer: str | None) -> None:
-        if payer:
-            await self._charge(payer, len(document.json))
-        await self._put(document.digest, StoredDocument(kind, Raw(document.json)))
+    async def write(
+        self, kind: DocumentKind, document: Canonical[Any], payer: Account | None
+    ) -> None:
+        refund = await self._charge(payer, len(document.json)) if payer else None
+        try:
+            await self._put(document.digest, StoredDocument(kind, Raw(document.json)))
+        except Unavailable:
+            if refund:
+                refund()
+            raise
 
     async def rewrite(self, digest: str) -> None:
         """For a document that another worker has stored."""

@@ -92,7 +92,7 @@ class History:
 
     async def reports(self) -> AsyncIterator[Report]:
         """What the guards have reported of their checks, oldest first."""
-        decoder = EntryDecoder(_as_report, "the calls")
+        decoder = EntryDecoder(as_report, "the calls")
         async for entry in self.calls.within(await self.calls.extent()):
             if report := decoder.read(entry):
                 yield report
@@ -157,7 +157,7 @@ def read_reports(store: Store) -> AsyncIterator[Report]:
     return History(store).reports()
 
 
-def _as_report(entry: StreamEntry) -> Report:
+def as_report(entry: StreamEntry) -> Report:
     source = f"the calls at {entry.sequence}"
     frame = decode_stored(entry.data, CallBatch, source).frame
     try:

@@ -41,6 +41,8 @@ SPANS: Final = (1200, 7200, 2 * 86400, LONGEST_LIFE)
 """In seconds. A grant is filed under the shortest that its lifetime fits in."""
 AGE_MARGIN: Final = 120
 """A record is kept this much longer than any grant is honoured, as clocks differ."""
+NOTICES_OF_A_PAIR: Final = 8
+"""They are all alike, so a provider that keeps changing drops only its own."""
 
 _MIB: Final = 1 << 20
 _DAY: Final = 86400
@@ -99,7 +101,7 @@ _STREAMS: Final = (
     # A revocation must outlast its grant. Each grant has at most one.
     _stream(REVOCATIONS, [f"{REVOCATION_SUBJECT}.>"], LONGEST_LIFE + _DAY),
     _stream(NOTICES, [f"{NOTICE_SUBJECT}.>"], LONGEST_LIFE, 64).evolve(
-        discard=api.DiscardPolicy.OLD
+        discard=api.DiscardPolicy.OLD, max_msgs_per_subject=NOTICES_OF_A_PAIR
     ),
     _stream(SEGMENTS, [f"{SEGMENT_SUBJECT}.>"], 0).evolve(deny_delete=False),
 )

@@ -9,7 +9,7 @@ import heapq
 import logging
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from time import monotonic
 from typing import Any, Final, Generic, NamedTuple, TypeVar
 
@@ -58,9 +58,17 @@ class StreamEntry(NamedTuple):
 
 class _Stored(msgspec.Struct):
     seq: int
-    time: datetime
+    time: str
     subject: str
     data: bytes = b""
+
+
+def _seconds_of(moment: str) -> float:
+    """Rounded as nats-py rounds a consumer's messages, so that an entry has one time."""
+    whole, _, fraction = moment.removesuffix("Z").partition(".")
+    seconds = int(datetime.fromisoformat(f"{whole}Z").timestamp())
+    nanoseconds = seconds * 10**9 + int(fraction.ljust(9, "0"))
+    return datetime.fromtimestamp(nanoseconds / 1e9, UTC).timestamp()
 
 
 class _Response(msgspec.Struct):
@@ -233,7 +241,7 @@ class StreamReader:
             )
             response = msgspec.json.decode(reply.data, type=_Response)
             if found := response.message:
-                return StreamEntry(found.seq, found.time.timestamp(), found.subject, found.data)
+                return StreamEntry(found.seq, _seconds_of(found.time), found.subject, found.data)
             # A missing stream must not pass for an empty one.
             if (response.error or {}).get("err_code") != _NO_MESSAGE:
                 raise APIError(description=str((response.error or {}).get("description")))

@@ -49,8 +49,8 @@ def idle(context: RuleContext) -> Iterator[PolicyFinding]:
         fix = "remove it, or write `allow: {}` to admit its pairs with no item"
         yield PolicyFinding("idle_rule", rule.name, "match", message, fix)
         return
-    # A rate limit holds for a requester that is turned away too.
-    limits_rate = rule.rate_limit or rule.provider_rate_limit
+    # A rate limit or a quota holds for a requester that is turned away too.
+    limits_rate = rule.rate_limit or rule.provider_rate_limit or rule.storage_quota
     if admits(rule) or limits_rate or any(map(admits, context.overlapping)):
         return
     binds_callers = rule.approve_changes or rule.deny != Rule("").deny
