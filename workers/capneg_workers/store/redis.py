@@ -11,6 +11,7 @@ redis-py has no URL for several servers, so these two are capneg's own:
 
 import asyncio
 import contextlib
+import logging
 import re
 from collections.abc import AsyncIterator
 from typing import Any, Final, NamedTuple, cast
@@ -23,6 +24,7 @@ from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
 from redis.backoff import NoBackoff
 from redis.exceptions import ClusterDownError, RedisClusterException, RedisError, ResponseError
 
+from capneg._tasks import end
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_workers.store.breaker import CircuitBreaker
 from capneg_workers.telemetry.tracing import Tracing
@@ -48,6 +50,8 @@ _FORMS: Final = {
 _PORTS: Final = {"sentinel": 26379, "cluster": 6379}
 _TLS_OPTIONS: Final = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _SENTINEL_OPTIONS: Final = ("sentinel_username", "sentinel_password")
+
+_log = logging.getLogger("capneg.worker")
 
 Options = dict[str, Any]
 Command = tuple[str | bytes | float, ...]
@@ -87,6 +91,42 @@ class RedisStore:
                 problem = "the broker cannot use Redis"
                 raise Unavailable(problem, code="redis_unavailable") from error
             return results
+
+    async def watch(self, url: str) -> None:
+        """Run the breaker, and log why Redis cannot be used, from the start and in any outage.
+
+        Nothing about Redis stops a worker, not even a wrong password: it must go on revoking.
+        """
+        logged = None
+
+        async def ping() -> Exception | None:
+            nonlocal logged
+            try:
+                await self._client.ping()
+            except _FAILURES as error:
+                # For each sentinel that failed, redis-py spells out all the settings of its client.
+                cause = re.sub(r"<redis\..*?\)>\)>\)> - ", "", str(error))
+                if cause != logged:
+                    _log.error("cannot use Redis at %s: %s", for_display(url), cause)
+                logged = cause
+                return error
+            logged = None
+            return None
+
+        pinging = asyncio.create_task(ping())
+
+        async def trial() -> None:
+            nonlocal pinging
+            if pinging.done():
+                pinging = asyncio.create_task(ping())
+            # It outlives a trial, as getting past a sentinel or a node that is silent takes longer.
+            if error := await asyncio.shield(pinging):
+                raise error
+
+        try:
+            await self.breaker.run(trial)
+        finally:
+            await end(pinging)
 
     async def _execute(self, batch: list[Command]) -> list[Any]:
         """A result for each command, which is an exception if the command failed."""
@@ -169,7 +209,7 @@ def check_redis_url(url: str) -> None:
 
 @contextlib.asynccontextmanager
 async def open_redis(url: str) -> AsyncIterator[Redis]:
-    """One server, the master that sentinels name, or a cluster."""
+    """One server, the master that sentinels name, or a cluster. It connects on first use."""
     topology = read_topology(url)
     async with contextlib.AsyncExitStack() as stack:
         if topology is None:
@@ -183,13 +223,6 @@ async def open_redis(url: str) -> AsyncIterator[Redis]:
             )
             redis = Redis.from_pool(_master_pool(topology, sentinels))
         stack.push_async_callback(redis.aclose)
-        try:
-            await redis.ping()
-        except _FAILURES as error:
-            # For each sentinel that failed, redis-py spells out all the settings of its client.
-            cause = re.sub(r"<redis\..*?\)>\)>\)> - ", "", str(error))
-            message = f"cannot use Redis at {for_display(url)}: {cause}"
-            raise Unavailable(message, code="redis_unavailable") from None
         yield redis
 
 
