@@ -17,8 +17,9 @@ from capneg_workers.handlers.grants import GrantHandler
 from capneg_workers.handlers.handshake import HandshakeCoordinator
 from capneg_workers.handlers.negotiate import NegotiateHandler
 from capneg_workers.handlers.providers import ProviderHandler
-from capneg_workers.server.incoming import IncomingMessage, authenticate
+from capneg_workers.server.incoming import IncomingMessage, authenticate, sent_at
 from capneg_workers.server.replies import failure
+from capneg_workers.services.clock import ClockMonitor
 from capneg_workers.store.audit import FULL_AT, AuditFull
 from capneg_workers.store.breaker import CircuitBreaker
 from capneg_workers.store.registry import Member, Registry
@@ -32,6 +33,8 @@ _NEEDING_THE_AUDIT: Final = ("negotiate", "query", "bind", "decline", "find")
 _ORDINARY_FAILURES: Final = frozenset(
     {"provider_absent", "awaiting_provider", "handshake_timeout", "changed", "rate_limited"}
 )
+_UNLOGGED: Final = _ORDINARY_FAILURES | {"worker_clock"}
+"""The monitor of the clock logs for itself."""
 _AUDIT_FULL_SECONDS: Final = 5
 
 _log = logging.getLogger("capneg.worker")
@@ -41,6 +44,7 @@ _log = logging.getLogger("capneg.worker")
 class Dispatcher:
     issuer: str
     store_breaker: CircuitBreaker
+    clock: ClockMonitor
     registry: Registry
     negotiations: NegotiateHandler
     handshakes: HandshakeCoordinator
@@ -58,14 +62,17 @@ class Dispatcher:
 
     async def dispatch(self, incoming: IncomingMessage, waited: float) -> Reply | None:
         """The reply, if the message has one. `waited` is the seconds for which it was queued."""
-        arrived = time.time()
+        arrived, began = time.time(), time.monotonic()
         try:
             if incoming.kind in _NEEDING_THE_AUDIT:
                 self.store_breaker.check()
             sender, message = await self._authenticate(incoming, waited)
             after = self._retry_cause(incoming.headers.get(AFTER))
             attempt = Attempt(labels.peer_type(sender.labels), arrived, after)
-            return await self._handle(message, incoming, sender, attempt)
+            reply = await self._handle(message, incoming, sender, attempt)
+            # The clock may have been set meanwhile, and the reply may state its time.
+            self._check_own_clock(incoming, time.monotonic() - began + waited)
+            return reply
         except (InvalidInput, Denied) as error:
             return failure(error)
         except Unavailable as error:
@@ -78,10 +85,15 @@ class Dispatcher:
             self.metrics.count_failure("internal")
             return Failed("unavailable", "internal", "the worker failed; its log has the cause")
 
+    def _check_own_clock(self, incoming: IncomingMessage, waited: float) -> None:
+        if self.clock.is_off:
+            self.clock.check(sent_at(incoming.body) + waited)
+
     async def _authenticate(
         self, incoming: IncomingMessage, waited: float
     ) -> tuple[Member, AnyMessage]:
         sender = await self.registry.member(incoming.agent)
+        self._check_own_clock(incoming, waited)
         try:
             if sender is None:
                 raise InvalidInput(f"{incoming.agent} is not enrolled", code="unauthenticated")
@@ -133,7 +145,7 @@ class Dispatcher:
             raise
 
     def _note_failure(self, error: Unavailable) -> None:
-        if error.code not in _ORDINARY_FAILURES and self._warnings.take():
+        if error.code not in _UNLOGGED and self._warnings.take():
             _log.warning("%s (%r)", error, error.__cause__)
         if isinstance(error, AuditFull):
             self._audit_full_until = time.monotonic() + _AUDIT_FULL_SECONDS

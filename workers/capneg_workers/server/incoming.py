@@ -126,6 +126,14 @@ def timeout_of(body: bytes) -> float:
     return (times.deadline - times.sent) / 1000
 
 
+def sent_at(body: bytes) -> float:
+    """Unix seconds, by the sender's clock. It is 0 if the message does not say."""
+    try:
+        return _TIMES.decode(body).sent / 1000
+    except UNREADABLE:
+        return 0
+
+
 def authenticate(
     incoming: IncomingMessage, sender: Member, issuer: str, now: int
 ) -> tuple[Member, AnyMessage]:
