@@ -1,7 +1,7 @@
 """The NATS connection: nats-py's client, made safe against the traps that docs/traps.md lists.
 
 Two fixes use its private interface: the parser (`_ps`, `_process_msg`), and dropping what a lost
-connection had not sent (`_pending`).
+connection had not sent (`_pending`, `_attempt_reconnect`, `_transport`).
 Run tests/traps and tests/hostile before allowing a new minor version of it.
 """
 
@@ -17,6 +17,7 @@ import nats.errors
 import nkeys
 from nats.aio.client import Client, RawCredentials
 from nats.aio.msg import Msg
+from nats.aio.transport import TcpTransport
 from nats.protocol.parser import AUTHORIZATION_VIOLATION, Parser
 
 from capneg._tasks import end
@@ -25,6 +26,7 @@ from capneg_schemas.errors import InvalidInput, Unavailable
 
 _CONNECT_SECONDS: Final = 5
 _CLOSE_SECONDS: Final = 2
+_PROBE_SECONDS: Final = 1
 _HEADER_ROOM: Final = 1024
 # Incoming headers are costly to read, and no queue counts their size.
 _MAX_HEADER_BYTES: Final = 8 << 10
@@ -97,6 +99,15 @@ class Bus(Client):
         await asyncio.gather(closing, return_exceptions=True)
         # nats-py cancels this task once, and an attempt that fails at that moment swallows that.
         await end(reconnecting)
+        self._abort_socket()
+
+    async def probe(self) -> None:
+        """Reconnect unless the server answers at once. Pings take far longer to give up on it."""
+        if self.is_connected:
+            try:
+                await super().flush(_PROBE_SECONDS)
+            except (OSError, nats.errors.Error):
+                await self.force_reconnect()
 
     async def publish(
         self,
@@ -150,6 +161,15 @@ class Bus(Client):
             await self._process_msg(sid, subject, reply, payload, headers)
         except (ValueError, LookupError):
             self._on_unreadable()
+
+    async def _attempt_reconnect(self) -> None:
+        # nats-py first waits until the old socket has sent all that it holds, which may be never.
+        self._abort_socket()
+        await super()._attempt_reconnect()
+
+    def _abort_socket(self) -> None:
+        if isinstance(self._transport, TcpTransport) and (writer := self._transport._io_writer):
+            writer.transport.abort()
 
     async def _log_error(self, error: Exception) -> None:
         if repr(error) != repr(self._last_logged):

@@ -141,6 +141,36 @@ async def test_what_a_lost_connection_had_not_sent_is_dropped(stack):
             await asyncio.gather(sender.shut(), hearer.shut())
 
 
+async def test_a_connection_that_stalls_with_megabytes_unsent_is_replaced(stack):
+    connections, stalled, back = itertools.count(), asyncio.Event(), asyncio.Event()
+
+    async def stall_the_first(from_client, to_server):
+        copying = asyncio.create_task(copy(from_client, to_server))
+        if next(connections) == 0:
+            await stalled.wait()
+            copying.cancel()
+            await silence()
+        await copying
+
+    async def never_hang_up(from_server, to_client):
+        await copy(from_server, to_client)
+        await silence()
+
+    access, bus = stack.operator.store, Bus(on_return=back.set)
+    async with relay_to(access.url, never_hang_up, stall_the_first) as url:
+        try:
+            await bus.open(replace(access, url=url), name="test", inbox=INBOX)
+            bus.options["ping_interval"] = 0.5
+            stalled.set()
+            for _ in range(40):
+                await bus.publish(f"{INBOX}.filler", b"." * 500_000)
+                await asyncio.sleep(0)
+            await asyncio.wait_for(back.wait(), PATIENCE)
+            assert "streams" in json.loads((await bus.request("$JS.API.INFO", b"", PATIENCE)).data)
+        finally:
+            await bus.shut()
+
+
 async def test_headers_count_towards_the_size_of_a_message(stack):
     async with stack.store() as store:
         bus, headers = store.bus, {"a": "b"}
