@@ -10,6 +10,7 @@ from tests.a2a.agent import SdkAgent
 from tests.a2a.callers import HOOK, PUSH, TEXT, configured, old_send, rpc, send
 from tests.a2a.conftest import joined
 from tests.conftest import POLICY
+from tests.faults.clocks import Clock
 from tests.support.waiting import eventually, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -51,6 +52,20 @@ async def test_a_webhook_needs_every_type_that_the_agent_could_post(served):
     for body in (configured(taskPushNotificationConfig=HOOK), setting("1.0", task)):
         assert await caller.refusal(body) == (403, -32003, "not_granted")
         assert "needs output:image/png" in (await caller.post(body)).text
+
+
+@pytest.mark.environment
+async def test_a_clock_that_is_ahead_for_a_while_deletes_no_webhook(serve, caplog):
+    clock = Clock()
+    with clock.applied():
+        served = await serve()
+    caller, other = await served.caller(*PUSH), await served.caller(*PUSH)
+    kept, revoked = await hooked(caller), await hooked(other)
+    with clock.wrong_by(30 * 86400):
+        await eventually(lambda: "events are held up" in caplog.text)
+        await other.agent.revoke(other.grant)
+    await until_deleted(served, revoked)
+    assert await count(served, kept) == 1
 
 
 @pytest.mark.parametrize("version", ["1.0", "0.3"])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from capneg._lazy import exports
 
 if TYPE_CHECKING:
-    from capneg._client.agent import Agent, connect, load_agreement
+    from capneg._client.agent import Agent, connect, earliest_time, load_agreement
     from capneg._client.call_log import LONGEST_ITEM, MOST_ITEMS
     from capneg._client.guard import Clearance, GrantVerifier, Guard, verifier_of
     from capneg._client.inputs import check_grant_id, check_reason
@@ -24,7 +24,7 @@ else:
     __getattr__, __dir__ = exports(
         __name__,
         {
-            "capneg._client.agent": ["Agent", "connect", "load_agreement"],
+            "capneg._client.agent": ["Agent", "connect", "earliest_time", "load_agreement"],
             "capneg._client.call_log": ["LONGEST_ITEM", "MOST_ITEMS"],
             "capneg._client.guard": ["Clearance", "GrantVerifier", "Guard", "verifier_of"],
             "capneg._client.inputs": ["check_grant_id", "check_reason"],
@@ -54,6 +54,7 @@ __all__ = [
     "check_grant_id",
     "check_reason",
     "connect",
+    "earliest_time",
     "load_agreement",
     "unverified_claims",
     "verified_claims",

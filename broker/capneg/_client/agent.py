@@ -10,6 +10,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from capneg._client.channel import Channel
+from capneg._client.clock import Moment
 from capneg._client.events import follow
 from capneg._client.guard import DEFAULT_MAX_SILENCE, GrantVerifier, Guard, fetch_agreement
 from capneg._client.inputs import check_grant_id, check_reason, check_timeout, own_document
@@ -18,7 +19,6 @@ from capneg._client.negotiation import Grant, NegotiationCall, Proposal, fresh_p
 from capneg._client.provider import Advertiser, Approver, Callbacks, OnQuery
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._client.tokens import unverified_claims
-from capneg._clock import now_millis
 from capneg._readers import read_credentials, read_text
 from capneg_schemas import wire
 from capneg_schemas.credentials import AgentCredentials
@@ -205,7 +205,7 @@ class Agent:
         """What happens to this agent's grants from now on, or `after` an event's cursor."""
         if after is not None:
             Cursor.parse(after)
-        return follow(self._channel, after, now_millis())
+        return follow(self._channel, after, Moment())
 
     async def guard(self, *, max_silence: float = DEFAULT_MAX_SILENCE) -> Guard:
         """A guard of the grants for this agent as a provider, which lasts until either is closed.
@@ -273,6 +273,11 @@ async def load_agreement(agent: Agent, grant_id: str) -> Agreement:
     A function, so that `Agent` shows users nothing but its documented interface.
     """
     return await fetch_agreement(agent._channel, grant_id)
+
+
+def earliest_time(agent: Agent) -> float:
+    """A time that has surely come, even if the machine's clock has just jumped ahead."""
+    return agent._channel.clock.earliest()
 
 
 def _private_key(credentials: AgentCredentials, path: str | os.PathLike[str] | None) -> PrivateKey:

@@ -16,6 +16,7 @@ from msgspec import Raw
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
+from capneg._client.clock import Clock, Moment, jumps
 from capneg._client.retry import TOLD_TO_WAIT, NoAnswer, RetryBudget, hedged
 from capneg._clock import now_millis
 from capneg._nats import Bus
@@ -56,12 +57,14 @@ class Channel:
         self.issuer = credentials.broker.issuer
         self.key = key
         self.notifications = Notifications()
+        self.clock = Clock()
         self.retry_budget = RetryBudget()
         self._hedge_budget = RetryBudget()
         self._bundler = _Bundler(self._ask_bundled)
         self._negotiating = 0
         self._subscribed: set[wire.Notification] = set()
         self._bus: Bus | None = None
+        self._watching: asyncio.Task[None] | None = None
         self._pid = 0
         self.broker_keys = [PublicKey(text) for text in credentials.broker.keys]
 
@@ -87,14 +90,22 @@ class Channel:
         name, bus = self.name, Bus(on_return=self.notifications.wake_all)
         await bus.open(self._credentials.bus, name=name, inbox=wire.inbox(name))
         self._bus, self._pid, self._subscribed = bus, os.getpid(), set()
+        self._watching = asyncio.create_task(self._recover_from_jumps(bus))
         await self.subscribe_to("bell.handshake")
 
     async def close(self) -> None:
         bus, self._bus = self._bus, None
         self.notifications.wake_all()
+        await end(self._watching)
         await self._bundler.stop()
         if bus:
             await bus.shut()
+
+    async def _recover_from_jumps(self, bus: Bus) -> None:
+        """After a sleep, every timer is late, and the connection may be dead."""
+        async for _ in jumps():
+            self.notifications.wake_all()
+            await bus.probe()
 
     async def subscribe_to(self, *topics: wire.Notification) -> None:
         """Pass these to `notifications`, for as long as the channel is open."""
@@ -143,6 +154,7 @@ class Channel:
         timeout: float,
         headers: dict[str, str] | None = None,
     ) -> R:
+        sent = Moment()
         if type(message) is Negotiate:
             reply = await self._negotiate(message, timeout, headers)
         else:
@@ -151,6 +163,7 @@ class Channel:
             raise _error_of(reply)
         if not isinstance(reply, answer):
             raise NoAnswer("the reply is of the wrong type", code="bad_reply")
+        self.clock.confirm(sent)
         return reply
 
     async def _negotiate(
@@ -268,7 +281,7 @@ class Notifications:
 
     @contextlib.contextmanager
     def watch(self, *topics: wire.Notification, about: str = "") -> Iterator[asyncio.Event]:
-        """Yields an event that these topics set, and so do reconnecting and closing."""
+        """Yields an event that these topics set, as do reconnecting, a clock's jump and closing."""
         wake = asyncio.Event()
         keys = [(topic, about[:_NOTIFICATION_KEY_LENGTH]) for topic in topics or [None]]
         for key in keys:

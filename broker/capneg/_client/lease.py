@@ -3,25 +3,31 @@
 import asyncio
 import contextlib
 import random
-import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Final, Self
+from typing import Any, Final, NamedTuple, Self
 
 from capneg._client.channel import Channel
+from capneg._client.clock import Moment
 from capneg._client.events import follow_changes
 from capneg._client.negotiation import Grant, NegotiationCall
-from capneg._client.retry import TOLD_TO_WAIT, with_retries
-from capneg._clock import now_millis
+from capneg._client.retry import TOLD_TO_WAIT, may_pass, with_retries
+from capneg._client.tokens import unverified_claims
 from capneg._tasks import end, pause
 from capneg_schemas.decision import Rejected
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
 from capneg_schemas.records import ORDERED
-from capneg_schemas.wire import Done, Event, Revoke
+from capneg_schemas.wire import CLOCK_SKEW_SECONDS, Cursor, Done, Event, Revoke
 
 _RENEWAL_POINT: Final = (0.5, 0.7)
 _JITTER_SECONDS: Final = 0.3
 _SHORTEST_PAUSE: Final = 0.1
+_WRONG_CLOCK_SECONDS: Final = 0.5
+
+
+class _Held(NamedTuple):
+    grant: Grant
+    epoch: int
 
 
 class Lease:
@@ -32,14 +38,19 @@ class Lease:
         self._provider = provider
         self._request = request
         self._timeout = timeout
-        self._grants: list[Grant] = []
+        self._held: list[_Held] = []
+        """Oldest first. A grant stays until no revocation of it can still be on its way."""
+        self._epoch = 0
         # A revocation can arrive ahead of its grant.
         self._revoked: dict[str, Event] = {}
         self._ending: Error | None = InvalidInput("use it with `async with`", code="not_connected")
-        self._is_stale = asyncio.Event()
+        self._failure: Error | None = None
+        """Why the last renewal failed, if it did."""
+        self._is_stale = False
+        self._wake = asyncio.Event()
         self._changed = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
-        self._revoking: asyncio.Task[None] | None = None
+        self._revoking: list[asyncio.Task[None]] = []
 
     @property
     def grant(self) -> Grant:
@@ -49,7 +60,9 @@ class Lease:
         if live := self._live():
             return live[-1]
         self._channel.check_process()
-        raise Unavailable(f"the grant for {self._provider} is being renewed", code="renewing")
+        problem = f"the grant for {self._provider} is being renewed"
+        cause = self._failure
+        raise Unavailable(f"{problem}: {cause}" if cause else problem, code="renewing")
 
     @property
     def ended(self) -> bool:
@@ -72,8 +85,8 @@ class Lease:
     async def __aenter__(self) -> Self:
         if self._tasks:
             raise InvalidInput("a lease is used once; take a new one")
-        since = now_millis()
-        self._grants, self._ending = [await self._negotiate(None)], None
+        since = Moment()
+        self._held, self._ending = [await self._negotiate(None)], None
         self._tasks = [
             asyncio.create_task(self._run_then_end(work))
             for work in (self._renew, lambda: self._follow_changes(since))
@@ -85,20 +98,26 @@ class Lease:
             return
         self._end(Denied("the lease is over", code="closed"))
         await end(*self._tasks)
-        if self._revoking:
-            await self._revoking
+        await asyncio.gather(*self._revoking)
 
     async def _wait_for_change(self) -> None:
         self._channel.check_process()
         await self._changed.wait()
 
     def _live(self) -> list[Grant]:
-        now = time.time()
-        return [g for g in self._grants if now < g.expires_at and g.id not in self._revoked]
+        return self._standing_at(self._channel.clock.latest())
 
-    async def _negotiate(self, renews: str | None) -> Grant:
+    def _standing_at(self, now: float) -> list[Grant]:
+        return [
+            grant
+            for grant, epoch in self._held
+            if now < grant.expires_at and grant.id not in self._revoked and epoch >= self._epoch
+        ]
+
+    async def _negotiate(self, renews: str | None) -> _Held:
         asking = self._provider, self._request, self._timeout
-        return await NegotiationCall(self._channel, *asking, renews=renews).settle(self._timeout)
+        grant = await NegotiationCall(self._channel, *asking, renews=renews).settle(self._timeout)
+        return _Held(grant, unverified_claims(grant.token).digests.epoch)
 
     async def _run_then_end(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -106,7 +125,8 @@ class Lease:
             self._end(Denied("the agent is closed", code="closed"))
         except Error as error:
             if error.code == "revoked" and not self._ending:
-                self._revoking = asyncio.create_task(self._revoke_all(self._live()))
+                others = self._standing_at(self._channel.clock.earliest())
+                self._revoking.append(asyncio.create_task(self._revoke_all(others)))
             self._end(error)
 
     async def _revoke_all(self, grants: list[Grant]) -> None:
@@ -119,60 +139,91 @@ class Lease:
                 )
 
     async def _renew(self) -> None:
-        while self._channel.is_open:
-            await self._sleep_until_due()
-            if self._ending:
-                return
-            try:
-                grant = await self._negotiate(self._grants[-1].id)
-            except Unavailable as error:
-                if error.code in TOLD_TO_WAIT:
-                    # The call gave up instead of waiting that long, so the lease waits.
-                    await asyncio.sleep(min(error.retry_after, self._timeout))
-                self._is_stale.set()
-                continue
-            except Rejected:
-                # The current grant is still valid, so the lease ends only when it does.
-                if self._live():
-                    continue
+        with self._channel.notifications.watch() as self._wake:
+            while self._channel.is_open:
+                await self._sleep_until_due()
+                if self._ending or not self._channel.is_open:
+                    return
+                await self._renew_once()
+
+    async def _renew_once(self) -> None:
+        self._is_stale = False
+        try:
+            held = await self._negotiate(self._held[-1].grant.id)
+        except Rejected:
+            # The current grant is still valid, so the lease ends only when it does.
+            if not self._standing_at(self._channel.clock.earliest()):
                 raise
-            self._grants = [*self._live(), grant]
-            self._apply(self._revoked.get(grant.id))
+        except Error as error:
+            if not may_pass(error):
+                raise
+            self._failure, self._is_stale = error, True
+            if not isinstance(error, Unavailable):
+                await pause(_WRONG_CLOCK_SECONDS, self._wake)
+            elif error.code in TOLD_TO_WAIT:
+                # The call gave up instead of waiting that long, so the lease waits.
+                await asyncio.sleep(min(error.retry_after, self._timeout))
+        else:
+            self._failure = None
+            self._held.append(held)
+            if self._ending and self._ending.code == "revoked":
+                # The order was heard of while this grant was on its way.
+                self._revoking.append(asyncio.create_task(self._revoke_all([held.grant])))
+            self._apply(self._revoked.get(held.grant.id))
             self._wake_waiters()
 
     async def _sleep_until_due(self) -> None:
-        live = self._live()
-        left = live[-1].expires_at - time.time() if live else 0
-        due = time.monotonic() + max(left * random.uniform(*_RENEWAL_POINT), _SHORTEST_PAUSE)
-        await pause(due - time.monotonic(), self._is_stale)
-        if time.monotonic() < due:
-            # Woken by a change, which every holder hears of at the same moment.
-            await asyncio.sleep(random.uniform(0, _JITTER_SECONDS))
+        """It goes by the calendar, and is woken when that jumps: a timer stops during a sleep."""
+        clock, live = self._channel.clock, self._live()
+        left = live[-1].expires_at - clock.latest() if live else 0
+        due = clock.latest() + left * random.uniform(*_RENEWAL_POINT)
+        await asyncio.sleep(_SHORTEST_PAUSE)
+        while self._channel.is_open and not self._ending:
+            if self._is_stale:
+                # Every holder hears of a change at the same moment.
+                await asyncio.sleep(random.uniform(0, _JITTER_SECONDS))
+            if self._is_stale or (left := due - clock.latest()) <= 0:
+                return
+            await pause(left, self._wake)
 
-    async def _follow_changes(self, since: int) -> None:
-        async with contextlib.aclosing(follow_changes(self._channel, since)) as events:
-            async for event in events:
-                if (event.requester, event.provider) == (self._channel.name, self._provider):
-                    self._apply(event)
+    async def _follow_changes(self, since: Moment) -> None:
+        async with contextlib.aclosing(follow_changes(self._channel, since)) as pages:
+            async for page in pages:
+                self._epoch = max(self._epoch, page.epoch)
+                if self._held[-1].epoch < self._epoch:
+                    self._renew_soon()
+                for event in page.events:
+                    if (event.requester, event.provider) == (self._channel.name, self._provider):
+                        self._apply(event)
+                if not page.more:
+                    self._forget(Cursor.parse(page.cursor).time / 1000 - 2 * CLOCK_SKEW_SECONDS)
+
+    def _forget(self, before: float) -> None:
+        """`before` is by the broker's clock, and all revocations up to then have been heard of."""
+        *earlier, last = self._held
+        self._held = [*(each for each in earlier if each.grant.expires_at > before), last]
+        self._revoked = {
+            key: each for key, each in self._revoked.items() if (each.expires_at or 0) > before
+        }
 
     def _apply(self, event: Event | None) -> None:
         if event is None:
             return
         if event.grant_id:
-            now = time.time()
-            kept = {
-                key: each for key, each in self._revoked.items() if now < (each.expires_at or 0)
-            }
-            self._revoked = kept | {event.grant_id: event}
-            if all(grant.id != event.grant_id for grant in self._grants):
+            self._revoked[event.grant_id] = event
+            if all(each.grant.id != event.grant_id for each in self._held):
                 return
             if event.cause in ORDERED:
                 raise Denied(f"the grant is revoked: {event.reason}", code="revoked")
-        self._is_stale.set()
+        self._renew_soon()
+
+    def _renew_soon(self) -> None:
+        self._is_stale = True
+        self._wake.set()
 
     def _end(self, error: Error) -> None:
         self._ending = self._ending or error
-        self._is_stale.set()
+        self._wake.set()
         self._wake_waiters()
 
     def _wake_waiters(self) -> None:

@@ -9,15 +9,15 @@ import random
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Final, NamedTuple
 
 from msgspec import Raw
 
 from capneg._client.channel import Channel, PushSubscription
 from capneg._client.inputs import own_document
-from capneg._client.retry import with_retries
-from capneg._clock import now_millis
-from capneg._tasks import end
+from capneg._client.retry import may_pass, with_retries
+from capneg._tasks import end, pause
 from capneg_schemas.decision import Decision
 from capneg_schemas.documents import Descriptor
 from capneg_schemas.encoding import Canonical, plain
@@ -117,18 +117,22 @@ class Advertiser:
         lifetime = presence_seconds(advertisement.descriptor.value)
         timeout = max(lifetime / 5, 0.5)
         last_failure = None
-        while True:
-            share = random.uniform(0, 0.1) if last_failure else random.uniform(0.2, 0.3)
-            await asyncio.sleep(lifetime * share)
-            try:
-                standing = await self._send_by_digest(Heartbeat, advertisement, timeout)
-                if standing.generation != advertisement.generation:
-                    await self._send(advertisement, timeout)
-                last_failure = None
-            except Error as error:
-                if error.code != last_failure:
-                    _log.warning("%s's heartbeat failed: %s", self._channel.name, error)
-                last_failure = error.code
+        with self._channel.notifications.watch() as wake:
+            while True:
+                share = random.uniform(0, 0.1) if last_failure else random.uniform(0.2, 0.3)
+                await pause(lifetime * share, wake)
+                try:
+                    await with_retries(partial(self._beat, advertisement), timeout, wake=wake)
+                    last_failure = None
+                except Error as error:
+                    if error.code != last_failure:
+                        _log.warning("%s's heartbeat failed: %s", self._channel.name, error)
+                    last_failure = error.code
+
+    async def _beat(self, advertisement: _Advertisement, timeout: float) -> None:
+        standing = await self._send_by_digest(Heartbeat, advertisement, timeout)
+        if standing.generation != advertisement.generation:
+            await self._send(advertisement, timeout)
 
     async def _send(self, advertisement: _Advertisement, timeout: float) -> Standing:
         return await self._channel.ask(
@@ -196,7 +200,7 @@ class _HandshakeResponder:
             self._questions[key] = task, repeated
 
     async def _respond(self, question: Consult, repeated: asyncio.Event) -> None:
-        seconds = (question.deadline - now_millis()) / 1000 + CLOCK_SKEW_SECONDS
+        seconds = question.deadline / 1000 - self._channel.clock.earliest() + CLOCK_SKEW_SECONDS
         try:
             async with asyncio.timeout(seconds):
                 response = await self._run_callback(question)
@@ -211,11 +215,10 @@ class _HandshakeResponder:
         kind, fields = response
         try:
             await self._channel.ask(kind, Done, 2, id=question.id, **fields)
-        except Unavailable:
-            pass
-        except InvalidInput as error:
-            _log.error("the broker did not take %s's answer: %s", self._channel.name, error)
-            return _FAILURE
+        except (Unavailable, InvalidInput) as error:
+            if not may_pass(error):
+                _log.error("the broker did not take %s's answer: %s", self._channel.name, error)
+                return _FAILURE
         return response
 
     async def _run_callback(self, question: Consult) -> _Response:

@@ -10,7 +10,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_ran
 
 from capneg._tasks import pause
 from capneg._token_bucket import TokenBucket
-from capneg_schemas.errors import Unavailable
+from capneg_schemas.errors import Error, Unavailable
 
 DEFAULT_TIMEOUT: Final = 10.0
 TOLD_TO_WAIT: Final = ("rate_limited", "overloaded")
@@ -28,6 +28,12 @@ T = TypeVar("T")
 
 class NoAnswer(Unavailable):
     """No worker was heard from, as opposed to one that said it could not decide."""
+
+
+def may_pass(error: Error) -> bool:
+    """Whether work in the background should wait it out. A caller is told of a wrong clock at once,
+    but a lease or a subscription has to outlast one."""
+    return isinstance(error, Unavailable) or error.code == "clock_skew"
 
 
 class RetryBudget(TokenBucket):

@@ -11,7 +11,10 @@ EventType = Literal["agreed", "rejected", "renewed", "revoked", "expiring", "cap
 
 
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """`time` and `expires_at` are Unix seconds. `cursor` resumes after this event."""
+    """`time` and `expires_at` are Unix seconds. `cursor` resumes after this event.
+
+    `epoch` is the store's, in which the grant was agreed or renewed.
+    """
 
     type: EventType
     time: float
@@ -24,6 +27,7 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
     renews: str | None = None
     parent: str | None = None
     cursor: str = ""
+    epoch: int = 0
 
 
 class Cursor(NamedTuple):

@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple, Self
 
-from capneg._client import DEFAULT_TIMEOUT, Agent, load_agreement
+from capneg._client import DEFAULT_TIMEOUT, Agent, earliest_time, load_agreement
 from capneg._gateway.a2a import protocol
 from capneg._gateway.a2a.protocol import CURRENT, PUSH
 from capneg._gateway.a2a.upstream import A2aUpstream
@@ -124,8 +124,12 @@ class Webhooks:
         elif event.type in ("agreed", "renewed"):
             # A revocation can arrive ahead of its grant.
             self._grants.setdefault(grant_id, event)
-        while self._grants and not _is_unexpired(next(iter(self._grants.values()))):
+        while self._grants and not self._is_unexpired(next(iter(self._grants.values()))):
             self._grants.popitem(last=False)
+
+    def _is_unexpired(self, event: Event) -> bool:
+        """A clock that is ahead for a moment must not delete a webhook for good."""
+        return earliest_time(self._agent) < (event.expires_at or 0)
 
     async def _watch(self) -> None:
         while True:
@@ -135,7 +139,7 @@ class Webhooks:
                 is_revoked = last is not None and last.type == "revoked"
                 if last and is_revoked and last.cause not in _CHANGES:
                     self._end(grant_id)
-                elif is_revoked or time.time() >= held.expires_at:
+                elif is_revoked or earliest_time(self._agent) >= held.expires_at:
                     now = time.monotonic()
                     held.waits_until = held.waits_until or now + RENEWAL_SECONDS * is_revoked
                     await self._pass_on(grant_id, held)
@@ -152,7 +156,9 @@ class Webhooks:
         live = [
             (event.expires_at or 0, grant_id)
             for grant_id, event in self._grants.items()
-            if event.requester == held.holder and event.type != "revoked" and _is_unexpired(event)
+            if event.requester == held.holder
+            and event.type != "revoked"
+            and self._is_unexpired(event)
         ]
         for expires_at, grant_id in sorted(live, reverse=True):
             if grant_id == ended_id or grant_id in held.tried or not held.webhooks:
@@ -212,10 +218,6 @@ class Webhooks:
 
 def _digest(value: object) -> bytes:
     return hashlib.sha256(str(value).encode(errors="surrogatepass")).digest()[:16]
-
-
-def _is_unexpired(event: Event) -> bool:
-    return time.time() < (event.expires_at or 0)
 
 
 def _covers(later: Agreement, first: Agreement) -> bool:

@@ -306,7 +306,8 @@ class WrapGateway:
     async def _renew(self, session: Session, permit: LocalPermit) -> None:
         while self._permit is permit:
             lead = min(_LEAD_SECONDS, permit.agreed.ttl_seconds / 3)
-            await asyncio.sleep(min(permit.seconds_left - lead, 60))
+            # In short steps, as a timer stops while the machine sleeps.
+            await asyncio.sleep(min(permit.seconds_left - lead, 1))
             async with self._lock:
                 if self._permit is permit and permit.seconds_left <= lead:
                     await self._decide_again(session)
