@@ -13,6 +13,7 @@ from capneg._nats import Bus
 from capneg._readers.credentials import read_credentials
 from capneg_schemas.credentials import WorkerCredentials
 from capneg_workers.server.http import PROBE_INBOX
+from capneg_workers.services.clock import ClockMonitor
 from capneg_workers.store.audit import AuditWriter
 from capneg_workers.store.grants import Ledger
 from capneg_workers.store.jetstream import Store, open_store
@@ -35,7 +36,13 @@ async def ask(stack, wire):
         await (bus := Bus()).open(found.bus, name="test", inbox=PROBE_INBOX)
         parts.push_async_callback(bus.shut)
         keyring, metrics = Keyring(found, lambda: found), Metrics(Resource.get_empty())
-        links = [bus], HeartbeatMonitor(), store, RedisStore(redis, Tracing(None))
+        links = (
+            [bus],
+            HeartbeatMonitor(),
+            ClockMonitor(store),
+            store,
+            RedisStore(redis, Tracing(None)),
+        )
         settings = WorkerSettings(found, lambda: found, None, 128, 512, "", 0)
         intake, _ = assemble(settings, keyring, *links, metrics, Tracing(None))
         parts.push_async_callback(intake.abandon)

@@ -108,8 +108,8 @@ def test_a_worker_says_why_it_cannot_start(own_servers, tmp_path):
     policy = ["--policy", tmp_path / "policy.yaml"]
     nowhere = f"127.0.0.1:{free_ports(1)[0]}"
     assert "no policy is stored" in stack.cli("worker", code=2).stderr
-    failed = stack.cli("worker", *policy, "--redis-url", f"redis://:secret@{nowhere}", code=3)
-    assert f"cannot use Redis at redis://{nowhere}" in failed.stderr
+    failed = stack.cli("worker", *policy, "--redis-url", f"http://:secret@{nowhere}", code=2)
+    assert "is not a URL such as redis://" in failed.stderr
     assert "secret" not in failed.stderr
     failed = stack.cli("worker", *policy, "--nats-url", f"nats://{nowhere}", code=3)
     assert f"cannot reach NATS at nats://{nowhere}" in failed.stderr

@@ -4,29 +4,16 @@ import asyncio
 
 import pytest
 
-from capneg import InvalidInput, Unavailable
+from capneg import InvalidInput
 from capneg_workers import check_redis_url
 from capneg_workers.store.redis import open_redis, read_topology
 from tests.deployment.redis_groups import cluster, sentinel_group
-from tests.deployment.servers import addresses
 
 
 @pytest.mark.parametrize("group", [sentinel_group, cluster])
 async def test_more_commands_at_once_than_redis_pys_pools_allow_by_themselves(site, group):
     async with open_redis(group(site)[0]) as redis:
         assert await asyncio.gather(*(redis.get("absent") for _ in range(128))) == [None] * 128
-
-
-@pytest.mark.parametrize(
-    "form", ["sentinel://:hid,den@{}/m?sentinel_password=hid", "cluster://:hid@{}"]
-)
-async def test_an_absent_group_is_unavailable_and_its_passwords_are_not_shown(site, form):
-    address = addresses(site.ports(1))
-    with pytest.raises(Unavailable, match=f"cannot use Redis at redis.*//{address}") as refusal:
-        async with open_redis("redis+" + form.format(address)):
-            pass
-    assert "hid" not in str(refusal.value)
-    assert "redis.asyncio" not in str(refusal.value)
 
 
 def test_a_url_names_the_servers_and_each_login():

@@ -92,6 +92,7 @@ if TYPE_CHECKING:
         in_chunks,
         latest_values,
         merged,
+        put_timed,
     )
     from capneg_workers.telemetry.logs import (
         REDACTED,
@@ -199,6 +200,7 @@ else:
                 "in_chunks",
                 "latest_values",
                 "merged",
+                "put_timed",
             ),
             "capneg_workers.telemetry.logs": (
                 "REDACTED",
@@ -300,6 +302,7 @@ __all__ = [
     "open_store",
     "place_of",
     "position_of",
+    "put_timed",
     "read_line",
     "read_records",
     "read_reports",

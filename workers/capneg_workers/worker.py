@@ -30,6 +30,7 @@ from capneg_workers.server.dispatch import Dispatcher
 from capneg_workers.server.http import PROBE_INBOX, Health, WebServer
 from capneg_workers.server.intake import KINDS_BY_LANE, Intake
 from capneg_workers.server.replies import Replier
+from capneg_workers.services.clock import ClockMonitor
 from capneg_workers.services.context import ContextLoader
 from capneg_workers.services.decisions import DecisionService, EngineRunner
 from capneg_workers.services.disk import DiskMonitor
@@ -112,19 +113,24 @@ async def run_worker(settings: WorkerSettings, stop: asyncio.Event) -> None:
         monitor = HeartbeatMonitor()
         monitored = await enter(connect("capneg-worker-monitor", monitor.start_over))
         await monitor.listen(monitored)
+        clock = ClockMonitor(store)
+        await clock.start()
 
-        intake, loops = assemble(settings, keyring, buses, monitor, store, redis, metrics, tracing)
+        intake, loops = assemble(
+            settings, keyring, buses, monitor, clock, store, redis, metrics, tracing
+        )
         background = [
             *(asyncio.create_task(each.run()) for each in loops),
             asyncio.create_task(_refresh_keys_and_probe_redis(keyring, store, redis)),
             asyncio.create_task(_gauge_audit(store, metrics)),
-            asyncio.create_task(redis.breaker.run(client.ping)),
+            asyncio.create_task(redis.watch(credentials.redis_url)),
+            asyncio.create_task(clock.run()),
             asyncio.create_task(store.breaker.run(store.ping)),
         ]
         stack.push_async_callback(end, *background)
         await enter(publishing_snapshots(store.bus, metrics.totals))
         await enter(_serving(buses, intake))
-        web.start(Health(buses, store, client.ping, stop.is_set))
+        web.start(Health(buses, store, client.ping, stop.is_set, lambda: clock.is_outvoted))
         _log.info(
             "ready; metrics at http://%s:%d%s", web.server_name, web.server_port, METRICS_PATH
         )
@@ -142,6 +148,7 @@ def assemble(
     keyring: Keyring,
     buses: Sequence[Bus],
     monitor: HeartbeatMonitor,
+    clock: ClockMonitor,
     store: Store,
     redis: RedisStore,
     metrics: Metrics,
@@ -184,6 +191,7 @@ def assemble(
     dispatcher = Dispatcher(
         issuer=issuer,
         store_breaker=store.breaker,
+        clock=clock,
         registry=registry,
         negotiations=negotiations,
         handshakes=handshakes,
@@ -201,7 +209,7 @@ def assemble(
     intake = Intake(
         dispatcher, Replier(notifier), limiter, metrics, settings.concurrency, settings.backlog
     )
-    return intake, (Sweeper(store, revalidator), disk)
+    return intake, (Sweeper(store, revalidator, clock), disk)
 
 
 async def _refresh_keys_and_probe_redis(keyring: Keyring, store: Store, redis: RedisStore) -> None:

@@ -18,8 +18,8 @@ from typing import Any, Final, NamedTuple
 
 from capneg._client import shutdown
 from capneg._client.channel import Channel
-from capneg._client.retry import with_retries
-from capneg_schemas.errors import Error, Unavailable
+from capneg._client.retry import may_pass, with_retries
+from capneg_schemas.errors import Error
 from capneg_schemas.wire import MAX_CALLS, CallRecord, Done, Report
 
 MOST_ITEMS: Final = 16
@@ -114,9 +114,9 @@ class CallLog:
         while batch := self._current_batch(may_put_off_count=may_put_off_count):
             try:
                 done = await channel.ask(Report, Done, 2, **batch)
-            except Unavailable:
-                raise
             except Error as error:
+                if may_pass(error):
+                    raise
                 self._settle(batch, is_stored=False)
                 # After a fault of this batch alone, the next one goes at once and reports the loss.
                 if error.code != "malformed" or not batch["calls"]:

@@ -35,8 +35,8 @@ from capneg_workers import (
     ByteRange,
     Log,
     Store,
-    StreamReader,
     open_store,
+    put_timed,
     stream_of,
 )
 
@@ -157,11 +157,8 @@ class Archiver:
         free, total, disk = min(disks, default=(0, 0, ""))
         location = self._storage.location
         status = ArchiverStatus(int(time.time()), location, disk, free, total, self._error)
-        await self._store.put(STATUS, ARCHIVER, status)
-        stored = await StreamReader(self._store, stream_of(STATUS)).latest(
-            f"$KV.{STATUS}.{ARCHIVER}"
-        )
-        self._nats_offset = stored.time - time.time() if stored else 0
+        stamp = await put_timed(self._store, STATUS, ARCHIVER, status)
+        self._nats_offset = stamp - time.time() if stamp else 0
 
     async def _accept(self, message: Msg) -> None:
         # NATS lets a sender name any reply subject, and the archiver may purge streams.

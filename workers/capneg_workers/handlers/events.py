@@ -147,6 +147,7 @@ def _decided(record: DecisionRecord, *, complete: bool) -> Event:
         reason=next(errors, "")[:300] or None,
         renews=record.renews,
         parent=record.ancestors[-1].grant_id if record.ancestors else None,
+        epoch=record.digests.epoch,
     )
 
 

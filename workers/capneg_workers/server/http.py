@@ -44,6 +44,7 @@ class Health:
     store: Store
     ping_redis: Callable[[], Awaitable[object]]
     is_draining: Callable[[], bool]
+    has_wrong_clock: Callable[[], bool] = lambda: False
 
     async def liveness(self) -> Checks:
         return {"nats": await _result(self._ping_nats())}
@@ -56,6 +57,7 @@ class Health:
         }
         results = await asyncio.gather(*map(_result, trips.values()))
         serving = {"worker": "draining" if self.is_draining() else OK}
+        serving |= {"clock": "wrong"} if self.has_wrong_clock() else {}
         return dict(zip(trips, results, strict=True)) | serving
 
     async def _ping_nats(self) -> None:

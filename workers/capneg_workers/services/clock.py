@@ -26,8 +26,8 @@ from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.wire import CLOCK_SKEW_SECONDS
 from capneg_workers.constants import INBOX
 from capneg_workers.store.jetstream import Store
-from capneg_workers.store.layout import STATUS, stream_of
-from capneg_workers.store.streams import StreamReader
+from capneg_workers.store.layout import STATUS
+from capneg_workers.store.streams import put_timed
 
 _SUBJECT: Final = f"{INBOX}.clocks.v1"
 """Under the inbox, where every worker and no agent may publish and subscribe."""
@@ -120,12 +120,10 @@ class ClockMonitor:
                 await self._store.bus.publish(_SUBJECT, encode(_Vote(self._id, self.skew)))
 
     async def _read_nats_clock(self) -> None:
-        """NATS 2.9 tells its time only by stamping what it stores. Any worker's write will do."""
         began = time.monotonic()
-        await self._store.put(STATUS, _KEY, Stored())
-        entry = await StreamReader(self._store, stream_of(STATUS)).latest(f"$KV.{STATUS}.{_KEY}")
-        if entry and (ended := time.monotonic()) < began + _SLOWEST_READING_SECONDS:
-            self._nats_offset, self._read_at = entry.time - (began + ended) / 2, ended
+        stamp = await put_timed(self._store, STATUS, _KEY, Stored())
+        if stamp and (ended := time.monotonic()) < began + _SLOWEST_READING_SECONDS:
+            self._nats_offset, self._read_at = stamp - (began + ended) / 2, ended
 
     async def _count(self, message: Msg) -> None:
         with contextlib.suppress(InvalidInput):

@@ -26,6 +26,7 @@ from capneg_schemas.encoding import decode_stored
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
 from capneg_schemas.records import Approved, DecisionRecord, Notice, Roster
 from capneg_workers.constants import MAX_STALE_SECONDS
+from capneg_workers.services.clock import ClockMonitor
 from capneg_workers.services.revalidation import Revalidator, Violation, parties_of
 from capneg_workers.store.grants import as_revocation, names_a_grant
 from capneg_workers.store.jetstream import SWEEP_SILENCE_SECONDS, SWEEPERS, Store
@@ -50,6 +51,7 @@ _log = logging.getLogger("capneg.worker")
 class Sweeper:
     store: Store
     revalidator: Revalidator
+    clock: ClockMonitor
 
     async def run(self) -> None:
         await asyncio.gather(
@@ -72,17 +74,22 @@ class Sweeper:
     async def _take(self, queue: StreamReader) -> list[Msg]:
         while True:
             try:
+                self.clock.check_vote()
                 if first := await queue.pull(SWEEPERS, 1, _WAIT_SECONDS):
                     return first + await queue.pull(SWEEPERS, _BATCH)
             except Unavailable:
                 await asyncio.sleep(0.25)
 
     async def _finish(self, batch: list[Msg], work: _Work) -> None:
+        if self.clock.is_outvoted:
+            await self._report(batch, Msg.nak)
+            return
         task = asyncio.ensure_future(work(batch))
         try:
             while not (await asyncio.wait([task], timeout=SWEEP_SILENCE_SECONDS / 4))[0]:
                 await self._report(batch, Msg.in_progress)
             task.result()
+            self.clock.check_vote()
             await self._report(batch, Msg.ack)
         except Error as error:
             _log.warning("a sweep failed, and will be tried again: %s", error)

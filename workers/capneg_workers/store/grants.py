@@ -102,7 +102,9 @@ class Ledger:
         self.notices = StreamReader(store, NOTICES)
         self._carried = {span: StreamReader(store, f"{GRANTS}-{span}") for span in SPANS}
         self._reader = RecordReader(lambda name, _: read_document_bytes(store, name), self.decoder)
-        self._starts: TTLCache[tuple[StreamReader, int], int] = TTLCache(math.inf, _START_SECONDS)
+        self._starts: TTLCache[tuple[StreamReader, int], tuple[int, int]] = TTLCache(
+            math.inf, _START_SECONDS
+        )
 
     async def ends(self) -> list[int]:
         """The position of the newest decision, in each partition."""
@@ -129,7 +131,7 @@ class Ledger:
         async def live(entry: StreamEntry) -> DecisionRecord | None:
             return await self._live(entry, at) if only.encode() in entry.data else None
 
-        entries = self._entries(requester, provider, kind, by_partition(after))
+        entries = self._entries((requester, provider, kind), by_partition(after), at)
         async with aclosing(in_chunks(entries, _READS_AT_ONCE)) as chunks:
             async for chunk in chunks:
                 records = await asyncio.gather(*map(live, chunk))
@@ -250,31 +252,31 @@ class Ledger:
         await self._store.append(subject, encode(notice), f"{change}.{notice.requester}")
 
     async def _entries(
-        self, requester: str, provider: str, kind: str, after: dict[int, int]
+        self, wanted: tuple[str, str, str], after: dict[int, int], at: float
     ) -> AsyncGenerator[StreamEntry, None]:
         moved = []
         for partition, log in enumerate(await self.history.logs()):
             floor = after.get(partition, 0)
-            async with aclosing(self._in_stream(log, requester, provider, kind, floor)) as entries:
+            async with aclosing(self._in_stream(log, wanted, floor, at)) as entries:
                 async for entry in entries:
                     yield log.placed(entry)
             moved.append(range(log.origin + floor + 1, (await log.in_stream()).start))
         if any(moved):
-            async with aclosing(self.carried(requester, provider, kind)) as entries:
+            async with aclosing(self.carried(*wanted)) as entries:
                 async for entry in entries:
                     if any(entry.sequence in each for each in moved):
                         yield entry
 
     async def _in_stream(
-        self, log: Log, requester: str, provider: str, kind: str, after: int
+        self, log: Log, wanted: tuple[str, str, str], after: int, at: float
     ) -> AsyncGenerator[StreamEntry, None]:
         stream, (partition, _) = log.stream, place_of(log.origin)
-        earliest = max(after, await self._start(stream, SPANS[-1]))
+        earliest = max(after, await self._start(stream, SPANS[-1], at))
         # Usually there is no such grant in any span, which one look-up shows.
-        any_span = decisions_of(requester, provider, kind, partition=partition)
+        any_span = decisions_of(*wanted, partition=partition)
         for span in SPANS if await stream.first(1, any_span, earliest) else ():
-            start = max(after, await self._start(stream, span))
-            subject = decisions_of(requester, provider, kind, span, partition=partition)
+            start = max(after, await self._start(stream, span, at))
+            subject = decisions_of(*wanted, span, partition=partition)
             async with aclosing(stream.read(subject, start)) as entries:
                 async for entry in entries:
                     yield entry
@@ -301,9 +303,10 @@ class Ledger:
                 return False
         return True
 
-    async def _start(self, log: StreamReader, span: int) -> int:
-        """The sequence before the span's oldest entry that can matter. A stale one is harmless."""
-        if (start := self._starts.get((log, span))) is None:
-            start = await log.last_before(time.time() - span - _CLOCK_MARGIN)
-            self._starts[log, span] = start
-        return start
+    async def _start(self, log: StreamReader, span: int, at: float = math.inf) -> int:
+        """The sequence before the span's oldest entry that can matter. A stale one is harmless,
+        but one that was found by a clock that was far ahead is not."""
+        now, found = earlier_of_now(at), self._starts.get((log, span))
+        if found is None or found[0] > now + _CLOCK_MARGIN / 2:
+            found = self._starts[log, span] = now, await log.last_before(now - span - _CLOCK_MARGIN)
+        return found[1]

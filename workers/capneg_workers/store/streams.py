@@ -284,6 +284,13 @@ async def merged(
             await advance(number)
 
 
+async def put_timed(store: Store, bucket: str, key: str, value: Stored) -> float | None:
+    """Store the value, and return NATS's time: 2.9 tells that only by stamping what it stores."""
+    await store.put(bucket, key, value)
+    entry = await StreamReader(store, stream_of(bucket)).latest(f"$KV.{bucket}.{key}")
+    return entry.time if entry else None
+
+
 async def latest_values(store: Store, bucket: str, kind: type[_Value]) -> dict[str, _Value]:
     entries = StreamReader(store, stream_of(bucket)).read(">")
     latest = {entry.subject.rpartition(".")[2]: entry.data async for entry in entries}

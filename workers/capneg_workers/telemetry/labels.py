@@ -19,6 +19,7 @@ FAILURES: Final = frozenset(
     {
         *("audit_full", "busy", "changed", "handshake_timeout", "internal", "provider_absent"),
         *("overloaded", "rate_limited", "redis_unavailable", "store_unavailable", "timeout"),
+        "worker_clock",
     }
 )
 """Why a worker answers that it is unavailable."""
