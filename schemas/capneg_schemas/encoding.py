@@ -65,7 +65,8 @@ def decode_stored(
 ) -> _Stored:
     if (found := format_of(data, source)) in formats:
         return _decode(data, kind, source)
-    problem = f"is {found}, but this capneg reads only up to format {max(formats)}; upgrade capneg"
+    known = " and ".join(map(str, range(1, max(formats) + 1)))
+    problem = f"is {found}, but this capneg reads only format {known}; upgrade capneg"
     raise InvalidInput(problem, source=source, field="format")
 
 

@@ -19,7 +19,7 @@ from typing import Any, Final, NamedTuple
 from capneg._client import shutdown
 from capneg._client.channel import Channel
 from capneg._client.retry import may_pass, with_retries
-from capneg_schemas.errors import Error
+from capneg_schemas.errors import Error, Unavailable
 from capneg_schemas.wire import MAX_CALLS, CallRecord, Done, Report
 
 MOST_ITEMS: Final = 16
