@@ -92,10 +92,13 @@ class RecordReader:
         self._parsed: LRUCache[tuple[str, type], tuple[Any, int]] = LRUCache(
             _CACHE_BYTES, itemgetter(1)
         )
+        self._read: LRUCache[str, bytes] = LRUCache(_CACHE_BYTES, lambda data: 256 + len(data))
         self._loading: dict[str, asyncio.Future[bytes | None]] = {}
 
     async def document(self, name: str, record_id: str) -> bytes:
         """Raises DocumentLost."""
+        if known := self._read.get(name):
+            return known
         if (loading := self._loading.get(name)) is None:
             loading = self._loading[name] = asyncio.ensure_future(self._source(name, record_id))
             loading.add_done_callback(partial(self._note_loaded, name))
@@ -107,6 +110,8 @@ class RecordReader:
             raise DocumentLost(name, "is no longer stored")
         if digest(data) != name:
             raise DocumentLost(name, "has been altered", is_altered=True)
+        with contextlib.suppress(ValueError):  # It is larger than the whole cache.
+            self._read[name] = data
         return data
 
     async def whole(self, signed: SignedRecord, named: set[str] | None = None) -> DecisionRecord:
