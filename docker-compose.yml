@@ -52,11 +52,14 @@ services:
     <<: *service
     image: nats:2.12.15-alpine
     user: "10001:10001"
-    command: [nats-server, --config, /etc/nats/nats.conf]
+    command: >-
+      sh /etc/nats/watchdog.sh http://127.0.0.1:8222/healthz
+      nats-server --config /etc/nats/nats.conf
     depends_on: *after-setup
     ports: ["127.0.0.1:${CAPNEG_NATS_PORT:-4222}:4222"]
     volumes:
       - ./ops/compose/nats.conf:/etc/nats/nats.conf:ro
+      - ./ops/compose/nats-watchdog.sh:/etc/nats/watchdog.sh:ro
       - nats-secrets:/secrets/nats:ro
       - nats-data:/var/lib/nats
     healthcheck:

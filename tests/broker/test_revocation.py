@@ -56,7 +56,10 @@ async def test_a_long_list_of_revocations_comes_in_pages(stack, planner, coder):
     await asyncio.gather(*map(planner.revoke, issued))
     async with controlling(stack.operator) as control:
         keyring = mock.Mock(public=[])
-        handler = grant_handlers.GrantHandler(None, control.ledger, None, None, keyring, None, None)
+        revalidator = mock.Mock(registry=control.registry)
+        handler = grant_handlers.GrantHandler(
+            control.ledger, None, revalidator, keyring, None, None
+        )
         with mock.patch.object(grant_handlers, "_PAGE", 10):
             pages = [mock.Mock(after=0, more=True, revoked=())]
             while pages[-1].more:

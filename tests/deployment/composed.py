@@ -12,7 +12,7 @@ import sys
 import yaml
 
 from capneg_ops.stack.network import is_free
-from tests.deployment.servers import HOST, NATS, REDIS
+from tests.deployment.servers import HOST, KNOWS_SYNC_INTERVAL, NATS, REDIS
 from tests.support.processes import CAPNEG, ROOT, background, cli, environment
 from tests.support.waiting import wait_for
 
@@ -42,6 +42,8 @@ class Container:
             (path := self.path(target)).parent.mkdir(parents=True, exist_ok=True)
             if source.startswith("./"):
                 text = (ROOT / source).read_text()
+                if not KNOWS_SYNC_INTERVAL:
+                    text = text.replace("sync_interval: always", "")
                 path.write_text(self.moved(text) if source.endswith(".conf") else text)
             else:
                 (volume := site.folder / "volumes" / source).mkdir(parents=True, exist_ok=True)

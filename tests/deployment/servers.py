@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import redis
@@ -22,6 +23,7 @@ from tests.support.waiting import wait_for
 
 HOST = "127.0.0.1"
 NATS, REDIS = find_programs()
+KNOWS_SYNC_INTERVAL = b"v2.9." not in subprocess.check_output([NATS, "--version"])
 
 
 def addresses(ports, scheme=""):
@@ -65,13 +67,13 @@ class Site(contextlib.ExitStack):
         url = f"redis://{HOST}:{port}"
         return self.enter_context(redis.Redis.from_url(url, password=password))
 
-    def nats(self, port, *settings, data="data", accounts="keys/nats-accounts.conf"):
+    def nats(self, port, *settings, data="data", accounts="keys/nats-accounts.conf", jetstream=""):
         store = self.folder / f"{data}-{port}"
         lines = [
             f'listen: "{HOST}:{port}"',
             f"server_name: n{port}",
             f'include "{accounts}"',
-            f'jetstream {{ store_dir: "{store}", max_file: 16GB }}',
+            f'jetstream {{ store_dir: "{store}", max_file: 16GB, {jetstream} }}',
             *settings,
         ]
         (config := self.folder / f"nats-{port}.conf").write_text("\n".join(lines))

@@ -4,14 +4,12 @@ import random
 import shutil
 import zipfile
 
-import pytest
-
-from capneg import Denied
-from capneg_workers import CALLS
+from capneg_workers import CALLS, stored_epochs
 from capneg_workers.store.layout import CALL_SUBJECT
 from tests.deployment.servers import HOST, agree, stop
 from tests.support.commands import command
 from tests.support.documents import offering
+from tests.support.guards import verdict
 
 
 async def test_a_restored_broker_has_its_agents_grants_revocations_and_audit(site, tmp_path):
@@ -67,8 +65,8 @@ async def test_a_restored_broker_has_its_agents_grants_revocations_and_audit(sit
         assert (await store.jetstream.get_last_msg(CALLS, f"{CALL_SUBJECT}.bulk")).data == bulk
         await coder.advertise(offering(coder, "read_file"))
         guard = await coder.guard()
-        guard.check(kept.token, caller=planner.name, tool="read_file")
-        with pytest.raises(Denied, match="revoked"):
-            guard.check(revoked.token, caller=planner.name, tool="read_file")
-        await agree(planner, coder)
+        assert (verdict(guard, kept), verdict(guard, revoked)) == ("revoked", "revoked")
+        assert verdict(guard, await agree(planner, coder)) == "allowed"
+        (epoch,) = (await stored_epochs(store)).epochs
+        assert "backup" in epoch.cause
     assert len(site.json("audit", "list")) == len(records) + 1

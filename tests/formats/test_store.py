@@ -10,6 +10,7 @@ import pytest
 import capneg
 from capneg_ops.stack.network import free_ports, is_free
 from capneg_ops.stack.servers import find_programs
+from capneg_workers import stored_epochs
 from tests.formats.release import as_then
 from tests.support.documents import decision_of, needing
 from tests.support.guards import denial, verdict
@@ -42,6 +43,11 @@ def upgraded(release, tmp_path_factory):
         stack.found = {words: output(stack, *words.split()) for words in ("agents", "audit list")}
         yield stack
     assert "Traceback" not in (folder / "logs" / "worker-1.log").read_text()
+
+
+async def test_the_upgrade_voids_nothing(upgraded):
+    async with upgraded.store() as store:
+        assert (await stored_epochs(store)).current == 0
 
 
 def test_the_listings_are_as_they_were(release, upgraded):
@@ -108,12 +114,14 @@ def in_its_day(request, release, upgraded, tmp_path):
     config = folder / "nats.conf"
     config.write_text(config.read_text().replace('"data"', json.dumps(str(folder / "data"))))
     stack, redis = Stack(folder, None, log), upgraded.info["redis_url"].removesuffix("/0") + "/1"
+    stack.is_restored = request.param == "backup"
     worker = [CAPNEG, "worker", "--dir", folder, "--redis-url", redis, f"--http=127.0.0.1:{http}"]
     with background([find_programs()[0], "--config", config], log) as server:
         wait_for(lambda: server.poll() is not None or "Server is ready" in log.read_text())
         if request.param == "backup":
             stack.command("store", "restore", release.folder / "store.zip")
         counts = {each["stream"]: each["messages"] for each in output(stack, "store", "status")}
+        counts["KV_capneg-config"] -= request.param == "backup"  # The restore's epoch.
         assert as_then(counts, release.expected["messages"]) == release.expected["messages"]
         with release.in_its_day() as env, background(worker, log, env) as process:
             listening(process, http, log)
@@ -124,6 +132,13 @@ def in_its_day(request, release, upgraded, tmp_path):
 async def test_old_grants_revocations_and_cursors_hold(release, in_its_day):
     stack, expected = in_its_day, release.expected
     grants = {name: SimpleNamespace(**each) for name, each in expected["grants"].items()}
+    if stack.is_restored:
+        async with stack.connect("coder", timeout=30) as coder:
+            guard = await coder.guard()
+            assert (
+                verdict(guard, grants["agreed"]) == verdict(guard, grants["revoked"]) == "revoked"
+            )
+        return
     listed = expected["listings"]["grants --all"]
     assert as_then(output(stack, "grants", "--all"), listed) == listed
 

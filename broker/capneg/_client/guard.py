@@ -226,6 +226,9 @@ class GrantVerifier:
             raise Denied(f"the grant is revoked: {entry.reason}", code="revoked")
         if any(ancestor in revoked for ancestor in grant.ancestors):
             raise Denied("a grant that it was delegated from is revoked", code="revoked")
+        if grant.epoch < self.revocations.epoch:
+            problem = "the grant is void: the broker's store went back in time after it was issued"
+            raise Denied(problem, code="revoked")
         if (silence := self.revocations.silence) > self._max_silence:
             problem = f"the guard could not confirm the revocations for {silence:.1f} s"
             cause = self.revocations.last_error

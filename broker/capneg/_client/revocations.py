@@ -33,6 +33,8 @@ class RevocationTracker:
         """The broker's keys, by thumbprint. The dict is replaced when they change, never edited."""
         self.last_error: Error | None = None
         """Why the last attempt to confirm failed, if it did."""
+        self.epoch = 0
+        """The highest that the broker has named. Every grant of an earlier one is void."""
         self._after = 0
         self._is_complete = False
         # By two clocks: the monotonic one stops while the machine sleeps, and the other can be set.
@@ -92,7 +94,7 @@ class RevocationTracker:
         position: dict[str, Any] = {"after": self._after, "complete": self._is_complete}
         answer = await self._channel.ask(Confirm, RevocationList, seconds, **position)
         self._add(answer.revoked)
-        self._after = answer.after
+        self._after, self.epoch = answer.after, max(self.epoch, answer.epoch)
         self._broker_offset = answer.time / 1000 - time.monotonic()
         if answer.keys != tuple(key.text for key in self.keys.values()):
             self.keys = {key.thumbprint: key for key in map(PublicKey, answer.keys)}

@@ -53,6 +53,7 @@ class VerifiedGrant(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     honoured_until: int
     """The expiry, or the end of the longest life that a guard allows, if that is earlier."""
     ancestors: tuple[str, ...]
+    epoch: int
     shared: _SharedAgreement | None
     """None if the agreement was too large for the token, which then has `agreed_digest`."""
     agreed_digest: str
@@ -101,6 +102,7 @@ class TokenVerifier:
             expires_at=claims.exp,
             honoured_until=min(claims.exp, claims.iat + LONGEST_LIFE),
             ancestors=claims.ancestors,
+            epoch=claims.digests.epoch,
             shared=shared,
             agreed_digest=claims.agreed_digest or "",
             token_hash=token_hash,

@@ -1,6 +1,7 @@
 """A backup is a ZIP file: NATS's own snapshot of each stream, and a manifest."""
 
 import contextlib
+import re
 import time
 import zipfile
 from collections.abc import Iterator
@@ -20,12 +21,24 @@ from capneg_ops.jetstream import (
 )
 from capneg_schemas.credentials import BusAccess
 from capneg_schemas.encoding import Stored, decode_stored, encode
-from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_workers import DECISIONS, INBOX, REVOCATIONS, Store
+from capneg_schemas.errors import Error, InvalidInput, Unavailable
+from capneg_workers import (
+    CALLS,
+    DECISIONS,
+    DOCUMENTS,
+    INBOX,
+    REVOCATIONS,
+    Loss,
+    Store,
+    begin_epoch,
+    stored_epochs,
+    stream_of,
+)
 
 _MANIFEST: Final = "manifest.json"
 _CHUNK: Final = 128 << 10
 _LARGEST_MANIFEST: Final = 4 << 20
+_FIRST: Final = (DECISIONS, CALLS, "capneg-grants", stream_of(DOCUMENTS), "capneg-segments")
 
 
 class Snapshot(Struct, frozen=True):
@@ -44,10 +57,7 @@ class BackupManifest(Stored, frozen=True):
 
 
 async def back_up(store: Store, issuer: str, file: IO[bytes]) -> BackupManifest:
-    # The streams are copied one by one. With decisions first, each has the documents that it
-    # names; with revocations last, each change that was followed up has those that it caused.
-    order = {DECISIONS: -1, REVOCATIONS: 1}
-    names = sorted(await stream_names(store), key=lambda name: order.get(name, 0))
+    names = sorted(await stream_names(store), key=_turn)
     started, snapshots = int(time.time()), []
     with zipfile.ZipFile(file, "w") as archive:
         for name in names:
@@ -57,6 +67,15 @@ async def back_up(store: Store, issuer: str, file: IO[bytes]) -> BackupManifest:
         manifest = BackupManifest(issuer, started, snapshots)
         archive.writestr(_MANIFEST, encode(manifest))
     return manifest
+
+
+def _turn(stream: str) -> int:
+    """The streams are copied one by one, each before those that its messages name or move to.
+
+    With revocations last, each change that was followed up has those that it caused.
+    """
+    whole = re.sub(r"-\d+$", "", stream)
+    return _FIRST.index(whole) if whole in _FIRST else len(_FIRST) + (stream == REVOCATIONS)
 
 
 async def _snapshot(store: Store, stream: str, file: IO[bytes]) -> Snapshot:
@@ -116,10 +135,18 @@ class Backup:
             if (await on_stream(store, "INFO", name))["state"]["messages"] and not replace:
                 problem = f"{name} is not empty; --replace deletes all that the store holds"
                 raise InvalidInput(problem, code="store_in_use")
-        for name in present:
+        known = 0
+        with contextlib.suppress(Error):
+            known = (await stored_epochs(store)).current
+        # No worker grants or confirms without the revocations, which go first and return last.
+        for name in sorted(present, key=_turn, reverse=True):
             await on_stream(store, "DELETE", name)
         for snapshot in self.manifest.snapshots:
             await self._upload(store, snapshot, replicas)
+        await store.prepare(needs_queues=False)
+        loss = Loss("it was restored from a backup", self.manifest.time * 1000)
+        await begin_epoch(store, loss, known)
+        await store.sync(*await stream_names(store))
 
     async def _upload(self, store: Store, snapshot: Snapshot, replicas: int | None) -> None:
         config = snapshot.config | ({"num_replicas": replicas} if replicas else {})

@@ -28,8 +28,10 @@ from capneg_schemas.errors import InvalidInput
 
 if TYPE_CHECKING:
     from capneg_ops.admin.backup import BackupManifest
+    from capneg_ops.admin.control import Control
     from capneg_ops.admin.folder import Folder, FolderState
     from capneg_ops.admin.replicas import StreamStatus
+    from capneg_ops.admin.syncing import Syncing
 
 
 def add_commands(add: AddCommand) -> None:
@@ -125,10 +127,21 @@ def _state(folder: Folder, arguments: Namespace) -> FolderState:
 
 
 def run_status(arguments: Namespace) -> Exit:
+    from capneg_ops.admin.folder import Folder
     from capneg_ops.admin.replicas import stream_statuses
+    from capneg_ops.admin.syncing import MEANINGS, syncing_of
 
-    found = operate(arguments, lambda control: stream_statuses(control.store))
-    return _show_streams(arguments, found)
+    access, folder = operator_credentials(arguments).store, arguments.dir and Folder(arguments.dir)
+    state = folder.read_state() if folder and folder.state.exists() else None
+
+    async def read(control: Control) -> tuple[list[StreamStatus], Syncing]:
+        return await stream_statuses(control.store), await syncing_of(control.store, access, state)
+
+    found, syncing = operate(arguments, read)
+    _show_streams(arguments, found, sync=syncing)
+    if not arguments.json:
+        print(f"\n{MEANINGS[syncing]}")
+    return Exit.SUCCESS
 
 
 def _replicas_flags(command: ArgumentParser) -> None:
@@ -143,9 +156,9 @@ def run_replicas(arguments: Namespace) -> Exit:
     return _show_streams(arguments, found)
 
 
-def _show_streams(arguments: Namespace, found: list[StreamStatus]) -> Exit:
+def _show_streams(arguments: Namespace, found: list[StreamStatus], **facts: str) -> Exit:
     if arguments.json:
-        print_json([each._asdict() for each in found])
+        print_json([each._asdict() | facts for each in found])
         return Exit.SUCCESS
     rows = [["STREAM", "MESSAGES", "MIB", "CAP", "REPLICAS"]]
     for each in found:
@@ -207,7 +220,10 @@ def run_restore(arguments: Namespace) -> Exit:
         run_async(
             found.restore(operator.store, replace=arguments.replace, replicas=arguments.replicas)
         )
-    return _report_backup(arguments, "restored", found.manifest, sys.stdout)
+    _report_backup(arguments, "restored", found.manifest, sys.stdout)
+    if not arguments.json:
+        print("every earlier grant is void; repeat the operator's changes since that time")
+    return Exit.SUCCESS
 
 
 @contextlib.contextmanager

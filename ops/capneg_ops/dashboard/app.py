@@ -4,6 +4,7 @@ The token travels in a header that only the page's own script adds, never in a c
 would send that to every other port of the same host.
 """
 
+import asyncio
 import contextlib
 import hashlib
 import hmac
@@ -34,7 +35,7 @@ from capneg_ops.dashboard.negotiations import NegotiationList, RefusalCounts
 from capneg_ops.dashboard.traffic import RANGES, Traffic
 from capneg_schemas.encoding import FORMAT, UNREADABLE
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
-from capneg_workers import Store
+from capneg_workers import Store, stored_epochs
 
 _MEDIA: Final = {"js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 _LONGEST_BODY: Final = 16 << 10
@@ -90,7 +91,7 @@ def _application(control: Control, traffic: Traffic, access: "_AccessRules") -> 
             Middleware(BaseHTTPMiddleware, dispatch=_add_security_headers),
             Middleware(BaseHTTPMiddleware, dispatch=access.require_own_site),
         ],
-        exception_handlers={Error: _on_error, HTTPException: _on_error},
+        exception_handlers={Unavailable: api.on_outage, Error: _on_error, HTTPException: _on_error},
     )
     application.router.redirect_slashes = False
     return application
@@ -177,10 +178,19 @@ class _Page:
 
 class _Api:
     def __init__(self, control: Control, traffic: Traffic) -> None:
-        self._control, self._traffic = control, traffic
+        self._traffic = traffic
+        self._start_over(control)
+
+    def _start_over(self, control: Control) -> None:
+        self._control = control
         self._negotiations = NegotiationList(control.store)
         self._refusals = RefusalCounts(control.store)
         self._grants, self._agents = GrantList(control.ledger), AgentList(control)
+
+    async def on_outage(self, request: Request, error: Exception) -> Response:
+        if isinstance(error, Unavailable):
+            error = await self._control.store.explain(error)
+        return await _on_error(request, error)
 
     async def health(self, _: Request) -> Response:
         await self._control.ledger.decisions.last_sequence()
@@ -188,9 +198,16 @@ class _Api:
 
     async def overview(self, request: Request) -> Response:
         span, now = RANGES[_choice(request, "range", *RANGES)], time.time()
-        traffic = self._traffic.over(span, now)
+        store, traffic = self._control.store, self._traffic.over(span, now)
+        epochs, disk = await asyncio.gather(stored_epochs(store), store.disk_trouble())
+        if epochs.current != store.epoch:
+            # The lists remember places in streams, which now hold other messages.
+            store.epoch = epochs.current
+            self._start_over(Control(store))
         overview = {
             "traffic": traffic,
+            "gaps": epochs.epochs,
+            "disk": disk,
             "workers": self._traffic.workers(now),
             "health": self._traffic.health(now),
             "refusals": await self._refusals.top(traffic["start"]),

@@ -4,14 +4,17 @@ import asyncio
 import contextlib
 import ctypes
 import logging
+import math
 import os
+import re
 import secrets
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Final
+from typing import IO, Final
 
 from msgspec.structs import replace
 
@@ -21,6 +24,7 @@ from capneg._readers import read_credentials
 from capneg_ops.admin.folder import Folder, FolderState, Ports, new_state
 from capneg_ops.dashboard.traffic import Traffic, follow_workers
 from capneg_ops.stack import servers
+from capneg_ops.stack.disk import has_room
 from capneg_ops.stack.network import (
     LOOPBACK,
     LOOPBACK_FOR,
@@ -29,6 +33,7 @@ from capneg_ops.stack.network import (
     is_free,
     with_token,
 )
+from capneg_ops.stack.syncer import Syncer
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.documents import Policy
 from capneg_schemas.encoding import FORMAT
@@ -37,6 +42,7 @@ from capneg_workers import (
     DRAIN_SECONDS,
     JWKS_PATH,
     METRICS_PATH,
+    UP_SERVER_NAME,
     Registry,
     Store,
     ensure_policy,
@@ -49,7 +55,16 @@ _MAX_LOG_BYTES: Final = 32 << 20
 _PR_SET_PDEATHSIG: Final = 1
 
 _WATCH_SECONDS: Final = 0.1
+_DISK_SECONDS: Final = 1.0
+_SILENCES_OF_A_HANG: Final = 15
+"""Unanswered questions in a row. A count, since a clock also runs while the machine sleeps."""
 _LONGEST_PAUSE: Final = 5.0
+
+# From the line's start, since other lines quote what a client has sent.
+_OUT_OF_SPACE: Final = re.compile(
+    rb"\[\d+] \S+ \S+ \[(ERR|WRN)] (JetStream|Filestore) "
+    rb"(out of .*resources|.*(no space left on device|disk quota exceeded))"
+)
 
 _log = logging.getLogger("capneg.up")
 
@@ -91,7 +106,7 @@ class ChildProcess:
                     await asyncio.sleep(_POLL_SECONDS)
         except TimeoutError:
             await self.stop()
-        last_lines = self.log.read_bytes()[-2000:].decode(errors="replace").strip().splitlines()
+        last_lines = (await self._last_words()).decode(errors="replace").strip().splitlines()
         cause = last_lines[-1] if last_lines else "it wrote nothing"
         raise Unavailable(f"{self.name} did not start: {cause} (see {self.log})")
 
@@ -116,12 +131,15 @@ class ChildProcess:
                 finally:
                     os.truncate(self.log, 0)
 
+    async def _last_words(self) -> bytes:
+        return self.log.read_bytes()[-2000:]
+
     def _spawn(self) -> None:
         # The stack's settings are in its folder; the caller's may be meant for another broker.
         environment = child_environment()
         for tuning in ("CAPNEG_LOG_LEVEL", "CAPNEG_CONCURRENCY", "CAPNEG_BACKLOG"):
             environment[tuning] = os.environ.get(tuning, "")
-        with self.log.open("ab") as log:
+        with self._output() as log:
             self._process = subprocess.Popen(
                 self._command,
                 cwd=self._folder.path,
@@ -134,6 +152,9 @@ class ChildProcess:
                 preexec_fn=_ending_with_parent(),  # noqa: PLW1509 - one system call, and no lock
             )
 
+    def _output(self) -> IO[bytes]:
+        return self.log.open("ab")
+
     async def _is_listening(self) -> bool:
         try:
             host = LOOPBACK_FOR.get(self._host, self._host)
@@ -142,6 +163,55 @@ class ChildProcess:
             return False
         writer.close()
         return True
+
+
+class NatsProcess(ChildProcess):
+    """After one write to a full disk, NATS fails until it is restarted.
+
+    A recent one says so only in its log, which shares the disk and so passes through a pipe.
+    NATS 2.9 deadlocks without a word.
+    """
+
+    is_out_of_space = False
+    is_hung = False
+
+    def disk_trouble(self) -> str:
+        disk = f"the disk that holds {self._folder.data}"
+        if not has_room(self._folder.data):
+            return f"{disk} is full"
+        if self.is_out_of_space:
+            return f"{disk} was full, so NATS is restarted"
+        return f"NATS hangs and is restarted; {disk} may have been full" if self.is_hung else ""
+
+    async def start(self) -> None:
+        if not has_room(self._folder.data):
+            raise Unavailable(f"NATS cannot start: the disk that holds {self._folder.data} is full")
+        self.is_out_of_space = self.is_hung = False
+        await super().start()
+
+    async def stop(self) -> None:
+        # A deadlocked one would never finish stopping.
+        if (self.is_out_of_space or self.is_hung) and self._process:
+            self._process.kill()
+        await super().stop()
+
+    async def _last_words(self) -> bytes:
+        await asyncio.to_thread(self._copier.join, _LONGEST_PAUSE)
+        return await super()._last_words()
+
+    def _output(self) -> IO[bytes]:
+        reading, writing = os.pipe()
+        self._copier = threading.Thread(target=self._copy_log, args=(reading,), daemon=True)
+        self._copier.start()
+        return os.fdopen(writing, "wb")
+
+    def _copy_log(self, descriptor: int) -> None:
+        with os.fdopen(descriptor, "rb") as lines:
+            for line in lines:
+                if _OUT_OF_SPACE.match(line):
+                    self.is_out_of_space = True
+                with contextlib.suppress(OSError), self.log.open("ab") as log:
+                    log.write(line)
 
 
 def _ending_with_parent() -> Callable[[], object] | None:
@@ -176,8 +246,10 @@ class Stack:
         self.operator = read_credentials(folder.operator_credentials, OperatorCredentials)
 
         self._down: set[str] = set()
-        nats = [nats_program, "--config", folder.nats_config.name]
-        self._nats = ChildProcess("nats", nats, folder, ports.nats, exposure.listen)
+        nats = [nats_program, "--config", folder.nats_config.name, "--name", UP_SERVER_NAME]
+        self._nats = NatsProcess("nats", nats, folder, ports.nats, exposure.listen)
+        self._syncer = Syncer(folder, self._nats.disk_trouble)
+        self._syncing = contextlib.AsyncExitStack()
         self._redis = ChildProcess(
             "redis", [redis_program, folder.redis_config.name], folder, ports.redis
         )
@@ -196,6 +268,7 @@ class Stack:
 
     async def start(self, policy: Policy | None, *, dashboard: bool) -> None:
         await _all_of(self._nats.start(), self._redis.start())
+        await self._syncing.enter_async_context(self._syncer.serving(self.operator.store))
         opening = open_store(self.operator.store, "capneg-up")
         store = await self._in_process.enter_async_context(opening)
         await ensure_policy(Registry(store), policy)
@@ -205,14 +278,38 @@ class Stack:
         self._publish()
 
     async def supervise(self) -> None:
-        await asyncio.gather(*map(self._keep_alive, (self._nats, self._redis, *self._workers)))
+        children = self._nats, self._redis, *self._workers
+        await asyncio.gather(self._watch_disk(), *map(self._keep_alive, children))
 
     async def stop(self) -> None:
         self.folder.running.unlink(missing_ok=True)
         try:
             await _all_of(self._in_process.aclose(), *(worker.stop() for worker in self._workers))
         finally:
+            # Only now, as a worker that is finishing may still revoke.
+            await self._syncing.aclose()
             await _all_of(self._nats.stop(), self._redis.stop())
+            await self._syncer.note_clean_end()
+
+    async def _watch_disk(self) -> None:
+        """Stop a NATS that has failed to write, once there is room to start it again."""
+        nats, data, clock = self._nats, self.folder.data, asyncio.get_running_loop().time
+        told, silences, last_full = "", 0, -math.inf
+        while True:
+            await asyncio.sleep(_DISK_SECONDS)
+            last_full = last_full if has_room(data) else clock()
+            if not nats.is_alive or "nats" in self._down or await self._syncer.jetstream_answers():
+                silences = 0
+            elif (silences := silences + 1) >= _SILENCES_OF_A_HANG:
+                nats.is_hung = True
+            elif silences > 1 and clock() - last_full < _START_SECONDS:
+                nats.is_out_of_space = True
+            if (trouble := nats.disk_trouble()) != told:
+                _log.warning("%s", trouble or f"the disk that holds {data} has room")
+                told = trouble
+            if (nats.is_out_of_space or nats.is_hung) and has_room(data):
+                await nats.stop()
+                silences, last_full = 0, -math.inf
 
     async def _serve_dashboard(self, store: Store, traffic: Traffic) -> None:
         # Imported only now, so that the children start while the web server loads.

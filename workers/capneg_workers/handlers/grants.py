@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from capneg._clock import now_millis
-from capneg_schemas.errors import Denied
+from capneg_schemas.errors import Denied, Unavailable
 from capneg_schemas.records import Cause, DecisionRecord
 from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
@@ -26,10 +26,14 @@ from capneg_workers.store.audit import ANY
 from capneg_workers.store.cache import GrantIndex
 from capneg_workers.store.grants import Ledger, as_revocation, revocations_of
 from capneg_workers.store.keys import Keyring
+from capneg_workers.store.witness import epoch_tag
 from capneg_workers.telemetry.metrics import Metrics
 
 _PAGE: Final = 500
 """With the longest reasons, a page still fits the megabyte that NATS carries by default."""
+_SEQUENCES: Final = 1 << 40
+"""A guard's position is a sequence plus this times its epoch's tag. A guard only hands it back, so
+one that knows nothing of epochs also starts again when sequences have been used twice."""
 
 
 @dataclass(frozen=True)
@@ -74,31 +78,36 @@ class GrantHandler:
         return Loaded(agreed)
 
     async def _confirm(self, message: Confirm) -> RevocationList:
-        log, provider, after = self.ledger.revocations, message.agent, message.after
+        log, provider, registry = self.ledger.revocations, message.agent, self.revalidator.registry
+        epoch = (await registry.epochs()).current
         last = await log.last_sequence()
-        if message.complete and after <= last:
+        tag, after = divmod(message.after, _SEQUENCES)
+        holds_place = tag == epoch_tag(epoch) and after <= last
+        if message.complete and holds_place:
             sources = [(revocations_of(ANY, provider), after)] if after < last else []
         else:
-            # A sequence past the end is from before the store was restored.
-            after = after if after <= last else 0
+            after = after if holds_place else 0
             recent = await self.ledger.recent_revocations(ANY, provider)
             sources = [(subject, max(start, after)) for subject, start in recent]
         entries = [
             e for subject, start in sources for e in await log.first(_PAGE + 1, subject, start)
         ]
+        if (await registry.epochs()).current != epoch:
+            raise Unavailable("the store has just begun an epoch", code="store_unavailable")
         page = sorted(entries)[:_PAGE]
         more = len(entries) > _PAGE
         lapsed = time.time() - 2 * CLOCK_SKEW_SECONDS
         revocations = [each for each in map(as_revocation, page) if each.expires_at > lapsed]
         # For a guard that is only starting, an old revocation is no lag: it has allowed nothing.
-        if message.complete and message.after <= last:
+        if message.complete and holds_place:
             self.metrics.record_revocations("confirmed", revocations)
         return RevocationList(
             revoked=tuple(map(as_revoked, revocations)),
-            after=page[-1].sequence if more else last,
+            after=epoch_tag(epoch) * _SEQUENCES + (page[-1].sequence if more else last),
             more=more,
             keys=self._keys(),
             time=now_millis(),
+            epoch=epoch,
         )
 
     async def _own(self, message: Revoke | Load) -> DecisionRecord:

@@ -1,28 +1,31 @@
 """The connection to JetStream."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Final, TypeVar
 
 import nats.errors
 from nats.js import api
-from nats.js.errors import Error as JetStreamError
 from nats.js.errors import (
+    APIError,
     KeyNotFoundError,
     KeyWrongLastSequenceError,
     NoStreamResponseError,
     NotFoundError,
     ServiceUnavailableError,
 )
+from nats.js.errors import Error as JetStreamError
 from nats.js.kv import KeyValue
 
 from capneg._nats import Bus
 from capneg_schemas.credentials import BusAccess
 from capneg_schemas.encoding import Stored, decode_stored, encode
-from capneg_schemas.errors import Unavailable
+from capneg_schemas.errors import Error, Unavailable
 from capneg_workers.constants import INBOX
 from capneg_workers.store.breaker import CircuitBreaker
 from capneg_workers.store.layout import (
+    AGENTS,
     APPROVALS,
     CONFIG,
     DECISIONS,
@@ -34,13 +37,27 @@ from capneg_workers.store.layout import (
 
 SWEEPERS: Final = "sweepers"
 
+UP_SERVER_NAME: Final = "capneg-up"
+"""Given on NATS's command line, so that no backup or configuration takes it to another server."""
+SYNC_SUBJECT: Final = f"{INBOX}.sync"
+"""`capneg up` answers here; an operator's credentials may subscribe only to the inbox.
+
+A request has the names of streams, and an empty one asks only about the disk. The reply says what
+is wrong, and is empty if nothing is.
+"""
+
 STORE_TIMEOUT_SECONDS: Final = 2
 SWEEP_SILENCE_SECONDS: Final = 4
 """JetStream gives a change to another sweeper after this long without progress from the first."""
 
 T = TypeVar("T", bound=Stored)
 
-_SWEPT: Final = (stream_of(CONFIG), stream_of(ROSTERS), stream_of(APPROVALS), REVOCATIONS)
+SWEPT: Final = (stream_of(CONFIG), stream_of(ROSTERS), stream_of(APPROVALS), REVOCATIONS)
+
+_SYNCED: Final = (AGENTS, APPROVALS, CONFIG, ROSTERS)
+"""The buckets whose changes take something away. A narrower roster does too."""
+_SYNC_SECONDS: Final = 5
+_RETRY_SECONDS: Final = 0.05
 
 
 def _is_outage(error: Exception) -> bool:
@@ -49,13 +66,33 @@ def _is_outage(error: Exception) -> bool:
     return isinstance(error, OSError | nats.errors.Error) and not is_reply
 
 
+async def _ask_up(bus: Bus, request: bytes, seconds: float) -> str | None:
+    """None for no answer, as when it has not yet reconnected to a restarted NATS."""
+    with contextlib.suppress(OSError, nats.errors.Error):
+        return (await bus.request(SYNC_SUBJECT, request, seconds)).data.decode()
+    return None
+
+
 class Store:
-    def __init__(self, bus: Bus) -> None:
+    def __init__(self, bus: Bus, access: BusAccess | None = None) -> None:
         self.bus = bus
+        self._access = access
         self.jetstream = bus.jetstream(timeout=STORE_TIMEOUT_SECONDS)
         self.breaker = CircuitBreaker("JetStream", "store_unavailable", _is_outage)
         """It observes every call, but this class never checks it: a revocation is always tried."""
+        self.epoch = 0
+        """As a witness last saw it. Key on it whatever is remembered of the store for long."""
+        self.voucher: Callable[[], Awaitable[None]] | None = None
         self._buckets: dict[str, KeyValue] = {}
+
+    @property
+    def is_synced_by_up(self) -> bool:
+        return self.bus.server_name == UP_SERVER_NAME
+
+    async def vouch(self) -> None:
+        """Wait until this process's witness, if it has one, knows the store's epoch to be right."""
+        if self.voucher:
+            await self.voucher()
 
     @contextlib.contextmanager
     def reaching(self, *, expects_answer: bool = True) -> Iterator[None]:
@@ -78,7 +115,45 @@ class Store:
             return await self.jetstream.publish(subject, data, headers=headers)
 
     async def sync(self, *streams: str) -> None:
-        """Return once all that these streams have acknowledged is on disk."""
+        """Return once all that these streams have acknowledged is on disk.
+
+        Only `capneg up` can do that. Any other NATS has done it by then or not, as it is set up.
+        """
+        if not self.is_synced_by_up:
+            return
+        request = " ".join(streams).encode()
+        try:
+            async with asyncio.timeout(_SYNC_SECONDS):
+                while True:
+                    if (problem := await _ask_up(self.bus, request, _SYNC_SECONDS)) is not None:
+                        break
+                    await asyncio.sleep(_RETRY_SECONDS)
+        except TimeoutError:
+            problem = "`capneg up` did not confirm that the change is on disk; try again"
+        if problem:
+            raise Unavailable(problem, code="store_unavailable")
+
+    async def explain(self, error: Unavailable) -> Unavailable:
+        """The same failure, with the disk named if that is its cause. NATS does not say so."""
+        if error.code != "store_unavailable" or not (self._access and self.is_synced_by_up):
+            return error
+        # NATS 2.9 stops reading from a connection that has touched a stream with a failed write.
+        bus, trouble = Bus(), None
+        try:
+            with contextlib.suppress(Error):
+                await bus.open(self._access, name="capneg-diagnosis", inbox=INBOX)
+                trouble = await _ask_up(bus, b"", STORE_TIMEOUT_SECONDS)
+        finally:
+            await bus.shut()
+        if trouble and trouble not in str(error):
+            return Unavailable(f"{trouble} ({error})", code=error.code)
+        return error
+
+    async def disk_trouble(self) -> str | None:
+        """What `capneg up` has to say of a full disk."""
+        if not self.is_synced_by_up:
+            return None
+        return await _ask_up(self.bus, b"", STORE_TIMEOUT_SECONDS) or None
 
     async def ping(self) -> None:
         """The breaker's trial, on the stream that every negotiation needs."""
@@ -110,23 +185,32 @@ class Store:
             held, revision = await self.load(bucket, key, kind)
             edited = edit(held)
             if edited is None or edited == held:
-                return held, revision
+                break
             with self.reaching(), contextlib.suppress(KeyWrongLastSequenceError):
                 data = self._encode(key, edited)
-                return edited, await self._buckets[bucket].update(key, data, revision)
+                held, revision = edited, await self._buckets[bucket].update(key, data, revision)
+                break
+        await self._sync_bucket(bucket)
+        return held, revision
 
     async def put(self, bucket: str, key: str, value: Stored) -> None:
         with self.reaching():
             await self._buckets[bucket].put(key, self._encode(key, value))
+        await self._sync_bucket(bucket)
 
     async def create(self, bucket: str, key: str, value: Stored) -> bool:
         """Store the value unless the key has one. Returns whether it did."""
-        with self.reaching():
-            try:
-                await self._buckets[bucket].create(key, self._encode(key, value))
-            except KeyWrongLastSequenceError:
-                return False
-        return True
+        is_new = False
+        with self.reaching(), contextlib.suppress(KeyWrongLastSequenceError):
+            await self._buckets[bucket].create(key, self._encode(key, value))
+            is_new = True
+        await self._sync_bucket(bucket)
+        return is_new
+
+    async def _sync_bucket(self, bucket: str) -> None:
+        """Also for a value that was there already, whose writer may have failed before its sync."""
+        if bucket in _SYNCED:
+            await self.sync(stream_of(bucket))
 
     async def prepare(self, *, needs_queues: bool = True) -> None:
         """Create what is missing.
@@ -137,9 +221,25 @@ class Store:
         with self.reaching():
             self._buckets = await create_missing(self.jetstream)
             tolerated = () if needs_queues else (TimeoutError, ServiceUnavailableError)
-            for name in _SWEPT:
+            for name in SWEPT:
                 with contextlib.suppress(*tolerated):
                     await self._prepare_queue(name)
+
+    async def remake_queue(self, stream: str, *, after: int) -> None:
+        queue = api.ConsumerConfig(
+            durable_name=SWEEPERS,
+            ack_wait=SWEEP_SILENCE_SECONDS,
+            deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
+            opt_start_seq=after + 1,
+        )
+        with self.reaching():
+            with contextlib.suppress(NotFoundError):
+                await self.jetstream.delete_consumer(stream, SWEEPERS)
+            try:
+                await self.jetstream.add_consumer(stream, queue)
+            except APIError:
+                # Another process may have made it meanwhile.
+                await self.jetstream.consumer_info(stream, SWEEPERS)
 
     async def _prepare_queue(self, stream: str) -> None:
         try:
@@ -161,9 +261,13 @@ async def open_store(
     """`needs_queues` is as for `Store.prepare`."""
     bus = Bus()
     await bus.open(access, name=name, inbox=INBOX)
+    store = Store(bus, access)
     try:
-        store = Store(bus)
         await store.prepare(needs_queues=needs_queues)
         yield store
+    except Unavailable as error:
+        if (explained := await store.explain(error)) is error:
+            raise
+        raise explained from error
     finally:
         await bus.shut()

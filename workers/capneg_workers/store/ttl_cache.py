@@ -79,8 +79,13 @@ class BucketCache(Generic[T]):
         self._values = AsyncTTLCache(read, _REREAD_SECONDS)
         self._invalidation = AsyncTTLCache(self._forget_changed)
         self._seen: int | None = None
+        self._store, self._epoch = store, store.epoch
 
     async def get(self, key: str, *, fresh: bool = False) -> T:
+        if self._epoch != self._store.epoch:
+            # The bucket's sequences may have been used again.
+            self._epoch = self._store.epoch
+            self._values.forget_all()
         await self._invalidation.get("")
         return await self._values.get(key, fresh=fresh)
 

@@ -3,10 +3,11 @@
 import { get } from "./api.js";
 import { Chart } from "./chart.js";
 import { badge, byId, el, empty, show, table } from "./dom.js";
-import { count, duration, latency, percent, plural, rate, recent } from "./format.js";
+import { count, duration, latency, moment, percent, plural, rate, recent } from "./format.js";
 import { link } from "./place.js";
 
 const FILLING = 0.8;
+const GAP_SHOWN_SECONDS = 7 * 86400;
 const CAUSES = new Map([
   ["audit_full", "the audit is full"],
   ["redis_unavailable", "Redis is unavailable"],
@@ -68,13 +69,29 @@ const charts = [
 byId("charts").append(...charts.map((chart) => chart.node));
 
 export async function loadOverview(range) {
-  const { traffic, workers, health, refusals, now } = await get("overview", { range });
+  const { traffic, workers, health, refusals, gaps, disk, now } = await get("overview", { range });
   return () => {
     for (const chart of charts) chart.update(traffic);
     showHealth(workers, health, traffic, now);
+    showStore(gaps.at(-1), disk, now);
     show(byId("workers"), workerTable(workers, now));
     show(byId("refusals"), refusalList(refusals, traffic.total));
   };
+}
+
+function showStore(gap, disk, now) {
+  const isRecent = gap && now - gap.began / 1000 < GAP_SHOWN_SECONDS;
+  const since = gap?.lost_since ? `from ${moment(gap.lost_since / 1000)} ` : "";
+  byId("store").hidden = !disk && !isRecent;
+  show(
+    byId("store"),
+    disk && el("strong", `Storage is failing: ${disk}. `),
+    isRecent && [
+      el("strong", "The store went back in time"),
+      `: ${gap.cause}. What was written ${since}until ${moment(gap.began / 1000)} may be lost, `,
+      "and all earlier grants are void.",
+    ],
+  );
 }
 
 function showHealth(workers, { causes, audit_fill: fill }, { since, start }, now) {

@@ -1,0 +1,257 @@
+"""A store that goes back in time voids all earlier grants, and one that does not voids none."""
+
+import asyncio
+import contextlib
+import json
+import os
+import shutil
+import signal
+from urllib.request import ProxyHandler, Request, build_opener
+
+import pytest
+
+import capneg
+from capneg._client import verifier_of
+from capneg_schemas.wire import Confirm, RevocationList
+from capneg_workers import CALLS, Witness, stored_epochs
+from capneg_workers.store.layout import CALL_SUBJECT
+from tests.deployment.servers import HOST, addresses, agree, stop
+from tests.support.documents import offering
+from tests.support.guards import denial, verdict
+from tests.support.processes import is_running
+from tests.support.stack import OPEN_POLICY, running_stack
+from tests.support.waiting import eventually, until
+
+
+def up(parent):
+    return running_stack(parent, OPEN_POLICY, "--workers", "1")
+
+
+@contextlib.asynccontextmanager
+async def pair(stack):
+    if not stack.creds("coder").exists():
+        stack.command("enroll", "planner", "coder")
+    async with (
+        stack.connect("planner", timeout=30) as planner,
+        stack.connect("coder", timeout=30) as coder,
+    ):
+        await coder.advertise(offering(coder, "read_file"))
+        yield planner, coder
+
+
+async def epochs_of(stack):
+    async with stack.store() as store:
+        return (await stored_epochs(store)).epochs
+
+
+def put_back(copy, folder):
+    shutil.rmtree(folder)
+    shutil.copytree(copy, folder)
+
+
+def overview(stack):
+    address, token = stack.info["dashboard_url"].split("/?token=")
+    request = Request(f"{address}/api/overview", headers={"Authorization": f"Bearer {token}"})
+    with build_opener(ProxyHandler({})).open(request, timeout=30) as response:
+        return json.load(response)
+
+
+@pytest.mark.parametrize(
+    ("part", "cause"),
+    [("data/jetstream", "capneg-revocations lost"), ("data", "a copy"), ("", "a copy")],
+)
+async def test_an_earlier_copy_voids_all_grants_and_revoking_works_again(tmp_path, part, cause):
+    with up(tmp_path) as stack:
+        async with pair(stack) as (planner, coder):
+            revoked, kept = await agree(planner, coder), await agree(planner, coder)
+    shutil.copytree(stack.folder / part, tmp_path / "copy")
+    with up(tmp_path) as stack:
+        assert await epochs_of(stack) == ()
+        async with pair(stack) as (planner, coder):
+            forgotten = await agree(planner, coder)
+            await planner.revoke(revoked)
+    put_back(tmp_path / "copy", stack.folder / part)
+
+    with up(tmp_path) as stack:
+        async with pair(stack) as (planner, coder):
+            guard = await coder.guard()
+            assert {verdict(guard, grant) for grant in (revoked, kept, forgotten)} == {"revoked"}
+            with pytest.raises(capneg.Denied, match="back in time"):
+                guard.check(forgotten.token, caller="planner", tool="read_file")
+            new = await agree(planner, coder)
+            assert verdict(guard, new) == "allowed"
+            stack.set_policy({"rules": []})
+            await denial(guard, new)
+        (gap,) = overview(stack)["gaps"]
+        assert cause in gap["cause"]
+        assert 0 < gap["lost_since"] < gap["began"]
+        assert "back in time" in stack.log.read_text()
+
+
+async def test_killing_voids_nothing_unless_the_machine_went_down_too(tmp_path):
+    async def kill_all(stack):
+        pids = [stack.process.pid, *stack.pids]
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        stack.process.wait()
+        await eventually(lambda: not any(map(is_running, pids)))
+
+    def reboot():
+        record = json.loads((path := stack.folder / "witness.json").read_text())
+        path.write_text(json.dumps(record | {"boot": record["boot"] and "an earlier boot"}))
+
+    with up(tmp_path) as stack:
+        async with pair(stack) as (planner, coder):
+            grant = await agree(planner, coder)
+            os.kill(stack.pids[0], signal.SIGKILL)
+            await planner.revoke(await agree(planner, coder))
+        await kill_all(stack)
+    with up(tmp_path) as stack:
+        assert await epochs_of(stack) == ()
+    reboot()
+    with up(tmp_path) as stack:
+        async with pair(stack) as (_, coder):
+            assert verdict(await coder.guard(), grant) == "allowed"
+        await kill_all(stack)
+    reboot()
+    with up(tmp_path) as stack:
+        async with pair(stack) as (_, coder):
+            assert verdict(await coder.guard(), grant) == "revoked"
+        assert ["went down" in each.cause for each in await epochs_of(stack)] == [True]
+
+
+@pytest.fixture
+def lone(site):
+    """One NATS of the operator's own. Yields what restarts it, with a step in between."""
+    port, redis = site.ports(2)
+    site.set_up(f"nats://{HOST}:{port}", f"redis://{HOST}:{redis}")
+    site.redis(redis)
+    site.nats(port)
+
+    def restart(step):
+        stop(site.processes[port])
+        step(site.folder / f"data-{port}", site.folder / "copy")
+        site.nats(port)
+
+    return restart
+
+
+def roll_back(data, copy):
+    put_back(copy, data)
+
+
+def lose_messages(data, copy):
+    """As a power cut can: the consumers' files reached the disk, and the messages did not."""
+    for folder in data.glob("jetstream/*/streams/*/msgs"):
+        put_back(copy / folder.relative_to(data), folder)
+
+
+async def test_workers_that_outlive_a_loss_begin_one_epoch_and_no_guard_misses_a_revocation(
+    site, lone
+):
+    site.worker(), site.worker()
+    async with site.pair() as (planner, coder):
+        guard, old = await coder.guard(), await agree(planner, coder)
+        channel = verifier_of(guard)._channel
+        await asyncio.to_thread(lone, shutil.copytree)
+        await planner.revoke(old)
+        forgotten = await agree(planner, coder)
+        place = (await channel.ask(Confirm, RevocationList, 30, after=0, complete=False)).after
+        async with site.stack.store() as store:
+            asked = await store.bus.subscribe("capneg-store.inbox.>")
+            # Each worker lists the streams once in a look, so by then one has ended a whole look.
+            listed = 0
+            while listed < 5:
+                listed += b"stream_names_response" in (await asked.next_msg(30)).data
+        await asyncio.to_thread(lone, roll_back)
+        await denial(guard, forgotten)
+
+        # The sequence of the guard's place is used again. A released guard only hands that back.
+        new = await agree(planner, coder)
+        await planner.revoke(new)
+        late = await channel.ask(Confirm, RevocationList, 30, after=place, complete=True)
+        assert {each.grant_id for each in late.revoked} >= {new.id}
+        assert verdict(await coder.guard(), old) == "revoked"
+    assert len(await epochs_of(site.stack)) == 1
+
+
+async def test_a_new_worker_notices_a_sweep_queue_that_is_ahead(site, lone):
+    stop_worker = site.worker()
+    async with site.pair() as (planner, coder):
+        old = await agree(planner, coder)
+        await asyncio.to_thread(lone, shutil.copytree)
+        await planner.revoke(old)
+        for _ in range(2):
+            await asyncio.to_thread(site.stack.set_policy, OPEN_POLICY)
+        stop_worker()
+        await asyncio.to_thread(lone, lose_messages)
+        site.worker()
+        guard, new = await coder.guard(), await agree(planner, coder)
+        assert (verdict(guard, old), verdict(guard, new)) == ("revoked", "allowed")
+        await asyncio.to_thread(site.stack.set_policy, {"rules": []})
+        await denial(guard, new)
+
+
+class Kept:
+    marks = None
+
+    async def load(self):
+        return self.marks
+
+    async def save(self, marks):
+        self.marks = marks
+
+
+async def test_a_sequence_that_was_used_again_is_noticed(site, lone):
+    async def write_and_look(count):
+        async with site.stack.store() as store:
+            for _ in range(count):
+                await store.jetstream.publish(f"{CALL_SUBJECT}.coder", b"x")
+            return await Witness(store, memory).look()
+
+    memory = Kept()
+    await write_and_look(1)
+    lone(shutil.copytree)
+    assert (await write_and_look(1)).epoch == 0
+    lone(roll_back)
+    after = await write_and_look(2)
+    assert after.epoch > 0
+    assert after.streams[CALLS].sequence == 3
+    assert (await write_and_look(0)).epoch == after.epoch
+
+
+async def test_elections_in_a_cluster_void_nothing(site):
+    ports, routes, (redis,) = site.ports(3), site.ports(3), site.ports(1)
+    site.set_up(addresses(ports, "nats://"), f"redis://{HOST}:{redis}")
+    site.redis(redis)
+
+    def start(index):
+        peers = addresses(routes, "nats://")
+        listen = f"{HOST}:{routes[index]}"
+        site.nats(ports[index], f'cluster {{ name: c, listen: "{listen}", routes: [{peers}] }}')
+
+    async def replicated():
+        with contextlib.suppress(AssertionError):
+            return await asyncio.to_thread(site.stack.command, "store", "replicas", 3)
+
+    for index in range(3):
+        start(index)
+    await until(replicated, 120)
+    site.worker()
+    async with site.pair() as (planner, coder):
+        grant = await agree(planner, coder)
+        for port in ports:
+            site.processes[port].send_signal(signal.SIGSTOP)
+            try:
+                await planner.revoke(await until(lambda: retried(planner, coder), 120), timeout=60)
+            finally:
+                site.processes[port].send_signal(signal.SIGCONT)
+            await until(replicated, 120)
+        assert verdict(await coder.guard(), grant) == "allowed"
+    assert await epochs_of(site.stack) == ()
+
+
+async def retried(planner, coder):
+    with contextlib.suppress(capneg.Unavailable):
+        return await agree(planner, coder)

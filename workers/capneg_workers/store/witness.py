@@ -1,0 +1,352 @@
+"""Notice that the store has gone back in time, and begin an epoch, which voids all earlier grants.
+
+A witness remembers the epoch, and a mark for each stream: its last sequence, and that message's
+time. The store has gone back if its epoch is lower, if a stream ends before its mark or has another
+message there, or if a sweep queue is ahead of its stream. A stream may lose its oldest messages, or
+be missing for a while: neither says anything.
+
+A false alarm voids every grant. So a replicated stream counts only while its leader hears from a
+majority, and must look wrong for longer than a new leader takes to catch up.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Collection
+from datetime import datetime
+from typing import Final, Protocol, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from capneg._clock import now_millis
+from capneg._tasks import end
+from capneg_schemas.encoding import Stored, decode_stored
+from capneg_schemas.errors import Error, Unavailable
+from capneg_schemas.records import Epoch, Epochs
+from capneg_workers.constants import MAX_STALE_SECONDS
+from capneg_workers.store.jetstream import SWEEPERS, SWEPT, Store
+from capneg_workers.store.layout import CONFIG, REVOCATIONS, STATUS, stream_of
+from capneg_workers.store.registry import EPOCHS
+from capneg_workers.store.streams import StreamReader
+
+LOOK_SECONDS: Final = 1.0
+
+_ANSWER_SECONDS: Final = 1.0
+_DOUBT_SECONDS: Final = 2.0
+_HEARD_NANOSECONDS: Final = 2.5e9
+"""A leader sends a heartbeat each second, and none is replaced before 4 s of silence."""
+_ESSENTIAL: Final = (stream_of(CONFIG), REVOCATIONS)
+_OURS: Final = ("capneg-", "KV_capneg-")
+_CLOSED: Final = "capneg-store.v1.closed."
+_TAGS: Final = (1 << 13) - 1
+
+_log = logging.getLogger("capneg.store")
+
+T = TypeVar("T")
+
+
+class Mark(Struct, frozen=True):
+    """A message's sequence, and its time in Unix seconds by NATS's clock."""
+
+    sequence: int
+    time: float
+
+
+class Marks(Stored, frozen=True):
+    epoch: int = 0
+    streams: dict[str, Mark] = {}
+
+
+class Memory(Protocol):
+    """Where a witness keeps its marks, which must not go back in time with the store."""
+
+    async def load(self) -> Marks | None: ...
+
+    async def save(self, marks: Marks) -> None: ...
+
+
+class Loss(Struct, frozen=True):
+    """`since` is as `Epoch.lost_since`."""
+
+    cause: str
+    since: int
+
+
+class _Peer(Struct):
+    active: int = 0
+    current: bool = False
+
+
+class _Cluster(Struct):
+    leader: str = ""
+    replicas: list[_Peer] | None = None
+
+
+class _Config(Struct):
+    num_replicas: int
+    subjects: list[str] | None = None
+
+
+class _State(Struct):
+    last_seq: int
+    last_ts: datetime
+
+
+class _Stream(Struct):
+    config: _Config
+    state: _State
+    cluster: _Cluster | None = None
+
+    @property
+    def is_closed(self) -> bool:
+        return any(subject.startswith(_CLOSED) for subject in self.config.subjects or ())
+
+    @property
+    def is_led(self) -> bool:
+        cluster, count = self.cluster or _Cluster(), self.config.num_replicas
+        heard = sum(0 < peer.active < _HEARD_NANOSECONDS for peer in cluster.replicas or ())
+        return count == 1 or (bool(cluster.leader) and 2 * (1 + heard) > count)
+
+
+class _Names(Struct):
+    streams: list[str] | None
+
+
+class _Delivered(Struct):
+    stream_seq: int
+
+
+class _Queue(Struct):
+    delivered: _Delivered
+
+
+def epoch_tag(number: int) -> int:
+    """13 bits that tell an epoch from the store's others. Only the first epoch has 0."""
+    return number and 1 + number % _TAGS
+
+
+class Witness:
+    """With no `memory`, it knows only what it has seen since it was made."""
+
+    def __init__(self, store: Store, memory: Memory | None = None) -> None:
+        self._store = store
+        self._memory = memory
+        self._marks: Marks | None = None
+        self._saved: Marks | None = None
+        self._looking = asyncio.Lock()
+        self._checked_on: int | None = None
+        """The count of reconnections when all was last found in order."""
+        self._doubted_since: float | None = None
+        self._loss: Loss | None = None
+        """One that is certain, and has no epoch yet."""
+        self._caches_expire = 0.0
+
+    async def look(self, only: Collection[str] = (), *, loss: Loss | None = None) -> Marks:
+        """Check the store, begin an epoch if it has gone back, and save the new marks.
+
+        Raises Unavailable while it cannot tell. `only` narrows the check to some streams, unless
+        the connection is new. `loss` is one that the caller knows of in another way.
+        """
+        async with self._looking:
+            self._loss = self._loss or loss
+            return await self._look(only if self._is_checked else ())
+
+    async def vouch(self) -> None:
+        """Return once the store was found in order on this connection, and no cache is older than
+        its epoch. Usually that is at once."""
+        if not self._is_checked:
+            async with self._looking:
+                if not self._is_checked:
+                    await self._look(())
+        if (wait := self._caches_expire - time.monotonic()) > 0:
+            await asyncio.sleep(wait)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(LOOK_SECONDS)
+            with contextlib.suppress(Error):
+                await self.look()
+
+    @property
+    def _is_checked(self) -> bool:
+        return self._checked_on == self._store.bus.stats["reconnects"]
+
+    async def _look(self, only: Collection[str]) -> Marks:
+        if self._marks is None and self._memory:
+            self._marks = self._saved = await self._memory.load()
+        connection = self._store.bus.stats["reconnects"]
+        while True:
+            epoch = (await stored_epochs(self._store)).current
+            if self._marks is None or epoch > self._marks.epoch:
+                self._enter(epoch)
+            known = self._marks or Marks()
+            queues = {} if self._is_checked else await self._queues()
+            streams = await self._streams(known, only)
+            found = await self._judge(known, epoch, streams, queues)
+            if found is None and self._loss is None:
+                break
+            self._checked_on = None
+            if self._loss is None:
+                self._wait_out_doubt(streams)
+            self._loss = _together(self._loss, found)
+            # An epoch that has begun meanwhile is another witness's answer to the same loss.
+            await begin_epoch(self._store, self._loss, known.epoch, unless_begun=True)
+            self._loss = None
+        if connection != self._store.bus.stats["reconnects"]:
+            raise _unchecked("the connection to it was lost")
+        marks = {name: mark for name, mark in known.streams.items() if name not in streams}
+        for name, stream in streams.items():
+            if not stream.is_closed:
+                marks[name] = Mark(stream.state.last_seq, stream.state.last_ts.timestamp())
+        self._marks = seen = Marks(epoch, marks)
+        self._store.epoch, self._checked_on, self._doubted_since = epoch, connection, None
+        if self._memory and seen != self._saved:
+            await self._memory.save(seen)
+            self._saved = seen
+        return seen
+
+    def _enter(self, epoch: int) -> None:
+        if self._marks is not None:
+            self._caches_expire = time.monotonic() + MAX_STALE_SECONDS
+        self._marks = Marks(epoch)
+
+    def _wait_out_doubt(self, streams: dict[str, _Stream]) -> None:
+        if any(stream.config.num_replicas > 1 for stream in streams.values()):
+            self._doubted_since = self._doubted_since or time.monotonic()
+            if time.monotonic() < self._doubted_since + _DOUBT_SECONDS:
+                raise _unchecked("a server is behind")
+
+    async def _streams(self, known: Marks, only: Collection[str]) -> dict[str, _Stream]:
+        """Those that answer with authority."""
+
+        async def read(names: Collection[str]) -> dict[str, _Stream | None]:
+            asked = (self._ask(f"STREAM.INFO.{name}", _Stream) for name in names)
+            return dict(zip(names, await asyncio.gather(*asked), strict=True))
+
+        if only:
+            found = await read({*only, *_ESSENTIAL})
+        else:
+            listed, found = await asyncio.gather(
+                self._ask("STREAM.NAMES", _Names), read({*known.streams, *_ESSENTIAL})
+            )
+            names = {name for name in (listed and listed.streams) or () if name.startswith(_OURS)}
+            found |= await read(names - found.keys() - {stream_of(STATUS)})
+        streams = {name: stream for name, stream in found.items() if stream and stream.is_led}
+        if silent := [name for name in _ESSENTIAL if name not in streams]:
+            self._doubted_since = None
+            raise _unchecked(f"{silent[0]} is missing, or has no leader")
+        return streams
+
+    async def _queues(self) -> dict[str, int]:
+        """How far each has got. Read before the streams, which only grow meanwhile."""
+        asked = (self._ask(f"CONSUMER.INFO.{name}.{SWEEPERS}", _Queue) for name in SWEPT)
+        found = zip(SWEPT, await asyncio.gather(*asked), strict=True)
+        return {name: queue.delivered.stream_seq for name, queue in found if queue}
+
+    async def _ask(self, what: str, kind: type[T]) -> T | None:
+        """None for no answer, and for an error."""
+        with (
+            contextlib.suppress(Unavailable, msgspec.DecodeError),
+            self._store.reaching(expects_answer=False),
+        ):
+            reply = await self._store.bus.request(f"$JS.API.{what}", b"", _ANSWER_SECONDS)
+            return msgspec.json.decode(reply.data, type=kind)
+        return None
+
+    async def _judge(
+        self, known: Marks, epoch: int, streams: dict[str, _Stream], queues: dict[str, int]
+    ) -> Loss | None:
+        """Takes out of `streams` those that cannot be judged now, which so keep their marks."""
+        behind: dict[str, float] = {}
+        for name, stream in list(streams.items()):
+            mark, state = known.streams.get(name, Mark(0, 0)), stream.state
+            try:
+                if not stream.is_closed and await self._has_lost(name, state, mark):
+                    behind[name] = await self._last_kept(name, mark.time)
+                elif queues.get(name, 0) > state.last_seq:
+                    behind[name] = max(0, state.last_ts.timestamp())
+            except Unavailable:
+                if name in _ESSENTIAL:
+                    raise
+                del streams[name]
+        if epoch < known.epoch:
+            config = stream_of(CONFIG)
+            behind.setdefault(config, await self._last_kept(config, known.epoch / 1000))
+        if not behind:
+            return None
+        cause = f"{', '.join(sorted(behind))} lost messages that had been acknowledged"
+        # A stream that has kept nothing cannot say since when.
+        return Loss(cause, int(1000 * min(filter(None, behind.values()), default=0)))
+
+    async def _has_lost(self, name: str, state: _State, mark: Mark) -> bool:
+        if state.last_seq < mark.sequence:
+            return True
+        if not mark.sequence or Mark(state.last_seq, state.last_ts.timestamp()) == mark:
+            return False
+        entry = await StreamReader(self._store, name).at(mark.sequence)
+        return entry is not None and entry.time != mark.time
+
+    async def _last_kept(self, name: str, before: float) -> float:
+        reader = StreamReader(self._store, name)
+        sequence = await reader.last_before(before)
+        entry = await reader.at(sequence) if sequence else None
+        return entry.time if entry else 0
+
+
+async def begin_epoch(store: Store, loss: Loss, known: int, *, unless_begun: bool = False) -> None:
+    """Void every grant, with an epoch above `known`, which is the highest that the caller has seen.
+
+    The sweep queues are made anew first, as one that is ahead would skip the epoch's own entry.
+    They start where the streams end before that entry, so a second caller drops nothing from them.
+    """
+    ends = {name: await StreamReader(store, name).last_sequence() for name in SWEPT}
+
+    def extended(held: Epochs | None) -> Epochs:
+        held = held or Epochs()
+        if unless_begun and held.current > known:
+            return held
+        now, taken = now_millis(), {epoch_tag(each.number) for each in held.epochs[-100:]}
+        number = max(known + 1, held.current + 1, now)
+        while epoch_tag(number) in (*taken, epoch_tag(known)):
+            number += 1
+        return Epochs((*held.epochs, Epoch(number, now, min(loss.since, now), loss.cause)))
+
+    if unless_begun and (await stored_epochs(store)).current > known:
+        return
+    for name, last in ends.items():
+        await store.remake_queue(name, after=last)
+    await store.edit(CONFIG, EPOCHS, Epochs, extended)
+    _log.warning("the store has gone back in time, so all earlier grants are void: %s", loss.cause)
+
+
+@contextlib.asynccontextmanager
+async def witnessing(store: Store) -> AsyncIterator[None]:
+    """Inside, `Store.vouch` waits for a witness of this process's own."""
+    witness = Witness(store)
+    store.voucher = witness.vouch
+    with contextlib.suppress(Unavailable):
+        await witness.look()
+    task = asyncio.create_task(witness.run())
+    try:
+        yield
+    finally:
+        await end(task)
+
+
+async def stored_epochs(store: Store) -> Epochs:
+    """Read from the bucket's stream, so the store need not be prepared."""
+    entry = await StreamReader(store, stream_of(CONFIG)).latest(f"$KV.{CONFIG}.{EPOCHS}")
+    return decode_stored(entry.data, Epochs, EPOCHS) if entry and entry.data else Epochs()
+
+
+def _together(told: Loss | None, found: Loss | None) -> Loss:
+    """The first one's cause, and the earlier time."""
+    first, *_ = losses = [each for each in (told, found) if each]
+    return Loss(first.cause, min((each.since for each in losses if each.since), default=0))
+
+
+def _unchecked(why: str) -> Unavailable:
+    problem = f"cannot tell yet whether the store has lost anything: {why}"
+    return Unavailable(problem, code="store_unavailable")
