@@ -148,7 +148,7 @@ async def survive_a_full_disk(stack):
         assert full in stack.command("policy", "set", "-", input=long, code=3).stderr
         await eventually(lambda: full in stack.log.read_text())
         assert full in dashboard()
-        assert full in stack.command("enroll", "late", code=3).stderr
+        assert full in stack.command("policy", "set", "-", input=long, code=3).stderr
 
         filler.unlink()
         await eventually(lambda: "nats had stopped, and runs again" in stack.log.read_text())

@@ -246,6 +246,7 @@ class Stack:
         self.operator = read_credentials(folder.operator_credentials, OperatorCredentials)
 
         self._down: set[str] = set()
+        self._is_stale = False
         nats = [nats_program, "--config", folder.nats_config.name, "--name", UP_SERVER_NAME]
         self._nats = NatsProcess("nats", nats, folder, ports.nats, exposure.listen)
         self._syncer = Syncer(folder, self._nats.disk_trouble)
@@ -327,20 +328,27 @@ class Stack:
             await asyncio.sleep(pause)
             child.trim_log()
             if child.is_alive:
+                self._publish_if_stale()
                 continue
             try:
                 self._down.add(child.name)
                 await child.start()
                 self._down.discard(child.name)
-                # The file says that the stack is ready, so it waits for the last child.
-                if not self._down:
-                    self._publish()
+                self._is_stale = True
+                self._publish_if_stale()
             except (Unavailable, OSError) as error:
                 _log.error("%s", error)
                 pause = min(2 * pause, _LONGEST_PAUSE)
             else:
                 _log.warning("%s had stopped, and runs again as process %s", child.name, child.pid)
                 pause = _WATCH_SECONDS
+
+    def _publish_if_stale(self) -> None:
+        """The file says that the stack is ready, so it waits for the last child, and for room."""
+        if self._is_stale and not self._down:
+            with contextlib.suppress(OSError):
+                self._publish()
+                self._is_stale = False
 
     def _publish(self) -> None:
         pids = {"nats": self._nats.pid, "redis": self._redis.pid}
