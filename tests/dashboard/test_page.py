@@ -10,7 +10,7 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 import capneg
-from capneg_workers import DECISIONS
+from capneg_workers import DECISIONS, Loss, begin_epoch
 from tests.dashboard.support import MARKUP
 from tests.support.documents import decision_of, needing, offering
 from tests.support.stack import EVERYTHING, running_stack
@@ -44,6 +44,17 @@ async def page():
         browser = await playwright.chromium.launch(executable_path=program, args=FLAGS)
         yield await browser.new_page(viewport={"width": 1200, "height": 700})
         await browser.close()
+
+
+async def test_the_page_tells_of_a_gap_in_the_store(page, tmp_path):
+    with running_stack(tmp_path, POLICY, *ONE_WORKER) as stack:
+        await page.goto(stack.info["dashboard_url"])
+        await expect(page.locator("#health")).to_contain_text("1 worker up")
+        await expect(page.locator("#store")).to_be_hidden()
+        async with stack.store() as store:
+            await begin_epoch(store, Loss("it was restored", 1_750_000_000_000), 0)
+        gap = r"^The store went back in time: it was restored\. .* from 2025-06-1.* until .*void\.$"
+        await expect(page.locator("#store")).to_have_text(re.compile(gap))
 
 
 async def test_an_operator_watches_looks_into_a_negotiation_and_revokes(page, tmp_path):

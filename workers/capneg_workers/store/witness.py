@@ -76,10 +76,10 @@ class Loss(Struct, frozen=True):
 
 class _Peer(Struct):
     active: int = 0
-    current: bool = False
 
 
 class _Cluster(Struct):
+    name: str = ""
     leader: str = ""
     replicas: list[_Peer] | None = None
 
@@ -102,6 +102,10 @@ class _Stream(Struct):
     @property
     def is_closed(self) -> bool:
         return any(subject.startswith(_CLOSED) for subject in self.config.subjects or ())
+
+    @property
+    def is_clustered(self) -> bool:
+        return bool(self.cluster and self.cluster.name)
 
     @property
     def is_led(self) -> bool:
@@ -141,6 +145,9 @@ class Witness:
         self._doubted_since: float | None = None
         self._loss: Loss | None = None
         """One that is certain, and has no epoch yet."""
+        self._is_beginning = False
+        """Whether the epoch for that loss may have been stored, though that was not confirmed."""
+        self._check: asyncio.Task[Marks] | None = None
         self._caches_expire = 0.0
 
     async def look(self, only: Collection[str] = (), *, loss: Loss | None = None) -> Marks:
@@ -156,18 +163,23 @@ class Witness:
     async def vouch(self) -> None:
         """Return once the store was found in order on this connection, and no cache is older than
         its epoch. Usually that is at once."""
-        if not self._is_checked:
-            async with self._looking:
-                if not self._is_checked:
-                    await self._look(())
+        while not self._is_checked:
+            # Callers share one look, so that none waits for the failures of all the others.
+            if self._check is None or self._check.done():
+                self._check = asyncio.create_task(self.look())
+                self._check.add_done_callback(lambda done: done.cancelled() or done.exception())
+            await asyncio.shield(self._check)
         if (wait := self._caches_expire - time.monotonic()) > 0:
             await asyncio.sleep(wait)
 
     async def run(self) -> None:
-        while True:
-            await asyncio.sleep(LOOK_SECONDS)
-            with contextlib.suppress(Error):
-                await self.look()
+        try:
+            while True:
+                await asyncio.sleep(LOOK_SECONDS)
+                with contextlib.suppress(Error):
+                    await self.look()
+        finally:
+            await end(self._check)
 
     @property
     def _is_checked(self) -> bool:
@@ -177,6 +189,9 @@ class Witness:
         if self._marks is None and self._memory:
             self._marks = self._saved = await self._memory.load()
         connection = self._store.bus.stats["reconnects"]
+        # A doubt counts only while every look renews it.
+        started = time.monotonic()
+        doubted_since, self._doubted_since = self._doubted_since or started, None
         while True:
             epoch = (await stored_epochs(self._store)).current
             if self._marks is None or epoch > self._marks.epoch:
@@ -188,12 +203,13 @@ class Witness:
             if found is None and self._loss is None:
                 break
             self._checked_on = None
-            if self._loss is None:
-                self._wait_out_doubt(streams)
-            self._loss = _together(self._loss, found)
+            may_lag = self._loss is None and any(each.is_clustered for each in streams.values())
+            if may_lag and started < doubted_since + _DOUBT_SECONDS:
+                self._doubted_since = doubted_since
+                raise _unchecked("a server is behind")
+            self._loss, self._is_beginning = _together(self._loss, found), True
             # An epoch that has begun meanwhile is another witness's answer to the same loss.
             await begin_epoch(self._store, self._loss, known.epoch, unless_begun=True)
-            self._loss = None
         if connection != self._store.bus.stats["reconnects"]:
             raise _unchecked("the connection to it was lost")
         marks = {name: mark for name, mark in known.streams.items() if name not in streams}
@@ -201,7 +217,7 @@ class Witness:
             if not stream.is_closed:
                 marks[name] = Mark(stream.state.last_seq, stream.state.last_ts.timestamp())
         self._marks = seen = Marks(epoch, marks)
-        self._store.epoch, self._checked_on, self._doubted_since = epoch, connection, None
+        self._store.epoch, self._checked_on = epoch, connection
         if self._memory and seen != self._saved:
             await self._memory.save(seen)
             self._saved = seen
@@ -210,13 +226,9 @@ class Witness:
     def _enter(self, epoch: int) -> None:
         if self._marks is not None:
             self._caches_expire = time.monotonic() + MAX_STALE_SECONDS
+        if self._is_beginning:
+            self._loss, self._is_beginning = None, False
         self._marks = Marks(epoch)
-
-    def _wait_out_doubt(self, streams: dict[str, _Stream]) -> None:
-        if any(stream.config.num_replicas > 1 for stream in streams.values()):
-            self._doubted_since = self._doubted_since or time.monotonic()
-            if time.monotonic() < self._doubted_since + _DOUBT_SECONDS:
-                raise _unchecked("a server is behind")
 
     async def _streams(self, known: Marks, only: Collection[str]) -> dict[str, _Stream]:
         """Those that answer with authority."""
@@ -226,7 +238,7 @@ class Witness:
             return dict(zip(names, await asyncio.gather(*asked), strict=True))
 
         if only:
-            found = await read({*only, *_ESSENTIAL})
+            found = await read({*only, *_ESSENTIAL} - {stream_of(STATUS)})
         else:
             listed, found = await asyncio.gather(
                 self._ask("STREAM.NAMES", _Names), read({*known.streams, *_ESSENTIAL})
@@ -235,7 +247,6 @@ class Witness:
             found |= await read(names - found.keys() - {stream_of(STATUS)})
         streams = {name: stream for name, stream in found.items() if stream and stream.is_led}
         if silent := [name for name in _ESSENTIAL if name not in streams]:
-            self._doubted_since = None
             raise _unchecked(f"{silent[0]} is missing, or has no leader")
         return streams
 
