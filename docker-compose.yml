@@ -43,6 +43,7 @@ services:
       - nats-secrets:/secrets/nats
       - redis-secrets:/secrets/redis
       - worker-secrets:/secrets/worker
+      - archiver-secrets:/secrets/archiver
       - dashboard-secrets:/secrets/dashboard
       - grafana-secrets:/secrets/grafana
       # Mounted so that the new volume takes its owner from our image, and NATS needs no root.
@@ -96,6 +97,8 @@ services:
     depends_on:
       nats: {condition: service_healthy}
       redis: {condition: service_healthy}
+      # It notices a data volume that was put back.
+      archiver: {condition: service_started}
     volumes:
       - worker-secrets:/secrets/worker:ro
       - type: bind
@@ -107,6 +110,22 @@ services:
     healthcheck:
       <<: *often
       test: [CMD, python, -IS, /usr/local/lib/probe.py, "127.0.0.1:9464", /readyz]
+
+  # It has no port to check. Prometheus watches it, through the workers' metrics.
+  archiver:
+    <<: *capneg
+    command: [archiver, --watch=/var/lib/nats]
+    read_only: true
+    environment:
+      CAPNEG_CREDS: /secrets/archiver/archiver.creds
+      CAPNEG_ARCHIVE: /var/lib/capneg/archive
+    depends_on:
+      nats: {condition: service_healthy}
+    volumes:
+      - archiver-secrets:/secrets/archiver:ro
+      - archive:/var/lib/capneg/archive
+      # Only to see how full its disk is.
+      - nats-data:/var/lib/nats:ro
 
   dashboard:
     <<: *capneg
@@ -187,9 +206,11 @@ services:
 volumes:
   keys:
   nats-data:
+  archive:
   nats-secrets:
   redis-secrets:
   worker-secrets:
+  archiver-secrets:
   dashboard-secrets:
   grafana-secrets:
   prometheus-data:

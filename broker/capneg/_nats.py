@@ -1,7 +1,8 @@
 """The NATS connection: nats-py's client, made safe against the traps that docs/traps.md lists.
 
 Two fixes use its private interface: the parser (`_ps`, `_process_msg`), and dropping what a lost
-connection had not sent (`_pending`, `_attempt_reconnect`, `_transport`).
+connection had not sent (`_pending`, `_attempt_reconnect`, `_transport`). So does reading the
+server's name (`_server_info`).
 Run tests/traps and tests/hostile before allowing a new minor version of it.
 """
 
@@ -89,6 +90,11 @@ class Bus(Client):
             max_reconnect_attempts=-1,
             reconnect_time_wait=random.uniform(0.2, 0.6),
         )
+
+    @property
+    def server_name(self) -> str:
+        """Of the server last connected to. nats-py keeps it private."""
+        return str(self._server_info.get("server_name", ""))
 
     async def shut(self) -> None:
         """Close in bounded time and raise nothing, whatever state the connection is in."""

@@ -18,7 +18,7 @@ _DYING = """
 import importlib, os, signal, sys
 from capneg_ops.cli import main
 
-module, path, count = sys.argv[1:4]
+module, path, count, suffix = sys.argv[1:5]
 *owners, name = path.split(".")
 owner = importlib.import_module(module)
 for each in owners:
@@ -28,25 +28,26 @@ step, left = getattr(owner, name), int(count)
 async def dying(*arguments, **options):
     global left
     result = await step(*arguments, **options)
-    if (left := left - 1) == 0:
+    if (not suffix or arguments[1].endswith(suffix)) and (left := left - 1) == 0:
         os.kill(os.getpid(), signal.SIGKILL)
     return result
 
 setattr(owner, name, dying)
-main(sys.argv[4:])
+main(sys.argv[5:])
 """
 
 
 def bare_stack(parent, *flags):
-    return running_stack(parent, POLICY, *flags)  # NO ARCHIVER
+    return running_stack(parent, POLICY, "--no-archiver", *flags)
 
 
 @contextlib.contextmanager
 def archiver(stack, *flags, dies_after=None, env=None):
-    """`dies_after` is a module, a coroutine function in it, and after which call of that to die."""
+    """`dies_after` is a module, a coroutine function in it, after which call of that to die,
+    and optionally how the name that the call is given must end."""
     log = stack.folder / "archiver.log"
     log.write_text("")
-    program = [sys.executable, "-c", _DYING, *dies_after] if dies_after else [CAPNEG]
+    program = [sys.executable, "-c", _DYING, *(*dies_after, "")[:4]] if dies_after else [CAPNEG]
     with background([*program, "archiver", "--dir", stack.folder, *flags], log, env) as process:
         wait_for(lambda: process.poll() is not None or "ready" in log.read_text())
         yield process

@@ -30,7 +30,7 @@ from tests.support.guards import denial
 from tests.support.waiting import PATIENCE, eventually, take, until
 
 STEPS = {
-    "the segment": ("capneg_ops.archive.storage", "Storage.put", 1),
+    "the segment": ("capneg_ops.archive.mover", "Storage.put", 1, ".jsonl.gz"),
     "the index": ("capneg_ops.archive.mover", "Mover._write", 1),
     "some grants": ("capneg_workers.store.grants", "Ledger._append_first", 20),
     "all grants": ("capneg_workers.store.grants", "Ledger.carry", 1),
@@ -52,7 +52,7 @@ def mover_of(stack, store):
 
 
 def files(stack):
-    return {path.name for path in (stack.folder / "archive").iterdir()}
+    return {path.name for path in (stack.folder / "archive").iterdir()} - {"witness.json"}
 
 
 async def test_five_times_the_stream_is_granted_while_the_archiver_dies_at_each_step(
@@ -207,7 +207,7 @@ async def test_a_folder_that_cannot_be_written_is_named_and_nothing_is_lost(stac
 
     assert "no archiver has run" in await problem()
     with archiver(stack):
-        folder.rmdir()
+        folder.rename(folder.with_name("moved"))
         folder.write_text("in the way")
         await negotiate_many(planner, coder, 60)
 

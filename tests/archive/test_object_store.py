@@ -73,9 +73,9 @@ async def test_segments_are_written_to_a_bucket_and_read_from_it(stack, planner,
         await negotiate_many(planner, coder, 150)
         await archived_through(stack, 60)
         check_history(stack, 150)
-        assert all(name.startswith("/audit/one/capneg-decisions.") for name in objects)
+        assert all(name.startswith("/audit/one/") for name in objects)
         assert not (stack.folder / "archive").exists()
-        del objects[name := next(iter(objects))]
+        del objects[name := min(objects)]
         messages = [
             each["message"] for each in output(stack, "audit", "verify", code=1)["problems"]
         ]

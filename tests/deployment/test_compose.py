@@ -17,6 +17,7 @@ from tests.deployment.composed import IMAGE, SERVICES, Container, local_ports, m
 from tests.deployment.servers import HOST, stop
 from tests.support.processes import ROOT
 from tests.support.stack import read_metrics
+from tests.support.waiting import eventually
 
 STARTER = ROOT / "ops" / "capneg_ops" / "starter"
 
@@ -74,6 +75,7 @@ async def test_the_services_lead_to_a_grant_and_each_has_only_its_own_secrets(si
         "nats": set(),
         "redis": {"redis_password"},
         "worker": {"redis_password", "signing_key"},
+        "archiver": set(),
         "dashboard": {"token"},
         "collector": set(),
         "prometheus": set(),
@@ -87,6 +89,10 @@ async def test_the_services_lead_to_a_grant_and_each_has_only_its_own_secrets(si
             container.start()
         for port, container in stage.items():
             container.wait_until_healthy(port)
+
+    archiver = Container(site, "archiver", ports)
+    archiver.start()
+    await eventually((archiver.path("/var/lib/capneg/archive") / "witness.json").exists)
 
     operator.run("enroll", "coder", "planner")
     agents = operator.path("/secrets/keys/agents")

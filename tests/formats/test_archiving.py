@@ -29,7 +29,7 @@ STEPS = {
 @pytest.fixture
 def stack(release, tmp_path):
     folder, log = release.stack_on(tmp_path / "stack", *free_ports(4)), tmp_path / "up.log"
-    up = [CAPNEG, "up", "--dir", folder, "--workers", "1"]  # NO ARCHIVER
+    up = [CAPNEG, "up", "--dir", folder, "--workers", "1", "--no-archiver"]
     with background(up, log) as process:
         wait_for(lambda: process.poll() is not None or (folder / "stack.json").exists())
         assert process.poll() is None, log.read_text()

@@ -58,7 +58,12 @@ class Stack:
     @property
     def pids(self):
         pids = self.info["pids"]
-        return [pids["nats"], pids["redis"], *pids["workers"]]
+        return [
+            pids["nats"],
+            pids["redis"],
+            *pids["workers"],
+            *filter(None, [pids.get("archiver")]),
+        ]
 
     @property
     def operator(self):

@@ -37,7 +37,14 @@ if TYPE_CHECKING:
     from capneg_workers.store.documents import REWRITE_SECONDS
     from capneg_workers.store.grants import Ledger, as_revocation, revocations_of
     from capneg_workers.store.history import History, read_records, read_reports
-    from capneg_workers.store.jetstream import STORE_TIMEOUT_SECONDS, SWEEPERS, Store, open_store
+    from capneg_workers.store.jetstream import (
+        STORE_TIMEOUT_SECONDS,
+        SWEEPERS,
+        SYNC_SUBJECT,
+        UP_SERVER_NAME,
+        Store,
+        open_store,
+    )
     from capneg_workers.store.keys import KEYS
     from capneg_workers.store.layout import (
         AGE_MARGIN,
@@ -94,6 +101,15 @@ if TYPE_CHECKING:
         merged,
         put_timed,
     )
+    from capneg_workers.store.witness import (
+        LOOK_SECONDS,
+        Loss,
+        Marks,
+        Witness,
+        begin_epoch,
+        stored_epochs,
+        witnessing,
+    )
     from capneg_workers.telemetry.logs import (
         REDACTED,
         names_a_secret,
@@ -143,7 +159,9 @@ else:
             "capneg_workers.store.jetstream": (
                 "STORE_TIMEOUT_SECONDS",
                 "SWEEPERS",
+                "SYNC_SUBJECT",
                 "Store",
+                "UP_SERVER_NAME",
                 "open_store",
             ),
             "capneg_workers.store.keys": ("KEYS",),
@@ -202,6 +220,15 @@ else:
                 "merged",
                 "put_timed",
             ),
+            "capneg_workers.store.witness": (
+                "LOOK_SECONDS",
+                "Loss",
+                "Marks",
+                "Witness",
+                "begin_epoch",
+                "stored_epochs",
+                "witnessing",
+            ),
             "capneg_workers.telemetry.logs": (
                 "REDACTED",
                 "names_a_secret",
@@ -232,6 +259,7 @@ __all__ = [
     "INBOX",
     "JWKS_PATH",
     "KEYS",
+    "LOOK_SECONDS",
     "MAX_STALE_SECONDS",
     "METRICS_PATH",
     "MISSING",
@@ -251,6 +279,8 @@ __all__ = [
     "STATUS",
     "STORE_TIMEOUT_SECONDS",
     "SWEEPERS",
+    "SYNC_SUBJECT",
+    "UP_SERVER_NAME",
     "Approvals",
     "AuditCapacity",
     "Blob",
@@ -263,6 +293,8 @@ __all__ = [
     "Ledger",
     "Listed",
     "Log",
+    "Loss",
+    "Marks",
     "MetricsSnapshot",
     "NoDecision",
     "NoOffer",
@@ -283,9 +315,11 @@ __all__ = [
     "StreamEntry",
     "StreamReader",
     "Totals",
+    "Witness",
     "WorkerSettings",
     "as_judged",
     "as_revocation",
+    "begin_epoch",
     "by_partition",
     "check_redis_url",
     "decisions_of",
@@ -315,7 +349,9 @@ __all__ = [
     "signed_part",
     "start_json_logs",
     "started_of",
+    "stored_epochs",
     "stream_of",
     "subject_of",
     "subjects_of",
+    "witnessing",
 ]

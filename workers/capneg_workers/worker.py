@@ -52,6 +52,7 @@ from capneg_workers.store.partitions import Partitioning
 from capneg_workers.store.presence import DiscoveryIndex, HeartbeatMonitor, Presence
 from capneg_workers.store.redis import KEY_PREFIX, RedisStore, open_redis
 from capneg_workers.store.registry import Registry, ensure_policy
+from capneg_workers.store.witness import witnessing
 from capneg_workers.telemetry.metrics import Metrics
 from capneg_workers.telemetry.otlp import open_telemetry
 from capneg_workers.telemetry.reporter import Reporter
@@ -101,6 +102,7 @@ async def run_worker(settings: WorkerSettings, stop: asyncio.Event) -> None:
         stack.callback(web.stop)
 
         store = await enter(open_store(credentials.store, "capneg-store", needs_queues=True))
+        await enter(witnessing(store))
         await keyring.refresh(store)
         await ensure_policy(Registry(store), settings.policy)
         client = await enter(open_redis(credentials.redis_url))

@@ -26,8 +26,10 @@ from capneg_workers import (
     CALLS,
     DECISIONS,
     DOCUMENTS,
+    GRANTS,
     INBOX,
     REVOCATIONS,
+    SEGMENTS,
     Loss,
     Store,
     begin_epoch,
@@ -38,7 +40,7 @@ from capneg_workers import (
 _MANIFEST: Final = "manifest.json"
 _CHUNK: Final = 128 << 10
 _LARGEST_MANIFEST: Final = 4 << 20
-_FIRST: Final = (DECISIONS, CALLS, "capneg-grants", stream_of(DOCUMENTS), "capneg-segments")
+_FIRST: Final = (DECISIONS, CALLS, GRANTS, stream_of(DOCUMENTS), SEGMENTS)
 
 
 class Snapshot(Struct, frozen=True):

@@ -15,6 +15,7 @@ from nats.aio.msg import Msg
 
 from capneg._tasks import end
 from capneg_ops.archive import cleanup, upgrade
+from capneg_ops.archive.memory import ArchiveMemory
 from capneg_ops.archive.mover import Mover
 from capneg_ops.archive.storage import Storage
 from capneg_schemas.credentials import ArchiverCredentials
@@ -38,6 +39,7 @@ from capneg_workers import (
     open_store,
     put_timed,
     stream_of,
+    witnessing,
 )
 
 _MOST_IN_A_STREAM: Final = 128 << 20
@@ -48,6 +50,7 @@ _MOST_DOCUMENT_BYTES: Final = 256 << 20
 """Past this, decisions are moved sooner, as they keep their documents in JetStream."""
 
 _ROUND_SECONDS: Final = 0.5
+_RETRY_SECONDS: Final = 2
 _STATUS_SECONDS: Final = 5
 _CLEANUP_SECONDS: Final = 600
 _READS_AT_ONCE: Final = 16
@@ -68,6 +71,7 @@ class Archiver:
         self._store = store
         self._storage = storage
         self._disks = [*disks, *filter(None, [storage.folder])]
+        self._memory = ArchiveMemory(storage, credentials.issuer)
         self.mover = Mover(store, storage, credentials)
         self._error: str | None = None
         self._nats_offset: float | None = None
@@ -76,20 +80,25 @@ class Archiver:
         self._answering: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
-        await self._store.bus.subscribe(ARCHIVE_SUBJECT, "archivers", self._accept)
-        reporting = asyncio.create_task(self._keep_reporting())
-        try:
-            while not self._store.bus.closed.is_set():
-                await self._try_round()
-                await asyncio.sleep(_STATUS_SECONDS if self._error else _ROUND_SECONDS)
-        finally:
-            await end(reporting, *self._answering)
+        async with witnessing(self._store, self._memory):
+            await self._store.bus.subscribe(ARCHIVE_SUBJECT, "archivers", self._accept)
+            _log.info("ready; the archive is at %s", self._storage.location)
+            reporting = asyncio.create_task(self._keep_reporting())
+            try:
+                while not self._store.bus.closed.is_set():
+                    await self._try_round()
+                    await asyncio.sleep(_RETRY_SECONDS if self._error else _ROUND_SECONDS)
+            finally:
+                await end(reporting, *self._answering)
+                with contextlib.suppress(Error):
+                    await self._memory.flush(at_once=True)
         problem = f"NATS closed the connection: {self._store.bus.last_error}"
         raise Unavailable(problem, code="bus_unavailable")
 
     async def round(self) -> None:
         """Do all that is due."""
         store, mover = self._store, self.mover
+        await store.vouch()
         is_cleanup_due = time.monotonic() >= self._next_cleanup
         if is_cleanup_due or self._error:
             await upgrade.resume(store)
@@ -109,6 +118,7 @@ class Archiver:
             await cleanup.free_documents(store, mover)
             await cleanup.delete_unlisted(store, mover, self._storage, self._now())
             self._next_cleanup = time.monotonic() + _CLEANUP_SECONDS
+        await self._memory.flush()
 
     async def _try_round(self) -> None:
         before = self._error
@@ -185,5 +195,4 @@ class Archiver:
 async def run_archiver(credentials: ArchiverCredentials, location: str, disks: list[Path]) -> None:
     storage = Storage(location)
     async with open_store(credentials.store, "capneg-archiver") as store:
-        _log.info("ready; the archive is at %s", location)
         await Archiver(store, storage, credentials, disks).run()

@@ -104,16 +104,18 @@ async def expire_segments(
 
 async def delete_unlisted(store: Store, mover: Mover, storage: Storage, now: float) -> None:
     """An unlisted file is left from an attempt that was cut short, or has what the store lost when
-    it went back in time. The first kind goes once a later attempt is listed, and both when they
-    have aged out."""
+    it went back in time. The first kind goes if an attempt soon after it is listed, and both when
+    they have aged out."""
     written = await storage.written_at()
     for log in (*await mover.history.logs(), mover.history.calls):
         segments = [each.segment for each in await mover.listed(log)]
         listed = {blob.name for each in segments for blob in (each.content, each.index)}
-        stems, horizon = set(map(stem_of, listed)), now - await kept_for(store, log)
+        finished = {stem_of(name): written.get(name, 0) for name in listed}
+        horizon = now - await kept_for(store, log)
         for name, time in written.items():
             # A dot begins the name of a file that was still being written.
             is_ours = name.removeprefix(".").startswith(f"{log.name}.") and ".gz" in name
-            is_spent = stem_of(name.removeprefix(".")) in stems or time < horizon
+            is_redone = abs(finished.get(stem_of(name.removeprefix(".")), math.inf) - time) < _HOUR
+            is_spent = is_redone or time < horizon
             if is_ours and is_spent and name not in listed:
                 await storage.delete(name)

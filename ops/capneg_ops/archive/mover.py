@@ -93,6 +93,8 @@ class Mover:
             await remake(self._store, log, lambda through: self.archive(log, through, now))
         else:
             await purge_through(self._store, log.name, last - log.origin)
+            # Or a power cut could leave the stream empty, and counting from 1 again.
+            await self._store.sync(log.name)
 
     async def unlist(self, listed: Listed) -> None:
         request = {"seq": listed.entry.sequence, "no_erase": True}

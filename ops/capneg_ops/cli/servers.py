@@ -22,7 +22,7 @@ from capneg_ops.cli._flags import (
     private_network_flag,
 )
 from capneg_ops.cli._operator import operate
-from capneg_ops.output import Exit, clock_time, print_json, table
+from capneg_ops.output import Exit, clock_time, counted, print_json, table
 from capneg_ops.process import run_async
 from capneg_schemas.errors import InvalidInput
 
@@ -39,6 +39,7 @@ def add_commands(add: AddCommand) -> None:
     add = commands_of(add("store", "inspect, replicate, back up and restore JetStream"))
     operator_flags(add("status", "list the streams, with their sizes and replicas", run_status))
     _replicas_flags(add("replicas", "keep each stream on N servers of a cluster", run_replicas))
+    _partitions_flags(add("partitions", "spread the decisions over N streams", run_partitions))
     _backup_flags(add("backup", "copy all streams to a file, while the broker runs", run_backup))
     _restore_flags(add("restore", "load a backup, with the workers stopped", run_restore))
 
@@ -166,6 +167,23 @@ def _show_streams(arguments: Namespace, found: list[StreamStatus], **facts: str)
         sizes = f"{each.messages:,}", f"{each.bytes / 2**20:,.1f}", cap
         rows.append([each.stream, *sizes, f"{each.current} of {each.replicas} current"])
     print("\n".join(table(rows, wrap=False)))
+    return Exit.SUCCESS
+
+
+def _partitions_flags(command: ArgumentParser) -> None:
+    command.add_argument("count", metavar="N", type=count_type(64))
+    operator_flags(command)
+
+
+def run_partitions(arguments: Namespace) -> Exit:
+    from capneg_ops.admin.partitions import set_partitions
+
+    since = operate(arguments, lambda control: set_partitions(control.store, arguments.count))
+    if arguments.json:
+        print_json({"partitions": arguments.count, "since": since / 1000})
+    else:
+        start = f", from {clock_time(since / 1000)}" if since else ""
+        print(f"decisions go to {counted(arguments.count, 'stream')}{start}")
     return Exit.SUCCESS
 
 

@@ -40,6 +40,10 @@ def _up_flags(command: ArgumentParser) -> None:
     command.add_argument(
         "--workers", metavar="N", type=count_type(64), default=2, help="default: 2"
     )
+    where = "a folder, or s3://, gs:// or az:// and a bucket; default: as before, or in --dir"
+    command.add_argument("--archive", metavar="WHERE", help=where)
+    apart = "leave it to a `capneg archiver` of your own"
+    command.add_argument("--no-archiver", action="store_true", help=apart)
     remote = command.add_argument_group("to admit agents on other machines")
     remote.add_argument("--listen", metavar="IP", default="127.0.0.1", help="NATS's address")
     remote.add_argument("--public-host", metavar="HOST", help="the name that agents connect to")
@@ -76,10 +80,17 @@ def run_up(arguments: Namespace) -> Exit:
 async def _serve_stack(
     arguments: Namespace, folder: Folder, policy: Policy | None, exposure: Exposure
 ) -> None:
-    from capneg_ops.stack.supervisor import running_stack
+    from capneg_ops.archive.storage import checked_location
+    from capneg_ops.stack.supervisor import Archiving, running_stack
     from capneg_workers import METRICS_PATH
 
-    async with running_stack(folder, policy, arguments.workers, exposure, dashboard=True) as stack:
+    location = (
+        None if arguments.archive is None else checked_location(arguments.archive, "--archive")
+    )
+    archiving = Archiving(not arguments.no_archiver, location)
+    async with running_stack(
+        folder, policy, arguments.workers, exposure, dashboard=True, archiving=archiving
+    ) as stack:
         print("capneg is up; Ctrl-C stops it")
         # The token outlasts this run, so it goes to a terminal and never to a log.
         kept = f"{stack.dashboard_address}/ (with its token: dashboard_url in {folder.running})"
@@ -87,6 +98,7 @@ async def _serve_stack(
         print(f"  NATS       {stack.nats_url}")
         for url in stack.worker_urls:
             print(f"  worker     {url}{METRICS_PATH}")
+        print(f"  archive    {stack.archive}")
         print(f"  logs       {folder.logs}")
         print(f"next: capneg enroll NAME --dir {shlex.quote(str(arguments.dir))}")
         await stack.supervise()

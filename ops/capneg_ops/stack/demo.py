@@ -9,7 +9,7 @@ from capneg_ops.admin.enrolment import enrol
 from capneg_ops.admin.folder import Folder
 from capneg_ops.output import describe_decision, describe_findings
 from capneg_ops.stack.network import Exposure
-from capneg_ops.stack.supervisor import Stack, running_stack
+from capneg_ops.stack.supervisor import Archiving, Stack, running_stack
 from capneg_ops.starter import starter_text
 from capneg_schemas.documents import Policy, convert
 from capneg_workers import open_store, read_records
@@ -38,7 +38,9 @@ async def show_demo(folder: Folder) -> None:
     policy = convert(parse(starter_text("policy.yaml"), "policy.yaml"), Policy, "policy.yaml")
     descriptor = parse(starter_text("descriptor.yaml"), "descriptor.yaml")
     print("Starting NATS, Redis and two workers on loopback ports.")
-    async with running_stack(folder, policy, 2, Exposure()) as stack:
+    async with running_stack(
+        folder, policy, 2, Exposure(), archiving=Archiving(is_on=False)
+    ) as stack:
         enrolling = enrol(stack.operator, ["coder", "planner"], folder.agents, labels={})
         paths = {name: path async for name, path in enrolling}
         async with (

@@ -1,33 +1,25 @@
-"""Run NATS, Redis and the workers from a folder, and restart whichever dies."""
+"""Run NATS, Redis, the workers and the archiver from a folder, and restart whichever dies."""
 
 import asyncio
 import contextlib
-import ctypes
 import logging
 import math
-import os
-import re
 import secrets
-import shutil
-import signal
-import subprocess
 import sys
-import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import IO, Final
+from collections.abc import AsyncIterator, Awaitable
+from typing import Final, NamedTuple
 
 from msgspec.structs import replace
 
-from capneg._environment import child_environment
 from capneg._files import write_json, write_private
 from capneg._readers import read_credentials
 from capneg_ops.admin.folder import Folder, FolderState, Ports, new_state
 from capneg_ops.dashboard.traffic import Traffic, follow_workers
 from capneg_ops.stack import servers
+from capneg_ops.stack.children import START_SECONDS, ChildProcess, NatsProcess
 from capneg_ops.stack.disk import has_room
 from capneg_ops.stack.network import (
     LOOPBACK,
-    LOOPBACK_FOR,
     Exposure,
     free_ports,
     is_free,
@@ -39,7 +31,6 @@ from capneg_schemas.documents import Policy
 from capneg_schemas.encoding import FORMAT
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_workers import (
-    DRAIN_SECONDS,
     JWKS_PATH,
     METRICS_PATH,
     UP_SERVER_NAME,
@@ -49,184 +40,31 @@ from capneg_workers import (
     open_store,
 )
 
-_START_SECONDS: Final = 60
-_POLL_SECONDS: Final = 0.02
-_MAX_LOG_BYTES: Final = 32 << 20
-_PR_SET_PDEATHSIG: Final = 1
-
 _WATCH_SECONDS: Final = 0.1
 _DISK_SECONDS: Final = 1.0
 _SILENCES_OF_A_HANG: Final = 15
 """Unanswered questions in a row. A count, since a clock also runs while the machine sleeps."""
 _LONGEST_PAUSE: Final = 5.0
 
-# From the line's start, since other lines quote what a client has sent.
-_OUT_OF_SPACE: Final = re.compile(
-    rb"\[\d+] \S+ \S+ \[(ERR|WRN)] (JetStream|Filestore) "
-    rb"(out of .*resources|.*(no space left on device|disk quota exceeded))"
-)
-
 _log = logging.getLogger("capneg.up")
 
 
-class ChildProcess:
-    """A supervised process, which is ready once its port is open."""
+class Archiving(NamedTuple):
+    """`location` replaces the one that the folder remembers."""
 
-    def __init__(
-        self, name: str, command: Sequence[str], folder: Folder, port: int, host: str = LOOPBACK
-    ) -> None:
-        self.name = name
-        self.log = folder.logs / f"{name}.log"
-        self._command = command
-        self._folder = folder
-        self._host, self._port = host, port
-        self._process: subprocess.Popen[bytes] | None = None
-
-    @property
-    def pid(self) -> int | None:
-        return self._process.pid if self._process else None
-
-    @property
-    def is_alive(self) -> bool:
-        return self._process is not None and self._process.poll() is None
-
-    async def start(self) -> None:
-        if not is_free(self._host, self._port):
-            raise Unavailable(
-                f"{self.name} needs port {self._port}, which another process holds; "
-                f"end that process, or change the port in {self._folder.state}",
-                code="port_in_use",
-            )
-        self._spawn()
-        try:
-            async with asyncio.timeout(_START_SECONDS):
-                while self.is_alive:
-                    if await self._is_listening():
-                        return
-                    await asyncio.sleep(_POLL_SECONDS)
-        except TimeoutError:
-            await self.stop()
-        last_lines = (await self._last_words()).decode(errors="replace").strip().splitlines()
-        cause = last_lines[-1] if last_lines else "it wrote nothing"
-        raise Unavailable(f"{self.name} did not start: {cause} (see {self.log})")
-
-    async def stop(self) -> None:
-        process = self._process
-        if process is None or not self.is_alive:
-            return
-        process.terminate()
-        process.send_signal(signal.SIGCONT)
-        deadline = asyncio.get_running_loop().time() + DRAIN_SECONDS + 5
-        while process.poll() is None:
-            if asyncio.get_running_loop().time() > deadline:
-                process.kill()
-            await asyncio.sleep(_POLL_SECONDS)
-
-    def trim_log(self) -> None:
-        """The logs share a disk with JetStream. The child appends, so it goes on at the start."""
-        with contextlib.suppress(OSError):
-            if self.log.stat().st_size > _MAX_LOG_BYTES:
-                try:
-                    shutil.copyfile(self.log, self.log.with_suffix(".old.log"))
-                finally:
-                    os.truncate(self.log, 0)
-
-    async def _last_words(self) -> bytes:
-        return self.log.read_bytes()[-2000:]
-
-    def _spawn(self) -> None:
-        # The stack's settings are in its folder; the caller's may be meant for another broker.
-        environment = child_environment()
-        for tuning in ("CAPNEG_LOG_LEVEL", "CAPNEG_CONCURRENCY", "CAPNEG_BACKLOG"):
-            environment[tuning] = os.environ.get(tuning, "")
-        with self._output() as log:
-            self._process = subprocess.Popen(
-                self._command,
-                cwd=self._folder.path,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                # Out of reach of Ctrl-C, so that the workers can finish before the servers stop.
-                start_new_session=True,
-                preexec_fn=_ending_with_parent(),  # noqa: PLW1509 - one system call, and no lock
-            )
-
-    def _output(self) -> IO[bytes]:
-        return self.log.open("ab")
-
-    async def _is_listening(self) -> bool:
-        try:
-            host = LOOPBACK_FOR.get(self._host, self._host)
-            _, writer = await asyncio.open_connection(host, self._port)
-        except OSError:
-            return False
-        writer.close()
-        return True
-
-
-class NatsProcess(ChildProcess):
-    """After one write to a full disk, NATS fails until it is restarted.
-
-    A recent one says so only in its log, which shares the disk and so passes through a pipe.
-    NATS 2.9 deadlocks without a word.
-    """
-
-    is_out_of_space = False
-    is_hung = False
-
-    def disk_trouble(self) -> str:
-        disk = f"the disk that holds {self._folder.data}"
-        if not has_room(self._folder.data):
-            return f"{disk} is full"
-        if self.is_out_of_space:
-            return f"{disk} was full, so NATS is restarted"
-        return f"NATS hangs and is restarted; {disk} may have been full" if self.is_hung else ""
-
-    async def start(self) -> None:
-        if not has_room(self._folder.data):
-            raise Unavailable(f"NATS cannot start: the disk that holds {self._folder.data} is full")
-        self.is_out_of_space = self.is_hung = False
-        await super().start()
-
-    async def stop(self) -> None:
-        # A deadlocked one would never finish stopping.
-        if (self.is_out_of_space or self.is_hung) and self._process:
-            self._process.kill()
-        await super().stop()
-
-    async def _last_words(self) -> bytes:
-        await asyncio.to_thread(self._copier.join, _LONGEST_PAUSE)
-        return await super()._last_words()
-
-    def _output(self) -> IO[bytes]:
-        reading, writing = os.pipe()
-        self._copier = threading.Thread(target=self._copy_log, args=(reading,), daemon=True)
-        self._copier.start()
-        return os.fdopen(writing, "wb")
-
-    def _copy_log(self, descriptor: int) -> None:
-        with os.fdopen(descriptor, "rb") as lines:
-            for line in lines:
-                if _OUT_OF_SPACE.match(line):
-                    self.is_out_of_space = True
-                with contextlib.suppress(OSError), self.log.open("ab") as log:
-                    log.write(line)
-
-
-def _ending_with_parent() -> Callable[[], object] | None:
-    """Even a supervisor that is killed outright leaves nothing behind, where the system allows."""
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
+    is_on: bool = True
+    location: str | None = None
 
 
 class Stack:
-    def __init__(self, folder: Folder, workers: int, exposure: Exposure) -> None:
+    def __init__(
+        self, folder: Folder, workers: int, exposure: Exposure, archiving: Archiving
+    ) -> None:
         nats_program, redis_program = servers.find_programs()
         state, ports = _state_for(folder, workers)
+        state = replace(state, archive=archiving.location or state.archive)
         self.folder = folder
+        self.archive = state.archive or str(folder.archive)
         self.nats_url = exposure.url(ports.nats)
         self.redis_url = f"redis://:{state.redis_password}@{LOOPBACK}:{ports.redis}/0"
         self.worker_urls = [f"http://{LOOPBACK}:{port}" for port in ports.workers[:workers]]
@@ -255,7 +93,10 @@ class Stack:
             "redis", [redis_program, folder.redis_config.name], folder, ports.redis
         )
         # -P: the working directory's own modules must not shadow ours.
-        worker = [sys.executable, "-P", "-m", "capneg_ops", "worker", "--dir", str(folder.path)]
+        capneg, here = [sys.executable, "-P", "-m", "capneg_ops"], ["--dir", str(folder.path)]
+        worker = [*capneg, "worker", *here]
+        archiver = [*capneg, "archiver", *here, "--archive", self.archive, f"--watch={folder.data}"]
+        self._archivers = [ChildProcess("archiver", archiver, folder)] if archiving.is_on else []
         self._workers = [
             ChildProcess(
                 f"worker-{number}", [*worker, "--http", f"{LOOPBACK}:{port}"], folder, port
@@ -276,16 +117,19 @@ class Stack:
         # The dashboard listens before there is a worker, and loads while the workers do.
         last = [self._serve_dashboard(store, await follow_workers(store))] if dashboard else []
         await _all_of(*(worker.start() for worker in self._workers), *last)
+        # Last, and nothing waits for it: its readers do.
+        await _all_of(*(archiver.start() for archiver in self._archivers))
         self._publish()
 
     async def supervise(self) -> None:
-        children = self._nats, self._redis, *self._workers
+        children = self._nats, self._redis, *self._workers, *self._archivers
         await asyncio.gather(self._watch_disk(), *map(self._keep_alive, children))
 
     async def stop(self) -> None:
         self.folder.running.unlink(missing_ok=True)
         try:
-            await _all_of(self._in_process.aclose(), *(worker.stop() for worker in self._workers))
+            clients = *self._workers, *self._archivers
+            await _all_of(self._in_process.aclose(), *(each.stop() for each in clients))
         finally:
             # Only now, as a worker that is finishing may still revoke.
             await self._syncing.aclose()
@@ -303,7 +147,7 @@ class Stack:
                 silences = 0
             elif (silences := silences + 1) >= _SILENCES_OF_A_HANG:
                 nats.is_hung = True
-            elif silences > 1 and clock() - last_full < _START_SECONDS:
+            elif silences > 1 and clock() - last_full < START_SECONDS:
                 nats.is_out_of_space = True
             if (trouble := nats.disk_trouble()) != told:
                 _log.warning("%s", trouble or f"the disk that holds {data} has room")
@@ -323,13 +167,19 @@ class Stack:
         self.dashboard_address = listener.url
 
     async def _keep_alive(self, child: ChildProcess) -> None:
-        pause = _WATCH_SECONDS
+        """A child that keeps failing is started less and less often."""
+        clock = asyncio.get_running_loop().time
+        pause, started = 0.0, -math.inf
         while True:
-            await asyncio.sleep(pause)
+            await asyncio.sleep(_WATCH_SECONDS)
             child.trim_log()
             if child.is_alive:
                 self._publish_if_stale()
                 continue
+            has_lasted = clock() - started > 2 * _LONGEST_PAUSE
+            pause = 0 if has_lasted else min(2 * pause + _WATCH_SECONDS, _LONGEST_PAUSE)
+            await asyncio.sleep(pause)
+            started = clock()
             try:
                 self._down.add(child.name)
                 await child.start()
@@ -338,10 +188,9 @@ class Stack:
                 self._publish_if_stale()
             except (Unavailable, OSError) as error:
                 _log.error("%s", error)
-                pause = min(2 * pause, _LONGEST_PAUSE)
             else:
-                _log.warning("%s had stopped, and runs again as process %s", child.name, child.pid)
-                pause = _WATCH_SECONDS
+                again = f"runs again as process {child.pid}"
+                _log.warning("%s had stopped, and %s (see %s)", child.name, again, child.log)
 
     def _publish_if_stale(self) -> None:
         """The file says that the stack is ready, so it waits for the last child, and for room."""
@@ -352,6 +201,8 @@ class Stack:
 
     def _publish(self) -> None:
         pids = {"nats": self._nats.pid, "redis": self._redis.pid}
+        for archiver in self._archivers:
+            pids["archiver"] = archiver.pid
         description = {
             "format": FORMAT,
             "nats_url": self.nats_url,
@@ -372,11 +223,12 @@ async def running_stack(
     exposure: Exposure,
     *,
     dashboard: bool = False,
+    archiving: Archiving = Archiving(),  # noqa: B008 - it cannot be changed
 ) -> AsyncIterator[Stack]:
     servers.check_nats_is_safe(exposure)
     with folder.locked():
         folder.running.unlink(missing_ok=True)
-        stack = Stack(folder, workers, exposure)
+        stack = Stack(folder, workers, exposure, archiving)
         try:
             await stack.start(policy, dashboard=dashboard)
             yield stack

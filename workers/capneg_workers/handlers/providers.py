@@ -104,8 +104,9 @@ class ProviderHandler:
                 heartbeats = Heartbeats({})
             elif silent := await self.monitor.silent(name, overdue):
                 listing = await self._drop(name, silent)
-        await self._record_heartbeat(message, frame, listing, heartbeats)
-        return mine
+        is_stored = await self._record_heartbeat(message, frame, listing, heartbeats)
+        # The provider then advertises again, which stores the descriptor.
+        return mine if is_stored else Standing(0, "")
 
     async def withdraw(self, message: Withdraw) -> Standing:
         listing = await self.offers.listing(message.agent, fresh=True)
@@ -140,7 +141,8 @@ class ProviderHandler:
         frame: bytes,
         listing: VersionedRoster,
         heartbeats: Heartbeats,
-    ) -> None:
+    ) -> bool:
+        """False if the store has lost the replica's descriptor, as it can when it goes back."""
         now, replica, replicas = now_millis(), message.replica, listing.roster.replicas
         named = {
             name.decode("latin-1").partition(":")[2] for name in heartbeats.fields if b":" in name
@@ -150,14 +152,18 @@ class ProviderHandler:
         fields |= {f"heard:{replica}": now, "frame": frame}
         if mine := replicas.get(replica):
             policy = await self.registry.policy()
-            mark = index_mark(mine.digest, policy.digest, now)
+            epoch = (await self.registry.epochs()).current
+            mark = index_mark(mine.digest, policy.digest, epoch, now)
             if heartbeats.get(f"indexed:{replica}") != mark:
+                if not await self.offers.has_descriptor(mine.digest):
+                    return False
                 with contextlib.suppress(NoOffer):
                     offer = await self.offers.offer([mine.digest], policy)
                     await self.audit.keep("descriptor", offer.stated, None)
                     await self.discovery_index.add(offer.descriptor)
                 fields[f"indexed:{replica}"] = mark
         await self.presence.note(message.agent, listing.revision, fields)
+        return True
 
 
 def _overdue(replicas: Replicas, heartbeats: Heartbeats) -> Replicas:

@@ -230,6 +230,8 @@ class ContextLoader:
             raise Denied("the broker's store has lost the grant's terms", code="revoked")
         if not parent.is_live(now_millis() // 1000):
             raise Denied("the grant has expired", code="expired")
+        if parent.digests.epoch < (await self.registry.epochs()).current:
+            raise Denied("the grant is void: the broker's store went back in time", code="revoked")
         if revocation := await self.ledger.revocation_over(parent):
             raise Denied(f"the grant is revoked: {revocation.reason}", code="revoked")
         if (await self.registry.holds()).on(parent.requester, parent.provider):

@@ -16,6 +16,8 @@ import msgspec
 import nats.errors
 from cachetools import LRUCache
 from msgspec import Meta, Struct
+from nats.aio.msg import Msg
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from capneg_schemas.encoding import Stored, decode_stored, digest
 from capneg_schemas.errors import Unavailable
@@ -36,6 +38,7 @@ KEY_LENGTH: Final = 8
 """An index knows ids and documents by so many hexadecimal digits. A false match costs a read."""
 
 _TIMEOUT_SECONDS: Final = 15
+_ABSENT_SECONDS: Final = 5
 _BLOCKS_KEPT: Final = 8 << 20
 _INDEXES_KEPT: Final = 8
 
@@ -278,9 +281,16 @@ class Archive:
         return gzip.decompress(data)
 
     async def _ask(self, wanted: ByteRange) -> bytes:
+        request, bus = msgspec.json.encode(wanted), self._store.bus
+        # An archiver that is starting, or being restarted, does not answer yet.
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(nats.errors.NoRespondersError),
+            wait=wait_fixed(0.1),
+            stop=stop_after_delay(_ABSENT_SECONDS),
+            reraise=True,
+        )
         try:
-            request = msgspec.json.encode(wanted)
-            reply = await self._store.bus.request(ARCHIVE_SUBJECT, request, _TIMEOUT_SECONDS)
+            reply: Msg = await retrying(bus.request, ARCHIVE_SUBJECT, request, _TIMEOUT_SECONDS)
         except (OSError, nats.errors.Error) as error:
             problem = "older records are in the archive, and no `capneg archiver` answers for it"
             raise Unavailable(problem, code="store_unavailable") from error

@@ -102,7 +102,7 @@ class Ledger:
         self.notices = StreamReader(store, NOTICES)
         self._carried = {span: StreamReader(store, f"{GRANTS}-{span}") for span in SPANS}
         self._reader = RecordReader(lambda name, _: read_document_bytes(store, name), self.decoder)
-        self._starts: TTLCache[tuple[StreamReader, int], tuple[int, int]] = TTLCache(
+        self._starts: TTLCache[tuple[StreamReader, int, int], tuple[int, int]] = TTLCache(
             math.inf, _START_SECONDS
         )
 
@@ -306,7 +306,8 @@ class Ledger:
     async def _start(self, log: StreamReader, span: int, at: float = math.inf) -> int:
         """The sequence before the span's oldest entry that can matter. A stale one is harmless,
         but one that was found by a clock that was far ahead is not."""
-        now, found = earlier_of_now(at), self._starts.get((log, span))
+        key = log, span, self._store.epoch
+        now, found = earlier_of_now(at), self._starts.get(key)
         if found is None or found[0] > now + _CLOCK_MARGIN / 2:
-            found = self._starts[log, span] = now, await log.last_before(now - span - _CLOCK_MARGIN)
+            found = self._starts[key] = now, await log.last_before(now - span - _CLOCK_MARGIN)
         return found[1]

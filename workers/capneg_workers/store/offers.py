@@ -95,6 +95,9 @@ class Offers:
             self._offers[key] = offer
         return offer
 
+    async def has_descriptor(self, digest: str) -> bool:
+        return await read_document_bytes(self._store, digest) is not None
+
     async def read_listing(self, provider: str) -> VersionedRoster | None:
         """Not cached, for a roster that is about to change."""
         roster, revision = await self._store.load(ROSTERS, provider, Roster)

@@ -16,7 +16,6 @@ from capneg_workers.store.layout import CONFIG, DECISIONS, in_partition
 from capneg_workers.store.ttl_cache import AsyncTTLCache
 
 PARTITIONS: Final = "partitions"
-MAX_PARTITIONS: Final = 64
 
 _STRIDE: Final = 10**13
 _TIME_DIGITS: Final = 11

@@ -231,10 +231,10 @@ class HeartbeatMonitor:
             heard[replica if has_room else _EVERY_REPLICA] = now
 
 
-def index_mark(descriptor: str, policy: str, now: int) -> bytes:
+def index_mark(descriptor: str, policy: str, epoch: int, now: int) -> bytes:
     """Changes when a replica must be indexed again. Descriptors fall due at different times."""
     period = (now // 1000 + zlib.crc32(descriptor.encode())) // _REFRESH_SECONDS
-    return f"{descriptor[-16:]}{policy[-16:]}{period}".encode()
+    return f"{descriptor[-16:]}{policy[-16:]}{epoch}.{period}".encode()
 
 
 class DiscoveryIndex:

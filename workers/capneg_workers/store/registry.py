@@ -66,6 +66,7 @@ class Registry:
         return await self._holds.get(_HOLDS, fresh=fresh)
 
     async def epochs(self, *, fresh: bool = False) -> Epochs:
+        await self._store.vouch()
         return await self._epochs.get(EPOCHS, fresh=fresh)
 
     async def enrolment(self, name: str) -> Enrolment | None:

@@ -63,7 +63,7 @@ class _Stored(msgspec.Struct):
     data: bytes = b""
 
 
-def _seconds_of(moment: str) -> float:
+def seconds_of(moment: str) -> float:
     """Rounded as nats-py rounds a consumer's messages, so that an entry has one time."""
     whole, _, fraction = moment.removesuffix("Z").partition(".")
     seconds = int(datetime.fromisoformat(f"{whole}Z").timestamp())
@@ -241,7 +241,7 @@ class StreamReader:
             )
             response = msgspec.json.decode(reply.data, type=_Response)
             if found := response.message:
-                return StreamEntry(found.seq, _seconds_of(found.time), found.subject, found.data)
+                return StreamEntry(found.seq, seconds_of(found.time), found.subject, found.data)
             # A missing stream must not pass for an empty one.
             if (response.error or {}).get("err_code") != _NO_MESSAGE:
                 raise APIError(description=str((response.error or {}).get("description")))

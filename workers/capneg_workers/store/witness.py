@@ -14,7 +14,6 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Collection
-from datetime import datetime
 from typing import Final, Protocol, TypeVar
 
 import msgspec
@@ -27,9 +26,9 @@ from capneg_schemas.errors import Error, Unavailable
 from capneg_schemas.records import Epoch, Epochs
 from capneg_workers.constants import MAX_STALE_SECONDS
 from capneg_workers.store.jetstream import SWEEPERS, SWEPT, Store
-from capneg_workers.store.layout import CONFIG, REVOCATIONS, STATUS, stream_of
+from capneg_workers.store.layout import CLOSED_SUBJECT, CONFIG, REVOCATIONS, STATUS, stream_of
 from capneg_workers.store.registry import EPOCHS
-from capneg_workers.store.streams import StreamReader
+from capneg_workers.store.streams import StreamReader, seconds_of
 
 LOOK_SECONDS: Final = 1.0
 
@@ -39,7 +38,6 @@ _HEARD_NANOSECONDS: Final = 2.5e9
 """A leader sends a heartbeat each second, and none is replaced before 4 s of silence."""
 _ESSENTIAL: Final = (stream_of(CONFIG), REVOCATIONS)
 _OURS: Final = ("capneg-", "KV_capneg-")
-_CLOSED: Final = "capneg-store.v1.closed."
 _TAGS: Final = (1 << 13) - 1
 
 _log = logging.getLogger("capneg.store")
@@ -91,7 +89,11 @@ class _Config(Struct):
 
 class _State(Struct):
     last_seq: int
-    last_ts: datetime
+    last_ts: str
+
+    @property
+    def last_time(self) -> float:
+        return seconds_of(self.last_ts)
 
 
 class _Stream(Struct):
@@ -101,7 +103,7 @@ class _Stream(Struct):
 
     @property
     def is_closed(self) -> bool:
-        return any(subject.startswith(_CLOSED) for subject in self.config.subjects or ())
+        return any(subject.startswith(CLOSED_SUBJECT) for subject in self.config.subjects or ())
 
     @property
     def is_clustered(self) -> bool:
@@ -215,7 +217,7 @@ class Witness:
         marks = {name: mark for name, mark in known.streams.items() if name not in streams}
         for name, stream in streams.items():
             if not stream.is_closed:
-                marks[name] = Mark(stream.state.last_seq, stream.state.last_ts.timestamp())
+                marks[name] = Mark(stream.state.last_seq, stream.state.last_time)
         self._marks = seen = Marks(epoch, marks)
         self._store.epoch, self._checked_on = epoch, connection
         if self._memory and seen != self._saved:
@@ -277,7 +279,7 @@ class Witness:
                 if not stream.is_closed and await self._has_lost(name, state, mark):
                     behind[name] = await self._last_kept(name, mark.time)
                 elif queues.get(name, 0) > state.last_seq:
-                    behind[name] = max(0, state.last_ts.timestamp())
+                    behind[name] = max(0, state.last_time)
             except Unavailable:
                 if name in _ESSENTIAL:
                     raise
@@ -294,7 +296,7 @@ class Witness:
     async def _has_lost(self, name: str, state: _State, mark: Mark) -> bool:
         if state.last_seq < mark.sequence:
             return True
-        if not mark.sequence or Mark(state.last_seq, state.last_ts.timestamp()) == mark:
+        if not mark.sequence or Mark(state.last_seq, state.last_time) == mark:
             return False
         entry = await StreamReader(self._store, name).at(mark.sequence)
         return entry is not None and entry.time != mark.time
@@ -333,9 +335,9 @@ async def begin_epoch(store: Store, loss: Loss, known: int, *, unless_begun: boo
 
 
 @contextlib.asynccontextmanager
-async def witnessing(store: Store) -> AsyncIterator[None]:
+async def witnessing(store: Store, memory: Memory | None = None) -> AsyncIterator[None]:
     """Inside, `Store.vouch` waits for a witness of this process's own."""
-    witness = Witness(store)
+    witness = Witness(store, memory)
     store.voucher = witness.vouch
     with contextlib.suppress(Unavailable):
         await witness.look()
