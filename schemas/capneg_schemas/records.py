@@ -98,7 +98,7 @@ class Circumstances(Struct, frozen=True, omit_defaults=True):
     sent: str | None = None
     """A delegation's request as JSON, before it inherited from its parent."""
     shortened: bool = False
-    """Policy or a hold refused it whatever it asked for, and only the first finding is kept."""
+    """It is a refusal, and of its findings only the first error is kept."""
 
 
 class DecisionRecord(Stored, frozen=True, kw_only=True):

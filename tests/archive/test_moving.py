@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import signal
 import time
 from unittest import mock
 
@@ -15,7 +17,16 @@ from capneg_ops.archive.storage import Storage
 from capneg_ops.dashboard.negotiations import NegotiationList
 from capneg_ops.jetstream import on_stream, update_stream
 from capneg_schemas.credentials import ArchiverCredentials
-from capneg_workers import DECISIONS, DOCUMENTS, AuditCapacity, History, stream_of
+from capneg_workers import (
+    DECISIONS,
+    DOCUMENTS,
+    REVOCATIONS,
+    AuditCapacity,
+    History,
+    Loss,
+    begin_epoch,
+    stream_of,
+)
 from tests.archive.support import (
     archived_through,
     archiver,
@@ -218,3 +229,27 @@ async def test_a_folder_that_cannot_be_written_is_named_and_nothing_is_lost(stac
         folder.unlink()
         await archived_through(stack, 10)
         check_history(stack, 60)
+
+
+async def test_the_archiver_alone_notices_a_loss_and_refuses_another_brokers_archive(stack):
+    kept = stack.folder / "archive" / "witness.json"
+    with archiver(stack):
+        await eventually(kept.exists)
+    seen = json.loads(kept.read_text())
+    seen["marks"]["streams"][REVOCATIONS]["sequence"] = 7
+    kept.write_text(json.dumps(seen))
+    with archiver(stack):
+        (problem,) = output(stack, "audit", "verify", code=1)["problems"]
+    assert f"{REVOCATIONS} lost messages" in problem["message"]
+
+    kept.write_text(json.dumps(seen | {"issuer": "capneg:other"}))
+    assert "another broker" in stack.cli("archiver", code=2).stderr
+
+
+async def test_a_provider_whose_descriptor_was_lost_advertises_again(stack, planner, coder):
+    async with stack.store() as store:
+        await on_stream(store, "PURGE", stream_of(DOCUMENTS))
+        for pid in stack.info["pids"]["workers"]:
+            os.kill(pid, signal.SIGKILL)
+        await begin_epoch(store, Loss("a test", 0), 0)
+    assert await planner.negotiate(coder.name, needing(planner))

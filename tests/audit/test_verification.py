@@ -16,7 +16,7 @@ from capneg_ops.audit.keys import AuditKeys, KnownKey, seal_of
 from capneg_ops.output import clock_time
 from capneg_schemas.encoding import encode
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.records import BrokerKey, BrokerKeys
+from capneg_schemas.records import BrokerKey, BrokerKeys, Epochs
 from capneg_schemas.signing import PrivateKey
 from capneg_workers import (
     CONFIG,
@@ -53,9 +53,12 @@ def stack(tmp_path_factory):
                 stack.command("rotate", "broker", "--retire", "--force")
         stack.command("audit", "export", "--out", stack.folder / "whole.jsonl")
 
-    with running_stack(tmp_path_factory.mktemp("audit")) as running:
+    with running_stack(tmp_path_factory.mktemp("audit"), OPEN_POLICY, "--no-archiver") as running:
         asyncio.run(fill(running))
-        yield running
+        # Whoever can rewrite the stream can also hide the epoch that its witnesses then begin.
+        hidden = mock.Mock(return_value=mock.Mock(epochs=mock.AsyncMock(return_value=Epochs())))
+        with mock.patch("capneg_ops.audit.export.Registry", hidden):
+            yield running
 
 
 @pytest.fixture

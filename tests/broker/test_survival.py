@@ -23,7 +23,9 @@ OPEN = {"name": "open", "allow": EVERYTHING, "max_delegation_depth": 1}
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
-    with running_stack(tmp_path_factory.mktemp("survival"), {"rules": [OPEN]}) as running:
+    with running_stack(
+        tmp_path_factory.mktemp("survival"), {"rules": [OPEN]}, "--no-archiver"
+    ) as running:
         yield running
 
 
@@ -312,5 +314,5 @@ async def test_every_grant_is_found_from_wherever_a_sweep_starts(stack, control,
     places = {r.id: place async for place, r in control.ledger.live_grants(provider=coder.name)}
     assert sorted(places) == sorted(issued)
     for start in places.values():
-        live = control.ledger.live_grants(provider=coder.name, after=start)
+        live = control.ledger.live_grants(provider=coder.name, after=[start])
         assert {r.id async for _, r in live} == {key for key in places if places[key] > start}

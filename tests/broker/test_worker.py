@@ -90,13 +90,13 @@ async def test_a_call_waits_for_a_worker_until_its_deadline(own_servers):
             assert (await waiting).decision.outcome == "agreed"
 
 
-async def test_a_record_larger_than_nats_carries_is_an_error_and_harms_nothing(own_servers):
+async def test_a_reply_larger_than_nats_carries_is_an_error_and_harms_nothing(own_servers):
     stack, _ = own_servers
     (name,) = await stack.enrol("solo")
     with worker(stack) as (process, _):
         async with stack.connect(name, timeout=30) as agent:
             await agent.advertise(offering(agent, "read_file"))
-            with pytest.raises(capneg.InvalidInput, match="audit record takes") as too_large:
+            with pytest.raises(capneg.InvalidInput, match="the reply takes") as too_large:
                 await agent.negotiate(name, needing(agent, *(f"t{n}" for n in range(5000))))
             assert too_large.value.code == "too_large"
             await agent.negotiate(name, needing(agent))

@@ -2,7 +2,7 @@ import socket
 
 from capneg_ops.admin.folder import Folder, Ports, new_state
 from capneg_ops.stack.network import Exposure, free_ports
-from capneg_ops.stack.supervisor import Stack
+from capneg_ops.stack.supervisor import Archiving, Stack
 
 
 def test_a_folder_gets_a_port_and_a_token_and_keeps_them(tmp_path, caplog):
@@ -12,7 +12,7 @@ def test_a_folder_gets_a_port_and_a_token_and_keeps_them(tmp_path, caplog):
     )
 
     def opened():
-        Stack(folder, 1, Exposure())
+        Stack(folder, 1, Exposure(), Archiving())
         state = folder.read_state()
         return state.ports.dashboard, state.dashboard_token
 

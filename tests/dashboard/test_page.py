@@ -30,7 +30,7 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
-ONE_WORKER = ("--workers", "1")
+ONE_WORKER = ("--workers", "1", "--no-archiver")
 
 
 @pytest.fixture

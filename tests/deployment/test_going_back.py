@@ -87,6 +87,11 @@ async def test_an_earlier_copy_voids_all_grants_and_revoking_works_again(tmp_pat
         assert cause in gap["cause"]
         assert 0 < gap["lost_since"] < gap["began"]
         assert "back in time" in stack.log.read_text()
+        (problem,) = json.loads(stack.command("audit", "verify", "--json", code=1).stdout)[
+            "problems"
+        ]
+        assert (problem["kind"], cause in problem["message"]) == ("gap", True)
+        stack.command("audit", "verify", "--since", gap["began"] // 1000 + 1)
 
 
 async def test_killing_voids_nothing_unless_the_machine_went_down_too(tmp_path):

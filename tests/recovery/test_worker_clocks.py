@@ -68,8 +68,10 @@ async def test_the_released_client_gets_past_a_wrong_worker(deployment, released
     creds = map(deployment.stack.creds, await deployment.stack.enrol("coder", "planner"))
     script = "-P", test_released_client.__file__, *creds
     env = {"PYTHONPATH": os.pathsep.join(map(str, released_client))}
+    is_back = logs_from_now(deployment, deployment.workers[0], "agrees with NATS's again")
     with deployment.clocks_wrong_by(MINUTE, deployment.workers[0]):
         await asyncio.to_thread(cli, *script, program=sys.executable, env=env)
+    await eventually(is_back)
 
 
 @WAYS

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     )
     from capneg_workers.handlers.events import EventFeed
     from capneg_workers.services.replay import NoDecision, NotReplayable, Replayed, Replayer
-    from capneg_workers.services.verdicts import as_judged, narrowed
+    from capneg_workers.services.verdicts import as_judged, narrowed, shortened
     from capneg_workers.store.archive import (
         ARCHIVE_SUBJECT,
         FAILED,
@@ -137,7 +137,7 @@ else:
                 "Replayed",
                 "Replayer",
             ),
-            "capneg_workers.services.verdicts": ("as_judged", "narrowed"),
+            "capneg_workers.services.verdicts": ("as_judged", "narrowed", "shortened"),
             "capneg_workers.store.archive": (
                 "ARCHIVE_SUBJECT",
                 "Blob",
@@ -346,6 +346,7 @@ __all__ = [
     "run_worker",
     "secrets_in",
     "sender_of",
+    "shortened",
     "signed_part",
     "start_json_logs",
     "started_of",

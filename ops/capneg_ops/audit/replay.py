@@ -18,7 +18,7 @@ from capneg_schemas.documents import Descriptor
 from capneg_schemas.encoding import encode, plain
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import Circumstances, DecisionRecord
-from capneg_workers import NoDecision, NotReplayable, Replayed, Replayer
+from capneg_workers import NoDecision, NotReplayable, Replayed, Replayer, shortened
 
 Result = Literal["same", "different", "not_replayable"]
 
@@ -56,8 +56,7 @@ async def compare(
 
 def _differences(record: DecisionRecord, verdict: Verdict) -> Iterator[str]:
     if record.circumstances and record.circumstances.shortened:
-        first = replace(verdict.decision, findings=verdict.decision.findings[:1])
-        verdict = Verdict(first, verdict.disclosed[:1])
+        verdict = shortened(verdict)
     old, new = record.decision, verdict.decision
     is_unmarked = old.agreed and not old.agreed.scope.is_restricted
     if record.engine < _FIRST_TO_MARK_WITHHELD and is_unmarked and new.agreed:

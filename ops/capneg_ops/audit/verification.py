@@ -141,7 +141,8 @@ class ChainVerifier:
             since, began = (
                 clock_time(min(t / 1000, LAST_MOMENT)) for t in (each.lost_since, each.began)
             )
-            lost = f"what it was given from {since} to {began} may be lost"
+            period = f"from {since} to {began}" if each.lost_since else f"before {began}"
+            lost = f"what it was given {period} may be lost"
             self.report("gap", None, f"the store went back in time ({each.cause}): {lost}")
         self._check_links()
         unnamed = "SELECT count(*) FROM records WHERE sequence NOT IN (SELECT sequence FROM links)"

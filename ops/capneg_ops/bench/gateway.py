@@ -33,8 +33,8 @@ from capneg_ops.bench.harness import (
     show_step,
 )
 from capneg_ops.bench.load import cpu_seconds
+from capneg_ops.stack.children import ChildProcess
 from capneg_ops.stack.network import LOOPBACK, free_ports
-from capneg_ops.stack.supervisor import ChildProcess
 
 _Exchange = Callable[[bytes, bool], bytes]
 """Sends a message, and returns the reply if told that one is due."""

@@ -51,6 +51,7 @@ from capneg_workers.handlers.handshake import (
     changed,
     needs_handshake,
 )
+from capneg_workers.services import verdicts
 from capneg_workers.services.context import ContextLoader, RequestContext
 from capneg_workers.services.decisions import DecisionResult, DecisionService
 from capneg_workers.services.notifier import Notifier
@@ -67,6 +68,8 @@ from capneg_workers.telemetry.tracing import Tracing
 
 _SHORT_BYTES: Final = 2048
 """The most that a refused pair's record keeps of its findings, and of its request."""
+_MOST_FINDING_BYTES: Final = 128 << 10
+"""The most that any other refusal's record keeps of its findings. A replay gives the rest."""
 
 
 @dataclass(frozen=True)
@@ -120,18 +123,20 @@ class NegotiateHandler:
             self.reporter.repeated(attempt, record)
         else:
             self.reporter.decided(message, attempt, record, context.expanded, context.policy.value)
-        return self._sign(record, context.refusal)
+        return self._sign(record, result.verdict)
 
     async def _append(
         self, record_id: str, message: Negotiate, context: RequestContext, result: DecisionResult
     ) -> Appended:
         record = self._record(record_id, message, context, result)
+        if record.grant_id is None:
+            record = _within_bounds(record, is_early=context.refusal is not None)
         inputs = [Input("policy", context.policy, None)]
         for descriptor in filter(None, (result.descriptor, result.answer)):
             payer = _payer_of(descriptor.digest, context, result)
             inputs.append(Input("descriptor", descriptor, payer))
         with self.tracing.span("audit", SpanKind.CLIENT):
-            return await self.audit.append(_short(record) if context.refusal else record, inputs)
+            return await self.audit.append(record, inputs)
 
     def _record(
         self, record_id: str, message: Negotiate, context: RequestContext, result: DecisionResult
@@ -187,10 +192,10 @@ class NegotiateHandler:
         # The key that the record names may have been retired meanwhile.
         return is_valid and self.keyring.by_kid(record.kid) is not None
 
-    def _sign(self, record: DecisionRecord, refusal: Verdict | None) -> Decided:
+    def _sign(self, record: DecisionRecord, found: Verdict) -> Decided:
         key, verdict = self.keyring.by_kid(record.kid), Verdict(record.decision, record.disclosed)
-        if refusal and record.circumstances and record.circumstances.shortened:
-            verdict = refusal
+        if record.circumstances and record.circumstances.shortened and not found.decision.agreed:
+            verdict = found
         decision = verdict.for_requester(record.id)
         token = sign_grant(record, key) if key else None
         return Decided(record.id, decision, token, record.expires_at, record.cached)
@@ -205,21 +210,23 @@ def _record_id(message: Negotiate, context: RequestContext) -> str:
     return make_record_id(parts, message.started)
 
 
-def _short(record: DecisionRecord) -> DecisionRecord:
-    """Any enrolled agent can have such a refusal recorded, so it must take little room.
+def _within_bounds(refusal: DecisionRecord, *, is_early: bool) -> DecisionRecord:
+    """Any enrolled agent can have an early refusal recorded, so that must take little room.
 
     A small request is kept, so that another policy can be tested on it.
     """
-    known, decision = record.circumstances or Circumstances(), record.decision
-    is_large = len(record.request) + len(known.sent or "") > _SHORT_BYTES
-    if not is_large and len(encode(decision.findings)) <= _SHORT_BYTES:
-        return record
+    known = refusal.circumstances or Circumstances()
+    drops_request = is_early and len(refusal.request) + len(known.sent or "") > _SHORT_BYTES
+    room = _SHORT_BYTES if is_early else _MOST_FINDING_BYTES
+    if not drops_request and len(encode(refusal.decision.findings)) <= room:
+        return refusal
+    short = verdicts.shortened(Verdict(refusal.decision, refusal.disclosed))
     return replace(
-        record,
-        request=NO_REQUEST if is_large else record.request,
-        decision=replace(decision, findings=decision.findings[:1]),
-        disclosed=record.disclosed[:1],
-        circumstances=replace(known, sent=None if is_large else known.sent, shortened=True),
+        refusal,
+        request=NO_REQUEST if drops_request else refusal.request,
+        decision=short.decision,
+        disclosed=short.disclosed,
+        circumstances=replace(known, sent=None if drops_request else known.sent, shortened=True),
     )
 
 

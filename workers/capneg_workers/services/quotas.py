@@ -60,11 +60,11 @@ class _Share(NamedTuple):
 _ON_DISK: Final[dict[Purpose, _Share]] = {
     "grants": _Share(1 / 2, 2 * _HOUR, 0),
     "calls": _Share(1 / 4, _HOUR // 2, 384 * _KIB),
-    "refusals": _Share(1 / 8, _HOUR, 1024 * _KIB),
+    "refusals": _Share(1 / 8, _HOUR, 1280 * _KIB),
     "answers": _Share(1 / 16, _HOUR // 2, 256 * _KIB),
     "anonymous_calls": _Share(1 / 64, _HOUR // 2, 256 * _KIB),
     "lost_calls": _Share(1 / 64, _HOUR // 2, 128 * _KIB),
-    "offers": _Share(1 / 128, 4 * _HOUR, 2048 * _KIB),
+    "offers": _Share(1 / 128, 4 * _HOUR, 1792 * _KIB),
 }
 _LEAST_BURST: Final = 4 * _MIB
 """The largest message fits, however small the quota."""

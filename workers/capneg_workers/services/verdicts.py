@@ -64,6 +64,16 @@ def early_refusal(
     return None
 
 
+def shortened(verdict: Verdict) -> Verdict:
+    """A refusal with only its first error."""
+
+    def first(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+        return tuple(each for each in findings if each.severity == "error")[:1]
+
+    decision = replace(verdict.decision, findings=first(verdict.decision.findings))
+    return Verdict(decision, first(verdict.disclosed))
+
+
 def depth_for(holders: Sequence[Party], provider: Party, policy: Policy | None) -> int:
     """The depth of delegation that policy allows: the lowest among all the grant's holders."""
     depths = [Rules(policy, holder, provider).delegation_depth for holder in holders]

@@ -111,7 +111,7 @@ class AuditWriter:
         finally:
             # Either the new record, or those that it was to name and now does not.
             chain.unnamed += taken
-            if refund:
+            if refund is not None:
                 refund()
         return Appended(position, await self._first(position, record.id), is_repeat=True)
 

@@ -118,12 +118,21 @@ _BUCKETS: Final = (
 
 async def create_missing(jetstream: JetStreamContext) -> dict[str, KeyValue]:
     """Returns the buckets. What exists is left alone, as the operator may have tuned it."""
+
+    async def replicas() -> int:
+        """A stream that a new release adds is kept as safe as the others."""
+        try:
+            return (await jetstream.stream_info(REVOCATIONS)).config.num_replicas or 1
+        except NotFoundError:
+            return 1
+
     buckets = {}
     for config in _BUCKETS:
         try:
             buckets[config.bucket] = await jetstream.key_value(config.bucket)
         except NotFoundError:
-            buckets[config.bucket] = await jetstream.create_key_value(config)
+            copies = config.evolve(replicas=await replicas())
+            buckets[config.bucket] = await jetstream.create_key_value(copies)
     for stream in _STREAMS:
         try:
             await jetstream.stream_info(stream.name or "")
@@ -132,5 +141,5 @@ async def create_missing(jetstream: JetStreamContext) -> dict[str, KeyValue]:
             try:
                 await buckets[STATUS].get(remaking_key(stream.name or ""))
             except KeyNotFoundError:
-                await jetstream.add_stream(stream)
+                await jetstream.add_stream(stream.evolve(num_replicas=await replicas()))
     return buckets
