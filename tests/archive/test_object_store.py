@@ -15,10 +15,11 @@ from tests.archive.support import (
     output,
     shrink,
 )
+from tests.support.waiting import eventually
 
 
 @contextlib.contextmanager
-def bucket():
+def bucket(*, knows_ranges=True):
     objects = {}
 
     class Handler(BaseHTTPRequestHandler):
@@ -42,6 +43,8 @@ def bucket():
             if "list-type" in self.path:
                 return self.answer(200, b"<ListBucketResult></ListBucketResult>")
             data = objects[self.path]
+            if not knows_ranges:
+                return self.answer(200, data)
             first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
             place = {"Content-Range": f"bytes {first}-{last}/{len(data)}"}
             return self.answer(206, data[first : last + 1], **place)
@@ -69,8 +72,12 @@ def stack(tmp_path_factory):
 
 async def test_segments_are_written_to_a_bucket_and_read_from_it(stack, planner, coder):
     await shrink(stack, 64 << 10)
+    with bucket(knows_ranges=False) as (_, env), archiver(stack, "--archive=s3://audit", env=env):
+        await negotiate_many(planner, coder, 60)
+        await eventually(lambda: "cannot archive" in (stack.folder / "archiver.log").read_text())
+        assert output(stack, "audit", "retention")["records"] == 60
     with bucket() as (objects, env), archiver(stack, "--archive", "s3://audit/one", env=env):
-        await negotiate_many(planner, coder, 150)
+        await negotiate_many(planner, coder, 90)
         await archived_through(stack, 60)
         check_history(stack, 150)
         assert all(name.startswith("/audit/one/") for name in objects)

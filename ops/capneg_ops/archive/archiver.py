@@ -14,6 +14,7 @@ import nats.errors
 from nats.aio.msg import Msg
 
 from capneg._tasks import end
+from capneg._token_bucket import TokenBucket
 from capneg_ops.archive import cleanup, upgrade
 from capneg_ops.archive.memory import ArchiveMemory
 from capneg_ops.archive.mover import Mover
@@ -74,6 +75,7 @@ class Archiver:
         self._memory = ArchiveMemory(storage, credentials.issuer)
         self.mover = Mover(store, storage, credentials)
         self._error: str | None = None
+        self._warnings = TokenBucket(1 / 60, 1)
         self._nats_offset: float | None = None
         self._next_cleanup = 0.0
         self._reads = asyncio.Semaphore(_READS_AT_ONCE)
@@ -127,7 +129,7 @@ class Archiver:
             self._error = None
         except (Error, OSError) as error:
             self._error = str(error)
-        if self._error and self._error != before:
+        if self._error and (self._warnings.take() or not before):
             _log.warning("cannot archive, and will try again: %s", self._error)
         elif before and not self._error:
             _log.warning("archiving works again")

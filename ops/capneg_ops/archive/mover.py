@@ -145,8 +145,14 @@ class Mover:
         return signed.id
 
     async def _write(self, files: SegmentFiles) -> None:
-        await self._storage.put(files.segment.content.name, files.content)
-        await self._storage.put(files.segment.index.name, files.index)
+        segment = files.segment
+        for blob, data in (segment.content, files.content), (segment.index, files.index):
+            await self._storage.put(blob.name, data)
+            # Some servers and credentials take a write, and then cannot serve a range of it.
+            middle = len(data) // 2
+            if await self._storage.get(blob.name, middle, 64) != data[middle : middle + 64]:
+                problem = f"{blob.name} does not read back from {self._storage.location}"
+                raise Unavailable(problem, code="store_unavailable")
 
     async def _list(self, files: SegmentFiles) -> None:
         """Of two archivers that began at the same position, the second fails here."""
