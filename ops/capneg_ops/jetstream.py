@@ -50,6 +50,10 @@ async def purge_through(store: Store, stream: str, sequence: int) -> None:
         await on_stream(store, "PURGE", stream, {"seq": sequence + 1})
 
 
+async def delete_message(store: Store, stream: str, sequence: int) -> None:
+    await on_stream(store, "MSG.DELETE", stream, {"seq": sequence, "no_erase": True})
+
+
 async def stream_names(store: Store) -> list[str]:
     """The names of capneg's streams. The account may have others."""
     names: list[str] = []

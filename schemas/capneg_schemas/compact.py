@@ -168,6 +168,24 @@ async def join(compact: CompactRecord, fetch: Fetch) -> DecisionRecord:
     return _record(compact, details, request, agreed, known, ancestors)
 
 
+async def named_by_decision(digest: str, fetch: Fetch) -> set[str]:
+    """That document's digest, and those of all that it names."""
+    details = await fetch(digest, _DecisionDocument)
+    request = details.digests.request if details.has_request else None
+    own = filter(None, (digest, request, details.agreement))
+    return {*own, *inputs_of(details.digests, details.circumstances)}
+
+
+async def named_by_lineage(digest: str, fetch: Fetch) -> set[str]:
+    return {digest, (await fetch(digest, _Lineage)).agreement}
+
+
+def inputs_of(digests: Digests, known: Circumstances | None) -> set[str]:
+    """The policy and the descriptors that a replay needs."""
+    offers = (*known.offered, known.answer) if known else ()
+    return set(filter(None, (digests.policy, digests.descriptor, *offers)))
+
+
 def without_documents(compact: CompactRecord) -> DecisionRecord:
     """A record that agrees to nothing and `is_damaged`, so that its grant can still be revoked."""
     nothing = Agreement(None, {}, (), {}, (), (), 0, AgreedScope(PathSet(), PathSet()))

@@ -274,7 +274,7 @@ class ArchiverStatus(Stored, frozen=True):
     """What the archiver last saw, at `time` in Unix seconds.
 
     `free` and `total` are the bytes of the fullest disk that it watches, and `disk` is a folder
-    there. `total` is 0 if it watches none. `error` says why it cannot archive.
+    there. `total` is 0 if it watches none. `error` says why it cannot archive, or what is missing.
     """
 
     time: int

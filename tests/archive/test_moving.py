@@ -1,6 +1,7 @@
 """The archiver keeps a small stream from filling, loses nothing when killed, and cleans up."""
 
 import asyncio
+import gzip
 import json
 import os
 import signal
@@ -11,20 +12,24 @@ import pytest
 
 from capneg._readers import read_credentials
 from capneg_ops.admin import partitions
-from capneg_ops.archive import cleanup
+from capneg_ops.archive import cleanup, upgrade
 from capneg_ops.archive.mover import Mover
 from capneg_ops.archive.storage import Storage
 from capneg_ops.dashboard.negotiations import NegotiationList
 from capneg_ops.jetstream import on_stream, update_stream
 from capneg_schemas.credentials import ArchiverCredentials
+from capneg_schemas.signing import PrivateKey
 from capneg_workers import (
     DECISIONS,
     DOCUMENTS,
     REVOCATIONS,
+    STATUS,
     AuditCapacity,
     History,
     Loss,
     begin_epoch,
+    remaking_key,
+    signed_part,
     stream_of,
 )
 from tests.archive.support import (
@@ -37,13 +42,13 @@ from tests.archive.support import (
     shrink,
 )
 from tests.support.documents import needing, offering
-from tests.support.guards import denial
+from tests.support.guards import denial, verdict
 from tests.support.waiting import PATIENCE, eventually, take, until
 
 STEPS = {
     "the segment": ("capneg_ops.archive.mover", "Storage.put", 1, ".jsonl.gz"),
     "the index": ("capneg_ops.archive.mover", "Mover._write", 1),
-    "some grants": ("capneg_workers.store.grants", "Ledger._append_first", 20),
+    "some grants": ("capneg_workers.store.jetstream", "Store.append", 20),
     "all grants": ("capneg_workers.store.grants", "Ledger.carry", 1),
     "the catalog": ("capneg_ops.archive.mover", "Mover._list", 1),
     "the purge": ("capneg_ops.archive.mover", "purge_through", 1),
@@ -178,7 +183,7 @@ async def test_segments_and_unlisted_files_go_when_they_have_aged_out(stack, pla
 
         async def left_after(days):
             await cleanup.expire_segments(store, mover, storage, log, now + days * 86400)
-            await cleanup.delete_unlisted(store, mover, storage, now + days * 86400)
+            await cleanup.check_files(store, mover, storage, now + days * 86400)
             return len(files(stack))
 
         assert await left_after(89) == 4
@@ -242,6 +247,10 @@ async def test_the_archiver_alone_notices_a_loss_and_refuses_another_brokers_arc
         (problem,) = output(stack, "audit", "verify", code=1)["problems"]
     assert f"{REVOCATIONS} lost messages" in problem["message"]
 
+    kept.write_text("")
+    with archiver(stack):
+        await eventually(kept.read_text)
+
     kept.write_text(json.dumps(seen | {"issuer": "capneg:other"}))
     assert "another broker" in stack.cli("archiver", code=2).stderr
 
@@ -253,3 +262,91 @@ async def test_a_provider_whose_descriptor_was_lost_advertises_again(stack, plan
             os.kill(pid, signal.SIGKILL)
         await begin_epoch(store, Loss("a test", 0), 0)
     assert await planner.negotiate(coder.name, needing(planner))
+
+
+async def test_expired_grants_leave_the_carried_and_a_reader_misses_no_live_one(
+    stack, planner, coder
+):
+    await coder.advertise(offering(coder, "read_file", "bash", ttl="1d"))
+    lasting = []
+    for _ in range(20):
+        lasting += [
+            await planner.negotiate(coder.name, needing(planner) | {"ttl": "5h"}) for _ in range(15)
+        ]
+        await negotiate_many(planner, coder, 30)
+    async with stack.store() as store:
+        mover, _ = mover_of(stack, store)
+        (log,), now = await mover.history.logs(), time.time()
+        assert await mover.archive(log, 900, now)
+        await mover.free(log, now)
+        await cleanup.free_carried(store, mover, now)
+        assert len(await mover.ledger.carried.extent()) == 300 + 480
+
+        reading = mover.ledger.read_carried()
+        seen = [await anext(reading) for _ in range(10)]
+        with mock.patch("time.time", lambda: now + 7200):
+            await cleanup.free_carried(store, mover, now + 7200)
+        assert len(await mover.ledger.carried.extent()) == 300
+        seen += [entry async for entry in reading]
+    assert {signed_part(entry).id for entry in seen} >= {grant.id for grant in lasting}
+    assert len(output(stack, "revoke", "--agent", planner.name)["revoked"]) == 300
+
+
+async def test_many_revocations_are_archived_and_only_the_expired_leave(stack, planner, coder):
+    await coder.advertise(offering(coder, "read_file", ttl="1d"))
+    events, grants = planner.events(), []
+    for ttl in ["1m", "5h"] * 10:
+        grants.append(await planner.negotiate(coder.name, needing(planner) | {"ttl": ttl}))
+        await planner.revoke(grants[-1])
+    async with stack.store() as store:
+        (mover, _), later = mover_of(stack, store), time.time() + 7200
+        with mock.patch("time.time", lambda: later):
+            await cleanup.free_revocations(store, mover, later)
+            assert (await AuditCapacity.of(store, REVOCATIONS)).records == 20
+            with mock.patch.object(cleanup, "MOST_IN_A_STREAM", 0):
+                for _ in range(2):
+                    await cleanup.free_revocations(store, mover, later)
+        assert (await AuditCapacity.of(store, REVOCATIONS)).records == 10
+    guard = await coder.guard()
+    assert {verdict(guard, grant) for grant in grants[1::2]} == {"revoked"}
+    with archiver(stack):
+        await planner.revoke(last := await planner.negotiate(coder.name, needing(planner)))
+        revoked = [each.grant_id for each in await take(events, 42) if each.type == "revoked"]
+        assert revoked == [each.id for each in (*grants, last)]
+        check_history(stack, 21)
+
+
+async def test_heavy_segments_lend_their_documents_and_outlast_the_borrowers(stack, planner, coder):
+    await negotiate_many(planner, coder, 20)
+    await negotiate_many(planner, coder, 20)
+    async with stack.store() as store:
+        mover, storage = mover_of(stack, store)
+        (log,), now = await mover.history.logs(), time.time()
+        with mock.patch("capneg_ops.archive.mover._LENDS_FROM_BYTES", 0):
+            for through in (20, 40):
+                assert await mover.archive(log, through, now)
+        await mover.free(log, now)
+        await on_stream(store, "PURGE", stream_of(DOCUMENTS))
+        first, second = (each.segment for each in await mover.listed(log))
+        data = gzip.decompress((stack.folder / "archive" / second.content.name).read_bytes())
+        assert (second.lenders, b'"document"' in data) == ((first.content.name,), False)
+        between = (first.last_time + second.last_time) / 2 + await cleanup.kept_for(store, log)
+        await cleanup.expire_segments(store, mover, storage, log, between)
+    with archiver(stack):
+        check_history(stack, 40)
+
+
+async def test_nothing_is_purged_on_the_word_of_one_who_lacks_the_seal(stack, planner, coder):
+    await negotiate_many(planner, coder, 10)
+    async with stack.store() as store:
+        mover, _ = mover_of(stack, store)
+        forger, _ = mover_of(stack, store)
+        forger.seal = PrivateKey.generate()
+        (log,) = await mover.history.logs()
+        assert await forger.archive(log, 10, time.time())
+        config = (await on_stream(store, "INFO", DECISIONS))["config"]
+        note = forger.seal.frame("remaking", upgrade._Remaking(config, 10)).decode()
+        await store.put(STATUS, remaking_key(DECISIONS), upgrade._SealedRemaking(note))
+        await upgrade.resume(store, mover.seal)
+        await mover.free(log, time.time())
+        assert await log.in_stream() == range(1, 11)

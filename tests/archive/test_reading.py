@@ -3,10 +3,12 @@
 import asyncio
 import gzip
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
 
+import capneg
 from capneg_ops.admin.control import controlling
 from capneg_ops.dashboard.detail import describe_negotiation
 from capneg_ops.dashboard.lists import GrantList
@@ -26,7 +28,7 @@ from tests.archive.support import (
 from tests.support.commands import command
 from tests.support.documents import needing, offering
 from tests.support.guards import denial
-from tests.support.waiting import take, until
+from tests.support.waiting import eventually, take, until
 
 COUNT, CHECKS = 604, 3000
 
@@ -167,6 +169,22 @@ def test_a_changed_or_missing_file_is_found(served, stream, kind):
         assert "audit verify" in served.command("audit", reading, code=1).stderr
     finally:
         path.write_bytes(whole)
+
+
+async def test_a_lost_file_is_reported_and_never_passed_over_in_silence(stack, tmp_path):
+    past, path = stack.past, segments(stack)[0]
+    kept = shutil.move(path, tmp_path)
+    try:
+        with archiver(stack):
+            async with stack.connect(past.names[2]) as early:
+                with pytest.raises(capneg.InvalidInput, match=path.name):
+                    await take(early.events(after=past.cursor), 1)
+            shown = output(stack, "audit", "show", past.first.id, code=1)
+            assert shown["error"]["code"] == "archive_damaged"
+            usage = "audit", "retention"
+            await eventually(lambda: path.name in stack.command(*usage).stdout)
+    finally:
+        shutil.move(kept, path)
 
 
 async def test_without_the_archiver_a_read_says_so_and_grants_are_still_revoked(stack):

@@ -35,7 +35,14 @@ if TYPE_CHECKING:
     )
     from capneg_workers.store.capacity import FULL_AT, RESERVE, AuditCapacity
     from capneg_workers.store.documents import REWRITE_SECONDS
-    from capneg_workers.store.grants import Ledger, as_revocation, revocations_of
+    from capneg_workers.store.grants import (
+        Ledger,
+        as_it_was,
+        as_revocation,
+        may_be_honoured,
+        names_a_grant,
+        revocations_of,
+    )
     from capneg_workers.store.history import History, read_records, read_reports
     from capneg_workers.store.jetstream import (
         STORE_TIMEOUT_SECONDS,
@@ -154,7 +161,14 @@ else:
             ),
             "capneg_workers.store.capacity": ("AuditCapacity", "FULL_AT", "RESERVE"),
             "capneg_workers.store.documents": ("REWRITE_SECONDS",),
-            "capneg_workers.store.grants": ("Ledger", "as_revocation", "revocations_of"),
+            "capneg_workers.store.grants": (
+                "Ledger",
+                "as_it_was",
+                "as_revocation",
+                "may_be_honoured",
+                "names_a_grant",
+                "revocations_of",
+            ),
             "capneg_workers.store.history": ("History", "read_records", "read_reports"),
             "capneg_workers.store.jetstream": (
                 "STORE_TIMEOUT_SECONDS",
@@ -317,6 +331,7 @@ __all__ = [
     "Totals",
     "Witness",
     "WorkerSettings",
+    "as_it_was",
     "as_judged",
     "as_revocation",
     "begin_epoch",
@@ -330,7 +345,9 @@ __all__ = [
     "in_partition",
     "key_of",
     "latest_values",
+    "may_be_honoured",
     "merged",
+    "names_a_grant",
     "names_a_secret",
     "narrowed",
     "open_store",

@@ -152,6 +152,8 @@ class Backup:
 
     async def _upload(self, store: Store, snapshot: Snapshot, replicas: int | None) -> None:
         config = snapshot.config | ({"num_replicas": replicas} if replicas else {})
+        # Only a stream that is made anew can allow what the archiver needs, if format 1 denied it.
+        config |= {"deny_delete": False} if snapshot.stream == REVOCATIONS else {}
         request = {"config": config, "state": snapshot.state}
         subject = (await on_stream(store, "RESTORE", snapshot.stream, request))["deliver_subject"]
         what = f"restore {snapshot.stream}"

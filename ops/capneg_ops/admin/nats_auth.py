@@ -18,7 +18,7 @@ from capneg_schemas.credentials import BusAccess
 from capneg_schemas.encoding import encode
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.signing import to_base64
-from capneg_workers import AGENTS, ARCHIVE_SUBJECT, INBOX
+from capneg_workers import AGENTS, ARCHIVE_SUBJECT, INBOX, SEGMENT_SUBJECT
 
 Permissions = dict[str, dict[str, list[str]]]
 
@@ -39,7 +39,7 @@ ANSWERING: Final[Permissions] = {
 WORKER_STORE: Final[Permissions] = {
     "pub": {
         "allow": ["$JS.>", "$KV.>", "capneg-store.>"],
-        "deny": [*_REWRITING_HISTORY, f"$KV.{AGENTS}.>"],
+        "deny": [*_REWRITING_HISTORY, f"$KV.{AGENTS}.>", f"{SEGMENT_SUBJECT}.>"],
     },
     "sub": {"allow": [f"{INBOX}.>"]},
 }

@@ -19,6 +19,7 @@ from capneg_ops.archive import cleanup, upgrade
 from capneg_ops.archive.memory import ArchiveMemory
 from capneg_ops.archive.mover import Mover
 from capneg_ops.archive.storage import Storage
+from capneg_ops.output import counted
 from capneg_schemas.credentials import ArchiverCredentials
 from capneg_schemas.encoding import UNREADABLE
 from capneg_schemas.errors import Error, Unavailable
@@ -31,6 +32,7 @@ from capneg_workers import (
     INBOX,
     MISSING,
     MOST_BYTES,
+    REVOCATIONS,
     REWRITE_SECONDS,
     STATUS,
     AuditCapacity,
@@ -43,8 +45,6 @@ from capneg_workers import (
     witnessing,
 )
 
-_MOST_IN_A_STREAM: Final = 128 << 20
-"""Past this, or past half of its size, the older half of a stream is moved."""
 _AGE_SECONDS: Final = 86400
 """Once its oldest entry is twice this old, all that are this old are moved."""
 _MOST_DOCUMENT_BYTES: Final = 256 << 20
@@ -75,6 +75,7 @@ class Archiver:
         self._memory = ArchiveMemory(storage, credentials.issuer)
         self.mover = Mover(store, storage, credentials)
         self._error: str | None = None
+        self._missing: list[str] = []
         self._warnings = TokenBucket(1 / 60, 1)
         self._nats_offset: float | None = None
         self._next_cleanup = 0.0
@@ -103,22 +104,25 @@ class Archiver:
         await store.vouch()
         is_cleanup_due = time.monotonic() >= self._next_cleanup
         if is_cleanup_due or self._error:
-            await upgrade.resume(store)
+            await upgrade.resume(store, mover.seal)
             await upgrade.lift_limits(store)
         if self._nats_offset is None:
             await self._report()
-        logs = (*await mover.history.logs(), mover.history.calls)
+        logs = await mover.logs()
         # First, as it may be what makes room on the disk.
         for log in logs:
             await cleanup.expire_segments(store, mover, self._storage, log, self._now())
-        for log in logs:
+        for log in (each for each in logs if each.name != REVOCATIONS):
             await mover.free(log, self._now())
             through = await self._due_through(log)
             while through and await mover.archive(log, through, self._now()):
                 await mover.free(log, self._now())
         if is_cleanup_due:
+            self._missing = await cleanup.check_files(store, mover, self._storage, self._now())
+            await cleanup.free_carried(store, mover, self._now())
             await cleanup.free_documents(store, mover)
-            await cleanup.delete_unlisted(store, mover, self._storage, self._now())
+            await cleanup.free_revocations(store, mover, self._now())
+            await self._report()
             self._next_cleanup = time.monotonic() + _CLEANUP_SECONDS
         await self._memory.flush()
 
@@ -143,7 +147,7 @@ class Archiver:
         room, held = await AuditCapacity.of(self._store, log.name), await log.in_stream()
         if not held:
             return 0
-        most = min(_MOST_IN_A_STREAM, room.size // 2 or _MOST_IN_A_STREAM)
+        most = min(cleanup.MOST_IN_A_STREAM, room.size // 2 or cleanup.MOST_IN_A_STREAM)
         excess = max(room.used / most, 2 * room.fill())
         if excess > 1:
             return held[-1] - int(len(held) / excess / 2)
@@ -168,7 +172,11 @@ class Archiver:
                 disks.append((usage.free, usage.total, str(path)))
         free, total, disk = min(disks, default=(0, 0, ""))
         location = self._storage.location
-        status = ArchiverStatus(int(time.time()), location, disk, free, total, self._error)
+        error = self._error
+        if self._missing and not error:
+            count = counted(len(self._missing), "file")
+            error = f"{location} lacks {count} of the archive, such as {self._missing[0]}"
+        status = ArchiverStatus(int(time.time()), location, disk, free, total, error)
         stamp = await put_timed(self._store, STATUS, ARCHIVER, status)
         self._nats_offset = stamp - time.time() if stamp else 0
 

@@ -1,4 +1,4 @@
-"""Free what nothing needs any more: documents in JetStream, and files in the archive."""
+"""Free what nothing needs any more: in JetStream, and in the archive."""
 
 import asyncio
 import contextlib
@@ -8,27 +8,96 @@ from typing import Final
 from capneg_ops.archive.mover import Mover
 from capneg_ops.archive.segments import stem_of
 from capneg_ops.archive.storage import Storage
-from capneg_ops.jetstream import purge_through
+from capneg_ops.jetstream import delete_message, on_stream, purge_through
 from capneg_schemas.compact import CompactRecord
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.grant import LONGEST_LIFE
 from capneg_schemas.records import Roster, StoredDocument
 from capneg_workers import (
     AGE_MARGIN,
+    DECISIONS,
     DOCUMENTS,
+    GRANTS,
+    REVOCATIONS,
     REWRITE_SECONDS,
     ROSTERS,
+    SPANS,
     AuditCapacity,
+    Listed,
     Log,
     Store,
+    StreamEntry,
     StreamReader,
+    as_it_was,
+    as_revocation,
     document_key,
+    in_chunks,
     latest_values,
+    may_be_honoured,
+    names_a_grant,
     stream_of,
 )
 
+MOST_IN_A_STREAM: Final = 128 << 20
+
 _HOUR: Final = 3600
 _WRITES_AT_ONCE: Final = 32
+
+
+async def free_carried(store: Store, mover: Mover, now: float) -> None:
+    """Purge the start of the carried grants, as far as most of it has expired.
+
+    The live ones among them are written again at the end first.
+    """
+    stream, decoder, seen = mover.ledger.carried, mover.history.decoder, set()
+
+    def is_needed(entry: StreamEntry) -> bool:
+        """Not a second copy, which an archiver that was cut short leaves."""
+        signed = decoder.read(as_it_was(entry))
+        if signed is None or signed.id in seen or not may_be_honoured(signed.expires_at, now):
+            return False
+        seen.add(signed.id)
+        return True
+
+    async def write_again(entry: StreamEntry) -> None:
+        with store.reaching():
+            await store.jetstream.publish(entry.subject, entry.data)
+
+    gain = best = cut = 0
+    async for entry in stream.within(await stream.extent()):
+        gain += -1 if is_needed(entry) else 1
+        best, cut = (gain, entry.sequence) if gain > best else (best, cut)
+    if not cut:
+        return
+    seen.clear()
+    async for chunk in in_chunks(stream.within(range(1, cut + 1)), _WRITES_AT_ONCE):
+        await asyncio.gather(*map(write_again, filter(is_needed, chunk)))
+    await store.sync(GRANTS)
+    await purge_through(store, GRANTS, cut)
+
+
+async def free_revocations(store: Store, mover: Mover, now: float) -> None:
+    """Once there are many, archive them, and delete those whose grants have expired.
+
+    They go one by one: NATS 2.9 can move a reader past live ones when it purges by subject.
+    """
+    info, log = await on_stream(store, "INFO", REVOCATIONS), mover.history.log(REVOCATIONS)
+    if info["state"]["bytes"] < MOST_IN_A_STREAM or info["config"].get("deny_delete"):
+        return
+    await mover.safe_to_free(log)
+    # Subscribers have read them by then, and need not ask the archive.
+    through = await log.stream.last_before(now - SPANS[0])
+    while await mover.archive(log, through, now):
+        pass
+    archived = range(1, (await mover.safe_to_free(log) or 0) + 1)
+    async for chunk in in_chunks(log.stream.within(archived), _WRITES_AT_ONCE):
+        spent = (
+            entry.sequence
+            for entry in chunk
+            if names_a_grant(entry.subject)
+            and not may_be_honoured(as_revocation(entry).expires_at, now)
+        )
+        await asyncio.gather(*(delete_message(store, REVOCATIONS, each) for each in spent))
 
 
 async def free_documents(store: Store, mover: Mover) -> None:
@@ -65,7 +134,7 @@ async def _still_needed(store: Store, mover: Mover) -> set[str]:
     for roster in (await latest_values(store, ROSTERS, Roster)).values():
         needed.update(roster.offered, roster.offered_before)
     reader = mover.history.reader
-    async for entry in mover.ledger.carried():
+    async for entry in mover.ledger.read_carried():
         if signed := reader.decoder.read(entry):
             needed |= await reader.documents_of(signed)
     return needed
@@ -84,38 +153,56 @@ async def kept_for(store: Store, log: Log) -> float:
     An age that was lowered with NATS's own tools may be meant to relieve the stream alone, so it
     deletes nothing from the archive.
     """
-    age = (await AuditCapacity.of(store, log.name)).max_age
+    age = (
+        await AuditCapacity.of(store, DECISIONS if log.name == REVOCATIONS else log.name)
+    ).max_age
     return age if age >= LONGEST_LIFE or (age > _HOUR and age % _HOUR == AGE_MARGIN) else math.inf
 
 
 async def expire_segments(
     store: Store, mover: Mover, storage: Storage, log: Log, now: float
 ) -> None:
-    if not (listed := await mover.listed(log)):
+    sealed = await mover.listed(log)
+    listed = [
+        each for each in mover.history.archive.catalog.listed if each.segment.stream == log.name
+    ]
+    horizon = now - await kept_for(store, log) if listed else 0
+    if not listed or listed[0].segment.last_time >= horizon:
         return
-    horizon = now - await kept_for(store, log)
+    young = (each.segment for each in listed if each.segment.last_time >= horizon)
+    lending = {name for segment in young for name in segment.lenders}
     for each in listed:
-        if each.segment.last_time >= horizon:
+        if each.segment.last_time >= horizon or each.segment.content.name in lending:
             return
         await mover.unlist(each)
-        await storage.delete(each.segment.content.name)
-        await storage.delete(each.segment.index.name)
+        # Under an earlier seal, its files go as unlisted ones.
+        if each in sealed:
+            await storage.delete(each.segment.content.name)
+            await storage.delete(each.segment.index.name)
 
 
-async def delete_unlisted(store: Store, mover: Mover, storage: Storage, now: float) -> None:
-    """An unlisted file is left from an attempt that was cut short, or has what the store lost when
+async def check_files(store: Store, mover: Mover, storage: Storage, now: float) -> list[str]:
+    """Delete the files that are not listed and no longer needed. Returns those that are missing.
+
+    An unlisted file is left from an attempt that was cut short, or has what the store lost when
     it went back in time. The first kind goes if an attempt soon after it is listed, and both when
-    they have aged out."""
-    written = await storage.written_at()
-    for log in (*await mover.history.logs(), mover.history.calls):
-        segments = [each.segment for each in await mover.listed(log)]
-        listed = {blob.name for each in segments for blob in (each.content, each.index)}
-        finished = {stem_of(name): written.get(name, 0) for name in listed}
+    they have aged out.
+    """
+    catalog = mover.history.archive.catalog
+    await catalog.refresh()
+    before, written = _names(catalog.listed), await storage.written_at()
+    for log in await mover.logs():
+        sealed = _names(await mover.listed(log))
+        finished = {stem_of(name): written.get(name, 0) for name in sealed}
         horizon = now - await kept_for(store, log)
-        for name, time in written.items():
+        for name in written.keys() - _names(catalog.listed):
             # A dot begins the name of a file that was still being written.
-            is_ours = name.removeprefix(".").startswith(f"{log.name}.") and ".gz" in name
-            is_redone = abs(finished.get(stem_of(name.removeprefix(".")), math.inf) - time) < _HOUR
-            is_spent = is_redone or time < horizon
-            if is_ours and is_spent and name not in listed:
+            plain, time = name.removeprefix("."), written[name]
+            is_redone = abs(finished.get(stem_of(plain), math.inf) - time) < _HOUR
+            if plain.startswith(f"{log.name}.") and ".gz" in name and (is_redone or time < horizon):
                 await storage.delete(name)
+    return sorted((before & _names(catalog.listed)) - written.keys())
+
+
+def _names(listed: list[Listed]) -> set[str]:
+    return {blob.name for each, _ in listed for blob in (each.content, each.index)}

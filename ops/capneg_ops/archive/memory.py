@@ -1,5 +1,6 @@
 """The archiver's memory as a witness of the store. It also says whose the archive is."""
 
+import logging
 import math
 import time
 from typing import Final
@@ -12,6 +13,8 @@ from capneg_workers import Marks
 _NAME: Final = "witness.json"
 _REMOTE_SECONDS: Final = 10
 """Between writes to an object store, where each is paid for."""
+
+_log = logging.getLogger("capneg.archiver")
 
 
 class _Kept(Stored, frozen=True):
@@ -31,9 +34,12 @@ class ArchiveMemory:
         """Raises InvalidInput for another broker's archive, whose files could be taken for ours."""
         try:
             data = await self._storage.get(_NAME)
+            kept = decode_stored(data, _Kept, f"{self._storage.location}/{_NAME}")
         except FileNotFoundError:
             return None
-        kept = decode_stored(data, _Kept, f"{self._storage.location}/{_NAME}")
+        except InvalidInput as error:
+            _log.warning("%s; it is written anew", error)
+            return None
         if kept.issuer != self._issuer:
             problem = f"is the archive of another broker, {kept.issuer}; give each its own"
             raise InvalidInput(problem, source=self._storage.location)

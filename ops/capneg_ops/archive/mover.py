@@ -11,38 +11,46 @@ So the archiver can be killed anywhere: it repeats steps 1 to 3, or goes on with
 
 import asyncio
 import contextlib
+import functools
 import logging
 from contextlib import aclosing
 from typing import Final
 
+from cachetools import LRUCache
 from nats.js import api
 
 from capneg_ops.archive.segments import SegmentBuilder, SegmentFiles
 from capneg_ops.archive.storage import Storage
 from capneg_ops.archive.upgrade import remake
 from capneg_ops.audit.keys import read_history
-from capneg_ops.jetstream import on_stream, purge_through
+from capneg_ops.jetstream import delete_message, on_stream, purge_through
 from capneg_schemas.credentials import ArchiverCredentials
 from capneg_schemas.encoding import digest
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.signing import PrivateKey
 from capneg_workers import (
-    CALLS,
+    DECISIONS,
     GRANTS,
+    REVOCATIONS,
     SEGMENT_SUBJECT,
     SEGMENTS,
-    SPANS,
     DocumentLost,
     Ledger,
     Listed,
     Log,
     Registry,
+    Segment,
     Store,
     StreamEntry,
     in_chunks,
 )
 
 _READ_AT_ONCE: Final = 64
+_LENDS_FROM_BYTES: Final = 8 << 20
+_LENDS_SECONDS: Final = 3600
+"""A segment holds its own documents. But one with so many lends them to the segments of the next
+hour, or a few agents with large agreements would have them all copied again and again."""
+_MOST_LENT: Final = 200_000
 
 _log = logging.getLogger("capneg.archiver")
 
@@ -57,11 +65,20 @@ class Mover:
         self._storage = storage
         self._credentials = credentials
         self._registry = Registry(store)
+        self.seal = PrivateKey(credentials.seal)
+        self._is_sealed = functools.cache(functools.partial(self.seal.public.has_signed, "segment"))
+        self._lent: LRUCache[str, Segment] = LRUCache(_MOST_LENT)
+
+    async def logs(self) -> list[Log]:
+        """All that can have segments."""
+        return [*await self.history.logs(), self.history.calls, self.history.log(REVOCATIONS)]
 
     async def listed(self, log: Log) -> list[Listed]:
+        """Only those under this archiver's seal: nothing is purged or deleted on another's word."""
         catalog = self.history.archive.catalog
         await catalog.refresh()
-        return [each for each in catalog.listed if each.segment.stream == log.name]
+        own = (each for each in catalog.listed if each.segment.stream == log.name)
+        return [each for each in own if self._is_sealed(each.entry.data)]
 
     async def archive(self, log: Log, through: int, now: float) -> bool:
         """Steps 1 to 3 for one segment, which ends at that position or before.
@@ -70,45 +87,46 @@ class Mover:
         """
         listed = await self.listed(log)
         after = max([log.origin, *(each.segment.last for each in listed[-1:])])
-        builder = await self._read(log, range(after + 1, through + 1))
+        builder = await self._read(log, range(after + 1, through + 1), listed)
         if not builder.entries:
             return False
         epoch = (await self._registry.epochs(fresh=True)).current
         key_history = await read_history(self._store)
         files = await asyncio.to_thread(builder.finish, self._credentials, epoch, key_history)
         await self._write(files)
-        if log.name != CALLS:
+        if log.name.startswith(DECISIONS):
             await self.ledger.carry(builder.entries, now)
-            await self._store.sync(*(f"{GRANTS}-{span}" for span in SPANS))
+            await self._store.sync(GRANTS)
         await self._list(files)
+        if builder.document_bytes > _LENDS_FROM_BYTES:
+            self._lent.update(dict.fromkeys(builder.documents, files.segment))
         return True
 
     async def free(self, log: Log, now: float) -> None:
         """Step 4."""
-        if (last := await self._archived_in_stream(log)) is None:
+        if (last := await self.safe_to_free(log)) is None:
             return
-        # Whoever listed it may have died before it was synced.
-        await self._store.sync(SEGMENTS)
         if (await on_stream(self._store, "INFO", log.name))["config"].get("deny_purge"):
-            await remake(self._store, log, lambda through: self.archive(log, through, now))
+            await remake(
+                self._store, self.seal, log, lambda through: self.archive(log, through, now)
+            )
         else:
             await purge_through(self._store, log.name, last - log.origin)
             # Or a power cut could leave the stream empty, and counting from 1 again.
             await self._store.sync(log.name)
 
     async def unlist(self, listed: Listed) -> None:
-        request = {"seq": listed.entry.sequence, "no_erase": True}
-        await on_stream(self._store, "MSG.DELETE", SEGMENTS, request)
+        await delete_message(self._store, SEGMENTS, listed.entry.sequence)
 
-    async def _archived_in_stream(self, log: Log) -> int | None:
-        """The last position that both the archive and the stream hold."""
-        listed, held = await self.listed(log), await log.in_stream()
-        while listed and (segment := listed[-1].segment).last >= held.start:
-            entry = await log.stream.at(segment.last - log.origin)
-            if entry and digest(entry.data) == segment.last_entry:
+    async def safe_to_free(self, log: Log) -> int | None:
+        """The last position that the archive holds, if the stream still reaches back to it."""
+        listed, held = await self.listed(log), await log.stream.extent()
+        while listed and (last := (segment := listed[-1].segment).last - log.origin) >= held.start:
+            entry = await log.stream.at(last)
+            if digest(entry.data) == segment.last_entry if entry else last in held:
+                # Whoever listed it may have died before it was synced.
+                await self._store.sync(SEGMENTS)
                 return segment.last
-            if (await log.in_stream()).start > segment.last:
-                break  # Another archiver has freed it meanwhile.
             _log.warning(
                 "%s has gone back to before the end of %s, which stays but is unlisted",
                 log.name,
@@ -117,27 +135,35 @@ class Mover:
             await self.unlist(listed.pop())
         return None
 
-    async def _read(self, log: Log, positions: range) -> SegmentBuilder:
-        builder = SegmentBuilder(log.name)
+    async def _read(self, log: Log, positions: range, listed: list[Listed]) -> SegmentBuilder:
+        builder, lenders = SegmentBuilder(log.name), {each.segment for each in listed}
         sequences = range(positions.start - log.origin, positions.stop - log.origin)
         async with aclosing(in_chunks(log.stream.within(sequences), _READ_AT_ONCE)) as chunks:
             async for chunk in chunks:
                 entries = list(map(log.placed, chunk))
                 ids: list[str | None] = [None] * len(entries)
-                if log.name != CALLS:
-                    ids = await asyncio.gather(*(self._add_documents(builder, e) for e in entries))
+                if log.name.startswith(DECISIONS):
+                    ids = await asyncio.gather(
+                        *(self._add_documents(builder, e, lenders) for e in entries)
+                    )
                 for entry, record_id in zip(entries, ids, strict=True):
                     builder.add_entry(entry, record_id)
                 if builder.is_full:
                     break
         return builder
 
-    async def _add_documents(self, builder: SegmentBuilder, entry: StreamEntry) -> str | None:
+    async def _add_documents(
+        self, builder: SegmentBuilder, entry: StreamEntry, lenders: set[Segment]
+    ) -> str | None:
         """Returns the record's id. What cannot be read is archived as it is, for `audit verify`."""
         reader = self.history.reader
         if (signed := reader.decoder.read(entry)) is None:
             return None
         for name in await reader.documents_of(signed) - builder.documents:
+            lender = self._lent.get(name)
+            if lender and lender in lenders and entry.time < lender.last_time + _LENDS_SECONDS:
+                builder.lenders.add(lender.content.name)
+                continue
             with contextlib.suppress(DocumentLost):
                 data = await reader.document(name, signed.id)
                 if name not in builder.documents:
@@ -157,7 +183,7 @@ class Mover:
     async def _list(self, files: SegmentFiles) -> None:
         """Of two archivers that began at the same position, the second fails here."""
         segment = files.segment
-        frame = PrivateKey(self._credentials.seal).frame("segment", segment)
+        frame = self.seal.frame("segment", segment)
         subject = f"{SEGMENT_SUBJECT}.{segment.stream}.{segment.first}"
         headers = {api.Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: "0"}
         try:

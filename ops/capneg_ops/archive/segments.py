@@ -16,7 +16,7 @@ from capneg_schemas.credentials import ArchiverCredentials
 from capneg_schemas.encoding import digest, encode
 from capneg_schemas.signing import PrivateKey
 from capneg_workers import (
-    CALLS,
+    DECISIONS,
     Blob,
     Block,
     DocumentLine,
@@ -64,7 +64,10 @@ class SegmentBuilder:
     def __init__(self, stream: str) -> None:
         self.entries: list[StreamEntry] = []
         self.documents: set[str] = set()
+        self.document_bytes = 0
+        self.lenders: set[str] = set()
         self._stream = stream
+        self._has_records = stream.startswith(DECISIONS)
         self._blocks: list[_Lines] = []
         self._open_documents, self._open_entries = _Lines(), _Lines()
         self._started: list[int] = []
@@ -79,6 +82,7 @@ class SegmentBuilder:
         self.documents.add(name)
         self._open_documents.add(msgspec.json.encode(DocumentLine(name, Raw(data))), name)
         self._size += len(data)
+        self.document_bytes += len(data)
         if self._open_documents.size >= _BLOCK_BYTES:
             self._blocks.append(self._open_documents)
             self._open_documents = _Lines()
@@ -86,7 +90,7 @@ class SegmentBuilder:
     def add_entry(self, entry: StreamEntry, record_id: str | None) -> None:
         self.entries.append(entry)
         self._started += [started_of(record_id)] if record_id else []
-        self._open_entries.add(entry_line(entry, of_calls=self._stream == CALLS), record_id)
+        self._open_entries.add(entry_line(entry, is_record=self._has_records), record_id)
         self._open_entries.last = entry
         self._size += len(entry.data)
         if self._open_entries.size >= _BLOCK_BYTES:
@@ -99,7 +103,7 @@ class SegmentBuilder:
         self._close_blocks()
         first, last = self.entries[0], self.entries[-1]
         header = ExportHeader(
-            type="capneg-calls" if self._stream == CALLS else "capneg-audit",
+            type="capneg-audit" if self._has_records else "capneg-messages",
             issuer=credentials.issuer,
             exported_at=int(last.time),
             selection=Selection(since=int(first.time)),
@@ -136,6 +140,7 @@ class SegmentBuilder:
             started=(min(self._started, default=1), max(self._started, default=0)),
             content=Blob(f"{name}.jsonl.gz", len(content), whole),
             index=Blob(f"{name}.index.gz", len(index), digest(index)),
+            lenders=tuple(sorted(self.lenders)),
         )
         return SegmentFiles(segment, bytes(content), index)
 

@@ -10,8 +10,9 @@ from collections.abc import Awaitable, Callable
 from typing import Final
 
 from capneg_ops.jetstream import Json, on_stream, purge_through, stream_names, update_stream
-from capneg_schemas.encoding import Stored
+from capneg_schemas.encoding import Stored, decode_stored
 from capneg_schemas.errors import Error, InvalidInput
+from capneg_schemas.signing import PrivateKey, body_of
 from capneg_workers import (
     CALLS,
     CLOSED_SUBJECT,
@@ -41,6 +42,12 @@ class _Remaking(Stored, frozen=True):
     last_sequence: int
 
 
+class _SealedRemaking(Stored, frozen=True):
+    """Workers can write to its bucket too."""
+
+    frame: str
+
+
 async def lift_limits(store: Store) -> None:
     """Take the caps off what cannot be archived, and let no agent push out another's entries."""
     if (await on_stream(store, "INFO", CALLS))["config"]["discard"] == "new":
@@ -54,7 +61,9 @@ async def lift_limits(store: Store) -> None:
     await update_stream(store, CALLS, discard="new")
 
 
-async def remake(store: Store, log: Log, archive: Callable[[int], Awaitable[bool]]) -> None:
+async def remake(
+    store: Store, seal: PrivateKey, log: Log, archive: Callable[[int], Awaitable[bool]]
+) -> None:
     """`archive` lists a segment up to a position, and returns False when there is none to list."""
     for _ in range(_PASSES_WHILE_OPEN):
         last = await log.stream.last_sequence()
@@ -67,21 +76,24 @@ async def remake(store: Store, log: Log, archive: Callable[[int], Awaitable[bool
             pass
         config = (await on_stream(store, "INFO", log.name))["config"]
         await store.sync(SEGMENTS)
-        await store.put(STATUS, remaking_key(log.name), _Remaking(config, last))
+        frame = seal.frame("remaking", _Remaking(config, last))
+        await store.put(STATUS, remaking_key(log.name), _SealedRemaking(frame.decode()))
         await store.sync(stream_of(STATUS))
     finally:
         # If this fails too, the archiver's next round does it.
         with contextlib.suppress(Error):
-            await resume(store)
+            await resume(store, seal)
 
 
-async def resume(store: Store) -> None:
+async def resume(store: Store, seal: PrivateKey) -> None:
     """Finish making a log anew, or open it again if it was closed and not wholly archived."""
     present = await stream_names(store)
     for name in (DECISIONS, CALLS):
-        remaking, _ = await store.load(STATUS, remaking_key(name), _Remaking)
-        if remaking:
-            await _make_anew(store, name, remaking, is_present=name in present)
+        if note := await store.get(STATUS, remaking_key(name)):
+            if (remaking := _unsealed(note, seal)) and remaking.config["name"] == name:
+                await _make_anew(store, name, remaking, is_present=name in present)
+            with store.reaching():
+                await (await store.jetstream.key_value(STATUS)).delete(remaking_key(name))
         config = (await on_stream(store, "INFO", name))["config"]
         if config["subjects"] == [f"{CLOSED_SUBJECT}.{name}"]:
             await update_stream(store, name, subjects=subjects_of(name))
@@ -101,5 +113,11 @@ async def _make_anew(store: Store, name: str, remaking: _Remaking, *, is_present
         await purge_through(store, name, remaking.last_sequence)
         await store.sync(name)
         _log.info("%s can be purged now", name)
-    with store.reaching():
-        await (await store.jetstream.key_value(STATUS)).delete(remaking_key(name))
+
+
+def _unsealed(note: bytes, seal: PrivateKey) -> _Remaking | None:
+    with contextlib.suppress(InvalidInput):
+        frame = decode_stored(note, _SealedRemaking, "a note").frame.encode()
+        if seal.public.has_signed("remaking", frame):
+            return decode_stored(body_of(frame), _Remaking, "a note")
+    return None

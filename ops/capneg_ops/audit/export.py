@@ -121,7 +121,7 @@ class ExportHeader(Stored, frozen=True, kw_only=True):
     """`first` and `last` are positions in one partition, and `partitions` has those of others."""
 
     format: int = 2
-    type: Literal["capneg-audit", "capneg-calls"]
+    type: Literal["capneg-audit", "capneg-messages"]
     issuer: str
     exported_at: int
     selection: Selection

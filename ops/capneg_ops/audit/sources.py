@@ -9,7 +9,7 @@ from typing import Final, Protocol
 from capneg_ops.audit.export import ExportReader, open_export
 from capneg_ops.audit.selection import Selection, not_found, scratch_database, selected_records
 from capneg_ops.output import Advance, no_progress
-from capneg_schemas.errors import InvalidInput
+from capneg_schemas.errors import Error, InvalidInput
 from capneg_schemas.records import DecisionRecord
 from capneg_workers import DocumentLine, History, RecordDecoder, RecordReader, StreamEntry
 
@@ -25,7 +25,7 @@ class RecordSource(Protocol):
         """Oldest first, each with its position."""
 
     async def find(self, record_id: str) -> tuple[int, DecisionRecord]:
-        """Raises InvalidInput."""
+        """Raises if it is not there."""
 
 
 class StoredRecords:
@@ -39,6 +39,8 @@ class StoredRecords:
     async def find(self, record_id: str) -> tuple[int, DecisionRecord]:
         if found := await self._history.find(record_id):
             return found
+        if damage := self._history.decoder.skipped_files:
+            raise Error(f"{min(damage)}, and may have held it", code="archive_damaged")
         raise not_found(record_id)
 
 
@@ -80,6 +82,8 @@ class ExportedRecords:
         raise not_found(record_id)
 
     async def _document(self, name: str, _: str) -> bytes | None:
+        if self.export.header.format == 1:
+            raise InvalidInput("is not in an export of format 1; leave out --from")
         query = "SELECT json FROM documents WHERE digest = ?"
         found = self._tables.execute(query, (name,)).fetchone()
         return bytes(found[0]) if found else None

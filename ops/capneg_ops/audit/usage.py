@@ -8,7 +8,7 @@ from msgspec import Struct
 from capneg_ops.audit.retention import kept_for
 from capneg_ops.output import clock_time
 from capneg_schemas.records import ArchiverStatus
-from capneg_workers import ARCHIVER, CALLS, STATUS, AuditCapacity, History, Store
+from capneg_workers import ARCHIVER, DECISIONS, STATUS, AuditCapacity, History, Store
 
 _SILENT_SECONDS: Final = 60
 
@@ -45,7 +45,7 @@ async def usage_of(store: Store) -> Usage:
     status, _ = await store.load(STATUS, ARCHIVER, ArchiverStatus)
     archive = ArchiveUsage(
         segments=len(segments),
-        records=sum(each.count for each in segments if each.stream != CALLS),
+        records=sum(each.count for each in segments if each.stream.startswith(DECISIONS)),
         bytes=sum(each.content.size + each.index.size for each in segments),
         location=status.location if status else None,
         disk=status.disk if status and status.total else None,

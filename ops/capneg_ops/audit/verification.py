@@ -24,6 +24,7 @@ from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import DecisionRecord
 from capneg_schemas.signing import PublicKey
 from capneg_workers import (
+    REVOCATIONS,
     Blob,
     ByteRange,
     DocumentLost,
@@ -276,12 +277,13 @@ async def _check_segments(
                 await _check_file(history, blob)
             except SegmentDamaged as error:
                 verifier.report("missing" if error.is_missing else "edited", None, str(error))
-    held = await history.calls.in_stream()
-    calls = [range(s.first, s.last + 1) for s in await history.archive.segments(history.calls.name)]
-    for earlier, later in itertools.pairwise([*calls, held]):
-        if earlier.stop < later.start:
-            problem = f"the reports of calls {earlier.stop} to {later.start - 1} are gone"
-            verifier.report("missing", None, problem)
+    for log in (history.calls, history.log(REVOCATIONS)):
+        held = await log.in_stream()
+        archived = [range(s.first, s.last + 1) for s in await history.archive.segments(log.name)]
+        for earlier, later in itertools.pairwise([*archived, held]):
+            if earlier.stop < later.start:
+                problem = f"messages {earlier.stop} to {later.start - 1} of {log.name} are gone"
+                verifier.report("missing", None, problem)
 
 
 async def _check_file(history: History, blob: Blob) -> None:

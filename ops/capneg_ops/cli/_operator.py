@@ -126,10 +126,13 @@ def _moment(text: str | None, flag: str) -> int | None:
 
 def exit_after(decoder: RecordDecoder, *, is_well: bool = True) -> Exit:
     """Fail also if an unreadable message was skipped, as the output may be incomplete."""
-    if decoder.skipped:
-        count = counted(len(decoder.skipped), "unreadable message")
-        print(f"capneg: skipped {count} in the audit; see `capneg audit verify`", file=sys.stderr)
-    return Exit.SUCCESS if is_well and not decoder.skipped else Exit.REFUSED
+    skipped = {
+        "unreadable message": len(decoder.skipped),
+        "archive file": len(decoder.skipped_files),
+    }
+    for what in (counted(count, kind) for kind, count in skipped.items() if count):
+        print(f"capneg: skipped {what} in the audit; see `capneg audit verify`", file=sys.stderr)
+    return Exit.SUCCESS if is_well and not any(skipped.values()) else Exit.REFUSED
 
 
 class OutputSpool:

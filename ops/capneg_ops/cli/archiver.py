@@ -18,7 +18,7 @@ from capneg_schemas.errors import InvalidInput
 def add_commands(add: AddCommand) -> None:
     command = add("archiver", "move old records out of JetStream, and serve them", run_archiver)
     deployment_flags(command, "its archiver.creds")
-    where = "a folder, or s3://, gs:// or az:// and a bucket; default: archive in --dir"
+    where = "a folder, or s3://, gs:// or az:// and a bucket; default: that of --dir"
     env_flag(command, "--archive", "WHERE", where)
     disk = "also report the free space of that folder's disk, such as JetStream's; repeatable"
     command.add_argument("--watch", metavar="FOLDER", type=Path, action="append", help=disk)
@@ -38,7 +38,8 @@ def run_archiver(arguments: Namespace) -> Exit:
     if arguments.archive is not None:
         location = checked_location(arguments.archive, "--archive")
     elif folder:
-        location = str(Folder(folder).archive)
+        state = Folder(folder).read_state() if Folder(folder).state.exists() else None
+        location = state.archive if state and state.archive else str(Folder(folder).archive)
     else:
         raise InvalidInput("say where the archive is, with --archive", code="usage")
     for path in (disks := arguments.watch or []):

@@ -258,7 +258,7 @@ def _verify_flags(command: ArgumentParser) -> None:
 def run_verify(arguments: Namespace) -> Exit:
     from capneg_ops.audit.verification import verify_export, verify_store
     from capneg_schemas.encoding import plain
-    from capneg_workers import History
+    from capneg_workers import History, RecordDecoder
 
     if [arguments.file, arguments.against, *arguments.keys].count("-") > 1:
         raise InvalidInput("only one file can come from standard input", code="usage")
@@ -271,7 +271,9 @@ def run_verify(arguments: Namespace) -> Exit:
 
     async def verify_stored(advance: Advance) -> VerificationResult:
         async with operator_store(arguments) as store:
-            return await verify_store(History(store), period, trusted, advance, arguments.against)
+            return await verify_store(
+                History(store, RecordDecoder()), period, trusted, advance, arguments.against
+            )
 
     with progress("verifying") as advance:
         if arguments.file is None:
@@ -307,7 +309,9 @@ def _describe_verification(result: VerificationResult) -> Iterator[str]:
     if unlisted := result.problem_count - len(result.problems):
         yield f"and {unlisted:,} more"
     state = "intact" if result.intact else counted(result.problem_count, "problem")
-    extent = f", {result.first} to {result.last}" if result.first <= result.last else ""
+    # With partitions, the ends are only those of the first.
+    is_one_range = 0 < result.last + 1 - result.first >= result.records
+    extent = f", {result.first} to {result.last}" if is_one_range else ""
     yield f"{state}: {counted(result.records, 'record')}{extent}"
     if result.unnamed:
         yield f"note: {result.unnamed:,} of them are named by no later record"

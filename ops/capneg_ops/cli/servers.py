@@ -194,6 +194,7 @@ def _backup_flags(command: ArgumentParser) -> None:
 
 def run_backup(arguments: Namespace) -> Exit:
     from capneg_ops.admin.backup import back_up
+    from capneg_workers import SEGMENTS
 
     is_piped = arguments.file == "-"
     if is_piped and (arguments.json or sys.stdout.isatty()):
@@ -202,6 +203,11 @@ def run_backup(arguments: Namespace) -> Exit:
     piped = contextlib.nullcontext(sys.stdout.buffer) if is_piped else None
     with piped or _new_file(Path(arguments.file)) as file:
         manifest = operate(arguments, lambda control: back_up(control.store, issuer, file))
+    if archived := sum(each.messages for each in manifest.snapshots if each.stream == SEGMENTS):
+        print(
+            f"capneg: now copy the archive too: it has {counted(archived, 'segment')}",
+            file=sys.stderr,
+        )
     return _report_backup(arguments, "backed up", manifest, sys.stderr if is_piped else sys.stdout)
 
 

@@ -19,6 +19,7 @@ from capneg_workers import (
     ANY,
     History,
     Log,
+    RecordDecoder,
     Store,
     StreamEntry,
     by_partition,
@@ -49,7 +50,7 @@ class _RecordSummary(NamedTuple):
 
 class NegotiationList:
     def __init__(self, store: Store) -> None:
-        self._history = History(store)
+        self._history = History(store, RecordDecoder())
         self._known: LRUCache[tuple[int, float], _RecordSummary] = LRUCache(
             _CAPACITY, getsizeof=lambda summary: 1024 + len(summary.text)
         )
@@ -124,7 +125,7 @@ class RefusalCounts:
     """Why negotiations were refused, each counted once, under its first error."""
 
     def __init__(self, store: Store) -> None:
-        self._history = History(store)
+        self._history = History(store, RecordDecoder())
         self._recent: deque[_Refusal] = deque(maxlen=REFUSALS_AMONG)
         self._after: dict[Log, int] = {}
         self._reading: asyncio.Task[Unavailable | None] | None = None

@@ -72,6 +72,8 @@ class Segment(Stored, frozen=True, kw_only=True):
     """The least and the greatest `started_of` among its records' ids."""
     content: Blob
     index: Blob
+    lenders: tuple[str, ...] = ()
+    """Earlier segments, by their content's name, that hold some of its documents."""
 
 
 class Block(Struct, frozen=True, array_like=True):
@@ -161,9 +163,9 @@ class Catalog:
 
 
 class Archive:
-    """What is damaged is passed over, and `on_damage` is told its first position and the cause."""
+    """What is damaged is passed over, if `on_damage` does not raise."""
 
-    def __init__(self, store: Store, on_damage: Callable[[int, str], None]) -> None:
+    def __init__(self, store: Store, on_damage: Callable[[SegmentDamaged], None]) -> None:
         self.catalog = Catalog(store)
         self._store = store
         self._on_damage = on_damage
@@ -208,8 +210,11 @@ class Archive:
                             yield entry
 
     async def document(self, name: str, record_id: str) -> bytes | None:
-        """From those of the segments known so far that can hold the record."""
-        for segment in self._around(record_id):
+        """From those of the segments known so far that can hold the record, and their lenders."""
+        around = self._around(record_id)
+        names = {name for segment in around for name in segment.lenders}
+        listed = (each.segment for each in self.catalog.listed) if names else ()
+        for segment in (*around, *(each for each in listed if each.content.name in names)):
             for block in (await self.index(segment)).documents:
                 if key_of(name) in block.keys:
                     if (found := self._documents.get(block.digest)) is None:
@@ -231,7 +236,7 @@ class Archive:
                 try:
                     data = await self._checked(ByteRange(blob.name, 0, blob.size), blob.digest)
                 except SegmentDamaged as error:
-                    self._on_damage(segment.first, str(error))
+                    self._on_damage(error)
                     return SegmentIndex((), (), ())
                 index = self._indexes[blob.digest] = decode_stored(data, SegmentIndex, blob.name)
         return index
@@ -268,7 +273,7 @@ class Archive:
                 try:
                     data = await self._checked(place, block.digest)
                 except SegmentDamaged as error:
-                    self._on_damage(segment.first, str(error))
+                    self._on_damage(error)
                     return []
                 if len(data) < _BLOCKS_KEPT:
                     self._blocks[block.digest] = data

@@ -1,8 +1,8 @@
 """Live grants and their revocations, found by their parties. JetStream's subjects are the index.
 
 Nothing here needs the archive. Before the archiver frees a live grant's record, it `carries` a copy
-to the stream for the grant's span, where that ages out. So a reader that looks in the decisions
-first, and among the carried afterwards, misses none.
+to a stream of their own. So a reader that looks in the decisions first, and among the carried
+afterwards, misses none. Their subjects have no id, as NATS 2.9 tries a wildcard on every subject.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from nats.js.errors import BadRequestError
 from capneg._clock import now_millis
 from capneg_schemas.compact import CompactRecord, without_documents
 from capneg_schemas.encoding import decode_stored, encode
-from capneg_schemas.errors import InvalidInput
+from capneg_schemas.errors import Error, InvalidInput
 from capneg_schemas.records import Cause, DecisionRecord, Notice, Revocation
 from capneg_workers.store.documents import read_document_bytes
 from capneg_workers.store.history import History
@@ -43,20 +43,26 @@ _WRONG_LAST_SEQUENCE: Final = 10071
 _WRITES_AT_ONCE: Final = 32
 _START_SECONDS: Final = 60
 _READS_AT_ONCE: Final = 32
+_ARCHIVE_SECONDS: Final = 0.5
 
 
 def revocations_of(requester: str, provider: str, span: int | str = ANY, grant: str = ANY) -> str:
     return f"{REVOCATION_SUBJECT}.{span}.{requester}.{provider}.{grant}"
 
 
-def _carried_of(span: int | str, kind: str, requester: str, provider: str, grant: str = ANY) -> str:
-    return f"{GRANT_SUBJECT}.{span}.{kind}.{requester}.{provider}.{grant}"
+def _carried_of(requester: str, provider: str, kind: str) -> str:
+    return f"{GRANT_SUBJECT}.{kind}.{requester}.{provider}"
 
 
-def _as_it_was(carried: StreamEntry) -> StreamEntry:
+def as_it_was(carried: StreamEntry) -> StreamEntry:
     """A carried message is the record's position, a space, and its frame."""
     position, _, frame = carried.data.partition(b" ")
     return carried._replace(sequence=int(position[:16]) if position.isdigit() else 0, data=frame)
+
+
+def may_be_honoured(expires_at: int | None, at: float) -> bool:
+    """By a guard whose clock is behind, too."""
+    return expires_at is not None and earlier_of_now(at) - _CLOCK_MARGIN < expires_at
 
 
 def notices_of(requester: str, provider: str) -> str:
@@ -100,7 +106,7 @@ class Ledger:
         self.decoder = self.history.decoder
         self.revocations = StreamReader(store, REVOCATIONS)
         self.notices = StreamReader(store, NOTICES)
-        self._carried = {span: StreamReader(store, f"{GRANTS}-{span}") for span in SPANS}
+        self.carried = StreamReader(store, GRANTS)
         self._reader = RecordReader(lambda name, _: read_document_bytes(store, name), self.decoder)
         self._starts: TTLCache[tuple[StreamReader, int, int], tuple[int, int]] = TTLCache(
             math.inf, _START_SECONDS
@@ -121,7 +127,7 @@ class Ledger:
         only: str = "",
     ) -> AsyncGenerator[tuple[int, DecisionRecord], None]:
         """Each grant that has not expired, revoked or not, with its position. In no set order, and
-        twice if it is carried meanwhile. `after` has positions, at most one in each partition.
+        maybe twice if it was carried. `after` has positions, at most one in each partition.
         `only` is an id.
 
         Expiry is judged by this process's clock, or at `at` if that is earlier. The sweeper passes
@@ -153,12 +159,12 @@ class Ledger:
         of `where` has arguments for `live_grants` to search with."""
         if not grant_id.isalnum():
             return None
-        carried = (
-            reader.latest(_carried_of(span, ANY, ANY, ANY, grant_id))
-            for span, reader in self._carried.items()
-        )
-        entry = next(map(_as_it_was, filter(None, await asyncio.gather(*carried))), None)
-        if entry := entry or await self.history.find_by_time(grant_id):
+        entry = await self.history.find_by_time(grant_id)
+        # Only a short cut, as the search below covers the carried.
+        with suppress(Error, TimeoutError):
+            async with asyncio.timeout(_ARCHIVE_SECONDS):
+                entry = entry or await self.history.find_archived(grant_id)
+        if entry:
             return await self._live(entry, math.inf)
         for arguments in where:
             async with aclosing(self.live_grants(*arguments, only=grant_id)) as grants:
@@ -172,24 +178,26 @@ class Ledger:
 
         async def carry_one(entry: StreamEntry) -> None:
             signed = self.decoder.read(entry)
-            if signed and signed.is_live(earlier_of_now(at) - _CLOCK_MARGIN):
+            if signed and may_be_honoured(signed.expires_at, at):
                 kind = entry.subject.rsplit(".", 4)[1]
-                parties = signed.requester, signed.provider
-                subject = _carried_of(span_of(signed.lifetime), kind, *parties, signed.id)
+                subject = _carried_of(signed.requester, signed.provider, kind)
+                data = b"%d %s" % (entry.sequence, entry.data)
                 async with turns:
-                    await self._append_first(subject, b"%d %s" % (entry.sequence, entry.data))
+                    await self._store.append(subject, data, signed.id)
 
         await asyncio.gather(*map(carry_one, entries))
 
-    async def carried(
+    async def read_carried(
         self, requester: str = ANY, provider: str = ANY, kind: str = ANY
     ) -> AsyncGenerator[StreamEntry, None]:
-        """Live or lately expired."""
-        for span, reader in self._carried.items():
-            subject = _carried_of(span, kind, requester, provider)
-            async with aclosing(reader.read(subject)) as entries:
+        """The archiver writes a live one again at the end before it purges the stream's start. So
+        after a purge the read goes on."""
+        subject, after, first = _carried_of(requester, provider, kind), 0, None
+        while first != (first := (await self.carried.extent()).start):
+            async with aclosing(self.carried.read(subject, after)) as entries:
                 async for entry in entries:
-                    yield _as_it_was(entry)
+                    yield as_it_was(entry)
+                    after = entry.sequence
 
     async def recent_revocations(self, requester: str, provider: str) -> list[tuple[str, int]]:
         """Subjects, each with the sequence after which its revocations may still matter."""
@@ -238,7 +246,7 @@ class Ledger:
                 )
                 span = span_of(record.lifetime)
                 subject = revocations_of(record.requester, record.provider, span, record.id)
-                return revocation if await self._append_first(subject, encode(revocation)) else None
+                return revocation if await self._append_first(subject, revocation) else None
 
         revocations = await asyncio.gather(*map(revoke_one, records))
         if revocations:
@@ -262,7 +270,7 @@ class Ledger:
                     yield log.placed(entry)
             moved.append(range(log.origin + floor + 1, (await log.in_stream()).start))
         if any(moved):
-            async with aclosing(self.carried(*wanted)) as entries:
+            async with aclosing(self.read_carried(*wanted)) as entries:
                 async for entry in entries:
                     if any(entry.sequence in each for each in moved):
                         yield entry
@@ -292,11 +300,11 @@ class Ledger:
         except DocumentLost:
             return without_documents(signed)
 
-    async def _append_first(self, subject: str, data: bytes) -> bool:
+    async def _append_first(self, subject: str, revocation: Revocation) -> bool:
         headers = {api.Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: "0"}
         with self._store.reaching():
             try:
-                await self._store.jetstream.publish(subject, data, headers=headers)
+                await self._store.jetstream.publish(subject, encode(revocation), headers=headers)
             except BadRequestError as error:
                 if error.err_code != _WRONG_LAST_SEQUENCE:
                     raise

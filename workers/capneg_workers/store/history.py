@@ -14,7 +14,7 @@ from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import CallBatch, DecisionRecord
 from capneg_schemas.signing import body_of
 from capneg_schemas.wire import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS, Report
-from capneg_workers.store.archive import Archive
+from capneg_workers.store.archive import Archive, SegmentDamaged
 from capneg_workers.store.documents import read_document_bytes
 from capneg_workers.store.jetstream import Store
 from capneg_workers.store.layout import CALLS
@@ -33,12 +33,12 @@ _DAY: Final = 86400
 
 
 class History:
-    """`decoder` counts all that had to be passed over."""
+    """A damaged file of the archive raises InvalidInput, unless a `decoder` is given to note it."""
 
     def __init__(self, store: Store, decoder: RecordDecoder | None = None) -> None:
         self.store = store
         self.decoder = decoder or RecordDecoder()
-        self.archive = Archive(store, self._note_damage)
+        self.archive = Archive(store, decoder.skip_file if decoder else _refuse)
         self.partitioning = Partitioning(store)
         self.reader = RecordReader(self._document, self.decoder)
         self._logs: dict[str, Log] = {}
@@ -73,11 +73,11 @@ class History:
 
     async def find(self, record_id: str) -> tuple[int, DecisionRecord] | None:
         """The record and its position. Raises DocumentLost."""
-        entry = await self.find_by_time(record_id) or await self._find_archived(record_id)
+        entry = await self.find_by_time(record_id) or await self.find_archived(record_id)
         for delay in _WIDER_DELAYS:
             entry = entry or await self.find_by_time(record_id, delay)
         # The archive again, as the record may have been moved meanwhile.
-        entry = entry or await self._search(record_id) or await self._find_archived(record_id)
+        entry = entry or await self._search(record_id) or await self.find_archived(record_id)
         signed = self.decoder.read(entry) if entry else None
         return (entry.sequence, await self.reader.whole(signed)) if entry and signed else None
 
@@ -118,7 +118,7 @@ class History:
                     return log.placed(entry)
         return None
 
-    async def _find_archived(self, record_id: str) -> StreamEntry | None:
+    async def find_archived(self, record_id: str) -> StreamEntry | None:
         await self.archive.catalog.refresh()
         async with aclosing(self.archive.mentioning(record_id)) as entries:
             async for entry in entries:
@@ -138,8 +138,9 @@ class History:
         await self.archive.catalog.refresh()
         return await self.archive.document(name, record_id)
 
-    def _note_damage(self, position: int, problem: str) -> None:
-        self.decoder.skip(position, f"and others cannot be read: {problem}")
+
+def _refuse(damage: SegmentDamaged) -> None:
+    raise InvalidInput(f"{damage}; see `capneg audit verify`", code="archive_damaged")
 
 
 async def read_records(

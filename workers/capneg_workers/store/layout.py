@@ -1,7 +1,7 @@
 """The names of the streams and buckets in JetStream, and the settings that they are made with.
 
-Decisions and calls are logs: the archiver moves their oldest entries out. The other streams are
-bounded by their age, and never refuse a write for want of room.
+Decisions and calls are logs: the archiver moves their oldest entries out. Revocations, documents
+and carried grants have no limit in bytes, and the archiver clears them of what nothing needs.
 """
 
 from typing import Final
@@ -16,7 +16,7 @@ from capneg_schemas.wire import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS
 DECISIONS: Final = "capneg-decisions"
 DECISION_SUBJECT: Final = "capneg-store.v1.decision"
 GRANTS: Final = "capneg-grants"
-"""With a span after it: the records of live grants that have left the decisions."""
+"""The records of live grants that have left the decisions."""
 GRANT_SUBJECT: Final = "capneg-store.v1.grant"
 REVOCATIONS: Final = "capneg-revocations"
 REVOCATION_SUBJECT: Final = "capneg-store.v1.revocation"
@@ -78,7 +78,7 @@ def is_closed(config: api.StreamConfig) -> bool:
 
 
 def _stream(
-    name: str, subjects: list[str], age: int, mebibytes: int = 0, *, is_log: bool = False
+    name: str, subjects: list[str], age: int, mebibytes: int = 0, *, is_purged: bool = False
 ) -> api.StreamConfig:
     """An age or a size of 0 is no limit. A full stream refuses new messages."""
     return api.StreamConfig(
@@ -88,18 +88,20 @@ def _stream(
         max_age=age,
         discard=api.DiscardPolicy.NEW,
         deny_delete=True,
-        deny_purge=not is_log,
+        deny_purge=not is_purged,
         # Longer than any worker accepts a retry for, whatever the clocks say.
         duplicate_window=MAX_TIMEOUT_SECONDS + 6 * CLOCK_SKEW_SECONDS,
     )
 
 
 _STREAMS: Final = (
-    _stream(DECISIONS, subjects_of(DECISIONS), LONGEST_LIFE + AGE_MARGIN, 4096, is_log=True),
-    _stream(CALLS, subjects_of(CALLS), LONGEST_LIFE, 768, is_log=True),
-    *(_stream(f"{GRANTS}-{s}", [f"{GRANT_SUBJECT}.{s}.>"], s + AGE_MARGIN) for s in SPANS),
+    _stream(DECISIONS, subjects_of(DECISIONS), LONGEST_LIFE + AGE_MARGIN, 4096, is_purged=True),
+    _stream(CALLS, subjects_of(CALLS), LONGEST_LIFE, 768, is_purged=True),
+    _stream(GRANTS, [f"{GRANT_SUBJECT}.>"], LONGEST_LIFE + AGE_MARGIN, is_purged=True),
     # A revocation must outlast its grant. Each grant has at most one.
-    _stream(REVOCATIONS, [f"{REVOCATION_SUBJECT}.>"], LONGEST_LIFE + _DAY),
+    _stream(REVOCATIONS, [f"{REVOCATION_SUBJECT}.>"], LONGEST_LIFE + _DAY).evolve(
+        deny_delete=False
+    ),
     _stream(NOTICES, [f"{NOTICE_SUBJECT}.>"], LONGEST_LIFE, 64).evolve(
         discard=api.DiscardPolicy.OLD, max_msgs_per_subject=NOTICES_OF_A_PAIR
     ),

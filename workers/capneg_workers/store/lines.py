@@ -28,8 +28,10 @@ class _RecordLine(_EntryLine, frozen=True, kw_only=True, tag="record"):
     record: Raw
 
 
-class _CallsLine(_EntryLine, frozen=True, kw_only=True, tag="calls"):
-    batch: Raw
+class _MessageLine(_EntryLine, frozen=True, kw_only=True, tag="message"):
+    """A report of calls, or a revocation."""
+
+    message: Raw
 
 
 class _DamagedLine(_EntryLine, frozen=True, kw_only=True, tag="damaged"):
@@ -53,11 +55,11 @@ class SealLine(Struct, frozen=True, tag="seal"):
 
 
 _LINES: Final = msgspec.json.Decoder(
-    _RecordLine | _CallsLine | _DamagedLine | DocumentLine | SealLine
+    _RecordLine | _MessageLine | _DamagedLine | DocumentLine | SealLine
 )
 
 
-def entry_line(entry: StreamEntry, *, of_calls: bool = False) -> bytes:
+def entry_line(entry: StreamEntry, *, is_record: bool = True) -> bytes:
     seconds, microseconds = divmod(round(entry.time * _MILLION), _MILLION)
     place = _EntryLine(
         sequence=entry.sequence, stored_at=seconds, microseconds=microseconds, subject=entry.subject
@@ -66,9 +68,9 @@ def entry_line(entry: StreamEntry, *, of_calls: bool = False) -> bytes:
     signature, _, body = entry.data.partition(b"\n")
     try:
         line = msgspec.json.encode(
-            _CallsLine(**fields, batch=Raw(entry.data))
-            if of_calls
-            else _RecordLine(**fields, signature=signature.decode(), record=Raw(body))
+            _RecordLine(**fields, signature=signature.decode(), record=Raw(body))
+            if is_record
+            else _MessageLine(**fields, message=Raw(entry.data))
         )
         read = read_line(line.decode().encode())
         is_same = isinstance(read, StreamEntry) and read._replace(time=entry.time) == entry
@@ -81,12 +83,12 @@ def entry_line(entry: StreamEntry, *, of_calls: bool = False) -> bytes:
 
 def read_line(text: bytes) -> StreamEntry | DocumentLine | SealLine:
     """Raises one of `UNREADABLE`."""
-    line: _RecordLine | _CallsLine | _DamagedLine | DocumentLine | SealLine = _LINES.decode(text)
+    line: _RecordLine | _MessageLine | _DamagedLine | DocumentLine | SealLine = _LINES.decode(text)
     match line:
         case _RecordLine():
             data = line.signature.encode() + b"\n" + bytes(line.record)
-        case _CallsLine():
-            data = bytes(line.batch)
+        case _MessageLine():
+            data = bytes(line.message)
         case _DamagedLine():
             data = line.data
         case _:

@@ -40,13 +40,18 @@ class Log:
         self._archive = archive
 
     async def in_stream(self) -> range:
-        """The positions that the stream itself holds."""
+        """The positions to read from the stream itself."""
         with self._store.reaching():
             info = await self._store.jetstream.stream_info(self.name)
         if is_closed(info.config) and not info.state.last_seq:
             raise Unavailable(f"{self.name} is being made anew", code="store_unavailable")
         first, last = max(1, info.state.first_seq), info.state.last_seq
-        return range(self.origin + first, self.origin + last + 1)
+        held = range(self.origin + first, self.origin + last + 1)
+        # The archiver deletes some of the revocations that it has archived, and leaves others.
+        has_holes = info.state.messages < len(held)
+        segments = await self._archive.segments(self.name) if has_holes else []
+        start = min(max(held.start, segments[-1].last + 1), held.stop) if segments else held.start
+        return range(start, held.stop)
 
     async def extent(self) -> range:
         held = await self.in_stream()

@@ -7,6 +7,7 @@ back in time.
 
 import asyncio
 import contextlib
+import logging
 from bisect import bisect_left
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
@@ -16,7 +17,13 @@ from typing import Any, Final, TypeVar
 import msgspec
 from cachetools import LRUCache
 
-from capneg_schemas.compact import CompactRecord, join
+from capneg_schemas.compact import (
+    CompactRecord,
+    inputs_of,
+    join,
+    named_by_decision,
+    named_by_lineage,
+)
 from capneg_schemas.encoding import UNREADABLE, decode_stored, digest, format_of
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import DecisionRecord
@@ -27,7 +34,10 @@ from capneg_workers.store.streams import EntryDecoder, StreamEntry, in_chunks
 ANY: Final = "*"
 
 _CACHE_BYTES: Final = 4 << 20
+_MOST_NAMED: Final = 20_000
 _AT_ONCE: Final = 32
+
+_log = logging.getLogger("capneg.audit")
 
 T = TypeVar("T")
 
@@ -72,6 +82,12 @@ def signed_part(entry: StreamEntry) -> SignedRecord:
 class RecordDecoder(EntryDecoder[SignedRecord]):
     def __init__(self) -> None:
         super().__init__(signed_part, "the audit")
+        self.skipped_files: set[str] = set()
+
+    def skip_file(self, damage: Exception) -> None:
+        if str(damage) not in self.skipped_files:
+            _log.warning("%s, so what it holds is skipped", damage)
+            self.skipped_files.add(str(damage))
 
 
 class DocumentLost(InvalidInput):
@@ -93,6 +109,7 @@ class RecordReader:
             _CACHE_BYTES, itemgetter(1)
         )
         self._read: LRUCache[str, bytes] = LRUCache(_CACHE_BYTES, lambda data: 256 + len(data))
+        self._named: LRUCache[str, set[str]] = LRUCache(_MOST_NAMED)
         self._loading: dict[str, asyncio.Future[bytes | None]] = {}
 
     async def document(self, name: str, record_id: str) -> bytes:
@@ -114,27 +131,25 @@ class RecordReader:
             self._read[name] = data
         return data
 
-    async def whole(self, signed: SignedRecord, named: set[str] | None = None) -> DecisionRecord:
-        """Raises DocumentLost. The digests of the documents that it takes are added to `named`."""
+    async def whole(self, signed: SignedRecord) -> DecisionRecord:
+        """Raises DocumentLost."""
         if isinstance(signed, DecisionRecord):
             return signed
-
-        async def fetch(name: str, kind: type[T]) -> T:
-            if named is not None:
-                named.add(name)
-            return await self._parse(name, kind, signed.id)
-
-        return await join(signed, fetch)
+        return await join(signed, partial(self._parse, signed.id))
 
     async def documents_of(self, signed: SignedRecord) -> set[str]:
         """The digests of all that it takes to read and replay the record, as far as is known."""
-        named: set[str] = set()
-        with contextlib.suppress(DocumentLost):
-            record = await self.whole(signed, named)
-            known = record.circumstances
-            offers = (*known.offered, known.answer) if known else ()
-            named.update(filter(None, (record.digests.policy, record.digests.descriptor, *offers)))
-        return named
+        if isinstance(signed, DecisionRecord):
+            return inputs_of(signed.digests, signed.circumstances)
+        found: set[str] = set()
+        fetch = partial(self._parse, signed.id)
+        for name, read in (signed.decision, named_by_decision), (signed.lineage, named_by_lineage):
+            with contextlib.suppress(DocumentLost):
+                if name:
+                    named = self._named.get(name) or await read(name, fetch)
+                    self._named[name] = named
+                    found |= named
+        return found
 
     async def read(self, entry: StreamEntry) -> DecisionRecord | None:
         """None for an entry that is no record or has lost a document. The decoder counts those."""
@@ -155,7 +170,7 @@ class RecordReader:
                     if record:
                         yield entry.sequence, record
 
-    async def _parse(self, name: str, kind: type[T], record_id: str) -> T:
+    async def _parse(self, record_id: str, name: str, kind: type[T]) -> T:
         if (known := self._parsed.get((name, kind))) is None:
             data = await self.document(name, record_id)
             try:
