@@ -284,7 +284,7 @@ async def test_expired_grants_leave_the_carried_and_a_reader_misses_no_live_one(
 
         reading = mover.ledger.read_carried()
         seen = [await anext(reading) for _ in range(10)]
-        with mock.patch("time.time", lambda: now + 7200):
+        with mock.patch("time.time", return_value=now + 7200):
             await cleanup.free_carried(store, mover, now + 7200)
         assert len(await mover.ledger.carried.extent()) == 300
         seen += [entry async for entry in reading]
@@ -300,7 +300,7 @@ async def test_many_revocations_are_archived_and_only_the_expired_leave(stack, p
         await planner.revoke(grants[-1])
     async with stack.store() as store:
         (mover, _), later = mover_of(stack, store), time.time() + 7200
-        with mock.patch("time.time", lambda: later):
+        with mock.patch("time.time", return_value=later):
             await cleanup.free_revocations(store, mover, later)
             assert (await AuditCapacity.of(store, REVOCATIONS)).records == 20
             with mock.patch.object(cleanup, "MOST_IN_A_STREAM", 0):

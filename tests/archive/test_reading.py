@@ -14,7 +14,8 @@ from capneg_ops.dashboard.detail import describe_negotiation
 from capneg_ops.dashboard.lists import GrantList
 from capneg_ops.dashboard.negotiations import NegotiationList, RefusalCounts
 from capneg_ops.jetstream import on_stream
-from capneg_workers import CALLS, DECISIONS, SEGMENTS, History
+from capneg_schemas.wire import Cursor
+from capneg_workers import CALLS, DECISIONS, SEGMENTS, EventFeed, History
 from tests.archive.support import (
     POLICY,
     archived_through,
@@ -176,9 +177,11 @@ async def test_a_lost_file_is_reported_and_never_passed_over_in_silence(stack, t
     kept = shutil.move(path, tmp_path)
     try:
         with archiver(stack):
-            async with stack.connect(past.names[2]) as early:
+            # Not through a worker, which may remember what it has read.
+            async with controlling(stack.operator) as control:
+                feed = EventFeed(control.ledger, control.registry)
                 with pytest.raises(capneg.InvalidInput, match=path.name):
-                    await take(early.events(after=past.cursor), 1)
+                    await feed.page(Cursor.parse(past.cursor), past.names[2])
             shown = output(stack, "audit", "show", past.first.id, code=1)
             assert shown["error"]["code"] == "archive_damaged"
             usage = "audit", "retention"
