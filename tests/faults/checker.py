@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 import jwt
 
 import capneg
+from tests.faults.workload import LEASE_TTL
 
 LATE_SECONDS = 5
 """How far past its timeout a call may end, as a busy machine holds up any process."""
@@ -23,6 +24,9 @@ def violations(history):
         *_delegations(history),
         *_last_checks(history),
         *_waits(history),
+        *_epochs(history),
+        *_verification(history),
+        *_recovery(history),
     ]
 
 
@@ -39,14 +43,24 @@ def _answer(call):
     return call.error if isinstance(call.error, capneg.Rejected) else call.grant
 
 
+def _may_be_lost(history, call):
+    """Only what was asked for before a loss, and within the gap that the store reports."""
+    is_earlier = any(call.began < loss.ended for loss in history.losses)
+    return is_earlier and history.is_in_a_gap(history.unix(call.began), history.unix(call.ended))
+
+
 def _audit(history):
+    if count := sum(not history.is_in_a_gap(time, time) for time in history.vanished):
+        yield f"audit: {count} earlier records are gone, and lie in no gap"
     records = defaultdict(list)
     for record in history.records:
         records[record.id].append(record)
     for call in history.calls:
         if not (answer := _answer(call)):
             continue
-        if len(found := records[answer.id]) != 1:
+        if not (found := records[answer.id]) and _may_be_lost(history, call):
+            continue
+        if len(found) != 1:
             yield f"audit: {answer.id} has {len(found)} records"
         elif (found[0].requester, found[0].decision.agreed) != (
             call.request["agent"],
@@ -57,7 +71,9 @@ def _audit(history):
 
 def _one_grant_each(history):
     """A call that failed may have left one. So may a delegation that lost the race with its
-    parent's revocation, but that one dies with its parent, and no caller has it."""
+    parent's revocation, but that one dies with its parent, and no caller has it. Nor has any a
+    grant that was void before its answer came."""
+    epoch = max((each.number for each in history.epochs), default=0)
     received = Counter(call.grant.id for call in history.granted)
     yield from (f"one grant: {n} calls got {key}" for key, n in received.items() if n > 1)
     due = Counter(
@@ -68,10 +84,15 @@ def _one_grant_each(history):
     issued = Counter(
         (record.requester, json.loads(bytes(record.request))["ttl"])
         for record in history.records
-        if record.grant_id and (record.id in received or not _is_revoked(history, record))
+        if record.grant_id
+        and (
+            record.id in received
+            or not (_is_revoked(history, record) or record.digests.epoch < epoch)
+        )
     )
     for mark in issued - due:
-        yield f"one grant: {due[mark]} requests {mark} have {issued[mark]} grants"
+        if mark[1] != LEASE_TTL:
+            yield f"one grant: {due[mark]} requests {mark} have {issued[mark]} grants"
 
 
 def _is_revoked(history, record):
@@ -106,7 +127,7 @@ def _first(times, call):
 
 
 def _checks(history, offline):
-    asked, done = (history.revocations(acknowledged=each) for each in (False, True))
+    asked, done = (history.endings(acknowledged=each) for each in (False, True))
     seen_revoked = set()
     for time, guard, call, tool, verdict in [*history.checks, *history.last_checks]:
         key, is_granted = (guard, call.grant.id), offline[id(call)].allows(tool=tool)
@@ -119,6 +140,8 @@ def _checks(history, offline):
                 yield f"guard: {key} is allowed {tool}, and offline it is not"
             if key in seen_revoked:
                 yield f"revocation: {key} is allowed again"
+            elif _first(done, call) < history.guards_began.get(guard, -math.inf):
+                yield f"revocation: {key} is allowed, and had ended before the guard began"
             elif time > _first(done, call) + history.max_silence[guard]:
                 yield f"revocation: {key} is allowed past the guard's bound"
         elif verdict != "unconfirmed" and (verdict != "not_granted" or is_granted):
@@ -126,7 +149,7 @@ def _checks(history, offline):
 
 
 def _delegations(history):
-    asked, done = (history.revocations(acknowledged=each) for each in (False, True))
+    asked, done = (history.endings(acknowledged=each) for each in (False, True))
     for call in history.calls:
         if call.request and call.subject:
             if call.grant and call.began > _first(done, call.subject):
@@ -138,7 +161,7 @@ def _delegations(history):
 
 def unsettled(history, checks):
     """The checks that show a guard which has not caught up with the store."""
-    revoked = history.revoked_in_store | history.revocations(acknowledged=True).keys()
+    revoked = history.revoked_in_store | history.endings(acknowledged=True).keys()
     return [
         check
         for check in checks
@@ -147,8 +170,11 @@ def unsettled(history, checks):
 
 
 def _last_checks(history):
-    for key in history.revocations(acknowledged=True).keys() - history.revoked_in_store:
-        yield f"revocation: that of {key} was acknowledged, and is not in the store"
+    for call in history.calls:
+        if call.request is None and call.ended and not call.error:
+            key = call.subject.grant.id
+            if key not in history.revoked_in_store and not _may_be_lost(history, call):
+                yield f"revocation: that of {key} was acknowledged, and is not in the store"
     for check in unsettled(history, history.last_checks):
         yield f"catching up: {check.call.grant.id} is {check.verdict} at {check.guard} in the end"
     seen = {(check.guard, check.call.grant.id) for check in history.last_checks}
@@ -162,3 +188,38 @@ def _waits(history):
         waited = (call.ended or math.inf) - call.began
         if waited > call.timeout + LATE_SECONDS:
             yield f"wait: a call with a timeout of {call.timeout} s took {waited:.1f} s"
+
+
+def _epochs(history):
+    """A false alarm voids every grant, and so does a second epoch for one loss."""
+    epochs, losses = history.new_epochs, history.losses
+    for epoch in epochs[len(losses) :]:
+        yield f"epoch: one began for no loss: {epoch.cause}"
+    for loss in losses[len(epochs) :]:
+        yield f"epoch: none began after a loss: {loss.what}"
+
+
+def _verification(history):
+    gaps = [each.message for each in history.findings if each.kind == "gap"]
+    if len(gaps) != len(history.epochs):
+        yield f"verify: it reports {len(gaps)} gaps for {len(history.epochs)} epochs"
+    for kind, message, stored_between in history.findings:
+        if kind != "gap" and not (stored_between and history.is_in_a_gap(*stored_between)):
+            yield f"verify: {kind}, and in no gap: {message}"
+
+
+def _recovery(history):
+    if history.lease != "allowed":
+        yield f"lease: its grant is {history.lease} in the end"
+    for text in history.about_the_disk:
+        if "the disk" not in text:
+            yield f"disk: it had no room, and is not named in {text!r}"
+
+
+def unexcused(history, excuses):
+    """The errors that the fault does not explain. Nobody knows a grant whose record is lost."""
+    for call in history.calls:
+        if call.has_failed and not (call.is_probe or excuses(call.error)):
+            is_unknown = call.error.code in ("unknown_grant", "not_holder") and call.subject
+            if not (is_unknown and _may_be_lost(history, call.subject)):
+                yield f"error: a caller got {call.error.code}: {call.error}"

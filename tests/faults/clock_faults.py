@@ -2,12 +2,15 @@
 
 import contextlib
 from functools import partial
+from urllib.error import HTTPError
 
 import capneg
+from tests.deployment.servers import HOST
 from tests.faults.clocks import MINUTE, STEP_SIGNALS
 from tests.faults.rig import PROXIED
-from tests.faults.trial import Fault
-from tests.support.waiting import until
+from tests.faults.trial import Fault, no_error
+from tests.support.stack import http_get
+from tests.support.waiting import eventually, until
 
 
 @contextlib.contextmanager
@@ -29,10 +32,19 @@ async def skew_requesters(seconds, rig, load):
 
 
 async def skew_worker(seconds, rig, load):
-    with workers_wrong_by(seconds, rig, [load.rng.choice(rig.workers)]):
-        assert names_the_clock(await load.failure("clock_skew"))
+    """It stands aside, and the other takes its calls."""
+    with workers_wrong_by(seconds, rig, [port := load.rng.choice(rig.workers)]):
+        await eventually(lambda: not _is_ready(port))
         await load.hold()
     await load.resume()
+
+
+def _is_ready(port):
+    try:
+        return bool(http_get(f"http://{HOST}:{port}/readyz"))
+    except HTTPError as error:
+        error.close()
+        return False
 
 
 async def skew_provider(seconds, rig, load):
@@ -62,11 +74,18 @@ def _or_is_absent(error):
 
 
 CLOCK_FAULTS = [
-    Fault(f"{name}-{way}", f"{whose} clock is a minute {way}", PROXIED, partial(skew, by), excuses)
+    Fault(
+        f"{name}-{way}",
+        f"{whose} clock is a minute {way}",
+        PROXIED,
+        partial(skew, by),
+        excuses,
+        name,
+    )
     for name, whose, skew, excuses in (
         ("requester", "The requesters'", skew_requesters, names_the_clock),
         ("provider", "The provider's and its guards'", skew_provider, _or_is_absent),
-        ("worker", "One worker's", skew_worker, names_the_clock),
+        ("worker", "One worker's", skew_worker, no_error),
     )
     for way, by in (("ahead", MINUTE), ("behind", -MINUTE))
 ]

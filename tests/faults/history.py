@@ -1,5 +1,6 @@
 """What callers and guards saw in one run, and what the audit holds. Times are monotonic."""
 
+import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -44,6 +45,23 @@ class Check(NamedTuple):
     """The code of the denial, or "allowed"."""
 
 
+class Loss(NamedTuple):
+    """The store went back in time, and served nothing from `began` to `ended`."""
+
+    began: float
+    ended: float
+    what: str
+
+
+class Finding(NamedTuple):
+    """A problem that `audit verify` reports."""
+
+    kind: str
+    message: str
+    stored_between: tuple | None = None
+    """In Unix seconds, if it is about a record."""
+
+
 @dataclass
 class History:
     descriptor: dict
@@ -56,6 +74,47 @@ class History:
     """Every grant at every guard, once all was quiet again."""
     records: list = field(default_factory=list)
     revoked_in_store: set = field(default_factory=set)
+    began: float = field(default_factory=time.monotonic)
+    unix_offset: float = field(default_factory=lambda: time.time() - time.monotonic())
+    guards_began: dict = field(default_factory=dict)
+    """When each guard that came later was first asked for."""
+    losses: list = field(default_factory=list)
+    epochs: list = field(default_factory=list)
+    """All that the store has, also from earlier runs."""
+    vanished: list = field(default_factory=list)
+    """The Unix times of the records that were there after the last run, and are gone."""
+    findings: list = field(default_factory=list)
+    lease: str = "allowed"
+    """What a new guard said in the end of the lease's grant, or why there was none."""
+    about_the_disk: list = field(default_factory=list)
+    """What was said while the disk had no room."""
+
+    def unix(self, moment):
+        return moment + self.unix_offset
+
+    @property
+    def new_epochs(self):
+        return [each for each in self.epochs if each.began >= 1000 * self.unix(self.began)]
+
+    def is_in_a_gap(self, first, last):
+        """Whether the store reports that it may have lost something between those Unix seconds."""
+        return any(
+            each.lost_since <= 1000 * last and 1000 * first <= each.began for each in self.epochs
+        )
+
+    def voided(self):
+        """By grant, when the first loss after it began."""
+        return {
+            call.grant.id: loss.began
+            for loss in reversed(self.losses)
+            for call in self.granted
+            if call.ended < loss.ended
+        }
+
+    def endings(self, *, acknowledged):
+        """Like `revocations`, where a loss counts as one of every earlier grant."""
+        times = self.revocations(acknowledged=acknowledged)
+        return times | {key: min(at, times.get(key, at)) for key, at in self.voided().items()}
 
     @property
     def granted(self):

@@ -12,8 +12,11 @@ from functools import partial
 from typing import NamedTuple
 
 import capneg
+from capneg_ops.admin.control import controlling
+from capneg_schemas.documents import Policy, convert
 from capneg_workers.store.grants import Ledger
 from tests.faults import workload
+from tests.faults.audit import read_audit
 from tests.faults.checker import unsettled
 from tests.faults.clocks import Clock
 from tests.faults.history import Call, Check, History
@@ -33,9 +36,16 @@ class Pace(NamedTuple):
     most_at_once: int
     """No call starts while so many are under way."""
 
+    @property
+    def stream_records(self):
+        """The archiver leaves so few in the stream that it has work during every fault."""
+        return max(16, int(self.per_second * self.fault_seconds / 2))
+
 
 class Load:
-    def __init__(self, rig, seed, pace, tasks):
+    def __init__(self, rig, seed, pace, tasks, closing):
+        self.closing = closing
+        self.is_holding = asyncio.Event()
         self.rng = random.Random(seed)
         self.clocks = {"requester": Clock(), "provider": Clock()}
         self.guards = {}
@@ -46,25 +56,47 @@ class Load:
         self._requesters = {}
         self._under_way = set()
         self._beats = 0
+        self._resuming_since = None
 
-    async def connect(self, stack):
+    async def connect(self):
         """The two guards have a connection each."""
         rig = self._rig
-        provider, *names = await rig.stack.enrol("coder", "planner", "junior", "tester")
+        provider, barred, *names = await rig.stack.enrol(
+            "coder", "barred", "planner", "junior", "tester"
+        )
         self.history = History(workload.descriptor(provider), workload.POLICY, dict(_MAX_SILENCE))
-
-        def connected(name, link):
-            agent = rig.stack.connect(name, url=rig.url_for(link), timeout=PATIENCE)
-            return stack.enter_async_context(agent)
 
         with self.clocks["provider"].applied():
             for name, max_silence in _MAX_SILENCE.items():
-                self.provider = await connected(provider, "provider")
+                self.provider = await self._connected(provider, rig.url_for("provider"))
                 self.guards[name] = await self.provider.guard(max_silence=max_silence)
             await self.provider.advertise(self.history.descriptor)
         with self.clocks["requester"].applied():
-            self._requesters = {name: await connected(name, "requesters") for name in names}
-        self.planner = self._requesters[names[0]]
+            for number, name in enumerate(names):
+                url = rig.url_for("requesters", number)
+                self._requesters[name] = await self._connected(name, url)
+            self._barred = await self._connected(barred, rig.url_for("requesters"))
+            self.planner = self._requesters[names[0]]
+            lease = self.planner.lease(provider, workload.leased(self.planner.name))
+            self._lease = await self.closing.enter_async_context(lease)
+
+    def _connected(self, name, url):
+        agent = self._rig.stack.connect(name, url=url, timeout=PATIENCE)
+        return self.closing.enter_async_context(agent)
+
+    async def add_guard(self, name, url):
+        """A strict one, as soon as the broker answers there. It is asked about every grant."""
+
+        async def start():
+            with contextlib.suppress(capneg.Unavailable), self.clocks["provider"].applied():
+                provider = await self._connected(self.provider.name, url)
+                self.history.guards_began[name] = time.monotonic()
+                return await provider.guard(max_silence=_MAX_SILENCE["strict"])
+
+        self.guards[name] = await until(start, 2 * PATIENCE)
+        self.history.max_silence[name] = _MAX_SILENCE["strict"]
+        for call in self.history.granted:
+            self.check(call)
 
     async def prime(self):
         """So that every fault meets a live grant, a revoked one, and the child of each."""
@@ -94,6 +126,7 @@ class Load:
 
     async def hold(self):
         """Let the fault meet as many calls as start in its time."""
+        self.is_holding.set()
         enough = self._beats + self._pace.per_second * self._pace.fault_seconds
         while self._beats < enough:
             await asyncio.sleep(1 / self._pace.per_second)
@@ -110,14 +143,46 @@ class Load:
         return await until(fails)
 
     async def resume(self):
-        """Time from now until a new grant is issued and revoked, and every guard follows both."""
-        began = time.monotonic()
-        call = await self._first_success(lambda: self.negotiate(is_probe=True))
+        """Time from now until a new grant is issued and revoked, and two guards follow both.
+
+        Of two faults at once, the time of the one that ended last counts.
+        """
+        began = self._resuming_since = time.monotonic()
+        call = await self.grant()
         await self._until_guards_say("allowed", call)
+        await self.revoke(call)
+        await self._until_guards_say("revoked", call)
+        if began == self._resuming_since:
+            self.resumed_after = time.monotonic() - began
+
+    async def grant(self):
+        return await self._first_success(lambda: self.negotiate(is_probe=True))
+
+    async def revoke(self, call):
         revoke = partial(self._call, self.planner.revoke, call.grant, subject=call, is_probe=True)
         await self._first_success(revoke)
-        await self._until_guards_say("revoked", call)
-        self.resumed_after = time.monotonic() - began
+
+    async def revoke_by_policy(self):
+        """Bar an agent that has no part in the load. `policy set` then counts as a revocation."""
+        agent = self._barred
+
+        async def set_policy(policy, **_):
+            async with controlling(self._rig.stack.operator) as control:
+                await control.set_policy(convert(policy, Policy, "policy"))
+
+        async def negotiate():
+            request = workload.plain(agent.name, next(self._serial))
+            how = {"request": request, "is_probe": True}
+            call = await self._call(agent.negotiate, self.provider.name, request, **how)
+            return call.grant and call
+
+        async def bars():
+            how = {"subject": call, "is_probe": True, "timeout": PATIENCE}
+            return not (await self._call(set_policy, workload.barring(agent.name), **how)).error
+
+        call = await until(negotiate, 2 * PATIENCE)
+        await until(bars, 2 * PATIENCE)
+        await self._rig.on_store(lambda _: set_policy(workload.POLICY))
 
     async def _first_success(self, probe):
         """Several at once, so that no pause between the retries of one is counted."""
@@ -134,12 +199,13 @@ class Load:
 
     async def _until_guards_say(self, word, call):
         async def they_do():
-            return {check.verdict for check in self.check(call)} == {word}
+            return {c.verdict for c in self.check(call) if c.guard in _MAX_SILENCE} == {word}
 
         try:
             await until(they_do)
         except TimeoutError:
-            raise AssertionError(f"the guards never all said {word}: {self.check(call)}") from None
+            said = {check.guard: check.verdict for check in self.check(call)}
+            raise AssertionError(f"the guards never all said {word}: {said}") from None
 
     def check(self, call, tool="read_file"):
         with self.clocks["provider"].applied():
@@ -150,19 +216,21 @@ class Load:
         self.history.checks += checks
         return checks
 
-    async def settle(self, store, first):
-        """Read the store from that record on, and ask every guard and a new one about all."""
+    async def settle(self, store):
+        """Read the audit, and ask every guard and a new one about all."""
         history, ledger, provider = self.history, Ledger(store), self.provider.name
-        entries = ledger.history.entries([range(first, (await ledger.ends())[0] + 1)])
-        records = [record async for _, record in ledger.history.reader.read_all(entries)]
-        history.records = [record for record in records if record.provider == provider]
+        await read_audit(store, self._rig, history)
         self.guards["new"] = await self.provider.guard(max_silence=PATIENCE)
         history.max_silence["new"] = 0
 
         async def has_caught_up():
             history.revoked_in_store = set(await ledger.revoked(provider=provider))
             history.last_checks = [each for call in history.granted for each in self.check(call)]
-            return not unsettled(history, history.last_checks)
+            try:
+                history.lease = verdict(self.guards["new"], self._lease.grant)
+            except capneg.Error as error:
+                history.lease = f"missing ({error})"
+            return history.lease == "allowed" and not unsettled(history, history.last_checks)
 
         # The checker names whatever is still wrong then.
         with contextlib.suppress(TimeoutError):

@@ -44,11 +44,15 @@ def _thrice(rng):
     return [0, 0, rng.uniform(0, 1)]
 
 
+_of_links = partial(Fault, part="link")
+
 NETWORK_FAULTS = [
-    Fault("lost", "5% of messages are lost", PROXIED, partial(meddle, 0.05, lambda _: [])),
-    Fault("delayed", "10% are delayed by up to 3 s", PROXIED, partial(meddle, 0.1, _late)),
-    Fault("duplicated", "30% arrive three times", PROXIED, partial(meddle, 0.3, _thrice), no_error),
-    Fault("requesters-cut", "The requesters' link is cut", PROXIED, partial(cut, "requesters")),
-    Fault("provider-cut", "The provider's link is cut", PROXIED, partial(cut, "provider")),
-    Fault("workers-cut", "The workers' link is cut", PROXIED, partial(cut, "workers")),
+    _of_links("lost", "5% of messages are lost", PROXIED, partial(meddle, 0.05, lambda _: [])),
+    _of_links("delayed", "10% are delayed by up to 3 s", PROXIED, partial(meddle, 0.1, _late)),
+    _of_links(
+        "duplicated", "30% arrive three times", PROXIED, partial(meddle, 0.3, _thrice), no_error
+    ),
+    _of_links("requesters-cut", "The requesters' link is cut", PROXIED, partial(cut, "requesters")),
+    _of_links("provider-cut", "The provider's link is cut", PROXIED, partial(cut, "provider")),
+    _of_links("workers-cut", "The workers' link is cut", PROXIED, partial(cut, "workers")),
 ]

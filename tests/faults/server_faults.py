@@ -1,17 +1,21 @@
 """Workers, Redis and NATS fail."""
 
+import asyncio
 import signal
 import time
 from functools import partial
 
+from capneg_workers import History
 from capneg_workers.store.layout import DECISIONS, REVOCATIONS
-from capneg_workers.store.streams import StreamReader
 from tests.deployment.redis_groups import port_of
 from tests.deployment.servers import holds
 from tests.faults.rig import CLUSTERS, PLAIN, SENTINEL
 from tests.faults.trial import Fault, no_error
 from tests.support.processes import frozen
 from tests.support.waiting import eventually, until
+
+_NEXT_SEGMENT_SECONDS = 6
+"""Another fault may keep the archiver from writing one."""
 
 
 async def end_worker(number, status, rig, load):
@@ -133,7 +137,7 @@ async def kill_nats_node(rig, load):
 
 async def read_whole_audit(store):
     """Often enough that NATS tries to serve a read from the node that is down."""
-    log = StreamReader(store, DECISIONS)
+    log = History(store).log(DECISIONS)
     places = await log.extent()
     for _ in range(4):
         assert [entry.sequence async for entry in log.within(places)] == list(places)
@@ -156,34 +160,55 @@ async def refuse_writes(streams, rig, load):
     await load.resume()
 
 
+async def kill_archiver(rig, load):
+    """Just as it has written a file, which is in the midst of its steps."""
+    archive = rig.stack.folder / "archive"
+
+    def kill_at_next_file():
+        known, deadline = set(archive.glob("*.gz")), time.monotonic() + _NEXT_SEGMENT_SECONDS
+        while set(archive.glob("*.gz")) <= known and time.monotonic() < deadline:
+            time.sleep(0.002)
+        rig.archiver.kill()
+        rig.archiver.wait()
+
+    await asyncio.to_thread(kill_at_next_file)
+    await load.hold()
+    await rig.start_archiver()
+    await load.resume()
+
+
+_of_worker, _of_redis, _of_nats, _of_archiver = (
+    partial(Fault, part=part, is_sudden=True) for part in ("worker", "redis", "nats", "archiver")
+)
+
 SERVER_FAULTS = [
-    Fault(
+    _of_worker(
         "worker-killed",
         "A worker gets SIGKILL",
         PLAIN,
         partial(end_worker, signal.SIGKILL, -signal.SIGKILL),
         no_error,
     ),
-    Fault("worker-frozen", "A worker gets SIGSTOP", PLAIN, freeze_worker, no_error),
-    Fault(
+    _of_worker("worker-frozen", "A worker gets SIGSTOP", PLAIN, freeze_worker, no_error),
+    _of_worker(
         "worker-stopped",
         "A worker gets SIGTERM",
         PLAIN,
         partial(end_worker, signal.SIGTERM, 0),
         no_error,
     ),
-    Fault("redis-killed", "Redis is killed", PLAIN, kill_redis),
-    Fault("redis-frozen", "Redis is frozen", PLAIN, freeze_redis),
-    Fault("redis-emptied", "Redis is emptied", PLAIN, empty_redis, no_error),
-    Fault("redis-full", "Redis is full", PLAIN, fill_redis),
+    _of_redis("redis-killed", "Redis is killed", PLAIN, kill_redis),
+    _of_redis("redis-frozen", "Redis is frozen", PLAIN, freeze_redis),
+    _of_redis("redis-emptied", "Redis is emptied", PLAIN, empty_redis, no_error),
+    _of_redis("redis-full", "Redis is full", PLAIN, fill_redis),
     Fault("redis-failover", "Sentinel replaces a killed master", SENTINEL, fail_over),
     Fault("nats-node-killed", "One of three NATS nodes is killed", CLUSTERS, kill_nats_node),
     Fault("redis-cluster", "Redis Cluster, with no fault", CLUSTERS, use_redis_cluster, no_error),
     Fault("redis-node-killed", "One of three Redis nodes is killed", CLUSTERS, kill_redis_node),
-    Fault(
+    _of_nats(
         "nats-stopped", "NATS restarts after SIGTERM", PLAIN, partial(restart_nats, signal.SIGTERM)
     ),
-    Fault(
+    _of_nats(
         "nats-killed", "NATS restarts after SIGKILL", PLAIN, partial(restart_nats, signal.SIGKILL)
     ),
     Fault(
@@ -191,11 +216,14 @@ SERVER_FAULTS = [
         "JetStream refuses audit records",
         PLAIN,
         partial(refuse_writes, [DECISIONS]),
+        part="nats",
     ),
     Fault(
         "store-refuses",
         "JetStream refuses revocations too",
         PLAIN,
         partial(refuse_writes, [DECISIONS, REVOCATIONS]),
+        part="nats",
     ),
+    _of_archiver("archiver-killed", "The archiver is killed", PLAIN, kill_archiver, no_error),
 ]

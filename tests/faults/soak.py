@@ -14,12 +14,16 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from capneg._client.retry import DEFAULT_TIMEOUT
+from tests.faults.blocks import diverged
 from tests.faults.catalogue import FAULTS
 from tests.faults.load import Pace
-from tests.faults.rig import running_rig
+from tests.faults.pairs import PAIRS
+from tests.faults.rig import CannotRun, running_rig
 from tests.faults.trial import run_trial
 
 RESUME_SECONDS = 10
+_PAIRS = 3
+_KNOWN = FAULTS | PAIRS
 _HEADINGS = ("Fault", "Runs", "Calls", "Errors seen", "Longest wait", "Resumed after", "Violations")
 
 
@@ -28,11 +32,19 @@ def _arguments(words):
     add = parser.add_argument
     add("--minutes", type=_within(0, 1440), default=0, help="of random faults; 0 runs each once")
     add("--seed", type=int, default=random.randrange(10**6), help="by default a random one")
-    add("--only", nargs="+", choices=FAULTS, default=FAULTS, metavar="FAULT", help="%(choices)s")
+    names = f"{', '.join(FAULTS)}; or a pair, as FIRST+SECOND"
+    add("--only", nargs="+", type=_fault, metavar="FAULT", help=names)
+    add("--pairs", type=_within(0, len(PAIRS)), help=f"of faults at once ({_PAIRS}; 0 with --only)")
     add("--seconds", type=_within(0, 120), default=12, help="that each fault lasts (12)")
     add("--rate", type=_within(1, 500), default=20, help="of calls a second (20)")
     add("--timeout", type=_within(1, 60), default=DEFAULT_TIMEOUT, help="of a call (%(default)g)")
     return parser.parse_args(words)
+
+
+def _fault(name):
+    if name not in _KNOWN:
+        raise argparse.ArgumentTypeError(f"{name} is no fault, nor a pair that can overlap")
+    return _KNOWN[name]
 
 
 def _within(least, most):
@@ -44,9 +56,12 @@ def _within(least, most):
     return number
 
 
-def _rounds(faults, rng, minutes):
+def _rounds(arguments, rng):
     """Each has the faults of one layout, which follow each other on the same servers."""
+    minutes, count = arguments.minutes, arguments.pairs
+    count = int((0 if arguments.only else _PAIRS) if count is None else count)
     while True:
+        faults = [*(arguments.only or FAULTS.values()), *rng.sample(list(PAIRS.values()), count)]
         by_layout = defaultdict(list)
         for fault in rng.sample(faults, len(faults)) if minutes else faults:
             by_layout[fault.layout].append(fault)
@@ -56,20 +71,31 @@ def _rounds(faults, rng, minutes):
 
 
 async def _soak(arguments, outcomes):
-    rng, faults = random.Random(arguments.seed), [FAULTS[name] for name in arguments.only]
+    rng = random.Random(arguments.seed)
     pace = Pace(arguments.rate, arguments.timeout, arguments.seconds, most_at_once=2000)
     deadline = time.monotonic() + 60 * arguments.minutes
 
     def has_time(_):
         return not arguments.minutes or time.monotonic() < deadline
 
-    for layout, some in itertools.takewhile(has_time, _rounds(faults, rng, arguments.minutes)):
+    async def run_round(folder, layout, faults):
+        async with running_rig(folder, layout, pace) as rig:
+            for fault in itertools.takewhile(has_time, faults):
+                outcome = _Figures(await run_trial(rig, fault, rng.randrange(10**6), pace))
+                outcomes[fault.name].append(outcome)
+                print(_row(fault, [outcome]), *outcome.notes, sep="\n", file=sys.stderr)
+                for stream in diverged(folder) if outcome.violations else ():
+                    print(f"NATS has let the replicas of {stream} diverge", file=sys.stderr)
+
+    for layout, faults in itertools.takewhile(has_time, _rounds(arguments, rng)):
         with tempfile.TemporaryDirectory(prefix="capneg-soak-") as folder:
-            async with running_rig(Path(folder), layout) as rig:
-                for fault in itertools.takewhile(has_time, some):
-                    outcome = _Figures(await run_trial(rig, fault, rng.randrange(10**6), pace))
-                    outcomes[fault.name].append(outcome)
-                    print(_row(fault, [outcome]), *outcome.violations, sep="\n", file=sys.stderr)
+            try:
+                await run_round(Path(folder), layout, faults)
+            except CannotRun as reason:
+                print(f"skipped {', '.join(f.name for f in faults)}: {reason}", file=sys.stderr)
+                # What was asked for by name must not pass untried.
+                if arguments.only:
+                    raise
 
 
 class _Figures:
@@ -81,6 +107,10 @@ class _Figures:
         self.longest_wait = max(call.ended - call.began for call in outcome.calls if call.ended)
         self.resumed_after = outcome.resumed_after
         self.violations = outcome.violations
+        self.notes = [
+            *(f"lost by {each.what}" for each in outcome.history.losses),
+            *self.violations,
+        ]
 
 
 def _row(fault, runs):
@@ -113,11 +143,13 @@ def main(words=None):
         traceback.print_exc()
         is_sound = False
     print(_cells(*_HEADINGS), "|---" * len(_HEADINGS) + "|", sep="\n")
-    for name in filter(outcomes.get, FAULTS):
-        print(_row(FAULTS[name], outcomes[name]))
+    for name in filter(outcomes.get, _KNOWN):
+        print(_row(_KNOWN[name], outcomes[name]))
         # That bound is promised for Redis alone. NATS takes its own time to elect a leader.
-        is_late = name.startswith("redis-") and any(
-            run.resumed_after > RESUME_SECONDS for run in outcomes[name]
+        is_late = (
+            name in FAULTS
+            and name.startswith("redis-")
+            and any(run.resumed_after > RESUME_SECONDS for run in outcomes[name])
         )
         is_sound = is_sound and not is_late and not any(run.violations for run in outcomes[name])
     return 0 if is_sound else 1

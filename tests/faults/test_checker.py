@@ -7,12 +7,14 @@ import pytest
 from msgspec.structs import replace
 
 import capneg
+from capneg_schemas.records import Epoch
 from tests.faults import workload
-from tests.faults.checker import LATE_SECONDS, violations
-from tests.faults.history import Call, Check, History
+from tests.faults.checker import LATE_SECONDS, unexcused, violations
+from tests.faults.history import Call, Check, Finding, History, Loss
 from tests.support.documents import offering
 
 PLANTED = {}
+GAP = Finding("gap", "the store went back in time")
 
 
 def planting(finding):
@@ -38,6 +40,20 @@ class Run:
 
     def check(self, time, call, verdict, tool="read_file"):
         self.history.checks.append(Check(time, "guard", call, tool, verdict))
+
+    def lose_tail(self):
+        """All since 0.5 goes at 20, and is reported. What remains is sound."""
+        history = self.history
+        history.losses.append(Loss(20, 25, "a tail"))
+        history.epochs.append(Epoch(1, began=26_000, lost_since=500, cause="a tail"))
+        history.findings += [GAP, Finding("damaged", "its request is gone", (1, 1))]
+        history.records.remove(self.record_of(self.kept))
+        history.revoked_in_store.clear()
+        history.last_checks[0] = history.last_checks[0]._replace(verdict="revoked")
+        self.check(21.9, self.kept, "allowed")
+
+    def report_gap_since(self, seconds):
+        self.history.epochs[0] = replace(self.history.epochs[0], lost_since=1000 * seconds)
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +99,8 @@ async def sound_run(stack):
         last_checks=[Check(99, "guard", call, "read_file", verdict) for call, verdict in verdicts],
         records=await stack.records(lead) + await stack.records(tester),
         revoked_in_store={revoked.grant.id},
+        began=0,
+        unix_offset=0,
     )
     return Run(history, *calls)
 
@@ -205,8 +223,120 @@ def a_call_that_never_ends(run):
     run.history.calls.append(Call(10, 0, run.kept.request))
 
 
+@planting("had ended before the guard began")
+def a_new_guard_that_allows_what_was_revoked(run):
+    run.history.guards_began["guard"] = 11.5
+
+
+@planting("began for no loss")
+def a_false_alarm(run):
+    run.history.epochs.append(Epoch(1, began=26_000, lost_since=0, cause="an election"))
+
+
+@planting("began for no loss")
+def two_epochs_for_one_loss(run):
+    run.lose_tail()
+    run.history.epochs.append(Epoch(2, began=27_000, lost_since=0, cause="a tail"))
+
+
+@planting("none began after a loss")
+def a_loss_that_nobody_notices(run):
+    run.lose_tail()
+    run.history.epochs.clear()
+
+
+@planting("past the guard's bound")
+def a_grant_that_outlives_a_loss(run):
+    run.lose_tail()
+    run.check(22.1, run.kept, "allowed")
+
+
+@planting("is allowed again")
+def a_revocation_that_a_loss_takes_back(run):
+    run.lose_tail()
+    run.check(12.5, run.revoked, "revoked")
+    run.check(26, run.revoked, "allowed")
+
+
+@planting("is denied as revoked, and nobody revoked it")
+def a_later_grant_that_is_void(run):
+    run.lose_tail()
+    run.kept.began, run.kept.ended = 27, 28
+    run.check(29, run.kept, "revoked")
+
+
+@planting("was delegated from a revoked grant")
+def a_delegation_of_a_void_grant(run):
+    run.lose_tail()
+    run.child.subject, run.child.began, run.child.ended = run.kept, 27, 28
+
+
+@planting("has 0 records")
+def a_record_lost_from_before_the_gap(run):
+    run.lose_tail()
+    run.report_gap_since(2)
+
+
+@planting("is not in the store")
+def a_revocation_lost_from_before_the_gap(run):
+    run.lose_tail()
+    run.report_gap_since(12)
+
+
+@planting("is not in the store")
+def a_revocation_lost_after_the_loss(run):
+    run.lose_tail()
+    run.revocation.began, run.revocation.ended = 25.5, 27
+
+
+@planting("1 earlier records are gone")
+def an_old_record_that_goes_with_the_tail(run):
+    run.lose_tail()
+    run.history.vanished += [0.1, 0.6]
+
+
+@planting("0 gaps for 1 epochs")
+def a_gap_that_verify_leaves_out(run):
+    run.lose_tail()
+    run.history.findings.remove(GAP)
+
+
+@planting("verify: missing, and in no gap")
+def damage_outside_the_gap(run):
+    run.lose_tail()
+    run.history.findings.append(Finding("missing", "it is gone", (27, 28)))
+
+
+@planting("verify: edited, and in no gap")
+def a_changed_segment(run):
+    run.history.findings.append(Finding("edited", "the archive's file has been changed"))
+
+
+@planting("lease: its grant is revoked")
+def a_lease_that_keeps_its_void_grant(run):
+    run.history.lease = "revoked"
+
+
+@planting("disk: it had no room")
+def an_error_that_does_not_name_the_disk(run):
+    run.history.about_the_disk.append("JetStream failed: nats: timeout")
+
+
 async def test_a_sound_history_passes(run):
     assert violations(run.history) == []
+    run.lose_tail()
+    assert violations(run.history) == []
+
+
+async def test_only_a_grant_that_may_be_lost_may_be_unknown(run):
+    def errors():
+        return list(unexcused(run.history, lambda _: False))
+
+    unknown = capneg.Denied("who?", code="unknown_grant")
+    run.history.calls.append(Call(10, 30, subject=run.kept, ended=31, error=unknown))
+    assert errors() == ["error: a caller got unknown_grant: who?"]
+    run.lose_tail()
+    assert errors() == []
 
 
 @pytest.mark.parametrize("name", PLANTED)

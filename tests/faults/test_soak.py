@@ -1,11 +1,14 @@
 """The soak's command, on the one fault that needs servers of its own."""
 
+import random
 import re
 
 import pytest
 
+import capneg
 from tests.faults import soak
 from tests.faults.catalogue import FAULTS
+from tests.faults.pairs import PAIRS
 from tests.faults.trial import QUICK
 from tests.support.processes import ROOT
 
@@ -20,7 +23,32 @@ def test_it_prints_what_a_sentinel_failover_did(capsys, monkeypatch):
     assert re.fullmatch(row, out.splitlines()[2])
 
 
-@pytest.mark.parametrize("words", [["--minutes", "-1"], ["--rate", "nan"], ["--only", "flood"]])
+def test_a_seed_picks_the_pairs_and_each_has_the_excuses_of_both():
+    def pairs(seed, *words):
+        rounds = soak._rounds(soak._arguments(words), random.Random(seed))
+        return [fault.name for _, faults in rounds for fault in faults if fault.name in PAIRS]
+
+    assert pairs(1) == pairs(1) != pairs(2)
+    assert [len(pairs(1, *words)) for words in ([], ["--pairs", "7"], ["--only", "lost"])] == [
+        3,
+        7,
+        0,
+    ]
+    down, skew = capneg.Unavailable("down"), capneg.InvalidInput("a clock", code="clock_skew")
+    assert all(map(PAIRS["requester-ahead+redis-killed"].excuses, (down, skew)))
+    assert not any(map(PAIRS["worker-killed+redis-emptied"].excuses, (down, skew)))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--minutes", "-1"],
+        ["--rate", "nan"],
+        ["--only", "flood"],
+        ["--only", "redis-killed+redis-frozen"],
+        ["--pairs", "-1"],
+    ],
+)
 def test_bad_input_is_refused(capsys, words):
     with pytest.raises(SystemExit, match="2"):
         soak.main(words)

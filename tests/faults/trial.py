@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import capneg
 from capneg._tasks import end
-from capneg_workers.store.grants import Ledger
-from tests.faults.checker import violations
+from capneg_workers import DECISIONS, StreamReader
+from tests.faults.checker import unexcused, violations
 from tests.faults.history import History
 from tests.faults.load import Load, Pace
 from tests.faults.rig import Layout
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import PATIENCE, until
 
 QUICK = Pace(per_second=6, timeout=PATIENCE, fault_seconds=0.5, most_at_once=10)
 """Light, and so patient that a busy machine makes no call fail."""
@@ -27,6 +27,10 @@ class Fault(NamedTuple):
     """Takes the rig and the load. It mends what it broke, and calls `load.resume`."""
     excuses: Callable = lambda error: isinstance(error, capneg.Unavailable)
     """Whether a caller may see this error."""
+    part: str | None = None
+    """What it breaks. It pairs with faults of other parts, and with none if this is None."""
+    is_sudden: bool = False
+    """It needs no working broker to strike, so it can be the second of a pair."""
 
 
 def no_error(_):
@@ -48,22 +52,24 @@ class Outcome(NamedTuple):
 
 
 async def run_trial(rig, fault, seed, pace=QUICK):
-    async with contextlib.AsyncExitStack() as agents:
-        first = (await rig.on_store(lambda store: Ledger(store).ends()))[0] + 1
+    async def first_in_stream(store):
+        return (await StreamReader(store, DECISIONS).extent()).start
+
+    async def has_archived():
+        return await rig.on_store(first_in_stream) != first
+
+    first = await rig.on_store(first_in_stream)
+    async with contextlib.AsyncExitStack() as closing:
         async with asyncio.TaskGroup() as calls:
-            load = Load(rig, seed, pace, calls)
-            await load.connect(agents)
+            load = Load(rig, seed, pace, calls, closing)
+            await load.connect()
             await load.prime()
             running = calls.create_task(load.run())
             await load.burst()
             await fault.inject(rig, load)
             await load.burst()
+            await until(has_archived)
             await end(running)
-        await rig.on_store(lambda store: load.settle(store, first))
-    unexcused = [
-        f"error: a caller got {call.error.code}: {call.error}"
-        for call in load.history.calls
-        if call.has_failed and not (call.is_probe or fault.excuses(call.error))
-    ]
-    found = list(dict.fromkeys(violations(load.history) + unexcused))
-    return Outcome(load.history, load.resumed_after, found)
+        await rig.on_store(load.settle)
+    found = [*violations(load.history), *unexcused(load.history, fault.excuses)]
+    return Outcome(load.history, load.resumed_after, list(dict.fromkeys(found)))

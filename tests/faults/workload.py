@@ -21,6 +21,7 @@ _ASKED = (
     {"require": {"tools": ["deploy"]}},
 )
 _LONGER_THAN_ALLOWED = 1000
+LEASE_TTL = _LONGER_THAN_ALLOWED - 1
 
 
 def descriptor(provider):
@@ -41,6 +42,16 @@ def distinct(rng, agent, serial):
 
 def plain(agent, serial):
     return _marked(agent, serial) | _ASKED[0]
+
+
+def leased(agent):
+    return {"agent": agent, "ttl": LEASE_TTL} | _ASKED[0]
+
+
+def barring(agent):
+    """The policy, with nothing left for that agent."""
+    rule = {"name": "barred", "match": {"requester": agent}, "deny": {"tools": ["*"]}}
+    return {"rules": [*POLICY["rules"], rule]}
 
 
 def passed_on(rng, agent, serial):
