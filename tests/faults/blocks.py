@@ -5,7 +5,7 @@ import struct
 from collections import defaultdict
 
 _HEADER = struct.Struct("<IQQ")
-"""Of a message: its size, its sequence and its time. The highest bits of the first two are flags."""
+"""Of a message: its size, its sequence and its time. The first two have flags in high bits."""
 
 
 def diverged(folder):

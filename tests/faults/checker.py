@@ -11,6 +11,8 @@ from tests.faults.workload import LEASE_TTL
 
 LATE_SECONDS = 5
 """How far past its timeout a call may end, as a busy machine holds up any process."""
+ELECTION_SECONDS = 4
+"""The least for which NATS waits before it replaces a leader."""
 
 
 def violations(history):
@@ -21,6 +23,7 @@ def violations(history):
         *_one_grant_each(history),
         *_decisions(history, offline),
         *_checks(history, offline),
+        *_minority(history),
         *_delegations(history),
         *_last_checks(history),
         *_waits(history),
@@ -146,6 +149,15 @@ def _checks(history, offline):
                 yield f"revocation: {key} is allowed past the guard's bound"
         elif verdict != "unconfirmed" and (verdict != "not_granted" or is_granted):
             yield f"guard: {key} is denied {tool} as {verdict}"
+
+
+def _minority(history):
+    """Once the majority can have a leader, its revocations may be missing on the other side."""
+    for guard, (began, ended) in history.cut_off.items():
+        bound = began + ELECTION_SECONDS + history.max_silence[guard]
+        for check in history.checks:
+            if (check.guard, check.verdict) == (guard, "allowed") and bound < check.time < ended:
+                yield f"partition: {guard} was confirmed by a node that was cut off"
 
 
 def _delegations(history):

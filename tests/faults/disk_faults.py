@@ -41,6 +41,13 @@ async def fill_disk(rig, load):
     # Longer than the room that a file may have left in its last page.
     idle = [{"name": f"idle-{n}", "match": {"requester": "nobody"}} for n in range(200)]
     policy = json.dumps({"rules": [*POLICY["rules"], *idle]})
+    told = ["no answer"]
+
+    async def names_the_disk():
+        await eventually(fill)
+        told.append(str((await load.negotiate(timeout=3, is_probe=True)).error))
+        return "the disk" in told[-1]
+
     with _filled(rig, 0) as fill:
         await eventually(fill)
         await load.failure("store_unavailable", "timeout", "bus_unavailable")
@@ -49,7 +56,10 @@ async def fill_disk(rig, load):
             rig.stack.cli, "policy", "set", "-", input=policy, code=_UNAVAILABLE
         )
         await load.hold()
-        history.about_the_disk += [said.stderr, rig.log.read_text()[before:]]
+        # A worker needs a few seconds to learn the cause. The checker judges the last error.
+        with contextlib.suppress(TimeoutError):
+            await until(names_the_disk)
+        history.about_the_disk += [told[-1], said.stderr, rig.log.read_text()[before:]]
     await load.resume()
     # A full disk may lose writes, if the store then says so.
     history.epochs = (await rig.on_store(stored_epochs)).epochs

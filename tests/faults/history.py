@@ -78,6 +78,8 @@ class History:
     unix_offset: float = field(default_factory=lambda: time.time() - time.monotonic())
     guards_began: dict = field(default_factory=dict)
     """When each guard that came later was first asked for."""
+    cut_off: dict = field(default_factory=dict)
+    """By guard, from and to when it could reach only a minority of NATS's nodes."""
     losses: list = field(default_factory=list)
     epochs: list = field(default_factory=list)
     """All that the store has, also from earlier runs."""

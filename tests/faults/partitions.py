@@ -5,6 +5,7 @@ and a requester, and the third has nobody.
 """
 
 import contextlib
+import time
 from functools import partial
 
 from capneg_ops.admin.replicas import stream_statuses
@@ -30,11 +31,14 @@ async def isolate_leader(has_worker, rig, load):
 
     await load.burst()
     with _cut([relay for pair, relay in rig.routes.items() if node in pair]):
+        began = time.monotonic()
         # Acknowledged by the majority, as soon as that has a leader.
         await load.revoke(kept)
         if has_guard:
             await until(is_unconfirmed)
         await load.hold()
+        if has_guard:
+            load.history.cut_off["minority"] = began, time.monotonic()
     await load.resume()
     await until(lambda: rig.on_store(_is_whole), 2 * PATIENCE)
 

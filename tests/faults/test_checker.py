@@ -228,6 +228,12 @@ def a_new_guard_that_allows_what_was_revoked(run):
     run.history.guards_began["guard"] = 11.5
 
 
+@planting("confirmed by a node that was cut off")
+def a_guard_that_believes_a_minority(run):
+    run.history.cut_off["guard"] = 20, 40
+    run.check(26.1, run.kept, "allowed")
+
+
 @planting("began for no loss")
 def a_false_alarm(run):
     run.history.epochs.append(Epoch(1, began=26_000, lost_since=0, cause="an election"))

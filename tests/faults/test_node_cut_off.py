@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.environment]
 @pytest.mark.parametrize("name", faults_on(LAYOUT))
 async def test_every_promise_holds(rig, name):
     found = (await run_trial(rig, FAULTS[name], seed=name)).violations
-    assert [line for line in found if "'minority'" in line and "bound" in line] == []
+    assert [line for line in found if line.startswith("partition:")] == []
     if found and not KNOWS_SYNC_INTERVAL and (streams := diverged(rig.folder)):
         pytest.xfail(f"NATS 2.9 has let the replicas of {streams} diverge: {found}")
     assert found == []
