@@ -45,7 +45,8 @@ def truncate(copy, stream, rng):
         block.write_bytes(data[: size + torn])
 
 
-async def lose_tails(ways, kills_all, rig, load):
+async def lose_tails(ways, kills_all, rig, load, chosen=None):
+    """The seed chooses the streams, unless they are given."""
     (streams,) = rig.data.glob("jetstream/*/streams")
     rng, way = load.rng, load.rng.choice(ways)
     late = await load.closing.enter_async_context(proxy_to(rig.nats_url))
@@ -57,7 +58,7 @@ async def lose_tails(ways, kills_all, rig, load):
         every = sorted(each.name for each in copy.iterdir())
         # A cut may take from the decisions no more than the witnesses have yet to see.
         one = rng.choice([s for s in _ALWAYS_WRITTEN if (s, way) != (DECISIONS, truncate)])
-        chosen = sorted({one, *rng.sample(every, rng.choice((0, 4, len(every))))})
+        chosen = chosen or sorted({one, *rng.sample(every, rng.choice((0, 4, len(every))))})
         late.cut()
         await load.burst()
         await rig.kill_all() if kills_all else rig.kill(rig.nats[0])

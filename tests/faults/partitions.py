@@ -4,12 +4,12 @@ The first node has a worker, the archiver, the provider and two requesters. The 
 and a requester, and the third has nobody.
 """
 
+import asyncio
 import contextlib
 import time
 from functools import partial
 
 from capneg_ops.admin.replicas import stream_statuses
-from capneg_ops.jetstream import on_stream
 from capneg_workers import AGENTS, CONFIG, DECISIONS, REVOCATIONS, stream_of
 from tests.faults.rig import RELAYED
 from tests.faults.trial import Fault
@@ -60,14 +60,15 @@ async def _is_whole(store):
 
 async def _is_led_by(node, store):
     """Any other leader is asked to step down, which passes the lead to one of its peers."""
-    is_led = True
-    for stream in _LED:
+
+    async def leads(stream):
         with store.reaching():
             leader = (await store.jetstream.stream_info(stream)).cluster.leader
-        is_led = is_led and leader == f"n{node}"
-        if leader and leader != f"n{node}":
-            await on_stream(store, "LEADER.STEPDOWN", stream)
-    return is_led
+            if leader and leader != f"n{node}":
+                await store.bus.request(f"$JS.API.STREAM.LEADER.STEPDOWN.{stream}", b"", 2)
+        return leader == f"n{node}"
+
+    return all(await asyncio.gather(*map(leads, _LED)))
 
 
 PARTITIONS = [

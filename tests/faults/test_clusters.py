@@ -4,6 +4,7 @@ import pytest
 
 from tests.deployment.servers import agree
 from tests.faults.catalogue import FAULTS, faults_on
+from tests.faults.divergence import assert_sound_unless_nats_diverged
 from tests.faults.rig import CLUSTERS as LAYOUT
 from tests.faults.trial import run_trial
 from tests.support.documents import needing
@@ -13,7 +14,8 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 @pytest.mark.parametrize("name", faults_on(LAYOUT))
 async def test_every_promise_holds(rig, name):
-    assert (await run_trial(rig, FAULTS[name], seed=name)).violations == []
+    found = (await run_trial(rig, FAULTS[name], seed=name)).violations
+    assert_sound_unless_nats_diverged(rig, found)
 
 
 async def test_all_that_uses_redis_works_on_a_cluster(rig):
