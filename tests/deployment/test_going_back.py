@@ -13,9 +13,10 @@ import pytest
 
 import capneg
 from capneg._client import verifier_of
+from capneg_schemas.records import Epochs
 from capneg_schemas.wire import Confirm, RevocationList
-from capneg_workers import CALLS, Loss, Witness, stored_epochs
-from capneg_workers.store.layout import CALL_SUBJECT
+from capneg_workers import CALLS, DOCUMENTS, REVOCATIONS, Loss, Witness, stored_epochs
+from capneg_workers.store.layout import CALL_SUBJECT, REVOCATION_SUBJECT
 from tests.deployment.servers import HOST, KNOWS_SYNC_INTERVAL, addresses, agree, stop
 from tests.support.documents import offering
 from tests.support.guards import denial, verdict
@@ -227,6 +228,50 @@ async def test_a_sequence_that_was_used_again_is_noticed(site, lone):
     assert after.epoch > 0
     assert after.streams[CALLS].sequence == 3
     assert (await write_and_look(0)).epoch == after.epoch
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+async def test_messages_that_nats_still_counts_are_missed_once(site, lone, kept):
+    """A recent NATS takes its last sequence from an index, which may outlive the messages."""
+
+    def cut(data, _):
+        (block,) = data.glob(f"jetstream/*/streams/{REVOCATIONS}/msgs/*.blk")
+        os.truncate(block, block.stat().st_size * kept // 3)
+
+    async def look():
+        async with site.stack.store() as store:
+            return (await Witness(store, memory).look()).epoch
+
+    memory = Kept()
+    async with site.stack.store() as store:
+        for _ in range(3):
+            await store.jetstream.publish(f"{REVOCATION_SUBJECT}.none", b"x")
+    assert await look() == 0
+    lone(cut)
+    assert (epoch := await look()) > 0
+    lone(lambda *_: None)
+    assert await look() == epoch
+
+
+async def test_a_value_is_kept_at_a_sequence_that_the_lost_tail_had_replaced(site, lone):
+    async def put(keys):
+        async with site.stack.store() as store:
+            await Witness(store, memory).look()
+            for key in keys:
+                await store.put(DOCUMENTS, key, Epochs())
+            await Witness(store, memory).look()
+            return [await store.get(DOCUMENTS, key) for key in keys]
+
+    def cut(data, copy):
+        (block,) = data.glob(f"jetstream/*/streams/KV_{DOCUMENTS}/msgs/*.blk")
+        shutil.copy(copy / block.relative_to(data), block)
+
+    memory = Kept()
+    await put("ab")
+    lone(shutil.copytree)
+    await put("cccc")
+    lone(cut)
+    assert all(await put("defg"))
 
 
 async def test_an_epoch_whose_sync_failed_is_not_begun_again(site, lone):

@@ -194,6 +194,7 @@ def assemble(
         issuer=issuer,
         store_breaker=store.breaker,
         clock=clock,
+        disk=disk,
         registry=registry,
         negotiations=negotiations,
         handshakes=handshakes,

@@ -89,7 +89,8 @@ async def free_revocations(store: Store, mover: Mover, now: float) -> None:
     through = await log.stream.last_before(now - SPANS[0])
     while await mover.archive(log, through, now):
         pass
-    archived = range(1, (await mover.safe_to_free(log) or 0) + 1)
+    # Never the newest, which is the witnesses' mark.
+    archived = range(1, await mover.safe_to_free(log) or 0)
     async for chunk in in_chunks(log.stream.within(archived), _WRITES_AT_ONCE):
         spent = (
             entry.sequence

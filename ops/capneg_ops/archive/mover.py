@@ -124,8 +124,9 @@ class Mover:
         while listed and (last := (segment := listed[-1].segment).last - log.origin) >= held.start:
             entry = await log.stream.at(last)
             if digest(entry.data) == segment.last_entry if entry else last in held:
-                # Whoever listed it may have died before it was synced.
-                await self._store.sync(SEGMENTS)
+                # Whoever listed it may have died before it was synced. And NATS 2.9 serves wrong
+                # messages from a file that a power cut has left shorter than what was purged.
+                await self._store.sync(SEGMENTS, log.name)
                 return segment.last
             _log.warning(
                 "%s has gone back to before the end of %s, which stays but is unlisted",

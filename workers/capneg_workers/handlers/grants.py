@@ -25,8 +25,9 @@ from capneg_workers.services.revalidation import Revalidator
 from capneg_workers.store.cache import GrantIndex
 from capneg_workers.store.grants import Ledger, as_revocation, revocations_of
 from capneg_workers.store.keys import Keyring
+from capneg_workers.store.layout import REVOCATIONS
 from capneg_workers.store.records import ANY
-from capneg_workers.store.witness import epoch_tag
+from capneg_workers.store.witness import end_by_majority, epoch_tag
 from capneg_workers.telemetry.metrics import Metrics
 
 _PAGE: Final = 500
@@ -80,7 +81,7 @@ class GrantHandler:
     async def _confirm(self, message: Confirm) -> RevocationList:
         log, provider, registry = self.ledger.revocations, message.agent, self.revalidator.registry
         epoch = (await registry.epochs()).current
-        last = await log.last_sequence()
+        last = await end_by_majority(self.ledger.history.store, REVOCATIONS)
         tag, after = divmod(message.after, _SEQUENCES)
         holds_place = tag == epoch_tag(epoch) and after <= last
         if message.complete and holds_place:

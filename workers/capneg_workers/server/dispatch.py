@@ -20,6 +20,7 @@ from capneg_workers.handlers.providers import ProviderHandler
 from capneg_workers.server.incoming import IncomingMessage, authenticate, sent_at
 from capneg_workers.server.replies import failure
 from capneg_workers.services.clock import ClockMonitor
+from capneg_workers.services.disk import DiskMonitor
 from capneg_workers.store.breaker import CircuitBreaker
 from capneg_workers.store.capacity import FULL_AT, AuditFull
 from capneg_workers.store.registry import Member, Registry
@@ -45,6 +46,7 @@ class Dispatcher:
     issuer: str
     store_breaker: CircuitBreaker
     clock: ClockMonitor
+    disk: DiskMonitor
     registry: Registry
     negotiations: NegotiateHandler
     handshakes: HandshakeCoordinator
@@ -77,7 +79,7 @@ class Dispatcher:
             return failure(error)
         except Unavailable as error:
             self._note_failure(error)
-            return failure(error)
+            return failure(self.disk.explain(error))
         except Exception:  # noqa: BLE001 - the agent still gets an answer
             _log.exception(
                 "a %s message from %s met a fault in capneg", incoming.kind, incoming.agent

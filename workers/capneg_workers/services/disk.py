@@ -1,7 +1,6 @@
 """Follow what the archiver says of the disk, and stop agents' writes before the disk is full."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from typing import Final
@@ -33,6 +32,8 @@ class DiskMonitor:
         self._store = store
         self._metrics = metrics
         self._status: ArchiverStatus | None = None
+        self._trouble: str | None = None
+        """What `capneg up` last said. On a disk that is full, the archiver can store no status."""
         self._started = time.monotonic()
         self._warnings: dict[str, TokenBucket] = {}
 
@@ -48,10 +49,20 @@ class DiskMonitor:
             message = f"{_describe(status)}, so the broker stores nothing more until there is room"
             raise Unavailable(message, code="store_unavailable", retry_after=5)
 
+    def explain(self, error: Unavailable) -> Unavailable:
+        """The same failure, with the disk named if that is its cause."""
+        if error.code != "store_unavailable" or not self._trouble or self._trouble in str(error):
+            return error
+        problem = f"{self._trouble} ({error})"
+        return Unavailable(problem, code=error.code, retry_after=error.retry_after)
+
     async def run(self) -> None:
         while True:
-            with contextlib.suppress(Error):
+            try:
                 self._status, _ = await self._store.load(STATUS, ARCHIVER, ArchiverStatus)
+                self._trouble = await self._store.disk_trouble()
+            except Error:
+                self._trouble = await self._store.diagnose()
             self._report()
             await asyncio.sleep(_POLL_SECONDS)
 

@@ -58,6 +58,7 @@ _SYNCED: Final = (AGENTS, APPROVALS, CONFIG, ROSTERS)
 """The buckets whose changes take something away. A narrower roster does too."""
 _SYNC_SECONDS: Final = 5
 _RETRY_SECONDS: Final = 0.05
+_MOST_PUTS: Final = 64
 
 
 def _is_outage(error: Exception) -> bool:
@@ -135,8 +136,15 @@ class Store:
 
     async def explain(self, error: Unavailable) -> Unavailable:
         """The same failure, with the disk named if that is its cause. NATS does not say so."""
-        if error.code != "store_unavailable" or not (self._access and self.is_synced_by_up):
-            return error
+        trouble = await self.diagnose() if error.code == "store_unavailable" else None
+        if trouble and trouble not in str(error):
+            return Unavailable(f"{trouble} ({error})", code=error.code)
+        return error
+
+    async def diagnose(self) -> str | None:
+        """Like `disk_trouble`, after a failure."""
+        if not (self._access and self.is_synced_by_up):
+            return None
         # NATS 2.9 stops reading from a connection that has touched a stream with a failed write.
         bus, trouble = Bus(), None
         try:
@@ -145,9 +153,7 @@ class Store:
                 trouble = await _ask_up(bus, b"", STORE_TIMEOUT_SECONDS)
         finally:
             await bus.shut()
-        if trouble and trouble not in str(error):
-            return Unavailable(f"{trouble} ({error})", code=error.code)
-        return error
+        return trouble or None
 
     async def disk_trouble(self) -> str | None:
         """What `capneg up` has to say of a full disk."""
@@ -194,8 +200,21 @@ class Store:
         return held, revision
 
     async def put(self, bucket: str, key: str, value: Stored) -> None:
-        with self.reaching():
-            await self._buckets[bucket].put(key, self._encode(key, value))
+        data = self._encode(key, value)
+        for _ in range(_MOST_PUTS):
+            with self.reaching(), contextlib.suppress(KeyNotFoundError):
+                revision = await self._buckets[bucket].put(key, data)
+                # After losing a tail, NATS 2.9 acknowledges and drops a write at each sequence
+                # that it had marked as replaced.
+                if (
+                    not self.epoch
+                    or ((await self._buckets[bucket].get(key)).revision or 0) >= revision
+                ):
+                    break
+        else:
+            raise Unavailable(
+                f"JetStream does not keep {key} in {bucket}", code="store_unavailable"
+            )
         await self._sync_bucket(bucket)
 
     async def create(self, bucket: str, key: str, value: Stored) -> bool:

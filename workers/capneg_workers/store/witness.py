@@ -2,8 +2,8 @@
 
 A witness remembers the epoch, and a mark for each stream: its last sequence, and that message's
 time. The store has gone back if its epoch is lower, if a stream ends before its mark or has another
-message there, or if a sweep queue is ahead of its stream. A stream may lose its oldest messages, or
-be missing for a while: neither says anything.
+message there, if that message is gone for no reason, or if a sweep queue is ahead of its stream. A
+stream may lose its oldest messages, or be missing for a while: neither says anything.
 
 A false alarm voids every grant. So a replicated stream counts only while its leader hears from a
 majority, and must look wrong for longer than a new leader takes to catch up.
@@ -25,8 +25,21 @@ from capneg_schemas.encoding import Stored, decode_stored
 from capneg_schemas.errors import Error, Unavailable
 from capneg_schemas.records import Epoch, Epochs
 from capneg_workers.constants import MAX_STALE_SECONDS
-from capneg_workers.store.jetstream import SWEEPERS, SWEPT, Store
-from capneg_workers.store.layout import CLOSED_SUBJECT, CONFIG, REVOCATIONS, STATUS, stream_of
+from capneg_workers.store.history import History
+from capneg_workers.store.jetstream import STORE_TIMEOUT_SECONDS, SWEEPERS, SWEPT, Store
+from capneg_workers.store.layout import (
+    CALLS,
+    CLOSED_SUBJECT,
+    CONFIG,
+    DECISIONS,
+    DOCUMENTS,
+    GRANTS,
+    REVOCATIONS,
+    SEGMENTS,
+    SPANS,
+    STATUS,
+    stream_of,
+)
 from capneg_workers.store.registry import EPOCHS
 from capneg_workers.store.streams import StreamReader, seconds_of
 
@@ -38,6 +51,9 @@ _HEARD_NANOSECONDS: Final = 2.5e9
 """A leader sends a heartbeat each second, and none is replaced before 4 s of silence."""
 _ESSENTIAL: Final = (stream_of(CONFIG), REVOCATIONS)
 _OURS: Final = ("capneg-", "KV_capneg-")
+_PURGED: Final = (DECISIONS, CALLS, GRANTS, stream_of(DOCUMENTS))
+_EVER: Final = 0.001
+"""The earliest time, as 0 stands for one that is not known."""
 _TAGS: Final = (1 << 13) - 1
 
 _log = logging.getLogger("capneg.store")
@@ -50,6 +66,8 @@ class Mark(Struct, frozen=True):
 
     sequence: int
     time: float
+    is_held: bool = True
+    """A stream goes on counting from a message that it no longer has."""
 
 
 class Marks(Stored, frozen=True):
@@ -85,6 +103,8 @@ class _Cluster(Struct):
 class _Config(Struct):
     num_replicas: int
     subjects: list[str] | None = None
+    max_age: int = 0
+    max_msgs_per_subject: int = 0
 
 
 class _State(Struct):
@@ -212,18 +232,27 @@ class Witness:
             self._loss, self._is_beginning = _together(self._loss, found), True
             # An epoch that has begun meanwhile is another witness's answer to the same loss.
             await begin_epoch(self._store, self._loss, known.epoch, unless_begun=True)
+        marks = {name: mark for name, mark in known.streams.items() if name not in streams}
+        opened = {name: stream for name, stream in streams.items() if not stream.is_closed}
+        marking = (self._mark(name, s.state, known.streams.get(name)) for name, s in opened.items())
+        marks |= zip(opened, await asyncio.gather(*marking), strict=True)
         if connection != self._store.bus.stats["reconnects"]:
             raise _unchecked("the connection to it was lost")
-        marks = {name: mark for name, mark in known.streams.items() if name not in streams}
-        for name, stream in streams.items():
-            if not stream.is_closed:
-                marks[name] = Mark(stream.state.last_seq, stream.state.last_time)
         self._marks = seen = Marks(epoch, marks)
         self._store.epoch, self._checked_on = epoch, connection
         if self._memory and seen != self._saved:
             await self._memory.save(seen)
             self._saved = seen
         return seen
+
+    async def _mark(self, name: str, state: _State, earlier: Mark | None) -> Mark:
+        is_held = False
+        if self._is_checked and earlier:
+            is_held = earlier.is_held or state.last_seq > earlier.sequence
+        elif state.last_seq:
+            with contextlib.suppress(Unavailable):
+                is_held = await StreamReader(self._store, name).at(state.last_seq) is not None
+        return Mark(state.last_seq, state.last_time, is_held)
 
     def _enter(self, epoch: int) -> None:
         if self._marks is not None:
@@ -276,7 +305,7 @@ class Witness:
         for name, stream in list(streams.items()):
             mark, state = known.streams.get(name, Mark(0, 0)), stream.state
             try:
-                if not stream.is_closed and await self._has_lost(name, state, mark):
+                if not stream.is_closed and await self._has_lost(name, stream, mark):
                     behind[name] = await self._last_kept(name, mark.time)
                 elif queues.get(name, 0) > state.last_seq:
                     behind[name] = max(0, state.last_time)
@@ -289,17 +318,43 @@ class Witness:
             behind.setdefault(config, await self._last_kept(config, known.epoch / 1000))
         if not behind:
             return None
+        times = list(behind.values())
+        times += await self._last_listed() if SEGMENTS in behind else []
+        times += await self._first_unarchived() if stream_of(DOCUMENTS) in behind else []
         cause = f"{', '.join(sorted(behind))} lost messages that had been acknowledged"
         # A stream that has kept nothing cannot say since when.
-        return Loss(cause, int(1000 * min(filter(None, behind.values()), default=0)))
+        return Loss(cause, int(1000 * min(filter(None, times), default=0)))
 
-    async def _has_lost(self, name: str, state: _State, mark: Mark) -> bool:
+    async def _has_lost(self, name: str, stream: _Stream, mark: Mark) -> bool:
+        state, reader = stream.state, StreamReader(self._store, name)
         if state.last_seq < mark.sequence:
             return True
-        if not mark.sequence or Mark(state.last_seq, state.last_time) == mark:
+        is_unchanged = (state.last_seq, state.last_time) == (mark.sequence, mark.time)
+        if not mark.sequence or (is_unchanged and self._is_checked):
             return False
-        entry = await StreamReader(self._store, name).at(mark.sequence)
-        return entry is not None and entry.time != mark.time
+        if entry := await reader.at(mark.sequence):
+            return entry.time != mark.time
+        if self._is_checked or not mark.is_held:
+            return False
+        # A restarted NATS whose index outlived its messages still counts them.
+        return not _may_have_dropped(name, stream.config, await reader.extent(), mark)
+
+    async def _last_listed(self) -> list[float]:
+        """Where the archive ends, for each log that was purged beyond it. What the lost segments
+        held is older than their entries in the catalog."""
+        history, times = History(self._store), []
+        for log in (*await history.logs(), history.calls):
+            listed = await history.archive.segments(log.name)
+            last, since = (listed[-1].last, listed[-1].last_time) if listed else (log.origin, _EVER)
+            if (await log.in_stream()).start > last + 1:
+                times.append(since)
+        return times
+
+    async def _first_unarchived(self) -> list[float]:
+        """The time of each partition's oldest record that needs the bucket of documents. If a
+        document's latest write is lost, NATS 2.9 has also dropped the one that it replaced."""
+        logs = await History(self._store).logs()
+        return [entry.time for log in logs for entry in await log.stream.first(1, ">", 0)]
 
     async def _last_kept(self, name: str, before: float) -> float:
         reader = StreamReader(self._store, name)
@@ -348,10 +403,33 @@ async def witnessing(store: Store, memory: Memory | None = None) -> AsyncIterato
         await end(task)
 
 
+async def end_by_majority(store: Store, name: str) -> int:
+    """The stream's last sequence. A leader that is cut off goes on answering for a while, though
+    another may have been elected and have stored more, so its word raises Unavailable."""
+    with store.reaching():
+        reply = await store.bus.request(f"$JS.API.STREAM.INFO.{name}", b"", STORE_TIMEOUT_SECONDS)
+    with contextlib.suppress(msgspec.DecodeError):
+        if (stream := msgspec.json.decode(reply.data, type=_Stream)).is_led:
+            return stream.state.last_seq
+    problem = f"{name} is missing, or has no leader that hears from a majority"
+    raise Unavailable(problem, code="store_unavailable")
+
+
 async def stored_epochs(store: Store) -> Epochs:
     """Read from the bucket's stream, so the store need not be prepared."""
     entry = await StreamReader(store, stream_of(CONFIG)).latest(f"$KV.{CONFIG}.{EPOCHS}")
     return decode_stored(entry.data, Epochs, EPOCHS) if entry and entry.data else Epochs()
+
+
+def _may_have_dropped(name: str, config: _Config, extent: range, mark: Mark) -> bool:
+    """Whether the marked message can have been replaced, deleted, purged or aged out."""
+    is_spent = name == REVOCATIONS and mark.time < time.time() - SPANS[0] / 2
+    has_later = extent.stop > mark.sequence + 1
+    if name == SEGMENTS or (has_later and (is_spent or config.max_msgs_per_subject > 0)):
+        return True
+    # Half the age, as this clock may not be NATS's.
+    is_old = 0 < config.max_age / 2e9 < time.time() - mark.time
+    return extent.start > mark.sequence and (is_old or name.startswith(_PURGED))
 
 
 def _together(told: Loss | None, found: Loss | None) -> Loss:
