@@ -350,3 +350,27 @@ async def test_nothing_is_purged_on_the_word_of_one_who_lacks_the_seal(stack, pl
         await upgrade.resume(store, mover.seal)
         await mover.free(log, time.time())
         assert await log.in_stream() == range(1, 11)
+
+
+async def test_a_stream_that_comes_back_empty_goes_on_after_the_archive(stack, planner, coder):
+    await negotiate_many(planner, coder, 20)
+    async with stack.store() as store:
+        mover, _ = mover_of(stack, store)
+        (log,) = await mover.history.logs()
+        assert await mover.archive(log, 15, time.time())
+        config = (await on_stream(store, "INFO", DECISIONS))["config"]
+        await on_stream(store, "DELETE", DECISIONS)
+        await on_stream(store, "CREATE", DECISIONS, config)
+    await eventually(lambda: "back in time" in "".join(p.read_text() for p in (stack.log, *stack.folder.glob("logs/worker*"))))
+
+    async def waits():
+        with pytest.raises(capneg.Unavailable) as refusal:
+            await planner.negotiate(coder.name, needing(planner), timeout=2)
+        return "waits for the archiver" in str(refusal.value)
+
+    async with stack.store() as store:
+        await until(lambda: stored_epochs(store))
+    await until(waits)
+    with archiver(stack):
+        await planner.negotiate(coder.name, needing(planner))
+        assert [each["sequence"] for each in output(stack, "audit", "list")] == [*range(1, 17)]

@@ -7,9 +7,9 @@ the archiver for a few seconds.
 import sys
 from unittest import mock
 
-from capneg_ops.archive import archiver
+from capneg_ops.archive import cleanup
 from capneg_ops.cli import main
 
 if __name__ == "__main__":
-    with mock.patch.object(archiver, "_MOST_IN_A_STREAM", int(sys.argv[1])):
+    with mock.patch.object(cleanup, "MOST_IN_A_STREAM", int(sys.argv[1])):
         sys.exit(main(sys.argv[2:]))

@@ -104,7 +104,7 @@ class Mover:
 
     async def free(self, log: Log, now: float) -> None:
         """Step 4."""
-        if (last := await self.safe_to_free(log)) is None:
+        if (last := await self._ahead_of(log) or await self.safe_to_free(log)) is None:
             return
         if (await on_stream(self._store, "INFO", log.name))["config"].get("deny_purge"):
             await remake(
@@ -135,6 +135,20 @@ class Mover:
             )
             await self.unlist(listed.pop())
         return None
+
+    async def _ahead_of(self, log: Log) -> int | None:
+        """The archive's last position, if the stream has gone back to before that and holds nothing
+        else. Workers write no decision to it until it has been purged up to there."""
+        listed = await self.listed(log) if log.name.startswith(DECISIONS) else []
+        held = await log.stream.extent() if listed else range(0)
+        if not listed or (last := listed[-1].segment.last) < log.origin + held.stop:
+            return None
+        if held and (entry := await log.stream.at(held[-1])):
+            place = range(log.origin + entry.sequence, log.origin + held.stop)
+            if [e.data async for e in self.history.archive.read(log.name, place)] != [entry.data]:
+                return None
+        config = (await on_stream(self._store, "INFO", log.name))["config"]
+        return None if config.get("deny_purge") else last
 
     async def _read(self, log: Log, positions: range, listed: list[Listed]) -> SegmentBuilder:
         builder, lenders = SegmentBuilder(log.name), {each.segment for each in listed}

@@ -58,6 +58,13 @@ class Log:
         segments = await self._archive.segments(self.name) if held.start > self.origin + 1 else []
         return range(min(held.start, segments[0].first), held.stop) if segments else held
 
+    async def check_is_past_archive(self) -> None:
+        """Raises Unavailable if the stream has gone back so far that its next position is taken."""
+        segments = await self._archive.segments(self.name)
+        if segments and segments[-1].last > self.origin + await self.stream.last_sequence():
+            problem = f"{self.name} has gone back, and waits for the archiver to move it on"
+            raise Unavailable(problem, code="store_unavailable")
+
     async def at(self, position: int) -> StreamEntry | None:
         if position <= self.origin:
             return None
