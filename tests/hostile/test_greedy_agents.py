@@ -10,6 +10,7 @@ import pytest
 
 import capneg
 from capneg_workers import read_reports
+from capneg_workers.services import quotas
 from capneg_workers.store.grants import Ledger, notices_of
 from capneg_workers.store.layout import CALL_SUBJECT, CALLS, NOTICES_OF_A_PAIR
 from tests.support.disk import MIB, without_archiver
@@ -173,7 +174,7 @@ async def test_a_new_provider_pays_once_for_a_large_descriptor_on_many_replicas(
             assert (await coder.send(message))["type"] == "standing"
 
 
-async def test_a_provider_pays_for_its_answers_and_once_for_the_same_one(stack, planner, join):
+async def test_new_answers_stop_only_the_requester_that_causes_them(stack, planner, join):
     coder, tools = await join("small"), ["read_file", *names(200)]
     await coder.advertise(offering(coder, "read_file"), on_query=lambda _: {"tools": tools})
     for _ in range(30):
@@ -186,6 +187,9 @@ async def test_a_provider_pays_for_its_answers_and_once_for_the_same_one(stack, 
 
     with pytest.raises(capneg.Unavailable, match=f"{coder.name} is past its .* for answers"):
         await negotiate_with_new_answers()
+    other = await join("planner")
+    tools[1:] = names(200)
+    assert await other.negotiate(coder.name, needing(other))
     await coder.advertise(offering(coder, "read_file", "bash"))
     assert await planner.negotiate(coder.name, needing(planner, "bash"))
 
@@ -311,3 +315,71 @@ async def test_a_typical_negotiation_pays_nothing_into_redis(stack, planner, cod
         await planner.negotiate(coder.name, needing(planner))
     with stack.redis() as redis:
         assert redis.keys(f"capneg:v1:quota:{planner.name}:*") == []
+
+
+async def test_a_flooding_holder_loses_only_its_denied_calls(stack, planner, join):
+    coder, greedy = await join("small"), await join("planner")
+    await coder.advertise(offering(coder, "read_file"))
+    guard = await coder.guard()
+    grants = [await each.negotiate(coder.name, needing(each)) for each in (planner, greedy)]
+    for _ in range(200):
+        for grant in grants:
+            guard.check(grant.token, caller=grant.holder, tool="read_file")
+        for _ in range(60):
+            with contextlib.suppress(capneg.Denied):
+                guard.check(grants[1].token, caller=greedy.name, tool="x" * 1000)
+        await asyncio.sleep(0.01)
+
+    async def is_complete():
+        return sum(await tally(stack, coder.name)) == 200 * 62
+
+    await until(is_complete)
+    kept = Counter((call.caller, call.denied) for call in await stack.calls(coder.name))
+    assert (kept[planner.name, None], kept[greedy.name, None]) == (200, 200)
+    assert guard.lost_calls > 8000
+
+
+async def test_invented_callers_raise_no_allowance_and_add_no_key(stack, planner, join):
+    coder = await join("small")
+    await coder.advertise(offering(coder, "read_file"))
+    await planner.negotiate(coder.name, needing(planner))
+    async with wire_agent(stack.creds(coder.name)) as twin:
+        for _ in range(20):
+            message = report(twin, 400)
+            for call in message["calls"]:
+                call["caller"] = secrets.token_hex(8)
+            await twin.send(message)
+    assert 3000 < (await tally(stack, coder.name))[0] < 4600
+    with stack.redis() as redis:
+        assert len(redis.keys(f"capneg:v1:quota:{coder.name}:*")) <= 5
+
+
+async def test_a_suspended_agent_has_the_quota_of_one_without_a_grant(stack, planner, coder):
+    await planner.negotiate(coder.name, needing(planner))
+    async with wire_agent(stack.creds(planner.name)) as twin:
+
+        async def lost():
+            return (await twin.send(report(twin, 500)))["lost"]
+
+        assert await lost() == 0
+        await asyncio.to_thread(stack.command, "revoke", "--agent", planner.name)
+        assert await lost() == 500
+
+
+@pytest.mark.parametrize("ending", ["revoked", "expired"])
+async def test_a_grant_stops_counting_soon_after_its_end(
+    stack, planner, coder, ending, monkeypatch
+):
+    request = needing(planner) | ({"ttl": 1} if ending == "expired" else {})
+    grant = await planner.negotiate(coder.name, request)
+    if ending == "revoked":
+        await planner.revoke(grant.id)
+    async with stack.store() as store:
+        search = quotas.Quotas(None, None, Ledger(store), None, None)._may_have_grant
+        assert await search(planner.name)
+        monkeypatch.setattr(quotas, "_GRACE_SECONDS", 0)
+
+        async def is_over():
+            return not (await search(planner.name) or await search(coder.name))
+
+        await until(is_over)

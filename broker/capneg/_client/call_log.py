@@ -1,19 +1,20 @@
 """Send a guard's checks to the audit in batches, off the caller's path, and count what is lost.
 
-Anyone who can reach a gateway causes anonymous denials. They may fill only half of the queue, and
-once the broker has no room for them they are only counted, so they never hold up a holder's calls.
+No caller's flood costs another a record: see `_FairQueue`. Anyone who can reach a gateway causes
+anonymous denials. Once the broker has no room for them they are only counted.
 """
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import math
 import os
 import secrets
 import threading
 import time
-from collections import deque
-from collections.abc import Iterable
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Iterable
 from typing import Any, Final, NamedTuple
 
 from capneg._client import shutdown
@@ -26,7 +27,7 @@ MOST_ITEMS: Final = 16
 LONGEST_ITEM: Final = 1024
 """A record is cut to these bounds, so one that reaches them may lack something."""
 
-_MAX_WAITING: Final = 50_000
+_MAX_WAITING: Final = 100_000
 _INTERVAL_SECONDS: Final = 0.5
 _BATCH_CHARACTERS: Final = 100_000
 _CLOSING_SECONDS: Final = 2
@@ -52,6 +53,46 @@ class CheckedCall(NamedTuple):
         return self.grant_id is None or (self.caller is None and self.denial is not None)
 
 
+class _FairQueue:
+    """One line for each caller and verdict, and one for all anonymous calls. They take turns.
+
+    A line may grow only while it is shorter than the room that is left. So it gets at most half of
+    the queue, and the longest is the first to lose a call.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # A signal's handler may check a call.
+        self._lines: OrderedDict[Hashable, deque[tuple[int, CheckedCall]]] = OrderedDict()
+        self._numbers = itertools.count()
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def offer(self, checked: CheckedCall) -> bool:
+        caller = checked.caller if isinstance(checked.caller, str) else None
+        key = None if checked.is_anonymous else (caller, checked.denial is None, checked.observed)
+        with self._lock:
+            line = self._lines.get(key) or deque()
+            most = _MAX_WAITING - self._length
+            if len(line) >= (most if key else min(most, _MAX_WAITING // 4)):
+                return False
+            line.append((next(self._numbers), checked))
+            self._lines[key] = line
+            self._length += 1
+        return True
+
+    def take(self) -> tuple[int, CheckedCall]:
+        """The next line's oldest call, after a number that tells the order of arrival."""
+        with self._lock:
+            key, line = self._lines.popitem(last=False)
+            taken = line.popleft()
+            if line:
+                self._lines[key] = line
+            self._length -= 1
+        return taken
+
+
 class CallLog:
     """Any thread may `add` to it. While it has unsent records, it is in `shutdown.backlogs`."""
 
@@ -60,10 +101,11 @@ class CallLog:
         self._unopened = channel.unopened_copy()
         self.pid = os.getpid()
         self._lock = threading.Lock()
-        self._waiting: deque[CheckedCall] = deque()
+        self._waiting = _FairQueue()
         self.lost = 0
         self._lost_reported = 0
         self._batch: dict[str, Any] | None = None
+        self._anonymous_in_batch = 0
         self._counting_until = -math.inf
         """Until then, anonymous denials are only counted."""
         shutdown.cover_multiprocessing_child(self.pid)
@@ -74,9 +116,7 @@ class CallLog:
         return len(self._waiting) + (len(batch["calls"]) if batch else 0)
 
     def add(self, checked: CheckedCall) -> None:
-        if len(self._waiting) < (_MAX_WAITING // 2 if checked.is_anonymous else _MAX_WAITING):
-            self._waiting.append(checked)
-        else:
+        if not self._waiting.offer(checked):
             with self._lock:
                 self.lost += 1
         shutdown.backlogs.add(self)
@@ -128,7 +168,7 @@ class CallLog:
         with self._lock:
             if not self._has_unsent():
                 shutdown.backlogs.discard(self)
-                # `add` takes no lock, so it may have run since the last look.
+                # `add` does not take this lock, so it may have run since the last look.
                 if not self._has_unsent():
                     return None
                 shutdown.backlogs.add(self)
@@ -151,21 +191,25 @@ class CallLog:
                 if is_stored:
                     self.lost += over_quota
                     self._lost_reported += batch["lost"] + over_quota
-                    if over_quota:
+                    # Any other number shows that a holder's calls were the ones past the quota.
+                    anonymous = self._anonymous_in_batch
+                    if anonymous and over_quota in (anonymous, len(batch["calls"])):
                         self._counting_until = time.monotonic() + _COUNTING_SECONDS
                 else:
                     self.lost += len(batch["calls"])
 
     def _next_batch(self, *, is_counting: bool) -> dict[str, Any]:
-        calls: list[CallRecord] = []
-        characters = 0
-        while self._waiting and len(calls) < MAX_CALLS and characters < _BATCH_CHARACTERS:
-            checked = self._waiting.popleft()
+        records: dict[int, CallRecord] = {}
+        characters = self._anonymous_in_batch = 0
+        while self._waiting and len(records) < MAX_CALLS and characters < _BATCH_CHARACTERS:
+            number, checked = self._waiting.take()
             if is_counting and checked.is_anonymous:
                 self.lost += 1
             else:
-                calls.append(_record_of(checked))
-                characters += sum(map(len, calls[-1].items))
+                records[number] = _record_of(checked)
+                characters += sum(map(len, records[number].items))
+                self._anonymous_in_batch += checked.is_anonymous
+        calls = [records[number] for number in sorted(records)]
         lost = self.lost - self._lost_reported
         return {"key": secrets.token_urlsafe(16), "calls": tuple(calls), "lost": lost}
 

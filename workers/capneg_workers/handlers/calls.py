@@ -2,8 +2,12 @@
 
 A report is stored once under its key: whole, or abridged to the calls that fit with the rest added
 to its `lost`. Whichever form JetStream takes first stands, so a retry counts nothing twice.
+
+Each caller's allowed calls fit or not by themselves, and so do its denied ones. All come out of the
+provider's one allowance, so it gains nothing by inventing callers.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -14,7 +18,7 @@ from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import CallBatch
 from capneg_schemas.wire import CallRecord, Done, Report
 from capneg_workers.services.quotas import Quotas
-from capneg_workers.store.accounts import Account, Purpose, Refund
+from capneg_workers.store.accounts import Account, Refund, archived_size
 from capneg_workers.store.history import as_report
 from capneg_workers.store.jetstream import Store
 from capneg_workers.store.layout import CALL_SUBJECT, CALLS
@@ -34,11 +38,19 @@ class CallHandler:
         once = digest(encode([message.agent, message.key]))
         refunds: list[Refund] = []
         try:
-            kept, data = await self._within_quota(message, whole, refunds)
+            sizes = await self._charge(message, whole, refunds)
+            calls = tuple(c for c in message.calls if _account_of(message.agent, c) in sizes)
+            kept, data = (message, whole) if calls == message.calls else _abridged(message, calls)
+            if not calls:
+                sizes = {(counts := Account(message.agent, "lost_calls")): len(data)}
+                refunds.append(await self.quotas.charge(counts, len(data)))
             ack = await self.store.append(f"{CALL_SUBJECT}.{message.agent}", data, once)
             if not ack.duplicate:
                 refunds.clear()
                 self.metrics.count_calls(kept)
+                ratio = archived_size(data) / sum(sizes.values())
+                for account, size in sizes.items():
+                    await self.quotas.count_archived(account, round(size * ratio))
             elif first := await StreamReader(self.store, CALLS).at(ack.seq):
                 kept = as_report(first)
         finally:
@@ -47,41 +59,35 @@ class CallHandler:
                 refund()
         return Done(lost=max(0, len(message.calls) - len(kept.calls)))
 
-    async def _within_quota(
+    async def _charge(
         self, message: Report, whole: bytes, refunds: list[Refund]
-    ) -> tuple[Report, bytes]:
-        """What is to be stored. Raises Unavailable if not even a count fits."""
-
-        async def fits(purpose: Purpose, size: int) -> bool:
+    ) -> dict[Account, int]:
+        """The accounts whose calls fit, and what each has paid."""
+        groups = defaultdict(list)
+        for call in message.calls:
+            groups[_account_of(message.agent, call)].append(call)
+        # As they are stored: JSON within a string.
+        sizes = {each: len(encode(encode(calls).decode())) for each, calls in groups.items()}
+        envelope = max(0, len(whole) - sum(sizes.values()))
+        paid: dict[Account, int] = {}
+        for account, size in sizes.items():
+            due = size if paid else size + envelope
             try:
-                refunds.append(await self.quotas.charge(Account(message.agent, purpose), size))
+                refunds.append(await self.quotas.charge(account, due))
             except Unavailable as error:
                 if error.code != "rate_limited":
                     raise
-                return False
-            return True
-
-        known = tuple(call for call in message.calls if not _is_anonymous(call))
-        has_anonymous = len(known) < len(message.calls)
-        size = len(_abridged(message, known)[1] if has_anonymous else whole) if known else 0
-        keeps_known = bool(known) and await fits("calls", size)
-        keeps_anonymous = has_anonymous and await fits("anonymous_calls", max(0, len(whole) - size))
-        calls = tuple(
-            call
-            for call in message.calls
-            if (keeps_anonymous if _is_anonymous(call) else keeps_known)
-        )
-        kept, data = (message, whole) if calls == message.calls else _abridged(message, calls)
-        if not calls:
-            refunds.append(
-                await self.quotas.charge(Account(message.agent, "lost_calls"), len(data))
-            )
-        return kept, data
+            else:
+                paid[account] = due
+        return paid
 
 
-def _is_anonymous(call: CallRecord) -> bool:
-    """Whether anyone could have caused it, as it shows no grant or no holder."""
-    return call.grant_id is None or (call.caller is None and call.denied is not None)
+def _account_of(provider: str, call: CallRecord) -> Account:
+    """Anyone could have caused a call that shows no grant or no holder."""
+    if call.grant_id is None or (call.caller is None and call.denied is not None):
+        return Account(provider, "anonymous_calls")
+    verdict = "allowed" if call.denied is None else "observed" if call.observed else "denied"
+    return Account(provider, "calls", part=f"{verdict} {call.caller}")
 
 
 def _abridged(message: Report, calls: tuple[CallRecord, ...]) -> tuple[Report, bytes]:

@@ -81,7 +81,7 @@ class HandshakeCoordinator:
         if isinstance(message, Answer):
             answer = await self.documents.read(message.descriptor, Descriptor, message.agent)
             engine.expand(answer.value, (await self.registry.policy()).value, "descriptor")
-            await self.handshakes.keep_answer(answer)
+            await self.handshakes.keep_answer(answer, held.asker)
             await self.handshakes.take(message.id, "advertise", held, answer_digest=answer.digest)
         elif not isinstance(message, Approve):
             refusal = "provider", message.reason

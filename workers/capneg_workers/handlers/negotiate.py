@@ -236,7 +236,9 @@ def _payer_of(descriptor: str, context: RequestContext, result: DecisionResult) 
     if context.listing and descriptor in context.listing.roster.offered:
         return None
     is_grant = result.verdict.decision.agreed is not None
-    return Account(context.provider.name, "answers" if result.answer else "offers", is_grant)
+    if result.answer:
+        return Account(context.provider.name, "answers", is_grant, part=context.sender)
+    return Account(context.provider.name, "offers", is_grant)
 
 
 def _circumstances(context: RequestContext, result: DecisionResult) -> Circumstances:

@@ -7,15 +7,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Final
 
+from msgspec.structs import replace
+
 from capneg._clock import now_millis
-from capneg.engine import expand
-from capneg_schemas.documents import Descriptor
+from capneg.engine import expand, meet
+from capneg_schemas.documents import Descriptor, Policy
 from capneg_schemas.encoding import Canonical
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.records import Advertisement
 from capneg_schemas.wire import Advertise, Heartbeat, Standing, Withdraw, presence_seconds
 from capneg_workers.services.documents import DocumentReader
-from capneg_workers.store.accounts import Account
+from capneg_workers.store.accounts import Account, NoRoom
 from capneg_workers.store.audit import AuditWriter
 from capneg_workers.store.handshakes import ProviderBreaker
 from capneg_workers.store.offers import (
@@ -60,7 +62,21 @@ class ProviderHandler:
         offer = expand(descriptor.value, policy.value, "descriptor")
         heartbeats = await self.presence.heartbeats(message.agent)
         before = await self.offers.read_listing(message.agent) if heartbeats.fields else None
-        await self._keep(descriptor, before)
+        no_room = None
+        try:
+            await self._keep(descriptor, before)
+        except NoRoom as refusal:
+            if not await self._takes_away(offer, policy):
+                raise
+            try:
+                await self.audit.keep("descriptor", descriptor, Account(message.agent, "narrowing"))
+            except NoRoom:
+                # The roster then names a descriptor that is not stored. That offers nothing, so
+                # the sweep revokes all the provider's grants rather than leave one too broad.
+                ending = "as the narrower offer cannot be stored, all its grants are revoked"
+                no_room = NoRoom(
+                    f"{refusal}; {ending}", code=refusal.code, retry_after=refusal.retry_after
+                )
         await self.approvals.of(offer)  # A provider's first definitions are approved by this.
         lifetime = presence_seconds(descriptor.value)
         mine = Advertisement(
@@ -82,6 +98,8 @@ class ProviderHandler:
             return others | {message.replica: mine}
 
         listing = await self.offers.edit(message.agent, joined)
+        if no_room:
+            raise no_room
         if listing.roster.replicas.get(message.replica) == mine:
             await self._record_heartbeat(message, frame, listing, heartbeats)
             if message.answers or message.approves:
@@ -127,10 +145,20 @@ class ProviderHandler:
     async def _keep(self, descriptor: Canonical[Descriptor], held: VersionedRoster | None) -> None:
         """A provider pays for a descriptor that is new, and not again for each replica."""
         name = descriptor.value.agent
-        is_paid = held is not None and descriptor.digest in held.roster.offered
+        is_listed = held is not None and descriptor.digest in held.roster.offered
         async with self._turns[name]:
+            is_paid = is_listed and await self.offers.has_descriptor(descriptor.digest)
             payer = None if is_paid else Account(name, "offers")
             await self.audit.keep("descriptor", descriptor, payer)
+
+    async def _takes_away(self, offer: Descriptor, policy: Canonical[Policy]) -> bool:
+        """Whether it lacks anything of the offer that the provider's grants rest on."""
+        listing = await self.offers.read_listing(offer.agent)
+        try:
+            old = await self.offers.offer(listing.roster.offered if listing else (), policy)
+        except NoOffer:
+            return False
+        return not await asyncio.to_thread(_covers, offer, old.descriptor)
 
     async def _drop(self, name: str, gone: Replicas) -> VersionedRoster:
         return await self.offers.edit(name, lambda replicas: _without(replicas, gone))
@@ -164,6 +192,16 @@ class ProviderHandler:
                 fields[f"indexed:{replica}"] = mark
         await self.presence.note(message.agent, listing.revision, fields)
         return True
+
+
+def _covers(new: Descriptor, old: Descriptor) -> bool:
+    """False if in doubt."""
+    # Under another name, so that the old offer is put in the form that any meeting has.
+    whole, common = meet(old, replace(old, agent="")), meet(old, new)
+    if whole is None or common is None:
+        return False
+    # A meeting adds these up.
+    return whole == replace(common, endpoints=whole.endpoints, tool_digests=whole.tool_digests)
 
 
 def _overdue(replicas: Replicas, heartbeats: Heartbeats) -> Replicas:

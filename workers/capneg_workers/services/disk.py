@@ -7,8 +7,9 @@ import time
 from typing import Final
 
 from capneg._token_bucket import TokenBucket
-from capneg_schemas.errors import Error, Unavailable
+from capneg_schemas.errors import Error
 from capneg_schemas.records import ArchiverStatus
+from capneg_workers.store.accounts import NoRoom
 from capneg_workers.store.jetstream import Store
 from capneg_workers.store.layout import ARCHIVER, STATUS
 from capneg_workers.telemetry.metrics import Metrics
@@ -28,6 +29,11 @@ def reserve_of(status: ArchiverStatus) -> int:
     return min(_LARGEST_RESERVE, status.total // 16)
 
 
+def room_of(status: ArchiverStatus) -> int:
+    """The bytes that agents may fill. A second reserve takes what comes between two reports."""
+    return max(0, status.free - 2 * reserve_of(status))
+
+
 class DiskMonitor:
     def __init__(self, store: Store, metrics: Metrics) -> None:
         self._store = store
@@ -42,11 +48,12 @@ class DiskMonitor:
         status = self._status
         return status if status and status.total and self._age() <= _STALE_SECONDS else None
 
-    def check(self) -> None:
-        """Raises Unavailable while no more than the reserve is free."""
-        if (status := self.status) and status.free <= reserve_of(status):
+    def check(self, *, may_use_reserve: bool = False) -> None:
+        """Raises NoRoom while no more than the reserve is free, or else than half of it."""
+        status = self.status
+        if status and status.free <= reserve_of(status) // (2 if may_use_reserve else 1):
             message = f"{_describe(status)}, so the broker stores nothing more until there is room"
-            raise Unavailable(message, code="store_unavailable", retry_after=5)
+            raise NoRoom(message, code="store_unavailable", retry_after=5)
 
     async def run(self) -> None:
         while True:

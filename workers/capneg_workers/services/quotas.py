@@ -4,6 +4,8 @@ The quota is so many bytes a day. Each purpose has a fixed share of it, as an al
 like a rate limit. An agent that neither holds nor provides a grant must also fit a second, small
 allowance for each purpose.
 
+Those bound how fast an agent writes. `services.usage` bounds how much of the disk it holds.
+
 Every worker keeps each allowance by itself, and pays into the shared one in Redis only once it owes
 a chunk. So most writes cost no round trip, an agent gets at most one chunk a worker beyond its
 allowance, and with Redis down or emptied it gets at most one allowance a worker.
@@ -14,19 +16,22 @@ import contextlib
 import logging
 import math
 import time
+from collections import defaultdict
 from contextlib import aclosing
+from functools import partial
 from typing import Final, NamedTuple
 
 from cachetools import TTLCache
 
 from capneg._token_bucket import TokenBucket
 from capneg.engine import Party
-from capneg_schemas.documents import LEAST_SIZE, Rule
+from capneg_schemas.documents import Rule
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import ArchiverStatus
-from capneg_workers.services.disk import DiskMonitor, reserve_of
+from capneg_workers.services.disk import DiskMonitor, room_of
 from capneg_workers.services.rate_limits import spend_seconds
-from capneg_workers.store.accounts import Account, Purpose, Refund
+from capneg_workers.services.usage import LARGEST_CHUNK, REDIS_SECONDS, RecentUse, Usage
+from capneg_workers.store.accounts import Account, NoRoom, Purpose, Refund
 from capneg_workers.store.grants import Ledger
 from capneg_workers.store.records import ANY
 from capneg_workers.store.redis import KEY_PREFIX, RedisStore
@@ -72,6 +77,9 @@ _REFILL_WITHOUT_GRANT: Final = 6 * _HOUR
 _ENTRY_BYTES: Final = 128
 """About what JetStream adds to a message."""
 
+_NARROWING: Final = Allowance(2 * _MIB / (7 * _DAY), 2 * _MIB)
+"""It may come out of the disk's reserve, so it is small whatever the quota."""
+
 _IN_REDIS: Final[dict[Purpose, tuple[Allowance, Allowance]]] = {
     "cache": (Allowance(32 * _KIB, 16 * _MIB), Allowance(_KIB, _MIB)),
     "handshakes": (Allowance(512 * _KIB, 16 * _MIB), Allowance(8 * _KIB, 1280 * _KIB)),
@@ -79,30 +87,27 @@ _IN_REDIS: Final[dict[Purpose, tuple[Allowance, Allowance]]] = {
 }
 """With a grant, and without. All of this expires within minutes, so the disk has no say in it."""
 
-_LARGEST_CHUNK: Final = 256 * _KIB
 _CHUNKS_IN_A_BURST: Final = 32
-_REDIS_SECONDS: Final = 0.5
 
 _GRACE_SECONDS: Final = 600
-"""How long a worker goes on counting a grant that it has seen."""
+"""How long a grant counts after its end, and how long a worker remembers one that counted."""
 _LOOK_AGAIN_SECONDS: Final = 2
+_REPORT_SECONDS: Final = 5
+_SEARCH_SECONDS: Final = 0.5
+_MOST_SEARCHED: Final = 64
 
 _log = logging.getLogger("capneg.worker")
 
 
-def default_quota(disk: ArchiverStatus | None) -> int:
-    """At most half of the room, which one agent therefore never uses up. Light users keep a
-    little to the end."""
-    if disk is None:
-        return DEFAULT_QUOTA
-    reserve = reserve_of(disk)
-    return min(DEFAULT_QUOTA, max((disk.free - 2 * reserve) // 2, reserve // 4, LEAST_SIZE))
-
-
-def allowance_of(purpose: Purpose, quota: int) -> Allowance:
+def allowance_of(purpose: Purpose, quota: int, disk: ArchiverStatus | None) -> Allowance:
+    if purpose == "narrowing":
+        return _NARROWING
     if share := _ON_DISK.get(purpose):
         per_second = quota * share.part / _DAY
-        return Allowance(per_second, max(_LEAST_BURST, round(per_second * share.burst_seconds)))
+        # A burst can be over before the disk is next reported.
+        fitting = room_of(disk) * share.part / 2 if disk else math.inf
+        burst = min(per_second * share.burst_seconds, fitting)
+        return Allowance(per_second, max(_LEAST_BURST, round(burst)))
     usual, factor = _IN_REDIS[purpose][0], max(1, quota / DEFAULT_QUOTA)
     return Allowance(usual.per_second * factor, round(usual.burst * factor))
 
@@ -128,16 +133,17 @@ class Quotas:
         self._disk = disk
         self._metrics = metrics
         self._balances: dict[str, Balance] = {}
+        self._usage: defaultdict[str, Usage] = defaultdict(Usage)
         self._with_grant: TTLCache[str, bool] = TTLCache(math.inf, _GRACE_SECONDS, time.monotonic)
         self._searches = AsyncTTLCache(self._find_grant, _LOOK_AGAIN_SECONDS)
         self._rules: tuple[str, list[Rule]] = "", []
         self._warnings = TokenBucket(1 / 10, 10)
 
-    async def charge(self, account: Account, size: int) -> Refund:
-        """Raises Unavailable. Returns the refund, for a write that then stores nothing."""
-        agent, purpose, is_for_grant = account
-        if purpose in _ON_DISK:
-            self._disk.check()
+    async def charge(self, account: Account, size: int, archived: int = 0) -> Refund:
+        """See `accounts.Charge`. Returns the refund, for a write that then stores nothing."""
+        agent, purpose, is_for_grant, part = account
+        if purpose not in _IN_REDIS:
+            await self._check_room(account)
             size += _ENTRY_BYTES
         quota = await self._quota_of(agent)
         paid: list[tuple[Balance, Allowance]] = []
@@ -146,29 +152,50 @@ class Quotas:
             key = f"{KEY_PREFIX}:quota:{agent}:{name}"
             if (balance := self._balances.get(key)) is None:
                 balance = self._balances[key] = Balance(self._redis, key)
-            if not (wait := await balance.spend(size, allowance)):
+            if not (wait := await balance.spend(size, allowance, part)):
                 paid.append((balance, allowance))
             return wait
 
-        def refund() -> None:
+        def refund(counted: int = 0) -> None:
+            self._usage[agent].add((purpose, part), -counted, time.time())
             for balance, allowance in paid:
-                balance.refund(size, allowance)
+                balance.refund(size, allowance, part)
 
         if is_for_grant:
             self._with_grant[agent] = True
-        elif agent not in self._with_grant:
+        elif purpose != "narrowing" and not await self._is_known_to_have_grant(agent):
             # The audit is searched only for an agent that needs more than this.
             small = allowance_without_grant(purpose)
             wait = await wait_for(f"{purpose}:without_grant", small)
-            if wait and not await self._searches.get(agent):
+            if wait and not await self._has_grant(agent):
                 why = f"{small.burst // _KIB:,} KiB while it holds and provides no grant"
                 raise self._refusal(account, why, wait)
-        allowance = allowance_of(purpose, quota)
+        allowance = allowance_of(purpose, quota, self._disk.status)
         if wait := await wait_for(purpose, allowance):
             refund()
             why = f"{allowance.per_second * _DAY / _MIB:,.2f} MiB a day; see `storage_quota`"
             raise self._refusal(account, why, wait)
-        return refund
+        if archived:
+            await self.count_archived(account, archived)
+        return partial(refund, archived)
+
+    async def count_archived(self, account: Account, size: int) -> None:
+        """For a write whose size in the archive was not known when it was charged."""
+        usage = self._usage[account.agent]
+        usage.add((account.purpose, account.part), size, time.time())
+        await usage.share(self._redis, f"{KEY_PREFIX}:quota:{account.agent}:usage")
+
+    async def _check_room(self, account: Account) -> None:
+        self._disk.check(may_use_reserve=account.purpose == "narrowing")
+        if account.purpose == "narrowing":
+            if not await self._has_grant(account.agent):
+                raise self._refusal(account, "none while it has no grant", _LOOK_AGAIN_SECONDS)
+            return
+        usage, disk, now = self._usage[account.agent], self._disk.status, time.time()
+        if disk and usage.is_too_much((account.purpose, account.part), disk, now):
+            stored, free = usage.total(now) >> 20, disk.free >> 20
+            why = f"it has stored {stored:,} MiB, and the disk has only {free:,} MiB free"
+            raise self._refusal(account, why, _REPORT_SECONDS)
 
     async def _quota_of(self, agent: str) -> int:
         policy = await self._registry.policy()
@@ -186,25 +213,46 @@ class Quotas:
             ]
             if stated:
                 return min(stated)
-        return default_quota(self._disk.status)
+        return DEFAULT_QUOTA
+
+    async def _is_suspended(self, agent: str) -> bool:
+        hold = (await self._registry.holds()).on(agent, agent)
+        return hold is not None and not hold.provider
+
+    async def _is_known_to_have_grant(self, agent: str) -> bool:
+        return agent in self._with_grant and not await self._is_suspended(agent)
+
+    async def _has_grant(self, agent: str) -> bool:
+        if await self._is_suspended(agent):
+            return False
+        return agent in self._with_grant or await self._searches.get(agent)
 
     async def _find_grant(self, agent: str) -> bool:
-        # A grant that has lately expired counts too, so the first record found ends the search.
-        lately = time.time() - 2 * _DAY
+        """A search that would be long is cut short in the agent's favour."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_SEARCH_SECONDS):
+                if not await self._may_have_grant(agent):
+                    return False
+        self._with_grant[agent] = True
+        return True
+
+    async def _may_have_grant(self, agent: str) -> bool:
+        lately, searched = time.time() - _GRACE_SECONDS, 0
         for pair in ((agent, ANY), (ANY, agent)):
             async with aclosing(self._ledger.live_grants(*pair, at=lately)) as grants:
-                if await anext(grants, None):
-                    self._with_grant[agent] = True
-                    return True
+                async for _, record in grants:
+                    ended, searched = await self._ledger.revocation_over(record), searched + 1
+                    if not ended or ended.time > lately * 1000 or searched > _MOST_SEARCHED:
+                        return True
         return False
 
-    def _refusal(self, account: Account, why: str, wait: float) -> Unavailable:
-        agent, purpose, _ = account
+    def _refusal(self, account: Account, why: str, wait: float) -> NoRoom:
+        agent, purpose, *_ = account
         message = f"{agent} is past its storage quota for {purpose.replace('_', ' ')} ({why})"
         self._metrics.count_over_quota(purpose)
         if self._warnings.take():
             _log.warning("%s", message)
-        return Unavailable(message, code="rate_limited", retry_after=wait)
+        return NoRoom(message, code="rate_limited", retry_after=wait)
 
 
 class Balance:
@@ -216,35 +264,44 @@ class Balance:
         self._full_at = 0.0
         self._unpaid = 0
         """The bytes that were spent here, and that Redis has not been told of."""
+        self._parts = RecentUse()
         self._turn = asyncio.Lock()
 
-    async def spend(self, size: int, allowance: Allowance) -> float:
-        """Returns 0, or else spends nothing and returns the seconds until it would have room."""
+    async def spend(self, size: int, allowance: Allowance, part: str) -> float:
+        """Returns 0, or else spends nothing and returns the seconds until it would have room.
+
+        A part must leave as much as it has lately spent, so the largest is refused first.
+        """
         rate, burst = allowance
         cost, whole = size / rate, burst / rate
         async with self._turn:
             now = time.monotonic()
+            spare = self._parts.of(part, now, whole) / rate
             self._full_at = min(max(self._full_at, now), now + whole)
-            if (wait := self._full_at - now + cost - whole) > 1e-6:
+            if (wait := self._full_at - now + cost + spare - whole) > 1e-6:
                 return wait
             due = self._unpaid + size
-            if due > min(_LARGEST_CHUNK, burst // _CHUNKS_IN_A_BURST):
-                if wait := await self._pay(min(due, burst) / rate, whole):
+            if due > min(LARGEST_CHUNK, burst // _CHUNKS_IN_A_BURST):
+                if wait := await self._pay(min(due, burst) / rate, whole, spare):
                     # So the next refusals need no round trip, and emptying Redis undoes none.
-                    self._full_at = now + whole + wait - cost
+                    self._full_at = now + whole + wait - cost - spare
                     return wait
                 self._unpaid -= due
             self._unpaid += size
             self._full_at += cost
+            if part:
+                self._parts.add(part, size, now, whole)
             return 0
 
-    def refund(self, size: int, allowance: Allowance) -> None:
+    def refund(self, size: int, allowance: Allowance, part: str) -> None:
+        rate, burst = allowance
         self._unpaid -= size
-        self._full_at -= size / allowance.per_second
+        self._full_at -= size / rate
+        self._parts.add(part, -size, time.monotonic(), burst / rate)
 
-    async def _pay(self, cost: float, whole: float) -> float:
+    async def _pay(self, cost: float, whole: float, spare: float) -> float:
         # Guards' reports go on without Redis.
         with contextlib.suppress(Unavailable, TimeoutError):
-            async with asyncio.timeout(_REDIS_SECONDS):
-                return await spend_seconds(self._redis, self._key, cost, whole)
+            async with asyncio.timeout(REDIS_SECONDS):
+                return await spend_seconds(self._redis, self._key, cost, whole, spare)
         return 0

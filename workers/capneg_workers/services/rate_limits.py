@@ -36,6 +36,7 @@ _LEAST_LOCAL_RATE: Final = 10
 _LOCAL_BURST_SECONDS: Final = 0.01
 
 # ARGV: for each key, the microseconds that this request costs and that a whole burst does.
+# A last one, if given, is the microseconds that must be left over.
 # It spends the keys in turn. For the first that falls short, it returns its number and the wait.
 # A time too far ahead is pulled back: a new master's clock may be behind the old one's.
 _SPEND: Final = """#!lua flags=allow-oom
@@ -45,7 +46,7 @@ for i, key in ipairs(KEYS) do
     local cost, whole = tonumber(ARGV[2 * i - 1]), tonumber(ARGV[2 * i])
     local held = tonumber(redis.pcall('GET', key)) or 0
     local owed = held > now and math.min(held - now, whole) or 0
-    local wait = owed + cost - whole
+    local wait = owed + cost + (ARGV[2 * #KEYS + 1] or 0) - whole
     if wait <= 0 then owed = owed + cost end
     if now + owed ~= held then
         redis.call('SET', key, string.format('%.0f', now + owed),
@@ -153,9 +154,12 @@ class LocalRateLimiter:
         return max(flood.has_room_at - time.monotonic(), 2 / flood.rate)
 
 
-async def spend_seconds(redis: RedisStore, key: str, cost: float, whole: float) -> float:
-    """Spend `cost` of an allowance that refills in `whole`. Returns the wait if it falls short."""
-    micros = (min(math.ceil(seconds * _MICROS), _LONGEST) for seconds in (cost, whole))
+async def spend_seconds(
+    redis: RedisStore, key: str, cost: float, whole: float, spare: float
+) -> float:
+    """Spend `cost` of an allowance that refills in `whole`, if that leaves `spare`. Returns the
+    wait if it falls short."""
+    micros = (min(math.ceil(seconds * _MICROS), _LONGEST) for seconds in (cost, whole, spare))
     short = await redis.call("EVAL", _SPEND, 1, key, *micros)
     return float(short[1] / _MICROS) if short else 0
 

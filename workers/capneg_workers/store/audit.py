@@ -34,6 +34,8 @@ _STORE_FAILED: Final = 10077
 """JetStream's error code for a message that a stream could not take, as when it is at a limit."""
 _MESSAGE_OVERHEAD: Final = 512
 """At least the bytes that a stream adds for a record's subject and headers."""
+_COMPRESSION: Final = 3
+"""Of records in the archive. They hold digests and names, so their senders cannot change it."""
 
 
 class Input(NamedTuple):
@@ -89,11 +91,10 @@ class AuditWriter:
         await self._capacity.check(in_partition(DECISIONS, partition), record.lifetime)
         is_grant = record.grant_id is not None
         payer = Account(sender_of(record), "grants" if is_grant else "refusals", is_grant)
+        await self._keep_all(list(inputs))
+        record = await self._with_stored_offer(record)
         compact, parts = split(replace(record, writer=self._name))
-        await self._keep_all([*inputs, *(Input(*part, payer) for part in parts)])
-        for name in record.circumstances.offered if record.circumstances else ():
-            if not self._documents.is_fresh(name):
-                await self._documents.rewrite(name)
+        await self._keep_all([Input(*part, payer) for part in parts])
 
         key = self._keyring.by_kid(record.kid) or self._keyring.signer()
         chain = self._chains[partition]
@@ -101,7 +102,7 @@ class AuditWriter:
         refund: Refund | None = None
         try:
             frame = key.frame("record", linked(compact, tuple(taken) or chain.latest))
-            refund = await self._charge(payer, len(frame))
+            refund = await self._charge(payer, len(frame), len(frame) // _COMPRESSION)
             ack = await self._publish(record, partition, frame)
             position = position_of(partition, ack.seq)
             if not ack.duplicate:
@@ -121,6 +122,15 @@ class AuditWriter:
             self._epoch = epoch
             self._chains.clear()
             self._documents.forget_all()
+
+    async def _with_stored_offer(self, record: DecisionRecord) -> DecisionRecord:
+        """A roster may name a descriptor that found no room. It then offers nothing."""
+        known, documents = record.circumstances, self._documents
+        for name in known.offered if known else ():
+            is_stored = documents.is_fresh(name) or await documents.rewrite(name)
+            if known and not is_stored and record.digests.descriptor is None:
+                return replace(record, circumstances=replace(known, offered=()))
+        return record
 
     async def _keep_all(self, inputs: list[Input]) -> None:
         is_fresh = self._documents.is_fresh

@@ -9,7 +9,7 @@ from msgspec import Raw
 from capneg_schemas.encoding import Canonical
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import DocumentKind, StoredDocument
-from capneg_workers.store.accounts import Account, Charge
+from capneg_workers.store.accounts import Account, Charge, archived_size
 from capneg_workers.store.capacity import CapacityCheck
 from capneg_workers.store.jetstream import Store
 from capneg_workers.store.layout import DOCUMENTS, document_key, stream_of
@@ -42,19 +42,21 @@ class DocumentWriter:
     async def write(
         self, kind: DocumentKind, document: Canonical[Any], payer: Account | None
     ) -> None:
-        refund = await self._charge(payer, len(document.json)) if payer else None
+        data = document.json
+        refund = await self._charge(payer, len(data), archived_size(data)) if payer else None
         try:
-            await self._put(document.digest, StoredDocument(kind, Raw(document.json)))
+            await self._put(document.digest, StoredDocument(kind, Raw(data)))
         except Unavailable:
             if refund:
                 refund()
             raise
 
-    async def rewrite(self, digest: str) -> None:
-        """For a document that another worker has stored."""
+    async def rewrite(self, digest: str) -> bool:
+        """For a document that another worker has stored. False if none has."""
         stored, _ = await self._store.load(DOCUMENTS, document_key(digest), StoredDocument)
         if stored:
             await self._put(digest, stored)
+        return stored is not None
 
     async def _put(self, digest: str, stored: StoredDocument) -> None:
         await self._capacity.check(stream_of(DOCUMENTS))

@@ -94,11 +94,11 @@ class HandshakeStore:
         self._charge = charge
         self._paid_answers: TTLCache[str, bool] = TTLCache(_MOST_ANSWERS, _KEPT_SECONDS)
 
-    async def keep_answer(self, answer: Canonical[Descriptor]) -> None:
+    async def keep_answer(self, answer: Canonical[Descriptor], asker: str) -> None:
         """Store it under its digest, so that a provider pays once for an answer that it repeats."""
         if answer.digest not in self._paid_answers:
             size = _HANDSHAKE_BYTES + len(answer.json)
-            await self._charge(Account(answer.value.agent, "handshakes"), size)
+            await self._charge(Account(answer.value.agent, "handshakes", part=asker), size)
             self._paid_answers[answer.digest] = True
         key = _answer_key(answer.digest)
         await self._redis.call(

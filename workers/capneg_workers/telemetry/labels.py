@@ -28,7 +28,7 @@ LANES: Final = ("negotiation", "guard", "provider", "background")
 """The lanes that shed load. The lane of revocations is not among them."""
 PURPOSES: Final = (
     *("grants", "refusals", "offers", "answers", "calls", "anonymous_calls", "lost_calls"),
-    *("cache", "handshakes", "replicas"),
+    *("narrowing", "cache", "handshakes", "replicas"),
 )
 """What an agent has an allowance of bytes for."""
 BAD_MESSAGES: Final = frozenset(
