@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 
+import capneg
 from capneg._readers import read_credentials
 from capneg_ops.admin import partitions
 from capneg_ops.archive import cleanup, upgrade
@@ -30,6 +31,7 @@ from capneg_workers import (
     begin_epoch,
     remaking_key,
     signed_part,
+    stored_epochs,
     stream_of,
 )
 from tests.archive.support import (
@@ -358,18 +360,24 @@ async def test_a_stream_that_comes_back_empty_goes_on_after_the_archive(stack, p
         mover, _ = mover_of(stack, store)
         (log,) = await mover.history.logs()
         assert await mover.archive(log, 15, time.time())
+        await mover.free(log, time.time())
         config = (await on_stream(store, "INFO", DECISIONS))["config"]
         await on_stream(store, "DELETE", DECISIONS)
         await on_stream(store, "CREATE", DECISIONS, config)
-    await eventually(lambda: "back in time" in "".join(p.read_text() for p in (stack.log, *stack.folder.glob("logs/worker*"))))
+
+        async def has_noticed():
+            return (await stored_epochs(store)).current
+
+        await until(has_noticed)
+    # Those that replace them have the new epoch from the start.
+    for pid in stack.info["pids"]["workers"]:
+        os.kill(pid, signal.SIGKILL)
 
     async def waits():
         with pytest.raises(capneg.Unavailable) as refusal:
             await planner.negotiate(coder.name, needing(planner), timeout=2)
         return "waits for the archiver" in str(refusal.value)
 
-    async with stack.store() as store:
-        await until(lambda: stored_epochs(store))
     await until(waits)
     with archiver(stack):
         await planner.negotiate(coder.name, needing(planner))

@@ -97,7 +97,7 @@ async def test_a_reply_larger_than_nats_carries_is_an_error_and_harms_nothing(ow
         async with stack.connect(name, timeout=30) as agent:
             await agent.advertise(offering(agent, "read_file"))
             with pytest.raises(capneg.InvalidInput, match="the reply takes") as too_large:
-                await agent.negotiate(name, needing(agent, *(f"t{n}" for n in range(5000))))
+                await agent.negotiate(name, needing(agent, *(f"t{n:0100}" for n in range(5000))))
             assert too_large.value.code == "too_large"
             await agent.negotiate(name, needing(agent))
         assert process.poll() is None

@@ -6,7 +6,7 @@ import time
 from typing import Final
 
 from capneg._token_bucket import TokenBucket
-from capneg_schemas.errors import Error
+from capneg_schemas.errors import Error, Unavailable
 from capneg_schemas.records import ArchiverStatus
 from capneg_workers.store.accounts import NoRoom
 from capneg_workers.store.jetstream import Store
