@@ -229,6 +229,20 @@ async def test_a_sequence_that_was_used_again_is_noticed(site, lone):
     assert (await write_and_look(0)).epoch == after.epoch
 
 
+async def test_a_purged_end_is_no_mark_and_an_idle_look_reads_no_message_of_a_log(site, lone):
+    async with site.stack.store() as store:
+        witness = Witness(store)
+        await store.jetstream.publish(f"{CALL_SUBJECT}.coder", b"x")
+        mark = (await witness.look()).streams[CALLS]
+        await store.jetstream.publish(f"{CALL_SUBJECT}.coder", b"x")
+        await store.jetstream.purge_stream(CALLS)
+        assert (await witness.look()).streams[CALLS] == mark
+        with mock.patch.object(store.bus, "request", wraps=store.bus.request) as request:
+            assert (await witness.look()).epoch == 0
+        read = [call.args[0] for call in request.call_args_list if "MSG.GET" in call.args[0]]
+        assert read == ["$JS.API.STREAM.MSG.GET.KV_capneg-config"]
+
+
 async def test_an_epoch_whose_sync_failed_is_not_begun_again(site, lone):
     async with site.stack.store() as store:
         witness = Witness(store)

@@ -1,10 +1,12 @@
 """What is acknowledged is on disk, and a disk that was full needs no operator."""
 
 import asyncio
+import contextlib
 import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +17,8 @@ import pytest
 from nats.js.errors import ServiceUnavailableError
 
 from capneg import Unavailable
+from capneg._client import verifier_of
+from capneg_schemas.wire import Confirm, RevocationList
 from capneg_workers import CALLS, SYNC_SUBJECT, Registry, StreamReader
 from capneg_workers.store.layout import CALL_SUBJECT
 from tests.deployment.servers import HOST, KNOWS_SYNC_INTERVAL, agree
@@ -121,14 +125,42 @@ def test_under_compose_a_nats_that_turns_unhealthy_exits(tmp_path):
     assert "disk" in (tmp_path / "log").read_text()
 
 
-def test_a_stack_comes_back_after_a_full_disk(tmp_path):
+@pytest.mark.parametrize("failing", ["policy", "first revocation"])
+def test_a_stack_comes_back_after_a_full_disk(tmp_path, failing):
     """This file runs as a script, with a small disk of its own."""
     unshare = ["unshare", "-rm"]
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"], check=False).returncode:
         pytest.skip("needs user namespaces")
-    script = [*unshare, sys.executable, "-m", "tests.deployment.test_syncing", tmp_path]
+    script = [*unshare, sys.executable, "-m", "tests.deployment.test_syncing", tmp_path, failing]
     with background(script, tmp_path / "log", {"PYTHONPATH": str(ROOT)}) as process:
         assert process.wait(150) == 0, (tmp_path / "log").read_text()
+
+
+def fill_the_disk(stack):
+    with (filler := stack.folder / "filler").open("wb") as file:
+        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(stack.folder).free)
+    return filler
+
+
+async def survive_a_failed_first_write(stack):
+    """NATS 2.15 counts it until it is restarted, if that is without a clean end."""
+    async with pair(stack) as (planner, coder):
+        kept, other = await agree(planner, coder), await agree(planner, coder)
+        guard, filler = await coder.guard(), fill_the_disk(stack)
+        assert "is full" in stack.command("revoke", other.id, code=3).stderr
+        await eventually(lambda: "is full" in stack.log.read_text())
+        channel, place = verifier_of(guard)._channel, 0
+        # NATS 2.9 hangs meanwhile.
+        with contextlib.suppress(Unavailable):
+            place = (await channel.ask(Confirm, RevocationList, 5, after=0, complete=False)).after
+        assert place == 0
+        os.kill(stack.pids[0], signal.SIGKILL)
+        filler.unlink()
+        await eventually(lambda: "nats had stopped, and runs again" in stack.log.read_text())
+        await planner.revoke(other)
+        assert await epochs_of(stack) == ()
+        guard = await coder.guard()
+        assert (verdict(guard, kept), verdict(guard, other)) == ("allowed", "revoked")
 
 
 async def survive_a_full_disk(stack):
@@ -138,12 +170,11 @@ async def survive_a_full_disk(stack):
         except HTTPError as error:
             return error.read().decode()
 
-    filler, full = stack.folder / "filler", f"the disk that holds {stack.folder / 'data'} is full"
+    full = f"the disk that holds {stack.folder / 'data'} is full"
     async with pair(stack) as (planner, coder):
         kept, revoked = await agree(planner, coder), await agree(planner, coder)
         await planner.revoke(revoked)
-        with filler.open("wb") as file:
-            os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(stack.folder).free)
+        filler = fill_the_disk(stack)
         long = json.dumps({"rules": [{"name": f"rule-{number}"} for number in range(500)]})
         assert full in stack.command("policy", "set", "-", input=long, code=3).stderr
         await eventually(lambda: full in stack.log.read_text())
@@ -163,4 +194,5 @@ if __name__ == "__main__":
     (disk := Path(sys.argv[1]) / "the stack").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "small", disk], check=True)
     with up(disk.parent) as running:
-        asyncio.run(survive_a_full_disk(running))
+        survive = survive_a_full_disk if sys.argv[2] == "policy" else survive_a_failed_first_write
+        asyncio.run(survive(running))

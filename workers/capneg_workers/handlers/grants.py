@@ -83,6 +83,9 @@ class GrantHandler:
         last = await log.last_sequence()
         tag, after = divmod(message.after, _SEQUENCES)
         holds_place = tag == epoch_tag(epoch) and after <= last
+        if last != (after if holds_place else 0) and not await log.at(last):
+            # It may be a write that failed on a full disk, whose sequence will be used again.
+            last -= 1
         if message.complete and holds_place:
             sources = [(revocations_of(ANY, provider), after)] if after < last else []
         else:

@@ -79,15 +79,19 @@ class BucketCache(Generic[T]):
         self._values = AsyncTTLCache(read, _REREAD_SECONDS)
         self._invalidation = AsyncTTLCache(self._forget_changed)
         self._seen: int | None = None
-        self._store, self._epoch = store, store.epoch
+        self._store = store
+        self._era = self._current_era()
 
     async def get(self, key: str, *, fresh: bool = False) -> T:
-        if self._epoch != self._store.epoch:
-            # The bucket's sequences may have been used again.
-            self._epoch = self._store.epoch
+        if self._era != (era := self._current_era()):
+            self._era = era
             self._values.forget_all()
         await self._invalidation.get("")
         return await self._values.get(key, fresh=fresh)
+
+    def _current_era(self) -> tuple[int, int]:
+        """A sequence may be used again in a new epoch, and by a NATS that had failed to write."""
+        return self._store.epoch, self._store.bus.stats["reconnects"]
 
     async def _forget_changed(self, _: str) -> int:
         seen, last = self._seen, await self._changes.last_sequence()

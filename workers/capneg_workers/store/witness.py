@@ -1,9 +1,9 @@
 """Notice that the store has gone back in time, and begin an epoch, which voids all earlier grants.
 
-A witness remembers the epoch, and a mark for each stream: its last sequence, and that message's
-time. The store has gone back if its epoch is lower, if a stream ends before its mark or has another
-message there, or if a sweep queue is ahead of its stream. A stream may lose its oldest messages, or
-be missing for a while: neither says anything.
+A witness remembers the epoch, and a mark for each stream: the sequence and time of the last message
+that it has read there. The store has gone back if its epoch is lower, if a stream ends before its
+mark or has another message there, or if a sweep queue is ahead of its stream. A stream may lose its
+oldest messages, or be missing for a while: neither says anything.
 
 A false alarm voids every grant. So a replicated stream counts only while its leader hears from a
 majority, and must look wrong for longer than a new leader takes to catch up.
@@ -141,6 +141,8 @@ class Witness:
         self._memory = memory
         self._marks: Marks | None = None
         self._saved: Marks | None = None
+        self._settled: dict[str, _State] = {}
+        """The states that the marks were made from. While one lasts, no message need be read."""
         self._looking = asyncio.Lock()
         self._checked_on: int | None = None
         """The count of reconnections when all was last found in order."""
@@ -212,12 +214,18 @@ class Witness:
             self._loss, self._is_beginning = _together(self._loss, found), True
             # An epoch that has begun meanwhile is another witness's answer to the same loss.
             await begin_epoch(self._store, self._loss, known.epoch, unless_begun=True)
+        states = {name: stream.state for name, stream in streams.items() if not stream.is_closed}
+        advanced = await asyncio.gather(*(self._advance(known, *each) for each in states.items()))
         if connection != self._store.bus.stats["reconnects"]:
             raise _unchecked("the connection to it was lost")
         marks = {name: mark for name, mark in known.streams.items() if name not in streams}
-        for name, stream in streams.items():
-            if not stream.is_closed:
-                marks[name] = Mark(stream.state.last_seq, stream.state.last_time)
+        for (name, state), mark in zip(states.items(), advanced, strict=True):
+            if mark:
+                marks[name], self._settled[name] = mark, state
+            elif name in _ESSENTIAL:
+                raise _unchecked(f"{name} cannot be read")
+            elif name in known.streams:
+                marks[name] = known.streams[name]
         self._marks = seen = Marks(epoch, marks)
         self._store.epoch, self._checked_on = epoch, connection
         if self._memory and seen != self._saved:
@@ -230,7 +238,23 @@ class Witness:
             self._caches_expire = time.monotonic() + MAX_STALE_SECONDS
         if self._is_beginning:
             self._loss, self._is_beginning = None, False
-        self._marks = Marks(epoch)
+        self._marks, self._settled = Marks(epoch), {}
+
+    async def _advance(self, known: Marks, name: str, state: _State) -> Mark | None:
+        """The stream's last message if it can be read, or else the old mark. None for no answer.
+
+        NATS 2.15 counts a write that failed on a full disk as the last sequence, until it restarts.
+        Nothing tells that from a message that was purged or deleted, so neither becomes a mark.
+        """
+        mark = known.streams.get(name, Mark(0, 0))
+        is_settled = name in known.streams and self._settled.get(name) == state
+        if is_settled or state.last_seq == mark.sequence:
+            return mark
+        try:
+            entry = await StreamReader(self._store, name).at(state.last_seq)
+        except Unavailable:
+            return None
+        return Mark(entry.sequence, entry.time) if entry else mark
 
     async def _streams(self, known: Marks, only: Collection[str]) -> dict[str, _Stream]:
         """Those that answer with authority."""
@@ -296,7 +320,8 @@ class Witness:
     async def _has_lost(self, name: str, state: _State, mark: Mark) -> bool:
         if state.last_seq < mark.sequence:
             return True
-        if not mark.sequence or Mark(state.last_seq, state.last_time) == mark:
+        is_same = self._settled.get(name) == state or Mark(state.last_seq, state.last_time) == mark
+        if is_same or not mark.sequence:
             return False
         entry = await StreamReader(self._store, name).at(mark.sequence)
         return entry is not None and entry.time != mark.time
