@@ -94,6 +94,27 @@ async def test_an_earlier_copy_voids_all_grants_and_revoking_works_again(tmp_pat
         stack.command("audit", "verify", "--since", gap["began"] // 1000 + 1)
 
 
+async def test_a_copy_from_before_the_witness_voids_grants_only_where_there_was_one(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "no folder").touch()
+    with monkeypatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path / "no folder"))
+        with up(tmp_path) as stack:
+            assert "would go unnoticed" in stack.log.read_text()
+    # As the release left it.
+    for name in ("witness.json", "data/stamp", "archive/witness.json"):
+        (stack.folder / name).unlink(missing_ok=True)
+    shutil.copytree(stack.folder, copy := tmp_path / "elsewhere" / stack.folder.name)
+    with up(tmp_path) as stack:
+        assert await epochs_of(stack) == ()
+    put_back(copy, stack.folder)
+    with up(tmp_path) as stack:
+        assert ["a copy" in each.cause for each in await epochs_of(stack)] == [True]
+    with up(copy.parent) as stack:
+        assert await epochs_of(stack) == ()
+
+
 async def test_killing_voids_nothing_unless_the_machine_went_down_too(tmp_path):
     async def kill_all(stack):
         pids = [stack.process.pid, *stack.pids]

@@ -87,7 +87,7 @@ class Stack:
         self._is_stale = False
         nats = [nats_program, "--config", folder.nats_config.name, "--name", UP_SERVER_NAME]
         self._nats = NatsProcess("nats", nats, folder, ports.nats, exposure.listen)
-        self._syncer = Syncer(folder, self._nats.disk_trouble)
+        self._syncer = Syncer(folder, state.issuer, self._nats.disk_trouble)
         self._syncing = contextlib.AsyncExitStack()
         self._redis = ChildProcess(
             "redis", [redis_program, folder.redis_config.name], folder, ports.redis

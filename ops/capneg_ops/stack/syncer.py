@@ -37,9 +37,9 @@ class _LocalStore(Store):
 class Syncer:
     """`disk_trouble` says what is wrong with the disk, or is empty."""
 
-    def __init__(self, folder: Folder, disk_trouble: Callable[[], str]) -> None:
+    def __init__(self, folder: Folder, issuer: str, disk_trouble: Callable[[], str]) -> None:
         self._disk_trouble = disk_trouble
-        self._files, self._memory = StreamFiles(folder.data), WitnessFile(folder)
+        self._files, self._memory = StreamFiles(folder.data), WitnessFile(folder, issuer)
         self._wake = asyncio.Event()
         self._bus = Bus(on_return=self._wake.set)
         self._requests = Bus()
@@ -94,6 +94,7 @@ class Syncer:
                     raise
         await asyncio.to_thread(self._files.flush)
         await asyncio.to_thread(self._memory.renew_stamp, is_running=True)
+        await asyncio.to_thread(self._memory.leave_note)
         self._is_checked = True
 
     async def _take(self, request: Msg) -> None:

@@ -3,11 +3,15 @@
 The marks are outside `data/`, so they show an earlier copy of it. Two losses need more. A power cut
 can take writes that are newer than the marks: it shows as a run that did not end, on another boot.
 A copy of the whole folder brings its own marks: it shows in the change time of a file in `data/`,
-which no program can set.
+which no program can set. A copy from before the folder had a witness has neither file: it shows in
+a note in the user's state folder.
 """
 
 import asyncio
 import contextlib
+import hashlib
+import logging
+import os
 import secrets
 import subprocess
 import sys
@@ -18,6 +22,7 @@ from msgspec.structs import replace
 
 from capneg._clock import now_millis
 from capneg._files import write_json, write_private
+from capneg._paths.registry import state_folder
 from capneg_ops.admin.folder import Folder
 from capneg_ops.stack.disk import flush
 from capneg_schemas.encoding import Stored, decode_stored
@@ -26,6 +31,8 @@ from capneg_workers import Loss, Marks
 
 _UNSYNCED_MILLIS: Final = 120_000
 """NATS flushes its files at least this often."""
+
+_log = logging.getLogger("capneg.up")
 
 
 class _Record(Stored, frozen=True):
@@ -38,7 +45,8 @@ class _Record(Stored, frozen=True):
 
 
 class WitnessFile:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, issuer: str) -> None:
+        self._identity = os.fsencode(f"{issuer} {folder.path.resolve()}\n")
         self._path = folder.path / "witness.json"
         self._stamp = folder.data / "stamp"
         self._record: _Record | None = None
@@ -62,6 +70,21 @@ class WitnessFile:
             flush(self._stamp.parent)
             self._write(replace(record, stamp=self._stamp.stat().st_ctime_ns))
 
+    def leave_note(self) -> None:
+        """Call it once the folder has its stamp. It only warns if it cannot."""
+        try:
+            if not (note := self._note()).exists():
+                note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                write_private(note, self._identity)
+                flush(note.parent)
+        except (OSError, RuntimeError) as error:
+            problem = "a copy of this folder from before its upgrade would go unnoticed: %s"
+            _log.warning(problem, error)
+
+    def _note(self) -> Path:
+        """Raises RuntimeError for a user without a home."""
+        return state_folder() / "witnessed" / hashlib.sha256(self._identity).hexdigest()
+
     def _write(self, record: _Record) -> None:
         write_json(self._path, record)
         flush(self._path.parent)
@@ -70,6 +93,9 @@ class WitnessFile:
     def _read(self) -> Loss | None:
         stamp = self._stamp.stat().st_ctime_ns if self._stamp.exists() else None
         if stamp is None and not self._path.exists():
+            with contextlib.suppress(OSError, RuntimeError):
+                if self._note().exists():
+                    return Loss("the stack's folder was put back from a copy without a witness", 0)
             return None
         try:
             record = decode_stored(self._path.read_bytes(), _Record, str(self._path))
