@@ -3,8 +3,10 @@
 import random
 import shutil
 import zipfile
+from unittest import mock
 
-from capneg_workers import CALLS, stored_epochs
+from capneg_ops.admin.backup import Backup
+from capneg_workers import CALLS, REVOCATIONS, stored_epochs
 from capneg_workers.store.layout import CALL_SUBJECT
 from tests.deployment.servers import HOST, agree, stop
 from tests.support.commands import command
@@ -70,3 +72,21 @@ async def test_a_restored_broker_has_its_agents_grants_revocations_and_audit(sit
         (epoch,) = (await stored_epochs(store)).epochs
         assert "backup" in epoch.cause
     assert len(site.json("audit", "list")) == len(records) + 1
+
+
+async def test_a_restore_stores_its_epoch_before_any_agent_or_revocation(site, tmp_path):
+    nats_port, redis_port = site.ports(2)
+    site.set_up(f"nats://{HOST}:{nats_port}", f"redis://{HOST}:{redis_port}")
+    site.nats(nats_port)
+    await site.stack.enrol("planner")
+    site.stack.command("store", "backup", path := tmp_path / "backup.zip")
+    upload, states = Backup._upload, []
+
+    async def watched(self, store, snapshot, replicas):
+        await upload(self, store, snapshot, replicas)
+        states.append((snapshot.stream, (await stored_epochs(store)).current > 0))
+
+    with mock.patch.object(Backup, "_upload", watched):
+        site.stack.command("store", "restore", path, "--replace")
+    assert [name for name, has_epoch in states if not has_epoch] == ["KV_capneg-config"]
+    assert states[-1] == (REVOCATIONS, True)

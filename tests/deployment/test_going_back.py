@@ -264,6 +264,17 @@ async def test_a_purged_end_is_no_mark_and_an_idle_look_reads_no_message_of_a_lo
         assert read == ["$JS.API.STREAM.MSG.GET.KV_capneg-config"]
 
 
+@pytest.mark.parametrize("stream", ["KV_capneg-config", "capneg-revocations"])
+async def test_a_witness_does_not_vouch_without_an_essential_stream(site, lone, stream):
+    async with site.stack.store() as store:
+        witness = Witness(store)
+        await witness.vouch()
+        await store.jetstream.delete_stream(stream)
+        for step in (witness.look, witness.vouch):
+            with pytest.raises(capneg.Unavailable):
+                await step()
+
+
 async def test_an_epoch_whose_sync_failed_is_not_begun_again(site, lone):
     async with site.stack.store() as store:
         witness = Witness(store)

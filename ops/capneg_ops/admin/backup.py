@@ -1,5 +1,6 @@
 """A backup is a ZIP file: NATS's own snapshot of each stream, and a manifest."""
 
+import asyncio
 import contextlib
 import re
 import time
@@ -23,13 +24,17 @@ from capneg_schemas.credentials import BusAccess
 from capneg_schemas.encoding import Stored, decode_stored, encode
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
 from capneg_workers import (
+    AGENTS,
     CALLS,
+    CONFIG,
     DECISIONS,
     DOCUMENTS,
     GRANTS,
     INBOX,
+    MAX_STALE_SECONDS,
     REVOCATIONS,
     SEGMENTS,
+    SWEPT,
     Loss,
     Store,
     begin_epoch,
@@ -103,6 +108,13 @@ async def _snapshot(store: Store, stream: str, file: IO[bytes]) -> Snapshot:
     return Snapshot(stream, answer["state"]["messages"], answer["config"], answer["state"])
 
 
+class _PartialStore(Store):
+    """`capneg up` confirms no sync while streams are missing."""
+
+    async def sync(self, *streams: str) -> None:
+        """A restore syncs once, at its end."""
+
+
 class Backup:
     """An open backup file. Raises InvalidInput unless every member passes its checksum."""
 
@@ -119,6 +131,9 @@ class Backup:
                 archive.getinfo(_member(each.stream))
                 if not is_ours(each.stream):
                     raise zipfile.BadZipFile(f"{each.stream!r} is not a stream of capneg")
+            self._snapshots = {each.stream: each for each in self.manifest.snapshots}
+            if missing := {stream_of(CONFIG), REVOCATIONS} - self._snapshots.keys():
+                raise zipfile.BadZipFile(f"it lacks {min(missing)}")
 
     async def restore(self, access: BusAccess, *, replace: bool, replicas: int | None) -> None:
         # Not `open_store`, which would make the very streams that are to be restored.
@@ -140,14 +155,23 @@ class Backup:
         known = 0
         with contextlib.suppress(Error):
             known = (await stored_epochs(store)).current
-        # No worker grants or confirms without the revocations, which go first and return last.
-        for name in sorted(present, key=_turn, reverse=True):
+        # Wherever this is cut short, the store has its revocations, or a new epoch, or no agents.
+        for name in sorted(present, key=lambda name: (name != stream_of(AGENTS), -_turn(name))):
             await on_stream(store, "DELETE", name)
-        for snapshot in self.manifest.snapshots:
-            await self._upload(store, snapshot, replicas)
-        await store.prepare(needs_queues=False)
+        config = stream_of(CONFIG)
+        await self._upload(store, self._snapshots[config], replicas)
+        await (partial := _PartialStore(store.bus)).open_bucket(CONFIG)
         loss = Loss("it was restored from a backup", self.manifest.time * 1000)
-        await begin_epoch(store, loss, known)
+        await begin_epoch(partial, loss, known, queues=[config])
+        caches_expire = time.monotonic() + MAX_STALE_SECONDS
+        for name in sorted(self._snapshots.keys() - {config}, key=_turn):
+            if name == REVOCATIONS:
+                # No worker confirms without them, and by then none has an earlier epoch cached.
+                await asyncio.sleep(caches_expire - time.monotonic())
+            await self._upload(store, self._snapshots[name], replicas)
+            if name in SWEPT:
+                await store.remake_queue(name, after=self._snapshots[name].state["last_seq"])
+        await store.prepare(needs_queues=False)
         await store.sync(*await stream_names(store))
 
     async def _upload(self, store: Store, snapshot: Snapshot, replicas: int | None) -> None:

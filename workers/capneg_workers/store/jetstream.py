@@ -225,6 +225,11 @@ class Store:
                 with contextlib.suppress(*tolerated):
                     await self._prepare_queue(name)
 
+    async def open_bucket(self, bucket: str) -> None:
+        """Instead of `prepare`, where nothing may be created."""
+        with self.reaching():
+            self._buckets[bucket] = await self.jetstream.key_value(bucket)
+
     async def remake_queue(self, stream: str, *, after: int) -> None:
         queue = api.ConsumerConfig(
             durable_name=SWEEPERS,

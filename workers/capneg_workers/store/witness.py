@@ -197,7 +197,11 @@ class Witness:
         started = time.monotonic()
         doubted_since, self._doubted_since = self._doubted_since or started, None
         while True:
-            epoch = (await stored_epochs(self._store)).current
+            try:
+                epoch = (await stored_epochs(self._store)).current
+            except Unavailable:
+                self._checked_on = None
+                raise
             if self._marks is None or epoch > self._marks.epoch:
                 self._enter(epoch)
             known = self._marks or Marks()
@@ -270,6 +274,9 @@ class Witness:
                 self._ask("STREAM.NAMES", _Names), read({*known.streams, *_ESSENTIAL})
             )
             names = {name for name in (listed and listed.streams) or () if name.startswith(_OURS)}
+            if listed and not names.issuperset(_ESSENTIAL):
+                # It is being restored, so nothing that was found before still holds.
+                self._checked_on = None
             found |= await read(names - found.keys() - {stream_of(STATUS)})
         streams = {name: stream for name, stream in found.items() if stream and stream.is_led}
         if silent := [name for name in _ESSENTIAL if name not in streams]:
@@ -333,13 +340,20 @@ class Witness:
         return entry.time if entry else 0
 
 
-async def begin_epoch(store: Store, loss: Loss, known: int, *, unless_begun: bool = False) -> None:
+async def begin_epoch(
+    store: Store,
+    loss: Loss,
+    known: int,
+    *,
+    unless_begun: bool = False,
+    queues: Collection[str] = SWEPT,
+) -> None:
     """Void every grant, with an epoch above `known`, which is the highest that the caller has seen.
 
-    The sweep queues are made anew first, as one that is ahead would skip the epoch's own entry.
+    The sweep `queues` are made anew first, as one that is ahead would skip the epoch's own entry.
     They start where the streams end before that entry, so a second caller drops nothing from them.
     """
-    ends = {name: await StreamReader(store, name).last_sequence() for name in SWEPT}
+    ends = {name: await StreamReader(store, name).last_sequence() for name in queues}
 
     def extended(held: Epochs | None) -> Epochs:
         held = held or Epochs()
