@@ -34,7 +34,6 @@ from capneg_workers import (
     MAX_STALE_SECONDS,
     REVOCATIONS,
     SEGMENTS,
-    SWEPT,
     Loss,
     Store,
     begin_epoch,
@@ -169,8 +168,7 @@ class Backup:
                 # No worker confirms without them, and by then none has an earlier epoch cached.
                 await asyncio.sleep(caches_expire - time.monotonic())
             await self._upload(store, self._snapshots[name], replicas)
-            if name in SWEPT:
-                await store.remake_queue(name, after=self._snapshots[name].state["last_seq"])
+            await store.remake_queue(name, after=self._snapshots[name].state["last_seq"])
         await store.prepare(needs_queues=False)
         await store.sync(*await stream_names(store))
 
