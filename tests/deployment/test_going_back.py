@@ -13,14 +13,24 @@ import pytest
 
 import capneg
 from capneg._client import verifier_of
-from capneg_schemas.records import Epochs
+from capneg_schemas.records import ArchiverStatus, Epochs
 from capneg_schemas.wire import Confirm, RevocationList
-from capneg_workers import CALLS, DOCUMENTS, REVOCATIONS, Loss, Witness, stored_epochs
+from capneg_workers import (
+    ARCHIVER,
+    CALLS,
+    DOCUMENTS,
+    REVOCATIONS,
+    STATUS,
+    Loss,
+    Witness,
+    stored_epochs,
+)
+from capneg_workers.store import vouching
 from capneg_workers.store.layout import CALL_SUBJECT, REVOCATION_SUBJECT
 from tests.deployment.servers import HOST, KNOWS_SYNC_INTERVAL, addresses, agree, stop
 from tests.support.documents import offering
 from tests.support.guards import denial, verdict
-from tests.support.processes import is_running
+from tests.support.processes import CAPNEG, background, is_running
 from tests.support.stack import OPEN_POLICY, running_stack
 from tests.support.waiting import eventually, until
 
@@ -221,6 +231,42 @@ async def test_a_new_worker_notices_a_sweep_queue_that_is_ahead(site, lone):
         assert verdict(guard, old) == "revoked" or KNOWS_SYNC_INTERVAL
         await asyncio.to_thread(site.stack.set_policy, {"rules": []})
         await denial(guard, new)
+
+
+async def test_a_worker_serves_only_once_the_archiver_has_looked(site, lone):
+    def archiver():
+        words = [CAPNEG, "archiver", "--dir", site.stack.folder, "--archive", archive]
+        return background(words, site.folder / "archiver.log")
+
+    def has_marked():
+        path = archive / "witness.json"
+        marks = json.loads(path.read_text())["marks"]["streams"] if path.exists() else {}
+        return marks.get(REVOCATIONS, {}).get("sequence")
+
+    archive, stop_worker = site.folder / "archive", site.worker()
+    async with site.pair() as (planner, coder):
+        grant = await agree(planner, coder)
+        with archiver():
+            async with site.stack.store() as store:
+                await until(lambda: store.get(STATUS, ARCHIVER))
+            await asyncio.to_thread(lone, shutil.copytree)
+            await planner.revoke(grant)
+            await eventually(has_marked)
+        stop_worker()
+        await asyncio.to_thread(lone, roll_back)
+        starting = asyncio.create_task(asyncio.to_thread(site.worker))
+        with archiver():
+            await starting
+            assert len(await epochs_of(site.stack)) == 1
+            assert verdict(await coder.guard(), grant) == "revoked"
+
+
+async def test_without_its_archiver_only_the_first_worker_waits(site, lone, monkeypatch, caplog):
+    monkeypatch.setattr(vouching, "_WAIT_SECONDS", 0)
+    async with site.stack.store() as store:
+        await store.put(STATUS, ARCHIVER, ArchiverStatus(0, "archive"))
+    site.worker(), site.worker()
+    assert caplog.text.count("no archiver has checked the store") == 1
 
 
 class Kept:

@@ -52,6 +52,7 @@ from capneg_workers.store.partitions import Partitioning
 from capneg_workers.store.presence import DiscoveryIndex, HeartbeatMonitor, Presence
 from capneg_workers.store.redis import KEY_PREFIX, RedisStore, open_redis
 from capneg_workers.store.registry import Registry, ensure_policy
+from capneg_workers.store.vouching import wait_for_a_witness
 from capneg_workers.store.witness import witnessing
 from capneg_workers.telemetry.metrics import Metrics
 from capneg_workers.telemetry.otlp import open_telemetry
@@ -102,6 +103,9 @@ async def run_worker(settings: WorkerSettings, stop: asyncio.Event) -> None:
         stack.callback(web.stop)
 
         store = await enter(open_store(credentials.store, "capneg-store", needs_queues=True))
+        await wait_for_a_witness(store, stop)
+        if stop.is_set():
+            return
         await enter(witnessing(store))
         await keyring.refresh(store)
         await ensure_policy(Registry(store), settings.policy)

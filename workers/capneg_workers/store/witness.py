@@ -43,6 +43,7 @@ from capneg_workers.store.layout import (
 )
 from capneg_workers.store.registry import EPOCHS
 from capneg_workers.store.streams import StreamReader, seconds_of
+from capneg_workers.store.vouching import vouch_for_others
 
 LOOK_SECONDS: Final = 1.0
 
@@ -418,11 +419,12 @@ async def begin_epoch(
 
 @contextlib.asynccontextmanager
 async def witnessing(store: Store, memory: Memory | None = None) -> AsyncIterator[None]:
-    """Inside, `Store.vouch` waits for a witness of this process's own."""
+    """Inside, `Store.vouch` waits for a witness of this process's own, and so do new workers."""
     witness = Witness(store, memory)
     store.voucher = witness.vouch
     with contextlib.suppress(Unavailable):
         await witness.look()
+    await vouch_for_others(store)
     task = asyncio.create_task(witness.run())
     try:
         yield
