@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 from urllib.error import HTTPError
@@ -18,8 +19,22 @@ from nats.js.errors import ServiceUnavailableError
 
 from capneg import Unavailable
 from capneg._client import verifier_of
-from capneg_schemas.wire import Confirm, RevocationList
-from capneg_workers import CALLS, SYNC_SUBJECT, Registry, StreamReader
+from capneg_ops.admin.folder import Folder
+from capneg_ops.stack import supervisor
+from capneg_ops.stack.disk import StreamFiles
+from capneg_ops.stack.network import Exposure
+from capneg_schemas.documents import Policy, convert
+from capneg_schemas.wire import Confirm, RevocationList, RevocationNews
+from capneg_workers import (
+    CALLS,
+    REVOCATIONS,
+    ROSTERS,
+    SYNC_SUBJECT,
+    Registry,
+    StreamReader,
+    open_store,
+    stream_of,
+)
 from capneg_workers.store.layout import CALL_SUBJECT
 from tests.deployment.servers import HOST, KNOWS_SYNC_INTERVAL, agree
 from tests.deployment.test_going_back import epochs_of, overview, pair, up
@@ -72,6 +87,45 @@ async def test_a_change_that_up_does_not_confirm_fails_and_so_does_its_repeat(st
             )
     assert [type(each) for each in outcomes] == [Unavailable] * 2
     assert "on disk" in str(outcomes[0])
+
+
+async def test_only_the_reply_waits_for_up_and_its_failure_names_it(stack):
+    async with pair(stack) as (planner, coder):
+        grant, pushed = await agree(planner, coder), asyncio.Event()
+        channel = verifier_of(await coder.guard())._channel
+        await channel.listen("revocations", RevocationNews, lambda _: pushed.set())
+        with frozen(stack.process.pid):
+            revoking = asyncio.create_task(planner.revoke(grant, timeout=4))
+            await asyncio.wait_for(pushed.wait(), 10)
+            assert not revoking.done()
+            with pytest.raises(Unavailable, match="`capneg up` did not confirm"):
+                await revoking
+        await planner.revoke(grant)
+
+
+async def test_a_slow_sync_of_the_rosters_holds_up_no_revocation(tmp_path):
+    def slow(files, streams=None):
+        if streams == (rosters,):
+            is_flushing.set()
+            may_end.wait(30)
+        flush(files, streams)
+
+    rosters, flush = stream_of(ROSTERS), StreamFiles.flush
+    is_flushing, may_end = threading.Event(), threading.Event()
+    policy = convert(OPEN_POLICY, Policy, "policy")
+    running = supervisor.running_stack(
+        Folder(tmp_path / "stack"), policy, 1, Exposure(), archiving=supervisor.Archiving(False)
+    )
+    async with running as local, open_store(local.operator.store, "test") as store:
+        with mock.patch.object(StreamFiles, "flush", slow):
+            waiting = asyncio.create_task(store.sync(rosters, seconds=30))
+            try:
+                await eventually(is_flushing.is_set)
+                await store.sync(REVOCATIONS)
+                assert not waiting.done()
+            finally:
+                may_end.set()
+                await waiting
 
 
 async def test_up_sends_no_reply_into_the_store(stack):

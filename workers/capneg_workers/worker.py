@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final
 
@@ -45,7 +45,7 @@ from capneg_workers.store.cache import DecisionCache, GrantIndex
 from capneg_workers.store.capacity import AuditCapacity
 from capneg_workers.store.grants import Ledger
 from capneg_workers.store.handshakes import HandshakeStore, ProviderBreaker
-from capneg_workers.store.jetstream import Store, open_store
+from capneg_workers.store.jetstream import REPLY_SYNC_SECONDS, SYNC_SECONDS, Store, open_store
 from capneg_workers.store.keys import Keyring
 from capneg_workers.store.offers import Approvals, Offers
 from capneg_workers.store.partitions import Partitioning
@@ -103,6 +103,7 @@ async def run_worker(settings: WorkerSettings, stop: asyncio.Event) -> None:
         stack.callback(web.stop)
 
         store = await enter(open_store(credentials.store, "capneg-store", needs_queues=True))
+        store.sync_seconds = REPLY_SYNC_SECONDS
         await wait_for_a_witness(store, stop)
         if stop.is_set():
             return
@@ -216,7 +217,9 @@ def assemble(
     intake = Intake(
         dispatcher, Replier(notifier), limiter, metrics, settings.concurrency, settings.backlog
     )
-    return intake, (Sweeper(store, revalidator, clock), disk)
+    # Nobody waits for a sweep's reply, and one that fails is not tried again for seconds.
+    sweeper = Sweeper(store, replace(revalidator, sync_seconds=SYNC_SECONDS), clock)
+    return intake, (sweeper, disk)
 
 
 async def _refresh_keys_and_probe_redis(keyring: Keyring, store: Store, redis: RedisStore) -> None:

@@ -110,7 +110,7 @@ async def _snapshot(store: Store, stream: str, file: IO[bytes]) -> Snapshot:
 class _PartialStore(Store):
     """`capneg up` confirms no sync while streams are missing."""
 
-    async def sync(self, *streams: str) -> None:
+    async def sync(self, *streams: str, seconds: float = 0) -> None:
         """A restore syncs once, at its end."""
 
 

@@ -16,7 +16,7 @@ from capneg_ops.stack.disk import StreamFiles
 from capneg_ops.stack.witness_file import WitnessFile
 from capneg_schemas.credentials import BusAccess
 from capneg_schemas.errors import Error, Unavailable
-from capneg_workers import INBOX, LOOK_SECONDS, SYNC_SUBJECT, Store, Witness
+from capneg_workers import INBOX, LOOK_SECONDS, ROSTERS, SYNC_SUBJECT, Store, Witness, stream_of
 
 _START_ATTEMPTS: Final = 10
 
@@ -30,7 +30,7 @@ class _LocalStore(Store):
         super().__init__(bus)
         self._files = files
 
-    async def sync(self, *streams: str) -> None:
+    async def sync(self, *streams: str, seconds: float = 0) -> None:
         await asyncio.to_thread(self._files.flush, streams)
 
 
@@ -47,6 +47,7 @@ class Syncer:
         self._store = _LocalStore(self._bus, self._files)
         self._witness = Witness(self._store, self._memory)
         self._waiting: list[Msg] = []
+        self._rosters: asyncio.Queue[Msg] = asyncio.Queue()
         self._is_checked = False
 
     @contextlib.asynccontextmanager
@@ -60,10 +61,14 @@ class Syncer:
             await self._check_at_start()
             await self._requests.subscribe(SYNC_SUBJECT, cb=self._take)
             await self._requests.flush()
-            tasks = [asyncio.create_task(self._serve())]
+            tasks = [asyncio.create_task(each) for each in (self._serve(), self._serve_rosters())]
             yield
         finally:
             await end(*tasks)
+            if self._is_checked:
+                # The marks must also cover what was stored in the last second.
+                with contextlib.suppress(Error, OSError):
+                    await asyncio.wait_for(self._witness.look(), LOOK_SECONDS)
             await asyncio.gather(self._bus.shut(), self._requests.shut())
 
     async def note_clean_end(self) -> None:
@@ -101,7 +106,9 @@ class Syncer:
         # NATS lets a sender name any subject for the reply, and this user may write to the store.
         if not request.reply.startswith(f"{INBOX}."):
             return
-        if request.data:
+        if _streams_in(request) == [stream_of(ROSTERS)]:
+            self._rosters.put_nowait(request)
+        elif request.data:
             self._waiting.append(request)
             self._wake.set()
         else:
@@ -127,6 +134,19 @@ class Syncer:
                     # A stream's settings must outlast a power cut, even if its messages need not.
                     await asyncio.to_thread(self._files.flush)
             except (Error, OSError) as error:
+                problem = self._describe(error)
+            for request in requests:
+                await self._answer(request, problem)
+
+    async def _serve_rosters(self) -> None:
+        """Providers can ask without pause, so they hold up neither other syncs nor the witness,
+        which marks the rosters at its next look."""
+        while True:
+            requests, problem = [await self._rosters.get()], ""
+            requests += (self._rosters.get_nowait() for _ in range(self._rosters.qsize()))
+            try:
+                await self._store.sync(stream_of(ROSTERS))
+            except OSError as error:
                 problem = self._describe(error)
             for request in requests:
                 await self._answer(request, problem)

@@ -58,8 +58,11 @@ class WitnessFile:
         return self._record.marks if self._record else None
 
     async def save(self, marks: Marks) -> None:
+        """The folder is not flushed: after a power cut, any record of this run shows the loss."""
         stamp = self._record.stamp if self._record else None
-        await asyncio.to_thread(self._write, _Record(marks, now_millis(), self._boot, stamp))
+        record = _Record(marks, now_millis(), self._boot, stamp)
+        await asyncio.to_thread(write_json, self._path, record)
+        self._record = record
 
     def renew_stamp(self, *, is_running: bool) -> None:
         """Its content changes too, so that a restore which skips equal files does not skip it."""

@@ -64,12 +64,13 @@ class GrantHandler:
         record = await self._own(message)
         cause: Cause = "provider" if message.agent == record.provider else "requester"
         reason = message.reason or f"revoked by {message.agent}"
-        revocations = await self.ledger.revoke([record], cause, reason, f"by {message.agent}")
-        await self.notifier.announce(revocations)
+        new = await self.ledger.append_revocations([record], cause, reason, f"by {message.agent}")
+        await self.notifier.announce(new)
         if record.decision.agreed and record.decision.agreed.skills:
             # The sweeper does this too, from the start of the audit, so a wrong hint is harmless.
             sequence = await self.grant_index.hint(record.id)
             await self.revalidator.revoke_exchanged(record.provider, {record.id}, after=sequence)
+        await self.ledger.sync()
         return Done()
 
     async def _load(self, message: Load) -> Loaded:

@@ -58,6 +58,8 @@ class Revalidator:
     approvals: Approvals
     ledger: Ledger
     notifier: Notifier
+    sync_seconds: float = 0
+    """As for `Store.sync`."""
 
     async def current_terms(self, at: float = math.inf) -> "CurrentTerms":
         """Read past the caches. The result applies to any grant recorded before this call."""
@@ -99,11 +101,14 @@ class Revalidator:
         )
 
     async def revoke(self, failed: Iterable[tuple[DecisionRecord, Violation]]) -> None:
+        """Guards are told at once. Only the return waits for the disk."""
         by_violation = defaultdict(list)
         for record, violation in failed:
             by_violation[violation].append(record)
         for violation, records in by_violation.items():
-            await self.notifier.announce(await self.ledger.revoke(records, *violation))
+            await self.notifier.announce(await self.ledger.append_revocations(records, *violation))
+        if by_violation:
+            await self.ledger.sync(self.sync_seconds)
 
 
 class CurrentTerms:

@@ -229,6 +229,21 @@ class Ledger:
     async def revoke(
         self, records: Iterable[DecisionRecord], cause: Cause, reason: str, detail: str = ""
     ) -> list[Revocation]:
+        """`append_revocations`, and then `sync`."""
+        if not (records := list(records)):
+            return []
+        revocations = await self.append_revocations(records, cause, reason, detail)
+        await self.sync()
+        return revocations
+
+    async def sync(self, seconds: float = 0) -> None:
+        """Wait until the revocations are on disk. That is needed for one that was there already
+        too, as its first writer may have died before this. `seconds` is as for `Store.sync`."""
+        await self._store.sync(REVOCATIONS, seconds=seconds)
+
+    async def append_revocations(
+        self, records: Iterable[DecisionRecord], cause: Cause, reason: str, detail: str = ""
+    ) -> list[Revocation]:
         """Returns the revocations that are new. A grant keeps its first."""
         turns = asyncio.Semaphore(_WRITES_AT_ONCE)
 
@@ -248,11 +263,7 @@ class Ledger:
                 subject = revocations_of(record.requester, record.provider, span, record.id)
                 return revocation if await self._append_first(subject, revocation) else None
 
-        revocations = await asyncio.gather(*map(revoke_one, records))
-        if revocations:
-            # Also for one that was there already, whose first writer may have died before this.
-            await self._store.sync(REVOCATIONS)
-        return list(filter(None, revocations))
+        return list(filter(None, await asyncio.gather(*map(revoke_one, records))))
 
     async def notify(self, notice: Notice, change: str) -> None:
         """Store the notice once for each `change`, however often that is swept."""

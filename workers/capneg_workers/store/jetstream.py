@@ -56,7 +56,9 @@ SWEPT: Final = (stream_of(CONFIG), stream_of(ROSTERS), stream_of(APPROVALS), REV
 
 _SYNCED: Final = (AGENTS, APPROVALS, CONFIG, ROSTERS)
 """The buckets whose changes take something away. A narrower roster does too."""
-_SYNC_SECONDS: Final = 5
+SYNC_SECONDS: Final = 5.0
+REPLY_SYNC_SECONDS: Final = 1.5
+"""Less than an agent waits for its first attempt, so that it hears of the cause. It tries again."""
 _RETRY_SECONDS: Final = 0.05
 _MOST_PUTS: Final = 64
 
@@ -84,6 +86,7 @@ class Store:
         self.epoch = 0
         """As a witness last saw it. Key on it whatever is remembered of the store for long."""
         self.voucher: Callable[[], Awaitable[None]] | None = None
+        self.sync_seconds = SYNC_SECONDS
         self._buckets: dict[str, KeyValue] = {}
 
     @property
@@ -115,18 +118,20 @@ class Store:
             headers = {api.Header.MSG_ID.value: message_id}
             return await self.jetstream.publish(subject, data, headers=headers)
 
-    async def sync(self, *streams: str) -> None:
+    async def sync(self, *streams: str, seconds: float = 0) -> None:
         """Return once all that these streams have acknowledged is on disk.
 
         Only `capneg up` can do that. Any other NATS has done it by then or not, as it is set up.
+        `seconds` replaces `sync_seconds` as the longest wait.
         """
         if not self.is_synced_by_up:
             return
         request = " ".join(streams).encode()
+        seconds = seconds or self.sync_seconds
         try:
-            async with asyncio.timeout(_SYNC_SECONDS):
+            async with asyncio.timeout(seconds):
                 while True:
-                    if (problem := await _ask_up(self.bus, request, _SYNC_SECONDS)) is not None:
+                    if (problem := await _ask_up(self.bus, request, seconds)) is not None:
                         break
                     await asyncio.sleep(_RETRY_SECONDS)
         except TimeoutError:
