@@ -1,9 +1,11 @@
 """A worker whose clock is wrong leaves the work to the others. Some worker always serves."""
 
 import asyncio
+import math
 import os
 import sys
 import time
+from unittest import mock
 from urllib.error import HTTPError
 
 import pytest
@@ -138,3 +140,18 @@ async def test_a_sweep_by_a_clock_that_is_days_ahead_misses_no_grant(site):
             assert [each async for each in ledger.live_grants(planner.name)] == []
             swept = [each.id async for _, each in ledger.live_grants(planner.name, at=at)]
     assert swept == [grant.id]
+
+
+async def test_a_search_of_earlier_days_does_not_lengthen_the_next_sweep(site):
+    async def entries_read(at):
+        with mock.patch.object(ledger.decoder, "read", wraps=ledger.decoder.read) as read:
+            _ = [each async for each in ledger.live_grants(planner.name, at=at)]
+        return read.call_count
+
+    clock, deployment = Clock(), Deployment(site)
+    deployment.add_worker()
+    async with deployment.site.pair() as (planner, coder), deployment.stack.store() as store:
+        await planner.negotiate(coder.name, needing(planner) | {"ttl": 50})
+        ledger, granted = Ledger(store), time.time()
+        with clock.wrong_by(86400), clock.applied():
+            assert [await entries_read(at) for at in (math.inf, granted, math.inf)] == [0, 1, 0]

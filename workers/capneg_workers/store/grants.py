@@ -108,7 +108,7 @@ class Ledger:
         self.notices = StreamReader(store, NOTICES)
         self.carried = StreamReader(store, GRANTS)
         self._reader = RecordReader(lambda name, _: read_document_bytes(store, name), self.decoder)
-        self._starts: TTLCache[tuple[StreamReader, int, int], tuple[int, int]] = TTLCache(
+        self._starts: TTLCache[tuple[StreamReader, int, int, int], int] = TTLCache(
             math.inf, _START_SECONDS
         )
 
@@ -323,10 +323,10 @@ class Ledger:
         return True
 
     async def _start(self, log: StreamReader, span: int, at: float = math.inf) -> int:
-        """The sequence before the span's oldest entry that can matter. A stale one is harmless,
-        but one that was found by a clock that was far ahead is not."""
-        key = log, span, self._store.epoch
-        now, found = earlier_of_now(at), self._starts.get(key)
-        if found is None or found[0] > now + _CLOCK_MARGIN / 2:
-            found = self._starts[key] = now, await log.last_before(now - span - _CLOCK_MARGIN)
-        return found[1]
+        """The sequence before the span's oldest entry that can matter. Only callers that ask about
+        the same minute share one: a later one would hide grants, and an earlier slow a sweep."""
+        now = earlier_of_now(at)
+        key = log, span, self._store.epoch, now // _START_SECONDS
+        if (found := self._starts.get(key)) is None:
+            found = self._starts[key] = await log.last_before(now - span - _CLOCK_MARGIN)
+        return found
