@@ -238,19 +238,11 @@ class Witness:
             self._loss, self._is_beginning = _together(self._loss, found), True
             # An epoch that has begun meanwhile is another witness's answer to the same loss.
             await begin_epoch(self._store, self._loss, known.epoch, unless_begun=True)
-        states = {name: stream.state for name, stream in streams.items() if not stream.is_closed}
-        advanced = await asyncio.gather(*(self._advance(known, *each) for each in states.items()))
+        marks = await self._new_marks(known, streams)
         if connection != self._store.bus.stats["reconnects"]:
             raise _unchecked("the connection to it was lost")
-        marks = {name: mark for name, mark in known.streams.items() if name not in streams}
-        for (name, state), mark in zip(states.items(), advanced, strict=True):
-            if mark:
-                marks[name], self._settled[name] = mark, state
-            elif name in _ESSENTIAL:
-                raise _unchecked(f"{name} cannot be read")
-            elif name in known.streams:
-                marks[name] = known.streams[name]
         self._marks = seen = Marks(epoch, marks)
+        self._settled |= {name: each.state for name, each in streams.items() if name in marks}
         self._store.epoch, self._checked_on = epoch, connection
         if self._memory and seen != self._saved:
             await self._memory.save(seen)
@@ -264,21 +256,30 @@ class Witness:
             self._loss, self._is_beginning = None, False
         self._marks, self._settled = Marks(epoch), {}
 
-    async def _advance(self, known: Marks, name: str, state: _State) -> Mark | None:
-        """The stream's last message if it can be read, or else the old mark. None for no answer.
+    async def _new_marks(self, known: Marks, streams: dict[str, _Stream]) -> dict[str, Mark]:
+        """Takes out of `streams` those that do not answer, which so keep their marks.
 
         NATS 2.15 counts a write that failed on a full disk as the last sequence, until it restarts.
-        Nothing tells that from a message that was purged or deleted, so neither becomes a mark.
+        Nothing tells that from a message that was purged or deleted, so a mark moves only to a
+        message that can be read.
         """
-        mark = known.streams.get(name, Mark(0, 0))
-        is_settled = name in known.streams and self._settled.get(name) == state
-        if is_settled or state.last_seq == mark.sequence:
-            return mark
-        try:
-            entry = await StreamReader(self._store, name).at(state.last_seq)
-        except Unavailable:
-            return None
-        return Mark(entry.sequence, entry.time) if entry else mark
+        marks = dict(known.streams)
+
+        async def advance(name: str, stream: _Stream) -> None:
+            state, mark = stream.state, marks.setdefault(name, Mark(0, 0))
+            if stream.is_closed:
+                del marks[name]
+            elif state.last_seq != mark.sequence and self._settled.get(name) != state:
+                try:
+                    if entry := await StreamReader(self._store, name).at(state.last_seq):
+                        marks[name] = Mark(entry.sequence, entry.time)
+                except Unavailable:
+                    del streams[name]
+
+        await asyncio.gather(*(advance(*each) for each in streams.items()))
+        if silent := [name for name in _ESSENTIAL if name not in streams]:
+            raise _unchecked(f"{silent[0]} cannot be read")
+        return marks
 
     async def _streams(self, known: Marks, only: Collection[str]) -> dict[str, _Stream]:
         """Those that answer with authority."""
