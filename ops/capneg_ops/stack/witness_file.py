@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from capneg._clock import now_millis
 from capneg._files import write_json, write_private
-from capneg._paths.registry import state_folder
+from capneg._paths import state_folder
 from capneg_ops.admin.folder import Folder
 from capneg_ops.stack.disk import flush
 from capneg_schemas.encoding import Stored, decode_stored
