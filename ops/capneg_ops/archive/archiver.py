@@ -90,6 +90,9 @@ class Archiver:
             try:
                 while not self._store.bus.closed.is_set():
                     await self._try_round()
+                    # nats-py can swallow the one cancellation that a stop signal makes.
+                    if (task := asyncio.current_task()) and task.cancelling():
+                        raise asyncio.CancelledError
                     await asyncio.sleep(_RETRY_SECONDS if self._error else _ROUND_SECONDS)
             finally:
                 await end(reporting, *self._answering)
