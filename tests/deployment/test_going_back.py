@@ -13,14 +13,24 @@ import pytest
 
 import capneg
 from capneg._client import verifier_of
-from capneg_schemas.records import Epochs
+from capneg_schemas.records import ArchiverStatus, Epochs
 from capneg_schemas.wire import Confirm, RevocationList
-from capneg_workers import CALLS, DOCUMENTS, REVOCATIONS, Loss, Witness, stored_epochs
+from capneg_workers import (
+    ARCHIVER,
+    CALLS,
+    DOCUMENTS,
+    REVOCATIONS,
+    STATUS,
+    Loss,
+    Witness,
+    stored_epochs,
+)
+from capneg_workers.store import vouching
 from capneg_workers.store.layout import CALL_SUBJECT, REVOCATION_SUBJECT
 from tests.deployment.servers import HOST, KNOWS_SYNC_INTERVAL, addresses, agree, stop
 from tests.support.documents import offering
 from tests.support.guards import denial, verdict
-from tests.support.processes import is_running
+from tests.support.processes import CAPNEG, background, is_running
 from tests.support.stack import OPEN_POLICY, running_stack
 from tests.support.waiting import eventually, until
 
@@ -93,6 +103,27 @@ async def test_an_earlier_copy_voids_all_grants_and_revoking_works_again(tmp_pat
         ]
         assert (problem["kind"], cause in problem["message"]) == ("gap", True)
         stack.command("audit", "verify", "--since", gap["began"] // 1000 + 1)
+
+
+async def test_a_copy_from_before_the_witness_voids_grants_only_where_there_was_one(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "no folder").touch()
+    with monkeypatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path / "no folder"))
+        with up(tmp_path) as stack:
+            assert "would go unnoticed" in stack.log.read_text()
+    # As the release left it.
+    for name in ("witness.json", "data/stamp", "archive/witness.json"):
+        (stack.folder / name).unlink(missing_ok=True)
+    shutil.copytree(stack.folder, copy := tmp_path / "elsewhere" / stack.folder.name)
+    with up(tmp_path) as stack:
+        assert await epochs_of(stack) == ()
+    put_back(copy, stack.folder)
+    with up(tmp_path) as stack:
+        assert ["a copy" in each.cause for each in await epochs_of(stack)] == [True]
+    with up(copy.parent) as stack:
+        assert await epochs_of(stack) == ()
 
 
 async def test_killing_voids_nothing_unless_the_machine_went_down_too(tmp_path):
@@ -202,6 +233,42 @@ async def test_a_new_worker_notices_a_sweep_queue_that_is_ahead(site, lone):
         await denial(guard, new)
 
 
+async def test_a_worker_serves_only_once_the_archiver_has_looked(site, lone):
+    def archiver():
+        words = [CAPNEG, "archiver", "--dir", site.stack.folder, "--archive", archive]
+        return background(words, site.folder / "archiver.log")
+
+    def has_marked():
+        path = archive / "witness.json"
+        marks = json.loads(path.read_text())["marks"]["streams"] if path.exists() else {}
+        return marks.get(REVOCATIONS, {}).get("sequence")
+
+    archive, stop_worker = site.folder / "archive", site.worker()
+    async with site.pair() as (planner, coder):
+        grant = await agree(planner, coder)
+        with archiver():
+            async with site.stack.store() as store:
+                await until(lambda: store.get(STATUS, ARCHIVER))
+            await asyncio.to_thread(lone, shutil.copytree)
+            await planner.revoke(grant)
+            await eventually(has_marked)
+        stop_worker()
+        await asyncio.to_thread(lone, roll_back)
+        starting = asyncio.create_task(asyncio.to_thread(site.worker))
+        with archiver():
+            await starting
+            assert len(await epochs_of(site.stack)) == 1
+            assert verdict(await coder.guard(), grant) == "revoked"
+
+
+async def test_without_its_archiver_only_the_first_worker_waits(site, lone, monkeypatch, caplog):
+    monkeypatch.setattr(vouching, "_WAIT_SECONDS", 0)
+    async with site.stack.store() as store:
+        await store.put(STATUS, ARCHIVER, ArchiverStatus(0, "archive"))
+    site.worker(), site.worker()
+    assert caplog.text.count("no archiver has checked the store") == 1
+
+
 class Kept:
     marks = None
 
@@ -228,6 +295,31 @@ async def test_a_sequence_that_was_used_again_is_noticed(site, lone):
     assert after.epoch > 0
     assert after.streams[CALLS].sequence == 3
     assert (await write_and_look(0)).epoch == after.epoch
+
+
+async def test_a_purged_end_is_no_mark_and_an_idle_look_reads_no_message_of_a_log(site, lone):
+    async with site.stack.store() as store:
+        witness = Witness(store)
+        await store.jetstream.publish(f"{CALL_SUBJECT}.coder", b"x")
+        mark = (await witness.look()).streams[CALLS]
+        await store.jetstream.publish(f"{CALL_SUBJECT}.coder", b"x")
+        await store.jetstream.purge_stream(CALLS)
+        assert (await witness.look()).streams[CALLS] == mark
+        with mock.patch.object(store.bus, "request", wraps=store.bus.request) as request:
+            assert (await witness.look()).epoch == 0
+        read = [call.args[0] for call in request.call_args_list if "MSG.GET" in call.args[0]]
+        assert read == ["$JS.API.STREAM.MSG.GET.KV_capneg-config"]
+
+
+@pytest.mark.parametrize("stream", ["KV_capneg-config", "capneg-revocations"])
+async def test_a_witness_does_not_vouch_without_an_essential_stream(site, lone, stream):
+    async with site.stack.store() as store:
+        witness = Witness(store)
+        await witness.vouch()
+        await store.jetstream.delete_stream(stream)
+        for step in (witness.look, witness.vouch):
+            with pytest.raises(capneg.Unavailable):
+                await step()
 
 
 @pytest.mark.parametrize("kept", [0, 1])

@@ -64,12 +64,13 @@ class GrantHandler:
         record = await self._own(message)
         cause: Cause = "provider" if message.agent == record.provider else "requester"
         reason = message.reason or f"revoked by {message.agent}"
-        revocations = await self.ledger.revoke([record], cause, reason, f"by {message.agent}")
-        await self.notifier.announce(revocations)
+        new = await self.ledger.append_revocations([record], cause, reason, f"by {message.agent}")
+        await self.notifier.announce(new)
         if record.decision.agreed and record.decision.agreed.skills:
             # The sweeper does this too, from the start of the audit, so a wrong hint is harmless.
             sequence = await self.grant_index.hint(record.id)
             await self.revalidator.revoke_exchanged(record.provider, {record.id}, after=sequence)
+        await self.ledger.sync()
         return Done()
 
     async def _load(self, message: Load) -> Loaded:
@@ -84,6 +85,9 @@ class GrantHandler:
         last = await end_by_majority(self.ledger.history.store, REVOCATIONS)
         tag, after = divmod(message.after, _SEQUENCES)
         holds_place = tag == epoch_tag(epoch) and after <= last
+        if last != (after if holds_place else 0) and not await log.at(last):
+            # It may be a write that failed on a full disk, whose sequence will be used again.
+            last -= 1
         if message.complete and holds_place:
             sources = [(revocations_of(ANY, provider), after)] if after < last else []
         else:

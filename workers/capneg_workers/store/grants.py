@@ -108,7 +108,7 @@ class Ledger:
         self.notices = StreamReader(store, NOTICES)
         self.carried = StreamReader(store, GRANTS)
         self._reader = RecordReader(lambda name, _: read_document_bytes(store, name), self.decoder)
-        self._starts: TTLCache[tuple[StreamReader, int, int], tuple[int, int]] = TTLCache(
+        self._starts: TTLCache[tuple[StreamReader, int, int, int], int] = TTLCache(
             math.inf, _START_SECONDS
         )
 
@@ -229,6 +229,21 @@ class Ledger:
     async def revoke(
         self, records: Iterable[DecisionRecord], cause: Cause, reason: str, detail: str = ""
     ) -> list[Revocation]:
+        """`append_revocations`, and then `sync`."""
+        if not (records := list(records)):
+            return []
+        revocations = await self.append_revocations(records, cause, reason, detail)
+        await self.sync()
+        return revocations
+
+    async def sync(self, seconds: float = 0) -> None:
+        """Wait until the revocations are on disk. That is needed for one that was there already
+        too, as its first writer may have died before this. `seconds` is as for `Store.sync`."""
+        await self._store.sync(REVOCATIONS, seconds=seconds)
+
+    async def append_revocations(
+        self, records: Iterable[DecisionRecord], cause: Cause, reason: str, detail: str = ""
+    ) -> list[Revocation]:
         """Returns the revocations that are new. A grant keeps its first."""
         turns = asyncio.Semaphore(_WRITES_AT_ONCE)
 
@@ -248,11 +263,7 @@ class Ledger:
                 subject = revocations_of(record.requester, record.provider, span, record.id)
                 return revocation if await self._append_first(subject, revocation) else None
 
-        revocations = await asyncio.gather(*map(revoke_one, records))
-        if revocations:
-            # Also for one that was there already, whose first writer may have died before this.
-            await self._store.sync(REVOCATIONS)
-        return list(filter(None, revocations))
+        return list(filter(None, await asyncio.gather(*map(revoke_one, records))))
 
     async def notify(self, notice: Notice, change: str) -> None:
         """Store the notice once for each `change`, however often that is swept."""
@@ -312,10 +323,10 @@ class Ledger:
         return True
 
     async def _start(self, log: StreamReader, span: int, at: float = math.inf) -> int:
-        """The sequence before the span's oldest entry that can matter. A stale one is harmless,
-        but one that was found by a clock that was far ahead is not."""
-        key = log, span, self._store.epoch
-        now, found = earlier_of_now(at), self._starts.get(key)
-        if found is None or found[0] > now + _CLOCK_MARGIN / 2:
-            found = self._starts[key] = now, await log.last_before(now - span - _CLOCK_MARGIN)
-        return found[1]
+        """The sequence before the span's oldest entry that can matter. Only callers that ask about
+        the same minute share one: a later one would hide grants, and an earlier slow a sweep."""
+        now = earlier_of_now(at)
+        key = log, span, self._store.epoch, now // _START_SECONDS
+        if (found := self._starts.get(key)) is None:
+            found = self._starts[key] = await log.last_before(now - span - _CLOCK_MARGIN)
+        return found

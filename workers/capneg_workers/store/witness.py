@@ -1,9 +1,10 @@
 """Notice that the store has gone back in time, and begin an epoch, which voids all earlier grants.
 
-A witness remembers the epoch, and a mark for each stream: its last sequence, and that message's
-time. The store has gone back if its epoch is lower, if a stream ends before its mark or has another
-message there, if that message is gone for no reason, or if a sweep queue is ahead of its stream. A
-stream may lose its oldest messages, or be missing for a while: neither says anything.
+A witness remembers the epoch, and a mark for each stream: the sequence and time of the last message
+that it has read there. The store has gone back if its epoch is lower, if a stream ends before its
+mark or has another message there, if that message is gone for no reason, or if a sweep queue is
+ahead of its stream. A stream may lose its oldest messages, or be missing for a while: neither says
+anything.
 
 A false alarm voids every grant. So a replicated stream counts only while its leader hears from a
 majority, and must look wrong for longer than a new leader takes to catch up.
@@ -42,6 +43,7 @@ from capneg_workers.store.layout import (
 )
 from capneg_workers.store.registry import EPOCHS
 from capneg_workers.store.streams import StreamReader, seconds_of
+from capneg_workers.store.vouching import vouch_for_others
 
 LOOK_SECONDS: Final = 1.0
 
@@ -66,8 +68,6 @@ class Mark(Struct, frozen=True):
 
     sequence: int
     time: float
-    is_held: bool = True
-    """A stream goes on counting from a message that it no longer has."""
 
 
 class Marks(Stored, frozen=True):
@@ -161,6 +161,8 @@ class Witness:
         self._memory = memory
         self._marks: Marks | None = None
         self._saved: Marks | None = None
+        self._settled: dict[str, _State] = {}
+        """The states that the marks were made from. While one lasts, no message need be read."""
         self._looking = asyncio.Lock()
         self._checked_on: int | None = None
         """The count of reconnections when all was last found in order."""
@@ -215,7 +217,11 @@ class Witness:
         started = time.monotonic()
         doubted_since, self._doubted_since = self._doubted_since or started, None
         while True:
-            epoch = (await stored_epochs(self._store)).current
+            try:
+                epoch = (await stored_epochs(self._store)).current
+            except Unavailable:
+                self._checked_on = None
+                raise
             if self._marks is None or epoch > self._marks.epoch:
                 self._enter(epoch)
             known = self._marks or Marks()
@@ -232,34 +238,48 @@ class Witness:
             self._loss, self._is_beginning = _together(self._loss, found), True
             # An epoch that has begun meanwhile is another witness's answer to the same loss.
             await begin_epoch(self._store, self._loss, known.epoch, unless_begun=True)
-        marks = {name: mark for name, mark in known.streams.items() if name not in streams}
-        opened = {name: stream for name, stream in streams.items() if not stream.is_closed}
-        marking = (self._mark(name, s.state, known.streams.get(name)) for name, s in opened.items())
-        marks |= zip(opened, await asyncio.gather(*marking), strict=True)
+        marks = await self._new_marks(known, streams)
         if connection != self._store.bus.stats["reconnects"]:
             raise _unchecked("the connection to it was lost")
         self._marks = seen = Marks(epoch, marks)
+        self._settled |= {name: each.state for name, each in streams.items() if name in marks}
         self._store.epoch, self._checked_on = epoch, connection
         if self._memory and seen != self._saved:
             await self._memory.save(seen)
             self._saved = seen
         return seen
 
-    async def _mark(self, name: str, state: _State, earlier: Mark | None) -> Mark:
-        is_held = False
-        if self._is_checked and earlier:
-            is_held = earlier.is_held or state.last_seq > earlier.sequence
-        elif state.last_seq:
-            with contextlib.suppress(Unavailable):
-                is_held = await StreamReader(self._store, name).at(state.last_seq) is not None
-        return Mark(state.last_seq, state.last_time, is_held)
-
     def _enter(self, epoch: int) -> None:
         if self._marks is not None:
             self._caches_expire = time.monotonic() + MAX_STALE_SECONDS
         if self._is_beginning:
             self._loss, self._is_beginning = None, False
-        self._marks = Marks(epoch)
+        self._marks, self._settled = Marks(epoch), {}
+
+    async def _new_marks(self, known: Marks, streams: dict[str, _Stream]) -> dict[str, Mark]:
+        """Takes out of `streams` those that do not answer, which so keep their marks.
+
+        NATS 2.15 counts a write that failed on a full disk as the last sequence, until it restarts.
+        Nothing tells that from a message that was purged or deleted, so a mark moves only to a
+        message that can be read.
+        """
+        marks = dict(known.streams)
+
+        async def advance(name: str, stream: _Stream) -> None:
+            state, mark = stream.state, marks.setdefault(name, Mark(0, 0))
+            if stream.is_closed:
+                del marks[name]
+            elif state.last_seq != mark.sequence and self._settled.get(name) != state:
+                try:
+                    if entry := await StreamReader(self._store, name).at(state.last_seq):
+                        marks[name] = Mark(entry.sequence, entry.time)
+                except Unavailable:
+                    del streams[name]
+
+        await asyncio.gather(*(advance(*each) for each in streams.items()))
+        if silent := [name for name in _ESSENTIAL if name not in streams]:
+            raise _unchecked(f"{silent[0]} cannot be read")
+        return marks
 
     async def _streams(self, known: Marks, only: Collection[str]) -> dict[str, _Stream]:
         """Those that answer with authority."""
@@ -275,6 +295,9 @@ class Witness:
                 self._ask("STREAM.NAMES", _Names), read({*known.streams, *_ESSENTIAL})
             )
             names = {name for name in (listed and listed.streams) or () if name.startswith(_OURS)}
+            if listed and not names.issuperset(_ESSENTIAL):
+                # It is being restored, so nothing that was found before still holds.
+                self._checked_on = None
             found |= await read(names - found.keys() - {stream_of(STATUS)})
         streams = {name: stream for name, stream in found.items() if stream and stream.is_led}
         if silent := [name for name in _ESSENTIAL if name not in streams]:
@@ -329,12 +352,11 @@ class Witness:
         state, reader = stream.state, StreamReader(self._store, name)
         if state.last_seq < mark.sequence:
             return True
-        is_unchanged = (state.last_seq, state.last_time) == (mark.sequence, mark.time)
-        if not mark.sequence or (is_unchanged and self._is_checked):
+        if not mark.sequence or (self._is_checked and self._settled.get(name) == state):
             return False
         if entry := await reader.at(mark.sequence):
             return entry.time != mark.time
-        if self._is_checked or not mark.is_held:
+        if self._is_checked:
             return False
         # A restarted NATS whose index outlived its messages still counts them.
         return not _may_have_dropped(name, stream.config, await reader.extent(), mark)
@@ -363,13 +385,20 @@ class Witness:
         return entry.time if entry else 0
 
 
-async def begin_epoch(store: Store, loss: Loss, known: int, *, unless_begun: bool = False) -> None:
+async def begin_epoch(
+    store: Store,
+    loss: Loss,
+    known: int,
+    *,
+    unless_begun: bool = False,
+    queues: Collection[str] = SWEPT,
+) -> None:
     """Void every grant, with an epoch above `known`, which is the highest that the caller has seen.
 
-    The sweep queues are made anew first, as one that is ahead would skip the epoch's own entry.
+    The sweep `queues` are made anew first, as one that is ahead would skip the epoch's own entry.
     They start where the streams end before that entry, so a second caller drops nothing from them.
     """
-    ends = {name: await StreamReader(store, name).last_sequence() for name in SWEPT}
+    ends = {name: await StreamReader(store, name).last_sequence() for name in queues}
 
     def extended(held: Epochs | None) -> Epochs:
         held = held or Epochs()
@@ -391,11 +420,12 @@ async def begin_epoch(store: Store, loss: Loss, known: int, *, unless_begun: boo
 
 @contextlib.asynccontextmanager
 async def witnessing(store: Store, memory: Memory | None = None) -> AsyncIterator[None]:
-    """Inside, `Store.vouch` waits for a witness of this process's own."""
+    """Inside, `Store.vouch` waits for a witness of this process's own, and so do new workers."""
     witness = Witness(store, memory)
     store.voucher = witness.vouch
     with contextlib.suppress(Unavailable):
         await witness.look()
+    await vouch_for_others(store)
     task = asyncio.create_task(witness.run())
     try:
         yield
