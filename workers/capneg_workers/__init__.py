@@ -33,7 +33,7 @@ if TYPE_CHECKING:
         SegmentIndex,
         key_of,
     )
-    from capneg_workers.store.capacity import FULL_AT, RESERVE, AuditCapacity
+    from capneg_workers.store.capacity import FULL_AT, AuditCapacity, usable_part
     from capneg_workers.store.documents import REWRITE_SECONDS
     from capneg_workers.store.grants import (
         Ledger,
@@ -159,7 +159,7 @@ else:
                 "SegmentIndex",
                 "key_of",
             ),
-            "capneg_workers.store.capacity": ("AuditCapacity", "FULL_AT", "RESERVE"),
+            "capneg_workers.store.capacity": ("AuditCapacity", "FULL_AT", "usable_part"),
             "capneg_workers.store.documents": ("REWRITE_SECONDS",),
             "capneg_workers.store.grants": (
                 "Ledger",
@@ -282,7 +282,6 @@ __all__ = [
     "NOTICES_OF_A_PAIR",
     "PARTITIONS",
     "REDACTED",
-    "RESERVE",
     "REVOCATIONS",
     "REWRITE_SECONDS",
     "ROSTERS",
@@ -371,5 +370,6 @@ __all__ = [
     "stream_of",
     "subject_of",
     "subjects_of",
+    "usable_part",
     "witnessing",
 ]

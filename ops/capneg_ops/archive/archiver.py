@@ -150,8 +150,8 @@ class Archiver:
         room, held = await AuditCapacity.of(self._store, log.name), await log.in_stream()
         if not held:
             return 0
-        most = min(cleanup.MOST_IN_A_STREAM, room.size // 2 or cleanup.MOST_IN_A_STREAM)
-        excess = max(room.used / most, 2 * room.fill())
+        most = min(cleanup.MOST_IN_A_STREAM, room.size // 4 or cleanup.MOST_IN_A_STREAM)
+        excess = max(room.used / most, 4 * room.fill())
         if excess > 1:
             return held[-1] - int(len(held) / excess / 2)
         documents = await AuditCapacity.of(self._store, stream_of(DOCUMENTS))

@@ -24,7 +24,6 @@ from capneg_workers import (
     CONFIG,
     DOCUMENTS,
     MAX_STALE_SECONDS,
-    RESERVE,
     REVOCATIONS,
     AuditCapacity,
     Ledger,
@@ -32,6 +31,7 @@ from capneg_workers import (
     Registry,
     Store,
     stream_of,
+    usable_part,
 )
 
 _log = logging.getLogger("capneg")
@@ -121,7 +121,7 @@ async def set_retention(
         await _check_shorter(store, keep, force=force)
     streams = await Partitioning(store).streams()
     for each in [await AuditCapacity.of(store, name) for name in streams]:
-        if size and not 0 < each.size <= size and each.used > size - 2 * size // RESERVE:
+        if size and not 0 < each.size <= size and each.used > 2 * usable_part(size) - size:
             problem = f"the audit's stream already holds {each.used:,} bytes, and drops none early"
             raise InvalidInput(problem, field="--size", code="retention_too_small")
     if age != room.max_age:

@@ -8,13 +8,18 @@ from capneg_workers.store.jetstream import Store
 from capneg_workers.store.layout import DECISIONS
 from capneg_workers.store.ttl_cache import AsyncTTLCache
 
-RESERVE: Final = 64
-"""1/RESERVE of a stream stays free. At the very cap, NATS 2.9 admits a message by its size without
-its subject, and then drops the oldest to make room for the difference."""
-FULL_AT: Final = 1 - 1 / RESERVE
+FULL_AT: Final = 63 / 64
+"""Of a stream that is not small."""
 
+_IN_FLIGHT_BYTES: Final = 4 << 20
 _SAFE_ROOM: Final = 32 << 20
 """More than a stream takes in a second."""
+
+
+def usable_part(size: int) -> int:
+    """The rest stays free, with room for the writes that are under way. At the very cap, NATS 2.9
+    admits a message by its size without its subject, and drops the oldest for the difference."""
+    return min(int(size * FULL_AT), size - min(size // 4, _IN_FLIGHT_BYTES))
 
 
 class AuditFull(Unavailable):
@@ -47,7 +52,7 @@ class AuditCapacity(NamedTuple):
 
     @property
     def is_full(self) -> bool:
-        return bool(self.size) and self.used >= self.size - self.size // RESERVE
+        return bool(self.size) and self.used >= usable_part(self.size)
 
     def fill(self, more_bytes: int = 0) -> float:
         """From 0 to 1, by whichever limit is nearer."""
