@@ -287,6 +287,7 @@ async def test_records_that_aged_out_are_not_missed(stack, planner, coder):
             return not await log.extent()
 
         await until(is_empty)
+        gone = await log.last_sequence()
         # No retention is that short, so until an hour has passed they were cut.
         cut = online(stack, "--against", stack.folder / "whole.jsonl")
         assert problems(cut) == {("missing", 80)}
@@ -299,8 +300,8 @@ async def test_records_that_aged_out_are_not_missed(stack, planner, coder):
         await planner.negotiate(coder.name, needing(planner))
     with hours_later(2):
         found = online(stack, code=0)
-    assert (found["first"], found["records"]) == (82, 3)
-    assert found["notes"][0].startswith("81 earlier records")
+    assert (found["first"], found["records"]) == (gone + 1, 3)
+    assert found["notes"][0].startswith(f"{gone} earlier records")
 
 
 async def test_a_lone_server_keeps_one_replica(stack, tmp_path):
