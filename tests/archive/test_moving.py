@@ -331,11 +331,15 @@ async def test_heavy_segments_lend_their_documents_and_outlast_the_borrowers(sta
         await on_stream(store, "PURGE", stream_of(DOCUMENTS))
         first, second = (each.segment for each in await mover.listed(log))
         data = gzip.decompress((stack.folder / "archive" / second.content.name).read_bytes())
-        assert (second.lenders, b'"document"' in data) == ((first.content.name,), False)
+        assert ([each.content for each in second.lenders], b'"document"' in data) == (
+            [first.content],
+            False,
+        )
         between = (first.last_time + second.last_time) / 2 + await cleanup.kept_for(store, log)
         await cleanup.expire_segments(store, mover, storage, log, between)
+        await cleanup.check_files(store, mover, storage, between + 3600)
     with archiver(stack):
-        check_history(stack, 40)
+        assert output(stack, "replay")["same"] == 20
 
 
 async def test_nothing_is_purged_on_the_word_of_one_who_lacks_the_seal(stack, planner, coder):
@@ -352,6 +356,9 @@ async def test_nothing_is_purged_on_the_word_of_one_who_lacks_the_seal(stack, pl
         await upgrade.resume(store, mover.seal)
         await mover.free(log, time.time())
         assert await log.in_stream() == range(1, 11)
+        assert await mover.archive(log, 10, time.time())
+        await mover.free(log, time.time())
+        assert await log.in_stream() == range(11, 11)
 
 
 async def test_a_stream_that_comes_back_empty_goes_on_after_the_archive(stack, planner, coder):
@@ -382,3 +389,16 @@ async def test_a_stream_that_comes_back_empty_goes_on_after_the_archive(stack, p
     with archiver(stack):
         await planner.negotiate(coder.name, needing(planner))
         assert [each["sequence"] for each in output(stack, "audit", "list")] == [*range(1, 17)]
+
+
+async def test_attempts_that_fail_leave_the_files_of_only_one(stack, planner, coder):
+    await negotiate_many(planner, coder, 10)
+    async with stack.store() as store:
+        mover, _ = mover_of(stack, store)
+        (log,) = await mover.history.logs()
+        with mock.patch.object(mover.ledger, "carry", side_effect=capneg.Unavailable("no")):
+            for through in range(5, 10):
+                with pytest.raises(capneg.Unavailable):
+                    await mover.archive(log, through, time.time())
+        assert await mover.archive(log, 10, time.time())
+    assert len(files(stack)) == 2

@@ -191,8 +191,12 @@ def test_a_stack_comes_back_after_a_full_disk(tmp_path, failing):
 
 
 def fill_the_disk(stack):
-    with (filler := stack.folder / "filler").open("wb") as file:
-        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(stack.folder).free)
+    with (
+        (filler := stack.folder / "filler").open("wb", buffering=0) as file,
+        contextlib.suppress(OSError),
+    ):
+        while file.write(bytes(1 << 20)):
+            pass
     return filler
 
 

@@ -7,14 +7,14 @@ from capneg_ops.audit.keys import keys_of
 from capneg_ops.audit.selection import Selection
 from capneg_ops.audit.verification import verify_store
 from capneg_workers import History as Audit
-from capneg_workers import stored_epochs
+from capneg_workers import RecordDecoder, stored_epochs
 from tests.faults.history import Finding
 
-_LOST_CALLS = re.compile(r"the reports of calls (\d+) to")
+_LOST_CALLS = re.compile(r"messages (\d+) to \d+ of capneg-calls")
 
 
 async def read_audit(store, rig, history):
-    audit, provider = Audit(store), history.descriptor["agent"]
+    audit, provider = Audit(store, RecordDecoder()), history.descriptor["agent"]
     (log,) = await audit.logs()
     extent = await log.extent()
     entries = {entry.sequence: entry async for entry in log.within(extent)}

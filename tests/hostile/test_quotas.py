@@ -143,6 +143,7 @@ def test_a_flood_in_a_guards_queue_neither_drops_nor_delays_other_calls(monkeypa
         ({"tools": ["z", "b", "a"]}, False),
         ({"tools": ["a", "b", "z"], "tool_digests": {"a": PIN, "z": PIN}}, False),
         ({"tools": ["a", "z"]}, True),
+        ({"tool_digests": {}}, True),
         ({"tool_digests": {"a": PIN.replace("0", "1")}}, True),
         ({"scope": {"read": ["/work/src/**"]}}, True),
         ({"scope": {"read": []}}, True),

@@ -208,7 +208,7 @@ def assemble(
         ),
         discovery=DiscoveryHandler(limiter, registry, documents, contexts, index, decisions),
         grants=GrantHandler(ledger, grant_index, revalidator, keyring, notifier, metrics),
-        calls=CallHandler(store, quotas, metrics),
+        calls=CallHandler(store, ledger.history.calls, quotas, metrics),
         events=EventFeed(ledger, registry),
         reporter=reporter,
         metrics=metrics,

@@ -20,7 +20,7 @@ from capneg._client.clock import Moment
 from capneg._client.retry import DEFAULT_TIMEOUT, may_pass, with_retries
 from capneg._tasks import pause
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.wire import Cursor, Event, EventPage, Follow
+from capneg_schemas.wire import CLOCK_SKEW_SECONDS, Cursor, Event, EventPage, Follow
 
 _POLL_SECONDS: Final = (2.5, 3.5)
 _WRONG_CLOCK_SECONDS: Final = 1
@@ -42,8 +42,10 @@ async def follow(channel: Channel, after: str | None, since: Moment) -> AsyncGen
             known.note(event)
             timers.note(event)
         while page := await _next_page(channel, wake, since, after=after):
-            # Read now, as the broker has just accepted this clock and the caller may take long.
-            now, position = time.time(), page.start
+            # Read now, as the caller may take long. The broker has just accepted this clock, but it
+            # may have been set since.
+            latest = Cursor.parse(page.cursor).time / 1000 + CLOCK_SKEW_SECONDS
+            now, position = min(time.time(), latest), page.start
             for event in page.events:
                 for expiring in timers.due(event.time, position):
                     yield expiring

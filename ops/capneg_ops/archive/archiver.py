@@ -86,7 +86,7 @@ class Archiver:
         async with witnessing(self._store, self._memory):
             await self._store.bus.subscribe(ARCHIVE_SUBJECT, "archivers", self._accept)
             _log.info("ready; the archive is at %s", self._storage.location)
-            reporting = asyncio.create_task(self._keep_reporting())
+            chores = list(map(asyncio.create_task, (self._keep_reporting(), self._keep_marks())))
             try:
                 while not self._store.bus.closed.is_set():
                     await self._try_round()
@@ -95,7 +95,7 @@ class Archiver:
                         raise asyncio.CancelledError
                     await asyncio.sleep(_RETRY_SECONDS if self._error else _ROUND_SECONDS)
             finally:
-                await end(reporting, *self._answering)
+                await end(*chores, *self._answering)
                 with contextlib.suppress(Error):
                     await self._memory.flush(at_once=True)
         problem = f"NATS closed the connection: {self._store.bus.last_error}"
@@ -127,7 +127,6 @@ class Archiver:
             await cleanup.free_revocations(store, mover, self._now())
             await self._report()
             self._next_cleanup = time.monotonic() + _CLEANUP_SECONDS
-        await self._memory.flush()
 
     async def _try_round(self) -> None:
         before = self._error
@@ -160,6 +159,13 @@ class Archiver:
         if oldest and oldest[0].time < self._now() - 2 * age:
             return log.origin + await log.stream.last_before(self._now() - age)
         return 0
+
+    async def _keep_marks(self) -> None:
+        """Apart from the rounds, which may fail or take long."""
+        while True:
+            await asyncio.sleep(_ROUND_SECONDS)
+            with contextlib.suppress(Error):
+                await self._memory.flush()
 
     async def _keep_reporting(self) -> None:
         while True:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+from itertools import takewhile
 from typing import Final
 
 from capneg_ops.archive.mover import Mover
@@ -90,7 +91,8 @@ async def free_revocations(store: Store, mover: Mover, now: float) -> None:
     while await mover.archive(log, through, now):
         pass
     # Never the newest, which is the witnesses' mark.
-    archived = range(1, await mover.safe_to_free(log) or 0)
+    sealed, last = await mover.listed(log), await mover.safe_to_free(log)
+    archived = range(sealed[0].segment.first, last) if last else range(0)
     async for chunk in in_chunks(log.stream.within(archived), _WRITES_AT_ONCE):
         spent = (
             entry.sequence
@@ -170,16 +172,13 @@ async def expire_segments(
     horizon = now - await kept_for(store, log) if listed else 0
     if not listed or listed[0].segment.last_time >= horizon:
         return
-    young = (each.segment for each in listed if each.segment.last_time >= horizon)
-    lending = {name for segment in young for name in segment.lenders}
-    for each in listed:
-        if each.segment.last_time >= horizon or each.segment.content.name in lending:
-            return
+    kept = _names([each for each in listed if each.segment.last_time >= horizon])
+    for each in takewhile(lambda each: each.segment.last_time < horizon, listed):
         await mover.unlist(each)
-        # Under an earlier seal, its files go as unlisted ones.
-        if each in sealed:
-            await storage.delete(each.segment.content.name)
-            await storage.delete(each.segment.index.name)
+        # The files of a lender, or of a segment under an earlier seal, go later as unlisted ones.
+        for blob in (each.segment.content, each.segment.index) if each in sealed else ():
+            if blob.name not in kept:
+                await storage.delete(blob.name)
 
 
 async def check_files(store: Store, mover: Mover, storage: Storage, now: float) -> list[str]:
@@ -206,4 +205,6 @@ async def check_files(store: Store, mover: Mover, storage: Storage, now: float) 
 
 
 def _names(listed: list[Listed]) -> set[str]:
-    return {blob.name for each, _ in listed for blob in (each.content, each.index)}
+    pairs = [(f.content, f.index) for each, _ in listed for f in each.lenders]
+    pairs += [(each.content, each.index) for each, _ in listed]
+    return {blob.name for pair in pairs for blob in pair}

@@ -35,6 +35,7 @@ from capneg_workers import (
     SEGMENT_SUBJECT,
     SEGMENTS,
     DocumentLost,
+    Files,
     Ledger,
     Listed,
     Log,
@@ -67,6 +68,7 @@ class Mover:
         self._registry = Registry(store)
         self.seal = PrivateKey(credentials.seal)
         self._is_sealed = functools.cache(functools.partial(self.seal.public.has_signed, "segment"))
+        self._attempts: dict[str, tuple[tuple[int, int], SegmentBuilder, SegmentFiles]] = {}
         self._lent: LRUCache[str, Segment] = LRUCache(_MOST_LENT)
 
     async def logs(self) -> list[Log]:
@@ -85,19 +87,23 @@ class Mover:
 
         Returns False if there was nothing to archive.
         """
-        listed = await self.listed(log)
-        after = max([log.origin, *(each.segment.last for each in listed[-1:])])
-        builder = await self._read(log, range(after + 1, through + 1), listed)
-        if not builder.entries:
-            return False
+        listed, after = await self.listed(log), await self._archived_through(log)
         epoch = (await self._registry.epochs(fresh=True)).current
-        key_history = await read_history(self._store)
-        files = await asyncio.to_thread(builder.finish, self._credentials, epoch, key_history)
+        # An attempt that failed is repeated as it was, or each would leave its files behind.
+        start, builder, files = self._attempts.get(log.name) or (None, None, None)
+        if not (builder and files and start == (after, epoch)):
+            builder = await self._read(log, range(after + 1, through + 1), listed)
+            if not builder.entries:
+                return False
+            key_history = await read_history(self._store)
+            files = await asyncio.to_thread(builder.finish, self._credentials, epoch, key_history)
+            self._attempts[log.name] = (after, epoch), builder, files
         await self._write(files)
         if log.name.startswith(DECISIONS):
             await self.ledger.carry(builder.entries, now)
             await self._store.sync(GRANTS)
         await self._list(files)
+        del self._attempts[log.name]
         if builder.document_bytes > _LENDS_FROM_BYTES:
             self._lent.update(dict.fromkeys(builder.documents, files.segment))
         return True
@@ -136,10 +142,23 @@ class Mover:
             await self.unlist(listed.pop())
         return None
 
+    async def _archived_through(self, log: Log) -> int:
+        """What is listed under another seal is archived again, if the stream still has it."""
+        catalog, after = self.history.archive.catalog, log.origin
+        first = log.origin + (await log.stream.extent()).start
+        for each in [each for each in catalog.listed if each.segment.stream == log.name]:
+            is_sealed = self._is_sealed(each.entry.data)
+            # Revocations leave their stream one by one.
+            if is_sealed or log.name == REVOCATIONS:
+                after = max(after, each.segment.last)
+            elif each.segment.first >= first:
+                await self.unlist(each)
+        return after
+
     async def _ahead_of(self, log: Log) -> int | None:
         """The archive's last position, if the stream has gone back to before that and holds nothing
-        else. Workers write no decision to it until it has been purged up to there."""
-        listed = await self.listed(log) if log.name.startswith(DECISIONS) else []
+        else. Workers write nothing to it until it has been purged up to there."""
+        listed = await self.listed(log)
         held = await log.stream.extent() if listed else range(0)
         if not listed or (last := listed[-1].segment.last) < log.origin + held.stop:
             return None
@@ -177,7 +196,7 @@ class Mover:
         for name in await reader.documents_of(signed) - builder.documents:
             lender = self._lent.get(name)
             if lender and lender in lenders and entry.time < lender.last_time + _LENDS_SECONDS:
-                builder.lenders.add(lender.content.name)
+                builder.lenders.add(Files(lender.content, lender.index))
                 continue
             with contextlib.suppress(DocumentLost):
                 data = await reader.document(name, signed.id)

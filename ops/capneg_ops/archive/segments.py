@@ -20,6 +20,7 @@ from capneg_workers import (
     Blob,
     Block,
     DocumentLine,
+    Files,
     Segment,
     SegmentIndex,
     StreamEntry,
@@ -65,7 +66,7 @@ class SegmentBuilder:
         self.entries: list[StreamEntry] = []
         self.documents: set[str] = set()
         self.document_bytes = 0
-        self.lenders: set[str] = set()
+        self.lenders: set[Files] = set()
         self._stream = stream
         self._has_records = stream.startswith(DECISIONS)
         self._blocks: list[_Lines] = []
@@ -140,7 +141,7 @@ class SegmentBuilder:
             started=(min(self._started, default=1), max(self._started, default=0)),
             content=Blob(f"{name}.jsonl.gz", len(content), whole),
             index=Blob(f"{name}.index.gz", len(index), digest(index)),
-            lenders=tuple(sorted(self.lenders)),
+            lenders=tuple(self.lenders),
         )
         return SegmentFiles(segment, bytes(content), index)
 

@@ -21,20 +21,23 @@ from capneg_workers.services.quotas import Quotas
 from capneg_workers.store.accounts import Account, Refund, archived_size
 from capneg_workers.store.history import as_report
 from capneg_workers.store.jetstream import Store
-from capneg_workers.store.layout import CALL_SUBJECT, CALLS
-from capneg_workers.store.streams import StreamReader
+from capneg_workers.store.layout import CALL_SUBJECT
+from capneg_workers.store.logs import Log
 from capneg_workers.telemetry.metrics import Metrics
 
 
 @dataclass(frozen=True)
 class CallHandler:
     store: Store
+    log: Log
     quotas: Quotas
     metrics: Metrics
 
     async def report(self, message: Report, frame: bytes) -> Done:
         whole = encode(CallBatch(message.agent, frame.decode()))
         self.store.bus.check_size(whole, "the report")
+        await self.store.vouch()
+        await self.log.check_is_past_archive(self.store.epoch)
         once = digest(encode([message.agent, message.key]))
         refunds: list[Refund] = []
         try:
@@ -51,7 +54,7 @@ class CallHandler:
                 ratio = archived_size(data) / sum(sizes.values())
                 for account, size in sizes.items():
                     await self.quotas.count_archived(account, round(size * ratio))
-            elif first := await StreamReader(self.store, CALLS).at(ack.seq):
+            elif first := await self.log.stream.at(ack.seq):
                 kept = as_report(first)
         finally:
             # Otherwise a guard that retries through an outage would use up its quota on nothing.

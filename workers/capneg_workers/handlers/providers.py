@@ -82,7 +82,12 @@ class ProviderHandler:
         mine = Advertisement(
             message.generation, descriptor.digest, lifetime, message.answers, message.approves
         )
-        is_late = not await self.presence.take_in_order(message)
+        try:
+            is_late = not await self.presence.take_in_order(message)
+        except NoRoom:
+            if not await self._takes_away(offer, policy):
+                raise
+            is_late = True  # A replica that is listed is still replaced.
         overdue = _overdue(before.roster.replicas if before else {}, heartbeats)
         silent = await self.monitor.silent(message.agent, overdue)
 
@@ -198,7 +203,8 @@ def _covers(new: Descriptor, old: Descriptor) -> bool:
     """False if in doubt."""
     # Under another name, so that the old offer is put in the form that any meeting has.
     whole, common = meet(old, replace(old, agent="")), meet(old, new)
-    if whole is None or common is None:
+    is_pinned_alike = all(new.tool_digests.get(t) == old.tool_digests.get(t) for t in old.tools)
+    if whole is None or common is None or not is_pinned_alike:
         return False
     # A meeting adds these up.
     return whole == replace(common, endpoints=whole.endpoints, tool_digests=whole.tool_digests)

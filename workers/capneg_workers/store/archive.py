@@ -57,6 +57,11 @@ class Blob(Struct, frozen=True):
     digest: str
 
 
+class Files(Struct, frozen=True):
+    content: Blob
+    index: Blob
+
+
 class Segment(Stored, frozen=True, kw_only=True):
     """It stands for all of a log from the position `first` to `last`. Times are NATS's."""
 
@@ -72,8 +77,8 @@ class Segment(Stored, frozen=True, kw_only=True):
     """The least and the greatest `started_of` among its records' ids."""
     content: Blob
     index: Blob
-    lenders: tuple[str, ...] = ()
-    """Earlier segments, by their content's name, that hold some of its documents."""
+    lenders: tuple[Files, ...] = ()
+    """Of earlier segments that hold some of its documents. They stay for as long as it does."""
 
 
 class Block(Struct, frozen=True, array_like=True):
@@ -212,9 +217,8 @@ class Archive:
     async def document(self, name: str, record_id: str) -> bytes | None:
         """From those of the segments known so far that can hold the record, and their lenders."""
         around = self._around(record_id)
-        names = {name for segment in around for name in segment.lenders}
-        listed = (each.segment for each in self.catalog.listed) if names else ()
-        for segment in (*around, *(each for each in listed if each.content.name in names)):
+        sources: list[Segment | Files] = [*around, *(f for each in around for f in each.lenders)]
+        for segment in sources:
             for block in (await self.index(segment)).documents:
                 if key_of(name) in block.keys:
                     if (found := self._documents.get(block.digest)) is None:
@@ -228,7 +232,7 @@ class Archive:
                         return found[name]
         return None
 
-    async def index(self, segment: Segment) -> SegmentIndex:
+    async def index(self, segment: Segment | Files) -> SegmentIndex:
         """It is empty if it is damaged."""
         blob = segment.index
         async with self._lock:
@@ -266,7 +270,7 @@ class Archive:
         lines = map(read_line, await self._lines(segment, block))
         return [each for each in lines if isinstance(each, StreamEntry)]
 
-    async def _lines(self, segment: Segment, block: Block) -> list[bytes]:
+    async def _lines(self, segment: Segment | Files, block: Block) -> list[bytes]:
         async with self._lock:
             if (data := self._blocks.get(block.digest)) is None:
                 place = ByteRange(segment.content.name, block.offset, block.size)

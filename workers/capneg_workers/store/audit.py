@@ -89,8 +89,7 @@ class AuditWriter:
         self._enter(record.digests.epoch)
         partition = await self._history.partitioning.partition_for(record.id)
         await self._capacity.check(in_partition(DECISIONS, partition), record.lifetime)
-        if self._epoch and partition not in self._chains:
-            await (await self._history.logs())[partition].check_is_past_archive()
+        await (await self._history.logs())[partition].check_is_past_archive(self._epoch)
         is_grant = record.grant_id is not None
         payer = Account(sender_of(record), "grants" if is_grant else "refusals", is_grant)
         await self._keep_all(list(inputs))

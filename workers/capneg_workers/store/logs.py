@@ -38,6 +38,7 @@ class Log:
         self.stream = StreamReader(store, name)
         self._store = store
         self._archive = archive
+        self._checked_epoch = 0
 
     async def in_stream(self) -> range:
         """The positions to read from the stream itself."""
@@ -58,12 +59,15 @@ class Log:
         segments = await self._archive.segments(self.name) if held.start > self.origin + 1 else []
         return range(min(held.start, segments[0].first), held.stop) if segments else held
 
-    async def check_is_past_archive(self) -> None:
+    async def check_is_past_archive(self, epoch: int) -> None:
         """Raises Unavailable if the stream has gone back so far that its next position is taken."""
+        if epoch <= self._checked_epoch:
+            return
         segments = await self._archive.segments(self.name)
         if segments and segments[-1].last > self.origin + await self.stream.last_sequence():
             problem = f"{self.name} has gone back, and waits for the archiver to move it on"
             raise Unavailable(problem, code="store_unavailable")
+        self._checked_epoch = epoch
 
     async def at(self, position: int) -> StreamEntry | None:
         if position <= self.origin:

@@ -116,11 +116,15 @@ class RecordReader:
         """Raises DocumentLost."""
         if known := self._read.get(name):
             return known
-        if (loading := self._loading.get(name)) is None:
+        is_shared = (loading := self._loading.get(name)) is not None
+        if loading is None:
             loading = self._loading[name] = asyncio.ensure_future(self._source(name, record_id))
             loading.add_done_callback(partial(self._note_loaded, name))
         try:
             data = await asyncio.shield(loading)
+            if data is None and is_shared:
+                # That was for another record, whose segment may be the one that is lost.
+                data = await self._source(name, record_id)
         except InvalidInput as error:
             raise DocumentLost(name, error.problem) from None
         if data is None:
