@@ -1,8 +1,8 @@
 """The NATS connection: nats-py's client, made safe against the traps that docs/traps.md lists.
 
 Two fixes use its private interface: the parser (`_ps`, `_process_msg`), and dropping what a lost
-connection had not sent (`_pending`, `_attempt_reconnect`, `_transport`). So does reading the
-server's name (`_server_info`).
+connection had not sent (`_pending`, `_flush_pending`, `_attempt_reconnect`, `_transport`). So does
+reading the server's name (`_server_info`).
 Run tests/traps and tests/hostile before allowing a new minor version of it.
 """
 
@@ -158,6 +158,13 @@ class Bus(Client):
         if len(payload) > self.max_payload - _HEADER_ROOM:
             problem = f"{what} takes {len(payload):,} bytes, but NATS carries {self.max_payload:,}"
             raise InvalidInput(problem, code="too_large")
+
+    async def _flush_pending(self, force_flush: bool = False) -> object:
+        try:
+            return await super()._flush_pending(force_flush)
+        except RuntimeError as error:
+            # uvloop raises this on a socket that was reset, before nats-py has read that it was.
+            raise nats.errors.ConnectionReconnectingError from error
 
     async def _deliver(
         self, sid: int, subject: bytes, reply: bytes, payload: bytes, headers: bytes

@@ -3,9 +3,11 @@
 import asyncio
 import itertools
 import json
+from unittest import mock
 
 import nats.errors
 import pytest
+import uvloop
 from msgspec.structs import replace
 from nats.js import api
 
@@ -139,6 +141,25 @@ async def test_what_a_lost_connection_had_not_sent_is_dropped(stack):
             assert (await heard.next_msg(PATIENCE)).data == b"fresh"
         finally:
             await asyncio.gather(sender.shut(), hearer.shut())
+
+
+def test_a_write_to_a_socket_that_was_just_reset_is_a_lost_connection(stack):
+    async def write():
+        bus = Bus()
+        await bus.open(stack.operator.store, name="test", inbox=INBOX)
+        try:
+            # The state in which a reset leaves it: its flusher has died of the closed socket.
+            bus._flusher_task.cancel()
+            await asyncio.wait([bus._flusher_task])
+            bus._transport._io_writer.transport.abort()
+            with mock.patch.object(bus, "_process_op_err"):
+                await asyncio.sleep(0)
+                with pytest.raises(nats.errors.Error):
+                    await bus.publish(f"{INBOX}.late", b"x")
+        finally:
+            await bus.shut()
+
+    uvloop.run(write())
 
 
 async def test_a_connection_that_stalls_with_megabytes_unsent_is_replaced(stack):
