@@ -12,7 +12,7 @@ from capneg_ops.bench.generators import LoadResult
 from capneg_ops.bench.harness import Measurement, Target
 from capneg_ops.bench.load import Round, Series, interleave, open_loop
 from capneg_ops.bench.runner import figure
-from capneg_ops.bench.workers import AuditCap, NegotiationCosts, growth_row, project
+from capneg_ops.bench.workers import NegotiationCosts, growth_row, project
 
 
 @pytest.mark.parametrize(
@@ -79,10 +79,10 @@ def test_memory_is_flat_if_the_second_half_adds_little(sizes, flat):
 
 def test_the_projection_follows_from_the_costs():
     costs = NegotiationCosts(worker=300, redis=20, nats=80, append=25, record_bytes=1000)
-    rows = project(costs, AuditCap(size_bytes=10**9, age_seconds=1000))
-    assert [row.value for row in rows] == [43, 3, 12, 10, 1000, 40_000, 50_000]
+    rows = project(costs)
+    assert [row.value for row in rows] == [43, 3, 12, 100, 40_000, 50_000]
     assert all(row.name.startswith("projected: ") for row in rows)
-    assert "ceiling 1, the audit's cap" in rows[4].name
+    assert "ceiling 1, the audit's one leader" in rows[4].name
 
 
 @pytest.mark.parametrize(

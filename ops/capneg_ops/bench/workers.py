@@ -68,7 +68,6 @@ async def _sharing(count: int) -> list[Measurement]:
     costs = NegotiationCosts(
         sum(used.values()), redis, nats, append, audit.state.bytes / audit.state.messages
     )
-    cap = AuditCap(audit.config.max_bytes or 0, audit.config.max_age or 0)
     share = Measurement(
         name=f"the least share of {_WORKERS} workers",
         unit="%",
@@ -78,7 +77,7 @@ async def _sharing(count: int) -> list[Measurement]:
         target=Target("at least", 0.9),
         details={f"worker-{number}_percent": each for number, each in enumerate(shares, start=1)},
     )
-    return [share, *project(costs, cap)]
+    return [share, *project(costs)]
 
 
 async def _negotiations(testbed: Testbed) -> list[float]:
@@ -131,32 +130,20 @@ class NegotiationCosts(NamedTuple):
     record_bytes: float
 
 
-class AuditCap(NamedTuple):
-    size_bytes: int
-    age_seconds: float
-
-
-def project(costs: NegotiationCosts, cap: AuditCap) -> list[Measurement]:
+def project(costs: NegotiationCosts) -> list[Measurement]:
     """What 100,000 negotiations a second would take, if each cost what it was measured to cost."""
-    records = cap.size_bytes / costs.record_bytes
     # A cost below the resolution of the CPU clock reads as zero, and bounds nothing.
     serial = {"the audit's one leader": costs.append, "one provider's Redis shard": costs.redis}
     ceilings = {name: 1e6 / cost for name, cost in serial.items() if cost}
-    ceilings["the audit's cap at its default retention"] = records / cap.age_seconds
     return [
         _needed("workers", costs.worker),
         _needed("Redis shards", costs.redis),
         _needed("NATS cores", costs.nats),
         Measurement(
-            name=f"projected: the audit is full, at {RATE:,} a second, after",
-            unit="s",
-            value=records / RATE,
-            details={
-                "record_bytes": costs.record_bytes,
-                "cap_gib": cap.size_bytes / (1 << 30),
-                "kept_days": cap.age_seconds / 86400,
-                "written_mb_per_s": RATE * costs.record_bytes / 1e6,
-            },
+            name=f"projected: written to the audit, at {RATE:,} a second",
+            unit="MB/s",
+            value=RATE * costs.record_bytes / 1e6,
+            details={"record_bytes": costs.record_bytes},
         ),
         *(
             Measurement(name=f"projected: ceiling {place}, {name}", unit="/s", value=ceilings[name])
