@@ -60,7 +60,9 @@ async def bytes_in_jetstream(stack):
 
 def bytes_in_redis(stack, name):
     with stack.redis() as redis:
-        return sum(redis.memory_usage(key) or 0 for key in redis.scan_iter(f"*{name}*", 10_000))
+        keys = redis.scan_iter(f"*{name}*", 10_000)
+        # By default Redis extrapolates from five fields, of which the large one may be one.
+        return sum(redis.memory_usage(key, samples=0) or 0 for key in keys)
 
 
 async def tally(stack, name):
