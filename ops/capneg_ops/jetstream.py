@@ -5,17 +5,11 @@ from typing import Any, Final
 import msgspec
 
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_workers import Store
+from capneg_workers import Store, is_ours
 
 Json = dict[str, Any]
 
 API_TIMEOUT_SECONDS: Final = 30
-
-_PREFIXES: Final = ("capneg-", "KV_capneg-")
-
-
-def is_ours(stream: str) -> bool:
-    return stream.startswith(_PREFIXES)
 
 
 async def api_request(store: Store, subject: str, body: bytes, what: str) -> Json:

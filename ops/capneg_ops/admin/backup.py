@@ -16,7 +16,6 @@ from capneg_ops.jetstream import (
     API_TIMEOUT_SECONDS,
     Json,
     api_request,
-    is_ours,
     on_stream,
     stream_names,
 )
@@ -37,6 +36,7 @@ from capneg_workers import (
     Loss,
     Store,
     begin_epoch,
+    is_ours,
     stored_epochs,
     stream_of,
 )

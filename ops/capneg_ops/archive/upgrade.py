@@ -15,7 +15,6 @@ from capneg_schemas.errors import Error, InvalidInput
 from capneg_schemas.signing import PrivateKey, body_of
 from capneg_workers import (
     CALLS,
-    CLOSED_SUBJECT,
     DECISIONS,
     DOCUMENTS,
     NOTICES,
@@ -25,6 +24,7 @@ from capneg_workers import (
     STATUS,
     Log,
     Store,
+    closed_subjects,
     remaking_key,
     stream_of,
     subjects_of,
@@ -70,7 +70,7 @@ async def remake(
         while await archive(last):
             pass
     try:
-        await update_stream(store, log.name, subjects=[f"{CLOSED_SUBJECT}.{log.name}"])
+        await update_stream(store, log.name, subjects=closed_subjects(log.name))
         # A write that was under way can still land.
         while await archive(last := await log.stream.last_sequence()):
             pass
@@ -95,7 +95,7 @@ async def resume(store: Store, seal: PrivateKey) -> None:
             with store.reaching():
                 await (await store.jetstream.key_value(STATUS)).delete(remaking_key(name))
         config = (await on_stream(store, "INFO", name))["config"]
-        if config["subjects"] == [f"{CLOSED_SUBJECT}.{name}"]:
+        if config["subjects"] == closed_subjects(name):
             await update_stream(store, name, subjects=subjects_of(name))
 
 

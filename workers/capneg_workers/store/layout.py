@@ -26,8 +26,6 @@ CALLS: Final = "capneg-calls"
 CALL_SUBJECT: Final = "capneg-store.v1.calls"
 SEGMENTS: Final = "capneg-segments"
 SEGMENT_SUBJECT: Final = "capneg-store.v1.segment"
-CLOSED_SUBJECT: Final = "capneg-store.v1.closed"
-"""A log listens only here while the archiver makes it anew, so that nothing is written to it."""
 AGENTS: Final = "capneg-agents"
 CONFIG: Final = "capneg-config"
 DOCUMENTS: Final = "capneg-documents"
@@ -73,8 +71,13 @@ def subjects_of(log: str) -> list[str]:
     return [subject, f"{subject}.>"]
 
 
-def is_closed(config: api.StreamConfig) -> bool:
-    return config.subjects == [f"{CLOSED_SUBJECT}.{config.name}"]
+def closed_subjects(log: str) -> list[str]:
+    """A log listens only here while the archiver makes it anew, so nothing is written to it."""
+    return [f"capneg-store.v1.closed.{log}"]
+
+
+def is_ours(stream: str) -> bool:
+    return stream.startswith(("capneg-", "KV_capneg-"))
 
 
 def _stream(

@@ -13,7 +13,7 @@ from typing import Final, NamedTuple
 from capneg_schemas.errors import Unavailable
 from capneg_workers.store.archive import Archive
 from capneg_workers.store.jetstream import Store
-from capneg_workers.store.layout import is_closed
+from capneg_workers.store.layout import closed_subjects
 from capneg_workers.store.partitions import position_of
 from capneg_workers.store.streams import StreamEntry, StreamReader, in_chunks
 
@@ -44,7 +44,7 @@ class Log:
         """The positions to read from the stream itself."""
         with self._store.reaching():
             info = await self._store.jetstream.stream_info(self.name)
-        if is_closed(info.config) and not info.state.last_seq:
+        if info.config.subjects == closed_subjects(self.name) and not info.state.last_seq:
             raise Unavailable(f"{self.name} is being made anew", code="store_unavailable")
         first, last = max(1, info.state.first_seq), info.state.last_seq
         held = range(self.origin + first, self.origin + last + 1)

@@ -30,7 +30,6 @@ from capneg_workers.store.history import History
 from capneg_workers.store.jetstream import STORE_TIMEOUT_SECONDS, SWEEPERS, SWEPT, Store
 from capneg_workers.store.layout import (
     CALLS,
-    CLOSED_SUBJECT,
     CONFIG,
     DECISIONS,
     DOCUMENTS,
@@ -39,6 +38,8 @@ from capneg_workers.store.layout import (
     SEGMENTS,
     SPANS,
     STATUS,
+    closed_subjects,
+    is_ours,
     stream_of,
 )
 from capneg_workers.store.registry import EPOCHS
@@ -52,7 +53,6 @@ _DOUBT_SECONDS: Final = 2.0
 _HEARD_NANOSECONDS: Final = 2.5e9
 """A leader sends a heartbeat each second, and none is replaced before 4 s of silence."""
 _ESSENTIAL: Final = (stream_of(CONFIG), REVOCATIONS)
-_OURS: Final = ("capneg-", "KV_capneg-")
 _PURGED: Final = (DECISIONS, CALLS, GRANTS, stream_of(DOCUMENTS))
 _EVER: Final = 0.001
 """The earliest time, as 0 stands for one that is not known."""
@@ -101,6 +101,7 @@ class _Cluster(Struct):
 
 
 class _Config(Struct):
+    name: str
     num_replicas: int
     subjects: list[str] | None = None
     max_age: int = 0
@@ -123,7 +124,7 @@ class _Stream(Struct):
 
     @property
     def is_closed(self) -> bool:
-        return any(subject.startswith(CLOSED_SUBJECT) for subject in self.config.subjects or ())
+        return self.config.subjects == closed_subjects(self.config.name)
 
     @property
     def is_clustered(self) -> bool:
@@ -294,7 +295,7 @@ class Witness:
             listed, found = await asyncio.gather(
                 self._ask("STREAM.NAMES", _Names), read({*known.streams, *_ESSENTIAL})
             )
-            names = {name for name in (listed and listed.streams) or () if name.startswith(_OURS)}
+            names = {name for name in (listed and listed.streams) or () if is_ours(name)}
             if listed and not names.issuperset(_ESSENTIAL):
                 # It is being restored, so nothing that was found before still holds.
                 self._checked_on = None
