@@ -267,18 +267,24 @@ class Store:
         with self.reaching():
             with contextlib.suppress(NotFoundError):
                 await self.jetstream.delete_consumer(stream, SWEEPERS)
-            try:
-                await self.jetstream.add_consumer(stream, queue)
-            except APIError:
-                # Another process may have made it meanwhile.
-                await self.jetstream.consumer_info(stream, SWEEPERS)
+            await self._add_queue(stream, queue)
 
     async def _prepare_queue(self, stream: str) -> None:
         try:
             await self.jetstream.consumer_info(stream, SWEEPERS)
         except NotFoundError:
             queue = api.ConsumerConfig(durable_name=SWEEPERS, ack_wait=SWEEP_SILENCE_SECONDS)
+            await self._add_queue(stream, queue)
+
+    async def _add_queue(self, stream: str, queue: api.ConsumerConfig) -> None:
+        try:
             await self.jetstream.add_consumer(stream, queue)
+        except APIError as refusal:
+            # Another process may have made it meanwhile, from another starting point.
+            try:
+                await self.jetstream.consumer_info(stream, SWEEPERS)
+            except NotFoundError:
+                raise refusal from None
 
     def _encode(self, key: str, value: Stored) -> bytes:
         data = encode(value)
