@@ -1,5 +1,6 @@
 """The result of a negotiation, and the test of a call against it."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
@@ -210,3 +211,12 @@ def holds(agreed: Agreement, kind: str, item: str) -> bool:
             return item in agreed.scope.read
         case _:
             return item in agreed.scope.write
+
+
+def digests_in(pin: str) -> frozenset[str]:
+    """A tool's pin lists the digest of each definition that it admits, separated by spaces."""
+    return frozenset(pin.split())
+
+
+def pin_of(digests: Iterable[str]) -> str:
+    return " ".join(sorted(set(digests)))

@@ -1,22 +1,35 @@
 """Admit an HTTP request by its grant and its proof. `--observe` waives neither."""
 
+import time
 from collections.abc import Sequence
+from typing import Final
 
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
 from capneg._client import GrantVerifier, Guard, VerifiedGrant, verifier_of
 from capneg._gateway.permit import Item, Permit
+from capneg._gateway.renewals import KnownGrant, Renewals
 from capneg._gateway.web import json_response
 from capneg._upstream import Id, failure
 from capneg_schemas.decision import Agreement
 from capneg_schemas.errors import Denied, Error, Unavailable
+from capneg_schemas.grant import LONGEST_LIFE
+from capneg_schemas.records import ORDERED, Cause
+
+_RENEWAL_SECONDS: Final = 3.0
+"""How long work waits for a lease's next grant, when a changed offer has revoked its own."""
+_MOST_FOLLOWED: Final = 32
 
 
 class GrantPermit(Permit):
+    """`grant_id`, `token` and `expires_at` stay those of the grant that was presented."""
+
     def __init__(
         self,
         verifier: GrantVerifier,
+        renewals: Renewals,
         token: str,
         grant: VerifiedGrant,
         agreed: Agreement,
@@ -26,22 +39,96 @@ class GrantPermit(Permit):
         super().__init__(grant.id, grant.holder, agreed, observe=observe)
         self.token = token
         self.expires_at = grant.honoured_until
+        self.revoked_by: Cause | None = None
+        """Who ordered its end, if anyone did."""
         self._verifier = verifier
-        self._grant = grant
+        self._renewals = renewals
+        self._presented = renewals.note(grant.holder, grant.id, grant.expires_at, grant.epoch)
+        self._presented.agreed = agreed
+        self._issued_at = grant.expires_at - agreed.ttl_seconds
+        self._lease = {grant.id: (grant, self._presented)}
+        """That grant and its renewals, the oldest first."""
+        self._held_since: float | None = None
 
-    def confirm(self) -> None:
-        self._verifier.confirm(self._grant)
+    async def lease(self) -> str:
+        """The same for a grant and all its renewals."""
+        return await self._renewals.lease_of(self._presented, self._issued_at)
+
+    def stands(self) -> bool:
+        self._follow_renewals()
+        revoked = self._verifier.revocations.revoked
+        entries = [entry for grant_id in self._lease if (entry := revoked.get(grant_id))]
+        # An order is for the lease, whichever of its overlapping grants it names.
+        if order := next((entry for entry in entries if entry.cause in ORDERED), None):
+            self.revoked_by, self._lease = (
+                order.cause,
+                {order.grant_id: self._lease[order.grant_id]},
+            )
+            raise Denied(f"the grant is revoked: {order.reason}", code="revoked")
+        denials: list[Denied] = []
+        may_be_renewed = False
+        for grant, known in reversed(self._lease.values()):
+            try:
+                self._verifier.confirm(grant)
+            except Denied as denial:
+                entry = revoked.get(grant.id)
+                may_be_renewed |= not denials and entry is not None and entry.cause == "offer"
+                denials.append(denial)
+                continue
+            if (agreed := self._renewals.agreement(known)) is None:
+                may_be_renewed = True
+            elif self.reliance.is_met_by(agreed):
+                self.agreed, self._held_since = agreed, None
+                return True
+            else:
+                denials.append(Denied("the grant is renewed on other terms", code="expired"))
+        self._held_since = self._held_since or time.monotonic()
+        if may_be_renewed and time.monotonic() < self._held_since + _RENEWAL_SECONDS:
+            return False
+        revocations = (denial for denial in denials if denial.code == "revoked")
+        raise next(revocations, denials[0] if denials else _expired())
+
+    def _follow_renewals(self) -> None:
+        if self.revoked_by or not any(known.renewals for _, known in self._lease.values()):
+            return
+        now, found = self._verifier.revocations.now(), list(self._lease.values())
+        ids = set(self._lease)
+        for grant, known in found:
+            for renewal in known.renewals[-_MOST_FOLLOWED:]:
+                if renewal.id not in ids:
+                    ids.add(renewal.id)
+                    found.append((_as_verified(renewal, grant, now), renewal))
+        # A new dict, as a copy made by `anew` has the old one.
+        kept = [each for each in found if now < each[0].honoured_until] or found[-1:]
+        self._lease = {grant.id: (grant, known) for grant, known in kept[-_MOST_FOLLOWED:]}
 
     def _note(self, items: Sequence[Item], denial: Denied | None, observed: bool) -> None:
         code = denial.code if denial else None
         self._verifier.record(self.grant_id, self.holder, items, code, observed)
 
 
+def _as_verified(renewal: KnownGrant, earlier: VerifiedGrant, now: float) -> VerifiedGrant:
+    """The broker's signed event stands in for the token."""
+    return replace(
+        earlier,
+        id=renewal.id,
+        expires_at=renewal.expires_at,
+        honoured_until=min(renewal.expires_at, int(now) + LONGEST_LIFE),
+        epoch=renewal.epoch,
+        ancestors=(),
+    )
+
+
+def _expired() -> Denied:
+    return Denied("the grant has expired", code="expired")
+
+
 class Gate:
     """A proof must name `base_url` followed by the request's path."""
 
-    def __init__(self, guard: Guard, base_url: str, *, observe: bool) -> None:
+    def __init__(self, guard: Guard, renewals: Renewals, base_url: str, *, observe: bool) -> None:
         self._verifier = verifier_of(guard)
+        self._renewals = renewals
         self._base_url = base_url
         self._observe = observe
 
@@ -49,13 +136,15 @@ class Gate:
         """Raises `Denied` or `Unavailable`, for `not_admitted` to answer with."""
         tokens, proofs = request.headers.getlist("authorization"), request.headers.getlist("dpop")
         scheme, _, token = tokens[0].partition(" ") if len(tokens) == 1 else ("", "", "")
-        if scheme.lower() not in ("dpop", "bearer") or len(proofs) != 1:
+        if scheme.lower() != "dpop" or len(proofs) != 1:
             self._verifier.record(None, None, [("http", request.method)], "no_grant")
             problem = "send a grant as 'Authorization: DPoP TOKEN', and its proof as 'DPoP: PROOF'"
             raise Denied(problem, code="no_grant")
         url = self._base_url + request.scope["raw_path"].decode("latin-1")
         grant, agreed = await self._verifier.admit(token, proofs[0], request.method, url)
-        return GrantPermit(self._verifier, token, grant, agreed, observe=self._observe)
+        return GrantPermit(
+            self._verifier, self._renewals, token, grant, agreed, observe=self._observe
+        )
 
 
 def not_admitted(error: Error, request_id: Id | None = None) -> Response:

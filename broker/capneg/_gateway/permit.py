@@ -2,15 +2,16 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Final
+from typing import Final, NamedTuple, Self
 
 from msgspec.structs import replace
 
 from capneg._messages import printable
-from capneg_schemas.decision import Agreement, holds
+from capneg_schemas.decision import Agreement, PathSet, holds
 from capneg_schemas.errors import Denied
 
 Item = tuple[str, object]
@@ -26,16 +27,58 @@ _WATCH_SECONDS: Final = 0.05
 _log = logging.getLogger("capneg")
 
 
+class Reliance(NamedTuple):
+    """What work that has begun needs of a later grant, to go on under that."""
+
+    agreed: Agreement
+    """The terms that it was checked against."""
+    items: frozenset[tuple[str, str]]
+    """The tools and features that it uses. With none, it only needs the same protocol."""
+
+    def is_met_by(self, later: Agreement) -> bool:
+        first = self.agreed
+        if later is first or not self.items:
+            return later.protocol == first.protocol
+        return (
+            (later.protocol, later.options) == (first.protocol, first.options)
+            and all(holds(later, *item) for item in self.items)
+            and set(first.skills) <= set(later.skills)
+            and (first.scope.is_restricted or not later.scope.is_restricted)
+            and _includes(later.scope.read, first.scope.read)
+            and _includes(later.scope.write, first.scope.write)
+        )
+
+
 class Permit(ABC):
+    """For one message and the work that it begins. That work outlives the message's grant, for
+    as long as renewals of the grant meet its `reliance`. `agreed` is then the latest one's."""
+
     def __init__(self, grant_id: str, holder: str, agreed: Agreement, *, observe: bool) -> None:
         self.grant_id = grant_id
         self.holder = holder
         self.agreed = agreed
         self.observe = observe
+        self.reliance = Reliance(agreed, frozenset())
 
     @abstractmethod
-    def confirm(self) -> None:
-        """Raise `Denied` if it has expired or is revoked."""
+    def stands(self) -> bool:
+        """Raise `Denied` once it is over. False for the moment in which a renewal is awaited,
+        when nothing may pass."""
+
+    async def confirm(self) -> None:
+        """Raise `Denied` unless it stands, after waiting for a renewal that is on its way."""
+        while not self.stands():  # noqa: ASYNC110 - expiry has no event
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    def anew(self) -> Self:
+        """One for other work under the same grant, which relies on nothing yet."""
+        permit = copy.copy(self)
+        permit.reliance = Reliance(self.agreed, frozenset())
+        return permit
+
+    def rely_on(self, kind: str, name: str) -> None:
+        """From now on it ends with a grant whose renewal lacks that."""
+        self.reliance = Reliance(self.agreed, self.reliance.items | {(kind, name)})
 
     @abstractmethod
     def _note(self, items: Sequence[Item], denial: Denied | None, observed: bool) -> None: ...
@@ -71,6 +114,7 @@ class Permit(ABC):
     def require(self, kind: str, name: str) -> None:
         if not holds(self.agreed, kind, name):
             raise Denied(f"the grant does not cover {kind} {name[:200]!r}", code="not_granted")
+        self.rely_on(kind, name)
 
     def require_size(self, size: int) -> None:
         if size > (most := self.agreed.limits.get("max_payload_bytes", size)):
@@ -78,10 +122,10 @@ class Permit(ABC):
             raise Denied(problem, code="over_limit")
 
     async def lapse(self) -> Denied:
-        """Wait until it expires or is revoked, and return the denial."""
+        """Wait until it is over, and return the denial."""
         while True:
             try:
-                self.confirm()
+                self.stands()
             except Denied as denial:
                 return denial
             await asyncio.sleep(_WATCH_SECONDS)
@@ -90,3 +134,14 @@ class Permit(ABC):
 def same_terms(first: Agreement, second: Agreement) -> bool:
     """Whether one could be the other's renewal."""
     return replace(first, ttl_seconds=second.ttl_seconds) == second
+
+
+def _includes(later: PathSet, first: PathSet) -> bool:
+    """By the patterns as they are written, so False if in doubt."""
+    if not first.within:
+        return True
+    return (
+        bool(later.within)
+        and set(later.except_) <= set(first.except_)
+        and all(any(set(old) <= set(new) for old in first.within) for new in later.within)
+    )

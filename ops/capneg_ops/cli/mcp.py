@@ -50,7 +50,7 @@ _SCRIPTS: Final = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
 
 def add_commands(add: AddCommand) -> None:
     add = commands_of(add("mcp", "enforce grants in front of an MCP server"))
-    _wrap_flags(add("wrap", "stand between a client and a stdio server, with no broker", run_wrap))
+    _wrap_flags(add("wrap", "stand between a client and a server, with no broker", run_wrap))
     _serve_flags(add("serve", "advertise a server, and serve it to those with a grant", run_serve))
     _connect_flags(add("connect", "be a stdio server for one that is served", run_connect))
     _map_flags(add("map", "draft a map of which arguments of a server's tools are paths", run_map))
@@ -58,8 +58,9 @@ def add_commands(add: AddCommand) -> None:
 
 
 def _wrap_flags(command: ArgumentParser) -> None:
-    command.usage = "%(prog)s --request FILE [--policy FILE] [options] -- COMMAND..."
-    command.add_argument("command", metavar="COMMAND", nargs="+", help="starts the server")
+    command.usage = "%(prog)s --request FILE [options] (-- COMMAND... | --upstream URL)"
+    _upstream_flags(command)
+    headers_flag(command)
     _request_flag(command, Path)
     command.add_argument(
         "--policy", metavar="FILE", type=Path, help="without one, the request alone restricts"
@@ -89,15 +90,15 @@ def run_wrap(arguments: Namespace) -> Exit:
 async def wrap(arguments: Namespace, client: StdioEndpoint | None = None) -> None:
     from capneg._gateway import ApprovalFile, LocalBroker, LocalLog, WrapGateway, standard_endpoint
     from capneg._paths import registered
-    from capneg._upstream import CommandUpstream
     from capneg_schemas.documents import agent_name
 
-    client, words = client or standard_endpoint(), arguments.command
+    client, upstream = client or standard_endpoint(), _upstream(arguments)
+    words = arguments.command or [arguments.upstream]
     path = arguments.approvals
     approvals = ApprovalFile(path) if path else ApprovalFile.for_command(words)
     name = arguments.agent and agent_name(arguments.agent, "--agent")
     own = arguments.request, arguments.policy, arguments.log, approvals.path
-    server_settings = _server_settings(arguments, name, own)
+    server_settings = _server_settings(arguments, name, own, [arguments.headers_file])
     labels = (
         read_labels(arguments.requester_label, "--requester-label"),
         read_labels(arguments.provider_label, "--provider-label"),
@@ -110,7 +111,6 @@ async def wrap(arguments: Namespace, client: StdioEndpoint | None = None) -> Non
         labels=labels,
     )
     journal = LocalLog(arguments.log)
-    upstream = CommandUpstream(words, arguments.timeout, is_local=arguments.same_machine)
     front = WrapGateway(
         client,
         upstream,

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from capneg_schemas.decision import Agreement, Decision
+from capneg_schemas.records import Cause
 from capneg_schemas.wire.events import Event
 from capneg_schemas.wire.messages import VERSION, Count, Millis
 
@@ -71,6 +72,7 @@ class Revoked(Struct, frozen=True):
     grant_id: str
     expires_at: int
     reason: str
+    cause: Cause | None = None
 
 
 class RevocationList(Reply, frozen=True, tag="revocation_list"):

@@ -23,7 +23,7 @@ _REVOCATIONS_AT_ONCE: Final = 500
 
 
 def as_revoked(revocation: Revocation) -> Revoked:
-    return Revoked(revocation.grant_id, revocation.expires_at, revocation.reason)
+    return Revoked(revocation.grant_id, revocation.expires_at, revocation.reason, revocation.cause)
 
 
 class Notifier:

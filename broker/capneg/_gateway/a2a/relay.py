@@ -96,14 +96,14 @@ async def while_granted(permit: Permit, replies: Replies) -> Replies:
     lapse, step = asyncio.create_task(permit.lapse()), None
     try:
         while True:
-            permit.confirm()
+            await permit.confirm()
             step = asyncio.ensure_future(anext(replies, None))
             await asyncio.wait([step, lapse], return_when=asyncio.FIRST_COMPLETED)
             if lapse.done():
                 raise lapse.result()
             if (reply := step.result()) is None:
                 return
-            permit.confirm()
+            await permit.confirm()
             yield reply
     finally:
         await end(lapse, step)

@@ -28,6 +28,7 @@ from capneg._gateway.a2a.webhooks import Webhooks
 from capneg._gateway.advertiser import keep_advertised
 from capneg._gateway.gate import Gate, GrantPermit, not_admitted
 from capneg._gateway.permit import Item
+from capneg._gateway.renewals import Renewals
 from capneg._gateway.web import Listener, json_response, read_body
 from capneg._tasks import end
 from capneg._upstream import CARD_PATHS, Fault, HttpClient, Id, Message, failure, read_message
@@ -62,7 +63,8 @@ async def serve_a2a(
         descriptor = (await upstream.refresh()).descriptor(agent.name, url)
         guard = await agent.guard()
         stack.push_async_callback(guard.close)
-        gate = Gate(guard, listener.url, observe=observe)
+        renewals = await stack.enter_async_context(Renewals(agent))
+        gate = Gate(guard, renewals, listener.url, observe=observe)
         webhooks = await stack.enter_async_context(Webhooks(agent, upstream))
         proxy = A2aProxy(gate, upstream, webhooks, url, agent_checks_skills=agent_checks_skills)
         stack.push_async_callback(proxy.aclose)
@@ -133,7 +135,7 @@ class A2aProxy:
                 if version not in offer.interfaces:
                     raise protocol.wrong_version(f"the agent does not speak A2A {version}")
                 # The body and the card may have been long in coming.
-                permit.confirm()
+                await permit.confirm()
             except Denied as denial:
                 permit.record(used, denial)
                 raise

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from capneg._gateway.mcp import protocol
 from capneg._gateway.mcp.path_checks import PathChecks
 from capneg._gateway.mcp.tool_pins import ToolPins
-from capneg._gateway.permit import Item, Permit, same_terms
+from capneg._gateway.permit import Item, Permit, Reliance
 from capneg._paths import file_path
 from capneg._readers import META, STATELESS_REVISION
 from capneg._upstream import (
@@ -25,7 +25,6 @@ from capneg._upstream import (
     mirrored_arguments,
     refuse_lookalikes,
 )
-from capneg_schemas.decision import Agreement
 from capneg_schemas.errors import Denied
 
 _MOST_TASKS: Final = 10_000
@@ -42,22 +41,22 @@ _ANSWERS: Final = {"roots": "roots", "action": "elicitation", "model": "sampling
 
 
 class TaskRegistry:
-    """The tasks that one session has started. Each stays with the terms that it began under."""
+    """The tasks that one session has started. Each needs of a grant what its call did."""
 
     def __init__(self) -> None:
-        self._terms: dict[str, Agreement] = {}
+        self._terms: dict[str, Reliance] = {}
 
     def note(self, result: Message, permit: Permit) -> None:
         """Remember the task in a tool's result, if it holds one."""
         task = result if result.get("resultType") == "task" else result.get("task")
         if isinstance(task, dict) and isinstance(task_id := task.get("taskId"), str):
-            self._terms.setdefault(task_id, permit.agreed)
+            self._terms.setdefault(task_id, permit.reliance)
             if len(self._terms) > _MOST_TASKS:
                 del self._terms[next(iter(self._terms))]
 
     def is_own(self, task_id: object, permit: Permit) -> bool:
         terms = self._terms.get(task_id) if isinstance(task_id, str) else None
-        return terms is not None and same_terms(terms, permit.agreed)
+        return terms is not None and terms.is_met_by(permit.agreed)
 
     def require(self, task_id: str, permit: Permit) -> None:
         if not self.is_own(task_id, permit):

@@ -82,9 +82,10 @@ class LocalPermit(Permit):
     def extend(self, seconds: float) -> None:
         self._ends = time.monotonic() + seconds, time.time() + seconds
 
-    def confirm(self) -> None:
+    def stands(self) -> bool:
         if self.seconds_left <= 0:
             raise Denied("the grant has expired", code="expired")
+        return True
 
     def _note(self, items: Sequence[Item], denial: Denied | None, observed: bool) -> None:
         self._call_log.call(self.grant_id, items, denial, observed)

@@ -65,7 +65,7 @@ class Session:
         on_change: Callable[[], None] = lambda: None,
     ) -> None:
         self.revision = revision
-        self.permit = permit
+        self.permit = permit.anew()
         """That of the client's latest message. It governs what the server sends by itself."""
         self._server = upstream.client(revision, self._on_server_message)
         tasks = TaskRegistry()
@@ -94,7 +94,7 @@ class Session:
 
     async def accept(self, message: Message, size: int, permit: Permit) -> Replies | None:
         """Pass the message on, or raise. Only a request has replies."""
-        self.permit = permit
+        self.permit = permit.anew()
         with self._in_use():
             if "method" not in message:
                 # It skips the lock, since the server may answer nothing until it has this.
@@ -113,15 +113,15 @@ class Session:
     async def unsolicited(self, permit: Permit) -> Replies:
         """What the server sends by itself, for as long as the permit and the server last."""
 
-        def confirm() -> None:
-            permit.confirm()
+        def stands() -> bool:
             if self.ending:
                 raise self.ending
+            return permit.stands()
 
-        self.permit = permit
+        self.permit = permit.anew()
         with self._in_use(), contextlib.suppress(Error):
             while True:
-                message = await self._unsolicited.take(confirm)
+                message = await self._unsolicited.take(stands)
                 if self._may_receive(message, permit):
                     yield message
 
@@ -135,7 +135,7 @@ class Session:
         method = message["method"]
         item = ("method", method)
         try:
-            permit.confirm()
+            await permit.confirm()
             if "id" in message:
                 check_version(message, self.revision)
             if method == "initialize" and self.is_initialized:
@@ -152,7 +152,7 @@ class Session:
             permit.require_size(size)
             headers = await self._checker.check(message, permit, used)
         # The check may have taken a while.
-        permit.confirm()
+        await permit.confirm()
         if id(message) not in self._queued:
             return None
         if "id" not in message:
@@ -206,13 +206,14 @@ class Session:
         try:
             with self._in_use():
                 yield {}
-                while "method" in (message := await pending.take(permit.confirm)):
+                while "method" in (message := await pending.take(permit.stands)):
                     if self._may_receive(message, permit):
                         yield message
                 if message is not _CANCELLED:
                     yield self._reply(request, message, permit)
         except Denied as denial:
-            yield refusal(request, denial)
+            problem = f"{denial}. The server had begun this call, so it may have taken effect"
+            yield refusal(request, Denied(problem, code=denial.code))
         finally:
             del self._forwarded[pending]
             self._server.abandon(pending)
@@ -232,7 +233,7 @@ class Session:
         method = self._asked.pop(answer.get("id", ""), None)
         try:
             with permit.checking(("answer", method or "?")):
-                permit.confirm()
+                await permit.confirm()
                 permit.require_size(size)
                 if method is None:
                     raise Fault(INVALID_REQUEST, "nothing was asked by that id", code="unasked")
@@ -258,7 +259,7 @@ class Session:
                 else self.permit
             )
             try:
-                permit.confirm()
+                permit.stands()
                 check_server_request(message, permit)
             except Denied as denial:
                 self._server.send_soon(failure(message["id"], denial))

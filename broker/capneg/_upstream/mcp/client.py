@@ -75,11 +75,10 @@ class Mailbox:
         self._waiting.append(message)
         self._news.set()
 
-    async def take(self, confirm: Callable[[], None]) -> Message:
-        """`confirm` is called throughout the wait, and ends it by raising."""
+    async def take(self, may_take: Callable[[], bool]) -> Message:
+        """`may_take` is asked throughout the wait, and ends it by raising."""
         while True:
-            confirm()
-            if self._waiting:
+            if may_take() and self._waiting:
                 return self._waiting.popleft()
             self._news.clear()
             alarm = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._news.set)
@@ -253,11 +252,12 @@ class McpClient:
         request = {"jsonrpc": "2.0", "id": pending.number, "method": method, "params": params}
         latest = time.monotonic() + _MOST_TIMEOUTS * timeout
 
-        def extend_while_busy() -> None:
+        def extend_while_busy() -> bool:
             # A server that does one thing at a time cannot answer while it is at a call.
             if len(self._pending) > 1 and not limit.expired():
                 left = min(timeout, latest - time.monotonic())
                 limit.reschedule(asyncio.get_running_loop().time() + left)
+            return True
 
         try:
             async with asyncio.timeout(timeout) as limit:
