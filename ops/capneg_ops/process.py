@@ -60,6 +60,21 @@ async def until_stopped(work: Coroutine[Any, Any, None]) -> bool:
     return not task.cancelled()
 
 
+async def terminated() -> None:
+    """Wait for SIGTERM, within `until_stopped`. From then on it stops the work like any signal."""
+    import asyncio
+
+    loop, task, heard = asyncio.get_running_loop(), asyncio.current_task(), asyncio.Event()
+
+    def on_signal() -> None:
+        if heard.is_set() and task and not task.cancelling():
+            task.cancel()
+        heard.set()
+
+    loop.add_signal_handler(signal.SIGTERM, on_signal)
+    await heard.wait()
+
+
 def run_async(work: Coroutine[Any, Any, T]) -> T:
     import asyncio
 

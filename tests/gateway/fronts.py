@@ -119,11 +119,13 @@ def wrapped(script, request=ALL_TOOLS, policy=None, *flags):
 
 
 @contextlib.asynccontextmanager
-async def served(stack, *words):
+async def served(stack, *words, replica_of=None):
     """Yields the provider's name and its URL."""
-    (name,) = await stack.enrol("tools")
-    async with commands.served(parsed("serve", "--creds", stack.creds(name), *words)) as where:
-        yield where
+    (name,) = [replica_of] if replica_of else await stack.enrol("tools")
+    arguments = parsed("serve", "--creds", stack.creds(name), *words)
+    agent, listener = commands.connect_agent(arguments), commands.open_listener(arguments)
+    async with commands.served(arguments, agent, listener) as url:
+        yield name, url
 
 
 def connected(stack, holder, provider, folder, request=ALL_TOOLS):

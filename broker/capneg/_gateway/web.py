@@ -40,6 +40,10 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 _CLOSING_SECONDS: Final = 1
 _PROMPT_SECONDS: Final = 0.05
+_KEEP_ALIVE_SECONDS: Final = 2.0
+"""Well within the 5 s for which httpx waits by default."""
+_KEEP_ALIVE: Final = {"type": "http.response.body", "body": b":\n\n", "more_body": True}
+_STREAM_HEADERS: Final = {"cache-control": "no-store", "x-accel-buffering": "no"}
 _BAD_REQUEST: Final = Response(status_code=400, headers={"connection": "close"})
 
 
@@ -60,6 +64,10 @@ class Listener:
     ) -> None:
         host, port = address
         self._tls = tls
+        self._calls: set[int] = set()
+        """The POST requests that are being answered, by the ids of their scopes."""
+        self._has_no_calls = asyncio.Event()
+        self._has_no_calls.set()
         if tls:
             _check_certificate(*tls)
         public = None if public_url is None else parse_url(public_url, "--public-url")
@@ -90,6 +98,26 @@ class Listener:
             )
             raise InvalidInput(problem, field="--listen", code="usage")
 
+    def is_from_web_page(self, request: Request) -> bool:
+        """Whether a browser sent it for another site, which may have rebound its name to ours."""
+        own = {self.url, f"http://localhost:{self.port}"}
+        origins = {"/".join(url.split("/")[:3]) for url in own}
+        site = request.headers.get("sec-fetch-site", "none")
+        return site not in ("none", "same-origin") or not origins.issuperset(
+            request.headers.getlist("origin")
+        )
+
+    async def drain(self, seconds: float) -> None:
+        """Go on serving until no call is open, or for that long."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._has_no_calls.wait(), seconds)
+
+    def never_wait_for(self, scope: Scope) -> None:
+        """`drain` leaves this request out, as it does a GET: it is no call, or is over."""
+        self._calls.discard(id(scope))
+        if not self._calls:
+            self._has_no_calls.set()
+
     def routing(
         self, routes: Sequence[Route], otherwise: Response
     ) -> contextlib.AbstractAsyncContextManager[None]:
@@ -101,9 +129,15 @@ class Listener:
         """Run the application while the block lasts."""
 
         async def application(scope: Scope, receive: Receive, send: Send) -> None:
-            # uvicorn would log a traceback for a client that leaves, and for each one at shutdown.
-            with contextlib.suppress(ClientDisconnect, asyncio.CancelledError):
-                await (_BAD_REQUEST if _is_ambiguous(scope) else app)(scope, receive, send)
+            if scope["method"] == "POST":
+                self._calls.add(id(scope))
+                self._has_no_calls.clear()
+            try:
+                # uvicorn would log a traceback for a client that leaves, and for each at shutdown.
+                with contextlib.suppress(ClientDisconnect, asyncio.CancelledError):
+                    await (_BAD_REQUEST if _is_ambiguous(scope) else app)(scope, receive, send)
+            finally:
+                self.never_wait_for(scope)
 
         certificate, key = self._tls or (None, None)
         config = uvicorn.Config(
@@ -140,20 +174,33 @@ class _EmbeddedServer(uvicorn.Server):
 
 
 class EventStream(StreamingResponse):
-    """Server-sent events. The generator is closed when the client goes away."""
+    """Server-sent events. The generator is closed when the client goes away.
+
+    Comments go out between them, so that no client or proxy gives up on a silent stream.
+    """
 
     def __init__(
         self, messages: AsyncGenerator[Message, None], headers: Mapping[str, str] | None = None
     ) -> None:
         self._messages = messages
         events = (b"data: %s\n\n" % encode(message) async for message in messages)
-        super().__init__(
-            events, 200, {"cache-control": "no-store", **(headers or {})}, EVENT_STREAM
-        )
+        super().__init__(events, 200, {**_STREAM_HEADERS, **(headers or {})}, EVENT_STREAM)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self._messages):
             await super().__call__(scope, receive, send)
+
+    async def stream_response(self, send: Send) -> None:
+        async def keep_alive() -> None:
+            while True:
+                await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+                await send(_KEEP_ALIVE)
+
+        comments = asyncio.create_task(keep_alive())
+        try:
+            await super().stream_response(send)
+        finally:
+            comments.cancel()
 
 
 class JsonOrEventStream(Response):

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 import capneg
-from capneg_ops.cli._flags import address_type
-from capneg_ops.process import start_logging
+from capneg_ops.cli._flags import address_type, seconds_type
+from capneg_ops.process import start_logging, terminated
 from capneg_schemas.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -26,6 +26,20 @@ def serving_flags(command: ArgumentParser) -> None:
     observe_flag(command)
     network_flags(command)
     headers_flag(command)
+    command.add_argument(
+        "--drain",
+        metavar="SECONDS",
+        type=seconds_type,
+        default=25.0,
+        help="how long open calls may go on after SIGTERM; default: 25",
+    )
+
+
+async def serve_until_drained(agent: capneg.Agent, listener: Listener, seconds: float) -> None:
+    """On SIGTERM, send new callers to the other replicas, and let the open calls finish."""
+    await terminated()
+    await agent.withdraw()
+    await listener.drain(seconds)
 
 
 def identity_flags(command: ArgumentParser) -> None:

@@ -30,6 +30,7 @@ from capneg_ops.cli._serving import (
     identity_flags,
     observe_flag,
     open_listener,
+    serve_until_drained,
     serving_flags,
     start_gateway_logging,
     upstream_headers,
@@ -39,7 +40,7 @@ from capneg_ops.process import run_async, run_until_stopped, start_logging, unti
 from capneg_schemas.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from capneg._gateway import ServerSettings, StdioEndpoint
+    from capneg._gateway import Listener, ServerSettings, StdioEndpoint
     from capneg._readers import ServerDescription
     from capneg._upstream import McpUpstream
     from capneg_schemas.decision import Decision
@@ -146,14 +147,13 @@ def _serve_flags(command: ArgumentParser) -> None:
 
 
 def run_serve(arguments: Namespace) -> Exit:
-    import asyncio
-
     import uvloop
 
     async def serve() -> None:
-        async with served(arguments) as (_, url):
+        agent, listener = connect_agent(arguments), open_listener(arguments)
+        async with served(arguments, agent, listener) as url:
             print(url)
-            await asyncio.Event().wait()
+            await serve_until_drained(agent, listener, arguments.drain)
 
     start_gateway_logging(arguments)
     uvloop.run(until_stopped(serve()))
@@ -161,14 +161,15 @@ def run_serve(arguments: Namespace) -> Exit:
 
 
 @contextlib.asynccontextmanager
-async def served(arguments: Namespace) -> AsyncIterator[tuple[str, str]]:
+async def served(
+    arguments: Namespace, agent: capneg.Agent, listener: Listener
+) -> AsyncIterator[str]:
     from capneg._gateway import serve_mcp
     from capneg._paths import registered
 
-    upstream, agent = _upstream(arguments), connect_agent(arguments)
+    upstream = _upstream(arguments)
     secret = arguments.creds, arguments.key, arguments.tls_key, arguments.headers_file
     server_settings = _server_settings(arguments, agent.name, [arguments.tls_cert], secret)
-    listener = open_listener(arguments)
     settings = {key: getattr(arguments, key) for key in ("observe", "refresh", "max_sessions")}
     with registered(server_settings.protected.own):
         async with (
@@ -176,7 +177,7 @@ async def served(arguments: Namespace) -> AsyncIterator[tuple[str, str]]:
             agent,
             serve_mcp(agent, listener, upstream, server_settings, **settings) as url,
         ):
-            yield agent.name, url
+            yield url
 
 
 def _connect_flags(command: ArgumentParser) -> None:
