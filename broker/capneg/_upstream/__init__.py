@@ -37,7 +37,7 @@ if TYPE_CHECKING:
         PendingRequest,
         reply_for,
     )
-    from capneg._upstream.mcp.http import HttpUpstream, StreamableHttpTransport
+    from capneg._upstream.mcp.http import HttpUpstream
     from capneg._upstream.mcp.messages import (
         CAPABILITIES_KEY,
         SESSION_HEADER,
@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from capneg._upstream.mcp.probe import patience_after
     from capneg._upstream.mcp.server import McpUpstream
     from capneg._upstream.mcp.stdio import CommandUpstream
+    from capneg._upstream.mcp.streamable import Destination, StreamableHttpTransport
 else:
     __getattr__, __dir__ = exports(
         __name__,
@@ -89,7 +90,7 @@ else:
                 "PendingRequest",
                 "reply_for",
             ],
-            "capneg._upstream.mcp.http": ["HttpUpstream", "StreamableHttpTransport"],
+            "capneg._upstream.mcp.http": ["HttpUpstream"],
             "capneg._upstream.mcp.messages": [
                 "CAPABILITIES_KEY",
                 "SESSION_HEADER",
@@ -103,6 +104,7 @@ else:
             "capneg._upstream.mcp.probe": ["patience_after"],
             "capneg._upstream.mcp.server": ["McpUpstream"],
             "capneg._upstream.mcp.stdio": ["CommandUpstream"],
+            "capneg._upstream.mcp.streamable": ["Destination", "StreamableHttpTransport"],
         },
     )
 
@@ -122,6 +124,7 @@ __all__ = [
     "VERSION_HEADER",
     "VERSION_KEY",
     "CommandUpstream",
+    "Destination",
     "ErrorAnswer",
     "ExchangeFailed",
     "Fault",
