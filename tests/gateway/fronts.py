@@ -131,3 +131,9 @@ async def served(stack, *words, replica_of=None):
 def connected(stack, holder, provider, folder, request=ALL_TOOLS):
     flags = ["--creds", stack.creds(holder), "--request", written(folder, request)]
     return Talker().running(commands.connect, parsed("connect", provider, *flags))
+
+
+def listening(stack, holder, provider, folder, request=ALL_TOOLS):
+    """Yields the URL of `connect --listen`."""
+    flags = ["--creds", stack.creds(holder), "--request", written(folder, request)]
+    return commands.listening(parsed("connect", provider, *flags, "--listen"))

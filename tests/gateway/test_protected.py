@@ -3,7 +3,7 @@
 import pytest
 
 from capneg_ops.cli import mcp as commands
-from tests.gateway.fronts import Talker, connected, denial, parsed, wrapped, written
+from tests.gateway.fronts import Talker, connected, denial, parsed, served, wrapped, written
 from tests.gateway.scripted_mcp import taking
 from tests.hook.support import git
 
@@ -79,7 +79,7 @@ async def test_serve_keeps_its_credentials_secret(script, root, stack):
     creds.write_bytes(stack.creds(provider).read_bytes())
     creds.chmod(0o600)
     async with (
-        commands.served(parsed("serve", "--creds", creds, "--", *script.command)),
+        served(stack, "--creds", creds, "--", *script.command, replica_of=provider),
         connected(stack, holder, provider, script.folder, asking(root)) as client,
     ):
         await client.greet()

@@ -11,45 +11,14 @@ import pytest
 
 from capneg import InvalidInput, Rejected
 from capneg._gateway import web
+from capneg._gateway.mcp import streamable
 from capneg_workers import read_reports
 from tests.cli.test_up import self_signed
+from tests.gateway.callers import HELLO, Caller, asking, mirrored, request
 from tests.gateway.fronts import ALL_TOOLS, connected, denial, served, stateless
 from tests.gateway.http_mcp import http_mcp
 from tests.gateway.scripted_mcp import HANDSHAKES, STATELESS, tool
 from tests.support.waiting import eventually, until
-
-HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}}
-
-
-class Caller:
-    """Plain HTTP under one grant."""
-
-    def __init__(self, http, grant):
-        self.http, self.grant = http, grant
-        (self.url,) = grant.decision.agreed.endpoints
-        self.headers = {}
-
-    def post(self, body, **headers):
-        sent = self.grant.headers("POST", self.url) | self.headers | headers
-        return self.http.post(self.url, json=body, headers=sent)
-
-    async def ask(self, method, **params):
-        response = await self.post(request(method, **params))
-        if session := response.headers.get("mcp-session-id"):
-            self.headers["mcp-session-id"] = session
-        return response.json()
-
-    def call(self, name):
-        return self.ask("tools/call", name=name)
-
-
-def request(method, **params):
-    return {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
-
-
-def asking(agent, revision="2025-11-25", tools=("*",)):
-    protocols = [{"name": "mcp", "versions": [revision]}]
-    return {"agent": agent.name, "protocols": protocols, "want": {"tools": tools}}
 
 
 @pytest.fixture
@@ -96,11 +65,12 @@ async def test_every_request_needs_a_grant_and_a_fresh_proof(
 ):
     good, thief = await caller(planner, provider, STATELESS), await join("planner")
     body, url, token = request("tools/call", name="read", **stateless()), good.url, good.grant.token
-    once = good.grant.headers("POST", url)
+    once = good.grant.headers("POST", url) | mirrored(body)
     assert (await good.http.post(url, json=body, headers=once)).status_code == 200
     for code, headers in [
         ("no_grant", {}),
         ("no_grant", {"authorization": f"Bearer {token}"}),
+        ("no_grant", good.grant.headers("POST", url) | {"Authorization": f"Bearer {token}"}),
         ("bad_proof", once),
         ("bad_proof", good.grant.headers("GET", url)),
         ("bad_proof", good.grant.headers("POST", "http://127.0.0.1:1/mcp")),
@@ -123,6 +93,25 @@ async def test_a_newer_offer_gets_a_counter_offer_and_then_only_that(provider, p
     assert (await client.post(request("tools/list"), **newer)).status_code == 400
     assert (await client.post(request("tools/list", **stateless()))).status_code == 400
     assert denial(await client.call("read")) is None
+
+
+async def test_the_stateless_revision_has_its_own_statuses(script, provider, planner, caller):
+    client, call = await caller(planner, provider, STATELESS), request("tools/call", name="read")
+    whole = request("tools/call", name="read", **stateless())
+    version, encoded = "mcp-protocol-version", "=?base64?cmVhZA==?="
+    for body, headers, expected in [
+        (call, {version: STATELESS}, (400, -32602)),
+        (call, {}, (400, -32022)),
+        (whole, {version: "2025-11-25"}, (400, -32020)),
+        *((whole, {name: None}, (400, -32020)) for name in (version, "mcp-method", "mcp-name")),
+        (request("absent", **stateless()), {}, (404, -32601)),
+        (request("initialize", **stateless()), {}, (404, -32601)),
+        (whole, {"origin": "https://elsewhere.example"}, (403, 403)),
+    ]:
+        response = await client.post(body, **headers)
+        assert (response.status_code, response.json()["error"]["code"]) == expected
+    assert script.called() == []
+    assert (await client.post(whole, **{"mcp-name": encoded}, origin=client.url[:-4])).is_success
 
 
 async def test_denials_are_audited_and_the_body_decides(stack, script, provider, planner, caller):
@@ -168,7 +157,7 @@ async def test_only_a_prompt_and_lone_reply_comes_as_json(stack, script, planner
         client = await caller(planner, provider)
         await client.ask("initialize", **HELLO)
         client.headers["accept"] = "application/json, text/event-stream"
-        with mock.patch.object(web, "_PROMPT_SECONDS", 60):
+        with mock.patch.object(streamable, "_PROMPT_SECONDS", 60):
             assert (await client.call("read"))["result"] == {"content": []}
             news = {"messages": [{"method": "notifications/tools/list_changed"}]}
             told = await client.post(request("tools/call", name="emit", arguments=news))
@@ -176,8 +165,11 @@ async def test_only_a_prompt_and_lone_reply_comes_as_json(stack, script, planner
         assert [event.get("id") for event in events] == [None, 1]
         sent = client.grant.headers("POST", client.url) | client.headers
         hang = request("tools/call", name="hang")
-        async with client.http.stream("POST", client.url, json=hang, headers=sent) as slow:
-            assert slow.headers["content-type"].startswith("text/event-stream")
+        with mock.patch.object(web, "_KEEP_ALIVE_SECONDS", 0.01):
+            async with client.http.stream("POST", client.url, json=hang, headers=sent) as slow:
+                assert await anext(slow.aiter_lines()) == ":"
+                assert slow.headers["content-type"].startswith("text/event-stream")
+                assert slow.headers["x-accel-buffering"] == "no"
         await eventually(lambda: script.received("notifications/cancelled"))
 
 
@@ -192,8 +184,8 @@ async def test_a_revocation_and_an_expiry_end_open_streams(stack, script, planne
             )
             await eventually(script.called)
             await planner.revoke(client.grant, "done")
-            assert (standing.status_code, await standing.aread()) == (200, b"")
-        assert denial(json.loads((await hanging).text.removeprefix("data:"))) == "revoked"
+            assert (standing.status_code, (await standing.aread()).strip(b":\n")) == (200, b"")
+        assert denial(json.loads((await hanging).text.partition("data:")[2])) == "revoked"
         await eventually(lambda: script.received("notifications/cancelled"))
         brief = await planner.negotiate(provider, asking(planner, STATELESS) | {"ttl": 2})
         listening = Caller(client.http, brief).ask("subscriptions/listen", **stateless())

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from capneg._lazy import exports
 
 if TYPE_CHECKING:
-    from capneg._client.agent import Agent, connect, earliest_time, load_agreement
+    from capneg._client.agent import Agent, connect, earliest_time, load_agreement, withdraw
     from capneg._client.call_log import LONGEST_ITEM, MOST_ITEMS
     from capneg._client.guard import Clearance, GrantVerifier, Guard, verifier_of
     from capneg._client.inputs import check_grant_id, check_reason
-    from capneg._client.lease import Lease
+    from capneg._client.lease import Lease, next_grant, renew_soon, renew_with
     from capneg._client.negotiation import Grant, Proposal
     from capneg._client.provider import Inquiry
     from capneg._client.retry import DEFAULT_TIMEOUT
@@ -24,11 +24,17 @@ else:
     __getattr__, __dir__ = exports(
         __name__,
         {
-            "capneg._client.agent": ["Agent", "connect", "earliest_time", "load_agreement"],
+            "capneg._client.agent": [
+                "Agent",
+                "connect",
+                "earliest_time",
+                "load_agreement",
+                "withdraw",
+            ],
             "capneg._client.call_log": ["LONGEST_ITEM", "MOST_ITEMS"],
             "capneg._client.guard": ["Clearance", "GrantVerifier", "Guard", "verifier_of"],
             "capneg._client.inputs": ["check_grant_id", "check_reason"],
-            "capneg._client.lease": ["Lease"],
+            "capneg._client.lease": ["Lease", "next_grant", "renew_soon", "renew_with"],
             "capneg._client.negotiation": ["Grant", "Proposal"],
             "capneg._client.provider": ["Inquiry"],
             "capneg._client.retry": ["DEFAULT_TIMEOUT"],
@@ -56,7 +62,11 @@ __all__ = [
     "connect",
     "earliest_time",
     "load_agreement",
+    "next_grant",
+    "renew_soon",
+    "renew_with",
     "unverified_claims",
     "verified_claims",
     "verifier_of",
+    "withdraw",
 ]

@@ -275,6 +275,11 @@ async def load_agreement(agent: Agent, grant_id: str) -> Agreement:
     return await fetch_agreement(agent._channel, grant_id)
 
 
+async def withdraw(agent: Agent) -> None:
+    """Stop advertising, while the agent's guards go on."""
+    await agent._advertiser.withdraw()
+
+
 def earliest_time(agent: Agent) -> float:
     """A time that has surely come, even if the machine's clock has just jumped ahead."""
     return agent._channel.clock.earliest()

@@ -15,6 +15,7 @@ from capneg._client.retry import TOLD_TO_WAIT, may_pass, with_retries
 from capneg._client.tokens import unverified_claims
 from capneg._tasks import end, pause
 from capneg_schemas.decision import Rejected
+from capneg_schemas.encoding import encode
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
 from capneg_schemas.records import ORDERED
 from capneg_schemas.wire import CLOCK_SKEW_SECONDS, Cursor, Done, Event, Revoke
@@ -229,3 +230,22 @@ class Lease:
     def _wake_waiters(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
+
+
+# These are functions, so that `Lease` shows users nothing but its documented interface.
+
+
+async def next_grant(lease: Lease, earlier: Grant) -> Grant:
+    """Wait, through any gap, until the lease has another grant. Raises what ends it."""
+    while lease._ending is None and all(each is earlier for each in lease._live()[-1:]):
+        await lease._wait_for_change()
+    return lease.grant
+
+
+def renew_soon(lease: Lease) -> None:
+    lease._renew_soon()
+
+
+def renew_with(lease: Lease, request: object) -> None:
+    """From now on it asks for this."""
+    lease._request = encode(request)

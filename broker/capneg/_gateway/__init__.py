@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from capneg._gateway.a2a.serve import serve_a2a
     from capneg._gateway.mcp.approvals import ApprovalFile
     from capneg._gateway.mcp.connect import ConnectGateway
+    from capneg._gateway.mcp.leases import RevisionLeases
+    from capneg._gateway.mcp.listen import listen_mcp
     from capneg._gateway.mcp.local import LocalBroker, LocalLog
     from capneg._gateway.mcp.offer import ServerSettings, read_overlay
     from capneg._gateway.mcp.protocol import CLIENT_FEATURES
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     from capneg._gateway.mcp.wrap import WrapGateway
     from capneg._gateway.permit import OBSERVING
     from capneg._gateway.requests import read_request
-    from capneg._gateway.web import Listener
+    from capneg._gateway.web import Listener, LocalListener
 else:
     __getattr__, __dir__ = exports(
         __name__,
@@ -29,6 +31,8 @@ else:
             "capneg._gateway.a2a.serve": ["serve_a2a"],
             "capneg._gateway.mcp.approvals": ["ApprovalFile"],
             "capneg._gateway.mcp.connect": ["ConnectGateway"],
+            "capneg._gateway.mcp.leases": ["RevisionLeases"],
+            "capneg._gateway.mcp.listen": ["listen_mcp"],
             "capneg._gateway.mcp.local": ["LocalBroker", "LocalLog"],
             "capneg._gateway.mcp.offer": ["ServerSettings", "read_overlay"],
             "capneg._gateway.mcp.protocol": ["CLIENT_FEATURES"],
@@ -37,7 +41,7 @@ else:
             "capneg._gateway.mcp.wrap": ["WrapGateway"],
             "capneg._gateway.permit": ["OBSERVING"],
             "capneg._gateway.requests": ["read_request"],
-            "capneg._gateway.web": ["Listener"],
+            "capneg._gateway.web": ["Listener", "LocalListener"],
         },
     )
 
@@ -48,11 +52,14 @@ __all__ = [
     "ConnectGateway",
     "Listener",
     "LocalBroker",
+    "LocalListener",
     "LocalLog",
+    "RevisionLeases",
     "ServerSettings",
     "StdioEndpoint",
     "WrapGateway",
     "connect_a2a",
+    "listen_mcp",
     "read_overlay",
     "read_request",
     "serve_a2a",

@@ -16,7 +16,7 @@ from capneg._client import Agent, earliest_time, load_agreement
 from capneg._tasks import end
 from capneg_schemas.decision import Agreement
 from capneg_schemas.errors import Error
-from capneg_schemas.wire import CLOCK_SKEW_SECONDS, Event
+from capneg_schemas.wire import Event
 
 _MOST_OF_ONE_HOLDER: Final = 10_000
 _KNOWN_PAST_EXPIRY_SECONDS: Final = 120
@@ -70,8 +70,8 @@ class Renewals:
         return grant
 
     async def lease_of(self, grant: KnownGrant, issued_at: int) -> str:
-        """What all the grants of one lease have in common. It waits for the grant's event."""
-        if issued_at > self._since - CLOCK_SKEW_SECONDS:
+        """The same for all grants of a lease. It waits for the grant's event, if any is due."""
+        if issued_at >= self._since:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_EVENT_SECONDS):
                     while not grant.lease:

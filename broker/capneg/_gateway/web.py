@@ -17,6 +17,7 @@ from collections.abc import (
 )
 from pathlib import Path
 from typing import Final
+from urllib.parse import urlsplit
 
 import uvicorn
 from starlette.requests import ClientDisconnect, Request
@@ -32,14 +33,14 @@ from capneg._upstream import (
     Fault,
     Message,
     encode,
+    failure,
 )
 from capneg._urls import is_loopback, parse_url
-from capneg_schemas.errors import InvalidInput
+from capneg_schemas.errors import Denied, InvalidInput
 
 Handler = Callable[[Request], Awaitable[Response]]
 
 _CLOSING_SECONDS: Final = 1
-_PROMPT_SECONDS: Final = 0.05
 _KEEP_ALIVE_SECONDS: Final = 2.0
 """Well within the 5 s for which httpx waits by default."""
 _KEEP_ALIVE: Final = {"type": "http.response.body", "body": b":\n\n", "more_body": True}
@@ -98,14 +99,14 @@ class Listener:
             )
             raise InvalidInput(problem, field="--listen", code="usage")
 
-    def is_from_web_page(self, request: Request) -> bool:
-        """Whether a browser sent it for another site, which may have rebound its name to ours."""
-        own = {self.url, f"http://localhost:{self.port}"}
-        origins = {"/".join(url.split("/")[:3]) for url in own}
-        site = request.headers.get("sec-fetch-site", "none")
-        return site not in ("none", "same-origin") or not origins.issuperset(
-            request.headers.getlist("origin")
-        )
+    def has_foreign_origin(self, request: Request) -> bool:
+        """Whether a web page sent it that is neither on this listener's host nor on loopback."""
+        own = urlsplit(self.url).hostname
+        try:
+            hosts = {urlsplit(origin).hostname for origin in request.headers.getlist("origin")}
+        except ValueError:
+            return True
+        return not all(host and (host == own or is_loopback(host)) for host in hosts)
 
     async def drain(self, seconds: float) -> None:
         """Go on serving until no call is open, or for that long."""
@@ -124,10 +125,12 @@ class Listener:
         """Serve the routes while the block lasts. Any other path or method gets `otherwise`."""
         return self.serving(Router([*routes, Route("/{path:path}", otherwise)]))
 
-    @contextlib.asynccontextmanager
-    async def serving(self, app: ASGIApp) -> AsyncIterator[None]:
+    def serving(self, app: ASGIApp) -> contextlib.AbstractAsyncContextManager[None]:
         """Run the application while the block lasts."""
+        return self._running(app)
 
+    @contextlib.asynccontextmanager
+    async def _running(self, app: ASGIApp) -> AsyncIterator[None]:
         async def application(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["method"] == "POST":
                 self._calls.add(id(scope))
@@ -164,6 +167,33 @@ class Listener:
         finally:
             server.should_exit = True
             await task
+
+
+class LocalListener(Listener):
+    """For a `connect`, which lends its grant to any program on the machine, but to no web page."""
+
+    def __init__(self, address: tuple[str, int]) -> None:
+        if not is_loopback(address[0]):
+            problem = "must be a loopback address: whoever reaches it uses the grant"
+            raise InvalidInput(problem, field="--listen", code="usage")
+        super().__init__(address)
+        self._hosts = {self.url.removeprefix("http://"), f"localhost:{self.port}"}
+
+    def serving(self, app: ASGIApp) -> contextlib.AbstractAsyncContextManager[None]:
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            await (app if self._is_local(Request(scope)) else from_web_page())(scope, receive, send)
+
+        return super().serving(guarded)
+
+    def _is_local(self, request: Request) -> bool:
+        """A web page shows itself by its Origin, or after DNS rebinding by its Host."""
+        headers = request.headers
+        origins = (each.removeprefix("http://") for each in headers.getlist("origin"))
+        return (
+            headers.get("host", "").lower() in self._hosts
+            and self._hosts.issuperset(origins)
+            and headers.get("sec-fetch-site", "none") in ("none", "same-origin")
+        )
 
 
 class _EmbeddedServer(uvicorn.Server):
@@ -204,21 +234,28 @@ class EventStream(StreamingResponse):
 
 
 class JsonOrEventStream(Response):
-    """JSON if the reply comes at once with no message before it, and otherwise a stream of events.
+    """JSON if the reply comes within `seconds` with no message before it, and otherwise a stream.
 
     A stream costs far more, but shows the client that it was heard, and notices when it leaves.
     """
 
-    def __init__(self, messages: AsyncGenerator[Message, None]) -> None:
+    def __init__(
+        self,
+        messages: AsyncGenerator[Message, None],
+        seconds: float,
+        status_of: Callable[[Message], int],
+    ) -> None:
         self._messages = messages
+        self._seconds = seconds
+        self._status_of = status_of
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self._messages):
             first = asyncio.ensure_future(anext(self._messages, None))
             try:
-                await asyncio.wait([first], timeout=_PROMPT_SECONDS)
+                await asyncio.wait([first], timeout=self._seconds)
                 if first.done() and (reply := first.result()) and "method" not in reply:
-                    await json_response(reply)(scope, receive, send)
+                    await json_response(reply, self._status_of(reply))(scope, receive, send)
                 else:
                     await EventStream(self._from(first))(scope, receive, send)
             finally:
@@ -246,6 +283,11 @@ def json_response(
     body: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(encode(body), status, headers, "application/json")
+
+
+def from_web_page() -> Response:
+    denial = Denied("a web page of another origin may not call this", code="foreign_origin")
+    return json_response(failure(None, denial), 403)
 
 
 def _is_ambiguous(scope: Scope) -> bool:

@@ -37,8 +37,10 @@ def serving_flags(command: ArgumentParser) -> None:
 
 async def serve_until_drained(agent: capneg.Agent, listener: Listener, seconds: float) -> None:
     """On SIGTERM, send new callers to the other replicas, and let the open calls finish."""
+    from capneg._client import withdraw
+
     await terminated()
-    await agent.withdraw()
+    await withdraw(agent)
     await listener.drain(seconds)
 
 

@@ -17,6 +17,7 @@ import capneg
 from capneg._messages import printable
 from capneg_ops.cli._flags import (
     AddCommand,
+    address_type,
     commands_of,
     count_type,
     json_flag,
@@ -40,7 +41,7 @@ from capneg_ops.process import run_async, run_until_stopped, start_logging, unti
 from capneg_schemas.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from capneg._gateway import Listener, ServerSettings, StdioEndpoint
+    from capneg._gateway import Listener, RevisionLeases, ServerSettings, StdioEndpoint
     from capneg._readers import ServerDescription
     from capneg._upstream import McpUpstream
     from capneg_schemas.decision import Decision
@@ -53,7 +54,7 @@ def add_commands(add: AddCommand) -> None:
     add = commands_of(add("mcp", "enforce grants in front of an MCP server"))
     _wrap_flags(add("wrap", "stand between a client and a server, with no broker", run_wrap))
     _serve_flags(add("serve", "advertise a server, and serve it to those with a grant", run_serve))
-    _connect_flags(add("connect", "be a stdio server for one that is served", run_connect))
+    _connect_flags(add("connect", "stand in for a served one, and hold its grant", run_connect))
     _map_flags(add("map", "draft a map of which arguments of a server's tools are paths", run_map))
     _approve_flags(add("approve", "show or approve a wrapped server's changed tools", run_approve))
 
@@ -185,11 +186,20 @@ def _connect_flags(command: ArgumentParser) -> None:
     identity_flags(command)
     _request_flag(command, str)
     command.add_argument(
+        "--listen",
+        metavar="HOST:PORT",
+        type=address_type,
+        nargs="?",
+        const="127.0.0.1:0",
+        help="serve HTTP on loopback, in place of standard input and output",
+    )
+    command.add_argument(
         "--observe", action="store_true", help="has no effect: the provider's gateway decides"
     )
 
 
 def run_connect(arguments: Namespace) -> Exit:
+    import asyncio
     import logging
 
     start_logging()
@@ -198,25 +208,47 @@ def run_connect(arguments: Namespace) -> Exit:
             "--observe HAS NO EFFECT here: connect blocks nothing, and the provider's gateway "
             "goes on enforcing. Give it to `capneg mcp serve`."
         )
-    if arguments.request == "-":
+    if arguments.request == "-" and not arguments.listen:
         raise InvalidInput("standard input carries MCP, so name a file", code="usage")
-    run_until_stopped(connect(arguments))
+
+    async def listen() -> None:
+        async with listening(arguments) as url:
+            print(url)
+            await asyncio.Event().wait()
+
+    run_until_stopped(listen() if arguments.listen else connect(arguments))
     return Exit.SUCCESS
 
 
 async def connect(arguments: Namespace, client: StdioEndpoint | None = None) -> None:
-    from capneg._gateway import ConnectGateway, read_request, standard_endpoint
+    from capneg._gateway import ConnectGateway, standard_endpoint
+
+    client = client or standard_endpoint()
+    async with _leases(arguments) as leases, ConnectGateway(client, leases) as front:
+        await client.talk_to(front)
+
+
+@contextlib.asynccontextmanager
+async def listening(arguments: Namespace) -> AsyncIterator[str]:
+    from capneg._gateway import LocalListener, listen_mcp
+
+    listener = LocalListener(arguments.listen)
+    async with _leases(arguments) as leases, listen_mcp(listener, leases) as url:
+        yield url
+
+
+@contextlib.asynccontextmanager
+async def _leases(arguments: Namespace) -> AsyncIterator[RevisionLeases]:
+    from capneg._gateway import RevisionLeases, read_request
     from capneg._paths import Protected, registered
 
-    client, agent = client or standard_endpoint(), connect_agent(arguments)
+    agent = connect_agent(arguments)
     request = read_request(arguments.request, agent.name)
     secret = filter(None, (arguments.creds, arguments.key))
+    leases = RevisionLeases(agent, arguments.provider, request, _report_decision)
     with registered(Protected([arguments.request], secret, None).own):
-        async with (
-            agent,
-            ConnectGateway(client, agent, arguments.provider, request, _report_decision) as front,
-        ):
-            await client.talk_to(front)
+        async with agent, leases:
+            yield leases
 
 
 def _map_flags(command: ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 Each method that may pass is listed with the features that it needs. What is not listed is refused.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from typing import Final
 
 from capneg._gateway.requests import restrict_protocol
@@ -17,6 +17,7 @@ from capneg._readers import (
 from capneg._upstream import (
     CAPABILITIES_KEY,
     INVALID_PARAMS,
+    METHOD_NOT_FOUND,
     Fault,
     Message,
     failure,
@@ -29,6 +30,8 @@ from capneg_schemas.documents import Request
 from capneg_schemas.errors import Error, Unavailable
 
 Table = Mapping[str, tuple[str, ...]]
+Replies = AsyncGenerator[Message, None]
+"""What belongs to one request. The last is its reply, unless the client has cancelled it."""
 
 CLIENT_FEATURES: Final = (
     "elicitation",
@@ -190,8 +193,10 @@ def check_version(request: Message, revision: str) -> None:
     if revision != STATELESS_REVISION:
         if stated is not None:
             raise unsupported(request, revision)
-    elif stated != revision or request["method"] == "initialize":
+    elif stated != revision:
         raise unsupported(request, revision)
+    elif request["method"] == "initialize":
+        raise Fault(METHOD_NOT_FOUND, f"MCP {revision} has no initialize", code="unknown_method")
     elif not isinstance(meta_of(request).get(CAPABILITIES_KEY), dict):
         raise Fault(INVALID_PARAMS, f"_meta lacks {CAPABILITIES_KEY}", code="bad_params")
 

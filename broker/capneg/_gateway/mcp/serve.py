@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import Final
 
 from starlette.responses import Response
 from starlette.routing import Route
@@ -12,11 +11,12 @@ from starlette.routing import Route
 from capneg._client import Agent
 from capneg._gateway.advertiser import keep_advertised, keep_trying
 from capneg._gateway.gate import Gate
-from capneg._gateway.mcp.endpoint import Endpoint, revision_of
+from capneg._gateway.mcp.endpoint import Endpoint
 from capneg._gateway.mcp.offer import ServerSettings
 from capneg._gateway.mcp.session import Session
-from capneg._gateway.mcp.session_table import SessionTable
+from capneg._gateway.mcp.session_table import SessionTable, revision_of
 from capneg._gateway.mcp.source import OfferSource
+from capneg._gateway.mcp.streamable import METHODS, PATH
 from capneg._gateway.permit import Permit
 from capneg._gateway.renewals import Renewals
 from capneg._gateway.web import Listener
@@ -25,8 +25,6 @@ from capneg._upstream import (
     McpUpstream,
 )
 from capneg_schemas.errors import Unavailable
-
-PATH: Final = "/mcp"
 
 
 @contextlib.asynccontextmanager
@@ -51,17 +49,18 @@ async def serve_mcp(
         return Session(upstream, lambda: source.offer, revision, permit, source.is_suspect.set)
 
     sessions = SessionTable(new_session, max_sessions)
-    route = Route(PATH, Endpoint(gate, sessions).handle, methods=["GET", "POST", "DELETE"])
-    # Early callers wait at the bound socket until it is served.
-    descriptor = await keep_trying(source.describe, Unavailable)
-    await keep_trying(partial(agent.advertise, descriptor), Unavailable)
-    advertising = keep_advertised(agent, descriptor, source.describe, refresh, source.is_suspect)
-    background = [asyncio.create_task(work) for work in (advertising, sessions.close_idle())]
-    async with renewals, listener.routing([route], Response(status_code=404)):
-        try:
-            yield url
-        finally:
-            await end(*background)
-            await sessions.close()
+    route = Route(PATH, Endpoint(listener, gate, sessions).handle, methods=METHODS)
+    async with renewals:
+        # Early callers wait at the bound socket until it is served.
+        descriptor = await keep_trying(source.describe, Unavailable)
+        await keep_trying(partial(agent.advertise, descriptor), Unavailable)
+        keeping = keep_advertised(agent, descriptor, source.describe, refresh, source.is_suspect)
+        background = [asyncio.create_task(work) for work in (keeping, sessions.close_lapsed())]
+        async with listener.routing([route], Response(status_code=404)):
+            try:
+                yield url
+            finally:
+                await end(*background)
+                await sessions.close()
     # A request that was under way may have opened another.
     await sessions.close()

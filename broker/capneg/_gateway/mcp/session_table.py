@@ -1,82 +1,118 @@
-"""The sessions that `serve` has open."""
+"""The sessions that `serve` has open, and when it closes them."""
 
 import asyncio
 import secrets
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Final
 
+from capneg._gateway.gate import GrantPermit
+from capneg._gateway.mcp import protocol
 from capneg._gateway.mcp.session import Session
 from capneg._gateway.permit import Permit
 from capneg_schemas.errors import Denied, Unavailable
 
 _IDLE_SECONDS: Final = 900
 _RENEWAL_SECONDS: Final = 60
-"""How long a session that has a name waits for its holder's next grant."""
+"""How long a session waits for its holder's next grant."""
+_WATCH_SECONDS: Final = 0.2
+_NAMED: Final = "s-"
+
+
+@dataclass
+class _Entry:
+    session: Session
+    permit: GrantPermit
+    """Follows the lease of the latest request."""
+    is_named: bool
+    lapsed_at: float | None = None
+
+    def is_over(self) -> bool:
+        try:
+            self.permit.stands()
+        except Denied:
+            self.lapsed_at = self.lapsed_at or time.monotonic()
+            # A holder that gives a grant back may bring another to a session that it can name.
+            may_return = self.is_named and self.permit.revoked_by == "requester"
+            if self.permit.revoked_by and not may_return:
+                return True
+            return time.monotonic() > self.lapsed_at + _RENEWAL_SECONDS
+        self.lapsed_at = None
+        # A client that names no session could not tell that its server has been replaced.
+        return self.is_named and self.session.idle_seconds > _IDLE_SECONDS
 
 
 class SessionTable:
     """The open sessions, each with one holder and a connection of its own to the server.
 
     One that began with `initialize` has a random name. A client that names none gets the session
-    of its grant, which is kept under the grant's id.
+    of its grant, which the grant's renewals share.
     """
 
     def __init__(self, make: Callable[[Permit], Session], most_per_holder: int) -> None:
         self._make = make
         self._most = most_per_holder
-        self._open: dict[str, Session] = {}
+        self._open: dict[str, _Entry] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
-    def begin(self, permit: Permit) -> tuple[str, Session]:
-        name = f"s-{secrets.token_urlsafe(24)}"
+    def begin(self, permit: GrantPermit) -> tuple[str, Session]:
+        name = _NAMED + secrets.token_urlsafe(24)
         return name, self._add(name, permit)
 
-    def of_grant(self, permit: Permit) -> Session:
-        return self._live(permit.grant_id) or self._add(permit.grant_id, permit)
+    async def of_lease(self, permit: GrantPermit) -> Session:
+        key = f"lease {permit.holder} {await permit.lease()} {revision_of(permit)}"
+        return self._resume(key, permit) or self._add(key, permit)
 
-    def find(self, name: str, permit: Permit) -> Session | None:
-        session = self._live(name) if name.startswith("s-") else None
-        return session if session and session.permit.holder == permit.holder else None
+    def find(self, name: str, permit: GrantPermit) -> Session | None:
+        return self._resume(name, permit) if name.startswith(_NAMED) else None
 
-    def end(self, name: str) -> None:
-        if session := self._open.pop(name, None):
-            task = asyncio.create_task(session.close())
+    def end(self, key: str) -> None:
+        if entry := self._open.pop(key, None):
+            task = asyncio.create_task(entry.session.close())
             self._closing.add(task)
             task.add_done_callback(self._closing.discard)
 
-    async def close_idle(self) -> None:
+    async def close_lapsed(self) -> None:
         while True:
-            await asyncio.sleep(0.5)
-            for name, session in list(self._open.items()):
-                if session.ending or session.idle_seconds > _idle_limit(name, session):
-                    self.end(name)
+            await asyncio.sleep(_WATCH_SECONDS)
+            for key, entry in list(self._open.items()):
+                if entry.session.ending or entry.is_over():
+                    self.end(key)
 
     async def close(self) -> None:
-        for name in list(self._open):
-            self.end(name)
+        for key in list(self._open):
+            self.end(key)
         await asyncio.gather(*self._closing)
 
-    def _live(self, name: str) -> Session | None:
-        if (session := self._open.get(name)) and session.ending:
-            self.end(name)
-        return self._open.get(name)
+    def _resume(self, key: str, permit: GrantPermit) -> Session | None:
+        entry = self._open.get(key)
+        if entry is None or entry.permit.holder != permit.holder:
+            return None
+        if entry.session.ending:
+            self.end(key)
+            return None
+        entry.permit, entry.lapsed_at = permit.anew(), None
+        return entry.session
 
-    def _add(self, name: str, permit: Permit) -> Session:
-        idle = {
-            k: s.idle_seconds for k, s in self._open.items() if s.permit.holder == permit.holder
-        }
-        if len(idle) >= self._most:
-            if not any(idle.values()):
+    def _add(self, key: str, permit: GrantPermit) -> Session:
+        own = {k: entry for k, entry in self._open.items() if entry.permit.holder == permit.holder}
+        if len(own) >= self._most:
+            idle = {
+                k: (entry.lapsed_at is not None, seconds)
+                for k, entry in own.items()
+                if (seconds := entry.session.idle_seconds)
+            }
+            if not idle:
                 problem = f"{permit.holder} has {self._most} sessions in use, which is the most"
                 raise Unavailable(problem, code="busy")
             self.end(max(idle, key=idle.__getitem__))
-        self._open[name] = session = self._make(permit)
+        session = self._make(permit)
+        self._open[key] = _Entry(session, permit.anew(), key.startswith(_NAMED))
         return session
 
 
-def _idle_limit(name: str, session: Session) -> float:
-    try:
-        session.permit.stands()
-    except Denied:
-        return _RENEWAL_SECONDS if name.startswith("s-") else 0
-    return _IDLE_SECONDS
+def revision_of(permit: Permit) -> str:
+    if revision := protocol.agreed_revision(permit.agreed):
+        return revision
+    raise Denied("the grant is for no revision of MCP", code="wrong_version")

@@ -4,6 +4,7 @@ The headers are made from the body. A gateway never decides anything by them.
 """
 
 import base64
+import contextlib
 import re
 from collections.abc import Iterator
 from typing import Any, Final
@@ -18,6 +19,7 @@ VERSION_HEADER: Final = "mcp-protocol-version"
 
 _NAMED_BY: Final = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
 _PLAIN: Final = re.compile(r"(?!=\?base64\?)(?:[!-~](?:[ -~]*[!-~])?)?")
+_ENCODED: Final = re.compile(r"=\?base64\?(.*)\?=")
 _TOKEN: Final = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
@@ -55,6 +57,14 @@ def mirrored_arguments(schema: object, arguments: object) -> Iterator[tuple[str,
             text = str(value).lower() if isinstance(value, bool) else str(value)
             yield f"mcp-param-{name}", _value(text)
         yield from mirrored_arguments(inner, value)
+
+
+def decoded_header(value: str) -> bytes:
+    """Any value may be sent in base64, and one that is no plain text must be."""
+    if encoded := _ENCODED.fullmatch(value):
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(encoded[1], validate=True)
+    return value.encode(errors="replace")
 
 
 def _value(text: str) -> str:
