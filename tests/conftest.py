@@ -76,6 +76,8 @@ ENVIRONMENT = (
     "faults/test_servers.py",
     "faults/test_soak.py",
     "formats/test_released_client.py",
+    "gateway/test_conformance.py",
+    "gateway/test_deploys.py",
     "gateway/test_real_servers.py",
     "telemetry/test_prometheus.py",
     "test_examples.py",
@@ -88,6 +90,7 @@ A test in any other file joins it with the mark `environment`.
 """
 
 SLOWEST = (
+    *("test_conformance", "test_deploys"),
     *("test_real_servers", "test_install", "test_links_and_clocks", "test_servers"),
     *("test_clusters", "test_prometheus", "test_serve", "test_decisions", "test_verification"),
     *("test_lifecycle_model", "test_forks_and_exits", "test_operating", "test_presence"),

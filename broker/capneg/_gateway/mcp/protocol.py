@@ -176,13 +176,13 @@ def needs_agreement(message: Message, revision: str | None, is_initialized: bool
 
 def choices(request: Message) -> list[tuple[str, ...]]:
     """The sets of revisions to try in turn, for the request that opens a conversation."""
+    if (stated := stated_version(request)) is not None:
+        return [(STATELESS_REVISION,)] if stated == STATELESS_REVISION else []
     if request["method"] == "initialize":
         offer = str(request.get("params", {}).get("protocolVersion", ""))
         known = tuple(revision for revision in HANDSHAKE_REVISIONS if revision <= offer)
         # A later one is a counter-offer, which the client may turn down.
         return list(dict.fromkeys(filter(None, (known, HANDSHAKE_REVISIONS))))
-    if (stated := stated_version(request)) is not None:
-        return [(STATELESS_REVISION,)] if stated == STATELESS_REVISION else []
     # It states no version. Assuming a later one could get it past a policy's minimum.
     return [(OLDEST_REVISION,)]
 
