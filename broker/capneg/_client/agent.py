@@ -276,7 +276,8 @@ async def load_agreement(agent: Agent, grant_id: str) -> Agreement:
 
 
 async def withdraw(agent: Agent) -> None:
-    """Stop advertising, while the agent's guards go on."""
+    """Stop advertising for good, while the agent's guards go on."""
+    agent._advertiser.is_retired = True
     await agent._advertiser.withdraw()
 
 

@@ -82,6 +82,8 @@ class Advertiser:
         self._id = secrets.token_urlsafe(9)
         self._lock = asyncio.Lock()
         self._generation = 0
+        self.is_retired = False
+        """Once set, nothing more is advertised."""
         self._current: _Advertisement | None = None
         self._heartbeats: asyncio.Task[None] | None = None
 
@@ -95,6 +97,8 @@ class Advertiser:
     ) -> None:
         self._channel.check_process()
         async with self._lock:
+            if self.is_retired:
+                return
             # Stop first: if the new descriptor cannot be sent, the outdated one must lapse.
             await end(self._heartbeats)
             self._generation += 1

@@ -110,11 +110,13 @@ class Renewals:
     def _hear(self, grant_id: str, event: Event) -> None:
         if event.type in ("agreed", "renewed"):
             grant = self.note(event.requester, grant_id, event.expires_at or 0, event.epoch)
-            earlier = self._grants[event.requester].get(event.renews or "")
+            # Another agent asked for one that has a parent, and has no say in this one's leases.
+            renews = None if event.parent else event.renews
+            earlier = self._grants[event.requester].get(renews or "")
             if earlier and earlier is not grant:
                 earlier.lease = earlier.lease or earlier.id
                 earlier.renewals.append(grant)
-            grant.lease = grant.lease or (earlier.lease if earlier else event.renews or grant_id)
+            grant.lease = grant.lease or (earlier.lease if earlier else renews or grant_id)
             self._news.set()
             self._news.clear()
         for listener in self.listeners:

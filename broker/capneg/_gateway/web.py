@@ -36,7 +36,7 @@ from capneg._upstream import (
     failure,
 )
 from capneg._urls import is_loopback, parse_url
-from capneg_schemas.errors import Denied, InvalidInput
+from capneg_schemas.errors import Denied, InvalidInput, Unavailable
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -68,7 +68,7 @@ class Listener:
         self._calls: set[int] = set()
         """The POST requests that are being answered, by the ids of their scopes."""
         self._has_no_calls = asyncio.Event()
-        self._has_no_calls.set()
+        self._is_drained = False
         if tls:
             _check_certificate(*tls)
         public = None if public_url is None else parse_url(public_url, "--public-url")
@@ -109,9 +109,12 @@ class Listener:
         return not all(host and (host == own or is_loopback(host)) for host in hosts)
 
     async def drain(self, seconds: float) -> None:
-        """Go on serving until no call is open, or for that long."""
+        """Go on serving until no call is open, or for that long. Then turn all requests away."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._has_no_calls.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                while self._calls:
+                    await self._has_no_calls.wait()
+        self._is_drained = True
 
     def never_wait_for(self, scope: Scope) -> None:
         """`drain` leaves this request out, as it does a GET: it is no call, or is over."""
@@ -132,6 +135,9 @@ class Listener:
     @contextlib.asynccontextmanager
     async def _running(self, app: ASGIApp) -> AsyncIterator[None]:
         async def application(scope: Scope, receive: Receive, send: Send) -> None:
+            if self._is_drained:
+                await _stopping()(scope, receive, send)
+                return
             if scope["method"] == "POST":
                 self._calls.add(id(scope))
                 self._has_no_calls.clear()
@@ -288,6 +294,11 @@ def json_response(
 def from_web_page() -> Response:
     denial = Denied("a web page of another origin may not call this", code="foreign_origin")
     return json_response(failure(None, denial), 403)
+
+
+def _stopping() -> Response:
+    body = failure(None, Unavailable("this replica is stopping", code="closed"))
+    return json_response(body, 503, {"retry-after": "1", "connection": "close"})
 
 
 def _is_ambiguous(scope: Scope) -> bool:

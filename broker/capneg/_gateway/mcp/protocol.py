@@ -17,7 +17,6 @@ from capneg._readers import (
 from capneg._upstream import (
     CAPABILITIES_KEY,
     INVALID_PARAMS,
-    METHOD_NOT_FOUND,
     Fault,
     Message,
     failure,
@@ -193,10 +192,8 @@ def check_version(request: Message, revision: str) -> None:
     if revision != STATELESS_REVISION:
         if stated is not None:
             raise unsupported(request, revision)
-    elif stated != revision:
+    elif stated != revision or request["method"] == "initialize":
         raise unsupported(request, revision)
-    elif request["method"] == "initialize":
-        raise Fault(METHOD_NOT_FOUND, f"MCP {revision} has no initialize", code="unknown_method")
     elif not isinstance(meta_of(request).get(CAPABILITIES_KEY), dict):
         raise Fault(INVALID_PARAMS, f"_meta lacks {CAPABILITIES_KEY}", code="bad_params")
 

@@ -60,6 +60,8 @@ def check_envelope(request: Request, message: Message) -> None:
         if list(map(decoded_header, given)) != [decoded_header(value)]:
             problem = "does not match the body" if given else "is missing"
             raise Fault(_HEADER_MISMATCH, f"the header {key} {problem}", code="header_mismatch")
+    if message["method"] == "initialize":
+        raise Fault(METHOD_NOT_FOUND, "stateless MCP has no initialize", code="unknown_method")
 
 
 def check_header(request: Request, message: Message, revision: str, *, assumed: str = "") -> None:
