@@ -84,6 +84,8 @@ class Agreement(_Term, frozen=True, omit_defaults=True):
     scope: AgreedScope
     endpoints: tuple[str, ...] = ()
     tool_digests: dict[str, str] = {}
+    exact_tools: tuple[str, ...] = ()
+    """Those of `tools` that cover no qualified form, as `a` does not where `a:b` is a tool too."""
 
 
 class Change(Struct, frozen=True, omit_defaults=True):
@@ -202,21 +204,31 @@ def _text(kind: str, item: object) -> str:
 def holds(agreed: Agreement, kind: str, item: str) -> bool:
     match kind:
         case "tool":
-            return item in agreed.tools or item.partition(":")[0] in agreed.tools
+            stem = item.partition(":")[0]
+            return item in agreed.tools or (stem in agreed.tools and stem not in agreed.exact_tools)
         case "skill":
             return item in agreed.skills
         case "feature":
-            return item in agreed.features
+            return item in agreed.features or plain_feature(item) in agreed.features
         case "read":
             return item in agreed.scope.read
         case _:
             return item in agreed.scope.write
 
 
+def plain_feature(feature: str) -> str:
+    """`prompts` for `prompts:NAME` and `resources` for `resources:URI`. Others are plain."""
+    stem, _, qualifier = feature.partition(":")
+    return stem if qualifier and stem in ("prompts", "resources") else feature
+
+
 def digests_in(pin: str) -> frozenset[str]:
-    """A tool's pin lists the digest of each definition that it admits, separated by spaces."""
-    return frozenset(pin.split())
+    """A tool's pin has the digest of each definition that it admits, one to a line.
+
+    A digest is any text of a document, so it may hold a space, but never a line break.
+    """
+    return frozenset(pin.splitlines())
 
 
 def pin_of(digests: Iterable[str]) -> str:
-    return " ".join(sorted(set(digests)))
+    return "\n".join(sorted(set(digests)))

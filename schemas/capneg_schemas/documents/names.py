@@ -59,13 +59,9 @@ def check_literal(name: str) -> None:
 
 
 def check_tool(tool: str) -> None:
-    if ":" not in tool:
-        return
-    name, _, qualifier = tool.partition(":")
-    if not (name and qualifier and name == name.strip() and qualifier[0] != " "):
+    name, colon, qualifier = tool.partition(":")
+    if colon and not (name and qualifier):
         raise ValueError(f"{tool!r} is neither NAME nor NAME:QUALIFIER")
-    if "*" in name:
-        raise ValueError(f"{tool!r} has a qualifier, so its name cannot have a '*'")
 
 
 def matches(pattern: str, text: str) -> bool:
