@@ -4,7 +4,7 @@ from typing import Final, Literal
 
 from msgspec import Raw, Struct
 
-from capneg_schemas.decision import Agreement, Decision, Finding, Outcome
+from capneg_schemas.decision import Agreement, Decision, Finding, Outcome, pin_of
 from capneg_schemas.encoding import Stored
 
 Side = Literal["requester", "provider"]
@@ -92,7 +92,8 @@ class Circumstances(Struct, frozen=True, omit_defaults=True):
     refusal: tuple[Side, str] | None = None
     hold: Hold | None = None
     unapproved: tuple[str, ...] | None = None
-    """Null unless policy asked for approvals."""
+    """Null unless policy asked for approvals. Each is a tool, or a tool and on a second line the
+    digest that waited."""
     parent: Parent | None = None
     ancestor_labels: tuple[dict[str, str], ...] = ()
     sent: str | None = None
@@ -206,13 +207,22 @@ class Roster(Stored, frozen=True):
 
 
 class Approved(Stored, frozen=True):
-    """The digest that each of a provider's tools is trusted with; empty if it is trusted with none.
+    """The pin that each of a provider's tools is trusted with; empty if it is trusted with none.
 
-    `latest` has the tools of the operator's last approval.
+    `latest` has the tools of the operator's last approval. `superseded` has the digests that an
+    approval replaced while they were on offer. They are trusted until they leave it.
     """
 
     pins: dict[str, str]
     latest: tuple[str, ...] = ()
+    superseded: dict[str, tuple[str, ...]] = {}
+
+    @property
+    def trusted(self) -> dict[str, str]:
+        return self.pins | {
+            tool: pin_of([*self.pins[tool].split("\n"), *digests])
+            for tool, digests in self.superseded.items()
+        }
 
 
 class Holds(Stored, frozen=True):

@@ -11,6 +11,7 @@ from tests.model import choice
 from tests.model import decision as model
 from tests.model.generate import NAMES, PATHS, SEGMENTS, scenario
 from tests.model.generate_constraints import hidden_conflict_scenario, tangled_scenario
+from tests.model.generate_names import FEATURES, TOOLS, named_scenario
 from tests.model.names import covers, seconds
 from tests.model.paths import Universe
 from tests.model.policy import Rules
@@ -121,6 +122,16 @@ def test_engine_decides_as_the_model_does(generator):
         for access, scope in expected.agreed["scope"].items():
             difference = PATHS.granted(result["agreed"]["scope"][access]) ^ PATHS.granted(scope)
             assert PATHS.example(difference) is None, (seed, access)
+
+
+def test_names_with_a_colon_are_granted_and_held_as_the_model_says():
+    calls = [{"tool": name} for name in [*TOOLS, "fs:x"]] + [{"feature": f} for f in FEATURES]
+    for seed in range(seeds(150, full=3000, few=30)):
+        inputs = named_scenario(seed)
+        decision, expected = capneg.decide(*inputs), model.decide(*inputs, WORKED_PATHS)
+        assert decision.outcome == expected.outcome, seed
+        for call in calls:
+            assert decision.allows(**call) == expected.allows(**call), (seed, call)
 
 
 def test_engine_allows_the_names_that_the_model_does():

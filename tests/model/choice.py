@@ -7,7 +7,7 @@ and ("feature", NAME) to whether it is on.
 import itertools
 import re
 
-from tests.model.names import version_key
+from tests.model.names import is_offered, plain, version_key
 
 PROTOCOL = ("protocol", "")
 
@@ -59,7 +59,7 @@ def option_values(key, tier, descriptor, rules):
 
 
 def feature_values(name, tier, descriptor, rules):
-    available = name in descriptor.get("features", []) and rules.permits("features", name)
+    available = is_offered("features", name, descriptor) and rules.permits("features", name)
     required = name in tier.get("require", {}).get("features", [])
     return ([True] if available else []) + ([] if required else [False])
 
@@ -78,10 +78,14 @@ def domains(tier, descriptor, rules):
     }
 
 
-def term_holds(term, assignment):
+def term_holds(term, assignment, *, in_part=True):
     kind, _, rest = term.partition(":")
     if kind == "feature":
-        return assignment.get((kind, rest), False)
+        if assignment.get((kind, rest)) or assignment.get((kind, plain("features", rest))):
+            return True
+        if not (in_part and rest in ("prompts", "resources")):
+            return False
+        return any(on for (_, name), on in assignment.items() if name.startswith(f"{rest}:"))
     if kind == "option":
         key, _, value = rest.partition("=")
         return assignment.get((kind, key), "none") == value
@@ -95,7 +99,7 @@ def constraint_holds(constraint, assignment):
     if "if" in constraint and not term_holds(constraint["if"], assignment):
         return True
     if "needs" in constraint:
-        return all(term_holds(term, assignment) for term in constraint["needs"])
+        return all(term_holds(term, assignment, in_part=False) for term in constraint["needs"])
     return not all(term_holds(term, assignment) for term in constraint["conflict"])
 
 

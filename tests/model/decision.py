@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tests.model.choice import PROTOCOL, choose
-from tests.model.names import covers, name_matches, seconds
+from tests.model.names import covers, is_offered, name_matches, plain, seconds
 from tests.model.paths import scope_allows
 from tests.model.policy import Rules
 
@@ -17,6 +17,7 @@ class Decision:
     tier: int | None = None
     agreed: dict | None = None
     unmet_wishes: list = field(default_factory=list)
+    exact_tools: set = field(default_factory=set)
 
     def allows(self, **call):
         return self.agreed is not None and all(self._allows(*each) for each in call.items())
@@ -25,7 +26,8 @@ class Decision:
         if kind in ACCESSES:
             return scope_allows(self.agreed["scope"][kind], name)
         plural = NAMED_KINDS[kind]
-        return any(covers(plural, granted, name) for granted in self.agreed[plural])
+        covering = {name, plain(plural, name)}.intersection(self.agreed[plural])
+        return bool(covering - (self.exact_tools - {name}))
 
     def to_dict(self):
         return {"outcome": self.outcome, "tier": self.tier, "agreed": self.agreed}
@@ -51,9 +53,9 @@ def asked(tier, kind):
 def names_granted(plural, name, descriptor, rules):
     offered = descriptor.get(plural, [])
     if "*" in name:
-        names = [offer for offer in offered if covers(plural, name, offer)]
+        names = [offer for offer in offered if covers(plural, name, offer, rules.pinned)]
     else:
-        names = [name] if any(covers(plural, offer, name) for offer in offered) else []
+        names = [name] if is_offered(plural, name, descriptor) else []
     return [each for each in names if rules.permits(plural, each)]
 
 
@@ -131,7 +133,8 @@ def decide_tier(number, tier, descriptor, rules, universe):
     if not all(is_met(*item) for item in items(tier, ["require"])):
         return None
     unmet = [item for item in items(tier, ["want"]) if not is_met(*item)]
-    return Decision("partial" if number or unmet else "agreed", number, agreed, unmet)
+    exact = {tool.partition(":")[0] for tool in rules.pinned if ":" in tool}
+    return Decision("partial" if number or unmet else "agreed", number, agreed, unmet, exact)
 
 
 def decide(request, descriptor, policy, universe):

@@ -8,21 +8,31 @@ def name_matches(pattern, name):
     return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), name) is not None
 
 
-def tool_covers(pattern, tool):
-    pattern_name, _, pattern_qualifier = pattern.partition(":")
-    name, _, qualifier = tool.partition(":")
-    if not name_matches(pattern_name, name):
-        return False
-    return not pattern_qualifier or (bool(qualifier) and name_matches(pattern_qualifier, qualifier))
+def plain(kind, name, pinned=()):
+    """Return the name that this is a qualified form of, or else itself."""
+    stem = name.partition(":")[0]
+    if kind == "tools":
+        return name if name in pinned else stem
+    return stem if kind == "features" and stem in ("prompts", "resources") else name
 
 
-def covers(kind, pattern, name):
-    return tool_covers(pattern, name) if kind == "tools" else name_matches(pattern, name)
+def covers(kind, pattern, name, pinned=()):
+    stem = plain(kind, name, pinned)
+    if name_matches(pattern, stem):
+        return True
+    return (kind != "tools" or ":" in pattern) and name_matches(pattern, name)
 
 
-def denies(kind, pattern, name):
-    # A plain tool would cover whichever of its qualifiers is denied.
-    return covers(kind, pattern, name) or (kind == "tools" and pattern.partition(":")[0] == name)
+def denies(kind, pattern, name, pinned=()):
+    # A plain name would cover whichever of its qualifiers is denied.
+    is_about_other_tools = kind == "tools" and any(name_matches(pattern, each) for each in pinned)
+    is_about_a_form = ":" in pattern and plain(kind, pattern) == name and not is_about_other_tools
+    return covers(kind, pattern, name, pinned) or is_about_a_form
+
+
+def is_offered(kind, name, descriptor):
+    pinned = descriptor.get("tool_digests", {})
+    return not {name, plain(kind, name, pinned)}.isdisjoint(descriptor.get(kind, []))
 
 
 @functools.cache

@@ -14,6 +14,7 @@ class Rules:
     def __init__(self, request, descriptor, policy):
         pair = {"requester": request["agent"], "provider": descriptor["agent"]}
         rules = [{"allow": EVERYTHING}] if policy is None else policy.get("rules", [])
+        self.pinned = descriptor.get("tool_digests", {})
         self.matching = [
             rule
             for rule in rules
@@ -31,8 +32,8 @@ class Rules:
         return [item for items in self.stated(*keys) for item in items]
 
     def permits(self, kind, name):
-        allowed = any(covers(kind, pattern, name) for pattern in self.pooled("allow", kind))
-        denied = any(denies(kind, pattern, name) for pattern in self.pooled("deny", kind))
+        allowed = any(covers(kind, each, name, self.pinned) for each in self.pooled("allow", kind))
+        denied = any(denies(kind, each, name, self.pinned) for each in self.pooled("deny", kind))
         return allowed and not denied
 
     def permits_value(self, key, value):

@@ -5,7 +5,7 @@ import functools
 from tests.model.choice import PROTOCOL, accepts, constraint_holds
 from tests.model.decision import ACCESSES
 from tests.model.generate import PATHS, SEGMENTS
-from tests.model.names import covers, seconds
+from tests.model.names import is_offered, seconds
 from tests.model.paths import Universe, matcher
 from tests.model.policy import Rules
 
@@ -30,8 +30,7 @@ def usable(scope):
 def names_beyond(agreed, descriptor, rules):
     for kind in ("tools", "skills", "features"):
         for name in agreed[kind]:
-            is_offered = any(covers(kind, offer, name) for offer in descriptor.get(kind, []))
-            if not (is_offered and rules.permits(kind, name)):
+            if not (is_offered(kind, name, descriptor) and rules.permits(kind, name)):
                 yield kind, name
 
 

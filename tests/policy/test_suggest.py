@@ -84,6 +84,16 @@ def test_what_a_record_does_not_show_is_kept(items, reason, kept, gone):
     assert list(pair["kept"]) == [reason] * bool(reason)
 
 
+def test_a_tool_with_a_colon_and_a_single_prompt_are_kept_as_they_were_granted():
+    tools = ["db", "db:drop", "db:read"]
+    offer = OFFER | {"tools": tools, "tool_digests": dict.fromkeys(tools, "1")}
+    offer["features"] = ["prompts", "resources"]
+    want = {"tools": "*", "features": ["prompts:a", "prompts:b", "resources"]}
+    calls = ["tool:db"], ["tool:db:read"], ["feature:prompts:a"], ["feature:resources:x://1"]
+    _, pair = suggested(*calls, request={"agent": "planner", "want": want}, offer=offer)
+    assert pair["suggested"] == {"features": ["prompts:a", "resources"], "tools": ["db", "db:read"]}
+
+
 def test_an_a2a_call_keeps_the_skills_that_its_gateway_checks():
     spoken = {"protocols": [{"name": "a2a", "versions": ["1.0"]}]}
     decision, _ = suggested(["method:SendMessage"], request=WISH | spoken, offer=OFFER | spoken)

@@ -4,7 +4,7 @@ Start at `judge`. It tries each tier of the request in turn, and in each agrees 
 
 1. the protocol, options and features (`_choice`, with `_protocols`, `_constraints` and `_solver`);
 2. the limits and the model (`_limits`);
-3. the tools and skills (`_names`);
+3. the tools with their pins, and the skills (`_names`);
 4. the paths (`_scope`).
 
 Each asks `_rules` what the policy says, and records a finding for every item in `_findings`. All
@@ -13,12 +13,13 @@ work is charged to a budget of steps, so a hard request is refused at the same p
 
 from typing import Final
 
+from capneg.engine._approvals import approval_command, awaiting, by_tool, definitions_in, unapproved
 from capneg.engine._comparison import Difference, Row, contents, difference, survey
 from capneg.engine._constraints import Truth, clauses_of
 from capneg.engine._deprecations import next_sunset
 from capneg.engine._findings import Reason, Verdict
 from capneg.engine._judge import judge, judge_within, refusal, refuse_pair, tiers
-from capneg.engine._merging import as_offer, expand, following, inheriting, meet
+from capneg.engine._merging import as_offer, expand, following, inheriting, meet, pool
 from capneg.engine._protocols import speaks
 from capneg.engine._revalidation import excess, visible_part
 from capneg.engine._rules import (
@@ -29,17 +30,13 @@ from capneg.engine._rules import (
     MergedRules,
     Party,
     Rules,
-    approval_command,
-    awaiting,
-    composed,
     name_set,
     names_of,
     subject_to_approval,
-    unapproved,
 )
 from capneg.engine._solver import Clash, Clause, solve
 
-VERSION: Final = 5
+VERSION: Final = 6
 """Raise this with any change to what the engine answers: cached decisions are keyed on it."""
 
 __all__ = [
@@ -61,9 +58,10 @@ __all__ = [
     "approval_command",
     "as_offer",
     "awaiting",
+    "by_tool",
     "clauses_of",
-    "composed",
     "contents",
+    "definitions_in",
     "difference",
     "excess",
     "expand",
@@ -75,6 +73,7 @@ __all__ = [
     "name_set",
     "names_of",
     "next_sunset",
+    "pool",
     "refusal",
     "refuse_pair",
     "solve",

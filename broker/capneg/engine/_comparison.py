@@ -10,7 +10,7 @@ from capneg.engine._names import OfferedNames
 from capneg.engine._protocols import accepted_values, option_keys, spell_protocols
 from capneg.engine._rules import KINDS, Kind, Rules, names_of
 from capneg.engine._tier import Tier
-from capneg_schemas.decision import Agreement, Decision, PathSet, holds
+from capneg_schemas.decision import Agreement, Decision, PathSet, digests_in, holds
 from capneg_schemas.documents import ACCESSES, NONE, Access, Descriptor, Request, rank
 from capneg_schemas.scopes import DECISION_STEPS, Algebra, Budget, Patterns, TooComplex
 
@@ -65,7 +65,8 @@ class _Survey:
         yield from self._limits()
         request, offer = self._tier.request, self._tier.offer
         if pattern := request.require.model:
-            yield Row("model", pattern, offer.model or _NOTHING, "any", offer.model or _NOTHING)
+            models = ", ".join((offer.model or _NOTHING).splitlines())
+            yield Row("model", pattern, models, "any", models)
 
     def _protocol(self) -> Iterator[Row]:
         ours, theirs = self._tier.request.protocols, self._tier.offer.protocols
@@ -108,7 +109,8 @@ class _Survey:
         """Whether it is offered, and whether it is allowed."""
         tier = self._tier
         retiring = {notice.who for notice in tier.deprecations.passed(kind, name, tier.budget)}
-        allowed = "policy" not in retiring and not tier.rules.objection(kind, name, tier.budget)
+        objection = tier.rules.objection(kind, name, tier.budget, offered.pinned)
+        allowed = "policy" not in retiring and not objection
         return "provider" not in retiring and offered.offers(name), allowed
 
     def _paths(self, access: Access) -> Iterator[Row]:
@@ -197,6 +199,11 @@ def contents(agreed: Agreement) -> Iterator[str]:
 def _names_beyond(one: Agreement, other: Agreement) -> Iterator[str]:
     for kind in KINDS:
         yield from (f"{kind}:{n}" for n in names_of(kind, one) if not holds(other, kind, n))
+    open_tools = set(one.tools).difference(one.exact_tools)
+    yield from (f"the qualified forms of tool:{n}" for n in other.exact_tools if n in open_tools)
+    for tool in sorted(one.tool_digests.keys() & other.tool_digests.keys()):
+        beyond = digests_in(one.tool_digests[tool]) - digests_in(other.tool_digests[tool])
+        yield from (f"the definition {digest} of tool:{tool}" for digest in sorted(beyond))
 
 
 def _path_beyond(one: PathSet, other: PathSet) -> str | None:

@@ -6,7 +6,8 @@ downgrades the protocol or undoes what policy prefers. The constraints of both s
 are the clauses.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import product
 from typing import Final, Literal
 
 from capneg.engine._findings import Reason, asked, listing
@@ -15,7 +16,7 @@ from capneg.engine._protocols import option_candidates, protocol_candidates
 from capneg.engine._rules import Rules
 from capneg.engine._solver import Clash, Clause, Solution, solve
 from capneg.engine._tier import Tier, parties
-from capneg_schemas.decision import AgreedProtocol, Change, Demand, Who
+from capneg_schemas.decision import AgreedProtocol, Change, Demand, Who, plain_feature
 from capneg_schemas.documents import NONE, Constraint, Descriptor, Term, parse_term
 from capneg_schemas.scopes import Budget, bits
 
@@ -51,16 +52,51 @@ def terms_of(demands: Sequence[Demand]) -> list[Term]:
     return [parse_term(text) for text in dict.fromkeys(texts) if text]
 
 
-def clauses_of(demand: Demand, truth: Callable[[Term], Truth]) -> Iterator[dict[int, int]]:
-    """The constraint as clauses for the solver, without those that are already true."""
-    unless = [(demand.condition, False)] if demand.condition else []
-    disjunctions = [[*unless, (term, True)] for term in demand.needs]
+class FeatureTerms:
+    """Reads terms about `prompts` and `resources` in terms of the features that may be agreed."""
+
+    def __init__(self, features: Collection[str]) -> None:
+        self._features = features
+        self._family: dict[str, list[str]] = {}
+        for name in features:
+            self._family.setdefault(plain_feature(name), []).append(name)
+
+    def covering(self, term: Term) -> list[Term]:
+        """Any of these gives all that the term names."""
+        plain = plain_feature(term.name) if term.kind == "feature" else term.name
+        is_covered = plain != term.name and plain in self._features
+        return [term, Term("feature", plain)] if is_covered else [term]
+
+    def touching(self, term: Term) -> list[Term]:
+        """Any of these gives some of what the term names."""
+        if term.kind == "feature" and (family := self._family.get(term.name)):
+            return [Term("feature", name) for name in family]
+        return self.covering(term)
+
+
+_AS_WRITTEN: Final = FeatureTerms(())
+
+
+def clauses_of(
+    demand: Demand, truth: Callable[[Term], Truth], features: FeatureTerms = _AS_WRITTEN
+) -> Iterator[dict[int, int]]:
+    """The constraint as clauses for the solver, without those that are already true.
+
+    A part of a feature sets off a condition or a conflict, and only all of it meets a need.
+    """
+    unless = [demand.condition] if demand.condition else []
+    cases = [(unless, features.covering(parse_term(need))) for need in demand.needs]
     if demand.conflict:
-        disjunctions.append(unless + [(term, False) for term in demand.conflict])
+        cases.append(([*unless, *demand.conflict], []))
+    disjunctions = (
+        [(term, False) for term in ruled_out] + [(term, True) for term in needed]
+        for texts, needed in cases
+        for ruled_out in product(*(features.touching(parse_term(text)) for text in texts))
+    )
     for disjunction in disjunctions:
         values: dict[int, int] = {}
-        for text, holds in disjunction:
-            found = truth(parse_term(text))
+        for term, holds in disjunction:
+            found = truth(term)
             if found is holds:
                 break
             if isinstance(found, tuple):
@@ -182,8 +218,9 @@ class ChoiceProblem:
         return [demands[source] for source in result.sources] if isinstance(result, Clash) else []
 
     def _solve(self) -> Solution | Clash:
+        features = FeatureTerms(self.features if self.stated else ())
         for demand in self.stated:
-            self._clauses[demand] = list(clauses_of(demand, self._truth))
+            self._clauses[demand] = list(clauses_of(demand, self._truth, features))
         clauses = [
             Clause(values, source)
             for source, demand in enumerate(self.stated)

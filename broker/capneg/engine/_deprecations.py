@@ -7,9 +7,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from capneg.engine._findings import Reason
-from capneg.engine._rules import COMPARISONS_PER_STEP, KINDS, Rules, composed, name_set
+from capneg.engine._rules import COMPARISONS_PER_STEP, KINDS, Rules, name_set
 from capneg_schemas.decision import Change, Who
-from capneg_schemas.documents import Deprecation, Descriptor, format_moment, rank
+from capneg_schemas.documents import (
+    Deprecation,
+    Descriptor,
+    PinnedTools,
+    composed,
+    format_moment,
+    rank,
+)
 from capneg_schemas.scopes import Budget
 
 
@@ -27,7 +34,7 @@ class DeprecationNotice(NamedTuple):
     def withdrawal(self) -> Change:
         return Change(self.who, "remove", ("deprecated",), self.entry, self.rule)
 
-    def concerns(self, name: str, version: str | None) -> bool:
+    def concerns(self, name: str, version: str | None, pinned: PinnedTools) -> bool:
         """Whether it applies to the item. It matches as a deny does, except for its successor."""
         kind, pattern = self.entry.subject
         if version:
@@ -35,7 +42,8 @@ class DeprecationNotice(NamedTuple):
             is_patch = name == "a2a" and version != successor and _same_minor(stated, version)
             return name == pattern and (rank(stated) == rank(version) or is_patch)
         names, normal = name_set(kind, [composed(pattern)]), composed(name)
-        return names.touches(normal) and not (name == self.entry.successor and names.covers(normal))
+        is_spared = name == self.entry.successor and names.covers(normal, pinned)
+        return names.touches(normal, pinned) and not is_spared
 
 
 def _same_minor(first: str, second: str) -> bool:
@@ -65,6 +73,7 @@ class Deprecations:
         self.now = now
         self._provider = offer.agent
         self._rules = rules
+        self._pinned = PinnedTools(offer.tool_digests)
         self.is_empty = not (offer.deprecated or rules.pool.deprecating)
         # By kind and by the name before any colon; all patterns share the name "*".
         self._by_name: dict[tuple[str, str], list[DeprecationNotice]] = {}
@@ -83,7 +92,7 @@ class Deprecations:
             return []
         budget.spend(self._cost)
         near = [*self._by_name.get((kind, _stem(name)), ()), *self._by_name.get((kind, "*"), ())]
-        found = [notice for notice in near if notice.concerns(name, version)]
+        found = [notice for notice in near if notice.concerns(name, version, self._pinned)]
         return sorted(found, key=lambda notice: notice.rule is None)
 
     def passed(
@@ -140,13 +149,15 @@ class Deprecations:
             except ValueError:
                 return False  # It is no version, but another protocol.
         objections = (
-            self._rules.objection(each, successor, budget) for each in KINDS if each == kind
+            self._rules.objection(each, successor, budget, self._pinned)
+            for each in KINDS
+            if each == kind
         )
         return any(objections) or any(n.rule for n in self.passed(kind, successor, budget))
 
 
 def _stem(name: str) -> str:
-    return composed(name).partition(":")[0]
+    return composed(name).partition(":")[0].rstrip()
 
 
 def _cost(notices: list[DeprecationNotice]) -> int:

@@ -11,12 +11,21 @@ from capneg.engine._choice import Choice, choose
 from capneg.engine._deprecations import Deprecations
 from capneg.engine._findings import FindingViews, Reason, TierFindings, Verdict, asked
 from capneg.engine._limits import agree_limits, check_model
-from capneg.engine._names import agree_names
+from capneg.engine._names import agree_names, agree_pins, exact_tools
 from capneg.engine._protocols import accepted_values, accepts
-from capneg.engine._rules import KINDS, Rules, name_set, names_of
+from capneg.engine._rules import KINDS, Rules, names_of
 from capneg.engine._scope import agree_scope
 from capneg.engine._tier import Tier
-from capneg_schemas.decision import Agreement, Change, Decision, Finding, Outcome, PathSet
+from capneg_schemas.decision import (
+    Agreement,
+    Change,
+    Decision,
+    Finding,
+    Outcome,
+    PathSet,
+    digests_in,
+    holds,
+)
 from capneg_schemas.documents import (
     ACCESSES,
     NONE,
@@ -179,6 +188,7 @@ def _agree(tier: Tier) -> Agreement | None:
     scope = agree_scope(tier, has_tools=bool(tools))
     if choice is None or tier.report.failed:
         return None
+    pins = agree_pins(tier, tools) if tier.offer.tool_digests else {}
     return Agreement(
         protocol=choice.protocol,
         options=choice.options,
@@ -188,18 +198,27 @@ def _agree(tier: Tier) -> Agreement | None:
         skills=skills,
         ttl_seconds=min(tier.request.ttl, tier.offer.ttl, *tier.rules.pool.ttl_caps),
         scope=scope,
-        endpoints=_endpoints(tier.offer.endpoints, choice) if tier.offer.endpoints else (),
-        tool_digests=_pins(tier.offer.tool_digests, tools) if tier.offer.tool_digests else {},
+        endpoints=_endpoints(tier.offer.endpoints, choice, pins) if tier.offer.endpoints else (),
+        tool_digests=pins,
+        exact_tools=exact_tools(tier.offer, tools),
     )
 
 
-def _pins(digests: dict[str, str], tools: tuple[str, ...]) -> dict[str, str]:
-    defined = {*tools, *(tool.partition(":")[0] for tool in tools)}
-    return {tool: pin for tool, pin in digests.items() if tool in defined}
+def _endpoints(
+    offered: tuple[Endpoint, ...], choice: Choice, pins: dict[str, str]
+) -> tuple[str, ...]:
+    """Those that serve the pinned definitions, or else all, the nearest first.
 
-
-def _endpoints(offered: tuple[Endpoint, ...], choice: Choice) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(each.url for each in offered if _applies(each, choice)))
+    Replicas behind a load balancer share a URL, which comes after those where every replica serves.
+    """
+    lacks: dict[str, list[int]] = {}
+    for endpoint in offered:
+        if _applies(endpoint, choice):
+            served = ((pins[t], pin) for t, pin in endpoint.tool_digests.items() if t in pins)
+            count = sum(digests_in(ours).isdisjoint(digests_in(its)) for ours, its in served)
+            lacks.setdefault(endpoint.url, []).append(count)
+    ranked = sorted(lacks, key=lambda url: (min(lacks[url]), max(lacks[url])))
+    return tuple([url for url in ranked if 0 in lacks[url]] or ranked)
 
 
 def _applies(endpoint: Endpoint, choice: Choice) -> bool:
@@ -235,8 +254,7 @@ def _given_up(
     fixed = [*(f"limit:{key}" for key in require.limits), f"model:{require.model}"]
     yield from (item for item in fixed if item in unmet)
     for kind in KINDS:
-        held = name_set(kind, names_of(kind, agreed))
-        lost = (name for name in names_of(kind, require) if not held.covers(name))
+        lost = (name for name in names_of(kind, require) if not holds(agreed, kind, name))
         yield from (f"{kind}:{name}" for name in dict.fromkeys(lost))
     for access in ACCESSES:
         for pattern in dict.fromkeys(require.scope.of(access)):

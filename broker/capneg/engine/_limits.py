@@ -5,7 +5,7 @@ from functools import partial
 from capneg.engine._findings import Reason
 from capneg.engine._tier import Tier, parties
 from capneg_schemas.decision import Change, Who
-from capneg_schemas.documents import matches
+from capneg_schemas.documents import Descriptor, matches
 
 
 def agree_limits(tier: Tier) -> dict[str, int | float]:
@@ -62,16 +62,26 @@ def _with_limit_fix(reason: Reason, key: str, lowest: int | float | None, tier: 
     )
 
 
+def runs_model(offer: Descriptor, pattern: str) -> bool:
+    """Whether every model that may serve a call matches."""
+    return bool(offer.model) and all(
+        matches(pattern, each) for each in str(offer.model).splitlines()
+    )
+
+
 def check_model(tier: Tier) -> None:
     pattern, model = tier.request.require.model, tier.offer.model
     if pattern is None:
         return
-    message = f"{tier.offer.agent} " + (f"runs {model}" if model else "states no model")
-    if model and matches(pattern, model):
+    models = model.splitlines() if model else []
+    message = f"{tier.offer.agent} " + (
+        f"runs {' and '.join(models)}" if model else "states no model"
+    )
+    if runs_model(tier.offer, pattern):
         tier.report.met(f"model:{pattern}", message)
         return
     fix = "require another model, or ask another provider"
     reason = Reason("not_offered", message, fix, ("provider",), public=True)
-    changes = (Change("requester", "set", ("require", "model"), model),)
+    changes = (Change("requester", "set", ("require", "model"), "*" if models[1:] else model),)
     fuller = reason._replace(changes=changes, instead="ask another provider")
     tier.report.unmet(f"model:{pattern}", tier.explained(reason, lambda _: fuller))

@@ -1,13 +1,14 @@
 """Combine documents before a decision.
 
 - `expand` writes a profile out: the profile, less the document's removals, plus its own keys.
-- `meet` intersects two offers: those of two replicas, a provider's and its answer to one
-  requester, or a provider's and the grant that is being delegated.
+- `meet` intersects two offers: a provider's and its answer to one requester, its overlay, or the
+  grant that is being delegated.
+- `pool` gives the offer of a provider's replicas together.
 - `inheriting` and `following` fill the gaps of a request.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Final, TypeVar
 
@@ -15,15 +16,17 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from capneg.engine._findings import listing
+from capneg.engine._names import Offering
 from capneg.engine._protocols import accepted_values, spoken
-from capneg_schemas.decision import Agreement
+from capneg.engine._rules import Kind, name_set
+from capneg_schemas.decision import Agreement, digests_in, pin_of
 from capneg_schemas.documents import (
     ACCESSES,
     Descriptor,
     Fallback,
-    NameSet,
     OfferedScope,
     Options,
+    PinnedTools,
     Policy,
     Profile,
     Protocol,
@@ -115,15 +118,21 @@ class _ProfileRemovals:
             for access in ACCESSES
         }
         tools = self._less("tools", profile.tools, gone.tools)
-        if covered := next(filter(NameSet(tools, qualified=True).covers, gone.tools), None):
-            raise self._error("tools", f"still has a tool that covers {covered!r}; remove that too")
+        features = self._less("features", profile.features, gone.features)
+        for kind, kept, removed in (
+            ("tool", tools, gone.tools),
+            ("feature", features, gone.features),
+        ):
+            if covered := next(filter(name_set(kind, kept).covers, removed), None):
+                problem = f"still has a {kind} that covers {covered!r}; remove that too"
+                raise self._error(f"{kind}s", problem)
         for access in ACCESSES:
             self._check_gone(access, paths[access], gone.scope.of(access))
         return replace(
             profile,
             protocols=tuple(entry for entry in profile.protocols if entry.name in spoken),
             options={key: values for key, values in (profile.options | options).items() if values},
-            features=self._less("features", profile.features, gone.features),
+            features=features,
             tools=tools,
             skills=self._less("skills", profile.skills, gone.skills),
             scope=replace(profile.scope, **paths),
@@ -173,7 +182,9 @@ def meet(first: Descriptor, second: Descriptor) -> Descriptor | None:
         return None
     own_endpoints = set(map(encode, first.endpoints))
     more_endpoints = (each for each in second.endpoints if encode(each) not in own_endpoints)
-    features, skills = set(second.features), set(second.skills)
+    pins, disputed = _common_pins(first.tool_digests, second.tool_digests)
+    sides = [replace(side, tool_digests=pins) for side in (first, second)]
+    defining = PinnedTools(pins).definition_of
     limits = {k: min(v, first.limits.get(k, v)) for k, v in (first.limits | second.limits).items()}
     return replace(
         first,
@@ -183,16 +194,46 @@ def meet(first: Descriptor, second: Descriptor) -> Descriptor | None:
         expires_at=min(filter(None, (first.expires_at, second.expires_at)), default=None),
         protocols=protocols,
         options=options,
-        features=tuple(name for name in first.features if name in features),
-        skills=tuple(name for name in first.skills if name in skills),
-        tools=tuple(_common_tools(first, second)),
-        tool_digests=dict(sorted((second.tool_digests | first.tool_digests).items())),
+        features=_common_names("feature", sides),
+        skills=_common_names("skill", sides),
+        tools=tuple(t for t in _common_names("tool", sides) if defining(t) not in disputed),
+        tool_digests=pins,
+        exact_tools=_joined(first.exact_tools, second.exact_tools),
         limits=dict(sorted(limits.items())),
         constraints=_joined(first.constraints, second.constraints),
         deprecated=_joined(first.deprecated, second.deprecated),
         endpoints=(*first.endpoints, *more_endpoints),
         scope=_common_scope(first.scope, second.scope),
     )
+
+
+def pool(replicas: Sequence[Descriptor]) -> Descriptor | None:
+    """What all the replicas offer, with the definitions and the model of any of them.
+
+    Each endpoint notes which definitions it serves, where that is not all. None as for `meet`.
+    """
+    digests: defaultdict[str, set[str]] = defaultdict(set)
+    for replica in replicas:
+        for tool, pin in replica.tool_digests.items():
+            digests[tool] |= digests_in(pin)
+    pins = {tool: pin_of(digests[tool]) for tool in sorted(digests)}
+    models = {name for each in replicas for name in (each.model or "").split("\n")}
+    model = None if "" in models else "\n".join(sorted(models))
+
+    def widened(replica: Descriptor) -> Descriptor:
+        own = {tool: pin for tool, pin in replica.tool_digests.items() if pin != pins[tool]}
+        endpoints = tuple(
+            replace(each, tool_digests=dict(sorted((own | each.tool_digests).items())))
+            for each in replica.endpoints
+        )
+        return replace(replica, model=model, tool_digests=pins, endpoints=endpoints)
+
+    common, *others = map(widened, replicas)
+    for other in others:
+        if (both := meet(common, other)) is None:
+            return None
+        common = both
+    return common
 
 
 def as_offer(agreed: Agreement, like: Descriptor, expires_at: int) -> Descriptor:
@@ -212,6 +253,7 @@ def as_offer(agreed: Agreement, like: Descriptor, expires_at: int) -> Descriptor
         tools=agreed.tools,
         skills=agreed.skills,
         tool_digests=agreed.tool_digests,
+        exact_tools=agreed.exact_tools,
         scope=OfferedScope(
             read=read.within[0] if read.within else (),
             write=write.within[0] if write.within else (),
@@ -275,15 +317,23 @@ def _common_protocols(
                 yield Protocol(ours.name, min=lowest, max=highest)
 
 
-def _common_tools(first: Descriptor, second: Descriptor) -> Iterator[str]:
-    """A tool with two definitions is left out: no grant could pin it."""
-    sets = [NameSet(side.tools, qualified=True) for side in (first, second)]
-    pins = second.tool_digests
-    disputed = [tool for tool, pin in first.tool_digests.items() if pins.get(tool, pin) != pin]
-    unpinnable = NameSet(disputed, qualified=True)
-    for tool in _joined(first.tools, second.tools):
-        if all(names.covers(tool) for names in sets) and not unpinnable.touches(tool):
-            yield tool
+def _common_names(kind: Kind, sides: Sequence[Descriptor]) -> tuple[str, ...]:
+    first, second = (Offering(side, kind) for side in sides)
+    return tuple(n for n in first.names | second.names if first.offers(n) and second.offers(n))
+
+
+def _common_pins(first: dict[str, str], second: dict[str, str]) -> tuple[dict[str, str], set[str]]:
+    """The digests that both admit, and the tools of which there are none, whose pin is the first's.
+
+    An offer that states no digest for a tool goes by the other's.
+    """
+    pins, disputed = dict(sorted((second | first).items())), set()
+    for tool in first.keys() & second.keys():
+        if both := digests_in(first[tool]) & digests_in(second[tool]):
+            pins[tool] = pin_of(both)
+        else:
+            disputed.add(tool)
+    return pins, disputed
 
 
 def _common_scope(first: OfferedScope, second: OfferedScope) -> OfferedScope:

@@ -1,5 +1,6 @@
 """Tools, skills and features: each is granted only if asked for, offered and allowed."""
 
+import re
 from collections.abc import Iterable
 from functools import cached_property, partial
 from itertools import islice
@@ -8,19 +9,44 @@ from typing import Final
 from capneg.engine._findings import Reason, asked, listing
 from capneg.engine._rules import COMPARISONS_PER_STEP, NEEDS_APPROVAL, Kind, name_set, names_of
 from capneg.engine._tier import Tier, lifted_denials, parties, smallest
-from capneg_schemas.decision import Change
+from capneg_schemas.decision import Change, digests_in, pin_of, plain_feature
+from capneg_schemas.documents import Descriptor, PinnedTools
 
 _MOST_NAMED_AS_WAITING: Final = 100
+_TEMPLATE_EXPRESSION: Final = re.compile(r"\{[^{}]*\}")
 
 
-class OfferedNames:
-    """The provider's names of one kind."""
+class Offering:
+    """An offer's names of one kind, with the qualified forms that they cover."""
+
+    def __init__(self, offer: Descriptor, kind: Kind) -> None:
+        self._kind = kind
+        self._exact = set(offer.exact_tools)
+        self.names = dict.fromkeys(names_of(kind, offer))
+        self.pinned = PinnedTools(offer.tool_digests)
+
+    def offers(self, name: str) -> bool:
+        if name in self.names:
+            return True
+        if self._kind == "feature":
+            # As in `{/path*}`, a URI template may have a `*`. Elsewhere it was meant as a wildcard.
+            is_literal = "*" not in _TEMPLATE_EXPRESSION.sub("", name)
+            return is_literal and plain_feature(name) in self.names
+        stem = self.pinned.definition_of(name)
+        return self._kind == "tool" and stem in self.names and stem not in self._exact
+
+    def is_exact(self, tool: str) -> bool:
+        """Whether a grant of the tool must cover no qualified form: one may be another tool."""
+        return ":" not in tool and (tool in self._exact or self.pinned.some_start_with(f"{tool}:"))
+
+
+class OfferedNames(Offering):
+    """The provider's names of one kind, and what stands in the way of each."""
 
     def __init__(self, tier: Tier, kind: Kind) -> None:
+        super().__init__(tier.offer, kind)
         self._tier = tier
-        self._kind = kind
         self._budget = tier.budget
-        self.names = dict.fromkeys(names_of(kind, tier.offer))
         self._budget.spend(len(self.names) // 32)
 
     @cached_property
@@ -28,13 +54,10 @@ class OfferedNames:
         """For every offered name, or the steps would reveal which withheld names match."""
         return {name: self._objection(name) for name in self.names}
 
-    def offers(self, name: str) -> bool:
-        return name in self.names or (self._kind == "tool" and name.partition(":")[0] in self.names)
-
     def matching(self, pattern: str) -> list[str]:
         wish = name_set(self._kind, [pattern])
         self._budget.spend(len(self.names) * wish.cost // COMPARISONS_PER_STEP)
-        return [name for name in self.names if wish.covers(name)]
+        return [name for name in self.names if wish.covers(name, self.pinned)]
 
     def obstacle(self, name: str) -> Reason | None:
         """Why the name cannot be granted, or None if it can."""
@@ -60,7 +83,7 @@ class OfferedNames:
     def _objection(self, name: str) -> Reason | None:
         """Policy is asked first, so that its refusal never shows what the provider has."""
         tier = self._tier
-        objection = tier.rules.objection(self._kind, name, self._budget)
+        objection = tier.rules.objection(self._kind, name, self._budget, self.pinned)
         if tier.deprecations.is_empty:
             return objection
         passed = tier.deprecations.passed(self._kind, name, self._budget)
@@ -73,8 +96,8 @@ class OfferedNames:
         if kind == "skill" and rules.exchange_context:
             return []
         changes = [] if self.offers(name) else [Change("provider", "add", (key,), name)]
-        changes += lifted_denials(rules, kind, name, aside.budget)
-        if not rules.allows(kind, name):
+        changes += lifted_denials(rules, kind, name, aside.budget, pinned=self.pinned)
+        if not rules.allows(kind, name, self.pinned):
             path = (*rules.allow_path, key)
             changes.append(Change("policy", "add", path, name, rules.allowing_rule))
         return changes + [n.withdrawal for n in aside.deprecations.passed(kind, name, aside.budget)]
@@ -103,6 +126,28 @@ def agree_names(tier: Tier, kind: Kind) -> tuple[str, ...]:
                 )
                 tier.report.warn("qualifier_not_offered", item, message)
     return tuple(sorted(granted))
+
+
+def agree_pins(tier: Tier, tools: tuple[str, ...]) -> dict[str, str]:
+    """The offered digests of the granted tools, less those that wait for approval."""
+    pinned, rules = PinnedTools(tier.offer.tool_digests), tier.rules
+    granted = {pinned.definition_of(name) for name in tools}
+    pins = {tool: pin for tool, pin in pinned.pins.items() if tool in granted}
+    cautions = {}
+    for name in tools if rules.unapproved else ():
+        for tool, rule, digests in rules.waiting(name, tier.budget, pinned):
+            if digests and not digests.isdisjoint(offered := digests_in(pins.get(tool, ""))):
+                pins[tool] = pin_of(offered - digests)
+                cautions[name] = rules.lack_of_approval(tool, rule, "another of its definitions")
+    for name, caution in islice(cautions.items(), _MOST_NAMED_AS_WAITING):
+        tier.report.caution(f"tool:{name}", caution)
+    return pins
+
+
+def exact_tools(offer: Descriptor, tools: Iterable[str]) -> tuple[str, ...]:
+    if not (offer.tool_digests or offer.exact_tools):
+        return ()
+    return tuple(filter(Offering(offer, "tool").is_exact, tools))
 
 
 def _expand(tier: Tier, kind: Kind, pattern: str, offered: OfferedNames) -> list[str]:

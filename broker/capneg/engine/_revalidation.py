@@ -4,15 +4,26 @@ from collections.abc import Iterator
 from typing import Final
 
 from capneg.engine._constraints import (
+    FeatureTerms,
     clauses_of,
     stated_constraints,
 )
 from capneg.engine._deprecations import Deprecations
+from capneg.engine._limits import runs_model
+from capneg.engine._names import Offering
 from capneg.engine._protocols import accepted_values, accepts
 from capneg.engine._rules import KINDS, NEEDS_APPROVAL, Rules, names_of
 from capneg.engine._scope import who_restricts_paths
-from capneg_schemas.decision import Agreement, PathSet, Who
-from capneg_schemas.documents import ACCESSES, NONE, Descriptor, Requirements, Term, matches, rank
+from capneg_schemas.decision import Agreement, PathSet, Who, digests_in
+from capneg_schemas.documents import (
+    ACCESSES,
+    NONE,
+    Descriptor,
+    PinnedTools,
+    Requirements,
+    Term,
+    rank,
+)
 from capneg_schemas.scopes import Algebra, Budget, Patterns, TooComplex, forbids_near
 
 _NOTHING: Final = Requirements()
@@ -35,7 +46,7 @@ def excess(
     """
     if not rules.admit_pair:
         return "policy", "the pair"
-    if require.model and not (offer.model and matches(require.model, offer.model)):
+    if require.model and not runs_model(offer, require.model):
         return "provider", f"model:{require.model}"
     if unstated := require.limits.keys() - offer.limits.keys():
         return "provider", f"limit:{min(unstated)}"
@@ -47,12 +58,12 @@ def excess(
 
 def visible_part(offer: Descriptor, rules: Rules) -> object:
     """The names and digests that the requester may know of. Compare two to detect a change."""
-    budget = Budget(1 << 62)
+    budget, pinned = Budget(1 << 62), PinnedTools(offer.tool_digests)
     names = {
         (kind, name)
         for kind in KINDS
         for name in names_of(kind, offer)
-        if not rules.objection(kind, name, budget)
+        if not rules.objection(kind, name, budget, pinned)
     }
     pins = {tool: pin for tool, pin in offer.tool_digests.items() if ("tool", tool) in names}
     return names, pins
@@ -76,9 +87,9 @@ class _Revalidation:
         yield from self._bounds()
         yield from self._spoken()
         yield from self._names()
+        features = FeatureTerms(dict.fromkeys(self._agreed.features))
         for demand in stated_constraints((), self._offer, self._rules):
-            self._budget.spend(1 + len(demand.needs) + len(demand.conflict))
-            if list(clauses_of(demand, self._holds)):
+            if list(clauses_of(demand, self._holds, features)):
                 yield demand.who or "policy", "what a constraint rules out"
         yield from self._paths()
 
@@ -128,23 +139,40 @@ class _Revalidation:
 
     def _names(self) -> Iterator[Excess]:
         for kind in KINDS:
-            offered = set(names_of(kind, self._offer))
+            offered = Offering(self._offer, kind)
             for name in names_of(kind, self._agreed):
-                item, plain = f"{kind}:{name}", name.partition(":")[0] if kind == "tool" else name
-                if objection := self._rules.objection(kind, name, self._budget):
+                item = f"{kind}:{name}"
+                if objection := self._rules.objection(kind, name, self._budget, offered.pinned):
                     changed = objection.code == NEEDS_APPROVAL
                     yield ("provider", f"the approval of {item}") if changed else ("policy", item)
                 yield from (
                     (n.who, item) for n in self._deprecations.passed(kind, name, self._budget)
                 )
-                if offered.isdisjoint((name, plain)):
+                if not offered.offers(name):
                     yield "provider", item
-        for tool, pin in self._agreed.tool_digests.items():
-            if self._offer.tool_digests.get(tool, pin) != pin:
+        yield from self._definitions()
+
+    def _definitions(self) -> Iterator[Excess]:
+        """A grant stands while one of its digests is offered, and none that is offered waits."""
+        offered, pins = Offering(self._offer, "tool"), self._agreed.tool_digests
+        exact, pinned = set(self._agreed.exact_tools), offered.pinned
+        for name in self._agreed.tools:
+            if offered.is_exact(name) and name not in exact:
+                yield "provider", f"the qualified forms of tool:{name}"
+            if name in pins and name not in offered.names and ":" in name:
+                yield "provider", f"tool:{name}"
+            if pinned.is_whole(name) and name not in pins:
+                yield "provider", f"the definition of tool:{name}"
+            for tool, _, digests in self._rules.waiting(name, self._budget, pinned):
+                if tool not in pins or not digests_in(pins[tool]).isdisjoint(digests or ()):
+                    yield "provider", f"the approval of tool:{name}"
+        for tool, pin in pins.items():
+            if digests_in(pin).isdisjoint(digests_in(pinned.pins.get(tool, pin))):
                 yield "provider", f"the definition of tool:{tool}"
 
     def _holds(self, term: Term) -> bool:
         agreed = self._agreed
+        self._budget.spend(1)
         if term.kind == "feature":
             return term.name in agreed.features
         if term.kind == "option":

@@ -4,8 +4,6 @@ The allows of all matching rules add up, any deny wins, and of several limits th
 A rule may also withhold a tool until the operator has approved its definition.
 """
 
-import shlex
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Final, Literal, NamedTuple
@@ -14,20 +12,26 @@ from weakref import WeakValueDictionary
 from msgspec import Struct
 from msgspec.structs import replace
 
+from capneg.engine._approvals import approval_command, by_tool
 from capneg.engine._findings import Reason
-from capneg_schemas.decision import Agreement
+from capneg_schemas.decision import Agreement, digests_in
 from capneg_schemas.documents import (
     ACCESSES,
+    NO_PINS,
     Access,
     Capabilities,
     Denials,
     Descriptor,
+    FeatureSet,
     Match,
     NameSet,
+    PinnedTools,
     Policy,
     Requirements,
     Rule,
     SkillTools,
+    ToolSet,
+    composed,
     matches,
     rank,
 )
@@ -41,13 +45,17 @@ COMPARISONS_PER_STEP: Final = 4
 
 NEEDS_APPROVAL: Final = "needs_approval"
 
-UNPINNED: Final = ""
-"""Stands for the digest of a tool that has none, so that such a tool can be approved too."""
-
 
 class MinVersion(Struct, frozen=True):
     version: str
     rule: str
+
+
+class Waiting(NamedTuple):
+    tool: str
+    rule: str
+    digests: frozenset[str] | None
+    """None if no digest of the tool is approved."""
 
 
 class NameRules(Struct, frozen=True):
@@ -64,12 +72,7 @@ def names_of(
 
 
 def name_set(kind: str, patterns: Iterable[str]) -> NameSet:
-    return NameSet(patterns, qualified=kind == "tool")
-
-
-def composed(name: str) -> str:
-    """The name in NFC, so that a deny holds however its accents were encoded."""
-    return unicodedata.normalize("NFC", name)
+    return {"tool": ToolSet, "feature": FeatureSet}.get(kind, NameSet)(patterns)
 
 
 class MergedRules:
@@ -215,8 +218,8 @@ class ExchangeContext(NamedTuple):
 class Rules:
     """The rules that match a requester and a provider. With no policy, nothing is restricted.
 
-    `unapproved` has the provider's tools whose definitions nobody has approved. `exchange_context`
-    is set in a token exchange, where its skill's entries in `skill_tools` replace the allows.
+    `unapproved` is what the function of that name gives. `exchange_context` is set in a token
+    exchange, where its skill's entries in `skill_tools` replace the allows.
     """
 
     def __init__(
@@ -258,7 +261,12 @@ class Rules:
         """Whether a tool, or a qualified form of one, could be granted but for an approval."""
         budget = Budget(1 << 62)
         forms = (t for allow in self.pool.allows.values() for t in allow.tools if ":" in t)
-        objections = (self.objection("tool", tool, budget) for tool in (*self.unapproved, *forms))
+        readings = NO_PINS, PinnedTools(dict.fromkeys(self.unapproved, ""))
+        objections = (
+            self.objection("tool", tool, budget, pinned)
+            for tool in (*self.unapproved, *forms)
+            for pinned in readings
+        )
         return any(each and each.code == NEEDS_APPROVAL for each in objections)
 
     def admitting_rule(self) -> Rule:
@@ -288,7 +296,9 @@ class Rules:
             exchange_context=self.exchange_context,
         )
 
-    def objection(self, kind: Kind, name: str, budget: Budget) -> Reason | None:
+    def objection(
+        self, kind: Kind, name: str, budget: Budget, pinned: PinnedTools = NO_PINS
+    ) -> Reason | None:
         """Why policy withholds a tool, skill or feature, if it does."""
         if self.policy is None:
             return None
@@ -296,16 +306,22 @@ class Rules:
         budget.spend(names.steps)
         normal = name if name.isascii() else composed(name)
         for rule, denied in names.denied:
-            if denied.touches(normal):
-                extent = "it" if denied.covers(normal) else "a qualified form that it would cover"
-                return denial(rule, extent)
-        if not names.allowed.covers(name):
+            if denied.touches(normal, pinned):
+                if kind == "feature" and ":" not in name and not denied.covers(normal):
+                    return denial(rule, f"some of the {name}, so ask for each as {name}:NAME")
+                is_all = kind != "tool" or ":" in name or denied.covers(normal, pinned)
+                return denial(rule, "it" if is_all else "a qualified form that it would cover")
+        if not names.allowed.covers(name, pinned):
             return self.no_allow(f"{kind}s", "it")
-        return self._lack_of_approval(name, budget) if self.unapproved and kind == "tool" else None
+        if self.unapproved and kind == "tool":
+            for tool, rule, digests in self.waiting(name, budget, pinned):
+                if digests is None or digests >= digests_in(pinned.pins.get(tool, "")):
+                    return self.lack_of_approval(tool, rule, "its definition")
+        return None
 
-    def allows(self, kind: Kind, name: str) -> bool:
+    def allows(self, kind: Kind, name: str, pinned: PinnedTools = NO_PINS) -> bool:
         """Whether an allow covers the name, whatever is denied."""
-        return self.policy is None or self.pool.names[kind].allowed.covers(name)
+        return self.policy is None or self.pool.names[kind].allowed.covers(name, pinned)
 
     def no_allow(self, key: str, what: str) -> Reason:
         place = ".".join((*self.allow_path, key))
@@ -335,34 +351,41 @@ class Rules:
         """The steps that it takes to merge the rules again after an edit."""
         return self.pool.json_size // 16
 
-    @cached_property
-    def _unapproved_by_stem(self) -> dict[str, list[str]]:
-        by_stem: dict[str, list[str]] = {}
-        for tool in sorted(self.unapproved):
-            by_stem.setdefault(tool.partition(":")[0], []).append(tool)
-        return by_stem
-
-    def _lack_of_approval(self, name: str, budget: Budget) -> Reason | None:
-        """The reason is public: the requester is allowed the tool, and so may know of it."""
+    def waiting(self, name: str, budget: Budget, pinned: PinnedTools) -> Iterator[Waiting]:
+        """The unapproved definitions that a grant of the name would reach, where a rule asks."""
         stem, _, qualifier = name.partition(":")
         approving = self.pool.approving
-        for tool in self._unapproved_by_stem.get(stem, ()) if approving else ():
+        for tool, digests in self._unapproved_by_stem.get(stem, {}).items() if approving else ():
             budget.spend(1 + sum(s.cost for _, s in approving) // COMPARISONS_PER_STEP)
-            if qualifier and tool not in (name, stem):
+            is_apart = pinned.is_whole(name) or pinned.is_whole(tool)
+            if tool != name and (is_apart or (qualifier and tool != stem)):
                 continue
             shared = composed(name if qualifier else tool)
-            if rule := next((r for r, names in approving if names.touches(shared)), None):
-                message = "its definition is new or has changed, and the operator must approve it"
-                fix = f"have the operator run: {approval_command(self.provider, tool)}"
-                return Reason(NEEDS_APPROVAL, message, fix, ("policy",), rule, public=True)
-        return None
+            if rule := next((r for r, names in approving if names.touches(shared, pinned)), None):
+                yield Waiting(tool, rule, digests)
+
+    def lack_of_approval(self, tool: str, rule: str, what: str) -> Reason:
+        """The reason is public: the requester is allowed the tool, and so may know of it."""
+        message = f"{what} is new or has changed, and the operator must approve it"
+        fix = f"have the operator run: {approval_command(self.provider, tool)}"
+        return Reason(NEEDS_APPROVAL, message, fix, ("policy",), rule, public=True)
+
+    @cached_property
+    def _unapproved_by_stem(self) -> dict[str, dict[str, frozenset[str] | None]]:
+        by_stem: dict[str, dict[str, frozenset[str] | None]] = {}
+        for tool, digests in by_tool(self.unapproved).items():
+            by_stem.setdefault(tool.partition(":")[0], {})[tool] = digests
+        return by_stem
 
 
-def subject_to_approval(policy: Policy, provider: Party, tools: Iterable[str]) -> list[str]:
+def subject_to_approval(
+    policy: Policy, provider: Party, offer: Descriptor, tools: Iterable[str]
+) -> list[str]:
     """The tools that a rule would withhold from some requester while they are not approved."""
     rules = (r for r in policy.rules if provider.fits(r.match.provider, r.match.provider_labels))
-    names = name_set("tool", (composed(name) for rule in rules for name in rule.approve_changes))
-    return [tool for tool in tools if names.touches(composed(tool))]
+    names = ToolSet(composed(name) for rule in rules for name in rule.approve_changes)
+    pinned = PinnedTools(offer.tool_digests)
+    return [tool for tool in tools if names.touches(composed(tool), pinned)]
 
 
 def _matching(
@@ -391,37 +414,3 @@ def _matching(
 def denial(rule: str, what: str) -> Reason:
     fix = f"narrow the deny of rule {rule!r}"
     return Reason("policy_denied", f"rule {rule!r} denies {what}", fix, ("policy",), rule)
-
-
-def awaiting(offer: Descriptor, approved: Mapping[str, str]) -> dict[str, str]:
-    """Each tool that is new, changed or no longer pinned, with its digest now.
-
-    With nothing approved, that is all the pins of the offer.
-    """
-    digests, offered = offer.tool_digests, set(offer.tools)
-    stems = set(map(_stem, offered))
-    # A pin on `bash` stands for `bash:git` too, and one on `bash:git` is a part of `bash`.
-    tools = {tool for tool in offered if _stem(tool) not in digests}
-    tools.update(
-        tool
-        for tool in (*digests, *filter(approved.get, approved))
-        if tool in offered or tool in stems or _stem(tool) in offered
-    )
-    pins = ((tool, digests.get(tool, UNPINNED)) for tool in sorted(tools))
-    return {tool: pin for tool, pin in pins if approved.get(tool) != pin}
-
-
-def unapproved(offer: Descriptor, approved: Mapping[str, str]) -> frozenset[str]:
-    """What `Rules` withholds where a matching rule has `approve_changes`."""
-    return frozenset(awaiting(offer, approved))
-
-
-def approval_command(provider: str, tool: str, digest: str | None = None) -> str:
-    """The command to run. The provider chose the tool's name, so it must not pass for a flag."""
-    flags = [] if digest is None else [f"--digest={digest}"]
-    words = [*flags, "--", provider, tool] if tool.startswith("-") else [provider, tool, *flags]
-    return shlex.join(["capneg", "approve", *words])
-
-
-def _stem(tool: str) -> str:
-    return tool.partition(":")[0]

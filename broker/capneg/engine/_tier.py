@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from capneg.engine._deprecations import Deprecations
 from capneg.engine._findings import Reason, TierFindings
-from capneg.engine._rules import Rules, composed, name_set
+from capneg.engine._rules import Rules, name_set
 from capneg_schemas.decision import Change, Who
-from capneg_schemas.documents import Descriptor, Request
+from capneg_schemas.documents import NO_PINS, Descriptor, PinnedTools, Request, composed
 from capneg_schemas.encoding import encode
 from capneg_schemas.scopes import Algebra, Budget, TooComplex
 
@@ -104,7 +104,7 @@ def smallest(alternatives: Iterable[Sequence[Change]]) -> tuple[Change, ...]:
 
 
 def lifted_denials(
-    rules: Rules, kind: str, name: str, budget: Budget, key: str = ""
+    rules: Rules, kind: str, name: str, budget: Budget, key: str = "", pinned: PinnedTools = NO_PINS
 ) -> Iterator[Change]:
     """The removal of each pattern that denies a name, or a value of the option `key`."""
     for rule in rules.matching:
@@ -113,7 +113,7 @@ def lifted_denials(
         budget.spend(1)
         for pattern in dict.fromkeys(patterns):
             budget.spend(1 + pattern.count("*"))
-            if name_set(kind, [composed(pattern)]).touches(composed(name)):
+            if name_set(kind, [composed(pattern)]).touches(composed(name), pinned):
                 yield Change("policy", "remove", path, pattern, rule.name)
 
 

@@ -16,6 +16,7 @@ from capneg import engine
 from capneg._clock import now_millis
 from capneg_ops.audit.retention import check_policy, kept_for
 from capneg_schemas.credentials import OperatorCredentials
+from capneg_schemas.decision import pin_of
 from capneg_schemas.documents import Policy
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import DecisionRecord, Enrolment, Hold, Holds, Revocation, Roster
@@ -30,7 +31,6 @@ from capneg_workers import (
     Approvals,
     AuditCapacity,
     Ledger,
-    NoOffer,
     Offers,
     Registry,
     Store,
@@ -56,7 +56,7 @@ class Effect(NamedTuple):
 
 
 class PendingApproval(NamedTuple):
-    """A tool that policy withholds until it is approved. `digest` is empty if it has none."""
+    """A definition that policy withholds until it is approved. `digest` is empty if it has none."""
 
     provider: str
     tool: str
@@ -148,7 +148,8 @@ class Control:
     async def approve(self, provider: str, chosen: Sequence[PendingApproval]) -> None:
         """Approve exactly these digests, even if the provider has advertised others since."""
         if chosen:
-            await self._approvals.approve(provider, {each.tool: each.digest for each in chosen})
+            offer = await self._offers.latest(provider, await self.registry.policy())
+            await self._approvals.approve(provider, pins_of(chosen), offer)
             await asyncio.sleep(MAX_STALE_SECONDS)
 
     async def enrolment(self, agent: str) -> Enrolment:
@@ -158,20 +159,15 @@ class Control:
 
     async def _pending_of(self, provider: str) -> list[PendingApproval]:
         member, policy = await self.registry.member(provider), await self.registry.policy()
-        listing = await self._offers.listing(provider, fresh=True)
-        if not (member and listing):
+        if not (member and (offer := await self._offers.latest(provider, policy))):
             return []
-        try:
-            offer = (await self._offers.offer(listing.roster.offered, policy)).descriptor
-        except NoOffer:
-            return []
-        old = (await self._approvals.of(offer, fresh=True)).pins
-        new, party = engine.awaiting(offer, old), engine.Party(provider, member.labels)
+        approved = await self._approvals.of(offer, fresh=True)
+        old, new = approved.pins, engine.awaiting(offer, approved.trusted)
+        party = engine.Party(provider, member.labels)
         return [
-            PendingApproval(
-                provider, tool, _change(old.get(tool), new[tool]), old.get(tool), new[tool]
-            )
-            for tool in engine.subject_to_approval(policy.value, party, new)
+            PendingApproval(provider, tool, _change(old.get(tool), digest), old.get(tool), digest)
+            for tool in engine.subject_to_approval(policy.value, party, offer, new)
+            for digest in sorted(engine.definitions_in(new[tool]))
         ]
 
     async def _effect(self, before: int, *, waits_for_caches: bool) -> Effect:
@@ -199,6 +195,13 @@ class Control:
                     last_seen = time.monotonic()
                 await asyncio.sleep(0.02)
         return False
+
+
+def pins_of(chosen: Sequence[PendingApproval]) -> dict[str, str]:
+    digests: dict[str, list[str]] = {}
+    for each in chosen:
+        digests.setdefault(each.tool, []).append(each.digest)
+    return {tool: pin_of(each) for tool, each in digests.items()}
 
 
 def _change(approved: str | None, digest: str) -> _ToolChange:

@@ -271,7 +271,7 @@ def _approvals_flags(command: ArgumentParser) -> None:
 
 
 def run_approvals(arguments: Namespace) -> Exit:
-    from capneg.engine import approval_command
+    from capneg.engine import approval_command, definitions_in
     from capneg_schemas.documents import agent_name
 
     name = None if arguments.provider is None else agent_name(arguments.provider, "PROVIDER")
@@ -281,8 +281,8 @@ def run_approvals(arguments: Namespace) -> Exit:
         return Exit.SUCCESS
     for each in waiting:
         print(printable(f"{each.provider}  {each.tool}  {each.change}"))
-        if each.change != "new":
-            print(printable(f"  was  {each.approved or 'no digest'}"))
+        for digest in sorted(definitions_in(each.approved)):
+            print(printable(f"  was  {digest or 'no digest'}"))
         print(printable(f"  now  {each.digest or 'no digest'}"))
         print(printable(f"  {approval_command(each.provider, each.tool, each.digest)}"))
     if not waiting:
@@ -293,13 +293,14 @@ def run_approvals(arguments: Namespace) -> Exit:
 def _approve_flags(command: ArgumentParser) -> None:
     command.add_argument("provider", metavar="PROVIDER")
     command.add_argument("tools", metavar="TOOL", nargs="*")
-    exactly = "only if this is still the tool's digest, as `approvals` showed it"
+    exactly = "only this digest of the tool, as `approvals` showed it"
     command.add_argument("--digest", metavar="DIGEST", help=exactly)
     command.add_argument("--all", action="store_true", help="all of its tools that wait")
     operator_flags(command)
 
 
 def run_approve(arguments: Namespace) -> Exit:
+    from capneg_ops.admin.control import pins_of
     from capneg_schemas.documents import agent_name
 
     name, tools = agent_name(arguments.provider, "PROVIDER"), arguments.tools
@@ -315,7 +316,7 @@ def run_approve(arguments: Namespace) -> Exit:
 
     approved = operate(arguments, action)
     if arguments.json:
-        print_json({"provider": name, "approved": {each.tool: each.digest for each in approved}})
+        print_json({"provider": name, "approved": pins_of(approved)})
         return Exit.SUCCESS
     for each in approved:
         print(printable(f"approved {each.tool} of {name} with {each.digest or 'no digest'}"))
@@ -331,11 +332,12 @@ def _chosen(
     if strays := set(tools).difference(each.tool for each in chosen):
         problem = f"{min(strays)!r} does not wait for approval; `capneg approvals` lists what does"
         raise InvalidInput(problem, code="not_found")
-    for each in chosen:
-        if digest not in (None, each.digest):
-            problem = f"the digest of {each.tool!r} is now {each.digest!r}, so nothing was approved"
-            raise Denied(problem, code="changed")
-    return chosen
+    named = [each for each in chosen if digest in (None, each.digest)]
+    if chosen and not named:
+        now = " or ".join(repr(each.digest) for each in chosen)
+        problem = f"the digest of {chosen[0].tool!r} is now {now}, so nothing was approved"
+        raise Denied(problem, code="changed")
+    return named
 
 
 def _rotate_agent_flags(command: ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Final, Literal
 
 from msgspec import UNSET, Struct, UnsetType, field
 
-from capneg_schemas.documents.conversion import Check
+from capneg_schemas.documents.conversion import Check, Lines
 from capneg_schemas.documents.fields import (
     NOT_EMPTY,
     AgentName,
@@ -19,6 +19,7 @@ from capneg_schemas.documents.fields import (
     OptionKey,
     Options,
     PathPattern,
+    Pin,
     ProfileName,
     TermText,
     Tool,
@@ -111,6 +112,8 @@ class Endpoint(Part, frozen=True):
     protocol: Exact | None = None
     version: Version | None = None
     options: dict[OptionKey, Label] = {}
+    tool_digests: dict[Tool, Pin] = {}
+    """The definitions that it serves, of the tools for which that is not all on offer."""
 
 
 class Deprecation(Part, frozen=True):
@@ -181,7 +184,8 @@ class Descriptor(Part, frozen=True):
     version: Label | None = None
     ttl: Duration = 3600
     expires_at: Moment | None = None
-    model: Label | None = None
+    model: Annotated[Label, Lines()] | None = None
+    """One to a line, if any of several may serve a call."""
     protocols: tuple[OfferedProtocol, ...] = ()
     options: Options = {}
     features: tuple[str, ...] = ()
@@ -191,10 +195,12 @@ class Descriptor(Part, frozen=True):
     skills: tuple[Exact, ...] = ()
     scope: OfferedScope = OfferedScope()
     endpoints: tuple[Endpoint, ...] = ()
-    tool_digests: dict[Tool, str] = {}
+    tool_digests: dict[Tool, Pin] = {}
     deprecated: tuple[Deprecation, ...] = ()
     profile: ProfileName | None = None
     remove: Removals = Removals()
+    exact_tools: tuple[Tool, ...] = ()
+    """Those of `tools` that are offered with no qualified form."""
 
     def __post_init__(self) -> None:
         _check_removals(self)

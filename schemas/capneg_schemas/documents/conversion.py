@@ -54,6 +54,10 @@ class Weigh(msgspec.Struct, frozen=True):
     size: Callable[[Any], int]
 
 
+class Lines(msgspec.Struct, frozen=True):
+    """In an `Annotated` type: a set of texts, one to a line, which may be written as a list."""
+
+
 class _Problem(Exception):
     def __init__(self, text: str, place: str = "") -> None:
         self.text = text
@@ -124,7 +128,7 @@ def _converter(hint: Any) -> _Converter:
 
 
 def _annotated(hint: Any, notes: tuple[object, ...]) -> _Converter:
-    inner = _converter(hint)
+    inner = _lines if Lines() in notes else _converter(hint)
     rewrites = [note.rewrite for note in notes if isinstance(note, Prepare)]
     weights = [note.size for note in notes if isinstance(note, Weigh)]
     tests = [note.test for note in notes if isinstance(note, Check)]
@@ -140,6 +144,14 @@ def _annotated(hint: Any, notes: tuple[object, ...]) -> _Converter:
         return result
 
     return read
+
+
+def _lines(value: object, budget: _SizeBudget) -> str:
+    if isinstance(value, list | tuple) and value:
+        lines = _list(_converter(str))(value, budget)
+    else:
+        lines = tuple(map(to_text, value.split("\n") if isinstance(value, str) else [value]))
+    return "\n".join(sorted(set(lines)))
 
 
 def _one_of(choices: tuple[str, ...], text: str) -> str:

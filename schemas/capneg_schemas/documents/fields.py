@@ -7,7 +7,7 @@ from typing import Annotated, Final
 
 from msgspec import Meta
 
-from capneg_schemas.documents.conversion import Check, Prepare, Weigh, convert, to_text
+from capneg_schemas.documents.conversion import Check, Lines, Prepare, Weigh, convert, to_text
 from capneg_schemas.documents.names import (
     AGENT_NAME,
     check_agent_name,
@@ -109,6 +109,14 @@ ToolPattern = Annotated[str, Check(check_tool)]
 TermText = Annotated[str, Meta(pattern="^(feature|option|protocol):"), Check(parse_term)]
 PathPattern = Annotated[str, Weigh(expanded_size), Check(check_pattern)]
 Label = Annotated[str, Meta(extra_json_schema={ALSO: "number"})]
+Pin = Annotated[
+    str,
+    Meta(
+        description="A digest, or several: a list, or one to a line.",
+        extra_json_schema={ALSO: "array"},
+    ),
+    Lines(),
+]
 Version = Annotated[Label, Check(rank)]
 Duration = Annotated[
     int,

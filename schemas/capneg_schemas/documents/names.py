@@ -1,13 +1,8 @@
-"""The small languages inside documents: names, protocol versions and the terms of constraints.
-
-In a name's pattern, `*` is the only wildcard. A tool is NAME or NAME:QUALIFIER. The plain name
-covers each of its qualified forms, never the reverse, and a wildcard never spans the colon.
-"""
+"""The small languages inside documents: names, protocol versions and the terms of constraints."""
 
 import hashlib
 import re
 import unicodedata
-from collections.abc import Iterable
 from functools import lru_cache
 from typing import Final, Literal, NamedTuple
 
@@ -79,56 +74,6 @@ def matches(pattern: str, text: str) -> bool:
             return False
         start += len(piece)
     return True
-
-
-class NameSet:
-    """The names that some patterns cover together."""
-
-    def __init__(self, patterns: Iterable[str], *, qualified: bool = False) -> None:
-        self._qualified = qualified
-        self._exact: set[str] = set()
-        self._wildcards: list[str] = []
-        prefixes = []
-        self._qualifier_wildcards: dict[str, list[str]] = {}
-        self._partly_covered: set[str] = set()
-        self.cost = 1
-        """About how many comparisons one look-up takes."""
-        for pattern in patterns:
-            name, qualifier = self._split(pattern)
-            self.cost += pattern.count("*")
-            if qualifier:
-                self._partly_covered.add(name)
-            if "*" in qualifier:
-                self._qualifier_wildcards.setdefault(name, []).append(qualifier)
-            elif name.endswith("*") and name.count("*") == 1:
-                prefixes.append(name[:-1])
-            elif "*" in name:
-                self._wildcards.append(name)
-            else:
-                self._exact.add(pattern)
-        self._prefixes = tuple(prefixes)
-
-    def covers(self, item: str) -> bool:
-        """Whether all of the item lies in the set."""
-        name, qualifier = self._split(item) if ":" in item else (item, "")
-        if item in self._exact or name in self._exact or name.startswith(self._prefixes):
-            return True
-        for pattern in self._wildcards:
-            if matches(pattern, name):
-                return True
-        if qualifier and (patterns := self._qualifier_wildcards.get(name)):
-            return any(matches(pattern, qualifier) for pattern in patterns)
-        return False
-
-    def touches(self, item: str) -> bool:
-        """Whether any of the item lies in the set, as `bash` does in a set that has `bash:rm`."""
-        return item in self._partly_covered or self.covers(item)
-
-    def _split(self, item: str) -> tuple[str, str]:
-        if not self._qualified:
-            return item, ""
-        name, _, qualifier = item.partition(":")
-        return name, qualifier
 
 
 class Rank(NamedTuple):

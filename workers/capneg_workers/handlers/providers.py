@@ -10,7 +10,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from capneg._clock import now_millis
-from capneg.engine import expand, meet
+from capneg.engine import definitions_in, expand, meet
 from capneg_schemas.documents import Descriptor, Policy
 from capneg_schemas.encoding import Canonical
 from capneg_schemas.errors import InvalidInput, Unavailable
@@ -77,7 +77,7 @@ class ProviderHandler:
                 no_room = NoRoom(
                     f"{refusal}; {ending}", code=refusal.code, retry_after=refusal.retry_after
                 )
-        await self.approvals.of(offer)  # A provider's first definitions are approved by this.
+        await self._update_approvals(offer, policy)
         lifetime = presence_seconds(descriptor.value)
         mine = Advertisement(
             message.generation, descriptor.digest, lifetime, message.answers, message.approves
@@ -156,14 +156,18 @@ class ProviderHandler:
             payer = None if is_paid else Account(name, "offers")
             await self.audit.keep("descriptor", descriptor, payer)
 
+    async def _update_approvals(self, offer: Descriptor, policy: Canonical[Policy]) -> None:
+        """Call it before the replica is listed, as that may bring back a digest which had left."""
+        # A provider's first definitions are approved by this.
+        approved = await self.approvals.of(offer, fresh=True)
+        if approved.superseded:
+            standing = await self.offers.latest(offer.agent, policy)
+            await self.approvals.retire(offer.agent, approved, standing)
+
     async def _takes_away(self, offer: Descriptor, policy: Canonical[Policy]) -> bool:
         """Whether it lacks anything of the offer that the provider's grants rest on."""
-        listing = await self.offers.read_listing(offer.agent)
-        try:
-            old = await self.offers.offer(listing.roster.offered if listing else (), policy)
-        except NoOffer:
-            return False
-        return not await asyncio.to_thread(_covers, offer, old.descriptor)
+        old = await self.offers.latest(offer.agent, policy)
+        return old is not None and not await asyncio.to_thread(_covers, offer, old)
 
     async def _drop(self, name: str, gone: Replicas) -> VersionedRoster:
         return await self.offers.edit(name, lambda replicas: _without(replicas, gone))
@@ -203,8 +207,16 @@ def _covers(new: Descriptor, old: Descriptor) -> bool:
     """False if in doubt."""
     # Under another name, so that the old offer is put in the form that any meeting has.
     whole, common = meet(old, replace(old, agent="")), meet(old, new)
-    is_pinned_alike = all(new.tool_digests.get(t) == old.tool_digests.get(t) for t in old.tools)
-    if whole is None or common is None or not is_pinned_alike:
+    keeps_pins = all(
+        definitions_in(old.tool_digests.get(tool, ""))
+        <= definitions_in(new.tool_digests.get(tool, ""))
+        for tool in old.tools
+    )
+    # A new tool `a:b` takes that name from the grants of `a`.
+    added = {
+        t.partition(":")[0] for t in new.tool_digests.keys() - old.tool_digests.keys() if ":" in t
+    }
+    if whole is None or common is None or not keeps_pins or not added.isdisjoint(old.tools):
         return False
     # A meeting adds these up.
     return whole == replace(common, endpoints=whole.endpoints, tool_digests=whole.tool_digests)

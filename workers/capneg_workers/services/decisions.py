@@ -64,7 +64,7 @@ class DecisionService:
         left = verdicts.narrowed(context.offer, answer, parent.as_parent if parent else None)
         if isinstance(left, Verdict):
             return DecisionResult(left)
-        stated, offer = left
+        stated, offer = left.stated, left.descriptor
 
         now = now_millis() // 1000
         until = engine.next_sunset(offer, rules, now)

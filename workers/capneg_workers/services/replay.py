@@ -189,7 +189,7 @@ class Replayer:
         if self._store is None:
             raise NotReplayable("its record does not say which tools were approved")
         approved, _ = await self._store.load(APPROVALS, offer.agent, Approved)
-        return tuple(engine.unapproved(offer, approved.pins)) if approved else ()
+        return tuple(engine.unapproved(offer, approved.trusted)) if approved else ()
 
 
 def _judge(asking: Request, offer: Descriptor, rules: Rules, then: int, until: int) -> Verdict:

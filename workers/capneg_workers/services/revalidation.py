@@ -178,7 +178,7 @@ class CurrentTerms:
         key, descriptor = offer.stated.digest, offer.descriptor
         if self._asks_for_approval and key not in self._unapproved:
             approved = await self._revalidator.approvals.of(descriptor, fresh=True)
-            self._unapproved[key] = engine.unapproved(descriptor, approved.pins)
+            self._unapproved[key] = engine.unapproved(descriptor, approved.trusted)
         return self._unapproved.get(key, frozenset())
 
     async def _excess(
@@ -229,8 +229,8 @@ async def _descendants(
     ]
 
 
-def _overlap(agreed: Agreement, tools: frozenset[str]) -> bool:
-    stems = {tool.partition(":")[0] for tool in tools}
+def _overlap(agreed: Agreement, unapproved: frozenset[str]) -> bool:
+    stems = {tool.partition(":")[0] for tool in engine.by_tool(unapproved)}
     return any(tool.partition(":")[0] in stems for tool in agreed.tools)
 
 

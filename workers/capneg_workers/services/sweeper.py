@@ -8,7 +8,7 @@ Nothing here needs Redis.
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +21,7 @@ from capneg._clock import now_millis
 from capneg._readers import read_document
 from capneg._tasks import end
 from capneg.engine import Rules
-from capneg_schemas.documents import Descriptor, Request
+from capneg_schemas.documents import Descriptor, Policy, Request
 from capneg_schemas.encoding import decode_stored
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
 from capneg_schemas.records import Approved, DecisionRecord, Notice, Roster
@@ -55,7 +55,7 @@ class Sweeper:
 
     async def run(self) -> None:
         await asyncio.gather(
-            self._serve(stream_of(CONFIG), partial(self._sweep, [ANY])),
+            self._serve(stream_of(CONFIG), self._follow_config),
             self._serve(stream_of(ROSTERS), self._follow_offers),
             self._serve(stream_of(APPROVALS), self._follow_approvals),
             self._serve(REVOCATIONS, self._follow_revocations),
@@ -135,6 +135,32 @@ class Sweeper:
         await self.revalidator.revoke(failed)
         return until
 
+    async def _follow_config(self, batch: list[Msg]) -> None:
+        """Sweep, and tell those whom an earlier change left with no grant to try again."""
+        await self._sweep([ANY], batch)
+        revalidator, at = self.revalidator, _time_of(batch)
+        revoked = await revalidator.ledger.revoked()
+        cut_off = {
+            (each.requester, each.provider)
+            for each in revoked.values()
+            if each.cause in ("policy", "offer") and each.time / 1000 < at < each.expires_at
+        }
+        policy, holds = await revalidator.registry.policy(), await revalidator.registry.holds()
+        for pair in cut_off:
+            if not holds.on(*pair) and await self._may_start_anew(pair, revoked, policy.value):
+                await self._tell(*pair, f"config-{batch[-1].metadata.sequence.stream}-{pair[1]}")
+
+    async def _may_start_anew(
+        self, pair: tuple[str, str], revoked: Container[str], policy: Policy
+    ) -> bool:
+        """Whether the pair has no standing grant, and the policy admits it."""
+        record = None
+        async with aclosing(self.revalidator.ledger.live_grants(*pair)) as grants:
+            async for _, record in grants:
+                if record.id not in revoked:
+                    return False
+        return record is not None and Rules(policy, *parties_of(record)).admit_pair
+
     async def _follow_offers(self, batch: list[Msg]) -> None:
         changes = [(message.subject.rpartition(".")[2], message) for message in batch]
 
@@ -188,8 +214,11 @@ class Sweeper:
                 rules = Rules(policy.value, *parties_of(record), exchange_context=exchange_context)
                 if rules.admit_pair and await asyncio.to_thread(concerns, record, rules):
                     told.add(name)
-                    await revalidator.ledger.notify(Notice(name, provider), change)
-                    await revalidator.notifier.notify("bell.change", name)
+                    await self._tell(name, provider, change)
+
+    async def _tell(self, requester: str, provider: str, change: str) -> None:
+        await self.revalidator.ledger.notify(Notice(requester, provider), change)
+        await self.revalidator.notifier.notify("bell.change", requester)
 
     async def _follow_revocations(self, batch: list[Msg]) -> None:
         revocations = [

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from capneg import engine
 from capneg.engine import Party, Reason, Rules, Verdict
 from capneg_schemas.decision import Finding
-from capneg_schemas.documents import Descriptor, Policy, Request
+from capneg_schemas.documents import Descriptor, Endpoint, Policy, Request
 from capneg_schemas.encoding import Canonical, canonical, encode
 from capneg_schemas.records import Hold, Parent, Side
 from capneg_workers.store.offers import ResolvedOffer
@@ -89,13 +89,16 @@ def narrowed(
     standing: ResolvedOffer, answer: Descriptor | None, delegated: Parent | None
 ) -> ResolvedOffer | Verdict:
     """The offer within the provider's answer and the parent grant; a refusal if nothing is left."""
-    stated, offer = standing
+    stated, offer = standing.stated, standing.descriptor
     if answer:
-        if (both := engine.meet(answer, offer)) is None:
+        if answer.model in (offer.model or "").splitlines():
+            answer = replace(answer, model=offer.model)  # Another replica may serve the calls.
+        # Only what is advertised can be a tool in its own right, as approvals go by that.
+        pins = answer.tool_digests.items()
+        known = {tool: pin for tool, pin in pins if ":" not in tool or tool in offer.tool_digests}
+        if (both := engine.meet(replace(answer, tool_digests=known), offer)) is None:
             return _disjoint(offer.agent, "its answer")
-        offered = set(map(encode, offer.endpoints))
-        endpoints = tuple(each for each in answer.endpoints if encode(each) in offered)
-        offer = replace(both, endpoints=endpoints)
+        offer = replace(both, endpoints=_answered_endpoints(standing, answer))
         stated = canonical(offer)
     if delegated:
         bound = engine.as_offer(delegated.agreed, offer, delegated.expires_at)
@@ -103,6 +106,24 @@ def narrowed(
             return _disjoint(offer.agent, "the parent grant")
         offer = replace(both, agent=f"{offer.agent}, within the parent grant,")
     return ResolvedOffer(stated, offer)
+
+
+def _answered_endpoints(standing: ResolvedOffer, answer: Descriptor) -> tuple[Endpoint, ...]:
+    """Those of the answer that are on offer, with what the offer notes of them.
+
+    The replica that answered may be a canary. So while definitions differ, an answer that keeps all
+    of its replica's endpoints keeps those of the other replicas too.
+    """
+
+    def address(endpoint: Endpoint) -> bytes:
+        return encode(replace(endpoint, tool_digests={}))
+
+    offered = standing.descriptor.endpoints
+    places = {address(each): place for place, each in enumerate(answer.endpoints)}
+    is_disputed = any(each.tool_digests for each in offered)
+    keeps_all = is_disputed and answer.endpoints in standing.endpoints_by_replica
+    kept = (each for each in offered if keeps_all or address(each) in places)
+    return tuple(sorted(kept, key=lambda each: places.get(address(each), len(places))))
 
 
 def as_judged(asking: Request, offer: Descriptor, rules: Rules) -> Request:

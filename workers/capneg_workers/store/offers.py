@@ -1,8 +1,8 @@
 """What each provider offers, and which of its tool definitions are approved.
 
-A provider's offer is what all its replicas have in common. The roster of replicas is in JetStream,
-so emptying Redis cannot drop a narrow replica and leave a wide one, and every change to a roster
-is queued for the sweeper.
+A provider's offer is what all its replicas have in common, with each one's definition of a tool.
+The roster of replicas is in JetStream, so emptying Redis cannot drop a narrow replica and leave a
+wide one, and every change to a roster is queued for the sweeper.
 """
 
 import asyncio
@@ -11,11 +11,12 @@ from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple
 
 from cachetools import LRUCache
+from msgspec.structs import replace
 
 from capneg import engine
 from capneg._readers import read_document
 from capneg.engine import Rules
-from capneg_schemas.documents import Descriptor, Policy
+from capneg_schemas.documents import Descriptor, Endpoint, Policy
 from capneg_schemas.encoding import Canonical, canonical
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import Advertisement, Approved, Roster
@@ -41,6 +42,7 @@ class ResolvedOffer(NamedTuple):
 
     stated: Canonical[Descriptor]
     descriptor: Descriptor
+    endpoints_by_replica: tuple[tuple[Endpoint, ...], ...] = ()
 
     def size(self) -> int:
         """In bytes, for caches."""
@@ -95,6 +97,14 @@ class Offers:
             self._offers[key] = offer
         return offer
 
+    async def latest(self, provider: str, policy: Canonical[Policy]) -> Descriptor | None:
+        """What the provider offers, or did when its last replica left. Read past the cache."""
+        listing = await self.read_listing(provider)
+        try:
+            return (await self.offer(listing.roster.offered if listing else (), policy)).descriptor
+        except NoOffer:
+            return None
+
     async def has_descriptor(self, digest: str) -> bool:
         return await read_document_bytes(self._store, digest) is not None
 
@@ -107,21 +117,21 @@ class Offers:
 def common_offer(documents: list[bytes], policy: Policy) -> ResolvedOffer:
     stated = [read_document(data, Descriptor, "a stored descriptor") for data in documents]
     try:
-        common, *others = (engine.expand(each.value, policy, "descriptor") for each in stated)
+        replicas = [engine.expand(each.value, policy, "descriptor") for each in stated]
     except InvalidInput:
         raise NoOffer("advertises a profile that no longer fits the policy") from None
-    for other in others:
-        if (both := engine.meet(common, other)) is None:
-            raise NoOffer("has replicas that share no protocol, or no value of some option")
-        common = both
-    return ResolvedOffer(canonical(common) if others else stated[0], common)
+    if len(replicas) == 1:
+        return ResolvedOffer(stated[0], replicas[0])
+    if (common := engine.pool(replicas)) is None:
+        raise NoOffer("has replicas that share no protocol, or no value of some option")
+    return ResolvedOffer(canonical(common), common, tuple(each.endpoints for each in replicas))
 
 
 class Approvals:
     """The tool definitions that each provider is trusted with.
 
     The first that it advertised are trusted, whatever the policy says at the time. From then on
-    only the operator changes the entry, and nothing removes it.
+    only the operator adds to the entry, and nothing removes it.
     """
 
     def __init__(self, store: Store) -> None:
@@ -141,15 +151,48 @@ class Approvals:
         if not rules.asks_for_approval:
             return rules
         approved = await self.of(offer, fresh=fresh)
-        return rules.withholding(engine.unapproved(offer, approved.pins))
+        return rules.withholding(engine.unapproved(offer, approved.trusted))
 
-    async def approve(self, provider: str, pins: dict[str, str]) -> None:
-        """Each pin replaces the tool's earlier one. Workers use it after `MAX_STALE_SECONDS`."""
+    async def approve(self, provider: str, pins: dict[str, str], offer: Descriptor | None) -> None:
+        """Each pin replaces the tool's earlier one, whose digests stay trusted while they are on
+        `offer`. Workers use it after `MAX_STALE_SECONDS`."""
 
         def edited(held: Approved | None) -> Approved:
-            return Approved((held.pins if held else {}) | pins, latest=tuple(pins))
+            held = held or Approved({})
+            trusted = held.trusted
+            superseded = held.superseded | {
+                tool: tuple(sorted(engine.definitions_in(trusted.get(tool)) & _on(offer, tool)))
+                for tool in pins
+            }
+            return Approved(held.pins | pins, tuple(pins), _without_empty(superseded))
 
         await self._store.edit(APPROVALS, provider, Approved, edited)
 
+    async def retire(self, provider: str, seen: Approved, offer: Descriptor | None) -> None:
+        """Stop trusting the digests that were superseded in `seen`, and have left the offer."""
+        gone = {(t, d) for t, each in seen.superseded.items() for d in set(each) - _on(offer, t)}
+
+        def edited(held: Approved | None) -> Approved:
+            held = held or seen
+            left = {
+                tool: tuple(each for each in digests if (tool, each) not in gone)
+                for tool, digests in held.superseded.items()
+            }
+            return replace(held, superseded=_without_empty(left))
+
+        if gone:
+            await self._store.edit(APPROVALS, provider, Approved, edited)
+
     async def _read(self, provider: str) -> Approved | None:
         return (await self._store.load(APPROVALS, provider, Approved))[0]
+
+
+def _on(offer: Descriptor | None, tool: str) -> frozenset[str]:
+    """The tool's digests that some replica advertises."""
+    if offer is None:
+        return frozenset()
+    return engine.definitions_in(offer.tool_digests.get(tool, "" if tool in offer.tools else None))
+
+
+def _without_empty(digests: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+    return {tool: each for tool, each in digests.items() if each}

@@ -111,7 +111,7 @@ def check_constraints(context: RuleContext) -> Iterator[PolicyFinding]:
     given = (
         (a.gives for other in context.overlapping for a in allowances(other)) if any(stated) else ()
     )
-    may_allow = name_set("feature", (name for gives in given for name in gives.features)).covers
+    may_allow = name_set("feature", (name for gives in given for name in gives.features)).touches
     models = [
         ConstraintModel(rules, [each for _, each in own], may_allow, context.budget)
         for rules, own in zip(context.pair_rules, stated, strict=True)

@@ -106,7 +106,10 @@ def meet_tools(first: str, second: str) -> str | None:
 
 def denies_all(names: NameSet, kind: str, pattern: str) -> bool:
     """Whether denying those names denies all of the pattern, with its qualified forms."""
-    return names.covers(f"{pattern}:*" if kind == "tool" and ":" not in pattern else pattern)
+    if names.covers(pattern):
+        return True
+    has_forms = kind != "skill" and ":" not in pattern
+    return has_forms and names.touches(pattern) and names.covers(f"{pattern}:*")
 
 
 def instances(pattern: str, fillers: Iterable[str] = ("x", "q7", "0z9")) -> Iterator[str]:

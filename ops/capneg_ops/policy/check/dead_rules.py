@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from capneg.engine import KINDS, Kind, Rules, composed, name_set, names_of
+from capneg.engine import KINDS, Kind, Rules, name_set, names_of
 from capneg_ops.policy.check.context import (
     AgentPair,
     Allowance,
@@ -20,7 +20,7 @@ from capneg_ops.policy.check.context import (
     shared,
     shortest_name,
 )
-from capneg_schemas.documents import ACCESSES, Access, Policy, Rule, format_moment, rank
+from capneg_schemas.documents import ACCESSES, Access, Policy, Rule, composed, format_moment, rank
 from capneg_schemas.scopes import Budget
 
 

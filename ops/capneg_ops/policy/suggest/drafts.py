@@ -1,7 +1,7 @@
 """What each pair was granted and has used, and the draft of its rule."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Final, NamedTuple
 from urllib.parse import unquote
@@ -10,19 +10,35 @@ from msgspec.structs import replace
 
 from capneg._client import LONGEST_ITEM, MOST_ITEMS
 from capneg._paths import file_path
-from capneg.engine import KINDS, ExchangeContext, Party, Rules, names_of
+from capneg.engine import KINDS, ExchangeContext, Kind, Party, Rules, names_of
 from capneg_ops.policy.check.context import allowances
 from capneg_ops.policy.suggest.paths import PathCover, clipped, may_meet, without_repeats
-from capneg_schemas.decision import Agreement, holds
-from capneg_schemas.documents import ACCESSES, Capabilities, Match, Policy, Rule, Scope, SkillTools
+from capneg_schemas.decision import Agreement, holds, plain_feature
+from capneg_schemas.documents import (
+    ACCESSES,
+    Capabilities,
+    Match,
+    PinnedTools,
+    Policy,
+    Rule,
+    Scope,
+    SkillTools,
+)
 from capneg_schemas.encoding import plain
 from capneg_schemas.errors import Denied
 
 _MOST_SHOWN: Final = 100
-_MOST_TOOLS: Final = 1000
+_MOST_NAMES: Final = 1000
 
 NAMED: Final = ("tool", "skill", "feature")
 ALL_KINDS: Final = (*NAMED, *ACCESSES)
+
+
+def _plain(kind: str, name: str, pinned: Container[str] = ()) -> str:
+    """The name without its qualifier."""
+    if kind == "tool" and name not in pinned:
+        return name.partition(":")[0]
+    return plain_feature(name) if kind == "feature" else name
 
 
 class ItemSet:
@@ -34,8 +50,8 @@ class ItemSet:
 
     def tally(self, kind: str, name: str) -> None:
         """For the report only. Past a bound qualifiers are dropped, as agents can invent any."""
-        is_full = kind == "tool" and len(self.names[kind]) >= _MOST_TOOLS
-        self.names[kind].add(name.partition(":")[0] if is_full else name)
+        is_full = len(self.names[kind]) >= _MOST_NAMES
+        self.names[kind].add(_plain(kind, name) if is_full else name)
 
     def spelled(self) -> list[str]:
         every: Mapping[str, Iterable[str]] = {**self.names, **self.paths}
@@ -53,6 +69,8 @@ class Draft:
         self.in_force = Rules(policy, requester, provider, exchange_context=exchange_context)
         self.granted, self.used, self.wanted = ItemSet(), ItemSet(), ItemSet()
         self.counts: Counter[str] = Counter()
+        self.pins: dict[str, str] = {}
+        """Those of the wanted tools, which tell a tool `a:b` from a qualified form of `a`."""
         self.is_needed = False
         self.is_left_whole = False
         self._kept: dict[str, set[str]] = {}
@@ -77,24 +95,27 @@ class Draft:
 
     def allow(self) -> Capabilities:
         """What `wanted` holds, cut down to what the policy in force allows."""
-        rules = self.in_force
+        rules, pinned = self.in_force, PinnedTools(self.pins)
         if self.is_left_whole:
             every = (each for rule in rules.matching for each in allowances(rule))
             given = [each.gives for each in every if each.skill == self.skill]
             names = {k: {name for gives in given for name in names_of(k, gives)} for k in KINDS}
             paths = {access: rules.allowed_paths(access) for access in ACCESSES}
         else:
-            names = {k: {n for n in self.wanted.names[k] if rules.allows(k, n)} for k in KINDS}
+            names = {
+                k: {n for n in self.wanted.names[k] if rules.allows(k, n, pinned)} for k in KINDS
+            }
             paths = {}
             for access in ACCESSES:
                 allowed = rules.allowed_paths(access)
                 parts = (clipped(pattern, allowed) for pattern in self.wanted.paths[access])
                 paths[access] = without_repeats({each for part in parts for each in part})
-        tools = names["tool"]
-        tools = {tool for tool in tools if ":" not in tool or tool.partition(":")[0] not in tools}
-        ordered = (tuple(sorted(each)) for each in (names["feature"], tools, names["skill"]))
-        features, listed, skills = ordered
-        named = Capabilities(features, listed, skills)
+
+        def listed(kind: Kind) -> tuple[str, ...]:
+            plains = {name: _plain(kind, name, self.pins) for name in names[kind]}
+            return tuple(sorted(n for n, p in plains.items() if p == n or p not in plains))
+
+        named = Capabilities(listed("feature"), listed("tool"), listed("skill"))
         scope = Scope(paths["read"], paths["write"])
         return named if scope == named.scope else replace(named, scope=scope)
 
@@ -134,7 +155,7 @@ class Draft:
 
     def _used_names(self, kind: str) -> set[str]:
         names = self.used.names[kind]
-        return names | {name.partition(":")[0] for name in names if kind == "tool"}
+        return names | {_plain(kind, name, self.pins) for name in names}
 
 
 class PairDrafts:

@@ -24,7 +24,7 @@ from capneg_ops.policy.suggest.drafts import (
 )
 from capneg_ops.policy.suggest.evidence import Evidence, Redecider, Scenario, WinningTier, lineage
 from capneg_ops.policy.suggest.paths import clipped, is_within
-from capneg_schemas.decision import Agreement, PathSet, holds
+from capneg_schemas.decision import Agreement, PathSet, holds, plain_feature
 from capneg_schemas.documents import ACCESSES, Policy
 from capneg_schemas.encoding import encode
 from capneg_schemas.grant import MAX_TOKEN_LENGTH
@@ -179,6 +179,10 @@ class _Tightener:
             # Who asks for `bash` gets nothing from an allow of `bash:git`.
             if kind == "tool" and name not in winner.agreed.tools:
                 name = name.partition(":")[0]
+            elif kind == "feature" and name not in winner.agreed.features:
+                name = plain_feature(name)
+            if kind == "tool" and name in winner.agreed.tool_digests:
+                draft.pins[name] = winner.agreed.tool_digests[name]
             self._evidence.add_need(scenario.id, kind, name)
             draft.wanted.names[kind].add(name)
             draft.explain(reason if scenario is chain[0].scenario else "delegated", kind, name)
