@@ -1,4 +1,5 @@
-"""Keep a current grant: renew it in good time, and negotiate again after a change."""
+"""Keep a current grant: renew it in good time, negotiate again after a change, and keep trying
+while there is no agreement."""
 
 import asyncio
 import contextlib
@@ -14,7 +15,6 @@ from capneg._client.negotiation import Grant, NegotiationCall
 from capneg._client.retry import TOLD_TO_WAIT, may_pass, with_retries
 from capneg._client.tokens import unverified_claims
 from capneg._tasks import end, pause
-from capneg_schemas.decision import Rejected
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
 from capneg_schemas.records import ORDERED
 from capneg_schemas.wire import CLOCK_SKEW_SECONDS, Cursor, Done, Event, Revoke
@@ -23,6 +23,10 @@ _RENEWAL_POINT: Final = (0.5, 0.7)
 _JITTER_SECONDS: Final = 0.3
 _SHORTEST_PAUSE: Final = 0.1
 _WRONG_CLOCK_SECONDS: Final = 0.5
+# Each refusal is a record in the audit, so the pauses between them grow.
+_FIRST_BACKOFF: Final = 1.0
+_LONGEST_BACKOFF: Final = 120.0
+_LONGEST_BACKOFF_IN_USE: Final = 5.0
 
 
 class _Held(NamedTuple):
@@ -46,7 +50,12 @@ class Lease:
         self._ending: Error | None = InvalidInput("use it with `async with`", code="not_connected")
         self._failure: Error | None = None
         """Why the last renewal failed, if it did."""
+        self._backoff = 0.0
+        self._is_wanted = False
+        """Whether a caller has met the refusal since the last attempt."""
         self._is_stale = False
+        self._is_asking_anew = False
+        """Whether a renewal that a change set off is under way."""
         self._wake = asyncio.Event()
         self._changed = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
@@ -54,12 +63,18 @@ class Lease:
 
     @property
     def grant(self) -> Grant:
-        """The current grant. Raises `Unavailable` during a gap, and once ended, what ended it."""
+        """The current grant. Raises `Rejected` while there is no agreement, `Unavailable` during
+        any other gap, and once ended, what ended it."""
         if self._ending:
             raise self._ending
         if live := self._live():
             return live[-1]
         self._channel.check_process()
+        if refusal := self._refusal():
+            self._is_wanted = True
+            self._wake.set()
+            # Or each raise would add to one traceback.
+            raise refusal.with_traceback(None)
         problem = f"the grant for {self._provider} is being renewed"
         cause = self._failure
         raise Unavailable(f"{problem}: {cause}" if cause else problem, code="renewing")
@@ -69,10 +84,10 @@ class Lease:
         return self._ending is not None
 
     async def current(self) -> Grant:
-        """Like `grant`, but it waits out a gap, for up to the agent's timeout."""
+        """Like `grant`, but it waits for a renewal that is under way, up to the agent's timeout."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._timeout):
-                while not (self._ending or self._live()):
+                while not (self._ending or self._live() or self._is_refused()):
                     await self._wait_for_change()
         return self.grant
 
@@ -103,6 +118,13 @@ class Lease:
     async def _wait_for_change(self) -> None:
         self._channel.check_process()
         await self._changed.wait()
+
+    def _refusal(self) -> Error | None:
+        return self._failure if self._failure and not may_pass(self._failure) else None
+
+    def _is_refused(self) -> bool:
+        """Whether the refusal is the last word: no change has been heard of since."""
+        return bool(self._refusal()) and not (self._is_stale or self._is_asking_anew)
 
     def _live(self) -> list[Grant]:
         return self._standing_at(self._channel.clock.latest())
@@ -147,51 +169,60 @@ class Lease:
                 await self._renew_once()
 
     async def _renew_once(self) -> None:
-        self._is_stale = False
+        self._is_asking_anew, self._is_stale, self._is_wanted = self._is_stale, False, False
         try:
             held = await self._negotiate(self._held[-1].grant.id)
-        except Rejected:
-            # The current grant is still valid, so the lease ends only when it does.
-            if not self._standing_at(self._channel.clock.earliest()):
-                raise
         except Error as error:
-            if not may_pass(error):
+            if isinstance(error, Denied) and not may_pass(error):
                 raise
-            self._failure, self._is_stale = error, True
-            if not isinstance(error, Unavailable):
-                await pause(_WRONG_CLOCK_SECONDS, self._wake)
-            elif error.code in TOLD_TO_WAIT:
-                # The call gave up instead of waiting that long, so the lease waits.
-                await asyncio.sleep(min(error.retry_after, self._timeout))
+            self._failure, self._is_asking_anew = error, False
+            await self._after_failure(error)
         else:
-            self._failure = None
+            self._failure, self._is_asking_anew, self._backoff = None, False, 0
             self._held.append(held)
             if self._ending and self._ending.code == "revoked":
                 # The order was heard of while this grant was on its way.
                 self._revoking.append(asyncio.create_task(self._revoke_all([held.grant])))
             self._apply(self._revoked.get(held.grant.id))
+            self._is_stale |= held.epoch < self._epoch
             self._wake_waiters()
+
+    async def _after_failure(self, error: Error) -> None:
+        if not may_pass(error):
+            # A grant in hand serves until it expires, and sets the pace until then.
+            if not self._live():
+                self._backoff = min(2 * self._backoff or _FIRST_BACKOFF, _LONGEST_BACKOFF)
+            self._wake_waiters()
+            return
+        self._is_stale = True
+        if not isinstance(error, Unavailable):
+            await pause(_WRONG_CLOCK_SECONDS, self._wake)
+        elif error.code in TOLD_TO_WAIT:
+            # The call gave up instead of waiting that long, so the lease waits.
+            await asyncio.sleep(min(error.retry_after, self._timeout))
 
     async def _sleep_until_due(self) -> None:
         """It goes by the calendar, and is woken when that jumps: a timer stops during a sleep."""
         clock, live = self._channel.clock, self._live()
-        left = live[-1].expires_at - clock.latest() if live else 0
-        due = clock.latest() + left * random.uniform(*_RENEWAL_POINT)
+        start, share = clock.latest(), random.uniform(*_RENEWAL_POINT)
         await asyncio.sleep(_SHORTEST_PAUSE)
         while self._channel.is_open and not self._ending:
             if self._is_stale:
                 # Every holder hears of a change at the same moment.
                 await asyncio.sleep(random.uniform(0, _JITTER_SECONDS))
-            if self._is_stale or (left := due - clock.latest()) <= 0:
+            longest = _LONGEST_BACKOFF_IN_USE if self._is_wanted else _LONGEST_BACKOFF
+            span = live[-1].expires_at - start if live else min(self._backoff, longest)
+            if self._is_stale or (left := start + span * share - clock.latest()) <= 0:
                 return
             await pause(left, self._wake)
 
     async def _follow_changes(self, since: Moment) -> None:
         async with contextlib.aclosing(follow_changes(self._channel, since)) as pages:
             async for page in pages:
-                self._epoch = max(self._epoch, page.epoch)
-                if self._held[-1].epoch < self._epoch:
-                    self._renew_soon()
+                if page.epoch > self._epoch:
+                    self._epoch = page.epoch
+                    if self._held[-1].epoch < self._epoch:
+                        self._renew_soon()
                 for event in page.events:
                     if (event.requester, event.provider) == (self._channel.name, self._provider):
                         self._apply(event)
