@@ -214,7 +214,7 @@ class Agent:
         """
         verifier = GrantVerifier(self._channel, max_silence)
         await verifier.start(self._timeout)
-        guard = Guard(verifier)
+        guard = Guard(verifier, self._advertiser.check_definition)
         self._guards = [*(each for each in self._guards if not each.closed), guard]
         return guard
 
