@@ -60,19 +60,26 @@ def test_a_name_is_granted_and_denied_by_itself_and_by_patterns(name):
 
 
 @pytest.mark.parametrize(("one", "other"), [("a", "a:b"), ("a:b", "a"), ("a:b", "a:b:c")])
-def test_tools_in_their_own_right_say_nothing_of_each_other(one, other):
+def test_a_grant_of_one_tool_in_its_own_right_holds_no_other(one, other):
     offer, both = pinned(one, other), {"want": {"tools": [one, other]}}
-    retired = [{"tool": other, "sunset": "2001-01-01"}]
     for decision in (
         decide({"want": {"tools": [one]}}, offer),
         decide(both, offer, {"allow": {"tools": [one]}}),
-        decide(both, offer, {"allow": {"tools": "*"}, "deny": {"tools": [other]}}),
-        decide(both, offer | {"deprecated": retired}),
         delegated(decide({"want": {"tools": [one]}}, offer).agreed, offer, tools=[one, other]),
     ):
         assert (decision.allows(tool=one), decision.allows(tool=other)) == (True, False)
         assert list(decision.agreed.tool_digests) == [one]
-        assert excess(decision.agreed, offer, deny={"tools": [other]}) is None
+
+
+@pytest.mark.parametrize(("denied", "left"), [("a:b", ("a", "a:b:c", "z")), ("a", ("z",))])
+def test_a_digest_does_not_take_a_tool_out_of_a_deny(denied, left):
+    offer, every = pinned("a", "a:b", "a:b:c", "z"), {"want": {"tools": "*"}}
+    for decision in (
+        decide(every, offer, {"allow": {"tools": "*"}, "deny": {"tools": [denied]}}),
+        decide(every, offer | {"deprecated": [{"tool": denied, "sunset": "2001-01-01"}]}),
+    ):
+        assert decision.agreed.tools == left
+        assert excess(decision.agreed, offer, deny={"tools": [denied]}) is None
 
 
 def test_a_name_that_becomes_a_tool_or_stops_being_one_ends_the_grants_that_cover_it():

@@ -7,7 +7,7 @@ from unittest import mock
 import httpx
 import pytest
 
-from capneg._client import renew_soon, renew_with
+from capneg._client import next_grant, renew_soon, renew_with
 from capneg._gateway import gate
 from capneg._gateway.permit import Reliance
 from capneg_schemas.decision import AgreedScope, Agreement, PathSet
@@ -42,8 +42,7 @@ async def hanging(http, grant, script):
 async def renewed(lease):
     earlier = lease.grant
     renew_soon(lease)
-    await eventually(lambda: lease.grant is not earlier)
-    return lease.grant
+    return await next_grant(lease, earlier)
 
 
 async def has_expired(http, grant):
@@ -125,8 +124,8 @@ async def test_when_a_tool_is_taken_away_only_its_own_calls_end(script, provider
         async with planner.lease(provider, asking(planner, STATELESS)) as lease:
             call = await hanging(http, first := lease.grant, script)
             script.set(pages=[[tool("hang"), tool("emit")]])
+            assert (await next_grant(lease, first)).decision.agreed.tools == ("emit", "hang")
             await has_expired(http, first)
-            assert (await lease.current()).decision.agreed.tools == ("emit", "hang")
             assert not call.done()
             script.set(pages=[[tool("emit")]])
             assert denial(await call) == "revoked"

@@ -27,7 +27,7 @@ def denies(kind, pattern, name, pinned=()):
     # A plain name would cover whichever of its qualifiers is denied.
     is_about_other_tools = kind == "tools" and any(name_matches(pattern, each) for each in pinned)
     is_about_a_form = ":" in pattern and plain(kind, pattern) == name and not is_about_other_tools
-    return covers(kind, pattern, name, pinned) or is_about_a_form
+    return covers(kind, pattern, name, pinned) or covers(kind, pattern, name) or is_about_a_form
 
 
 def is_offered(kind, name, descriptor):

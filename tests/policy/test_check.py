@@ -329,11 +329,3 @@ def test_a_tool_that_borrows_the_paths_of_another_rule_is_a_warning():
     policy = policy_of("{allow: {tools: [bash]}}, {allow: {scope: {read: [/secrets/**]}}}")
     checked = command("policy", "check", "-", input=json.dumps(policy), code=1)
     assert checked.stdout.startswith("warn borrowed_paths")
-
-
-@pytest.mark.parametrize(("denied", "in_doubt"), [("db", True), ("db*", False)])
-def test_it_says_where_a_tool_with_its_own_digest_would_escape_a_deny(denied, in_doubt):
-    (flaw,) = flaws_of(
-        policy_of(f"{{allow: {{tools: ['db:read']}}, deny: {{tools: ['{denied}']}}}}")
-    )
-    assert (flaw.code, "its own digest" in flaw.message) == ("cancelled_allow", in_doubt)

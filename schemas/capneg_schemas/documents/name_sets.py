@@ -2,7 +2,8 @@
 
 A tool is NAME or NAME:QUALIFIER, and so are the features `prompts` and `resources`. The plain name
 covers each of its qualified forms, never the reverse. A tool with a digest of its own is a tool in
-its own right: its name is read whole, and a colon in it is a character like any other.
+its own right: its name is read whole, and a colon in it is a character like any other. Only a deny
+still reaches it through the part before the colon.
 """
 
 import posixpath
@@ -98,7 +99,8 @@ class ToolSet(NameSet):
         return self._matches(item.partition(":")[0]) or self._qualified.covers(item)
 
     def touches(self, item: str, pinned: PinnedTools = NO_PINS) -> bool:
-        if self.covers(item, pinned):
+        # A provider must not get round a deny of `bash` by giving `bash:rm` a digest.
+        if self.covers(item, pinned) or self.covers(item):
             return True
         if ":" in item:
             return not pinned.is_whole(item) and self._unspaced.covers(_unspaced(item))

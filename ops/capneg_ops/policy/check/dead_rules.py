@@ -23,7 +23,6 @@ from capneg_ops.policy.check.context import (
 from capneg_schemas.documents import (
     ACCESSES,
     Access,
-    NameSet,
     Policy,
     Rule,
     composed,
@@ -96,23 +95,11 @@ def cancelled(context: RuleContext) -> Iterator[PolicyFinding]:
                 if all(found):
                     item: dict[str, str] = {kind: next(instances(pattern))}
                     names = [each[0] for each in found]
-                    finding = _cancelled(context, allowance, f"{kind}s", pattern, names, item)
-                    if kind == "tool" and not _denied_as_written(context, pattern):
-                        caveat = ", unless the name with a colon is a tool with its own digest"
-                        finding = finding._replace(message=finding.message + caveat)
-                    yield finding
+                    yield _cancelled(context, allowance, f"{kind}s", pattern, names, item)
                 else:
                     yield from _retired(context, allowance, kind, pattern)
         for access in ACCESSES:
             yield from _cancelled_paths(context, allowance, access)
-
-
-def _denied_as_written(context: RuleContext, pattern: str) -> bool:
-    """Whether the tools are denied even where no colon is read as a qualifier's."""
-    denials = (
-        [t for rule in rules.matching for t in rule.deny.tools] for rules in context.pair_rules
-    )
-    return all(NameSet(map(composed, each)).covers(composed(pattern)) for each in denials)
 
 
 def _cancelled_paths(
