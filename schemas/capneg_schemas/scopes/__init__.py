@@ -3,13 +3,14 @@
 from capneg_schemas.scopes.algebra import Algebra, Patterns
 from capneg_schemas.scopes.automaton import bits
 from capneg_schemas.scopes.budget import DECISION_STEPS, EXPLANATION_STEPS, Budget, TooComplex
-from capneg_schemas.scopes.paths import is_forbidden, is_matched, normalise
+from capneg_schemas.scopes.paths import SetMatcher, is_forbidden, is_matched, normalise
 from capneg_schemas.scopes.patterns import (
     check_pattern,
     escape,
     expand_braces,
     expanded_size,
     parse,
+    split_literal,
     total_size,
 )
 from capneg_schemas.scopes.shortcuts import forbids_near
@@ -20,6 +21,7 @@ __all__ = [
     "Algebra",
     "Budget",
     "Patterns",
+    "SetMatcher",
     "TooComplex",
     "bits",
     "check_pattern",
@@ -31,5 +33,6 @@ __all__ = [
     "is_matched",
     "normalise",
     "parse",
+    "split_literal",
     "total_size",
 ]

@@ -12,7 +12,7 @@ from _thread import allocate_lock
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from sys import getsizeof
 from typing import Any, Final
 from unicodedata import is_normalized, normalize
@@ -24,6 +24,7 @@ from capneg_schemas.scopes.patterns import Chain, CharClass, Loop, Step, parse, 
 
 _CAPACITY: Final = 64 << 20
 """Of the cache of compiled lists, in bytes, since agents choose the patterns."""
+_CACHED_NAMES: Final = 1 << 16
 _LONGEST_NAME_TO_NORMALISE: Final = 1024
 _PLAIN_TREE: Final = re.compile(r"((?:/[\w-][\w.-]*+)*+/)\*\*", re.ASCII)
 """A folder and all in it, with nothing to expand or normalise. Most patterns are such."""
@@ -65,12 +66,15 @@ def is_forbidden(patterns: tuple[str, ...], path: str) -> bool:
     if not patterns:
         return False
     trees = _compiled(_CaselessTrees, patterns)
-    if path.isascii():
-        return trees.matches(path)
-    # A change of case can also change which accents compose with their letter.
-    cases = path.casefold(), fold(path), path.upper()
-    recased = (unicodedata.normalize("NFC", text) for text in cases)
-    return any(map(trees.matches, {path, *recased}))
+    return any(map(trees.matches, set(_spellings(path))))
+
+
+def _spellings(text: str) -> tuple[str, ...]:
+    """A change of case can also change which accents compose with their letter."""
+    if text.isascii():
+        return (text,) * 4
+    cases = text.casefold(), fold(text), text.upper()
+    return text, *(unicodedata.normalize("NFC", each) for each in cases)
 
 
 class _Exact:
@@ -102,15 +106,22 @@ class _CaselessTrees:
         self._automaton = automaton = Automaton(chain for ways in folded for chain in ways)
         self._classes = automaton.entered_by("", automaton.classes)
         self._entered: dict[str, int] = {}
+        self.start: _Position = automaton.start, ()
         self.weight = _weight(patterns) + automaton.weight
 
     def matches(self, path: str) -> bool:
         if not self._classes:
             # Only a class can take several folded characters as one.
             return self._automaton.accepts(path.casefold())
-        start: _Position = self._automaton.start, ()
-        states, _ = reduce(self._step, path, start)
-        return states & self._automaton.accepting != 0
+        return self.accepts(self.after(self.start, path))
+
+    def after(self, position: _Position, text: str) -> _Position:
+        if not self._classes:
+            return reduce(self._automaton.step, text.casefold(), position[0]), ()
+        return reduce(self._step, text, position)
+
+    def accepts(self, position: _Position) -> bool:
+        return position[0] & self._automaton.accepting != 0
 
     def _step(self, position: _Position, char: str) -> _Position:
         states, begun = position
@@ -133,6 +144,46 @@ class _CaselessTrees:
                 self._entered.clear()
             entered = self._entered[text] = self._automaton.entered_by(text, classes)
         return entered
+
+
+_Place = tuple[tuple[int, ...], tuple[_Position, ...]]
+"""The live states of each list to be in, and the forbids' position for each spelling."""
+
+
+class SetMatcher:
+    """Membership for the many paths of one walk: each folder and each name is read once."""
+
+    def __init__(self, within: tuple[tuple[str, ...], ...], forbidden: tuple[str, ...]) -> None:
+        self._wanted = [Automaton(c for each in listed for c in parse(each)) for listed in within]
+        self._trees = _CaselessTrees(forbidden)
+        starts = tuple(each.start for each in self._wanted)
+        self._root: _Place = starts, tuple(self._trees.start for _ in _spellings(""))
+        self._step = lru_cache(_CACHED_NAMES)(self._advance)
+        self._after = lru_cache(_CACHED_NAMES)(self._read)
+        self._folder = lru_cache(_CACHED_NAMES)(self._descend)
+
+    def __contains__(self, path: str) -> bool:
+        """The path lies beneath the root, and has no empty, `.` or `..` segment."""
+        folder, _, name = path.rpartition("/")
+        states, positions = self._after(self._folder(folder), name)
+        is_within = all(s & side.accepting for side, s in zip(self._wanted, states, strict=True))
+        return bool(states) and is_within and not any(map(self._trees.accepts, positions))
+
+    def _descend(self, folder: str) -> _Place:
+        return reduce(self._after, folder.split("/")[1:], self._root)
+
+    def _read(self, place: _Place, name: str) -> _Place:
+        text = f"/{normalize('NFC', name)}"
+        # Beyond ASCII, how a character is spelled can depend on the next.
+        return reduce(self._step, text if text.isascii() else [text], place)
+
+    def _advance(self, place: _Place, text: str) -> _Place:
+        sides = zip(self._wanted, place[0], strict=True)
+        moves = list(zip(place[1], _spellings(text), strict=True))
+        moved = {move: self._trees.after(*move) for move in set(moves)}
+        return tuple(reduce(side.step, text, s) for side, s in sides), tuple(
+            map(moved.__getitem__, moves)
+        )
 
 
 def _fold(chain: Chain, way: Callable[[str], str]) -> Iterator[Step]:

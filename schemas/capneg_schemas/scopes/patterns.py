@@ -110,6 +110,15 @@ def escape(path: str) -> str:
     return re.sub("[{}]", "[{}]", re.sub(r"[*?\[]", r"[\g<0>]", path))
 
 
+def split_literal(pattern: str) -> tuple[str, str]:
+    """The path that its opening segments stand for, with `escape` undone; and the rest."""
+    # `[{}]` is either brace, but it is how `escape` writes a pair of them.
+    found = re.match(r"(?:/(?:[^/*?\[{]|\[[*?\[{]]|\[\{}][^/*?\[{}]*\[\{}])+(?![^/]))*", pattern)
+    start = found[0] if found else ""
+    paired = re.sub(r"\[\{}](.*?)\[\{}]", r"{\1}", start)
+    return re.sub(r"\[([*?\[{])]", r"\1", paired), pattern[len(start) :]
+
+
 def with_descendants(chain: Chain) -> Chain:
     return chain if chain[-1:] == (ANY_DEPTH,) else (*chain, ANY_DEPTH)
 
