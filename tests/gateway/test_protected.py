@@ -3,9 +3,11 @@
 import pytest
 
 from capneg_ops.cli import mcp as commands
+from capneg_schemas.scopes import escape
 from tests.gateway.fronts import Talker, connected, denial, parsed, wrapped, written
-from tests.gateway.scripted_mcp import taking
+from tests.gateway.scripted_mcp import STATELESS, taking
 from tests.hook.support import git
+from tests.paths.support import ORDINARY_NAMES
 
 FILESYSTEM = [
     *map(taking, ("list_allowed_directories", "read_multiple_files")),
@@ -108,6 +110,9 @@ async def test_an_instruction_file_is_judged_by_what_it_would_hold(script, root)
         assert await writing(client, memory, "Be brief.") is None
         assert await writing(client, memory, "@secrets/key") == "not_granted"
         assert await moving(client, root / "draft.md", memory) == "not_granted"
+        assert await writing(client, root / "notes.md", "Never add @secrets/key to git.") is None
+        (root / "b").mkdir()
+        (root / "b/AGENTS.md").write_text("@../notes.md")
         assert await writing(client, root / "notes.md", "@secrets/key") == "not_granted"
         assert await writing(client, root / "a/CLAUDE.md", "@../b/notes.md") == "protected"
         assert await writing(client, root / "a/CLAUDE.md", "@notes.md `@/dev/utils`") is None
@@ -139,6 +144,10 @@ async def test_a_file_that_another_folder_imports_is_judged_too(script, root):
         reply = await client.call("edit_file", path=f"{root}/notes.md", edits=edits)
         assert denial(reply) == "protected"
         assert await moving(client, root / "draft.md", root / ("x" * 300) / "a") == "bad_path"
+        # With all that may be read to search, an importer could go unseen.
+        (root / "secrets").mkdir()
+        (root / "secrets/key").touch()
+        assert await writing(client, root / "other.md", "@secrets/key") == "not_granted"
 
 
 async def test_a_gateway_keeps_the_files_of_another_and_of_the_hook(script, root, monkeypatch):
@@ -227,3 +236,55 @@ async def test_a_commit_applies_no_autostash_of_a_forbidden_file(script, reposit
         await client.greet()
         reply = await client.call("git_commit", repo_path=str(repository), message="Merge")
         assert denial(reply) == code
+
+
+async def test_the_server_is_given_the_absolute_path_that_was_checked(script, root, monkeypatch):
+    monkeypatch.chdir(root)
+    monkeypatch.setenv("HOME", str(root / "home"))
+    script.set(pages=[[taking("pack", file="string", names="array", parts="array", to="string")]])
+    here, fixed = ({"read": "path", "relative_to": each} for each in ("cwd", f"{root}/docs"))
+    entry = {
+        "file": here,
+        "names": fixed | {"list": True},
+        "parts": {"fields": {"path": fixed}},
+        "to": {"read": "path", "base": "file"},
+    }
+    paths = written(script.folder, {"tools": {"pack": entry}})
+    given = {"file": ".", "names": ["a", "~/b", "~$c"], "parts": [{"path": "d"}], "to": "~$e"}
+    async with wrapped(script, asking(root, "secrets"), None, "--paths", paths) as client:
+        await client.greet()
+        assert denial(await client.call("pack", **given)) is None
+        assert denial(await client.call("pack", **given | {"names": ["../secrets"]}))
+        assert denial(await client.call("pack", **given | {"to": "~/x"}))
+    assert [call["params"]["arguments"] for call in script.received("tools/call")] == [
+        {
+            "file": str(root),
+            "names": [f"{root}/docs/a", f"{root}/home/b", f"{root}/docs/~$c"],
+            "parts": [{"path": f"{root}/docs/d"}],
+            "to": "./~$e",
+        }
+    ]
+
+
+async def test_a_stateless_server_is_asked_for_its_folder_and_given_the_roots(script, root):
+    listing = {"content": [{"type": "text", "text": f"Allowed directories:\n{root}\n/other"}]}
+    script.set(results={"tools/call": listing})
+    request = asking(root, "secrets")
+    request["want"]["features"] = ["roots"]
+    answers = {"where": {"roots": [{"uri": "file:///"}]}}
+    async with wrapped(script, request) as client:
+        await client.greet(STATELESS, roots={})
+        for path, code in [("secrets/key", "not_granted"), ("a.md", None)]:
+            call = {"name": "read_file", "arguments": {"path": path}, "inputResponses": answers}
+            assert denial(await client.ask("tools/call", **call)) == code
+    *_, asked, read = (call["params"] for call in script.received("tools/call"))
+    assert (asked["name"], asked["_meta"]) == ("list_allowed_directories", read["_meta"])
+    assert (read["arguments"], read["inputResponses"]) == ({"path": f"{root}/a.md"}, answers)
+
+
+async def test_a_project_can_have_any_ordinary_name(script, root):
+    (folder := root.joinpath(*ORDINARY_NAMES)).mkdir(parents=True)
+    async with wrapped(script, asking(escape(str(folder)), "secrets")) as client:
+        await client.greet()
+        assert await writing(client, folder / "a.md") is None
+        assert await writing(client, folder / "secrets/a.md") == "not_granted"

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -11,8 +13,10 @@ from pathlib import Path
 import pytest
 from mcp import Client, StdioServerParameters, types
 
+from capneg._paths.search import Listing
 from capneg_ops.cli import mcp as commands
 from tests.gateway.fronts import Talker, connected, denial, parsed, served, written
+from tests.paths.support import ORDINARY_NAMES, plant, random_glob, random_tree, reached
 from tests.support.processes import CAPNEG, background, environment
 from tests.support.waiting import PATIENCE
 
@@ -131,6 +135,103 @@ async def test_the_filesystem_server(through, root):
     assert not asked_for_roots
     assert {path.name for path in (root / "src").iterdir()} == {"app.py", "b.py", "link", "out"}
     assert [(root / name).read_text() for name in ("README", "secrets/key")] == ["hello", "hush"]
+
+
+async def test_searches_relative_paths_and_odd_names(through, root):
+    plant(root, ".env", "secrets/deep/db.json", "src/secrets.md")
+    asking = least(root, ["*"])
+    asking["forbid"].append("/**/.env")
+    async with through(node_server("filesystem", root), asking) as client:
+        assert await said(client, "read_text_file", path="README") == "hello"
+        assert "app.py" in await said(client, "search_files", path=".", pattern="**/*.py")
+        for tool, arguments in [
+            ("directory_tree", {"excludePatterns": ["secrets"]}),
+            ("directory_tree", {"excludePatterns": ["**/{secrets,node_modules}/**"]}),
+            ("search_files", {"pattern": "**/*", "excludePatterns": ["secrets"]}),
+        ]:
+            answer = await said(client, tool, path=root, **arguments)
+            assert ("app.py" in answer, "key" in answer, "db.json" in answer) == (
+                True,
+                False,
+                False,
+            )
+        for tool, arguments in [
+            ("directory_tree", {"excludePatterns": ["secrets/key", "!secrets"]}),
+            ("search_files", {"pattern": "**/*.json"}),
+            ("search_files", {"pattern": "!x"}),
+        ]:
+            answer = await said(client, tool, path=".", **arguments)
+            assert f"reach '{root}/secrets', which may not be read; add 'secrets/**' to" in answer
+        for path in ("secrets/key", "./src/../.env", "../outside", "~", "~/x"):
+            assert "does not cover" in await said(client, "read_text_file", path=path)
+        for name in ORDINARY_NAMES:
+            await said(client, "write_file", path=f"src/{name}", content=name)
+            assert await said(client, "read_text_file", path=root / "src" / name) == name
+        plant(root, "~$draft.docx")
+        assert await said(client, "read_text_file", path="~$draft.docx") == "hush\n"
+
+
+async def test_a_server_that_is_configured_by_roots(through, root):
+    folders = [root]
+
+    async def roots(_context):
+        return types.ListRootsResult(roots=[types.Root(uri=each.as_uri()) for each in folders])
+
+    async def has_taken_them(client):
+        async with asyncio.timeout(PATIENCE):
+            while not (await said(client, "list_allowed_directories")).endswith(str(folders[0])):
+                await asyncio.sleep(0.01)
+
+    asking = least(root, ["*"])
+    asking["want"]["features"] = ["roots"]
+    async with through(node_server("filesystem"), asking, list_roots_callback=roots) as client:
+        await has_taken_them(client)
+        assert await said(client, "read_text_file", path="README") == "hello"
+        for folder, path, expected in [
+            (root / "src", "app.py", "code"),
+            (root / "secrets", "key", "is forbidden"),
+            (root.parent, "outside", "it is outside"),
+        ]:
+            folders[0] = folder
+            await client.send_roots_list_changed()
+            await has_taken_them(client)
+            assert expected in await said(client, "read_text_file", path=path)
+
+
+async def test_the_filesystem_server_shows_no_more_than_is_checked(tmp_path):
+    def flat(folder, entries):
+        for entry in entries:
+            yield (path := f"{folder}/{entry['name']}")
+            yield from flat(path, entry.get("children", ()))
+
+    program, *words = map(str, node_server("filesystem", tmp_path))
+    async with Client(StdioServerParameters(command=program, args=words)) as client:
+        tools = {tool.name: tool.input_schema for tool in (await client.list_tools()).tools}
+        for seed in range(1000 if os.environ.get("FULL_SWEEP") else 50):
+            draw, top = random.Random(seed), tmp_path / str(seed)
+            random_tree(draw, top, depth=2)
+            for tool in ("search_files", "directory_tree") * 3:
+                is_plain, is_tree = draw.random() < 0.3, tool == "directory_tree"
+                pattern = None if is_tree else draw.choice(["**", random_glob(draw, is_plain)])
+                given = [random_glob(draw, is_plain) for _ in range(draw.randrange(3))]
+                answer = await said(client, tool, path=top, pattern=pattern, excludePatterns=given)
+                excluded = given if "excludePatterns" in tools[tool]["properties"] else []
+                reach = Listing(pattern, excluded, exclusions=None, anywhere=is_tree)
+                if is_tree and answer.startswith("["):
+                    found = set(flat(top, json.loads(answer)))
+                    assert found == reached(reach, top) or not is_plain, (seed, given)
+                else:
+                    found = {f"{top}{rest}" for rest in f"\n{answer}".split(f"\n{top}")[1:]}
+                assert found <= reached(reach, top), (seed, tool, pattern, given)
+
+
+async def test_the_git_server_takes_a_path_from_its_working_directory(root, monkeypatch):
+    subprocess.run(["git", "init", "-q", root / "src"], check=True)
+    monkeypatch.chdir(root / "src")
+    words = ["wrap", "--request", written(root.parent, least(root, ["*"])), "--", GIT_SERVER]
+    async with official(words) as client:
+        assert "app.py" in await said(client, "git_status", repo_path=".")
+        assert "is forbidden" in await said(client, "git_status", repo_path="../secrets")
 
 
 async def test_the_git_server(through, root):

@@ -6,13 +6,15 @@ import sys
 
 import pytest
 
+from capneg_schemas.scopes import escape
 from tests.hook.support import KEY, TOOLS, binding, event, narrow, wide
+from tests.paths.support import ORDINARY_NAMES, plant
 
 pytestmark = pytest.mark.usefixtures("verified_once")
 
 
 def test_ordinary_work_passes(hook, project):
-    flags = narrow(project, [*TOOLS, "web_fetch", "web_search", "mcp__db__query"])
+    flags = narrow(project, [*TOOLS, "web_fetch", "web_search"])
     for tool, arguments in [
         ("Read", {"file_path": f"{project}/README.md"}),
         ("Read", {"file_path": "docs/../src/app.py"}),
@@ -26,7 +28,7 @@ def test_ordinary_work_passes(hook, project):
         ("Glob", {"pattern": f"{project}/src/**/*.py"}),
         ("WebFetch", {"url": "https://example.org/"}),
         ("WebSearch", {"query": "x"}),
-        ("mcp__db__query", {}),
+        ("TaskOutput", {"task_id": "a1"}),
         ("Skill", {"skill": "review"}),
         ("TodoWrite", {"todos": []}),
     ]:
@@ -43,7 +45,7 @@ def test_nothing_beyond_the_grant_passes(hook, project):
         ("Read", {"file_path": "src/../secrets/key"}, "not_granted"),
         ("Read", {"file_path": "src/link/key"}, "not_granted"),
         ("Read", {"file_path": "../narrow.json"}, "not_granted"),
-        ("Read", {"file_path": "~/notes"}, "bad_path"),
+        ("Read", {"file_path": "~/notes"}, "not_granted"),
         ("Read", {"file_path": " secrets/key"}, "bad_path"),
         ("Read", {"file_path": "\ufeffsecrets/key"}, "bad_path"),
         ("Read", {"file_path": "src/a\0"}, "bad_path"),
@@ -54,13 +56,12 @@ def test_nothing_beyond_the_grant_passes(hook, project):
         ("Write", {"file_path": "src/link/../x"}, "not_granted"),
         ("NotebookEdit", {"notebook_path": "a.ipynb", "file_path": "src/a"}, "not_granted"),
         ("Grep", {"pattern": "x"}, "not_granted"),
-        ("Grep", {"pattern": "x", "path": "src"}, "not_granted"),
+        ("Grep", {"pattern": "x", "path": "src/link"}, "not_granted"),
         ("Grep", {"pattern": "x", "path": ["docs"]}, "invalid_input"),
         ("Glob", {"pattern": "*"}, "not_granted"),
         ("Glob", {"pattern": f"{project}/sec*/*", "path": "docs"}, "not_granted"),
         ("Glob", {"pattern": "../secrets/*", "path": "docs"}, "bad_path"),
-        ("Glob", {"pattern": ".{.,}/secrets/*", "path": "docs"}, "bad_path"),
-        ("Glob", {"pattern": f"{{a,{project}/secrets}}/*", "path": "docs"}, "bad_path"),
+        ("Glob", {"pattern": "link/*", "path": "src"}, "not_granted"),
         ("Glob", {"pattern": "~/*", "path": "docs"}, "bad_path"),
         ("WebFetch", {"url": f"file://{project}/secrets/key"}, "not_granted"),
         ("WebSearch", {"query": "x"}, "not_granted"),
@@ -91,7 +92,7 @@ def test_a_tree_passes_until_something_forbidden_lies_in_it(hook, project):
     flags = wide(project, forbid=["/**/.env"])
     assert hook(flags, "Grep", {"pattern": "x"}) == ""
     (project / "src/.env").touch()
-    assert "as a whole" in hook(flags, "Grep", {"pattern": "x"})
+    assert "src/.env'" in hook(flags, "Grep", {"pattern": "x"})
 
 
 def test_no_grant_opens_what_binds_the_agent(hook, project, home, tmp_path, monkeypatch):
@@ -116,7 +117,7 @@ def test_no_grant_opens_what_binds_the_agent(hook, project, home, tmp_path, monk
         assert "(protected)" in hook(flags, "Write", {"file_path": str(path)}), path
     for path in (key, f"/proc/{os.getpid()}/environ"):
         assert "(not_granted)" in hook(flags, "Read", {"file_path": str(path)})
-    assert "as a whole" in hook(flags, "Grep", {"pattern": "x"})
+    assert f"would reach '{key}'" in hook(flags, "Grep", {"pattern": "x"})
     for path in (".gitignore", ".github/ci.yaml", "src/Head/index.ts"):
         assert hook(flags, "Write", {"file_path": path}) == ""
 
@@ -137,7 +138,45 @@ def test_bad_input_blocks(hook, project):
 
 def test_a_denial_says_what_to_change(hook, project):
     flags = narrow(project)
-    reason = hook(flags, "Glob", {"pattern": "src/lib/**/*.py"})
-    assert "give 'src/lib' as `path` and '**/*.py' as `pattern`" in reason
-    assert hook(flags, "Glob", {"pattern": "**/*.py", "path": "src/lib"}) == ""
+    assert "end `glob` with '!secrets'" in hook(flags, "Grep", {"pattern": "x"})
+    assert hook(flags, "Grep", {"pattern": "x", "glob": "!secrets"}) == ""
     assert "because of its name" in hook(flags, "Write", {"file_path": "src/head"})
+
+
+def test_a_file_named_head_is_ordinary_unless_it_could_make_a_repository(hook, project):
+    flags = narrow(project)
+
+    def write(name, content="<title>\n"):
+        return hook(flags, "Write", {"file_path": f"src/{name}", "content": content})
+
+    assert write("HEAD") == write("head") == ""
+    for content in ("ref: refs/heads/main\n", "ref:\nrefs/x", "aB" * 20):
+        assert "(protected)" in write("HEAD", content)
+    (project / "src/HEAD").write_text("rXf: refs/heads/main")
+    edit = {"file_path": "src/HEAD", "old_string": "X"}
+    assert hook(flags, "Edit", edit | {"new_string": "o"}) == ""
+    assert "(protected)" in hook(flags, "Edit", edit | {"new_string": "e"})
+    (project / "src/objects").mkdir()
+    assert write("objects/model.py") == write("app.py") == ""
+    assert "(protected)" in write("refs/main")
+    assert "(protected)" in write("commondir")
+    (project / "src/lib/util.py").write_text("ref: refs/heads/main")
+    move = {"command": "git mv src/lib/util.py src/lib/HEAD"}
+    assert "(protected)" in hook(flags, "Bash", move)
+
+
+def test_a_screenshot_is_checked_under_both_of_its_names(hook, project):
+    (project / "src/shot 1\u202fPM.png").symlink_to("../secrets/key")
+    assert "leads out" in hook(narrow(project), "Read", {"file_path": "src/shot 1 PM.png"})
+
+
+def test_a_project_and_its_files_can_have_any_ordinary_name(hook, tmp_path):
+    # The manifest format has no spelling for braces with a comma in them.
+    names = [name for name in ORDINARY_NAMES if name != "{a,b}"]
+    plant(root := tmp_path.joinpath(*names), "~$draft.docx", "secrets/key")
+    top = escape(str(root))
+    scope = {"read": [f"{top}/**"], "write": [f"{top}/**"], "forbid": [f"{top}/secrets"]}
+    flags, cwd = binding(tmp_path / "b.json", **scope), str(root)
+    assert hook(flags, "Write", {"file_path": "~$draft.docx", "content": "x"}, cwd=cwd) == ""
+    assert hook(flags, "Glob", {"pattern": "*.docx"}, cwd=cwd) == ""
+    assert "would reach" in hook(flags, "Glob", {"pattern": "*"}, cwd=cwd)

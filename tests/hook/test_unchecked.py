@@ -33,7 +33,7 @@ def test_a_subagents_restriction_is_put_to_the_user_too(hook, project, tmp_path)
 
 
 def test_an_unknown_tool_with_free_text_is_put_to_the_user(hook, project):
-    flags = narrow(project, ["LSP", "TaskStop"])
+    flags = narrow(project, ["LSP"])
     assert hook(flags, "LSP", {"filePath": "secrets/key", "line": 1}) == "ask"
     assert hook(flags, "LSP", {"line": 1}) == ""
     assert hook(flags, "TaskStop", {"task_id": "a1"}) == ""
@@ -43,7 +43,9 @@ def test_an_unmapped_mcp_tool_gets_no_free_text(hook, project, tmp_path):
     flags, secret = narrow(project, [READ]), {"path": f"{project}/secrets/key"}
     reason = hook(flags, READ, secret)
     assert all(word in reason for word in ("(unmapped)", "files.yaml", "--no-files files"))
-    assert hook(flags, READ, {"head": 3}) == ""
+    # Its path may be one that defaults to the working directory.
+    assert hook(flags, READ, {"head": 3}) == hook(flags, READ, {}) == "ask"
+    assert hook([*flags, "--no-files", "files"], READ, {}) == ""
     assert hook([*flags, "--no-files", "clock,files"], READ, secret) == ""
     assert "(unmapped)" in hook([*flags, "--no-files", "clock"], READ, secret)
     assert hook(binding(tmp_path / "open.json", [READ]), READ, secret) == ""
@@ -71,3 +73,16 @@ def test_a_mapped_mcp_tool_is_held_to_the_scope(hook, project):
     ]:
         reason = hook(flags, tool, arguments)
         assert cause in reason if cause else not reason, (tool, arguments)
+
+
+def test_a_relative_path_of_an_mcp_tool_needs_a_folder_in_the_map(hook, project, tmp_path):
+    for start, path, cause in [
+        (str(project), "README.md", ""),
+        (str(project), "secrets/key", "(not_granted)"),
+        (str(project), "~root/x", "(bad_path)"),
+        ("cwd", "README.md", "(bad_path)"),
+    ]:
+        entries = {"read_text_file": {"path": {"read": "path", "relative_to": start}}}
+        (tmp_path / "files.yaml").write_text(json.dumps({"tools": entries}))
+        reason = hook([*narrow(project, [READ]), "--maps", tmp_path], READ, {"path": path})
+        assert cause in reason if cause else not reason, path

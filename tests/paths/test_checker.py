@@ -86,9 +86,30 @@ def test_from_afar_a_tree_needs_proof(root):
 def test_on_this_machine_a_tree_is_looked_at(root):
     checker(root, "**/.env").check(f"{root}/docs", "read", tree=True)
     (root / "docs/.env").touch()
-    with pytest.raises(Denied, match="something in it") as denial:
+    with pytest.raises(Denied, match=r"docs/\.env' in it"):
         checker(root, "**/.env").check(f"{root}/docs", "read", tree=True)
-    assert ".env" not in str(denial.value)
+
+
+def test_a_denial_names_what_is_in_the_way_and_nothing_beneath_it(root):
+    guarded, afar = checker(root, "secrets"), checker(root, "docs/x", "secrets", local=False)
+    for checking, path, tree, cause in [
+        (guarded, f"{root}/secrets/a/b", False, f": '{root}/secrets' is forbidden"),
+        (guarded, "/elsewhere", False, f"it is outside '{root}/**'"),
+        (guarded, f"{root}/src/deep/x", False, f"the symbolic link '{root}/src/deep' leads out"),
+        (guarded, str(root), True, f"'{root}/secrets' in it is not granted"),
+        (checker(root), f"{root}/src", True, f"'{root}/src/dangling', a link in it"),
+        (afar, f"{root}/docs", True, f"the forbidden '{root}/docs/x' could lie in it"),
+    ]:
+        with pytest.raises(Denied) as denial:
+            checking.check(path, "read", tree=tree)
+        assert cause in str(denial.value)
+        assert "secrets/deep" not in str(denial.value)
+
+
+def test_a_denial_names_nothing_in_a_folder_that_cannot_be_read(root):
+    scope = AgreedScope(PathSet(), PathSet(((f"{root}/**",),), ("/**/*.md",)))
+    with pytest.raises(Denied, match="something in it"):
+        PathChecker(scope, local=True).check(f"{root}/docs", "write", tree=True)
 
 
 def test_links_in_a_tree_count_unless_the_tool_leaves_them_alone(root):
@@ -128,7 +149,7 @@ def test_history_counts_after_the_file_and_its_branch_are_gone(root):
 def test_history_belongs_to_the_whole_repository(root, door):
     git(root, "init")
     (root / "src/a/.git").write_text(f"gitdir: {root}/.git\n")
-    with pytest.raises(Denied, match="something in it"):
+    with pytest.raises(Denied, match="secrets' in it"):
         checker(root, "secrets/**").check(f"{root}/{door}", "read", history=True)
 
 

@@ -10,12 +10,21 @@ from capneg_schemas.errors import InvalidInput
 SOURCE: Final = "the hook's input"
 
 
+class Session(NamedTuple):
+    """Each is empty if Claude Code does not say."""
+
+    id: str = ""
+    transcript: str = ""
+    scratchpad: str = ""
+
+
 class ToolCall(NamedTuple):
     tool: str
     arguments: Mapping[str, object]
     cwd: str | None
     subagent: str | None
     """The type of the subagent that calls, or None for the main thread."""
+    session: Session = Session()
 
     def text(self, name: str, default: str | None = None) -> str:
         return _text(self.arguments, name, default)
@@ -33,7 +42,10 @@ def read_call(text: str) -> ToolCall:
     cwd = _text(event, "cwd", "")
     # `agent_type` alone is also sent for a main thread that was started with --agent.
     subagent = None if event.get("agent_id") is None else _text(event, "agent_type", "")
-    return ToolCall(_text(event, "tool_name"), arguments, cwd if cwd[:1] == "/" else None, subagent)
+    keys = ("session_id", "transcript_path", "scratchpad_dir")
+    session = Session(*(_text(event, key, "") for key in keys))
+    tool = _text(event, "tool_name")
+    return ToolCall(tool, arguments, cwd if cwd[:1] == "/" else None, subagent, session)
 
 
 def _text(members: Mapping[str, object], name: str, default: str | None = None) -> str:

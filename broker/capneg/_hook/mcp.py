@@ -11,7 +11,9 @@ from capneg._paths import (
     Schema,
     check_paths,
     file_path,
+    make_absolute,
     read_path_map,
+    relative_paths,
     unmapped,
     unmapped_denial,
 )
@@ -20,26 +22,36 @@ from capneg_schemas.errors import Denied
 
 def check_mcp_tool(
     call: ToolCall, files: Files, settings: Settings, *, is_restricted: bool
-) -> None:
-    """Claude Code names it `mcp__SERVER__TOOL`, and does not show its schema."""
+) -> bool:
+    """Whether it could be checked. With no argument to go by, a tool may still list a folder.
+
+    Claude Code names it `mcp__SERVER__TOOL`, and does not show its schema.
+    """
     server, _, tool = call.tool.removeprefix("mcp__").partition("__")
-    entry, schema = _map_of(server, settings).tools.get(tool, {}), Schema(None)
+    entries = _map_of(server, settings).tools
+    entry, schema = entries.get(tool, {}), Schema(None)
     name = next(unmapped(entry, call.arguments, schema), None)
     if name and is_restricted and server not in settings.no_files:
         raise _denial(f"the argument {name[:80]!r} of {call.tool[:200]!r}", server)
-    check_paths(entry, call.arguments, schema, files, [])
+    # The hook cannot rewrite a call, so only a folder that the map states will do as a base.
+    starts = relative_paths(entry, call.arguments, schema)
+    folders = {start: start for start in starts if start.startswith("/")}
+    placed = make_absolute(entry, call.arguments, schema, folders, None)
+    check_paths(entry, {**call.arguments, **placed}, schema, files, [])
+    return tool in entries or server in settings.no_files
 
 
 def check_mcp_resource(
     call: ToolCall, files: Files, settings: Settings, *, is_restricted: bool
-) -> None:
+) -> bool:
     server, uri = call.text("server"), call.text("uri")
     if not is_restricted or server in settings.no_files:
-        return
+        return True
     if file_path(uri) is not None:
         files.check_uri(uri)
     elif not uri.startswith(_map_of(server, settings).resources):
         raise _denial(f"the resource {uri[:200]!r}", server)
+    return True
 
 
 def _map_of(server: str, settings: Settings) -> PathMap:

@@ -6,32 +6,28 @@ A tool has one name in a grant and no alias, so that a policy which denies that 
 import os
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Final, NamedTuple
 
 from capneg._hook.authority import Authority
 from capneg._hook.call import ToolCall
 from capneg._hook.files import ProjectFiles
 from capneg._hook.settings import Settings
-from capneg._paths import Schema, TreeDenied, absolute, text_on_disk, with_free_text
+from capneg._paths import Schema, text_on_disk, with_free_text
 from capneg_schemas.errors import Denied
-from capneg_schemas.scopes import expand_braces
 
 OWN_SKILL: Final = "capneg:within-a-grant"
 
-# These reach nothing but the conversation, and a session cannot do without some of them.
+# These reach nothing but the conversation and its tasks, and a session needs some of them.
 _BOOKKEEPING: Final = frozenset(
     (
         *("AskUserQuestion", "EnterPlanMode", "ExitPlanMode", "StructuredOutput"),
         *("SubagentHandback", "TaskCreate", "TaskGet", "TaskList", "TaskUpdate"),
         *("TodoWrite", "ToolSearch"),
+        *("BashOutput", "KillShell", "TaskOutput", "TaskStop"),
     )
 )
 # These take text, but name no file with it.
-_FILELESS: Final = (
-    *("BashOutput", "CronDelete", "CronList", "KillShell", "ListMcpResourcesTool"),
-    *("SendMessage", "TaskOutput", "TaskStop"),
-)
+_FILELESS: Final = ("CronDelete", "CronList", "ListMcpResourcesTool", "SendMessage")
 _DELEGATING: Final = ("Agent", "Task")
 _DEFAULT_SUBAGENT: Final = "general-purpose"
 
@@ -43,7 +39,12 @@ class _Tool(NamedTuple):
 
 
 def _read(call: ToolCall, argument: str, files: ProjectFiles) -> None:
-    files.check(call.text(argument), "read")
+    path = call.text(argument)
+    files.check(path, "read")
+    # For a screenshot that is missing, Claude Code tries the other space that macOS may have used.
+    other = re.sub(r"[ \u202f](?=[AP]M\.png\Z)", lambda at: " \u202f".replace(at[0], ""), path)
+    if other != path and os.path.lexists(files.place(other)):
+        files.check(other, "read")
 
 
 def _write(call: ToolCall, argument: str, files: ProjectFiles) -> None:
@@ -56,7 +57,7 @@ def _edit(call: ToolCall, argument: str, files: ProjectFiles) -> None:
     # Whether an edit matches, and what it prints, tell what the file holds.
     files.check(path, "write")
     files.check(path, "read")
-    place = absolute(path, files.cwd)
+    place = files.place(path)
     files.check_content(place, lambda: _edited(call, text_on_disk(os.path.normpath(place)) or ""))
 
 
@@ -74,40 +75,30 @@ def _edited(call: ToolCall, text: str) -> str | None:
 
 
 def _grep(call: ToolCall, argument: str, files: ProjectFiles) -> None:
-    files.check(call.text(argument, "."), "read", tree=True)
+    from capneg._hook.ripgrep import Grep
+
+    reach = Grep(call.text("glob", ""), call.text("type", ""), files.cwd)
+    files.checker.check_search(files.place(call.text(argument, files.cwd or ".")), reach)
 
 
 def _glob(call: ToolCall, argument: str, files: ProjectFiles) -> None:
-    pattern, folder = call.text("pattern"), call.text(argument, ".")
-    if not _stays_beneath(pattern):
-        problem = "a pattern cannot have '..', '~' or '\\', or choose its root: give `path`"
+    from capneg._hook.ripgrep import Glob
+
+    pattern, folder = call.text("pattern"), call.text(argument, files.cwd or ".")
+    if ".." in pattern.split("/") or pattern.startswith("~/") or pattern != pattern.strip():
+        problem = "a pattern cannot have '..', '~/' or a space at either end: give `path`"
         raise Denied(problem, code="bad_path")
-    fixed = re.split(r"[*?\[{]", pattern)[0].rpartition("/")[0]
+    fixed = re.split(r"[*?\[{]", pattern)[0]
     if pattern.startswith("/"):
-        files.check(fixed or "/", "read", tree=True)
-        return
-    try:
-        files.check(folder, "read", tree=True)
-    except TreeDenied as error:
-        if not fixed:
-            raise
-        narrower, rest = str(Path(folder, fixed)), pattern[len(fixed) :].lstrip("/")
-        hint = f"to search less, give {narrower[:200]!r} as `path` and {rest[:200]!r} as `pattern`"
-        raise Denied(f"{error}; {hint}", code=error.code) from None
-
-
-def _stays_beneath(pattern: str) -> bool:
-    try:
-        alternatives = expand_braces(pattern)
-    except ValueError:
-        return False
-    return pattern == pattern.strip() and not any(
-        ".." in text.split("/")
-        or "\\" in text
-        or text.startswith("~")
-        or text.startswith("/") != pattern.startswith("/")
-        for text in alternatives
-    )
+        # Claude Code searches from the last folder before a wildcard, for the rest.
+        if fixed == pattern:
+            fixed = pattern = pattern.rstrip("/")
+        cut = fixed.rfind("/")
+        folder, pattern = fixed[:cut] or "/", pattern[cut + 1 :]
+        files = files.for_tool(folder, call.session)
+    elif "/" in fixed and not fixed.startswith("!"):
+        files.check(f"{files.place(folder)}/{fixed.rpartition('/')[0]}", "read")
+    files.checker.check_search(files.place(folder), Glob(pattern, files.cwd))
 
 
 def _fetch(call: ToolCall, argument: str, files: ProjectFiles) -> None:
@@ -161,12 +152,15 @@ def _check_by_name(
         raise Denied(f"{call.tool[:200]!r} is not the name of a tool", code="not_granted")
     _require(authority, tool.name)
     if tool.check:
-        tool.check(call, tool.argument, files)
+        path = call.arguments.get(tool.argument)
+        own = files.for_tool(path, call.session) if path and isinstance(path, str) else files
+        tool.check(call, tool.argument, own)
     elif call.tool.startswith("mcp__") or call.tool == "ReadMcpResourceTool":
         from capneg._hook.mcp import check_mcp_resource, check_mcp_tool
 
         check = check_mcp_tool if call.tool.startswith("mcp__") else check_mcp_resource
-        check(call, files, settings, is_restricted=authority.scope.is_restricted)
+        if not check(call, files, settings, is_restricted=authority.scope.is_restricted):
+            return _question(call, authority)
     elif tool.name == "bash" or (
         call.tool not in _TOOLS and any(with_free_text(call.arguments, Schema(None)))
     ):

@@ -8,14 +8,24 @@ from typing import TYPE_CHECKING
 from capneg._lazy import exports
 
 if TYPE_CHECKING:
-    from capneg._paths.arguments import check_paths, is_brief, unmapped, unmapped_denial
+    from capneg._paths.arguments import (
+        check_paths,
+        is_brief,
+        make_absolute,
+        relative_paths,
+        unmapped,
+        unmapped_denial,
+    )
     from capneg._paths.checker import PathChecker, TreeDenied, absolute
     from capneg._paths.draft import draft_map
     from capneg._paths.files import Files, file_path
     from capneg._paths.free_text import Schema, may_be_path, schemas_of, with_free_text
+    from capneg._paths.globs import UNKNOWN, read_glob
     from capneg._paths.history import GitFailed, History, run_git
     from capneg._paths.instructions import Content, text_on_disk
     from capneg._paths.maps import (
+        ASK_TOOL,
+        CWD,
         Entry,
         PathMap,
         check_fit,
@@ -27,18 +37,29 @@ if TYPE_CHECKING:
     )
     from capneg._paths.protected import Protected, fixed_start, with_link_targets
     from capneg._paths.registry import registered, state_folder
+    from capneg._paths.search import MOST_GLOBS, Reach
 else:
     __getattr__, __dir__ = exports(
         __name__,
         {
-            "capneg._paths.arguments": ["check_paths", "is_brief", "unmapped", "unmapped_denial"],
+            "capneg._paths.arguments": [
+                "check_paths",
+                "is_brief",
+                "make_absolute",
+                "relative_paths",
+                "unmapped",
+                "unmapped_denial",
+            ],
             "capneg._paths.checker": ["PathChecker", "TreeDenied", "absolute"],
             "capneg._paths.draft": ["draft_map"],
             "capneg._paths.files": ["Files", "file_path"],
             "capneg._paths.free_text": ["Schema", "may_be_path", "schemas_of", "with_free_text"],
+            "capneg._paths.globs": ["UNKNOWN", "read_glob"],
             "capneg._paths.history": ["GitFailed", "History", "run_git"],
             "capneg._paths.instructions": ["Content", "text_on_disk"],
             "capneg._paths.maps": [
+                "ASK_TOOL",
+                "CWD",
                 "Entry",
                 "PathMap",
                 "check_fit",
@@ -50,10 +71,15 @@ else:
             ],
             "capneg._paths.protected": ["Protected", "fixed_start", "with_link_targets"],
             "capneg._paths.registry": ["registered", "state_folder"],
+            "capneg._paths.search": ["MOST_GLOBS", "Reach"],
         },
     )
 
 __all__ = [
+    "ASK_TOOL",
+    "CWD",
+    "MOST_GLOBS",
+    "UNKNOWN",
     "Content",
     "Entry",
     "Files",
@@ -62,6 +88,7 @@ __all__ = [
     "PathChecker",
     "PathMap",
     "Protected",
+    "Reach",
     "Schema",
     "TreeDenied",
     "absolute",
@@ -72,11 +99,14 @@ __all__ = [
     "fixed_start",
     "is_brief",
     "lacks_text",
+    "make_absolute",
     "may_be_path",
     "named_by",
     "path_arguments",
+    "read_glob",
     "read_path_map",
     "registered",
+    "relative_paths",
     "run_git",
     "schemas_of",
     "shipped_map",

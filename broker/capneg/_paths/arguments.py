@@ -13,6 +13,7 @@ from capneg._paths.files import Files
 from capneg._paths.free_text import Schema, with_free_text
 from capneg._paths.instructions import text_on_disk
 from capneg._paths.maps import Argument, Entry, named_by, objects_in, path_arguments
+from capneg._paths.search import Listing
 from capneg_schemas.documents import ACCESSES, Access
 from capneg_schemas.errors import Denied
 
@@ -40,10 +41,65 @@ def unmapped_denial(what: str, remedy: str) -> Denied:
     return Denied(problem, code="unmapped")
 
 
+def relative_paths(entry: Entry, given: Given, schema: Schema) -> set[str]:
+    """What the paths of the call that are not absolute are `relative_to`."""
+    starts = {
+        argument.relative_to
+        for name, argument in path_arguments(entry).items()
+        if argument.relative_to
+        and not all(
+            path.startswith("/") for path in _paths(name, argument, given.get(name), schema)
+        )
+    }
+    for name, fields, member in _objects(entry, given, schema):
+        starts |= relative_paths(fields, member, objects_in(schema.member(name)))
+    return starts
+
+
+def make_absolute(
+    entry: Entry, given: Given, schema: Schema, folders: Mapping[str, str], home: str | None
+) -> dict[str, Any]:
+    """The arguments to replace, so that the server is given the very paths that are checked.
+
+    `folders` has a folder for each `relative_to` that is known. Other relative paths stay as they
+    are, and with no `home` so does each that starts with `~`.
+    """
+    changed: dict[str, Any] = {}
+    for name, argument in path_arguments(entry).items():
+        value = given.get(name)
+        if argument.fields:
+            inner = objects_in(schema.member(name))
+            members = [
+                each | make_absolute(argument.fields, each, inner, folders, home)
+                if isinstance(each, dict)
+                else each
+                for each in (value if isinstance(value, list) else [value])
+            ]
+            changed |= {name: members if isinstance(value, list) else members[0]} if value else {}
+            continue
+        folder = "." if argument.base else folders.get(argument.relative_to or "")
+        paths = list(_paths(name, argument, value, schema))
+        if (placed := [_placed(path, folder, home) for path in paths]) != paths:
+            changed[name] = placed if argument.is_list else placed[0]
+    return changed
+
+
+def _placed(path: str, folder: str | None, home: str | None) -> str:
+    """`folder` is `.` for a path that starts at another argument, and so can stay relative."""
+    if path.startswith("~") and home is None:
+        return path
+    if path.partition("/")[0] == "~":
+        return path if folder == "." else f"{home}{path[1:]}"
+    if folder == ".":
+        return f"./{path}" if path.startswith("~") else path
+    return str(Path(folder, path)) if folder and path and not path.startswith("/") else path
+
+
 def is_brief(entry: Entry, given: Given, files: Files) -> bool:
     """Whether `check_paths` will take less time than handing it to a thread."""
     return all(
-        argument == Argument(read="path") and files.checker.is_brief(given.get(name), "read")
+        argument == Argument(read="path", relative_to=argument.relative_to)
+        and files.checker.is_brief(given.get(name), "read")
         for name, argument in path_arguments(entry).items()
     )
 
@@ -61,6 +117,7 @@ def check_paths(entry: Entry, given: Given, schema: Schema, files: Files, used: 
 class _Call:
     def __init__(self, entry: Entry, given: Given, schema: Schema, files: Files) -> None:
         self._given = given
+        self._schema = schema
         self._files = files
         self._arguments = {k: v for k, v in path_arguments(entry).items() if not v.fields}
         self._paths = {
@@ -86,10 +143,21 @@ class _Call:
             follows_links=argument.follows_links,
             filled_from=self._place_of(argument.filled_from) if access == "write" else None,
         )
+        if extent == "names":
+            self._files.checker.check_search(place, self._listing(argument))
         if argument.repository:
             self._check_repository(name, place, access)
         elif access == "write" and not argument.staged:
             self._check_write(name, place)
+
+    def _listing(self, argument: Argument) -> Listing:
+        # A server passes over an argument that its version lacks.
+        known = (self._schema.names or ()) if self._schema.is_known else named_by(self._arguments)
+        matching, excluding = (
+            name if name in known else None for name in (argument.matching, argument.excluding)
+        )
+        given = (self._given.get(name) if name else None for name in (matching, excluding))
+        return Listing(*given, exclusions=excluding, anywhere=argument.excludes_anywhere)
 
     def _check_repository(self, name: str, place: str, access: Access) -> None:
         argument = self._arguments[name]

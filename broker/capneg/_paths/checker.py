@@ -2,27 +2,45 @@
 
 A path must be granted however a server might resolve it: as written, with `..` collapsed, and
 with symbolic links followed. A whole tree passes if the patterns prove that nothing forbidden
-could be in it. Failing that, on this machine, it is walked and each entry is checked.
+could be in it. Failing that, on this machine, it is walked and each entry is checked: for a
+search, each that the search reaches. A denial names nothing that a listing of a folder which may
+be read would not show.
 """
 
 import os
 import re
 import unicodedata
+from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Final
 
 from capneg._paths.history import History, is_work_tree
+from capneg._paths.search import Reach
 from capneg_schemas.decision import AgreedScope, PathSet
 from capneg_schemas.documents import Access
 from capneg_schemas.errors import Denied
-from capneg_schemas.scopes import Algebra, Budget, TooComplex, escape, normalise
+from capneg_schemas.scopes import (
+    Algebra,
+    Budget,
+    SetMatcher,
+    TooComplex,
+    escape,
+    is_forbidden,
+    is_matched,
+    normalise,
+)
 
-MAX_ENTRIES: Final = 100_000
+MAX_ENTRIES: Final = 2_000_000
+_PRUNED_DEPTH: Final = 3
+"""Any deeper, to list a folder costs less than to ask whether a search enters it."""
 _MAX_LENGTH: Final = 4096
 _BRIEF_LENGTH: Final = 512
 _PROOF_STEPS: Final = 100_000
+_FORBIDS_TRIED: Final = 16
+"""To name one in a denial."""
 
 
 class TreeDenied(Denied):
@@ -72,6 +90,12 @@ class PathChecker:
         if history:
             check.history(places)
 
+    def check_search(self, path: str, reach: Reach) -> None:
+        """Raise `Denied` unless the absolute path can be read, and all that the search reaches."""
+        check = self._check_of(absolute(path, None), "read")
+        for place in check.places():
+            check.search(place, reach)
+
     def is_brief(self, path: object, access: Access) -> bool:
         """Whether checking the path needs no folder listed and no search of the patterns."""
         return (
@@ -102,7 +126,7 @@ class PathChecker:
                 self._check_of(tree, "write").staging(path)
 
     def _check_of(self, path: str, access: Access) -> "_Check":
-        return _Check(getattr(self._scope, access), access, path, self._local, self.history_of)
+        return _Check(self._scope, access, path, self._local, self.history_of)
 
 
 def absolute(path: str, base: str | None) -> str:
@@ -113,7 +137,7 @@ def absolute(path: str, base: str | None) -> str:
     elif re.search("[\0\ud800-\udfff]", path):
         problem = "it holds a character that no path can"
     elif path.startswith("~"):
-        problem = "'~' is the server's to expand; give the absolute path"
+        problem = "'~' is the server's to expand; give the absolute path, or put './' before it"
     elif not path.startswith("/") and base is None:
         problem = "it is relative; give the absolute path"
     if problem:
@@ -124,14 +148,15 @@ def absolute(path: str, base: str | None) -> str:
 class _Check:
     def __init__(
         self,
-        granted: PathSet,
+        scope: AgreedScope,
         access: Access,
         path: str,
         local: bool,
         history_of: Callable[[str], History],
     ) -> None:
         self._history_of = history_of
-        self._granted = granted
+        self._granted: PathSet = getattr(scope, access)
+        self._readable = scope.read
         self._access = access
         self._path = path
         self._local = local
@@ -141,32 +166,63 @@ class _Check:
     def places(self) -> set[str]:
         """Every place that the path may resolve to. Raises `Denied` unless all are granted."""
         if self._path not in self._granted:
-            raise self._denied("")
+            raise self._denied(_why_not(self._granted, self._path))
         places = {os.path.normpath(f"/{self._path.lstrip('/')}")}
         if self._local:
             places |= {place for path in {self._path, *places} for place in _resolved(path)}
         if any(place not in self._granted for place in places):
-            raise self._denied(": a symbolic link leads out of the scope")
+            links = filter(os.path.islink, _lineage(self._path))
+            link = next((each for each in links if os.path.realpath(each) not in self._granted), "")
+            named = f"the symbolic link {link[:200]!r}" if link else "a symbolic link"
+            raise self._denied(f": {named} leads out of the scope")
         for place in places:
             self._check_git_store(place)
         return places
 
     def tree(self, root: str, follows_links: bool) -> None:
-        is_proven = _is_all_granted(self._granted, root)
-        if is_proven and not (self._local and follows_links):
+        if not self._needs_walk(root, follows_links):
             return
-        if not (self._local and (is_proven or self._is_on_this_disk(root))):
-            raise self._tree_denied("something that is not granted could lie in it")
         waiting = [root]
         while waiting:
             if (folder := waiting.pop()) in self._walked:
                 continue
             self._walked.add(folder)
             for entry in self._beneath(folder):
-                self._require([entry.path], "something in it is not granted")
+                if entry.path not in self._members:
+                    raise self._tree_denied(f"{self._named(entry.path)} in it is not granted")
                 if follows_links and entry.is_symlink():
                     waiting.append(os.path.realpath(entry.path))
-                    self._require(waiting[-1:], "a symbolic link in it leads out of the scope")
+                    link = self._named(entry.path)
+                    self._require(waiting[-1:], f"{link}, a link in it, leads out of the scope")
+
+    def search(self, root: str, reach: Reach) -> None:
+        if not self._needs_walk(root, follows_links=False):
+            return
+        top = root.rstrip("/")
+        enters = cache(partial(reach.enters, top))
+
+        def is_entered(folder: str) -> bool:
+            return all(map(enters, _lineage(folder[len(top) :].rstrip("/"))))
+
+        def matters(folder: str, error: OSError) -> bool:
+            is_closed = reach.has_our_rights and isinstance(error, PermissionError)
+            return not is_closed and is_entered(folder)
+
+        # Each folder, with the topmost entry on the way to it that is not granted.
+        waiting = [(root, "")]
+        while waiting:
+            folder, barred = waiting.pop()
+            for entry in self._listing(folder, matters):
+                relative = entry.path[len(top) :]
+                is_open = entry.path in self._members and not self._is_store(entry, barred, reach)
+                obstacle = "" if is_open else barred or entry.path
+                is_hidden = obstacle and (barred or not reach.is_listing)
+                if is_hidden and is_entered(folder) and reach.shows(top, relative, entry):
+                    raise self._reached(obstacle, reach.remedy(obstacle[len(top) :]))
+                if entry.is_dir(follow_symlinks=False):
+                    is_deep = is_open and relative.count("/") > _PRUNED_DEPTH
+                    if is_deep or is_entered(entry.path):
+                        waiting.append((entry.path, barred or obstacle))
 
     def arrivals(self, root: str, source: str) -> None:
         for origin in {place for p in (source, os.path.normpath(source)) for place in _resolved(p)}:
@@ -210,6 +266,39 @@ class _Check:
             if any(f"{top}/{name}".startswith(f"{place}/") for place in places):
                 self._require([f"{top}/{name}"], "something that git tracks in it is not granted")
 
+    @cached_property
+    def _members(self) -> SetMatcher:
+        return SetMatcher(self._granted.within, self._granted.except_)
+
+    def _needs_walk(self, root: str, follows_links: bool) -> bool:
+        is_proven = _is_all_granted(self._granted, root)
+        if is_proven and not (self._local and follows_links):
+            return False
+        if not (self._local and (is_proven or self._is_on_this_disk(root))):
+            forbids = self._granted.except_[:_FORBIDS_TRIED]
+            reaching = (f for f in forbids if not _is_all_granted(_all_but(f), root))
+            what = next((f"the forbidden {each[:200]!r}" for each in reaching), "")
+            raise self._tree_denied(f"{what or 'something that is not granted'} could lie in it")
+        return True
+
+    def _is_store(self, entry: os.DirEntry[str], barred: str, reach: Reach) -> bool:
+        """Whether the search would read what git keeps of a folder that is not all granted."""
+        if not reach.reads_content:
+            return False
+        if entry.name.lower() == ".git":
+            return not _is_all_granted(self._granted, str(Path(entry.path).parent))
+        return barred.lower().endswith("/.git")
+
+    def _reached(self, obstacle: str, remedy: str) -> Denied:
+        problem = (
+            f"the grant does not cover this search of {self._path[:200]!r}: it would reach "
+            f"{self._named(obstacle)}, which may not be read; {remedy}"
+        )
+        return Denied(problem, code="not_granted")
+
+    def _named(self, path: str) -> str:
+        return repr(path[:300]) if str(Path(path).parent) in self._readable else "something"
+
     def _is_on_this_disk(self, root: str) -> bool:
         """A missing tree is empty only if its folder shows that the tool sees this disk too."""
         folder = Path(root).parent
@@ -228,18 +317,28 @@ class _Check:
     def _beneath(self, root: str) -> Iterator[os.DirEntry[str]]:
         folders = [root]
         while folders:
-            try:
-                with os.scandir(folders.pop()) as listing:
-                    entries = list(listing)
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except OSError as error:
-                raise self._tree_denied(f"it cannot be listed ({error.strerror})") from None
-            self._entries_left -= len(entries)
-            if self._entries_left < 0:
-                raise self._tree_denied(f"it has over {MAX_ENTRIES:,} entries to check")
+            entries = self._listing(folders.pop(), lambda _folder, _error: True)
             yield from entries
             folders += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+
+    def _listing(
+        self, folder: str, matters: Callable[[str, OSError], bool]
+    ) -> list[os.DirEntry[str]]:
+        """`matters` says whether the tool might list a folder that this process cannot."""
+        try:
+            with os.scandir(folder) as listing:
+                entries = list(listing)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            if not matters(folder, error):
+                return []
+            cause = f"{self._named(folder)} cannot be listed ({error.strerror})"
+            raise self._tree_denied(cause) from None
+        self._entries_left -= len(entries)
+        if self._entries_left < 0:
+            raise self._tree_denied(f"it has over {MAX_ENTRIES:,} entries to check")
+        return entries
 
     def _require(self, paths: Iterable[str], cause: str) -> None:
         # The message must not name the path, which the caller may not learn of.
@@ -252,6 +351,27 @@ class _Check:
     def _denied(self, ending: str) -> Denied:
         problem = f"the grant does not cover {self._access} {self._path[:200]!r}{ending}"
         return Denied(problem, code="not_granted")
+
+
+def _why_not(granted: PathSet, path: str) -> str:
+    """The end of a denial. It names only the start of that path, or patterns of the grant."""
+    normal = normalise(path) or ""
+    for patterns in granted.within:
+        if patterns and not is_matched(patterns, normal):
+            more = ", …" if len(patterns) > 3 else ""
+            return f": it is outside {', '.join(repr(each[:200]) for each in patterns[:3])}{more}"
+    above = _lineage(normal)
+    topmost = bisect(above, False, key=partial(is_forbidden, granted.except_))
+    return f": {above[topmost][:200]!r} is forbidden" if topmost < len(above) else ""
+
+
+def _lineage(path: str) -> list[str]:
+    """Each folder on the way down to the path, and the path."""
+    return list(accumulate(path.split("/"), "{}/{}".format))[1:]
+
+
+def _all_but(forbid: str) -> PathSet:
+    return PathSet((("/**",),), (forbid,))
 
 
 def _resolved(path: str) -> set[str]:

@@ -33,12 +33,19 @@ def draft_map(schemas: Mapping[str, Schema], shipped: Mapping[str, Entry]) -> st
     """As YAML. The entries in `shipped` are known, and need no guess."""
     lines = [_HEADER if schemas else "tools: {}"]
     for tool, schema in sorted(schemas.items()):
-        entry = shipped.get(tool, {})
+        entry = {name: _fitted(each, schema) for name, each in shipped.get(tool, {}).items()}
         known = [f"{_key(name)}: {_value(argument)}" for name, argument in entry.items()]
         rest = [name for name in schema.names or () if name not in named_by(entry)]
         lines.append(f"  {_key(tool)}:")
         lines += [f"    {line}" for line in (*known, *_guesses(tool, schema, rest, 0))]
     return "\n".join(lines) + "\n"
+
+
+def _fitted(argument: Argument, schema: Schema) -> Argument:
+    """An older version of the server may lack the argument for exclusions."""
+    if argument.excluding and argument.excluding not in (schema.names or ()):
+        return msgspec.structs.replace(argument, excluding=None, excludes_anywhere=False)
+    return argument
 
 
 def _guesses(tool: str, schema: Schema, names: list[str], depth: int) -> Iterator[str]:

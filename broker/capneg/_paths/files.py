@@ -8,9 +8,10 @@ from urllib.parse import unquote
 
 from capneg._paths.checker import PathChecker
 from capneg._paths.instructions import Changes, Content, Instructions
-from capneg._paths.protected import Protected
+from capneg._paths.protected import Protected, check_head
 from capneg_schemas.decision import AgreedScope
 from capneg_schemas.errors import Denied
+from capneg_schemas.scopes import is_forbidden, normalise
 
 
 class Files:
@@ -38,10 +39,21 @@ class Files:
         return Instructions(self.scope, self._project)
 
     def check_uri(self, uri: str) -> None:
-        """That of a file to be read. A server may or may not decode it."""
-        path = file_path(uri) or ""
-        for spelling in {path, unquote(path)}:
-            self.checker.check(spelling, "read")
+        """That of a file to be read. A server may or may not decode it, or end it at `?` or `#`."""
+        whole = file_path(uri) or ""
+        for path in {whole, *(re.split(marks, whole)[0] for marks in ("[?#]", "[?]", "#"))}:
+            self.checker.check(unquote(path), "read")
+            if path != unquote(path) and self._may_name_a_file(path):
+                self.checker.check(path, "read")
+
+    def _may_name_a_file(self, encoded: str) -> bool:
+        """Whether it counts undecoded too. If it always did, no URI in `/my project` would pass."""
+        if self.local:
+            return any(map(os.path.lexists, (encoded, os.path.normpath(encoded))))
+        is_odd = re.search(
+            r"/\.\.|%(2[d-f]|3\d|[46][1-9a-f]|[57][0-9a]|5f)", encoded, re.IGNORECASE
+        )
+        return bool(is_odd) or is_forbidden(self.scope.read.except_, normalise(encoded) or "")
 
     def check_unprotected(self, *paths: str, extent: str = "tree") -> None:
         self._protected.check_writes(paths, local=self.local, extent=extent)
@@ -54,12 +66,15 @@ class Files:
             self._instructions.check_text(os.path.normpath(path), content())
             return
         for place in {os.path.realpath(each) for each in (path, os.path.normpath(path))}:
+            check_head(place, content)
             self._instructions.check_write(place, content, tree=tree)
 
     def check_replaced(self, changes: Changes) -> None:
         """For a move or a checkout, which replaces what is at each path, be it a link."""
         if changes:
             self.check_unprotected(*sorted(changes))
+            for path, content in changes.items():
+                check_head(path, content)
             self._instructions.check(changes, trees=True)
 
     def check_checkout(self, repository: str, revisions: Iterable[str]) -> None:
@@ -90,7 +105,7 @@ def file_path(uri: str) -> str | None:
     bare = re.sub(r"[\0- ]", "", uri)
     if re.match(r"(?!file:)[a-z][a-z0-9+.-]*:", bare, re.IGNORECASE | re.ASCII):
         return None
-    found = re.fullmatch(r"file://(?:localhost)?(/(?!/)[^\0-\x1f?#\\]*)(?<! )", uri, re.IGNORECASE)
+    found = re.fullmatch(r"file://(?:localhost)?(/(?!/)[^\0-\x1f\\]*)(?<! )", uri, re.IGNORECASE)
     if found is None:
         problem = f"the resource {uri[:200]!r} cannot be checked: it is no plain file:/// URI"
         raise Denied(problem, code="bad_path")

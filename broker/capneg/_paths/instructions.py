@@ -28,6 +28,8 @@ _DEEPEST: Final = 6
 _MOST_IMPORTS: Final = 20_000
 _SEARCHED: Final = 2000
 """Folders, where no project bounds the search."""
+_SEARCHED_AT_MOST: Final = 200_000
+"""The same, for a text that names a forbidden file."""
 _MOST_BYTES: Final = 8 << 20
 _SPACE: Final = r"\t-\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
 """White space to JavaScript, which is not Python's."""
@@ -50,28 +52,30 @@ class _Unknown(Exception):
 class Instructions:
     """Instruction files are sought above each change, and anywhere beneath `project`.
 
-    With no project, only the top of the scope is searched, and one could go unseen. So any
-    file that is written is then taken to be loaded, and an instruction file may import a writable
-    file only from beneath itself.
+    With no project, the folders that the scope names are searched, each from the top of its
+    repository. If they are too large, or it names none, one could go unseen, and any file that is
+    written is taken to be loaded. Nor may an instruction file then import a writable file from
+    elsewhere than beneath itself.
     """
 
     def __init__(self, scope: AgreedScope, project: str | None) -> None:
         self._checker = PathChecker(scope, local=True)
         self._writable = scope.write
         patterns = chain(*scope.read.within, *scope.write.within)
-        self._tops = set(map(fixed_start, patterns)) - {""}
+        self._tops = set(map(fixed_start, patterns))
         # An alias such as `@/dev/utils` names no device.
         forbids = tuple(each for each in scope.read.except_ if each not in OF_PROCESSES)
         self._unforbidden = PathSet((("/**",),), forbids)
         self._project = project
 
-    def check(self, changes: Changes, *, trees: bool) -> None:
+    def check(self, changes: Changes, *, trees: bool, found: set[Path] | None = None) -> None:
         """Raise `Denied` if the changes would have a file loaded that may not be read.
 
-        With `trees`, what cannot be told may be a folder or a link to one.
+        With `trees`, what cannot be told may be a folder or a link to one. `found` are the folders
+        with instruction files, if they have been sought already.
         """
         after = _Disk(changes, trees)
-        for root in self._roots(changes):
+        for root in self._roots(changes, self._sought() if found is None else found):
             after.has_met_change = False
             try:
                 loaded = after.loaded_with(root)
@@ -82,17 +86,19 @@ class Instructions:
 
     def check_write(self, path: str, content: Callable[[], Content], *, tree: bool) -> None:
         """As `check`, for one path. The project is searched only if the path could do harm."""
+        found = None
         try:
             loaded = _Disk({path: content}, tree).loaded_with(path)
             if self._project is None:
                 new = loaded - _Disk({}, tree).loaded_with(path)
-                for each in filter(self._is_forbidden, filter(os.path.isfile, new)):
-                    raise _imports_ungranted(path, each)
+                named = next(filter(self._is_forbidden, filter(os.path.isfile, new)), None)
+                if named and (found := self._sought_everywhere()) is None:
+                    raise _imports_ungranted(path, named)
             elif not any(self._is_forbidden(each) or self._is_withheld(each) for each in loaded):
                 return
         except _Unknown:
             pass
-        self.check({path: content}, trees=tree)
+        self.check({path: content}, trees=tree, found=found)
 
     def check_text(self, path: str, content: Content) -> None:
         """For a file on another machine, of which only its name and its new text are known."""
@@ -136,21 +142,32 @@ class Instructions:
             return True
         return False
 
-    def _roots(self, changed: Iterable[str]) -> list[str]:
+    def _sought(self) -> set[Path]:
+        tops, most = ([self._project], None) if self._project else (self._tops - {""}, _SEARCHED)
+        return {Path(f) for top in tops for f, has_some in islice(_folders(top), most) if has_some}
+
+    def _sought_everywhere(self) -> set[Path] | None:
+        """None if the search cannot be finished."""
+        if "" in self._tops:
+            return None
+        walks = map(_folders, set(map(_repository_of, self._tops)))
+        seen = list(islice(chain.from_iterable(walks), _SEARCHED_AT_MOST))
+        found = {Path(folder) for folder, has_some in seen if has_some}
+        return found if len(seen) < _SEARCHED_AT_MOST else None
+
+    def _roots(self, changed: Iterable[str], found: set[Path]) -> list[str]:
         roots = {path for path in changed if _is_instruction_file(path)}
         folders = {folder for path in changed for folder in Path(path).parents} | {Path.home()}
         if self._project:
             folders |= {Path(self._project), *Path(self._project).parents}
-            folders |= set(_folders_with_instructions(self._project, None))
-        else:
-            folders |= {f for top in self._tops for f in _folders_with_instructions(top, _SEARCHED)}
+        folders |= found
         own = {folder / ".claude" for folder in folders}
         own |= set(map(Path, filter(None, [os.environ.get("CLAUDE_CONFIG_DIR")])))
         named = (str(folder / name) for folder in folders | own for name in _NAMES)
         roots |= set(filter(os.path.lexists, named))
         for each in own:
-            found = os.walk(each / "rules", followlinks=True)
-            roots |= {f"{inner}/{name}" for inner, _, names in found for name in names}
+            rules = os.walk(each / "rules", followlinks=True)
+            roots |= {f"{inner}/{name}" for inner, _, names in rules for name in names}
         return sorted(roots)
 
 
@@ -232,13 +249,18 @@ def _is_plain(path: str, content: Callable[[], Content]) -> bool:
     return held is not None
 
 
-def _folders_with_instructions(top: str, most: int | None) -> Iterator[Path]:
-    """The shallowest first, among that many folders."""
+def _repository_of(folder: str) -> str:
+    """The top of the work tree that holds the folder, or else the folder."""
+    tops = (str(each) for each in (folder, *Path(folder).parents))
+    return next((top for top in tops if os.path.lexists(f"{top}/.git")), folder)
+
+
+def _folders(top: str) -> Iterator[tuple[str, bool]]:
+    """The shallowest first, each with whether it has instruction files."""
     waiting = [top]
-    for folder in islice(waiting, most):
+    for folder in waiting:
         _, inner, names = next(os.walk(folder), (folder, [], []))
-        if ".claude" in inner or not _FOLDED_NAMES.isdisjoint(map(str.casefold, names)):
-            yield Path(folder)
+        yield folder, ".claude" in inner or not _FOLDED_NAMES.isdisjoint(map(str.casefold, names))
         beneath = (f"{folder}/{name}" for name in inner if name != ".git")
         waiting.extend(path for path in beneath if not os.path.islink(path))  # noqa: PTH114
 

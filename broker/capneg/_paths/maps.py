@@ -14,10 +14,13 @@ from capneg._readers import parse, read_text
 from capneg_schemas.documents import Part, Prepare, convert
 from capneg_schemas.errors import InvalidInput
 
-Extent = Literal["path", "tree", "history"]
+Extent = Literal["path", "names", "tree", "history"]
 
 TEXT: Final = "text"
 """Stands for an argument that names no file."""
+CWD: Final = "cwd"
+ASK_TOOL: Final = "tool:"
+"""What a path can be relative to, besides a folder: the server's own, or what a tool answers."""
 
 
 class Argument(Part, frozen=True):
@@ -29,6 +32,10 @@ class Argument(Part, frozen=True):
     is_list: bool = field(default=False, name="list")
     optional: bool = False
     base: str | None = None
+    relative_to: str | None = None
+    matching: str | None = None
+    excluding: str | None = None
+    excludes_anywhere: bool = False
     filled_from: str | None = field(default=None, name="from")
     content: str | None = None
     edits: str | None = None
@@ -52,10 +59,23 @@ class Argument(Part, frozen=True):
             raise ValueError("revisions goes with repository: true")
         if self.repository and not self.is_one_path:
             raise ValueError("a repository is always one path")
+        self._check_places()
         try:
             re.compile(self.refuse or "")
         except (re.error, OverflowError) as error:
             raise ValueError(f"refuse is no regular expression: {error}") from None
+
+    def _check_places(self) -> None:
+        if (self.matching or self.excluding) and self.read != "names":
+            raise ValueError("matching and excluding go with read: names")
+        if self.excludes_anywhere and not self.excluding:
+            raise ValueError("excludes_anywhere goes with excluding")
+        if self.relative_to is None:
+            return
+        if self.base or not (self.read or self.write):
+            raise ValueError("relative_to goes with read or write, and not with base")
+        if not re.fullmatch(rf"{CWD}|{ASK_TOOL}.+|/.*", self.relative_to):
+            raise ValueError(f"relative_to is an absolute path, {CWD} or {ASK_TOOL}NAME")
 
     @property
     def is_one_path(self) -> bool:
@@ -126,7 +146,8 @@ def path_arguments(entry: Entry) -> dict[str, Argument]:
 def named_by(entry: Entry) -> set[str]:
     """The arguments that the entry accounts for."""
     others = (
-        (*each.revisions, each.content, each.edits) for each in path_arguments(entry).values()
+        (*each.revisions, each.content, each.edits, each.matching, each.excluding)
+        for each in path_arguments(entry).values()
     )
     return {*entry, *(name for names in others for name in names if name)}
 

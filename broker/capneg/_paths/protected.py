@@ -18,7 +18,7 @@ from capneg._paths.history import is_git_store
 from capneg._paths.registry import OwnFiles, running, state_folder
 from capneg_schemas.decision import AgreedScope, PathSet
 from capneg_schemas.errors import Denied
-from capneg_schemas.scopes import escape, is_forbidden
+from capneg_schemas.scopes import escape, is_forbidden, split_literal
 
 # What a path there names depends on the process, and one of them holds the environment.
 OF_PROCESSES: Final = ("/proc", "/dev")
@@ -42,6 +42,8 @@ _CLIENT_FILES: Final = (
     *("opencode.json", "opencode.jsonc"),
 )
 """Where MCP clients other than Claude Code keep the commands that start their servers."""
+_STORE_PARTS: Final = {name.casefold(): name for name in ("HEAD", "objects", "refs", "commondir")}
+_HEAD_BYTES: Final = 256
 _KEPT_VARIABLES: Final = ("BINDING", "GRANT", "JWKS", "MAPS", "SUBAGENTS")
 _SECRET_VARIABLES: Final = ("CREDS", "KEY", "SECRET_KEY_FILE")
 """After `CAPNEG_`. A gateway that Claude Code starts inherits those that set up the hook."""
@@ -80,13 +82,13 @@ class Protected:
             what: (*names, *map(escape, places)) for what, (names, places) in groups.items()
         }
         places = [place.casefold() for _, places in groups.values() for place in places]
-        everything, is_store = tuple(chain(*patterns.values())), cache(is_git_store)
+        everything, is_store = tuple(chain(*patterns.values())), cache(_is_store)
         may_replace = local and extent not in ("path", "folder")
         for path in paths:
             readings = {path, os.path.normpath(path)}
             if local:
                 readings |= set(map(os.path.realpath, readings))
-                _check_git_stores(path, readings, is_store, is_file=extent != "folder")
+                _check_git_stores(path, readings, is_store)
             is_tree = may_replace and Path(path).is_dir()
             if _reaches(path, everything, local, is_tree):
                 kinds = (k for k, each in patterns.items() if _reaches(path, each, local, is_tree))
@@ -129,7 +131,7 @@ def with_link_targets(scope: AgreedScope) -> AgreedScope:
 
 def fixed_start(pattern: str) -> str:
     """The segments before its first wildcard."""
-    return re.sub(r"/[^/]*[*?\[{].*|/$", "", pattern)
+    return split_literal(pattern)[0]
 
 
 def _behind_links(paths: PathSet) -> Iterator[str]:
@@ -139,9 +141,9 @@ def _behind_links(paths: PathSet) -> Iterator[str]:
     """
     tops = {fixed_start(pattern) for pattern in chain(*paths.within)}
     for pattern in paths.except_:
-        fixed = fixed_start(pattern)
+        fixed, rest = split_literal(pattern)
         if fixed and (real := os.path.realpath(fixed)) != fixed:
-            yield escape(real) + pattern.removeprefix(fixed)
+            yield escape(real) + rest
         if name := re.fullmatch(r".*/\*\*/([^/]+)(/\*\*)?", pattern):
             beside = (entry for top in {*tops, fixed} for entry in Path(top or "/").glob("*"))
             for entry in beside if name[1] != "**" else ():
@@ -164,18 +166,44 @@ def _reaches(path: str, patterns: tuple[str, ...], local: bool, is_tree: bool) -
     return False
 
 
-def _check_git_stores(
-    path: str, readings: set[str], is_store: Callable[[str], bool], *, is_file: bool
-) -> None:
-    """Git takes any folder with a `HEAD` for a store, and runs what its `config` names."""
+def _check_git_stores(path: str, readings: set[str], is_store: Callable[[str], bool]) -> None:
+    """Git takes a folder of any name for a store, and runs what its `config` names."""
     if any(is_store(str(folder)) for each in readings for folder in Path(each).parents):
         raise _protected(path, "git's own files")
-    if is_file and any(Path(each).name.casefold() == "head" for each in readings):
-        problem = (
-            f"no grant covers write {path[:200]!r} because of its name: a file named HEAD, in "
-            "any letter case, could make git take its folder for a repository; use another name"
-        )
-        raise Denied(problem, code="protected")
+    for part in (part for each in map(Path, readings) for part in (each, *each.parents)):
+        if (name := part.name.casefold()) in _STORE_PARTS:
+            has = {k for k, v in _STORE_PARTS.items() if os.path.lexists(part.parent / v)} | {name}
+            if has >= {"head", "objects", "refs"} or has >= {"head", "commondir"}:
+                raise _would_make_store(path, f"with what is beside {part.name!r} already")
+
+
+def check_head(path: str, content: Callable[[], object]) -> None:
+    """Raise `Denied` if the file would be what git takes for the `HEAD` of a store."""
+    if Path(path).name.casefold() == "head" and not _is_plain_text(content()):
+        raise _would_make_store(path, "if a file named HEAD holds a ref or a commit's id")
+
+
+def _is_store(folder: str) -> bool:
+    if not is_git_store(folder):
+        return False
+    head = Path(folder, "HEAD")
+    if head.is_symlink() or not head.is_file():
+        return head.is_symlink()
+    with head.open(encoding="latin-1") as file:
+        start = file.read(_HEAD_BYTES)
+    return not (start and _is_plain_text(start))
+
+
+def _is_plain_text(content: object) -> bool:
+    return isinstance(content, str) and not re.search(r"(?m)^(ref:|[0-9a-fA-F]{40})", content)
+
+
+def _would_make_store(path: str, when: str) -> Denied:
+    problem = (
+        f"no grant covers write {path[:200]!r} because of its name: {when}, git could take the "
+        "folder for a repository; use another name, or a tool that writes a file's whole text"
+    )
+    return Denied(problem, code="protected")
 
 
 def _protected(path: str, what: str) -> Denied:

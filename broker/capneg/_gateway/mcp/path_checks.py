@@ -2,20 +2,26 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Final
 
 from capneg._gateway.mcp.offer import REMEDY, ServerOffer
 from capneg._gateway.permit import Item, Permit
 from capneg._paths import (
+    ASK_TOOL,
+    CWD,
     Entry,
     Files,
     Schema,
     check_paths,
     file_path,
     is_brief,
+    make_absolute,
     may_be_path,
     named_by,
+    relative_paths,
     unmapped,
     unmapped_denial,
     with_link_targets,
@@ -29,15 +35,27 @@ _NO_SCHEMA: Final = Schema(None)
 
 
 class PathChecks:
-    """Each check raises `Denied`, and adds to `used` what the audit is to show."""
+    """Each check raises `Denied`, and adds to `used` what the audit is to show.
+
+    A relative path is made absolute in the message itself, so a wrong base opens nothing.
+    """
 
     def __init__(
-        self, offer: Callable[[], ServerOffer], server: McpClient, *, is_local: bool
+        self,
+        offer: Callable[[], ServerOffer],
+        server: McpClient,
+        *,
+        is_local: bool,
+        is_program: bool = False,
     ) -> None:
         self._offer = offer
         self._server = server
         self._is_local = is_local
+        self._is_child = is_local and is_program
+        """Whether the server has this process's working directory and home."""
         self._listed: set[str] = set()
+        self.envelope: Message = {}
+        """What a request of the gateway's own must carry, to be taken for this client's."""
         self._narrowed: tuple[str, AgreedScope] | None = None
 
     async def tool(
@@ -100,12 +118,34 @@ class PathChecks:
             self._unchecked(f"the argument {name[:80]!r} of {what}", permit, used)
         elif entry is None and not self._offer().settings.touches_no_files:
             used.append(("paths", "not-checked"))
+        # Arguments that were left out are no part of the message, and cannot be replaced in it.
+        if entry and given:
+            starts = relative_paths(entry, given, schema)
+            folders = {start: found for start in starts if (found := await self._folder(start))}
+            home = str(Path.home()) if self._is_child else None
+            given |= make_absolute(entry, given, schema, folders, home)
         if entry:
             files = await self._files(permit)
             if is_brief(entry, given, files):
                 check_paths(entry, given, schema, files, used)
             else:
                 await asyncio.to_thread(check_paths, entry, given, schema, files, used)
+
+    async def _folder(self, start: str) -> str | None:
+        """Asked anew for each call, as the client's roots can change it."""
+        if start == CWD:
+            return str(Path.cwd()) if self._is_child else None
+        if not start.startswith(ASK_TOOL):
+            return start
+        call = {"name": start.removeprefix(ASK_TOOL), "arguments": {}}
+        try:
+            answer = await self._server.request("tools/call", call | self.envelope)
+        except Unavailable:
+            return None
+        blocks = answer.get("content") if not answer.get("isError") else None
+        first = blocks[0] if isinstance(blocks, list) and blocks else None
+        found = re.search(r"(?m)^/.*", str(first.get("text")) if isinstance(first, dict) else "")
+        return found[0] if found else None
 
     def _unchecked(self, what: str, permit: Permit, used: list[Item]) -> None:
         if not self._offer().settings.touches_no_files:
