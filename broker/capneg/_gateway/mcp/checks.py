@@ -93,6 +93,7 @@ class RequestChecker:
         if self._revision == STATELESS_REVISION and "id" in message:
             meta = meta_of(message)
             self.listing_params = {"_meta": {key: meta[key] for key in _CHECKED_META[:2]}}
+            self._paths.envelope = self.listing_params
         if method.startswith("tasks/") and method != "tasks/list":
             self._tasks.require(_text(params, "taskId"), permit)
         for uri in _uris(method, params):

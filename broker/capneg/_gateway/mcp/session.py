@@ -70,7 +70,9 @@ class Session:
         self._server = upstream.client(revision, self._on_server_message)
         tasks = TaskRegistry()
         self._pins = ToolPins(self._server, lambda *named: offer().is_variant(*named), on_change)
-        paths = PathChecks(offer, self._server, is_local=upstream.is_local)
+        paths = PathChecks(
+            offer, self._server, is_local=upstream.is_local, is_program=upstream.is_program
+        )
         self._checker = RequestChecker(revision, paths, self._pins, tasks)
         self._filter = ReplyFilter(revision, self._pins, tasks)
         self._lock = asyncio.Lock()

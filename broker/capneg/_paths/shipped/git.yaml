@@ -2,7 +2,7 @@
 match:
   name: mcp-git
   tools: [git_diff_staged, git_diff_unstaged, git_status]
-x-repository: &repository {repository: true, refuse: '(?i)\$|/\.git(/|$)', follows_links: false}
+x-repository: &repository {repository: true, refuse: '(?i)\$|/\.git(/|$)', follows_links: false, relative_to: cwd}
 tools:
   git_branch:
     repo_path: {<<: *repository, read: path}
