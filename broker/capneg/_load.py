@@ -16,6 +16,7 @@ from capneg._readers import (
     Origin,
     ReadOptions,
     captured_messages,
+    convert_file,
     find_card,
     from_card,
     from_mcp,
@@ -51,12 +52,14 @@ def load(
     given. With `keys` (a JWKS, a JWK or a PEM file, or a list of them) the file must be a card that
     one of them signed, and with `secret_key` a manifest that it signed.
 
+    A request's `~` and relative patterns are made absolute.
+
     The result is plain data, ready for `decide`, `advertise` and `negotiate`.
     """
     data, source = _read_any(path, ReadOptions(agent, keys, secret_key))
     if isinstance(data, Descriptor):
         return plain(data)
-    document = convert(data, likeliest_kind(data), source)
+    document = convert_file(data, likeliest_kind(data), path, source)
     # Only the keys that were written: the defaults of a request and a descriptor differ.
     written = {key: getattr(document, key) for key in data if not key.startswith("x-")}
     return plain(written)

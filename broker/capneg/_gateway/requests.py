@@ -7,9 +7,9 @@ from typing import Final, TypeVar
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from capneg._readers import parse, read_text
+from capneg._readers import load_as
 from capneg.engine import speaks
-from capneg_schemas.documents import Constraint, Fallback, Protocol, Request, convert
+from capneg_schemas.documents import Constraint, Fallback, Protocol, Request
 
 TRANSPORT: Final = "transport"
 
@@ -18,9 +18,7 @@ _Tier = TypeVar("_Tier", Request, Fallback)
 
 def read_request(path: str | os.PathLike[str], agent: str) -> Request:
     """`agent` stands in if the file names none."""
-    text, source = read_text(path)
-    data = parse(text, source)
-    return convert({"agent": agent} | data if isinstance(data, dict) else data, Request, source)
+    return load_as(path, Request, agent=agent)
 
 
 def restrict_protocol(

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from capneg._readers.credentials import VARIABLE, read_credentials
     from capneg._readers.documents import (
         MAX_YAML_OR_TOML_SIZE,
+        convert_file,
         load_as,
         parse,
         parse_with_types,
@@ -38,7 +39,10 @@ if TYPE_CHECKING:
         parse_json_file,
         parse_json_values,
         unique_keys,
+        without_comments,
+        without_trailing_commas,
     )
+    from capneg._readers.mcp_clients import Wrapper, expand_variables, wrapper_of
     from capneg._readers.mcp_replies import (
         HANDSHAKE_REVISIONS,
         MAX_TOOLS,
@@ -50,6 +54,13 @@ if TYPE_CHECKING:
         features_of,
         tool_digest,
         tool_digests,
+    )
+    from capneg._readers.project import (
+        OWN_FOLDER,
+        PROJECT_VARIABLE,
+        find_in_project,
+        locate,
+        spellings,
     )
     from capneg._readers.providers import Keys, ReadOptions, captured_messages, from_card, from_mcp
 else:
@@ -64,6 +75,7 @@ else:
             ],
             "capneg._readers.credentials": ["VARIABLE", "read_credentials"],
             "capneg._readers.documents": [
+                "convert_file",
                 "MAX_YAML_OR_TOML_SIZE",
                 "load_as",
                 "parse",
@@ -90,6 +102,8 @@ else:
                 "what_a_card_lacks",
             ],
             "capneg._readers.json_text": [
+                "without_comments",
+                "without_trailing_commas",
                 "MAX_DEPTH",
                 "MAX_MESSAGES",
                 "MAX_VALUES",
@@ -109,6 +123,18 @@ else:
                 "features_of",
                 "tool_digest",
                 "tool_digests",
+            ],
+            "capneg._readers.mcp_clients": [
+                "Wrapper",
+                "expand_variables",
+                "wrapper_of",
+            ],
+            "capneg._readers.project": [
+                "OWN_FOLDER",
+                "PROJECT_VARIABLE",
+                "find_in_project",
+                "locate",
+                "spellings",
             ],
             "capneg._readers.providers": [
                 "Keys",
@@ -131,6 +157,8 @@ __all__ = [
     "MAX_YAML_OR_TOML_SIZE",
     "META",
     "OLDEST_REVISION",
+    "OWN_FOLDER",
+    "PROJECT_VARIABLE",
     "STATELESS_REVISION",
     "VARIABLE",
     "Keys",
@@ -138,17 +166,21 @@ __all__ = [
     "ReadOptions",
     "ServerDescription",
     "ServerSentEvent",
+    "Wrapper",
     "camel_case",
     "captured_messages",
     "card_skills",
     "check_depth",
     "check_size",
+    "convert_file",
     "decode",
     "describe_error",
     "encoding_of",
+    "expand_variables",
     "extension_entries",
     "features_of",
     "find_card",
+    "find_in_project",
     "from_card",
     "from_mcp",
     "is_capture",
@@ -157,6 +189,7 @@ __all__ = [
     "is_revision",
     "likeliest_kind",
     "load_as",
+    "locate",
     "members",
     "parse",
     "parse_json_file",
@@ -170,9 +203,13 @@ __all__ = [
     "read_text",
     "resembles_ours",
     "spelled",
+    "spellings",
     "syntax_of",
     "tool_digest",
     "tool_digests",
     "unique_keys",
     "what_a_card_lacks",
+    "without_comments",
+    "without_trailing_commas",
+    "wrapper_of",
 ]

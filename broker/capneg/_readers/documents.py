@@ -7,7 +7,8 @@ from typing import Any, Final, TypeVar
 
 from capneg._readers.files import read_text
 from capneg._readers.json_text import parse_json, parse_json_file, parse_json_values
-from capneg_schemas.documents import convert
+from capneg._readers.project import with_absolute_patterns
+from capneg_schemas.documents import Request, convert
 from capneg_schemas.encoding import Canonical, canonical
 from capneg_schemas.errors import InvalidInput
 
@@ -31,10 +32,18 @@ _TOML_REPEAT: Final = re.compile(
 )
 
 
-def load_as(path: str | os.PathLike[str], kind: type[T]) -> T:
-    """A file that must be a document of this kind."""
+def load_as(path: str | os.PathLike[str], kind: type[T], **defaults: str) -> T:
+    """A file that must be a document of this kind. `defaults` stand in for keys that it lacks."""
     text, source = read_text(path)
-    return convert(parse(text, source), kind, source)
+    data = parse(text, source)
+    return convert_file(defaults | data if isinstance(data, dict) else data, kind, path, source)
+
+
+def convert_file(data: Any, kind: type[T], path: str | os.PathLike[str], source: str) -> T:
+    """Like `convert`, but a request in a file may have `~` and relative patterns."""
+    if kind is Request:
+        data = with_absolute_patterns(data, path, source)
+    return convert(data, kind, source)
 
 
 def read_document(data: bytes, kind: type[T], source: str) -> Canonical[T]:

@@ -80,15 +80,23 @@ def parse_json_values(
         try:
             return list(_decode(text, source, fraction, several))
         except json.JSONDecodeError:
-            bare = _STRING_OR_COMMENT.sub(_blank_comment, text)
-            strict = _STRING_OR_COMMA.sub(_blank_comma, bare)
-            return list(_decode(strict, source, fraction, several))
+            bare = without_comments(text)
+            return list(_decode(without_trailing_commas(bare), source, fraction, several))
     except json.JSONDecodeError as error:
         position, problem = error.pos, f"not valid JSON: {error.msg.removesuffix(' at')}"
         problem += _remark_on_comments(text, bare, position)
     except (ValueError, RecursionError):
         position, problem = _find_fault(bare)
     raise InvalidInput(f"{_place(text, position)}: {problem}", source=source)
+
+
+def without_comments(text: str) -> str:
+    """With spaces in their place, so that all else keeps its position."""
+    return _STRING_OR_COMMENT.sub(_blank_comment, text)
+
+
+def without_trailing_commas(bare: str) -> str:
+    return _STRING_OR_COMMA.sub(_blank_comma, bare)
 
 
 def _check_count(text: str, source: str) -> None:
