@@ -17,6 +17,7 @@ from collections.abc import (
 )
 from pathlib import Path
 from typing import Final
+from urllib.parse import urlsplit
 
 import uvicorn
 from starlette.requests import ClientDisconnect, Request
@@ -32,14 +33,18 @@ from capneg._upstream import (
     Fault,
     Message,
     encode,
+    failure,
 )
 from capneg._urls import is_loopback, parse_url
-from capneg_schemas.errors import InvalidInput
+from capneg_schemas.errors import Denied, InvalidInput
 
 Handler = Callable[[Request], Awaitable[Response]]
 
 _CLOSING_SECONDS: Final = 1
-_PROMPT_SECONDS: Final = 0.05
+_KEEP_ALIVE_SECONDS: Final = 2.0
+"""Well within the 5 s for which httpx waits by default."""
+_KEEP_ALIVE: Final = {"type": "http.response.body", "body": b":\n\n", "more_body": True}
+_STREAM_HEADERS: Final = {"cache-control": "no-store", "x-accel-buffering": "no"}
 _BAD_REQUEST: Final = Response(status_code=400, headers={"connection": "close"})
 
 
@@ -60,6 +65,10 @@ class Listener:
     ) -> None:
         host, port = address
         self._tls = tls
+        self._calls: set[int] = set()
+        """The POST requests that are being answered, by the ids of their scopes."""
+        self._has_no_calls = asyncio.Event()
+        self._has_no_calls.set()
         if tls:
             _check_certificate(*tls)
         public = None if public_url is None else parse_url(public_url, "--public-url")
@@ -90,20 +99,48 @@ class Listener:
             )
             raise InvalidInput(problem, field="--listen", code="usage")
 
+    def has_foreign_origin(self, request: Request) -> bool:
+        """Whether a web page sent it that is neither on this listener's host nor on loopback."""
+        own = urlsplit(self.url).hostname
+        try:
+            hosts = {urlsplit(origin).hostname for origin in request.headers.getlist("origin")}
+        except ValueError:
+            return True
+        return not all(host and (host == own or is_loopback(host)) for host in hosts)
+
+    async def drain(self, seconds: float) -> None:
+        """Go on serving until no call is open, or for that long."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._has_no_calls.wait(), seconds)
+
+    def never_wait_for(self, scope: Scope) -> None:
+        """`drain` leaves this request out, as it does a GET: it is no call, or is over."""
+        self._calls.discard(id(scope))
+        if not self._calls:
+            self._has_no_calls.set()
+
     def routing(
         self, routes: Sequence[Route], otherwise: Response
     ) -> contextlib.AbstractAsyncContextManager[None]:
         """Serve the routes while the block lasts. Any other path or method gets `otherwise`."""
         return self.serving(Router([*routes, Route("/{path:path}", otherwise)]))
 
-    @contextlib.asynccontextmanager
-    async def serving(self, app: ASGIApp) -> AsyncIterator[None]:
+    def serving(self, app: ASGIApp) -> contextlib.AbstractAsyncContextManager[None]:
         """Run the application while the block lasts."""
+        return self._running(app)
 
+    @contextlib.asynccontextmanager
+    async def _running(self, app: ASGIApp) -> AsyncIterator[None]:
         async def application(scope: Scope, receive: Receive, send: Send) -> None:
-            # uvicorn would log a traceback for a client that leaves, and for each one at shutdown.
-            with contextlib.suppress(ClientDisconnect, asyncio.CancelledError):
-                await (_BAD_REQUEST if _is_ambiguous(scope) else app)(scope, receive, send)
+            if scope["method"] == "POST":
+                self._calls.add(id(scope))
+                self._has_no_calls.clear()
+            try:
+                # uvicorn would log a traceback for a client that leaves, and for each at shutdown.
+                with contextlib.suppress(ClientDisconnect, asyncio.CancelledError):
+                    await (_BAD_REQUEST if _is_ambiguous(scope) else app)(scope, receive, send)
+            finally:
+                self.never_wait_for(scope)
 
         certificate, key = self._tls or (None, None)
         config = uvicorn.Config(
@@ -132,6 +169,33 @@ class Listener:
             await task
 
 
+class LocalListener(Listener):
+    """For a `connect`, which lends its grant to any program on the machine, but to no web page."""
+
+    def __init__(self, address: tuple[str, int]) -> None:
+        if not is_loopback(address[0]):
+            problem = "must be a loopback address: whoever reaches it uses the grant"
+            raise InvalidInput(problem, field="--listen", code="usage")
+        super().__init__(address)
+        self._hosts = {self.url.removeprefix("http://"), f"localhost:{self.port}"}
+
+    def serving(self, app: ASGIApp) -> contextlib.AbstractAsyncContextManager[None]:
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            await (app if self._is_local(Request(scope)) else from_web_page())(scope, receive, send)
+
+        return super().serving(guarded)
+
+    def _is_local(self, request: Request) -> bool:
+        """A web page shows itself by its Origin, or after DNS rebinding by its Host."""
+        headers = request.headers
+        origins = (each.removeprefix("http://") for each in headers.getlist("origin"))
+        return (
+            headers.get("host", "").lower() in self._hosts
+            and self._hosts.issuperset(origins)
+            and headers.get("sec-fetch-site", "none") in ("none", "same-origin")
+        )
+
+
 class _EmbeddedServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -140,38 +204,58 @@ class _EmbeddedServer(uvicorn.Server):
 
 
 class EventStream(StreamingResponse):
-    """Server-sent events. The generator is closed when the client goes away."""
+    """Server-sent events. The generator is closed when the client goes away.
+
+    Comments go out between them, so that no client or proxy gives up on a silent stream.
+    """
 
     def __init__(
         self, messages: AsyncGenerator[Message, None], headers: Mapping[str, str] | None = None
     ) -> None:
         self._messages = messages
         events = (b"data: %s\n\n" % encode(message) async for message in messages)
-        super().__init__(
-            events, 200, {"cache-control": "no-store", **(headers or {})}, EVENT_STREAM
-        )
+        super().__init__(events, 200, {**_STREAM_HEADERS, **(headers or {})}, EVENT_STREAM)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self._messages):
             await super().__call__(scope, receive, send)
 
+    async def stream_response(self, send: Send) -> None:
+        async def keep_alive() -> None:
+            while True:
+                await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+                await send(_KEEP_ALIVE)
+
+        comments = asyncio.create_task(keep_alive())
+        try:
+            await super().stream_response(send)
+        finally:
+            comments.cancel()
+
 
 class JsonOrEventStream(Response):
-    """JSON if the reply comes at once with no message before it, and otherwise a stream of events.
+    """JSON if the reply comes within `seconds` with no message before it, and otherwise a stream.
 
     A stream costs far more, but shows the client that it was heard, and notices when it leaves.
     """
 
-    def __init__(self, messages: AsyncGenerator[Message, None]) -> None:
+    def __init__(
+        self,
+        messages: AsyncGenerator[Message, None],
+        seconds: float,
+        status_of: Callable[[Message], int],
+    ) -> None:
         self._messages = messages
+        self._seconds = seconds
+        self._status_of = status_of
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self._messages):
             first = asyncio.ensure_future(anext(self._messages, None))
             try:
-                await asyncio.wait([first], timeout=_PROMPT_SECONDS)
+                await asyncio.wait([first], timeout=self._seconds)
                 if first.done() and (reply := first.result()) and "method" not in reply:
-                    await json_response(reply)(scope, receive, send)
+                    await json_response(reply, self._status_of(reply))(scope, receive, send)
                 else:
                     await EventStream(self._from(first))(scope, receive, send)
             finally:
@@ -199,6 +283,11 @@ def json_response(
     body: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(encode(body), status, headers, "application/json")
+
+
+def from_web_page() -> Response:
+    denial = Denied("a web page of another origin may not call this", code="foreign_origin")
+    return json_response(failure(None, denial), 403)
 
 
 def _is_ambiguous(scope: Scope) -> bool:

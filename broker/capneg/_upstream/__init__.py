@@ -37,12 +37,13 @@ if TYPE_CHECKING:
         PendingRequest,
         reply_for,
     )
-    from capneg._upstream.mcp.http import HttpUpstream, StreamableHttpTransport
+    from capneg._upstream.mcp.http import HttpUpstream
     from capneg._upstream.mcp.messages import (
         CAPABILITIES_KEY,
         SESSION_HEADER,
         VERSION_HEADER,
         VERSION_KEY,
+        decoded_header,
         meta_of,
         mirrored_arguments,
         mirrored_headers,
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
     from capneg._upstream.mcp.probe import patience_after
     from capneg._upstream.mcp.server import McpUpstream
     from capneg._upstream.mcp.stdio import CommandUpstream
+    from capneg._upstream.mcp.streamable import Destination, StreamableHttpTransport
 else:
     __getattr__, __dir__ = exports(
         __name__,
@@ -89,12 +91,13 @@ else:
                 "PendingRequest",
                 "reply_for",
             ],
-            "capneg._upstream.mcp.http": ["HttpUpstream", "StreamableHttpTransport"],
+            "capneg._upstream.mcp.http": ["HttpUpstream"],
             "capneg._upstream.mcp.messages": [
                 "CAPABILITIES_KEY",
                 "SESSION_HEADER",
                 "VERSION_HEADER",
                 "VERSION_KEY",
+                "decoded_header",
                 "meta_of",
                 "mirrored_arguments",
                 "mirrored_headers",
@@ -103,6 +106,7 @@ else:
             "capneg._upstream.mcp.probe": ["patience_after"],
             "capneg._upstream.mcp.server": ["McpUpstream"],
             "capneg._upstream.mcp.stdio": ["CommandUpstream"],
+            "capneg._upstream.mcp.streamable": ["Destination", "StreamableHttpTransport"],
         },
     )
 
@@ -122,6 +126,7 @@ __all__ = [
     "VERSION_HEADER",
     "VERSION_KEY",
     "CommandUpstream",
+    "Destination",
     "ErrorAnswer",
     "ExchangeFailed",
     "Fault",
@@ -136,6 +141,7 @@ __all__ = [
     "PendingRequest",
     "StreamableHttpTransport",
     "Unusable",
+    "decoded_header",
     "describe_command",
     "describe_url",
     "encode",
