@@ -85,11 +85,13 @@ async def test_a_broker_that_hangs_blocks_at_the_deadline(stack, project):
     assert "(timeout)" in done.stderr
 
 
-def test_the_recipe_in_the_docs_forbids_secrets_and_env_files(hook, project, home):
-    recipe = re.search(r"```sh\n(.*?)```", (ROOT / "docs/hook.md").read_text(), re.DOTALL)[1]
-    variables = {"PATH": PATH, "HOME": str(home)}
-    subprocess.run(["/bin/sh", "-ec", recipe], env=variables, cwd=project, check=True)
-    flags = ["--binding", home / ".capneg/bound.json", "--secret-key-file", home / ".capneg/key"]
+def test_the_request_in_the_docs_is_all_that_the_plugin_needs(hook, project, monkeypatch):
+    monkeypatch.setenv("CLAUDE_PROJECT_DIR", str(project))
+    (project / ".capneg").mkdir()
+    request = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/hook.md").read_text(), re.DOTALL)[1]
+    (project / ".capneg/hook.yaml").write_text(request)
+    done = run_hook(project, {})
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     for name in ("secrets/key", ".env", "src/.env.production"):
-        assert "(not_granted)" in hook(flags, "Read", {"file_path": name})
-    assert hook(flags, "Read", {"file_path": ".env.example"}) == ""
+        assert "(not_granted)" in hook([], "Read", {"file_path": name})
+    assert hook([], "Read", {"file_path": ".env.example"}) == ""

@@ -1,4 +1,4 @@
-"""What a verified grant or binding permits, and what verifies one."""
+"""What a request, or a verified grant or binding, permits, and what verifies one."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple, Protocol

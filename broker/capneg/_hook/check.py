@@ -17,17 +17,19 @@ _SUBAGENT_TYPE: Final = re.compile(r"\w[\w .:-]{0,127}")
 
 def check_call(call: ToolCall, settings: Settings) -> str | None:
     """Returns what the user must be asked, if anything. After any exception, it must not run."""
-    verifier = _verifier(settings)
+    verifier = _verifier(call, settings)
     denial: str | None = "internal"
     question = None
     try:
-        authorities = [verifier.verify(settings.binding or settings.grant or "", None)]
+        where = settings.request or settings.binding or settings.grant or ""
+        authorities = [verifier.verify(where, None)]
         if settings.subagents and call.subagent is not None:
             authorities.append(_of_subagent(verifier, settings.subagents, call.subagent))
         protected = settings.protected(call.cwd)
         for authority in authorities:
             files = ProjectFiles(authority.scope, protected, call.cwd, settings.project)
-            question = check_tool(call, authority, files, settings) or question
+            if not _passes_as_wrapped(call, authority, files, settings):
+                question = check_tool(call, authority, files, settings) or question
         if settings.subagents and (delegate := delegate_of(call)):
             # A call does not say who started its subagent, so the starter's bounds would be lost.
             if call.subagent not in (None, delegate):
@@ -43,8 +45,26 @@ def check_call(call: ToolCall, settings: Settings) -> str | None:
     return question
 
 
-def _verifier(settings: Settings) -> Verifier:
+def _passes_as_wrapped(
+    call: ToolCall, authority: Authority, files: ProjectFiles, settings: Settings
+) -> bool:
+    is_resource = call.tool == "ReadMcpResourceTool"
+    if not ((is_resource or call.tool.startswith("mcp__")) and authority.has_tool(call.tool)):
+        return False
+    from capneg._hook.wrapped import check_if_wrapped
+
+    return check_if_wrapped(call, authority.scope, files, settings.project)
+
+
+def _verifier(call: ToolCall, settings: Settings) -> Verifier:
     # Imported on use: the hook starts anew for every call.
+    if settings.request:
+        from capneg._hook.requests import Requests
+
+        delegate = delegate_of(call)
+        return Requests(
+            settings, call, f"agent:{delegate}" if delegate else summary_of(call)["tool"]
+        )
     if settings.binding:
         from capneg._hook.bindings import Bindings
 

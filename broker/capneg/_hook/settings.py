@@ -7,6 +7,8 @@ from typing import Final
 from capneg._paths import Protected
 from capneg_schemas.errors import InvalidInput
 
+DEFAULT_REQUEST: Final = ".capneg/hook.yaml"
+
 _TOKEN_START: Final = "eyJ"
 
 
@@ -14,6 +16,9 @@ _TOKEN_START: Final = "eyJ"
 class Settings:
     """Every path is absolute. `grant` and `creds` may each be their file's content instead."""
 
+    request: str | None = None
+    policy: str | None = None
+    labels: tuple[dict[str, str], dict[str, str]] = ({}, {})
     binding: str | None = None
     secret_key: str | None = field(default=None, repr=False)
     secret_key_file: str | None = None
@@ -28,8 +33,13 @@ class Settings:
     broker_seconds: float = 5.0
 
     def __post_init__(self) -> None:
-        if bool(self.binding) == bool(self.grant):
-            problem = "give either --binding (CAPNEG_BINDING) or --grant (CAPNEG_GRANT)"
+        if sum(map(bool, (self.request, self.binding, self.grant))) != 1:
+            problem = (
+                f"write the project's request in {DEFAULT_REQUEST}, or give either --request "
+                "(CAPNEG_REQUEST), --binding (CAPNEG_BINDING) or --grant (CAPNEG_GRANT)"
+            )
+        elif self.policy and not self.request:
+            problem = "--policy goes only with a request"
         elif self.binding and not self.secret_key:
             problem = "a binding needs its key: give --secret-key-file (CAPNEG_SECRET_KEY_FILE)"
         elif self.grant and not (self.jwks or self.creds):
@@ -42,7 +52,8 @@ class Settings:
         folders = _files(self.subagents, self.maps)
         # Each file in them may be a link to somewhere else.
         inside = [str(path) for folder in folders for path in Path(folder).glob("*")]
-        own = [*_files(self.binding, self.grant, self.jwks), *folders, *inside]
+        named = self.request, self.policy, self.binding, self.grant, self.jwks
+        own = [*_files(*named), *folders, *inside]
         secret = _files(self.secret_key_file, self.creds, self.key)
         return Protected(own, secret, cwd, has_shell=True)
 

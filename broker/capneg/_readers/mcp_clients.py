@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ class Wrapper(NamedTuple):
 
     def value_of(self, flag: str) -> str | None:
         words = [part for word in self.flags for part in _split(word)]
-        values = [value for name, value in zip(words, words[1:], strict=False) if name == flag]
+        values = [value for name, value in pairwise(words) if name == flag]
         return values[-1] if values else None
 
 

@@ -158,7 +158,7 @@ def _open_project() -> Path | None:
 def _upwards(start: Path) -> Iterator[Path]:
     home = Path.home().resolve()
     for folder in (start, *start.parents)[:-1]:
-        if home.is_relative_to(folder.resolve()):
+        if folder.resolve() == home:
             return
         yield folder
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 from capneg._messages import printable
-from capneg_ops.cli._flags import SECRET_KEY_VARIABLE, AddCommand, env_flag
-from capneg_schemas.errors import Denied, Error
+from capneg_ops.cli._flags import SECRET_KEY_VARIABLE, AddCommand, env_flag, label_flag, read_labels
+from capneg_schemas.errors import Denied, Error, InvalidInput
 
 if TYPE_CHECKING:
     from capneg._hook import Settings
@@ -32,6 +32,10 @@ BLOCKED: Final = 2
 def add_commands(add: AddCommand) -> None:
     command = add("hook", "check a Claude Code tool call, as a PreToolUse hook", run_hook)
     command.epilog = "Exit codes: 0 no objection or a question, 2 blocked. Every failure blocks."
+    env_flag(command, "--request", "FILE", "what the agent may do; default: .capneg/hook.yaml")
+    env_flag(command, "--policy", "FILE", "the operator's rules, which the request must meet")
+    for side in ("requester", "provider"):
+        label_flag(command, f"--{side}-label", f"a label of the {side}, for the policy")
     env_flag(command, "--binding", "FILE", "a bound manifest, from `capneg negotiate bind`")
     env_flag(
         command, "--secret-key-file", "FILE", f"the binding's key, if not in {SECRET_KEY_VARIABLE}"
@@ -40,7 +44,7 @@ def add_commands(add: AddCommand) -> None:
     env_flag(command, "--creds", "FILE", "its provider's credentials, to see revocations")
     env_flag(command, "--key", "FILE", "the provider's private key, if enrolled with its own")
     env_flag(command, "--jwks", "FILE", "the broker's keys, to verify it with no broker")
-    env_flag(command, "--subagents", "FOLDER", "a binding or a grant for each type of subagent")
+    env_flag(command, "--subagents", "FOLDER", "a request, binding or grant for each subagent type")
     env_flag(command, "--maps", "FOLDER", "a path map for each MCP server, from `capneg mcp map`")
     env_flag(command, "--no-files", "SERVERS", "the MCP servers that touch no files, with commas")
     deadline = "block after this long; default: 10"
@@ -82,8 +86,8 @@ def run_hook(arguments: Namespace) -> int:
 
 
 def _settings(arguments: Namespace) -> Settings:
-    from capneg._hook import Settings, is_content
-    from capneg._readers import read_text
+    from capneg._hook import DEFAULT_REQUEST, Settings, is_content
+    from capneg._readers import find_in_project, read_text
 
     def path_of(value: str | None) -> str | None:
         if not value:
@@ -97,7 +101,21 @@ def _settings(arguments: Namespace) -> Settings:
 
     key_file = path_of(arguments.secret_key_file)
     key = read_text(key_file)[0].rstrip("\r\n") if key_file else os.environ.get(SECRET_KEY_VARIABLE)
+    # An empty name, as from an unset shell variable, must not pass for one that was left out.
+    if "" in (arguments.request, arguments.policy):
+        raise InvalidInput("--request and --policy each need a file's name", code="usage")
+    is_named = arguments.request or arguments.binding or arguments.grant
+    # The variable is also the worker's, so a shell that has a grant may export it for that.
+    is_for_a_worker = (arguments.binding or arguments.grant) and (
+        arguments.policy == os.environ.get("CAPNEG_POLICY")
+    )
     return Settings(
+        request=path_of(arguments.request) if is_named else find_in_project(DEFAULT_REQUEST),
+        policy=None if is_for_a_worker else path_of(arguments.policy),
+        labels=(
+            read_labels(arguments.requester_label, "--requester-label"),
+            read_labels(arguments.provider_label, "--provider-label"),
+        ),
         binding=path_of(arguments.binding),
         secret_key=key,
         secret_key_file=key_file,

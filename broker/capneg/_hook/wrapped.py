@@ -1,0 +1,137 @@
+"""Calls to an MCP server that also runs behind `capneg mcp wrap`.
+
+The gateway has the tool's schema and sees its result, so it judges free text and trees better than
+the hook can. What is left for the hook is that its own scope holds too.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+from capneg._hook.call import ToolCall
+from capneg._paths import (
+    TEXT,
+    Entry,
+    Files,
+    PathMap,
+    absolute,
+    file_path,
+    path_arguments,
+    read_path_map,
+    shipped_entries,
+)
+from capneg._readers import (
+    expand_variables,
+    load_as,
+    parse_json_file,
+    read_text,
+    wrapper_of,
+)
+from capneg_schemas.decision import AgreedScope
+from capneg_schemas.documents import ACCESSES, Request
+
+_READ_RESOURCE: Final = "ReadMcpResourceTool"
+
+
+class _Server(NamedTuple):
+    name: str
+    entry: Any
+    folder: Path
+    """Where it is started."""
+
+
+def check_if_wrapped(call: ToolCall, scope: AgreedScope, files: Files, project: str | None) -> bool:
+    """Whether the call goes to a gateway that answers for its free text. Raises `Denied`."""
+    servers = (each for each in _servers(project) if _tool_of(call, each.name) is not None)
+    # A name may have two underscores itself.
+    server = max(servers, key=lambda each: len(each.name), default=None)
+    if not (server and (wrapper := wrapper_of(server.entry))) or "--observe" in wrapper.flags:
+        return False
+    request, paths = (
+        value and server.folder / Path(expand_variables(value)).expanduser()
+        for value in map(wrapper.value_of, ("--request", "--paths"))
+    )
+    if not request:
+        return False
+    theirs = load_as(request, Request, agent="client")
+    path_map = read_path_map(paths) if paths else PathMap()
+    if call.tool == _READ_RESOURCE and file_path(uri := call.text("uri")) is not None:
+        files.check_uri(uri)
+    for name, entry in (shipped_entries() | path_map.tools).items():
+        if _as_shown(name) == _tool_of(call, server.name):
+            with_trees = _keeps_more(scope, theirs)
+            _check_paths(entry, call.arguments, files, str(server.folder), with_trees)
+    read = {*theirs.require.scope.read, *theirs.want.scope.read}
+    denies_unmapped = bool(theirs.forbid or (read and "/**" not in read))
+    return denies_unmapped or "--no-files" in wrapper.flags or path_map.others == TEXT
+
+
+def _keeps_more(scope: AgreedScope, theirs: Request) -> bool:
+    """Whether the hook denies something inside a granted folder that the gateway would not."""
+    both = scope.read, scope.write
+    granted = (pattern for paths in both for patterns in paths.within for pattern in patterns)
+    forbidden = {pattern for paths in both for pattern in paths.except_}
+    return not (forbidden <= set(theirs.forbid) and all(p.endswith(("/**", "/")) for p in granted))
+
+
+def _tool_of(call: ToolCall, server: str) -> str | None:
+    """None unless the call is for that server."""
+    if call.tool == _READ_RESOURCE:
+        return "" if call.text("server") == server else None
+    prefix = f"mcp__{_as_shown(server)}__"
+    return call.tool.removeprefix(prefix) if call.tool.startswith(prefix) else None
+
+
+def _as_shown(name: str) -> str:
+    """As Claude Code spells it in a tool's name."""
+    return re.sub("[^A-Za-z0-9_-]", "_", name)
+
+
+def _check_paths(
+    entry: Entry, given: Mapping[str, Any], files: Files, project: str, with_trees: bool
+) -> None:
+    for name, argument in path_arguments(entry).items():
+        start = given.get(argument.base or "")
+        base = _place(start, project) if isinstance(start, str) else project
+        for value in given[name] if isinstance(given.get(name), list) else [given.get(name)]:
+            if isinstance(value, dict):
+                _check_paths(argument.fields, value, files, project, with_trees)
+            if not (value and isinstance(value, str)):
+                continue
+            place = _place(value, base)
+            for access in ACCESSES:
+                if extent := getattr(argument, access):
+                    is_tree = with_trees and extent in ("tree", "history")
+                    files.checker.check(
+                        place,
+                        access,
+                        tree=is_tree,
+                        history=is_tree and (extent == "history" or argument.repository),
+                        follows_links=argument.follows_links,
+                    )
+            # The gateway does not know of the files that the hook's flags name.
+            if argument.write and not (argument.repository or argument.staged):
+                files.check_unprotected(place, extent=argument.write)
+
+
+def _place(path: str, base: str) -> str:
+    return absolute(os.path.expanduser(path), base)  # noqa: PTH111 - a Path would drop a "."
+
+
+def _servers(project: str | None) -> Iterator[_Server]:
+    """In the order in which Claude Code lets one of the same name win."""
+    if not project:
+        return
+    user = _read(Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home(), ".claude.json"))
+    folders = (Path(project), *Path(project).parents)
+    local = ((each, user.get("projects", {}).get(str(each), {})) for each in folders)
+    shared = ((each, _read(each / ".mcp.json")) for each in folders)
+    for folder, settings in (*local, *shared, (folders[0], user)):
+        for name, entry in (settings.get("mcpServers") or {}).items():
+            yield _Server(name, entry, folder)
+
+
+def _read(path: Path) -> Any:
+    return parse_json_file(*read_text(path)) if path.is_file() else {}
