@@ -1,0 +1,1 @@
+"""Put the servers of an MCP client's configuration behind `capneg mcp wrap`, and back."""

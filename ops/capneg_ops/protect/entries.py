@@ -1,0 +1,125 @@
+"""Rewrite one server's entry so that it starts `capneg mcp wrap`, and rewrite it back."""
+
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+from capneg._readers import OWN_FOLDER, PROJECT_VARIABLE, Wrapper, locate, read_text, wrapper_of
+from capneg_ops.protect import json_edits as edit
+from capneg_ops.protect.configuration import WORKSPACE, Configuration, Server, fingerprint, words_of
+from capneg_ops.protect.secrets import is_secret_header
+from capneg_schemas.documents import derive_agent_name
+
+REQUEST_ENDING: Final = ".request.yaml"
+MAP_ENDING: Final = ".map.yaml"
+
+_HEADERS_VARIABLE: Final = "CAPNEG_HEADERS"
+_TRANSPORTS: Final = (None, "stdio", "local", "http", "sse", "streamable-http", "streamableHttp")
+_KINDS: Final = {"command": str, "args": list, "url": str, "env": dict, "headers": dict}
+OAUTH: Final = "it signs in through the client's own OAuth, which capneg cannot do for it"
+
+
+class Wrapped(NamedTuple):
+    text: str
+    private_files: dict[Path, bytes]
+
+
+def obstacle(entry: Any) -> str | None:
+    """Why the entry cannot be wrapped, as far as it shows that itself."""
+    if not isinstance(entry, dict):
+        return "its entry is not an object"
+    for key, kind in _KINDS.items():
+        if entry.get(key) is not None and not isinstance(entry[key], kind):
+            what = {str: "text", list: "a list", dict: "an object"}[kind]
+            return f"its {key!r} is not {what}"
+    if entry.get("type") not in _TRANSPORTS:
+        return f"capneg does not speak the transport {str(entry['type'])[:40]!r}"
+    if bool((entry.get("command") or "").strip()) == bool(entry.get("url")):
+        return "it must have either a 'command' or a 'url'"
+    if entry.keys() & {"oauth", "auth"}:
+        return OAUTH
+    if "headersHelper" in entry:
+        return "its headers come from a helper that only the client runs"
+    return None
+
+
+def own_wrapper(entry: Any) -> Wrapper | None:
+    """That of an entry which `protect` wrote, and not the user."""
+    wrapper = wrapper_of(entry)
+    request = (wrapper and wrapper.value_of("--request")) or ""
+    is_ours = request.endswith(REQUEST_ENDING) and OWN_FOLDER in request.split("/")
+    return wrapper if is_ours else None
+
+
+def reference(configuration: Configuration, path: Path) -> str:
+    """How the configuration names a file of capneg's. A shared one has no absolute path."""
+    if configuration.project is None:
+        return str(path)
+    relative = path.relative_to(configuration.project)
+    return f"{WORKSPACE}/{relative}" if configuration.expands_workspace else str(relative)
+
+
+def wrapped(
+    configuration: Configuration, server: Server, program: str, *, follows_project: bool
+) -> Wrapped:
+    """`follows_project` says that its request is relative to whichever project is open."""
+    text, entry = server.text, server.entry
+    drafts = reference(configuration, configuration.drafts_of(server))
+    words = ["mcp", "wrap", "--agent", derive_agent_name(server.name)]
+    words += ["--request", drafts + REQUEST_ENDING, "--paths", drafts + MAP_ENDING]
+    if follows_project and configuration.expands_workspace:
+        text = edit.with_inner_member(text, "env", PROJECT_VARIABLE, WORKSPACE)
+    if own := words_of(entry):
+        words += ["--", *own[: len(own) - len(entry.get("args") or ())]]
+        text = edit.with_member(text, "command", program)
+        return Wrapped(edit.with_first_items(text, "args", words, after="command"), {})
+
+    headers = {k: str(v) for k, v in (entry.get("headers") or {}).items() if v is not None}
+    # A value with a variable in it is the client's to fill in, so it must stay in this file.
+    secret = {k: v for k, v in headers.items() if is_secret_header(k, v) and "${" not in v}
+    files = {}
+    if secret:
+        mark = fingerprint(str(configuration.path.resolve()), *server.keys)
+        name = f"{OWN_FOLDER}/headers/{derive_agent_name(server.name)}-{mark}"
+        files[Path.home() / name] = f"{_as_lines(secret)}\n".encode()
+        words += ["--headers-file", f"~/{name}"]
+    if rest := {name: value for name, value in headers.items() if name not in secret}:
+        text = edit.with_inner_member(text, "env", _HEADERS_VARIABLE, _as_lines(rest))
+    if "type" in entry:
+        text = edit.with_member(text, "type", "stdio")
+    text = edit.with_member(text, "command", program, after="url")
+    text = edit.with_member(text, "args", [*words, "--upstream", entry["url"]], after="command")
+    return Wrapped(edit.without_member(edit.without_member(text, "url"), "headers"), files)
+
+
+def unwrapped(server: Server, wrapper: Wrapper, transport: str | None = None) -> str:
+    """The entry as it is now, less the gateway. `transport` is the `type` that it once had."""
+    text, entry = server.text, server.entry
+    text = edit.without_inner_member(text, "env", PROJECT_VARIABLE)
+    if wrapper.command:
+        count = len(entry["args"]) - len(wrapper.command) + 1
+        text = edit.without_first_items(text, "args", count)
+        return edit.with_member(text, "command", wrapper.command[0])
+
+    url, path = wrapper.value_of("--upstream") or "", headers_file_of(wrapper)
+    written = [
+        (entry.get("env") or {}).get(_HEADERS_VARIABLE, ""),
+        read_text(path)[0] if path else "",
+    ]
+    lines = (line.partition(":") for line in "\n".join(written).splitlines() if line.strip())
+    text = edit.with_member(text, "url", url, after="command")
+    if headers := {name.strip(): value.strip() for name, _, value in lines}:
+        text = edit.with_member(text, "headers", headers, after="url")
+    if "type" in entry:
+        usual = "sse" if url.partition("?")[0].rstrip("/").endswith("/sse") else "http"
+        text = edit.with_member(text, "type", transport or usual)
+    text = edit.without_inner_member(text, "env", _HEADERS_VARIABLE)
+    return edit.without_member(edit.without_member(text, "command"), "args")
+
+
+def headers_file_of(wrapper: Wrapper) -> Path | None:
+    name = wrapper.value_of("--headers-file")
+    return Path(locate(name)) if name else None
+
+
+def _as_lines(headers: dict[str, str]) -> str:
+    return "\n".join(f"{name}: {value}" for name, value in headers.items())

@@ -1,0 +1,276 @@
+"""What protecting or restoring a configuration changes, worked out before anything is written."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import stat
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Final, Literal
+
+import msgspec
+
+from capneg._files import write_private
+from capneg._hook import DEFAULT_REQUEST
+from capneg._readers import OWN_FOLDER, parse_json_file, wrapper_of
+from capneg_ops.protect import drafts, entries
+from capneg_ops.protect.configuration import Configuration, Server, fingerprint
+from capneg_ops.protect.secrets import secrets_among, shown_text
+from capneg_schemas.encoding import Stored, decode_stored
+from capneg_schemas.errors import Error
+
+_LAUNCHER: Final = """\
+#!/bin/sh
+# Starts capneg for a client whose PATH may lack it. `capneg mcp protect` notes where it is.
+for program in "$(cat ~/.capneg/program 2>/dev/null)" "$(command -v capneg)" \\
+    ~/.local/bin/capneg /opt/homebrew/bin/capneg /usr/local/bin/capneg; do
+    [ -x "$program" ] && exec "$program" "$@"
+done
+echo "capneg is not found: install it, then run 'capneg mcp protect' on this configuration" >&2
+exit 127
+"""
+_PRIVATE: Final = 0o600
+
+State = Literal["protected", "restored", "unchanged", "NOT protected", "NOT restored", "skipped"]
+
+
+class _Original(msgspec.Struct, frozen=True):
+    """An entry's text before and after, and the digests of the files that were drafted for it."""
+
+    before: str
+    after: str
+    drafts: dict[str, str]
+
+
+class _Journal(Stored, frozen=True, kw_only=True):
+    """Kept in the home folder, as an entry may hold secrets."""
+
+    servers: dict[str, _Original] = {}
+
+
+@dataclass
+class Step:
+    """What happens to one server."""
+
+    server: Server
+    state: State
+    notes: list[str] = field(default_factory=list)
+    text: str | None = None
+    """Its new entry, if it gets one."""
+    original: Server | None = None
+    """The server as it is without capneg, if it must be started to draft its files."""
+    drafts: dict[Path, str] = field(default_factory=dict)
+    scope: list[str] = field(default_factory=list)
+    private_files: dict[Path, bytes] = field(default_factory=dict)
+    obsolete: list[Path] = field(default_factory=list)
+
+
+class Plan:
+    def __init__(self, path: Path, *, undo: bool) -> None:
+        self.configuration = Configuration(path)
+        self._own = Path.home() / OWN_FOLDER
+        self._journal_path = self._own / "undo" / f"{fingerprint(str(path.resolve()))}.json"
+        self._journal: dict[str, _Original] = {}
+        if self._journal_path.exists():
+            stored = self._journal_path.read_bytes()
+            self._journal = dict(decode_stored(stored, _Journal, str(self._journal_path)).servers)
+        self._undo = undo
+        self._needs_launcher = False
+        self.steps = [self._step(server) for server in self.configuration.servers]
+
+    def draft(self, step: Step, timeout: float, ask: Callable[[str], str | None]) -> None:
+        """Start the step's server. If that fails, its entry stays as it is."""
+        server, configuration, secrets = step.original or step.server, self.configuration, set()
+        try:
+            launch = configuration.launch(server, server.entry, ask)
+            values = *launch.env.values(), *launch.headers.values()
+            secrets = secrets_among(launch.words, values)
+            found, is_local = drafts.survey(launch, timeout)
+            made = drafts.draft(configuration, server, launch, found, is_local=is_local)
+        except (Error, OSError, ValueError) as error:
+            step.state, step.text, step.private_files = "NOT protected", None, {}
+            step.notes = [shown_text(_why(error, server), secrets)]
+            return
+        texts = zip(self._draft_paths(server), (made.request, made.path_map), strict=True)
+        step.drafts = {path: text for path, text in texts if not os.path.lexists(path)}
+        if self._draft_paths(server)[0] in step.drafts:
+            step.scope, step.notes = made.scope, [*made.notes, *step.notes]
+            if step.text and not any(each.startswith(".") for each in made.scope):
+                step.text = self._wrapped(server, follows_project=False).text
+        else:
+            step.notes.append("its request exists, and is kept")
+
+    def shared_files(self) -> dict[Path, str]:
+        """Those that belong to no one server, and do not exist yet."""
+        project, files = self.configuration.project, {}
+        if project and any(step.text for step in self.steps) and not self._undo:
+            if self._needs_launcher:
+                files[project / OWN_FOLDER / "capneg"] = _LAUNCHER
+            if self.configuration.path.name == ".mcp.json":
+                scopes = (pattern for step in self.steps for pattern in step.scope)
+                files[project / DEFAULT_REQUEST] = drafts.hook_request(self.configuration, scopes)
+        return {path: text for path, text in files.items() if not os.path.lexists(path)}
+
+    def apply(self) -> None:
+        """The configuration comes after all that it names, so a failure leaves it working."""
+        changed = {step.server: step.text for step in self.steps if step.text}
+        # A client may have written to it while the servers were started.
+        content = Configuration(self.configuration.path).with_entries(changed)
+        mode = 0o644 if self.configuration.is_shared else _PRIVATE
+        for path, text in self.shared_files().items():
+            _write(path, text.encode(), 0o755 if text is _LAUNCHER else mode)
+        for step in self.steps:
+            for path, text in step.drafts.items():
+                _write(path, text.encode(), mode)
+            for path, data in step.private_files.items():
+                _write(path, data, _PRIVATE)
+            if step.state == "protected" and step.text:
+                digests = {str(path): _digest(text.encode()) for path, text in step.drafts.items()}
+                self._journal[_key(step.server)] = _Original(step.server.text, step.text, digests)
+        self.note_program()
+        if changed:
+            if not self._undo:
+                self._save_journal()
+            _rewrite(self.configuration.path, content)
+        if changed and self._undo:
+            self._clean_up()
+
+    def note_program(self) -> None:
+        """For the project's launcher, which a teammate's run of `protect` also sets up."""
+        project = self.configuration.project
+        if project and not self._undo and (project / OWN_FOLDER / "capneg").exists():
+            _write(self._own / "program", os.fsencode(f"{_program()}\n"), _PRIVATE)
+
+    def _step(self, server: Server) -> Step:
+        try:
+            return self._restoring(server) if self._undo else self._protecting(server)
+        except (Error, ValueError) as error:
+            state: State = "NOT restored" if self._undo else "NOT protected"
+            return Step(server, state, [shown_text(str(error))])
+
+    def _protecting(self, server: Server) -> Step:
+        entry = server.entry
+        if wrapper := entries.own_wrapper(entry):
+            original = replace(server, text=entries.unwrapped(server, wrapper))
+            drafted = entries.reference(self.configuration, self._draft_paths(server)[0])
+            is_whole = all(map(os.path.lexists, self._draft_paths(server)))
+            if not is_whole and wrapper.value_of("--request") == drafted:
+                return Step(server, "protected", original=original)
+        if wrapper := wrapper_of(entry):
+            if "--observe" in wrapper.flags:
+                return Step(server, "NOT protected", ["it is wrapped with --observe"])
+            return Step(server, "unchanged", ["it already runs behind capneg"])
+        if problem := entries.obstacle(entry):
+            return Step(server, "NOT protected", [problem])
+        if entry.get("disabled") is True:
+            return Step(server, "skipped", ["it is disabled; run this again when you enable it"])
+        if server.project and not server.project.is_dir():
+            return Step(server, "skipped", ["its project's folder does not exist"])
+        text, files = self._wrapped(server, follows_project=True)
+        notes = [f"its secret headers are kept in {path}" for path in files]
+        if files and self.configuration.is_shared:
+            notes.append("a teammate needs that file too; a variable in the header would spare it")
+        return Step(server, "protected", notes, text, original=server, private_files=files)
+
+    def _restoring(self, server: Server) -> Step:
+        wrapper, known = entries.own_wrapper(server.entry), self._journal.get(_key(server))
+        if wrapper is None:
+            return Step(server, "unchanged", ["`protect` did not wrap it"])
+        before = parse_json_file(known.before, server.label) if known else {}
+        text = entries.unwrapped(server, wrapper, before.get("type"))
+        headers = entries.headers_file_of(wrapper)
+        if known and known.after == server.text:
+            # The file of headers may have a newer token than the journal.
+            now = parse_json_file(text, server.label).get("headers")
+            if not headers or now == before.get("headers"):
+                text = known.before
+        obsolete = [
+            Path(name)
+            for name, digest in (known.drafts if known else {}).items()
+            if Path(name).is_file() and _digest(Path(name).read_bytes()) == digest
+        ]
+        kept = [p for p in self._draft_paths(server) if p.exists() and p not in obsolete]
+        if headers and headers.parent == self._own / "headers":
+            obsolete.append(headers)
+        return Step(server, "restored", [f"{p} is kept" for p in kept], text, obsolete=obsolete)
+
+    def _wrapped(self, server: Server, *, follows_project: bool) -> entries.Wrapped:
+        configuration, program = self.configuration, str(_program())
+        if project := configuration.project:
+            # An entry's own PATH is also the one on which its command is sought.
+            is_found = shutil.which("capneg") and "PATH" not in (server.entry.get("env") or {})
+            program = "capneg"
+            if configuration.expands_workspace or not is_found:
+                self._needs_launcher = True
+                program = entries.reference(configuration, project / OWN_FOLDER / "capneg")
+        follows_project = follows_project and server.project is None
+        return entries.wrapped(configuration, server, program, follows_project=follows_project)
+
+    def _draft_paths(self, server: Server) -> tuple[Path, Path]:
+        stem = self.configuration.drafts_of(server)
+        return Path(f"{stem}{entries.REQUEST_ENDING}"), Path(f"{stem}{entries.MAP_ENDING}")
+
+    def _clean_up(self) -> None:
+        for step in (each for each in self.steps if each.state == "restored"):
+            self._journal.pop(_key(step.server), None)
+            for path in step.obsolete:
+                path.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    path.parent.rmdir()
+        self._save_journal()
+
+    def _save_journal(self) -> None:
+        if self._journal:
+            data = msgspec.json.encode(_Journal(servers=self._journal))
+            _write(self._journal_path, data, _PRIVATE)
+        else:
+            self._journal_path.unlink(missing_ok=True)
+
+
+def _why(error: Exception, server: Server) -> str:
+    entry = server.entry
+    if getattr(error, "status", None) == 401:
+        if not any(
+            "auth" in name.lower() or "key" in name.lower() for name in entry.get("headers") or ()
+        ):
+            return f"it answers HTTP 401, so {entries.OAUTH}"
+        return "it answers HTTP 401: set its headers' variables, and CAPNEG_INPUT_ID for an input"
+    return f"it cannot be started or reached: {error}"
+
+
+def _program() -> Path:
+    """This installation's command, by a path that needs no PATH."""
+    started = Path(sys.argv[0]).absolute()
+    beside = Path(sys.executable).with_name("capneg")
+    return started if started.name == "capneg" else beside
+
+
+def _key(server: Server) -> str:
+    return fingerprint(*server.keys)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _rewrite(path: Path, data: bytes) -> None:
+    """Through any symbolic link, and with the file's mode and owner."""
+    real = path.resolve()
+    status = real.stat()
+    if status.st_nlink > 1:
+        # A new file in its place would leave its other names with the old content.
+        real.write_bytes(data)
+        return
+    _write(real, data, stat.S_IMODE(status.st_mode), (status.st_uid, status.st_gid))
+
+
+def _write(path: Path, data: bytes, mode: int, owner: tuple[int, int] = (-1, -1)) -> None:
+    """Whole or not at all."""
+    path.parent.mkdir(mode=0o700 if mode == _PRIVATE else 0o777, parents=True, exist_ok=True)
+    write_private(path, data)
+    with contextlib.suppress(PermissionError):
+        os.chown(path, *owner)
+    path.chmod(mode)

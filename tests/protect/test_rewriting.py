@@ -1,0 +1,239 @@
+"""How `mcp protect` changes a configuration, and changes it back."""
+
+import json
+import os
+import pty
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from capneg._readers import ServerDescription, wrapper_of
+from capneg_ops.protect import drafts
+from tests.gateway.scripted_mcp import taking
+from tests.protect.support import entry_for, protect, saved, servers_in
+from tests.support.processes import CAPNEG
+from tests.support.waiting import PATIENCE
+
+VS_CODE = """\
+// The team's servers
+{
+\t"inputs": [{"id": "region", "default": "eu"}],
+\t"servers": {
+\t\t"notes": { // mine
+\t\t\t"type": "stdio",
+\t\t\t"command": "notes-server", /* } */
+\t\t\t"args": [
+\t\t\t\t"${workspaceFolder}/docs", // only these
+\t\t\t\t"--region=${input:region}",
+\t\t\t],
+\t\t\t"cwd": "${workspaceFolder}/docs",
+\t\t\t"envFile": "${workspaceFolder}/.env",
+\t\t\t"env": {"A": "${env:HOME}", "N": 3},
+\t\t},
+\t\t"Zeit é": {"command": "time-server"},
+\t\t"remote": {
+\t\t\t"type": "http", // at work
+\t\t\t"url": "https://mcp.example/mcp",
+\t\t\t"headers": {"Authorization": "Bearer hunter2", "X-Team": "${input:region}"}
+\t\t},
+\t},
+}
+"""
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Stands in for the servers, as starting one takes longer than the rest of a test."""
+    seen = []
+
+    def survey(launch, _timeout):
+        seen.append(launch)
+        return ServerDescription(None, [taking("read", path="string")]), not launch.url
+
+    monkeypatch.setattr(drafts, "survey", survey)
+    return seen
+
+
+@pytest.fixture
+def config(project):
+    (project / "docs").mkdir()
+    saved(project / ".env", 'export TOKEN="a b" # comment\n')
+    return saved(project / ".vscode/mcp.json", VS_CODE)
+
+
+def files_in(*folders):
+    return {p: p.read_bytes() for folder in folders for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("codec", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_all_else_is_kept_and_undo_restores_every_byte(config, launches, tmp_path, codec, line_end):
+    real = tmp_path / "dotfiles.json"
+    real.write_bytes(original := VS_CODE.replace("\n", line_end).encode(codec))
+    real.chmod(0o640)
+    config.unlink()
+    config.symlink_to(real)
+    protect(config)
+    text = real.read_bytes().decode(codec)
+    assert text.encode(codec) == real.read_bytes()
+    assert text.count("\n") == text.count(line_end)
+    assert all(each in text for each in ("// mine", "/* } */", "// only these", "// at work"))
+    assert all(map(wrapper_of, servers_in(config).values()))
+    once = files_in(tmp_path)
+    assert protect(config).count(": unchanged") == len(launches) == 3
+    assert files_in(tmp_path) == once
+    protect(config, "--undo", "--yes")
+    assert (real.read_bytes(), real.stat().st_mode & 0o777) == (original, 0o640)
+    assert config.is_symlink()
+    assert not [*tmp_path.rglob("*.yaml"), *tmp_path.rglob("headers/*"), *tmp_path.rglob("undo/*")]
+
+
+def test_servers_are_started_as_their_client_would(config, launches, project, home):
+    protect(config)
+    notes, _, remote = launches
+    assert notes.words == ["notes-server", f"{project}/docs", "--region=eu"]
+    assert notes.env == {"TOKEN": "a b", "A": str(home), "N": "3"}
+    assert notes.cwd == project / "docs"
+    assert remote.headers == {"Authorization": "Bearer hunter2", "X-Team": "eu"}
+
+
+def test_what_is_committed_has_no_secret_and_no_path_of_this_machine(
+    config, launches, project, home
+):
+    protect(config)
+    for path, data in files_in(project).items():
+        assert not any(str(each).encode() in data for each in ("hunter2", project, home, CAPNEG)), (
+            path
+        )
+    (headers,) = home.glob(".capneg/headers/*")
+    assert headers.read_text() == "Authorization: Bearer hunter2\n"
+    assert headers.stat().st_mode & 0o777 == 0o600
+    assert servers_in(config)["remote"]["env"] == {"CAPNEG_HEADERS": "X-Team: ${input:region}"}
+
+
+@pytest.mark.parametrize("has_journal", [True, False])
+def test_undo_keeps_later_edits(config, launches, project, home, has_journal):
+    expected = servers_in(config)
+    protect(config)
+    request = project / ".capneg/vscode/notes.request.yaml"
+    request.write_text("want: {tools: [read]}\n")
+    text = config.read_text().replace('"N": 3', '"N": 4').replace("mcp.example", "new.example")
+    config.write_text(text.replace('"servers": {', '"servers": {"new": {"command": "x"}, // later'))
+    for journal in () if has_journal else home.glob(".capneg/undo/*"):
+        journal.unlink()
+    protect(config, "--undo", "--yes")
+    expected["notes"]["env"]["N"], expected["remote"]["url"] = 4, "https://new.example/mcp"
+    restored = servers_in(config)
+    assert restored["Zeit é"].pop("args", []) == []
+    assert restored == expected | {"new": {"command": "x"}}
+    assert all(each in config.read_text() for each in ("// later", "// only these", "// at work"))
+    protect(config)
+    assert request.read_text() == "want: {tools: [read]}\n"
+
+
+def test_a_deleted_draft_is_made_again(config, launches, project):
+    protect(config)
+    before = files_in(project)
+    (project / ".capneg/vscode/notes.map.yaml").unlink()
+    protect(config)
+    assert files_in(project) == before
+
+
+@pytest.mark.parametrize(("flags", "code"), [(["--dry-run"], 0), (["--timeout=9"], 2)])
+def test_without_consent_nothing_is_started_or_written(config, launches, tmp_path, flags, code):
+    before = files_in(tmp_path)
+    assert '+ "args": ["mcp", "wrap"' in protect(config, *flags, code=code)
+    assert (files_in(tmp_path), launches) == (before, [])
+
+
+def test_a_dry_run_with_consent_shows_the_drafts(config, launches, tmp_path):
+    before = files_in(tmp_path)
+    assert 'read: ["./docs/**"]' in protect(config, "--dry-run", "--yes")
+    assert files_in(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"command": "x", "env": {"A": "hunter2"}},
+        {"command": "x", "env": {"A": "${B:-hunter2}"}},
+        {"command": "x", "args": ["--api-key", "hunter2", "--token=hunter2", "-e", "A=hunter2"]},
+        {"command": "x", "args": ["postgres://me:hunter2@db/a", "--header", "X-A: hunter2"]},
+        {"command": "x", "args": ["--config", '{"apiKey": "hunter2"}', "ghp_hunter2"]},
+        {"command": "x --password hunter2"},
+        {
+            "url": "https://a.example/s/hunter2hunter2hunter2/mcp?k=hunter2",
+            "headers": {"A": "hunter2"},
+        },
+    ],
+)
+def test_secrets_are_not_shown(project, entry):
+    shown = protect(saved(project / ".mcp.json", {"mcpServers": {"a": entry}}), "--dry-run")
+    assert "***" in shown
+    assert "hunter2" not in shown
+
+
+def test_each_project_of_claude_code_gets_its_own_request(home, project, tmp_path, launches):
+    servers = {"mcpServers": {"files": {"command": "x", "args": ["${NOTHING:-.}"]}}}
+    projects = {str(project): servers, str(tmp_path / "gone"): servers, "/": {"mcpServers": {}}}
+    config = saved(home / ".claude.json", {"tips": 1.10, "projects": projects, **servers})
+    assert "skipped" in protect(config)
+    data = json.loads(config.read_text())
+    own, general = (each["mcpServers"]["files"] for each in (data["projects"][str(project)], data))
+    assert own["command"] == general["command"] == str(CAPNEG)
+    own, general = (Path(wrapper_of(each).value_of("--request")) for each in (own, general))
+    assert f'read: ["{project}/**"]' in own.read_text()
+    assert 'read: ["./**"]' in general.read_text()
+    assert data["projects"][str(tmp_path / "gone")] == servers
+
+
+@pytest.mark.parametrize(
+    ("place", "keys"),
+    [(".cursor/mcp.json", ["mcpServers"]), ("Code/User/settings.json", ["mcp", "servers"])],
+)
+def test_a_users_editor_names_the_project_that_it_has_open(home, launches, place, keys):
+    data = {"files": {"command": "x ${workspaceFolder}"}}
+    for key in reversed(keys):
+        data = {key: data}
+    protect(config := saved(home / place, data))
+    entry = servers_in(config)["files"]
+    assert entry["env"] == {"CAPNEG_PROJECT": "${workspaceFolder}"}
+    assert wrapper_of(entry).command == ["x", "${workspaceFolder}"]
+    assert 'read: ["./**"]' in Path(wrapper_of(entry).value_of("--request")).read_text()
+
+
+def test_a_server_that_cannot_be_wrapped_does_not_stop_the_others(project, script):
+    left = {
+        "missing": {"command": "no-such-program"},
+        "dying": {"command": "sh", "args": ["-c", "echo bad $A >&2"], "env": {"A": "hunter2"}},
+        "oauth": {"type": "http", "url": "https://a.example", "oauth": {"clientId": "a"}},
+        "socket": {"type": "ws", "url": "wss://a.example"},
+        "odd": {"command": "x", "args": "y"},
+        "null": None,
+    }
+    config = saved(project / ".mcp.json", {"mcpServers": left | {"good": entry_for(script)}})
+    shown = protect(config, code=1)
+    assert (shown.count(": NOT protected"), shown.count(": protected")) == (6, 1)
+    assert "OAuth" in shown
+    assert "bad ***" in shown
+    after = servers_in(config)
+    assert wrapper_of(after.pop("good"))
+    assert after == left
+
+
+@pytest.mark.environment
+@pytest.mark.parametrize(("answer", "code"), [(b"y\n", 0), (b"\n", 1)])
+def test_a_terminal_is_asked(project, script, answer, code):
+    config = saved(project / ".mcp.json", {"mcpServers": {"a": entry_for(script)}})
+    ours, theirs = pty.openpty()
+    os.write(ours, answer)
+    words = [CAPNEG, "mcp", "protect", config]
+    done = subprocess.run(
+        words, stdin=theirs, capture_output=True, timeout=4 * PATIENCE, check=False
+    )
+    os.close(ours)
+    os.close(theirs)
+    assert done.returncode == code
+    assert bool(wrapper_of(servers_in(config)["a"])) == bool(script.received()) == (code == 0)
