@@ -69,6 +69,7 @@ def test_a_folder_beside_the_project_stays_relative(drafted, project, tmp_path):
     assert "roots" not in request["want"]["features"]
 
 
+@pytest.mark.environment
 def test_a_configuration_in_an_unusual_place_is_forbidden(project, script):
     protect(saved(project / "servers.json", {"mcpServers": {"a": entry_for(script, ".")}}))
     assert (

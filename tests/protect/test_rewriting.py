@@ -12,6 +12,7 @@ from capneg._readers import ServerDescription, wrapper_of
 from capneg_ops.protect import drafts
 from tests.gateway.scripted_mcp import taking
 from tests.protect.support import entry_for, protect, saved, servers_in
+from tests.support.commands import command
 from tests.support.processes import CAPNEG
 from tests.support.waiting import PATIENCE
 
@@ -175,6 +176,13 @@ def test_secrets_are_not_shown(project, entry):
     assert "hunter2" not in shown
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"), [("", "is empty"), ("```json\n{}", "fence"), ("[]", "has no MCP servers")]
+)
+def test_a_file_that_is_no_configuration_is_named_so(project, text, cause):
+    assert cause in command("mcp", "protect", saved(project / ".mcp.json", text), code=2).stderr
+
+
 def test_each_project_of_claude_code_gets_its_own_request(home, project, tmp_path, launches):
     servers = {"mcpServers": {"files": {"command": "x", "args": ["${NOTHING:-.}"]}}}
     projects = {str(project): servers, str(tmp_path / "gone"): servers, "/": {"mcpServers": {}}}
@@ -204,6 +212,7 @@ def test_a_users_editor_names_the_project_that_it_has_open(home, launches, place
     assert 'read: ["./**"]' in Path(wrapper_of(entry).value_of("--request")).read_text()
 
 
+@pytest.mark.environment
 def test_a_server_that_cannot_be_wrapped_does_not_stop_the_others(project, script):
     left = {
         "missing": {"command": "no-such-program"},
@@ -212,10 +221,11 @@ def test_a_server_that_cannot_be_wrapped_does_not_stop_the_others(project, scrip
         "socket": {"type": "ws", "url": "wss://a.example"},
         "odd": {"command": "x", "args": "y"},
         "null": None,
+        "pasted": {"url": "https://a.example", "headers": {"A": "b\nC: d"}},
     }
     config = saved(project / ".mcp.json", {"mcpServers": left | {"good": entry_for(script)}})
     shown = protect(config, code=1)
-    assert (shown.count(": NOT protected"), shown.count(": protected")) == (6, 1)
+    assert (shown.count(": NOT protected"), shown.count(": protected")) == (7, 1)
     assert "OAuth" in shown
     assert "bad ***" in shown
     after = servers_in(config)

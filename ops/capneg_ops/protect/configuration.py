@@ -12,7 +12,14 @@ from typing import Any, Final, Literal, NamedTuple
 from dotenv import dotenv_values
 
 from capneg._messages import printable
-from capneg._readers import OWN_FOLDER, decode, expand_variables, parse_json_file, read_text
+from capneg._readers import (
+    OWN_FOLDER,
+    decode,
+    expand_variables,
+    parse_json_file,
+    read_text,
+    syntax_of,
+)
 from capneg_ops.protect.json_edits import Layout
 from capneg_schemas.documents import derive_agent_name
 from capneg_schemas.errors import InvalidInput
@@ -72,6 +79,8 @@ class Configuration:
         self.path = path = Path(os.path.abspath(path))  # noqa: PTH100 - it must drop each ".."
         data = path.read_bytes()
         self._text = text = decode(data, str(path))
+        if syntax_of(text, str(path)) != "json":
+            raise InvalidInput("is not JSON, as a client's configuration is", source=str(path))
         self._data = parse_json_file(text, str(path))
         self._codec = next(each for each in _CODECS if data.endswith(text.encode(each)))
         self._byte_order_mark = data.removesuffix(text.encode(self._codec))

@@ -1,5 +1,6 @@
 """Rewrite one server's entry so that it starts `capneg mcp wrap`, and rewrite it back."""
 
+import re
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
@@ -37,6 +38,9 @@ def obstacle(entry: Any) -> str | None:
         return "it must have either a 'command' or a 'url'"
     if entry.keys() & {"oauth", "auth"}:
         return OAUTH
+    for name, value in (entry.get("headers") or {}).items():
+        if not re.fullmatch(r"[!-9;-~]+:[\t -~]*", f"{name}:{value}"):
+            return f"its header {name[:40]!r} is not one line of ASCII"
     if "headersHelper" in entry:
         return "its headers come from a helper that only the client runs"
     return None
