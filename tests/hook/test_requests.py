@@ -96,7 +96,7 @@ def test_a_wrapped_server_answers_for_its_text_and_trees(hook, project, request_
     def configure(*flags):
         entry = {
             "command": "capneg",
-            "args": ["mcp", "wrap", "--request=a.json", *flags, "--", "x"],
+            "args": ["mcp", "wrap", "--request=a.json", *flags, "--", "x", "docs"],
         }
         saved(project / ".mcp.json", {"mcpServers": {"files": entry}})
 
@@ -109,9 +109,9 @@ def test_a_wrapped_server_answers_for_its_text_and_trees(hook, project, request_
     own = saved(project / "src/hook.json", REQUEST)
     assert "(protected)" in hook(["--request", own], "mcp__files__write_file", {"path": str(own)})
     # The gateway knows nothing of this forbid.
-    saved(request_file, REQUEST | {"forbid": ["./secrets", "./docs"]})
+    saved(request_file, REQUEST | {"forbid": ["./secrets", "./docs/guide.md"]})
     assert "(not_granted)" in hook([], *search)
-    assert "(not_granted)" in hook([], "mcp__files__read_multiple_files", {"paths": ["docs/a"]})
+    assert "(not_granted)" in hook([], "mcp__files__read_multiple_files", {"paths": ["guide.md"]})
     configure("--observe")
     assert "(unmapped)" in hook([], "mcp__files__ask", {"question": "why"})
     configure()

@@ -62,10 +62,18 @@ def check_if_wrapped(call: ToolCall, scope: AgreedScope, files: Files, project: 
     for name, entry in (shipped_entries() | path_map.tools).items():
         if _as_shown(name) == _tool_of(call, server.name):
             with_trees = _keeps_more(scope, theirs)
-            _check_paths(entry, call.arguments, files, str(server.folder), with_trees)
+            for base in _bases(server, wrapper.command):
+                _check_paths(entry, call.arguments, files, base, with_trees)
     read = {*theirs.require.scope.read, *theirs.want.scope.read}
     denies_unmapped = bool(theirs.forbid or (read and "/**" not in read))
     return denies_unmapped or "--no-files" in wrapper.flags or path_map.others == TEXT
+
+
+def _bases(server: _Server, command: list[str]) -> list[str]:
+    """Where a relative path may start: at the project, or at a folder that the server is given."""
+    words = (os.path.expanduser(expand_variables(word)) for word in command[1:])  # noqa: PTH111
+    places = (os.path.normpath(server.folder / word) for word in (".", *words))
+    return list(dict.fromkeys(filter(os.path.isdir, places)))
 
 
 def _keeps_more(scope: AgreedScope, theirs: Request) -> bool:
@@ -90,14 +98,14 @@ def _as_shown(name: str) -> str:
 
 
 def _check_paths(
-    entry: Entry, given: Mapping[str, Any], files: Files, project: str, with_trees: bool
+    entry: Entry, given: Mapping[str, Any], files: Files, folder: str, with_trees: bool
 ) -> None:
     for name, argument in path_arguments(entry).items():
         start = given.get(argument.base or "")
-        base = _place(start, project) if isinstance(start, str) else project
+        base = _place(start, folder) if isinstance(start, str) else folder
         for value in given[name] if isinstance(given.get(name), list) else [given.get(name)]:
             if isinstance(value, dict):
-                _check_paths(argument.fields, value, files, project, with_trees)
+                _check_paths(argument.fields, value, files, folder, with_trees)
             if not (value and isinstance(value, str)):
                 continue
             place = _place(value, base)
