@@ -47,7 +47,7 @@ def test_patterns_match_the_names_in_use(hook):
         ("mcp__clock__get_time", {}),
         ("Skill", {"skill": "review-pr"}),
     ):
-        assert hook([], *call) == ""
+        assert hook(["--no-files=clock"], *call) == ""
     for call in (
         ("Agent", {"subagent_type": "Plan"}),
         ("mcp__clock__set_time", {}),
@@ -112,6 +112,7 @@ def test_a_wrapped_server_answers_for_its_text_and_trees(hook, project, request_
     saved(request_file, REQUEST | {"forbid": ["./secrets", "./docs/guide.md"]})
     assert "(not_granted)" in hook([], *search)
     assert "(not_granted)" in hook([], "mcp__files__read_multiple_files", {"paths": ["guide.md"]})
+    assert "(not_granted)" in hook([], "mcp__files__git_diff_staged", {"repo_path": "."})
     configure("--observe")
     assert "(unmapped)" in hook([], "mcp__files__ask", {"question": "why"})
     configure()

@@ -111,7 +111,7 @@ def _check_paths(
             place = _place(value, base)
             for access in ACCESSES:
                 if extent := getattr(argument, access):
-                    is_tree = with_trees and extent in ("tree", "history")
+                    is_tree = with_trees and extent not in ("path", "folder")
                     files.checker.check(
                         place,
                         access,
