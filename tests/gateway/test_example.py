@@ -28,11 +28,10 @@ def test_revoking_the_callers_grant_denies_the_tool_call():
 
 
 def test_the_configuration_the_request_and_the_map_in_the_docs_are_valid(tmp_path):
-    (configuration,) = blocks("README.md", "json")
+    (configuration,) = blocks("docs/protect.md", "json")
     arguments = parsed(*json.loads(configuration)["mcpServers"]["files"]["args"][1:])
     assert arguments.command[:2] == ["npx", "-y"]
     request, path_map = blocks("docs/mcp.md", "yaml")
-    assert blocks("README.md", "yaml") == [request]
     (tmp_path / "request.yaml").write_text(request)
     (tmp_path / "map.yaml").write_text(path_map)
     forbid = read_request(tmp_path / "request.yaml", "me").forbid

@@ -16,6 +16,7 @@ from capneg._paths import (
     relative_paths,
     unmapped,
     unmapped_denial,
+    with_other_text,
 )
 from capneg_schemas.errors import Denied
 
@@ -28,8 +29,9 @@ def check_mcp_tool(
     Claude Code names it `mcp__SERVER__TOOL`, and does not show its schema.
     """
     server, _, tool = call.tool.removeprefix("mcp__").partition("__")
-    entries = _map_of(server, settings).tools
-    entry, schema = entries.get(tool, {}), Schema(None)
+    paths, schema = _map_of(server, settings), Schema(None)
+    entry = with_other_text(paths, paths.tools.get(tool), call.arguments, schema) or {}
+    entries = paths.tools
     name = next(unmapped(entry, call.arguments, schema), None)
     if name and is_restricted and server not in settings.no_files:
         raise _denial(f"the argument {name[:80]!r} of {call.tool[:200]!r}", server)

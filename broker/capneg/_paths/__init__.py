@@ -21,11 +21,13 @@ if TYPE_CHECKING:
     from capneg._paths.files import Files, file_path
     from capneg._paths.free_text import Schema, may_be_path, schemas_of, with_free_text
     from capneg._paths.globs import UNKNOWN, read_glob
+    from capneg._paths.guesses import guessed_entry, takes_paths, with_other_text
     from capneg._paths.history import GitFailed, History, run_git
     from capneg._paths.instructions import Content, text_on_disk
     from capneg._paths.maps import (
         ASK_TOOL,
         CWD,
+        TEXT,
         Entry,
         PathMap,
         check_fit,
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
         named_by,
         path_arguments,
         read_path_map,
+        shipped_entries,
         shipped_map,
     )
     from capneg._paths.protected import Protected, fixed_start, with_link_targets
@@ -55,11 +58,13 @@ else:
             "capneg._paths.files": ["Files", "file_path"],
             "capneg._paths.free_text": ["Schema", "may_be_path", "schemas_of", "with_free_text"],
             "capneg._paths.globs": ["UNKNOWN", "read_glob"],
+            "capneg._paths.guesses": ["guessed_entry", "takes_paths", "with_other_text"],
             "capneg._paths.history": ["GitFailed", "History", "run_git"],
             "capneg._paths.instructions": ["Content", "text_on_disk"],
             "capneg._paths.maps": [
                 "ASK_TOOL",
                 "CWD",
+                "TEXT",
                 "Entry",
                 "PathMap",
                 "check_fit",
@@ -67,6 +72,7 @@ else:
                 "named_by",
                 "path_arguments",
                 "read_path_map",
+                "shipped_entries",
                 "shipped_map",
             ],
             "capneg._paths.protected": ["Protected", "fixed_start", "with_link_targets"],
@@ -79,6 +85,7 @@ __all__ = [
     "ASK_TOOL",
     "CWD",
     "MOST_GLOBS",
+    "TEXT",
     "UNKNOWN",
     "Content",
     "Entry",
@@ -97,6 +104,7 @@ __all__ = [
     "draft_map",
     "file_path",
     "fixed_start",
+    "guessed_entry",
     "is_brief",
     "lacks_text",
     "make_absolute",
@@ -109,11 +117,14 @@ __all__ = [
     "relative_paths",
     "run_git",
     "schemas_of",
+    "shipped_entries",
     "shipped_map",
     "state_folder",
+    "takes_paths",
     "text_on_disk",
     "unmapped",
     "unmapped_denial",
     "with_free_text",
     "with_link_targets",
+    "with_other_text",
 ]

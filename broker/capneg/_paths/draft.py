@@ -13,7 +13,7 @@ import msgspec
 import yaml
 
 from capneg._paths.free_text import Schema, is_named_as_path, may_be_path, words_of
-from capneg._paths.maps import TEXT, Argument, Entry, named_by, objects_in
+from capneg._paths.maps import TEXT, TEXTS, Argument, Entry, named_by, objects_in
 
 _HEADER: Final = """\
 # A draft, guessed from names. Check each line against what the tool does.
@@ -60,14 +60,14 @@ def _guesses(tool: str, schema: Schema, names: list[str], depth: int) -> Iterato
             elif lines:
                 yield f"# {key}: {TEXT}"
         elif is_named_as_path(name):
-            yield f"{key}: {_value(_as_path(tool, name, member))}"
+            yield f"{key}: {_value(as_path(tool, name, member))}"
         elif _is_choice(name, member) or _is_prose(name, member):
             yield f"{key}: {TEXT}"
         else:
             yield f"# {key}: {TEXT}"
 
 
-def _as_path(tool: str, name: str, schema: Schema) -> Argument:
+def as_path(tool: str, name: str, schema: Schema) -> Argument:
     words = {*words_of(tool), *words_of(name)}
     only_reads = _READS.intersection(words_of(tool)) and not words & _WRITES
     is_list = "array" in schema.types
@@ -91,6 +91,6 @@ def _key(name: str) -> str:
 
 def _value(argument: Argument) -> str:
     if argument.text:
-        return TEXT
+        return next(name for name, kind in TEXTS.items() if kind == argument)
     keys = json.loads(msgspec.json.encode(argument))
     return yaml.safe_dump(keys, default_flow_style=True, sort_keys=False, width=4096).strip()

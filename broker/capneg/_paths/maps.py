@@ -82,9 +82,21 @@ class Argument(Part, frozen=True):
         return bool(self.read or self.write) and not (self.is_list or self.optional)
 
 
+TEXTS: Final = {
+    TEXT: Argument(text=True),
+    "no-path": Argument(
+        text=True,
+        refuse=r"(?i)^(?!https?://)[\0- ]*+(f\s*i\s*l\s*e\s*:|\S*file:/|~/|/\S|\S*\.\./"
+        r"|(\S*/)?(\.env\b(?!\.example)|secrets/))",
+    ),
+    "word": Argument(text=True, refuse=r"(?i)[/\\]|^\s*[.~]|\.(pem|key)\s*$"),
+}
+"""The kinds of text. The stricter ones are for an argument that is only thought to name no file."""
+
+
 def _text_or_keys(value: object) -> object:
-    if value == TEXT:
-        return {TEXT: True}
+    if isinstance(value, str) and (kind := TEXTS.get(value)):
+        return {TEXT: True} | ({"refuse": kind.refuse} if kind.refuse else {})
     if value is None or isinstance(value, str):
         raise ValueError(f"say what it is: {TEXT}, or a path such as {{read: path}}")
     return value
@@ -103,6 +115,8 @@ class PathMap(Part, frozen=True):
     tools: dict[str, Entry] = {}
     prompts: dict[str, Entry] = {}
     resources: tuple[str, ...] = ()
+    others: Literal["denied", "text"] = "denied"
+    """What an argument or a resource is that the map leaves out, unless it is named like a path."""
 
 
 class _Match(Part, frozen=True):
@@ -137,6 +151,11 @@ def shipped_map(server_name: object, tools: Collection[str]) -> dict[str, Entry]
         if server_name == shipped.match.name or all(each in tools for each in shipped.match.tools)
         for tool, entry in shipped.tools.items()
     }
+
+
+def shipped_entries() -> dict[str, Entry]:
+    """Of every built-in map, for a caller that cannot tell which server it is."""
+    return {tool: entry for shipped in _shipped() for tool, entry in shipped.tools.items()}
 
 
 def path_arguments(entry: Entry) -> dict[str, Argument]:

@@ -44,7 +44,7 @@ _CLIENT_FILES: Final = (
 """Where MCP clients other than Claude Code keep the commands that start their servers."""
 _STORE_PARTS: Final = {name.casefold(): name for name in ("HEAD", "objects", "refs", "commondir")}
 _HEAD_BYTES: Final = 256
-_KEPT_VARIABLES: Final = ("BINDING", "GRANT", "JWKS", "MAPS", "SUBAGENTS")
+_KEPT_VARIABLES: Final = ("BINDING", "GRANT", "JWKS", "MAPS", "POLICY", "REQUEST", "SUBAGENTS")
 _SECRET_VARIABLES: Final = ("CREDS", "KEY", "SECRET_KEY_FILE")
 """After `CAPNEG_`. A gateway that Claude Code starts inherits those that set up the hook."""
 
@@ -106,6 +106,7 @@ class Protected:
         roots = [home, *map(Path, filter(None, (cwd, os.environ.get("CLAUDE_PROJECT_DIR"))))]
         groups: dict[str, tuple[tuple[str, ...], _Paths]] = {
             "git's own files": (_anywhere([".git"]), (home / ".gitconfig", config / "git")),
+            "capneg's requests and maps": (_anywhere([".capneg"]), (r / ".capneg" for r in roots)),
             "Claude Code's settings": (_anywhere(_CLAUDE_FILES), _claude_files(roots)),
             "the settings of MCP clients": (
                 _anywhere(_CLIENT_FILES),

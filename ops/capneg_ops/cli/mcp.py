@@ -25,6 +25,7 @@ from capneg_ops.cli._flags import (
     read_labels,
     seconds_type,
 )
+from capneg_ops.cli._protect import protect_flags, run_protect
 from capneg_ops.cli._serving import (
     connect_agent,
     headers_flag,
@@ -52,6 +53,7 @@ _SCRIPTS: Final = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
 
 def add_commands(add: AddCommand) -> None:
     add = commands_of(add("mcp", "enforce grants in front of an MCP server"))
+    protect_flags(add("protect", "put a client's servers behind `wrap`", run_protect))
     _wrap_flags(add("wrap", "stand between a client and a server, with no broker", run_wrap))
     _serve_flags(add("serve", "advertise a server, and serve it to those with a grant", run_serve))
     _connect_flags(add("connect", "stand in for a served one, and hold its grant", run_connect))
@@ -94,6 +96,7 @@ async def wrap(arguments: Namespace, client: StdioEndpoint | None = None) -> Non
     from capneg._paths import registered
     from capneg_schemas.documents import agent_name
 
+    arguments.headers_file = arguments.headers_file and _located(arguments.headers_file)
     client, upstream = client or standard_endpoint(), _upstream(arguments)
     words = arguments.command or [arguments.upstream]
     path = arguments.approvals
@@ -331,13 +334,24 @@ def _upstream(arguments: Namespace) -> McpUpstream:
 
 
 def _request_flag(command: ArgumentParser, kind: type) -> None:
-    command.add_argument("--request", metavar="FILE", type=kind, required=True, help="what to ask")
+    def file(name: str) -> object:
+        return kind(_located(name))
+
+    command.add_argument("--request", metavar="FILE", type=file, required=True, help="what to ask")
+
+
+def _located(name: str) -> str:
+    from capneg._readers import locate
+
+    return locate(name)
 
 
 def _server_flags(command: ArgumentParser) -> argparse._ArgumentGroup:
     group = command.add_argument_group("about the server")
     group.add_argument("--overlay", metavar="FILE", help="a descriptor that offers less of it")
-    group.add_argument("--paths", metavar="FILE", help="which arguments of its tools are paths")
+    group.add_argument(
+        "--paths", metavar="FILE", type=_located, help="which arguments of its tools are paths"
+    )
     group.add_argument(
         "--no-files", action="store_true", help="declare that it touches no files, and needs no map"
     )

@@ -7,7 +7,7 @@ import shlex
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Final, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -15,18 +15,14 @@ from capneg._clock import now_millis
 from capneg._gateway.mcp.approvals import ApprovalFile
 from capneg._gateway.mcp.protocol import CLIENT_FEATURES, STDIO, restrict_revisions
 from capneg._gateway.permit import Item, Permit
-from capneg._gateway.requests import read_request
+from capneg._local import LocalDocuments, read_local_documents
 from capneg._messages import printable
-from capneg._readers import load_as
 from capneg._upstream import encode
-from capneg.engine import Party, Rules, expand, judge, tiers
+from capneg.engine import judge, tiers
 from capneg_schemas.decision import AgreedProtocol, AgreedScope, Agreement, Decision, PathSet
-from capneg_schemas.documents import Descriptor, Match, Policy, Request
+from capneg_schemas.documents import Descriptor
 from capneg_schemas.encoding import FORMAT
 from capneg_schemas.errors import Denied, InvalidInput
-
-_REQUESTER: Final = "client"
-"""For a request that names no agent."""
 
 _log = logging.getLogger("capneg")
 
@@ -91,11 +87,6 @@ class LocalPermit(Permit):
         self._call_log.call(self.grant_id, items, denial, observed)
 
 
-class _Documents(NamedTuple):
-    request: Request
-    policy: Policy | None
-
-
 class LocalBroker:
     """Decides in this process, from files that are read again for each renewal.
 
@@ -140,14 +131,11 @@ class LocalBroker:
         self, offer: Descriptor, revisions: Sequence[str], listing: Sequence[Any] | None = None
     ) -> Decision:
         """With the `listing` that the offer pins, approvals count. Without it, this is a guess."""
-        request, policy = self._documents
-        parties = Party(request.agent, self._labels[0]), Party(offer.agent, self._labels[1])
-        rules = Rules(policy, *parties)
+        request, rules = self._documents.request, self._documents.rules(offer.agent)
         if listing is not None and any(rule.approve_changes for rule in rules.matching):
             try:
-                rules = Rules(
-                    policy, *parties, unapproved=self._approvals.unapproved(offer, listing)
-                )
+                unapproved = self._approvals.unapproved(offer, listing)
+                rules = self._documents.rules(offer.agent, unapproved)
             except OSError as error:
                 raise InvalidInput(str(error.strerror), source=str(self._approvals.path)) from None
         now = int(time.time())
@@ -161,24 +149,8 @@ class LocalBroker:
         )
         return replace(decision, findings=tuple(findings))
 
-    def _read(self) -> _Documents:
-        request, policy_path = self._paths
-        policy = load_as(policy_path, Policy) if policy_path else None
-        for rule in policy.rules if policy else ():
-            if problem := self._unanswered(rule.match):
-                problem = f"the rule {rule.name!r} matches on {problem}"
-                raise InvalidInput(problem, source=str(policy_path), code="usage")
-        return _Documents(expand(read_request(request, _REQUESTER), policy, str(request)), policy)
-
-    def _unanswered(self, match: Match) -> str | None:
-        """What the user has yet to say, without which the rule's denials could go unapplied."""
-        if "*" not in match.provider and not self._is_named:
-            return "the provider, and a server would choose its rules: name it with --agent"
-        if match.requester_labels and not self._labels[0]:
-            return "the requester's labels: give them with --requester-label"
-        if match.provider_labels and not self._labels[1]:
-            return "the provider's labels: give them with --provider-label"
-        return None
+    def _read(self) -> LocalDocuments:
+        return read_local_documents(*self._paths, self._labels, is_named=self._is_named)
 
 
 def empty_agreement(revision: str) -> Agreement:

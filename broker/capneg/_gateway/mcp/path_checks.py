@@ -12,6 +12,7 @@ from capneg._gateway.permit import Item, Permit
 from capneg._paths import (
     ASK_TOOL,
     CWD,
+    TEXT,
     Entry,
     Files,
     Schema,
@@ -25,6 +26,7 @@ from capneg._paths import (
     unmapped,
     unmapped_denial,
     with_link_targets,
+    with_other_text,
 )
 from capneg._upstream import McpClient, Message, refuse_lookalikes
 from capneg_schemas.decision import AgreedScope
@@ -72,6 +74,7 @@ class PathChecks:
         """The start of a path cannot be checked, and completing it would list a folder."""
         entry = self._offer().paths.prompts.get(prompt, {})
         texts = {name: argument for name, argument in entry.items() if argument.text}
+        texts = with_other_text(self._offer().paths, texts, given, _NO_SCHEMA) or {}
         if name := next(unmapped(texts, given, _NO_SCHEMA), None):
             self._unchecked(f"what is completed for {name[:80]!r}", permit, used)
 
@@ -92,6 +95,8 @@ class PathChecks:
 
     def _is_declared(self, uri: str) -> bool:
         offer = self._offer()
+        if offer.paths.others == TEXT and not uri.lower().startswith(("file:", "{")):
+            return True
         return offer.settings.touches_no_files or uri.startswith(offer.paths.resources)
 
     async def _is_listed(self, uri: str, listing: Message, permit: Permit) -> bool:
@@ -114,6 +119,7 @@ class PathChecks:
         used: list[Item],
     ) -> None:
         refuse_lookalikes(given, named_by(entry or {}))
+        entry = with_other_text(self._offer().paths, entry, given, schema)
         if name := next(unmapped(entry or {}, given, schema), None):
             self._unchecked(f"the argument {name[:80]!r} of {what}", permit, used)
         elif entry is None and not self._offer().settings.touches_no_files:
