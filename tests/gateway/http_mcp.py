@@ -81,7 +81,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404)
         if json.loads(text).get("method") == "initialize":
             site.sessions[name := next(site.names)] = None
-            session = {"mcp_session_id": name, "set_cookie": "who=first"}
+            session = {"mcp_session_id": name}
         sent = site.script.answer(text)
         if not sent:
             return self.reply(202)

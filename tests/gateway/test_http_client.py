@@ -9,6 +9,7 @@ import os
 import select
 import socket
 import ssl
+import sys
 import zlib
 
 import httpx
@@ -444,8 +445,64 @@ async def test_a_socks_proxy(server, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "text", ["NaN", "1e999", "-0.0", "0.1", "1E2", '"\\ud800"', "9" * 40, '{"a":1,"b":2,"a":3}']
+    "text", ["-0.0", "0.1", "1E2", '"\\ud800"', "9" * 40, '{"a":1,"b":2,"a":3}']
 )
 def test_a_servers_value_is_read_as_python_reads_it(text):
     (message,) = read_leniently(f'\ufeff{{"jsonrpc":"2.0","id":1,"result":{text}}}'.encode())
     assert repr(message["result"]) == repr(json.loads(text))
+
+
+def test_what_is_not_quite_json_is_passed_on_as_json():
+    values = b'[NaN, Infinity, -Infinity, 1e999, "a\tb\xff"]'
+    (message,) = read_leniently(b'{"jsonrpc":"2.0","id":1,"result":%s}' % values)
+    most = sys.float_info.max
+    assert message["result"] == [None, most, -most, most, "a\tb\ufffd"]
+
+
+async def test_a_request_that_cannot_be_repeated_is_not_risked_on_a_doubtful_connection(
+    server, exits
+):
+    async def close_unread(reader, writer):
+        dropped.append(await reader.read(4))
+
+    dropped = []
+    address, heard = await server(reply(), after=close_unread)
+    exits.push_async_callback((http := HttpClient(f"http://{address}")).aclose)
+    for method in ("GET", "GET", "POST", "POST"):
+        async with http.open(method, {}) as response:
+            assert await response.read() == b"ok"
+    assert (len(heard), dropped) == (4, [b"GET "])
+
+
+async def test_a_request_that_may_have_run_is_not_sent_again(server, exits):
+    async def answer_once_more(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(reply())
+        await reader.readuntil(b"\r\n\r\n")
+
+    address, heard = await server(reply(), after=answer_once_more)
+    exits.push_async_callback((http := HttpClient(f"http://{address}")).aclose)
+    for _ in range(2):
+        async with http.open("GET", {}) as response:
+            await response.read()
+    with pytest.raises(Unavailable, match="broke off"):
+        async with http.open("POST", {}):
+            pass
+    assert len(heard) == 1
+
+
+async def test_a_redirect_to_https_at_the_same_host_is_followed(server, monkeypatch):
+    upgrade = reply(b"", f"location: https://{PROXIED}/".encode(), status=308)
+    monkeypatch.setenv("HTTP_PROXY", (await server(upgrade))[0])
+    tunnel, heard = await server(reply(status=403))
+    monkeypatch.setenv("HTTPS_PROXY", tunnel)
+    with pytest.raises(Unavailable, match="ProxyError"):
+        await fetch(f"http://{PROXIED}", standing={})
+    assert heard[0].startswith(f"connect {PROXIED}:443 ")
+    assert not HttpClient(f"https://{PROXIED}").is_same_origin(httpx.URL(f"http://{PROXIED}"))
+
+
+async def test_a_coding_that_was_not_asked_for_is_named(server):
+    address, _ = await server(reply(b"\x0b", b"content-encoding: br"))
+    with pytest.raises(Unavailable, match="compressed with br"):
+        await fetch(f"http://{address}")

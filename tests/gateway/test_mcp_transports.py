@@ -84,14 +84,13 @@ async def test_a_reply_is_passed_on_before_its_stream_ends_and_the_connection_is
         exits.push_async_callback((http := HttpClient(listener.url)).aclose)
         transport = StreamableHttpTransport(Replicas(http), receiver, "2025-11-25")
         exits.enter_context(
-            mock.patch("capneg._upstream.mcp.streamable._LINGER_SECONDS", 2 * PATIENCE)
+            mock.patch("capneg._upstream.mcp.http_session._LINGER_SECONDS", 2 * PATIENCE)
         )
         for number in range(2):
             await transport.send({"jsonrpc": "2.0", "id": number, "method": "ping"})
-            asking = transport._calls[number].task
             assert await asyncio.wait_for(replies.get(), PATIENCE) == result(number, {})
             may_end.release()
-            await asking
+            await asyncio.gather(*transport._session._tasks)
     assert (len(ports), replies.qsize()) == (1, 0)
 
 
@@ -108,7 +107,7 @@ async def replica(name):
         if request.headers["x-key"] != "good":
             return Response(status_code=401)
         if request.method != "POST":
-            heard.append(request.method)
+            heard.extend({request.method} - {"GET"})
             return Response(status_code=405)
         message = await request.json()
         heard.append(method := message.get("method"))
@@ -132,7 +131,7 @@ async def replica(name):
 
 def client_of(destination, on_message=None):
     async def connect(receiver):
-        return StreamableHttpTransport(destination, receiver, "2025-11-25", listens=False)
+        return StreamableHttpTransport(destination, receiver, "2025-11-25")
 
     return contextlib.aclosing(McpClient(connect, PATIENCE, on_message))
 

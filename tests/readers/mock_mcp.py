@@ -22,8 +22,6 @@ def answer(request, speaks=("2025-06-18",), pages=(["a"],), discover=None, hands
     if method == "tools/list":
         # The second page's cursor is the empty text.
         number = len(params["cursor"]) + 1 if "cursor" in params else 0
-        if pages == "loop":
-            return {"result": {"tools": [], "nextCursor": ""}}
         more = {"nextCursor": "x" * number} if number + 1 < len(pages) else {}
         return {"result": {"tools": [{"name": name} for name in pages[number]]} | more}
     return {"error": {"code": -32600, "message": "not here"}}
@@ -58,6 +56,8 @@ def serve(noisy=False, tally=None, afterwards=None, **options):
             assert json.loads(sys.stdin.readline())["result"] == {}
             assert "CAPNEG_SECRET_KEY" not in os.environ
         say({"id": request["id"]} | answer(request, **options))
+        if request["method"] == "server/discover" and options.get("discover") == "refuse and crash":
+            sys.exit(1)
 
 
 if __name__ == "__main__":

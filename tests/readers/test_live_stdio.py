@@ -6,7 +6,7 @@ import pytest
 
 import capneg
 from capneg._readers import tool_digest
-from capneg._upstream.mcp import client, probe, stdio
+from capneg._upstream.mcp import probe, stdio
 from tests.readers.builders import versions
 from tests.support.processes import is_running
 from tests.support.waiting import wait_for
@@ -40,12 +40,12 @@ GAPPED = ["2025-11-25", "2025-03-26", "2024-11-05"]
 @pytest.mark.parametrize(
     ("speaks", "afterwards", "starts"),
     [
-        (ALL, None, 3),
-        (GAPPED, None, 4),
-        (GAPPED, {"handshake": "echo"}, 5),
-        (ALL, {"speaks": ["2024-11-05"]}, 5),
-        (ALL, {"speaks": [], "handshake": "refuse"}, 5),
-        (ALL, "crash", 5),
+        (ALL, None, 2),
+        (GAPPED, None, 3),
+        (GAPPED, {"handshake": "echo"}, 4),
+        (ALL, {"speaks": ["2024-11-05"]}, 4),
+        (ALL, {"speaks": [], "handshake": "refuse"}, 4),
+        (ALL, "crash", 4),
     ],
 )
 @pytest.mark.environment
@@ -84,10 +84,10 @@ def test_an_allowed_tool_on_a_later_page_is_granted_despite_noise(describe, monk
     assert (agreed.tools, agreed.tool_digests) == (("b",), {"b": tool_digest({"name": "b"})})
 
 
-def test_pages_without_end_are_named(describe, monkeypatch):
-    assert "its pages loop" in describe(*mock(pages="loop"), code=2)
-    monkeypatch.setattr(client, "MAX_PAGES", 2)
-    assert "more than 2 pages" in describe(*mock(pages=[["a"], ["b"], ["c"]]), code=2)
+@pytest.mark.environment
+@pytest.mark.parametrize("discover", ["crash", "refuse and crash"])
+def test_a_server_that_discovery_upsets_is_started_again(describe, discover):
+    assert versions(describe(*mock(speaks=ALL, discover=discover))) == ALL
 
 
 @pytest.mark.environment

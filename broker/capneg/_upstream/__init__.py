@@ -37,7 +37,8 @@ if TYPE_CHECKING:
         PendingRequest,
         reply_for,
     )
-    from capneg._upstream.mcp.http import HttpUpstream
+    from capneg._upstream.mcp.http import HttpUpstream, StreamableHttpTransport
+    from capneg._upstream.mcp.http_session import Destination
     from capneg._upstream.mcp.messages import (
         CAPABILITIES_KEY,
         SESSION_HEADER,
@@ -52,7 +53,6 @@ if TYPE_CHECKING:
     from capneg._upstream.mcp.probe import patience_after
     from capneg._upstream.mcp.server import McpUpstream
     from capneg._upstream.mcp.stdio import CommandUpstream
-    from capneg._upstream.mcp.streamable import Destination, StreamableHttpTransport
 else:
     __getattr__, __dir__ = exports(
         __name__,
@@ -91,7 +91,7 @@ else:
                 "PendingRequest",
                 "reply_for",
             ],
-            "capneg._upstream.mcp.http": ["HttpUpstream"],
+            "capneg._upstream.mcp.http": ["HttpUpstream", "StreamableHttpTransport"],
             "capneg._upstream.mcp.messages": [
                 "CAPABILITIES_KEY",
                 "SESSION_HEADER",
@@ -106,7 +106,7 @@ else:
             "capneg._upstream.mcp.probe": ["patience_after"],
             "capneg._upstream.mcp.server": ["McpUpstream"],
             "capneg._upstream.mcp.stdio": ["CommandUpstream"],
-            "capneg._upstream.mcp.streamable": ["Destination", "StreamableHttpTransport"],
+            "capneg._upstream.mcp.http_session": ["Destination"],
         },
     )
 

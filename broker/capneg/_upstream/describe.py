@@ -132,5 +132,6 @@ def _is_temporary(failure: Error) -> bool:
     """Whether trying again may help. Otherwise the URL is the wrong one."""
     if isinstance(failure, ErrorAnswer):
         is_mcp_error = failure.rpc_code not in (None, METHOD_NOT_FOUND)
-        return is_mcp_error or failure.status in (408, 429, 500, 502, 503, 504)
+        is_busy = failure.is_overload or failure.status in (408, 500)
+        return is_busy or (is_mcp_error and failure.status in (None, 400))
     return isinstance(failure, ExchangeFailed)

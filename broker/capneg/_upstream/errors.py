@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator
+from http import HTTPStatus
 from typing import Any
 
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
@@ -48,7 +49,8 @@ class NoReply(ExchangeFailed):
 class ErrorAnswer(ExchangeFailed):
     """The server answered with a JSON-RPC error, or with an HTTP `status` that is no success.
 
-    `reply` is the JSON-RPC message that came with that status, if any did.
+    `reply` is the JSON-RPC message that holds the error, if there is one. `retry_after` is how
+    many seconds the server asks its client to wait.
     """
 
     def __init__(
@@ -56,14 +58,28 @@ class ErrorAnswer(ExchangeFailed):
         message: str,
         detail: str | None = None,
         *,
-        rpc_code: object = None,
         status: int | None = None,
         reply: dict[str, Any] | None = None,
+        retry_after: float | None = None,
     ) -> None:
         super().__init__(message, detail)
-        self.rpc_code = rpc_code
         self.status = status
         self.reply = reply
+        self.retry_after: float | None = retry_after
+        error = reply.get("error") if reply else None
+        self.rpc_error: dict[str, Any] = error if isinstance(error, dict) else {}
+        self.rpc_code: object = self.rpc_error.get("code")
+
+    @property
+    def is_overload(self) -> bool:
+        """Whether it says nothing about the request: the server is busy, or down behind a proxy."""
+        return self.status in (429, 502, 503, 504)
+
+    @property
+    def is_rate_limit(self) -> bool:
+        return self.status == HTTPStatus.TOO_MANY_REQUESTS or (
+            self.is_overload and self.retry_after is not None
+        )
 
 
 @contextlib.contextmanager

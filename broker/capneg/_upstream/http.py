@@ -1,7 +1,7 @@
 """The HTTP client, for describing a server and for calling it.
 
-Credentials go only to the origin that the user named. No cookie is kept, a reply's size is
-bounded, and no error quotes a header or a URL's password or query.
+Credentials go only to the origin that the user named. Cookies are kept only in a caller's own jar,
+a reply's size is bounded, and no error quotes a header or a URL's password or query.
 
 It is httpx, although two others take a fifth of its CPU for a request, or less. nats-py imports
 aiohttp wherever that is installed, which would slow the start of every agent. pyreqwest refuses
@@ -16,6 +16,8 @@ import ssl
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from typing import Final
 
@@ -23,9 +25,17 @@ import httpx
 import socksio
 
 from capneg._messages import printable
-from capneg._readers import read_events
+from capneg._readers import describe_error, read_events
 from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, Unreachable, Unusable
-from capneg._upstream.jsonrpc import MAX_MESSAGE_BYTES, Message, read_leniently
+from capneg._upstream.jsonrpc import (
+    MAX_MESSAGE_BYTES,
+    TOO_LARGE,
+    Frame,
+    Framer,
+    Message,
+    encode,
+    read_leniently,
+)
 from capneg._urls import check_way_for_credentials, parse_url, proxy_for
 
 EVENT_STREAM: Final = "text/event-stream"
@@ -33,14 +43,17 @@ MAX_REDIRECTS: Final = 5
 
 _CONNECT_SECONDS: Final = 10
 _MAX_UNDECODED_BYTES: Final = 1 << 20
-_IDLE_SECONDS: Final = 2
+_IDLE_SECONDS: Final = 1.5
+"""Less than the shortest time for which common servers keep a connection."""
+_SETTLING_SECONDS: Final = 0.25
+_MOST_COOKIES: Final = 200
 _SECRET_HEADERS: Final = ("authorization", "capneg-grant")
 _USUAL_HEADERS: Final = {
     "accept": "*/*",
     "accept-encoding": "identity",
     "user-agent": f"python-httpx/{httpx.__version__}",
 }
-_END_OF_EVENT: Final = re.compile(rb"\r\n\r\n|\n\n|\r\r")
+_END_OF_EVENT: Final = re.compile(rb"\n[\r\n]|\r\r")
 
 
 class HttpResponse:
@@ -52,20 +65,32 @@ class HttpResponse:
         self.status = response.status_code
         self.is_success = response.is_success
         self.is_event_stream = self.header("content-type").lower().startswith(EVENT_STREAM)
+        self.is_empty = (
+            self.status == httpx.codes.NO_CONTENT or self.header("content-length") == "0"
+        )
+        self.last_event_id: str | None = None
+        """That of the last whole event that named one."""
+        self.retry_seconds: float | None = None
+        """How long the stream asks its client to wait before it connects again."""
 
     def header(self, name: str) -> str:
         return str(self._response.headers.get(name, ""))
 
     def refusal(self, reply: Message | None = None) -> ErrorAnswer:
+        said = f" with the {describe_error(reply.get('error'))}" if reply else ""
         hint = "; give credentials with --header" if self.status in (401, 403) else ""
-        problem = f"the server answered HTTP {self.status}, with no reply"
-        detail = f"answered HTTP {self.status}{hint}"
-        return ErrorAnswer(problem, detail, status=self.status, reply=reply)
+        if (wait := _seconds_until(self.header("retry-after"))) is not None:
+            hint += f"; it asks to wait {wait:.0f} s"
+        problem = f"the server answered HTTP {self.status}{said or ', with no reply'}"
+        detail = f"answered HTTP {self.status}{said}{hint}"
+        return ErrorAnswer(problem, detail, status=self.status, reply=reply, retry_after=wait)
 
     async def chunks(self) -> AsyncIterator[bytes]:
         # A server may compress though asked not to. One round of deflate expands a chunk by a
         # bounded factor; other codings, or several in a row, could fill the memory.
-        coding = self.header("content-encoding").lower()
+        coding = self.header("content-encoding").lower().removeprefix("x-")
+        if coding in ("br", "zstd"):
+            raise Unusable(f"the upstream's reply is compressed with {coding}, though asked not to")
         headers = {"content-encoding": coding} if coding in ("gzip", "deflate") else {}
         undecoded = 0
 
@@ -87,33 +112,48 @@ class HttpResponse:
         body = bytearray()
         async for chunk in self.chunks():
             body += chunk
-            _check_size(body)
+            if len(body) > MAX_MESSAGE_BYTES:
+                raise _too_large()
         return bytes(body)
 
-    async def events(self) -> AsyncIterator[tuple[str, str]]:
-        """The name and the data of each server-sent event."""
-        unread = bytearray()
+    async def events(self, *, is_shared: bool = False) -> AsyncIterator[tuple[str, str]]:
+        """The name and the data of each server-sent event that has any.
+
+        One that is too large is an error, unless the stream `is_shared` by several requests. It is
+        then passed over, and what `read_leniently` makes of it stands in.
+        """
+        framer = Framer(_END_OF_EVENT)
         async for chunk in self.chunks():
-            searched = max(0, len(unread) - 3)
-            unread += chunk
-            while end := _END_OF_EVENT.search(unread, searched):
-                text, searched = unread[: end.start()], 0
-                del unread[: end.end()]
-                for event in _events_in(text):
+            for frame in framer.feed(chunk):
+                if frame.is_clipped and not is_shared:
+                    raise _too_large()
+                for event in self._events_in(frame, is_whole=True):
                     yield event
-            _check_size(unread)
-        for event in _events_in(unread):
+            if framer.is_clipping and not is_shared:
+                raise _too_large()
+        for event in self._events_in(framer.rest(), is_whole=False):
             yield event
 
-    async def messages(self) -> AsyncIterator[Message]:
+    async def messages(self, *, is_shared: bool = False) -> AsyncIterator[Message]:
         """The JSON-RPC messages of the body, which may be one value or a stream of events."""
         if not self.is_event_stream:
             for message in read_leniently(await self.read()):
                 yield message
             return
-        async for name, data in self.events():
+        async for name, data in self.events(is_shared=is_shared):
             for message in read_leniently(data) if name == "message" else ():
                 yield message
+
+    def _events_in(self, frame: Frame, *, is_whole: bool) -> Iterator[tuple[str, str]]:
+        for event in read_events(frame.data.decode("utf-8-sig", "replace")):
+            if event.id is not None and is_whole:
+                self.last_event_id = event.id
+            if event.retry is not None and is_whole:
+                self.retry_seconds = event.retry / 1000
+            if frame.is_clipped:
+                yield event.name, encode(read_leniently(event.data, is_clipped=True)).decode()
+            elif event.data:
+                yield event.name, event.data
 
 
 class HttpClient:
@@ -134,7 +174,9 @@ class HttpClient:
         check_way_for_credentials(self.url, self._pool.proxy)
 
     def is_same_origin(self, url: httpx.URL) -> bool:
-        return (url.scheme, url.netloc) == (self.url.scheme, self.url.netloc)
+        """HTTPS at the same host counts too, where both use their scheme's own port."""
+        is_upgrade = url.scheme == "https" and self.url.port is None
+        return url.netloc == self.url.netloc and (url.scheme == self.url.scheme or is_upgrade)
 
     @contextlib.asynccontextmanager
     async def open(
@@ -146,12 +188,15 @@ class HttpClient:
         *,
         may_leave_origin: bool = False,
         caller: object = None,
+        cookies: httpx.Cookies | None = None,
+        is_repeatable: bool = False,
     ) -> AsyncIterator[HttpResponse]:
         """The response, with its body unread. A redirect is followed with the same request.
 
         `may_leave_origin` is for a public document: a redirect to another origin is then followed
         too, with none of the headers. A connection is used again only for an equal `caller`, so
-        that a faulty server's extra response cannot reach another.
+        that a faulty server's extra response cannot reach another. A request that `is_repeatable`,
+        as every GET is, is sent again if a kept connection turns out to be closed.
         """
         url = url or self.url
         if not self.is_same_origin(url):
@@ -160,8 +205,10 @@ class HttpClient:
         sent = _USUAL_HEADERS | self._credentials | typed | _lowered(headers)
         if sent.keys() & _SECRET_HEADERS:
             self.check_way_for_credentials()
+        is_repeatable = is_repeatable or method == "GET"
         for _ in range(MAX_REDIRECTS + 1):
-            async with self._send(method, url, sent, body, caller) as response:
+            request = self._request(method, url, sent, body, cookies)
+            async with self._send(request, caller, cookies, is_repeatable) as response:
                 if (target := _redirect_target(method, response)) is None:
                     yield response
                     return
@@ -177,69 +224,129 @@ class HttpClient:
     async def aclose(self) -> None:
         await self._pool.aclose()
 
-    @contextlib.asynccontextmanager
-    async def _send(
+    def _request(
         self,
         method: str,
         url: httpx.URL,
         headers: Mapping[str, str],
         body: bytes | None,
+        cookies: httpx.Cookies | None,
+    ) -> httpx.Request:
+        if not self.is_same_origin(url):
+            headers, cookies = _USUAL_HEADERS | {"accept": headers["accept"]}, None
+        with _translating_errors():
+            request = httpx.Request(method, url, headers=headers, content=body)
+            if cookies:
+                given = request.headers.pop("cookie", "")
+                cookies.set_cookie_header(request)
+                if both := "; ".join(filter(None, [given, request.headers.get("cookie")])):
+                    request.headers["cookie"] = both
+        request.extensions["timeout"] = {"connect": _CONNECT_SECONDS}
+        return request
+
+    @contextlib.asynccontextmanager
+    async def _send(
+        self,
+        request: httpx.Request,
         caller: object,
+        cookies: httpx.Cookies | None,
+        is_repeatable: bool,
     ) -> AsyncIterator[HttpResponse]:
         async with contextlib.AsyncExitStack() as stack:
-            pool = self._pool
-            if not self.is_same_origin(url):
-                pool, headers = _Pool(url), _USUAL_HEADERS | {"accept": headers["accept"]}
-                stack.push_async_callback(pool.aclose)
-            transport = await stack.enter_async_context(pool.borrow(caller))
-            with _translating_errors():
-                request = httpx.Request(method, url, headers=headers, content=body)
-                request.extensions["timeout"] = {"connect": _CONNECT_SECONDS}
-                raw = await transport.handle_async_request(request)
-            stack.push_async_callback(raw.aclose)
+            pool, url = self._pool, request.url
+            if (url.scheme, url.netloc) != (self.url.scheme, self.url.netloc):
+                stack.push_async_callback((pool := _Pool(url)).aclose)
+            raw = await stack.enter_async_context(pool.send(request, caller, is_repeatable))
+            if cookies is not None and "set-cookie" in raw.headers and len(cookies) < _MOST_COOKIES:
+                raw.request = request
+                cookies.extract_cookies(raw)
             yield (response := HttpResponse(raw, url))
             # A body that is left unread, even an empty one, costs the connection.
-            if response.header("content-length") == "0" and not raw.is_stream_consumed:
+            if response.is_empty and not raw.is_stream_consumed:
                 await response.read()
 
 
+@dataclass(eq=False)
+class _Connection:
+    transport: httpx.AsyncHTTPTransport
+    caller: object
+    idle_since: float = 0
+    socket: object = None
+    """What carried its last response. The transport replaces one that it finds closed."""
+
+
 class _Pool:
-    """Connections to one origin, each in an httpx transport of its own.
+    """Connections to one origin, each in an httpx transport of its own, and as many as are needed.
 
     One shared transport would look through all its connections for every request, which makes a
     request several times dearer when fifty run at once.
+
+    Some servers close a connection after a response and do not say so. A request that is sent just
+    then fails, and nothing shows whether it ran. So one that cannot be repeated takes a connection
+    that was used a moment ago only if the server is known to keep them.
     """
 
     def __init__(self, origin: httpx.URL) -> None:
         self.proxy = proxy_for(origin)
         settings = map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR"))
         self._tls = _tls_context(origin.scheme, *settings)
-        self._idle: deque[tuple[float, httpx.AsyncHTTPTransport, object]] = deque()
-        """With the time and the caller of its last use, the oldest first."""
-        self._all: set[httpx.AsyncHTTPTransport] = set()
+        self._idle: deque[_Connection] = deque()
+        """The oldest first."""
+        self._all: set[_Connection] = set()
+        self._settling = _SETTLING_SECONDS
+        """How long a connection must be idle before it is trusted with such a request."""
 
     @contextlib.asynccontextmanager
-    async def borrow(self, caller: object) -> AsyncIterator[httpx.AsyncHTTPTransport]:
-        while self._idle and self._idle[0][0] < time.monotonic() - _IDLE_SECONDS:
-            await self._discard(self._idle.popleft()[1])
-        if found := next((each for each in reversed(self._idle) if each[2] == caller), None):
-            self._idle.remove(found)
-            transport = found[1]
-        else:
-            transport = httpx.AsyncHTTPTransport(verify=self._tls, proxy=self.proxy)
-        self._all.add(transport)
+    async def send(
+        self, request: httpx.Request, caller: object, is_repeatable: bool
+    ) -> AsyncIterator[httpx.Response]:
+        connection = await self._borrow(caller, 0 if is_repeatable else self._settling)
         try:
-            yield transport
+            with _translating_errors():
+                response = await self._exchange(connection, request, is_repeatable)
+            async with contextlib.aclosing(response):
+                yield response
         finally:
-            self._idle.append((time.monotonic(), transport, caller))
+            connection.idle_since = time.monotonic()
+            self._idle.append(connection)
 
     async def aclose(self) -> None:
         while self._all:
             await self._discard(next(iter(self._all)))
 
-    async def _discard(self, transport: httpx.AsyncHTTPTransport) -> None:
-        self._all.discard(transport)
-        await transport.aclose()
+    async def _borrow(self, caller: object, least_idle: float) -> _Connection:
+        now = time.monotonic()
+        while self._idle and self._idle[0].idle_since < now - _IDLE_SECONDS:
+            await self._discard(self._idle.popleft())
+        for each in reversed(self._idle):
+            if each.caller == caller and each.idle_since + least_idle <= now:
+                self._idle.remove(each)
+                return each
+        new = _Connection(httpx.AsyncHTTPTransport(verify=self._tls, proxy=self.proxy), caller)
+        self._all.add(new)
+        return new
+
+    async def _exchange(
+        self, connection: _Connection, request: httpx.Request, is_repeatable: bool
+    ) -> httpx.Response:
+        kept, connection.socket = connection.socket, None
+        try:
+            response = await connection.transport.handle_async_request(request)
+        except (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError):
+            if kept is None:
+                raise
+            self._settling = _IDLE_SECONDS if is_repeatable else _SETTLING_SECONDS
+            if not is_repeatable:
+                raise
+            response = await connection.transport.handle_async_request(request)
+        connection.socket = response.extensions.get("network_stream")
+        if connection.socket is kept:
+            self._settling = 0
+        return response
+
+    async def _discard(self, connection: _Connection) -> None:
+        self._all.discard(connection)
+        await connection.transport.aclose()
 
 
 def shown(url: httpx.URL) -> str:
@@ -288,16 +395,17 @@ def _translating_errors() -> Iterator[None]:
         raise ExchangeFailed(problem, f"the exchange broke off ({kind})") from None
 
 
-def _events_in(data: bytearray) -> Iterator[tuple[str, str]]:
-    # Not `splitlines`, which also ends a line at U+2028, and JSON may hold that.
-    lines = re.split("\r\n|[\r\n]", data.decode("utf-8-sig", "replace"))
-    return ((event.name, event.data) for event in read_events(lines))
+def _seconds_until(retry_after: str) -> float | None:
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", retry_after):
+        return float(retry_after)
+    try:
+        return max(0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    except (ValueError, OverflowError):
+        return None
 
 
-def _check_size(data: bytearray) -> None:
-    if len(data) > MAX_MESSAGE_BYTES:
-        problem = f"reply is larger than {MAX_MESSAGE_BYTES >> 20} MiB"
-        raise Unusable(f"the upstream's {problem}", f"a {problem}")
+def _too_large() -> Unusable:
+    return Unusable(f"the upstream's reply is {TOO_LARGE}", f"a reply is {TOO_LARGE}")
 
 
 def _basic_authorization(url: httpx.URL) -> dict[str, str]:

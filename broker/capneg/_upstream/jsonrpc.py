@@ -6,8 +6,10 @@ refused.
 
 import json
 import math
-from collections.abc import Collection
-from typing import Any, Final
+import re
+import sys
+from collections.abc import Collection, Iterator
+from typing import Any, Final, NamedTuple
 
 import msgspec
 
@@ -27,9 +29,18 @@ INTERNAL_ERROR: Final = -32603
 DENIED: Final = 403
 """capneg's own error code. MCP and A2A keep -32768 to -32000 for themselves."""
 
+TOO_LARGE: Final = f"larger than {MAX_MESSAGE_BYTES >> 20} MiB"
+
 _TOO_DEEP: Final = f"nested more than {MAX_DEPTH} levels deep"
 _MEMBERS: Final = ("jsonrpc", "id", "method", "params", "result", "error")
 _COMPACT: Final = json.JSONEncoder(separators=(",", ":"))
+_NOT_JSON: Final = {"NaN": None, "Infinity": sys.float_info.max, "-Infinity": -sys.float_info.max}
+
+_EDGE: Final = 4096
+"""How much is kept of each end of a message that is too large."""
+_SCALAR_MEMBER: Final = r'\s*"\w+"\s*:\s*(?:"(?:[^"\\]|\\.)*"|[-+.\w]+)\s*'
+_FIRST_MEMBERS: Final = re.compile(rf"\s*\{{((?:{_SCALAR_MEMBER},)*)")
+_LAST_MEMBERS: Final = re.compile(rf"(?:,{_SCALAR_MEMBER})+\}}\s*\Z")
 
 
 class Fault(Denied):
@@ -41,6 +52,38 @@ class Fault(Denied):
         self.data = data or {}
         self.request_id: Id | None = None
         """That of a malformed request, if it can be told, so that its sender does not wait."""
+
+
+class Frame(NamedTuple):
+    """A line or an event. One that `is_clipped` was too large, and has lost its middle."""
+
+    data: bytes
+    is_clipped: bool
+
+
+class Framer:
+    """Cuts a stream at a separator of one or two bytes, and holds no more than one message."""
+
+    def __init__(self, separator: re.Pattern[bytes]) -> None:
+        self._separator = separator
+        self._unread = bytearray()
+        self.is_clipping = False
+
+    def feed(self, chunk: bytes) -> Iterator[Frame]:
+        searched = max(0, len(self._unread) - 1)
+        self._unread += chunk
+        while end := self._separator.search(self._unread, searched):
+            data, searched = bytes(self._unread[: end.start()]), 0
+            del self._unread[: end.end()]
+            is_clipped, self.is_clipping = self.is_clipping, False
+            yield Frame(data, is_clipped or len(data) > MAX_MESSAGE_BYTES)
+        if self.is_clipping or len(self._unread) > MAX_MESSAGE_BYTES:
+            self.is_clipping = True
+            del self._unread[_EDGE:-_EDGE]
+
+    def rest(self) -> Frame:
+        """What follows the last separator."""
+        return Frame(bytes(self._unread), self.is_clipping)
 
 
 def read_message(data: bytes) -> Message:
@@ -82,15 +125,24 @@ def _read_strictly(data: bytes) -> Message:
     return {key: value[key] for key in _MEMBERS if key in value}
 
 
-def read_leniently(data: bytes | str) -> list[Message]:
-    """A server's messages, with only JSON-RPC's members. A log line gives none."""
+def read_leniently(data: bytes | str, *, is_clipped: bool = False) -> list[Message]:
+    """A server's messages, with only JSON-RPC's members. A log line gives none.
+
+    One that is too large or too deep loses its content, and a reply becomes an error for its id.
+    """
     text = data if isinstance(data, str) else data.decode(errors="replace").removeprefix("\ufeff")
+    if is_clipped:
+        return _salvaged(text, TOO_LARGE)
     try:
         value = _parse(text)
-    except (ValueError, RecursionError):
+    except json.JSONDecodeError:
         return []
+    except ValueError:
+        return _salvaged(text, "unreadable: a number has too many digits")
+    except RecursionError:
+        return _salvaged(text, _TOO_DEEP)
     messages = [
-        {"jsonrpc": "2.0"} | {key: each[key] for key in _MEMBERS[1:] if key in each}
+        _members_of(each)
         for each in (value if isinstance(value, list) else [value])
         if isinstance(each, dict) and ("jsonrpc" in each or each.keys() >= {"id", "result"})
     ]
@@ -103,6 +155,13 @@ def encode(message: object) -> bytes:
 
 def is_id(value: object) -> bool:
     return isinstance(value, str | int) and not isinstance(value, bool)
+
+
+def id_text(value: object) -> str | None:
+    """An id in the form that a reply is matched by. A careless server makes 7 "7" or 7.0."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return str(value) if is_id(value) else None
 
 
 def refuse_lookalikes(members: Collection[str], checked: Collection[str]) -> None:
@@ -133,8 +192,32 @@ def _parse(text: str) -> Any:
     try:
         return msgspec.json.decode(text)
     except ValueError:
-        # Slower, but it takes NaN and half a surrogate pair, as some servers write them.
-        return json.loads(text)
+        # Slower, but it takes what some servers write: half a surrogate pair, a raw tab, NaN.
+        return json.loads(text, strict=False, parse_constant=_NOT_JSON.get, parse_float=_clamped)
+
+
+def _clamped(text: str) -> float:
+    return max(-sys.float_info.max, min(float(text), sys.float_info.max))
+
+
+def _members_of(value: Message) -> Message:
+    """Some servers write every member, with null for those that the message does not have."""
+    nullable = ("id", "result") if value.get("method") is None else ()
+    present = (k for k in _MEMBERS[1:] if k in value and (value[k] is not None or k in nullable))
+    return {"jsonrpc": "2.0"} | {key: value[key] for key in present}
+
+
+def _salvaged(text: str, problem: str) -> list[Message]:
+    """A message has one member that can be large, so its id is near one of its ends."""
+    if not (first := _FIRST_MEMBERS.match(text[:_EDGE])):
+        return []
+    last = _LAST_MEMBERS.search(text[-_EDGE:])
+    try:
+        members = json.loads(f'{{{first[1]}"jsonrpc":"2.0"{last[0] if last else "}"}')
+    except ValueError:
+        return []
+    is_message = "method" in members or "id" in members
+    return [_emptied(_members_of(members), problem)] if is_message else []
 
 
 def _may_be_deep(text: str) -> bool:
@@ -143,15 +226,18 @@ def _may_be_deep(text: str) -> bool:
 
 
 def _shallow(message: Message) -> Message:
-    """A message too deep to encode loses its content. A reply becomes an error for its request."""
     try:
         check_depth(message)
     except RecursionError:
-        if "method" in message:
-            return {k: v for k, v in message.items() if not isinstance(v, dict | list)}
-        problem = Unavailable(f"the reply is {_TOO_DEEP}", code="upstream")
-        return failure(message["id"] if is_id(message.get("id")) else None, problem)
+        return _emptied(message, _TOO_DEEP)
     return message
+
+
+def _emptied(message: Message, problem: str) -> Message:
+    if "method" in message:
+        return {k: v for k, v in message.items() if not isinstance(v, dict | list)}
+    error = Unavailable(f"the reply is {problem}", code="upstream")
+    return failure(message["id"] if is_id(message.get("id")) else None, error)
 
 
 def _finite(text: str) -> float:

@@ -4,24 +4,27 @@ Requests go out under numbers of the client's own, so those of a gateway and its
 """
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Final, Protocol
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from typing import Any, Final, Protocol, TypeVar
 
-from capneg._readers import describe_error, quoted
+from capneg._readers import describe_error
 from capneg._tasks import end
 from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, NoReply, Unusable
 from capneg._upstream.jsonrpc import (
     MAX_MESSAGE_BYTES,
     METHOD_NOT_FOUND,
+    TOO_LARGE,
     Id,
     Message,
     encode,
     failure,
+    id_text,
     is_id,
     result,
 )
@@ -30,13 +33,26 @@ from capneg_schemas.errors import Error, Unavailable
 MAX_PAGES: Final = 10_000
 INITIALIZED: Final = {"jsonrpc": "2.0", "method": "notifications/initialized"}
 
+_ANSWERS_WITHOUT_A_USER: Final[dict[str, Message]] = {
+    "roots/list": {"roots": []},
+    "elicitation/create": {"action": "cancel"},
+}
 _MOST_WAITING: Final = 1000
 _MOST_PENDING: Final = 1000
 _MOST_TIMEOUTS: Final = 10
 """How many timeouts a whole listing may take, or one request to a busy server."""
+_MOST_EMPTY_PAGES: Final = 20
 _POLL_SECONDS: Final = 0.05
+_STRAY_ERROR_SECONDS: Final = 1.0
+_FIRST_BACKOFF: Final = 0.5
+
+_T = TypeVar("_T")
 
 _log = logging.getLogger("capneg")
+
+
+class _CutShort(ExchangeFailed):
+    """A list cannot be read to its end."""
 
 
 class Receiver(Protocol):
@@ -92,8 +108,6 @@ class PendingRequest(Mailbox):
     def __init__(self, number: int) -> None:
         super().__init__()
         self.number = number
-        self.is_own = False
-        """Whether it is capneg's own request, and not one that is forwarded."""
         self.error: Error | None = None
         """Why it failed, if the reply only stands in for one."""
 
@@ -102,7 +116,7 @@ class McpClient:
     """It connects with its first message. `timeout` is the wait for a reply to its own requests.
 
     `on_message` gets the server's requests and notifications, each with the pending request that it
-    came during. Without it, the server's requests are refused.
+    came during. Without it, the client has no roots and refuses all else.
     """
 
     def __init__(
@@ -113,31 +127,34 @@ class McpClient:
     ) -> None:
         self._connect = connect
         self._timeout = timeout
-        self._on_message = on_message or self._refuse
+        self._on_message = on_message or self._answer_alone
         self._transport: Transport | None = None
         self._connecting = asyncio.Lock()
         self._numbers = itertools.count(1)
-        self._pending: dict[int, PendingRequest] = {}
+        self._pending: dict[str, PendingRequest] = {}
         self._sending: set[asyncio.Task[None]] = set()
+        self._sent = 0
+        self._warnings: set[str] = set()
         self.ending: Error | None = None
 
+    @property
+    def is_connected(self) -> bool:
+        return self._transport is not None and not self.ending
+
     def pending(self, number: object) -> PendingRequest | None:
-        """By its number, which a careless server turns into text."""
-        if isinstance(number, str) and number.isdecimal() and len(number) < 20:
-            number = int(number)
-        return self._pending.get(number) if isinstance(number, int) else None
+        return self._pending.get(id_text(number) or "")
 
     def new_request(self) -> PendingRequest:
         """The caller sends a request under its number, and abandons it when done."""
         if len(self._pending) >= _MOST_PENDING:
             raise Unavailable("too many requests are waiting for the server", code="busy")
         pending = PendingRequest(next(self._numbers))
-        self._pending[pending.number] = pending
+        self._pending[str(pending.number)] = pending
         return pending
 
     def abandon(self, pending: PendingRequest) -> None:
         """Tell the server to stop, unless it has answered."""
-        if self._pending.pop(pending.number, None) and self._transport:
+        if self._pending.pop(str(pending.number), None) and self._transport:
             params = {"requestId": pending.number}
             self.send_soon(
                 {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": params}
@@ -148,7 +165,11 @@ class McpClient:
             if self.ending:
                 raise self.ending
             self._transport = transport = self._transport or await self._connect(self)
-        await transport.send(message, headers)
+        self._sent += 1
+        if message.get("method") == INITIALIZED["method"] and "id" not in message:
+            await self._within_rate_limit(lambda: transport.send(message))
+        else:
+            await transport.send(message, headers)
 
     def send_soon(self, message: Message) -> None:
         """Send in the background a message whose loss does no harm."""
@@ -167,7 +188,9 @@ class McpClient:
     async def request(self, method: str, params: Message, timeout: float | None = None) -> Message:
         """The result of a request of capneg's own."""
         try:
-            reply = await self._reply_to(method, params, timeout or self._timeout)
+            reply = await self._within_rate_limit(
+                lambda: self._reply_to(method, params, timeout or self._timeout)
+            )
         except ExchangeFailed as error:
             if self._transport:
                 await self._transport.explain(error)
@@ -177,39 +200,34 @@ class McpClient:
             return found
         answer = "no result" if problem is None else f"the {describe_error(problem)}"
         detail = f"answered {method} with {answer}"
-        code = problem.get("code") if isinstance(problem, dict) else None
-        raise ErrorAnswer(f"the server {detail}", detail, rpc_code=code)
+        raise ErrorAnswer(f"the server {detail}", detail, reply=None if problem is None else reply)
 
     async def list_all(self, kind: str, params: Message, most: int) -> list[Any]:
-        """Every page of the server's `tools` or `resources`, of which there may be `most`."""
-        problem = f"the server's list of {kind} is malformed or endless"
-        found: list[Any] = []
-        cursors: set[object] = set()
-        size, allowed = 0, _MOST_TIMEOUTS * self._timeout
-        deadline = time.monotonic() + allowed
-        while len(cursors) < MAX_PAGES:
-            page = await self.request(f"{kind}/list", params)
-            cursor = page.get("nextCursor")
-            if not (isinstance(page.get(kind), list) and isinstance(cursor, str | int | None)):
-                detail = f"answered {kind}/list with no list, or with a bad cursor"
-                raise Unusable(problem, detail)
-            found += page[kind]
-            if len(found) > most:
-                raise Unusable(problem, f"{kind}: has more than {most:,} entries")
-            if (size := size + len(encode(page))) > MAX_MESSAGE_BYTES:
-                detail = f"its list of {kind} is larger than {MAX_MESSAGE_BYTES >> 20} MiB"
-                raise Unusable(problem, detail)
-            if cursor is None:
-                return found
-            if cursor in cursors:
-                detail = f"its pages loop: the cursor {quoted(cursor)} came twice"
-                raise Unusable(problem, detail)
-            if time.monotonic() > deadline:
-                detail = f"lists its {kind} for over {allowed:g} s ({_MOST_TIMEOUTS} timeouts)"
-                raise NoReply(problem, detail)
-            cursors.add(cursor)
-            params = params | {"cursor": cursor}
-        raise Unusable(problem, f"has more than {MAX_PAGES:,} pages of {kind}")
+        """The server's `tools` or `resources`, from every page, and at most `most` of them.
+
+        If a later page fails or a limit is reached, it warns and returns what came before.
+        """
+        found: dict[bytes, Any] = {}
+        size, problem = 0, None
+        try:
+            async with contextlib.aclosing(self._pages(kind, params)) as pages:
+                async for page in pages:
+                    # A server that ignores the cursor gives the same page again.
+                    new = {text: each for each in page if (text := encode(each)) not in found}
+                    if (size := size + sum(map(len, new))) > MAX_MESSAGE_BYTES and found:
+                        problem = f"it is {TOO_LARGE}"
+                        break
+                    found |= new
+                    if len(found) > most:
+                        problem = f"it has more than {most:,} entries"
+                    if problem or (page and not new):
+                        break
+        except _CutShort as cause:
+            problem = str(cause)
+        if problem and problem not in self._warnings:
+            self._warnings.add(problem)
+            _log.warning("only the start of the server's list of %s is used: %s", kind, problem)
+        return list(found.values())[:most]
 
     async def aclose(self) -> None:
         try:
@@ -226,9 +244,14 @@ class McpClient:
 
     def received(self, message: Message, during: Id | None) -> None:
         if "method" not in message:
-            if pending := self._answered_by(message):
-                del self._pending[pending.number]
-                pending.put(message)
+            if message.get("id") is not None:
+                self._settle(message["id"], message)
+            elif "error" in message and self._sent == 1:
+                # A server that could not read a request cannot give its id. After the first
+                # message, though, nothing tells which one such an error is about.
+                for number in self._pending:
+                    loop = asyncio.get_running_loop()
+                    loop.call_later(_STRAY_ERROR_SECONDS, self._settle, number, message)
         elif isinstance(message["method"], str) and is_id(message.get("id", 0)):
             if message["method"] == "ping" and "id" in message:
                 self.send_soon(result(message["id"], {}))
@@ -237,18 +260,72 @@ class McpClient:
 
     def failed(self, request_id: Id, error: Error) -> None:
         if pending := self.pending(request_id):
-            del self._pending[pending.number]
             pending.error = error
-            pending.put(reply_for(request_id, error))
+            self._settle(request_id, reply_for(pending.number, error))
 
     def ended(self, cause: Error) -> None:
         self.ending = self.ending or cause
         for number in list(self._pending):
             self.failed(number, self.ending)
 
+    def _settle(self, number: object, reply: Message) -> None:
+        if pending := self._pending.pop(id_text(number) or "", None):
+            pending.put(reply)
+
+    async def _pages(self, kind: str, params: Message) -> AsyncGenerator[list[Any], None]:
+        cursors: set[object] = set()
+        deadline, empty = time.monotonic() + _MOST_TIMEOUTS * self._timeout, 0
+        page = await self._first_page(kind, params)
+        while True:
+            entries, cursor = page.get(kind), page.get("nextCursor")
+            entries = entries if isinstance(entries, list) else []
+            yield entries
+            empty = 0 if entries else empty + 1
+            if not is_id(cursor) or cursor in cursors or empty == _MOST_EMPTY_PAGES:
+                return
+            cursors.add(cursor)
+            if len(cursors) == MAX_PAGES:
+                raise _CutShort(f"it has more than {MAX_PAGES:,} pages")
+            if time.monotonic() > deadline:
+                raise _CutShort(f"it takes more than {_MOST_TIMEOUTS} timeouts")
+            page = await self._later_page(kind, params | {"cursor": cursor})
+
+    async def _first_page(self, kind: str, params: Message) -> Message:
+        try:
+            return await self.request(f"{kind}/list", params)
+        except ErrorAnswer as refusal:
+            if refusal.rpc_code == METHOD_NOT_FOUND:
+                return {}
+            raise
+
+    async def _later_page(self, kind: str, params: Message) -> Message:
+        """An outage is raised, since a shorter list would pass for tools that were withdrawn."""
+        try:
+            try:
+                return await self.request(f"{kind}/list", params)
+            except ErrorAnswer:
+                # Some servers mean "no more" by the empty cursor, and some the next page.
+                return await self.request(f"{kind}/list", params) if params["cursor"] != "" else {}
+        except (ExchangeFailed, Unusable) as error:
+            if isinstance(error, ErrorAnswer) and error.is_overload:
+                raise
+            raise _CutShort(error.detail) from None
+
+    async def _within_rate_limit(self, attempt: Callable[[], Awaitable[_T]]) -> _T:
+        """Wait as long as the server asks, and try again, for up to one timeout."""
+        deadline, backoff = time.monotonic() + self._timeout, _FIRST_BACKOFF
+        while True:
+            try:
+                return await attempt()
+            except ErrorAnswer as refusal:
+                wait = max(refusal.retry_after or 0, backoff)
+                if not refusal.is_rate_limit or time.monotonic() + wait > deadline:
+                    raise
+            await asyncio.sleep(wait)
+            backoff *= 2
+
     async def _reply_to(self, method: str, params: Message, timeout: float) -> Message:
         pending = self.new_request()
-        pending.is_own = True
         request = {"jsonrpc": "2.0", "id": pending.number, "method": method, "params": params}
         latest = time.monotonic() + _MOST_TIMEOUTS * timeout
 
@@ -272,14 +349,12 @@ class McpClient:
             raise pending.error
         return reply
 
-    def _answered_by(self, reply: Message) -> PendingRequest | None:
-        if reply.get("id") is None and "error" in reply and len(self._pending) == 1:
-            # A server that could not read a request cannot give its id either.
-            return next((each for each in self._pending.values() if each.is_own), None)
-        return self.pending(reply.get("id"))
-
-    def _refuse(self, message: Message, _during: PendingRequest | None) -> None:
-        if "id" in message:
+    def _answer_alone(self, message: Message, _during: PendingRequest | None) -> None:
+        if "id" not in message:
+            return
+        if answer := _ANSWERS_WITHOUT_A_USER.get(message["method"]):
+            self.send_soon(result(message["id"], answer))
+        else:
             error = {"code": METHOD_NOT_FOUND, "message": "Method not found"}
             self.send_soon({"jsonrpc": "2.0", "id": message["id"], "error": error})
 

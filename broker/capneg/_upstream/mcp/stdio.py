@@ -7,6 +7,7 @@ it sockets for pipes, on which `/dev/stdout` cannot be opened.
 import asyncio
 import contextlib
 import os
+import re
 import signal
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
@@ -16,15 +17,18 @@ from typing import Final, Self
 from capneg._environment import child_environment
 from capneg._messages import printable
 from capneg._readers import Origin, ServerDescription
-from capneg._upstream.errors import ExchangeFailed, NoReply, Unusable, UpstreamError
-from capneg._upstream.jsonrpc import MAX_MESSAGE_BYTES, Message, encode, read_leniently
+from capneg._upstream.errors import ExchangeFailed, NoReply, Unusable
+from capneg._upstream.jsonrpc import Frame, Framer, Message, encode, read_leniently
 from capneg._upstream.mcp.client import Receiver, Transport
 from capneg._upstream.mcp.server import McpUpstream, Question
 
 _LAUNCHERS: Final = ("doas", "env", "nice", "nohup", "sudo", "timeout")
 _RUN_ELSEWHERE: Final = ("docker", "kubectl", "nerdctl", "podman", "ssh")
 
-_GRACE_SECONDS: Final = 0.5
+_END_OF_LINE: Final = re.compile(b"\n")
+_CHUNK_BYTES: Final = 1 << 18
+_GRACE_SECONDS: Final = 1.5
+"""For the server to end by itself, and again after SIGTERM. It may have a lock to release."""
 _SENDING_SECONDS: Final = 30
 _POLL_SECONDS: Final = 0.005
 _TAIL_BYTES: Final = 2000
@@ -138,26 +142,27 @@ class StdioTransport(Transport):
             self._readers.append(asyncio.create_task(self._read_errors(errors)))
 
     async def _reader_of(self, file: object) -> asyncio.StreamReader:
-        loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(MAX_MESSAGE_BYTES)
+        loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(_CHUNK_BYTES)
         pipe, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), file)
         self._pipes.append(pipe)
         return reader
 
-    async def _read_messages(self, lines: asyncio.StreamReader, receiver: Receiver) -> None:
-        cause: UpstreamError = ExchangeFailed("the server has ended")
+    async def _read_messages(self, output: asyncio.StreamReader, receiver: Receiver) -> None:
+        def deliver(line: Frame) -> None:
+            for message in read_leniently(line.data, is_clipped=line.is_clipped):
+                receiver.received(message, None)
+
+        lines = Framer(_END_OF_LINE)
         try:
-            async for line in lines:
-                for message in read_leniently(line):
-                    receiver.received(message, None)
-        except ValueError:
-            size = f"{MAX_MESSAGE_BYTES >> 20} MiB"
-            problem = f"the server sent a message of over {size}"
-            cause = Unusable(problem, f"a reply is larger than {size}")
+            while chunk := await output.read(_CHUNK_BYTES):
+                for line in lines.feed(chunk):
+                    deliver(line)
+            deliver(lines.rest())
         finally:
-            receiver.ended(cause)
+            receiver.ended(ExchangeFailed("the server has ended"))
 
     async def _read_errors(self, errors: asyncio.StreamReader) -> None:
-        while chunk := await errors.read(1 << 16):
+        while chunk := await errors.read(_CHUNK_BYTES):
             self._error_tail = (self._error_tail + chunk)[-_TAIL_BYTES:]
 
     async def _await_exit(self) -> None:
