@@ -15,6 +15,7 @@ from capneg._gateway.web import Listener
 from capneg._upstream import INITIALIZED, MAX_MESSAGE_BYTES, HttpUpstream, result
 from capneg._upstream.mcp import http_session
 from capneg_schemas.errors import Unavailable
+from tests.readers.test_live_http import hosting
 from tests.support.waiting import PATIENCE, eventually
 
 REVISION = "2025-11-25"
@@ -410,3 +411,48 @@ async def test_surveys_and_sessions_take_turns_at_a_server_that_allows_one(serve
     assert await call(client) == DONE
     await client.aclose()
     assert (await waiting).features == surveyed.features == {REVISION: ["tools"]}
+
+
+@pytest.mark.environment
+@pytest.mark.parametrize("path", ["/mcp", "/sse"])
+async def test_a_server_of_the_sdk_that_closes_a_calls_stream_and_loses_a_session(path):
+    from mcp.server.mcpserver import Context, MCPServer
+    from mcp.server.streamable_http import EventMessage, EventStore
+
+    class Events(EventStore):
+        async def store_event(self, stream_id, message):
+            stored.append((stream_id, message))
+            return str(len(stored))
+
+        async def replay_events_after(self, last_event_id, send_callback):
+            resumed.append(wanted := stored[int(last_event_id) - 1][0])
+            for number, (stream_id, message) in enumerate(stored, 1):
+                if number > int(last_event_id) and stream_id == wanted and message:
+                    await send_callback(EventMessage(message, str(number)))
+            return wanted
+
+    sdk, stored, resumed, runs = MCPServer("real"), [], [], itertools.count(1)
+
+    @sdk.tool()
+    async def count(context: Context) -> int:
+        await context.close_sse_stream()
+        return next(runs)
+
+    streamable = sdk.streamable_http_app(event_store=Events(), retry_interval=100)
+    with hosting(streamable if path == "/mcp" else sdk.sse_app()) as url:
+        upstream = HttpUpstream(url + path, {}, PATIENCE, is_local=None)
+        async with (
+            contextlib.aclosing(upstream),
+            contextlib.aclosing(upstream.client(REVISION, print)) as client,
+        ):
+            hello = {"capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+            await client.request("initialize", hello | {"protocolVersion": REVISION})
+            await client.send(INITIALIZED)
+            for number in (1, 2):
+                reply = await client.request("tools/call", {"name": "count"})
+                assert reply["structuredContent"] == {"result": number}
+                session = client._transport._session
+                await session.aclose()
+                # Under Streamable HTTP, the client is to find that out from the server.
+                session.is_lost = path == "/sse"
+    assert bool(resumed) == (path == "/mcp")

@@ -49,8 +49,8 @@ class NoReply(ExchangeFailed):
 class ErrorAnswer(ExchangeFailed):
     """The server answered with a JSON-RPC error, or with an HTTP `status` that is no success.
 
-    `reply` is the JSON-RPC message that holds the error, if there is one. `retry_after` is how
-    many seconds the server asks its client to wait.
+    `reply` is the JSON-RPC message that holds the error, if there is one. `asked_wait` is how
+    many seconds its `Retry-After` asks for, if it has one.
     """
 
     def __init__(
@@ -60,12 +60,12 @@ class ErrorAnswer(ExchangeFailed):
         *,
         status: int | None = None,
         reply: dict[str, Any] | None = None,
-        retry_after: float | None = None,
+        asked_wait: float | None = None,
     ) -> None:
         super().__init__(message, detail)
         self.status = status
         self.reply = reply
-        self.retry_after: float | None = retry_after
+        self.asked_wait = asked_wait
         error = reply.get("error") if reply else None
         self.rpc_error: dict[str, Any] = error if isinstance(error, dict) else {}
         self.rpc_code: object = self.rpc_error.get("code")
@@ -78,7 +78,7 @@ class ErrorAnswer(ExchangeFailed):
     @property
     def is_rate_limit(self) -> bool:
         return self.status == HTTPStatus.TOO_MANY_REQUESTS or (
-            self.is_overload and self.retry_after is not None
+            self.is_overload and self.asked_wait is not None
         )
 
 

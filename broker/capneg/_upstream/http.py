@@ -83,7 +83,7 @@ class HttpResponse:
             hint += f"; it asks to wait {wait:.0f} s"
         problem = f"the server answered HTTP {self.status}{said or ', with no reply'}"
         detail = f"answered HTTP {self.status}{said}{hint}"
-        return ErrorAnswer(problem, detail, status=self.status, reply=reply, retry_after=wait)
+        return ErrorAnswer(problem, detail, status=self.status, reply=reply, asked_wait=wait)
 
     async def chunks(self) -> AsyncIterator[bytes]:
         # A server may compress though asked not to. One round of deflate expands a chunk by a

@@ -318,7 +318,7 @@ class McpClient:
             try:
                 return await attempt()
             except ErrorAnswer as refusal:
-                wait = max(refusal.retry_after or 0, backoff)
+                wait = max(refusal.asked_wait or 0, backoff)
                 if not refusal.is_rate_limit or time.monotonic() + wait > deadline:
                     raise
             await asyncio.sleep(wait)

@@ -321,7 +321,7 @@ class HttpSession:
                             break
                         position.event_id = ""
                     else:
-                        pause = max(pause, 2 * (response.refusal().retry_after or 0))
+                        pause = max(pause, 2 * (response.refusal().asked_wait or 0))
             if not is_open:
                 self._has_no_stream.set()
             elif clock() - opened > 1:

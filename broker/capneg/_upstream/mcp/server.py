@@ -89,7 +89,7 @@ class McpUpstream(ABC):
 
     def _note_failure(self, failure: ExchangeFailed, *, is_beside_session: bool) -> None:
         if isinstance(failure, ErrorAnswer) and failure.is_overload:
-            wait = min(failure.retry_after or 0, _LONGEST_RETRY_AFTER)
+            wait = min(failure.asked_wait or 0, _LONGEST_RETRY_AFTER)
             self._next_survey = time.monotonic() + wait
         elif is_beside_session and self._allows_several is None:
             self._allows_several = False
