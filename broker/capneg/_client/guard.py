@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from numbers import Real
@@ -67,8 +67,11 @@ Clearance.agreed = property(  # type: ignore[assignment]
 class Guard:
     """Made by `Agent.guard`."""
 
-    def __init__(self, verifier: "GrantVerifier") -> None:
+    def __init__(
+        self, verifier: "GrantVerifier", check_definition: Callable[[Agreement, str], None]
+    ) -> None:
         self._verifier = verifier
+        self._check_definition = check_definition
 
     @property
     def closed(self) -> bool:
@@ -120,6 +123,8 @@ class Guard:
                 caller = grant.holder
             agreed = verifier.agreement(grant)
             _check_items(agreed, items)
+            if tool is not None:
+                self._check_definition(agreed, tool)
             _check_amounts(agreed, amounts)
             denial = None
             return Clearance(grant.id, grant.holder, grant.expires_at, agreed)

@@ -23,6 +23,7 @@ from nats.aio.msg import Msg
 
 from capneg._nats import Bus
 from capneg_schemas import wire
+from capneg_schemas.decision import plain_feature
 from capneg_schemas.documents import Descriptor, Requirements
 from capneg_schemas.encoding import UNREADABLE
 from capneg_schemas.errors import Unavailable
@@ -280,5 +281,5 @@ class DiscoveryIndex:
 
 def _index_keys(part: Descriptor | Requirements) -> Iterable[str]:
     tools = (tool.partition(":")[0] for tool in part.tools)
-    kinds = {"tool": tools, "skill": part.skills, "feature": part.features}
+    kinds = {"tool": tools, "skill": part.skills, "feature": map(plain_feature, part.features)}
     return dict.fromkeys(f"{_EVERYONE}:{kind}:{n}" for kind, names in kinds.items() for n in names)
