@@ -4,7 +4,6 @@ Each format's reader is imported on use, since the cryptographic libraries are s
 """
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -71,7 +70,7 @@ def captured_messages(text: str, origin: Origin) -> list[Any]:
     if text.count("data:") > MAX_MESSAGES or text.count("\n") + text.count("\r") > MAX_VALUES:
         raise origin.error(f"has more than {MAX_MESSAGES:,} messages or {MAX_VALUES:,} lines")
     messages: list[Any] = []
-    for event in read_events(re.split("\r\n|[\r\n]", text)):
+    for event in read_events(text):
         if event.name == "message" and event.data.lstrip().startswith(("{", "[")):
             place = f"{origin.source}: the event at line {event.line}"
             messages += parse_json_values(event.data, place)
