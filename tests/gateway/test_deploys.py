@@ -19,7 +19,7 @@ MODES = pytest.mark.parametrize("mode", ["legacy", "auto"])
 @contextlib.asynccontextmanager
 async def replica(stack, provider, folder, ending):
     log = folder / f"serve{ending}log"
-    flags = "--creds", stack.creds(provider), "--no-files", "--drain", 600
+    flags = "--creds", stack.creds(provider), "--no-files", "--drain", 100
     command = CAPNEG, "mcp", "serve", *flags, "--", sys.executable, SERVER, ending
     with background(command, log) as process:
         await until(lambda: asyncio.to_thread(lambda: "/mcp\n" in log.read_text()), 120)

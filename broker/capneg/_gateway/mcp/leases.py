@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from http import HTTPStatus
 from typing import Final, Self
 
 from capneg._client import Agent, Grant, Lease, next_grant, renew_soon, renew_with
@@ -18,6 +19,7 @@ from capneg_schemas.encoding import plain
 from capneg_schemas.errors import Denied, Error
 
 _NEXT_GRANT_SECONDS: Final = 3.0
+_OTHER_REPLICA_SECONDS: Final = 0.5
 _DOWN_SECONDS: Final = 5.0
 """How long a replica that could not be reached is passed over."""
 
@@ -26,6 +28,8 @@ _log = logging.getLogger("capneg")
 
 class LeasedServer(Destination):
     """The provider under one lease. It keeps to one replica, since that has the sessions."""
+
+    refusing_statuses = (HTTPStatus.UNAUTHORIZED, HTTPStatus.SERVICE_UNAVAILABLE)
 
     def __init__(self, lease: Lease, grant: Grant) -> None:
         self.lease = lease
@@ -60,20 +64,31 @@ class LeasedServer(Destination):
         self, server: HttpClient, credentials: Mapping[str, str], failure: Error
     ) -> bool:
         if isinstance(failure, ErrorAnswer):
-            used = credentials["Authorization"]
-            return await self.awaits(lambda grant: not used.endswith(grant.token))
+            if failure.status == HTTPStatus.UNAUTHORIZED:
+                used = credentials["Authorization"]
+                return await self.awaits(lambda grant: not used.endswith(grant.token))
+            # A proxy's own 503 does not show that the request did not run.
+            if failure.rpc_error.get("data") != {"capneg": "closed"}:
+                return False
         now = time.monotonic()
         self._down_until = {url: until for url, until in self._down_until.items() if until > now}
         if self._url_of(server) not in self._down_until:
             self._down_until[self._url_of(server)] = now + _DOWN_SECONDS
             # The next grant lists the replicas of the moment.
             renew_soon(self.lease)
-        return await self.awaits(lambda grant: bool(self._reachable(_agreement(grant).endpoints)))
+        await self.awaits(self._lists_another, _OTHER_REPLICA_SECONDS)
+        # With no other, the same URL may lead to another replica, or to one that has restarted.
+        return True
 
-    async def awaits(self, is_wanted: Callable[[Grant], bool]) -> bool:
-        """Whether the lease has such a grant, or gets one within moments. Raises what ends it."""
+    def _lists_another(self, grant: Grant) -> bool:
+        return bool(self._reachable(_agreement(grant).endpoints))
+
+    async def awaits(
+        self, is_wanted: Callable[[Grant], bool], seconds: float = _NEXT_GRANT_SECONDS
+    ) -> bool:
+        """Whether the lease has such a grant, or gets one in time. Raises what ends it."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_NEXT_GRANT_SECONDS):
+            async with asyncio.timeout(seconds):
                 grant = await self.lease.current()
                 while not is_wanted(grant):
                     grant = await next_grant(self.lease, grant)

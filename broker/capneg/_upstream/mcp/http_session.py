@@ -10,7 +10,7 @@ import itertools
 import logging
 import random
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, Final, TypeVar
@@ -65,6 +65,9 @@ _log = logging.getLogger("capneg")
 class Destination(ABC):
     """Where a transport's messages go, and with which credentials."""
 
+    refusing_statuses: Collection[int] = (HTTPStatus.UNAUTHORIZED,)
+    """Those that `recover` is asked about."""
+
     @abstractmethod
     async def server(self) -> HttpClient:
         """Where new requests go. When it is another one, the session is opened again there."""
@@ -78,7 +81,7 @@ class Destination(ABC):
     ) -> bool:
         """Whether there is something new to try, after a request that did not run.
 
-        `failure` is an `ErrorAnswer` for HTTP 401. Any other means that no connection was made.
+        `failure` is an `ErrorAnswer` with such a status, or else no connection was made.
         """
         return False
 
@@ -389,7 +392,7 @@ class HttpSession:
                 cookies=self._cookies,
                 is_repeatable=message is None or message.get("method") in _REPEATABLE,
             ) as response:
-                if response.status != HTTPStatus.UNAUTHORIZED:
+                if response.status not in self._destination.refusing_statuses:
                     yield response
                     return
                 failure = await _refusal(response)
