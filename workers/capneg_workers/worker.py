@@ -25,6 +25,7 @@ from capneg_workers.handlers.events import EventFeed
 from capneg_workers.handlers.grants import GrantHandler
 from capneg_workers.handlers.handshake import HandshakeCoordinator
 from capneg_workers.handlers.negotiate import NegotiateHandler
+from capneg_workers.handlers.ownership import OwnershipHandler
 from capneg_workers.handlers.providers import ProviderHandler
 from capneg_workers.server.dispatch import Dispatcher
 from capneg_workers.server.http import PROBE_INBOX, Health, WebServer
@@ -67,7 +68,7 @@ _PENDING_MESSAGES: Final = 16_384
 _CONNECTIONS: Final = (
     ("capneg-worker-revocations", wire.URGENT_QUEUE, ("revocation",)),
     ("capneg-worker-guards", wire.URGENT_QUEUE, ("guard",)),
-    ("capneg-worker", wire.QUEUE, ("negotiation", "provider", "background")),
+    ("capneg-worker", wire.QUEUE, ("negotiation", "provider", "background", "ownership")),
 )
 """Each one's name, queue group and lanes. A flood delays what is behind it on its connection."""
 
@@ -210,6 +211,7 @@ def assemble(
         grants=GrantHandler(ledger, grant_index, revalidator, keyring, notifier, metrics),
         calls=CallHandler(store, ledger.history.calls, quotas, metrics),
         events=EventFeed(ledger, registry),
+        ownership=OwnershipHandler(store, quotas.charge),
         reporter=reporter,
         metrics=metrics,
         tracing=tracing,

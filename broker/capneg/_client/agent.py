@@ -280,6 +280,11 @@ async def withdraw(agent: Agent) -> None:
     await agent._advertiser.withdraw()
 
 
+async def ask_broker(agent: Agent, kind: type[Message], answer: type[R], **fields: Any) -> R:
+    """Send a message that only gateways need, with the usual retries."""
+    return await agent._call(kind, answer, None, **fields)
+
+
 def earliest_time(agent: Agent) -> float:
     """A time that has surely come, even if the machine's clock has just jumped ahead."""
     return agent._channel.clock.earliest()

@@ -4,7 +4,7 @@ from typing import Annotated, Final, Literal
 
 from msgspec import Meta, Raw, Struct
 
-from capneg_schemas.documents import MAX_NUMBER, Descriptor
+from capneg_schemas.documents import AGENT_NAME, MAX_NUMBER, Descriptor
 
 VERSION: Final = 1
 
@@ -18,6 +18,13 @@ MAX_MATCHES: Final = 100
 MAX_BUNDLED: Final = 16
 MAX_BUNDLE_BYTES: Final = 64 << 10
 MAX_CALLS: Final = 500
+MAX_CLAIMED: Final = 16
+MAX_LOOKED_UP: Final = 200
+MAX_ALIAS_LENGTH: Final = 512
+OWNERSHIP_SECONDS: Final = 30 * 86400
+"""How long an owner or a webhook is kept after it was last stored."""
+RECLAIM_SECONDS: Final = 86400
+"""A claim stores an owner again if it is older than this."""
 ID: Final = "[0-9a-f]{32}"
 
 Count = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
@@ -27,6 +34,8 @@ Short = Annotated[str, Meta(max_length=128)]
 Id = Annotated[str, Meta(pattern=f"^{ID}$", max_length=32)]
 # In Python, `$` lets a last line feed pass.
 Replica = Annotated[str, Meta(pattern=r"^[0-9A-Za-z_-]*$(?!\n)", max_length=32)]
+Key = Annotated[str, Meta(pattern=rf"^{ID}$(?!\n)", max_length=32)]
+Name = Annotated[str, Meta(pattern=rf"^{AGENT_NAME}$(?!\n)")]
 Reason = Annotated[str, Meta(max_length=MAX_REASON_LENGTH)]
 
 
@@ -211,18 +220,80 @@ class Follow(Message, frozen=True, tag="follow"):
     """Ask for the sender's events after a cursor, or else for those from the time `since`.
 
     `only` narrows them: to revocations and changes, or to the agreements of grants still live.
+    Those are the grants that the sender holds, or with `holder`, that it provides to that agent.
     """
 
     after: Annotated[str, Meta(max_length=1024)] | None = None
     since: Millis = 0
     only: Literal["changes", "live"] | None = None
+    holder: Name | None = None
+
+
+class Claimed(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A task's or a context's id, by its digest. `alias` is what its holder calls it, if not so."""
+
+    key: Key
+    kind: Literal["task", "context"]
+    alias: Annotated[str, Meta(max_length=MAX_ALIAS_LENGTH)] | None = None
+
+
+class Claim(Message, frozen=True, tag="claim"):
+    """Make `holder` the owner of ids of the sender's. One that is another's becomes nobody's."""
+
+    holder: Name
+    ids: Annotated[tuple[Claimed, ...], Meta(min_length=1, max_length=MAX_CLAIMED)]
+
+
+class LookUp(Message, frozen=True, tag="look_up"):
+    """Ask who owns ids of the sender's."""
+
+    keys: Annotated[tuple[Key, ...], Meta(max_length=MAX_LOOKED_UP)]
+
+
+class CountTasks(Message, frozen=True, tag="count_tasks"):
+    """Ask how many of the sender's tasks `holder` owns, at most."""
+
+    holder: Name
+
+
+class Webhook(Struct, frozen=True, forbid_unknown_fields=True):
+    """One that `grant_id` set on a task. `name` and `url` are digests, and it may have no name.
+
+    It lasts while the holder has a grant with its `skills` and `features`. `time` is when it was
+    saved, and `expires_at` is the grant's. Both are Unix seconds.
+    """
+
+    task: str
+    name: Key | None
+    url: Key
+    holder: Name
+    grant_id: Id
+    expires_at: Count
+    skills: tuple[str, ...]
+    features: tuple[str, ...]
+    time: Count
+
+
+class SaveWebhook(Message, frozen=True, tag="save_webhook"):
+    """Store a webhook for all of the sender's replicas. Null says that it has been deleted."""
+
+    key: Key
+    webhook: Webhook | None
+
+
+class ListWebhooks(Message, frozen=True, tag="list_webhooks"):
+    """Ask for the sender's webhooks. `after` and `epoch` are 0, or come from the last reply."""
+
+    after: Count
+    epoch: Count
 
 
 HandshakeMessage = Answer | Approve | Refuse
 PresenceMessage = Advertise | Heartbeat | Withdraw
 GrantMessage = Revoke | Confirm | ListKeys | Load
+OwnershipMessage = Claim | LookUp | CountTasks | SaveWebhook | ListWebhooks
 AnyMessage = (Negotiate | Query | Bind | Decline | Bundle | GiveUp | Find | Follow | Report) | (
-    HandshakeMessage | PresenceMessage | GrantMessage
+    HandshakeMessage | PresenceMessage | GrantMessage | OwnershipMessage
 )
 
 

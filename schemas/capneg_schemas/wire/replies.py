@@ -7,7 +7,7 @@ from msgspec import Struct
 from capneg_schemas.decision import Agreement, Decision
 from capneg_schemas.records import Cause
 from capneg_schemas.wire.events import Event
-from capneg_schemas.wire.messages import VERSION, Count, Millis
+from capneg_schemas.wire.messages import VERSION, Count, Millis, Webhook
 
 
 class Reply(Struct, frozen=True, kw_only=True):
@@ -115,6 +115,35 @@ class EventPage(Reply, frozen=True, tag="event_page"):
     epoch: Count = 0
 
 
+class Owner(Struct, frozen=True, omit_defaults=True):
+    """`holder` is null if two have claimed it. `time` is when it was stored, in Unix seconds."""
+
+    holder: str | None
+    time: int
+    alias: str | None = None
+
+
+class Owners(Reply, frozen=True, tag="owners"):
+    """The owner of each id of the message, in their order. Null for one that was never claimed."""
+
+    owners: tuple[Owner | None, ...]
+
+
+class TaskCount(Reply, frozen=True, tag="task_count"):
+    """It may be too high, but never too low."""
+
+    count: Count
+
+
+class WebhookPage(Reply, frozen=True, tag="webhook_page"):
+    """The webhooks saved since the position that was given, by key. Null for a deleted one."""
+
+    webhooks: dict[str, Webhook | None]
+    after: Count
+    epoch: Count
+    more: bool
+
+
 class Failed(Reply, frozen=True, tag="failed"):
     """Nothing was done. Only `unavailable` is worth a retry."""
 
@@ -160,6 +189,9 @@ AnyReply = (
     | KeySet
     | Loaded
     | EventPage
+    | Owners
+    | TaskCount
+    | WebhookPage
     | Failed
     | Bundled
 )

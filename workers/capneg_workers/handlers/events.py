@@ -73,7 +73,8 @@ class EventFeed:
 
     async def _follow(self, message: Follow) -> EventPage:
         if message.only == "live":
-            return await self._live(message.agent)
+            pair = (message.holder, message.agent) if message.holder else (message.agent, ANY)
+            return await self._live(*pair)
         if message.after is None:
             # The same moment by this worker's clock, if earlier, as the agent's may be ahead.
             since = min(message.since, now_millis() - (message.sent - message.since))
@@ -110,9 +111,9 @@ class EventFeed:
             ),
         ]
 
-    async def _live(self, agent: str) -> EventPage:
-        revoked, events = await self.ledger.revoked(agent), []
-        async with aclosing(self.ledger.live_grants(agent)) as grants:
+    async def _live(self, holder: str, provider: str) -> EventPage:
+        revoked, events = await self.ledger.revoked(holder, provider), []
+        async with aclosing(self.ledger.live_grants(holder, provider)) as grants:
             async for _, record in grants:
                 if record.id not in revoked:
                     events.append(_decided(record, complete=False))

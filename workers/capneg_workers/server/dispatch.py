@@ -16,6 +16,7 @@ from capneg_workers.handlers.events import EventFeed
 from capneg_workers.handlers.grants import GrantHandler
 from capneg_workers.handlers.handshake import HandshakeCoordinator
 from capneg_workers.handlers.negotiate import NegotiateHandler
+from capneg_workers.handlers.ownership import OwnershipHandler
 from capneg_workers.handlers.providers import ProviderHandler
 from capneg_workers.server.incoming import IncomingMessage, authenticate, sent_at
 from capneg_workers.server.replies import failure
@@ -55,6 +56,7 @@ class Dispatcher:
     grants: GrantHandler
     calls: CallHandler
     events: EventFeed
+    ownership: OwnershipHandler
     reporter: Reporter
     metrics: Metrics
     tracing: Tracing
@@ -133,6 +135,8 @@ class Dispatcher:
                 return await self.events.follow(message)
             case wire.Report():
                 return await self.calls.report(message, incoming.frame)
+            case _ if isinstance(message, wire.OwnershipMessage):
+                return await self.ownership.serve(message)
             case _:
                 return await self.grants.serve(message)
 

@@ -31,6 +31,7 @@ KINDS_BY_LANE: Final = {
     "negotiation": ("negotiate", "query", "bind", "decline", "bundle", "find"),
     "provider": ("advertise", "heartbeat", "withdraw", "answer", "approve", "refuse"),
     "background": ("follow", "report", "give_up"),
+    "ownership": ("claim", "look_up", "count_tasks", "save_webhook", "list_webhooks"),
     "guard": ("confirm", "list_keys", "load"),
     "revocation": ("revoke",),
 }

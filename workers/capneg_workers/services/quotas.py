@@ -70,6 +70,7 @@ _ON_DISK: Final[dict[Purpose, _Share]] = {
     "anonymous_calls": _Share(1 / 64, _HOUR // 2, 256 * _KIB),
     "lost_calls": _Share(1 / 64, _HOUR // 2, 128 * _KIB),
     "offers": _Share(1 / 128, 4 * _HOUR, 1792 * _KIB),
+    "tasks": _Share(1 / 128, 4 * _HOUR, 0),
 }
 _LEAST_BURST: Final = 4 * _MIB
 """The largest message fits, however small the quota."""
@@ -166,7 +167,8 @@ class Quotas:
         elif purpose != "narrowing" and not await self._is_known_to_have_grant(agent):
             # The audit is searched only for an agent that needs more than this.
             small = allowance_without_grant(purpose)
-            wait = await wait_for(f"{purpose}:without_grant", small)
+            name = f"{purpose}:without_grant"
+            wait = await wait_for(name, small) if small.burst else _LOOK_AGAIN_SECONDS
             if wait and not await self._has_grant(agent):
                 why = f"{small.burst // _KIB:,} KiB while it holds and provides no grant"
                 raise self._refusal(account, why, wait)

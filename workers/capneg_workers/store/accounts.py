@@ -15,6 +15,7 @@ Purpose = Literal[
     "calls",
     "anonymous_calls",
     "lost_calls",
+    "tasks",
     "cache",
     "handshakes",
     "replicas",

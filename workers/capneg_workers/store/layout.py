@@ -11,7 +11,7 @@ from nats.js.errors import KeyNotFoundError, NotFoundError
 from nats.js.kv import KeyValue
 
 from capneg_schemas.grant import LONGEST_LIFE
-from capneg_schemas.wire import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS
+from capneg_schemas.wire import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS, OWNERSHIP_SECONDS
 
 DECISIONS: Final = "capneg-decisions"
 DECISION_SUBJECT: Final = "capneg-store.v1.decision"
@@ -31,6 +31,8 @@ CONFIG: Final = "capneg-config"
 DOCUMENTS: Final = "capneg-documents"
 ROSTERS: Final = "capneg-rosters"
 APPROVALS: Final = "capneg-approvals"
+OWNERS: Final = "capneg-owners"
+WEBHOOKS: Final = "capneg-webhooks"
 STATUS: Final = "capneg-status"
 ARCHIVER: Final = "archiver"
 """The key of the archiver's status in that bucket."""
@@ -118,6 +120,9 @@ _BUCKETS: Final = (
     api.KeyValueConfig(STATUS, max_bytes=16 * _MIB),
     # A document in use is written again and again, so it outlives each record that names it.
     api.KeyValueConfig(DOCUMENTS, ttl=LONGEST_LIFE + _DAY),
+    # Quotas bound these. One provider could use up a limit in bytes for all.
+    api.KeyValueConfig(OWNERS, ttl=OWNERSHIP_SECONDS),
+    api.KeyValueConfig(WEBHOOKS, ttl=OWNERSHIP_SECONDS),
 )
 
 

@@ -24,11 +24,11 @@ FAILURES: Final = frozenset(
 )
 """Why a worker answers that it is unavailable."""
 RETRY_CAUSES: Final = FAILURES | {"bad_reply", "bus_unavailable", "no_workers"}
-LANES: Final = ("negotiation", "guard", "provider", "background")
+LANES: Final = ("negotiation", "guard", "provider", "background", "ownership")
 """The lanes that shed load. The lane of revocations is not among them."""
 PURPOSES: Final = (
     *("grants", "refusals", "offers", "answers", "calls", "anonymous_calls", "lost_calls"),
-    *("narrowing", "cache", "handshakes", "replicas"),
+    *("tasks", "narrowing", "cache", "handshakes", "replicas"),
 )
 """What an agent has an allowance of bytes for."""
 BAD_MESSAGES: Final = frozenset(
