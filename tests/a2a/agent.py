@@ -24,10 +24,12 @@ def skill(name):
 
 
 class Echo(AgentExecutor):
-    """Says the text back. On "hold" it works until released, and on "ask" it waits for more."""
+    """Says the text back. On "ask" it waits for more. On "hold" it works until released, and on
+    "count" it streams numbers until then."""
 
     def __init__(self):
         self.release = asyncio.Event()
+        self.cancelled = []
 
     async def execute(self, context, event_queue):
         if not context.current_task:
@@ -40,10 +42,23 @@ class Echo(AgentExecutor):
         await updater.start_work()
         if text == "hold":
             await self.release.wait()
+        if text == "count":
+            await self._count(updater)
+            return
         await updater.add_artifact([new_text_part(f"echo: {text}")])
         await updater.complete()
 
+    async def _count(self, updater):
+        self.counted = 0
+        while not self.release.is_set():
+            parts = [new_text_part(str(self.counted))]
+            await updater.add_artifact(parts, artifact_id="count", append=self.counted > 0)
+            self.counted += 1
+            await asyncio.sleep(0.05)
+        await updater.complete()
+
     async def cancel(self, context, event_queue):
+        self.cancelled.append(context.task_id)
         await TaskUpdater(event_queue, context.task_id, context.context_id).cancel()
 
 

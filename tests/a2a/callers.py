@@ -32,13 +32,26 @@ def configured(method="SendMessage", **configuration):
     return send(method=method, params={"configuration": configuration})
 
 
+def code_of(reply):
+    """The stable code of a refusal, where either version has it."""
+    data = reply["error"]["data"]
+    return (data[0]["metadata"] if isinstance(data, list) else data)["capneg"]
+
+
+async def events_of(response):
+    assert response.headers["content-type"].startswith("text/event-stream")
+    async for line in response.aiter_lines():
+        if line.startswith("data:"):
+            yield json.loads(line[5:])
+
+
 class Caller:
     """Holds one grant, and speaks its version unless told otherwise."""
 
     def __init__(self, http, served, agent, grant):
         self.http, self.served, self.agent, self.grant = http, served, agent, grant
 
-    def _request(self, body, headers=None, query=""):
+    def request(self, body, headers=None, query=""):
         own = {"a2a-version": self.grant.decision.agreed.protocol.version}
         stated = self.grant.headers("POST", self.served.url) | own | (headers or {})
         return {
@@ -49,7 +62,7 @@ class Caller:
         }
 
     async def post(self, body, headers=None, query=""):
-        return await self.http.request(**self._request(body, headers, query))
+        return await self.http.request(**self.request(body, headers, query))
 
     async def result(self, *request):
         reply = (await self.post(*request)).json()
@@ -61,12 +74,10 @@ class Caller:
         before = len(self.served.upstream.received)
         response = await self.post(*request)
         assert len(self.served.upstream.received) == before, request
-        error = response.json()["error"]
-        return response.status_code, error["code"], error["data"]["capneg"]
+        return response.status_code, response.json()["error"]["code"], code_of(response.json())
 
     @contextlib.asynccontextmanager
     async def stream(self, body):
-        async with self.http.stream(**self._request(body)) as response:
-            assert response.headers["content-type"].startswith("text/event-stream")
-            async with contextlib.aclosing(response.aiter_lines()) as lines:
-                yield (json.loads(line[5:]) async for line in lines if line)
+        async with self.http.stream(**self.request(body)) as response:
+            async with contextlib.aclosing(events_of(response)) as events:
+                yield events

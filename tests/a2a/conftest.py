@@ -29,6 +29,19 @@ class Served:
         proxy = serve_a2a(self.provider, Listener(ANY_PORT), self.upstream.url, headers, **options)
         self.url = await self.running.enter_async_context(proxy)
 
+    async def replica(self, opened, upstream=None, **options):
+        """Another `serve` of the same provider, with a connection of its own."""
+        provider = self._stack.connect(self.provider.name, timeout=PATIENCE)
+        other = Served(self._stack, self._http, self._planner, provider, upstream or self.upstream)
+        opened.push_async_callback(other.running.aclose)
+        await other.running.enter_async_context(provider)
+        await other.start(**options)
+        return other
+
+    async def stop(self):
+        await self.running.aclose()
+        await self.provider.close()
+
     async def caller(self, *features, version="1.0", skills="*", agent=None, text=TEXT, **more):
         agent = agent or self._planner
         request = {

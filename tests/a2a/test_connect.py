@@ -12,7 +12,7 @@ from a2a.utils.errors import ContentTypeNotSupportedError, TaskNotFoundError
 import capneg
 from capneg_ops.cli import main
 from tests.a2a.agent import SdkAgent
-from tests.a2a.callers import HOOK, PUSH, TEXT, old_send, rpc, send
+from tests.a2a.callers import HOOK, PUSH, TEXT, code_of, old_send, rpc, send
 from tests.support.processes import CAPNEG, environment
 from tests.support.waiting import PATIENCE, eventually, until
 
@@ -164,11 +164,13 @@ async def test_revoking_the_grant_of_one_version_ends_both(stack, planner, serve
     with pytest.raises(Exception, match="revoked"):
         [event async for event in events]
     for call in ({"json": send(), "headers": NEW}, {"json": old_send()}):
-        assert (await http.post(url, **call)).json()["error"]["data"] == {"capneg": "revoked"}
+        assert code_of((await http.post(url, **call)).json()) == "revoked"
     assert len(served.upstream.received) == 1
 
 
-async def test_a_provider_that_moves_and_gains_a_version_is_followed(serve, connect, http):
+async def test_a_provider_that_moves_and_gains_a_version_is_followed(
+    serve, connect, http, monkeypatch
+):
     served = await serve(SdkAgent(["0.3"]))
     url = await connect(served)
     await served.running.aclose()
@@ -176,7 +178,9 @@ async def test_a_provider_that_moves_and_gains_a_version_is_followed(serve, conn
     interfaces = served.upstream.card["supportedInterfaces"]
     interfaces.append(interfaces[0] | {"protocolVersion": "1.0"})
     await served.upstream.start()
-    assert (await http.post(url, json=old_send())).json()["error"]["code"] == -32603
+    with monkeypatch.context() as patched:
+        patched.setattr("capneg._gateway.a2a.replicas.NEXT_GRANT_SECONDS", 0)
+        assert (await http.post(url, json=old_send())).json()["error"]["code"] == -32603
     await served.start()
 
     async def answered():

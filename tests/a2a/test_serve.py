@@ -15,7 +15,7 @@ from capneg._gateway import Listener, serve_a2a
 from capneg._gateway.a2a.upstream import A2aUpstream
 from capneg._upstream import HttpClient
 from tests.a2a.agent import ANY_PORT, SdkAgent, skill
-from tests.a2a.callers import rpc, send
+from tests.a2a.callers import code_of, rpc, send
 from tests.support.waiting import eventually, take, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -70,7 +70,7 @@ OLD = {
 
 async def test_an_old_card_gives_its_path_but_cannot_name_another_host():
     offer, home = await offer_of({"/.well-known/agent.json": OLD}, "/a")
-    assert {version: str(r.url) for version, r in offer.interfaces.items()} == {"0.3": f"{home}/a"}
+    assert {version: r.urls for version, r in offer.interfaces.items()} == {"0.3": (f"{home}/a",)}
     shown = offer.public.shown("http://proxy/", ["0.3"], lambda *_: True, guarded=True)
     card = OldCard.model_validate(shown)
     assert (card.url, card.default_input_modes) == ("http://proxy/", ["text/plain"])
@@ -154,7 +154,7 @@ async def test_a_stream_ends_with_its_grant(served, ending, ttl):
         if ending == "revoked":
             await caller.agent.revoke(caller.grant)
         (last,) = [event async for event in events]
-    assert (last["id"], last["error"]["data"]) == (7, {"capneg": ending})
+    assert (last["id"], code_of(last)) == (7, ending)
     await eventually(lambda: served.upstream.open_calls == 0)
     assert await caller.refusal(send()) == (401, 403, ending)
 
@@ -164,7 +164,7 @@ async def test_a_waiting_call_ends_with_its_grant(served):
     waiting = asyncio.create_task(caller.post(send("hold")))
     await eventually(lambda: served.upstream.received)
     await caller.agent.revoke(caller.grant)
-    assert (await waiting).json()["error"]["data"] == {"capneg": "revoked"}
+    assert code_of((await waiting).json()) == "revoked"
 
 
 async def test_a_caller_may_leave_a_stream_and_subscribe_again(served):

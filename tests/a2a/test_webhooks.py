@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from capneg._gateway.a2a import webhooks
 from tests.a2a.agent import SdkAgent
-from tests.a2a.callers import HOOK, PUSH, TEXT, configured, old_send, rpc, send
+from tests.a2a.callers import HOOK, PUSH, TEXT, code_of, configured, old_send, rpc, send
 from tests.a2a.conftest import joined
 from tests.conftest import POLICY
 from tests.faults.clocks import Clock
@@ -137,7 +137,7 @@ async def test_revoking_deletes_the_webhook_of_a_message_that_still_blocks(serve
     task = await polled_task(served)
     assert await count(served, task) == 1
     await caller.agent.revoke(caller.grant)
-    assert (await waiting).json()["error"]["data"] == {"capneg": "revoked"}
+    assert code_of((await waiting).json()) == "revoked"
     await until_deleted(served, task)
 
 
@@ -195,3 +195,36 @@ async def test_past_the_bound_the_oldest_task_loses_its_webhooks(served, monkeyp
     first, second = await hooked(caller), await hooked(caller)
     await until_deleted(served, first)
     assert await count(served, second) == 1
+
+
+@pytest.mark.parametrize("is_revoked_first", [False, True])
+async def test_a_webhook_from_before_a_restart_ends_with_its_grant(serve, is_revoked_first):
+    served = await serve()
+    caller, other = await served.caller(*PUSH), await served.caller(*PUSH)
+    task, kept = await hooked(caller), await hooked(other)
+    await served.running.aclose()
+    if not is_revoked_first:
+        await served.start()
+    await caller.agent.revoke(caller.grant)
+    if is_revoked_first:
+        await served.start()
+    await until_deleted(served, task)
+    assert await count(served, kept) == 1
+
+
+async def test_a_replica_spares_the_live_webhooks_of_another_and_takes_them_over(serve, later):
+    served = await serve()
+    replica = await served.replica(later)
+    first, second = await served.caller(*PUSH), await replica.caller(*PUSH)
+    task = await hooked(first)
+    await second.result(setting("1.0", task))
+    await replica.stop()
+    await first.agent.revoke(first.grant)
+
+    async def left():
+        configs = await served.upstream.webhooks.get_info_for_dispatch(task)
+        return len(configs) < 2 and [[config.id for config in configs]]
+
+    assert await until(left) == [["second"]]
+    await second.agent.revoke(second.grant)
+    await until_deleted(served, task)

@@ -10,6 +10,7 @@ from capneg_ops.cli._serving import (
     identity_flags,
     listen_flag,
     open_listener,
+    serve_until_drained,
     serving_flags,
     start_gateway_logging,
     upstream_headers,
@@ -44,8 +45,6 @@ def _serve_flags(command: ArgumentParser) -> None:
 
 
 def run_serve(arguments: Namespace) -> Exit:
-    import asyncio
-
     from capneg._gateway import serve_a2a
 
     start_gateway_logging(arguments)
@@ -60,7 +59,7 @@ def run_serve(arguments: Namespace) -> Exit:
     async def work() -> None:
         async with agent, serve_a2a(agent, listener, arguments.upstream, headers, **options) as url:
             print(url)
-            await asyncio.Event().wait()
+            await serve_until_drained(agent, listener, arguments.drain)
 
     run_until_stopped(work())
     return Exit.SUCCESS

@@ -21,6 +21,7 @@ from capneg._upstream import (
     Message,
     encode,
 )
+from capneg_schemas.wire import MAX_ALIAS_LENGTH
 
 LARGEST_PAGE: Final = 100
 
@@ -81,8 +82,11 @@ class A2aCall:
         return [*own, *filter(None, named)]
 
     @property
-    def contexts(self) -> list[str]:
-        return [part["contextId"] for part in (self.params, self._message) if part.get("contextId")]
+    def context(self) -> str | None:
+        return (self._message or self.params).get("contextId") or None
+
+    def set_context(self, context: str) -> None:
+        (self._message or self.params)["contextId"] = context
 
     def body(self, **changes: object) -> bytes:
         params = self.params | changes
@@ -118,6 +122,7 @@ def read_call(message: Message, version: str, activated: list[str]) -> A2aCall:
             raise _bad_params("params.message", "must have parts")
         for part in parts:
             _check_content(part)
+        _check_context(params["message"].get("contextId", ""))
     elif method.action == "list":
         page_window(params)
     return A2aCall(message["id"], name, version, method, params, activated)
@@ -169,6 +174,12 @@ def _members(stated: Message, shape: Shape, place: str) -> Message:
 
 def _folded(key: str) -> str:
     return key.replace("_", "").casefold()
+
+
+def _check_context(name: str) -> None:
+    if len(name) > MAX_ALIAS_LENGTH or re.search("[\ud800-\udfff]", name):
+        problem = f"must be valid text of at most {MAX_ALIAS_LENGTH} characters"
+        raise _bad_params("params.message.contextId", problem)
 
 
 def _check_content(part: Message) -> None:

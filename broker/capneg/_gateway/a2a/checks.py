@@ -1,16 +1,15 @@
 """Hold a call, and the agent's replies to it, to the grant."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, Final
+from typing import Final
 
 from capneg._gateway.a2a import media, protocol
 from capneg._gateway.a2a.calls import A2aCall
 from capneg._gateway.a2a.cards import Card
+from capneg._gateway.a2a.owners import Context
 from capneg._gateway.a2a.protocol import LEGACY
-from capneg._gateway.a2a.tasks import Kind, TaskOwners
+from capneg._gateway.a2a.results import lists_of_parts
 from capneg._gateway.permit import Permit
-from capneg._readers import camel_case
 from capneg._upstream import INVALID_PARAMS, Fault, Message
 from capneg_schemas.errors import Denied
 
@@ -19,11 +18,6 @@ _ERROR_FOR: Final = {
     "output": protocol.CONTENT_TYPE_UNSUPPORTED,
     protocol.PUSH: protocol.PUSH_UNSUPPORTED,
 }
-
-_WAY_TO_PARTS: Final = frozenset(
-    {"task", "tasks", "statusUpdate", "artifactUpdate"}
-    | {"status", "history", "message", "artifact", "artifacts"}
-)
 
 
 def check_version(call: A2aCall, permit: Permit) -> None:
@@ -44,12 +38,15 @@ def check_skills(card: Card, permit: Permit, *, agent_checks_skills: bool) -> No
             "it is for: get them all, or have the agent check them (--agent-checks-skills)",
             code="skills_unchecked",
         )
+    for skill in permit.agreed.skills:
+        permit.rely_on("skill", skill)
 
 
 def check_features(call: A2aCall, card: Card, permit: Permit) -> None:
     for feature in call.features:
         if feature not in permit.agreed.features:
             raise _not_granted(feature)
+        permit.rely_on("feature", feature)
     for uri in card.required_extensions if call.method.action == "send" else ():
         if uri not in call.activated:
             problem = f"the agent requires the extension {uri!r}: name it in A2A-Extensions"
@@ -72,19 +69,18 @@ def check_tenant(call: A2aCall, tenant: str) -> None:
             raise Denied(f"the grant does not cover tenant {named[:200]!r}", code="not_granted")
 
 
-def check_ownership(call: A2aCall, owners: TaskOwners, holder: str) -> None:
-    named: dict[Kind, list[str]] = {"task": call.tasks, "context": call.contexts}
-    for kind, names in named.items():
-        if not all(owners.owns(holder, kind, name) for name in names):
-            raise unknown(kind)
+def check_ownership(call: A2aCall, own_tasks: set[str], context: Context | None) -> None:
+    if not own_tasks.issuperset(call.tasks):
+        raise unknown_task()
+    # A list needs no refusal, as it has only the holder's tasks.
+    if context and context.standing == "taken" and call.method.action == "send":
+        problem = "the context is not this holder's: choose another contextId, or leave it out"
+        raise Fault(INVALID_PARAMS, problem, code="unknown_context")
 
 
-def unknown(kind: Kind) -> Fault:
+def unknown_task() -> Fault:
     """Another holder's id gets the same error as one that does not exist."""
-    if kind == "task":
-        return Fault(protocol.TASK_NOT_FOUND, "the task is not found", code="unknown_task")
-    problem = "the context is not found: leave contextId out, and the agent starts one"
-    return Fault(INVALID_PARAMS, problem, code="unknown_context")
+    return Fault(protocol.TASK_NOT_FOUND, "the task is not found", code="unknown_task")
 
 
 def output_modes(call: A2aCall, permit: Permit) -> list[str]:
@@ -113,20 +109,24 @@ class OutputFilter:
     def __init__(self, call: A2aCall, card: Card, permit: Permit) -> None:
         self._call = call
         self._permit = permit
-        self._granted = media.granted_outputs(permit.agreed)
-        offered = media.outputs_in(card.features)
-        self._admits_bare_text = media.admits_bare_text(self._granted, offered)
+        self._offered = media.outputs_in(card.features)
         self._recorded: set[str] = set()
 
     def apply(self, reply: Message) -> None:
-        for parts in _lists_of_parts(reply.get("result")):
-            parts[:] = map(self._shown, parts)
+        # A renewal may have other types than the grant that the call began under.
+        granted = media.granted_outputs(self._permit.agreed)
+        admits_bare_text = media.admits_bare_text(granted, self._offered)
+        for parts in lists_of_parts(reply):
+            parts[:] = (
+                part
+                if admits_bare_text and media.is_bare_text(part)
+                else self._shown(part, granted)
+                for part in parts
+            )
 
-    def _shown(self, part: object) -> object:
-        if self._admits_bare_text and media.is_bare_text(part):
-            return part
+    def _shown(self, part: object, granted: list[str]) -> object:
         for media_type in media.types_of(part):
-            if media_type not in self._granted:
+            if media_type not in granted:
                 self._record(feature := f"output:{media_type}")
                 return part if self._permit.observe else self._note(feature)
         return part
@@ -142,20 +142,3 @@ class OutputFilter:
         text = f"[capneg withheld a part: the grant does not cover feature {feature[:200]!r}]"
         kind = {"kind": "text"} if self._call.version == LEGACY else {}
         return {**kind, "text": text, "metadata": {"capneg": "not_granted"}}
-
-
-def _lists_of_parts(result: object) -> Iterator[list[Any]]:
-    """Every list of parts in a result, apart from the caller's own messages in a history."""
-    unread = [("", result)]
-    while unread:
-        place, value = unread.pop()
-        if isinstance(value, list):
-            if place == "parts":
-                yield value
-            else:
-                unread += ((place, each) for each in value)
-        elif isinstance(value, dict) and not (
-            place == "history" and value.get("role") in ("user", "ROLE_USER")
-        ):
-            members = ((camel_case(key), member) for key, member in value.items())
-            unread += (each for each in members if each[0] in _WAY_TO_PARTS or each[0] == "parts")

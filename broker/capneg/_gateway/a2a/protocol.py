@@ -7,8 +7,19 @@ from typing import Any, Final, Literal, NamedTuple
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from capneg._upstream import INVALID_REQUEST, Fault
+from capneg._upstream import (
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    INVALID_REQUEST,
+    METHOD_NOT_FOUND,
+    Fault,
+    Id,
+    Message,
+    encode,
+    failure,
+)
 from capneg_schemas.decision import Agreement
+from capneg_schemas.errors import Error
 
 PROTOCOL: Final = "a2a"
 BINDING: Final = "JSONRPC"
@@ -21,6 +32,7 @@ PUSH: Final = "pushNotifications"
 EXTENDED_CARD: Final = "extendedAgentCard"
 
 TASK_NOT_FOUND: Final = -32001
+TASK_NOT_CANCELABLE: Final = -32002
 PUSH_UNSUPPORTED: Final = -32003
 OPERATION_UNSUPPORTED: Final = -32004
 CONTENT_TYPE_UNSUPPORTED: Final = -32005
@@ -28,7 +40,24 @@ NO_EXTENDED_CARD: Final = -32007
 EXTENSION_REQUIRED: Final = -32008
 VERSION_UNSUPPORTED: Final = -32009
 
+_ERROR_INFO: Final = "type.googleapis.com/google.rpc.ErrorInfo"
+_REASONS: Final = {
+    TASK_NOT_FOUND: "TASK_NOT_FOUND",
+    PUSH_UNSUPPORTED: "PUSH_NOTIFICATION_NOT_SUPPORTED",
+    OPERATION_UNSUPPORTED: "UNSUPPORTED_OPERATION",
+    CONTENT_TYPE_UNSUPPORTED: "CONTENT_TYPE_NOT_SUPPORTED",
+    NO_EXTENDED_CARD: "EXTENDED_AGENT_CARD_NOT_CONFIGURED",
+    EXTENSION_REQUIRED: "EXTENSION_SUPPORT_REQUIRED",
+    VERSION_UNSUPPORTED: "VERSION_NOT_SUPPORTED",
+    INVALID_REQUEST: "INVALID_REQUEST",
+    METHOD_NOT_FOUND: "METHOD_NOT_FOUND",
+    INVALID_PARAMS: "INVALID_PARAMS",
+    INTERNAL_ERROR: "INTERNAL_ERROR",
+}
+
 EXTENSION_HEADERS: Final = ("a2a-extensions", "x-a2a-extensions")
+FORWARDED_HEADER: Final = "capneg-forwarded"
+"""`no` on a refusal of which the agent has received nothing, so that a retry is safe."""
 _VERSION_HEADER: Final = "a2a-version"
 
 Shape = Mapping[str, Any]
@@ -119,6 +148,54 @@ CARD_METHODS: Final = {
     if method.action == "card"
 }
 
+Action = Literal["get", "subscribe", "cancel", "list_webhooks", "delete_webhook"]
+"""What a gateway itself asks about a task."""
+
+_OWN_METHODS: Final[Mapping[Action, tuple[str, str]]] = {
+    "get": ("GetTask", "tasks/get"),
+    "subscribe": ("SubscribeToTask", "tasks/resubscribe"),
+    "cancel": ("CancelTask", "tasks/cancel"),
+    "list_webhooks": ("ListTaskPushNotificationConfigs", "tasks/pushNotificationConfig/list"),
+    "delete_webhook": ("DeleteTaskPushNotificationConfig", "tasks/pushNotificationConfig/delete"),
+}
+
+
+def own_request(version: str, action: Action, task: str, **params: object) -> bytes:
+    """Params that are None are left out. `webhook` is the id of one."""
+    name = _OWN_METHODS[action][VERSIONS.index(version)]
+    params["id" if version == CURRENT else "pushNotificationConfigId"] = params.pop("webhook", None)
+    params[METHODS[version][name].task_key or "id"] = task
+    return request_body(name, params)
+
+
+def request_body(method: str, params: Mapping[str, object]) -> bytes:
+    stated = {key: value for key, value in params.items() if value is not None}
+    return encode({"jsonrpc": "2.0", "id": 0, "method": method, "params": stated})
+
+
+def error_reply(request_id: Id | None, error: Error, version: str) -> Message:
+    """In 1.0 `data` is a list of typed details, so the stable code goes in an ErrorInfo."""
+    reply = failure(request_id, error)
+    if version == CURRENT:
+        details = reply["error"]
+        reason = _REASONS.get(details["code"])
+        info = {
+            "@type": _ERROR_INFO,
+            "reason": reason or error.code.upper(),
+            "domain": "a2a-protocol.org" if reason else "capneg",
+            "metadata": details["data"],
+        }
+        details["data"] = [info]
+    return reply
+
+
+def stable_code(reply: Message) -> object:
+    """That of an `error_reply` in either version. None for any other reply."""
+    match reply:
+        case {"error": {"data": {"capneg": code} | [{"metadata": {"capneg": code}}]}}:
+            return code
+    return None
+
 
 def dialect_of(version: str) -> str | None:
     """`1.0` or `0.3`, whatever the patch number. None for any other version."""
@@ -142,6 +219,14 @@ def read_version(request: Request) -> str:
         named = " and ".join(sorted(stated))[:80]
         raise wrong_version(f"A2A-Version must be either 1.0 or 0.3, not {named!r}")
     return version
+
+
+def version_for_errors(request: Request) -> str:
+    """A client that states an unknown version is newer than 0.3."""
+    try:
+        return read_version(request)
+    except Fault:
+        return CURRENT
 
 
 def wrong_version(problem: str) -> Fault:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Final
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -12,29 +12,29 @@ from starlette.routing import Route
 from capneg._client import Agent
 from capneg._gateway.a2a import checks, protocol
 from capneg._gateway.a2a.calls import A2aCall, read_call
+from capneg._gateway.a2a.cancellation import RunningTasks
 from capneg._gateway.a2a.cards import card_in
 from capneg._gateway.a2a.checks import OutputFilter
-from capneg._gateway.a2a.relay import Relay, Replies, not_served, while_granted
-from capneg._gateway.a2a.tasks import (
-    LateReplies,
-    TaskOwners,
-    named_in,
-    once_settled,
-    own_tasks,
-    unblock,
+from capneg._gateway.a2a.owners import Context, Named, TaskOwners
+from capneg._gateway.a2a.relay import (
+    CARD_SECONDS,
+    Replies,
+    card_response,
+    not_served,
+    while_granted,
 )
-from capneg._gateway.a2a.upstream import A2aUpstream, AgentOffer
+from capneg._gateway.a2a.results import Event, context_ids
+from capneg._gateway.a2a.tasks import LateReplies, once_settled, own_tasks, unblock
+from capneg._gateway.a2a.upstream import A2aUpstream, AgentOffer, AgentRelay
 from capneg._gateway.a2a.webhooks import Webhooks
-from capneg._gateway.advertiser import keep_advertised
+from capneg._gateway.advertiser import keep_advertised, keep_trying
 from capneg._gateway.gate import Gate, GrantPermit, not_admitted
 from capneg._gateway.permit import Item
 from capneg._gateway.renewals import Renewals
 from capneg._gateway.web import Listener, json_response, read_body
 from capneg._tasks import end
-from capneg._upstream import CARD_PATHS, Fault, HttpClient, Id, Message, failure, read_message
+from capneg._upstream import CARD_PATHS, Fault, HttpClient, Id, Message, Unreachable, read_message
 from capneg_schemas.errors import Denied, Error, Unavailable
-
-REFRESH_SECONDS: Final = 30.0
 
 
 @contextlib.asynccontextmanager
@@ -47,7 +47,7 @@ async def serve_a2a(
     observe: bool = False,
     agent_checks_skills: bool = False,
     output_types: Sequence[str] = (),
-    refresh_seconds: float = REFRESH_SECONDS,
+    refresh_seconds: float = CARD_SECONDS,
 ) -> AsyncIterator[str]:
     """Yields the URL to call, once it is advertised."""
     url = f"{listener.url}/"
@@ -65,8 +65,10 @@ async def serve_a2a(
         stack.push_async_callback(guard.close)
         renewals = await stack.enter_async_context(Renewals(agent))
         gate = Gate(guard, renewals, listener.url, observe=observe)
-        webhooks = await stack.enter_async_context(Webhooks(agent, upstream))
-        proxy = A2aProxy(gate, upstream, webhooks, url, agent_checks_skills=agent_checks_skills)
+        webhooks = await stack.enter_async_context(Webhooks(agent, gate, upstream))
+        running = await stack.enter_async_context(RunningTasks(renewals, upstream))
+        parts = gate, upstream, TaskOwners(agent), webhooks, running
+        proxy = A2aProxy(*parts, url, agent_checks_skills=agent_checks_skills)
         stack.push_async_callback(proxy.aclose)
         await stack.enter_async_context(listener.routing(proxy.routes, not_served()))
 
@@ -86,7 +88,9 @@ class A2aProxy:
         self,
         gate: Gate,
         upstream: A2aUpstream,
+        owners: TaskOwners,
         webhooks: Webhooks,
+        running: RunningTasks,
         url: str,
         *,
         agent_checks_skills: bool,
@@ -96,7 +100,8 @@ class A2aProxy:
         self._webhooks = webhooks
         self._url = url
         self._agent_checks_skills = agent_checks_skills
-        self._owners = TaskOwners()
+        self._owners = owners
+        self._running = running
         self._late_replies = LateReplies()
         self.routes = [
             Route("/", self._post, methods=["POST"]),
@@ -106,22 +111,19 @@ class A2aProxy:
     async def aclose(self) -> None:
         await self._late_replies.aclose()
 
-    async def _get_card(self, _request: Request) -> Response:
+    async def _get_card(self, request: Request) -> Response:
         try:
             offer = await self._upstream.current()
         except Error as error:
             return not_admitted(error)
-        versions = list(offer.interfaces)
-        return json_response(offer.public.shown(self._url, versions, lambda *_: True, guarded=True))
+        card = offer.public.shown(self._url, list(offer.interfaces), lambda *_: True, guarded=True)
+        return card_response(request, card)
 
     async def _post(self, request: Request) -> Response:
         try:
             permit = await self._gate.admit(request)
         except Error as error:
-            return not_admitted(error)
-        return await self._answer(request, permit)
-
-    async def _answer(self, request: Request, permit: GrantPermit) -> Response:
+            return _refusal(request, error, None, is_forwarded=False)
         request_id: Id | None = None
         used: list[Item] = [("http", "POST")]
         try:
@@ -134,17 +136,34 @@ class A2aProxy:
                 offer = await self._upstream.current()
                 if version not in offer.interfaces:
                     raise protocol.wrong_version(f"the agent does not speak A2A {version}")
-                # The body and the card may have been long in coming.
+                own = await self._owners.own_tasks(permit.holder, call.tasks)
+                name = call.context
+                context = await self._owners.context(permit.holder, name) if name else None
+                # The body, the card and the owners may have been long in coming.
                 await permit.confirm()
             except Denied as denial:
                 permit.record(used, denial)
                 raise
-            self._check(call, len(body), offer, permit)
+            self._check(call, len(body), offer, permit, own, context)
+            await self._prepare(call, permit, context)
+        except Error as error:
+            return _refusal(request, error, request_id, is_forwarded=False)
+        try:
             return await self._forward(call, offer, permit)
         except Error as error:
-            return _refusal(error, request_id)
+            # A message with a webhook may be polled for, so the agent may have it all the same.
+            is_held_back = isinstance(error, Unreachable) and call.webhook is None
+            return _refusal(request, error, request_id, is_forwarded=not is_held_back)
 
-    def _check(self, call: A2aCall, size: int, offer: AgentOffer, permit: GrantPermit) -> None:
+    def _check(
+        self,
+        call: A2aCall,
+        size: int,
+        offer: AgentOffer,
+        permit: GrantPermit,
+        own: set[str],
+        context: Context | None,
+    ) -> None:
         tenant = offer.interfaces[call.version].tenant
         with permit.checking(
             ("method", call.name),
@@ -156,7 +175,7 @@ class A2aProxy:
             permit.require_size(size)
             checks.check_features(call, offer.public, permit)
             checks.check_tenant(call, tenant)
-            checks.check_ownership(call, self._owners, permit.holder)
+            checks.check_ownership(call, own, context)
             checks.check_webhook(call, offer.whole, permit)
             modes = checks.output_modes(call, permit) if call.method.action == "send" else []
             if modes and not permit.observe:
@@ -164,23 +183,36 @@ class A2aProxy:
         if tenant and not call.params.get("tenant"):
             call.params["tenant"] = tenant
 
+    async def _prepare(self, call: A2aCall, permit: GrantPermit, context: Context | None) -> None:
+        """Tell the broker what every replica must know of by the time that the agent does."""
+        # Under `--observe`, conversations from before the proxy must go on.
+        if context and (context.standing == "own" or not permit.observe):
+            if context.standing == "new" and call.method.action == "send":
+                await self._owners.claim(permit.holder, [("context", context.id)], call.context)
+            call.set_context(context.id)
+        if call.webhook is not None and not permit.observe:
+            for task in dict.fromkeys(call.targets):
+                await self._webhooks.add(permit, task, call.webhook)
+
     async def _forward(self, call: A2aCall, offer: AgentOffer, permit: GrantPermit) -> Response:
-        streams = call.method.feature == protocol.STREAMING
-        headers = protocol.headers_for(call.version, call.activated, streams=streams)
-        headers |= {"capneg-grant": permit.token, "capneg-caller": permit.holder}
-        relay = Relay(self._upstream.http, offer.interfaces[call.version].url, headers)
-        self._note_webhooks(call, permit, call.targets)
+        streams, interface = (
+            call.method.feature == protocol.STREAMING,
+            offer.interfaces[call.version],
+        )
+        headers = {"capneg-grant": permit.token, "capneg-caller": permit.holder}
+        relay = AgentRelay(self._upstream, call.version, interface, call.activated, headers)
         if call.method.action == "list" and not permit.observe:
             replies = own_tasks(call, relay, self._owners, permit.holder)
         elif call.method.action in ("send", "hook"):
             is_unblocked = not permit.observe and unblock(call)
-            claimed = self._claimed(relay.replies(call.body()), call, permit)
+            claimed = self._claimed(relay.replies(call.body(), streams=streams), call, permit)
             replies = self._late_replies.outlasting(permit.holder, claimed)
             if is_unblocked:
                 replies = once_settled(replies, call, relay)
         else:
-            replies = relay.replies(call.body())
-        screened = self._screened(while_granted(permit, replies), call, offer, permit)
+            replies = relay.replies(call.body(), streams=streams)
+        granted = while_granted(permit, self._with_aliases(replies, permit.holder))
+        screened = self._screened(granted, call, offer, permit)
         response = await relay.respond(screened, call.id, streams=streams)
         if relay.status == 403:
             response.status_code = 403
@@ -193,55 +225,74 @@ class A2aProxy:
         try:
             async with contextlib.aclosing(replies):
                 async for reply in replies:
-                    if not permit.observe:
-                        # An id may have become nobody's while the agent was answering.
-                        checks.check_ownership(call, self._owners, permit.holder)
+                    event = Event.of(reply)
+                    self._running.note(permit.holder, event)
+                    # An agent may answer a repeated messageId with another holder's task.
+                    tasks = filter(None, (*call.tasks, event.task))
+                    is_lost = any(self._owners.is_lost(permit.holder, task) for task in tasks)
+                    if is_lost and not permit.observe:
+                        raise checks.unknown_task()
                     if call.method.action == "card" and "result" in reply:
-                        card, versions = (
-                            card_in(reply, self._upstream.hosts),
-                            list(offer.interfaces),
-                        )
+                        card = card_in(reply, self._upstream.hosts)
                         reply["result"] = card.shown(
-                            self._url, versions, permit.shows, guarded=True
+                            self._url, list(offer.interfaces), permit.shows, guarded=True
                         )
                     outputs.apply(reply)
                     yield reply
-        except Unavailable:
-            self._upstream.invalidate()
-            raise
         except Denied as denial:
             permit.record([("reply", call.name)], denial)
             raise
 
-    async def _claimed(self, replies: Replies, call: A2aCall, permit: GrantPermit) -> Replies:
-        """Record the holder as the owner of the task and the context that each reply names."""
-        # Under `--observe` a caller may name another holder's ids, and must not claim them.
-        borrowed = (*call.tasks, *call.contexts) if permit.observe else ()
+    async def _with_aliases(self, replies: Replies, holder: str) -> Replies:
+        """Show each context under the id that the holder chose for it, if it did."""
+        shown: dict[str, str] = {}
         async with contextlib.aclosing(replies):
             async for reply in replies:
-                named = named_in(reply.get("result"))
-                is_own = {
-                    kind: self._owners.claim(permit.holder, kind, name)
-                    for kind, name in named
-                    if name not in borrowed
-                }
-                # An agent may answer a repeated messageId with the task that it began for another.
-                if not (is_own.get("task", True) or permit.observe):
-                    raise checks.unknown("task")
-                # Only now is a webhook sure to be set, and a new task's id known.
-                tasks = [name for kind, name in named if kind == "task"]
-                self._note_webhooks(call, permit, [*call.targets, *tasks])
+                places = context_ids(reply)
+                if new := {each[key]: each[key] for each, key in places if each[key] not in shown}:
+                    shown |= new | await self._owners.aliases(holder, list(new))
+                for each, key in places:
+                    each[key] = shown[each[key]]
                 yield reply
 
-    def _note_webhooks(self, call: A2aCall, permit: GrantPermit, tasks: list[str]) -> None:
-        if call.webhook is not None and not permit.observe:
-            self._webhooks.add(permit, tasks, call.webhook)
+    async def _claimed(self, replies: Replies, call: A2aCall, permit: GrantPermit) -> Replies:
+        """Make the holder the owner of the task and the context that each reply names.
+
+        A reply waits for that, so no id is shown that another replica would not know.
+        """
+        # What the call names is the holder's already, or under `--observe` may be another's.
+        done = {("context", call.context), *(("task", task) for task in call.tasks)}
+        hooked: set[str] = set()
+        async with contextlib.aclosing(replies):
+            async for reply in replies:
+                event = Event.of(reply)
+                named: list[Named] = [("task", event.task or ""), ("context", event.context or "")]
+                if new := [each for each in named if each[1] and each not in done]:
+                    await keep_trying(partial(self._owners.claim, permit.holder, new), Unavailable)
+                    done.update(new)
+                if event.task and not self._owners.is_lost(permit.holder, event.task):
+                    self._running.start(permit, event)
+                if call.webhook is not None and not permit.observe:
+                    # Only now is it sure to be set, though its grant may have ended meanwhile.
+                    for task in {*call.targets, *filter(None, [event.task])} - hooked:
+                        adding = partial(self._webhooks.add, permit, task, call.webhook)
+                        await keep_trying(adding, Unavailable)
+                        hooked.add(task)
+                yield reply
 
 
-def _refusal(error: Error, request_id: Id | None) -> Response:
+def _refusal(
+    request: Request, error: Error, request_id: Id | None, *, is_forwarded: bool
+) -> Response:
     """A2A has no error for what is forbidden, and sends those that it has with HTTP 200."""
+    headers = {} if is_forwarded else {protocol.FORWARDED_HEADER: "no"}
     if error.code in ("not_granted", "skills_unchecked", "over_limit"):
-        return json_response(failure(request_id, error), 403)
-    if isinstance(error, Fault):
-        return json_response(failure(request_id, error))
-    return not_admitted(error, request_id)
+        status = 403
+    elif isinstance(error, Fault):
+        status = 200
+    else:
+        usual = not_admitted(error)
+        status = usual.status_code
+        headers |= {key: v for key, v in usual.headers.items() if not key.startswith("content-")}
+    reply = protocol.error_reply(request_id, error, protocol.version_for_errors(request))
+    return json_response(reply, status, headers)

@@ -1,30 +1,19 @@
-"""Keep each holder to its own tasks and contexts.
-
-The proxy learns of a task from the agent's first reply. An id that it does not remember is
-nobody's, so forgetting one can only deny a call.
-"""
+"""Calls that the proxy cannot just pass on, because only the agent's first reply names a new task,
+and its lists have every holder's."""
 
 import asyncio
 import contextlib
-import hashlib
 import logging
-from collections import OrderedDict
-from typing import Final, Literal
+from typing import Final
 
 from capneg._gateway.a2a.calls import LARGEST_PAGE, A2aCall, page_window
-from capneg._gateway.a2a.media import members_of
-from capneg._gateway.a2a.protocol import CURRENT, STREAMING
+from capneg._gateway.a2a.owners import TaskOwners
+from capneg._gateway.a2a.protocol import CURRENT, STREAMING, own_request
 from capneg._gateway.a2a.relay import Relay, Replies
+from capneg._gateway.a2a.results import Event
 from capneg._tasks import end
-from capneg._upstream import INVALID_PARAMS, Fault, Message, encode, result
+from capneg._upstream import INVALID_PARAMS, Fault, Message, result
 from capneg_schemas.errors import Unavailable
-
-MOST_REMEMBERED: Final = 200_000
-
-Kind = Literal["task", "context"]
-
-# No agent has this name. It holds the ids that were given to two, so that neither gets one back.
-_NOBODY: Final = ""
 
 LATE_REPLY_SECONDS: Final = 900.0
 MOST_LATE_REPLIES: Final = 256
@@ -32,78 +21,10 @@ MOST_LATE_REPLIES_OF_ONE_HOLDER: Final = 64
 
 _MOST_PAGES: Final = 100
 
-_UNDER_WAY: Final = ("submitted", "working", "TASK_STATE_SUBMITTED", "TASK_STATE_WORKING", 1, 2)
 _FIRST_PAUSE: Final = 0.02
 _LONGEST_PAUSE: Final = 0.5
 
 _log = logging.getLogger("capneg")
-
-
-class TaskOwners:
-    """An owner is a holder's name, and so outlasts each of its grants."""
-
-    def __init__(self, most: int = MOST_REMEMBERED) -> None:
-        self._most = most
-        self._owner: dict[bytes, str] = {}
-        self._held: dict[str, OrderedDict[bytes, None]] = {}
-
-    def owns(self, holder: str, kind: Kind, name: str) -> bool:
-        key = _key(kind, name)
-        if self._owner.get(key) != holder:
-            return False
-        self._held[holder].move_to_end(key)
-        return True
-
-    def count_tasks(self, holder: str) -> int:
-        return sum(key.startswith(b"t") for key in self._held.get(holder, ()))
-
-    def claim(self, holder: str, kind: Kind, name: str) -> bool:
-        """False if it was ever another's. It is then nobody's, as it may hold either's work."""
-        key = _key(kind, name)
-        if (owner := self._owner.setdefault(key, holder)) != holder:
-            if owner != _NOBODY:
-                problem = "the agent gave the %s id %r to both %s and %s, so it is now nobody's"
-                _log.warning(problem, kind, name[:200], owner, holder)
-                self._forget(key)
-                self.claim(_NOBODY, kind, name)
-            return False
-        self._held.setdefault(holder, OrderedDict())[key] = None
-        if len(self._owner) > self._most:
-            self._forget_one()
-        return True
-
-    def _forget_one(self) -> None:
-        # The holder with the most loses one, so that it cannot push out the others' tasks.
-        holder = max(self._held, key=lambda each: len(self._held[each]))
-        self._forget(next(iter(self._held[holder])))
-
-    def _forget(self, key: bytes) -> None:
-        holder = self._owner.pop(key)
-        del self._held[holder][key]
-        if not self._held[holder]:
-            del self._held[holder]
-
-
-def named_in(result: object) -> list[tuple[Kind, str]]:
-    """The task and the context that the answer to a message belongs to, in either version."""
-    outer = members_of(result)
-    wrappers = [
-        key for key in ("task", "message", "statusUpdate", "artifactUpdate") if key in outer
-    ]
-    if wrappers:
-        event, is_task = members_of(outer[wrappers[0]]), wrappers[0] == "task"
-    else:
-        event, is_task = outer, "status" in outer and "taskId" not in outer
-    found: list[tuple[Kind, object]] = [
-        ("task", event.get("id" if is_task else "taskId")),
-        ("context", event.get("contextId")),
-    ]
-    return [(kind, name) for kind, name in found if isinstance(name, str) and name]
-
-
-def _key(kind: Kind, name: str) -> bytes:
-    """Of one size, however long the agent's ids are. It starts with the initial of its kind."""
-    return kind[0].encode() + hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:16]
 
 
 class LateReplies:
@@ -157,10 +78,8 @@ async def own_tasks(call: A2aCall, relay: Relay, owners: TaskOwners, holder: str
     window = page_window(call.params)
     seen: set[str] = set()
     tasks, token = [], ""
-    owned = owners.count_tasks(holder)
+    owned = await owners.count_tasks(holder)
     for _ in range(_MOST_PAGES):
-        if len(seen) >= owned:
-            break
         reply = await relay.reply(call.body(pageSize=LARGEST_PAGE, pageToken=token))
         if "error" in reply and not token:
             yield reply
@@ -168,16 +87,18 @@ async def own_tasks(call: A2aCall, relay: Relay, owners: TaskOwners, holder: str
         page = reply.get("result")
         if not (isinstance(page, dict) and isinstance(listed := page.get("tasks") or [], list)):
             raise Unavailable("the agent's list of tasks cannot be read", code="upstream")
-        for task in listed:
-            name = task.get("id") if isinstance(task, dict) else None
-            if isinstance(name, str) and name not in seen and owners.owns(holder, "task", name):
+        named = {t["id"]: t for t in listed if isinstance(t, dict) and isinstance(t.get("id"), str)}
+        own = await owners.own_tasks(holder, list(named))
+        for name, task in named.items():
+            if name in own and name not in seen:
                 tasks += [task] if len(seen) in window else []
                 seen.add(name)
-        if not (token := page.get("nextPageToken") or page.get("next_page_token") or ""):
+        token = page.get("nextPageToken") or page.get("next_page_token") or ""
+        if not token or len(seen) >= owned:
             break
     else:
         # A short page would say that there are no more.
-        if len(seen) <= window.stop and len(seen) < owned:
+        if len(seen) <= window.stop:
             problem = "the agent has too many tasks: narrow by contextId or statusTimestampAfter"
             raise Fault(INVALID_PARAMS, problem, code="too_many_tasks")
     following = str(window.stop) if len(seen) > window.stop else ""
@@ -204,25 +125,13 @@ async def once_settled(replies: Replies, call: A2aCall, relay: Relay) -> Replies
     """The reply that the blocking message would have had: its task, ended or interrupted."""
     async with contextlib.aclosing(replies):
         reply = await anext(replies)
-    task_id, pause = dict(named_in(reply.get("result"))).get("task"), _FIRST_PAUSE
-    while task_id and _is_under_way(reply):
+    task_id, pause = Event.of(reply).task, _FIRST_PAUSE
+    stated = call.params | call.params["configuration"]
+    kept = {key: stated.get(key) for key in ("tenant", "historyLength")}
+    while task_id and Event.of(reply).is_under_way:
         await asyncio.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
-        reply = await relay.reply(_get_task(call, task_id))
+        reply = await relay.reply(own_request(call.version, "get", task_id, **kept))
         if call.version == CURRENT and "result" in reply:
             reply["result"] = {"task": reply["result"]}
     yield reply
-
-
-def _is_under_way(reply: Message) -> bool:
-    result = members_of(reply.get("result"))
-    status = members_of(result.get("task", result)).get("status")
-    return members_of(status).get("state") in _UNDER_WAY
-
-
-def _get_task(call: A2aCall, task_id: str) -> bytes:
-    stated = call.params | call.params["configuration"]
-    kept = {key: stated[key] for key in ("tenant", "historyLength") if key in stated}
-    method = "GetTask" if call.version == CURRENT else "tasks/get"
-    params = {"id": task_id, **kept}
-    return encode({"jsonrpc": "2.0", "id": call.id, "method": method, "params": params})

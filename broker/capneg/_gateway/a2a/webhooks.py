@@ -1,240 +1,278 @@
-"""Delete a webhook at the agent when the grant that set it ends.
+"""Delete a webhook at the agent when its holder's lease ends.
 
-The agent calls a webhook itself, so nothing else would stop it. A revocation that somebody ordered
-ends it at once. When its grant expires, or a change of policy or offer revokes that, the webhook
-passes to another live grant of the holder that covers it, such as a lease's next.
+The agent calls a webhook itself, so nothing else would stop it. Each is saved with the broker, and
+every replica watches them all, so it does not matter which one set it or is still running.
+
+A webhook is work under a permit, and goes on under renewals as a stream does. A revocation that
+somebody ordered ends it at once. If the permit lapses otherwise, the webhook passes to another live
+grant of the holder that covers it.
 """
 
 import asyncio
 import contextlib
-import hashlib
 import logging
 import time
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from typing import Final, NamedTuple, Self
 
-from capneg._client import DEFAULT_TIMEOUT, Agent, earliest_time, load_agreement
-from capneg._gateway.a2a import protocol
-from capneg._gateway.a2a.protocol import CURRENT, PUSH
+from msgspec.structs import replace
+
+from capneg._client import Agent, ask_broker, earliest_time, load_agreement
+from capneg._gateway.a2a import media
+from capneg._gateway.a2a.owners import key_of
+from capneg._gateway.a2a.protocol import PUSH
 from capneg._gateway.a2a.upstream import A2aUpstream
-from capneg._gateway.gate import GrantPermit
+from capneg._gateway.advertiser import keep_trying
+from capneg._gateway.gate import Gate, GrantPermit
 from capneg._tasks import end
-from capneg._upstream import INTERNAL_ERROR, Message
+from capneg._upstream import Message
+from capneg_schemas import wire
 from capneg_schemas.decision import Agreement
-from capneg_schemas.errors import Denied, Error, Unavailable
-from capneg_schemas.wire import Event
+from capneg_schemas.errors import Denied, Error
+from capneg_schemas.records import ORDERED
+from capneg_schemas.wire import Webhook
 
 MOST_WEBHOOKS: Final = 10_000
-"""Of one grant. Past that, the oldest is deleted."""
+"""Of one lease. Past that, the oldest is deleted."""
 RENEWAL_SECONDS: Final = 5.0
 """How long the webhooks of a grant that a change revoked wait for the holder's next grant."""
 
-_CHANGES: Final = ("policy", "offer")
-_POLL_SECONDS: Final = 0.1
-_RETRY_SECONDS: Final = 1.0
+_FINAL_CAUSES: Final = (*ORDERED, "ancestor")
+_SYNC_SECONDS: Final = 3.0
+_SAVE_AGAIN_SECONDS: Final = 3600.0
+_RETRY_SECONDS: Final = 0.5
+_MOST_HEIRS_TRIED: Final = 64
 
 _log = logging.getLogger("capneg")
 
 
-class _Webhook(NamedTuple):
-    """`name` and `url` are digests, since a caller chooses their length. It may give no name."""
-
-    task: str
-    name: bytes | None
-    url: bytes
-
-    @classmethod
-    def of(cls, task: str, config: Message) -> Self:
-        name = _digest(config["id"]) if config.get("id") else None
-        return cls(task, name, _digest(config.get("url")))
-
-
-@dataclass
-class _Held:
-    """The webhooks that depend on one grant, the oldest first."""
-
+class _Needs(NamedTuple):
     holder: str
-    expires_at: int
-    webhooks: dict[_Webhook, Agreement] = field(default_factory=dict)
-    """With the terms under which each was set."""
-    waits_until: float | None = None
-    tried: set[str] = field(default_factory=set)
-    """The holder's other grants that its webhooks have been offered to."""
+    skills: tuple[str, ...]
+    features: tuple[str, ...]
+
+    def are_met_by(self, agreed: Agreement) -> bool:
+        return set(self.skills) <= set(agreed.skills) and set(self.features) <= set(agreed.features)
+
+
+_Keys = dict[str, None]
+"""Of webhooks, the oldest first."""
 
 
 class Webhooks:
-    def __init__(self, agent: Agent, upstream: A2aUpstream) -> None:
+    def __init__(self, agent: Agent, gate: Gate, upstream: A2aUpstream) -> None:
         self._agent = agent
+        self._gate = gate
         self._upstream = upstream
-        self._grants: OrderedDict[str, Event] = OrderedDict()
-        """The last word on each of the provider's grants, until it expires."""
-        self._held: dict[str, _Held] = {}
-        self._by_task: defaultdict[str, Counter[_Webhook]] = defaultdict(Counter)
-        """How many grants hold each webhook."""
+        self._held: dict[str, Webhook] = {}
+        self._by_task: defaultdict[str, set[str]] = defaultdict(set)
+        self._ended: defaultdict[str, set[str]] = defaultdict(set)
+        """By task, the keys of those that are still to be deleted."""
+        self._being_swept: set[str] = set()
+        self._watched: dict[tuple[str, _Needs], _Keys] = {}
+        """By their lease, or until that is known by their grant."""
+        self._position = {"after": 0, "epoch": 0}
+        self._syncing = asyncio.Lock()
         self._to_sweep: asyncio.Queue[str] = asyncio.Queue()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
-        work = self._follow_grants(), self._watch(), self._sweep_each()
-        self._tasks = list(map(asyncio.create_task, work))
+        work = self._keep_in_sync(), self._keep_saved(), self._sweep_each()
+        self._tasks |= set(map(asyncio.create_task, work))
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await end(*self._tasks)
 
-    def add(self, permit: GrantPermit, tasks: Iterable[str], config: Message) -> None:
-        """`config` is the webhook as the caller stated it."""
-        held = self._held.setdefault(permit.grant_id, _Held(permit.holder, permit.expires_at))
-        for task in tasks:
-            self._hold(held, _Webhook.of(task, config), permit.agreed)
+    async def add(self, permit: GrantPermit, task: str, config: Message) -> None:
+        """`config` is the webhook as the caller stated it. It is watched here even if this raises
+        because the broker is away."""
+        outputs = (f"output:{each}" for each in media.outputs_in(permit.agreed.features))
+        webhook = Webhook(
+            task,
+            *_identity(config),
+            permit.holder,
+            permit.grant_id,
+            permit.expires_at,
+            permit.agreed.skills,
+            (PUSH, *outputs),
+            int(earliest_time(self._agent)),
+        )
+        key = key_of(task, webhook.name, webhook.url, permit.grant_id)
+        self._hold(key, webhook)
+        await self._save(key, webhook)
 
-    def _hold(self, held: _Held, webhook: _Webhook, terms: Agreement) -> None:
-        if webhook not in held.webhooks:
-            held.webhooks[webhook] = terms
-            self._by_task[webhook.task][webhook] += 1
-        if len(held.webhooks) > MOST_WEBHOOKS:
-            self._release(held, next(iter(held.webhooks)))
+    async def _save(self, key: str, webhook: Webhook | None) -> None:
+        await ask_broker(self._agent, wire.SaveWebhook, wire.Done, key=key, webhook=webhook)
 
-    def _release(self, held: _Held, webhook: _Webhook) -> None:
-        del held.webhooks[webhook]
-        of_task = self._by_task[webhook.task]
-        of_task[webhook] -= 1
-        if not of_task[webhook]:
-            del of_task[webhook]
-            self._to_sweep.put_nowait(webhook.task)
-        if not of_task:
-            del self._by_task[webhook.task]
+    async def _sync(self) -> None:
+        """Learn of what other replicas have set and deleted."""
+        async with self._syncing:
+            has_more = True
+            while has_more:
+                page = await ask_broker(
+                    self._agent, wire.ListWebhooks, wire.WebhookPage, **self._position
+                )
+                for key, webhook in page.webhooks.items():
+                    if webhook is None:
+                        self._release(key)
+                    elif not (key in self._being_swept or key in self._ended.get(webhook.task, ())):
+                        self._hold(key, webhook)
+                self._position, has_more = {"after": page.after, "epoch": page.epoch}, page.more
 
-    async def _follow_grants(self) -> None:
-        cursor = None
+    async def _keep_in_sync(self) -> None:
         while True:
-            # A refusal by the broker must not end the watch for good.
+            # The guard tells of a broker that is away.
             with contextlib.suppress(Error):
-                async with contextlib.aclosing(self._agent.events(after=cursor)) as events:
-                    async for event in events:
-                        cursor = event.cursor
-                        if event.provider == self._agent.name and event.grant_id:
-                            self._note(event.grant_id, event)
-            await asyncio.sleep(_RETRY_SECONDS)
+                await self._sync()
+            await asyncio.sleep(_SYNC_SECONDS)
 
-    def _note(self, grant_id: str, event: Event) -> None:
-        if event.type == "revoked":
-            self._grants[grant_id] = event
-        elif event.type in ("agreed", "renewed"):
-            # A revocation can arrive ahead of its grant.
-            self._grants.setdefault(grant_id, event)
-        while self._grants and not self._is_unexpired(next(iter(self._grants.values()))):
-            self._grants.popitem(last=False)
-
-    def _is_unexpired(self, event: Event) -> bool:
-        """A clock that is ahead for a moment must not delete a webhook for good."""
-        return earliest_time(self._agent) < (event.expires_at or 0)
-
-    async def _watch(self) -> None:
+    async def _keep_saved(self) -> None:
+        """One that is still held must not age out of the broker's store."""
         while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            for grant_id, held in list(self._held.items()):
-                last = self._grants.get(grant_id)
-                is_revoked = last is not None and last.type == "revoked"
-                if last and is_revoked and last.cause not in _CHANGES:
-                    self._end(grant_id)
-                elif is_revoked or earliest_time(self._agent) >= held.expires_at:
-                    now = time.monotonic()
-                    held.waits_until = held.waits_until or now + RENEWAL_SECONDS * is_revoked
-                    await self._pass_on(grant_id, held)
-                    if now >= held.waits_until or not held.webhooks:
-                        self._end(grant_id)
+            await asyncio.sleep(_SAVE_AGAIN_SECONDS)
+            now = int(earliest_time(self._agent))
+            with contextlib.suppress(Error):
+                for key, webhook in list(self._held.items()):
+                    if now - webhook.time > wire.OWNERSHIP_SECONDS / 2 and key in self._held:
+                        await self._save(key, replace(webhook, time=now))
 
-    def _end(self, grant_id: str) -> None:
-        held = self._held.pop(grant_id)
-        for webhook in list(held.webhooks):
-            self._release(held, webhook)
+    def _hold(self, key: str, webhook: Webhook) -> None:
+        is_new, self._held[key] = key not in self._held, webhook
+        if not is_new:
+            return
+        self._by_task[webhook.task].add(key)
+        needs = _Needs(webhook.holder, webhook.skills, webhook.features)
+        # After a restart most grants have expired, and their webhooks all look for one heir.
+        is_over = webhook.expires_at < earliest_time(self._agent)
+        grant_id = "" if is_over and not self._is_final(webhook.grant_id) else webhook.grant_id
+        if not self._join(grant_id, needs, {key: None}):
+            task = asyncio.create_task(self._watch(grant_id, needs))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
 
-    async def _pass_on(self, ended_id: str, held: _Held) -> None:
-        """Move each webhook to the holder's longest-lived grant that covers it, if any does."""
-        live = [
-            (event.expires_at or 0, grant_id)
-            for grant_id, event in self._grants.items()
-            if event.requester == held.holder
-            and event.type != "revoked"
-            and self._is_unexpired(event)
-        ]
-        for expires_at, grant_id in sorted(live, reverse=True):
-            if grant_id == ended_id or grant_id in held.tried or not held.webhooks:
-                continue
+    def _join(self, name: str, needs: _Needs, keys: _Keys) -> bool:
+        """Add them to that grant's or lease's. Returns whether it is being watched already."""
+        is_watched = (name, needs) in self._watched
+        watched = self._watched.setdefault((name, needs), {})
+        watched |= keys
+        while len(watched) > MOST_WEBHOOKS:
+            del watched[oldest := next(iter(watched))]
+            self._end([oldest])
+        return is_watched
+
+    async def _watch(self, name: str, needs: _Needs) -> None:
+        grant_ids: Collection[str] = [name]
+        while permit := await self._permit(needs, grant_ids):
+            # One permit is enough for all that a lease's grants have set.
+            if (lease := f"lease {await permit.lease()}") != name:
+                if self._join(lease, needs, self._watched.pop((name, needs))):
+                    return
+                name = lease
+            await permit.lapse()
+            grant_ids = permit.grant_ids
+            if not any(key in self._held for key in self._watched[name, needs]):
+                break
+            # A guard that cannot reach the broker lets every permit lapse at once.
+            await asyncio.sleep(0 if any(map(self._is_final, grant_ids)) else _RETRY_SECONDS)
+        self._end(self._watched.pop((name, needs)))
+
+    async def _permit(self, needs: _Needs, own: Collection[str]) -> GrantPermit | None:
+        """Of one of the `own` grants if that is live, or else of an heir."""
+        is_revoked = any(map(self._gate.revocation_of, own))
+        deadline = time.monotonic() + RENEWAL_SECONDS * is_revoked
+        while not any(map(self._is_final, own)):
+            found = await keep_trying(lambda: self._live_permit(needs, own), Error)
+            if any(map(self._is_final, own)):
+                break
+            if found or time.monotonic() >= deadline:
+                return found
+            await asyncio.sleep(_RETRY_SECONDS)
+        return None
+
+    async def _live_permit(self, needs: _Needs, own: Collection[str]) -> GrantPermit | None:
+        """The broker says which grants are live, so no wrong clock here deletes a webhook."""
+        page = await ask_broker(
+            self._agent, wire.Follow, wire.EventPage, only="live", holder=needs.holder
+        )
+        live = [event for event in page.events if event.epoch >= page.epoch]
+        live.sort(key=lambda event: (event.grant_id in own, event.expires_at), reverse=True)
+        for event in live[:_MOST_HEIRS_TRIED]:
             try:
-                agreed = await load_agreement(self._agent, grant_id)
-            except Error:
-                return
-            held.tried.add(grant_id)
-            for webhook, terms in list(held.webhooks.items()):
-                if _covers(agreed, terms):
-                    heir = self._held.setdefault(grant_id, _Held(held.holder, expires_at))
-                    self._hold(heir, webhook, terms)
-                    self._release(held, webhook)
+                agreed = await load_agreement(self._agent, event.grant_id or "")
+            except Denied:
+                continue  # It has just expired.
+            if needs.are_met_by(agreed):
+                permit = self._gate.permit_for(event, agreed)
+                for feature in needs.features:
+                    permit.rely_on("feature", feature)
+                return permit
+        return None
+
+    def _is_final(self, grant_id: str) -> bool:
+        entry = self._gate.revocation_of(grant_id)
+        return entry is not None and entry.cause in _FINAL_CAUSES
+
+    def _end(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if webhook := self._release(key):
+                self._sweep_soon(webhook.task, {key})
+
+    def _sweep_soon(self, task: str, keys: set[str]) -> None:
+        if task not in self._ended:
+            self._to_sweep.put_nowait(task)
+        self._ended[task] |= keys
+
+    def _release(self, key: str) -> Webhook | None:
+        if webhook := self._held.pop(key, None):
+            self._by_task[webhook.task].discard(key)
+            if not self._by_task[webhook.task]:
+                del self._by_task[webhook.task]
+        return webhook
 
     async def _sweep_each(self) -> None:
         while True:
             task = await self._to_sweep.get()
+            self._being_swept = keys = self._ended.pop(task)
             try:
                 await self._sweep(task)
-            except Denied as refusal:
-                _log.error("the webhooks of task %r outlast their grant: %s", task[:200], refusal)
-            except (Error, TimeoutError):
-                self._to_sweep.put_nowait(task)
+                for key in keys - self._held.keys():
+                    await self._save(key, None)
+            except Error:
+                self._sweep_soon(task, keys)
                 await asyncio.sleep(_RETRY_SECONDS)
+            self._being_swept = set()
 
     async def _sweep(self, task: str) -> None:
         """Delete each of the task's webhooks at the agent that no grant holds."""
-        offer = await self._upstream.current()
-        version, interface = next(iter(offer.interfaces.items()))
-
-        async def ask(method: str, params: Message) -> object:
-            async with asyncio.timeout(DEFAULT_TIMEOUT):
-                reply = await self._upstream.ask(offer.public, version, interface, method, params)
-            match reply.get("error"):
-                case None | {"code": protocol.TASK_NOT_FOUND}:
-                    return reply.get("result")
-                case {"code": code} if code == INTERNAL_ERROR:
-                    raise Unavailable(f"{method} has failed", code="upstream")
-            raise Denied(f"the agent refuses {method}", code="upstream")
-
         deleted: set[str] = set()
-        # The list may come in pages, so it is asked for until it has nothing new to delete.
-        while names := self._unheld(task, await ask(*_listing(version, task))) - deleted:
-            for name in names:
-                await ask(*_deletion(version, task, name or task))
-            deleted |= names
+        try:
+            # The list may come in pages, so it is asked for until it has nothing new to delete.
+            while listed := _configs(await self._upstream.ask_about(task, "list_webhooks")):
+                # Another replica saves a webhook before it sets it, so this knows all of those.
+                await self._sync()
+                if not (names := self._unheld(task, listed) - deleted):
+                    return
+                for name in names:
+                    await self._upstream.ask_about(task, "delete_webhook", name or task)
+                deleted |= names
+        except Denied as refusal:
+            _log.error("the webhooks of task %r outlast their grant: %s", task[:200], refusal)
 
-    def _unheld(self, task: str, listing: object) -> set[str]:
+    def _unheld(self, task: str, configs: list[Message]) -> set[str]:
         """The ids of the listed webhooks that no grant holds."""
-        listed = {_Webhook.of(task, each): str(each.get("id") or "") for each in _configs(listing)}
-        held = self._by_task.get(task, Counter())
+        listed = {_identity(each): str(each.get("id") or "") for each in configs}
+        held = {(self._held[key].name, self._held[key].url) for key in self._by_task.get(task, ())}
         # Where the agent chose a webhook's id, only its URL tells which one it is.
-        urls = {webhook.url for webhook in held if webhook not in listed}
-        return {name for each, name in listed.items() if each not in held and each.url not in urls}
+        urls = {url for _, url in held - listed.keys()}
+        return {name for each, name in listed.items() if each not in held and each[1] not in urls}
 
 
-def _digest(value: object) -> bytes:
-    return hashlib.sha256(str(value).encode(errors="surrogatepass")).digest()[:16]
-
-
-def _covers(later: Agreement, first: Agreement) -> bool:
-    needed = {each for each in first.features if each == PUSH or each.startswith("output:")}
-    return needed <= set(later.features) and set(first.skills) <= set(later.skills)
-
-
-def _listing(version: str, task: str) -> tuple[str, Message]:
-    if version == CURRENT:
-        return "ListTaskPushNotificationConfigs", {"taskId": task}
-    return "tasks/pushNotificationConfig/list", {"id": task}
-
-
-def _deletion(version: str, task: str, name: str) -> tuple[str, Message]:
-    if version == CURRENT:
-        return "DeleteTaskPushNotificationConfig", {"taskId": task, "id": name}
-    return "tasks/pushNotificationConfig/delete", {"id": task, "pushNotificationConfigId": name}
+def _identity(config: Message) -> tuple[str | None, str]:
+    """Its name and its URL as digests, since a caller chooses their length, and may hide a secret
+    in them."""
+    return key_of(str(config["id"])) if config.get("id") else None, key_of(config.get("url"))
 
 
 def _configs(result: object) -> list[Message]:

@@ -1,7 +1,7 @@
 import asyncio
 
 from capneg._gateway.a2a import tasks
-from capneg._gateway.a2a.tasks import TaskOwners, named_in
+from capneg._gateway.a2a.results import Event
 from capneg._tasks import end
 from tests.support.waiting import eventually
 
@@ -15,19 +15,10 @@ def test_every_kind_of_answer_names_its_task_and_context():
         {"kind": "message", "id": "not a task's", **ids},
         {"kind": "status-update", "status": {}, **ids},
     ]:
-        assert named_in(result) == [("task", "t"), ("context", "c")]
-    assert named_in({"message": {"taskId": ["t"]}}) == named_in(None) == []
-
-
-def test_past_the_bound_the_greediest_holder_loses_what_it_used_least():
-    owners = TaskOwners(most=4)
-    owners.claim("modest", "task", "only")
-    for number in range(10):
-        owners.claim("greedy", "task", str(number))
-        assert owners.owns("greedy", "task", "0")
-    assert [n for n in range(10) if owners.owns("greedy", "task", str(n))] == [0, 8, 9]
-    assert owners.owns("modest", "task", "only")
-    assert not owners.owns("modest", "context", "only")
+        event = Event.of({"result": result})
+        assert (event.task, event.context) == ("t", "c")
+    for result in ({"message": {"taskId": ["t"]}}, None):
+        assert Event.of({"result": result}).task is None
 
 
 async def test_the_wait_for_late_replies_is_bounded(monkeypatch):

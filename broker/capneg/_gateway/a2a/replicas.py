@@ -1,0 +1,111 @@
+"""Reach a provider at one of the replicas that its grant lists.
+
+A call is sent again only if it is certain that the agent has not received it.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import Final
+
+from capneg._client import Grant
+from capneg._gateway.a2a import protocol
+from capneg._gateway.a2a.cards import Card, fetch_card
+from capneg._gateway.a2a.leases import VersionLeases, endpoints_of
+from capneg._gateway.a2a.relay import BAD_GATEWAY, NoJsonRpc, Relay, Replies
+from capneg._readers import Origin
+from capneg._upstream import CARD_PATHS, HttpClient, Message, Unreachable, Unusable
+from capneg_schemas.errors import Error, InvalidInput, Unavailable
+
+NEXT_GRANT_SECONDS: Final = 3.0
+"""How long a call waits for a grant that could serve it. httpx gives up after 5 s by default."""
+
+_CARD_SECONDS: Final = 10
+_MENDED_BY_RENEWAL: Final = ("expired", "revoked", "skills_unchecked")
+"""A replica that has a new skill refuses the grants from before it."""
+_OF_ONE_REPLICA: Final = (*_MENDED_BY_RENEWAL, "upstream", "unconfirmed", "busy", "closed")
+
+
+class Replicas:
+    """It keeps to the one that last answered, whose agent may have the tasks in its memory."""
+
+    def __init__(self) -> None:
+        self._clients: dict[str, HttpClient] = {}
+        self.current: str | None = None
+
+    def in_order(self, grant: Grant) -> list[str]:
+        return sorted(endpoints_of(grant), key=lambda url: url != self.current)
+
+    def move_on(self, grant: Grant, failed: str) -> None:
+        listed = endpoints_of(grant)
+        self.current = listed[(listed.index(failed) + 1) % len(listed)]
+
+    def client(self, url: str) -> HttpClient:
+        if url not in self._clients:
+            self._clients[url] = HttpClient(url)
+        return self._clients[url]
+
+    async def card(self, grant: Grant) -> Card:
+        for http in map(self.client, self.in_order(grant)):
+            url = http.url.copy_with(path=http.url.path.rstrip("/") + CARD_PATHS[0])
+            try:
+                async with asyncio.timeout(_CARD_SECONDS):
+                    if data := await fetch_card(http, url):
+                        return Card.read(data, Origin(http.name, quiet=True))
+            except (TimeoutError, InvalidInput, Unusable):
+                pass
+            except Unavailable as error:
+                failure = error
+                continue
+            problem = f"{grant.provider} shows no card at {http.name}; is it `capneg a2a serve`?"
+            failure = Unavailable(problem, code="upstream")
+        raise failure
+
+    async def aclose(self) -> None:
+        for http in self._clients.values():
+            await http.aclose()
+
+
+class ProviderRelay(Relay):
+    def __init__(
+        self, replicas: Replicas, leases: VersionLeases, version: str, extensions: Sequence[str]
+    ) -> None:
+        super().__init__(version, extensions)
+        self._replicas = replicas
+        self._leases = leases
+
+    async def replies(self, body: bytes, *, streams: bool = False) -> Replies:
+        grant: Grant | None = await self._leases.grant(self.version)
+        deadline = time.monotonic() + NEXT_GRANT_SECONDS
+        outcome: Message | Error = {}
+        while grant:
+            is_any_away = may_be_mended = False
+            for url in self._replicas.in_order(grant):
+                http, proven = self._replicas.client(url), grant.headers("POST", url)
+                replies = self._post(http, http.url, proven, body, streams=streams)
+                async with contextlib.aclosing(replies):
+                    try:
+                        outcome = await anext(replies)
+                        code = protocol.stable_code(outcome) if self.was_held_back else None
+                        if code not in _OF_ONE_REPLICA:
+                            self._replicas.current = url
+                            yield outcome
+                            async for reply in replies:
+                                yield reply
+                            return
+                        may_be_mended |= code in _MENDED_BY_RENEWAL
+                    except Unreachable as error:
+                        outcome, is_any_away = error, True
+                    except NoJsonRpc:
+                        if self.status in BAD_GATEWAY:
+                            self._replicas.move_on(grant, url)
+                        raise
+            if not (is_any_away or may_be_mended):
+                break
+            # A new grant lists the replicas of the moment.
+            left = deadline - time.monotonic()
+            grant = await self._leases.after(grant, left, renews=is_any_away)
+        if isinstance(outcome, Error):
+            raise outcome
+        yield outcome
