@@ -78,6 +78,8 @@ class Caller:
 
     @contextlib.asynccontextmanager
     async def stream(self, body):
-        async with self.http.stream(**self.request(body)) as response:
-            async with contextlib.aclosing(events_of(response)) as events:
-                yield events
+        async with (
+            self.http.stream(**self.request(body)) as response,
+            contextlib.aclosing(events_of(response)) as events,
+        ):
+            yield events

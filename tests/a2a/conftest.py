@@ -7,6 +7,7 @@ import httpx
 import pytest
 import pytest_asyncio
 
+from capneg._client import withdraw
 from capneg._gateway import Listener, connect_a2a, serve_a2a
 from capneg_schemas.documents import Request, convert
 from capneg_workers import read_reports
@@ -26,7 +27,8 @@ class Served:
         self.running = contextlib.AsyncExitStack()
 
     async def start(self, headers=None, **options):
-        proxy = serve_a2a(self.provider, Listener(ANY_PORT), self.upstream.url, headers, **options)
+        self.listener = Listener(ANY_PORT)
+        proxy = serve_a2a(self.provider, self.listener, self.upstream.url, headers, **options)
         self.url = await self.running.enter_async_context(proxy)
 
     async def replica(self, opened, upstream=None, **options):
@@ -38,7 +40,13 @@ class Served:
         await other.start(**options)
         return other
 
+    async def drain(self, seconds):
+        """As the command does on SIGTERM."""
+        await withdraw(self.provider)
+        await self.listener.drain(seconds)
+
     async def stop(self):
+        await self.drain(0)
         await self.running.aclose()
         await self.provider.close()
 

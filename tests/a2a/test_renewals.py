@@ -105,8 +105,8 @@ async def test_a_stream_and_calls_go_on_through_a_rolling_deploy(
 
     async def keep_calling():
         while not agent.echo.release.is_set():
-            body = rpc("ListTasks", pageSize=1)
-            replies.append((await http.post(url, json=body, headers=NEW)).json())
+            for body in (send(), rpc("ListTasks", pageSize=1)):
+                replies.append((await http.post(url, json=body, headers=NEW)).json())
             await asyncio.sleep(0.05)
 
     async with streaming(http, url, version) as events:
@@ -160,6 +160,41 @@ async def test_a_deploy_that_rewords_the_card_and_adds_a_skill_fails_no_call(
     await old.stop()
     await call()
     assert len(old.upstream.received) == len(agent.received) == 1
+
+
+@pytest.mark.environment
+async def test_a_replica_that_drains_gets_new_tasks_only_while_there_is_no_other(
+    serve, connect, http, later
+):
+    old = await (first := await serve()).replica(later)
+    await first.stop()
+    url = await connect(old)
+    holding = asyncio.create_task(http.post(url, json=send("hold"), headers=NEW))
+    await eventually(lambda: old.upstream.received)
+    draining = asyncio.create_task(old.drain(600))
+    await eventually(lambda: old.listener.is_draining)
+    assert "result" in (await http.post(url, json=send(), headers=NEW)).json()
+    await (agent := SdkAgent()).start()
+    later.push_async_callback(agent.stop)
+    await old.replica(later, agent)
+    assert "result" in (await http.post(url, json=send(), headers=NEW)).json()
+    assert (len(old.upstream.received), len(agent.received)) == (2, 1)
+    old.upstream.echo.release.set()
+    assert "echo: hold" in (await holding).text
+    await draining
+
+
+@pytest.mark.environment
+async def test_a_message_that_the_agent_has_received_is_never_sent_again(
+    serve, connect, http, later
+):
+    old = await (first := await serve()).replica(later)
+    url = await connect(old)
+    holding = asyncio.create_task(http.post(url, json=send("hold"), headers=NEW))
+    await eventually(lambda: old.upstream.received)
+    await (first if first.listener._calls else old).stop()
+    assert code_of((await holding).json()) == "upstream"
+    assert len(old.upstream.received) == 1
 
 
 @pytest.mark.environment

@@ -73,8 +73,8 @@ class _Connector:
         """Add a lease for each further version on the provider's card, and return that card."""
         card = await self._card()
         # To ask for a version that is not offered would only put a rejection in the audit.
-        for version in card.fields["protocols"][0]["versions"]:
-            if version in VERSIONS and self._leases.lacks(version):
+        for version in _versions_on(card):
+            if self._leases.lacks(version):
                 try:
                     await self._leases.add([version])
                 except Rejected as refusal:
@@ -106,6 +106,8 @@ class _Connector:
     async def _get_card(self, request: Request) -> Response:
         try:
             card = await self._card()
+            for version in _versions_on(card):
+                await self._lease_if_lacking(version)
             return card_response(request, self._shown(card, await self._leases.grants()))
         except Error as error:
             status = 503 if isinstance(error, Unavailable) else 403
@@ -120,11 +122,12 @@ class _Connector:
             if is_id(message.get("id")) and not body.lstrip().startswith(b"["):
                 request_id = message["id"]
             version = protocol.read_version(request)
-            method = protocol.METHODS[version].get(str(message.get("method")))
+            method = protocol.METHODS[version].get(name := str(message.get("method")))
             streams = method is not None and method.feature == protocol.STREAMING
             extensions = protocol.read_extensions(request.headers)
             await self._lease_if_lacking(version)
             relay = ProviderRelay(self._replicas, self._leases, version, extensions)
+            relay.is_repeatable = name in protocol.READING_METHODS
             replies = resuming(relay, body) if streams else relay.replies(body)
             if method and method.action == "card":
                 replies = self._with_own_card(replies)
@@ -145,6 +148,10 @@ class _Connector:
             return all(grant.decision.allows(**{kind: name}) for grant in grants.values())
 
         return card.shown(self.url, [v for v in VERSIONS if v in grants], keeps, guarded=False)
+
+
+def _versions_on(card: Card) -> list[str]:
+    return [version for version in VERSIONS if version in card.fields["protocols"][0]["versions"]]
 
 
 def _warn_of_missing_skills(card: Card, grants: Grants) -> None:

@@ -58,6 +58,8 @@ _REASONS: Final = {
 EXTENSION_HEADERS: Final = ("a2a-extensions", "x-a2a-extensions")
 FORWARDED_HEADER: Final = "capneg-forwarded"
 """`no` on a refusal of which the agent has received nothing, so that a retry is safe."""
+CAN_MOVE_HEADER: Final = "capneg-can-move"
+"""On a call whose sender will try other replicas, so that one that is stopping may refuse it."""
 _VERSION_HEADER: Final = "a2a-version"
 
 Shape = Mapping[str, Any]
@@ -141,6 +143,12 @@ METHODS: Final[Mapping[str, Mapping[str, Method]]] = {
         "agent/getAuthenticatedExtendedCard": Method("card", {}, EXTENDED_CARD),
     },
 }
+READING_METHODS: Final = frozenset(
+    name
+    for methods in METHODS.values()
+    for name in methods
+    if re.search("^(Get|List|Subscribe)|/(get|list|resubscribe)", name)
+)
 CARD_METHODS: Final = {
     version: name
     for version, methods in METHODS.items()

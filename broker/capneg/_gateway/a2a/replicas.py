@@ -1,12 +1,12 @@
 """Reach a provider at one of the replicas that its grant lists.
 
-A call is sent again only if it is certain that the agent has not received it.
+A call is sent again only if it changes nothing, or if the agent has surely not received it.
 """
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from typing import Final
 
 from capneg._client import Grant
@@ -15,7 +15,7 @@ from capneg._gateway.a2a.cards import Card, fetch_card
 from capneg._gateway.a2a.leases import VersionLeases, endpoints_of
 from capneg._gateway.a2a.relay import BAD_GATEWAY, NoJsonRpc, Relay, Replies
 from capneg._readers import Origin
-from capneg._upstream import CARD_PATHS, HttpClient, Message, Unreachable, Unusable
+from capneg._upstream import CARD_PATHS, ExchangeFailed, HttpClient, Message, Unreachable, Unusable
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
 
 NEXT_GRANT_SECONDS: Final = 3.0
@@ -24,7 +24,9 @@ NEXT_GRANT_SECONDS: Final = 3.0
 _CARD_SECONDS: Final = 10
 _MENDED_BY_RENEWAL: Final = ("expired", "revoked", "skills_unchecked")
 """A replica that has a new skill refuses the grants from before it."""
-_OF_ONE_REPLICA: Final = (*_MENDED_BY_RENEWAL, "upstream", "unconfirmed", "busy", "closed")
+_AWAY: Final = "away"
+_STOPPING: Final = "closed"
+_OF_ONE_REPLICA: Final = (*_MENDED_BY_RENEWAL, _STOPPING, "upstream", "unconfirmed", "busy")
 
 
 class Replicas:
@@ -74,38 +76,59 @@ class ProviderRelay(Relay):
         super().__init__(version, extensions)
         self._replicas = replicas
         self._leases = leases
+        self.is_repeatable = False
+        """Whether what is sent only reads."""
 
     async def replies(self, body: bytes, *, streams: bool = False) -> Replies:
-        grant: Grant | None = await self._leases.grant(self.version)
-        deadline = time.monotonic() + NEXT_GRANT_SECONDS
         outcome: Message | Error = {}
-        while grant:
-            is_any_away = may_be_mended = False
-            for url in self._replicas.in_order(grant):
-                http, proven = self._replicas.client(url), grant.headers("POST", url)
-                replies = self._post(http, http.url, proven, body, streams=streams)
-                async with contextlib.aclosing(replies):
-                    try:
-                        outcome = await anext(replies)
-                        code = protocol.stable_code(outcome) if self.was_held_back else None
-                        if code not in _OF_ONE_REPLICA:
-                            self._replicas.current = url
-                            yield outcome
-                            async for reply in replies:
-                                yield reply
-                            return
-                        may_be_mended |= code in _MENDED_BY_RENEWAL
-                    except Unreachable as error:
-                        outcome, is_any_away = error, True
-                    except NoJsonRpc:
-                        if self.status in BAD_GATEWAY:
-                            self._replicas.move_on(grant, url)
+        failures: dict[str, object] = {}
+        async with contextlib.aclosing(self._attempts(failures)) as attempts:
+            async for grant, url, can_move in attempts:
+                http, headers = self._replicas.client(url), grant.headers("POST", url)
+                headers |= {protocol.CAN_MOVE_HEADER: "yes"} if can_move else {}
+                replies = self._post(http, http.url, headers, body, streams=streams)
+                try:
+                    outcome = await anext(replies)
+                except (Unreachable, ExchangeFailed) as error:
+                    if not (self.is_repeatable or isinstance(error, Unreachable)):
                         raise
-            if not (is_any_away or may_be_mended):
-                break
-            # A new grant lists the replicas of the moment.
-            left = deadline - time.monotonic()
-            grant = await self._leases.after(grant, left, renews=is_any_away)
+                    outcome, failures[url] = error, _AWAY
+                    continue
+                except NoJsonRpc:
+                    if self.status in BAD_GATEWAY:
+                        self._replicas.move_on(grant, url)
+                    raise
+                async with contextlib.aclosing(replies):
+                    failures[url] = protocol.stable_code(outcome) if self.was_held_back else None
+                    if failures[url] not in _OF_ONE_REPLICA:
+                        self._replicas.current = url
+                        yield outcome
+                        async for reply in replies:
+                            yield reply
+                        return
         if isinstance(outcome, Error):
             raise outcome
         yield outcome
+
+    async def _attempts(
+        self, failures: dict[str, object]
+    ) -> AsyncGenerator[tuple[Grant, str, bool], None]:
+        """Each grant and replica to try, and whether another could follow. The caller notes in
+        `failures` how each attempt has failed."""
+        grant = await self._leases.grant(self.version)
+        deadline = time.monotonic() + NEXT_GRANT_SECONDS
+        while True:
+            failures.clear()
+            for url in self._replicas.in_order(grant):
+                yield grant, url, True
+            # A new grant lists the replicas of the moment.
+            renews = any(code in (_AWAY, _STOPPING) for code in failures.values())
+            if not (renews or any(code in _MENDED_BY_RENEWAL for code in failures.values())):
+                return
+            left = deadline - time.monotonic()
+            if (later := await self._leases.after(grant, left, renews=renews)) is None:
+                break
+            grant = later
+        # With nowhere else to go, a replica that is stopping is better than none.
+        for url in [url for url, code in failures.items() if code == _STOPPING]:
+            yield grant, url, False

@@ -40,6 +40,7 @@ async def resuming(relay: ProviderRelay, body: bytes) -> Replies:
             tries = 1 if progress.take_news() else tries + 1
             if progress.task is None or tries > _MOST_TRIES:
                 raise
+        relay.is_repeatable = True
         replies = _rest(relay, progress, progress.task)
 
 

@@ -68,7 +68,7 @@ async def serve_a2a(
         webhooks = await stack.enter_async_context(Webhooks(agent, gate, upstream))
         running = await stack.enter_async_context(RunningTasks(renewals, upstream))
         parts = gate, upstream, TaskOwners(agent), webhooks, running
-        proxy = A2aProxy(*parts, url, agent_checks_skills=agent_checks_skills)
+        proxy = A2aProxy(*parts, listener, agent_checks_skills=agent_checks_skills)
         stack.push_async_callback(proxy.aclose)
         await stack.enter_async_context(listener.routing(proxy.routes, not_served()))
 
@@ -91,14 +91,15 @@ class A2aProxy:
         owners: TaskOwners,
         webhooks: Webhooks,
         running: RunningTasks,
-        url: str,
+        listener: Listener,
         *,
         agent_checks_skills: bool,
     ) -> None:
         self._gate = gate
         self._upstream = upstream
         self._webhooks = webhooks
-        self._url = url
+        self._listener = listener
+        self._url = f"{listener.url}/"
         self._agent_checks_skills = agent_checks_skills
         self._owners = owners
         self._running = running
@@ -133,6 +134,7 @@ class A2aProxy:
                 request_id, used = message.get("id"), [("method", message.get("method"))]
                 version = protocol.read_version(request)
                 call = read_call(message, version, protocol.read_extensions(request.headers))
+                self._check_not_stopping(request, call)
                 offer = await self._upstream.current()
                 if version not in offer.interfaces:
                     raise protocol.wrong_version(f"the agent does not speak A2A {version}")
@@ -154,6 +156,12 @@ class A2aProxy:
             # A message with a webhook may be polled for, so the agent may have it all the same.
             is_held_back = isinstance(error, Unreachable) and call.webhook is None
             return _refusal(request, error, request_id, is_forwarded=not is_held_back)
+
+    def _check_not_stopping(self, request: Request, call: A2aCall) -> None:
+        """A new task might outlast the drain."""
+        is_new = call.method.action == "send" and not call.targets
+        if is_new and self._listener.is_draining and protocol.CAN_MOVE_HEADER in request.headers:
+            raise Unavailable("this replica is stopping", code="closed")
 
     def _check(
         self,

@@ -182,10 +182,12 @@ class A2aUpstream:
                 data = _with_whole_urls(data, given.copy_with(path=home or "/", query=None))
                 card = Card.read(data, self._origin, self.hosts).with_outputs(self._output_types)
                 interfaces = self._interfaces(data, card, home)
-                # The card at the root may be that of another agent on the same host.
-                named = (each.urls[0].path.rstrip("/") for each in interfaces.values())
-                if path in paths or base in named:
-                    return AgentOffer(card, await self._whole(card, interfaces), interfaces)
+                if path not in paths:
+                    # The card at the root may be that of another agent on the same host.
+                    if all(each.urls[0].path.rstrip("/") != base for each in interfaces.values()):
+                        continue
+                    interfaces = {v: Interface(i.urls[:1], i.tenant) for v, i in interfaces.items()}
+                return AgentOffer(card, await self._whole(card, interfaces), interfaces)
         raise self._origin.error("has no A2A agent card", code="unknown_format")
 
     async def _card_at(self, url: httpx.URL) -> Message | None:
