@@ -46,6 +46,7 @@ class Backend:
         await self._serving.__aexit__(None, None, None)
 
 
+@pytest.mark.environment
 @pytest.mark.parametrize(
     ("home", "named", "real", "elsewhere"),
     [
@@ -73,6 +74,7 @@ async def test_a_card_that_names_its_own_place_is_not_second_guessed(serve):
     assert backend.posted == ["/helper"]
 
 
+@pytest.mark.environment
 @pytest.mark.parametrize("before", [0, 1], ids=["before the first event", "between events"])
 async def test_a_silent_stream_is_kept_alive(served, connect, http, monkeypatch, before):
     monkeypatch.setattr("capneg._gateway.web._KEEP_ALIVE_SECONDS", 0.01)

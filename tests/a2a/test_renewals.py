@@ -6,9 +6,12 @@ import contextlib
 import pytest
 from starlette.responses import StreamingResponse
 
-from tests.a2a.agent import SdkAgent, skill
+from capneg._gateway import connect_a2a
+from capneg_schemas.documents import Request, convert
+from tests.a2a.agent import ANY_PORT, SdkAgent, skill
 from tests.a2a.callers import HOOK, PUSH, TEXT, Caller, code_of, events_of, rpc, send
 from tests.conftest import POLICY
+from tests.support.processes import CAPNEG, background
 from tests.support.waiting import eventually, take, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -138,6 +141,36 @@ async def test_a_task_that_ends_between_two_replicas_still_ends_its_stream(
         served.upstream.echo.release.set()
         await served.start()
         check_counted(begun + await collected(events), served.upstream)
+
+
+@pytest.mark.environment
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+async def test_a_stream_outlives_the_command_that_carried_it(
+    stack, planner, http, later, tmp_path, ending
+):
+    (provider,), agent = await stack.enrol("coder"), SdkAgent()
+    await agent.start()
+    later.push_async_callback(agent.stop)
+
+    async def replica(log):
+        flags = "--creds", stack.creds(provider), "--upstream", agent.url, "--drain", 1
+        process = later.enter_context(background([CAPNEG, "a2a", "serve", *flags], log))
+        await eventually(lambda: "http://" in log.read_text())
+        return process
+
+    old = await replica(tmp_path / "old.log")
+    asked = {"agent": planner.name, "want": {"skills": "*", "features": ["streaming"]}}
+    front = connect_a2a(planner, provider, convert(asked, Request, "request"), ANY_PORT)
+    async with front as url, streaming(http, url, "1.0") as events:
+        begun = await take(events, 4)
+        await replica(tmp_path / "new.log")
+        getattr(old, ending)()
+        await eventually(lambda: old.poll() is not None)
+        due = agent.echo.counted + 30
+        await eventually(lambda: agent.echo.counted > due)
+        agent.echo.release.set()
+        check_counted(begun + await collected(events), agent)
+    assert "Traceback" not in (tmp_path / "old.log").read_text()
 
 
 @pytest.mark.environment

@@ -95,3 +95,14 @@ async def test_webhooks_are_listed_in_pages_and_so_is_their_deletion(wire):
     await wire.send(wire.message("save_webhook", key=keys[0], webhook=None))
     assert (await after(second))["webhooks"] == {keys[0]: None}
     assert (await after(second | {"epoch": 5}))["more"]
+
+
+@pytest.mark.environment
+async def test_a_restore_brings_back_the_owners_of_its_backup(stack, wire, tmp_path):
+    await with_grant(wire)
+    await claim(wire, "a", kept := secrets.token_hex(16))
+    await asyncio.to_thread(stack.command, "store", "backup", tmp_path / "backup.zip")
+    await claim(wire, "a", lost := secrets.token_hex(16))
+    await asyncio.to_thread(stack.command, "store", "restore", tmp_path / "backup.zip", "--replace")
+    reply = await wire.send_until_decided(wire.message("look_up", keys=[kept, lost]))
+    assert [owner and owner["holder"] for owner in reply["owners"]] == ["a", None]

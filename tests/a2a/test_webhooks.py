@@ -1,6 +1,9 @@
 """A webhook lasts as long as its holder has a grant for it. No test's agent ever calls one."""
 
 import asyncio
+import os
+import signal
+import time
 
 import pytest
 from starlette.responses import Response
@@ -197,6 +200,7 @@ async def test_past_the_bound_the_oldest_task_loses_its_webhooks(served, monkeyp
     assert await count(served, second) == 1
 
 
+@pytest.mark.environment
 @pytest.mark.parametrize("is_revoked_first", [False, True])
 async def test_a_webhook_from_before_a_restart_ends_with_its_grant(serve, is_revoked_first):
     served = await serve()
@@ -212,6 +216,7 @@ async def test_a_webhook_from_before_a_restart_ends_with_its_grant(serve, is_rev
     assert await count(served, kept) == 1
 
 
+@pytest.mark.environment
 async def test_a_replica_spares_the_live_webhooks_of_another_and_takes_them_over(serve, later):
     served = await serve()
     replica = await served.replica(later)
@@ -227,4 +232,46 @@ async def test_a_replica_spares_the_live_webhooks_of_another_and_takes_them_over
 
     assert await until(left) == [["second"]]
     await second.agent.revoke(second.grant)
+    await until_deleted(served, task)
+
+
+@pytest.mark.environment
+async def test_a_replica_that_starts_after_its_grant_has_expired_finds_a_webhooks_heir(
+    serve, rival
+):
+    served = await serve()
+    first, last = await served.caller(*PUSH, ttl=3), await served.caller(*PUSH, ttl=3, agent=rival)
+    inherited, lapsed = await hooked(first), await hooked(last)
+    heir = await served.caller(*PUSH)
+    await served.running.aclose()
+    await eventually(lambda: time.time() > last.grant.expires_at + 1)
+    await served.start()
+    await until_deleted(served, lapsed)
+    assert await count(served, inherited) == 1
+    await heir.agent.revoke(heir.grant)
+    await until_deleted(served, inherited)
+
+
+@pytest.mark.environment
+async def test_a_broker_that_is_away_costs_no_webhook_and_no_task(stack, serve):
+    served = await serve()
+    caller = await served.caller(*PUSH)
+    task = await hooked(caller)
+    workers = stack.info["pids"]["workers"]
+    for pid in workers:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        response = await caller.post(send("meanwhile"))
+        assert (response.status_code, code_of(response.json())) == (503, "unconfirmed")
+    finally:
+        for pid in workers:
+            os.kill(pid, signal.SIGCONT)
+
+    async def has_both():
+        reply = (await caller.post(rpc("ListTasks"))).json()
+        return reply.get("result", {}).get("totalSize") == 2
+
+    await until(has_both)
+    assert await count(served, task) == 1
+    await caller.agent.revoke(caller.grant)
     await until_deleted(served, task)

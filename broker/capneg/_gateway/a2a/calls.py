@@ -21,7 +21,6 @@ from capneg._upstream import (
     Message,
     encode,
 )
-from capneg_schemas.wire import MAX_ALIAS_LENGTH
 
 LARGEST_PAGE: Final = 100
 
@@ -122,7 +121,6 @@ def read_call(message: Message, version: str, activated: list[str]) -> A2aCall:
             raise _bad_params("params.message", "must have parts")
         for part in parts:
             _check_content(part)
-        _check_context(params["message"].get("contextId", ""))
     elif method.action == "list":
         page_window(params)
     return A2aCall(message["id"], name, version, method, params, activated)
@@ -174,12 +172,6 @@ def _members(stated: Message, shape: Shape, place: str) -> Message:
 
 def _folded(key: str) -> str:
     return key.replace("_", "").casefold()
-
-
-def _check_context(name: str) -> None:
-    if len(name) > MAX_ALIAS_LENGTH or re.search("[\ud800-\udfff]", name):
-        problem = f"must be valid text of at most {MAX_ALIAS_LENGTH} characters"
-        raise _bad_params("params.message.contextId", problem)
 
 
 def _check_content(part: Message) -> None:

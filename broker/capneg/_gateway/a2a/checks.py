@@ -1,6 +1,7 @@
 """Hold a call, and the agent's replies to it, to the grant."""
 
 import contextlib
+import re
 from typing import Final
 
 from capneg._gateway.a2a import media, protocol
@@ -12,6 +13,7 @@ from capneg._gateway.a2a.results import lists_of_parts
 from capneg._gateway.permit import Permit
 from capneg._upstream import INVALID_PARAMS, Fault, Message
 from capneg_schemas.errors import Denied
+from capneg_schemas.wire import MAX_ALIAS_LENGTH
 
 _ERROR_FOR: Final = {
     "input": protocol.CONTENT_TYPE_UNSUPPORTED,
@@ -73,9 +75,14 @@ def check_ownership(call: A2aCall, own_tasks: set[str], context: Context | None)
     if not own_tasks.issuperset(call.tasks):
         raise unknown_task()
     # A list needs no refusal, as it has only the holder's tasks.
-    if context and context.standing == "taken" and call.method.action == "send":
+    if context is None or context.standing == "own" or call.method.action != "send":
+        return
+    if context.standing == "taken":
         problem = "the context is not this holder's: choose another contextId, or leave it out"
         raise Fault(INVALID_PARAMS, problem, code="unknown_context")
+    if len(name := call.context or "") > MAX_ALIAS_LENGTH or re.search("[\ud800-\udfff]", name):
+        problem = f"a new contextId must be valid text of at most {MAX_ALIAS_LENGTH} characters"
+        raise Fault(INVALID_PARAMS, problem, code="bad_params")
 
 
 def unknown_task() -> Fault:

@@ -51,6 +51,14 @@ class TaskOwners:
         self._agent = agent
         self._cache: LRUCache[str, tuple[Owner, float]] = LRUCache(_MOST_CACHED)
 
+    async def check_broker(self) -> None:
+        """With workers that cannot keep owners, every reply to a message would wait for ever."""
+        try:
+            await self.count_tasks(self._agent.name)
+        except Unavailable as error:
+            problem = f"{error}; if the workers are older than this gateway, upgrade them first"
+            raise Unavailable(problem, code=error.code) from None
+
     async def own_tasks(self, holder: str, tasks: Sequence[str]) -> set[str]:
         owners = await self._look_up(holder, [("task", task) for task in tasks])
         return {task for (_, task), owner in owners.items() if owner.holder == holder}

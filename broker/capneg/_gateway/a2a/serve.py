@@ -63,11 +63,13 @@ async def serve_a2a(
         descriptor = (await upstream.refresh()).descriptor(agent.name, url)
         guard = await agent.guard()
         stack.push_async_callback(guard.close)
+        owners = TaskOwners(agent)
+        await owners.check_broker()
         renewals = await stack.enter_async_context(Renewals(agent))
         gate = Gate(guard, renewals, listener.url, observe=observe)
         webhooks = await stack.enter_async_context(Webhooks(agent, gate, upstream))
         running = await stack.enter_async_context(RunningTasks(renewals, upstream))
-        parts = gate, upstream, TaskOwners(agent), webhooks, running
+        parts = gate, upstream, owners, webhooks, running
         proxy = A2aProxy(*parts, listener, agent_checks_skills=agent_checks_skills)
         stack.push_async_callback(proxy.aclose)
         await stack.enter_async_context(listener.routing(proxy.routes, not_served()))
@@ -276,7 +278,7 @@ class A2aProxy:
                 event = Event.of(reply)
                 named: list[Named] = [("task", event.task or ""), ("context", event.context or "")]
                 if new := [each for each in named if each[1] and each not in done]:
-                    await keep_trying(partial(self._owners.claim, permit.holder, new), Unavailable)
+                    await keep_trying(partial(self._owners.claim, permit.holder, new), Error)
                     done.update(new)
                 if event.task and not self._owners.is_lost(permit.holder, event.task):
                     self._running.start(permit, event)

@@ -164,13 +164,14 @@ class Webhooks:
 
     async def _watch(self, name: str, needs: _Needs) -> None:
         grant_ids: Collection[str] = [name]
-        while permit := await self._permit(needs, grant_ids):
+        is_revoked = self._gate.revocation_of(name) is not None
+        while permit := await self._permit(needs, grant_ids, RENEWAL_SECONDS * is_revoked):
             # One permit is enough for all that a lease's grants have set.
             if (lease := f"lease {await permit.lease()}") != name:
                 if self._join(lease, needs, self._watched.pop((name, needs))):
                     return
                 name = lease
-            await permit.lapse()
+            is_revoked = (await permit.lapse()).code == "revoked"
             grant_ids = permit.grant_ids
             if not any(key in self._held for key in self._watched[name, needs]):
                 break
@@ -178,10 +179,11 @@ class Webhooks:
             await asyncio.sleep(0 if any(map(self._is_final, grant_ids)) else _RETRY_SECONDS)
         self._end(self._watched.pop((name, needs)))
 
-    async def _permit(self, needs: _Needs, own: Collection[str]) -> GrantPermit | None:
-        """Of one of the `own` grants if that is live, or else of an heir."""
-        is_revoked = any(map(self._gate.revocation_of, own))
-        deadline = time.monotonic() + RENEWAL_SECONDS * is_revoked
+    async def _permit(
+        self, needs: _Needs, own: Collection[str], seconds: float
+    ) -> GrantPermit | None:
+        """Of one of the `own` grants if that is live, or else of an heir that comes in time."""
+        deadline = time.monotonic() + seconds
         while not any(map(self._is_final, own)):
             found = await keep_trying(lambda: self._live_permit(needs, own), Error)
             if any(map(self._is_final, own)):
