@@ -7,6 +7,7 @@ import itertools
 import pytest
 
 import capneg
+from tests.client.test_lease import refusal_of
 from tests.deployment.servers import agree
 from tests.faults.clocks import MINUTE, Clock
 from tests.recovery.deployment import next_grant
@@ -65,7 +66,7 @@ async def test_a_lease_and_events_wait_it_out_and_miss_nothing(join, clock, seco
             ]
             assert (await lease.current()).provider == coder.name
             await coder.advertise(offering(coder, "search"))
-            assert isinstance(await asyncio.wait_for(lease.wait(), PATIENCE), capneg.Rejected)
+            await until(lambda: refusal_of(lease))
 
 
 @WAYS
