@@ -24,6 +24,10 @@ _ANSWERS: Final[dict[type, tuple[type, ...]]] = {
     messages.Confirm: (replies.RevocationList,),
     messages.ListKeys: (replies.KeySet,),
     messages.Load: (replies.Loaded,),
+    messages.CountTasks: (replies.TaskCount,),
+    messages.SaveWebhook: (replies.Done,),
+    messages.ListWebhooks: (replies.WebhookPage,),
+    **dict.fromkeys((messages.Claim, messages.LookUp), (replies.Owners,)),
     **dict.fromkeys((messages.Negotiate, messages.Bind, messages.Decline), (replies.Decided,)),
     **dict.fromkeys(get_args(messages.PresenceMessage), (replies.Standing,)),
     **dict.fromkeys(

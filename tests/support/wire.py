@@ -68,6 +68,11 @@ class WireAgent:
             "follow": {"since": now()},
             "confirm": {"after": 0, "complete": False},
             "list_keys": {},
+            "claim": {"holder": provider, "ids": [{"key": id_, "kind": "task"}]},
+            "count_tasks": {"holder": provider},
+            "look_up": {"keys": [id_]},
+            "save_webhook": {"key": id_, "webhook": None},
+            "list_webhooks": {"after": 0, "epoch": 0},
             "load": {"grant_id": id_},
             "report": {"key": secrets.token_urlsafe(16), "calls": [call], "lost": 0},
         }

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 from capneg._lazy import exports
 
 if TYPE_CHECKING:
-    from capneg._client.agent import Agent, connect, earliest_time, load_agreement, withdraw
+    from capneg._client.agent import (
+        Agent,
+        ask_broker,
+        connect,
+        earliest_time,
+        load_agreement,
+        withdraw,
+    )
     from capneg._client.call_log import LONGEST_ITEM, MOST_ITEMS
     from capneg._client.guard import Clearance, GrantVerifier, Guard, verifier_of
     from capneg._client.inputs import check_grant_id, check_reason
@@ -26,6 +33,7 @@ else:
         {
             "capneg._client.agent": [
                 "Agent",
+                "ask_broker",
                 "connect",
                 "earliest_time",
                 "load_agreement",
@@ -57,6 +65,7 @@ __all__ = [
     "Lease",
     "Proposal",
     "VerifiedGrant",
+    "ask_broker",
     "check_grant_id",
     "check_reason",
     "connect",

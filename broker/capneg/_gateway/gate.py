@@ -17,6 +17,7 @@ from capneg_schemas.decision import Agreement
 from capneg_schemas.errors import Denied, Error, Unavailable
 from capneg_schemas.grant import LONGEST_LIFE
 from capneg_schemas.records import ORDERED, Cause
+from capneg_schemas.wire import Event, Revoked
 
 _RENEWAL_SECONDS: Final = 3.0
 """How long work waits for a lease's next grant, when a changed offer has revoked its own."""
@@ -43,16 +44,21 @@ class GrantPermit(Permit):
         """Who ordered its end, if anyone did."""
         self._verifier = verifier
         self._renewals = renewals
-        self._presented = renewals.note(grant.holder, grant.id, grant.expires_at, grant.epoch)
-        self._presented.agreed = agreed
+        self.presented = renewals.note(grant.holder, grant.id, grant.expires_at, grant.epoch)
+        self.presented.agreed = agreed
         self._issued_at = grant.expires_at - agreed.ttl_seconds
-        self._lease = {grant.id: (grant, self._presented)}
+        self._lease = {grant.id: (grant, self.presented)}
         """That grant and its renewals, the oldest first."""
         self._held_since: float | None = None
 
+    @property
+    def grant_ids(self) -> list[str]:
+        """Of the lease's grants that it last stood on."""
+        return list(self._lease)
+
     async def lease(self) -> str:
         """The same for a grant and all its renewals."""
-        return await self._renewals.lease_of(self._presented, self._issued_at)
+        return await self._renewals.lease_of(self.presented, self._issued_at)
 
     def stands(self) -> bool:
         self._follow_renewals()
@@ -145,6 +151,27 @@ class Gate:
         return GrantPermit(
             self._verifier, self._renewals, token, grant, agreed, observe=self._observe
         )
+
+    def permit_for(self, event: Event, agreed: Agreement) -> GrantPermit:
+        """For work that no request here began. The broker's signed event stands in for a token."""
+        expires_at = event.expires_at or 0
+        grant = VerifiedGrant(
+            id=event.grant_id or "",
+            holder=event.requester,
+            holder_key="",
+            expires_at=expires_at,
+            honoured_until=expires_at,
+            ancestors=(),
+            epoch=event.epoch,
+            shared=None,
+            agreed_digest="",
+            token_hash=b"",
+            broker_keys={},
+        )
+        return GrantPermit(self._verifier, self._renewals, "", grant, agreed, observe=self._observe)
+
+    def revocation_of(self, grant_id: str) -> Revoked | None:
+        return self._verifier.revocations.revoked.get(grant_id)
 
 
 def not_admitted(error: Error, request_id: Id | None = None) -> Response:

@@ -68,6 +68,7 @@ class Listener:
         self._calls: set[int] = set()
         """The POST requests that are being answered, by the ids of their scopes."""
         self._has_no_calls = asyncio.Event()
+        self.is_draining = False
         self._is_drained = False
         if tls:
             _check_certificate(*tls)
@@ -110,6 +111,7 @@ class Listener:
 
     async def drain(self, seconds: float) -> None:
         """Go on serving until no call is open, or for that long. Then turn all requests away."""
+        self.is_draining = True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while self._calls:
@@ -298,7 +300,8 @@ def from_web_page() -> Response:
 
 def _stopping() -> Response:
     body = failure(None, Unavailable("this replica is stopping", code="closed"))
-    return json_response(body, 503, {"retry-after": "1", "connection": "close"})
+    headers = {"retry-after": "1", "connection": "close", "capneg-forwarded": "no"}
+    return json_response(body, 503, headers)
 
 
 def _is_ambiguous(scope: Scope) -> bool:

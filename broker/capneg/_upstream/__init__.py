@@ -9,7 +9,7 @@ from capneg._lazy import exports
 
 if TYPE_CHECKING:
     from capneg._upstream.describe import CARD_PATHS, describe_command, describe_url, fetch_json
-    from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, Unusable
+    from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, Unreachable, Unusable
     from capneg._upstream.http import EVENT_STREAM, HttpClient, HttpResponse, shown
     from capneg._upstream.jsonrpc import (
         DENIED,
@@ -63,7 +63,7 @@ else:
                 "describe_url",
                 "fetch_json",
             ],
-            "capneg._upstream.errors": ["ErrorAnswer", "ExchangeFailed", "Unusable"],
+            "capneg._upstream.errors": ["ErrorAnswer", "ExchangeFailed", "Unreachable", "Unusable"],
             "capneg._upstream.http": ["EVENT_STREAM", "HttpClient", "HttpResponse", "shown"],
             "capneg._upstream.jsonrpc": [
                 "DENIED",
@@ -140,6 +140,7 @@ __all__ = [
     "Message",
     "PendingRequest",
     "StreamableHttpTransport",
+    "Unreachable",
     "Unusable",
     "decoded_header",
     "describe_command",

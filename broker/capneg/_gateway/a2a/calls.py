@@ -81,8 +81,11 @@ class A2aCall:
         return [*own, *filter(None, named)]
 
     @property
-    def contexts(self) -> list[str]:
-        return [part["contextId"] for part in (self.params, self._message) if part.get("contextId")]
+    def context(self) -> str | None:
+        return (self._message or self.params).get("contextId") or None
+
+    def set_context(self, context: str) -> None:
+        (self._message or self.params)["contextId"] = context
 
     def body(self, **changes: object) -> bytes:
         params = self.params | changes
