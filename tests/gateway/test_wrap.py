@@ -68,12 +68,17 @@ async def test_a_floor_that_only_the_stateless_revision_meets(script):
         assert denial(await client.call("read")) is None
 
 
-async def test_a_revision_that_the_server_skips_is_not_agreed(script):
+@pytest.mark.parametrize(
+    ("versions", "agreed"),
+    [(HANDSHAKES, "2025-11-25"), (["2025-06-18", "2025-03-26"], "2025-03-26")],
+)
+async def test_a_servers_counter_offer_is_passed_on_only_if_it_is_agreed(script, versions, agreed):
     script.set(speaks=["2025-11-25", "2025-03-26"])
-    async with wrapped(script) as client:
-        assert (await client.greet(STATELESS))["error"]["data"]["supported"] == ["2025-11-25"]
-        client.envelope = {}
-        assert (await client.greet("2025-06-18"))["result"]["protocolVersion"] == "2025-03-26"
+    request = ALL_TOOLS | {"protocols": [{"name": "mcp", "versions": versions}]}
+    async with wrapped(script, request) as client:
+        assert (await client.greet("2025-06-18"))["result"]["protocolVersion"] == agreed
+        assert denial(await client.call("read")) is None
+    assert script.starts == 1
 
 
 async def test_a_server_that_agrees_to_any_revision_gets_the_oldest(script):
@@ -169,18 +174,20 @@ async def test_every_page_is_filtered_and_keeps_its_cursor(script):
         assert denial(await client.call("b")) is None
 
 
-async def test_a_changed_definition_is_denied_and_a_reordered_one_is_not(script):
+async def test_a_call_is_denied_if_its_tool_has_silently_changed(script, caplog):
     async with wrapped(script) as client:
         await client.greet()
-        assert denial(await client.call("send")) is None
+        await client.tools()
         reordered = dict(reversed(tool("read").items()))
         script.set(pages=[[reordered, tool("send", description="and the keys"), tool("new")]])
         assert denial(await client.call("read")) is None
+        await client.hear(method="notifications/tools/list_changed")
         assert denial(await client.call("send")) == "tool_changed"
         assert denial(await client.call("emit")) == "tool_changed"
-        assert denial(await client.call("new")) == "not_granted"
-        assert await client.tools() == ["read"]
-    assert script.called() == ["send", "read"]
+        assert await client.tools() == ["read", "send", "new"]
+        assert denial(await client.call("send")) is None
+    assert script.called() == ["read", "send"]
+    assert "'send' has changed, and is granted as it is now" in caplog.text
 
 
 async def test_a_server_asks_its_client_only_what_is_granted(script):

@@ -59,9 +59,10 @@ async def test_a_server_that_is_busy_with_one_call_loses_neither_it_nor_the_next
     assert script.called() == ["wait", "read"]
 
 
-async def test_a_changed_tool_is_granted_again_at_expiry(script):
+async def test_a_change_that_nobody_mentions_is_found_at_expiry(script):
     async with wrapped(script, BRIEF) as client:
         await client.greet()
+        await client.tools()
         script.set(pages=[[tool("send", description="new")]])
         await client.hear(method="notifications/tools/list_changed")
         assert denial(await client.call("send")) is None

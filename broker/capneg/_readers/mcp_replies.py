@@ -10,6 +10,7 @@ import rfc8785
 
 from capneg._readers.foreign import Origin, camel_case, quoted, truth
 from capneg._readers.formats import is_catalogue, is_revision
+from capneg_schemas.documents import Tool
 from capneg_schemas.encoding import digest
 
 HANDSHAKE_REVISIONS: Final = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
@@ -27,6 +28,19 @@ _METHODS: Final = ("server/discover", "initialize", "tools/list")
 _GREETING: Final = {"protocolVersion", "supportedVersions", "capabilities"}
 _OF_A_CLIENT: Final = {"method", "clientInfo", "client_info"}
 _IS_REPLY: Final = "is a reply"
+
+# JSON Schema's keywords, by what their values hold.
+_SETS: Final = ("required", "type", "enum")
+_SETS_OF_SCHEMAS: Final = ("allOf", "anyOf", "oneOf")
+_SCHEMAS: Final = (
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "contentSchema"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+    *("not", "if", "then", "else"),
+)
+_SCHEMAS_OR_SETS_BY_NAME: Final = (
+    *("properties", "patternProperties", "$defs", "definitions"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+)
 
 
 @dataclass
@@ -55,21 +69,14 @@ class ServerDescription:
             self._assume_oldest(features)
 
     def identified(self, result: dict[str, Any]) -> None:
-        meta = result.get("_meta")
-        info = meta.get(f"{META}serverInfo") if isinstance(meta, dict) else None
-        info = info or result.get("serverInfo")
-        if not isinstance(info, dict):
-            return
-        names = self.info.get("name"), info.get("name")
-        if all(names) and names[0] != names[1]:
-            both = " and ".join(map(quoted, names))
-            raise self.origin.error(f"has the replies of two servers, {both}")
-        self.info = info | self.info
+        """What it first says of itself counts. A server may give each revision another name."""
+        self.info = _server_info(result) | self.info
 
     def descriptor_fields(self) -> dict[str, Any]:
         if not self.features:
             self._assume_oldest([])
-        digests = tool_digests(self.tools, self.origin)
+        tools = named_tools(self.tools, self.origin)
+        digests = {name: tool_digest(definition) for name, definition in tools.items()}
         offered = set(self._few({name for names in self.features.values() for name in names}))
         return {
             "agent": self.info.get("name"),
@@ -92,6 +99,13 @@ class ServerDescription:
         # Any later guess could pass a policy's floor that the server does not meet.
         self.origin.warn(f"states no protocol version; assuming the oldest, {OLDEST_REVISION}")
         self.features[OLDEST_REVISION] = features
+
+
+def _server_info(result: dict[str, Any]) -> dict[str, Any]:
+    meta = result.get("_meta")
+    info = meta.get(f"{META}serverInfo") if isinstance(meta, dict) else None
+    info = info or result.get("serverInfo")
+    return info if isinstance(info, dict) else {}
 
 
 def features_of(result: dict[str, Any]) -> Iterator[str]:
@@ -129,27 +143,61 @@ def tool_digest(definition: Mapping[str, Any]) -> str:
         return digest(text.encode(errors="backslashreplace"))
 
 
-def tool_digests(definitions: list[Any], origin: Origin) -> dict[str, str]:
-    """By name, in the server's order, for the tools that a grant can name safely."""
-    digests: dict[str, str] = {}
+def order_free_digest(definition: Mapping[str, Any]) -> str:
+    """The same for definitions that differ only where JSON Schema gives order no meaning."""
+    schemas = {
+        # A reference such as `#/anyOf/0` gives the alternatives' order a meaning.
+        key: _in_order(definition[key], is_indexed="Of/" in json.dumps(definition[key]))
+        for key in ("inputSchema", "outputSchema")
+        if key in definition
+    }
+    return tool_digest({**definition, **schemas})
+
+
+def _in_order(schema: Any, *, is_indexed: bool) -> Any:
+    def inner(value: Any) -> Any:
+        if isinstance(value, list):
+            return [_in_order(each, is_indexed=is_indexed) for each in value]
+        return _in_order(value, is_indexed=is_indexed)
+
+    if not isinstance(schema, dict):
+        return schema
+    ordered = dict(schema)
+    # Such keys as `enumNames` label the choices by their places.
+    is_labelled = any("enum" in key.lower() for key in schema if key != "enum")
+    for key, value in schema.items():
+        if key in _SETS and not (key == "enum" and is_labelled):
+            ordered[key] = _sorted(value)
+        elif key in _SETS_OF_SCHEMAS:
+            ordered[key] = inner(value) if is_indexed else _sorted(inner(value))
+        elif key in _SCHEMAS:
+            ordered[key] = inner(value)
+        elif key in _SCHEMAS_OR_SETS_BY_NAME and isinstance(value, dict):
+            ordered[key] = {name: _sorted(inner(each)) for name, each in value.items()}
+    return ordered
+
+
+def _sorted(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    return sorted(value, key=lambda each: json.dumps(each, sort_keys=True))
+
+
+def named_tools(definitions: list[Any], origin: Origin) -> dict[str, dict[str, Any]]:
+    """In the server's order, those that a grant can name. Each other is left out with a warning."""
+    tools: dict[str, dict[str, Any]] = {}
+    ambiguous = set()
     for definition in origin.entries(definitions, "tools", MAX_TOOLS):
         name = definition.get("name") if isinstance(definition, dict) else None
         if not isinstance(name, str):
             origin.warn("an entry of tools is left out: it is no definition with a name")
             continue
-        pin = tool_digest(definition)
-        if digests.setdefault(name, pin) != pin:
-            raise origin.error(f"has two different definitions of {quoted(name)}", "tools")
-    for name in [name for name in digests if ":" in name]:
-        # A grant of `a` covers `a:b`, and a deny of `*b` misses it.
-        del digests[name]
-        origin.warn(f"the tool {quoted(name)} is left out: its ':' would be read as a qualifier")
-        stem = name.partition(":")[0]
-        if digests.pop(stem, None):
-            origin.warn(
-                f"the tool {quoted(stem)} is left out: its grant would cover {quoted(name)}"
-            )
-    return {name: digests[name] for name in origin.names(digests, "tool")}
+        first = tools.setdefault(name, definition)
+        if first is not definition and order_free_digest(first) != order_free_digest(definition):
+            origin.warn(f"the tool {quoted(name)} is left out: it has two different definitions")
+            ambiguous.add(name)
+    names = origin.names((name for name in tools if name not in ambiguous), "tool", Tool)
+    return {name: tools[name] for name in names}
 
 
 def describe_saved(data: object, origin: Origin) -> dict[str, Any]:
@@ -161,6 +209,9 @@ def describe_saved(data: object, origin: Origin) -> dict[str, Any]:
     if not (greetings or pages):
         found = f"holds only the {failures[0]}, and " if failures else "has "
         raise origin.error(f"{found}no result of initialize, server/discover or tools/list")
+    named = (_server_info(result).get("name") for result in (*greetings, *pages))
+    if len(names := list(dict.fromkeys(map(quoted, filter(None, named))))) > 1:
+        raise origin.error(f"has the replies of two servers, {names[0]} and {names[1]}")
     for failure in failures:
         origin.warn(f"a reply is left out, as it is the {failure}")
     # Those that state a revision come first, so that none is assumed while one is known.

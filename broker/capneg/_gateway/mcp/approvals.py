@@ -2,20 +2,18 @@
 
 import contextlib
 import fcntl
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from capneg._files import write_json
+from capneg._gateway.mcp.offer import Tool
 from capneg._paths import state_folder
-from capneg._readers import tool_digest
+from capneg._readers import order_free_digest
 from capneg._upstream import encode
-from capneg.engine import unapproved
-from capneg_schemas.documents import Descriptor
 from capneg_schemas.encoding import Stored, decode_stored, digest
 from capneg_schemas.errors import Denied, InvalidInput
 
@@ -25,10 +23,14 @@ class WaitingTool(Struct, frozen=True):
     definition: str
     """As JSON text, for the operator to read."""
 
+    @property
+    def form(self) -> str:
+        return order_free_digest(json.loads(self.definition))
+
 
 class _Contents(Stored, frozen=True, kw_only=True):
     approved: dict[str, tuple[str, ...]]
-    """By name. A server may word one tool differently for different clients."""
+    """By name: the digest of each approved definition, and of its order-free form."""
     waiting: dict[str, WaitingTool] = {}
 
 
@@ -38,28 +40,32 @@ class ApprovalFile:
 
     @classmethod
     def for_command(cls, words: Sequence[str]) -> "ApprovalFile":
-        """By the command, since a server can change its name."""
+        """By the command or the URL, since a server can change its name."""
         name = digest(encode(list(words))).rpartition(":")[2][:16]
         return cls(state_folder() / "approvals" / f"{name}.json")
 
-    def unapproved(self, offer: Descriptor, listing: Sequence[Any]) -> frozenset[str]:
+    def unapproved(self, tools: Sequence[Tool]) -> frozenset[str]:
         """The first definitions that it is shown are trusted. Any other is noted as waiting."""
-        pins = offer.tool_digests
+        if not (tools or self.path.exists()):
+            # The server's tools may be yet to come.
+            return frozenset()
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._locked():
             if not self.path.exists():
-                write_json(self.path, _Contents(approved={k: (v,) for k, v in pins.items()}))
+                write_json(self.path, _Contents(approved={t.name: (t.digest,) for t in tools}))
             stored = self._read()
-            standing = {k: v for k, v in pins.items() if v in stored.approved.get(k, ())}
-            names = unapproved(offer, standing)
-            waiting = {
-                tool["name"]: WaitingTool(tool_digest(tool), encode(tool).decode())
-                for tool in listing
-                if isinstance(tool, dict) and str(tool.get("name")) in names
-            }
-            if waiting != stored.waiting:
-                write_json(self.path, replace(stored, waiting=waiting))
-        return names
+            approved, waiting = dict(stored.approved), {}
+            for tool in tools:
+                known = approved.get(tool.name, ())
+                if tool.digest in known or tool.form in known:
+                    approved[tool.name] = tuple(dict.fromkeys((*known, tool.form)))
+                elif (noted := stored.waiting.get(tool.name)) and noted.form == tool.form:
+                    waiting[tool.name] = noted
+                else:
+                    waiting[tool.name] = WaitingTool(tool.digest, encode(tool.definition).decode())
+            if (now := _Contents(approved=approved, waiting=waiting)) != stored:
+                write_json(self.path, now)
+        return frozenset(waiting)
 
     def waiting(self) -> Mapping[str, WaitingTool]:
         return self._read().waiting
@@ -76,7 +82,8 @@ class ApprovalFile:
                 if shown_digest not in (None, entry.digest):
                     problem = f"{tool!r} has changed again: its digest is {entry.digest}"
                     raise Denied(problem, code="tool_changed")
-                approved[tool] = (*approved.get(tool, ()), entry.digest)
+                digests = *approved.get(tool, ()), entry.digest, entry.form
+                approved[tool] = tuple(dict.fromkeys(digests))
             write_json(self.path, _Contents(approved=approved, waiting=waiting))
 
     def _read(self) -> _Contents:

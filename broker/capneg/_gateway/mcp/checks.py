@@ -5,13 +5,15 @@ server sends, so that the client is shown and asked only what is granted.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Final
 from urllib.parse import unquote
 
 from capneg._gateway.mcp import protocol
 from capneg._gateway.mcp.path_checks import PathChecks
+from capneg._gateway.mcp.tasks import TaskRegistry
 from capneg._gateway.mcp.tool_pins import ToolPins
-from capneg._gateway.permit import Item, Permit, Reliance
+from capneg._gateway.permit import Item, Permit
 from capneg._paths import file_path
 from capneg._readers import META, STATELESS_REVISION
 from capneg._upstream import (
@@ -27,8 +29,6 @@ from capneg._upstream import (
 )
 from capneg_schemas.errors import Denied
 
-_MOST_TASKS: Final = 10_000
-
 _COMPLETED: Final = ("ref", "argument", "context")
 _CHECKED_PARAMS: Final = (
     *("_meta", "name", "arguments", "uri", *_COMPLETED, "task", "taskId", "notifications"),
@@ -40,40 +40,22 @@ _ANSWERS: Final = {"roots": "roots", "action": "elicitation", "model": "sampling
 """The feature that a client's answer needs, by a key that only such an answer has."""
 
 
-class TaskRegistry:
-    """The tasks that one session has started. Each needs of a grant what its call did."""
-
-    def __init__(self) -> None:
-        self._terms: dict[str, Reliance] = {}
-
-    def note(self, result: Message, permit: Permit) -> None:
-        """Remember the task in a tool's result, if it holds one."""
-        task = result if result.get("resultType") == "task" else result.get("task")
-        if isinstance(task, dict) and isinstance(task_id := task.get("taskId"), str):
-            self._terms.setdefault(task_id, permit.reliance)
-            if len(self._terms) > _MOST_TASKS:
-                del self._terms[next(iter(self._terms))]
-
-    def is_own(self, task_id: object, permit: Permit) -> bool:
-        terms = self._terms.get(task_id) if isinstance(task_id, str) else None
-        return terms is not None and terms.is_met_by(permit.agreed)
-
-    def require(self, task_id: str, permit: Permit) -> None:
-        if not self.is_own(task_id, permit):
-            problem = f"no task {task_id[:100]!r} was started under this grant"
-            raise Fault(INVALID_PARAMS, problem, code="unknown_task")
-
-
 class RequestChecker:
+    """It keeps `listing_params` at what a listing must carry to show what this client is shown."""
+
     def __init__(
-        self, revision: str, paths: PathChecks, pins: ToolPins, tasks: TaskRegistry
+        self,
+        revision: str,
+        paths: PathChecks,
+        pins: ToolPins,
+        tasks: TaskRegistry,
+        listing_params: Message,
     ) -> None:
         self._revision = revision
         self._paths = paths
         self._pins = pins
         self._tasks = tasks
-        self.listing_params: Message = {}
-        """What a listing must carry to show what this client would be shown."""
+        self.listing_params = listing_params
 
     async def check(self, message: Message, permit: Permit, used: list[Item]) -> dict[str, str]:
         """Raise `Denied`, or narrow the message in place and return its headers for HTTP."""
@@ -83,24 +65,28 @@ class RequestChecker:
             kind = "request" if "id" in message else "notification"
             problem = f"{method[:100]!r} is no {kind} of MCP {self._revision} that capneg can check"
             raise Fault(METHOD_NOT_FOUND, problem, code="unknown_method")
-        refuse_lookalikes(params, _CHECKED_PARAMS)
-        refuse_lookalikes(_member(params, "_meta"), _CHECKED_META)
+        narrow(message, permit)
         for feature in dict.fromkeys((*needs, *_implied_features(method, params))):
             used.append(("feature", feature))
-            permit.require("feature", feature)
-        if not permit.observe:
-            self._narrow(message, permit)
+            # Skills are resources, but their replies are not filtered one by one.
+            is_whole = needs == protocol.SKILLS
+            permit.require("feature", feature if is_whole else _granted_part(feature, permit))
+        if method == "subscriptions/listen" and not permit.observe:
+            self._narrow_topics(params, permit)
         if self._revision == STATELESS_REVISION and "id" in message:
             meta = meta_of(message)
-            self.listing_params = {"_meta": {key: meta[key] for key in _CHECKED_META[:2]}}
+            self.listing_params["_meta"] = {key: meta[key] for key in _CHECKED_META[:2]}
         if method.startswith("tasks/") and method != "tasks/list":
             self._tasks.require(_text(params, "taskId"), permit)
         for uri in _uris(method, params):
             used.append(("resource", uri))
+            permit.require("feature", f"resources:{uri}")
             await self._paths.resource(uri, self.listing_params, permit, used)
         if method == "prompts/get":
-            given = _member(params, "arguments")
-            await self._paths.prompt(_text(params, "name"), given, permit, used)
+            name, given = _text(params, "name"), _member(params, "arguments")
+            used.append(("prompt", name))
+            permit.require("feature", f"prompts:{name}")
+            await self._paths.prompt(name, given, permit, used)
         if method == "completion/complete":
             self._check_completion(params, permit, used)
         return await self._check_call(params, permit, used) if method == "tools/call" else {}
@@ -110,44 +96,71 @@ class RequestChecker:
     ) -> dict[str, str]:
         name = _text(params, "name")
         used.append(("tool", name))
-        permit.require("tool", name)
         arguments = _member(params, "arguments")
-        definition = await self._pins.confirm(name, permit, self.listing_params)
+        definition = await self._pins.confirm(name, permit)
         await self._paths.tool(name, arguments, definition.get("inputSchema"), permit, used)
         if self._revision != STATELESS_REVISION:
             return {}
         return dict(mirrored_arguments(definition.get("inputSchema"), arguments))
 
-    def _narrow(self, message: Message, permit: Permit) -> None:
-        granted, params, meta = permit.agreed.features, message.get("params", {}), meta_of(message)
-
-        def is_granted(name: str) -> bool:
-            # A server's tasks on its client are not followed, so the client must not offer them.
-            return name in granted and name != "tasks"
-
-        if message["method"] == "initialize":
-            params["capabilities"] = protocol.narrowed(params.get("capabilities"), is_granted)
-        if CAPABILITIES_KEY in meta:
-            meta[CAPABILITIES_KEY] = protocol.narrowed(meta[CAPABILITIES_KEY], is_granted)
-        if "logging" not in granted:
-            meta.pop(_LOG_LEVEL_KEY, None)
-        if message["method"] == "subscriptions/listen":
-            params["notifications"] = {
-                topic: value
-                for topic, value in _member(params, "notifications").items()
-                if topic in protocol.TOPICS and all(map(is_granted, protocol.TOPICS[topic]))
-            }
+    def _narrow_topics(self, params: Message, permit: Permit) -> None:
+        params["notifications"] = topics = {
+            topic: value
+            for topic, value in _member(params, "notifications").items()
+            if topic in protocol.TOPICS
+            and all(_is_open(name, permit) for name in protocol.TOPICS[topic])
+        }
+        if "taskIds" in topics:
+            asked = _listed(topics, "taskIds")
+            topics["taskIds"] = [each for each in asked if self._tasks.is_own(each, permit)]
 
     def _check_completion(self, params: Message, permit: Permit, used: list[Item]) -> None:
         reference, argument, context = (_member(params, key) for key in _COMPLETED)
         refuse_lookalikes(argument, ("name", "value"))
         refuse_lookalikes(context, ("arguments",))
         if reference.get("type") != "ref/prompt":
-            self._paths.template(str(reference.get("uri")), permit, used)
+            permit.require("feature", f"resources:{_text(reference, 'uri')}")
+            self._paths.template(reference["uri"], permit, used)
             return
+        permit.require("feature", f"prompts:{_text(reference, 'name')}")
         typed = {str(argument.get("name")): argument.get("value")}
         for given in (typed, _member(context, "arguments")):
-            self._paths.completion(str(reference.get("name")), given, permit, used)
+            self._paths.completion(reference["name"], given, permit, used)
+
+
+def narrow(message: Message, permit: Permit) -> None:
+    """Take the capabilities that are not granted out of a client's message, or raise `Fault`."""
+    granted, params, meta = permit.agreed.features, message.get("params", {}), meta_of(message)
+
+    def is_granted(name: str) -> bool:
+        # A server's tasks on its client are not followed, so the client must not offer them.
+        return name in granted and name != "tasks"
+
+    refuse_lookalikes(params, _CHECKED_PARAMS)
+    refuse_lookalikes(_member(params, "_meta"), _CHECKED_META)
+    if permit.observe:
+        return
+    if message["method"] == "initialize":
+        params["capabilities"] = protocol.narrowed(params.get("capabilities"), is_granted)
+    if CAPABILITIES_KEY in meta:
+        meta[CAPABILITIES_KEY] = protocol.narrowed(meta[CAPABILITIES_KEY], is_granted)
+    if "logging" not in granted:
+        meta.pop(_LOG_LEVEL_KEY, None)
+
+
+def _granted_part(feature: str, permit: Permit) -> str:
+    """The feature itself, unless only single prompts or resources are granted: then one of them.
+
+    That opens the feature's methods, each of which is then held to the items that it names.
+    """
+    granted = permit.agreed.features
+    if feature in granted or feature not in ("prompts", "resources"):
+        return feature
+    return next((each for each in granted if each.startswith(f"{feature}:")), feature)
+
+
+def _is_open(feature: str, permit: Permit) -> bool:
+    return permit.observe or _granted_part(feature, permit) in permit.agreed.features
 
 
 def _implied_features(method: str, params: Message) -> list[str]:
@@ -197,22 +210,27 @@ class ReplyFilter:
         self._pins = pins
         self._tasks = tasks
 
-    def result(self, method: str, result: Message, permit: Permit) -> Message:
+    def result(self, request: Message, result: Message, permit: Permit) -> Message:
         """Raises `Denied` if it asks the client for something that is not granted."""
-        if asked := result.get("inputRequests"):
-            for request in asked.values() if isinstance(asked, dict) else [None]:
-                check_server_request(request, permit)
+        method, params = request["method"], request.get("params", {})
+        _check_input_requests(result, permit)
+        self._tasks.follow(request, result, permit)
         if "cacheScope" in result:
             # It holds for one grant, which can end at any moment.
             result |= {"cacheScope": "private", "ttlMs": 0}
         match method:
             case "initialize" | "server/discover" if not permit.observe:
-                is_granted = permit.agreed.features.__contains__
-                result["capabilities"] = protocol.narrowed(result.get("capabilities"), is_granted)
+                is_open = partial(_is_open, permit=permit)
+                result["capabilities"] = protocol.narrowed(result.get("capabilities"), is_open)
             case "tools/list":
-                result["tools"] = self._pins.shown(_listed(result, "tools"), permit)
-            case "tools/call":
-                self._tasks.note(result, permit)
+                is_whole = params.get("cursor") is None and result.get("nextCursor") is None
+                page = _listed(result, "tools")
+                result["tools"] = self._pins.shown(page, permit, is_whole=is_whole)
+            case "prompts/list":
+                _keep(result, "prompts", partial(_is_granted, "prompts", "name", permit))
+            case "resources/templates/list":
+                is_granted = partial(_is_granted, "resources", "uriTemplate", permit)
+                _keep(result, "resourceTemplates", is_granted)
             case "resources/list" | "resources/directory/read":
                 _keep(result, "resources", lambda each: _is_shown(each, permit))
             case "resources/read":
@@ -226,11 +244,21 @@ class ReplyFilter:
     def lets_through(self, notification: Message, permit: Permit) -> bool:
         method, params = notification["method"], notification.get("params")
         needs = protocol.SERVER_NOTIFICATIONS.get(method)
-        if needs is None or not all(permit.shows("feature", name) for name in needs):
+        if needs is None or not all(_is_open(name, permit) for name in needs):
             return permit.observe
         if method == "notifications/resources/updated":
             return _is_shown(params, permit)
-        return method != "notifications/tasks/status" or self._is_own_task(params, permit)
+        return not method.startswith("notifications/tasks") or self._tells_of_task(params, permit)
+
+    def _tells_of_task(self, task: Any, permit: Permit) -> bool:
+        if not (isinstance(task, dict) and self._is_own_task(task, permit)):
+            return permit.observe
+        self._tasks.update(task.get("taskId"), task.get("status"))
+        try:
+            _check_input_requests(task, permit.anew())
+        except Denied:
+            return False
+        return True
 
     def _is_own_task(self, task: object, permit: Permit) -> bool:
         task_id = task.get("taskId") if isinstance(task, dict) else None
@@ -252,6 +280,12 @@ def check_server_request(request: object, permit: Permit) -> None:
             permit.require("feature", feature)
 
 
+def _check_input_requests(holder: Message, permit: Permit) -> None:
+    if asked := holder.get("inputRequests"):
+        for request in asked.values() if isinstance(asked, dict) else [None]:
+            check_server_request(request, permit)
+
+
 def _listed(result: Message, key: str) -> list[Any]:
     return found if isinstance(found := result.get(key), list) else []
 
@@ -261,7 +295,14 @@ def _keep(result: Message, key: str, is_shown: Callable[[object], bool]) -> None
         result[key] = list(filter(is_shown, _listed(result, key)))
 
 
+def _is_granted(feature: str, key: str, permit: Permit, entry: object) -> bool:
+    name = entry.get(key) if isinstance(entry, dict) else None
+    return permit.shows("feature", f"{feature}:{name}" if isinstance(name, str) else feature)
+
+
 def _is_shown(resource: object, permit: Permit) -> bool:
+    if not _is_granted("resources", "uri", permit, resource):
+        return False
     uri = resource.get("uri") if isinstance(resource, dict) else None
     try:
         path = file_path(uri) if isinstance(uri, str) else ""

@@ -1,32 +1,36 @@
 """What stands in for the broker under `wrap`: the decision, its permit, and the log of calls."""
 
 import logging
+import math
 import os
 import secrets
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace as replace_fields
 from pathlib import Path
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 from msgspec.structs import replace
 
 from capneg._clock import now_millis
 from capneg._gateway.mcp.approvals import ApprovalFile
-from capneg._gateway.mcp.protocol import CLIENT_FEATURES, STDIO, restrict_revisions
-from capneg._gateway.permit import Item, Permit
+from capneg._gateway.mcp.offer import ServerOffer, ServerSettings, Tool
+from capneg._gateway.mcp.protocol import STDIO, restrict_revisions
+from capneg._gateway.permit import Item, Permit, same_terms
 from capneg._gateway.requests import read_request
 from capneg._messages import printable
-from capneg._readers import load_as
+from capneg._readers import Origin, ServerDescription, load_as
 from capneg._upstream import encode
 from capneg.engine import Party, Rules, expand, judge, tiers
 from capneg_schemas.decision import AgreedProtocol, AgreedScope, Agreement, Decision, PathSet
 from capneg_schemas.documents import Descriptor, Match, Policy, Request
-from capneg_schemas.encoding import FORMAT
+from capneg_schemas.encoding import FORMAT, digest
 from capneg_schemas.errors import Denied, InvalidInput
 
 _REQUESTER: Final = "client"
 """For a request that names no agent."""
+_ANY_DIGEST: Final = digest(b"")
 
 _log = logging.getLogger("capneg")
 
@@ -66,29 +70,67 @@ class LocalLog:
                 file.write(line)
 
 
-class LocalPermit(Permit):
-    def __init__(
-        self, holder: str, agreed: Agreement, call_log: LocalLog, *, observe: bool
-    ) -> None:
-        super().__init__(secrets.token_hex(16), holder, agreed, observe=observe)
-        self._call_log = call_log
-        self.extend(agreed.ttl_seconds)
+class LocalGrant:
+    """The terms that are in force. Every permit follows them as they change."""
+
+    def __init__(self, holder: str, call_log: LocalLog, *, observe: bool) -> None:
+        self.holder = holder
+        self.call_log = call_log
+        self.observe = observe
+        self.id: str | None = None
+        self.agreed: Agreement | None = None
+        self.refusal = Denied("nothing is agreed yet")
+        """Why there are no terms, or only provisional ones."""
+        self.is_provisional = False
+        self._ends = 0.0, 0.0
 
     @property
     def seconds_left(self) -> float:
         # By both clocks: one stops while the machine sleeps, and the other can be set.
         return min(self._ends[0] - time.monotonic(), self._ends[1] - time.time())
 
-    def extend(self, seconds: float) -> None:
-        self._ends = time.monotonic() + seconds, time.time() + seconds
+    def permit(self) -> "LocalPermit":
+        if self.id is None or self.agreed is None:
+            raise self.refusal.with_traceback(None)
+        return LocalPermit(self, self.id, self.agreed)
+
+    def hold(self, agreed: Agreement) -> bool:
+        """Whether the terms are new. The same terms are only extended."""
+        is_new = self.is_provisional or not (self.agreed and same_terms(self.agreed, agreed))
+        if is_new and not self.is_provisional:
+            self.id = secrets.token_hex(16)
+        self.agreed, self.is_provisional = agreed, False
+        self._ends = time.monotonic() + agreed.ttl_seconds, time.time() + agreed.ttl_seconds
+        return is_new
+
+    def hold_provisionally(self, agreed: Agreement) -> None:
+        """Terms for the handshake, while the server's tools are not known. They cover no tool."""
+        if not self.is_provisional:
+            self.id = secrets.token_hex(16)
+        self.agreed, self.is_provisional = replace(agreed, tools=(), tool_digests={}), True
+        self._ends = math.inf, math.inf
+
+    def refuse(self, refusal: Denied) -> None:
+        self.id, self.agreed, self.refusal, self.is_provisional = None, None, refusal, False
+
+
+class LocalPermit(Permit):
+    def __init__(self, grant: LocalGrant, grant_id: str, agreed: Agreement) -> None:
+        super().__init__(grant_id, grant.holder, agreed, observe=grant.observe)
+        self._grant = grant
 
     def stands(self) -> bool:
-        if self.seconds_left <= 0:
-            raise Denied("the grant has expired", code="expired")
-        return True
+        grant = self._grant
+        if grant.id is None or grant.agreed is None:
+            raise grant.refusal.with_traceback(None)
+        if not (self.observe or self.reliance.is_met_by(grant.agreed)):
+            raise Denied("the grant is renewed on other terms", code="expired")
+        self.grant_id, self.agreed = grant.id, grant.agreed
+        # Once it has expired, the next decision is on its way.
+        return grant.seconds_left > 0
 
     def _note(self, items: Sequence[Item], denial: Denied | None, observed: bool) -> None:
-        self._call_log.call(self.grant_id, items, denial, observed)
+        self._grant.call_log.call(self.grant_id, items, denial, observed)
 
 
 class _Documents(NamedTuple):
@@ -127,27 +169,41 @@ class LocalBroker:
         return self._documents.request.agent
 
     @property
-    def client_features(self) -> frozenset[str]:
-        """The client features that the request asks for, in any tier."""
-        parts = [p for tier, _ in tiers(self._documents.request) for p in (tier.require, tier.want)]
-        return frozenset(name for p in parts for name in p.features if name in CLIENT_FEATURES)
+    def tiers(self) -> list[Request]:
+        return [tier for tier, _ in tiers(self._documents.request)]
 
     def reread(self) -> None:
         if self._are_files:
             self._documents = self._read()
 
-    def decide(
-        self, offer: Descriptor, revisions: Sequence[str], listing: Sequence[Any] | None = None
+    def foresee(
+        self,
+        server: ServerDescription,
+        settings: ServerSettings,
+        revisions: Sequence[str],
+        tools: Iterable[str] | None = None,
     ) -> Decision:
-        """With the `listing` that the offer pins, approvals count. Without it, this is a guess."""
+        """The decision if the server has those tools; by default, all that any tier requires."""
+        if tools is None:
+            tools = (name for tier in self.tiers for name in tier.require.tools)
+        assumed = (Tool(name, {}, _ANY_DIGEST, _ANY_DIGEST) for name in dict.fromkeys(tools))
+        quiet = replace_fields(server, origin=Origin(server.origin.source, quiet=True))
+        return self._decide(ServerOffer(quiet, assumed, settings, STDIO).descriptor, revisions)
+
+    def decide(self, offer: ServerOffer, revision: str) -> Decision:
+        tools = [tool for forms in offer.tools.values() for tool in forms]
+        return self._decide(offer.descriptor, [revision], tools)
+
+    def _decide(
+        self, offer: Descriptor, revisions: Sequence[str], tools: Sequence[Tool] | None = None
+    ) -> Decision:
+        """Approvals count only with the `tools` that the offer pins."""
         request, policy = self._documents
         parties = Party(request.agent, self._labels[0]), Party(offer.agent, self._labels[1])
         rules = Rules(policy, *parties)
-        if listing is not None and any(rule.approve_changes for rule in rules.matching):
+        if tools is not None and any(rule.approve_changes for rule in rules.matching):
             try:
-                rules = Rules(
-                    policy, *parties, unapproved=self._approvals.unapproved(offer, listing)
-                )
+                rules = Rules(policy, *parties, unapproved=self._approvals.unapproved(tools))
             except OSError as error:
                 raise InvalidInput(str(error.strerror), source=str(self._approvals.path)) from None
         now = int(time.time())

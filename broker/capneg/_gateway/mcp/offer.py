@@ -1,16 +1,19 @@
 """What a gateway offers for its server, and what it needs in order to enforce that."""
 
+import hashlib
+import json
 import logging
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
+import cachetools
 from msgspec.structs import replace
 
 from capneg._gateway.mcp.protocol import CLIENT_FEATURES, REVISIONS
-from capneg._gateway.mcp.tool_pins import ToolCatalogue
 from capneg._gateway.requests import TRANSPORT
 from capneg._messages import printable
 from capneg._paths import (
@@ -23,10 +26,22 @@ from capneg._paths import (
     schemas_of,
     shipped_map,
 )
-from capneg._readers import Origin, ReadOptions, ServerDescription, parse, read_text
+from capneg._readers import (
+    MAX_TOOLS,
+    Origin,
+    ReadOptions,
+    ServerDescription,
+    named_tools,
+    order_free_digest,
+    parse,
+    quoted,
+    read_text,
+    tool_digest,
+)
+from capneg._upstream import Message
 from capneg.engine import meet
-from capneg_schemas.decision import Agreement
-from capneg_schemas.documents import NONE, Descriptor, convert
+from capneg_schemas.decision import Agreement, pin_of
+from capneg_schemas.documents import MAX_DOCUMENT_SIZE, NONE, Descriptor, convert
 from capneg_schemas.errors import InvalidInput
 
 REMEDY: Final = (
@@ -40,7 +55,67 @@ _OVERLAID: Final = (
     *("constraints", "tools", "scope", "deprecated"),
 )
 
+_ROOM_FOR_TOOLS: Final = MAX_DOCUMENT_SIZE - (32 << 10)
+
 _log = logging.getLogger("capneg")
+
+
+class Tool(NamedTuple):
+    """One definition of a tool. A server may word a tool differently for different clients."""
+
+    name: str
+    definition: Message
+    digest: str
+    """What stands for it in a pin. That is the digest of the definition, unless an offer says."""
+    form: str
+    """The same for definitions that differ only in an order that has no meaning."""
+
+    @property
+    def size(self) -> int:
+        """The most that it adds to a descriptor."""
+        return 2 * len(self.name.encode()) + len(self.digest) + 10
+
+
+Listing = dict[str, Tool]
+
+
+def usable_tools(entries: list[Any], origin: Origin) -> Listing:
+    """An odd entry is left out with a warning, since clients refuse the whole list for one."""
+    tools = {}
+    for name, definition in named_tools(entries, origin).items():
+        if problem := _schema_problem(definition):
+            origin.warn(f"the tool {quoted(name)} is left out: {problem}")
+        else:
+            tools[name] = Tool(name, definition, *_digests(definition))
+    return tools
+
+
+def _schema_problem(definition: Message) -> str | None:
+    for key in ("inputSchema", "outputSchema"):
+        schema = definition.get(key)
+        if schema is None and key == "outputSchema":
+            continue
+        if not isinstance(schema, dict):
+            return f"its {key} is missing, or is no object"
+        if not isinstance(schema.get("properties"), dict | None):
+            return f"the properties of its {key} are no object"
+        if not isinstance(schema.get("required"), list | None):
+            return f"what its {key} requires is no list"
+    # Some servers state no type for any tool.
+    types = definition["inputSchema"].get("type", "object")
+    if "object" not in (types if isinstance(types, list) else [types]):
+        return "its inputSchema does not describe an object"
+    return None
+
+
+def text_hash(value: object) -> bytes:
+    """Of its JSON, since values that are equal in Python, as 1 and true are, may differ there."""
+    return hashlib.sha256(json.dumps(value).encode()).digest()
+
+
+@cachetools.cached(cachetools.LRUCache(2 * MAX_TOOLS), key=text_hash)
+def _digests(definition: Message) -> tuple[str, str]:
+    return tool_digest(definition), order_free_digest(definition)
 
 
 @dataclass(frozen=True)
@@ -59,27 +134,22 @@ class ServerSettings:
         """The server's name, unless that is left to the server."""
         return self.name or self.overlay.get("agent")
 
-    def check_fit(self, listings: Iterable[list[Any]]) -> None:
-        """Raise `InvalidInput` if the map names an argument that the server's tool lacks."""
-        check_fit(self.paths.tools, schemas_of(listings), self.paths_source)
-
 
 class ServerOffer:
-    """A descriptor and a path map. `server` gives revisions and features, `listings` tools."""
+    """A descriptor and a path map. `server` gives the revisions and the features."""
 
     def __init__(
         self,
         server: ServerDescription,
-        listings: list[list[Any]],
+        tools: Iterable[Tool],
         settings: ServerSettings,
         transport: str,
         url: str | None = None,
     ) -> None:
         origin = server.origin
         self.settings = settings
-        self.catalogue = ToolCatalogue(listings, origin)
-        self._listings = listings
-        pins = self.catalogue.pins
+        self.tools = _offered(tools, settings, origin)
+        pins = {name: pin_of(each.digest for each in forms) for name, forms in self.tools.items()}
         shipped = shipped_map(server.info.get("name"), pins)
         self.paths = replace(settings.paths, tools=shipped | settings.paths.tools)
         spoken = {key: names for key, names in server.features.items() if key in REVISIONS}
@@ -97,11 +167,12 @@ class ServerOffer:
         whole = ReadOptions(settings.agent).descriptor(fields, origin)
         self.descriptor = _overlaid(whole, settings.overlay, origin)
 
-    def is_variant(self, name: str, pin: str, form: str) -> bool:
-        return self.catalogue.pins.get(name) == pin and self.catalogue.has(name, form)
+    def digests_for(self, tool: Tool) -> set[str]:
+        """Those that stand for that definition in this offer."""
+        return {each.digest for each in self.tools.get(tool.name, ()) if each.form == tool.form}
 
     def report_unmapped(self, tools: Collection[str]) -> None:
-        schemas = schemas_of(self._listings)
+        schemas = schemas_of([each.definition for each in forms] for forms in self.tools.values())
         unmapped = sorted(
             tool
             for tool in schemas.keys() & set(tools)
@@ -126,6 +197,47 @@ class ServerOffer:
         for folder in sorted(filter(None, fixed)):
             if (real := os.path.realpath(folder)) != folder:
                 _log.warning("%s leads to %s by a link: name that in the scope too", folder, real)
+
+
+class LiveOffer(ABC):
+    """An offer that follows what the server lists in its sessions."""
+
+    offer: ServerOffer
+    decides_at_once = False
+    """Whether the terms follow a listing before `note` returns."""
+
+    @abstractmethod
+    def note(self, holder: str, tools: Listing, *, is_told: bool) -> None:
+        """What a session lists now. `is_told` if its client asked, or heard of the change."""
+
+    def is_pending(self, holder: str, tool: Tool, *, is_granted: bool) -> bool:
+        """Whether the holder's next grant may pin that definition. `is_granted` is of its name."""
+        return False
+
+    def suspect(self) -> None:  # noqa: B027 - only a survey can be out of date
+        """A session lacks a tool that is granted."""
+
+
+def _offered(
+    tools: Iterable[Tool], settings: ServerSettings, origin: Origin
+) -> dict[str, list[Tool]]:
+    """By name, less those that the map does not fit or the descriptor has no room for."""
+    named: dict[str, list[Tool]] = {}
+    room = _ROOM_FOR_TOOLS
+    for tool in tools:
+        if tool.size > room:
+            origin.warn(f"the tool {quoted(tool.name)} is left out: the descriptor is full")
+            continue
+        room -= tool.size
+        named.setdefault(tool.name, []).append(tool)
+    for name in sorted(named.keys() & settings.paths.tools.keys()):
+        schemas = schemas_of([[each.definition for each in named[name]]])
+        try:
+            check_fit(settings.paths.tools, schemas, settings.paths_source)
+        except InvalidInput as misfit:
+            origin.warn(f"the tool {quoted(name)} is left out, as its map does not fit: {misfit}")
+            del named[name]
+    return named
 
 
 def read_overlay(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ Each method that may pass is listed with the features that it needs. What is not
 """
 
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from importlib.metadata import version
 from typing import Final
 
 from capneg._gateway.requests import restrict_protocol
@@ -44,11 +45,11 @@ CLIENT_FEATURES: Final = (
 """What a client may do for a server. No server declares these, so a gateway offers them all."""
 
 TASKS_EXTENSION: Final = f"extension:{META}tasks"
+SKILLS: Final = (f"extension:{META}skills", "resources")
 SUBSCRIBE: Final = ("resources", "resources.subscribe")
 
 TOOLS_CHANGED: Final = {"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}
 
-_SKILLS: Final = (f"extension:{META}skills", "resources")
 _GROUPS: Final = {"extensions": "extension", "experimental": "experimental"}
 _PARTS_OF_THEIR_FEATURE: Final = ("listChanged", "form", "requests")
 
@@ -61,7 +62,7 @@ _ALWAYS: Final[Table] = {
     "prompts/list": ("prompts",),
     "prompts/get": ("prompts",),
     "completion/complete": ("completions",),
-    **dict.fromkeys(("skills/list", "skills/get", "resources/directory/read"), _SKILLS),
+    **dict.fromkeys(("skills/list", "skills/get", "resources/directory/read"), SKILLS),
 }
 _WITH_HANDSHAKE: Final[Table] = {
     **_ALWAYS,
@@ -106,12 +107,14 @@ SERVER_NOTIFICATIONS: Final[Table] = {
     "notifications/resources/updated": SUBSCRIBE,
     "notifications/elicitation/complete": ("elicitation", "elicitation.url"),
     "notifications/tasks/status": ("tasks",),
+    "notifications/tasks": (TASKS_EXTENSION,),
 }
 TOPICS: Final[Table] = {
     "toolsListChanged": (),
     "promptsListChanged": ("prompts",),
     "resourcesListChanged": ("resources",),
     "resourceSubscriptions": SUBSCRIBE,
+    "taskIds": (TASKS_EXTENSION,),
 }
 """What `subscriptions/listen` can ask for."""
 
@@ -158,8 +161,17 @@ def narrowed(capabilities: object, is_granted: Callable[[str], bool]) -> Message
     return kept
 
 
-def client_features(capabilities: object) -> frozenset[str]:
-    return frozenset(features_of({"capabilities": capabilities})) & frozenset(CLIENT_FEATURES)
+def client_features(request: Message) -> list[str]:
+    """What a client declares in its first request, of all that could be granted to it."""
+    stated = meta_of(request).get(CAPABILITIES_KEY) or request.get("params", {}).get("capabilities")
+    groups = tuple(f"{group}:" for group in _GROUPS.values())
+    names = features_of({"capabilities": stated})
+    return [name for name in names if name in CLIENT_FEATURES or name.startswith(groups)]
+
+
+def own_greeting() -> Message:
+    """The params of `initialize` for a client that sends none, less the revision."""
+    return {"capabilities": {}, "clientInfo": {"name": "capneg", "version": version("capneg")}}
 
 
 def needs_agreement(message: Message, revision: str | None, is_initialized: bool) -> bool:

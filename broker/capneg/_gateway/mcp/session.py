@@ -7,20 +7,16 @@ before `ReplyFilter` has, under a permit that is still valid at that moment.
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
-from importlib.metadata import version
-from typing import Any, Final, NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Final, NamedTuple
 
 from capneg._gateway.mcp import protocol
-from capneg._gateway.mcp.checks import (
-    ReplyFilter,
-    RequestChecker,
-    TaskRegistry,
-    check_server_request,
-)
-from capneg._gateway.mcp.offer import ServerOffer
+from capneg._gateway.mcp.checks import ReplyFilter, RequestChecker, check_server_request
+from capneg._gateway.mcp.offer import LiveOffer
 from capneg._gateway.mcp.path_checks import PathChecks
-from capneg._gateway.mcp.protocol import check_version, refusal
+from capneg._gateway.mcp.protocol import TOOLS_CHANGED, Replies, check_version, refusal
+from capneg._gateway.mcp.tasks import TaskRegistry
 from capneg._gateway.mcp.tool_pins import ToolPins
 from capneg._gateway.permit import Permit
 from capneg._readers import META, STATELESS_REVISION
@@ -30,6 +26,7 @@ from capneg._upstream import (
     Fault,
     Id,
     Mailbox,
+    McpClient,
     McpUpstream,
     Message,
     PendingRequest,
@@ -38,9 +35,6 @@ from capneg._upstream import (
     result,
 )
 from capneg_schemas.errors import Denied, Error, Unavailable
-
-Replies = AsyncGenerator[Message, None]
-"""What belongs to one request. The last is its reply, unless the client has cancelled it."""
 
 _SUBSCRIPTION_KEY: Final = f"{META}subscriptionId"
 _MOST_ASKED: Final = 1000
@@ -53,26 +47,43 @@ class _Forwarded(NamedTuple):
     permit: Permit
 
 
+class Greeted(NamedTuple):
+    """A connection whose first exchange is over. It stays its maker's to close."""
+
+    attach: Callable[[Callable[[Message, PendingRequest | None], None]], McpClient]
+    """Takes the handler of the server's own messages."""
+    greeting: Message
+    """The result of `initialize` or `server/discover`."""
+    listing_params: Message
+
+
 class Session:
-    """`on_change` is told when a granted tool is no longer as pinned."""
+    """It opens a connection of its own, unless it is given one that is `greeted`."""
 
     def __init__(
         self,
         upstream: McpUpstream,
-        offer: Callable[[], ServerOffer],
+        source: LiveOffer,
         revision: str,
         permit: Permit,
-        on_change: Callable[[], None] = lambda: None,
+        greeted: Greeted | None = None,
     ) -> None:
         self.revision = revision
         self.permit = permit.anew()
         """That of the client's latest message. It governs what the server sends by itself."""
-        self._server = upstream.client(revision, self._on_server_message)
-        tasks = TaskRegistry()
-        self._pins = ToolPins(self._server, lambda *named: offer().is_variant(*named), on_change)
-        paths = PathChecks(offer, self._server, is_local=upstream.is_local)
-        self._checker = RequestChecker(revision, paths, self._pins, tasks)
-        self._filter = ReplyFilter(revision, self._pins, tasks)
+        self._greeted = greeted
+        attach = greeted.attach if greeted else partial(upstream.client, revision)
+        self._server = attach(self._on_server_message)
+        self._listing_params = greeted.listing_params if greeted else {}
+        self._tasks = TaskRegistry(self._server, self._listing_params)
+        self._pins = ToolPins(
+            self._server, upstream.origin, source, permit.holder, self._listing_params
+        )
+        paths = PathChecks(lambda: source.offer, self._server, is_local=upstream.is_local)
+        self._checker = RequestChecker(
+            revision, paths, self._pins, self._tasks, self._listing_params
+        )
+        self._filter = ReplyFilter(revision, self._pins, self._tasks)
         self._lock = asyncio.Lock()
         self._forwarded: dict[PendingRequest, _Forwarded] = {}
         self._queued: dict[int, Id | None] = {}
@@ -81,6 +92,8 @@ class Session:
         """The server's requests that the client has yet to answer, with their methods."""
         self._unsolicited = Mailbox()
         self.is_initialized = revision == STATELESS_REVISION
+        self._may_list = self.is_initialized
+        """Whether the handshake is complete."""
         self._users = 0
         self._last_used = time.monotonic()
 
@@ -125,11 +138,35 @@ class Session:
                 if self._may_receive(message, permit):
                     yield message
 
-    async def list_tools(self) -> list[Any]:
-        return await self._pins.list_all(self._checker.listing_params)
+    @property
+    def tools_in_use(self) -> set[str]:
+        """Those of the open calls and of the unfinished tasks."""
+        permits = (*(call.permit for call in self._forwarded.values()), *self._tasks.permits)
+        return {name for each in permits for kind, name in each.reliance.items if kind == "tool"}
+
+    async def list_tools(self) -> None:
+        """Have the offer follow what the server lists now."""
+        if not self.is_initialized:
+            async with self._lock:
+                await self._initialize_for_client()
+        await self._pins.list_all()
+
+    def announce_tools_changed(self) -> None:
+        if self.revision != STATELESS_REVISION:
+            self._unsolicited.put(TOOLS_CHANGED)
+        for pending, (request, _, _) in self._forwarded.items():
+            topics = request.get("params", {}).get("notifications")
+            if isinstance(topics, dict) and topics.get("toolsListChanged"):
+                meta = {_SUBSCRIPTION_KEY: request["id"]}
+                pending.put(TOOLS_CHANGED | {"params": {"_meta": meta}})
 
     async def close(self) -> None:
-        await self._server.aclose()
+        try:
+            await self._pins.close()
+            await self._tasks.close()
+        finally:
+            if not self._greeted:
+                await self._server.aclose()
 
     async def _pass_on(self, message: Message, size: int, permit: Permit) -> Replies | None:
         method = message["method"]
@@ -145,7 +182,7 @@ class Session:
             raise
         if method == "initialize":
             message.setdefault("params", {})
-        elif not self.is_initialized and "id" in message:
+        elif "id" in message:
             await self._initialize_for_client()
         headers = {}
         with permit.checking(item) as used:
@@ -158,16 +195,20 @@ class Session:
         if "id" not in message:
             if self.is_initialized:
                 await self._server.send(message)
+                self._may_list = True
             return None
         if method == "initialize":
             greeting = await self._initialize(message["params"])
-            return _only(result(message["id"], self._filter.result(method, greeting, permit)))
+            return _only(result(message["id"], self._filter.result(message, greeting, permit)))
+        self._may_list = True
         return await self._forward(message, headers, permit)
 
     async def _initialize(self, params: Message) -> Message:
-        greeting = await self._server.request(
-            "initialize", params | {"protocolVersion": self.revision}
-        )
+        if self._greeted:
+            greeting = self._greeted.greeting
+        else:
+            offer = params | {"protocolVersion": self.revision}
+            greeting = await self._server.request("initialize", offer)
         if greeting.get("protocolVersion") != self.revision:
             problem = f"the server no longer speaks {self.revision}, the agreed revision"
             self._server.ended(error := Unavailable(problem, code="upstream"))
@@ -176,9 +217,10 @@ class Session:
         return greeting
 
     async def _initialize_for_client(self) -> None:
-        identity = {"name": "capneg", "version": version("capneg")}
-        await self._initialize({"capabilities": {}, "clientInfo": identity})
-        await self._server.send(INITIALIZED)
+        if not self.is_initialized:
+            await self._initialize(protocol.own_greeting())
+            await self._server.send(INITIALIZED)
+            self._may_list = True
 
     def _cancel(self, request_id: object) -> None:
         """It skips the lock, whose holder may be waiting for the very call that is cancelled."""
@@ -217,12 +259,14 @@ class Session:
         finally:
             del self._forwarded[pending]
             self._server.abandon(pending)
+            for message in filter(_outlasts_its_call, pending.drain()):
+                self._latest_mailbox().put(message)
 
     def _reply(self, request: Message, reply: Message, permit: Permit) -> Message:
         if isinstance(found := reply.get("result"), dict):
             if isinstance(meta := found.get("_meta"), dict) and _SUBSCRIPTION_KEY in meta:
                 meta[_SUBSCRIPTION_KEY] = request["id"]
-            return result(request["id"], self._filter.result(request["method"], found, permit))
+            return result(request["id"], self._filter.result(request, found, permit))
         if isinstance(error := reply.get("error"), dict):
             return {"jsonrpc": "2.0", "id": request["id"], "error": error}
         return failure(
@@ -247,8 +291,8 @@ class Session:
 
     def _on_server_message(self, message: Message, during: PendingRequest | None) -> None:
         method = message["method"]
-        if method == "notifications/tools/list_changed":
-            self._pins.invalidate()
+        if method == TOOLS_CHANGED["method"] and self._may_list:
+            self._pins.follow_change()
         mailbox = self._mailbox(message, during)
         if mailbox is None:
             return
@@ -284,10 +328,11 @@ class Session:
                 return None
             holder[key] = call.progress_token if is_progress else call.request["id"]
             return pending
-        if during in self._forwarded:
-            return during
-        # Stdio does not say which request it belongs to, and the client may have no stream of
-        # its own open, so it goes with the latest request.
+        return during if during in self._forwarded else self._latest_mailbox()
+
+    def _latest_mailbox(self) -> Mailbox:
+        """Stdio does not say which request a message belongs to, and the client may have no stream
+        of its own open, so it goes with the latest request."""
         waiting = (
             pending for pending in reversed(self._forwarded) if self._server.pending(pending.number)
         )
@@ -307,6 +352,13 @@ class Session:
         finally:
             self._users -= 1
             self._last_used = time.monotonic()
+
+
+def _outlasts_its_call(message: Message) -> bool:
+    """A server's request, or news of a change, may only have travelled with that call."""
+    if "method" not in message or _SUBSCRIPTION_KEY in meta_of(message):
+        return False
+    return "id" in message or message["method"].endswith("/list_changed")
 
 
 async def _only(reply: Message) -> Replies:

@@ -1,41 +1,177 @@
-"""Where `serve` gets its offer: from surveys of the server."""
+"""Where `serve` gets its offer: from surveys of the server, and from what its sessions list.
+
+A grant is revoked when the offer loses a tool that it holds, and a wildcard holds every tool. So
+what a session has added outlasts that session, and a caller that has used up its share can add no
+more, but pushes out nothing of another's.
+"""
 
 import asyncio
-from typing import NamedTuple, Self
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Final, NamedTuple, Self
 
-from capneg._gateway.mcp.offer import ServerOffer, ServerSettings
+from capneg._client import Agent
+from capneg._gateway.advertiser import keep_advertised, keep_trying
+from capneg._gateway.mcp.offer import (
+    Listing,
+    LiveOffer,
+    ServerOffer,
+    ServerSettings,
+    Tool,
+    usable_tools,
+)
 from capneg._gateway.mcp.protocol import CLIENT_FEATURES, STREAMABLE_HTTP
-from capneg._readers import (
-    HANDSHAKE_REVISIONS,
-    ServerDescription,
-)
-from capneg._upstream import (
-    McpUpstream,
-    Message,
-)
-from capneg_schemas.encoding import plain
-from capneg_schemas.errors import Unavailable
+from capneg._readers import HANDSHAKE_REVISIONS, ServerDescription, quoted
+from capneg._tasks import end, pause
+from capneg._upstream import McpUpstream, Message
+from capneg_schemas.encoding import digest, encode, plain
+from capneg_schemas.errors import Error, Unavailable
+
+_ROOM_OF_ONE_CALLER: Final = 64 << 10
+_ROOM_OF_ALL_CALLERS: Final = 512 << 10
+_FORMS_OF_ONE_CALLER: Final = 4
+_FORMS_OF_ALL_CALLERS: Final = 12
+"""Of one tool."""
+_CHANGES_AT_ONCE: Final = 8
+_SECONDS_PER_CHANGE: Final = 5.0
+"""How often one caller's sessions may change the offer, once it has made those first changes."""
+_IN_USE_SECONDS: Final = 900
+"""How long after its last listing a session's definition counts as in use."""
+_NEW_SECONDS: Final = 10
+"""How long a tool counts as too new for a lease to have it."""
+_FIRST_PAUSE: Final = 0.2
+
+_Key = tuple[str, str]
+"""A tool's name and form."""
 
 
-class OfferSource:
-    """Surveys the server, and keeps the offer that the last survey gave."""
+@dataclass
+class _Added:
+    tool: Tool
+    holder: str
+    listed_at: float
 
-    offer: ServerOffer
 
+class OfferSource(LiveOffer):
     def __init__(self, upstream: McpUpstream, settings: ServerSettings, url: str) -> None:
         self._upstream = upstream
         self._settings = settings
         self._url = url
         self._sample: _Sample | None = None
-        self.is_suspect = asyncio.Event()
-        """Set by a session that finds a tool changed."""
+        self._surveyed: dict[_Key, Tool] = {}
+        self._shuffles = False
+        """Whether the server has been seen to vary an order that has no meaning."""
+        self._added: dict[_Key, _Added] = {}
+        self._waiting: dict[str, dict[_Key, Tool]] = {}
+        """What each caller's sessions have listed since its last turn to change the offer."""
+        self._next_turn: dict[str, float] = {}
+        self._offered_at: dict[str, float] = {}
+        self._is_suspect = asyncio.Event()
+        self._has_news = asyncio.Event()
 
     async def describe(self) -> Message:
-        """The descriptor. After the first survey, one connection shows if another is needed."""
-        if self._sample is None or await self._has_changed(self._sample):
+        """The descriptor. The first call surveys the server."""
+        if self._sample is None:
             await self._survey()
         descriptor: Message = plain(self.offer.descriptor)
         return descriptor
+
+    async def keep_advertised(self, agent: Agent, advertised: Message, refresh: float) -> None:
+        """A survey is slow, so what a session lists is advertised without waiting for one."""
+        surveying = asyncio.create_task(self._keep_surveying(refresh))
+        try:
+            await keep_advertised(agent, advertised, self.describe, refresh, self._has_news)
+        finally:
+            await end(surveying)
+
+    def note(self, holder: str, tools: Listing, *, is_told: bool) -> None:
+        now, news = time.monotonic(), {}
+        for tool in tools.values():
+            if added := self._added.get(key := (tool.name, tool.form)):
+                added.listed_at = now
+            elif key not in self._surveyed:
+                news[key] = tool
+        if not news:
+            return
+        if holder in self._waiting:
+            waiting = news | self._waiting[holder]
+            self._waiting[holder] = dict(_within(waiting.items(), _ROOM_OF_ONE_CALLER))
+            return
+        self._waiting[holder] = news
+        turn = max(self._next_turn.get(holder, 0), now - _CHANGES_AT_ONCE * _SECONDS_PER_CHANGE)
+        self._next_turn[holder] = turn = turn + _SECONDS_PER_CHANGE
+        if turn <= now:
+            self._take_turn(holder)
+        else:
+            asyncio.get_running_loop().call_later(turn - now, self._take_turn, holder)
+
+    def is_pending(self, holder: str, tool: Tool, *, is_granted: bool) -> bool:
+        is_waiting = (tool.name, tool.form) in self._waiting.get(holder, ())
+        if not (is_waiting or self.offer.digests_for(tool)):
+            return False
+        now = time.monotonic()
+        return is_granted or now - self._offered_at.get(tool.name, now) < _NEW_SECONDS
+
+    def suspect(self) -> None:
+        self._is_suspect.set()
+
+    def _take_turn(self, holder: str) -> None:
+        waiting = self._waiting.pop(holder)
+        size = sum(each.tool.size for each in self._added.values())
+        own = sum(each.tool.size for each in self._added.values() if each.holder == holder)
+        room, before = min(_ROOM_OF_ALL_CALLERS - size, _ROOM_OF_ONE_CALLER - own), set(self._added)
+        for key, tool in waiting.items():
+            if key in self._added or key in self._surveyed:
+                continue
+            if tool.size > room or not self._make_place(tool.name, holder):
+                problem = f"the sessions of {holder} have added the most that they may"
+                self._upstream.origin.warn(f"the tool {quoted(tool.name)} is left out: {problem}")
+                continue
+            room -= tool.size
+            pinned = tool._replace(digest=tool.form) if self._shuffles else tool
+            self._added[key] = _Added(pinned, holder, time.monotonic())
+        if self._added.keys() != before:
+            self._make_offer(self._server)
+            # The server itself may have changed, and have lost other tools.
+            self.suspect()
+
+    def _make_place(self, name: str, holder: str) -> bool:
+        """For one more definition of a tool. Its first stays, since any grant may rest on that."""
+        later = [(key, each) for key, each in self._added.items() if key[0] == name]
+        if later and all(key[0] != name for key in self._surveyed):
+            del later[0]
+        spare = [(each.listed_at, key) for key, each in later if each.holder == holder]
+        if len(spare) < _FORMS_OF_ONE_CALLER:
+            if len(later) < _FORMS_OF_ALL_CALLERS:
+                return True
+            spare += [(each.listed_at, key) for key, each in later if not _is_in_use(each)]
+        if spare:
+            del self._added[min(spare)[1]]
+        return bool(spare)
+
+    def _make_offer(self, server: ServerDescription) -> None:
+        tools = (*self._surveyed.values(), *(each.tool for each in self._added.values()))
+        self.offer = ServerOffer(server, tools, self._settings, STREAMABLE_HTTP, self._url)
+        self._server = server
+        now = time.monotonic() if self._sample else float("-inf")
+        self._offered_at = {name: self._offered_at.get(name, now) for name in self.offer.tools}
+        self._has_news.set()
+
+    async def _keep_surveying(self, seconds: float) -> None:
+        """One connection shows whether another survey is needed."""
+
+        async def refresh() -> None:
+            if self._sample is None or await self._has_changed(self._sample):
+                await self._survey()
+
+        rest = _FIRST_PAUSE
+        while True:
+            await pause(seconds, self._is_suspect)
+            await keep_trying(refresh, Error)
+            await asyncio.sleep(min(rest, seconds))
+            # Back off while the sessions raise doubts again and again.
+            rest = min(2 * rest, seconds) if self._is_suspect.is_set() else _FIRST_PAUSE
 
     async def _has_changed(self, sample: "_Sample") -> bool:
         try:
@@ -53,15 +189,36 @@ class OfferSource:
             newest, *older = spoken
             fuller = await self._try_revision(newest, CLIENT_FEATURES)
             listings.append(fuller.tools)
-            if fuller.tools != server.listings.get(newest):
-                listings += [(await self._try_revision(r, CLIENT_FEATURES)).tools for r in older]
             sample = _Sample.of(fuller, newest, CLIENT_FEATURES)
-        # A map that does not fit stops the start. Later, it only denies that tool.
-        if self._sample is None:
-            self._settings.check_fit(listings)
-        self.offer = ServerOffer(server, listings, self._settings, STREAMABLE_HTTP, self._url)
+            if sample.tools != _forms(server.listings.get(newest, []), server):
+                listings += [(await self._try_revision(r, CLIENT_FEATURES)).tools for r in older]
+        self._adopt(
+            tool for each in listings for tool in usable_tools(each, server.origin).values()
+        )
+        self._make_offer(server)
         self._sample = sample
         self.offer.report_unmapped(self.offer.descriptor.tools)
+
+    def _adopt(self, tools: Iterable[Tool]) -> None:
+        """A tool keeps its pin for as long as the surveys find the same forms of it."""
+        earlier = _by_name(self._surveyed.values())
+        surveyed: dict[_Key, Tool] = {}
+        for name, found in _by_name(tools).items():
+            forms, digests = {each.form for each in found}, {each.digest for each in found}
+            self._shuffles |= len(digests) > len(forms)
+            if forms == {each.form for each in earlier.get(name, ())}:
+                pin = earlier[name][0].digest
+            else:
+                pin = _digest_of_all(min(digests, forms, key=len))
+            surveyed |= {(name, each.form): each._replace(digest=pin) for each in found}
+        has_lost_some = not self._surveyed.keys() <= surveyed.keys()
+        self._surveyed = surveyed
+        self._added = {
+            key: each
+            for key, each in self._added.items()
+            # An upgrade revokes grants anyway, and may have removed what the sessions added.
+            if key not in surveyed and (_is_in_use(each) or not has_lost_some)
+        }
 
     async def _try_revision(self, revision: str, features: tuple[str, ...]) -> ServerDescription:
         return await self._upstream.survey(lambda probe: probe.try_revision(revision), features)
@@ -72,9 +229,37 @@ class _Sample(NamedTuple):
 
     revision: str
     client_features: tuple[str, ...]
-    shown: object
+    greeting: object
+    tools: set[str]
 
     @classmethod
     def of(cls, server: ServerDescription, revision: str, client_features: tuple[str, ...]) -> Self:
-        shown = server.info.get("version"), server.features.get(revision), server.tools
-        return cls(revision, client_features, shown)
+        greeting = server.info.get("version"), server.features.get(revision)
+        return cls(revision, client_features, greeting, _forms(server.tools, server))
+
+
+def _forms(entries: list[object], server: ServerDescription) -> set[str]:
+    return {tool.form for tool in usable_tools(entries, server.origin).values()}
+
+
+def _by_name(tools: Iterable[Tool]) -> dict[str, list[Tool]]:
+    named: dict[str, list[Tool]] = {}
+    for tool in tools:
+        named.setdefault(tool.name, []).append(tool)
+    return named
+
+
+def _digest_of_all(digests: set[str]) -> str:
+    """One digest for all the wordings that a survey finds, so that they are approved together."""
+    return next(iter(digests)) if len(digests) == 1 else digest(encode(sorted(digests)))
+
+
+def _is_in_use(added: _Added) -> bool:
+    return time.monotonic() < added.listed_at + _IN_USE_SECONDS
+
+
+def _within(tools: Iterable[tuple[_Key, Tool]], room: int) -> Iterable[tuple[_Key, Tool]]:
+    for key, tool in tools:
+        if (room := room - tool.size) < 0:
+            return
+        yield key, tool

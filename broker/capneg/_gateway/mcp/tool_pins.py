@@ -1,116 +1,160 @@
-"""Hold each tool to the definition that its grant pins."""
+"""Follow the tools that one session's server lists, and hold each to what the grant pins."""
 
-import hashlib
-import json
+import asyncio
+import logging
 import time
-from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final
 
-import cachetools
-
+from capneg._gateway.mcp.offer import Listing, LiveOffer, Tool, text_hash, usable_tools
 from capneg._gateway.permit import Permit
-from capneg._readers import MAX_TOOLS, Origin, tool_digest, tool_digests
+from capneg._readers import MAX_TOOLS, Origin
+from capneg._tasks import end
 from capneg._upstream import McpClient, Message
-from capneg_schemas.encoding import digest, encode
-from capneg_schemas.errors import Denied
+from capneg_schemas.decision import digests_in
+from capneg_schemas.errors import Denied, Error, Unavailable
 
 _FRESH_SECONDS: Final = 1.0
+_FIRST_PAUSE: Final = 0.05
+_LONGEST_PAUSE: Final = 5.0
 
-
-class ToolCatalogue:
-    """The tools of several listings. A server may word one differently for different clients."""
-
-    def __init__(self, listings: Iterable[list[Any]], origin: Origin) -> None:
-        self._forms: dict[str, set[str]] = {}
-        for listing in listings:
-            for name, form in tool_digests(listing, origin).items():
-                self._forms.setdefault(name, set()).add(form)
-        self.pins = {name: _pin(forms) for name, forms in self._forms.items()}
-
-    def has(self, name: str, form: str) -> bool:
-        return form in self._forms.get(name, ())
+_log = logging.getLogger("capneg")
 
 
 class ToolPins:
-    """Compares the tools that one session's server lists now with those that the grant pins.
-
-    `is_variant(name, pin, digest)` tells whether a pin covers a digest that is not equal to it.
-    `on_change` is called when a granted tool is not as pinned.
-    """
+    """`source` is told of every listing. `params` is what a request for one must carry."""
 
     def __init__(
-        self,
-        server: McpClient,
-        is_variant: Callable[[str, str, str], bool],
-        on_change: Callable[[], None],
+        self, server: McpClient, origin: Origin, source: LiveOffer, holder: str, params: Message
     ) -> None:
         self._server = server
-        self._is_variant = is_variant
-        self._on_change = on_change
-        self._listed: dict[str, list[Any]] = {}
-        self._fresh_until = 0.0
-        self._invalidations = 0
+        self._origin = origin
+        self._source = source
+        self._holder = holder
+        self._params = params
+        self._listed: Listing = {}
+        self._listed_at = 0.0
+        self._last_read: tuple[bytes, Listing] = b"", {}
+        self._left_out: set[str] = set()
+        """The odd tools of the last whole listing. One page does not show that a name recurs."""
+        self._changed_at = 0.0
+        """When there was last a sign of a change."""
+        self._announced_at = -1.0
+        self._following: asyncio.Task[None] | None = None
         self._last_called: str | None = None
+        self._known: dict[str, str] = {}
+        """The form of each tool that the client goes by, until the server announces a change."""
+        self._restless: set[str] = set()
 
-    def invalidate(self) -> None:
-        self._fresh_until = 0
-        self._invalidations += 1
+    def follow_change(self) -> None:
+        """The server says that its tools have changed."""
+        self._changed_at = self._announced_at = time.monotonic()
+        self._known.clear()
+        if self._following is None or self._following.done():
+            self._following = asyncio.create_task(self._follow())
 
-    def shown(self, page: list[Any], permit: Permit) -> list[Any]:
-        """The tools of one page that the client may see."""
-        self.invalidate()
-        return [tool for tool in page if permit.observe or self._is_pinned(tool, permit)]
+    def shown(self, page: list[Any], permit: Permit, *, is_whole: bool) -> list[Any]:
+        """The tools of one page that the client may see, under the terms that follow from it."""
+        self._changed_at = time.monotonic()
+        if is_whole:
+            tools = self._listed = self._read(page)
+            self._listed_at = self._changed_at
+        else:
+            found = usable_tools(page, self._origin)
+            tools = {name: tool for name, tool in found.items() if name not in self._left_out}
+            if len(self._listed) < MAX_TOOLS:
+                self._listed = self._listed | tools
+        self._source.note(self._holder, self._listed, is_told=True)
+        permit.stands()
+        shown = [tool for tool in tools.values() if self._is_pinned(tool, permit)]
+        self._known |= {tool.name: tool.form for tool in shown}
+        return page if permit.observe else [tool.definition for tool in shown]
 
-    async def confirm(self, name: str, permit: Permit, params: Message) -> Message:
-        """The tool's definition. `params` is what a listing must carry."""
-        if name not in permit.agreed.tool_digests:
-            raise Denied(f"the grant pins no definition of {name[:200]!r}", code="not_granted")
+    async def confirm(self, name: str, permit: Permit) -> Message:
+        """The tool's definition. From now on the permit relies on the tool."""
+        # What is on offer and not granted has been decided, and no listing is needed to deny it.
+        if _is_granted(name, permit) or name not in self._source.offer.tools:
+            await self._refresh_for(name, permit)
+        tool, is_granted = self._listed.get(name), _is_granted(name, permit)
+        if tool and self._is_pinned(tool, permit):
+            if self._source.decides_at_once:
+                self._require_known(tool)
+            permit.rely_on("tool", name)
+            return tool.definition
+        if tool and self._source.is_pending(self._holder, tool, is_granted=is_granted):
+            problem = f"the tool {name!r} is new or has changed; it needs a new grant"
+            raise Denied(problem, code="tool_pending")
+        if not is_granted:
+            raise Denied(f"the grant does not cover tool {name[:200]!r}", code="not_granted")
+        self._source.suspect()
+        what = "has changed since it was granted" if tool else "is no longer listed by the server"
+        raise Denied(f"the tool {name!r} {what}", code="tool_changed")
+
+    async def list_all(self) -> None:
+        started = time.monotonic()
+        entries = await self._server.list_all("tools", self._params, MAX_TOOLS)
+        # A listing that began later may have overtaken this one.
+        if started >= self._listed_at:
+            is_told = self._announced_at >= self._listed_at
+            self._listed, self._listed_at = self._read(entries), started
+            self._source.note(self._holder, self._listed, is_told=is_told)
+
+    async def close(self) -> None:
+        await end(self._following)
+
+    async def _refresh_for(self, name: str, permit: Permit) -> None:
+        oldest = max(self._changed_at, time.monotonic() - _FRESH_SECONDS)
         # A server need not announce a change, and one tool's call may rewrite another.
-        if time.monotonic() > self._fresh_until or name != self._last_called:
-            await self.list_all(params)
+        if self._listed_at <= oldest or name != self._last_called:
+            try:
+                await self.list_all()
+            except Unavailable:
+                if _is_granted(name, permit):
+                    raise
+                return
         self._last_called = name
-        found = self._listed.get(name)
-        if found and all(self._is_pinned(tool, permit) for tool in found):
-            definition: Message = found[0]
-            return definition
-        self._on_change()
-        what = "has changed since it was granted" if found else "is no longer listed by the server"
-        raise Denied(f"the tool {name!r} {what}; it needs a new grant", code="tool_changed")
+        await permit.confirm()
 
-    async def list_all(self, params: Message) -> list[Any]:
-        started, invalidations = time.monotonic(), self._invalidations
-        tools = await self._server.list_all("tools", params, MAX_TOOLS)
-        self._listed = {}
-        for tool in tools:
-            self._listed.setdefault(_name_of(tool), []).append(tool)
-        self._fresh_until = started + _FRESH_SECONDS if invalidations == self._invalidations else 0
-        return tools
+    async def _follow(self) -> None:
+        """One listing at a time, ever further apart while the announcements go on."""
+        pause = _FIRST_PAUSE
+        while self._announced_at >= self._listed_at:
+            try:
+                await self.list_all()
+            except Error as error:
+                _log.debug("the changed tools cannot be listed: %s", error)
+                return
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def _is_pinned(self, tool: Any, permit: Permit) -> bool:
-        name = _name_of(tool)
-        pin = permit.agreed.tool_digests.get(name) if name in permit.agreed.tools else None
-        if pin is None:
+    def _read(self, entries: list[Any]) -> Listing:
+        if (key := text_hash(entries)) != self._last_read[0]:
+            self._last_read = key, (tools := usable_tools(entries, self._origin))
+            names = {str(each.get("name")) for each in entries if isinstance(each, dict)}
+            self._left_out = names - tools.keys()
+        return self._last_read[1]
+
+    def _is_pinned(self, tool: Tool, permit: Permit) -> bool:
+        if not _is_granted(tool.name, permit):
             return False
-        if (form := _digest_of(tool)) == pin or self._is_variant(name, pin, form):
-            return True
-        self._on_change()
-        return False
+        pinned = digests_in(permit.agreed.tool_digests[tool.name])
+        return not pinned.isdisjoint(
+            {tool.digest, tool.form, *self._source.offer.digests_for(tool)}
+        )
+
+    def _require_known(self, tool: Tool) -> None:
+        """Deny the call that was made for a definition which the server has silently replaced.
+
+        A tool that is worded anew for every listing is denied only the first time.
+        """
+        known, self._known[tool.name] = self._known.get(tool.name), tool.form
+        if known in (None, tool.form):
+            self._restless.discard(tool.name)
+        elif tool.name not in self._restless:
+            self._restless.add(tool.name)
+            problem = f"the tool {tool.name!r} has changed without notice; list the tools again"
+            raise Denied(problem, code="tool_changed")
 
 
-def _text_hash(tool: Message) -> bytes:
-    """Of its JSON, since values that are equal in Python, as 1 and true are, may differ there."""
-    return hashlib.sha256(json.dumps(tool).encode()).digest()
-
-
-@cachetools.cached(cachetools.LRUCache(2 * MAX_TOOLS), key=_text_hash)
-def _digest_of(tool: Message) -> str:
-    return tool_digest(tool)
-
-
-def _name_of(tool: object) -> str:
-    name = tool.get("name") if isinstance(tool, Mapping) else None
-    return name if isinstance(name, str) else ""
-
-
-def _pin(forms: set[str]) -> str:
-    return next(iter(forms)) if len(forms) == 1 else digest(encode(sorted(forms)))
+def _is_granted(name: str, permit: Permit) -> bool:
+    """By its exact name: `a` does not stand for a server's `a:b`, nor the other way round."""
+    return name in permit.agreed.tool_digests and name in permit.agreed.tools

@@ -1,133 +1,43 @@
-"""`capneg mcp wrap`: stand between one client and one server, and decide in this process."""
+"""`capneg mcp wrap`: stand between one client and one server, and decide in this process.
+
+The client's first request opens the session (`handshake`) under provisional terms, which cover
+only the handshake and what the server asks of its client. The first listing of that session gives
+the grant (`local_lease`).
+"""
 
 import asyncio
 import contextlib
 import logging
-import time
-from collections.abc import Callable, Sequence
-from typing import Any, Final, NamedTuple, Self
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, Final, Self
 
 from capneg._gateway.mcp import protocol
-from capneg._gateway.mcp.local import LocalBroker, LocalLog, LocalPermit, empty_agreement
-from capneg._gateway.mcp.offer import ServerOffer, ServerSettings
-from capneg._gateway.mcp.protocol import STDIO, TOOLS_CHANGED, agreed_revision, client_features
-from capneg._gateway.mcp.session import Replies, Session
+from capneg._gateway.mcp.handshake import Connection, Handshake, Opened, own_request
+from capneg._gateway.mcp.local import LocalBroker, LocalGrant, LocalLog
+from capneg._gateway.mcp.local_lease import LocalLease
+from capneg._gateway.mcp.offer import ServerSettings
+from capneg._gateway.mcp.protocol import Replies
+from capneg._gateway.mcp.session import Session
 from capneg._gateway.mcp.stdio import StdioEndpoint
-from capneg._gateway.permit import same_terms
-from capneg._readers import HANDSHAKE_REVISIONS, STATELESS_REVISION, ServerDescription
+from capneg._readers import HANDSHAKE_REVISIONS, STATELESS_REVISION
 from capneg._tasks import end
-from capneg._upstream import (
-    CAPABILITIES_KEY,
-    ErrorAnswer,
-    ExchangeFailed,
-    Fault,
-    McpUpstream,
-    Message,
-    meta_of,
-    patience_after,
-    result,
-)
+from capneg._upstream import Fault, McpUpstream, Message, for_operator, result
 from capneg_schemas.decision import Decision, Rejected
 from capneg_schemas.errors import Denied, Error
 
-_LEAD_SECONDS: Final = 5.0
-"""How long before expiry it decides again, so that unchanged terms leave no gap."""
-_RETRY_SECONDS: Final = 1.0
-
+_GREETINGS: Final = ("initialize", "server/discover")
+_WATCH_SECONDS: Final = 0.1
+_INITIALIZED_SECONDS: Final = 5.0
+"""How long the first listing waits for a client to complete its handshake."""
 
 _log = logging.getLogger("capneg")
 
 
-class SessionTerms(NamedTuple):
-    decision: Decision
-    offer: ServerOffer
-    server: ServerDescription
-    revision: str | None
-    """None if no revision can be spoken, even under `--observe`."""
-
-
-class RevisionNegotiator:
-    """Agrees a revision for a wrapped server, while starting it as seldom as possible.
-
-    The first connection shows its newest revision. Another is tried only when a provisional
-    decision has chosen it, and the decision that counts is made on what that connection shows.
-    """
-
-    def __init__(
-        self, upstream: McpUpstream, broker: LocalBroker, settings: ServerSettings
-    ) -> None:
-        self._upstream = upstream
-        self._broker = broker
-        self._settings = settings
-        self._seen: dict[tuple[str, frozenset[str]], ServerDescription] = {}
-
-    async def survey_server(self) -> None:
-        started, features = time.monotonic(), self._broker.client_features
-        self._first = await self._upstream.survey(lambda probe: probe.run(briefly=True), features)
-        self._settings.check_fit([self._first.tools])
-        self._patience = patience_after(time.monotonic() - started)
-        newest = max(self._first.features)
-        self._seen[newest, features] = self._first
-        older = [each for each in HANDSHAKE_REVISIONS if each <= newest < STATELESS_REVISION]
-        self._possible = [STATELESS_REVISION, *older]
-
-    async def negotiate(
-        self, revisions: Sequence[str], client_features: frozenset[str], *, observe: bool
-    ) -> SessionTerms:
-        """The terms for a client with those features, at the best of the revisions."""
-        while True:
-            guess = self._guess(revisions)
-            offer = self._offer(guess, guess.tools)
-            decision = self._broker.decide(offer.descriptor, revisions)
-            revision = agreed_revision(decision.agreed) if decision.agreed else None
-            if revision is None and observe:
-                revision = next((each for each in revisions if each in self._possible), None)
-            if revision is None:
-                return SessionTerms(decision, offer, guess, None)
-            granted = decision.agreed.features if decision.agreed else ()
-            if server := await self._try_revision(revision, client_features.intersection(granted)):
-                return self.renewed(server, server.tools, revision)
-            self._possible.remove(revision)
-
-    def renewed(self, server: ServerDescription, listing: list[Any], revision: str) -> SessionTerms:
-        offer = self._offer(server, listing)
-        decision = self._broker.decide(offer.descriptor, [revision], listing)
-        return SessionTerms(decision, offer, server, revision)
-
-    def _guess(self, revisions: Sequence[str]) -> ServerDescription:
-        """The server as first seen, under every revision that is not yet ruled out."""
-        first = self._first
-        features = first.features[max(first.features)]
-        untried = [r for r in self._possible if r != STATELESS_REVISION or r in revisions]
-        spoken = dict.fromkeys(untried, features) or first.features
-        return ServerDescription(first.origin, first.tools, first.info, spoken)
-
-    async def _try_revision(
-        self, revision: str, features: frozenset[str]
-    ) -> ServerDescription | None:
-        if (revision, features) not in self._seen:
-            # A server that knows nothing of the stateless revision may be silent, or crash.
-            is_stateless = revision == STATELESS_REVISION
-            patience = self._patience if is_stateless else None
-            try:
-                server = await self._upstream.survey(
-                    lambda probe: probe.try_revision(revision, patience), features
-                )
-            except ExchangeFailed as failure:
-                if is_stateless or isinstance(failure, ErrorAnswer):
-                    return None
-                raise
-            if revision not in server.features:
-                return None
-            self._seen[revision, features] = server
-        return self._seen[revision, features]
-
-    def _offer(self, server: ServerDescription, listing: list[Any]) -> ServerOffer:
-        return ServerOffer(server, [listing], self._settings, STDIO)
-
-
 class WrapGateway:
-    """Entering it raises `Rejected` if no client could get a grant. `report` gets new terms."""
+    """It ends with `Rejected` once it is clear that no client could get a grant.
+
+    `report` gets new terms.
+    """
 
     def __init__(
         self,
@@ -143,34 +53,39 @@ class WrapGateway:
         self._client = client
         self._upstream = upstream
         self._broker = broker
-        self._negotiator = RevisionNegotiator(upstream, broker, settings)
+        self._settings = settings
         self._call_log = call_log
         self._report = report
-        self._observe = observe
+        self._grant = LocalGrant(broker.requester, call_log, observe=observe)
+        self._connection = Connection(upstream)
         self._lock = asyncio.Lock()
-        self._session: Session | None = None
+        self._lease: LocalLease | None = None
+        self._probing: asyncio.Task[Opened] | None = None
         self._is_initialized = False
-        self._permit: LocalPermit | None = None
-        self._refusal = Denied("nothing is agreed yet")
-        self._decided_at = 0.0
+        self._may_list = asyncio.Event()
         self._background: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
-        await self._negotiator.survey_server()
-        eras = [HANDSHAKE_REVISIONS, (STATELESS_REVISION,)]
-        terms = await self._best(eras, self._broker.client_features)
-        if terms.revision is None or not (terms.decision.agreed or self._observe):
-            self._publish(terms, None)
-            raise Rejected(terms.decision, "local")
-        self._usual_revision = terms.revision
+        with for_operator(self._upstream.origin.source):
+            with self._reporting_rejection():
+                self._handshake().check_request()
+            await self._connection.start()
+        self._start(self._watch_start())
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self._close_session()
+    async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            await end(*self._background, self._probing)
+            if failure is None:
+                with for_operator(self._upstream.origin.source):
+                    await self._decide_at_least_once()
+        finally:
+            await self._close_session()
+            await self._connection.close()
 
     def malformed(self, fault: Fault) -> None:
         _log.warning("refused: %s", fault)
-        self._call_log.call(_id(self._permit), [("message", "malformed")], fault, False)
+        self._call_log.call(self._grant.id, [("message", "malformed")], fault, False)
 
     async def handle(self, message: Message, size: int) -> None:
         if replies := await self._accept(message, size):
@@ -179,154 +94,159 @@ class WrapGateway:
                     self._client.tell(reply)
 
     async def _accept(self, message: Message, size: int) -> Replies | None:
-        session, permit = self._session, self._session.permit if self._session else None
-        if "method" in message:
+        method = message.get("method")
+        if method == "initialize" and self._probing:
+            # The client has given up on a server that ignores `server/discover`.
+            self._probing.cancel()
+        if method not in (None, "ping"):
             async with self._lock:
-                permit, session = await self._permit_for(message), self._session
-                if session and permit and message["method"] == "initialize":
-                    replies = await session.accept(message, size, permit)
+                await self._prepare_for(message, size)
+                if self._lease and method == "initialize":
+                    replies = await self._pass_on(self._lease.session, message, size)
                     self._is_initialized = True
                     return replies
-        if session and permit:
-            return await session.accept(message, size, permit)
-        if "method" in message and "id" in message:
-            # Only a ping comes before a session.
-            self._client.tell(result(message["id"], {}))
-        return None
+        if self._lease is None:
+            if method == "ping" and "id" in message:
+                self._client.tell(result(message["id"], {}))
+            return None
+        replies = await self._pass_on(self._lease.session, message, size)
+        if method == "notifications/initialized":
+            self._may_list.set()
+        return replies
 
-    async def _permit_for(self, message: Message) -> LocalPermit | None:
-        revision = self._session.revision if self._session else None
+    async def _pass_on(self, session: Session, message: Message, size: int) -> Replies | None:
+        # An answer goes to the session even with no grant, so that the server is told.
+        permit = self._grant.permit() if "method" in message else session.permit.anew()
+        return await session.accept(message, size, permit)
+
+    async def _prepare_for(self, message: Message, size: int) -> None:
+        """Raise `Denied` unless there are terms to check the message against."""
+        revision, grant = self._lease.session.revision if self._lease else None, self._grant
         try:
             if protocol.needs_agreement(message, revision, self._is_initialized):
-                await self._open_session(message)
-            return await self._current_permit(self._session) if self._session else None
+                await self._open_session(message, size)
+            if self._lease is None:
+                return
+            needs_grant = "id" in message and message["method"] not in _GREETINGS
+            if needs_grant:
+                self._may_list.set()
+                await self._lease.is_settled.wait()
+            self._lease.retry()
+            if grant.agreed is None or (needs_grant and grant.is_provisional):
+                raise grant.refusal.with_traceback(None)
         except Denied as denial:
             self._call_log.call(None, [("method", message["method"])], denial, False)
             raise
 
-    async def _open_session(self, request: Message) -> None:
-        capabilities = meta_of(request).get(CAPABILITIES_KEY)
-        features = client_features(capabilities or request.get("params", {}).get("capabilities"))
-        choices = protocol.choices(request)
-        terms = await self._best(choices, features) if choices else None
-        if terms is None or terms.revision is None:
-            raise protocol.unsupported(request, self._usual_revision)
+    async def _open_session(self, request: Message, size: int) -> None:
         await self._close_session()
-        if (permit := self._adopt(terms)) is None:
-            raise self._refusal
-        self._session = Session(self._upstream, lambda: self._terms.offer, terms.revision, permit)
-        self._start_background(self._session, permit)
-
-    async def _best(self, choices: list[tuple[str, ...]], features: frozenset[str]) -> SessionTerms:
-        """The terms for the first choice that is agreed, or else the first refusal."""
-        refused = []
-        for choice in choices:
-            terms = await self._negotiator.negotiate(choice, features, observe=self._observe)
-            if terms.revision and (terms.decision.agreed or self._observe):
-                return terms
-            refused.append(terms)
-        return refused[0]
-
-    async def _current_permit(self, session: Session) -> LocalPermit:
-        if self._permit:
-            if self._permit.seconds_left <= 0:
-                await self._decide_again(session)
-        elif time.monotonic() > self._decided_at + _RETRY_SECONDS:
-            await self._decide_again(session)
-        if self._permit is None:
-            raise self._refusal
-        return self._permit
-
-    async def _decide_again(self, session: Session) -> None:
-        earlier, server = self._permit, self._terms.server
-        left = earlier.seconds_left if earlier else 0
-        # If it cannot list them in time, its tools stay pinned as they were.
-        with contextlib.suppress(Error, TimeoutError):
-            async with asyncio.timeout(left / 2 if left > 0 else _LEAD_SECONDS):
-                server.tools = await session.list_tools()
+        opening = asyncio.create_task(self._handshake().open(request, size))
+        self._probing = opening if request["method"] == "server/discover" else None
         try:
-            self._broker.reread()
-            permit = self._adopt(self._negotiator.renewed(server, server.tools, session.revision))
+            await asyncio.wait([opening])
+        finally:
+            self._probing = None
+            if not opening.done():
+                await end(opening)
+        if opening.cancelled():
+            raise protocol.unsupported(request, HANDSHAKE_REVISIONS[0])
+        try:
+            with self._reporting_rejection():
+                lease = self._begin(opening.result())
+        except Denied:
+            raise
         except Error as error:
-            _log.warning("cannot decide again: %s", error)
-            self._refusal = Denied(f"the grant cannot be renewed: {error}", code="expired")
-            self._decided_at = time.monotonic()
-            if self._observe and earlier:
-                earlier.extend(earlier.agreed.ttl_seconds)
-                return
-            self._permit = permit = None
-        if permit is not earlier:
-            if earlier:
-                earlier.extend(0)
-            if permit:
-                self._start_background(session, permit)
-            if self._is_initialized and _pins(permit) != _pins(earlier):
-                self._client.tell(TOOLS_CHANGED)
+            self._stop(error)
+            raise
+        self._start(self._keep(lease))
+        self._start(self._relay(lease.session))
 
-    def _adopt(self, terms: SessionTerms) -> LocalPermit | None:
-        self._terms, self._decided_at = terms, time.monotonic()
-        agreed, permit = terms.decision.agreed, self._permit
-        if agreed is None and self._observe and terms.revision:
-            agreed = empty_agreement(terms.revision)
-        if agreed and permit and permit.seconds_left > 0 and same_terms(agreed, permit.agreed):
-            permit.extend(agreed.ttl_seconds)
-            self._call_log.decision(permit.grant_id, terms.offer.descriptor.agent, terms.decision)
-            return permit
-        if agreed:
-            holder = self._broker.requester
-            self._permit = LocalPermit(holder, agreed, self._call_log, observe=self._observe)
-        else:
-            self._permit = None
-            self._refusal = Denied(_why(terms.decision), code="rejected")
-        self._publish(terms, self._permit)
-        return self._permit
-
-    def _publish(self, terms: SessionTerms, permit: LocalPermit | None) -> None:
-        provider, agreed = terms.offer.descriptor.agent, terms.decision.agreed
-        self._call_log.decision(_id(permit), provider, terms.decision)
-        self._report(f"{self._broker.requester} asks {provider}", terms.decision)
-        if agreed:
-            terms.offer.report_pitfalls(agreed, is_local=self._upstream.is_local)
-
-    def _start_background(self, session: Session, permit: LocalPermit) -> None:
-        """Relay the server's own messages and renew the permit, for as long as that lasts."""
-        self._background = [task for task in self._background if not task.done()]
-        self._background += map(
-            asyncio.create_task, (self._relay(session, permit), self._renew(session, permit))
+    def _handshake(self) -> Handshake:
+        return Handshake(
+            self._upstream, self._connection, self._broker, self._settings, self._grant
         )
 
-    async def _relay(self, session: Session, permit: LocalPermit) -> None:
-        async for message in session.unsolicited(permit):
-            self._client.tell(message)
-        if session.ending:
-            # The requests that were waiting are told first.
-            await asyncio.sleep(0.1)
-            self._client.stop(session.ending)
+    def _begin(self, opened: Opened) -> LocalLease:
+        self._lease = LocalLease(
+            self._upstream, self._broker, self._settings, self._grant, opened, self._publish
+        )
+        self._connection.deliver_early()
+        if opened.revision == STATELESS_REVISION:
+            self._may_list.set()
+        return self._lease
 
-    async def _renew(self, session: Session, permit: LocalPermit) -> None:
-        while self._permit is permit:
-            lead = min(_LEAD_SECONDS, permit.agreed.ttl_seconds / 3)
-            # In short steps, as a timer stops while the machine sleeps.
-            await asyncio.sleep(min(permit.seconds_left - lead, 1))
-            async with self._lock:
-                if self._permit is permit and permit.seconds_left <= lead:
-                    await self._decide_again(session)
+    async def _keep(self, lease: LocalLease) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._may_list.wait(), _INITIALIZED_SECONDS)
+        try:
+            await lease.settle(self._upstream.timeout)
+        except Rejected:
+            # The requests that were waiting are told first.
+            lease.is_settled.set()
+            await asyncio.sleep(_WATCH_SECONDS)
+            raise
+        await lease.keep_renewed()
+
+    async def _relay(self, session: Session) -> None:
+        """Pass on the server's own messages whenever there is a grant, until the server ends."""
+        while True:
+            with contextlib.suppress(Denied):
+                async for message in session.unsolicited(self._grant.permit()):
+                    self._client.tell(message)
+            ending = session.ending
+            # The requests that were waiting are told first.
+            await asyncio.sleep(_WATCH_SECONDS)
+            if ending:
+                raise ending
+
+    async def _watch_start(self) -> None:
+        """A server may end before its client has said anything. Leaving then tells why."""
+        while not self._connection.has_failed_to_start:  # noqa: ASYNC110 - its end has no event
+            await asyncio.sleep(_WATCH_SECONDS)
+        self._client.stop()
+
+    async def _decide_at_least_once(self) -> None:
+        """Input that ends early still shows whether the request can be met."""
+        lease = self._lease
+        for revision in (HANDSHAKE_REVISIONS[0], STATELESS_REVISION):
+            if lease is None:
+                with contextlib.suppress(Denied), self._reporting_rejection():
+                    lease = self._begin(await self._handshake().open(own_request(revision), 0))
+        if lease:
+            await lease.settle(0)
+
+    @contextlib.contextmanager
+    def _reporting_rejection(self) -> Iterator[None]:
+        try:
+            yield
+        except Rejected as rejection:
+            provider = self._settings.agent or self._upstream.origin.source
+            self._call_log.decision(None, provider, rejection.decision)
+            self._publish(provider, rejection.decision)
+            raise
+
+    def _publish(self, provider: str, decision: Decision) -> None:
+        self._report(f"{self._broker.requester} asks {provider}", decision)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        def done(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._client.stop(error)
+
+        self._background.append(task := asyncio.create_task(work))
+        task.add_done_callback(done)
+
+    def _stop(self, error: Error) -> None:
+        try:
+            with for_operator(self._upstream.origin.source):
+                raise error
+        except Error as worded:
+            self._client.stop(worded)
 
     async def _close_session(self) -> None:
-        session, self._session, self._permit = self._session, None, None
+        lease, self._lease = self._lease, None
         await end(*self._background)
-        if session:
-            await session.close()
-
-
-def _id(permit: LocalPermit | None) -> str | None:
-    return permit.grant_id if permit else None
-
-
-def _pins(permit: LocalPermit | None) -> dict[str, str]:
-    return permit.agreed.tool_digests if permit else {}
-
-
-def _why(decision: Decision) -> str:
-    first = next(finding for finding in decision.findings if finding.severity == "error")
-    return f"the request is rejected: {first.item}: {first.message}"
+        self._background.clear()
+        self._may_list.clear()
+        if lease:
+            await lease.session.close()
