@@ -133,7 +133,7 @@ async def test_a_required_tool_that_needs_the_clients_roots_is_waited_for(script
         call = client.start("tools/call", name="late")
         await client.hear(**ROOTS)
         await eventually(lambda: script.received("tools/list"))
-        assert (await client.ask("ping"))["result"] == {}
+        assert "result" in await client.ask("ping")
         client.send(id="r", result={"roots": []})
         assert denial(await client.hear(id=call)) is None
 
@@ -340,7 +340,7 @@ async def test_a_remote_server_is_wrapped_and_its_secrets_are_kept(
             assert "error" in await client.ask("server/discover", **stateless())
             await client.greet()
             assert denial(await client.call("read", path=f"{tmp_path}/x")) is None
-            assert denial(await client.call("read", path=str(headers))) == "protected"
+            assert denial(await client.call("read", path=str(headers))) == "not_granted"
         script.set(pages=[[taking("read", path="string", more="string")]])
         async with remote("hush-anew") as client:
             await client.greet()

@@ -254,7 +254,7 @@ def read_overlay(path: str | os.PathLike[str]) -> dict[str, Any]:
     for key in set(stated) - {*_OVERLAID, "version", "tool_digests", "endpoints"}:
         problem = f"is not for an overlay, which has only {', '.join(_OVERLAID)}"
         raise InvalidInput(problem, source=source, field=key)
-    return {key: getattr(overlay, key) for key in stated if key in (*_OVERLAID, "tool_digests")}
+    return {key: getattr(overlay, key) for key in stated if key in _OVERLAID}
 
 
 def _overlaid(whole: Descriptor, overlay: Mapping[str, Any], origin: Origin) -> Descriptor:

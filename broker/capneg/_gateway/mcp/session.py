@@ -145,11 +145,12 @@ class Session:
         return {name for each in permits for kind, name in each.reliance.items if kind == "tool"}
 
     async def list_tools(self) -> None:
-        """Have the offer follow what the server lists now."""
+        """For a new grant: have the offer follow what the server lists now."""
         if not self.is_initialized:
             async with self._lock:
                 await self._initialize_for_client()
         await self._pins.list_all()
+        self._pins.accept_changes()
 
     def announce_tools_changed(self) -> None:
         if self.revision != STATELESS_REVISION:

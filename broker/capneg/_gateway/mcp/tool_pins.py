@@ -42,22 +42,24 @@ class ToolPins:
         self._following: asyncio.Task[None] | None = None
         self._last_called: str | None = None
         self._known: dict[str, str] = {}
-        """The form of each tool that the client goes by, until the server announces a change."""
+        """The form of each tool that the client goes by, until a change is announced or accepted."""
         self._restless: set[str] = set()
 
     def follow_change(self) -> None:
         """The server says that its tools have changed."""
         self._changed_at = self._announced_at = time.monotonic()
-        self._known.clear()
+        self.accept_changes()
         if self._following is None or self._following.done():
             self._following = asyncio.create_task(self._follow())
+
+    def accept_changes(self) -> None:
+        self._known.clear()
 
     def shown(self, page: list[Any], permit: Permit, *, is_whole: bool) -> list[Any]:
         """The tools of one page that the client may see, under the terms that follow from it."""
         self._changed_at = time.monotonic()
         if is_whole:
             tools = self._listed = self._read(page)
-            self._listed_at = self._changed_at
         else:
             found = usable_tools(page, self._origin)
             tools = {name: tool for name, tool in found.items() if name not in self._left_out}
