@@ -18,7 +18,6 @@ from capneg._readers import (
 from capneg._upstream import (
     CAPABILITIES_KEY,
     INVALID_PARAMS,
-    METHOD_NOT_FOUND,
     Fault,
     Message,
     failure,
@@ -188,13 +187,13 @@ def needs_agreement(message: Message, revision: str | None, is_initialized: bool
 
 def choices(request: Message) -> list[tuple[str, ...]]:
     """The sets of revisions to try in turn, for the request that opens a conversation."""
+    if (stated := stated_version(request)) is not None:
+        return [(STATELESS_REVISION,)] if stated == STATELESS_REVISION else []
     if request["method"] == "initialize":
         offer = str(request.get("params", {}).get("protocolVersion", ""))
         known = tuple(revision for revision in HANDSHAKE_REVISIONS if revision <= offer)
         # A later one is a counter-offer, which the client may turn down.
         return list(dict.fromkeys(filter(None, (known, HANDSHAKE_REVISIONS))))
-    if (stated := stated_version(request)) is not None:
-        return [(STATELESS_REVISION,)] if stated == STATELESS_REVISION else []
     # It states no version. Assuming a later one could get it past a policy's minimum.
     return [(OLDEST_REVISION,)]
 
@@ -205,10 +204,8 @@ def check_version(request: Message, revision: str) -> None:
     if revision != STATELESS_REVISION:
         if stated is not None:
             raise unsupported(request, revision)
-    elif stated != revision:
+    elif stated != revision or request["method"] == "initialize":
         raise unsupported(request, revision)
-    elif request["method"] == "initialize":
-        raise Fault(METHOD_NOT_FOUND, f"MCP {revision} has no initialize", code="unknown_method")
     elif not isinstance(meta_of(request).get(CAPABILITIES_KEY), dict):
         raise Fault(INVALID_PARAMS, f"_meta lacks {CAPABILITIES_KEY}", code="bad_params")
 
