@@ -141,7 +141,7 @@ async def test_what_could_be_read_in_two_ways_reaches_no_server(script, tmp_path
         (CALL % '{"name":"read","arguments":{"a":NaN}}', 7, -32700),
         (CALL % ('{"a":' * 500 + "1" + "}" * 500), 7, -32700),
         (CALL % '["read"]', 7, -32600),
-        (CALL % ('{"a":' * 100_000), None, -32700),
+        (CALL % ('{"a":' * 100_000), 7, -32700),
         ('{"jsonrpc":"2.0","id":7,"method":"Tools/Call"}', 7, -32601),
         ('{"jsonrpc":"2.0","id":7,"method":"ping","result":{}}', 7, -32600),
         ('{"jsonrpc":"2.0","id":null,"method":"tools/call"}', None, -32600),

@@ -50,6 +50,13 @@ async def test_a_minimum_revision_costs_no_second_start(script):
     assert script.starts == 1
 
 
+async def test_a_server_that_lacks_the_only_agreed_revision_is_rejected(script):
+    script.set(speaks=HANDSHAKES)
+    with pytest.raises(Rejected, match="protocol"):
+        async with wrapped(script, ALL_TOOLS, policy(min_versions={"mcp": STATELESS})):
+            pass
+
+
 @pytest.mark.parametrize(
     ("speaks", "habit", "starts"),
     [

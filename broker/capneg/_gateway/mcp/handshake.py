@@ -8,8 +8,9 @@ import contextlib
 import copy
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from http import HTTPStatus
 from typing import Final, NamedTuple
 
 import msgspec
@@ -46,7 +47,6 @@ from capneg_schemas.errors import Error
 
 _MOST_EARLY: Final = 100
 _MOST_CLIENT_FEATURES: Final = 64
-_NO_STREAMABLE_HTTP: Final = (400, 404, 405)
 _ENVELOPE: Final = (VERSION_KEY, CAPABILITIES_KEY, f"{META}clientInfo")
 
 _Handler = Callable[[Message, PendingRequest | None], None]
@@ -69,7 +69,7 @@ class Connection:
         self._server: McpClient | None = None
         self._handler: _Handler | None = None
         self._early: deque[Message] = deque(maxlen=_MOST_EARLY)
-        self._is_asked = self._is_greeted = self._is_surveyed = False
+        self._is_asked = self._is_greeted = False
 
     @property
     def has_failed_to_start(self) -> bool:
@@ -93,16 +93,8 @@ class Connection:
             method = "server/discover" if is_stateless else "initialize"
             return await server.request(method, params, timeout)
         except ExchangeFailed as failure:
-            status = failure.status if isinstance(failure, ErrorAnswer) else None
             self._is_greeted = was_greeted or not isinstance(failure, ErrorAnswer)
-            if is_stateless:
-                raise
-            if status in _NO_STREAMABLE_HTTP and not self._is_surveyed:
-                # A survey finds out whether it speaks the older transport.
-                self._is_surveyed = True
-                with contextlib.suppress(Error):
-                    await self._upstream.survey(lambda probe: probe.run(briefly=True))
-            elif not (is_program and was_asked and self._is_greeted):
+            if is_stateless or not (was_asked and self._is_greeted):
                 raise
         await self.close()
         return await self.greet(revision, params, timeout)
@@ -156,6 +148,7 @@ class Handshake:
         parts = [part for tier in broker.tiers for part in (tier.require, tier.want)]
         self._ideal = self._server_with(name for part in parts for name in part.features)
         self._possible = list(REVISIONS)
+        self._must_test = self._terms_vary_by_revision()
         self._seen: ServerDescription | None = None
         self._failure: Error | None = None
 
@@ -183,16 +176,15 @@ class Handshake:
             self._failure = failure or self._failure
         if self._seen:
             raise Rejected(self._foresee(self._seen, REVISIONS), "local")
-        if self._best(HANDSHAKE_REVISIONS, among=REVISIONS) is None:
-            # All that is known of it is that it lacks the one revision that would do.
-            older = dict.fromkeys(HANDSHAKE_REVISIONS, self._ideal.features[OLDEST_REVISION])
-            if isinstance(self._failure, ErrorAnswer):
-                server = replace(self._ideal, features=older)
-                raise Rejected(self._foresee(server, REVISIONS), "local")
+        older = {each: self._ideal.features[each] for each in HANDSHAKE_REVISIONS}
+        decision = self._foresee(replace(self._ideal, features=older), REVISIONS)
+        if decision.agreed is None and isinstance(self._failure, ErrorAnswer):
+            # It lacks the one revision that would do.
+            raise Rejected(decision, "local")
         raise self._failure or ExchangeFailed("the server speaks no revision that is agreed")
 
-    def _best(self, choice: Sequence[str], among: Sequence[str] | None = None) -> str | None:
-        if not (revisions := [each for each in choice if each in (among or self._possible)]):
+    def _best(self, choice: Sequence[str]) -> str | None:
+        if not (revisions := [each for each in choice if each in self._possible]):
             return None
         agreed = self._foresee(self._ideal, revisions).agreed
         return (agreed and agreed_revision(agreed)) or (
@@ -215,7 +207,7 @@ class Handshake:
             else:
                 revision, greeting = await self._initialize(params, offer)
         except ExchangeFailed as failure:
-            if offer != STATELESS_REVISION and not isinstance(failure, ErrorAnswer):
+            if offer != STATELESS_REVISION and not _may_be_about_the_revision(failure):
                 raise
             self._failure = failure
             return None
@@ -267,33 +259,32 @@ class Handshake:
         async def offered(revision: str) -> Message:
             return await self._connection.greet(offer, params | {"protocolVersion": revision})
 
-        if offer != OLDEST_REVISION and self._seen is None and self._terms_vary_by_revision():
+        if offer != OLDEST_REVISION and self._must_test:
             # A server that agrees to whatever it is offered must not get past a minimum.
+            self._must_test, greeting = False, {}
             with contextlib.suppress(ExchangeFailed):
                 greeting = await offered(MADE_UP_REVISION)
-                answer = greeting.get("protocolVersion")
-                if answer == MADE_UP_REVISION:
-                    return await self._as_oldest(greeting, offered)
-                if answer in HANDSHAKE_REVISIONS and OLDEST_REVISION < answer <= offer:
-                    return answer, greeting
+            answer = greeting.get("protocolVersion")
+            if answer in HANDSHAKE_REVISIONS and OLDEST_REVISION < answer <= offer:
+                return answer, greeting
+            if answer == MADE_UP_REVISION:
+                offer = self._assume_oldest()
+                if not self._best([offer]):
+                    return offer, greeting
         greeting = await offered(offer)
         if (answer := greeting.get("protocolVersion")) not in HANDSHAKE_REVISIONS:
             problem = f"answered initialize with the version {quoted(answer)}"
             raise ErrorAnswer(f"the server {problem}", f"{problem}, which capneg does not know")
         return answer, greeting
 
-    async def _as_oldest(
-        self, greeting: Message, offered: Callable[[str], Awaitable[Message]]
-    ) -> tuple[str, Message]:
+    def _assume_oldest(self) -> str:
         self._upstream.origin.warn(
             f"accepted the made-up revision {MADE_UP_REVISION}, so its handshake proves "
             f"nothing; assuming the oldest, {OLDEST_REVISION}"
         )
         later = set(HANDSHAKE_REVISIONS) - {OLDEST_REVISION}
         self._possible = [each for each in self._possible if each not in later]
-        if self._best([OLDEST_REVISION]):
-            greeting = await offered(OLDEST_REVISION)
-        return OLDEST_REVISION, greeting
+        return OLDEST_REVISION
 
     def _terms_vary_by_revision(self) -> bool:
         terms = [self._foresee(self._ideal, [each]).agreed for each in HANDSHAKE_REVISIONS]
@@ -339,6 +330,12 @@ class Handshake:
         tools: Iterable[str] | None = None,
     ) -> Decision:
         return self._broker.foresee(server, self._settings, revisions, tools)
+
+
+def _may_be_about_the_revision(failure: ExchangeFailed) -> bool:
+    return isinstance(failure, ErrorAnswer) and not (
+        failure.is_overload or failure.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+    )
 
 
 def own_request(revision: str) -> Message:

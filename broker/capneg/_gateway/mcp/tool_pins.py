@@ -42,7 +42,7 @@ class ToolPins:
         self._following: asyncio.Task[None] | None = None
         self._last_called: str | None = None
         self._known: dict[str, str] = {}
-        """The form of each tool that the client goes by, until a change is announced or accepted."""
+        """The form of each tool that the client goes by, until changes are accepted."""
         self._restless: set[str] = set()
 
     def follow_change(self) -> None:
