@@ -20,7 +20,8 @@ from tests.gateway.test_serve import HELLO, caller  # noqa: F401
 from tests.support.waiting import eventually, until
 
 CHANGED = {"method": "notifications/tools/list_changed"}
-ENABLING = {"set": {"pages": [[tool("read", description="more"), tool("query")]]}}
+ENABLED = [tool("read", description="more"), tool("query"), tool("db:drop"), tool("send:all")]
+ENABLING = {"set": {"pages": [ENABLED]}}
 
 
 @contextlib.asynccontextmanager
@@ -64,8 +65,8 @@ async def test_what_one_session_enables_is_granted_and_costs_no_other_grant(
         await later.http.delete(
             later.url, headers=later.grant.headers("DELETE", later.url) | later.headers
         )
-        assert denial(await other.call("read")) is None
         assert "query" in (await caller(planner, provider)).grant.decision.agreed.tools
+        assert denial(await other.call("read")) is None
 
 
 @pytest.mark.environment
@@ -78,7 +79,7 @@ async def test_through_connect_an_enabled_tool_works_at_once(stack, script, plan
         await client.greet(revision)
         assert denial(await client.call("read", messages=[CHANGED], **ENABLING)) is None
         assert denial(await client.call("query")) is None
-        assert await client.tools() == ["read", "query"]
+        assert await client.tools() == ["read", "query", "db:drop"]
 
 
 async def test_a_surveyed_tool_has_one_digest_for_all_its_wordings(script):

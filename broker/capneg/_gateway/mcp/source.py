@@ -121,16 +121,22 @@ class OfferSource(LiveOffer):
         size = sum(each.tool.size for each in self._added.values())
         own = sum(each.tool.size for each in self._added.values() if each.holder == holder)
         room, before = min(_ROOM_OF_ALL_CALLERS - size, _ROOM_OF_ONE_CALLER - own), set(self._added)
+        # A grant of `a` covers the name `a:b` for as long as no such tool is on offer.
+        names = self.offer.tools.keys()
+        whole = names - {name.partition(":")[0] for name in names if ":" in name}
         for key, tool in waiting.items():
             if key in self._added or key in self._surveyed:
                 continue
-            if tool.size > room or not self._make_place(tool.name, holder):
+            if (stem := tool.name.partition(":")[0]) != tool.name and stem in whole:
+                problem = f"offering it would revoke every grant of {quoted(stem)}"
+            elif tool.size > room or not self._make_place(tool.name, holder):
                 problem = f"the sessions of {holder} have added the most that they may"
-                self._upstream.origin.warn(f"the tool {quoted(tool.name)} is left out: {problem}")
+            else:
+                room -= tool.size
+                pinned = tool._replace(digest=tool.form) if self._shuffles else tool
+                self._added[key] = _Added(pinned, holder, time.monotonic())
                 continue
-            room -= tool.size
-            pinned = tool._replace(digest=tool.form) if self._shuffles else tool
-            self._added[key] = _Added(pinned, holder, time.monotonic())
+            self._upstream.origin.warn(f"the tool {quoted(tool.name)} is left out: {problem}")
         if self._added.keys() != before:
             self._make_offer(self._server)
             # The server itself may have changed, and have lost other tools.
