@@ -18,7 +18,7 @@ from capneg._client.channel import Channel, PushSubscription
 from capneg._client.inputs import own_document
 from capneg._client.retry import may_pass, with_retries
 from capneg._tasks import end, pause
-from capneg_schemas.decision import Decision
+from capneg_schemas.decision import Agreement, Decision, digests_in
 from capneg_schemas.documents import Descriptor
 from capneg_schemas.encoding import Canonical, plain
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
@@ -86,11 +86,23 @@ class Advertiser:
         """Once set, nothing more is advertised."""
         self._current: _Advertisement | None = None
         self._heartbeats: asyncio.Task[None] | None = None
+        self._pins: dict[str, str] = {}
+        self._earlier_pins: dict[str, str] = {}
 
     @property
     def _replica(self) -> str:
         """Children that each connect their copy of one agent are separate replicas."""
         return f"{self._id}{os.getpid()}"
+
+    def check_definition(self, agreed: Agreement, tool: str) -> None:
+        """Raise `Denied` if the grant pins the tool, and not as this replica defines it."""
+        name = tool if tool in agreed.tool_digests or tool in self._pins else tool.partition(":")[0]
+        pin, own = agreed.tool_digests.get(name), self._pins.get(name)
+        if pin and own and pin != own and digests_in(pin).isdisjoint(digests_in(own)):
+            # A definition that was replaced here ends its grants, as the broker is about to say.
+            was_ours = not digests_in(pin).isdisjoint(digests_in(self._earlier_pins.get(name, "")))
+            problem = f"the grant pins another definition of {name[:200]!r} than this replica's"
+            raise Denied(problem, code="revoked" if was_ours else "tool_changed")
 
     async def advertise(
         self, descriptor: Canonical[Descriptor], callbacks: Callbacks, timeout: float
@@ -102,6 +114,7 @@ class Advertiser:
             # Stop first: if the new descriptor cannot be sent, the outdated one must lapse.
             await end(self._heartbeats)
             self._generation += 1
+            self._earlier_pins, self._pins = self._pins, descriptor.value.tool_digests
             self._current = advertisement = _Advertisement(descriptor, callbacks, self._generation)
             await self._responder.serve(descriptor.value, callbacks)
             await with_retries(lambda seconds: self._send(advertisement, seconds), timeout)
@@ -179,6 +192,8 @@ class _HandshakeResponder:
 
     async def serve(self, descriptor: Descriptor, callbacks: Callbacks) -> None:
         self._descriptor, self._callbacks = plain(descriptor), callbacks
+        # An answer that is silent on them keeps the definitions of every replica.
+        self._descriptor.pop("tool_digests", None)
         topics: dict[Push, object] = {"query": callbacks.on_query, "approval": callbacks.approve}
         for topic, callback in topics.items():
             if callback is None and topic in self._listeners:
