@@ -199,7 +199,7 @@ async def test_after_an_upgrade_no_grant_has_the_old_tools_or_gains_the_new(
     old = await caller(planner, provider)
     await old.ask("initialize", **HELLO)
     script.set(pages=[[tool("read", description="changed"), tool("c")]])
-    assert denial(await old.call("read")) in ("tool_changed", "revoked")
+    assert denial(await old.call("read")) in ("tool_pending", "revoked")
 
     async def upgraded():
         new = await caller(planner, provider)

@@ -106,11 +106,11 @@ async def test_one_flag_says_that_a_server_touches_no_files(script, gateway):
         assert denial(await client.call("forecast", city="Oslo")) is None
 
 
-async def test_a_map_that_names_a_missing_argument_is_an_error_at_the_start(script, gateway):
-    script.set(pages=[[taking("read_lines", file="string")]])
-    with pytest.raises(InvalidInput, match=r"tools.read_lines: .* no argument 'path'.* has: file"):
-        async with gateway(SCOPED, "--paths", written(script.folder, MAP)):
-            pass
+async def test_a_map_that_names_a_missing_argument_costs_that_tool(script, gateway, caplog):
+    script.set(pages=[[taking("read_lines", file="string"), taking("ping")]])
+    async with gateway(SCOPED, "--paths", written(script.folder, MAP)) as client:
+        assert await client.tools() == ["ping"]
+    assert "no argument 'path' here; it has: file" in caplog.text
 
 
 async def test_an_argument_that_the_map_does_not_name_counts_as_unmapped(script, caplog):

@@ -82,7 +82,6 @@ def test_a_failure_beside_results_is_a_warning(read, warned):
     [
         (FAILURE, "only the error -32601"),
         (ASKED, "no result of initialize"),
-        ({"tools": [tool("a"), tool("a", title="A")]}, "two different definitions of 'a'"),
         ([HELLO, HELLO | {"serverInfo": {"name": "other"}}], "two servers"),
         ({"tools/list": {"tools": "a"}}, "not a list"),
         ({"tools": [{"name": "a"}] * 10_001}, "more than 10,000"),
@@ -93,10 +92,11 @@ def test_what_describes_no_one_server_is_an_error(read, content, message):
         read(content)
 
 
-def test_no_grant_can_reach_a_tool_by_way_of_its_colon(read, warned):
-    offer = read({"tools": [*map(tool, ["db", "db:drop", "read_*", "two words", "two words"]), 5]})
-    assert offer["tools"] == list(offer["tool_digests"]) == ["two words"]
-    assert "its grant would cover 'db:drop'" in warned()
+def test_only_a_tool_that_no_grant_can_name_is_left_out(read, warned):
+    names = ["db", "db:drop", "read_*", "two words", "two words", "a"]
+    offer = read({"tools": [*map(tool, names), tool("a", title="A"), 5]})
+    assert offer["tools"] == list(offer["tool_digests"]) == ["db", "db:drop", "two words"]
+    assert "'a' is left out: it has two different definitions" in warned()
 
 
 def test_a_digest_is_of_the_canonical_form(read):

@@ -71,28 +71,27 @@ class GrantPermit(Permit):
                 {order.grant_id: self._lease[order.grant_id]},
             )
             raise Denied(f"the grant is revoked: {order.reason}", code="revoked")
-        denials: list[Denied] = []
-        may_be_renewed = False
-        for grant, known in reversed(self._lease.values()):
+        newest = self._lease[next(reversed(self._lease))][1]
+        # Fetched ahead, so that nothing has to wait when the grant before it expires.
+        self._renewals.agreement(newest)
+        may_be_renewed = newest.id in revoked and revoked[newest.id].cause == "offer"
+        denial = Denied("the grant has expired", code="expired")
+        # The oldest first, so that a message is checked against the grant that it presents.
+        for grant, known in self._lease.values():
             try:
                 self._verifier.confirm(grant)
-            except Denied as denial:
-                entry = revoked.get(grant.id)
-                may_be_renewed |= not denials and entry is not None and entry.cause == "offer"
-                denials.append(denial)
+            except Denied as ending:
+                denial = ending
                 continue
             if (agreed := self._renewals.agreement(known)) is None:
                 may_be_renewed = True
             elif self.reliance.is_met_by(agreed):
                 self.agreed, self._held_since = agreed, None
                 return True
-            else:
-                denials.append(Denied("the grant is renewed on other terms", code="expired"))
         self._held_since = self._held_since or time.monotonic()
         if may_be_renewed and time.monotonic() < self._held_since + _RENEWAL_SECONDS:
             return False
-        revocations = (denial for denial in denials if denial.code == "revoked")
-        raise next(revocations, denials[0] if denials else _expired())
+        raise denial
 
     def _follow_renewals(self) -> None:
         if self.revoked_by or not any(known.renewals for _, known in self._lease.values()):
@@ -123,10 +122,6 @@ def _as_verified(renewal: KnownGrant, earlier: VerifiedGrant, now: float) -> Ver
         epoch=renewal.epoch,
         ancestors=(),
     )
-
-
-def _expired() -> Denied:
-    return Denied("the grant has expired", code="expired")
 
 
 class Gate:

@@ -51,7 +51,7 @@ class Reliance(NamedTuple):
 
 class Permit(ABC):
     """For one message and the work that it begins. That work outlives the message's grant, for
-    as long as renewals of the grant meet its `reliance`. `agreed` is then the latest one's."""
+    as long as renewals of the grant meet its `reliance`. `agreed` is then the renewal's."""
 
     def __init__(self, grant_id: str, holder: str, agreed: Agreement, *, observe: bool) -> None:
         self.grant_id = grant_id

@@ -71,7 +71,7 @@ class Renewals:
 
     async def lease_of(self, grant: KnownGrant, issued_at: int) -> str:
         """The same for all grants of a lease. It waits for the grant's event, if any is due."""
-        if issued_at >= self._since:
+        if issued_at >= int(self._since):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_EVENT_SECONDS):
                     while not grant.lease:

@@ -52,8 +52,9 @@ if TYPE_CHECKING:
         ServerDescription,
         describe_error,
         features_of,
+        named_tools,
+        order_free_digest,
         tool_digest,
-        tool_digests,
     )
     from capneg._readers.project import (
         OWN_FOLDER,
@@ -121,8 +122,9 @@ else:
                 "ServerDescription",
                 "describe_error",
                 "features_of",
+                "named_tools",
+                "order_free_digest",
                 "tool_digest",
-                "tool_digests",
             ],
             "capneg._readers.mcp_clients": [
                 "Wrapper",
@@ -191,6 +193,8 @@ __all__ = [
     "load_as",
     "locate",
     "members",
+    "named_tools",
+    "order_free_digest",
     "parse",
     "parse_json_file",
     "parse_json_values",
@@ -206,7 +210,6 @@ __all__ = [
     "spellings",
     "syntax_of",
     "tool_digest",
-    "tool_digests",
     "unique_keys",
     "what_a_card_lacks",
     "without_comments",

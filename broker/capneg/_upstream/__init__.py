@@ -9,7 +9,13 @@ from capneg._lazy import exports
 
 if TYPE_CHECKING:
     from capneg._upstream.describe import CARD_PATHS, describe_command, describe_url, fetch_json
-    from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, Unreachable, Unusable
+    from capneg._upstream.errors import (
+        ErrorAnswer,
+        ExchangeFailed,
+        Unreachable,
+        Unusable,
+        for_operator,
+    )
     from capneg._upstream.http import EVENT_STREAM, HttpClient, HttpResponse, shown
     from capneg._upstream.jsonrpc import (
         DENIED,
@@ -50,7 +56,7 @@ if TYPE_CHECKING:
         mirrored_headers,
         stated_version,
     )
-    from capneg._upstream.mcp.probe import patience_after
+    from capneg._upstream.mcp.probe import MADE_UP_REVISION, patience_after
     from capneg._upstream.mcp.server import McpUpstream
     from capneg._upstream.mcp.stdio import CommandUpstream
 else:
@@ -63,7 +69,13 @@ else:
                 "describe_url",
                 "fetch_json",
             ],
-            "capneg._upstream.errors": ["ErrorAnswer", "ExchangeFailed", "Unreachable", "Unusable"],
+            "capneg._upstream.errors": [
+                "ErrorAnswer",
+                "ExchangeFailed",
+                "Unreachable",
+                "Unusable",
+                "for_operator",
+            ],
             "capneg._upstream.http": ["EVENT_STREAM", "HttpClient", "HttpResponse", "shown"],
             "capneg._upstream.jsonrpc": [
                 "DENIED",
@@ -103,7 +115,7 @@ else:
                 "mirrored_headers",
                 "stated_version",
             ],
-            "capneg._upstream.mcp.probe": ["patience_after"],
+            "capneg._upstream.mcp.probe": ["MADE_UP_REVISION", "patience_after"],
             "capneg._upstream.mcp.server": ["McpUpstream"],
             "capneg._upstream.mcp.stdio": ["CommandUpstream"],
             "capneg._upstream.mcp.http_session": ["Destination"],
@@ -119,6 +131,7 @@ __all__ = [
     "INTERNAL_ERROR",
     "INVALID_PARAMS",
     "INVALID_REQUEST",
+    "MADE_UP_REVISION",
     "MAX_MESSAGE_BYTES",
     "METHOD_NOT_FOUND",
     "PARSE_ERROR",
@@ -148,6 +161,7 @@ __all__ = [
     "encode",
     "failure",
     "fetch_json",
+    "for_operator",
     "is_id",
     "meta_of",
     "mirrored_arguments",

@@ -226,11 +226,18 @@ def _may_be_deep(text: str) -> bool:
 
 
 def _shallow(message: Message) -> Message:
+    if isinstance(found := message.get("result"), dict) and isinstance(found.get("tools"), list):
+        # One tool that is too deep must not cost the others. It lies three levels down.
+        found["tools"] = [each if _fits([[[each]]]) else None for each in found["tools"]]
+    return message if _fits(message) else _emptied(message, _TOO_DEEP)
+
+
+def _fits(value: object) -> bool:
     try:
-        check_depth(message)
+        check_depth(value)
     except RecursionError:
-        return _emptied(message, _TOO_DEEP)
-    return message
+        return False
+    return True
 
 
 def _emptied(message: Message, problem: str) -> Message:

@@ -98,7 +98,8 @@ async def wrap(arguments: Namespace, client: StdioEndpoint | None = None) -> Non
 
     arguments.headers_file = arguments.headers_file and _located(arguments.headers_file)
     client, upstream = client or standard_endpoint(), _upstream(arguments)
-    words = arguments.command or [arguments.upstream]
+    # A URL's name lacks its secrets, so that a new key does not reset the approvals.
+    words = arguments.command or [upstream.origin.source]
     path = arguments.approvals
     approvals = ApprovalFile(path) if path else ApprovalFile.for_command(words)
     name = arguments.agent and agent_name(arguments.agent, "--agent")

@@ -28,7 +28,7 @@ from capneg._paths import (
     with_link_targets,
     with_other_text,
 )
-from capneg._upstream import McpClient, Message, refuse_lookalikes
+from capneg._upstream import McpClient, McpUpstream, Message, refuse_lookalikes
 from capneg_schemas.decision import AgreedScope
 from capneg_schemas.errors import Unavailable
 
@@ -46,19 +46,18 @@ class PathChecks:
         self,
         offer: Callable[[], ServerOffer],
         server: McpClient,
-        *,
-        is_local: bool,
-        is_program: bool = False,
+        upstream: McpUpstream,
+        envelope: Message,
     ) -> None:
+        """`envelope` is what a request of the gateway's own carries, to pass for the client's."""
         self._offer = offer
         self._server = server
-        self._is_local = is_local
-        self._is_child = is_local and is_program
+        self._envelope = envelope
+        self._is_local = upstream.is_local
+        self._is_child = upstream.is_local and upstream.is_program
         """Whether the server has this process's working directory and home."""
         self._listed: set[str] = set()
-        self.envelope: Message = {}
-        """What a request of the gateway's own must carry, to be taken for this client's."""
-        self._narrowed: tuple[str, AgreedScope] | None = None
+        self._narrowed: tuple[tuple[str, AgreedScope], AgreedScope] | None = None
 
     async def tool(
         self, name: str, given: Message, schema: object, permit: Permit, used: list[Item]
@@ -78,13 +77,12 @@ class PathChecks:
         if name := next(unmapped(texts, given, _NO_SCHEMA), None):
             self._unchecked(f"what is completed for {name[:80]!r}", permit, used)
 
-    async def resource(self, uri: str, listing: Message, permit: Permit, used: list[Item]) -> None:
-        """`listing` is what a request for the server's resources must carry."""
+    async def resource(self, uri: str, permit: Permit, used: list[Item]) -> None:
         if file_path(uri) is not None:
             await asyncio.to_thread((await self._files(permit)).check_uri, uri)
         elif self._is_declared(uri):
             return
-        elif await self._is_listed(uri, listing, permit):
+        elif await self._is_listed(uri, permit):
             used.append(("paths", "not-checked"))
         else:
             self._unchecked(f"the resource {uri[:200]!r}", permit, used)
@@ -99,13 +97,13 @@ class PathChecks:
             return True
         return offer.settings.touches_no_files or uri.startswith(offer.paths.resources)
 
-    async def _is_listed(self, uri: str, listing: Message, permit: Permit) -> bool:
+    async def _is_listed(self, uri: str, permit: Permit) -> bool:
         """A URI that the server lists is like a choice in a schema, and no free text."""
         if may_be_path("", uri.partition(":")[2].removeprefix("//")):
             return False
         if uri not in self._listed and permit.agreed.scope.is_restricted:
             with contextlib.suppress(Unavailable):
-                found = await self._server.list_all("resources", listing, _MOST_RESOURCES)
+                found = await self._server.list_all("resources", self._envelope, _MOST_RESOURCES)
                 self._listed = {str(each.get("uri")) for each in found if isinstance(each, dict)}
         return uri in self._listed
 
@@ -145,7 +143,7 @@ class PathChecks:
             return start
         call = {"name": start.removeprefix(ASK_TOOL), "arguments": {}}
         try:
-            answer = await self._server.request("tools/call", call | self.envelope)
+            answer = await self._server.request("tools/call", call | self._envelope)
         except Unavailable:
             return None
         blocks = answer.get("content") if not answer.get("isError") else None
@@ -161,7 +159,7 @@ class PathChecks:
 
     async def _files(self, permit: Permit) -> Files:
         protected, agreed = self._offer().settings.protected, permit.agreed.scope
-        if (narrowed := self._narrowed) is None or narrowed[0] != permit.grant_id:
+        if (narrowed := self._narrowed) is None or narrowed[0] != (permit.grant_id, agreed):
             scope = await asyncio.to_thread(with_link_targets, agreed) if self._is_local else agreed
-            narrowed = self._narrowed = permit.grant_id, scope
+            narrowed = self._narrowed = (permit.grant_id, agreed), scope
         return Files(narrowed[1], protected, local=self._is_local)

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from capneg._client import Agent
-from capneg._gateway.advertiser import keep_advertised, keep_trying
+from capneg._gateway.advertiser import keep_trying
 from capneg._gateway.gate import Gate
 from capneg._gateway.mcp.endpoint import Endpoint
 from capneg._gateway.mcp.offer import ServerSettings
@@ -45,8 +45,7 @@ async def serve_mcp(
     source = OfferSource(upstream, settings, url)
 
     def new_session(permit: Permit) -> Session:
-        revision = revision_of(permit)
-        return Session(upstream, lambda: source.offer, revision, permit, source.is_suspect.set)
+        return Session(upstream, source, revision_of(permit), permit)
 
     sessions = SessionTable(new_session, max_sessions)
     route = Route(PATH, Endpoint(listener, gate, sessions).handle, methods=METHODS)
@@ -54,7 +53,7 @@ async def serve_mcp(
         # Early callers wait at the bound socket until it is served.
         descriptor = await keep_trying(source.describe, Unavailable)
         await keep_trying(partial(agent.advertise, descriptor), Unavailable)
-        keeping = keep_advertised(agent, descriptor, source.describe, refresh, source.is_suspect)
+        keeping = source.keep_advertised(agent, descriptor, refresh)
         background = [asyncio.create_task(work) for work in (keeping, sessions.close_lapsed())]
         async with listener.routing([route], Response(status_code=404)):
             try:

@@ -81,15 +81,22 @@ class Transport(ABC):
 
 
 class Mailbox:
-    """Messages that wait for one reader. If it falls far behind, the oldest is dropped."""
+    """Messages that wait for one reader. If it falls far behind, the least needed are dropped."""
 
     def __init__(self) -> None:
-        self._waiting: deque[Message] = deque(maxlen=_MOST_WAITING)
+        self._waiting: deque[Message] = deque()
         self._news = asyncio.Event()
 
     def put(self, message: Message) -> None:
         self._waiting.append(message)
+        if len(self._waiting) > _MOST_WAITING:
+            by_need = sorted(enumerate(self._waiting), key=lambda each: _need(each[1]))
+            self._waiting = deque(each for _, each in sorted(by_need[_MOST_WAITING // 10 :]))
         self._news.set()
+
+    def drain(self) -> list[Message]:
+        waiting, self._waiting = self._waiting, deque()
+        return list(waiting)
 
     async def take(self, may_take: Callable[[], bool]) -> Message:
         """`may_take` is asked throughout the wait, and ends it by raising."""
@@ -100,6 +107,13 @@ class Mailbox:
             alarm = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._news.set)
             await self._news.wait()
             alarm.cancel()
+
+
+def _need(message: Message) -> tuple[bool, ...]:
+    """A reply comes first, then a request, then news of a change. Progress and logs come last."""
+    method = message.get("method", "")
+    is_chatter = method in ("notifications/progress", "notifications/message")
+    return not method, "id" in message, method.endswith("/list_changed"), not is_chatter
 
 
 class PendingRequest(Mailbox):
@@ -160,11 +174,15 @@ class McpClient:
                 {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": params}
             )
 
-    async def send(self, message: Message, headers: Mapping[str, str] | None = None) -> None:
+    async def connect(self) -> Transport:
         async with self._connecting:
             if self.ending:
                 raise self.ending
-            self._transport = transport = self._transport or await self._connect(self)
+            self._transport = self._transport or await self._connect(self)
+            return self._transport
+
+    async def send(self, message: Message, headers: Mapping[str, str] | None = None) -> None:
+        transport = await self.connect()
         self._sent += 1
         if message.get("method") == INITIALIZED["method"] and "id" not in message:
             await self._within_rate_limit(lambda: transport.send(message))

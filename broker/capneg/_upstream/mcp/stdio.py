@@ -118,8 +118,6 @@ class StdioTransport(Transport):
             await self._await_exit()
 
     async def explain(self, error: ExchangeFailed) -> None:
-        if self._child.stderr is None:
-            return
         if not isinstance(error, NoReply):
             await self._await_exit()
             status = self._child.returncode
