@@ -123,8 +123,7 @@ async def served(stack, *words, replica_of=None):
     """Yields the provider's name and its URL."""
     (name,) = [replica_of] if replica_of else await stack.enrol("tools")
     arguments = parsed("serve", "--creds", stack.creds(name), *words)
-    agent, listener = commands.connect_agent(arguments), commands.open_listener(arguments)
-    async with commands.served(arguments, agent, listener) as url:
+    async with commands.served(arguments) as (url, *_):
         yield name, url
 
 

@@ -155,8 +155,7 @@ def run_serve(arguments: Namespace) -> Exit:
     import uvloop
 
     async def serve() -> None:
-        agent, listener = connect_agent(arguments), open_listener(arguments)
-        async with served(arguments, agent, listener) as url:
+        async with served(arguments) as (url, agent, listener):
             print(url)
             await serve_until_drained(agent, listener, arguments.drain)
 
@@ -166,15 +165,14 @@ def run_serve(arguments: Namespace) -> Exit:
 
 
 @contextlib.asynccontextmanager
-async def served(
-    arguments: Namespace, agent: capneg.Agent, listener: Listener
-) -> AsyncIterator[str]:
+async def served(arguments: Namespace) -> AsyncIterator[tuple[str, capneg.Agent, Listener]]:
     from capneg._gateway import serve_mcp
     from capneg._paths import registered
 
-    upstream = _upstream(arguments)
+    upstream, agent = _upstream(arguments), connect_agent(arguments)
     secret = arguments.creds, arguments.key, arguments.tls_key, arguments.headers_file
     server_settings = _server_settings(arguments, agent.name, [arguments.tls_cert], secret)
+    listener = open_listener(arguments)
     settings = {key: getattr(arguments, key) for key in ("observe", "refresh", "max_sessions")}
     with registered(server_settings.protected.own):
         async with (
@@ -182,7 +180,7 @@ async def served(
             agent,
             serve_mcp(agent, listener, upstream, server_settings, **settings) as url,
         ):
-            yield url
+            yield url, agent, listener
 
 
 def _connect_flags(command: ArgumentParser) -> None:
