@@ -1,12 +1,14 @@
 """`bash:git`. What is admitted is also run, by a real shell and a real git."""
 
+import os
+import re
 import subprocess
 
 import pytest
 
-from capneg import Denied
-from capneg._hook.git.syntax import parse, split
+from capneg._hook.git.syntax import FILTERS, FLAGS
 from tests.hook.support import binding, git, narrow, wide
+from tests.support.processes import ROOT
 
 
 @pytest.fixture
@@ -22,44 +24,15 @@ def execute(project, command):
     return done.stdout + done.stderr
 
 
-def test_words_are_those_that_the_shell_passes_on(project):
-    words = """ HEAD~2 HEAD^^ a~1..b^ -m 'a $(b) "c";\n*' "it's #1!" --x='a b'c '' é=1 @ 5% """
-    printed = execute(project, f"printf '%s\\0' {words}")
-    assert split(words) == printed.split("\0")[:-1]
-
-
-def test_anything_but_one_listed_command_is_refused():
-    for command in [
-        *(f"git status{end}" for end in ("; id", " && id", " | cat", " &", "\nid", "\rid", " # x")),
-        *(f"git status {end}" for end in (">x", "<x", "2>&1", "<(id)", "\\\n", "'", '"', "(a)")),
-        *(f"git add {word}" for word in ("$(id)", "`id`", "$X", '"$X"', '"`id`"', '"a\\"', "$'a'")),
-        *(
-            f"git add {word}"
-            for word in ("*", "a?", "[a]", "{a,b}", "~", "~/a", "a=~", "=id", "a^b")
-        ),
-        *("", "git", "ls", "./git status", "GIT_DIR=x git status", "env git status", "git st"),
-        *(
-            "git -c alias.x=y x",
-            "git -C /tmp status",
-            "git --git-dir=x log",
-            "git --exec-path=x log",
-        ),
-        *("git -p log", "git config a.b c", "git push", "git fetch --upload-pack=x", "git apply x"),
-        *("git diff --output=x", "git diff --ext-diff", "git diff --no-index a b", "git diff -Ox"),
-        *("git log --outp=x", "git log --onel", "git log --follow a", "git log --full-diff"),
-        *("git log --format=%GS", "git log -L1,2:a", "git log -S --output=x", "git log --help"),
-        *("git commit -F x", "git commit -aF x", "git commit -m", "git commit -m -- x"),
-        *(
-            "git commit -a-amend",
-            "git commit --all=x",
-            "git add --pathspec-from-file=x",
-            "git add -",
-        ),
-        *("git grep -Ox a", "git grep -f x", "git grep a -n", "git blame --contents x a"),
-        *("git reset --hard", "git switch -f main", "git add -f a", "git status -v"),
-    ]:
-        with pytest.raises(Denied, match="bash:git"):
-            parse(split(command))
+def test_the_manual_lists_the_flags_that_are_admitted():
+    table = (ROOT / "docs/git.md").read_text().partition("### Flags")[2].partition("\n## ")[0]
+    listed = {}
+    for name, cell in re.findall(r"(?m)^\| `([a-z -]+)` \| (.*) \|$", table):
+        inherited = (listed[other] for other in re.findall(r"Those of `([a-z -]+)`", cell))
+        listed[name] = set(re.findall(r"(?<=[` ])--?[\w-]+", cell)).union(*inherited)
+    admitted = {f"git {name}": flags for name, flags in FLAGS.items()}
+    admitted |= {name: flags.split() for name, flags in FILTERS.items()}
+    assert {name: {flag.rstrip("=?") for flag in each} for name, each in admitted.items()} == listed
 
 
 def test_ordinary_work_passes_and_shows_nothing_forbidden(bash, project):
@@ -103,8 +76,11 @@ def test_the_scope_holds(bash, project):
     (project / "src/link").symlink_to(project / "secrets")
     git(project, "tag", "alias", blob)
     git(project, "branch", "docs")
+    for name in ("secrets/key", "README.md"):
+        (project / name).write_text("changed")
     for command, code in [
-        *((f"git {whole}", "not_granted") for whole in ("status", "diff", "log", "show", "grep a")),
+        *((f"git {all_}", "not_granted") for all_ in ("status", "diff", "log -p", "grep a")),
+        ("git show HEAD~1", "not_granted"),
         ("git diff -- docs/../secrets", "bad_command"),
         ("git show HEAD:secrets/key", "not_granted"),
         ("git show HEAD:", "not_granted"),
@@ -118,15 +94,25 @@ def test_the_scope_holds(bash, project):
         ("git switch main", "not_granted"),
         ("git checkout -btopic", "not_granted"),
         ("git branch -D main", "not_granted"),
+        ("git show HEAD:src/app.py HEAD:secrets/key", "not_granted"),
+        ("git diff -- ':!src'", "not_granted"),
+        ("git diff -- 's*'", "not_granted"),
         (f"git show {blob} -- src", "bad_command"),
         ("git show alias -- src", "bad_command"),
         (f"git grep a {tree} -- src", "bad_command"),
         ("git show :secrets/key", "bad_command"),
-        ("git show HEAD:src/app.py HEAD:secrets/key", "bad_command"),
+        ("git show HEAD:src/app.py HEAD~1", "bad_command"),
         ("git diff HEAD:secrets HEAD:src -- src", "bad_command"),
         ("git grep -- src", "bad_command"),
-        ("git diff -- ':!src'", "bad_command"),
-        ("git diff -- 's*'", "bad_command"),
+        ("git diff -- ':(icase)SECRETS'", "bad_command"),
+        *((other, "bad_command") for other in ("ls", "./git log", "A=b git log", "git log; id")),
+        *((f"git {it}", "bad_command") for it in ("tag a", "config user.name a", "remote add a b")),
+        *((f"git {it}", "bad_command") for it in ("reflog expire", "symbolic-ref HEAD docs")),
+        *(
+            (f"git {it} {blob[:8]}", "bad_command")
+            for it in ("rev-parse", "describe", "cat-file -p")
+        ),
+        ("git commit -F secrets/key", "not_granted"),
         ("git diff -- src ../narrow.json", "bad_command"),
         ("git mv src/lib src/other", "bad_command"),
         ("git commit", "bad_command"),
@@ -136,9 +122,8 @@ def test_the_scope_holds(bash, project):
     assert "(bad_command)" in bash(flags, f"git show {blob}", cwd=f"{project}/src")
     assert "(not_granted)" in bash(flags, "git diff", cwd=f"{project}/src")
     assert "(bad_path)" in bash(flags, "git diff", cwd=None)
-    (project / "README.md").write_text("changed")
     git(project, "add", "README.md")
-    assert "all that is staged" in bash(flags, "git commit -m x")
+    assert "'README.md'" in bash(flags, "git commit -m x")
 
 
 def test_a_grant_to_read_changes_no_branch(bash, project, tmp_path):
@@ -151,13 +136,13 @@ def test_a_grant_to_read_changes_no_branch(bash, project, tmp_path):
 def test_what_is_gone_from_the_disk_still_counts(bash, project):
     flags = wide(project, forbid=["/**/key"])
     (project / "secrets/key").unlink()
-    assert "git holds" in bash(flags, "git diff")
+    assert "'secrets/key'" in bash(flags, "git diff")
     git(project, "commit", "-am", "Remove the key")
     assert bash(flags, "git status") == bash(flags, "git log -p -- src") == ""
     for command in ("log -p", "log -p -- secrets", "diff HEAD~1", "restore --source=HEAD~1 ."):
-        assert "as a whole" in bash(flags, f"git {command}"), command
+        assert "'secrets/key'" in bash(flags, f"git {command}"), command
     git(project, "config", "log.follow", "true")
-    assert "as a whole" in bash(flags, "git log -p -- src")
+    assert "'secrets/key'" in bash(flags, "git log -p -- src")
 
 
 def test_git_does_not_rewrite_what_binds_the_agent(bash, project):
@@ -254,6 +239,9 @@ def test_git_runs_no_program_that_the_agent_can_write(bash, project, monkeypatch
     (project / ".git/hooks/post-commit").symlink_to("../../src/app.py")
     assert "src/app.py" in bash(flags, "git status -- src")
     (project / ".git/hooks/post-commit").unlink()
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:.")
+    assert "src/git" in bash(flags, "cd src && git log")
+    assert "project/tail" in bash(wide(project), "git log | tail")
     monkeypatch.setenv("GIT_EXTERNAL_DIFF", "src/app.py")
     assert "would be a shell" in bash(flags, "git diff -- src")
 
@@ -261,15 +249,14 @@ def test_git_runs_no_program_that_the_agent_can_write(bash, project, monkeypatch
 def test_a_commit_of_nothing_but_an_intent_would_print_the_whole_status(bash, project):
     flags = narrow(project)
     (project / "src/new").touch()
-    git(project, "add", "-N", "src/new")
-    assert "as a whole" in bash(flags, "git commit -m x")
-    git(project, "switch", "--orphan", "unborn")
-    (project / "secrets").mkdir()
     (project / "secrets/new").touch()
+    git(project, "add", "-N", "src/new")
+    assert "'secrets'" in bash(flags, "git commit -m x")
+    git(project, "switch", "--orphan", "unborn")
     (project / "src").mkdir(exist_ok=True)
     (project / "src/new").touch()
     git(project, "add", "-N", "src/new")
-    assert "as a whole" in bash(flags, "git commit -m x")
+    assert "'secrets'" in bash(flags, "git commit -m x")
     git(project, "add", "src/new")
     assert bash(flags, "git commit -m x") == ""
 

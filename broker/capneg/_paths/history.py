@@ -2,15 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Final, NamedTuple
 
 from capneg._environment import child_environment
+from capneg._paths.git_listing import WHOLE, GitFailed, Listings, run_git
 from capneg_schemas.errors import Denied
 
-_SECONDS: Final = 20
 _AUTOSTASH: Final = "MERGE_AUTOSTASH"
 _LINK_MODE: Final = "120000"
 
@@ -19,40 +18,15 @@ class Symlink(NamedTuple):
     target: str
 
 
-class GitFailed(Exception):
-    """`said` is the first line of git's own error, if it ran."""
-
-    def __init__(self, cause: str, said: str = "") -> None:
-        self.cause = cause
-        self.said = said
-
-
-def run_git(folder: str, arguments: Iterable[str], given: str, variables: Mapping[str, str]) -> str:
-    """Its output. It takes no lock, fetches nothing and starts no file-system monitor."""
-    import subprocess  # On use: the hook loads this module for every call.
-
-    try:
-        done = subprocess.run(
-            ["git", "-c", "core.fsmonitor=false", "-C", folder, *arguments],
-            input=os.fsencode(re.sub("[\ud800-\udc7f\udd00-\udfff]", "?", given)),
-            capture_output=True,
-            env={**variables, "GIT_NO_LAZY_FETCH": "1", "GIT_OPTIONAL_LOCKS": "0"},
-            timeout=_SECONDS,
-            check=True,
-        )
-    except subprocess.TimeoutExpired:
-        raise GitFailed(f"that takes over {_SECONDS} s") from None
-    except subprocess.CalledProcessError as error:
-        said = os.fsdecode(error.stderr).partition("\n")[0][:200]
-        raise GitFailed("git does not take it for a repository", said) from None
-    except OSError:
-        raise GitFailed("git cannot be run") from None
-    return os.fsdecode(done.stdout)
+def plain_environment() -> dict[str, str]:
+    """Without git's variables: a repository that they name is not the one at a given path."""
+    return {k: v for k, v in child_environment().items() if not k.startswith("GIT_")}
 
 
 class History:
     def __init__(self, path: str) -> None:
         self._path = self.top = path
+        self._variables = plain_environment() | {"GIT_NO_REPLACE_OBJECTS": "1"}
         asked = ("--path-format=absolute", "--git-common-dir", "--is-inside-work-tree")
         common, _, is_inside = self._git("rev-parse", *asked)[:-1].rpartition("\n")
         store = Path(common)
@@ -65,36 +39,27 @@ class History:
             # From a subfolder, git would list that folder alone.
             self.top = self._git("rev-parse", "--show-toplevel")[:-1]
             self.roots.add(self.top)
+        self._listings = Listings(self.top, self._variables)
 
     @cached_property
     def names(self) -> set[str]:
         """Every path in the index or in a commit, even in one that no branch leads to."""
-        objects = self._git("cat-file", "--batch-all-objects", "--unordered", "--batch-check")
-        commits = [line.split()[0] for line in objects.splitlines() if " commit " in line]
-        changed = self._git(
-            *("diff-tree", "--stdin", "-r", "-m", "--root", "-z", "--no-commit-id", "--name-only"),
-            *("--no-renames", "--no-relative", "--ignore-submodules=none"),
-            given="".join(f"{commit}\n" for commit in commits),
-        )
-        return _names(changed) | self.tracked
+        return self._listings.ever_held(WHOLE)
 
     @cached_property
     def tracked(self) -> set[str]:
-        return _names(self._git("ls-files", "-z"))
+        return self._listings.tracked(WHOLE)
 
     def staged(self) -> set[str]:
         """What the next commit would change."""
-        if self._kinds(["HEAD"]) != ["commit"]:
-            return self.tracked
-        flags = ("--cached", "--name-only", "-z", "--no-renames", "--ignore-submodules=none")
-        return _names(self._git("diff-index", *flags, "HEAD", "--"))
+        return self._listings.staged()
 
     def autostashed(self) -> set[str]:
         """What the end of an open merge may write, if it set changes aside."""
         if self._kinds([_AUTOSTASH]) != ["commit"]:
             return set()
         # A file that the merge has renamed gets the changes under its new name.
-        return self._differences(f"{_AUTOSTASH}^", _AUTOSTASH) | self.staged()
+        return self._listings.between(f"{_AUTOSTASH}^", _AUTOSTASH) | self.staged()
 
     def commits_named(self, revision: str) -> list[str]:
         """In a checkout a branch wins over a tag of the same name, and elsewhere the tag does."""
@@ -107,9 +72,7 @@ class History:
 
     def changed_by(self, commit: str) -> set[str]:
         """What differs between HEAD and the commit."""
-        if self._kinds(["HEAD"]) != ["commit"]:
-            return self.tracked | _names(self._git("ls-tree", "-r", "-z", "--name-only", commit))
-        return self._differences("HEAD", commit)
+        return self._listings.checked_out_by(commit)
 
     def content(self, commit: str | None, name: str) -> str | Symlink:
         """What the commit, or else the index, holds under that name. No file is empty text."""
@@ -134,19 +97,13 @@ class History:
             readings += self._git("rev-parse", f"--disambiguate={digits.lower()}").split()
         return all(kind == "commit" for kind in self._kinds(readings))
 
-    def _differences(self, first: str, second: str) -> set[str]:
-        flags = ("-r", "-z", "--name-only", "--no-renames", "--ignore-submodules=none")
-        return _names(self._git("diff-tree", *flags, first, second, "--"))
-
     def _kinds(self, names: list[str]) -> list[str]:
         given = "".join(f"{name}\n" for name in names)
         return self._git("cat-file", "--batch-check=%(objecttype)", given=given).splitlines()
 
     def _git(self, *arguments: str, given: str = "") -> str:
-        # A repository that the environment names is not the one at this path.
-        kept = {k: v for k, v in child_environment().items() if not k.startswith("GIT_")}
         try:
-            return run_git(self.top, ("--no-replace-objects", *arguments), given, kept)
+            return run_git(self.top, arguments, given, self._variables).text
         except GitFailed as failure:
             raise self._unknown(failure.cause) from None
 

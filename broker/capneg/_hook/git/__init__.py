@@ -1,5 +1,5 @@
-"""`bash:git`: one listed git command, on paths that the scope covers."""
+"""`bash:git`: listed git commands that show and change only what the scope covers."""
 
-from capneg._hook.git.rules import check_git
+from capneg._hook.git.script import check_git
 
 __all__ = ["check_git"]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Final
 
 from capneg._hook.git.repository import Repository
-from capneg._hook.git.syntax import refusal
+from capneg._hook.git.shell import refusal
 
 # Every driver counts, since a `.gitattributes` that the agent writes can select any.
 _LOCAL: Final = re.compile(
@@ -53,6 +53,13 @@ def controls(repository: Repository) -> Iterator[str]:
             yield from _named_by(key, value, {repository.top, repository.cwd})
     for submodule in repository.submodules():
         yield from controls(submodule)
+
+
+def found_on_path(program: str, cwd: str) -> Iterator[str]:
+    """Where the shell may find it. A relative folder on PATH moves with the working directory."""
+    yield from filter(None, [shutil.which(program)])
+    relative = (folder for folder in os.get_exec_path() if not folder.startswith("/"))
+    yield from (str(Path(cwd, folder, program)) for folder in relative)
 
 
 def _named_by(key: str, command: str, starts: set[str]) -> Iterator[str]:

@@ -1,21 +1,18 @@
 """The repository that a command would run in. Nothing asked of git here runs a hook or a filter."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import dropwhile
 from pathlib import Path
 
 from capneg._environment import child_environment
-from capneg._hook.git.syntax import refusal
+from capneg._hook.git.shell import refusal
 from capneg._paths import GitFailed, run_git
 
 
 class Repository:
     def __init__(self, cwd: str) -> None:
-        # A shell and the system disagree on where `..` leads after a link.
-        if ".." in cwd.split("/"):
-            raise refusal("needs a working directory with no '..' in it")
         self.cwd = self.top = os.path.realpath(cwd)
         asked = ("--show-toplevel", "--git-dir", "--git-common-dir", "--git-path", "hooks")
         locating = ("rev-parse", "--path-format=absolute", *asked)
@@ -57,7 +54,8 @@ class Repository:
     def is_entry(self, word: str, revision: str, name: str) -> bool:
         """Whether git reads the word as just the commit's file or folder of that name."""
         if name:
-            listed = self._git("ls-tree", "-z", revision, "--", name).partition("\t")[0].split()
+            listing = self._git("ls-tree", "-z", revision, "--", f":(literal){name}")
+            listed = listing.partition("\t")[0].split()
             # A submodule's entry is a commit, which git would show whole.
             wanted = listed[2:] if listed[1:2] in (["blob"], ["tree"]) else []
         else:
@@ -69,7 +67,7 @@ class Repository:
     @cached_property
     def gitlinks(self) -> set[str]:
         """The names of the submodules in the index."""
-        entries = self._names("ls-files", "-z", "--stage")
+        entries = self._git("ls-files", "-z", "--stage").split("\0")
         return {entry.partition("\t")[2] for entry in entries if entry.startswith("160000 ")}
 
     def submodules(self) -> Iterator["Repository"]:
@@ -82,50 +80,16 @@ class Repository:
                 yield submodule
 
     @cached_property
-    def head(self) -> list[str]:
-        """Empty before the first commit."""
-        return ["HEAD"] if self.kind_of("HEAD") else []
-
-    def names_in(self, revisions: Iterable[str]) -> set[str]:
-        """The files of the index, of HEAD and of the commits."""
-        names = self._names("ls-files", "-z")
-        for revision in {*self.head, *revisions}:
-            names |= self._names("ls-tree", "-r", "-z", "--name-only", revision)
-        return names
-
-    def staged(self) -> set[str]:
-        """What a commit would change. That leaves out what `git add -N` only announces."""
-        return self._staged("none")
-
-    def has_staged_files(self) -> bool:
-        """Submodules do not count, as a setting can make git overlook them."""
-        return bool(self._staged("all"))
-
-    def is_set(self, key: str) -> bool:
-        return any(name == key and value != "false" for _, name, value in self.config)
-
-    @cached_property
     def config(self) -> list[tuple[str, str, str]]:
         """Each setting's origin, key and value."""
         parts = self._git("config", "--list", "--show-origin", "-z").split("\0")[:-1]
         entries = zip(parts[::2], (part.partition("\n") for part in parts[1::2]), strict=True)
         return [(origin, key, value) for origin, (key, _, value) in entries]
 
-    def _staged(self, ignored: str) -> set[str]:
-        base = self.head or self._git("hash-object", "-t", "tree", "--stdin").split()
-        flags = ("--cached", "--ita-invisible-in-index", f"--ignore-submodules={ignored}")
-        return self._differences("diff-index", *flags, *base)
-
-    def _differences(self, command: str, *arguments: str) -> set[str]:
-        return self._names(command, "-z", "--name-only", "--no-renames", *arguments, "--")
-
-    def _names(self, *arguments: str) -> set[str]:
-        return set(self._git(*arguments).split("\0")[:-1])
-
     def _git(self, *arguments: str, given: str = "") -> str:
         # GIT_* stays, since the command itself would inherit it.
         try:
-            return run_git(self.top, arguments, given, child_environment())
+            return run_git(self.top, arguments, given, child_environment()).text
         except GitFailed as failure:
             cause = failure.said or failure.cause
             raise refusal(f"cannot look at the repository: {cause}") from None

@@ -1,0 +1,240 @@
+"""What each of git's writing commands changes, and what that means for the commands after it."""
+
+import os
+import re
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from capneg._hook.git import reading
+from capneg._hook.git.call import Call
+from capneg._hook.git.shell import refusal
+from capneg._paths import WHOLE, Pathspec, text_on_disk
+
+
+def add(call: Call) -> None:
+    command = call.command
+    staging = call.scope.stage(call.paths(), untracked=not command.has("-u", "--update"))
+    is_real = not command.has("-n", "--dry-run", "-N", "--intent-to-add") and bool(
+        command.operands or command.paths or command.has("-A", "--all", "-u", "--update")
+    )
+    before = call.earlier.staged
+    _note_index(call, staging.names)
+    call.earlier.staged = (staging.is_sure and is_real) if before is None else before
+
+
+def commit(call: Call) -> None:
+    command, scope, earlier = call.command, call.scope, call.earlier
+    if not command.has("-m", "--message", "-F", "--file", "--no-edit"):
+        raise refusal("opens no editor; give the message with -m")
+    for path in filter("-".__ne__, command.values("-F", "--file")):
+        if earlier.changed_files:
+            raise call.too_late()
+        call.files.checker.check(path, "read", base=call.repository.cwd)
+    is_sure = scope.git.has_staged_files() if earlier.staged is None else earlier.staged
+    names = scope.commit()
+    if command.operands or command.paths or command.has("-a", "--all"):
+        staging = scope.stage(call.paths(), untracked=False)
+        names |= staging.names
+        is_sure = staging.is_sure and earlier.staged is None
+    if command.has("--amend"):
+        if earlier.rewrote_head:
+            raise call.too_late()
+        scope.write(scope.git.changed_by(scope.git.head), "make a new commit instead")
+    # With nothing to commit, git prints the status of the whole tree.
+    if not is_sure or command.has("--amend"):
+        call.read_top()
+        scope.status()
+    if not (names or is_sure):
+        scope.write_something()
+    _note_index(call, names)
+    earlier.moved_refs = True
+    if command.has("--amend") or scope.git.id_of("MERGE_HEAD"):
+        earlier.rewrote_head = True
+    if autostashed := call.files.checker.history_of(call.repository.top).autostashed():
+        _note_files(call, autostashed)
+
+
+def reset(call: Call) -> None:
+    _must_be_first(call)
+    commits, paths = call.commits_and_paths()
+    _at_most_one(call, commits)
+    call.scope.write_something()
+    git = call.scope.git
+    names = git.staged(paths, *commits)
+    if commits and not paths.included:
+        names |= git.between("HEAD", commits[0])
+        call.earlier.moved_refs = call.earlier.rewrote_head = True
+    call.scope.write(names)
+    if not call.command.has("-q", "--quiet", "--soft"):
+        # It lists what is left unstaged, anywhere.
+        call.scope.diff([], staged=False)
+    _note_files(call, names)
+
+
+def restore(call: Call) -> None:
+    _must_be_first(call)
+    command, paths = call.command, call.paths()
+    sources = [call.commit(word) for word in command.values("--source")[-1:]]
+    if command.has("-S", "--staged") and not command.has("-W", "--worktree"):
+        names = call.scope.git.staged(paths, *sources)
+        call.scope.write(names)
+        _note_files(call, names)
+    else:
+        # With --staged, what is restored comes from HEAD, and otherwise from the index.
+        head = call.scope.git.head if command.has("-S", "--staged") else []
+        _replace(call, paths, sources or head)
+
+
+def rm(call: Call) -> None:
+    _must_be_first(call)
+    names = call.scope.git.tracked(call.paths())
+    # Git also takes a submodule's section out of that file, and stages it.
+    if not call.command.has("--cached") and names & call.scope.git.submodules:
+        names.add(".gitmodules")
+    call.scope.write(names)
+    # Git deletes a file even through a folder that has become a link.
+    for path in map(Path, map(call.scope.path_of, names)):
+        if (folder := path.parent.resolve()) != path.parent:
+            call.files.check(str(folder / path.name), "write")
+    call.files.check_unprotected(*map(call.scope.path_of, sorted(names)))
+    _note_files(call, names)
+
+
+def mv(call: Call) -> None:
+    _must_be_first(call)
+    words = call.command.operands + (call.command.paths or [])
+    if len(words) < 2:
+        raise refusal("needs a source and a destination for git mv")
+    for word in words:
+        call.files.checker.check(word, "write", base=call.repository.cwd)
+    *sources, target = (call.scope.path_of(call.repository.name_of(word)) for word in words)
+    arrivals = {}
+    for source in map(Path, sources):
+        if source.is_symlink() or not source.is_file():
+            raise refusal("moves only regular files; name each one")
+        call.files.check(str(source), "read")
+        call.files.check(str(source), "write")
+        landing = Path(target, source.name) if Path(target).is_dir() else target
+        call.files.check(str(landing), "write")
+        if Path(target).is_symlink():
+            raise refusal("moves nothing to a symbolic link")
+        arrivals[str(landing)] = partial(text_on_disk, str(source))
+    call.files.check_replaced(arrivals)
+    names = {call.repository.name_of(path) for path in (*sources, *arrivals)}
+    call.scope.write(names)
+    _note_files(call, names)
+
+
+def branch(call: Call) -> None:
+    command = call.command
+    call.no_paths()
+    if command.has("-d", "--delete", "-D"):
+        call.read_top()
+        call.scope.write(call.scope.git.tracked(WHOLE), "deleting a branch needs write on all")
+        call.scope.write_something()
+        _note_refs(call)
+    elif reading.only_lists(call):
+        reading.list_refs(call)
+    else:
+        for start in command.operands[1:]:
+            call.commit(start)
+        _new_branch(call, command.operands[:1])
+
+
+def checkout(call: Call) -> None:
+    if call.command.paths:
+        _must_be_first(call)
+        commits, paths = call.commits_and_paths()
+        if call.command.has("-b"):
+            raise refusal("takes no paths for git checkout -b")
+        _replace(call, paths, _targets(call, commits))
+    else:
+        switch(call)
+
+
+def switch(call: Call) -> None:
+    command = call.command
+    call.no_paths()
+    if command.operands:
+        _must_be_first(call)
+    if created := command.values("-b", "-c", "--create"):
+        _new_branch(call, created)
+        # In any other spelling, git checkout lists what is modified anywhere.
+        is_silent = command.name == "switch" or command.words == ["-b", *created]
+        if is_silent and not command.operands:
+            return
+    commits = [call.commit(word) for word in command.operands]
+    for word in command.operands if command.name == "checkout" else ():
+        call.refuse_if_a_path(word)
+    call.read_top()
+    call.scope.write_something()
+    names = call.scope.check_out(_targets(call, commits))
+    call.files.check_checkout(call.repository.top, commits)
+    _note_refs(call)
+    _note_files(call, names)
+    call.earlier.rewrote_head = True
+
+
+def _replace(call: Call, paths: Pathspec, commits: list[str]) -> None:
+    """Put on disk what the commits hold of the paths, or with none what the index does."""
+    git, history = call.scope.git, call.files.checker.history_of(call.repository.top)
+    # Not only those that differ: git overwrites a file that it was told to assume unchanged.
+    names = git.tracked(paths).union(*(git.held_by(commit, paths) for commit in commits))
+    call.scope.write(names)
+    sources: list[str | None] = [*commits] or [None]
+    for source in sources:
+        call.files.check_replaced(
+            {call.scope.path_of(name): partial(history.content, source, name) for name in names}
+        )
+    _note_files(call, names)
+
+
+def _targets(call: Call, commits: list[str]) -> list[str]:
+    """In a checkout a branch wins over a tag of the same name, and elsewhere the tag does."""
+    _at_most_one(call, commits)
+    branches = (f"refs/heads/{word}" for word in commits if "@{" not in word)
+    return commits + [name for name in branches if call.repository.kind_of(name)]
+
+
+def _at_most_one(call: Call, commits: list[str]) -> None:
+    # Git would take the second for a path, even if a branch has its name.
+    if len(commits) > 1:
+        raise refusal(f"takes one commit for git {call.command.name}; paths go after `--`")
+
+
+def _new_branch(call: Call, names: list[str]) -> None:
+    for name in names:
+        # One named like an object or a full ref would change what later commands mean.
+        if not re.fullmatch(r"(?!refs/|[0-9a-fA-F]{40,}$)\w[\w./+-]*", name):
+            raise refusal(f"takes a plain name for a branch, unlike {name[:200]!r}")
+    call.read_top()
+    call.scope.write_something()
+    _note_refs(call)
+
+
+def _must_be_first(call: Call) -> None:
+    """What this command overwrites depends on the index and the branches as they then are."""
+    if call.earlier.top is not None:
+        raise call.too_late()
+
+
+def _note_refs(call: Call) -> None:
+    call.earlier.top = call.repository.top
+    call.earlier.moved_refs = True
+
+
+def _note_index(call: Call, names: Iterable[str]) -> None:
+    call.earlier.top = call.repository.top
+    call.earlier.staged = False
+    # Git would run in that repository too, under settings that have not been checked.
+    nested = (name for name in names if name not in call.repository.gitlinks)
+    if any(os.path.lexists(Path(call.scope.path_of(name), ".git")) for name in nested):
+        call.earlier.changed_rules = True
+
+
+def _note_files(call: Call, names: set[str]) -> None:
+    _note_index(call, names)
+    call.earlier.changed_files = True
+    if any(Path(name).name.casefold().startswith(".git") for name in names):
+        call.earlier.changed_rules = True
