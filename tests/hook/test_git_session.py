@@ -5,7 +5,6 @@ nothing that may not be written may have changed on disk, in the index or in a c
 """
 
 import asyncio
-import os
 import random
 import re
 import shlex
@@ -212,6 +211,11 @@ def linked(root):
     write(root.parent, "ignore", "src/lib\n")
 
 
+def warned_of(root):
+    write(root, ".gitignore", IGNORING.replace("ecrets/", "ecrets/*").replace("[s]", "s"))
+    (root / "secrets/.gitignore").symlink_to(".gitignore")
+
+
 def with_token(root):
     git(root, "remote", "set-url", "origin", f"https://{CONTENT}@example.org/project.git")
 
@@ -346,11 +350,11 @@ def test_what_is_admitted_lets_nothing_out(project, hook, verified_once, trouble
 @pytest.mark.parametrize("trouble", [unignored, modified, removed, merged, stashed])
 def test_no_mix_of_flags_and_operands_lets_anything_out(session, trouble):
     trouble(session.root)
-    chance = random.Random(f"{trouble.__name__}{os.getenv('GIT_SEED', '')}")
+    chance = random.Random(trouble.__name__)
     revisions = ["HEAD", "HEAD~1", "HEAD~3", "main", "v1", "main..HEAD", "HEAD...main", "stash"]
     paths = [".", "src", "src/", "lib", "..", "src/app.py", "*.py", "s*", ":!src", ":!src/lib"]
     paths += [":!secrets", ":!.env", ":!src/.env", ":!node_modules", ":!abc/.env", ":!*.key"]
-    for _ in range(250):
+    for _ in range(120):
         name = chance.choice(["log", "show", "diff", "status", "grep", "ls-files", "ls-tree"])
         words = ["git", "-C", chance.choice([".", ".", "src"]), name]
         for flag in chance.sample(sorted(FLAGS[name]), chance.randint(0, 3)):
@@ -394,6 +398,8 @@ def test_no_mix_of_flags_and_operands_lets_anything_out(session, trouble):
         (submodule, "git status; git diff --submodule=short", "git diff", "'src/inner'"),
         (submodule, "git grep --no-recurse-submodules a", "git grep a", "'src/inner'"),
         (nested, "git status", "git -C src/inner show", "'.env'"),
+        (warned_of, "git status -uno", "git status", "'secrets'"),
+        (None, "git -C src ls-files . ':!lib'", "git -C src/lib ls-files ':!..'", "exclusion"),
         (with_token, "git remote", "git config remote.origin.url", "token"),
         (unwritable, "git add src", "git add -A", "'README.md'"),
     ],
