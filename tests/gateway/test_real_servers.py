@@ -261,10 +261,12 @@ async def test_the_git_server(through, root):
         assert not await is_denied("git_add", files=["src/app.py"])
         for files in (["."], ["secrets/key"], ["src/../secrets"], [":/"], ["s*"], '["secrets"]'):
             assert await is_denied("git_add", files=files), files
-        assert await is_denied("git_commit", message="no")
-        assert await is_denied("git_reset")
         assert git("diff", "--cached", "--name-only") == "src/app.py\n"
-        git("add", "secrets")
+        (root / ".gitignore").write_text("/secrets\n")
+        assert "src/app.py" in await said(client, "git_status", repo_path=root)
+        assert "success" in await said(client, "git_commit", repo_path=root, message="yes")
+        git("add", "-f", "secrets")
+        assert await is_denied("git_commit", message="no")
         git("commit", "-m", "second")
         shutil.rmtree(root / "secrets")
         for repository in (root, root / ".git", f"{root}/src/$OLDPWD", "."):

@@ -8,7 +8,6 @@ import subprocess
 
 import pytest
 
-from capneg._hook.git.syntax import FLAGS
 from capneg._hook.tools import OWN_SKILL
 from tests.hook.support import KEY, event, narrow
 from tests.support.processes import CAPNEG, ROOT, environment
@@ -47,17 +46,6 @@ def test_the_parts_name_each_other():
     assert f"{plugin['name']}:{skill.parent.name}" == OWN_SKILL
     assert skill.read_text().startswith(f"---\nname: {skill.parent.name}\n")
     assert (GROUP["matcher"], HANDLER["onFailure"], HANDLER["timeout"]) == ("*", "block", 60)
-
-
-def test_the_manual_lists_the_flags_that_git_is_allowed():
-    rows = re.findall(
-        r"^\| `git ([a-z-]+)` \|(.*?)\|", (ROOT / "docs/hook.md").read_text(), re.MULTILINE
-    )
-    listed = {}
-    for name, cell in rows:
-        inherited = (listed[other] for other in re.findall(r"Those of `(\w+)`", cell))
-        listed[name] = set(re.findall(r"(?<=[` ])--?[\w-]+", cell)).union(*inherited)
-    assert {name: {flag.rstrip("=?") for flag in flags} for name, flags in FLAGS.items()} == listed
 
 
 @pytest.mark.parametrize("program", [None, "exit 1", "kill -9 $$"])

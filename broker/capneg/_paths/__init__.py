@@ -20,9 +20,10 @@ if TYPE_CHECKING:
     from capneg._paths.draft import draft_map
     from capneg._paths.files import Files, file_path
     from capneg._paths.free_text import Schema, may_be_path, schemas_of, with_free_text
+    from capneg._paths.git_listing import WHOLE, GitFailed, Listings, Pathspec, run_git
+    from capneg._paths.git_scope import GitScope
     from capneg._paths.globs import UNKNOWN, read_glob
     from capneg._paths.guesses import guessed_entry, takes_paths, with_other_text
-    from capneg._paths.history import GitFailed, History, run_git
     from capneg._paths.instructions import Content, text_on_disk
     from capneg._paths.maps import (
         ASK_TOOL,
@@ -57,9 +58,10 @@ else:
             "capneg._paths.draft": ["draft_map"],
             "capneg._paths.files": ["Files", "file_path"],
             "capneg._paths.free_text": ["Schema", "may_be_path", "schemas_of", "with_free_text"],
+            "capneg._paths.git_listing": ["WHOLE", "GitFailed", "Listings", "Pathspec", "run_git"],
+            "capneg._paths.git_scope": ["GitScope"],
             "capneg._paths.globs": ["UNKNOWN", "read_glob"],
             "capneg._paths.guesses": ["guessed_entry", "takes_paths", "with_other_text"],
-            "capneg._paths.history": ["GitFailed", "History", "run_git"],
             "capneg._paths.instructions": ["Content", "text_on_disk"],
             "capneg._paths.maps": [
                 "ASK_TOOL",
@@ -87,13 +89,16 @@ __all__ = [
     "MOST_GLOBS",
     "TEXT",
     "UNKNOWN",
+    "WHOLE",
     "Content",
     "Entry",
     "Files",
     "GitFailed",
-    "History",
+    "GitScope",
+    "Listings",
     "PathChecker",
     "PathMap",
+    "Pathspec",
     "Protected",
     "Reach",
     "Schema",

@@ -11,6 +11,7 @@ from typing import Any, Final
 from capneg._paths.checker import absolute
 from capneg._paths.files import Files
 from capneg._paths.free_text import Schema, with_free_text
+from capneg._paths.git_tools import check_git_tool, refuse_pathspecs
 from capneg._paths.instructions import text_on_disk
 from capneg._paths.maps import Argument, Entry, named_by, objects_in, path_arguments
 from capneg._paths.search import Listing
@@ -148,6 +149,16 @@ class _Call:
 
     def _check(self, name: str, place: str, access: Access) -> None:
         argument = self._arguments[name]
+        if self._files.local and argument.runs:
+            revisions = [self._revision(key) for key in argument.revisions]
+            staged = (k for k, each in self._arguments.items() if each.staged and each.base == name)
+            paths = [path for key in staged for path in self._paths[key]]
+            check_git_tool(argument.runs, place, self._files, revisions, paths)
+            return
+        if argument.staged and self._arguments[argument.base or ""].runs:
+            if self._files.local:
+                return  # It is checked with its repository.
+            refuse_pathspecs(self._paths[name])
         extent = getattr(argument, access)
         self._files.checker.check(
             place,

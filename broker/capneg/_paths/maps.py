@@ -15,6 +15,11 @@ from capneg_schemas.documents import Part, Prepare, convert
 from capneg_schemas.errors import InvalidInput
 
 Extent = Literal["path", "names", "tree", "history"]
+GitCommand = Literal[
+    "status", "diff", "diff --cached", "show", "add", "commit", "reset", "branch", "checkout"
+]
+
+_REVISIONS: Final = {"diff": (0, 1, 2), "diff --cached": (0, 1), "show": (1,), "checkout": (1,)}
 
 TEXT: Final = "text"
 """Stands for an argument that names no file."""
@@ -44,6 +49,7 @@ class Argument(Part, frozen=True):
     follows_links: bool = True
     repository: bool = False
     revisions: tuple[str, ...] = ()
+    runs: GitCommand | None = None
     fields: "Entry" = {}
 
     def __post_init__(self) -> None:
@@ -57,6 +63,10 @@ class Argument(Part, frozen=True):
             raise ValueError("staged goes with base, which names the repository")
         if self.revisions and not self.repository:
             raise ValueError("revisions goes with repository: true")
+        if self.runs and not self.repository:
+            raise ValueError("runs goes with repository: true")
+        if self.runs and len(self.revisions) not in _REVISIONS.get(self.runs, (0,)):
+            raise ValueError(f"runs: {self.runs} takes another number of revisions")
         if self.repository and not self.is_one_path:
             raise ValueError("a repository is always one path")
         self._check_places()
