@@ -13,7 +13,8 @@ from tests.test_docs import blocks
 STORY = """\
 The planner gets a grant for a review, and sends two tasks.
   the source: print('hello')
-  a secret: capneg denied this call: the grant does not cover read '/project/key': it is outside '/**/project/src/**'
+  a secret: capneg denied this call: the grant does not cover read '/project/key': \
+it is outside '/**/project/src/**'
 The reviewer holds only the skill's tools, and the planner holds none.
   the reviewer reads: print('hello')
   the reviewer deletes: capneg denied this call: the grant does not cover tool 'delete_file'
