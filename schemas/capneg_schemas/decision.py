@@ -1,7 +1,7 @@
 """The result of a negotiation, and the test of a call against it."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, Protocol
+from typing import Any, Final, Literal, Protocol
 
 from msgspec import Struct, field
 
@@ -12,6 +12,8 @@ from capneg_schemas.scopes import is_forbidden, is_matched, normalise
 Outcome = Literal["agreed", "partial", "rejected"]
 Severity = Literal["ok", "warn", "error"]
 Who = Literal["requester", "provider", "policy"]
+
+QUALIFIED_FEATURES: Final = ("prompts", "resources")
 
 
 class _PathLike(Protocol):
@@ -219,7 +221,7 @@ def holds(agreed: Agreement, kind: str, item: str) -> bool:
 def plain_feature(feature: str) -> str:
     """`prompts` for `prompts:NAME` and `resources` for `resources:URI`. Others are plain."""
     stem, _, qualifier = feature.partition(":")
-    return stem if qualifier and stem in ("prompts", "resources") else feature
+    return stem if qualifier and stem in QUALIFIED_FEATURES else feature
 
 
 def digests_in(pin: str) -> frozenset[str]:

@@ -46,12 +46,14 @@ def test_ci_installs_each_program_and_leaves_no_service(installed_by, installer)
         ("apt-get", "prometheus"),
         ("systemctl", "prometheus"),
         ("apt-get", "chromium"),
+        ("apt-get", "ripgrep"),
         (installer, "docker-compose"),
+        *([(installer, "nodejs=22")] if installer == "micromamba" else []),
     ]
 
 
 def test_a_service_that_was_there_before_is_left_alone(installed_by):
-    assert installed_by("prometheus", "chromium", "docker-compose", CI="true") == []
+    assert installed_by("prometheus", "chromium", "rg", "docker-compose", CI="true") == []
 
 
 def test_a_user_has_nothing_heavy_installed(installed_by):

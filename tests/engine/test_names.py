@@ -54,7 +54,9 @@ def test_a_name_is_granted_and_denied_by_itself_and_by_patterns(name):
             agreed = decide(request, offer, rule).agreed
             assert (agreed.tools, agreed.tool_digests) == ((name,), {name: "1"})
         denied = decide(everything, offer, {"allow": {"tools": "*"}, "deny": only})
-        assert set(denied.agreed.tools) == {name.upper(), "other"}
+        # `*:b` is about a qualified form of every plain name.
+        plain = set() if pattern.startswith("*:") else {"other"}
+        assert set(denied.agreed.tools) == {name.upper(), *plain}
     overlay = descriptor(offer | {"tools": [name]})
     assert engine.meet(descriptor(offer), overlay).tools == (name,)
 
@@ -71,7 +73,9 @@ def test_a_grant_of_one_tool_in_its_own_right_holds_no_other(one, other):
         assert list(decision.agreed.tool_digests) == [one]
 
 
-@pytest.mark.parametrize(("denied", "left"), [("a:b", ("a", "a:b:c", "z")), ("a", ("z",))])
+@pytest.mark.parametrize(
+    ("denied", "left"), [("a:b", ("a:b:c", "z")), ("*:b", ("a:b:c",)), ("a", ("z",))]
+)
 def test_a_digest_does_not_take_a_tool_out_of_a_deny(denied, left):
     offer, every = pinned("a", "a:b", "a:b:c", "z"), {"want": {"tools": "*"}}
     for decision in (
@@ -106,6 +110,12 @@ def test_a_denied_qualifier_holds_beside_a_tool_with_a_colon(denied):
     [
         ("prompts:a:b", "prompts", "prompts:a", True),
         ("prompts:a", "*", "prompts", False),
+        ("resources", "*", "*salaries*", False),
+        ("resources", "*", "extension:*", True),
+        ("resources:https://h:443/secret/a", "*", "resources:https://h/secret/*", False),
+        ("resources:file://localhost/secret/a", "*", "resources:file:///secret/*", False),
+        ("resources:file:/secret/a", "*", "resources:file:///secret/*", False),
+        ("resources:db://h/secret?x", "*", "resources:db://h/secret", False),
         ("prompts", "prompts:*", "other", False),
         ("prompts:*", "*", "other", False),
         ("input:text", "*", "other", False),
@@ -115,7 +125,7 @@ def test_a_denied_qualifier_holds_beside_a_tool_with_a_colon(denied):
         ("resources:file:///docs/%2e%2e/key", "resources:file:///docs/*", "other", False),
         ("resources:FILE:///docs/..//%6bey", "*", "resources:file:///key", False),
         ("resources:file:///Key", "*", "resources:file:///key", True),
-        ("resources", "*", "*.subscribe", True),
+        ("resources", "*", "resources.subscribe", True),
     ],
 )
 def test_which_single_prompts_and_resources_are_granted(feature, allow, deny, granted):

@@ -78,6 +78,8 @@ class Server:
             return self.notified(message)
         if message["method"] == "tools/call":
             return self.call(message["id"])
+        if message["method"] == "ping":
+            return self.ping(message["id"])
         return JSONResponse(result(message["id"], {"tools": [{"name": "a"}]}))
 
     def greeting(self, message):
@@ -101,6 +103,9 @@ class Server:
 
     def notified(self, message):
         return Response(status_code=202)
+
+    def ping(self, number):
+        return JSONResponse(result(number, {}))
 
     def call(self, number):
         return JSONResponse(result(number, DONE))
@@ -244,8 +249,17 @@ async def test_a_lost_session_is_opened_again_once_and_each_call_runs_once(serve
     server.sessions.clear()
     server.heard.clear()
     assert await asyncio.gather(*(call(client) for _ in range(3))) == [DONE] * 3
-    assert server.heard == [INITIALIZED["method"], "resources/subscribe", *["tools/call"] * 3]
+    heard = [method for method in server.heard if method != "ping"]
+    assert heard == [INITIALIZED["method"], "resources/subscribe", *["tools/call"] * 3]
     assert server.told.get_nowait()["method"] == "notifications/tools/list_changed"
+
+
+async def test_a_call_that_ran_is_not_sent_again_for_looking_like_one_that_did_not(server):
+    for answer in (JSONResponse({"detail": "no"}, 400), RedirectResponse("/mcp?job=1", 302)):
+        server.call = server.ping = lambda _, answer=answer: answer
+        server.heard.clear()
+        assert f"HTTP {answer.status_code}" in (await call(await server.connect()))["message"]
+        assert server.heard.count("tools/call") == 1
 
 
 async def test_a_server_that_keeps_no_session_is_not_asked_for_ever(server):
@@ -271,10 +285,11 @@ async def test_each_session_has_cookies_of_its_own(server):
     assert sent == {(None, "key=given"), *own}
 
 
-async def test_a_redirect_is_followed_with_the_cookie_that_it_sets(server):
+@pytest.mark.parametrize("status", [302, 307])
+async def test_a_redirect_is_followed_with_the_cookie_that_it_sets(server, status):
     async def redirect(request):
         if request.url.path == "/mcp":
-            return RedirectResponse("/mcp/", headers={"set-cookie": "via=redirect"})
+            return RedirectResponse("/mcp/", status, headers={"set-cookie": "via=redirect"})
         assert "via=redirect" in request.headers["cookie"]
         return await Server.handle(server, request)
 

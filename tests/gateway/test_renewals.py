@@ -10,7 +10,9 @@ import pytest
 from capneg._client import next_grant, renew_soon, renew_with
 from capneg._gateway import gate
 from capneg._gateway.permit import Reliance
+from capneg._gateway.renewals import Renewals
 from capneg_schemas.decision import AgreedScope, Agreement, PathSet
+from capneg_schemas.wire import Event
 from tests.gateway.callers import Caller, asking, request
 from tests.gateway.fronts import denial, served, stateless
 from tests.gateway.scripted_mcp import STATELESS, tool
@@ -77,6 +79,7 @@ async def test_a_lease_keeps_its_server_and_its_tasks_from_other_grants(
         assert await look_up(await planner.negotiate(provider, wanted)) == "unknown_task"
 
 
+@pytest.mark.environment
 async def test_a_call_outlives_its_grant_until_a_later_one_is_revoked(
     script, provider, planner, http
 ):
@@ -103,6 +106,7 @@ async def test_an_order_for_any_grant_of_a_lease_ends_its_calls_with_no_help_fro
         assert denial(await call) == "revoked"
 
 
+@pytest.mark.environment
 async def test_a_call_ends_with_its_grant_unless_a_renewal_covers_it(
     script, provider, planner, join, http
 ):
@@ -119,6 +123,7 @@ async def test_a_call_ends_with_its_grant_unless_a_renewal_covers_it(
         assert denial(await call) == "expired"
 
 
+@pytest.mark.environment
 async def test_when_a_tool_is_taken_away_only_its_own_calls_end(script, provider, planner, http):
     with mock.patch.object(gate, "_RENEWAL_SECONDS", 60):
         async with planner.lease(provider, asking(planner, STATELESS)) as lease:
@@ -129,6 +134,19 @@ async def test_when_a_tool_is_taken_away_only_its_own_calls_end(script, provider
             assert not call.done()
             script.set(pages=[[tool("emit")]])
             assert denial(await call) == "revoked"
+
+
+def test_a_lease_that_runs_for_ever_keeps_only_its_latest_grants():
+    def event(number):
+        renews = str(number - 1) if number else None
+        facts = {"time": 0, "requester": "a", "provider": "b", "expires_at": 2**40}
+        return Event(type="renewed", grant_id=str(number), renews=renews, **facts)
+
+    renewals = Renewals(mock.Mock(**{"_channel.clock.earliest.return_value": 0}))
+    first = renewals.note("a", "0", 2**40, 0)
+    for number in range(100):
+        renewals._hear(str(number), event(number))
+    assert list(first.overlapping) == [str(number) for number in range(68, 100)]
 
 
 def terms(within=(("/a/**",),), forbid=("/a/x",), tools=("read",), skills=("s",)):

@@ -5,7 +5,7 @@ from tests.model.generate import Dice
 TOOLS = ["db", "db:drop", "db:read", "db:read:all", "fs", "fs:read", "DB"]
 TOOL_PATTERNS = ["*", "db:*", "d*", "*read", "*:read", "db:r*"]
 FEATURES = ["prompts", "prompts:a", "prompts:b", "resources", "resources:x://{id}", "input:a"]
-FEATURE_PATTERNS = ["*", "prompts:*", "resources:x:*", "pro*", "input"]
+FEATURE_PATTERNS = ["*", "prompts:*", "resources:x:*", "pro*", "*a", "input"]
 
 
 def named_scenario(seed):

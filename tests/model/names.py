@@ -25,8 +25,14 @@ def covers(kind, pattern, name, pinned=()):
 
 def denies(kind, pattern, name, pinned=()):
     # A plain name would cover whichever of its qualifiers is denied.
-    is_about_other_tools = kind == "tools" and any(name_matches(pattern, each) for each in pinned)
-    is_about_a_form = ":" in pattern and plain(kind, pattern) == name and not is_about_other_tools
+    if kind == "tools":
+        is_plain = ":" in pattern and ":" not in name
+        is_about_a_form = is_plain and name_matches(pattern.partition(":")[0], name)
+    else:
+        # Some form matches if one does that is spelled with an end of the pattern's own.
+        forms = (f"{name}:{pattern[start:]}" for start in range(len(pattern)))
+        has_forms = kind == "features" and name in ("prompts", "resources")
+        is_about_a_form = has_forms and any(name_matches(pattern, form) for form in forms)
     return covers(kind, pattern, name, pinned) or covers(kind, pattern, name) or is_about_a_form
 
 

@@ -58,7 +58,7 @@ CASES = [
     ("{allow: {tools: ['read_*']}}, {deny: {tools: ['r*']}}", "cancelled_allow:r0"),
     ("{allow: {tools: ['r*']}}, {deny: {tools: ['read_*']}}", ""),
     ("{allow: {tools: [bash]}}, {deny: {tools: ['bash:*']}}", "cancelled_allow:r0"),
-    ("{allow: {tools: ['a*']}}, {deny: {tools: ['a*:*']}}", ""),
+    ("{allow: {tools: ['a*']}}, {deny: {tools: ['a*:*']}}", "cancelled_allow:r0"),
     ("{allow: {features: ['prompts:a']}}, {deny: {features: [prompts]}}", "cancelled_allow:r0"),
     ("{allow: {features: [prompts]}}, {deny: {features: ['prompts:*']}}", "cancelled_allow:r0"),
     ("{allow: {features: [prompts]}}, {deny: {features: ['prompts:a']}}", ""),

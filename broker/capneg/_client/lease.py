@@ -67,14 +67,14 @@ class Lease:
         """The current grant. Raises `Rejected` while there is no agreement, `Unavailable` during
         any other gap, and once ended, what ended it."""
         if self._ending:
-            raise self._ending
+            # Or each raise would add to one traceback.
+            raise self._ending.with_traceback(None)
         if live := self._live():
             return live[-1]
         self._channel.check_process()
         if refusal := self._refusal():
             self._is_wanted = True
             self._wake.set()
-            # Or each raise would add to one traceback.
             raise refusal.with_traceback(None)
         problem = f"the grant for {self._provider} is being renewed"
         cause = self._failure

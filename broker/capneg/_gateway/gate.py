@@ -21,7 +21,6 @@ from capneg_schemas.wire import Event, Revoked
 
 _RENEWAL_SECONDS: Final = 3.0
 """How long work waits for a lease's next grant, when a changed offer has revoked its own."""
-_MOST_FOLLOWED: Final = 32
 
 
 class GrantPermit(Permit):
@@ -47,8 +46,9 @@ class GrantPermit(Permit):
         self.presented = renewals.note(grant.holder, grant.id, grant.expires_at, grant.epoch)
         self.presented.agreed = agreed
         self._issued_at = grant.expires_at - agreed.ttl_seconds
+        self._own = grant
         self._lease = {grant.id: (grant, self.presented)}
-        """That grant and its renewals, the oldest first."""
+        """That grant, and then the latest of its lease."""
         self._held_since: float | None = None
 
     @property
@@ -66,22 +66,20 @@ class GrantPermit(Permit):
         entries = [entry for grant_id in self._lease if (entry := revoked.get(grant_id))]
         # An order is for the lease, whichever of its overlapping grants it names.
         if order := next((entry for entry in entries if entry.cause in ORDERED), None):
-            self.revoked_by, self._lease = (
-                order.cause,
-                {order.grant_id: self._lease[order.grant_id]},
-            )
+            self.revoked_by = order.cause
+            self._lease = {order.grant_id: self._lease[order.grant_id]}
             raise Denied(f"the grant is revoked: {order.reason}", code="revoked")
-        newest = self._lease[next(reversed(self._lease))][1]
+        newest = next(reversed(self.presented.overlapping.values()), self.presented)
         # Fetched ahead, so that nothing has to wait when the grant before it expires.
         self._renewals.agreement(newest)
         may_be_renewed = newest.id in revoked and revoked[newest.id].cause == "offer"
         denial = Denied("the grant has expired", code="expired")
-        # The oldest first, so that a message is checked against the grant that it presents.
+        # Its own comes first, so that a message is checked against the grant that it presents.
         for grant, known in self._lease.values():
             try:
                 self._verifier.confirm(grant)
             except Denied as ending:
-                denial = ending
+                denial = denial if denial.code == "revoked" else ending
                 continue
             if (agreed := self._renewals.agreement(known)) is None:
                 may_be_renewed = True
@@ -94,18 +92,15 @@ class GrantPermit(Permit):
         raise denial
 
     def _follow_renewals(self) -> None:
-        if self.revoked_by or not any(known.renewals for _, known in self._lease.values()):
+        known = self.presented.overlapping
+        if self.revoked_by or known.keys() <= self._lease.keys():
             return
-        now, found = self._verifier.revocations.now(), list(self._lease.values())
-        ids = set(self._lease)
-        for grant, known in found:
-            for renewal in known.renewals[-_MOST_FOLLOWED:]:
-                if renewal.id not in ids:
-                    ids.add(renewal.id)
-                    found.append((_as_verified(renewal, grant, now), renewal))
+        now, own = self._verifier.revocations.now(), self._own
+        others = ((_as_verified(each, own, now), each) for each in known.values())
         # A new dict, as a copy made by `anew` has the old one.
-        kept = [each for each in found if now < each[0].honoured_until] or found[-1:]
-        self._lease = {grant.id: (grant, known) for grant, known in kept[-_MOST_FOLLOWED:]}
+        self._lease = {own.id: (own, self.presented)} | {
+            grant.id: (grant, each) for grant, each in others if grant.id != own.id
+        }
 
     def _note(self, items: Sequence[Item], denial: Denied | None, observed: bool) -> None:
         code = denial.code if denial else None

@@ -19,6 +19,7 @@ from capneg_schemas.errors import Error
 from capneg_schemas.wire import Event
 
 _MOST_OF_ONE_HOLDER: Final = 10_000
+_MOST_OVERLAPPING: Final = 32
 _KNOWN_PAST_EXPIRY_SECONDS: Final = 120
 _RETRY_SECONDS: Final = 0.5
 _EVENT_SECONDS: Final = 5.0
@@ -32,8 +33,8 @@ class KnownGrant:
     epoch: int
     lease: str
     """The id of the first grant known of those that it renews, or else its own."""
-    renewals: list["KnownGrant"] = field(default_factory=list)
-    """There are several if a reply was lost, and the holder asked again."""
+    overlapping: dict[str, "KnownGrant"] = field(default_factory=dict)
+    """The latest grants of its lease, oldest first. All grants of a lease share one dict."""
     agreed: Agreement | None = None
     is_loading: bool = False
 
@@ -115,12 +116,20 @@ class Renewals:
             earlier = self._grants[event.requester].get(renews or "")
             if earlier and earlier is not grant:
                 earlier.lease = earlier.lease or earlier.id
-                earlier.renewals.append(grant)
+                self._join(earlier, grant)
             grant.lease = grant.lease or (earlier.lease if earlier else renews or grant_id)
             self._news.set()
             self._news.clear()
         for listener in self.listeners:
             listener(event)
+
+    def _join(self, earlier: KnownGrant, renewal: KnownGrant) -> None:
+        grants = renewal.overlapping = earlier.overlapping
+        grants |= {earlier.id: earlier, renewal.id: renewal}
+        now = earliest_time(self._agent)
+        for place, grant in enumerate(reversed(list(grants.values()))):
+            if place >= _MOST_OVERLAPPING or grant.expires_at <= now:
+                del grants[grant.id]
 
     async def _forget(self) -> None:
         while True:

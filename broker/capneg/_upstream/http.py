@@ -19,10 +19,12 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
+from http import HTTPStatus
 from typing import Final
 
 import httpx
 import socksio
+from cachetools import LRUCache
 
 from capneg._messages import printable
 from capneg._readers import describe_error, read_events
@@ -165,6 +167,7 @@ class HttpClient:
         self.name = shown(given)
         """Safe to show to the operator. A gateway's callers are not told it."""
         self._credentials = _basic_authorization(given) | _lowered(headers or {})
+        self._usual_redirects: LRUCache[httpx.URL, httpx.URL] = LRUCache(2 * MAX_REDIRECTS)
         self._pool = _Pool(self.url)
         if self._credentials or given.query:
             self.check_way_for_credentials()
@@ -212,6 +215,11 @@ class HttpClient:
                 if (target := _redirect_target(method, response)) is None:
                     yield response
                     return
+            if is_repeatable:
+                self._usual_redirects[url] = target
+            elif response.status == HTTPStatus.FOUND and self._usual_redirects.get(url) != target:
+                # Some servers say so of a request that they have carried out.
+                raise ExchangeFailed("the upstream answered HTTP 302, and may have run the call")
             problem, where = "the upstream redirects to another origin", shown(target)
             if target.scheme not in ("https", url.scheme):
                 raise Unusable(problem, f"redirects to {where}, which is not HTTPS")

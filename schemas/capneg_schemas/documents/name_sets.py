@@ -15,9 +15,11 @@ from functools import cached_property
 from typing import Final
 from urllib.parse import unquote
 
-from capneg_schemas.decision import plain_feature
+from capneg_schemas.decision import QUALIFIED_FEATURES, plain_feature
 from capneg_schemas.documents.names import matches
 
+_QUERY: Final = re.compile(r"[?#].*", re.DOTALL)
+_DEFAULTS: Final = re.compile(r"(:https://.*):443$|(:http://.*):80$|(:file:)//(?:localhost)?$")
 _ORIGIN: Final = re.compile(r"[^/]*(?://[^/]*)?")
 
 
@@ -104,20 +106,12 @@ class ToolSet(NameSet):
             return True
         if ":" in item:
             return not pinned.is_whole(item) and self._unspaced.covers(_unspaced(item))
-        # A pattern that names tools in their own right says nothing of this one.
-        return not all(
-            pinned.some_start_with(form.partition("*")[0]) if "*" in form else pinned.is_whole(form)
-            for form in self._forms.get(item, ())
-        )
+        return self._stems.covers(item)
 
     @cached_property
-    def _forms(self) -> dict[str, list[str]]:
-        forms: dict[str, list[str]] = {}
-        for pattern in self._patterns:
-            stem, colon, _ = pattern.partition(":")
-            if colon and "*" not in stem:
-                forms.setdefault(stem.rstrip(), []).append(pattern)
-        return forms
+    def _stems(self) -> NameSet:
+        """Of the patterns that have a qualifier."""
+        return NameSet(each.partition(":")[0].rstrip() for each in self._patterns if ":" in each)
 
     @cached_property
     def _qualified(self) -> NameSet:
@@ -146,23 +140,32 @@ class FeatureSet(NameSet):
         if self._matches(plain := plain_feature(item)):
             return True
         if plain == item:
-            return item in self._partly_covered
-        return self._matches(item) or self._resolved.covers(_resolved(item))
-
-    @cached_property
-    def _partly_covered(self) -> set[str]:
-        return set(map(plain_feature, self._patterns))
+            return item in QUALIFIED_FEATURES and any(
+                _may_match_after(f"{item}:", pattern) for pattern in self._patterns
+            )
+        spellings = (
+            _resolved(item),
+            _resolved(_QUERY.sub("", item) if plain == "resources" else item),
+        )
+        return self._matches(item) or any(map(self._resolved.covers, spellings))
 
     @cached_property
     def _resolved(self) -> NameSet:
         return NameSet(map(_resolved, self._patterns))
 
 
+def _may_match_after(prefix: str, pattern: str) -> bool:
+    start, star, _ = pattern.partition("*")
+    return start.startswith(prefix) or (bool(star) and prefix.startswith(start))
+
+
 def _resolved(feature: str) -> str:
-    """With a URI's escapes decoded, no dot segments, and its scheme and host in lower case."""
+    """With a URI's escapes decoded, no dot segments or default port, and its host in lower case."""
     if not feature.startswith("resources:"):
         return feature
     text = composed(unquote(feature)).replace("\\", "/")
     path = _ORIGIN.sub("", text, count=1)
-    origin = text.removesuffix(path).lower()
+    origin = _DEFAULTS.sub(
+        lambda found: found[1] or found[2] or found[3], text.removesuffix(path).lower()
+    )
     return origin + posixpath.normpath(f"/{path.lstrip('/')}") if path else origin

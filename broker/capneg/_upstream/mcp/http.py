@@ -175,6 +175,9 @@ class StreamableHttpTransport(Transport):
         except ErrorAnswer as refusal:
             if not await session.was_lost_before(refusal) or call.has_met_lost_session:
                 raise
+            # A server that refuses every ping alike has shown nothing, and the call may have run.
+            if await (await self._current()).refusal_of_ping(like=refusal):
+                raise
             call.has_met_lost_session = True
             raise NotRun(refusal) from None
 

@@ -213,17 +213,23 @@ class HttpSession:
         may_be_lost = refusal.status in _MAY_BE_LOST and refusal.rpc_code != METHOD_NOT_FOUND
         if not (may_be_lost and (self._name or self._endpoint)):
             return False
+        if (second := await self.refusal_of_ping(like=refusal)) is None:
+            return False
+        self.is_lost = True
+        return second.rpc_error.get("message") == refusal.rpc_error.get("message")
+
+    async def refusal_of_ping(self, *, like: ErrorAnswer) -> ErrorAnswer | None:
+        """None unless it has the same status and code."""
         ping = {"jsonrpc": "2.0", "id": f"capneg-ping-{next(self._pings)}", "method": "ping"}
         try:
             async with asyncio.timeout(SENDING_SECONDS):
                 await retrying(lambda: self.ask(ping))
-        except ErrorAnswer as second:
-            if (second.status, second.rpc_code) == (refusal.status, refusal.rpc_code):
-                self.is_lost = True
-                return second.rpc_error.get("message") == refusal.rpc_error.get("message")
+        except ErrorAnswer as refusal:
+            if (refusal.status, refusal.rpc_code) == (like.status, like.rpc_code):
+                return refusal
         except (Error, TimeoutError):
             pass
-        return False
+        return None
 
     async def aclose(self) -> None:
         await end(*self._tasks)

@@ -72,7 +72,7 @@ def denied_qualifiers(context: RuleContext) -> Iterator[PolicyFinding]:
                 "deny.tools",
                 f"{denied!r} is denied, but rule {other.name!r} allows {tool!r} under any other "
                 f"qualifier, which is a label that a provider may ignore; and a request for plain "
-                f"{tool!r} is refused. That is not so where it names a tool with its own digest",
+                f"{tool!r} is refused",
                 f"allow only the qualified forms that are needed, or deny {tool!r} whole",
                 context.witness(pair, allowance.skill, tool=form),
                 (other.name,),
