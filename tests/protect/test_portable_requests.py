@@ -6,6 +6,7 @@ import capneg
 from capneg._gateway import read_request
 from capneg._readers import locate
 from capneg_schemas.encoding import plain
+from capneg_schemas.scopes import is_forbidden
 from tests.protect.support import saved
 from tests.support.commands import command
 
@@ -69,7 +70,7 @@ def test_a_file_outside_any_project_needs_one_named(tmp_path, home, project, mon
     (home / ".git").mkdir()
     monkeypatch.chdir(project)
     path = saved(tmp_path / place, REQUEST)
-    with pytest.raises(capneg.InvalidInput, match=r"forbid\[0\].*lies in no project"):
+    with pytest.raises(capneg.InvalidInput, match=r"read\[0\].*lies in no project"):
         capneg.load(path)
     monkeypatch.setenv("CLAUDE_PROJECT_DIR", str(project))
     assert allowed(path)(read=f"{project}/a")
@@ -91,6 +92,46 @@ def test_a_file_from_another_repository_forbids_in_both(project, tmp_path, monke
 def test_another_notation_is_not_taken_for_a_relative_path(project, pattern):
     with pytest.raises(capneg.InvalidInput, match=r"forbid\[1\]: bad pattern"):
         capneg.load(saved(project / "a.json", {"agent": "me", "forbid": ["./a", pattern]}))
+
+
+@pytest.mark.parametrize("forbid", ["private", "private/", "**/private", "priv*", "{private,b}"])
+@pytest.mark.parametrize("place", ["project/.capneg/a.json", "home/.capneg/a.json"])
+def test_a_bare_forbid_holds_beneath_every_root(tmp_path, home, project, place, forbid):
+    scope = {"want": {"scope": {"read": ["~/vault/**"]}}}
+    later = {"want": {"scope": {"read": ["/srv/a/**", "/etc/private"]}}}
+    request = {"agent": "me", **scope, "fallback": [later], "forbid": [forbid]}
+    forbids = tuple(capneg.load(saved(tmp_path / place, request))["forbid"])
+    for path in (f"{home}/vault/private/x", f"{home}/vault/a/private", "/srv/a/private"):
+        assert is_forbidden(forbids, path)
+    assert is_forbidden(forbids, "/etc/private")
+    assert not is_forbidden(forbids, f"{home}/vault/public")
+
+
+@pytest.mark.parametrize("forbid", ["./private", "private/**"])
+def test_a_users_forbid_does_not_land_only_in_the_open_project(home, project, monkeypatch, forbid):
+    monkeypatch.setenv("CLAUDE_PROJECT_DIR", str(project))
+    request = {"agent": "me", "want": {"scope": {"read": "~/vault/**"}}, "forbid": forbid}
+    assert not allowed(saved(home / ".capneg/a.json", request))(read=f"{home}/vault/private/x")
+
+
+@pytest.mark.parametrize("scope", ["./**", "~/**", "/**"])
+def test_a_project_may_lie_beneath_a_folder_that_it_forbids(home, scope):
+    project = home / "my-work/secrets/app"
+    request = {"agent": "me", "want": {"scope": {"read": scope}}, "forbid": "secrets"}
+    allows = allowed(saved(project / ".capneg/a.json", request))
+    assert allows(read=f"{project}/a.py")
+    for name in ("secrets", "my/secrets", "my-work/b/secrets", "my-works/secrets", "z/secrets"):
+        assert not allows(read=f"{home}/{name}/a"), name
+    assert not allows(read=f"{project}/src/secrets/a")
+
+
+def test_a_forbid_that_starts_at_the_root_by_mistake_is_warned_of(project, caplog):
+    (project / "payroll").mkdir()
+    forbids = ["/payroll", "/nothing", f"{project}/payroll"]
+    request = {"agent": "me", "want": {"scope": {"read": "./**"}}, "forbid": forbids}
+    assert capneg.load(saved(project / "a.json", request))["forbid"] == forbids
+    (warning,) = caplog.messages
+    assert f"For {project}/payroll, write 'payroll'" in warning
 
 
 def test_a_client_that_starts_in_a_subfolder_finds_the_file(project, monkeypatch):

@@ -6,13 +6,15 @@ start a gateway anywhere, and a forbid that landed there would protect nothing.
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
+from capneg._messages import warn
 from capneg_schemas.documents import ACCESSES
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.scopes import check_pattern, escape, expand_braces
+from capneg_schemas.scopes import check_pattern, escape, expand_braces, is_forbidden, split_literal
 
 OWN_FOLDER: Final = ".capneg"
 PROJECT_VARIABLE: Final = "CAPNEG_PROJECT"
@@ -61,18 +63,24 @@ def with_absolute_patterns(request: Any, path: str | os.PathLike[str], source: s
     if not isinstance(request, dict):
         return request
 
+    scopes: list[Any] = []
+
     def anchored(owner: Any, keys: tuple[str, ...], place: str) -> Any:
         if not (isinstance(owner, dict) and (key := keys[0]) in owner):
             return owner
         if keys[1:]:
             return owner | {key: anchored(owner[key], keys[1:], f"{place}{key}.")}
-        patterns = []
+        patterns, roots = [], _roots(scopes) if key == "forbid" else None
         for index, pattern in enumerate(_as_list(owner[key])):
             try:
-                patterns += _absolute(pattern, path, is_forbid=key == "forbid")
+                patterns += _absolute(pattern, partial(_anchored, path=path, roots=roots))
             except ValueError as error:
                 field = f"{place}{key}[{index}]"
                 raise InvalidInput(str(error), source=source, field=field) from None
+        if roots is None:
+            scopes.extend(patterns)
+        else:
+            _warn_of_strays(_as_list(owner[key]), roots, path, source)
         return owner if patterns == _as_list(owner[key]) else owner | {key: patterns}
 
     def tier(data: Any, place: str) -> Any:
@@ -80,26 +88,67 @@ def with_absolute_patterns(request: Any, path: str | os.PathLike[str], source: s
             data = anchored(data, keys, place)
         return data
 
-    request = tier(anchored(request, ("forbid",), ""), "")
+    request = tier(request, "")
     if isinstance(later := request.get("fallback"), list | dict):
         tiers = [tier(each, f"fallback[{index}].") for index, each in enumerate(_as_list(later))]
         request = request | {"fallback": tiers if isinstance(later, list) else tiers[0]}
-    return request
+    return anchored(request, ("forbid",), "")
 
 
-def _absolute(pattern: Any, path: str | os.PathLike[str], *, is_forbid: bool) -> list[Any]:
+def all_but(names: Collection[str]) -> list[str]:
+    """Patterns for one segment, which as forbids match every name but these."""
+    names = {name.lower() for name in names}
+    patterns = []
+    for start in sorted({name[:end] for name in names for end in range(len(name) + 1)}):
+        after = {name[len(start)] for name in names - {start} if name.startswith(start)}
+        # In a class, `]` is itself only at the start, and `-` at the end.
+        order = sorted(after | set("".join(after).upper()), key=lambda c: (c != "]", c == "-", c))
+        patterns.append(escape(start) + (f"[!{''.join(order)}]*" if after else "?*"))
+        patterns += [escape(start)] if start and start not in names else []
+    return patterns
+
+
+def _roots(scopes: list[Any]) -> list[Path]:
+    """The folders in which the scope's patterns start."""
+    splits = (split_literal(each) for each in scopes if isinstance(each, str) and each[:1] == "/")
+    roots = (Path(fixed or "/") if rest else Path(fixed).parent for fixed, rest in splits)
+    return list(dict.fromkeys(roots))
+
+
+def _warn_of_strays(
+    forbids: list[Any], roots: list[Path], path: str | os.PathLike[str], source: str
+) -> None:
+    """`/private` starts at the root of the file system, though .gitignore reads it otherwise."""
+    for pattern in (each for each in forbids if isinstance(each, str)):
+        if not (name := split_literal(pattern)[0]):
+            continue
+        place = Path(name)
+        in_scope = any(place.is_relative_to(each) or each.is_relative_to(place) for each in roots)
+        if in_scope and os.path.lexists(place):
+            continue
+        folders = filter(None, (project_of(path) or _open_project(), *roots))
+        if meant := next((f"{f}{name}" for f in folders if os.path.lexists(f"{f}{name}")), None):
+            problem = (
+                f"the forbid {pattern!r} starts at the root of the file system, and matches "
+                f"nothing in the scope. For {meant}, write {pattern[1:]!r}"
+            )
+            warn(source, problem)
+
+
+def _absolute(pattern: Any, anchored: Callable[[str], Iterator[str]]) -> list[Any]:
     if not isinstance(pattern, str) or pattern[:1] in ("", "/"):
         return [pattern]
     alternatives = expand_braces(pattern) if pattern[0] == "{" else [pattern]
     if all(each.startswith("/") for each in alternatives):
         return [pattern]
-    found = [each for text in alternatives for each in _anchored(text, path, is_forbid)]
+    found = [each for text in alternatives for each in anchored(text)]
     for each in found:
         check_pattern(each)
     return list(dict.fromkeys(found))
 
 
-def _anchored(text: str, path: str | os.PathLike[str], is_forbid: bool) -> Iterator[str]:
+def _anchored(text: str, path: str | os.PathLike[str], roots: list[Path] | None) -> Iterator[str]:
+    """`roots` are those of the scope if this is a forbid, and otherwise None."""
     if text.startswith("/"):
         yield text
         return
@@ -109,31 +158,58 @@ def _anchored(text: str, path: str | os.PathLike[str], is_forbid: bool) -> Itera
             "or './' for the project"
         )
     first, *rest = segments = text.split("/")
+    others: list[Path] = []
     if first == "~":
         folders, segments = [Path.home()], rest
     else:
-        folders = _projects(text, path, is_forbid)
-        if is_forbid and not any(rest) and first not in (".", ".."):
+        is_dotted = first in (".", "..")
+        # A file that is in no project has none that `./` could single out.
+        if roots and first != ".." and not (is_dotted and project_of(path)):
+            others = roots
+        folders = _projects(path, is_forbid=roots is not None)
+        if not folders and (is_dotted or not others):
+            raise ValueError(
+                f"{text!r} is relative, but this file lies in no project: make the pattern "
+                f"absolute, keep the file in the project's {OWN_FOLDER} folder, or set "
+                f"{PROJECT_VARIABLE}"
+            )
+        if roots is not None and not any(rest) and not is_dotted:
             # As in .gitignore, whose readers would otherwise forbid less than they think.
             segments = ["**", *segments]
     while segments and segments[0] in (".", ".."):
         if segments.pop(0) == "..":
             folders = [folder.resolve().parent for folder in folders]
-    for folder in (spelling for each in folders for spelling in spellings(each)):
-        yield "/".join([escape(folder).rstrip("/"), *segments]) or "/."
+    tops = [Path(spelling) for each in folders for spelling in spellings(each)]
+    for top in tops:
+        yield _beneath(top, segments)
+    for root in (each for each in others if segments and not any(map(each.is_relative_to, tops))):
+        pattern = _beneath(root, segments)
+        check_pattern(pattern)
+        project = next((top for top in tops if is_forbidden((pattern,), str(top))), None)
+        yield from (
+            _around(project, root, segments) if project and segments[0] == "**" else [pattern]
+        )
 
 
-def _projects(text: str, path: str | os.PathLike[str], is_forbid: bool) -> list[Path]:
+def _beneath(folder: Path, segments: list[str]) -> str:
+    return "/".join([escape(str(folder)).rstrip("/"), *segments]) or "/."
+
+
+def _around(project: Path, root: Path, segments: list[str]) -> Iterator[str]:
+    """A forbid for any depth of the root, less the folders that lead to the project."""
+    for name in project.relative_to(root).parts:
+        yield from (_beneath(root, [other, *segments]) for other in all_but([name]))
+        if not is_forbidden((here := _beneath(root, segments[1:]),), str(project)):
+            yield here
+        root /= name
+
+
+def _projects(path: str | os.PathLike[str], *, is_forbid: bool) -> list[Path]:
     own, opened = project_of(path), _open_project()
     if own and opened and is_forbid and not opened.resolve().is_relative_to(own.resolve()):
         # The file is kept in one repository and used in another, so its author may mean either.
         return [own, opened]
-    if project := own or opened:
-        return [project]
-    raise ValueError(
-        f"{text!r} is relative, but this file lies in no project: make the pattern absolute, "
-        f"keep the file in the project's {OWN_FOLDER} folder, or set {PROJECT_VARIABLE}"
-    )
+    return [project] if (project := own or opened) else []
 
 
 def spellings(folder: Path) -> list[str]:
