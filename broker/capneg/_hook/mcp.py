@@ -9,6 +9,7 @@ from capneg._paths import (
     Files,
     PathMap,
     Schema,
+    check_guesses,
     check_paths,
     file_path,
     make_absolute,
@@ -40,6 +41,8 @@ def check_mcp_tool(
     folders = {start: start for start in starts if start.startswith("/")}
     placed = make_absolute(entry, call.arguments, schema, folders, None)
     check_paths(entry, {**call.arguments, **placed}, schema, files, [])
+    source = f"{settings.maps}/{server}.yaml"
+    check_guesses(tool, entry, call.arguments, files, settings.project or call.cwd, source)
     return tool in entries or server in settings.no_files
 
 

@@ -12,12 +12,15 @@ from typing import Any, Final, NamedTuple
 
 from capneg._hook.call import ToolCall
 from capneg._paths import (
+    CWD,
     TEXT,
     Entry,
     Files,
     PathMap,
     absolute,
+    check_guesses,
     file_path,
+    fixed_start,
     path_arguments,
     read_path_map,
     shipped_entries,
@@ -31,6 +34,8 @@ from capneg._readers import (
 )
 from capneg_schemas.decision import AgreedScope
 from capneg_schemas.documents import ACCESSES, Request
+from capneg_schemas.errors import Denied
+from capneg_schemas.scopes import is_matched
 
 _READ_RESOURCE: Final = "ReadMcpResourceTool"
 
@@ -40,6 +45,7 @@ class _Server(NamedTuple):
     entry: Any
     folder: Path
     """Where it is started."""
+    source: Path
 
 
 def check_if_wrapped(call: ToolCall, scope: AgreedScope, files: Files, project: str | None) -> bool:
@@ -62,15 +68,52 @@ def check_if_wrapped(call: ToolCall, scope: AgreedScope, files: Files, project: 
     for name, entry in (shipped_entries() | path_map.tools).items():
         if _as_shown(name) == _tool_of(call, server.name):
             with_trees = _keeps_more(scope, theirs)
-            for base in _bases(server, wrapper.command):
-                _check_paths(entry, call.arguments, files, base, with_trees)
+            try:
+                for base in _bases(server, wrapper.command, entry):
+                    _check_paths(entry, call.arguments, files, base, with_trees)
+            except Denied as error:
+                raise _with_lacking_scope(error, scope, theirs) from None
+            cwd = str(server.folder)
+            check_guesses(name, entry, call.arguments, files, cwd, paths, forbids_only=True)
     read = {*theirs.require.scope.read, *theirs.want.scope.read}
     denies_unmapped = bool(theirs.forbid or (read and "/**" not in read))
     return denies_unmapped or "--no-files" in wrapper.flags or path_map.others == TEXT
 
 
-def _bases(server: _Server, command: list[str]) -> list[str]:
+def unwrapped_twin(project: Path, name: str, configuration: Path) -> Path | None:
+    """The other file whose server of that name Claude Code starts there, with no gateway."""
+    winner = next((each for each in _servers(str(project)) if each.name == name), None)
+    if winner is None or winner.source.resolve() == configuration.resolve():
+        return None
+    wrapper = wrapper_of(winner.entry)
+    return None if wrapper and "--observe" not in wrapper.flags else winner.source
+
+
+def _with_lacking_scope(error: Denied, scope: AgreedScope, theirs: Request) -> Denied:
+    """The server may be newer than the hook's request, or be one for all projects."""
+    lacking = [
+        f"{pattern!r} to scope.{access}"
+        for access in ACCESSES
+        for part in (theirs.require, theirs.want)
+        for pattern in getattr(part.scope, access)
+        if not all(
+            is_matched(patterns, fixed_start(pattern) or "/")
+            for patterns in getattr(scope, access).within or [()]
+        )
+    ]
+    if not lacking or "is forbidden" in str(error) or error.code != "not_granted":
+        return error
+    remedy = (
+        "The server's own request allows more than the hook's, which is usually .capneg/hook.yaml: "
+        f"the user can add {', '.join(lacking)[:600]} there"
+    )
+    return Denied(f"{error}. {remedy}", code=error.code)
+
+
+def _bases(server: _Server, command: list[str], entry: Entry) -> list[str]:
     """Where a relative path may start: at the project, or at a folder that the server is given."""
+    if all(each.base or each.relative_to == CWD for each in path_arguments(entry).values()):
+        return [str(server.folder)]
     words = (os.path.expanduser(expand_variables(word)) for word in command[1:])  # noqa: PTH111
     places = (os.path.normpath(server.folder / word) for word in (".", *words))
     return list(dict.fromkeys(filter(os.path.isdir, places)))
@@ -132,13 +175,14 @@ def _servers(project: str | None) -> Iterator[_Server]:
     """In the order in which Claude Code lets one of the same name win."""
     if not project:
         return
-    user = _read(Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home(), ".claude.json"))
+    own = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home(), ".claude.json")
+    user = _read(own)
     folders = (Path(project), *Path(project).parents)
-    local = ((each, user.get("projects", {}).get(str(each), {})) for each in folders)
-    shared = ((each, _read(each / ".mcp.json")) for each in folders)
-    for folder, settings in (*local, *shared, (folders[0], user)):
+    local = ((each, own, user.get("projects", {}).get(str(each), {})) for each in folders)
+    shared = ((each, each / ".mcp.json", _read(each / ".mcp.json")) for each in folders)
+    for folder, source, settings in (*local, *shared, (folders[0], own, user)):
         for name, entry in (settings.get("mcpServers") or {}).items():
-            yield _Server(name, entry, folder)
+            yield _Server(name, entry, folder, source)
 
 
 def _read(path: Path) -> Any:

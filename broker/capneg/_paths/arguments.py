@@ -107,26 +107,12 @@ def is_brief(entry: Entry, given: Given, files: Files) -> bool:
 
 def check_paths(entry: Entry, given: Given, schema: Schema, files: Files, used: Used) -> None:
     """Raise `Denied` unless each path is granted. It may wait for the disk."""
-    _check_texts(entry, given)
     try:
         _Call(entry, given, schema, files).check(used)
     except OSError as error:
         raise Denied(f"a path cannot be checked: {error.strerror}", code="bad_path") from None
     for name, fields, member in _objects(entry, given, schema):
         check_paths(fields, member, objects_in(schema.member(name)), files, used)
-
-
-def _check_texts(entry: Entry, given: Given) -> None:
-    for name, argument in entry.items():
-        if not (argument.text and argument.refuse):
-            continue
-        for text in value if isinstance(value := given.get(name), list) else [value]:
-            if isinstance(text, str) and re.search(argument.refuse, text):
-                problem = (
-                    f"the argument {name!r} looks like a path, which the map does not expect. "
-                    "Whoever runs capneg can map it as a path, or as text"
-                )
-                raise Denied(problem, code="unmapped")
 
 
 class _Call:

@@ -7,7 +7,7 @@ and an argument that it cannot place is left as a comment, which keeps it denied
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Final
+from typing import Final, Literal
 
 import msgspec
 import yaml
@@ -68,10 +68,13 @@ def _guesses(tool: str, schema: Schema, names: list[str], depth: int) -> Iterato
 
 
 def as_path(tool: str, name: str, schema: Schema) -> Argument:
-    words = {*words_of(tool), *words_of(name)}
-    only_reads = _READS.intersection(words_of(tool)) and not words & _WRITES
-    is_list = "array" in schema.types
-    return Argument(read="tree", write=None if only_reads else "tree", is_list=is_list)
+    write: Literal["tree"] | None = None if only_reads(tool, name) else "tree"
+    return Argument(read="tree", write=write, is_list="array" in schema.types)
+
+
+def only_reads(tool: str, argument: str) -> bool:
+    words = {*words_of(tool), *words_of(argument)}
+    return bool(_READS.intersection(words_of(tool))) and not words & _WRITES
 
 
 def _is_prose(name: str, schema: Schema) -> bool:

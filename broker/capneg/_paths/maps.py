@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Final, Literal
+from typing import Annotated, Final, Literal, get_args
 
 from msgspec import field
 
@@ -15,6 +15,8 @@ from capneg_schemas.documents import Part, Prepare, convert
 from capneg_schemas.errors import InvalidInput
 
 Extent = Literal["path", "names", "tree", "history"]
+Guess = Literal["prose", "no-path", "maybe-path"]
+"""How likely a text is to name a file after all, from least to most."""
 GitCommand = Literal[
     "status", "diff", "diff --cached", "show", "add", "commit", "reset", "branch", "checkout"
 ]
@@ -32,6 +34,7 @@ class Argument(Part, frozen=True):
     """A path; or `text`; or, with `fields`, an object or a list of objects that holds paths."""
 
     text: bool = False
+    guess: Guess | None = None
     read: Extent | None = None
     write: Literal["path", "folder", "tree", "history"] | None = None
     is_list: bool = field(default=False, name="list")
@@ -55,6 +58,8 @@ class Argument(Part, frozen=True):
     def __post_init__(self) -> None:
         if bool(self.read or self.write) + self.text + bool(self.fields) != 1:
             raise ValueError("say what the tool does with it: give read or write, fields, or text")
+        if (self.refuse and self.text) or (self.guess and not self.text):
+            raise ValueError("refuse goes with a path, and guess with text")
         if self.filled_from and self.write != "tree":
             raise ValueError("from goes with write: tree")
         if (self.content or self.edits) and (self.write != "path" or self.is_list):
@@ -92,21 +97,15 @@ class Argument(Part, frozen=True):
         return bool(self.read or self.write) and not (self.is_list or self.optional)
 
 
-TEXTS: Final = {
-    TEXT: Argument(text=True),
-    "no-path": Argument(
-        text=True,
-        refuse=r"(?i)^(?!https?://)[\0- ]*+(f\s*i\s*l\s*e\s*:|\S*file:/|~/|/\S|\S*\.\./"
-        r"|(\S*/)?(\.env\b(?!\.example)|secrets/))",
-    ),
-    "word": Argument(text=True, refuse=r"(?i)[/\\]|^\s*[.~]|\.(pem|key)\s*$"),
+TEXTS: Final = {TEXT: Argument(text=True)} | {
+    guess: Argument(text=True, guess=guess) for guess in get_args(Guess)
 }
 """The kinds of text. The stricter ones are for an argument that is only thought to name no file."""
 
 
 def _text_or_keys(value: object) -> object:
     if isinstance(value, str) and (kind := TEXTS.get(value)):
-        return {TEXT: True} | ({"refuse": kind.refuse} if kind.refuse else {})
+        return {TEXT: True} | ({"guess": kind.guess} if kind.guess else {})
     if value is None or isinstance(value, str):
         raise ValueError(f"say what it is: {TEXT}, or a path such as {{read: path}}")
     return value

@@ -16,6 +16,7 @@ from capneg._paths import (
     Entry,
     Files,
     Schema,
+    check_guesses,
     check_paths,
     file_path,
     is_brief,
@@ -63,11 +64,11 @@ class PathChecks:
         self, name: str, given: Message, schema: object, permit: Permit, used: list[Item]
     ) -> None:
         entry = self._offer().paths.tools.get(name)
-        await self._arguments(f"the tool {name!r}", entry, given, Schema(schema), permit, used)
+        await self._arguments("tool", name, entry, given, Schema(schema), permit, used)
 
     async def prompt(self, name: str, given: Message, permit: Permit, used: list[Item]) -> None:
         entry = self._offer().paths.prompts.get(name, {})
-        await self._arguments(f"the prompt {name[:200]!r}", entry, given, _NO_SCHEMA, permit, used)
+        await self._arguments("prompt", name, entry, given, _NO_SCHEMA, permit, used)
 
     def completion(self, prompt: str, given: Message, permit: Permit, used: list[Item]) -> None:
         """The start of a path cannot be checked, and completing it would list a folder."""
@@ -109,7 +110,8 @@ class PathChecks:
 
     async def _arguments(
         self,
-        what: str,
+        kind: str,
+        called: str,
         entry: Entry | None,
         given: Message,
         schema: Schema,
@@ -119,7 +121,8 @@ class PathChecks:
         refuse_lookalikes(given, named_by(entry or {}))
         entry = with_other_text(self._offer().paths, entry, given, schema)
         if name := next(unmapped(entry or {}, given, schema), None):
-            self._unchecked(f"the argument {name[:80]!r} of {what}", permit, used)
+            what = f"the argument {name[:80]!r} of the {kind} {called[:200]!r}"
+            self._unchecked(what, permit, used)
         elif entry is None and not self._offer().settings.touches_no_files:
             used.append(("paths", "not-checked"))
         # Arguments that were left out are no part of the message, and cannot be replaced in it.
@@ -134,6 +137,10 @@ class PathChecks:
                 check_paths(entry, given, schema, files, used)
             else:
                 await asyncio.to_thread(check_paths, entry, given, schema, files, used)
+            if any(argument.guess and name in given for name, argument in entry.items()):
+                cwd = str(Path.cwd()) if self._is_local else None
+                source = self._offer().settings.paths_source
+                await asyncio.to_thread(check_guesses, called, entry, given, files, cwd, source)
 
     async def _folder(self, start: str) -> str | None:
         """Asked anew for each call, as the client's roots can change it."""

@@ -1,0 +1,112 @@
+"""Text that a drafted map only thinks to be no path."""
+
+import pytest
+
+from capneg._paths import Files, Protected, Schema, check_guesses, guessed_entry
+from capneg_schemas.decision import AgreedScope, PathSet
+from capneg_schemas.errors import Denied
+
+GITHUB = {"owner": "me", "repo": "app"}
+
+
+@pytest.fixture
+def passes(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    top = tmp_path / "app"
+    names = (".env", "tls.key", "secrets/db", "src/.env", "mine/a", "README.md", ".git/config")
+    for name in (*names, ".capneg/hook.yaml", "../tax.txt", "../vault/old.key"):
+        (top / name).parent.mkdir(parents=True, exist_ok=True)
+        (top / name).touch()
+    (top / "link").symlink_to(".env")
+    forbids = ("/**/{.env,.envrc,secrets,*.key,*.env}", f"{top}/mine")
+    granted = PathSet(((f"{top}/**", f"{tmp_path}/vault/**"),), forbids)
+
+    def check(tool, given, *, local=True, write=granted):
+        given = {
+            k: v.replace("TOP", str(top)) if isinstance(v, str) else v for k, v in given.items()
+        }
+        entry = guessed_entry(tool, Schema({"properties": {k: {} for k in given}}), is_local=True)
+        files = Files(AgreedScope(granted, write), Protected([], [], str(top)), local=local)
+        try:
+            check_guesses(tool, entry, given, files, str(top) if local else None, "a.map.yaml")
+        except Denied as error:
+            assert "a.map.yaml" in str(error)  # noqa: PT017
+            return False
+        return True
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("tool", "given"),
+    [
+        *(
+            ("read_note", {"name": name})
+            for name in (
+                *("tls.key", " .env ", "%2eenv", "link", "mine/a", "old.key", "a/../.env"),
+                *("~/tax.txt", "$HOME/tax.txt", "../tax.txt", "/etc/passwd", ".git/config"),
+                *("file://TOP/.env", "view-source:file://TOP/tls.key", "/nothing/../etc/passwd"),
+                ["a", ".env"],
+                {"inner": ".env"},
+            )
+        ),
+        *(
+            ("save_note", {"name": name})
+            for name in (".capneg/hook.yaml", ".claude/agents/a b.md", ".envrc", "secrets/new")
+        ),
+        ("save_note", {"name": "CLAUDE.md", "content": "@.env"}),
+        ("load", {"title": ".env"}),
+        ("load", {"query": "secrets/db"}),
+        ("load", {"text": "~/tax.txt"}),
+        ("read", {"folder": "TOP/mine/..", "name": "mine/a"}),
+        ("upload_file", {"bucket": "b", "file_path": "TOP/.env"}),
+        ("upload_file", {"bucket": "b", "file_path": "src"}),
+        ("download_file", {"bucket": "b", "save_path": "TOP/.capneg/hook.yaml"}),
+        ("download_file", {"bucket": "b", "save_path": "TOP/../new/a"}),
+        ("analyze", {"project_id": "1", "file_path": "secrets/db"}),
+        ("get_file", {**GITHUB, "path": ".env"}),
+        ("push", {**GITHUB, "files": [{"path": ".mcp.json"}]}),
+    ],
+)
+def test_text_that_lands_on_what_is_not_granted_is_denied(passes, tool, given):
+    assert not passes(tool, given)
+
+
+@pytest.mark.parametrize(
+    ("tool", "given"),
+    [
+        *(
+            ("lookup", {"library": name})
+            for name in (
+                *("@types/node", "/vercel/next.js", "Europe/Paris", "fix/secrets/rotate", ".NET"),
+                *("secrets", "HEAD", "README.md", "https://a.example/.claude/.env", "", "a" * 300),
+                *("Move .env out of git", "a\0b", "\ud800", "~nobody-at-all"),
+            )
+        ),
+        *(
+            ("remember", {"text": text})
+            for text in ("process.env", "secrets/ is ignored", "/etc/hosts", "File: a", "a" * 9000)
+        ),
+        *(
+            ("get_file", {**GITHUB, "path": path})
+            for path in ("/", ".", "src", "/docs/a.md", "README.md", ".capneg/hook.yaml")
+        ),
+        ("create_file", {**GITHUB, "path": ".github/ci.yml", "content": ".env"}),
+        ("push", {**GITHUB, "files": [{"path": ".gitignore", "content": ".env\n"}]}),
+        ("download_file", {"bucket": "b", "key": "photos/a.png", "save_path": "src/a.png"}),
+    ],
+)
+def test_other_text_passes(passes, tool, given):
+    assert passes(tool, given)
+
+
+def test_a_file_that_may_only_be_read_is_kept_from_a_tool_that_writes(passes):
+    assert passes("read_note", {"name": "README.md"}, write=PathSet())
+    assert not passes("save_note", {"name": "README.md"}, write=PathSet())
+
+
+def test_in_a_container_the_patterns_decide(passes):
+    for name in (".env", "TOP/secrets/a", "/proc/self/environ", "../a"):
+        assert not passes("read_note", {"name": name}, local=False), name
+    for name in ("/vercel/next.js", "src/a.py", "/"):
+        assert passes("read_note", {"name": name}, local=False), name
