@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -134,6 +135,60 @@ def test_undo_keeps_later_edits(config, launches, project, home, has_journal):
     assert request.read_text() == "want: {tools: [read]}\n"
 
 
+def test_a_written_secret_leaves_the_configuration_and_comes_back(project, home, launches):
+    secrets = {
+        "API_TOKEN": "hunter2",
+        "DB": "postgres://me:hunter2@db",
+        "PASSWORD": 'é "a\\b" $c\n',
+    }
+    plain = {"LEVEL": "debug", "KEY_FILE": "/a/b", "MAX_TOKENS": "4096", "B_TOKEN": "${B}"}
+    servers = {"a": {"command": "x", "args": ["-p", "8080"], "env": secrets | plain}}
+    protect(config := saved(project / ".mcp.json", {"mcpServers": servers}))
+    assert servers_in(config)["a"]["env"] == plain
+    assert ".mcp.json" not in (project / ".capneg/hook.yaml").read_text()
+    (project / ".capneg/claude-code/a.map.yaml").unlink()
+    protect(config)
+    assert launches[1].env == launches[0].env
+    shutil.rmtree(home / ".capneg/undo")
+    protect(config, "--undo", "--yes")
+    assert (servers_in(config), files_in(home)) == (servers, {})
+
+
+def test_undo_in_a_clone_leaves_the_originals_secrets(config, launches, project, home, tmp_path):
+    protect(config)
+    first, second = (shutil.copytree(project, tmp_path / n) / ".vscode/mcp.json" for n in "ab")
+    protect(first, "--undo", "--yes")
+    (headers,) = home.glob(".capneg/headers/*")
+    headers.unlink()
+    assert "cannot start without its secrets" in protect(config, code=1)
+    assert "is missing" in protect(second, "--undo", "--yes")
+    assert servers_in(second)["remote"]["headers"] == {"X-Team": "${input:region}"}
+    protect(config, "--undo", "--yes")
+    assert config.read_text() == VS_CODE
+
+
+def test_a_server_whose_unwrapped_twin_wins_is_not_called_protected(project, home, launches):
+    servers = {"mcpServers": {"a": {"command": "x"}}}
+    own = saved(home / ".claude.json", {"projects": {str(project): servers}})
+    shown = protect(config := saved(project / ".mcp.json", servers), code=1)
+    assert "a: NOT protected" in shown
+    assert f"the server of this name in {own}" in shown
+    protect(own)
+    assert "a: unchanged" in protect(config)
+    protect(config, "--undo", "--yes")
+    assert servers_in(config) == servers["mcpServers"]
+
+
+@pytest.mark.parametrize("place", ["home/.codeium/windsurf/mcp_config.json", "project/.roo/a.json"])
+def test_an_unknown_client_is_given_absolute_paths(tmp_path, project, launches, place):
+    protect(config := saved(tmp_path / place, {"mcpServers": {"a": {"command": "x"}}}))
+    entry = servers_in(config)["a"]
+    request = Path(wrapper_of(entry).value_of("--request"))
+    assert (entry["command"], request.is_absolute()) == (str(CAPNEG), True)
+    assert (f'read: ["{project}/**"]' in request.read_text()) == place.startswith("project")
+    assert '"./' not in request.read_text()
+
+
 def test_a_deleted_draft_is_made_again(config, launches, project):
     protect(config)
     before = files_in(project)
@@ -164,6 +219,8 @@ def test_a_dry_run_with_consent_shows_the_drafts(config, launches, tmp_path):
         {"command": "x", "args": ["postgres://me:hunter2@db/a", "--header", "X-A: hunter2"]},
         {"command": "x", "args": ["--config", '{"apiKey": "hunter2"}', "ghp_hunter2"]},
         {"command": "x --password hunter2"},
+        {"command": "x", "args": ["postgres://me:a/hunter2@db/a"]},
+        {"url": "https://a.example/s/ab-CD_hunter2-part/mcp"},
         {
             "url": "https://a.example/s/hunter2hunter2hunter2/mcp?k=hunter2",
             "headers": {"A": "hunter2"},

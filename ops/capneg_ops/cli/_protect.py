@@ -47,20 +47,24 @@ def run_protect(arguments: Namespace) -> Exit:
 
     plan = Plan(arguments.config, undo=arguments.undo)
     to_start = [step for step in plan.steps if step.original]
+    plan.settle()
     _show_change(plan)
     if to_start:
         names = ", ".join(step.server.label for step in to_start)
         print(f"To draft their requests and maps, it starts or contacts: {names}")
-    is_needed = bool(to_start or any(step.text for step in plan.steps))
+    is_needed = bool(to_start or plan.amended or any(step.text for step in plan.steps))
     if is_needed and not arguments.yes and (arguments.dry_run or not _is_confirmed()):
+        plan.check_twins()
         _report(plan, is_done=False)
         return _outcome(plan) if arguments.dry_run else Exit.REFUSED
     ask = functools.cache(functools.partial(_input_value, may_ask=not arguments.yes))
     for step in to_start:
         plan.draft(step, arguments.timeout, ask)
+    plan.settle()
+    plan.check_twins()
     if arguments.dry_run:
         drafts = {path: text for step in plan.steps for path, text in step.drafts.items()}
-        for path, text in (drafts | plan.shared_files()).items():
+        for path, text in (drafts | plan.shared_files | plan.amended).items():
             print(f"\n==> {printable(str(path))}", *map(printable, text.splitlines()), sep="\n")
     else:
         plan.apply()
@@ -82,6 +86,8 @@ def _show_change(plan: Plan) -> None:
         for line in after:
             if line not in before:
                 print(f"  + {line}")
+    for path in plan.amended:
+        print(f"\nIt adds to {printable(str(path))}")
     print()
 
 
@@ -110,14 +116,21 @@ def _report(plan: Plan, *, is_done: bool) -> None:
         is_planned = not is_done and step.state in ("protected", "restored")
         print(f"{step.server.label}: {'would be ' * is_planned}{step.state}")
         lines = [f"drafted {path}" for path in step.drafts if is_done]
-        lines += [f"it may read and write {', '.join(step.scope)}"] if step.scope else []
+        if step.made and step.made.scope:
+            how = "it may read and write" if step.made.has_paths else "its text may name files in"
+            lines.append(f"{how} {', '.join(step.made.scope)}")
         for line in (*lines, *(line for note in step.notes for line in note.splitlines())):
             print(f"  {printable(line)}")
+    for path in plan.shared_files if is_done else ():
+        print(f"drafted {printable(str(path))}")
+    for note in plan.notes:
+        print(printable(note))
     if not is_done:
         print("Nothing was changed.")
-    elif any(step.text for step in plan.steps):
+    elif plan.amended or any(step.text for step in plan.steps):
         print("Restart the client for this to take effect.")
 
 
 def _outcome(plan: Plan) -> Exit:
-    return Exit.REFUSED if any("NOT" in step.state for step in plan.steps) else Exit.SUCCESS
+    is_done = plan.is_complete and not any("NOT" in step.state for step in plan.steps)
+    return Exit.SUCCESS if is_done else Exit.REFUSED

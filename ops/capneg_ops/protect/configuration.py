@@ -1,15 +1,14 @@
 """A client's configuration file: whose it is, which servers it has, and how they are started."""
 
 import hashlib
-import io
 import os
+import re
 import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Final, Literal, NamedTuple
-
-from dotenv import dotenv_values
 
 from capneg._messages import printable
 from capneg._readers import (
@@ -17,16 +16,19 @@ from capneg._readers import (
     decode,
     expand_variables,
     parse_json_file,
-    read_text,
+    project_of,
     syntax_of,
 )
 from capneg_ops.protect.json_edits import Layout
+from capneg_ops.protect.secrets import read_variables
 from capneg_schemas.documents import derive_agent_name
 from capneg_schemas.errors import InvalidInput
 
-Client = Literal["claude-code", "claude-desktop", "cursor", "vscode"]
+Client = Literal["claude-code", "claude-desktop", "cursor", "vscode", "other"]
 
 WORKSPACE: Final = "${workspaceFolder}"
+
+NAMES_PROJECT: Final = re.compile(r"\$\{(workspace\w+|(env:)?(CLAUDE_PROJECT_DIR|PWD))\b")
 
 _VS_CODE_TABLES: Final = (("servers",), ("mcp", "servers"), ("mcp.servers",))
 _TABLES: Final = (
@@ -101,6 +103,21 @@ class Configuration:
     def expands_workspace(self) -> bool:
         return self.client in ("cursor", "vscode")
 
+    @property
+    def tells_project(self) -> bool:
+        """Whether a gateway learns from the client which project is open."""
+        return self.client not in ("claude-desktop", "other")
+
+    @property
+    def known_projects(self) -> list[Path]:
+        """Those that Claude Code has been used in."""
+        return list(map(Path, _at(self._data, ("projects",), dict) or ()))
+
+    @property
+    def own_folder(self) -> Path:
+        """Where its drafts go if it is in no project."""
+        return Path.home() / OWN_FOLDER / f"{self.client}-{fingerprint(str(self.path.resolve()))}"
+
     def drafts_of(self, server: Server) -> Path:
         """The path of its request and its map, without their endings."""
         stem = derive_agent_name(server.name)
@@ -111,7 +128,7 @@ class Configuration:
             is_usual = self.path.name in (".mcp.json", "mcp.json")
             folder = self.client if is_usual else derive_agent_name(self.path.stem)
             return self.project / OWN_FOLDER / folder / stem
-        own = Path.home() / OWN_FOLDER / f"{self.client}-{fingerprint(str(self.path.resolve()))}"
+        own = self.own_folder
         if server.is_local:
             project = derive_agent_name(Path(server.keys[1]).name)
             own /= f"{project}-{fingerprint(server.keys[1])}"
@@ -130,6 +147,36 @@ class Configuration:
 
     def launch(self, server: Server, entry: Any, ask: Callable[[str], str | None]) -> Launch:
         """`ask` gives the value of one of VS Code's inputs. With no project, this folder is one."""
+        folder, filled = server.project or Path.cwd(), self._filler(server, ask)
+        env: dict[str, str] = {}
+        if name := entry.get("envFile"):
+            env |= read_variables(folder / filled(name, is_path=True))
+        env |= {k: filled(v) for k, v in (entry.get("env") or {}).items() if v is not None}
+        return Launch(
+            [filled(word, is_path=True) for word in words_of(entry)],
+            filled(entry.get("url") or ""),
+            {k: filled(v) for k, v in (entry.get("headers") or {}).items() if v is not None},
+            env,
+            folder / filled(entry.get("cwd") or ".", is_path=True),
+        )
+
+    def env_files(self, server: Server) -> Iterator[tuple[Path, bool]]:
+        """Those that its variables come from, each with whether it is named from the project."""
+        if not isinstance(entry := server.entry, dict):
+            return
+        folder, filled = server.project or Path.cwd(), self._filler(server, lambda _: None)
+        cwd = folder / filled(entry.get("cwd") or ".", is_path=True)
+        given = entry["args"] if isinstance(entry.get("args"), list) else []
+        words = [part for word in map(str, given) for part in split_flag(word)]
+        named = [(cwd, b) for a, b in pairwise(words) if re.match(r"(?i)--(dotenv|env-?file)", a)]
+        for start, name in ((folder, entry.get("envFile")), *named):
+            if name and isinstance(name, str) and not name.startswith(f"~/{OWN_FOLDER}/"):
+                written = os.path.expanduser(filled(name))  # noqa: PTH111 - a Path raises for ~nobody
+                path = Path(os.path.normpath(start / written))
+                is_relative = not written.startswith("/") or NAMES_PROJECT.search(name)
+                yield path, bool(is_relative) and folder in path.parents
+
+    def _filler(self, server: Server, ask: Callable[[str], str | None]) -> Callable[..., str]:
         folder, home = server.project or Path.cwd(), Path.home()
         known = {"userHome": str(home), "pathSeparator": "/", "/": "/"}
         known |= {"workspaceFolderBasename": folder.name}
@@ -152,18 +199,7 @@ class Configuration:
             is_home = is_path and self.expands_workspace and text.startswith("~/")
             return f"{home}{text[1:]}" if is_home else text
 
-        env: dict[str, str] = {}
-        if name := entry.get("envFile"):
-            lines = io.StringIO(read_text(folder / filled(name, is_path=True))[0])
-            env |= {k: v or "" for k, v in dotenv_values(stream=lines, interpolate=False).items()}
-        env |= {k: filled(v) for k, v in (entry.get("env") or {}).items() if v is not None}
-        return Launch(
-            [filled(word, is_path=True) for word in words_of(entry)],
-            filled(entry.get("url") or ""),
-            {k: filled(v) for k, v in (entry.get("headers") or {}).items() if v is not None},
-            env,
-            folder / filled(entry.get("cwd") or ".", is_path=True),
-        )
+        return filled
 
     def _default_of(self, name: str) -> str | None:
         for keys in self._tables:
@@ -188,16 +224,21 @@ class Configuration:
             return "claude-code", None
         if folder.name in (".cursor", ".vscode"):
             client, folder = "cursor" if folder.name == ".cursor" else "vscode", folder.parent
-        elif self._tables[0] == ("mcpServers",):
-            client = "claude-code"
+        elif name == ".mcp.json" or name.endswith(".code-workspace"):
+            client = "claude-code" if self._tables[0] == ("mcpServers",) else "vscode"
         elif name in ("mcp.json", "settings.json") and "User" in folder.parts[-3:]:
             return "vscode", None
+        elif (folder / ".git").exists() and project_of(self.path) == folder:
+            client = "claude-code" if self._tables[0] == ("mcpServers",) else "vscode"
         else:
-            client = "vscode"
+            # Nothing tells where its client starts a server, so no path may depend on that.
+            return "other", None
         return client, None if folder.resolve() == Path.home().resolve() else folder
 
     def _servers_in(self, keys: tuple[str, ...]) -> Iterator[Server]:
         project = Path(keys[1]) if keys[0] == "projects" else self.project
+        if self.client == "other":
+            project = project_of(self.path)
         for name, member in self._layout.members(*keys).items():
             yield Server((*keys, name), self._text[member.start : member.end], project)
 
@@ -209,6 +250,10 @@ def words_of(entry: dict[str, Any]) -> list[str]:
         return []
     is_line = not entry.get("args") and " " in command and "/" not in command.split()[0]
     return [*(shlex.split(command) if is_line else [command]), *map(str, entry.get("args") or ())]
+
+
+def split_flag(word: str) -> list[str]:
+    return word.split("=", 1) if word.startswith("-") else [word]
 
 
 def fingerprint(*parts: str) -> str:

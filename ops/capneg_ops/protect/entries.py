@@ -7,7 +7,12 @@ from typing import Any, Final, NamedTuple
 from capneg._readers import OWN_FOLDER, PROJECT_VARIABLE, Wrapper, locate, read_text, wrapper_of
 from capneg_ops.protect import json_edits as edit
 from capneg_ops.protect.configuration import WORKSPACE, Configuration, Server, fingerprint, words_of
-from capneg_ops.protect.secrets import is_secret_header
+from capneg_ops.protect.secrets import (
+    as_variables,
+    is_secret_header,
+    is_secret_variable,
+    read_variables,
+)
 from capneg_schemas.documents import derive_agent_name
 
 REQUEST_ENDING: Final = ".request.yaml"
@@ -73,19 +78,30 @@ def wrapped(
     if follows_project and configuration.expands_workspace:
         text = edit.with_inner_member(text, "env", PROJECT_VARIABLE, WORKSPACE)
     if own := words_of(entry):
+        variables = {
+            name: value
+            for name, value in (entry.get("env") or {}).items()
+            if is_secret_variable(name, value) and _can_move(name, value)
+        }
+        files = {}
+        if variables:
+            place = private_file(configuration, server, "env")
+            files[Path(locate(place))] = as_variables(variables).encode()
+            words += ["--env-file", place]
+        for name in variables:
+            text = edit.without_inner_member(text, "env", name)
         words += ["--", *own[: len(own) - len(entry.get("args") or ())]]
         text = edit.with_member(text, "command", program)
-        return Wrapped(edit.with_first_items(text, "args", words, after="command"), {})
+        return Wrapped(edit.with_first_items(text, "args", words, after="command"), files)
 
     headers = {k: str(v) for k, v in (entry.get("headers") or {}).items() if v is not None}
     # A value with a variable in it is the client's to fill in, so it must stay in this file.
     secret = {k: v for k, v in headers.items() if is_secret_header(k, v) and "${" not in v}
     files = {}
     if secret:
-        mark = fingerprint(str(configuration.path.resolve()), *server.keys)
-        name = f"{OWN_FOLDER}/headers/{derive_agent_name(server.name)}-{mark}"
-        files[Path.home() / name] = f"{_as_lines(secret)}\n".encode()
-        words += ["--headers-file", f"~/{name}"]
+        place = private_file(configuration, server, "headers")
+        files[Path(locate(place))] = f"{_as_lines(secret)}\n".encode()
+        words += ["--headers-file", place]
     if rest := {name: value for name, value in headers.items() if name not in secret}:
         text = edit.with_inner_member(text, "env", _HEADERS_VARIABLE, _as_lines(rest))
     if "type" in entry:
@@ -99,12 +115,16 @@ def unwrapped(server: Server, wrapper: Wrapper, transport: str | None = None) ->
     """The entry as it is now, less the gateway. `transport` is the `type` that it once had."""
     text, entry = server.text, server.entry
     text = edit.without_inner_member(text, "env", PROJECT_VARIABLE)
+    path = secrets_file_of(wrapper)
+    path = path if path and path.exists() else None
     if wrapper.command:
+        for name, value in (read_variables(path) if path else {}).items():
+            text = edit.with_inner_member(text, "env", name, value)
         count = len(entry["args"]) - len(wrapper.command) + 1
         text = edit.without_first_items(text, "args", count)
         return edit.with_member(text, "command", wrapper.command[0])
 
-    url, path = wrapper.value_of("--upstream") or "", headers_file_of(wrapper)
+    url = wrapper.value_of("--upstream") or ""
     written = [
         (entry.get("env") or {}).get(_HEADERS_VARIABLE, ""),
         read_text(path)[0] if path else "",
@@ -120,9 +140,21 @@ def unwrapped(server: Server, wrapper: Wrapper, transport: str | None = None) ->
     return edit.without_member(edit.without_member(text, "command"), "args")
 
 
-def headers_file_of(wrapper: Wrapper) -> Path | None:
-    name = wrapper.value_of("--headers-file")
+def private_file(configuration: Configuration, server: Server, kind: str) -> str:
+    """Where the entry's `env` or `headers` keep their secrets. A clone names its original's."""
+    mark = fingerprint(str(configuration.path.resolve()), *server.keys)
+    return f"~/{OWN_FOLDER}/{kind}/{derive_agent_name(server.name)}-{mark}"
+
+
+def secrets_file_of(wrapper: Wrapper) -> Path | None:
+    name = wrapper.value_of("--env-file" if wrapper.command else "--headers-file")
     return Path(locate(name)) if name else None
+
+
+def _can_move(name: str, value: str) -> bool:
+    """Not what the client fills in, what capneg itself reads, or what that file cannot spell."""
+    is_plain = re.fullmatch(r"(?!CAPNEG_)[\w.-]+", name) and not value.endswith("\\")
+    return bool(is_plain) and "${" not in value and value.replace("\n", "").isprintable()
 
 
 def _as_lines(headers: dict[str, str]) -> str:

@@ -14,10 +14,12 @@ from typing import Final, Literal
 import msgspec
 
 from capneg._files import write_private
-from capneg._hook import DEFAULT_REQUEST
-from capneg._readers import OWN_FOLDER, parse_json_file, wrapper_of
-from capneg_ops.protect import drafts, entries
+from capneg._hook import DEFAULT_REQUEST, unwrapped_twin
+from capneg._readers import OWN_FOLDER, locate, parse_json_file, wrapper_of
+from capneg_ops.protect import drafts, entries, upkeep
 from capneg_ops.protect.configuration import Configuration, Server, fingerprint
+from capneg_ops.protect.drafts import Draft
+from capneg_ops.protect.forbids import Forbids
 from capneg_ops.protect.secrets import secrets_among, shown_text
 from capneg_schemas.encoding import Stored, decode_stored
 from capneg_schemas.errors import Error
@@ -63,7 +65,8 @@ class Step:
     original: Server | None = None
     """The server as it is without capneg, if it must be started to draft its files."""
     drafts: dict[Path, str] = field(default_factory=dict)
-    scope: list[str] = field(default_factory=list)
+    made: Draft | None = None
+    """What it was found to need, if it gets a request."""
     private_files: dict[Path, bytes] = field(default_factory=dict)
     obsolete: list[Path] = field(default_factory=list)
 
@@ -80,6 +83,12 @@ class Plan:
         self._undo = undo
         self._needs_launcher = False
         self.steps = [self._step(server) for server in self.configuration.servers]
+        self.shared_files: dict[Path, str] = {}
+        """Those that belong to no one server, and do not exist yet."""
+        self.amended: dict[Path, str] = {}
+        """The new text of requests that exist."""
+        self.notes: list[str] = []
+        self.is_complete = True
 
     def draft(self, step: Step, timeout: float, ask: Callable[[str], str | None]) -> None:
         """Start the step's server. If that fails, its entry stays as it is."""
@@ -97,22 +106,71 @@ class Plan:
         texts = zip(self._draft_paths(server), (made.request, made.path_map), strict=True)
         step.drafts = {path: text for path, text in texts if not os.path.lexists(path)}
         if self._draft_paths(server)[0] in step.drafts:
-            step.scope, step.notes = made.scope, [*made.notes, *step.notes]
+            step.made, step.notes = made, [*made.notes, *step.notes]
             if step.text and not any(each.startswith(".") for each in made.scope):
                 step.text = self._wrapped(server, follows_project=False).text
         else:
             step.notes.append("its request exists, and is kept")
 
-    def shared_files(self) -> dict[Path, str]:
-        """Those that belong to no one server, and do not exist yet."""
-        project, files = self.configuration.project, {}
-        if project and any(step.text for step in self.steps) and not self._undo:
-            if self._needs_launcher:
-                files[project / OWN_FOLDER / "capneg"] = _LAUNCHER
-            if self.configuration.path.name == ".mcp.json":
-                scopes = (pattern for step in self.steps for pattern in step.scope)
-                files[project / DEFAULT_REQUEST] = drafts.hook_request(self.configuration, scopes)
-        return {path: text for path, text in files.items() if not os.path.lexists(path)}
+    def settle(self) -> None:
+        """Work out what depends on all the servers. Call it again once they are drafted."""
+        if self._undo:
+            return
+        configuration, project = self.configuration, self.configuration.project
+        changed = {step.server: step.text for step in self.steps if step.text}
+        forbids = Forbids(configuration, changed)
+        made = {step.server: step.made for step in self.steps if step.made}
+        for step in (each for each in self.steps if each.made):
+            request = drafts.whole_request(made[step.server], step.server, forbids)
+            step.drafts[self._draft_paths(step.server)[0]] = request
+        others, files, notes = drafts.hook_scope(made.values()), {}, []
+        hook = project / DEFAULT_REQUEST if project else None
+        is_for_hook = configuration.client == "claude-code"
+        if project and changed and self._needs_launcher:
+            files[project / OWN_FOLDER / "capneg"] = _LAUNCHER
+        if project and hook and changed and configuration.path.name == ".mcp.json":
+            files[hook] = drafts.hook_request(project, others, forbids)
+        self.shared_files = {k: text for k, text in files.items() if not os.path.lexists(k)}
+        if hook in self.shared_files:
+            scope = ", ".join(["./**", *others])
+            notes.append(f"{hook}: with the plugin on, Claude Code may read and write {scope}")
+        elif is_for_hook and others and not project:
+            notes.append(f"Where the plugin is on, {DEFAULT_REQUEST} {upkeep.lacks(others)}")
+
+        folder = project / OWN_FOLDER if project else configuration.own_folder
+        requests = folder.rglob(f"*{entries.REQUEST_ENDING}")
+        amendments = [upkeep.amend(path, forbids.named, []) for path in sorted(requests)]
+        if hook and hook.exists():
+            amendments.append(upkeep.amend(hook, forbids.named, others if is_for_hook else []))
+        self.amended = {each.path: each.text for each in amendments if each.text}
+        self.is_complete = all(each.is_safe for each in amendments)
+        notes += [f"{each.path} {note}" for each in amendments for note in each.notes]
+        if made and forbids.public_files:
+            names = ", ".join(forbids.public_files)[:300]
+            notes.append(f"Not forbidden, as git tracks them and they show no secret: {names}")
+        notes += [
+            f"{path} has a secret written out, so it is forbidden. Unless git ignores it, that "
+            "also stops a search of its whole folder; a variable in the secret's place would not"
+            for path in (forbids.with_secrets if made and project else ())
+        ]
+        self.notes = notes
+
+    def check_twins(self) -> None:
+        """Claude Code starts only one of the servers that have the same name."""
+        configuration = self.configuration
+        if self._undo or configuration.path.name not in (".mcp.json", ".claude.json"):
+            return
+        for step in (each for each in self.steps if each.state in ("protected", "unchanged")):
+            own = step.server.project
+            for project in [own] if own else configuration.known_projects:
+                # A file that Claude Code cannot read starts no server either.
+                with contextlib.suppress(Error, OSError, AttributeError):
+                    if twin := unwrapped_twin(project, step.server.name, configuration.path):
+                        step.state = "NOT protected" if own else step.state
+                        step.notes.append(
+                            f"in {project}, Claude Code starts the server of this name in {twin} "
+                            "instead, which is not wrapped: protect that file too"
+                        )
 
     def apply(self) -> None:
         """The configuration comes after all that it names, so a failure leaves it working."""
@@ -120,20 +178,26 @@ class Plan:
         # A client may have written to it while the servers were started.
         content = Configuration(self.configuration.path).with_entries(changed)
         mode = 0o644 if self.configuration.is_shared else _PRIVATE
-        for path, text in self.shared_files().items():
+        for path, text in self.shared_files.items():
             _write(path, text.encode(), 0o755 if text is _LAUNCHER else mode)
+        for path, text in self.amended.items():
+            before, after = _digest(path.read_bytes()), _digest(text.encode())
+            _rewrite(path, text.encode())
+            for known in self._journal.values():
+                if known.drafts.get(str(path)) == before:
+                    known.drafts[str(path)] = after
         for step in self.steps:
             for path, text in step.drafts.items():
                 _write(path, text.encode(), mode)
             for path, data in step.private_files.items():
                 _write(path, data, _PRIVATE)
-            if step.state == "protected" and step.text:
+            if step.text and not self._undo:
                 digests = {str(path): _digest(text.encode()) for path, text in step.drafts.items()}
                 self._journal[_key(step.server)] = _Original(step.server.text, step.text, digests)
         self.note_program()
+        if (changed or self.amended) and not self._undo:
+            self._save_journal()
         if changed:
-            if not self._undo:
-                self._save_journal()
             _rewrite(self.configuration.path, content)
         if changed and self._undo:
             self._clean_up()
@@ -154,6 +218,10 @@ class Plan:
     def _protecting(self, server: Server) -> Step:
         entry = server.entry
         if wrapper := entries.own_wrapper(entry):
+            if (secrets := entries.secrets_file_of(wrapper)) and not secrets.exists():
+                cause = f"it cannot start without its secrets in {secrets}"
+                remedy = "write that file; or --undo, put them in the entry and run this again"
+                return Step(server, "NOT protected", [f"{cause}: {remedy}"])
             original = replace(server, text=entries.unwrapped(server, wrapper))
             drafted = entries.reference(self.configuration, self._draft_paths(server)[0])
             is_whole = all(map(os.path.lexists, self._draft_paths(server)))
@@ -170,9 +238,9 @@ class Plan:
         if server.project and not server.project.is_dir():
             return Step(server, "skipped", ["its project's folder does not exist"])
         text, files = self._wrapped(server, follows_project=True)
-        notes = [f"its secret headers are kept in {path}" for path in files]
+        notes = [f"its secrets are kept in {path}" for path in files]
         if files and self.configuration.is_shared:
-            notes.append("a teammate needs that file too; a variable in the header would spare it")
+            notes.append("a teammate needs that file too; a variable in the entry would spare it")
         return Step(server, "protected", notes, text, original=server, private_files=files)
 
     def _restoring(self, server: Server) -> Step:
@@ -181,21 +249,27 @@ class Plan:
             return Step(server, "unchanged", ["`protect` did not wrap it"])
         before = parse_json_file(known.before, server.label) if known else {}
         text = entries.unwrapped(server, wrapper, before.get("type"))
-        headers = entries.headers_file_of(wrapper)
+        secrets, kind = entries.secrets_file_of(wrapper), "env" if wrapper.command else "headers"
+        is_lost = bool(secrets and not secrets.exists())
         if known and known.after == server.text:
-            # The file of headers may have a newer token than the journal.
-            now = parse_json_file(text, server.label).get("headers")
-            if not headers or now == before.get("headers"):
-                text = known.before
+            # The file of secrets may have a newer token than the journal.
+            now = parse_json_file(text, server.label).get(kind)
+            if not secrets or is_lost or now == before.get(kind):
+                text, is_lost = known.before, False
         obsolete = [
             Path(name)
             for name, digest in (known.drafts if known else {}).items()
             if Path(name).is_file() and _digest(Path(name).read_bytes()) == digest
         ]
         kept = [p for p in self._draft_paths(server) if p.exists() and p not in obsolete]
-        if headers and headers.parent == self._own / "headers":
-            obsolete.append(headers)
-        return Step(server, "restored", [f"{p} is kept" for p in kept], text, obsolete=obsolete)
+        notes = [f"{path} is kept" for path in kept]
+        if is_lost:
+            notes.append(f"{secrets} is missing, so put its secrets back in {kind!r} yourself")
+        elif secrets == Path(locate(entries.private_file(self.configuration, server, kind))):
+            obsolete += [secrets] if secrets else []
+        elif secrets:
+            notes.append(f"{secrets} is kept, as another copy of the project may use it")
+        return Step(server, "restored", notes, text, obsolete=obsolete)
 
     def _wrapped(self, server: Server, *, follows_project: bool) -> entries.Wrapped:
         configuration, program = self.configuration, str(_program())

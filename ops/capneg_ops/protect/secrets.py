@@ -1,11 +1,17 @@
 """Tell which parts of a server's entry may be secret, and show it without them."""
 
+import io
 import json
+import os
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any, Final
 
+from dotenv import dotenv_values
+
 from capneg._messages import printable
+from capneg._readers import read_text
 
 HIDDEN: Final = "***"
 
@@ -16,13 +22,26 @@ _PLAIN_HEADER: Final = re.compile(
 )
 _ONLY_VARIABLES: Final = re.compile(r"((?i:bearer|basic|token) )?([\s:]*\$\{[^}]+})+")
 _WITH_DEFAULT: Final = re.compile(r"(\$\{\w+:-)(?!\.?})[^}]+")
+_USER_AND_PASSWORD: Final = r"[^\s/:]*:(?!\d+/)\S+"
+_TOKEN: Final = r"\b(?:sk|pk|gh[pousr]|github_pat|glpat|xox\w)[-_][\w-]{6,}"
+_URL: Final = re.compile(r"(://[^/\s]*)(/[^\s?#]*)")
+_KEY_IN_PATH: Final = re.compile(r"(?<=/)(?=[^/]*(?:\d|[a-z][A-Z]))[\w.~=+%-]{16,}(?![^/])")
+_NAMED_VALUE: Final = re.compile(
+    r"(?:([\w-]+)[\"']?\s*[=:]\s*|(?:^|\s)(-[\w-]+) +)(?=[\"']?([^\s\"'&;]+))"
+)
+_OF_A_SECRET: Final = re.compile(
+    r"(?i).*(token|secret|passw(or)?d|passphrase|key|auth|authorization|credential|cookie|dsn"
+    r"|(?<![a-z])(pat|pwd|pass))s?(_?(id|base|value|json|\d+))?"
+)
+_NO_SECRET: Final = re.compile(r"(?i)true|false|none|null|yes|no|on|off|\d{0,5}|([~.]{0,2}/|--).*")
+_VARIABLE: Final = re.compile(r"((?i:bearer|basic|token) )?(\$\{[^}]+}|\$[A-Z_]+\b|\$\(.*\))")
 _IN_TEXT: Final = (
-    r"(://)[^/\s]*(?=@)",
+    rf"(://)(?:{_USER_AND_PASSWORD}|[^/\s]*)(?=@)",
     r"([?&#][^=&\s]+=)(?!\$\{)[^&\s]+",
     rf"({_SECRET_NAME}[\w-]*[\"']?[=:] *)(?!\$\{{)\S.*",
     rf"((?:^|\s)-[\w-]*{_SECRET_NAME}[\w-]* +|(?i:bearer) +)(?!\$\{{)\S+",
     r"(^[A-Z][A-Z\d_]*=)(?!\$\{).+",
-    r"()\b(?:sk|pk|gh[pousr]|github_pat|glpat|xox\w)[-_][\w-]{6,}",
+    rf"(){_TOKEN}",
     # A long run of letters and digits, as in a key that is part of a URL.
     r"()(?<![^\W_])(?=[A-Za-z]*\d)[A-Za-z\d]{20,}[\w=+-]*",
 )
@@ -32,6 +51,49 @@ def is_secret_header(name: str, value: str) -> bool:
     """Whether it is unfit for a file that is committed."""
     is_filled_in_later = _ONLY_VARIABLES.fullmatch(value) and not _WITH_DEFAULT.search(value)
     return not (is_filled_in_later or _PLAIN_HEADER.fullmatch(name))
+
+
+def has_secret(text: str) -> bool:
+    """Whether it plainly holds one. What is hidden from view is more: all that might be one."""
+    text = _VARIABLE.sub("", re.sub(r"\$\{\w+:-([^}]*)}", r"\1", text))
+    values = (value for *names, value in _NAMED_VALUE.findall(text) if _names_secret(*names))
+    return bool(
+        re.search(rf"://{_USER_AND_PASSWORD}@|{_TOKEN}|(?i:bearer) \S|PRIVATE KEY", text)
+        or any(_KEY_IN_PATH.search(path) for _, path in re.findall(f"https?{_URL.pattern}", text))
+        or not all(map(_NO_SECRET.fullmatch, values))
+    )
+
+
+def is_secret_variable(name: str, value: object) -> bool:
+    is_random = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z\d+_=]{24,}", str(value))
+    return isinstance(value, str) and bool(is_random or has_secret(f"{name}={value}"))
+
+
+def entry_has_secret(entry: Any) -> bool:
+    if not isinstance(entry, dict):
+        return False
+    env, headers, oauth, auth = (
+        each if isinstance(each := entry.get(key), dict) else {}
+        for key in ("env", "headers", "oauth", "auth")
+    )
+    words = entry["args"] if isinstance(entry.get("args"), list) else []
+    addresses = (entry.get(key) or "" for key in ("url", "serverUrl", "command"))
+    return (
+        any(is_secret_variable(*each) for part in (env, oauth, auth) for each in part.items())
+        or any(is_secret_header(name, str(value)) for name, value in headers.items())
+        or any(has_secret(str(each)) for each in (*addresses, *words))
+        or any(has_secret(f"{a} {b}") for a, b in pairwise(words) if str(a).startswith("-"))
+    )
+
+
+def read_variables(path: str | os.PathLike[str]) -> dict[str, str]:
+    found = dotenv_values(stream=io.StringIO(read_text(path)[0]), interpolate=False)
+    return {name: value or "" for name, value in found.items()}
+
+
+def as_variables(variables: dict[str, str]) -> str:
+    """What `read_variables` reads."""
+    return "".join(f"{k}={json.dumps(v, ensure_ascii=False)}\n" for k, v in variables.items())
 
 
 def shown_entry(entry: dict[str, Any]) -> list[str]:
@@ -55,7 +117,7 @@ def shown_text(text: str, secrets: Iterable[str] = ()) -> str:
         text = text.replace(secret, HIDDEN)
     for pattern in (_WITH_DEFAULT.pattern, *_IN_TEXT):
         text = re.sub(pattern, rf"\1{HIDDEN}", text)
-    return text
+    return _URL.sub(lambda url: url[1] + _KEY_IN_PATH.sub(HIDDEN, url[2]), text)
 
 
 def secrets_among(words: list[str], values: Iterable[str]) -> set[str]:
@@ -63,6 +125,10 @@ def secrets_among(words: list[str], values: Iterable[str]) -> set[str]:
     hidden = (word for word, shown in zip(words, _shown_words(words), strict=True) if word != shown)
     parts = (part for each in (*hidden, *values) for part in (each, re.split("[ =]", each)[-1]))
     return {part for part in parts if len(part) > 3}
+
+
+def _names_secret(*names: str) -> bool:
+    return any(map(_OF_A_SECRET.fullmatch, names))
 
 
 def _shown_value(value: str) -> str:
