@@ -1,7 +1,15 @@
 """Check a coding agent's tool calls against a request, a grant or a bound manifest."""
 
+from typing import TYPE_CHECKING
+
 from capneg._hook.call import read_call
 from capneg._hook.check import check_call
 from capneg._hook.settings import DEFAULT_REQUEST, Settings, is_content
+from capneg._lazy import exports
 
-__all__ = ["DEFAULT_REQUEST", "Settings", "check_call", "is_content", "read_call"]
+if TYPE_CHECKING:
+    from capneg._hook.wrapped import unwrapped_twin
+else:
+    __getattr__, __dir__ = exports(__name__, {"capneg._hook.wrapped": ["unwrapped_twin"]})
+
+__all__ = ["DEFAULT_REQUEST", "Settings", "check_call", "is_content", "read_call", "unwrapped_twin"]

@@ -23,8 +23,9 @@ if TYPE_CHECKING:
     from capneg._paths.git_listing import WHOLE, GitFailed, Listings, Pathspec, run_git
     from capneg._paths.git_scope import GitScope
     from capneg._paths.globs import UNKNOWN, read_glob
-    from capneg._paths.guesses import guessed_entry, takes_paths, with_other_text
+    from capneg._paths.guesses import guessed_entry, has_path, takes_paths, with_other_text
     from capneg._paths.instructions import Content, text_on_disk
+    from capneg._paths.landing import check_guesses
     from capneg._paths.maps import (
         ASK_TOOL,
         CWD,
@@ -61,8 +62,14 @@ else:
             "capneg._paths.git_listing": ["WHOLE", "GitFailed", "Listings", "Pathspec", "run_git"],
             "capneg._paths.git_scope": ["GitScope"],
             "capneg._paths.globs": ["UNKNOWN", "read_glob"],
-            "capneg._paths.guesses": ["guessed_entry", "takes_paths", "with_other_text"],
+            "capneg._paths.guesses": [
+                "guessed_entry",
+                "has_path",
+                "takes_paths",
+                "with_other_text",
+            ],
             "capneg._paths.instructions": ["Content", "text_on_disk"],
+            "capneg._paths.landing": ["check_guesses"],
             "capneg._paths.maps": [
                 "ASK_TOOL",
                 "CWD",
@@ -105,11 +112,13 @@ __all__ = [
     "TreeDenied",
     "absolute",
     "check_fit",
+    "check_guesses",
     "check_paths",
     "draft_map",
     "file_path",
     "fixed_start",
     "guessed_entry",
+    "has_path",
     "is_brief",
     "lacks_text",
     "make_absolute",

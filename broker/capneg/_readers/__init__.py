@@ -59,8 +59,10 @@ if TYPE_CHECKING:
     from capneg._readers.project import (
         OWN_FOLDER,
         PROJECT_VARIABLE,
+        all_but,
         find_in_project,
         locate,
+        project_of,
         spellings,
     )
     from capneg._readers.providers import Keys, ReadOptions, captured_messages, from_card, from_mcp
@@ -134,8 +136,10 @@ else:
             "capneg._readers.project": [
                 "OWN_FOLDER",
                 "PROJECT_VARIABLE",
+                "all_but",
                 "find_in_project",
                 "locate",
+                "project_of",
                 "spellings",
             ],
             "capneg._readers.providers": [
@@ -169,6 +173,7 @@ __all__ = [
     "ServerDescription",
     "ServerSentEvent",
     "Wrapper",
+    "all_but",
     "camel_case",
     "captured_messages",
     "card_skills",
@@ -199,6 +204,7 @@ __all__ = [
     "parse_json_file",
     "parse_json_values",
     "parse_with_types",
+    "project_of",
     "quoted",
     "read_card",
     "read_credentials",

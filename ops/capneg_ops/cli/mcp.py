@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import os
 import shlex
 import shutil
 import sys
@@ -65,6 +66,9 @@ def _wrap_flags(command: ArgumentParser) -> None:
     command.usage = "%(prog)s --request FILE [options] (-- COMMAND... | --upstream URL)"
     _upstream_flags(command)
     headers_flag(command)
+    command.add_argument(
+        "--env-file", metavar="FILE", type=_located, help="NAME=VALUE lines for the server"
+    )
     _request_flag(command, Path)
     command.add_argument(
         "--policy", metavar="FILE", type=Path, help="without one, the request alone restricts"
@@ -97,6 +101,10 @@ async def wrap(arguments: Namespace, client: StdioEndpoint | None = None) -> Non
     from capneg_schemas.documents import agent_name
 
     arguments.headers_file = arguments.headers_file and _located(arguments.headers_file)
+    if arguments.env_file:
+        from capneg_ops.protect.secrets import read_variables
+
+        os.environ.update(read_variables(arguments.env_file))
     client, upstream = client or standard_endpoint(), _upstream(arguments)
     # A URL's name lacks its secrets, so that a new key does not reset the approvals.
     words = arguments.command or [upstream.origin.source]
@@ -104,7 +112,8 @@ async def wrap(arguments: Namespace, client: StdioEndpoint | None = None) -> Non
     approvals = ApprovalFile(path) if path else ApprovalFile.for_command(words)
     name = arguments.agent and agent_name(arguments.agent, "--agent")
     own = arguments.request, arguments.policy, arguments.log, approvals.path
-    server_settings = _server_settings(arguments, name, own, [arguments.headers_file])
+    secret = arguments.headers_file, arguments.env_file
+    server_settings = _server_settings(arguments, name, own, secret)
     labels = (
         read_labels(arguments.requester_label, "--requester-label"),
         read_labels(arguments.provider_label, "--provider-label"),
