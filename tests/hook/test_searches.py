@@ -33,7 +33,8 @@ def test_ordinary_searches_pass_from_the_root(search, project):
         assert search("Grep", **more) == "", more
     for pattern in [
         *("**/*.py", "*.{js,md}", "src/**/*", "./src/*", "**/package.json", "**/*util*"),
-        *(f"{project}/**/*.py", f"{project}/README.md", "src/app/\\[id\\]/*.tsx", "**/*.py[ci]"),
+        *(f"{project}/**/*.py", f"{project}/README.md", "src/app/\\[id\\]/*.tsx", "**/test_*.py"),
+        *("**/README*", "**/Dockerfile*", "**/*test*", "**/*config*", "**/*.{ts,tsx}", "**/.env*"),
     ]:
         assert search("Glob", pattern) == "", pattern
 
@@ -49,11 +50,30 @@ def test_a_search_that_reaches_a_forbidden_file_is_told_the_topmost_one(search, 
         ("Glob", {"pattern": "sec*[!x]key"}, "secrets"),
         ("Glob", {"pattern": f"{project}/key"}, "secrets"),
         ("Glob", {"pattern": "!.env"}, "secrets"),
-        ("Glob", {"pattern": "#comment"}, ".env"),
+        ("Glob", {"pattern": "#comment"}, "secrets"),
     ]:
         reason = search(tool, **more)
         assert f"would reach '{project}/{obstacle}'" in reason, more
         assert "deep" not in reason
+
+
+def test_no_verdict_spells_out_a_name_in_a_forbidden_folder(search, project):
+    for tool, argument, form in [
+        *(
+            ("Glob", "pattern", f"**/secrets/{rest}")
+            for rest in ("%s*", "[%s]??", "%s*/*", "**/%s*.json")
+        ),
+        *(("Glob", "pattern", form) for form in ("**/*%s*", "**/{%s*,a}")),
+        *(("Grep", "glob", form) for form in ("secrets,%s*", "secrets,deep,*.json,!%s*")),
+    ]:
+        verdicts = {search(tool, **{argument: form % letter}) for letter in "kdz"}
+        assert ["secrets'" in each for each in verdicts] == [True], form
+    for rules in ("secrets/*\n!secrets/%s*", "secrets/key\nsecrets/%s*"):
+        for letter in "dz":
+            (project / ".gitignore").write_text(f".env\n{rules % letter}\n")
+            assert "secrets'" in search("Grep"), rules
+    (project / ".gitignore").write_text(".env\nsec*\n")
+    assert search("Grep") == search("Grep", glob="*util*,!.e*") == ""
 
 
 @pytest.mark.parametrize(
@@ -120,7 +140,7 @@ def test_a_large_folder_of_packages_is_no_obstacle(search, project):
             (folder / f"{package % 300}-{name}.js").touch()
     assert search("Grep") == search("Glob", "**/*.js") == ""
     plant(project, "node_modules/package-7/lib/.env")
-    assert "package-7/lib/.env" in search("Glob", "**/.e*v", path="node_modules")
+    assert "package-7/lib/.env" in search("Grep", glob=".e*v", path="node_modules")
 
 
 @pytest.fixture
@@ -168,6 +188,7 @@ def test_ripgrep_reaches_no_more_than_is_checked(rg, tmp_path, is_plain):
             obeys = draw.random() < 0.8
             reach = ripgrep.Ripgrep(globs, str(top), obeys_ignores=obeys)
             expected = reached(reach, root)
+            assert expected <= reached(reach.coarse(), root), (seed, root, globs)
             flags = ["--files", "--null", "--hidden", *(f"--glob={each}" for each in globs)]
             flags += [] if obeys else ["--no-ignore"]
             for cwd, target in ((root, "."), (top, root)):

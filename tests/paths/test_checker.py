@@ -7,6 +7,7 @@ import pytest
 
 from capneg import Denied
 from capneg._paths.checker import PathChecker
+from capneg._paths.search import Listing
 from capneg_schemas.decision import AgreedScope, PathSet
 
 
@@ -63,6 +64,26 @@ def test_links_and_relative_paths_that_stay_inside_pass(root):
     inside.check("src/new/file.py", "write", base=str(root))
     with pytest.raises(Denied):
         inside.check("../x", "read", base=str(root))
+
+
+def test_no_listing_is_judged_by_a_part_of_a_forbidden_name(root):
+    def search(pattern, *excluded):
+        listing = Listing(pattern, [*excluded], exclusions=None, anywhere=False)
+        checker(root, "secrets/**").check_search(str(root), listing)
+
+    for letter in "dz":
+        for pattern, *excluded in (["%s"], ["secrets/%s*"], ["**/%s*/*"], ["**", "secrets/%s*"]):
+            with pytest.raises(Denied, match="would reach"):
+                search(*(each.replace("%s", letter) for each in (pattern, *excluded)))
+    for pattern in ("**/test_*.py", "**/README*", "package.json", "main.py", "src/**"):
+        search(pattern)
+    search("**", "sec*")
+
+
+def test_a_grant_that_is_left_with_no_path_blames_no_folder():
+    nothing = PathSet((), ("/**",))
+    with pytest.raises(Denied, match="each path that was asked for is forbidden"):
+        PathChecker(AgreedScope(nothing, nothing), local=False).check("/a/b", "read")
 
 
 def test_only_a_plain_path_that_is_there_and_granted_is_brief_to_check(root):

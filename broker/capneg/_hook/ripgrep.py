@@ -8,13 +8,23 @@ one back if it may match in any.
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
+from functools import cache, partial
 from itertools import chain, groupby
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, Self
 
-from capneg._paths import MOST_GLOBS, UNKNOWN, Reach, fixed_start, read_glob, text_on_disk
+from capneg._paths import (
+    MOST_GLOBS,
+    UNKNOWN,
+    Reach,
+    fixed_start,
+    narrowed,
+    read_glob,
+    text_on_disk,
+    widened,
+)
 from capneg_schemas.scopes import Patterns, is_matched
 
 _STORES: Final = ("!.git", "!.svn", "!.hg", "!.bzr")
@@ -96,8 +106,14 @@ class Ripgrep(Reach):
             return bool(verdict)
         return is_matched(self._kind, relative) and not self._is_ignored(root, relative, False)
 
+    def coarse(self) -> Self:
+        wider = copy(self)
+        wider._globs = _coarse(self._globs)
+        wider._ignores = self._ignores and cache(partial(_IgnoreFiles, adjust=_coarse))
+        return wider
+
     def remedy(self, relative: str) -> str:
-        return "give a `path` beside it, or a pattern that matches nothing of it"
+        return "give a `path` beside it, or end the pattern with a whole name or an extension"
 
     def _views(self, root: str, relative: str) -> set[str]:
         if self._cwd is None or not f"{root}/".startswith(f"{self._cwd}/"):
@@ -125,6 +141,8 @@ class Grep(Ripgrep):
 
 class Glob(Ripgrep):
     """It lists ignored files too, unless the user has told Claude Code not to."""
+
+    is_listing = True
 
     def __init__(self, pattern: str, cwd: str | None) -> None:
         switch = os.environ.get("CLAUDE_CODE_GLOB_NO_IGNORE")
@@ -158,9 +176,11 @@ def _are_in_line(one: str, other: str) -> bool:
 class _IgnoreFiles:
     """Those that bear on a search from one root."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, adjust: Callable[[_Rules], _Rules] = list) -> None:
         self._root = os.path.realpath(root).rstrip("/")
-        self._sources_in = cache(self._sources)
+        self._sources_in = cache(
+            lambda folder: [(top, adjust(rules)) for top, rules in self._sources(folder)]
+        )
         self._read = cache(_rules_in)
 
     def leave_out(self, relative: str, is_folder: bool) -> bool:
@@ -261,6 +281,13 @@ def _merged(rules: Iterable[_Rule | None]) -> _Rules:
         _, files, folders = zip(*run, strict=True)
         merged.append(_Rule(includes, tuple(chain(*files)), tuple(chain(*folders))))
     return merged[::-1]
+
+
+def _coarse(rules: _Rules) -> _Rules:
+    return [
+        _Rule(includes, *map(widened if includes else narrowed, patterns))
+        for includes, *patterns in rules
+    ]
 
 
 def _verdict(rules: _Rules, views: set[str], is_folder: bool) -> bool | None:

@@ -199,29 +199,35 @@ class _Check:
         if not self._needs_walk(root, follows_links=False):
             return
         top = root.rstrip("/")
-        enters = cache(partial(reach.enters, top))
+        coarse = reach.coarse()
 
-        def is_entered(folder: str) -> bool:
-            return all(map(enters, _lineage(folder[len(top) :].rstrip("/"))))
+        @cache
+        def enters(relative: str, barred: str) -> bool:
+            is_beneath = barred and len(top + relative) > len(barred)
+            return (coarse if is_beneath else reach).enters(top, relative)
 
-        def matters(folder: str, error: OSError) -> bool:
+        def is_entered(folder: str, barred: str) -> bool:
+            return all(enters(each, barred) for each in _lineage(folder[len(top) :].rstrip("/")))
+
+        def matters(barred: str, folder: str, error: OSError) -> bool:
             is_closed = reach.has_our_rights and isinstance(error, PermissionError)
-            return not is_closed and is_entered(folder)
+            return not is_closed and is_entered(folder, barred)
 
         # Each folder, with the topmost entry on the way to it that is not granted.
         waiting = [(root, "")]
         while waiting:
             folder, barred = waiting.pop()
-            for entry in self._listing(folder, matters):
+            shows = (coarse if barred else reach).shows
+            for entry in self._listing(folder, partial(matters, barred)):
                 relative = entry.path[len(top) :]
                 is_open = entry.path in self._members and not self._is_store(entry, barred, reach)
                 obstacle = "" if is_open else barred or entry.path
                 is_hidden = obstacle and (barred or not reach.is_listing)
-                if is_hidden and is_entered(folder) and reach.shows(top, relative, entry):
+                if is_hidden and is_entered(folder, barred) and shows(top, relative, entry):
                     raise self._reached(obstacle, reach.remedy(obstacle[len(top) :]))
                 if entry.is_dir(follow_symlinks=False):
                     is_deep = is_open and relative.count("/") > _PRUNED_DEPTH
-                    if is_deep or is_entered(entry.path):
+                    if is_deep or is_entered(entry.path, barred):
                         waiting.append((entry.path, barred or obstacle))
 
     def arrivals(self, root: str, source: str) -> None:
@@ -361,8 +367,13 @@ def _why_not(granted: PathSet, path: str) -> str:
             more = ", …" if len(patterns) > 3 else ""
             return f": it is outside {', '.join(repr(each[:200]) for each in patterns[:3])}{more}"
     above = _lineage(normal)
-    topmost = bisect(above, False, key=partial(is_forbidden, granted.except_))
-    return f": {above[topmost][:200]!r} is forbidden" if topmost < len(above) else ""
+    # A grant that is left with no path says so by forbidding everything.
+    forbids = tuple(each for each in granted.except_ if each != "/**")
+    topmost = bisect(above, False, key=partial(is_forbidden, forbids))
+    if topmost < len(above):
+        return f": {above[topmost][:200]!r} is forbidden"
+    is_emptied = forbids != granted.except_
+    return ": each path that was asked for is forbidden, or not on offer" if is_emptied else ""
 
 
 def _lineage(path: str) -> list[str]:

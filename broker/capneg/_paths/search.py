@@ -3,10 +3,11 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from copy import copy
 from itertools import chain
-from typing import Final
+from typing import Final, Self
 
-from capneg._paths.globs import UNKNOWN, Glob, read_glob
+from capneg._paths.globs import UNKNOWN, Glob, coarse_part, narrowed, read_glob, widened
 from capneg_schemas.scopes import is_matched
 
 MOST_GLOBS: Final = 100
@@ -32,6 +33,10 @@ class Reach(ABC):
     @abstractmethod
     def shows(self, root: str, relative: str, entry: os.DirEntry[str]) -> bool:
         """Whether the entry can come out, once the search is in its folder."""
+
+    @abstractmethod
+    def coarse(self) -> Self:
+        """A wider reach that depends on no part of a name, for where names may not be learned."""
 
     @abstractmethod
     def remedy(self, relative: str) -> str:
@@ -65,6 +70,12 @@ class Listing(Reach):
     def shows(self, root: str, relative: str, entry: os.DirEntry[str]) -> bool:
         is_found = self._part in entry.name.casefold() or is_matched(self._matched, relative)
         return is_found and not is_matched(self._excluded, relative)
+
+    def coarse(self) -> Self:
+        wider = copy(self)
+        wider._part = coarse_part(self._part)
+        wider._matched, wider._excluded = widened(self._matched), narrowed(self._excluded)
+        return wider
 
     def remedy(self, relative: str) -> str:
         glob = f"{relative[1:]}/**"
