@@ -8,6 +8,7 @@ import pytest
 
 from capneg._hook.git.syntax import FILTERS, FLAGS
 from tests.hook.support import binding, git, narrow, wide
+from tests.paths.support import plant
 from tests.support.processes import ROOT
 
 
@@ -87,7 +88,7 @@ def test_the_scope_holds(bash, project):
         ("git blame src/link/key", "not_granted"),
         ("git add README.md", "not_granted"),
         ("git commit -m nothing", "not_granted"),
-        ("git restore docs", "not_granted"),
+        ("git restore README.md", "not_granted"),
         ("git reset HEAD -- src", "not_granted"),
         ("git mv secrets/key src", "not_granted"),
         ("git mv src/app.py docs", "not_granted"),
@@ -161,6 +162,42 @@ def test_git_does_not_rewrite_what_binds_the_agent(bash, project):
         *("mv README.md .claude", "mv .claude/settings.json x", "mv README.md .git/config"),
     ]:
         assert "(protected)" in bash(flags, f"git {command}"), command
+
+
+def test_a_restore_is_judged_by_the_files_that_it_would_overwrite(bash, project):
+    (request := project / ".capneg/hook.yaml").parent.mkdir()
+    request.write_text("want: {}\n")
+    git(project, "add", ".")
+    git(project, "commit", "-m", "Add the request")
+    flags = narrow(project)
+    for command in ("git restore .", "git checkout -- .", "git checkout HEAD .", "git stash"):
+        (project / "src/app.py").write_text("changed")
+        git(project, "status")
+        assert bash(flags, command) == "", command
+        execute(project, command)
+        assert git(project, "status", "-s") == ""
+    request.write_text("forbid: [secrets]\n")
+    git(project, "add", ".")
+    assert bash(wide(project), "git restore .") == ""
+    assert "(protected)" in bash(wide(project), "git restore --staged . && git restore .")
+    assert "(protected)" in bash(wide(project), "git stash")
+    git(project, "update-index", "--assume-unchanged", request)
+    request.write_text("forbid: [secrets, .env]\n")
+    assert "(protected)" in bash(wide(project), "git restore .")
+
+
+def test_a_denial_for_a_setting_says_what_to_change(bash, project):
+    flags = wide(project, forbid=[f"{project}/.husky/_"])
+    git(project, "config", "core.hooksPath", ".husky/_")
+    assert f"forbid '{project}/.husky', to" in bash(flags, "git status")
+    git(project, "config", "--unset", "core.hooksPath")
+    plant(project, ".venv/pyvenv.cfg", ".venv/bin/python")
+    git(project, "config", "filter.nb.clean", f"{project}/.venv/bin/python -m nbstripout")
+    reason = bash(flags, "git status")
+    assert f"forbid '{project}/.venv', '{project}/nbstripout.py'" in reason
+    assert "change filter.nb.clean" in reason
+    git(project, "config", "core.pager", "${PAGER:-less}")
+    assert "set core.pager to" in bash(flags, "git status")
 
 
 def test_git_obeys_no_file_that_the_agent_can_write(bash, project):

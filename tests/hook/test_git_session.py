@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,8 @@ READING = [
     *("git rev-list --count HEAD '^main'", "git show-ref --heads", "git symbolic-ref --short HEAD"),
     *("git -C src status -s", "git -C src/lib -C .. --no-pager diff", "cd src && git grep -n ."),
     *("git log -p | head -50", "git diff 2>&1 | tail -n 5 | cat", "git status -s | grep -v '^??'"),
+    *("git --version", "git status # and (then) 'more", "git log -p @{u}.. 2>/dev/null || git log"),
+    "git diff origin/master...HEAD || git show absent || git diff main",
     "git status && echo --- && git diff; git log --oneline -3\ngit for-each-ref refs/heads",
 ]
 WRITING = [
@@ -85,6 +88,13 @@ WRITING = [
     *("git reset && git add -A", "git reset --soft HEAD~1 && git commit -m Again"),
     *("git mv src/lib/util.py src/util.py && git commit -m Move", "git rm -rfq src/lib"),
     "git switch main && git status && git log -1 -p",
+    *("git checkout src/app.py", "git checkout .", "git checkout -", "git switch -", "git stash"),
+    *(
+        "git stash -qm Aside && git status",
+        "git add src/*.py",
+        "git rm -f src/app.py && git rm -r src/lib",
+    ),
+    "git restore --staged src/staged.py && git restore src/staged.py",
 ]
 TOOLS = [
     *((tool, {}) for tool in ("git_status", "git_diff_unstaged", "git_diff_staged", "git_log")),
@@ -220,12 +230,53 @@ def with_token(root):
     git(root, "remote", "set-url", "origin", f"https://{CONTENT}@example.org/project.git")
 
 
+def moved(root):
+    git(root, "mv", "src/app.py", "app.py")
+
+
+def noted(root):
+    tracked(root)
+    git(root, "notes", "add", "-m", "Reviewed")
+    commit(root, "src/feature.py", "print(3)\n")
+
+
+def emptied(root):
+    tracked(root)
+    git(root, "commit", "--allow-empty", "--only", "-m", "Nothing")
+
+
+def mapped(root):
+    tracked(root)
+    commit(root, ".mailmap", "Bea <ada@example.org>\n")
+
+
+def merged_across_a_rename(root):
+    lines = "".join(f"{number}\n" for number in range(30))
+    git(root, "commit", "-am", "All")
+    commit(root, HIDDEN[0], f"{lines}{CONTENT}\na\n")
+    git(root, "switch", "-c", "side")
+    commit(root, HIDDEN[0], f"{lines}{CONTENT}\nb\n")
+    git(root, "switch", "topic")
+    git(root, "rm", HIDDEN[0])
+    write(root, "src/config.py", f"{lines}c\na\n")
+    git(root, "add", "src/config.py")
+    git(root, "commit", "-m", "Move a file")
+    git(root, "merge", "--no-commit", "-s", "ours", "side")
+    write(root, "src/config.py", f"{lines}c\nb\n")
+    git(root, "commit", "-am", "Merge")
+
+
 def unwritable(root):
     write(root, "README.md", "The user's own edit\n")
 
 
 TROUBLES = [unignored, tracked, modified, staged, stashed, removed, renamed, merged]
 TROUBLES += [nested, submodule, linked, with_token, unwritable]
+
+
+@cache
+def schemas():
+    return {tool.name: tool.input_schema for tool in asyncio.run(create_server(None).list_tools())}
 
 
 class Session:
@@ -253,12 +304,13 @@ class Session:
 
         return self._watch(command, run, changes)
 
-    def tool(self, name, arguments):
+    def tool(self, name, arguments, *, is_current=True):
         given = {"repo_path": str(self.root), **arguments}
         paths = (PathSet((tuple(each),), self._forbid) for each in self._scope.values())
         files = Files(AgreedScope(*paths), Protected((), (), None))
+        schema = Schema(schemas()[name] if is_current else None)
         try:
-            check_paths(shipped_map("mcp-git", ())[name], given, Schema(None), files, [])
+            check_paths(shipped_map("mcp-git", ())[name], given, schema, files, [])
         except Denied as denial:
             return self._discreet(str(denial))
 
@@ -400,6 +452,22 @@ def test_no_mix_of_flags_and_operands_lets_anything_out(session, trouble):
         (nested, "git status", "git -C src/inner show", "'.env'"),
         (warned_of, "git status -uno", "git status", "'secrets'"),
         (None, "git -C src ls-files . ':!lib'", "git -C src/lib ls-files ':!..'", "exclusion"),
+        (noted, "git log -p -1 --grep=Change", "git log -p --grep=Reviewed", ".env'"),
+        (emptied, "git log -p -1", "git log -p -1 -- .", ".env'"),
+        (
+            mapped,
+            "git log -p -1 --since=1.week -- README.md",
+            "git log -p -1 --until=1.week",
+            "'.env'",
+        ),
+        (merged_across_a_rename, "git show -- src", "git show", "'secrets'"),
+        (None, "git stash pop", "git stash && git stash pop", "call of its own"),
+        (stashed, "git stash apply -q 1", "git stash pop", "'.env'"),
+        (modified, "git restore src/lib", "git stash", "'.env'"),
+        (unignored, "git stash pop -q", "git stash pop", "'.env'"),
+        (moved, "git stash show", "git stash pop", "moved or removed"),
+        (linked, "git add src/*.py", "git add src/lib/*.py", "symbolic link"),
+        (None, "git log absent", "git branch absent && git log -p absent", "expected a commit"),
         (with_token, "git remote", "git config remote.origin.url", "token"),
         (unwritable, "git add src", "git add -A", "'README.md'"),
     ],
@@ -423,6 +491,10 @@ def test_no_verdict_spells_out_a_name_in_a_forbidden_folder(project, hook, verif
         assert ["'secrets'" in verdict for verdict in verdicts] == [True], rules
     write(project, ".gitignore", f"{rest}secrets/*\n!secrets/.gitkeep\n")
     assert session.denial("git status") == ""
+    write(project, ".gitignore", rest)
+    write(project, "src/rules", f"secrets/{INNER_NAME[0]}*\n")
+    git(project, "config", "core.excludesFile", "src/rules")
+    assert "'secrets'" in Session(project, hook, "src/").denial("git status")
 
 
 @pytest.mark.environment
@@ -455,6 +527,79 @@ def test_nothing_follows_what_changes_the_meaning_of_a_later_command(project, ho
         *("git commit -am a && git show HEAD:src", "cd secrets", "git -C secrets log", "cd absent"),
     ]:
         assert session.denial(command), command
+
+
+@pytest.mark.environment
+def test_a_chain_changes_no_rules_that_a_later_command_reads(project, hook, verified_once):
+    session = Session(project, hook, "")
+    unignored(project)
+    commit(project, "rules.txt", IGNORING)
+    (project / "link").symlink_to("rules.txt")
+    git(project, "add", "link")
+    git(project, "config", "core.excludesFile", "link")
+    assert session.denial("git rm README.md && git add -A") == ""
+    for name in ("rules.txt", "link"):
+        assert "call of its own" in session.bash(f"git rm -f {name} && git add -A")
+    mapped(project)
+    assert session.denial("git log -p --author=Ada") == ""
+    assert "'.env'" in session.bash("git rm .mailmap && git log -p --author=Ada")
+
+
+@pytest.mark.environment
+def test_a_stash_that_changes_the_ignore_rules_prints_no_status(project, hook, verified_once):
+    unignored(project)
+    git(project, "stash")
+    session = Session(project, hook, "")
+    assert "give -q" in session.bash("git stash pop")
+    assert session.bash("git stash pop -q") is None
+
+
+@pytest.mark.environment
+def test_work_is_stashed_and_brought_back(session):
+    before = git(session.root, "diff", "HEAD")
+    for command in ("git stash", "git checkout -", "git checkout -", "git stash pop"):
+        assert (session.bash(command), session.status) == (None, 0), command
+    assert git(session.root, "diff", "HEAD") == before
+
+
+@pytest.mark.environment
+def test_a_checkout_is_judged_by_a_commits_replacement(project, hook, verified_once):
+    git(project, "commit", "-am", "All")
+    git(project, "switch", "-c", "other")
+    commit(project, ".claude/settings.json", "{}")
+    git(project, "switch", "topic")
+    git(project, "replace", "main", "other")
+    assert "(protected)" in Session(project, hook, "").denial("git switch main")
+
+
+@pytest.mark.environment
+def test_no_tool_runs_under_settings_that_the_agent_can_write(session):
+    write(session.root, "src/team.gitconfig", '[filter "a"]\nclean = touch ran\n')
+    write(session.root, ".gitattributes", "* filter=a\n")
+    git(session.root, "config", "include.path", "../src/team.gitconfig")
+    for tool in TOOLS:
+        assert f"forbid '{session.root}/src/team.gitconfig'" in session.tool(*tool), tool
+    assert not (session.root / "ran").exists()
+
+
+@pytest.mark.environment
+def test_a_server_that_may_not_run_git_add_is_taken_to_stage_all_on_disk(project, hook):
+    session = Session(project, hook, "")
+    (project / "src/lib/top").symlink_to("../..")
+    for path in (".", "src", "*", "src/lib/top/", "src/lib/*/secrets", "node_modules/left-pad"):
+        assert "this server may" in session.tool("git_add", {"files": [path]}, is_current=False)
+    files = ["src/lib", "src/app.py", "src/[id].py"]
+    assert session.tool("git_add", {"files": files}, is_current=False) is None
+
+
+@pytest.mark.environment
+def test_a_message_may_come_from_the_scratchpad(project, hook, tmp_path):
+    write(tmp_path, "5e55/scratchpad/message", "Fix it\n")
+    flags = binding(tmp_path / "b.json", read=[f"{project}/**"], write=[f"{project}/**"])
+    call = {"command": f"git commit -F {tmp_path}/5e55/scratchpad/message"}
+    own = {"transcript_path": f"{tmp_path}/home/.claude/projects/a/5e55.jsonl"}
+    assert hook(flags, "Bash", call, **own, scratchpad_dir=f"{tmp_path}/5e55/scratchpad") == ""
+    assert "(not_granted)" in hook(flags, "Bash", call, **own)
 
 
 @pytest.mark.environment

@@ -68,7 +68,8 @@ def test_words_are_those_that_the_shell_passes_on(shell, tmp_path):
           last >/dev/null; git - <<'EOF' && git after
 $(touch ran) '
 EOF
-git end"""
+git end # it's; git $(touch ran) \
+git '#' really"""
     assert run(shell, script, tmp_path) == (words_of(script), b"")
 
 
@@ -117,14 +118,14 @@ def test_the_shell_runs_just_what_was_read_of_any_admitted_script(shell, tmp_pat
 
 def test_anything_but_the_listed_commands_is_refused():
     for script in [
-        *(
-            f"git status{end}"
-            for end in (" &", "\rid", " # x", " &&", " | ", " ;;", "\n&& git log")
-        ),
+        *(f"git status{end}" for end in (" &", "\rid", "#x", " &&", " | ", " ;;", "\n&& git log")),
         *(f"git status {end}" for end in (">x", "<x", "2>x", "<(id)", "'", '"', "(a)", "|& cat")),
         *(f"git status {end}" for end in (">/dev/null/x", ">>/dev/null", "3>&1", "<<<a", "<<E\nE")),
         *(f"git add {word}" for word in ("$(id)", "`id`", "$X", '"$X"', '"`id`"', '"a\\"', "$'a'")),
-        *(f"git add {word}" for word in ("*", "a?", "[a]", "{a,b}", "~", "a=~", "=id", "a^b")),
+        *(
+            f"git add {word}"
+            for word in ("*", "a?", "*/a", "a/.*", "a/**", "[a]", "{a,b}", "~", "a=~", "=id", "a^b")
+        ),
         *(
             f"git log | {end}"
             for end in ("sh", "head a", "cat - a", "tail -f", "grep a b", "git log")
@@ -138,12 +139,13 @@ def test_anything_but_the_listed_commands_is_refused():
             "",
             "git",
             "git st",
-            "git stash",
-            "git stash pop",
+            "git stash -u",
+            "git stash drop",
             "git 'stash list'",
             "git worktree add a",
         ),
         *("git -c alias.x=y x", "git -c core.pager=id log", "git --git-dir=x log", "git -p log"),
+        *("git commit -m a/*", "git -C a add a/*", "# git status", "git status && # a"),
         *("git config --list", "git push", "git fetch --upload-pack=x", "git apply x"),
         *("git diff --output=x", "git diff --ext-diff", "git diff --no-index a b", "git diff -Ox"),
         *("git log --outp=x", "git log --onel", "git log --full-diff", "git rev-list --objects @"),

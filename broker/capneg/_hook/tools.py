@@ -173,7 +173,7 @@ def _check_bash_git(call: ToolCall, authority: Authority, files: ProjectFiles) -
     from capneg._hook.git import check_git
 
     try:
-        check_git(call.text("command"), files)
+        check_git(call.text("command"), files, call.session)
     except Denied:
         if "bash" not in authority.tools:
             raise

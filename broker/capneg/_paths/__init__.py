@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     from capneg._paths.draft import draft_map
     from capneg._paths.files import Files, file_path
     from capneg._paths.free_text import Schema, may_be_path, schemas_of, with_free_text
-    from capneg._paths.git_listing import WHOLE, GitFailed, Listings, Pathspec, run_git
+    from capneg._paths.git_controls import check_controls, check_program
+    from capneg._paths.git_listing import WHOLE, Listings, Pathspec
+    from capneg._paths.git_repository import Repository
     from capneg._paths.git_scope import GitScope
-    from capneg._paths.globs import UNKNOWN, read_glob
+    from capneg._paths.globs import UNKNOWN, narrowed, read_glob, widened
     from capneg._paths.guesses import guessed_entry, takes_paths, with_other_text
     from capneg._paths.instructions import Content, text_on_disk
     from capneg._paths.maps import (
@@ -58,9 +60,11 @@ else:
             "capneg._paths.draft": ["draft_map"],
             "capneg._paths.files": ["Files", "file_path"],
             "capneg._paths.free_text": ["Schema", "may_be_path", "schemas_of", "with_free_text"],
-            "capneg._paths.git_listing": ["WHOLE", "GitFailed", "Listings", "Pathspec", "run_git"],
+            "capneg._paths.git_controls": ["check_controls", "check_program"],
+            "capneg._paths.git_listing": ["WHOLE", "Listings", "Pathspec"],
+            "capneg._paths.git_repository": ["Repository"],
             "capneg._paths.git_scope": ["GitScope"],
-            "capneg._paths.globs": ["UNKNOWN", "read_glob"],
+            "capneg._paths.globs": ["UNKNOWN", "narrowed", "read_glob", "widened"],
             "capneg._paths.guesses": ["guessed_entry", "takes_paths", "with_other_text"],
             "capneg._paths.instructions": ["Content", "text_on_disk"],
             "capneg._paths.maps": [
@@ -93,7 +97,6 @@ __all__ = [
     "Content",
     "Entry",
     "Files",
-    "GitFailed",
     "GitScope",
     "Listings",
     "PathChecker",
@@ -101,11 +104,14 @@ __all__ = [
     "Pathspec",
     "Protected",
     "Reach",
+    "Repository",
     "Schema",
     "TreeDenied",
     "absolute",
+    "check_controls",
     "check_fit",
     "check_paths",
+    "check_program",
     "draft_map",
     "file_path",
     "fixed_start",
@@ -115,12 +121,12 @@ __all__ = [
     "make_absolute",
     "may_be_path",
     "named_by",
+    "narrowed",
     "path_arguments",
     "read_glob",
     "read_path_map",
     "registered",
     "relative_paths",
-    "run_git",
     "schemas_of",
     "shipped_entries",
     "shipped_map",
@@ -129,6 +135,7 @@ __all__ = [
     "text_on_disk",
     "unmapped",
     "unmapped_denial",
+    "widened",
     "with_free_text",
     "with_link_targets",
     "with_other_text",

@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Final, NamedTuple
 
 from capneg_schemas.errors import Denied
@@ -56,7 +57,7 @@ def run_git(
             check=True,
         )
     except subprocess.TimeoutExpired:
-        raise GitFailed(f"that takes over {_SECONDS} s") from None
+        raise GitFailed(f"that takes over {_SECONDS} s; give a log a count with -n") from None
     except subprocess.CalledProcessError as error:
         said = os.fsdecode(error.stderr).partition("\n")[0][:200]
         raise GitFailed("git does not take it for a repository", said, error.returncode) from None
@@ -88,6 +89,11 @@ class Pathspec(NamedTuple):
     @property
     def arguments(self) -> list[str]:
         return ["--", *(() if "" in self.trees else (f":(literal){each}" for each in self.trees))]
+
+    @property
+    def limits(self) -> list[str]:
+        """For a log of plain paths. Given the top, unlike nothing, it skips empty commits."""
+        return ["--", *(f":(literal){each}" if each else "." for each in self.included)]
 
     def keeps(self, name: str) -> bool:
         return not (self.excluded and any(_is_in(name, each) for each in self._sure_exclusions()))
@@ -150,6 +156,16 @@ class Listings:
         parts = fields.split("\0")
         return {rule for rule in zip(parts[:-1:4], parts[2::4], strict=True) if rule[0]}
 
+    def rule_files(self) -> set[str]:
+        """The real paths of the files of ignore rules and attributes that can have any name."""
+        home = Path(self._variables.get("HOME", "/"), ".config")
+        folder = Path(self._variables.get("XDG_CONFIG_HOME") or home, "git")
+        asked = ("--git-path", "info/exclude", "--git-path", "info/attributes")
+        paths = self.ask("rev-parse", *asked).splitlines()
+        for key, name in (("core.excludesFile", "ignore"), ("core.attributesFile", "attributes")):
+            paths.append(self.ask("config", "--type=path", f"--default={folder / name}", key)[:-1])
+        return {os.path.realpath(Path(self.top, path)) for path in paths if path}
+
     def tracked(self, paths: Pathspec) -> set[str]:
         return self._entries(paths, "ls-files", "-z", "--stage")
 
@@ -169,6 +185,12 @@ class Listings:
     def unstaged(self, paths: Pathspec) -> set[str]:
         """With the files of which only the time has changed, which a warning may name."""
         return self._changes(paths, "diff-files")
+
+    def unwatched(self, paths: Pathspec) -> set[str]:
+        """Those of which git does not tell whether they have changed."""
+        entries = _split(self.ask("ls-files", "-z", "-v", *paths.arguments))
+        names = {entry[2:] for entry in entries if entry[0] != "H"}
+        return {*filter(paths.keeps, names), *self.status(paths, untracked=False).unreadable}
 
     def with_new_lines(self, paths: Pathspec) -> set[str]:
         """Those whose lines differ from the index's. `git status` also counts a change of line
@@ -201,10 +223,20 @@ class Listings:
             return self.between("HEAD", commit)
         return self.tracked(WHOLE) | self.held_by(commit, WHOLE)
 
-    def changed_by(self, commits: Iterable[str], paths: Pathspec = WHOLE) -> set[str]:
-        """Given their ids. A merge counts with all that it brings to its first parent."""
-        flags = ("--stdin", "--root", "--no-commit-id", "--diff-merges=first-parent")
+    def changed_by(
+        self, commits: Iterable[str], paths: Pathspec = WHOLE, merges: str = "first-parent"
+    ) -> set[str]:
+        """Given their ids. By default a merge counts with what it brings to its first parent."""
+        flags = ("--stdin", "--root", "--no-commit-id", f"--diff-merges={merges}")
         return self._changes(paths, "diff-tree", *flags, given="\n".join((*commits, "")))
+
+    def shown_by(self, commits: Sequence[str], paths: Pathspec = WHOLE) -> set[str]:
+        """As `git show` prints them. Where a merge's combined diff has a file that a parent lacks,
+        git may take any other of that parent's files for its earlier version, and print that."""
+        flags = ("--stdin", "-c", "-r", "--raw", "--no-renames", *paths.arguments)
+        combined = self.ask("diff-tree", *flags, given="\n".join((*commits, "")))
+        may_rename = re.search(r"(?m)^::[^\t]*A[A-Z]*\t", combined)
+        return self.changed_by(commits, paths, "separate" if may_rename else "first-parent")
 
     def ever_held(self, paths: Pathspec) -> set[str]:
         """What any commit has held, even one that no branch leads to."""
@@ -214,8 +246,12 @@ class Listings:
 
     def commits(self, command: str, arguments: Sequence[str]) -> list[str]:
         """The ids of those that `git log` or `git show` would print."""
-        flags = ("--no-patch", "--no-show-signature", "--no-notes", "--format=%x00%H")
-        return re.findall(r"\0([0-9a-f]+)", self.ask(command, *flags, *arguments))
+        flags = ("--no-patch", "--no-show-signature", "--format=%x00%H")
+        # `--grep` searches a commit's notes too, if the format would print them.
+        is_grep = any(each.startswith("--grep") for each in arguments)
+        notes = ("--no-notes", "--notes") if is_grep else ("--no-notes",)
+        listed = "".join(self.ask(command, *flags, each, *arguments) for each in notes)
+        return list(dict.fromkeys(re.findall(r"\0([0-9a-f]+)", listed)))
 
     def merge_bases(self, first: str, second: str) -> list[str]:
         return self.ask("merge-base", "--all", first, second).split()
@@ -233,9 +269,10 @@ class Listings:
 
     def id_of(self, revision: str) -> str | None:
         """That of the commit which git takes it for."""
-        given = f"{revision}^{{commit}}\n"
-        found = self.ask("cat-file", "--batch-check=%(objectname)", given=given).strip()
-        return None if " " in found else found
+        # Where `stash@{0}^3` is missing, git reads all of `@{0}^3^{commit}` as a date.
+        given = f"{revision}\n{revision}^{{commit}}\n"
+        found = self.ask("cat-file", "--batch-check=%(objectname)", given=given)
+        return None if " " in found else found.split()[-1]
 
     @cached_property
     def head(self) -> list[str]:

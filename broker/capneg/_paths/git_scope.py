@@ -166,6 +166,7 @@ class GitScope:
         inside = {name for name in ignored if self._forbid_on(str(Path(name).parent), scope.read)}
         folders = {folder for name in inside for folder in Path(self.path_of(name)).parents}
         rules = [str(folder / ".gitignore") for folder in folders]
+        rules += self.git.rule_files() if inside else ()
         if not (writable := [path for path in rules if path in scope.write]):
             return set()
         texts = (text_on_disk(path) if os.path.lexists(path) else "" for path in writable)

@@ -5,20 +5,31 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from capneg._paths.checker import TreeDenied
 from capneg._paths.files import Files
+from capneg._paths.free_text import Schema
+from capneg._paths.git_controls import check_controls
 from capneg._paths.git_listing import Listings, Pathspec
+from capneg._paths.git_repository import Repository
 from capneg._paths.git_scope import GitScope
 from capneg._paths.history import plain_environment
 from capneg._paths.maps import GitCommand
+from capneg_schemas.documents import ACCESSES
 from capneg_schemas.errors import Denied
 
 
 def check_git_tool(
-    command: GitCommand, place: str, files: Files, revisions: Sequence[str], paths: Sequence[str]
+    command: GitCommand,
+    place: str,
+    files: Files,
+    revisions: Sequence[str],
+    paths: Sequence[str],
+    schema: Schema,
 ) -> None:
     """`place` is the repository, and `paths` are the pathspecs to stage, as they were given."""
     files.checker.check(place, "read")
     files.checker.check_repository(place, "read", revisions=revisions)
+    check_git_settings(place, files)
     history = files.checker.history_of(place)
     scope = GitScope(files, Listings(history.top, plain_environment()))
     # A server may collapse `..` before it follows a link, or after.
@@ -32,9 +43,7 @@ def check_git_tool(
         case "show":
             _show(scope, revisions[0])
         case "add":
-            pathspec = Pathspec(tuple(_name_of(path, place, files, scope) for path in paths))
-            scope.select(pathspec)
-            scope.stage(pathspec, untracked=True)
+            _add(paths, place, files, scope, schema)
         case "commit" | "reset":
             if not scope.commit():
                 scope.write_something()
@@ -49,11 +58,49 @@ def check_git_tool(
             files.check_checkout(place, revisions)
 
 
+def check_git_settings(place: str, files: Files) -> None:
+    """For any tool that works in that repository, whichever command it runs."""
+    repository = Repository(
+        place, plain_environment(), lambda problem: Denied(f"this tool {problem}", code="bad_path")
+    )
+    check_controls(repository, files)
+
+
 def refuse_pathspecs(paths: Sequence[str]) -> None:
     """On another machine, git cannot be asked what a wildcard or its magic would name."""
     for path in paths:
         if path.startswith(":") or Pathspec((path,)).has_glob:
             raise _unchecked(path, "git would take it for a pattern")
+
+
+def _add(paths: Sequence[str], place: str, files: Files, scope: GitScope, schema: Schema) -> None:
+    pathspec = Pathspec(tuple(_name_of(path, place, files, scope) for path in paths))
+    scope.select(pathspec)
+    # mcp-server-git runs `git add` from 2026.1 on, and asks for at least one file from 2026.10 on.
+    # Before that, the version that it states is the MCP library's.
+    if schema.member("files").fewest_items != 1:
+        for path in paths:
+            _check_as_on_disk(path, place, files, scope)
+    scope.stage(pathspec, untracked=True)
+
+
+def _check_as_on_disk(path: str, place: str, files: Files, scope: GitScope) -> None:
+    """GitPython's `index.add` takes all that is there, ignored or not, and through a link."""
+    name = _name_of(path, place, files, scope)
+    is_literal = os.path.lexists(scope.path_of(name))
+    folder = name if path.endswith(("/", "/.")) else name.rpartition("/")[0]
+    is_linked = os.path.realpath(scope.path_of(folder)) != scope.path_of(folder)
+    if is_linked or (not is_literal and Pathspec((folder,)).has_glob):
+        raise _unchecked(path, "this server may follow a symbolic link in it; name the files")
+    tree = name if is_literal else Pathspec((name,)).trees[0]
+    try:
+        for access in ACCESSES:
+            files.checker.check(scope.path_of(tree), access, tree=True, follows_links=False)
+    except TreeDenied as denial:
+        remedy = (
+            "this server may stage ignored files too, so name the files, or ask for a newer one"
+        )
+        raise Denied(f"{denial}; {remedy}", code=denial.code) from None
 
 
 def _diff(scope: GitScope, revisions: Sequence[str], *, staged: bool) -> None:
@@ -81,7 +128,7 @@ def _show(scope: GitScope, word: str) -> None:
     elif colon:
         scope.entry(commit, path.strip("/"))
     else:
-        scope.read_history(scope.git.changed_by([commit]))
+        scope.read_history(scope.git.shown_by([commit]))
 
 
 def _commit_of(git: Listings, revision: str) -> str | None:

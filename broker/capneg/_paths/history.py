@@ -26,7 +26,7 @@ def plain_environment() -> dict[str, str]:
 class History:
     def __init__(self, path: str) -> None:
         self._path = self.top = path
-        self._variables = plain_environment() | {"GIT_NO_REPLACE_OBJECTS": "1"}
+        self._variables = plain_environment()
         asked = ("--path-format=absolute", "--git-common-dir", "--is-inside-work-tree")
         common, _, is_inside = self._git("rev-parse", *asked)[:-1].rpartition("\n")
         store = Path(common)
@@ -44,7 +44,8 @@ class History:
     @cached_property
     def names(self) -> set[str]:
         """Every path in the index or in a commit, even in one that no branch leads to."""
-        return self._listings.ever_held(WHOLE)
+        unreplaced = Listings(self.top, self._variables | {"GIT_NO_REPLACE_OBJECTS": "1"})
+        return unreplaced.ever_held(WHOLE)
 
     @cached_property
     def tracked(self) -> set[str]:

@@ -2,15 +2,15 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final
 
+from capneg._hook.call import Session
 from capneg._hook.files import ProjectFiles
-from capneg._hook.git.repository import Repository
 from capneg._hook.git.shell import refusal
 from capneg._hook.git.syntax import Command
-from capneg._paths import GitScope, Pathspec
+from capneg._paths import GitScope, Pathspec, Repository
 
 _REVISION: Final = re.compile(
     r"(?:\w[\w./+-]*|@|(?=@))(?:@\{(?:u|upstream|push|\d+)})?(?:[~^]\d*)*"
@@ -24,6 +24,10 @@ _WALKS: Final = ("log", "rev-list", "shortlog")
 _TAKE_RANGES: Final = ("blame", "diff", "show", *_WALKS)
 
 
+class UnknownRevision(Exception):
+    """Git will only say so, and the script may have an answer to that after `||`."""
+
+
 @dataclass
 class Earlier:
     """What the commands before this one in the script may have done, if they ran and worked.
@@ -34,6 +38,8 @@ class Earlier:
 
     top: str | None = None
     """The repository that they change."""
+    kinds: set[str] = field(default_factory=set)
+    """The name of each, or `unstage` for one that only puts HEAD's files into the index."""
     moved_refs: bool = False
     """A revision may stand for another commit."""
     rewrote_head: bool = False
@@ -53,6 +59,7 @@ class Call:
     files: ProjectFiles
     scope: GitScope
     earlier: Earlier
+    session: Session
 
     def commit(self, word: str) -> str:
         """A blob or a tree has no path to check, so only a commit will do."""
@@ -64,8 +71,7 @@ class Call:
     def commit_or_nothing(self, word: str) -> None:
         """For a command that prints no file. Git is left to say that a name is unknown."""
         is_plain = _REVISION.fullmatch(word) and ".." not in word
-        # Asked about an upstream that is not there, git fails.
-        if not is_plain or ("@{" not in word and self.repository.kind_of(word) == "other"):
+        if not is_plain or self.repository.kind_of(word) == "other":
             self.commit(word)
 
     def are_known(self, commits: list[str]) -> bool:
@@ -77,6 +83,7 @@ class Call:
         command = self.command
         commits: list[str] = []
         paths: list[str] = []
+        fails = False
         for word in command.operands:
             if command.paths is None and self._is_surely_a_path(word):
                 paths.append(word)
@@ -86,10 +93,17 @@ class Call:
                 raise refusal(f"cannot tell what {word[:200]!r} is; paths go after `--`")
             if command.name in _WALKS and len(ends) == 1:
                 ends = [word.removeprefix("^") or word]
-            commits += [self.commit(end or "HEAD") for end in ends]
+            for end in ends:
+                if self._is_unknown(end or "HEAD"):
+                    fails = True
+                else:
+                    commits.append(self.commit(end or "HEAD"))
             if command.paths is None:
                 self.refuse_if_a_path(word)
-        return commits, self.pathspec(paths + (command.paths or []))
+        pathspec = self.pathspec(paths + (command.paths or []))
+        if fails:
+            raise UnknownRevision
+        return commits, pathspec
 
     def revisions(self) -> list[str]:
         """The operands that `commits_and_paths` does not take for paths, as they were given."""
@@ -161,6 +175,15 @@ class Call:
             raise refusal(f"takes no '~', and no magic but an exclusion, unlike {path[:200]!r}")
         name = self.repository.name_of(path)
         return f"{name}/" if name and path.rpartition("/")[2] in ("", ".", "..") else name
+
+    def _is_unknown(self, word: str) -> bool:
+        """Whether git is sure to stop at it. Other commands may take it for a path."""
+        return (
+            self.command.name in ("diff", "show", *_WALKS)
+            and not (self.earlier.moved_refs or self.earlier.changed_files)
+            and bool(_REVISION.fullmatch(word) and ".." not in word)
+            and self.repository.kind_of(word) is None
+        )
 
     def _is_surely_a_path(self, word: str) -> bool:
         # The file may be gone by then, and a branch have its name.

@@ -12,6 +12,7 @@ from capneg._paths import WHOLE, Pathspec
 from capneg_schemas.errors import Denied
 
 _STARTS: Final = "--all --branches --tags --remotes"
+_COUNTS: Final = {"-n=", "--max-count=", "--skip="}
 _KINDS_OF_FILE: Final = "-c --cached -m --modified -d --deleted -o --others --exclude-standard"
 _TAKE_A_COMMIT: Final = ("--contains", "--no-contains", "--merged", "--no-merged", "--points-at")
 _PLAIN_SETTING: Final = re.compile(r"user\.(name|email)|init\.default[bB]ranch|core\.autocrlf")
@@ -123,14 +124,25 @@ def log(call: Call) -> None:
     else:
         # What a search passes over tells as much as what it finds, so it is given no limit.
         is_exact = not searches and reach is paths and paths.is_plain
-        walk = command.among(WALKING if is_exact else f"{_STARTS} --first-parent")
-        limits = paths.arguments if is_exact else ["--"]
+        walk = command.among(_steady(call) if is_exact else f"{_STARTS} --first-parent")
+        limits = paths.limits if is_exact else ["--"]
         # Given a count, `git show` walks as `git log` does.
         name = "show" if command.name == "show" and not command.has("-n") else "log"
         found = scope.git.commits(name, [*walk, *call.revisions(), *limits])
-        names = scope.git.changed_by(found, reach)
+        list_names = scope.git.shown_by if command.name == "show" else scope.git.changed_by
+        names = list_names(found, reach)
     scope.read_history(names)
     _check_submodules(call, names)
+
+
+def _steady(call: Call) -> str:
+    """The flags for choosing commits that will let no more through when the command runs."""
+    # A date is read by the clock, and a name by a mailmap that an earlier command may change.
+    shifting = {"--until=", "--before="}
+    shifting |= {"--author=", "--committer="} if call.earlier.kinds else set()
+    if call.command.among(" ".join((*shifting, "--since=", "--after="))):
+        shifting |= _COUNTS
+    return " ".join({*WALKING.split()} - shifting)
 
 
 def show(call: Call) -> None:
@@ -172,21 +184,26 @@ def blame(call: Call) -> None:
 
 
 def stash_show(call: Call) -> None:
-    call.no_paths()
-    call.read_top()
-    word, *others = call.command.operands or ["0"]
-    if others:
-        raise refusal("takes one stash for git stash show")
-    git = call.scope.git
-    stash = call.commit(f"refs/stash@{{{word}}}" if re.fullmatch("[0-9]+", word) else word)
-    if not call.are_known([stash]):
-        raise call.too_late()
+    git, stash = call.scope.git, stash_of(call)
     names = git.between(f"{stash}^", stash)
     # The third parent holds the untracked files, which a setting makes git show.
     if untracked := git.id_of(f"{stash}^3"):
         names |= git.held_by(untracked, WHOLE)
     call.scope.read(names, "`git diff STASH^ STASH -- PATHS` shows the rest")
     _check_submodules(call, names)
+
+
+def stash_of(call: Call) -> str:
+    """The commit that the command names, or else the latest stash."""
+    call.no_paths()
+    call.read_top()
+    word, *others = call.command.operands or ["0"]
+    if others:
+        raise refusal(f"takes one stash for git {call.command.name}")
+    stash = call.commit(f"refs/stash@{{{word}}}" if re.fullmatch("[0-9]+", word) else word)
+    if not call.are_known([stash]):
+        raise call.too_late()
+    return stash
 
 
 def about_commits(call: Call) -> None:

@@ -1,20 +1,20 @@
 """Check each command of a script, in the folder and the state that those before it leave."""
 
+import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Final
 
 from capneg._environment import child_environment
+from capneg._hook.call import Session
 from capneg._hook.files import ProjectFiles
 from capneg._hook.git import reading, writing
-from capneg._hook.git.call import Call, Earlier
-from capneg._hook.git.programs import controls, found_on_path
-from capneg._hook.git.repository import Repository
+from capneg._hook.git.call import Call, Earlier, UnknownRevision
 from capneg._hook.git.shell import SUBSTITUTED, Pipeline, Simple, read_script, refusal
 from capneg._hook.git.syntax import check_filter, check_literal, parse_git
-from capneg._paths import GitScope, Listings
+from capneg._paths import GitScope, Listings, Repository, check_controls, check_program
 from capneg_schemas.errors import Denied
 
 _RULES: Final[dict[str, Callable[[Call], None]]] = {
@@ -45,7 +45,10 @@ _RULES: Final[dict[str, Callable[[Call], None]]] = {
     "shortlog": reading.log,
     "show": reading.show,
     "show-ref": reading.list_refs,
+    "stash apply": writing.stash_apply,
     "stash list": reading.without_operands,
+    "stash pop": writing.stash_apply,
+    "stash push": writing.stash_push,
     "stash show": reading.stash_show,
     "status": reading.status,
     "switch": writing.switch,
@@ -56,7 +59,7 @@ _RULES: Final[dict[str, Callable[[Call], None]]] = {
 _BUILT_IN: Final = ("echo", "pwd", "true")
 
 
-def check_git(text: str, files: ProjectFiles) -> None:
+def check_git(text: str, files: ProjectFiles, session: Session) -> None:
     pipelines = read_script(text)
     if files.cwd is None:
         raise Denied("the call has no working directory to run git in", code="bad_path")
@@ -65,7 +68,7 @@ def check_git(text: str, files: ProjectFiles) -> None:
         raise refusal("needs a working directory with no '..' in it")
     if any(re.fullmatch(r"GIT_\w+_PATHSPECS", name) for name in os.environ):
         raise refusal("cannot tell how git reads a path while a GIT_…_PATHSPECS variable is set")
-    script = _Script(files, files.cwd)
+    script = _Script(files, files.cwd, session)
     for number, pipeline in enumerate(pipelines):
         # After any other joint, what follows may run although the `cd` did not.
         if pipeline.commands[0].words[0] == "cd" and (
@@ -77,8 +80,9 @@ def check_git(text: str, files: ProjectFiles) -> None:
 
 
 class _Script:
-    def __init__(self, files: ProjectFiles, cwd: str) -> None:
+    def __init__(self, files: ProjectFiles, cwd: str, session: Session) -> None:
         self._files = files
+        self._session = session
         self._cwd = cwd
         self._earlier = Earlier()
         self._opened: dict[str, tuple[Repository, GitScope]] = {}
@@ -91,7 +95,7 @@ class _Script:
             earlier.staged = False
         for each in filters:
             check_filter(each)
-            self._require_unwritable(found_on_path(each.words[0], self._cwd))
+            check_program(each.words[0], self._cwd, self._files, refusal)
         if (program := first.words[0]) == "git":
             self._git(first)
         elif program == "cd":
@@ -132,26 +136,22 @@ class _Script:
         return place
 
     def _git(self, simple: Simple) -> None:
-        command, folder = parse_git(simple), os.path.realpath(self._cwd)
         for program in ("git", "cat") if SUBSTITUTED in "".join(simple.words) else ("git",):
-            self._require_unwritable(found_on_path(program, self._cwd))
+            check_program(program, self._cwd, self._files, refusal)
+        if simple.words[1:] in (["--version"], ["version"]):
+            return
+        command, folder = parse_git(simple), os.path.realpath(self._cwd)
         for each in command.folders:
             folder = self._enter(folder, each)
         if folder not in self._opened:
-            repository = Repository(folder)
-            # Before anything is listed, which may run a filter.
-            self._require_unwritable(controls(repository))
-            listings = Listings(repository.top, child_environment())
+            # GIT_* stays, since the command itself would inherit it.
+            repository = Repository(folder, child_environment(), refusal)
+            check_controls(repository, self._files)
+            listings = Listings(repository.top, repository.variables)
             self._opened[folder] = repository, GitScope(self._files, listings)
         repository, scope = self._opened[folder]
-        call = Call(command, repository, self._files, scope, self._earlier)
+        call = Call(command, repository, self._files, scope, self._earlier, self._session)
         if self._earlier.changed_rules or self._earlier.top not in (None, repository.top):
             raise call.too_late()
-        _RULES[command.name](call)
-
-    def _require_unwritable(self, paths: Iterable[str]) -> None:
-        # The agent may be unable to write a link, and yet able to write its target.
-        for path in sorted({read(each) for each in paths for read in (str, os.path.realpath)}):
-            if self._files.is_writable(path):
-                problem = f"would be a shell here: git obeys {path!r}, which the grant can write"
-                raise refusal(problem)
+        with contextlib.suppress(UnknownRevision):
+            _RULES[command.name](call)

@@ -4,8 +4,9 @@ r"""The part of the shell's language that `bash:git` reads. Bash and zsh read it
     pipeline = command { "|" command }
     command  = { word | redirection | here-document }
 
-A word is literal text, bare or quoted, or `"$(cat <<'END' ... END\n)"`. Nothing else is expanded,
-and a redirection leads only to /dev/null or from one output to the other.
+A word is literal text, bare or quoted, or `"$(cat <<'END' ... END\n)"`. Nothing else is expanded
+but a `FOLDER/*.EXT` for `git add`, and a redirection leads only to /dev/null or from one output to
+the other. A comment may end a line.
 """
 
 import os
@@ -28,6 +29,9 @@ _REDIRECTION: Final = re.compile(rf"(?:2>&1|1?>&2|(?:[12]?>|<)[ ]*/dev/null){_WO
 _HERE_DOCUMENT: Final = re.compile(_HERE + _WORD_ENDS)
 _SUBSTITUTION: Final = re.compile(rf'"\$\([ ]*cat[ ]*{_HERE}[ ]*\n')
 _SUBSTITUTION_END: Final = re.compile(r'[ \t\n]*\)"')
+_COMMENT: Final = re.compile(r"#[^\n]*")
+# Each name that it expands to is in that folder, and none is `..`, a flag or pathspec magic.
+_FILES_IN_A_FOLDER: Final = re.compile(rf"(?:[\w.][\w.-]*/)+(?:\w[\w.-]*)?\*[\w.-]*{_WORD_ENDS}")
 _PIECE: Final = re.compile(
     r"""
       '(?P<single>[^'\0]*)'(?!')        # zsh may read two quotes in a row as one that stays
@@ -106,11 +110,14 @@ class _Reader:
         command = Simple()
         while True:
             self._take(_GAP)
+            self._take(_COMMENT)
             # After the command's name only, so that none is made of redirections alone.
             if command.words and self._take(_REDIRECTION):
                 continue
             if command.words and not self._announced and (here := self._take(_HERE_DOCUMENT)):
                 self._announced, command.has_here_document = here, True
+            elif command.words[:2] == ["git", "add"] and (glob := self._take(_FILES_IN_A_FOLDER)):
+                command.words.append(glob[0])
             elif (word := self._word()) is not None:
                 command.words.append(word)
             else:

@@ -81,7 +81,10 @@ _LISTED: Final = {
     """,
     "show": f"{SHOWING} {_OUTPUT} {_FORMAT} -n= --first-parent --diff-filter= --quiet",
     "show-ref": "--head --heads --tags --verify -q --quiet",
+    "stash apply": "-q --quiet",
     "stash list": f"{_FORMAT} -n= --max-count=",
+    "stash pop": "-q --quiet",
+    "stash push": "-m= --message= -q --quiet",
     "stash show": f"{SHOWING} {_OUTPUT}",
     "status": "-s --short --long -b --branch --porcelain=? -u=? --untracked-files=? -z",
     "switch": "-c= --create= --detach -q --quiet",
@@ -156,11 +159,14 @@ def parse_git(simple: Simple) -> Command:
         ):
             admitted = " ".join(("-C", *_HARMLESS_OPTION))
             raise refusal(f"does not admit `git {name[:40]}` here; it admits: {admitted}")
-    if name in ("stash", "worktree"):
-        name = f"{name} {next(waiting, '')}".strip()
+    rest = list(waiting)
+    if name == "stash" and (not rest or rest[0].startswith("-")):
+        name = "stash push"
+    elif name in ("stash", "worktree") and rest:
+        name = f"{name} {rest.pop(0)}"
     if name not in FLAGS or name.partition(" ")[0] not in simple.words:
         raise refusal(f"does not admit `git {name[:40]}`; it admits: {', '.join(FLAGS)}")
-    command = _parse(name, list(waiting), FLAGS[name], f"git {name}")
+    command = _parse(name, rest, FLAGS[name], f"git {name}")
     messages = command.values(*_MESSAGE) if name == "commit" else []
     if "".join(simple.words).count(SUBSTITUTED) > "".join(messages).count(SUBSTITUTED):
         raise refusal("takes `$(cat <<…)` only as the message of git commit -m")
@@ -191,7 +197,7 @@ def _parse(name: str, rest: list[str], listed: frozenset[str], shown: str) -> Co
     command = Command(name, rest, [], [], None if cut is None else rest[cut + 1 :])
     waiting = iter(rest[:cut])
     for word in waiting:
-        if not word.startswith("-"):
+        if not word.startswith("-") or (word == "-" and name in ("checkout", "switch")):
             command.operands.append(word)
         elif name == "grep" and command.operands:
             # From its first operand on, git grep takes each word for a revision or a path.

@@ -9,11 +9,17 @@ from pathlib import Path
 from capneg._hook.git import reading
 from capneg._hook.git.call import Call
 from capneg._hook.git.shell import refusal
-from capneg._paths import WHOLE, Pathspec, text_on_disk
+from capneg._paths import WHOLE, Pathspec, absolute, text_on_disk
 
 
 def add(call: Call) -> None:
     command = call.command
+    # The shell may expand a glob, and git then repeats the names that it finds in that folder.
+    for folder, _, name in (w.rpartition("/") for w in command.operands + (command.paths or [])):
+        if folder and "*" in name and not folder.startswith(":"):
+            if call.earlier.changed_files:
+                raise call.too_late()
+            call.files.checker.check(folder, "read", base=call.repository.cwd)
     staging = call.scope.stage(call.paths(), untracked=not command.has("-u", "--update"))
     is_real = not command.has("-n", "--dry-run", "-N", "--intent-to-add") and bool(
         command.operands or command.paths or command.has("-A", "--all", "-u", "--update")
@@ -30,7 +36,8 @@ def commit(call: Call) -> None:
     for path in filter("-".__ne__, command.values("-F", "--file")):
         if earlier.changed_files:
             raise call.too_late()
-        call.files.checker.check(path, "read", base=call.repository.cwd)
+        place = absolute(path, call.repository.cwd)
+        call.files.for_tool(place, call.session).checker.check(place, "read")
     is_sure = scope.git.has_staged_files() if earlier.staged is None else earlier.staged
     names = scope.commit()
     if command.operands or command.paths or command.has("-a", "--all"):
@@ -69,17 +76,17 @@ def reset(call: Call) -> None:
     if not call.command.has("-q", "--quiet", "--soft"):
         # It lists what is left unstaged, anywhere.
         call.scope.diff([], staged=False)
-    _note_files(call, names)
+    _note_files(call, names, is_unstaging={*commits} <= {"HEAD"} and not call.earlier.moved_refs)
 
 
 def restore(call: Call) -> None:
-    _must_be_first(call)
     command, paths = call.command, call.paths()
     sources = [call.commit(word) for word in command.values("--source")[-1:]]
     if command.has("-S", "--staged") and not command.has("-W", "--worktree"):
+        _must_be_first(call)
         names = call.scope.git.staged(paths, *sources)
         call.scope.write(names)
-        _note_files(call, names)
+        _note_files(call, names, is_unstaging={*sources} <= {"HEAD"})
     else:
         # With --staged, what is restored comes from HEAD, and otherwise from the index.
         head = call.scope.git.head if command.has("-S", "--staged") else []
@@ -87,7 +94,7 @@ def restore(call: Call) -> None:
 
 
 def rm(call: Call) -> None:
-    _must_be_first(call)
+    _must_be_first(call, but_for="rm")
     names = call.scope.git.tracked(call.paths())
     # Git also takes a submodule's section out of that file, and stages it.
     if not call.command.has("--cached") and names & call.scope.git.submodules:
@@ -143,8 +150,8 @@ def branch(call: Call) -> None:
 
 
 def checkout(call: Call) -> None:
-    if call.command.paths:
-        _must_be_first(call)
+    words = call.command.operands
+    if "-" not in words and (call.command.paths or call.revisions() != words):
         commits, paths = call.commits_and_paths()
         if call.command.has("-b"):
             raise refusal("takes no paths for git checkout -b")
@@ -164,7 +171,8 @@ def switch(call: Call) -> None:
         is_silent = command.name == "switch" or command.words == ["-b", *created]
         if is_silent and not command.operands:
             return
-    commits = [call.commit(word) for word in command.operands]
+    previous = partial(call.scope.git.ask, "check-ref-format", "--branch", "@{-1}")
+    commits = [call.commit(previous()[:-1] if word == "-" else word) for word in command.operands]
     for word in command.operands if command.name == "checkout" else ():
         call.refuse_if_a_path(word)
     call.read_top()
@@ -176,13 +184,53 @@ def switch(call: Call) -> None:
     call.earlier.rewrote_head = True
 
 
+def stash_push(call: Call) -> None:
+    _must_be_first(call)
+    reading.without_operands(call)
+    call.scope.write_something()
+    _replace(call, WHOLE, call.scope.git.head)
+    _note_refs(call)
+
+
+def stash_apply(call: Call) -> None:
+    """Also for `pop`. Git merges the stash's changes into the index and the disk."""
+    _must_be_first(call)
+    git, stash = call.scope.git, reading.stash_of(call)
+    base = f"{stash}^"
+    kept = git.tracked(WHOLE) & git.held_by(stash, WHOLE)
+    # A merge follows renames, of files and of folders, to names that neither side lists.
+    if git.staged(WHOLE, base) and git.held_by(base, WHOLE) - kept:
+        raise refusal(
+            "cannot tell where this stash would land, as files were moved or removed; apply it "
+            "on the commit that it was made on, with nothing staged, or ask the user"
+        )
+    names = git.between(base, stash) | git.between(base, f"{stash}^2")
+    if untracked := git.id_of(f"{stash}^3"):
+        names |= git.held_by(untracked, WHOLE)
+    call.scope.write_something()
+    call.scope.write(names, "ask the user to apply the stash")
+    call.files.check_replaced(dict.fromkeys(map(call.scope.path_of, names), lambda: None))
+    _note_refs(call)
+    _note_files(call, names)
+    if not call.command.has("-q", "--quiet"):
+        if call.earlier.changed_rules:
+            raise refusal("cannot tell which status git prints under the stash's rules; give -q")
+        call.scope.status()
+
+
 def _replace(call: Call, paths: Pathspec, commits: list[str]) -> None:
     """Put on disk what the commits hold of the paths, or with none what the index does."""
+    _must_be_first(call, but_for="unstage")
     git, history = call.scope.git, call.files.checker.history_of(call.repository.top)
-    # Not only those that differ: git overwrites a file that it was told to assume unchanged.
-    names = git.tracked(paths).union(*(git.held_by(commit, paths) for commit in commits))
-    call.scope.write(names)
     sources: list[str | None] = [*commits] or [None]
+    if call.earlier.kinds:
+        sources += git.head
+    # Git leaves a file alone if it is as the index last saw it, and the index keeps its entry.
+    names = git.unstaged(paths) | git.unwatched(paths)
+    if git.is_on("submodule.recurse"):
+        names |= git.tracked(paths) & git.submodules
+    names = names.union(*(git.staged(paths, commit) for commit in sources if commit))
+    call.scope.write(names)
     for source in sources:
         call.files.check_replaced(
             {call.scope.path_of(name): partial(history.content, source, name) for name in names}
@@ -213,19 +261,21 @@ def _new_branch(call: Call, names: list[str]) -> None:
     _note_refs(call)
 
 
-def _must_be_first(call: Call) -> None:
+def _must_be_first(call: Call, but_for: str = "") -> None:
     """What this command overwrites depends on the index and the branches as they then are."""
-    if call.earlier.top is not None:
+    if call.earlier.kinds - {but_for}:
         raise call.too_late()
 
 
 def _note_refs(call: Call) -> None:
     call.earlier.top = call.repository.top
+    call.earlier.kinds.add(call.command.name)
     call.earlier.moved_refs = True
 
 
-def _note_index(call: Call, names: Iterable[str]) -> None:
+def _note_index(call: Call, names: Iterable[str], *, is_unstaging: bool = False) -> None:
     call.earlier.top = call.repository.top
+    call.earlier.kinds.add("unstage" if is_unstaging else call.command.name)
     call.earlier.staged = False
     # Git would run in that repository too, under settings that have not been checked.
     nested = (name for name in names if name not in call.repository.gitlinks)
@@ -233,8 +283,13 @@ def _note_index(call: Call, names: Iterable[str]) -> None:
         call.earlier.changed_rules = True
 
 
-def _note_files(call: Call, names: set[str]) -> None:
-    _note_index(call, names)
+def _note_files(call: Call, names: set[str], *, is_unstaging: bool = False) -> None:
+    _note_index(call, names, is_unstaging=is_unstaging)
     call.earlier.changed_files = True
-    if any(Path(name).name.casefold().startswith(".git") for name in names):
-        call.earlier.changed_rules = True
+    rules = [Path(each.casefold()) for each in call.scope.git.rule_files()]
+    for path in map(call.scope.path_of, names):
+        # It may also be a link on the way to such a file.
+        real = os.path.realpath(path).casefold()
+        is_named = any(each.is_relative_to(real) for each in rules)
+        if is_named or Path(path).name.casefold().startswith(".git"):
+            call.earlier.changed_rules = True

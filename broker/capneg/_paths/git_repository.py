@@ -1,32 +1,36 @@
 """The repository that a command would run in. Nothing asked of git here runs a hook or a filter."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from itertools import dropwhile
 from pathlib import Path
 
-from capneg._environment import child_environment
-from capneg._hook.git.shell import refusal
-from capneg._paths import GitFailed, run_git
+from capneg._paths.git_listing import GitFailed, run_git
+from capneg_schemas.errors import Denied
 
 
 class Repository:
-    def __init__(self, cwd: str) -> None:
+    """`variables` are the command's environment. `refusal` puts a subject before a problem."""
+
+    def __init__(
+        self, cwd: str, variables: Mapping[str, str], refusal: Callable[[str], Denied]
+    ) -> None:
+        self.variables, self.refusal = variables, refusal
         self.cwd = self.top = os.path.realpath(cwd)
         asked = ("--show-toplevel", "--git-dir", "--git-common-dir", "--git-path", "hooks")
         locating = ("rev-parse", "--path-format=absolute", *asked)
         found = self._git(*locating).splitlines()
         if len(found) != 4:
-            raise refusal("needs git 2.31 or later, and a repository with a plain path")
+            raise self.refusal("needs git 2.31 or later, and a repository with a plain path")
         self.top, *stores, self.hooks = found
         # Any other store could be one that the agent wrote, with a `config` of its own.
         if not all(".git" in Path(store).resolve().parts for store in stores):
-            raise refusal("works only in a repository that is kept in a `.git` folder")
+            raise self.refusal("works only in a repository that is kept in a `.git` folder")
         if not Path(self.cwd).is_relative_to(self.top):
-            raise refusal("works only inside the repository's working tree")
+            raise self.refusal("works only inside the repository's working tree")
         if self.cwd != self.top and self._git(*locating).splitlines() != found:
-            raise refusal("finds another repository at the top of this working tree")
+            raise self.refusal("finds another repository at the top of this working tree")
 
     def name_of(self, path: str) -> str:
         """From the top, which is itself the empty name.
@@ -35,17 +39,24 @@ class Repository:
         diff` then compares any two files on disk, where `..` after a link leads elsewhere.
         """
         if ".." in dropwhile(lambda part: part == "..", Path(path).parts):
-            raise refusal(f"takes '..' only at the start of a path, unlike {path[:200]!r}")
+            raise self.refusal(f"takes '..' only at the start of a path, unlike {path[:200]!r}")
         place = Path(os.path.normpath(Path(self.cwd, path)))
         depth = len(Path(self.cwd).relative_to(self.top).parts)
         if Path(path).parts.count("..") > depth or not place.is_relative_to(self.top):
-            raise refusal(f"takes no path outside the repository, as {path[:200]!r} is")
+            raise self.refusal(f"takes no path outside the repository, as {path[:200]!r} is")
         return "/".join(place.relative_to(self.top).parts)
 
     def kind_of(self, revision: str) -> str | None:
         """`commit`, also for a tag of one; another kind of object; or None for no object."""
         given = f"{revision}\n{revision}^{{commit}}\n"
-        answer = self._git("cat-file", "--batch-check=%(objecttype)", given=given)
+        try:
+            asked = ("cat-file", "--batch-check=%(objecttype)")
+            answer = run_git(self.top, asked, given, self.variables).text
+        except GitFailed as failure:
+            # Git gives up on an upstream, or an entry of the reflog, that is not there.
+            if "@{" in revision and failure.status == 128:
+                return None
+            raise self._unknown(failure) from None
         itself, peeled = answer.splitlines()
         if itself.endswith(" missing"):
             return None
@@ -75,8 +86,9 @@ class Repository:
         for name in self.gitlinks:
             folder = str(Path(self.top, name))
             if os.path.lexists(Path(folder, ".git")):
-                if (submodule := Repository(folder)).top != folder:
-                    raise refusal("works with no submodule whose working tree is elsewhere")
+                submodule = Repository(folder, self.variables, self.refusal)
+                if submodule.top != folder:
+                    raise self.refusal("works with no submodule whose working tree is elsewhere")
                 yield submodule
 
     @cached_property
@@ -87,9 +99,10 @@ class Repository:
         return [(origin, key, value) for origin, (key, _, value) in entries]
 
     def _git(self, *arguments: str, given: str = "") -> str:
-        # GIT_* stays, since the command itself would inherit it.
         try:
-            return run_git(self.top, arguments, given, child_environment()).text
+            return run_git(self.top, arguments, given, self.variables).text
         except GitFailed as failure:
-            cause = failure.said or failure.cause
-            raise refusal(f"cannot look at the repository: {cause}") from None
+            raise self._unknown(failure) from None
+
+    def _unknown(self, failure: GitFailed) -> Denied:
+        return self.refusal(f"cannot look at the repository: {failure.said or failure.cause}")
