@@ -83,3 +83,11 @@ def test_the_request_in_the_docs_is_all_that_the_plugin_needs(hook, project, mon
     for name in ("secrets/key", ".env", "src/.env.production"):
         assert "(not_granted)" in hook([], "Read", {"file_path": name})
     assert hook([], "Read", {"file_path": ".env.example"}) == ""
+
+
+@pytest.mark.environment
+def test_a_call_that_passes_the_deadline_is_told_how_to_narrow_it():
+    command = [CAPNEG, "hook", "--hook-timeout=0.1"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert b"add -n COUNT to a git log" in process.stderr.read()
+    assert process.returncode == 2

@@ -118,3 +118,10 @@ def test_a_wrapped_server_answers_for_its_text_and_trees(hook, project, request_
     configure()
     saved(project / "a.json", {"want": {"tools": "*"}})
     assert "(unmapped)" in hook([], "mcp__files__ask", {"question": "why"})
+
+
+def test_a_project_beneath_a_forbidden_folder_is_told_which(hook, project, tmp_path):
+    scope = {"read": [f"{project}/**"]}
+    asking = {"want": {"tools": ["read_file"], "scope": scope}, "forbid": [f"/**/{tmp_path.name}"]}
+    flags = ["--request", saved(tmp_path / "beneath.json", asking)]
+    assert f"'{tmp_path}' is forbidden" in hook(flags, "Read", {"file_path": "README.md"})

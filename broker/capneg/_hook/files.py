@@ -54,12 +54,5 @@ class ProjectFiles(Files):
         self.check(path, "write")
         self.check_content(self.place(path), content)
 
-    def is_writable(self, path: str) -> bool:
-        try:
-            self.check(path, "write")
-        except Denied:
-            return False
-        return True
-
     def _under(self, scope: AgreedScope) -> "ProjectFiles":
         return ProjectFiles(scope, self._protected, self.cwd, self._project)

@@ -11,6 +11,7 @@ from capneg._hook.call import ToolCall
 from capneg._hook.settings import Settings
 from capneg._local import read_local_documents
 from capneg.engine import judge, tiers
+from capneg_schemas.decision import AgreedScope
 from capneg_schemas.documents import Descriptor, Fallback, Request, Requirements, convert
 from capneg_schemas.errors import Denied
 
@@ -46,7 +47,7 @@ class Requests:
             first = next(each for each in decision.findings if each.severity == "error")
             problem = f"{where}: the request is rejected: {first.item}: {first.message}"
             raise Denied(problem, code="rejected")
-        return Authority(agreed.tools, agreed.skills, agreed.scope)
+        return Authority(agreed.tools, agreed.skills, _with_causes(agreed.scope, request))
 
     def finish(self, used: Mapping[str, str], denial: str | None) -> None:
         pass
@@ -60,6 +61,17 @@ class Requests:
             "scope": {"read": ["/**"], "write": ["/**"]},
         }
         return convert(offer, Descriptor, "the call")
+
+
+def _with_causes(scope: AgreedScope, request: Request) -> AgreedScope:
+    """A scope that is left with no path has lost its forbids, which a denial is to name."""
+    read, write = (
+        replace(paths, except_=(*paths.except_, *request.forbid))
+        if "/**" in paths.except_
+        else paths
+        for paths in (scope.read, scope.write)
+    )
+    return AgreedScope(read, write)
 
 
 def _names_and_paths(request: Request) -> Request:

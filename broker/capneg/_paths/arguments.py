@@ -11,7 +11,7 @@ from typing import Any, Final
 from capneg._paths.checker import absolute
 from capneg._paths.files import Files
 from capneg._paths.free_text import Schema, with_free_text
-from capneg._paths.git_tools import check_git_tool, refuse_pathspecs
+from capneg._paths.git_tools import check_git_settings, check_git_tool, refuse_pathspecs
 from capneg._paths.instructions import text_on_disk
 from capneg._paths.maps import Argument, Entry, named_by, objects_in, path_arguments
 from capneg._paths.search import Listing
@@ -139,7 +139,7 @@ class _Call:
             revisions = [self._revision(key) for key in argument.revisions]
             staged = (k for k, each in self._arguments.items() if each.staged and each.base == name)
             paths = [path for key in staged for path in self._paths[key]]
-            check_git_tool(argument.runs, place, self._files, revisions, paths)
+            check_git_tool(argument.runs, place, self._files, revisions, paths, self._schema)
             return
         if argument.staged and self._arguments[argument.base or ""].runs:
             if self._files.local:
@@ -176,6 +176,8 @@ class _Call:
         staged = (k for k, other in self._arguments.items() if other.base == name and other.write)
         staging = [absolute(each, place) for key in staged for each in self._paths[key]]
         self._files.checker.check_repository(place, access, revisions=revisions, staging=staging)
+        if self._files.local:
+            check_git_settings(place, self._files)
         if access == "write" and self._files.local:
             self._files.check_autostash(place)
             self._files.check_checkout(place, revisions)

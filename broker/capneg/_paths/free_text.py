@@ -39,6 +39,10 @@ class Schema:
         return next(self._values("default"), None)
 
     @property
+    def fewest_items(self) -> object:
+        return next(self._values("minItems"), 0)
+
+    @property
     def types(self) -> set[str]:
         return {str(name) for each in self._values("type") for name in _as_list(each)} - {"null"}
 

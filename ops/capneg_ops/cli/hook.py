@@ -148,4 +148,5 @@ def _block(reason: str) -> int:
 
 def _give_up(seconds: float) -> None:
     # The main thread may be stuck in a read, and would not hear of an exception.
-    os._exit(_block(f"blocked, as the call could not be checked (timeout): it took {seconds:g} s"))
+    cause = f"it took {seconds:g} s; give a search a narrower path, or add -n COUNT to a git log"
+    os._exit(_block(f"blocked, as the call could not be checked (timeout): {cause}"))
