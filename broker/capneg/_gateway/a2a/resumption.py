@@ -2,12 +2,16 @@
 
 `connect` subscribes to the task again, and makes up what was missed from the task as it then is. So
 the client sees one stream, with no second task event and no part twice.
+
+An agent reads the task and begins the subscription in two steps, so the first updates may be in the
+task already. Updates have no numbers, and two parts may be equal. So each update is matched against
+the artifact, and the task is read again for as long as its place there is in doubt.
 """
 
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Final
 
 from capneg._gateway.a2a.media import members_of
@@ -50,6 +54,7 @@ async def _rest(relay: ProviderRelay, progress: "_Progress", task: str) -> Repli
         return Event.of(reply)
 
     subscription = relay.replies(own_request(relay.version, "subscribe", task), streams=True)
+    is_first = True
     async with contextlib.aclosing(subscription):
         async for reply in subscription:
             progress.has_news, event = True, Event.of(reply)
@@ -59,12 +64,13 @@ async def _rest(relay: ProviderRelay, progress: "_Progress", task: str) -> Repli
                 if event.kind != "task" or event.is_under_way:
                     yield reply
                     return
-            elif event.kind == "statusUpdate" and not event.is_under_way:
-                # In 0.3 a subscription need not begin with the task, so a part may be missing.
+            # In 0.3 a subscription need not begin with the task.
+            elif event.kind != "task" and (is_first or progress.needs_task_before(event)):
                 for missed in progress.missed_artifacts(await current()):
                     yield missed
-            for missed in progress.missed(event) if event.kind == "task" else [reply]:
-                yield missed
+            for update in progress.news(reply, event, is_first=is_first):
+                yield update
+            is_first = False
             if progress.is_over or "error" in reply:
                 return
     event = await current()
@@ -85,6 +91,9 @@ class _Progress:
         self._status: Message = {}
         self._parts: dict[str, list[bytes]] = {}
         """Their digests, by artifact."""
+        self._places: dict[str, Sequence[int]] = {}
+        """Where the subscription's next parts may belong, in each artifact that is ahead of it."""
+        self._may_repeat_status = False
 
     def take_news(self) -> bool:
         had_news, self.has_news = self.has_news, False
@@ -95,10 +104,52 @@ class _Progress:
         if event.kind == "statusUpdate":
             self.is_over = not event.is_under_way
         for artifact in _artifacts_in(event):
-            sent = self._parts.setdefault(str(artifact.get("artifactId")), [])
+            sent = self._parts.setdefault(_id_of(artifact), [])
             if not event.members.get("append"):
                 sent.clear()
             sent += map(_digest, artifact["parts"])
+
+    def news(self, reply: Message, event: Event, *, is_first: bool) -> Iterator[Message]:
+        """What the client lacks of a subscription's next event."""
+        if event.kind == "task":
+            yield from self.missed(event)
+        if is_first:
+            self._places = {name: range(len(sent) + 1) for name, sent in self._parts.items()}
+            self._may_repeat_status = True
+        if event.kind != "task" and self._is_news(event):
+            yield reply
+
+    def needs_task_before(self, update: Event) -> bool:
+        """If it is the last, or only the task can tell whether the client has its parts already."""
+        if update.kind == "statusUpdate":
+            return not update.is_under_way
+        repeats = self._repeats_of(update)
+        if not (repeats and update.members.get("append")):
+            return bool(repeats)
+        name = _id_of(_artifacts_in(update)[0])
+        return len(self._parts[name]) in self._places[name]
+
+    def _is_news(self, update: Event) -> bool:
+        """Take the subscription's next update. False if the client has had it already."""
+        if update.kind == "statusUpdate":
+            may_repeat, self._may_repeat_status = self._may_repeat_status, False
+            return not (may_repeat and update.is_under_way and update.status == self._status)
+        repeats = self._repeats_of(update)
+        for artifact in _artifacts_in(update):
+            if repeats:
+                self._places[_id_of(artifact)] = [each + len(artifact["parts"]) for each in repeats]
+            else:
+                self._places.pop(_id_of(artifact), None)
+        return not repeats
+
+    def _repeats_of(self, update: Event) -> list[int]:
+        """The places at which the client may have been sent these very parts."""
+        for artifact in _artifacts_in(update):
+            if artifact["parts"] and (name := _id_of(artifact)) in self._places:
+                sent, parts = self._parts[name], list(map(_digest, artifact["parts"]))
+                places = self._places[name] if update.members.get("append") else [0]
+                return [each for each in places if sent[each : each + len(parts)] == parts]
+        return []
 
     def missed(self, task: Event) -> Iterator[Message]:
         """The updates that bring the client up to the task."""
@@ -109,10 +160,12 @@ class _Progress:
 
     def missed_artifacts(self, task: Event) -> Iterator[Message]:
         for artifact in _artifacts_in(task):
-            sent = self._parts.get(str(artifact.get("artifactId")), [])
+            sent = self._parts.get(name := _id_of(artifact), [])
             # An artifact that does not begin with what was sent has been replaced.
             kept = len(sent) if list(map(_digest, artifact["parts"][: len(sent)])) == sent else 0
             if rest := artifact["parts"][kept:]:
+                if not kept:
+                    self._places[name] = range(len(rest) + 1)
                 update = {"artifact": artifact | {"parts": rest}, "append": kept > 0}
                 yield self._update(
                     "artifactUpdate", task, update | {"lastChunk": not task.is_under_way}
@@ -128,6 +181,10 @@ def _artifacts_in(event: Event) -> list[Message]:
     listed = event.members.get("artifacts", [event.members.get("artifact")])
     artifacts = map(members_of, listed if isinstance(listed, list) else ())
     return [each for each in artifacts if isinstance(each.get("parts"), list)]
+
+
+def _id_of(artifact: Message) -> str:
+    return str(artifact.get("artifactId"))
 
 
 def _digest(part: object) -> bytes:
