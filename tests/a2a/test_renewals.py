@@ -7,6 +7,7 @@ import pytest
 from starlette.responses import StreamingResponse
 
 from capneg._gateway import connect_a2a
+from capneg._gateway.a2a import replicas
 from capneg_schemas.documents import Request, convert
 from tests.a2a.agent import ANY_PORT, SdkAgent, skill
 from tests.a2a.callers import HOOK, PUSH, TEXT, Caller, code_of, events_of, rpc, send
@@ -171,6 +172,37 @@ async def test_a_stream_outlives_the_command_that_carried_it(
         agent.echo.release.set()
         check_counted(begun + await collected(events), agent)
     assert "Traceback" not in (tmp_path / "old.log").read_text()
+
+
+@pytest.mark.environment
+async def test_connect_closes_the_client_of_a_replica_that_is_gone_but_not_under_a_call(
+    serve, connect, http, later, monkeypatch
+):
+    clients = set()
+
+    class Noted(replicas.HttpClient):
+        def __init__(self, url):
+            super().__init__(url)
+            clients.add(self)
+
+        async def aclose(self):
+            clients.remove(self)
+            await super().aclose()
+
+    monkeypatch.setattr(replicas, "HttpClient", Noted)
+    old = await (first := await serve()).replica(later)
+    await first.stop()
+    url = await connect(old)
+    holding = asyncio.create_task(http.post(url, json=send("hold"), headers=NEW))
+    await eventually(lambda: old.upstream.received)
+    new = await old.replica(later)
+    draining = asyncio.create_task(old.drain(600))
+    await eventually(lambda: old.listener.is_draining)
+    assert "result" in (await http.post(url, json=send(), headers=NEW)).json()
+    old.upstream.echo.release.set()
+    assert "echo: hold" in (await holding).text
+    await draining
+    await eventually(lambda: [str(each.url) for each in clients] == [new.url])
 
 
 @pytest.mark.environment

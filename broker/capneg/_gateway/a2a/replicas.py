@@ -6,7 +6,8 @@ A call is sent again only if it changes nothing, or if the agent has surely not 
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Final
 
 from capneg._client import Grant
@@ -34,6 +35,8 @@ class Replicas:
 
     def __init__(self) -> None:
         self._clients: dict[str, HttpClient] = {}
+        self._open_calls: Counter[str] = Counter()
+        self._listed: Sequence[str] = ()
         self.current: str | None = None
 
     def in_order(self, grant: Grant) -> list[str]:
@@ -43,16 +46,25 @@ class Replicas:
         listed = endpoints_of(grant)
         self.current = listed[(listed.index(failed) + 1) % len(listed)]
 
-    def client(self, url: str) -> HttpClient:
+    @contextlib.asynccontextmanager
+    async def client(self, grant: Grant, url: str) -> AsyncIterator[HttpClient]:
+        """It is kept for later calls while the latest call's grant lists that replica."""
         if url not in self._clients:
             self._clients[url] = HttpClient(url)
-        return self._clients[url]
+        self._listed = endpoints_of(grant)
+        self._open_calls += Counter([url])
+        try:
+            yield self._clients[url]
+        finally:
+            self._open_calls -= Counter([url])
+            while unused := self._clients.keys() - {*self._listed, *self._open_calls}:
+                await self._clients.pop(unused.pop()).aclose()
 
     async def card(self, grant: Grant) -> Card:
-        for http in map(self.client, self.in_order(grant)):
-            url = http.url.copy_with(path=http.url.path.rstrip("/") + CARD_PATHS[0])
+        for replica in self.in_order(grant):
             try:
-                async with asyncio.timeout(_CARD_SECONDS):
+                async with self.client(grant, replica) as http, asyncio.timeout(_CARD_SECONDS):
+                    url = http.url.copy_with(path=http.url.path.rstrip("/") + CARD_PATHS[0])
                     if data := await fetch_card(http, url):
                         return Card.read(data, Origin(http.name, quiet=True))
             except (TimeoutError, InvalidInput, Unusable):
@@ -65,8 +77,8 @@ class Replicas:
         raise failure
 
     async def aclose(self) -> None:
-        for http in self._clients.values():
-            await http.aclose()
+        while self._clients:
+            await self._clients.popitem()[1].aclose()
 
 
 class ProviderRelay(Relay):
@@ -84,9 +96,8 @@ class ProviderRelay(Relay):
         failures: dict[str, object] = {}
         async with contextlib.aclosing(self._attempts(failures)) as attempts:
             async for grant, url, can_move in attempts:
-                http, headers = self._replicas.client(url), grant.headers("POST", url)
-                headers |= {protocol.CAN_MOVE_HEADER: "yes"} if can_move else {}
-                replies = self._post(http, http.url, headers, body, streams=streams)
+                headers = {protocol.CAN_MOVE_HEADER: "yes"} if can_move else {}
+                replies = self._post_to(grant, url, headers, body, streams=streams)
                 try:
                     outcome = await anext(replies)
                 except (Unreachable, ExchangeFailed) as error:
@@ -109,6 +120,16 @@ class ProviderRelay(Relay):
         if isinstance(outcome, Error):
             raise outcome
         yield outcome
+
+    async def _post_to(
+        self, grant: Grant, url: str, headers: dict[str, str], body: bytes, *, streams: bool
+    ) -> Replies:
+        async with self._replicas.client(grant, url) as http:
+            headers = grant.headers("POST", url) | headers
+            replies = self._post(http, http.url, headers, body, streams=streams)
+            async with contextlib.aclosing(replies):
+                async for reply in replies:
+                    yield reply
 
     async def _attempts(
         self, failures: dict[str, object]
