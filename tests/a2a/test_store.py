@@ -73,27 +73,30 @@ async def test_a_holder_that_floods_is_refused_and_costs_no_other_anything(stack
             break
     assert reply["code"] == "rate_limited"
     assert (await owner_of(wire, kept))["holder"] == "modest"
+    # That a task runs is no charge on the quota for beginning tasks.
+    running = {"type": "work", "holder": "greedy", "task": "t" * 20_000, "terms": kept, "time": 1}
+    assert (await wire.send(wire.message("save_work", key=kept, entry=running)))["type"] == "done"
     assert (await claim(wire, "modest", secrets.token_hex(16)))["type"] == "owners"
 
 
 @pytest.mark.environment
 async def test_webhooks_are_listed_in_pages_and_so_is_their_deletion(wire):
     await with_grant(wire)
-    hook = {"task": "t", "name": None, "url": "0" * 32, "holder": "a", "grant_id": "0" * 32}
-    hook |= {"expires_at": 1, "skills": [], "features": [], "time": 1}
+    hook = {"type": "work", "holder": "a", "task": "t", "terms": "0" * 32, "time": 1}
+    hook["webhook"] = {"name": None, "url": "0" * 32}
     keys = [secrets.token_hex(16) for _ in range(300)]
     for key in keys:
-        await wire.send(wire.message("save_webhook", key=key, webhook=hook))
+        await wire.send(wire.message("save_work", key=key, entry=hook))
 
     def after(page):
-        return wire.send(wire.message("list_webhooks", after=page["after"], epoch=page["epoch"]))
+        return wire.send(wire.message("list_work", after=page["after"], epoch=page["epoch"]))
 
     first = await after({"after": 0, "epoch": 0})
     second = await after(first)
     assert (first["more"], second["more"]) == (True, False)
-    assert first["webhooks"] | second["webhooks"] == dict.fromkeys(keys, hook)
-    await wire.send(wire.message("save_webhook", key=keys[0], webhook=None))
-    assert (await after(second))["webhooks"] == {keys[0]: None}
+    assert first["entries"] | second["entries"] == dict.fromkeys(keys, hook)
+    await wire.send(wire.message("save_work", key=keys[0], entry=None))
+    assert (await after(second))["entries"] == {keys[0]: None}
     assert (await after(second | {"epoch": 5}))["more"]
 
 

@@ -8,7 +8,7 @@ import time
 import pytest
 from starlette.responses import Response
 
-from capneg._gateway.a2a import webhooks
+from capneg._gateway.a2a import work
 from tests.a2a.agent import SdkAgent
 from tests.a2a.callers import HOOK, PUSH, TEXT, code_of, configured, old_send, rpc, send
 from tests.a2a.conftest import joined
@@ -102,10 +102,11 @@ async def test_revoking_spares_what_a_live_grant_set_on_the_same_task(served, ve
     await until_deleted(served, task)
 
 
+@pytest.mark.environment
 async def test_after_a_change_of_policy_only_a_renewed_grant_keeps_its_webhooks(
     stack, serve, connect, http, rival, monkeypatch
 ):
-    monkeypatch.setattr(webhooks, "RENEWAL_SECONDS", 2)
+    monkeypatch.setattr(work, "RENEWAL_SECONDS", 2)
     served = await serve()
     url = await connect(served, *TEXT, *PUSH)
     body = send("ask", params={"configuration": {"taskPushNotificationConfig": HOOK}})
@@ -144,6 +145,7 @@ async def test_revoking_deletes_the_webhook_of_a_message_that_still_blocks(serve
     await until_deleted(served, task)
 
 
+@pytest.mark.environment
 @pytest.mark.parametrize("version", ["1.0", "0.3"])
 async def test_a_blocking_message_with_a_webhook_still_gets_its_finished_task(served, version):
     caller = await served.caller(*PUSH, version=version)
@@ -169,6 +171,7 @@ async def test_a_delegates_webhook_ends_with_the_parent_grant(stack, later, serv
     await until_deleted(served, task)
 
 
+@pytest.mark.environment
 async def test_at_expiry_only_a_grant_that_covers_a_webhook_keeps_it(serve, rival):
     served = await serve()
     renewed = await hooked(await served.caller(*PUSH, ttl=3))
@@ -181,6 +184,7 @@ async def test_at_expiry_only_a_grant_that_covers_a_webhook_keeps_it(serve, riva
     await until_deleted(served, renewed)
 
 
+@pytest.mark.environment
 async def test_deleting_waits_for_an_agent_that_fails(serve):
     served, asked = await serve(), []
     caller = await served.caller(*PUSH)
@@ -192,8 +196,9 @@ async def test_deleting_waits_for_an_agent_that_fails(serve):
     await until_deleted(served, task)
 
 
+@pytest.mark.environment
 async def test_past_the_bound_the_oldest_task_loses_its_webhooks(served, monkeypatch):
-    monkeypatch.setattr(webhooks, "MOST_WEBHOOKS", 1)
+    monkeypatch.setattr(work, "MOST_OF_ONE_LEASE", 1)
     caller = await served.caller(*PUSH)
     first, second = await hooked(caller), await hooked(caller)
     await until_deleted(served, first)

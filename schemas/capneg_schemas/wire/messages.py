@@ -22,7 +22,7 @@ MAX_CLAIMED: Final = 16
 MAX_LOOKED_UP: Final = 200
 MAX_ALIAS_LENGTH: Final = 512
 OWNERSHIP_SECONDS: Final = 30 * 86400
-"""How long an owner or a webhook is kept after it was last stored."""
+"""How long an owner or an entry of work is kept after it was last stored."""
 RECLAIM_SECONDS: Final = 86400
 """A claim stores an owner again if it is older than this."""
 ID: Final = "[0-9a-f]{32}"
@@ -256,33 +256,45 @@ class CountTasks(Message, frozen=True, tag="count_tasks"):
     holder: Name
 
 
-class Webhook(Struct, frozen=True, forbid_unknown_fields=True):
-    """One that `grant_id` set on a task. `name` and `url` are digests, and it may have no name.
+class Terms(Struct, frozen=True, forbid_unknown_fields=True, tag="terms"):
+    """The latest grants of a lease that work goes on under, and what the work needs of a grant.
 
-    It lasts while the holder has a grant with its `skills` and `features`. `time` is when it was
-    saved, and `expires_at` is the grant's. Both are Unix seconds.
+    `time` is when it was saved, in Unix seconds.
     """
 
-    task: str
-    name: Key | None
-    url: Key
     holder: Name
-    grant_id: Id
-    expires_at: Count
+    grant_ids: tuple[Id, ...]
     skills: tuple[str, ...]
     features: tuple[str, ...]
     time: Count
 
 
-class SaveWebhook(Message, frozen=True, tag="save_webhook"):
-    """Store a webhook for all of the sender's replicas. Null says that it has been deleted."""
+class Webhook(Struct, frozen=True, forbid_unknown_fields=True):
+    """Both are digests, and it may have no name."""
+
+    name: Key | None
+    url: Key
+
+
+class Work(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, tag="work"):
+    """A running task, or else a `webhook` on a task. `terms` is the key of another entry."""
+
+    holder: Name
+    task: str
+    terms: Key
+    time: Count
+    webhook: Webhook | None = None
+
+
+class SaveWork(Message, frozen=True, tag="save_work"):
+    """Store an entry for all of the sender's replicas. Null says that the work has ended."""
 
     key: Key
-    webhook: Webhook | None
+    entry: Terms | Work | None
 
 
-class ListWebhooks(Message, frozen=True, tag="list_webhooks"):
-    """Ask for the sender's webhooks. `after` and `epoch` are 0, or come from the last reply."""
+class ListWork(Message, frozen=True, tag="list_work"):
+    """Ask for the sender's entries. `after` and `epoch` are 0, or come from the last reply."""
 
     after: Count
     epoch: Count
@@ -291,7 +303,7 @@ class ListWebhooks(Message, frozen=True, tag="list_webhooks"):
 HandshakeMessage = Answer | Approve | Refuse
 PresenceMessage = Advertise | Heartbeat | Withdraw
 GrantMessage = Revoke | Confirm | ListKeys | Load
-OwnershipMessage = Claim | LookUp | CountTasks | SaveWebhook | ListWebhooks
+OwnershipMessage = Claim | LookUp | CountTasks | SaveWork | ListWork
 AnyMessage = (Negotiate | Query | Bind | Decline | Bundle | GiveUp | Find | Follow | Report) | (
     HandshakeMessage | PresenceMessage | GrantMessage | OwnershipMessage
 )

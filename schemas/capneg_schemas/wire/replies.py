@@ -7,7 +7,7 @@ from msgspec import Struct
 from capneg_schemas.decision import Agreement, Decision
 from capneg_schemas.records import Cause
 from capneg_schemas.wire.events import Event
-from capneg_schemas.wire.messages import VERSION, Count, Millis, Webhook
+from capneg_schemas.wire.messages import VERSION, Count, Millis, Terms, Work
 
 
 class Reply(Struct, frozen=True, kw_only=True):
@@ -135,10 +135,10 @@ class TaskCount(Reply, frozen=True, tag="task_count"):
     count: Count
 
 
-class WebhookPage(Reply, frozen=True, tag="webhook_page"):
-    """The webhooks saved since the position that was given, by key. Null for a deleted one."""
+class WorkPage(Reply, frozen=True, tag="work_page"):
+    """The entries saved since the position that was given, by key. Null for ended work."""
 
-    webhooks: dict[str, Webhook | None]
+    entries: dict[str, Terms | Work | None]
     after: Count
     epoch: Count
     more: bool
@@ -191,7 +191,7 @@ AnyReply = (
     | EventPage
     | Owners
     | TaskCount
-    | WebhookPage
+    | WorkPage
     | Failed
     | Bundled
 )

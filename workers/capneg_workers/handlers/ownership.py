@@ -1,4 +1,5 @@
-"""Keep what a provider's A2A gateways share: the owner of each task and context, and the webhooks.
+"""Keep what a provider's A2A gateways share: the owner of each task and context, and the work
+that a revocation must end.
 
 Every key begins with the sender's name, so a provider reads and writes only its own. An entry is
 charged to that provider, as a part of its holder's, and leaves only by age. So no provider or
@@ -16,16 +17,16 @@ from msgspec.structs import replace
 from capneg_schemas import wire
 from capneg_schemas.encoding import Stored, decode_stored, encode
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.wire import Claimed, Done, Owner, Owners, Reply, Webhook, WebhookPage
-from capneg_workers.store.accounts import Account, Charge, NoRoom
+from capneg_schemas.wire import Claimed, Done, Owner, Owners, Reply, Terms, Work, WorkPage
+from capneg_workers.store.accounts import Account, Charge, NoRoom, Purpose
 from capneg_workers.store.jetstream import Store
-from capneg_workers.store.layout import OWNERS, WEBHOOKS, stream_of
+from capneg_workers.store.layout import OWNERS, WORK, stream_of
 from capneg_workers.store.streams import StreamReader
 
 _READS_AT_ONCE: Final = 16
 _PAGE: Final = 256
 _PAGE_BYTES: Final = 512 << 10
-_LARGEST_WEBHOOK: Final = 256 << 10
+_LARGEST_ENTRY: Final = 256 << 10
 """With the last entry, a page still fits the megabyte that NATS carries by default."""
 
 
@@ -40,9 +41,9 @@ class _CountEntry(Stored, frozen=True):
     time: int
 
 
-class _WebhookEntry(Stored, frozen=True):
-    webhook: Webhook | None
-    """None once it is deleted, so that every replica reads of that."""
+class _WorkEntry(Stored, frozen=True):
+    entry: Terms | Work | None
+    """None once it has ended, so that every replica reads of that."""
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,10 @@ class OwnershipHandler:
                 key = _count_key(message.agent, message.holder)
                 entry, _ = await self.store.load(OWNERS, key, _CountEntry)
                 return wire.TaskCount(entry.count if entry else 0)
-            case wire.SaveWebhook():
-                return await self._save_webhook(message)
-            case wire.ListWebhooks():
-                return await self._list_webhooks(message)
+            case wire.SaveWork():
+                return await self._save_work(message)
+            case wire.ListWork():
+                return await self._list_work(message)
 
     async def _owner(self, provider: str, key: str) -> Owner | None:
         entry, _ = await self.store.load(OWNERS, f"{provider}.{key}", _OwnerEntry)
@@ -112,38 +113,44 @@ class OwnershipHandler:
 
         await self.store.edit(OWNERS, _count_key(provider, holder), _CountEntry, counted)
 
-    async def _save_webhook(self, message: wire.SaveWebhook) -> Done:
-        key, entry = f"{message.agent}.{message.key}", _WebhookEntry(message.webhook)
-        if message.webhook is None:
+    async def _save_work(self, message: wire.SaveWork) -> Done:
+        key, stored = f"{message.agent}.{message.key}", _WorkEntry(entry := message.entry)
+        if entry is None:
             # It replaces a larger entry, so it is free, and no quota can refuse it.
-            await self.store.edit(WEBHOOKS, key, _WebhookEntry, lambda held: held and entry)
+            await self.store.edit(WORK, key, _WorkEntry, lambda held: held and stored)
             return Done()
-        if len(encode(entry)) > _LARGEST_WEBHOOK:
-            raise InvalidInput(f"a webhook may take {_LARGEST_WEBHOOK:,} bytes", code="too_large")
-        await self._pay(message.agent, message.webhook.holder, key, entry)
-        await self.store.put(WEBHOOKS, key, entry)
+        if (size := len(encode(stored))) > _LARGEST_ENTRY:
+            raise InvalidInput(f"an entry may take {_LARGEST_ENTRY:,} bytes", code="too_large")
+        held, _ = await self.store.load(WORK, key, _WorkEntry)
+        if held is None or len(encode(held)) < size:
+            # That a task runs must not lessen how many can be begun.
+            purpose: Purpose = "tasks" if isinstance(entry, Work) and entry.webhook else "calls"
+            await self._pay(message.agent, entry.holder, key, stored, purpose)
+        await self.store.put(WORK, key, stored)
         return Done()
 
-    async def _list_webhooks(self, message: wire.ListWebhooks) -> WebhookPage:
+    async def _list_work(self, message: wire.ListWork) -> WorkPage:
         epoch = self.store.epoch
         # A store that has gone back in time uses the lost sequences again.
         after = message.after if message.epoch == epoch else 0
-        found: dict[str, Webhook | None] = {}
-        size, reader = 0, StreamReader(self.store, stream_of(WEBHOOKS))
-        subject = f"$KV.{WEBHOOKS}.{message.agent}.*"
+        found: dict[str, Terms | Work | None] = {}
+        size, reader = 0, StreamReader(self.store, stream_of(WORK))
+        subject = f"$KV.{WORK}.{message.agent}.*"
         async with contextlib.aclosing(reader.read(subject, after)) as entries:
             async for entry in entries:
                 key = entry.subject.rpartition(".")[2]
-                found[key] = decode_stored(entry.data, _WebhookEntry, key).webhook
+                found[key] = decode_stored(entry.data, _WorkEntry, key).entry
                 after, size = entry.sequence, size + len(entry.data)
                 if len(found) == _PAGE or size > _PAGE_BYTES:
-                    return WebhookPage(found, after, epoch, more=True)
-        return WebhookPage(found, after, epoch, more=False)
+                    return WorkPage(found, after, epoch, more=True)
+        return WorkPage(found, after, epoch, more=False)
 
-    async def _pay(self, provider: str, holder: str, key: str, entry: Stored) -> None:
+    async def _pay(
+        self, provider: str, holder: str, key: str, entry: Stored, purpose: Purpose = "tasks"
+    ) -> None:
         size = len(key) + len(encode(entry))
         # It stays on the disk for weeks, so it counts towards the provider's share of that too.
-        await self.charge(Account(provider, "tasks", part=holder), size, size)
+        await self.charge(Account(provider, purpose, part=holder), size, size)
 
 
 def _count_key(provider: str, holder: str) -> str:

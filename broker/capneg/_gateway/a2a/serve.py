@@ -12,7 +12,6 @@ from starlette.routing import Route
 from capneg._client import Agent
 from capneg._gateway.a2a import checks, protocol
 from capneg._gateway.a2a.calls import A2aCall, read_call
-from capneg._gateway.a2a.cancellation import RunningTasks
 from capneg._gateway.a2a.cards import card_in
 from capneg._gateway.a2a.checks import OutputFilter
 from capneg._gateway.a2a.owners import Context, Named, TaskOwners
@@ -26,7 +25,7 @@ from capneg._gateway.a2a.relay import (
 from capneg._gateway.a2a.results import Event, context_ids
 from capneg._gateway.a2a.tasks import LateReplies, once_settled, own_tasks, unblock
 from capneg._gateway.a2a.upstream import A2aUpstream, AgentOffer, AgentRelay
-from capneg._gateway.a2a.webhooks import Webhooks
+from capneg._gateway.a2a.work import WorkWatcher
 from capneg._gateway.advertiser import keep_advertised, keep_trying
 from capneg._gateway.gate import Gate, GrantPermit, not_admitted
 from capneg._gateway.permit import Item
@@ -67,9 +66,8 @@ async def serve_a2a(
         await owners.check_broker()
         renewals = await stack.enter_async_context(Renewals(agent))
         gate = Gate(guard, renewals, listener.url, observe=observe)
-        webhooks = await stack.enter_async_context(Webhooks(agent, gate, upstream))
-        running = await stack.enter_async_context(RunningTasks(renewals, upstream))
-        parts = gate, upstream, owners, webhooks, running
+        work = await stack.enter_async_context(WorkWatcher(agent, gate, upstream))
+        parts = gate, upstream, owners, work
         proxy = A2aProxy(*parts, listener, agent_checks_skills=agent_checks_skills)
         stack.push_async_callback(proxy.aclose)
         await stack.enter_async_context(listener.routing(proxy.routes, not_served()))
@@ -91,20 +89,18 @@ class A2aProxy:
         gate: Gate,
         upstream: A2aUpstream,
         owners: TaskOwners,
-        webhooks: Webhooks,
-        running: RunningTasks,
+        work: WorkWatcher,
         listener: Listener,
         *,
         agent_checks_skills: bool,
     ) -> None:
         self._gate = gate
         self._upstream = upstream
-        self._webhooks = webhooks
+        self._work = work
         self._listener = listener
         self._url = f"{listener.url}/"
         self._agent_checks_skills = agent_checks_skills
         self._owners = owners
-        self._running = running
         self._late_replies = LateReplies()
         self.routes = [
             Route("/", self._post, methods=["POST"]),
@@ -202,7 +198,10 @@ class A2aProxy:
             call.set_context(context.id)
         if call.webhook is not None and not permit.observe:
             for task in dict.fromkeys(call.targets):
-                await self._webhooks.add(permit, task, call.webhook)
+                await self._work.add_webhook(permit, task, call.webhook)
+        # A blocking message has no reply while its task runs.
+        for task in call.targets if call.method.action == "send" else ():
+            await self._work.add_task(permit, task)
 
     async def _forward(self, call: A2aCall, offer: AgentOffer, permit: GrantPermit) -> Response:
         streams, interface = (
@@ -236,12 +235,12 @@ class A2aProxy:
             async with contextlib.aclosing(replies):
                 async for reply in replies:
                     event = Event.of(reply)
-                    self._running.note(permit.holder, event)
                     # An agent may answer a repeated messageId with another holder's task.
                     tasks = filter(None, (*call.tasks, event.task))
                     is_lost = any(self._owners.is_lost(permit.holder, task) for task in tasks)
                     if is_lost and not permit.observe:
                         raise checks.unknown_task()
+                    await self._work.note(permit, event)
                     if call.method.action == "card" and "result" in reply:
                         card = card_in(reply, self._upstream.hosts)
                         reply["result"] = card.shown(
@@ -280,12 +279,13 @@ class A2aProxy:
                 if new := [each for each in named if each[1] and each not in done]:
                     await keep_trying(partial(self._owners.claim, permit.holder, new), Error)
                     done.update(new)
-                if event.task and not self._owners.is_lost(permit.holder, event.task):
-                    self._running.start(permit, event)
+                running = event.task if event.is_under_way else None
+                if running and not self._owners.is_lost(permit.holder, running):
+                    await self._work.add_task(permit, running)
                 if call.webhook is not None and not permit.observe:
                     # Only now is it sure to be set, though its grant may have ended meanwhile.
                     for task in {*call.targets, *filter(None, [event.task])} - hooked:
-                        adding = partial(self._webhooks.add, permit, task, call.webhook)
+                        adding = partial(self._work.add_webhook, permit, task, call.webhook)
                         await keep_trying(adding, Unavailable)
                         hooked.add(task)
                 yield reply
