@@ -47,6 +47,7 @@ async def versions_at(http, url):
     return [interface["protocolVersion"] for interface in card["supportedInterfaces"]]
 
 
+@pytest.mark.environment
 @pytest.mark.parametrize("version", ["1.0", "0.3"])
 async def test_the_sdks_client_streams_and_manages_its_tasks(served, connect, http, version):
     url = await connect(served, "streaming", *PUSH, *TEXT, "extendedAgentCard")
@@ -85,6 +86,7 @@ async def test_the_sdks_client_streams_and_manages_its_tasks(served, connect, ht
     assert not served.upstream.received
 
 
+@pytest.mark.environment
 async def test_asking_for_the_skills_is_enough_for_plain_text(served, connect, http):
     url = await connect(served)
     card = (await http.get(url + CARD)).json()
@@ -142,6 +144,7 @@ async def test_a_web_page_cannot_use_the_grant(served, connect, http):
         await connect(served, address=("0.0.0.0", 0))
 
 
+@pytest.mark.environment
 async def test_a_task_survives_the_leases_renewal(served, connect, http):
     url = await connect(served, ttl=3, protocols=[{"name": "a2a", "min": "1.0"}])
     task = (await http.post(url, json=send(), headers=NEW)).json()["result"]["task"]
@@ -168,6 +171,7 @@ async def test_revoking_the_grant_of_one_version_ends_both(stack, planner, serve
     assert len(served.upstream.received) == 1
 
 
+@pytest.mark.environment
 async def test_a_provider_that_moves_and_gains_a_version_is_followed(
     serve, connect, http, monkeypatch
 ):
@@ -228,6 +232,7 @@ async def test_the_commands(stack, http, later, tmp_path):
     assert "OBSERVING ONLY" in processes[0][1].read_text()
 
 
+@pytest.mark.environment
 async def test_a_rejection_shows_its_findings(
     stack, planner, served, tmp_path, monkeypatch, capsys
 ):
@@ -243,6 +248,7 @@ async def test_a_rejection_shows_its_findings(
     assert (out, "skill:fly" in err, "skill:swim" in err) == ("", True, True)
 
 
+@pytest.mark.environment
 async def test_a_grant_of_only_some_skills_is_warned_of(served, connect, caplog):
     await connect(served)
     assert "skills_unchecked" not in caplog.text

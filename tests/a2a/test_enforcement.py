@@ -139,6 +139,7 @@ async def test_an_agent_that_refuses_its_extended_card_must_check_skills_itself(
     await (await served.caller()).result(send())
 
 
+@pytest.mark.environment
 async def test_an_agent_that_has_no_extended_card_after_all_is_served(serve):
     served = await serve(answering_the_proxy(failing(-32007)))
     await (await served.caller()).result(send())

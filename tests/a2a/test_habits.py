@@ -47,6 +47,7 @@ class Backend:
 
 
 @pytest.mark.environment
+@pytest.mark.environment
 @pytest.mark.parametrize(
     ("home", "named", "real", "elsewhere"),
     [
@@ -67,6 +68,7 @@ async def test_the_path_to_call_is_found_and_kept(serve, home, named, real, else
     assert backend.posted == [real]
 
 
+@pytest.mark.environment
 async def test_a_card_that_names_its_own_place_is_not_second_guessed(serve):
     backend = Backend("", "SELF/helper", "/", 404)
     caller = await (await serve(backend)).caller(version="0.3")
@@ -74,6 +76,7 @@ async def test_a_card_that_names_its_own_place_is_not_second_guessed(serve):
     assert backend.posted == ["/helper"]
 
 
+@pytest.mark.environment
 @pytest.mark.environment
 @pytest.mark.parametrize("before", [0, 1], ids=["before the first event", "between events"])
 async def test_a_silent_stream_is_kept_alive(served, connect, http, monkeypatch, before):
@@ -107,6 +110,7 @@ async def test_a_null_error_is_none_and_lets_no_list_through_unfiltered(served, 
     assert foreign["id"] not in (await mine.post(rpc("ListTasks"))).text
 
 
+@pytest.mark.environment
 async def test_an_odd_reply_fails_only_its_own_call(served, connect, http, monkeypatch):
     url = await connect(served)
     monkeypatch.setattr("capneg._upstream.http.MAX_MESSAGE_BYTES", 1 << 16)
@@ -125,6 +129,7 @@ async def test_an_odd_reply_fails_only_its_own_call(served, connect, http, monke
     assert served.upstream.card_requests <= cards + 1
 
 
+@pytest.mark.environment
 async def test_each_version_has_the_stable_code_in_its_own_form(served, connect, http):
     url = await connect(served)
     old = (await http.post(url, json=rpc("tasks/get", id="none"))).json()
@@ -140,6 +145,7 @@ async def test_each_version_has_the_stable_code_in_its_own_form(served, connect,
     assert (stranger["domain"], stranger["reason"]) == ("capneg", "NO_GRANT")
 
 
+@pytest.mark.environment
 async def test_a_card_can_be_revalidated(served, connect):
     async with httpx.AsyncClient(trust_env=False, timeout=PATIENCE) as http:
         for url in (served.url + CARD, await connect(served) + CARD):

@@ -59,6 +59,7 @@ async def test_what_is_granted_or_the_callers_own_comes_unchanged(served):
     assert await (await served.caller("output:image/png")).result(send()) == {"task": task}
 
 
+@pytest.mark.environment
 async def test_a_client_of_the_old_version_can_read_the_note(served):
     artifact = {"artifactId": "a", "parts": [{"kind": "data", "data": {}}]}
     task = {"kind": "task", "id": "old", "contextId": "old", "status": {"state": "completed"}}
@@ -80,6 +81,7 @@ async def test_a_stream_goes_on_and_is_recorded_once(serve, observe):
     assert calls == [(None, False), ("not_granted", observe)]
 
 
+@pytest.mark.environment
 async def test_a_type_that_the_card_omits_can_be_offered(serve):
     served = await serve(output_types=["application/json"])
     answer(served, result := {"message": said({"data": {}})})

@@ -56,6 +56,7 @@ async def test_another_holders_task_looks_like_an_unknown_one(served, rival):
         assert (await new.result(rpc("ListTasks", contextId=name)))["tasks"] == []
 
 
+@pytest.mark.environment
 async def test_a_task_outlasts_its_grant_and_its_version_and_the_proxy(serve, rival):
     served = await serve()
     first = await served.caller(version="0.3")
@@ -111,6 +112,7 @@ async def test_two_holders_may_choose_one_context_id_and_share_nothing(served, r
     assert await other.refusal(send(contextId="x" * 513)) == (200, -32602, "bad_params")
 
 
+@pytest.mark.environment
 async def test_a_streams_events_cost_the_broker_one_claim(served, monkeypatch):
     asked, ask = [], owners.ask_broker
 
@@ -178,6 +180,7 @@ async def test_a_list_tells_nothing_of_other_holders(serve, rival):
     assert (await mine.result(rpc("ListTasks")))["tasks"] == [{"id": made[0]}]
 
 
+@pytest.mark.environment
 async def test_a_list_that_cannot_be_read_to_its_end_does_not_pass_for_whole(serve):
     served = await serve()
     caller = await served.caller()
@@ -208,6 +211,7 @@ async def test_an_id_that_the_agent_gives_to_two_holders_is_nobodys(served, riva
     assert caplog.text.count("is now nobody's") == 2
 
 
+@pytest.mark.environment
 async def test_a_task_keeps_its_owner_if_the_grant_ends_before_the_reply(serve, rival):
     served = await serve()
     first = await served.caller()

@@ -76,6 +76,7 @@ async def test_an_old_card_gives_its_path_but_cannot_name_another_host():
     assert (card.url, card.default_input_modes) == ("http://proxy/", ["text/plain"])
 
 
+@pytest.mark.environment
 @pytest.mark.parametrize(
     ("page", "path", "error", "problem"),
     [
@@ -104,6 +105,7 @@ async def test_it_does_not_start_if_a_proxy_would_read_the_grants(planner, monke
         assert not select.select([proxy], [], [], 0)[0]
 
 
+@pytest.mark.environment
 async def test_an_agent_may_go_away_and_come_back_with_more_skills(serve):
     served = await serve()
     caller, upstream = await served.caller(), served.upstream
@@ -130,6 +132,7 @@ async def test_an_agent_may_go_away_and_come_back_with_more_skills(serve):
     assert upstream.card_requests <= 2
 
 
+@pytest.mark.environment
 async def test_the_card_is_read_again_with_no_call_to_prompt_it(serve):
     served = await serve(refresh_seconds=0.05)
     await eventually(lambda: served.upstream.card_requests > 2)
@@ -146,7 +149,9 @@ async def test_an_agents_failure_is_passed_on_without_its_page(served):
     assert (response.status_code, response.json()) == (403, error | {"id": 7})
 
 
-@pytest.mark.parametrize(("ending", "ttl"), [("revoked", 900), ("expired", 3)])
+@pytest.mark.parametrize(
+    ("ending", "ttl"), [("revoked", 900), pytest.param("expired", 3, marks=pytest.mark.environment)]
+)
 async def test_a_stream_ends_with_its_grant(served, ending, ttl):
     caller = await served.caller("streaming", ttl=ttl)
     async with caller.stream(send("hold", method="SendStreamingMessage")) as events:
@@ -167,6 +172,7 @@ async def test_a_waiting_call_ends_with_its_grant(served):
     assert code_of((await waiting).json()) == "revoked"
 
 
+@pytest.mark.environment
 async def test_a_caller_may_leave_a_stream_and_subscribe_again(served):
     caller = await served.caller("streaming")
     async with caller.stream(send("hold", method="SendStreamingMessage")) as events:
@@ -178,6 +184,7 @@ async def test_a_caller_may_leave_a_stream_and_subscribe_again(served):
         assert "echo: hold" in json.dumps([event async for event in events])
 
 
+@pytest.mark.environment
 async def test_a_failure_within_the_agents_stream_reaches_the_caller(served):
     caller = await served.caller("streaming")
     begun = json.dumps({"jsonrpc": "2.0", "id": 7, "result": {"message": {}}})
