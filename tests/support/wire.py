@@ -71,8 +71,8 @@ class WireAgent:
             "claim": {"holder": provider, "ids": [{"key": id_, "kind": "task"}]},
             "count_tasks": {"holder": provider},
             "look_up": {"keys": [id_]},
-            "save_webhook": {"key": id_, "webhook": None},
-            "list_webhooks": {"after": 0, "epoch": 0},
+            "save_work": {"key": id_, "entry": None},
+            "list_work": {"after": 0, "epoch": 0},
             "load": {"grant_id": id_},
             "report": {"key": secrets.token_urlsafe(16), "calls": [call], "lost": 0},
         }

@@ -6,7 +6,6 @@ the gateway follows its own events, and work goes on under a lease of any client
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Final, Self
 
@@ -46,8 +45,6 @@ class Renewals:
         self._grants: dict[str, TLRUCache[str, KnownGrant]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._news = asyncio.Event()
-        self.listeners: list[Callable[[Event], None]] = []
-        """Each is told of every event about one of the provider's grants."""
 
     async def __aenter__(self) -> Self:
         self._since = earliest_time(self._agent)
@@ -120,8 +117,6 @@ class Renewals:
             grant.lease = grant.lease or (earlier.lease if earlier else renews or grant_id)
             self._news.set()
             self._news.clear()
-        for listener in self.listeners:
-            listener(event)
 
     def _join(self, earlier: KnownGrant, renewal: KnownGrant) -> None:
         grants = renewal.overlapping = earlier.overlapping

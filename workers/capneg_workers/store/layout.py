@@ -32,7 +32,7 @@ DOCUMENTS: Final = "capneg-documents"
 ROSTERS: Final = "capneg-rosters"
 APPROVALS: Final = "capneg-approvals"
 OWNERS: Final = "capneg-owners"
-WEBHOOKS: Final = "capneg-webhooks"
+WORK: Final = "capneg-work"
 STATUS: Final = "capneg-status"
 ARCHIVER: Final = "archiver"
 """The key of the archiver's status in that bucket."""
@@ -122,7 +122,7 @@ _BUCKETS: Final = (
     api.KeyValueConfig(DOCUMENTS, ttl=LONGEST_LIFE + _DAY),
     # Quotas bound these. One provider could use up a limit in bytes for all.
     api.KeyValueConfig(OWNERS, ttl=OWNERSHIP_SECONDS),
-    api.KeyValueConfig(WEBHOOKS, ttl=OWNERSHIP_SECONDS),
+    api.KeyValueConfig(WORK, ttl=OWNERSHIP_SECONDS),
 )
 
 
