@@ -65,7 +65,9 @@ class GrantPermit(Permit):
         revoked = self._verifier.revocations.revoked
         entries = [entry for grant_id in self._lease if (entry := revoked.get(grant_id))]
         # An order is for the lease, whichever of its overlapping grants it names.
-        if order := next((entry for entry in entries if entry.cause in ORDERED), None):
+        if orders := [entry for entry in entries if entry.cause in ORDERED]:
+            # A holder answers another's order by giving back the rest, which must not hide it.
+            order = min(orders, key=lambda entry: entry.cause == "requester")
             self.revoked_by = order.cause
             self._lease = {order.grant_id: self._lease[order.grant_id]}
             raise Denied(f"the grant is revoked: {order.reason}", code="revoked")
