@@ -105,6 +105,6 @@ async def test_a_task_is_cancelled_when_its_tool_is_no_longer_granted(script, tm
         await eventually(lambda: script.received("tasks/cancel"))
         assert denial(await client.ask("tasks/get", taskId="kept")) is None
         assert denial(await client.ask("tasks/get", taskId="lost")) == "unknown_task"
-    (cancel,) = script.received("tasks/cancel")
+        (cancel,) = script.received("tasks/cancel")
     assert cancel["params"]["taskId"] == "lost"
     assert ("_meta" in cancel["params"]) == (revision == STATELESS)

@@ -25,6 +25,12 @@ FALLING_BACK = {
 }
 
 
+def failing(*before):
+    """A cue to fail the open request, whatever its id."""
+    errors = [{"id": n, "error": {"code": -32603, "message": "not now"}} for n in range(30)]
+    return {"ignore": True, "send": [*before, *errors]}
+
+
 def listing(*names):
     return {"pages": [list(map(tool, names))]}
 
@@ -356,3 +362,31 @@ async def test_a_remote_server_is_wrapped_and_its_secrets_are_kept(
     (approvals,) = (tmp_path / "state/capneg/approvals").iterdir()
     kept = approvals.name, approvals.read_text(), (tmp_path / "log").read_text()
     assert "hush" not in "".join((*kept, caplog.text, capsys.readouterr().err))
+
+
+@pytest.mark.parametrize(
+    "cue", [failing(), {"set": {"on": {"tools/list": failing()}}}], ids=["first", "later"]
+)
+async def test_a_call_goes_by_the_last_listing_when_a_page_fails(script, cue):
+    script.set(pages=[[tool("read")], [tool("send")]])
+    async with wrapped(script) as client:
+        await client.greet()
+        assert "result" in await client.call("read", set={"on": {"tools/list": cue}})
+        assert (await client.call("send"))["result"] == {"content": []}
+
+
+async def test_a_call_does_not_go_by_a_listing_that_is_announced_to_be_old(script):
+    async with wrapped(script) as client:
+        await client.greet()
+        await client.call("read", set={"on": {"tools/list": failing()}}, messages=[CHANGED])
+        assert "not now" in (await client.call("send"))["error"]["message"]
+    assert script.called() == ["read"]
+
+
+async def test_what_is_open_when_the_client_leaves_is_cancelled(script):
+    with http_mcp(script) as site:
+        words = "--request", written(script.folder, ALL_TOOLS), "--upstream", site.url
+        async with Talker().running(commands.wrap, parsed("wrap", *words)) as client:
+            await client.greet()
+            await client.call("read", result={"task": {"taskId": "t", "status": "working"}})
+    assert [each["params"] for each in script.received("tasks/cancel")] == [{"taskId": "t"}]

@@ -186,6 +186,11 @@ def meet(first: Descriptor, second: Descriptor) -> Descriptor | None:
     sides = [replace(side, tool_digests=pins) for side in (first, second)]
     defining = PinnedTools(pins).definition_of
     limits = {k: min(v, first.limits.get(k, v)) for k, v in (first.limits | second.limits).items()}
+    tools = tuple(t for t in _common_names("tool", sides) if defining(t) not in disputed)
+    session_tools = None
+    if first.session_tools is not None and second.session_tools is not None:
+        marked = {*first.session_tools, *second.session_tools}
+        session_tools = tuple(tool for tool in tools if tool in marked)
     return replace(
         first,
         version=first.version if first.version == second.version else None,
@@ -196,7 +201,8 @@ def meet(first: Descriptor, second: Descriptor) -> Descriptor | None:
         options=options,
         features=_common_names("feature", sides),
         skills=_common_names("skill", sides),
-        tools=tuple(t for t in _common_names("tool", sides) if defining(t) not in disputed),
+        tools=tools,
+        session_tools=session_tools,
         tool_digests=pins,
         exact_tools=_joined(first.exact_tools, second.exact_tools),
         limits=dict(sorted(limits.items())),
@@ -208,7 +214,7 @@ def meet(first: Descriptor, second: Descriptor) -> Descriptor | None:
 
 
 def pool(replicas: Sequence[Descriptor]) -> Descriptor | None:
-    """What all the replicas offer, with the definitions and the model of any of them.
+    """What all the replicas offer, with the session tools, definitions and model of any of them.
 
     Each endpoint notes which definitions it serves, where that is not all. None as for `meet`.
     """
@@ -219,6 +225,7 @@ def pool(replicas: Sequence[Descriptor]) -> Descriptor | None:
     pins = {tool: pin_of(digests[tool]) for tool in sorted(digests)}
     models = {name for each in replicas for name in (each.model or "").split("\n")}
     model = None if "" in models else "\n".join(sorted(models))
+    in_sessions = _session_tools(replicas)
 
     def widened(replica: Descriptor) -> Descriptor:
         own = {tool: pin for tool, pin in replica.tool_digests.items() if pin != pins[tool]}
@@ -226,7 +233,8 @@ def pool(replicas: Sequence[Descriptor]) -> Descriptor | None:
             replace(each, tool_digests=dict(sorted((own | each.tool_digests).items())))
             for each in replica.endpoints
         )
-        return replace(replica, model=model, tool_digests=pins, endpoints=endpoints)
+        tools = _joined(replica.tools, in_sessions)
+        return replace(replica, model=model, tools=tools, tool_digests=pins, endpoints=endpoints)
 
     common, *others = map(widened, replicas)
     for other in others:
@@ -234,6 +242,16 @@ def pool(replicas: Sequence[Descriptor]) -> Descriptor | None:
             return None
         common = both
     return common
+
+
+def _session_tools(replicas: Sequence[Descriptor]) -> list[str]:
+    """None at all beside a replica that would serve whatever a grant has."""
+    names: set[str] = set()
+    for replica in replicas:
+        if replica.session_tools is None:
+            return []
+        names |= set(replica.session_tools) & set(replica.tools)
+    return sorted(names)
 
 
 def as_offer(agreed: Agreement, like: Descriptor, expires_at: int) -> Descriptor:

@@ -201,6 +201,9 @@ class Descriptor(Part, frozen=True):
     remove: Removals = Removals()
     exact_tools: tuple[Tool, ...] = ()
     """Those of `tools` that are offered with no qualified form."""
+    session_tools: tuple[Tool, ...] | None = None
+    """Those of `tools` that only some sessions have. To state it, even empty, is to accept that
+    grants have other replicas' session tools, and to deny those that are not in `tools`."""
 
     def __post_init__(self) -> None:
         _check_removals(self)

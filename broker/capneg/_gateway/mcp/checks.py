@@ -218,6 +218,7 @@ class ReplyFilter:
         if "cacheScope" in result:
             # It holds for one grant, which can end at any moment.
             result |= {"cacheScope": "private", "ttlMs": 0}
+        meta = found if isinstance(found := result.get("_meta"), dict) else {}
         match method:
             case "initialize" | "server/discover" if not permit.observe:
                 is_open = partial(_is_open, permit=permit)
@@ -225,7 +226,12 @@ class ReplyFilter:
             case "tools/list":
                 is_whole = params.get("cursor") is None and result.get("nextCursor") is None
                 page = _listed(result, "tools")
-                result["tools"] = self._pins.shown(page, permit, is_whole=is_whole)
+                result["tools"], is_pending = self._pins.shown(page, permit, is_whole=is_whole)
+                if is_pending:
+                    result["_meta"] = meta | {protocol.PENDING_KEY: True}
+            case "tools/call" if meta.get(protocol.DENIED_KEY) == "tool_pending":
+                # That code makes `connect` send the call again, and this one reached the server.
+                meta[protocol.DENIED_KEY] = "tool_changed"
             case "prompts/list":
                 _keep(result, "prompts", partial(_is_granted, "prompts", "name", permit))
             case "resources/templates/list":

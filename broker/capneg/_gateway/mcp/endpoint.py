@@ -1,5 +1,7 @@
 """The HTTP endpoint of `serve`: admit each request by its grant, and find it a session."""
 
+import time
+
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -7,7 +9,14 @@ from capneg._gateway.gate import Gate, GrantPermit, not_admitted
 from capneg._gateway.mcp import protocol, streamable
 from capneg._gateway.mcp.session import Session
 from capneg._gateway.mcp.session_table import SessionTable, revision_of
-from capneg._gateway.web import EventStream, Listener, from_web_page, json_response, read_body
+from capneg._gateway.web import (
+    EventStream,
+    Listener,
+    from_web_page,
+    json_response,
+    read_body,
+    stopping,
+)
 from capneg._readers import OLDEST_REVISION, STATELESS_REVISION
 from capneg._upstream import (
     SESSION_HEADER,
@@ -65,6 +74,8 @@ class Endpoint:
         except Fault as fault:
             permit.record([("method", message.get("method"))], fault)
             return streamable.refused(message, fault)
+        if self._is_too_late(message):
+            return stopping()
         if streamable.is_standing(message):
             self._listener.never_wait_for(request.scope)
         try:
@@ -76,6 +87,15 @@ class Endpoint:
             self._sessions.end(name or "")
             return streamable.refused(message, error)
         return await streamable.answered(request, message, replies, name)
+
+    def _is_too_late(self, message: Message) -> bool:
+        """Whether it would begin work that this replica, which is draining, might cut off."""
+        method = message.get("method")
+        if method is None or "id" not in message or method.startswith("tasks/"):
+            return False
+        if method == "initialize":
+            return self._listener.is_draining
+        return time.monotonic() > self._listener.new_calls_until
 
 
 def _check_revision(

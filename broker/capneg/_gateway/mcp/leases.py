@@ -13,8 +13,15 @@ from capneg._client import Agent, Grant, next_grant
 from capneg._gateway.lease_group import LeaseGroup
 from capneg._gateway.mcp import protocol
 from capneg._tasks import end
-from capneg._upstream import Destination, ErrorAnswer, HttpClient, Message
-from capneg_schemas.decision import Agreement, Decision, Rejected
+from capneg._upstream import (
+    Destination,
+    ErrorAnswer,
+    HttpClient,
+    Message,
+    StreamableHttpTransport,
+    TaskRoutes,
+)
+from capneg_schemas.decision import Agreement, Decision, Rejected, digests_in
 from capneg_schemas.documents import Request
 from capneg_schemas.errors import Denied, Error
 
@@ -22,6 +29,8 @@ _NEXT_GRANT_SECONDS: Final = 3.0
 _OTHER_REPLICA_SECONDS: Final = 1.0
 _DOWN_SECONDS: Final = 5.0
 """How long a replica that could not be reached is passed over."""
+_STAY_SECONDS: Final = 60.0
+"""How long it stays with a replica that is not listed. Later, the address may be another's."""
 
 _log = logging.getLogger("capneg")
 
@@ -37,22 +46,30 @@ class LeasedServer(Destination):
         self._lease = leases.leases[self.revision]
         self.pins = pins_of(grant)
         self.on_tools_changed: set[Callable[[], None]] = set()
+        self.transports: set[StreamableHttpTransport] = set()
+        """Those that use it, and may still have sessions at former replicas."""
+        self.stateless_tasks = TaskRoutes()
         self._clients: dict[str, HttpClient] = {}
         self._url = ""
+        self._pins_when_listed = self.pins
+        self._unlisted_at: float | None = None
         self._down_until: dict[str, float] = {}
-        self._watching = asyncio.create_task(self._watch_tools(grant))
+        self._watching = asyncio.create_task(self._watch_grants(grant))
 
     async def aclose(self) -> None:
         await end(self._watching)
         await asyncio.gather(*(http.aclose() for http in self._clients.values()))
 
     async def server(self) -> HttpClient:
-        listed = _agreement(await self._lease.current()).endpoints
+        grant = await self._lease.current()
+        listed = _agreement(grant).endpoints
         usable = self._reachable(listed) or listed
-        if self._url not in usable:
+        self._note_listing(grant)
+        if self._url not in usable and not self._may_stay(grant):
             if self._url:
                 _log.warning("going on at another replica, which has none of the sessions' state")
             self._url = usable[0]
+            self._note_listing(grant)
         if self._url not in self._clients:
             self._clients[self._url] = HttpClient(self._url)
         return self._clients[self._url]
@@ -88,13 +105,35 @@ class LeasedServer(Destination):
             grant = await self._leases.after(grant, deadline - time.monotonic(), renews=False)
         return grant is not None
 
+    def _note_listing(self, grant: Grant) -> None:
+        if grant.decision.agreed and self._url in grant.decision.agreed.endpoints:
+            self._pins_when_listed, self._unlisted_at = pins_of(grant), None
+        elif self._url:
+            self._unlisted_at = self._unlisted_at or time.monotonic()
+
+    def _may_stay(self, grant: Grant) -> bool:
+        """With a draining replica, while it takes calls and the grant still pins its tools."""
+        if self._unlisted_at is None or time.monotonic() > self._unlisted_at + _STAY_SECONDS:
+            return False
+        before = self._pins_when_listed
+        return self._url not in self._down_until and all(
+            digests_in(before.get(tool, pin)) <= digests_in(pin)
+            for tool, pin in pins_of(grant).items()
+        )
+
+    async def _close_unused(self) -> None:
+        used = self.stateless_tasks.servers.union(*(each.servers for each in self.transports))
+        unused = [url for url, http in self._clients.items() if http not in used]
+        closing = [self._clients.pop(url).aclose() for url in unused if url != self._url]
+        await asyncio.gather(*closing)
+
     def _reachable(self, urls: Sequence[str]) -> list[str]:
         return [url for url in urls if self._down_until.get(url, 0) <= time.monotonic()]
 
     def _url_of(self, server: HttpClient) -> str:
         return next(url for url, http in self._clients.items() if http is server)
 
-    async def _watch_tools(self, grant: Grant) -> None:
+    async def _watch_grants(self, grant: Grant) -> None:
         with contextlib.suppress(Error):
             while True:
                 grant = await next_grant(self._lease, grant)
@@ -102,6 +141,8 @@ class LeasedServer(Destination):
                     self.pins = pins_of(grant)
                     for tell in list(self.on_tools_changed):
                         tell()
+                self._note_listing(grant)
+                await self._close_unused()
 
 
 class RevisionLeases(LeaseGroup):

@@ -75,6 +75,23 @@ class Tool(NamedTuple):
         """The most that it adds to a descriptor."""
         return 2 * len(self.name.encode()) + len(self.digest) + 10
 
+    @property
+    def shape(self) -> str:
+        """The same for definitions that differ only in their descriptions and titles."""
+        return _digests(_without_words(self.definition))[1]
+
+
+def _without_words(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_without_words, value))
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_words(each)
+        for key, each in value.items()
+        if not (key in ("description", "title") and isinstance(each, str))
+    }
+
 
 Listing = dict[str, Tool]
 
@@ -145,10 +162,11 @@ class ServerOffer:
         settings: ServerSettings,
         transport: str,
         url: str | None = None,
+        session_tools: Collection[str] | None = None,
     ) -> None:
         origin = server.origin
         self.settings = settings
-        self.tools = _offered(tools, settings, origin)
+        self.tools = _offered(tools, session_tools or (), settings, origin)
         pins = {name: pin_of(each.digest for each in forms) for name, forms in self.tools.items()}
         shipped = shipped_map(server.info.get("name"), pins)
         self.paths = replace(settings.paths, tools=shipped | settings.paths.tools)
@@ -165,7 +183,12 @@ class ServerOffer:
             "endpoints": [{"url": url, "protocol": "mcp"}] if url else [],
         }
         whole = ReadOptions(settings.agent).descriptor(fields, origin)
+        if session_tools is not None:
+            marked = tuple(name for name in whole.tools if name in session_tools)
+            whole = replace(whole, session_tools=marked)
         self.descriptor = _overlaid(whole, settings.overlay, origin)
+        self.served = frozenset(self.descriptor.tools)
+        """A grant may have more, from another replica's sessions."""
 
     def digests_for(self, tool: Tool) -> set[str]:
         """Those that stand for that definition in this offer."""
@@ -214,21 +237,30 @@ class LiveOffer(ABC):
         """Whether the holder's next grant may pin that definition. `is_granted` is of its name."""
         return False
 
+    def is_new(self, holder: str, tool: Tool) -> bool:
+        """Whether that definition is joining the offer, so that no lease can have it yet."""
+        return False
+
+    def stand_in(self, tool: Tool) -> Tool | None:
+        """The surveyed wording, if the server words the tool anew each time, and nothing more."""
+        return None
+
     def suspect(self) -> None:  # noqa: B027 - only a survey can be out of date
         """A session lacks a tool that is granted."""
 
 
 def _offered(
-    tools: Iterable[Tool], settings: ServerSettings, origin: Origin
+    tools: Iterable[Tool], session_tools: Collection[str], settings: ServerSettings, origin: Origin
 ) -> dict[str, list[Tool]]:
     """By name, less those that the map does not fit or the descriptor has no room for."""
     named: dict[str, list[Tool]] = {}
     room = _ROOM_FOR_TOOLS
     for tool in tools:
-        if tool.size > room:
+        size = tool.size + (len(tool.name.encode()) + 3 if tool.name in session_tools else 0)
+        if size > room:
             origin.warn(f"the tool {quoted(tool.name)} is left out: the descriptor is full")
             continue
-        room -= tool.size
+        room -= size
         named.setdefault(tool.name, []).append(tool)
     for name in sorted(named.keys() & settings.paths.tools.keys()):
         schemas = schemas_of([[each.definition for each in named[name]]])

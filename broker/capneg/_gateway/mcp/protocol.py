@@ -47,6 +47,9 @@ TASKS_EXTENSION: Final = f"extension:{META}tasks"
 SKILLS: Final = (f"extension:{META}skills", "resources")
 SUBSCRIBE: Final = ("resources", "resources.subscribe")
 
+DENIED_KEY: Final = "capneg/denied"
+PENDING_KEY: Final = "capneg/pending"
+"""In the `_meta` of a listing, if the lease's next grant is likely to show more of it."""
 TOOLS_CHANGED: Final = {"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}
 
 _GROUPS: Final = {"extensions": "extension", "experimental": "experimental"}
@@ -236,7 +239,7 @@ def refusal(request: Message, error: Error) -> Message:
     denial = {
         "content": [{"type": "text", "text": f"capneg denied this call: {error}"}],
         "isError": True,
-        "_meta": {"capneg/denied": error.code},
+        "_meta": {DENIED_KEY: error.code},
     }
     complete = {"resultType": "complete"} if stated_version(request) else {}
     return result(request.get("id"), denial | complete)

@@ -10,9 +10,9 @@ import random
 from typing import Final
 
 from capneg._gateway.mcp.leases import LeasedServer, pins_of
-from capneg._gateway.mcp.protocol import TOOLS_CHANGED, Replies, refusal
+from capneg._gateway.mcp.protocol import DENIED_KEY, PENDING_KEY, TOOLS_CHANGED, Replies, refusal
 from capneg._messages import printable
-from capneg._readers import META
+from capneg._readers import META, STATELESS_REVISION
 from capneg._tasks import end
 from capneg._upstream import (
     DENIED,
@@ -21,6 +21,7 @@ from capneg._upstream import (
     Mailbox,
     Message,
     StreamableHttpTransport,
+    TaskRoutes,
     is_id,
     reply_for,
 )
@@ -31,6 +32,8 @@ _ACKNOWLEDGED: Final = "notifications/subscriptions/acknowledged"
 _CANCELLED: Final[Message] = {}
 _FIRST_PAUSE: Final = 0.05
 _LONGEST_PAUSE: Final = 5.0
+_MOST_RELISTINGS: Final = 3
+"""The next grant may have come for another reason than the tools that a listing waits for."""
 
 _log = logging.getLogger("capneg")
 
@@ -39,7 +42,10 @@ class RemoteSession:
     def __init__(self, server: LeasedServer) -> None:
         self.server = server
         self.is_initialized = False
-        self._transport = StreamableHttpTransport(server, self, server.revision)
+        routes = server.stateless_tasks if server.revision == STATELESS_REVISION else TaskRoutes()
+        self._transport = StreamableHttpTransport(server, self, server.revision, routes=routes)
+        server.transports.add(self._transport)
+        self._has_listed = False
         self._waiting: dict[Id, tuple[Message, Mailbox]] = {}
         self._unsolicited = Mailbox()
         self._cancelling: set[asyncio.Task[None]] = set()
@@ -82,6 +88,7 @@ class RemoteSession:
         self.server.on_tools_changed.discard(self._tell_tools_changed)
         await end(*self._cancelling)
         await self._transport.aclose()
+        self.server.transports.discard(self._transport)
 
     def received(self, message: Message, during: Id | None) -> None:
         if during is None:
@@ -106,12 +113,13 @@ class RemoteSession:
         request_id, mailbox = request["id"], Mailbox()
         entry = self._waiting[request_id] = request, mailbox
         pause, is_acknowledged, is_answered = _FIRST_PAUSE, False, False
-        pins: object = self.server.pins
+        pins, waits = self.server.pins, self._waits_for(request)
+        is_subscription = request["method"] == "subscriptions/listen"
         try:
             await self._transport.send(request)
             yield {}
             while (message := await mailbox.take(self._is_open)) is not _CANCELLED:
-                if message.get("method") == _ACKNOWLEDGED:
+                if is_subscription and message.get("method") == _ACKNOWLEDGED:
                     if not is_acknowledged:
                         yield message
                     is_acknowledged, pause = True, _FIRST_PAUSE
@@ -122,12 +130,14 @@ class RemoteSession:
                     await asyncio.sleep(pause * random.uniform(0.5, 1))
                     pause = min(2 * pause, _LONGEST_PAUSE)
                     await self._transport.send(request)
-                elif pins is not None and _is_pending(message) and await self._outgrows(pins):
-                    pins = None
+                elif waits and _is_pending(request, message) and await self._outgrows(pins):
+                    pins, waits = self.server.pins, waits - 1
                     await self._transport.send(request)
                 else:
                     is_answered = True
                     self.is_initialized |= request["method"] == "initialize" and "result" in message
+                    if request["method"] == "tools/list":
+                        self._note_listing(message)
                     yield _for_client(request, message)
                     return
         except Error as error:
@@ -137,6 +147,18 @@ class RemoteSession:
                 del self._waiting[request_id]
                 if not (is_answered or self._is_closed):
                     self._cancel(request_id)
+
+    def _waits_for(self, request: Message) -> int:
+        """How many new grants it may wait for. After its first listing, a client hears of more."""
+        if request["method"] == "tools/list":
+            return 0 if self._has_listed else _MOST_RELISTINGS
+        return int(request["method"] == "tools/call")
+
+    def _note_listing(self, reply: Message) -> None:
+        if isinstance(page := reply.get("result"), dict):
+            self._has_listed |= page.get("nextCursor") is None
+            if _meta_of(reply).pop(PENDING_KEY, None) and not page["_meta"]:
+                del page["_meta"]
 
     async def _outgrows(self, pins: object) -> bool:
         """Whether a grant with other tools comes, as one does when the server has a new tool."""
@@ -168,11 +190,17 @@ def _error_of(reply: Message) -> Message:
     return error if isinstance(error := reply.get("error"), dict) else {}
 
 
-def _is_pending(reply: Message) -> bool:
-    """Whether `serve` denied a call because the grant is older than the tool."""
+def _meta_of(reply: Message) -> Message:
     found = reply.get("result")
     meta = found.get("_meta") if isinstance(found, dict) else None
-    return isinstance(meta, dict) and meta.get("capneg/denied") == "tool_pending"
+    return meta if isinstance(meta, dict) else {}
+
+
+def _is_pending(request: Message, reply: Message) -> bool:
+    """Whether `serve` held back a call or a definition because the grant is older than the tool."""
+    if request["method"] == "tools/list":
+        return PENDING_KEY in _meta_of(reply)
+    return _meta_of(reply).get(DENIED_KEY) == "tool_pending"
 
 
 def _for_client(request: Message, reply: Message) -> Message:

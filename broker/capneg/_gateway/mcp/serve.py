@@ -48,6 +48,7 @@ async def serve_mcp(
         return Session(upstream, source, revision_of(permit), permit)
 
     sessions = SessionTable(new_session, max_sessions)
+    listener.has_tasks = sessions.has_tasks
     route = Route(PATH, Endpoint(listener, gate, sessions).handle, methods=METHODS)
     async with renewals:
         # Early callers wait at the bound socket until it is served.

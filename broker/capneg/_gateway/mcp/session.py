@@ -39,6 +39,7 @@ from capneg_schemas.errors import Denied, Error, Unavailable
 _SUBSCRIPTION_KEY: Final = f"{META}subscriptionId"
 _MOST_ASKED: Final = 1000
 _CANCELLED: Final[Message] = {}
+_CLOSING_SECONDS: Final = 3.0
 
 
 class _Forwarded(NamedTuple):
@@ -94,6 +95,7 @@ class Session:
         self.is_initialized = revision == STATELESS_REVISION
         self._may_list = self.is_initialized
         """Whether the handshake is complete."""
+        self._is_closed = False
         self._users = 0
         self._last_used = time.monotonic()
 
@@ -144,6 +146,11 @@ class Session:
         permits = (*(call.permit for call in self._forwarded.values()), *self._tasks.permits)
         return {name for each in permits for kind, name in each.reliance.items if kind == "tool"}
 
+    @property
+    def has_tasks(self) -> bool:
+        """Whether its client has yet to fetch the outcome of one."""
+        return self._tasks.has_uncollected
+
     async def list_tools(self) -> None:
         """For a new grant: have the offer follow what the server lists now."""
         if not self.is_initialized:
@@ -162,9 +169,16 @@ class Session:
                 pending.put(TOOLS_CHANGED | {"params": {"_meta": meta}})
 
     async def close(self) -> None:
+        """The server is told to cancel the open calls and the unfinished tasks."""
+        self._is_closed = True
         try:
             await self._pins.close()
-            await self._tasks.close()
+            for pending in self._forwarded:
+                self._follow_unread(pending)
+            await asyncio.gather(
+                self._server.cancel(self._forwarded, _CLOSING_SECONDS),
+                self._tasks.close(_CLOSING_SECONDS),
+            )
         finally:
             if not self._greeted:
                 await self._server.aclose()
@@ -232,6 +246,8 @@ class Session:
                 pending.put(_CANCELLED)
 
     async def _forward(self, request: Message, headers: dict[str, str], permit: Permit) -> Replies:
+        if self._is_closed:
+            raise Unavailable("the session is over", code="upstream")
         pending, meta = self._server.new_request(), meta_of(request)
         self._forwarded[pending] = _Forwarded(request, meta.get("progressToken"), permit)
         if "progressToken" in meta:
@@ -246,6 +262,7 @@ class Session:
 
     async def _replies(self, pending: PendingRequest) -> Replies:
         request, _, permit = self._forwarded[pending]
+        is_read = False
         try:
             with self._in_use():
                 yield {}
@@ -253,15 +270,24 @@ class Session:
                     if self._may_receive(message, permit):
                         yield message
                 if message is not _CANCELLED:
-                    yield self._reply(request, message, permit)
+                    reply, is_read = self._reply(request, message, permit), True
+                    yield reply
         except Denied as denial:
             problem = f"{denial}. The server had begun this call, so it may have taken effect"
             yield refusal(request, Denied(problem, code=denial.code))
         finally:
+            if not is_read:
+                self._follow_unread(pending)
             del self._forwarded[pending]
             self._server.abandon(pending)
             for message in filter(_outlasts_its_call, pending.drain()):
                 self._latest_mailbox().put(message)
+
+    def _follow_unread(self, pending: PendingRequest) -> None:
+        """Even a reply that its client does not get may begin a task, to be cancelled in time."""
+        request, _, permit = self._forwarded[pending]
+        if request["method"] == "tools/call" and pending.reply:
+            self._tasks.begin(pending.reply.get("result"), permit)
 
     def _reply(self, request: Message, reply: Message, permit: Permit) -> Message:
         if isinstance(found := reply.get("result"), dict):

@@ -56,6 +56,9 @@ class SessionTable:
         self._open: dict[str, _Entry] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
+    def has_tasks(self) -> bool:
+        return any(each.session.has_tasks and not each.lapsed_at for each in self._open.values())
+
     def begin(self, permit: GrantPermit) -> tuple[str, Session]:
         name = _NAMED + secrets.token_urlsafe(24)
         return name, self._add(name, permit)

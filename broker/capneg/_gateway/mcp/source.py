@@ -8,7 +8,7 @@ more, but pushes out nothing of another's.
 import asyncio
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Final, NamedTuple, Self
 
 from capneg._client import Agent
@@ -40,6 +40,10 @@ _IN_USE_SECONDS: Final = 900
 """How long after its last listing a session's definition counts as in use."""
 _NEW_SECONDS: Final = 10
 """How long a tool counts as too new for a lease to have it."""
+_LATE_SECONDS: Final = 3.0
+"""How long a survey waits for the tools that a server adds after its handshake."""
+_TICK_SECONDS: Final = 1.0
+"""The time between two samples, so that a clock in a description shows."""
 _FIRST_PAUSE: Final = 0.2
 
 _Key = tuple[str, str]
@@ -51,6 +55,7 @@ class _Added:
     tool: Tool
     holder: str
     listed_at: float
+    added_at: float = field(default_factory=time.monotonic)
 
 
 class OfferSource(LiveOffer):
@@ -62,6 +67,12 @@ class OfferSource(LiveOffer):
         self._surveyed: dict[_Key, Tool] = {}
         self._shuffles = False
         """Whether the server has been seen to vary an order that has no meaning."""
+        self._varying: dict[str, dict[str, Tool]] = {}
+        """The tools that differ between like connections, each with a wording for each shape. It
+        has none if more than the words differ."""
+        self._has_late_tools = False
+        self._session_tools: set[str] = set()
+        """A name stays here once surveys find it too, as another replica's may not have yet."""
         self._added: dict[_Key, _Added] = {}
         self._waiting: dict[str, dict[_Key, Tool]] = {}
         """What each caller's sessions have listed since its last turn to change the offer."""
@@ -113,6 +124,16 @@ class OfferSource(LiveOffer):
         now = time.monotonic()
         return is_granted or now - self._offered_at.get(tool.name, now) < _NEW_SECONDS
 
+    def is_new(self, holder: str, tool: Tool) -> bool:
+        added = self._added.get((tool.name, tool.form))
+        is_recent = added is not None and time.monotonic() < added.added_at + _NEW_SECONDS
+        is_waiting = (tool.name, tool.form) in self._waiting.get(holder, ())
+        return is_waiting or (is_recent and tool.name in self.offer.served)
+
+    def stand_in(self, tool: Tool) -> Tool | None:
+        wordings = self._varying.get(tool.name)
+        return wordings.get(tool.shape) if wordings else None
+
     def suspect(self) -> None:
         self._is_suspect.set()
 
@@ -140,7 +161,14 @@ class OfferSource(LiveOffer):
         if self._added.keys() != before:
             self._make_offer(self._server)
             # The server itself may have changed, and have lost other tools.
-            self.suspect()
+            if any(
+                not self._is_usual(self._added[key].tool) for key in self._added.keys() - before
+            ):
+                self.suspect()
+
+    def _is_usual(self, tool: Tool) -> bool:
+        """Whether it differs from what was surveyed only as it always does."""
+        return self._varying.get(tool.name) == {} or self.stand_in(tool) is not None
 
     def _make_place(self, name: str, holder: str) -> bool:
         """For one more definition of a tool. Its first stays, since any grant may rest on that."""
@@ -158,7 +186,11 @@ class OfferSource(LiveOffer):
 
     def _make_offer(self, server: ServerDescription) -> None:
         tools = (*self._surveyed.values(), *(each.tool for each in self._added.values()))
-        self.offer = ServerOffer(server, tools, self._settings, STREAMABLE_HTTP, self._url)
+        names, surveyed = {tool.name for tool in tools}, {name for name, _ in self._surveyed}
+        self._session_tools = (self._session_tools & names) | (names - surveyed)
+        self.offer = ServerOffer(
+            server, tools, self._settings, STREAMABLE_HTTP, self._url, self._session_tools
+        )
         self._server = server
         now = time.monotonic() if self._sample else float("-inf")
         self._offered_at = {name: self._offered_at.get(name, now) for name in self.offer.tools}
@@ -184,32 +216,66 @@ class OfferSource(LiveOffer):
             server = await self._try_revision(sample.revision, sample.client_features)
         except Unavailable:
             return True
-        return _Sample.of(server, sample.revision, sample.client_features) != sample
+        later = _Sample.of(server, sample.revision, sample.client_features)
+        if (later.greeting, later.tools.keys()) != (sample.greeting, sample.tools.keys()):
+            return True
+        return not all(
+            tool.form == sample.tools[name].form or self._is_usual(tool)
+            for name, tool in later.tools.items()
+        )
 
     async def _survey(self) -> None:
         server = await self._upstream.survey(lambda probe: probe.run(listing_each=True))
         listings = list(server.listings.values())
         sample = _Sample.of(server, max(server.features), ())
+        last = sample.tools
         # Under a handshake, a server may list more tools for a client that has more features.
         if spoken := [each for each in HANDSHAKE_REVISIONS if each in server.features]:
             newest, *older = spoken
-            fuller = await self._try_revision(newest, CLIENT_FEATURES)
-            listings.append(fuller.tools)
+            linger = _LATE_SECONDS if self._has_late_tools or self._sample is None else 0
+            fuller = await self._try_revision(newest, CLIENT_FEATURES, linger)
+            listings += [fuller.tools, *fuller.listings.values()]
             sample = _Sample.of(fuller, newest, CLIENT_FEATURES)
-            if sample.tools != _forms(server.listings.get(newest, []), server):
+            last = _latest(fuller)
+            late = last.keys() - sample.tools.keys()
+            self._session_tools |= late
+            self._has_late_tools = bool(late)
+            plain_tools = usable_tools(server.listings.get(newest, []), server.origin)
+            if _forms(sample.tools.values()) != _forms(plain_tools.values()):
                 listings += [(await self._try_revision(r, CLIENT_FEATURES)).tools for r in older]
-        self._adopt(
-            tool for each in listings for tool in usable_tools(each, server.origin).values()
-        )
+        tools = [tool for each in listings for tool in usable_tools(each, server.origin).values()]
+        self._adopt(tools, await self._find_varying(tools, sample, last))
         self._make_offer(server)
         self._sample = sample
         self.offer.report_unmapped(self.offer.descriptor.tools)
 
-    def _adopt(self, tools: Iterable[Tool]) -> None:
-        """A tool keeps its pin for as long as the surveys find the same forms of it."""
+    async def _find_varying(
+        self, tools: list[Tool], sample: "_Sample", last: Listing
+    ) -> dict[str, bool]:
+        """Those that a like connection defines otherwise, and whether it is only in their words."""
+        found = _by_name([*tools, *self._surveyed.values()])
+        if all(len(_forms(found[name])) == 1 for name in last):
+            return {}
+        await asyncio.sleep(_TICK_SECONDS)
+        linger = _LATE_SECONDS if self._has_late_tools else 0
+        again = _latest(await self._try_revision(sample.revision, sample.client_features, linger))
+        return {
+            name: tool.shape == last[name].shape
+            for name, tool in again.items()
+            if name in last and tool.form != last[name].form
+        }
+
+    def _adopt(self, tools: Iterable[Tool], varying: dict[str, bool]) -> None:
+        """A tool keeps its pin for as long as the surveys find the same forms of it, or it differs
+        only as it always does."""
         earlier = _by_name(self._surveyed.values())
         surveyed: dict[_Key, Tool] = {}
+        wordings: dict[str, dict[str, Tool]] = {}
         for name, found in _by_name(tools).items():
+            if all(map(self._is_usual, found)):
+                surveyed |= {(name, each.form): each for each in earlier[name]}
+                wordings[name] = self._varying[name]
+                continue
             forms, digests = {each.form for each in found}, {each.digest for each in found}
             self._shuffles |= len(digests) > len(forms)
             if forms == {each.form for each in earlier.get(name, ())}:
@@ -217,6 +283,10 @@ class OfferSource(LiveOffer):
             else:
                 pin = _digest_of_all(min(digests, forms, key=len))
             surveyed |= {(name, each.form): each._replace(digest=pin) for each in found}
+            if name in varying:
+                worded = found if varying[name] else []
+                wordings[name] = {each.shape: surveyed[name, each.form] for each in worded}
+        self._varying = wordings
         has_lost_some = not self._surveyed.keys() <= surveyed.keys()
         self._surveyed = surveyed
         self._added = {
@@ -226,8 +296,12 @@ class OfferSource(LiveOffer):
             if key not in surveyed and (_is_in_use(each) or not has_lost_some)
         }
 
-    async def _try_revision(self, revision: str, features: tuple[str, ...]) -> ServerDescription:
-        return await self._upstream.survey(lambda probe: probe.try_revision(revision), features)
+    async def _try_revision(
+        self, revision: str, features: tuple[str, ...], linger: float = 0
+    ) -> ServerDescription:
+        return await self._upstream.survey(
+            lambda probe: probe.try_revision(revision, linger=linger), features
+        )
 
 
 class _Sample(NamedTuple):
@@ -236,16 +310,21 @@ class _Sample(NamedTuple):
     revision: str
     client_features: tuple[str, ...]
     greeting: object
-    tools: set[str]
+    tools: Listing
 
     @classmethod
     def of(cls, server: ServerDescription, revision: str, client_features: tuple[str, ...]) -> Self:
         greeting = server.info.get("version"), server.features.get(revision)
-        return cls(revision, client_features, greeting, _forms(server.tools, server))
+        return cls(revision, client_features, greeting, usable_tools(server.tools, server.origin))
 
 
-def _forms(entries: list[object], server: ServerDescription) -> set[str]:
-    return {tool.form for tool in usable_tools(entries, server.origin).values()}
+def _latest(server: ServerDescription) -> Listing:
+    """Of one connection."""
+    return usable_tools(next(iter(server.listings.values()), server.tools), server.origin)
+
+
+def _forms(tools: Iterable[Tool]) -> set[str]:
+    return {tool.form for tool in tools}
 
 
 def _by_name(tools: Iterable[Tool]) -> dict[str, list[Tool]]:

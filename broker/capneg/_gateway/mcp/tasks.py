@@ -7,7 +7,7 @@ from typing import Final
 
 from capneg._gateway.permit import Permit, Reliance
 from capneg._tasks import end
-from capneg._upstream import INVALID_PARAMS, Fault, McpClient, Message
+from capneg._upstream import INVALID_PARAMS, Fault, McpClient, Message, task_in
 from capneg_schemas.errors import Denied, Error
 
 _MOST_TASKS: Final = 10_000
@@ -28,7 +28,13 @@ class TaskRegistry:
         self._params = params
         self._terms: dict[str, Reliance] = {}
         self._unfinished: dict[str, Permit] = {}
+        self._uncollected: set[str] = set()
         self._watching: asyncio.Task[None] | None = None
+        self._is_closed = False
+
+    @property
+    def has_uncollected(self) -> bool:
+        return bool(self._uncollected)
 
     @property
     def permits(self) -> Iterable[Permit]:
@@ -39,11 +45,13 @@ class TaskRegistry:
         task_id = request.get("params", {}).get("taskId")
         match request["method"]:
             case "tools/call":
-                self._begin(result, permit)
+                self.begin(result, permit)
             case "tasks/get" | "tasks/cancel":
                 self.update(task_id, result.get("status"))
+                self._collect(task_id, result)
             case "tasks/result":
                 self.update(task_id, "completed")
+                self._uncollected.discard(str(task_id))
 
     def update(self, task_id: object, status: object) -> None:
         if isinstance(task_id, str) and status in _FINISHED:
@@ -61,40 +69,54 @@ class TaskRegistry:
         for item in self._terms[task_id].items:
             permit.rely_on(*item)
 
-    async def close(self) -> None:
+    async def close(self, seconds: float) -> None:
+        """Cancel the unfinished tasks, as nobody can reach them any more."""
+        self._is_closed = True
         await end(self._watching)
-        await self._cancel_lapsed()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._cancel_all(list(self._unfinished)), seconds)
 
-    def _begin(self, result: Message, permit: Permit) -> None:
-        task = result if result.get("resultType") == "task" else result.get("task")
-        if not (isinstance(task, dict) and isinstance(task_id := task.get("taskId"), str)):
+    def _collect(self, task_id: object, task: Message) -> None:
+        """Under the extension a task holds its outcome. Otherwise `tasks/result` fetches that."""
+        if task.get("status") == "cancelled" or task.keys() & {"result", "error"}:
+            self._uncollected.discard(str(task_id))
+
+    def begin(self, result: object, permit: Permit) -> None:
+        """Take in the task that a call's result names, if any."""
+        if self._is_closed or (task := task_in(result)) is None:
             return
+        task_id = task["taskId"]
         self._terms.setdefault(task_id, permit.reliance)
         self._unfinished.setdefault(task_id, permit)
+        self._uncollected.add(task_id)
         self.update(task_id, task.get("status"))
+        self._collect(task_id, task)
         if len(self._terms) > _MOST_TASKS:
             finished = (each for each in self._terms if each not in self._unfinished)
             oldest = next(finished, next(iter(self._terms)))
             del self._terms[oldest]
             self._unfinished.pop(oldest, None)
+            self._uncollected.discard(oldest)
         if self._watching is None or self._watching.done():
             self._watching = asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
         while self._unfinished:
             await asyncio.sleep(_WATCH_SECONDS * (1 + len(self._unfinished) / 100))
-            await self._cancel_lapsed()
+            await self._cancel_all(
+                [key for key, each in self._unfinished.items() if _is_over(each)]
+            )
 
-    async def _cancel_lapsed(self) -> None:
-        lapsed = [task_id for task_id, permit in self._unfinished.items() if _is_over(permit)]
-        for start in range(0, len(lapsed), _CANCELLED_AT_ONCE):
-            await asyncio.gather(*map(self._cancel, lapsed[start : start + _CANCELLED_AT_ONCE]))
+    async def _cancel_all(self, ids: list[str]) -> None:
+        for start in range(0, len(ids), _CANCELLED_AT_ONCE):
+            await asyncio.gather(*map(self._cancel, ids[start : start + _CANCELLED_AT_ONCE]))
 
     async def _cancel(self, task_id: str) -> None:
         with contextlib.suppress(Error):
             params = self._params | {"taskId": task_id}
             await self._server.request("tasks/cancel", params, _CANCEL_SECONDS)
         self._unfinished.pop(task_id, None)
+        self._uncollected.discard(task_id)
 
 
 def _is_over(permit: Permit) -> bool:

@@ -5,6 +5,8 @@ import logging
 import time
 from typing import Any, Final
 
+import cachetools
+
 from capneg._gateway.mcp.offer import Listing, LiveOffer, Tool, text_hash, usable_tools
 from capneg._gateway.permit import Permit
 from capneg._readers import MAX_TOOLS, Origin
@@ -16,6 +18,7 @@ from capneg_schemas.errors import Denied, Error, Unavailable
 _FRESH_SECONDS: Final = 1.0
 _FIRST_PAUSE: Final = 0.05
 _LONGEST_PAUSE: Final = 5.0
+_WORDING_SECONDS: Final = 900
 
 _log = logging.getLogger("capneg")
 
@@ -44,6 +47,10 @@ class ToolPins:
         self._known: dict[str, str] = {}
         """The form of each tool that the client goes by, until changes are accepted."""
         self._restless: set[str] = set()
+        self._shown: Listing = {}
+        """What the client was last shown of each tool."""
+        self._wordings = cachetools.TTLCache[str, Tool](MAX_TOOLS, _WORDING_SECONDS)
+        """The session keeps to one for a tool that is worded anew each time, for a grant to pin."""
 
     def follow_change(self) -> None:
         """The server says that its tools have changed."""
@@ -55,8 +62,9 @@ class ToolPins:
     def accept_changes(self) -> None:
         self._known.clear()
 
-    def shown(self, page: list[Any], permit: Permit, *, is_whole: bool) -> list[Any]:
-        """The tools of one page that the client may see, under the terms that follow from it."""
+    def shown(self, page: list[Any], permit: Permit, *, is_whole: bool) -> tuple[list[Any], bool]:
+        """The tools of one page that the client may see, under the terms that follow from it, and
+        whether a grant is on its way that may show more."""
         self._changed_at = time.monotonic()
         if is_whole:
             tools = self._listed = self._read(page)
@@ -65,11 +73,21 @@ class ToolPins:
             tools = {name: tool for name, tool in found.items() if name not in self._left_out}
             if len(self._listed) < MAX_TOOLS:
                 self._listed = self._listed | tools
-        self._source.note(self._holder, self._listed, is_told=True)
+        varying = {name: tool for name, tool in tools.items() if self._source.stand_in(tool)}
+        first = {name: tool for name, tool in varying.items() if name not in self._wordings}
+        self._wordings.update(first)
+        self._source.note(self._holder, self._steady_tools() | first, is_told=True)
         permit.stands()
-        shown = [tool for tool in tools.values() if self._is_pinned(tool, permit)]
+        if permit.observe:
+            return page, False
+        shown = list(filter(None, (self._pinned(tool, permit) for tool in tools.values())))
         self._known |= {tool.name: tool.form for tool in shown}
-        return page if permit.observe else [tool.definition for tool in shown]
+        self._shown = ({} if is_whole else self._shown) | {tool.name: tool for tool in shown}
+        is_pending = any(
+            self._source.is_new(self._holder, tool) and not self._is_pinned(tool, permit)
+            for tool in (tools | {n: self._wordings.get(n, t) for n, t in varying.items()}).values()
+        )
+        return [tool.definition for tool in shown], is_pending
 
     async def confirm(self, name: str, permit: Permit) -> Message:
         """The tool's definition. From now on the permit relies on the tool."""
@@ -77,11 +95,14 @@ class ToolPins:
         if _is_granted(name, permit) or name not in self._source.offer.tools:
             await self._refresh_for(name, permit)
         tool, is_granted = self._listed.get(name), _is_granted(name, permit)
-        if tool and self._is_pinned(tool, permit):
+        if tool and self._pinned(tool, permit):
             if self._source.decides_at_once:
                 self._require_known(tool)
             permit.rely_on("tool", name)
             return tool.definition
+        offer = self._source.offer
+        if is_granted and name in offer.tools and name not in offer.served:
+            raise Denied(f"this replica does not offer the tool {name!r}", code="not_granted")
         if tool and self._source.is_pending(self._holder, tool, is_granted=is_granted):
             problem = f"the tool {name!r} is new or has changed; it needs a new grant"
             raise Denied(problem, code="tool_pending")
@@ -91,14 +112,22 @@ class ToolPins:
         what = "has changed since it was granted" if tool else "is no longer listed by the server"
         raise Denied(f"the tool {name!r} {what}", code="tool_changed")
 
+    @property
+    def has_listing(self) -> bool:
+        """Whether there is one that the server has not said to be out of date."""
+        return bool(self._listed) and self._announced_at < self._listed_at
+
     async def list_all(self) -> None:
         started = time.monotonic()
-        entries = await self._server.list_all("tools", self._params, MAX_TOOLS)
+        entries, broke_off = await self._server.read_list("tools", self._params, MAX_TOOLS)
         # A listing that began later may have overtaken this one.
         if started >= self._listed_at:
             is_told = self._announced_at >= self._listed_at
-            self._listed, self._listed_at = self._read(entries), started
-            self._source.note(self._holder, self._listed, is_told=is_told)
+            tools = self._read(entries)
+            if broke_off and self.has_listing and len(self._listed) < MAX_TOOLS:
+                tools = {n: t for n, t in self._listed.items() if n not in self._left_out} | tools
+            self._listed, self._listed_at = tools, started
+            self._source.note(self._holder, self._steady_tools(), is_told=is_told)
 
     async def close(self) -> None:
         await end(self._following)
@@ -110,11 +139,22 @@ class ToolPins:
             try:
                 await self.list_all()
             except Unavailable:
-                if _is_granted(name, permit):
+                if not _is_granted(name, permit):
+                    return
+                if not self._may_go_by_last_listing(name, permit):
                     raise
-                return
         self._last_called = name
         await permit.confirm()
+
+    def _may_go_by_last_listing(self, name: str, permit: Permit) -> bool:
+        """Failing a listing must not get a call through that was made for unpinned words."""
+        shown = self._shown.get(name)
+        is_pinned = shown is None or self._pinned(shown, permit) is not None
+        return self.has_listing and name in self._listed and is_pinned
+
+    def _steady_tools(self) -> Listing:
+        """Less those that are worded anew each time, which would change the offer for ever."""
+        return {n: tool for n, tool in self._listed.items() if not self._source.stand_in(tool)}
 
     async def _follow(self) -> None:
         """One listing at a time, ever further apart while the announcements go on."""
@@ -135,8 +175,16 @@ class ToolPins:
             self._left_out = names - tools.keys()
         return self._last_read[1]
 
+    def _pinned(self, tool: Tool, permit: Permit) -> Tool | None:
+        """The definition if the grant pins it, or else a pinned wording of a tool that varies."""
+        wordings = [tool]
+        if surveyed := self._source.stand_in(tool):
+            own = self._wordings.get(tool.name)
+            wordings += [own, surveyed] if own and own.shape == surveyed.shape else [surveyed]
+        return next((each for each in wordings if self._is_pinned(each, permit)), None)
+
     def _is_pinned(self, tool: Tool, permit: Permit) -> bool:
-        if not _is_granted(tool.name, permit):
+        if not (_is_granted(tool.name, permit) and tool.name in self._source.offer.served):
             return False
         pinned = digests_in(permit.agreed.tool_digests[tool.name])
         return not pinned.isdisjoint(

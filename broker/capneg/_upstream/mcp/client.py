@@ -10,7 +10,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from typing import Any, Final, Protocol, TypeVar
 
 from capneg._readers import describe_error
@@ -122,6 +122,7 @@ class PendingRequest(Mailbox):
     def __init__(self, number: int) -> None:
         super().__init__()
         self.number = number
+        self.reply: Message | None = None
         self.error: Error | None = None
         """Why it failed, if the reply only stands in for one."""
 
@@ -174,6 +175,15 @@ class McpClient:
                 {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": params}
             )
 
+    async def cancel(self, requests: Iterable[PendingRequest], seconds: float) -> None:
+        """Fail them, and wait that long at most for the server to be told of all abandoned ones."""
+        for pending in requests:
+            if self.pending(pending.number):
+                self.abandon(pending)
+                pending.put(reply_for(pending.number, _session_over()))
+        if self._sending:
+            await asyncio.wait(self._sending, timeout=seconds)
+
     async def connect(self) -> Transport:
         async with self._connecting:
             if self.ending:
@@ -221,12 +231,16 @@ class McpClient:
         raise ErrorAnswer(f"the server {detail}", detail, reply=None if problem is None else reply)
 
     async def list_all(self, kind: str, params: Message, most: int) -> list[Any]:
-        """The server's `tools` or `resources`, from every page, and at most `most` of them.
+        """The server's `tools` or `resources`, from every page, and at most `most` of them."""
+        return (await self.read_list(kind, params, most))[0]
+
+    async def read_list(self, kind: str, params: Message, most: int) -> tuple[list[Any], bool]:
+        """The entries, and whether the list broke off.
 
         If a later page fails or a limit is reached, it warns and returns what came before.
         """
         found: dict[bytes, Any] = {}
-        size, problem = 0, None
+        size, problem, broke_off = 0, None, False
         try:
             async with contextlib.aclosing(self._pages(kind, params)) as pages:
                 async for page in pages:
@@ -241,17 +255,17 @@ class McpClient:
                     if problem or (page and not new):
                         break
         except _CutShort as cause:
-            problem = str(cause)
+            problem, broke_off = str(cause), True
         if problem and problem not in self._warnings:
             self._warnings.add(problem)
             _log.warning("only the start of the server's list of %s is used: %s", kind, problem)
-        return list(found.values())[:most]
+        return list(found.values())[:most], broke_off
 
     async def aclose(self) -> None:
         try:
             if self._sending:
                 await asyncio.wait(self._sending, timeout=_POLL_SECONDS)
-            self.ended(Unavailable("the session is over", code="upstream"))
+            self.ended(_session_over())
             await end(*self._sending)
             async with self._connecting:
                 pass  # A transport that is being opened must be closed too.
@@ -288,6 +302,7 @@ class McpClient:
 
     def _settle(self, number: object, reply: Message) -> None:
         if pending := self._pending.pop(id_text(number) or "", None):
+            pending.reply = reply
             pending.put(reply)
 
     async def _pages(self, kind: str, params: Message) -> AsyncGenerator[list[Any], None]:
@@ -375,6 +390,10 @@ class McpClient:
         else:
             error = {"code": METHOD_NOT_FOUND, "message": "Method not found"}
             self.send_soon({"jsonrpc": "2.0", "id": message["id"], "error": error})
+
+
+def _session_over() -> Unavailable:
+    return Unavailable("the session is over", code="upstream")
 
 
 def reply_for(request_id: Id, error: Error) -> Message:
