@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import MutableMapping
 from typing import Any, Final
 
 import cachetools
@@ -49,7 +50,7 @@ class ToolPins:
         self._restless: set[str] = set()
         self._shown: Listing = {}
         """What the client was last shown of each tool."""
-        self._wordings = cachetools.TTLCache[str, Tool](MAX_TOOLS, _WORDING_SECONDS)
+        self._wordings: MutableMapping[str, Tool] = cachetools.TTLCache(MAX_TOOLS, _WORDING_SECONDS)
         """The session keeps to one for a tool that is worded anew each time, for a grant to pin."""
 
     def follow_change(self) -> None:

@@ -1,5 +1,6 @@
 """Which server has which task, for a conversation that moves from one replica to another."""
 
+from collections.abc import MutableMapping
 from typing import Final
 
 import cachetools
@@ -23,7 +24,9 @@ class TaskRoutes:
     """A task that nobody asks about is forgotten in the end."""
 
     def __init__(self) -> None:
-        self._servers = cachetools.TTLCache[str, HttpClient](_MOST_TASKS, _IDLE_SECONDS)
+        self._servers: MutableMapping[str, HttpClient] = cachetools.TTLCache(
+            _MOST_TASKS, _IDLE_SECONDS
+        )
 
     @property
     def servers(self) -> set[HttpClient]:
