@@ -1,10 +1,14 @@
-"""A stateful server on the official SDK. Its argument ends the description of each tool."""
+"""A stateful server on the official SDK. Its argument ends the description of each tool.
+
+A second argument is a listening socket, on which it then serves HTTP.
+"""
 
 import asyncio
 import itertools
 import sys
 from pathlib import Path
 
+import uvicorn
 from mcp.server.mcpserver import Context, MCPServer
 
 server, numbers = MCPServer("counting", log_level="ERROR"), itertools.count(1)
@@ -24,4 +28,7 @@ async def tick(until: str, context: Context) -> int:
     return ticks
 
 
-server.run()
+if sys.argv[2:]:
+    uvicorn.run(server.streamable_http_app(), fd=int(sys.argv[2]), log_level="error")
+else:
+    server.run()

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import ipaddress
 import logging
+import math
 import socket
 import ssl
+import time
 from collections.abc import (
     AsyncGenerator,
     AsyncIterator,
@@ -69,6 +71,10 @@ class Listener:
         """The POST requests that are being answered, by the ids of their scopes."""
         self._has_no_calls = asyncio.Event()
         self.is_draining = False
+        self.has_tasks: Callable[[], bool] = lambda: False
+        """Whether there is work that outlasts its request. `drain` waits for that too."""
+        self.new_calls_until = math.inf
+        """Half way through a drain, by `time.monotonic`. A later call might not finish."""
         self._is_drained = False
         if tls:
             _check_certificate(*tls)
@@ -112,10 +118,11 @@ class Listener:
     async def drain(self, seconds: float) -> None:
         """Go on serving until no call is open, or for that long. Then turn all requests away."""
         self.is_draining = True
+        self.new_calls_until = time.monotonic() + seconds / 2
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self._calls:
-                    await self._has_no_calls.wait()
+                while self._calls or self.has_tasks():
+                    await (self._has_no_calls.wait() if self._calls else asyncio.sleep(0.05))
         self._is_drained = True
 
     def never_wait_for(self, scope: Scope) -> None:
@@ -138,7 +145,7 @@ class Listener:
     async def _running(self, app: ASGIApp) -> AsyncIterator[None]:
         async def application(scope: Scope, receive: Receive, send: Send) -> None:
             if self._is_drained:
-                await _stopping()(scope, receive, send)
+                await stopping()(scope, receive, send)
                 return
             if scope["method"] == "POST":
                 self._calls.add(id(scope))
@@ -298,7 +305,7 @@ def from_web_page() -> Response:
     return json_response(failure(None, denial), 403)
 
 
-def _stopping() -> Response:
+def stopping() -> Response:
     body = failure(None, Unavailable("this replica is stopping", code="closed"))
     headers = {"retry-after": "1", "connection": "close", "capneg-forwarded": "no"}
     return json_response(body, 503, headers)

@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     from capneg._upstream.mcp.probe import MADE_UP_REVISION, patience_after
     from capneg._upstream.mcp.server import McpUpstream
     from capneg._upstream.mcp.stdio import CommandUpstream
+    from capneg._upstream.mcp.task_routes import TaskRoutes, task_in
 else:
     __getattr__, __dir__ = exports(
         __name__,
@@ -118,6 +119,7 @@ else:
             "capneg._upstream.mcp.probe": ["MADE_UP_REVISION", "patience_after"],
             "capneg._upstream.mcp.server": ["McpUpstream"],
             "capneg._upstream.mcp.stdio": ["CommandUpstream"],
+            "capneg._upstream.mcp.task_routes": ["TaskRoutes", "task_in"],
             "capneg._upstream.mcp.http_session": ["Destination"],
         },
     )
@@ -153,6 +155,7 @@ __all__ = [
     "Message",
     "PendingRequest",
     "StreamableHttpTransport",
+    "TaskRoutes",
     "Unreachable",
     "Unusable",
     "decoded_header",
@@ -174,4 +177,5 @@ __all__ = [
     "result",
     "shown",
     "stated_version",
+    "task_in",
 ]

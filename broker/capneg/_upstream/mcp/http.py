@@ -15,7 +15,7 @@ from typing import Any, Final
 
 from capneg._readers import STATELESS_REVISION, Origin, ServerDescription, features_of
 from capneg._tasks import end
-from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, NoReply
+from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, NoReply, Unreachable
 from capneg._upstream.http import HttpClient
 from capneg._upstream.jsonrpc import Id, Message, is_id
 from capneg._upstream.mcp.client import INITIALIZED, Receiver, Transport
@@ -27,6 +27,7 @@ from capneg._upstream.mcp.http_session import (
     retrying,
 )
 from capneg._upstream.mcp.server import McpUpstream, Question
+from capneg._upstream.mcp.task_routes import TaskRoutes
 from capneg._urls import is_loopback
 from capneg_schemas.errors import Error
 
@@ -74,7 +75,7 @@ class StreamableHttpTransport(Transport):
     """The session is opened again when the server has lost it, or the destination has moved.
 
     `revision` is what its messages state until a handshake tells. With `may_be_sse`, it falls back
-    to HTTP+SSE.
+    to HTTP+SSE. With `routes`, a task's requests go to the server that has it, while that lives.
     """
 
     def __init__(
@@ -84,7 +85,9 @@ class StreamableHttpTransport(Transport):
         revision: str,
         *,
         may_be_sse: bool = False,
+        routes: TaskRoutes | None = None,
     ) -> None:
+        self._routes = routes
         self._destination = destination
         self._receiver = receiver
         self._revision = revision
@@ -99,6 +102,11 @@ class StreamableHttpTransport(Transport):
         """The current one, and former ones that still have calls."""
         self._calls: dict[Id, _Call] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def servers(self) -> set[HttpClient]:
+        """Those at which it has a session."""
+        return {session.server for session in self._sessions.values()}
 
     async def send(self, message: Message, headers: Mapping[str, str] | None = None) -> None:
         method = message.get("method")
@@ -164,14 +172,20 @@ class StreamableHttpTransport(Transport):
             self._receiver.failed(request_id, outcome)
         else:
             self._note_setting(call.request, outcome)
+            if self._routes and call.session:
+                self._routes.note(outcome, call.session.server)
             self._receiver.received(outcome, request_id)
 
     async def _attempt(self, call: _Call) -> Message:
         if call.request["method"] == "initialize":
             return await self._begin(call)
-        call.session = session = await self._current()
+        call.session = session = self._session_of_task(call.request) or await self._current()
         try:
             return await session.ask(call.request, call.headers)
+        except NotRun as setback:
+            if self._routes and isinstance(setback.failure, Unreachable):
+                self._routes.forget(session.server)
+            raise
         except ErrorAnswer as refusal:
             if not await session.was_lost_before(refusal) or call.has_met_lost_session:
                 raise
@@ -180,6 +194,14 @@ class StreamableHttpTransport(Transport):
                 raise
             call.has_met_lost_session = True
             raise NotRun(refusal) from None
+
+    def _session_of_task(self, request: Message) -> HttpSession | None:
+        if not (self._routes and (server := self._routes.server_for(request))):
+            return None
+        for session in self._sessions.values():
+            if session.server is server and not session.is_lost:
+                return session
+        return self._new_session(server) if self._revision == STATELESS_REVISION else None
 
     async def _begin(self, call: _Call) -> Message:
         is_again, self._initialize, self._settings = bool(self._initialize), None, {}
@@ -222,6 +244,8 @@ class StreamableHttpTransport(Transport):
         async def follow_destination() -> None:
             if session is self._session and await self._destination.server() is not server:
                 await self._current()
+            if self._routes and self._session and self._session.server is not server:
+                self._routes.forget(server)
 
         number = next(self._numbers)
         session = self._sessions[number] = HttpSession(
@@ -249,8 +273,17 @@ class StreamableHttpTransport(Transport):
             self._receiver.received(dict(_TOOLS_CHANGED), None)
 
     async def _retire(self, session: HttpSession) -> None:
-        while tasks := [call.task for call in self._calls.values() if call.session is session]:
-            await asyncio.wait(tasks, timeout=1)
+        def has_tasks() -> bool:
+            has_moved = self._session and self._session.server is not session.server
+            return bool(has_moved and self._routes and session.server in self._routes.servers)
+
+        while True:
+            if tasks := [call.task for call in self._calls.values() if call.session is session]:
+                await asyncio.wait(tasks, timeout=1)
+            elif has_tasks() and not session.is_lost:
+                await asyncio.sleep(1)
+            else:
+                break
         await session.aclose()
         self._sessions = {n: each for n, each in self._sessions.items() if each is not session}
 

@@ -78,6 +78,7 @@ class Probe:
         self._may_try_again = True
         self._accepts_anything = False
         self._lists_each = False
+        self._linger = 0.0
 
     async def run(self, *, listing_each: bool = False, briefly: bool = False) -> ServerDescription:
         """`listing_each` lists the tools under every revision. `briefly` stops at the first."""
@@ -100,8 +101,14 @@ class Probe:
             )
         return self._server
 
-    async def try_revision(self, revision: str, patience: float | None = None) -> ServerDescription:
-        """What one connection shows when that revision is offered. It may show another."""
+    async def try_revision(
+        self, revision: str, patience: float | None = None, *, linger: float = 0
+    ) -> ServerDescription:
+        """What one connection shows when that revision is offered. It may show another.
+
+        If the server's tools may change, `listings` has them as they are `linger` seconds later.
+        """
+        self._linger = linger
         self._patience = min(self._timeout, patience or self._timeout)
         if revision == STATELESS_REVISION:
             await self._discover()
@@ -186,6 +193,10 @@ class Probe:
             self._server.listings[revision] = tools = await self._tools(client, greeting, {})
             if is_newest:
                 self._server.tools = tools
+            if self._linger and "tools.listChanged" in features_of(greeting):
+                await asyncio.sleep(self._linger)
+                with contextlib.suppress(ExchangeFailed):
+                    self._server.listings[revision] = await self._tools(client, greeting, {})
         self._server.greeted(greeting, [revision])
         if self._is_program and offer == revision == OLDEST_REVISION:
             await self._confirm_those_between(client, greeting)
