@@ -206,7 +206,7 @@ async def test_after_an_upgrade_no_grant_has_the_old_tools_or_gains_the_new(
         return new.grant.decision.agreed.tools == ("c", "read") and new
 
     new = await until(upgraded)
-    assert denial(await old.call("c")) in ("not_granted", "revoked")
+    assert denial(await old.call("c")) in ("tool_pending", "revoked")
     assert script.called() == []
     await new.ask("initialize", **HELLO)
     assert denial(await new.call("read")) is None

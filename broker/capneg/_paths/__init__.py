@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from capneg._paths.files import Files, file_path
     from capneg._paths.free_text import Schema, may_be_path, schemas_of, with_free_text
     from capneg._paths.git_controls import check_controls, check_program
-    from capneg._paths.git_listing import WHOLE, Listings, Pathspec
+    from capneg._paths.git_listing import WHOLE, GitFailed, Listings, Pathspec, run_git
     from capneg._paths.git_repository import Repository
     from capneg._paths.git_scope import GitScope
     from capneg._paths.globs import UNKNOWN, narrowed, read_glob, widened
@@ -62,7 +62,7 @@ else:
             "capneg._paths.files": ["Files", "file_path"],
             "capneg._paths.free_text": ["Schema", "may_be_path", "schemas_of", "with_free_text"],
             "capneg._paths.git_controls": ["check_controls", "check_program"],
-            "capneg._paths.git_listing": ["WHOLE", "Listings", "Pathspec"],
+            "capneg._paths.git_listing": ["GitFailed", "run_git", "WHOLE", "Listings", "Pathspec"],
             "capneg._paths.git_repository": ["Repository"],
             "capneg._paths.git_scope": ["GitScope"],
             "capneg._paths.globs": ["UNKNOWN", "narrowed", "read_glob", "widened"],
@@ -104,6 +104,7 @@ __all__ = [
     "Content",
     "Entry",
     "Files",
+    "GitFailed",
     "GitScope",
     "Listings",
     "PathChecker",
@@ -136,6 +137,7 @@ __all__ = [
     "read_path_map",
     "registered",
     "relative_paths",
+    "run_git",
     "schemas_of",
     "shipped_entries",
     "shipped_map",
