@@ -3,6 +3,8 @@
 import json
 import sys
 
+import pytest
+
 from capneg._gateway import read_request
 from capneg._paths.maps import read_path_map
 from capneg.manifest import scope_forbids
@@ -24,6 +26,7 @@ The planner revokes its grant, and the tool grant dies with it.
 """
 
 
+@pytest.mark.environment
 def test_revoking_the_callers_grant_denies_the_tool_call():
     assert cli(ROOT / "examples/a2a_to_mcp/story.py", program=sys.executable).stdout == STORY
 

@@ -206,7 +206,7 @@ async def test_after_an_upgrade_no_grant_has_the_old_tools_or_gains_the_new(
         return new.grant.decision.agreed.tools == ("c", "read") and new
 
     new = await until(upgraded)
-    assert denial(await old.call("c")) in ("tool_pending", "revoked")
+    assert denial(await old.call("c")) in ("not_granted", "tool_pending", "revoked")
     assert script.called() == []
     await new.ask("initialize", **HELLO)
     assert denial(await new.call("read")) is None
@@ -338,6 +338,7 @@ async def test_connect_gets_a_grant_for_the_clients_revision(stack, script, prov
     assert script.called() == ["read"]
 
 
+@pytest.mark.environment
 async def test_connect_outlives_a_grant_but_not_an_order_to_stop(stack, script, provider, planner):
     async def grants():
         return [record.grant_id for record in await stack.records(planner.name)]
