@@ -13,7 +13,7 @@ from tests.a2a.callers import TEXT, Caller, rpc, send
 from tests.a2a.conftest import joined
 from tests.a2a.test_renewals import leasing, renewed
 from tests.conftest import POLICY
-from tests.support.waiting import eventually, until
+from tests.support.waiting import eventually, take, until
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.environment]
 
@@ -187,3 +187,24 @@ async def test_a_task_that_ends_at_once_is_never_saved(serve, monkeypatch):
     await served.running.aclose()
     page = await ask_broker(served.provider, wire.ListWork, wire.WorkPage, after=0, epoch=0)
     assert (len(page.entries), await saved_tasks(served)) == (2, [task])
+
+
+async def test_revoking_either_grant_of_connect_cancels_its_tasks(serve, connect, http, planner):
+    served, events = await serve(), planner.events()
+    url = await connect(served)
+    grants = [event.grant_id for event in await take(events, 2)]
+    reply = await http.post(url, json=send("hold", params=AT_ONCE), headers={"a2a-version": "1.0"})
+    # The second grant is for 0.3, and carries nothing.
+    await served.provider.revoke(grants[1])
+    await eventually(lambda: reply.json()["result"]["task"]["id"] in served.upstream.echo.cancelled)
+
+
+async def test_a_cancel_that_hangs_holds_up_no_other_holders(serve, rival, monkeypatch):
+    async def cancel(watcher, task):
+        await (asyncio.Event().wait() if task == stuck else real(watcher, task))
+
+    real, served = work.WorkWatcher._cancel, await serve()
+    monkeypatch.setattr(work.WorkWatcher, "_cancel", cancel)
+    stuck = await running(caller := await served.caller())
+    await served.provider.revoke(caller.grant.id)
+    await check_cancelled(served, rival)

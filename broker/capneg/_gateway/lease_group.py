@@ -14,6 +14,9 @@ from capneg_schemas.documents import Request
 from capneg_schemas.encoding import plain
 from capneg_schemas.errors import Error
 
+WITH_ITS_GROUP: Final = "the grant for another version is revoked"
+"""The reason that `connect` gives, so that `serve` can tell this from a client that is done."""
+
 _SECONDS_BETWEEN_RENEWALS: Final = 1.0
 _GOODBYE_SECONDS: Final = 2
 
@@ -101,7 +104,7 @@ class LeaseGroup(ABC):
         if ending.code == "revoked":
             self.revocation = ending
             for other in list(self.leases.values()):
-                await self._give_back(other, "the grant for another version is revoked")
+                await self._give_back(other, WITH_ITS_GROUP)
 
     async def _give_back(self, lease: Lease, reason: str) -> None:
         with contextlib.suppress(Error):

@@ -10,14 +10,16 @@ A task is cancelled only if its grant was taken away, as its holder may otherwis
 """
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Final, Self
 
+from cachetools import TTLCache
 from msgspec.structs import replace
 
 from capneg._client import Agent, ask_broker, earliest_time, load_agreement
@@ -30,6 +32,7 @@ from capneg._gateway.a2a.upstream import A2aUpstream
 from capneg._gateway.a2a.webhooks import delete_unheld, identity_of
 from capneg._gateway.advertiser import keep_trying
 from capneg._gateway.gate import Gate, GrantPermit
+from capneg._gateway.lease_group import WITH_ITS_GROUP
 from capneg._tasks import end
 from capneg._upstream import Message
 from capneg_schemas import wire
@@ -47,6 +50,8 @@ _FINAL: Final = frozenset[Cause]({*ORDERED, "ancestor"})
 _CANCELLING: Final = _FINAL - {"requester"}
 _WATCH_SECONDS: Final = 0.1
 _RETRY_SECONDS: Final = 0.5
+_NEWS_SECONDS: Final = 15.0
+"""How late another replica's word on a task can come."""
 _TIDY_SECONDS: Final = 600.0
 _MOST_GRANTS_NAMED: Final = 8
 _MOST_HEIRS_TRIED: Final = 64
@@ -81,13 +86,14 @@ class WorkWatcher:
         self._groups: defaultdict[str, _Group] = defaultdict(_Group)
         self._to_end: dict[str, dict[str, Work]] = {}
         """By task and key, what is still to be ended at the agent."""
-        self._queue: asyncio.Queue[str] = asyncio.Queue()
+        self._ending: dict[str, dict[str, None]] = {}
+        """Those tasks by holder, so that one's failures hold up no other."""
+        self._just_sent: TTLCache[str, bool] = TTLCache(MOST_OF_ONE_LEASE, _NEWS_SECONDS)
         self._failed_cancels: Counter[str] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
         await self._shared.__aenter__()
-        self._start(self._end_each())
         self._start(self._keep_tidy())
         return self
 
@@ -113,7 +119,8 @@ class WorkWatcher:
             name for _, name in permit.reliance.items if name.startswith(("input:", "extension:"))
         )
         name = await self._group_for(permit, permit.agreed.skills, tuple(sorted(used)))
-        if (key := key_of(task, name)) not in self._groups[name].keys:
+        self._just_sent[key := key_of(task, name)] = True
+        if key not in self._groups[name].keys:
             work = Work(permit.holder, task, name, self._now())
             self._shared.save_soon(permit.holder, key, work, is_new=key not in self._held)
             self._hold(key, work)
@@ -161,7 +168,11 @@ class WorkWatcher:
                 self._hold(key, entry)
         # The replica that has ended revoked work may have another agent behind it.
         elif key in self._held and not self._causes(self._groups[self._held[key].terms]):
-            self._release(key)
+            if key in self._just_sent:
+                # The other replica may have seen it pause before this one continued it.
+                self._shared.save_soon(self._held[key].holder, key, self._held[key])
+            else:
+                self._release(key)
 
     def _hold(self, key: str, work: Work) -> None:
         if key in self._held and self._held[key].terms != work.terms:
@@ -274,7 +285,11 @@ class WorkWatcher:
         ask = partial(ask_broker, self._agent, wire.Follow, wire.EventPage, only="changes")
         while has_more:
             page = await ask(after=after, since=1000 * (terms.time - wire.CLOCK_SKEW_SECONDS))
-            causes |= {e.cause for e in page.events if e.cause and e.grant_id in terms.grant_ids}
+            causes |= {
+                _cause(e.cause, e.reason)
+                for e in page.events
+                if e.cause and e.grant_id in terms.grant_ids
+            }
             after, has_more = page.cursor, page.more
         return causes
 
@@ -283,40 +298,48 @@ class WorkWatcher:
 
     def _causes_of(self, grant_ids: Iterable[str]) -> set[Cause]:
         entries = map(self._gate.revocation_of, grant_ids)
-        return {entry.cause for entry in entries if entry and entry.cause}
+        return {_cause(entry.cause, entry.reason) for entry in entries if entry and entry.cause}
 
     def _end(self, keys: Collection[str], *, cancels: bool = False) -> None:
         """Delete the webhooks among them. The tasks are cancelled, or only no longer watched."""
         for key in keys:
             work = self._release(key)
             if work.webhook or cancels:
+                if work.holder not in self._ending:
+                    self._ending[work.holder] = {}
+                    self._start(self._end_each(work.holder))
                 if work.task not in self._to_end:
-                    self._queue.put_nowait(work.task)
+                    self._ending[work.holder][work.task] = None
                 self._to_end.setdefault(work.task, {})[key] = work
             else:
                 self._shared.save_soon(work.holder, key, None)
 
-    async def _end_each(self) -> None:
-        while True:
-            task = await self._queue.get()
-            due = dict(self._to_end[task])
-            try:
-                if any(work.webhook for work in due.values()):
-                    await self._delete_webhooks(task)
-                if not all(work.webhook for work in due.values()):
-                    await self._cancel(task)
-            except Error:
+    async def _end_each(self, holder: str) -> None:
+        tasks = self._ending[holder]
+        while tasks:
+            for task in list(tasks):
+                # Webhooks go first, or they would be told of the cancellation.
+                await self._try_to_end(task, self._delete_webhooks, is_webhook=True)
+                await self._try_to_end(task, self._cancel, is_webhook=False)
+                if not self._to_end[task]:
+                    del self._to_end[task], tasks[task]
+            if tasks:
                 await asyncio.sleep(_RETRY_SECONDS)
-                due = {}
+        del self._ending[holder]
+
+    async def _try_to_end(
+        self, task: str, step: Callable[[str], Awaitable[None]], *, is_webhook: bool
+    ) -> None:
+        left = self._to_end[task]
+        if not (due := {k: work for k, work in left.items() if bool(work.webhook) == is_webhook}):
+            return
+        with contextlib.suppress(Error):
+            await step(task)
             for key, work in due.items():
-                if self._to_end[task][key] is work:
-                    del self._to_end[task][key]
+                if left[key] is work:
+                    del left[key]
                     if key not in self._held:
                         self._shared.save_soon(work.holder, key, None)
-            if self._to_end[task]:
-                self._queue.put_nowait(task)
-            else:
-                del self._to_end[task]
 
     async def _delete_webhooks(self, task: str) -> None:
         async def held() -> set[Webhook]:
@@ -365,6 +388,11 @@ class WorkWatcher:
 
     def _now(self) -> int:
         return int(earliest_time(self._agent))
+
+
+def _cause(stated: Cause, reason: str | None) -> Cause:
+    """A holder may cancel its own tasks, so its word is enough here."""
+    return "ancestor" if (stated, reason) == ("requester", WITH_ITS_GROUP) else stated
 
 
 def _needs(terms: Terms) -> list[tuple[str, str]]:
