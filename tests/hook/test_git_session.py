@@ -555,6 +555,35 @@ def test_a_stash_that_changes_the_ignore_rules_prints_no_status(project, hook, v
 
 
 @pytest.mark.environment
+@pytest.mark.parametrize(("line", "passes"), [("More.", True), ("@.env", False)])
+def test_a_stashed_instruction_file_is_judged_by_its_text(
+    project, hook, verified_once, line, passes
+):
+    commit(project, "CLAUDE.md", "Read the docs.\n")
+    write(project, "CLAUDE.md", f"Read the docs.\n{line}\n")
+    git(project, "stash")
+    reason = Session(project, hook, "").bash("git stash pop")
+    assert reason is None if passes else "import" in reason
+
+
+@pytest.mark.environment
+@pytest.mark.parametrize(("theirs", "ours"), [("x/a", "x"), ("x", "x/a"), ("x", None)])
+def test_a_stash_that_would_land_under_a_new_name_is_denied(
+    project, hook, verified_once, theirs, ours
+):
+    write(project, f"src/{theirs}", "stashed\n")
+    git(project, "add", "src/x")
+    git(project, "stash")
+    if ours:
+        write(project, f"src/{ours}", "committed\n")
+    else:
+        (project / "src/x").symlink_to("app.py")
+    git(project, "add", "src/x")
+    git(project, "commit", "-m", "Add x")
+    assert "a file meets a folder or a link" in Session(project, hook, "").bash("git stash pop")
+
+
+@pytest.mark.environment
 def test_work_is_stashed_and_brought_back(session):
     before = git(session.root, "diff", "HEAD")
     for command in ("git stash", "git checkout -", "git checkout -", "git stash pop"):

@@ -199,23 +199,63 @@ def stash_apply(call: Call) -> None:
     base = f"{stash}^"
     kept = git.tracked(WHOLE) & git.held_by(stash, WHOLE)
     # A merge follows renames, of files and of folders, to names that neither side lists.
-    if git.staged(WHOLE, base) and git.held_by(base, WHOLE) - kept:
+    ours = git.staged(WHOLE, base)
+    if ours and git.held_by(base, WHOLE) - kept:
         raise refusal(
             "cannot tell where this stash would land, as files were moved or removed; apply it "
             "on the commit that it was made on, with nothing staged, or ask the user"
         )
     names = git.between(base, stash) | git.between(base, f"{stash}^2")
+    sources = dict.fromkeys(names, stash)
     if untracked := git.id_of(f"{stash}^3"):
-        names |= git.held_by(untracked, WHOLE)
+        sources |= dict.fromkeys(git.held_by(untracked, WHOLE), untracked)
+    names = set(sources)
+    merged = {name: partial(_merged, call, source, name) for name, source in sources.items()}
     call.scope.write_something()
     call.scope.write(names, "ask the user to apply the stash")
-    call.files.check_replaced(dict.fromkeys(map(call.scope.path_of, names), lambda: None))
+    # Git settles such a conflict under a new name, such as `x~Updated upstream`.
+    if (
+        ours & _folders_of(names)
+        or names & _folders_of(ours)
+        or any(_is_no_file(call, stash, name) for name in ours & names)
+    ):
+        raise refusal(
+            "cannot tell where this stash would land, as a file meets a folder or a link; apply "
+            "it on the commit that it was made on, with nothing staged, or ask the user"
+        )
+    call.files.check_replaced({call.scope.path_of(name): each for name, each in merged.items()})
     _note_refs(call)
     _note_files(call, names)
     if not call.command.has("-q", "--quiet"):
         if call.earlier.changed_rules:
             raise refusal("cannot tell which status git prints under the stash's rules; give -q")
         call.scope.status()
+
+
+def _merged(call: Call, stash: str, name: str) -> str | None:
+    """Every line that the file may hold once the stash is applied. None if that cannot be told."""
+    if _is_no_file(call, stash, name):
+        return None
+    path, history = call.scope.path_of(name), call.files.checker.history_of(call.repository.top)
+    ours = text_on_disk(path) if os.path.lexists(path) else ""
+    theirs = history.content(stash, name)
+    if not (isinstance(ours, str) and isinstance(theirs, str)):
+        return None
+    if ours in ("", theirs):
+        return theirs
+    # What a file of this name starts with decides whether its folder is a repository.
+    return None if Path(name).name.casefold() == "head" else f"{ours}\n{theirs}"
+
+
+def _is_no_file(call: Call, stash: str, name: str) -> bool:
+    """Whether it is a link or a folder on the disk, or a link in the stash."""
+    path = Path(call.scope.path_of(name))
+    theirs = call.files.checker.history_of(call.repository.top).content(stash, name)
+    return path.is_symlink() or path.is_dir() or not isinstance(theirs, str)
+
+
+def _folders_of(names: set[str]) -> set[str]:
+    return {str(folder) for name in names for folder in Path(name).parents}
 
 
 def _replace(call: Call, paths: Pathspec, commits: list[str]) -> None:
