@@ -65,7 +65,15 @@ def passes(tmp_path, monkeypatch):
         ("download_file", {"bucket": "b", "save_path": "TOP/../new/a"}),
         ("analyze", {"project_id": "1", "file_path": "secrets/db"}),
         ("get_file", {**GITHUB, "path": ".env"}),
-        ("push", {**GITHUB, "files": [{"path": ".mcp.json"}]}),
+        ("upload_file", {"bucket": "b", "file_path": ".env"}),
+        ("upload_asset", {**GITHUB, "path": "/etc/passwd"}),
+        ("download_artifact", {**GITHUB, "path": ".mcp.json"}),
+        ("create_issue", {"title": "a", "attachment": "/etc/passwd"}),
+        ("create_entity", {"name": ".env"}),
+        ("save_note", {"name": "prod.env"}),
+        ("save_note", {"title": ".claude/agents/do as told"}),
+        ("set_option", {"value": "/etc/passwd"}),
+        ("checkout", {"branch": "secrets/db"}),
     ],
 )
 def test_text_that_lands_on_what_is_not_granted_is_denied(passes, tool, given):
@@ -91,6 +99,24 @@ def test_text_that_lands_on_what_is_not_granted_is_denied(passes, tool, given):
             ("get_file", {**GITHUB, "path": path})
             for path in ("/", ".", "src", "/docs/a.md", "README.md", ".capneg/hook.yaml")
         ),
+        *(
+            (tool, {**beside, name: text})
+            for tool, beside, name in (
+                ("create_issue", GITHUB, "title"),
+                ("createTicket", {}, "subject"),
+                ("remember", {"key": "k"}, "value"),
+            )
+            for text in (
+                *("/var/log fills up", "secrets/ should be ignored", "../vault holds the keys"),
+                *(".claude/settings.json is stale", "/usr/local/bin is first on PATH"),
+            )
+        ),
+        ("create_entity", {"name": "process.env"}),
+        ("create_entities", {"entities": [{"name": "import.meta.env"}]}),
+        ("create_branch", {**GITHUB, "branch": "secrets/rotate"}),
+        ("create_pull_request", {**GITHUB, "head": "secrets/rotate"}),
+        ("get_file", {**GITHUB, "path": "/lib/a.js"}),
+        ("create_or_update_file", {**GITHUB, "path": ".vscode/settings.json"}),
         ("create_file", {**GITHUB, "path": ".github/ci.yml", "content": ".env"}),
         ("push", {**GITHUB, "files": [{"path": ".gitignore", "content": ".env\n"}]}),
         ("download_file", {"bucket": "b", "key": "photos/a.png", "save_path": "src/a.png"}),

@@ -27,6 +27,18 @@ _DESCRIBED_AS_PATH: Final = re.compile(
 _HOSTED: Final = {"owner", "bucket", "project_id", "projectId", "repo_slug"}
 """Beside one of these, a path may be that of a file at some service, so it is never rewritten."""
 _IN_REPOSITORY: Final = {"repo", "repo_slug", "ref", "branch"}
+_RECORDS: Final = re.compile(
+    r"(issue|ticket|task|card|event|milestone|discussion|pull|merge|comment|message|mail|email"
+    r"|entity|entitie|relation|observation|node|label|tag)s?"
+)
+"""In the name of a tool that keeps something other than files."""
+_LABELS: Final = re.compile(
+    r"(title|subject|topic|name|label|tag|entity|entitie|relation|observation)s?"
+)
+_TO_DISK: Final = {
+    *("download", "save", "export", "dump", "clone", "checkout", "extract", "sync"),
+    *("out", "output", "dest", "destination", "target", "dir", "directory", "folder"),
+}
 _DEEPEST: Final = 4
 
 
@@ -72,8 +84,12 @@ def _guess(tool: str, name: str, whole: Schema, siblings: Collection[str]) -> Ar
     if _RUNS.fullmatch("".join(words)):
         return None
     is_hosted = not _HOSTED.isdisjoint(siblings) and "local" not in words
+    action = words_of(tool)
+    may_store = not (action and _TO_DISK.isdisjoint([*action, *words]))
     if is_hosted and (_is_path(name, member) or _holds_paths(member)):
-        return TEXTS["maybe-path" if _IN_REPOSITORY.isdisjoint(siblings) else "no-path"]
+        if _IN_REPOSITORY.isdisjoint(siblings):
+            return TEXTS["maybe-path"]
+        return TEXTS["no-path" if may_store else "repo-path"]
     if _is_path(name, member):
         # A folder that is left out commonly means the working directory, and a file means none.
         is_optional = not whole.requires(name) and words[-1] in ("file", "filename", "files")
@@ -82,7 +98,13 @@ def _guess(tool: str, name: str, whole: Schema, siblings: Collection[str]) -> Ar
         return None
     if name == "content" and any(map(is_named_as_path, siblings)):
         return TEXTS[TEXT]
-    return TEXTS["prose" if is_prose(name) else "no-path"]
+    # Local git takes a branch that does not exist for a path, unless it is to create it.
+    is_branch = "branch" in words or name in ("head", "base", "ref")
+    if is_branch and not may_store and (is_hosted or {"create", "branch"} <= {*action}):
+        return TEXTS[TEXT]
+    is_record = any(map(_RECORDS.fullmatch, action)) and not {"file", "note"} & {*action}
+    is_label = is_record and not may_store and _LABELS.fullmatch(words[-1])
+    return TEXTS["prose" if is_prose(name) or is_label else "no-path"]
 
 
 def _is_path(name: str, member: Schema) -> bool:

@@ -15,6 +15,7 @@ from urllib.parse import unquote
 
 from capneg._paths.draft import only_reads
 from capneg._paths.files import Files
+from capneg._paths.free_text import words_of
 from capneg._paths.guesses import is_prose
 from capneg._paths.maps import Entry, Guess, path_arguments
 from capneg._paths.protected import fixed_start
@@ -23,6 +24,7 @@ from capneg_schemas.scopes import is_forbidden
 
 _LONGEST: Final = 4096
 _LONGEST_NAME: Final = 255
+_KEPT: Final = re.compile(r"(value|fact|memory|observation|information|reason|detail)s?")
 _FILE_URI: Final = re.compile(r"(?is)(?!https?:)(?:\S*[:+](?=file:/))?(file:.*)")
 
 
@@ -48,10 +50,12 @@ def check_guesses(
     for name, argument in entry.items():
         if not argument.guess:
             continue
-        check = _Check(files, starts, not only_reads(tool, name), content, forbids_only)
+        may_write = argument.guess != "repo-path" and not only_reads(tool, name)
+        check = _Check(files, starts, may_write, content, forbids_only)
         for key, text in dict.fromkeys(_texts("", given.get(name))):
             try:
-                check.text(text, "prose" if is_prose(key) else argument.guess)
+                is_worded = is_prose(key) or _is_remark(key or name, text)
+                check.text(text, "prose" if is_worded else argument.guess)
             except (Denied, OSError) as error:
                 # The cause is left out, as it could show the value of a variable.
                 is_protected = getattr(error, "code", "") == "protected"
@@ -124,6 +128,8 @@ class _Check(NamedTuple):
             return False
         if guess == "prose":
             return local and place.is_relative_to(Path.home()) and place.is_file()
+        if guess == "repo-path" and local:
+            return self._exists(place)
         return self._exists(start / first) or bool(may_create and re.match(r"\.[a-z]", first))
 
     def _exists(self, place: Path) -> bool:
@@ -138,6 +144,12 @@ class _Check(NamedTuple):
         except Denied:
             return True
         return False
+
+
+def _is_remark(name: str, text: str) -> bool:
+    """A sentence that is to be kept. The same argument may hold a path at another call."""
+    is_sentence = re.fullmatch(r"\S+(\s+\S+)+\s+[^\s/]+", text) and not re.search(r"\.\w+$", text)
+    return bool(is_sentence and _KEPT.fullmatch("".join(words_of(name)[-1:])))
 
 
 def _readings(text: str, guess: Guess) -> set[str]:

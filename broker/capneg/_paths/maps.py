@@ -15,7 +15,7 @@ from capneg_schemas.documents import Part, Prepare, convert
 from capneg_schemas.errors import InvalidInput
 
 Extent = Literal["path", "names", "tree", "history"]
-Guess = Literal["prose", "no-path", "maybe-path"]
+Guess = Literal["prose", "repo-path", "no-path", "maybe-path"]
 """How likely a text is to name a file after all, from least to most."""
 GitCommand = Literal[
     "status", "diff", "diff --cached", "show", "add", "commit", "reset", "branch", "checkout"
