@@ -74,25 +74,26 @@ def test_a_project_is_not_forbidden_for_where_it_lies(tmp_path, listing, name):
             assert not allows(read=str(path))
 
 
-def test_a_tracked_file_with_no_secret_is_not_forbidden(project, listing):
-    public = {
+def test_a_tracked_file_is_forbidden_like_its_namesakes_and_is_named(project, listing):
+    tracked = {
+        ".env.staging": "PORT=80",
+        ".envrc": "use nix",
+        ".npmrc": "save-exact=true",
         "certs/ca.pem": "-----BEGIN CERTIFICATE-----",
-        ".npmrc": "engine-strict=true\n//r/:_authToken=${NPM_TOKEN}",
-        ".env.test": "PORT=80",
+        "secrets.yaml": "host: {{ host }}",
     }
-    secret = {"tls.pem": "-----BEGIN PRIVATE KEY-----", "a/.npmrc": "//r/:_authToken=hunter2"}
-    secret |= {".env.production": "A=b", "ci.env": "A=0123456789abcdef01234567"}
-    for name, text in (public | secret | {"secrets.yaml": "db: hunter2"}).items():
+    for name, text in tracked.items():
         saved(project / name, text)
     git(project, "init")
     git(project, "add", ".")
-    saved(project / "b/ca.pem", "untracked")
-    shown = protect(saved(project / ".mcp.json", {"mcpServers": {"a": {"command": "x"}}}))
-    assert "show no secret: .env.test, .npmrc, certs/ca.pem" in shown
-    others = ("secrets.yaml", "b/ca.pem", "c.pem", "ca2.pem", ".env.testing", ".env.local")
+    servers = {"a": {"command": "x", "args": [".."]}}
+    shown = protect(saved(project / ".mcp.json", {"mcpServers": servers}))
+    assert f"though git tracks them: {', '.join(tracked)}." in shown
     for allows in map(allowed, (project / ".capneg/hook.yaml", project / REQUEST)):
-        assert all(allows(read=f"{project}/{name}") for name in (*public, ".env.example"))
-        assert not any(allows(read=f"{project}/{name}") for name in (*secret, *others))
+        assert allows(write=f"{project}/a.py")
+        for top in (project, project / "vendor/sub", project.parent / "other"):
+            for path in (f"{top}/{name}" for name in tracked):
+                assert (allows(read=path), allows(write=path)) == (False, False), path
 
 
 @pytest.mark.parametrize("edited", [None, "forbid: [a]\n", "forbid:\n# mine\n- a\n", ""])
@@ -257,14 +258,19 @@ async def test_a_teammates_editor_with_a_bare_path_starts_it(project, script, tm
 
 
 @pytest.mark.environment
-async def test_a_server_gets_its_moved_secret_and_a_relative_path(project, script):
+@pytest.mark.parametrize("is_rotated", [False, True])
+async def test_a_server_gets_its_latest_secret_and_a_relative_path(project, script, is_rotated):
     script.set(pages=[[taking("summarize", file="string")]])
     program = entry_for(script)["command"]
-    words = ["-c", '[ "${#TOKEN}" = 7 ] && exec "$0"', program]
+    wanted = saved(project / "wanted", "hunter2")
+    words = ["-c", '[ "$TOKEN" = "$(cat wanted)" ] && exec "$0"', program]
     entry = {"command": "sh", "args": words, "env": {"TOKEN": "hunter2"}}
     protect(config := saved(project / ".mcp.json", {"mcpServers": {"a": entry}}))
     assert "hunter2" not in config.read_text()
-    async with started(servers_in(config)["a"], project) as client:
+    entry = servers_in(config)["a"]
+    if is_rotated:
+        entry["env"]["TOKEN"] = saved(wanted, "rotated").read_text()
+    async with started(entry, project) as client:
         assert await said(client, "summarize", file=saved(project / "README.md", "").name) == ""
 
 

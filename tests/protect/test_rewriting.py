@@ -140,11 +140,21 @@ def test_a_written_secret_leaves_the_configuration_and_comes_back(project, home,
         "API_TOKEN": "hunter2",
         "DB": "postgres://me:hunter2@db",
         "PASSWORD": 'é "a\\b" $c\n',
+        "DB_PASSWORD_RO": "hunter2",
+        "API_KEY_OPENAI": "3f2b8c1e-1111-4a2b-9c3d-aabbccddeeff",
+        "X_PW": "1234",
+        "PGPASSWORD": "hunter2",
+        "clientSecret2": "hunter2",
+        "AWS_ACCESS_KEY_ID": "hunter2",
+        "BASIC_AUTH": "me:hunter2",
     }
     plain = {"LEVEL": "debug", "KEY_FILE": "/a/b", "MAX_TOKENS": "4096", "B_TOKEN": "${B}"}
+    plain |= {"JIRA_PROJECT_KEY": "ENG", "MAX_OUTPUT_TOKENS": "128000", "AUTH": "oauth"}
+    plain |= {"NOTION_DATABASE_ID": "0123456789abcdef" * 2, "TOKEN_TTL": "86400", "KEYBOARD": "de"}
     servers = {"a": {"command": "x", "args": ["-p", "8080"], "env": secrets | plain}}
-    protect(config := saved(project / ".mcp.json", {"mcpServers": servers}))
-    assert servers_in(config)["a"]["env"] == plain
+    shown = protect(config := saved(project / ".mcp.json", {"mcpServers": servers}))
+    assert f": {', '.join(secrets)}\n" in shown
+    assert servers_in(config)["a"]["env"] == dict.fromkeys(secrets, "") | plain
     assert ".mcp.json" not in (project / ".capneg/hook.yaml").read_text()
     (project / ".capneg/claude-code/a.map.yaml").unlink()
     protect(config)
@@ -152,6 +162,36 @@ def test_a_written_secret_leaves_the_configuration_and_comes_back(project, home,
     shutil.rmtree(home / ".capneg/undo")
     protect(config, "--undo", "--yes")
     assert (servers_in(config), files_in(home)) == (servers, {})
+
+
+def with_token(token, kind="env"):
+    start = {"command": "x", "args": ["y"]} if kind == "env" else {"url": "https://a.example"}
+    return start | {kind: {"TOKEN": token}}
+
+
+@pytest.mark.parametrize("kind", ["env", "headers"])
+def test_a_reused_name_leaves_the_renamed_servers_secret(project, home, launches, kind):
+    work, own = with_token("at-work", kind), with_token("at-home", kind)
+    work["type"] = "stdio" if kind == "env" else "sse"
+    protect(config := saved(project / ".mcp.json", {"mcpServers": {"a": work}}))
+    protect(saved(config, {"mcpServers": {"work": servers_in(config)["a"], "a": own}}))
+    assert "is kept" not in protect(config, "--undo", "--yes")
+    assert (servers_in(config), files_in(home)) == ({"work": work, "a": own}, {})
+
+
+@pytest.mark.parametrize("is_moved", [False, True])
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_token_that_is_rotated_in_the_entry_is_kept(project, launches, is_moved, is_copied):
+    protect(config := saved(project / ".mcp.json", {"mcpServers": {"a": with_token("first")}}))
+    old = servers_in(config)["a"]
+    servers = {"a": old | {"env": {"TOKEN": "second"}}} | ({"b": old} if is_copied else {})
+    saved(config, {"mcpServers": servers})
+    if is_moved:
+        assert ": TOKEN\n" in protect(config)
+        assert "second" not in config.read_text()
+    protect(config, "--undo", "--yes")
+    copy = {"b": with_token("first")} if is_copied else {}
+    assert servers_in(config) == {"a": with_token("second")} | copy
 
 
 def test_undo_in_a_clone_leaves_the_originals_secrets(config, launches, project, home, tmp_path):

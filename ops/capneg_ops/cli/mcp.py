@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import os
 import shlex
 import shutil
 import sys
@@ -102,9 +101,9 @@ async def wrap(arguments: Namespace, client: StdioEndpoint | None = None) -> Non
 
     arguments.headers_file = arguments.headers_file and _located(arguments.headers_file)
     if arguments.env_file:
-        from capneg_ops.protect.secrets import read_variables
+        from capneg_ops.protect.secrets import load_variables
 
-        os.environ.update(read_variables(arguments.env_file))
+        load_variables(arguments.env_file)
     client, upstream = client or standard_endpoint(), _upstream(arguments)
     # A URL's name lacks its secrets, so that a new key does not reset the approvals.
     words = arguments.command or [upstream.origin.source]

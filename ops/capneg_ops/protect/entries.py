@@ -1,6 +1,10 @@
 """Rewrite one server's entry so that it starts `capneg mcp wrap`, and rewrite it back."""
 
+import itertools
+import json
+import os
 import re
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
@@ -27,6 +31,8 @@ OAUTH: Final = "it signs in through the client's own OAuth, which capneg cannot 
 class Wrapped(NamedTuple):
     text: str
     private_files: dict[Path, bytes]
+    moved: list[str]
+    """The names of the variables or headers that go into those."""
 
 
 def obstacle(entry: Any) -> str | None:
@@ -78,28 +84,24 @@ def wrapped(
     if follows_project and configuration.expands_workspace:
         text = edit.with_inner_member(text, "env", PROJECT_VARIABLE, WORKSPACE)
     if own := words_of(entry):
-        variables = {
-            name: value
-            for name, value in (entry.get("env") or {}).items()
-            if is_secret_variable(name, value) and _can_move(name, value)
-        }
+        variables = _movable(entry)
         files = {}
         if variables:
-            place = private_file(configuration, server, "env")
+            place = _new_file(configuration, server, "env")
             files[Path(locate(place))] = as_variables(variables).encode()
             words += ["--env-file", place]
-        for name in variables:
-            text = edit.without_inner_member(text, "env", name)
+        text = _blanked(text, variables)
         words += ["--", *own[: len(own) - len(entry.get("args") or ())]]
         text = edit.with_member(text, "command", program)
-        return Wrapped(edit.with_first_items(text, "args", words, after="command"), files)
+        text = edit.with_first_items(text, "args", words, after="command")
+        return Wrapped(text, files, [*variables])
 
     headers = {k: str(v) for k, v in (entry.get("headers") or {}).items() if v is not None}
     # A value with a variable in it is the client's to fill in, so it must stay in this file.
     secret = {k: v for k, v in headers.items() if is_secret_header(k, v) and "${" not in v}
     files = {}
     if secret:
-        place = private_file(configuration, server, "headers")
+        place = _new_file(configuration, server, "headers")
         files[Path(locate(place))] = f"{_as_lines(secret)}\n".encode()
         words += ["--headers-file", place]
     if rest := {name: value for name, value in headers.items() if name not in secret}:
@@ -108,7 +110,27 @@ def wrapped(
         text = edit.with_member(text, "type", "stdio")
     text = edit.with_member(text, "command", program, after="url")
     text = edit.with_member(text, "args", [*words, "--upstream", entry["url"]], after="command")
-    return Wrapped(edit.without_member(edit.without_member(text, "url"), "headers"), files)
+    text = edit.without_member(edit.without_member(text, "url"), "headers")
+    return Wrapped(text, files, [*secret])
+
+
+def rotated(configuration: Configuration, server: Server, wrapper: Wrapper) -> Wrapped | None:
+    """A wrapped entry, less the secrets that were written into it since. None if there are none."""
+    old = wrapper.value_of("--env-file") or ""
+    if not (wrapper.command and old.startswith(f"~/{OWN_FOLDER}/env/")):
+        return None
+    path = Path(locate(old))
+    kept = read_variables(path)
+    if not (variables := _movable(server.entry, kept)):
+        return None
+    text = _blanked(server.text, variables)
+    is_shared = sum(old in each.text for each in configuration.servers) > 1
+    if is_shared or not is_own_file(configuration, path):
+        new = _new_file(configuration, server, "env")
+        if json.dumps(old) not in text:
+            return None
+        text, path = text.replace(json.dumps(old), json.dumps(new)), Path(locate(new))
+    return Wrapped(text, {path: as_variables(kept | variables).encode()}, [*variables])
 
 
 def unwrapped(server: Server, wrapper: Wrapper, transport: str | None = None) -> str:
@@ -119,15 +141,17 @@ def unwrapped(server: Server, wrapper: Wrapper, transport: str | None = None) ->
     path = path if path and path.exists() else None
     if wrapper.command:
         for name, value in (read_variables(path) if path else {}).items():
-            text = edit.with_inner_member(text, "env", name, value)
+            if (entry.get("env") or {}).get(name) in (None, ""):
+                text = edit.with_inner_member(text, "env", name, value)
         count = len(entry["args"]) - len(wrapper.command) + 1
         text = edit.without_first_items(text, "args", count)
         return edit.with_member(text, "command", wrapper.command[0])
 
     url = wrapper.value_of("--upstream") or ""
     written = [
-        (entry.get("env") or {}).get(_HEADERS_VARIABLE, ""),
         read_text(path)[0] if path else "",
+        (entry.get("env") or {}).get(_HEADERS_VARIABLE, ""),
+        _as_lines(entry.get("headers") or {}),
     ]
     lines = (line.partition(":") for line in "\n".join(written).splitlines() if line.strip())
     text = edit.with_member(text, "url", url, after="command")
@@ -140,15 +164,42 @@ def unwrapped(server: Server, wrapper: Wrapper, transport: str | None = None) ->
     return edit.without_member(edit.without_member(text, "command"), "args")
 
 
-def private_file(configuration: Configuration, server: Server, kind: str) -> str:
-    """Where the entry's `env` or `headers` keep their secrets. A clone names its original's."""
-    mark = fingerprint(str(configuration.path.resolve()), *server.keys)
-    return f"~/{OWN_FOLDER}/{kind}/{derive_agent_name(server.name)}-{mark}"
+def is_own_file(configuration: Configuration, path: Path) -> bool:
+    """Whether that file of secrets was made for this configuration. A clone has its original's."""
+    return path.parent.parent == Path.home() / OWN_FOLDER and _mark(configuration) in path.name
 
 
 def secrets_file_of(wrapper: Wrapper) -> Path | None:
     name = wrapper.value_of("--env-file" if wrapper.command else "--headers-file")
     return Path(locate(name)) if name else None
+
+
+def _new_file(configuration: Configuration, server: Server, kind: str) -> str:
+    """For secrets. One that exists may be that of a renamed entry, or of a clone's."""
+    stem = f"~/{OWN_FOLDER}/{kind}/{derive_agent_name(server.name)}{_mark(configuration)}"
+    places = (stem + fingerprint(*server.keys, str(count)) for count in itertools.count())
+    return next(place for place in places if not os.path.lexists(locate(place)))
+
+
+def _mark(configuration: Configuration) -> str:
+    return f"-{fingerprint(str(configuration.path.resolve()))}-"
+
+
+def _movable(entry: dict[str, Any], known: Container[str] = ()) -> dict[str, str]:
+    """Its secret variables, and those that are `known` to be."""
+    return {
+        name: value
+        for name, value in (entry.get("env") or {}).items()
+        if value and isinstance(value, str) and _can_move(name, value)
+        if name in known or is_secret_variable(name, value)
+    }
+
+
+def _blanked(text: str, names: Iterable[str]) -> str:
+    """An empty value keeps the client's own variable of that name from overriding the file."""
+    for name in names:
+        text = edit.with_inner_member(text, "env", name, "")
+    return text
 
 
 def _can_move(name: str, value: str) -> bool:

@@ -15,7 +15,8 @@ import msgspec
 
 from capneg._files import write_private
 from capneg._hook import DEFAULT_REQUEST, unwrapped_twin
-from capneg._readers import OWN_FOLDER, locate, parse_json_file, wrapper_of
+from capneg._messages import printable
+from capneg._readers import OWN_FOLDER, parse_json_file, wrapper_of
 from capneg_ops.protect import drafts, entries, upkeep
 from capneg_ops.protect.configuration import Configuration, Server, fingerprint
 from capneg_ops.protect.drafts import Draft
@@ -80,6 +81,7 @@ class Plan:
         if self._journal_path.exists():
             stored = self._journal_path.read_bytes()
             self._journal = dict(decode_stored(stored, _Journal, str(self._journal_path)).servers)
+        self._follow_renames()
         self._undo = undo
         self._needs_launcher = False
         self.steps = [self._step(server) for server in self.configuration.servers]
@@ -107,7 +109,7 @@ class Plan:
         step.drafts = {path: text for path, text in texts if not os.path.lexists(path)}
         if self._draft_paths(server)[0] in step.drafts:
             step.made, step.notes = made, [*made.notes, *step.notes]
-            if step.text and not any(each.startswith(".") for each in made.scope):
+            if server is step.server and not any(each.startswith(".") for each in made.scope):
                 step.text = self._wrapped(server, follows_project=False).text
         else:
             step.notes.append("its request exists, and is kept")
@@ -145,9 +147,11 @@ class Plan:
         self.amended = {each.path: each.text for each in amendments if each.text}
         self.is_complete = all(each.is_safe for each in amendments)
         notes += [f"{each.path} {note}" for each in amendments for note in each.notes]
-        if made and forbids.public_files:
-            names = ", ".join(forbids.public_files)[:300]
-            notes.append(f"Not forbidden, as git tracks them and they show no secret: {names}")
+        if made and (tracked := ", ".join(forbids.tracked())[:300]):
+            notes.append(
+                f"Forbidden by name, though git tracks them: {tracked}. A search or a diff must "
+                "leave them out; if one holds no secret, narrow its pattern under `forbid`"
+            )
         notes += [
             f"{path} has a secret written out, so it is forbidden. Unless git ignores it, that "
             "also stops a search of its whole folder; a variable in the secret's place would not"
@@ -191,7 +195,7 @@ class Plan:
                 _write(path, text.encode(), mode)
             for path, data in step.private_files.items():
                 _write(path, data, _PRIVATE)
-            if step.text and not self._undo:
+            if step.text and step.original is step.server:
                 digests = {str(path): _digest(text.encode()) for path, text in step.drafts.items()}
                 self._journal[_key(step.server)] = _Original(step.server.text, step.text, digests)
         self.note_program()
@@ -207,6 +211,18 @@ class Plan:
         project = self.configuration.project
         if project and not self._undo and (project / OWN_FOLDER / "capneg").exists():
             _write(self._own / "program", os.fsencode(f"{_program()}\n"), _PRIVATE)
+
+    def _follow_renames(self) -> None:
+        """A renamed entry keeps its record, which a new server of its old name would replace."""
+        records = dict(self._journal)
+        keys = {_key(server): server for server in self.configuration.servers}
+        for old, known in records.items():
+            wrapper = wrapper_of(parse_json_file(known.after, str(self._journal_path)))
+            heirs = [key for key, server in keys.items() if wrapper_of(server.entry) == wrapper]
+            if heirs and old not in heirs:
+                if self._journal[old] is known:
+                    del self._journal[old]
+                self._journal[heirs[0]] = known
 
     def _step(self, server: Server) -> Step:
         try:
@@ -225,8 +241,10 @@ class Plan:
             original = replace(server, text=entries.unwrapped(server, wrapper))
             drafted = entries.reference(self.configuration, self._draft_paths(server)[0])
             is_whole = all(map(os.path.lexists, self._draft_paths(server)))
-            if not is_whole and wrapper.value_of("--request") == drafted:
-                return Step(server, "protected", original=original)
+            needs_drafts = not is_whole and wrapper.value_of("--request") == drafted
+            rotated = entries.rotated(self.configuration, server, wrapper)
+            if needs_drafts or (rotated and "--observe" not in wrapper.flags):
+                return self._changing(server, rotated, original if needs_drafts else None)
         if wrapper := wrapper_of(entry):
             if "--observe" in wrapper.flags:
                 return Step(server, "NOT protected", ["it is wrapped with --observe"])
@@ -237,11 +255,18 @@ class Plan:
             return Step(server, "skipped", ["it is disabled; run this again when you enable it"])
         if server.project and not server.project.is_dir():
             return Step(server, "skipped", ["its project's folder does not exist"])
-        text, files = self._wrapped(server, follows_project=True)
-        notes = [f"its secrets are kept in {path}" for path in files]
+        return self._changing(server, self._wrapped(server, follows_project=True), server)
+
+    def _changing(
+        self, server: Server, new: entries.Wrapped | None, original: Server | None
+    ) -> Step:
+        if new is None:
+            return Step(server, "protected", original=original)
+        text, files, moved = new
+        notes = [f"its secrets are kept in {path}: {printable(', '.join(moved))}" for path in files]
         if files and self.configuration.is_shared:
             notes.append("a teammate needs that file too; a variable in the entry would spare it")
-        return Step(server, "protected", notes, text, original=server, private_files=files)
+        return Step(server, "protected", notes, text, original=original, private_files=files)
 
     def _restoring(self, server: Server) -> Step:
         wrapper, known = entries.own_wrapper(server.entry), self._journal.get(_key(server))
@@ -256,17 +281,20 @@ class Plan:
             now = parse_json_file(text, server.label).get(kind)
             if not secrets or is_lost or now == before.get(kind):
                 text, is_lost = known.before, False
+        # Those of a server that has taken a renamed one's name are in the other's record.
+        names = {*map(str, self._draft_paths(server)), *(known.drafts if known else ())}
         obsolete = [
             Path(name)
-            for name, digest in (known.drafts if known else {}).items()
-            if Path(name).is_file() and _digest(Path(name).read_bytes()) == digest
+            for record in self._journal.values()
+            for name, digest in record.drafts.items()
+            if name in names and Path(name).is_file() and _digest(Path(name).read_bytes()) == digest
         ]
         kept = [p for p in self._draft_paths(server) if p.exists() and p not in obsolete]
         notes = [f"{path} is kept" for path in kept]
         if is_lost:
             notes.append(f"{secrets} is missing, so put its secrets back in {kind!r} yourself")
-        elif secrets == Path(locate(entries.private_file(self.configuration, server, kind))):
-            obsolete += [secrets] if secrets else []
+        elif secrets and entries.is_own_file(self.configuration, secrets):
+            obsolete.append(secrets)
         elif secrets:
             notes.append(f"{secrets} is kept, as another copy of the project may use it")
         return Step(server, "restored", notes, text, obsolete=obsolete)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import os
 import re
 from collections.abc import Iterable
@@ -14,6 +15,8 @@ from capneg._messages import printable
 from capneg._readers import read_text
 
 HIDDEN: Final = "***"
+
+_log = logging.getLogger(__name__)
 
 _SECRET_NAME: Final = r"(?i:token|secret|passw|pwd|key|auth|credential|cookie|header|\bpat\b|dsn)"
 _PLAIN_HEADER: Final = re.compile(
@@ -29,11 +32,25 @@ _KEY_IN_PATH: Final = re.compile(r"(?<=/)(?=[^/]*(?:\d|[a-z][A-Z]))[\w.~=+%-]{16
 _NAMED_VALUE: Final = re.compile(
     r"(?:([\w-]+)[\"']?\s*[=:]\s*|(?:^|\s)(-[\w-]+) +)(?=[\"']?([^\s\"'&;]+))"
 )
+# These three are for a name's words, in lower case and joined by `_`.
 _OF_A_SECRET: Final = re.compile(
-    r"(?i).*(token|secret|passw(or)?d|passphrase|key|auth|authorization|credential|cookie|dsn"
-    r"|(?<![a-z])(pat|pwd|pass))s?(_?(id|base|value|json|\d+))?"
+    r"(token|secret|passw(or)?d|passphrase|key|credential|cookie|dsn|(?<![a-z])(pat|pwd?|pass))s?"
+    r"(id|base|value|json)?(_|$)|auth(orization)?(_(value|json|header|\d+))?$"
 )
-_NO_SECRET: Final = re.compile(r"(?i)true|false|none|null|yes|no|on|off|\d{0,5}|([~.]{0,2}/|--).*")
+_ABOUT_A_SECRET: Final = re.compile(
+    r"_(file|path|dir|ur[il]|endpoint|host|port|domain|region|name|user(name)?|type|mode|method"
+    r"|provider|format|algorithm|prefix|scope|limit|budget|count|size|length|ttl|timeout|expiry"
+    r"|seconds|enabled)s?$"
+)
+_OF_NO_SECRET: Final = re.compile(
+    r"(?<![a-z])((project|issue|space|team|board|partition|sort|primary|cache|public)_keys?"
+    r"|(max|min|num)(_[a-z]+)?_tokens)(?![a-z])"
+)
+_OF_AN_ID: Final = re.compile(r"(?i)(?!.*session).*_(ids?|sha|commit|revision)")
+_NO_SECRET: Final = re.compile(
+    r"(?i)true|false|none|null|yes|no|on|off|auto|oauth2?|oidc|sso|basic|bearer|token|api[-_]?key"
+    r"|\d{0,3}|([~.]{0,2}/|--).*"
+)
 _VARIABLE: Final = re.compile(r"((?i:bearer|basic|token) )?(\$\{[^}]+}|\$[A-Z_]+\b|\$\(.*\))")
 _IN_TEXT: Final = (
     rf"(://)(?:{_USER_AND_PASSWORD}|[^/\s]*)(?=@)",
@@ -66,7 +83,9 @@ def has_secret(text: str) -> bool:
 
 def is_secret_variable(name: str, value: object) -> bool:
     is_random = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z\d+_=]{24,}", str(value))
-    return isinstance(value, str) and bool(is_random or has_secret(f"{name}={value}"))
+    return isinstance(value, str) and bool(
+        (is_random and not _OF_AN_ID.fullmatch(name)) or has_secret(f"{name}={value}")
+    )
 
 
 def entry_has_secret(entry: Any) -> bool:
@@ -89,6 +108,15 @@ def entry_has_secret(entry: Any) -> bool:
 def read_variables(path: str | os.PathLike[str]) -> dict[str, str]:
     found = dotenv_values(stream=io.StringIO(read_text(path)[0]), interpolate=False)
     return {name: value or "" for name, value in found.items()}
+
+
+def load_variables(path: str | os.PathLike[str]) -> None:
+    """Into the environment. A value that is there wins, as the entry may have a newer token."""
+    for name, value in read_variables(path).items():
+        if not os.environ.get(name):
+            os.environ[name] = value
+        elif os.environ[name] != value:
+            _log.warning("%s is set, so its value in %s is not used", printable(name), path)
 
 
 def as_variables(variables: dict[str, str]) -> str:
@@ -128,11 +156,14 @@ def secrets_among(words: list[str], values: Iterable[str]) -> set[str]:
 
 
 def _names_secret(*names: str) -> bool:
-    return any(map(_OF_A_SECRET.fullmatch, names))
+    words = "_".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", " ".join(names))).lower()
+    return bool(
+        _OF_A_SECRET.search(_OF_NO_SECRET.sub("", words)) and not _ABOUT_A_SECRET.search(words)
+    )
 
 
 def _shown_value(value: str) -> str:
-    return HIDDEN if is_secret_header("", value) else value
+    return HIDDEN if value and is_secret_header("", value) else value
 
 
 def _shown_words(words: list[str]) -> list[str]:
