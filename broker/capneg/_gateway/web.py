@@ -42,6 +42,7 @@ from capneg_schemas.errors import Denied, InvalidInput, Unavailable
 
 Handler = Callable[[Request], Awaitable[Response]]
 
+_PARTING_SECONDS: Final = 0.5
 _CLOSING_SECONDS: Final = 1
 _KEEP_ALIVE_SECONDS: Final = 2.0
 """Well within the 5 s for which httpx waits by default."""
@@ -124,6 +125,8 @@ class Listener:
                 while self._calls or self.has_tasks():
                     await (self._has_no_calls.wait() if self._calls else asyncio.sleep(0.05))
         self._is_drained = True
+        # A busy client hears that now, and has gone before its connection is closed under a call.
+        await asyncio.sleep(_PARTING_SECONDS)
 
     def never_wait_for(self, scope: Scope) -> None:
         """`drain` leaves this request out, as it does a GET: it is no call, or is over."""

@@ -39,6 +39,7 @@ from capneg_workers.store.streams import StreamEntry, StreamReader
 _Work = Callable[[list[Msg]], Awaitable[None]]
 _Concern = Callable[[DecisionRecord, Rules], bool]
 
+_TELLING_SECONDS: Final = 3.0
 _BATCH: Final = 64
 _BATCHES_AT_ONCE: Final = 4
 _WAIT_SECONDS: Final = 2
@@ -138,6 +139,12 @@ class Sweeper:
     async def _follow_config(self, batch: list[Msg]) -> None:
         """Sweep, and tell those whom an earlier change left with no grant to try again."""
         await self._sweep([ANY], batch)
+        # Their leases try again by themselves in time, so this must not hold up the next sweep.
+        with contextlib.suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(_TELLING_SECONDS):
+                await self._tell_cut_off(batch)
+
+    async def _tell_cut_off(self, batch: list[Msg]) -> None:
         revalidator, at = self.revalidator, _time_of(batch)
         revoked = await revalidator.ledger.revoked()
         cut_off = {

@@ -50,6 +50,7 @@ _FINAL: Final = frozenset[Cause]({*ORDERED, "ancestor"})
 _CANCELLING: Final = _FINAL - {"requester"}
 _WATCH_SECONDS: Final = 0.1
 _RETRY_SECONDS: Final = 0.5
+_EVENT_SECONDS: Final = 1.0
 _NEWS_SECONDS: Final = 15.0
 """How late another replica's word on a task can come."""
 _TIDY_SECONDS: Final = 600.0
@@ -225,6 +226,11 @@ class WorkWatcher:
                 break
             await asyncio.sleep(_WATCH_SECONDS)
         group.causes |= self._causes_of(permit.grant_ids) & _FINAL
+        has_tasks = any(not self._held[key].webhook for key in group.keys)
+        if has_tasks and self._causes(group) & _FINAL == {"requester"}:
+            # The holder may be answering an order for a renewal whose event is yet to come.
+            await asyncio.sleep(_EVENT_SECONDS)
+            group.causes |= self._causes_of(permit.presented.overlapping) & _FINAL
 
     async def _next_permit(self, name: str, group: _Group) -> GrantPermit | None:
         """Of the same lease. None if that is over, after passing the work to an heir in time."""
