@@ -116,7 +116,7 @@ def test_text_that_lands_on_what_is_not_granted_is_denied(passes, tool, given):
         ("create_branch", {**GITHUB, "branch": "secrets/rotate"}),
         ("create_pull_request", {**GITHUB, "head": "secrets/rotate"}),
         ("get_file", {**GITHUB, "path": "/lib/a.js"}),
-        ("create_or_update_file", {**GITHUB, "path": ".vscode/settings.json"}),
+        ("get_file", {**GITHUB, "path": ".vscode/settings.json"}),
         ("create_file", {**GITHUB, "path": ".github/ci.yml", "content": ".env"}),
         ("push", {**GITHUB, "files": [{"path": ".gitignore", "content": ".env\n"}]}),
         ("download_file", {"bucket": "b", "key": "photos/a.png", "save_path": "src/a.png"}),
@@ -124,6 +124,21 @@ def test_text_that_lands_on_what_is_not_granted_is_denied(passes, tool, given):
 )
 def test_other_text_passes(passes, tool, given):
     assert passes(tool, given)
+
+
+@pytest.mark.parametrize(
+    ("tool", "given"),
+    [
+        *(
+            ("write_file", {**GITHUB, "path": path, "content": "x"})
+            for path in (".git/hooks/pre-commit", ".claude/settings.json", ".capneg/hook.yaml")
+        ),
+        ("load", {"value": "file:.env#a b c"}),
+        ("read_doc", {"project_id": "1", "ref": ".env"}),
+    ],
+)
+def test_looking_hosted_or_worded_opens_no_local_file(passes, tool, given):
+    assert not passes(tool, given)
 
 
 def test_a_file_that_may_only_be_read_is_kept_from_a_tool_that_writes(passes):

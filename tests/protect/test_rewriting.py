@@ -194,6 +194,15 @@ def test_a_token_that_is_rotated_in_the_entry_is_kept(project, launches, is_move
     assert servers_in(config) == {"a": with_token("second")} | copy
 
 
+def test_undo_keeps_a_token_that_a_variable_has_replaced(project, launches, home):
+    protect(config := saved(project / ".mcp.json", {"mcpServers": {"a": with_token("first")}}))
+    changed = servers_in(config)["a"] | {"env": {"TOKEN": "${TOKEN:-}"}}
+    saved(config, {"mcpServers": {"a": changed}})
+    assert "is kept" in protect(config, "--undo", "--yes")
+    (kept,) = home.glob(".capneg/env/*")
+    assert "first" in kept.read_text()
+
+
 def test_undo_in_a_clone_leaves_the_originals_secrets(config, launches, project, home, tmp_path):
     protect(config)
     first, second = (shutil.copytree(project, tmp_path / n) / ".vscode/mcp.json" for n in "ab")

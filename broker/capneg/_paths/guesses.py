@@ -100,7 +100,10 @@ def _guess(tool: str, name: str, whole: Schema, siblings: Collection[str]) -> Ar
         return TEXTS[TEXT]
     # Local git takes a branch that does not exist for a path, unless it is to create it.
     is_branch = "branch" in words or name in ("head", "base", "ref")
-    if is_branch and not may_store and (is_hosted or {"create", "branch"} <= {*action}):
+    is_at_service = is_hosted and (
+        "branch" in words or not {"repo", "repo_slug"}.isdisjoint(siblings)
+    )
+    if is_branch and not may_store and (is_at_service or {"create", "branch"} <= {*action}):
         return TEXTS[TEXT]
     is_record = any(map(_RECORDS.fullmatch, action)) and not {"file", "note"} & {*action}
     is_label = is_record and not may_store and _LABELS.fullmatch(words[-1])

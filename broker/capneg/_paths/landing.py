@@ -25,6 +25,8 @@ from capneg_schemas.scopes import is_forbidden
 _LONGEST: Final = 4096
 _LONGEST_NAME: Final = 255
 _KEPT: Final = re.compile(r"(value|fact|memory|observation|information|reason|detail)s?")
+_LOCAL: Final = re.compile(r"(?i)^([/~$]|file:)|(^|/)\.")
+"""A hosted repository's path that would do harm if the tool wrote it here after all."""
 _FILE_URI: Final = re.compile(r"(?is)(?!https?:)(?:\S*[:+](?=file:/))?(file:.*)")
 
 
@@ -50,9 +52,10 @@ def check_guesses(
     for name, argument in entry.items():
         if not argument.guess:
             continue
-        may_write = argument.guess != "repo-path" and not only_reads(tool, name)
-        check = _Check(files, starts, may_write, content, forbids_only)
         for key, text in dict.fromkeys(_texts("", given.get(name))):
+            is_hosted = argument.guess == "repo-path" and not _LOCAL.search(unquote(text).strip())
+            may_write = not (is_hosted or only_reads(tool, name))
+            check = _Check(files, starts, may_write, content, forbids_only)
             try:
                 is_worded = is_prose(key) or _is_remark(key or name, text)
                 check.text(text, "prose" if is_worded else argument.guess)
@@ -128,7 +131,7 @@ class _Check(NamedTuple):
             return False
         if guess == "prose":
             return local and place.is_relative_to(Path.home()) and place.is_file()
-        if guess == "repo-path" and local:
+        if guess == "repo-path" and local and not may_create:
             return self._exists(place)
         return self._exists(start / first) or bool(may_create and re.match(r"\.[a-z]", first))
 
@@ -149,6 +152,8 @@ class _Check(NamedTuple):
 def _is_remark(name: str, text: str) -> bool:
     """A sentence that is to be kept. The same argument may hold a path at another call."""
     is_sentence = re.fullmatch(r"\S+(\s+\S+)+\s+[^\s/]+", text) and not re.search(r"\.\w+$", text)
+    if _FILE_URI.match(re.sub(r"[\t\r\n]|^[\0- ]+", "", text)):
+        return False
     return bool(is_sentence and _KEPT.fullmatch("".join(words_of(name)[-1:])))
 
 

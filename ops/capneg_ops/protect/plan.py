@@ -21,7 +21,7 @@ from capneg_ops.protect import drafts, entries, upkeep
 from capneg_ops.protect.configuration import Configuration, Server, fingerprint
 from capneg_ops.protect.drafts import Draft
 from capneg_ops.protect.forbids import Forbids
-from capneg_ops.protect.secrets import secrets_among, shown_text
+from capneg_ops.protect.secrets import read_variables, secrets_among, shown_text
 from capneg_schemas.encoding import Stored, decode_stored
 from capneg_schemas.errors import Error
 
@@ -293,6 +293,15 @@ class Plan:
         notes = [f"{path} is kept" for path in kept]
         if is_lost:
             notes.append(f"{secrets} is missing, so put its secrets back in {kind!r} yourself")
+        elif (
+            secrets
+            and wrapper.command
+            and any(
+                "${" in str((server.entry.get("env") or {}).get(name))
+                for name in read_variables(secrets)
+            )
+        ):
+            notes.append(f"{secrets} is kept, as the entry has a variable in a secret's place")
         elif secrets and entries.is_own_file(self.configuration, secrets):
             obsolete.append(secrets)
         elif secrets:
