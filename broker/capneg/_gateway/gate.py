@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 from typing import Final
 
-from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -98,7 +97,7 @@ class GrantPermit(Permit):
         if self.revoked_by or known.keys() <= self._lease.keys():
             return
         now, own = self._verifier.revocations.now(), self._own
-        others = ((_as_verified(each, own, now), each) for each in known.values())
+        others = ((_as_verified(each, self.holder, now), each) for each in known.values())
         # A new dict, as a copy made by `anew` has the old one.
         self._lease = {own.id: (own, self.presented)} | {
             grant.id: (grant, each) for grant, each in others if grant.id != own.id
@@ -109,15 +108,20 @@ class GrantPermit(Permit):
         self._verifier.record(self.grant_id, self.holder, items, code, observed)
 
 
-def _as_verified(renewal: KnownGrant, earlier: VerifiedGrant, now: float) -> VerifiedGrant:
+def _as_verified(known: KnownGrant, holder: str, now: float) -> VerifiedGrant:
     """The broker's signed event stands in for the token."""
-    return replace(
-        earlier,
-        id=renewal.id,
-        expires_at=renewal.expires_at,
-        honoured_until=min(renewal.expires_at, int(now) + LONGEST_LIFE),
-        epoch=renewal.epoch,
+    return VerifiedGrant(
+        id=known.id,
+        holder=holder,
+        holder_key="",
+        expires_at=known.expires_at,
+        honoured_until=min(known.expires_at, int(now) + LONGEST_LIFE),
         ancestors=(),
+        epoch=known.epoch,
+        shared=None,
+        agreed_digest="",
+        token_hash=b"",
+        broker_keys={},
     )
 
 
@@ -145,21 +149,12 @@ class Gate:
         )
 
     def permit_for(self, event: Event, agreed: Agreement) -> GrantPermit:
-        """For work that no request here began. The broker's signed event stands in for a token."""
-        expires_at = event.expires_at or 0
-        grant = VerifiedGrant(
-            id=event.grant_id or "",
-            holder=event.requester,
-            holder_key="",
-            expires_at=expires_at,
-            honoured_until=expires_at,
-            ancestors=(),
-            epoch=event.epoch,
-            shared=None,
-            agreed_digest="",
-            token_hash=b"",
-            broker_keys={},
+        """For work that no request here began."""
+        holder = event.requester
+        known = self._renewals.note(
+            holder, event.grant_id or "", event.expires_at or 0, event.epoch
         )
+        grant = _as_verified(known, holder, self._verifier.revocations.now())
         return GrantPermit(self._verifier, self._renewals, "", grant, agreed, observe=self._observe)
 
     def revocation_of(self, grant_id: str) -> Revoked | None:

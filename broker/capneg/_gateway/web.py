@@ -70,7 +70,6 @@ class Listener:
         self._tls = tls
         self._calls: set[int] = set()
         """The POST requests that are being answered, by the ids of their scopes."""
-        self._has_no_calls = asyncio.Event()
         self.is_draining = False
         self.has_tasks: Callable[[], bool] = lambda: False
         """Whether there is work that outlasts its request. `drain` waits for that too."""
@@ -122,8 +121,8 @@ class Listener:
         self.new_calls_until = time.monotonic() + seconds / 2
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self._calls or self.has_tasks():
-                    await (self._has_no_calls.wait() if self._calls else asyncio.sleep(0.05))
+                while self._calls or self.has_tasks():  # noqa: ASYNC110 - tasks have no event
+                    await asyncio.sleep(0.05)
         self._is_drained = True
         # A busy client hears that now, and has gone before its connection is closed under a call.
         await asyncio.sleep(_PARTING_SECONDS)
@@ -131,8 +130,6 @@ class Listener:
     def never_wait_for(self, scope: Scope) -> None:
         """`drain` leaves this request out, as it does a GET: it is no call, or is over."""
         self._calls.discard(id(scope))
-        if not self._calls:
-            self._has_no_calls.set()
 
     def routing(
         self, routes: Sequence[Route], otherwise: Response
@@ -152,7 +149,6 @@ class Listener:
                 return
             if scope["method"] == "POST":
                 self._calls.add(id(scope))
-                self._has_no_calls.clear()
             try:
                 # uvicorn would log a traceback for a client that leaves, and for each at shutdown.
                 with contextlib.suppress(ClientDisconnect, asyncio.CancelledError):
