@@ -25,6 +25,7 @@ _ANSWERS: Final[dict[type, tuple[type, ...]]] = {
     messages.ListKeys: (replies.KeySet,),
     messages.Load: (replies.Loaded,),
     messages.CountTasks: (replies.TaskCount,),
+    messages.Authorize: (replies.Done,),
     messages.SaveWork: (replies.Done,),
     messages.ListWork: (replies.WorkPage,),
     **dict.fromkeys((messages.Claim, messages.LookUp), (replies.Owners,)),

@@ -1,10 +1,21 @@
 """The result of a negotiation, and the test of a call against it."""
 
-from collections.abc import Iterable
-from typing import Any, Final, Literal, Protocol
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
+from capneg_schemas.arguments import is_within
+from capneg_schemas.documents import (
+    Access,
+    Arguments,
+    CallBudget,
+    ConfirmRule,
+    Statement,
+    applies_to,
+    plain_feature,
+)
 from capneg_schemas.encoding import plain
 from capneg_schemas.errors import Denied, Error, InvalidInput
 from capneg_schemas.scopes import is_forbidden, is_matched, normalise
@@ -12,8 +23,6 @@ from capneg_schemas.scopes import is_forbidden, is_matched, normalise
 Outcome = Literal["agreed", "partial", "rejected"]
 Severity = Literal["ok", "warn", "error"]
 Who = Literal["requester", "provider", "policy"]
-
-QUALIFIED_FEATURES: Final = ("prompts", "resources")
 
 
 class _PathLike(Protocol):
@@ -57,6 +66,9 @@ class AgreedScope(_Term, frozen=True):
     read: PathSet
     write: PathSet
 
+    def allows(self, access: Access, path: str) -> bool:
+        return path in (self.read if access == "read" else self.write)
+
     @property
     def is_restricted(self) -> bool:
         """Whether it keeps any path from the holder.
@@ -71,6 +83,23 @@ class AgreedScope(_Term, frozen=True):
             paths.within and all("/**" in patterns for patterns in paths.within) for paths in both
         )
         return grants_some and not grants_all
+
+
+class AgreedBudget(CallBudget, frozen=True):
+    """A budget, and whose calls it counts."""
+
+    pair: tuple[str, str] | None = None
+    """With `per`: the requester and the provider whose grants share it."""
+    inherited: int = 0
+    """Without `per`: how many ancestors up the grant is whose lease it is for."""
+
+    @property
+    def meter(self) -> tuple[object, ...]:
+        """Budgets with the same meter count the same calls, whatever their most."""
+        return self.tool, self.sum, self.per, self.pair, self.inherited
+
+    def for_child(self) -> "AgreedBudget":
+        return self if self.per else replace(self, inherited=self.inherited + 1)
 
 
 class Agreement(_Term, frozen=True, omit_defaults=True):
@@ -88,6 +117,11 @@ class Agreement(_Term, frozen=True, omit_defaults=True):
     tool_digests: dict[str, str] = {}
     exact_tools: tuple[str, ...] = ()
     """Those of `tools` that cover no qualified form, as `a` does not where `a:b` is a tool too."""
+    arguments: Arguments = {}
+    """Under a granted tool's name is all that holds for it. Other keys hold for its qualified
+    forms, and for the tools that the grant is exchanged for."""
+    budgets: tuple[AgreedBudget, ...] = ()
+    confirm: tuple[ConfirmRule, ...] = ()
 
 
 class Change(Struct, frozen=True, omit_defaults=True):
@@ -159,10 +193,16 @@ class Decision(Struct, frozen=True):
         feature: str | None = None,
         read: str | _PathLike | None = None,
         write: str | _PathLike | None = None,
+        arguments: Mapping[str, object] | None = None,
     ) -> bool:
-        """Whether everything that is given was agreed."""
+        """Whether everything that is given was agreed. It knows nothing of what is spent or
+        confirmed. A tool whose arguments are restricted is allowed only with `arguments`."""
+        check_has_tool(tool, arguments)
         items, agreed = items_to_check(tool, skill, feature, read, write), self.agreed
-        return agreed is not None and all(holds(agreed, *item) for item in items.items())
+        if agreed is None or not all(holds(agreed, *item) for item in items.items()):
+            return False
+        statements = () if tool is None else statements_for(agreed, tool)
+        return all(is_within(each, arguments, agreed.scope.allows) for each in statements)
 
 
 class Rejected(Error):
@@ -195,6 +235,11 @@ def items_to_check(
     return items
 
 
+def check_has_tool(tool: object, arguments: object) -> None:
+    if tool is None and arguments is not None:
+        raise InvalidInput("arguments are those of a tool: give tool too", field="arguments")
+
+
 def _text(kind: str, item: object) -> str:
     if kind in ("read", "write") and hasattr(item, "__fspath__"):
         item = item.__fspath__()
@@ -218,10 +263,11 @@ def holds(agreed: Agreement, kind: str, item: str) -> bool:
             return item in agreed.scope.write
 
 
-def plain_feature(feature: str) -> str:
-    """`prompts` for `prompts:NAME` and `resources` for `resources:URI`. Others are plain."""
-    stem, _, qualifier = feature.partition(":")
-    return stem if qualifier and stem in QUALIFIED_FEATURES else feature
+def statements_for(agreed: Agreement, tool: str) -> Iterable[Statement]:
+    """Those that a call of a granted tool must pass."""
+    if ":" in tool:
+        return [each for key, each in agreed.arguments.items() if applies_to(key, tool)]
+    return () if (statement := agreed.arguments.get(tool)) is None else (statement,)
 
 
 def digests_in(pin: str) -> frozenset[str]:

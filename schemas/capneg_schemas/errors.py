@@ -51,6 +51,22 @@ class Unavailable(Error):
 
 
 class Denied(Error):
-    """A grant does not permit the call."""
+    """A grant does not permit the call.
+
+    For `needs_confirmation`, `id` is that of the request that a person has to answer. For
+    `over_budget`, `retry_after` is the seconds until the call would fit, if it ever will.
+    """
 
     code = "denied"
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        code: str | None = None,
+        id: str | None = None,  # noqa: A002
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message, code=code)
+        self.id = id
+        self.retry_after = retry_after

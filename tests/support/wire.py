@@ -68,6 +68,7 @@ class WireAgent:
             "follow": {"since": now()},
             "confirm": {"after": 0, "complete": False},
             "list_keys": {},
+            "authorize": {"grant_id": id_, "key": id_, "started": 0, "tool": "read_file"},
             "claim": {"holder": provider, "ids": [{"key": id_, "kind": "task"}]},
             "count_tasks": {"holder": provider},
             "look_up": {"keys": [id_]},

@@ -19,6 +19,7 @@ from capneg_schemas.encoding import encode
 from capneg_schemas.errors import Error, Unavailable
 from capneg_schemas.signing import jwks
 from capneg_workers.constants import DRAIN_SECONDS, MAX_STALE_SECONDS, METRICS_PATH
+from capneg_workers.handlers.authorize import AuthorizeHandler
 from capneg_workers.handlers.calls import CallHandler
 from capneg_workers.handlers.discovery import DiscoveryHandler
 from capneg_workers.handlers.events import EventFeed
@@ -42,8 +43,10 @@ from capneg_workers.services.rate_limits import RateLimiter
 from capneg_workers.services.revalidation import Revalidator
 from capneg_workers.services.sweeper import Sweeper
 from capneg_workers.store.audit import AuditWriter
+from capneg_workers.store.budgets import Budgets
 from capneg_workers.store.cache import DecisionCache, GrantIndex
 from capneg_workers.store.capacity import AuditCapacity
+from capneg_workers.store.confirmations import Confirmations
 from capneg_workers.store.grants import Ledger
 from capneg_workers.store.handshakes import HandshakeStore, ProviderBreaker
 from capneg_workers.store.jetstream import REPLY_SYNC_SECONDS, SYNC_SECONDS, Store, open_store
@@ -68,7 +71,11 @@ _PENDING_MESSAGES: Final = 16_384
 _CONNECTIONS: Final = (
     ("capneg-worker-revocations", wire.URGENT_QUEUE, ("revocation",)),
     ("capneg-worker-guards", wire.URGENT_QUEUE, ("guard",)),
-    ("capneg-worker", wire.QUEUE, ("negotiation", "provider", "background", "ownership")),
+    (
+        "capneg-worker",
+        wire.QUEUE,
+        ("negotiation", "provider", "background", "ownership", "authorization"),
+    ),
 )
 """Each one's name, queue group and lanes. A flood delays what is behind it on its connection."""
 
@@ -212,6 +219,12 @@ def assemble(
         calls=CallHandler(store, ledger.history.calls, quotas, metrics),
         events=EventFeed(ledger, registry),
         ownership=OwnershipHandler(store, quotas.charge),
+        authorizations=AuthorizeHandler(
+            grant_index=grant_index,
+            contexts=contexts,
+            budgets=Budgets(store),
+            confirmations=Confirmations(store),
+        ),
         reporter=reporter,
         metrics=metrics,
         tracing=tracing,

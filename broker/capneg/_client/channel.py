@@ -390,5 +390,7 @@ def _error_of(reply: Failed) -> Error:
     if reply.error == "unavailable":
         return Unavailable(reply.message, code=reply.code, retry_after=reply.retry_after or 1.0)
     if reply.error == "denied":
-        return Denied(reply.message, code=reply.code)
+        return Denied(
+            reply.message, code=reply.code, id=reply.confirmation_id, retry_after=reply.retry_after
+        )
     return InvalidInput(reply.message, code=reply.code, source=reply.source, field=reply.field)

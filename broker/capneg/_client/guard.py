@@ -6,24 +6,27 @@ public face. `GrantVerifier` has the steps, for the gateways and the hook too.
 
 import asyncio
 import contextlib
+import copy
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from numbers import Real
-from typing import Any, Final
+from typing import Any, Final, Self
 
 import msgspec
 from cachetools import FIFOCache
 
+from capneg._client.authorization import settle
 from capneg._client.call_log import CallLog, CheckedCall
 from capneg._client.channel import Channel
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._client.revocations import RevocationTracker
 from capneg._client.verification import TokenVerifier, VerifiedGrant, shared_proof_verifier
 from capneg._tasks import end
-from capneg_schemas.decision import Agreement, holds
+from capneg_schemas.calls import Dues, check_call
+from capneg_schemas.decision import Agreement, check_has_tool, holds
 from capneg_schemas.encoding import digest, encode
 from capneg_schemas.errors import Denied, Error, InvalidInput
 from capneg_schemas.wire import Load, Loaded
@@ -55,6 +58,8 @@ def _copy_of_agreement(clearance: Any) -> Agreement:
         options=dict(agreed.options),
         limits=dict(agreed.limits),
         tool_digests=dict(agreed.tool_digests),
+        arguments=copy.deepcopy(agreed.arguments),
+        confirm=copy.deepcopy(agreed.confirm),
     )
 
 
@@ -97,43 +102,56 @@ class Guard:
         read: _Path | None = None,
         write: _Path | None = None,
         limits: Mapping[str, float | Decimal] | None = None,
+        arguments: Mapping[str, object] | None = None,
     ) -> Clearance:
         """Raise `Denied` unless the token's holder may do all that is given, now.
 
         `caller` is the name that the transport authenticated; `proof` is the request's DPoP proof,
-        which needs its `method` and `url`. `limits` has what the call uses of each.
+        which needs its `method` and `url`. `limits` has what the call uses of each, and `arguments`
+        are those of the `tool`. A call that needs a budget or a confirmation is denied: `authorize`
+        takes it.
         """
-        request = None if proof is None else _read_request(method, url)
-        amounts = {} if limits is None else _read_amounts(limits)
         items = _read_items(tool=tool, skill=skill, feature=feature, read=read, write=write)
-        if not (items or amounts):
-            raise InvalidInput("nothing to check: give tool, skill, feature, read or write")
-        verifier, grant_id = self._verifier, None
-        denial: str | None = "internal"
-        try:
-            grant = verifier.verify(token)
-            grant_id = grant.id
-            verifier.confirm(grant)
-            if caller is None and proof is None:
-                raise Denied("nothing shows who is calling: give caller or proof", code="no_holder")
-            if caller is not None and caller != grant.holder:
-                raise Denied("the grant is another agent's", code="wrong_holder")
-            if request:
-                verifier.verify_proof(proof, grant, *request)
-                caller = grant.holder
-            agreed = verifier.agreement(grant)
-            _check_items(agreed, items)
-            if tool is not None:
-                self._check_definition(agreed, tool)
-            _check_amounts(agreed, amounts)
-            denial = None
-            return Clearance(grant.id, grant.holder, grant.expires_at, agreed)
-        except Denied as error:
-            denial = error.code
-            raise
-        finally:
-            used = [*items.items(), *((f"limit:{key}", each) for key, each in amounts.items())]
-            verifier.record(grant_id, caller, used, denial)
+        with _Check(self._verifier, caller, proof, method, url, items, limits, arguments) as check:
+            clearance, dues = check.run(token, self._check_definition)
+            if dues:
+                need = "spends a budget" if dues.budgets else "needs a person's confirmation"
+                problem = f"this call {need}, so await guard.authorize(…) in place of check"
+                raise Denied(problem, code="needs_authorize")
+            return clearance
+
+    async def authorize(
+        self,
+        token: str,
+        *,
+        caller: str | None = None,
+        proof: str | None = None,
+        method: str | None = None,
+        url: str | None = None,
+        tool: str | None = None,
+        skill: str | None = None,
+        feature: str | None = None,
+        read: _Path | None = None,
+        write: _Path | None = None,
+        limits: Mapping[str, float | Decimal] | None = None,
+        arguments: Mapping[str, object] | None = None,
+        wait: float = 0,
+    ) -> Clearance:
+        """Like `check`, and then it spends the call's budgets and uses up its confirmation.
+
+        It waits up to `wait` seconds for a person's answer. It asks the broker only for a call that
+        needs a budget or a confirmation, or to `load` the agreement.
+        """
+        items = _read_items(tool=tool, skill=skill, feature=feature, read=read, write=write)
+        verifier = self._verifier
+        with _Check(verifier, caller, proof, method, url, items, limits, arguments) as check:
+            with contextlib.suppress(Error):  # The check meets the same error, and records it.
+                await self.load(token)
+            clearance, dues = check.run(token, self._check_definition)
+            if dues and tool:
+                await verifier.settle(clearance.grant_id, tool, arguments, dues, wait)
+                verifier.confirm(verifier.verify(token))
+            return clearance
 
     async def load(self, token: str) -> None:
         """Fetch an agreement that was too large for its token. For any other, it does nothing."""
@@ -142,6 +160,64 @@ class Guard:
     async def close(self) -> None:
         """Send the last calls to the audit. From now on every check is denied."""
         await self._verifier.close()
+
+
+class _Check:
+    """One check by a guard. Leaving its block records the verdict."""
+
+    def __init__(
+        self,
+        verifier: "GrantVerifier",
+        caller: str | None,
+        proof: str | None,
+        method: str | None,
+        url: str | None,
+        items: dict[str, "str | _Malformed"],
+        limits: object,
+        arguments: object,
+    ) -> None:
+        self._verifier = verifier
+        self._caller = caller
+        self._proof = proof
+        self._request = None if proof is None else _read_request(method, url)
+        self._items = items
+        self._amounts = {} if limits is None else _read_amounts(limits)
+        self._arguments = arguments
+        self._grant_id: str | None = None
+        check_has_tool(items.get("tool"), arguments)
+        if not (items or self._amounts):
+            raise InvalidInput("nothing to check: give tool, skill, feature, read or write")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        denial = error.code if isinstance(error, Denied) else "internal" if error else None
+        used: list[tuple[str, object]] = [*self._items.items()]
+        used += ((f"limit:{key}", each) for key, each in self._amounts.items())
+        self._verifier.record(self._grant_id, self._caller, used, denial)
+
+    def run(
+        self, token: str, check_definition: Callable[[Agreement, str], None]
+    ) -> tuple[Clearance, Dues | None]:
+        verifier, caller = self._verifier, self._caller
+        grant = verifier.verify(token)
+        self._grant_id = grant.id
+        verifier.confirm(grant)
+        if caller is None and self._proof is None:
+            raise Denied("nothing shows who is calling: give caller or proof", code="no_holder")
+        if caller is not None and caller != grant.holder:
+            raise Denied("the grant is another agent's", code="wrong_holder")
+        if self._request:
+            verifier.verify_proof(self._proof, grant, *self._request)
+            self._caller = grant.holder
+        agreed, dues = verifier.agreement(grant), None
+        _check_items(agreed, self._items)
+        if isinstance(tool := self._items.get("tool"), str):
+            check_definition(agreed, tool)
+            dues = check_call(agreed, tool, self._arguments)
+        _check_amounts(agreed, self._amounts)
+        return Clearance(grant.id, grant.holder, grant.expires_at, agreed), dues
 
 
 def verifier_of(guard: Guard) -> "GrantVerifier":
@@ -153,7 +229,8 @@ class GrantVerifier:
     """The steps of a check, for an enforcement point that judges a call's items itself.
 
     It must `verify` the token, `confirm` the grant for each call, hold the call to the
-    `agreement`, and `record` its verdict. Each step but the last raises `Denied`.
+    `agreement`, `settle` what is due, and `record` its verdict.
+    Each step but the last raises `Denied`.
     """
 
     def __init__(self, channel: Channel, max_silence: float) -> None:
@@ -259,6 +336,12 @@ class GrantVerifier:
             agreed = await fetch_agreement(self._channel, grant.id)
             # Stored under its own digest, so that it can only serve the grants that name it.
             self._large_agreements[digest(encode(agreed))] = agreed
+
+    async def settle(
+        self, grant_id: str, tool: str, arguments: object, dues: Dues, wait: float = 0
+    ) -> None:
+        """Have the broker take what `check_call` found due. Confirm the grant again afterwards."""
+        await settle(self._channel, grant_id, tool, arguments, dues, wait)
 
     def record(
         self,

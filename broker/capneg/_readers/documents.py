@@ -8,7 +8,7 @@ from typing import Any, Final, TypeVar
 from capneg._readers.files import read_text
 from capneg._readers.json_text import parse_json, parse_json_file, parse_json_values
 from capneg._readers.project import with_absolute_patterns
-from capneg_schemas.documents import Request, convert
+from capneg_schemas.documents import Request, Unquoted, convert
 from capneg_schemas.encoding import Canonical, canonical
 from capneg_schemas.errors import InvalidInput
 
@@ -55,7 +55,7 @@ def parse(text: str, source: str) -> Any:
     """One of our own documents, with text and `1.10` kept as they were typed."""
     syntax = syntax_of(text, source)
     if syntax == "json":
-        return parse_json_file(text, source, fraction=str)
+        return parse_json_file(text, source, fraction=Unquoted)
     if syntax == "toml":
         return _parse_toml(text, source)
     # Imported on use, like tomllib: start-up time counts in a command-line tool.
@@ -100,7 +100,7 @@ def _parse_toml(text: str, source: str) -> Any:
         raise too_deep
     try:
         # Without a final newline, a fault on the last line is reported with no line.
-        return tomllib.loads(text + "\n", parse_float=str)
+        return tomllib.loads(text + "\n", parse_float=Unquoted)
     except ValueError as error:
         problem = _repeated_key(text, str(error)) or f"not valid TOML: {error}"
         raise InvalidInput(problem, source=source) from None

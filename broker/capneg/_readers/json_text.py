@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, Final, NoReturn, Self
 
+from capneg_schemas.documents import Unquoted
 from capneg_schemas.errors import InvalidInput
 
 MAX_DEPTH: Final = 128
@@ -55,7 +56,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def parse_json(text: str | bytes, source: str) -> Any:
     """Strict JSON from a program, with `1.10` kept as typed."""
     try:
-        return json.loads(text, parse_float=str, object_pairs_hook=unique_keys)
+        return json.loads(text, parse_float=Unquoted, object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
         problem = f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}"
     except ValueError as error:

@@ -12,6 +12,7 @@ from typing import Any, Final, NamedTuple
 import yaml
 
 from capneg._readers.json_text import parse_json_file
+from capneg_schemas.documents import Unquoted
 from capneg_schemas.errors import InvalidInput
 
 MAX_DEPTH: Final = 64
@@ -19,6 +20,7 @@ MAX_VALUES: Final = 200_000
 
 _LOADER: Final = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS: Final = ("", "~", "null", "Null", "NULL")
+_TRUTHS: Final = ("True", "TRUE", "False", "FALSE")
 _JSON_WORD: Final = re.compile(r"true|false|-?(0|[1-9]\d{0,40})(\.\d+)?([eE][+-]?\d\d?)?", re.ASCII)
 _PLAIN_TAGS: Final = (None, *(f"tag:yaml.org,2002:{tag}" for tag in ("str", "seq", "map")))
 
@@ -103,6 +105,8 @@ class _Builder:
             return event.value
         if self._as_json and _JSON_WORD.fullmatch(event.value):
             return parse_json_file(event.value, "a number")
+        if _JSON_WORD.fullmatch(event.value) or event.value in _TRUTHS:
+            return Unquoted(event.value)
         return None if event.value in _NULLS else event.value
 
     def _reach(self, event: Any, depth: int) -> None:

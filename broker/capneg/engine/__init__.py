@@ -1,11 +1,12 @@
 """The decision: a pure function of a request, a descriptor, a policy and the time. Internal.
 
-Start at `judge`. It tries each tier of the request in turn, and in each agrees on four things:
+Start at `judge`. It tries each tier of the request in turn, and in each agrees on five things:
 
 1. the protocol, options and features (`_choice`, with `_protocols`, `_constraints` and `_solver`);
 2. the limits and the model (`_limits`);
 3. the tools with their pins, and the skills (`_names`);
-4. the paths (`_scope`).
+4. the paths (`_scope`);
+5. what a call may say, its budgets and its confirmation (`_calls`).
 
 Each asks `_rules` what the policy says, and records a finding for every item in `_findings`. All
 work is charged to a budget of steps, so a hard request is refused at the same point everywhere.
@@ -36,7 +37,7 @@ from capneg.engine._rules import (
 )
 from capneg.engine._solver import Clash, Clause, solve
 
-VERSION: Final = 6
+VERSION: Final = 7
 """Raise this with any change to what the engine answers: cached decisions are keyed on it."""
 
 __all__ = [

@@ -16,8 +16,8 @@ from capneg.engine._protocols import option_candidates, protocol_candidates
 from capneg.engine._rules import Rules
 from capneg.engine._solver import Clash, Clause, Solution, solve
 from capneg.engine._tier import Tier, parties
-from capneg_schemas.decision import AgreedProtocol, Change, Demand, Who, plain_feature
-from capneg_schemas.documents import NONE, Constraint, Descriptor, Term, parse_term
+from capneg_schemas.decision import AgreedProtocol, Change, Demand, Who
+from capneg_schemas.documents import NONE, Constraint, Descriptor, Term, parse_term, plain_feature
 from capneg_schemas.scopes import Budget, bits
 
 Truth = bool | tuple[int, int]

@@ -105,6 +105,11 @@ class TierFindings:
         lead = "granted in part: " if in_part else ""
         self._add(self._note("error" if required else "warn", item, reason, lead))
 
+    def withdraw(self, item: str) -> None:
+        """Take back what was said of an item that then turns out not to be granted."""
+        self._budget.spend(1 + len(self.notes) // 16)
+        self.notes = [note for note in self.notes if note.complete.item != item]
+
     def caution(self, item: str, reason: Reason) -> None:
         """A warning about something that was agreed."""
         self._add(self._note("warn", item, reason, ""))

@@ -7,6 +7,7 @@ from typing import Final
 from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
+from capneg.engine._calls import agree_calls
 from capneg.engine._choice import Choice, choose
 from capneg.engine._deprecations import Deprecations
 from capneg.engine._findings import FindingViews, Reason, TierFindings, Verdict, asked
@@ -186,6 +187,7 @@ def _agree(tier: Tier) -> Agreement | None:
     tools = agree_names(tier, "tool")
     skills = agree_names(tier, "skill")
     scope = agree_scope(tier, has_tools=bool(tools))
+    tools, arguments, budgets, confirm = agree_calls(tier, tools, skills, scope)
     if choice is None or tier.report.failed:
         return None
     pins = agree_pins(tier, tools) if tier.offer.tool_digests else {}
@@ -201,6 +203,9 @@ def _agree(tier: Tier) -> Agreement | None:
         endpoints=_endpoints(tier.offer.endpoints, choice, pins) if tier.offer.endpoints else (),
         tool_digests=pins,
         exact_tools=exact_tools(tier.offer, tools),
+        arguments=arguments,
+        budgets=budgets,
+        confirm=confirm,
     )
 
 

@@ -19,9 +19,11 @@ from capneg.engine._findings import listing
 from capneg.engine._names import Offering
 from capneg.engine._protocols import accepted_values, spoken
 from capneg.engine._rules import Kind, name_set
+from capneg_schemas.arguments import conjoin
 from capneg_schemas.decision import Agreement, digests_in, pin_of
 from capneg_schemas.documents import (
     ACCESSES,
+    Arguments,
     Descriptor,
     Fallback,
     OfferedScope,
@@ -210,6 +212,9 @@ def meet(first: Descriptor, second: Descriptor) -> Descriptor | None:
         deprecated=_joined(first.deprecated, second.deprecated),
         endpoints=(*first.endpoints, *more_endpoints),
         scope=_common_scope(first.scope, second.scope),
+        arguments=_common_arguments(first.arguments, second.arguments),
+        budgets=_joined(first.budgets, second.budgets),
+        confirm=_joined(first.confirm, second.confirm),
     )
 
 
@@ -255,7 +260,10 @@ def _session_tools(replicas: Sequence[Descriptor]) -> list[str]:
 
 
 def as_offer(agreed: Agreement, like: Descriptor, expires_at: int) -> Descriptor:
-    """The offer of exactly what was agreed with the provider that `like` describes."""
+    """The offer of exactly what was agreed with the provider that `like` describes.
+
+    It leaves out the restrictions on calls, which a child inherits through `Rules.parent`.
+    """
     read, write = agreed.scope.read, agreed.scope.write
     further = zip_longest(read.within[1:], write.within[1:], fillvalue=("/**",))
     return Descriptor(
@@ -352,6 +360,11 @@ def _common_pins(first: dict[str, str], second: dict[str, str]) -> tuple[dict[st
         else:
             disputed.add(tool)
     return pins, disputed
+
+
+def _common_arguments(first: Arguments, second: Arguments) -> Arguments:
+    both = {key: conjoin([first[key], second[key]]) for key in first.keys() & second.keys()}
+    return dict(sorted((first | second | both).items()))
 
 
 def _common_scope(first: OfferedScope, second: OfferedScope) -> OfferedScope:

@@ -9,8 +9,8 @@ from typing import Final
 from capneg.engine._findings import Reason, asked, listing
 from capneg.engine._rules import COMPARISONS_PER_STEP, NEEDS_APPROVAL, Kind, name_set, names_of
 from capneg.engine._tier import Tier, lifted_denials, parties, smallest
-from capneg_schemas.decision import Change, digests_in, pin_of, plain_feature
-from capneg_schemas.documents import Descriptor, PinnedTools
+from capneg_schemas.decision import Change, digests_in, pin_of
+from capneg_schemas.documents import Descriptor, PinnedTools, plain_feature
 
 _MOST_NAMED_AS_WAITING: Final = 100
 _TEMPLATE_EXPRESSION: Final = re.compile(r"\{[^{}]*\}")

@@ -10,15 +10,16 @@ from typing import Final, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from capneg.engine._approvals import approval_command, by_tool
 from capneg.engine._findings import Reason
-from capneg_schemas.decision import Agreement, digests_in
+from capneg_schemas.decision import AgreedBudget, Agreement, digests_in
 from capneg_schemas.documents import (
     ACCESSES,
     NO_PINS,
     Access,
+    CallBudget,
     Capabilities,
     Denials,
     Descriptor,
@@ -219,7 +220,8 @@ class Rules:
     """The rules that match a requester and a provider. With no policy, nothing is restricted.
 
     `unapproved` is what the function of that name gives. `exchange_context` is set in a token
-    exchange, where its skill's entries in `skill_tools` replace the allows.
+    exchange, where its skill's entries in `skill_tools` replace the allows. `parent` is the
+    agreement that is being delegated or exchanged, whose restrictions on calls are inherited.
     """
 
     def __init__(
@@ -230,7 +232,9 @@ class Rules:
         *,
         unapproved: frozenset[str] = frozenset(),
         exchange_context: ExchangeContext | None = None,
+        parent: Agreement | None = None,
     ) -> None:
+        self.parent = parent
         self.requester = requester.name
         self.provider = provider.name
         self.policy = policy
@@ -282,19 +286,42 @@ class Rules:
 
     def withholding(self, unapproved: frozenset[str]) -> "Rules":
         return Rules(
-            self.policy, *self._pair, unapproved=unapproved, exchange_context=self.exchange_context
+            self.policy,
+            *self._pair,
+            unapproved=unapproved,
+            exchange_context=self.exchange_context,
+            parent=self.parent,
         )
 
     def with_matching(self, matching: Iterable[Rule]) -> "Rules":
         """The same pair under edited rules."""
         anyone = (replace(rule, match=Match()) for rule in matching)
         pair = Party(self.requester, {}), Party(self.provider, {})
-        return Rules(
+        edited = Rules(
             Policy(tuple(anyone)),
             *pair,
             unapproved=self.unapproved,
             exchange_context=self.exchange_context,
+            parent=self.parent,
         )
+        # The edited rules match everyone, so they no longer tell whose budgets these are.
+        edited.budgets = self.budgets
+        return edited
+
+    @cached_property
+    def budgets(self) -> list[AgreedBudget]:
+        """In an exchange also those of each caller, so that it gains nothing by the detour."""
+        requester, provider = self._pair
+        callers = self.exchange_context.callers if self.exchange_context else ()
+        rules = self.policy.rules if self.policy and callers else self.matching
+        return [
+            agreed_budget(budget, party.name, provider.name)
+            for rule in rules
+            if rule.budgets and provider.fits(rule.match.provider, rule.match.provider_labels)
+            for party in (requester, *callers)
+            if party.fits(rule.match.requester, rule.match.requester_labels)
+            for budget in rule.budgets
+        ]
 
     def objection(
         self, kind: Kind, name: str, budget: Budget, pinned: PinnedTools = NO_PINS
@@ -408,7 +435,17 @@ def _matching(
             )
         ):
             # A caller's denies follow it, or it could have another agent fetch what it may not.
-            yield Rule(rule.name, deny=rule.deny, approve_changes=rule.approve_changes)
+            yield Rule(
+                rule.name,
+                deny=rule.deny,
+                approve_changes=rule.approve_changes,
+                arguments=rule.arguments,
+                confirm=rule.confirm,
+            )
+
+
+def agreed_budget(budget: CallBudget, requester: str, provider: str) -> AgreedBudget:
+    return AgreedBudget(**asdict(budget), pair=(requester, provider) if budget.per else None)
 
 
 def denial(rule: str, what: str) -> Reason:

@@ -5,11 +5,13 @@ Constructors check little. Build these with `convert`.
 
 from typing import Annotated, Final, Literal
 
-from msgspec import UNSET, Struct, UnsetType, field
+from msgspec import UNSET, UnsetType, field
 
-from capneg_schemas.documents.conversion import Check, Lines
+from capneg_schemas.documents.calls import Arguments, Budgets, ConfirmRule, PairBudgets
+from capneg_schemas.documents.conversion import Check, Lines, Part
 from capneg_schemas.documents.fields import (
     NOT_EMPTY,
+    Access,
     AgentName,
     Duration,
     Exact,
@@ -31,13 +33,7 @@ from capneg_schemas.errors import InvalidInput
 
 MAX_FALLBACKS: Final = 16
 
-Access = Literal["read", "write"]
-ACCESSES: Final[tuple[Access, ...]] = ("read", "write")
 Strategy = Literal["requester", "provider", "balanced"]
-
-
-class Part(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A part of a document."""
 
 
 class Protocol(Part, frozen=True):
@@ -204,6 +200,9 @@ class Descriptor(Part, frozen=True):
     session_tools: tuple[Tool, ...] | None = None
     """Those of `tools` that only some sessions have. To state it, even empty, is to accept that
     grants have other replicas' session tools, and to deny those that are not in `tools`."""
+    arguments: Arguments = {}
+    budgets: PairBudgets = ()
+    confirm: tuple[ConfirmRule, ...] = ()
 
     def __post_init__(self) -> None:
         _check_removals(self)
@@ -254,6 +253,9 @@ class Request(Part, frozen=True):
     ttl: Duration = 900
     profile: ProfileName | None = None
     remove: Removals = Removals()
+    arguments: Arguments = {}
+    budgets: Budgets = ()
+    confirm: tuple[ConfirmRule, ...] = ()
 
     def __post_init__(self) -> None:
         _check_removals(self)

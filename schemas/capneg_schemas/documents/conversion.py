@@ -36,6 +36,23 @@ _CURLY_QUOTES: Final = "\u2018\u201c\u201e"
 _NUMBER: Final = r"(?a)[+-]?\d+(_\d+)*(\.\d+)?([eE][+-]?\d{1,3})?"
 
 
+Scalar = str | int | float | bool
+
+
+class Part(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A part of a document."""
+
+
+class Unquoted(str):
+    """A number or a truth value as it was typed. It is text, unless a `Scalar` is wanted."""
+
+    __slots__ = ()
+
+
+class Signed(msgspec.Struct, frozen=True):
+    """In an `Annotated` type: a number that may be negative."""
+
+
 class Check(msgspec.Struct, frozen=True):
     """In an `Annotated` type: a test of the converted value that raises ValueError."""
 
@@ -88,6 +105,8 @@ def convert(data: object, kind: type[T], source: str) -> T:
     except _Problem as problem:
         field = problem.place.removeprefix(".") or None
         raise InvalidInput(problem.text, field=field, source=source) from None
+    except RecursionError:
+        raise InvalidInput("is nested too deeply", source=source) from None
     return converted
 
 
@@ -110,6 +129,10 @@ def _converter(hint: Any) -> _Converter:
     if origin is Annotated:
         return _annotated(arguments[0], arguments[1:])
     if origin in (typing.Union, types.UnionType):
+        if hint == Scalar:
+            return lambda value, _: _to_scalar(value)
+        if typing.get_origin(arguments[0]) is Literal and arguments[1] is not types.NoneType:
+            return _word_or(typing.get_args(arguments[0]), _converter(arguments[1]))
         if arguments == (int, float):
             return lambda value, _: to_number(value)
         inner = _converter(int | float if arguments[:2] == (int, float) else arguments[0])
@@ -128,7 +151,9 @@ def _converter(hint: Any) -> _Converter:
 
 
 def _annotated(hint: Any, notes: tuple[object, ...]) -> _Converter:
-    inner = _lines if Lines() in notes else _converter(hint)
+    inner: _Converter = (
+        _lines if Lines() in notes else _signed if Signed() in notes else _converter(hint)
+    )
     rewrites = [note.rewrite for note in notes if isinstance(note, Prepare)]
     weights = [note.size for note in notes if isinstance(note, Weigh)]
     tests = [note.test for note in notes if isinstance(note, Check)]
@@ -152,6 +177,36 @@ def _lines(value: object, budget: _SizeBudget) -> str:
     else:
         lines = tuple(map(to_text, value.split("\n") if isinstance(value, str) else [value]))
     return "\n".join(sorted(set(lines)))
+
+
+def _signed(value: object, _: _SizeBudget) -> int | float:
+    return to_number(value, -MAX_NUMBER)
+
+
+def _word_or(words: tuple[str, ...], mapping: _Converter) -> _Converter:
+    def read(value: object, budget: _SizeBudget) -> Any:
+        if isinstance(value, Mapping):
+            return mapping(value, budget)
+        if isinstance(value, str) and value in words:
+            return to_text(value)
+        raise ValueError(
+            f"expected {', '.join(words)} or a rule such as {{one_of: [a, b]}}, "
+            f"got {describe(value)}"
+        )
+
+    return read
+
+
+def _to_scalar(value: object) -> Scalar:
+    if value is None:
+        raise ValueError("is null, which counts as absent; write optional: true for that")
+    if isinstance(value, Unquoted):
+        return to_truth(value) if value.isalpha() else to_number(value, -MAX_NUMBER)
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, int | float):
+        return to_number(value, -MAX_NUMBER)
+    return "" if value == "" else to_text(value)
 
 
 def _one_of(choices: tuple[str, ...], text: str) -> str:
@@ -254,13 +309,13 @@ def to_text(value: object) -> str:
     return str.__str__(value)
 
 
-def to_number(value: object) -> int | float:
+def to_number(value: object, least: int = 0) -> int | float:
     if isinstance(value, str) and len(value) < 64 and re.fullmatch(_NUMBER, value.strip()):
         value = float(value)
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ValueError(f"expected a number, got {describe(value)}")
-    if not 0 <= value <= MAX_NUMBER:
-        raise ValueError(f"must lie between 0 and {MAX_NUMBER}")
+    if not least <= value <= MAX_NUMBER:
+        raise ValueError(f"must lie between {least} and {MAX_NUMBER}")
     return int(value) if value == math.floor(value) else float(value)
 
 

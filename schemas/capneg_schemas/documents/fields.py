@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 from datetime import UTC, datetime
-from typing import Annotated, Final
+from typing import Annotated, Final, Literal
 
 from msgspec import Meta
 
@@ -100,6 +100,9 @@ def _check_profile_name(name: str) -> None:
 
 
 NOT_EMPTY: Final = Check(_not_empty)
+
+Access = Literal["read", "write"]
+ACCESSES: Final[tuple[Access, ...]] = ("read", "write")
 
 AgentName = Annotated[str, Meta(pattern=f"^{AGENT_NAME}$"), Check(check_agent_name)]
 ProfileName = Annotated[str, Meta(pattern=f"^{_PROFILE}$"), Check(_check_profile_name)]

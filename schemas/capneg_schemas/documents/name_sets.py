@@ -15,8 +15,9 @@ from functools import cached_property
 from typing import Final
 from urllib.parse import unquote
 
-from capneg_schemas.decision import QUALIFIED_FEATURES, plain_feature
 from capneg_schemas.documents.names import matches
+
+QUALIFIED_FEATURES: Final = ("prompts", "resources")
 
 _QUERY: Final = re.compile(r"[?#].*", re.DOTALL)
 _DEFAULTS: Final = re.compile(r"(:https://.*):443$|(:http://.*):80$|(:file:)//(?:localhost)?$")
@@ -26,6 +27,25 @@ _ORIGIN: Final = re.compile(r"[^/]*(?://[^/]*)?")
 def composed(name: str) -> str:
     """The name in NFC, so that a deny holds however its accents were encoded."""
     return unicodedata.normalize("NFC", name)
+
+
+def plain_feature(feature: str) -> str:
+    """`prompts` for `prompts:NAME` and `resources` for `resources:URI`. Others are plain."""
+    stem, _, qualifier = feature.partition(":")
+    return stem if qualifier and stem in QUALIFIED_FEATURES else feature
+
+
+def applies_to(pattern: str, tool: str) -> bool:
+    """Whether a restriction on the pattern holds for a call of the tool, as a deny would."""
+    if not (pattern.isascii() and tool.isascii()):
+        pattern, tool = composed(pattern), composed(tool)
+    if ":" not in tool:
+        return matches(pattern, tool)
+    return (
+        matches(pattern, tool)
+        or matches(pattern, tool.partition(":")[0])
+        or matches(_unspaced(pattern), _unspaced(tool))
+    )
 
 
 class PinnedTools:

@@ -11,11 +11,11 @@ from capneg_schemas.documents.agents import (
     Capabilities,
     Constraint,
     Deprecation,
-    Part,
     Profile,
     Scope,
 )
-from capneg_schemas.documents.conversion import Check, Prepare
+from capneg_schemas.documents.calls import Arguments, ConfirmRule, PairBudgets
+from capneg_schemas.documents.conversion import Check, Part, Prepare
 from capneg_schemas.documents.fields import (
     ALSO,
     NOT_EMPTY,
@@ -115,6 +115,9 @@ class Rule(Part, frozen=True):
     skill_tools: dict[Exact, SkillTools] = {}
     provider_rate_limit: RateLimit | None = None
     storage_quota: Size | None = None
+    arguments: Arguments = {}
+    budgets: PairBudgets = ()
+    confirm: tuple[ConfirmRule, ...] = ()
 
     def __post_init__(self) -> None:
         match = self.match

@@ -196,6 +196,22 @@ class Load(Message, frozen=True, tag="load"):
     grant_id: Id
 
 
+class Authorize(Message, frozen=True, tag="authorize"):
+    """Spend a call's budgets and use up its confirmation: all of that, or nothing.
+
+    The sender provides the grant, and has checked the call. A retry repeats every field that is
+    listed here. `amounts` has the decimal value of each summed argument. `arguments` is the JSON
+    of all of them, and is there only if the call needs confirming.
+    """
+
+    grant_id: Id
+    key: Nonce
+    started: Millis
+    tool: Annotated[str, Meta(min_length=1, max_length=1024)]
+    amounts: dict[str, Short] = {}
+    arguments: str | None = None
+
+
 class CallRecord(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """One check by a guard. `denied` has the code of the refusal, and is null if it was allowed."""
 
@@ -305,7 +321,7 @@ PresenceMessage = Advertise | Heartbeat | Withdraw
 GrantMessage = Revoke | Confirm | ListKeys | Load
 OwnershipMessage = Claim | LookUp | CountTasks | SaveWork | ListWork
 AnyMessage = (Negotiate | Query | Bind | Decline | Bundle | GiveUp | Find | Follow | Report) | (
-    HandshakeMessage | PresenceMessage | GrantMessage | OwnershipMessage
+    HandshakeMessage | PresenceMessage | GrantMessage | OwnershipMessage | Authorize
 )
 
 

@@ -153,6 +153,8 @@ class Failed(Reply, frozen=True, tag="failed"):
     source: str | None = None
     field: str | None = None
     retry_after: float | None = None
+    confirmation_id: str | None = None
+    """For `needs_confirmation`, that of the request."""
 
 
 class Bundled(Reply, frozen=True, tag="bundled"):

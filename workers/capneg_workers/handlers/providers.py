@@ -15,7 +15,14 @@ from capneg_schemas.documents import Descriptor, Policy
 from capneg_schemas.encoding import Canonical
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.records import Advertisement
-from capneg_schemas.wire import Advertise, Heartbeat, Standing, Withdraw, presence_seconds
+from capneg_schemas.wire import (
+    Advertise,
+    Heartbeat,
+    PresenceMessage,
+    Standing,
+    Withdraw,
+    presence_seconds,
+)
 from capneg_workers.services.documents import DocumentReader
 from capneg_workers.store.accounts import Account, NoRoom
 from capneg_workers.store.audit import AuditWriter
@@ -55,7 +62,16 @@ class ProviderHandler:
         default_factory=lambda: defaultdict(asyncio.Lock)
     )
 
-    async def advertise(self, message: Advertise, frame: bytes) -> Standing:
+    async def serve(self, message: PresenceMessage, frame: bytes) -> Standing:
+        match message:
+            case Advertise():
+                return await self._advertise(message, frame)
+            case Heartbeat():
+                return await self._heartbeat(message, frame)
+            case Withdraw():
+                return await self._withdraw(message)
+
+    async def _advertise(self, message: Advertise, frame: bytes) -> Standing:
         descriptor = await self.documents.read(message.descriptor, Descriptor, message.agent)
         policy = await self.registry.policy()
         # Here, so that a profile that does not fit is the provider's error, not its requesters'.
@@ -111,7 +127,7 @@ class ProviderHandler:
                 await self.provider_breaker.close(message.agent)
         return _standing(listing, message.replica)
 
-    async def heartbeat(self, message: Heartbeat, frame: bytes) -> Standing:
+    async def _heartbeat(self, message: Heartbeat, frame: bytes) -> Standing:
         name, mine = message.agent, Standing(message.generation, message.digest)
         heartbeats = await self.presence.heartbeats(name)
         listing = await self.offers.listing_since(name, heartbeats.revision)
@@ -131,7 +147,7 @@ class ProviderHandler:
         # The provider then advertises again, which stores the descriptor.
         return mine if is_stored else Standing(0, "")
 
-    async def withdraw(self, message: Withdraw) -> Standing:
+    async def _withdraw(self, message: Withdraw) -> Standing:
         listing = await self.offers.listing(message.agent, fresh=True)
         if listing and _standing(listing, message.replica) == Standing(
             message.generation, message.digest

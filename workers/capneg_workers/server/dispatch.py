@@ -10,6 +10,7 @@ from capneg._token_bucket import TokenBucket
 from capneg_schemas import wire
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
 from capneg_schemas.wire import AFTER, AnyMessage, Failed, Reply
+from capneg_workers.handlers.authorize import AuthorizeHandler
 from capneg_workers.handlers.calls import CallHandler
 from capneg_workers.handlers.discovery import DiscoveryHandler
 from capneg_workers.handlers.events import EventFeed
@@ -57,6 +58,7 @@ class Dispatcher:
     calls: CallHandler
     events: EventFeed
     ownership: OwnershipHandler
+    authorizations: AuthorizeHandler
     reporter: Reporter
     metrics: Metrics
     tracing: Tracing
@@ -123,16 +125,14 @@ class Dispatcher:
                 return None
             case wire.Answer() | wire.Approve() | wire.Refuse():
                 return await self.handshakes.take_provider_step(message)
-            case wire.Advertise():
-                return await self.providers.advertise(message, incoming.frame)
-            case wire.Heartbeat():
-                return await self.providers.heartbeat(message, incoming.frame)
-            case wire.Withdraw():
-                return await self.providers.withdraw(message)
+            case wire.Advertise() | wire.Heartbeat() | wire.Withdraw():
+                return await self.providers.serve(message, incoming.frame)
             case wire.Find():
                 return await self.discovery.find(message, sender)
             case wire.Follow():
                 return await self.events.follow(message)
+            case wire.Authorize():
+                return await self.authorizations.authorize(message)
             case wire.Report():
                 return await self.calls.report(message, incoming.frame)
             case _ if isinstance(message, wire.OwnershipMessage):

@@ -30,7 +30,13 @@ def failure(error: InvalidInput | Denied | Unavailable) -> Failed:
         case InvalidInput():
             return Failed("invalid", error.code, error.problem, error.source, error.field)
         case Denied():
-            return Failed("denied", error.code, str(error))
+            return Failed(
+                "denied",
+                error.code,
+                str(error),
+                retry_after=error.retry_after,
+                confirmation_id=error.id,
+            )
         case Unavailable():
             return Failed("unavailable", error.code, str(error), retry_after=error.retry_after)
 

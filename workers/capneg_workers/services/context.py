@@ -113,7 +113,10 @@ class ContextLoader:
         elif parent:
             delegated = parent.as_parent
         request, expanded = verdicts.expand_request(request, policy.value, delegated)
-        rules = Rules(policy.value, requester, provider, exchange_context=exchange_context)
+        inherited = parent.decision.agreed if parent else None
+        rules = Rules(
+            policy.value, requester, provider, exchange_context=exchange_context, parent=inherited
+        )
         hold = holds.on(requester.name, provider.name)
         hold = hold or block_on_callers(holds, exchange_context, provider.name)
         refusal = verdicts.early_refusal(
@@ -184,7 +187,7 @@ class ContextLoader:
         if parent.skill:
             problem = "a grant from an exchange is for the serving agent alone"
             raise Denied(problem, code="not_delegable")
-        return await self._live(parent)
+        return await self.live(parent)
 
     async def _exchangeable(self, grant_id: str, sender: str) -> DecisionRecord:
         parent = await self.grant_index.find(grant_id, (ANY, sender))
@@ -193,7 +196,7 @@ class ContextLoader:
             raise Denied(problem, code="wrong_provider")
         if any(each.holder == sender for each in parent.lineage):
             raise Denied(f"{sender} cannot be its own caller", code="own_grant")
-        return await self._live(parent)
+        return await self.live(parent)
 
     async def _with_callers_forbids(
         self, request: Canonical[Request], served: DecisionRecord, policy: Policy
@@ -225,7 +228,8 @@ class ContextLoader:
                 problem, source="request", field="forbid", code="too_large"
             ) from None
 
-    async def _live(self, parent: DecisionRecord) -> DecisionRecord:
+    async def live(self, parent: DecisionRecord) -> DecisionRecord:
+        """The record, unless its grant has ended in any way."""
         if parent.is_damaged:
             raise Denied("the broker's store has lost the grant's terms", code="revoked")
         if not parent.is_live(now_millis() // 1000):

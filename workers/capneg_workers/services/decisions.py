@@ -71,7 +71,12 @@ class DecisionService:
         digests = Digests(context.request.digest, stated.digest, context.policy.digest)
         parent_id = parent.id if parent else None
         others = offer.version, until, parent_id, rules.exchange_context, sorted(rules.unapproved)
-        key = self.cache.key(context.requester, context.provider, digests, others)
+        inherited = rules.parent and (
+            rules.parent.arguments,
+            rules.parent.budgets,
+            rules.parent.confirm,
+        )
+        key = self.cache.key(context.requester, context.provider, digests, (*others, inherited))
         inputs = EngineInput(verdicts.as_judged(context.expanded, offer, rules), offer, rules, now)
         verdict, cached = await self.runner.verdict(key, context.sender, inputs)
         self.metrics.count_lookup(hit=cached)

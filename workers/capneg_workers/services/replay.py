@@ -84,7 +84,10 @@ class Replayer:
             None if record.skill is None else ExchangeContext(record.skill, ancestors)
         )
         requester = Party(record.requester, record.requester_labels)
-        rules = Rules(policy.value, requester, provider, exchange_context=exchange_context)
+        inherited = parent.agreed if parent else None
+        rules = Rules(
+            policy.value, requester, provider, exchange_context=exchange_context, parent=inherited
+        )
         delegated = None if exchange_context else parent
         try:
             _, asking = verdicts.expand_request(self._sent(record, known), policy.value, delegated)

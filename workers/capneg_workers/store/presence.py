@@ -23,8 +23,7 @@ from nats.aio.msg import Msg
 
 from capneg._nats import Bus
 from capneg_schemas import wire
-from capneg_schemas.decision import plain_feature
-from capneg_schemas.documents import Descriptor, Requirements
+from capneg_schemas.documents import Descriptor, Requirements, plain_feature
 from capneg_schemas.encoding import UNREADABLE
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import Roster

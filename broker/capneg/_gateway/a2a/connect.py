@@ -26,7 +26,7 @@ from capneg._gateway.web import LocalListener, json_response, read_body
 from capneg._messages import printable
 from capneg._upstream import CARD_PATHS, Id, Message, Unreachable, failure, is_id, read_leniently
 from capneg_schemas import documents
-from capneg_schemas.decision import Rejected
+from capneg_schemas.decision import Rejected, holds
 from capneg_schemas.errors import Error, Unavailable
 
 _SECONDS_BETWEEN_TRIES: Final = 30
@@ -145,7 +145,8 @@ class _Connector:
 
     def _shown(self, card: Card, grants: Grants) -> Message:
         def keeps(kind: str, name: str) -> bool:
-            return all(grant.decision.allows(**{kind: name}) for grant in grants.values())
+            agreements = (grant.decision.agreed for grant in grants.values())
+            return all(agreed and holds(agreed, kind, name) for agreed in agreements)
 
         return card.shown(self.url, [v for v in VERSIONS if v in grants], keeps, guarded=False)
 

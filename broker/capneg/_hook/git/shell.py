@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
 from capneg_schemas.errors import Denied
+from capneg_schemas.values import WORD_PIECE, text_of_piece
 
 SUBSTITUTED: Final = "\0"
 """Stands in a word for the text of `"$(cat <<'END' ...)"`, which shells do not all keep exactly."""
@@ -32,21 +33,6 @@ _SUBSTITUTION_END: Final = re.compile(r'[ \t\n]*\)"')
 _COMMENT: Final = re.compile(r"#[^\n]*")
 # Each name that it expands to is in that folder, and none is `..`, a flag or pathspec magic.
 _FILES_IN_A_FOLDER: Final = re.compile(rf"(?:[\w.][\w.-]*/)+(?:\w[\w.-]*)?\*[\w.-]*{_WORD_ENDS}")
-_PIECE: Final = re.compile(
-    r"""
-      '(?P<single>[^'\0]*)'(?!')        # zsh may read two quotes in a row as one that stays
-    | "(?P<double>(?: [^"$`\\\0] | \\[^\n!\0] | \$(?=["\ ]) )*+)"
-    | \\(?P<escaped>[ -/:-@\[-`{-~])
-    | (?P<bare>
-        (?: @\{\w+}                                  # with no comma, braces are text
-          | [\w@%+=:,./-]
-          | (?<=:)!
-          | (?<=[\w@~^}])[~^](?=[\d~^.:;|&\s]|$)     # HEAD~2 and HEAD^, but no home and no glob
-        )++
-      )
-    """,
-    re.VERBOSE,
-)
 # Before version 4, bash looks for the closing bracket with no regard for the here-document.
 _SAFE_IN_OLD_BASH: Final = re.compile(r"""(?:[^"'`$\\()]|\(#?[^"'`$\\()#\n]*\))*+""")
 _OLDEST_SOUND_BASH: Final = (4, 4)
@@ -131,12 +117,11 @@ class _Reader:
                 if not self._take(_SUBSTITUTION_END):
                     raise self._stuck()
                 word += SUBSTITUTED
-            elif piece := self._take(_PIECE):
+            elif piece := self._take(WORD_PIECE):
                 if not word and piece[0].startswith("="):
                     # zsh would replace it with the path of a program.
                     raise refusal("takes no word that starts with '='")
-                text = piece[piece.lastgroup or 0]
-                word += re.sub(r'\\([$`"\\])', r"\1", text) if piece["double"] else text
+                word += text_of_piece(piece)
             elif self._position == start:
                 return None
             elif re.compile(_WORD_ENDS).match(self._text, self._position):

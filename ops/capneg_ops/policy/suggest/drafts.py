@@ -13,7 +13,7 @@ from capneg._paths import file_path
 from capneg.engine import KINDS, ExchangeContext, Kind, Party, Rules, names_of
 from capneg_ops.policy.check.context import allowances
 from capneg_ops.policy.suggest.paths import PathCover, clipped, may_meet, without_repeats
-from capneg_schemas.decision import Agreement, holds, plain_feature
+from capneg_schemas.decision import Agreement, holds
 from capneg_schemas.documents import (
     ACCESSES,
     Capabilities,
@@ -23,6 +23,7 @@ from capneg_schemas.documents import (
     Rule,
     Scope,
     SkillTools,
+    plain_feature,
 )
 from capneg_schemas.encoding import plain
 from capneg_schemas.errors import Denied

@@ -24,8 +24,8 @@ from capneg_ops.policy.suggest.drafts import (
 )
 from capneg_ops.policy.suggest.evidence import Evidence, Redecider, Scenario, WinningTier, lineage
 from capneg_ops.policy.suggest.paths import clipped, is_within
-from capneg_schemas.decision import Agreement, PathSet, holds, plain_feature
-from capneg_schemas.documents import ACCESSES, Policy
+from capneg_schemas.decision import Agreement, PathSet, holds
+from capneg_schemas.documents import ACCESSES, Policy, plain_feature
 from capneg_schemas.encoding import encode
 from capneg_schemas.grant import MAX_TOKEN_LENGTH
 from capneg_schemas.scopes import Patterns

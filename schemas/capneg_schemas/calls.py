@@ -1,0 +1,62 @@
+"""What an agreement asks of one call of a tool, beyond the tool's name."""
+
+import math
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import NamedTuple
+
+from capneg_schemas.arguments import PathTest, check_arguments, check_unambiguous, is_within
+from capneg_schemas.decision import AgreedBudget, Agreement, statements_for
+from capneg_schemas.documents import OTHERS, ConfirmRule, applies_to
+from capneg_schemas.errors import Denied
+
+
+class Dues(NamedTuple):
+    """What has to happen before a call that is otherwise allowed may go ahead."""
+
+    budgets: tuple[AgreedBudget, ...]
+    amounts: dict[str, Decimal]
+    """The value of each argument that one of them sums."""
+    needs_confirmation: bool
+
+
+def check_call(
+    agreed: Agreement, tool: str, arguments: object, allows: PathTest | None = None
+) -> Dues | None:
+    """Raise `Denied` unless the arguments pass. None if nothing is due.
+
+    `allows` replaces the test of a `path` against the scope, for a caller that knows the disk.
+    """
+    allows = allows or agreed.scope.allows
+    for statement in statements_for(agreed, tool):
+        check_arguments(statement, arguments, allows)
+    if not (agreed.budgets or agreed.confirm):
+        return None
+    budgets = budgets_for(agreed, tool)
+    amounts = {each.sum: _amount(each.sum, arguments) for each in budgets if each.sum}
+    rules = (rule for rule in agreed.confirm if applies_to(rule.tool, tool))
+    needs_confirmation = not all(_is_exempt(rule, arguments, allows) for rule in rules)
+    return Dues(budgets, amounts, needs_confirmation) if budgets or needs_confirmation else None
+
+
+def budgets_for(agreed: Agreement, tool: str) -> tuple[AgreedBudget, ...]:
+    return tuple(each for each in agreed.budgets if applies_to(each.tool, tool))
+
+
+def _is_exempt(rule: ConfirmRule, arguments: object, allows: PathTest) -> bool:
+    return rule.unless is not None and is_within(rule.unless | {OTHERS: "any"}, arguments, allows)
+
+
+def _amount(name: str, arguments: object) -> Decimal:
+    """As it was written, so that three times 0.1 is exactly 0.3."""
+    given = arguments if isinstance(arguments, Mapping) else {}
+    check_unambiguous([name], given)
+    value = given.get(name)
+    if isinstance(value, float) and math.isfinite(value):
+        value = Decimal(float.__repr__(value))
+    elif isinstance(value, int) and not isinstance(value, bool):
+        value = Decimal(value)
+    if not (isinstance(value, Decimal) and value.is_finite() and value >= 0):
+        problem = f"a budget sums the argument {name!r}, so it must be a finite number from 0 up"
+        raise Denied(problem, code="bad_amount")
+    return value.copy_abs()

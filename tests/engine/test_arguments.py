@@ -1,0 +1,192 @@
+"""Statements about arguments, budgets and confirmation in the decision."""
+
+import pytest
+
+import capneg
+
+ANY = {"*": "any"}
+
+
+def decide(asked=None, offered=None, ruled=None, *, key="arguments", require=True, **request):
+    def part(value):
+        return {} if value is None else {key: {"t": value} if key == "arguments" else value}
+
+    wish = {"require" if require else "want": {"tools": ["t"]}}
+    rule = {"name": "r", "allow": {"tools": ["*"], "scope": {"read": ["/**"]}}} | part(ruled)
+    offer = {"agent": "p", "tools": ["t", "u"], "scope": {"read": ["/**"]}} | part(offered)
+    return capneg.decide({"agent": "a"} | wish | part(asked) | request, offer, {"rules": [rule]})
+
+
+def finding(decision, item):
+    (found,) = (each for each in decision.findings if each.item == item)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("rule", "passing", "failing"),
+    [
+        ({"one_of": [5, "a", False]}, [5, 5.0, "a", False, [5, "a"]], ["5", 0, True, [], None]),
+        ({"max": 100}, [0, 100, 0.5], [-5, 100.01, "5", True, float("nan"), [1, 101], [[]]]),
+        ({"min": -1}, [-1, 10**30], [-2, float("inf")]),
+        ({"like": ["A-*"], "max_length": 4}, ["A-", "A-12"], ["a-1", "xA-1", "A-123", 1]),
+        ({"fields": {"k": {"max": 1}}}, [{"k": 1}], [{}, {"k": 2}, {"k": 1, "l": 1}, "k"]),
+        ({"max": 1, "optional": True}, [None, [], 1], [2, [None]]),
+        (
+            {"email": ["*@a.example", "b@c.example"]},
+            ["x@a.example", "o'x+y@A.Example", "b@c.example"],
+            [
+                *("x@b.example, y@a.example", "x@s.a.example", "B@c.example", "X <x@a.example>"),
+                *("x%b.example@a.example", "x@a.example\n", "x@evil-a.example", "*@a.example"),
+            ],
+        ),
+        (
+            {"url": ["https://a.example/docs/**", "https://*.b.example"]},
+            ["https://A.example:443/docs/x/../y?q=/..#f", "https://x.y.b.example/any"],
+            [
+                *("http://a.example/docs", "https://a.example:444/docs", "https://b.example/"),
+                *("https://a.example@evil.example/docs", "https://evil-b.example/"),
+                *("https://a.example/docs/../x", "https://a.example/docs/%2e%2e/x"),
+                *("https://a.example/x//../docs/y", "https://a.example/docs/..;/x"),
+                *("https://evil.example\\.b.example/", "https://a.example/docs/%252e"),
+            ],
+        ),
+        (
+            {"command": ["npm test", "pytest *"]},
+            ["npm test", " npm  'test'", "pytest", "pytest -k 'a; b' tests/test_*.py"],
+            [
+                *("npm test x", "npm test; rm x", "pytest $(id)", "pytest > x", "A=1 pytest"),
+                *("pytest\nrm x", "pytestx", "npm t*", 'pytest "$HOME"', "pytest `id`"),
+            ],
+        ),
+    ],
+)
+def test_a_rule_passes_its_values_and_no_others(rule, passing, failing):
+    decision = decide(ruled={"x": rule})
+    verdicts = [decision.allows(tool="t", arguments={"x": each}) for each in passing + failing]
+    assert verdicts == [True] * len(passing) + [False] * len(failing)
+
+
+def test_unnamed_lookalike_and_missing_arguments():
+    closed, is_open = decide({"x": "any"}), decide({"url": {"max": 1, "optional": True}} | ANY)
+    assert closed.allows(tool="t", arguments={})
+    assert not closed.allows(tool="t", arguments={"y": None})
+    assert not closed.allows(tool="t")
+    assert is_open.allows(tool="t", arguments={"y": 1})
+    assert not is_open.allows(tool="t", arguments={"URL": 2})
+    named = decide({"URL": "any"}, ruled={"url": {"max": 1, "optional": True}} | ANY)
+    assert not named.allows(tool="t", arguments={"URL": 2})
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "both"),
+    [
+        ({"min": -5, "max": 9}, {"max": 20}, {"max": 9}),
+        ({"one_of": [1, True, 7]}, {"max": 5}, {"one_of": [1]}),
+        ({"like": ["a*"]}, {"like": ["*a"]}, {"like": ["a", "a*a"]}),
+        ({"email": ["*@a.example"]}, {"email": ["x@a.example", "*@b.example"]}, None),
+        ({"command": ["git *"]}, {"command": ["git log *", "ls"]}, {"command": ["git log *"]}),
+        (
+            {"url": ["https://*.a.example/api/**"]},
+            {"url": ["https://x.a.example/**"]},
+            {"url": ["https://x.a.example/api/**"]},
+        ),
+        (
+            {"url": ["https://a.example/x/*"]},
+            {"url": ["https://a.example/*/y"]},
+            {"url": ["https://a.example/x/*"], "all_of": [{"url": ["https://a.example/*/y"]}]},
+        ),
+    ],
+)
+def test_the_agreement_has_the_intersection(first, second, both):
+    decision = decide({"x": first}, {"x": second})
+    assert decision.to_dict()["agreed"]["arguments"] == {
+        "t": {"x": both or {"email": ["x@a.example"]}}
+    }
+    assert (decision.outcome, finding(decision, "arguments:t").who) == ("partial", ("provider",))
+
+
+def test_only_a_cut_of_what_the_request_states_is_partial():
+    assert decide(ruled={"x": {"max": 5}}).outcome == "agreed"
+    assert decide({"x": {"one_of": [1, 2]}}, ruled={"x": {"max": 5}}).outcome == "agreed"
+    cut = finding(decide({"x": {"max": 9}}, {"x": "any"}, {"x": {"max": 5}}), "arguments:t")
+    assert (cut.code, cut.rule, cut.who) == ("policy_denied", "r", ("policy",))
+    assert "rule 'r' allows a number from 0 to 5 for 'x'" in cut.message
+    assert [(c.path, c.value) for c in cut.changes] == [(("arguments", "t"), {"x": {"max": 9}})]
+
+
+def test_a_tool_that_no_call_could_pass_is_not_granted():
+    statements = {"x": {"like": ["A-*"]}}, {"x": {"max_length": 9}}, {"x": {"like": ["B-*"]}}
+    error = finding(decide(*statements), "tool:t")
+    assert (error.code, error.who) == ("no_arguments_pass", ("requester", "policy"))
+    assert [change.who for change in error.changes] == ["requester"]
+    wanted = decide(*statements, require=False)
+    assert (wanted.outcome, wanted.agreed.tools) == ("partial", ())
+    assert decide({}, ruled={"x": {"max": 1}}).outcome == "rejected"
+
+
+def test_a_path_is_held_to_the_agreed_scope():
+    statement = {"file": {"path": "read"}}
+    decision = decide(statement, want={"scope": {"read": ["/p/**"]}})
+    assert decision.allows(tool="t", arguments={"file": "/p/a"})
+    assert not decision.allows(tool="t", arguments={"file": "/p/../a"})
+    assert decide(statement).outcome == "rejected"
+
+
+def test_a_statement_holds_for_qualified_forms():
+    decision = decide(
+        {"x": {"max": 9}}, arguments={"t": {"x": {"max": 9}}, "t:*": {"x": {"min": 5}}}
+    )
+    allowed = [
+        (t, x)
+        for t in ("t", "t:q")
+        for x in (1, 7, 10)
+        if decision.allows(tool=t, arguments={"x": x})
+    ]
+    assert allowed == [("t", 1), ("t", 7), ("t:q", 7)]
+
+
+def test_every_budget_for_a_granted_tool_is_agreed():
+    daily = {"tool": "t", "sum": "amount", "max": 500, "per": "1d"}
+    decision = decide([{"calls": 3}, {"tool": "v", "calls": 1}], [daily], [daily], key="budgets")
+    assert decision.to_dict()["agreed"]["budgets"] == [
+        {"calls": 3},
+        daily | {"per": 86400, "pair": ["a", "p"]},
+    ]
+    assert finding(decision, "budgets:v").code == "unused"
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("arguments", {"x": {}}, "states no rule"),
+        ("arguments", {"x": None}, "expected any, absent or a rule"),
+        ("arguments", {"x": {"min": 1, "max": None}}, "would restrict nothing"),
+        ("arguments", {"x": {"max": -1}}, "is above max"),
+        ("arguments", {"x": {"one_of": []}}, "lists nothing"),
+        ("arguments", {"x": {"regex": "a"}}, "unknown key 'regex'"),
+        ("arguments", {"x*": "any"}, "no argument's name"),
+        ("arguments", {"x": {"url": ["*://a.example"]}}, "is not SCHEME://HOST"),
+        ("arguments", {"x": {"email": ["*@*.example"]}}, "name each subdomain"),
+        ("arguments", {"x": {"command": ["a && b"]}}, "not one simple command"),
+        ("budgets", [{"calls": 1}], "needs `per`"),
+        ("budgets", [{"sum": "a", "per": 1}], "give either calls, or sum"),
+        ("confirm", [{"tool": "t", "unless": {}}], "nothing would ever be confirmed"),
+    ],
+)
+def test_a_bad_statement_is_an_error_that_names_the_cause(key, value, cause):
+    with pytest.raises(capneg.InvalidInput, match=cause):
+        decide(ruled=value, key=key)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("r.yaml", "agent: a\narguments: {t: {x: {one_of: [5, '6', 1.5, true, no]}}}"),
+        ("r.json", '{"agent":"a","arguments":{"t":{"x":{"one_of":[5,"6",1.5,true,"no"]}}}}'),
+        ("r.toml", 'agent = "a"\n[arguments.t]\nx = {one_of = [5, "6", 1.5, true, "no"]}'),
+    ],
+)
+def test_a_file_keeps_the_types_of_one_of(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    choices = capneg.load(tmp_path / name)["arguments"]["t"]["x"]["one_of"]
+    assert list(map(repr, choices)) == ["5", "'6'", "1.5", "True", "'no'"]
