@@ -36,6 +36,13 @@ _URL: Final = "https://coder.test/mcp"
 _GRANTS_OF_A_HOLDER: Final = 10
 _ROUNDS: Final = 20
 
+_SHOP: Final = "https://shop.test"
+_THREE_RULES: Final = {
+    "amount": {"max": 100},
+    "currency": {"one_of": ["USD", "EUR"]},
+    "receipt": {"url": [f"{_SHOP}/work/**"]},
+}
+
 _serials: Final = itertools.count()
 
 
@@ -68,6 +75,7 @@ async def _measure(quick: bool) -> list[Measurement]:
         return [
             await _known_token(await coder.guard(), grant, quick),
             await _fresh_proof(await coder.guard(), grant, await testbed.connect("thief"), quick),
+            await _three_rules(await coder.guard(), planner, quick),
             await _many_tokens(testbed, coder, grant, quick, own_paths=False),
             await _many_tokens(testbed, coder, grant, quick, own_paths=True),
         ]
@@ -106,7 +114,7 @@ async def _fresh_proof(
         return guard.check(token, proof=proof, method="POST", url=_URL, tool=tool, read=path)
 
     show_step("checks with a proof")
-    theirs = _installed(_tenuo_checker, _tools(grant), _FOLDERS[0])
+    theirs = _installed(_tenuo_paths, _tools(grant), _FOLDERS[0])
     rounds, size = (1, 5) if quick else (10, 200)
     sides, calls = [Checker(prepare, check), theirs], _calls(grant, _FOLDERS[:1])
     value, baseline = _time_interleaved(sides, calls, rounds, size)
@@ -118,6 +126,44 @@ async def _fresh_proof(
         baseline_value=baseline if theirs else None,
         target=Target("at most", 1.0),
     )
+
+
+async def _three_rules(guard: capneg.Guard, planner: capneg.Agent, quick: bool) -> Measurement:
+    """Tenuo always verifies a proof, so the details have our time with one."""
+    request = workload.request(planner.name) | {"arguments": {"*": _THREE_RULES}}
+    grant = await planner.negotiate("coder", request)
+
+    def checker(holder: Callable[[SampleCall], dict[str, Any]]) -> Checker:
+        return Checker(
+            lambda call: (_copy(grant.token), holder(call), call.tool, _refund(call)),
+            lambda sent: guard.check(sent[0], **sent[1], tool=sent[2], arguments=sent[3]),
+        )
+
+    def proof(call: SampleCall) -> dict[str, Any]:
+        made_for = _URL if call.is_from_holder else _SHOP
+        return {"proof": grant.proof("POST", made_for), "method": "POST", "url": _URL}
+
+    show_step("checks of three argument rules")
+    ours = checker(lambda call: {"caller": grant.holder if call.is_from_holder else "thief"})
+    theirs = _installed(_tenuo_rules, _tools(grant))
+    rounds, size = (1, 5) if quick else (_ROUNDS, 200)
+    sides, calls = [ours, checker(proof), theirs], _calls(grant, _FOLDERS)
+    value, with_proof, baseline = _time_interleaved(sides, calls, rounds, size)
+    await _close_and_report(guard)
+    return Measurement(
+        name="guard.check, three argument rules",
+        unit="µs",
+        value=value,
+        baseline="tenuo, authorize_one with the same rules",
+        baseline_value=baseline if theirs else None,
+        target=Target("at most", 0.5),
+        details={"with_a_proof_us": with_proof},
+    )
+
+
+def _refund(call: SampleCall) -> dict[str, Any]:
+    amount = next(_serials) % 10_000 / 100
+    return {"amount": amount, "currency": "EUR", "receipt": _SHOP + call.path}
 
 
 async def _many_tokens(
@@ -283,20 +329,42 @@ def _biscuit_checker(tools: Sequence[str], folders: Sequence[str]) -> Checker:
     return Checker(prepare, check)
 
 
-def _tenuo_checker(tools: Sequence[str], folder: str) -> Checker:
-    """The warrant is parsed once, and has one folder and no forbid."""
+def _tenuo_paths(tools: Sequence[str], folder: str) -> Checker:
+    """The warrant has one folder and no forbid."""
+    import tenuo
+
+    return _tenuo_checker(tools, {"path": tenuo.Subpath(folder)}, lambda call: {"path": call.path})
+
+
+def _tenuo_rules(tools: Sequence[str]) -> Checker:
+    import tenuo
+
+    rules = {
+        "amount": tenuo.Range(0, 100),
+        "currency": tenuo.OneOf(["USD", "EUR"]),
+        "receipt": tenuo.UrlPattern(f"{_SHOP}/work/*"),
+    }
+    return _tenuo_checker(tools, rules, _refund)
+
+
+def _tenuo_checker(
+    tools: Sequence[str],
+    rules: dict[str, Any],
+    arguments_of: Callable[[SampleCall], dict[str, Any]],
+) -> Checker:
+    """The warrant is parsed once."""
     import tenuo
     from tenuo.exceptions import TenuoError
 
     root, holder, thief = (tenuo.SigningKey.generate() for _ in range(3))
-    granted = {tool: {"path": tenuo.Subpath(folder)} for tool in tools}
+    granted = dict.fromkeys(tools, rules)
     warrant = tenuo.Warrant.mint(
         keypair=root, capabilities=granted, ttl_seconds=900, holder=holder.public_key
     )
     authorizer = tenuo.Authorizer(trusted_roots=[root.public_key])
 
-    def prepare(call: SampleCall) -> tuple[str, dict[str, str], bytes]:
-        key, arguments = holder if call.is_from_holder else thief, {"path": call.path}
+    def prepare(call: SampleCall) -> tuple[str, dict[str, Any], bytes]:
+        key, arguments = holder if call.is_from_holder else thief, arguments_of(call)
         return call.tool, arguments, warrant.sign(key, call.tool, arguments, int(time.time()))
 
     def check(call: Any) -> object:
