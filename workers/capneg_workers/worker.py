@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -179,6 +180,7 @@ def assemble(
     cache, grant_index = DecisionCache(redis, keyring, quotas.charge), GrantIndex(redis, ledger)
     presence, index = Presence(redis, issuer, quotas.charge), DiscoveryIndex(redis, quotas.charge)
     handshake_store, breaker = HandshakeStore(redis, keyring, quotas.charge), ProviderBreaker(redis)
+    budgets = Budgets(store, quotas.charge, lambda: time.time() - clock.skew)
 
     quota, limiter = CpuQuota(), RateLimiter(redis, registry, metrics)
     documents, notifier = DocumentReader(quota), Notifier(buses, keyring, metrics)
@@ -198,6 +200,7 @@ def assemble(
         handshakes,
         audit,
         grant_index,
+        budgets,
         revalidator,
         notifier,
         reporter,
@@ -222,8 +225,9 @@ def assemble(
         authorizations=AuthorizeHandler(
             grant_index=grant_index,
             contexts=contexts,
-            budgets=Budgets(store),
+            budgets=budgets,
             confirmations=Confirmations(store),
+            metrics=metrics,
         ),
         reporter=reporter,
         metrics=metrics,

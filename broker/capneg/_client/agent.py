@@ -15,12 +15,13 @@ from capneg._client.events import follow
 from capneg._client.guard import DEFAULT_MAX_SILENCE, GrantVerifier, Guard, fetch_agreement
 from capneg._client.inputs import check_grant_id, check_reason, check_timeout, own_document
 from capneg._client.lease import Lease
-from capneg._client.negotiation import Grant, NegotiationCall, Proposal, fresh_proof
+from capneg._client.negotiation import Grant, NegotiationCall, Proposal, fetch_balances, fresh_proof
 from capneg._client.provider import Advertiser, Approver, Callbacks, OnQuery
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._client.tokens import unverified_claims
 from capneg._readers import read_credentials, read_text
 from capneg_schemas import wire
+from capneg_schemas.budgets import Balance
 from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.decision import Agreement
 from capneg_schemas.documents import Descriptor, Exact, Request, agent_name, convert
@@ -200,6 +201,13 @@ class Agent:
         grant_id = check_grant_id(grant.id if isinstance(grant, Grant) else grant)
         words = "" if reason is None else check_reason(reason)
         await self._call(wire.Revoke, Done, timeout, grant_id=grant_id, reason=words)
+
+    async def budgets(self, grant: Grant | str, *, timeout: float | None = None) -> list[Balance]:
+        """What is left of the budgets of a grant (or its token) that this agent holds, provides or
+        delegated."""
+        claims = unverified_claims(grant.token if isinstance(grant, Grant) else grant)
+        grant_id = check_grant_id(claims.jti)
+        return await fetch_balances(self._channel, grant_id, self._seconds(timeout))
 
     def events(self, *, after: str | None = None) -> AsyncGenerator[Event, None]:
         """What happens to this agent's grants from now on, or `after` an event's cursor."""

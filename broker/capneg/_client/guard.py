@@ -7,26 +7,33 @@ public face. `GrantVerifier` has the steps, for the gateways and the hook too.
 import asyncio
 import contextlib
 import copy
-import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
-from numbers import Real
-from typing import Any, Final, Self
+from typing import Any, Final, Self, TypeVar
 
 import msgspec
 from cachetools import FIFOCache
 
 from capneg._client.authorization import settle
+from capneg._client.call_items import (
+    Malformed,
+    check_amounts,
+    check_items,
+    read_amounts,
+    read_items,
+    read_request,
+)
 from capneg._client.call_log import CallLog, CheckedCall
 from capneg._client.channel import Channel
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._client.revocations import RevocationTracker
 from capneg._client.verification import TokenVerifier, VerifiedGrant, shared_proof_verifier
 from capneg._tasks import end
+from capneg_schemas.budgets import exact_amount
 from capneg_schemas.calls import Dues, check_call
-from capneg_schemas.decision import Agreement, check_has_tool, holds
+from capneg_schemas.decision import Agreement, check_has_tool
 from capneg_schemas.encoding import digest, encode
 from capneg_schemas.errors import Denied, Error, InvalidInput
 from capneg_schemas.wire import Load, Loaded
@@ -37,6 +44,7 @@ DEFAULT_MAX_SILENCE: Final = 15.0
 _SILENCE_BOUNDS: Final = (0.5, 3600)
 _MAX_LARGE_AGREEMENTS: Final = 256
 
+T = TypeVar("T")
 _Path = str | os.PathLike[str]
 
 
@@ -111,7 +119,7 @@ class Guard:
         are those of the `tool`. A call that needs a budget or a confirmation is denied: `authorize`
         takes it.
         """
-        items = _read_items(tool=tool, skill=skill, feature=feature, read=read, write=write)
+        items = read_items(tool=tool, skill=skill, feature=feature, read=read, write=write)
         with _Check(self._verifier, caller, proof, method, url, items, limits, arguments) as check:
             clearance, dues = check.run(token, self._check_definition)
             if dues:
@@ -142,7 +150,9 @@ class Guard:
         It waits up to `wait` seconds for a person's answer. It asks the broker only for a call that
         needs a budget or a confirmation, or to `load` the agreement.
         """
-        items = _read_items(tool=tool, skill=skill, feature=feature, read=read, write=write)
+        items = read_items(tool=tool, skill=skill, feature=feature, read=read, write=write)
+        if isinstance(wait, bool) or not (isinstance(wait, int | float) and wait >= 0):
+            raise InvalidInput("must be a number of seconds from 0 up", field="wait")
         verifier = self._verifier
         with _Check(verifier, caller, proof, method, url, items, limits, arguments) as check:
             with contextlib.suppress(Error):  # The check meets the same error, and records it.
@@ -172,16 +182,16 @@ class _Check:
         proof: str | None,
         method: str | None,
         url: str | None,
-        items: dict[str, "str | _Malformed"],
+        items: dict[str, str | Malformed],
         limits: object,
         arguments: object,
     ) -> None:
         self._verifier = verifier
         self._caller = caller
         self._proof = proof
-        self._request = None if proof is None else _read_request(method, url)
+        self._request = None if proof is None else read_request(method, url)
         self._items = items
-        self._amounts = {} if limits is None else _read_amounts(limits)
+        self._amounts = {} if limits is None else read_amounts(limits)
         self._arguments = arguments
         self._grant_id: str | None = None
         check_has_tool(items.get("tool"), arguments)
@@ -192,7 +202,7 @@ class _Check:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        denial = error.code if isinstance(error, Denied) else "internal" if error else None
+        denial = None if error is None else _denial_code(error)
         used: list[tuple[str, object]] = [*self._items.items()]
         used += ((f"limit:{key}", each) for key, each in self._amounts.items())
         self._verifier.record(self._grant_id, self._caller, used, denial)
@@ -212,12 +222,18 @@ class _Check:
             verifier.verify_proof(self._proof, grant, *self._request)
             self._caller = grant.holder
         agreed, dues = verifier.agreement(grant), None
-        _check_items(agreed, self._items)
+        check_items(agreed, self._items)
         if isinstance(tool := self._items.get("tool"), str):
             check_definition(agreed, tool)
             dues = check_call(agreed, tool, self._arguments)
-        _check_amounts(agreed, self._amounts)
+        check_amounts(agreed, self._amounts)
         return Clearance(grant.id, grant.holder, grant.expires_at, agreed), dues
+
+
+def _denial_code(error: BaseException) -> str:
+    if isinstance(error, Denied):
+        return error.code
+    return "cancelled" if isinstance(error, asyncio.CancelledError) else "internal"
 
 
 def verifier_of(guard: Guard) -> "GrantVerifier":
@@ -333,7 +349,7 @@ class GrantVerifier:
     async def load(self, grant: VerifiedGrant) -> None:
         """Fetch the agreement, if it was too large for the token and is not yet here."""
         if grant.shared is None and grant.agreed_digest not in self._large_agreements:
-            agreed = await fetch_agreement(self._channel, grant.id)
+            agreed = await self._on_own_loop(fetch_agreement(self._channel, grant.id))
             # Stored under its own digest, so that it can only serve the grants that name it.
             self._large_agreements[digest(encode(agreed))] = agreed
 
@@ -341,7 +357,13 @@ class GrantVerifier:
         self, grant_id: str, tool: str, arguments: object, dues: Dues, wait: float = 0
     ) -> None:
         """Have the broker take what `check_call` found due. Confirm the grant again afterwards."""
-        await settle(self._channel, grant_id, tool, arguments, dues, wait)
+        for name, amount in dues.amounts.items():
+            exact_amount(name, str(amount))
+        try:
+            await self._on_own_loop(settle(self._channel, grant_id, tool, arguments, dues, wait))
+        except InvalidInput as error:
+            code = "closed" if self.closed else "unconfirmed"
+            raise Denied(f"the broker did not take the call: {error}", code=code) from None
 
     def record(
         self,
@@ -355,6 +377,15 @@ class GrantVerifier:
         self.calls.add(
             CheckedCall(self.revocations.now(), grant_id, caller, items, denial, observed)
         )
+
+    async def _on_own_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        """A guard serves any thread, but the connection belongs to one event loop."""
+        if asyncio.get_running_loop() is self._loop:
+            return await work
+        if not self._loop.is_running():
+            work.close()
+            raise Denied("the agent's event loop has stopped", code="closed")
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
 
     def _load_in_background(self, grant: VerifiedGrant) -> None:
         async def load() -> None:
@@ -372,73 +403,3 @@ async def fetch_agreement(channel: Channel, grant_id: str) -> Agreement:
         lambda seconds: channel.ask(Load, Loaded, seconds, grant_id=grant_id), DEFAULT_TIMEOUT
     )
     return loaded.agreed
-
-
-@dataclass(frozen=True)
-class _Malformed:
-    """Stands for a name, path or amount that is none.
-
-    A model may have chosen it, so it leads to a recorded denial and not to `InvalidInput`.
-    """
-
-    description: str
-
-    def __str__(self) -> str:
-        return self.description
-
-
-_Amount = int | float | Decimal | _Malformed
-
-
-def _read_request(method: object, url: object) -> tuple[str, str]:
-    if isinstance(method, str) and isinstance(url, str):
-        return method, url
-    problem = "a proof is for one request: give that request's method and url, as text"
-    raise InvalidInput(problem, field="url" if isinstance(method, str) else "method")
-
-
-def _read_items(**given: object) -> dict[str, str | _Malformed]:
-    return {kind: _read_item(kind, value) for kind, value in given.items() if value is not None}
-
-
-def _read_item(kind: str, value: object) -> str | _Malformed:
-    if kind in ("read", "write") and isinstance(value, os.PathLike):
-        value = value.__fspath__()
-    return value if isinstance(value, str) else _Malformed(f"<{type(value).__name__}>")
-
-
-def _read_amounts(limits: object) -> dict[str, _Amount]:
-    if not (isinstance(limits, Mapping) and all(isinstance(key, str) for key in limits)):
-        raise InvalidInput("expected a mapping of names to amounts", field="limits")
-    return {key: _read_amount(value) for key, value in limits.items()}
-
-
-def _read_amount(value: object) -> _Amount:
-    if isinstance(value, str):
-        return _Malformed(repr(value[:40]))
-    if isinstance(value, (int, float, Decimal, Real)) and not isinstance(value, bool):
-        # An int can be too large for a float, and a Decimal can be a signalling NaN.
-        with contextlib.suppress(OverflowError, ValueError):
-            number = value if isinstance(value, (int, Decimal)) else float(value)
-            return number if math.isfinite(number) and number >= 0 else _Malformed(str(number)[:40])
-    return _Malformed(f"<{type(value).__name__}>")
-
-
-def _check_items(agreed: Agreement, items: Mapping[str, str | _Malformed]) -> None:
-    for kind, item in items.items():
-        if isinstance(item, _Malformed):
-            raise Denied(f"{kind} is {item}, not text", code="not_granted")
-        if not holds(agreed, kind, item):
-            raise Denied(f"the grant does not cover {kind} {item[:200]!r}", code="not_granted")
-
-
-def _check_amounts(agreed: Agreement, amounts: Mapping[str, _Amount]) -> None:
-    for key, amount in amounts.items():
-        if isinstance(amount, _Malformed):
-            problem = f"{key[:200]} is {amount}, not a finite number from 0 up"
-            raise Denied(problem, code="bad_amount")
-        if (most := agreed.limits.get(key)) is None:
-            continue
-        # A limit of 0.3 means what was written: the nearest float is below Decimal("0.3").
-        if amount > (Decimal(str(most)) if isinstance(amount, Decimal) else most):
-            raise Denied(f"{key} is {amount}, above the agreed {most}", code="over_limit")

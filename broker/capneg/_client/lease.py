@@ -15,6 +15,7 @@ from capneg._client.negotiation import Grant, NegotiationCall
 from capneg._client.retry import TOLD_TO_WAIT, may_pass, with_retries
 from capneg._client.tokens import unverified_claims
 from capneg._tasks import end, pause
+from capneg_schemas.budgets import Balance
 from capneg_schemas.encoding import encode
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
 from capneg_schemas.records import ORDERED
@@ -91,6 +92,10 @@ class Lease:
                 while not (self._ending or self._live() or self._is_refused()):
                     await self._wait_for_change()
         return self.grant
+
+    async def budgets(self) -> list[Balance]:
+        """What is left of the `current` grant's budgets."""
+        return await (await self.current()).budgets(timeout=self._timeout)
 
     async def wait(self) -> Error:
         """Wait until the lease ends. Returns what ended it."""

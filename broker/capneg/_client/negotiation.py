@@ -6,14 +6,16 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Raw
 
 from capneg._client.channel import Channel
 from capneg._client.inputs import check_reason, check_texts, check_timeout
-from capneg._client.retry import NoAnswer, with_retries
+from capneg._client.retry import DEFAULT_TIMEOUT, NoAnswer, with_retries
 from capneg._clock import now_millis
+from capneg_schemas.budgets import Balance
 from capneg_schemas.decision import Decision, Rejected
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
 from capneg_schemas.grant import sign_proof
@@ -23,9 +25,11 @@ from capneg_schemas.wire import (
     MAX_TRACE_STATE,
     TRACE_STATE,
     Bind,
+    BudgetList,
     Decided,
     Decline,
     GiveUp,
+    ListBudgets,
     Negotiate,
     Proposed,
     Query,
@@ -55,6 +59,14 @@ class Grant:
     cached: bool
     """Whether the decision came from the cache. The grant is new either way."""
     _key: PrivateKey | None = field(repr=False, compare=False)
+    _origin: "_Origin" = field(repr=False, compare=False)
+
+    async def budgets(self, *, timeout: float = DEFAULT_TIMEOUT) -> list[Balance]:
+        """What is left of each of the agreement's budgets."""
+        if (channel := self._origin.channel) is None:
+            problem = "a copy of a grant has no connection: use `agent.budgets(grant)`"
+            raise InvalidInput(problem, code="not_connected")
+        return await fetch_balances(channel, self.id, check_timeout(timeout))
 
     def proof(self, method: str, url: str) -> str:
         """A fresh DPoP proof (RFC 9449) that one HTTP request comes from the grant's holder."""
@@ -65,6 +77,21 @@ class Grant:
     def headers(self, method: str, url: str) -> dict[str, str]:
         """The token and a fresh proof, as a gateway expects them with one HTTP request."""
         return {"Authorization": f"DPoP {self.token}", "DPoP": self.proof(method, url)}
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """The connection that a grant came over. A grant is pickled without it."""
+
+    channel: Channel | None = None
+
+    def __reduce__(self) -> tuple[type["_Origin"], tuple[()]]:
+        return _Origin, ()
+
+
+async def fetch_balances(channel: Channel, grant_id: str, timeout: float) -> list[Balance]:
+    ask = partial(channel.ask, ListBudgets, BudgetList, grant_id=grant_id)
+    return list((await with_retries(ask, timeout, budget=channel.retry_budget)).balances)
 
 
 def fresh_proof(token: str, key: PrivateKey, method: str, url: str) -> str:
@@ -182,6 +209,7 @@ class NegotiationCall:
             expires_at=reply.expires_at,
             cached=reply.cached,
             _key=self._channel.key if self._holder == self._channel.name else None,
+            _origin=_Origin(self._channel),
         )
 
 

@@ -16,9 +16,21 @@ from capneg_ops.stack.disk import StreamFiles
 from capneg_ops.stack.witness_file import WitnessFile
 from capneg_schemas.credentials import BusAccess
 from capneg_schemas.errors import Error, Unavailable
-from capneg_workers import INBOX, LOOK_SECONDS, ROSTERS, SYNC_SUBJECT, Store, Witness, stream_of
+from capneg_workers import (
+    BUDGETS,
+    INBOX,
+    LEASES,
+    LOOK_SECONDS,
+    ROSTERS,
+    SYNC_SUBJECT,
+    Store,
+    Witness,
+    stream_of,
+)
 
 _START_ATTEMPTS: Final = 10
+_BUSY: Final = frozenset(map(stream_of, (BUDGETS, LEASES, ROSTERS)))
+"""Agents can have these synced without pause."""
 
 _log = logging.getLogger("capneg.up")
 
@@ -47,7 +59,7 @@ class Syncer:
         self._store = _LocalStore(self._bus, self._files)
         self._witness = Witness(self._store, self._memory)
         self._waiting: list[Msg] = []
-        self._rosters: asyncio.Queue[Msg] = asyncio.Queue()
+        self._busy: asyncio.Queue[Msg] = asyncio.Queue()
         self._is_checked = False
 
     @contextlib.asynccontextmanager
@@ -61,7 +73,7 @@ class Syncer:
             await self._check_at_start()
             await self._requests.subscribe(SYNC_SUBJECT, cb=self._take)
             await self._requests.flush()
-            tasks = [asyncio.create_task(each) for each in (self._serve(), self._serve_rosters())]
+            tasks = [asyncio.create_task(each) for each in (self._serve(), self._serve_busy())]
             yield
         finally:
             await end(*tasks)
@@ -106,8 +118,8 @@ class Syncer:
         # NATS lets a sender name any subject for the reply, and this user may write to the store.
         if not request.reply.startswith(f"{INBOX}."):
             return
-        if _streams_in(request) == [stream_of(ROSTERS)]:
-            self._rosters.put_nowait(request)
+        if request.data and _BUSY.issuperset(_streams_in(request)):
+            self._busy.put_nowait(request)
         elif request.data:
             self._waiting.append(request)
             self._wake.set()
@@ -138,14 +150,13 @@ class Syncer:
             for request in requests:
                 await self._answer(request, problem)
 
-    async def _serve_rosters(self) -> None:
-        """Providers can ask without pause, so they hold up neither other syncs nor the witness,
-        which marks the rosters at its next look."""
+    async def _serve_busy(self) -> None:
+        """These hold up neither other syncs nor the witness, which marks them at its next look."""
         while True:
-            requests, problem = [await self._rosters.get()], ""
-            requests += (self._rosters.get_nowait() for _ in range(self._rosters.qsize()))
+            requests, problem = [await self._busy.get()], ""
+            requests += (self._busy.get_nowait() for _ in range(self._busy.qsize()))
             try:
-                await self._store.sync(stream_of(ROSTERS))
+                await self._store.sync(*{name for each in requests for name in _streams_in(each)})
             except OSError as error:
                 problem = self._describe(error)
             for request in requests:

@@ -109,7 +109,8 @@ class WitnessFile:
         if record.stamp not in (None, stamp):
             return Loss("the stack's data was put back from a copy", since)
         if record.boot not in (None, self._boot):
-            return Loss("the machine went down while the stack was running", since)
+            cause = "the machine went down while the stack was running"
+            return Loss(cause, since, is_power_cut=True)
         return None
 
 

@@ -212,6 +212,12 @@ class Authorize(Message, frozen=True, tag="authorize"):
     arguments: str | None = None
 
 
+class ListBudgets(Message, frozen=True, tag="list_budgets"):
+    """Ask what is left of the budgets of a grant that the sender holds, provides or delegated."""
+
+    grant_id: Id
+
+
 class CallRecord(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """One check by a guard. `denied` has the code of the refusal, and is null if it was allowed."""
 
@@ -321,7 +327,7 @@ PresenceMessage = Advertise | Heartbeat | Withdraw
 GrantMessage = Revoke | Confirm | ListKeys | Load
 OwnershipMessage = Claim | LookUp | CountTasks | SaveWork | ListWork
 AnyMessage = (Negotiate | Query | Bind | Decline | Bundle | GiveUp | Find | Follow | Report) | (
-    HandshakeMessage | PresenceMessage | GrantMessage | OwnershipMessage | Authorize
+    HandshakeMessage | PresenceMessage | GrantMessage | OwnershipMessage | Authorize | ListBudgets
 )
 
 

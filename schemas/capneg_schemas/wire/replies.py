@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from capneg_schemas.budgets import Balance
 from capneg_schemas.decision import Agreement, Decision
 from capneg_schemas.records import Cause
 from capneg_schemas.wire.events import Event
@@ -102,6 +103,12 @@ class Loaded(Reply, frozen=True, tag="loaded"):
     agreed: Agreement
 
 
+class BudgetList(Reply, frozen=True, tag="budget_list"):
+    """What is left of each of the agreement's budgets, in their order."""
+
+    balances: tuple[Balance, ...]
+
+
 class EventPage(Reply, frozen=True, tag="event_page"):
     """The events after `start`, in order. Ask again after `cursor`: at once if there are `more`.
 
@@ -190,6 +197,7 @@ AnyReply = (
     | RevocationList
     | KeySet
     | Loaded
+    | BudgetList
     | EventPage
     | Owners
     | TaskCount

@@ -1,14 +1,22 @@
-"""Spend a call's budgets and use up its confirmation: all of that, or nothing."""
+"""Spend a call's budgets and use up its confirmation, and tell a grant's parties what is left."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Final
 
+from cachetools import LRUCache
+
+from capneg_schemas.decision import holds
 from capneg_schemas.errors import Denied
-from capneg_schemas.wire import Authorize, Done
+from capneg_schemas.records import DecisionRecord
+from capneg_schemas.wire import Authorize, BudgetList, Done, ListBudgets
 from capneg_workers.services.context import ContextLoader
 from capneg_workers.store.budgets import Budgets
 from capneg_workers.store.cache import GrantIndex
 from capneg_workers.store.confirmations import Confirmations
 from capneg_workers.store.records import ANY
+from capneg_workers.telemetry.metrics import Metrics
+
+_CACHE_BYTES: Final = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -17,18 +25,44 @@ class AuthorizeHandler:
     contexts: ContextLoader
     budgets: Budgets
     confirmations: Confirmations
+    metrics: Metrics
+    _records: LRUCache[str, DecisionRecord] = field(
+        default_factory=lambda: LRUCache(_CACHE_BYTES, lambda record: 4096 + len(record.request))
+    )
+    """A record never changes. Whether its grant still stands is asked for each call."""
 
     async def authorize(self, message: Authorize) -> Done:
-        record = await self.grant_index.find(message.grant_id, (ANY, message.agent))
-        if record is None or record.provider != message.agent:
-            problem = f"{message.agent} provides no live grant with the id {message.grant_id}"
-            raise Denied(problem, code="wrong_provider")
+        await self._authorize(message)
+        return Done()
+
+    async def list_budgets(self, message: ListBudgets) -> BudgetList:
+        name = message.agent
+        record = await self.grant_index.find(message.grant_id, (name, ANY), (ANY, name))
+        if record is None or name not in (record.requester, record.provider):
+            raise Denied(f"{name} is party to no live grant with that id", code="unknown_grant")
         await self.contexts.live(record)
+        budgets, gaps = self.budgets, await self.budgets.gaps(record.digests.epoch)
+        shares = await budgets.shares(record)
+        return BudgetList(tuple([await budgets.balance(share, gaps) for share in shares]))
+
+    async def _authorize(self, message: Authorize) -> None:
+        record = await self._provided(message)
+        if not (record.decision.agreed and holds(record.decision.agreed, "tool", message.tool)):
+            problem = f"the grant does not cover tool {message.tool[:200]!r}"
+            raise Denied(problem, code="not_granted")
         if message.arguments is None:
             await self.budgets.spend(record, message)
-            return Done()
+            return
         # Nobody is asked about a call that could not go ahead.
         await self.budgets.check(record, message)
         async with self.confirmations.using(record, message):
             await self.budgets.spend(record, message)
-        return Done()
+
+    async def _provided(self, message: Authorize) -> DecisionRecord:
+        record = self._records.get(message.grant_id)
+        record = record or await self.grant_index.find(message.grant_id, (ANY, message.agent))
+        if record is None or record.provider != message.agent:
+            problem = f"{message.agent} provides no live grant with the id {message.grant_id}"
+            raise Denied(problem, code="wrong_provider")
+        self._records[record.id] = await self.contexts.live(record)
+        return record

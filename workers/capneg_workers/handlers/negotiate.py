@@ -59,6 +59,7 @@ from capneg_workers.services.rate_limits import RateLimiter
 from capneg_workers.services.revalidation import Revalidator
 from capneg_workers.store.accounts import Account
 from capneg_workers.store.audit import Appended, AuditWriter, Input
+from capneg_workers.store.budgets import Budgets
 from capneg_workers.store.cache import GrantIndex
 from capneg_workers.store.keys import Keyring
 from capneg_workers.store.partitions import make_record_id
@@ -82,6 +83,7 @@ class NegotiateHandler:
     handshakes: HandshakeCoordinator
     audit: AuditWriter
     grant_index: GrantIndex
+    budgets: Budgets
     revalidator: Revalidator
     notifier: Notifier
     reporter: Reporter
@@ -131,6 +133,8 @@ class NegotiateHandler:
         record = self._record(record_id, message, context, result)
         if record.grant_id is None:
             record = _within_bounds(record, is_early=context.refusal is not None)
+        elif message.renews and not message.parent and _has_lease_budgets(context):
+            await self.budgets.renew(record, message.renews)
         inputs = [Input("policy", context.policy, None)]
         for descriptor in filter(None, (result.descriptor, result.answer)):
             payer = _payer_of(descriptor.digest, context, result)
@@ -208,6 +212,11 @@ def _record_id(message: Negotiate, context: RequestContext) -> str:
     parts += ["exchange", message.exchanges, message.skill or ""] if message.exchanges else []
     parts += ["epoch", context.epoch] if context.epoch else []
     return make_record_id(parts, message.started)
+
+
+def _has_lease_budgets(context: RequestContext) -> bool:
+    """By the request: a grant that lacks a budget's tool must not break the chain of renewals."""
+    return any(each.per is None for each in context.expanded.budgets)
 
 
 def _within_bounds(refusal: DecisionRecord, *, is_early: bool) -> DecisionRecord:

@@ -133,6 +133,8 @@ class Dispatcher:
                 return await self.events.follow(message)
             case wire.Authorize():
                 return await self.authorizations.authorize(message)
+            case wire.ListBudgets():
+                return await self.authorizations.list_budgets(message)
             case wire.Report():
                 return await self.calls.report(message, incoming.frame)
             case _ if isinstance(message, wire.OwnershipMessage):

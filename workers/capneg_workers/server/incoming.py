@@ -19,6 +19,7 @@ from capneg_schemas.wire import (
     MAX_TIMEOUT_SECONDS,
     VERSION,
     AnyMessage,
+    Authorize,
     Bundle,
     Bundled,
     Count,
@@ -175,7 +176,7 @@ def _signer_of(bundle: OpenBundle, sender: Member, issuer: str, now: int) -> Mem
 
 
 def _check_times(message: AnyMessage, now: int) -> None:
-    started = message.started if isinstance(message, Negotiate) else message.sent
+    started = message.started if isinstance(message, Negotiate | Authorize) else message.sent
     if not 0 <= message.deadline - message.sent <= _LONGEST:
         problem = f"must lie within {MAX_TIMEOUT_SECONDS} s after `sent`"
         raise InvalidInput(problem, field="deadline", code="malformed")

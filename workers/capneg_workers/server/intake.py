@@ -32,7 +32,7 @@ KINDS_BY_LANE: Final = {
     "provider": ("advertise", "heartbeat", "withdraw", "answer", "approve", "refuse"),
     "background": ("follow", "report", "give_up"),
     "ownership": ("claim", "look_up", "count_tasks", "save_work", "list_work"),
-    "authorization": ("authorize",),
+    "authorization": ("authorize", "list_budgets"),
     "guard": ("confirm", "list_keys", "load"),
     "revocation": ("revoke",),
 }

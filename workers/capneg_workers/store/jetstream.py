@@ -29,6 +29,7 @@ from capneg_workers.store.layout import (
     APPROVALS,
     CONFIG,
     DECISIONS,
+    LEASES,
     REVOCATIONS,
     ROSTERS,
     create_missing,
@@ -54,7 +55,7 @@ T = TypeVar("T", bound=Stored)
 
 SWEPT: Final = (stream_of(CONFIG), stream_of(ROSTERS), stream_of(APPROVALS), REVOCATIONS)
 
-_SYNCED: Final = (AGENTS, APPROVALS, CONFIG, ROSTERS)
+_SYNCED: Final = (AGENTS, APPROVALS, CONFIG, LEASES, ROSTERS)
 """The buckets whose changes take something away. A narrower roster does too."""
 SYNC_SECONDS: Final = 5.0
 REPLY_SYNC_SECONDS: Final = 1.5
@@ -208,19 +209,31 @@ class Store:
         data = self._encode(key, value)
         for _ in range(_MOST_PUTS):
             with self.reaching(), contextlib.suppress(KeyNotFoundError):
-                revision = await self._buckets[bucket].put(key, data)
-                # After losing a tail, NATS 2.9 acknowledges and drops a write at each sequence
-                # that it had marked as replaced.
-                if (
-                    not self.epoch
-                    or ((await self._buckets[bucket].get(key)).revision or 0) >= revision
-                ):
+                if await self._is_kept(bucket, key, await self._buckets[bucket].put(key, data)):
                     break
         else:
             raise Unavailable(
                 f"JetStream does not keep {key} in {bucket}", code="store_unavailable"
             )
         await self._sync_bucket(bucket)
+
+    async def swap(self, bucket: str, key: str, value: Stored, revision: int) -> bool:
+        """Store the value if the key is at that revision, which is 0 for none. It does not sync."""
+        data = self._encode(key, value)
+        for _ in range(_MOST_PUTS):
+            with self.reaching(), contextlib.suppress(KeyNotFoundError):
+                try:
+                    stored = await self._buckets[bucket].update(key, data, revision)
+                except KeyWrongLastSequenceError:
+                    return False
+                if await self._is_kept(bucket, key, stored):
+                    return True
+        raise Unavailable(f"JetStream does not keep {key} in {bucket}", code="store_unavailable")
+
+    async def _is_kept(self, bucket: str, key: str, revision: int) -> bool:
+        """After losing a tail, NATS 2.9 acknowledges and drops a write at each sequence that it
+        had marked as replaced."""
+        return not self.epoch or ((await self._buckets[bucket].get(key)).revision or 0) >= revision
 
     async def create(self, bucket: str, key: str, value: Stored) -> bool:
         """Store the value unless the key has one. Returns whether it did."""

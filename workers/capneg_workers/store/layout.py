@@ -10,6 +10,7 @@ from nats.js import JetStreamContext, api
 from nats.js.errors import KeyNotFoundError, NotFoundError
 from nats.js.kv import KeyValue
 
+from capneg_schemas.documents import MAX_DURATION
 from capneg_schemas.grant import LONGEST_LIFE
 from capneg_schemas.wire import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS, OWNERSHIP_SECONDS
 
@@ -33,6 +34,11 @@ ROSTERS: Final = "capneg-rosters"
 APPROVALS: Final = "capneg-approvals"
 OWNERS: Final = "capneg-owners"
 WORK: Final = "capneg-work"
+BUDGETS: Final = "capneg-budgets"
+"""The meters of the budgets with `per`."""
+LEASES: Final = "capneg-leases"
+"""The meters of the others, and the lease of each renewal that has any."""
+RECEIPTS: Final = "capneg-receipts"
 STATUS: Final = "capneg-status"
 ARCHIVER: Final = "archiver"
 """The key of the archiver's status in that bucket."""
@@ -46,6 +52,9 @@ NOTICES_OF_A_PAIR: Final = 8
 
 _MIB: Final = 1 << 20
 _DAY: Final = 86400
+
+LEASE_SECONDS: Final = LONGEST_LIFE + _DAY
+METER_HISTORY: Final = 64
 
 
 def stream_of(bucket: str) -> str:
@@ -123,6 +132,10 @@ _BUCKETS: Final = (
     # Quotas bound these. One provider could use up a limit in bytes for all.
     api.KeyValueConfig(OWNERS, ttl=OWNERSHIP_SECONDS),
     api.KeyValueConfig(WORK, ttl=OWNERSHIP_SECONDS),
+    api.KeyValueConfig(BUDGETS, ttl=MAX_DURATION + _DAY, history=METER_HISTORY),
+    api.KeyValueConfig(LEASES, ttl=LEASE_SECONDS, history=METER_HISTORY),
+    # Far longer than any worker accepts a retry for, and short enough to need no quota.
+    api.KeyValueConfig(RECEIPTS, ttl=5 * MAX_TIMEOUT_SECONDS),
 )
 
 

@@ -19,6 +19,7 @@ from typing import Final, Protocol, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from capneg._clock import now_millis
 from capneg._tasks import end
@@ -42,6 +43,7 @@ from capneg_workers.store.layout import (
     is_ours,
     stream_of,
 )
+from capneg_workers.store.meters import GAPS, Gaps
 from capneg_workers.store.registry import EPOCHS
 from capneg_workers.store.streams import StreamReader, seconds_of
 from capneg_workers.store.vouching import vouch_for_others
@@ -84,10 +86,11 @@ class Memory(Protocol):
 
 
 class Loss(Struct, frozen=True):
-    """`since` is as `Epoch.lost_since`."""
+    """`since` is as `Epoch.lost_since`. A power cut is a loss that left all that was synced."""
 
     cause: str
     since: int
+    is_power_cut: bool = False
 
 
 class _Peer(Struct):
@@ -415,6 +418,8 @@ async def begin_epoch(
         return
     for name, last in ends.items():
         await store.remake_queue(name, after=last)
+    gap = {"power_cut" if loss.is_power_cut else "lost": now_millis()}
+    await store.edit(CONFIG, GAPS, Gaps, lambda held: replace(held or Gaps(), **gap))
     await store.edit(CONFIG, EPOCHS, Epochs, extended)
     _log.warning("the store has gone back in time, so all earlier grants are void: %s", loss.cause)
 
@@ -466,7 +471,7 @@ def _may_have_dropped(name: str, config: _Config, extent: range, mark: Mark) -> 
 def _together(told: Loss | None, found: Loss | None) -> Loss:
     """The first one's cause, and the earlier time."""
     first, *_ = losses = [each for each in (told, found) if each]
-    return Loss(first.cause, min((each.since for each in losses if each.since), default=0))
+    return replace(first, since=min((each.since for each in losses if each.since), default=0))
 
 
 def _unchecked(why: str) -> Unavailable:
