@@ -6,9 +6,10 @@ from typing import Final
 from cachetools import LRUCache
 
 from capneg_schemas.decision import holds
-from capneg_schemas.errors import Denied
+from capneg_schemas.errors import Denied, Error, Unavailable
 from capneg_schemas.records import DecisionRecord
 from capneg_schemas.wire import Authorize, BudgetList, Done, ListBudgets
+from capneg_workers.handlers.grants import own_grant
 from capneg_workers.services.context import ContextLoader
 from capneg_workers.store.budgets import Budgets
 from capneg_workers.store.cache import GrantIndex
@@ -32,15 +33,17 @@ class AuthorizeHandler:
     """A record never changes. Whether its grant still stands is asked for each call."""
 
     async def authorize(self, message: Authorize) -> Done:
-        await self._authorize(message)
+        try:
+            await self._authorize(message)
+        except Error as error:
+            is_outage = isinstance(error, Unavailable)
+            self.metrics.count_authorization("unavailable" if is_outage else error.code)
+            raise
+        self.metrics.count_authorization("allowed")
         return Done()
 
     async def list_budgets(self, message: ListBudgets) -> BudgetList:
-        name = message.agent
-        record = await self.grant_index.find(message.grant_id, (name, ANY), (ANY, name))
-        if record is None or name not in (record.requester, record.provider):
-            raise Denied(f"{name} is party to no live grant with that id", code="unknown_grant")
-        await self.contexts.live(record)
+        record = await self.contexts.live(await own_grant(self.grant_index, message))
         budgets, gaps = self.budgets, await self.budgets.gaps(record.digests.epoch)
         shares = await budgets.shares(record)
         return BudgetList(tuple([await budgets.balance(share, gaps) for share in shares]))

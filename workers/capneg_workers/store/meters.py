@@ -110,7 +110,7 @@ class Meter(Stored, frozen=True):
 
     def counted(self, reservations: Iterable[Reservation], now: int) -> list[Spend]:
         """What is spent, with those reservations. Only one attempt of each call can win."""
-        by_call = {each.call: Spend(each.time, each.amount) for each in reservations}
+        by_call = {each.call: Spend(each.time or now, each.amount) for each in reservations}
         return self._in_span([*self.spent, *by_call.values()], now)
 
     def _in_span(self, spends: Iterable[Spend], now: int) -> list[Spend]:

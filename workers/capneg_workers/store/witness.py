@@ -35,6 +35,7 @@ from capneg_workers.store.layout import (
     DECISIONS,
     DOCUMENTS,
     GRANTS,
+    RECEIPTS,
     REVOCATIONS,
     SEGMENTS,
     SPANS,
@@ -55,6 +56,8 @@ _DOUBT_SECONDS: Final = 2.0
 _HEARD_NANOSECONDS: Final = 2.5e9
 """A leader sends a heartbeat each second, and none is replaced before 4 s of silence."""
 _ESSENTIAL: Final = (stream_of(CONFIG), REVOCATIONS)
+_UNWATCHED: Final = frozenset({stream_of(STATUS), stream_of(RECEIPTS)})
+"""They hold nothing for long, and their loss allows nothing."""
 _PURGED: Final = (DECISIONS, CALLS, GRANTS, stream_of(DOCUMENTS))
 _EVER: Final = 0.001
 """The earliest time, as 0 stands for one that is not known."""
@@ -293,7 +296,7 @@ class Witness:
             return dict(zip(names, await asyncio.gather(*asked), strict=True))
 
         if only:
-            found = await read({*only, *_ESSENTIAL} - {stream_of(STATUS)})
+            found = await read({*only, *_ESSENTIAL} - _UNWATCHED)
         else:
             listed, found = await asyncio.gather(
                 self._ask("STREAM.NAMES", _Names), read({*known.streams, *_ESSENTIAL})
@@ -302,7 +305,7 @@ class Witness:
             if listed and not names.issuperset(_ESSENTIAL):
                 # It is being restored, so nothing that was found before still holds.
                 self._checked_on = None
-            found |= await read(names - found.keys() - {stream_of(STATUS)})
+            found |= await read(names - found.keys() - _UNWATCHED)
         streams = {name: stream for name, stream in found.items() if stream and stream.is_led}
         if silent := [name for name in _ESSENTIAL if name not in streams]:
             raise _unchecked(f"{silent[0]} is missing, or has no leader")
