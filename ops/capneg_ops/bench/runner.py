@@ -17,6 +17,7 @@ import msgspec
 from msgspec import Struct
 
 from capneg_ops.bench import (
+    budgets,
     checks,
     gateway,
     growth,
@@ -37,6 +38,7 @@ from capneg_schemas.errors import Unavailable
 MEASURES: Final[dict[str, Callable[[bool], list[Measurement]]]] = {
     "negotiation": negotiation.measure,
     "checks": checks.measure,
+    "budgets": budgets.measure,
     "gateway": gateway.measure,
     "revocation": revocation.measure,
     "storms": storms.measure,
