@@ -17,6 +17,7 @@ from capneg._client import next_grant, renew_soon
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.wire import Authorize
 from capneg_workers.store.budgets import Budgets
+from capneg_workers.store.meter_store import Receipt
 from tests.support.budgets import TOOLS, asking, left, outcome, provide
 from tests.support.processes import cli, frozen, is_running
 from tests.support.stack import EVERYTHING, running_stack
@@ -93,7 +94,7 @@ async def test_200_calls_spend_a_budget_of_50(stack, coder, guards, join, budget
         assert (await left(grants[2]))[:2] == [500 - allowed[grants[2].id]] * 2
 
 
-async def test_no_call_is_denied_for_a_reservation_that_passes(coder, guards, join):
+async def test_many_leases_spend_exactly_their_pairs_budget(coder, guards, join):
     """Four calls race for each lease's one call, and the losers may reserve some of the pair's."""
     holder = await join("planner")
     leases = [
@@ -115,6 +116,36 @@ async def test_an_exchange_spends_the_callers_budgets_too(coder, guards, join):
     assert allowed.total() == 50
     assert await left(callers[0]) == [0, 0]
     assert (await left(exchanged[0]))[0] == 100 - sum(allowed[each.id] for each in exchanged)
+
+
+async def test_no_call_is_denied_for_a_reservation_that_passes(stack, planner, coder):
+    await provide(coder)
+    grant = await planner.negotiate(coder.name, asking(planner, {"calls": 1}))
+    (record,) = await stack.records(planner.name)
+    header = {"v": 1, "broker": "", "agent": coder.name, "nonce": "", "sent": 0, "deadline": 0}
+    loser, winner = (
+        Authorize(**header, grant_id=grant.id, key=key, started=now(), tool="mail") for key in "ab"
+    )
+    async with stack.store() as store:
+        first, second = Budgets(store), Budgets(store)
+        conclude, judge = first._meters.conclude, second._judge
+        is_reserved, is_seen = asyncio.Event(), asyncio.Event()
+
+        async def lose_once_seen(call_id, _):
+            is_reserved.set()
+            await is_seen.wait()
+            return await conclude(call_id, Receipt(denial="a copy of it was denied"))
+
+        async def judge_once_reserved(*arguments):
+            await is_reserved.wait()
+            verdict = await judge(*arguments)
+            is_seen.set()
+            return verdict
+
+        first._meters.conclude, second._judge = lose_once_seen, judge_once_reserved
+        spends = first.spend(record, loser), second.spend(record, winner)
+        lost, won = await asyncio.gather(*spends, return_exceptions=True)
+    assert (lost.code, won, await left(grant)) == ("over_budget", None, [0])
 
 
 async def test_a_retry_after_a_death_between_the_two_steps_counts_once(stack, planner, coder):

@@ -36,7 +36,11 @@ def read_request(method: object, url: object) -> tuple[str, str]:
 
 
 def read_items(**given: object) -> dict[str, str | Malformed]:
-    return {kind: _read_item(kind, value) for kind, value in given.items() if value is not None}
+    return {
+        kind: value if isinstance(value, str) else _read_item(kind, value)
+        for kind, value in given.items()
+        if value is not None
+    }
 
 
 def _read_item(kind: str, value: object) -> str | Malformed:

@@ -204,7 +204,8 @@ class _Check:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         denial = None if error is None else _denial_code(error)
         used: list[tuple[str, object]] = [*self._items.items()]
-        used += ((f"limit:{key}", each) for key, each in self._amounts.items())
+        if self._amounts:
+            used += ((f"limit:{key}", each) for key, each in self._amounts.items())
         self._verifier.record(self._grant_id, self._caller, used, denial)
 
     def run(
@@ -226,7 +227,8 @@ class _Check:
         if isinstance(tool := self._items.get("tool"), str):
             check_definition(agreed, tool)
             dues = check_call(agreed, tool, self._arguments)
-        check_amounts(agreed, self._amounts)
+        if self._amounts:
+            check_amounts(agreed, self._amounts)
         return Clearance(grant.id, grant.holder, grant.expires_at, agreed), dues
 
 
@@ -322,7 +324,7 @@ class GrantVerifier:
         revoked = self.revocations.revoked
         if entry := revoked.get(grant.id):
             raise Denied(f"the grant is revoked: {entry.reason}", code="revoked")
-        if any(ancestor in revoked for ancestor in grant.ancestors):
+        if grant.ancestors and any(ancestor in revoked for ancestor in grant.ancestors):
             raise Denied("a grant that it was delegated from is revoked", code="revoked")
         if grant.epoch < self.revocations.epoch:
             problem = "the grant is void: the broker's store went back in time after it was issued"

@@ -56,12 +56,12 @@ _DOUBT_SECONDS: Final = 2.0
 _HEARD_NANOSECONDS: Final = 2.5e9
 """A leader sends a heartbeat each second, and none is replaced before 4 s of silence."""
 _ESSENTIAL: Final = (stream_of(CONFIG), REVOCATIONS)
-_UNWATCHED: Final = frozenset({stream_of(STATUS), stream_of(RECEIPTS)})
-"""They hold nothing for long, and their loss allows nothing."""
 _PURGED: Final = (DECISIONS, CALLS, GRANTS, stream_of(DOCUMENTS))
 _EVER: Final = 0.001
 """The earliest time, as 0 stands for one that is not known."""
 _TAGS: Final = (1 << 13) - 1
+_UNWATCHED: Final = frozenset({stream_of(STATUS), stream_of(RECEIPTS)})
+"""They hold nothing for long, and their loss allows nothing."""
 
 _log = logging.getLogger("capneg.store")
 
