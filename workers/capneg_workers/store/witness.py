@@ -19,6 +19,7 @@ from typing import Final, Protocol, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from capneg._clock import now_millis
 from capneg._tasks import end
@@ -34,6 +35,7 @@ from capneg_workers.store.layout import (
     DECISIONS,
     DOCUMENTS,
     GRANTS,
+    RECEIPTS,
     REVOCATIONS,
     SEGMENTS,
     SPANS,
@@ -42,6 +44,7 @@ from capneg_workers.store.layout import (
     is_ours,
     stream_of,
 )
+from capneg_workers.store.meters import GAPS, Gaps
 from capneg_workers.store.registry import EPOCHS
 from capneg_workers.store.streams import StreamReader, seconds_of
 from capneg_workers.store.vouching import vouch_for_others
@@ -57,6 +60,8 @@ _PURGED: Final = (DECISIONS, CALLS, GRANTS, stream_of(DOCUMENTS))
 _EVER: Final = 0.001
 """The earliest time, as 0 stands for one that is not known."""
 _TAGS: Final = (1 << 13) - 1
+_UNWATCHED: Final = frozenset({stream_of(STATUS), stream_of(RECEIPTS)})
+"""They hold nothing for long, and their loss allows nothing."""
 
 _log = logging.getLogger("capneg.store")
 
@@ -84,10 +89,11 @@ class Memory(Protocol):
 
 
 class Loss(Struct, frozen=True):
-    """`since` is as `Epoch.lost_since`."""
+    """`since` is as `Epoch.lost_since`. A power cut is a loss that left all that was synced."""
 
     cause: str
     since: int
+    is_power_cut: bool = False
 
 
 class _Peer(Struct):
@@ -290,7 +296,7 @@ class Witness:
             return dict(zip(names, await asyncio.gather(*asked), strict=True))
 
         if only:
-            found = await read({*only, *_ESSENTIAL} - {stream_of(STATUS)})
+            found = await read({*only, *_ESSENTIAL} - _UNWATCHED)
         else:
             listed, found = await asyncio.gather(
                 self._ask("STREAM.NAMES", _Names), read({*known.streams, *_ESSENTIAL})
@@ -299,7 +305,7 @@ class Witness:
             if listed and not names.issuperset(_ESSENTIAL):
                 # It is being restored, so nothing that was found before still holds.
                 self._checked_on = None
-            found |= await read(names - found.keys() - {stream_of(STATUS)})
+            found |= await read(names - found.keys() - _UNWATCHED)
         streams = {name: stream for name, stream in found.items() if stream and stream.is_led}
         if silent := [name for name in _ESSENTIAL if name not in streams]:
             raise _unchecked(f"{silent[0]} is missing, or has no leader")
@@ -415,6 +421,8 @@ async def begin_epoch(
         return
     for name, last in ends.items():
         await store.remake_queue(name, after=last)
+    gap = {"power_cut" if loss.is_power_cut else "lost": now_millis()}
+    await store.edit(CONFIG, GAPS, Gaps, lambda held: replace(held or Gaps(), **gap))
     await store.edit(CONFIG, EPOCHS, Epochs, extended)
     _log.warning("the store has gone back in time, so all earlier grants are void: %s", loss.cause)
 
@@ -466,7 +474,7 @@ def _may_have_dropped(name: str, config: _Config, extent: range, mark: Mark) -> 
 def _together(told: Loss | None, found: Loss | None) -> Loss:
     """The first one's cause, and the earlier time."""
     first, *_ = losses = [each for each in (told, found) if each]
-    return Loss(first.cause, min((each.since for each in losses if each.since), default=0))
+    return replace(first, since=min((each.since for each in losses if each.since), default=0))
 
 
 def _unchecked(why: str) -> Unavailable:
