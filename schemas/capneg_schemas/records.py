@@ -10,7 +10,10 @@ from capneg_schemas.encoding import Stored
 Side = Literal["requester", "provider"]
 Cause = Literal["requester", "provider", "operator", "policy", "offer", "ancestor"]
 DocumentKind = Literal["descriptor", "policy", "request", "decision", "agreement", "lineage"]
+ConfirmationState = Literal["requested", "confirmed", "refused", "reserved", "released", "used"]
 
+LONGEST_CONFIRMATION: Final = 86400
+"""In seconds. The archiver leaves a log's last day in its stream."""
 NO_REQUEST: Final = Raw(b"null")
 ORDERED: Final[tuple[Cause, ...]] = ("requester", "provider", "operator")
 """The causes that are somebody's order, as opposed to the result of a change."""
@@ -188,6 +191,45 @@ class CallBatch(Stored, frozen=True):
 
     provider: str
     frame: str
+
+
+class Confirmation(Stored, frozen=True, kw_only=True):
+    """One step of a request that a person confirm a call, with all that is known of the request.
+
+    `time` is in Unix milliseconds, and the other times are in seconds. `by` is who answered, and
+    `key` is that of the `authorize` message which uses it.
+    """
+
+    id: str
+    state: ConfirmationState
+    time: int
+    holder: str
+    provider: str
+    tool: str
+    digest: str
+    grant_id: str
+    requested_at: int
+    expires_at: int
+    epoch: int
+    by: str | None = None
+    key: str | None = None
+
+    @property
+    def is_announced(self) -> bool:
+        return self.state in ("requested", "confirmed", "refused")
+
+    @property
+    def holds_until(self) -> float:
+        """A refusal stands for as long as the request was to wait, however late it comes."""
+        if self.state == "refused":
+            return self.time / 1000 + self.expires_at - self.requested_at
+        return self.expires_at
+
+
+class StoredArguments(Stored, frozen=True):
+    """Those of a call that waits for confirmation. Empty once it no longer does."""
+
+    json: str
 
 
 class Advertisement(Struct, frozen=True):

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         key_of,
     )
     from capneg_workers.store.capacity import FULL_AT, AuditCapacity, usable_part
+    from capneg_workers.store.confirmations import Confirmations, Waiting, as_confirmation
     from capneg_workers.store.documents import REWRITE_SECONDS
     from capneg_workers.store.grants import (
         Ledger,
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
         ARCHIVER,
         CALLS,
         CONFIG,
+        CONFIRMATIONS,
         DECISIONS,
         DOCUMENTS,
         GRANTS,
@@ -163,6 +165,7 @@ else:
                 "key_of",
             ),
             "capneg_workers.store.capacity": ("AuditCapacity", "FULL_AT", "usable_part"),
+            "capneg_workers.store.confirmations": ("Confirmations", "Waiting", "as_confirmation"),
             "capneg_workers.store.documents": ("REWRITE_SECONDS",),
             "capneg_workers.store.grants": (
                 "Ledger",
@@ -188,6 +191,7 @@ else:
                 "ARCHIVER",
                 "CALLS",
                 "CONFIG",
+                "CONFIRMATIONS",
                 "DECISIONS",
                 "DOCUMENTS",
                 "GRANTS",
@@ -267,6 +271,7 @@ __all__ = [
     "ARCHIVE_SUBJECT",
     "CALLS",
     "CONFIG",
+    "CONFIRMATIONS",
     "DECISIONS",
     "DOCUMENTS",
     "DRAIN_SECONDS",
@@ -302,6 +307,7 @@ __all__ = [
     "Blob",
     "Block",
     "ByteRange",
+    "Confirmations",
     "DocumentLine",
     "DocumentLost",
     "EventFeed",
@@ -332,8 +338,10 @@ __all__ = [
     "StreamEntry",
     "StreamReader",
     "Totals",
+    "Waiting",
     "Witness",
     "WorkerSettings",
+    "as_confirmation",
     "as_it_was",
     "as_judged",
     "as_revocation",

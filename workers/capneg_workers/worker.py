@@ -33,6 +33,7 @@ from capneg_workers.server.http import PROBE_INBOX, Health, WebServer
 from capneg_workers.server.intake import KINDS_BY_LANE, Intake
 from capneg_workers.server.replies import Replier
 from capneg_workers.services.clock import ClockMonitor
+from capneg_workers.services.confirmations import ConfirmationMonitor
 from capneg_workers.services.context import ContextLoader
 from capneg_workers.services.decisions import DecisionService, EngineRunner
 from capneg_workers.services.disk import DiskMonitor
@@ -168,7 +169,7 @@ def assemble(
     redis: RedisStore,
     metrics: Metrics,
     tracing: Tracing,
-) -> tuple[Intake, tuple[Sweeper, DiskMonitor]]:
+) -> tuple[Intake, tuple[Sweeper, DiskMonitor, ConfirmationMonitor]]:
     """Build the floors from the bottom up: stores, services, handlers and the server."""
     issuer, reporter = settings.credentials.issuer, Reporter(metrics, tracing)
 
@@ -179,6 +180,7 @@ def assemble(
     cache, grant_index = DecisionCache(redis, keyring, quotas.charge), GrantIndex(redis, ledger)
     presence, index = Presence(redis, issuer, quotas.charge), DiscoveryIndex(redis, quotas.charge)
     handshake_store, breaker = HandshakeStore(redis, keyring, quotas.charge), ProviderBreaker(redis)
+    confirmations = Confirmations(store, registry, quotas.charge)
 
     quota, limiter = CpuQuota(), RateLimiter(redis, registry, metrics)
     documents, notifier = DocumentReader(quota), Notifier(buses, keyring, metrics)
@@ -223,7 +225,7 @@ def assemble(
             grant_index=grant_index,
             contexts=contexts,
             budgets=Budgets(store),
-            confirmations=Confirmations(store),
+            confirmations=confirmations,
         ),
         reporter=reporter,
         metrics=metrics,
@@ -234,7 +236,7 @@ def assemble(
     )
     # Nobody waits for a sweep's reply, and one that fails is not tried again for seconds.
     sweeper = Sweeper(store, replace(revalidator, sync_seconds=SYNC_SECONDS), clock)
-    return intake, (sweeper, disk)
+    return intake, (sweeper, disk, ConfirmationMonitor(confirmations, notifier, metrics))
 
 
 async def _refresh_keys_and_probe_redis(keyring: Keyring, store: Store, redis: RedisStore) -> None:

@@ -41,7 +41,7 @@ async def follow(channel: Channel, after: str | None, since: Moment) -> AsyncGen
         for event in live.events if live else ():
             known.note(event)
             timers.note(event)
-        while page := await _next_page(channel, wake, since, after=after):
+        while page := await _next_page(channel, wake, since, after=after, confirmations=True):
             # Read now, as the caller may take long. The broker has just accepted this clock, but it
             # may have been set since.
             latest = Cursor.parse(page.cursor).time / 1000 + CLOCK_SKEW_SECONDS
@@ -49,7 +49,9 @@ async def follow(channel: Channel, after: str | None, since: Moment) -> AsyncGen
             for event in page.events:
                 for expiring in timers.due(event.time, position):
                     yield expiring
-                if known.note(event):
+                if event.confirmation_id:
+                    yield event
+                elif known.note(event):
                     timers.note(event)
                     yield event
                 position = event.cursor

@@ -6,6 +6,9 @@ cut short. Workers cache what is stored for a moment, so a change waits that lon
 
 import asyncio
 import contextlib
+import os
+import pwd
+import socket
 import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, Final, Literal, NamedTuple
@@ -15,11 +18,20 @@ from msgspec.structs import replace
 from capneg import engine
 from capneg._clock import now_millis
 from capneg_ops.audit.retention import check_policy, kept_for
+from capneg_schemas.confirmations import visible
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.decision import pin_of
 from capneg_schemas.documents import Policy
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.records import DecisionRecord, Enrolment, Hold, Holds, Revocation, Roster
+from capneg_schemas.records import (
+    Confirmation,
+    DecisionRecord,
+    Enrolment,
+    Hold,
+    Holds,
+    Revocation,
+    Roster,
+)
 from capneg_workers import (
     AGENTS,
     ANY,
@@ -30,6 +42,7 @@ from capneg_workers import (
     SWEEPERS,
     Approvals,
     AuditCapacity,
+    Confirmations,
     Ledger,
     Offers,
     Registry,
@@ -78,6 +91,7 @@ class Control:
         self.store = store
         self.registry = Registry(store)
         self.ledger = Ledger(store)
+        self.confirmations = Confirmations(store, self.registry)
         self._offers = Offers(store)
         self._approvals = Approvals(store)
 
@@ -152,6 +166,11 @@ class Control:
             await self._approvals.approve(provider, pins_of(chosen), offer)
             await asyncio.sleep(MAX_STALE_SECONDS)
 
+    async def answer(self, request_id: str, *, confirms: bool, through: str = "") -> Confirmation:
+        """Confirm or refuse a waiting call. `through` names a program that a person used for it."""
+        by = f"{through} run by {_local_user()}" if through else _local_user()
+        return await self.confirmations.answer(request_id, confirms=confirms, by=by)
+
     async def enrolment(self, agent: str) -> Enrolment:
         if found := await self.registry.enrolment(agent):
             return found
@@ -195,6 +214,15 @@ class Control:
                     last_seen = time.monotonic()
                 await asyncio.sleep(0.02)
         return False
+
+
+def _local_user() -> str:
+    """All operators share one credential, so this is the most that is known of who they are."""
+    try:
+        user = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # A container's user may have no name.
+        user = f"uid {os.getuid()}"
+    return visible(f"{user}@{socket.gethostname()}")
 
 
 def pins_of(chosen: Sequence[PendingApproval]) -> dict[str, str]:

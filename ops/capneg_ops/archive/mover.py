@@ -73,7 +73,13 @@ class Mover:
 
     async def logs(self) -> list[Log]:
         """All that can have segments."""
-        return [*await self.history.logs(), self.history.calls, self.history.log(REVOCATIONS)]
+        history = self.history
+        return [
+            *await history.logs(),
+            history.calls,
+            history.confirmations,
+            history.log(REVOCATIONS),
+        ]
 
     async def listed(self, log: Log) -> list[Listed]:
         """Only those under this archiver's seal: nothing is purged or deleted on another's word."""

@@ -22,6 +22,7 @@ from capneg_schemas.signing import PublicKey, body_of
 from capneg_workers import (
     AGE_MARGIN,
     CONFIG,
+    CONFIRMATIONS,
     DOCUMENTS,
     MAX_STALE_SECONDS,
     REVOCATIONS,
@@ -162,6 +163,7 @@ async def _apply(store: Store, streams: list[str], age: int, size: int | None) -
         await update_stream(store, name, max_bytes=size)
     slack = min(_DAY, max(AGE_MARGIN, age // 90))
     others = {
+        CONFIRMATIONS: age and max(age, LONGEST_LIFE + AGE_MARGIN),
         REVOCATIONS: age and age + slack,
         stream_of(DOCUMENTS): age and max(age, LONGEST_LIFE) + _DAY,
     }

@@ -277,7 +277,7 @@ async def _check_segments(
                 await _check_file(history, blob)
             except SegmentDamaged as error:
                 verifier.report("missing" if error.is_missing else "edited", None, str(error))
-    for log in (history.calls, history.log(REVOCATIONS)):
+    for log in (history.calls, history.confirmations, history.log(REVOCATIONS)):
         held = await log.in_stream()
         archived = [range(s.first, s.last + 1) for s in await history.archive.segments(log.name)]
         for earlier, later in itertools.pairwise([*archived, held]):

@@ -33,6 +33,7 @@ GROUPS: Final = {
         *("agents", "grants", "watch", "revoke", "lift", "remove"),
         *("approvals", "approve", "rotate"),
     ),
+    "confirm": ("confirmations", "confirm"),
     "agent": ("advertise", "request"),
     "audit": ("audit",),
     "replay": ("replay",),

@@ -193,7 +193,8 @@ async def _watch(arguments: Namespace) -> None:
 
 def _describe_event(event: Event) -> str:
     pair = f"{event.requester} -> {event.provider}"
-    parts = (clock_time(event.time), f"{event.type:<8}", event.grant_id, pair, event.reason)
+    about, detail = event.confirmation_id or event.grant_id, event.tool or event.reason
+    parts = (clock_time(event.time), f"{event.type:<8}", about, pair, detail)
     return printable("  ".join(filter(None, parts)))
 
 

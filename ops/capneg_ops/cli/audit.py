@@ -66,6 +66,8 @@ def add_commands(add: AddCommand) -> None:
     add = commands_of(add("audit", "read, verify and keep the record of decisions"))
     _list_flags(add("list", "list the decisions, oldest first", run_list))
     operator_flags(add("calls", "list the calls that guards have checked", run_calls))
+    answers = "list the calls that a person was asked about, and who answered"
+    operator_flags(add("confirmations", answers, run_confirmations))
     _show_flags(add("show", "show one decision with its complete findings", run_show))
     _export_flags(add("export", "write the signed records as JSON Lines", run_export))
     _verify_flags(add("verify", "find edited, missing or reordered records", run_verify))
@@ -164,6 +166,39 @@ async def _print_calls(calls: _Entries) -> None:
             what = f"{call['caller'] or '?'}  {result}  {' '.join(call['items'])}"
         when = clock_time(min(call["time"] / 1000, LAST_MOMENT))
         print(printable(f"{when}  {call['provider']}  {what}"))
+
+
+def run_confirmations(arguments: Namespace) -> Exit:
+    from capneg_workers import RecordDecoder
+
+    steps = _confirmations(arguments, decoder := RecordDecoder())
+    run_async(_print_as_json(steps) if arguments.json else _print_confirmations(steps))
+    return exit_after(decoder)
+
+
+async def _confirmations(arguments: Namespace, decoder: RecordDecoder) -> _Entries:
+    from capneg_workers import History, as_confirmation
+
+    names = ("time", "state", "id", "holder", "provider", "tool", "digest", "grant_id", "by")
+    async with operator_store(arguments) as store:
+        log = History(store, decoder).confirmations
+        async for entry in log.within(await log.extent()):
+            try:
+                step = as_confirmation(entry)
+            except InvalidInput:
+                decoder.skip(entry.sequence, "is no confirmation")
+                continue
+            if step.is_announced or step.state == "used":
+                yield {name: getattr(step, name) for name in names}
+
+
+async def _print_confirmations(steps: _Entries) -> None:
+    from capneg_schemas.confirmations import visible
+
+    async for step in steps:
+        line = "{id}  {state:<9}  {holder} -> {provider}  {tool}".format_map(step)
+        by = f"  by {step['by']}" if step["state"] in ("confirmed", "refused") else ""
+        print(visible(f"{clock_time(step['time'] / 1000)}  {line}{by}"))
 
 
 def _show_flags(command: ArgumentParser) -> None:

@@ -7,13 +7,24 @@ from msgspec import Struct
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import Cause
 
-EventType = Literal["agreed", "rejected", "renewed", "revoked", "expiring", "capabilities_changed"]
+EventType = Literal[
+    "agreed",
+    "rejected",
+    "renewed",
+    "revoked",
+    "expiring",
+    "capabilities_changed",
+    "confirmation_requested",
+    "confirmation_given",
+    "confirmation_refused",
+]
 
 
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """`time` and `expires_at` are Unix seconds. `cursor` resumes after this event.
 
-    `epoch` is the store's, in which the grant was agreed or renewed.
+    `epoch` is the store's, in which the grant was agreed or renewed. With a `confirmation_id`,
+    `expires_at` is that request's.
     """
 
     type: EventType
@@ -28,12 +39,15 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
     parent: str | None = None
     cursor: str = ""
     epoch: int = 0
+    confirmation_id: str | None = None
+    tool: str | None = None
 
 
 class Cursor(NamedTuple):
     """A place in each of the streams that events come from, and a time in Unix milliseconds.
 
-    `partitions` has the places in the decisions' further streams, if there are any.
+    `partitions` has the places in the decisions' further streams, if there are any. A cursor of
+    version 1 has no place in the confirmations.
     """
 
     decision: int
@@ -41,15 +55,18 @@ class Cursor(NamedTuple):
     notice: int
     time: int
     partitions: tuple[int, ...] = ()
+    confirmation: int | None = None
 
     def __str__(self) -> str:
-        return ".".join(map(str, (1, *self[:4], *self.partitions)))
+        head = (1,) if self.confirmation is None else (2, self.confirmation)
+        return ".".join(map(str, (*head, *self[:4], *self.partitions)))
 
     @classmethod
     def parse(cls, text: object) -> Self:
         version, *parts = text.split(".") if isinstance(text, str) else [""]
         is_sound = all(part.isascii() and part.isdigit() and len(part) < 16 for part in parts)
-        if version != "1" or len(parts) < 4 or not is_sound:
+        if version not in ("1", "2") or len(parts) < 3 + int(version) or not is_sound:
             raise InvalidInput("is not the cursor of an event", field="after")
+        confirmation = int(parts.pop(0)) if version == "2" else None
         decision, revocation, notice, time, *partitions = map(int, parts)
-        return cls(decision, revocation, notice, time, tuple(partitions))
+        return cls(decision, revocation, notice, time, tuple(partitions), confirmation)

@@ -237,12 +237,14 @@ class Follow(Message, frozen=True, tag="follow"):
 
     `only` narrows them: to revocations and changes, or to the agreements of grants still live.
     Those are the grants that the sender holds, or with `holder`, that it provides to that agent.
+    Without `confirmations` there are no events about those, and each cursor is of version 1.
     """
 
     after: Annotated[str, Meta(max_length=1024)] | None = None
     since: Millis = 0
     only: Literal["changes", "live"] | None = None
     holder: Name | None = None
+    confirmations: bool = False
 
 
 class Claimed(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

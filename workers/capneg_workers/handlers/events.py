@@ -1,4 +1,4 @@
-"""An agent's events, read from the streams of decisions, revocations and notices.
+"""An agent's events, read from the streams of decisions, revocations, notices and confirmations.
 
 A worker keeps nothing for a subscriber, whose cursor holds its position in each stream.
 """
@@ -12,17 +12,23 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from capneg._clock import now_millis
-from capneg_schemas.records import DecisionRecord
-from capneg_schemas.wire import Cursor, Event, EventPage, Follow
+from capneg_schemas.records import ConfirmationState, DecisionRecord
+from capneg_schemas.wire import Cursor, Event, EventPage, EventType, Follow
+from capneg_workers.store.confirmations import as_confirmation, confirmations_of
 from capneg_workers.store.grants import Ledger, as_revocation, notices_of, revocations_of
-from capneg_workers.store.layout import NOTICES, REVOCATIONS
+from capneg_workers.store.layout import CONFIRMATIONS, NOTICES, REVOCATIONS
 from capneg_workers.store.logs import Log
 from capneg_workers.store.records import ANY, decisions_of, sender_of
 from capneg_workers.store.registry import Registry
-from capneg_workers.store.streams import StreamEntry
+from capneg_workers.store.streams import EntryDecoder, StreamEntry
 
 _PAGE: Final = 200
 _MOST_LIVE: Final = 2000
+_OF_CONFIRMATIONS: Final[dict[ConfirmationState, EventType]] = {
+    "requested": "confirmation_requested",
+    "confirmed": "confirmation_given",
+    "refused": "confirmation_refused",
+}
 
 
 class _Source(NamedTuple):
@@ -40,14 +46,27 @@ class EventFeed:
         epoch = (await self.registry.epochs()).current
         return replace(await self._follow(message), epoch=epoch)
 
-    async def cursor_at(self, millis: int) -> Cursor:
-        logs = [source.log for source in await self._sources(ANY)]
+    async def cursor_at(self, millis: int, *, confirmations: bool = True) -> Cursor:
+        logs = [source.log for source in await self._sources(ANY, confirmations)]
         places = [await log.last_before(millis / 1000) - log.origin for log in logs]
-        return _cursor(places, max(0, millis))
+        return _cursor(places, max(0, millis), confirmations)
 
-    async def page(self, cursor: Cursor, agent: str = ANY, *, decisions: bool = True) -> EventPage:
+    async def page(
+        self,
+        cursor: Cursor,
+        agent: str = ANY,
+        *,
+        decisions: bool = True,
+        confirmations: bool = True,
+    ) -> EventPage:
         """The events of one agent, or of all."""
-        sources, began, start = await self._sources(agent), now_millis(), str(cursor)
+        confirmations = confirmations and decisions
+        if not confirmations:
+            cursor = cursor._replace(confirmation=None)
+        elif cursor.confirmation is None:
+            place = await self.ledger.history.confirmations.last_before(cursor.time / 1000)
+            cursor = cursor._replace(confirmation=place)
+        sources, began, start = await self._sources(agent, confirmations), now_millis(), str(cursor)
         places = await self._places(cursor, len(sources))
         sources = sources if decisions else sources[:2]
         pages = [
@@ -63,12 +82,12 @@ class EventFeed:
                 break
             places[number], time = entry.sequence - sources[number].log.origin, _millis(entry.time)
             if event := await sources[number].read(entry):
-                events.append(replace(event, cursor=str(_cursor(places, time))))
+                events.append(replace(event, cursor=str(_cursor(places, time, confirmations))))
         for number, page in enumerate(pages):
             origin = sources[number].log.origin
             if not page.entries or page.entries[-1].sequence == origin + places[number]:
                 places[number] = page.end - origin
-        end = _cursor(places, _millis(horizon) if horizon else began)
+        end = _cursor(places, _millis(horizon) if horizon else began, confirmations)
         return EventPage(tuple(events), start, str(end), more=bool(horizon))
 
     async def _follow(self, message: Follow) -> EventPage:
@@ -78,21 +97,28 @@ class EventFeed:
         if message.after is None:
             # The same moment by this worker's clock, if earlier, as the agent's may be ahead.
             since = min(message.since, now_millis() - (message.sent - message.since))
-            cursor = await self.cursor_at(since)
+            cursor = await self.cursor_at(since, confirmations=message.confirmations)
         else:
             cursor = Cursor.parse(message.after)
-        return await self.page(cursor, message.agent, decisions=message.only is None)
+        return await self.page(
+            cursor,
+            message.agent,
+            decisions=message.only is None,
+            confirmations=message.confirmations,
+        )
 
     async def _places(self, cursor: Cursor, count: int) -> list[int]:
         """In the order of `_sources`."""
         places = (_places_of(cursor) + [0] * count)[:count]
         # A store that has gone back in time uses the lost sequences again.
         if any(cursor.time <= epoch.began for epoch in (await self.registry.epochs()).epochs):
-            then = await self.cursor_at(cursor.time + 1)
+            then = await self.cursor_at(
+                cursor.time + 1, confirmations=cursor.confirmation is not None
+            )
             return [min(pair) for pair in zip(places, _places_of(then), strict=False)]
         return places
 
-    async def _sources(self, agent: str) -> list[_Source]:
+    async def _sources(self, agent: str, confirmations: bool) -> list[_Source]:
         """Decisions are read last, so that a grant's revocation never comes before it."""
         history, pairs = self.ledger.history, dict.fromkeys([(agent, ANY), (ANY, agent)])
 
@@ -102,9 +128,11 @@ class EventFeed:
             is_told = record.grant_id or agent in (ANY, sender_of(record))
             return _decided(record, complete=agent == ANY) if is_told else None
 
+        asked = _Source(history.confirmations, [confirmations_of(*p) for p in pairs], _asked)
         return [
             _Source(history.log(REVOCATIONS), [revocations_of(*p) for p in pairs], _revoked),
             _Source(history.log(NOTICES), [notices_of(agent, ANY)], _changed),
+            *([asked] if confirmations else []),
             *(
                 _Source(log, [decisions_of(*p, partition=number) for p in pairs], of_decision)
                 for number, log in enumerate(await history.logs())
@@ -123,12 +151,14 @@ class EventFeed:
 
 
 def _places_of(cursor: Cursor) -> list[int]:
-    return [cursor.revocation, cursor.notice, cursor.decision, *cursor.partitions]
+    asked = [] if cursor.confirmation is None else [cursor.confirmation]
+    return [cursor.revocation, cursor.notice, *asked, cursor.decision, *cursor.partitions]
 
 
-def _cursor(places: list[int], time: int) -> Cursor:
-    revocation, notice, decision, *partitions = places
-    return Cursor(decision, revocation, notice, time, tuple(partitions))
+def _cursor(places: list[int], time: int, confirmations: bool) -> Cursor:
+    revocation, notice, *rest = places
+    asked = rest.pop(0) if confirmations else None
+    return Cursor(rest[0], revocation, notice, time, tuple(rest[1:]), asked)
 
 
 def _millis(seconds: float) -> int:
@@ -163,6 +193,23 @@ async def _revoked(entry: StreamEntry) -> Event:
         expires_at=revocation.expires_at,
         cause=revocation.cause,
         reason=revocation.reason,
+    )
+
+
+async def _asked(entry: StreamEntry) -> Event | None:
+    """Agents are not told who answered."""
+    record = EntryDecoder(as_confirmation, CONFIRMATIONS).read(entry)
+    if record is None or not record.is_announced:
+        return None
+    return Event(
+        type=_OF_CONFIRMATIONS[record.state],
+        time=record.time / 1000,
+        requester=record.holder,
+        provider=record.provider,
+        grant_id=record.grant_id,
+        expires_at=record.expires_at,
+        confirmation_id=record.id,
+        tool=record.tool,
     )
 
 

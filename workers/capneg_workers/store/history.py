@@ -17,7 +17,7 @@ from capneg_schemas.wire import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS, Report
 from capneg_workers.store.archive import Archive, SegmentDamaged
 from capneg_workers.store.documents import read_document_bytes
 from capneg_workers.store.jetstream import Store
-from capneg_workers.store.layout import CALLS
+from capneg_workers.store.layout import CALLS, CONFIRMATIONS
 from capneg_workers.store.logs import Log
 from capneg_workers.store.partitions import Partitioning, place_of, started_of
 from capneg_workers.store.records import RecordDecoder, RecordReader
@@ -43,6 +43,7 @@ class History:
         self.reader = RecordReader(self._document, self.decoder)
         self._logs: dict[str, Log] = {}
         self.calls = self.log(CALLS)
+        self.confirmations = self.log(CONFIRMATIONS)
 
     def log(self, stream: str, partition: int = 0) -> Log:
         if stream not in self._logs:

@@ -11,6 +11,7 @@ from nats.js.errors import KeyNotFoundError, NotFoundError
 from nats.js.kv import KeyValue
 
 from capneg_schemas.grant import LONGEST_LIFE
+from capneg_schemas.records import LONGEST_CONFIRMATION
 from capneg_schemas.wire import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS, OWNERSHIP_SECONDS
 
 DECISIONS: Final = "capneg-decisions"
@@ -24,11 +25,14 @@ NOTICES: Final = "capneg-notices"
 NOTICE_SUBJECT: Final = "capneg-store.v1.notice"
 CALLS: Final = "capneg-calls"
 CALL_SUBJECT: Final = "capneg-store.v1.calls"
+CONFIRMATIONS: Final = "capneg-confirmations"
+CONFIRMATION_SUBJECT: Final = "capneg-store.v1.confirmation"
 SEGMENTS: Final = "capneg-segments"
 SEGMENT_SUBJECT: Final = "capneg-store.v1.segment"
 AGENTS: Final = "capneg-agents"
 CONFIG: Final = "capneg-config"
 DOCUMENTS: Final = "capneg-documents"
+ARGUMENTS: Final = "capneg-arguments"
 ROSTERS: Final = "capneg-rosters"
 APPROVALS: Final = "capneg-approvals"
 OWNERS: Final = "capneg-owners"
@@ -69,6 +73,8 @@ def in_partition(name: str, partition: int) -> str:
 def subjects_of(log: str) -> list[str]:
     if log == CALLS:
         return [f"{CALL_SUBJECT}.>"]
+    if log == CONFIRMATIONS:
+        return [f"{CONFIRMATION_SUBJECT}.>"]
     subject = DECISION_SUBJECT + log.removeprefix(DECISIONS)
     return [subject, f"{subject}.>"]
 
@@ -102,6 +108,7 @@ def _stream(
 _STREAMS: Final = (
     _stream(DECISIONS, subjects_of(DECISIONS), LONGEST_LIFE + AGE_MARGIN, 4096, is_purged=True),
     _stream(CALLS, subjects_of(CALLS), LONGEST_LIFE, 768, is_purged=True),
+    _stream(CONFIRMATIONS, subjects_of(CONFIRMATIONS), LONGEST_LIFE + AGE_MARGIN, is_purged=True),
     _stream(GRANTS, [f"{GRANT_SUBJECT}.>"], LONGEST_LIFE + AGE_MARGIN, is_purged=True),
     # A revocation must outlast its grant. Each grant has at most one.
     _stream(REVOCATIONS, [f"{REVOCATION_SUBJECT}.>"], LONGEST_LIFE + _DAY).evolve(
@@ -121,6 +128,7 @@ _BUCKETS: Final = (
     # A document in use is written again and again, so it outlives each record that names it.
     api.KeyValueConfig(DOCUMENTS, ttl=LONGEST_LIFE + _DAY),
     # Quotas bound these. One provider could use up a limit in bytes for all.
+    api.KeyValueConfig(ARGUMENTS, ttl=LONGEST_CONFIRMATION + AGE_MARGIN),
     api.KeyValueConfig(OWNERS, ttl=OWNERSHIP_SECONDS),
     api.KeyValueConfig(WORK, ttl=OWNERSHIP_SECONDS),
 )

@@ -94,6 +94,12 @@ class Metrics:
             [lambda _: [] if (fill := self.audit_fill) is None else [Observation(fill)]],
             description="How full the decision stream is. At 1, nothing can be granted.",
         )
+        self.confirmations_waiting: int | None = None
+        self._meter.create_observable_gauge(
+            "capneg.confirmations.waiting",
+            [lambda _: [] if (n := self.confirmations_waiting) is None else [Observation(n)]],
+            description="The calls that wait for a person's answer. Every worker counts them all.",
+        )
         self.archiver: ArchiverFigures | None = None
         for name, field, description in (
             ("archiver.age_seconds", "age", "Since the archiver last reported."),
