@@ -9,6 +9,7 @@ from capneg_ops.dashboard import lists, negotiations
 from capneg_ops.dashboard.detail import origin
 from capneg_workers import SNAPSHOT_SUBJECT
 from tests.dashboard.support import client_for, read
+from tests.support.confirming import Calls
 from tests.support.documents import decision_of, needing, offering
 from tests.support.processes import CAPNEG, background
 from tests.support.stack import http_get
@@ -34,7 +35,7 @@ async def test_only_the_token_opens_the_page_and_its_data(stack, client):
     assert "set-cookie" not in page.headers
     for refused in (address, url[:-1], url + "x", f"{address}?token=", f"{address}?token=é"):
         assert (await client.get(refused)).status_code == 401
-    for path in ("overview", "negotiations", "negotiation", "grants", "agents"):
+    for path in ("overview", "negotiations", "negotiation", "grants", "agents", "confirmations"):
         for headers in ({}, {"authorization": "Bearer"}, {"authorization": f"Basic {token}"}):
             assert (await client.get(f"api/{path}", headers=headers)).status_code == 401
     assert (await client.get("healthz")).status_code == 200
@@ -267,3 +268,39 @@ async def test_the_command_needs_only_the_operators_credentials(stack, tmp_path)
 def test_a_weak_token_is_refused(stack, token):
     refused = stack.command("dashboard", "--token-file", "-", input=token, code=2)
     assert "a token is 16 to 512 ASCII characters" in refused.stderr
+
+
+@pytest.mark.environment
+async def test_only_a_sound_post_confirms(client, coder, planner):
+    calls = await Calls.of(planner, coder)
+    order = {"id": (await calls.denial({})).id, "confirms": True}
+    assert (await client.get("api/confirm", params=order)).status_code == 405
+    for body, headers, status in [
+        (order, {"authorization": ""}, 401),
+        (order, {"origin": "https://elsewhere.example"}, 403),
+        ({"id": order["id"]}, {}, 400),
+        (order | {"confirms": "no"}, {}, 400),
+        (order | {"id": ""}, {}, 404),
+    ]:
+        assert (await client.post("api/confirm", json=body, headers=headers)).status_code == status
+    assert (await calls.denial({})).id == order["id"]
+    assert (await client.post("api/confirm", json=order)).json()["state"] == "confirmed"
+    again = await client.post("api/confirm", json=order)
+    assert again.status_code == 409
+    assert "by dashboard run by " in again.json()["error"]["message"]
+    await calls.make({})
+
+
+@pytest.mark.environment
+async def test_a_delegation_is_shown_with_the_rules_that_it_inherits(client, join, coder):
+    lead, tester = await join("planner-lead"), await join("tester")
+    statement = {"n": {"max": 5}, "token": {"one_of": ["hunter2"]}}
+    root = await lead.negotiate(coder.name, needing(lead) | {"arguments": {"read_file": statement}})
+    wider = {"arguments": {"read_file": {"n": {"max": 9}, "*": "any"}}}
+    child = await lead.delegate(root, tester.name, needing(tester) | wider)
+    (row,) = (await read(client, "negotiations", q=child.id))["rows"]
+    shown = await read(client, "negotiation", sequence=row["sequence"])
+    text = 'n: a number from 0 to 5; token: "[redacted]"; nothing else'
+    assert shown["calls"] == [["arguments", [{"tool": "read_file", "text": text}]]]
+    assert [each["item"] for each in shown["findings"]] == ["arguments:read_file"]
+    assert "hunter2" not in str(shown)

@@ -1,6 +1,7 @@
 """The page in headless Chromium, on a stack of its own so that every figure is known."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -12,6 +13,7 @@ from playwright.async_api import async_playwright, expect
 import capneg
 from capneg_workers import DECISIONS, Loss, begin_epoch
 from tests.dashboard.support import MARKUP
+from tests.support.confirming import Calls
 from tests.support.documents import decision_of, needing, offering
 from tests.support.stack import EVERYTHING, running_stack
 from tests.support.waiting import PATIENCE, eventually
@@ -93,6 +95,61 @@ async def test_an_operator_watches_looks_into_a_negotiation_and_revokes(page, tm
     assert faults == []
     assert all(each.startswith(address) for each in requested)
     assert [each for each in requested if token in each] == [url]
+
+
+async def test_an_operator_reads_the_exact_call_and_answers(page, tmp_path):
+    faults = []
+    page.on("pageerror", lambda error: faults.append(error.message))
+    with running_stack(tmp_path, POLICY, *ONE_WORKER) as stack:
+        await page.goto(stack.info["dashboard_url"])
+        await page.get_by_role("tab", name="Confirmations").click()
+        await expect(page.locator("#list")).to_contain_text("No call waits")
+        names = await stack.enrol("coder", "planner")
+        async with stack.connect(names[0]) as coder, stack.connect(names[1]) as planner:
+            await coder.advertise(offering(coder, "read_file"))
+            calls = await Calls.of(
+                planner,
+                coder,
+                arguments={"read_file": {"path": {"like": ["/a/*"]}, "*": "any"}},
+                budgets=[{"tool": "read_file", "calls": 3}],
+                confirm=[{"tool": "read_file", "unless": {"n": {"max": 50}}}],
+            )
+            odd = {"n": 2**70, "path": f"/a/\u202e\u3164\n{MARKUP}" + " " * 300 + "x" * 300}
+            for arguments in odd, {"path": "/a/b"}:
+                await calls.denial(arguments)
+            await page.mouse.move(0, 0)
+            await expect(page.locator("#waiting")).to_have_text("2")
+            exact = page.locator("#list pre").first
+            await expect(page.locator("#list pre")).to_have_count(2)
+            assert await exact.text_content() == json.dumps(odd, indent=2)
+            assert await exact.evaluate("e => e.scrollWidth <= e.clientWidth")
+            await page.screenshot(path="/tmp/confirm_1.png")
+
+            await page.get_by_role("button", name="Confirm the call").first.click()
+            await page.keyboard.press("Enter")
+            await expect(page.locator("#answer")).to_be_hidden()
+            assert (await calls.denial(odd)).code == "needs_confirmation"
+            await page.get_by_role("button", name="Confirm the call").first.click()
+            assert await page.locator("#answer pre").text_content() == json.dumps(odd, indent=2)
+            await page.screenshot(path="/tmp/confirm_2.png")
+            await page.get_by_role("button", name="Confirm call").click()
+            await expect(page.locator("#list pre")).to_have_count(1)
+            await calls.make(odd)
+            await page.get_by_role("button", name="Refuse the call").click()
+            await page.get_by_role("button", name="Refuse call").click()
+            await expect(page.locator("#waiting")).to_be_empty()
+            assert (await calls.denial({"path": "/a/b"})).code == "confirmation_refused"
+
+            await page.evaluate("location.hash = 'record=1'")
+            await expect(page.locator(".calls li")).to_have_text(
+                [
+                    'read_file path: text like "/a/*"',
+                    "3 calls for read_file 2 left",
+                    "read_file unless n: a number from 0 to 50",
+                ]
+            )
+            await page.screenshot(path="/tmp/confirm_3.png")
+    assert faults == []
 
 
 async def sees_an_empty_broker(page, address):

@@ -14,7 +14,7 @@ import re
 import time
 from collections.abc import AsyncIterator
 from importlib import resources
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -30,7 +30,7 @@ from capneg._client import check_grant_id, check_reason
 from capneg._gateway import Listener
 from capneg_ops.admin.control import Control
 from capneg_ops.dashboard.detail import describe_negotiation, record_at
-from capneg_ops.dashboard.lists import AgentList, GrantList
+from capneg_ops.dashboard.lists import AgentList, GrantList, waiting_calls
 from capneg_ops.dashboard.negotiations import NegotiationList, RefusalCounts
 from capneg_ops.dashboard.traffic import RANGES, Traffic
 from capneg_schemas.encoding import FORMAT, UNREADABLE
@@ -40,7 +40,7 @@ from capneg_workers import Store, stored_epochs
 _MEDIA: Final = {"js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 _LONGEST_BODY: Final = 16 << 10
 _LONGEST_SEARCH: Final = 256
-_STATUSES: Final = {"not_found": 404, "too_large": 413}
+_STATUSES: Final = {"not_found": 404, "answered": 409, "lapsed": 410, "too_large": 413}
 
 _HOST: Final = re.compile(r"(?:\[([0-9a-f:.]+)]|([\w.-]+))(?::\d{1,5})?", re.ASCII)
 
@@ -58,6 +58,8 @@ _SECURITY_HEADERS: Final = {
 }
 
 _log = logging.getLogger("capneg.dashboard")
+
+T = TypeVar("T")
 
 
 @contextlib.asynccontextmanager
@@ -78,6 +80,8 @@ def _application(control: Control, traffic: Traffic, access: "_AccessRules") -> 
         Route("/grants", api.grants),
         Route("/agents", api.agents),
         Route("/revoke", api.revoke, methods=["POST"]),
+        Route("/confirmations", api.confirmations),
+        Route("/confirm", api.confirm, methods=["POST"]),
     ]
     needs_token = Middleware(BaseHTTPMiddleware, dispatch=access.require_token)
     application = Starlette(
@@ -204,10 +208,12 @@ class _Api:
             # The lists remember places in streams, which now hold other messages.
             store.epoch = epochs.current
             self._start_over(Control(store))
+        await self._control.confirmations.refresh()
         overview = {
             "traffic": traffic,
             "gaps": epochs.epochs,
             "disk": disk,
+            "waiting": len(self._control.confirmations.requests),
             "workers": self._traffic.workers(now),
             "health": self._traffic.health(now),
             "refusals": await self._refusals.top(traffic["start"]),
@@ -228,8 +234,18 @@ class _Api:
     async def agents(self, request: Request) -> Response:
         return _json(await self._agents.page(_words(request), _number(request, "offset") or 0))
 
+    async def confirmations(self, request: Request) -> Response:
+        words, offset = _words(request), _number(request, "offset") or 0
+        return _json(await waiting_calls(self._control.confirmations, words, offset))
+
+    async def confirm(self, request: Request) -> Response:
+        body = await _read_body(request, _ConfirmBody)
+        answer = await self._control.answer(body.id, confirms=body.confirms, through="dashboard")
+        _log.info("the dashboard %s call %s", answer.state, answer.id)
+        return _json({"state": answer.state})
+
     async def revoke(self, request: Request) -> Response:
-        body = await _read_revoke_body(request)
+        body = await _read_body(request, _RevokeBody)
         grant_id = check_grant_id(body.grant_id)
         reason = check_reason(body.reason.strip() or "revoked by the operator")
         record = await record_at(self._control, body.sequence)
@@ -277,7 +293,12 @@ class _RevokeBody(msgspec.Struct, forbid_unknown_fields=True):
     reason: str = ""
 
 
-async def _read_revoke_body(request: Request) -> _RevokeBody:
+class _ConfirmBody(msgspec.Struct, forbid_unknown_fields=True):
+    id: str
+    confirms: bool
+
+
+async def _read_body(request: Request, kind: type[T]) -> T:
     body = bytearray()
     try:
         async for chunk in request.stream():
@@ -289,7 +310,7 @@ async def _read_revoke_body(request: Request) -> _RevokeBody:
     if len(body) > _LONGEST_BODY:
         raise InvalidInput(f"the body is over {_LONGEST_BODY >> 10} KiB", code="too_large")
     try:
-        return msgspec.json.decode(body, type=_RevokeBody)
+        return msgspec.json.decode(body, type=kind)
     except UNREADABLE as error:
         raise InvalidInput(str(error), source="the body") from None
 

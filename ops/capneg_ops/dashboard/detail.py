@@ -19,8 +19,17 @@ from capneg.engine import ExchangeContext, Party, Row, Rules, Verdict
 from capneg_ops.admin.control import Control
 from capneg_ops.dashboard.negotiations import kind_of
 from capneg_ops.output import agreed_terms
+from capneg_schemas.arguments import describe_budget, describe_statement
 from capneg_schemas.decision import Agreement, Finding, PathSet
-from capneg_schemas.documents import Descriptor, Policy, Request
+from capneg_schemas.documents import (
+    OTHERS,
+    AnyRule,
+    ConfirmRule,
+    Descriptor,
+    Policy,
+    Request,
+    Statement,
+)
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import Circumstances, DecisionRecord
 from capneg_workers import (
@@ -74,10 +83,47 @@ async def describe_negotiation(control: Control, sequence: int) -> dict[str, Any
         "survey": [safe_row(row) for row in rows],
         "survey_note": safe_json(note),
         "terms": [term for term in terms if term[1]],
+        "calls": _call_rules(agreed) if agreed else [],
         "findings": [safe_finding(finding) for finding in findings if finding.severity != "ok"],
         "request": safe_json(msgspec.json.decode(record.request)),
         "digests": record.digests,
     }
+
+
+def _call_rules(agreed: Agreement) -> list[tuple[str, list[dict[str, str]]]]:
+    arguments = [
+        {"tool": redact(tool), "text": _safe_statement(statement)}
+        for tool, statement in agreed.arguments.items()
+    ]
+    budgets = [{"text": redact(describe_budget(each))} for each in agreed.budgets]
+    confirm = [{"tool": redact(rule.tool), "text": _when(rule)} for rule in agreed.confirm]
+    kinds = ("arguments", arguments), ("budgets", budgets), ("confirm", confirm)
+    return [kind for kind in kinds if kind[1]]
+
+
+def _when(rule: ConfirmRule) -> str:
+    if rule.unless is None:
+        return "always"
+    return f"unless {_safe_statement(rule.unless | {OTHERS: 'any'})}"
+
+
+def _safe_statement(statement: Statement) -> str:
+    return describe_statement(
+        {redact(name): _safe_rule(name, statement[name]) for name in statement}
+    )
+
+
+def _safe_rule(name: str, rule: AnyRule) -> AnyRule:
+    if isinstance(rule, str):
+        return rule
+
+    def safe(entries: tuple[Any, ...] | None) -> Any:
+        return (REDACTED,) if entries and names_a_secret(name) else safe_json(entries)
+
+    lists = {key: safe(getattr(rule, key)) for key in ("one_of", "like", "email", "url", "command")}
+    fields = rule.fields and {redact(k): _safe_rule(k, each) for k, each in rule.fields.items()}
+    all_of = rule.all_of and tuple(_safe_rule(name, each) for each in rule.all_of)
+    return replace(rule, **lists, fields=fields, all_of=all_of)
 
 
 async def _survey(reader: RecordReader, record: DecisionRecord) -> list[Row]:
@@ -122,6 +168,7 @@ def _rules(record: DecisionRecord, policy: Policy, known: Circumstances) -> Rule
         Party(record.provider, record.provider_labels),
         unapproved=frozenset(known.unapproved or ()),
         exchange_context=ExchangeContext(record.skill, callers) if record.skill else None,
+        parent=known.parent.agreed if known.parent else None,
     )
 
 
@@ -160,6 +207,8 @@ def safe_json(value: Any) -> Any:
 
 
 def safe_agreement(agreed: Agreement) -> Agreement:
+    """Without its rules for calls, which have a section of their own."""
+
     def paths(given: PathSet) -> PathSet:
         return replace(given, within=safe_json(given.within), except_=safe_json(given.except_))
 
@@ -172,6 +221,9 @@ def safe_agreement(agreed: Agreement) -> Agreement:
         features=safe_json(agreed.features),
         tools=safe_json(agreed.tools),
         skills=safe_json(agreed.skills),
+        arguments={},
+        budgets=(),
+        confirm=(),
         limits={redact(key): value for key, value in agreed.limits.items()},
         scope=replace(scope, read=paths(scope.read), write=paths(scope.write)),
     )
@@ -188,7 +240,17 @@ def safe_finding(finding: Finding) -> dict[str, Any]:
     """Only what the page shows."""
     shown = ("severity", "code", "item", "tier", "rule", "message", "fix")
     safe = {name: safe_json(getattr(finding, name)) for name in shown}
-    return safe | {"message": REDACTED, "fix": None} if _is_secret_option(finding.item) else safe
+    is_secret = _is_secret_option(finding.item) or _is_about_secret_argument(finding)
+    return safe | {"message": REDACTED, "fix": None} if is_secret else safe
+
+
+def _is_about_secret_argument(finding: Finding) -> bool:
+    """A message names an argument in quotes, or before a colon."""
+    names = re.findall(r"'[\w.-]+'|[\w.-]+: ", finding.message)
+    is_about_arguments = (
+        finding.item.startswith("arguments:") or finding.code == "no_arguments_pass"
+    )
+    return is_about_arguments and any(names_a_secret(name.strip("': ")) for name in names)
 
 
 def _is_secret_option(item: str) -> bool:

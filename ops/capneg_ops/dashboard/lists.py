@@ -1,4 +1,4 @@
-"""The page's lists of live grants and of agents, with search and paging."""
+"""The page's lists of live grants, agents and waiting calls, with search and paging."""
 
 import asyncio
 import contextlib
@@ -12,9 +12,20 @@ from cachetools import LRUCache
 
 from capneg_ops.admin.control import Control, list_agents
 from capneg_ops.dashboard.negotiations import before_newest, kind_of, shortened, terms_of
+from capneg_schemas.confirmations import show_arguments, visible
 from capneg_schemas.documents import is_agent_name
 from capneg_schemas.records import DecisionRecord
-from capneg_workers import AGENTS, ANY, CONFIG, ROSTERS, Ledger, StreamReader, redact, stream_of
+from capneg_workers import (
+    AGENTS,
+    ANY,
+    CONFIG,
+    ROSTERS,
+    Confirmations,
+    Ledger,
+    StreamReader,
+    redact,
+    stream_of,
+)
 
 PAGE: Final = 100
 MOST_GRANTS: Final = 5000
@@ -23,6 +34,7 @@ _MOST_TEXT: Final = 16 << 20
 _READING_SECONDS: Final = 3
 _RETRY_SECONDS: Final = 60
 _AGENTS_KEPT: Final = 4
+_CALLS_IN_A_PAGE: Final = 10
 
 
 class _GrantRow(NamedTuple):
@@ -238,3 +250,32 @@ def _agent_fits(agent: dict[str, Any], words: Sequence[str]) -> bool:
     labels = (f"{key}={value}" for key, value in agent["labels"].items())
     text = "\n".join((agent["name"], agent["state"], *labels)).casefold()
     return all(word in text for word in words)
+
+
+async def waiting_calls(
+    confirmations: Confirmations, words: Sequence[str], offset: int
+) -> dict[str, Any]:
+    """Oldest first. The arguments go as text, since a browser would round a large integer."""
+    await confirmations.refresh()
+    requests, size = confirmations.requests, _CALLS_IN_A_PAGE
+    texts = ("\n".join((r.id, r.holder, r.provider, r.tool)).casefold() for r in requests)
+    found = [r for r, text in zip(requests, texts, strict=True) if all(w in text for w in words)]
+    offset = min(offset, max(0, len(found) - 1) // size * size)
+    rows = [
+        {
+            "id": request.id,
+            "holder": request.holder,
+            "provider": request.provider,
+            "tool": visible(request.tool),
+            "arguments": show_arguments(arguments),
+            "expires_at": request.expires_at,
+        }
+        for request, arguments in await confirmations.with_arguments(found[offset : offset + size])
+    ]
+    return {
+        "rows": rows,
+        "offset": offset,
+        "page": size,
+        "found": len(found),
+        "total": len(requests),
+    }

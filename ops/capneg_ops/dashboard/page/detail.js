@@ -37,7 +37,7 @@ const definitions = (entries) =>
   el("dl", entries.filter(Boolean).map(([name, ...value]) => [el("dt", name), el("dd", value)]));
 
 function sheet(record) {
-  const { requester, provider, outcome, tier, findings, terms, digests } = record;
+  const { requester, provider, outcome, tier, findings, terms, calls, digests } = record;
   const isTiered = findings.some((finding) => finding.tier);
   return [
     heading(pair(requester, provider), " ", badge(outcome)),
@@ -45,6 +45,7 @@ function sheet(record) {
     section(tier ? `Side by side, for fallback ${tier}` : "Side by side", survey(record)),
     findings.length > 0 && section("Why", el("ul.findings", findings.map((f) => finding(f, isTiered || tier)))),
     terms.length > 0 && section("The grant", definitions(terms)),
+    calls.length > 0 && section("Each call", definitions(calls.map(([name, rules]) => [name, callRules(rules)]))),
     el(
       "details",
       el("summary", "The request, and the digests of the inputs"),
@@ -53,6 +54,9 @@ function sheet(record) {
     ),
   ];
 }
+
+const callRules = (rules) =>
+  el("ul.calls", rules.map(({ tool, text, left }) => el("li", tool && [el("code", tool), " "], text, left && [" ", el("strong", left)])));
 
 function facts(record) {
   const { id, sequence, requester: holder, provider, ancestors, revocation } = record;

@@ -38,6 +38,15 @@ export function show(parent, ...children) {
   if (key) parent.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
 }
 
+const NEWS_MILLISECONDS = 8000;
+let fading = null;
+
+export function announce(words) {
+  show(byId("news"), words);
+  clearTimeout(fading);
+  fading = setTimeout(() => show(byId("news")), NEWS_MILLISECONDS);
+}
+
 /** Each heading is its text and its column's class. */
 export function table(name, headings, rows) {
   const cells = headings.map(([text, kind]) => el(`th.${kind}`, { scope: "col" }, text));

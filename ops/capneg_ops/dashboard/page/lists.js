@@ -1,6 +1,7 @@
-// The three lists. Each loads the page at a cursor, and names the cursor of the next.
+// The lists. Each loads the page at a cursor, and names the cursor of the next.
 
 import { get } from "./api.js";
+import { waitingCall } from "./confirm.js";
 import { badge, el, empty, pair, table } from "./dom.js";
 import { NOTHING, count, day, duration, moment, plural, recent } from "./format.js";
 import { link } from "./place.js";
@@ -119,8 +120,18 @@ async function agents({ q }, offset) {
   return { content, ...paged(page, "agent") };
 }
 
+async function confirmations({ q }, offset) {
+  const page = await get("confirmations", { q, offset });
+  const none = page.total
+    ? noMatch("call")
+    : empty("No call waits", "A call under a ", el("code", "confirm"), " rule stays here until you answer it or it lapses.");
+  const content = page.rows.length ? el("ul.waiting", page.rows.map((each) => waitingCall(each, page.now))) : none;
+  return { content, ...paged(page, "waiting call") };
+}
+
 export const LISTS = {
   negotiations: { load: negotiations, hint: "Agent, tool, reason or id", turns: ["Newer", "Older"] },
   grants: { load: grants, hint: "Agent, tool or id", turns: ["Previous", "Next"] },
   agents: { load: agents, hint: "Name, state or label", turns: ["Previous", "Next"] },
+  confirmations: { load: confirmations, hint: "Agent, tool or id", turns: ["Previous", "Next"] },
 };

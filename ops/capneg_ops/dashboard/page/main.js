@@ -187,7 +187,7 @@ on("sign-in", "submit", (event) => {
   arrive();
 });
 addEventListener("hashchange", arrive);
-addEventListener("revoked", () => (refreshList(), showDetail()));
+addEventListener("changed", () => (refreshOverview(), refreshList(), showDetail()));
 document.addEventListener("visibilitychange", poll);
 setInterval(poll, REFRESH_MILLISECONDS);
 

@@ -69,11 +69,12 @@ const charts = [
 byId("charts").append(...charts.map((chart) => chart.node));
 
 export async function loadOverview(range) {
-  const { traffic, workers, health, refusals, gaps, disk, now } = await get("overview", { range });
+  const { traffic, workers, health, refusals, gaps, disk, waiting, now } = await get("overview", { range });
   return () => {
     for (const chart of charts) chart.update(traffic);
     showHealth(workers, health, traffic, now);
     showStore(gaps.at(-1), disk, now);
+    show(byId("waiting"), waiting > 0 && el("span.badge.warn", count(waiting)));
     show(byId("workers"), workerTable(workers, now));
     show(byId("refusals"), refusalList(refusals, traffic.total));
   };

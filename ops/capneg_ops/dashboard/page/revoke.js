@@ -1,14 +1,11 @@
 // Revoking: a button, a question, and a word on how it went.
 
 import { post } from "./api.js";
-import { byId, el, show } from "./dom.js";
+import { announce, byId, el, show } from "./dom.js";
 import { plural } from "./format.js";
-
-const NEWS_MILLISECONDS = 8000;
 
 const dialog = byId("revoke");
 let chosen = null;
-let fading = null;
 
 export function revokeButton(grant) {
   const { id, holder, provider, descendants } = grant;
@@ -36,12 +33,6 @@ function ask(grant) {
   dialog.showModal();
 }
 
-function announce(words) {
-  show(byId("news"), words);
-  clearTimeout(fading);
-  fading = setTimeout(() => show(byId("news")), NEWS_MILLISECONDS);
-}
-
 byId("keep").addEventListener("click", () => dialog.close());
 
 dialog.addEventListener("submit", async (event) => {
@@ -53,7 +44,7 @@ dialog.addEventListener("submit", async (event) => {
     const news = revoked.length ? `${plural(revoked.length, "grant")} ended.` : "It was revoked already.";
     announce(settled ? news : `${news} No worker has followed this up yet; one will.`);
     dialog.close();
-    dispatchEvent(new Event("revoked"));
+    dispatchEvent(new Event("changed"));
   } catch (error) {
     show(byId("revoke-problem"), `That failed: ${error.message}.`);
   } finally {

@@ -1,0 +1,65 @@
+// Answering a call that waits for a person: the call, two buttons, and a question.
+
+import { post } from "./api.js";
+import { announce, byId, el, pair, show } from "./dom.js";
+import { duration, moment } from "./format.js";
+
+const dialog = byId("answer");
+let chosen = null;
+
+const title = ({ holder, provider, tool }) => [pair(holder, provider), " calls ", el("code", tool)];
+
+/** Never clipped or redacted, as this is what a person agrees to. */
+const exact = (call) => el("pre.exact", call.arguments);
+
+export function waitingCall(call, now) {
+  const button = (verb, confirms) => {
+    const attributes = {
+      "aria-label": `${verb} the call of ${call.holder} to ${call.tool}`,
+      "data-key": `${verb} ${call.id}`,
+      click: () => ask(call, verb, confirms),
+    };
+    return el(confirms ? "button" : "button.danger", attributes, verb);
+  };
+  const lapses = `lapses in ${duration(call.expires_at - now)}`;
+  return el(
+    "li",
+    el(
+      "header",
+      el("h3", title(call)),
+      el("code.muted", { title: call.id }, call.id.slice(0, 8)),
+      el("span.muted", { title: moment(call.expires_at) }, lapses),
+      button("Refuse", false),
+      button("Confirm", true),
+    ),
+    exact(call),
+  );
+}
+
+function ask(call, verb, confirms) {
+  chosen = { id: call.id, confirms };
+  show(byId("answer-title"), `${verb} this call?`);
+  const effect = confirms ? `It can pass once, until ${moment(call.expires_at)}.` : "The agent is told so.";
+  show(byId("answer-what"), el("p", title(call)), exact(call), el("p", effect, " This cannot be undone."));
+  show(byId("answer-problem"));
+  show(byId("answer-send"), `${verb} call`);
+  byId("answer-send").classList.toggle("danger", !confirms);
+  dialog.showModal();
+  dialog.scrollTop = 0;
+}
+
+byId("answer-cancel").addEventListener("click", () => dialog.close());
+
+dialog.addEventListener("submit", async (event) => {
+  event.preventDefault();
+  byId("answer-send").disabled = true;
+  try {
+    announce(`The call is ${(await post("confirm", chosen)).state}.`);
+    dialog.close();
+  } catch (error) {
+    show(byId("answer-problem"), `That failed: ${error.message}.`);
+  } finally {
+    byId("answer-send").disabled = false;
+    dispatchEvent(new Event("changed"));
+  }
+});
