@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -181,6 +182,7 @@ def assemble(
     presence, index = Presence(redis, issuer, quotas.charge), DiscoveryIndex(redis, quotas.charge)
     handshake_store, breaker = HandshakeStore(redis, keyring, quotas.charge), ProviderBreaker(redis)
     confirmations = Confirmations(store, registry, quotas.charge)
+    budgets = Budgets(store, quotas.charge, lambda: time.time() - clock.skew)
 
     quota, limiter = CpuQuota(), RateLimiter(redis, registry, metrics)
     documents, notifier = DocumentReader(quota), Notifier(buses, keyring, metrics)
@@ -200,6 +202,7 @@ def assemble(
         handshakes,
         audit,
         grant_index,
+        budgets,
         revalidator,
         notifier,
         reporter,
@@ -224,8 +227,9 @@ def assemble(
         authorizations=AuthorizeHandler(
             grant_index=grant_index,
             contexts=contexts,
-            budgets=Budgets(store),
+            budgets=budgets,
             confirmations=confirmations,
+            metrics=metrics,
         ),
         reporter=reporter,
         metrics=metrics,
