@@ -10,11 +10,9 @@ from functools import partial
 
 import pytest
 
-import capneg
 from capneg_schemas.confirmations import call_digest
 from capneg_workers.store.confirmations import MOST_OF_A_HOLDER, MOST_OF_A_PAIR
-from capneg_workers.store.layout import ARGUMENTS
-from tests.support.confirming import Calls, answer, asking, waiting
+from tests.support.confirming import Calls, answer, asking, is_erased, waiting
 from tests.support.documents import offering
 from tests.support.waiting import eventually, take, until
 from tests.support.wire import now, wire_agent
@@ -187,8 +185,21 @@ async def test_the_terminal_shows_all_and_the_audit_keeps_who_but_no_argument(
     exact = json.dumps({"n": 2**70, "text": text}, ensure_ascii=False, separators=(",", ":"))
     assert steps[1]["digest"] == call_digest(planner.name, coder.name, "read_file", exact)
     assert f"read_file  by {steps[1]['by']}" in stack.command("audit", "confirmations").stdout
-    async with stack.store() as store:
-        assert "secret" not in audit + (await store.get(ARGUMENTS, asked.id)).decode()
+    assert "secret" not in audit
+    await until(partial(is_erased, stack, asked.id))
+
+
+@slow
+async def test_nobody_is_asked_about_a_call_past_its_budget(stack, planner, coder):
+    calls = await Calls.of(planner, coder, budgets=[{"calls": 1}])
+    for n in range(2):
+        await answer(stack, (await calls.denial({"n": n})).id)
+    outcomes = await asyncio.gather(*(calls.make({"n": n}) for n in (0, 1)), return_exceptions=True)
+    codes = [getattr(each, "code", "allowed") for each in outcomes]
+    assert sorted(codes) == ["allowed", "over_budget"]
+    assert (await calls.denial({"n": 2})).code == "over_budget"
+    assert await waiting(stack, planner) == []
+    await (await Calls.of(planner, coder)).make({"n": codes.index("over_budget")})
 
 
 @slow
@@ -218,10 +229,3 @@ async def test_a_subscriber_that_does_not_ask_hears_of_no_confirmation(
     heard = await take(planner.events(after=page["events"][0]["cursor"]), 2)
     assert [each.type for each in heard] == ["confirmation_requested", "agreed"]
     assert heard[1].grant_id == grant.id
-
-
-@slow
-@pytest.mark.parametrize("wait", [-1, float("nan"), "5", None, True])
-async def test_a_wait_is_a_number_of_seconds(calls, wait):
-    with pytest.raises(capneg.InvalidInput, match="wait"):
-        await calls.make({}, wait=wait)

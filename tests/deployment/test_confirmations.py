@@ -14,10 +14,9 @@ from capneg_ops.archive.mover import Mover
 from capneg_ops.archive.storage import Storage
 from capneg_schemas.credentials import ArchiverCredentials
 from capneg_schemas.wire import Authorize
-from capneg_workers import CONFIRMATIONS, Confirmations, Registry
-from capneg_workers.store.layout import ARGUMENTS
+from capneg_workers import CONFIRMATIONS, Confirmations, Registry, Witness
 from tests.archive.support import archiver
-from tests.support.confirming import Calls, answer, waiting
+from tests.support.confirming import Calls, answer, is_erased, waiting
 from tests.support.documents import offering
 from tests.support.stack import EVERYTHING, running_stack
 from tests.support.waiting import eventually, until
@@ -82,12 +81,7 @@ async def test_a_request_a_confirmation_and_a_refusal_all_lapse(stack, join, cod
     assert "has lapsed" in (await answer(stack, ids[0], code=2)).stderr
     for n in range(2):
         assert (await calls.denial({"n": n})).id not in (None, *ids)
-    async with stack.store() as store:
-
-        async def is_erased():
-            return json.loads(await store.get(ARGUMENTS, ids[0]))["json"] == ""
-
-        await until(is_erased)
+    await until(partial(is_erased, stack, ids[0]))
     refusal = stack.command(
         "policy",
         "set",
@@ -149,11 +143,14 @@ async def test_answers_are_archived_verified_and_kept_as_long_as_the_audit(stack
     credentials = read_credentials(stack.folder / "archiver.creds", ArchiverCredentials)
     async with stack.store() as store:
         assert not (await store.jetstream.stream_info(CONFIRMATIONS)).config.max_age
+        await (witness := Witness(store)).look()
         mover = Mover(store, Storage(str(stack.folder / "archive")), credentials)
         (log,) = [each for each in await mover.logs() if each.name == CONFIRMATIONS]
         assert await mover.archive(log, (await log.extent())[-1], 0)
         await mover.free(log, 0)
         assert not await log.in_stream()
+        store.bus.stats["reconnects"] += 1
+        assert (await witness.look()).epoch == 0
     await answer(stack, (await calls.denial({})).id)
     await calls.make({})
     with archiver(stack):

@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,27 @@ async def test_the_released_client_works_against_todays_workers(stack, released_
         assert Path(loaded).is_relative_to(folder)
     denials = {call.denied for call in await stack.calls(coder)}
     assert denials == {None, "not_granted", "revoked"}
+
+
+async def test_the_released_client_follows_its_events_past_a_confirmation(
+    stack, planner, coder, released_client
+):
+    from tests.support.confirming import Calls, answer
+    from tests.support.processes import cli
+
+    calls = await Calls.of(planner, coder)
+    await answer(stack, (await calls.denial({})).id)
+    await coder.revoke(calls.grant)
+    script = "-P", __file__, stack.creds(planner.name)
+    env = {"PYTHONPATH": os.pathsep.join(map(str, released_client))}
+    result = await asyncio.to_thread(cli, *script, program=sys.executable, env=env)
+    assert result.stdout.split()[:2] == ["agreed", "revoked"]
+
+
+async def print_two_events(creds):
+    async with asyncio.timeout(60), capneg.connect(creds, timeout=30) as agent:
+        events = agent.events(after=f"1.0.0.0.{int(time.time() * 1000)}")
+        print((await anext(events)).type, (await anext(events)).type)
 
 
 async def use_the_broker(coder_creds, planner_creds):
@@ -100,5 +122,5 @@ async def use_the_broker(coder_creds, planner_creds):
 
 
 if __name__ == "__main__":
-    asyncio.run(use_the_broker(*sys.argv[1:]))
+    asyncio.run((use_the_broker if sys.argv[2:] else print_two_events)(*sys.argv[1:]))
     print(capneg.__file__, sys.modules["capneg_schemas"].__file__, sep="\n")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pytest
 
 import capneg
+from capneg_workers.store.layout import ARGUMENTS
 from tests.support.documents import needing
 
 
@@ -36,6 +37,11 @@ class Calls(NamedTuple):
 async def waiting(stack, holder):
     listed = await asyncio.to_thread(stack.command, "confirmations", "--json")
     return [row for row in json.loads(listed.stdout) if row["holder"] == holder.name]
+
+
+async def is_erased(stack, request_id):
+    async with stack.store() as store:
+        return json.loads(await store.get(ARGUMENTS, request_id))["json"] == ""
 
 
 async def answer(stack, request_id, *flags, code=0):

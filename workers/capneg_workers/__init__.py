@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         key_of,
     )
     from capneg_workers.store.balances import read_balances, resume_budgets
+    from capneg_workers.store.budgets import Budgets
     from capneg_workers.store.capacity import FULL_AT, AuditCapacity, usable_part
     from capneg_workers.store.confirmations import Confirmations, Waiting, as_confirmation
     from capneg_workers.store.documents import REWRITE_SECONDS
@@ -168,6 +169,7 @@ else:
                 "key_of",
             ),
             "capneg_workers.store.balances": ("read_balances", "resume_budgets"),
+            "capneg_workers.store.budgets": ("Budgets",),
             "capneg_workers.store.capacity": ("AuditCapacity", "FULL_AT", "usable_part"),
             "capneg_workers.store.confirmations": ("Confirmations", "Waiting", "as_confirmation"),
             "capneg_workers.store.documents": ("REWRITE_SECONDS",),
@@ -314,6 +316,7 @@ __all__ = [
     "AuditCapacity",
     "Blob",
     "Block",
+    "Budgets",
     "ByteRange",
     "Confirmations",
     "DocumentLine",

@@ -13,7 +13,7 @@ from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._clock import now_millis
 from capneg_schemas.calls import Dues
 from capneg_schemas.confirmations import canonical_arguments
-from capneg_schemas.errors import Denied, InvalidInput, Unavailable
+from capneg_schemas.errors import Denied, Unavailable
 from capneg_schemas.wire import Authorize, Done
 
 _POLL_SECONDS: Final = (4, 6)
@@ -33,8 +33,6 @@ async def settle(
 
     While it waits for a person it keeps calling `check`, which ends the wait by raising.
     """
-    if isinstance(wait, bool) or not (isinstance(wait, int | float) and wait >= 0):
-        raise InvalidInput("must be a number of seconds from 0 up", field="wait")
     deadline = time.monotonic() + wait
     fields = {
         "grant_id": grant_id,
@@ -63,9 +61,6 @@ async def settle(
                 if waiting is None:
                     problem = f"the call needs the broker, which cannot be reached: {error}"
                     raise Denied(problem, code="unconfirmed") from None
-            except InvalidInput:
-                check()  # The agent may have been closed meanwhile.
-                raise
             except Denied as denial:
                 if denial.code != "needs_confirmation":
                     raise

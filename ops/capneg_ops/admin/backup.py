@@ -26,6 +26,7 @@ from capneg_workers import (
     AGENTS,
     CALLS,
     CONFIG,
+    CONFIRMATIONS,
     DECISIONS,
     DOCUMENTS,
     GRANTS,
@@ -44,7 +45,7 @@ from capneg_workers import (
 _MANIFEST: Final = "manifest.json"
 _CHUNK: Final = 128 << 10
 _LARGEST_MANIFEST: Final = 4 << 20
-_FIRST: Final = (DECISIONS, CALLS, GRANTS, stream_of(DOCUMENTS), SEGMENTS)
+_FIRST: Final = (DECISIONS, CALLS, CONFIRMATIONS, GRANTS, stream_of(DOCUMENTS), SEGMENTS)
 
 
 class Snapshot(Struct, frozen=True):

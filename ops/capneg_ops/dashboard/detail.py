@@ -5,8 +5,10 @@ one cannot hide its neighbours.
 """
 
 import asyncio
+import math
 import re
 import time
+from itertools import zip_longest
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -20,6 +22,7 @@ from capneg_ops.admin.control import Control
 from capneg_ops.dashboard.negotiations import kind_of
 from capneg_ops.output import agreed_terms
 from capneg_schemas.arguments import describe_budget, describe_statement
+from capneg_schemas.budgets import Balance
 from capneg_schemas.decision import Agreement, Finding, PathSet
 from capneg_schemas.documents import (
     OTHERS,
@@ -34,6 +37,7 @@ from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import Circumstances, DecisionRecord
 from capneg_workers import (
     REDACTED,
+    Budgets,
     DocumentLost,
     RecordReader,
     ResolvedOffer,
@@ -64,6 +68,8 @@ async def describe_negotiation(control: Control, sequence: int) -> dict[str, Any
         rows, note = [], str(error)
     revocation = await control.ledger.revocation_over(record) if record.grant_id else None
     agreed, findings = record.decision.agreed, record.decision.findings
+    is_live = record.is_live(int(time.time())) and revocation is None
+    balances = await _balances(control, record) if is_live else []
     terms = agreed_terms(safe_agreement(agreed)) if agreed else []
     return {
         "sequence": sequence,
@@ -77,28 +83,45 @@ async def describe_negotiation(control: Control, sequence: int) -> dict[str, Any
         "skill": safe_json(record.skill),
         "cached": record.cached,
         "expires_at": record.expires_at,
-        "live": record.is_live(int(time.time())) and revocation is None,
+        "live": is_live,
         "revocation": safe_json(msgspec.to_builtins(revocation)),
         "ancestors": record.ancestors,
         "survey": [safe_row(row) for row in rows],
         "survey_note": safe_json(note),
         "terms": [term for term in terms if term[1]],
-        "calls": _call_rules(agreed) if agreed else [],
+        "calls": _call_rules(agreed, balances) if agreed else [],
         "findings": [safe_finding(finding) for finding in findings if finding.severity != "ok"],
         "request": safe_json(msgspec.json.decode(record.request)),
         "digests": record.digests,
     }
 
 
-def _call_rules(agreed: Agreement) -> list[tuple[str, list[dict[str, str]]]]:
+async def _balances(control: Control, record: DecisionRecord) -> list[Balance]:
+    """In the order of the grant's budgets."""
+    budgets = Budgets(control.store)
+    gaps = await budgets.gaps(control.store.epoch)
+    return [await budgets.balance(share, gaps) for share in await budgets.shares(record)]
+
+
+def _call_rules(
+    agreed: Agreement, balances: list[Balance]
+) -> list[tuple[str, list[dict[str, str]]]]:
     arguments = [
         {"tool": redact(tool), "text": _safe_statement(statement)}
         for tool, statement in agreed.arguments.items()
     ]
-    budgets = [{"text": redact(describe_budget(each))} for each in agreed.budgets]
+    budgets = [
+        {"text": redact(describe_budget(budget)), "left": _left(balance) if balance else ""}
+        for budget, balance in zip_longest(agreed.budgets, balances)
+    ]
     confirm = [{"tool": redact(rule.tool), "text": _when(rule)} for rule in agreed.confirm]
     kinds = ("arguments", arguments), ("budgets", budgets), ("confirm", confirm)
     return [kind for kind in kinds if kind[1]]
+
+
+def _left(balance: Balance) -> str:
+    left = "suspended" if balance.suspended else f"{balance.left:f} left"
+    return left if balance.more_in is None else f"{left}, more in {math.ceil(balance.more_in):,} s"
 
 
 def _when(rule: ConfirmRule) -> str:

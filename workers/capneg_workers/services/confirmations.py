@@ -1,4 +1,4 @@
-"""Follow the confirmations: notify both agents, and erase the arguments of what has lapsed.
+"""Follow the confirmations: notify both agents, and erase arguments that no longer wait.
 
 An operator's credentials cannot reach agents, so each worker announces the answers that it reads.
 """
@@ -33,15 +33,17 @@ class ConfirmationMonitor:
             await pause(seconds, self.confirmations.has_news)
 
     async def _look(self) -> None:
-        lapsed, news = await self.confirmations.refresh(), self.confirmations.news
+        over, news = await self.confirmations.refresh(), self.confirmations.news
         self.metrics.confirmations_waiting = len(self.confirmations.requests)
         while news:
             record = news.popleft()
+            if is_answer := record.state in ("confirmed", "refused"):
+                over.append(record)
             if record.is_announced and record.time > now_millis() - _NEWS_MILLIS:
                 await self.notifier.notify("bell.decision", record.holder, record.provider)
-                if record.state != "requested":
+                if is_answer:
                     await self.notifier.notify(
                         "bell.confirmation", record.provider, about=record.id
                     )
-        for request in lapsed:
+        for request in over:
             await self.confirmations.erase_arguments(request)

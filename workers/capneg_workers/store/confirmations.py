@@ -142,8 +142,6 @@ class Confirmations:
         if (answer := await self._change(answered)) is None:
             raise await self._why_not(request_id)
         await self._store.sync(CONFIRMATIONS)
-        with contextlib.suppress(Unavailable):
-            await self.erase_arguments(answer)
         return answer
 
     async def refresh(self) -> list[Confirmation]:
@@ -184,17 +182,20 @@ class Confirmations:
 
     async def _take(self, call: Waiting, key: str, state: ConfirmationState) -> None:
         """Bring the call's confirmation to that state. Without one, ask for it and raise Denied."""
-        request = call.request
+        request, is_stored = call.request, False
 
         async def step() -> Confirmation | None:
+            nonlocal is_stored
             if request.epoch != self._epoch:
-                problem = "the grant is void: the broker's store went back in time"
-                raise Denied(problem, code="revoked")
+                raise Unavailable("the store has just begun a new epoch", code="changed")
             if (request.digest, key) in self._uses:
                 return None
             held, now = self._latest.get(request.digest), time.time()
             if held is None or held.state == "used" or held.holds_until <= now:
-                await self._admit(call)
+                self._check_room(request)
+                if not is_stored:
+                    await self._store_arguments(call)
+                    is_stored = True
                 return request
             if held.state in ("requested", "refused"):
                 raise _denial(held)
@@ -206,12 +207,17 @@ class Confirmations:
                 raise Unavailable(problem, code="changed", retry_after=0.05)
             return replace(held, state=state, key=key, grant_id=request.grant_id)
 
-        if await self._change(step) is request:
+        try:
+            written = await self._change(step)
+        except Denied:
+            if is_stored:  # Another worker came first.
+                await self.erase_arguments(request)
+            raise
+        if written is request:
             raise _denial(request)
 
-    async def _admit(self, call: Waiting) -> None:
-        """Store the arguments of a new request, if its holder may have another."""
-        request, now = call.request, time.time()
+    def _check_room(self, request: Confirmation) -> None:
+        now = time.time()
         own = [r for r in self.requests if r.holder == request.holder and now < r.expires_at]
         here = [each for each in own if each.provider == request.provider]
         for others, most in ((here, MOST_OF_A_PAIR), (own, MOST_OF_A_HOLDER)):
@@ -222,11 +228,14 @@ class Confirmations:
                 )
                 wait = min(each.expires_at for each in others) - now
                 raise Denied(problem, code="too_many_confirmations", retry_after=wait)
-        if await self._store.get(ARGUMENTS, request.id) is None:
-            record, stored = encode(request), StoredArguments(call.arguments)
-            account = Account(request.provider, "calls", True, f"confirmations {request.holder}")
-            await self._charge(account, len(record) + len(encode(stored)), archived_size(record))
-            await self._store.put(ARGUMENTS, request.id, stored)
+
+    async def _store_arguments(self, call: Waiting) -> None:
+        """The provider pays, as it does for the record of a call."""
+        request, stored = call.request, StoredArguments(call.arguments)
+        part, record = f"confirmations {request.holder}", encode(request)
+        account = Account(request.provider, "calls", is_for_grant=True, part=part)
+        await self._charge(account, len(record) + len(encode(stored)), archived_size(record))
+        await self._store.put(ARGUMENTS, request.id, stored)
 
     async def _change(
         self, decide: Callable[[], Awaitable[Confirmation | None]]
@@ -292,11 +301,7 @@ class Confirmations:
     async def _why_not(self, request_id: str) -> InvalidInput:
         last, stream = None, self._log.stream
         async for entry in stream.within(await stream.extent()):
-            record = (
-                self._decoder.read(entry)
-                if ascii(request_id)[1:-1].encode() in entry.data
-                else None
-            )
+            record = self._decoder.read(entry)
             last = record if record and record.id == request_id else last
         if last is None:
             problem = f"no request of the last day has the id {request_id[:64]!r}"

@@ -32,6 +32,7 @@ from capneg_workers.store.jetstream import STORE_TIMEOUT_SECONDS, SWEEPERS, SWEP
 from capneg_workers.store.layout import (
     CALLS,
     CONFIG,
+    CONFIRMATIONS,
     DECISIONS,
     DOCUMENTS,
     GRANTS,
@@ -55,7 +56,7 @@ _DOUBT_SECONDS: Final = 2.0
 _HEARD_NANOSECONDS: Final = 2.5e9
 """A leader sends a heartbeat each second, and none is replaced before 4 s of silence."""
 _ESSENTIAL: Final = (stream_of(CONFIG), REVOCATIONS)
-_PURGED: Final = (DECISIONS, CALLS, GRANTS, stream_of(DOCUMENTS))
+_PURGED: Final = (DECISIONS, CALLS, CONFIRMATIONS, GRANTS, stream_of(DOCUMENTS))
 _EVER: Final = 0.001
 """The earliest time, as 0 stands for one that is not known."""
 _TAGS: Final = (1 << 13) - 1
@@ -369,7 +370,7 @@ class Witness:
         """Where the archive ends, for each log that was purged beyond it. What the lost segments
         held is older than their entries in the catalog."""
         history, times = History(self._store), []
-        for log in (*await history.logs(), history.calls):
+        for log in (*await history.logs(), history.calls, history.confirmations):
             listed = await history.archive.segments(log.name)
             last, since = (listed[-1].last, listed[-1].last_time) if listed else (log.origin, _EVER)
             if (await log.in_stream()).start > last + 1:
