@@ -15,6 +15,7 @@ from capneg_schemas.errors import Denied
 MAX_ARGUMENT_BYTES: Final = 64 << 10
 _MAX_DEPTH: Final = 32
 _MOST_MARKS: Final = 3
+_MOST_SPACES: Final = 32
 _BLANK: Final = re.compile(
     r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc"
     r"\U00016fe4\U0001d159\U000e0100-\U000e01ef]"
@@ -54,16 +55,20 @@ def call_digest(holder: str, provider: str, tool: str, canonical: str) -> str:
 def show_arguments(canonical: str) -> str:
     """Indented JSON of the same value, in which every character can be seen."""
     text = json.dumps(json.loads(canonical), ensure_ascii=False, indent=2)
-    return "\n".join(map(visible, text.split("\n")))
+    return re.sub(r"[^ \n].*", lambda line: visible(line[0]), text)
 
 
 def visible(text: str) -> str:
-    """With JSON's escapes for what is invisible, moves other text, or piles up over it."""
-    shown, marks = [], 0
+    """With JSON's escapes for what is invisible, or moves or covers other text."""
+    shown, marks, spaces = [], 0, 0
     for char in text:
         marks = marks + 1 if unicodedata.category(char).startswith("M") else 0
         is_plain = char.isprintable() and marks <= _MOST_MARKS and not _BLANK.match(char)
-        shown.append(char if is_plain else json.dumps(char)[1:-1])
+        spaces = spaces + 1 if char == " " else 0
+        if spaces > _MOST_SPACES:
+            shown.append("\\u0020")
+        else:
+            shown.append(char if is_plain else json.dumps(char)[1:-1])
     return "".join(shown)
 
 

@@ -114,7 +114,7 @@ async def test_an_operator_reads_the_exact_call_and_answers(page, tmp_path):
                 budgets=[{"tool": "read_file", "calls": 3}],
                 confirm=[{"tool": "read_file", "unless": {"n": {"max": 50}}}],
             )
-            odd = {"n": 2**70, "path": f"/a/\u202e\u3164\n{MARKUP}" + " " * 300 + "x" * 300}
+            odd = {"n": 2**70, "path": f"/a/\u202e\u3164\n{MARKUP}" + " " * 20 + "x" * 300}
             for arguments in odd, {"path": "/a/b"}:
                 await calls.denial(arguments)
             await page.mouse.move(0, 0)
@@ -123,7 +123,6 @@ async def test_an_operator_reads_the_exact_call_and_answers(page, tmp_path):
             await expect(page.locator("#list pre")).to_have_count(2)
             assert await exact.text_content() == json.dumps(odd, indent=2)
             assert await exact.evaluate("e => e.scrollWidth <= e.clientWidth")
-            await page.screenshot(path="/tmp/confirm_1.png")
 
             await page.get_by_role("button", name="Confirm the call").first.click()
             await page.keyboard.press("Enter")
@@ -131,7 +130,6 @@ async def test_an_operator_reads_the_exact_call_and_answers(page, tmp_path):
             assert (await calls.denial(odd)).code == "needs_confirmation"
             await page.get_by_role("button", name="Confirm the call").first.click()
             assert await page.locator("#answer pre").text_content() == json.dumps(odd, indent=2)
-            await page.screenshot(path="/tmp/confirm_2.png")
             await page.get_by_role("button", name="Confirm call").click()
             await expect(page.locator("#list pre")).to_have_count(1)
             await calls.make(odd)
@@ -148,7 +146,6 @@ async def test_an_operator_reads_the_exact_call_and_answers(page, tmp_path):
                     "read_file unless n: a number from 0 to 50",
                 ]
             )
-            await page.screenshot(path="/tmp/confirm_3.png")
     assert faults == []
 
 

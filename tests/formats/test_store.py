@@ -10,6 +10,7 @@ import pytest
 import capneg
 from capneg_ops.stack.network import free_ports, is_free
 from capneg_ops.stack.servers import find_programs
+from capneg_schemas.wire import Cursor
 from capneg_workers import stored_epochs
 from tests.formats.release import as_then
 from tests.support.documents import decision_of, needing
@@ -155,7 +156,12 @@ async def test_old_grants_revocations_and_cursors_hold(release, in_its_day):
 
         first, *later = expected["events"]
         heard = await take(planner.events(after=first["cursor"]), len(later))
-        assert as_then(msgspec.to_builtins(heard), later) == later
+        heard = [
+            msgspec.to_builtins(event)
+            | {"cursor": str(Cursor.parse(event.cursor)._replace(confirmation=None))}
+            for event in heard
+        ]
+        assert as_then(heard, later) == later
 
         await planner.revoke(grants["agreed"].id, timeout=30)
         await denial(guard, grants["delegated"])

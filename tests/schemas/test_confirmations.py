@@ -75,4 +75,7 @@ def test_nothing_is_hidden_and_any_script_can_be_read():
     for char in "\x00\x1b\x7f\x85\xa0\xad\u200b\u2028\u202e\u2066\u2800\u3164\ufe0f\U000e0041":
         assert visible(char) == json.dumps(char)[1:-1] != char
     assert visible("a" + "\u0301" * 5).endswith("\u0301\\u0301\\u0301")
+    padded = canonical_arguments({"x": "a" + " " * 5000 + "b"})
+    assert " " * 33 not in show_arguments(padded)
+    assert read_arguments(show_arguments(padded)) == padded
     assert visible("größe 日本語 हिन्दी") == "größe 日本語 हिन्दी"

@@ -60,7 +60,7 @@ def run_confirm(arguments: Namespace) -> Exit:
 def _call(request: Confirmation) -> str:
     from capneg_schemas.confirmations import visible
 
-    return f"{request.holder} calls {request.provider}'s {visible(request.tool)}"
+    return f"{request.holder} calls {visible(request.tool)} on {request.provider}"
 
 
 def _row(request: Confirmation) -> dict[str, object]:

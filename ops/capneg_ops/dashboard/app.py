@@ -208,7 +208,8 @@ class _Api:
             # The lists remember places in streams, which now hold other messages.
             store.epoch = epochs.current
             self._start_over(Control(store))
-        await self._control.confirmations.refresh()
+        with contextlib.suppress(Unavailable):  # The charts matter most in an outage.
+            await self._control.confirmations.refresh()
         overview = {
             "traffic": traffic,
             "gaps": epochs.epochs,

@@ -136,7 +136,7 @@ def _safe_statement(statement: Statement) -> str:
     )
 
 
-def _safe_rule(name: str, rule: AnyRule) -> AnyRule:
+def _safe_rule(name: str, rule: AnyRule) -> Any:
     if isinstance(rule, str):
         return rule
 

@@ -1,13 +1,13 @@
 // Answering a call that waits for a person: the call, two buttons, and a question.
 
 import { post } from "./api.js";
-import { announce, byId, el, pair, show } from "./dom.js";
+import { announce, byId, el, show } from "./dom.js";
 import { duration, moment } from "./format.js";
 
 const dialog = byId("answer");
 let chosen = null;
 
-const title = ({ holder, provider, tool }) => [pair(holder, provider), " calls ", el("code", tool)];
+const title = ({ holder, provider, tool }) => [holder, " calls ", el("code", tool), " on ", provider];
 
 /** Never clipped or redacted, as this is what a person agrees to. */
 const exact = (call) => el("pre.exact", call.arguments);
