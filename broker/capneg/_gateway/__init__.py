@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from capneg._gateway.a2a.serve import serve_a2a
     from capneg._gateway.mcp.approvals import ApprovalFile
     from capneg._gateway.mcp.connect import ConnectGateway
+    from capneg._gateway.mcp.fit import has_terms, own_schema, refuse_misfits
     from capneg._gateway.mcp.leases import RevisionLeases
     from capneg._gateway.mcp.listen import listen_mcp
     from capneg._gateway.mcp.local import LocalBroker, LocalLog
     from capneg._gateway.mcp.offer import ServerSettings, read_overlay
+    from capneg._gateway.mcp.preflight import check_fit
     from capneg._gateway.mcp.protocol import CLIENT_FEATURES
     from capneg._gateway.mcp.serve import serve_mcp
     from capneg._gateway.mcp.stdio import StdioEndpoint, standard_endpoint
@@ -31,10 +33,12 @@ else:
             "capneg._gateway.a2a.serve": ["serve_a2a"],
             "capneg._gateway.mcp.approvals": ["ApprovalFile"],
             "capneg._gateway.mcp.connect": ["ConnectGateway"],
+            "capneg._gateway.mcp.fit": ["has_terms", "own_schema", "refuse_misfits"],
             "capneg._gateway.mcp.leases": ["RevisionLeases"],
             "capneg._gateway.mcp.listen": ["listen_mcp"],
             "capneg._gateway.mcp.local": ["LocalBroker", "LocalLog"],
             "capneg._gateway.mcp.offer": ["ServerSettings", "read_overlay"],
+            "capneg._gateway.mcp.preflight": ["check_fit"],
             "capneg._gateway.mcp.protocol": ["CLIENT_FEATURES"],
             "capneg._gateway.mcp.serve": ["serve_mcp"],
             "capneg._gateway.mcp.stdio": ["StdioEndpoint", "standard_endpoint"],
@@ -58,10 +62,14 @@ __all__ = [
     "ServerSettings",
     "StdioEndpoint",
     "WrapGateway",
+    "check_fit",
     "connect_a2a",
+    "has_terms",
     "listen_mcp",
+    "own_schema",
     "read_overlay",
     "read_request",
+    "refuse_misfits",
     "serve_a2a",
     "serve_mcp",
     "standard_endpoint",

@@ -12,6 +12,7 @@ from capneg._gateway.permit import Item, Permit
 from capneg._gateway.renewals import KnownGrant, Renewals
 from capneg._gateway.web import json_response
 from capneg._upstream import Id, failure
+from capneg_schemas.calls import Dues
 from capneg_schemas.decision import Agreement
 from capneg_schemas.errors import Denied, Error, Unavailable
 from capneg_schemas.grant import LONGEST_LIFE
@@ -48,6 +49,7 @@ class GrantPermit(Permit):
         self._own = grant
         self._lease = {grant.id: (grant, self.presented)}
         """That grant, and then the latest of its lease."""
+        self._standing = grant.id
         self._held_since: float | None = None
 
     @property
@@ -85,12 +87,15 @@ class GrantPermit(Permit):
             if (agreed := self._renewals.agreement(known)) is None:
                 may_be_renewed = True
             elif self.reliance.is_met_by(agreed):
-                self.agreed, self._held_since = agreed, None
+                self.agreed, self._standing, self._held_since = agreed, grant.id, None
                 return True
         self._held_since = self._held_since or time.monotonic()
         if may_be_renewed and time.monotonic() < self._held_since + _RENEWAL_SECONDS:
             return False
         raise denial
+
+    async def settle(self, tool: str, arguments: object, dues: Dues) -> None:
+        await self._verifier.settle(self._standing, tool, arguments, dues)
 
     def _follow_renewals(self) -> None:
         known = self.presented.overlapping

@@ -4,15 +4,22 @@ import asyncio
 import contextlib
 import copy
 import logging
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple, Self
 
+import cachetools
 from msgspec.structs import replace
 
 from capneg._messages import printable
-from capneg_schemas.decision import Agreement, PathSet, holds
+from capneg_schemas.arguments import conjoin, includes
+from capneg_schemas.calls import Dues, budgets_for
+from capneg_schemas.decision import Agreement, PathSet, holds, statements_for
+from capneg_schemas.documents import OTHERS, Statement, applies_to
+from capneg_schemas.encoding import digest, encode
 from capneg_schemas.errors import Denied
+from capneg_schemas.scopes import Algebra, Budget, TooComplex
 
 Item = tuple[str, object]
 """What a message uses, as the audit shows it: `("tool", "read_file")`."""
@@ -22,6 +29,10 @@ OBSERVING: Final = (
     "Drop --observe to enforce it."
 )
 
+PAYLOAD_LIMIT: Final = "max_payload_bytes"
+"""The only limit that a gateway can measure."""
+
+_COUNT_OF_CALLS: Final = re.compile(r"(max_)?(calls|requests)(_per_.+)?")
 _WATCH_SECONDS: Final = 0.05
 
 _log = logging.getLogger("capneg")
@@ -42,6 +53,7 @@ class Reliance(NamedTuple):
         return (
             (later.protocol, later.options) == (first.protocol, first.options)
             and all(holds(later, *item) for item in self.items)
+            and all(_asks_no_more(later, first, n) for kind, n in self.items if kind == "tool")
             and set(first.skills) <= set(later.skills)
             and (first.scope.is_restricted or not later.scope.is_restricted)
             and _includes(later.scope.read, first.scope.read)
@@ -69,6 +81,10 @@ class Permit(ABC):
         """Raise `Denied` unless it stands, after waiting for a renewal that is on its way."""
         while not self.stands():  # noqa: ASYNC110 - expiry has no event
             await asyncio.sleep(_WATCH_SECONDS)
+
+    @abstractmethod
+    async def settle(self, tool: str, arguments: object, dues: Dues) -> None:
+        """Spend the call's budgets and use up its confirmation, or raise `Denied`."""
 
     def anew(self) -> Self:
         """One for other work under the same grant, which relies on nothing yet."""
@@ -117,9 +133,22 @@ class Permit(ABC):
         self.rely_on(kind, name)
 
     def require_size(self, size: int) -> None:
-        if size > (most := self.agreed.limits.get("max_payload_bytes", size)):
+        if size > (most := self.agreed.limits.get(PAYLOAD_LIMIT, size)):
             problem = f"the message has {size} bytes, above the agreed max_payload_bytes of {most}"
             raise Denied(problem, code="over_limit")
+
+    def require_limits(self, used: list[Item]) -> None:
+        """For a call. A limit is on what one call uses, and most are on what a gateway never sees,
+        such as tokens. One on the number of calls would be broken by the gateway itself."""
+        for key in sorted(self.agreed.limits.keys() - {PAYLOAD_LIMIT}):
+            if _COUNT_OF_CALLS.fullmatch(key):
+                problem = (
+                    f"the grant has the limit {key!r}, and a gateway counts no calls by a limit: "
+                    "whoever states it must drop it, or state `budgets` in its place"
+                )
+                raise Denied(problem, code="unenforceable")
+            used.append((f"limit:{key}", "not-checked"))
+            _warn_of_limit(key[:200])
 
     async def lapse(self) -> Denied:
         """Wait until it is over, and return the denial."""
@@ -134,6 +163,45 @@ class Permit(ABC):
 def same_terms(first: Agreement, second: Agreement) -> bool:
     """Whether one could be the other's renewal."""
     return replace(first, ttl_seconds=second.ttl_seconds) == second
+
+
+@cachetools.cached(cachetools.LRUCache(100))
+def _warn_of_limit(key: str) -> None:
+    _log.warning("the limit %r is NOT ENFORCED here: only the server can measure it", key)
+
+
+def _asks_no_more(later: Agreement, first: Agreement, tool: str) -> bool:
+    """Of the tool's calls: whatever passed, and was paid for, would be so under the later terms."""
+    paid = budgets_for(first, tool)
+    asked = [rule.unless for rule in first.confirm if applies_to(rule.tool, tool)]
+    held = conjoin(list(statements_for(first, tool)))
+    return (
+        all(_passes_all(each, held) for each in statements_for(later, tool))
+        and all(
+            any(old.meter == new.meter and old.most <= new.most for old in paid)
+            for new in budgets_for(later, tool)
+        )
+        and all(
+            any(_exempts_all(rule.unless, unless) for unless in asked)
+            for rule in later.confirm
+            if applies_to(rule.tool, tool)
+        )
+    )
+
+
+def _exempts_all(later: Statement | None, first: Statement | None) -> bool:
+    if later is None or first is None:
+        return first is None
+    return _passes_all(later | {OTHERS: "any"}, first | {OTHERS: "any"})
+
+
+@cachetools.cached(cachetools.LRUCache(256), key=lambda *both: digest(encode(both)))
+def _passes_all(later: Statement, first: Statement) -> bool:
+    """False if in doubt."""
+    try:
+        return later == first or includes(later, first, Algebra(Budget()))
+    except TooComplex:
+        return False
 
 
 def _includes(later: PathSet, first: PathSet) -> bool:

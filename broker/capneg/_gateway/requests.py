@@ -1,15 +1,17 @@
 """Read a user's request, and narrow it to what a gateway speaks. Narrowing never adds anything."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, TypeVar
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from capneg._gateway.permit import PAYLOAD_LIMIT
 from capneg._readers import load_as
-from capneg.engine import speaks
-from capneg_schemas.documents import Constraint, Fallback, Protocol, Request
+from capneg.engine import speaks, tiers
+from capneg_schemas.documents import Constraint, Fallback, Protocol, Request, matches
+from capneg_schemas.errors import InvalidInput
 
 TRANSPORT: Final = "transport"
 
@@ -18,7 +20,38 @@ _Tier = TypeVar("_Tier", Request, Fallback)
 
 def read_request(path: str | os.PathLike[str], agent: str) -> Request:
     """`agent` stands in if the file names none."""
-    return load_as(path, Request, agent=agent)
+    request = load_as(path, Request, agent=agent)
+    refuse_limits(request.limits, os.fspath(path))
+    return request
+
+
+def refuse_limits(limits: Iterable[str], source: str) -> None:
+    """Raise `InvalidInput` for one that a gateway would show as agreed, and not enforce."""
+    for key in sorted(set(limits) - {PAYLOAD_LIMIT}):
+        problem = (
+            f"cannot be enforced: of limits, a gateway measures only {PAYLOAD_LIMIT}. State "
+            "`budgets` to count a tool's calls, or `arguments` to bound what one call says"
+        )
+        raise InvalidInput(problem, source=source, field=f"limits.{key}")
+
+
+def named_tools(request: Request) -> list[str]:
+    parts = (part for tier, _ in tiers(request) for part in (tier.require, tier.want))
+    return [name for part in parts for name in part.tools]
+
+
+def refuse_qualifiers(
+    named: Iterable[str], granted: Iterable[str], pins: Mapping[str, str], source: str
+) -> None:
+    """Raise `InvalidInput` if one of the names is granted as a qualified form of a tool."""
+    qualified = [tool for tool in granted if ":" in tool and tool not in pins]
+    for name in named:
+        if ":" in name and (tool := next((t for t in qualified if matches(name, t)), None)):
+            problem = (
+                f"{name!r} is no tool of the server's, and a gateway cannot tell a call's "
+                f"qualifier. Name {tool.partition(':')[0]!r}, and restrict it with `arguments`"
+            )
+            raise InvalidInput(problem, source=source, field="tools")
 
 
 def restrict_protocol(

@@ -121,6 +121,7 @@ async def wrap(arguments: Namespace, client: StdioEndpoint | None = None) -> Non
         arguments.request,
         arguments.policy,
         approvals,
+        server=ApprovalFile.for_command(words).path.stem,
         is_named=bool(server_settings.agent),
         labels=labels,
     )
@@ -249,7 +250,7 @@ async def listening(arguments: Namespace) -> AsyncIterator[str]:
 
 @contextlib.asynccontextmanager
 async def _leases(arguments: Namespace) -> AsyncIterator[RevisionLeases]:
-    from capneg._gateway import RevisionLeases, read_request
+    from capneg._gateway import RevisionLeases, check_fit, read_request
     from capneg._paths import Protected, registered
 
     agent = connect_agent(arguments)
@@ -258,6 +259,7 @@ async def _leases(arguments: Namespace) -> AsyncIterator[RevisionLeases]:
     leases = RevisionLeases(agent, arguments.provider, request, _report_decision)
     with registered(Protected([arguments.request], secret, None).own):
         async with agent, leases:
+            await check_fit(leases, arguments.request)
             yield leases
 
 
@@ -399,6 +401,7 @@ def _server_settings(
         read_path_map(arguments.paths) if arguments.paths else PathMap(),
         arguments.paths,
         arguments.no_files,
+        arguments.overlay,
     )
 
 

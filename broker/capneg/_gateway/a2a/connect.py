@@ -48,6 +48,13 @@ async def connect_a2a(
         for finding in first.decision.findings:
             if finding.severity == "warn":
                 _log.warning("%s", printable(f"{finding.item}: {finding.message}"))
+        agreed = first.decision.agreed
+        if agreed and (agreed.arguments or agreed.budgets or agreed.confirm):
+            _log.warning(
+                "the grant's arguments, budgets and confirm do NOT hold for messages: only for "
+                "the tools that %s gets by exchanging it",
+                provider,
+            )
         card = await connector.lease_other_versions()
         _warn_of_missing_skills(card, await leases.grants())
         async with listener.routing(connector.routes, not_served()):

@@ -175,10 +175,12 @@ class A2aProxy:
             ("method", call.name),
             *(("feature", feature) for feature in call.features),
             *(("task", task) for task in call.tasks),
-        ):
+        ) as used:
             checks.check_version(call, permit)
             checks.check_skills(offer.whole, permit, agent_checks_skills=self._agent_checks_skills)
             permit.require_size(size)
+            if call.method.action == "send":
+                permit.require_limits(used)
             checks.check_features(call, offer.public, permit)
             checks.check_tenant(call, tenant)
             checks.check_ownership(call, own, context)
@@ -296,7 +298,7 @@ def _refusal(
 ) -> Response:
     """A2A has no error for what is forbidden, and sends those that it has with HTTP 200."""
     headers = {} if is_forwarded else {protocol.FORWARDED_HEADER: "no"}
-    if error.code in ("not_granted", "skills_unchecked", "over_limit"):
+    if error.code in ("not_granted", "skills_unchecked", "over_limit", "unenforceable"):
         status = 403
     elif isinstance(error, Fault):
         status = 200

@@ -4,17 +4,21 @@
 server sends, so that the client is shown and asked only what is granted.
 """
 
+import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Final
 from urllib.parse import unquote
 
 from capneg._gateway.mcp import protocol
+from capneg._gateway.mcp.call_terms import CallTerms, refuse_encoded
+from capneg._gateway.mcp.fit import has_terms, own_schema
 from capneg._gateway.mcp.path_checks import PathChecks
 from capneg._gateway.mcp.tasks import TaskRegistry
 from capneg._gateway.mcp.tool_pins import ToolPins
 from capneg._gateway.permit import Item, Permit
-from capneg._paths import file_path
+from capneg._paths import Schema, file_path
 from capneg._readers import META, STATELESS_REVISION
 from capneg._upstream import (
     CAPABILITIES_KEY,
@@ -27,17 +31,29 @@ from capneg._upstream import (
     mirrored_arguments,
     refuse_lookalikes,
 )
+from capneg_schemas.arguments import ArgumentDenied
+from capneg_schemas.calls import Dues, check_call
+from capneg_schemas.decision import Agreement
 from capneg_schemas.errors import Denied
 
 _COMPLETED: Final = ("ref", "argument", "context")
 _CHECKED_PARAMS: Final = (
     *("_meta", "name", "arguments", "uri", *_COMPLETED, "task", "taskId", "notifications"),
-    *("inputResponses", "capabilities", "protocolVersion"),
+    *("inputResponses", "requestState", "capabilities", "protocolVersion"),
 )
 _LOG_LEVEL_KEY: Final = f"{META}logLevel"
 _CHECKED_META: Final = (VERSION_KEY, CAPABILITIES_KEY, _LOG_LEVEL_KEY, "progressToken")
 _ANSWERS: Final = {"roots": "roots", "action": "elicitation", "model": "sampling"}
 """The feature that a client's answer needs, by a key that only such an answer has."""
+
+
+@dataclass
+class Checked:
+    """What is known of a message so far, even if `--observe` lets it through after a denial."""
+
+    headers: dict[str, str] = field(default_factory=dict)
+    """For HTTP."""
+    dues: Dues | None = None
 
 
 class RequestChecker:
@@ -48,17 +64,21 @@ class RequestChecker:
         revision: str,
         paths: PathChecks,
         pins: ToolPins,
+        terms: CallTerms,
         tasks: TaskRegistry,
         listing_params: Message,
     ) -> None:
         self._revision = revision
         self._paths = paths
         self._pins = pins
+        self._terms = terms
         self._tasks = tasks
         self.listing_params = listing_params
 
-    async def check(self, message: Message, permit: Permit, used: list[Item]) -> dict[str, str]:
-        """Raise `Denied`, or narrow the message in place and return its headers for HTTP."""
+    async def check(
+        self, message: Message, permit: Permit, used: list[Item], found: Checked
+    ) -> None:
+        """Raise `Denied`, or narrow the message in place."""
         method, params = message["method"], message.get("params", {})
         needs = protocol.client_methods(message, self._revision).get(method)
         if needs is None:
@@ -89,19 +109,41 @@ class RequestChecker:
             await self._paths.prompt(name, given, permit, used)
         if method == "completion/complete":
             self._check_completion(params, permit, used)
-        return await self._check_call(params, permit, used) if method == "tools/call" else {}
+        if method == "tools/call":
+            await self._check_call(params, permit, used, found)
 
     async def _check_call(
-        self, params: Message, permit: Permit, used: list[Item]
-    ) -> dict[str, str]:
+        self, params: Message, permit: Permit, used: list[Item], found: Checked
+    ) -> None:
         name = _text(params, "name")
         used.append(("tool", name))
         arguments = _member(params, "arguments")
         definition = await self._pins.confirm(name, permit)
-        await self._paths.tool(name, arguments, definition.get("inputSchema"), permit, used)
-        if self._revision != STATELESS_REVISION:
-            return {}
-        return dict(mirrored_arguments(definition.get("inputSchema"), arguments))
+        schema = Schema(stated := own_schema(definition))
+        is_placed = await self._paths.place(name, arguments, schema)
+        # From here on the arguments stay as they are, so the server gets what is checked.
+        if self._revision == STATELESS_REVISION:
+            found.headers = dict(mirrored_arguments(stated, arguments))
+        permit.require_limits(used)
+        terms, statements = self._terms.of(definition, permit.agreed), []
+        if has_terms(terms):
+            try:
+                refuse_encoded(terms, arguments, schema)
+                found.dues = await self._check_terms(terms, name, arguments, permit)
+            except ArgumentDenied as denial:
+                used.append(("argument", denial.argument))
+                hint = "; relative paths are made absolute first" if is_placed else ""
+                raise Denied(f"{denial}{hint}", code=denial.code) from None
+            statements = [(each, False) for each in terms.arguments.values()]
+            statements += [(each, True) for each in self._terms.vouched(name)]
+        await self._paths.tool(name, arguments, schema, statements, permit, used)
+
+    async def _check_terms(
+        self, terms: Agreement, tool: str, arguments: Message, permit: Permit
+    ) -> Dues | None:
+        """Aside, as it may wait for the disk, and a caller chooses how much there is to parse."""
+        allows = await self._paths.test(permit)
+        return await asyncio.to_thread(check_call, terms, tool, arguments, allows)
 
     def _narrow_topics(self, params: Message, permit: Permit) -> None:
         params["notifications"] = topics = {
@@ -205,9 +247,12 @@ def _bad(key: str, kind: str) -> Fault:
 
 
 class ReplyFilter:
-    def __init__(self, revision: str, pins: ToolPins, tasks: TaskRegistry) -> None:
+    def __init__(
+        self, revision: str, pins: ToolPins, terms: CallTerms, tasks: TaskRegistry
+    ) -> None:
         self._revision = revision
         self._pins = pins
+        self._terms = terms
         self._tasks = tasks
 
     def result(self, request: Message, result: Message, permit: Permit) -> Message:
@@ -227,8 +272,12 @@ class ReplyFilter:
                 is_whole = params.get("cursor") is None and result.get("nextCursor") is None
                 page = _listed(result, "tools")
                 result["tools"], is_pending = self._pins.shown(page, permit, is_whole=is_whole)
-                if is_pending:
-                    result["_meta"] = meta | {protocol.PENDING_KEY: True}
+                withheld: Message = {}
+                if not permit.observe:
+                    result["tools"], withheld = self._terms.shown(result["tools"], permit.agreed)
+                notes = {protocol.PENDING_KEY: is_pending, protocol.WITHHELD_KEY: withheld}
+                if any(notes.values()):
+                    result["_meta"] = meta | {key: each for key, each in notes.items() if each}
             case "tools/call" if meta.get(protocol.DENIED_KEY) == "tool_pending":
                 # That code makes `connect` send the call again, and this one reached the server.
                 meta[protocol.DENIED_KEY] = "tool_changed"

@@ -45,6 +45,7 @@ class LeasedServer(Destination):
         self._leases = leases
         self._lease = leases.leases[self.revision]
         self.pins = pins_of(grant)
+        self.agreed = _agreement(grant)
         self.on_tools_changed: set[Callable[[], None]] = set()
         self.transports: set[StreamableHttpTransport] = set()
         """Those that use it, and may still have sessions at former replicas."""
@@ -137,7 +138,8 @@ class LeasedServer(Destination):
         with contextlib.suppress(Error):
             while True:
                 grant = await next_grant(self._lease, grant)
-                if pins_of(grant) != self.pins:
+                before, self.agreed = self.agreed, grant.decision.agreed or self.agreed
+                if protocol.shown_terms(self.agreed) != protocol.shown_terms(before):
                     self.pins = pins_of(grant)
                     for tell in list(self.on_tools_changed):
                         tell()
@@ -152,15 +154,19 @@ class RevisionLeases(LeaseGroup):
         self, agent: Agent, provider: str, request: Request, report: Callable[[str, Decision], None]
     ) -> None:
         super().__init__(agent, provider)
-        self._request = request
+        self.request = request
         self._report = partial(report, f"{agent.name} asks {provider}")
         self._lock = asyncio.Lock()
         self._servers: dict[str, LeasedServer] = {}
         self._best: dict[tuple[str, ...], str] = {}
         """Of each set of revisions that was asked for."""
 
+    @property
+    def first_server(self) -> LeasedServer:
+        return next(iter(self._servers.values()))
+
     def request_for(self, versions: Sequence[str]) -> Request:
-        return protocol.restrict_revisions(self._request, versions, protocol.STREAMABLE_HTTP)
+        return protocol.restrict_revisions(self.request, versions, protocol.STREAMABLE_HTTP)
 
     def version_of(self, grant: Grant) -> str:
         return protocol.agreed_revision(_agreement(grant)) or ""

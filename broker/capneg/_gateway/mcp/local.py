@@ -1,5 +1,6 @@
 """What stands in for the broker under `wrap`: the decision, its permit, and the log of calls."""
 
+import asyncio
 import logging
 import math
 import os
@@ -9,20 +10,25 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace as replace_fields
 from pathlib import Path
-from typing import Final
+from typing import Final, NamedTuple
 
 from msgspec.structs import replace
 
 from capneg._clock import now_millis
 from capneg._gateway.mcp.approvals import ApprovalFile
+from capneg._gateway.mcp.fit import Terms, refuse_misfits
 from capneg._gateway.mcp.offer import ServerOffer, ServerSettings, Tool
 from capneg._gateway.mcp.protocol import STDIO, restrict_revisions
 from capneg._gateway.permit import Item, Permit, same_terms
+from capneg._gateway.requests import named_tools, refuse_limits, refuse_qualifiers
+from capneg._ledger import Account, Ledger
 from capneg._local import LocalDocuments, read_local_documents
 from capneg._messages import printable
 from capneg._readers import Origin, ServerDescription
 from capneg._upstream import encode
 from capneg.engine import judge, tiers
+from capneg_schemas.calls import Dues
+from capneg_schemas.confirmations import canonical_arguments
 from capneg_schemas.decision import AgreedProtocol, AgreedScope, Agreement, Decision, PathSet
 from capneg_schemas.documents import Descriptor, Request
 from capneg_schemas.encoding import FORMAT, digest
@@ -68,11 +74,30 @@ class LocalLog:
                 file.write(line)
 
 
+class Call(NamedTuple):
+    """Exactly what a person confirms."""
+
+    tool: str
+    arguments: str
+    """As canonical JSON."""
+
+
+class Unconfirmed(Denied):
+    """The call has passed every other check."""
+
+    code = "needs_confirmation"
+
+    def __init__(self, call: Call) -> None:
+        super().__init__("a person must confirm it")
+        self.call = call
+
+
 class LocalGrant:
     """The terms that are in force. Every permit follows them as they change."""
 
-    def __init__(self, holder: str, call_log: LocalLog, *, observe: bool) -> None:
+    def __init__(self, holder: str, account: Account, call_log: LocalLog, *, observe: bool) -> None:
         self.holder = holder
+        self.account = account
         self.call_log = call_log
         self.observe = observe
         self.id: str | None = None
@@ -87,10 +112,10 @@ class LocalGrant:
         # By both clocks: one stops while the machine sleeps, and the other can be set.
         return min(self._ends[0] - time.monotonic(), self._ends[1] - time.time())
 
-    def permit(self) -> "LocalPermit":
+    def permit(self, confirmed: Call | None = None) -> "LocalPermit":
         if self.id is None or self.agreed is None:
             raise self.refusal.with_traceback(None)
-        return LocalPermit(self, self.id, self.agreed)
+        return LocalPermit(self, self.id, self.agreed, confirmed)
 
     def hold(self, agreed: Agreement) -> bool:
         """Whether the terms are new. The same terms are only extended."""
@@ -113,9 +138,12 @@ class LocalGrant:
 
 
 class LocalPermit(Permit):
-    def __init__(self, grant: LocalGrant, grant_id: str, agreed: Agreement) -> None:
+    def __init__(
+        self, grant: LocalGrant, grant_id: str, agreed: Agreement, confirmed: Call | None
+    ) -> None:
         super().__init__(grant_id, grant.holder, agreed, observe=grant.observe)
         self._grant = grant
+        self._confirmed = confirmed
 
     def stands(self) -> bool:
         grant = self._grant
@@ -127,6 +155,16 @@ class LocalPermit(Permit):
         # Once it has expired, the next decision is on its way.
         return grant.seconds_left > 0
 
+    async def settle(self, tool: str, arguments: object, dues: Dues) -> None:
+        call = Call(tool, canonical_arguments(arguments)) if dues.needs_confirmation else None
+        confirmed, self._confirmed = self._confirmed, None
+        must_ask = call not in (None, confirmed)
+        # Nobody is asked about a call that its budgets would deny.
+        charges = [(self._grant.account, dues)]
+        await asyncio.to_thread(Ledger().spend, tool, charges, dry_run=must_ask)
+        if call and must_ask:
+            raise Unconfirmed(call)
+
     def _note(self, items: Sequence[Item], denial: Denied | None, observed: bool) -> None:
         self._grant.call_log.call(self.grant_id, items, denial, observed)
 
@@ -134,6 +172,7 @@ class LocalPermit(Permit):
 class LocalBroker:
     """Decides in this process, from files that are read again for each renewal.
 
+    `server` stands for its command or URL.
     `is_named` says that the server's name comes from the user, and not from the server.
     `labels` are those of the requester and of the provider, as no enrolment gives them any.
     """
@@ -144,6 +183,7 @@ class LocalBroker:
         policy: Path | None,
         approvals: ApprovalFile,
         *,
+        server: str,
         is_named: bool,
         labels: tuple[dict[str, str], dict[str, str]],
     ) -> None:
@@ -151,6 +191,7 @@ class LocalBroker:
             raise InvalidInput("standard input carries MCP, so name a file", code="usage")
         self._paths = request, policy
         self._approvals = approvals
+        self._server = server
         self._is_named = is_named
         self._labels = labels
         # A pipe can be read only once.
@@ -164,6 +205,20 @@ class LocalBroker:
     @property
     def tiers(self) -> list[Request]:
         return [tier for tier, _ in tiers(self._documents.request)]
+
+    def account(self, provider: str | None) -> Account:
+        """By the user's name for the server or by its command, since a server can change its own."""
+        return Account.of_request(self._paths[0], provider or self._server)
+
+    def documents(self, provider: str) -> list[Terms]:
+        return [self._documents.request, *self._documents.rules(provider).matching]
+
+    def check_fit(self, offer: ServerOffer, agreed: Agreement | None) -> None:
+        """Raise `InvalidInput` if the request states what cannot be enforced for these tools."""
+        request, source = self._documents.request, str(self._paths[0])
+        if agreed:
+            refuse_qualifiers(named_tools(request), agreed.tools, agreed.tool_digests, source)
+        refuse_misfits(request, offer.schemas, source)
 
     def reread(self) -> None:
         if self._are_files:
@@ -209,7 +264,9 @@ class LocalBroker:
         return replace(decision, findings=tuple(findings))
 
     def _read(self) -> LocalDocuments:
-        return read_local_documents(*self._paths, self._labels, is_named=self._is_named)
+        documents = read_local_documents(*self._paths, self._labels, is_named=self._is_named)
+        refuse_limits(documents.own_limits, str(self._paths[0]))
+        return documents
 
 
 def empty_agreement(revision: str) -> Agreement:

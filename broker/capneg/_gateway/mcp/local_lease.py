@@ -3,14 +3,15 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Final
 
+from capneg._gateway.mcp.fit import Terms
 from capneg._gateway.mcp.handshake import Opened
 from capneg._gateway.mcp.local import LocalBroker, LocalGrant, empty_agreement
 from capneg._gateway.mcp.offer import Listing, LiveOffer, ServerOffer, ServerSettings
-from capneg._gateway.mcp.protocol import STDIO
+from capneg._gateway.mcp.protocol import STDIO, shown_terms
 from capneg._gateway.mcp.session import Session
 from capneg._readers import quoted
 from capneg._upstream import McpUpstream
@@ -58,10 +59,16 @@ class LocalLease(LiveOffer):
         self._tools: Listing = {}
         self._decision: Decision | None = None
         self._decided_at: float | None = None
+        self._documents: Sequence[Terms] = ()
+        self._has_started = False
         self.offer = ServerOffer(opened.server, (), settings, STDIO)
         self.session = Session(upstream, self, opened.revision, grant.permit(), opened.greeted)
         self.is_settled = asyncio.Event()
         """Set once the client's requests need not wait for the first decision."""
+
+    @property
+    def documents(self) -> Sequence[Terms]:
+        return self._documents
 
     def note(self, holder: str, tools: Listing, *, is_told: bool) -> None:
         earlier, self._listed = self._tools, tools
@@ -90,7 +97,8 @@ class LocalLease(LiveOffer):
     async def settle(self, seconds: float) -> None:
         """Make the first decision, and wait that long for a required tool that may be yet to come.
 
-        Raises `Rejected` if there is no agreement by then.
+        Raises `Rejected` if there is no agreement by then, and `InvalidInput` if the request or the
+        overlay does not fit the tools. Later, such a tool is only withheld.
         """
         if self._decided_at is None and (error := await self._list(None)):
             self._upstream.origin.warn(f"its tools are not known yet: {error}")
@@ -108,6 +116,10 @@ class LocalLease(LiveOffer):
             self._upstream.origin.warn(f"has {seconds:g} s to list the tools that are required")
             await asyncio.sleep(_RETRY_SECONDS)
             await self._renew(_LEAD_SECONDS)
+        if not self._has_started:
+            self._has_started = True
+            self.offer.check_overlay()
+            self._broker.check_fit(self.offer, self._grant.agreed)
         self.is_settled.set()
 
     async def keep_renewed(self) -> None:
@@ -144,13 +156,16 @@ class LocalLease(LiveOffer):
         return None
 
     def _decide(self, *, is_told: bool = False) -> None:
-        grant, pins, was_settled = self._grant, self._pins(), self.is_settled.is_set()
+        grant, was_settled = self._grant, self.is_settled.is_set()
+        shown = shown_terms(grant.agreed)
         self._decided_at = time.monotonic()
         try:
             self._broker.reread()
             self.offer = ServerOffer(
                 self._opened.server, self._tools.values(), self._settings, STDIO
             )
+            descriptor = self.offer.descriptor
+            self._documents = descriptor, *self._broker.documents(descriptor.agent)
             self._adopt(self._broker.decide(self.offer, self._opened.revision))
         except Error as error:
             refusal = Denied(f"the grant cannot be renewed: {error}", code="expired")
@@ -163,7 +178,7 @@ class LocalLease(LiveOffer):
                 grant.refuse(refusal)
         if not grant.is_provisional:
             self.is_settled.set()
-        if was_settled and not is_told and self._pins() != pins:
+        if was_settled and not is_told and shown_terms(grant.agreed) != shown:
             self.session.announce_tools_changed()
 
     def _adopt(self, decision: Decision) -> None:

@@ -5,25 +5,30 @@ import json
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from typing import Any, Final, NamedTuple
 
 import cachetools
 from msgspec.structs import replace
 
+from capneg._gateway.mcp.fit import Terms, own_schema, refuse_misfits
 from capneg._gateway.mcp.protocol import CLIENT_FEATURES, REVISIONS
-from capneg._gateway.requests import TRANSPORT
+from capneg._gateway.mcp.rule_maps import ruled_entry
+from capneg._gateway.requests import TRANSPORT, refuse_limits, refuse_qualifiers
 from capneg._messages import printable
 from capneg._paths import (
+    TEXT,
+    TEXTS,
     PathMap,
     Protected,
+    Schema,
     check_fit,
     fixed_start,
     lacks_text,
     path_arguments,
-    schemas_of,
     shipped_map,
 )
 from capneg._readers import (
@@ -40,8 +45,16 @@ from capneg._readers import (
 )
 from capneg._upstream import Message
 from capneg.engine import meet
+from capneg_schemas.arguments import rule_for
 from capneg_schemas.decision import Agreement, pin_of
-from capneg_schemas.documents import MAX_DOCUMENT_SIZE, NONE, Descriptor, convert
+from capneg_schemas.documents import (
+    MAX_DOCUMENT_SIZE,
+    NONE,
+    Arguments,
+    Descriptor,
+    applies_to,
+    convert,
+)
 from capneg_schemas.errors import InvalidInput
 
 REMEDY: Final = (
@@ -52,7 +65,7 @@ REMEDY: Final = (
 _EVERYWHERE: Final = {"read": ["/**"], "write": ["/**"]}
 _OVERLAID: Final = (
     *("agent", "ttl", "expires_at", "protocols", "features", "limits"),
-    *("constraints", "tools", "scope", "deprecated"),
+    *("constraints", "tools", "scope", "deprecated", "arguments", "budgets", "confirm"),
 )
 
 _ROOM_FOR_TOOLS: Final = MAX_DOCUMENT_SIZE - (32 << 10)
@@ -145,6 +158,7 @@ class ServerSettings:
     paths: PathMap = field(default_factory=PathMap)
     paths_source: str = ""
     touches_no_files: bool = False
+    overlay_source: str = ""
 
     @property
     def agent(self) -> str | None:
@@ -194,12 +208,36 @@ class ServerOffer:
         """Those that stand for that definition in this offer."""
         return {each.digest for each in self.tools.get(tool.name, ()) if each.form == tool.form}
 
-    def report_unmapped(self, tools: Collection[str]) -> None:
-        schemas = schemas_of([each.definition for each in forms] for forms in self.tools.values())
+    @cached_property
+    def schemas(self) -> dict[str, object]:
+        """Each tool's input schema. Of several definitions, the one with the most arguments."""
+        own = {
+            name: [own_schema(t.definition) for t in forms] for name, forms in self.tools.items()
+        }
+        return {
+            name: max(each, key=lambda s: len(Schema(s).names or ())) for name, each in own.items()
+        }
+
+    def check_overlay(self) -> None:
+        """Raise `InvalidInput` if it states what cannot be enforced for these tools."""
+        offered, source = self.descriptor, self.settings.overlay_source
+        named = self.settings.overlay.get("tools", ())
+        refuse_qualifiers(named, offered.tools, offered.tool_digests, source)
+        refuse_misfits(offered, self.schemas, source)
+
+    def _lacks_text(self, tool: str, schema: Schema, arguments: Arguments) -> bool:
+        entry = self.paths.tools.get(tool, {})
+        for statement in (each for key, each in arguments.items() if applies_to(key, tool)):
+            denied = (n for n in schema.names or () if rule_for(statement, n) in (None, "absent"))
+            ruled = ruled_entry(tool, statement, [], schema, vouched=True)
+            entry = dict.fromkeys(denied, TEXTS[TEXT]) | ruled | entry
+        return lacks_text(entry, schema)
+
+    def report_unmapped(self, tools: Collection[str], arguments: Arguments) -> None:
         unmapped = sorted(
             tool
-            for tool in schemas.keys() & set(tools)
-            if any(lacks_text(self.paths.tools.get(tool, {}), each) for each in schemas[tool])
+            for tool in self.tools.keys() & set(tools)
+            if any(self._lacks_text(tool, each, arguments) for each in _schemas(self.tools[tool]))
         )
         if unmapped and not self.settings.touches_no_files:
             _log.warning(
@@ -213,7 +251,7 @@ class ServerOffer:
         scope = agreed.scope
         within = [*scope.read.within, *scope.write.within]
         if scope.is_restricted:
-            self.report_unmapped(agreed.tools)
+            self.report_unmapped(agreed.tools, agreed.arguments)
         if not within and any(path_arguments(self.paths.tools.get(t, {})) for t in agreed.tools):
             _log.warning("no path is granted, so tools that take one are denied: ask for a scope")
         fixed = {fixed_start(pattern) for pattern in chain(*within) if is_local}
@@ -228,6 +266,11 @@ class LiveOffer(ABC):
     offer: ServerOffer
     decides_at_once = False
     """Whether the terms follow a listing before `note` returns."""
+
+    @property
+    def documents(self) -> Sequence[Terms]:
+        """What whoever runs the gateway has stated about calls, with its patterns."""
+        return (self.offer.descriptor,)
 
     @abstractmethod
     def note(self, holder: str, tools: Listing, *, is_told: bool) -> None:
@@ -249,6 +292,10 @@ class LiveOffer(ABC):
         """A session lacks a tool that is granted."""
 
 
+def _schemas(forms: Iterable[Tool]) -> list[Schema]:
+    return [Schema(own_schema(each.definition)) for each in forms]
+
+
 def _offered(
     tools: Iterable[Tool], session_tools: Collection[str], settings: ServerSettings, origin: Origin
 ) -> dict[str, list[Tool]]:
@@ -263,9 +310,8 @@ def _offered(
         room -= size
         named.setdefault(tool.name, []).append(tool)
     for name in sorted(named.keys() & settings.paths.tools.keys()):
-        schemas = schemas_of([[each.definition for each in named[name]]])
         try:
-            check_fit(settings.paths.tools, schemas, settings.paths_source)
+            check_fit(settings.paths.tools, {name: _schemas(named[name])}, settings.paths_source)
         except InvalidInput as misfit:
             origin.warn(f"the tool {quoted(name)} is left out, as its map does not fit: {misfit}")
             del named[name]
@@ -281,6 +327,7 @@ def read_overlay(path: str | os.PathLike[str]) -> dict[str, Any]:
         data["scope"] = scope if scope.keys() & _EVERYWHERE.keys() else _EVERYWHERE | scope
     named = {"agent": "overlay"} | data if isinstance(data, dict) else data
     overlay = convert(named, Descriptor, source)
+    refuse_limits(overlay.limits, source)
     stated = [key for key in data if not key.startswith("x-")]
     # So that the output of `capneg describe` can serve, once it is cut down.
     for key in set(stated) - {*_OVERLAID, "version", "tool_digests", "endpoints"}:

@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Final
 
 from capneg._gateway.mcp.offer import REMEDY, ServerOffer
+from capneg._gateway.mcp.rule_maps import objects_among, ruled_entry
 from capneg._gateway.permit import Item, Permit
 from capneg._paths import (
     ASK_TOOL,
     CWD,
     TEXT,
+    Argument,
     Entry,
     Files,
     Schema,
@@ -30,8 +33,10 @@ from capneg._paths import (
     with_other_text,
 )
 from capneg._upstream import McpClient, McpUpstream, Message, refuse_lookalikes
+from capneg_schemas.arguments import PathTest
 from capneg_schemas.decision import AgreedScope
-from capneg_schemas.errors import Unavailable
+from capneg_schemas.documents import Access, Statement
+from capneg_schemas.errors import Denied, Unavailable
 
 _MOST_RESOURCES: Final = 100_000
 _NO_SCHEMA: Final = Schema(None)
@@ -60,14 +65,39 @@ class PathChecks:
         self._listed: set[str] = set()
         self._narrowed: tuple[tuple[str, AgreedScope], AgreedScope] | None = None
 
+    async def place(self, tool: str, given: Message, schema: Schema) -> bool:
+        """Make the call's relative paths absolute, before it is checked. Whether there were any."""
+        return await self._place(self._offer().paths.tools.get(tool, {}), given, schema)
+
+    async def test(self, permit: Permit) -> PathTest:
+        """For a statement's `path`. It may wait for the disk."""
+        return partial(_allows, await self._files(permit))
+
     async def tool(
-        self, name: str, given: Message, schema: object, permit: Permit, used: list[Item]
+        self,
+        name: str,
+        given: Message,
+        schema: Schema,
+        statements: Sequence[tuple[Statement, bool]],
+        permit: Permit,
+        used: list[Item],
     ) -> None:
-        entry = self._offer().paths.tools.get(name)
-        await self._arguments("tool", name, entry, given, Schema(schema), permit, used)
+        """`statements` are those that the call has passed, and whether each is vouched for."""
+        offer, ruled = self._offer(), {}
+        for statement, vouched in statements:
+            ruled |= ruled_entry(name, statement, [given], schema, vouched=vouched)
+        entry = offer.paths.tools.get(name)
+        if offer.settings.touches_no_files or not permit.agreed.scope.is_restricted:
+            # No text needs a map then, so a rule is no reason to guess at it.
+            ruled = {key: each for key, each in ruled.items() if _has_path(each)}
+        if ruled:
+            mapped = named_by(entry or {})
+            entry = {key: each for key, each in ruled.items() if key not in mapped} | (entry or {})
+        await self._arguments("tool", name, entry, given, schema, permit, used)
 
     async def prompt(self, name: str, given: Message, permit: Permit, used: list[Item]) -> None:
         entry = self._offer().paths.prompts.get(name, {})
+        await self._place(entry, given, _NO_SCHEMA)
         await self._arguments("prompt", name, entry, given, _NO_SCHEMA, permit, used)
 
     def completion(self, prompt: str, given: Message, permit: Permit, used: list[Item]) -> None:
@@ -125,22 +155,34 @@ class PathChecks:
             self._unchecked(what, permit, used)
         elif entry is None and not self._offer().settings.touches_no_files:
             used.append(("paths", "not-checked"))
-        # Arguments that were left out are no part of the message, and cannot be replaced in it.
-        if entry and given:
-            starts = relative_paths(entry, given, schema)
-            folders = {start: found for start in starts if (found := await self._folder(start))}
-            home = str(Path.home()) if self._is_child else None
-            given |= make_absolute(entry, given, schema, folders, home)
         if entry:
             files = await self._files(permit)
             if is_brief(entry, given, files):
                 check_paths(entry, given, schema, files, used)
             else:
                 await asyncio.to_thread(check_paths, entry, given, schema, files, used)
-            if any(argument.guess and name in given for name, argument in entry.items()):
-                cwd = str(Path.cwd()) if self._is_local else None
-                source = self._offer().settings.paths_source
-                await asyncio.to_thread(check_guesses, called, entry, given, files, cwd, source)
+            await self._guesses(called, entry, given, files)
+
+    async def _guesses(self, called: str, entry: Entry, given: Message, files: Files) -> None:
+        if any(argument.guess and name in given for name, argument in entry.items()):
+            cwd = str(Path.cwd()) if self._is_local else None
+            source = self._offer().settings.paths_source or "of --paths"
+            await asyncio.to_thread(check_guesses, called, entry, given, files, cwd, source)
+        for name, argument in entry.items():
+            for member in objects_among([given.get(name)]) if argument.fields else ():
+                await self._guesses(called, argument.fields, member, files)
+
+    async def _place(self, entry: Entry, given: Message, schema: Schema) -> bool:
+        # Arguments that were left out are no part of the message, and cannot be replaced in it.
+        if not (entry and given):
+            return False
+        starts = relative_paths(entry, given, schema)
+        folders = {start: found for start in starts if (found := await self._folder(start))}
+        home = str(Path.home()) if self._is_child else None
+        placed = make_absolute(entry, given, schema, folders, home)
+        is_changed = any(given.get(name) != value for name, value in placed.items())
+        given |= placed
+        return is_changed
 
     async def _folder(self, start: str) -> str | None:
         """Asked anew for each call, as the client's roots can change it."""
@@ -170,3 +212,18 @@ class PathChecks:
             scope = await asyncio.to_thread(with_link_targets, agreed) if self._is_local else agreed
             narrowed = self._narrowed = (permit.grant_id, agreed), scope
         return Files(narrowed[1], protected, local=self._is_local)
+
+
+def _allows(files: Files, access: Access, path: str) -> bool:
+    """The path alone. What a tool reaches through it is for the map to say."""
+    try:
+        files.checker.check(path, access)
+        if access == "write":
+            files.check_unprotected(path, extent="path")
+    except OSError as error:
+        raise Denied(f"a path cannot be checked: {error.strerror}", code="bad_path") from None
+    return True
+
+
+def _has_path(argument: Argument) -> bool:
+    return bool(argument.read or argument.write) or any(map(_has_path, argument.fields.values()))

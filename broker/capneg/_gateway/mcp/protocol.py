@@ -27,7 +27,7 @@ from capneg._upstream import (
 )
 from capneg_schemas.decision import Agreement
 from capneg_schemas.documents import Request
-from capneg_schemas.errors import Error, Unavailable
+from capneg_schemas.errors import Denied, Error, Unavailable
 
 Table = Mapping[str, tuple[str, ...]]
 Replies = AsyncGenerator[Message, None]
@@ -50,6 +50,8 @@ SUBSCRIBE: Final = ("resources", "resources.subscribe")
 DENIED_KEY: Final = "capneg/denied"
 PENDING_KEY: Final = "capneg/pending"
 """In the `_meta` of a listing, if the lease's next grant is likely to show more of it."""
+WITHHELD_KEY: Final = "capneg/withheld"
+"""In the `_meta` of a listing: the schema of each tool that the grant's rules do not fit."""
 TOOLS_CHANGED: Final = {"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}
 
 _GROUPS: Final = {"extensions": "extension", "experimental": "experimental"}
@@ -227,6 +229,13 @@ def agreed_revision(agreed: Agreement) -> str | None:
     return protocol.version if protocol and is_ours else None
 
 
+def shown_terms(agreed: Agreement | None) -> object:
+    """All that a listing of the tools depends on."""
+    if not (agreed and agreed.tool_digests):
+        return None
+    return agreed.tool_digests, agreed.arguments, agreed.budgets, agreed.confirm
+
+
 def restrict_revisions(request: Request, revisions: Sequence[str], transport: str) -> Request:
     others = [revision for revision in REVISIONS if revision not in revisions]
     return restrict_protocol(request, "mcp", revisions, transport, others=others)
@@ -236,10 +245,14 @@ def refusal(request: Message, error: Error) -> Message:
     """A denied tool call gets a result and no error, since clients show only that to the model."""
     if request.get("method") != "tools/call" or isinstance(error, Fault | Unavailable):
         return failure(request.get("id"), error)
+    meta: Message = {DENIED_KEY: error.code}
+    if isinstance(error, Denied):
+        details = {"capneg/id": error.id, "capneg/retryAfter": error.retry_after}
+        meta |= {key: value for key, value in details.items() if value}
     denial = {
         "content": [{"type": "text", "text": f"capneg denied this call: {error}"}],
         "isError": True,
-        "_meta": {DENIED_KEY: error.code},
+        "_meta": meta,
     }
     complete = {"resultType": "complete"} if stated_version(request) else {}
     return result(request.get("id"), denial | complete)

@@ -12,10 +12,12 @@ from functools import partial
 from typing import Final, NamedTuple
 
 from capneg._gateway.mcp import protocol
-from capneg._gateway.mcp.checks import ReplyFilter, RequestChecker, check_server_request
+from capneg._gateway.mcp.call_terms import CallTerms
+from capneg._gateway.mcp.checks import Checked, ReplyFilter, RequestChecker, check_server_request
 from capneg._gateway.mcp.offer import LiveOffer
 from capneg._gateway.mcp.path_checks import PathChecks
 from capneg._gateway.mcp.protocol import TOOLS_CHANGED, Replies, check_version, refusal
+from capneg._gateway.mcp.rounds import Rounds
 from capneg._gateway.mcp.tasks import TaskRegistry
 from capneg._gateway.mcp.tool_pins import ToolPins
 from capneg._gateway.permit import Permit
@@ -34,6 +36,7 @@ from capneg._upstream import (
     meta_of,
     result,
 )
+from capneg_schemas.calls import Dues
 from capneg_schemas.errors import Denied, Error, Unavailable
 
 _SUBSCRIPTION_KEY: Final = f"{META}subscriptionId"
@@ -46,6 +49,8 @@ class _Forwarded(NamedTuple):
     request: Message
     progress_token: object
     permit: Permit
+    round: int
+    """Which request of its call it is, if the call had dues. Otherwise 0."""
 
 
 class Greeted(NamedTuple):
@@ -81,10 +86,12 @@ class Session:
             self._server, upstream.origin, source, permit.holder, self._listing_params
         )
         paths = PathChecks(lambda: source.offer, self._server, upstream, self._listing_params)
+        terms = CallTerms(source, self._pins)
         self._checker = RequestChecker(
-            revision, paths, self._pins, self._tasks, self._listing_params
+            revision, paths, self._pins, terms, self._tasks, self._listing_params
         )
-        self._filter = ReplyFilter(revision, self._pins, self._tasks)
+        self._filter = ReplyFilter(revision, self._pins, terms, self._tasks)
+        self._rounds = Rounds()
         self._lock = asyncio.Lock()
         self._forwarded: dict[PendingRequest, _Forwarded] = {}
         self._queued: dict[int, Id | None] = {}
@@ -120,8 +127,9 @@ class Session:
                 return None
             self._queued[id(message)] = message.get("id")
             try:
-                async with self._lock:
-                    return await self._pass_on(message, size, permit)
+                async with contextlib.AsyncExitStack() as turn:
+                    await turn.enter_async_context(self._lock)
+                    return await self._pass_on(message, size, permit, turn)
             finally:
                 self._queued.pop(id(message), None)
 
@@ -162,7 +170,7 @@ class Session:
     def announce_tools_changed(self) -> None:
         if self.revision != STATELESS_REVISION:
             self._unsolicited.put(TOOLS_CHANGED)
-        for pending, (request, _, _) in self._forwarded.items():
+        for pending, (request, *_) in self._forwarded.items():
             topics = request.get("params", {}).get("notifications")
             if isinstance(topics, dict) and topics.get("toolsListChanged"):
                 meta = {_SUBSCRIPTION_KEY: request["id"]}
@@ -183,7 +191,10 @@ class Session:
             if not self._greeted:
                 await self._server.aclose()
 
-    async def _pass_on(self, message: Message, size: int, permit: Permit) -> Replies | None:
+    async def _pass_on(
+        self, message: Message, size: int, permit: Permit, turn: contextlib.AsyncExitStack
+    ) -> Replies | None:
+        """Closing the `turn` lets later messages go ahead of this one."""
         method = message["method"]
         item = ("method", method)
         try:
@@ -199,10 +210,13 @@ class Session:
             message.setdefault("params", {})
         elif "id" in message:
             await self._initialize_for_client()
-        headers = {}
+        checked, paid_round = Checked(), 0
         with permit.checking(item) as used:
             permit.require_size(size)
-            headers = await self._checker.check(message, permit, used)
+            await self._checker.check(message, permit, used, checked)
+            if checked.dues:
+                await turn.aclose()
+                paid_round = await self._settle(message, checked.dues, permit)
         # The check may have taken a while.
         await permit.confirm()
         if id(message) not in self._queued:
@@ -216,7 +230,23 @@ class Session:
             greeting = await self._initialize(message["params"])
             return _only(result(message["id"], self._filter.result(message, greeting, permit)))
         self._may_list = True
-        return await self._forward(message, headers, permit)
+        return await self._forward(message, checked.headers, permit, paid_round)
+
+    async def _settle(self, call: Message, dues: Dues, permit: Permit) -> int:
+        """Which round of its call the request is. One that will not be forwarded pays nothing."""
+        params = call["params"]
+        if permit.observe:
+            if dues.needs_confirmation:
+                raise Denied("a person would have to confirm it", code="needs_confirmation")
+            return 0
+        await permit.confirm()
+        if self._is_closed or self.ending:
+            raise Unavailable("the session is over", code="upstream")
+        if id(call) not in self._queued:
+            return 0
+        if not (rounds := self._rounds.take(params, permit)):
+            await permit.settle(params["name"], params.get("arguments") or {}, dues)
+        return rounds + 1
 
     async def _initialize(self, params: Message) -> Message:
         if self._greeted:
@@ -245,11 +275,15 @@ class Session:
                 self._server.abandon(pending)
                 pending.put(_CANCELLED)
 
-    async def _forward(self, request: Message, headers: dict[str, str], permit: Permit) -> Replies:
+    async def _forward(
+        self, request: Message, headers: dict[str, str], permit: Permit, paid_round: int
+    ) -> Replies:
         if self._is_closed:
             raise Unavailable("the session is over", code="upstream")
         pending, meta = self._server.new_request(), meta_of(request)
-        self._forwarded[pending] = _Forwarded(request, meta.get("progressToken"), permit)
+        self._forwarded[pending] = _Forwarded(
+            request, meta.get("progressToken"), permit, paid_round
+        )
         if "progressToken" in meta:
             meta["progressToken"] = pending.number
         replies = self._replies(pending)
@@ -261,7 +295,7 @@ class Session:
         return replies
 
     async def _replies(self, pending: PendingRequest) -> Replies:
-        request, _, permit = self._forwarded[pending]
+        request, _, permit, paid_round = self._forwarded[pending]
         is_read = False
         try:
             with self._in_use():
@@ -271,6 +305,9 @@ class Session:
                         yield message
                 if message is not _CANCELLED:
                     reply, is_read = self._reply(request, message, permit), True
+                    if paid_round and self.revision == STATELESS_REVISION:
+                        found = reply.get("result", {})
+                        self._rounds.follow(request["params"], found, paid_round, permit)
                     yield reply
         except Denied as denial:
             problem = f"{denial}. The server had begun this call, so it may have taken effect"
@@ -285,7 +322,7 @@ class Session:
 
     def _follow_unread(self, pending: PendingRequest) -> None:
         """Even a reply that its client does not get may begin a task, to be cancelled in time."""
-        request, _, permit = self._forwarded[pending]
+        request, _, permit, _ = self._forwarded[pending]
         if request["method"] == "tools/call" and pending.reply:
             self._tasks.begin(pending.reply.get("result"), permit)
 

@@ -85,6 +85,7 @@ class OfferSource(LiveOffer):
         """The descriptor. The first call surveys the server."""
         if self._sample is None:
             await self._survey()
+            self.offer.check_overlay()
         descriptor: Message = plain(self.offer.descriptor)
         return descriptor
 
@@ -247,7 +248,7 @@ class OfferSource(LiveOffer):
         self._adopt(tools, await self._find_varying(tools, sample, last))
         self._make_offer(server)
         self._sample = sample
-        self.offer.report_unmapped(self.offer.descriptor.tools)
+        self.offer.report_unmapped(self.offer.descriptor.tools, self.offer.descriptor.arguments)
 
     async def _find_varying(
         self, tools: list[Tool], sample: "_Sample", last: Listing

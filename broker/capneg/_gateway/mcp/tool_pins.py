@@ -33,9 +33,9 @@ class ToolPins:
         self._server = server
         self._origin = origin
         self._source = source
-        self._holder = holder
+        self.holder = holder
         self._params = params
-        self._listed: Listing = {}
+        self.listed: Listing = {}
         self._listed_at = 0.0
         self._last_read: tuple[bytes, Listing] = b"", {}
         self._left_out: set[str] = set()
@@ -68,16 +68,16 @@ class ToolPins:
         whether a grant is on its way that may show more."""
         self._changed_at = time.monotonic()
         if is_whole:
-            tools = self._listed = self._read(page)
+            tools = self.listed = self._read(page)
         else:
             found = usable_tools(page, self._origin)
             tools = {name: tool for name, tool in found.items() if name not in self._left_out}
-            if len(self._listed) < MAX_TOOLS:
-                self._listed = self._listed | tools
+            if len(self.listed) < MAX_TOOLS:
+                self.listed = self.listed | tools
         varying = {name: tool for name, tool in tools.items() if self._source.stand_in(tool)}
         first = {name: tool for name, tool in varying.items() if name not in self._wordings}
         self._wordings.update(first)
-        self._source.note(self._holder, self._steady_tools() | first, is_told=True)
+        self._source.note(self.holder, self._steady_tools() | first, is_told=True)
         permit.stands()
         if permit.observe:
             return page, False
@@ -85,7 +85,7 @@ class ToolPins:
         self._known |= {tool.name: tool.form for tool in shown}
         self._shown = ({} if is_whole else self._shown) | {tool.name: tool for tool in shown}
         is_pending = any(
-            self._source.is_new(self._holder, tool) and not self._is_pinned(tool, permit)
+            self._source.is_new(self.holder, tool) and not self._is_pinned(tool, permit)
             for tool in (tools | {n: self._wordings.get(n, t) for n, t in varying.items()}).values()
         )
         return [tool.definition for tool in shown], is_pending
@@ -95,7 +95,7 @@ class ToolPins:
         # What is on offer and not granted has been decided, and no listing is needed to deny it.
         if _is_granted(name, permit) or name not in self._source.offer.tools:
             await self._refresh_for(name, permit)
-        tool, is_granted = self._listed.get(name), _is_granted(name, permit)
+        tool, is_granted = self.listed.get(name), _is_granted(name, permit)
         if tool and self._pinned(tool, permit):
             if self._source.decides_at_once:
                 self._require_known(tool)
@@ -104,7 +104,7 @@ class ToolPins:
         offer = self._source.offer
         if is_granted and name in offer.tools and name not in offer.served:
             raise Denied(f"this replica does not offer the tool {name!r}", code="not_granted")
-        if tool and self._source.is_pending(self._holder, tool, is_granted=is_granted):
+        if tool and self._source.is_pending(self.holder, tool, is_granted=is_granted):
             problem = f"the tool {name!r} is new or has changed; it needs a new grant"
             raise Denied(problem, code="tool_pending")
         if not is_granted:
@@ -116,7 +116,7 @@ class ToolPins:
     @property
     def has_listing(self) -> bool:
         """Whether there is one that the server has not said to be out of date."""
-        return bool(self._listed) and self._announced_at < self._listed_at
+        return bool(self.listed) and self._announced_at < self._listed_at
 
     async def list_all(self) -> None:
         started = time.monotonic()
@@ -125,10 +125,10 @@ class ToolPins:
         if started >= self._listed_at:
             is_told = self._announced_at >= self._listed_at
             tools = self._read(entries)
-            if broke_off and self.has_listing and len(self._listed) < MAX_TOOLS:
-                tools = {n: t for n, t in self._listed.items() if n not in self._left_out} | tools
-            self._listed, self._listed_at = tools, started
-            self._source.note(self._holder, self._steady_tools(), is_told=is_told)
+            if broke_off and self.has_listing and len(self.listed) < MAX_TOOLS:
+                tools = {n: t for n, t in self.listed.items() if n not in self._left_out} | tools
+            self.listed, self._listed_at = tools, started
+            self._source.note(self.holder, self._steady_tools(), is_told=is_told)
 
     async def close(self) -> None:
         await end(self._following)
@@ -151,11 +151,11 @@ class ToolPins:
         """Failing a listing must not get a call through that was made for unpinned words."""
         shown = self._shown.get(name)
         is_pinned = shown is None or self._pinned(shown, permit) is not None
-        return self.has_listing and name in self._listed and is_pinned
+        return self.has_listing and name in self.listed and is_pinned
 
     def _steady_tools(self) -> Listing:
         """Less those that are worded anew each time, which would change the offer for ever."""
-        return {n: tool for n, tool in self._listed.items() if not self._source.stand_in(tool)}
+        return {n: tool for n, tool in self.listed.items() if not self._source.stand_in(tool)}
 
     async def _follow(self) -> None:
         """One listing at a time, ever further apart while the announcements go on."""

@@ -13,15 +13,16 @@ from typing import Any, Final, Self
 
 from capneg._gateway.mcp import protocol
 from capneg._gateway.mcp.handshake import Connection, Handshake, Opened, own_request
-from capneg._gateway.mcp.local import LocalBroker, LocalGrant, LocalLog
+from capneg._gateway.mcp.local import Call, LocalBroker, LocalGrant, LocalLog, Unconfirmed
 from capneg._gateway.mcp.local_lease import LocalLease
 from capneg._gateway.mcp.offer import ServerSettings
 from capneg._gateway.mcp.protocol import Replies
+from capneg._gateway.mcp.questions import Questions, cannot_ask
 from capneg._gateway.mcp.session import Session
 from capneg._gateway.mcp.stdio import StdioEndpoint
 from capneg._readers import HANDSHAKE_REVISIONS, STATELESS_REVISION
 from capneg._tasks import end
-from capneg._upstream import Fault, McpUpstream, Message, for_operator, result
+from capneg._upstream import Fault, McpUpstream, Message, for_operator, result, stated_version
 from capneg_schemas.decision import Decision, Rejected
 from capneg_schemas.errors import Denied, Error
 
@@ -56,7 +57,9 @@ class WrapGateway:
         self._settings = settings
         self._call_log = call_log
         self._report = report
-        self._grant = LocalGrant(broker.requester, call_log, observe=observe)
+        account = broker.account(settings.agent)
+        self._grant = LocalGrant(broker.requester, account, call_log, observe=observe)
+        self._questions = Questions(client.tell, settings.agent or upstream.origin.source)
         self._connection = Connection(upstream)
         self._lock = asyncio.Lock()
         self._lease: LocalLease | None = None
@@ -88,12 +91,46 @@ class WrapGateway:
         self._call_log.call(self._grant.id, [("message", "malformed")], fault, False)
 
     async def handle(self, message: Message, size: int) -> None:
-        if replies := await self._accept(message, size):
+        if self._questions.take_answer(message):
+            return
+        can_ask = "method" in message and self._questions.can_ask(message)
+        if replies := await self._accept_confirmed(message, size, can_ask=can_ask):
             async with contextlib.aclosing(replies):
                 async for reply in replies:
                     self._client.tell(reply)
 
-    async def _accept(self, message: Message, size: int) -> Replies | None:
+    async def _accept_confirmed(
+        self, message: Message, size: int, *, can_ask: bool
+    ) -> Replies | None:
+        """Once its user has confirmed a call, that goes through every check again."""
+        with self._recording_denial(message):
+            confirmed = self._questions.confirmed_in(message)
+        while True:
+            try:
+                return await self._accept(message, size, confirmed)
+            except Unconfirmed as unconfirmed:
+                if not can_ask:
+                    _log.warning("denied: %s", denial := cannot_ask(unconfirmed))
+                    raise denial from None
+                confirmed = unconfirmed.call
+            if stated_version(message) is not None:
+                self._client.tell(self._questions.input_required(message, confirmed))
+                return None
+            with self._recording_denial(message):
+                if not await self._questions.ask(message, confirmed):
+                    return None
+
+    @contextlib.contextmanager
+    def _recording_denial(self, call: Message) -> Iterator[None]:
+        try:
+            yield
+        except Denied as denial:
+            _log.warning("denied to %s: %s", self._grant.holder, denial)
+            items = ("method", call["method"]), ("tool", call["params"].get("name"))
+            self._call_log.call(self._grant.id, items, denial, False)
+            raise
+
+    async def _accept(self, message: Message, size: int, confirmed: Call | None) -> Replies | None:
         method = message.get("method")
         if method == "initialize" and self._probing:
             # The client has given up on a server that ignores `server/discover`.
@@ -109,14 +146,17 @@ class WrapGateway:
             if method == "ping" and "id" in message:
                 self._client.tell(result(message["id"], {}))
             return None
-        replies = await self._pass_on(self._lease.session, message, size)
+        self._questions.follow_cancellation(message)
+        replies = await self._pass_on(self._lease.session, message, size, confirmed)
         if method == "notifications/initialized":
             self._may_list.set()
         return replies
 
-    async def _pass_on(self, session: Session, message: Message, size: int) -> Replies | None:
+    async def _pass_on(
+        self, session: Session, message: Message, size: int, confirmed: Call | None = None
+    ) -> Replies | None:
         # An answer goes to the session even with no grant, so that the server is told.
-        permit = self._grant.permit() if "method" in message else session.permit.anew()
+        permit = self._grant.permit(confirmed) if "method" in message else session.permit.anew()
         return await session.accept(message, size, permit)
 
     async def _prepare_for(self, message: Message, size: int) -> None:

@@ -1,0 +1,142 @@
+"""A grant's statements, budgets and confirm rules, as they hold for the tools of one session."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Mapping
+from typing import Final
+
+import cachetools
+from msgspec.structs import replace
+
+from capneg._gateway.mcp.fit import Misfit, has_terms, misfits, objects_of, own_schema
+from capneg._gateway.mcp.narrowing import narrowed_tool
+from capneg._gateway.mcp.offer import LiveOffer
+from capneg._gateway.mcp.tool_pins import ToolPins
+from capneg._messages import printable
+from capneg._paths import Schema
+from capneg._upstream import Message
+from capneg_schemas.arguments import ArgumentDenied, conjoin, is_within
+from capneg_schemas.calls import budgets_for
+from capneg_schemas.decision import Agreement, statements_for
+from capneg_schemas.documents import AnyRule, ArgumentRule, ConfirmRule, Statement, applies_to
+from capneg_schemas.errors import Denied
+
+_MOST_LOGGED: Final = 100
+
+_log = logging.getLogger("capneg")
+
+
+class CallTerms:
+    def __init__(self, source: LiveOffer, pins: ToolPins) -> None:
+        self._source = source
+        self._pins = pins
+        self._inputs: tuple[object, ...] = (None,)
+        self._misfits: dict[str, list[Misfit]] = {}
+        self._logged: cachetools.FIFOCache[str, None] = cachetools.FIFOCache(_MOST_LOGGED)
+
+    def of(self, definition: Message, agreed: Agreement) -> Agreement:
+        """The terms to check a call of that tool by. Raises `Denied` if they cannot be enforced."""
+        if not has_terms(agreed):
+            return agreed
+        name, schema = definition["name"], Schema(own_schema(definition))
+        confirm = [rule for rule in agreed.confirm if applies_to(rule.tool, name)]
+        for misfit in self._misfits_under(agreed).get(name, ()):
+            if misfit.is_error or misfit.key != "confirm":
+                problem = f"the grant's `{misfit.key}` cannot be enforced for {name!r}"
+                raise Denied(f"{problem}: {misfit.problem}", code="unenforceable")
+            # Only an argument that the tool passes over could meet that rule's `unless`.
+            confirm = [ConfirmRule(name)]
+        statements = [_heeding_defaults(each, schema) for each in statements_for(agreed, name)]
+        return replace(
+            agreed,
+            arguments={name: conjoin(statements)} if statements else {},
+            budgets=budgets_for(agreed, name),
+            confirm=tuple(
+                replace(rule, unless=rule.unless and _heeding_defaults(rule.unless, schema))
+                for rule in confirm
+            ),
+        )
+
+    def vouched(self, tool: str) -> list[Statement]:
+        """The statements about the tool that whoever runs the gateway has made."""
+        stated = (entry for each in self._source.documents for entry in each.arguments.items())
+        return [statement for pattern, statement in stated if applies_to(pattern, tool)]
+
+    def shown(self, definitions: list[Message], agreed: Agreement) -> tuple[list[Message], Message]:
+        """The tools as they are granted, and the schema of each that is withheld."""
+        if not has_terms(agreed):
+            return definitions, {}
+        shown, withheld = [], {}
+        for definition in definitions:
+            try:
+                shown.append(narrowed_tool(definition, self.of(definition, agreed)))
+            except Denied:
+                withheld[definition["name"]] = own_schema(definition)
+        return shown, withheld
+
+    def _misfits_under(self, agreed: Agreement) -> Mapping[str, list[Misfit]]:
+        inputs = agreed, self._source.offer, self._pins.listed
+        if list(map(id, inputs)) != list(map(id, self._inputs)):
+            listed = {name: own_schema(tool.definition) for name, tool in self._pins.listed.items()}
+            schemas = self._source.offer.schemas | listed
+            self._inputs, self._misfits = inputs, {}
+            for terms in (*self._source.documents, agreed):
+                for misfit in misfits(terms, schemas):
+                    self._note(misfit, agreed)
+        return self._misfits
+
+    def _note(self, misfit: Misfit, agreed: Agreement) -> None:
+        granted = [tool for tool in misfit.tools if tool in agreed.tool_digests]
+        for tool in granted:
+            self._misfits.setdefault(tool, []).append(misfit)
+        is_withheld = granted and (misfit.is_error or misfit.key != "confirm")
+        if is_withheld and misfit.problem not in self._logged:
+            self._logged[misfit.problem] = None
+            line = f"{', '.join(granted)[:500]}: `{misfit.key}` does not fit: {misfit.problem}"
+            _log.warning("withheld from %s: %s", self._pins.holder, printable(line))
+
+
+def refuse_encoded(agreed: Agreement, given: Message, schema: Schema) -> None:
+    """The Python SDK decodes text as JSON for an argument that can be more than text."""
+    for statement in (*agreed.arguments.values(), *(r.unless or {} for r in agreed.confirm)):
+        for name, rule in statement.items():
+            text, member = given.get(name), schema.member(name)
+            may_be_decoded = isinstance(text, str) and member.types != {"string"}
+            if may_be_decoded and rule != "any" and _is_structured(str(text)):
+                problem = f"the argument {name!r} is JSON in text, which a server may decode"
+                raise ArgumentDenied(f"{problem}: give the list or object itself", name)
+
+
+def _is_structured(text: str) -> bool:
+    if text.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(text) is not None
+    return False
+
+
+def _heeding_defaults(statement: Statement, schema: Schema) -> Statement:
+    """An optional argument is required if the default that the server would take fails its rule."""
+    return {name: _heeding_default(name, rule, schema) for name, rule in statement.items()}
+
+
+def _heeding_default(name: str, rule: AnyRule, schema: Schema) -> AnyRule:
+    if isinstance(rule, str):
+        return rule
+
+    def with_fields(part: ArgumentRule) -> ArgumentRule:
+        if part.fields is None:
+            return part
+        return replace(part, fields=_heeding_defaults(part.fields, objects_of(schema, name)))
+
+    rule = with_fields(rule)
+    if rule.all_of:
+        rule = replace(rule, all_of=tuple(map(with_fields, rule.all_of)))
+    default = schema.member(name).default
+    # Only a path that is given is checked on the disk.
+    is_safe = default in (None, "", [], {}) or is_within({name: rule}, {name: default}, _no_path)
+    return rule if is_safe else replace(rule, optional=False)
+
+
+def _no_path(*_: object) -> bool:
+    return False
