@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Final, Self
 
-from capneg._client import Agent, Grant, Lease, next_grant, renew_soon, renew_with
+from capneg._client import Agent, Grant, Lease, branch_off, next_grant, renew_soon, renew_with
 from capneg._tasks import end
 from capneg_schemas.documents import Request
 from capneg_schemas.encoding import plain
@@ -24,9 +24,15 @@ _log = logging.getLogger("capneg")
 
 
 class LeaseGroup(ABC):
-    """An order that revokes one lease ends them all, and no other is taken."""
+    """An order that revokes one lease ends them all, and no other is taken.
 
-    def __init__(self, agent: Agent, provider: str) -> None:
+    A budget without `per` is for one lease, and a client must not get another by changing its
+    version. So under such a request they all branch off the first, and the broker counts them as
+    one. Giving back any of their grants would then end the work of all.
+    """
+
+    def __init__(self, agent: Agent, provider: str, request: Request) -> None:
+        self.shares_budgets = any(each.per is None for each in request.budgets)
         self.agent = agent
         self.provider = provider
         self.leases: dict[str, Lease] = {}
@@ -59,9 +65,13 @@ class LeaseGroup(ABC):
         """Lease the best of the versions, unless that one is leased already."""
         self.check_not_revoked()
         lease = self.agent.lease(self.provider, plain(self.request_for(versions)))
+        is_branch = self.shares_budgets and bool(self.leases)
+        if is_branch:
+            branch_off(lease, next(iter(self.leases.values())))
         async with contextlib.AsyncExitStack() as stack:
             grant = await (await stack.enter_async_context(lease)).current()
-            stack.push_async_callback(self._give_back, lease, "it is not needed")
+            if not is_branch:
+                stack.push_async_callback(self._give_back, lease, "it is not needed")
             version = self.version_of(grant)
             self.check_not_revoked()
             if version in self.leases:

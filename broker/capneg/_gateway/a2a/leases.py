@@ -22,7 +22,7 @@ Grants = dict[str, Grant]
 
 class VersionLeases(LeaseGroup):
     def __init__(self, agent: Agent, provider: str, request: documents.Request) -> None:
-        super().__init__(agent, provider)
+        super().__init__(agent, provider, request)
         self._request = _with_plain_text(request)
 
     def request_for(self, versions: Sequence[str]) -> documents.Request:

@@ -269,15 +269,8 @@ class ReplyFilter:
                 is_open = partial(_is_open, permit=permit)
                 result["capabilities"] = protocol.narrowed(result.get("capabilities"), is_open)
             case "tools/list":
-                is_whole = params.get("cursor") is None and result.get("nextCursor") is None
-                page = _listed(result, "tools")
-                result["tools"], is_pending = self._pins.shown(page, permit, is_whole=is_whole)
-                withheld: Message = {}
-                if not permit.observe:
-                    result["tools"], withheld = self._terms.shown(result["tools"], permit.agreed)
-                notes = {protocol.PENDING_KEY: is_pending, protocol.WITHHELD_KEY: withheld}
-                if any(notes.values()):
-                    result["_meta"] = meta | {key: each for key, each in notes.items() if each}
+                notes = self._filter_tools(params, result, permit)
+                result |= {"_meta": meta | notes} if notes else {}
             case "tools/call" if meta.get(protocol.DENIED_KEY) == "tool_pending":
                 # That code makes `connect` send the call again, and this one reached the server.
                 meta[protocol.DENIED_KEY] = "tool_changed"
@@ -295,6 +288,17 @@ class ReplyFilter:
         if method == "server/discover":
             result["supportedVersions"] = [self._revision]
         return result
+
+    def _filter_tools(self, params: Message, result: Message, permit: Permit) -> Message:
+        """In place. It returns what to add to the `_meta`."""
+        is_whole = params.get("cursor") is None and result.get("nextCursor") is None
+        tools, is_pending = self._pins.shown(_listed(result, "tools"), permit, is_whole=is_whole)
+        withheld: Message = {}
+        if not permit.observe:
+            tools, withheld = self._terms.shown(tools, permit.agreed)
+        result["tools"] = tools
+        notes = {protocol.PENDING_KEY: is_pending, protocol.WITHHELD_KEY: withheld}
+        return {key: note for key, note in notes.items() if note}
 
     def lets_through(self, notification: Message, permit: Permit) -> bool:
         method, params = notification["method"], notification.get("params")

@@ -153,7 +153,7 @@ class RevisionLeases(LeaseGroup):
     def __init__(
         self, agent: Agent, provider: str, request: Request, report: Callable[[str, Decision], None]
     ) -> None:
-        super().__init__(agent, provider)
+        super().__init__(agent, provider, request)
         self.request = request
         self._report = partial(report, f"{agent.name} asks {provider}")
         self._lock = asyncio.Lock()
@@ -195,6 +195,8 @@ class RevisionLeases(LeaseGroup):
             raise protocol.unsupported(request, max(self._servers))
 
     async def keep_only(self, kept: LeasedServer | None) -> None:
+        if kept and self.shares_budgets:
+            return
         for revision, server in list(self._servers.items()):
             if server is not kept:
                 await self._servers.pop(revision).aclose()

@@ -207,7 +207,7 @@ class LocalBroker:
         return [tier for tier, _ in tiers(self._documents.request)]
 
     def account(self, provider: str | None) -> Account:
-        """By the user's name for the server or by its command, since a server can change its own."""
+        """By the user's name for the server, or its command: a server can change its own name."""
         return Account.of_request(self._paths[0], provider or self._server)
 
     def documents(self, provider: str) -> list[Terms]:

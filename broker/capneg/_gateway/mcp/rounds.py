@@ -33,18 +33,18 @@ class Rounds:
     def take(self, params: Message, permit: Permit) -> int:
         """Use up a credit, and return how many rounds the call has had. 0 if it has to pay."""
         key = _key(params, params.get("requestState"))
-        if not (credits := self._credits.pop(key, None)):
+        if not (left := self._credits.pop(key, None)):
             return 0
-        if credits[1:]:
-            self._credits[key] = credits[1:]
-        return credits[0].rounds if credits[0].paid_under.is_met_by(permit.agreed) else 0
+        if left[1:]:
+            self._credits[key] = left[1:]
+        return left[0].rounds if left[0].paid_under.is_met_by(permit.agreed) else 0
 
     def follow(self, params: Message, result: Message, rounds: int, permit: Permit) -> None:
         """`rounds` counts the one that has this result."""
         if result.get("resultType") == "input_required" and rounds < _MOST_ROUNDS:
             key = _key(params, result.get("requestState"))
-            credits = [*self._credits.get(key, ()), _Credit(permit.reliance, rounds)]
-            self._credits[key] = credits[-_MOST_CALLS:]
+            left = [*self._credits.get(key, ()), _Credit(permit.reliance, rounds)]
+            self._credits[key] = left[-_MOST_CALLS:]
 
 
 def _key(params: Message, state: object) -> bytes:

@@ -33,6 +33,7 @@ def ruled_entry(
         accesses = {part.path for part in rule.parts}
         shape = {"is_list": any(isinstance(each, list) for each in values), "optional": True}
         is_path = guess is not None and not guess.text
+        is_confined = any(_is_confined(name, part, vouched=vouched) for part in rule.parts)
         if fields := fields_of(rule):
             inner = objects_of(schema, name)
             if found := ruled_entry(tool, fields, objects_among(values), inner, vouched=vouched):
@@ -43,9 +44,8 @@ def ruled_entry(
             entry[name] = replace(tree, **shape)
         elif guess and is_path and (accesses != {None} or any(map(_choices, rule.parts))):
             entry[name] = replace(guess, relative_to=None, **shape)
-        elif not is_path and (vouched or guess):
-            if any(_is_confined(name, part, vouched=vouched) for part in rule.parts):
-                entry[name] = TEXTS["no-path" if vouched else "maybe-path"]
+        elif is_confined and not is_path and (vouched or guess):
+            entry[name] = TEXTS["no-path" if vouched else "maybe-path"]
     return entry
 
 
