@@ -125,7 +125,7 @@ class _Narrower:
             return node
         if node.keys() & _NOT_LOCAL or ("$id" in node and not is_root):
             raise _TooIntricateError
-        copy = {}
+        copy: Message = {}
         for key, value in node.items():
             if key in _BY_NAME and isinstance(value, dict):
                 copy[key] = {name: self._detached(each) for name, each in value.items()}

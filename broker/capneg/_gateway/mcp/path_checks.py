@@ -83,7 +83,8 @@ class PathChecks:
         used: list[Item],
     ) -> None:
         """`statements` are those that the call has passed, and whether each is vouched for."""
-        offer, ruled = self._offer(), {}
+        offer = self._offer()
+        ruled: Entry = {}
         for statement, vouched in statements:
             ruled |= ruled_entry(name, statement, [given], schema, vouched=vouched)
         entry = offer.paths.tools.get(name)

@@ -25,9 +25,11 @@ async def check_fit(leases: RevisionLeases, source: str) -> None:
     """Raises `InvalidInput`. If the provider is away, that leaves it to withhold such a tool."""
     request, agreed = leases.request, leases.first_server.agreed
     refuse_qualifiers(named_tools(request), agreed.tools, agreed.tool_digests, source)
-    stated = [*request.budgets, *request.confirm]
-    names = any(":" in each.tool for each in stated) or any(b.sum for b in request.budgets)
-    if not (request.arguments or names or any(rule.unless for rule in request.confirm)):
+    if not (
+        request.arguments
+        or any(each.sum or ":" in each.tool for each in request.budgets)
+        or any(each.unless or ":" in each.tool for each in request.confirm)
+    ):
         return
     try:
         async with asyncio.timeout(_SECONDS):

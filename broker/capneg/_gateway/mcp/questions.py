@@ -59,7 +59,8 @@ class Questions:
             for name, (request_id, answer) in list(self._waiting.items()):
                 if request_id == message.get("params", {}).get("requestId"):
                     del self._waiting[name]
-                    answer.done() or answer.set_result(None)
+                    if not answer.done():
+                        answer.set_result(None)
 
     async def ask(self, request: Message, call: Call) -> bool:
         """Under a handshake. True for a yes, and False if the client has cancelled the call."""
