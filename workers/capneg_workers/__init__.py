@@ -35,7 +35,9 @@ if TYPE_CHECKING:
         key_of,
     )
     from capneg_workers.store.balances import read_balances, resume_budgets
+    from capneg_workers.store.budgets import Budgets
     from capneg_workers.store.capacity import FULL_AT, AuditCapacity, usable_part
+    from capneg_workers.store.confirmations import Confirmations, Waiting, as_confirmation
     from capneg_workers.store.documents import REWRITE_SECONDS
     from capneg_workers.store.grants import (
         Ledger,
@@ -62,6 +64,7 @@ if TYPE_CHECKING:
         BUDGETS,
         CALLS,
         CONFIG,
+        CONFIRMATIONS,
         DECISIONS,
         DOCUMENTS,
         GRANTS,
@@ -166,7 +169,9 @@ else:
                 "key_of",
             ),
             "capneg_workers.store.balances": ("read_balances", "resume_budgets"),
+            "capneg_workers.store.budgets": ("Budgets",),
             "capneg_workers.store.capacity": ("AuditCapacity", "FULL_AT", "usable_part"),
+            "capneg_workers.store.confirmations": ("Confirmations", "Waiting", "as_confirmation"),
             "capneg_workers.store.documents": ("REWRITE_SECONDS",),
             "capneg_workers.store.grants": (
                 "Ledger",
@@ -194,6 +199,7 @@ else:
                 "CALLS",
                 "LEASES",
                 "CONFIG",
+                "CONFIRMATIONS",
                 "DECISIONS",
                 "DOCUMENTS",
                 "GRANTS",
@@ -274,6 +280,7 @@ __all__ = [
     "BUDGETS",
     "CALLS",
     "CONFIG",
+    "CONFIRMATIONS",
     "DECISIONS",
     "DOCUMENTS",
     "DRAIN_SECONDS",
@@ -309,7 +316,9 @@ __all__ = [
     "AuditCapacity",
     "Blob",
     "Block",
+    "Budgets",
     "ByteRange",
+    "Confirmations",
     "DocumentLine",
     "DocumentLost",
     "EventFeed",
@@ -340,8 +349,10 @@ __all__ = [
     "StreamEntry",
     "StreamReader",
     "Totals",
+    "Waiting",
     "Witness",
     "WorkerSettings",
+    "as_confirmation",
     "as_it_was",
     "as_judged",
     "as_revocation",
