@@ -10,6 +10,7 @@ from a2a.helpers.proto_helpers import get_stream_response_text, new_data_message
 from a2a.utils.errors import ContentTypeNotSupportedError, TaskNotFoundError
 
 import capneg
+from capneg._gateway import read_request
 from capneg_ops.cli import main
 from tests.a2a.agent import SdkAgent
 from tests.a2a.callers import HOOK, PUSH, TEXT, code_of, old_send, rpc, send
@@ -254,3 +255,12 @@ async def test_a_grant_of_only_some_skills_is_warned_of(served, connect, caplog)
     assert "skills_unchecked" not in caplog.text
     await connect(served, want={"skills": ["read"]})
     assert "(refund): calls will fail with skills_unchecked" in caplog.text
+
+
+@pytest.mark.environment
+async def test_it_shows_nothing_as_enforced_that_is_not(served, connect, tmp_path, caplog):
+    await connect(served, budgets=[{"calls": 1}])
+    assert "do NOT hold for messages" in caplog.text
+    (request := tmp_path / "request.yaml").write_text("limits: {max_calls: 2}")
+    with pytest.raises(capneg.InvalidInput, match=r"limits.max_calls.*`budgets`"):
+        read_request(request, "planner")

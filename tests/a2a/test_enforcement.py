@@ -294,3 +294,12 @@ async def test_observing_lets_a_denial_through_but_never_a_stranger(serve, caplo
     assert await caller.refusal([send()]) == (200, -32600, "batch")
     calls = [(call.denied, call.observed) for call in await served.audit(3)]
     assert calls == [("skills_unchecked", True), ("no_grant", False), ("batch", False)]
+
+
+@pytest.mark.environment
+async def test_a_limit_that_it_cannot_measure_is_recorded_or_denies(serve):
+    served = await serve()
+    await (await served.caller(limits={"max_tokens": 5})).result(send("hello"))
+    counted = await served.caller(limits={"max_calls": 2})
+    assert await counted.refusal(send("hello")) == (403, 403, "unenforceable")
+    assert "limit:max_tokens:not-checked" in str(await served.audit(2))

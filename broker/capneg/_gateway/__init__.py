@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from capneg._gateway.a2a.serve import serve_a2a
     from capneg._gateway.mcp.approvals import ApprovalFile
     from capneg._gateway.mcp.connect import ConnectGateway
-    from capneg._gateway.mcp.fit import has_terms, own_schema, refuse_misfits
+    from capneg._gateway.mcp.fit import own_schema, refuse_misfits
     from capneg._gateway.mcp.leases import RevisionLeases
     from capneg._gateway.mcp.listen import listen_mcp
     from capneg._gateway.mcp.local import LocalBroker, LocalLog
@@ -33,7 +33,7 @@ else:
             "capneg._gateway.a2a.serve": ["serve_a2a"],
             "capneg._gateway.mcp.approvals": ["ApprovalFile"],
             "capneg._gateway.mcp.connect": ["ConnectGateway"],
-            "capneg._gateway.mcp.fit": ["has_terms", "own_schema", "refuse_misfits"],
+            "capneg._gateway.mcp.fit": ["own_schema", "refuse_misfits"],
             "capneg._gateway.mcp.leases": ["RevisionLeases"],
             "capneg._gateway.mcp.listen": ["listen_mcp"],
             "capneg._gateway.mcp.local": ["LocalBroker", "LocalLog"],
@@ -64,7 +64,6 @@ __all__ = [
     "WrapGateway",
     "check_fit",
     "connect_a2a",
-    "has_terms",
     "listen_mcp",
     "own_schema",
     "read_overlay",

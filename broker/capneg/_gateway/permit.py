@@ -33,6 +33,7 @@ PAYLOAD_LIMIT: Final = "max_payload_bytes"
 """The only limit that a gateway can measure."""
 
 _COUNT_OF_CALLS: Final = re.compile(r"(max_)?(calls|requests)(_per_.+)?")
+_MOST_LIMITS_NAMED: Final = 8
 _WATCH_SECONDS: Final = 0.05
 
 _log = logging.getLogger("capneg")
@@ -140,15 +141,16 @@ class Permit(ABC):
     def require_limits(self, used: list[Item]) -> None:
         """For a call. A limit is on what one call uses, and most are on what a gateway never sees,
         such as tokens. One on the number of calls would be broken by the gateway itself."""
-        for key in sorted(self.agreed.limits.keys() - {PAYLOAD_LIMIT}):
+        for place, key in enumerate(sorted(self.agreed.limits.keys() - {PAYLOAD_LIMIT})):
             if _COUNT_OF_CALLS.fullmatch(key):
                 problem = (
                     f"the grant has the limit {key!r}, and a gateway counts no calls by a limit: "
                     "whoever states it must drop it, or state `budgets` in its place"
                 )
                 raise Denied(problem, code="unenforceable")
-            used.append((f"limit:{key}", "not-checked"))
-            _warn_of_limit(key[:200])
+            if place < _MOST_LIMITS_NAMED:
+                used.append((f"limit:{key}", "not-checked"))
+                _warn_of_limit(key[:200])
 
     async def lapse(self) -> Denied:
         """Wait until it is over, and return the denial."""
