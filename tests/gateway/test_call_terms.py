@@ -43,6 +43,11 @@ def text_of(reply):
     return reply["result"]["content"][0]["text"]
 
 
+def ended(client):
+    client.write(None)
+    return client.task
+
+
 def forwarded(script):
     return [call["params"].get("arguments") for call in script.received("tools/call")]
 
@@ -145,8 +150,7 @@ async def test_it_does_not_start_on_what_it_cannot_enforce(script, flag, terms, 
         terms = {"want": terms} if "tools" in terms else ALL_TOOLS | terms
     with pytest.raises(InvalidInput, match=words):
         async with wrapped(script, ALL_TOOLS, None, flag, written(script.folder, terms)) as client:
-            client.write(None)
-            await client.task
+            await ended(client)
 
 
 async def test_a_tool_that_the_policy_does_not_fit_is_withheld(script, caplog):
