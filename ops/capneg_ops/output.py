@@ -79,7 +79,7 @@ def describe_decision(decision: Decision) -> Iterator[str]:
     if decision.agreed:
         for label, text in agreed_terms(decision.agreed):
             if text:
-                yield f"  {label:<9} {text}"
+                yield f"  {label:<9} {printable(text)}"
     yield from describe_findings(decision.findings, tiered=bool(decision.tier))
 
 
@@ -93,7 +93,7 @@ def describe_findings(findings: Sequence[Finding], *, tiered: bool = False) -> I
             message = printable(finding.message)
             yield f"  {paint(finding.severity, 9)} {finding.item}{tier}: {message}"
             if finding.fix:
-                yield f"  {'':<9} fix: {finding.fix}"
+                yield f"  {'':<9} fix: {printable(finding.fix)}"
 
 
 def agreed_terms(agreed: Agreement) -> list[tuple[str, str]]:
@@ -108,8 +108,25 @@ def agreed_terms(agreed: Agreement) -> list[tuple[str, str]]:
         ("read", _paths(agreed.scope.read)),
         ("write", _paths(agreed.scope.write)),
         ("limits", ", ".join(f"{key}={value}" for key, value in agreed.limits.items())),
+        *call_terms(agreed),
         ("lifetime", _duration(agreed.ttl_seconds)),
     ]
+
+
+def call_terms(agreed: Agreement) -> Iterator[tuple[str, str]]:
+    """A label and a line for each statement, budget and confirm rule."""
+    from capneg_schemas.arguments import describe_budget, describe_statement
+    from capneg_schemas.documents import OTHERS
+
+    for tool, statement in agreed.arguments.items():
+        yield "arguments", f"{tool} ({describe_statement(statement)})"
+    for budget in agreed.budgets:
+        whose = ", shared by the grants of {} from {}".format(*budget.pair) if budget.pair else ""
+        shared = ", shared with the grant that it comes from" if budget.inherited else whose
+        yield "budget", describe_budget(budget) + shared
+    for rule in agreed.confirm:
+        unless = rule.unless and f", unless ({describe_statement(rule.unless | {OTHERS: 'any'})})"
+        yield "confirm", rule.tool + (unless or "")
 
 
 def _paths(paths: PathSet) -> str:

@@ -18,6 +18,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any, Final, NamedTuple
 
 from capneg._client import shutdown
+from capneg._client.call_shape import CallShape
 from capneg._client.channel import Channel
 from capneg._client.retry import may_pass, with_retries
 from capneg_schemas.errors import Error, Unavailable
@@ -215,7 +216,14 @@ class CallLog:
 
 
 def _record_of(checked: CheckedCall) -> CallRecord:
-    items = [_clip(f"{kind}:{item}", LONGEST_ITEM) for kind, item in checked.items][:MOST_ITEMS]
+    items, shapes = [], []
+    for kind, item in checked.items:
+        if not isinstance(item, CallShape):
+            items.append(_clip(f"{kind}:{item}", LONGEST_ITEM))
+        elif checked.denial is None or checked.observed:
+            shapes.append(f"{kind}:{item}")
+    # A shape displaces nothing, and does not make a whole record look as if it had been cut.
+    items = items + shapes if len(items) + len(shapes) < MOST_ITEMS else items[:MOST_ITEMS]
     caller = None if checked.caller is None else _name_of(checked.caller)
     millis = int(checked.time * 1000)
     return CallRecord(

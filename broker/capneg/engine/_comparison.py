@@ -1,5 +1,6 @@
 """Comparisons for people: a decision's inputs side by side, and what differs between agreements."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,11 +11,30 @@ from capneg.engine._names import OfferedNames
 from capneg.engine._protocols import accepted_values, option_keys, spell_protocols
 from capneg.engine._rules import KINDS, Kind, Rules, names_of
 from capneg.engine._tier import Tier
-from capneg_schemas.decision import Agreement, Decision, PathSet, digests_in, holds
-from capneg_schemas.documents import ACCESSES, NONE, Access, Descriptor, Request, rank
+from capneg_schemas.arguments import (
+    conjoin,
+    describe_budget,
+    describe_rule,
+    describe_statement,
+    includes,
+    rule_for,
+)
+from capneg_schemas.decision import AgreedBudget, Agreement, Decision, PathSet, digests_in, holds
+from capneg_schemas.documents import (
+    ACCESSES,
+    NONE,
+    OTHERS,
+    Access,
+    Descriptor,
+    Request,
+    Statement,
+    applies_to,
+    rank,
+)
 from capneg_schemas.scopes import DECISION_STEPS, Algebra, Budget, Patterns, TooComplex
 
 _NOTHING = "-"
+_ANYTHING: Statement = {OTHERS: "any"}
 
 
 class Row(NamedTuple):
@@ -185,7 +205,93 @@ def difference(before: Agreement, after: Agreement) -> Difference:
             is_tighter = new is not None and (old is None or new < old)
             spelled = " -> ".join("unlimited" if n is None else str(n) for n in (old, new))
             (lost if is_tighter else gained).append(f"{item} {spelled}")
+    try:
+        calls = _Calls(before, after)
+        lost += calls.beyond(before, after)
+        gained += calls.beyond(after, before)
+    except TooComplex:
+        other.append("restrictions on calls, which are too intricate to compare")
     return Difference(tuple(lost), tuple(gained), tuple(dict.fromkeys(other)))
+
+
+class _Calls:
+    """Compares what two agreements ask of the calls of the tools that both have."""
+
+    def __init__(self, before: Agreement, after: Agreement) -> None:
+        self._both = before, after
+        tools = dict.fromkeys((*before.tools, *after.tools))
+        self._tools = [t for t in tools if holds(before, "tool", t) and holds(after, "tool", t)]
+        self._algebra = Algebra(Budget())
+
+    def beyond(self, one: Agreement, other: Agreement) -> Iterator[str]:
+        """The calls that `one` lets go ahead, and `other` does not."""
+        is_same = one.arguments == other.arguments
+        for tool in () if is_same else other.arguments:
+            if self._reaches(tool):
+                yield from self._arguments(tool, one, other)
+        for budget in other.budgets:
+            if self._reached_by(budget.tool) and not any(_caps(b, budget) for b in one.budgets):
+                yield f"calls beyond the budget of {describe_budget(budget)}"
+        for rule in (rule for rule in other.confirm if rule not in one.confirm):
+            tools = self._reached_by(rule.tool)
+            if not all(self._asks_too(one, other, tool, rule.unless) for tool in tools):
+                unless = (
+                    f", beyond {describe_statement(rule.unless | _ANYTHING)}" if rule.unless else ""
+                )
+                yield f"unconfirmed calls of {rule.tool}{unless}"
+
+    def _reaches(self, pattern: str) -> bool:
+        return pattern in self._tools or pattern in self._reached_by(pattern)
+
+    def _reached_by(self, pattern: str) -> list[str]:
+        """The tools, or the pattern itself if it reaches qualified forms or an exchange."""
+        self._algebra.budget.spend(1 + len(self._tools) // 16)
+        stem, colon, _ = pattern.partition(":")
+        tools = [tool for tool in self._tools if applies_to(stem, tool)]
+        if all(each.skills for each in self._both) or (colon and any(":" not in t for t in tools)):
+            return [pattern]
+        return [tool for tool in tools if applies_to(pattern, tool)]
+
+    def _statement(self, agreed: Agreement, tool: str) -> Statement:
+        if ":" not in tool and tool in agreed.tools:
+            return agreed.arguments.get(tool, _ANYTHING)
+        self._algebra.budget.spend(1 + len(agreed.arguments) // 4)
+        return conjoin(
+            [_ANYTHING, *(s for k, s in agreed.arguments.items() if applies_to(k, tool))]
+        )
+
+    def _arguments(self, tool: str, one: Agreement, other: Agreement) -> Iterator[str]:
+        wide, narrow = self._statement(one, tool), self._statement(other, tool)
+        if wide == narrow or includes(narrow, wide, self._algebra):
+            return
+        for name in sorted(wide.keys() | narrow.keys()):
+            ours, theirs = rule_for(wide, name), rule_for(narrow, name)
+            alone = [{} if rule is None else {name: rule} for rule in (theirs, ours)]
+            if includes(alone[0], alone[1], self._algebra):
+                continue
+            if theirs in (None, "absent"):
+                yield f"calls of {tool} with {'further arguments' if name == OTHERS else name}"
+            else:
+                yield f"calls of {tool} whose {name} is not {describe_rule(theirs or 'absent')}"
+
+    def _asks_too(
+        self, one: Agreement, other: Agreement, tool: str, unless: Statement | None
+    ) -> bool:
+        """Whether `one` has a person confirm each call that both allow and `unless` does not."""
+        exempt = [rule.unless for rule in one.confirm if applies_to(rule.tool, tool)]
+        if None in exempt or unless is None:
+            return None in exempt
+        free = [self._statement(one, tool), self._statement(other, tool)]
+        free += (each | _ANYTHING for each in exempt if each)
+        return includes(unless | _ANYTHING, conjoin(free), self._algebra)
+
+
+def _caps(held: AgreedBudget, budget: AgreedBudget) -> bool:
+    """Whether calls that keep to `held` keep to `budget`, as 10 an hour do to 240 a day."""
+    if (held.sum, held.pair) != (budget.sum, budget.pair) or held.inherited < budget.inherited:
+        return False
+    spans = math.ceil(budget.per / held.per) if budget.per and held.per else 1
+    return applies_to(held.tool, budget.tool) and held.most * spans <= budget.most
 
 
 def contents(agreed: Agreement) -> Iterator[str]:

@@ -158,6 +158,7 @@ def manifest_from_dict(d: Mapping[str, Any]) -> CapabilityManifest:
     if not data.get("tools"):
         raise ManifestError("tools: a manifest must list at least one")
     _refuse_stray_forbids(data)
+    _CHECK.no_call_restrictions(data, "manifest")
     window, ttl = data.get("context_window_tokens"), data.get("ttl_seconds", DEFAULT_TTL_SECONDS)
     return CapabilityManifest(
         # The format leaves these two unchecked, and signs an absent one as null.

@@ -116,10 +116,12 @@ class NegotiationRecord:
     def from_dict(cls, d: Mapping[str, Any]) -> Self:
         """Read a file's data. Only its form is checked here; the status says whether it holds."""
         data = _CHECK.mapping(d, "negotiation")
+        _CHECK.no_call_restrictions(data, "negotiation")
         members: dict[str, Any] = {name: _CHECK.text(data.get(name) or "", name) for name in _TEXTS}
         members |= {name: _CHECK.number(data.get(name) or 0, name) for name in _DATES}
         messages = enumerate(_CHECK.entries(data.get("messages") or [], "messages"))
         scope = _CHECK.mapping(data.get("agreed_scope") or {}, "agreed_scope")
+        _CHECK.no_call_restrictions(scope, "agreed_scope")
         return cls(
             state=NegotiationState.from_str(data.get("state", NegotiationState.QUERY_SENT)),
             messages=[_message(entry, f"messages[{index}]") for index, entry in messages],

@@ -110,6 +110,7 @@ def _requirement(entry: object, place: str) -> Requirement:
     if isinstance(entry, str):
         entry = {"kind": "tool", "name": entry}
     data = _CHECK.mapping(vars(entry) if isinstance(entry, Requirement) else entry, place)
+    _CHECK.no_call_restrictions(data, place)
     kind, mode = data.get("kind"), data.get("mode")
     if kind == "tool":
         name = _CHECK.text(data.get("name"), f"{place}.name")

@@ -64,6 +64,15 @@ class Checks:
         entries = enumerate(self.entries(value, field))
         return [self.text(entry, f"{field}[{index}]") for index, entry in entries]
 
+    def no_call_restrictions(self, data: Mapping[str, object], field: str) -> None:
+        """The format ignores unknown members, and so would allow what these take away."""
+        for key in ("arguments", "budgets", "confirm"):
+            if data.get(key):
+                raise self._error(
+                    f"{field}: {key!r} would be neither signed nor enforced in this format: "
+                    "state it in a descriptor, a request or a policy"
+                )
+
     def mapping(self, value: object, field: str) -> dict[str, Any]:
         if not isinstance(value, Mapping):
             raise self._error(f"{field}: expected an object, got {quote(value)}")

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Final, NamedTuple
 
+from capneg._messages import printable
 from capneg_ops.cli._flags import (
     AddCommand,
     json_flag,
@@ -19,8 +20,15 @@ from capneg_ops.cli._flags import (
     read_policy,
     read_provider,
 )
-from capneg_ops.output import Exit, describe_decision, describe_findings, print_json, table
-from capneg_schemas.errors import InvalidInput
+from capneg_ops.output import (
+    Exit,
+    call_terms,
+    describe_decision,
+    describe_findings,
+    print_json,
+    table,
+)
+from capneg_schemas.errors import Denied, InvalidInput
 
 if TYPE_CHECKING:
     from capneg_ops.offline import OfflineBroker
@@ -29,6 +37,7 @@ if TYPE_CHECKING:
 
 
 _MAX_TIMEOUT: Final = 3600
+_ABOUT_CALLS: Final = ("arguments:", "budgets:", "confirm:")
 
 
 def add_commands(add: AddCommand) -> None:
@@ -42,6 +51,8 @@ def add_commands(add: AddCommand) -> None:
 def _check_flags(command: ArgumentParser) -> None:
     command.add_argument("request", metavar="REQUEST", help="a file, or - for standard input")
     command.add_argument("provider", metavar="PROVIDER", help="any file that `describe` reads")
+    command.add_argument("--tool", metavar="NAME", help="also try a call of that tool")
+    command.add_argument("--arguments", metavar="JSON", help="the arguments of that call")
     _offline_flags(command)
 
 
@@ -50,18 +61,66 @@ def run_check(arguments: Namespace) -> Exit:
 
     if [arguments.request, arguments.provider, arguments.policy].count("-") > 1:
         raise InvalidInput("only one document can come from standard input", code="usage")
+    given = _call_arguments(arguments)
     broker = _offline_broker(arguments)
     request, offer = broker.request(arguments.request), broker.provider(arguments.provider)
     decision = broker.decide(request, offer)
+    call = None if arguments.tool is None else _try_call(decision, arguments.tool, given)
     if arguments.json:
-        print_json(decision.to_dict())
+        print_json(decision.to_dict() | ({"call": call._asdict()} if call else {}))
     else:
         outcome, *details = describe_decision(decision)
         print(f"{request.agent} asks {offer.agent}: {outcome}")
         if rows := broker.survey(request, offer, decision):
             print("", *(f"  {line}" for line in table([Row._fields, *rows])), "", sep="\n")
         print(*details, sep="\n")
-    return Exit.SUCCESS if decision.agreed else Exit.REFUSED
+        if call:
+            print(printable(f"  {'call':<9} {call.message}"))
+    return Exit.SUCCESS if (call.allowed if call else decision.agreed) else Exit.REFUSED
+
+
+class _CallVerdict(NamedTuple):
+    allowed: bool
+    message: str
+
+
+def _call_arguments(arguments: Namespace) -> object:
+    from capneg._readers import parse_json_file
+
+    if arguments.arguments is None:
+        return {}
+    if arguments.tool is None:
+        raise InvalidInput(
+            "are those of a tool: give --tool too", field="--arguments", code="usage"
+        )
+    if not isinstance(given := parse_json_file(arguments.arguments, "--arguments", float), dict):
+        raise InvalidInput("must be a JSON object", field="--arguments", code="usage")
+    return given
+
+
+def _try_call(decision: Decision, tool: str, given: object) -> _CallVerdict:
+    """As the first call under the grant, with nothing spent."""
+    from capneg_schemas.arguments import describe_budget
+    from capneg_schemas.calls import check_call
+    from capneg_schemas.decision import holds
+
+    if not (decision.agreed and holds(decision.agreed, "tool", tool)):
+        return _CallVerdict(False, f"denied: the tool {tool!r} is not granted")
+    try:
+        dues = check_call(decision.agreed, tool, given)
+    except Denied as denial:
+        return _CallVerdict(False, f"denied: {denial}")
+    if dues is None:
+        return _CallVerdict(True, "allowed")
+    words = ["allowed once a person confirms it" if dues.needs_confirmation else "allowed"]
+    for budget in dues.budgets:
+        amount = dues.amounts[budget.sum] if budget.sum else 1
+        if float(amount) > budget.most:
+            return _CallVerdict(
+                False, f"denied: it is over the budget of {describe_budget(budget)}"
+            )
+        words.append(f"it spends {amount} of {describe_budget(budget)}")
+    return _CallVerdict(True, "; ".join(words))
 
 
 def _matrix_flags(command: ArgumentParser) -> None:
@@ -104,10 +163,25 @@ def _describe_matrix(pairs: list[_MatrixCell], providers: list[str]) -> Iterator
         rows.setdefault(pair.request, [pair.request]).append(pair.decision.outcome)
     yield from table([["", *providers], *rows.values()])
     refused = [pair for pair in pairs if not pair.decision.agreed]
-    for request, provider, decision in refused:
-        yield f"\n{request} with {provider}:"
-        yield from describe_findings([f for f in decision.findings if f.severity == "error"])
+    for request, provider, decision in pairs:
+        if lines := list(_matrix_details(decision)):
+            yield from (f"\n{request} with {provider}:", *lines)
     yield f"\n{len(refused)} of {len(pairs)} pairs refused"
+
+
+def _matrix_details(decision: Decision) -> Iterator[str]:
+    """Why a pair is refused, or else how its calls are restricted."""
+    if decision.agreed is None:
+        yield from describe_findings([f for f in decision.findings if f.severity == "error"])
+        return
+    yield from (printable(f"  {label:<9} {text}") for label, text in call_terms(decision.agreed))
+    yield from describe_findings(
+        [
+            each
+            for each in decision.findings
+            if each.item.startswith(_ABOUT_CALLS) or each.code == "no_arguments_pass"
+        ]
+    )
 
 
 def _offline_flags(command: ArgumentParser) -> None:

@@ -34,7 +34,7 @@ from capneg_schemas.errors import InvalidInput, Unavailable
 
 if TYPE_CHECKING:
     from capneg_ops.policy.check import PolicyFinding
-    from capneg_ops.policy.impact import ChangeGroup
+    from capneg_ops.policy.impact import ChangeGroup, RevokedGroup
     from capneg_ops.policy.suggest.evidence import Evidence
     from capneg_schemas.credentials import OperatorCredentials
     from capneg_schemas.documents import Policy
@@ -57,6 +57,13 @@ _REASONS: Final = {
     "not_recorded": "a gateway or the hook checks it without recording it",
     "folded": "too many paths to list",
     "as_in_force": "no narrower pattern is sure to pass and to lie within the policy",
+}
+_NO_STATEMENT: Final = {
+    "few_calls": "too few to draw a statement from",
+    "not_recorded": "no statement, as some were checked without their arguments",
+    "lost_calls": "no statement, as records of other calls may be lost",
+    "would_fail": "no statement, as a recorded request would fail under it",
+    "nothing_to_add": "their arguments allow no tighter statement",
 }
 _NOTES: Final = {
     "idle_rejected": "grants had no call, and their requests would be rejected; see --keep-idle",
@@ -166,7 +173,7 @@ def run_test(arguments: Namespace) -> Exit:
 async def _test(arguments: Namespace) -> Exit:
     from capneg._readers import load_as, read_document
     from capneg_ops.audit.selection import scratch_database, selected_records
-    from capneg_ops.policy.impact import TABLES, ImpactAnalysis
+    from capneg_ops.policy.impact import TABLES, ImpactAnalysis, revocations
     from capneg_schemas.documents import Moment, Policy, convert
     from capneg_schemas.encoding import encode, plain
     from capneg_workers import History, RecordDecoder, Registry
@@ -186,15 +193,26 @@ async def _test(arguments: Namespace) -> Exit:
                 async with aclosing(selected_records(history, selection, advance)) as records:
                     async for _, record in records:
                         await analysis.add(record)
+                await analysis.add_calls()
+                revoked = await revocations(store, policy, selection)
         counts, total = analysis.counts, sum(analysis.counts.values())
         if arguments.json:
             with OutputSpool() as spool:
                 for group in analysis.groups():
-                    spool.add_item(plain(group.change) | {"count": group.size, "ids": group.ids})
-                spool.print_within({"policy": policy.digest, "records": total, **counts}, "groups")
+                    calls = {
+                        "denied_calls": group.denied_calls,
+                        "doubtful_calls": group.doubtful_calls,
+                    }
+                    spool.add_item(
+                        plain(group.change) | {"count": group.size, "ids": group.ids} | calls
+                    )
+                facts = {"policy": policy.digest, "records": total, **counts}
+                spool.print_within(facts | {"revoked": plain(revoked)}, "groups")
         else:
             for group in analysis.groups():
                 print(*map(printable, _describe_change(group)), "", sep="\n")
+            for each in revoked:
+                print(*map(printable, _describe_revoked(each)), "", sep="\n")
             effects = ", ".join(f"{n:,} {name}" for name, n in counts.items() if n)
             print(counted(total, "record") + (f": {effects}" if effects else ""))
     if counts["untested"] or not total:
@@ -213,6 +231,18 @@ def _describe_change(group: ChangeGroup) -> Iterator[str]:
     parts |= {"because": change.reasons, "assumes": change.assumed}
     for label, items in parts.items():
         yield from (f"  {label:<9}{item}" for item in items)
+    if group.denied_calls:
+        yield f"  {'denies':<9}{counted(group.denied_calls, 'recorded call')}"
+    if group.doubtful_calls:
+        calls = counted(group.doubtful_calls, "recorded call")
+        yield f"  {'may deny':<9}{calls}, of whose arguments the audit shows too little"
+    yield f"  {'such as':<9}{group.ids[0]}"
+
+
+def _describe_revoked(group: RevokedGroup) -> Iterator[str]:
+    how_many = counted(group.count, "live grant")
+    yield f"{'revoke':<9}{group.requester} -> {group.provider}: {how_many}"
+    yield f"  {'for':<9}{group.because}"
     yield f"  {'such as':<9}{group.ids[0]}"
 
 
@@ -284,6 +314,9 @@ def _describe_usage(pairs: Sequence[dict[str, Any]], totals: dict[str, int]) -> 
             if items := [item for item in pair["kept"].get(reason, ()) if item not in told]:
                 told.update(items)
                 yield f"  {'kept':<8} {_listed(items)} ({words})"
+        for tool, seen in pair["arguments"].items():
+            words = _NO_STATEMENT.get(seen["no_statement"], "a statement is drawn from them")
+            yield f"  {'calls':<8} {seen['calls']} of {tool}: {words}"
         for note in pair["notes"]:
             yield f"  {'note':<8} {note['count']} of its {_NOTES[note['code']]} ({note['example']})"
     yield (

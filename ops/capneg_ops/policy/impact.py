@@ -5,6 +5,7 @@ Each is decided at its own time, but with the sunsets that have passed by the ti
 
 import sqlite3
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Final, Literal, NamedTuple, get_args
 
 import msgspec
@@ -14,14 +15,33 @@ from msgspec.structs import replace
 
 from capneg import engine
 from capneg.engine import Difference
-from capneg_schemas.decision import Agreement
+from capneg_ops.audit.selection import Selection
+from capneg_ops.policy.suggest.drafts import Use, needs_of_call
+from capneg_ops.policy.suggest.statements import Fate, fate_of
+from capneg_schemas.decision import Agreement, holds
 from capneg_schemas.documents import Policy
 from capneg_schemas.encoding import Canonical, canonical, digest, encode
 from capneg_schemas.records import Circumstances, DecisionRecord, Parent
-from capneg_workers import DocumentLost, History, NoDecision, NotReplayable, Replayer
+from capneg_workers import (
+    Approvals,
+    DocumentLost,
+    History,
+    Ledger,
+    NoDecision,
+    NotReplayable,
+    Offers,
+    Registry,
+    Replayer,
+    Store,
+    TermsReader,
+)
 
 TABLES: Final = """
-CREATE TABLE groups (change BLOB PRIMARY KEY, rank INTEGER, count INTEGER, ids TEXT) WITHOUT ROWID;
+CREATE TABLE groups (
+    change BLOB PRIMARY KEY, rank INTEGER, count INTEGER, ids TEXT,
+    denied INTEGER DEFAULT 0, unknown INTEGER DEFAULT 0) WITHOUT ROWID;
+CREATE TABLE losses (id INTEGER PRIMARY KEY, key TEXT UNIQUE, loss BLOB);
+CREATE TABLE losers (grant_id TEXT PRIMARY KEY, provider TEXT, loss_id INTEGER) WITHOUT ROWID;
 """
 
 _MOST_REASONS: Final = 5
@@ -49,6 +69,38 @@ class ChangeGroup(NamedTuple):
     size: int
     ids: list[str]
     """The first few."""
+    denied_calls: int
+    """The recorded calls that were allowed, and would not be."""
+    doubtful_calls: int
+    """Those whose record says too little of their arguments to tell."""
+
+
+class RevokedGroup(Struct):
+    """Live grants of one pair that would be revoked for one reason."""
+
+    requester: str
+    provider: str
+    because: str
+    count: int = 0
+    ids: list[str] = []
+
+
+class _Loss(Struct, frozen=True):
+    """What a grant held, and the less that it would."""
+
+    change: AgreementChange
+    held: Agreement
+    left: Agreement | None
+
+    def fate_of(self, items: tuple[str, ...]) -> Fate:
+        if (left := self.left) is None:
+            return "denied"
+        uses = [use for use in needs_of_call(items, self.held) if isinstance(use, Use)]
+        uses = [use for use in uses if holds(self.held, use.kind, use.item)]
+        if not all(holds(left, use.kind, use.item) for use in uses):
+            return "denied"
+        fates = (fate_of(use.item, items, self.held, left) for use in uses if use.kind == "tool")
+        return next((fate for fate in fates if fate != "passes"), "passes")
 
 
 class _Redecided(NamedTuple):
@@ -82,6 +134,8 @@ class ImpactAnalysis:
         try:
             before, after = await self._before(record), await self._under(self._policy, record)
             change = self._change(record, before, after)
+            if change and (held := record.decision.agreed) and (change.lost or not after.agreed):
+                self._note_loss(record, _Loss(change, held, after.agreed))
         except NotReplayable as cause:
             change = AgreementChange(
                 "untested", record.requester, record.provider, reasons=(str(cause),)
@@ -89,17 +143,50 @@ class ImpactAnalysis:
         self.counts[change.effect if change else "unchanged"] += 1
         if change:
             self._tables.execute(
-                """INSERT INTO groups VALUES (?, ?, 1, ?) ON CONFLICT (change) DO UPDATE SET
-                   count = count + 1,
+                """INSERT INTO groups (change, rank, count, ids) VALUES (?, ?, 1, ?)
+                   ON CONFLICT (change) DO UPDATE SET count = count + 1,
                    ids = CASE WHEN count < ? THEN ids || ' ' || excluded.ids ELSE ids END""",
                 (encode(change), _IMPACTS.index(change.effect), record.id, _MOST_IDS),
             )
 
+    def _note_loss(self, record: DecisionRecord, loss: _Loss) -> None:
+        data = encode(loss)
+        ((loss_id,),) = self._tables.execute(
+            "INSERT INTO losses (key, loss) VALUES (?, ?) "
+            "ON CONFLICT (key) DO UPDATE SET key = key RETURNING id",
+            (digest(data), data),
+        )
+        loser = record.id, record.provider, loss_id
+        self._tables.execute("INSERT OR IGNORE INTO losers VALUES (?, ?, ?)", loser)
+
+    async def add_calls(self) -> None:
+        """After the records. Only a grant's own provider is believed about its calls."""
+        if not self._tables.execute("SELECT 1 FROM losers").fetchone():
+            return
+
+        @lru_cache(maxsize=256)
+        def judged(loss_id: int, items: tuple[str, ...]) -> tuple[bool, bool, bytes]:
+            ((data,),) = self._tables.execute("SELECT loss FROM losses WHERE id = ?", (loss_id,))
+            loss = msgspec.json.decode(data, type=_Loss)
+            fate = loss.fate_of(items)
+            return fate == "denied", fate == "unknown", encode(loss.change)
+
+        query = "SELECT loss_id FROM losers WHERE grant_id = ? AND provider = ?"
+        update = "UPDATE groups SET denied = denied + ?, unknown = unknown + ? WHERE change = ?"
+        async for report in self._history.reports():
+            for call in (call for call in report.calls if call.denied is None):
+                if found := self._tables.execute(query, (call.grant_id, report.agent)).fetchone():
+                    self._tables.execute(update, judged(found[0], call.items))
+
     def groups(self) -> Iterator[ChangeGroup]:
         """The gravest first, and then the largest."""
-        query = "SELECT change, count, ids FROM groups ORDER BY rank, count DESC, change"
-        for change, count, ids in self._tables.execute(query):
-            yield ChangeGroup(msgspec.json.decode(change, type=AgreementChange), count, ids.split())
+        query = (
+            "SELECT change, count, ids, denied, unknown FROM groups "
+            "ORDER BY rank, count DESC, change"
+        )
+        for data, count, ids, *calls in self._tables.execute(query):
+            change = msgspec.json.decode(data, type=AgreementChange)
+            yield ChangeGroup(change, count, ids.split(), *calls)
 
     async def _before(self, record: DecisionRecord) -> Agreement | None:
         """The agreement to compare with, so that only the candidate policy makes a difference."""
@@ -181,6 +268,34 @@ class ImpactAnalysis:
         is_mixed = found.other or (found.lost and found.gained)
         effect: Impact = "change" if is_mixed else "narrow" if found.lost else "widen"
         return AgreementChange(effect, *pair, *found, assumed=assumed)
+
+
+async def revocations(
+    store: Store, policy: Canonical[Policy], selection: Selection
+) -> list[RevokedGroup]:
+    """What setting the policy now would revoke, by the workers' own check."""
+    reader = TermsReader(Registry(store), Offers(store), Approvals(store))
+    terms, ledger = await reader.current_terms(candidate=policy), Ledger(store)
+    revoked = await ledger.revoked()
+    reasons: dict[str, str] = {}
+    selected: dict[str, tuple[str, str, list[str]]] = {}
+    async for _, record in ledger.live_grants():
+        ancestors = [each.grant_id for each in record.ancestors]
+        if any(each in revoked for each in (record.id, *ancestors)):
+            continue
+        if violation := await terms.violation_in(record):
+            reasons[record.id] = violation.detail or violation.reason
+        if (violation or ancestors) and selection.has(record):
+            selected[record.id] = record.requester, record.provider, ancestors
+    groups: dict[tuple[str, str, str], RevokedGroup] = {}
+    for grant_id, (requester, provider, ancestors) in sorted(selected.items()):
+        inherited = "the grant that it comes from" if reasons.keys() & ancestors else None
+        if because := reasons.get(grant_id, inherited):
+            key = requester, provider, because
+            group = groups.setdefault(key, RevokedGroup(*key))
+            group.count += 1
+            group.ids = [*group.ids, grant_id][:_MOST_IDS]
+    return [groups[key] for key in sorted(groups)]
 
 
 @cached(

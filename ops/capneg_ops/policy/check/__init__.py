@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from capneg.engine import KINDS, Party, Rules, name_set, names_of
-from capneg_ops.policy.check import breadth, constraints, dead_rules
+from capneg_ops.policy.check import breadth, calls, constraints, dead_rules
 from capneg_ops.policy.check.constraints import check_each, unrestricted_model
 from capneg_ops.policy.check.context import CODES, PolicyFinding, RuleContext, allowances
 from capneg_ops.policy.check.dead_rules import denied_paths
@@ -29,6 +29,11 @@ _CHECKS: Final = (
     breadth.everything,
     breadth.denied_qualifiers,
     breadth.pooled,
+    calls.idle,
+    calls.clashes,
+    calls.against_statements,
+    calls.redundant,
+    calls.loose,
 )
 
 

@@ -1,6 +1,6 @@
 """Rules, and parts of rules, that can never apply."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from capneg.engine import KINDS, Kind, Rules, name_set, names_of
@@ -61,7 +61,8 @@ def idle(context: RuleContext) -> Iterator[PolicyFinding]:
     limits_rate = rule.rate_limit or rule.provider_rate_limit or rule.storage_quota
     if admits(rule) or limits_rate or any(map(admits, context.overlapping)):
         return
-    binds_callers = rule.approve_changes or rule.deny != Rule("").deny
+    restricts_calls = rule.arguments or rule.budgets or rule.confirm
+    binds_callers = restricts_calls or rule.approve_changes or rule.deny != Rule("").deny
     if any(map(admits, context.policy.rules)) and not (binds_callers and context.exchange_rules):
         message = "no rule admits any pair that it matches, so it restricts nobody"
         fix = "check the names and labels in its match, or remove it"
@@ -266,20 +267,33 @@ def _grants_skill(context: RuleContext, rule: Rule, skill: str) -> bool:
 
 
 def idle_approvals(context: RuleContext) -> Iterator[PolicyFinding]:
-    if not context.rule.approve_changes or not any(
-        map(admits, context.overlapping + context.exchange_rules)
-    ):
-        return
+    for pattern in unused_patterns(context, context.rule.approve_changes):
+        message = f"{pattern!r} fits no tool that a pair of this rule can be granted"
+        fix = "check its spelling, or remove it"
+        yield PolicyFinding("idle_approval", context.rule.name, "approve_changes", message, fix)
+
+
+def unused_patterns(
+    context: RuleContext, patterns: Sequence[str], *, is_inherited: bool = False
+) -> list[str]:
+    """Those that fit no tool of the rule's pairs.
+
+    What `is_inherited` also reaches the tools that a grant with a skill is exchanged for.
+    """
+    if not patterns or not any(map(admits, context.overlapping + context.exchange_rules)):
+        return []
     given = [each for rule in context.overlapping for each in allowances(rule)]
-    given += [each for rule in context.exchange_rules for each in allowances(rule) if each.skill]
+    has_skills = is_inherited and any(each.gives.skills for each in given)
+    serving = context.policy.rules if has_skills else context.exchange_rules
+    given += [each for rule in serving for each in allowances(rule) if each.skill]
     tools = dict.fromkeys(composed(tool) for each in given for tool in each.gives.tools)
-    for pattern in context.rule.approve_changes:
+
+    def is_unused(pattern: str) -> bool:
         context.budget.spend(len(tools))
         met = filter(None, (meet_tools(composed(pattern), tool) for tool in tools))
-        if all(
-            all(deniers(c, "tool", tool, context.budget) for c in context.pair_rules)
+        return all(
+            all(deniers(rules, "tool", tool, context.budget) for rules in context.pair_rules)
             for tool in met
-        ):
-            message = f"{pattern!r} fits no tool that a pair of this rule can be granted"
-            fix = "check its spelling, or remove it"
-            yield PolicyFinding("idle_approval", context.rule.name, "approve_changes", message, fix)
+        )
+
+    return list(filter(is_unused, patterns))

@@ -13,6 +13,7 @@ from capneg._paths import file_path
 from capneg.engine import KINDS, ExchangeContext, Kind, Party, Rules, names_of
 from capneg_ops.policy.check.context import allowances
 from capneg_ops.policy.suggest.paths import PathCover, clipped, may_meet, without_repeats
+from capneg_ops.policy.suggest.statements import Observations
 from capneg_schemas.decision import Agreement, holds
 from capneg_schemas.documents import (
     ACCESSES,
@@ -162,8 +163,11 @@ class Draft:
 class PairDrafts:
     """A pair's drafts, which make one rule."""
 
-    def __init__(self, policy: Policy, requester: Party, provider: Party) -> None:
+    def __init__(
+        self, policy: Policy, requester: Party, provider: Party, observations: Observations
+    ) -> None:
         self._policy, self._pair = policy, (requester, provider)
+        self._observations = observations
         self.by_skill: dict[str | None, Draft] = {}
 
     def of(self, skill: str | None) -> Draft:
@@ -181,9 +185,22 @@ class PairDrafts:
             if skill is not None
         }
         # A short retention asks each rule that allows something for a cap of its own.
-        caps = (rule.max_ttl for rule in Rules(self._policy, *self._pair).matching)
-        cap = min(filter(None, caps), default=None)
-        return Rule(name, self._match(), needed.get(None), max_ttl=cap, skill_tools=exchanges)
+        in_force = Rules(self._policy, *self._pair)
+        tools = (tool for draft in self.by_skill.values() for tool in draft.wanted.names["tool"])
+        return Rule(
+            name,
+            self._match(),
+            needed.get(None),
+            max_ttl=min(filter(None, (rule.max_ttl for rule in in_force.matching)), default=None),
+            skill_tools=exchanges,
+            arguments=self._observations.statements(tools, in_force),
+        )
+
+    def comparisons(self) -> Iterator[dict[str, Any]]:
+        in_force = Rules(self._policy, *self._pair)
+        for draft in self.by_skill.values():
+            report = self._observations.report(draft.wanted.names["tool"], in_force)
+            yield draft.comparison() | {"arguments": report}
 
     def _match(self) -> Match:
         """With the labels that an allow in force rests on, so that it holds for no others."""

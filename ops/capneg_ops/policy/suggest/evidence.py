@@ -277,6 +277,7 @@ class Redecider:
             inputs.provider,
             unapproved=unapproved,
             exchange_context=exchange_context,
+            parent=parent.agreed if parent else None,
         )
         decision = engine.judge(request, offer, rules, now).decision
         if decision.agreed is None or decision.tier is None:

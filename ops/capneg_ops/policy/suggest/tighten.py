@@ -5,6 +5,7 @@ one pair and allows a part of what that pair is allowed now. It passes the recor
 scenario that had a call is decided again under it, and its pair's rule is widened until they fit.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Final, NamedTuple
@@ -24,6 +25,7 @@ from capneg_ops.policy.suggest.drafts import (
 )
 from capneg_ops.policy.suggest.evidence import Evidence, Redecider, Scenario, WinningTier, lineage
 from capneg_ops.policy.suggest.paths import clipped, is_within
+from capneg_ops.policy.suggest.statements import Observations, fate_of, shape_in
 from capneg_schemas.decision import Agreement, PathSet, holds
 from capneg_schemas.documents import ACCESSES, Policy, plain_feature
 from capneg_schemas.encoding import encode
@@ -60,6 +62,7 @@ class _Tightener:
         self._policy, self._evidence = policy, evidence
         self._restrictions = restrictions(policy)
         self._pairs: dict[bytes, PairDrafts] = {}
+        self._observations: dict[tuple[str, str], Observations] = defaultdict(Observations)
         self._before = Redecider(evidence, lambda _: policy)
         self._draft_policy = lru_cache(maxsize=64)(self._policy_of_pair)
         self._after = Redecider(
@@ -91,14 +94,26 @@ class _Tightener:
         whole = Policy((*rules, *self._restrictions), self._policy.profiles)
         return Suggestion(
             read_document(encode(whole), Policy, "the suggested policy").value,
-            [draft.comparison() for drafts in pairs for draft in drafts.by_skill.values()],
+            [each for drafts in pairs for each in drafts.comparisons()],
         )
 
     def _drafts(self, scenario: Scenario) -> PairDrafts:
         pair = scenario.inputs.requester, scenario.inputs.provider
         if (key := encode(pair)) not in self._pairs:
-            self._pairs[key] = PairDrafts(self._policy, *pair)
+            observations = self._observations[pair[0].name, pair[1].name]
+            self._pairs[key] = PairDrafts(self._policy, *pair, observations)
         return self._pairs[key]
+
+    def _holding_for(self, scenario: Scenario) -> list[Observations]:
+        """Of each pair whose statements would hold for the scenario's calls: they are inherited,
+        and a caller's follow it into an exchange."""
+        provider = scenario.inputs.provider.name
+        pairs = {
+            (each.inputs.requester.name, name)
+            for each in lineage(self._evidence, scenario.id)
+            for name in (each.inputs.provider.name, provider)
+        }
+        return [self._observations[pair] for pair in pairs]
 
     def _draft(self, scenario: Scenario) -> Draft:
         return self._drafts(scenario).of(scenario.inputs.skill)
@@ -133,6 +148,8 @@ class _Tightener:
         if gap := self._evidence.gap_in(scenario):
             possible_uses = {PossibleUse(kind, gap) for kind in ALL_KINDS}
             draft.note(gap, scenario.grants, scenario.example)
+            for observations in self._holding_for(scenario):
+                observations.has_gap = True
         is_needed = keep_idle or bool(gap)
         for result, items, times in self._evidence.calls_of(scenario.id):
             draft.counts[result] += times
@@ -158,9 +175,17 @@ class _Tightener:
                 draft.used.paths[kind].add_path(item)
         if not chain:
             return []
-        if not all(holds(chain[0].winner.agreed, kind, item) for kind, item, _ in uses):
+        now, tools = chain[0].winner.agreed, [use.item for use in uses if use.kind == "tool"]
+        if not all(holds(now, kind, item) for kind, item, _ in uses) or any(
+            fate_of(tool, items, scenario.inputs.agreed, now) == "denied" for tool in tools
+        ):
             draft.note("denied_now", times, scenario.example)
             return []
+        shape = shape_in(items)
+        for observations in self._holding_for(scenario):
+            observations.has_gap |= PossibleUse("tool", "clipped") in found
+            for tool in tools:
+                observations.add(tool, shape.data if shape else None, times)
         if not is_from_gateway(items):
             self._evidence.add_need(scenario.id, _INLINE, "")
         for kind, item, is_tree in uses:
@@ -252,10 +277,19 @@ class _Tightener:
         chain = self._chain(scenario.id)
         if self._regression(scenario) != _INLINE:
             self._restore_features(scenario, chain)
+        stating = [each for each in self._holding_for(scenario) if not each.is_withheld]
+        if self._regression(scenario):
+            self._withhold(stating, is_withheld=True)
+            if not self._regression(scenario):
+                return True
+            self._withhold(stating, is_withheld=False)
         covers = [cover for link in chain for cover in link.draft.wanted.paths.values()]
         while self._regression(scenario) and len(longest := max(covers, key=len)) > 1:
             longest.fold_to(len(longest) * 3 // 4)
             self._clear_caches()
+        if not self._regression(scenario):
+            return True
+        self._withhold(stating, is_withheld=True)
         if not self._regression(scenario):
             return True
         drafts = [self._draft(each) for each in lineage(self._evidence, scenario.id)]
@@ -264,7 +298,13 @@ class _Tightener:
             draft.is_left_whole = True
             draft.note("not_tightened", scenario.grants, scenario.example)
         self._clear_caches()
-        return bool(widened)
+        return bool(widened or stating)
+
+    def _withhold(self, stating: Sequence[Observations], *, is_withheld: bool) -> None:
+        """Statements can clash with a request's own, or make an agreement outgrow its token."""
+        for observations in stating:
+            observations.is_withheld = is_withheld
+        self._clear_caches()
 
     def _restore_features(self, scenario: Scenario, chain: Sequence[_Decided]) -> None:
         """A constraint can need a feature that is only wanted, and that no call names."""

@@ -1,0 +1,217 @@
+"""What the audit may know of a call's arguments: a statement that the call passes.
+
+It has names, truth values, origins, mail domains and classes of size. Any other text in it is the
+grant's or the tool schema's own, and never the caller's. Being a statement, it can be compared with
+a policy's, and `join` makes one that passes several calls.
+"""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
+from itertools import islice
+from typing import Any, Final
+
+from capneg_schemas.arguments import check_unambiguous
+from capneg_schemas.decision import Agreement, statements_for
+from capneg_schemas.documents import OTHERS, ArgumentRule
+from capneg_schemas.values import command_entry, parse_address, parse_command, parse_url
+
+Shape = dict[str, Any]
+"""A statement, as JSON data."""
+
+LIST_KEYS: Final = ("one_of", "url", "email", "command")
+
+_MOST_NAMES: Final = 32
+_MOST_VALUES: Final = 64
+_MOST_ENTRIES: Final = 16
+_MOST_CHOICES: Final = 256
+_LONGEST_SHAPE: Final = 1000
+_LONGEST_PARSED: Final = 8192
+_MOST_HELD: Final = 1024
+"""Characters of a call that may wait in a queue."""
+_LARGEST: Final = 10**15
+_IMMUTABLE: Final = frozenset((bool, float, type(None)))
+_PORTS: Final = {"http": 80, "https": 443, "ws": 80, "wss": 443}
+
+_PARAMETER: Final = re.compile(r"[a-z]{1,14}(?:[_-][a-z]{1,14}|[A-Z][a-z]{1,13}){0,3}")
+_FOR_A_SECRET: Final = re.compile(r"(?i)pass|pwd|secret|token|key|credential|auth(?!or)|webhook")
+_DOMAIN: Final = re.compile(r"(?:[^.]+\.)+[a-z]{2,12}")
+_UP_TO_A_TOKEN: Final = re.compile(r"(?:.*\.)?(?:[^.]{25,}|(?=[^.]*\d)[^.]{12,})(?:\.|$)")
+"""A host, up to its last label that is long enough to be a token."""
+
+
+class CallShape:
+    """An item of a call's record, worked out by `str` so that a check need not wait for it.
+
+    Arguments that could change meanwhile, or are too large to keep, are worked out at once.
+    """
+
+    __slots__ = ("_call", "_text")
+
+    def __init__(
+        self, agreed: Agreement, tool: str, arguments: Mapping[Any, object], schema: object = None
+    ) -> None:
+        self._text: str | None = None
+        held = _small_copy(arguments)
+        self._call = None if held is None else (agreed, tool, held, schema)
+        if held is None:
+            self._text = _text_of(agreed, tool, arguments, schema)
+
+    def __str__(self) -> str:
+        return _text_of(*self._call) if self._call else self._text or ""
+
+
+def _small_copy(arguments: Mapping[Any, Any]) -> dict[str, object] | None:
+    if type(arguments) is not dict or len(arguments) > _MOST_NAMES:
+        return None
+    held, size = arguments.copy(), 0
+    for name, value in held.items():
+        kind = type(value)
+        if type(name) is not str:
+            return None
+        if kind is str:
+            size += len(value)
+        elif not (-_LARGEST < value < _LARGEST if kind is int else kind in _IMMUTABLE):
+            return None
+        size += len(name)
+    return held if size <= _MOST_HELD else None
+
+
+def _text_of(agreed: Agreement, tool: str, arguments: Mapping[Any, object], schema: object) -> str:
+    # The caller's own types can raise anything, which must end neither the check nor the log.
+    with contextlib.suppress(Exception):
+        text = json.dumps(_shape(agreed, tool, arguments, schema), separators=(",", ":"))
+        if len(text) <= _LONGEST_SHAPE:
+            return text
+    return json.dumps({OTHERS: "any"})
+
+
+def _shape(agreed: Agreement, tool: str, arguments: Mapping[Any, object], schema: object) -> Shape:
+    if len(arguments) > _MOST_NAMES:
+        return {OTHERS: "any"}
+    statements = statements_for(agreed, tool)
+    declared = _member(schema, "properties")
+    shape: Shape = {}
+    for name, value in arguments.items():
+        stated = [each[name] for each in statements if name in each]
+        is_known = stated or (_is_parameter(name) if schema is None else name in declared)
+        if is_known and name.isprintable() and name == name.strip() and "*" not in name and name:
+            rules = [p for rule in stated if isinstance(rule, ArgumentRule) for p in rule.parts]
+            shape[name] = _rule_of(name, value, rules, _member(declared, name))
+        else:
+            shape[OTHERS] = "any"
+    if OTHERS in shape:
+        check_unambiguous(shape, arguments.keys() - shape.keys())
+    return dict(sorted(shape.items()))
+
+
+def _is_parameter(name: object) -> bool:
+    """With no schema to go by: a few short words, as a programmer names one."""
+    return isinstance(name, str) and len(name) <= 32 and _PARAMETER.fullmatch(name) is not None
+
+
+def _member(schema: object, key: str) -> dict[str, Any]:
+    found = schema.get(key) if isinstance(schema, dict) else None
+    return found if isinstance(found, dict) else {}
+
+
+def _rule_of(name: str, value: object, rules: Sequence[ArgumentRule], schema: Shape) -> Any:
+    values = value if isinstance(value, list | tuple) else [value]
+    if value is None or not values:
+        return "absent"
+    if len(values) > _MOST_VALUES or _FOR_A_SECRET.search(name):
+        return "any"
+    enums = (schema.get("enum"), _member(schema, "items").get("enum"))
+    lists = [*(rule.one_of or () for rule in rules), *(e for e in enums if isinstance(e, list))]
+    choices = [choice for each in lists for choice in islice(each, _MOST_CHOICES)]
+    commands = [entry for rule in rules for entry in islice(rule.command or (), _MOST_CHOICES)]
+    return _either([_keys_of(each, choices, commands) for each in values]) or "any"
+
+
+def _keys_of(value: object, choices: Sequence[object], commands: Sequence[str]) -> Shape:
+    if isinstance(value, bool):
+        return {"one_of": [value]}
+    if isinstance(value, Mapping):
+        return {"fields": {OTHERS: "any"}}
+    if isinstance(value, str):
+        keys = {"max_length": _class_of(len(value), 16, 4)}
+        keys |= _parsed(value, commands) if len(value) <= _LONGEST_PARSED else {}
+    elif isinstance(value, int | float | Decimal) and value == value and abs(value) <= _LARGEST:
+        top = _class_of(abs(value), 1, 10)
+        keys = {"min": top // 10, "max": top} if value >= 0 else {"min": -top, "max": -(top // 10)}
+    else:
+        return {}
+    listed = [each for each in choices if each == value and _is_plain(each)]
+    return keys | {"one_of": listed[:1]} if listed else keys
+
+
+def _is_plain(choice: object) -> bool:
+    """Whether a document could state it as it is."""
+    if isinstance(choice, str):
+        return choice.isprintable() and choice == choice.strip() != ""
+    return not isinstance(choice, bool)
+
+
+def _class_of(size: float | Decimal, top: int, factor: int) -> int:
+    while top < size:
+        top *= factor
+    return top
+
+
+def _parsed(text: str, commands: Sequence[str]) -> Shape:
+    with contextlib.suppress(ValueError):
+        if commands:
+            command = parse_command(text)
+            entries = [each for each in commands if command_entry(each).includes(command)]
+            return {"command": [max(entries, key=lambda each: len(command_entry(each).words))]}
+        if "://" in text[:8]:
+            scheme, host, port, _ = parse_url(text)
+            if token := _UP_TO_A_TOKEN.match(host):
+                host = f"*.{host[token.end() :]}"
+            if scheme in _PORTS and not (token and not _DOMAIN.fullmatch(host[2:])):
+                return {
+                    "url": [f"{scheme}://{host}{'' if port == _PORTS[scheme] else f':{port}'}/"]
+                }
+        elif "@" in text:
+            domain = parse_address(text).domain
+            if _DOMAIN.fullmatch(domain) and not _UP_TO_A_TOKEN.match(domain):
+                return {"email": [f"*@{domain}"]}
+    return {}
+
+
+def join(first: Shape, second: Shape) -> Shape:
+    """A shape that passes the calls of both."""
+    joined: Shape = {}
+    for name in sorted(first.keys() | second.keys()):
+        rules = [each.get(name, each.get(OTHERS, "absent")) for each in (first, second)]
+        tests = [rule for rule in rules if rule != "absent"]
+        if not tests:
+            joined[name] = "absent"
+        elif "any" in tests or not (keys := _either(tests)):
+            joined[name] = "any"
+        else:
+            is_optional = len(tests) == 1 or any("optional" in rule for rule in tests)
+            joined[name] = keys | {"optional": True} if is_optional else keys
+    return joined
+
+
+def _either(rules: Sequence[Shape]) -> Shape:
+    """The keys that all have, each wide enough for all."""
+    keys: Shape = {}
+    for key in (key for key in rules[0] if all(key in rule for rule in rules)):
+        stated = [rule[key] for rule in rules]
+        if key in LIST_KEYS and len(entries := _union(stated)) <= _MOST_ENTRIES:
+            keys[key] = entries
+        elif key in ("min", "max", "max_length"):
+            keys[key] = min(stated) if key == "min" else max(stated)
+        elif key == "fields":
+            keys[key] = {OTHERS: "any"}
+    return keys
+
+
+def _union(lists: Iterable[list[object]]) -> list[object]:
+    """By the JSON, as in Python `True == 1`."""
+    found = {json.dumps(entry): entry for entries in lists for entry in entries}
+    return [found[key] for key in sorted(found)]
