@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -33,6 +34,7 @@ from capneg_workers.server.http import PROBE_INBOX, Health, WebServer
 from capneg_workers.server.intake import KINDS_BY_LANE, Intake
 from capneg_workers.server.replies import Replier
 from capneg_workers.services.clock import ClockMonitor
+from capneg_workers.services.confirmations import ConfirmationMonitor
 from capneg_workers.services.context import ContextLoader
 from capneg_workers.services.decisions import DecisionService, EngineRunner
 from capneg_workers.services.disk import DiskMonitor
@@ -168,7 +170,7 @@ def assemble(
     redis: RedisStore,
     metrics: Metrics,
     tracing: Tracing,
-) -> tuple[Intake, tuple[Sweeper, DiskMonitor]]:
+) -> tuple[Intake, tuple[Sweeper, DiskMonitor, ConfirmationMonitor]]:
     """Build the floors from the bottom up: stores, services, handlers and the server."""
     issuer, reporter = settings.credentials.issuer, Reporter(metrics, tracing)
 
@@ -179,6 +181,8 @@ def assemble(
     cache, grant_index = DecisionCache(redis, keyring, quotas.charge), GrantIndex(redis, ledger)
     presence, index = Presence(redis, issuer, quotas.charge), DiscoveryIndex(redis, quotas.charge)
     handshake_store, breaker = HandshakeStore(redis, keyring, quotas.charge), ProviderBreaker(redis)
+    confirmations = Confirmations(store, registry, quotas.charge)
+    budgets = Budgets(store, quotas.charge, lambda: time.time() - clock.skew)
 
     quota, limiter = CpuQuota(), RateLimiter(redis, registry, metrics)
     documents, notifier = DocumentReader(quota), Notifier(buses, keyring, metrics)
@@ -198,6 +202,7 @@ def assemble(
         handshakes,
         audit,
         grant_index,
+        budgets,
         revalidator,
         notifier,
         reporter,
@@ -222,8 +227,9 @@ def assemble(
         authorizations=AuthorizeHandler(
             grant_index=grant_index,
             contexts=contexts,
-            budgets=Budgets(store),
-            confirmations=Confirmations(store),
+            budgets=budgets,
+            confirmations=confirmations,
+            metrics=metrics,
         ),
         reporter=reporter,
         metrics=metrics,
@@ -234,7 +240,7 @@ def assemble(
     )
     # Nobody waits for a sweep's reply, and one that fails is not tried again for seconds.
     sweeper = Sweeper(store, replace(revalidator, sync_seconds=SYNC_SECONDS), clock)
-    return intake, (sweeper, disk)
+    return intake, (sweeper, disk, ConfirmationMonitor(confirmations, notifier, metrics))
 
 
 async def _refresh_keys_and_probe_redis(keyring: Keyring, store: Store, redis: RedisStore) -> None:

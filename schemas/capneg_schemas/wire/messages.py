@@ -212,6 +212,12 @@ class Authorize(Message, frozen=True, tag="authorize"):
     arguments: str | None = None
 
 
+class ListBudgets(Message, frozen=True, tag="list_budgets"):
+    """Ask what is left of the budgets of a grant that the sender holds, provides or delegated."""
+
+    grant_id: Id
+
+
 class CallRecord(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """One check by a guard. `denied` has the code of the refusal, and is null if it was allowed."""
 
@@ -237,12 +243,14 @@ class Follow(Message, frozen=True, tag="follow"):
 
     `only` narrows them: to revocations and changes, or to the agreements of grants still live.
     Those are the grants that the sender holds, or with `holder`, that it provides to that agent.
+    Without `confirmations` there are no events about those, and each cursor is of version 1.
     """
 
     after: Annotated[str, Meta(max_length=1024)] | None = None
     since: Millis = 0
     only: Literal["changes", "live"] | None = None
     holder: Name | None = None
+    confirmations: bool = False
 
 
 class Claimed(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -321,7 +329,7 @@ PresenceMessage = Advertise | Heartbeat | Withdraw
 GrantMessage = Revoke | Confirm | ListKeys | Load
 OwnershipMessage = Claim | LookUp | CountTasks | SaveWork | ListWork
 AnyMessage = (Negotiate | Query | Bind | Decline | Bundle | GiveUp | Find | Follow | Report) | (
-    HandshakeMessage | PresenceMessage | GrantMessage | OwnershipMessage | Authorize
+    HandshakeMessage | PresenceMessage | GrantMessage | OwnershipMessage | Authorize | ListBudgets
 )
 
 

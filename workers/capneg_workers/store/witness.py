@@ -19,6 +19,7 @@ from typing import Final, Protocol, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from capneg._clock import now_millis
 from capneg._tasks import end
@@ -31,6 +32,7 @@ from capneg_workers.store.jetstream import STORE_TIMEOUT_SECONDS, SWEEPERS, SWEP
 from capneg_workers.store.layout import (
     CALLS,
     CONFIG,
+    CONFIRMATIONS,
     DECISIONS,
     DOCUMENTS,
     GRANTS,
@@ -42,6 +44,7 @@ from capneg_workers.store.layout import (
     is_ours,
     stream_of,
 )
+from capneg_workers.store.meters import GAPS, Gaps
 from capneg_workers.store.registry import EPOCHS
 from capneg_workers.store.streams import StreamReader, seconds_of
 from capneg_workers.store.vouching import vouch_for_others
@@ -53,7 +56,7 @@ _DOUBT_SECONDS: Final = 2.0
 _HEARD_NANOSECONDS: Final = 2.5e9
 """A leader sends a heartbeat each second, and none is replaced before 4 s of silence."""
 _ESSENTIAL: Final = (stream_of(CONFIG), REVOCATIONS)
-_PURGED: Final = (DECISIONS, CALLS, GRANTS, stream_of(DOCUMENTS))
+_PURGED: Final = (DECISIONS, CALLS, CONFIRMATIONS, GRANTS, stream_of(DOCUMENTS))
 _EVER: Final = 0.001
 """The earliest time, as 0 stands for one that is not known."""
 _TAGS: Final = (1 << 13) - 1
@@ -84,10 +87,11 @@ class Memory(Protocol):
 
 
 class Loss(Struct, frozen=True):
-    """`since` is as `Epoch.lost_since`."""
+    """`since` is as `Epoch.lost_since`. A power cut is a loss that left all that was synced."""
 
     cause: str
     since: int
+    is_power_cut: bool = False
 
 
 class _Peer(Struct):
@@ -366,7 +370,7 @@ class Witness:
         """Where the archive ends, for each log that was purged beyond it. What the lost segments
         held is older than their entries in the catalog."""
         history, times = History(self._store), []
-        for log in (*await history.logs(), history.calls):
+        for log in (*await history.logs(), history.calls, history.confirmations):
             listed = await history.archive.segments(log.name)
             last, since = (listed[-1].last, listed[-1].last_time) if listed else (log.origin, _EVER)
             if (await log.in_stream()).start > last + 1:
@@ -415,6 +419,8 @@ async def begin_epoch(
         return
     for name, last in ends.items():
         await store.remake_queue(name, after=last)
+    gap = {"power_cut" if loss.is_power_cut else "lost": now_millis()}
+    await store.edit(CONFIG, GAPS, Gaps, lambda held: replace(held or Gaps(), **gap))
     await store.edit(CONFIG, EPOCHS, Epochs, extended)
     _log.warning("the store has gone back in time, so all earlier grants are void: %s", loss.cause)
 
@@ -466,7 +472,7 @@ def _may_have_dropped(name: str, config: _Config, extent: range, mark: Mark) -> 
 def _together(told: Loss | None, found: Loss | None) -> Loss:
     """The first one's cause, and the earlier time."""
     first, *_ = losses = [each for each in (told, found) if each]
-    return Loss(first.cause, min((each.since for each in losses if each.since), default=0))
+    return replace(first, since=min((each.since for each in losses if each.since), default=0))
 
 
 def _unchecked(why: str) -> Unavailable:
