@@ -77,6 +77,14 @@ def test_only_the_grant_and_the_schema_put_words_into_a_shape():
     }
 
 
+def test_a_shape_has_room_for_what_a_gateway_checks_besides():
+    schema = {"properties": {"limit": {"default": 50}, "body": {}}}
+    assert shape({"body": ' {"a": 1}'}, schema=schema) == {
+        "body": "any",
+        "limit": {"min": 10, "max": 100, "optional": True},
+    }
+
+
 @pytest.mark.parametrize("name", [SECRET, "sk-live-4f9a", "a b", "\x1b[2J", "x" * 40, "*", "", 5])
 def test_a_name_that_may_be_data_is_not_recorded(name):
     assert shape({name: 1}) == {"*": "any"}

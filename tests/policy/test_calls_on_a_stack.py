@@ -3,8 +3,14 @@
 import contextlib
 import json
 
+import httpx
 import pytest
 
+from capneg_ops.policy.suggest.statements import shape_in
+from tests.gateway.callers import Caller, asking
+from tests.gateway.fronts import served, stateless
+from tests.gateway.http_mcp import http_mcp
+from tests.gateway.scripted_mcp import STATELESS, Script, taking
 from tests.support.guards import denial, verdict
 from tests.support.stack import running_stack
 
@@ -110,3 +116,32 @@ async def test_a_policy_is_tried_suggested_and_set(tmp_path):
         assert {verdict(guard, renewed[each.id], **call) for each, call in calls} == {"allowed"}
         for each in renewed.values():
             assert verdict(guard, each, **refund(5, "other.example")) == "not_granted"
+
+
+@pytest.mark.parametrize("flags", [(), ("--observe",)])
+async def test_a_gateway_records_shapes_and_no_secret(stack, planner, tmp_path, caplog, flags):
+    script = Script(tmp_path)
+    script.set(pages=[[taking("get", url="string", unit={"enum": ["kg", "lb"]}, n="number")]])
+    stated = {"arguments": {"get": {"n": {"max": 5}, "*": "any"}}}
+    given = {"url": f"https://a.example/{SECRET}", "unit": "kg", SECRET: SECRET}
+    with http_mcp(script) as site:
+        async with (
+            served(stack, "--upstream", site.url, *flags) as (provider, _),
+            httpx.AsyncClient(trust_env=False, timeout=30) as http,
+        ):
+            request = asking(planner, STATELESS) | stated
+            client = Caller(http, await planner.negotiate(provider, request))
+            for n in (2, 70):
+                await client.ask(
+                    "tools/call", name="get", arguments=given | {"n": n}, **stateless()
+                )
+    calls = json.loads(stack.command("audit", "calls", "--json").stdout)
+    shapes = [shape_in(each["items"]) for each in calls if each["provider"] == provider]
+    assert [each.data["n"]["max"] for each in shapes if each] == ([10, 100] if flags else [10])
+    assert shapes[0].data == {
+        "*": "any",
+        "n": {"min": 1, "max": 10},
+        "unit": {"max_length": 16, "one_of": ["kg"]},
+        "url": {"max_length": 64, "url": ["https://a.example/"]},
+    }
+    assert SECRET not in json.dumps(calls) + caplog.text

@@ -94,12 +94,21 @@ def _shape(agreed: Agreement, tool: str, arguments: Mapping[Any, object], schema
     statements = statements_for(agreed, tool)
     declared = _member(schema, "properties")
     shape: Shape = {}
-    for name, value in arguments.items():
+    # A gateway holds the default of an argument that is left out to its rule.
+    defaults = {
+        name: default
+        for name in islice(declared, _MOST_CHOICES)
+        if arguments.get(name) in (None, [])
+        and (default := _member(declared, name).get("default")) is not None
+    }
+    for name, value in {**arguments, **defaults}.items():
         stated = [each[name] for each in statements if name in each]
         is_known = stated or (_is_parameter(name) if schema is None else name in declared)
         if is_known and name.isprintable() and name == name.strip() and "*" not in name and name:
             rules = [p for rule in stated if isinstance(rule, ArgumentRule) for p in rule.parts]
             shape[name] = _rule_of(name, value, rules, _member(declared, name))
+            if name in defaults and isinstance(shape[name], dict):
+                shape[name]["optional"] = True
         else:
             shape[OTHERS] = "any"
     if OTHERS in shape:
@@ -136,6 +145,8 @@ def _keys_of(value: object, choices: Sequence[object], commands: Sequence[str]) 
     if isinstance(value, Mapping):
         return {"fields": {OTHERS: "any"}}
     if isinstance(value, str):
+        if value[:_MOST_HELD].lstrip().startswith(("[", "{")):
+            return {}  # A gateway lets JSON in text pass no rule but `any`.
         keys = {"max_length": _class_of(len(value), 16, 4)}
         keys |= _parsed(value, commands) if len(value) <= _LONGEST_PARSED else {}
     elif isinstance(value, int | float | Decimal) and value == value and abs(value) <= _LARGEST:
