@@ -207,7 +207,7 @@ async def _test(arguments: Namespace) -> Exit:
                         plain(group.change) | {"count": group.size, "ids": group.ids} | calls
                     )
                 facts = {"policy": policy.digest, "records": total, **counts}
-                spool.print_within(facts | {"revoked": plain(revoked)}, "groups")
+                spool.print_within(facts | {"revoked": list(map(plain, revoked))}, "groups")
         else:
             for group in analysis.groups():
                 print(*map(printable, _describe_change(group)), "", sep="\n")
