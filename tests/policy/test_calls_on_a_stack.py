@@ -16,7 +16,7 @@ from tests.support.stack import running_stack
 
 pytestmark = pytest.mark.environment
 
-SECRET = "Zq7xK2mPw9Lr4Tv8"  # noqa: S105
+SECRET = "Zq7xK2mPw9Lr4Tv8"
 WISH = {"want": {"tools": ["*"], "skills": ["*"]}}
 KEPT = {
     "name": "kept",
@@ -70,6 +70,8 @@ async def test_a_policy_is_tried_suggested_and_set(tmp_path):
             assert SECRET.lower().encode() not in path.read_bytes().lower(), path
         assert SECRET.lower() not in listed.lower()
         assert "4 same" in stack.command("replay").stdout
+        exported = stack.command("replay", child.id, "--export", tmp_path / "case").stdout
+        assert "it cannot be told of the parent grant" in exported
         assert "3 calls for wipe in any 1h" in stack.command("grants").stdout
 
         strict = {"name": "strict", "match": {"requester": planner.name}}

@@ -136,10 +136,11 @@ def _rule_of(name: str, value: object, rules: Sequence[ArgumentRule], schema: Sh
     lists = [*(rule.one_of or () for rule in rules), *(e for e in enums if isinstance(e, list))]
     choices = [choice for each in lists for choice in islice(each, _MOST_CHOICES)]
     commands = [entry for rule in rules for entry in islice(rule.command or (), _MOST_CHOICES)]
-    return _either([_keys_of(each, choices, commands) for each in values]) or "any"
+    keys = [_keys_of(each, choices, commands) for each in values]
+    return (_either(keys) if len(keys) > 1 else keys[0]) or "any"
 
 
-def _keys_of(value: object, choices: Sequence[object], commands: Sequence[str]) -> Shape:
+def _keys_of(value: Any, choices: Sequence[object], commands: Sequence[str]) -> Shape:
     if isinstance(value, bool):
         return {"one_of": [value]}
     if isinstance(value, Mapping):
@@ -196,7 +197,7 @@ def join(first: Shape, second: Shape) -> Shape:
     """A shape that passes the calls of both."""
     joined: Shape = {}
     for name in sorted(first.keys() | second.keys()):
-        rules = [each.get(name, each.get(OTHERS, "absent")) for each in (first, second)]
+        rules: list[Any] = [each.get(name, each.get(OTHERS, "absent")) for each in (first, second)]
         tests = [rule for rule in rules if rule != "absent"]
         if not tests:
             joined[name] = "absent"
