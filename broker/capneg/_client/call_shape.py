@@ -140,7 +140,7 @@ def _rule_of(name: str, value: object, rules: Sequence[ArgumentRule], schema: Sh
     return (_either(keys) if len(keys) > 1 else keys[0]) or "any"
 
 
-def _keys_of(value: Any, choices: Sequence[object], commands: Sequence[str]) -> Shape:
+def _keys_of(value: object, choices: Sequence[object], commands: Sequence[str]) -> Shape:
     if isinstance(value, bool):
         return {"one_of": [value]}
     if isinstance(value, Mapping):
@@ -150,8 +150,8 @@ def _keys_of(value: Any, choices: Sequence[object], commands: Sequence[str]) -> 
             return {}  # A gateway lets JSON in text pass no rule but `any`.
         keys = {"max_length": _class_of(len(value), 16, 4)}
         keys |= _parsed(value, commands) if len(value) <= _LONGEST_PARSED else {}
-    elif isinstance(value, int | float | Decimal) and value == value and abs(value) <= _LARGEST:
-        top = _class_of(abs(value), 1, 10)
+    elif isinstance(value, int | float | Decimal) and -_LARGEST <= value <= _LARGEST:
+        top = _class_of(max(value, -value), 1, 10)
         keys = {"min": top // 10, "max": top} if value >= 0 else {"min": -top, "max": -(top // 10)}
     else:
         return {}
