@@ -74,7 +74,23 @@ def _as_written(schema: Schema) -> Schema:
         properties = definitions["Denials"]["properties"]
         patterns = {"type": "array", "items": {"type": "string"}}
         properties["scope"] = {"anyOf": [properties["scope"], patterns]}
+    _refuse_empty_restrictions(definitions)
     return schema
+
+
+def _refuse_empty_restrictions(definitions: Schema) -> None:
+    """As the reader does, where a rule or a budget would restrict nothing."""
+    rule, budget = definitions["ArgumentRule"], definitions["CallBudget"]
+    for definition in (rule, budget, definitions["ConfirmRule"]):
+        for name, key in definition["properties"].items():
+            if {"type": "null"} in key.get("anyOf", ()):
+                kinds = [kind for kind in key["anyOf"] if kind != {"type": "null"}]
+                listed = {"minItems": 1} if kinds[0].get("type") == "array" else {}
+                definition["properties"][name] = {"anyOf": kinds} | listed
+    rule["anyOf"] = [{"required": [key]} for key in rule["properties"] if key != "optional"]
+    budget["oneOf"] = [{"required": ["calls"]}, {"required": ["sum", "max"]}]
+    if "Request" not in definitions:
+        budget["required"] = ["per"]
 
 
 def _asyncapi() -> Schema:

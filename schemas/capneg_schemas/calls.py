@@ -1,7 +1,7 @@
 """What an agreement asks of one call of a tool, beyond the tool's name."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from capneg_schemas.arguments import PathTest, check_arguments, check_unambiguou
 from capneg_schemas.decision import AgreedBudget, Agreement, statements_for
 from capneg_schemas.documents import OTHERS, ConfirmRule, applies_to
 from capneg_schemas.errors import Denied
+from capneg_schemas.scopes import Budget
 
 
 class Dues(NamedTuple):
@@ -27,15 +28,16 @@ def check_call(
 
     `allows` replaces the test of a `path` against the scope, for a caller that knows the disk.
     """
-    allows = allows or agreed.scope.allows
+    allows, steps = allows or agreed.scope.allows, Budget()
     for statement in statements_for(agreed, tool):
-        check_arguments(statement, arguments, allows)
+        check_arguments(statement, arguments, allows, steps)
     if not (agreed.budgets or agreed.confirm):
         return None
     budgets = budgets_for(agreed, tool)
-    amounts = {each.sum: _amount(each.sum, arguments) for each in budgets if each.sum}
+    summed = dict.fromkeys(each.sum for each in budgets if each.sum)
+    amounts = _amounts(summed, arguments) if summed else {}
     rules = (rule for rule in agreed.confirm if applies_to(rule.tool, tool))
-    needs_confirmation = not all(_is_exempt(rule, arguments, allows) for rule in rules)
+    needs_confirmation = not all(_is_exempt(rule, arguments, allows, steps) for rule in rules)
     return Dues(budgets, amounts, needs_confirmation) if budgets or needs_confirmation else None
 
 
@@ -43,15 +45,19 @@ def budgets_for(agreed: Agreement, tool: str) -> tuple[AgreedBudget, ...]:
     return tuple(each for each in agreed.budgets if applies_to(each.tool, tool))
 
 
-def _is_exempt(rule: ConfirmRule, arguments: object, allows: PathTest) -> bool:
-    return rule.unless is not None and is_within(rule.unless | {OTHERS: "any"}, arguments, allows)
+def _is_exempt(rule: ConfirmRule, arguments: object, allows: PathTest, steps: Budget) -> bool:
+    unless = rule.unless
+    return unless is not None and is_within(unless | {OTHERS: "any"}, arguments, allows, steps)
 
 
-def _amount(name: str, arguments: object) -> Decimal:
-    """As it was written, so that three times 0.1 is exactly 0.3."""
+def _amounts(names: Collection[str], arguments: object) -> dict[str, Decimal]:
     given = arguments if isinstance(arguments, Mapping) else {}
-    check_unambiguous([name], given)
-    value = given.get(name)
+    check_unambiguous(names, given)
+    return {name: _amount(name, given.get(name)) for name in names}
+
+
+def _amount(name: str, value: object) -> Decimal:
+    """As it was written, so that three times 0.1 is exactly 0.3."""
     if isinstance(value, float) and math.isfinite(value):
         value = Decimal(float.__repr__(value))
     elif isinstance(value, int) and not isinstance(value, bool):

@@ -18,7 +18,7 @@ from capneg_schemas.documents import (
 )
 from capneg_schemas.encoding import plain
 from capneg_schemas.errors import Denied, Error, InvalidInput
-from capneg_schemas.scopes import is_forbidden, is_matched, normalise
+from capneg_schemas.scopes import Budget, is_forbidden, is_matched, normalise
 
 Outcome = Literal["agreed", "partial", "rejected"]
 Severity = Literal["ok", "warn", "error"]
@@ -202,7 +202,8 @@ class Decision(Struct, frozen=True):
         if agreed is None or not all(holds(agreed, *item) for item in items.items()):
             return False
         statements = () if tool is None else statements_for(agreed, tool)
-        return all(is_within(each, arguments, agreed.scope.allows) for each in statements)
+        steps = Budget()
+        return all(is_within(each, arguments, agreed.scope.allows, steps) for each in statements)
 
 
 class Rejected(Error):

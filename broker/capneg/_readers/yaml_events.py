@@ -20,7 +20,11 @@ MAX_VALUES: Final = 200_000
 
 _LOADER: Final = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS: Final = ("", "~", "null", "Null", "NULL")
-_TRUTHS: Final = ("True", "TRUE", "False", "FALSE")
+_NUMBER_OR_TRUTH: Final = re.compile(
+    r"true|True|TRUE|false|False|FALSE"
+    r"|[+-]?(\d[\d_]*+(\.\d*+)?|\.\d++)([eE][+-]?\d++)?|0x[\dA-Fa-f]+",
+    re.ASCII,
+)
 _JSON_WORD: Final = re.compile(r"true|false|-?(0|[1-9]\d{0,40})(\.\d+)?([eE][+-]?\d\d?)?", re.ASCII)
 _PLAIN_TAGS: Final = (None, *(f"tag:yaml.org,2002:{tag}" for tag in ("str", "seq", "map")))
 
@@ -105,7 +109,7 @@ class _Builder:
             return event.value
         if self._as_json and _JSON_WORD.fullmatch(event.value):
             return parse_json_file(event.value, "a number")
-        if _JSON_WORD.fullmatch(event.value) or event.value in _TRUTHS:
+        if not self._as_json and _NUMBER_OR_TRUTH.fullmatch(event.value):
             return Unquoted(event.value)
         return None if event.value in _NULLS else event.value
 

@@ -6,14 +6,26 @@ has a skill, to the tools that the grant may be exchanged for.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import combinations, islice
 from typing import Final, NamedTuple
 
+from msgspec.structs import replace
+
 from capneg.engine._findings import Reason, listing
+from capneg.engine._names import exact_tools, restate_wildcards
 from capneg.engine._rules import Rules, agreed_budget
 from capneg.engine._tier import Tier, parties
-from capneg_schemas.arguments import conjoin, describe_rule, includes, is_required, meet, rule_for
+from capneg_schemas.arguments import (
+    conjoin,
+    describe_rule,
+    includes,
+    is_required,
+    meet,
+    narrowed,
+    rule_for,
+    widen,
+)
 from capneg_schemas.decision import AgreedBudget, AgreedScope, Agreement, Change, Who
 from capneg_schemas.documents import (
     OTHERS,
@@ -25,12 +37,14 @@ from capneg_schemas.documents import (
     Statement,
     applies_to,
     composed,
-    matches,
 )
 from capneg_schemas.encoding import encode
-from capneg_schemas.scopes import Algebra, Budget
+from capneg_schemas.scopes import DECISION_STEPS, Algebra, Budget
 
 _MOST_FINDINGS: Final = 100
+_ANYTHING: Final[Statement] = {OTHERS: "any"}
+_REVALIDATION_STEPS: Final = 4 * DECISION_STEPS
+"""To compare an intersection with its parts can cost more than it did to find it."""
 
 
 class CallTerms(NamedTuple):
@@ -54,83 +68,152 @@ class _Stated(NamedTuple):
 class _Reach:
     """The calls that a grant, and what is exchanged for it, can make."""
 
-    def __init__(self, tools: Sequence[str], skills: Sequence[str], budget: Budget) -> None:
+    def __init__(
+        self, tools: Sequence[str], exact: Sequence[str], skills: Sequence[str], budget: Budget
+    ) -> None:
         self._tools = tools
+        self._exact = set(exact)
         self._is_exchangeable = bool(skills)
         self._budget = budget
+        self._by_stem: dict[str, list[str]] = {}
+        for tool in tools:
+            self._by_stem.setdefault(_stem(tool), []).append(tool)
 
     def named_by(self, pattern: str) -> list[str]:
-        self._budget.spend(1 + len(self._tools) * (1 + pattern.count("*")) // 4)
-        return [tool for tool in self._tools if applies_to(pattern, tool)]
+        tools = self._tools if "*" in pattern else self._by_stem.get(_stem(pattern), [])
+        self._budget.spend(1 + len(tools) * (1 + pattern.count("*")) // 4)
+        return [tool for tool in tools if applies_to(pattern, tool)]
+
+    def forms(self, pattern: str) -> list[str]:
+        """The qualified forms of granted tools that the pattern stands for, as patterns."""
+        stem, colon, qualifier = pattern.partition(":")
+        tools = self.named_by(stem.rstrip()) if colon else []
+        return [f"{t}:{qualifier}" for t in tools if ":" not in t and t not in self._exact]
 
     def goes_further(self, pattern: str) -> bool:
         """Whether the pattern can match a call that is granted under no name of its own."""
-        if self._is_exchangeable or ":" not in pattern:
-            return self._is_exchangeable
-        stem = pattern.partition(":")[0].rstrip()
-        return any(":" not in tool for tool in self.named_by(stem))
+        return self._is_exchangeable or bool(self.forms(pattern))
 
-    def has(self, pattern: str) -> bool:
-        return self.goes_further(pattern) or bool(self.named_by(pattern))
+    def calls(self, pattern: str) -> list[str]:
+        """Names and patterns that stand for all the calls that the pattern matches."""
+        further = [pattern] if self._is_exchangeable else self.forms(pattern)
+        return self.named_by(pattern) + further
 
 
 def agree_calls(
     tier: Tier, tools: tuple[str, ...], skills: tuple[str, ...], scope: AgreedScope
 ) -> CallTerms:
     request, rules = tier.request, tier.rules
-    stated = [*_own_statements(request), *_others_statements(tier.offer, rules)]
-    own_budgets = [agreed_budget(each, rules.requester, rules.provider) for each in request.budgets]
-    budgets = [*own_budgets, *(budget for _, budget in _others_budgets(tier.offer, rules))]
-    confirm = [*request.confirm, *(rule for _, rule in _others_confirm(tier.offer, rules))]
-    if not (stated or budgets or confirm):
+    documents = (request, tier.offer, *rules.matching, *filter(None, [rules.parent]))
+    if not (rules.budgets or any(p.arguments or p.budgets or p.confirm for p in documents)):
         return CallTerms(tools, {}, (), ())
-    arguments, impossible = _agree_arguments(tier, stated, _Reach(tools, (), tier.budget), scope)
-    tools = tuple(tool for tool in tools if tool not in impossible)
-    reach = _Reach(tools, skills, tier.budget)
+    exact = exact_tools(tier.offer, tools)
+    named = _Reach(tools, exact, (), tier.budget)
+    stated = [*_own_statements(request), *_others_statements(tier.offer, rules)]
+    arguments, impossible = _agree_arguments(tier, stated, named, scope)
+    if impossible:
+        tools = tuple(tool for tool in tools if tool not in impossible)
+        restate_wildcards(tier, tools, impossible)
+    reach = _Reach(tools, exact, skills, tier.budget)
+    offer = _in_sight(tier.offer, rules, tools, exact, tier.budget) if skills else tier.offer
+    stated = [*_own_statements(request), *_others_statements(offer, rules)]
     further: dict[str, list[Statement]] = {}
     for each in stated:
         if each.pattern not in arguments and reach.goes_further(each.pattern):
             further.setdefault(each.pattern, []).append(each.statement)
-    arguments |= {pattern: conjoin(statements) for pattern, statements in further.items()}
+    for pattern, statements in further.items():
+        tier.budget.spend(len(statements) * sum(map(len, statements)) // 2)
+        arguments[pattern] = conjoin(statements)
+    _report_cuts_in_forms(tier, stated, reach, tools)
+    budgets = [agreed_budget(each, rules.requester, rules.provider) for each in request.budgets]
+    budgets += (budget for _, budget in _others_budgets(offer, rules))
+    confirm = [*request.confirm, *(rule for _, rule in _others_confirm(offer, rules))]
     terms = CallTerms(
         tools,
         dict(sorted(arguments.items())),
-        tuple(each for each in dict.fromkeys(budgets) if reach.has(each.tool)),
-        tuple(each for each in dict.fromkeys(confirm) if reach.has(each.tool)),
+        tuple(each for each in dict.fromkeys(budgets) if reach.calls(each.tool)),
+        tuple(each for each in dict.fromkeys(confirm) if reach.calls(each.tool)),
     )
     # The agreement is stored, so its size is bounded too.
-    tier.budget.spend(len(encode(terms)) // 2)
-    _warn_of_unused(tier, _Reach((*tools, *impossible), (), tier.budget), has_skills=bool(skills))
+    for part in (*terms.arguments.items(), terms.budgets, terms.confirm):
+        tier.budget.spend(len(encode(part)) // 2)
+    _warn_of_unused(tier, named, has_skills=bool(skills))
     return terms
 
 
 def excess_in_calls(
-    agreed: Agreement, offer: Descriptor, rules: Rules, algebra: Algebra
+    agreed: Agreement, offer: Descriptor, rules: Rules
 ) -> Iterator[tuple[Who, str]]:
     """What the provider and the policy state now, and the agreement is not held to."""
-    reach = _Reach(agreed.tools, agreed.skills, algebra.budget)
+    algebra = Algebra(steps := Budget(_REVALIDATION_STEPS))
+    reach = _Reach(agreed.tools, agreed.exact_tools, agreed.skills, steps)
+    if agreed.skills:
+        offer = _in_sight(offer, rules, agreed.tools, agreed.exact_tools, steps)
+    granted = set(agreed.tools)
+
+    @cache
+    def held_to(call: str) -> tuple[bytes, Statement]:
+        if call in granted and call in agreed.arguments:
+            held = agreed.arguments[call]
+        else:
+            steps.spend(len(agreed.arguments) // 2)
+            held = conjoin([s for key, s in agreed.arguments.items() if applies_to(key, call)])
+        return encode(held), held
+
     for each in _others_statements(offer, rules):
-        keys = reach.named_by(each.pattern) + [each.pattern] * reach.goes_further(each.pattern)
-        for key in keys:
-            held = agreed.arguments.get(key, {OTHERS: "any"})
-            if not includes(each.statement, held, algebra):
-                yield each.who, f"arguments:{key}"
+        # Tools under the same statement share the work.
+        for call in {held_to(call)[0]: call for call in reach.calls(each.pattern)}.values():
+            if not includes(each.statement, held_to(call)[1], algebra):
+                yield each.who, f"arguments:{call}"
     for who, budget in _others_budgets(offer, rules):
+        steps.spend(len(agreed.budgets) // 2)
         caps = (each.most for each in agreed.budgets if each.meter == budget.meter)
-        if reach.has(budget.tool) and not any(cap <= budget.most for cap in caps):
+        if reach.calls(budget.tool) and not any(cap <= budget.most for cap in caps):
             yield who, f"calls beyond the budget for {budget.tool}"
+    confirming = set(agreed.confirm)
     for who, rule in _others_confirm(offer, rules):
-        if reach.has(rule.tool) and not any(_implies(c, rule, algebra) for c in agreed.confirm):
-            yield who, f"calls of {rule.tool} without confirmation"
+        for call in () if rule in confirming else reach.calls(rule.tool):
+            steps.spend(1 + len(agreed.confirm) // 2)
+            held = [each.unless for each in agreed.confirm if applies_to(each.tool, call)]
+            if None not in held and not _exempts(rule, held_to(call)[1], held, algebra):
+                yield who, f"calls of {rule.tool} without confirmation"
 
 
-def _implies(held: ConfirmRule, rule: ConfirmRule, algebra: Algebra) -> bool:
-    algebra.budget.spend(1)
-    if not matches(composed(held.tool), composed(rule.tool)):
-        return False
-    if held.unless is None or rule.unless is None:
-        return held.unless is None
-    return includes(rule.unless | {OTHERS: "any"}, held.unless | {OTHERS: "any"}, algebra)
+def _exempts(
+    rule: ConfirmRule, allowed: Statement, unless: Sequence[Statement | None], algebra: Algebra
+) -> bool:
+    """Whether the rule lets every allowed call go unconfirmed that each of `unless` does."""
+    exempt = meet([allowed, *(each | _ANYTHING for each in unless if each)], algebra)
+    if isinstance(exempt, str):
+        return True
+    return rule.unless is not None and includes(rule.unless | _ANYTHING, exempt, algebra)
+
+
+def _stem(tool: str) -> str:
+    return composed(tool).partition(":")[0].strip()
+
+
+def _in_sight(
+    offer: Descriptor, rules: Rules, tools: Sequence[str], exact: Sequence[str], budget: Budget
+) -> Descriptor:
+    """Less what it states about only those of its own tools that are not granted.
+
+    A grant with a skill would keep that too, and so show the requester what policy withholds.
+    """
+    offered, granted = _Reach(offer.tools, (), (), budget), _Reach(tools, exact, (), budget)
+
+    def is_kept(pattern: str) -> bool:
+        if pattern == "*" or granted.calls(pattern):
+            return True
+        # A child is offered only its parent's tools, and inherits what is stated about others.
+        return not (rules.parent or offered.calls(pattern))
+
+    return replace(
+        offer,
+        arguments={key: each for key, each in offer.arguments.items() if is_kept(key)},
+        budgets=tuple(each for each in offer.budgets if is_kept(each.tool)),
+        confirm=tuple(each for each in offer.confirm if is_kept(each.tool)),
+    )
 
 
 def _own_statements(request: Request) -> Iterator[_Stated]:
@@ -161,7 +244,7 @@ def _others_confirm(offer: Descriptor, rules: Rules) -> Iterator[tuple[Who, Conf
 
 def _agree_arguments(
     tier: Tier, stated: Sequence[_Stated], reach: _Reach, scope: AgreedScope
-) -> tuple[Arguments, list[str]]:
+) -> tuple[Arguments, dict[str, Reason]]:
     """The statement of each tool that has one, and the tools for which no call could pass."""
     places: dict[str, list[int]] = {}
     for place, each in enumerate(stated):
@@ -172,19 +255,20 @@ def _agree_arguments(
     for tool in sorted(places):
         groups.setdefault(tuple(places[tool]), []).append(tool)
     arguments: Arguments = {}
-    impossible: list[str] = []
+    impossible: dict[str, Reason] = {}
     for group, tools in groups.items():
         holding = [stated[place] for place in group]
         met = meet([each.statement for each in holding], tier.algebra)
         if isinstance(met, str):
-            _report_impossible(tier, tools, holding, _clash(tier, holding, met))
+            reason = _clash(tier, holding, met, scope)
         elif name := _without_a_path(met, scope):
-            _report_impossible(tier, tools, holding, _lack_of_paths(holding, name))
+            reason = _lack_of_paths(holding, name)
         else:
             arguments |= dict.fromkeys(tools, met)
             _report_cuts(tier, tools, holding)
             continue
-        impossible += tools
+        _report_impossible(tier, tools, holding, reason)
+        impossible |= dict.fromkeys(tools, reason)
     return arguments, impossible
 
 
@@ -211,7 +295,7 @@ def _lack_of_paths(holding: Sequence[_Stated], name: str) -> Reason:
     return _reason("no_arguments_pass", message, "ask for paths in scope", authors)
 
 
-def _clash(tier: Tier, holding: Sequence[_Stated], name: str) -> Reason:
+def _clash(tier: Tier, holding: Sequence[_Stated], name: str, scope: AgreedScope) -> Reason:
     """It names the fewest statements that leave the argument no value."""
     culprits = list(holding)
     for each in reversed(holding):
@@ -221,7 +305,7 @@ def _clash(tier: Tier, holding: Sequence[_Stated], name: str) -> Reason:
     says = ", and ".join(_says(tier, each, name) for each in culprits)
     message = f"no call could pass: for {name!r}, {says}"
     reason = _reason("no_arguments_pass", message, "make the rules overlap", culprits)
-    return tier.explained(reason, partial(_with_way_out, reason, holding))
+    return tier.explained(reason, partial(_with_way_out, reason, holding, scope))
 
 
 def _about(statement: Statement, name: str) -> Statement:
@@ -229,15 +313,18 @@ def _about(statement: Statement, name: str) -> Statement:
     return {} if rule is None else {name: rule}
 
 
-def _with_way_out(reason: Reason, holding: Sequence[_Stated], aside: Tier) -> Reason:
-    """The fewest statements to rewrite, sparing the policy and then the provider."""
+def _with_way_out(
+    reason: Reason, holding: Sequence[_Stated], scope: AgreedScope, aside: Tier
+) -> Reason:
+    """The fewest statements to widen, sparing the policy and then the provider."""
     editable = [each for each in holding if not each.is_inherited]
     for count in range(1, len(editable) + 1):
         for edited in combinations(editable, count):
             aside.budget.spend(len(holding))
             rest = [each.statement for each in holding if not any(each is e for e in edited)]
-            if not isinstance(met := meet(rest or [{OTHERS: "any"}], aside.algebra), str):
-                return reason._replace(changes=tuple(_rewrite(each, met) for each in edited))
+            met = meet(rest, aside.algebra)
+            if not (isinstance(met, str) or _without_a_path(met, scope)):
+                return reason._replace(changes=_widened(edited, met, aside.algebra))
     return reason
 
 
@@ -255,21 +342,37 @@ def _report_impossible(
             tier.report.caution(item, reason)
 
 
+def _report_cuts_in_forms(
+    tier: Tier, stated: Sequence[_Stated], reach: _Reach, tools: Sequence[str]
+) -> None:
+    """For a statement on `bash:git`, where it is `bash` that is granted."""
+    if tier.request.arguments:
+        forms = {form for each in stated for form in reach.forms(each.pattern)}
+        for form in sorted(forms.difference(tools)):
+            tier.budget.spend(len(stated))
+            holding = [each for each in stated if applies_to(each.pattern, form)]
+            _report_cuts(tier, [form], holding)
+
+
 def _report_cuts(tier: Tier, tools: Sequence[str], holding: Sequence[_Stated]) -> None:
     """A finding for each party that takes something from what the request states."""
     if not (own := [each.statement for each in holding if each.who == "requester"]):
         return
     asked = conjoin(own)
-    others = (each for each in holding if each.who != "requester")
-    cutting = [each for each in others if not includes(each.statement, asked, tier.algebra)]
-    for tool in islice(tools, _MOST_FINDINGS if not cutting else 0):
+    cuts = [
+        (each, names)
+        for each in holding
+        if each.who != "requester" and (names := narrowed(each.statement, asked, tier.algebra))
+    ]
+    for tool in () if cuts else tools[:_MOST_FINDINGS]:
         tier.report.met(f"arguments:{tool}", "granted as stated")
-    for who in parties(each.who for each in cutting):
-        theirs = [each for each in cutting if each.who == who]
+    for who in parties(each.who for each, _ in cuts):
+        theirs = [each for each, _ in cuts if each.who == who]
         says = listing(
-            _says(tier, each, name) + f" for {name!r}"
-            for each in theirs
-            for name in _narrowed_names(each.statement, asked, tier.algebra)
+            f"{_says(tier, each, name)} for {'other arguments' if name == OTHERS else repr(name)}"
+            for each, names in cuts
+            if each.who == who
+            for name in names
         )
         code = "policy_denied" if who == "policy" else "not_offered"
         reason = _reason(code, says, "state no more than was agreed", theirs)
@@ -278,26 +381,20 @@ def _report_cuts(tier: Tier, tools: Sequence[str], holding: Sequence[_Stated]) -
             tier.report.unmet(f"arguments:{tool}", reason, required=False, in_part=True)
 
 
-def _narrowed_names(theirs: Statement, asked: Statement, algebra: Algebra) -> Iterator[str]:
-    for name in sorted(theirs.keys() | asked.keys()):
-        if not includes(_about(theirs, name), _about(asked, name), algebra):
-            yield name
-
-
 def _with_widening(
     reason: Reason, cutting: Sequence[_Stated], asked: Statement, aside: Tier
 ) -> Reason:
     if any(each.is_inherited for each in cutting):
         return reason
-    simplest = meet([asked], aside.algebra)
-    changes = tuple(
-        _rewrite(each, asked if isinstance(simplest, str) else simplest) for each in cutting
+    return reason._replace(changes=_widened(cutting, asked, aside.algebra), instead=reason.fix)
+
+
+def _widened(stated: Sequence[_Stated], inner: Statement, algebra: Algebra) -> tuple[Change, ...]:
+    """A statement may hold for other tools and other agents too, so no change narrows one."""
+    return tuple(
+        Change(s.who, "set", ("arguments", s.pattern), widen(s.statement, inner, algebra), s.rule)
+        for s in stated
     )
-    return reason._replace(changes=changes, instead=reason.fix)
-
-
-def _rewrite(stated: _Stated, statement: Statement) -> Change:
-    return Change(stated.who, "set", ("arguments", stated.pattern), statement, stated.rule)
 
 
 def _reason(code: str, message: str, fix: str, authors: Sequence[_Stated]) -> Reason:
@@ -332,7 +429,7 @@ def _warn_of_unused(tier: Tier, reach: _Reach, *, has_skills: bool) -> None:
         f"{key}:{pattern}"
         for key, stated in patterns.items()
         for pattern in dict.fromkeys(stated)
-        if not reach.has(pattern)
+        if not reach.calls(pattern)
     )
     for item in islice(unused, _MOST_FINDINGS):
         tier.report.warn("unused", item, message)

@@ -23,6 +23,7 @@ from capneg_schemas.arguments import conjoin
 from capneg_schemas.decision import Agreement, digests_in, pin_of
 from capneg_schemas.documents import (
     ACCESSES,
+    MAX_BUDGETS,
     Arguments,
     Descriptor,
     Fallback,
@@ -172,7 +173,8 @@ def _joined(first: Iterable[T], second: Iterable[T]) -> tuple[T, ...]:
 
 
 def meet(first: Descriptor, second: Descriptor) -> Descriptor | None:
-    """What both offer, in the first one's order. None if a protocol or an option has no match."""
+    """What both offer, in the first one's order. None if a protocol or an option has no match,
+    or if they have more budgets together than a descriptor may."""
     if first == second:
         return first
     protocols = tuple(dict.fromkeys(_common_protocols(first.protocols, second.protocols)))
@@ -181,6 +183,8 @@ def meet(first: Descriptor, second: Descriptor) -> Descriptor | None:
         theirs = set(accepted_values(second, key))
         options[key] = tuple(value for value in accepted_values(first, key) if value in theirs)
     if ((first.protocols or second.protocols) and not protocols) or not all(options.values()):
+        return None
+    if len(budgets := _joined(first.budgets, second.budgets)) > MAX_BUDGETS:
         return None
     own_endpoints = set(map(encode, first.endpoints))
     more_endpoints = (each for each in second.endpoints if encode(each) not in own_endpoints)
@@ -213,7 +217,7 @@ def meet(first: Descriptor, second: Descriptor) -> Descriptor | None:
         endpoints=(*first.endpoints, *more_endpoints),
         scope=_common_scope(first.scope, second.scope),
         arguments=_common_arguments(first.arguments, second.arguments),
-        budgets=_joined(first.budgets, second.budgets),
+        budgets=budgets,
         confirm=_joined(first.confirm, second.confirm),
     )
 

@@ -1,7 +1,7 @@
 """Tools, skills and features: each is granted only if asked for, offered and allowed."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import islice
 from typing import Final
@@ -148,6 +148,25 @@ def exact_tools(offer: Descriptor, tools: Iterable[str]) -> tuple[str, ...]:
     if not (offer.tool_digests or offer.exact_tools):
         return ()
     return tuple(filter(Offering(offer, "tool").is_exact, tools))
+
+
+def restate_wildcards(tier: Tier, granted: Sequence[str], lost: Mapping[str, Reason]) -> None:
+    """Correct what was said of each wildcard that stood for a tool which is then not granted."""
+    pinned = PinnedTools(tier.offer.tool_digests)
+    offered = set(tier.offer.tools)
+    for pattern in dict.fromkeys(name for name in tier.request.want.tools if "*" in name):
+        wish, item = name_set("tool", [pattern]), f"tool:{pattern}"
+        tier.budget.spend((len(granted) + len(lost)) * wish.cost // COMPARISONS_PER_STEP)
+        kept, gone = (
+            [tool for tool in tools if tool in offered and wish.covers(tool, pinned)]
+            for tools in (granted, lost)
+        )
+        if gone:
+            tier.report.withdraw(item)
+            if kept:
+                tier.report.met(item, f"stands for {listing(kept)}")
+            else:
+                tier.report.unmet(item, lost[gone[0]], required=False)
 
 
 def _expand(tier: Tier, kind: Kind, pattern: str, offered: OfferedNames) -> list[str]:

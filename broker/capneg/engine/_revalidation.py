@@ -93,7 +93,7 @@ class _Revalidation:
             if list(clauses_of(demand, self._holds, features)):
                 yield demand.who or "policy", "what a constraint rules out"
         yield from self._paths()
-        yield from excess_in_calls(self._agreed, self._offer, self._rules, self._algebra)
+        yield from excess_in_calls(self._agreed, self._offer, self._rules)
 
     def _paths(self) -> Iterator[Excess]:
         is_open = self._agreed.tools and not self._agreed.scope.is_restricted

@@ -1,6 +1,6 @@
 """Statements about a call's arguments: the one check of a call, and their exact algebra."""
 
-from capneg_schemas.arguments.algebra import conjoin, includes, meet
+from capneg_schemas.arguments.algebra import conjoin, includes, meet, narrowed, widen
 from capneg_schemas.arguments.checking import (
     ArgumentDenied,
     PathTest,
@@ -25,5 +25,7 @@ __all__ = [
     "is_required",
     "is_within",
     "meet",
+    "narrowed",
     "rule_for",
+    "widen",
 ]

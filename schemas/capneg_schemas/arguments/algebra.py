@@ -1,16 +1,16 @@
-"""Intersect and compare statements.
+"""Intersect, compare and widen statements.
 
 An intersection passes exactly the calls that pass each statement. The two tests err only towards
 safety, and only where keys of different kinds meet, such as `like` and `url`: `meet` may keep a
 rule that nothing passes, and `includes` may say no where the answer is yes.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
 from msgspec.structs import asdict, replace
 
-from capneg_schemas.arguments.checking import is_for_text, is_required, problem_with, rule_for
+from capneg_schemas.arguments.checking import Checker, is_for_text, is_required, rules_for
 from capneg_schemas.arguments.entries import (
     KEYS,
     Entries,
@@ -32,10 +32,8 @@ _NOTHING: Final = ArgumentRule(one_of=(True,), all_of=(ArgumentRule(one_of=(Fals
 
 def conjoin(statements: Sequence[Statement]) -> Statement:
     """Their intersection as they wrote it, which takes no search and can be read as a document."""
-    names = sorted({name for statement in statements for name in statement} - {OTHERS})
     joined: Statement = {OTHERS: "any"} if all(OTHERS in each for each in statements) else {}
-    for name in names:
-        rules = [rule_for(statement, name) for statement in statements]
+    for name, *rules in _side_by_side(*statements):
         tests = list(dict.fromkeys(rule for rule in rules if isinstance(rule, ArgumentRule)))
         is_needed = any(map(is_required, tests))
         if None in rules or "absent" in rules:
@@ -51,7 +49,8 @@ def conjoin(statements: Sequence[Statement]) -> Statement:
 
 def meet(statements: Sequence[Statement], algebra: Algebra) -> Statement | str:
     """Their intersection in its simplest form, or the name of an argument that none could give."""
-    algebra.budget.spend(sum(len(encode(each)) for each in statements) * len(statements) // 32)
+    size, names = len(encode(statements)), len({name for each in statements for name in each})
+    algebra.budget.spend(size // 16 + names * (16 + len(statements) // 2))
     met: Statement = {}
     for name, rule in conjoin(statements).items():
         if isinstance(rule, str):
@@ -71,14 +70,80 @@ def includes(outer: Statement, inner: Statement, algebra: Algebra) -> bool:
     return isinstance(simplest, str) or _includes(outer, simplest, algebra)
 
 
+def narrowed(outer: Statement, inner: Statement, algebra: Algebra) -> list[str]:
+    """The arguments that keep `outer` from including `inner`, with `*` for those not named."""
+    simplest = meet([inner], algebra)
+    return [] if isinstance(simplest, str) else list(_narrowed(outer, simplest, algebra))
+
+
+def widen(outer: Statement, inner: Statement, algebra: Algebra) -> Statement:
+    """`outer`, loosened to include `inner` too, in only the keys that stand in the way."""
+    simplest = meet([inner], algebra)
+    if isinstance(simplest, str):
+        return outer
+    wider = outer | {OTHERS: "any"} if OTHERS in simplest else dict(outer)
+    for name, ours, theirs in _side_by_side(outer, simplest):
+        if not _rule_includes(ours, theirs, algebra):
+            wider[name] = _wider_rule(ours, theirs, algebra)
+    return dict(sorted(wider.items()))
+
+
+def _side_by_side(*statements: Statement) -> Iterator[tuple[Any, ...]]:
+    """Each name that any of them has, followed by the rule that each of them has for it."""
+    names = sorted({name for statement in statements for name in statement} - {OTHERS})
+    return zip(names, *(rules_for(statement, names) for statement in statements), strict=True)
+
+
 def _includes(outer: Statement, inner: Statement, algebra: Algebra) -> bool:
+    return next(_narrowed(outer, inner, algebra), None) is None
+
+
+def _narrowed(outer: Statement, inner: Statement, algebra: Algebra) -> Iterator[str]:
+    algebra.budget.spend(1 + 2 * (len(outer) + len(inner)))
     if OTHERS in inner and OTHERS not in outer:
-        return False
-    algebra.budget.spend(1 + len(outer) * len(inner) // 8)
-    return all(
-        _rule_includes(rule_for(outer, name), rule_for(inner, name), algebra)
-        for name in sorted((outer.keys() | inner.keys()) - {OTHERS})
+        yield OTHERS
+    for name, ours, theirs in _side_by_side(outer, inner):
+        if not _rule_includes(ours, theirs, algebra):
+            yield name
+
+
+def _wider_rule(outer: AnyRule | None, inner: AnyRule | None, algebra: Algebra) -> AnyRule:
+    if "any" in (outer, inner):
+        return "any"
+    if not (isinstance(outer, ArgumentRule) and isinstance(inner, ArgumentRule)):
+        rules = [each for each in (outer, inner) if isinstance(each, ArgumentRule)]
+        return replace(rules[0], optional=True) if rules else "absent"
+    parts = [keys for part in _bare_parts(outer) if (keys := _wider_keys(part, inner, algebra))]
+    if not parts:
+        return "any"
+    further = tuple(ArgumentRule(**keys) for keys in parts[1:])
+    return ArgumentRule(
+        **parts[0], all_of=further or None, optional=outer.optional or inner.optional
     )
+
+
+def _wider_keys(outer: ArgumentRule, inner: ArgumentRule, algebra: Algebra) -> dict[str, Any]:
+    """Each key grows to take in the same key of `inner`, and is dropped if there is none."""
+    keys: dict[str, Any] = {}
+    for key in ("one_of", *KEYS, "max_length", "path", "fields"):
+        ours, theirs = getattr(outer, key), getattr(inner, key)
+        if ours is None:
+            continue
+        if _part_includes(ArgumentRule(**{key: ours}), inner, algebra):
+            keys[key] = ours
+        elif theirs is None or key == "path":
+            continue
+        elif key == "fields":
+            keys[key] = widen(ours, theirs, algebra)
+        elif key == "max_length":
+            keys[key] = theirs
+        else:
+            keys[key] = tuple({encode(each): each for each in (*ours, *theirs)}.values())
+    numbers = inner.one_of or _range([inner])
+    if (span := _range([outer])) and numbers and all(type(n) in (int, float) for n in numbers):
+        ends: list[Any] = [*span, *numbers]
+        keys |= _range_keys(min(ends), max(ends))
+    return keys
 
 
 def _rule_includes(outer: AnyRule | None, inner: AnyRule | None, algebra: Algebra) -> bool:
@@ -130,9 +195,7 @@ def _merged(rule: ArgumentRule, algebra: Algebra) -> ArgumentRule | None:
         left = () if objects else _passing(choices, parts, algebra)
         keys = {"one_of": left} if left else None
     elif span:
-        least, most = span
-        keys = {"min": least} if most == float("inf") else {"min": least or None, "max": most}
-        keys = keys if least <= most else None
+        keys = _range_keys(*span) if span[0] <= span[1] else None
     elif objects:
         keys = None if isinstance(fields := meet(objects, algebra), str) else {"fields": fields}
     else:
@@ -174,17 +237,21 @@ def _may_pass(
     algebra: Algebra,
 ) -> bool:
     """False only if no value that the entry admits passes the keys of other kinds."""
+    algebra.budget.spend(1)
     if most is not None and least_length(key, entry) > most:
         return False
     if len(lists) == 1:
         return True
     if key == "like" and "*" not in entry:
-        return bool(_passing((entry,), parts, algebra))
+        checker = Checker(lambda *_: True, algebra.budget)
+        return not any(checker.problem_with(part, entry) for part in parts)
+    if key == "command":
+        return True
     ours = outline(key, entry)
     return all(
         any(common_patterns(ours, outline(other, each), algebra.budget) for each in entries)
         for other, entries in lists.items()
-        if other != key
+        if other not in (key, "command")
     )
 
 
@@ -200,13 +267,9 @@ def _passing(
     values: Sequence[Any], parts: Sequence[ArgumentRule], algebra: Algebra
 ) -> tuple[Any, ...]:
     """Those of the scalars that pass, wherever a path may lie."""
-    sizes = (len(getattr(part, key) or ()) for part in parts for key in ("one_of", *KEYS))
-    algebra.budget.spend(len(values) * (8 + sum(sizes)) // 8)
-    return tuple(
-        value
-        for value in values
-        if not any(problem_with(part, value, lambda *_: True) for part in parts)
-    )
+    algebra.budget.spend(len(encode(parts)) // 16)
+    problem_with = Checker(lambda *_: True, algebra.budget).problem_with
+    return tuple(each for each in values if not any(problem_with(part, each) for part in parts))
 
 
 def _finite_values(rule: ArgumentRule) -> Sequence[Any] | None:
@@ -225,6 +288,10 @@ def _range(parts: Iterable[ArgumentRule]) -> tuple[float, float] | None:
         return None
     most = min(float("inf") if part.max is None else part.max for part in bounded)
     return max(part.min or 0 for part in bounded), most
+
+
+def _range_keys(least: float, most: float) -> dict[str, Any]:
+    return {"min": least} if most == float("inf") else {"min": least or None, "max": most}
 
 
 def _most_length(rule: ArgumentRule) -> float:

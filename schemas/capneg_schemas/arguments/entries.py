@@ -5,41 +5,63 @@ value that no other entry names. The paths of URLs are the exception, and use th
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import product
 from typing import Final, Literal
 
 from capneg_schemas.documents import NameSet
 from capneg_schemas.scopes import Algebra, Budget
-from capneg_schemas.values import UrlEntry, address_entry, command_entry, url_entry
+from capneg_schemas.values import (
+    AddressSet,
+    CommandSet,
+    UrlEntry,
+    UrlSet,
+    address_entry,
+    command_entry,
+    url_entry,
+)
 
 Key = Literal["like", "email", "command", "url"]
 Entries = tuple[str, ...]
 
 KEYS: Final[tuple[Key, ...]] = ("like", "email", "command", "url")
+_SETS: Final[dict[Key, type[NameSet | AddressSet | CommandSet | UrlSet]]] = {
+    "like": NameSet,
+    "email": AddressSet,
+    "command": CommandSet,
+    "url": UrlSet,
+}
 
 
 def within(key: Key, entries: Entries, algebra: Algebra) -> Callable[[str], bool]:
     """A test of whether all that an entry admits is admitted by one of `entries`."""
-    written, patterns = set(entries), NameSet(entries if key == "like" else ())
+    written, spend = set(entries), algebra.budget.spend
+    spend(1 + len(entries) // 8)
+
+    @cache
+    def parsed() -> NameSet | AddressSet | CommandSet | UrlSet:
+        spend(sum(_steps_to_parse(key, entry) for entry in entries))
+        return _SETS[key](entries)
 
     def is_within(text: str) -> bool:
         if text in written:
             return True
-        algebra.budget.spend(1 + (patterns.cost if key == "like" else len(entries)) // 2)
-        match key:
-            case "like":
+        spend(_steps_to_parse(key, text))
+        match parsed():
+            case NameSet() as patterns:
+                spend(patterns.cost * (256 + len(text)) // 512)
                 return patterns.covers(text)
-            case "email":
-                return any(address_entry(e).includes(address_entry(text)) for e in entries)
-            case "command":
-                return any(command_entry(e).includes(command_entry(text)) for e in entries)
-            case "url":
+            case AddressSet() as addresses:
+                return addresses.includes(address_entry(text))
+            case CommandSet() as commands:
+                spend(commands.cost)
+                return commands.includes(command_entry(text))
+            case UrlSet() as urls:
                 inner = url_entry(text)
-                paths = tuple(e.path for e in map(url_entry, entries) if e.has_origin(inner))
+                paths = tuple(entry.path for entry in _near(urls, inner, algebra.budget))
                 return bool(paths) and not algebra.has_path((inner.path,), outside=paths)
 
-    algebra.budget.spend(1 + len(entries) // 8)
     return is_within
 
 
@@ -59,8 +81,9 @@ def common(key: Key, first: Entries, second: Entries, algebra: Algebra) -> Entri
         for one, other in product(*wild):
             kept |= dict.fromkeys(common_patterns(one, other, algebra.budget))
     elif key == "url":
-        for one, other in product(ours, theirs):
-            if (both := _common_url(url_entry(one), url_entry(other), algebra)) is None:
+        algebra.budget.spend(2 * sum(_steps_to_parse(key, each) for each in (*ours, *theirs)))
+        for narrow, wide in _overlapping(ours, theirs, algebra.budget):
+            if (both := _common_url(narrow, wide, algebra)) is None:
                 return None
             kept |= dict.fromkeys(both)
     return tuple(kept)
@@ -68,10 +91,10 @@ def common(key: Key, first: Entries, second: Entries, algebra: Algebra) -> Entri
 
 def share_a_url(lists: Sequence[Entries], algebra: Algebra) -> bool:
     """The narrowest origin of a shared URL is that of some entry, so each is tried."""
-    parsed = [list(map(url_entry, entries)) for entries in lists]
-    for origin in (entry for entries in parsed for entry in entries):
-        algebra.budget.spend(sum(map(len, parsed)))
-        paths = [tuple(e.path for e in entries if e.has_origin(origin)) for entries in parsed]
+    algebra.budget.spend(2 * sum(_steps_to_parse("url", e) for entries in lists for e in entries))
+    sets = list(map(UrlSet, lists))
+    for origin in (url_entry(entry) for entries in lists for entry in entries):
+        paths = [tuple(e.path for e in _near(urls, origin, algebra.budget)) for urls in sets]
         if all(paths) and algebra.has_path(*paths):
             return True
     return False
@@ -94,21 +117,17 @@ def common_patterns(first: str, second: str, budget: Budget) -> list[str]:
                 row[j] = row[j + 1] | ({ours + rest for rest in below[j]} if ours else set())
             elif ours == theirs:
                 row[j] = {ours + rest for rest in below[j + 1]} if ours else {""}
-            budget.spend(len(row[j]))
+            budget.spend(len(row[j]) * (1 + (len(first) + len(second) - i - j) // 256))
         below = row
     return _widest(below[0], budget)
 
 
 def outline(key: Key, entry: str) -> str:
     """A `like` pattern in lower case that matches at least what the entry admits, in lower case."""
-    match key:
-        case "command":
-            return "*"
-        case "url":
-            url = url_entry(entry)
-            return f"{url.scheme}://{'[' if url.host[0] == '[' else url.host}*"
-        case _:
-            return entry.casefold()
+    if key != "url":
+        return entry.casefold()
+    url = url_entry(entry)
+    return f"{url.scheme}://{'[' if url.host[0] == '[' else url.host}*"
 
 
 def least_length(key: Key, entry: str) -> int:
@@ -134,12 +153,33 @@ def _widest(patterns: Iterable[str], budget: Budget) -> list[str]:
     return kept
 
 
-def _common_url(one: UrlEntry, other: UrlEntry, algebra: Algebra) -> Entries | None:
+def _steps_to_parse(key: Key, entry: str) -> int:
+    if key == "url":
+        return 6 + (url_entry(entry).size if "{" in entry else len(entry)) // 16
+    return 2 + len(entry) // 2 if key == "command" else 1
+
+
+def _near(urls: UrlSet, entry: UrlEntry, budget: Budget) -> list[UrlEntry]:
+    """Those that take in the entry's origin, and may share a path with it."""
+    found, head = urls.at(entry), entry.head
+    budget.spend(1 + len(found) // 16)
+    return [each for each in found if head.startswith(each.head) or each.head.startswith(head)]
+
+
+def _overlapping(
+    first: Sequence[str], second: Sequence[str], budget: Budget
+) -> Iterator[tuple[UrlEntry, UrlEntry]]:
+    """Pairs of an entry from each list, of which the former's origin is within the latter's."""
+    for ours, theirs in ((first, UrlSet(second)), (second, UrlSet(first))):
+        for narrow in map(url_entry, ours):
+            yield from ((narrow, wide) for wide in _near(theirs, narrow, budget))
+
+
+def _common_url(narrow: UrlEntry, wide: UrlEntry, algebra: Algebra) -> Entries | None:
     algebra.budget.spend(1)
-    origin = other if one.has_origin(other) else one if other.has_origin(one) else None
-    if origin is None or not algebra.has_path((one.path,), (other.path,)):
+    if not algebra.has_path((narrow.path,), (wide.path,)):
         return ()
-    for inner, outer in ((one, other), (other, one)):
+    for inner, outer in ((narrow, wide), (wide, narrow)):
         if not algebra.has_path((inner.path,), outside=(outer.path,)):
-            return (origin.written[0] + inner.written[1],)
+            return (narrow.written[0] + inner.written[1],)
     return None

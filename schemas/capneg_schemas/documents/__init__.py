@@ -21,6 +21,7 @@ from capneg_schemas.documents.agents import (
     check_author,
 )
 from capneg_schemas.documents.calls import (
+    MAX_BUDGETS,
     OTHERS,
     AnyRule,
     ArgumentRule,
@@ -95,6 +96,7 @@ __all__ = [
     "ALSO",
     "LAST_MOMENT",
     "LEAST_SIZE",
+    "MAX_BUDGETS",
     "MAX_DOCUMENT_SIZE",
     "MAX_DURATION",
     "MAX_FALLBACKS",

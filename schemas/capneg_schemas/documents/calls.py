@@ -3,15 +3,23 @@
 All three only restrict, so everything that any party states holds.
 """
 
-from collections.abc import Callable
+from functools import cached_property
 from typing import Annotated, Any, Final, Literal
 
 from msgspec import Meta
 
-from capneg_schemas.documents.conversion import Check, Part, Prepare, Scalar, Signed
+from capneg_schemas.documents.conversion import Check, Part, Prepare, Scalar, Signed, Weigh
 from capneg_schemas.documents.fields import NOT_EMPTY, Access, Duration, ToolPattern
+from capneg_schemas.documents.name_sets import NameSet
 from capneg_schemas.encoding import encode
-from capneg_schemas.values import address_entry, command_entry, url_entry
+from capneg_schemas.values import (
+    AddressSet,
+    CommandSet,
+    UrlSet,
+    address_entry,
+    command_entry,
+    url_entry,
+)
 
 OTHERS: Final = "*"
 """In a statement: the arguments that it does not name."""
@@ -23,10 +31,6 @@ def _stated(value: object) -> object:
     if value is None:
         raise ValueError("has no value, and so would restrict nothing; give one, or drop the key")
     return value
-
-
-def _each(check: Callable[[str], object]) -> Check:
-    return Check(lambda entries: [check(entry) for entry in entries])
 
 
 _STATED: Final = Prepare(_stated)
@@ -45,21 +49,23 @@ def _nesting(statement: dict[str, Any]) -> int:
     return max((1 + _nesting(part.fields) for part in parts if part.fields is not None), default=0)
 
 
-_Texts = Annotated[tuple[str, ...] | None, _STATED, NOT_EMPTY]
+_Address = Annotated[str, Check(address_entry)]
+_Url = Annotated[str, Weigh(lambda text: url_entry(text).size), Check(url_entry)]
+_Command = Annotated[str, Check(command_entry)]
 _Bound = Annotated[int | float | None, _STATED, Signed()]
 
 
-class ArgumentRule(Part, frozen=True, eq=False):
+class ArgumentRule(Part, frozen=True, eq=False, dict=True):
     """A value must pass every key, and each item of a list must. With only `max`, `min` is 0."""
 
     one_of: Annotated[tuple[Scalar, ...] | None, _STATED, NOT_EMPTY] = None
     min: _Bound = None
     max: _Bound = None
-    like: _Texts = None
+    like: Annotated[tuple[str, ...] | None, _STATED, NOT_EMPTY] = None
     max_length: Annotated[int | None, _STATED] = None
-    email: Annotated[_Texts, _each(address_entry)] = None
-    url: Annotated[_Texts, _each(url_entry)] = None
-    command: Annotated[_Texts, _each(command_entry)] = None
+    email: Annotated[tuple[_Address, ...] | None, _STATED, NOT_EMPTY] = None
+    url: Annotated[tuple[_Url, ...] | None, _STATED, NOT_EMPTY] = None
+    command: Annotated[tuple[_Command, ...] | None, _STATED, NOT_EMPTY] = None
     path: Annotated[Access | None, _STATED] = None
     fields: "Annotated[Statement | None, _STATED]" = None
     all_of: "Annotated[tuple[ArgumentRule, ...] | None, _STATED, NOT_EMPTY]" = None
@@ -76,10 +82,38 @@ class ArgumentRule(Part, frozen=True, eq=False):
 
     def __eq__(self, other: object) -> bool:
         """By the JSON, as in Python `True == 1`."""
-        return isinstance(other, ArgumentRule) and encode(self) == encode(other)
+        return isinstance(other, ArgumentRule) and self._json == other._json
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def __hash__(self) -> int:
-        return hash(encode(self))
+        return hash(self._json)
+
+    @cached_property
+    def _json(self) -> bytes:
+        return encode(self)
+
+    @cached_property
+    def choices(self) -> frozenset[tuple[bool, object]]:
+        """Each of `one_of`, after whether it is a truth value."""
+        return frozenset((isinstance(each, bool), each) for each in self.one_of or ())
+
+    @cached_property
+    def patterns(self) -> NameSet:
+        return NameSet(self.like or ())
+
+    @cached_property
+    def addresses(self) -> AddressSet:
+        return AddressSet(self.email or ())
+
+    @cached_property
+    def urls(self) -> UrlSet:
+        return UrlSet(self.url or ())
+
+    @cached_property
+    def commands(self) -> CommandSet:
+        return CommandSet(self.command or ())
 
     @property
     def parts(self) -> "tuple[ArgumentRule, ...]":

@@ -34,6 +34,7 @@ _INVISIBLE: Final = (
 )
 _CURLY_QUOTES: Final = "\u2018\u201c\u201e"
 _NUMBER: Final = r"(?a)[+-]?\d+(_\d+)*(\.\d+)?([eE][+-]?\d{1,3})?"
+_PLAIN_NUMBER: Final = r"(?a)-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?"
 
 
 Scalar = str | int | float | bool
@@ -200,13 +201,19 @@ def _word_or(words: tuple[str, ...], mapping: _Converter) -> _Converter:
 def _to_scalar(value: object) -> Scalar:
     if value is None:
         raise ValueError("is null, which counts as absent; write optional: true for that")
-    if isinstance(value, Unquoted):
-        return to_truth(value) if value.isalpha() else to_number(value, -MAX_NUMBER)
+    if isinstance(value, Unquoted) and value.lower() in ("true", "false"):
+        return to_truth(value)
     if isinstance(value, bool):
         return value
-    if isinstance(value, int | float):
-        return to_number(value, -MAX_NUMBER)
-    return "" if value == "" else to_text(value)
+    is_number = isinstance(value, Unquoted | int | float)
+    if isinstance(value, Unquoted) and not re.fullmatch(_PLAIN_NUMBER, value):
+        raise ValueError(f"{value[:60]} may be a number or a text; write it plainly, or quote it")
+    if isinstance(value, datetime.datetime | datetime.time):
+        raise ValueError("is a time, which has many spellings; quote the text that a call gives")
+    try:
+        return to_number(value, -MAX_NUMBER) if is_number else "" if value == "" else to_text(value)
+    except ValueError as error:
+        raise ValueError(f"{error}; quote it if it is a text" if is_number else error) from None
 
 
 def _one_of(choices: tuple[str, ...], text: str) -> str:

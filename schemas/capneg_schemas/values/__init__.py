@@ -4,22 +4,26 @@ Each takes only what every common parser reads alike, so that a tool cannot read
 than its check did. A value that does not parse raises ValueError, which never quotes the value.
 """
 
-from capneg_schemas.values.addresses import Address, address_entry, parse_address
+from capneg_schemas.values.addresses import Address, AddressSet, address_entry, parse_address
 from capneg_schemas.values.commands import (
     WORD_PIECE,
     Command,
+    CommandSet,
     command_entry,
     parse_command,
     text_of_piece,
 )
-from capneg_schemas.values.urls import Url, UrlEntry, parse_url, url_entry
+from capneg_schemas.values.urls import Url, UrlEntry, UrlSet, parse_url, url_entry
 
 __all__ = [
     "WORD_PIECE",
     "Address",
+    "AddressSet",
     "Command",
+    "CommandSet",
     "Url",
     "UrlEntry",
+    "UrlSet",
     "address_entry",
     "command_entry",
     "parse_address",

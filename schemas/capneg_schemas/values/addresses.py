@@ -1,7 +1,7 @@
 """One bare e-mail address."""
 
 import re
-from functools import lru_cache
+from collections.abc import Iterable
 from typing import Final, NamedTuple
 
 _MAX_LENGTH: Final = 254
@@ -19,8 +19,13 @@ class Address(NamedTuple):
     local: str
     domain: str
 
-    def includes(self, other: "Address") -> bool:
-        return self.domain == other.domain and self.local in ("*", other.local)
+
+class AddressSet:
+    def __init__(self, entries: Iterable[str]) -> None:
+        self._entries = frozenset(map(address_entry, entries))
+
+    def includes(self, address: Address) -> bool:
+        return address in self._entries or ("*", address.domain) in self._entries
 
 
 def parse_address(text: str) -> Address:
@@ -29,7 +34,6 @@ def parse_address(text: str) -> Address:
     return Address(found[1], found[2].lower())
 
 
-@lru_cache(maxsize=4096)
 def address_entry(text: str) -> Address:
     if len(text) > _MAX_LENGTH or not (found := _ENTRY.fullmatch(text)):
         raise ValueError(

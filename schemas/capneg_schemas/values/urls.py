@@ -2,13 +2,14 @@
 
 import ipaddress
 import re
-from functools import lru_cache
+from collections.abc import Iterable
 from typing import Final, NamedTuple
 from urllib.parse import unquote
 
-from capneg_schemas.scopes import check_pattern, escape, is_matched, normalise
+from capneg_schemas.scopes import check_pattern, escape, expanded_size, normalise
 
 _MAX_LENGTH: Final = 65_536
+_MAX_HOST_LENGTH: Final = 253
 _DEFAULT_PORTS: Final = {"http": 80, "https": 443, "ws": 80, "wss": 443, "ftp": 21}
 
 _NAME: Final = r"[\w-]++(?:\.[\w-]++)*+"
@@ -18,7 +19,8 @@ _ORIGIN: Final = (
 )
 _URL: Final = re.compile(_ORIGIN % _NAME + r"(?P<path>/[^?#]*+)?(?:[?#].*)?", re.ASCII)
 _ENTRY: Final = re.compile(_ORIGIN % rf"(?:\*\.)?{_NAME}" + r"(?P<path>/[^?#]*+)?", re.ASCII)
-_NUMERIC_LABEL: Final = re.compile(r"(?:.*\.)?(?:[0-9]+|0x[0-9a-f]*)")
+_NUMERIC_LABEL: Final = re.compile(r"[0-9]+|0x[0-9a-f]*")
+_NOT_PLAIN: Final = re.compile(r"[^\w/.-]", re.ASCII)
 
 _NEVER: Final = re.compile(r"[\s\\\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 # A dot, a slash, a backslash or a control, also when encoded again, or in the way of IIS.
@@ -44,15 +46,27 @@ class UrlEntry(NamedTuple):
     """A scope pattern."""
     written: tuple[str, str]
     """The origin and the path as they were typed."""
+    head: str
+    """What every path that it matches starts with."""
+    size: int
+    """Of the path, with its braces expanded."""
 
-    def has_origin(self, other: "Url | UrlEntry") -> bool:
-        if self.scheme != other.scheme or self.port != other.port:
-            return False
-        host = self.host
-        return host == other.host or (host[0] == "*" and other.host.endswith(host[1:]))
 
-    def admits(self, url: Url) -> bool:
-        return self.has_origin(url) and is_matched((self.path,), url.path)
+class UrlSet:
+    def __init__(self, entries: Iterable[str]) -> None:
+        self._by_origin: dict[tuple[str, str, int | None], list[UrlEntry]] = {}
+        for entry in map(url_entry, entries):
+            self._by_origin.setdefault(entry[:3], []).append(entry)
+        self._wildcard_lengths = sorted({len(h) - 1 for _, h, _ in self._by_origin if h[0] == "*"})
+
+    def at(self, origin: Url | UrlEntry) -> list[UrlEntry]:
+        """The entries whose scheme, host and port take in all of the origin."""
+        scheme, host, port = origin[:3]
+        found = [] if host[0] == "*" else [*self._by_origin.get((scheme, host, port), ())]
+        for length in self._wildcard_lengths:
+            if length < len(host) and host[-length] == ".":
+                found += self._by_origin.get((scheme, f"*{host[-length:]}", port), ())
+        return found
 
 
 def parse_url(text: str) -> Url:
@@ -71,7 +85,6 @@ def parse_url(text: str) -> Url:
     return Url(*_origin(found), normal)
 
 
-@lru_cache(maxsize=4096)
 def url_entry(text: str) -> UrlEntry:
     if _NEVER.search(text) or (found := _ENTRY.fullmatch(text)) is None:
         raise ValueError(
@@ -86,16 +99,23 @@ def url_entry(text: str) -> UrlEntry:
         check_pattern(path)
     except ValueError as error:
         raise ValueError(f"{text!r}: {error}") from None
-    if host[0] == "*" and _NUMERIC_LABEL.fullmatch(host):
-        raise ValueError(
-            f"{text!r}: `*.` stands for labels of a name, not for a part of an address"
-        )
-    return UrlEntry(scheme, host, port, path, (text.removesuffix(found["path"] or ""), written))
+    # Less the last character: `/a/**` matches `/a`, and an accent may follow it.
+    head = _NOT_PLAIN.split(path, maxsplit=1)[0][:-1]
+    origin = text.removesuffix(found["path"] or "")
+    return UrlEntry(scheme, host, port, path, (origin, written), head, expanded_size(path))
 
 
 def _origin(found: re.Match[str]) -> tuple[str, str, int | None]:
     scheme, host = found["scheme"].lower(), found["host"].lower()
-    if host[0] == "[":
+    if len(host) > _MAX_HOST_LENGTH:
+        raise ValueError(f"has a host of more than {_MAX_HOST_LENGTH} characters")
+    # To a browser `127.1`, `0x7f.0.0.1` and `0177.0.0.1` are all 127.0.0.1, and to others names.
+    if _NUMERIC_LABEL.fullmatch(host.rpartition(".")[2]):
+        try:
+            ipaddress.IPv4Address(host)
+        except ValueError:
+            raise ValueError("has a host that ends in a number and is no IPv4 address") from None
+    elif host[0] == "[":
         try:
             host = f"[{ipaddress.IPv6Address(host[1:-1])}]"
         except ValueError:
