@@ -195,8 +195,7 @@ class Group:
         for call in calls:
             before = time.time()
             got = answer(guard, self.real[held].token, held.holder, call)
-            expected = "allowed" if held.permits(call) else "beyond"
-            expected = "revoked" if held.is_revoked else expected
+            expected = "revoked" if held.is_revoked else held.answer(call)
             if before >= held.expires_at or (got == "expired" and time.time() >= held.expires_at):
                 expected = "expired"
             got = "beyond" if got in ("not_granted", "over_limit") else got
@@ -259,7 +258,7 @@ async def test_guards_allow_exactly_the_calls_that_the_model_allows(stack, seed)
     revokers = ["holder", "delegator", "stranger", "provider", "operator"]
     least = {
         **dict.fromkeys(["allowed", "beyond", "revoked"], 1000),
-        "expired": 100,
+        **dict.fromkeys(["expired", "needs_authorize"], 100),
         **{f"grant at depth {depth}": 8 for depth in range(3)},
         **{f"revocation by the {role}": 3 for role in revokers},
         **{f"{fate} by a policy change": 6 for fate in ("ended", "spared")},

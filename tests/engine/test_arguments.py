@@ -1,5 +1,7 @@
 """Statements about arguments, budgets and confirmation in the decision."""
 
+from decimal import Decimal
+
 import pytest
 
 import capneg
@@ -190,3 +192,79 @@ def test_a_file_keeps_the_types_of_one_of(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     choices = capneg.load(tmp_path / name)["arguments"]["t"]["x"]["one_of"]
     assert list(map(repr, choices)) == ["5", "'6'", "1.5", "True", "'no'"]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "typed", "meant"),
+    [
+        *(("yaml", typed, "quote it") for typed in ("007", "+5", ".5", "1_000", "0x1F", "1e400")),
+        *((suffix, "9007199254740993", "quote it") for suffix in ("yaml", "json", "toml")),
+        *((suffix, "1.10, 1e3, -2", [1.1, 1000, -2]) for suffix in ("yaml", "json", "toml")),
+        *((suffix, '"007", "a,b", ""', ["007", "a,b", ""]) for suffix in ("yaml", "json", "toml")),
+        (
+            "yaml",
+            "no, False, 2026-01-02, 1.2.3, 12:30",
+            ["no", False, "2026-01-02", "1.2.3", "12:30"],
+        ),
+        ("yaml", "1,000", "quote it"),
+        ("yaml", "~", "write optional: true"),
+        ("yaml", "*", "quote text that starts with"),
+        ("toml", "+5, 2026-01-02", [5, "2026-01-02"]),
+        ("toml", "2026-01-02T03:04:05Z", "quote the text"),
+        ("toml", "inf", "quote it"),
+    ],
+)
+def test_a_choice_is_what_was_meant_or_an_error(tmp_path, suffix, typed, meant):
+    text = {
+        "yaml": "agent: a\narguments: {t: {x: {one_of: [%s]}}}",
+        "json": '{"agent": "a", "arguments": {"t": {"x": {"one_of": [%s]}}}}',
+        "toml": 'agent = "a"\narguments.t.x.one_of = [%s]',
+    }[suffix]
+    (path := tmp_path / f"r.{suffix}").write_text(text % typed)
+    if isinstance(meant, str):
+        with pytest.raises(capneg.InvalidInput, match=meant):
+            capneg.load(path)
+    else:
+        assert repr(capneg.load(path)["arguments"]["t"]["x"]["one_of"]) == repr(meant)
+
+
+def test_a_bare_text_is_a_list_of_one_unless_it_has_a_comma():
+    assert decide({"x": {"email": "*@a.example"}}).allows(tool="t", arguments={"x": "b@a.example"})
+    with pytest.raises(capneg.InvalidInput, match=r"arguments\.t\.x\.one_of: 'a,b' is one text"):
+        decide({"x": {"one_of": "a,b"}})
+
+
+def test_a_null_under_another_spelling_is_denied_whoever_names_it():
+    decision = decide({"URL": "any"} | ANY, ruled={"url": {"max": 1}} | ANY)
+    assert decision.allows(tool="t", arguments={"url": 1})
+    assert not decision.allows(tool="t", arguments={"url": 1, "URL": None})
+
+
+def test_a_decimal_is_compared_as_it_is_written():
+    decision = decide({"x": {"one_of": [0.3, 1]}})
+    values = ["0.3", "1.0", "0.30000000000000000001", "1e999999", "NaN"]
+    verdicts = [decision.allows(tool="t", arguments={"x": Decimal(each)}) for each in values]
+    assert verdicts == [True, True, False, False, False]
+
+
+def test_a_fix_loosens_only_what_stands_in_the_way():
+    ruled = {"to": {"email": ["*@a.example"]}, "n": {"max": 9}, "cc": "any"}
+    asked = {"to": {"email": ["x@a.example", "y@b.example"]}, "n": {"max": 1}}
+    (change,) = finding(decide(asked, ruled=ruled), "arguments:t").changes
+    assert change.value == ruled | {"to": {"email": ["*@a.example", "x@a.example", "y@b.example"]}}
+
+
+@pytest.mark.parametrize("skills", [[], ["s"]])
+def test_an_agreement_does_not_name_a_withheld_tool(skills):
+    tools = ["db", "db:payroll", "payroll"]
+    offer = {"agent": "p", "tools": tools, "skills": skills, "tool_digests": {"db:payroll": "1"}}
+    offer |= {
+        "arguments": {tool: {"x": "any"} for tool in tools},
+        "confirm": [{"tool": tool} for tool in tools],
+        "budgets": [{"tool": tool, "calls": 1, "per": 1} for tool in tools],
+    }
+    policy = {"rules": [{"name": "r", "allow": {"tools": ["db"], "skills": ["*"]}}]}
+    request = {"agent": "a", "want": {"tools": ["*"], "skills": skills}}
+    agreed = capneg.decide(request, offer, policy).to_dict()["agreed"]
+    assert list(agreed["arguments"]) == ["db"]
+    assert "payroll" not in str(agreed)

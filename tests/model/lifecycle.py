@@ -2,9 +2,9 @@
 
 import copy
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from tests.model import decision
+from tests.model import arguments, decision
 from tests.model.decision import ACCESSES
 from tests.model.names import covers
 from tests.model.paths import Universe
@@ -19,8 +19,12 @@ NAMES = {
 PATTERNS = ["/p/**", "/p/src/**", "/q/**", "/**/*.py"]
 FORBIDS = ["/**/.env", "/p/src", "/q"]
 PATHS = ["/p/a.py", "/p/src/z", "/p/SRC/z", "/p/.env", "/q/z", "/z", "/p/../q/a.py"]
+RESTRICTED = ["write_file", "bash", "*"]
+RULES = [{"max": 5}, {"max": 10}, {"one_of": [1, True, 7.5]}]
+ARGUMENTS = [{"x": value} for value in (1, True, 2, 7, 7.5, 11)]
 CALLS = [
     *({kind[:-1]: name} for kind, names in NAMES.items() for name in names),
+    *({"tool": tool, "arguments": call} for tool in NAMES["tools"][1:4] for call in ARGUMENTS),
     *({access: path} for access in ACCESSES for path in PATHS),
     *({"limits": {"bytes": amount}} for amount in (10, 11, 101)),
 ]
@@ -35,6 +39,8 @@ class Held:
     holder: str
     agreed: dict
     parent: "Held | None"
+    documents: list = field(default_factory=list)
+    """The request, the descriptor and the rules, as they were when it was issued."""
     expires_at: float = 0
     ended_by: str | None = None
 
@@ -50,11 +56,49 @@ class Held:
     def is_brief(self):
         return any(each.agreed["ttl_seconds"] == BRIEF for each in self.lineage)
 
-    def permits(self, call):
+    @property
+    def held_to(self):
+        return [document for each in self.lineage for document in each.documents]
+
+    def answer(self, call):
+        """What a guard's `check` says while the grant stands."""
         if "limits" in call:
             limits = self.agreed["limits"]
-            return all(used <= limits.get(key, used) for key, used in call["limits"].items())
-        return decision.Decision("agreed", 0, self.agreed).allows(**call)
+            fits = all(used <= limits.get(key, used) for key, used in call["limits"].items())
+            return "allowed" if fits else "beyond"
+        named = {kind: item for kind, item in call.items() if kind != "arguments"}
+        if not decision.Decision("agreed", 0, self.agreed).allows(**named):
+            return "beyond"
+        if "tool" not in call:
+            return "allowed"
+        answer = verdict(call["tool"], call.get("arguments"), self.held_to)
+        is_counted = answer == "allowed" and arguments.budgets_on(call["tool"], self.held_to)
+        return "needs_authorize" if is_counted else answer
+
+    def escapes(self, documents):
+        """Whether it, or what it is exchanged for, can make a call that these would hold back."""
+        order = ["allowed", "needs_authorize", "beyond"]
+        tools = [*NAMES["tools"], "other"] if self.agreed["skills"] else self.agreed["tools"]
+        # A budget counts for one pair.
+        own = [d for each in self.lineage if each.holder == self.holder for d in each.documents]
+        return any(
+            order.index(verdict(tool, call, self.held_to))
+            < order.index(verdict(tool, call, documents))
+            or not arguments.keeps_within(
+                *(arguments.budgets_on(tool, d) for d in (own, documents))
+            )
+            for tool in tools
+            for call in ARGUMENTS
+        )
+
+
+def verdict(tool, call, documents):
+    def passes(statements):
+        return all(each is not None and arguments.passes(each, call, None) for each in statements)
+
+    if not passes(arguments.statements_on(tool, documents)):
+        return "beyond"
+    return "allowed" if passes(arguments.exemptions_on(tool, documents)) else "needs_authorize"
 
 
 def within_parent(agreed, parent):
@@ -91,7 +135,10 @@ class World:
         if parent and self.is_too_deep(parent.lineage):
             return None
         agreed = within_parent(agreed, parent.agreed) if parent else agreed
-        return Held(request["agent"], agreed, parent)
+        return Held(request["agent"], agreed, parent, [request, *self.stated_for(request["agent"])])
+
+    def stated_for(self, holder):
+        return [self.descriptor, *Rules({"agent": holder}, self.descriptor, self.policy).matching]
 
     def review(self, cause, now):
         """End the grants that are too broad. Returns those that were live, ended or not."""
@@ -99,8 +146,12 @@ class World:
         for held in live:
             if held.holder in self.blocked:
                 held.ended_by = "block"
-            elif self.is_too_deep(held.lineage[:-1]) or beyond(
-                held.agreed, held.expires_at - now, held.holder, self.descriptor, self.policy
+            elif (
+                self.is_too_deep(held.lineage[:-1])
+                or held.escapes(self.stated_for(held.holder))
+                or beyond(
+                    held.agreed, held.expires_at - now, held.holder, self.descriptor, self.policy
+                )
             ):
                 held.ended_by = cause
         return live
@@ -133,15 +184,24 @@ class Dice(random.Random):
     def limits(self):
         return {"bytes": self.choice([10, 100])}
 
+    def restrictions(self, probability, patterns):
+        """Every rule passes 1, so no tool is withheld."""
+        return self.keys(
+            probability,
+            arguments={self.choice(patterns): {"x": self.choice(RULES)}},
+            budgets=[{"tool": self.choice(patterns), "calls": self.choice([1, 2]), "per": 60}],
+            confirm=[{"tool": self.choice(patterns), "unless": {"x": self.choice(RULES)}}],
+        )
+
     def request(self, name, greed):
         want = self.names(greed) | {"scope": self.scope(greed / 2)}
         ttl = BRIEF if self.chance(0.15) else self.choice(["20m", "50m"])
         request = {"agent": name, "want": want, "forbid": self.each(FORBIDS, 0.15), "ttl": ttl}
-        return request | self.keys(0.5, limits=self.limits())
+        return request | self.keys(0.5, limits=self.limits()) | self.restrictions(0.25, RESTRICTED)
 
     def descriptor(self, name):
         scope = self.scope(0.85) | {"forbid": self.each(FORBIDS, 0.05)}
-        bounds = self.keys(0.1, limits=self.limits(), ttl="20m")
+        bounds = self.keys(0.1, limits=self.limits(), ttl="20m") | self.restrictions(0.06, ["*"])
         return {"agent": name, "scope": scope} | self.names(0.93) | bounds
 
     def rules(self, provider, clients):
@@ -154,5 +214,6 @@ class Dice(random.Random):
             }
             rule |= self.keys(0.93, allow=self.names(0.93) | {"scope": self.scope(0.85)})
             rule |= self.keys(0.93, max_delegation_depth=self.choice([1, 2, *[4] * 6]))
+            rule |= self.restrictions(0.06, RESTRICTED)
             rules.append(rule | self.keys(0.07, limits=self.limits(), max_ttl="20m"))
         return rules
