@@ -8,15 +8,15 @@ a policy's, and `join` makes one that passes several calls.
 import contextlib
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from itertools import islice
 from typing import Any, Final
 
-from capneg_schemas.arguments import check_unambiguous
 from capneg_schemas.decision import Agreement, statements_for
 from capneg_schemas.documents import OTHERS, ArgumentRule
-from capneg_schemas.values import command_entry, parse_address, parse_command, parse_url
+from capneg_schemas.values import CommandSet, command_entry, parse_address, parse_command, parse_url
 
 Shape = dict[str, Any]
 """A statement, as JSON data."""
@@ -111,9 +111,16 @@ def _shape(agreed: Agreement, tool: str, arguments: Mapping[Any, object], schema
                 shape[name]["optional"] = True
         else:
             shape[OTHERS] = "any"
-    if OTHERS in shape:
-        check_unambiguous(shape, arguments.keys() - shape.keys())
-    return dict(sorted(shape.items()))
+    return _without_lookalikes(shape, {*shape, *arguments})
+
+
+def _without_lookalikes(shape: Shape, names: Iterable[object]) -> Shape:
+    """A statement that restricts `url` denies a call that has `URL`."""
+    folded = Counter(name[:200].upper().casefold() for name in names if isinstance(name, str))
+    return {
+        name: "any" if folded[name[:200].upper().casefold()] > 1 else shape[name]
+        for name in sorted(shape)
+    }
 
 
 def _is_parameter(name: object) -> bool:
@@ -176,7 +183,7 @@ def _parsed(text: str, commands: Sequence[str]) -> Shape:
     with contextlib.suppress(ValueError):
         if commands:
             command = parse_command(text)
-            entries = [each for each in commands if command_entry(each).includes(command)]
+            entries = [each for each in commands if CommandSet([each]).includes(command)]
             return {"command": [max(entries, key=lambda each: len(command_entry(each).words))]}
         if "://" in text[:8]:
             scheme, host, port, _ = parse_url(text)
@@ -206,7 +213,7 @@ def join(first: Shape, second: Shape) -> Shape:
         else:
             is_optional = len(tests) == 1 or any("optional" in rule for rule in tests)
             joined[name] = keys | {"optional": True} if is_optional else keys
-    return joined
+    return _without_lookalikes(joined, joined)
 
 
 def _either(rules: Sequence[Shape]) -> Shape:

@@ -17,6 +17,7 @@ from capneg_schemas.arguments import (
     describe_rule,
     describe_statement,
     includes,
+    narrowed,
     rule_for,
 )
 from capneg_schemas.decision import AgreedBudget, Agreement, Decision, PathSet, digests_in, holds
@@ -262,13 +263,8 @@ class _Calls:
 
     def _arguments(self, tool: str, one: Agreement, other: Agreement) -> Iterator[str]:
         wide, narrow = self._statement(one, tool), self._statement(other, tool)
-        if wide == narrow or includes(narrow, wide, self._algebra):
-            return
-        for name in sorted(wide.keys() | narrow.keys()):
-            ours, theirs = rule_for(wide, name), rule_for(narrow, name)
-            alone = [{} if rule is None else {name: rule} for rule in (theirs, ours)]
-            if includes(alone[0], alone[1], self._algebra):
-                continue
+        for name in () if wide == narrow else narrowed(narrow, wide, self._algebra):
+            theirs = rule_for(narrow, name)
             if theirs in (None, "absent"):
                 yield f"calls of {tool} with {'further arguments' if name == OTHERS else name}"
             else:
