@@ -36,6 +36,7 @@ from capneg_workers.store.layout import (
     DECISIONS,
     DOCUMENTS,
     GRANTS,
+    RECEIPTS,
     REVOCATIONS,
     SEGMENTS,
     SPANS,
@@ -60,6 +61,8 @@ _PURGED: Final = (DECISIONS, CALLS, CONFIRMATIONS, GRANTS, stream_of(DOCUMENTS))
 _EVER: Final = 0.001
 """The earliest time, as 0 stands for one that is not known."""
 _TAGS: Final = (1 << 13) - 1
+_UNWATCHED: Final = frozenset({stream_of(STATUS), stream_of(RECEIPTS)})
+"""They hold nothing for long, and their loss allows nothing."""
 
 _log = logging.getLogger("capneg.store")
 
@@ -294,7 +297,7 @@ class Witness:
             return dict(zip(names, await asyncio.gather(*asked), strict=True))
 
         if only:
-            found = await read({*only, *_ESSENTIAL} - {stream_of(STATUS)})
+            found = await read({*only, *_ESSENTIAL} - _UNWATCHED)
         else:
             listed, found = await asyncio.gather(
                 self._ask("STREAM.NAMES", _Names), read({*known.streams, *_ESSENTIAL})
@@ -303,7 +306,7 @@ class Witness:
             if listed and not names.issuperset(_ESSENTIAL):
                 # It is being restored, so nothing that was found before still holds.
                 self._checked_on = None
-            found |= await read(names - found.keys() - {stream_of(STATUS)})
+            found |= await read(names - found.keys() - _UNWATCHED)
         streams = {name: stream for name, stream in found.items() if stream and stream.is_led}
         if silent := [name for name in _ESSENTIAL if name not in streams]:
             raise _unchecked(f"{silent[0]} is missing, or has no leader")
