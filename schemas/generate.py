@@ -26,6 +26,7 @@ _ANSWERS: Final[dict[type, tuple[type, ...]]] = {
     messages.Load: (replies.Loaded,),
     messages.CountTasks: (replies.TaskCount,),
     messages.Authorize: (replies.Done,),
+    messages.ListBudgets: (replies.BudgetList,),
     messages.SaveWork: (replies.Done,),
     messages.ListWork: (replies.WorkPage,),
     **dict.fromkeys((messages.Claim, messages.LookUp), (replies.Owners,)),

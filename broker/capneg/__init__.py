@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from capneg._client import Agent, Clearance, Grant, Guard, Inquiry, Lease, Proposal, connect
     from capneg._load import load
     from capneg._offline import decide
+    from capneg_schemas.budgets import Balance
     from capneg_schemas.decision import Agreement, Change, Decision, Demand, Finding, Rejected
     from capneg_schemas.wire import Event, Match
 else:
@@ -32,6 +33,7 @@ else:
             "capneg._offline": ["decide"],
             "capneg._load": ["load"],
             "capneg.manifest": ["manifest"],
+            "capneg_schemas.budgets": ["Balance"],
             "capneg_schemas.decision": [
                 "Agreement",
                 "Change",
@@ -48,6 +50,7 @@ else:
 __all__ = [
     "Agent",
     "Agreement",
+    "Balance",
     "Change",
     "Clearance",
     "Decision",

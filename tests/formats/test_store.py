@@ -122,7 +122,7 @@ def in_its_day(request, release, upgraded, tmp_path):
         if request.param == "backup":
             stack.command("store", "restore", release.folder / "store.zip")
         counts = {each["stream"]: each["messages"] for each in output(stack, "store", "status")}
-        counts["KV_capneg-config"] -= request.param == "backup"  # The restore's epoch.
+        counts["KV_capneg-config"] -= 2 * stack.is_restored  # The epoch, and the budgets' gap.
         assert as_then(counts, release.expected["messages"]) == release.expected["messages"]
         with release.in_its_day() as env, background(worker, log, env) as process:
             listening(process, http, log)

@@ -35,6 +35,7 @@ GROUPS: Final = {
     ),
     "confirm": ("confirmations", "confirm"),
     "agent": ("advertise", "request"),
+    "budgets": ("budgets",),
     "audit": ("audit",),
     "replay": ("replay",),
     "policy": ("policy",),

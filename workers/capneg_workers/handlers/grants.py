@@ -13,6 +13,7 @@ from capneg_schemas.wire import (
     Done,
     GrantMessage,
     KeySet,
+    ListBudgets,
     ListKeys,
     Load,
     Loaded,
@@ -61,7 +62,7 @@ class GrantHandler:
         return tuple(key.text for key in self.keyring.public)
 
     async def _revoke(self, message: Revoke) -> Done:
-        record = await self._own(message)
+        record = await own_grant(self.grant_index, message)
         cause: Cause = "provider" if message.agent == record.provider else "requester"
         reason = message.reason or f"revoked by {message.agent}"
         new = await self.ledger.append_revocations([record], cause, reason, f"by {message.agent}")
@@ -74,7 +75,7 @@ class GrantHandler:
         return Done()
 
     async def _load(self, message: Load) -> Loaded:
-        agreed = (await self._own(message)).decision.agreed
+        agreed = (await own_grant(self.grant_index, message)).decision.agreed
         if agreed is None:
             raise _unknown(message)
         return Loaded(agreed)
@@ -115,15 +116,14 @@ class GrantHandler:
             epoch=epoch,
         )
 
-    async def _own(self, message: Revoke | Load) -> DecisionRecord:
-        """Another agent's grant is refused like one that does not exist."""
-        name, grant_id = message.agent, message.grant_id
-        record = await self.grant_index.find(
-            grant_id, (name, ANY), (ANY, name), (ANY, ANY, "delegated")
-        )
-        if record is None or name not in _parties(record):
-            raise _unknown(message)
-        return record
+
+async def own_grant(index: GrantIndex, message: Revoke | Load | ListBudgets) -> DecisionRecord:
+    """Another agent's grant is refused like one that does not exist."""
+    name, grant_id = message.agent, message.grant_id
+    record = await index.find(grant_id, (name, ANY), (ANY, name), (ANY, ANY, "delegated"))
+    if record is None or name not in _parties(record):
+        raise _unknown(message)
+    return record
 
 
 def _parties(record: DecisionRecord) -> set[str]:
@@ -132,6 +132,6 @@ def _parties(record: DecisionRecord) -> set[str]:
     return {record.requester, record.provider, *(each.holder for each in delegators)}
 
 
-def _unknown(message: Revoke | Load) -> Denied:
+def _unknown(message: Revoke | Load | ListBudgets) -> Denied:
     problem = f"{message.agent} is party to no live grant with the id {message.grant_id}"
     return Denied(problem, code="unknown_grant")

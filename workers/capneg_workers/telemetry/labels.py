@@ -24,13 +24,14 @@ FAILURES: Final = frozenset(
 )
 """Why a worker answers that it is unavailable."""
 RETRY_CAUSES: Final = FAILURES | {"bad_reply", "bus_unavailable", "no_workers"}
-LANES: Final = ("negotiation", "guard", "provider", "background", "ownership")
+LANES: Final = ("negotiation", "guard", "provider", "background", "ownership", "authorization")
 """The lanes that shed load. The lane of revocations is not among them."""
 PURPOSES: Final = (
     *("grants", "refusals", "offers", "answers", "calls", "anonymous_calls", "lost_calls"),
     *("tasks", "narrowing", "cache", "handshakes", "replicas"),
 )
 """What an agent has an allowance of bytes for."""
+AUTHORIZATIONS: Final = ("allowed", "over_budget", "needs_confirmation", "denied", "unavailable")
 BAD_MESSAGES: Final = frozenset(
     {
         *("bad_subject", "clock_skew", "malformed", "unauthenticated", "unreadable"),
@@ -43,6 +44,7 @@ DENIALS: Final = frozenset(
         *("bad_proof", "bad_signature", "bad_token", "busy", "closed", "expired", "internal"),
         *("no_holder", "not_granted", "not_loaded", "over_limit", "revoked", "unconfirmed"),
         *("bad_amount", "forked", "unsupported_version", "wrong_holder", "wrong_provider"),
+        *("cancelled", "needs_authorize", "needs_confirmation", "over_budget"),
         # The gateways' and the hook's.
         *("bad_command", "bad_json", "bad_message", "bad_params", "bad_path", "batch"),
         *("extension_required", "header_mismatch", "no_grant", "no_session", "protected"),

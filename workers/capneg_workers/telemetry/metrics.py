@@ -77,6 +77,9 @@ class Metrics:
             "The checks that guards have reported.",
             result=("allowed", "denied", "observed", "lost"),
         )
+        self._authorizations = self._counter(
+            "authorizations", "Answers to `authorize` messages.", result=labels.AUTHORIZATIONS
+        )
         # Each series costs time at every collection, so only the one that alerts starts at zero.
         self._denials = self._counter(
             "guard.denials", "The checks that failed.", mode=["enforced"], reason=["unconfirmed"]
@@ -157,6 +160,10 @@ class Metrics:
 
     def count_shed(self, lane: str, reason: Literal["deadline", "queue_full"]) -> None:
         self._shed.add(1, {"lane": lane, "reason": reason})
+
+    def count_authorization(self, result: str) -> None:
+        known = result if result in labels.AUTHORIZATIONS else "denied"
+        self._authorizations.add(1, {"result": known})
 
     def count_calls(self, report: Report) -> None:
         self._calls.add(report.lost, {"result": "lost"})
