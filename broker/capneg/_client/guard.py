@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import partial
 from typing import Any, Final, Self, TypeVar
 
 import msgspec
@@ -159,7 +160,8 @@ class Guard:
                 await self.load(token)
             clearance, dues = check.run(token, self._check_definition)
             if dues and tool:
-                await verifier.settle(clearance.grant_id, tool, arguments, dues, wait)
+                still_live = partial(verifier.confirm, verifier.verify(token))
+                await verifier.settle(clearance.grant_id, tool, arguments, dues, wait, still_live)
                 verifier.confirm(verifier.verify(token))
             return clearance
 
@@ -356,13 +358,24 @@ class GrantVerifier:
             self._large_agreements[digest(encode(agreed))] = agreed
 
     async def settle(
-        self, grant_id: str, tool: str, arguments: object, dues: Dues, wait: float = 0
+        self,
+        grant_id: str,
+        tool: str,
+        arguments: object,
+        dues: Dues,
+        wait: float = 0,
+        check: Callable[[], None] = lambda: None,
     ) -> None:
-        """Have the broker take what `check_call` found due. Confirm the grant again afterwards."""
+        """Have the broker take what `check_call` found due. Confirm the grant again afterwards.
+
+        `check` is called often during a wait, and ends it by raising.
+        """
         for name, amount in dues.amounts.items():
             exact_amount(name, str(amount))
         try:
-            await self._on_own_loop(settle(self._channel, grant_id, tool, arguments, dues, wait))
+            await self._on_own_loop(
+                settle(self._channel, grant_id, tool, arguments, dues, wait, check)
+            )
         except InvalidInput as error:
             code = "closed" if self.closed else "unconfirmed"
             raise Denied(f"the broker did not take the call: {error}", code=code) from None

@@ -96,6 +96,11 @@ class RateLimit(Part, frozen=True):
             raise ValueError("per_second and burst must be above 0")
 
 
+def _check_within_a_day(seconds: int | None) -> None:
+    if seconds and seconds > 86400:
+        raise ValueError("is more than 1d, which is the longest that a call can wait")
+
+
 class Rule(Part, frozen=True):
     """What the operator allows, denies and prefers for the pairs that match."""
 
@@ -118,6 +123,7 @@ class Rule(Part, frozen=True):
     arguments: Arguments = {}
     budgets: PairBudgets = ()
     confirm: tuple[ConfirmRule, ...] = ()
+    confirm_within: Annotated[Duration | None, Check(_check_within_a_day)] = None
 
     def __post_init__(self) -> None:
         match = self.match

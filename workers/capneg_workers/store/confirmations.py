@@ -28,6 +28,7 @@ from nats.js import api
 from nats.js.errors import APIError
 
 from capneg._clock import now_millis
+from capneg.engine import Party, Rules
 from capneg_schemas.confirmations import call_digest, read_arguments
 from capneg_schemas.encoding import decode_stored, encode
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
@@ -178,7 +179,10 @@ class Confirmations:
         )
 
     async def _lifetime(self, grant: DecisionRecord) -> int:
-        return DEFAULT_LIFETIME
+        holder = Party(grant.requester, grant.requester_labels)
+        provider = Party(grant.provider, grant.provider_labels)
+        rules = Rules((await self._registry.policy()).value, holder, provider).matching
+        return min(filter(None, (rule.confirm_within for rule in rules)), default=DEFAULT_LIFETIME)
 
     async def _take(self, call: Waiting, key: str, state: ConfirmationState) -> None:
         """Bring the call's confirmation to that state. Without one, ask for it and raise Denied."""
