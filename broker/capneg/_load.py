@@ -72,12 +72,14 @@ def load_provider(
     keys: Keys | None = None,
     secret_key: str | None = None,
     default_secret_key: str | None = None,
+    on_tools: Callable[[list[Any]], None] | None = None,
 ) -> Descriptor:
     """Like `load`, for a file that must describe a provider.
 
     `default_secret_key` checks a manifest as `secret_key` does, but lets other formats pass.
     """
-    data, source = _read_any(path, ReadOptions(agent, keys, secret_key, default_secret_key))
+    options = ReadOptions(agent, keys, secret_key, default_secret_key, on_tools)
+    data, source = _read_any(path, options)
     if isinstance(data, Descriptor):
         return data
     if data == {}:

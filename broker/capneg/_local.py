@@ -19,6 +19,8 @@ class LocalDocuments(NamedTuple):
     request: Request
     policy: Policy | None
     labels: Labels
+    own_limits: tuple[str, ...] = ()
+    """Those that the request states itself, and not through a profile of the policy's."""
 
     def rules(self, provider: str, unapproved: frozenset[str] = frozenset()) -> Rules:
         parties = Party(self.request.agent, self.labels[0]), Party(provider, self.labels[1])
@@ -39,7 +41,7 @@ def read_local_documents(
             problem = f"the rule {rule.name!r} matches on {problem}"
             raise InvalidInput(problem, source=str(policy), code="usage")
     asking = load_as(request, Request, agent=_REQUESTER)
-    return LocalDocuments(expand(asking, checked, str(request)), checked, labels)
+    return LocalDocuments(expand(asking, checked, str(request)), checked, labels, (*asking.limits,))
 
 
 def _unanswered(match: Match, labels: Labels, is_named: bool) -> str | None:

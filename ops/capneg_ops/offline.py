@@ -9,7 +9,7 @@ from capneg import engine
 from capneg._clock import now_millis
 from capneg._readers import load_as
 from capneg_schemas.decision import Decision
-from capneg_schemas.documents import Descriptor, Exact, Moment, Policy, Request, convert
+from capneg_schemas.documents import Descriptor, Exact, Moment, Policy, Request, Rule, convert
 from capneg_schemas.errors import InvalidInput
 
 _SUFFIXES: Final = (".json", ".jsonl", ".toml", ".yaml", ".yml")
@@ -25,7 +25,7 @@ class OfflineBroker:
         policy: Policy | None,
         requester_labels: dict[str, str],
         provider_labels: dict[str, str],
-        read_provider: Callable[[str | os.PathLike[str]], Descriptor],
+        read_provider: Callable[..., Descriptor],
         *,
         at: str | None,
         skill: str | None,
@@ -34,6 +34,7 @@ class OfflineBroker:
         self._requester_labels = requester_labels
         self._provider_labels = provider_labels
         self._read_provider = read_provider
+        self._tools: list[object] = []
         self._now: int = now_millis() // 1000 if at is None else convert(at, Moment, "--at")
         self._exchange_context = (
             None if skill is None else engine.ExchangeContext(convert(skill, Exact, "--skill"))
@@ -43,8 +44,21 @@ class OfflineBroker:
         return engine.expand(load_as(path, Request), self._policy, os.fspath(path))
 
     def provider(self, path: str | os.PathLike[str]) -> Descriptor:
-        offer = self._read_provider(path)
+        self._tools = []
+        offer = self._read_provider(path, on_tools=self._tools.extend)
         return engine.expand(offer, self._policy, os.fspath(path))
+
+    def check_fit(self, request: Request, offer: Descriptor, source: str) -> None:
+        """Raise `InvalidInput` if the provider that was read last is an MCP server, and a rule
+        names an argument that its tools lack."""
+        rules = self._rules(request, offer).matching if self._tools else ()
+        stated: list[tuple[Request | Rule, str]] = [(r, f"rule {r.name!r}") for r in rules]
+        for terms, where in [(request, source), *stated]:
+            if self._tools and (terms.arguments or terms.budgets or terms.confirm):
+                from capneg._gateway import own_schema, refuse_misfits
+
+                tools = (each for each in self._tools if isinstance(each, dict))
+                refuse_misfits(terms, {str(t.get("name")): own_schema(t) for t in tools}, where)
 
     def decide(self, request: Request, offer: Descriptor) -> Decision:
         request = engine.following(request, offer) if self._exchange_context else request

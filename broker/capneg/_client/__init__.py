@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from capneg._client.call_log import LONGEST_ITEM, MOST_ITEMS
     from capneg._client.guard import Clearance, GrantVerifier, Guard, verifier_of
     from capneg._client.inputs import check_grant_id, check_reason
-    from capneg._client.lease import Lease, next_grant, renew_soon, renew_with
+    from capneg._client.lease import Lease, branch_off, next_grant, renew_soon, renew_with
     from capneg._client.negotiation import Grant, Proposal
     from capneg._client.provider import Inquiry
     from capneg._client.retry import DEFAULT_TIMEOUT
@@ -42,7 +42,13 @@ else:
             "capneg._client.call_log": ["LONGEST_ITEM", "MOST_ITEMS"],
             "capneg._client.guard": ["Clearance", "GrantVerifier", "Guard", "verifier_of"],
             "capneg._client.inputs": ["check_grant_id", "check_reason"],
-            "capneg._client.lease": ["Lease", "next_grant", "renew_soon", "renew_with"],
+            "capneg._client.lease": [
+                "Lease",
+                "branch_off",
+                "next_grant",
+                "renew_soon",
+                "renew_with",
+            ],
             "capneg._client.negotiation": ["Grant", "Proposal"],
             "capneg._client.provider": ["Inquiry"],
             "capneg._client.retry": ["DEFAULT_TIMEOUT"],
@@ -66,6 +72,7 @@ __all__ = [
     "Proposal",
     "VerifiedGrant",
     "ask_broker",
+    "branch_off",
     "check_grant_id",
     "check_reason",
     "connect",

@@ -44,6 +44,7 @@ class Lease:
         self._provider = provider
         self._request = request
         self._timeout = timeout
+        self._renews: str | None = None
         self._held: list[_Held] = []
         """Oldest first. A grant stays until no revocation of it can still be on its way."""
         self._epoch = 0
@@ -107,7 +108,7 @@ class Lease:
         if self._tasks:
             raise InvalidInput("a lease is used once; take a new one")
         since = Moment()
-        self._held, self._ending = [await self._negotiate(None)], None
+        self._held, self._ending = [await self._negotiate(self._renews)], None
         self._tasks = [
             asyncio.create_task(self._run_then_end(work))
             for work in (self._renew, lambda: self._follow_changes(since))
@@ -280,6 +281,11 @@ async def next_grant(lease: Lease, earlier: Grant) -> Grant:
 
 def renew_soon(lease: Lease) -> None:
     lease._renew_soon()
+
+
+def branch_off(lease: Lease, earlier: Lease) -> None:
+    """Before it is entered: its first grant renews the other's latest, and shares its budgets."""
+    lease._renews = earlier._held[-1].grant.id
 
 
 def renew_with(lease: Lease, request: object) -> None:

@@ -35,6 +35,13 @@ class Schema:
         return list(dict.fromkeys(name for each in listed for name in each)) if listed else None
 
     @property
+    def is_open(self) -> bool:
+        """Whether it invites properties that it does not list. Mere silence on them does not."""
+        further = [each is not False for each in self._values("additionalProperties")]
+        is_silent = not further and self.names is None
+        return any(further) or any(self._values("patternProperties")) or is_silent
+
+    @property
     def default(self) -> object:
         return next(self._values("default"), None)
 

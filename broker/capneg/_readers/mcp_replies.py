@@ -200,7 +200,7 @@ def named_tools(definitions: list[Any], origin: Origin) -> dict[str, dict[str, A
     return {name: tools[name] for name in names}
 
 
-def describe_saved(data: object, origin: Origin) -> dict[str, Any]:
+def describe_saved(data: object, origin: Origin) -> ServerDescription:
     server = ServerDescription(origin)
     failures: list[str] = []
     results = list(_results(data, failures))
@@ -229,7 +229,7 @@ def describe_saved(data: object, origin: Origin) -> dict[str, Any]:
     if not server.info:
         # A catalogue may name its server beside the tools or the capabilities.
         server.info = (pages or greetings)[0]
-    return server.descriptor_fields()
+    return server
 
 
 def _last_listing(pages: list[dict[str, Any]], origin: Origin) -> list[dict[str, Any]]:

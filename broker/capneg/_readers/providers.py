@@ -4,7 +4,7 @@ Each format's reader is imported on use, since the cryptographic libraries are s
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ class ReadOptions(NamedTuple):
     keys: Keys | None = None
     secret_key: str | None = None
     default_secret_key: str | None = None
+    on_tools: Callable[[list[Any]], None] | None = None
+    """Is shown the tools of MCP replies, since a descriptor keeps only their digests."""
 
     def check_verifiable(self, what: str, origin: Origin, *, by: object = None) -> None:
         """Refuse a file that the given key cannot verify. `by` is the key that fits its format."""
@@ -63,7 +65,10 @@ def from_mcp(data: object, origin: Origin, options: ReadOptions) -> Descriptor:
     from capneg._readers.mcp_replies import describe_saved
 
     options.check_verifiable("an MCP reply", origin)
-    return options.descriptor(describe_saved(data, origin), origin)
+    server = describe_saved(data, origin)
+    if options.on_tools:
+        options.on_tools(server.tools)
+    return options.descriptor(server.descriptor_fields(), origin)
 
 
 def captured_messages(text: str, origin: Origin) -> list[Any]:

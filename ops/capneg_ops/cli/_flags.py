@@ -208,10 +208,14 @@ def provider_flags(command: ArgumentParser) -> None:
     secret_key_flags(command)
 
 
-def read_provider(arguments: Namespace, path: str | os.PathLike[str]) -> Descriptor:
+def read_provider(
+    arguments: Namespace,
+    path: str | os.PathLike[str],
+    on_tools: Callable[[list[object]], None] | None = None,
+) -> Descriptor:
     from capneg._load import load_provider
 
-    return load_provider(path, **provider_reading(arguments)._asdict())
+    return load_provider(path, **provider_reading(arguments)._replace(on_tools=on_tools)._asdict())
 
 
 def provider_reading(arguments: Namespace) -> ReadOptions:

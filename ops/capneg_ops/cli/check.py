@@ -64,6 +64,7 @@ def run_check(arguments: Namespace) -> Exit:
     given = _call_arguments(arguments)
     broker = _offline_broker(arguments)
     request, offer = broker.request(arguments.request), broker.provider(arguments.provider)
+    broker.check_fit(request, offer, arguments.request)
     decision = broker.decide(request, offer)
     call = None if arguments.tool is None else _try_call(decision, arguments.tool, given)
     if arguments.json:
