@@ -87,6 +87,12 @@ async def test_typescript_reports_a_refusal(typescript, coder):
     assert printed == ["rejected", "tool:bash:rm: not_available"]
 
 
+@pytest.mark.environment
+async def test_typescript_denies_a_grant_that_restricts_calls(typescript, coder):
+    await coder.advertise(offer(coder.name) | {"confirm": [{"tool": "read_file"}]})
+    assert await typescript(coder.name, "read_file", code=1) == ["agreed"]
+
+
 def test_the_revocation_benchmark_runs_and_cleans_up(tmp_path):
     command = ["-m", "capneg_ops.bench.revocation", "--count", 3, "--json"]
     figures = json.loads(

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     )
     from capneg_workers.handlers.events import EventFeed
     from capneg_workers.services.replay import NoDecision, NotReplayable, Replayed, Replayer
+    from capneg_workers.services.revalidation import TermsReader
     from capneg_workers.services.verdicts import as_judged, narrowed, shortened
     from capneg_workers.store.archive import (
         ARCHIVE_SUBJECT,
@@ -152,6 +153,7 @@ else:
                 "Replayed",
                 "Replayer",
             ),
+            "capneg_workers.services.revalidation": ("TermsReader",),
             "capneg_workers.services.verdicts": ("as_judged", "narrowed", "shortened"),
             "capneg_workers.store.archive": (
                 "ARCHIVE_SUBJECT",
@@ -348,6 +350,7 @@ __all__ = [
     "Store",
     "StreamEntry",
     "StreamReader",
+    "TermsReader",
     "Totals",
     "Waiting",
     "Witness",

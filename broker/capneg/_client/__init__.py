@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         withdraw,
     )
     from capneg._client.call_log import LONGEST_ITEM, MOST_ITEMS
+    from capneg._client.call_shape import LIST_KEYS, CallShape, Shape, join
     from capneg._client.guard import Clearance, GrantVerifier, Guard, verifier_of
     from capneg._client.inputs import check_grant_id, check_reason
     from capneg._client.lease import Lease, branch_off, next_grant, renew_soon, renew_with
@@ -40,6 +41,7 @@ else:
                 "withdraw",
             ],
             "capneg._client.call_log": ["LONGEST_ITEM", "MOST_ITEMS"],
+            "capneg._client.call_shape": ["LIST_KEYS", "CallShape", "Shape", "join"],
             "capneg._client.guard": ["Clearance", "GrantVerifier", "Guard", "verifier_of"],
             "capneg._client.inputs": ["check_grant_id", "check_reason"],
             "capneg._client.lease": [
@@ -59,9 +61,11 @@ else:
 
 __all__ = [
     "DEFAULT_TIMEOUT",
+    "LIST_KEYS",
     "LONGEST_ITEM",
     "MOST_ITEMS",
     "Agent",
+    "CallShape",
     "Clearance",
     "Grant",
     "GrantVerifier",
@@ -70,6 +74,7 @@ __all__ = [
     "Jws",
     "Lease",
     "Proposal",
+    "Shape",
     "VerifiedGrant",
     "ask_broker",
     "branch_off",
@@ -77,6 +82,7 @@ __all__ = [
     "check_reason",
     "connect",
     "earliest_time",
+    "join",
     "load_agreement",
     "next_grant",
     "renew_soon",

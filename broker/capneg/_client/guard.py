@@ -27,6 +27,7 @@ from capneg._client.call_items import (
     read_request,
 )
 from capneg._client.call_log import CallLog, CheckedCall
+from capneg._client.call_shape import CallShape
 from capneg._client.channel import Channel
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._client.revocations import RevocationTracker
@@ -196,6 +197,7 @@ class _Check:
         self._amounts = {} if limits is None else read_amounts(limits)
         self._arguments = arguments
         self._grant_id: str | None = None
+        self._shape: CallShape | None = None
         check_has_tool(items.get("tool"), arguments)
         if not (items or self._amounts):
             raise InvalidInput("nothing to check: give tool, skill, feature, read or write")
@@ -208,6 +210,8 @@ class _Check:
         used: list[tuple[str, object]] = [*self._items.items()]
         if self._amounts:
             used += ((f"limit:{key}", each) for key, each in self._amounts.items())
+        if self._shape:
+            used.append(("arguments", self._shape))
         self._verifier.record(self._grant_id, self._caller, used, denial)
 
     def run(
@@ -229,6 +233,8 @@ class _Check:
         if isinstance(tool := self._items.get("tool"), str):
             check_definition(agreed, tool)
             dues = check_call(agreed, tool, self._arguments)
+            if self._arguments is not None and isinstance(self._arguments, (dict, Mapping)):
+                self._shape = CallShape(agreed, tool, self._arguments)
         if self._amounts:
             check_amounts(agreed, self._amounts)
         return Clearance(grant.id, grant.holder, grant.expires_at, agreed), dues

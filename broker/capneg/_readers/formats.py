@@ -10,6 +10,7 @@ from capneg_schemas.documents import Descriptor, Policy, Request
 
 _KINDS: Final[list[type[msgspec.Struct]]] = [Policy, Request, Descriptor]
 _OWN_KEYS: Final = {key for kind in _KINDS for key in kind.__struct_fields__}
+_SHARED_KEYS: Final = {*Request.__struct_fields__} & {*Descriptor.__struct_fields__} - {"agent"}
 _ONLY_IN_CARDS: Final = {
     "supportedInterfaces",
     "additionalInterfaces",
@@ -56,6 +57,9 @@ def likeliest_kind(data: object) -> type[msgspec.Struct]:
         if set(keys).issubset(kind.__struct_fields__):
             return kind
     from difflib import SequenceMatcher
+
+    # Keys such as `limits` and `arguments` belong to every kind, in a policy to its rules.
+    keys = [key for key in keys if key not in _SHARED_KEYS]
 
     def fit(kind: type[msgspec.Struct]) -> tuple[int, float]:
         known = kind.__struct_fields__

@@ -20,7 +20,7 @@ from capneg_ops.cli._flags import (
     read_public_key,
 )
 from capneg_ops.cli._operator import exit_after, operate, report_effect
-from capneg_ops.output import Exit, clock_time, print_json, table
+from capneg_ops.output import Exit, call_terms, clock_time, print_json, table
 from capneg_ops.process import run_until_stopped
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
 
@@ -95,7 +95,11 @@ def run_grants(arguments: Namespace) -> Exit:
         for entry in entries
     ]
     heading = ["GRANT", "HOLDER", "PROVIDER", "EXPIRES", "NOTE"]
-    _show_list(arguments, entries, [heading, *rows], "no live grants")
+    if arguments.json or not entries:
+        _show_list(arguments, entries, [], "no live grants")
+    else:
+        for line, entry in zip(table([heading, *rows], wrap=False), [{}, *entries], strict=True):
+            print(line, *_call_lines(entry.get("agreed")), sep="\n")
     return exit_after(decoder)
 
 
@@ -126,6 +130,15 @@ def _grant_entry(record: DecisionRecord, revoked: dict[str, Revocation]) -> _Ent
         "agreed": plain(record.decision.agreed),
         "revocation": plain(revocation) if revocation else None,
     }
+
+
+def _call_lines(agreed: object) -> list[str]:
+    import msgspec
+
+    from capneg_schemas.decision import Agreement
+
+    terms = call_terms(msgspec.convert(agreed, Agreement)) if agreed else ()
+    return [printable(f"  {label:<9} {text}") for label, text in terms]
 
 
 def _grant_note(entry: _Entry) -> str:

@@ -52,21 +52,32 @@ def parties_of(record: DecisionRecord) -> tuple[Party, Party]:
 
 
 @dataclass(frozen=True)
-class Revalidator:
+class TermsReader:
     registry: Registry
     offers: Offers
     approvals: Approvals
+
+    async def current_terms(
+        self, at: float = math.inf, candidate: Canonical[Policy] | None = None
+    ) -> "CurrentTerms":
+        """Read past the caches. The result applies to any grant recorded before this call."""
+        policy = candidate or await self.registry.policy(fresh=True)
+        holds = await self.registry.holds(fresh=True)
+        epoch = (await self.registry.epochs(fresh=True)).current
+        return CurrentTerms(self, policy, holds, epoch, at)
+
+    async def exchange_context_of(self, record: DecisionRecord) -> ExchangeContext | None:
+        if record.skill is None:
+            return None
+        return ExchangeContext(record.skill, await holders_of(record.ancestors, self.registry))
+
+
+@dataclass(frozen=True)
+class Revalidator(TermsReader):
     ledger: Ledger
     notifier: Notifier
     sync_seconds: float = 0
     """As for `Store.sync`."""
-
-    async def current_terms(self, at: float = math.inf) -> "CurrentTerms":
-        """Read past the caches. The result applies to any grant recorded before this call."""
-        policy = await self.registry.policy(fresh=True)
-        holds = await self.registry.holds(fresh=True)
-        epoch = (await self.registry.epochs(fresh=True)).current
-        return CurrentTerms(self, policy, holds, epoch, at)
 
     async def revalidate(self, record: DecisionRecord) -> bool:
         """Whether the grant is still valid. If not, it is revoked before this returns."""
@@ -77,11 +88,6 @@ class Revalidator:
         if violation:
             await self.revoke([(record, violation)])
         return violation is None
-
-    async def exchange_context_of(self, record: DecisionRecord) -> ExchangeContext | None:
-        if record.skill is None:
-            return None
-        return ExchangeContext(record.skill, await holders_of(record.ancestors, self.registry))
 
     async def revoke_delegated(self, provider: str, revoked: set[str], at: float) -> None:
         """Revoke what was delegated from these grants of one provider."""
@@ -116,7 +122,7 @@ class CurrentTerms:
 
     def __init__(
         self,
-        revalidator: Revalidator,
+        revalidator: TermsReader,
         policy: Canonical[Policy],
         holds: Holds,
         epoch: int,

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Final
 from urllib.parse import unquote
 
+from capneg._client import CallShape
 from capneg._gateway.mcp import protocol
 from capneg._gateway.mcp.call_terms import CallTerms, refuse_encoded
 from capneg._gateway.mcp.fit import has_terms, own_schema
@@ -124,6 +125,7 @@ class RequestChecker:
         # From here on the arguments stay as they are, so the server gets what is checked.
         if self._revision == STATELESS_REVISION:
             found.headers = dict(mirrored_arguments(stated, arguments))
+        used.append(("arguments", CallShape(permit.agreed, name, arguments, stated or {})))
         permit.require_limits(used)
         terms, statements = self._terms.of(definition, permit.agreed), []
         if has_terms(terms):
@@ -131,7 +133,9 @@ class RequestChecker:
                 refuse_encoded(terms, arguments, schema)
                 found.dues = await self._check_terms(terms, name, arguments, permit)
             except ArgumentDenied as denial:
-                used.append(("argument", denial.argument))
+                # A name that the caller made up may be a secret.
+                if (argument := denial.argument.partition(".")[0]) in (schema.names or ()):
+                    used.append(("argument", argument))
                 hint = "; relative paths are made absolute first" if is_placed else ""
                 raise Denied(f"{denial}{hint}", code=denial.code) from None
             statements = [(each, False) for each in terms.arguments.values()]

@@ -53,7 +53,7 @@ class LocalLog:
     def call(
         self, grant_id: str | None, items: Sequence[Item], denial: Denied | None, observed: bool
     ) -> None:
-        spelled = [f"{kind}:{item}"[:1024] for kind, item in items]
+        spelled = [f"{kind}:{item}"[:1024] for kind, item in items if kind != "arguments"]
         if denial is None and len(items) > 1:
             _log.info("allowed: %s", printable(" ".join(spelled[1:17])))
         outcome = {"denied": denial.code, "message": str(denial)} if denial else {}
