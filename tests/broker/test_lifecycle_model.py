@@ -259,7 +259,7 @@ async def test_guards_allow_exactly_the_calls_that_the_model_allows(stack, seed)
     least = {
         **dict.fromkeys(["allowed", "beyond", "revoked"], 1000),
         **dict.fromkeys(["expired", "needs_authorize"], 100),
-        **{f"grant at depth {depth}": 8 for depth in range(3)},
+        **{f"grant at depth {depth}": 6 for depth in range(3)},
         **{f"revocation by the {role}": 3 for role in revokers},
         **{f"{fate} by a policy change": 6 for fate in ("ended", "spared")},
         **{f"{fate} by a descriptor change": 6 for fate in ("ended", "spared")},

@@ -6,6 +6,7 @@ For a longer run, set CALL_SEEDS.
 import collections
 import copy
 import functools
+import itertools
 import os
 
 import msgspec
@@ -20,9 +21,10 @@ from capneg_schemas.errors import Denied
 from tests.model import arguments as model
 from tests.model.changes import with_changes
 from tests.model.decision import tiers
-from tests.model.generate_calls import CALLED, KINDS, OFFERED, PATTERNS, Dice
+from tests.model.generate_calls import CALLED, ENTRIES, KINDS, OFFERED, PATTERNS, VALUES, Dice
 from tests.model.names import covers
 from tests.model.policy import Rules
+from tests.support.documents import decide
 from tests.support.sweep import FEW_SEEDS, needs_usual_seeds, seeds
 
 pytestmark = pytest.mark.sampled
@@ -145,6 +147,16 @@ def test_a_call_passes_exactly_if_it_passes_each_partys_own_statements():
         agreed = msgspec.json.decode(encode(verdict.decision.agreed), type=Agreement)
         assert encode(agreed) == encode(verdict.decision.agreed), seed
         assert_held_to_exactly(agreed, dice.calls, documents(*inputs), seed)
+
+
+@pytest.mark.parametrize("key", ENTRIES)
+def test_any_two_entries_are_intersected_exactly(key):
+    for pair in itertools.product(ENTRIES[key], repeat=2):
+        asked, offered = ({"arguments": {"t": {"x": {key: [entry]}}}} for entry in pair)
+        decision = decide(asked | {"want": {"tools": "t"}}, offered | {"tools": "t"})
+        for value in VALUES[key]:
+            is_due = all(model.TEXT_RULES[key](entry, value) for entry in pair)
+            assert decision.allows(tool="t", arguments={"x": value}) == is_due, (pair, value)
 
 
 def test_the_outcome_the_tools_and_who_cuts_are_as_the_model_says():

@@ -34,6 +34,7 @@ from capneg_schemas.documents import (
     ConfirmRule,
     Descriptor,
     Request,
+    Rule,
     Statement,
     applies_to,
     composed,
@@ -104,8 +105,13 @@ def agree_calls(
     tier: Tier, tools: tuple[str, ...], skills: tuple[str, ...], scope: AgreedScope
 ) -> CallTerms:
     request, rules = tier.request, tier.rules
-    documents = (request, tier.offer, *rules.matching, *filter(None, [rules.parent]))
-    if not (rules.budgets or any(p.arguments or p.budgets or p.confirm for p in documents)):
+    if not (
+        _restricts(request)
+        or _restricts(tier.offer)
+        or any(map(_restricts, rules.matching))
+        or (rules.parent and _restricts(rules.parent))
+        or (rules.exchange_context and rules.budgets)
+    ):
         return CallTerms(tools, {}, (), ())
     exact = exact_tools(tier.offer, tools)
     named = _Reach(tools, exact, (), tier.budget)
@@ -177,6 +183,10 @@ def excess_in_calls(
             held = [each.unless for each in agreed.confirm if applies_to(each.tool, call)]
             if None not in held and not _exempts(rule, held_to(call)[1], held, algebra):
                 yield who, f"calls of {rule.tool} without confirmation"
+
+
+def _restricts(party: Request | Descriptor | Rule | Agreement) -> bool:
+    return bool(party.arguments or party.budgets or party.confirm)
 
 
 def _exempts(

@@ -81,7 +81,7 @@ def widen(outer: Statement, inner: Statement, algebra: Algebra) -> Statement:
     simplest = meet([inner], algebra)
     if isinstance(simplest, str):
         return outer
-    wider = outer | {OTHERS: "any"} if OTHERS in simplest else dict(outer)
+    wider: Statement = {**outer, OTHERS: "any"} if OTHERS in simplest else dict(outer)
     for name, ours, theirs in _side_by_side(outer, simplest):
         if not _rule_includes(ours, theirs, algebra):
             wider[name] = _wider_rule(ours, theirs, algebra)
