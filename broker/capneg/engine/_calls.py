@@ -13,7 +13,6 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from capneg.engine._findings import Reason, listing
-from capneg.engine._names import exact_tools, restate_wildcards
 from capneg.engine._rules import Rules, agreed_budget
 from capneg.engine._tier import Tier, parties
 from capneg_schemas.arguments import (
@@ -49,8 +48,8 @@ _REVALIDATION_STEPS: Final = 4 * DECISION_STEPS
 
 
 class CallTerms(NamedTuple):
-    tools: tuple[str, ...]
-    """Those for which some call could pass."""
+    withheld: dict[str, Reason]
+    """The tools for which no call could pass."""
     arguments: Arguments
     budgets: tuple[AgreedBudget, ...]
     confirm: tuple[ConfirmRule, ...]
@@ -102,7 +101,11 @@ class _Reach:
 
 
 def agree_calls(
-    tier: Tier, tools: tuple[str, ...], skills: tuple[str, ...], scope: AgreedScope
+    tier: Tier,
+    tools: Sequence[str],
+    exact: Sequence[str],
+    skills: Sequence[str],
+    scope: AgreedScope,
 ) -> CallTerms:
     request, rules = tier.request, tier.rules
     if not (
@@ -112,14 +115,11 @@ def agree_calls(
         or (rules.parent and _restricts(rules.parent))
         or (rules.exchange_context and rules.budgets)
     ):
-        return CallTerms(tools, {}, (), ())
-    exact = exact_tools(tier.offer, tools)
+        return CallTerms({}, {}, (), ())
     named = _Reach(tools, exact, (), tier.budget)
     stated = [*_own_statements(request), *_others_statements(tier.offer, rules)]
     arguments, impossible = _agree_arguments(tier, stated, named, scope)
-    if impossible:
-        tools = tuple(tool for tool in tools if tool not in impossible)
-        restate_wildcards(tier, tools, impossible)
+    tools = [tool for tool in tools if tool not in impossible]
     reach = _Reach(tools, exact, skills, tier.budget)
     offer = _in_sight(tier.offer, rules, tools, exact, tier.budget) if skills else tier.offer
     stated = [*_own_statements(request), *_others_statements(offer, rules)]
@@ -135,7 +135,7 @@ def agree_calls(
     budgets += (budget for _, budget in _others_budgets(offer, rules))
     confirm = [*request.confirm, *(rule for _, rule in _others_confirm(offer, rules))]
     terms = CallTerms(
-        tools,
+        impossible,
         dict(sorted(arguments.items())),
         tuple(each for each in dict.fromkeys(budgets) if reach.calls(each.tool)),
         tuple(each for each in dict.fromkeys(confirm) if reach.calls(each.tool)),

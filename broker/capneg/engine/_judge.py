@@ -12,7 +12,7 @@ from capneg.engine._choice import Choice, choose
 from capneg.engine._deprecations import Deprecations
 from capneg.engine._findings import FindingViews, Reason, TierFindings, Verdict, asked
 from capneg.engine._limits import agree_limits, check_model
-from capneg.engine._names import agree_names, agree_pins, exact_tools
+from capneg.engine._names import agree_names, agree_pins, exact_tools, restate_wildcards
 from capneg.engine._protocols import accepted_values, accepts
 from capneg.engine._rules import KINDS, Rules, names_of
 from capneg.engine._scope import agree_scope
@@ -187,7 +187,12 @@ def _agree(tier: Tier) -> Agreement | None:
     tools = agree_names(tier, "tool")
     skills = agree_names(tier, "skill")
     scope = agree_scope(tier, has_tools=bool(tools))
-    tools, arguments, budgets, confirm = agree_calls(tier, tools, skills, scope)
+    exact = exact_tools(tier.offer, tools)
+    withheld, arguments, budgets, confirm = agree_calls(tier, tools, exact, skills, scope)
+    if withheld:
+        tools = tuple(tool for tool in tools if tool not in withheld)
+        exact = exact_tools(tier.offer, tools)
+        restate_wildcards(tier, tools, withheld)
     if choice is None or tier.report.failed:
         return None
     pins = agree_pins(tier, tools) if tier.offer.tool_digests else {}
@@ -202,7 +207,7 @@ def _agree(tier: Tier) -> Agreement | None:
         scope=scope,
         endpoints=_endpoints(tier.offer.endpoints, choice, pins) if tier.offer.endpoints else (),
         tool_digests=pins,
-        exact_tools=exact_tools(tier.offer, tools),
+        exact_tools=exact,
         arguments=arguments,
         budgets=budgets,
         confirm=confirm,
