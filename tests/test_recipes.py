@@ -43,7 +43,8 @@ def recipe(title, language="yaml"):
 
 def wrapping(title, folder, server, replacing=("", ""), **options):
     """The recipe's request and flags, with a local `server` for the one that it shows."""
-    (folder / "request.yaml").write_text(recipe(title).replace(*replacing))
+    (folder / ".capneg").mkdir(exist_ok=True)
+    (folder / ".capneg/request.yaml").write_text(recipe(title).replace(*replacing))
     words = recipe(title, "console").partition(" -- ")[0].split()[2:]
     home = {"HOME": str(folder.parent), "XDG_STATE_HOME": str(folder.parent / "state")}
     command = StdioServerParameters(

@@ -10,7 +10,7 @@ from tests.support.sweep import seeds
 @pytest.mark.environment
 def test_the_checks_are_timed():
     rows = checks.measure(quick=True)
-    assert [row.target.bound for row in rows] == [0.25, 1.0, 1.1, 1.1]
+    assert [row.target.bound for row in rows] == [0.25, 1.0, 0.5, 1.1, 1.1]
     assert rows[-1].ratio > 0
     assert rows[0].details["reporting_cpu_us"] > 0
 

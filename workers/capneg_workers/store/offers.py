@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from capneg import engine
 from capneg._readers import read_document
 from capneg.engine import Rules
-from capneg_schemas.documents import Descriptor, Endpoint, Policy
+from capneg_schemas.documents import MAX_BUDGETS, Descriptor, Endpoint, Policy
 from capneg_schemas.encoding import Canonical, canonical
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import Advertisement, Approved, Roster
@@ -123,7 +123,10 @@ def common_offer(documents: list[bytes], policy: Policy) -> ResolvedOffer:
     if len(replicas) == 1:
         return ResolvedOffer(stated[0], replicas[0])
     if (common := engine.pool(replicas)) is None:
-        raise NoOffer("has replicas that share no protocol, or no value of some option")
+        raise NoOffer(
+            "has replicas that share no protocol or no value of some option, or that state "
+            f"more than {MAX_BUDGETS} budgets together"
+        )
     return ResolvedOffer(canonical(common), common, tuple(each.endpoints for each in replicas))
 
 
