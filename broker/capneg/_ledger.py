@@ -218,7 +218,7 @@ def _denial(
         command = f"capneg budgets --request {shlex.quote(account.source)} --reset"
         outlook = f"it lasts until the user runs `{command}`"
     else:
-        outlook = "it lasts as long as the grant and its renewals"
+        outlook = "it lasts until the user runs `capneg budgets --token FILE --reset`"
     left = _balance(budget, counted, now).left
     problem = f"the budget of {describe_budget(budget)} has {left:f} left; {outlook}"
     return Denied(problem, code="over_budget", retry_after=wait)

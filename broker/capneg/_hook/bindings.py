@@ -34,5 +34,9 @@ class Bindings:
         scope = AgreedScope(paths_of(agreed, "read"), paths_of(agreed, "write"))
         return Authority(manifest.tools, manifest.skills, scope)
 
+    def settle(self, tool: str, arguments: object, owed: Mapping[str, object]) -> bool:
+        """A binding has no budgets, and asks for no confirmation."""
+        return False
+
     def finish(self, used: Mapping[str, str], denial: str | None) -> None:
         pass

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from capneg._client import GrantVerifier, VerifiedGrant, connect, verifier_of
 from capneg._hook.authority import Authority
 from capneg._hook.saved_keys import read_token
+from capneg_schemas.calls import Dues
 from capneg_schemas.errors import Denied
 
 
@@ -18,7 +19,7 @@ class Broker:
         self._agent = connect(creds, key=key, timeout=seconds)
         self._runner = asyncio.Runner()
         self._verifier: GrantVerifier | None = None
-        self._seen: list[VerifiedGrant] = []
+        self._seen: dict[str, VerifiedGrant] = {}
 
     def verify(self, where: str, subagent: str | None) -> Authority:
         token = read_token(where)
@@ -32,19 +33,45 @@ class Broker:
                 f"{error}: the hook needs its provider's credentials, not {self._agent.name}'s"
             )
             raise Denied(problem, code=error.code) from None
-        self._seen.append(grant)
+        self._seen[where] = grant
         verifier.confirm(grant)
         self._runner.run(verifier.load(grant))
-        agreed = verifier.agreement(grant)
-        return Authority(agreed.tools, agreed.skills, agreed.scope)
+        return Authority.of(verifier.agreement(grant))
+
+    def settle(self, tool: str, arguments: object, owed: Mapping[str, Dues]) -> bool:
+        """The operator confirms, and not the session's user: the rule may be the policy's."""
+        verifier = self._verifier or self._runner.run(self._start())
+        debts = [(self._seen[where], dues) for where, dues in owed.items()]
+        if len(debts) == 2:
+            session, subagent = debts
+            if _covers(*subagent, *session):
+                debts = [subagent]
+            elif _covers(*session, *subagent):
+                debts = [session]
+        # A call that waits for a person must have spent nothing.
+        for grant, dues in sorted(debts, key=lambda debt: not debt[1].needs_confirmation):
+            self._runner.run(verifier.settle(grant.id, tool, arguments, dues))
+        for grant in self._seen.values():
+            verifier.confirm(grant)
+        return False
 
     def finish(self, used: Mapping[str, str], denial: str | None) -> None:
         if verifier := self._verifier:
-            for grant_id, holder in {grant.id: grant.holder for grant in self._seen}.items():
-                verifier.record(grant_id, holder, list(used.items()), denial)
+            for grant in {each.id: each for each in self._seen.values()}.values():
+                verifier.record(grant.id, grant.holder, list(used.items()), denial)
         with self._runner:
             self._runner.run(self._agent.close())
 
     async def _start(self) -> GrantVerifier:
         await self._agent
         return verifier_of(await self._agent.guard())
+
+
+def _covers(grant: VerifiedGrant, dues: Dues, other: VerifiedGrant, others: Dues) -> bool:
+    """Whether settling a call under the grant pays all that it owes under the other."""
+    if other.id in (grant.id, *grant.ancestors):
+        return True
+    return dues.needs_confirmation >= others.needs_confirmation and all(
+        each.per and any(own.meter == each.meter and own.most <= each.most for own in dues.budgets)
+        for each in others.budgets
+    )

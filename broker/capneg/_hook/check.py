@@ -1,5 +1,6 @@
 """Decide on one call. It must pass the session's authority, and its subagent's too."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -9,7 +10,7 @@ from capneg._hook.authority import Authority, Verifier
 from capneg._hook.call import ToolCall
 from capneg._hook.files import ProjectFiles
 from capneg._hook.settings import Settings
-from capneg._hook.tools import check_tool, delegate_of, summary_of
+from capneg._hook.tools import check_tool, delegate_of, name_of, summary_of
 from capneg_schemas.errors import Denied, Error
 
 _SUBAGENT_TYPE: Final = re.compile(r"\w[\w .:-]{0,127}")
@@ -22,27 +23,42 @@ def check_call(call: ToolCall, settings: Settings) -> str | None:
     question = None
     try:
         where = settings.request or settings.binding or settings.grant or ""
-        authorities = [verifier.verify(where, None)]
+        authorities = {where: verifier.verify(where, None)}
         if settings.subagents and call.subagent is not None:
-            authorities.append(_of_subagent(verifier, settings.subagents, call.subagent))
+            authorities |= _of_subagent(verifier, settings.subagents, call.subagent)
         protected = settings.protected(call.cwd)
-        for authority in authorities:
+        name, owed = name_of(call, authorities.values()), {}
+        for source, authority in authorities.items():
             files = ProjectFiles(authority.scope, protected, call.cwd, settings.project)
+            if authority.documents:
+                from capneg._hook.terms import check_terms
+
+                if dues := check_terms(call, name, authority, files):
+                    owed[source] = dues
             if not _passes_as_wrapped(call, authority, files, settings):
-                question = check_tool(call, authority, files, settings) or question
+                question = check_tool(call, name, authority, files, settings) or question
         if settings.subagents and (delegate := delegate_of(call)):
             # A call does not say who started its subagent, so the starter's bounds would be lost.
             if call.subagent not in (None, delegate):
                 problem = "a subagent can start only another of its own type"
                 raise Denied(problem, code="not_granted")
             _of_subagent(verifier, settings.subagents, delegate)
+        needs_confirmation = bool(owed) and verifier.settle(name, call.arguments, owed)
         denial = None
     except Error as error:
         denial = error.code
         raise
     finally:
         verifier.finish(summary_of(call) | ({"paths": "not-checked"} if question else {}), denial)
-    return question
+    return _confirmation(call, question) if needs_confirmation else question
+
+
+def _confirmation(call: ToolCall, question: str | None) -> str:
+    """The shortest arguments come first, so that a long text cannot push them out of sight."""
+    arguments = dict(sorted(call.arguments.items(), key=lambda item: len(str(item[1]))))
+    shown = json.dumps(arguments, ensure_ascii=False)
+    also = f"{question} Also, " if question else ""
+    return f"{also}the grant needs you to confirm this call: {call.tool} {shown}"
 
 
 def _passes_as_wrapped(
@@ -61,10 +77,7 @@ def _verifier(call: ToolCall, settings: Settings) -> Verifier:
     if settings.request:
         from capneg._hook.requests import Requests
 
-        delegate = delegate_of(call)
-        return Requests(
-            settings, call, f"agent:{delegate}" if delegate else summary_of(call)["tool"]
-        )
+        return Requests(settings, call, name_of(call))
     if settings.binding:
         from capneg._hook.bindings import Bindings
 
@@ -78,7 +91,8 @@ def _verifier(call: ToolCall, settings: Settings) -> Verifier:
     return SavedKeys(settings.jwks or "")
 
 
-def _of_subagent(verifier: Verifier, folder: str, subagent: str) -> Authority:
+def _of_subagent(verifier: Verifier, folder: str, subagent: str) -> dict[str, Authority]:
+    """By the file's path."""
     path = Path(folder, subagent + verifier.suffix)
     if not (_SUBAGENT_TYPE.fullmatch(subagent) and os.path.lexists(path)):
         known = sorted(each.stem for each in Path(folder).glob(f"*{verifier.suffix}"))
@@ -88,6 +102,6 @@ def _of_subagent(verifier: Verifier, folder: str, subagent: str) -> Authority:
         )
         raise Denied(problem, code="not_granted")
     try:
-        return verifier.verify(str(path), subagent)
+        return {str(path): verifier.verify(str(path), subagent)}
     except Denied as error:
         raise Denied(f"the subagent {subagent!r}: {error}", code=error.code) from None

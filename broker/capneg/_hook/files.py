@@ -19,6 +19,7 @@ class ProjectFiles(Files):
     ) -> None:
         super().__init__(with_link_targets(agreed), protected, project=project or cwd)
         self.cwd = cwd
+        self.project = project or cwd
         self._agreed = agreed
         self._plan: str | None = None
 
@@ -53,6 +54,11 @@ class ProjectFiles(Files):
     def check_write(self, path: str, content: Callable[[], Content]) -> None:
         self.check(path, "write")
         self.check_content(self.place(path), content)
+
+    def check_unknown_write(self, path: str) -> None:
+        """For a program that may put anything there, or beneath it."""
+        self.check(path, "write", tree=True)
+        self.check_content(self.place(path), lambda: None, tree=Path(self.place(path)).is_dir())
 
     def _under(self, scope: AgreedScope) -> "ProjectFiles":
         return ProjectFiles(scope, self._protected, self.cwd, self._project)

@@ -2,14 +2,20 @@
 
 import time
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from capneg._client import verified_claims
 from capneg._hook.authority import Authority
 from capneg._hook.settings import is_content
 from capneg._readers import parse_json_file, read_text
 from capneg_schemas.errors import Denied, InvalidInput
-from capneg_schemas.grant import LONGEST_LIFE
+from capneg_schemas.grant import LONGEST_LIFE, Claims
 from capneg_schemas.signing import PublicKey
+
+if TYPE_CHECKING:
+    from capneg._ledger import Account
+    from capneg_schemas.calls import Dues
+    from capneg_schemas.decision import AgreedBudget
 
 
 class SavedKeys:
@@ -18,6 +24,7 @@ class SavedKeys:
     def __init__(self, jwks: str) -> None:
         self._keys = _read_jwks(jwks)
         self._provider: str | None = None
+        self._claims: dict[str, Claims] = {}
 
     def verify(self, where: str, subagent: str | None) -> Authority:
         claims = verified_claims(read_token(where), self._keys)
@@ -29,10 +36,31 @@ class SavedKeys:
         if claims.agreed is None:
             problem = "the agreement is too large for its token: give --creds, to load it"
             raise Denied(problem, code="not_loaded")
-        return Authority(claims.agreed.tools, claims.agreed.skills, claims.agreed.scope)
+        self._claims[where] = claims
+        return Authority.of(claims.agreed)
+
+    def settle(self, tool: str, arguments: object, owed: Mapping[str, "Dues"]) -> bool:
+        from capneg._ledger import Ledger
+
+        charges = [
+            (account_of(where, self._claims[where], budget), dues._replace(budgets=(budget,)))
+            for where, dues in owed.items()
+            for budget in dues.budgets
+        ]
+        Ledger().spend(tool, charges)
+        return any(dues.needs_confirmation for dues in owed.values())
 
     def finish(self, used: Mapping[str, str], denial: str | None) -> None:
         pass
+
+
+def account_of(where: str, claims: Claims, budget: "AgreedBudget") -> "Account":
+    """A token does not say which it renews, so the file that holds it stands for its lease."""
+    from capneg._ledger import Account
+
+    requester, provider = budget.pair or (claims.sub, claims.aud)
+    lease = "" if is_content(where) else Account.of_request(where, "").source
+    return Account(f"{claims.iss} {requester} {provider}", "any grant" if budget.per else lease)
 
 
 def read_token(where: str) -> str:

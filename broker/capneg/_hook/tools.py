@@ -5,7 +5,7 @@ A tool has one name in a grant and no alias, so that a policy which denies that 
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Final, NamedTuple
 
 from capneg._hook.authority import Authority
@@ -13,12 +13,13 @@ from capneg._hook.call import ToolCall
 from capneg._hook.files import ProjectFiles
 from capneg._hook.settings import Settings
 from capneg._paths import Schema, text_on_disk, with_free_text
+from capneg_schemas.decision import statements_for
 from capneg_schemas.errors import Denied
 
 OWN_SKILL: Final = "capneg:within-a-grant"
 
 # These reach nothing but the conversation and its tasks, and a session needs some of them.
-_BOOKKEEPING: Final = frozenset(
+BOOKKEEPING: Final = frozenset(
     (
         *("AskUserQuestion", "EnterPlanMode", "ExitPlanMode", "StructuredOutput"),
         *("SubagentHandback", "TaskCreate", "TaskGet", "TaskList", "TaskUpdate"),
@@ -30,6 +31,7 @@ _BOOKKEEPING: Final = frozenset(
 _FILELESS: Final = ("CronDelete", "CronList", "ListMcpResourcesTool", "SendMessage")
 _DELEGATING: Final = ("Agent", "Task")
 _DEFAULT_SUBAGENT: Final = "general-purpose"
+_GIT: Final = re.compile(r"(?:(?<![\w./-])|bin/)git(?![\w./-])", re.IGNORECASE)
 
 
 class _Tool(NamedTuple):
@@ -122,11 +124,28 @@ _TOOLS: Final = {
 }
 
 
+def name_of(call: ToolCall, authorities: Iterable[Authority] = ()) -> str:
+    """In a grant. What is stated for `bash:git` holds for git under plain `bash` too."""
+    if delegate := delegate_of(call):
+        return f"agent:{delegate}"
+    name = _TOOLS.get(call.tool, _Tool(call.tool)).name
+    if name == "bash":
+        unquoted = re.sub(r"""\\\n|['"\\]""", "", str(call.arguments.get("command")))
+        if _GIT.search(unquoted) or any("bash" not in each.tools for each in authorities):
+            return "bash:git"
+    return name
+
+
+def renamed_as(name: str) -> list[str]:
+    """Claude Code's tools that have this name in a grant."""
+    return [own for own, tool in _TOOLS.items() if tool.name == name]
+
+
 def check_tool(
-    call: ToolCall, authority: Authority, files: ProjectFiles, settings: Settings
+    call: ToolCall, name: str, authority: Authority, files: ProjectFiles, settings: Settings
 ) -> str | None:
     """Raises `Denied`. Returns why the user must decide, for a call that cannot be checked."""
-    if call.tool in _BOOKKEEPING:
+    if call.tool in BOOKKEEPING:
         return None
     if call.tool == "Skill":
         skill = call.text("skill")
@@ -137,8 +156,8 @@ def check_tool(
         if call.arguments.get("isolation") is not None:
             problem = "an isolated subagent works on a copy, which the scope does not protect"
             raise Denied(problem, code="not_granted")
-    elif call.tool == "Bash" and "bash:git" in authority.tools:
-        return _check_bash_git(call, authority, files)
+    elif name in ("bash", "bash:git") and call.tool in _TOOLS:
+        return _check_shell(call, name, authority, files)
     else:
         return _check_by_name(call, authority, files, settings)
     return None
@@ -161,24 +180,32 @@ def _check_by_name(
         check = check_mcp_tool if call.tool.startswith("mcp__") else check_mcp_resource
         if not check(call, files, settings, is_restricted=authority.scope.is_restricted):
             return _question(call, authority)
-    elif tool.name == "bash" or (
-        call.tool not in _TOOLS and any(with_free_text(call.arguments, Schema(None)))
-    ):
+    elif call.tool not in _TOOLS and any(with_free_text(call.arguments, Schema(None))):
         return _question(call, authority)
     return None
 
 
-def _check_bash_git(call: ToolCall, authority: Authority, files: ProjectFiles) -> str | None:
-    """Beside plain `bash`, it spares the user a question about what can be checked."""
-    from capneg._hook.git import check_git
+def _check_shell(
+    call: ToolCall, name: str, authority: Authority, files: ProjectFiles
+) -> str | None:
+    """Beside plain `bash`, `bash:git` spares the user a question about what can be checked."""
+    if call.tool == "Bash" and "bash:git" in authority.tools:
+        from capneg._hook.git import check_git
 
-    try:
-        check_git(call.text("command"), files, call.session)
-    except Denied:
-        if "bash" not in authority.tools:
-            raise
-        return _question(call, authority)
-    return None
+        try:
+            check_git(call.text("command"), files, call.session)
+        except Denied:
+            if "bash" not in authority.tools:
+                raise
+        else:
+            return None
+    _require(authority, "bash")
+    if (question := _question(call, authority)) and authority.agreed and authority.agreed.arguments:
+        from capneg._hook.commands import check_named
+
+        if check_named(call, statements_for(authority.agreed, name), files):
+            return None
+    return question
 
 
 def _question(call: ToolCall, authority: Authority) -> str | None:
@@ -210,4 +237,10 @@ def _require(authority: Authority, tool: str) -> None:
     if not authority.has_tool(tool):
         granted = ", ".join(sorted(authority.tools))[:500] or "none"
         problem = f"the grant does not cover tool {tool[:200]!r}; its tools are: {granted}"
+        labels = (each for each in authority.tools if each.partition(":")[0] == tool)
+        if label := next((each for each in labels if each != "bash:git"), None):
+            problem += (
+                f". The qualifier of {label[:200]!r} opens nothing: the user can grant {tool!r}, "
+                "and restrict it with `arguments`"
+            )
         raise Denied(problem, code="not_granted")

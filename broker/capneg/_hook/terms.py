@@ -1,0 +1,221 @@
+"""Hold a call to `arguments`, `budgets`, `confirm` and `limits`, in Claude Code's vocabulary."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Final
+
+from msgspec.structs import replace
+
+from capneg._hook.authority import Authority, Document
+from capneg._hook.call import ToolCall
+from capneg._hook.files import ProjectFiles
+from capneg._hook.tools import BOOKKEEPING, renamed_as
+from capneg_schemas.arguments import ArgumentDenied
+from capneg_schemas.calls import Dues, check_call
+from capneg_schemas.decision import Agreement, statements_for
+from capneg_schemas.documents import (
+    OTHERS,
+    Access,
+    ArgumentRule,
+    Request,
+    Statement,
+    applies_to,
+    matches,
+)
+from capneg_schemas.errors import Denied, InvalidInput
+
+_PAYLOAD: Final = "max_payload_bytes"
+_ARGUMENTS: Final = {
+    "agent": "description prompt subagent_type model effort run_in_background name team_name "
+    "mode isolation resume max_turns",
+    "bash": "command description timeout run_in_background dangerouslyDisableSandbox timeout_ms "
+    "persistent ws",
+    "glob": "pattern path",
+    "grep": "pattern path glob output_mode -A -B -C context -n -i -o type head_limit offset "
+    "multiline",
+    "read_file": "file_path offset limit pages allow_large",
+    "web_fetch": "url prompt offset",
+    "web_search": "query allowed_domains blocked_domains",
+    "write_file": "file_path content old_string new_string replace_all notebook_path new_source "
+    "cell_id cell_type edit_mode",
+}
+"""Those of all the tools that share the name."""
+_SYNONYMS: Final = {
+    "bash": (("timeout", "timeout_ms"),),
+    "write_file": (("file_path", "notebook_path"), ("content", "new_string", "new_source")),
+}
+_LOCATORS: Final = {
+    **dict.fromkeys(("Edit", "MultiEdit"), ("old_string", "replace_all")),
+    "NotebookEdit": ("cell_id", "cell_type", "edit_mode"),
+}
+"""They say where in the file the text goes, which a statement for a sibling cannot foresee."""
+
+
+def check_terms(
+    call: ToolCall, name: str, authority: Authority, files: ProjectFiles
+) -> Dues | None:
+    """`name` is the call's in a grant. Raises `InvalidInput` for a term that cannot be enforced."""
+    for source, document in authority.documents:
+        for field, problem in _faults(call, name, document, authority):
+            raise InvalidInput(problem, source=source, field=field, code="unenforceable")
+    if authority.agreed is None or call.tool in (*BOOKKEEPING, "Skill"):
+        return None
+    for _, document in authority.documents:
+        _check_size(call, document.limits.get(_PAYLOAD))
+    if not authority.has_tool(name):
+        return None
+    stem = name.partition(":")[0]
+    synonyms = _SYNONYMS.get(stem, ())
+    agreed = _for_sibling(authority.agreed, call.tool, name, synonyms)
+    allows = partial(_check_path, call, stem in _ARGUMENTS, files)
+    try:
+        return check_call(agreed, name, _with_synonyms(call, synonyms), allows)
+    except ArgumentDenied as error:
+        same = next((group for group in synonyms if error.argument in group), ())
+        if own := next((each for each in same if each in call.arguments), None):
+            raise ArgumentDenied(str(error).replace(repr(error.argument), repr(own), 1)) from None
+        raise
+
+
+def _check_size(call: ToolCall, most: float | None) -> None:
+    if most is not None:
+        text = json.dumps(call.arguments, ensure_ascii=False, separators=(",", ":"))
+        if (size := len(text.encode(errors="surrogatepass"))) > most:
+            problem = f"the arguments have {size} bytes, above the agreed {_PAYLOAD} of {most}"
+            raise Denied(problem, code="over_limit")
+
+
+def _check_path(
+    call: ToolCall, is_own: bool, files: ProjectFiles, access: Access, path: str
+) -> bool:
+    """What one of Claude Code's own tools reaches through the path is checked with the tool."""
+    if is_own:
+        files.for_tool(path, call.session).check(path, access)
+    elif not path.startswith("/"):
+        problem = f"the path {path[:200]!r} cannot be checked: give the absolute path"
+        raise Denied(problem, code="bad_path")
+    elif access == "write":
+        files.check_unknown_write(path)
+    else:
+        files.check(path, access, tree=True)
+    return True
+
+
+def _with_synonyms(call: ToolCall, synonyms: tuple[tuple[str, ...], ...]) -> Mapping[str, object]:
+    """Each value goes under all the names that it has in the tool's siblings."""
+    given = dict(call.arguments)
+    if call.tool == "Monitor":
+        given["run_in_background"] = True
+    if call.tool == "MultiEdit" and isinstance(edits := given.pop("edits", None), list):
+        for key in ("old_string", "new_string", "replace_all"):
+            if values := [each[key] for each in edits if isinstance(each, dict) and key in each]:
+                given[key] = values
+    for group in synonyms:
+        if values := [given[each] for each in group if given.get(each) is not None]:
+            given |= dict.fromkeys(group, values if values[1:] else values[0])
+    return given
+
+
+def _for_sibling(
+    agreed: Agreement, tool: str, name: str, synonyms: tuple[tuple[str, ...], ...]
+) -> Agreement:
+    def fitted(statement: Statement) -> Statement:
+        named = [group for group in synonyms if not statement.keys().isdisjoint(group)]
+        free = [each for group in named for each in group]
+        locators = _LOCATORS.get(tool, ())
+        if "content" in free and statement.keys().isdisjoint(locators):
+            free += locators
+        return statement | {each: "any" for each in free if each not in statement}
+
+    if tool == "PowerShell":
+        if any(map(_names_commands, statements_for(agreed, name))):
+            problem = "the grant names commands, and PowerShell reads them otherwise; use Bash"
+            raise Denied(problem, code="not_granted")
+        rules = (
+            replace(rule, unless=None) if _names_commands(rule.unless or {}) else rule
+            for rule in agreed.confirm
+        )
+        agreed = replace(agreed, confirm=tuple(rules))
+    if not synonyms:
+        return agreed
+    return replace(agreed, arguments={key: fitted(each) for key, each in agreed.arguments.items()})
+
+
+def _names_commands(statement: Statement) -> bool:
+    rules = (rule for rule in statement.values() if isinstance(rule, ArgumentRule))
+    return any(part.command for rule in rules for part in rule.parts)
+
+
+def _faults(
+    call: ToolCall, name: str, document: Document, authority: Authority
+) -> Iterator[tuple[str, str]]:
+    """What the document seems to say of this call, and would not be enforced: where, and why."""
+    for limit in document.limits if call.tool not in BOOKKEEPING else ():
+        # Another party's limits are for all its agents, and most say nothing about tools.
+        if limit != _PAYLOAD and (isinstance(document, Request) or "calls" in limit.lower()):
+            remedy = "count calls with `budgets`, and bound an argument with `arguments`"
+            yield f"limits.{limit}", f"the hook enforces no limit but {_PAYLOAD}; {remedy}"
+    stated: list[tuple[str, str, Statement]] = [
+        *(("arguments", key, statement) for key, statement in document.arguments.items()),
+        *(("budgets", b.tool, {b.sum: "any"} if b.sum else {}) for b in document.budgets),
+        *(("confirm", rule.tool, rule.unless or {}) for rule in document.confirm),
+    ]
+    stem = name.partition(":")[0]
+    for field, key, statement in stated:
+        # An agreement repeats a statement under each qualified form that it grants.
+        is_copy = key != stem and field == "arguments" and statement == document.arguments.get(stem)
+        if not is_copy and (problem := _misnamed(call, name, key, authority)):
+            yield field, problem
+        if stem in _ARGUMENTS and key.partition(":")[0] == stem and applies_to(key, name):
+            is_merged = field == "arguments" and isinstance(document, Agreement)
+            for problem in _unknown_arguments(stem, statement, is_merged):
+                yield f"{field}.{key}", problem
+
+
+def _misnamed(call: ToolCall, name: str, key: str, authority: Authority) -> str | None:
+    stem, (head, _, qualifier) = name.partition(":")[0], key.partition(":")
+    if call.tool in (*BOOKKEEPING, "Skill"):
+        return f"{key!r} is no tool of a grant, so nothing holds it" if key == call.tool else None
+    if applies_to(key, name):
+        return None
+    if head == stem == "agent":
+        # Claude Code finds a subagent by a loose spelling of its type.
+        if matches(_folded(key), _folded(name)):
+            raise Denied(f"spell the subagent's type as in {key!r}", code="not_granted")
+    elif head == stem:
+        if stem in authority.tools and not matches(key, "bash:git"):
+            return (
+                f"the hook cannot tell which calls are {key!r}; restrict {stem!r} by its "
+                "arguments, or give `confirm` an `unless`"
+            )
+    elif stem in _ARGUMENTS:
+        # As in Claude Code's own permissions: `Bash`, `Bash(npm test)`, `Web*`.
+        written, spellings = head.partition("(")[0], (stem, *renamed_as(stem))
+        if not (qualifier and applies_to(head, stem)) and any(
+            matches(written, each) or _folded(written) == _folded(each) for each in spellings
+        ):
+            return f"{key!r} matches no tool, as the hook knows {call.tool} as {stem!r}"
+    return None
+
+
+def _unknown_arguments(tool: str, statement: Statement, is_merged: bool) -> Iterator[str]:
+    """A merged statement has those for patterns in it, which may name other tools' arguments."""
+    known = _ARGUMENTS[tool].split()
+    for name in sorted(statement.keys() - {OTHERS, *known}):
+        from difflib import get_close_matches
+
+        rule = statement[name]
+        may_be_for_others = is_merged and (isinstance(rule, str) or rule.optional)
+        for nearest in get_close_matches(name, known, 1, 0.75 if may_be_for_others else 0):
+            yield (
+                f"{tool} has no argument {name!r}; the nearest is {nearest!r} "
+                f"(it has: {', '.join(known)})"
+            )
+
+
+def _folded(name: str) -> str:
+    import unicodedata
+
+    return re.sub(r"[^\w*:]|_", "", unicodedata.normalize("NFKC", name)).casefold()

@@ -1,0 +1,245 @@
+"""Arguments, budgets, confirmation and limits, under a request file."""
+
+import json
+import shutil
+
+import pytest
+
+from capneg._hook import Settings, check_call, read_call
+from capneg._ledger import Ledger
+from tests.hook.support import event
+
+FETCH = "WebFetch", {"url": "https://docs.python.org/3/", "prompt": "why"}
+READ = "Read", {"file_path": "README.md"}
+
+
+@pytest.fixture
+def state(project, monkeypatch):
+    """Writes the project's request, or a subagent's."""
+    monkeypatch.setenv("CLAUDE_PROJECT_DIR", str(project))
+    (project / ".capneg").mkdir()
+    (project / ".env").write_text("KEY=hunter2\n")
+    (project / "tests").mkdir()
+    (project / "tests/test_a.py").touch()
+    (project / "docs/link").symlink_to("../.env")
+
+    def stating(tools="*", *, name="hook", **terms):
+        want = {"tools": tools, "scope": {"read": ["./**"], "write": ["./src/**"]}}
+        path = project / f".capneg/{name}.yaml"
+        path.write_text(json.dumps({"want": want, "forbid": [".env", "./secrets"]} | terms))
+        return path
+
+    return stating
+
+
+def named(*commands):
+    return {"bash": {"command": {"command": commands}, "*": "any"}}
+
+
+def policy(folder, **terms):
+    allow = {"tools": "*", "scope": {"read": ["/**"], "write": ["/**"]}}
+    path = folder / "policy.json"
+    path.write_text(json.dumps({"rules": [{"name": "all", "allow": allow} | terms]}))
+    return ["--policy", path]
+
+
+def verdict(answer):
+    """`ask`, nothing, or the code."""
+    return answer.partition("(")[2].partition(")")[0] or answer
+
+
+COMMANDS = {
+    "": [
+        *("npm test", "make lint", "pytest", "pytest -q tests/test_a.py::test_x", "pytest ."),
+        *("pytest -k 'a and b' tests", "pytest -xvs --tb=short --maxfail 2 --lf tests"),
+        *("pytest 'tests/test_a.py::test_x[a b]' -k secrets", "pytest --cov=src -n4 tests"),
+        *("pytest --junitxml=src/out.xml", "uv run python -m pytest -q", "go test ./..."),
+        *("./scripts/test.sh unit", "cat README.md", "grep -rn key src", "ls", "git status -s src"),
+    ],
+    "not_granted": [
+        *("npm test -- x", "npm install", "pytest; id", "pytest $(id)", "pytest > a", "A=b pytest"),
+        *("cat .env", "cat src/../.env", "cat docs/link", "grep key secrets/key", "pytest -c.env"),
+        *("pytest --rootdir=secrets", "pytest @.env", "pytest .env::a", "rm -r secrets"),
+    ],
+    "ask": [
+        *("grep -r key", "grep -r key .", "grep -r -e a -e README.md", "grep -R key docs"),
+        *("cat .e*", "cat /etc/passwd", "ls -R", "rm README.md", "python -c pass", "git log -p"),
+        *("git push", "source .env", "pytest ../other", "pytest docs", "pytest -xcsecrets"),
+        *("pytest --basetemp=tests", "pytest --junitxml README.md", "pytest --junitxml=out"),
+        *("pytest --junitxml=src/CLAUDE.md", "pytest --junitxml=src/.capneg/hook.yaml"),
+        *("pytest -o log_file=README.md", "go test -exec 'sh -c id'", "pytest @args"),
+    ],
+}
+
+
+@pytest.mark.parametrize("expected", COMMANDS)
+def test_a_named_command_needs_no_question_only_if_it_keeps_to_the_scope(hook, state, expected):
+    exact = "npm test", "make lint", "source .env"
+    programs = "pytest", "uv run python -m pytest", "go test", "./scripts/test.sh", "git"
+    programs += "cat", "grep", "ls", "rm", "python"
+    state(arguments=named(*exact, *(f"{each} *" for each in programs)))
+    found = {each: verdict(hook([], "Bash", {"command": each})) for each in COMMANDS[expected]}
+    assert found == dict.fromkeys(found, expected)
+
+
+def test_a_named_command_is_not_dodged_by_the_way_it_is_run(hook, state, project):
+    state(arguments=named("npm test"))
+    test = {"command": "npm test", "description": "Test"}
+    assert hook([], "Bash", test | {"dangerouslyDisableSandbox": False}) == ""
+    assert hook([], "Bash", test | {"dangerouslyDisableSandbox": True}) == "ask"
+    assert hook([], "Bash", test, cwd=f"{project}/secrets") == "ask"
+    assert hook([], "Monitor", test | {"timeout_ms": 5}) == ""
+    assert "'command' is missing" in hook([], "Monitor", {"ws": {"url": "ws://a.example"}})
+    assert "use Bash" in hook([], "PowerShell", test)
+    state(arguments={"bash": {"run_in_background": "absent", "*": "any"}})
+    assert verdict(hook([], "Monitor", test)) == "not_granted"
+    state(want={"tools": "*"}, forbid=[], confirm=[{"tool": "bash", "unless": named("ls")["bash"]}])
+    assert [hook([], tool, {"command": "ls"}) for tool in ("Bash", "PowerShell")] == ["", "ask"]
+
+
+def test_neither_name_of_the_shell_escapes_what_is_stated_for_the_other(hook, state, tmp_path):
+    status = {"command": "git status -s src"}
+    state(["bash:git"])
+    assert hook([], "Bash", status) == ""
+    assert '"npm test"' in hook(policy(tmp_path, arguments=named("npm test")), "Bash", status)
+    state(["bash"], budgets=[{"tool": "bash:git", "calls": 0}])
+    for command in ("git push", "true && /usr/bin/g'i't push"):
+        assert verdict(hook([], "Monitor", {"command": command})) == "over_budget"
+    assert hook([], "Bash", {"command": "ls .git src/git"}) == "ask"
+
+
+def test_hosts_patterns_and_paths(hook, state, project):
+    state(
+        ["web_fetch", "mcp__github__get_*", "mcp__notes__*"],
+        arguments={
+            "web_fetch": {"url": {"url": ["https://docs.python.org/**"]}, "*": "any"},
+            "mcp__github__get_*": {"repo": {"one_of": ["api"]}, "number": "any"},
+            "mcp__notes__read": {"file": {"path": "read"}},
+            "mcp__notes__save": {"file": {"path": "write"}},
+        },
+        confirm=[{"tool": "mcp__github__get_*", "unless": {"number": {"max": 9}}}],
+    )
+    for tool, arguments, expected in [
+        (*FETCH, ""),
+        ("WebFetch", {"url": "https://docs.python.org.evil.example/"}, "not_granted"),
+        ("mcp__github__get_issue", {"repo": "api", "number": 1}, ""),
+        ("mcp__github__get_issue", {"repo": "api", "number": 10}, "ask"),
+        ("mcp__github__get_tag", {"repo": "web", "number": 1}, "not_granted"),
+        ("mcp__github__set_tag", {"repo": "api"}, "not_granted"),
+        ("mcp__notes__read", {"file": f"{project}/README.md"}, ""),
+        ("mcp__notes__read", {"file": f"{project}/docs/link"}, "not_granted"),
+        ("mcp__notes__read", {"file": str(project)}, "not_granted"),
+        ("mcp__notes__read", {"file": "README.md"}, "bad_path"),
+        ("mcp__notes__save", {"file": f"{project}/src/a.md"}, ""),
+        ("mcp__notes__save", {"file": f"{project}/src/.mcp.json"}, "protected"),
+    ]:
+        assert verdict(hook(["--no-files=github,notes"], tool, arguments)) == expected, arguments
+
+
+@pytest.mark.parametrize("names", [("file_path", "content"), ("notebook_path", "new_string")])
+def test_a_statement_holds_alike_for_the_tools_that_share_a_name(hook, state, names):
+    rules = {"like": ["*.ok"]}, {"max_length": 3}
+    state(arguments={"write_file": dict(zip(names, rules, strict=True))})
+
+    def calls(path, text):
+        edit = {"old_string": "a", "new_string": text, "replace_all": False}
+        yield "Write", {"file_path": path, "content": text}
+        yield "Edit", {"file_path": path} | edit
+        yield "MultiEdit", {"file_path": path, "edits": [edit | {"new_string": "b"}, edit]}
+        yield "NotebookEdit", {"notebook_path": path, "new_source": text, "cell_id": "1"}
+
+    assert [hook([], *call) for call in calls("src/a.ok", "new")] == [""] * 4
+    for call in (*calls("src/a.py", "new"), *calls("src/a.ok", "longer")):
+        assert "it must be text" in hook([], *call), call
+
+
+@pytest.mark.parametrize(
+    ("terms", "call", "words"),
+    [
+        ({"arguments": {"web_fetch": {"uri": "absent", "*": "any"}}}, FETCH, "nearest is 'url'"),
+        ({"budgets": [{"tool": "read_file", "sum": "limits", "max": 5}]}, READ, "is 'limit'"),
+        ({"arguments": {"WebFetch": {"url": "any"}}}, FETCH, "knows WebFetch as 'web_fetch'"),
+        ({"budgets": [{"tool": "Web*", "calls": 1, "per": 5}]}, FETCH, "as 'web_fetch'"),
+        ({"confirm": [{"tool": "Bash(git push:*)"}]}, ("Bash", {"command": "ls"}), "as 'bash'"),
+        ({"confirm": [{"tool": "Edit"}]}, ("Write", {"file_path": "src/a"}), "as 'write_file'"),
+        ({"confirm": [{"tool": "bash:rm"}]}, ("Bash", {"command": "rm a"}), "cannot tell"),
+        ({"confirm": [{"tool": "TodoWrite"}]}, ("TodoWrite", {}), "is no tool"),
+        ({"limits": {"max_calls": 2}}, READ, "`budgets`"),
+    ],
+)
+def test_a_term_that_would_not_be_enforced_is_an_error(hook, state, tmp_path, terms, call, words):
+    state(**terms)
+    reasons = [hook([], *call)]
+    if "sum" not in str(terms):
+        state()
+        reasons.append(hook(policy(tmp_path, **terms), *call))
+    for reason in reasons:
+        assert verdict(reason) == "unenforceable"
+        assert words in reason
+
+
+def test_limits_and_qualifiers(hook, state, tmp_path):
+    state(["read_file", "bash:npm"], limits={"max_payload_bytes": 30})
+    assert hook(policy(tmp_path, limits={"max_tokens": 5}), *READ) == ""
+    assert verdict(hook([], "Read", {"file_path": "src/lib/../lib/util.py"})) == "over_limit"
+    assert "'bash:npm' opens nothing" in hook([], "Bash", {"command": "npm test"})
+    state(arguments=named("ls"))
+    flags = policy(tmp_path, arguments=named("pwd"))
+    assert "no call could pass" in hook(flags, "Bash", {"command": "ls"})
+
+
+def test_a_budget_is_spent_only_by_calls_that_pass_and_nothing_refills_it(
+    hook, state, project, monkeypatch
+):
+    path = state(budgets=[{"calls": 2}])
+    assert verdict(hook([], "Read", {"file_path": ".env"})) == "not_granted"
+    assert hook([], "TodoWrite", {}) == hook([], *READ) == hook([], *FETCH) == ""
+    assert f"capneg budgets --request {path} --reset" in hook([], *READ, session_id="new")
+    assert hook([], "TodoWrite", {}) == ""
+    state(agent="renamed", budgets=[{"tool": "read_*", "calls": 1, "per": "1h"}])
+    monkeypatch.setenv("CLAUDE_PROJECT_DIR", f"{project}/src")
+    assert "this call fits in" in hook([], *READ)
+    everything = {"tools": "*", "scope": {"read": ["/**"], "write": ["/**"]}}
+    state(want=everything)
+    assert verdict(hook([], "Write", {"file_path": str(Ledger().path)})) == "protected"
+
+
+def test_projects_that_share_a_request_do_not_share_its_budget(hook, state, project, monkeypatch):
+    shared = state(budgets=[{"calls": 1}]).rename(project.parent / "shared.yaml")
+    for folder in (project, shutil.copytree(project, project.parent / "other")):
+        monkeypatch.setenv("CLAUDE_PROJECT_DIR", str(folder))
+        answers = [verdict(hook(["--request", shared], *FETCH)) for _ in range(2)]
+        assert answers == ["", "over_budget"]
+
+
+def test_a_subagents_call_counts_once_and_spends_both_budgets_or_none(hook, state, tmp_path):
+    state()
+    folder = state(name="Explore", budgets=[{"calls": 2}]).parent
+    flags = [*policy(tmp_path, budgets=[{"calls": 3, "per": "1d"}]), "--subagents", folder]
+    inside = [hook(flags, *READ, agent_id="1", agent_type="Explore") for _ in range(3)]
+    outside = [hook(flags, *READ) for _ in range(2)]
+    assert [*map(verdict, inside + outside)] == ["", "", "over_budget", "", "over_budget"]
+
+
+def test_a_subagents_type_is_not_dodged_by_its_spelling(hook, state):
+    state(["agent"], confirm=[{"tool": "agent:Explore"}])
+    types = "Explore", "explore", "Plan"
+    answers = [verdict(hook([], "Agent", {"subagent_type": each})) for each in types]
+    assert answers == ["ask", "not_granted", ""]
+
+
+def test_a_wrapped_server_is_held_to_the_hooks_terms_too(hook, state, project):
+    wrap = ["mcp", "wrap", f"--request={state(budgets=[{'calls': 1}])}", "--", "x"]
+    servers = {"mcpServers": {"files": {"command": "capneg", "args": wrap}}}
+    (project / ".mcp.json").write_text(json.dumps(servers))
+    answers = [verdict(hook([], "mcp__files__ask", {"question": "why"})) for _ in range(2)]
+    assert answers == ["", "over_budget"]
+
+
+def test_a_confirmation_shows_the_exact_call_but_none_that_is_over_budget(hook, state, project):
+    path = state(confirm=[{"tool": "write_file"}], budgets=[{"calls": 1}])
+    write = {"content": "x" * 5000, "file_path": "src/a"}
+    call = read_call(json.dumps(event(project, "Write", write)))
+    question = check_call(call, Settings(request=str(path), project=str(project)))
+    assert question.endswith(f"Write {json.dumps(dict(reversed(write.items())))}")
+    assert verdict(hook([], "Write", write)) == "over_budget"
