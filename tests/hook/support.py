@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+import sys
 
 from capneg.manifest import advertise, bind, create_manifest, issue_query
 
@@ -12,6 +13,13 @@ def git(folder, *arguments):
     clean = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
     command = ["git", "-C", folder, *arguments]
     return subprocess.run(command, env=clean, check=True, capture_output=True, text=True).stdout
+
+
+def budgets(*flags):
+    """What `capneg budgets` says is left of each."""
+    command = [sys.executable, "-m", "capneg_ops", "budgets", "--json", *flags]
+    listed = subprocess.run(command, check=True, capture_output=True).stdout
+    return [float(each["left"]) for each in json.loads(listed)]
 
 
 def event(cwd, tool, arguments, /, **members):

@@ -7,6 +7,8 @@ import pytest
 from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from tests.hook.support import budgets
+from tests.support.confirming import answer, waiting
 from tests.support.proxy import proxy_to
 
 READ = "Read", {"file_path": "README.md"}
@@ -111,3 +113,80 @@ async def test_a_provider_may_have_its_own_key(stack, planner, ask, project):
         assert await ask(flags, *READ) == ""
         assert "(not_granted)" in await ask(flags, "Read", {"file_path": "own.pem"})
         assert "(protected)" in await ask(flags, "Write", {"file_path": "own.pem"})
+
+
+ISSUE = "mcp__github__get_issue"
+SEARCH = "WebSearch", {"query": "why"}
+TERMS = {
+    "want": {"tools": ["mcp__github__get_*", "web_search", "agent"]},
+    "arguments": {"mcp__github__get_*": {"repo": {"one_of": ["api"]}}},
+    "budgets": [{"tool": "mcp__github__get_*", "calls": 3}],
+    "confirm": [{"tool": "web_*"}],
+}
+
+
+@pytest.fixture
+async def restricted(join, tmp_path):
+    """Negotiates, and saves the token where the hook's flags say."""
+    provider, holder = await join("coder"), await join("planner-lead")
+    tools = [ISSUE, "mcp__github__set_issue", "web_search", "agent"]
+    await provider.advertise({"agent": provider.name, "tools": tools})
+
+    async def negotiating(name="session", **terms):
+        grant = await holder.negotiate(provider.name, {"agent": holder.name} | TERMS | terms)
+        (tmp_path / f"{name}.grant").write_text(grant.token)
+        return grant
+
+    return provider, holder, negotiating, ["--grant", tmp_path / "session.grant"]
+
+
+@pytest.mark.environment
+async def test_saved_keys_count_on_disk_and_a_new_token_refills_nothing(stack, restricted, ask):
+    _, _, negotiate, flags = restricted
+    flags += ["--jwks", stack.folder / "jwks.json"]
+    await negotiate()
+    assert '"api"' in await ask(flags, ISSUE, {"repo": "web"})
+    assert await ask(flags, *SEARCH) == "ask"
+    assert [await ask(flags, ISSUE, {"repo": "api"}) for _ in range(3)] == [""] * 3
+    await negotiate()
+    assert "capneg budgets --token" in await ask(flags, ISSUE, {"repo": "api"})
+    budgets("--token", flags[1], "--reset")
+    assert await ask(flags, ISSUE, {"repo": "api"}) == ""
+
+
+@pytest.mark.environment
+async def test_the_broker_counts_and_only_its_operator_confirms(stack, restricted, ask):
+    provider, holder, negotiate, flags = restricted
+    flags += ["--creds", stack.creds(provider.name)]
+    await negotiate()
+    assert '"api"' in await ask(flags, ISSUE, {"repo": "web"})
+    assert "(not_granted)" in await ask(flags, "mcp__github__set_issue", {"repo": "api"})
+    assert [await ask(flags, ISSUE, {"repo": "api"}) for _ in range(3)] == [""] * 3
+    assert "(over_budget)" in await ask(flags, ISSUE, {"repo": "api"})
+
+    assert "(needs_confirmation)" in await ask(flags, *SEARCH)
+    (asked,) = await waiting(stack, holder)
+    assert asked["arguments"] == SEARCH[1]
+    await answer(stack, asked["id"])
+    assert await ask(flags, *SEARCH) == ""
+    assert "(needs_confirmation)" in await ask(flags, *SEARCH)
+
+
+@pytest.mark.environment
+@pytest.mark.parametrize("is_delegated", [True, False])
+async def test_a_budget_shared_with_a_subagent_is_spent_once(
+    stack, restricted, ask, tmp_path, is_delegated
+):
+    provider, holder, negotiate, flags = restricted
+    flags += ["--creds", stack.creds(provider.name), "--subagents", tmp_path]
+    if is_delegated:
+        (tester,) = await stack.enrol("tester")
+        child = await holder.delegate(await negotiate(), tester, {"want": {"tools": [ISSUE]}})
+        (tmp_path / "Explore.grant").write_text(child.token)
+    else:
+        for name in ("session", "Explore"):
+            await negotiate(name, budgets=[{"calls": 3, "per": "1d"}])
+    call, inside = (ISSUE, {"repo": "api"}), {"agent_id": "a", "agent_type": "Explore"}
+    assert [await ask(flags, *call, **inside) for _ in range(2)] == ["", ""]
+    assert await ask(flags, *call) == ""
+    assert "(over_budget)" in await ask(flags, *call, **inside)

@@ -7,7 +7,7 @@ import pytest
 
 from capneg._hook import Settings, check_call, read_call
 from capneg._ledger import Ledger
-from tests.hook.support import event
+from tests.hook.support import budgets, event
 
 FETCH = "WebFetch", {"url": "https://docs.python.org/3/", "prompt": "why"}
 READ = "Read", {"file_path": "README.md"}
@@ -55,6 +55,7 @@ COMMANDS = {
         *("pytest 'tests/test_a.py::test_x[a b]' -k secrets", "pytest --cov=src -n4 tests"),
         *("pytest --junitxml=src/out.xml", "uv run python -m pytest -q", "go test ./..."),
         *("./scripts/test.sh unit", "cat README.md", "grep -rn key src", "ls", "git status -s src"),
+        "pytest --timeout=1.5 --log-level DEBUG -p no:cacheprovider -m 'not slow'",
     ],
     "not_granted": [
         *("npm test -- x", "npm install", "pytest; id", "pytest $(id)", "pytest > a", "A=b pytest"),
@@ -68,6 +69,7 @@ COMMANDS = {
         *("pytest --basetemp=tests", "pytest --junitxml README.md", "pytest --junitxml=out"),
         *("pytest --junitxml=src/CLAUDE.md", "pytest --junitxml=src/.capneg/hook.yaml"),
         *("pytest -o log_file=README.md", "go test -exec 'sh -c id'", "pytest @args"),
+        "pytest --pyargs secrets.key",
     ],
 }
 
@@ -202,6 +204,18 @@ def test_a_budget_is_spent_only_by_calls_that_pass_and_nothing_refills_it(
     everything = {"tools": "*", "scope": {"read": ["/**"], "write": ["/**"]}}
     state(want=everything)
     assert verdict(hook([], "Write", {"file_path": str(Ledger().path)})) == "protected"
+
+
+@pytest.mark.environment
+def test_the_user_sees_what_is_left_and_resets_it(hook, state, tmp_path):
+    request = "--request", state(budgets=[{"calls": 1}])
+    flags = policy(tmp_path, budgets=[{"calls": 5, "per": "1d"}])
+    assert budgets(*request) == [1]
+    assert hook(flags, *READ) == ""
+    assert budgets(*request, "--reset", "--agent=another") == []
+    assert budgets(*request, *flags) == [0, 4]
+    assert budgets(*request, "--reset") == [1]
+    assert hook(flags, *READ) == ""
 
 
 def test_projects_that_share_a_request_do_not_share_its_budget(hook, state, project, monkeypatch):

@@ -8,8 +8,23 @@ from capneg._hook.settings import DEFAULT_REQUEST, Settings, is_content
 from capneg._lazy import exports
 
 if TYPE_CHECKING:
+    from capneg._hook.saved_keys import budgets_of_token
     from capneg._hook.wrapped import unwrapped_twin
 else:
-    __getattr__, __dir__ = exports(__name__, {"capneg._hook.wrapped": ["unwrapped_twin"]})
+    __getattr__, __dir__ = exports(
+        __name__,
+        {
+            "capneg._hook.saved_keys": ["budgets_of_token"],
+            "capneg._hook.wrapped": ["unwrapped_twin"],
+        },
+    )
 
-__all__ = ["DEFAULT_REQUEST", "Settings", "check_call", "is_content", "read_call", "unwrapped_twin"]
+__all__ = [
+    "DEFAULT_REQUEST",
+    "Settings",
+    "budgets_of_token",
+    "check_call",
+    "is_content",
+    "read_call",
+    "unwrapped_twin",
+]

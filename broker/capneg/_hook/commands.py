@@ -51,7 +51,8 @@ _READERS: Final = {
 """With the flags that make each read no more than its operands."""
 
 _FLAG: Final = re.compile(r"--?([A-Za-z0-9][\w.-]*)?")
-_PLAIN: Final = re.compile(r"(?![+-])[\w./+-]+")
+_PLAIN: Final = re.compile(r"(?![+-])[\w./+-]+|no:\w+")
+_NO_PATH: Final = re.compile(r"\d+(\.\d+)?[ms]?|(?i:debug|info|warning|error|true|false)")
 _SELECTS_TESTS: Final = re.compile(r"-[gkmt]|--?(run|skip|grep|filter|testNamePattern)")
 _WRITES_NO_VALUE: Final = re.compile(
     r"-[A-Za-z]\d*|-[qsvx]+|--|--(cov|deselect|ignore|verbose|quiet|exitfirst|lf|ff|co|no-[\w-]+)"
@@ -129,6 +130,11 @@ def _suits_as_value(flag: str, word: str, files: ProjectFiles) -> bool:
     path = word.partition("::")[0]
     if not _PLAIN.fullmatch(path):
         return False
+    # A dotted name may be that of a module.
+    if (package := path.partition(".")[0]) and os.path.lexists(files.place(package)):
+        files.check(package, "read")
+    if _NO_PATH.fullmatch(path) and not os.path.lexists(files.place(path)):
+        return True
     names_output = bool(_NAMES_OUTPUT.search(flag))
     is_input = not flag or (flag != "-o" and _WRITES_NO_VALUE.fullmatch(flag))
     if not (re.search("[./]", path) or os.path.lexists(files.place(path))):

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from capneg._client import verified_claims
+from capneg._client import unverified_claims, verified_claims
 from capneg._hook.authority import Authority
 from capneg._hook.settings import is_content
 from capneg._readers import parse_json_file, read_text
@@ -43,7 +43,7 @@ class SavedKeys:
         from capneg._ledger import Ledger
 
         charges = [
-            (account_of(where, self._claims[where], budget), dues._replace(budgets=(budget,)))
+            (_account(where, self._claims[where], budget), dues._replace(budgets=(budget,)))
             for where, dues in owed.items()
             for budget in dues.budgets
         ]
@@ -54,7 +54,14 @@ class SavedKeys:
         pass
 
 
-def account_of(where: str, claims: Claims, budget: "AgreedBudget") -> "Account":
+def budgets_of_token(where: str) -> list[tuple["Account", "AgreedBudget"]]:
+    """For the user to look at, so the token is not verified."""
+    claims = unverified_claims(read_token(where))
+    budgets = claims.agreed.budgets if claims.agreed else ()
+    return [(_account(where, claims, budget), budget) for budget in budgets]
+
+
+def _account(where: str, claims: Claims, budget: "AgreedBudget") -> "Account":
     """A token does not say which it renews, so the file that holds it stands for its lease."""
     from capneg._ledger import Account
 

@@ -27,6 +27,7 @@ from capneg_schemas.documents import (
 from capneg_schemas.errors import Denied, InvalidInput
 
 _PAYLOAD: Final = "max_payload_bytes"
+_COUNT_OF_CALLS: Final = re.compile(r"(max_)?(tool_)?(calls|requests)(_per_.+)?")
 _ARGUMENTS: Final = {
     "agent": "description prompt subagent_type model effort run_in_background name team_name "
     "mode isolation resume max_turns",
@@ -154,7 +155,9 @@ def _faults(
     """What the document seems to say of this call, and would not be enforced: where, and why."""
     for limit in document.limits if call.tool not in BOOKKEEPING else ():
         # Another party's limits are for all its agents, and most say nothing about tools.
-        if limit != _PAYLOAD and (isinstance(document, Request) or "calls" in limit.lower()):
+        if limit != _PAYLOAD and (
+            isinstance(document, Request) or _COUNT_OF_CALLS.fullmatch(limit)
+        ):
             remedy = "count calls with `budgets`, and bound an argument with `arguments`"
             yield f"limits.{limit}", f"the hook enforces no limit but {_PAYLOAD}; {remedy}"
     stated: list[tuple[str, str, Statement]] = [

@@ -68,6 +68,14 @@ _REQUEST: Final = """\
 agent: client
 want:
 """
+_HOOK_EXAMPLES: Final = """\
+# To restrict single calls too:
+# arguments:
+#   bash: {command: {command: ["npm test", "pytest *", "git *"]}, "*": any}
+#   web_fetch: {url: {url: ["https://docs.python.org/**"]}, "*": any}
+# budgets: [{tool: web_search, calls: 20, per: 1d}]
+# confirm: [{tool: "mcp__*__delete_*"}]
+"""
 _BUILT_IN_MAP: Final = """\
 # capneg has a map of this server built in. An entry here replaces that of its tool.
 tools: {}
@@ -194,7 +202,7 @@ def hook_request(project: Path, others: list[str], forbids: Forbids) -> str:
     patterns = forbids.for_scope(_roots(scope, project))
     if "~" in others and not project.is_relative_to(Path.home() / "Library"):
         patterns.append("~/Library")
-    return hook_start(scope) + _forbid(patterns)
+    return hook_start(scope) + _forbid(patterns) + _HOOK_EXAMPLES
 
 
 def hook_start(scope: list[str]) -> str:
