@@ -162,7 +162,7 @@ def _faults(
             yield f"limits.{limit}", f"the hook enforces no limit but {_PAYLOAD}; {remedy}"
     stated: list[tuple[str, str, Statement]] = [
         *(("arguments", key, statement) for key, statement in document.arguments.items()),
-        *(("budgets", b.tool, {b.sum: "any"} if b.sum else {}) for b in document.budgets),
+        *(("budgets", each.tool, _summed(each.sum)) for each in document.budgets),
         *(("confirm", rule.tool, rule.unless or {}) for rule in document.confirm),
     ]
     stem = name.partition(":")[0]
@@ -175,6 +175,10 @@ def _faults(
             is_merged = field == "arguments" and isinstance(document, Agreement)
             for problem in _unknown_arguments(stem, statement, is_merged):
                 yield f"{field}.{key}", problem
+
+
+def _summed(argument: str | None) -> Statement:
+    return {argument: "any"} if argument else {}
 
 
 def _misnamed(call: ToolCall, name: str, key: str, authority: Authority) -> str | None:
