@@ -1,15 +1,21 @@
 """What an agreement asks of one call of a tool, beyond the tool's name."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from capneg_schemas.arguments import PathTest, check_arguments, check_unambiguous, is_within
 from capneg_schemas.decision import AgreedBudget, Agreement, statements_for
 from capneg_schemas.documents import OTHERS, ConfirmRule, applies_to
 from capneg_schemas.errors import Denied
 from capneg_schemas.scopes import Budget
+
+PAYLOAD_LIMIT: Final = "max_payload_bytes"
+"""The only limit that a gateway or the hook can measure."""
+
+_COUNT_OF_CALLS: Final = r"(?i)(max_)?(tool_)?(calls|requests|invocations)(_per_.+)?"
 
 
 class Dues(NamedTuple):
@@ -39,6 +45,11 @@ def check_call(
     rules = (rule for rule in agreed.confirm if applies_to(rule.tool, tool))
     needs_confirmation = not all(_is_exempt(rule, arguments, allows, steps) for rule in rules)
     return Dues(budgets, amounts, needs_confirmation) if budgets or needs_confirmation else None
+
+
+def counts_calls(limit: str) -> bool:
+    """Whether the name of a limit says that a budget was meant, as `max_calls` does."""
+    return re.fullmatch(_COUNT_OF_CALLS, limit) is not None
 
 
 def budgets_for(agreed: Agreement, tool: str) -> tuple[AgreedBudget, ...]:

@@ -95,8 +95,8 @@ def test_a_cursor_reads_back_and_a_damaged_one_is_refused_or_in_range(chances):
         cursor = Cursor(*(chance.randrange(10 ** chance.randint(1, 15)) for _ in range(4)))
         assert Cursor.parse(str(cursor)) == cursor
         try:
-            *places, partitions = Cursor.parse(spoiled(str(cursor), chance))
-            assert all(0 <= each < 2**53 for each in (*places, *partitions))
+            *places, partitions, confirmation = Cursor.parse(spoiled(str(cursor), chance))
+            assert all(0 <= each < 2**53 for each in (*places, *partitions, confirmation or 0))
         except InvalidInput:
             continue
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import copy
 import logging
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple, Self
@@ -14,7 +13,7 @@ from msgspec.structs import replace
 
 from capneg._messages import printable
 from capneg_schemas.arguments import conjoin, includes
-from capneg_schemas.calls import Dues, budgets_for
+from capneg_schemas.calls import PAYLOAD_LIMIT, Dues, budgets_for, counts_calls
 from capneg_schemas.decision import Agreement, PathSet, holds, statements_for
 from capneg_schemas.documents import OTHERS, Statement, applies_to
 from capneg_schemas.encoding import digest, encode
@@ -29,10 +28,6 @@ OBSERVING: Final = (
     "Drop --observe to enforce it."
 )
 
-PAYLOAD_LIMIT: Final = "max_payload_bytes"
-"""The only limit that a gateway can measure."""
-
-_COUNT_OF_CALLS: Final = re.compile(r"(max_)?(calls|requests)(_per_.+)?")
 _MOST_LIMITS_NAMED: Final = 8
 _WATCH_SECONDS: Final = 0.05
 
@@ -142,7 +137,7 @@ class Permit(ABC):
         """For a call. A limit is on what one call uses, and most are on what a gateway never sees,
         such as tokens. One on the number of calls would be broken by the gateway itself."""
         for place, key in enumerate(sorted(self.agreed.limits.keys() - {PAYLOAD_LIMIT})):
-            if _COUNT_OF_CALLS.fullmatch(key):
+            if counts_calls(key):
                 problem = (
                     f"the grant has the limit {key!r}, and a gateway counts no calls by a limit: "
                     "whoever states it must drop it, or state `budgets` in its place"

@@ -7,9 +7,9 @@ from typing import Final, TypeVar
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from capneg._gateway.permit import PAYLOAD_LIMIT
 from capneg._readers import load_as
 from capneg.engine import speaks, tiers
+from capneg_schemas.calls import PAYLOAD_LIMIT
 from capneg_schemas.documents import Constraint, Fallback, Protocol, Request, matches
 from capneg_schemas.errors import InvalidInput
 

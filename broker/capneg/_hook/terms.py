@@ -13,7 +13,7 @@ from capneg._hook.call import ToolCall
 from capneg._hook.files import ProjectFiles
 from capneg._hook.tools import BOOKKEEPING, renamed_as
 from capneg_schemas.arguments import ArgumentDenied
-from capneg_schemas.calls import Dues, check_call
+from capneg_schemas.calls import PAYLOAD_LIMIT, Dues, check_call, counts_calls
 from capneg_schemas.decision import Agreement, statements_for
 from capneg_schemas.documents import (
     OTHERS,
@@ -26,8 +26,6 @@ from capneg_schemas.documents import (
 )
 from capneg_schemas.errors import Denied, InvalidInput
 
-_PAYLOAD: Final = "max_payload_bytes"
-_COUNT_OF_CALLS: Final = re.compile(r"(max_)?(tool_)?(calls|requests)(_per_.+)?")
 _ARGUMENTS: Final = {
     "agent": "description prompt subagent_type model effort run_in_background name team_name "
     "mode isolation resume max_turns",
@@ -64,7 +62,7 @@ def check_terms(
     if authority.agreed is None or call.tool in (*BOOKKEEPING, "Skill"):
         return None
     for _, document in authority.documents:
-        _check_size(call, document.limits.get(_PAYLOAD))
+        _check_size(call, document.limits.get(PAYLOAD_LIMIT))
     if not authority.has_tool(name):
         return None
     stem = name.partition(":")[0]
@@ -84,7 +82,7 @@ def _check_size(call: ToolCall, most: float | None) -> None:
     if most is not None:
         text = json.dumps(call.arguments, ensure_ascii=False, separators=(",", ":"))
         if (size := len(text.encode(errors="surrogatepass"))) > most:
-            problem = f"the arguments have {size} bytes, above the agreed {_PAYLOAD} of {most}"
+            problem = f"the arguments have {size} bytes, above the agreed {PAYLOAD_LIMIT} of {most}"
             raise Denied(problem, code="over_limit")
 
 
@@ -155,11 +153,9 @@ def _faults(
     """What the document seems to say of this call, and would not be enforced: where, and why."""
     for limit in document.limits if call.tool not in BOOKKEEPING else ():
         # Another party's limits are for all its agents, and most say nothing about tools.
-        if limit != _PAYLOAD and (
-            isinstance(document, Request) or _COUNT_OF_CALLS.fullmatch(limit)
-        ):
+        if limit != PAYLOAD_LIMIT and (isinstance(document, Request) or counts_calls(limit)):
             remedy = "count calls with `budgets`, and bound an argument with `arguments`"
-            yield f"limits.{limit}", f"the hook enforces no limit but {_PAYLOAD}; {remedy}"
+            yield f"limits.{limit}", f"the hook enforces no limit but {PAYLOAD_LIMIT}; {remedy}"
     stated: list[tuple[str, str, Statement]] = [
         *(("arguments", key, statement) for key, statement in document.arguments.items()),
         *(("budgets", each.tool, _summed(each.sum)) for each in document.budgets),

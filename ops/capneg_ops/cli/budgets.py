@@ -6,13 +6,15 @@ import math
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from capneg_ops.cli._flags import AddCommand, operator_flags
+from capneg_ops.cli._flags import AddCommand, label_flag, operator_flags, read_labels
 from capneg_ops.cli._operator import operate
 from capneg_ops.output import Exit, print_json, table
 from capneg_schemas.errors import InvalidInput
 
 if TYPE_CHECKING:
+    from capneg._ledger import Account
     from capneg_schemas.budgets import Balance
+    from capneg_schemas.documents import CallBudget
 
 
 def add_commands(add: AddCommand) -> None:
@@ -21,10 +23,21 @@ def add_commands(add: AddCommand) -> None:
     command.add_argument("--grant", metavar="ID", help="only those of this live grant")
     resume = "after the store went back in time, go on from what it has, though it may lack spends"
     command.add_argument("--resume", action="store_true", help=resume)
+    local = command.add_mutually_exclusive_group()
+    local.add_argument("--request", metavar="FILE", help="those that wrap or the hook keep for it")
+    local.add_argument("--token", metavar="FILE", help="those that the hook keeps with --jwks")
+    command.add_argument("--policy", metavar="FILE", help="with --request: the policy's too")
+    for side in ("requester", "provider"):
+        label_flag(command, f"--{side}-label", f"a label of the {side}, for the policy")
+    command.add_argument("--reset", action="store_true", help="refill those on this machine")
     operator_flags(command)
 
 
 def run_budgets(arguments: Namespace) -> Exit:
+    if arguments.request is not None or arguments.token is not None:
+        return _run_locally(arguments)
+    if arguments.reset or arguments.policy is not None:
+        raise InvalidInput("--reset and --policy need --request, or --token", code="usage")
     from capneg_schemas.documents import agent_name
     from capneg_schemas.encoding import plain
     from capneg_workers import read_balances
@@ -44,6 +57,61 @@ def run_budgets(arguments: Namespace) -> Exit:
     else:
         print("no budgets")
     return Exit.SUCCESS
+
+
+def _run_locally(arguments: Namespace) -> Exit:
+    from capneg._hook import budgets_of_token
+    from capneg._ledger import Account, Ledger
+    from capneg_schemas.arguments import describe_budget
+    from capneg_schemas.encoding import plain
+
+    if arguments.grant is not None or arguments.resume:
+        raise InvalidInput("--grant and --resume are for the broker's budgets", code="usage")
+    ledger = Ledger()
+    stated: list[tuple[Account, CallBudget]]
+    if arguments.token is not None:
+        stated = [*budgets_of_token(arguments.token)]
+        accounts = [account for account, _ in stated]
+    else:
+        source = Account.of_request(arguments.request, "").source
+        accounts = ledger.accounts(source) or [Account(source, arguments.agent or "")]
+        accounts = [each for each in accounts if arguments.agent in (None, _provider(each))]
+        stated = [(each, budget) for each in accounts for budget in _stated(arguments, each)]
+    for account in accounts if arguments.reset else ():
+        ledger.reset(account)
+    balances = [(each.server, ledger.balances(each, [budget])[0]) for each, budget in stated]
+    if arguments.json:
+        print_json([plain({"account": name} | each._asdict()) for name, each in balances])
+    elif balances:
+        rows = (
+            [name, describe_budget(each.budget), f"{each.left:f}", _seconds(each.more_in)]
+            for name, each in balances
+        )
+        print(*table([["ACCOUNT", "BUDGET", "LEFT", "MORE IN"], *rows], wrap=False), sep="\n")
+    else:
+        print("reset" if arguments.reset and accounts else "no budgets")
+    return Exit.SUCCESS
+
+
+def _provider(account: Account) -> str:
+    """The hook adds the project to its name."""
+    return account.server.partition(" in ")[0]
+
+
+def _stated(arguments: Namespace, account: Account) -> list[CallBudget]:
+    from capneg._local import read_local_documents
+
+    labels = (
+        read_labels(arguments.requester_label, "--requester-label"),
+        read_labels(arguments.provider_label, "--provider-label"),
+    )
+    documents = read_local_documents(arguments.request, arguments.policy, labels, is_named=True)
+    rules = documents.rules(_provider(account)).matching
+    return [*documents.request.budgets, *(budget for rule in rules for budget in rule.budgets)]
+
+
+def _seconds(seconds: float | None) -> str:
+    return "" if seconds is None else f"{math.ceil(seconds):,} s"
 
 
 def _resume(arguments: Namespace) -> Exit:
@@ -68,5 +136,5 @@ def _row(balance: Balance) -> list[str]:
         balance.lease or "",
         describe_budget(balance.budget),
         "suspended" if balance.suspended else f"{balance.left:f}",
-        "" if balance.more_in is None else f"{math.ceil(balance.more_in):,} s",
+        _seconds(balance.more_in),
     ]

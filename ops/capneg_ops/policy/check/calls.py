@@ -10,6 +10,7 @@ from capneg.engine import Rules, difference
 from capneg_ops.policy.check.context import PolicyFinding, RuleContext, meet_tools, rules_named
 from capneg_ops.policy.check.dead_rules import unused_patterns
 from capneg_schemas.arguments import conjoin, includes, meet, rule_for
+from capneg_schemas.calls import counts_calls
 from capneg_schemas.decision import AgreedBudget, AgreedScope, Agreement, PathSet
 from capneg_schemas.documents import OTHERS, ArgumentRule, Rule, Statement, applies_to
 from capneg_schemas.encoding import encode
@@ -21,7 +22,6 @@ _AN_AMOUNT: Final = ArgumentRule(min=0)
 _EXCHANGEABLE: Final = Agreement(None, {}, (), {}, (), ("*",), 0, AgreedScope(PathSet(), PathSet()))
 """With a skill, an agreement's restrictions reach every tool that they match."""
 
-_COUNT_OF_CALLS: Final = re.compile(r"(?i)(?:^|_)(?:calls|requests|invocations)(?:$|_)|_per_[dhm]")
 _RUNS_ANYTHING: Final = re.compile(
     r"(?:\S*/)?(?:(?:ba|z|da|k|fi)?sh|env|eval|exec|command|sudo|xargs|nohup|nice|timeout"
     r"|python[\d.]*|node|perl|ruby|npx|uvx|uv run|npm exec)(?: -[a-z]*[ce])?"
@@ -171,7 +171,7 @@ def loose(context: RuleContext) -> Iterator[PolicyFinding]:
     for field, statement in statements.items():
         for place, message, fix in _loose_rules(field, statement):
             yield PolicyFinding("loose_restriction", rule.name, place, message, fix)
-    for key in filter(_COUNT_OF_CALLS.search, rule.limits):
+    for key in filter(counts_calls, rule.limits):
         message = "a limit bounds one call, so nothing counts calls against it"
         fix = f"write budgets: [{{calls: {int(rule.limits[key])}, per: 1d}}], with the span meant"
         yield PolicyFinding("loose_restriction", rule.name, f"limits.{key}", message, fix)
