@@ -17,7 +17,7 @@ from capneg._hook.files import ProjectFiles
 from capneg_schemas.documents import Access, ArgumentRule, Statement
 from capneg_schemas.errors import Denied
 from capneg_schemas.scopes import is_forbidden
-from capneg_schemas.values import Command, command_entry, parse_command
+from capneg_schemas.values import Command, CommandSet, command_entry, parse_command
 
 _USUAL_ARGUMENTS: Final = (
     *("command", "description", "run_in_background"),
@@ -64,11 +64,11 @@ def check_named(call: ToolCall, statements: Iterable[Statement], files: ProjectF
     """Whether the call, which has passed the statements, needs no question. Raises `Denied`."""
     rules = (each.get("command") for each in statements)
     parts = (part for rule in rules if isinstance(rule, ArgumentRule) for part in rule.parts)
-    entries = [command_entry(entry) for part in parts for entry in part.command or ()]
+    entries = [entry for part in parts for entry in part.command or ()]
     if not (entries and isinstance(text := call.arguments.get("command"), str)):
         return False
     command = parse_command(text)
-    matching = (entry for entry in entries if entry.includes(command))
+    matching = (command_entry(entry) for entry in entries if CommandSet([entry]).includes(command))
     entry = max(matching, key=lambda each: (not each.is_open, len(each.words)))
     further = command.words[len(entry.words) :]
     if forbidden := next(_forbidden(further, files), None):
