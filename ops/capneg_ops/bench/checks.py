@@ -6,7 +6,6 @@ and each token is a new copy of its text, as if it had just been read from a req
 
 import asyncio
 import itertools
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
@@ -15,7 +14,7 @@ from typing import Any, Final, NamedTuple, cast
 from msgspec.structs import replace
 
 import capneg
-from capneg._client import Jws, unverified_claims
+from capneg._client import Jws, unverified_claims, verifier_of
 from capneg_ops.admin.folder import FolderState
 from capneg_ops.bench import workload
 from capneg_ops.bench.harness import (
@@ -26,7 +25,6 @@ from capneg_ops.bench.harness import (
     running_testbed,
     show_step,
 )
-from capneg_ops.bench.load import settle
 from capneg_schemas.decision import Agreement
 from capneg_schemas.errors import Denied
 from capneg_schemas.signing import PrivateKey
@@ -35,6 +33,7 @@ _FOLDERS: Final = [f"/work/area-{number}" for number in range(workload.SCOPES)]
 _URL: Final = "https://coder.test/mcp"
 _GRANTS_OF_A_HOLDER: Final = 10
 _ROUNDS: Final = 20
+_REPORTING_SECONDS: Final = 120
 
 _SHOP: Final = "https://shop.test"
 _THREE_RULES: Final = {
@@ -268,8 +267,10 @@ def _require_sound(side: Checker, call: SampleCall) -> None:
 
 
 async def _close_and_report(*guards: capneg.Guard) -> None:
-    # Closing waits only briefly, so let the guards send most of their records first.
-    await settle(os.getpid())
+    # Closing waits only briefly, so let the guards send their records first.
+    async with asyncio.timeout(_REPORTING_SECONDS):
+        while any(verifier_of(guard).calls.waiting for guard in guards):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
     for guard in guards:
         await guard.close()
     if any(guard.lost_calls for guard in guards):
