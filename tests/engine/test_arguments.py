@@ -1,10 +1,14 @@
 """Statements about arguments, budgets and confirmation in the decision."""
 
+import contextlib
 from decimal import Decimal
 
 import pytest
 
 import capneg
+from capneg.engine import ExchangeContext, Party, Rules, excess, judge
+from capneg_schemas.calls import check_call
+from capneg_schemas.documents import Descriptor, Policy, Request, convert
 
 ANY = {"*": "any"}
 
@@ -47,7 +51,11 @@ def finding(decision, item):
             [
                 *("http://a.example/docs", "https://a.example:444/docs", "https://b.example/"),
                 *("https://a.example@evil.example/docs", "https://evil-b.example/"),
-                *("https://a.example/docs/../x", "https://a.example/docs/%2e%2e/x"),
+                *(
+                    "https://a.example//docs/x",
+                    "https://a.example/docs/../x",
+                    "https://a.example/docs/%2e%2e/x",
+                ),
                 *("https://a.example/x//../docs/y", "https://a.example/docs/..;/x"),
                 *("https://evil.example\\.b.example/", "https://a.example/docs/%252e"),
             ],
@@ -268,3 +276,103 @@ def test_an_agreement_does_not_name_a_withheld_tool(skills):
     agreed = capneg.decide(request, offer, policy).to_dict()["agreed"]
     assert list(agreed["arguments"]) == ["db"]
     assert "payroll" not in str(agreed)
+
+
+def offering(*tools, **restrictions):
+    return {"agent": "p", "tools": tools, "scope": {"read": ["/**"]}} | restrictions
+
+
+def allowing(**restrictions):
+    return {"rules": [{"name": "r", "allow": {"tools": ["*"]}} | restrictions]}
+
+
+WANTS_ALL = {"agent": "a", "want": {"tools": ["*"]}}
+
+
+@pytest.mark.parametrize(
+    "restriction",
+    [
+        {"arguments": {"WebFetch": {"url": {"max_length": 9}}}},
+        {"budgets": [{"tool": "web-fetch", "calls": 1, "per": 60}]},
+        {"confirm": [{"tool": "WEB_FETCH"}]},
+    ],
+)
+def test_a_tool_is_withheld_whose_restriction_has_another_spelling(restriction):
+    tools = "web_fetch", "grep"
+    for who, documents in {
+        "requester": (WANTS_ALL | restriction, offering(*tools)),
+        "provider": (WANTS_ALL, offering(*tools, **restriction)),
+        "policy": (WANTS_ALL, offering(*tools), allowing(**restriction)),
+    }.items():
+        decision = capneg.decide(*documents)
+        found = finding(decision, "tool:web_fetch")
+        assert (decision.agreed.tools, found.code, found.who) == (("grep",), "misspelt", (who,))
+
+
+def test_a_new_policy_with_a_misspelt_tool_ends_the_grants_of_that_tool():
+    offer = convert(offering("bash"), Descriptor, "descriptor")
+    agreed = capneg.decide(WANTS_ALL, offering("bash"), allowing()).agreed
+
+    def excess_under(*tools):
+        policy = convert(allowing(confirm=[{"tool": each} for each in tools]), Policy, "policy")
+        return excess(agreed, 60, offer, Rules(policy, Party("a", {}), Party("p", {})), 0)
+
+    assert (excess_under("Bash"), excess_under("other")) == (("policy", "tool:bash"), None)
+
+
+def test_a_name_that_is_only_close_gets_a_warning_and_a_real_one_none():
+    policy = allowing(confirm=[{"tool": "send_mail"}])
+    decision = capneg.decide(WANTS_ALL, offering("send_email"), policy)
+    assert (decision.outcome, finding(decision, "confirm:send_email").code) == (
+        "agreed",
+        "misspelt",
+    )
+    both_offered = capneg.decide(WANTS_ALL, offering("send_mail", "SendMail"), policy)
+    both_stated = allowing(confirm=[{"tool": "send_mail"}, {"tool": "SendMail"}])
+    for decision in (both_offered, capneg.decide(WANTS_ALL, offering("SendMail"), both_stated)):
+        assert {each.code for each in decision.findings} == {"met"}
+
+
+def test_the_requester_is_told_that_policy_cut_its_statement_and_no_more():
+    asking = WANTS_ALL | {"arguments": {"t": {"x": {"one_of": ["a", "b"]}}}}
+    policy = allowing(name="hush", arguments={"t": {"x": {"one_of": ["a", "hush"]}}})
+    rules = Rules(convert(policy, Policy, "policy"), Party("a", {}), Party("p", {}))
+    verdict = judge(convert(asking, Request, ""), convert(offering("t"), Descriptor, ""), rules, 0)
+    told = verdict.for_requester(None)
+    assert finding(told, "arguments:t").who == ("policy",)
+    assert "hush" not in str(told.to_dict())
+
+
+@pytest.mark.parametrize(
+    "restriction",
+    [
+        {"arguments": {"t": {"o": {"fields": {"file": {"path": "read"}}}}}},
+        {"confirm": [{"tool": "t", "unless": {"o": {"fields": {"file": {"path": "read"}}}}}]},
+    ],
+)
+def test_an_exchange_holds_an_inherited_path_rule_to_the_callers_paths(restriction):
+    everything = {"tools": ["t"], "scope": {"read": ["/**"]}}
+    policy = {"rules": [{"name": "r", "skill_tools": {"s": everything}}]}
+
+    def passes_freely(callers_paths, path):
+        asking = {"agent": "a", "want": {"skills": ["s"], "scope": {"read": callers_paths}}}
+        parent = capneg.decide(asking | restriction, offering(skills=["s"])).agreed
+        rules = Rules(
+            convert(policy, Policy, "policy"),
+            *(Party("p", {}), Party("files", {})),
+            exchange_context=ExchangeContext("s", (Party("a", {}),)),
+            parent=parent,
+        )
+        request = convert({"agent": "p", "want": everything}, Request, "request")
+        agreed = judge(request, convert(offering("t"), Descriptor, ""), rules, 0).decision.agreed
+        with contextlib.suppress(capneg.Denied):
+            return check_call(agreed, "t", {"o": {"file": path}}) is None
+        return False
+
+    assert [passes_freely(["/p/**"], path) for path in ("/p/a", "/etc/a")] == [True, False]
+    assert passes_freely([], "/etc/a")
+
+
+def test_a_null_under_a_lookalike_name_is_denied_by_the_agreement_as_by_its_author():
+    decision = decide({"x": "any"}, ruled={"X": "absent"} | ANY)
+    assert not decision.allows(tool="t", arguments={"x": None})

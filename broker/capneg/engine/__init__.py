@@ -6,7 +6,7 @@ Start at `judge`. It tries each tier of the request in turn, and in each agrees 
 2. the limits and the model (`_limits`);
 3. the tools with their pins, and the skills (`_names`);
 4. the paths (`_scope`);
-5. what a call may say, its budgets and its confirmation (`_calls`).
+5. what a call may say, its budgets and its confirmation (`_calls`, with `_restrictions`).
 
 Each asks `_rules` what the policy says, and records a finding for every item in `_findings`. All
 work is charged to a budget of steps, so a hard request is refused at the same point everywhere.
@@ -37,7 +37,7 @@ from capneg.engine._rules import (
 )
 from capneg.engine._solver import Clash, Clause, solve
 
-VERSION: Final = 8
+VERSION: Final = 9
 """Raise this with any change to what the engine answers: cached decisions are keyed on it."""
 
 __all__ = [

@@ -6,98 +6,58 @@ has a skill, to the tools that the grant may be exchanged for.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
-from itertools import combinations, islice
+from functools import partial
+from itertools import combinations, islice, zip_longest
 from typing import Final, NamedTuple
 
 from msgspec.structs import replace
 
 from capneg.engine._findings import Reason, listing
-from capneg.engine._rules import Rules, agreed_budget
+from capneg.engine._restrictions import (
+    Reach,
+    Stated,
+    in_sight,
+    misspellings,
+    others_budgets,
+    others_confirm,
+    others_statements,
+    own_statements,
+    restricts,
+    tools_named,
+)
+from capneg.engine._rules import agreed_budget
 from capneg.engine._tier import Tier, parties
 from capneg_schemas.arguments import (
     conjoin,
     describe_rule,
-    includes,
     is_required,
     meet,
     narrowed,
     rule_for,
     widen,
 )
-from capneg_schemas.decision import AgreedBudget, AgreedScope, Agreement, Change, Who
+from capneg_schemas.decision import AgreedBudget, AgreedScope, Change, PathSet
 from capneg_schemas.documents import (
     OTHERS,
     ArgumentRule,
     Arguments,
     ConfirmRule,
-    Descriptor,
-    Request,
-    Rule,
+    Scope,
     Statement,
     applies_to,
-    composed,
 )
 from capneg_schemas.encoding import encode
-from capneg_schemas.scopes import DECISION_STEPS, Algebra, Budget
+from capneg_schemas.scopes import Algebra
 
 _MOST_FINDINGS: Final = 100
-_ANYTHING: Final[Statement] = {OTHERS: "any"}
-_REVALIDATION_STEPS: Final = 4 * DECISION_STEPS
-"""To compare an intersection with its parts can cost more than it did to find it."""
 
 
 class CallTerms(NamedTuple):
     withheld: dict[str, Reason]
-    """The tools for which no call could pass."""
+    """The tools for which no call could pass, or whose restriction is misspelt."""
     arguments: Arguments
     budgets: tuple[AgreedBudget, ...]
     confirm: tuple[ConfirmRule, ...]
-
-
-class _Stated(NamedTuple):
-    """One statement, and whose it is. Nobody can edit one that is inherited."""
-
-    who: Who
-    pattern: str
-    statement: Statement
-    rule: str | None = None
-    is_inherited: bool = False
-
-
-class _Reach:
-    """The calls that a grant, and what is exchanged for it, can make."""
-
-    def __init__(
-        self, tools: Sequence[str], exact: Sequence[str], skills: Sequence[str], budget: Budget
-    ) -> None:
-        self._tools = tools
-        self._exact = set(exact)
-        self._is_exchangeable = bool(skills)
-        self._budget = budget
-        self._by_stem: dict[str, list[str]] = {}
-        for tool in tools:
-            self._by_stem.setdefault(_stem(tool), []).append(tool)
-
-    def named_by(self, pattern: str) -> list[str]:
-        tools = self._tools if "*" in pattern else self._by_stem.get(_stem(pattern), [])
-        self._budget.spend(1 + len(tools) * (1 + pattern.count("*")) // 4)
-        return [tool for tool in tools if applies_to(pattern, tool)]
-
-    def forms(self, pattern: str) -> list[str]:
-        """The qualified forms of granted tools that the pattern stands for, as patterns."""
-        stem, colon, qualifier = pattern.partition(":")
-        tools = self.named_by(stem.rstrip()) if colon else []
-        return [f"{t}:{qualifier}" for t in tools if ":" not in t and t not in self._exact]
-
-    def goes_further(self, pattern: str) -> bool:
-        """Whether the pattern can match a call that is granted under no name of its own."""
-        return self._is_exchangeable or bool(self.forms(pattern))
-
-    def calls(self, pattern: str) -> list[str]:
-        """Names and patterns that stand for all the calls that the pattern matches."""
-        further = [pattern] if self._is_exchangeable else self.forms(pattern)
-        return self.named_by(pattern) + further
 
 
 def agree_calls(
@@ -109,20 +69,24 @@ def agree_calls(
 ) -> CallTerms:
     request, rules = tier.request, tier.rules
     if not (
-        _restricts(request)
-        or _restricts(tier.offer)
-        or any(map(_restricts, rules.matching))
-        or (rules.parent and _restricts(rules.parent))
+        restricts(request)
+        or restricts(tier.offer)
+        or any(map(restricts, rules.matching))
+        or (rules.parent and restricts(rules.parent))
         or (rules.exchange_context and rules.budgets)
     ):
         return CallTerms({}, {}, (), ())
-    named = _Reach(tools, exact, (), tier.budget)
-    stated = [*_own_statements(request), *_others_statements(tier.offer, rules)]
-    arguments, impossible = _agree_arguments(tier, stated, named, scope)
+    named = Reach(tools, exact, (), tier.budget)
+    stated = [*own_statements(request), *others_statements(tier.offer, rules)]
+    misspelt = _withhold_misspelt(tier, tools)
+    tools = [tool for tool in tools if tool not in misspelt]
+    arguments, impossible = _agree_arguments(
+        tier, stated, Reach(tools, exact, (), tier.budget), scope
+    )
     tools = [tool for tool in tools if tool not in impossible]
-    reach = _Reach(tools, exact, skills, tier.budget)
-    offer = _in_sight(tier.offer, rules, tools, exact, tier.budget) if skills else tier.offer
-    stated = [*_own_statements(request), *_others_statements(offer, rules)]
+    reach = Reach(tools, exact, skills, tier.budget)
+    offer = in_sight(tier.offer, rules, tools, exact, tier.budget) if skills else tier.offer
+    stated = [*own_statements(request), *others_statements(offer, rules)]
     further: dict[str, list[Statement]] = {}
     for each in stated:
         if each.pattern not in arguments and reach.goes_further(each.pattern):
@@ -132,10 +96,10 @@ def agree_calls(
         arguments[pattern] = conjoin(statements)
     _report_cuts_in_forms(tier, stated, reach, tools)
     budgets = [agreed_budget(each, rules.requester, rules.provider) for each in request.budgets]
-    budgets += (budget for _, budget in _others_budgets(offer, rules))
-    confirm = [*request.confirm, *(rule for _, rule in _others_confirm(offer, rules))]
+    budgets += (budget for _, budget in others_budgets(offer, rules))
+    confirm = [*request.confirm, *(rule for _, rule in others_confirm(offer, rules))]
     terms = CallTerms(
-        impossible,
+        impossible | misspelt,
         dict(sorted(arguments.items())),
         tuple(each for each in dict.fromkeys(budgets) if reach.calls(each.tool)),
         tuple(each for each in dict.fromkeys(confirm) if reach.calls(each.tool)),
@@ -147,113 +111,63 @@ def agree_calls(
     return terms
 
 
-def excess_in_calls(
-    agreed: Agreement, offer: Descriptor, rules: Rules
-) -> Iterator[tuple[Who, str]]:
-    """What the provider and the policy state now, and the agreement is not held to."""
-    algebra = Algebra(steps := Budget(_REVALIDATION_STEPS))
-    reach = _Reach(agreed.tools, agreed.exact_tools, agreed.skills, steps)
-    if agreed.skills:
-        offer = _in_sight(offer, rules, agreed.tools, agreed.exact_tools, steps)
-    granted = set(agreed.tools)
-
-    @cache
-    def held_to(call: str) -> tuple[bytes, Statement]:
-        if call in granted and call in agreed.arguments:
-            held = agreed.arguments[call]
-        else:
-            steps.spend(len(agreed.arguments) // 2)
-            held = conjoin([s for key, s in agreed.arguments.items() if applies_to(key, call)])
-        return encode(held), held
-
-    for each in _others_statements(offer, rules):
-        # Tools under the same statement share the work.
-        for call in {held_to(call)[0]: call for call in reach.calls(each.pattern)}.values():
-            if not includes(each.statement, held_to(call)[1], algebra):
-                yield each.who, f"arguments:{call}"
-    for who, budget in _others_budgets(offer, rules):
-        steps.spend(len(agreed.budgets) // 2)
-        caps = (each.most for each in agreed.budgets if each.meter == budget.meter)
-        if reach.calls(budget.tool) and not any(cap <= budget.most for cap in caps):
-            yield who, f"calls beyond the budget for {budget.tool}"
-    confirming = set(agreed.confirm)
-    for who, rule in _others_confirm(offer, rules):
-        for call in () if rule in confirming else reach.calls(rule.tool):
-            steps.spend(1 + len(agreed.confirm) // 2)
-            held = [each.unless for each in agreed.confirm if applies_to(each.tool, call)]
-            if None not in held and not _exempts(rule, held_to(call)[1], held, algebra):
-                yield who, f"calls of {rule.tool} without confirmation"
+def _withhold_misspelt(tier: Tier, tools: Sequence[str]) -> dict[str, Reason]:
+    """A restriction under a wrong name would leave the tool's calls free."""
+    withheld: dict[str, Reason] = {}
+    slips = list(misspellings(tier.request, tier.offer, tier.rules, tools, tier.budget))
+    for count, slip in enumerate(slips):
+        owner = {"requester": "the request", "provider": tier.rules.provider}.get(slip.who)
+        says = f"has `{slip.key}` for {slip.written!r}, which is not offered"
+        message = f"{owner or f'rule {slip.rule!r}'} {says}"
+        fix = f"if {slip.tool!r} is meant, write that; if both are, state each"
+        reason = Reason("misspelt", message, fix, (slip.who,), slip.rule, public=True)
+        if slip.rule:
+            vague = f"the policy has `{slip.key}` for a tool of nearly this name"
+            reason = reason._replace(public_message=vague)
+        if slip.is_certain and slip.tool not in withheld:
+            withheld[slip.tool] = reason
+            _report_withheld(tier, [slip.tool], reason, is_stated=True)
+        elif slip.who != "requester" and count < _MOST_FINDINGS:
+            tier.report.caution(f"{slip.key}:{slip.tool}", reason)
+    return withheld
 
 
-def _restricts(party: Request | Descriptor | Rule | Agreement) -> bool:
-    return bool(party.arguments or party.budgets or party.confirm)
+def within_callers_paths(tier: Tier, tools: Sequence[str]) -> Tier:
+    """In an exchange, a `path` rule of the caller's grant means that grant's paths, if it has any.
 
-
-def _exempts(
-    rule: ConfirmRule, allowed: Statement, unless: Sequence[Statement | None], algebra: Algebra
-) -> bool:
-    """Whether the rule lets every allowed call go unconfirmed that each of `unless` does."""
-    exempt = meet([allowed, *(each | _ANYTHING for each in unless if each)], algebra)
-    if isinstance(exempt, str):
-        return True
-    return rule.unless is not None and includes(rule.unless | _ANYTHING, exempt, algebra)
-
-
-def _stem(tool: str) -> str:
-    return composed(tool).partition(":")[0].strip()
-
-
-def _in_sight(
-    offer: Descriptor, rules: Rules, tools: Sequence[str], exact: Sequence[str], budget: Budget
-) -> Descriptor:
-    """Less what it states about only those of its own tools that are not granted.
-
-    A grant with a skill would keep that too, and so show the requester what policy withholds.
+    A rule can only name its own grant's scope, so the offer is cut down to the caller's.
     """
-    offered, granted = _Reach(offer.tools, (), (), budget), _Reach(tools, exact, (), budget)
-
-    def is_kept(pattern: str) -> bool:
-        if pattern == "*" or granted.calls(pattern):
-            return True
-        # A child is offered only its parent's tools, and inherits what is stated about others.
-        return not (rules.parent or offered.calls(pattern))
-
-    return replace(
-        offer,
-        arguments={key: each for key, each in offer.arguments.items() if is_kept(key)},
-        budgets=tuple(each for each in offer.budgets if is_kept(each.tool)),
-        confirm=tuple(each for each in offer.confirm if is_kept(each.tool)),
+    if not (tier.rules.exchange_context and (parent := tier.rules.parent)):
+        return tier
+    reach = Reach(tools, (), (), tier.budget)
+    stated = [*parent.arguments.items(), *((each.tool, each.unless) for each in parent.confirm)]
+    named = {a for key, each in stated if each and reach.calls(key) for a in _accesses(each)}
+    read, write = (
+        paths if access in named and paths.within else PathSet()
+        for access, paths in (("read", parent.scope.read), ("write", parent.scope.write))
     )
+    if not (read.within or write.within):
+        return tier
+    scope, lists = tier.offer.scope, zip_longest(read.within, write.within, fillvalue=("/**",))
+    scope = replace(
+        scope,
+        within=(*scope.within, *(Scope(*each) for each in lists)),
+        forbid_read=scope.forbid_read + read.except_,
+        forbid_write=scope.forbid_write + write.except_,
+    )
+    agent = f"{tier.offer.agent}, within the paths of the caller's grant,"
+    return replace(tier, offer=replace(tier.offer, agent=agent, scope=scope))
 
 
-def _own_statements(request: Request) -> Iterator[_Stated]:
-    return (_Stated("requester", *entry) for entry in request.arguments.items())
-
-
-def _others_statements(offer: Descriptor, rules: Rules) -> Iterator[_Stated]:
-    yield from (_Stated("provider", *entry) for entry in offer.arguments.items())
-    for rule in rules.matching:
-        yield from (_Stated("policy", *entry, rule.name) for entry in rule.arguments.items())
-    for entry in rules.parent.arguments.items() if rules.parent else ():
-        yield _Stated("provider", *entry, is_inherited=True)
-
-
-def _others_budgets(offer: Descriptor, rules: Rules) -> Iterator[tuple[Who, AgreedBudget]]:
-    for each in offer.budgets:
-        yield "provider", agreed_budget(each, rules.requester, rules.provider)
-    yield from (("policy", each) for each in rules.budgets)
-    for inherited in rules.parent.budgets if rules.parent else ():
-        yield "provider", inherited.for_child()
-
-
-def _others_confirm(offer: Descriptor, rules: Rules) -> Iterator[tuple[Who, ConfirmRule]]:
-    inherited = rules.parent.confirm if rules.parent else ()
-    yield from (("provider", each) for each in (*offer.confirm, *inherited))
-    yield from (("policy", each) for rule in rules.matching for each in rule.confirm)
+def _accesses(statement: Statement) -> Iterator[str]:
+    for rule in statement.values():
+        for part in () if isinstance(rule, str) else rule.parts:
+            yield from [part.path] if part.path else ()
+            yield from _accesses(part.fields or {})
 
 
 def _agree_arguments(
-    tier: Tier, stated: Sequence[_Stated], reach: _Reach, scope: AgreedScope
+    tier: Tier, stated: Sequence[Stated], reach: Reach, scope: AgreedScope
 ) -> tuple[Arguments, dict[str, Reason]]:
     """The statement of each tool that has one, and the tools for which no call could pass."""
     places: dict[str, list[int]] = {}
@@ -277,7 +191,8 @@ def _agree_arguments(
             arguments |= dict.fromkeys(tools, met)
             _report_cuts(tier, tools, holding)
             continue
-        _report_impossible(tier, tools, holding, reason)
+        is_stated = any(each.who == "requester" for each in holding)
+        _report_withheld(tier, tools, reason, is_stated=is_stated)
         impossible |= dict.fromkeys(tools, reason)
     return arguments, impossible
 
@@ -298,14 +213,14 @@ def _without_a_path(statement: Statement, scope: AgreedScope) -> str | None:
     return None
 
 
-def _lack_of_paths(holding: Sequence[_Stated], name: str) -> Reason:
+def _lack_of_paths(holding: Sequence[Stated], name: str) -> Reason:
     top = name if any(name in each.statement for each in holding) else name.partition(".")[0]
     authors = [each for each in holding if is_required(each.statement.get(top))]
     message = f"no call could pass: {name!r} must be a granted path, and no such path is granted"
     return _reason("no_arguments_pass", message, "ask for paths in scope", authors)
 
 
-def _clash(tier: Tier, holding: Sequence[_Stated], name: str, scope: AgreedScope) -> Reason:
+def _clash(tier: Tier, holding: Sequence[Stated], name: str, scope: AgreedScope) -> Reason:
     """It names the fewest statements that leave the argument no value."""
     culprits = list(holding)
     for each in reversed(holding):
@@ -324,7 +239,7 @@ def _about(statement: Statement, name: str) -> Statement:
 
 
 def _with_way_out(
-    reason: Reason, holding: Sequence[_Stated], scope: AgreedScope, aside: Tier
+    reason: Reason, holding: Sequence[Stated], scope: AgreedScope, aside: Tier
 ) -> Reason:
     """The fewest statements to widen, sparing the policy and then the provider."""
     editable = [each for each in holding if not each.is_inherited]
@@ -338,11 +253,9 @@ def _with_way_out(
     return reason
 
 
-def _report_impossible(
-    tier: Tier, tools: Sequence[str], holding: Sequence[_Stated], reason: Reason
-) -> None:
+def _report_withheld(tier: Tier, tools: Sequence[str], reason: Reason, *, is_stated: bool) -> None:
+    """`is_stated` makes the outcome partial, even for a tool that only a wildcard asked for."""
     request = tier.request
-    is_stated = any(each.who == "requester" for each in holding)
     for count, tool in enumerate(tools):
         item, is_needed = f"tool:{tool}", tool in request.require.tools
         tier.report.withdraw(item)
@@ -353,7 +266,7 @@ def _report_impossible(
 
 
 def _report_cuts_in_forms(
-    tier: Tier, stated: Sequence[_Stated], reach: _Reach, tools: Sequence[str]
+    tier: Tier, stated: Sequence[Stated], reach: Reach, tools: Sequence[str]
 ) -> None:
     """For a statement on `bash:git`, where it is `bash` that is granted."""
     if tier.request.arguments:
@@ -364,7 +277,7 @@ def _report_cuts_in_forms(
             _report_cuts(tier, [form], holding)
 
 
-def _report_cuts(tier: Tier, tools: Sequence[str], holding: Sequence[_Stated]) -> None:
+def _report_cuts(tier: Tier, tools: Sequence[str], holding: Sequence[Stated]) -> None:
     """A finding for each party that takes something from what the request states."""
     if not (own := [each.statement for each in holding if each.who == "requester"]):
         return
@@ -386,20 +299,26 @@ def _report_cuts(tier: Tier, tools: Sequence[str], holding: Sequence[_Stated]) -
         )
         code = "policy_denied" if who == "policy" else "not_offered"
         reason = _reason(code, says, "state no more than was agreed", theirs)
+        if who == "policy":
+            # The agreement shows the bounds anyway. The rule's name and other values stay hidden.
+            cut = listing(dict.fromkeys(n for each, names in cuts if each.rule for n in names))
+            reason = reason._replace(
+                public=True, public_message=f"the policy narrows {cut}", names_policy=True
+            )
         reason = tier.explained(reason, partial(_with_widening, reason, theirs, asked))
         for tool in tools[:_MOST_FINDINGS]:
             tier.report.unmet(f"arguments:{tool}", reason, required=False, in_part=True)
 
 
 def _with_widening(
-    reason: Reason, cutting: Sequence[_Stated], asked: Statement, aside: Tier
+    reason: Reason, cutting: Sequence[Stated], asked: Statement, aside: Tier
 ) -> Reason:
     if any(each.is_inherited for each in cutting):
         return reason
     return reason._replace(changes=_widened(cutting, asked, aside.algebra), instead=reason.fix)
 
 
-def _widened(stated: Sequence[_Stated], inner: Statement, algebra: Algebra) -> tuple[Change, ...]:
+def _widened(stated: Sequence[Stated], inner: Statement, algebra: Algebra) -> tuple[Change, ...]:
     """A statement may hold for other tools and other agents too, so no change narrows one."""
     return tuple(
         Change(s.who, "set", ("arguments", s.pattern), widen(s.statement, inner, algebra), s.rule)
@@ -407,13 +326,13 @@ def _widened(stated: Sequence[_Stated], inner: Statement, algebra: Algebra) -> t
     )
 
 
-def _reason(code: str, message: str, fix: str, authors: Sequence[_Stated]) -> Reason:
+def _reason(code: str, message: str, fix: str, authors: Sequence[Stated]) -> Reason:
     rule = next((each.rule for each in authors if each.rule), None)
     who = parties(each.who for each in authors)
     return Reason(code, message, fix, who, rule, public=rule is None)
 
 
-def _says(tier: Tier, stated: _Stated, name: str) -> str:
+def _says(tier: Tier, stated: Stated, name: str) -> str:
     if stated.is_inherited:
         owner = "the parent grant"
     elif stated.rule:
@@ -424,21 +343,15 @@ def _says(tier: Tier, stated: _Stated, name: str) -> str:
     return f"{owner} allows " + ("no value" if rule in (None, "absent") else describe_rule(rule))
 
 
-def _warn_of_unused(tier: Tier, reach: _Reach, *, has_skills: bool) -> None:
+def _warn_of_unused(tier: Tier, reach: Reach, *, has_skills: bool) -> None:
     """A misspelt tool would leave its calls free, with nothing to show for it."""
-    request = tier.request
-    patterns = {
-        "arguments": list(request.arguments),
-        "budgets": [each.tool for each in request.budgets],
-        "confirm": [each.tool for each in request.confirm],
-    }
     message = "it matches no tool that is granted"
     if has_skills:
         message += "; a skill is no tool, so it holds only for tools that are got by an exchange"
     unused = (
         f"{key}:{pattern}"
-        for key, stated in patterns.items()
-        for pattern in dict.fromkeys(stated)
+        for key, stated in tools_named(tier.request).items()
+        for pattern in stated
         if not reach.calls(pattern)
     )
     for item in islice(unused, _MOST_FINDINGS):

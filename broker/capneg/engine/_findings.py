@@ -32,6 +32,8 @@ class Reason(NamedTuple):
     public: bool = False
     public_message: str | None = None
     """Stands in for `message` where that names something which policy keeps from the requester."""
+    names_policy: bool = False
+    """Whether the requester is told that `who` has the policy."""
     example: str | None = None
     clash: tuple[Demand, ...] = ()
     changes: tuple[Change, ...] = ()
@@ -124,7 +126,7 @@ class TierFindings:
             code=reason.code,
             message=lead + (reason.public_message or reason.message),
             fix=reason.fix,
-            who=tuple(who for who in reason.who if who != "policy"),
+            who=tuple(who for who in reason.who if who != "policy" or reason.names_policy),
             example=reason.example,
             clash=reason.clash,
         )

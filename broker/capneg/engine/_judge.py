@@ -7,7 +7,7 @@ from typing import Final
 from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
-from capneg.engine._calls import agree_calls
+from capneg.engine._calls import agree_calls, within_callers_paths
 from capneg.engine._choice import Choice, choose
 from capneg.engine._deprecations import Deprecations
 from capneg.engine._findings import FindingViews, Reason, TierFindings, Verdict, asked
@@ -186,7 +186,7 @@ def _agree(tier: Tier) -> Agreement | None:
     check_model(tier)
     tools = agree_names(tier, "tool")
     skills = agree_names(tier, "skill")
-    scope = agree_scope(tier, has_tools=bool(tools))
+    scope = agree_scope(within_callers_paths(tier, tools), has_tools=bool(tools))
     exact = exact_tools(tier.offer, tools)
     withheld, arguments, budgets, confirm = agree_calls(tier, tools, exact, skills, scope)
     if withheld:

@@ -1,9 +1,9 @@
 """Whether a grant that was issued under other documents is too broad for those of today."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Final
 
-from capneg.engine._calls import excess_in_calls
 from capneg.engine._constraints import (
     FeatureTerms,
     clauses_of,
@@ -13,21 +13,54 @@ from capneg.engine._deprecations import Deprecations
 from capneg.engine._limits import runs_model
 from capneg.engine._names import Offering
 from capneg.engine._protocols import accepted_values, accepts
+from capneg.engine._restrictions import (
+    Reach,
+    in_sight,
+    misspellings,
+    others_budgets,
+    others_confirm,
+    others_statements,
+)
 from capneg.engine._rules import KINDS, NEEDS_APPROVAL, Rules, names_of
 from capneg.engine._scope import who_restricts_paths
-from capneg_schemas.decision import Agreement, PathSet, Who, digests_in
+from capneg_schemas.arguments import (
+    conjoin,
+    includes,
+    meet,
+)
+from capneg_schemas.decision import (
+    Agreement,
+    PathSet,
+    Who,
+    digests_in,
+)
 from capneg_schemas.documents import (
     ACCESSES,
     NONE,
+    OTHERS,
+    ConfirmRule,
     Descriptor,
     PinnedTools,
     Requirements,
+    Statement,
     Term,
+    applies_to,
     rank,
 )
-from capneg_schemas.scopes import Algebra, Budget, Patterns, TooComplex, forbids_near
+from capneg_schemas.encoding import encode
+from capneg_schemas.scopes import (
+    DECISION_STEPS,
+    Algebra,
+    Budget,
+    Patterns,
+    TooComplex,
+    forbids_near,
+)
 
 _NOTHING: Final = Requirements()
+_ANYTHING: Final[Statement] = {OTHERS: "any"}
+_REVALIDATION_STEPS: Final = 4 * DECISION_STEPS
+"""To compare an intersection with its parts can cost more than it did to find it."""
 
 Excess = tuple[Who, str]
 """Who no longer gives it, and the item."""
@@ -93,7 +126,7 @@ class _Revalidation:
             if list(clauses_of(demand, self._holds, features)):
                 yield demand.who or "policy", "what a constraint rules out"
         yield from self._paths()
-        yield from excess_in_calls(self._agreed, self._offer, self._rules)
+        yield from _excess_in_calls(self._agreed, self._offer, self._rules)
 
     def _paths(self) -> Iterator[Excess]:
         is_open = self._agreed.tools and not self._agreed.scope.is_restricted
@@ -193,3 +226,53 @@ class _Revalidation:
         for patterns in paths.within:
             new = forbids_near(patterns, new)
         return bool(new) and self._algebra.reaches(*paths.within, trees=new, forbidden=kept_out)
+
+
+def _excess_in_calls(
+    agreed: Agreement, offer: Descriptor, rules: Rules
+) -> Iterator[tuple[Who, str]]:
+    """What the provider and the policy state now, and the agreement is not held to."""
+    algebra = Algebra(steps := Budget(_REVALIDATION_STEPS))
+    reach = Reach(agreed.tools, agreed.exact_tools, agreed.skills, steps)
+    if agreed.skills:
+        offer = in_sight(offer, rules, agreed.tools, agreed.exact_tools, steps)
+    granted = set(agreed.tools)
+    slips = misspellings(None, offer, rules, agreed.tools, steps)
+    yield from ((slip.who, f"tool:{slip.tool}") for slip in slips if slip.is_certain)
+
+    @cache
+    def held_to(call: str) -> tuple[bytes, Statement]:
+        if call in granted and call in agreed.arguments:
+            held = agreed.arguments[call]
+        else:
+            steps.spend(len(agreed.arguments) // 2)
+            held = conjoin([s for key, s in agreed.arguments.items() if applies_to(key, call)])
+        return encode(held), held
+
+    for each in others_statements(offer, rules):
+        # Tools under the same statement share the work.
+        for call in {held_to(call)[0]: call for call in reach.calls(each.pattern)}.values():
+            if not includes(each.statement, held_to(call)[1], algebra):
+                yield each.who, f"arguments:{call}"
+    for who, budget in others_budgets(offer, rules):
+        steps.spend(len(agreed.budgets) // 2)
+        caps = (each.most for each in agreed.budgets if each.meter == budget.meter)
+        if reach.calls(budget.tool) and not any(cap <= budget.most for cap in caps):
+            yield who, f"calls beyond the budget for {budget.tool}"
+    confirming = set(agreed.confirm)
+    for who, rule in others_confirm(offer, rules):
+        for call in () if rule in confirming else reach.calls(rule.tool):
+            steps.spend(1 + len(agreed.confirm) // 2)
+            held = [each.unless for each in agreed.confirm if applies_to(each.tool, call)]
+            if None not in held and not _exempts(rule, held_to(call)[1], held, algebra):
+                yield who, f"calls of {rule.tool} without confirmation"
+
+
+def _exempts(
+    rule: ConfirmRule, allowed: Statement, unless: Sequence[Statement | None], algebra: Algebra
+) -> bool:
+    """Whether the rule lets every allowed call go unconfirmed that each of `unless` does."""
+    exempt = meet([allowed, *(each | _ANYTHING for each in unless if each)], algebra)
+    if isinstance(exempt, str):
+        return True
+    return rule.unless is not None and includes(rule.unless | _ANYTHING, exempt, algebra)

@@ -37,7 +37,12 @@ def conjoin(statements: Sequence[Statement]) -> Statement:
         tests = list(dict.fromkeys(rule for rule in rules if isinstance(rule, ArgumentRule)))
         is_needed = any(map(is_required, tests))
         if None in rules or "absent" in rules:
-            if is_needed or None not in rules:
+            # Not naming it denies even a null, as a statement does that restricts a look-alike.
+            is_unnamed = OTHERS not in joined and any(
+                rule != "any" and name not in each
+                for rule, each in zip(rules, statements, strict=True)
+            )
+            if is_needed or not is_unnamed:
                 joined[name] = _NOTHING if is_needed else "absent"
         elif len(tests) > 1:
             parts = dict.fromkeys(part for rule in tests for part in _bare_parts(rule))

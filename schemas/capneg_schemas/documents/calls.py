@@ -52,6 +52,7 @@ def _nesting(statement: dict[str, Any]) -> int:
 _Address = Annotated[str, Check(address_entry)]
 _Url = Annotated[str, Weigh(lambda text: url_entry(text).size), Check(url_entry)]
 _Command = Annotated[str, Check(command_entry)]
+_Count = Annotated[int, Meta(ge=0)]
 _Bound = Annotated[int | float | None, _STATED, Signed()]
 
 
@@ -62,7 +63,7 @@ class ArgumentRule(Part, frozen=True, eq=False, dict=True):
     min: _Bound = None
     max: _Bound = None
     like: Annotated[tuple[str, ...] | None, _STATED, NOT_EMPTY] = None
-    max_length: Annotated[int | None, _STATED] = None
+    max_length: Annotated[_Count | None, _STATED] = None
     email: Annotated[tuple[_Address, ...] | None, _STATED, NOT_EMPTY] = None
     url: Annotated[tuple[_Url, ...] | None, _STATED, NOT_EMPTY] = None
     command: Annotated[tuple[_Command, ...] | None, _STATED, NOT_EMPTY] = None
@@ -124,7 +125,13 @@ class ArgumentRule(Part, frozen=True, eq=False, dict=True):
 AnyRule = Literal["any", "absent"] | ArgumentRule
 Statement = Annotated[
     dict[str, AnyRule],
-    Meta(description='A rule for each argument. Others are denied, unless it has "*": any.'),
+    Meta(
+        description='A rule for each argument. Others are denied, unless it has "*": any.',
+        extra_json_schema={
+            "properties": {OTHERS: {"const": "any"}},
+            "propertyNames": {"pattern": r"^(\*|[^*]+)$"},
+        },
+    ),
     Check(_check_names),
 ]
 Arguments = dict[ToolPattern, Statement]
@@ -137,7 +144,7 @@ class CallBudget(Part, frozen=True):
     """
 
     tool: ToolPattern = "*"
-    calls: int | None = None
+    calls: _Count | None = None
     sum: str | None = None
     max: int | float | None = None
     per: Annotated[Duration | None, _STATED] = None

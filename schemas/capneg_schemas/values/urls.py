@@ -78,7 +78,8 @@ def parse_url(text: str) -> Url:
     if "%" in path:
         path = _decoded(path)
     # `/a//../b` is `/a/b` to a browser, and `/b` to a server that merges slashes first.
-    if "/." in path and (_DISGUISED_DOTS.search(path) or ("//" in path and "/../" in f"{path}/")):
+    is_ambiguous = "//" in path and (path.startswith("//") or "/../" in f"{path}/")
+    if is_ambiguous or _DISGUISED_DOTS.search(path):
         raise ValueError("has a path that servers resolve in different ways")
     if (normal := normalise(path)) is None:
         raise ValueError("has a path that cannot be normalised")

@@ -75,6 +75,7 @@ class DecisionService:
             rules.parent.arguments,
             rules.parent.budgets,
             rules.parent.confirm,
+            rules.parent.scope,
         )
         key = self.cache.key(context.requester, context.provider, digests, (*others, inherited))
         inputs = EngineInput(verdicts.as_judged(context.expanded, offer, rules), offer, rules, now)

@@ -1,0 +1,190 @@
+"""Who states which restrictions on calls, and which of a grant's calls each one reaches."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Final, NamedTuple
+
+from msgspec.structs import replace
+
+from capneg.engine._rules import Rules, agreed_budget
+from capneg_schemas.decision import AgreedBudget, Agreement, Who
+from capneg_schemas.documents import (
+    ConfirmRule,
+    Descriptor,
+    Request,
+    Rule,
+    Statement,
+    applies_to,
+    composed,
+)
+from capneg_schemas.scopes import Budget
+
+_SEPARATORS: Final = re.compile(r"[\s_.-]")
+_COMPARED_LENGTHS: Final = range(6, 65)
+"""Shorter names that differ in one character are seldom slips."""
+
+
+class Stated(NamedTuple):
+    """One statement, and whose it is. Nobody can edit one that is inherited."""
+
+    who: Who
+    pattern: str
+    statement: Statement
+    rule: str | None = None
+    is_inherited: bool = False
+
+
+class Reach:
+    """The calls that a grant, and what is exchanged for it, can make."""
+
+    def __init__(
+        self, tools: Sequence[str], exact: Sequence[str], skills: Sequence[str], budget: Budget
+    ) -> None:
+        self._tools = tools
+        self._exact = set(exact)
+        self._is_exchangeable = bool(skills)
+        self._budget = budget
+        self._by_stem: dict[str, list[str]] = {}
+        for tool in tools:
+            self._by_stem.setdefault(_stem(tool), []).append(tool)
+
+    def named_by(self, pattern: str) -> list[str]:
+        tools = self._tools if "*" in pattern else self._by_stem.get(_stem(pattern), [])
+        self._budget.spend(1 + len(tools) * (1 + pattern.count("*")) // 4)
+        return [tool for tool in tools if applies_to(pattern, tool)]
+
+    def forms(self, pattern: str) -> list[str]:
+        """The qualified forms of granted tools that the pattern stands for, as patterns."""
+        stem, colon, qualifier = pattern.partition(":")
+        tools = self.named_by(stem.rstrip()) if colon else []
+        return [f"{t}:{qualifier}" for t in tools if ":" not in t and t not in self._exact]
+
+    def goes_further(self, pattern: str) -> bool:
+        """Whether the pattern can match a call that is granted under no name of its own."""
+        return self._is_exchangeable or bool(self.forms(pattern))
+
+    def calls(self, pattern: str) -> list[str]:
+        """Names and patterns that stand for all the calls that the pattern matches."""
+        further = [pattern] if self._is_exchangeable else self.forms(pattern)
+        return self.named_by(pattern) + further
+
+
+def restricts(party: Request | Descriptor | Rule | Agreement) -> bool:
+    return bool(party.arguments or party.budgets or party.confirm)
+
+
+def _stem(tool: str) -> str:
+    return composed(tool).partition(":")[0].strip()
+
+
+def in_sight(
+    offer: Descriptor, rules: Rules, tools: Sequence[str], exact: Sequence[str], budget: Budget
+) -> Descriptor:
+    """Less what it states about only those of its own tools that are not granted.
+
+    A grant with a skill would keep that too, and so show the requester what policy withholds.
+    """
+    offered, granted = Reach(offer.tools, (), (), budget), Reach(tools, exact, (), budget)
+
+    def is_kept(pattern: str) -> bool:
+        if pattern == "*" or granted.calls(pattern):
+            return True
+        # A child is offered only its parent's tools, and inherits what is stated about others.
+        return not (rules.parent or offered.calls(pattern))
+
+    return replace(
+        offer,
+        arguments={key: each for key, each in offer.arguments.items() if is_kept(key)},
+        budgets=tuple(each for each in offer.budgets if is_kept(each.tool)),
+        confirm=tuple(each for each in offer.confirm if is_kept(each.tool)),
+    )
+
+
+def own_statements(request: Request) -> Iterator[Stated]:
+    return (Stated("requester", *entry) for entry in request.arguments.items())
+
+
+def others_statements(offer: Descriptor, rules: Rules) -> Iterator[Stated]:
+    yield from (Stated("provider", *entry) for entry in offer.arguments.items())
+    for rule in rules.matching:
+        yield from (Stated("policy", *entry, rule.name) for entry in rule.arguments.items())
+    for entry in rules.parent.arguments.items() if rules.parent else ():
+        yield Stated("provider", *entry, is_inherited=True)
+
+
+def others_budgets(offer: Descriptor, rules: Rules) -> Iterator[tuple[Who, AgreedBudget]]:
+    for each in offer.budgets:
+        yield "provider", agreed_budget(each, rules.requester, rules.provider)
+    yield from (("policy", each) for each in rules.budgets)
+    for inherited in rules.parent.budgets if rules.parent else ():
+        yield "provider", inherited.for_child()
+
+
+def others_confirm(offer: Descriptor, rules: Rules) -> Iterator[tuple[Who, ConfirmRule]]:
+    inherited = rules.parent.confirm if rules.parent else ()
+    yield from (("provider", each) for each in (*offer.confirm, *inherited))
+    yield from (("policy", each) for rule in rules.matching for each in rule.confirm)
+
+
+class Misspelling(NamedTuple):
+    """A restriction on a tool that is not offered, whose name is close to a granted one's."""
+
+    who: Who
+    rule: str | None
+    key: str
+    written: str
+    tool: str
+    is_certain: bool
+    """Whether the two differ only in case and separators, as `WebFetch` and `web_fetch` do."""
+
+
+def misspellings(
+    request: Request | None, offer: Descriptor, rules: Rules, tools: Sequence[str], budget: Budget
+) -> Iterator[Misspelling]:
+    authors: list[tuple[Who, str | None, Request | Descriptor | Rule | None]] = [
+        ("requester", None, request),
+        ("provider", None, offer),
+    ]
+    authors += [("policy", rule.name, rule) for rule in rules.matching]
+    offered = set(map(_stem, offer.tools))
+    budget.spend(len(offer.tools) // 8)
+
+    @cache
+    def near() -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for tool in tools:
+            for form in _near_forms(_folded(tool), budget):
+                found.setdefault(form, []).append(tool)
+        return found
+
+    for who, rule, document in authors:
+        for key, patterns in tools_named(document).items() if document else ():
+            budget.spend(len(patterns) // 2)
+            strays = (each for each in patterns if "*" not in each and _stem(each) not in offered)
+            for written in strays:
+                forms = _near_forms(folded := _folded(written), budget)
+                for tool in sorted({tool for form in forms for tool in near().get(form, ())}):
+                    # A document for several providers may state both spellings.
+                    if tool not in patterns:
+                        yield Misspelling(who, rule, key, written, tool, _folded(tool) == folded)
+
+
+def tools_named(document: Request | Descriptor | Rule) -> dict[str, dict[str, None]]:
+    """The tools and patterns under each of the three keys."""
+    return {
+        "arguments": dict.fromkeys(document.arguments),
+        "budgets": dict.fromkeys(each.tool for each in document.budgets),
+        "confirm": dict.fromkeys(each.tool for each in document.confirm),
+    }
+
+
+def _folded(tool: str) -> str:
+    return _SEPARATORS.sub("", composed(tool).casefold())
+
+
+def _near_forms(name: str, budget: Budget) -> list[str]:
+    """Two names that are one edit apart share one of these."""
+    places = range(len(name) if len(name) in _COMPARED_LENGTHS else 0)
+    budget.spend(1 + len(places) // 2)
+    return [name, *(name[:place] + name[place + 1 :] for place in places)]
