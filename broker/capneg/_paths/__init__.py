@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         unmapped,
         unmapped_denial,
     )
+    from capneg._paths.calls import CallPaths, check_call_with_paths
     from capneg._paths.checker import PathChecker, TreeDenied, absolute
     from capneg._paths.draft import draft_map
     from capneg._paths.files import Files, file_path
@@ -59,6 +60,7 @@ else:
                 "unmapped",
                 "unmapped_denial",
             ],
+            "capneg._paths.calls": ["CallPaths", "check_call_with_paths"],
             "capneg._paths.checker": ["PathChecker", "TreeDenied", "absolute"],
             "capneg._paths.draft": ["draft_map"],
             "capneg._paths.files": ["Files", "file_path"],
@@ -107,6 +109,7 @@ __all__ = [
     "UNKNOWN",
     "WHOLE",
     "Argument",
+    "CallPaths",
     "Content",
     "Entry",
     "Files",
@@ -122,6 +125,7 @@ __all__ = [
     "Schema",
     "TreeDenied",
     "absolute",
+    "check_call_with_paths",
     "check_controls",
     "check_fit",
     "check_guesses",
