@@ -371,10 +371,13 @@ class GrantVerifier:
         dues: Dues,
         wait: float = 0,
         check: Callable[[], None] = lambda: None,
+        *,
+        context: Mapping[str, str] | None = None,
     ) -> None:
         """Have the broker take what `check_call` found due. Confirm the grant again afterwards.
 
-        `check` is called often during a wait, and ends it by raising.
+        `check` is called often during a wait, and ends it by raising. `context` is all else that
+        decides what the call does: a person is shown it, and confirms the call only with it.
         """
         for name, amount in dues.amounts.items():
             exact_amount(name, str(amount))
