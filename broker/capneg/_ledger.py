@@ -10,7 +10,7 @@ import os
 import shlex
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Final, NamedTuple
@@ -25,7 +25,8 @@ _TABLES: Final = """
 CREATE TABLE spends (
     source BLOB NOT NULL, server BLOB NOT NULL, tool BLOB NOT NULL,
     summed BLOB NOT NULL,  -- the argument's name, or empty for a count of calls
-    at REAL NOT NULL, amount TEXT NOT NULL, kept_until REAL NOT NULL
+    at REAL NOT NULL, amount TEXT NOT NULL, kept_until REAL NOT NULL,
+    seen REAL NOT NULL  -- the earliest that the clock has read since the call
 );
 CREATE INDEX by_account ON spends (source, server, at);
 CREATE INDEX by_expiry ON spends (kept_until);
@@ -67,6 +68,14 @@ class _Spend(NamedTuple):
     at: float
     amount: Decimal
     kept_until: float
+    seen: float
+
+    def time(self, now: float) -> float:
+        """One that lies ahead counts from when that was noticed, and again when its time comes.
+
+        Nothing tells whether the clock was ahead then or is behind now.
+        """
+        return self.at if self.at <= now else self.seen
 
 
 class Ledger:
@@ -77,11 +86,17 @@ class Ledger:
         self._clock = clock
 
     def spend(
-        self, tool: str, charges: Iterable[tuple[Account, Dues]], *, dry_run: bool = False
+        self,
+        tool: str,
+        charges: Iterable[tuple[Account, Dues]],
+        *,
+        dry_run: bool = False,
+        reset_flags: Mapping[Account, str] | None = None,
     ) -> None:
         """Spend all that one call owes, or raise `Denied` (`over_budget`) and spend nothing.
 
         An account that is named twice pays once. Use `dry_run` before a person is asked.
+        `reset_flags` name an account to `capneg budgets`, where it is not a request's.
         """
         owed: dict[Account, dict[CallBudget, Decimal]] = {}
         for account, dues in charges:
@@ -90,25 +105,28 @@ class Ledger:
                 owed.setdefault(account, {})[budget] = amount
         if not owed:
             return
+        flags = {each: f"--request {shlex.quote(each.source)}" for each in owed}
+        flags.update(reset_flags or {})
         with self._transaction() as database:
             now = self._clock()
-            spent = {account: _read(database, account) for account in owed}
+            spent = {account: _read(database, account, now) for account in owed}
             denials = [
                 denial
                 for account, amounts in owed.items()
                 for budget, amount in amounts.items()
-                if (denial := _denial(account, budget, amount, spent[account], now))
+                if (denial := _denial(flags[account], budget, amount, spent[account], now))
             ]
-            if denials:
-                raise max(denials, key=lambda each: each.retry_after or float("inf"))
-            if not dry_run:
+            if not (denials or dry_run):
                 for account, amounts in owed.items():
                     _record(database, account, tool, amounts, spent[account], now)
                 database.execute("DELETE FROM spends WHERE kept_until < ?", [now])
+        if denials:
+            raise max(denials, key=lambda each: each.retry_after or float("inf"))
 
     def balances(self, account: Account, budgets: Iterable[CallBudget]) -> list[Balance]:
         with self._transaction() as database:
-            now, spent = self._clock(), _read(database, account)
+            now = self._clock()
+            spent = _read(database, account, now)
             return [_balance(budget, _counted(budget, spent, now), now) for budget in budgets]
 
     def accounts(self, source: str) -> list[Account]:
@@ -172,22 +190,26 @@ def _text(stored: bytes) -> str:
     return str(stored, errors="surrogatepass")
 
 
-def _read(database: sqlite3.Connection, account: Account) -> list[_Spend]:
-    """The oldest first."""
+def _read(database: sqlite3.Connection, account: Account, now: float) -> list[_Spend]:
+    """The oldest first. It notes a clock that has gone back."""
+    key = _stored(*account)
+    query = "UPDATE spends SET seen = ? WHERE source = ? AND server = ? AND seen > ?"
+    database.execute(query, [now, *key, now])
     query = (
-        "SELECT tool, summed, at, amount, kept_until FROM spends "
+        "SELECT tool, summed, at, amount, kept_until, seen FROM spends "
         "WHERE source = ? AND server = ? ORDER BY at"
     )
     return [
-        _Spend(_text(tool), _text(summed), at, Decimal(amount), kept_until)
-        for tool, summed, at, amount, kept_until in database.execute(query, _stored(*account))
+        _Spend(_text(tool), _text(summed), at, Decimal(amount), kept_until, seen)
+        for tool, summed, at, amount, kept_until, seen in database.execute(query, key)
     ]
 
 
 def _counted(budget: CallBudget, spent: Sequence[_Spend], now: float) -> list[_Spend]:
     tools = {tool for tool in {each.tool for each in spent} if applies_to(budget.tool, tool)}
     summed, per = budget.sum or "", budget.per or float("inf")
-    return [s for s in spent if s.tool in tools and s.summed == summed and s.at + per > now]
+    timed = (s._replace(at=s.time(now)) for s in spent if s.tool in tools and s.summed == summed)
+    return sorted((each for each in timed if each.at + per > now), key=lambda each: each.at)
 
 
 def _most(budget: CallBudget) -> Decimal:
@@ -201,7 +223,7 @@ def _balance(budget: CallBudget, counted: Sequence[_Spend], now: float) -> Balan
 
 
 def _denial(
-    account: Account, budget: CallBudget, amount: Decimal, spent: Sequence[_Spend], now: float
+    flags: str, budget: CallBudget, amount: Decimal, spent: Sequence[_Spend], now: float
 ) -> Denied | None:
     counted = _counted(budget, spent, now)
     excess = sum((each.amount for each in counted), amount) - _most(budget)
@@ -214,11 +236,8 @@ def _denial(
         last = next(each for each in counted if (excess := excess - each.amount) <= 0)
         wait = last.at + budget.per - now
         outlook = f"this call fits in {-int(-wait // 1)} s"
-    elif account.source.startswith("/"):
-        command = f"capneg budgets --request {shlex.quote(account.source)} --reset"
-        outlook = f"it lasts until the user runs `{command}`"
     else:
-        outlook = "it lasts until the user runs `capneg budgets --token FILE --reset`"
+        outlook = f"it lasts until the user runs `capneg budgets {flags} --reset`"
     left = _balance(budget, counted, now).left
     problem = f"the budget of {describe_budget(budget)} has {left:f} left; {outlook}"
     return Denied(problem, code="over_budget", retry_after=wait)
@@ -233,19 +252,23 @@ def _record(
     now: float,
 ) -> None:
     # Under a clock that is set back, a call would leave its span early once the clock is right.
-    at = max(now, spent[-1].at) if spent else now
+    # So for one span after that is noticed, calls are dated as the latest was.
+    span, noticed = max(budget.per or 0 for budget in amounts), {}
+    for each in sorted(spent, key=lambda each: -each.seen):
+        noticed[each.at] = each.seen
+    at = max([now, *(at for at, seen in noticed.items() if seen + span > now)])
     for summed, amount in {budget.sum or "": amount for budget, amount in amounts.items()}.items():
         spans = [budget.per for budget in amounts if (budget.sum or "") == summed]
         kept = max(_LEAST_KEPT, *(span or float("inf") for span in spans))
-        rows = [_Spend(tool, summed, at, amount, at + kept)] if amount else []
+        rows = [_Spend(tool, summed, at, amount, at + kept, now)] if amount else []
         earlier = [each for each in spent if (each.tool, each.summed) == (tool, summed)]
         key = _stored(*account, tool, summed)
         if len(earlier) >= _MOST_ROWS:
             query = "DELETE FROM spends WHERE (source, server, tool, summed) = (?, ?, ?, ?)"
             database.execute(query, key)
-            rows += _merged(earlier, at)
-        values = ([*key, each.at, str(each.amount), each.kept_until] for each in rows)
-        database.executemany("INSERT INTO spends VALUES (?, ?, ?, ?, ?, ?, ?)", values)
+            rows += _merged(earlier, now)
+        values = ([*key, each.at, str(each.amount), each.kept_until, each.seen] for each in rows)
+        database.executemany("INSERT INTO spends VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
 
 
 def _merged(spent: Sequence[_Spend], now: float) -> list[_Spend]:
@@ -260,7 +283,8 @@ def _merged(spent: Sequence[_Spend], now: float) -> list[_Spend]:
             later = rows[-1]
             if later.at - each.at <= share * max(now - later.at, 1):
                 kept_until = max(later.kept_until, each.kept_until + later.at - each.at)
-                rows[-1] = later._replace(amount=later.amount + each.amount, kept_until=kept_until)
+                amount, seen = later.amount + each.amount, max(later.seen, each.time(now))
+                rows[-1] = later._replace(amount=amount, kept_until=kept_until, seen=seen)
             else:
                 rows.append(each)
         if len(rows) <= _MOST_ROWS // 2:

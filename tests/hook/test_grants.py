@@ -149,7 +149,7 @@ async def test_saved_keys_count_on_disk_and_a_new_token_refills_nothing(stack, r
     assert await ask(flags, *SEARCH) == "ask"
     assert [await ask(flags, ISSUE, {"repo": "api"}) for _ in range(3)] == [""] * 3
     await negotiate()
-    assert "capneg budgets --token" in await ask(flags, ISSUE, {"repo": "api"})
+    assert f"capneg budgets --token {flags[1]} --reset" in await ask(flags, ISSUE, {"repo": "api"})
     budgets("--token", flags[1], "--reset")
     assert await ask(flags, ISSUE, {"repo": "api"}) == ""
 
@@ -168,6 +168,7 @@ async def test_the_broker_counts_and_only_its_operator_confirms(stack, restricte
     (asked,) = await waiting(stack, holder)
     assert asked["arguments"] == SEARCH[1]
     await answer(stack, asked["id"])
+    assert "(needs_confirmation)" in await ask(flags, *SEARCH, cwd="/elsewhere")
     assert await ask(flags, *SEARCH) == ""
     assert "(needs_confirmation)" in await ask(flags, *SEARCH)
 
@@ -190,3 +191,55 @@ async def test_a_budget_shared_with_a_subagent_is_spent_once(
     assert [await ask(flags, *call, **inside) for _ in range(2)] == ["", ""]
     assert await ask(flags, *call) == ""
     assert "(over_budget)" in await ask(flags, *call, **inside)
+
+
+@pytest.mark.environment
+async def test_grants_that_cannot_be_settled_together_spend_nothing(
+    stack, restricted, ask, tmp_path
+):
+    provider, _, negotiate, flags = restricted
+    flags += ["--creds", stack.creds(provider.name), "--subagents", tmp_path]
+    grants = [await negotiate(name) for name in ("session", "Explore")]
+    reason = await ask(flags, ISSUE, {"repo": "api"}, agent_id="a", agent_type="Explore")
+    assert "(unenforceable)" in reason
+    assert "delegate" in reason
+    assert [(await grant.budgets())[0].left for grant in grants] == [3, 3]
+
+
+@pytest.mark.environment
+async def test_saved_keys_count_a_childs_calls_with_its_parents(stack, restricted, ask):
+    _, holder, negotiate, flags = restricted
+    keys, call = ["--jwks", stack.folder / "jwks.json"], (ISSUE, {"repo": "api"})
+    (tester,) = await stack.enrol("tester")
+    child = await holder.delegate(await negotiate(), tester, {"want": {"tools": [ISSUE]}})
+    parent, delegated = [*flags, *keys], ["--grant", child.token, *keys]
+    assert [await ask(each, *call) for each in (parent, delegated, parent)] == [""] * 3
+    for each in (parent, delegated):
+        assert "(over_budget)" in await ask(each, *call)
+    budgets("--token", child.token, "--reset")
+    assert await ask(delegated, *call) == ""
+
+
+@pytest.mark.environment
+async def test_a_holder_cannot_waive_the_question_for_its_child(stack, join, ask, project):
+    provider, holder = await join("coder"), await join("planner-lead")
+    (tester,) = await stack.enrol("tester")
+    want = {"tools": ["bash"], "scope": {"read": [f"{project}/src/**"]}}
+    commands = [
+        "sh -c 'cat .env'",
+        "cat README.md",
+        "pytest --debug=a",
+        "npm test",
+        "cat src/app.py",
+    ]
+    terms = {"want": want, "arguments": {"bash": {"command": {"command": commands}}}}
+    await provider.advertise({"agent": provider.name} | want)
+    parent = await holder.negotiate(provider.name, {"agent": holder.name} | terms)
+    child = await holder.delegate(parent, tester, terms)
+    for checker in (
+        ["--jwks", stack.folder / "jwks.json"],
+        ["--creds", stack.creds(provider.name)],
+    ):
+        for grant, expected in ((parent, [""] * 5), (child, ["ask"] * 3 + [""] * 2)):
+            flags = ["--grant", grant.token, *checker]
+            assert [await ask(flags, "Bash", {"command": each}) for each in commands] == expected

@@ -71,6 +71,18 @@ def test_the_window_slides_and_the_denial_says_when_the_call_fits(till):
     assert not till.spend(budget, amount="40")
 
 
+def test_a_clock_that_was_ahead_costs_one_span(till):
+    budget, year = AgreedBudget(calls=2, per=60), 365 * 24 * HOUR
+    till.now += year
+    till.spend(budget)
+    till.spend(budget)
+    till.now -= year
+    assert till.spend(budget).retry_after == 60
+    for _ in range(3):
+        till.now += 60
+        assert [bool(till.spend(budget)) for _ in range(3)] == [False, False, True]
+
+
 def test_a_clock_that_is_set_back_refills_nothing(till):
     budget = AgreedBudget(calls=2, per=HOUR)
     till.spend(budget)

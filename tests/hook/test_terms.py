@@ -2,12 +2,13 @@
 
 import json
 import shutil
+import subprocess
 
 import pytest
 
 from capneg._hook import Settings, check_call, read_call
 from capneg._ledger import Ledger
-from tests.hook.support import budgets, event
+from tests.hook.support import budgets, event, git
 
 FETCH = "WebFetch", {"url": "https://docs.python.org/3/", "prompt": "why"}
 READ = "Read", {"file_path": "README.md"}
@@ -54,34 +55,116 @@ COMMANDS = {
         *("pytest -k 'a and b' tests", "pytest -xvs --tb=short --maxfail 2 --lf tests"),
         *("pytest 'tests/test_a.py::test_x[a b]' -k secrets", "pytest --cov=src -n4 tests"),
         *("pytest --junitxml=src/out.xml", "uv run python -m pytest -q", "go test ./..."),
-        *("./scripts/test.sh unit", "cat README.md", "grep -rn key src", "ls", "git status -s src"),
+        *("./scripts/test.sh", "cat README.md", "grep -rn key src", "ls", "git status -s src"),
         "pytest --timeout=1.5 --log-level DEBUG -p no:cacheprovider -m 'not slow'",
+        *("cargo build", "ruff check", "ruff check .", "make test", "mypy --strict tests"),
+        *("pytest --collect-only tests", "pytest -rA --disable-warnings -vv --strict-markers"),
+        *("go test -race -run '^TestA$' ./src", "cargo test a::b -- --nocapture"),
+        *("grep -n .env README.md", "npm run test -- --watch=false -t 'a b' src"),
+        *("git status -s src && git diff src", "git commit -m \"$(cat <<'E'\nx\nE\n)\""),
     ],
     "not_granted": [
         *("npm test -- x", "npm install", "pytest; id", "pytest $(id)", "pytest > a", "A=b pytest"),
         *("cat .env", "cat src/../.env", "cat docs/link", "grep key secrets/key", "pytest -c.env"),
         *("pytest --rootdir=secrets", "pytest @.env", "pytest .env::a", "rm -r secrets"),
+        *("git status -s src && echo a", "git status -s src && git push", "cat *.md .env"),
     ],
+    "protected": ["pytest --junitxml=src/.capneg/hook.yaml", "rm -r .capneg", "rm -r ."],
     "ask": [
         *("grep -r key", "grep -r key .", "grep -r -e a -e README.md", "grep -R key docs"),
         *("cat .e*", "cat /etc/passwd", "ls -R", "rm README.md", "python -c pass", "git log -p"),
         *("git push", "source .env", "pytest ../other", "pytest docs", "pytest -xcsecrets"),
         *("pytest --basetemp=tests", "pytest --junitxml README.md", "pytest --junitxml=out"),
-        *("pytest --junitxml=src/CLAUDE.md", "pytest --junitxml=src/.capneg/hook.yaml"),
+        "pytest --junitxml=src/CLAUDE.md",
         *("pytest -o log_file=README.md", "go test -exec 'sh -c id'", "pytest @args"),
-        "pytest --pyargs secrets.key",
+        *(
+            "pytest --pyargs secrets.key",
+            "pytest --debug=NOTES",
+            "pytest -p plugin",
+            "pytest -k @a",
+        ),
+        *("make test -k 'A=$(shell rm -r src)'", "make test deploy", "mvn test deploy"),
+        *("tox -e release", "go test -exec=rm ./...", "pytest -k 'A=$(id)'", "ruff check --fix"),
+        *("./scripts/test.sh unit", "npm run test -t a", "npm run test -- -u", "python", "rg key"),
     ],
 }
 
 
 @pytest.mark.parametrize("expected", COMMANDS)
-def test_a_named_command_needs_no_question_only_if_it_keeps_to_the_scope(hook, state, expected):
+def test_a_named_command_needs_no_question_only_if_it_keeps_to_the_scope(
+    hook, state, project, expected
+):
     exact = "npm test", "make lint", "source .env"
     programs = "pytest", "uv run python -m pytest", "go test", "./scripts/test.sh", "git"
-    programs += "cat", "grep", "ls", "rm", "python"
+    programs += "cat", "grep", "ls", "rm", "python", "cargo build", "cargo test", "ruff check"
+    programs += "make test", "mvn test", "tox", "mypy", "npm run test", "rg key"
     state(arguments=named(*exact, *(f"{each} *" for each in programs)))
+    git(project, "rm", "-q", "--cached", "secrets/key")
+    git(project, "commit", "-qm", "Drop")
     found = {each: verdict(hook([], "Bash", {"command": each})) for each in COMMANDS[expected]}
     assert found == dict.fromkeys(found, expected)
+
+
+def test_no_word_of_the_models_writes_a_protected_file_unasked(hook, state):
+    commands = named("pytest *", "rm *", "eslint *", "cat *")
+    state(want={"tools": ["bash"]}, forbid=[], arguments=commands, budgets=[{"calls": 99}])
+    folder = Ledger().path.parent
+    expected = {
+        **dict.fromkeys(("pytest .", "eslint .", "cat .capneg/hook.yaml", "rm -r src/*"), ""),
+        f"pytest --basetemp={folder}": "protected",
+        f"pytest tests/*.py --basetemp {folder.parent}": "protected",
+        f"rm -r {str(folder)[:-1]}*": "protected",
+        "pytest --basetemp=.": "protected",
+        f"eslint --fix {folder}": "ask",
+    }
+    assert {each: verdict(hook([], "Bash", {"command": each})) for each in expected} == expected
+
+
+def test_a_git_script_is_one_call(hook, state):
+    unless = {"command": {"command": ["git status *", "git diff *"]}}
+    state(confirm=[{"tool": "bash", "unless": unless}], budgets=[{"calls": 2}])
+    ends = "git diff src", "git branch", "git diff src"
+    answers = [hook([], "Bash", {"command": f"git status -s src && {end}"}) for end in ends]
+    assert [*map(verdict, answers)] == ["", "ask", "over_budget"]
+
+
+def test_a_pattern_holds_for_where_a_path_leads(hook, state, project):
+    (project / "src/lib/up").symlink_to("..")
+    rule = {"file_path": {"like": [f"{project}/src/lib/*"]}, "*": "any"}
+    paths = [f"{project}/src/lib/{end}" for end in ("a", "../a", "up/a")]
+    for terms, otherwise in [
+        ({"arguments": {"*": rule}}, "not_granted"),
+        ({"confirm": [{"tool": "*", "unless": rule}]}, "ask"),
+    ]:
+        state(**terms)
+        for tool in ("Write", "mcp__a__save"):
+            answers = [hook(["--no-files=a"], tool, {"file_path": path}) for path in paths]
+            assert [*map(verdict, answers)] == ["", otherwise, otherwise]
+
+
+@pytest.mark.parametrize(
+    ("key", "nearest"),
+    [
+        *(("fetch", "web_fetch"), ("Fetch", "web_fetch"), ("shell", "bash")),
+        *(("edit_file", "write_file"), ("write_files", "write_file")),
+        *(("get_*", "mcp__SERVER__get_*"), ("mcp__github", "mcp__github__*")),
+    ],
+)
+def test_a_rule_for_no_tool_blocks_every_call(hook, state, tmp_path, key, nearest):
+    terms = {"confirm": [{"tool": key}]}
+    state(**terms)
+    reasons = [hook([], *READ)]
+    state(["*", "NewTool"], confirm=[{"tool": t} for t in ("NewTool", "*_issue", "mcp__a*", "LSP")])
+    assert hook(policy(tmp_path, **terms), *READ) == ""
+    reasons.append(hook(policy(tmp_path, match={"provider": "claude-code"}, **terms), *READ))
+    for reason in reasons:
+        assert verdict(reason) == "unenforceable"
+        assert f"the nearest is {nearest!r}" in reason
+
+
+def test_a_denial_lists_the_patterns_of_a_request(hook, state):
+    state(["mcp__github__get_*"])
+    assert "its tools are: mcp__github__get_*" in hook([], *READ)
 
 
 def test_a_named_command_is_not_dodged_by_the_way_it_is_run(hook, state, project):
@@ -207,14 +290,17 @@ def test_a_budget_is_spent_only_by_calls_that_pass_and_nothing_refills_it(
 
 
 @pytest.mark.environment
-def test_the_user_sees_what_is_left_and_resets_it(hook, state, tmp_path):
+def test_the_user_sees_what_is_left_and_resets_it(hook, state, tmp_path, monkeypatch):
     request = "--request", state(budgets=[{"calls": 1}])
     flags = policy(tmp_path, budgets=[{"calls": 5, "per": "1d"}])
     assert budgets(*request) == [1]
     assert hook(flags, *READ) == ""
-    assert budgets(*request, "--reset", "--agent=another") == []
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        budgets(*request, "--reset", "--agent=another")
+    assert b"claude-code" in failure.value.stdout + failure.value.stderr
     assert budgets(*request, *flags) == [0, 4]
-    assert budgets(*request, "--reset") == [1]
+    monkeypatch.setenv("CAPNEG_POLICY", str(flags[1]))
+    assert budgets(*request, "--reset") == [1, 5]
     assert hook(flags, *READ) == ""
 
 

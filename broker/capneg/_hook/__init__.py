@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from capneg._hook.authority import PROVIDER
 from capneg._hook.call import read_call
 from capneg._hook.check import check_call
 from capneg._hook.settings import DEFAULT_REQUEST, Settings, is_content
@@ -21,6 +22,7 @@ else:
 
 __all__ = [
     "DEFAULT_REQUEST",
+    "PROVIDER",
     "Settings",
     "budgets_of_token",
     "check_call",

@@ -1,13 +1,16 @@
 """What a request, or a verified grant or binding, permits, and what verifies one."""
 
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Final, NamedTuple, Protocol
 
 from capneg_schemas.decision import AgreedScope, Agreement
 from capneg_schemas.documents import Request, Rule
 
 if TYPE_CHECKING:
     from capneg_schemas.calls import Dues
+
+PROVIDER: Final = "claude-code"
+"""The hook's name in a policy."""
 
 Document = Request | Rule | Agreement
 
@@ -20,6 +23,10 @@ class Authority(NamedTuple):
     """A binding has none."""
     documents: tuple[tuple[str, Document], ...] = ()
     """Those that state terms for calls, each after its source."""
+    is_delegated: bool = False
+    """Whether the holder of another grant may have written its statements."""
+    patterns: tuple[str, ...] = ()
+    """Those of a request's tools, which stand for more than `tools` lists."""
 
     @classmethod
     def of(cls, agreed: Agreement, *documents: tuple[str, Document]) -> "Authority":

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from capneg._client import GrantVerifier, VerifiedGrant, connect, verifier_of
 from capneg._hook.authority import Authority
+from capneg._hook.call import ToolCall
 from capneg._hook.saved_keys import read_token
 from capneg_schemas.calls import Dues
 from capneg_schemas.errors import Denied
@@ -15,7 +16,8 @@ class Broker:
 
     suffix = ".grant"
 
-    def __init__(self, creds: str, key: str | None, seconds: float) -> None:
+    def __init__(self, creds: str, key: str | None, seconds: float, call: ToolCall) -> None:
+        self._context = {"tool": call.tool, "cwd": call.cwd or ""}
         self._agent = connect(creds, key=key, timeout=seconds)
         self._runner = asyncio.Runner()
         self._verifier: GrantVerifier | None = None
@@ -36,7 +38,7 @@ class Broker:
         self._seen[where] = grant
         verifier.confirm(grant)
         self._runner.run(verifier.load(grant))
-        return Authority.of(verifier.agreement(grant))
+        return Authority.of(verifier.agreement(grant))._replace(is_delegated=bool(grant.ancestors))
 
     def settle(self, tool: str, arguments: object, owed: Mapping[str, Dues]) -> bool:
         """The operator confirms, and not the session's user: the rule may be the policy's."""
@@ -48,9 +50,15 @@ class Broker:
                 debts = [subagent]
             elif _covers(*session, *subagent):
                 debts = [session]
-        # A call that waits for a person must have spent nothing.
-        for grant, dues in sorted(debts, key=lambda debt: not debt[1].needs_confirmation):
-            self._runner.run(verifier.settle(grant.id, tool, arguments, dues))
+            else:
+                problem = (
+                    "this call is under a budget or a confirmation in both the session's grant "
+                    "and the subagent's, which cannot be settled together; delegate the "
+                    "subagent's grant from the session's current one"
+                )
+                raise Denied(problem, code="unenforceable")
+        ((grant, dues),) = debts
+        self._runner.run(verifier.settle(grant.id, tool, arguments, dues, context=self._context))
         for grant in self._seen.values():
             verifier.confirm(grant)
         return False

@@ -85,7 +85,7 @@ def _verifier(call: ToolCall, settings: Settings) -> Verifier:
     if settings.creds:
         from capneg._hook.broker import Broker
 
-        return Broker(settings.creds, settings.key, settings.broker_seconds)
+        return Broker(settings.creds, settings.key, settings.broker_seconds, call)
     from capneg._hook.saved_keys import SavedKeys
 
     return SavedKeys(settings.jwks or "")

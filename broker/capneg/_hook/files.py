@@ -20,6 +20,7 @@ class ProjectFiles(Files):
         super().__init__(with_link_targets(agreed), protected, project=project or cwd)
         self.cwd = cwd
         self.project = project or cwd
+        self.is_restricted = agreed.is_restricted
         self._agreed = agreed
         self._plan: str | None = None
 

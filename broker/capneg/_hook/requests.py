@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Final
 
 from msgspec.structs import replace
 
-from capneg._hook.authority import Authority
+from capneg._hook.authority import PROVIDER, Authority
 from capneg._hook.call import ToolCall
 from capneg._hook.settings import DEFAULT_REQUEST, Settings
 from capneg._local import read_local_documents
@@ -19,9 +19,6 @@ from capneg_schemas.errors import Denied
 
 if TYPE_CHECKING:
     from capneg_schemas.calls import Dues
-
-PROVIDER: Final = "claude-code"
-"""The hook's name in a policy."""
 
 _USUAL_TOOLS: Final = (
     *("agent", "bash", "bash:git", "glob", "grep"),
@@ -56,7 +53,8 @@ class Requests:
         for each in decision.findings if not authority.has_tool(self._tool) else ():
             if (each.item, each.code) == (f"tool:{self._tool}", "no_arguments_pass"):
                 raise Denied(f"{self._tool} is not granted: {each.message}", code="not_granted")
-        return authority._replace(scope=_with_causes(agreed.scope, request))
+        patterns = tuple(name for name in request.want.tools if "*" in name)
+        return authority._replace(scope=_with_causes(agreed.scope, request), patterns=patterns)
 
     def settle(self, tool: str, arguments: object, owed: Mapping[str, "Dues"]) -> bool:
         if any(dues.budgets for dues in owed.values()):

@@ -1,5 +1,7 @@
 """A grant as the authority, verified with no broker. No revocation is seen."""
 
+import os
+import shlex
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -37,17 +39,18 @@ class SavedKeys:
             problem = "the agreement is too large for its token: give --creds, to load it"
             raise Denied(problem, code="not_loaded")
         self._claims[where] = claims
-        return Authority.of(claims.agreed)
+        return Authority.of(claims.agreed)._replace(is_delegated=bool(claims.ancestors))
 
     def settle(self, tool: str, arguments: object, owed: Mapping[str, "Dues"]) -> bool:
         from capneg._ledger import Ledger
 
-        charges = [
-            (_account(where, self._claims[where], budget), dues._replace(budgets=(budget,)))
-            for where, dues in owed.items()
-            for budget in dues.budgets
-        ]
-        Ledger().spend(tool, charges)
+        charges, flags = [], {}
+        for where, dues in owed.items():
+            for budget in dues.budgets:
+                for account in _accounts(self._claims[where], budget):
+                    charges.append((account, dues._replace(budgets=(budget,))))
+                    flags[account] = f"--token {_as_typed(where)}"
+        Ledger().spend(tool, charges, reset_flags=flags)
         return any(dues.needs_confirmation for dues in owed.values())
 
     def finish(self, used: Mapping[str, str], denial: str | None) -> None:
@@ -58,16 +61,29 @@ def budgets_of_token(where: str) -> list[tuple["Account", "AgreedBudget"]]:
     """For the user to look at, so the token is not verified."""
     claims = unverified_claims(read_token(where))
     budgets = claims.agreed.budgets if claims.agreed else ()
-    return [(_account(where, claims, budget), budget) for budget in budgets]
+    return [(account, budget) for budget in budgets for account in _accounts(claims, budget)]
 
 
-def _account(where: str, claims: Claims, budget: "AgreedBudget") -> "Account":
-    """A token does not say which it renews, so the file that holds it stands for its lease."""
+def _accounts(claims: Claims, budget: "AgreedBudget") -> list["Account"]:
+    """A token names its ancestors, but neither their holders nor the grant that it renews.
+
+    So a lease's budget is charged twice: to the holder, which a renewal keeps, and to the grant
+    that states it, which its descendants know.
+    """
     from capneg._ledger import Account
 
-    requester, provider = budget.pair or (claims.sub, claims.aud)
-    lease = "" if is_content(where) else Account.of_request(where, "").source
-    return Account(f"{claims.iss} {requester} {provider}", "any grant" if budget.per else lease)
+    pair = " ".join((claims.iss, *(budget.pair or (claims.sub, claims.aud))))
+    if budget.per:
+        return [Account(pair, "any grant")]
+    grant = (claims.jti, *reversed(claims.ancestors))[min(budget.inherited, len(claims.ancestors))]
+    return [Account(pair, f"held by {claims.sub}"), Account(claims.iss, f"grant {grant}")]
+
+
+def _as_typed(where: str) -> str:
+    """The model reads a denial, so the token's text stays out of it."""
+    if not is_content(where):
+        return shlex.quote(where)
+    return '"$CAPNEG_GRANT"' if os.environ.get("CAPNEG_GRANT") == where else "TEXT_OF_THE_TOKEN"
 
 
 def read_token(where: str) -> str:

@@ -1,30 +1,35 @@
 """Hold a call to `arguments`, `budgets`, `confirm` and `limits`, in Claude Code's vocabulary."""
 
+import contextlib
 import json
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Final
 
 from msgspec.structs import replace
 
-from capneg._hook.authority import Authority, Document
+from capneg._hook.authority import PROVIDER, Authority, Document
 from capneg._hook.call import ToolCall
 from capneg._hook.files import ProjectFiles
-from capneg._hook.tools import BOOKKEEPING, renamed_as
+from capneg._hook.tools import BOOKKEEPING, own_names, renamed_as
+from capneg._paths import CallPaths, check_call_with_paths
 from capneg_schemas.arguments import ArgumentDenied
-from capneg_schemas.calls import PAYLOAD_LIMIT, Dues, check_call, counts_calls
+from capneg_schemas.calls import PAYLOAD_LIMIT, Dues, counts_calls
 from capneg_schemas.decision import Agreement, statements_for
 from capneg_schemas.documents import (
     OTHERS,
     Access,
     ArgumentRule,
     Request,
+    Rule,
     Statement,
     applies_to,
     matches,
 )
 from capneg_schemas.errors import Denied, InvalidInput
+from capneg_schemas.values import parse_command
 
 _ARGUMENTS: Final = {
     "agent": "description prompt subagent_type model effort run_in_background name team_name "
@@ -41,6 +46,7 @@ _ARGUMENTS: Final = {
     "cell_id cell_type edit_mode",
 }
 """Those of all the tools that share the name."""
+_PATHS: Final = ("file_path", "notebook_path", "path")
 _SYNONYMS: Final = {
     "bash": (("timeout", "timeout_ms"),),
     "write_file": (("file_path", "notebook_path"), ("content", "new_string", "new_source")),
@@ -69,13 +75,57 @@ def check_terms(
     synonyms = _SYNONYMS.get(stem, ())
     agreed = _for_sibling(authority.agreed, call.tool, name, synonyms)
     allows = partial(_check_path, call, stem in _ARGUMENTS, files)
+    arguments = _with_synonyms(call, synonyms)
+    if call.tool == "Bash" and "bash:git" in authority.tools:
+        arguments["command"] = _commands_of(call, name, agreed, files)
+    if stem in _ARGUMENTS:
+        bases = dict.fromkeys(_PATHS, files.cwd)
+        for key in bases:
+            if isinstance(path := arguments.get(key), str) and path.startswith("~"):
+                arguments[key] = files.place(path)
+    else:
+        bases = dict.fromkeys(_path_arguments(arguments, files.project), files.project)
+    paths = CallPaths(bases, files.project or "/")
     try:
-        return check_call(agreed, name, _with_synonyms(call, synonyms), allows)
+        return check_call_with_paths(agreed, name, arguments, allows, paths)
     except ArgumentDenied as error:
         same = next((group for group in synonyms if error.argument in group), ())
         if own := next((each for each in same if each in call.arguments), None):
             raise ArgumentDenied(str(error).replace(repr(error.argument), repr(own), 1)) from None
         raise
+
+
+def _path_arguments(value: object, project: str | None, name: str = "") -> Iterator[str]:
+    """The hook sees no schema, so text is a path if it starts at `/` or in the project."""
+    if isinstance(value, dict):
+        for key, each in value.items():
+            yield from _path_arguments(each, project, f"{name}.{key}" if name else key)
+    elif isinstance(value, list):
+        for each in value:
+            yield from _path_arguments(each, project, name)
+    elif isinstance(value, str) and value:
+        start = value.partition("/")[0]
+        if not start or (project and os.path.lexists(f"{project}/{start}")):
+            yield name
+
+
+def _commands_of(call: ToolCall, name: str, agreed: Agreement, files: ProjectFiles) -> object:
+    """Those of a script that `bash:git` admits, as a list: each of its items must pass a rule."""
+    text = call.text("command")
+    exempt = (rule.unless or {} for rule in agreed.confirm if applies_to(rule.tool, name))
+    rules = (each.get("command") for each in (*statements_for(agreed, name), *exempt))
+    parts = [part for rule in rules if isinstance(rule, ArgumentRule) for part in rule.parts]
+    # These rules are about the text as it is written.
+    if not parts or any(part.like or part.one_of or part.max_length is not None for part in parts):
+        return text
+    try:
+        parse_command(text)
+    except ValueError:
+        from capneg._hook.git import check_git
+
+        with contextlib.suppress(Denied):
+            return check_git(text, files, call.session)
+    return text
 
 
 def _check_size(call: ToolCall, most: float | None) -> None:
@@ -102,7 +152,7 @@ def _check_path(
     return True
 
 
-def _with_synonyms(call: ToolCall, synonyms: tuple[tuple[str, ...], ...]) -> Mapping[str, object]:
+def _with_synonyms(call: ToolCall, synonyms: tuple[tuple[str, ...], ...]) -> dict[str, object]:
     """Each value goes under all the names that it has in the tool's siblings."""
     given = dict(call.arguments)
     if call.tool == "Monitor":
@@ -171,6 +221,42 @@ def _faults(
             is_merged = field == "arguments" and isinstance(document, Agreement)
             for problem in _unknown_arguments(stem, statement, is_merged):
                 yield f"{field}.{key}", problem
+    # Nothing tells which calls such a key was meant for. Other rules are for other providers too.
+    is_own = isinstance(document, Request) or (
+        isinstance(document, Rule) and set(document.match.provider) == {PROVIDER}
+    )
+    for field, key, _ in stated if is_own and call.tool not in BOOKKEEPING else ():
+        if not _can_match(key, document, authority):
+            yield field, _no_such_tool(key)
+
+
+def _can_match(key: str, document: Document, authority: Authority) -> bool:
+    head = key.partition(":")[0].rstrip()
+    start, star, _ = head.partition("*")
+    if re.fullmatch("mcp__.+__.+", head) or (star and "mcp__".startswith(start[:5])):
+        return True
+    # Claude Code gains tools. It capitalises their names, and the user can vouch for one.
+    asked = (*document.require.tools, *document.want.tools) if isinstance(document, Request) else ()
+    known = own_names()
+    newer = (name for name in (*asked, *authority.tools) if re.fullmatch(r"[A-Z]\w+", name))
+    return any(matches(head, name) for name in (*known.values(), *(set(newer) - known.keys())))
+
+
+def _no_such_tool(key: str) -> str:
+    from difflib import get_close_matches
+
+    names = {_folded(each): name for own, name in own_names().items() for each in (own, name)}
+    names["shell"] = "bash"
+    alike = [names[word] for word in re.findall("[a-z]+", key.lower())[:1] if word in names]
+    alike += [names[each] for each in get_close_matches(_folded(key), names, 1, 0.7)]
+    if server := re.fullmatch(r"(?i)mcp_+(.+?)_*\*?", key):
+        alike = [f"mcp__{server[1]}__*"]
+    nearest = alike[0] if alike else f"mcp__SERVER__{key}"
+    return (
+        f"{key!r} matches no tool that the hook can name; the nearest is {nearest!r} (an MCP "
+        "server's tools are 'mcp__SERVER__*', and a new tool of Claude Code's must be listed by "
+        "its name in `want.tools`)"
+    )
 
 
 def _summed(argument: str | None) -> Statement:
@@ -183,6 +269,8 @@ def _misnamed(call: ToolCall, name: str, key: str, authority: Authority) -> str 
         return f"{key!r} is no tool of a grant, so nothing holds it" if key == call.tool else None
     if applies_to(key, name):
         return None
+    if key.startswith("mcp__") and name.startswith(f"{key}__") and key.count("__") == 1:
+        return _no_such_tool(key)
     if head == stem == "agent":
         # Claude Code finds a subagent by a loose spelling of its type.
         if matches(_folded(key), _folded(name)):

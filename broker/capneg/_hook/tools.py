@@ -13,7 +13,7 @@ from capneg._hook.call import ToolCall
 from capneg._hook.files import ProjectFiles
 from capneg._hook.settings import Settings
 from capneg._paths import Schema, text_on_disk, with_free_text
-from capneg_schemas.decision import statements_for
+from capneg_schemas.documents import applies_to
 from capneg_schemas.errors import Denied
 
 OWN_SKILL: Final = "capneg:within-a-grant"
@@ -29,6 +29,7 @@ BOOKKEEPING: Final = frozenset(
 )
 # These take text, but name no file with it.
 _FILELESS: Final = ("CronDelete", "CronList", "ListMcpResourcesTool", "SendMessage")
+_OTHERS: Final = ("CronCreate", "EnterWorktree", "ExitWorktree", "LSP", "ReadMcpResourceTool")
 _DELEGATING: Final = ("Agent", "Task")
 _DEFAULT_SUBAGENT: Final = "general-purpose"
 _GIT: Final = re.compile(r"(?:(?<![\w./-])|bin/)git(?![\w./-])", re.IGNORECASE)
@@ -136,6 +137,11 @@ def name_of(call: ToolCall, authorities: Iterable[Authority] = ()) -> str:
     return name
 
 
+def own_names() -> dict[str, str]:
+    """Each of Claude Code's tools that the hook knows, with its name in a grant."""
+    return {own: tool.name for own, tool in _TOOLS.items()} | {name: name for name in _OTHERS}
+
+
 def renamed_as(name: str) -> list[str]:
     """Claude Code's tools that have this name in a grant."""
     return [own for own, tool in _TOOLS.items() if tool.name == name]
@@ -200,11 +206,11 @@ def _check_shell(
         else:
             return None
     _require(authority, "bash")
-    if (question := _question(call, authority)) and authority.agreed and authority.agreed.arguments:
+    question = _question(call, authority)
+    if authority.agreed and authority.agreed.arguments:
         from capneg._hook.commands import check_named
 
-        if check_named(call, statements_for(authority.agreed, name), files):
-            return None
+        return check_named(call, name, authority, files, question)
     return question
 
 
@@ -235,7 +241,8 @@ def summary_of(call: ToolCall) -> dict[str, str]:
 
 def _require(authority: Authority, tool: str) -> None:
     if not authority.has_tool(tool):
-        granted = ", ".join(sorted(authority.tools))[:500] or "none"
+        patterns = (each for each in authority.patterns if not applies_to(each, tool))
+        granted = ", ".join(sorted({*authority.tools, *patterns}))[:500] or "none"
         problem = f"the grant does not cover tool {tool[:200]!r}; its tools are: {granted}"
         labels = (each for each in authority.tools if each.partition(":")[0] == tool)
         if label := next((each for each in labels if each != "bash:git"), None):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 from argparse import Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from capneg_ops.cli._flags import AddCommand, label_flag, operator_flags, read_labels
@@ -74,8 +76,13 @@ def _run_locally(arguments: Namespace) -> Exit:
         accounts = [account for account, _ in stated]
     else:
         source = Account.of_request(arguments.request, "").source
-        accounts = ledger.accounts(source) or [Account(source, arguments.agent or "")]
-        accounts = [each for each in accounts if arguments.agent in (None, _provider(each))]
+        spent = ledger.accounts(source)
+        accounts = [each for each in spent if arguments.agent in (None, _provider(each))]
+        if arguments.reset and arguments.agent is not None and not accounts:
+            known = ", ".join(sorted({*map(_provider, spent)})) or "none"
+            problem = f"nothing is spent for {arguments.agent!r}; those with spends are: {known}"
+            raise InvalidInput(problem, field="--agent")
+        accounts = accounts or [Account(source, arguments.agent or "")]
         stated = [(each, budget) for each in accounts for budget in _stated(arguments, each)]
     for account in accounts if arguments.reset else ():
         ledger.reset(account)
@@ -99,14 +106,20 @@ def _provider(account: Account) -> str:
 
 
 def _stated(arguments: Namespace, account: Account) -> list[CallBudget]:
+    from capneg._hook import PROVIDER
     from capneg._local import read_local_documents
 
     labels = (
         read_labels(arguments.requester_label, "--requester-label"),
         read_labels(arguments.provider_label, "--provider-label"),
     )
-    documents = read_local_documents(arguments.request, arguments.policy, labels, is_named=True)
-    rules = documents.rules(_provider(account)).matching
+    policy, provider = arguments.policy, _provider(account)
+    # Only the hook reads the variable.
+    if policy is None and provider in ("", PROVIDER) and (named := os.environ.get("CAPNEG_POLICY")):
+        policy = Path(os.environ.get("CLAUDE_PROJECT_DIR", ""), Path(named).expanduser())
+        provider = PROVIDER
+    documents = read_local_documents(arguments.request, policy, labels, is_named=True)
+    rules = documents.rules(provider).matching
     return [*documents.request.budgets, *(budget for rule in rules for budget in rule.budgets)]
 
 

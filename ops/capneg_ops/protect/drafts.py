@@ -69,12 +69,20 @@ agent: client
 want:
 """
 _HOOK_EXAMPLES: Final = """\
-# To restrict single calls too:
+# To restrict single calls too. Keep "git *" only while `tools` covers bash:git, as "*" does:
+# that holds git to the scope, and you are asked about any git command that it cannot check.
 # arguments:
 #   bash: {command: {command: ["npm test", "pytest *", "git *"]}, "*": any}
 #   web_fetch: {url: {url: ["https://docs.python.org/**"]}, "*": any}
 # budgets: [{tool: web_search, calls: 20, per: 1d}]
 # confirm: [{tool: "mcp__*__delete_*"}]
+"""
+_SERVER_EXAMPLES: Final = """\
+# To restrict single calls too, with the server's own names for TOOL and ARGUMENT:
+# arguments:
+#   TOOL: {ARGUMENT: {one_of: [this, that]}, "*": any}
+# budgets: [{calls: 200, per: 1d}]
+# confirm: [{tool: TOOL}]
 """
 _BUILT_IN_MAP: Final = """\
 # capneg has a map of this server built in. An entry here replaces that of its tool.
@@ -179,10 +187,11 @@ def draft(
 
 def whole_request(made: Draft, server: Server, forbids: Forbids) -> str:
     if made.disk is None:
-        return made.request
+        return made.request + _SERVER_EXAMPLES
     roots = _roots(made.scope, server.project)
     patterns = forbids.for_scope(roots, is_container=made.disk == "container")
-    return made.request + _forbid(patterns + (hidden_in_home(roots) if made.disk == "this" else []))
+    patterns += hidden_in_home(roots) if made.disk == "this" else []
+    return made.request + _forbid(patterns) + _SERVER_EXAMPLES
 
 
 def hook_scope(made: Iterable[Draft]) -> list[str]:

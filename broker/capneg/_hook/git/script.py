@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Final
@@ -59,7 +60,8 @@ _RULES: Final[dict[str, Callable[[Call], None]]] = {
 _BUILT_IN: Final = ("echo", "pwd", "true")
 
 
-def check_git(text: str, files: ProjectFiles, session: Session) -> None:
+def check_git(text: str, files: ProjectFiles, session: Session) -> list[str]:
+    """Returns its simple commands. A word that the shell substitutes is a glob there: unknown."""
     pipelines = read_script(text)
     if files.cwd is None:
         raise Denied("the call has no working directory to run git in", code="bad_path")
@@ -77,6 +79,11 @@ def check_git(text: str, files: ProjectFiles, session: Session) -> None:
         ):
             raise refusal("takes `cd` first, or among commands that are all joined by `&&`")
         script.check(pipeline)
+    return [
+        " ".join("*" if SUBSTITUTED in word else shlex.quote(word) for word in command.words)
+        for pipeline in pipelines
+        for command in pipeline.commands
+    ]
 
 
 class _Script:
