@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from tests.hook.support import budgets
 from tests.support.confirming import answer, waiting
 from tests.support.proxy import proxy_to
+from tests.support.stack import running_stack
 
 READ = "Read", {"file_path": "README.md"}
 
@@ -221,25 +222,20 @@ async def test_saved_keys_count_a_childs_calls_with_its_parents(stack, restricte
 
 
 @pytest.mark.environment
-async def test_a_holder_cannot_waive_the_question_for_its_child(stack, join, ask, project):
-    provider, holder = await join("coder"), await join("planner-lead")
-    (tester,) = await stack.enrol("tester")
+async def test_a_holder_cannot_waive_the_question_for_its_child(ask, project, tmp_path):
     want = {"tools": ["bash"], "scope": {"read": [f"{project}/src/**"]}}
-    commands = [
-        "sh -c 'cat .env'",
-        "cat README.md",
-        "pytest --debug=a",
-        "npm test",
-        "cat src/app.py",
-    ]
-    terms = {"want": want, "arguments": {"bash": {"command": {"command": commands}}}}
-    await provider.advertise({"agent": provider.name} | want)
-    parent = await holder.negotiate(provider.name, {"agent": holder.name} | terms)
-    child = await holder.delegate(parent, tester, terms)
-    for checker in (
-        ["--jwks", stack.folder / "jwks.json"],
-        ["--creds", stack.creds(provider.name)],
-    ):
-        for grant, expected in ((parent, [""] * 5), (child, ["ask"] * 3 + [""] * 2)):
-            flags = ["--grant", grant.token, *checker]
-            assert [await ask(flags, "Bash", {"command": each}) for each in commands] == expected
+    commands = "sh -c 'cat .env'", "cat README.md", "pytest --debug=a", "npm test", "cat src/app.py"
+    terms = {"want": want, "arguments": {"bash": {"command": {"command": [*commands]}}}}
+    # The shared stack's policy grants no plain `bash`.
+    policy = {"rules": [{"name": "all", "allow": want, "max_delegation_depth": 1}]}
+    with running_stack(tmp_path, policy) as stack:
+        coder, planner, tester = await stack.enrol("coder", "planner", "tester")
+        async with stack.connect(coder) as provider, stack.connect(planner) as holder:
+            await provider.advertise({"agent": coder} | want)
+            parent = await holder.negotiate(coder, {"agent": planner} | terms)
+            child = await holder.delegate(parent, tester, terms)
+            for keys in (["--jwks", stack.folder / "jwks.json"], ["--creds", stack.creds(coder)]):
+                for grant, asked in ((parent, 0), (child, 3)):
+                    flags = ["--grant", grant.token, *keys]
+                    answers = [await ask(flags, "Bash", {"command": each}) for each in commands]
+                    assert answers == ["ask"] * asked + [""] * (5 - asked)

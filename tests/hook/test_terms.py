@@ -8,7 +8,7 @@ import pytest
 
 from capneg._hook import Settings, check_call, read_call
 from capneg._ledger import Ledger
-from tests.hook.support import budgets, event, git
+from tests.hook.support import budgets, event
 
 FETCH = "WebFetch", {"url": "https://docs.python.org/3/", "prompt": "why"}
 READ = "Read", {"file_path": "README.md"}
@@ -99,8 +99,7 @@ def test_a_named_command_needs_no_question_only_if_it_keeps_to_the_scope(
     programs += "cat", "grep", "ls", "rm", "python", "cargo build", "cargo test", "ruff check"
     programs += "make test", "mvn test", "tox", "mypy", "npm run test", "rg key"
     state(arguments=named(*exact, *(f"{each} *" for each in programs)))
-    git(project, "rm", "-q", "--cached", "secrets/key")
-    git(project, "commit", "-qm", "Drop")
+    (project / ".gitignore").write_text(".env\nsecrets\n")
     found = {each: verdict(hook([], "Bash", {"command": each})) for each in COMMANDS[expected]}
     assert found == dict.fromkeys(found, expected)
 
