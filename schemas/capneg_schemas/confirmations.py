@@ -5,7 +5,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Final
 
@@ -48,8 +48,22 @@ def read_arguments(text: str) -> str:
         raise _unfit("are not JSON") from None
 
 
-def call_digest(holder: str, provider: str, tool: str, canonical: str) -> str:
-    return digest(encode([holder, provider, tool, canonical]))
+def call_digest(
+    holders: Sequence[str], provider: str, tool: str, arguments: str, context: str
+) -> str:
+    """`holders` are those of the grant's lineage. `arguments` and `context` are canonical."""
+    return digest(encode([holders, provider, tool, arguments, context]))
+
+
+def show_holders(holders: Sequence[str]) -> str:
+    """Whose call it is, such as `server for planner`."""
+    return " for ".join(reversed(holders))
+
+
+def show_call(arguments: str, context: str) -> str:
+    """All that a person confirms besides the parties and the tool."""
+    shown = "no arguments given" if arguments == "{}" else show_arguments(arguments)
+    return shown if context == "{}" else f"{shown}\nand the context {show_arguments(context)}"
 
 
 def show_arguments(canonical: str) -> str:
@@ -105,7 +119,8 @@ def _number(value: float | Decimal) -> int | float:
 
 
 def _too_large() -> Denied:
-    return _unfit(f"are more than {MAX_ARGUMENT_BYTES >> 10} KiB of JSON")
+    most = MAX_ARGUMENT_BYTES >> 10
+    return _unfit(f"are more than {most} KiB of JSON, so split the call into smaller ones")
 
 
 def _unfit(why: str) -> Denied:

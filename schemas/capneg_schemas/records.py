@@ -197,7 +197,8 @@ class Confirmation(Stored, frozen=True, kw_only=True):
     """One step of a request that a person confirm a call, with all that is known of the request.
 
     `time` is in Unix milliseconds, and the other times are in seconds. `by` is who answered, and
-    `key` is that of the `authorize` message which uses it.
+    `key` is that of the `authorize` message which uses it. `on_behalf_of` has the holders of the
+    grant's ancestors, the root first.
     """
 
     id: str
@@ -213,6 +214,11 @@ class Confirmation(Stored, frozen=True, kw_only=True):
     epoch: int
     by: str | None = None
     key: str | None = None
+    on_behalf_of: tuple[str, ...] = ()
+
+    @property
+    def holders(self) -> tuple[str, ...]:
+        return (*self.on_behalf_of, self.holder)
 
     @property
     def is_announced(self) -> bool:
@@ -230,6 +236,7 @@ class StoredArguments(Stored, frozen=True):
     """Those of a call that waits for confirmation. Empty once it no longer does."""
 
     json: str
+    context: str = "{}"
 
 
 class Advertisement(Struct, frozen=True):

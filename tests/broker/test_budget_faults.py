@@ -17,8 +17,10 @@ from capneg._client import next_grant, renew_soon
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.wire import Authorize
 from capneg_workers.store.budgets import Budgets
+from capneg_workers.store.layout import RECEIPTS, stream_of
 from capneg_workers.store.meter_store import Receipt
 from tests.support.budgets import TOOLS, asking, left, outcome, provide
+from tests.support.confirming import answer, waiting
 from tests.support.processes import cli, frozen, is_running
 from tests.support.stack import EVERYTHING, running_stack
 from tests.support.waiting import eventually, until
@@ -181,6 +183,100 @@ async def test_with_no_worker_only_a_budgeted_call_is_denied(stack, planner, cod
             assert await outcome(guard, grant, amount=1) == "unconfirmed"
 
 
+@pytest.mark.parametrize("budgets", [[], [{"calls": 9}]])
+async def test_workers_that_wake_after_the_guard_gave_up_take_nothing(
+    stack, planner, coder, budgets, monkeypatch
+):
+    guard = await provide(coder)
+    request = asking(planner, *budgets) | {"confirm": [{"tool": "mail"}]}
+    grant = await planner.negotiate(coder.name, request)
+    await outcome(guard, grant)
+    await answer(stack, (await waiting(stack, planner))[0]["id"])
+
+    def served():
+        return sum(n for key, n in stack.metrics().items() if "authorizations" in key[0])
+
+    before = served()
+    with contextlib.ExitStack() as freezes, monkeypatch.context() as patch:
+        patch.setattr("capneg._client.authorization.DEFAULT_TIMEOUT", 3)
+        for pid in stack.info["pids"]["workers"]:
+            freezes.enter_context(frozen(pid))
+        assert await outcome(guard, grant) == "unconfirmed"
+    await eventually(lambda: served() > before)
+    assert await outcome(guard, grant) == "allowed"
+    assert await left(grant) == [8] * len(budgets)
+
+
+async def pair_of_callers(join, provider, how, **terms):
+    """Grants for two callers: their own, or what one agent holds for each."""
+    server, grants = await join("server"), []
+    await provide(server, skills=["serve"])
+    for caller in await join("planner"), await join("planner"):
+        target, more = (server, {"skills": ["serve"]}) if how == "exchanged" else (provider, {})
+        grant = await caller.negotiate(target.name, asking(caller, **more) | terms)
+        if how == "exchanged":
+            grant = await server.exchange(grant, provider.name, asking(server))
+        elif how == "delegated":
+            grant = await caller.delegate(grant, server.name, asking(server))
+        grants.append((caller, grant))
+    return server, *grants
+
+
+@pytest.mark.parametrize("how", ["own", "exchanged"])
+async def test_a_burst_past_a_budget_waits_behind_itself_and_stores_nothing(
+    stack, coder, join, how
+):
+    guard = await provide(coder)
+    _, (_, spent), (_, other) = await pair_of_callers(join, coder, how, budgets=[{"calls": 1}])
+    await outcome(guard, spent)
+    async with stack.store() as store:
+
+        async def receipts():
+            return (await store.jetstream.stream_info(stream_of(RECEIPTS))).state.last_seq
+
+        before = await receipts()
+        burst = [asyncio.create_task(outcome(guard, spent)) for _ in range(600)]
+        await asyncio.sleep(0)
+        assert await outcome(guard, other) == "allowed"
+        assert sum(each.done() for each in burst) < 400
+        assert set(await asyncio.gather(*burst)) <= {"over_budget", "unconfirmed"}
+        assert await receipts() == before + 1
+
+
+@pytest.mark.parametrize("how", ["exchanged", "delegated"])
+async def test_each_caller_of_one_agent_has_its_own_confirmations(stack, coder, join, how):
+    guard, confirm = await provide(coder), [{"tool": "refund"}]
+    server, (caller, first), (_, second) = await pair_of_callers(join, coder, how, confirm=confirm)
+    for amount in range(2):
+        await outcome(guard, first, amount=amount)
+    yes, no = await waiting(stack, server)
+    assert yes["on_behalf_of"] == [caller.name]
+    for words in ["confirmations"], ["audit", "confirmations"]:
+        assert f"{server.name} for {caller.name} " in stack.command(*words).stdout
+    await answer(stack, yes["id"])
+    await answer(stack, no["id"], "--refuse")
+    outcomes = [await outcome(guard, each, amount=n) for each in (second, first) for n in range(2)]
+    assert outcomes == [*["needs_confirmation"] * 2, "allowed", "confirmation_refused"]
+
+    outcomes = [await outcome(guard, first, amount=n) for n in range(2, 20)]
+    assert outcomes == ["needs_confirmation"] * 16 + ["too_many_confirmations"] * 2
+    assert await outcome(guard, second, amount=2) == "needs_confirmation"
+
+
+async def test_delegating_makes_no_more_room_to_wait_and_leaves_some_to_others(coder, join):
+    guard, lead, helper = await provide(coder), await join("planner"), await join("planner")
+    root = await lead.negotiate(coder.name, asking(lead) | {"confirm": [{"tool": "refund"}]})
+    part = await lead.delegate(root, helper.name, asking(helper))
+
+    async def room(holder, parent):
+        delegate = await join("planner")
+        grant = await holder.delegate(parent, delegate.name, asking(delegate))
+        return [await outcome(guard, grant, n=n) for n in range(17)].count("needs_confirmation")
+
+    assert [await room(helper, part) for _ in range(3)] == [16, 16, 8]
+    assert [await room(lead, root) for _ in range(2)] == [8, 0]
+
+
 class Pair:
     """A lease of 40 calls under an hourly budget of 100, through the runs of one stack."""
 
@@ -260,7 +356,7 @@ async def test_a_restore_suspends_budgets_for_their_span_or_until_the_operator_r
             renew_soon(lease)
             assert await outcome(pair.guard, await next_grant(lease, earlier)) == "over_budget"
         await pair.renew()
-        with pytest.raises(capneg.Denied, match=r"is suspended.*--resume.*no more"):
+        with pytest.raises(capneg.Denied, match=r"is suspended.*until an operator.*--resume`$"):
             await pair.spend(1)
         assert await pair.left() == [0, 0]
         assert "suspended" in (await asyncio.to_thread(stack.command, "budgets")).stdout
@@ -279,6 +375,31 @@ async def test_a_restore_suspends_budgets_for_their_span_or_until_the_operator_r
         await asyncio.to_thread(stack.command, "budgets", "--resume")
         await until(is_resumed)
         await pair.spend(1)
+
+
+async def test_a_lease_whose_renewal_a_restore_lost_goes_on_with_its_count(tmp_path):
+    pair, backup = Pair(tmp_path), tmp_path / "backup.zip"
+    async with (
+        pair.running() as stack,
+        stack.connect("planner", timeout=30) as planner,
+        planner.lease("coder", asking(planner, {"calls": 3})) as lease,
+    ):
+        first = lease.grant
+        for _ in range(2):
+            assert await outcome(pair.guard, first) == "allowed"
+        await asyncio.to_thread(stack.command, "store", "backup", backup)
+        renew_soon(lease)
+        lost = await next_grant(lease, first)
+        await asyncio.to_thread(stack.command, "store", "restore", backup, "--replace")
+        renew_soon(lease)
+        await next_grant(lease, lost)
+        await asyncio.to_thread(stack.command, "budgets", "--resume")
+
+        async def is_resumed():
+            return not (await lease.budgets())[0].suspended
+
+        await until(is_resumed)
+        assert await left(lease) == [1]
 
 
 def test_the_benchmark_holds_authorize_against_a_negotiation():

@@ -93,7 +93,7 @@ async def test_renewing_anothers_grant_does_not_drain_it(stack, coder, guard, jo
         async def negotiate(request, **fields):
             return await wire.send_until_decided(wire.negotiation(coder.name, request, **fields))
 
-        own = await negotiate(asking(wire, {"calls": 1}), renews=victim.id)
+        own = await negotiate(asking(wire, {"calls": 1}), renews=victim.id, lease=victim.id)
         parent = await negotiate(asking(wire))
         fields = {"renews": victim.id, "parent": parent["id"], "delegate": planner.name}
         gift = await negotiate(asking(planner, {"calls": 1}), **fields)

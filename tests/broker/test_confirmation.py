@@ -12,6 +12,7 @@ import pytest
 
 from capneg_schemas.confirmations import call_digest
 from capneg_workers.store.confirmations import MOST_OF_A_HOLDER, MOST_OF_A_PAIR
+from tests.support.budgets import left
 from tests.support.confirming import Calls, answer, asking, is_erased, waiting
 from tests.support.documents import offering
 from tests.support.waiting import eventually, take, until
@@ -183,7 +184,7 @@ async def test_the_terminal_shows_all_and_the_audit_keeps_who_but_no_argument(
     assert [each["state"] for each in steps] == ["requested", "confirmed", "used"]
     assert steps[1]["by"] == f"{getpass.getuser()}@{socket.gethostname()}"
     exact = json.dumps({"n": 2**70, "text": text}, ensure_ascii=False, separators=(",", ":"))
-    assert steps[1]["digest"] == call_digest(planner.name, coder.name, "read_file", exact)
+    assert steps[1]["digest"] == call_digest([planner.name], coder.name, "read_file", exact, "{}")
     assert f"read_file  by {steps[1]['by']}" in stack.command("audit", "confirmations").stdout
     assert "secret" not in audit
     await until(partial(is_erased, stack, asked.id))
@@ -229,3 +230,49 @@ async def test_a_subscriber_that_does_not_ask_hears_of_no_confirmation(
     heard = await take(planner.events(after=page["events"][0]["cursor"]), 2)
     assert [each.type for each in heard] == ["confirmation_requested", "agreed"]
     assert heard[1].grant_id == grant.id
+
+
+@slow
+async def test_all_else_that_a_call_names_is_shown_and_confirmed_with_it(stack, planner, coder):
+    offer = {"skills": ["a", "b"], "features": ["a", "b"]}
+    offer |= {"scope": {"read": ["/repo/**"], "write": ["/repo/**"]}}
+    await coder.advertise(offering(coder, "read_file") | offer)
+    calls = await Calls.of(planner, coder, require={"tools": ["read_file"], **offer})
+    items = {"read": "/repo/a", "write": "/repo/a\u202e", "skill": "a", "feature": "a"}
+    items |= {"limits": {"n": 5}}
+    asked = await calls.denial(None, **items)
+    assert [row["context"] for row in await waiting(stack, planner)] == [items]
+    shown = stack.command("confirmations").stdout
+    assert "with no arguments given\nand the context {" in shown
+    assert '"write": "/repo/a\\u202e"' in shown
+    await answer(stack, asked.id)
+    others = {"read": "/repo/b", "write": "/repo/b", "skill": "b", "feature": "b"}
+    for name, other in (others | {"limits": {"n": 6}}).items():
+        for value in other, None:
+            assert (await calls.denial(None, **items | {name: value})).code == "needs_confirmation"
+    await calls.make(None, **items | {"limits": {"n": 5.0}})
+
+
+@slow
+async def test_a_refusal_withdraws_a_confirmation_until_it_is_used(stack, calls):
+    stopped, used = [(await calls.denial({"n": n})).id for n in range(2)]
+    for request_id in stopped, used:
+        await answer(stack, request_id)
+    await calls.make({"n": 1})
+    await answer(stack, stopped, "--refuse")
+    assert (await calls.denial({"n": 0})).code == "confirmation_refused"
+    assert "is refused already" in (await answer(stack, stopped, code=2)).stderr
+    assert "has gone ahead" in (await answer(stack, used, "--refuse", code=2)).stderr
+    assert "split the call" in str(await calls.denial({"text": "x" * 70_000}))
+
+
+@slow
+async def test_a_late_copy_from_earlier_in_a_wait_spends_nothing(stack, planner, coder):
+    grant = (await Calls.of(planner, coder, budgets=[{"calls": 5}])).grant
+    fields = {"grant_id": grant.id, "key": "k" * 16, "tool": "read_file", "arguments": "{}"}
+    async with wire_agent(stack.creds(coder.name)) as wire:
+        early, late = (wire.message("authorize", started=now() - n, **fields) for n in (5000, 0))
+        await answer(stack, (await wire.send_until_decided(early))["confirmation_id"])
+        for message in late, early:
+            assert (await wire.send_until_decided(message))["type"] == "done"
+    assert await left(grant) == [4]

@@ -292,6 +292,18 @@ async def test_only_a_sound_post_confirms(client, coder, planner):
 
 
 @pytest.mark.environment
+async def test_a_waiting_call_is_shown_with_whom_it_is_for_and_its_context(client, join, coder):
+    lead, tester = await join("planner-lead"), await join("tester")
+    calls = await Calls.of(lead, coder)
+    child = await lead.delegate(calls.grant, tester.name, needing(tester, "read_file"))
+    await calls._replace(grant=child).denial(None, limits={"n": 5})
+    (row,) = (await read(client, "confirmations", q=lead.name))["rows"]
+    assert row["holder"] == f"{tester.name} for {lead.name}"
+    shown = " ".join(row["arguments"].split())
+    assert shown == 'no arguments given and the context { "limits": { "n": 5 } }'
+
+
+@pytest.mark.environment
 async def test_a_delegation_is_shown_with_the_rules_that_it_inherits(client, join, coder):
     lead, tester = await join("planner-lead"), await join("tester")
     statement = {"n": {"max": 5}, "token": {"one_of": ["hunter2"]}}

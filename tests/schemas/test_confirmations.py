@@ -45,7 +45,7 @@ def test_only_spelling_makes_no_difference():
     for (text,) in texts:
         assert read_arguments(text) == read_arguments(show_arguments(text)) == text
     assert canonical_arguments(None) == canonical_arguments({})
-    assert call_digest("a", "b", "c", "{}") != call_digest("a", "bc", "", "{}")
+    assert call_digest(["a"], "b", "c", "{}", "{}") != call_digest(["a"], "bc", "", "{}", "{}")
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from typing import Any, Final, Self, TypeVar
 import msgspec
 from cachetools import FIFOCache
 
-from capneg._client.authorization import settle
+from capneg._client.authorization import Authorizer
 from capneg._client.call_items import (
     Malformed,
     check_amounts,
@@ -161,8 +161,9 @@ class Guard:
                 await self.load(token)
             clearance, dues = check.run(token, self._check_definition)
             if dues and tool:
-                still_live = partial(verifier.confirm, verifier.verify(token))
-                await verifier.settle(clearance.grant_id, tool, arguments, dues, wait, still_live)
+                grant = verifier.verify(token)
+                call = grant.id, tool, arguments, dues, wait, partial(verifier.confirm, grant)
+                await verifier.settle(*call, context=check.context, whose=grant.whose)
                 verifier.confirm(verifier.verify(token))
             return clearance
 
@@ -201,6 +202,12 @@ class _Check:
         check_has_tool(items.get("tool"), arguments)
         if not (items or self._amounts):
             raise InvalidInput("nothing to check: give tool, skill, feature, read or write")
+
+    @property
+    def context(self) -> dict[str, object]:
+        """All that is checked besides the tool and its arguments."""
+        others: dict[str, object] = {k: each for k, each in self._items.items() if k != "tool"}
+        return others | ({"limits": self._amounts} if self._amounts else {})
 
     def __enter__(self) -> Self:
         return self
@@ -267,6 +274,7 @@ class GrantVerifier:
         self.calls = CallLog(channel)
         self.closed = False
         self._channel = channel
+        self._authorizer = Authorizer(channel, self.revocations.now)
         self._pid = os.getpid()
         self._max_silence = max_silence
         self._loop = asyncio.get_running_loop()
@@ -372,18 +380,22 @@ class GrantVerifier:
         wait: float = 0,
         check: Callable[[], None] = lambda: None,
         *,
-        context: Mapping[str, str] | None = None,
+        context: Mapping[str, object] | None = None,
+        whose: tuple[str, str] = ("", ""),
     ) -> None:
         """Have the broker take what `check_call` found due. Confirm the grant again afterwards.
 
         `check` is called often during a wait, and ends it by raising. `context` is all else that
         decides what the call does: a person is shown it, and confirms the call only with it.
+        Calls take turns by `whose`, which is the `VerifiedGrant`'s.
         """
         for name, amount in dues.amounts.items():
             exact_amount(name, str(amount))
         try:
             await self._on_own_loop(
-                settle(self._channel, grant_id, tool, arguments, dues, wait, check)
+                self._authorizer.settle(
+                    grant_id, tool, arguments, dues, wait, check, context, whose
+                )
             )
         except InvalidInput as error:
             code = "closed" if self.closed else "unconfirmed"

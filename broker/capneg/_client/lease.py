@@ -45,6 +45,8 @@ class Lease:
         self._request = request
         self._timeout = timeout
         self._renews: str | None = None
+        self._first_budgeted: str | None = None
+        """None without a budget for the lease, as a worker that knows no budgets refuses it."""
         self._held: list[_Held] = []
         """Oldest first. A grant stays until no revocation of it can still be on its way."""
         self._epoch = 0
@@ -145,7 +147,10 @@ class Lease:
 
     async def _negotiate(self, renews: str | None) -> _Held:
         asking = self._provider, self._request, self._timeout
-        grant = await NegotiationCall(self._channel, *asking, renews=renews).settle(self._timeout)
+        call = NegotiationCall(self._channel, *asking, renews=renews, lease=self._first_budgeted)
+        grant = await call.settle(self._timeout)
+        if (agreed := grant.decision.agreed) and any(not each.per for each in agreed.budgets):
+            self._first_budgeted = self._first_budgeted or grant.id
         return _Held(grant, unverified_claims(grant.token).digests.epoch)
 
     async def _run_then_end(self, work: Callable[[], Awaitable[None]]) -> None:
@@ -285,7 +290,7 @@ def renew_soon(lease: Lease) -> None:
 
 def branch_off(lease: Lease, earlier: Lease) -> None:
     """Before it is entered: its first grant renews the other's latest, and shares its budgets."""
-    lease._renews = earlier._held[-1].grant.id
+    lease._renews, lease._first_budgeted = earlier._held[-1].grant.id, earlier._first_budgeted
 
 
 def renew_with(lease: Lease, request: object) -> None:

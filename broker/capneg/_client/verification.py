@@ -61,6 +61,11 @@ class VerifiedGrant(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     broker_keys: Mapping[str, PublicKey]
     """The keys that it was verified with."""
 
+    @property
+    def whose(self) -> tuple[str, str]:
+        """Its holder, and the root of its lineage, which tells a serving agent's callers apart."""
+        return self.holder, self.ancestors[0] if self.ancestors else self.id
+
 
 class TokenVerifier:
     """Verifies a token's signature once, and caches the result under the token's SHA-256."""

@@ -189,14 +189,15 @@ async def _confirmations(arguments: Namespace, decoder: RecordDecoder) -> _Entri
                 decoder.skip(entry.sequence, "is no confirmation")
                 continue
             if step.is_announced or step.state == "used":
-                yield {name: getattr(step, name) for name in names}
+                yield {name: getattr(step, name) for name in (*names, "on_behalf_of")}
 
 
 async def _print_confirmations(steps: _Entries) -> None:
-    from capneg_schemas.confirmations import visible
+    from capneg_schemas.confirmations import show_holders, visible
 
     async for step in steps:
-        line = "{id}  {state:<9}  {holder} -> {provider}  {tool}".format_map(step)
+        whose = show_holders((*step["on_behalf_of"], step["holder"]))
+        line = "{id}  {state:<9}  {whose} -> {provider}  {tool}".format(whose=whose, **step)
         by = f"  by {step['by']}" if step["state"] in ("confirmed", "refused") else ""
         print(visible(f"{clock_time(step['time'] / 1000)}  {line}{by}"))
 

@@ -20,12 +20,12 @@ def add_commands(add: AddCommand) -> None:
     operator_flags(add("confirmations", "list the calls that wait for a person", run_confirmations))
     command = add("confirm", "let a waiting call pass once, or refuse it", run_confirm)
     command.add_argument("id", metavar="ID", help="from `capneg confirmations`")
-    command.add_argument("--refuse", action="store_true", help="deny the call")
+    command.add_argument("--refuse", action="store_true", help="deny the call, even if confirmed")
     operator_flags(command)
 
 
 def run_confirmations(arguments: Namespace) -> Exit:
-    from capneg_schemas.confirmations import show_arguments
+    from capneg_schemas.confirmations import show_call
 
     async def read(control: Control) -> list[Waiting]:
         await control.confirmations.refresh()
@@ -33,12 +33,17 @@ def run_confirmations(arguments: Namespace) -> Exit:
 
     waiting = operate(arguments, read)
     if arguments.json:
-        print_json([_row(request) | {"arguments": json.loads(text)} for request, text in waiting])
+        print_json(
+            [
+                _row(request) | {"arguments": json.loads(text), "context": json.loads(context)}
+                for request, text, context in waiting
+            ]
+        )
         return Exit.SUCCESS
     blocks = [
         f"{request.id}  until {clock_time(request.expires_at)}\n"
-        f"{_call(request)} with {show_arguments(text)}"
-        for request, text in waiting
+        f"{_call(request)} with {show_call(text, context)}"
+        for request, text, context in waiting
     ]
     print("\n\n".join(blocks) or "no call waits for confirmation")
     return Exit.SUCCESS
@@ -58,11 +63,11 @@ def run_confirm(arguments: Namespace) -> Exit:
 
 
 def _call(request: Confirmation) -> str:
-    from capneg_schemas.confirmations import visible
+    from capneg_schemas.confirmations import show_holders, visible
 
-    return f"{request.holder} calls {visible(request.tool)} on {request.provider}"
+    return f"{show_holders(request.holders)} calls {visible(request.tool)} on {request.provider}"
 
 
 def _row(request: Confirmation) -> dict[str, object]:
     names = ("id", "holder", "provider", "tool", "digest", "grant_id", "requested_at", "expires_at")
-    return {name: getattr(request, name) for name in names}
+    return {name: getattr(request, name) for name in (*names, "on_behalf_of")}

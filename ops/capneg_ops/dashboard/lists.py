@@ -12,7 +12,7 @@ from cachetools import LRUCache
 
 from capneg_ops.admin.control import Control, list_agents
 from capneg_ops.dashboard.negotiations import before_newest, kind_of, shortened, terms_of
-from capneg_schemas.confirmations import show_arguments, visible
+from capneg_schemas.confirmations import show_call, show_holders, visible
 from capneg_schemas.documents import is_agent_name
 from capneg_schemas.records import DecisionRecord
 from capneg_workers import (
@@ -258,19 +258,20 @@ async def waiting_calls(
     """Oldest first. The arguments go as text, since a browser would round a large integer."""
     await confirmations.refresh()
     requests, size = confirmations.requests, _CALLS_IN_A_PAGE
-    texts = ("\n".join((r.id, r.holder, r.provider, r.tool)).casefold() for r in requests)
+    texts = ("\n".join((r.id, *r.holders, r.provider, r.tool)).casefold() for r in requests)
     found = [r for r, text in zip(requests, texts, strict=True) if all(w in text for w in words)]
     offset = min(offset, max(0, len(found) - 1) // size * size)
+    page = await confirmations.with_arguments(found[offset : offset + size])
     rows = [
         {
             "id": request.id,
-            "holder": request.holder,
+            "holder": show_holders(request.holders),
             "provider": request.provider,
             "tool": visible(request.tool),
-            "arguments": show_arguments(arguments),
+            "arguments": show_call(arguments, context),
             "expires_at": request.expires_at,
         }
-        for request, arguments in await confirmations.with_arguments(found[offset : offset + size])
+        for request, arguments, context in page
     ]
     return {
         "rows": rows,

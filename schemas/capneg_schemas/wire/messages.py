@@ -63,7 +63,8 @@ class Negotiate(Message, frozen=True, kw_only=True, tag="negotiate"):
 
     With `parent` and `delegate`, the grant is a part of the sender's, for another agent.
     With `exchanges`, a grant that the sender provides, it is for serving that one's `skill`.
-    `within` is how long after `started` a handshake may go on.
+    `within` is how long after `started` a handshake may go on. `lease` is the first grant with a
+    budget among those that led to `renews`, for a store that has lost that one.
     """
 
     provider: Short
@@ -74,6 +75,7 @@ class Negotiate(Message, frozen=True, kw_only=True, tag="negotiate"):
     parent: Id | None = None
     delegate: Short | None = None
     renews: Id | None = None
+    lease: Id | None = None
     exchanges: Id | None = None
     skill: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
 
@@ -201,7 +203,8 @@ class Authorize(Message, frozen=True, tag="authorize"):
 
     The sender provides the grant, and has checked the call. A retry repeats every field that is
     listed here. `amounts` has the decimal value of each summed argument. `arguments` is the JSON
-    of all of them, and is there only if the call needs confirming.
+    of all of them, and is there only if the call needs confirming. So is `context`, the JSON of
+    all else that decides what the call does. Nothing is spent after `until`, by the broker's clock.
     """
 
     grant_id: Id
@@ -210,6 +213,8 @@ class Authorize(Message, frozen=True, tag="authorize"):
     tool: Annotated[str, Meta(min_length=1, max_length=1024)]
     amounts: dict[str, Short] = {}
     arguments: str | None = None
+    context: str = "{}"
+    until: Millis | None = None
 
 
 class ListBudgets(Message, frozen=True, tag="list_budgets"):

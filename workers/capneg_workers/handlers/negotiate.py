@@ -134,7 +134,7 @@ class NegotiateHandler:
         if record.grant_id is None:
             record = _within_bounds(record, is_early=context.refusal is not None)
         elif message.renews and not message.parent and _has_lease_budgets(context):
-            await self.budgets.renew(record, message.renews)
+            await self.budgets.renew(record, message.renews, message.lease)
         inputs = [Input("policy", context.policy, None)]
         for descriptor in filter(None, (result.descriptor, result.answer)):
             payer = _payer_of(descriptor.digest, context, result)

@@ -10,6 +10,8 @@ The receipt alone decides. A reservation is spent if the receipt names its attem
 names another or a denial; the meter's later writers tidy it away. With no receipt it counts as
 spent, so a worker that dies can waste a call but never give one away. A call that only a recent
 reservation stands in the way of gives up its own, waits for the outcome, and tries again.
+
+A denial is stored only to void a reservation, so calls past a budget write nothing.
 """
 
 import asyncio
@@ -24,6 +26,7 @@ from typing import Final
 
 from cachetools import LRUCache
 
+from capneg._clock import now_millis
 from capneg_schemas.arguments import describe_budget
 from capneg_schemas.budgets import Balance, exact_amount
 from capneg_schemas.calls import budgets_for
@@ -77,13 +80,15 @@ class Budgets:
 
     async def check(self, record: DecisionRecord, call: Authorize) -> None:
         """Raise `Denied` if the call would not fit now, unless it is a retry of one that did."""
+        _check_time(call)
         dues, gaps = await self._dues(record, call), await self.gaps(record.digests.epoch)
         denial, _ = await self._judge(dues, _id_of(call), gaps)
         if denial:
             self._raise_if_denied(await self._meters.receipt(_id_of(call)) or denial)
 
     async def spend(self, record: DecisionRecord, call: Authorize) -> None:
-        """All of the call's budgets, or none. A retry counts once, and gets the same answer."""
+        """All of the call's budgets, or none. A retry counts once."""
+        _check_time(call)
         if not (dues := await self._dues(record, call)):
             return
         call_id, deadline = _id_of(call), time.monotonic() + _PATIENCE_SECONDS
@@ -91,7 +96,7 @@ class Budgets:
         may_be_retry = self._clock() * 1000 - call.started > _EARLIEST_RETRY_MILLIS
         receipt, credit_ids = await self._meters.receipt(call_id) if may_be_retry else None, None
         while receipt is None:
-            receipt, credit_ids = await self._attempt(dues, call_id, gaps)
+            receipt, credit_ids = await self._attempt(dues, call, gaps)
             if receipt is None:
                 if time.monotonic() > deadline:
                     raise Unavailable("too many calls are waiting for this budget", code="busy")
@@ -102,9 +107,9 @@ class Budgets:
             await self._store.sync(*{stream_of(share.bucket) for share in dues})
             self._synced.update(dict.fromkeys(credit_ids or (), True))
 
-    async def renew(self, record: DecisionRecord, renews: str) -> None:
+    async def renew(self, record: DecisionRecord, renews: str, lease: str | None) -> None:
         """Make a grant go on with the budgets of that one's lease. Call it before recording."""
-        membership, agreed = await self._leases.add(record, renews), record.decision.agreed
+        membership, agreed = await self._leases.add(record, renews, lease), record.decision.agreed
         gaps = await self.gaps(record.digests.epoch)
         for budget in agreed.budgets if agreed else ():
             if not (budget.per or budget.inherited):
@@ -155,14 +160,17 @@ class Budgets:
         }
 
     async def _attempt(
-        self, dues: dict[Share, Decimal], call_id: str, gaps: Gaps
+        self, dues: dict[Share, Decimal], call: Authorize, gaps: Gaps
     ) -> tuple[Receipt | None, list[tuple[str, str]] | None]:
         """The call's receipt, if it has one now; and if this attempt won, the credit it used."""
+        call_id = _id_of(call)
         denial, readings = await self._judge(dues, call_id, gaps)
-        if denial:
-            return await self._meters.conclude(call_id, denial), None
         if readings is None:
             return None, None
+        if denial:
+            if any(each.call == call_id for read in readings for each in read.meter.reserved):
+                return await self._meters.conclude(call_id, denial), None
+            return await self._meters.receipt(call_id) or denial, None
         attempt, meters = secrets.token_hex(8), dict[Share, Meter]()
 
         async def reserve(share: Share, known: Reading) -> None:
@@ -178,6 +186,7 @@ class Budgets:
 
         try:
             await side_by_side(map(reserve, dues, readings))
+            _check_time(call)
         except Unavailable:
             with contextlib.suppress(Unavailable):
                 await self._release(meters, attempt, gaps)
@@ -197,7 +206,7 @@ class Budgets:
     async def _judge(
         self, dues: dict[Share, Decimal], call_id: str, gaps: Gaps
     ) -> tuple[Receipt | None, list[Reading] | None]:
-        """A denial, or the meters if the call fits. Neither, if that is up to calls in flight."""
+        """The denial, if any, and the meters. Neither, if that is up to calls in flight."""
         readings = await side_by_side(self._meters.read(share, gaps) for share in dues)
         if not any(
             _wait(*due, read, call_id) or due[0].suspended_until(gaps) > read.now
@@ -209,7 +218,7 @@ class Budgets:
             readings = await side_by_side(again)
         judged = list(zip(dues, dues.values(), readings, strict=True))
         if denials := [found for each in judged if (found := _denial(*each, call_id, gaps))]:
-            return max(denials, key=lambda each: each.fits_at or math.inf), None
+            return max(denials, key=lambda each: each.fits_at or math.inf), readings
         return None, None if any(_wait(*each, call_id) for each in judged) else readings
 
     async def _release(self, shares: Iterable[Share], attempt: str, gaps: Gaps) -> None:
@@ -226,13 +235,19 @@ class Budgets:
             raise Denied(receipt.denial, code="over_budget", retry_after=wait)
 
 
+def _check_time(call: Authorize) -> None:
+    """By a worker's clock and not NATS's, as that is the one that guards hear."""
+    if call.until is not None and now_millis() > call.until:
+        raise Unavailable("a worker came to the call too late to spend for it", code="timeout")
+
+
 def _id_of(call: Authorize) -> str:
     """The same for every retry. Another call under the same key has another.
 
     A call that waits for a person asks again with a later `started`, and is still the same call.
     """
     once = call.agent, call.key, call.started if call.arguments is None else None
-    return key_of([*once, call.grant_id, call.tool, call.amounts, call.arguments])
+    return key_of([*once, call.grant_id, call.tool, call.amounts, call.arguments, call.context])
 
 
 def _refreshed(read: Reading) -> Meter | None:
@@ -253,15 +268,19 @@ def _denial(
     stale = (r for r in meter.reserved if r.call != call_id and r.time < now - _IN_FLIGHT_MILLIS)
     counted = meter.counted(stale, now)
     wait, state = wait_for(budget, counted, amount, now), f"has {left_of(budget, counted):f} left"
+    may_resume = False
     if (until := share.suspended_until(gaps)) > now:
+        is_forgotten = share.membership and share.membership.is_forgotten
+        may_resume = not (is_forgotten or math.isinf(wait))
         wait = max(wait, (until - now) / 1000)
         state = "is suspended, as the broker's store may have lost what was spent"
-        if not (share.membership and share.membership.is_forgotten):
-            state += " (an operator can run `capneg budgets --resume`)"
     if not wait:
         return None
     if amount > most_of(budget):
         outlook = "this call alone is over it, so it will never fit"
+    elif may_resume:
+        ending = "" if math.isinf(wait) else f", or for {math.ceil(wait):,} s"
+        outlook = f"this call is denied until an operator runs `capneg budgets --resume`{ending}"
     elif math.isinf(wait):
         outlook = "there will be no more for this grant or its renewals"
     else:

@@ -5,6 +5,7 @@ One log is the state, the audit and the source of events, so no answer lacks its
     requested -> refused
               -> confirmed -> reserved -> used
                  (reserved -> released, which counts as confirmed)
+                 (any of these but used -> refused)
 
 A process reads the log to its end, decides, and appends only if that is still the end. So a
 confirmation is used once, and the bounds are exact, whatever other processes do meanwhile. Only
@@ -29,7 +30,7 @@ from nats.js.errors import APIError
 
 from capneg._clock import now_millis
 from capneg.engine import Party, Rules
-from capneg_schemas.confirmations import call_digest, read_arguments
+from capneg_schemas.confirmations import call_digest, read_arguments, show_holders
 from capneg_schemas.encoding import decode_stored, encode
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
 from capneg_schemas.records import (
@@ -50,8 +51,12 @@ from capneg_workers.store.streams import EntryDecoder, StreamEntry
 DEFAULT_LIFETIME: Final = 3600
 MOST_OF_A_PAIR: Final = 16
 MOST_OF_A_HOLDER: Final = 64
-"""More than of a pair, as a provider can ask in its holder's name."""
+"""With the calls that others make for it. More than of a pair, as a provider can ask in its
+holder's name."""
 
+_KEPT_AT_EACH_STEP: Final = 8
+"""Of a holder's room, what no one agent that acts for it can take."""
+_UNUSED: Final = ("confirmed", "reserved", "released")
 _RESERVED_SECONDS: Final = 5
 """After this, a reservation is taken to be a dead worker's."""
 _RETRY_SECONDS: Final = MAX_TIMEOUT_SECONDS + 2 * CLOCK_SKEW_SECONDS
@@ -62,7 +67,8 @@ _MOST_NEWS: Final = 10_000
 class Waiting(NamedTuple):
     request: Confirmation
     arguments: str
-    """Canonical JSON, which the request's digest covers."""
+    context: str
+    """Both are canonical JSON, which the request's digest covers."""
 
 
 def confirmations_of(holder: str, provider: str) -> str:
@@ -98,7 +104,8 @@ class Confirmations:
     @contextlib.asynccontextmanager
     async def using(self, grant: DecisionRecord, call: Authorize) -> AsyncIterator[None]:
         """Use up the call's confirmation, or raise `Denied`. An error inside gives it back."""
-        arguments = read_arguments(call.arguments or "{}")
+        arguments, context = read_arguments(call.arguments or "{}"), read_arguments(call.context)
+        holders = tuple(each.holder for each in grant.lineage)
         now = now_millis()
         request = Confirmation(
             id=secrets.token_hex(16),
@@ -107,11 +114,12 @@ class Confirmations:
             holder=grant.requester,
             provider=grant.provider,
             tool=call.tool,
-            digest=call_digest(grant.requester, grant.provider, call.tool, arguments),
+            digest=call_digest(holders, grant.provider, call.tool, arguments, context),
             grant_id=grant.id,
             requested_at=now // 1000,
             expires_at=now // 1000 + await self._lifetime(grant),
             epoch=grant.digests.epoch,
+            on_behalf_of=holders[:-1],
         )
 
         async def release() -> Confirmation | None:
@@ -119,7 +127,7 @@ class Confirmations:
             is_ours = held and (held.state, held.key) == ("reserved", call.key)
             return replace(held, state="released") if held and is_ours else None
 
-        await self._take(Waiting(request, arguments), call.key, "reserved")
+        await self._take(Waiting(request, arguments, context), call.key, "reserved")
         try:
             yield
         except Error:
@@ -127,14 +135,17 @@ class Confirmations:
                 await self._change(release)
             raise
         # Only now, as a copy of this message at another worker may have released it meanwhile.
-        await self._take(Waiting(request, arguments), call.key, "used")
+        await self._take(Waiting(request, arguments, context), call.key, "used")
         await self._store.sync(CONFIRMATIONS)
 
     async def answer(self, request_id: str, *, confirms: bool, by: str) -> Confirmation:
-        """Raises InvalidInput unless the request waits."""
+        """Raises InvalidInput unless the request waits, or a refusal finds it as yet unused."""
 
         async def answered() -> Confirmation | None:
             request = self._waiting.get(request_id)
+            if request is None and not confirms:
+                unused = (each for each in self._latest.values() if each.state in _UNUSED)
+                request = next((each for each in unused if each.id == request_id), None)
             if request is None or request.expires_at <= time.time():
                 return None
             return replace(request, state="confirmed" if confirms else "refused", by=by)
@@ -168,9 +179,9 @@ class Confirmations:
         found = []
         for each in requests:
             stored, _ = await self._store.load(ARGUMENTS, each.id, StoredArguments)
-            text = stored.json if stored else ""
-            if call_digest(each.holder, each.provider, each.tool, text) == each.digest:
-                found.append(Waiting(each, text))
+            texts = (stored.json, stored.context) if stored else ("", "")
+            if call_digest(each.holders, each.provider, each.tool, *texts) == each.digest:
+                found.append(Waiting(each, *texts))
         return found
 
     async def erase_arguments(self, request: Confirmation) -> None:
@@ -221,22 +232,30 @@ class Confirmations:
             raise _denial(request)
 
     def _check_room(self, request: Confirmation) -> None:
+        """A call counts for the root of its lineage, and for each step down from there."""
         now = time.time()
-        own = [r for r in self.requests if r.holder == request.holder and now < r.expires_at]
-        here = [each for each in own if each.provider == request.provider]
-        for others, most in ((here, MOST_OF_A_PAIR), (own, MOST_OF_A_HOLDER)):
-            if len(others) >= most:
+        own = [each for each in self.requests if now < each.expires_at]
+        bounds: list[tuple[tuple[str, ...], list[Confirmation], int]] = []
+        for step in range(len(request.holders)):
+            whose = request.holders[: step + 1]
+            own = [each for each in own if each.holders[: step + 1] == whose]
+            here = [each for each in own if each.provider == request.provider]
+            most = MOST_OF_A_HOLDER - step * _KEPT_AT_EACH_STEP
+            bounds += (whose, own, most), (whose, here, most - MOST_OF_A_PAIR)
+        alike = [each for each in here if each.holders == whose]
+        for whose, others, most in ((request.holders, alike, MOST_OF_A_PAIR), *bounds):
+            if len(others) >= max(most, MOST_OF_A_PAIR):
                 problem = (
-                    f"a person has to confirm this call, and {most} calls of {request.holder} "
-                    "wait for that already: try again once one is answered"
+                    f"a person has to confirm this call, and {len(others)} calls of "
+                    f"{show_holders(whose)} wait for that already: try again once one is answered"
                 )
                 wait = min(each.expires_at for each in others) - now
                 raise Denied(problem, code="too_many_confirmations", retry_after=wait)
 
     async def _store_arguments(self, call: Waiting) -> None:
         """The provider pays, as it does for the record of a call."""
-        request, stored = call.request, StoredArguments(call.arguments)
-        part, record = f"confirmations {request.holder}", encode(request)
+        request, stored = call.request, StoredArguments(call.arguments, call.context)
+        part, record = f"confirmations {request.holders[0]}", encode(request)
         account = Account(request.provider, "calls", is_for_grant=True, part=part)
         await self._charge(account, len(record) + len(encode(stored)), archived_size(record))
         await self._store.put(ARGUMENTS, request.id, stored)
@@ -312,7 +331,9 @@ class Confirmations:
             return InvalidInput(problem, code="not_found")
         if last.by is not None:
             verdict = "refused" if last.state == "refused" else "confirmed"
-            return InvalidInput(f"{last.id} is {verdict} already, by {last.by}", code="answered")
+            use = ", and the call has gone ahead" if last.state == "used" else ""
+            problem = f"{last.id} is {verdict} already, by {last.by}{use}"
+            return InvalidInput(problem, code="answered")
         why = "has lapsed" if last.epoch == self._epoch else "is void: the store went back in time"
         return InvalidInput(f"{last.id} {why}; the agent has to call again", code="lapsed")
 

@@ -1,7 +1,7 @@
 """Which lease a grant belongs to, for the budgets without `per`. Tokens and records do not say.
 
 A lease is named by the id of its first grant. Every key begins with the holder and the provider, so
-a `renews` that names somebody else's grant leads to none of their budgets.
+a `renews` or `lease` that names somebody else's grant leads to none of their budgets.
 """
 
 from typing import Final
@@ -37,10 +37,11 @@ class Leases:
         """For a grant that exists: its entry is stored before its record, and never changes."""
         return await self._memberships.get(f"{holder}.{provider}.{grant_id}")
 
-    async def add(self, record: DecisionRecord, renews: str) -> Membership:
-        """`renews` may have expired long ago."""
+    async def add(self, record: DecisionRecord, renews: str, lease: str | None) -> Membership:
+        """`renews` may have expired long ago. If its entry is lost, that of `lease` stands in."""
         pair = f"{record.requester}.{record.provider}"
-        earlier = await self._read(f"{pair}.{renews}")
+        earlier, _ = await self._store.load(LEASES, f"{pair}.{renews}", Membership)
+        earlier = earlier or await self._read(f"{pair}.{lease or renews}")
         is_old = record.time - started_of(renews) > (LEASE_SECONDS - REFRESH_SECONDS) * 1000
         entry = Membership(earlier.lease, earlier.is_forgotten or is_old)
         size = len(key := f"{pair}.{record.id}") + len(encode(entry))

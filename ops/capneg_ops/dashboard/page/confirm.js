@@ -39,8 +39,10 @@ export function waitingCall(call, now) {
 function ask(call, verb, confirms) {
   chosen = { id: call.id, confirms };
   show(byId("answer-title"), `${verb} this call?`);
-  const effect = confirms ? `It can pass once, until ${moment(call.expires_at)}.` : "The agent is told so.";
-  show(byId("answer-what"), el("p", title(call)), exact(call), el("p", effect, " This cannot be undone."));
+  const effect = confirms
+    ? `It can pass once, until ${moment(call.expires_at)}, and may do so at once.`
+    : "The agent is told so. This cannot be undone.";
+  show(byId("answer-what"), el("p", title(call)), exact(call), el("p", effect));
   show(byId("answer-problem"));
   show(byId("answer-send"), `${verb} call`);
   byId("answer-send").classList.toggle("danger", !confirms);
