@@ -67,8 +67,13 @@ COMMANDS = {
         *("npm test -- x", "npm install", "pytest; id", "pytest $(id)", "pytest > a", "A=b pytest"),
         *("cat .env", "cat src/../.env", "cat docs/link", "grep key secrets/key", "pytest -c.env"),
         *("pytest --rootdir=secrets", "pytest @.env", "pytest .env::a", "rm -r secrets"),
-        *("git status -s src && echo a", "git status -s src && git push", "cat *.md .env"),
+        *(
+            "git status -s src && echo a",
+            "git status -s src && git show HEAD:secrets/key",
+            "cat *.md .env",
+        ),
     ],
+    "bad_command": ["git status -s src && git push"],
     "protected": ["pytest --junitxml=src/.capneg/hook.yaml", "rm -r .capneg", "rm -r ."],
     "ask": [
         *("grep -r key", "grep -r key .", "grep -r -e a -e README.md", "grep -R key docs"),

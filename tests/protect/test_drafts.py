@@ -43,6 +43,16 @@ def drafted(project, monkeypatch):
     return drafting
 
 
+def test_the_examples_in_the_drafts_are_valid(drafted, project):
+    drafted({"command": "x", "args": ["."]})
+    for path in (project / REQUEST, project / ".capneg/hook.yaml"):
+        start, _, example = path.read_text().partition("# arguments:")
+        path.write_text(start + "arguments:" + example.replace("\n# ", "\n"))
+        request = capneg.load(path)
+        assert request.keys() >= {"arguments", "budgets", "confirm"}
+        capneg.decide(request, EVERYTHING)
+
+
 def test_the_usual_secrets_are_forbidden(drafted, project, home):
     allows = capneg.decide(drafted({"command": "x", "args": [".", "~"]})[0], EVERYTHING).allows
     for name in (".env.example", ".env.sample", ".env.template", "src/secrets.py", "keys.py"):

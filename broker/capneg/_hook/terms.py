@@ -1,6 +1,5 @@
 """Hold a call to `arguments`, `budgets`, `confirm` and `limits`, in Claude Code's vocabulary."""
 
-import contextlib
 import json
 import os
 import re
@@ -123,8 +122,12 @@ def _commands_of(call: ToolCall, name: str, agreed: Agreement, files: ProjectFil
     except ValueError:
         from capneg._hook.git import check_git
 
-        with contextlib.suppress(Denied):
+        try:
             return check_git(text, files, call.session)
+        except Denied:
+            # The statement would deny it too, and say less of why.
+            if name == "bash:git" and any(map(_names_commands, statements_for(agreed, name))):
+                raise
     return text
 
 
