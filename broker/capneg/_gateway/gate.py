@@ -95,7 +95,7 @@ class GrantPermit(Permit):
         raise denial
 
     async def settle(self, tool: str, arguments: object, dues: Dues) -> None:
-        await self._verifier.settle(self._standing, tool, arguments, dues)
+        await self._verifier.settle(self._standing, tool, arguments, dues, whose=self._own.whose)
 
     def _follow_renewals(self) -> None:
         known = self.presented.overlapping
