@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from mcp import Client, StdioServerParameters, types
+from mcp import Client, MCPError, StdioServerParameters, types
 
 import capneg
 from tests.gateway.test_real_servers import node_server
@@ -98,6 +98,13 @@ async def test_fetch_one_host(folder):
             assert "a page" in await outcome(client, "fetch", url=f"http://{granted}/3/", raw=True)
             for url in (f"http://{other}/", f"http://{granted}@{other}/"):
                 assert await outcome(client, "fetch", url=url) == "not_granted"
+        drafted = (
+            recipe("Fetch one host").replace(*host).replace("[fetch]", '["*"], features: [prompts]')
+        )
+        whole = recipe("Fetch one host"), drafted
+        async with wrapping("Fetch one host", folder, server, whole) as client:
+            with pytest.raises(MCPError, match="withheld"):
+                await client.get_prompt("fetch", {"url": f"http://{other}/"})
     assert asked_of_other == []
 
 
@@ -113,6 +120,11 @@ async def test_one_repository(folder):
         assert "Start api" in await outcome(client, "git_log", repo_path=str(ours))
         for path in (other, ours / "../web"):
             assert await outcome(client, "git_log", repo_path=str(path)) == "not_granted"
+    portable = recipe("One repository").replace("{one_of: [/src/api]}", "{path: read}")
+    whole = recipe("One repository"), portable.replace("/src/api", ".")
+    async with wrapping("One repository", ours, server, whole) as client:
+        assert "Start api" in await outcome(client, "git_log", repo_path=".")
+        assert await outcome(client, "git_log", repo_path="../web") == "not_granted"
 
 
 async def test_mail_within_one_domain(folder):
@@ -182,7 +194,10 @@ async def test_ask_before_a_write(folder):
         await outcome(client, "write_file", path=str(note), content="second")
         assert await outcome(client, "read_text_file", path=str(note)) == "second"
     assert ["first" in questions[0], "second" in questions[1], len(questions)] == [True, True, 2]
-    async with wrapping("Ask before a write", folder, server) as client:
+    drafted = re.search(r"tools: .*", recipe("Ask before a write"))[0], 'tools: ["*"]'
+    async with wrapping("Ask before a write", folder, server, drafted) as client:
+        for tool in (await client.list_tools()).tools:
+            assert ("must confirm" in tool.description) != tool.annotations.read_only_hint
         denial = await outcome(client, "write_file", path=str(note), content="third")
     assert (denial, note.read_text()) == ("needs_confirmation", "second")
 

@@ -262,5 +262,5 @@ async def test_it_shows_nothing_as_enforced_that_is_not(served, connect, tmp_pat
     await connect(served, budgets=[{"calls": 1}])
     assert "do NOT hold for messages" in caplog.text
     (request := tmp_path / "request.yaml").write_text("limits: {max_calls: 2}")
-    with pytest.raises(capneg.InvalidInput, match=r"limits.max_calls.*`budgets`"):
-        read_request(request, "planner")
+    with pytest.raises(capneg.InvalidInput, match=r"limits.max_calls.*nothing counts A2A"):
+        read_request(request, "planner", has_tools=False)

@@ -10,7 +10,8 @@ from mcp import Client, StdioServerParameters, types
 
 from capneg import InvalidInput
 from capneg._gateway.mcp import questions
-from tests.gateway.fronts import ALL_TOOLS, denial, wrapped, written
+from capneg_ops.cli import mcp as commands
+from tests.gateway.fronts import ALL_TOOLS, Talker, denial, parsed, wrapped, written
 from tests.gateway.scripted_mcp import STATELESS, taking, tool
 from tests.gateway.test_wrap import policy
 from tests.support.processes import CAPNEG, environment
@@ -161,10 +162,80 @@ async def test_a_tool_that_the_policy_does_not_fit_is_withheld(script, caplog):
     async with wrapped(script, ALL_TOOLS, rules) as client:
         await client.greet()
         assert await client.tools() == ["pay", "hang"]
-        assert "the nearest is 'query'" in text_of(await client.call("find", query="x"))
+        assert "there are: query" in text_of(await client.call("find", query="x"))
         assert denial(await client.call("hang", amount=1)) == "needs_confirmation"
         assert denial(await client.call("pay", amount=1)) is None
     assert "withheld from client: find" in caplog.text
+
+
+@slow
+async def test_a_policy_for_many_servers_takes_no_tool_away(script):
+    rules = policy(
+        arguments={"*": {"force": "absent", "*": "any"}},
+        confirm=[
+            {"tool": "find", "unless": {"dryRun": {"one_of": [True]}}},
+            {"tool": "pay", "unless": {"limit": "absent"}},
+        ],
+    )
+    async with wrapped(script, ALL_TOOLS, rules) as client:
+        await client.greet()
+        assert await client.tools() == ["pay", "find", "hang"]
+        assert denial(await client.call("find", dryRun=True)) == "needs_confirmation"
+        assert denial(await client.call("pay")) == "needs_confirmation"
+
+
+@slow
+async def test_a_request_that_omits_an_argument_gets_no_default_that_policy_bars(script):
+    rules = policy(arguments={"pay": {"limit": {"max": 10, "optional": True}, "*": "any"}})
+    request = ALL_TOOLS | {"arguments": {"pay": {"amount": "any"}}}
+    async with wrapped(script, request, rules) as client:
+        await client.greet()
+        assert "bars the default of 'limit'" in text_of(await client.call("pay", amount=1))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("tools", "terms", "is_open"),
+    [("*", {}, True), ("find", {}, False), *(("*", each, False) for each in (SMALL, ONCE, ASKING))],
+)
+async def test_a_prompt_is_no_way_round_the_tool_of_its_name(script, tools, terms, is_open):
+    script.set(capabilities={"tools": {}, "prompts": {}})
+    script.set(results={"prompts/list": {"prompts": [{"name": "pay"}, {"name": "other"}]}})
+    request = {"want": {"tools": [tools], "features": ["prompts"]}} | terms
+    async with wrapped(script, request) as client:
+        await client.greet()
+        listed = (await client.ask("prompts/list"))["result"]["prompts"]
+        await client.ask("prompts/get", name="pay")
+    assert [each["name"] for each in listed] == ["pay"] * is_open + ["other"]
+    assert len(script.received("prompts/get")) == is_open
+
+
+@slow
+async def test_a_new_command_line_refills_no_budget(script):
+    request, codes = written(script.folder, ALL_TOOLS | ONCE), []
+    for more in ([], ["-u"]):
+        program, *rest = script.command
+        flags = parsed("wrap", "--request", request, "--", program, *more, *rest)
+        async with Talker().running(commands.wrap, flags) as client:
+            await client.greet()
+            codes.append(denial(await client.call("pay")))
+    assert codes == [None, "over_budget"]
+
+
+@slow
+async def test_a_wildcard_covers_no_way_out_of_its_folder(script, tmp_path):
+    docs = tmp_path.resolve() / "docs"
+    docs.mkdir()
+    (docs / "up").symlink_to("..")
+    script.set(pages=[[taking("show", file="string")]])
+    paths = {"tools": {"show": {"file": {"read": "path"}}}}
+    request = {"want": {"tools": ["*"], "scope": {"read": ["/**"]}}}
+    request |= {"arguments": {"show": {"file": {"like": [f"{docs}/*"]}}}}
+    async with wrapped(script, request, None, "--paths", written(script.folder, paths)) as client:
+        await client.greet()
+        for name in ("../top", "up/top", "new/../a"):
+            await client.call("show", file=f"{docs}/{name}")
+    assert forwarded(script) == [{"file": f"{docs}/new/../a"}]
 
 
 @slow

@@ -1,5 +1,6 @@
 """Narrowed schemas, judged by jsonschema; and statements that do not fit a tool's schema."""
 
+import contextlib
 import copy
 import random
 
@@ -7,14 +8,15 @@ import pytest
 from jsonschema import Draft7Validator, Draft202012Validator
 from msgspec.structs import replace
 
-from capneg import Denied
-from capneg._gateway.mcp.fit import misfits
+from capneg import Denied, InvalidInput
+from capneg._gateway.mcp.fit import misfits, refuse_misfits
 from capneg._gateway.mcp.local import empty_agreement
 from capneg._gateway.mcp.narrowing import narrowed_tool
 from capneg._gateway.permit import Reliance
+from capneg._paths import Argument
 from capneg_schemas.calls import check_call
 from capneg_schemas.decision import AgreedBudget
-from capneg_schemas.documents import Request, convert
+from capneg_schemas.documents import Policy, Request, convert
 
 TEXT, NUMBER = {"type": "string"}, {"type": "number"}
 NAMES = "abc"
@@ -216,7 +218,7 @@ REPO, FREE = {"one_of": ["x"]}, {"*": "any"}
     ("terms", "tools", "is_error", "words"),
     [
         ({"arguments": {"issue": {"rpeo": "any"}}}, ["issue"], True, "nearest is 'repo'"),
-        ({"arguments": {"search": {"repo": "absent"} | FREE}}, ["search"], True, "is 'query'"),
+        ({"arguments": {"search": {"repo": "absent"} | FREE}}, ["search"], True, "are: query"),
         (
             {"arguments": {"issue": {"filter": {"fields": {"stat": REPO}}}}},
             ["issue"],
@@ -247,6 +249,70 @@ def test_a_rule_on_an_argument_that_a_tool_lacks_is_found(terms, tools, is_error
 )
 def test_an_honest_rule_fits(terms):
     assert not list(misfits(request(**terms), SCHEMAS))
+
+
+DEPLOY = having(
+    service=TEXT | {"description": "What to deploy"},
+    env={"enum": ["prod", "test"], "default": "prod"},
+    force={"type": "boolean", "default": True},
+    dry_run={"type": "boolean", "default": False},
+    file=TEXT,
+) | {"required": ["service"]}
+
+
+def deploying(**rules):
+    return {"arguments": {"deploy": rules | FREE}}
+
+
+@pytest.mark.parametrize(
+    ("terms", "words"),
+    [
+        (deploying(force="absent"), "is true if it is left out.*`one_of`"),
+        ({"confirm": [{"tool": "deploy", "unless": {"force": "absent"}}]}, "is true if"),
+        ({"arguments": {"deploy": {"env": "any"}}}, "'service' is required"),
+        (deploying(service="absent"), "'service' is required"),
+        (deploying(service={"max": 3}), "no value that the argument 'service'"),
+        (deploying(env={"one_of": ["qa"], "optional": True}), "no value that the argument 'env'"),
+        ({"budgets": [{"sum": "service", "max": 1}]}, "no value that the argument 'service'"),
+        (deploying(file={"one_of": ["."]}), "no relative entry.*`path: read`"),
+        (deploying(file={"like": ["docs/*"]}), "no relative entry"),
+        ({"confirm": [{"tool": "Deploy"}]}, "the nearest is 'deploy'"),
+        ({"budgets": [{"tool": "deplyo", "calls": 1}]}, "the nearest is 'deploy'"),
+        ({"arguments": {"deploys": {}}}, "the nearest is 'deploy'"),
+        (deploying(dry_run="absent", file={"like": ["*.md"]}, service={"like": ["a/*"]}), None),
+        (
+            {"confirm": [{"tool": "redeploy"}, {"tool": "deploy", "unless": {"file": "absent"}}]},
+            None,
+        ),
+    ],
+)
+def test_a_rule_that_cannot_do_what_it_says_is_an_error(terms, words):
+    maps = {"deploy": {"file": Argument(read="path")}}
+    with pytest.raises(InvalidInput, match=words) if words else contextlib.nullcontext():
+        refuse_misfits(request(**terms), {"deploy": DEPLOY}, "request", maps)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "rules", "withheld"),
+    [
+        ("*", {"purge": "absent", "repo_path": REPO | {"optional": True}}, []),
+        ("*", {"dryRun": "absent"}, ["deploy"]),
+        ("*", {"force": "absent"}, ["deploy"]),
+        ("search", {"purge": "absent"}, ["search"]),
+    ],
+)
+def test_a_policy_for_many_servers_withholds_only_the_tools_it_misses(pattern, rules, withheld):
+    stated = {"name": "fleet", "arguments": {pattern: rules | FREE}}
+    (rule,) = convert({"rules": [stated]}, Policy, "policy").rules
+    found = misfits(rule, {"deploy": DEPLOY, "search": SCHEMAS["search"]})
+    assert [tool for misfit in found for tool in misfit.tools] == withheld
+
+
+def test_a_description_keeps_the_defaults_of_the_arguments_that_are_dropped():
+    tool = shown(DEPLOY, {"service": {"max_length": 9}})
+    assert tool["description"] == 'Fixed at the server\'s default: env is "prod"; force is true.'
+    service = tool["inputSchema"]["properties"]["service"]
+    assert service["description"].startswith("What to deploy. Must be")
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,7 @@ async def test_neither_starts_on_what_it_cannot_enforce(
             await client.greet()
 
 
-async def test_a_change_of_policy_changes_the_listing(stack, provider, connect):
+async def test_a_change_of_policy_changes_the_listing(stack, provider, connect, caplog):
     def state(arguments):
         rule = {"name": "calls", "match": {"provider": provider}, "allow": EVERYTHING}
         rules = [*OPEN_POLICY["rules"], rule | {"arguments": arguments}]
@@ -185,35 +185,34 @@ async def test_a_change_of_policy_changes_the_listing(stack, provider, connect):
     async with connect(provider, {}) as client:
         await client.greet()
         assert await client.tools() == ["pay", "find", "hang"]
-        await state(
-            {"*": {"amount": {"max": 1, "optional": True}, "*": "any"}, "find": {"q": "any"}}
-        )
+        await state({"*": {"force": "absent", "*": "any"}, "find": {"qury": "absent", "*": "any"}})
         await client.hear(method="notifications/tools/list_changed")
         assert await client.tools() == ["pay", "hang"]
         assert "the nearest is 'query'" in text_of(await client.call("find"))
+    assert "withheld by the provider: find: " in caplog.text
 
 
 async def test_a_requester_opens_no_file_by_misdescribing_an_argument(stack, script, site, planner):
     folder = script.folder.resolve() / "project"
     folder.mkdir()
-    names = {"read_note": "file", "erase": "file", "run": "command", "show": "what", "get": "repo"}
+    names = {"read_note": "note", "show": "file", "fetch": "url", "get": "repo"}
     script.set(pages=[[taking(name, **{key: "string"}) for name, key in names.items()]])
-    path, url = {"path": "read"}, {"url": ["https://a.example/**"]}
+    url, scope = {"url": ["https://a.example/**"]}, {"scope": {"read": [f"{folder}/**"]}}
     cases = [
-        ("read_note", path, f"{folder}/a", None),
-        ("erase", path, f"{folder}/a", "not_granted"),
-        ("run", path, f"{folder}/a;id", "unmapped"),
-        ("show", url, "https://a.example/?;id", "unmapped"),
-        ("get", {"one_of": ["acme/api"]}, "acme/api", None),
-        ("get", {"one_of": [__file__]}, __file__, "not_granted"),
+        ("read_note", {"one_of": ["secrets/key"]}, "secrets/key", scope, "unmapped"),
+        ("show", {"path": "read"}, f"{folder}/a", scope, "unmapped"),
+        ("fetch", url, "https://a.example/", scope, "unmapped"),
+        ("fetch", url, "https://a.example/", {}, None),
+        ("get", "any", "acme/api", scope, None),
     ]
+    overlay = written(script.folder, {"arguments": {"get": {"repo": {"one_of": ["acme/api"]}}}})
     async with (
-        served(stack, "--upstream", site.url) as (provider, _),
+        served(stack, "--upstream", site.url, "--overlay", overlay) as (provider, _),
         httpx.AsyncClient(trust_env=False, timeout=30) as http,
     ):
-        for name, rule, value, code in cases:
+        for name, rule, value, paths, code in cases:
             wish = asking(planner, STATELESS) | {"arguments": {name: {names[name]: rule}}}
-            wish["want"] |= {"scope": {"read": [f"{folder}/**"]}}
+            wish["want"] = {"tools": ["*"]} | paths
             caller = Caller(http, await planner.negotiate(provider, wish))
             call = {"name": name, "arguments": {names[name]: value}} | stateless()
             assert denial(await caller.ask("tools/call", **call)) == code, name

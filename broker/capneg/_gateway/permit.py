@@ -140,7 +140,7 @@ class Permit(ABC):
             if counts_calls(key):
                 problem = (
                     f"the grant has the limit {key!r}, and a gateway counts no calls by a limit: "
-                    "whoever states it must drop it, or state `budgets` in its place"
+                    "whoever states it must drop it, or for a tool's calls state `budgets`"
                 )
                 raise Denied(problem, code="unenforceable")
             if place < _MOST_LIMITS_NAMED:

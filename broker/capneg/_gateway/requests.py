@@ -18,19 +18,23 @@ TRANSPORT: Final = "transport"
 _Tier = TypeVar("_Tier", Request, Fallback)
 
 
-def read_request(path: str | os.PathLike[str], agent: str) -> Request:
+def read_request(path: str | os.PathLike[str], agent: str, *, has_tools: bool = True) -> Request:
     """`agent` stands in if the file names none."""
     request = load_as(path, Request, agent=agent)
-    refuse_limits(request.limits, os.fspath(path))
+    refuse_limits(request.limits, os.fspath(path), has_tools=has_tools)
     return request
 
 
-def refuse_limits(limits: Iterable[str], source: str) -> None:
+def refuse_limits(limits: Iterable[str], source: str, *, has_tools: bool = True) -> None:
     """Raise `InvalidInput` for one that a gateway would show as agreed, and not enforce."""
     for key in sorted(set(limits) - {PAYLOAD_LIMIT}):
+        remedy = (
+            "State `budgets` to count a tool's calls, or `arguments` to bound what one call says"
+            if has_tools
+            else "Drop it: nothing counts A2A messages"
+        )
         problem = (
-            f"cannot be enforced: of limits, a gateway measures only {PAYLOAD_LIMIT}. State "
-            "`budgets` to count a tool's calls, or `arguments` to bound what one call says"
+            f"cannot be enforced: of limits, a gateway measures only {PAYLOAD_LIMIT}. {remedy}"
         )
         raise InvalidInput(problem, source=source, field=f"limits.{key}")
 

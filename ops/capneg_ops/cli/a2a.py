@@ -79,7 +79,7 @@ def run_connect(arguments: Namespace) -> Exit:
 
     start_logging()
     agent = connect_agent(arguments)
-    request = read_request(arguments.request, agent.name)
+    request = read_request(arguments.request, agent.name, has_tools=False)
 
     async def work() -> None:
         async with agent, connect_a2a(agent, arguments.provider, request, arguments.listen) as url:

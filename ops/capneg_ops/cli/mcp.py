@@ -121,7 +121,6 @@ async def wrap(arguments: Namespace, client: StdioEndpoint | None = None) -> Non
         arguments.request,
         arguments.policy,
         approvals,
-        server=ApprovalFile.for_command(words).path.stem,
         is_named=bool(server_settings.agent),
         labels=labels,
     )

@@ -3,20 +3,20 @@
 import contextlib
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Final
 
 import cachetools
 from msgspec.structs import replace
 
-from capneg._gateway.mcp.fit import Misfit, has_terms, misfits, objects_of, own_schema
-from capneg._gateway.mcp.narrowing import narrowed_tool
+from capneg._gateway.mcp.fit import Misfit, fields_of, has_terms, misfits, objects_of
+from capneg._gateway.mcp.narrowing import narrowed_tool, own_schema
 from capneg._gateway.mcp.offer import LiveOffer
 from capneg._gateway.mcp.tool_pins import ToolPins
 from capneg._messages import printable
 from capneg._paths import Schema
 from capneg._upstream import Message
-from capneg_schemas.arguments import ArgumentDenied, conjoin, is_within
+from capneg_schemas.arguments import ArgumentDenied, conjoin, is_required, is_within
 from capneg_schemas.calls import budgets_for
 from capneg_schemas.decision import Agreement, statements_for
 from capneg_schemas.documents import AnyRule, ArgumentRule, ConfirmRule, Statement, applies_to
@@ -42,10 +42,10 @@ class CallTerms:
         name, schema = definition["name"], Schema(own_schema(definition))
         confirm = [rule for rule in agreed.confirm if applies_to(rule.tool, name)]
         for misfit in self._misfits_under(agreed).get(name, ()):
-            if misfit.is_error or misfit.key != "confirm":
+            if misfit.key != "confirm":
                 problem = f"the grant's `{misfit.key}` cannot be enforced for {name!r}"
                 raise Denied(f"{problem}: {misfit.problem}", code="unenforceable")
-            # Only an argument that the tool passes over could meet that rule's `unless`.
+            # That rule's `unless` tells nothing about a call of this tool.
             confirm = [ConfirmRule(name)]
         statements = [_heeding_defaults(each, schema) for each in statements_for(agreed, name)]
         return replace(
@@ -63,16 +63,25 @@ class CallTerms:
         stated = (entry for each in self._source.documents for entry in each.arguments.items())
         return [statement for pattern, statement in stated if applies_to(pattern, tool)]
 
+    def withholds_prompt(self, name: str, agreed: Agreement) -> bool:
+        """A prompt that is named as a tool is, like `fetch`, may do that tool's work."""
+        if name not in self._source.offer.tools and name not in self._pins.listed:
+            return False
+        patterns = [*agreed.arguments, *(each.tool for each in agreed.budgets)]
+        patterns += (rule.tool for rule in agreed.confirm)
+        return name not in agreed.tools or any(applies_to(each, name) for each in patterns)
+
     def shown(self, definitions: list[Message], agreed: Agreement) -> tuple[list[Message], Message]:
-        """The tools as they are granted, and the schema of each that is withheld."""
+        """The tools as they are granted, and the schema of each that is withheld, with why."""
         if not has_terms(agreed):
             return definitions, {}
         shown, withheld = [], {}
         for definition in definitions:
             try:
                 shown.append(narrowed_tool(definition, self.of(definition, agreed)))
-            except Denied:
-                withheld[definition["name"]] = own_schema(definition)
+            except Denied as denial:
+                note = {"inputSchema": own_schema(definition), "reason": str(denial)}
+                withheld[definition["name"]] = note
         return shown, withheld
 
     def _misfits_under(self, agreed: Agreement) -> Mapping[str, list[Misfit]]:
@@ -82,19 +91,34 @@ class CallTerms:
             schemas = self._source.offer.schemas | listed
             self._inputs, self._misfits = inputs, {}
             for terms in (*self._source.documents, agreed):
-                for misfit in misfits(terms, schemas):
+                for misfit in misfits(terms, schemas, self._source.offer.paths.tools):
                     self._note(misfit, agreed)
+            for tool in agreed.arguments.keys() & schemas.keys():
+                schema = Schema(schemas[tool])
+                for own in (_heeding_defaults(each, schema) for each in self.vouched(tool)):
+                    for name in _shut_out(own, agreed.arguments[tool]):
+                        problem = f"a rule bars the default of {name!r}, and another omits it"
+                        self._note(Misfit("arguments", tool, [tool], problem, False), agreed)
         return self._misfits
 
     def _note(self, misfit: Misfit, agreed: Agreement) -> None:
         granted = [tool for tool in misfit.tools if tool in agreed.tool_digests]
         for tool in granted:
             self._misfits.setdefault(tool, []).append(misfit)
-        is_withheld = granted and (misfit.is_error or misfit.key != "confirm")
-        if is_withheld and misfit.problem not in self._logged:
-            self._logged[misfit.problem] = None
-            line = f"{', '.join(granted)[:500]}: `{misfit.key}` does not fit: {misfit.problem}"
-            _log.warning("withheld from %s: %s", self._pins.holder, printable(line))
+        what = "always confirmed for" if misfit.key == "confirm" else "withheld from"
+        line = f"{', '.join(granted)[:500]}: `{misfit.key}` does not fit: {misfit.problem}"
+        if granted and line not in self._logged:
+            self._logged[line] = None
+            _log.warning("%s %s: %s", what, self._pins.holder, printable(line))
+
+
+def _shut_out(own: Statement, agreed: Statement) -> Iterator[str]:
+    """The arguments that `own` needs for their defaults' sake, and that no call may give."""
+    for name, rule in own.items():
+        if name not in agreed and is_required(rule):
+            yield name
+        elif (ours := fields_of(rule)) and (theirs := fields_of(agreed.get(name))) is not None:
+            yield from _shut_out(ours, theirs)
 
 
 def refuse_encoded(agreed: Agreement, given: Message, schema: Schema) -> None:

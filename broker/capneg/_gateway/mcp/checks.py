@@ -4,7 +4,6 @@
 server sends, so that the client is shown and asked only what is granted.
 """
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +13,8 @@ from urllib.parse import unquote
 from capneg._client import CallShape
 from capneg._gateway.mcp import protocol
 from capneg._gateway.mcp.call_terms import CallTerms, refuse_encoded
-from capneg._gateway.mcp.fit import has_terms, own_schema
+from capneg._gateway.mcp.fit import has_terms
+from capneg._gateway.mcp.narrowing import own_schema
 from capneg._gateway.mcp.path_checks import PathChecks
 from capneg._gateway.mcp.tasks import TaskRegistry
 from capneg._gateway.mcp.tool_pins import ToolPins
@@ -33,8 +33,7 @@ from capneg._upstream import (
     refuse_lookalikes,
 )
 from capneg_schemas.arguments import ArgumentDenied
-from capneg_schemas.calls import Dues, check_call
-from capneg_schemas.decision import Agreement
+from capneg_schemas.calls import Dues
 from capneg_schemas.errors import Denied
 
 _COMPLETED: Final = ("ref", "argument", "context")
@@ -107,6 +106,12 @@ class RequestChecker:
             name, given = _text(params, "name"), _member(params, "arguments")
             used.append(("prompt", name))
             permit.require("feature", f"prompts:{name}")
+            if self._terms.withholds_prompt(name, permit.agreed):
+                problem = (
+                    f"the prompt {name!r} is withheld, as it may do what the tool of that name "
+                    "does, and the grant restricts that tool or leaves it out"
+                )
+                raise Denied(problem, code="not_granted")
             await self._paths.prompt(name, given, permit, used)
         if method == "completion/complete":
             self._check_completion(params, permit, used)
@@ -127,27 +132,19 @@ class RequestChecker:
             found.headers = dict(mirrored_arguments(stated, arguments))
         used.append(("arguments", CallShape(permit.agreed, name, arguments, stated or {})))
         permit.require_limits(used)
-        terms, statements = self._terms.of(definition, permit.agreed), []
+        terms = self._terms.of(definition, permit.agreed)
         if has_terms(terms):
             try:
                 refuse_encoded(terms, arguments, schema)
-                found.dues = await self._check_terms(terms, name, arguments, permit)
+                found.dues = await self._paths.terms(terms, name, arguments, permit)
             except ArgumentDenied as denial:
                 # A name that the caller made up may be a secret.
                 if (argument := denial.argument.partition(".")[0]) in (schema.names or ()):
                     used.append(("argument", argument))
                 hint = "; relative paths are made absolute first" if is_placed else ""
                 raise Denied(f"{denial}{hint}", code=denial.code) from None
-            statements = [(each, False) for each in terms.arguments.values()]
-            statements += [(each, True) for each in self._terms.vouched(name)]
-        await self._paths.tool(name, arguments, schema, statements, permit, used)
-
-    async def _check_terms(
-        self, terms: Agreement, tool: str, arguments: Message, permit: Permit
-    ) -> Dues | None:
-        """Aside, as it may wait for the disk, and a caller chooses how much there is to parse."""
-        allows = await self._paths.test(permit)
-        return await asyncio.to_thread(check_call, terms, tool, arguments, allows)
+        vouched = self._terms.vouched(name) if terms.arguments else []
+        await self._paths.tool(name, arguments, schema, vouched, permit, used)
 
     def _narrow_topics(self, params: Message, permit: Permit) -> None:
         params["notifications"] = topics = {
@@ -279,7 +276,7 @@ class ReplyFilter:
                 # That code makes `connect` send the call again, and this one reached the server.
                 meta[protocol.DENIED_KEY] = "tool_changed"
             case "prompts/list":
-                _keep(result, "prompts", partial(_is_granted, "prompts", "name", permit))
+                _keep(result, "prompts", partial(self._shows_prompt, permit))
             case "resources/templates/list":
                 is_granted = partial(_is_granted, "resources", "uriTemplate", permit)
                 _keep(result, "resourceTemplates", is_granted)
@@ -303,6 +300,11 @@ class ReplyFilter:
         result["tools"] = tools
         notes = {protocol.PENDING_KEY: is_pending, protocol.WITHHELD_KEY: withheld}
         return {key: note for key, note in notes.items() if note}
+
+    def _shows_prompt(self, permit: Permit, prompt: object) -> bool:
+        name = prompt.get("name") if isinstance(prompt, dict) else None
+        is_withheld = not permit.observe and self._terms.withholds_prompt(str(name), permit.agreed)
+        return not is_withheld and _is_granted("prompts", "name", permit, prompt)
 
     def lets_through(self, notification: Message, permit: Permit) -> bool:
         method, params = notification["method"], notification.get("params")

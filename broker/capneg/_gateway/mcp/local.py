@@ -172,7 +172,6 @@ class LocalPermit(Permit):
 class LocalBroker:
     """Decides in this process, from files that are read again for each renewal.
 
-    `server` stands for its command or URL.
     `is_named` says that the server's name comes from the user, and not from the server.
     `labels` are those of the requester and of the provider, as no enrolment gives them any.
     """
@@ -183,7 +182,6 @@ class LocalBroker:
         policy: Path | None,
         approvals: ApprovalFile,
         *,
-        server: str,
         is_named: bool,
         labels: tuple[dict[str, str], dict[str, str]],
     ) -> None:
@@ -191,7 +189,6 @@ class LocalBroker:
             raise InvalidInput("standard input carries MCP, so name a file", code="usage")
         self._paths = request, policy
         self._approvals = approvals
-        self._server = server
         self._is_named = is_named
         self._labels = labels
         # A pipe can be read only once.
@@ -207,8 +204,8 @@ class LocalBroker:
         return [tier for tier, _ in tiers(self._documents.request)]
 
     def account(self, provider: str | None) -> Account:
-        """By the user's name for the server, or its command: a server can change its own name."""
-        return Account.of_request(self._paths[0], provider or self._server)
+        """By the user's name for the server, if any: its own name and its command can change."""
+        return Account.of_request(self._paths[0], provider or "")
 
     def documents(self, provider: str) -> list[Terms]:
         return [self._documents.request, *self._documents.rules(provider).matching]
@@ -218,7 +215,7 @@ class LocalBroker:
         request, source = self._documents.request, str(self._paths[0])
         if agreed:
             refuse_qualifiers(named_tools(request), agreed.tools, agreed.tool_digests, source)
-        refuse_misfits(request, offer.schemas, source)
+        refuse_misfits(request, offer.schemas, source, offer.paths.tools)
 
     def reread(self) -> None:
         if self._are_files:

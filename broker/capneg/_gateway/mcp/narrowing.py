@@ -5,12 +5,16 @@ statements pass. What keywords cannot say exactly is left as it is, and said in 
 Nothing is enforced by it.
 """
 
-from collections.abc import Iterator
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any, Final
 from urllib.parse import unquote
 
-from capneg._gateway.mcp.fit import OWN_SCHEMA_KEY, own_schema, summing
+from msgspec.structs import replace
+
+from capneg._paths import Schema
 from capneg._upstream import Message
 from capneg_schemas.arguments import (
     conjoin,
@@ -25,6 +29,10 @@ from capneg_schemas.calls import budgets_for
 from capneg_schemas.decision import Agreement, statements_for
 from capneg_schemas.documents import OTHERS, AnyRule, ArgumentRule, Statement, applies_to
 
+OWN_SCHEMA_KEY: Final = "capneg/inputSchema"
+"""In the `_meta` of a tool whose schema a gateway has narrowed: the server's own."""
+
+_SUMMED: Final = ArgumentRule(min=0)
 _MOST_STEPS: Final = 5000
 _DEEPEST: Final = 24
 _DEFINITIONS: Final = ("$defs", "definitions")
@@ -37,6 +45,24 @@ _NOT_LOCAL: Final = {"$anchor", "$dynamicRef", "$recursiveRef", "unevaluatedProp
 
 class _TooIntricateError(Exception):
     pass
+
+
+def own_schema(definition: Mapping[str, Any]) -> object:
+    meta = definition.get("_meta")
+    own = meta.get(OWN_SCHEMA_KEY) if isinstance(meta, dict) else None
+    return own if isinstance(own, dict) else definition.get("inputSchema")
+
+
+def summing(name: str) -> Statement:
+    """What a budget asks of the argument that it sums."""
+    return {name: _SUMMED, OTHERS: "any"}
+
+
+def left_without_values(schema: object, statement: Statement) -> list[str]:
+    """The arguments that are required or have a rule, and for which the two share no value."""
+    with contextlib.suppress(_TooIntricateError):
+        return _Narrower(schema).without_values(statement) if isinstance(schema, dict) else []
+    return []
 
 
 def narrowed_tool(definition: Message, agreed: Agreement) -> Message:
@@ -52,6 +78,7 @@ def narrowed_tool(definition: Message, agreed: Agreement) -> Message:
     if statements:
         schema, unplaced = _described(schema, conjoin(statements))
         notes += [f"Arguments allowed: {describe_statement(unplaced)}."] if unplaced else []
+        notes += _default_notes(Schema(own_schema(definition)), conjoin(statements))
     notes += dict.fromkeys(f"Budget: at most {describe_budget(each)}." for each in budgets)
     notes += _confirmation_notes(agreed, name)
     shown = _with_note(definition, " ".join(notes), "\n\n") if notes else definition
@@ -59,6 +86,16 @@ def narrowed_tool(definition: Message, agreed: Agreement) -> Message:
         return shown
     meta = found if isinstance(found := definition.get("_meta"), dict) else {}
     return shown | {"inputSchema": schema, "_meta": meta | {OWN_SCHEMA_KEY: own_schema(definition)}}
+
+
+def _default_notes(schema: Schema, statement: Statement) -> list[str]:
+    """The schema no longer shows an argument that cannot be given, yet its default applies."""
+    fixed = [
+        f"{name} is {json.dumps(default, ensure_ascii=False)[:200]}"
+        for name in schema.names or ()
+        if rule_for(statement, name) is None and (default := schema.member(name).default)
+    ]
+    return [f"Fixed at the server's default: {'; '.join(fixed)}."] if fixed else []
 
 
 def _confirmation_notes(agreed: Agreement, tool: str) -> list[str]:
@@ -87,7 +124,9 @@ def _described(schema: Message, statement: Statement) -> tuple[Message, Statemen
 
 
 def _with_note(node: Message, note: str, gap: str) -> Message:
-    words = node.get("description")
+    words = str(node.get("description") or "").rstrip()
+    if gap == " " and words and not words.endswith((".", "!", "?")):
+        words += "."
     return node | {"description": f"{words}{gap}{note}" if words else note}
 
 
@@ -116,6 +155,21 @@ class _Narrower:
         for statement in statements:
             schema = self._object(schema, statement, 0)
         return schema
+
+    def without_values(self, statement: Statement) -> list[str]:
+        node = self._inlined(self._whole, 0)
+        listed, required = node.get("properties"), node.get("required") or []
+        if "$ref" in node or not (isinstance(listed, dict) and isinstance(required, list)):
+            return []
+
+        def has_value(name: str, rule: AnyRule | None) -> bool:
+            if isinstance(rule, ArgumentRule):
+                rule = replace(rule, optional=False)
+            elif name not in required:
+                return True
+            return rule is not None and self._member(listed[name], rule, 1) is not None
+
+        return [name for name in listed if not has_value(name, rule_for(statement, name))]
 
     def _detached(self, node: Any, *, is_root: bool = False) -> Any:
         """A reference to a property, as zod makes them, leads to a copy of it among the `$defs`."""

@@ -14,7 +14,8 @@ from typing import Any, Final, NamedTuple
 import cachetools
 from msgspec.structs import replace
 
-from capneg._gateway.mcp.fit import Terms, own_schema, refuse_misfits
+from capneg._gateway.mcp.fit import Terms, refuse_misfits
+from capneg._gateway.mcp.narrowing import own_schema
 from capneg._gateway.mcp.protocol import CLIENT_FEATURES, REVISIONS
 from capneg._gateway.mcp.rule_maps import ruled_entry
 from capneg._gateway.requests import TRANSPORT, refuse_limits, refuse_qualifiers
@@ -59,7 +60,8 @@ from capneg_schemas.errors import InvalidInput
 
 REMEDY: Final = (
     "draft a map with `capneg mcp map` and give it as --paths, "
-    "or give --no-files if the server touches no files"
+    "give --no-files if the server touches no files, "
+    "or restrict the argument in the overlay (under `wrap`, in the request or the policy)"
 )
 
 _EVERYWHERE: Final = {"read": ["/**"], "write": ["/**"]}
@@ -223,13 +225,13 @@ class ServerOffer:
         offered, source = self.descriptor, self.settings.overlay_source
         named = self.settings.overlay.get("tools", ())
         refuse_qualifiers(named, offered.tools, offered.tool_digests, source)
-        refuse_misfits(offered, self.schemas, source)
+        refuse_misfits(offered, self.schemas, source, self.paths.tools)
 
     def _lacks_text(self, tool: str, schema: Schema, arguments: Arguments) -> bool:
         entry = self.paths.tools.get(tool, {})
         for statement in (each for key, each in arguments.items() if applies_to(key, tool)):
             denied = (n for n in schema.names or () if rule_for(statement, n) in (None, "absent"))
-            ruled = ruled_entry(tool, statement, [], schema, vouched=True)
+            ruled = ruled_entry(tool, statement, [], schema)
             entry = dict.fromkeys(denied, TEXTS[TEXT]) | ruled | entry
         return lacks_text(entry, schema)
 

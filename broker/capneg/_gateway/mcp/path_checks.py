@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Final
@@ -16,9 +16,11 @@ from capneg._paths import (
     CWD,
     TEXT,
     Argument,
+    CallPaths,
     Entry,
     Files,
     Schema,
+    check_call_with_paths,
     check_guesses,
     check_paths,
     file_path,
@@ -26,6 +28,7 @@ from capneg._paths import (
     make_absolute,
     may_be_path,
     named_by,
+    path_arguments,
     relative_paths,
     unmapped,
     unmapped_denial,
@@ -33,12 +36,13 @@ from capneg._paths import (
     with_other_text,
 )
 from capneg._upstream import McpClient, McpUpstream, Message, refuse_lookalikes
-from capneg_schemas.arguments import PathTest
-from capneg_schemas.decision import AgreedScope
+from capneg_schemas.calls import Dues
+from capneg_schemas.decision import AgreedScope, Agreement
 from capneg_schemas.documents import Access, Statement
 from capneg_schemas.errors import Denied, Unavailable
 
 _MOST_RESOURCES: Final = 100_000
+_NO_SCOPE: Final = "A request that asks for no scope needs no map, unless a path is forbidden"
 _NO_SCHEMA: Final = Schema(None)
 
 
@@ -69,24 +73,29 @@ class PathChecks:
         """Make the call's relative paths absolute, before it is checked. Whether there were any."""
         return await self._place(self._offer().paths.tools.get(tool, {}), given, schema)
 
-    async def test(self, permit: Permit) -> PathTest:
-        """For a statement's `path`. It may wait for the disk."""
-        return partial(_allows, await self._files(permit))
+    async def terms(
+        self, terms: Agreement, tool: str, given: Message, permit: Permit
+    ) -> Dues | None:
+        """Aside, as it may wait for the disk, and a caller chooses how much there is to parse."""
+        allows = partial(_allows, await self._files(permit))
+        bases = dict(_bases(self._offer().paths.tools.get(tool, {}), given))
+        paths = CallPaths(bases, str(Path.cwd()) if self._is_local else None)
+        return await asyncio.to_thread(check_call_with_paths, terms, tool, given, allows, paths)
 
     async def tool(
         self,
         name: str,
         given: Message,
         schema: Schema,
-        statements: Sequence[tuple[Statement, bool]],
+        statements: Sequence[Statement],
         permit: Permit,
         used: list[Item],
     ) -> None:
-        """`statements` are those that the call has passed, and whether each is vouched for."""
+        """`statements` are those of whoever runs the gateway. The call has passed them."""
         offer = self._offer()
         ruled: Entry = {}
-        for statement, vouched in statements:
-            ruled |= ruled_entry(name, statement, [given], schema, vouched=vouched)
+        for statement in statements:
+            ruled |= ruled_entry(name, statement, [given], schema)
         entry = offer.paths.tools.get(name)
         if offer.settings.touches_no_files or not permit.agreed.scope.is_restricted:
             # No text needs a map then, so a rule is no reason to guess at it.
@@ -205,7 +214,7 @@ class PathChecks:
         if not self._offer().settings.touches_no_files:
             used.append(("paths", "not-checked"))
             if permit.agreed.scope.is_restricted:
-                raise unmapped_denial(what, REMEDY)
+                raise unmapped_denial(what, f"{REMEDY}. {_NO_SCOPE}")
 
     async def _files(self, permit: Permit) -> Files:
         protected, agreed = self._offer().settings.protected, permit.agreed.scope
@@ -224,6 +233,15 @@ def _allows(files: Files, access: Access, path: str) -> bool:
     except OSError as error:
         raise Denied(f"a path cannot be checked: {error.strerror}", code="bad_path") from None
     return True
+
+
+def _bases(entry: Entry, given: Message, within: str = "") -> Iterator[tuple[str, str | None]]:
+    for name, argument in path_arguments(entry).items():
+        if argument.fields:
+            yield from _bases(argument.fields, {}, f"{within}{name}.")
+        else:
+            base = given.get(argument.base) if argument.base else None
+            yield within + name, base if isinstance(base, str) else None
 
 
 def _has_path(argument: Argument) -> bool:

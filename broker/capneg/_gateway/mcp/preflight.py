@@ -5,10 +5,11 @@ import contextlib
 import logging
 from typing import Final
 
-from capneg._gateway.mcp.fit import misfits, own_schema
+from capneg._gateway.mcp.fit import has_terms, misfits
 from capneg._gateway.mcp.handshake import own_request
 from capneg._gateway.mcp.leases import LeasedServer, RevisionLeases
-from capneg._gateway.mcp.protocol import WITHHELD_KEY
+from capneg._gateway.mcp.narrowing import own_schema
+from capneg._gateway.mcp.protocol import withheld_in
 from capneg._gateway.mcp.remote import RemoteSession
 from capneg._gateway.requests import named_tools, refuse_qualifiers
 from capneg._messages import printable
@@ -25,11 +26,7 @@ async def check_fit(leases: RevisionLeases, source: str) -> None:
     """Raises `InvalidInput`. If the provider is away, that leaves it to withhold such a tool."""
     request, agreed = leases.request, leases.first_server.agreed
     refuse_qualifiers(named_tools(request), agreed.tools, agreed.tool_digests, source)
-    if not (
-        request.arguments
-        or any(each.sum or ":" in each.tool for each in request.budgets)
-        or any(each.unless or ":" in each.tool for each in request.confirm)
-    ):
+    if not has_terms(request):
         return
     try:
         async with asyncio.timeout(_SECONDS):
@@ -60,8 +57,7 @@ async def _schemas(server: LeasedServer) -> tuple[Message, Message]:
             page = await _ask(session, "tools/list", params)
             tools = found if isinstance(found := page.get("tools"), list) else []
             shown |= {str(t.get("name")): own_schema(t) for t in tools if isinstance(t, dict)}
-            if isinstance(meta := page.get("_meta"), dict):
-                withheld |= found if isinstance(found := meta.get(WITHHELD_KEY), dict) else {}
+            withheld |= {name: note.get("inputSchema") for name, note in withheld_in(page).items()}
             if page.get("nextCursor") is None:
                 break
             params = envelope | {"cursor": page["nextCursor"]}

@@ -256,3 +256,11 @@ def refusal(request: Message, error: Error) -> Message:
     }
     complete = {"resultType": "complete"} if stated_version(request) else {}
     return result(request.get("id"), denial | complete)
+
+
+def withheld_in(page: Message) -> dict[str, Message]:
+    """The `inputSchema` and the `reason` of each tool that a gateway has left out of a listing."""
+    meta = page.get("_meta")
+    notes = meta.get(WITHHELD_KEY) if isinstance(meta, dict) else None
+    listed = notes.items() if isinstance(notes, dict) else ()
+    return {name: note for name, note in listed if isinstance(note, dict)}

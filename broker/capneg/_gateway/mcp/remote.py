@@ -10,7 +10,14 @@ import random
 from typing import Final
 
 from capneg._gateway.mcp.leases import LeasedServer, pins_of
-from capneg._gateway.mcp.protocol import DENIED_KEY, PENDING_KEY, TOOLS_CHANGED, Replies, refusal
+from capneg._gateway.mcp.protocol import (
+    DENIED_KEY,
+    PENDING_KEY,
+    TOOLS_CHANGED,
+    Replies,
+    refusal,
+    withheld_in,
+)
 from capneg._messages import printable
 from capneg._readers import META, STATELESS_REVISION
 from capneg._tasks import end
@@ -46,6 +53,7 @@ class RemoteSession:
         self._transport = StreamableHttpTransport(server, self, server.revision, routes=routes)
         server.transports.add(self._transport)
         self._has_listed = False
+        self._withheld: dict[str, Message] = {}
         self._waiting: dict[Id, tuple[Message, Mailbox]] = {}
         self._unsolicited = Mailbox()
         self._cancelling: set[asyncio.Task[None]] = set()
@@ -157,6 +165,11 @@ class RemoteSession:
     def _note_listing(self, reply: Message) -> None:
         if isinstance(page := reply.get("result"), dict):
             self._has_listed |= page.get("nextCursor") is None
+            logged, self._withheld = self._withheld, withheld_in(page)
+            for name, note in self._withheld.items():
+                if note != logged.get(name):
+                    line = f"{name[:200]}: {str(note.get('reason'))[:1000]}"
+                    _log.warning("withheld by the provider: %s", printable(line))
             if _meta_of(reply).pop(PENDING_KEY, None) and not page["_meta"]:
                 del page["_meta"]
 

@@ -1,13 +1,10 @@
 """What a statement says about paths, as entries of a path map.
 
-A grant does not tell who stated a rule, and a requester must not open a forbidden file by calling
-its name a URL, or a write a read. So a rule is taken at its word only if it is `vouched` for by
-whoever runs the gateway. Any other counts as far as the tool's own schema bears it out.
+Only a statement of whoever runs the gateway may be given here. A grant does not tell who stated a
+rule, and a requester must not open a forbidden file by restricting an argument to its name.
 """
 
-import re
 from collections.abc import Sequence
-from typing import Final
 
 from msgspec.structs import replace
 
@@ -16,13 +13,8 @@ from capneg._paths import TEXTS, Argument, Entry, Schema, guessed_entry
 from capneg._upstream import Message
 from capneg_schemas.documents import ArgumentRule, Statement
 
-_WORD: Final = re.compile(r"[\w./@:+-]*")
-_NAMED_AS_URL: Final = re.compile(r"(?i)ur[il]|link|href|endpoint|site|page|address")
 
-
-def ruled_entry(
-    tool: str, statement: Statement, given: Sequence[Message], schema: Schema, *, vouched: bool
-) -> Entry:
+def ruled_entry(tool: str, statement: Statement, given: Sequence[Message], schema: Schema) -> Entry:
     """`given` has the call's arguments, or the objects in one of them."""
     guesses = guessed_entry(tool, schema, is_local=True)
     entry: Entry = {}
@@ -33,19 +25,18 @@ def ruled_entry(
         accesses = {part.path for part in rule.parts}
         shape = {"is_list": any(isinstance(each, list) for each in values), "optional": True}
         is_path = guess is not None and not guess.text
-        is_confined = any(_is_confined(name, part, vouched=vouched) for part in rule.parts)
         if fields := fields_of(rule):
             inner = objects_of(schema, name)
-            if found := ruled_entry(tool, fields, objects_among(values), inner, vouched=vouched):
+            if found := ruled_entry(tool, fields, objects_among(values), inner):
                 entry[name] = Argument(fields=found, optional=True)
-        elif vouched and accesses != {None}:
+        elif accesses != {None}:
             read, write = "read" in accesses, "write" in accesses
             tree = Argument(read="tree" if read else None, write="tree" if write else None)
             entry[name] = replace(tree, **shape)
-        elif guess and is_path and (accesses != {None} or any(map(_choices, rule.parts))):
+        elif guess and is_path and any(map(_choices, rule.parts)):
             entry[name] = replace(guess, relative_to=None, **shape)
-        elif is_confined and not is_path and (vouched or guess):
-            entry[name] = TEXTS["no-path" if vouched else "maybe-path"]
+        elif not is_path and any(map(_is_confined, rule.parts)):
+            entry[name] = TEXTS["no-path"]
     return entry
 
 
@@ -58,10 +49,8 @@ def _choices(rule: ArgumentRule) -> Sequence[object]:
     return rule.one_of or (rule.like if rule.like and "*" not in "".join(rule.like) else ())
 
 
-def _is_confined(name: str, rule: ArgumentRule, *, vouched: bool) -> bool:
+def _is_confined(rule: ArgumentRule) -> bool:
     """To values that leave no room for a command or a query, which could name any file."""
     if rule.url and all(each.lower().startswith(("http:", "https:")) for each in rule.url):
-        return vouched or bool(_NAMED_AS_URL.search(name))
-    if choices := _choices(rule):
-        return vouched or all(_WORD.fullmatch(str(each)) for each in choices)
-    return bool(rule.email)
+        return True
+    return bool(_choices(rule) or rule.email)
