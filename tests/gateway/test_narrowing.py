@@ -268,7 +268,7 @@ def deploying(**rules):
     ("terms", "words"),
     [
         (deploying(force="absent"), "is true if it is left out.*`one_of`"),
-        ({"confirm": [{"tool": "deploy", "unless": {"force": "absent"}}]}, "is true if"),
+        ({"confirm": [{"tool": "deploy", "unless": {"force": "absent"}}]}, None),
         ({"arguments": {"deploy": {"env": "any"}}}, "'service' is required"),
         (deploying(service="absent"), "'service' is required"),
         (deploying(service={"max": 3}), "no value that the argument 'service'"),

@@ -83,7 +83,8 @@ def misfits(
         is_aimed = not (is_general and "*" in pattern)
         yield from _lacking(key, pattern, statements, known, is_aimed=is_aimed)
         faults = {t: [*_faults(s, schemas[t], maps.get(t, {}))] for t, s in statements.items()}
-        is_error = is_aimed and all(faults.values())
+        # Such an `unless` only leads to more questions.
+        is_error = is_aimed and key != "confirm" and all(faults.values())
         for tool, found in faults.items():
             for problem, bars_calls in found:
                 if bars_calls or is_error:
