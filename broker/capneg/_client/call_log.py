@@ -21,6 +21,8 @@ from capneg._client import shutdown
 from capneg._client.call_shape import CallShape
 from capneg._client.channel import Channel
 from capneg._client.retry import may_pass, with_retries
+from capneg_schemas.arguments import PathTest
+from capneg_schemas.documents import Access
 from capneg_schemas.errors import Error, Unavailable
 from capneg_schemas.wire import MAX_CALLS, CallRecord, Done, Report
 
@@ -52,6 +54,15 @@ class CheckedCall(NamedTuple):
     @property
     def is_anonymous(self) -> bool:
         return self.grant_id is None or (self.caller is None and self.denial is not None)
+
+
+def note_path(
+    noted: dict[tuple[str, str], None], allows: PathTest, access: Access, path: str
+) -> bool:
+    """Test a `path` rule's value, and keep it as an item for the record, as far as one has room."""
+    if len(noted) < MOST_ITEMS:
+        noted[access, path[:LONGEST_ITEM]] = None
+    return allows(access, path)
 
 
 class _FairQueue:
@@ -222,6 +233,8 @@ def _record_of(checked: CheckedCall) -> CallRecord:
             items.append(_clip(f"{kind}:{item}", LONGEST_ITEM))
         elif checked.denial is None or checked.observed:
             shapes.append(f"{kind}:{item}")
+    # Limits come last, so a record that ends in one has lost no path.
+    items = sorted(dict.fromkeys(items), key=lambda item: item.startswith("limit:"))
     # A shape displaces nothing, and does not make a whole record look as if it had been cut.
     items = items + shapes if len(items) + len(shapes) < MOST_ITEMS else items[:MOST_ITEMS]
     caller = None if checked.caller is None else _name_of(checked.caller)

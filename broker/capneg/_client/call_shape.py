@@ -1,15 +1,16 @@
 """What the audit may know of a call's arguments: a statement that the call passes.
 
-It has names, truth values, origins, mail domains and classes of size. Any other text in it is the
-grant's or the tool schema's own, and never the caller's. Being a statement, it can be compared with
-a policy's, and `join` makes one that passes several calls.
+It has names, truth values and classes of size, and the origin or the mail domain of an argument
+that is meant to have one. Any other text in it is the grant's or the tool schema's own, and never
+the caller's. Being a statement, it can be compared with a policy's, and `join` makes one that
+passes several calls.
 """
 
 import contextlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from decimal import Decimal
 from itertools import islice
 from typing import Any, Final
@@ -35,8 +36,18 @@ _LARGEST: Final = 10**15
 _IMMUTABLE: Final = frozenset((bool, float, type(None)))
 _PORTS: Final = {"http": 80, "https": 443, "ws": 80, "wss": 443}
 
-_PARAMETER: Final = re.compile(r"[a-z]{1,14}(?:[_-][a-z]{1,14}|[A-Z][a-z]{1,13}){0,3}")
+_PARAMETER: Final = re.compile(r"[a-z]{1,14}(?:_[a-z]{1,14}|[A-Z][a-z]{1,13}){0,3}")
 _FOR_A_SECRET: Final = re.compile(r"(?i)pass|pwd|secret|token|key|credential|auth(?!or)|webhook")
+_LAST_WORD: Final = re.compile(r"(?:[A-Z]?[a-z]+|[A-Z]+s?)(?=[\d_]*$)")
+_NAMES: Final = {
+    "url": re.compile(r"(?:ur[il]|link|href|endpoint|origin|(?:web)?site)s?|address(?:es)?"),
+    "email": re.compile(r"to|from|b?cc|(?:e?mail|recipient|sender|attendee)s?|address(?:es)?"),
+}
+"""By its last word, as `email_body` is no address."""
+_FORMATS: Final = {
+    "url": ("uri", "url", "iri", "uri-reference", "iri-reference"),
+    "email": ("email", "idn-email"),
+}
 _DOMAIN: Final = re.compile(r"(?:[^.]+\.)+[a-z]{2,12}")
 _UP_TO_A_TOKEN: Final = re.compile(r"(?:.*\.)?(?:[^.]{25,}|(?=[^.]*\d)[^.]{12,})(?:\.|$)")
 """A host, up to its last label that is long enough to be a token."""
@@ -124,7 +135,7 @@ def _without_lookalikes(shape: Shape, names: Iterable[object]) -> Shape:
 
 
 def _is_parameter(name: object) -> bool:
-    """With no schema to go by: a few short words, as a programmer names one."""
+    """With no schema to go by: a few short words, as a programmer names one and no header is."""
     return isinstance(name, str) and len(name) <= 32 and _PARAMETER.fullmatch(name) is not None
 
 
@@ -143,11 +154,34 @@ def _rule_of(name: str, value: object, rules: Sequence[ArgumentRule], schema: Sh
     lists = [*(rule.one_of or () for rule in rules), *(e for e in enums if isinstance(e, list))]
     choices = [choice for each in lists for choice in islice(each, _MOST_CHOICES)]
     commands = [entry for rule in rules for entry in islice(rule.command or (), _MOST_CHOICES)]
-    keys = [_keys_of(each, choices, commands) for each in values]
+    kinds = [kind for kind in _NAMES if _is_meant_as(kind, name, rules, schema)]
+    keys = [_keys_of(each, choices, commands, kinds) for each in values]
     return (_either(keys) if len(keys) > 1 else keys[0]) or "any"
 
 
-def _keys_of(value: object, choices: Sequence[object], commands: Sequence[str]) -> Shape:
+def _is_meant_as(kind: str, name: str, rules: Sequence[ArgumentRule], schema: Shape) -> bool:
+    """The value itself is no sign: a typed password can look like an address."""
+    word = _LAST_WORD.search(name[-32:])
+    return (
+        any(getattr(rule, kind) for rule in rules)
+        or bool(word and _NAMES[kind].fullmatch(word[0].lower()))
+        or _has_format(schema, _FORMATS[kind])
+    )
+
+
+def _has_format(schema: object, formats: Sequence[str], depth: int = 3) -> bool:
+    """In the items of a list too, and in the `anyOf` that makes an argument optional."""
+    if not (depth and isinstance(schema, dict)):
+        return False
+    branches = found[:4] if isinstance(found := schema.get("anyOf"), list) else []
+    return schema.get("format") in formats or any(
+        _has_format(each, formats, depth - 1) for each in (schema.get("items"), *branches)
+    )
+
+
+def _keys_of(
+    value: object, choices: Sequence[object], commands: Sequence[str], kinds: Container[str]
+) -> Shape:
     if isinstance(value, bool):
         return {"one_of": [value]}
     if isinstance(value, Mapping):
@@ -156,7 +190,7 @@ def _keys_of(value: object, choices: Sequence[object], commands: Sequence[str]) 
         if value[:_MOST_HELD].lstrip().startswith(("[", "{")):
             return {}  # A gateway lets JSON in text pass no rule but `any`.
         keys = {"max_length": _class_of(len(value), 16, 4)}
-        keys |= _parsed(value, commands) if len(value) <= _LONGEST_PARSED else {}
+        keys |= _parsed(value, commands, kinds) if len(value) <= _LONGEST_PARSED else {}
     elif isinstance(value, int | float | Decimal) and -_LARGEST <= value <= _LARGEST:
         top = _class_of(max(value, -value), 1, 10)
         keys = {"min": top // 10, "max": top} if value >= 0 else {"min": -top, "max": -(top // 10)}
@@ -179,13 +213,13 @@ def _class_of(size: float | Decimal, top: int, factor: int) -> int:
     return top
 
 
-def _parsed(text: str, commands: Sequence[str]) -> Shape:
+def _parsed(text: str, commands: Sequence[str], kinds: Container[str]) -> Shape:
     with contextlib.suppress(ValueError):
         if commands:
             command = parse_command(text)
             entries = [each for each in commands if CommandSet([each]).includes(command)]
             return {"command": [max(entries, key=lambda each: len(command_entry(each).words))]}
-        if "://" in text[:8]:
+        if "url" in kinds and "://" in text[:8]:
             scheme, host, port, _ = parse_url(text)
             if token := _UP_TO_A_TOKEN.match(host):
                 host = f"*.{host[token.end() :]}"
@@ -193,7 +227,7 @@ def _parsed(text: str, commands: Sequence[str]) -> Shape:
                 return {
                     "url": [f"{scheme}://{host}{'' if port == _PORTS[scheme] else f':{port}'}/"]
                 }
-        elif "@" in text:
+        elif "email" in kinds and "@" in text:
             domain = parse_address(text).domain
             if _DOMAIN.fullmatch(domain) and not _UP_TO_A_TOKEN.match(domain):
                 return {"email": [f"*@{domain}"]}

@@ -13,8 +13,8 @@ from capneg._paths import file_path
 from capneg.engine import KINDS, ExchangeContext, Kind, Party, Rules, names_of
 from capneg_ops.policy.check.context import allowances
 from capneg_ops.policy.suggest.paths import PathCover, clipped, may_meet, without_repeats
-from capneg_ops.policy.suggest.statements import Observations
-from capneg_schemas.decision import Agreement, holds
+from capneg_ops.policy.suggest.statements import Observations, shape_in
+from capneg_schemas.decision import Agreement, holds, statements_for
 from capneg_schemas.documents import (
     ACCESSES,
     Capabilities,
@@ -282,7 +282,11 @@ def _of_tool(
         if tool in ("glob", "grep") and not by_gateway:
             # The hook's searches take in a tree, whose root can come from the pattern or the cwd.
             yield PossibleUse("read", "not_recorded")
-        if tool.startswith(("mcp__", "ReadMcpResourceTool")) and not by_gateway:
+        # The hook holds the words of a command that a statement names to the scope.
+        is_named = (
+            tool == "bash" and any(statements_for(agreed, "bash:git")) and not shape_in(items)
+        )
+        if (is_named or tool.startswith(("mcp__", "ReadMcpResourceTool"))) and not by_gateway:
             yield from (PossibleUse(access, "not_recorded") for access in ACCESSES)
         return
     # Only the hook allows a call under a name that the grant does not hold.
