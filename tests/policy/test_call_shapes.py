@@ -56,7 +56,28 @@ def text(most, **keys):
     ],
 )
 def test_a_value_leaves_only_its_class(value, rule):
-    assert shape({"x": value}) == {"x": rule}
+    assert shape({"address": value}) == {"address": rule}
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "entry", "names", "format_"),
+    [
+        ("email", "Hunter2@Wolf.xyz", "*@wolf.xyz", "to replyTo cc_emails", "email"),
+        ("url", "https://wolf.xyz/a", "https://wolf.xyz/", "url base_url imageUrls", "uri"),
+    ],
+)
+def test_a_host_is_kept_only_where_one_is_meant(kind, value, entry, names, format_):
+    def kept(name, *known):
+        return shape({name: value}, *known)[name].get(kind)
+
+    other = "url" if kind == "email" else "to"
+    assert not any(map(kept, ("text", "email_body", "link_text", "photo", "curl", other)))
+    assert [kept(name) for name in names.split()] == [[entry]] * 3
+    assert kept("text", {"text": {kind: [entry]}}) == [entry]
+    stated = {"format": format_}
+    for member in (stated, {"anyOf": [{"type": "null"}, {"items": stated}]}):
+        assert kept("text", None, {"properties": {"text": member}}) == [entry]
+    assert not kept("text", None, {"properties": {"text": {"format": "password"}}})
 
 
 def test_only_the_grant_and_the_schema_put_words_into_a_shape():
@@ -85,7 +106,7 @@ def test_a_shape_has_room_for_what_a_gateway_checks_besides():
     }
 
 
-@pytest.mark.parametrize("name", [SECRET, "sk-live-4f9a", "a b", "\x1b[2J", "x" * 40, "*", "", 5])
+@pytest.mark.parametrize("name", [SECRET, "x-my-header", "a b", "\x1b[2J", "x" * 40, "*", "", 5])
 def test_a_name_that_may_be_data_is_not_recorded(name):
     assert shape({name: 1}) == {"*": "any"}
 
@@ -97,7 +118,7 @@ def test_a_shape_is_of_the_call_as_it_was_and_keeps_nothing_large():
     flat["n"] = nested["n"][0] = 500
     assert [json.loads(str(each))["n"].get("max") for each in shapes] == [10, 10, None]
     assert shapes[2]._call is None
-    many = {f"{a}{b}": "https://a.example/" for a in "abcdef" for b in "abcde"}
+    many = {f"{a}{b}_url": "https://a.example/" for a in "abcdef" for b in "abcde"}
     assert shape(many) == {"*": "any"}
 
 
@@ -105,12 +126,19 @@ def test_a_shape_displaces_no_item_and_a_denial_has_none():
     made = ("arguments", CallShape(capneg.decide(REQUEST, OFFER).agreed, "bash", {}))
 
     def recorded(count, denial=None, observed=False):
-        items = [made, *[("read", "/a")] * count]
+        items = [made, *(("read", f"/{n}") for n in range(count))]
         return _record_of(CheckedCall(0, "id", "clerk", items, denial, observed)).items
 
-    assert recorded(1) == recorded(1, "not_granted", True) == ("read:/a", "arguments:{}")
-    assert recorded(1, "not_granted") == ("read:/a",)
-    assert [recorded(15), recorded(17)] == [("read:/a",) * 15, ("read:/a",) * 16]
+    assert recorded(1) == recorded(1, "not_granted", True) == ("read:/0", "arguments:{}")
+    assert recorded(1, "not_granted") == ("read:/0",)
+    assert [recorded(15)[-1], recorded(17)[-1]] == ["read:/14", "read:/15"]
+
+
+def test_a_record_that_lost_a_path_is_known_as_cut():
+    limits = [(f"limit:l{n}", "not-checked") for n in range(16)]
+    items = [*limits, *(("read", f"/{n // 2}") for n in range(34))]
+    recorded = _record_of(CheckedCall(0, "id", "clerk", items, None, False)).items
+    assert recorded == tuple(f"read:/{n}" for n in range(16))
 
 
 @pytest.mark.parametrize("seed", range(seeds(40, full=2000)))
@@ -202,7 +230,18 @@ def test_no_statement_is_drawn_where_it_could_refuse_honest_work():
     assert suggested(REFUNDS, lost=1)[1] == {"refund": "lost_calls"}
     large = {"agent": "clerk", "require": {"tools": ["refund"]}}
     large["arguments"] = {"refund": {"amount": {"min": 900}, "*": "any"}}
-    policy, why = suggested(REFUNDS, requests=(REQUEST, large))
-    assert why == {"refund": "would_fail"}
-    assert policy["rules"][0]["allow"] == {"tools": ["refund"]}
+    others = [*[("fetch", {"n": 1})] * FEWEST_CALLS, ("bash", {})]
+    policy, why = suggested(REFUNDS + others, requests=(REQUEST, large))
+    assert why == {"bash": "few_calls", "fetch": None, "refund": "would_fail"}
+    assert policy["rules"][0]["allow"] == {"tools": ["bash", "fetch", "refund"]}
+    assert policy["rules"][0]["arguments"] == {"fetch": {"n": {"max": 1}}}
     assert capneg.decide(large, OFFER, policy).agreed
+
+
+def test_the_paths_stay_that_the_hook_holds_a_named_command_to():
+    scope = {"scope": {"read": ["/p/**"]}}
+    recording = Recording({"rules": [{"name": "open", "allow": {"tools": ["*"]} | scope}]})
+    request = {"agent": "clerk", "want": {"tools": ["bash"]} | scope}
+    request["arguments"] = {"bash": {"command": {"command": ["cat *"]}}}
+    recording.report(recording.negotiate(request, OFFER | scope), ["tool:bash"])
+    assert recording.suggest()[1][0]["kept"]["not_recorded"] == ["read:/p/**"]

@@ -82,8 +82,13 @@ class Observations:
         self._tools: dict[str, _Calls] = {}
         self.has_gap = False
         """Calls may have been made that the audit does not show."""
-        self.is_withheld = False
-        """A recorded request would fare worse with the statements."""
+        self.withheld: set[str] = set()
+        """The tools with whose statements a recorded request would fare worse."""
+
+    def stating(self) -> list[str]:
+        """The tools that have enough calls for a statement, and are not withheld."""
+        enough = (tool for tool, calls in self._tools.items() if calls.times >= FEWEST_CALLS)
+        return sorted(set(enough) - self.withheld)
 
     def add(self, tool: str, shape: Shape | None, times: int) -> None:
         # A statement for `bash` holds for `bash:git` too.
@@ -110,12 +115,12 @@ class Observations:
     def _statement(self, tool: str, in_force: Rules) -> Statement | str:
         """Or else why there is none."""
         times, shape = self._tools.get(tool, _Calls(0, {}))
-        if shape is None:
-            return "not_recorded"
-        if self.has_gap or self.is_withheld:
-            return "lost_calls" if self.has_gap else "would_fail"
         if times < FEWEST_CALLS:
             return "few_calls"
+        if shape is None:
+            return "not_recorded"
+        if self.has_gap or tool in self.withheld:
+            return "lost_calls" if self.has_gap else "would_fail"
         loosened = {name: _with_room(rule, times) for name, rule in shape.items()}
         every = (entry for rule in in_force.matching for entry in rule.arguments.items())
         held = conjoin([_ANYTHING, *(each for key, each in every if applies_to(key, tool))])

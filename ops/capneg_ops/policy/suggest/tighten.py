@@ -113,7 +113,7 @@ class _Tightener:
             for each in lineage(self._evidence, scenario.id)
             for name in (each.inputs.provider.name, provider)
         }
-        return [self._observations[pair] for pair in pairs]
+        return [self._observations[pair] for pair in sorted(pairs)]
 
     def _draft(self, scenario: Scenario) -> Draft:
         return self._drafts(scenario).of(scenario.inputs.skill)
@@ -277,20 +277,13 @@ class _Tightener:
         chain = self._chain(scenario.id)
         if self._regression(scenario) != _INLINE:
             self._restore_features(scenario, chain)
-        stating = [each for each in self._holding_for(scenario) if not each.is_withheld]
-        if self._regression(scenario):
-            self._withhold(stating, is_withheld=True)
-            if not self._regression(scenario):
-                return True
-            self._withhold(stating, is_withheld=False)
+        if self._passes_by_withholding(scenario):
+            return True
         covers = [cover for link in chain for cover in link.draft.wanted.paths.values()]
         while self._regression(scenario) and len(longest := max(covers, key=len)) > 1:
             longest.fold_to(len(longest) * 3 // 4)
             self._clear_caches()
-        if not self._regression(scenario):
-            return True
-        self._withhold(stating, is_withheld=True)
-        if not self._regression(scenario):
+        if self._passes_by_withholding(scenario):
             return True
         drafts = [self._draft(each) for each in lineage(self._evidence, scenario.id)]
         widened = [draft for draft in drafts if not draft.is_left_whole]
@@ -298,13 +291,28 @@ class _Tightener:
             draft.is_left_whole = True
             draft.note("not_tightened", scenario.grants, scenario.example)
         self._clear_caches()
-        return bool(widened or stating)
+        return self._passes_by_withholding(scenario) or bool(widened)
 
-    def _withhold(self, stating: Sequence[Observations], *, is_withheld: bool) -> None:
-        """Statements can clash with a request's own, or make an agreement outgrow its token."""
-        for observations in stating:
-            observations.is_withheld = is_withheld
+    def _passes_by_withholding(self, scenario: Scenario) -> bool:
+        """Withhold only the statements that stand in the way, and none if that is not enough.
+
+        A statement can clash with a request's own, or make an agreement outgrow its token.
+        """
+        if not self._regression(scenario):
+            return True
+        holding = self._holding_for(scenario)
+        stating = [(each.withheld, tool) for each in holding for tool in each.stating()]
+        for withheld, tool in stating:
+            withheld.add(tool)
         self._clear_caches()
+        passes = not self._regression(scenario)
+        for withheld, tool in stating:
+            withheld.remove(tool)
+            self._clear_caches()
+            if passes and self._regression(scenario):
+                withheld.add(tool)
+                self._clear_caches()
+        return passes
 
     def _restore_features(self, scenario: Scenario, chain: Sequence[_Decided]) -> None:
         """A constraint can need a feature that is only wanted, and that no call names."""
