@@ -80,12 +80,44 @@ def fetch(rule, name="url"):
         ),
         (fetch("{like: ['A-*', 'lodash@4.*', 'https://a.example/x']}"), ""),
         (fetch("{command: ['bash build.sh *', env, 'python -m pytest *']}"), ""),
+        *(
+            (fetch(f"{{like: ['{pattern}']}}", "file"), "loose_restriction r1 arguments.fetch.file")
+            for pattern in ("/srv/notes/*", "/srv/my notes/*.md", "~/*", "docs/*")
+        ),
+        (fetch("{like: ['feature/*', '/help *', /srv/a]}", "text"), ""),
+        (fetch("{like: ['/srv/*.md'], path: read}", "file"), ""),
+        ("{budgets: [{sum: amount, max: 9, per: 1d}]}", "sum_without_tool r1 budgets[0]"),
         ("{limits: {max_calls: 2, max_tokens: 9}}", "loose_restriction r1 limits.max_calls"),
     ],
 )
 def test_policy_check(rules, expected):
     found = flaws_of(policy_of(f"{ALLOW}, {rules}"))
     assert ", ".join(f"{f.code} {f.rule} {f.field}" for f in found) == expected
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("Bash", "bash"),
+        ("Bash(npm test)", "bash"),
+        ("WebFetch", "web_fetch"),
+        ("Edit", "write_file"),
+        ("mcp__git_hub", "mcp__git_hub__*"),
+        *((fine, None) for fine in ("bash", "mcp__github__get", "mcp__git*", "SendMessage")),
+    ],
+)
+def test_claude_codes_own_names_are_found_under_a_wildcard(written, meant):
+    def fixes(allowed, *tools):
+        rule = {"name": "r", "allow": {"tools": allowed}, "confirm": [{"tool": t} for t in tools]}
+        return [f.fix for f in flaws_of({"rules": [rule]}) if f.code == "idle_restriction"]
+
+    assert fixes(["*"], written) == ([f"write {meant!r}"] if meant else [])
+    assert fixes([written], written) == fixes(["*"], written, meant or "other") == []
+
+
+def test_a_sum_needs_no_tool_where_there_is_only_one():
+    rule = "{allow: {tools: [refund]}, budgets: [{sum: amount, max: 9, per: 1d}]}"
+    assert flaws_of(policy_of(rule)) == []
 
 
 def test_a_rule_that_only_restricts_an_exchanges_caller_is_not_idle():

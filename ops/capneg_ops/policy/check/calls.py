@@ -6,8 +6,15 @@ from typing import Final, NamedTuple
 
 from msgspec.structs import asdict, replace
 
+from capneg._hook import name_in_grants
 from capneg.engine import Rules, difference
-from capneg_ops.policy.check.context import PolicyFinding, RuleContext, meet_tools, rules_named
+from capneg_ops.policy.check.context import (
+    PolicyFinding,
+    RuleContext,
+    allowances,
+    meet_tools,
+    rules_named,
+)
 from capneg_ops.policy.check.dead_rules import unused_patterns
 from capneg_schemas.arguments import conjoin, includes, meet, rule_for
 from capneg_schemas.calls import counts_calls
@@ -28,6 +35,9 @@ _RUNS_ANYTHING: Final = re.compile(
 )
 _LIKE_A_URL: Final = re.compile(r"[\w*]+://[^/]*\*|\w+://.+/.*\*")
 _LIKE_AN_ADDRESS: Final = re.compile(r"[^@\s]*\*[^@\s]*@[\w*-]+\.[\w.*-]+")
+_LIKE_A_PATH: Final = re.compile(r"(?:~|\.\.?)?/(?:[^*]*/)?[^\s/*]*\*")
+_NAMED_AS_PATH: Final = re.compile(r"(?i)(?:path|file|filename|dir|directory|folder)s?$")
+_MCP_SERVER: Final = re.compile(r"mcp__(?:(?!__)[^*:])+")
 
 
 class _Restriction(NamedTuple):
@@ -52,11 +62,36 @@ def _restrictions(rule: Rule) -> Iterator[_Restriction]:
 def idle(context: RuleContext) -> Iterator[PolicyFinding]:
     stated = list(_restrictions(context.rule))
     unused = unused_patterns(context, [each.pattern for each in stated], is_inherited=True)
+    named = {(field[0], pattern) for field, pattern, _ in stated}
+    allowed = _allowed_tools(context) if stated else set()
     for field, pattern, _ in stated:
-        if pattern in unused:
+        meant = _in_the_hook(pattern)
+        # Another provider may have a tool of that very name.
+        if meant and pattern not in allowed and (field[0], meant) not in named:
+            message = f"{pattern!r} is Claude Code's own name, which no call has in the hook"
+            fix = f"write {meant!r}"
+        elif pattern in unused:
             message = f"{pattern!r} fits no tool that a pair of this rule can be granted"
             fix = "check its spelling, or remove it; a skill is no tool"
-            yield PolicyFinding("idle_restriction", context.rule.name, field, message, fix)
+        else:
+            continue
+        yield PolicyFinding("idle_restriction", context.rule.name, field, message, fix)
+
+
+def _in_the_hook(pattern: str) -> str | None:
+    """What to write for a name from Claude Code's permissions, such as `Bash(npm test)`."""
+    if _MCP_SERVER.fullmatch(pattern):
+        return f"{pattern}__*"
+    own = re.split(r"[(:]", pattern, maxsplit=1)[0]
+    return None if (name := name_in_grants(own)) == own else name
+
+
+def _allowed_tools(context: RuleContext) -> set[str]:
+    """As the rules for the same pairs write them."""
+    given = (each.gives for rule in context.overlapping for each in allowances(rule))
+    tools = [tool for gives in given for tool in gives.tools]
+    context.budget.spend(len(tools) // 8)
+    return set(tools)
 
 
 def clashes(context: RuleContext) -> Iterator[PolicyFinding]:
@@ -96,7 +131,7 @@ def clashes(context: RuleContext) -> Iterator[PolicyFinding]:
 
 
 def against_statements(context: RuleContext) -> Iterator[PolicyFinding]:
-    """A `sum` or an `unless` that the tool's statements leave nothing to do."""
+    """A `sum` that calls cannot have, or an `unless` that the statements leave nothing to do."""
     rule, algebra = context.rule, Algebra(context.budget)
 
     def stated(tool: str) -> list[Statement]:
@@ -117,6 +152,10 @@ def against_statements(context: RuleContext) -> Iterator[PolicyFinding]:
             )
             fix = "check the argument's name, or allow it in the statement"
             yield PolicyFinding("unsatisfiable", rule.name, f"budgets[{place}]", message, fix)
+        elif budget.sum and budget.tool == "*" and _may_have_several_tools(context):
+            message = f"it names no tool, so every call that has no {budget.sum!r} is denied"
+            fix = f"add `tool`, with a name or a pattern for those that take {budget.sum!r}"
+            yield PolicyFinding("sum_without_tool", rule.name, f"budgets[{place}]", message, fix)
     for place, confirm in enumerate(rule.confirm):
         if (unless := confirm.unless) is None:
             continue
@@ -128,6 +167,11 @@ def against_statements(context: RuleContext) -> Iterator[PolicyFinding]:
             continue
         field, fix = f"confirm[{place}].unless", "check the argument's name and its rule"
         yield PolicyFinding("idle_restriction", rule.name, field, message, fix)
+
+
+def _may_have_several_tools(context: RuleContext) -> bool:
+    tools = _allowed_tools(context)
+    return len(tools) != 1 or "*" in tools.pop()
 
 
 def _statement_for(context: RuleContext, rules: Rules, pattern: str) -> Statement:
@@ -182,7 +226,7 @@ def _loose_rules(field: str, statement: Statement) -> Iterator[tuple[str, str, s
         if not isinstance(rule := rule_for(statement, name), ArgumentRule):
             continue
         place, parts = f"{field}.{name}", rule.parts
-        is_parsed = any(part.url or part.email or part.command for part in parts)
+        is_parsed = any(part.url or part.email or part.command or part.path for part in parts)
         for pattern in () if is_parsed else (p for part in parts for p in part.like or ()):
             if found := _meant_by(name, pattern):
                 yield place, f"`like` reads {pattern!r} as plain text, {found[1]}", found[0]
@@ -208,4 +252,8 @@ def _meant_by(name: str, pattern: str) -> tuple[str, str] | None:
         return "write `email` in place of `like`", "so a `*` can take in a second address"
     if name in ("command", "cmd") and "*" in pattern:
         return "write `command` in place of `like`", "so a `*` can take in a second command"
+    if _LIKE_A_PATH.match(pattern) or (
+        _NAMED_AS_PATH.search(name) and re.search(r"/.*\*", pattern)
+    ):
+        return "write `path` in place of `like`, and the folder in `scope`", "so a `..` passes"
     return None

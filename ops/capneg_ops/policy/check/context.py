@@ -40,6 +40,7 @@ CODES: Final[Mapping[str, Severity]] = {
     "idle_approval": "warn",
     "idle_restriction": "warn",
     "loose_restriction": "warn",
+    "sum_without_tool": "warn",
     "grants_everything": "warn",
     "pooled_allows": "warn",
     "borrowed_paths": "warn",
