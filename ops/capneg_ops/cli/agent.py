@@ -15,7 +15,7 @@ from capneg_ops.cli._flags import (
     provider_flags,
     read_provider,
 )
-from capneg_ops.output import Exit, describe_decision, print_json
+from capneg_ops.output import Exit, describe_decision, describe_findings, print_json
 from capneg_ops.process import run_async, run_until_stopped
 
 if TYPE_CHECKING:
@@ -61,7 +61,9 @@ async def _advertise(arguments: Namespace, descriptor: Descriptor) -> None:
 def _request_flags(command: ArgumentParser) -> None:
     command.add_argument("provider", metavar="PROVIDER", help="the provider's name")
     command.add_argument("request", metavar="REQUEST", help="a file, or - for standard input")
-    command.add_argument("--token", action="store_true", help="print only the grant's token")
+    command.add_argument(
+        "--token", action="store_true", help="print only the token; warnings go to stderr"
+    )
     _agent_flags(command)
 
 
@@ -82,6 +84,10 @@ def run_request(arguments: Namespace) -> Exit:
         facts = {"id": grant.id, "token": grant.token, "expires_at": grant.expires_at}
         print_json(facts | grant.decision.to_dict())
     elif arguments.token:
+        decision = grant.decision
+        warnings = [*describe_findings(decision.findings, tiered=bool(decision.tier))]
+        if warnings or decision.outcome != "agreed":
+            print(next(describe_decision(decision)), *warnings, sep="\n", file=sys.stderr)
         print(grant.token)
     else:
         print(*describe_decision(grant.decision), sep="\n")
