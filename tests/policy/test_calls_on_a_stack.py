@@ -1,7 +1,9 @@
 """Restrictions on calls through delegations and exchanges: replay, `policy test` and `suggest`."""
 
+import asyncio
 import contextlib
 import json
+import shlex
 
 import httpx
 import pytest
@@ -11,6 +13,7 @@ from tests.gateway.callers import Caller, asking
 from tests.gateway.fronts import served, stateless
 from tests.gateway.http_mcp import http_mcp
 from tests.gateway.scripted_mcp import STATELESS, Script, taking
+from tests.support.commands import command
 from tests.support.guards import denial, verdict
 from tests.support.stack import running_stack
 
@@ -31,7 +34,7 @@ OPEN = {"name": "open", "allow": WISH["want"], "skill_tools": {"review": {"tools
 def refund(amount, host="shop.example"):
     arguments = {
         "amount": amount,
-        "receipt": f"https://{host}/{SECRET}?key={SECRET}",
+        "receipt_url": f"https://{host}/{SECRET}?key={SECRET}",
         "to": [f"{SECRET}@acme.example"],
         "note": f"pay {SECRET}",
         "details": {SECRET: SECRET},
@@ -41,6 +44,10 @@ def refund(amount, host="shop.example"):
 
 async def grants(planner, tester, reviewer, shop):
     own = {"agent": planner.name, "arguments": {"refund": {"force": "absent", "*": "any"}}} | WISH
+    own |= {
+        "budgets": [{"tool": "wi*", "calls": 99}],
+        "confirm": [{"tool": "wipe", "unless": {"n": {"max": 1}}}],
+    }
     grant = await planner.negotiate(shop.name, own)
     task = await planner.negotiate(reviewer.name, own)
     child = await planner.delegate(grant, tester.name, WISH)
@@ -70,8 +77,13 @@ async def test_a_policy_is_tried_suggested_and_set(tmp_path):
             assert SECRET.lower().encode() not in path.read_bytes().lower(), path
         assert SECRET.lower() not in listed.lower()
         assert "4 same" in stack.command("replay").stdout
-        exported = stack.command("replay", child.id, "--export", tmp_path / "case").stdout
-        assert "it cannot be told of the parent grant" in exported
+        for each in (child, fetched):
+            exporting = "replay", each.id, "--json", "--export", tmp_path / each.id
+            files = json.loads(stack.command(*exporting).stdout)["export"]
+            assert "comes to the same terms" in files["caveat"]
+            checked = json.loads(command(*shlex.split(files["command"])[1:], "--json").stdout)
+            assert checked["agreed"]["arguments"]["refund"]["force"] == "absent"
+            assert {"tool": "wi*", "calls": 99} in checked["agreed"]["budgets"]
         assert "3 calls for wipe in any 1h" in stack.command("grants").stdout
 
         strict = {"name": "strict", "match": {"requester": planner.name}}
@@ -108,7 +120,7 @@ async def test_a_policy_is_tried_suggested_and_set(tmp_path):
             "amount": {"max": 1000},
             "details": "any",
             "note": {"max_length": 256},
-            "receipt": {"url": hosts},
+            "receipt_url": {"url": hosts},
             "to": {"email": ["*@acme.example"]},
         }
         stack.command("policy", "set", "-", input=json.dumps(suggestion))
@@ -147,3 +159,84 @@ async def test_a_gateway_records_shapes_and_no_secret(stack, planner, tmp_path, 
         "url": {"max_length": 64, "url": ["https://a.example/"]},
     }
     assert SECRET not in json.dumps(calls) + caplog.text
+
+
+async def test_the_paths_that_a_rule_checks_are_recorded_tried_and_kept(tmp_path):
+    wish = {"tools": ["note", "save", "pack"], "scope": {"read": ["/p/**"], "write": ["/p/**"]}}
+    rule = {"name": "open", "allow": wish}
+    async with contextlib.AsyncExitStack() as held:
+        stack = held.enter_context(running_stack(tmp_path, {"rules": [rule]}, "--workers", "1"))
+        names = await stack.enrol("one", "many", "shop")
+        one, many, shop = [await held.enter_async_context(stack.connect(n)) for n in names]
+        await shop.advertise({"agent": shop.name} | wish)
+        request = {"want": wish, "arguments": {"note": {"file": {"path": "read"}}}}
+        request["confirm"] = [{"tool": "save", "unless": {"file": {"path": "write"}}}]
+        calls = [(one, "note", "/p/notes/a"), (one, "save", "/p/out/b")]
+        calls += [(many, "note", [f"/p/{n}" for n in range(40)])]
+
+        async def verdicts(calls):
+            guard, found = await shop.guard(), []
+            for agent, tool, file in calls:
+                grant = await agent.negotiate(shop.name, request | {"agent": agent.name})
+                found.append(verdict(guard, grant, tool=tool, arguments={"file": file}))
+            await guard.close()
+            return found
+
+        assert await verdicts([*calls, (one, "note", "/etc/a")]) == ["allowed"] * 3 + [
+            "not_granted"
+        ]
+        items = [c["items"] for c in json.loads(stack.command("audit", "calls", "--json").stdout)]
+        paths = ["read:/p/notes/a", "write:/p/out/b", "read:/p/0", "read:/etc/a"]
+        assert [each[1] for each in items] == paths
+        assert len(items[2]) == 16
+
+        denying = {"name": "no notes", "deny": {"scope": {"read": ["/p/notes/**"]}}}
+        candidate = json.dumps({"rules": [rule, denying]})
+        tried = stack.command("policy", "test", "-", "--json", input=candidate, code=1)
+        assert sum(each["denied_calls"] for each in json.loads(tried.stdout)["groups"]) == 1
+
+        suggestion = json.loads(stack.command("policy", "suggest", "--json").stdout)
+        pairs = {each["requester"]: each for each in suggestion["pairs"]}
+        scope = {"read": ["/p/notes/a"], "write": ["/p/out/b"]}
+        assert pairs[one.name]["suggested"]["scope"] == scope
+        assert "read:/p/**" in pairs[many.name]["kept"]["clipped"]
+        stack.command("policy", "set", "-", input=json.dumps(suggestion["policy"]))
+        assert await verdicts(calls) == ["allowed"] * 3
+
+
+async def test_a_gateway_records_the_path_of_an_unless(stack, planner, tmp_path):
+    script = Script(tmp_path)
+    script.set(pages=[[taking("get", it="string")]])
+    (overlay := tmp_path / "overlay.json").write_text(json.dumps({"scope": {"read": ["/p/**"]}}))
+    (maps := tmp_path / "maps.json").write_text(json.dumps({"tools": {"get": {"it": "text"}}}))
+    with http_mcp(script) as site:
+        flags = "--upstream", site.url, "--overlay", overlay, "--paths", maps
+        async with (
+            served(stack, *flags) as (provider, _),
+            httpx.AsyncClient(trust_env=False, timeout=30) as http,
+        ):
+            request = asking(planner, STATELESS)
+            request["want"] = request.get("want", {}) | {"scope": {"read": ["/p/**"]}}
+            request["confirm"] = [{"tool": "get", "unless": {"it": {"path": "read"}}}]
+            client = Caller(http, await planner.negotiate(provider, request))
+            await client.ask("tools/call", name="get", arguments={"it": "/p/a"}, **stateless())
+    calls = json.loads(stack.command("audit", "calls", "--json").stdout)
+    (call,) = (c for c in calls if c["provider"] == provider and "tool:get" in c["items"])
+    assert (call.get("denied"), call["items"].count("read:/p/a")) == (None, 1)
+
+
+async def test_a_token_alone_comes_with_its_warnings(stack, join, planner):
+    shop = await join("coder")
+    await shop.advertise({"agent": shop.name, "tools": ["refund"]})
+
+    async def warnings(*tools, **stated):
+        request = json.dumps({"agent": planner.name, "want": {"tools": tools}} | stated)
+        words = "request", shop.name, "-", "--token"
+        done = await asyncio.to_thread(stack.command, *words, input=request)
+        assert done.stdout.count(".") == 2
+        assert len(done.stdout.split()) == 1
+        return done.stderr
+
+    assert await warnings("refund") == ""
+    assert "confirm:other: it matches no" in await warnings("refund", confirm=[{"tool": "other"}])
+    assert (await warnings("refund", "wipe")).startswith("partial\n  warn      tool:wipe")

@@ -1,7 +1,7 @@
 """Compare a record with its replay, and write it out for `capneg check`."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Final, Literal, NamedTuple
 
@@ -13,8 +13,9 @@ from capneg import engine
 from capneg._files import write_json
 from capneg.engine import Verdict
 from capneg_ops.output import clock_time
+from capneg_schemas.arguments import conjoin
 from capneg_schemas.decision import AgreedScope, Agreement, Decision, Finding, PathSet
-from capneg_schemas.documents import Descriptor
+from capneg_schemas.documents import MAX_BUDGETS, CallBudget, Descriptor, Request
 from capneg_schemas.encoding import encode, plain
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import Circumstances, DecisionRecord
@@ -107,7 +108,10 @@ def write_check_files(folder: Path, record: DecisionRecord, replayed: Replayed) 
     The descriptor is the offer as the replicas, a callback and a parent grant had narrowed it.
     """
     offer = replace(replayed.offer or Descriptor(record.provider), agent=record.provider)
-    documents = {"request": replayed.asking, "descriptor": offer, "policy": replayed.rules.policy}
+    asking = replayed.asking
+    if parent := replayed.rules.parent:
+        asking, offer = _with_restrictions(parent, asking, offer)
+    documents = {"request": asking, "descriptor": offer, "policy": replayed.rules.policy}
     paths = {name: folder / f"{name}.json" for name in (*documents, "record")}
     if taken := next((path for path in paths.values() if path.exists()), None):
         raise InvalidInput("exists already; name another folder", source=str(taken))
@@ -134,10 +138,43 @@ def write_check_files(folder: Path, record: DecisionRecord, replayed: Replayed) 
         caveat = None
     elif offline.agreed == decision.agreed and replayed.offer:
         caveat = "`check` comes to the same terms, but words its findings differently"
+    elif parent and _as_stated(offline.agreed) == _as_stated(decision.agreed) and replayed.offer:
+        caveat = "`check` comes to the same terms, but takes inherited ones for the grant's own"
     else:
         unknown = _inputs_unknown_to_check(record, replayed)
         caveat = f"`check` decides otherwise, as it cannot be told of {unknown}"
     return CheckFiles(shlex.join(words), caveat)
+
+
+def _with_restrictions(
+    parent: Agreement, asking: Request, offer: Descriptor
+) -> tuple[Request, Descriptor]:
+    """With what a child inherits. Only a request can state a budget that has no `per`."""
+    arguments = dict(offer.arguments)
+    for pattern, statement in parent.arguments.items():
+        own = arguments.get(pattern)
+        arguments[pattern] = statement if own is None else conjoin([own, statement])
+    budgets = _unowned(parent.budgets)
+    for_lease = dict.fromkeys([*asking.budgets, *(each for each in budgets if not each.per)])
+    for_pair = dict.fromkeys([*offer.budgets, *(each for each in budgets if each.per)])
+    return replace(asking, budgets=tuple(for_lease)[:MAX_BUDGETS]), replace(
+        offer,
+        arguments=arguments,
+        budgets=tuple(for_pair)[:MAX_BUDGETS],
+        confirm=tuple(dict.fromkeys(offer.confirm + parent.confirm)),
+    )
+
+
+def _unowned(budgets: Iterable[CallBudget]) -> list[CallBudget]:
+    """Without whose calls they count."""
+    return [CallBudget(each.tool, each.calls, each.sum, each.max, each.per) for each in budgets]
+
+
+def _as_stated(agreed: Agreement | None) -> object:
+    if agreed is None:
+        return None
+    rest = replace(agreed, budgets=(), confirm=())
+    return rest, set(_unowned(agreed.budgets)), set(agreed.confirm)
 
 
 def _inputs_unknown_to_check(record: DecisionRecord, replayed: Replayed) -> str:
