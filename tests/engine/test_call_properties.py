@@ -225,7 +225,7 @@ def test_the_requester_learns_nothing_of_rules_or_of_a_withheld_tool():
     for seed, _, (request, descriptor, policy), verdict in scenes():
         for finding in verdict.disclosed:
             assert (finding.rule, finding.changes) == (None, ()), seed
-            assert "policy" not in finding.who, seed
+            assert "policy" not in finding.who or finding.item.startswith("arguments:"), seed
             assert "rule-" not in f"{finding.message} {finding.fix}", seed
         if policy["rules"][0]["deny"]["tools"]:
             lacking = descriptor | {

@@ -78,6 +78,21 @@ async def test_a_subagent_holds_a_delegated_grant(stack, granting, ask, project,
     assert "(revoked)" in await ask(flags, *start)
 
 
+@pytest.mark.environment
+async def test_the_audit_shows_the_paths_that_a_rule_checks(stack, join, planner, ask, project):
+    provider = await join("coder")
+    offer = {"tools": ["Publish"], "scope": {"read": [f"{project}/**"]}}
+    await provider.advertise({"agent": provider.name} | offer)
+    stated = {"arguments": {"Publish": {"files": {"path": "read"}}}}
+    grant = await planner.negotiate(provider.name, {"agent": planner.name, "want": offer} | stated)
+    files = [f"{project}/README.md", f"{project}/src/app.py"]
+    flags = ["--grant", grant.token, "--creds", stack.creds(provider.name)]
+    await ask(flags, "Publish", {"files": files})
+    calls = json.loads(stack.cli("audit", "calls", "--json").stdout)
+    (items,) = (call["items"] for call in calls if call.get("grant_id") == grant.id)
+    assert items[:3] == ["tool:Publish", *(f"read:{each}" for each in files)]
+
+
 async def test_a_large_agreement_needs_the_broker(stack, join, planner, ask):
     provider = await join("coder")
     tools = [f"mcp__server__tool_number_{n}" for n in range(200)]

@@ -192,7 +192,7 @@ async def test_five_servers_are_protected_by_one_command(config, project):
 
 async def test_the_readmes_request_narrows_a_draft(project):
     program, *arguments = map(str, node_server("filesystem", "."))
-    saved(project / ".capneg/claude-code/files.request.yaml", *blocks("README.md", "yaml"))
+    saved(project / ".capneg/claude-code/files.request.yaml", blocks("README.md", "yaml")[0])
     entry = {"command": program, "args": arguments}
     cli(
         "mcp",

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
         load_agreement,
         withdraw,
     )
-    from capneg._client.call_log import LONGEST_ITEM, MOST_ITEMS
+    from capneg._client.call_log import LONGEST_ITEM, MOST_ITEMS, note_path
     from capneg._client.call_shape import LIST_KEYS, CallShape, Shape, join
     from capneg._client.guard import Clearance, GrantVerifier, Guard, verifier_of
     from capneg._client.inputs import check_grant_id, check_reason
@@ -40,7 +40,7 @@ else:
                 "load_agreement",
                 "withdraw",
             ],
-            "capneg._client.call_log": ["LONGEST_ITEM", "MOST_ITEMS"],
+            "capneg._client.call_log": ["LONGEST_ITEM", "MOST_ITEMS", "note_path"],
             "capneg._client.call_shape": ["LIST_KEYS", "CallShape", "Shape", "join"],
             "capneg._client.guard": ["Clearance", "GrantVerifier", "Guard", "verifier_of"],
             "capneg._client.inputs": ["check_grant_id", "check_reason"],
@@ -85,6 +85,7 @@ __all__ = [
     "join",
     "load_agreement",
     "next_grant",
+    "note_path",
     "renew_soon",
     "renew_with",
     "unverified_claims",

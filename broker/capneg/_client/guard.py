@@ -26,7 +26,7 @@ from capneg._client.call_items import (
     read_items,
     read_request,
 )
-from capneg._client.call_log import CallLog, CheckedCall
+from capneg._client.call_log import CallLog, CheckedCall, note_path
 from capneg._client.call_shape import CallShape
 from capneg._client.channel import Channel
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
@@ -199,6 +199,7 @@ class _Check:
         self._arguments = arguments
         self._grant_id: str | None = None
         self._shape: CallShape | None = None
+        self._paths: dict[tuple[str, str], None] = {}
         check_has_tool(items.get("tool"), arguments)
         if not (items or self._amounts):
             raise InvalidInput("nothing to check: give tool, skill, feature, read or write")
@@ -214,7 +215,7 @@ class _Check:
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         denial = None if error is None else _denial_code(error)
-        used: list[tuple[str, object]] = [*self._items.items()]
+        used: list[tuple[str, object]] = [*self._items.items(), *self._paths]
         if self._amounts:
             used += ((f"limit:{key}", each) for key, each in self._amounts.items())
         if self._shape:
@@ -239,7 +240,8 @@ class _Check:
         check_items(agreed, self._items)
         if isinstance(tool := self._items.get("tool"), str):
             check_definition(agreed, tool)
-            dues = check_call(agreed, tool, self._arguments)
+            allows = partial(note_path, self._paths, agreed.scope.allows)
+            dues = check_call(agreed, tool, self._arguments, allows)
             if self._arguments is not None and isinstance(self._arguments, (dict, Mapping)):
                 self._shape = CallShape(agreed, tool, self._arguments)
         if self._amounts:

@@ -6,6 +6,7 @@ from capneg._hook.authority import PROVIDER
 from capneg._hook.call import read_call
 from capneg._hook.check import check_call
 from capneg._hook.settings import DEFAULT_REQUEST, Settings, is_content
+from capneg._hook.tools import own_names
 from capneg._lazy import exports
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ __all__ = [
     "budgets_of_token",
     "check_call",
     "is_content",
+    "own_names",
     "read_call",
     "unwrapped_twin",
 ]

@@ -51,5 +51,5 @@ class Verifier(Protocol):
     def settle(self, tool: str, arguments: object, owed: Mapping[str, "Dues"]) -> bool:
         """Spend what the call owes under each file. Returns whether the user must confirm it."""
 
-    def finish(self, used: Mapping[str, str], denial: str | None) -> None:
+    def finish(self, used: list[tuple[str, str]], denial: str | None) -> None:
         """Record the call, if there is an audit, and let go of any connection."""

@@ -38,5 +38,5 @@ class Bindings:
         """A binding has no budgets, and asks for no confirmation."""
         return False
 
-    def finish(self, used: Mapping[str, str], denial: str | None) -> None:
+    def finish(self, used: list[tuple[str, str]], denial: str | None) -> None:
         pass

@@ -63,10 +63,10 @@ class Broker:
             verifier.confirm(grant)
         return False
 
-    def finish(self, used: Mapping[str, str], denial: str | None) -> None:
+    def finish(self, used: list[tuple[str, str]], denial: str | None) -> None:
         if verifier := self._verifier:
             for grant in {each.id: each for each in self._seen.values()}.values():
-                verifier.record(grant.id, grant.holder, list(used.items()), denial)
+                verifier.record(grant.id, grant.holder, used, denial)
         with self._runner:
             self._runner.run(self._agent.close())
 

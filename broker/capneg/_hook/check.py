@@ -21,6 +21,7 @@ def check_call(call: ToolCall, settings: Settings) -> str | None:
     verifier = _verifier(call, settings)
     denial: str | None = "internal"
     question = None
+    used = [*summary_of(call).items()]
     try:
         where = settings.request or settings.binding or settings.grant or ""
         authorities = {where: verifier.verify(where, None)}
@@ -33,7 +34,7 @@ def check_call(call: ToolCall, settings: Settings) -> str | None:
             if authority.documents:
                 from capneg._hook.terms import check_terms
 
-                if dues := check_terms(call, name, authority, files):
+                if dues := check_terms(call, name, authority, files, used):
                     owed[source] = dues
             if not _passes_as_wrapped(call, authority, files, settings):
                 question = check_tool(call, name, authority, files, settings) or question
@@ -49,7 +50,7 @@ def check_call(call: ToolCall, settings: Settings) -> str | None:
         denial = error.code
         raise
     finally:
-        verifier.finish(summary_of(call) | ({"paths": "not-checked"} if question else {}), denial)
+        verifier.finish(used + [("paths", "not-checked")] * bool(question), denial)
     return _confirmation(call, question) if needs_confirmation else question
 
 

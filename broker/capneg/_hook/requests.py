@@ -64,7 +64,7 @@ class Requests:
             Ledger().spend(tool, charges)
         return any(dues.needs_confirmation for dues in owed.values())
 
-    def finish(self, used: Mapping[str, str], denial: str | None) -> None:
+    def finish(self, used: list[tuple[str, str]], denial: str | None) -> None:
         pass
 
     def _server(self, where: str) -> str:

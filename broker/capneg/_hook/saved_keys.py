@@ -53,7 +53,7 @@ class SavedKeys:
         Ledger().spend(tool, charges, reset_flags=flags)
         return any(dues.needs_confirmation for dues in owed.values())
 
-    def finish(self, used: Mapping[str, str], denial: str | None) -> None:
+    def finish(self, used: list[tuple[str, str]], denial: str | None) -> None:
         pass
 
 

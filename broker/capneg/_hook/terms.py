@@ -30,6 +30,9 @@ from capneg_schemas.documents import (
 from capneg_schemas.errors import Denied, InvalidInput
 from capneg_schemas.values import parse_command
 
+_Items = list[tuple[str, str]]
+"""What the audit is to show of the call."""
+
 _ARGUMENTS: Final = {
     "agent": "description prompt subagent_type model effort run_in_background name team_name "
     "mode isolation resume max_turns",
@@ -58,7 +61,7 @@ _LOCATORS: Final = {
 
 
 def check_terms(
-    call: ToolCall, name: str, authority: Authority, files: ProjectFiles
+    call: ToolCall, name: str, authority: Authority, files: ProjectFiles, used: _Items
 ) -> Dues | None:
     """`name` is the call's in a grant. Raises `InvalidInput` for a term that cannot be enforced."""
     for source, document in authority.documents:
@@ -73,7 +76,7 @@ def check_terms(
     stem = name.partition(":")[0]
     synonyms = _SYNONYMS.get(stem, ())
     agreed = _for_sibling(authority.agreed, call.tool, name, synonyms)
-    allows = partial(_check_path, call, stem in _ARGUMENTS, files)
+    allows = partial(_check_path, call, stem in _ARGUMENTS, files, used)
     arguments = _with_synonyms(call, synonyms)
     if call.tool == "Bash" and "bash:git" in authority.tools:
         arguments["command"] = _commands_of(call, name, agreed, files)
@@ -140,9 +143,10 @@ def _check_size(call: ToolCall, most: float | None) -> None:
 
 
 def _check_path(
-    call: ToolCall, is_own: bool, files: ProjectFiles, access: Access, path: str
+    call: ToolCall, is_own: bool, files: ProjectFiles, used: _Items, access: Access, path: str
 ) -> bool:
     """What one of Claude Code's own tools reaches through the path is checked with the tool."""
+    used.append((access, path))
     if is_own:
         files.for_tool(path, call.session).check(path, access)
     elif not path.startswith("/"):

@@ -277,6 +277,10 @@ def _report_cuts_in_forms(
             _report_cuts(tier, [form], holding)
 
 
+def _spoken(argument: str) -> str:
+    return "other arguments" if argument == OTHERS else repr(argument)
+
+
 def _report_cuts(tier: Tier, tools: Sequence[str], holding: Sequence[Stated]) -> None:
     """A finding for each party that takes something from what the request states."""
     if not (own := [each.statement for each in holding if each.who == "requester"]):
@@ -292,7 +296,7 @@ def _report_cuts(tier: Tier, tools: Sequence[str], holding: Sequence[Stated]) ->
     for who in parties(each.who for each, _ in cuts):
         theirs = [each for each, _ in cuts if each.who == who]
         says = listing(
-            f"{_says(tier, each, name)} for {'other arguments' if name == OTHERS else repr(name)}"
+            f"{_says(tier, each, name)} for {_spoken(name)}"
             for each, names in cuts
             if each.who == who
             for name in names
@@ -301,7 +305,7 @@ def _report_cuts(tier: Tier, tools: Sequence[str], holding: Sequence[Stated]) ->
         reason = _reason(code, says, "state no more than was agreed", theirs)
         if who == "policy":
             # The agreement shows the bounds anyway. The rule's name and other values stay hidden.
-            cut = listing(dict.fromkeys(n for each, names in cuts if each.rule for n in names))
+            cut = listing({_spoken(n): None for each, names in cuts if each.rule for n in names})
             reason = reason._replace(
                 public=True, public_message=f"the policy narrows {cut}", names_policy=True
             )

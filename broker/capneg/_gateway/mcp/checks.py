@@ -136,7 +136,7 @@ class RequestChecker:
         if has_terms(terms):
             try:
                 refuse_encoded(terms, arguments, schema)
-                found.dues = await self._paths.terms(terms, name, arguments, permit)
+                found.dues = await self._paths.terms(terms, name, arguments, permit, used)
             except ArgumentDenied as denial:
                 # A name that the caller made up may be a secret.
                 if (argument := denial.argument.partition(".")[0]) in (schema.names or ()):

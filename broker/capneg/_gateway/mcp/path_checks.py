@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Final
 
+from capneg._client import note_path
 from capneg._gateway.mcp.offer import REMEDY, ServerOffer
 from capneg._gateway.mcp.rule_maps import objects_among, ruled_entry
 from capneg._gateway.permit import Item, Permit
@@ -74,13 +75,17 @@ class PathChecks:
         return await self._place(self._offer().paths.tools.get(tool, {}), given, schema)
 
     async def terms(
-        self, terms: Agreement, tool: str, given: Message, permit: Permit
+        self, terms: Agreement, tool: str, given: Message, permit: Permit, used: list[Item]
     ) -> Dues | None:
         """Aside, as it may wait for the disk, and a caller chooses how much there is to parse."""
-        allows = partial(_allows, await self._files(permit))
+        noted: dict[tuple[str, str], None] = {}
+        allows = partial(note_path, noted, partial(_allows, await self._files(permit)))
         bases = dict(_bases(self._offer().paths.tools.get(tool, {}), given))
         paths = CallPaths(bases, str(Path.cwd()) if self._is_local else None)
-        return await asyncio.to_thread(check_call_with_paths, terms, tool, given, allows, paths)
+        try:
+            return await asyncio.to_thread(check_call_with_paths, terms, tool, given, allows, paths)
+        finally:
+            used += noted
 
     async def tool(
         self,

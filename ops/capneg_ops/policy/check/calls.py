@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from capneg._hook import name_in_grants
+from capneg._hook import own_names
 from capneg.engine import Rules, difference
 from capneg_ops.policy.check.context import (
     PolicyFinding,
@@ -83,7 +83,7 @@ def _in_the_hook(pattern: str) -> str | None:
     if _MCP_SERVER.fullmatch(pattern):
         return f"{pattern}__*"
     own = re.split(r"[(:]", pattern, maxsplit=1)[0]
-    return None if (name := name_in_grants(own)) == own else name
+    return None if (name := own_names().get(own, own)) == own else name
 
 
 def _allowed_tools(context: RuleContext) -> set[str]:
