@@ -295,6 +295,7 @@ WANTS_ALL = {"agent": "a", "want": {"tools": ["*"]}}
         {"arguments": {"WebFetch": {"url": {"max_length": 9}}}},
         {"budgets": [{"tool": "web-fetch", "calls": 1, "per": 60}]},
         {"confirm": [{"tool": "WEB_FETCH"}]},
+        *({"confirm": [{"tool": each}]} for each in ("Web_*", "*-fetch", "W-eb*", "*Fet*")),
     ],
 )
 def test_a_tool_is_withheld_whose_restriction_has_another_spelling(restriction):
@@ -366,11 +367,40 @@ def test_an_exchange_holds_an_inherited_path_rule_to_the_callers_paths(restricti
         request = convert({"agent": "p", "want": everything}, Request, "request")
         agreed = judge(request, convert(offering("t"), Descriptor, ""), rules, 0).decision.agreed
         with contextlib.suppress(capneg.Denied):
-            return check_call(agreed, "t", {"o": {"file": path}}) is None
+            return "t" in agreed.tools and check_call(agreed, "t", {"o": {"file": path}}) is None
         return False
 
     assert [passes_freely(["/p/**"], path) for path in ("/p/a", "/etc/a")] == [True, False]
-    assert passes_freely([], "/etc/a")
+    assert not passes_freely([], "/etc/a")
+
+
+def test_an_exchange_withholds_a_tool_that_the_callers_grant_misspells():
+    asking = {"agent": "a", "want": {"skills": ["s"]}, "confirm": [{"tool": "ReadNote"}]}
+    tools = {"tools": ["read_note", "t"]}
+    rules = Rules(
+        convert({"rules": [{"name": "r", "skill_tools": {"s": tools}}]}, Policy, "policy"),
+        *(Party("p", {}), Party("files", {})),
+        exchange_context=ExchangeContext("s", (Party("a", {}),)),
+        parent=capneg.decide(asking, offering(skills=["s"])).agreed,
+    )
+    request = convert({"agent": "p", "want": tools}, Request, "request")
+    decision = judge(request, convert(offering(*tools["tools"]), Descriptor, ""), rules, 0).decision
+    assert decision.agreed.tools == ("t",)
+    assert "the caller's grant has `confirm`" in finding(decision, "tool:read_note").message
+
+
+@pytest.mark.parametrize(
+    ("patterns", "tool"),
+    [
+        (["set_*"], "settings"),
+        (["*_file"], "profile"),
+        (["*_db_*"], "feedback"),
+        (["Send_*", "send_*"], "send_email"),
+    ],
+)
+def test_a_pattern_for_other_tools_withholds_nothing(patterns, tool):
+    policy = allowing(confirm=[{"tool": each} for each in patterns])
+    assert capneg.decide(WANTS_ALL, offering(tool), policy).agreed.tools == (tool,)
 
 
 def test_a_null_under_a_lookalike_name_is_denied_by_the_agreement_as_by_its_author():

@@ -223,6 +223,19 @@ async def test_a_new_command_line_refills_no_budget(script):
 
 
 @slow
+async def test_a_link_is_no_way_out_of_a_pattern_without_a_map(script, tmp_path):
+    docs = tmp_path.resolve() / "docs"
+    docs.mkdir()
+    (docs / "up").symlink_to("..")
+    script.set(pages=[[taking("show", file="string")]])
+    request = ALL_TOOLS | {"arguments": {"show": {"file": {"like": [f"{docs}/*"]}}}}
+    async with wrapped(script, request) as client:
+        await client.greet()
+        for name in ("up/top", "a"):
+            await client.call("show", file=f"{docs}/{name}")
+    assert forwarded(script) == [{"file": f"{docs}/a"}]
+
+
 async def test_a_wildcard_covers_no_way_out_of_its_folder(script, tmp_path):
     docs = tmp_path.resolve() / "docs"
     docs.mkdir()

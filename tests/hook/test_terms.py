@@ -166,6 +166,32 @@ def test_a_rule_for_no_tool_blocks_every_call(hook, state, tmp_path, key, neares
         assert f"the nearest is {nearest!r}" in reason
 
 
+@pytest.mark.parametrize(
+    "key",
+    ["mcp__GitHub__*", "mcp__git-hub__*", "mcp__github__create-*", "mcp__github__create_isue"],
+)
+def test_a_misspelt_mcp_tool_does_not_run_unrestricted(hook, state, key):
+    state(["mcp__*"], confirm=[{"tool": key}])
+    assert key in hook(["--no-files=github"], "mcp__github__create_issue", {})
+    assert hook(["--no-files=gitlab"], "mcp__gitlab__create_issue", {}) == ""
+
+
+def test_a_tool_of_nearly_the_same_name_can_be_vouched_for(hook, state):
+    state(["mcp__*", "mcp__a__get_issues"], confirm=[{"tool": "mcp__a__get_issues"}])
+    assert hook(["--no-files=a"], "mcp__a__get_issue", {}) == ""
+
+
+def test_a_rule_holds_for_the_whole_path_that_a_tool_uses(hook, state, project):
+    state(arguments={"glob": {"path": {"one_of": [f"{project}/src"]}, "*": "any"}})
+    for folder, expected in (("src/lib", ""), ("tests", "not_granted")):
+        arguments = {"path": f"{project}/src", "pattern": f"{project}/{folder}/*"}
+        assert verdict(hook([], "Glob", arguments)) == expected
+    state(arguments={"read_file": {"file_path": {"like": ["README*"]}}})
+    assert "checked as an absolute path" in hook([], *READ)
+    state(arguments={"read_file": {"file_path": {"like": [f"{project}/README*"]}}})
+    assert hook([], *READ) == ""
+
+
 def test_a_denial_lists_the_patterns_of_a_request(hook, state):
     state(["mcp__github__get_*"])
     assert "its tools are: mcp__github__get_*" in hook([], *READ)

@@ -60,7 +60,8 @@ def note_path(
     noted: dict[tuple[str, str], None], allows: PathTest, access: Access, path: str
 ) -> bool:
     """Test a `path` rule's value, and keep it as an item for the record, as far as one has room."""
-    if len(noted) < MOST_ITEMS:
+    # Any other value is no path, and may be a secret.
+    if len(noted) < MOST_ITEMS and path.startswith("/"):
         noted[access, path[:LONGEST_ITEM]] = None
     return allows(access, path)
 

@@ -50,8 +50,10 @@ class Requests:
             raise Denied(problem, code="rejected")
         policy = ((f"{settings.policy}: rule {rule.name!r}", rule) for rule in rules.matching)
         authority = Authority.of(agreed, (where, documents.request), *policy)
+        # A slip in the name of one of Claude Code's own tools is better explained with the terms.
+        causes = "no_arguments_pass", *["misspelt"] * self._tool.startswith("mcp__")
         for each in decision.findings if not authority.has_tool(self._tool) else ():
-            if (each.item, each.code) == (f"tool:{self._tool}", "no_arguments_pass"):
+            if each.item == f"tool:{self._tool}" and each.code in causes:
                 raise Denied(f"{self._tool} is not granted: {each.message}", code="not_granted")
         patterns = tuple(name for name in request.want.tools if "*" in name)
         return authority._replace(scope=_with_causes(agreed.scope, request), patterns=patterns)

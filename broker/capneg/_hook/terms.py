@@ -1,7 +1,6 @@
 """Hold a call to `arguments`, `budgets`, `confirm` and `limits`, in Claude Code's vocabulary."""
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -12,10 +11,10 @@ from msgspec.structs import replace
 from capneg._hook.authority import PROVIDER, Authority, Document
 from capneg._hook.call import ToolCall
 from capneg._hook.files import ProjectFiles
-from capneg._hook.tools import BOOKKEEPING, own_names, renamed_as
-from capneg._paths import CallPaths, check_call_with_paths
+from capneg._hook.tools import BOOKKEEPING, glob_start, own_names, renamed_as
+from capneg._paths import CallPaths, check_call_with_paths, likely_paths
 from capneg_schemas.arguments import ArgumentDenied
-from capneg_schemas.calls import PAYLOAD_LIMIT, Dues, counts_calls
+from capneg_schemas.calls import PAYLOAD_LIMIT, Dues, counts_calls, is_slip
 from capneg_schemas.decision import Agreement, statements_for
 from capneg_schemas.documents import (
     OTHERS,
@@ -82,11 +81,9 @@ def check_terms(
         arguments["command"] = _commands_of(call, name, agreed, files)
     if stem in _ARGUMENTS:
         bases = dict.fromkeys(_PATHS, files.cwd)
-        for key in bases:
-            if isinstance(path := arguments.get(key), str) and path.startswith("~"):
-                arguments[key] = files.place(path)
+        _place_paths(call, arguments, files, _stated_for(agreed, name))
     else:
-        bases = dict.fromkeys(_path_arguments(arguments, files.project), files.project)
+        bases = dict.fromkeys(likely_paths(arguments, files.project), files.project)
     paths = CallPaths(bases, files.project or "/")
     try:
         return check_call_with_paths(agreed, name, arguments, allows, paths)
@@ -97,25 +94,29 @@ def check_terms(
         raise
 
 
-def _path_arguments(value: object, project: str | None, name: str = "") -> Iterator[str]:
-    """The hook sees no schema, so text is a path if it starts at `/` or in the project."""
-    if isinstance(value, dict):
-        for key, each in value.items():
-            yield from _path_arguments(each, project, f"{name}.{key}" if name else key)
-    elif isinstance(value, list):
-        for each in value:
-            yield from _path_arguments(each, project, name)
-    elif isinstance(value, str) and value:
-        start = value.partition("/")[0]
-        if not start or (project and os.path.lexists(f"{project}/{start}")):
-            yield name
+def _place_paths(
+    call: ToolCall, arguments: dict[str, object], files: ProjectFiles, stated: list[Statement]
+) -> None:
+    """Give each path as the tool takes it: whole, and for Glob where an absolute pattern leads."""
+    for key in _PATHS:
+        if isinstance(path := arguments.get(key), str) and path and not path.startswith("/"):
+            arguments[key] = files.place(path)
+    if call.tool == "Glob" and (pattern := call.text("pattern")).startswith("/"):
+        folder = glob_start(pattern)[0]
+        is_beneath = f"{folder}/".startswith(f"{arguments.get('path')}/")
+        if not is_beneath and any("path" in each for each in stated):
+            arguments["path"] = folder
+
+
+def _stated_for(agreed: Agreement, name: str) -> list[Statement]:
+    exempt = (rule.unless or {} for rule in agreed.confirm if applies_to(rule.tool, name))
+    return [*statements_for(agreed, name), *exempt]
 
 
 def _commands_of(call: ToolCall, name: str, agreed: Agreement, files: ProjectFiles) -> object:
     """Those of a script that `bash:git` admits, as a list: each of its items must pass a rule."""
     text = call.text("command")
-    exempt = (rule.unless or {} for rule in agreed.confirm if applies_to(rule.tool, name))
-    rules = (each.get("command") for each in (*statements_for(agreed, name), *exempt))
+    rules = (each.get("command") for each in _stated_for(agreed, name))
     parts = [part for rule in rules if isinstance(rule, ArgumentRule) for part in rule.parts]
     # These rules are about the text as it is written.
     if not parts or any(part.like or part.one_of or part.max_length is not None for part in parts):
@@ -146,7 +147,8 @@ def _check_path(
     call: ToolCall, is_own: bool, files: ProjectFiles, used: _Items, access: Access, path: str
 ) -> bool:
     """What one of Claude Code's own tools reaches through the path is checked with the tool."""
-    used.append((access, path))
+    if path.startswith("/"):
+        used.append((access, path))
     if is_own:
         files.for_tool(path, call.session).check(path, access)
     elif not path.startswith("/"):
@@ -226,7 +228,8 @@ def _faults(
             yield field, problem
         if stem in _ARGUMENTS and key.partition(":")[0] == stem and applies_to(key, name):
             is_merged = field == "arguments" and isinstance(document, Agreement)
-            for problem in _unknown_arguments(stem, statement, is_merged):
+            problems = *_unknown_arguments(stem, statement, is_merged), *_relative_paths(statement)
+            for problem in problems:
                 yield f"{field}.{key}", problem
     # Nothing tells which calls such a key was meant for. Other rules are for other providers too.
     is_own = isinstance(document, Request) or (
@@ -235,6 +238,21 @@ def _faults(
     for field, key, _ in stated if is_own and call.tool not in BOOKKEEPING else ():
         if not _can_match(key, document, authority):
             yield field, _no_such_tool(key)
+        elif _is_near(key, name, document) and (field, name) not in (each[:2] for each in stated):
+            problem = f"{key!r} is nearly {name!r}; if both are tools, list {key!r} in `want.tools`"
+            yield field, f"{problem} or state each"
+
+
+def _is_near(key: str, name: str, document: Document) -> bool:
+    """Whether the key may be a slip for the MCP tool. The hook never sees a server's list."""
+    (server, _, written), (own_server, _, tool) = key.rpartition("__"), name.rpartition("__")
+    if key == name or "*" in key or not server or server != own_server or key in _asked(document):
+        return False
+    return is_slip(written, tool)
+
+
+def _asked(document: Document) -> tuple[str, ...]:
+    return (*document.require.tools, *document.want.tools) if isinstance(document, Request) else ()
 
 
 def _can_match(key: str, document: Document, authority: Authority) -> bool:
@@ -243,7 +261,7 @@ def _can_match(key: str, document: Document, authority: Authority) -> bool:
     if re.fullmatch("mcp__.+__.+", head) or (star and "mcp__".startswith(start[:5])):
         return True
     # Claude Code gains tools. It capitalises their names, and the user can vouch for one.
-    asked = (*document.require.tools, *document.want.tools) if isinstance(document, Request) else ()
+    asked = _asked(document)
     known = own_names()
     newer = (name for name in (*asked, *authority.tools) if re.fullmatch(r"[A-Z]\w+", name))
     return any(matches(head, name) for name in (*known.values(), *(set(newer) - known.keys())))
@@ -311,6 +329,17 @@ def _unknown_arguments(tool: str, statement: Statement, is_merged: bool) -> Iter
                 f"{tool} has no argument {name!r}; the nearest is {nearest!r} "
                 f"(it has: {', '.join(known)})"
             )
+
+
+def _relative_paths(statement: Statement) -> Iterator[str]:
+    for name in _PATHS:
+        for part in rule.parts if isinstance(rule := statement.get(name), ArgumentRule) else ():
+            for entries in filter(None, (part.like, part.one_of)):
+                if not any(str(each).startswith(("/", "*")) for each in entries):
+                    yield (
+                        f"{name!r} is checked as an absolute path, which {entries[0]!r} never is; "
+                        "write the whole path, or use a `path` rule and a scope such as './src/**'"
+                    )
 
 
 def _folded(name: str) -> str:

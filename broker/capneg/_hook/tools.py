@@ -91,17 +91,25 @@ def _glob(call: ToolCall, argument: str, files: ProjectFiles) -> None:
     if ".." in pattern.split("/") or pattern.startswith("~/") or pattern != pattern.strip():
         problem = "a pattern cannot have '..', '~/' or a space at either end: give `path`"
         raise Denied(problem, code="bad_path")
-    fixed = re.split(r"[*?\[{]", pattern)[0]
+    fixed = _before_wildcard(pattern)
     if pattern.startswith("/"):
-        # Claude Code searches from the last folder before a wildcard, for the rest.
-        if fixed == pattern:
-            fixed = pattern = pattern.rstrip("/")
-        cut = fixed.rfind("/")
-        folder, pattern = fixed[:cut] or "/", pattern[cut + 1 :]
+        folder, pattern = glob_start(pattern)
         files = files.for_tool(folder, call.session)
     elif "/" in fixed and not fixed.startswith("!"):
         files.check(f"{files.place(folder)}/{fixed.rpartition('/')[0]}", "read")
     files.checker.check_search(files.place(folder), Glob(pattern, files.cwd))
+
+
+def glob_start(pattern: str) -> tuple[str, str]:
+    """Given an absolute pattern, Glob searches the last folder before a wildcard, for the rest."""
+    if (fixed := _before_wildcard(pattern)) == pattern:
+        fixed = pattern = pattern.rstrip("/")
+    cut = fixed.rfind("/")
+    return fixed[:cut] or "/", pattern[cut + 1 :]
+
+
+def _before_wildcard(pattern: str) -> str:
+    return re.split(r"[*?\[{]", pattern)[0]
 
 
 def _fetch(call: ToolCall, argument: str, files: ProjectFiles) -> None:

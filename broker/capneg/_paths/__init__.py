@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         unmapped,
         unmapped_denial,
     )
-    from capneg._paths.calls import CallPaths, check_call_with_paths
+    from capneg._paths.calls import CallPaths, check_call_with_paths, likely_paths
     from capneg._paths.checker import PathChecker, TreeDenied, absolute
     from capneg._paths.draft import draft_map
     from capneg._paths.files import Files, file_path
@@ -60,7 +60,7 @@ else:
                 "unmapped",
                 "unmapped_denial",
             ],
-            "capneg._paths.calls": ["CallPaths", "check_call_with_paths"],
+            "capneg._paths.calls": ["CallPaths", "check_call_with_paths", "likely_paths"],
             "capneg._paths.checker": ["PathChecker", "TreeDenied", "absolute"],
             "capneg._paths.draft": ["draft_map"],
             "capneg._paths.files": ["Files", "file_path"],
@@ -138,6 +138,7 @@ __all__ = [
     "has_path",
     "is_brief",
     "lacks_text",
+    "likely_paths",
     "make_absolute",
     "may_be_path",
     "named_by",

@@ -48,6 +48,20 @@ def check_call_with_paths(
     return dues
 
 
+def likely_paths(value: object, project: str | None, name: str = "") -> Iterator[str]:
+    """The arguments that count as paths with no map: text that starts at `/` or in the project."""
+    if isinstance(value, dict):
+        for key, each in value.items():
+            yield from likely_paths(each, project, f"{name}.{key}" if name else key)
+    elif isinstance(value, list):
+        for each in value:
+            yield from likely_paths(each, project, name)
+    elif isinstance(value, str) and value:
+        start = value.partition("/")[0]
+        if not start or (project and os.path.lexists(f"{project}/{start}")):
+            yield name
+
+
 def _check(statement: Statement, given: object, paths: CallPaths, within: str = "") -> None:
     """For arguments that have passed the statement as text."""
     for key, rule in statement.items():

@@ -118,6 +118,7 @@ def _withhold_misspelt(tier: Tier, tools: Sequence[str]) -> dict[str, Reason]:
     for count, slip in enumerate(slips):
         owner = {"requester": "the request", "provider": tier.rules.provider}.get(slip.who)
         says = f"has `{slip.key}` for {slip.written!r}, which is not offered"
+        owner = "the caller's grant" if slip.is_inherited else owner
         message = f"{owner or f'rule {slip.rule!r}'} {says}"
         fix = f"if {slip.tool!r} is meant, write that; if both are, state each"
         reason = Reason("misspelt", message, fix, (slip.who,), slip.rule, public=True)
@@ -133,7 +134,7 @@ def _withhold_misspelt(tier: Tier, tools: Sequence[str]) -> dict[str, Reason]:
 
 
 def within_callers_paths(tier: Tier, tools: Sequence[str]) -> Tier:
-    """In an exchange, a `path` rule of the caller's grant means that grant's paths, if it has any.
+    """In an exchange, a `path` rule of the caller's grant means that grant's paths, even if none.
 
     A rule can only name its own grant's scope, so the offer is cut down to the caller's.
     """
@@ -142,12 +143,12 @@ def within_callers_paths(tier: Tier, tools: Sequence[str]) -> Tier:
     reach = Reach(tools, (), (), tier.budget)
     stated = [*parent.arguments.items(), *((each.tool, each.unless) for each in parent.confirm)]
     named = {a for key, each in stated if each and reach.calls(key) for a in _accesses(each)}
+    if not named:
+        return tier
     read, write = (
-        paths if access in named and paths.within else PathSet()
+        replace(paths, within=paths.within or ((),)) if access in named else PathSet()
         for access, paths in (("read", parent.scope.read), ("write", parent.scope.write))
     )
-    if not (read.within or write.within):
-        return tier
     scope, lists = tier.offer.scope, zip_longest(read.within, write.within, fillvalue=("/**",))
     scope = replace(
         scope,

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Final, NamedTuple
 
 from msgspec.structs import replace
@@ -17,10 +18,12 @@ from capneg_schemas.documents import (
     Statement,
     applies_to,
     composed,
+    matches,
 )
 from capneg_schemas.scopes import Budget
 
 _SEPARATORS: Final = re.compile(r"[\s_.-]")
+_WORD_BREAKS: Final = re.compile(r"[\s_.-]|(?<=[a-z0-9])(?=[A-Z])|(?=:)")
 _COMPARED_LENGTHS: Final = range(6, 65)
 """Shorter names that differ in one character are seldom slips."""
 
@@ -137,14 +140,16 @@ class Misspelling(NamedTuple):
     tool: str
     is_certain: bool
     """Whether the two differ only in case and separators, as `WebFetch` and `web_fetch` do."""
+    is_inherited: bool
 
 
 def misspellings(
     request: Request | None, offer: Descriptor, rules: Rules, tools: Sequence[str], budget: Budget
 ) -> Iterator[Misspelling]:
-    authors: list[tuple[Who, str | None, Request | Descriptor | Rule | None]] = [
+    authors: list[tuple[Who, str | None, Request | Descriptor | Rule | Agreement | None]] = [
         ("requester", None, request),
         ("provider", None, offer),
+        ("provider", None, rules.parent if rules.exchange_context else None),
     ]
     authors += [("policy", rule.name, rule) for rule in rules.matching]
     offered = set(map(_stem, offer.tools))
@@ -158,19 +163,53 @@ def misspellings(
                 found.setdefault(form, []).append(tool)
         return found
 
+    @cache
+    def meant_by(written: str) -> list[str]:
+        if "*" in written:
+            budget.spend(1 + len(offered) * written.count("*") // 2)
+            if any(matches(_stem(written), each) for each in offered):
+                return []
+            budget.spend(sum(map(len, tools)) * written.count("*") // 32)
+            return [tool for tool in tools if _matches_loosely(written, tool)]
+        forms = () if _stem(written) in offered else _near_forms(_folded(written), budget)
+        return sorted({tool for form in forms for tool in near().get(form, ())})
+
     for who, rule, document in authors:
+        is_inherited = isinstance(document, Agreement)
         for key, patterns in tools_named(document).items() if document else ():
             budget.spend(len(patterns) // 2)
-            strays = (each for each in patterns if "*" not in each and _stem(each) not in offered)
-            for written in strays:
-                forms = _near_forms(folded := _folded(written), budget)
-                for tool in sorted({tool for form in forms for tool in near().get(form, ())}):
+            for written in patterns:
+                folded = _folded(written)
+                for tool in meant_by(written):
+                    budget.spend(1 + len(patterns) // 2)
                     # A document for several providers may state both spellings.
-                    if tool not in patterns:
-                        yield Misspelling(who, rule, key, written, tool, _folded(tool) == folded)
+                    twins = (each for each in patterns if _folded(each) == folded)
+                    if tool not in patterns and not any(applies_to(each, tool) for each in twins):
+                        is_certain = "*" in written or _folded(tool) == folded
+                        yield Misspelling(who, rule, key, written, tool, is_certain, is_inherited)
 
 
-def tools_named(document: Request | Descriptor | Rule) -> dict[str, dict[str, None]]:
+def _matches_loosely(pattern: str, tool: str) -> bool:
+    """But for case and separators. One beside a `*` still ends a word: `set_*` is no `settings`."""
+    words = [_folded(word) for word in _WORD_BREAKS.split(tool)]
+    name, breaks = "".join(words), set(accumulate(map(len, words), initial=0))
+    pieces, start = pattern.split("*"), 0
+    for count, piece in enumerate(pieces, 1):
+        text = _folded(piece)
+        first = len(name) - len(text) if count == len(pieces) else start
+        places = (
+            place + len(text)
+            for place in range(max(start, first), 1 if count == 1 else len(name) + 1)
+            if name.startswith(text, place)
+            and (place in breaks or not _SEPARATORS.match(piece))
+            and (place + len(text) in breaks or not _SEPARATORS.match(piece[-1:]))
+        )
+        if (start := next(places, -1)) < 0:
+            return False
+    return True
+
+
+def tools_named(document: Request | Descriptor | Rule | Agreement) -> dict[str, dict[str, None]]:
     """The tools and patterns under each of the three keys."""
     return {
         "arguments": dict.fromkeys(document.arguments),

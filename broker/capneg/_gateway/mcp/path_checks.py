@@ -26,6 +26,7 @@ from capneg._paths import (
     check_paths,
     file_path,
     is_brief,
+    likely_paths,
     make_absolute,
     may_be_path,
     named_by,
@@ -80,10 +81,19 @@ class PathChecks:
         """Aside, as it may wait for the disk, and a caller chooses how much there is to parse."""
         noted: dict[tuple[str, str], None] = {}
         allows = partial(note_path, noted, partial(_allows, await self._files(permit)))
-        bases = dict(_bases(self._offer().paths.tools.get(tool, {}), given))
-        paths = CallPaths(bases, str(Path.cwd()) if self._is_local else None)
+        offer, project = self._offer(), str(Path.cwd()) if self._is_local else None
+        entry = offer.paths.tools.get(tool, {})
+
+        def check() -> Dues | None:
+            bases = dict(_bases(entry, given))
+            if project and not offer.settings.touches_no_files:
+                named = named_by(entry)
+                unmapped = {key: each for key, each in given.items() if key not in named}
+                bases = dict.fromkeys(likely_paths(unmapped, project), project) | bases
+            return check_call_with_paths(terms, tool, given, allows, CallPaths(bases, project))
+
         try:
-            return await asyncio.to_thread(check_call_with_paths, terms, tool, given, allows, paths)
+            return await asyncio.to_thread(check)
         finally:
             used += noted
 
