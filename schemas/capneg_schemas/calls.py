@@ -77,15 +77,3 @@ def _amount(name: str, value: object) -> Decimal:
         problem = f"a budget sums the argument {name!r}, so it must be a finite number from 0 up"
         raise Denied(problem, code="bad_amount")
     return value.copy_abs()
-
-
-def is_slip(written: str, tool: str) -> bool:
-    """`send_mail` is one for `send_email`, but `set_user` is not for `get_user`."""
-    ours, theirs = (re.sub(r"[\W_]", "", each[:200].casefold()) for each in (written, tool))
-    if ours[:1] != theirs[:1] or abs(len(ours) - len(theirs)) > 1:
-        return False
-    # Imported only here, as the hook starts anew for each call.
-    from difflib import get_close_matches
-
-    is_near = get_close_matches(ours, [theirs], 1, 0.85)
-    return bool(is_near) or sorted(ours) == sorted(theirs)

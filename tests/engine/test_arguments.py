@@ -395,6 +395,9 @@ def test_an_exchange_withholds_a_tool_that_the_callers_grant_misspells():
         (["set_*"], "settings"),
         (["*_file"], "profile"),
         (["*_db_*"], "feedback"),
+        (["*_delete_*"], "delete_file"),
+        (["git_diff_*"], "git_diff"),
+        (["mcp__github__*"], "mcp__github-work__get_me"),
         (["Send_*", "send_*"], "send_email"),
     ],
 )

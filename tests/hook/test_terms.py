@@ -168,12 +168,40 @@ def test_a_rule_for_no_tool_blocks_every_call(hook, state, tmp_path, key, neares
 
 @pytest.mark.parametrize(
     "key",
-    ["mcp__GitHub__*", "mcp__git-hub__*", "mcp__github__create-*", "mcp__github__create_isue"],
+    [
+        "mcp__GitHub__*",
+        "mcp__git-hub__*",
+        "mcp__github__create-*",
+        "mcp__github__create_isue",
+        "mcp__githb__*",
+    ],
 )
 def test_a_misspelt_mcp_tool_does_not_run_unrestricted(hook, state, key):
     state(["mcp__*"], confirm=[{"tool": key}])
     assert key in hook(["--no-files=github"], "mcp__github__create_issue", {})
     assert hook(["--no-files=gitlab"], "mcp__gitlab__create_issue", {}) == ""
+
+
+@pytest.mark.parametrize(
+    ("key", "tool"),
+    [
+        ("a__update_issue_state", "a__update_issue_title"),
+        ("a__set_user", "a__get_user"),
+        ("store1__*", "store2__query"),
+    ],
+)
+def test_a_sibling_is_no_slip(hook, state, key, tool):
+    state(["mcp__*"], confirm=[{"tool": f"mcp__{key}"}])
+    assert hook([f"--no-files={tool.partition('__')[0]}"], f"mcp__{tool}", {}) == ""
+
+
+def test_a_pattern_holds_for_a_home_path_and_a_file_url(hook, state, project, monkeypatch):
+    monkeypatch.setenv("HOME", str(project.parent))
+    for start in (f"~/{project.name}", f"file://{project}"):
+        state(arguments={"mcp__a__show": {"file": {"like": [f"{start}/docs/*"]}}})
+        for name, expected in (("new", ""), ("link", "not_granted")):
+            answer = hook(["--no-files=a"], "mcp__a__show", {"file": f"{start}/docs/{name}"})
+            assert verdict(answer) == expected
 
 
 def test_a_tool_of_nearly_the_same_name_can_be_vouched_for(hook, state):
@@ -183,9 +211,13 @@ def test_a_tool_of_nearly_the_same_name_can_be_vouched_for(hook, state):
 
 def test_a_rule_holds_for_the_whole_path_that_a_tool_uses(hook, state, project):
     state(arguments={"glob": {"path": {"one_of": [f"{project}/src"]}, "*": "any"}})
-    for folder, expected in (("src/lib", ""), ("tests", "not_granted")):
-        arguments = {"path": f"{project}/src", "pattern": f"{project}/{folder}/*"}
-        assert verdict(hook([], "Glob", arguments)) == expected
+    (project / "src/out").symlink_to("../tests")
+    for start in ("", f"{project}/src/"):
+        for folder, expected in (("lib", ""), ("out", "not_granted")):
+            arguments = {"path": f"{project}/src", "pattern": f"{start}{folder}/*"}
+            assert verdict(hook([], "Glob", arguments)) == expected
+    elsewhere = {"path": f"{project}/src", "pattern": f"{project}/tests/*"}
+    assert verdict(hook([], "Glob", elsewhere)) == "not_granted"
     state(arguments={"read_file": {"file_path": {"like": ["README*"]}}})
     assert "checked as an absolute path" in hook([], *READ)
     state(arguments={"read_file": {"file_path": {"like": [f"{project}/README*"]}}})

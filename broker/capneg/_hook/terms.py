@@ -1,9 +1,12 @@
 """Hold a call to `arguments`, `budgets`, `confirm` and `limits`, in Claude Code's vocabulary."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import zip_longest
+from pathlib import Path
 from typing import Final
 
 from msgspec.structs import replace
@@ -14,7 +17,7 @@ from capneg._hook.files import ProjectFiles
 from capneg._hook.tools import BOOKKEEPING, glob_start, own_names, renamed_as
 from capneg._paths import CallPaths, check_call_with_paths, likely_paths
 from capneg_schemas.arguments import ArgumentDenied
-from capneg_schemas.calls import PAYLOAD_LIMIT, Dues, counts_calls, is_slip
+from capneg_schemas.calls import PAYLOAD_LIMIT, Dues, counts_calls
 from capneg_schemas.decision import Agreement, statements_for
 from capneg_schemas.documents import (
     OTHERS,
@@ -97,15 +100,18 @@ def check_terms(
 def _place_paths(
     call: ToolCall, arguments: dict[str, object], files: ProjectFiles, stated: list[Statement]
 ) -> None:
-    """Give each path as the tool takes it: whole, and for Glob where an absolute pattern leads."""
+    """Give each path as the tool takes it: whole, and for Glob where its pattern leads."""
     for key in _PATHS:
         if isinstance(path := arguments.get(key), str) and path and not path.startswith("/"):
             arguments[key] = files.place(path)
-    if call.tool == "Glob" and (pattern := call.text("pattern")).startswith("/"):
-        folder = glob_start(pattern)[0]
-        is_beneath = f"{folder}/".startswith(f"{arguments.get('path')}/")
-        if not is_beneath and any("path" in each for each in stated):
-            arguments["path"] = folder
+    if call.tool != "Glob" or not any("path" in each for each in stated):
+        return
+    given, pattern = arguments.get("path"), call.text("pattern")
+    top = Path(given if isinstance(given, str) and given else files.place("."))
+    folder = Path(glob_start(str(top / pattern))[0])
+    is_beneath = Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(top))
+    if not is_beneath or (not given and pattern.startswith("/")):
+        arguments["path"] = str(folder)
 
 
 def _stated_for(agreed: Agreement, name: str) -> list[Statement]:
@@ -238,17 +244,29 @@ def _faults(
     for field, key, _ in stated if is_own and call.tool not in BOOKKEEPING else ():
         if not _can_match(key, document, authority):
             yield field, _no_such_tool(key)
-        elif _is_near(key, name, document) and (field, name) not in (each[:2] for each in stated):
-            problem = f"{key!r} is nearly {name!r}; if both are tools, list {key!r} in `want.tools`"
-            yield field, f"{problem} or state each"
+    asked = {tool for _, each in authority.documents for tool in _asked(each)}
+    for field, key, _ in stated if name.startswith("mcp__") else ():
+        if (
+            _is_slip(key, name)
+            and key not in asked
+            and (field, name) not in (s[:2] for s in stated)
+        ):
+            problem = f"{key!r} nearly names {name!r}; if it is right, list it in `want.tools`"
+            yield field, problem
 
 
-def _is_near(key: str, name: str, document: Document) -> bool:
-    """Whether the key may be a slip for the MCP tool. The hook never sees a server's list."""
-    (server, _, written), (own_server, _, tool) = key.rpartition("__"), name.rpartition("__")
-    if key == name or "*" in key or not server or server != own_server or key in _asked(document):
+def _is_slip(key: str, name: str) -> bool:
+    """Whether one edit would make the key name the MCP tool. The hook sees no server's list."""
+    parts = zip_longest(key.split("__"), name.split("__"), fillvalue="")
+    differing = [(written, real) for written, real in parts if not matches(written, real)]
+    if len(differing) != 1 or applies_to(key, name):
         return False
-    return is_slip(written, tool)
+    # Real siblings often differ in a number or a first letter: `db1` and `db2`, `get` and `set`.
+    written, real = (re.sub(r"\d", "", each[:200]) for each in differing[0])
+    if written == real or written[:1] != real[:1] or min(len(written), len(real)) < 5:
+        return False
+    ours, theirs = ({w, *(w[:i] + w[i + 1 :] for i in range(len(w)))} for w in (written, real))
+    return not ours.isdisjoint(theirs)
 
 
 def _asked(document: Document) -> tuple[str, ...]:

@@ -20,6 +20,7 @@ from capneg_schemas.documents import ArgumentRule, Statement, applies_to, matche
 from capneg_schemas.errors import Denied
 
 _CLIMBS: Final = re.compile(r"(^|[/\\])\.\.([/\\]|$)")
+_FILE_URL: Final = re.compile(r"(?i)file:(//(localhost)?)?(?=/)")
 _MOST_PATHS: Final = 1000
 
 
@@ -49,7 +50,8 @@ def check_call_with_paths(
 
 
 def likely_paths(value: object, project: str | None, name: str = "") -> Iterator[str]:
-    """The arguments that count as paths with no map: text that starts at `/` or in the project."""
+    """The arguments that count as paths with no map: text that starts with an entry of `/` or
+    of the project."""
     if isinstance(value, dict):
         for key, each in value.items():
             yield from likely_paths(each, project, f"{name}.{key}" if name else key)
@@ -57,9 +59,20 @@ def likely_paths(value: object, project: str | None, name: str = "") -> Iterator
         for each in value:
             yield from likely_paths(each, project, name)
     elif isinstance(value, str) and value:
-        start = value.partition("/")[0]
-        if not start or (project and os.path.lexists(f"{project}/{start}")):
+        start = re.match(r"/*[^/]*", _expanded(value))
+        if (
+            start
+            and (start[0][:1] == "/" or project)
+            and os.path.lexists(Path(project or "/", start[0]))
+        ):
             yield name
+
+
+def _expanded(text: str) -> str:
+    """As the many tools read it that take `~/` or a `file:` URL for a path."""
+    if text.startswith("~/"):
+        return f"{Path.home()}{text[1:]}"
+    return unquote(text[url.end() :]) if (url := _FILE_URL.match(text)) else text
 
 
 def _check(statement: Statement, given: object, paths: CallPaths, within: str = "") -> None:
@@ -93,6 +106,7 @@ def _items(value: object) -> Iterator[object]:
 
 def _stays(rule: ArgumentRule, path: str, base: str | None, paths: CallPaths) -> bool:
     """Whether each other reading of the path meets the rule too."""
+    path = path if paths.project is None else _expanded(path)
     is_relative = not path.startswith("/")
     start, end = "./" * path.startswith("./"), "/" * path.endswith("/")
 
@@ -130,6 +144,7 @@ def _entries(stated: tuple[object, ...], project: str | None) -> Iterator[str]:
     yield from texts
     if project is None:
         return
+    yield from (texts := [*map(_expanded, texts)])
     top = os.path.realpath(project)
     for entry in (each for each in texts if each.startswith("/") and "\0" not in each):
         fixed = entry.partition("*")[0].rpartition("/")[0] if "*" in entry else entry.rstrip("/")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from typing import Final, NamedTuple
 
@@ -163,14 +163,15 @@ def misspellings(
                 found.setdefault(form, []).append(tool)
         return found
 
+    loose_names = cache(partial(_LooseNames, tools, budget))
+
     @cache
     def meant_by(written: str) -> list[str]:
         if "*" in written:
-            budget.spend(1 + len(offered) * written.count("*") // 2)
-            if any(matches(_stem(written), each) for each in offered):
+            if written == "*" or not (alike := loose_names().matched_by(written)):
                 return []
-            budget.spend(sum(map(len, tools)) * written.count("*") // 32)
-            return [tool for tool in tools if _matches_loosely(written, tool)]
+            budget.spend(len(offered) * written.count("*") // 4)
+            return [] if any(matches(_stem(written), each) for each in offered) else alike
         forms = () if _stem(written) in offered else _near_forms(_folded(written), budget)
         return sorted({tool for form in forms for tool in near().get(form, ())})
 
@@ -189,24 +190,48 @@ def misspellings(
                         yield Misspelling(who, rule, key, written, tool, is_certain, is_inherited)
 
 
-def _matches_loosely(pattern: str, tool: str) -> bool:
-    """But for case and separators. One beside a `*` still ends a word: `set_*` is no `settings`."""
-    words = [_folded(word) for word in _WORD_BREAKS.split(tool)]
-    name, breaks = "".join(words), set(accumulate(map(len, words), initial=0))
-    pieces, start = pattern.split("*"), 0
-    for count, piece in enumerate(pieces, 1):
-        text = _folded(piece)
-        first = len(name) - len(text) if count == len(pieces) else start
-        places = (
-            place + len(text)
-            for place in range(max(start, first), 1 if count == 1 else len(name) + 1)
-            if name.startswith(text, place)
-            and (place in breaks or not _SEPARATORS.match(piece))
-            and (place + len(text) in breaks or not _SEPARATORS.match(piece[-1:]))
-        )
-        if (start := next(places, -1)) < 0:
-            return False
-    return True
+class _LooseNames:
+    """Tools as a pattern would match them but for case and separators.
+
+    A separator beside a `*` still parts two words, so `set_*` is no `settings`. The `__` that
+    follows a server's name is kept.
+    """
+
+    def __init__(self, tools: Sequence[str], budget: Budget) -> None:
+        budget.spend(sum(map(len, tools)) // 16)
+        self._budget = budget
+        self._names: dict[str, tuple[str, set[int]]] = {}
+        for tool in tools:
+            words = [_folded(word) for word in _WORD_BREAKS.split(tool.replace("__", "/"))]
+            name = "".join(words)
+            self._names[tool] = name, set(accumulate(map(len, words))) - {0, len(name)}
+        self._all = " ".join(name for name, _ in self._names.values())
+
+    def matched_by(self, pattern: str) -> list[str]:
+        pieces = [(each, _folded(each)) for each in pattern.replace("__", "/").split("*")]
+        longest = max((text for _, text in pieces), key=len)
+        self._budget.spend(1 + len(self._all) // 4096)
+        if longest not in self._all:
+            return []
+        holding = [tool for tool, (name, _) in self._names.items() if longest in name]
+        self._budget.spend(len(self._names) // 16 + len(holding) * len(pieces))
+        return [tool for tool in holding if self._matches(pieces, *self._names[tool])]
+
+    @staticmethod
+    def _matches(pieces: list[tuple[str, str]], name: str, breaks: set[int]) -> bool:
+        start = 0
+        for count, (piece, text) in enumerate(pieces, 1):
+            first = len(name) - len(text) if count == len(pieces) else start
+            ends = (
+                place + len(text)
+                for place in range(max(start, first), 1 if count == 1 else len(name) + 1)
+                if name.startswith(text, place)
+                and (place in breaks or not _SEPARATORS.match(piece))
+                and (place + len(text) in breaks or not _SEPARATORS.match(piece[-1:]))
+            )
+            if (start := next(ends, -1)) < 0:
+                return False
+        return True
 
 
 def tools_named(document: Request | Descriptor | Rule | Agreement) -> dict[str, dict[str, None]]:

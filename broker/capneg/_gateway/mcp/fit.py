@@ -7,13 +7,13 @@ can meet is as surely a mistake.
 
 import difflib
 import json
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Final, NamedTuple, Protocol
 
 from capneg._gateway.mcp.narrowing import left_without_values, summing
 from capneg._paths import Entry, Schema, path_arguments
 from capneg_schemas.arguments import conjoin, describe_rule, is_required, rule_for
-from capneg_schemas.calls import is_slip
 from capneg_schemas.decision import Agreement
 from capneg_schemas.documents import (
     OTHERS,
@@ -29,6 +29,7 @@ from capneg_schemas.documents import (
 from capneg_schemas.errors import InvalidInput
 
 _NEAR: Final = 0.8
+_NEAR_TOOL: Final = 0.85
 _WORTH_A_HINT: Final = 0.7
 
 
@@ -109,9 +110,18 @@ def misfits(
             yield from of(key, pattern, dict.fromkeys(matched, statement))
         elif not (matched or is_general or "*" in pattern):
             named = {name for other, name, _ in stated if other == key}
-            if near := [t for t in known if t not in named and is_slip(pattern, t)]:
+            if near := [t for t in known if t not in named and _is_slip(pattern, t)]:
                 problem = f"the server has no tool {pattern!r}; the nearest is {near[0]!r}"
                 yield Misfit(key, pattern, near, problem, True)
+
+
+def _is_slip(written: str, tool: str) -> bool:
+    """`send_mail` is one for `send_email`, but `set_user` is not for `get_user`."""
+    ours, theirs = (re.sub(r"[\W_]", "", each[:200].casefold()) for each in (written, tool))
+    if ours[:1] != theirs[:1] or abs(len(ours) - len(theirs)) > 1:
+        return False
+    is_near = difflib.get_close_matches(ours, [theirs], 1, _NEAR_TOOL)
+    return bool(is_near) or sorted(ours) == sorted(theirs)
 
 
 def _faults(statement: Statement, schema: object, entry: Entry) -> Iterator[tuple[str, bool]]:
