@@ -6,11 +6,23 @@ The names in `__all__` are the whole public interface.
 from typing import TYPE_CHECKING
 
 from capneg._lazy import exports
-from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
+from capneg_schemas.errors import CallFailed, Denied, Error, InvalidInput, Unavailable
 
 if TYPE_CHECKING:
     from capneg import manifest
-    from capneg._client import Agent, Clearance, Grant, Guard, Inquiry, Lease, Proposal, connect
+    from capneg._blocking import connect_sync
+    from capneg._client import (
+        Agent,
+        Caller,
+        Clearance,
+        Grant,
+        Guard,
+        Inquiry,
+        Lease,
+        Proposal,
+        caller,
+        connect,
+    )
     from capneg._load import load
     from capneg._offline import decide
     from capneg_schemas.budgets import Balance
@@ -22,14 +34,17 @@ else:
         {
             "capneg._client": [
                 "Agent",
+                "Caller",
                 "Clearance",
                 "Grant",
                 "Guard",
                 "Inquiry",
                 "Lease",
                 "Proposal",
+                "caller",
                 "connect",
             ],
+            "capneg._blocking": ["connect_sync"],
             "capneg._offline": ["decide"],
             "capneg._load": ["load"],
             "capneg.manifest": ["manifest"],
@@ -51,6 +66,8 @@ __all__ = [
     "Agent",
     "Agreement",
     "Balance",
+    "CallFailed",
+    "Caller",
     "Change",
     "Clearance",
     "Decision",
@@ -68,7 +85,9 @@ __all__ = [
     "Proposal",
     "Rejected",
     "Unavailable",
+    "caller",
     "connect",
+    "connect_sync",
     "decide",
     "load",
     "manifest",

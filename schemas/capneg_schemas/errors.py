@@ -70,3 +70,9 @@ class Denied(Error):
         super().__init__(message, code=code)
         self.id = id
         self.retry_after = retry_after
+
+
+class CallFailed(Error):
+    """The provider's function ran and raised."""
+
+    code = "call_failed"

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     )
     from capneg._client.call_log import LONGEST_ITEM, MOST_ITEMS, note_path
     from capneg._client.call_shape import LIST_KEYS, CallShape, Shape, join
+    from capneg._client.callers import Caller, caller, serving
     from capneg._client.guard import Clearance, GrantVerifier, Guard, verifier_of
     from capneg._client.inputs import check_grant_id, check_reason
     from capneg._client.lease import Lease, branch_off, next_grant, renew_soon, renew_with
@@ -42,6 +43,7 @@ else:
             ],
             "capneg._client.call_log": ["LONGEST_ITEM", "MOST_ITEMS", "note_path"],
             "capneg._client.call_shape": ["LIST_KEYS", "CallShape", "Shape", "join"],
+            "capneg._client.callers": ["Caller", "caller", "serving"],
             "capneg._client.guard": ["Clearance", "GrantVerifier", "Guard", "verifier_of"],
             "capneg._client.inputs": ["check_grant_id", "check_reason"],
             "capneg._client.lease": [
@@ -66,6 +68,7 @@ __all__ = [
     "MOST_ITEMS",
     "Agent",
     "CallShape",
+    "Caller",
     "Clearance",
     "Grant",
     "GrantVerifier",
@@ -78,6 +81,7 @@ __all__ = [
     "VerifiedGrant",
     "ask_broker",
     "branch_off",
+    "caller",
     "check_grant_id",
     "check_reason",
     "connect",
@@ -88,6 +92,7 @@ __all__ = [
     "note_path",
     "renew_soon",
     "renew_with",
+    "serving",
     "unverified_claims",
     "verified_claims",
     "verifier_of",
