@@ -18,7 +18,18 @@ import nacl.signing
 from capneg_schemas.encoding import encode
 from capneg_schemas.errors import InvalidInput
 
-Purpose = Literal["message", "reply", "record", "keys", "export", "segment", "remaking"]
+Purpose = Literal[
+    "message",
+    "reply",
+    "record",
+    "keys",
+    "export",
+    "segment",
+    "remaking",
+    "hello",
+    "welcome",
+    "voucher",
+]
 
 _SIGNATURE_LENGTH: Final = 86
 _SIGNATURE_BYTES: Final = 64

@@ -9,9 +9,9 @@ from jsonschema import Draft7Validator, Draft202012Validator
 from msgspec.structs import replace
 
 from capneg import Denied, InvalidInput
-from capneg._gateway.mcp.fit import misfits, refuse_misfits
+from capneg._tools import misfits, refuse_misfits
 from capneg._gateway.mcp.local import empty_agreement
-from capneg._gateway.mcp.narrowing import narrowed_tool
+from capneg._tools import narrowed_tool
 from capneg._gateway.permit import Reliance
 from capneg._paths import Argument
 from capneg_schemas.calls import check_call

@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from capneg._gateway.a2a.serve import serve_a2a
     from capneg._gateway.mcp.approvals import ApprovalFile
     from capneg._gateway.mcp.connect import ConnectGateway
-    from capneg._gateway.mcp.fit import refuse_misfits
+    from capneg._tools import refuse_misfits
     from capneg._gateway.mcp.leases import RevisionLeases
     from capneg._gateway.mcp.listen import listen_mcp
     from capneg._gateway.mcp.local import LocalBroker, LocalLog
-    from capneg._gateway.mcp.narrowing import own_schema
+    from capneg._tools import own_schema
     from capneg._gateway.mcp.offer import ServerSettings, read_overlay
     from capneg._gateway.mcp.preflight import check_fit
     from capneg._gateway.mcp.protocol import CLIENT_FEATURES
@@ -34,8 +34,7 @@ else:
             "capneg._gateway.a2a.serve": ["serve_a2a"],
             "capneg._gateway.mcp.approvals": ["ApprovalFile"],
             "capneg._gateway.mcp.connect": ["ConnectGateway"],
-            "capneg._gateway.mcp.fit": ["refuse_misfits"],
-            "capneg._gateway.mcp.narrowing": ["own_schema"],
+            "capneg._tools": ["own_schema", "refuse_misfits"],
             "capneg._gateway.mcp.leases": ["RevisionLeases"],
             "capneg._gateway.mcp.listen": ["listen_mcp"],
             "capneg._gateway.mcp.local": ["LocalBroker", "LocalLog"],

@@ -54,10 +54,13 @@ OPERATOR: Final[Permissions] = {
 
 
 def agent_permissions(name: str) -> Permissions:
-    """Every agent hears `all`, whatever the policy, so only public facts may ever go there."""
+    """Every agent hears `all`, whatever the policy, so only public facts may ever go there.
+
+    The subject of a call names its receiver and then its sender.
+    """
     return {
-        "pub": {"allow": [f"capneg.*.from.{name}.>"]},
-        "sub": {"allow": [f"capneg.*.to.{name}.>", "capneg.*.all.>"]},
+        "pub": {"allow": [f"capneg.*.from.{name}.>", f"capneg.*.call.*.{name}.>"]},
+        "sub": {"allow": [f"capneg.*.to.{name}.>", "capneg.*.all.>", f"capneg.*.call.{name}.>"]},
     }
 
 

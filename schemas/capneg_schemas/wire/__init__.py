@@ -1,5 +1,6 @@
 """What travels over NATS: messages, replies, events, and their subjects and headers."""
 
+from capneg_schemas.wire import calls
 from capneg_schemas.wire.events import Cursor, Event, EventType
 from capneg_schemas.wire.handshake import AWAITED, TRANSITIONS, Phase, Step
 from capneg_schemas.wire.messages import (
@@ -41,6 +42,7 @@ from capneg_schemas.wire.messages import (
     Heartbeat,
     Id,
     ListBudgets,
+    ListHolders,
     ListKeys,
     ListWork,
     Load,
@@ -77,6 +79,7 @@ from capneg_schemas.wire.replies import (
     EventPage,
     Failed,
     Found,
+    HolderList,
     KeySet,
     Loaded,
     Match,
@@ -168,9 +171,11 @@ __all__ = [
     "HandshakeMessage",
     "Header",
     "Heartbeat",
+    "HolderList",
     "Id",
     "KeySet",
     "ListBudgets",
+    "ListHolders",
     "ListKeys",
     "ListWork",
     "Load",
@@ -210,6 +215,7 @@ __all__ = [
     "Withdraw",
     "Work",
     "WorkPage",
+    "calls",
     "from_agent",
     "inbox",
     "is_in_inbox",

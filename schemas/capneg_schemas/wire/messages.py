@@ -198,6 +198,12 @@ class Load(Message, frozen=True, tag="load"):
     grant_id: Id
 
 
+class ListHolders(Message, frozen=True, tag="list_holders"):
+    """Ask who holds the sender's live grants. With `after` from a reply, only those made since."""
+
+    after: Annotated[tuple[Count, ...], Meta(max_length=1024)] = ()
+
+
 class Authorize(Message, frozen=True, tag="authorize"):
     """Spend a call's budgets and use up its confirmation: all of that, or nothing.
 
@@ -335,7 +341,7 @@ GrantMessage = Revoke | Confirm | ListKeys | Load
 OwnershipMessage = Claim | LookUp | CountTasks | SaveWork | ListWork
 AnyMessage = (Negotiate | Query | Bind | Decline | Bundle | GiveUp | Find | Follow | Report) | (
     HandshakeMessage | PresenceMessage | GrantMessage | OwnershipMessage | Authorize | ListBudgets
-)
+) | ListHolders
 
 
 def presence_seconds(descriptor: Descriptor) -> int:

@@ -103,6 +103,14 @@ class Loaded(Reply, frozen=True, tag="loaded"):
     agreed: Agreement
 
 
+class HolderList(Reply, frozen=True, tag="holder_list"):
+    """`voucher` is a signed frame that names the key with which the message was signed."""
+
+    holders: tuple[str, ...]
+    after: tuple[Count, ...]
+    voucher: str
+
+
 class BudgetList(Reply, frozen=True, tag="budget_list"):
     """What is left of each of the agreement's budgets, in their order."""
 
@@ -197,6 +205,7 @@ AnyReply = (
     | RevocationList
     | KeySet
     | Loaded
+    | HolderList
     | BudgetList
     | EventPage
     | Owners

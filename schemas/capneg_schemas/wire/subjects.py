@@ -14,9 +14,11 @@ URGENT_QUEUE: Final = "capneg-workers-urgent"
 FROM_ANY_AGENT: Final = "capneg.v1.from.*.*"
 
 Push = Literal["query", "approval", "revocations"]
-Notification = Literal["bell.decision", "bell.change", "bell.handshake", "bell.confirmation"]
+Notification = Literal[
+    "bell.decision", "bell.change", "bell.handshake", "bell.confirmation", "bell.holder"
+]
 """Tells an agent that there is something to ask for. A handshake's carries the query's `key`, and
-a confirmation's the id of the request."""
+a confirmation's the id of the request. `bell.holder` tells a provider a new grant's holder."""
 Topic = Push | Notification
 
 _FROM: Final = re.compile(rf"capneg\.v1\.from\.({AGENT_NAME})\.([a-z_]+)")

@@ -12,14 +12,17 @@ from capneg_schemas.wire import (
     Confirm,
     Done,
     GrantMessage,
+    HolderList,
     KeySet,
     ListBudgets,
+    ListHolders,
     ListKeys,
     Load,
     Loaded,
     Reply,
     RevocationList,
     Revoke,
+    calls,
 )
 from capneg_workers.services.notifier import Notifier, as_revoked
 from capneg_workers.services.revalidation import Revalidator
@@ -28,11 +31,13 @@ from capneg_workers.store.grants import Ledger, as_revocation, revocations_of
 from capneg_workers.store.keys import Keyring
 from capneg_workers.store.layout import REVOCATIONS
 from capneg_workers.store.records import ANY
+from capneg_workers.store.registry import Member
 from capneg_workers.store.witness import end_by_majority, epoch_tag
 from capneg_workers.telemetry.metrics import Metrics
 
 _PAGE: Final = 500
 """With the longest reasons, a page still fits the megabyte that NATS carries by default."""
+_MOST_HOLDERS: Final = 10_000
 _SEQUENCES: Final = 1 << 40
 """A guard's position is a sequence plus this times its epoch's tag. A guard only hands it back, so
 one that knows nothing of epochs also starts again when sequences have been used twice."""
@@ -57,6 +62,13 @@ class GrantHandler:
                 return await self._confirm(message)
             case ListKeys():
                 return KeySet(self._keys())
+
+    async def list_holders(self, message: ListHolders, sender: Member) -> HolderList:
+        ends = await self.ledger.ends()
+        holders = await self.ledger.holders(sender.name, message.after, _MOST_HOLDERS)
+        voucher = calls.Voucher(message.broker, sender.name, sender.key.text, now_millis())
+        signed = self.keyring.identity.frame("voucher", voucher)
+        return HolderList(tuple(holders), tuple(ends), signed.decode())
 
     def _keys(self) -> tuple[str, ...]:
         return tuple(key.text for key in self.keyring.public)

@@ -186,6 +186,7 @@ class NegotiateHandler:
         if record.grant_id:
             await self.grant_index.add(record, position)
             agents += record.requester, record.provider
+            await self.notifier.notify("bell.holder", record.provider, about=record.requester)
         await self.notifier.notify("bell.decision", *agents)
 
     async def _is_still_valid(

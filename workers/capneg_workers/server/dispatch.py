@@ -135,6 +135,8 @@ class Dispatcher:
                 return await self.authorizations.authorize(message)
             case wire.ListBudgets():
                 return await self.authorizations.list_budgets(message)
+            case wire.ListHolders():
+                return await self.grants.list_holders(message, sender)
             case wire.Report():
                 return await self.calls.report(message, incoming.frame)
             case _ if isinstance(message, wire.OwnershipMessage):

@@ -30,7 +30,7 @@ from capneg_workers.telemetry.metrics import Metrics
 KINDS_BY_LANE: Final = {
     "negotiation": ("negotiate", "query", "bind", "decline", "bundle", "find"),
     "provider": ("advertise", "heartbeat", "withdraw", "answer", "approve", "refuse"),
-    "background": ("follow", "report", "give_up"),
+    "background": ("follow", "report", "give_up", "list_holders"),
     "ownership": ("claim", "look_up", "count_tasks", "save_work", "list_work"),
     "authorization": ("authorize", "list_budgets"),
     "guard": ("confirm", "list_keys", "load"),

@@ -145,6 +145,19 @@ class Ledger:
                     if record and only in ("", record.id):
                         yield entry.sequence, record
 
+    async def holders(self, provider: str, after: Sequence[int], most: int) -> set[str]:
+        """Of its grants that have not expired, revoked or not. `after` is as for `live_grants`."""
+        found: set[str] = set()
+        entries = self._entries((ANY, provider, ANY), by_partition(after), math.inf)
+        async with aclosing(entries):
+            async for entry in entries:
+                signed = self.decoder.read(entry)
+                if signed and may_be_honoured(signed.expires_at, math.inf):
+                    found.add(signed.requester)
+                    if len(found) == most:
+                        break
+        return found
+
     async def grant_at(self, position: int) -> DecisionRecord | None:
         """The record there, expired or not, unless it has left the decisions."""
         logs, (partition, sequence) = await self.history.logs(), place_of(position)

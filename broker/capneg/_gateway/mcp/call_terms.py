@@ -9,8 +9,8 @@ from typing import Final
 import cachetools
 from msgspec.structs import replace
 
-from capneg._gateway.mcp.fit import Misfit, fields_of, has_terms, misfits, objects_of
-from capneg._gateway.mcp.narrowing import narrowed_tool, own_schema
+from capneg._tools import Misfit, fields_of, has_terms, misfits, objects_of
+from capneg._tools import narrowed_tool, own_schema
 from capneg._gateway.mcp.offer import LiveOffer
 from capneg._gateway.mcp.tool_pins import ToolPins
 from capneg._messages import printable

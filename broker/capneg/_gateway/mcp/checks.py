@@ -13,8 +13,8 @@ from urllib.parse import unquote
 from capneg._client import CallShape
 from capneg._gateway.mcp import protocol
 from capneg._gateway.mcp.call_terms import CallTerms, refuse_encoded
-from capneg._gateway.mcp.fit import has_terms
-from capneg._gateway.mcp.narrowing import own_schema
+from capneg._tools import has_terms
+from capneg._tools import own_schema
 from capneg._gateway.mcp.path_checks import PathChecks
 from capneg._gateway.mcp.tasks import TaskRegistry
 from capneg._gateway.mcp.tool_pins import ToolPins

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from capneg._clock import now_millis
 from capneg._gateway.mcp.approvals import ApprovalFile
-from capneg._gateway.mcp.fit import Terms, refuse_misfits
+from capneg._tools import Terms, refuse_misfits
 from capneg._gateway.mcp.offer import ServerOffer, ServerSettings, Tool
 from capneg._gateway.mcp.protocol import STDIO, restrict_revisions
 from capneg._gateway.permit import Item, Permit, same_terms

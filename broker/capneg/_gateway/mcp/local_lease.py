@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Final
 
-from capneg._gateway.mcp.fit import Terms
+from capneg._tools import Terms
 from capneg._gateway.mcp.handshake import Opened
 from capneg._gateway.mcp.local import LocalBroker, LocalGrant, empty_agreement
 from capneg._gateway.mcp.offer import Listing, LiveOffer, ServerOffer, ServerSettings

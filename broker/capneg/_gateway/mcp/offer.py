@@ -14,8 +14,8 @@ from typing import Any, Final, NamedTuple
 import cachetools
 from msgspec.structs import replace
 
-from capneg._gateway.mcp.fit import Terms, refuse_misfits
-from capneg._gateway.mcp.narrowing import own_schema
+from capneg._tools import Terms, refuse_misfits
+from capneg._tools import own_schema
 from capneg._gateway.mcp.protocol import CLIENT_FEATURES, REVISIONS
 from capneg._gateway.mcp.rule_maps import ruled_entry
 from capneg._gateway.requests import TRANSPORT, refuse_limits, refuse_qualifiers

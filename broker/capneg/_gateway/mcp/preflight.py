@@ -5,10 +5,10 @@ import contextlib
 import logging
 from typing import Final
 
-from capneg._gateway.mcp.fit import has_terms, misfits
+from capneg._tools import has_terms, misfits
 from capneg._gateway.mcp.handshake import own_request
 from capneg._gateway.mcp.leases import LeasedServer, RevisionLeases
-from capneg._gateway.mcp.narrowing import own_schema
+from capneg._tools import own_schema
 from capneg._gateway.mcp.protocol import withheld_in
 from capneg._gateway.mcp.remote import RemoteSession
 from capneg._gateway.requests import named_tools, refuse_qualifiers

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from capneg._gateway.mcp.fit import fields_of, objects_of
+from capneg._tools import fields_of, objects_of
 from capneg._paths import TEXTS, Argument, Entry, Schema, guessed_entry
 from capneg._upstream import Message
 from capneg_schemas.documents import ArgumentRule, Statement

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from msgspec.structs import replace
 
 from capneg._paths import Schema
-from capneg._upstream import Message
+
 from capneg_schemas.arguments import (
     conjoin,
     describe_budget,
@@ -28,6 +28,8 @@ from capneg_schemas.arguments import (
 from capneg_schemas.calls import budgets_for
 from capneg_schemas.decision import Agreement, statements_for
 from capneg_schemas.documents import OTHERS, AnyRule, ArgumentRule, Statement, applies_to
+
+Message = dict[str, Any]
 
 OWN_SCHEMA_KEY: Final = "capneg/inputSchema"
 """In the `_meta` of a tool whose schema a gateway has narrowed: the server's own."""

@@ -1,0 +1,271 @@
+"""A replica's side of the bus: whom it listens to, its sessions, and its start and end.
+
+It subscribes for each holder of a live grant, and never by wildcard. So NATS drops whatever any
+other agent sends, before it can delay a call.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import random
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Final
+
+import msgspec
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from capneg._client.channel import Channel
+from capneg._client.guard import Guard
+from capneg._client.replica.checks import Catalogue
+from capneg._client.replica.execution import Execution, Service, failure_of
+from capneg._client.replica.functions import Function
+from capneg._client.replica.slots import Slots
+from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
+from capneg._client.sessions import KeyExchange, Peer, Session, Switchboard, new_id, unsubscribe
+from capneg._tasks import end, pause
+from capneg_schemas import wire
+from capneg_schemas.decision import Agreement
+from capneg_schemas.documents import Descriptor
+from capneg_schemas.encoding import digest
+from capneg_schemas.errors import Error, Unavailable
+from capneg_schemas.signing import PublicKey, body_of
+from capneg_schemas.wire.calls import (
+    MAX_OPEN_CALLS,
+    Call,
+    Cancel,
+    Credit,
+    Frame,
+    Hello,
+    Leaving,
+    Renew,
+    Welcome,
+    call_subject,
+)
+
+_POLL_SECONDS: Final = (4, 6)
+_RELIST_SECONDS: Final = 600
+"""How often it asks for all holders, and drops those with no live grant."""
+_MOST_HOLDERS: Final = 10_000
+# Of one holder, over all its processes.
+_MOST_SESSIONS: Final = 1024
+_MOST_CALLS: Final = 1024
+_MOST_BYTES: Final = 64 << 20
+_CANCELLING_SECONDS: Final = 1
+
+_log = logging.getLogger("capneg")
+
+
+class Replica:
+    """Made by `Agent.serve`. `secrets` are the files of the agent's credentials."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        check_definition: Callable[[Agreement, str], None],
+        secrets: list[Path],
+    ) -> None:
+        self.id = new_id()
+        self.channel = channel
+        self.voucher = ""
+        self.service: Service
+        self._check_definition = check_definition
+        self._secrets = secrets
+        self._board = Switchboard(channel.bus_for_calls(), channel.name)
+        self._holders: dict[str, _Holder] = {}
+        self._after: tuple[int, ...] = ()
+        self._listed_at = 0.0
+        self._bell: Subscription | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self._stop_following: Callable[[], None] = lambda: None
+
+    def catalogue(self, functions: Mapping[str, Function], descriptor: Descriptor) -> Catalogue:
+        """Raises `InvalidInput` if the descriptor's terms do not fit the functions."""
+        return Catalogue(functions, descriptor, self._check_definition, self._secrets)
+
+    async def start(
+        self, guard: Guard, catalogue: Catalogue, concurrency: int, timeout: float
+    ) -> None:
+        threads = ThreadPoolExecutor(concurrency, "capneg-call")
+        self.service = Service(guard, catalogue, Slots(concurrency), threads)
+        bus, changed = self._board.bus, asyncio.Event()
+        await self._board.start()
+        # First, so that no grant falls between the list and the notifications.
+        subject = wire.to_agent(self.channel.name, "bell.holder")
+        self._bell = await bus.subscribe(subject, cb=self._rung)
+        await self._list_holders(timeout)
+        # NATS has the subscriptions once it has passed on a later message, as advertising is.
+        self._tasks = [
+            asyncio.create_task(self._keep_listing()),
+            asyncio.create_task(self._keep_reviewing(changed)),
+        ]
+
+    async def stop(self, drain: float) -> None:
+        """Take no new call, and give those that run so many seconds to finish."""
+        service = self.service
+        service.is_draining = True
+        try:
+            for session in list(self._board.sessions.values()):
+                await session.send(Leaving())
+            # So that a call which is on its way is told that it did not start.
+            await self._flush()
+            if tasks := {each.task for each in service.running} - {asyncio.current_task()}:
+                await asyncio.wait(tasks, timeout=drain)
+            for each in list(service.running):
+                await each.stop(_closing())
+            if tasks := {each.task for each in service.running} - {asyncio.current_task()}:
+                await asyncio.wait(tasks, timeout=_CANCELLING_SECONDS)
+        finally:
+            self._stop_following()
+            await end(*self._tasks)
+            await unsubscribe(self._bell)
+            await self._board.stop()
+            service.threads.shutdown(wait=False)
+
+    async def _flush(self) -> None:
+        with contextlib.suppress(Exception):
+            await self._board.bus.flush(1)
+
+    async def _rung(self, message: Msg) -> None:
+        await self._admit(message.data.decode())
+
+    async def _admit(self, name: str) -> None:
+        if name not in self._holders and len(self._holders) < _MOST_HOLDERS:
+            self._holders[name] = _Holder(self._board, name, self)
+            await self._holders[name].open()
+        if holder := self._holders.get(name):
+            holder.named_at = time.monotonic()
+
+    async def _list_holders(self, timeout: float) -> None:
+        began = time.monotonic()
+        after = self._after if began < self._listed_at + _RELIST_SECONDS else ()
+        ask = partial(self.channel.ask, wire.ListHolders, wire.HolderList, after=after)
+        found = await with_retries(ask, timeout)
+        self.voucher, self._after = found.voucher, found.after
+        for name in found.holders:
+            await self._admit(name)
+        if not after:
+            self._listed_at = began
+            for name, holder in list(self._holders.items()):
+                if holder.named_at < began and not holder.calls:
+                    await self._holders.pop(name).close()
+
+    async def _keep_listing(self) -> None:
+        """A notification may be lost, and the voucher must stay recent."""
+        with self.channel.notifications.watch() as reconnected:
+            while True:
+                await pause(random.uniform(*_POLL_SECONDS), reconnected)
+                try:
+                    await self._list_holders(DEFAULT_TIMEOUT)
+                except Error as error:
+                    _log.info("%s cannot list its holders: %s", self.channel.name, error)
+
+    async def _keep_reviewing(self, changed: asyncio.Event) -> None:
+        while True:
+            await pause(0.25, changed)
+            for each in list(self.service.running):
+                await each.review()
+
+
+class _Holder(Peer):
+    def __init__(self, board: Switchboard, name: str, replica: Replica) -> None:
+        super().__init__(board, name, "hello")
+        self.replica = replica
+        self.named_at = 0.0
+        """When the broker last said that it holds a grant."""
+        self.calls = 0
+        self.bytes = 0
+
+    async def greeted(self, data: bytes) -> None:
+        hello, replica = msgspec.json.decode(body_of(data), type=Hello), self.replica
+        channel = replica.channel
+        if (
+            replica.id in hello.known
+            or replica.service.is_draining
+            or not replica.voucher
+            or len(self.sessions) >= _MOST_SESSIONS
+            or (hello.broker, hello.provider, hello.holder)
+            != (channel.issuer, channel.name, self.name)
+            or not PublicKey(hello.key).has_signed("hello", data)
+        ):
+            return
+        # A new key for each hello, so that one which is replayed opens a session of no use.
+        exchange, session = KeyExchange(), new_id()
+        await _Session(self, exchange.as_replica(hello.exchange_key), session, hello.key).open()
+        welcome = Welcome(
+            v=wire.VERSION,
+            hello=digest(data),
+            exchange_key=exchange.public,
+            replica=replica.id,
+            session=session,
+            voucher=replica.voucher,
+        )
+        subject = call_subject(self.name, channel.name, f"welcome.{hello.link}")
+        await self.board.publish(subject, channel.key.frame("welcome", welcome))
+
+
+class _Session(Session):
+    def __init__(self, holder: _Holder, keys: tuple[bytes, bytes], name: str, key: str) -> None:
+        super().__init__(holder, keys, (f"{name}.replica", f"{name}.caller"))
+        self._holder = holder
+        self._key = key
+        self._calls: dict[int, Execution] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._calls)
+
+    async def receive(self, frame: Frame, size: int) -> bool:
+        match frame:
+            case Call() if frame.id not in self._calls:
+                return await self._start(frame, size)
+            case Credit() if call := self._calls.get(frame.id):
+                return call.give_credit(frame.items)
+            case Renew() if call := self._calls.get(frame.id):
+                call.renew(frame.token)
+            case Cancel() if call := self._calls.get(frame.id):
+                call.cancel()
+            case Leaving():
+                await self.close("it has gone")
+        return False
+
+    def ended(self, cause: str) -> None:
+        if self._calls:
+            _log.info("%s's calls are cancelled: %s", self._holder.name, cause)
+        for call in list(self._calls.values()):
+            call.cancel()
+
+    async def _start(self, call: Call, size: int) -> bool:
+        holder, service = self._holder, self._holder.replica.service
+        if service.is_draining:
+            refusal = _closing()
+        elif (
+            len(self._calls) >= MAX_OPEN_CALLS
+            or holder.calls >= _MOST_CALLS
+            or holder.bytes + size > _MOST_BYTES
+        ):
+            problem = f"{self.board.name} has too many of {holder.name}'s calls in hand"
+            refusal = Unavailable(problem, code="busy")
+        else:
+            holder.calls, holder.bytes = holder.calls + 1, holder.bytes + size
+            on_end = partial(self._forget, call.id, size)
+            # In an empty context: a subscription's task has that of whoever made it.
+            start = contextvars.Context().run
+            self._calls[call.id] = start(Execution, service, self, self._key, call, on_end)
+            return True
+        await self.send(failure_of(call.id, refusal, started=False))
+        return False
+
+    def _forget(self, call_id: int, size: int) -> None:
+        del self._calls[call_id]
+        self._holder.calls -= 1
+        self._holder.bytes -= size
+
+
+def _closing() -> Unavailable:
+    return Unavailable("the replica is closing, and cancelled the call", code="closing")

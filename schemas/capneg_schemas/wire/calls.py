@@ -1,0 +1,145 @@
+"""What a grant's holder and a provider's replica say to each other, through no worker.
+
+`Hello` and `Welcome` are signed. They agree on the keys of a session, which seal every `Frame`.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Raw, Struct
+
+from capneg_schemas.wire.messages import Count, Key, Millis, Name, Short
+
+MAX_REPLICAS = 32
+"""How many of a provider's replicas one caller uses."""
+MAX_OPEN_CALLS = 128
+"""In one session."""
+STREAM_WINDOW = 16
+"""The items that a stream may send before it is given credit."""
+MAX_FAILURE_LENGTH = 4000
+
+_Seconds = Annotated[float, Meta(ge=0)]
+
+
+class _Strict(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+class Hello(_Strict, frozen=True, kw_only=True):
+    """To all replicas but the `known` ones. It is signed with `key`, which the grants must name.
+
+    `exchange_key` is a new X25519 key, and `link` is where the answers go.
+    """
+
+    v: Literal[1]
+    broker: Short
+    holder: Name
+    provider: Name
+    key: Short
+    exchange_key: Short
+    link: Key
+    known: Annotated[tuple[Key, ...], Meta(max_length=MAX_REPLICAS)]
+
+
+class Welcome(_Strict, frozen=True, kw_only=True):
+    """Signed with the key in `voucher`, a frame of the broker's. `hello` is that one's digest."""
+
+    v: Literal[1]
+    hello: Short
+    exchange_key: Short
+    replica: Key
+    session: Key
+    voucher: Annotated[str, Meta(max_length=1024)]
+
+
+class Voucher(_Strict, frozen=True):
+    """The broker's word that the agent was enrolled with this key at that time."""
+
+    broker: Short
+    agent: Name
+    key: Short
+    time: Millis
+
+
+class Call(_Strict, frozen=True, tag="call"):
+    """With no `tool`, it asks for the granted tools.
+
+    The call ends after `seconds`, and does not start after `deadline`. `leased` says that renewals
+    may follow. `trace` has the W3C trace context.
+    """
+
+    id: Count
+    token: str
+    tool: Annotated[str, Meta(max_length=1024)] | None
+    arguments: Raw
+    streams: bool = False
+    leased: bool = False
+    wait: _Seconds = 0
+    seconds: _Seconds | None = None
+    deadline: Millis | None = None
+    trace: dict[Short, Annotated[str, Meta(max_length=512)]] = {}
+
+
+class Renew(_Strict, frozen=True, tag="renew"):
+    """A later grant, under which the call goes on if that allows it too."""
+
+    id: Count
+    token: str
+
+
+class Credit(_Strict, frozen=True, tag="credit"):
+    """The stream may send so many more items."""
+
+    id: Count
+    items: Annotated[int, Meta(ge=1, le=STREAM_WINDOW)]
+
+
+class Cancel(_Strict, frozen=True, tag="cancel"):
+    """The replica stops the call, and says no more about it."""
+
+    id: Count
+
+
+class Item(_Strict, frozen=True, tag="item"):
+    id: Count
+    value: Raw
+
+
+class Result(_Strict, frozen=True, tag="result"):
+    """It ends the call. A stream's value is null."""
+
+    id: Count
+    value: Raw
+
+
+class Failure(_Strict, frozen=True, tag="failure"):
+    """It ends the call. Only one that has not `started` may be sent again."""
+
+    id: Count
+    error: Literal["denied", "invalid", "failed", "unavailable"]
+    code: Short
+    message: Annotated[str, Meta(max_length=MAX_FAILURE_LENGTH)]
+    started: bool
+    retry_after: _Seconds | None = None
+    confirmation_id: Short | None = None
+
+
+class Ping(_Strict, frozen=True, tag="ping"):
+    pass
+
+
+class Pong(_Strict, frozen=True, tag="pong"):
+    pass
+
+
+class Leaving(_Strict, frozen=True, tag="leaving"):
+    """A replica takes no more calls. A caller has gone, and its calls are cancelled."""
+
+
+CallerFrame = Call | Renew | Credit | Cancel
+ReplicaFrame = Item | Result | Failure
+Frame = CallerFrame | ReplicaFrame | Ping | Pong | Leaving
+
+
+def call_subject(to: str, sender: str, tail: str) -> str:
+    """Only `sender` may publish to it, and only `to` may subscribe."""
+    return f"capneg.v1.call.{to}.{sender}.{tail}"
