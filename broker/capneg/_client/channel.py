@@ -66,6 +66,8 @@ class Channel:
         self._bus: Bus | None = None
         self._watching: asyncio.Task[None] | None = None
         self._pid = 0
+        self.loop: asyncio.AbstractEventLoop | None = None
+        """The one that it was opened on."""
         self.broker_keys = [PublicKey(text) for text in credentials.broker.keys]
 
     @property
@@ -90,6 +92,7 @@ class Channel:
         name, bus = self.name, Bus(on_return=self.notifications.wake_all)
         await bus.open(self._credentials.bus, name=name, inbox=wire.inbox(name))
         self._bus, self._pid, self._subscribed = bus, os.getpid(), set()
+        self.loop = asyncio.get_running_loop()
         self._watching = asyncio.create_task(self._recover_from_jumps(bus))
         await self.subscribe_to("bell.handshake")
 

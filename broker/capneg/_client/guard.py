@@ -272,7 +272,8 @@ class GrantVerifier:
         least, most = _SILENCE_BOUNDS
         if not (isinstance(max_silence, int | float) and least <= max_silence <= most):
             raise InvalidInput(f"must be from {least} to {most} seconds", field="max_silence")
-        self.revocations = RevocationTracker(channel, max_silence)
+        self.revocations = RevocationTracker(channel, max_silence, self._announce_change)
+        self._watchers: dict[object, Callable[[], None]] = {}
         self.calls = CallLog(channel)
         self.closed = False
         self._channel = channel
@@ -302,6 +303,26 @@ class GrantVerifier:
         await self.revocations.stop()
         if self._channel.is_open:
             await self.calls.flush(self._channel)
+
+    def on_change(self, callback: Callable[[], None]) -> Callable[[], None]:
+        """Call it on the guard's own loop after each revocation or new epoch, until the function
+        that this returns is called."""
+        key = object()
+        self._watchers[key] = callback
+
+        def remove() -> None:
+            self._watchers.pop(key, None)
+
+        return remove
+
+    def _announce_change(self) -> None:
+        def tell(key: object) -> None:
+            if callback := self._watchers.get(key):
+                callback()
+
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            for key in self._watchers.copy():
+                self._loop.call_soon_threadsafe(tell, key)
 
     async def admit(
         self, token: str, proof: str, method: str, url: str

@@ -13,7 +13,9 @@ _Document = TypeVar("_Document", Descriptor, Request)
 
 
 def own_document(data: Mapping[str, Any], kind: type[_Document], name: str) -> Canonical[_Document]:
-    """Check a document, and that its `agent` is `name`."""
+    """Check a document, and that its `agent` is `name` or left out."""
+    if isinstance(data, Mapping):
+        data = {"agent": name, **data}
     document = convert(data, kind, kind.__name__.lower())
     check_author(document, name)
     return canonical(document)

@@ -94,6 +94,9 @@ class Advertiser:
         """Children that each connect their copy of one agent are separate replicas."""
         return f"{self._id}{os.getpid()}"
 
+    def inherit_definitions(self, parent: "Advertiser") -> None:
+        self._earlier_pins, self._pins = parent._earlier_pins, parent._pins
+
     def check_definition(self, agreed: Agreement, tool: str) -> None:
         """Raise `Denied` if the grant pins the tool, and not as this replica defines it."""
         name = tool if tool in agreed.tool_digests or tool in self._pins else tool.partition(":")[0]

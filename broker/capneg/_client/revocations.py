@@ -8,7 +8,7 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Final
 
 from capneg._client.channel import Channel, PushSubscription
@@ -25,8 +25,9 @@ _log = logging.getLogger("capneg")
 
 
 class RevocationTracker:
-    def __init__(self, channel: Channel, max_silence: float) -> None:
+    def __init__(self, channel: Channel, max_silence: float, on_change: Callable[[], None]) -> None:
         self._channel = channel
+        self._on_change = on_change
         self._interval = min(max_silence / 5, _LONGEST_INTERVAL_SECONDS)
         self.revoked: dict[str, Revoked] = {}
         self.keys: dict[str, PublicKey] = {}
@@ -94,7 +95,10 @@ class RevocationTracker:
         position: dict[str, Any] = {"after": self._after, "complete": self._is_complete}
         answer = await self._channel.ask(Confirm, RevocationList, seconds, **position)
         self._add(answer.revoked)
-        self._after, self.epoch = answer.after, max(self.epoch, answer.epoch)
+        self._after = answer.after
+        if answer.epoch > self.epoch:
+            self.epoch = answer.epoch
+            self._on_change()
         self._broker_offset = answer.time / 1000 - time.monotonic()
         if answer.keys != tuple(key.text for key in self.keys.values()):
             self.keys = {key.thumbprint: key for key in map(PublicKey, answer.keys)}
@@ -103,4 +107,6 @@ class RevocationTracker:
         return answer.more
 
     def _add(self, revoked: Iterable[Revoked]) -> None:
-        self.revoked.update((each.grant_id, each) for each in revoked)
+        if new := {each.grant_id: each for each in revoked if each.grant_id not in self.revoked}:
+            self.revoked.update(new)
+            self._on_change()

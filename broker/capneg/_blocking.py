@@ -1,0 +1,402 @@
+"""`connect_sync`: an agent whose methods block, for any thread and across a fork.
+
+Each `Sync…` object stands for an asynchronous one, which lives on the process's `blocking_loop`.
+A forked child leaves the parent's alone, and makes its own on first use.
+
+Code that takes either kind of agent, grant, lease or guard, such as a framework's adapter, needs
+three functions. Each `work` is given the asynchronous object, and runs where that belongs:
+
+    await run_async(grant, lambda it: it.call(tool, arguments))     # on any event loop
+    run_blocking(guard, lambda it: it.authorize(token, **call))     # in any thread
+    unwrap(guard)       # the asynchronous object, for what is not awaited, or for a `Caller`
+
+`run_blocking` raises `InvalidInput` on the loop of an asynchronous agent, grant or lease, which it
+would stall. With a guard it works there too.
+"""
+
+import asyncio
+import functools
+import inspect
+import os
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Mapping
+from typing import Any, Concatenate, Final, Generic, ParamSpec, Self, TypeVar
+
+from capneg._client import DEFAULT_TIMEOUT, Agent, Grant, Guard, Inquiry, Lease, Proposal, connect
+from capneg._client.forks import loop_of, own_agent, own_grant, own_lease
+from capneg._client.guard import DEFAULT_MAX_SILENCE
+from capneg._threads import await_on, block_on, blocking_loop, in_thread
+from capneg_schemas.budgets import Balance
+from capneg_schemas.decision import Decision
+from capneg_schemas.errors import Denied, Error, InvalidInput
+from capneg_schemas.wire import Event
+
+_MOST_CALLBACKS: Final = 64
+
+A = TypeVar("A", bound=Agent | Grant | Lease | Guard | Proposal)
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+def connect_sync(
+    credentials: str | os.PathLike[str] | None = None,
+    *,
+    key: str | os.PathLike[str] | None = None,
+    url: str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> "SyncAgent":
+    """Like `connect`, but it blocks and so do the agent's methods. Use `with`, or `close()`."""
+    return SyncAgent(_block(connect(credentials, key=key, url=url, timeout=timeout).__aenter__()))
+
+
+class Blocking(Generic[A]):
+    """Holds an asynchronous object for each process that has used it."""
+
+    def __init__(self, first: A) -> None:
+        self._latest = first
+        self._by_process = {os.getpid(): first}
+        self._locks: dict[int, asyncio.Lock] = {}
+        self._is_closed = False
+
+    async def _remake(self, inherited: A) -> A:
+        """What takes its place in a forked child."""
+        return inherited
+
+    @property
+    def _is_here(self) -> bool:
+        return self._is_closed or os.getpid() in self._by_process
+
+    async def _here(self) -> A:
+        if not self._is_here:
+            async with self._locks.setdefault(os.getpid(), asyncio.Lock()):
+                if not self._is_here:
+                    self._latest = self._by_process[os.getpid()] = await self._remake(self._latest)
+        return self._latest
+
+    def _close(self, close: Callable[[A], Awaitable[None]]) -> None:
+        """What a parent made is the parent's to close."""
+
+        async def run() -> None:
+            async with self._locks.setdefault(os.getpid(), asyncio.Lock()):
+                self._is_closed = True
+            if os.getpid() in self._by_process:
+                await close(self._latest)
+
+        _block(run())
+
+
+def unwrap(either: A | Blocking[A]) -> A:
+    if not isinstance(either, Blocking):
+        return either
+    return either._latest if either._is_here else _block(either._here())
+
+
+def run_blocking(either: A | Blocking[A], work: Callable[[A], Awaitable[T]]) -> T:
+    return block_on(_home(either) or blocking_loop(), _run(either, work))
+
+
+async def run_async(either: A | Blocking[A], work: Callable[[A], Awaitable[T]]) -> T:
+    return await await_on(_home(either) or asyncio.get_running_loop(), _run(either, work))
+
+
+def _home(either: A | Blocking[A]) -> asyncio.AbstractEventLoop | None:
+    return blocking_loop() if isinstance(either, Blocking) else loop_of(either)
+
+
+async def _run(either: A | Blocking[A], work: Callable[[A], Awaitable[T]]) -> T:
+    return await work(await either._here() if isinstance(either, Blocking) else either)
+
+
+def _block(work: Coroutine[Any, Any, T]) -> T:
+    return block_on(blocking_loop(), work)
+
+
+def _blocking(
+    method: Callable[Concatenate[A, P], Awaitable[T]],
+) -> Callable[Concatenate[Blocking[A], P], T]:
+    @functools.wraps(method)
+    def twin(self: Blocking[A], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return run_blocking(self, lambda it: method(it, *args, **kwargs))
+
+    return twin
+
+
+def _direct(method: Callable[Concatenate[A, P], T]) -> Callable[Concatenate[Blocking[A], P], T]:
+    """For a method that needs no connection, and so works on an inherited object too."""
+
+    @functools.wraps(method)
+    def twin(self: Blocking[A], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return method(self._latest, *args, **kwargs)
+
+    return twin
+
+
+def _iterate(items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+    pid, lock = os.getpid(), asyncio.Lock()
+
+    async def step(work: Callable[[], Awaitable[Any]]) -> Any:
+        # After Ctrl-C, closing has to wait until the cancelled step has ended.
+        async with lock:
+            return await work()
+
+    try:
+        while pid == os.getpid():
+            try:
+                item = _block(step(items.__anext__))
+            except StopAsyncIteration:
+                return
+            yield item
+        raise InvalidInput("it was begun before this process was forked", code="forked")
+    finally:
+        # It does not wait: the collector may close it in any thread, or during the exit.
+        if pid == os.getpid():
+            asyncio.run_coroutine_threadsafe(step(items.aclose), blocking_loop())
+
+
+class SyncAgent(Blocking[Agent]):
+    """Made by `connect_sync`. It has the methods of `Agent`."""
+
+    @property
+    def name(self) -> str:
+        return self._latest.name
+
+    @property
+    def issuer(self) -> str:
+        return self._latest.issuer
+
+    jwks = _blocking(Agent.jwks)
+    find = _blocking(Agent.find)
+    proof = _direct(Agent.proof)
+
+    def advertise(
+        self,
+        descriptor: Mapping[str, Any],
+        *,
+        on_query: Callable[[Inquiry], Any] | None = None,
+        approve: Callable[[Inquiry], Any] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Like `Agent.advertise`. A callback runs in a thread, and may block and use this agent."""
+        callbacks = {"on_query": _threaded(on_query), "approve": _threaded(approve)}
+        run_blocking(self, lambda it: it.advertise(descriptor, timeout=timeout, **callbacks))
+
+    def negotiate(
+        self, provider: str, request: Mapping[str, Any], *, timeout: float | None = None
+    ) -> "SyncGrant":
+        return self._grant(lambda it: it.negotiate(provider, request, timeout=timeout))
+
+    def query(
+        self,
+        provider: str,
+        request: Mapping[str, Any],
+        *,
+        within: float = 60,
+        timeout: float | None = None,
+    ) -> "SyncProposal":
+        found = run_blocking(
+            self, lambda it: it.query(provider, request, within=within, timeout=timeout)
+        )
+        return SyncProposal(found, self)
+
+    def lease(self, provider: str, request: Mapping[str, Any]) -> "SyncLease":
+        return SyncLease(unwrap(self).lease(provider, request), self)
+
+    def delegate(
+        self,
+        grant: "SyncGrant | Grant | str",
+        agent: str,
+        request: Mapping[str, Any],
+        *,
+        timeout: float | None = None,
+    ) -> "SyncGrant":
+        return self._grant(lambda it: it.delegate(_plain(grant), agent, request, timeout=timeout))
+
+    def exchange(
+        self,
+        grant: "SyncGrant | Grant | str",
+        provider: str,
+        request: Mapping[str, Any],
+        *,
+        skill: str | None = None,
+        timeout: float | None = None,
+    ) -> "SyncGrant":
+        return self._grant(
+            lambda it: it.exchange(_plain(grant), provider, request, skill=skill, timeout=timeout)
+        )
+
+    def revoke(
+        self,
+        grant: "SyncGrant | Grant | str",
+        reason: str | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        run_blocking(self, lambda it: it.revoke(_plain(grant), reason, timeout=timeout))
+
+    def budgets(
+        self, grant: "SyncGrant | Grant | str", *, timeout: float | None = None
+    ) -> list[Balance]:
+        return run_blocking(self, lambda it: it.budgets(_plain(grant), timeout=timeout))
+
+    def events(self, *, after: str | None = None) -> Generator[Event, None, None]:
+        return _iterate(unwrap(self).events(after=after))
+
+    def guard(self, *, max_silence: float = DEFAULT_MAX_SILENCE) -> "SyncGuard":
+        guard = run_blocking(self, lambda it: it.guard(max_silence=max_silence))
+        return SyncGuard(guard, self, max_silence)
+
+    def close(self) -> None:
+        self._close(Agent.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<capneg.SyncAgent {self.name}>"
+
+    def _grant(self, work: Callable[[Agent], Awaitable[Grant]]) -> "SyncGrant":
+        return SyncGrant(run_blocking(self, work), self)
+
+    async def _remake(self, inherited: Agent) -> Agent:
+        return await own_agent(inherited)
+
+
+class SyncGrant(Blocking[Grant]):
+    """It has the fields and methods of `Grant`."""
+
+    def __init__(self, grant: Grant, agent: SyncAgent | None) -> None:
+        super().__init__(grant)
+        self._agent = agent
+        self.id, self.provider, self.holder = grant.id, grant.provider, grant.holder
+        self.token, self.decision = grant.token, grant.decision
+        self.expires_at, self.cached = grant.expires_at, grant.cached
+
+    budgets = _blocking(Grant.budgets)
+    proof = _direct(Grant.proof)
+    headers = _direct(Grant.headers)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SyncGrant) and self._latest == other._latest
+
+    def __hash__(self) -> int:
+        return hash(self._latest)
+
+    def __repr__(self) -> str:
+        return f"Sync{self._latest!r}"
+
+    def __reduce__(self) -> tuple[type["SyncGrant"], tuple[Grant, None]]:
+        """As with a `Grant`, a copy has no connection."""
+        return SyncGrant, (self._latest, None)
+
+    async def _remake(self, inherited: Grant) -> Grant:
+        return own_grant(inherited, await self._agent._here()) if self._agent else inherited
+
+
+class SyncProposal(Blocking[Proposal]):
+    """It has the fields and methods of `Proposal`, and belongs to the process that asked."""
+
+    def __init__(self, proposal: Proposal, agent: SyncAgent) -> None:
+        super().__init__(proposal)
+        self._agent = agent
+        self.id, self.provider = proposal.id, proposal.provider
+        self.decision: Decision = proposal.decision
+
+    reject = _blocking(Proposal.reject)
+
+    def bind(self, *, timeout: float | None = None) -> SyncGrant:
+        return SyncGrant(run_blocking(self, lambda it: it.bind(timeout=timeout)), self._agent)
+
+
+class SyncLease(Blocking[Lease]):
+    """It has the methods of `Lease`, and is used with `with`."""
+
+    def __init__(self, lease: Lease, agent: SyncAgent) -> None:
+        super().__init__(lease)
+        self._agent = agent
+
+    budgets = _blocking(Lease.budgets)
+    wait = _blocking(Lease.wait)
+
+    @property
+    def grant(self) -> SyncGrant:
+        async def read(lease: Lease) -> Grant:
+            return lease.grant
+
+        return SyncGrant(run_blocking(self, read), self._agent)
+
+    @property
+    def ended(self) -> bool:
+        return self._is_closed or unwrap(self).ended
+
+    def current(self) -> SyncGrant:
+        return SyncGrant(run_blocking(self, Lease.current), self._agent)
+
+    def __enter__(self) -> Self:
+        run_blocking(self, Lease.__aenter__)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close(Lease.__aexit__)
+
+    async def _remake(self, inherited: Lease) -> Lease:
+        return await own_lease(inherited, await self._agent._here())
+
+
+class SyncGuard(Blocking[Guard]):
+    """It has the methods of `Guard`."""
+
+    def __init__(self, guard: Guard, agent: SyncAgent, max_silence: float) -> None:
+        super().__init__(guard)
+        self._agent = agent
+        self._max_silence = max_silence
+
+    @staticmethod
+    def _checking(
+        method: Callable[Concatenate[Guard, P], T],
+    ) -> Callable[Concatenate["SyncGuard", P], T]:
+        @functools.wraps(method)
+        def twin(self: "SyncGuard", /, *args: P.args, **kwargs: P.kwargs) -> T:
+            return method(unwrap(self), *args, **kwargs)
+
+        return twin
+
+    check = _checking(Guard.check)
+    authorize = _blocking(Guard.authorize)
+    load = _blocking(Guard.load)
+
+    @property
+    def closed(self) -> bool:
+        return self._is_closed or self._agent._is_closed
+
+    @property
+    def lost_calls(self) -> int:
+        return self._latest.lost_calls if self._is_here else 0
+
+    def close(self) -> None:
+        self._close(Guard.close)
+
+    async def _remake(self, inherited: Guard) -> Guard:
+        try:
+            return await (await self._agent._here()).guard(max_silence=self._max_silence)
+        except Error as error:
+            problem = f"the guard could not confirm the revocations in this process: {error}"
+            raise Denied(problem, code="closed" if self.closed else "unconfirmed") from None
+
+
+def _plain(grant: SyncGrant | Grant | str) -> Grant | str:
+    return grant._latest if isinstance(grant, SyncGrant) else grant
+
+
+def _threaded(callback: Callable[[Inquiry], Any] | None) -> Any:
+    if not callable(callback):
+        return callback
+    places = asyncio.Semaphore(_MOST_CALLBACKS)
+
+    async def run(inquiry: Inquiry) -> Any:
+        async with places:
+            result = await in_thread(lambda: callback(inquiry))
+        return await result if inspect.isawaitable(result) else result
+
+    return run
