@@ -21,13 +21,23 @@ import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Mapping
 from typing import Any, Concatenate, Final, Generic, ParamSpec, Self, TypeVar
 
-from capneg._client import DEFAULT_TIMEOUT, Agent, Grant, Guard, Inquiry, Lease, Proposal, connect
+from capneg._client import (
+    DEFAULT_TIMEOUT,
+    Agent,
+    Grant,
+    Guard,
+    Inquiry,
+    Lease,
+    Proposal,
+    connect,
+    verifier_of,
+)
 from capneg._client.forks import loop_of, own_agent, own_grant, own_lease
 from capneg._client.guard import DEFAULT_MAX_SILENCE
 from capneg._threads import await_on, block_on, blocking_loop, in_thread
 from capneg_schemas.budgets import Balance
 from capneg_schemas.decision import Decision
-from capneg_schemas.errors import Denied, Error, InvalidInput
+from capneg_schemas.errors import Error, InvalidInput
 from capneg_schemas.wire import Event
 
 _MOST_CALLBACKS: Final = 64
@@ -54,7 +64,7 @@ class Blocking(Generic[A]):
     def __init__(self, first: A) -> None:
         self._latest = first
         self._by_process = {os.getpid(): first}
-        self._locks: dict[int, asyncio.Lock] = {}
+        self._making: dict[int, asyncio.Task[None]] = {}
         self._is_closed = False
 
     async def _remake(self, inherited: A) -> A:
@@ -63,22 +73,35 @@ class Blocking(Generic[A]):
 
     @property
     def _is_here(self) -> bool:
-        return self._is_closed or os.getpid() in self._by_process
+        return os.getpid() in self._by_process
 
     async def _here(self) -> A:
-        if not self._is_here:
-            async with self._locks.setdefault(os.getpid(), asyncio.Lock()):
-                if not self._is_here:
-                    self._latest = self._by_process[os.getpid()] = await self._remake(self._latest)
+        """Those who ask at the same time share one attempt, and its failure."""
+        if self._is_here:
+            return self._latest
+        if self._is_closed:
+            raise InvalidInput("it has been closed", code="not_connected")
+        pid = os.getpid()
+
+        async def make() -> None:
+            try:
+                self._latest = self._by_process[pid] = await self._remake(self._latest)
+            finally:
+                del self._making[pid]
+
+        if pid not in self._making:
+            self._making[pid] = asyncio.create_task(make())
+        await asyncio.shield(self._making[pid])
         return self._latest
 
     def _close(self, close: Callable[[A], Awaitable[None]]) -> None:
         """What a parent made is the parent's to close."""
 
         async def run() -> None:
-            async with self._locks.setdefault(os.getpid(), asyncio.Lock()):
-                self._is_closed = True
-            if os.getpid() in self._by_process:
+            self._is_closed = True
+            if making := self._making.get(os.getpid()):
+                await asyncio.wait([making])
+            if self._is_here:
                 await close(self._latest)
 
         _block(run())
@@ -328,7 +351,7 @@ class SyncLease(Blocking[Lease]):
 
     @property
     def ended(self) -> bool:
-        return self._is_closed or unwrap(self).ended
+        return self._is_closed or self._latest.ended
 
     def current(self) -> SyncGrant:
         return SyncGrant(run_blocking(self, Lease.current), self._agent)
@@ -378,11 +401,18 @@ class SyncGuard(Blocking[Guard]):
         self._close(Guard.close)
 
     async def _remake(self, inherited: Guard) -> Guard:
+        return await (await self._agent._here()).guard(max_silence=self._max_silence)
+
+    async def _here(self) -> Guard:
+        """Until a child has its own, the inherited guard denies and records each check."""
         try:
-            return await (await self._agent._here()).guard(max_silence=self._max_silence)
+            return await super()._here()
         except Error as error:
             problem = f"the guard could not confirm the revocations in this process: {error}"
-            raise Denied(problem, code="closed" if self.closed else "unconfirmed") from None
+            verifier_of(self._latest).after_fork = (
+                ("the guard is closed", "closed") if self.closed else (problem, "unconfirmed")
+            )
+            return self._latest
 
 
 def _plain(grant: SyncGrant | Grant | str) -> Grant | str:

@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 
 import capneg
-from capneg._client import verifier_of
 from capneg_ops.admin.control import controlling
 from capneg_workers.handlers import grants as grant_handlers
 from tests.support.documents import decision_of, needing, offering
@@ -41,9 +40,9 @@ async def test_either_party_can_revoke_and_nobody_else(stack, join, planner, cod
             each.check(first.token, caller=planner.name, tool="read_file")
 
 
-async def test_a_guard_that_misses_the_push_learns_by_asking(planner, coder):
+async def test_a_guard_that_misses_the_push_learns_by_asking(planner, coder, monkeypatch):
+    monkeypatch.setattr("capneg._client.revocations.RevocationTracker._hear", lambda *_: None)
     guard = await coder.guard(max_silence=2)
-    await verifier_of(guard).revocations._listener.stop()
     (grant,) = await grants(planner, coder, 1)
     await planner.revoke(grant)
     await denial(guard, grant)

@@ -1,12 +1,18 @@
 """`connect_sync` does all that `connect` does, from any thread."""
 
 import asyncio
+import contextvars
+import inspect
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import capneg
+from capneg._blocking import run_async, run_blocking, unwrap
 from tests.support.guards import verdict
-from tests.support.waiting import wait_for
+from tests.support.waiting import PATIENCE, wait_for
 
 OFFER = {"version": "1", "tools": ["read_file", "bash"]}
 REQUEST = {"require": {"tools": ["read_file"]}}
@@ -39,3 +45,92 @@ def test_a_grant_is_negotiated_checked_and_revoked(pair):
     with planner.lease(coder.name, REQUEST) as lease:
         assert verdict(guard, lease.grant) == "allowed"
     assert lease.ended
+
+
+def test_a_proposal_is_bound_or_rejected(pair):
+    planner, coder = pair
+    planner.query(coder.name, REQUEST).reject("too little")
+    grant = planner.query(coder.name, REQUEST).bind()
+    assert (grant.budgets(), planner.budgets(grant)) == ([], [])
+    assert coder.name in [match.provider for match in planner.find(REQUEST, limit=100)]
+    with pytest.raises(capneg.Rejected):
+        planner.negotiate(coder.name, {"require": {"tools": "deploy"}})
+    with pytest.raises(capneg.InvalidInput, match="these credentials are those of"):
+        planner.negotiate(coder.name, REQUEST | {"agent": coder.name})
+    assert grant.token not in repr(grant)
+    planner.close()
+    with pytest.raises(capneg.InvalidInput, match="not connected"):
+        planner.negotiate(coder.name, REQUEST)
+
+
+def test_callbacks_may_block_together_and_use_the_agent(pair):
+    planner, coder = pair
+    together = threading.Barrier(8, timeout=PATIENCE)
+
+    def approve(inquiry):
+        together.wait()
+        return bool(coder.jwks()["keys"]) and inquiry.requester == planner.name
+
+    coder.advertise(OFFER, on_query=lambda _: {"tools": ["read_file"]}, approve=approve)
+    with ThreadPoolExecutor(8) as pool:
+        asked = [
+            pool.submit(planner.negotiate, coder.name, {"want": {"tools": "*"}}) for _ in range(8)
+        ]
+    assert {each.result().decision.agreed.tools for each in asked} == {("read_file",)}
+
+
+def test_an_interrupt_cancels_the_work_which_has_the_callers_context(pair):
+    planner, _ = pair
+    colour, cancelled = contextvars.ContextVar("colour"), []
+
+    async def work(_agent):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cancelled.append(colour.get())
+
+    colour.set("red")
+    earlier = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run_blocking(planner, work)
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert wait_for(lambda: cancelled) == ["red"]
+
+
+async def test_either_kind_serves_either_kind_of_code(stack, planner, coder):
+    grant, guard = await planner.negotiate(coder.name, REQUEST), await coder.guard()
+    call = {"caller": planner.name, "tool": "read_file"}
+    assert await asyncio.to_thread(run_blocking, grant, lambda it: it.budgets()) == []
+    assert run_blocking(guard, lambda it: it.authorize(grant.token, **call)).grant_id == grant.id
+    with pytest.raises(capneg.InvalidInput, match="would wait for itself"):
+        run_blocking(grant, lambda it: it.budgets())
+    with capneg.connect_sync(stack.creds(planner.name)) as blocking:
+        assert await run_async(blocking, lambda it: it.budgets(grant)) == []
+        assert isinstance(unwrap(blocking), capneg.Agent)
+
+
+@pytest.mark.parametrize("name", ["Agent", "Grant", "Lease", "Proposal", "Guard"])
+def test_all_that_is_public_has_a_blocking_twin(pair, name):
+    planner, coder = pair
+    twin = {
+        "Agent": lambda: planner,
+        "Grant": lambda: planner.negotiate(coder.name, REQUEST),
+        "Lease": lambda: planner.lease(coder.name, REQUEST),
+        "Proposal": lambda: planner.query(coder.name, REQUEST),
+        "Guard": coder.guard,
+    }[name]()
+    public = {each for each in dir(unwrap(twin)) if not each.startswith("_")}
+    assert public == {each for each in dir(twin) if not each.startswith("_")}
+    for key, method in inspect.getmembers(getattr(capneg, name), inspect.isfunction):
+        if key in public:
+            other = getattr(type(twin), key)
+            assert not inspect.iscoroutinefunction(other)
+            assert parameters(other) == parameters(method), key
+
+
+def parameters(function):
+    found = inspect.signature(function).parameters.values()
+    return [(each.name, each.kind, each.default) for each in found]

@@ -21,6 +21,7 @@ from capneg._client import shutdown
 from capneg._client.call_shape import CallShape
 from capneg._client.channel import Channel
 from capneg._client.retry import may_pass, with_retries
+from capneg._client.upkeep import Upkeep
 from capneg_schemas.arguments import PathTest
 from capneg_schemas.documents import Access
 from capneg_schemas.errors import Error, Unavailable
@@ -133,11 +134,11 @@ class CallLog:
                 self.lost += 1
         shutdown.backlogs.add(self)
 
-    async def keep_sending(self, channel: Channel) -> None:
+    async def keep_sending(self, upkeep: Upkeep) -> None:
         while True:
             await asyncio.sleep(_INTERVAL_SECONDS)
             try:
-                await self._send_all(channel, may_put_off_count=True)
+                await self._send_all(await upkeep.connect(), may_put_off_count=True)
             except Error as error:
                 if isinstance(error, Unavailable) and error.code == "rate_limited":
                     await asyncio.sleep(min(error.retry_after, _LONGEST_PAUSE_SECONDS))

@@ -21,6 +21,7 @@ from capneg._client.retry import TOLD_TO_WAIT, NoAnswer, RetryBudget, hedged
 from capneg._clock import now_millis
 from capneg._nats import Bus
 from capneg._tasks import end
+from capneg._threads import running_loop
 from capneg_schemas import wire
 from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
@@ -43,6 +44,10 @@ from capneg_schemas.wire import (
 _DECODER: Final = msgspec.json.Decoder(AnyReply | AnyPush)
 _LARGEST_BUNDLED_REQUEST: Final = 2 << 10
 _NOTIFICATION_KEY_LENGTH: Final = 22
+_LONG_BLOCK_SECONDS: Final = 4
+"""NATS may drop a connection that has not answered its pings for longer."""
+_RECONNECT_SECONDS: Final = 3
+_RECONNECT_POLL_SECONDS: Final = 0.05
 
 R = TypeVar("R", bound=Reply)
 _BundleMember = tuple[Negotiate, asyncio.Future[Reply | Unavailable | None]]
@@ -65,6 +70,8 @@ class Channel:
         self._subscribed: set[wire.Notification] = set()
         self._bus: Bus | None = None
         self._watching: asyncio.Task[None] | None = None
+        self._ran = time.monotonic()
+        self._unblocked = float("-inf")
         self._pid = 0
         self.loop: asyncio.AbstractEventLoop | None = None
         """The one that it was opened on."""
@@ -82,17 +89,57 @@ class Channel:
 
     def check_process(self) -> None:
         if self.is_inherited:
-            problem = "the agent was connected before this process was forked: connect after it"
+            problem = (
+                "the agent was connected before this process was forked: "
+                "connect after it, or use capneg.connect_sync"
+            )
             raise InvalidInput(problem, code="forked")
+
+    def check_loop(self) -> None:
+        """Call it before all that needs the connection. On another loop, that would only hang."""
+        self.check_process()
+        if self._bus and self.loop and running_loop() is not self.loop:
+            which = "has since been closed" if self.loop.is_closed() else "is not this one"
+            problem = (
+                f"the agent was connected on an event loop that {which}: use it on that loop "
+                "alone, or use capneg.connect_sync, whose agent serves any thread"
+            )
+            raise InvalidInput(problem, code="wrong_loop")
+
+    @property
+    def blocked_for(self) -> float:
+        """About the seconds since its event loop last ran. Any thread may read it."""
+        return time.monotonic() - self._ran
+
+    async def recover(self) -> None:
+        """After a long block, wait until a connection that NATS dropped meanwhile is back.
+
+        Until the loop has read of its end, it looks connected and loses what is sent.
+        """
+        self._note_running()
+        while (since := time.monotonic() - self._unblocked) < _RECONNECT_SECONDS:
+            if since >= _RECONNECT_POLL_SECONDS and self._opened().is_connected:
+                return
+            await asyncio.sleep(_RECONNECT_POLL_SECONDS)
+
+    def _note_running(self) -> None:
+        now = time.monotonic()
+        if now - self._ran > _LONG_BLOCK_SECONDS:
+            self._unblocked = now
+        self._ran = now
 
     def unopened_copy(self) -> "Channel":
         return Channel(self._credentials, self.key)
 
     async def open(self) -> None:
         name, bus = self.name, Bus(on_return=self.notifications.wake_all)
-        await bus.open(self._credentials.bus, name=name, inbox=wire.inbox(name))
+        try:
+            await bus.open(self._credentials.bus, name=name, inbox=wire.inbox(name))
+        except asyncio.CancelledError:
+            await bus.shut()
+            raise
         self._bus, self._pid, self._subscribed = bus, os.getpid(), set()
-        self.loop = asyncio.get_running_loop()
+        self.loop, self._ran = asyncio.get_running_loop(), time.monotonic()
         self._watching = asyncio.create_task(self._recover_from_jumps(bus))
         await self.subscribe_to("bell.handshake")
 
@@ -106,12 +153,15 @@ class Channel:
 
     async def _recover_from_jumps(self, bus: Bus) -> None:
         """After a sleep, every timer is late, and the connection may be dead."""
-        async for _ in jumps():
-            self.notifications.wake_all()
-            await bus.probe()
+        async for has_jumped in jumps():
+            self._note_running()
+            if has_jumped:
+                self.notifications.wake_all()
+                await bus.probe()
 
     async def subscribe_to(self, *topics: wire.Notification) -> None:
         """Pass these to `notifications`, for as long as the channel is open."""
+        self.check_loop()
         for topic in set(topics) - self._subscribed:
             self._subscribed.add(topic)
             await self._subscribe(topic, partial(self._notify, topic))
@@ -172,7 +222,7 @@ class Channel:
     async def _negotiate(
         self, message: Negotiate, timeout: float, headers: dict[str, str] | None
     ) -> Reply:
-        self.check_process()
+        self.check_loop()
         # A lone negotiation goes at once. So does one with headers, which a bundle cannot carry.
         may_bundle = (
             self._negotiating and not headers and len(message.request) <= _LARGEST_BUNDLED_REQUEST
@@ -194,6 +244,8 @@ class Channel:
     async def _exchange(
         self, message: Message, timeout: float, headers: dict[str, str] | None
     ) -> Reply:
+        self.check_loop()
+        await self.recover()
         bus, frame = self._connected(), self.key.frame("message", message)
         bus.check_size(frame, "the message")
 
@@ -228,7 +280,7 @@ class Channel:
             await self._connected().publish(_subject(message), frame, headers=headers)
 
     def _opened(self) -> Bus:
-        self.check_process()
+        self.check_loop()
         if self._bus is None:
             problem = "the agent is not connected: use it inside `async with capneg.connect(…)`"
             raise InvalidInput(problem, code="not_connected")

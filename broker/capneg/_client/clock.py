@@ -50,11 +50,10 @@ class Clock:
         return time.time() - min(0, self._confirmed.jump)
 
 
-async def jumps() -> AsyncIterator[None]:
-    """Yields soon after the machine has woken, or its clock was set."""
+async def jumps() -> AsyncIterator[bool]:
+    """Yields often: whether the machine has just woken, or its clock was set."""
     last = Moment()
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
         has_jumped, last = abs(last.jump) > _LEAST_JUMP_SECONDS, Moment()
-        if has_jumped:
-            yield
+        yield has_jumped

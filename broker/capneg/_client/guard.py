@@ -1,6 +1,6 @@
 """Check each call against its grant, at once and with no network.
 
-A check only reads what background tasks keep current, so any thread may make one. `Guard` is the
+A check only reads what the upkeep thread keeps current, so any thread may make one. `Guard` is the
 public face. `GrantVerifier` has the steps, for the gateways and the hook too.
 """
 
@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import copy
 import os
+import threading
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -31,13 +32,13 @@ from capneg._client.call_shape import CallShape
 from capneg._client.channel import Channel
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._client.revocations import RevocationTracker
+from capneg._client.upkeep import Job, stop, upkeep_loop, upkeep_of
 from capneg._client.verification import TokenVerifier, VerifiedGrant, shared_proof_verifier
-from capneg._tasks import end
 from capneg_schemas.budgets import exact_amount
 from capneg_schemas.calls import Dues, check_call
 from capneg_schemas.decision import Agreement, check_has_tool
 from capneg_schemas.encoding import digest, encode
-from capneg_schemas.errors import Denied, Error, InvalidInput
+from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
 from capneg_schemas.wire import Load, Loaded
 
 DEFAULT_MAX_SILENCE: Final = 15.0
@@ -45,6 +46,10 @@ DEFAULT_MAX_SILENCE: Final = 15.0
 
 _SILENCE_BOUNDS: Final = (0.5, 3600)
 _MAX_LARGE_AGREEMENTS: Final = 256
+_FORKED: Final = (
+    "the guard was made before this process was forked, so it hears of no revocation: "
+    "connect and make a guard after the fork, or use capneg.connect_sync"
+)
 
 T = TypeVar("T")
 _Path = str | os.PathLike[str]
@@ -276,16 +281,22 @@ class GrantVerifier:
         self._watchers: dict[object, Callable[[], None]] = {}
         self.calls = CallLog(channel)
         self.closed = False
+        self.after_fork = _FORKED, "forked"
+        """The message and the code with which it denies everything in a forked child."""
         self._channel = channel
-        self._authorizer = Authorizer(channel, self.revocations.now)
+        self._upkeep = upkeep_of(channel)
+        self._authorizers = {
+            each: Authorizer(each, self.revocations.now) for each in (channel, self._upkeep.channel)
+        }
         self._pid = os.getpid()
         self._max_silence = max_silence
         self._loop = asyncio.get_running_loop()
         self._tokens = TokenVerifier(channel.issuer, channel.name)
         self._proofs = shared_proof_verifier(channel.issuer, channel.name)
         self._large_agreements: FIFOCache[str, Agreement] = FIFOCache(_MAX_LARGE_AGREEMENTS)
+        self._storing = threading.Lock()
         self._loading: dict[str, asyncio.Task[None]] = {}
-        self._sending: asyncio.Task[None] | None = None
+        self._sending: Job | None = None
 
     async def start(self, timeout: float) -> None:
         try:
@@ -293,16 +304,16 @@ class GrantVerifier:
         except BaseException:
             await self.revocations.stop()
             raise
-        self._sending = asyncio.create_task(self.calls.keep_sending(self._channel))
+        self._sending = Job(self._channel, self.calls.keep_sending)
 
     async def close(self) -> None:
         self.closed = True
         if os.getpid() != self._pid:
             return
-        await end(self._sending, *self._loading.values())
-        await self.revocations.stop()
+        await asyncio.gather(stop(self._sending), self.revocations.stop())
         if self._channel.is_open:
-            await self.calls.flush(self._channel)
+            with contextlib.suppress(Error):
+                await self._over_connection(self.calls.flush)
 
     def on_change(self, callback: Callable[[], None]) -> Callable[[], None]:
         """Call it on the guard's own loop after each revocation or new epoch, until the function
@@ -347,17 +358,16 @@ class GrantVerifier:
         if (pid := os.getpid()) != self._pid:
             if self.calls.pid != pid:
                 self.calls = CallLog(self._channel)
-            problem = (
-                "the guard was made before this process was forked, so it hears of no revocation: "
-                "connect and make a guard after the fork"
-            )
-            raise Denied(problem, code="forked")
+            problem, code = self.after_fork
+            raise Denied(problem, code=code)
         return self._tokens.verify(token, self.revocations.keys)
 
     def confirm(self, grant: VerifiedGrant) -> None:
         """Check that the grant is live now: not expired, and known not to be revoked."""
         if self.closed:
             raise Denied("the guard is closed", code="closed")
+        # Read first: a confirmation that comes meanwhile does not vouch for what was read before.
+        silence = self.revocations.silence
         if self.revocations.now() >= grant.honoured_until:
             raise Denied("the grant has expired", code="expired")
         revoked = self.revocations.revoked
@@ -368,7 +378,7 @@ class GrantVerifier:
         if grant.epoch < self.revocations.epoch:
             problem = "the grant is void: the broker's store went back in time after it was issued"
             raise Denied(problem, code="revoked")
-        if (silence := self.revocations.silence) > self._max_silence:
+        if silence > self._max_silence:
             problem = f"the guard could not confirm the revocations for {silence:.1f} s"
             cause = self.revocations.last_error
             raise Denied(f"{problem}: {cause}" if cause else problem, code="unconfirmed")
@@ -382,17 +392,17 @@ class GrantVerifier:
             return grant.shared.agreed
         with contextlib.suppress(KeyError):
             return self._large_agreements[grant.agreed_digest]
-        with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._load_in_background, grant)
+        upkeep_loop().call_soon_threadsafe(self._load_in_background, grant)
         problem = "the agreement is too large for its token: first await guard.load(token)"
         raise Denied(problem, code="not_loaded")
 
     async def load(self, grant: VerifiedGrant) -> None:
         """Fetch the agreement, if it was too large for the token and is not yet here."""
         if grant.shared is None and grant.agreed_digest not in self._large_agreements:
-            agreed = await self._on_own_loop(fetch_agreement(self._channel, grant.id))
+            agreed = await self._over_connection(lambda channel: fetch_agreement(channel, grant.id))
             # Stored under its own digest, so that it can only serve the grants that name it.
-            self._large_agreements[digest(encode(agreed))] = agreed
+            with self._storing:
+                self._large_agreements[digest(encode(agreed))] = agreed
 
     async def settle(
         self,
@@ -415,12 +425,12 @@ class GrantVerifier:
         for name, amount in dues.amounts.items():
             exact_amount(name, str(amount))
         try:
-            await self._on_own_loop(
-                self._authorizer.settle(
+            await self._over_connection(
+                lambda channel: self._authorizers[channel].settle(
                     grant_id, tool, arguments, dues, wait, check, context, whose
                 )
             )
-        except InvalidInput as error:
+        except (InvalidInput, Unavailable) as error:
             code = "closed" if self.closed else "unconfirmed"
             raise Denied(f"the broker did not take the call: {error}", code=code) from None
 
@@ -437,14 +447,13 @@ class GrantVerifier:
             CheckedCall(self.revocations.now(), grant_id, caller, items, denial, observed)
         )
 
-    async def _on_own_loop(self, work: Coroutine[Any, Any, T]) -> T:
-        """A guard serves any thread, but the connection belongs to one event loop."""
+    async def _over_connection(self, work: Callable[[Channel], Coroutine[Any, Any, T]]) -> T:
+        """Other loops use the second connection, as the agent's loop may be waiting for them."""
         if asyncio.get_running_loop() is self._loop:
-            return await work
-        if not self._loop.is_running():
-            work.close()
-            raise Denied("the agent's event loop has stopped", code="closed")
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+            return await work(self._channel)
+        if self._loop.is_closed() or not self._channel.is_open:
+            raise Denied("the agent or its event loop has been closed", code="closed")
+        return await self._upkeep.run(work)
 
     def _load_in_background(self, grant: VerifiedGrant) -> None:
         async def load() -> None:

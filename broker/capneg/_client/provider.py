@@ -17,6 +17,7 @@ from msgspec import Raw
 from capneg._client.channel import Channel, PushSubscription
 from capneg._client.inputs import own_document
 from capneg._client.retry import may_pass, with_retries
+from capneg._client.upkeep import Job, Upkeep, stop
 from capneg._tasks import end, pause
 from capneg_schemas.decision import Agreement, Decision, digests_in
 from capneg_schemas.documents import Descriptor
@@ -42,6 +43,8 @@ from capneg_schemas.wire import (
 _QUEUE_GROUP: Final = "replicas"
 _MAX_OPEN_QUESTIONS: Final = 4096
 _AWAIT_REPEAT_SECONDS: Final = 5
+_LONGEST_BLOCK_SECONDS: Final = 900
+"""Longer than the ten minutes that the usual clients wait for a model."""
 
 _log = logging.getLogger("capneg")
 
@@ -85,7 +88,7 @@ class Advertiser:
         self.is_retired = False
         """Once set, nothing more is advertised."""
         self._current: _Advertisement | None = None
-        self._heartbeats: asyncio.Task[None] | None = None
+        self._heartbeats: Job | None = None
         self._pins: dict[str, str] = {}
         self._earlier_pins: dict[str, str] = {}
 
@@ -110,52 +113,61 @@ class Advertiser:
     async def advertise(
         self, descriptor: Canonical[Descriptor], callbacks: Callbacks, timeout: float
     ) -> None:
-        self._channel.check_process()
+        self._channel.check_loop()
         async with self._lock:
             if self.is_retired:
                 return
             # Stop first: if the new descriptor cannot be sent, the outdated one must lapse.
-            await end(self._heartbeats)
+            await stop(self._heartbeats)
             self._generation += 1
             self._earlier_pins, self._pins = self._pins, descriptor.value.tool_digests
             self._current = advertisement = _Advertisement(descriptor, callbacks, self._generation)
             await self._responder.serve(descriptor.value, callbacks)
-            await with_retries(lambda seconds: self._send(advertisement, seconds), timeout)
-            self._heartbeats = asyncio.create_task(self._send_heartbeats(advertisement))
+            await with_retries(partial(self._send, self._channel, advertisement), timeout)
+            self._heartbeats = Job(self._channel, partial(self._send_heartbeats, advertisement))
 
     async def withdraw(self) -> None:
         async with self._lock:
-            await end(self._heartbeats)
+            await stop(self._heartbeats)
             advertisement, self._current = self._current, None
             if advertisement:
                 # If this is lost, the advertisement lapses by itself.
                 with contextlib.suppress(Error):
-                    await self._send_by_digest(Withdraw, advertisement, 1)
+                    await self._send_by_digest(self._channel, Withdraw, advertisement, 1)
             await self._responder.stop()
 
-    async def _send_heartbeats(self, advertisement: _Advertisement) -> None:
+    async def _send_heartbeats(self, advertisement: _Advertisement, upkeep: Upkeep) -> None:
         lifetime = presence_seconds(advertisement.descriptor.value)
         timeout = max(lifetime / 5, 0.5)
         last_failure = None
-        with self._channel.notifications.watch() as wake:
+        with upkeep.channel.notifications.watch() as wake:
             while True:
                 share = random.uniform(0, 0.1) if last_failure else random.uniform(0.2, 0.3)
                 await pause(lifetime * share, wake)
                 try:
-                    await with_retries(partial(self._beat, advertisement), timeout, wake=wake)
+                    self._check_running()
+                    beat = partial(self._beat, await upkeep.connect(), advertisement)
+                    await with_retries(beat, timeout, wake=wake)
                     last_failure = None
                 except Error as error:
                     if error.code != last_failure:
                         _log.warning("%s's heartbeat failed: %s", self._channel.name, error)
                     last_failure = error.code
 
-    async def _beat(self, advertisement: _Advertisement, timeout: float) -> None:
-        standing = await self._send_by_digest(Heartbeat, advertisement, timeout)
-        if standing.generation != advertisement.generation:
-            await self._send(advertisement, timeout)
+    def _check_running(self) -> None:
+        if self._channel.blocked_for > _LONGEST_BLOCK_SECONDS:
+            problem = f"its event loop has not run for {_LONGEST_BLOCK_SECONDS} s, and may be hung"
+            raise Unavailable(problem, code="blocked")
 
-    async def _send(self, advertisement: _Advertisement, timeout: float) -> Standing:
-        return await self._channel.ask(
+    async def _beat(self, channel: Channel, advertisement: _Advertisement, timeout: float) -> None:
+        standing = await self._send_by_digest(channel, Heartbeat, advertisement, timeout)
+        if standing.generation != advertisement.generation:
+            await self._send(channel, advertisement, timeout)
+
+    async def _send(
+        self, channel: Channel, advertisement: _Advertisement, timeout: float
+    ) -> Standing:
+        return await channel.ask(
             Advertise,
             Standing,
             timeout,
@@ -167,9 +179,13 @@ class Advertiser:
         )
 
     async def _send_by_digest(
-        self, kind: type[Heartbeat | Withdraw], advertisement: _Advertisement, timeout: float
+        self,
+        channel: Channel,
+        kind: type[Heartbeat | Withdraw],
+        advertisement: _Advertisement,
+        timeout: float,
     ) -> Standing:
-        return await self._channel.ask(
+        return await channel.ask(
             kind,
             Standing,
             timeout,

@@ -22,6 +22,8 @@ _BACKOFF: Final = wait_random_exponential(multiplier=0.05, max=1)
 _BUDGET_POLL_SECONDS: Final = (0.05, 0.5)
 _EARLIEST_HEDGE_SECONDS: Final = 0.25
 _HEDGES: Final = 8
+_LEAST_BLOCK_SECONDS: Final = 1
+_MOST_EXCUSED_SECONDS: Final = 60
 
 T = TypeVar("T")
 
@@ -92,6 +94,7 @@ class _Attempts(Generic[T]):
     ) -> None:
         self._attempt = attempt
         self._deadline = time.monotonic() + timeout
+        self._last_deadline = self._deadline + _MOST_EXCUSED_SECONDS
         self._wake = wake
         self._budget = budget
         self._attempt_seconds = _FIRST_ATTEMPT_SECONDS
@@ -99,9 +102,11 @@ class _Attempts(Generic[T]):
 
     async def make(self) -> T:
         seconds = min(self._attempt_seconds, max(0, self._deadline - time.monotonic()))
+        due = time.monotonic() + seconds
         try:
             answer = await self._attempt(seconds)
         except Unavailable as error:
+            self._excuse_block(due)
             if isinstance(error, NoAnswer) and error.code == "timeout":
                 if self._failure and seconds < self._attempt_seconds:
                     # The deadline cut this attempt short, so the earlier failure is the real cause.
@@ -122,7 +127,9 @@ class _Attempts(Generic[T]):
         return max(0, min(self._least_delay() + _BACKOFF(state), self._seconds_to_spare()))
 
     async def sleep(self, seconds: float) -> None:
+        due = time.monotonic() + seconds
         await pause(seconds, self._wake or asyncio.Event())
+        self._excuse_block(due)
         failure = self._failure
         if (
             failure
@@ -130,6 +137,11 @@ class _Attempts(Generic[T]):
             and not await self._budget.take_within(self._seconds_to_spare())
         ):
             raise failure
+
+    def _excuse_block(self, due: float) -> None:
+        """The time that the program blocked its event loop is not the broker's to answer for."""
+        if (late := time.monotonic() - due) > _LEAST_BLOCK_SECONDS:
+            self._deadline = min(self._deadline + late, self._last_deadline)
 
     def _least_delay(self) -> float:
         match self._failure:
