@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from capneg import manifest
     from capneg._blocking import connect_sync
     from capneg._client import (
+        READ,
+        TEXT,
+        WRITE,
         Agent,
         Caller,
         Clearance,
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
         Inquiry,
         Lease,
         Proposal,
+        Tool,
         caller,
         connect,
     )
@@ -41,6 +45,10 @@ else:
                 "Inquiry",
                 "Lease",
                 "Proposal",
+                "READ",
+                "TEXT",
+                "Tool",
+                "WRITE",
                 "caller",
                 "connect",
             ],
@@ -63,6 +71,9 @@ else:
 
 
 __all__ = [
+    "READ",
+    "TEXT",
+    "WRITE",
     "Agent",
     "Agreement",
     "Balance",
@@ -84,6 +95,7 @@ __all__ = [
     "Match",
     "Proposal",
     "Rejected",
+    "Tool",
     "Unavailable",
     "caller",
     "connect",

@@ -7,11 +7,13 @@ Run tests/traps and tests/hostile before allowing a new minor version of it.
 """
 
 import asyncio
+import json
 import logging
 import random
 import re
 import ssl
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from typing import Any, Final
 
 import nats.errors
@@ -24,6 +26,7 @@ from nats.protocol.parser import AUTHORIZATION_VIOLATION, Parser
 from capneg._tasks import end
 from capneg_schemas.credentials import BusAccess
 from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.signing import from_base64
 
 _CONNECT_SECONDS: Final = 5
 _CLOSE_SECONDS: Final = 2
@@ -266,6 +269,13 @@ def _first_lines(headers: bytes) -> bytes:
 def _header_size(headers: dict[str, str]) -> int:
     lines = ["NATS/1.0", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
     return len("\r\n".join(lines).encode())
+
+
+@lru_cache(maxsize=1024)
+def may_call(jwt: str) -> bool:
+    """NATS answers a subject that is not permitted with silence, so look at the user's own list."""
+    permitted = json.loads(from_base64(jwt.split(".")[1]))["nats"].get("pub", {}).get("allow")
+    return not permitted or any(each.startswith("capneg.*.call.") for each in permitted)
 
 
 def without_password(url: str) -> str:

@@ -9,11 +9,10 @@ from jsonschema import Draft7Validator, Draft202012Validator
 from msgspec.structs import replace
 
 from capneg import Denied, InvalidInput
-from capneg._tools import misfits, refuse_misfits
 from capneg._gateway.mcp.local import empty_agreement
-from capneg._tools import narrowed_tool
 from capneg._gateway.permit import Reliance
 from capneg._paths import Argument
+from capneg._tools import misfits, narrowed_tool, refuse_misfits
 from capneg_schemas.calls import check_call
 from capneg_schemas.decision import AgreedBudget
 from capneg_schemas.documents import Policy, Request, convert

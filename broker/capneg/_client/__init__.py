@@ -1,7 +1,8 @@
 """An agent's connection to the broker, and all that it does over it.
 
 `agent` is the way in. A requester goes on to `negotiation`, `lease` and `events`, and a provider to
-`provider` and `guard`. All of them talk to the broker through `channel`.
+`provider` and `guard`. All of them talk to the broker through `channel`. Calls go from `calling`
+to `replica`, over `sessions`.
 """
 
 from typing import TYPE_CHECKING
@@ -20,9 +21,11 @@ if TYPE_CHECKING:
     from capneg._client.call_log import LONGEST_ITEM, MOST_ITEMS, note_path
     from capneg._client.call_shape import LIST_KEYS, CallShape, Shape, join
     from capneg._client.callers import Caller, caller, serving
+    from capneg._client.calling import Tool
     from capneg._client.guard import Clearance, GrantVerifier, Guard, verifier_of
     from capneg._client.inputs import check_grant_id, check_reason
     from capneg._client.lease import Lease, branch_off, next_grant, renew_soon, renew_with
+    from capneg._client.marks import READ, TEXT, WRITE
     from capneg._client.negotiation import Grant, Proposal
     from capneg._client.provider import Inquiry
     from capneg._client.retry import DEFAULT_TIMEOUT
@@ -44,6 +47,8 @@ else:
             "capneg._client.call_log": ["LONGEST_ITEM", "MOST_ITEMS", "note_path"],
             "capneg._client.call_shape": ["LIST_KEYS", "CallShape", "Shape", "join"],
             "capneg._client.callers": ["Caller", "caller", "serving"],
+            "capneg._client.calling": ["Tool"],
+            "capneg._client.marks": ["READ", "TEXT", "WRITE"],
             "capneg._client.guard": ["Clearance", "GrantVerifier", "Guard", "verifier_of"],
             "capneg._client.inputs": ["check_grant_id", "check_reason"],
             "capneg._client.lease": [
@@ -66,6 +71,9 @@ __all__ = [
     "LIST_KEYS",
     "LONGEST_ITEM",
     "MOST_ITEMS",
+    "READ",
+    "TEXT",
+    "WRITE",
     "Agent",
     "CallShape",
     "Caller",
@@ -78,6 +86,7 @@ __all__ = [
     "Lease",
     "Proposal",
     "Shape",
+    "Tool",
     "VerifiedGrant",
     "ask_broker",
     "branch_off",

@@ -2,30 +2,41 @@
 
 import asyncio
 import contextlib
+import inspect
 import os
-from collections.abc import AsyncGenerator, Generator, Mapping
-from typing import Any, Self, TypeVar
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from msgspec import Raw
 from msgspec.structs import replace
 
+from capneg._client.calling import Dialer
 from capneg._client.channel import Channel
 from capneg._client.clock import Moment
 from capneg._client.events import follow
 from capneg._client.guard import DEFAULT_MAX_SILENCE, GrantVerifier, Guard, fetch_agreement
 from capneg._client.inputs import check_grant_id, check_reason, check_timeout, own_document
 from capneg._client.lease import Lease
-from capneg._client.negotiation import Grant, NegotiationCall, Proposal, fetch_balances, fresh_proof
+from capneg._client.negotiation import (
+    Grant,
+    NegotiationCall,
+    Proposal,
+    accepted_grant,
+    fetch_balances,
+    fresh_proof,
+)
 from capneg._client.provider import Advertiser, Approver, Callbacks, OnQuery
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
-from capneg._client.tokens import unverified_claims
+from capneg._client.tokens import unverified_claims, verified_claims
 from capneg._readers import read_credentials, read_text
 from capneg_schemas import wire
 from capneg_schemas.budgets import Balance
 from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.decision import Agreement
 from capneg_schemas.documents import Descriptor, Exact, Request, agent_name, convert
-from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.errors import Denied, InvalidInput, Unavailable
 from capneg_schemas.signing import PrivateKey, PublicKey, jwks, read_pem_key
 from capneg_schemas.wire import (
     MAX_MATCHES,
@@ -39,6 +50,9 @@ from capneg_schemas.wire import (
     Message,
     Reply,
 )
+
+if TYPE_CHECKING:
+    from capneg._client.replica import Functions, Replica
 
 R = TypeVar("R", bound=Reply)
 
@@ -59,14 +73,27 @@ def connect(
     found = read_credentials(credentials, AgentCredentials)
     if url := url or os.environ.get("CAPNEG_NATS_URL"):
         found = replace(found, bus=replace(found.bus, url=url))
-    return Agent(found, _private_key(found, key), check_timeout(timeout))
+    named = (credentials, key)
+    files = [Path(each).absolute() for each in named if each and '"' not in os.fspath(each)]
+    return Agent(found, _private_key(found, key), check_timeout(timeout), files)
 
 
 class Agent:
     """Made by `connect`. One agent may provide and request, with many calls at once."""
 
-    def __init__(self, credentials: AgentCredentials, key: PrivateKey, timeout: float) -> None:
+    def __init__(
+        self,
+        credentials: AgentCredentials,
+        key: PrivateKey,
+        timeout: float,
+        files: Sequence[Path] = (),
+    ) -> None:
+        """`files` hold its secrets, which no served function is let read."""
         self._timeout = timeout
+        self._files = files
+        self._dialer: Dialer | None = None
+        self._replica: Replica | None = None
+        self._serving = asyncio.Lock()
         self._channel = Channel(credentials, key)
         self._advertiser = Advertiser(self._channel)
         self._earlier_keys = [PrivateKey(seed) for seed in credentials.earlier_keys]
@@ -110,6 +137,61 @@ class Agent:
         await self._advertiser.advertise(
             offer, Callbacks(on_query, approve), self._seconds(timeout)
         )
+
+    async def serve(
+        self,
+        functions: "Functions",
+        *,
+        descriptor: Mapping[str, Any] | None = None,
+        concurrency: int = 64,
+        drain: float = 10,
+        max_silence: float = DEFAULT_MAX_SILENCE,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> None:
+        """Advertise the functions as tools, and run the calls that grants allow until it closes.
+
+        `descriptor` adds the keys that signatures cannot give. At most `concurrency` calls run at
+        once, and closing gives them `drain` seconds. `max_silence` is as for `guard`, and the other
+        `options` are those of `advertise`. Serving again replaces the functions and the descriptor.
+        """
+        # Only here, as the checks of paths take a while to import.
+        from capneg._client.replica import Replica, Settings, describe, read_functions
+
+        served, seconds = read_functions(functions), self._seconds(timeout)
+        settings = Settings(concurrency, drain, max_silence)
+        offer = describe(served, self.name, descriptor)
+        checked = own_document(offer, Descriptor, self.name).value
+        inspect.signature(self.advertise).bind(offer, **options)
+        self._channel.bus_for_calls()
+        async with self._serving:
+            replica = self._replica or Replica(
+                self._channel, self._advertiser.check_definition, self._files, settings
+            )
+            advertise = partial(self.advertise, offer, timeout=seconds, **options)
+            await replica.serve(served, checked, settings, advertise, seconds)
+            self._replica = replica
+
+    async def accept(self, token: Grant | str, *, timeout: float | None = None) -> Grant:
+        """The grant of a token that was delegated to this agent, or kept from before.
+
+        Its decision has the agreement, and no findings.
+        """
+        token = token.token if isinstance(token, Grant) else token
+        unverified_claims(token)
+        try:
+            claims = verified_claims(token, {k.thumbprint: k for k in self._channel.broker_keys})
+        except Denied:
+            # The broker may have a key that is newer than these credentials.
+            listed = map(PublicKey, (await self._call(wire.ListKeys, KeySet, timeout)).keys)
+            claims = verified_claims(token, {key.thumbprint: key for key in listed})
+        key = self._key_for(claims.cnf.jkt)
+        if (claims.iss, claims.sub) != (self.issuer, self.name):
+            raise Denied(f"the grant is {claims.sub}'s, not {self.name}'s", code="wrong_holder")
+        if claims.cnf.jkt != key.public.thumbprint:
+            raise Denied(f"the grant is bound to another key of {self.name}", code="wrong_holder")
+        agreed = claims.agreed or await fetch_agreement(self._channel, claims.jti)
+        return accepted_grant(self._channel, token, claims, agreed, key)
 
     async def negotiate(
         self, provider: str, request: Mapping[str, Any], *, timeout: float | None = None
@@ -228,19 +310,18 @@ class Agent:
 
     def proof(self, token: str, method: str, url: str) -> str:
         """Like `Grant.proof`, for a token that was delegated to this agent or kept from before."""
-        bound_to = unverified_claims(token).cnf.jkt
-        earlier = (key for key in self._earlier_keys if key.public.thumbprint == bound_to)
-        return fresh_proof(token, next(earlier, self._channel.key), method, url)
+        return fresh_proof(token, self._key_for(unverified_claims(token).cnf.jkt), method, url)
 
     async def close(self) -> None:
-        """Withdraw the descriptor, close the guards and disconnect. Grants stay valid.
+        """Withdraw the descriptor, let served calls finish, and disconnect. Grants stay valid.
 
         In a forked child it leaves what the parent connected alone.
         """
         if self._channel.is_inherited:
             return
         try:
-            await asyncio.gather(self._advertiser.withdraw(), *(g.close() for g in self._guards))
+            withdrawing = self._advertiser.withdraw()
+            await asyncio.gather(withdrawing, self._finish_calls())
         finally:
             await self._channel.close()
 
@@ -248,6 +329,7 @@ class Agent:
         self._channel.check_process()
         if not self._channel.is_open:
             await self._channel.open()
+            self._dialer = Dialer(self._channel, self._timeout)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -258,6 +340,22 @@ class Agent:
 
     def __repr__(self) -> str:
         return f"<capneg.Agent {self.name}>"
+
+    async def _finish_calls(self) -> None:
+        """In this order, as a served function may call others, and may use a guard."""
+        replica, self._replica = self._replica, None
+        dialer, self._dialer = self._dialer, None
+        try:
+            if replica:
+                await replica.stop()
+        finally:
+            if dialer:
+                await dialer.close()
+        await asyncio.gather(*(guard.close() for guard in self._guards))
+
+    def _key_for(self, thumbprint: str) -> PrivateKey:
+        earlier = (key for key in self._earlier_keys if key.public.thumbprint == thumbprint)
+        return next(earlier, self._channel.key)
 
     def _seconds(self, timeout: float | None) -> float:
         return self._timeout if timeout is None else check_timeout(timeout)

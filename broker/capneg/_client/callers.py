@@ -10,9 +10,12 @@ from capneg._client.guard import Clearance, Guard
 from capneg_schemas.errors import Denied
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Caller:
-    """An agent that has proved to hold a grant, and the guard of the provider that it called."""
+    """An agent that has proved to hold a grant, and the guard of the provider that it called.
+
+    In a call under a lease, `token` follows the renewals.
+    """
 
     name: str
     token: str = field(repr=False)

@@ -24,9 +24,7 @@ from capneg._client.tracing import Trace
 from capneg._clock import now_millis
 from capneg_schemas.encoding import UNREADABLE, digest
 from capneg_schemas.errors import CallFailed, Denied, Error, InvalidInput, Unavailable
-from capneg_schemas.signing import PrivateKey, PublicKey, body_of
-from capneg_schemas.wire import MAX_TIMEOUT_SECONDS, VERSION
-from capneg_schemas.wire.calls import (
+from capneg_schemas.frames import (
     MAX_OPEN_CALLS,
     MAX_REPLICAS,
     STREAM_WINDOW,
@@ -45,6 +43,8 @@ from capneg_schemas.wire.calls import (
     Welcome,
     call_subject,
 )
+from capneg_schemas.signing import PrivateKey, PublicKey, body_of
+from capneg_schemas.wire import MAX_TIMEOUT_SECONDS, VERSION
 
 _VOUCHER_SECONDS: Final = 300
 """How long before a grant was issued the broker may have vouched for its provider's key."""
@@ -127,7 +127,8 @@ class Dialer:
         (result,) = [each async for each in answers]
         return result
 
-    async def tools(self, ticket: Ticket, order: "Order") -> list[Tool]:
+    async def tools(self, ticket: Ticket, timeout: float | None) -> list[Tool]:
+        order = Order(None, None, self._patience if timeout is None else timeout)
         try:
             return msgspec.convert(await self.call(ticket, order), list[Tool])
         except msgspec.ValidationError as error:
@@ -160,6 +161,7 @@ class Dialer:
 
     async def _start(self, ticket: Ticket, order: "Order") -> tuple["_Call", "_Answer"]:
         """Send it until a replica takes it. Returns the first answer."""
+        await self._channel.recover()
         link = await self._link(ticket)
         order.check_size(link.board.largest_frame - len(ticket.token) - _ROOM_FOR_THE_REST)
         patience = min(order.timeout or self._patience, MAX_TIMEOUT_SECONDS)
@@ -214,7 +216,7 @@ class Dialer:
         return Unavailable(problem, code="no_replica")
 
     async def _link(self, ticket: Ticket) -> "_Link":
-        assert self.board  # noqa: S101 - `dialer_of` has made it
+        assert self.board
         key = ticket.provider, ticket.key.public.text
         if (link := self._links.get(key)) is None or link not in self.board.peers:
             self._links = {k: each for k, each in self._links.items() if each in self.board.peers}
@@ -393,7 +395,6 @@ class _Link(Peer):
     def _usable(self, ticket: Ticket, search: _Search) -> list["_Session"]:
         for each in self.sessions:
             if each.vouched_at < ticket.issued_at - _VOUCHER_SECONDS and not each.is_retired:
-
                 each.is_retired = True
         return [s for s in self.sessions if not (s.is_retired or s.replica in search.passed_over)]
 
@@ -449,13 +450,15 @@ class _Session(Session):
     def is_busy(self) -> bool:
         return bool(self.calls)
 
-    async def receive(self, frame: Frame, size: int) -> bool:  # noqa: ARG002
+    async def receive(self, frame: Frame, size: int) -> bool:
         if isinstance(frame, (Item, Result, Failure)) and (call := self.calls.get(frame.id)):
             if call.take(frame):
+                await self._leave_if_done()
                 return True
             await self.leave("it sent more than it had credit for")
         elif isinstance(frame, Leaving):
             self._retire()
+            await self._leave_if_done()
         return False
 
     async def bounced(self, number: int) -> None:
@@ -479,6 +482,9 @@ class _Session(Session):
         await super().tick()
         for call in list(self.calls.values()):
             await call.renew()
+        await self._leave_if_done()
+
+    async def _leave_if_done(self) -> None:
         if self.is_retired and not self.calls:
             await self.leave("it is not needed")
 

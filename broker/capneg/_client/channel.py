@@ -19,7 +19,7 @@ from nats.aio.subscription import Subscription
 from capneg._client.clock import Clock, Moment, jumps
 from capneg._client.retry import TOLD_TO_WAIT, NoAnswer, RetryBudget, hedged
 from capneg._clock import now_millis
-from capneg._nats import Bus
+from capneg._nats import Bus, may_call
 from capneg._tasks import end
 from capneg._threads import running_loop
 from capneg_schemas import wire
@@ -278,6 +278,17 @@ class Channel:
             message = self.message(kind, 1, {})
             frame = self.key.frame("message", message)
             await self._connected().publish(_subject(message), frame, headers=headers)
+
+    def bus_for_calls(self) -> Bus:
+        """Raises `InvalidInput` if the credentials do not let the agent serve or call."""
+        bus = self._opened()
+        if not may_call(self._credentials.bus.jwt):
+            problem = (
+                f"{self.name}'s credentials were issued before calls over the bus, and NATS would "
+                f"refuse those: have the operator run `capneg reissue {self.name}.creds --dir DIR`"
+            )
+            raise InvalidInput(problem, code="old_credentials")
+        return bus
 
     def _opened(self) -> Bus:
         self.check_loop()

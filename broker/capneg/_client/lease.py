@@ -4,14 +4,16 @@ while there is no agreement."""
 import asyncio
 import contextlib
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Final, NamedTuple, Self
 
+from capneg._client.calling import Order, Ticket, Tool, dialer_of, tool_name
 from capneg._client.channel import Channel
 from capneg._client.clock import Moment
 from capneg._client.events import follow_changes
-from capneg._client.negotiation import Grant, NegotiationCall
+from capneg._client.negotiation import Grant, NegotiationCall, ticket_of
 from capneg._client.retry import TOLD_TO_WAIT, may_pass, with_retries
 from capneg._client.tokens import unverified_claims
 from capneg._tasks import end, pause
@@ -96,6 +98,39 @@ class Lease:
                     await self._wait_for_change()
         return self.grant
 
+    async def call(
+        self,
+        tool: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        wait: float = 0,
+    ) -> Any:
+        """`Grant.call` with the `current` grant. It goes on under each renewal that allows it."""
+        order = Order(tool_name(tool), arguments, timeout, wait, renewals=_Renewals(self))
+        ticket = await self._ticket(order)
+        return await dialer_of(self._channel).call(ticket, order)
+
+    async def stream(
+        self,
+        tool: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        wait: float = 0,
+    ) -> AsyncGenerator[Any, None]:
+        """`Grant.stream`, in the same way."""
+        renewals = _Renewals(self)
+        order = Order(tool_name(tool), arguments, timeout, wait, streams=True, renewals=renewals)
+        ticket = await self._ticket(order)
+        async with contextlib.aclosing(dialer_of(self._channel).answers(ticket, order)) as items:
+            async for item in items:
+                yield item
+
+    async def tools(self, *, timeout: float | None = None) -> list[Tool]:
+        """`Grant.tools` of the `current` grant."""
+        return await (await self.current()).tools(timeout=timeout)
+
     async def budgets(self) -> list[Balance]:
         """What is left of the `current` grant's budgets."""
         return await (await self.current()).budgets(timeout=self._timeout)
@@ -123,6 +158,12 @@ class Lease:
         self._end(Denied("the lease is over", code="closed"))
         await end(*self._tasks)
         await asyncio.gather(*self._revoking)
+
+    async def _ticket(self, order: Order) -> Ticket:
+        if self._ending or not self._live():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.current(), order.timeout)
+        return ticket_of(self.grant)
 
     async def _wait_for_change(self) -> None:
         self._channel.check_process()
@@ -272,6 +313,23 @@ class Lease:
     def _wake_waiters(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
+
+
+@dataclass(frozen=True)
+class _Renewals:
+    """What a running call sees of its lease."""
+
+    lease: Lease
+
+    def latest(self) -> Ticket | None:
+        live = self.lease._live()
+        return ticket_of(live[-1]) if live else None
+
+    async def after(self, ticket: Ticket) -> Ticket:
+        for grant, _ in self.lease._held:
+            if grant.id == ticket.grant_id:
+                return ticket_of(await next_grant(self.lease, grant))
+        return ticket_of(await self.lease.current())
 
 
 # These are functions, so that `Lease` shows users nothing but its documented interface.

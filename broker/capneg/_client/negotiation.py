@@ -1,29 +1,28 @@
 """A negotiation from the requester's side, in one call or a step at a time, and its grant."""
 
-import contextlib
 import secrets
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 from msgspec import Raw
 
+from capneg._client.calling import Order, Ticket, Tool, dialer_of, tool_name
 from capneg._client.channel import Channel
 from capneg._client.inputs import check_reason, check_texts, check_timeout
 from capneg._client.retry import DEFAULT_TIMEOUT, NoAnswer, with_retries
+from capneg._client.tokens import unverified_claims
+from capneg._client.tracing import Trace
 from capneg._clock import now_millis
 from capneg_schemas.budgets import Balance
-from capneg_schemas.decision import Decision, Rejected
-from capneg_schemas.errors import Error, InvalidInput, Unavailable
-from capneg_schemas.grant import sign_proof
+from capneg_schemas.decision import Agreement, Decision, Rejected
+from capneg_schemas.errors import Denied, InvalidInput, Unavailable
+from capneg_schemas.grant import Claims, sign_proof
 from capneg_schemas.signing import PrivateKey
 from capneg_schemas.wire import (
     AFTER,
-    MAX_TRACE_STATE,
-    TRACE_STATE,
     Bind,
     BudgetList,
     Decided,
@@ -35,10 +34,6 @@ from capneg_schemas.wire import (
     Query,
     kind_of,
 )
-
-if TYPE_CHECKING:
-    from opentelemetry.context import Context
-    from opentelemetry.trace import Span
 
 R = TypeVar("R", bound=Decided | Proposed)
 
@@ -60,6 +55,48 @@ class Grant:
     """Whether the decision came from the cache. The grant is new either way."""
     _key: PrivateKey | None = field(repr=False, compare=False)
     _origin: "_Origin" = field(repr=False, compare=False)
+
+    async def call(
+        self,
+        tool: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        wait: float = 0,
+    ) -> Any:
+        """Have one replica of the provider run the tool, at most once, and return its result.
+
+        With no `timeout`, it may take as long as the grant lasts. `wait` is the seconds to wait for
+        a person's confirmation. Raises `Denied` for a refusal, `InvalidInput` for arguments that do
+        not fit, `CallFailed` if the function raised, and `Unavailable` otherwise.
+        """
+        order = Order(tool_name(tool), arguments, timeout, wait)
+        return await dialer_of(self._origin.channel).call(self._ticket, order)
+
+    def stream(
+        self,
+        tool: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        wait: float = 0,
+    ) -> AsyncGenerator[Any, None]:
+        """Like `call`, for each item that the tool yields. Closing it cancels the call."""
+        order = Order(tool_name(tool), arguments, timeout, wait, streams=True)
+        return dialer_of(self._origin.channel).answers(self._ticket, order)
+
+    async def tools(self, *, timeout: float | None = None) -> list[Tool]:
+        """The granted tools that a replica serves, with their schemas narrowed to this grant."""
+        dialer = dialer_of(self._origin.channel)
+        return await dialer.tools(self._ticket, timeout)
+
+    @cached_property
+    def _ticket(self) -> Ticket:
+        if self._key is None:
+            problem = f"the grant is {self.holder}'s, which can `accept` its token and call"
+            raise Denied(problem, code="wrong_holder")
+        issued_at = unverified_claims(self.token).iat
+        return Ticket(self.id, self.provider, self.token, issued_at, self.expires_at, self._key)
 
     async def budgets(self, *, timeout: float = DEFAULT_TIMEOUT) -> list[Balance]:
         """What is left of each of the agreement's budgets."""
@@ -89,6 +126,28 @@ class _Origin:
         return _Origin, ()
 
 
+def ticket_of(grant: Grant) -> Ticket:
+    """A function, so that `Grant` shows users nothing but its documented interface."""
+    return grant._ticket
+
+
+def accepted_grant(
+    channel: Channel, token: str, claims: Claims, agreed: Agreement, key: PrivateKey
+) -> Grant:
+    """A token has the agreement, but not the findings that led to it."""
+    return Grant(
+        id=claims.jti,
+        provider=claims.aud,
+        holder=claims.sub,
+        token=token,
+        decision=Decision("agreed", None, agreed, ()),
+        expires_at=claims.exp,
+        cached=False,
+        _key=key,
+        _origin=_Origin(channel),
+    )
+
+
 async def fetch_balances(channel: Channel, grant_id: str, timeout: float) -> list[Balance]:
     ask = partial(channel.ask, ListBudgets, BudgetList, grant_id=grant_id)
     return list((await with_retries(ask, timeout, budget=channel.retry_budget)).balances)
@@ -116,7 +175,7 @@ class NegotiationCall:
         self._started = now_millis()
         self._within = max(1, int(within * 1000))
         self._fields = {"provider": provider, "request": Raw(request), **fields}
-        self._trace = _Trace(channel.name, provider)
+        self._trace = Trace(channel.name, provider)
 
     async def settle(self, timeout: float) -> Grant:
         return self._grant(await self._send(Negotiate, (Decided,), timeout))
@@ -153,7 +212,7 @@ class NegotiationCall:
         with self._trace.step(kind_of(kind)) as headers:
             reply = await self._send_with_retries(kind, answers, timeout, headers, more)
             outcome = reply.decision.outcome if isinstance(reply, Decided) else "proposed"
-            self._trace.note(reply.id, outcome)
+            self._trace.note({"capneg.negotiation.id": reply.id, "capneg.outcome": outcome})
             return reply
 
     async def _send_with_retries(
@@ -232,52 +291,6 @@ class Proposal:
     async def reject(self, reason: str = "not wanted") -> None:
         """End the handshake with no grant. The audit records the reason."""
         await self._negotiation.decline(check_reason(reason), self._timeout)
-
-
-class _Trace:
-    """A negotiation's spans, made only in a program that has imported OpenTelemetry.
-
-    The later steps of a handshake are children of its first, so that they make one trace.
-    """
-
-    def __init__(self, requester: str, provider: str) -> None:
-        self._parties = {"capneg.requester": requester, "capneg.provider": provider}
-        self._parent: Context | None = None
-        self._span: Span | None = None
-
-    @contextlib.contextmanager
-    def step(self, kind: str) -> Iterator[dict[str, str]]:
-        """Yields the headers that carry the trace to a worker."""
-        if "opentelemetry.trace" not in sys.modules:
-            yield {}
-            return
-        from opentelemetry import trace
-        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
-        tracer = trace.get_tracer("capneg")
-        span = tracer.start_span(
-            f"capneg {kind}", self._parent, trace.SpanKind.CLIENT, self._parties
-        )
-        context = trace.set_span_in_context(span)
-        self._span, self._parent = span, self._parent or context
-        # Not the program's own propagator: its baggage is none of the broker's business.
-        headers: dict[str, str] = {}
-        TraceContextTextMapPropagator().inject(headers, context)
-        if len(headers.get(TRACE_STATE, "")) > MAX_TRACE_STATE:
-            del headers[TRACE_STATE]
-        try:
-            yield headers
-        except Error as error:
-            span.set_attribute("error.type", error.code)
-            span.set_status(trace.StatusCode.ERROR)
-            raise
-        finally:
-            span.end()
-
-    def note(self, negotiation_id: str, outcome: str) -> None:
-        if self._span:
-            facts = {"capneg.negotiation.id": negotiation_id, "capneg.outcome": outcome}
-            self._span.set_attributes(facts)
 
 
 def _handshake_timeout(party: str) -> Unavailable:

@@ -28,8 +28,8 @@ from capneg._tasks import end
 from capneg._token_bucket import TokenBucket
 from capneg_schemas import wire
 from capneg_schemas.encoding import UNREADABLE
+from capneg_schemas.frames import Frame, Leaving, Ping, Pong, call_subject
 from capneg_schemas.signing import from_base64, to_base64
-from capneg_schemas.wire.calls import Frame, Leaving, Ping, Pong, call_subject
 
 TICK_SECONDS: Final = 0.25
 HANDSHAKE_COST: Final = 20
@@ -261,7 +261,7 @@ class Session(ABC):
         await self.close("the connection to NATS was lost")
         return False
 
-    async def bounced(self, number: int) -> None:  # noqa: ARG002
+    async def bounced(self, number: int) -> None:
         await self.close("it has gone")
 
     async def tick(self) -> None:
@@ -279,7 +279,7 @@ class Session(ABC):
 
     async def _receive(self, message: Msg) -> None:
         if self.peer.is_muted or not self.is_open:
-            return
+            return None
         data = message.data
         head = data[:_NUMBER_BYTES]
         try:
@@ -299,8 +299,8 @@ class Session(ABC):
             return await self.leave("it sent what this version of capneg cannot read")
         if isinstance(frame, Ping):
             await self.send(Pong())
-        if not await self.receive(frame, len(data)):
-            await self.peer.charge(len(data))
+        is_of_use = await self.receive(frame, len(data))
+        return None if is_of_use else await self.peer.charge(len(data))
 
 
 async def unsubscribe(subscription: Subscription | None) -> None:

@@ -12,11 +12,9 @@ if TYPE_CHECKING:
     from capneg._gateway.a2a.serve import serve_a2a
     from capneg._gateway.mcp.approvals import ApprovalFile
     from capneg._gateway.mcp.connect import ConnectGateway
-    from capneg._tools import refuse_misfits
     from capneg._gateway.mcp.leases import RevisionLeases
     from capneg._gateway.mcp.listen import listen_mcp
     from capneg._gateway.mcp.local import LocalBroker, LocalLog
-    from capneg._tools import own_schema
     from capneg._gateway.mcp.offer import ServerSettings, read_overlay
     from capneg._gateway.mcp.preflight import check_fit
     from capneg._gateway.mcp.protocol import CLIENT_FEATURES
@@ -26,6 +24,7 @@ if TYPE_CHECKING:
     from capneg._gateway.permit import OBSERVING
     from capneg._gateway.requests import read_request
     from capneg._gateway.web import Listener, LocalListener
+    from capneg._tools import own_schema, refuse_misfits
 else:
     __getattr__, __dir__ = exports(
         __name__,

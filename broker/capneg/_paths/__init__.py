@@ -19,8 +19,14 @@ if TYPE_CHECKING:
     from capneg._paths.calls import CallPaths, check_call_with_paths
     from capneg._paths.checker import PathChecker, TreeDenied, absolute
     from capneg._paths.draft import draft_map
-    from capneg._paths.files import Files, file_path
-    from capneg._paths.free_text import Schema, may_be_path, schemas_of, with_free_text
+    from capneg._paths.files import Files, allows_path, file_path
+    from capneg._paths.free_text import (
+        Schema,
+        is_named_as_path,
+        may_be_path,
+        schemas_of,
+        with_free_text,
+    )
     from capneg._paths.git_controls import check_controls, check_program
     from capneg._paths.git_listing import WHOLE, GitFailed, Listings, Pathspec, run_git
     from capneg._paths.git_repository import Repository
@@ -63,8 +69,14 @@ else:
             "capneg._paths.calls": ["CallPaths", "check_call_with_paths"],
             "capneg._paths.checker": ["PathChecker", "TreeDenied", "absolute"],
             "capneg._paths.draft": ["draft_map"],
-            "capneg._paths.files": ["Files", "file_path"],
-            "capneg._paths.free_text": ["Schema", "may_be_path", "schemas_of", "with_free_text"],
+            "capneg._paths.files": ["Files", "allows_path", "file_path"],
+            "capneg._paths.free_text": [
+                "Schema",
+                "is_named_as_path",
+                "may_be_path",
+                "schemas_of",
+                "with_free_text",
+            ],
             "capneg._paths.git_controls": ["check_controls", "check_program"],
             "capneg._paths.git_listing": ["GitFailed", "run_git", "WHOLE", "Listings", "Pathspec"],
             "capneg._paths.git_repository": ["Repository"],
@@ -125,6 +137,7 @@ __all__ = [
     "Schema",
     "TreeDenied",
     "absolute",
+    "allows_path",
     "check_call_with_paths",
     "check_controls",
     "check_fit",
@@ -137,6 +150,7 @@ __all__ = [
     "guessed_entry",
     "has_path",
     "is_brief",
+    "is_named_as_path",
     "lacks_text",
     "make_absolute",
     "may_be_path",

@@ -10,6 +10,7 @@ from capneg._paths.checker import PathChecker
 from capneg._paths.instructions import Changes, Content, Instructions
 from capneg._paths.protected import Protected, check_head
 from capneg_schemas.decision import AgreedScope
+from capneg_schemas.documents import Access
 from capneg_schemas.errors import Denied
 from capneg_schemas.scopes import is_forbidden, normalise
 
@@ -97,6 +98,17 @@ class Files:
             )
             raise Denied(problem, code="not_granted")
         self.check_replaced(dict.fromkeys(paths, lambda: None))
+
+
+def allows_path(files: Files, access: Access, path: str) -> bool:
+    """The path alone. What a tool reaches through it is for the map to say."""
+    try:
+        files.checker.check(path, access)
+        if access == "write":
+            files.check_unprotected(path, extent="path")
+    except OSError as error:
+        raise Denied(f"a path cannot be checked: {error.strerror}", code="bad_path") from None
+    return True
 
 
 def file_path(uri: str) -> str | None:

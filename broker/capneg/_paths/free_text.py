@@ -76,6 +76,18 @@ class Schema:
     def item(self) -> "Schema":
         return Schema(self._whole, list(self._values("items")))
 
+    def item_at(self, place: int) -> "Schema":
+        """Of a list, or of a tuple."""
+        fixed = [each[place] for each in self._values("prefixItems") if place < len(each)]
+        return Schema(self._whole, [*fixed, *self._values("items")])
+
+    def beneath(self, keyword: str) -> "Schema":
+        return Schema(self._whole, self.states(keyword))
+
+    def states(self, keyword: str) -> list[Any]:
+        """Its value in each alternative that has it."""
+        return list(self._values(keyword))
+
     def _values(self, key: str) -> Iterator[Any]:
         return (part[key] for part in self._parts if key in part)
 

@@ -11,8 +11,8 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Final, NamedTuple, Protocol
 
-from capneg._tools.narrowing import left_without_values, summing
 from capneg._paths import Entry, Schema, path_arguments
+from capneg._tools.narrowing import left_without_values, summing
 from capneg_schemas.arguments import conjoin, describe_rule, is_required, rule_for
 from capneg_schemas.decision import Agreement
 from capneg_schemas.documents import (

@@ -15,7 +15,6 @@ from urllib.parse import unquote
 from msgspec.structs import replace
 
 from capneg._paths import Schema
-
 from capneg_schemas.arguments import (
     conjoin,
     describe_budget,

@@ -1,6 +1,5 @@
 """What travels over NATS: messages, replies, events, and their subjects and headers."""
 
-from capneg_schemas.wire import calls
 from capneg_schemas.wire.events import Cursor, Event, EventType
 from capneg_schemas.wire.handshake import AWAITED, TRANSITIONS, Phase, Step
 from capneg_schemas.wire.messages import (
@@ -41,6 +40,7 @@ from capneg_schemas.wire.messages import (
     Header,
     Heartbeat,
     Id,
+    Key,
     ListBudgets,
     ListHolders,
     ListKeys,
@@ -49,6 +49,7 @@ from capneg_schemas.wire.messages import (
     LookUp,
     Message,
     Millis,
+    Name,
     Negotiate,
     Nonce,
     OwnershipMessage,
@@ -173,6 +174,7 @@ __all__ = [
     "Heartbeat",
     "HolderList",
     "Id",
+    "Key",
     "KeySet",
     "ListBudgets",
     "ListHolders",
@@ -184,6 +186,7 @@ __all__ = [
     "Match",
     "Message",
     "Millis",
+    "Name",
     "Negotiate",
     "Nonce",
     "Notification",
@@ -215,7 +218,6 @@ __all__ = [
     "Withdraw",
     "Work",
     "WorkPage",
-    "calls",
     "from_agent",
     "inbox",
     "is_in_inbox",

@@ -337,11 +337,11 @@ class ListWork(Message, frozen=True, tag="list_work"):
 
 HandshakeMessage = Answer | Approve | Refuse
 PresenceMessage = Advertise | Heartbeat | Withdraw
-GrantMessage = Revoke | Confirm | ListKeys | Load
+GrantMessage = Revoke | Confirm | ListKeys | Load | ListHolders
 OwnershipMessage = Claim | LookUp | CountTasks | SaveWork | ListWork
 AnyMessage = (Negotiate | Query | Bind | Decline | Bundle | GiveUp | Find | Follow | Report) | (
     HandshakeMessage | PresenceMessage | GrantMessage | OwnershipMessage | Authorize | ListBudgets
-) | ListHolders
+)
 
 
 def presence_seconds(descriptor: Descriptor) -> int:

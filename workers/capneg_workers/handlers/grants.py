@@ -6,6 +6,7 @@ from typing import Final
 
 from capneg._clock import now_millis
 from capneg_schemas.errors import Denied, Unavailable
+from capneg_schemas.frames import Voucher
 from capneg_schemas.records import Cause, DecisionRecord
 from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
@@ -22,7 +23,6 @@ from capneg_schemas.wire import (
     Reply,
     RevocationList,
     Revoke,
-    calls,
 )
 from capneg_workers.services.notifier import Notifier, as_revoked
 from capneg_workers.services.revalidation import Revalidator
@@ -52,7 +52,7 @@ class GrantHandler:
     notifier: Notifier
     metrics: Metrics
 
-    async def serve(self, message: GrantMessage) -> Reply:
+    async def serve(self, message: GrantMessage, sender: Member) -> Reply:
         match message:
             case Revoke():
                 return await self._revoke(message)
@@ -60,13 +60,15 @@ class GrantHandler:
                 return await self._load(message)
             case Confirm():
                 return await self._confirm(message)
+            case ListHolders():
+                return await self._list_holders(message, sender)
             case ListKeys():
                 return KeySet(self._keys())
 
-    async def list_holders(self, message: ListHolders, sender: Member) -> HolderList:
+    async def _list_holders(self, message: ListHolders, sender: Member) -> HolderList:
         ends = await self.ledger.ends()
         holders = await self.ledger.holders(sender.name, message.after, _MOST_HOLDERS)
-        voucher = calls.Voucher(message.broker, sender.name, sender.key.text, now_millis())
+        voucher = Voucher(message.broker, sender.name, sender.key.text, now_millis())
         signed = self.keyring.identity.frame("voucher", voucher)
         return HolderList(tuple(holders), tuple(ends), signed.decode())
 

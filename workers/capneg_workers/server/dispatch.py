@@ -135,14 +135,12 @@ class Dispatcher:
                 return await self.authorizations.authorize(message)
             case wire.ListBudgets():
                 return await self.authorizations.list_budgets(message)
-            case wire.ListHolders():
-                return await self.grants.list_holders(message, sender)
             case wire.Report():
                 return await self.calls.report(message, incoming.frame)
             case _ if isinstance(message, wire.OwnershipMessage):
                 return await self.ownership.serve(message)
             case _:
-                return await self.grants.serve(message)
+                return await self.grants.serve(message, sender)
 
     async def _negotiate(self, message: wire.Negotiate, sender: Member, attempt: Attempt) -> Reply:
         if attempt.after is not None:

@@ -4,7 +4,7 @@ What is checked is what the function receives: the values after conversion, and 
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Final, NamedTuple
@@ -38,7 +38,7 @@ from capneg._tools import (
     unmeasured_limits,
 )
 from capneg_schemas.calls import Dues, budgets_for, counts_calls
-from capneg_schemas.decision import Agreement, holds, statements_for
+from capneg_schemas.decision import Agreement, digests_in, holds, statements_for
 from capneg_schemas.documents import ArgumentRule, ConfirmRule, Descriptor, Statement, applies_to
 from capneg_schemas.encoding import UNREADABLE
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
@@ -71,12 +71,10 @@ class Catalogue:
         self,
         functions: Mapping[str, Function],
         descriptor: Descriptor,
-        check_definition: Callable[[Agreement, str], None],
         secrets: Iterable[Path],
     ) -> None:
         self._functions = functions
         self._schemas = {name: each.schema for name, each in functions.items()}
-        self._check_definition = check_definition
         self._cwd = str(Path.cwd())
         self._protected = Protected((), secrets, self._cwd)
         self._misfits: LRUCache[int, tuple[Agreement, list[Misfit]]] = LRUCache(_MOST_AGREEMENTS)
@@ -109,7 +107,9 @@ class Catalogue:
         if function is None:
             problem = f"the tool {tool[:200]!r} is granted, but is not served over the bus"
             raise Unavailable(problem, code="not_served")
-        self._check_definition(agreed, tool)
+        if (pin := agreed.tool_digests.get(tool)) and function.digest not in digests_in(pin):
+            problem = f"the grant pins another definition of {tool!r} than this replica's"
+            raise Denied(problem, code="tool_changed")
         if agreed.limits:
             check_size(agreed.limits, len(sent))
             used += unmeasured_limits(agreed.limits)

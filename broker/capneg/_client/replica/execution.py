@@ -25,9 +25,7 @@ from capneg._client.tracing import server_span
 from capneg._client.verification import VerifiedGrant
 from capneg._clock import now_millis
 from capneg_schemas.errors import CallFailed, Denied, Error, InvalidInput, Unavailable
-from capneg_schemas.records import ORDERED
-from capneg_schemas.wire import CLOCK_SKEW_SECONDS
-from capneg_schemas.wire.calls import (
+from capneg_schemas.frames import (
     MAX_FAILURE_LENGTH,
     STREAM_WINDOW,
     Call,
@@ -35,6 +33,8 @@ from capneg_schemas.wire.calls import (
     Item,
     Result,
 )
+from capneg_schemas.records import ORDERED
+from capneg_schemas.wire import CLOCK_SKEW_SECONDS
 
 _RENEWAL_SECONDS: Final = 3.0
 """How long a call waits for its lease's next grant, when a changed offer has revoked its own."""
@@ -155,7 +155,9 @@ class Execution:
             checked = await self._authorize(tool, used)
         except BaseException as error:
             is_stop = isinstance(error, asyncio.CancelledError)
-            denial = error.code if isinstance(error, Error) else self._denial if is_stop else "internal"
+            denial = (
+                error.code if isinstance(error, Error) else self._denial if is_stop else "internal"
+            )
             raise
         finally:
             grant_id = self._grants[0].id if self._grants else None
@@ -180,7 +182,9 @@ class Execution:
         self._grants.append(grant)
         self._check_holder(grant)
         self._verifier.confirm(grant)
-        if (deadline := self._call.deadline) and now_millis() > deadline + 2000 * CLOCK_SKEW_SECONDS:
+        if (
+            deadline := self._call.deadline
+        ) and now_millis() > deadline + 2000 * CLOCK_SKEW_SECONDS:
             raise Unavailable("the call arrived after its deadline", code="timeout")
         await self._verifier.load(grant)
         return grant
@@ -190,7 +194,7 @@ class Execution:
             raise Denied("the grant is another agent's", code="wrong_holder")
 
     async def _authorize(self, tool: str, used: Used) -> Checked:
-        """A wait for a person holds no slot, and a wait for a slot comes before budgets are spent."""
+        """A wait for a person holds no slot. Other calls have theirs before they spend."""
         agreed = self._verifier.agreement(await self._admit())
         check = partial(self._catalogue.check, agreed, tool, self._call.arguments)
         checked = self._checked = await check(used)
@@ -336,7 +340,9 @@ class Execution:
         self._thread = self._service.threads.submit(run)
         return await asyncio.wrap_future(self._thread)
 
-    async def _in_threads(self, items: Generator[object, None, None]) -> AsyncGenerator[object, None]:
+    async def _in_threads(
+        self, items: Generator[object, None, None]
+    ) -> AsyncGenerator[object, None]:
         context = contextvars.copy_context()
         try:
             while (item := await self._in_thread(partial(next, items, _END), context)) is not _END:

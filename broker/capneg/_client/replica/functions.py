@@ -143,7 +143,9 @@ def _parameters(name: str, run: Callable[..., Any]) -> type[msgspec.Struct]:
         if key in fixed:
             continue
         if parameter.kind not in _BY_NAME:
-            raise TypeError(f"a call names its arguments, and {key!r} is {parameter.kind.description}")
+            raise TypeError(
+                f"a call names its arguments, and {key!r} is {parameter.kind.description}"
+            )
         kind = _resolved(parameter.annotation, namespace)
         default = parameter.default
         if default is parameter.empty:
@@ -192,7 +194,9 @@ def _schema_of(parameters: type[msgspec.Struct]) -> dict[str, Any]:
 
 def _refuse_marks(model: Any, seen: set[object]) -> None:
     """pydantic leaves them out of its schema, so nothing would check those paths."""
-    if isinstance(model, msgspec.Meta) and set(model.extra_json_schema or ()) & {*KEYWORDS.values()}:
+    if isinstance(model, msgspec.Meta) and set(model.extra_json_schema or ()) & {
+        *KEYWORDS.values()
+    }:
         raise TypeError("a path cannot be marked within a pydantic model: use a dataclass")
     parts = list(typing.get_args(model))
     if isinstance(model, type) and model not in seen:

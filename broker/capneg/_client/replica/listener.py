@@ -5,13 +5,13 @@ other agent sends, before it can delay a call.
 """
 
 import asyncio
-import contextlib
 import contextvars
 import logging
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Final
@@ -21,21 +21,28 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from capneg._client.channel import Channel
-from capneg._client.guard import Guard
+from capneg._client.guard import GrantVerifier, Guard
 from capneg._client.replica.checks import Catalogue
 from capneg._client.replica.execution import Execution, Service, failure_of
 from capneg._client.replica.functions import Function
 from capneg._client.replica.slots import Slots
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
-from capneg._client.sessions import KeyExchange, Peer, Session, Switchboard, new_id, unsubscribe
+from capneg._client.sessions import (
+    TICK_SECONDS,
+    KeyExchange,
+    Peer,
+    Session,
+    Switchboard,
+    new_id,
+    unsubscribe,
+)
 from capneg._tasks import end, pause
 from capneg_schemas import wire
 from capneg_schemas.decision import Agreement
 from capneg_schemas.documents import Descriptor
 from capneg_schemas.encoding import digest
-from capneg_schemas.errors import Error, Unavailable
-from capneg_schemas.signing import PublicKey, body_of
-from capneg_schemas.wire.calls import (
+from capneg_schemas.errors import Error, InvalidInput, Unavailable
+from capneg_schemas.frames import (
     MAX_OPEN_CALLS,
     Call,
     Cancel,
@@ -47,6 +54,7 @@ from capneg_schemas.wire.calls import (
     Welcome,
     call_subject,
 )
+from capneg_schemas.signing import PublicKey, body_of
 
 _POLL_SECONDS: Final = (4, 6)
 _RELIST_SECONDS: Final = 600
@@ -57,8 +65,25 @@ _MOST_SESSIONS: Final = 1024
 _MOST_CALLS: Final = 1024
 _MOST_BYTES: Final = 64 << 20
 _CANCELLING_SECONDS: Final = 1
+_HANG_UP_SECONDS: Final = 0.5
+_MOST_CONCURRENCY: Final = 10_000
+_LONGEST_DRAIN: Final = 3600
 
 _log = logging.getLogger("capneg")
+
+
+@dataclass(frozen=True)
+class Settings:
+    concurrency: int
+    drain: float
+    max_silence: float
+
+    def __post_init__(self) -> None:
+        if not (type(self.concurrency) is int and 1 <= self.concurrency <= _MOST_CONCURRENCY):
+            problem = f"must be a whole number from 1 to {_MOST_CONCURRENCY:,}"
+            raise InvalidInput(problem, field="concurrency")
+        if not (isinstance(self.drain, int | float) and 0 <= self.drain <= _LONGEST_DRAIN):
+            raise InvalidInput(f"must be from 0 to {_LONGEST_DRAIN} seconds", field="drain")
 
 
 class Replica:
@@ -68,7 +93,8 @@ class Replica:
         self,
         channel: Channel,
         check_definition: Callable[[Agreement, str], None],
-        secrets: list[Path],
+        secrets: Sequence[Path],
+        settings: Settings,
     ) -> None:
         self.id = new_id()
         self.channel = channel
@@ -76,60 +102,88 @@ class Replica:
         self.service: Service
         self._check_definition = check_definition
         self._secrets = secrets
+        self._settings = settings
+        self._verifier = GrantVerifier(channel, settings.max_silence)
         self._board = Switchboard(channel.bus_for_calls(), channel.name)
         self._holders: dict[str, _Holder] = {}
         self._after: tuple[int, ...] = ()
         self._listed_at = 0.0
         self._bell: Subscription | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        self._stop_following: Callable[[], None] = lambda: None
 
-    def catalogue(self, functions: Mapping[str, Function], descriptor: Descriptor) -> Catalogue:
-        """Raises `InvalidInput` if the descriptor's terms do not fit the functions."""
-        return Catalogue(functions, descriptor, self._check_definition, self._secrets)
-
-    async def start(
-        self, guard: Guard, catalogue: Catalogue, concurrency: int, timeout: float
+    async def serve(
+        self,
+        functions: Mapping[str, Function],
+        descriptor: Descriptor,
+        settings: Settings,
+        advertise: Callable[[], Awaitable[None]],
+        timeout: float,
     ) -> None:
-        threads = ThreadPoolExecutor(concurrency, "capneg-call")
-        self.service = Service(guard, catalogue, Slots(concurrency), threads)
-        bus, changed = self._board.bus, asyncio.Event()
-        await self._board.start()
-        # First, so that no grant falls between the list and the notifications.
-        subject = wire.to_agent(self.channel.name, "bell.holder")
-        self._bell = await bus.subscribe(subject, cb=self._rung)
-        await self._list_holders(timeout)
-        # NATS has the subscriptions once it has passed on a later message, as advertising is.
-        self._tasks = [
-            asyncio.create_task(self._keep_listing()),
-            asyncio.create_task(self._keep_reviewing(changed)),
-        ]
+        """It is reachable before it is advertised. If its first start fails, nothing is left."""
+        catalogue = Catalogue(functions, descriptor, self._secrets)
+        if self._tasks:
+            if settings != self._settings:
+                problem = "concurrency, drain and max_silence must stay as they were first served"
+                raise InvalidInput(problem)
+            self.service.catalogue = catalogue
+            await advertise()
+            return
+        guard = Guard(self._verifier, self._check_definition)
+        threads = ThreadPoolExecutor(settings.concurrency, "capneg-call")
+        self.service = Service(guard, catalogue, Slots(settings.concurrency), threads)
+        try:
+            await self._start(timeout)
+            await advertise()
+        except BaseException:
+            await self._shut()
+            raise
 
-    async def stop(self, drain: float) -> None:
-        """Take no new call, and give those that run so many seconds to finish."""
+    async def stop(self) -> None:
+        """Take no new call, and give those that run a while to finish."""
         service = self.service
         service.is_draining = True
         try:
             for session in list(self._board.sessions.values()):
                 await session.send(Leaving())
-            # So that a call which is on its way is told that it did not start.
-            await self._flush()
-            if tasks := {each.task for each in service.running} - {asyncio.current_task()}:
-                await asyncio.wait(tasks, timeout=drain)
+            await self._wait_for_calls(self._settings.drain)
             for each in list(service.running):
                 await each.stop(_closing())
-            if tasks := {each.task for each in service.running} - {asyncio.current_task()}:
-                await asyncio.wait(tasks, timeout=_CANCELLING_SECONDS)
+            await self._wait_for_calls(_CANCELLING_SECONDS)
+            await self._wait_for_callers()
         finally:
-            self._stop_following()
-            await end(*self._tasks)
-            await unsubscribe(self._bell)
-            await self._board.stop()
-            service.threads.shutdown(wait=False)
+            await self._shut()
 
-    async def _flush(self) -> None:
-        with contextlib.suppress(Exception):
-            await self._board.bus.flush(1)
+    async def _start(self, timeout: float) -> None:
+        changed = asyncio.Event()
+        await self._verifier.start(timeout)
+        self._verifier.on_change(changed.set)
+        await self._board.start()
+        # First, so that no grant falls between the list and the notifications.
+        subject = wire.to_agent(self.channel.name, "bell.holder")
+        self._bell = await self._board.bus.subscribe(subject, cb=self._rung)
+        await self._list_holders(timeout)
+        self._tasks = [
+            asyncio.create_task(self._keep_listing()),
+            asyncio.create_task(self._keep_reviewing(changed)),
+        ]
+
+    async def _shut(self) -> None:
+        await end(*self._tasks)
+        await unsubscribe(self._bell)
+        await self._board.stop()
+        self.service.threads.shutdown(wait=False)
+        await self._verifier.close()
+
+    async def _wait_for_calls(self, seconds: float) -> None:
+        if tasks := {each.task for each in self.service.running}:
+            await asyncio.wait(tasks, timeout=seconds)
+
+    async def _wait_for_callers(self) -> None:
+        """A caller hangs up once it has read all. Until then a call may be on its way, and is to be
+        told that it did not start."""
+        deadline = time.monotonic() + _HANG_UP_SECONDS
+        while self._board.sessions and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
 
     async def _rung(self, message: Msg) -> None:
         await self._admit(message.data.decode())
@@ -167,7 +221,7 @@ class Replica:
 
     async def _keep_reviewing(self, changed: asyncio.Event) -> None:
         while True:
-            await pause(0.25, changed)
+            await pause(TICK_SECONDS, changed)
             for each in list(self.service.running):
                 await each.review()
 

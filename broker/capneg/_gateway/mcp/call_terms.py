@@ -9,12 +9,19 @@ from typing import Final
 import cachetools
 from msgspec.structs import replace
 
-from capneg._tools import Misfit, fields_of, has_terms, misfits, objects_of
-from capneg._tools import narrowed_tool, own_schema
 from capneg._gateway.mcp.offer import LiveOffer
 from capneg._gateway.mcp.tool_pins import ToolPins
 from capneg._messages import printable
 from capneg._paths import Schema
+from capneg._tools import (
+    Misfit,
+    fields_of,
+    has_terms,
+    misfits,
+    narrowed_tool,
+    objects_of,
+    own_schema,
+)
 from capneg._upstream import Message
 from capneg_schemas.arguments import ArgumentDenied, conjoin, is_required, is_within
 from capneg_schemas.calls import budgets_for

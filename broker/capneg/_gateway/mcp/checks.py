@@ -13,14 +13,13 @@ from urllib.parse import unquote
 from capneg._client import CallShape
 from capneg._gateway.mcp import protocol
 from capneg._gateway.mcp.call_terms import CallTerms, refuse_encoded
-from capneg._tools import has_terms
-from capneg._tools import own_schema
 from capneg._gateway.mcp.path_checks import PathChecks
 from capneg._gateway.mcp.tasks import TaskRegistry
 from capneg._gateway.mcp.tool_pins import ToolPins
 from capneg._gateway.permit import Item, Permit
 from capneg._paths import Schema, file_path
 from capneg._readers import META, STATELESS_REVISION
+from capneg._tools import has_terms, own_schema
 from capneg._upstream import (
     CAPABILITIES_KEY,
     INVALID_PARAMS,

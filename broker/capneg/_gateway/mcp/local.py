@@ -16,7 +16,6 @@ from msgspec.structs import replace
 
 from capneg._clock import now_millis
 from capneg._gateway.mcp.approvals import ApprovalFile
-from capneg._tools import Terms, refuse_misfits
 from capneg._gateway.mcp.offer import ServerOffer, ServerSettings, Tool
 from capneg._gateway.mcp.protocol import STDIO, restrict_revisions
 from capneg._gateway.permit import Item, Permit, same_terms
@@ -25,6 +24,7 @@ from capneg._ledger import Account, Ledger
 from capneg._local import LocalDocuments, read_local_documents
 from capneg._messages import printable
 from capneg._readers import Origin, ServerDescription
+from capneg._tools import Terms, refuse_misfits
 from capneg._upstream import encode
 from capneg.engine import judge, tiers
 from capneg_schemas.calls import Dues

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Final
 
-from capneg._tools import Terms
 from capneg._gateway.mcp.handshake import Opened
 from capneg._gateway.mcp.local import LocalBroker, LocalGrant, empty_agreement
 from capneg._gateway.mcp.offer import Listing, LiveOffer, ServerOffer, ServerSettings
 from capneg._gateway.mcp.protocol import STDIO, shown_terms
 from capneg._gateway.mcp.session import Session
 from capneg._readers import quoted
+from capneg._tools import Terms
 from capneg._upstream import McpUpstream
 from capneg_schemas.decision import Agreement, Decision, Rejected
 from capneg_schemas.errors import Denied, Error

@@ -14,8 +14,6 @@ from typing import Any, Final, NamedTuple
 import cachetools
 from msgspec.structs import replace
 
-from capneg._tools import Terms, refuse_misfits
-from capneg._tools import own_schema
 from capneg._gateway.mcp.protocol import CLIENT_FEATURES, REVISIONS
 from capneg._gateway.mcp.rule_maps import ruled_entry
 from capneg._gateway.requests import TRANSPORT, refuse_limits, refuse_qualifiers
@@ -44,6 +42,7 @@ from capneg._readers import (
     read_text,
     tool_digest,
 )
+from capneg._tools import Terms, own_schema, refuse_misfits
 from capneg._upstream import Message
 from capneg.engine import meet
 from capneg_schemas.arguments import rule_for

@@ -21,6 +21,7 @@ from capneg._paths import (
     Entry,
     Files,
     Schema,
+    allows_path,
     check_call_with_paths,
     check_guesses,
     check_paths,
@@ -39,8 +40,8 @@ from capneg._paths import (
 from capneg._upstream import McpClient, McpUpstream, Message, refuse_lookalikes
 from capneg_schemas.calls import Dues
 from capneg_schemas.decision import AgreedScope, Agreement
-from capneg_schemas.documents import Access, Statement
-from capneg_schemas.errors import Denied, Unavailable
+from capneg_schemas.documents import Statement
+from capneg_schemas.errors import Unavailable
 
 _MOST_RESOURCES: Final = 100_000
 _NO_SCOPE: Final = "A request that asks for no scope needs no map, unless a path is forbidden"
@@ -79,7 +80,7 @@ class PathChecks:
     ) -> Dues | None:
         """Aside, as it may wait for the disk, and a caller chooses how much there is to parse."""
         noted: dict[tuple[str, str], None] = {}
-        allows = partial(note_path, noted, partial(_allows, await self._files(permit)))
+        allows = partial(note_path, noted, partial(allows_path, await self._files(permit)))
         bases = dict(_bases(self._offer().paths.tools.get(tool, {}), given))
         paths = CallPaths(bases, str(Path.cwd()) if self._is_local else None)
         try:
@@ -227,17 +228,6 @@ class PathChecks:
             scope = await asyncio.to_thread(with_link_targets, agreed) if self._is_local else agreed
             narrowed = self._narrowed = (permit.grant_id, agreed), scope
         return Files(narrowed[1], protected, local=self._is_local)
-
-
-def _allows(files: Files, access: Access, path: str) -> bool:
-    """The path alone. What a tool reaches through it is for the map to say."""
-    try:
-        files.checker.check(path, access)
-        if access == "write":
-            files.check_unprotected(path, extent="path")
-    except OSError as error:
-        raise Denied(f"a path cannot be checked: {error.strerror}", code="bad_path") from None
-    return True
 
 
 def _bases(entry: Entry, given: Message, within: str = "") -> Iterator[tuple[str, str | None]]:

@@ -5,15 +5,14 @@ import contextlib
 import logging
 from typing import Final
 
-from capneg._tools import has_terms, misfits
 from capneg._gateway.mcp.handshake import own_request
 from capneg._gateway.mcp.leases import LeasedServer, RevisionLeases
-from capneg._tools import own_schema
 from capneg._gateway.mcp.protocol import withheld_in
 from capneg._gateway.mcp.remote import RemoteSession
 from capneg._gateway.requests import named_tools, refuse_qualifiers
 from capneg._messages import printable
 from capneg._readers import MAX_TOOLS, STATELESS_REVISION
+from capneg._tools import has_terms, misfits, own_schema
 from capneg._upstream import INITIALIZED, Message
 from capneg_schemas.errors import Error, Unavailable
 

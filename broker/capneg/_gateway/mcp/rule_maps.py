@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from capneg._tools import fields_of, objects_of
 from capneg._paths import TEXTS, Argument, Entry, Schema, guessed_entry
+from capneg._tools import fields_of, objects_of
 from capneg._upstream import Message
 from capneg_schemas.documents import ArgumentRule, Statement
 

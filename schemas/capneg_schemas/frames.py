@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct
 
-from capneg_schemas.wire.messages import Count, Key, Millis, Name, Short
+from capneg_schemas.wire import Count, Key, Millis, Name, Short
 
 MAX_REPLICAS = 32
 """How many of a provider's replicas one caller uses."""
