@@ -23,6 +23,7 @@ _ANSWERS: Final[dict[type, tuple[type, ...]]] = {
     messages.Follow: (replies.EventPage,),
     messages.Confirm: (replies.RevocationList,),
     messages.ListKeys: (replies.KeySet,),
+    messages.ListHolders: (replies.HolderList,),
     messages.Load: (replies.Loaded,),
     messages.CountTasks: (replies.TaskCount,),
     messages.Authorize: (replies.Done,),

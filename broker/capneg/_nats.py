@@ -35,6 +35,7 @@ _HEADER_ROOM: Final = 1024
 # Incoming headers are costly to read, and no queue counts their size.
 _MAX_HEADER_BYTES: Final = 8 << 10
 _MAX_HEADER_LINES: Final = 16
+_OF_A_CALL: Final = b"capneg.v1.call."
 
 _log = logging.getLogger("capneg.bus")
 
@@ -236,6 +237,9 @@ class _StrictParser(Parser):
                 await self._commands.parse(line + b"\r\n")
                 continue
             subject, sid, reply, header_size, size = _parse_control_line(line)
+            if subject.startswith(_OF_A_CALL):
+                # It has no headers. As payload, any that are sent count against their sender.
+                header_size = 0
             body, stop = start + header_size, start + size
             if len(self.buf) < stop + 2:
                 return

@@ -14,7 +14,8 @@ MAX_REPLICAS = 32
 MAX_OPEN_CALLS = 128
 """In one session."""
 STREAM_WINDOW = 16
-"""The items that a stream may send before it is given credit."""
+"""A stream's credit at its start. It may send an item while it has any."""
+_BYTES_PER_CREDIT = 512 << 10
 MAX_FAILURE_LENGTH = 4000
 
 _Seconds = Annotated[float, Meta(ge=0)]
@@ -48,6 +49,8 @@ class Welcome(_Strict, frozen=True, kw_only=True):
     exchange_key: Short
     replica: Key
     session: Key
+    calls: Count
+    """How many the replica has in hand."""
     voucher: Annotated[str, Meta(max_length=1024)]
 
 
@@ -87,10 +90,10 @@ class Renew(_Strict, frozen=True, tag="renew"):
 
 
 class Credit(_Strict, frozen=True, tag="credit"):
-    """The stream may send so many more items."""
+    """It gives back the `cost` of items that were read."""
 
     id: Count
-    items: Annotated[int, Meta(ge=1, le=STREAM_WINDOW)]
+    amount: Count
 
 
 class Cancel(_Strict, frozen=True, tag="cancel"):
@@ -102,6 +105,11 @@ class Cancel(_Strict, frozen=True, tag="cancel"):
 class Item(_Strict, frozen=True, tag="item"):
     id: Count
     value: Raw
+
+    @property
+    def cost(self) -> int:
+        """In credit, so that a stream of large items cannot overrun its reader's connection."""
+        return 1 + len(self.value) // _BYTES_PER_CREDIT
 
 
 class Result(_Strict, frozen=True, tag="result"):

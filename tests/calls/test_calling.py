@@ -1,11 +1,22 @@
 """What a holder sees when it calls a served function."""
 
+import asyncio
+import json
+import pickle
+import threading
 from pathlib import Path
 from typing import Annotated
 
 import pytest
 
 import capneg
+from capneg_ops.admin import nats_auth
+from capneg_schemas.frames import MAX_OPEN_CALLS, STREAM_WINDOW
+from tests.calls.support import ALL, Work, failure, needing, outcome
+from tests.support.confirming import answer as confirm
+from tests.support.confirming import waiting
+from tests.support.waiting import eventually
+from tests.test_docs import blocks
 
 
 async def refund(order: str, amount: float) -> str:
@@ -19,10 +30,6 @@ def count(up_to: int = 3):
 
 def read_file(path: Annotated[Path, capneg.READ]) -> str:
     return path.read_text()
-
-
-def needing(*tools, **keys):
-    return {"require": {"tools": list(tools)}, **keys}
 
 
 async def test_serve_call_stream_and_list(stack, join, tmp_path):
@@ -68,3 +75,226 @@ async def test_a_delegate_accepts_a_token_and_a_lease_calls(join):
             with pytest.raises(capneg.Denied) as denial:
                 await attempt
             assert denial.value.code == "wrong_holder"
+
+
+@pytest.fixture
+async def served(join):
+    coder, planner, work = await join("coder"), await join("planner"), Work()
+    await coder.serve(work.functions, concurrency=4, drain=0)
+    return work, coder, planner, await planner.negotiate(coder.name, ALL)
+
+
+async def test_a_failure_tells_only_what_the_function_meant_to(join, caplog):
+    def fail(how: str):
+        raise {
+            "fault": KeyError("the password"),
+            "exit": SystemExit("the password"),
+            "nested": capneg.Unavailable("the password", code="not_served"),
+            "told": capneg.CallFailed("no such order"),
+            "denied": capneg.Denied("not on Sundays", code="sunday"),
+        }[how]
+
+    def partly():
+        yield 1
+        raise capneg.CallFailed("that is all")
+
+    def large():
+        return "x" * (9 << 20)
+
+    coder, planner = await join("coder"), await join("planner")
+    await coder.serve([fail, partly, large])
+    grant = await planner.negotiate(coder.name, needing("fail", "partly", "large"))
+    for how in ("fault", "exit", "nested"):
+        error = await failure(grant.call("fail", {"how": how}), capneg.CallFailed)
+        assert "password" not in str(error)
+    assert caplog.text.count("Traceback") == 3
+    assert str(await failure(grant.call("fail", {"how": "told"}))) == "no such order"
+    assert (await failure(grant.call("fail", {"how": "denied"}), capneg.Denied)).code == "sunday"
+    items = grant.stream("partly")
+    assert await anext(items) == 1
+    await failure(anext(items), capneg.CallFailed)
+    assert (await failure(grant.call("large"), capneg.CallFailed)).code == "too_large"
+
+    for call in (
+        grant.call("fail", {"how": "x" * (9 << 20)}),
+        grant.call("fail", {"how": object()}),
+        grant.call("fail", ["how"]),
+        grant.call(None),
+        grant.call("large", timeout=float("nan")),
+        grant.call("large", wait=-1),
+    ):
+        await failure(call, capneg.InvalidInput)
+
+
+async def test_a_copy_of_a_grant_is_accepted_before_it_calls(served):
+    _, _, planner, grant = served
+    await grant.call("echo")
+    copy = pickle.loads(pickle.dumps(grant))
+    assert await outcome(copy.call("echo")) == "not_connected"
+    assert await (await planner.accept(copy)).call("echo", {"text": "again"}) == "again"
+
+
+async def test_a_stream_waits_for_its_reader_and_ends_when_closed(served):
+    work, _, _, grant = served
+    items = grant.stream("ticks")
+    assert await anext(items) == 1
+    await grant.call("echo")
+    assert work.yielded == STREAM_WINDOW
+    await items.aclose()
+    assert await work.was_cancelled()
+
+
+async def test_a_call_is_cancelled_with_its_task_its_time_and_its_caller(served):
+    work, _, planner, grant = served
+    (await work.running(grant)).cancel()
+    assert await work.was_cancelled()
+    assert await outcome(await work.running(grant, timeout=0.3)) == "timeout"
+    assert await work.was_cancelled()
+    call = await work.running(grant, timeout=3600)
+    await planner.close()
+    await failure(call, capneg.Unavailable)
+    assert await work.was_cancelled()
+
+
+async def test_a_revocation_cancels_what_runs_and_what_was_delegated(join):
+    coder, lead, helper, work = (
+        *[await join(n) for n in ("coder", "planner-lead", "planner")],
+        Work(),
+    )
+    await coder.serve(work.functions)
+    parent = await lead.negotiate(coder.name, ALL)
+    child = await helper.accept(await lead.delegate(parent, helper.name, ALL))
+    call, items = await work.running(child), parent.stream("ticks")
+    await anext(items)
+    await lead.revoke(parent)
+    assert await outcome(call) == "revoked"
+    assert await work.was_cancelled()
+    assert await work.was_cancelled()
+    assert await outcome(parent.call("echo")) == await outcome(anext(items)) == "revoked"
+
+
+async def test_a_blocking_function_keeps_its_slot_and_a_generator_is_closed(join):
+    entered, go, closed = threading.Event(), threading.Event(), threading.Event()
+
+    def lines():
+        try:
+            yield capneg.caller().name
+            entered.set()
+            go.wait(30)
+            yield "late"
+        finally:
+            closed.set()
+
+    coder, planner = await join("coder"), await join("planner")
+    await coder.serve([lines, count], concurrency=1)
+    grant = await planner.negotiate(coder.name, needing("lines", "count"))
+    items = grant.stream("lines")
+    assert await anext(items) == planner.name
+    await eventually(entered.is_set)
+    await items.aclose()
+    assert await outcome(grant.call("count", timeout=0.1)) == "timeout"
+    go.set()
+    assert await grant.call("count") == [0, 1, 2]
+    assert closed.is_set()
+
+
+async def test_one_holder_cannot_take_every_slot(served, join):
+    work, coder, _, grant = served
+    greedy = [asyncio.create_task(grant.call("wait")) for _ in range(2 * MAX_OPEN_CALLS)]
+    await eventually(lambda: work.started.qsize() == 3)
+    other = await (await join("planner")).negotiate(coder.name, ALL)
+    assert await other.call("echo", {"text": "through"}) == "through"
+    assert work.started.qsize() == 3
+    work.go.set()
+    assert set(await asyncio.gather(*greedy)) == {grant.id}
+
+
+async def test_a_call_waits_for_a_person_and_passes_once(stack, served):
+    _, coder, planner, _ = served
+    grant = await planner.negotiate(coder.name, ALL | {"confirm": [{"tool": "echo"}]})
+    denial = await failure(grant.call("echo", {"text": "hi"}), capneg.Denied)
+    assert [row["id"] for row in await waiting(stack, planner)] == [denial.id]
+    call = asyncio.create_task(grant.call("echo", {"text": "hi"}, wait=30))
+    await confirm(stack, denial.id)
+    assert await call == "hi"
+    assert await outcome(grant.call("echo", {"text": "hi"})) == "needs_confirmation"
+
+
+@pytest.mark.environment
+async def test_a_call_outlives_its_grant_only_under_a_lease(served):
+    work, coder, planner, _ = served
+    async with planner.lease(coder.name, ALL | {"ttl": 3}) as lease:
+        first, leased = lease.grant, await work.running(lease)
+        assert await outcome(await work.running(first)) == "expired"
+        work.go.set()
+        assert await leased != first.id
+
+        work.go.clear()
+        leased = await work.running(lease)
+        await coder.revoke(lease.grant)
+        assert await outcome(leased) == "revoked"
+
+
+async def test_older_credentials_are_told_the_command_that_reissues_them(stack, served):
+    work, coder, _, _ = served
+    (name,) = await stack.enrol("planner")
+    file, operator = stack.creds(name), stack.operator
+    creds = json.loads(file.read_text())
+    before = {
+        "pub": {"allow": [f"capneg.*.from.{name}.>"]},
+        "sub": {"allow": [f"capneg.*.to.{name}.>", "capneg.*.all.>"]},
+    }
+    old = nats_auth.new_user(
+        operator.account_key, name, before, "", None, seed=creds["bus"]["seed"]
+    )
+    creds["bus"]["jwt"] = old.jwt
+    file.write_text(json.dumps(creds))
+    async with stack.connect(name) as agent:
+        grant = await agent.negotiate(coder.name, ALL)
+        for attempt in (grant.call("echo"), agent.serve(work.functions)):
+            assert f"`capneg reissue {name} --dir DIR`" in str(await failure(attempt))
+
+    await asyncio.to_thread(stack.command, "reissue", coder.name, "--file", file, code=2)
+    await asyncio.to_thread(stack.command, "reissue", name)
+    async with stack.connect(name) as agent:
+        assert await (await agent.accept(grant.token)).call("echo", {"text": "hi"}) == "hi"
+
+
+async def test_large_items_use_more_of_a_streams_credit(join):
+    sent = []
+
+    async def pages():
+        for number in range(8):
+            sent.append(number)
+            yield "x" * (2 << 20)
+
+    coder, planner = await join("coder"), await join("planner")
+    await coder.serve([pages, count])
+    grant = await planner.negotiate(coder.name, needing("pages", "count"))
+    items = grant.stream("pages")
+    await anext(items)
+    await grant.call("count")
+    assert len(sent) == 4
+    assert len([each async for each in items]) == 7
+
+
+@pytest.mark.environment
+async def test_a_leased_call_goes_on_through_a_change_that_leaves_its_tool(served):
+    work, coder, planner, _ = served
+    async with planner.lease(coder.name, {"want": {"tools": ["*"]}}) as lease:
+        first, call, items = lease.grant, await work.running(lease), lease.stream("ticks")
+        await anext(items)
+        await coder.serve([work.wait], concurrency=4, drain=0)
+        with pytest.raises(capneg.Denied, match="revoked"):
+            _ = [each async for each in items]
+        work.go.set()
+        assert await call == lease.grant.id != first.id
+
+
+async def test_the_manuals_example(join, tmp_path, capsys):
+    names = {}
+    exec(blocks("docs/calls.md", "python")[0], names)
+    (tmp_path / "notes.txt").write_text("one\ntwo\n")
+    coder, planner = await join("coder"), await join("planner")
+    await names["main"](coder, planner, tmp_path)
+    assert capsys.readouterr().out == f"refunded 20.0 of A-1 for {planner.name}\none\ntwo\n"

@@ -90,6 +90,7 @@ def test_each_command_is_listed_under_the_group_that_adds_it():
 def test_every_public_name_loads_on_first_use():
     assert set(capneg.__all__) <= set(dir(capneg))
     for name in capneg.__all__:
-        assert getattr(capneg, name).__name__.rpartition(".")[2] == name
+        value = getattr(capneg, name)
+        assert name.isupper() or value.__name__.rpartition(".")[2] == name
     with pytest.raises(AttributeError, match="no attribute 'decided'"):
         _ = capneg.decided

@@ -74,6 +74,7 @@ class WireAgent:
             "count_tasks": {"holder": provider},
             "look_up": {"keys": [id_]},
             "save_work": {"key": id_, "entry": None},
+            "list_holders": {},
             "list_work": {"after": 0, "epoch": 0},
             "load": {"grant_id": id_},
             "report": {"key": secrets.token_urlsafe(16), "calls": [call], "lost": 0},

@@ -320,8 +320,8 @@ class Agent:
         if self._channel.is_inherited:
             return
         try:
-            withdrawing = self._advertiser.withdraw()
-            await asyncio.gather(withdrawing, self._finish_calls())
+            async with self._serving:
+                await asyncio.gather(self._advertiser.withdraw(), self._finish_calls())
         finally:
             await self._channel.close()
 

@@ -52,6 +52,7 @@ _HELLO_SECONDS: Final = (0.01, 0.5, 5.0)
 """Between hellos: at first, at most while a call finds no replica, and at most otherwise."""
 _OTHER_REPLICAS_SECONDS: Final = 1.0
 """How long a call that each known replica lacks the tool for waits for another to answer."""
+_GATHERING_SECONDS: Final = 0.005
 _BUSY_SECONDS: Final = 0.2
 _RENEWAL_SECONDS: Final = 3.0
 _IDLE_SECONDS: Final = 300
@@ -62,8 +63,6 @@ _ROOM_FOR_THE_REST: Final = 2048
 _LONGEST_SECONDS: Final = 10**9
 _AT_THIS_REPLICA: Final = ("tool_changed", "not_served", "unconfirmed", "closed")
 _FOR_THIS_GRANT: Final = ("revoked", "expired", "tool_changed")
-
-_dialers: dict[Channel, "Dialer"] = {}
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,8 @@ def dialer_of(channel: Channel | None) -> "Dialer":
         problem = "a copy of a grant has no connection: use `await agent.accept(grant.token)`"
         raise InvalidInput(problem, code="not_connected")
     bus = channel.bus_for_calls()
-    dialer = _dialers[channel]
+    if not isinstance(dialer := channel.dialer, Dialer):
+        raise InvalidInput("the agent is closing", code="not_connected")
     dialer.board = dialer.board or Switchboard(bus, channel.name)
     return dialer
 
@@ -114,10 +114,10 @@ class Dialer:
         self._channel = channel
         self._patience = patience
         self._links: dict[tuple[str, str], _Link] = {}
-        _dialers[channel] = self
+        channel.dialer = self
 
     async def close(self) -> None:
-        del _dialers[self._channel]
+        self._channel.dialer = None
         if self.board:
             await self.board.stop()
 
@@ -165,7 +165,7 @@ class Dialer:
         link = await self._link(ticket)
         order.check_size(link.board.largest_frame - len(ticket.token) - _ROOM_FOR_THE_REST)
         patience = min(order.timeout or self._patience, MAX_TIMEOUT_SECONDS)
-        search = _Search(time.monotonic() + patience)
+        search, resent = _Search(time.monotonic() + patience), 0
         while True:
             session = await link.choose(ticket, order, search)
             if session is None:
@@ -189,10 +189,12 @@ class Dialer:
             elif answer.code in _AT_THIS_REPLICA:
                 search.pass_over(session, answer)
                 session.doubts[ticket.grant_id, order.tool] = None
-            elif answer.code != "no_replica":
-                if (later := await self._later_ticket(ticket, order, answer)) is None:
-                    return call, answer
+            elif answer.code in ("no_replica", "closing") and resent < 2 * MAX_REPLICAS:
+                resent, search.until = resent + 1, time.monotonic() + patience
+            elif later := await self._later_ticket(ticket, order, answer):
                 ticket = later
+            else:
+                return call, answer
 
     async def _later_ticket(
         self, ticket: Ticket, order: "Order", refusal: Failure | None
@@ -340,10 +342,16 @@ class _Link(Peer):
                     raise _timed_out(self.name, "before the call was sent")
                 search.until = max(search.until, now + _OTHER_REPLICAS_SECONDS)
                 await self._wait(order.left)
-            elif now >= search.until or self._channel.clock.latest() >= ticket.expires_at:
+            elif (
+                now >= search.until
+                or not order.left
+                or self._channel.clock.latest() >= ticket.expires_at
+            ):
                 return None
             else:
-                await self._wait(min(search.until - now, self._pause, hurried))
+                await self._wait(min(search.until - now, order.left, self._pause, hurried))
+                # Or every short program would call the replica that answers hellos fastest.
+                await asyncio.sleep(_GATHERING_SECONDS)
 
     def wake(self, *, everyone: bool = False) -> None:
         for waiter in list(self._waiting) if everyone else itertools.islice(self._waiting, 1):
@@ -367,6 +375,7 @@ class _Link(Peer):
         voucher = msgspec.json.decode(body_of(signed), type=Voucher)
         if (
             (voucher.broker, voucher.agent) == (self._channel.issuer, self.name)
+            and self.handshakes.take()
             and any(key.has_signed("voucher", signed) for key in self._channel.broker_keys)
             and PublicKey(voucher.key).has_signed("welcome", data)
             and welcome.exchange_key not in answered
@@ -394,7 +403,7 @@ class _Link(Peer):
 
     def _usable(self, ticket: Ticket, search: _Search) -> list["_Session"]:
         for each in self.sessions:
-            if each.vouched_at < ticket.issued_at - _VOUCHER_SECONDS and not each.is_retired:
+            if each.vouched_at < ticket.issued_at - _VOUCHER_SECONDS or each.may_have_gap:
                 each.is_retired = True
         return [s for s in self.sessions if not (s.is_retired or s.replica in search.passed_over)]
 
@@ -442,7 +451,8 @@ class _Session(Session):
         """By the number of the frame that carried each."""
         self.doubts: FIFOCache[tuple[str, str | None], None] = FIFOCache(64)
         """The grants and tools that it has turned away, for which others are tried first."""
-        self.turn = 0
+        self.turn = -1 / (1 + welcome.calls + random.random())
+        """When it was last chosen. Of those that never were, the least busy comes first."""
         self.is_retired = False
         """It gets no new call."""
 
@@ -535,9 +545,9 @@ class _Call:
 
     def take(self, answer: _Answer) -> bool:
         if isinstance(answer, Item):
-            if not self._credit:
+            if self._credit <= 0:
                 return False
-            self._credit -= 1
+            self._credit -= answer.cost
         else:
             self._forget()
             if isinstance(answer, Failure) and answer.code == "revoked":
@@ -549,9 +559,9 @@ class _Call:
 
     async def next(self) -> _Answer:
         if self._taken >= STREAM_WINDOW // 2 and self.id in self._session.calls:
-            items, self._taken = self._taken, 0
-            self._credit += items
-            await self._session.send(Credit(self.id, items))
+            amount, self._taken = self._taken, 0
+            self._credit += amount
+            await self._session.send(Credit(self.id, amount))
         if not self._answers:
             self._waiter = asyncio.get_running_loop().create_future()
             try:
@@ -560,8 +570,9 @@ class _Call:
             except TimeoutError:
                 if not self._answers:
                     raise _timed_out(self.ticket.provider, "and the call may have run") from None
-        self._taken += 1
-        return self._answers.popleft()
+        if isinstance(answer := self._answers.popleft(), Item):
+            self._taken += answer.cost
+        return answer
 
     async def renew(self) -> None:
         latest = self._order.renewals and self._order.renewals.latest()

@@ -64,6 +64,8 @@ class Channel:
         self.notifications = Notifications()
         self.clock = Clock()
         self.retry_budget = RetryBudget()
+        self.dialer: object = None
+        """What makes the calls of the grants that came over it."""
         self._hedge_budget = RetryBudget()
         self._bundler = _Bundler(self._ask_bundled)
         self._negotiating = 0
@@ -285,7 +287,8 @@ class Channel:
         if not may_call(self._credentials.bus.jwt):
             problem = (
                 f"{self.name}'s credentials were issued before calls over the bus, and NATS would "
-                f"refuse those: have the operator run `capneg reissue {self.name}.creds --dir DIR`"
+                f"refuse those. Have the operator run `capneg reissue {self.name} --dir DIR`, "
+                "which keeps its key and its grants, and connect with the rewritten file"
             )
             raise InvalidInput(problem, code="old_credentials")
         return bus

@@ -1,5 +1,6 @@
 """A negotiation from the requester's side, in one call or a step at a time, and its grant."""
 
+import contextlib
 import secrets
 import time
 from collections.abc import AsyncGenerator, Mapping
@@ -73,7 +74,7 @@ class Grant:
         order = Order(tool_name(tool), arguments, timeout, wait)
         return await dialer_of(self._origin.channel).call(self._ticket, order)
 
-    def stream(
+    async def stream(
         self,
         tool: str,
         arguments: Mapping[str, Any] | None = None,
@@ -83,7 +84,10 @@ class Grant:
     ) -> AsyncGenerator[Any, None]:
         """Like `call`, for each item that the tool yields. Closing it cancels the call."""
         order = Order(tool_name(tool), arguments, timeout, wait, streams=True)
-        return dialer_of(self._origin.channel).answers(self._ticket, order)
+        answers = dialer_of(self._origin.channel).answers(self._ticket, order)
+        async with contextlib.aclosing(answers):
+            async for item in answers:
+                yield item
 
     async def tools(self, *, timeout: float | None = None) -> list[Tool]:
         """The granted tools that a replica serves, with their schemas narrowed to this grant."""

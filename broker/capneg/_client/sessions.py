@@ -32,8 +32,6 @@ from capneg_schemas.frames import Frame, Leaving, Ping, Pong, call_subject
 from capneg_schemas.signing import from_base64, to_base64
 
 TICK_SECONDS: Final = 0.25
-HANDSHAKE_COST: Final = 20
-"""In frames. It takes signatures and a key exchange."""
 
 # Silence is counted in ticks, so that a stall of this process is not blamed on the other.
 _PING_TICKS: Final = 4
@@ -43,7 +41,8 @@ _DEAD_TICKS: Final = 240
 _MUTED_TICKS: Final = 20
 _WASTE_PER_SECOND: Final = 2000
 _WASTE_BURST: Final = 10_000
-_BYTES_PER_FRAME: Final = 4096
+_BYTES_PER_FRAME: Final = 16 << 10
+_HANDSHAKES_PER_SECOND: Final = 200
 _NUMBER_BYTES: Final = 8
 _NONCE_PADDING: Final = bytes(nacl.bindings.crypto_secretbox_NONCEBYTES - _NUMBER_BYTES)
 _ROOM_FOR_THE_SEAL: Final = 1024
@@ -131,8 +130,10 @@ class Switchboard:
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            for each in (*self.sessions.values(), *self.peers):
-                await each.tick()
+            for session in list(self.sessions.values()):
+                await session.tick()
+            for peer in list(self.peers):
+                await peer.tick()
 
 
 class Peer(ABC):
@@ -145,6 +146,8 @@ class Peer(ABC):
         self.board = board
         self.name = name
         self.sessions: set[Session] = set()
+        self.handshakes = TokenBucket(_HANDSHAKES_PER_SECOND, _HANDSHAKES_PER_SECOND)
+        """Those past this rate are left for a later hello, as each takes signatures."""
         self._tail = tail
         self._waste = TokenBucket(_WASTE_PER_SECOND, _WASTE_BURST)
         self._subscription: Subscription | None = None
@@ -166,26 +169,25 @@ class Peer(ABC):
         subject = call_subject(self.board.name, self.name, tail)
         return await self.board.bus.subscribe(subject, cb=receive)
 
-    async def charge(self, size: int, frames: int = 1) -> None:
+    async def charge(self, size: int) -> None:
         """For what it sent that did no work."""
-        if not (self._waste.take(frames + size // _BYTES_PER_FRAME) or self._muted_ticks):
+        if not (self._waste.take(1 + size // _BYTES_PER_FRAME) or self._muted_ticks):
             self._muted_ticks = _MUTED_TICKS
             _log.warning("%s floods %s, and is not heard for a while", self.name, self.board.name)
+            await self._hang_up("it sent too much that was of no use")
 
     @property
     def is_muted(self) -> bool:
         return self._muted_ticks > 0
 
     async def tick(self) -> None:
-        if self._muted_ticks == _MUTED_TICKS:
-            await self._hang_up("it sent too much that was of no use")
         if self._muted_ticks:
             self._muted_ticks -= 1
             if not self._muted_ticks and self in self.board.peers:
                 await self.open()
 
     async def _greeted(self, message: Msg) -> None:
-        await self.charge(len(message.data), HANDSHAKE_COST)
+        await self.charge(len(message.data))
         if not self.is_muted:
             with contextlib.suppress(*BAD_HANDSHAKE):
                 await self.greeted(message.data)
@@ -207,7 +209,9 @@ class Session(ABC):
         """The number of the last frame."""
         self.is_open = True
         self._received = 0
+        self._reconnects = board.bus.stats["reconnects"]
         self._silent_ticks = 0
+        self._awaits_answer = False
         self._receiving_key, self._sending_key = keys
         self._tail, self._subject = tails[0], call_subject(peer.name, board.name, tails[1])
         self._tag = secrets.token_hex(6)
@@ -220,8 +224,13 @@ class Session(ABC):
 
     @property
     def is_overdue(self) -> bool:
-        """Whether a ping has gone unanswered."""
-        return self._silent_ticks > (_PING_TICKS if self.is_busy else _IDLE_PING_TICKS) + 1
+        """Whether a call, and then a ping, have gone unanswered."""
+        return self._awaits_answer and self._silent_ticks > _PING_TICKS + 1
+
+    @property
+    def may_have_gap(self) -> bool:
+        """After a reconnection. A new call would then fail although nothing is wrong any more."""
+        return bool(self._reconnects != self.board.bus.stats["reconnects"])
 
     @abstractmethod
     async def receive(self, frame: Frame, size: int) -> bool:
@@ -266,16 +275,19 @@ class Session(ABC):
 
     async def tick(self) -> None:
         self._silent_ticks += 1
-        interval = _PING_TICKS if self.is_busy else _IDLE_PING_TICKS
+        interval = _PING_TICKS if self.is_busy or self._awaits_answer else _IDLE_PING_TICKS
         if self._silent_ticks > _DEAD_TICKS:
             await self.leave(f"it was silent for {_DEAD_TICKS * TICK_SECONDS:.0f} s")
+        elif self.may_have_gap and not self.is_busy:
+            await self.leave("the connection to NATS was lost")
         elif not self._silent_ticks % interval:
             await self.send(Ping())
 
     def expect_answer(self) -> None:
-        """Before an idle session gets work: its quiet time was no sign of trouble."""
-        if not (self.is_busy or self.is_overdue):
+        """Before it is given a call. Its quiet time while it was idle was no sign of trouble."""
+        if not (self.is_busy or self._awaits_answer):
             self._silent_ticks = 0
+        self._awaits_answer = True
 
     async def _receive(self, message: Msg) -> None:
         if self.peer.is_muted or not self.is_open:
@@ -292,7 +304,7 @@ class Session(ABC):
             return await self.peer.charge(len(data))
         if number > self._received + 1:
             return await self.leave("NATS lost a message")
-        self._received, self._silent_ticks = number, 0
+        self._received, self._silent_ticks, self._awaits_answer = number, 0, False
         try:
             frame = _decode(plain)
         except UNREADABLE:

@@ -87,9 +87,11 @@ def new_user(
     url: str,
     ca: str | None,
     account: str | None = None,
+    seed: str | None = None,
 ) -> BusAccess:
-    """With `account`, the seed is one of that account's signing keys."""
-    seed, issuer = new_seed("user"), {"issuer_account": account} if account else {}
+    """With `account`, its seed is one of that account's signing keys. With `seed`, that of an
+    existing user, only the JWT is new."""
+    seed, issuer = seed or new_seed("user"), {"issuer_account": account} if account else {}
     jwt = _jwt(account_seed, seed, name, {"type": "user", **permissions, **_UNLIMITED, **issuer})
     return BusAccess(url, jwt, seed, ca)
 

@@ -65,6 +65,23 @@ async def rotate_agent(
     await asyncio.sleep(MAX_STALE_SECONDS)
 
 
+async def reissue_agent(
+    control: Control, operator: OperatorCredentials, name: str, path: Path
+) -> None:
+    """Give its credentials today's NATS permissions. Nothing in the store changes."""
+    enrolment, old = await control.enrolment(name), read_credentials(path, AgentCredentials)
+    if enrolment.removed_at is not None:
+        raise InvalidInput(f"{name} was removed, which is for good", code="not_found")
+    # By the NATS user's secret, as anyone could write a file with the agent's name and public key.
+    if old.name != name or nats_auth.public_key(old.bus.seed) != enrolment.nats_user:
+        raise InvalidInput(f"is not {name}'s current credentials", source=str(path))
+    permissions, (url, ca) = nats_auth.agent_permissions(name), (old.bus.url, old.bus.ca)
+    bus = nats_auth.new_user(
+        operator.account_key, name, permissions, url, ca, operator.account, old.bus.seed
+    )
+    write_json(path, replace(old, bus=bus))
+
+
 def _keys_in(path: Path, successor: AgentCredentials) -> tuple[str, ...]:
     """The private keys of the credentials being replaced. Live grants are bound to them."""
     with contextlib.suppress(InvalidInput):

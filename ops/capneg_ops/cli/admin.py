@@ -45,6 +45,7 @@ def add_commands(add: AddCommand) -> None:
     _remove_flags(add("remove", "cut an agent off for good, and revoke its grants", run_remove))
     _approvals_flags(add("approvals", "list the tools that wait for approval", run_approvals))
     _approve_flags(add("approve", "accept a tool's new or changed definition", run_approve))
+    _reissue_flags(add("reissue", "let older credentials serve and call", run_reissue))
     add = commands_of(add("rotate", "replace a key"))
     _rotate_agent_flags(
         add("agent", "give an agent a new key and new credentials", run_rotate_agent)
@@ -352,6 +353,28 @@ def _chosen(
         problem = f"the digest of {chosen[0].tool!r} is now {now}, so nothing was approved"
         raise Denied(problem, code="changed")
     return named
+
+
+def _reissue_flags(command: ArgumentParser) -> None:
+    command.add_argument("name", metavar="NAME")
+    where = "its credentials, which are rewritten; default: NAME.creds in DIR/agents, or in agents"
+    command.add_argument("--file", metavar="FILE", type=Path, help=where)
+    command.set_defaults(out=None)
+    operator_flags(command)
+
+
+def run_reissue(arguments: Namespace) -> Exit:
+    from capneg_ops.admin.rotation import reissue_agent
+    from capneg_schemas.documents import agent_name
+
+    name, operator = agent_name(arguments.name, "NAME"), operator_credentials(arguments)
+    path = arguments.file or agents_folder(arguments) / f"{name}.creds"
+    operate(arguments, lambda control: reissue_agent(control, operator, name, path))
+    if arguments.json:
+        print_json({"name": name, "credentials": str(path)})
+    else:
+        print(f"{name} can serve and call, with the same key, once it connects with {path}")
+    return Exit.SUCCESS
 
 
 def _rotate_agent_flags(command: ArgumentParser) -> None:

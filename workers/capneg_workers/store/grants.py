@@ -148,11 +148,14 @@ class Ledger:
     async def holders(self, provider: str, after: Sequence[int], most: int) -> set[str]:
         """Of its grants that have not expired, revoked or not. `after` is as for `live_grants`."""
         found: set[str] = set()
+        subjects: set[str] = set()
         entries = self._entries((ANY, provider, ANY), by_partition(after), math.inf)
         async with aclosing(entries):
             async for entry in entries:
-                signed = self.decoder.read(entry)
+                # A subject names its holder, so one live grant on it is enough.
+                signed = None if entry.subject in subjects else self.decoder.read(entry)
                 if signed and may_be_honoured(signed.expires_at, math.inf):
+                    subjects.add(entry.subject)
                     found.add(signed.requester)
                     if len(found) == most:
                         break

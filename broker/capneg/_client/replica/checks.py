@@ -4,16 +4,18 @@ What is checked is what the function receives: the values after conversion, and 
 """
 
 import asyncio
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Final, NamedTuple
+from weakref import WeakValueDictionary
 
 import msgspec
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from capneg._client.call_log import MOST_ITEMS, note_path
+from capneg._client.call_log import note_path
 from capneg._client.call_shape import CallShape
 from capneg._client.replica.functions import Function, PathValue, as_data
 from capneg._paths import (
@@ -39,7 +41,14 @@ from capneg._tools import (
 )
 from capneg_schemas.calls import Dues, budgets_for, counts_calls
 from capneg_schemas.decision import Agreement, digests_in, holds, statements_for
-from capneg_schemas.documents import ArgumentRule, ConfirmRule, Descriptor, Statement, applies_to
+from capneg_schemas.documents import (
+    ACCESSES,
+    ArgumentRule,
+    ConfirmRule,
+    Descriptor,
+    Statement,
+    applies_to,
+)
 from capneg_schemas.encoding import UNREADABLE
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
 
@@ -48,6 +57,7 @@ Used = list[tuple[str, object]]
 
 _MOST_PATHS: Final = 1000
 _MOST_AGREEMENTS: Final = 256
+_THREADS_OF_A_HOLDER: Final = 2
 _BRIEF_BYTES: Final = 2048
 _NOTHING: Final[tuple[object, ...]] = (None, "", [], (), {})
 _NO_SCHEMA: Final = Schema(None)
@@ -77,6 +87,7 @@ class Catalogue:
         self._schemas = {name: each.schema for name, each in functions.items()}
         self._cwd = str(Path.cwd())
         self._protected = Protected((), secrets, self._cwd)
+        self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._misfits: LRUCache[int, tuple[Agreement, list[Misfit]]] = LRUCache(_MOST_AGREEMENTS)
         """By the agreement's `id`, which is its own for as long as it is kept here."""
         refuse_misfits(descriptor, self._schemas, "descriptor")
@@ -98,7 +109,9 @@ class Catalogue:
                 tools.append(words | {"input_schema": shown["inputSchema"]} | facts)
         return tools
 
-    async def check(self, agreed: Agreement, tool: str, sent: msgspec.Raw, used: Used) -> Checked:
+    async def check(
+        self, holder: str, agreed: Agreement, tool: str, sent: msgspec.Raw, used: Used
+    ) -> Checked:
         """Raises `Denied`, `InvalidInput` or `Unavailable`. It adds to `used` as it goes."""
         function = self._functions.get(tool)
         # A grant of `a` covers `a:b`, but the provider never said that it serves that.
@@ -126,7 +139,15 @@ class Catalogue:
         check = partial(self._check_values, terms, function, given, bound, statements, used)
         # Aside if it may wait for the disk, or if there is much to parse.
         is_brief = len(sent) <= _BRIEF_BYTES and not any(map(_has_path_rule, statements))
-        return check() if is_brief and not function.accesses else await asyncio.to_thread(check)
+        return check() if is_brief and not function.accesses else await self._aside(holder, check)
+
+    async def _aside(self, holder: str, check: Callable[[], Checked]) -> Checked:
+        """A holder has only a few of the threads, also while its cancelled checks run on."""
+        turns = self._turns.setdefault(holder, asyncio.Semaphore(_THREADS_OF_A_HOLDER))
+        await turns.acquire()
+        checking = asyncio.get_running_loop().run_in_executor(None, check)
+        checking.add_done_callback(lambda _: turns.release())
+        return await asyncio.shield(checking)
 
     def _terms(self, agreed: Agreement, tool: str) -> Agreement:
         """Those for this tool alone. Raises `Denied` if they cannot be enforced."""
@@ -165,15 +186,17 @@ class Catalogue:
         if len(marked) > _MOST_PATHS:
             raise Denied(f"the call has over {_MOST_PATHS:,} paths", code="bad_path")
         noted: dict[tuple[str, str], None] = {}
-        needs_disk = marked or any(map(_has_path_rule, statements))
-        files = Files(with_link_targets(terms.scope), self._protected) if needs_disk else None
+        files = None
+        if marked or any(map(_has_path_rule, statements)):
+            files = Files(with_link_targets(terms.scope), self._protected)
         allows = partial(allows_path, files) if files else terms.scope.allows
         places = CallPaths(dict.fromkeys(each.name for each in marked), self._cwd)
         try:
             dues = check_call_with_paths(
                 terms, function.name, arguments, partial(note_path, noted, allows), places
             )
-            for path in marked if files else ():
+            for path in marked:
+                assert files
                 _check_path(path, files, noted)
         finally:
             used[1:1] = noted
@@ -211,10 +234,13 @@ def _ruled(received: Any, given: Any, statements: list[Statement]) -> Any:
         return [_ruled(each, sent, statements) for each, sent in pairs]
     if not isinstance(received, dict):
         return received
-    kept, given = {}, given if isinstance(given, dict) else {}
+    given = given if isinstance(given, dict) else {}
+    # A key that the type does not keep may be another spelling of a field.
+    kept = {key: value for key, value in given.items() if key not in received}
     for key, value in received.items():
         rules = [rule for each in statements if isinstance(rule := each.get(key), ArgumentRule)]
-        if key in given or (rules and value not in _NOTHING):
+        is_barred = value and any(each.get(key) == "absent" for each in statements)
+        if key in given or is_barred or (rules and value not in _NOTHING):
             inner = [fields for rule in rules if (fields := fields_of(rule)) is not None]
             kept[key] = _ruled(value, given.get(key), inner) if inner else value
     return kept
@@ -233,14 +259,12 @@ def _is_ruled_as_path(name: str, statements: list[Statement]) -> bool:
     return any(part.path for rule in rules for part in rule.parts)
 
 
-def _check_path(path: PathValue, files: Any, noted: dict[tuple[str, str], None]) -> None:
+def _check_path(path: PathValue, files: Files, noted: dict[tuple[str, str], None]) -> None:
     """Nothing says what a function does with a folder, so all that is in it must be granted."""
-    for access in sorted(path.accesses):
-        if len(noted) < MOST_ITEMS:
-            noted[access, path.value] = None
+    for access in (each for each in ACCESSES if each in path.accesses):
         # First by itself, so that no disk outside the scope is looked at.
-        allows_path(files, access, path.value)  # type: ignore[arg-type]
-        extent: Any = "tree" if Path(path.value).is_dir() else "path"
+        note_path(noted, partial(allows_path, files), access, path.value)
+        extent: Any = "tree" if os.path.isdir(path.value) else "path"  # noqa: PTH112
         argument = Argument(read=extent) if access == "read" else Argument(write=extent)
         check_paths({path.name: argument}, {path.name: path.value}, _NO_SCHEMA, files, [])
 

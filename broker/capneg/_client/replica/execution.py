@@ -79,11 +79,13 @@ class Execution:
         self._slots: Slots | None = None
         """Where it holds a slot."""
         self._thread: Future[Any] | None = None
+        self._renewal: str | None = None
         self._renewing: asyncio.Task[None] | None = None
         self._held_since: float | None = None
         self._credit = STREAM_WINDOW
         self._news: asyncio.Event | None = None
         self._has_started = False
+        self._may_have_spent = False
         self._is_over = False
         self._denial = "cancelled"
         """For the record, if it is stopped before it starts."""
@@ -91,17 +93,20 @@ class Execution:
         self.task = asyncio.create_task(self._run())
         self.task.add_done_callback(self._clean_up)
 
-    def give_credit(self, items: int) -> bool:
-        if self._credit + items > STREAM_WINDOW:
+    def give_credit(self, amount: int) -> bool:
+        if not 0 < amount <= STREAM_WINDOW - self._credit:
             return False
-        self._credit += items
+        self._credit += amount
         self._wake()
         return True
 
     def renew(self, token: str) -> None:
+        """One that comes before the call has been checked waits for that."""
+        self._renewal = token
         if self._renewing:
             self._renewing.cancel()
-        self._renewing = asyncio.create_task(self._renew(token))
+        if self._checked:
+            self._renewing = asyncio.create_task(self._renew(token, self._checked))
 
     def cancel(self) -> None:
         """For a caller that no longer listens."""
@@ -113,7 +118,7 @@ class Execution:
         self._denial = error.code
         if self._end():
             self.task.cancel()
-            await self._session.send(failure_of(self._call.id, error, started=self._has_started))
+            await self._session.send(self._failure(error))
 
     async def review(self) -> None:
         """Stop it if its time or its grant is over."""
@@ -133,12 +138,12 @@ class Execution:
             with server_span(f"serve {call.tool}" if call.tool else "tools", call.trace, facts):
                 answer = Result(call.id, Raw(await self._answer()))
         except Error as error:
-            answer = failure_of(call.id, error, started=self._has_started)
+            answer = self._failure(error)
         except asyncio.CancelledError:
             if self._is_over:
                 raise
             answer = failure_of(call.id, self._fault(), started=True)
-        except BaseException:  # noqa: BLE001 - not even `sys.exit` in a function ends the replica
+        except (Exception, SystemExit, BaseExceptionGroup):  # noqa: BLE001 - the replica goes on
             answer = failure_of(call.id, self._fault(), started=True)
         if self._end():
             await self._session.send(answer)
@@ -161,7 +166,7 @@ class Execution:
             raise
         finally:
             grant_id = self._grants[0].id if self._grants else None
-            self._verifier.record(grant_id, self._holder, used, denial)
+            self._verifier.record(grant_id, self._holder, tuple(used), denial)
         self._has_started = True
         with serving(self._caller):
             try:
@@ -170,6 +175,10 @@ class Execution:
                 raise
             except Exception:  # noqa: BLE001 - the provider's own code
                 raise self._fault() from None
+
+    def _failure(self, error: Error) -> Failure:
+        """A call that has spent a budget or a confirmation is not to be sent again either."""
+        return failure_of(self._call.id, error, started=self._has_started or self._may_have_spent)
 
     def _fault(self) -> CallFailed:
         """While an exception is handled. Its text may hold secrets, so only the log has it."""
@@ -196,8 +205,10 @@ class Execution:
     async def _authorize(self, tool: str, used: Used) -> Checked:
         """A wait for a person holds no slot. Other calls have theirs before they spend."""
         agreed = self._verifier.agreement(await self._admit())
-        check = partial(self._catalogue.check, agreed, tool, self._call.arguments)
+        check = partial(self._catalogue.check, self._holder, agreed, tool, self._call.arguments)
         checked = self._checked = await check(used)
+        if self._renewal:
+            self.renew(self._renewal)
         asks_person = bool(checked.dues and checked.dues.needs_confirmation)
         if asks_person:
             await self._settle(tool, checked)
@@ -220,6 +231,7 @@ class Execution:
         while True:
             grant, wait = self._grants[-1], max(0, until - time.monotonic())
             call = grant.id, tool, checked.arguments, checked.dues, wait
+            self._may_have_spent = True
             try:
                 await self._verifier.settle(
                     *call, partial(self._verifier.confirm, grant), whose=grant.whose
@@ -227,20 +239,20 @@ class Execution:
             except Denied as denial:
                 if denial.code == "expired" and grant is not self._grants[-1]:
                     continue
-                # The broker may have spent what it did not acknowledge, so no other replica tries.
-                self._has_started = denial.code == "unconfirmed"
+                self._may_have_spent = denial.code == "unconfirmed"
                 raise
             return
 
-    async def _renew(self, token: str) -> None:
+    async def _renew(self, token: str, checked: Checked) -> None:
         with contextlib.suppress(Error):
             grant = self._verifier.verify(token)
             self._check_holder(grant)
             self._verifier.confirm(grant)
             await self._verifier.load(grant)
             agreed, call = self._verifier.agreement(grant), self._call
-            later = await self._catalogue.check(agreed, call.tool or "", call.arguments, [])
-            if self._checked and asks_no_more(later.dues, self._checked.dues):
+            tool = checked.function.name
+            later = await self._catalogue.check(self._holder, agreed, tool, call.arguments, [])
+            if asks_no_more(later.dues, checked.dues):
                 self._grants.append(grant)
                 self._caller.token = token
                 if len(self._grants) > _MOST_GRANTS:
@@ -269,7 +281,7 @@ class Execution:
 
     async def _clear(self, *, needs_credit: bool = False) -> None:
         """Wait until the call may go on."""
-        while not (self._is_over or (self._stands() and (self._credit or not needs_credit))):
+        while not (self._is_over or (self._stands() and (self._credit > 0 or not needs_credit))):
             self._news = asyncio.Event()
             await self._news.wait()
         if self._is_over:
@@ -299,10 +311,10 @@ class Execution:
 
     async def _stream(self, items: AsyncGenerator[object, None]) -> bytes:
         async for item in items:
-            value = self._sendable(item)
+            frame = Item(self._call.id, Raw(self._sendable(item)))
             await self._clear()
-            self._credit -= 1
-            await self._session.send(Item(self._call.id, Raw(value)))
+            self._credit -= frame.cost
+            await self._session.send(frame)
             await self._clear(needs_credit=True)
         return _NULL
 
@@ -350,7 +362,7 @@ class Execution:
         finally:
             # A generator cannot be closed while a thread is in it.
             if self._thread and not self._thread.done():
-                await asyncio.wait([asyncio.wrap_future(self._thread)])
+                await asyncio.gather(asyncio.wrap_future(self._thread), return_exceptions=True)
             await self._in_thread(items.close, context)
 
     def _end(self) -> bool:

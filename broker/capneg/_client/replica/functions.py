@@ -1,5 +1,6 @@
 """Read a function as a tool: its schema, its digest, and which of its arguments are paths."""
 
+import dataclasses
 import functools
 import inspect
 import typing
@@ -11,10 +12,10 @@ from typing import Any, Final, NamedTuple
 import msgspec
 
 from capneg._client.marks import KEYWORDS
-from capneg._client.sessions import json_form
+from capneg._client.sessions import json_form, to_json
 from capneg._paths import Schema, is_named_as_path
 from capneg._readers import MAX_TOOLS, tool_digest
-from capneg_schemas.errors import InvalidInput
+from capneg_schemas.errors import Denied, InvalidInput
 
 Functions = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]
 
@@ -42,8 +43,13 @@ class Function:
         outer = run if inspect.isroutine(run) or isinstance(run, functools.partial) else inner
         self.is_async = inspect.iscoroutinefunction(outer) or inspect.isasyncgenfunction(outer)
         try:
-            self._parameters = _parameters(name, run)
+            self._parameters, defaults = _parameters(run)
             self.schema = _schema_of(self._parameters)
+            for key, default in defaults.items():
+                to_json(default)
+                self.schema["properties"][key]["default"] = msgspec.json.decode(
+                    to_json(as_data(default))
+                )
             msgspec.json.Decoder(self._parameters)
         except _UNREADABLE as error:
             raise InvalidInput(f"cannot be served: {error}", source=name) from None
@@ -69,12 +75,49 @@ class Function:
         return _paths_in(received, Schema(self.schema), "", frozenset())
 
 
-def as_data(bound: Mapping[str, object]) -> dict[str, Any]:
-    """A copy of what a function is to receive, in the types that rules are about."""
-    data: dict[str, Any] = msgspec.to_builtins(
-        bound, builtin_types=(Decimal,), str_keys=True, enc_hook=json_form
-    )
-    return data
+def as_data(value: Any) -> Any:
+    """A copy of what a function is to receive, in the types that rules are about.
+
+    Fields are read one by one, as a type's own encoding may leave some out or change them.
+    """
+    if value is None or type(value) in (str, int, float, bool, Decimal):
+        return value
+    if isinstance(value, Mapping):
+        return {str(as_data(key)): as_data(each) for key, each in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [as_data(each) for each in value]
+        return items if isinstance(value, list | tuple) else sorted(items, key=repr)
+    if (fields := _fields_of(value)) is not None:
+        return as_data(fields)
+    return msgspec.to_builtins(value, enc_hook=_text_of)
+
+
+def _fields_of(value: Any) -> object:
+    kind = type(value)
+    if isinstance(value, msgspec.Struct):
+        config = value.__struct_config__
+        fields: dict[str, object] = {config.tag_field: config.tag} if config.tag_field else {}
+        fields |= {f.encode_name: getattr(value, f.name) for f in msgspec.structs.fields(value)}
+        fields = {key: each for key, each in fields.items() if each is not msgspec.UNSET}
+        return list(fields.values()) if config.array_like else fields
+    if dataclasses.is_dataclass(kind):
+        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(kind)}
+    if not hasattr(kind, "model_fields"):
+        return None
+    if kind.__pydantic_root_model__:
+        return value.root
+    fields = {
+        each.validation_alias if isinstance(each.validation_alias, str) else key: getattr(
+            value, key
+        )
+        for key, each in kind.model_fields.items()
+    }
+    return (value.model_extra or {}) | fields
+
+
+def _text_of(value: Any) -> object:
+    """For a path, and pydantic's types of URL and of secret."""
+    return value.get_secret_value() if hasattr(value, "get_secret_value") else str(value)
 
 
 def read_functions(functions: Functions) -> dict[str, Function]:
@@ -134,11 +177,13 @@ def _innermost(run: Any) -> Any:
     return run.__call__ if is_object else run
 
 
-def _parameters(name: str, run: Callable[..., Any]) -> type[msgspec.Struct]:
+def _parameters(run: Callable[..., Any]) -> tuple[type[msgspec.Struct], dict[str, object]]:
+    """A type that has them as its fields, and their defaults."""
     # What a partial has fixed is the provider's choice, and not for a caller to replace.
     fixed = run.keywords if isinstance(run, functools.partial) else {}
     namespace = getattr(_innermost(run), "__globals__", {})
     fields: list[Any] = []
+    defaults: dict[str, object] = {}
     for key, parameter in inspect.signature(run).parameters.items():
         if key in fixed:
             continue
@@ -147,14 +192,15 @@ def _parameters(name: str, run: Callable[..., Any]) -> type[msgspec.Struct]:
                 f"a call names its arguments, and {key!r} is {parameter.kind.description}"
             )
         kind = _resolved(parameter.annotation, namespace)
-        default = parameter.default
-        if default is parameter.empty:
+        if parameter.default is parameter.empty:
             fields.append((key, kind))
-        elif isinstance(default, list | dict | set) or type(default).__hash__ is None:
-            fields.append((key, kind, msgspec.field(default_factory=lambda same=default: same)))  # type: ignore[misc]
         else:
-            fields.append((key, kind, default))
-    return msgspec.defstruct("capneg.arguments", fields, kw_only=True, forbid_unknown_fields=True)
+            # By a factory, since msgspec takes only some values as plain defaults.
+            defaults[key] = parameter.default
+            same = functools.partial(defaults.get, key)
+            fields.append((key, kind, msgspec.field(default_factory=same)))
+    options: dict[str, Any] = {"kw_only": True, "forbid_unknown_fields": True}
+    return msgspec.defstruct("capneg.arguments", fields, **options), defaults
 
 
 def _resolved(annotation: object, namespace: dict[str, Any]) -> object:
@@ -168,7 +214,7 @@ def _resolved(annotation: object, namespace: dict[str, Any]) -> object:
 def _schema_of(parameters: type[msgspec.Struct]) -> dict[str, Any]:
     models: dict[str, Any] = {}
 
-    def of_other(kind: type) -> dict[str, Any]:
+    def of_other(kind: Any) -> dict[str, Any]:
         if issubclass(kind, PurePath):
             return {"type": "string", "format": "path"}
         if kind is object:
@@ -185,7 +231,7 @@ def _schema_of(parameters: type[msgspec.Struct]) -> dict[str, Any]:
     del schema["title"]
     if named or models:
         schema["$defs"] = models | named
-    schema = msgspec.to_builtins(schema, enc_hook=json_form)
+    schema = dict(msgspec.to_builtins(schema, enc_hook=json_form))
     for node in _nodes(schema):
         if node.get("format") == "decimal":
             node["type"] = ["number", "string"]
@@ -251,3 +297,5 @@ def _paths_in(
     elif isinstance(value, list | tuple):
         for place, each in enumerate(value):
             yield from _paths_in(each, schema.item_at(place), name, marks)
+    elif value is not None and marks - {"text"}:
+        raise Denied(f"the argument {name!r} must be a path, as text", code="bad_path")

@@ -125,8 +125,12 @@ class Replica:
             if settings != self._settings:
                 problem = "concurrency, drain and max_silence must stay as they were first served"
                 raise InvalidInput(problem)
-            self.service.catalogue = catalogue
-            await advertise()
+            earlier, self.service.catalogue = self.service.catalogue, catalogue
+            try:
+                await advertise()
+            except InvalidInput:
+                self.service.catalogue = earlier
+                raise
             return
         guard = Guard(self._verifier, self._check_definition)
         threads = ThreadPoolExecutor(settings.concurrency, "capneg-call")
@@ -245,6 +249,7 @@ class _Holder(Peer):
             or len(self.sessions) >= _MOST_SESSIONS
             or (hello.broker, hello.provider, hello.holder)
             != (channel.issuer, channel.name, self.name)
+            or not self.handshakes.take()
             or not PublicKey(hello.key).has_signed("hello", data)
         ):
             return
@@ -257,6 +262,7 @@ class _Holder(Peer):
             exchange_key=exchange.public,
             replica=replica.id,
             session=session,
+            calls=len(replica.service.running),
             voucher=replica.voucher,
         )
         subject = call_subject(self.name, channel.name, f"welcome.{hello.link}")
@@ -279,7 +285,7 @@ class _Session(Session):
             case Call() if frame.id not in self._calls:
                 return await self._start(frame, size)
             case Credit() if call := self._calls.get(frame.id):
-                return call.give_credit(frame.items)
+                return call.give_credit(frame.amount)
             case Renew() if call := self._calls.get(frame.id):
                 call.renew(frame.token)
             case Cancel() if call := self._calls.get(frame.id):
