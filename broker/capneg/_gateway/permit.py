@@ -12,8 +12,9 @@ import cachetools
 from msgspec.structs import replace
 
 from capneg._messages import printable
+from capneg._tools import check_size, unmeasured_limits
 from capneg_schemas.arguments import conjoin, includes
-from capneg_schemas.calls import PAYLOAD_LIMIT, Dues, budgets_for, counts_calls
+from capneg_schemas.calls import Dues, budgets_for
 from capneg_schemas.decision import Agreement, PathSet, holds, statements_for
 from capneg_schemas.documents import OTHERS, Statement, applies_to
 from capneg_schemas.encoding import digest, encode
@@ -28,7 +29,6 @@ OBSERVING: Final = (
     "Drop --observe to enforce it."
 )
 
-_MOST_LIMITS_NAMED: Final = 8
 _WATCH_SECONDS: Final = 0.05
 
 _log = logging.getLogger("capneg")
@@ -129,23 +129,11 @@ class Permit(ABC):
         self.rely_on(kind, name)
 
     def require_size(self, size: int) -> None:
-        if size > (most := self.agreed.limits.get(PAYLOAD_LIMIT, size)):
-            problem = f"the message has {size} bytes, above the agreed max_payload_bytes of {most}"
-            raise Denied(problem, code="over_limit")
+        check_size(self.agreed.limits, size)
 
     def require_limits(self, used: list[Item]) -> None:
-        """For a call. A limit is on what one call uses, and most are on what a gateway never sees,
-        such as tokens. One on the number of calls would be broken by the gateway itself."""
-        for place, key in enumerate(sorted(self.agreed.limits.keys() - {PAYLOAD_LIMIT})):
-            if counts_calls(key):
-                problem = (
-                    f"the grant has the limit {key!r}, and a gateway counts no calls by a limit: "
-                    "whoever states it must drop it, or for a tool's calls state `budgets`"
-                )
-                raise Denied(problem, code="unenforceable")
-            if place < _MOST_LIMITS_NAMED:
-                used.append((f"limit:{key}", "not-checked"))
-                _warn_of_limit(key[:200])
+        """For a call."""
+        used += unmeasured_limits(self.agreed.limits)
 
     async def lapse(self) -> Denied:
         """Wait until it is over, and return the denial."""
@@ -160,11 +148,6 @@ class Permit(ABC):
 def same_terms(first: Agreement, second: Agreement) -> bool:
     """Whether one could be the other's renewal."""
     return replace(first, ttl_seconds=second.ttl_seconds) == second
-
-
-@cachetools.cached(cachetools.LRUCache(100))
-def _warn_of_limit(key: str) -> None:
-    _log.warning("the limit %r is NOT ENFORCED here: only the server can measure it", key)
 
 
 def _asks_no_more(later: Agreement, first: Agreement, tool: str) -> bool:
