@@ -6,11 +6,27 @@ The names in `__all__` are the whole public interface.
 from typing import TYPE_CHECKING
 
 from capneg._lazy import exports
-from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
+from capneg_schemas.errors import CallFailed, Denied, Error, InvalidInput, Unavailable
 
 if TYPE_CHECKING:
     from capneg import manifest
-    from capneg._client import Agent, Clearance, Grant, Guard, Inquiry, Lease, Proposal, connect
+    from capneg._blocking import connect_sync
+    from capneg._client import (
+        READ,
+        TEXT,
+        WRITE,
+        Agent,
+        Caller,
+        Clearance,
+        Grant,
+        Guard,
+        Inquiry,
+        Lease,
+        Proposal,
+        Tool,
+        caller,
+        connect,
+    )
     from capneg._load import load
     from capneg._offline import decide
     from capneg_schemas.budgets import Balance
@@ -22,14 +38,21 @@ else:
         {
             "capneg._client": [
                 "Agent",
+                "Caller",
                 "Clearance",
                 "Grant",
                 "Guard",
                 "Inquiry",
                 "Lease",
                 "Proposal",
+                "READ",
+                "TEXT",
+                "Tool",
+                "WRITE",
+                "caller",
                 "connect",
             ],
+            "capneg._blocking": ["connect_sync"],
             "capneg._offline": ["decide"],
             "capneg._load": ["load"],
             "capneg.manifest": ["manifest"],
@@ -48,9 +71,14 @@ else:
 
 
 __all__ = [
+    "READ",
+    "TEXT",
+    "WRITE",
     "Agent",
     "Agreement",
     "Balance",
+    "CallFailed",
+    "Caller",
     "Change",
     "Clearance",
     "Decision",
@@ -67,8 +95,11 @@ __all__ = [
     "Match",
     "Proposal",
     "Rejected",
+    "Tool",
     "Unavailable",
+    "caller",
     "connect",
+    "connect_sync",
     "decide",
     "load",
     "manifest",

@@ -54,10 +54,13 @@ OPERATOR: Final[Permissions] = {
 
 
 def agent_permissions(name: str) -> Permissions:
-    """Every agent hears `all`, whatever the policy, so only public facts may ever go there."""
+    """Every agent hears `all`, whatever the policy, so only public facts may ever go there.
+
+    The subject of a call names its receiver and then its sender.
+    """
     return {
-        "pub": {"allow": [f"capneg.*.from.{name}.>"]},
-        "sub": {"allow": [f"capneg.*.to.{name}.>", "capneg.*.all.>"]},
+        "pub": {"allow": [f"capneg.*.from.{name}.>", f"capneg.*.call.*.{name}.>"]},
+        "sub": {"allow": [f"capneg.*.to.{name}.>", "capneg.*.all.>", f"capneg.*.call.{name}.>"]},
     }
 
 
@@ -84,9 +87,11 @@ def new_user(
     url: str,
     ca: str | None,
     account: str | None = None,
+    seed: str | None = None,
 ) -> BusAccess:
-    """With `account`, the seed is one of that account's signing keys."""
-    seed, issuer = new_seed("user"), {"issuer_account": account} if account else {}
+    """With `account`, its seed is one of that account's signing keys. With `seed`, that of an
+    existing user, only the JWT is new."""
+    seed, issuer = seed or new_seed("user"), {"issuer_account": account} if account else {}
     jwt = _jwt(account_seed, seed, name, {"type": "user", **permissions, **_UNLIMITED, **issuer})
     return BusAccess(url, jwt, seed, ca)
 

@@ -1,0 +1,10 @@
+"""Serve functions to the holders of grants.
+
+`listener` hears callers, `execution` runs one call, `checks` holds it to its grant, and
+`functions` reads signatures.
+"""
+
+from capneg._client.replica.functions import Functions, describe, read_functions
+from capneg._client.replica.listener import Replica, Settings
+
+__all__ = ["Functions", "Replica", "Settings", "describe", "read_functions"]
