@@ -11,17 +11,26 @@ three functions. Each `work` is given the asynchronous object, and runs where th
     unwrap(guard)       # the asynchronous object, for what is not awaited, or for a `Caller`
 
 `run_blocking` raises `InvalidInput` on the loop of an asynchronous agent, grant or lease, which it
-would stall. With a guard it works there too.
+would stall. With a guard it works there too. A served function has `Caller.authorize_sync`.
 """
 
 import asyncio
 import functools
 import inspect
 import os
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Mapping,
+)
 from typing import Any, Concatenate, Final, Generic, ParamSpec, Self, TypeVar
 
 from capneg._client import (
+    DEFAULT_MAX_SILENCE,
     DEFAULT_TIMEOUT,
     Agent,
     Grant,
@@ -30,15 +39,17 @@ from capneg._client import (
     Lease,
     Proposal,
     connect,
+    loop_of,
+    own_agent,
+    own_grant,
+    own_lease,
     verifier_of,
 )
-from capneg._client.forks import loop_of, own_agent, own_grant, own_lease
-from capneg._client.guard import DEFAULT_MAX_SILENCE
 from capneg._threads import await_on, block_on, blocking_loop, in_thread
 from capneg_schemas.budgets import Balance
 from capneg_schemas.decision import Decision
 from capneg_schemas.errors import Error, InvalidInput
-from capneg_schemas.wire import Event
+from capneg_schemas.wire import MAX_TIMEOUT_SECONDS
 
 _MOST_CALLBACKS: Final = 64
 
@@ -153,6 +164,19 @@ def _direct(method: Callable[Concatenate[A, P], T]) -> Callable[Concatenate[Bloc
     return twin
 
 
+def _iterating(
+    method: Callable[Concatenate[A, P], AsyncGenerator[T, None]],
+) -> Callable[Concatenate[Blocking[A], P], Generator[T, None, None]]:
+    @functools.wraps(method)
+    def twin(self: Blocking[A], /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
+        async def begin(it: A) -> AsyncGenerator[T, None]:
+            return method(it, *args, **kwargs)
+
+        return _iterate(run_blocking(self, begin))
+
+    return twin
+
+
 def _iterate(items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
     pid, lock = os.getpid(), asyncio.Lock()
 
@@ -188,6 +212,7 @@ class SyncAgent(Blocking[Agent]):
 
     jwks = _blocking(Agent.jwks)
     find = _blocking(Agent.find)
+    events = _iterating(Agent.events)
     proof = _direct(Agent.proof)
 
     def advertise(
@@ -202,6 +227,31 @@ class SyncAgent(Blocking[Agent]):
         callbacks = {"on_query": _threaded(on_query), "approve": _threaded(approve)}
         run_blocking(self, lambda it: it.advertise(descriptor, timeout=timeout, **callbacks))
 
+    def serve(
+        self,
+        functions: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]],
+        *,
+        descriptor: Mapping[str, Any] | None = None,
+        concurrency: int = 64,
+        drain: float = 10,
+        max_silence: float = DEFAULT_MAX_SILENCE,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> None:
+        """It returns once they are served. Their calls run in the background."""
+        options |= {
+            key: _threaded(options[key]) for key in options.keys() & {"on_query", "approve"}
+        }
+        options |= {"concurrency": concurrency, "drain": drain, "max_silence": max_silence}
+        run_blocking(
+            self, lambda it: it.serve(functions, descriptor=descriptor, timeout=timeout, **options)
+        )
+
+    def accept(
+        self, token: "SyncGrant | Grant | str", *, timeout: float | None = None
+    ) -> "SyncGrant":
+        return self._grant(lambda it: it.accept(_plain(token), timeout=timeout))
+
     def negotiate(
         self, provider: str, request: Mapping[str, Any], *, timeout: float | None = None
     ) -> "SyncGrant":
@@ -212,7 +262,7 @@ class SyncAgent(Blocking[Agent]):
         provider: str,
         request: Mapping[str, Any],
         *,
-        within: float = 60,
+        within: float = MAX_TIMEOUT_SECONDS,
         timeout: float | None = None,
     ) -> "SyncProposal":
         found = run_blocking(
@@ -260,9 +310,6 @@ class SyncAgent(Blocking[Agent]):
     ) -> list[Balance]:
         return run_blocking(self, lambda it: it.budgets(_plain(grant), timeout=timeout))
 
-    def events(self, *, after: str | None = None) -> Generator[Event, None, None]:
-        return _iterate(unwrap(self).events(after=after))
-
     def guard(self, *, max_silence: float = DEFAULT_MAX_SILENCE) -> "SyncGuard":
         guard = run_blocking(self, lambda it: it.guard(max_silence=max_silence))
         return SyncGuard(guard, self, max_silence)
@@ -296,6 +343,9 @@ class SyncGrant(Blocking[Grant]):
         self.token, self.decision = grant.token, grant.decision
         self.expires_at, self.cached = grant.expires_at, grant.cached
 
+    call = _blocking(Grant.call)
+    stream = _iterating(Grant.stream)
+    tools = _blocking(Grant.tools)
     budgets = _blocking(Grant.budgets)
     proof = _direct(Grant.proof)
     headers = _direct(Grant.headers)
@@ -339,6 +389,9 @@ class SyncLease(Blocking[Lease]):
         super().__init__(lease)
         self._agent = agent
 
+    call = _blocking(Lease.call)
+    stream = _iterating(Lease.stream)
+    tools = _blocking(Lease.tools)
     budgets = _blocking(Lease.budgets)
     wait = _blocking(Lease.wait)
 

@@ -59,9 +59,11 @@ async def test_the_second_connection_lasts_only_as_long_as_its_work(planner):
 
 @pytest.mark.environment
 async def test_all_comes_through_a_block_in_which_nats_drops_the_connection(stack, planner, coder):
+    await coder.serve({"read_file": lambda: "text"})
     guard = await coder.guard()
     grant = await planner.negotiate(coder.name, needing(planner))
     async with planner.lease(coder.name, needing(planner) | {"ttl": 5}) as lease:
+        assert await lease.call("read_file") == "text"
         under_way = asyncio.create_task(planner.negotiate(coder.name, needing(planner), timeout=5))
         for _ in range(2):
             await asyncio.sleep(0)
@@ -69,7 +71,8 @@ async def test_all_comes_through_a_block_in_which_nats_drops_the_connection(stac
         assert verdict(guard, grant) == "allowed"
         with capneg.connect_sync(stack.creds(planner.name)) as other:
             assert is_present(other, coder.name)
-        await planner.budgets(grant, timeout=1)
+        calls = grant.call("read_file"), lease.call("read_file"), grant.budgets(timeout=2)
+        assert await asyncio.gather(*calls) == ["text", "text", []]
         assert verdict(guard, await lease.current()) == "allowed"
         assert verdict(guard, await under_way) == "allowed"
     assert planner._channel._bus.stats["reconnects"] == 1
@@ -96,6 +99,8 @@ async def refusals(agent, grant, lease, proposal):
         anext(agent.events()),
         agent.lease(grant.provider, request).__aenter__(),
         grant.budgets(),
+        grant.call("read_file"),
+        lease.call("read_file"),
         proposal.bind(),
         lease.current(),
         lease.wait(),

@@ -3,7 +3,9 @@
 import asyncio
 import contextvars
 import inspect
+import itertools
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +14,9 @@ import pytest
 import capneg
 from capneg._blocking import run_async, run_blocking, unwrap
 from tests.support.guards import verdict
-from tests.support.waiting import PATIENCE, wait_for
+from tests.support.processes import ROOT, cli
+from tests.support.waiting import PATIENCE, eventually, wait_for
+from tests.test_docs import blocks
 
 OFFER = {"version": "1", "tools": ["read_file", "bash"]}
 REQUEST = {"require": {"tools": ["read_file"]}}
@@ -63,6 +67,55 @@ def test_a_proposal_is_bound_or_rejected(pair):
         planner.negotiate(coder.name, REQUEST)
 
 
+def test_functions_are_served_called_and_streamed(stack, pair):
+    planner, coder = pair
+    stopped = threading.Event()
+
+    def spend():
+        return capneg.caller().authorize_sync(tool="spend").holder
+
+    def count():
+        try:
+            yield from itertools.count()
+        finally:
+            stopped.set()
+
+    coder.serve([spend, count], approve=lambda _: bool(coder.jwks()))
+    request = {"want": {"tools": "*"}, "budgets": [{"tool": "spend", "calls": 3}]}
+    with planner.lease(coder.name, request) as lease:
+        grant = planner.accept(lease.grant.token)
+        assert {tool.name for tool in lease.tools()} == {"spend", "count"}
+        assert grant.call("spend") == planner.name
+        with pytest.raises(capneg.Denied) as denial:
+            lease.call("spend")
+        assert denial.value.code == "over_budget"
+        for source in (grant, lease):
+            stopped.clear()
+            items = source.stream("count")
+            assert list(itertools.islice(items, 100)) == list(range(100))
+            items.close()
+            assert stopped.wait(PATIENCE)
+
+
+@pytest.mark.environment
+def test_the_manuals_program_runs_and_its_types_are_known(stack, pair, tmp_path):
+    planner, coder = pair
+    orders = []
+    coder.serve({"refund": lambda order, amount: orders.append((order, amount))})
+    program = blocks("docs/python.md", "python")[1].replace('"coder"', repr(coder.name))
+    program = "import capneg\n" + program.replace(
+        '"planner.creds"', repr(str(stack.creds(planner.name)))
+    )
+    exec(program, {})
+    assert orders == [("A-1", 20)]
+    program += "reveal_type(lease.tools())\nplanner.guard().check('token', tol='refund')\n"
+    (tmp_path / "program.py").write_text(program)
+    report = cli("-m", "mypy", tmp_path / "program.py", code=1, program=sys.executable, cwd=ROOT)
+    assert "Tool]" in report.stdout
+    assert 'Unexpected keyword argument "tol"' in report.stdout
+    assert "Found 1 error" in report.stdout
+
+
 def test_callbacks_may_block_together_and_use_the_agent(pair):
     planner, coder = pair
     together = threading.Barrier(8, timeout=PATIENCE)
@@ -84,7 +137,9 @@ def test_an_interrupt_cancels_the_work_which_has_the_callers_context(pair):
     colour, cancelled = contextvars.ContextVar("colour"), []
 
     async def work(_agent):
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        main = threading.main_thread().ident
+        await eventually(lambda: sys._current_frames()[main].f_code.co_name == "wait")
+        signal.pthread_kill(main, signal.SIGUSR1)
         try:
             await asyncio.Event().wait()
         finally:

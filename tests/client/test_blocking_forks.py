@@ -82,6 +82,21 @@ def test_children_use_and_close_all_that_they_inherit(stack, names):
     assert sorted(execute(stack, names, program), key=bool) == [*[None] * 5, "closed"]
 
 
+def test_a_child_calls_what_its_idle_parent_serves(stack, names):
+    program = """
+        coder.serve({"pid": lambda: os.getpid()})
+        request, parent = {"require": {"tools": "pid"}}, os.getpid()
+        grant = planner.negotiate(coder.name, request)
+        with planner, coder, planner.lease(coder.name, request) as lease:
+            assert grant.call("pid") == parent
+            if is_child():
+                assert grant.call("pid") == lease.call("pid") == parent
+                sys.exit()
+            assert grant.call("pid") == lease.call("pid") == parent
+    """
+    assert execute(stack, names, program) == [None] * 5
+
+
 def test_a_child_knows_of_what_was_revoked_since_the_fork(stack, names):
     program = """
         early, late = (planner.lease(coder.name, request).__enter__() for _ in range(2))

@@ -21,7 +21,8 @@ from capneg_schemas.wire import Event
 
 async def own_agent(inherited: Agent) -> Agent:
     """It advertises nothing, but its guards hold grants to the tools that the parent defined."""
-    agent = Agent(inherited._channel._credentials, inherited._channel.key, inherited._timeout)
+    channel = inherited._channel
+    agent = Agent(channel._credentials, channel.key, inherited._timeout, inherited._files)
     agent._advertiser.inherit_definitions(inherited._advertiser)
     return await agent
 
