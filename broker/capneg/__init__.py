@@ -10,7 +10,14 @@ from capneg_schemas.errors import CallFailed, Denied, Error, InvalidInput, Unava
 
 if TYPE_CHECKING:
     from capneg import manifest
-    from capneg._blocking import connect_sync
+    from capneg._blocking import (
+        SyncAgent,
+        SyncGrant,
+        SyncGuard,
+        SyncLease,
+        SyncProposal,
+        connect_sync,
+    )
     from capneg._client import (
         READ,
         TEXT,
@@ -52,7 +59,14 @@ else:
                 "caller",
                 "connect",
             ],
-            "capneg._blocking": ["connect_sync"],
+            "capneg._blocking": [
+                "SyncAgent",
+                "SyncGrant",
+                "SyncGuard",
+                "SyncLease",
+                "SyncProposal",
+                "connect_sync",
+            ],
             "capneg._offline": ["decide"],
             "capneg._load": ["load"],
             "capneg.manifest": ["manifest"],
@@ -95,6 +109,11 @@ __all__ = [
     "Match",
     "Proposal",
     "Rejected",
+    "SyncAgent",
+    "SyncGrant",
+    "SyncGuard",
+    "SyncLease",
+    "SyncProposal",
     "Tool",
     "Unavailable",
     "caller",

@@ -22,7 +22,14 @@ if TYPE_CHECKING:
     from capneg._client.call_shape import LIST_KEYS, CallShape, Shape, join
     from capneg._client.callers import Caller, caller, serving
     from capneg._client.calling import Tool
-    from capneg._client.guard import Clearance, GrantVerifier, Guard, verifier_of
+    from capneg._client.forks import loop_of, own_agent, own_grant, own_lease
+    from capneg._client.guard import (
+        DEFAULT_MAX_SILENCE,
+        Clearance,
+        GrantVerifier,
+        Guard,
+        verifier_of,
+    )
     from capneg._client.inputs import check_grant_id, check_reason
     from capneg._client.lease import Lease, branch_off, next_grant, renew_soon, renew_with
     from capneg._client.marks import READ, TEXT, WRITE
@@ -49,7 +56,14 @@ else:
             "capneg._client.callers": ["Caller", "caller", "serving"],
             "capneg._client.calling": ["Tool"],
             "capneg._client.marks": ["READ", "TEXT", "WRITE"],
-            "capneg._client.guard": ["Clearance", "GrantVerifier", "Guard", "verifier_of"],
+            "capneg._client.forks": ["loop_of", "own_agent", "own_grant", "own_lease"],
+            "capneg._client.guard": [
+                "DEFAULT_MAX_SILENCE",
+                "Clearance",
+                "GrantVerifier",
+                "Guard",
+                "verifier_of",
+            ],
             "capneg._client.inputs": ["check_grant_id", "check_reason"],
             "capneg._client.lease": [
                 "Lease",
@@ -67,6 +81,7 @@ else:
     )
 
 __all__ = [
+    "DEFAULT_MAX_SILENCE",
     "DEFAULT_TIMEOUT",
     "LIST_KEYS",
     "LONGEST_ITEM",
@@ -97,8 +112,12 @@ __all__ = [
     "earliest_time",
     "join",
     "load_agreement",
+    "loop_of",
     "next_grant",
     "note_path",
+    "own_agent",
+    "own_grant",
+    "own_lease",
     "renew_soon",
     "renew_with",
     "serving",

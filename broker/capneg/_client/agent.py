@@ -319,6 +319,7 @@ class Agent:
         """
         if self._channel.is_inherited:
             return
+        self._channel.check_loop()
         try:
             withdrawing = self._advertiser.withdraw()
             await asyncio.gather(withdrawing, self._finish_calls())
@@ -326,7 +327,7 @@ class Agent:
             await self._channel.close()
 
     async def __aenter__(self) -> Self:
-        self._channel.check_process()
+        self._channel.check_loop()
         if not self._channel.is_open:
             await self._channel.open()
             self._dialer = Dialer(self._channel, self._timeout)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from capneg._client.guard import Clearance, Guard
+from capneg._threads import block_on, blocking_loop
 from capneg_schemas.errors import Denied
 
 
@@ -28,6 +29,10 @@ class Caller:
     async def authorize(self, **call: Any) -> Clearance:
         """`Guard.authorize`, for this caller's grant."""
         return await self.guard.authorize(self.token, caller=self.name, **call)
+
+    def authorize_sync(self, **call: Any) -> Clearance:
+        """Like `authorize`, for a function that is not `async`."""
+        return block_on(blocking_loop(), self.authorize(**call))
 
 
 _current: ContextVar[Caller] = ContextVar("capneg.caller")

@@ -75,6 +75,8 @@ class Lease:
         if self._ending:
             # Or each raise would add to one traceback.
             raise self._ending.with_traceback(None)
+        if self._channel.loop and self._channel.loop.is_closed():
+            self._channel.check_loop()
         if live := self._live():
             return live[-1]
         self._channel.check_process()
@@ -92,6 +94,7 @@ class Lease:
 
     async def current(self) -> Grant:
         """Like `grant`, but it waits for a renewal that is under way, up to the agent's timeout."""
+        self._channel.check_loop()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._timeout):
                 while not (self._ending or self._live() or self._is_refused()):
@@ -155,6 +158,7 @@ class Lease:
     async def __aexit__(self, *_: object) -> None:
         if self._channel.is_inherited:
             return
+        self._channel.check_loop()
         self._end(Denied("the lease is over", code="closed"))
         await end(*self._tasks)
         await asyncio.gather(*self._revoking)
@@ -166,7 +170,7 @@ class Lease:
         return ticket_of(self.grant)
 
     async def _wait_for_change(self) -> None:
-        self._channel.check_process()
+        self._channel.check_loop()
         await self._changed.wait()
 
     def _refusal(self) -> Error | None:
