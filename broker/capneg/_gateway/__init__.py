@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from capneg._gateway.mcp.wrap import WrapGateway
     from capneg._gateway.permit import OBSERVING
     from capneg._gateway.requests import read_request
+    from capneg._gateway.sidecar.server import serve_sidecar
     from capneg._gateway.web import Listener, LocalListener
 else:
     __getattr__, __dir__ = exports(
@@ -47,6 +48,7 @@ else:
             "capneg._gateway.mcp.wrap": ["WrapGateway"],
             "capneg._gateway.permit": ["OBSERVING"],
             "capneg._gateway.requests": ["read_request"],
+            "capneg._gateway.sidecar.server": ["serve_sidecar"],
             "capneg._gateway.web": ["Listener", "LocalListener"],
         },
     )
@@ -73,5 +75,6 @@ __all__ = [
     "refuse_misfits",
     "serve_a2a",
     "serve_mcp",
+    "serve_sidecar",
     "standard_endpoint",
 ]

@@ -17,6 +17,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
+from functools import partial
 from pathlib import Path
 from typing import Final
 from urllib.parse import urlsplit
@@ -38,10 +39,12 @@ from capneg._upstream import (
     failure,
 )
 from capneg._urls import is_loopback, parse_url
-from capneg_schemas.errors import Denied, InvalidInput, Unavailable
+from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
 
 Handler = Callable[[Request], Awaitable[Response]]
+ErrorBody = Callable[[Error], object]
 
+_JSON_RPC_ERROR: Final[ErrorBody] = partial(failure, None)
 _PARTING_SECONDS: Final = 0.5
 _CLOSING_SECONDS: Final = 1
 _KEEP_ALIVE_SECONDS: Final = 2.0
@@ -75,6 +78,8 @@ class Listener:
         """Whether there is work that outlasts its request. `drain` waits for that too."""
         self.new_calls_until = math.inf
         """Half way through a drain, by `time.monotonic`. A later call might not finish."""
+        self.error_body = _JSON_RPC_ERROR
+        """How the listener words a refusal of its own."""
         self._is_drained = False
         if tls:
             _check_certificate(*tls)
@@ -145,7 +150,7 @@ class Listener:
     async def _running(self, app: ASGIApp) -> AsyncIterator[None]:
         async def application(scope: Scope, receive: Receive, send: Send) -> None:
             if self._is_drained:
-                await stopping()(scope, receive, send)
+                await stopping(self.error_body)(scope, receive, send)
                 return
             if scope["method"] == "POST":
                 self._calls.add(id(scope))
@@ -195,7 +200,8 @@ class LocalListener(Listener):
 
     def serving(self, app: ASGIApp) -> contextlib.AbstractAsyncContextManager[None]:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-            await (app if self._is_local(Request(scope)) else from_web_page())(scope, receive, send)
+            is_local = self._is_local(Request(scope))
+            await (app if is_local else from_web_page(self.error_body))(scope, receive, send)
 
         return super().serving(guarded)
 
@@ -283,12 +289,12 @@ class JsonOrEventStream(Response):
             yield message
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, most: int = MAX_MESSAGE_BYTES) -> bytes:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > MAX_MESSAGE_BYTES:
-            problem = f"the message is larger than {MAX_MESSAGE_BYTES >> 20} MiB"
+        if len(body) > most:
+            problem = f"the message is larger than {most >> 20} MiB"
             raise Fault(INVALID_REQUEST, problem, code="too_large")
     return bytes(body)
 
@@ -299,13 +305,13 @@ def json_response(
     return Response(encode(body), status, headers, "application/json")
 
 
-def from_web_page() -> Response:
+def from_web_page(error_body: ErrorBody = _JSON_RPC_ERROR) -> Response:
     denial = Denied("a web page of another origin may not call this", code="foreign_origin")
-    return json_response(failure(None, denial), 403)
+    return json_response(error_body(denial), 403)
 
 
-def stopping() -> Response:
-    body = failure(None, Unavailable("this replica is stopping", code="closed"))
+def stopping(error_body: ErrorBody = _JSON_RPC_ERROR) -> Response:
+    body = error_body(Unavailable("this replica is stopping", code="closed"))
     headers = {"retry-after": "1", "connection": "close", "capneg-forwarded": "no"}
     return json_response(body, 503, headers)
 

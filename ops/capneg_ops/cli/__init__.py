@@ -35,6 +35,7 @@ GROUPS: Final = {
     ),
     "confirm": ("confirmations", "confirm"),
     "agent": ("advertise", "request"),
+    "sidecar": ("sidecar",),
     "budgets": ("budgets",),
     "audit": ("audit",),
     "replay": ("replay",),

@@ -26,12 +26,16 @@ def serving_flags(command: ArgumentParser) -> None:
     observe_flag(command)
     network_flags(command)
     headers_flag(command)
+    drain_flag(command, 25)
+
+
+def drain_flag(command: ArgumentParser, default: float) -> None:
     command.add_argument(
         "--drain",
         metavar="SECONDS",
         type=seconds_type,
-        default=25.0,
-        help="how long open calls may go on after SIGTERM; default: 25",
+        default=default,
+        help=f"how long open calls may go on after SIGTERM; default: {default}",
     )
 
 

@@ -1,0 +1,1 @@
+"""`capneg sidecar`: an agent for a program that has only HTTP."""
