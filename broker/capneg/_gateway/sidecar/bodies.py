@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from capneg._client import Tool
 from capneg_schemas.budgets import Balance
 from capneg_schemas.decision import Agreement, Decision
 from capneg_schemas.wire import MAX_MATCHES, Match
@@ -171,14 +172,6 @@ class Matches(Struct):
     """The best providers first."""
 
     matches: list[Match]
-
-
-class Tool(Struct):
-    name: str
-    description: str
-    input_schema: Json
-    digest: str
-    streams: bool
 
 
 class Tools(Struct):

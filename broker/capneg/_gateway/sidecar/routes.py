@@ -94,14 +94,16 @@ class Sidecar:
     async def tools(self, body: bodies.OfGrant) -> bodies.Tools:
         """List the served tools that a grant covers, with their schemas."""
         with self._held.using(body.grant) as held:
-            found = await held.tools()
-        return bodies.Tools(msgspec.convert(found, list[bodies.Tool], from_attributes=True))
+            return bodies.Tools(await held.tools())
 
     @_route()
     async def call(self, body: bodies.Call) -> bodies.Result:
         """Call a tool. Closing the connection cancels the call."""
         with self._held.using(body.grant) as held:
-            return bodies.Result(await held.call(body.tool, body.arguments, **_timing(body)))
+            result = await held.call(
+                body.tool, body.arguments, timeout=body.timeout, wait=body.wait
+            )
+        return bodies.Result(result)
 
     @_route()
     async def stream(self, body: bodies.Call) -> AsyncGenerator[bodies.Item | bodies.End, None]:
@@ -109,7 +111,7 @@ class Sidecar:
 
         async def events() -> AsyncGenerator[Any, None]:
             with self._held.using(body.grant) as held:
-                items = held.stream(body.tool, body.arguments, **_timing(body))
+                items = held.stream(body.tool, body.arguments, timeout=body.timeout, wait=body.wait)
                 async with contextlib.aclosing(items):
                     first = await anext(items, _NOTHING)
                     yield None
@@ -187,7 +189,3 @@ def _granted(key: str, grant: Grant) -> bodies.Granted:
     return bodies.Granted(
         key, grant.id, grant.provider, grant.holder, grant.token, grant.decision, grant.expires_at
     )
-
-
-def _timing(body: bodies.Call) -> dict[str, Any]:
-    return {"wait": body.wait} | ({} if body.timeout is None else {"timeout": body.timeout})
