@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import re
 import sys
 import sysconfig
 import tomllib
@@ -80,9 +81,19 @@ def test_demo_and_check_work_among_an_applications_own_modules(repository, progr
     cli("init", **installed)
     check = cli("check", "request.yaml", "descriptor.yaml", "--policy", "policy.yaml", **installed)
     assert "planner asks coder: agreed" in check.stdout
-    scenes = cli("demo", **installed).stdout.split("\n\n")[1:6]
+    *scenes, call, denial, delegation, revocation = cli("demo", **installed).stdout.split("\n\n")[
+        1:-1
+    ]
     outcomes = [scene.splitlines()[1].strip() for scene in scenes]
     assert outcomes == ["agreed", "partial", "partial, by fallback 1", "rejected", "agreed"]
     assert "rule 'baseline' denies it" in scenes[3]
     assert ["from the cache" in scene for scene in scenes] == [False] * 4 + [True]
+    assert call.splitlines()[1:] == [
+        "   found      shop",
+        "   granted    refund, watch_orders",
+        "   called     refunded 20 for A-1",
+    ]
+    assert re.search(r"denied .*amount", denial)
+    assert delegation.count("streamed   order A-") == 3
+    assert re.search(r"stopped .*revoked", revocation)
     assert not list(temporary.iterdir())
