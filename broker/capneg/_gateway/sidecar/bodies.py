@@ -115,8 +115,8 @@ class Declaration(Body, kw_only=True):
     description: str = ""
     input_schema: Annotated[Json, Meta(description="A JSON Schema of the arguments, an object.")]
     paths: Annotated[
-        dict[str, Literal["read", "write"]],
-        Meta(description="The arguments that are paths, which the grant's scope must allow."),
+        dict[str, Literal["read", "write", "read_write", "text"]],
+        Meta(description="What it does with each argument that is a path; `a.b` names a field."),
     ] = {}
     streams: bool = False
 
@@ -124,6 +124,7 @@ class Declaration(Body, kw_only=True):
 class Serve(Body):
     tools: list[Declaration]
     descriptor: Descriptor = {}
+    concurrency: Annotated[int, Meta(ge=1, le=256, description="The most calls at once.")] = 64
 
 
 class Take(Body):

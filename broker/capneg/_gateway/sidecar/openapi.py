@@ -24,7 +24,7 @@ _ABOUT: Final = (
 
 
 def describe() -> Json:
-    kinds = [Failure]
+    kinds: list[Any] = [Failure]
     for route in ROUTES.values():
         kinds += route.body, *_answers(route)
     references, schemas = msgspec.json.schema_components(

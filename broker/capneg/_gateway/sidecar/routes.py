@@ -12,7 +12,9 @@ import msgspec
 
 from capneg._client import Agent, Grant, Guard
 from capneg._gateway.sidecar import bodies
+from capneg._gateway.sidecar.call_queue import CallQueue
 from capneg._gateway.sidecar.holdings import Holdings
+from capneg_schemas.errors import InvalidInput
 from capneg_schemas.wire import Event
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -48,7 +50,9 @@ def _route(method: str = "POST", *, polls: bool = False) -> Callable[[_Method], 
 
 
 class Sidecar:
-    def __init__(self, agent: Agent, guard: Guard) -> None:
+    def __init__(self, agent: Agent, guard: Guard, queue: CallQueue) -> None:
+        self._queue = queue
+        self._is_serving = False
         self._agent = agent
         self._guard = guard
         self._held = Holdings()
@@ -178,6 +182,45 @@ class Sidecar:
         return bodies.Clearance(
             cleared.grant_id, cleared.holder, cleared.expires_at, cleared.agreed
         )
+
+    @_route()
+    async def serve(self, body: bodies.Serve) -> bodies.Empty:
+        """Advertise tools in place of any earlier ones. Their calls wait for `v1/take`."""
+        # Only here, as the validator takes a while to import.
+        from capneg._gateway.sidecar.declared import DeclaredTool
+
+        tools = [DeclaredTool(each, self._queue) for each in body.tools]
+        self._queue.hear()
+        # The sidecar drains while it still listens, as nobody can reply after that.
+        await self._agent.serve(
+            tools, descriptor=body.descriptor, concurrency=body.concurrency, drain=0
+        )
+        self._is_serving = True
+        return bodies.Empty()
+
+    @_route(polls=True)
+    async def take(self, body: bodies.Take) -> bodies.Taken:
+        """Wait for the next call of a served tool. Any number of workers may wait at once."""
+        if not self._is_serving:
+            raise InvalidInput("no tool is served: post to v1/serve first", code="not_serving")
+        return bodies.Taken(await self._queue.take(body.wait))
+
+    @_route()
+    async def yield_(self, body: bodies.Yield) -> bodies.Empty:
+        """Send one item of a stream. It waits while the caller is behind."""
+        await self._queue.answer(body)
+        return bodies.Empty()
+
+    @_route()
+    async def reply(self, body: bodies.Reply) -> bodies.Empty:
+        """End a call or a stream. For one that is over already, the code is `call_ended`."""
+        await self._queue.answer(body)
+        return bodies.Empty()
+
+    @_route(polls=True)
+    async def watch(self, body: bodies.Watch) -> bodies.Watched:
+        """Wait until a taken call has ended, to stop its work if it is cancelled or revoked."""
+        return bodies.Watched(await self._queue.has_ended(body.call, body.wait))
 
     def _hold(self, grant: Grant) -> bodies.Granted:
         if grant.holder == self._agent.name:

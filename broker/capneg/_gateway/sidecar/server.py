@@ -18,6 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from capneg._client import Agent
 from capneg._gateway.sidecar.bodies import Body, Failure, Json, Problem
+from capneg._gateway.sidecar.call_queue import CallQueue
 from capneg._gateway.sidecar.openapi import describe
 from capneg._gateway.sidecar.routes import ROUTES, Route, Sidecar
 from capneg._gateway.web import EventStream, LocalListener, json_response, read_body
@@ -41,9 +42,10 @@ _log = logging.getLogger("capneg")
 @contextlib.asynccontextmanager
 async def serve_sidecar(agent: Agent, listener: LocalListener) -> AsyncIterator[str]:
     """Yields the base URL, which ends with a slash."""
-    sidecar = Sidecar(agent, await agent.guard())
+    queue = CallQueue(lambda: listener.is_draining)
+    sidecar = Sidecar(agent, await agent.guard(), queue)
     application = _Application(sidecar, listener)
-    listener.error_body = _error_body
+    listener.error_body, listener.has_tasks = _error_body, queue.is_busy
     async with contextlib.aclosing(sidecar), listener.serving(application):
         try:
             yield f"{listener.url}/{application.secret}/"
