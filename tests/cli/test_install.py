@@ -1,8 +1,8 @@
 """capneg works when installed, away from the checkout. The test downloads the build tool."""
 
+import re
 import shutil
 import subprocess
-import re
 import sys
 import sysconfig
 import tomllib

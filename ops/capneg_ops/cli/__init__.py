@@ -34,7 +34,7 @@ GROUPS: Final = {
         *("approvals", "approve", "rotate"),
     ),
     "confirm": ("confirmations", "confirm"),
-    "agent": ("advertise", "request"),
+    "agent": ("advertise", "request", "call"),
     "sidecar": ("sidecar",),
     "budgets": ("budgets",),
     "audit": ("audit",),
@@ -98,6 +98,14 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a flag is added.
         super().__init__(**options, allow_abbrev=False)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        found, rest = super().parse_known_args(args, namespace)
+        if hasattr(found, "pairs"):
+            # argparse leaves over any NAME=VALUE of `call` that comes after a flag.
+            found.pairs = [*found.pairs, *(word for word in rest if not word.startswith("-"))]
+            rest = [word for word in rest if word.startswith("-")]
+        return found, rest
 
     def error(self, message: str) -> NoReturn:
         raise InvalidInput(f"{message}\n{self.format_usage().strip()}", code="usage")

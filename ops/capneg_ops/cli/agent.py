@@ -1,10 +1,11 @@
-"""`capneg advertise` and `capneg request`: be an agent from a shell."""
+"""`capneg advertise`, `capneg request` and `capneg call`: be an agent from a shell."""
 
 from __future__ import annotations
 
+import json
 import sys
 from argparse import ArgumentParser, Namespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import capneg
 from capneg_ops.cli._flags import (
@@ -14,17 +15,21 @@ from capneg_ops.cli._flags import (
     json_flag,
     provider_flags,
     read_provider,
+    seconds_type,
 )
 from capneg_ops.output import Exit, describe_decision, describe_findings, print_json
 from capneg_ops.process import run_async, run_until_stopped
+from capneg_schemas.errors import InvalidInput
 
 if TYPE_CHECKING:
+    from capneg_ops.cli._call_arguments import TypedArguments
     from capneg_schemas.documents import Descriptor, Request
 
 
 def add_commands(add: AddCommand) -> None:
     _advertise_flags(add("advertise", "offer a descriptor, until interrupted", run_advertise))
     _request_flags(add("request", "negotiate a grant", run_request))
+    _call_flags(add("call", "negotiate for a tool, and call it", run_call))
 
 
 def _advertise_flags(command: ArgumentParser) -> None:
@@ -49,7 +54,7 @@ async def _advertise(arguments: Namespace, descriptor: Descriptor) -> None:
 
     from capneg_schemas.encoding import plain
 
-    async with _connect(arguments, descriptor.agent) as agent:
+    async with _connect(arguments, descriptor.agent, arguments.timeout) as agent:
         await agent.advertise(plain(descriptor))
         if arguments.json:
             print_json({"agent": agent.name, "advertising": True})
@@ -99,20 +104,115 @@ def run_request(arguments: Namespace) -> Exit:
 async def _negotiate(arguments: Namespace, asking: Request) -> capneg.Grant:
     from capneg_schemas.encoding import plain
 
-    async with _connect(arguments, asking.agent) as agent:
+    async with _connect(arguments, asking.agent, arguments.timeout) as agent:
         return await agent.negotiate(arguments.provider, plain(asking))
 
 
-def _agent_flags(command: ArgumentParser) -> None:
+def _call_flags(command: ArgumentParser) -> None:
+    command.add_argument("provider", metavar="PROVIDER", help="the provider's name")
+    command.add_argument("tool", metavar="TOOL", help="a tool that it serves")
+    command.add_argument(
+        "pairs",
+        metavar="NAME=VALUE",
+        nargs="*",
+        help="text, unless the tool's schema takes none there; NAME:=JSON is always JSON",
+    )
+    command.add_argument("--arguments", metavar="JSON", help="an object, or - for standard input")
+    either = command.add_mutually_exclusive_group()
+    either.add_argument("--request", metavar="FILE", help="what to ask for; default: the tool")
+    either.add_argument("--token", metavar="FILE", help="use the grant whose token is in it")
+    command.add_argument(
+        "--wait", metavar="SECONDS", type=seconds_type, default=0, help="for a confirmation"
+    )
+    command.add_argument("--agent", metavar="NAME", help="with --dir, the agent that calls")
+    _agent_flags(command, "for the call; default: as long as its grant lasts")
+
+
+def run_call(arguments: Namespace) -> Exit:
+    from capneg._client import unverified_claims
+    from capneg._readers import load_as, read_text
+    from capneg_ops.cli._call_arguments import TypedArguments
+    from capneg_schemas.documents import Request
+    from capneg_schemas.encoding import plain
+
+    if [arguments.arguments, arguments.request, arguments.token].count("-") > 1:
+        raise InvalidInput("only one flag can read standard input", code="usage")
+    typed = TypedArguments(arguments.pairs, arguments.arguments)
+    caller, token, request = _named_caller(arguments), None, None
+    if arguments.token is not None:
+        claims = unverified_claims(token := read_text(arguments.token)[0].strip())
+        if claims.aud != arguments.provider:
+            problem = f"is for {claims.aud!r}, not {arguments.provider!r}"
+            raise InvalidInput(problem, field="--token")
+        caller = caller or claims.sub
+    elif arguments.request is not None:
+        asking = load_as(arguments.request, Request, **({"agent": caller} if caller else {}))
+        caller, request = caller or asking.agent, plain(asking)
+    if not caller:
+        raise InvalidInput("with --dir, name the agent that calls: --agent NAME", code="usage")
+    agent = _connect(arguments, caller, None)
+    try:
+        finished = run_until_stopped(_call(arguments, agent, typed, token, request))
+    except capneg.Rejected as refusal:
+        print(*describe_decision(refusal.decision), sep="\n", file=sys.stderr)
+        raise
+    return Exit.SUCCESS if finished else Exit.INTERRUPTED
+
+
+async def _call(
+    arguments: Namespace,
+    agent: capneg.Agent,
+    typed: TypedArguments,
+    token: str | None,
+    request: dict[str, Any] | None,
+) -> None:
+    import asyncio
+    import contextlib
+
+    from capneg_ops.cli._call_arguments import scope_for
+
+    provider, name = arguments.provider, arguments.tool
+    asking = request or {"require": {"tools": [name]}}
+    async with agent:
+        grant = await (agent.accept(token) if token else agent.negotiate(provider, asking))
+        listed = await grant.tools(timeout=arguments.timeout)
+        # If it is not listed, the call itself brings the provider's reason.
+        tool = next((each for each in listed if each.name == name), None)
+        schema = tool.input_schema if tool else {}
+        given = typed.read(schema)
+        if not (token or request) and (scope := scope_for(schema, given)):
+            grant = await agent.negotiate(provider, asking | {"want": {"scope": scope}})
+        options = {"timeout": arguments.timeout, "wait": arguments.wait}
+        if not (tool and tool.streams):
+            print_json(await grant.call(name, given, **options))
+            return
+        async with contextlib.aclosing(grant.stream(name, given, **options)) as items:
+            async for item in items:
+                # A slow reader must not keep the provider from hearing that we are still here.
+                await asyncio.to_thread(print, json.dumps(item))
+
+
+def _named_caller(arguments: Namespace) -> str | None:
+    from capneg._readers import read_credentials
+    from capneg_schemas.credentials import AgentCredentials
+    from capneg_schemas.documents import agent_name
+
+    if deployment_folder(arguments):
+        return None if arguments.agent is None else agent_name(arguments.agent, "--agent")
+    name = read_credentials(arguments.creds, AgentCredentials).name
+    if arguments.agent not in (None, name):
+        raise InvalidInput(f"the credentials are those of {name}", field="--agent")
+    return name
+
+
+def _agent_flags(command: ArgumentParser, timeout: str = "default: 10") -> None:
     deployment_flags(command, "the agent's .creds")
     command.add_argument("--key", metavar="FILE", help="its private key, if it enrolled its own")
-    command.add_argument(
-        "--timeout", metavar="SECONDS", type=float, default=10.0, help="default: 10"
-    )
+    command.add_argument("--timeout", metavar="SECONDS", type=float, help=timeout)
     json_flag(command)
 
 
-def _connect(arguments: Namespace, name: str) -> capneg.Agent:
+def _connect(arguments: Namespace, name: str, timeout: float | None) -> capneg.Agent:
     folder = deployment_folder(arguments)
     where = folder / "agents" / f"{name}.creds" if folder else arguments.creds
-    return capneg.connect(where, key=arguments.key, timeout=arguments.timeout)
+    return capneg.connect(where, key=arguments.key, timeout=10 if timeout is None else timeout)
