@@ -10,6 +10,7 @@ import pytest
 
 import capneg
 from capneg_ops.bench.revocation import percentiles
+from tests.sidecar.support import sidecar_of
 from tests.support.processes import ROOT, cli
 from tests.support.stack import running_stack
 
@@ -52,9 +53,11 @@ async def typescript(stack):
         stop("this needs Node, and `npm install` in examples/typescript")
     (name,) = await stack.enrol("planner")
 
-    async def run(*arguments, code=0):
-        command = ["--import", "tsx", "agent.ts", stack.creds(name), *arguments]
+    async def run(*arguments, code=0, sidecar=None):
+        script = ["call.ts"] if sidecar else ["agent.ts", stack.creds(name)]
+        command = ["--import", "tsx", *script, *arguments]
         options = {"program": "node", "cwd": EXAMPLES / "typescript", "code": code}
+        options["env"] = {"SIDECAR": sidecar} if sidecar else None
         return (await asyncio.to_thread(cli, *command, **options)).stdout.splitlines()
 
     run.name = name
@@ -91,6 +94,20 @@ async def test_typescript_reports_a_refusal(typescript, coder):
 async def test_typescript_denies_a_grant_that_restricts_calls(typescript, coder):
     await coder.advertise(offer(coder.name) | {"confirm": [{"tool": "read_file"}]})
     assert await typescript(coder.name, "read_file", code=1) == ["agreed"]
+
+
+async def test_typescript_calls_through_the_sidecar(stack, typescript, coder):
+    async def run_tests(suite: str) -> dict:
+        return {"suite": suite, "caller": capneg.caller().name}
+
+    rules = {"run_tests": {"suite": {"one_of": ["unit"]}}}
+    await coder.serve([run_tests], descriptor={"arguments": rules})
+    async with stack.connect(typescript.name) as agent, sidecar_of(agent) as sidecar:
+        call = coder.name, "run_tests"
+        (result,) = await typescript(*call, '{"suite": "unit"}', sidecar=sidecar.url)
+        (denial,) = await typescript(*call, '{"suite": "all"}', sidecar=sidecar.url, code=1)
+    assert json.loads(result) == {"suite": "unit", "caller": agent.name}
+    assert "'suite' is not allowed" in denial
 
 
 def test_the_revocation_benchmark_runs_and_cleans_up(tmp_path):
