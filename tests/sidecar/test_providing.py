@@ -42,7 +42,7 @@ async def test_the_program_gets_only_calls_that_are_granted_and_fit(sidecar, pla
         (capneg.Denied, {"edits": [{"target": good["source"]}]}),
         (capneg.InvalidInput, {"edits": [{"TARGET": good["source"]}]}),
         (capneg.InvalidInput, {"edits": [[{"target": good["source"]}]]}),
-        (capneg.InvalidInput, {"source": 5}),
+        (capneg.Denied, {"source": 5}),
         (capneg.InvalidInput, {"lines": "5"}),
         (capneg.InvalidInput, {"unlisted": 1}),
         (capneg.InvalidInput, {"tags": [{"a": 1}, {"a": 1.0}]}),

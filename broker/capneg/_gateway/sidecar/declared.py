@@ -70,7 +70,7 @@ class DeclaredTool(Function):
         if error := next(self._validator.iter_errors(given), None):
             return f"at {error.json_path}, {error.message}"
         refuse_lookalikes(given, self.schema.get("properties", {}))
-        # A loose schema may let through what the checks of paths would pass over, such as a number.
+        # A loose schema may let through a shape that the checks of paths would pass over.
         checked = {(each.name, each.value) for each in self.paths(arguments) if each.accesses}
         for name in (name for name, use in self._paths.items() if use != "text"):
             for path in _values_at(arguments, name.split(".")):
