@@ -31,7 +31,7 @@ GROUPS: Final = {
     "dashboard": ("dashboard",),
     "admin": (
         *("agents", "grants", "watch", "revoke", "lift", "remove"),
-        *("approvals", "approve", "rotate"),
+        *("approvals", "approve", "reissue", "rotate"),
     ),
     "confirm": ("confirmations", "confirm"),
     "agent": ("advertise", "request", "call"),
