@@ -25,9 +25,10 @@ if TYPE_CHECKING:
     from capneg._client.guard import Clearance, GrantVerifier, Guard, verifier_of
     from capneg._client.inputs import check_grant_id, check_reason
     from capneg._client.lease import Lease, branch_off, next_grant, renew_soon, renew_with
-    from capneg._client.marks import READ, TEXT, WRITE
+    from capneg._client.marks import KEYWORDS, READ, TEXT, WRITE
     from capneg._client.negotiation import Grant, Proposal
     from capneg._client.provider import Inquiry
+    from capneg._client.replica.functions import Function
     from capneg._client.retry import DEFAULT_TIMEOUT
     from capneg._client.tokens import Jws, unverified_claims, verified_claims
     from capneg._client.verification import VerifiedGrant
@@ -48,7 +49,8 @@ else:
             "capneg._client.call_shape": ["LIST_KEYS", "CallShape", "Shape", "join"],
             "capneg._client.callers": ["Caller", "caller", "serving"],
             "capneg._client.calling": ["Tool"],
-            "capneg._client.marks": ["READ", "TEXT", "WRITE"],
+            "capneg._client.marks": ["KEYWORDS", "READ", "TEXT", "WRITE"],
+            "capneg._client.replica.functions": ["Function"],
             "capneg._client.guard": ["Clearance", "GrantVerifier", "Guard", "verifier_of"],
             "capneg._client.inputs": ["check_grant_id", "check_reason"],
             "capneg._client.lease": [
@@ -68,6 +70,7 @@ else:
 
 __all__ = [
     "DEFAULT_TIMEOUT",
+    "KEYWORDS",
     "LIST_KEYS",
     "LONGEST_ITEM",
     "MOST_ITEMS",
@@ -78,6 +81,7 @@ __all__ = [
     "CallShape",
     "Caller",
     "Clearance",
+    "Function",
     "Grant",
     "GrantVerifier",
     "Guard",

@@ -17,7 +17,7 @@ from capneg._paths import Schema, is_named_as_path
 from capneg._readers import MAX_TOOLS, tool_digest
 from capneg_schemas.errors import Denied, InvalidInput
 
-Functions = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]
+Functions = Iterable["Callable[..., Any] | Function"] | Mapping[str, Callable[..., Any]]
 
 _BY_NAME: Final = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _UNREADABLE: Final = (TypeError, ValueError, NameError, AttributeError, SyntaxError)
@@ -44,18 +44,22 @@ class Function:
         self.is_async = inspect.iscoroutinefunction(outer) or inspect.isasyncgenfunction(outer)
         try:
             self._parameters, defaults = _parameters(run)
-            self.schema = _schema_of(self._parameters)
+            schema = _schema_of(self._parameters)
             for key, default in defaults.items():
                 to_json(default)
-                self.schema["properties"][key]["default"] = msgspec.json.decode(
+                schema["properties"][key]["default"] = msgspec.json.decode(
                     to_json(as_data(default))
                 )
             msgspec.json.Decoder(self._parameters)
         except _UNREADABLE as error:
             raise InvalidInput(f"cannot be served: {error}", source=name) from None
-        self.description = inspect.cleandoc(inner.__doc__ or "")
-        self.definition = {
-            "name": name,
+        self.define(schema, inspect.cleandoc(inner.__doc__ or ""))
+
+    def define(self, schema: dict[str, Any], description: str) -> None:
+        """Also for a subclass whose schema comes from elsewhere than a signature."""
+        self.schema, self.description = schema, description
+        self.definition: dict[str, Any] = {
+            "name": self.name,
             "description": self.description,
             "inputSchema": self.schema,
         }
@@ -127,18 +131,18 @@ def read_functions(functions: Functions) -> dict[str, Function]:
     named: Iterable[tuple[object, object]] = (
         functions.items()
         if isinstance(functions, Mapping)
-        else ((getattr(_innermost(each), "__name__", None), each) for each in functions)
+        else ((_name_of(each), each) for each in functions)
     )
     found: dict[str, Function] = {}
     for name, run in named:
-        if not callable(run) or inspect.isclass(run):
+        if not (callable(run) or isinstance(run, Function)) or inspect.isclass(run):
             raise InvalidInput(f"{run!r:.80} is not a function", field="functions")
         if not isinstance(name, str) or name in ("<lambda>", "__call__"):
             problem = f"{run!r:.80} has no name: give a mapping of names to functions"
             raise InvalidInput(problem, field="functions")
         if name in found:
             raise InvalidInput(f"two are named {name!r}", field="functions")
-        found[name] = Function(name, run)
+        found[name] = run if isinstance(run, Function) else Function(name, run)
     if not 0 < len(found) <= MAX_TOOLS:
         raise InvalidInput(f"give from 1 to {MAX_TOOLS:,} of them", field="functions")
     return found
@@ -168,6 +172,10 @@ def describe(
         "tools": [*own, *(each for each in tools if not (isinstance(each, str) and each in own))],
         "tool_digests": {**digests, **own},
     }
+
+
+def _name_of(run: object) -> object:
+    return run.name if isinstance(run, Function) else getattr(_innermost(run), "__name__", None)
 
 
 def _innermost(run: Any) -> Any:
