@@ -76,6 +76,7 @@ ENVIRONMENT = (
     "faults/test_servers.py",
     "faults/test_soak.py",
     "formats/test_released_client.py",
+    "frameworks/",
     "gateway/test_conformance.py",
     "gateway/test_deploys.py",
     "gateway/test_http_servers.py",

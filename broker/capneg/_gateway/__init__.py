@@ -10,7 +10,9 @@ from capneg._lazy import exports
 if TYPE_CHECKING:
     from capneg._gateway.a2a.connect import connect_a2a
     from capneg._gateway.a2a.serve import serve_a2a
+    from capneg._gateway.gate import Gate, GrantPermit
     from capneg._gateway.mcp.approvals import ApprovalFile
+    from capneg._gateway.mcp.call_terms import refuse_encoded
     from capneg._gateway.mcp.connect import ConnectGateway
     from capneg._gateway.mcp.fit import refuse_misfits
     from capneg._gateway.mcp.leases import RevisionLeases
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from capneg._gateway.mcp.stdio import StdioEndpoint, standard_endpoint
     from capneg._gateway.mcp.wrap import WrapGateway
     from capneg._gateway.permit import OBSERVING
+    from capneg._gateway.renewals import Renewals
     from capneg._gateway.requests import read_request
     from capneg._gateway.web import Listener, LocalListener
 else:
@@ -32,6 +35,8 @@ else:
         {
             "capneg._gateway.a2a.connect": ["connect_a2a"],
             "capneg._gateway.a2a.serve": ["serve_a2a"],
+            "capneg._gateway.gate": ["Gate", "GrantPermit"],
+            "capneg._gateway.mcp.call_terms": ["refuse_encoded"],
             "capneg._gateway.mcp.approvals": ["ApprovalFile"],
             "capneg._gateway.mcp.connect": ["ConnectGateway"],
             "capneg._gateway.mcp.fit": ["refuse_misfits"],
@@ -46,6 +51,7 @@ else:
             "capneg._gateway.mcp.stdio": ["StdioEndpoint", "standard_endpoint"],
             "capneg._gateway.mcp.wrap": ["WrapGateway"],
             "capneg._gateway.permit": ["OBSERVING"],
+            "capneg._gateway.renewals": ["Renewals"],
             "capneg._gateway.requests": ["read_request"],
             "capneg._gateway.web": ["Listener", "LocalListener"],
         },
@@ -56,10 +62,13 @@ __all__ = [
     "OBSERVING",
     "ApprovalFile",
     "ConnectGateway",
+    "Gate",
+    "GrantPermit",
     "Listener",
     "LocalBroker",
     "LocalListener",
     "LocalLog",
+    "Renewals",
     "RevisionLeases",
     "ServerSettings",
     "StdioEndpoint",
@@ -70,6 +79,7 @@ __all__ = [
     "own_schema",
     "read_overlay",
     "read_request",
+    "refuse_encoded",
     "refuse_misfits",
     "serve_a2a",
     "serve_mcp",
