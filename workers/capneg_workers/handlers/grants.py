@@ -6,14 +6,17 @@ from typing import Final
 
 from capneg._clock import now_millis
 from capneg_schemas.errors import Denied, Unavailable
+from capneg_schemas.frames import Voucher
 from capneg_schemas.records import Cause, DecisionRecord
 from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
     Confirm,
     Done,
     GrantMessage,
+    HolderList,
     KeySet,
     ListBudgets,
+    ListHolders,
     ListKeys,
     Load,
     Loaded,
@@ -28,11 +31,13 @@ from capneg_workers.store.grants import Ledger, as_revocation, revocations_of
 from capneg_workers.store.keys import Keyring
 from capneg_workers.store.layout import REVOCATIONS
 from capneg_workers.store.records import ANY
+from capneg_workers.store.registry import Member
 from capneg_workers.store.witness import end_by_majority, epoch_tag
 from capneg_workers.telemetry.metrics import Metrics
 
 _PAGE: Final = 500
 """With the longest reasons, a page still fits the megabyte that NATS carries by default."""
+_MOST_HOLDERS: Final = 10_000
 _SEQUENCES: Final = 1 << 40
 """A guard's position is a sequence plus this times its epoch's tag. A guard only hands it back, so
 one that knows nothing of epochs also starts again when sequences have been used twice."""
@@ -47,7 +52,7 @@ class GrantHandler:
     notifier: Notifier
     metrics: Metrics
 
-    async def serve(self, message: GrantMessage) -> Reply:
+    async def serve(self, message: GrantMessage, sender: Member) -> Reply:
         match message:
             case Revoke():
                 return await self._revoke(message)
@@ -55,8 +60,17 @@ class GrantHandler:
                 return await self._load(message)
             case Confirm():
                 return await self._confirm(message)
+            case ListHolders():
+                return await self._list_holders(message, sender)
             case ListKeys():
                 return KeySet(self._keys())
+
+    async def _list_holders(self, message: ListHolders, sender: Member) -> HolderList:
+        ends = await self.ledger.ends()
+        holders = await self.ledger.holders(sender.name, message.after, _MOST_HOLDERS)
+        voucher = Voucher(message.broker, sender.name, sender.key.text, now_millis())
+        signed = self.keyring.identity.frame("voucher", voucher)
+        return HolderList(tuple(holders), tuple(ends), signed.decode())
 
     def _keys(self) -> tuple[str, ...]:
         return tuple(key.text for key in self.keyring.public)
