@@ -177,12 +177,12 @@ class GrantMiddleware:
             raise Denied(f"{problem} {remedy}", code="unmapped")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _WatchedCaller(Caller):
     """Notes what was authorised, which a lease's next grant must cover for a stream to go on."""
 
     permit: GrantPermit = field(repr=False)
-    cleared: set[str] = field(default_factory=set, repr=False, compare=False)
+    cleared: set[str] = field(default_factory=set, repr=False)
 
     def check(self, **call: Any) -> Clearance:
         return self._note(super().check(**call), call)

@@ -1,0 +1,325 @@
+"""Hold a framework's own tools to a grant, with the checks that the MCP gateways make.
+
+An adapter lists a tool as `Enforcer.shown` says, and calls it only once `Enforcer.refusal` has
+returned None for the very arguments that the tool is about to receive.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict, cast
+
+from msgspec.structs import replace
+
+from capneg._blocking import SyncGrant, SyncGuard, SyncLease, run_blocking, unwrap
+from capneg._client import (
+    MOST_ITEMS,
+    Caller,
+    CallShape,
+    Grant,
+    GrantVerifier,
+    Guard,
+    Lease,
+    caller,
+    verifier_of,
+)
+from capneg._frameworks.arguments import (
+    Marks,
+    marks_in,
+    plain,
+    values_at,
+    with_defaults,
+    without_idle_defaults,
+)
+from capneg._gateway import refuse_encoded
+from capneg._messages import printable
+from capneg._paths import (
+    Argument,
+    CallPaths,
+    Files,
+    Protected,
+    Schema,
+    check_call_with_paths,
+    check_paths,
+    may_be_path,
+    unmapped,
+    with_link_targets,
+)
+from capneg._tools import check_size, misfits, narrowed_tool, unmeasured_limits
+from capneg_schemas.calls import Dues, budgets_for
+from capneg_schemas.decision import Agreement, holds, statements_for
+from capneg_schemas.documents import (
+    ACCESSES,
+    Access,
+    ArgumentRule,
+    ConfirmRule,
+    applies_to,
+    matches,
+)
+from capneg_schemas.encoding import encode
+from capneg_schemas.errors import Denied, Error, InvalidInput
+
+Held = Caller | Grant | Lease | SyncGrant | SyncLease
+
+_log = logging.getLogger("capneg")
+
+
+class Options(TypedDict, total=False):
+    paths: Mapping[str, Mapping[str, object]]
+    """By a tool's name or pattern, the mark of each argument that is a path. `{}` says none is."""
+    wait: float
+    """The seconds that a call waits for a person to confirm it."""
+
+
+class LocalTool(NamedTuple):
+    name: str
+    description: str
+    schema: dict[str, Any]
+    marks: Callable[[], Marks] = dict
+    """Read during the check, so that annotations which cannot be read block the call."""
+
+
+def as_text(error: Error) -> str:
+    """For the model."""
+    return f"{'Denied' if isinstance(error, Denied) else 'Failed'} ({error.code}): {error}"
+
+
+def unguardable(what: str) -> InvalidInput:
+    problem = (
+        f"{what} cannot be held to a grant, as its calls pass no check here. "
+        "Remove it, or do its work in a function tool"
+    )
+    return InvalidInput(problem, code="unguardable")
+
+
+@dataclass
+class Enforcer:
+    """With no `grant`, each call is held to that of `capneg.caller()`."""
+
+    grant: Held | None = None
+    guard: Guard | SyncGuard | None = None
+    paths: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    wait: float = 0
+    _latest: Caller | None = field(default=None, init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.grant, Held | None):
+            raise InvalidInput("must be a grant, a lease or a caller", field="grant")
+        if isinstance(self.grant, Caller | None) == isinstance(self.guard, Guard | SyncGuard):
+            problem = "a grant or a lease needs its provider's guard, and a caller brings its own"
+            raise InvalidInput(problem, field="guard")
+        if not (isinstance(self.wait, int | float) and 0 <= self.wait < math.inf):
+            raise InvalidInput("must be a number of seconds from 0 up", field="wait")
+        for tool, stated in self.paths.items():
+            if not (isinstance(stated, Mapping) and all(marks_in(stated).values())):
+                problem = "must map the names of arguments to capneg.READ, WRITE or TEXT"
+                raise InvalidInput(problem, field=f"paths.{tool}")
+
+    async def shown(self, tools: Sequence[LocalTool]) -> list[LocalTool | None]:
+        """Each as it is granted, or None. A grant that has ended shows them still, so that the
+        model hears why its call is denied."""
+        return await _shown(self._for_listing(), tools)
+
+    def shown_sync(self, tools: Sequence[LocalTool]) -> list[LocalTool | None]:
+        whom = self._for_listing()
+        return run_blocking(whom.guard, lambda _: _shown(whom, tools))
+
+    async def refusal(self, tool: LocalTool, arguments: Callable[[], object]) -> str | None:
+        """None if the call may go ahead, and otherwise the text for the model."""
+        try:
+            await self._authorize(self._caller(), tool, arguments)
+        except Exception as error:  # noqa: BLE001 - a framework may swallow it, and run the tool
+            return _refusal(tool, error)
+        return None
+
+    def refusal_sync(self, tool: LocalTool, arguments: Callable[[], object]) -> str | None:
+        try:
+            whom = self._caller()
+            run_blocking(whom.guard, lambda _: self._authorize(whom, tool, arguments))
+        except Exception as error:  # noqa: BLE001
+            return _refusal(tool, error)
+        return None
+
+    def _caller(self) -> Caller:
+        if isinstance(self.grant, Caller | None) or self.guard is None:
+            return self.grant if isinstance(self.grant, Caller) else caller()
+        held = unwrap(cast("Any", self.grant))
+        grant = held.grant if isinstance(held, Lease) else held
+        self._latest = Caller(grant.holder, grant.token, unwrap(self.guard))
+        return self._latest
+
+    def _for_listing(self) -> Caller:
+        try:
+            return self._caller()
+        except Error:
+            if self._latest is None:
+                raise
+            return self._latest
+
+    async def _authorize(
+        self, whom: Caller, tool: LocalTool, arguments: Callable[[], object]
+    ) -> None:
+        verifier, grant_id = verifier_of(whom.guard), None
+        used: list[tuple[str, object]] = [("tool", tool.name)]
+        try:
+            grant = verifier.verify(whom.token)
+            grant_id = grant.id
+            if whom.name != grant.holder:
+                raise Denied("the grant is another agent's", code="wrong_holder")
+            confirm = partial(verifier.confirm, grant)
+            confirm()
+            await verifier.load(grant)
+            agreed = verifier.agreement(grant)
+            if not holds(agreed, "tool", tool.name):
+                problem = f"the grant does not cover tool {tool.name[:200]!r}"
+                raise Denied(problem, code="not_granted")
+            whom.guard._check_definition(agreed, tool.name)
+            used += unmeasured_limits(agreed.limits)
+            given = plain(arguments())
+            judged, dues = await asyncio.to_thread(self._check, verifier, agreed, tool, given, used)
+            if dues:
+                call = grant.id, tool.name, judged, dues, self.wait, confirm
+                await verifier.settle(*call, whose=grant.whose)
+            confirm()
+            used.append(("arguments", CallShape(agreed, tool.name, judged)))
+        except BaseException as error:
+            code = "cancelled" if isinstance(error, asyncio.CancelledError) else "internal"
+            verifier.record(
+                grant_id, whom.name, used, error.code if isinstance(error, Error) else code
+            )
+            raise
+        verifier.record(grant_id, whom.name, used, None)
+
+    def _check(
+        self,
+        verifier: GrantVerifier,
+        agreed: Agreement,
+        tool: LocalTool,
+        given: object,
+        used: list[tuple[str, object]],
+    ) -> tuple[dict[str, Any], Dues | None]:
+        """Returns the arguments as the rules have judged them. It may wait for the disk."""
+        if not isinstance(given, dict):
+            raise Denied("the arguments must be an object", code="not_granted")
+        check_size(agreed.limits, len(encode(given)))
+        agreed, schema = _fitting(agreed, tool), Schema(tool.schema)
+        final = with_defaults(given, schema)
+        stated = [each for pattern, each in self.paths.items() if matches(pattern, tool.name)]
+        marks = tool.marks()
+        for place, accesses in (item for each in stated for item in marks_in(each).items()):
+            marks[place] = marks.get(place, set()) | accesses
+        statements = [*statements_for(agreed, tool.name)]
+        statements += (rule.unless for rule in agreed.confirm if rule.unless)
+        statements += (
+            {b.sum: ArgumentRule(min=0)} for b in budgets_for(agreed, tool.name) if b.sum
+        )
+        if statements or marks:
+            _refuse_unlisted(final, marks, schema)
+        if not stated:
+            _refuse_unmapped(agreed, tool.name, _unmarked(final, schema, marks), used)
+
+        cwd = str(Path.cwd())
+        files = Files(
+            with_link_targets(agreed.scope), Protected((), map(Path, verifier.secrets), cwd)
+        )
+        for place, accesses in marks.items():
+            for access in (each for each in ACCESSES if each in accesses):
+                for path in values_at(final, place):
+                    _check_path(files, used, ".".join(place), access, path)
+        judged = without_idle_defaults(final, schema, statements)
+        refuse_encoded(agreed, judged, schema)
+        allows = partial(_check_path, files, used, "path")
+        paths = CallPaths({".".join(k): None for k, each in marks.items() if each != {"text"}}, cwd)
+        return judged, check_call_with_paths(agreed, tool.name, judged, allows, paths)
+
+
+async def _shown(whom: Caller, tools: Sequence[LocalTool]) -> list[LocalTool | None]:
+    verifier = verifier_of(whom.guard)
+    grant = verifier.verify(whom.token)
+    await verifier.load(grant)
+    agreed = verifier.agreement(grant)
+    return [_narrowed(agreed, tool) for tool in tools]
+
+
+def _narrowed(agreed: Agreement, tool: LocalTool) -> LocalTool | None:
+    if holds(agreed, "tool", tool.name):
+        with contextlib.suppress(Denied):
+            own = {"name": tool.name, "description": tool.description, "inputSchema": tool.schema}
+            shown = narrowed_tool(own, _fitting(agreed, tool))
+            return tool._replace(description=shown["description"], schema=shown["inputSchema"])
+    return None
+
+
+def _fitting(agreed: Agreement, tool: LocalTool) -> Agreement:
+    """The terms for that tool alone. A rule on an argument that it lacks would restrict nothing."""
+    confirm = tuple(rule for rule in agreed.confirm if applies_to(rule.tool, tool.name))
+    for misfit in misfits(agreed, {tool.name: tool.schema}):
+        if misfit.key != "confirm":
+            problem = f"the grant's `{misfit.key}` cannot be enforced for {tool.name!r}"
+            _warn_once(f"{problem}: {misfit.problem}")
+            raise Denied(f"{problem}: {misfit.problem}", code="unenforceable")
+        confirm = (ConfirmRule(tool.name),)
+    own = {name: each for name, each in agreed.arguments.items() if applies_to(name, tool.name)}
+    return replace(agreed, arguments=own, confirm=confirm)
+
+
+@lru_cache(100)
+def _warn_once(problem: str) -> None:
+    _log.warning("withheld: %s", printable(problem))
+
+
+def _refuse_unlisted(final: Mapping[str, object], marks: Marks, schema: Schema) -> None:
+    """Rules and marks go by the schema's names, so they would miss a value under another."""
+    listed = schema.names or ()
+    for name in () if schema.is_open else (*final, *(place[0] for place in marks)):
+        if name not in listed:
+            problem = f"the argument {name[:80]!r} cannot be checked: the tool's schema lacks it"
+            raise Denied(problem, code="unenforceable")
+
+
+def _unmarked(final: Mapping[str, object], schema: Schema, marks: Marks) -> Iterator[str]:
+    """The arguments that may name a file unchecked. Whoever marks one has thought about the
+    others, so that only a name such as `path` still counts against them."""
+    marked = {place[0] for place in marks}
+    for name in unmapped({}, final, schema):
+        if name not in marked and (not marks or may_be_path(name, "")):
+            yield name
+
+
+def _refuse_unmapped(
+    agreed: Agreement, tool: str, names: Iterator[str], used: list[tuple[str, object]]
+) -> None:
+    if name := next(names, None):
+        used.append(("paths", "not-checked"))
+        if agreed.scope.is_restricted:
+            problem = (
+                f"the grant restricts paths, and nothing says whether the argument {name[:80]!r} "
+                f"of {tool[:200]!r} names a file. The program can mark it with capneg.READ, "
+                "capneg.WRITE or capneg.TEXT, in an annotation or under `paths`"
+            )
+            raise Denied(problem, code="unmapped")
+
+
+def _check_path(
+    files: Files, used: list[tuple[str, object]], name: str, access: Access, path: object
+) -> bool:
+    """As a whole tree, since nothing says how far into a folder the tool reaches."""
+    argument = Argument(read="tree") if access == "read" else Argument(write="tree")
+    noted: list[tuple[str, object]] = []
+    try:
+        check_paths({name: argument}, {name: path}, Schema(None), files, noted)
+    finally:
+        used += [each for each in noted if len(used) < MOST_ITEMS and each not in used]
+    return True
+
+
+def _refusal(tool: LocalTool, error: Exception) -> str:
+    if isinstance(error, Error):
+        return as_text(error)
+    _log.error("the check of a call to %r failed", tool.name, exc_info=error)
+    return as_text(Denied("the call could not be checked, so it was not made", code="internal"))
