@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from capneg._gateway.permit import OBSERVING
     from capneg._gateway.renewals import Renewals
     from capneg._gateway.requests import read_request
+    from capneg._gateway.sidecar.server import serve_sidecar
     from capneg._gateway.web import Listener, LocalListener
     from capneg._tools import own_schema, refuse_misfits
 else:
@@ -51,6 +52,7 @@ else:
             "capneg._gateway.permit": ["OBSERVING"],
             "capneg._gateway.renewals": ["Renewals"],
             "capneg._gateway.requests": ["read_request"],
+            "capneg._gateway.sidecar.server": ["serve_sidecar"],
             "capneg._gateway.web": ["Listener", "LocalListener"],
         },
     )
@@ -81,5 +83,6 @@ __all__ = [
     "refuse_misfits",
     "serve_a2a",
     "serve_mcp",
+    "serve_sidecar",
     "standard_endpoint",
 ]
