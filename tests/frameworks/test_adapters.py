@@ -21,7 +21,7 @@ from typing_extensions import TypedDict
 
 import capneg
 from capneg._client import serving
-from capneg._frameworks import enforcer
+from capneg._frameworks import enforcer, remote
 from capneg.langchain import GrantMiddleware
 from capneg.openai_agents import enforce
 from tests.frameworks.drivers import DRIVERS, scripted, tool_call
@@ -295,6 +295,18 @@ async def test_a_grant_becomes_the_frameworks_tools(driver, coder, planner, stac
             await use(await asyncio.to_thread(driver.tools, grant))
 
 
+async def test_a_blocking_run_on_the_grants_own_loop_fails_and_does_not_hang(
+    coder, planner, monkeypatch
+):
+    monkeypatch.setattr(remote, "_STALLED_SECONDS", 0.2)
+    await coder.serve([refund])
+    (made,) = await capneg.langchain.tools(
+        await planner.negotiate(coder.name, {"want": {"tools": "*"}})
+    )
+    with pytest.raises(capneg.InvalidInput, match="event loop is blocked"):
+        made.batch([{"amount": 1}, {"amount": 2}])
+
+
 async def test_a_grant_without_its_guard_is_refused(provider):
     with pytest.raises(capneg.InvalidInput, match="guard"):
         GrantMiddleware(await provider.grant("refund"))
@@ -347,7 +359,7 @@ async def test_a_langgraph_tool_node_checks_all_but_injected_arguments(provider)
         """Refunds."""
         return "paid"
 
-    checks = GrantMiddleware(await provider.caller("refund", **AT_MOST_50))
+    checks = GrantMiddleware(await provider.caller("refund", budgets=[{"calls": 2}], **AT_MOST_50))
     graph = StateGraph(MessagesState).add_node(checks.tool_node([refund])).set_entry_point("tools")
     for amount, told in ((1, "paid"), (51, "Denied")):
         state = {"messages": [tool_call("refund", {"amount": amount})]}

@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 import time
+from contextlib import asynccontextmanager
 from typing import Annotated
 
 import httpx
@@ -20,6 +21,7 @@ from websockets.exceptions import ConnectionClosedError, InvalidStatus
 import capneg
 from capneg.asgi import HANDLER, PUBLIC, GrantMiddleware
 from tests.support.waiting import eventually
+from tests.test_docs import blocks
 
 PUBLIC_URL = "https://shop.example/api"
 ROUTES = {
@@ -198,6 +200,25 @@ async def test_a_provider_that_is_not_connected_answers_503(shop, provider):
     grant = await provider.grant("read_order")
     await provider.agent.close()
     assert (await shop.ask(grant, "GET /orders/7"))[0] == 503
+
+
+async def test_the_manuals_application(planner, stack, monkeypatch):
+    (name,) = await stack.enrol("coder")
+    monkeypatch.setenv("CAPNEG_CREDS", str(stack.creds(name)))
+    names = {"capneg": capneg, "FastAPI": FastAPI, "asynccontextmanager": asynccontextmanager}
+    exec(blocks("docs/frameworks.md", "python")[-1], names)
+    app, url = names["app"], "https://shop.example/refund"
+    request = {"want": {"tools": "*"}, "arguments": {"refund": {"amount": {"max": 50}}}}
+    async with (
+        names["lifespan"](app),
+        httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http,
+    ):
+        grant = await planner.negotiate(name, request)
+        for amount, status in ((50, 200), (51, 403)):
+            got = await http.post(
+                url, params={"amount": amount}, headers=grant.headers("POST", url)
+            )
+            assert got.status_code == status
 
 
 async def test_starlette_with_a_mount(provider):

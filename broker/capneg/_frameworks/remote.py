@@ -1,5 +1,6 @@
 """A grant's or a lease's tools, in the form that any framework can take."""
 
+import asyncio
 import contextlib
 import hashlib
 import re
@@ -9,12 +10,14 @@ from typing import Any, Final, Generic, TypeVar, overload
 from capneg._blocking import Blocking, SyncGrant, SyncLease, run_async, run_blocking
 from capneg._client import Grant, Lease, Tool
 from capneg._frameworks.enforcer import as_text
+from capneg._threads import block_on, blocking_loop
 from capneg_schemas.encoding import encode
 from capneg_schemas.errors import CallFailed, Error, InvalidInput
 
 _NAME: Final = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 """What the models' APIs all accept."""
 _MOST_STREAMED_BYTES: Final = 1 << 20
+_STALLED_SECONDS: Final = 10
 
 T = TypeVar("T")
 Source = Grant | Lease | SyncGrant | SyncLease
@@ -41,6 +44,8 @@ class RemoteTool:
             raise ToolError(as_text(error)) from error
 
     def call_sync(self, arguments: dict[str, Any]) -> str:
+        if not isinstance(self._source, Blocking):
+            block_on(blocking_loop(), _require_running_loop(self._source))
         try:
             return run_blocking(self._source, lambda it: self._call(it, arguments))
         except Error as error:
@@ -99,6 +104,16 @@ class ToolFactory(Generic[T]):
         if isinstance(grant, Blocking):
             return run_blocking(source, listed)
         return run_async(source, listed)
+
+
+async def _require_running_loop(source: Any) -> None:
+    """A framework runs a blocking tool in a thread, while the grant's own loop may wait for it."""
+    try:
+        async with asyncio.timeout(_STALLED_SECONDS):
+            await run_async(source, lambda _: asyncio.sleep(0))
+    except TimeoutError:
+        problem = "the grant's event loop is blocked: await the run, or use capneg.connect_sync"
+        raise InvalidInput(problem, code="wrong_loop") from None
 
 
 def _portable(name: str) -> str:
