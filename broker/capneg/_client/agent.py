@@ -302,7 +302,7 @@ class Agent:
 
         It denies everything once it could not confirm the revocations for `max_silence` seconds.
         """
-        verifier = GrantVerifier(self._channel, max_silence)
+        verifier = GrantVerifier(self._channel, max_silence, self._files)
         await verifier.start(self._timeout)
         guard = Guard(verifier, self._advertiser.check_definition)
         self._guards = [*(each for each in self._guards if not each.closed), guard]

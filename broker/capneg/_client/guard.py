@@ -9,7 +9,7 @@ import contextlib
 import copy
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import partial
@@ -273,7 +273,7 @@ class GrantVerifier:
     Each step but the last raises `Denied`.
     """
 
-    def __init__(self, channel: Channel, max_silence: float) -> None:
+    def __init__(self, channel: Channel, max_silence: float, secrets: Sequence[_Path] = ()) -> None:
         least, most = _SILENCE_BOUNDS
         if not (isinstance(max_silence, int | float) and least <= max_silence <= most):
             raise InvalidInput(f"must be from {least} to {most} seconds", field="max_silence")
@@ -281,6 +281,8 @@ class GrantVerifier:
         self._watchers: dict[object, Callable[[], None]] = {}
         self.calls = CallLog(channel)
         self.closed = False
+        self.secrets = secrets
+        """The files of the agent's credentials, which no grant opens."""
         self.after_fork = _FORKED, "forked"
         """The message and the code with which it denies everything in a forked child."""
         self._channel = channel

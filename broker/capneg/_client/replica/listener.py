@@ -103,7 +103,7 @@ class Replica:
         self._check_definition = check_definition
         self._secrets = secrets
         self._settings = settings
-        self._verifier = GrantVerifier(channel, settings.max_silence)
+        self._verifier = GrantVerifier(channel, settings.max_silence, secrets)
         self._board = Switchboard(channel.bus_for_calls(), channel.name)
         self._holders: dict[str, _Holder] = {}
         self._after: tuple[int, ...] = ()
