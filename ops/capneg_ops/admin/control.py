@@ -123,6 +123,8 @@ class Control:
         before = await self.ledger.revocations.last_sequence()
         hold = Hold(agent, provider, reason, now_millis())
         await self.registry.edit_holds(lambda held: Holds((*_without(held, agent, provider), hold)))
+        if provider is None:
+            await self._offers.end_standing(agent)
         # The workers would find these too, but only among all the other grants.
         for pair in [(agent, provider)] if provider else [(agent, ANY), (ANY, agent)]:
             records: list[DecisionRecord] = [r async for _, r in self.ledger.live_grants(*pair)]
@@ -137,6 +139,8 @@ class Control:
         if _without(held, agent, provider) == held.holds:
             state = f"blocked from {provider}" if provider else "suspended"
             raise InvalidInput(f"{agent} is not {state}", code="not_found")
+        if provider is None:
+            await self._offers.end_standing(agent)  # One that it left while it was suspended.
         await self.registry.edit_holds(lambda held: Holds(_without(held, agent, provider)))
         await asyncio.sleep(MAX_STALE_SECONDS)
 
@@ -263,6 +267,7 @@ async def list_agents(control: Control) -> list[dict[str, Any]]:
 def _agent_row(enrolment: Enrolment, roster: Roster, holds: Holds) -> dict[str, Any]:
     own = [hold for hold in holds.holds if hold.agent == enrolment.name]
     suspension = next((hold for hold in own if hold.provider is None), None)
+    standing = None if suspension else roster.standing
     return {
         "name": enrolment.name,
         "state": "removed" if enrolment.removed_at else "suspended" if suspension else "active",
@@ -271,5 +276,6 @@ def _agent_row(enrolment: Enrolment, roster: Roster, holds: Holds) -> dict[str, 
         "public_key": enrolment.public_key,
         "enrolled_at": enrolment.enrolled_at,
         "replicas": 0 if enrolment.removed_at else len(roster.replicas),
+        "standing_until": standing.since // 1000 + standing.seconds if standing else None,
         "blocked_from": [hold.provider for hold in own if hold.provider],
     }

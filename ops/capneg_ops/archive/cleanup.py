@@ -136,6 +136,7 @@ async def _still_needed(store: Store, mover: Mover) -> set[str]:
     needed: set[str] = set()
     for roster in (await latest_values(store, ROSTERS, Roster)).values():
         needed.update(roster.offered, roster.offered_before)
+        needed.update(roster.standing.offered if roster.standing else ())
     reader = mover.history.reader
     async for entry in mover.ledger.read_carried():
         if signed := reader.decoder.read(entry):

@@ -41,12 +41,17 @@ def _serve_flags(command: ArgumentParser) -> None:
         default=[],
         help="offer a media type that the agent sends though its card omits it",
     )
+    command.add_argument(
+        "--standing", metavar="DURATION", help="leave the offer for that long after it stops"
+    )
     serving_flags(command)
 
 
 def run_serve(arguments: Namespace) -> Exit:
     from capneg._gateway import serve_a2a
+    from capneg_schemas.documents import Duration, convert
 
+    standing = arguments.standing and convert(arguments.standing, Duration, "--standing")
     start_gateway_logging(arguments)
     headers = upstream_headers(path=arguments.headers_file)
     agent, listener = connect_agent(arguments), open_listener(arguments)
@@ -54,6 +59,7 @@ def run_serve(arguments: Namespace) -> Exit:
         "observe": arguments.observe,
         "agent_checks_skills": arguments.agent_checks_skills,
         "output_types": arguments.output_type,
+        "standing": standing,
     }
 
     async def work() -> None:

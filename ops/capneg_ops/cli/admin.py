@@ -62,7 +62,7 @@ def run_agents(arguments: Namespace) -> Exit:
         [
             entry["name"],
             entry["state"],
-            str(entry["replicas"]),
+            _replicas(entry),
             ", ".join(f"{key}={value}" for key, value in entry["labels"].items()),
             ", ".join(entry["blocked_from"]),
         ]
@@ -70,6 +70,15 @@ def run_agents(arguments: Namespace) -> Exit:
     ]
     heading = ["AGENT", "STATE", "REPLICAS", "LABELS", "BLOCKED FROM"]
     return _show_list(arguments, entries, [heading, *rows], "no agents yet")
+
+
+def _replicas(agent: dict[str, Any]) -> str:
+    from capneg._clock import now_millis
+
+    until = agent["standing_until"]
+    if until is None or until * 1000 <= now_millis():
+        return str(agent["replicas"])
+    return f"{agent['replicas'] or 'away'}, offer stands until {clock_time(until)}"
 
 
 def _grants_flags(command: ArgumentParser) -> None:

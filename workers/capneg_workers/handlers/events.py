@@ -12,7 +12,8 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from capneg._clock import now_millis
-from capneg_schemas.records import ConfirmationState, DecisionRecord
+from capneg_schemas.encoding import decode_stored
+from capneg_schemas.records import ConfirmationState, DecisionRecord, Notice
 from capneg_schemas.wire import Cursor, Event, EventPage, EventType, Follow
 from capneg_workers.store.confirmations import as_confirmation, confirmations_of
 from capneg_workers.store.grants import Ledger, as_revocation, notices_of, revocations_of
@@ -20,6 +21,7 @@ from capneg_workers.store.layout import CONFIRMATIONS, NOTICES, REVOCATIONS
 from capneg_workers.store.logs import Log
 from capneg_workers.store.records import ANY, decisions_of, sender_of
 from capneg_workers.store.registry import Registry
+from capneg_workers.store.standing import wakes_of
 from capneg_workers.store.streams import EntryDecoder, StreamEntry
 
 _PAGE: Final = 200
@@ -129,9 +131,10 @@ class EventFeed:
             return _decided(record, complete=agent == ANY) if is_told else None
 
         asked = _Source(history.confirmations, [confirmations_of(*p) for p in pairs], _asked)
+        notices = [notices_of(agent, ANY), *([wakes_of(agent)] if confirmations else [])]
         return [
             _Source(history.log(REVOCATIONS), [revocations_of(*p) for p in pairs], _revoked),
-            _Source(history.log(NOTICES), [notices_of(agent, ANY)], _changed),
+            _Source(history.log(NOTICES), notices, _noticed),
             *([asked] if confirmations else []),
             *(
                 _Source(log, [decisions_of(*p, partition=number) for p in pairs], of_decision)
@@ -213,9 +216,14 @@ async def _asked(entry: StreamEntry) -> Event | None:
     )
 
 
-async def _changed(entry: StreamEntry) -> Event:
-    """Only the notice's subject is read, so no notice can be unreadable."""
+async def _noticed(entry: StreamEntry) -> Event | None:
+    """Of a change, only the subject is read, so that none can be unreadable."""
     *_, requester, provider = entry.subject.split(".")
+    if entry.subject == wakes_of(provider):
+        decoder = EntryDecoder(lambda each: decode_stored(each.data, Notice, "a notice"), NOTICES)
+        if (notice := decoder.read(entry)) is None:
+            return None
+        return Event(type="wake", time=entry.time, requester=notice.requester, provider=provider)
     return Event(
         type="capabilities_changed", time=entry.time, requester=requester, provider=provider
     )

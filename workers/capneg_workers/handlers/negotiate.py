@@ -64,6 +64,7 @@ from capneg_workers.store.cache import GrantIndex
 from capneg_workers.store.keys import Keyring
 from capneg_workers.store.partitions import make_record_id
 from capneg_workers.store.registry import Member
+from capneg_workers.store.standing import WakeEvents
 from capneg_workers.telemetry.reporter import Attempt, Reporter
 from capneg_workers.telemetry.tracing import Tracing
 
@@ -88,6 +89,7 @@ class NegotiateHandler:
     notifier: Notifier
     reporter: Reporter
     tracing: Tracing
+    wakes: WakeEvents
 
     async def negotiate(
         self, message: Negotiate, sender: Member, attempt: Attempt
@@ -103,7 +105,10 @@ class NegotiateHandler:
 
         # 3. Decide.
         record_id = _record_id(message, context)
-        if needs_handshake(message, context):
+        result: DecisionResult | Proposed
+        if await self._must_return_first(context):
+            result = await self._refuse_or_wake(message, context)
+        elif needs_handshake(message, context):
             result = await self.handshakes.advance(message, context, record_id)
             if isinstance(result, Proposed):
                 return result
@@ -120,12 +125,37 @@ class NegotiateHandler:
         if record.grant_id and not await self._is_still_valid(record, context, is_repeat):
             raise changed("what the grant rests on")
 
-        # 6. Sign.
+        # 6. Wake the provider if it is away, and sign.
+        if record.grant_id:
+            await self._wake(context)
         if is_repeat:
             self.reporter.repeated(attempt, record)
         else:
             self.reporter.decided(message, attempt, record, context.expanded, context.policy.value)
         return self._sign(record, result.verdict)
+
+    async def _must_return_first(self, context: RequestContext) -> bool:
+        """Whether the provider is away, and its standing offer is not enough for a grant."""
+        if (standing := context.standing) is None:
+            return False
+        # A store that went back in time may have brought back an offer that was replaced.
+        epochs = (await self.contexts.registry.epochs()).epochs
+        return standing.is_consulted or any(standing.since <= each.began for each in epochs)
+
+    async def _refuse_or_wake(self, message: Negotiate, context: RequestContext) -> DecisionResult:
+        """The provider could only narrow its offer, so a refusal by that needs no provider."""
+        result = await self.decisions.decide(context)
+        if result.verdict.decision.agreed is None:
+            return result
+        if not isinstance(message, Decline):
+            await self._wake(context)
+        problem = f"{context.provider.name} is away, and has yet to wake and answer"
+        raise Unavailable(problem, code="provider_absent")
+
+    async def _wake(self, context: RequestContext) -> None:
+        requester, provider = context.requester.name, context.provider.name
+        if context.standing and await self.wakes.add(requester, provider, context.standing):
+            await self.notifier.notify("bell.decision", provider)
 
     async def _append(
         self, record_id: str, message: Negotiate, context: RequestContext, result: DecisionResult
@@ -259,7 +289,7 @@ def _circumstances(context: RequestContext, result: DecisionResult) -> Circumsta
     )
     knows_approvals = context.offer is not None and rules.asks_for_approval
     return Circumstances(
-        offered=roster.offered if roster and roster.replicas else (),
+        offered=roster.offered if roster and (roster.replicas or roster.standing) else (),
         answer=result.answer.digest if result.answer else None,
         refusal=result.refusal,
         hold=context.hold,

@@ -96,7 +96,12 @@ class ProviderHandler:
         await self._update_approvals(offer, policy)
         lifetime = presence_seconds(descriptor.value)
         mine = Advertisement(
-            message.generation, descriptor.digest, lifetime, message.answers, message.approves
+            message.generation,
+            descriptor.digest,
+            lifetime,
+            message.answers,
+            message.approves,
+            descriptor.value.standing or 0,
         )
         try:
             is_late = not await self.presence.take_in_order(message)
@@ -143,18 +148,21 @@ class ProviderHandler:
                 heartbeats = Heartbeats({})
             elif silent := await self.monitor.silent(name, overdue):
                 listing = await self._drop(name, silent)
+        listing = await self.offers.renew_standing(name, listing)
         is_stored = await self._record_heartbeat(message, frame, listing, heartbeats)
         # The provider then advertises again, which stores the descriptor.
         return mine if is_stored else Standing(0, "")
 
     async def _withdraw(self, message: Withdraw) -> Standing:
         listing = await self.offers.listing(message.agent, fresh=True)
-        if listing and _standing(listing, message.replica) == Standing(
-            message.generation, message.digest
-        ):
-            leaving = {message.replica: listing.roster.replicas[message.replica]}
-            listing = await self._drop(message.agent, leaving)
+        held = listing.roster.replicas.get(message.replica) if listing else None
+        if held and (held.generation, held.digest) == (message.generation, message.digest):
+            leaving = {message.replica: held}
+            listing = await self._drop(message.agent, leaving, is_leaving=True)
             await self.presence.note(message.agent, listing.revision, _forgotten(leaving))
+        if message.standing and listing:
+            listing = await self.offers.end_standing(message.agent)
+            await self.presence.note(message.agent, listing.revision, {})
         try:
             await self.presence.take_in_order(message)
         except Unavailable as error:
@@ -185,8 +193,10 @@ class ProviderHandler:
         old = await self.offers.latest(offer.agent, policy)
         return old is not None and not await asyncio.to_thread(_covers, offer, old)
 
-    async def _drop(self, name: str, gone: Replicas) -> VersionedRoster:
-        return await self.offers.edit(name, lambda replicas: _without(replicas, gone))
+    async def _drop(
+        self, name: str, gone: Replicas, *, is_leaving: bool = False
+    ) -> VersionedRoster:
+        return await self.offers.edit(name, lambda old: _without(old, gone), is_leaving=is_leaving)
 
     async def _record_heartbeat(
         self,

@@ -14,12 +14,13 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from capneg import engine
+from capneg._clock import now_millis
 from capneg._readers import read_document
 from capneg.engine import Rules
 from capneg_schemas.documents import MAX_BUDGETS, Descriptor, Endpoint, Policy
 from capneg_schemas.encoding import Canonical, canonical
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.records import Advertisement, Approved, Roster
+from capneg_schemas.records import Advertisement, Approved, Roster, StandingOffer
 from capneg_workers.store.documents import read_document_bytes
 from capneg_workers.store.jetstream import Store
 from capneg_workers.store.layout import APPROVALS, ROSTERS
@@ -71,14 +72,52 @@ class Offers:
             return await self.listing(provider, fresh=True)
         return listing
 
-    async def edit(self, provider: str, edit: Callable[[Replicas], Replicas]) -> VersionedRoster:
+    async def edit(
+        self, provider: str, edit: Callable[[Replicas], Replicas], *, is_leaving: bool = False
+    ) -> VersionedRoster:
+        """For a message of the provider's, so a change also renews its standing offer.
+
+        A replica that `is_leaving` still counts for that: those that stay may be dead, and older.
+        """
+
+        def edited(before: Roster) -> Roster:
+            replicas = edit(before.replicas)
+            if replicas == before.replicas:
+                return before
+            standing = _left_by(before.replicas if is_leaving else replicas)
+            return Roster(replicas, _digests(replicas) or before.offered, before.offered, standing)
+
+        return await self._edit(provider, edited)
+
+    async def renew_standing(self, provider: str, listing: VersionedRoster) -> VersionedRoster:
+        """For a heartbeat, as a provider that is killed cannot say when it left. Each write costs a
+        sweep, so it waits until a tenth of the offer's time has passed."""
+
+        def renewed(roster: Roster) -> Roster:
+            held, due = roster.standing, _left_by(roster.replicas)
+            if due is None or (
+                held
+                and held == replace(due, since=held.since)
+                and due.since - held.since < 100 * due.seconds
+            ):
+                return roster
+            return replace(roster, offered_before=roster.offered, standing=due)
+
+        is_due = renewed(listing.roster) != listing.roster
+        return await self._edit(provider, renewed) if is_due else listing
+
+    async def end_standing(self, provider: str) -> VersionedRoster:
+        def ended(roster: Roster) -> Roster:
+            if roster.standing is None:
+                return roster
+            return replace(roster, offered_before=roster.offered, standing=None)
+
+        return await self._edit(provider, ended)
+
+    async def _edit(self, provider: str, edit: Callable[[Roster], Roster]) -> VersionedRoster:
         def edited(roster: Roster | None) -> Roster | None:
             before = roster or Roster()
-            replicas = edit(before.replicas)
-            offered = tuple(sorted({each.digest for each in replicas.values()})) or before.offered
-            return (
-                roster if replicas == before.replicas else Roster(replicas, offered, before.offered)
-            )
+            return roster if (after := edit(before)) == before else after
 
         roster, revision = await self._store.edit(ROSTERS, provider, Roster, edited)
         return VersionedRoster(roster or Roster(), revision)
@@ -112,6 +151,18 @@ class Offers:
         """Not cached, for a roster that is about to change."""
         roster, revision = await self._store.load(ROSTERS, provider, Roster)
         return VersionedRoster(roster, revision) if roster else None
+
+
+def _digests(replicas: Replicas) -> tuple[str, ...]:
+    return tuple(sorted({each.digest for each in replicas.values()}))
+
+
+def _left_by(replicas: Replicas) -> StandingOffer | None:
+    """What would stand if they all went now. Each of them has to ask for that."""
+    if not (seconds := min((each.standing for each in replicas.values()), default=0)):
+        return None
+    is_consulted = any(each.answers or each.approves for each in replicas.values())
+    return StandingOffer(_digests(replicas), now_millis(), seconds, is_consulted)
 
 
 def common_offer(documents: list[bytes], policy: Policy) -> ResolvedOffer:

@@ -78,8 +78,8 @@ _EVERY_REPLICA: Final = "*"
 _Times = defaultdict[str, dict[str, float]]
 """When each replica of each provider was last heard."""
 
-_REFRESH_SECONDS: Final = 300
-_INDEXED_SECONDS: Final = 3 * _REFRESH_SECONDS
+REFRESH_SECONDS: Final = 300
+_INDEXED_SECONDS: Final = 3 * REFRESH_SECONDS
 _NAMES_COMPARED: Final = 16
 _EVERYONE: Final = f"{KEY_PREFIX}:offering"
 _MOST_NAMES: Final = 1000
@@ -233,7 +233,7 @@ class HeartbeatMonitor:
 
 def index_mark(descriptor: str, policy: str, epoch: int, now: int) -> bytes:
     """Changes when a replica must be indexed again. Descriptors fall due at different times."""
-    period = (now // 1000 + zlib.crc32(descriptor.encode())) // _REFRESH_SECONDS
+    period = (now // 1000 + zlib.crc32(descriptor.encode())) // REFRESH_SECONDS
     return f"{descriptor[-16:]}{policy[-16:]}{epoch}.{period}".encode()
 
 

@@ -47,9 +47,10 @@ async def serve_a2a(
     agent_checks_skills: bool = False,
     output_types: Sequence[str] = (),
     refresh_seconds: float = CARD_SECONDS,
+    standing: int | None = None,
 ) -> AsyncIterator[str]:
     """Yields the URL to call, once it is advertised."""
-    url = f"{listener.url}/"
+    url, more = f"{listener.url}/", {"standing": standing} if standing else {}
     async with contextlib.AsyncExitStack() as stack:
         upstream = A2aUpstream(
             HttpClient(upstream_url, headers),
@@ -59,7 +60,7 @@ async def serve_a2a(
         stack.push_async_callback(upstream.http.aclose)
         # Every call that is forwarded carries its grant.
         upstream.http.check_way_for_credentials()
-        descriptor = (await upstream.refresh()).descriptor(agent.name, url)
+        descriptor = (await upstream.refresh()).descriptor(agent.name, url) | more
         guard = await agent.guard()
         stack.push_async_callback(guard.close)
         owners = TaskOwners(agent)
@@ -73,7 +74,7 @@ async def serve_a2a(
         await stack.enter_async_context(listener.routing(proxy.routes, not_served()))
 
         async def describe() -> Message:
-            return (await upstream.poll()).descriptor(agent.name, url)
+            return (await upstream.poll()).descriptor(agent.name, url) | more
 
         await agent.advertise(descriptor)
         keeping = keep_advertised(agent, descriptor, describe, refresh_seconds, upstream.changed)

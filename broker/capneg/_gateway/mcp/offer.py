@@ -68,6 +68,7 @@ _EVERYWHERE: Final = {"read": ["/**"], "write": ["/**"]}
 _OVERLAID: Final = (
     *("agent", "ttl", "expires_at", "protocols", "features", "limits"),
     *("constraints", "tools", "scope", "deprecated", "arguments", "budgets", "confirm"),
+    "standing",
 )
 
 _ROOM_FOR_TOOLS: Final = MAX_DOCUMENT_SIZE - (32 << 10)
@@ -342,4 +343,4 @@ def _overlaid(whole: Descriptor, overlay: Mapping[str, Any], origin: Origin) -> 
     common = meet(whole, replace(whole, **{**overlay, "agent": whole.agent}))
     if common is None:
         raise origin.error("speaks none of the protocols that the overlay lists")
-    return common
+    return replace(common, standing=overlay.get("standing"))

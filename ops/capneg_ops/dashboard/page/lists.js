@@ -100,7 +100,7 @@ async function agents({ q }, offset) {
   const page = await get("agents", { q, offset });
   const headings = [["Agent", "who"], ["State", "state"], ["Labels and holds", "what"]];
   headings.push(["Replicas", "number"], ["Enrolled", "id"]);
-  const row = ({ name, state, reason, labels, blocked_from: blocks, replicas, enrolled_at: since }) =>
+  const row = ({ name, state, reason, labels, blocked_from: blocks, replicas, standing_until: until, enrolled_at: since }) =>
     el(
       "tr",
       el("td.who", el("a.opens", { href: link({ list: "negotiations", q: name, outcome: "" }), "data-key": name }, name)),
@@ -108,7 +108,13 @@ async function agents({ q }, offset) {
       el(
         "td.what.whole",
         Object.entries(labels).map(([label, value]) => tag(`${label}=${value}`)),
-        [reason, blocks.length && `blocked from ${blocks.join(", ")}`].filter(Boolean).join("; "),
+        [
+          reason,
+          until * 1000 > Date.now() && `${replicas ? "" : "away, "}offer stands until ${moment(until)}`,
+          blocks.length && `blocked from ${blocks.join(", ")}`,
+        ]
+          .filter(Boolean)
+          .join("; "),
       ),
       el("td.number", replicas || el("span.muted", NOTHING)),
       el("td.id.muted", day(since)),
