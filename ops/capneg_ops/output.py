@@ -97,7 +97,8 @@ def describe_findings(findings: Sequence[Finding], *, tiered: bool = False) -> I
 
 
 def agreed_terms(agreed: Agreement) -> list[tuple[str, str]]:
-    protocol = agreed.protocol
+    protocol, baseline = agreed.protocol, agreed.baseline
+    outage = baseline and f"{', '.join(baseline.tools)}, for {_duration(baseline.seconds)}"
     return [
         ("protocol", f"{protocol.name} {protocol.version}" if protocol else ""),
         ("endpoints", ", ".join(agreed.endpoints)),
@@ -109,6 +110,7 @@ def agreed_terms(agreed: Agreement) -> list[tuple[str, str]]:
         ("write", _paths(agreed.scope.write)),
         ("limits", ", ".join(f"{key}={value}" for key, value in agreed.limits.items())),
         *call_terms(agreed),
+        ("baseline", outage or ""),
         ("lifetime", _duration(agreed.ttl_seconds)),
     ]
 

@@ -41,6 +41,8 @@ class GrantPermit(Permit):
         self.expires_at = grant.honoured_until
         self.revoked_by: Cause | None = None
         """Who ordered its end, if anyone did."""
+        self.tool: str | None = None
+        """In an outage, it stands only if this is in the grant's baseline."""
         self._verifier = verifier
         self._renewals = renewals
         self.presented = renewals.note(grant.holder, grant.id, grant.expires_at, grant.epoch)
@@ -80,7 +82,7 @@ class GrantPermit(Permit):
         # Its own comes first, so that a message is checked against the grant that it presents.
         for grant, known in self._lease.values():
             try:
-                self._verifier.confirm(grant)
+                self._verifier.confirm(grant, self.tool)
             except Denied as ending:
                 denial = denial if denial.code == "revoked" else ending
                 continue
@@ -95,6 +97,8 @@ class GrantPermit(Permit):
         raise denial
 
     async def settle(self, tool: str, arguments: object, dues: Dues) -> None:
+        self.tool = None  # No baseline covers what only the broker can settle.
+        await self.confirm()
         await self._verifier.settle(self._standing, tool, arguments, dues, whose=self._own.whose)
 
     def _follow_renewals(self) -> None:
@@ -139,8 +143,12 @@ class Gate:
         self._base_url = base_url
         self._observe = observe
 
-    async def admit(self, request: Request) -> GrantPermit:
-        """Raises `Denied` or `Unavailable`, for `not_admitted` to answer with."""
+    async def admit(self, request: Request, *, baseline: bool = False) -> GrantPermit:
+        """Raises `Denied` or `Unavailable`, for `not_admitted` to answer with.
+
+        With `baseline`, a grant that has one is admitted in an outage. The caller must then set the
+        permit's `tool` to that of the request.
+        """
         tokens, proofs = request.headers.getlist("authorization"), request.headers.getlist("dpop")
         scheme, _, token = tokens[0].partition(" ") if len(tokens) == 1 else ("", "", "")
         if scheme.lower() != "dpop" or len(proofs) != 1:
@@ -148,10 +156,14 @@ class Gate:
             problem = "send a grant as 'Authorization: DPoP TOKEN', and its proof as 'DPoP: PROOF'"
             raise Denied(problem, code="no_grant")
         url = self._base_url + request.scope["raw_path"].decode("latin-1")
-        grant, agreed = await self._verifier.admit(token, proofs[0], request.method, url)
-        return GrantPermit(
+        grant, agreed = await self._verifier.admit(
+            token, proofs[0], request.method, url, baseline=baseline
+        )
+        permit = GrantPermit(
             self._verifier, self._renewals, token, grant, agreed, observe=self._observe
         )
+        permit.tool = self._verifier.any_baseline_tool(grant) if baseline else None
+        return permit
 
     def permit_for(self, event: Event, agreed: Agreement) -> GrantPermit:
         """For work that no request here began."""

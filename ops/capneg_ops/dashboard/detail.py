@@ -235,7 +235,7 @@ def safe_agreement(agreed: Agreement) -> Agreement:
     def paths(given: PathSet) -> PathSet:
         return replace(given, within=safe_json(given.within), except_=safe_json(given.except_))
 
-    scope, protocol = agreed.scope, agreed.protocol
+    scope, protocol, baseline = agreed.scope, agreed.protocol, agreed.baseline
     return replace(
         agreed,
         protocol=replace(protocol, name=redact(protocol.name)) if protocol else None,
@@ -247,6 +247,7 @@ def safe_agreement(agreed: Agreement) -> Agreement:
         arguments={},
         budgets=(),
         confirm=(),
+        baseline=baseline and replace(baseline, tools=safe_json(baseline.tools)),
         limits={redact(key): value for key, value in agreed.limits.items()},
         scope=replace(scope, read=paths(scope.read), write=paths(scope.write)),
     )

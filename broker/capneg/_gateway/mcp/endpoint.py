@@ -1,6 +1,7 @@
 """The HTTP endpoint of `serve`: admit each request by its grant, and find it a session."""
 
 import time
+from typing import Final
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -27,6 +28,12 @@ from capneg._upstream import (
 )
 from capneg_schemas.errors import Denied, Error
 
+_AROUND_CALLS: Final = (
+    *("initialize", "notifications/initialized", "server/discover"),
+    *("ping", "tools/list", "notifications/cancelled"),
+)
+"""What a client needs in order to call a tool, and so may send under a baseline."""
+
 
 class Endpoint:
     def __init__(self, listener: Listener, gate: Gate, sessions: SessionTable) -> None:
@@ -38,7 +45,7 @@ class Endpoint:
         if self._listener.has_foreign_origin(request):
             return from_web_page()
         try:
-            permit = await self._gate.admit(request)
+            permit = await self._gate.admit(request, baseline=request.method != "GET")
         except Error as error:
             return not_admitted(error)
         try:
@@ -69,6 +76,8 @@ class Endpoint:
     ) -> Response:
         body = await read_body(request)
         message, name = read_message(body), None
+        if message.get("method") not in _AROUND_CALLS:
+            permit.tool = _tool_called(message)
         try:
             _check_revision(request, message, revision_of(permit), is_in_session=bool(session))
         except Fault as fault:
@@ -96,6 +105,15 @@ class Endpoint:
         if method == "initialize":
             return self._listener.is_draining
         return time.monotonic() > self._listener.new_calls_until
+
+
+def _tool_called(message: Message) -> str | None:
+    """None for a call that asks to be a task, as that is a feature too."""
+    if message.get("method") != "tools/call":
+        return None
+    params = message.get("params", {})
+    name = params.get("name")
+    return name if isinstance(name, str) and params.get("task") is None else None
 
 
 def _check_revision(

@@ -273,6 +273,33 @@ def idle_approvals(context: RuleContext) -> Iterator[PolicyFinding]:
         yield PolicyFinding("idle_approval", context.rule.name, "approve_changes", message, fix)
 
 
+def idle_baseline(context: RuleContext) -> Iterator[PolicyFinding]:
+    rule = context.rule
+    if rule.baseline is None:
+        return
+
+    def finding(message: str, fix: str) -> PolicyFinding:
+        return PolicyFinding("idle_baseline", rule.name, "baseline.tools", message, fix)
+
+    def is_left_out(pattern: str, rules: Rules) -> bool:
+        stated = [other.baseline.tools for other in rules.matching if other.baseline]
+        context.budget.spend(sum(map(len, stated)))
+        return not all(any(meet_tools(pattern, tool) for tool in tools) for tools in stated)
+
+    unused = unused_patterns(context, rule.baseline.tools)
+    for pattern in rule.baseline.tools:
+        if pattern in unused:
+            message = f"{pattern!r} fits no tool that a pair of this rule can be granted"
+            yield finding(message, "check its spelling, or remove it")
+        elif all(is_left_out(pattern, rules) for rules in context.pair_rules):
+            message = f"the baseline of another matching rule leaves out {pattern!r}"
+            yield finding(message, "add it there, as a grant has only what all of them name")
+    if not rule.baseline.tools and not any(
+        other.baseline and other.baseline.tools for other in context.overlapping
+    ):
+        yield finding("it names no tool, and cancels no other baseline", "name tools, or remove it")
+
+
 def unused_patterns(
     context: RuleContext, patterns: Sequence[str], *, is_inherited: bool = False
 ) -> list[str]:
