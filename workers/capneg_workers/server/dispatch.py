@@ -140,7 +140,7 @@ class Dispatcher:
             case _ if isinstance(message, wire.OwnershipMessage):
                 return await self.ownership.serve(message)
             case _:
-                return await self.grants.serve(message)
+                return await self.grants.serve(message, sender)
 
     async def _negotiate(self, message: wire.Negotiate, sender: Member, attempt: Attempt) -> Reply:
         if attempt.after is not None:
