@@ -96,6 +96,22 @@ async def test_the_manuals_waker_brings_a_provider_that_must_approve(stack, plan
     await becomes_absent(wire, name)  # Its last advertisement left no offer.
 
 
+async def test_a_call_waits_while_the_woken_provider_starts(stack, planner):
+    def greet() -> str:
+        return "awake"
+
+    (name,) = await stack.enrol("coder")
+    async with stack.connect(name) as first:
+        await first.serve([greet], descriptor={"standing": "1h"})
+    async with stack.connect(name) as woken, contextlib.aclosing(woken.events()) as events:
+        grant = await planner.negotiate(name, needing(planner, "greet"))
+        call = asyncio.create_task(grant.call("greet"))
+        assert [event.type for event in await take(events, 2)] == ["agreed", "wake"]
+        assert not call.done()
+        await woken.serve([greet], descriptor={"standing": "1h"})
+        assert await call == "awake"
+
+
 async def test_a_provider_with_a_say_that_stays_away_grants_nothing(stack, wire):
     name = await leave(stack, on_query=lambda _: {})
     reply = await wire.send(wire.negotiation(name, needing(wire)))

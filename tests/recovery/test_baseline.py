@@ -99,6 +99,35 @@ async def test_a_guard_honours_only_the_baseline_and_says_so_later(stack, planne
     await until(allowed)
 
 
+async def test_a_baseline_tool_is_called_over_the_bus(stack, planner, join):
+    def read_clock() -> str:
+        return "noon"
+
+    def read_paid() -> None: ...
+
+    def set_clock() -> None: ...
+
+    coder = await join("coder")
+    await coder.serve([read_clock, read_paid, set_clock], max_silence=0.5)
+    budgets = {"budgets": [{"tool": "read_paid", "calls": 5}]}
+    request = needing(planner, "read_clock", "read_paid", "set_clock") | budgets
+    grant, guard = await planner.negotiate(coder.name, request), await coder.guard(max_silence=1)
+    with outage(stack):
+        await denial(guard, grant, "unconfirmed", tool="set_clock")
+        assert await grant.call("read_clock") == "noon"
+        assert len(await grant.tools()) == 3
+        for tool in ("set_clock", "read_paid"):
+            with pytest.raises(capneg.Denied) as refusal:
+                await grant.call(tool)
+            assert refusal.value.code == "unconfirmed"
+
+    async def is_recorded():
+        recorded = [call.items[:2] for call in await stack.calls(coder.name)]
+        return ("baseline:honoured", "tool:read_clock") in recorded
+
+    await until(is_recorded)
+
+
 async def test_a_guard_that_the_broker_refuses_has_no_baseline(stack, planner, coder):
     grant = await planner.negotiate(coder.name, needing(planner))
     guard = await coder.guard(max_silence=0.5)
