@@ -188,6 +188,7 @@ class SyncAgent(Blocking[Agent]):
 
     jwks = _blocking(Agent.jwks)
     find = _blocking(Agent.find)
+    withdraw = _blocking(Agent.withdraw)
     proof = _direct(Agent.proof)
 
     def advertise(

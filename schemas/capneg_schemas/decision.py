@@ -102,6 +102,13 @@ class AgreedBudget(CallBudget, frozen=True):
         return self if self.per else replace(self, inherited=self.inherited + 1)
 
 
+class AgreedBaseline(_Term, frozen=True):
+    """The tools that a guard honours until `seconds` after it last confirmed the revocations."""
+
+    tools: tuple[str, ...]
+    seconds: int
+
+
 class Agreement(_Term, frozen=True, omit_defaults=True):
     """All that a grant permits."""
 
@@ -122,6 +129,7 @@ class Agreement(_Term, frozen=True, omit_defaults=True):
     forms, and for the tools that the grant is exchanged for."""
     budgets: tuple[AgreedBudget, ...] = ()
     confirm: tuple[ConfirmRule, ...] = ()
+    baseline: AgreedBaseline | None = None
 
 
 class Change(Struct, frozen=True, omit_defaults=True):
@@ -262,6 +270,14 @@ def holds(agreed: Agreement, kind: str, item: str) -> bool:
             return item in agreed.scope.read
         case _:
             return item in agreed.scope.write
+
+
+def in_baseline(agreed: Agreement, tool: str, silence: float = 0) -> bool:
+    """Whether the tool is honoured that many seconds into an outage."""
+    if agreed.baseline is None or silence > agreed.baseline.seconds:
+        return False
+    tools, stem = agreed.baseline.tools, tool.partition(":")[0]
+    return tool in tools or (stem in tools and stem not in agreed.exact_tools)
 
 
 def statements_for(agreed: Agreement, tool: str) -> Iterable[Statement]:

@@ -239,12 +239,25 @@ class StoredArguments(Stored, frozen=True):
     context: str = "{}"
 
 
-class Advertisement(Struct, frozen=True):
+class Advertisement(Struct, frozen=True, omit_defaults=True):
     generation: int
     digest: str
     lifetime: int
     answers: bool
     approves: bool
+    standing: int = 0
+
+
+class StandingOffer(Struct, frozen=True):
+    """What a provider leaves for `seconds` after `since`, a Unix millisecond at which it was there.
+
+    `offered` has descriptors' digests. If it `is_consulted`, it has a say in each grant.
+    """
+
+    offered: tuple[str, ...]
+    since: int
+    seconds: int
+    is_consulted: bool
 
 
 class Roster(Stored, frozen=True):
@@ -253,6 +266,12 @@ class Roster(Stored, frozen=True):
     replicas: dict[str, Advertisement] = {}
     offered: tuple[str, ...] = ()
     offered_before: tuple[str, ...] = ()
+    standing: StandingOffer | None = None
+
+    def standing_at(self, millis: int) -> StandingOffer | None:
+        """The standing offer, unless it has lapsed."""
+        offer = self.standing
+        return offer if offer and millis < offer.since + 1000 * offer.seconds else None
 
 
 class Approved(Stored, frozen=True):

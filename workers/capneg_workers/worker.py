@@ -58,6 +58,7 @@ from capneg_workers.store.partitions import Partitioning
 from capneg_workers.store.presence import DiscoveryIndex, HeartbeatMonitor, Presence
 from capneg_workers.store.redis import KEY_PREFIX, RedisStore, open_redis
 from capneg_workers.store.registry import Registry, ensure_policy
+from capneg_workers.store.standing import StandingIndex, WakeEvents
 from capneg_workers.store.vouching import wait_for_a_witness
 from capneg_workers.store.witness import witnessing
 from capneg_workers.telemetry.metrics import Metrics
@@ -207,7 +208,9 @@ def assemble(
         notifier,
         reporter,
         tracing,
+        WakeEvents(store),
     )
+    standing = StandingIndex(store, redis, registry, offers, index)
     dispatcher = Dispatcher(
         issuer=issuer,
         store_breaker=store.breaker,
@@ -219,7 +222,9 @@ def assemble(
         providers=ProviderHandler(
             registry, documents, audit, offers, approvals, presence, monitor, index, breaker
         ),
-        discovery=DiscoveryHandler(limiter, registry, documents, contexts, index, decisions),
+        discovery=DiscoveryHandler(
+            limiter, registry, documents, contexts, index, decisions, standing
+        ),
         grants=GrantHandler(ledger, grant_index, revalidator, keyring, notifier, metrics),
         calls=CallHandler(store, ledger.history.calls, quotas, metrics),
         events=EventFeed(ledger, registry),

@@ -193,6 +193,12 @@ class Agent:
         agreed = claims.agreed or await fetch_agreement(self._channel, claims.jti)
         return accepted_grant(self._channel, token, claims, agreed, key)
 
+    async def withdraw(self, *, timeout: float | None = None) -> None:
+        """Stop advertising, and end the standing offer, whichever process left it."""
+        await self._advertiser.withdraw()
+        fields = {"generation": 0, "digest": "", "standing": True}
+        await self._call(wire.Withdraw, wire.Standing, timeout, **fields)
+
     async def negotiate(
         self, provider: str, request: Mapping[str, Any], *, timeout: float | None = None
     ) -> Grant:

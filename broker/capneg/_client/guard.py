@@ -36,7 +36,7 @@ from capneg._client.upkeep import Job, stop, upkeep_loop, upkeep_of
 from capneg._client.verification import TokenVerifier, VerifiedGrant, shared_proof_verifier
 from capneg_schemas.budgets import exact_amount
 from capneg_schemas.calls import Dues, check_call
-from capneg_schemas.decision import Agreement, check_has_tool
+from capneg_schemas.decision import Agreement, check_has_tool, in_baseline
 from capneg_schemas.encoding import digest, encode
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
 from capneg_schemas.wire import Load, Loaded
@@ -167,6 +167,7 @@ class Guard:
             clearance, dues = check.run(token, self._check_definition)
             if dues and tool:
                 grant = verifier.verify(token)
+                verifier.confirm(grant)  # No baseline covers what only the broker can settle.
                 call = grant.id, tool, arguments, dues, wait, partial(verifier.confirm, grant)
                 await verifier.settle(*call, context=check.context, whose=grant.whose)
                 verifier.confirm(verifier.verify(token))
@@ -233,7 +234,9 @@ class _Check:
         verifier, caller = self._verifier, self._caller
         grant = verifier.verify(token)
         self._grant_id = grant.id
-        verifier.confirm(grant)
+        tool = self._items.get("tool")
+        is_only_tool = self._items.keys().isdisjoint(("skill", "feature"))
+        verifier.confirm(grant, tool if is_only_tool and isinstance(tool, str) else None)
         if caller is None and self._proof is None:
             raise Denied("nothing shows who is calling: give caller or proof", code="no_holder")
         if caller is not None and caller != grant.holder:
@@ -243,7 +246,7 @@ class _Check:
             self._caller = grant.holder
         agreed, dues = verifier.agreement(grant), None
         check_items(agreed, self._items)
-        if isinstance(tool := self._items.get("tool"), str):
+        if isinstance(tool, str):
             check_definition(agreed, tool)
             allows = partial(note_path, self._paths, agreed.scope.allows)
             dues = check_call(agreed, tool, self._arguments, allows)
@@ -336,14 +339,17 @@ class GrantVerifier:
                 self._loop.call_soon_threadsafe(tell, key)
 
     async def admit(
-        self, token: str, proof: str, method: str, url: str
+        self, token: str, proof: str, method: str, url: str, *, baseline: bool = False
     ) -> tuple[VerifiedGrant, Agreement]:
-        """All the steps up to the agreement, for an HTTP request. Only a denial is recorded."""
+        """All the steps up to the agreement, for an HTTP request. Only a denial is recorded.
+
+        With `baseline`, the caller must `confirm` the grant again once it knows the tool.
+        """
         grant_id = None
         try:
             grant = self.verify(token)
             grant_id = grant.id
-            self.confirm(grant)
+            self.confirm(grant, self.any_baseline_tool(grant) if baseline else None)
             self.verify_proof(proof, grant, method, url)
             await self.load(grant)
             return grant, self.agreement(grant)
@@ -362,8 +368,11 @@ class GrantVerifier:
             raise Denied(problem, code=code)
         return self._tokens.verify(token, self.revocations.keys)
 
-    def confirm(self, grant: VerifiedGrant) -> None:
-        """Check that the grant is live now: not expired, and known not to be revoked."""
+    def confirm(self, grant: VerifiedGrant, tool: str | None = None) -> None:
+        """Check that the grant is live now: not expired, and known not to be revoked.
+
+        For a call of a `tool` of its baseline, it is enough that it is not known to be revoked.
+        """
         if self.closed:
             raise Denied("the guard is closed", code="closed")
         # Read first: a confirmation that comes meanwhile does not vouch for what was read before.
@@ -379,19 +388,32 @@ class GrantVerifier:
             problem = "the grant is void: the broker's store went back in time after it was issued"
             raise Denied(problem, code="revoked")
         if silence > self._max_silence:
+            cause, agreed = self.revocations.last_error, self._known_agreement(grant)
+            is_outage = cause is None or isinstance(cause, Unavailable)  # Not a refusal.
+            if is_outage and tool and agreed and in_baseline(agreed, tool, silence):
+                return
             problem = f"the guard could not confirm the revocations for {silence:.1f} s"
-            cause = self.revocations.last_error
             raise Denied(f"{problem}: {cause}" if cause else problem, code="unconfirmed")
+
+    def any_baseline_tool(self, grant: VerifiedGrant) -> str | None:
+        """To `confirm` with, for the steps that lead up to a call of one."""
+        agreed = self._known_agreement(grant)
+        return next(iter(agreed.baseline.tools), None) if agreed and agreed.baseline else None
+
+    def _known_agreement(self, grant: VerifiedGrant) -> Agreement | None:
+        if grant.shared:
+            return grant.shared.agreed
+        with contextlib.suppress(KeyError):
+            return self._large_agreements[grant.agreed_digest]
+        return None
 
     def verify_proof(self, proof: object, grant: VerifiedGrant, method: str, url: str) -> None:
         self._proofs.verify(proof, grant, method, url, self.revocations.now())
 
     def agreement(self, grant: VerifiedGrant) -> Agreement:
         """The agreement to enforce. Other grants share it, so never change it or hand it out."""
-        if grant.shared:
-            return grant.shared.agreed
-        with contextlib.suppress(KeyError):
-            return self._large_agreements[grant.agreed_digest]
+        if agreed := self._known_agreement(grant):
+            return agreed
         upkeep_loop().call_soon_threadsafe(self._load_in_background, grant)
         problem = "the agreement is too large for its token: first await guard.load(token)"
         raise Denied(problem, code="not_loaded")
@@ -443,6 +465,8 @@ class GrantVerifier:
         observed: bool = False,
     ) -> None:
         """Queue a verdict for the audit. An `observed` denial was logged and not enforced."""
+        if denial is None and self.revocations.silence > self._max_silence:
+            items = [("baseline", "honoured"), *items]
         self.calls.add(
             CheckedCall(self.revocations.now(), grant_id, caller, items, denial, observed)
         )

@@ -37,7 +37,7 @@ from capneg.engine._rules import (
 )
 from capneg.engine._solver import Clash, Clause, solve
 
-VERSION: Final = 9
+VERSION: Final = 10
 """Raise this with any change to what the engine answers: cached decisions are keyed on it."""
 
 __all__ = [

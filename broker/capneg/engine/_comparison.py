@@ -20,7 +20,15 @@ from capneg_schemas.arguments import (
     narrowed,
     rule_for,
 )
-from capneg_schemas.decision import AgreedBudget, Agreement, Decision, PathSet, digests_in, holds
+from capneg_schemas.decision import (
+    AgreedBudget,
+    Agreement,
+    Decision,
+    PathSet,
+    digests_in,
+    holds,
+    in_baseline,
+)
 from capneg_schemas.documents import (
     ACCESSES,
     NONE,
@@ -301,6 +309,9 @@ def contents(agreed: Agreement) -> Iterator[str]:
 def _names_beyond(one: Agreement, other: Agreement) -> Iterator[str]:
     for kind in KINDS:
         yield from (f"{kind}:{n}" for n in names_of(kind, one) if not holds(other, kind, n))
+    if baseline := one.baseline:
+        tools = (tool for tool in baseline.tools if not in_baseline(other, tool, baseline.seconds))
+        yield from (f"tool:{tool} for {baseline.seconds} s of an outage" for tool in tools)
     open_tools = set(one.tools).difference(one.exact_tools)
     yield from (f"the qualified forms of tool:{n}" for n in other.exact_tools if n in open_tools)
     for tool in sorted(one.tool_digests.keys() & other.tool_digests.keys()):

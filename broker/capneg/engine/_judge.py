@@ -7,6 +7,7 @@ from typing import Final
 from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
+from capneg.engine._baseline import agree_baseline
 from capneg.engine._calls import agree_calls, within_callers_paths
 from capneg.engine._choice import Choice, choose
 from capneg.engine._deprecations import Deprecations
@@ -196,7 +197,7 @@ def _agree(tier: Tier) -> Agreement | None:
     if choice is None or tier.report.failed:
         return None
     pins = agree_pins(tier, tools) if tier.offer.tool_digests else {}
-    return Agreement(
+    agreed = Agreement(
         protocol=choice.protocol,
         options=choice.options,
         features=choice.features,
@@ -212,6 +213,7 @@ def _agree(tier: Tier) -> Agreement | None:
         budgets=budgets,
         confirm=confirm,
     )
+    return replace(agreed, baseline=agree_baseline(agreed, tier.offer, tier.rules, tier.budget))
 
 
 def _endpoints(

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Final
 
+from capneg.engine._baseline import exceeds_baseline
 from capneg.engine._constraints import (
     FeatureTerms,
     clauses_of,
@@ -126,6 +127,8 @@ class _Revalidation:
             if list(clauses_of(demand, self._holds, features)):
                 yield demand.who or "policy", "what a constraint rules out"
         yield from self._paths()
+        if exceeds_baseline(self._agreed, self._offer, self._rules, self._budget):
+            yield "policy", "the baseline"
         yield from _excess_in_calls(self._agreed, self._offer, self._rules)
 
     def _paths(self) -> Iterator[Excess]:

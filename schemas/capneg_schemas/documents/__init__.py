@@ -88,7 +88,15 @@ from capneg_schemas.documents.names import (
     parse_term,
     rank,
 )
-from capneg_schemas.documents.policy import Denials, Match, Policy, RateLimit, Rule, SkillTools
+from capneg_schemas.documents.policy import (
+    Baseline,
+    Denials,
+    Match,
+    Policy,
+    RateLimit,
+    Rule,
+    SkillTools,
+)
 
 __all__ = [
     "ACCESSES",
@@ -112,6 +120,7 @@ __all__ = [
     "AnyRule",
     "ArgumentRule",
     "Arguments",
+    "Baseline",
     "CallBudget",
     "Capabilities",
     "ConfirmRule",

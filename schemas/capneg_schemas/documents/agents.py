@@ -173,6 +173,11 @@ def _check_removals(document: "Descriptor | Request") -> None:
         raise ValueError("remove takes things out of a profile, but no profile is named")
 
 
+def _check_standing(seconds: int | None) -> None:
+    if seconds and not 60 <= seconds <= 30 * 86400:
+        raise ValueError("must be from 1m to 30d")
+
+
 class Descriptor(Part, frozen=True):
     """What a provider offers."""
 
@@ -203,6 +208,8 @@ class Descriptor(Part, frozen=True):
     arguments: Arguments = {}
     budgets: PairBudgets = ()
     confirm: tuple[ConfirmRule, ...] = ()
+    standing: Annotated[Duration | None, Check(_check_standing)] = None
+    """How long the offer stands after the provider's last replica has gone."""
 
     def __post_init__(self) -> None:
         _check_removals(self)

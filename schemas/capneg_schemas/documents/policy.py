@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from capneg_schemas.documents.agents import (
     Capabilities,
@@ -101,6 +101,17 @@ def _check_within_a_day(seconds: int | None) -> None:
         raise ValueError("is more than 1d, which is the longest that a call can wait")
 
 
+class Baseline(Part, frozen=True):
+    """The granted tools that guards honour `for` so long after they last heard from the broker."""
+
+    tools: tuple[ToolPattern, ...]
+    seconds: Duration = field(name="for")
+
+    def __post_init__(self) -> None:
+        if self.seconds > 86400:
+            raise ValueError("for is more than 1d, the longest that a revocation may go unheard")
+
+
 class Rule(Part, frozen=True):
     """What the operator allows, denies and prefers for the pairs that match."""
 
@@ -124,6 +135,7 @@ class Rule(Part, frozen=True):
     budgets: PairBudgets = ()
     confirm: tuple[ConfirmRule, ...] = ()
     confirm_within: Annotated[Duration | None, Check(_check_within_a_day)] = None
+    baseline: Baseline | None = None
 
     def __post_init__(self) -> None:
         match = self.match

@@ -17,6 +17,7 @@ EventType = Literal[
     "confirmation_requested",
     "confirmation_given",
     "confirmation_refused",
+    "wake",
 ]
 
 

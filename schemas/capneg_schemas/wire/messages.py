@@ -157,11 +157,12 @@ class Heartbeat(Message, frozen=True, tag="heartbeat"):
 
 
 class Withdraw(Message, frozen=True, tag="withdraw"):
-    """The advertisement no longer stands."""
+    """The advertisement no longer stands. With `standing`, nor does the sender's standing offer."""
 
     generation: Count
     digest: Short
     replica: Replica = ""
+    standing: bool = False
 
 
 class Find(Message, frozen=True, tag="find"):
@@ -254,7 +255,7 @@ class Follow(Message, frozen=True, tag="follow"):
 
     `only` narrows them: to revocations and changes, or to the agreements of grants still live.
     Those are the grants that the sender holds, or with `holder`, that it provides to that agent.
-    Without `confirmations` there are no events about those, and each cursor is of version 1.
+    Without `confirmations` there are no such events and no `wake`, and cursors are of version 1.
     """
 
     after: Annotated[str, Meta(max_length=1024)] | None = None

@@ -59,6 +59,8 @@ class Match(Struct, frozen=True):
 
     provider: str
     decision: Decision
+    away: bool = False
+    """No replica is present, and this is its standing offer."""
 
 
 class Found(Reply, frozen=True, tag="found"):

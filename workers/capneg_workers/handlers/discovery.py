@@ -16,6 +16,7 @@ from capneg_workers.services.documents import DocumentReader
 from capneg_workers.services.rate_limits import RateLimiter
 from capneg_workers.store.presence import DiscoveryIndex
 from capneg_workers.store.registry import Member, Registry
+from capneg_workers.store.standing import StandingIndex
 
 _AT_ONCE: Final = 16
 
@@ -28,11 +29,13 @@ class DiscoveryHandler:
     contexts: ContextLoader
     discovery_index: DiscoveryIndex
     decisions: DecisionService
+    standing_index: StandingIndex
 
     async def find(self, message: Find, sender: Member) -> Found:
         await self.rate_limiter.charge_sender(sender, len(message.request))
         policy = await self.registry.policy()
         request = await self.documents.read(message.request, Request, sender.name)
+        await self.standing_index.refresh()
         candidates: set[str] = set()
         for tier, _ in engine.tiers(engine.expand(request.value, policy.value, "request")):
             candidates |= await self.discovery_index.candidates(tier.require)
@@ -57,12 +60,15 @@ class DiscoveryHandler:
                 return None
             raise
         verdict = (await self.decisions.decide(context)).verdict.at(now_millis() // 1000)
-        return Match(name, verdict.for_requester(None)) if verdict.decision.agreed else None
+        away = context.standing is not None
+        return (
+            Match(name, verdict.for_requester(None), away=away) if verdict.decision.agreed else None
+        )
 
 
-def _rank(match: Match) -> tuple[int, bool, int, str]:
+def _rank(match: Match) -> tuple[int, bool, int, bool, str]:
     decision = match.decision
     warnings = sum(
         each.severity == "warn" for each in decision.findings if each.tier == decision.tier
     )
-    return decision.tier or 0, decision.outcome != "agreed", warnings, match.provider
+    return decision.tier or 0, decision.outcome != "agreed", warnings, match.away, match.provider

@@ -16,7 +16,7 @@ from capneg.engine import ExchangeContext, Party, Rules, Verdict, expand
 from capneg_schemas.documents import Policy, Request, agent_name
 from capneg_schemas.encoding import Canonical, encode
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
-from capneg_schemas.records import ORDERED, Ancestor, DecisionRecord, Hold, Holds
+from capneg_schemas.records import ORDERED, Ancestor, DecisionRecord, Hold, Holds, StandingOffer
 from capneg_schemas.wire import Negotiate
 from capneg_workers.services import verdicts
 from capneg_workers.services.documents import DocumentReader
@@ -53,6 +53,8 @@ class RequestContext(Struct, frozen=True, kw_only=True):
     listing: VersionedRoster | None
     offer: ResolvedOffer | None = None
     """Set by `ContextLoader.with_offer`."""
+    standing: StandingOffer | None = None
+    """Set if no replica is present, and so this is the offer."""
 
     @property
     def delegated(self) -> DecisionRecord | None:
@@ -147,24 +149,29 @@ class ContextLoader:
         )
 
     async def with_offer(self, context: RequestContext) -> RequestContext:
-        """Add what the provider offers now. Raises Unavailable if it is absent."""
+        """Add what the provider offers now. Raises Unavailable if it is absent, and left none."""
         name = context.provider.name
         member, heartbeats = await self.registry.member(name), await self.presence.heartbeats(name)
-        listing = None
-        if member and heartbeats.fields:
+        listing, standing, now = None, None, now_millis()
+        if member:
             listing = await self.offers.listing_since(name, heartbeats.revision)
         try:
             if not (
                 member
                 and listing
-                and self.presence.is_present(member, listing.roster, heartbeats, now_millis())
+                and (
+                    self.presence.is_present(member, listing.roster, heartbeats, now)
+                    or (standing := listing.roster.standing_at(now))
+                )
             ):
                 raise NoOffer("is not advertising: it is down, or the name is wrong")
+            if standing:
+                listing = listing._replace(roster=replace(listing.roster, offered=standing.offered))
             offer = await self.offers.offer(listing.roster.offered, context.policy)
         except NoOffer as cause:
             raise Unavailable(f"{name} {cause}", code="provider_absent") from None
         rules = await self.approvals.applied_to(context.rules, offer.descriptor)
-        return replace(context, offer=offer, listing=listing, rules=rules)
+        return replace(context, offer=offer, listing=listing, rules=rules, standing=standing)
 
     async def is_current(self, context: RequestContext) -> bool:
         """Whether the caches still give the same epoch, policy, holds, offer and approvals."""

@@ -181,7 +181,7 @@ class Execution:
         grant = self._verifier.verify(self._call.token)
         self._grants.append(grant)
         self._check_holder(grant)
-        self._verifier.confirm(grant)
+        self._verifier.confirm(grant, self._call.tool or self._verifier.any_baseline_tool(grant))
         if (
             deadline := self._call.deadline
         ) and now_millis() > deadline + 2000 * CLOCK_SKEW_SECONDS:
@@ -219,6 +219,7 @@ class Execution:
         until = time.monotonic() + self._call.wait
         while True:
             grant, wait = self._grants[-1], max(0, until - time.monotonic())
+            self._verifier.confirm(grant)  # No baseline covers what only the broker can settle.
             call = grant.id, tool, checked.arguments, checked.dues, wait
             try:
                 await self._verifier.settle(
@@ -236,7 +237,7 @@ class Execution:
         with contextlib.suppress(Error):
             grant = self._verifier.verify(token)
             self._check_holder(grant)
-            self._verifier.confirm(grant)
+            self._verifier.confirm(grant, self._call.tool)
             await self._verifier.load(grant)
             agreed, call = self._verifier.agreement(grant), self._call
             later = await self._catalogue.check(agreed, call.tool or "", call.arguments, [])
@@ -256,7 +257,7 @@ class Execution:
                 if (entry := revoked.get(grant_id)) and entry.cause in ORDERED:
                     raise Denied(f"the grant is revoked: {entry.reason}", code="revoked")
         try:
-            self._verifier.confirm(self._grants[-1])
+            self._verifier.confirm(self._grants[-1], self._call.tool)
         except Denied:
             entry = revoked.get(self._grants[-1].id)
             self._held_since = since = self._held_since or time.monotonic()
