@@ -213,6 +213,7 @@ class SyncAgent(Blocking[Agent]):
     jwks = _blocking(Agent.jwks)
     find = _blocking(Agent.find)
     events = _iterating(Agent.events)
+    withdraw = _blocking(Agent.withdraw)
     proof = _direct(Agent.proof)
 
     def advertise(
