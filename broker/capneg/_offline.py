@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from capneg._clock import now_millis
-from capneg.engine import ExchangeContext, Party, Rules, expand, following, judge
+from capneg.engine import ExchangeContext, Party, Rules, assume_verified, expand, following, judge
 from capneg_schemas.decision import Decision
 from capneg_schemas.documents import Descriptor, Exact, Labels, Policy, Request, convert
 
@@ -20,11 +20,13 @@ def decide(
     provider_labels: Mapping[str, str] | None = None,
     now: float | None = None,
     skill: str | None = None,
+    verified: bool = False,
 ) -> Decision:
     """Decide as the broker would, with complete findings. With no policy nothing is restricted.
 
     The labels stand in for those that the agents were enrolled with, and `now` (Unix seconds) for
     the clock. With `skill`, it decides an exchange for that skill, with no caller's denies.
+    With `verified`, it decides as if a probe had found all of the descriptor true.
     A refusal is returned, not raised; a malformed document raises `InvalidInput`.
     """
     asking = convert(request, Request, "request")
@@ -42,4 +44,5 @@ def decide(
         expand(offer, checked_policy, "descriptor"),
     )
     asking = following(asking, offer) if rules.exchange_context else asking
+    rules = rules.with_verified(assume_verified(offer)) if verified else rules
     return judge(asking, offer, rules, seconds).at(seconds).decision

@@ -18,7 +18,10 @@ T = TypeVar("T")
 
 
 class OfflineBroker:
-    """Decides as on the date `at` or else now, and with a `skill` as for an exchange."""
+    """Decides as on the date `at` or else now, and with a `skill` as for an exchange.
+
+    With `verified`, it decides as if a probe had found every claim true.
+    """
 
     def __init__(
         self,
@@ -29,7 +32,9 @@ class OfflineBroker:
         *,
         at: str | None,
         skill: str | None,
+        verified: bool = False,
     ) -> None:
+        self._is_verified = verified
         self._policy = policy
         self._requester_labels = requester_labels
         self._provider_labels = provider_labels
@@ -73,7 +78,11 @@ class OfflineBroker:
         requester = engine.Party(request.agent, self._requester_labels)
         provider = engine.Party(offer.agent, self._provider_labels)
         return engine.Rules(
-            self._policy, requester, provider, exchange_context=self._exchange_context
+            self._policy,
+            requester,
+            provider,
+            exchange_context=self._exchange_context,
+            verified=engine.assume_verified(offer) if self._is_verified else None,
         )
 
 

@@ -124,6 +124,17 @@ class Agreement(_Term, frozen=True, omit_defaults=True):
     confirm: tuple[ConfirmRule, ...] = ()
 
 
+class Verified(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What a probe found to be really served. It counts until `expires_at`, in Unix seconds."""
+
+    expires_at: int = 0
+    tools: dict[str, str] = {}
+    """Each with a pin of the definitions that were seen; empty for a tool that had no digest."""
+    skills: tuple[str, ...] = ()
+    endpoints: tuple[str, ...] = ()
+    """The URLs at which all of that was seen. With none, it was seen over the bus."""
+
+
 class Change(Struct, frozen=True, omit_defaults=True):
     """One edit to the document of `who`. In a policy, `path` starts at the rule, if one is named.
 

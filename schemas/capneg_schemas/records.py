@@ -4,7 +4,7 @@ from typing import Final, Literal
 
 from msgspec import Raw, Struct
 
-from capneg_schemas.decision import Agreement, Decision, Finding, Outcome, pin_of
+from capneg_schemas.decision import Agreement, Decision, Finding, Outcome, Verified, pin_of
 from capneg_schemas.encoding import Stored
 
 Side = Literal["requester", "provider"]
@@ -103,6 +103,8 @@ class Circumstances(Struct, frozen=True, omit_defaults=True):
     """A delegation's request as JSON, before it inherited from its parent."""
     shortened: bool = False
     """It is a refusal, and of its findings only the first error is kept."""
+    verified: Verified | None = None
+    """Null unless the request or policy required verified capabilities."""
 
 
 class DecisionRecord(Stored, frozen=True, kw_only=True):
@@ -272,6 +274,30 @@ class Approved(Stored, frozen=True):
             tool: pin_of([*self.pins[tool].split("\n"), *digests])
             for tool, digests in self.superseded.items()
         }
+
+
+class ProbeRecord(Stored, frozen=True):
+    """A provider's latest `record_probe` message, in the frame that its prober signed."""
+
+    frame: str
+    sent: int
+    epoch: int
+
+
+class Miss(Struct, frozen=True):
+    """One agent's reports that a provider does not serve what it granted.
+
+    `root` began the chain of delegations that gave the agent its grant. `count` is as it stood at
+    `time`, in Unix seconds, and decays from then on.
+    """
+
+    root: str
+    count: float
+    time: int
+
+
+class Misses(Stored, frozen=True):
+    by_reporter: dict[str, Miss] = {}
 
 
 class Holds(Stored, frozen=True):

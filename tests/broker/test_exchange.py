@@ -11,6 +11,7 @@ from capneg_schemas.encoding import canonical
 from capneg_schemas.records import Holds
 from capneg_workers.services.revalidation import CurrentTerms, Revalidator
 from capneg_workers.store.offers import Approvals, Offers
+from capneg_workers.store.probes import Probes
 from tests.support.documents import decision_of, needing, offering
 from tests.support.guards import denial, verdict
 from tests.support.waiting import take
@@ -198,7 +199,8 @@ async def test_a_new_policy_is_held_against_the_map(stack, planner, reviewer, to
     async with controlling(stack.operator) as control:
         store, ledger = control.store, control.ledger
         record = await ledger.find_grant(grant.id, (reviewer.name, tools.name))
-        reviewing = Revalidator(control.registry, Offers(store), Approvals(store), ledger, None)
+        terms = Offers(store), Approvals(store), Probes(store, control.registry)
+        reviewing = Revalidator(control.registry, *terms, ledger, None)
         for rules, item in cases:
             policy = canonical(convert({"rules": rules}, Policy, ""))
             violation = await CurrentTerms(reviewing, policy, Holds(), 0).violation_in(record)

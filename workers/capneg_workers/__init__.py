@@ -97,6 +97,7 @@ if TYPE_CHECKING:
         position_of,
         started_of,
     )
+    from capneg_workers.store.probes import Probes
     from capneg_workers.store.records import (
         ANY,
         DocumentLost,
@@ -232,6 +233,7 @@ else:
                 "position_of",
                 "started_of",
             ),
+            "capneg_workers.store.probes": ("Probes",),
             "capneg_workers.store.records": (
                 "ANY",
                 "DocumentLost",
@@ -337,6 +339,7 @@ __all__ = [
     "NotReplayable",
     "Offers",
     "Partitioning",
+    "Probes",
     "RecordDecoder",
     "RecordReader",
     "Registry",

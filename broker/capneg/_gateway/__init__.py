@@ -19,10 +19,11 @@ if TYPE_CHECKING:
     from capneg._gateway.mcp.narrowing import own_schema
     from capneg._gateway.mcp.offer import ServerSettings, read_overlay
     from capneg._gateway.mcp.preflight import check_fit
-    from capneg._gateway.mcp.protocol import CLIENT_FEATURES
+    from capneg._gateway.mcp.protocol import CLIENT_FEATURES, DENIED_KEY, WORDINGS_KEY
     from capneg._gateway.mcp.serve import serve_mcp
     from capneg._gateway.mcp.stdio import StdioEndpoint, standard_endpoint
     from capneg._gateway.mcp.wrap import WrapGateway
+    from capneg._gateway.ownership import OWNER_PATH
     from capneg._gateway.permit import OBSERVING
     from capneg._gateway.requests import read_request
     from capneg._gateway.web import Listener, LocalListener
@@ -41,10 +42,11 @@ else:
             "capneg._gateway.mcp.local": ["LocalBroker", "LocalLog"],
             "capneg._gateway.mcp.offer": ["ServerSettings", "read_overlay"],
             "capneg._gateway.mcp.preflight": ["check_fit"],
-            "capneg._gateway.mcp.protocol": ["CLIENT_FEATURES"],
+            "capneg._gateway.mcp.protocol": ["CLIENT_FEATURES", "DENIED_KEY", "WORDINGS_KEY"],
             "capneg._gateway.mcp.serve": ["serve_mcp"],
             "capneg._gateway.mcp.stdio": ["StdioEndpoint", "standard_endpoint"],
             "capneg._gateway.mcp.wrap": ["WrapGateway"],
+            "capneg._gateway.ownership": ["OWNER_PATH"],
             "capneg._gateway.permit": ["OBSERVING"],
             "capneg._gateway.requests": ["read_request"],
             "capneg._gateway.web": ["Listener", "LocalListener"],
@@ -53,7 +55,10 @@ else:
 
 __all__ = [
     "CLIENT_FEATURES",
+    "DENIED_KEY",
     "OBSERVING",
+    "OWNER_PATH",
+    "WORDINGS_KEY",
     "ApprovalFile",
     "ConnectGateway",
     "Listener",

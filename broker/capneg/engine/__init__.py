@@ -10,6 +10,7 @@ Start at `judge`. It tries each tier of the request in turn, and in each agrees 
 
 Each asks `_rules` what the policy says, and records a finding for every item in `_findings`. All
 work is charged to a budget of steps, so a hard request is refused at the same point everywhere.
+Where verified capabilities are required, `_verification` holds the offer to what a probe saw.
 """
 
 from typing import Final
@@ -36,13 +37,15 @@ from capneg.engine._rules import (
     subject_to_approval,
 )
 from capneg.engine._solver import Clash, Clause, solve
+from capneg.engine._verification import UNVERIFIED, Verification, assume_verified
 
-VERSION: Final = 9
+VERSION: Final = 10
 """Raise this with any change to what the engine answers: cached decisions are keyed on it."""
 
 __all__ = [
     "KINDS",
     "NEEDS_APPROVAL",
+    "UNVERIFIED",
     "VERSION",
     "Clash",
     "Clause",
@@ -56,8 +59,10 @@ __all__ = [
     "Rules",
     "Truth",
     "Verdict",
+    "Verification",
     "approval_command",
     "as_offer",
+    "assume_verified",
     "awaiting",
     "by_tool",
     "clauses_of",

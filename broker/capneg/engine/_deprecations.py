@@ -1,6 +1,7 @@
 """Deprecations: a warning before the sunset, and a denial from then on.
 
-The time enters a decision only here, so a decision stays the same until `next_sunset`.
+The time enters a decision only here and as expiries, so a decision stays the same until
+`next_sunset`.
 """
 
 from collections.abc import Iterator
@@ -53,9 +54,10 @@ def _same_minor(first: str, second: str) -> bool:
 
 
 def next_sunset(offer: Descriptor, rules: Rules, now: int) -> int | None:
-    if not (offer.expires_at or offer.deprecated or rules.pool.deprecating):
+    if not (offer.expires_at or offer.deprecated or rules.pool.deprecating or rules.verified):
         return None
     times = [offer.expires_at, *(notice.entry.sunset for notice in _notices(offer, rules))]
+    times.append(rules.verified.expires_at if rules.verified else None)
     return min((time for time in times if time and time > now), default=None)
 
 

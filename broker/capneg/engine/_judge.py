@@ -17,6 +17,7 @@ from capneg.engine._protocols import accepted_values, accepts
 from capneg.engine._rules import KINDS, Rules, names_of
 from capneg.engine._scope import agree_scope
 from capneg.engine._tier import Tier
+from capneg.engine._verification import Verification, lack_of_verification
 from capneg_schemas.decision import (
     Agreement,
     Change,
@@ -24,6 +25,7 @@ from capneg_schemas.decision import (
     Finding,
     Outcome,
     PathSet,
+    Verified,
     digests_in,
     holds,
 )
@@ -75,6 +77,8 @@ def judge_within(
     first = Tier(
         request, offer, rules, deprecations, TierFindings(0, budget), Algebra(budget), *explainers
     )
+    if rules.requires_verified(request):
+        first = replace(first, verification=Verification(offer, rules.verified or Verified(), now))
     try:
         verdict = _try_tiers(first)
     except TooComplex:
@@ -136,6 +140,8 @@ def _try_tiers(first: Tier) -> Verdict:
         tier = replace(first, request=request, report=report, replaced=replaced)
         if agreement := _agree(tier):
             ends_at = _warn_of_deprecations(tier, agreement)
+            if tier.verification and (result := tier.rules.verified):
+                ends_at = min(ends_at or result.expires_at, result.expires_at)
             errors = [note for note in failed if note.complete.severity == "error"]
             notes = [note.softened() for note in errors]
             notes += _given_up_findings(first, number, agreement, errors) if number else ()
@@ -181,6 +187,10 @@ def _warn_of_deprecations(tier: Tier, agreed: Agreement) -> int | None:
 
 def _agree(tier: Tier) -> Agreement | None:
     """Every part runs even after one has failed, so that the findings are complete."""
+    if tier.verification and (lapse := tier.verification.lapse):
+        tier.report.unmet(
+            f"provider:{tier.rules.provider}", lack_of_verification(tier.rules, lapse)
+        )
     choice = choose(tier)
     limits = agree_limits(tier)
     check_model(tier)
@@ -196,6 +206,11 @@ def _agree(tier: Tier) -> Agreement | None:
     if choice is None or tier.report.failed:
         return None
     pins = agree_pins(tier, tools) if tier.offer.tool_digests else {}
+    endpoints = tier.offer.endpoints
+    if tier.verification:
+        endpoints = _verified_endpoints(tier, tier.verification, choice)
+        if tier.report.failed:
+            return None
     return Agreement(
         protocol=choice.protocol,
         options=choice.options,
@@ -205,13 +220,24 @@ def _agree(tier: Tier) -> Agreement | None:
         skills=skills,
         ttl_seconds=min(tier.request.ttl, tier.offer.ttl, *tier.rules.pool.ttl_caps),
         scope=scope,
-        endpoints=_endpoints(tier.offer.endpoints, choice, pins) if tier.offer.endpoints else (),
+        endpoints=_endpoints(endpoints, choice, pins) if endpoints else (),
         tool_digests=pins,
         exact_tools=exact,
         arguments=arguments,
         budgets=budgets,
         confirm=confirm,
     )
+
+
+def _verified_endpoints(
+    tier: Tier, verification: Verification, choice: Choice
+) -> tuple[Endpoint, ...]:
+    usable = [each for each in tier.offer.endpoints if _applies(each, choice)]
+    verified = tuple(each for each in usable if each.url in verification.endpoints)
+    if usable and not verified:
+        problem = "no probe has verified an endpoint for the agreed protocol and options"
+        tier.report.unmet("protocol", lack_of_verification(tier.rules, problem))
+    return verified
 
 
 def _endpoints(

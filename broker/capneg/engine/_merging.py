@@ -24,6 +24,7 @@ from capneg_schemas.decision import Agreement, digests_in, pin_of
 from capneg_schemas.documents import (
     ACCESSES,
     MAX_BUDGETS,
+    MAX_PROBES,
     Arguments,
     Descriptor,
     Fallback,
@@ -191,6 +192,7 @@ def meet(first: Descriptor, second: Descriptor) -> Descriptor | None:
     pins, disputed = _common_pins(first.tool_digests, second.tool_digests)
     sides = [replace(side, tool_digests=pins) for side in (first, second)]
     defining = PinnedTools(pins).definition_of
+    probes = {encode(each): each for each in (*first.probes, *second.probes)}
     limits = {k: min(v, first.limits.get(k, v)) for k, v in (first.limits | second.limits).items()}
     tools = tuple(t for t in _common_names("tool", sides) if defining(t) not in disputed)
     session_tools = None
@@ -210,6 +212,7 @@ def meet(first: Descriptor, second: Descriptor) -> Descriptor | None:
         tools=tools,
         session_tools=session_tools,
         tool_digests=pins,
+        probes=tuple(probes.values())[:MAX_PROBES],
         exact_tools=_joined(first.exact_tools, second.exact_tools),
         limits=dict(sorted(limits.items())),
         constraints=_joined(first.constraints, second.constraints),

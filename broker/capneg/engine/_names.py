@@ -9,6 +9,7 @@ from typing import Final
 from capneg.engine._findings import Reason, asked, listing
 from capneg.engine._rules import COMPARISONS_PER_STEP, NEEDS_APPROVAL, Kind, name_set, names_of
 from capneg.engine._tier import Tier, lifted_denials, parties, smallest
+from capneg.engine._verification import UNVERIFIED, lack_of_verification
 from capneg_schemas.decision import Change, digests_in, pin_of
 from capneg_schemas.documents import Descriptor, PinnedTools, plain_feature
 
@@ -84,12 +85,14 @@ class OfferedNames(Offering):
         """Policy is asked first, so that its refusal never shows what the provider has."""
         tier = self._tier
         objection = tier.rules.objection(self._kind, name, self._budget, self.pinned)
-        if tier.deprecations.is_empty:
+        if not tier.deprecations.is_empty:
+            passed = tier.deprecations.passed(self._kind, name, self._budget)
+            if passed and not objection:
+                return tier.deprecations.refusal(passed[0], "it", self._budget)
+        if objection or tier.verification is None or not self.offers(name):
             return objection
-        passed = tier.deprecations.passed(self._kind, name, self._budget)
-        if objection or not passed:
-            return objection
-        return tier.deprecations.refusal(passed[0], "it", self._budget)
+        is_verified = tier.verification.covers(self._kind, name)
+        return None if is_verified else lack_of_verification(tier.rules)
 
     def _changes(self, name: str, aside: Tier) -> list[Change]:
         kind, key, rules = self._kind, f"{self._kind}s", aside.rules
@@ -129,7 +132,7 @@ def agree_names(tier: Tier, kind: Kind) -> tuple[str, ...]:
 
 
 def agree_pins(tier: Tier, tools: tuple[str, ...]) -> dict[str, str]:
-    """The offered digests of the granted tools, less those that wait for approval."""
+    """The offered digests of the granted tools, less those that lack an approval or a probe."""
     pinned, rules = PinnedTools(tier.offer.tool_digests), tier.rules
     granted = {pinned.definition_of(name) for name in tools}
     pins = {tool: pin for tool, pin in pinned.pins.items() if tool in granted}
@@ -141,6 +144,12 @@ def agree_pins(tier: Tier, tools: tuple[str, ...]) -> dict[str, str]:
                 cautions[name] = rules.lack_of_approval(tool, rule, "another of its definitions")
     for name, caution in islice(cautions.items(), _MOST_NAMED_AS_WAITING):
         tier.report.caution(f"tool:{name}", caution)
+    if tier.verification:
+        pins = tier.verification.narrowed(pins)
+        # An empty pin would admit any definition.
+        for tool in (tool for tool, pin in pins.items() if not pin):
+            problem = "no probe has verified a definition of it that is approved"
+            tier.report.unmet(f"tool:{tool}", lack_of_verification(rules, problem))
     return pins
 
 
@@ -174,8 +183,9 @@ def _expand(tier: Tier, kind: Kind, pattern: str, offered: OfferedNames) -> list
     objections = {name: every_objection[name] for name in offered.matching(pattern)}
     granted = sorted(name for name, objection in objections.items() if objection is None)
     item = f"{kind}:{pattern}"
-    # Name the tools that await approval, so that none drops out of a wildcard unnoticed.
-    waiting = ((name, o) for name, o in objections.items() if o and o.code == NEEDS_APPROVAL)
+    # Name those that await an approval or a probe, so that none drops out of a wildcard unnoticed.
+    awaited = NEEDS_APPROVAL, UNVERIFIED
+    waiting = ((name, o) for name, o in objections.items() if o and o.code in awaited)
     for name, lack in islice(waiting, _MOST_NAMED_AS_WAITING):
         tier.report.unmet(f"{kind}:{name}", lack, required=False)
     if granted:

@@ -5,6 +5,7 @@ A rule may also withhold a tool until the operator has approved its definition.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from functools import cached_property
 from typing import Final, Literal, NamedTuple
 from weakref import WeakValueDictionary
@@ -14,7 +15,7 @@ from msgspec.structs import asdict, replace
 
 from capneg.engine._approvals import approval_command, by_tool
 from capneg.engine._findings import Reason
-from capneg_schemas.decision import AgreedBudget, Agreement, digests_in
+from capneg_schemas.decision import AgreedBudget, Agreement, Verified, digests_in
 from capneg_schemas.documents import (
     ACCESSES,
     NO_PINS,
@@ -28,6 +29,7 @@ from capneg_schemas.documents import (
     NameSet,
     PinnedTools,
     Policy,
+    Request,
     Requirements,
     Rule,
     SkillTools,
@@ -171,6 +173,14 @@ class MergedRules:
         rules = (rule for rule in self.rules if rule.approve_changes)
         return [(r.name, name_set("tool", map(composed, r.approve_changes))) for r in rules]
 
+    @cached_property
+    def verifying_rule(self) -> str | None:
+        return next((rule.name for rule in self.rules if rule.require_verified), None)
+
+    @cached_property
+    def names_prober(self) -> bool:
+        return any(rule.may_probe for rule in self.rules)
+
     def _names(self, kind: Kind) -> NameRules:
         listed = (name for allow in self.allows.values() for name in names_of(kind, allow))
         allowed = name_set(kind, listed)
@@ -222,6 +232,7 @@ class Rules:
     `unapproved` is what the function of that name gives. `exchange_context` is set in a token
     exchange, where its skill's entries in `skill_tools` replace the allows. `parent` is the
     agreement that is being delegated or exchanged, whose restrictions on calls are inherited.
+    `verified` is the result of the provider's last probe; it matters only if one is required.
     """
 
     def __init__(
@@ -233,7 +244,9 @@ class Rules:
         unapproved: frozenset[str] = frozenset(),
         exchange_context: ExchangeContext | None = None,
         parent: Agreement | None = None,
+        verified: Verified | None = None,
     ) -> None:
+        self.verified = verified
         self.parent = parent
         self.requester = requester.name
         self.provider = provider.name
@@ -259,6 +272,20 @@ class Rules:
     @property
     def asks_for_approval(self) -> bool:
         return bool(self.pool.approving)
+
+    @property
+    def may_probe(self) -> bool:
+        """No rule lets an agent vouch for itself."""
+        return self.pool.names_prober and self.requester != self.provider
+
+    @property
+    def verifying_rule(self) -> str | None:
+        """The first rule that requires verified capabilities. A prober has to call the others."""
+        is_exempt = self.may_probe and not (self.exchange_context or self.parent)
+        return None if is_exempt else self.pool.verifying_rule
+
+    def requires_verified(self, request: Request) -> bool:
+        return request.require_verified or self.verifying_rule is not None
 
     @property
     def keeps_waiting(self) -> bool:
@@ -291,7 +318,13 @@ class Rules:
             unapproved=unapproved,
             exchange_context=self.exchange_context,
             parent=self.parent,
+            verified=self.verified,
         )
+
+    def with_verified(self, verified: Verified) -> "Rules":
+        rules = copy(self)
+        rules.verified = verified
+        return rules
 
     def with_matching(self, matching: Iterable[Rule]) -> "Rules":
         """The same pair under edited rules."""
@@ -303,6 +336,7 @@ class Rules:
             unapproved=self.unapproved,
             exchange_context=self.exchange_context,
             parent=self.parent,
+            verified=self.verified,
         )
         # The edited rules match everyone, so they no longer tell whose budgets these are.
         edited.budgets = self.budgets
@@ -439,6 +473,7 @@ def _matching(
                 rule.name,
                 deny=rule.deny,
                 approve_changes=rule.approve_changes,
+                require_verified=rule.require_verified,
                 arguments=rule.arguments,
                 confirm=rule.confirm,
             )

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from capneg.engine._deprecations import Deprecations
 from capneg.engine._findings import Reason, TierFindings
 from capneg.engine._rules import Rules, name_set
+from capneg.engine._verification import Verification
 from capneg_schemas.decision import Change, Who
 from capneg_schemas.documents import NO_PINS, Descriptor, PinnedTools, Request, composed
 from capneg_schemas.encoding import encode
@@ -43,6 +44,8 @@ class Tier(Struct, frozen=True):
     """For minimal clashes. The requester sees those, so they must not depend on hidden fixes."""
     replaced: Collection[str] = ()
     """The keys of the request that come from this tier's fallback."""
+    verification: Verification | None = None
+    """Set if verified capabilities are required."""
 
     @property
     def budget(self) -> Budget:

@@ -184,6 +184,7 @@ def _inputs_unknown_to_check(record: DecisionRecord, replayed: Replayed) -> str:
         "the party's refusal": known.refusal,
         "the provider's answer": known.answer and not replayed.offer,
         "the tools that lacked approval": known.unapproved,
+        "what a probe had verified": known.verified,
         "the caller's grant": record.skill,
         "the parent grant": record.ancestors and not record.skill,
         "who is enrolled": not record.requester_key,

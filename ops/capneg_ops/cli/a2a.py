@@ -41,12 +41,25 @@ def _serve_flags(command: ArgumentParser) -> None:
         default=[],
         help="offer a media type that the agent sends though its card omits it",
     )
+    command.add_argument(
+        "--probe",
+        nargs=3,
+        metavar=("SKILL", "MESSAGE", "EXPECTED"),
+        action="append",
+        default=[],
+        help="a harmless message for `capneg probe` to send, and text that the reply must have",
+    )
     serving_flags(command)
 
 
 def run_serve(arguments: Namespace) -> Exit:
     from capneg._gateway import serve_a2a
+    from capneg_schemas.documents import ProbeCall, convert
 
+    probes = [
+        convert({"skill": skill, "message": text, "expect": expected or None}, ProbeCall, "--probe")
+        for skill, text, expected in arguments.probe
+    ]
     start_gateway_logging(arguments)
     headers = upstream_headers(path=arguments.headers_file)
     agent, listener = connect_agent(arguments), open_listener(arguments)
@@ -54,6 +67,7 @@ def run_serve(arguments: Namespace) -> Exit:
         "observe": arguments.observe,
         "agent_checks_skills": arguments.agent_checks_skills,
         "output_types": arguments.output_type,
+        "probes": probes,
     }
 
     async def work() -> None:

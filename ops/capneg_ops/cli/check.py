@@ -191,6 +191,9 @@ def _offline_flags(command: ArgumentParser) -> None:
         label_flag(command, f"--{side}-label", f"a label that the {side} was enrolled with")
     command.add_argument("--at", metavar="DATE", help="decide as on that day, to try a sunset")
     command.add_argument("--skill", metavar="NAME", help="decide an exchange, by its skill_tools")
+    command.add_argument(
+        "--verified", action="store_true", help="decide as if a probe had verified the provider"
+    )
     provider_flags(command)
     json_flag(command)
 
@@ -205,6 +208,7 @@ def _offline_broker(arguments: Namespace) -> OfflineBroker:
         partial(read_provider, arguments),
         at=arguments.at,
         skill=arguments.skill,
+        verified=arguments.verified,
     )
 
 

@@ -192,6 +192,7 @@ def _rules(record: DecisionRecord, policy: Policy, known: Circumstances) -> Rule
         unapproved=frozenset(known.unapproved or ()),
         exchange_context=ExchangeContext(record.skill, callers) if record.skill else None,
         parent=known.parent.agreed if known.parent else None,
+        verified=known.verified,
     )
 
 

@@ -30,6 +30,7 @@ from capneg_workers import (
     NoDecision,
     NotReplayable,
     Offers,
+    Probes,
     Registry,
     Replayer,
     Store,
@@ -274,7 +275,8 @@ async def revocations(
     store: Store, policy: Canonical[Policy], selection: Selection
 ) -> list[RevokedGroup]:
     """What setting the policy now would revoke, by the workers' own check."""
-    reader = TermsReader(Registry(store), Offers(store), Approvals(store))
+    registry = Registry(store)
+    reader = TermsReader(registry, Offers(store), Approvals(store), Probes(store, registry))
     terms, ledger = await reader.current_terms(candidate=policy), Ledger(store)
     revoked = await ledger.revoked()
     reasons: dict[str, str] = {}

@@ -2,6 +2,7 @@
 
 from capneg_schemas.documents.agents import (
     MAX_FALLBACKS,
+    MAX_PROBES,
     Capabilities,
     Constraint,
     Deprecation,
@@ -11,6 +12,7 @@ from capneg_schemas.documents.agents import (
     GuardedScope,
     OfferedProtocol,
     OfferedScope,
+    ProbeCall,
     Profile,
     Protocol,
     Removals,
@@ -101,6 +103,7 @@ __all__ = [
     "MAX_DURATION",
     "MAX_FALLBACKS",
     "MAX_NUMBER",
+    "MAX_PROBES",
     "MAX_TEXT_LENGTH",
     "NONE",
     "NOT_EMPTY",
@@ -140,6 +143,7 @@ __all__ = [
     "PinnedTools",
     "Policy",
     "Prepare",
+    "ProbeCall",
     "Profile",
     "ProfileName",
     "Protocol",

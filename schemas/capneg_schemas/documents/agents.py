@@ -3,7 +3,7 @@
 Constructors check little. Build these with `convert`.
 """
 
-from typing import Annotated, Final, Literal
+from typing import Annotated, Any, Final, Literal
 
 from msgspec import UNSET, UnsetType, field
 
@@ -32,6 +32,7 @@ from capneg_schemas.documents.names import rank
 from capneg_schemas.errors import InvalidInput
 
 MAX_FALLBACKS: Final = 16
+MAX_PROBES: Final = 16
 
 Strategy = Literal["requester", "provider", "balanced"]
 
@@ -138,6 +139,30 @@ class Deprecation(Part, frozen=True):
         return next((kind, name) for kind in kinds if (name := getattr(self, kind)))
 
 
+class ProbeCall(Part, frozen=True):
+    """A harmless call for `capneg probe` to make: of a tool, or a `message` for a skill.
+
+    It must succeed, and its result must contain the text in `expect`.
+    """
+
+    tool: Tool | None = None
+    arguments: dict[str, Any] = {}
+    skill: Exact | None = None
+    message: str | None = None
+    expect: Label | None = None
+
+    def __post_init__(self) -> None:
+        if (self.tool is None) == (self.skill is None):
+            raise ValueError("name exactly one of tool and skill")
+        if (self.skill is None) != (self.message is None) or (self.skill and self.arguments):
+            raise ValueError("a tool takes arguments, and a skill needs a message")
+
+
+def _check_few_probes(probes: tuple[ProbeCall, ...]) -> None:
+    if len(probes) > MAX_PROBES:
+        raise ValueError(f"has more than {MAX_PROBES} calls")
+
+
 OfferedProtocol = Annotated[Protocol, Check(_check_versions_stated)]
 
 
@@ -192,6 +217,7 @@ class Descriptor(Part, frozen=True):
     scope: OfferedScope = OfferedScope()
     endpoints: tuple[Endpoint, ...] = ()
     tool_digests: dict[Tool, Pin] = {}
+    probes: Annotated[tuple[ProbeCall, ...], Check(_check_few_probes)] = ()
     deprecated: tuple[Deprecation, ...] = ()
     profile: ProfileName | None = None
     remove: Removals = Removals()
@@ -256,6 +282,8 @@ class Request(Part, frozen=True):
     arguments: Arguments = {}
     budgets: Budgets = ()
     confirm: tuple[ConfirmRule, ...] = ()
+    require_verified: bool = False
+    """Only tools, skills and endpoints that a probe has verified."""
 
     def __post_init__(self) -> None:
         _check_removals(self)

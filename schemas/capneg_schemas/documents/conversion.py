@@ -127,6 +127,8 @@ def _at(
 @cache
 def _converter(hint: Any) -> _Converter:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return _to_json
     if origin is Annotated:
         return _annotated(arguments[0], arguments[1:])
     if origin in (typing.Union, types.UnionType):
@@ -214,6 +216,17 @@ def _to_scalar(value: object) -> Scalar:
         return to_number(value, -MAX_NUMBER) if is_number else "" if value == "" else to_text(value)
     except ValueError as error:
         raise ValueError(f"{error}; quote it if it is a text" if is_number else error) from None
+
+
+def _to_json(value: object, budget: _SizeBudget) -> object:
+    """Any JSON value. Its texts are data, so they may hold what a name may not."""
+    if isinstance(value, Mapping):
+        return _mapping(_converter(str), _to_json)(value, budget)
+    if isinstance(value, list | tuple):
+        return list(_list(_to_json)(value, budget))
+    if isinstance(value, str) and not isinstance(value, Unquoted):
+        return value.encode().decode()  # This refuses a lone surrogate.
+    return None if value is None else _to_scalar(value)
 
 
 def _one_of(choices: tuple[str, ...], text: str) -> str:

@@ -118,6 +118,10 @@ class Rule(Part, frozen=True):
     deprecated: tuple[Deprecation, ...] = ()
     approve_changes: tuple[ToolPattern, ...] = ()
     skill_tools: dict[Exact, SkillTools] = {}
+    require_verified: bool = False
+    """Only tools, skills and endpoints that a probe has verified are granted."""
+    may_probe: bool = False
+    """The requester may read the provider's descriptor, and record what a probe of it found."""
     provider_rate_limit: RateLimit | None = None
     storage_quota: Size | None = None
     arguments: Arguments = {}
@@ -136,6 +140,18 @@ class Rule(Part, frozen=True):
             )
 
 
+def _check_probers_named(rule: Rule) -> None:
+    is_anyone = any(not pattern.strip("*") for pattern in rule.match.requester)
+    if rule.may_probe and is_anyone and not rule.match.requester_labels:
+        raise ValueError(
+            "may_probe would let any agent vouch for any other: name the probers in "
+            "match.requester or match.requester_labels"
+        )
+
+
+_CheckedRule = Annotated[Rule, Check(_check_probers_named)]
+
+
 def _check_distinct(rules: tuple[Rule, ...]) -> None:
     for name, count in Counter(rule.name for rule in rules).items():
         if count > 1:
@@ -145,5 +161,5 @@ def _check_distinct(rules: tuple[Rule, ...]) -> None:
 class Policy(Part, frozen=True):
     """The operator's word on who may be granted what."""
 
-    rules: Annotated[tuple[Rule, ...], Check(_check_distinct)] = ()
+    rules: Annotated[tuple[_CheckedRule, ...], Check(_check_distinct)] = ()
     profiles: dict[ProfileName, Profile] = {}

@@ -13,8 +13,9 @@ from msgspec.structs import replace
 
 from capneg._clock import now_millis
 from capneg.engine import ExchangeContext, Party, Rules, Verdict, expand
+from capneg_schemas.decision import Verified
 from capneg_schemas.documents import Policy, Request, agent_name
-from capneg_schemas.encoding import Canonical, encode
+from capneg_schemas.encoding import Canonical, canonical, encode
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
 from capneg_schemas.records import ORDERED, Ancestor, DecisionRecord, Hold, Holds
 from capneg_schemas.wire import Negotiate
@@ -24,6 +25,7 @@ from capneg_workers.store.cache import GrantIndex
 from capneg_workers.store.grants import Ledger
 from capneg_workers.store.offers import Approvals, NoOffer, Offers, ResolvedOffer, VersionedRoster
 from capneg_workers.store.presence import Presence
+from capneg_workers.store.probes import Probes
 from capneg_workers.store.records import ANY
 from capneg_workers.store.registry import Member, Registry
 
@@ -73,6 +75,7 @@ class ContextLoader:
     presence: Presence
     ledger: Ledger
     grant_index: GrantIndex
+    probes: Probes
 
     async def load(self, message: Negotiate, sender: Member) -> RequestContext:
         """All but the offer: a requester that policy refuses must not learn whether the provider
@@ -84,6 +87,9 @@ class ContextLoader:
             name = agent_name(message.delegate, "delegate")
             sent = await self.documents.read(message.request, Request, name, sender.name)
             parent = await self._delegable(message.parent, sender.name, provider)
+            if parent.circumstances and parent.circumstances.verified:
+                # Or else the delegate would be given endpoints that the parent was spared.
+                sent = canonical(replace(sent.value, require_verified=True))
             return await self.build(sent, name, await self.registry.member(name), provider, parent)
         sent = await self.documents.read(message.request, Request, sender.name)
         if message.exchanges:
@@ -163,11 +169,14 @@ class ContextLoader:
             offer = await self.offers.offer(listing.roster.offered, context.policy)
         except NoOffer as cause:
             raise Unavailable(f"{name} {cause}", code="provider_absent") from None
+        if context.rules.requires_verified(context.expanded):
+            verified = await self._verified(context)
+            context = replace(context, rules=context.rules.with_verified(verified))
         rules = await self.approvals.applied_to(context.rules, offer.descriptor)
         return replace(context, offer=offer, listing=listing, rules=rules)
 
     async def is_current(self, context: RequestContext) -> bool:
-        """Whether the caches still give the same epoch, policy, holds, offer and approvals."""
+        """Whether the caches give the same epoch, policy, holds, offer, approvals and probe."""
         listing = await self.offers.listing(context.provider.name)
         if not (listing and context.listing and context.offer):
             return False
@@ -178,7 +187,11 @@ class ContextLoader:
             and await self.registry.holds() == context.holds
             and listing.roster.offered == context.listing.roster.offered
             and rules.unapproved <= context.rules.unapproved
+            and (rules.verified is None or rules.verified == await self._verified(context))
         )
+
+    async def _verified(self, context: RequestContext) -> Verified:
+        return (await self.probes.result(context.provider.name, context.policy.value)).verified
 
     async def _delegable(self, grant_id: str, sender: str, provider: str) -> DecisionRecord:
         parent = await self.grant_index.find(grant_id, (sender, provider))

@@ -77,7 +77,9 @@ class DecisionService:
             rules.parent.confirm,
             rules.parent.scope,
         )
-        key = self.cache.key(context.requester, context.provider, digests, (*others, inherited))
+        key = self.cache.key(
+            context.requester, context.provider, digests, (*others, inherited, rules.verified)
+        )
         inputs = EngineInput(verdicts.as_judged(context.expanded, offer, rules), offer, rules, now)
         verdict, cached = await self.runner.verdict(key, context.sender, inputs)
         self.metrics.count_lookup(hit=cached)

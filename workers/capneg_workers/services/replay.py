@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from capneg import engine
 from capneg._readers import read_document
 from capneg.engine import ExchangeContext, Party, Rules, Verdict
+from capneg_schemas.decision import Verified
 from capneg_schemas.documents import LAST_MOMENT, Deprecation, Descriptor, Policy, Request
 from capneg_schemas.encoding import Canonical, canonical, digest
 from capneg_schemas.errors import InvalidInput
@@ -21,7 +22,9 @@ from capneg_workers.services.documents import document_size
 from capneg_workers.store.jetstream import Store
 from capneg_workers.store.layout import APPROVALS
 from capneg_workers.store.offers import NoOffer, ResolvedOffer, common_offer
+from capneg_workers.store.probes import Probes
 from capneg_workers.store.records import DocumentLost, RecordReader, sender_of
+from capneg_workers.store.registry import Registry
 
 _CACHE_BYTES: Final = 4 << 20
 
@@ -48,11 +51,12 @@ class Replayed(NamedTuple):
 
 
 class Replayer:
-    """`store` has today's approvals, which only another policy than a record's own can need."""
+    """`store` has today's approvals and probes, which only another policy can need."""
 
     def __init__(self, reader: RecordReader, store: Store | None = None) -> None:
         self._reader = reader
         self._store = store
+        self._probes = Probes(store, Registry(store)) if store else None
         self._documents: LRUCache[tuple[type, str], Canonical[Any]] = LRUCache(
             _CACHE_BYTES, document_size
         )
@@ -116,6 +120,12 @@ class Replayer:
                 unapproved = await self._unapproved_today(standing.descriptor)
                 assumed += ("today's approvals",)
             rules = rules.withholding(frozenset(unapproved))
+        if rules.requires_verified(asking):
+            verified = known.verified
+            if verified is None:
+                verified = await self._verified_today(record.provider, policy.value)
+                assumed += ("today's probes",)
+            rules = rules.with_verified(verified)
         left = verdicts.narrowed(standing, await self._answer(record, known, policy), delegated)
         if isinstance(left, Verdict):
             return Replayed(left, asking, None, rules, assumed)
@@ -194,6 +204,11 @@ class Replayer:
         approved, _ = await self._store.load(APPROVALS, offer.agent, Approved)
         return tuple(engine.unapproved(offer, approved.trusted)) if approved else ()
 
+    async def _verified_today(self, provider: str, policy: Policy) -> Verified:
+        if self._probes is None:
+            raise NotReplayable("its record does not say what a probe had verified")
+        return (await self._probes.result(provider, policy)).verified
+
 
 def _judge(asking: Request, offer: Descriptor, rules: Rules, then: int, until: int) -> Verdict:
     """Decide at `then`, but with the policy's sunsets up to `until` passed.
@@ -217,6 +232,9 @@ def _judge(asking: Request, offer: Descriptor, rules: Rules, then: int, until: i
     rules = rules.with_matching(
         replace(rule, deprecated=moved(rule.deprecated, until)) for rule in rules.matching
     )
+    if verified := rules.verified:
+        end = put_off(verified.expires_at, then) or 0
+        rules = rules.with_verified(replace(verified, expires_at=end))
     verdict = engine.judge(asking, offer, rules, until)
     return replace(verdict, ends_at=verdict.ends_at and verdict.ends_at - delay)
 

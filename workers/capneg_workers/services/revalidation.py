@@ -1,5 +1,5 @@
-"""Check live grants against the current policy, holds, offers and approvals, and revoke those that
-are now too broad.
+"""Check live grants against the current policy, holds, offers, approvals and probes, and revoke
+those that are now too broad.
 
 Throughout, `at` is as for `Ledger.live_grants`.
 """
@@ -16,7 +16,7 @@ from cachetools import LRUCache
 
 from capneg import engine
 from capneg.engine import ExchangeContext, Party, Rules
-from capneg_schemas.decision import Agreement
+from capneg_schemas.decision import Agreement, Verified
 from capneg_schemas.documents import Policy, Request
 from capneg_schemas.encoding import Canonical, digest, encode
 from capneg_schemas.records import Cause, DecisionRecord, Holds
@@ -25,6 +25,7 @@ from capneg_workers.services.context import block_on_callers, holders_of
 from capneg_workers.services.notifier import Notifier
 from capneg_workers.store.grants import Ledger, earlier_of_now
 from capneg_workers.store.offers import Approvals, NoOffer, Offers, ResolvedOffer
+from capneg_workers.store.probes import Probes
 from capneg_workers.store.registry import Registry
 
 _MOST_RESULTS: Final = 2048
@@ -56,6 +57,7 @@ class TermsReader:
     registry: Registry
     offers: Offers
     approvals: Approvals
+    probes: Probes
 
     async def current_terms(
         self, at: float = math.inf, candidate: Canonical[Policy] | None = None
@@ -135,6 +137,8 @@ class CurrentTerms:
         self._now = earlier_of_now(at)
         self._offered: dict[str, tuple[str, ...]] = {}
         self._unapproved: dict[str, frozenset[str]] = {}
+        self._verified: dict[str, Verified] = {}
+        self._asks_for_probes = any(rule.require_verified for rule in policy.value.rules)
         self._asks_for_approval = any(rule.approve_changes for rule in policy.value.rules)
         self._excesses: LRUCache[str, tuple[str, str] | None] = LRUCache(_MOST_RESULTS)
 
@@ -158,6 +162,8 @@ class CurrentTerms:
         except NoOffer as cause:
             return _violation(record, is_policys_doing, f"{record.provider} {cause}")
         digests, agreed = record.digests, record.decision.agreed
+        if agreed and (gap := await self._unverified_in(record, exchange_context, agreed, offer)):
+            return Violation("offer", f"{record.provider} is not verified for all of it", gap[:200])
         is_same = (digests.policy, digests.descriptor) == (self.policy.digest, offer.stated.digest)
         if agreed is None or (is_same and not _overlap(agreed, await self._unapproved_in(offer))):
             return None
@@ -179,6 +185,28 @@ class CurrentTerms:
             listing = await self._revalidator.offers.listing(name, fresh=True)
             self._offered[name] = listing.roster.offered if listing else ()
         return self._offered[name] or (record.digests.descriptor or "",)
+
+    async def _unverified_in(
+        self,
+        record: DecisionRecord,
+        exchange_context: ExchangeContext | None,
+        agreed: Agreement,
+        offer: ResolvedOffer,
+    ) -> str | None:
+        """The first thing that has to be verified for as long as the grant lasts, and is not."""
+        known, name, policy = record.circumstances, record.provider, self.policy.value
+        if not (self._asks_for_probes or (known and known.verified)):
+            return None
+        parent = known.parent.agreed if known and known.parent else None
+        rules = Rules(policy, *parties_of(record), exchange_context=exchange_context, parent=parent)
+        if not rules.requires_verified(msgspec.json.decode(record.request, type=Request)):
+            return None
+        if name not in self._verified:
+            result = await self._revalidator.probes.result(name, policy, fresh=True)
+            self._verified[name] = result.verified
+        last_second = (record.expires_at or 0) - 1
+        verification = engine.Verification(offer.descriptor, self._verified[name], last_second)
+        return next(verification.gaps(agreed), None)
 
     async def _unapproved_in(self, offer: ResolvedOffer) -> frozenset[str]:
         key, descriptor = offer.stated.digest, offer.descriptor

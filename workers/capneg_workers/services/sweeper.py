@@ -1,4 +1,4 @@
-"""Revoke and notify after each change to the policy, a hold, an offer, an approval or a grant.
+"""Revoke and notify after each change to policy, holds, offers, approvals, probes or grants.
 
 The write that makes a change is also its entry in a JetStream queue that all workers share. An
 entry is acknowledged only when its sweep is over, so another worker takes it up if this one dies.
@@ -30,7 +30,7 @@ from capneg_workers.services.clock import ClockMonitor
 from capneg_workers.services.revalidation import Revalidator, Violation, parties_of
 from capneg_workers.store.grants import as_revocation, names_a_grant
 from capneg_workers.store.jetstream import SWEEP_SILENCE_SECONDS, SWEEPERS, Store
-from capneg_workers.store.layout import APPROVALS, CONFIG, REVOCATIONS, ROSTERS, stream_of
+from capneg_workers.store.layout import APPROVALS, CONFIG, PROBES, REVOCATIONS, ROSTERS, stream_of
 from capneg_workers.store.offers import NoOffer
 from capneg_workers.store.partitions import by_partition, place_of
 from capneg_workers.store.records import ANY
@@ -59,6 +59,7 @@ class Sweeper:
             self._serve(stream_of(CONFIG), self._follow_config),
             self._serve(stream_of(ROSTERS), self._follow_offers),
             self._serve(stream_of(APPROVALS), self._follow_approvals),
+            self._serve(stream_of(PROBES), self._follow_probes),
             self._serve(REVOCATIONS, self._follow_revocations),
         )
 
@@ -208,6 +209,9 @@ class Sweeper:
             change = f"approval-{message.metadata.sequence.stream}"
             await self._tell_holders(provider, change, partial(_frees, tools))
 
+    async def _follow_probes(self, batch: list[Msg]) -> None:
+        await self._sweep(list({each.subject.rpartition(".")[2] for each in batch}), batch)
+
     async def _tell_holders(self, provider: str, change: str, concerns: _Concern) -> None:
         revalidator = self.revalidator
         policy, holds = await revalidator.registry.policy(), await revalidator.registry.holds()
@@ -263,5 +267,9 @@ def _concerns(before: Descriptor, after: Descriptor, record: DecisionRecord, rul
     except InvalidInput:
         return False
     request = engine.following(request, after) if rules.exchange_context else request
-    old, new = (engine.judge(request, offer, rules, now).decision for offer in (before, after))
-    return old.agreed != new.agreed
+    # As if all were verified, or a holder that requires that would see two equal refusals.
+    old, new = (
+        engine.judge(request, offer, rules.with_verified(engine.assume_verified(offer)), now)
+        for offer in (before, after)
+    )
+    return old.decision.agreed != new.decision.agreed

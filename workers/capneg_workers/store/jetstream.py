@@ -30,6 +30,7 @@ from capneg_workers.store.layout import (
     CONFIG,
     DECISIONS,
     LEASES,
+    PROBES,
     REVOCATIONS,
     ROSTERS,
     create_missing,
@@ -53,9 +54,9 @@ SWEEP_SILENCE_SECONDS: Final = 4
 
 T = TypeVar("T", bound=Stored)
 
-SWEPT: Final = (stream_of(CONFIG), stream_of(ROSTERS), stream_of(APPROVALS), REVOCATIONS)
+SWEPT: Final = (*map(stream_of, (CONFIG, ROSTERS, APPROVALS, PROBES)), REVOCATIONS)
 
-_SYNCED: Final = (AGENTS, APPROVALS, CONFIG, LEASES, ROSTERS)
+_SYNCED: Final = (AGENTS, APPROVALS, CONFIG, LEASES, PROBES, ROSTERS)
 """The buckets whose changes take something away. A narrower roster does too."""
 SYNC_SECONDS: Final = 5.0
 REPLY_SYNC_SECONDS: Final = 1.5

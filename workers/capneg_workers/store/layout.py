@@ -36,6 +36,9 @@ DOCUMENTS: Final = "capneg-documents"
 ARGUMENTS: Final = "capneg-arguments"
 ROSTERS: Final = "capneg-rosters"
 APPROVALS: Final = "capneg-approvals"
+PROBES: Final = "capneg-probes"
+MISSES: Final = "capneg-misses"
+"""Reports of calls that a provider did not serve. They only order what `find` returns."""
 OWNERS: Final = "capneg-owners"
 WORK: Final = "capneg-work"
 BUDGETS: Final = "capneg-budgets"
@@ -133,6 +136,9 @@ _BUCKETS: Final = (
     api.KeyValueConfig(CONFIG, max_bytes=64 * _MIB, history=16),
     api.KeyValueConfig(ROSTERS, max_bytes=128 * _MIB, history=8),
     api.KeyValueConfig(APPROVALS, max_bytes=128 * _MIB, history=8),
+    # Each has one entry of bounded size for a provider.
+    api.KeyValueConfig(PROBES, history=2),
+    api.KeyValueConfig(MISSES, ttl=_DAY),
     api.KeyValueConfig(STATUS, max_bytes=16 * _MIB),
     # A document in use is written again and again, so it outlives each record that names it.
     api.KeyValueConfig(DOCUMENTS, ttl=LONGEST_LIFE + _DAY),

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Final
 
-from capneg._client import Grant
+from capneg._client import Grant, report_miss
 from capneg._gateway.a2a import protocol
 from capneg._gateway.a2a.cards import Card, fetch_card
 from capneg._gateway.a2a.leases import VersionLeases, endpoints_of
@@ -74,6 +74,8 @@ class Replicas:
                 continue
             problem = f"{grant.provider} shows no card at {http.name}; is it `capneg a2a serve`?"
             failure = Unavailable(problem, code="upstream")
+        if isinstance(failure, Unreachable):
+            _report_miss(grant)
         raise failure
 
     async def aclose(self) -> None:
@@ -118,6 +120,8 @@ class ProviderRelay(Relay):
                             yield reply
                         return
         if isinstance(outcome, Error):
+            if isinstance(outcome, Unreachable):
+                _report_miss(grant)
             raise outcome
         yield outcome
 
@@ -153,3 +157,9 @@ class ProviderRelay(Relay):
         # With nowhere else to go, a replica that is stopping is better than none.
         for url in [url for url, code in failures.items() if code == _STOPPING]:
             yield grant, url, False
+
+
+def _report_miss(grant: Grant) -> None:
+    """A message names no skill, but a provider that is at none of its endpoints serves none."""
+    if (agreed := grant.decision.agreed) and agreed.skills:
+        report_miss(grant, f"skill:{agreed.skills[0]}")

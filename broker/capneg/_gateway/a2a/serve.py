@@ -28,11 +28,14 @@ from capneg._gateway.a2a.upstream import A2aUpstream, AgentOffer, AgentRelay
 from capneg._gateway.a2a.work import WorkWatcher
 from capneg._gateway.advertiser import keep_advertised, keep_trying
 from capneg._gateway.gate import Gate, GrantPermit, not_admitted
+from capneg._gateway.ownership import owner_route
 from capneg._gateway.permit import Item
 from capneg._gateway.renewals import Renewals
 from capneg._gateway.web import Listener, json_response, read_body
 from capneg._tasks import end
 from capneg._upstream import CARD_PATHS, Fault, HttpClient, Id, Message, Unreachable, read_message
+from capneg_schemas.documents import ProbeCall
+from capneg_schemas.encoding import plain
 from capneg_schemas.errors import Denied, Error, Unavailable
 
 
@@ -47,6 +50,7 @@ async def serve_a2a(
     agent_checks_skills: bool = False,
     output_types: Sequence[str] = (),
     refresh_seconds: float = CARD_SECONDS,
+    probes: Sequence[ProbeCall] = (),
 ) -> AsyncIterator[str]:
     """Yields the URL to call, once it is advertised."""
     url = f"{listener.url}/"
@@ -59,7 +63,8 @@ async def serve_a2a(
         stack.push_async_callback(upstream.http.aclose)
         # Every call that is forwarded carries its grant.
         upstream.http.check_way_for_credentials()
-        descriptor = (await upstream.refresh()).descriptor(agent.name, url)
+        declared = {"probes": list(map(plain, probes))}
+        descriptor = (await upstream.refresh()).descriptor(agent.name, url) | declared
         guard = await agent.guard()
         stack.push_async_callback(guard.close)
         owners = TaskOwners(agent)
@@ -70,10 +75,11 @@ async def serve_a2a(
         parts = gate, upstream, owners, work
         proxy = A2aProxy(*parts, listener, agent_checks_skills=agent_checks_skills)
         stack.push_async_callback(proxy.aclose)
-        await stack.enter_async_context(listener.routing(proxy.routes, not_served()))
+        routes = [*proxy.routes, owner_route(agent, "/")]
+        await stack.enter_async_context(listener.routing(routes, not_served()))
 
         async def describe() -> Message:
-            return (await upstream.poll()).descriptor(agent.name, url)
+            return (await upstream.poll()).descriptor(agent.name, url) | declared
 
         await agent.advertise(descriptor)
         keeping = keep_advertised(agent, descriptor, describe, refresh_seconds, upstream.changed)

@@ -295,7 +295,10 @@ class ReplyFilter:
         is_whole = params.get("cursor") is None and result.get("nextCursor") is None
         tools, is_pending = self._pins.shown(_listed(result, "tools"), permit, is_whole=is_whole)
         withheld: Message = {}
-        if not permit.observe:
+        if _member(params, "_meta").get(protocol.WORDINGS_KEY):
+            # Narrowing only tells a model what to expect. Each call is checked all the same.
+            tools = [self._pins.with_wordings(each) for each in tools]
+        elif not permit.observe:
             tools, withheld = self._terms.shown(tools, permit.agreed)
         result["tools"] = tools
         notes = {protocol.PENDING_KEY: is_pending, protocol.WITHHELD_KEY: withheld}

@@ -9,7 +9,7 @@ from functools import partial
 from http import HTTPStatus
 from typing import Final, Self
 
-from capneg._client import Agent, Grant, next_grant
+from capneg._client import Agent, Grant, next_grant, report_miss
 from capneg._gateway.lease_group import LeaseGroup
 from capneg._gateway.mcp import protocol
 from capneg._tasks import end
@@ -97,6 +97,12 @@ class LeasedServer(Destination):
             await self._leases.after(grant, _OTHER_REPLICA_SECONDS, renews=True)
         # With no other, the same URL may lead to another replica, or to one that has restarted.
         return True
+
+    def report_miss(self, tool: str) -> None:
+        """The broker would refuse the report of a tool that is not granted."""
+        with contextlib.suppress(Error):
+            if tool in self.agreed.tools:
+                report_miss(self._lease.grant, f"tool:{tool}")
 
     async def awaits(self, is_wanted: Callable[[Grant], bool]) -> bool:
         """Whether the lease has such a grant, or gets one within moments. Raises what ends it."""

@@ -67,7 +67,7 @@ REMEDY: Final = (
 _EVERYWHERE: Final = {"read": ["/**"], "write": ["/**"]}
 _OVERLAID: Final = (
     *("agent", "ttl", "expires_at", "protocols", "features", "limits"),
-    *("constraints", "tools", "scope", "deprecated", "arguments", "budgets", "confirm"),
+    *("constraints", "tools", "scope", "deprecated", "arguments", "budgets", "confirm", "probes"),
 )
 
 _ROOM_FOR_TOOLS: Final = MAX_DOCUMENT_SIZE - (32 << 10)

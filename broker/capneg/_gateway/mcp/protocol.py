@@ -48,6 +48,9 @@ SKILLS: Final = (f"extension:{META}skills", "resources")
 SUBSCRIBE: Final = ("resources", "resources.subscribe")
 
 DENIED_KEY: Final = "capneg/denied"
+WORDINGS_KEY: Final = "capneg/wordings"
+"""In the `_meta` of `tools/list`, it asks for the definitions as they are pinned, not narrowed.
+Each then has under this key the lists of digests of which its pin may be the digest."""
 PENDING_KEY: Final = "capneg/pending"
 """In the `_meta` of a listing, if the lease's next grant is likely to show more of it."""
 WITHHELD_KEY: Final = "capneg/withheld"

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import logging
 import random
+import re
 from typing import Final
 
 from capneg._gateway.mcp.leases import LeasedServer, pins_of
@@ -24,11 +25,13 @@ from capneg._tasks import end
 from capneg._upstream import (
     DENIED,
     INTERNAL_ERROR,
+    METHOD_NOT_FOUND,
     Id,
     Mailbox,
     Message,
     StreamableHttpTransport,
     TaskRoutes,
+    Unreachable,
     is_id,
     reply_for,
 )
@@ -37,6 +40,9 @@ from capneg_schemas.errors import Denied, Error
 _CANCEL: Final = "notifications/cancelled"
 _ACKNOWLEDGED: Final = "notifications/subscriptions/acknowledged"
 _CANCELLED: Final[Message] = {}
+_NO_SUCH_TOOL: Final = re.compile(
+    r"(MCP error \S+ )?(Unknown tool\b|Tool \S+ not found)|capneg\b.* is no longer listed by"
+)
 _FIRST_PAUSE: Final = 0.05
 _LONGEST_PAUSE: Final = 5.0
 _MOST_RELISTINGS: Final = 3
@@ -106,6 +112,8 @@ class RemoteSession:
             waiting[1].put(message)
 
     def failed(self, request_id: Id, error: Error) -> None:
+        if waiting := self._waiting.get(request_id):
+            self._note_outcome(waiting[0], error)
         self.received(reply_for(request_id, error), request_id)
 
     def ended(self, cause: Error) -> None:
@@ -146,15 +154,27 @@ class RemoteSession:
                     self.is_initialized |= request["method"] == "initialize" and "result" in message
                     if request["method"] == "tools/list":
                         self._note_listing(message)
+                    self._note_outcome(request, message)
                     yield _for_client(request, message)
                     return
         except Error as error:
+            self._note_outcome(request, error)
             yield refusal(request, error)
         finally:
             if self._waiting.get(request_id) is entry:
                 del self._waiting[request_id]
                 if not (is_answered or self._is_closed):
                     self._cancel(request_id)
+
+    def _note_outcome(self, request: Message, outcome: Message | Error) -> None:
+        """Tell the broker of a tool that turns out not to be served."""
+        if isinstance(outcome, Unreachable):
+            # A provider that is at none of its endpoints serves none of its tools.
+            self.server.report_miss(next(iter(self.server.agreed.tools), ""))
+        elif isinstance(outcome, dict) and request["method"] == "tools/call":
+            tool = str(request.get("params", {}).get("name"))
+            if _lacks_tool(outcome, tool):
+                self.server.report_miss(tool)
 
     def _waits_for(self, request: Message) -> int:
         """How many new grants it may wait for. After its first listing, a client hears of more."""
@@ -207,6 +227,18 @@ def _meta_of(reply: Message) -> Message:
     found = reply.get("result")
     meta = found.get("_meta") if isinstance(found, dict) else None
     return meta if isinstance(meta, dict) else {}
+
+
+def _lacks_tool(reply: Message, tool: str) -> bool:
+    """In the words of `serve`, or else in those of the specification and its SDKs."""
+    error, found = _error_of(reply), reply.get("result")
+    if error.get("code") == METHOD_NOT_FOUND:
+        return True
+    is_failure = isinstance(found, dict) and found.get("isError")
+    content = found.get("content") if isinstance(found, dict) and is_failure else None
+    first = content[0] if isinstance(content, list) and content else None
+    words = first.get("text") if isinstance(first, dict) else error.get("message")
+    return isinstance(words, str) and bool(_NO_SUCH_TOOL.match(words[:300])) and tool in words
 
 
 def _is_pending(request: Message, reply: Message) -> bool:

@@ -17,6 +17,7 @@ from capneg._gateway.mcp.session import Session
 from capneg._gateway.mcp.session_table import SessionTable, revision_of
 from capneg._gateway.mcp.source import OfferSource
 from capneg._gateway.mcp.streamable import METHODS, PATH
+from capneg._gateway.ownership import owner_route
 from capneg._gateway.permit import Permit
 from capneg._gateway.renewals import Renewals
 from capneg._gateway.web import Listener
@@ -56,7 +57,7 @@ async def serve_mcp(
         await keep_trying(partial(agent.advertise, descriptor), Unavailable)
         keeping = source.keep_advertised(agent, descriptor, refresh)
         background = [asyncio.create_task(work) for work in (keeping, sessions.close_lapsed())]
-        async with listener.routing([route], Response(status_code=404)):
+        async with listener.routing([route, owner_route(agent, PATH)], Response(status_code=404)):
             try:
                 yield url
             finally:

@@ -9,8 +9,9 @@ from typing import Any, Final
 import cachetools
 
 from capneg._gateway.mcp.offer import Listing, LiveOffer, Tool, text_hash, usable_tools
+from capneg._gateway.mcp.protocol import WORDINGS_KEY
 from capneg._gateway.permit import Permit
-from capneg._readers import MAX_TOOLS, Origin
+from capneg._readers import MAX_TOOLS, Origin, tool_digest
 from capneg._tasks import end
 from capneg._upstream import McpClient, Message
 from capneg_schemas.decision import digests_in
@@ -89,6 +90,17 @@ class ToolPins:
             for tool in (tools | {n: self._wordings.get(n, t) for n, t in varying.items()}).values()
         )
         return [tool.definition for tool in shown], is_pending
+
+    def with_wordings(self, definition: Any) -> Any:
+        """With what a prober needs to work out a pin that stands for several wordings."""
+        offer = self._source.offer
+        for tool in usable_tools([definition], self._origin).values():
+            pins = offer.digests_for(tool)
+            alike = [each for each in offer.tools.get(tool.name, ()) if each.digest in pins]
+            if len(alike) > 1:
+                digests = [tool_digest(each.definition) for each in alike]
+                return definition | {WORDINGS_KEY: [digests, [each.form for each in alike]]}
+        return definition
 
     async def confirm(self, name: str, permit: Permit) -> Message:
         """The tool's definition. From now on the permit relies on the tool."""

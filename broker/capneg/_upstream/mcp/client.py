@@ -213,11 +213,17 @@ class McpClient:
             self._sending.add(task)
             task.add_done_callback(self._sending.discard)
 
-    async def request(self, method: str, params: Message, timeout: float | None = None) -> Message:
+    async def request(
+        self,
+        method: str,
+        params: Message,
+        timeout: float | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Message:
         """The result of a request of capneg's own."""
         try:
             reply = await self._within_rate_limit(
-                lambda: self._reply_to(method, params, timeout or self._timeout)
+                lambda: self._reply_to(method, params, timeout or self._timeout, headers)
             )
         except ExchangeFailed as error:
             if self._transport:
@@ -357,7 +363,9 @@ class McpClient:
             await asyncio.sleep(wait)
             backoff *= 2
 
-    async def _reply_to(self, method: str, params: Message, timeout: float) -> Message:
+    async def _reply_to(
+        self, method: str, params: Message, timeout: float, headers: Mapping[str, str] | None
+    ) -> Message:
         pending = self.new_request()
         request = {"jsonrpc": "2.0", "id": pending.number, "method": method, "params": params}
         latest = time.monotonic() + _MOST_TIMEOUTS * timeout
@@ -371,7 +379,7 @@ class McpClient:
 
         try:
             async with asyncio.timeout(timeout) as limit:
-                await self.send(request)
+                await self.send(request, headers)
                 reply = await pending.take(extend_while_busy)
         except TimeoutError:
             detail = f"no answer to {method} within the timeout of {timeout:.3g} s"

@@ -25,6 +25,7 @@ _CHECKS: Final = (
     dead_rules.denied_preferences,
     dead_rules.unreachable_skills,
     dead_rules.idle_approvals,
+    dead_rules.no_prober,
     constraints.check_constraints,
     breadth.everything,
     breadth.denied_qualifiers,

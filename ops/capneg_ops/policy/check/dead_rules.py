@@ -59,10 +59,16 @@ def idle(context: RuleContext) -> Iterator[PolicyFinding]:
         return
     # A rate limit or a quota holds for a requester that is turned away too.
     limits_rate = rule.rate_limit or rule.provider_rate_limit or rule.storage_quota
+    if rule.may_probe and not any(map(admits, [rule, *context.overlapping])):
+        message = "no rule admits its probers, so they can get no grant to probe with"
+        fix = "add `allow: {tools: ['*'], skills: ['*'], features: ['*']}` to it"
+        yield PolicyFinding("idle_rule", rule.name, "may_probe", message, fix)
+        return
     if admits(rule) or limits_rate or any(map(admits, context.overlapping)):
         return
     restricts_calls = rule.arguments or rule.budgets or rule.confirm
-    binds_callers = restricts_calls or rule.approve_changes or rule.deny != Rule("").deny
+    withholds = rule.approve_changes or rule.require_verified
+    binds_callers = restricts_calls or withholds or rule.deny != Rule("").deny
     if any(map(admits, context.policy.rules)) and not (binds_callers and context.exchange_rules):
         message = "no rule admits any pair that it matches, so it restricts nobody"
         fix = "check the names and labels in its match, or remove it"
@@ -271,6 +277,18 @@ def idle_approvals(context: RuleContext) -> Iterator[PolicyFinding]:
         message = f"{pattern!r} fits no tool that a pair of this rule can be granted"
         fix = "check its spelling, or remove it"
         yield PolicyFinding("idle_approval", context.rule.name, "approve_changes", message, fix)
+
+
+def no_prober(context: RuleContext) -> Iterator[PolicyFinding]:
+    rule = context.rule
+    if rule.require_verified and not any(
+        shared(providers(rule.match), providers(each.match), context.budget)
+        for each in context.policy.rules
+        if each.may_probe
+    ):
+        message = "no agent may probe its providers, so its pairs are always refused"
+        fix = "add a rule with `may_probe: true` for the agent that runs `capneg probe`"
+        yield PolicyFinding("no_prober", rule.name, "require_verified", message, fix)
 
 
 def unused_patterns(

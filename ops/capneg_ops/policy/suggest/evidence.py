@@ -278,6 +278,8 @@ class Redecider:
             unapproved=unapproved,
             exchange_context=exchange_context,
             parent=parent.agreed if parent else None,
+            # A suggestion keeps every `require_verified`, and must allow what was granted under it.
+            verified=engine.assume_verified(offer),
         )
         decision = engine.judge(request, offer, rules, now).decision
         if decision.agreed is None or decision.tier is None:

@@ -1,0 +1,1 @@
+"""Compare what providers claim with what they serve. Start at `prober.Prober`."""

@@ -1,0 +1,149 @@
+"""Survey an MCP endpoint, with or without `capneg mcp serve` in front of it."""
+
+import contextlib
+import json
+from collections import defaultdict
+from importlib.metadata import version
+from typing import Any, Final
+
+from capneg import Grant
+from capneg._gateway import DENIED_KEY, WORDINGS_KEY
+from capneg._readers import (
+    HANDSHAKE_REVISIONS,
+    MAX_TOOLS,
+    META,
+    STATELESS_REVISION,
+    order_free_digest,
+    tool_digest,
+)
+from capneg._upstream import (
+    CAPABILITIES_KEY,
+    DENIED,
+    INITIALIZED,
+    VERSION_KEY,
+    ErrorAnswer,
+    McpClient,
+    Message,
+    StreamableHttpTransport,
+    mirrored_arguments,
+)
+from capneg.engine import speaks
+from capneg_ops.probe.endpoints import OwnEndpoint
+from capneg_ops.probe.survey import NotProbed, Survey, item_of
+from capneg_schemas.documents import ProbeCall
+from capneg_schemas.encoding import digest, encode
+
+_ALL_CAPABILITIES: Final[Message] = {"roots": {}, "sampling": {}, "elicitation": {"form": {}}}
+
+
+async def survey_mcp(survey: Survey, endpoint: OwnEndpoint, timeout: float) -> None:
+    """A server may list other tools for another kind of client, so it tries several."""
+    stated = survey.offer.protocols
+    spoken = [r for r in (STATELESS_REVISION, *HANDSHAKE_REVISIONS) if speaks(stated, "mcp", r)]
+    if not (spoken := spoken if stated else [HANDSHAKE_REVISIONS[0]]):
+        raise NotProbed("the descriptor states no revision of MCP that capneg knows")
+    clients = [(spoken[0], {}), *((r, _ALL_CAPABILITIES) for r in spoken)]
+    served: defaultdict[str, set[str]] = defaultdict(set)
+    listed_by: dict[str, _Session] = {}
+    grants: dict[str, Grant] = {}
+    async with contextlib.AsyncExitStack() as stack:
+        for revision, capabilities in clients:
+            try:
+                asked = [{"name": "mcp", "versions": [revision]}] if stated else None
+                grants[revision] = grants.get(revision) or await survey.negotiate(asked)
+            except NotProbed:
+                if grants or revision != spoken[-1]:
+                    continue  # Policy may allow another revision.
+                raise
+            session = _Session(endpoint, grants[revision], revision, timeout)
+            stack.push_async_callback(session.aclose)
+            for name, digests in (await session.open(capabilities)).items():
+                served[name] |= digests
+                listed_by.setdefault(name, session)
+            if _explains_all(survey, served, session.grant):
+                break
+        grant = next(iter(grants.values()))
+        survey.compare_tools(served, grant)
+        for call in survey.calls_to_make(grant):
+            await listed_by[call.tool or ""].call(survey, call)
+
+
+def _explains_all(survey: Survey, served: dict[str, set[str]], grant: Grant) -> bool:
+    trial = Survey(survey.agent, survey.offer, "", survey.pins)
+    trial.compare_tools(served, grant)
+    return not trial.failures
+
+
+class _Session:
+    def __init__(self, endpoint: OwnEndpoint, grant: Grant, revision: str, timeout: float) -> None:
+        self.grant = grant
+        self._revision = revision
+        self._meta: Message = {}
+        self._schemas: dict[str, Any] = {}
+        destination = endpoint.under(grant)
+
+        async def connect(receiver: Any) -> StreamableHttpTransport:
+            return StreamableHttpTransport(destination, receiver, revision, may_be_sse=True)
+
+        self._client = McpClient(connect, timeout)
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+    async def open(self, capabilities: Message) -> dict[str, set[str]]:
+        """The digests that may stand for each tool that it lists."""
+        identity = {"name": "capneg", "version": version("capneg")}
+        if self._revision == STATELESS_REVISION:
+            self._meta = {
+                VERSION_KEY: self._revision,
+                CAPABILITIES_KEY: capabilities,
+                f"{META}clientInfo": identity,
+            }
+        else:
+            hello = {"capabilities": capabilities, "clientInfo": identity}
+            await self._client.request("initialize", hello | {"protocolVersion": self._revision})
+            await self._client.send(INITIALIZED)
+        params = {"_meta": self._meta | {WORDINGS_KEY: True}}
+        entries = await self._client.list_all("tools", params, MAX_TOOLS)
+        tools = {str(each.get("name")): each for each in entries if isinstance(each, dict)}
+        self._schemas = {name: each.get("inputSchema") for name, each in tools.items()}
+        return {name: _digests_of(each) for name, each in tools.items()}
+
+    async def call(self, survey: Survey, call: ProbeCall) -> None:
+        params = {"name": call.tool, "arguments": call.arguments, "_meta": self._meta}
+        schema = self._schemas[call.tool or ""]
+        headers = dict(mirrored_arguments(schema, call.arguments)) if self._meta else None
+        try:
+            result = await self._client.request("tools/call", params, headers=headers)
+        except ErrorAnswer as error:
+            note = survey.skip if error.rpc_code == DENIED else survey.fail
+            note(item_of(call), f"its probe call was refused: {error.detail}")
+            return
+        text, meta = _text_of(result), result.get("_meta")
+        if isinstance(meta, dict) and DENIED_KEY in meta:
+            survey.skip(item_of(call), f"its probe call was denied: {text[:200]}")
+        elif result.get("isError") or not ("content" in result or "structuredContent" in result):
+            survey.fail(item_of(call), f"its probe call failed: {text[:200]}")
+        else:
+            survey.check_result(call, text)
+
+
+def _digests_of(listed: Message) -> set[str]:
+    """Its own, and that of each list of wordings which has it, as a gateway may pin those."""
+    definition = dict(listed)
+    lists = definition.pop(WORDINGS_KEY, None)
+    own = {tool_digest(definition), order_free_digest(definition)}
+    wordings = [set(map(str, each)) for each in _as_list(lists)[:2] if isinstance(each, list)]
+    return own | {digest(encode(sorted(each))) for each in wordings if each & own}
+
+
+def _text_of(result: Message) -> str:
+    blocks = (each for each in _as_list(result.get("content")) if isinstance(each, dict))
+    texts = [str(each["text"]) for each in blocks if "text" in each]
+    if (data := result.get("structuredContent")) is not None:
+        texts.append(json.dumps(data, ensure_ascii=False))
+    return "\n".join(texts)
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []

@@ -1,0 +1,162 @@
+"""Who may say what of a provider, and what the broker makes of it."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+
+import capneg
+from capneg._client import ask_broker, report_miss
+from capneg_schemas import wire
+from tests.gateway.fronts import written
+from tests.probe.support import POLICY, needing, ranking, record
+from tests.support.waiting import PATIENCE, until
+
+pytestmark = pytest.mark.environment
+
+
+@pytest.fixture
+async def shop(join, tool):
+    agent = await join("shop")
+    await agent.advertise({"agent": agent.name, "tools": [tool], "tool_digests": {tool: "v1"}})
+    return agent
+
+
+async def granted(agent, provider, request):
+    """A worker may go by the earlier result for a moment."""
+
+    async def attempt():
+        try:
+            return await agent.negotiate(provider.name, request)
+        except capneg.Rejected:
+            return None
+
+    return await until(attempt)
+
+
+async def revocation(events):
+    async with asyncio.timeout(PATIENCE):
+        async for event in events:
+            if event.type == "revoked":
+                return event
+    return None
+
+
+async def test_nobody_vouches_for_itself_and_no_ordinary_agent_for_another(join, prober, shop):
+    planner = await join("planner")
+    await prober.advertise({"agent": prober.name, "tools": ["a"]})
+    for sender, provider in (shop, shop), (planner, shop), (prober, prober):
+        with pytest.raises(capneg.Denied, match="may_probe"):
+            await record(sender, provider.name, {})
+        with pytest.raises(capneg.Denied, match="may_probe"):
+            await ask_broker(sender, wire.Inspect, wire.Inspected, provider=provider.name)
+    with pytest.raises(capneg.InvalidInput, match="30 days"):
+        await record(prober, shop.name, {}, seconds=31 * 86400)
+
+
+@pytest.mark.parametrize("ending", ["failure", "definition", "suspension"])
+async def test_a_grant_lasts_only_while_its_result_does(stack, join, prober, shop, tool, ending):
+    careful, planner = await join("careful"), await join("planner")
+    with pytest.raises(capneg.Rejected, match="no probe has verified") as refusal:
+        await careful.negotiate(shop.name, needing(careful, tool))
+    assert refusal.value.code == "unverified"
+    seen = await record(prober, shop.name, {tool: "v1"}, seconds=200)
+    events = careful.events()
+    listening = asyncio.create_task(revocation(events))
+    grant = await granted(careful, shop, needing(careful, tool))
+    assert grant.expires_at == seen.expires_at
+    ordinary = await planner.negotiate(shop.name, needing(planner, tool))
+    if ending == "failure":
+        await record(prober, shop.name, {})
+    elif ending == "definition":
+        await shop.advertise({"agent": shop.name, "tools": [tool]})
+    else:
+        await asyncio.to_thread(stack.command, "revoke", "--agent", prober.name)
+    event = await listening
+    assert (event.grant_id, event.reason) == (
+        grant.id,
+        f"{shop.name} is not verified for all of it",
+    )
+    await events.aclose()
+    with pytest.raises(capneg.Rejected):
+        await careful.negotiate(shop.name, needing(careful, tool))
+    assert await planner.budgets(ordinary) == []
+    for each in await stack.records(careful.name):
+        await asyncio.to_thread(stack.command, "replay", each.id)
+
+
+async def test_a_delegate_inherits_the_requirement(stack, join, prober, shop, tool):
+    lead, helper = await join("planner"), await join("planner")
+    places = [{"url": "http://seen.invalid"}, {"url": "http://new.invalid"}]
+    await shop.advertise({"agent": shop.name, "tools": [tool], "endpoints": places})
+    await record(prober, shop.name, {tool: ""}, endpoints=("http://seen.invalid",))
+    grant = await granted(lead, shop, needing(lead, tool, require_verified=True))
+
+    async def delegated():
+        with contextlib.suppress(capneg.Rejected):
+            return await lead.delegate(grant, helper.name, needing(lead, tool))
+
+    child = await until(delegated)
+    assert child.decision.agreed.endpoints == ("http://seen.invalid",)
+    await asyncio.to_thread(stack.command, "replay", child.id)
+
+
+async def test_a_policy_that_would_require_it_can_be_tried_first(stack, join, shop, tool, tmp_path):
+    planner = await join("planner")
+    grant = await planner.negotiate(shop.name, needing(planner, tool))
+    strict = {"name": "strict", "match": {"requester": planner.name}, "require_verified": True}
+    path = written(tmp_path, {"rules": [*POLICY["rules"], strict]})
+    shown = await asyncio.to_thread(stack.command, "policy", "test", path, "--json", code=1)
+    assert grant.id in shown.stdout
+    assert "today's probes" in shown.stdout
+
+
+async def test_a_report_needs_a_grant_and_spares_others_view(join, shop, tool):
+    other = await join("tools")
+    await other.advertise({"agent": other.name, "tools": [tool]})
+    rival, second, third, bystander = [await join("planner") for _ in range(4)]
+    usual = [shop.name, other.name]
+
+    async def sees(agent, order):
+        return [name for name, _ in await ranking(agent, needing(agent, tool))] == order
+
+    grant = await rival.negotiate(shop.name, needing(rival, tool))
+    for sender, item in (rival, "tool:another"), (second, f"tool:{tool}"):
+        fields = {"grant_id": grant.id, "provider": shop.name, "item": item}
+        with pytest.raises(capneg.Denied):
+            await ask_broker(sender, wire.ReportMiss, wire.Done, **fields)
+    for delegate in [await join("planner") for _ in range(3)]:
+        child = await rival.delegate(grant, delegate.name, needing(rival, tool))
+        fields = {"grant_id": child.id, "provider": shop.name, "item": f"tool:{tool}"}
+        await ask_broker(delegate, wire.ReportMiss, wire.Done, **fields)
+    report_miss(grant, f"tool:{tool}")
+    await until(lambda: sees(rival, usual[::-1]))
+    assert await sees(bystander, usual)
+    for agent in second, third:
+        report_miss(await agent.negotiate(shop.name, needing(agent, tool)), f"tool:{tool}")
+    await until(lambda: sees(bystander, usual[::-1]))
+
+
+async def test_an_empty_find_says_why_and_hides_what_policy_does(stack, join, tool, tmp_path):
+    guest, vault, first, second = [await join(p) for p in ("guest", "vault", "shop", "shop")]
+    await vault.advertise({"agent": vault.name, "tools": [tool, "secret"]})
+    found = await guest.find(needing(guest, tool))
+    assert (found, found.refusals) == ([], [])
+    assert "found no provider that is advertising" in found.why
+
+    speaks = {"protocols": [{"name": "mcp", "versions": ["2025-11-25"]}]}
+    await first.advertise({"agent": first.name, "tools": ["tool_other"]})
+    await second.advertise({"agent": second.name, "tools": [tool, "secret"]} | speaks)
+    assert f"with {second.name}, protocol" in (await guest.find(needing(guest, tool))).why
+    assert "does not offer it" in (await guest.find(needing(guest, "tool_none"))).why
+
+    async def told(name):
+        words = "find", written(tmp_path, needing(guest, name, **speaks)), "--json"
+        return (await asyncio.to_thread(stack.command, *words, code=1)).stdout.replace(name, "X")
+
+    assert (words := await told("secret")) == await told("absent")
+    assert json.loads(words)["refusals"]
+    assert vault.name not in words
+    words = "find", written(tmp_path, {"require": {"tools": "tool_none"}}), "--agent", guest.name
+    assert "does not offer" in (await asyncio.to_thread(stack.command, *words, code=1)).stdout
