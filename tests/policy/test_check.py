@@ -188,6 +188,7 @@ CASES = [
     ),
     ("{allow: {tools: ['read_*']}, approve_changes: ['*_file']}", ""),
     ("{allow: {tools: ['read_*']}, approve_changes: [write_file]}", "idle_approval:r0"),
+    ("{allow: {tools: ['read_*']}, require_verified: true}", "no_prober:r0"),
 ]
 
 

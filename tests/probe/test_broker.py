@@ -9,6 +9,9 @@ import pytest
 import capneg
 from capneg._client import ask_broker, report_miss
 from capneg_schemas import wire
+from capneg_schemas.records import ProbeRecord
+from capneg_workers import Loss, Registry, begin_epoch
+from capneg_workers.store.layout import PROBES
 from tests.gateway.fronts import written
 from tests.probe.support import POLICY, needing, ranking, record
 from tests.support.waiting import PATIENCE, until
@@ -160,3 +163,21 @@ async def test_an_empty_find_says_why_and_hides_what_policy_does(stack, join, to
     assert vault.name not in words
     words = "find", written(tmp_path, {"require": {"tools": "tool_none"}}), "--agent", guest.name
     assert "does not offer" in (await asyncio.to_thread(stack.command, *words, code=1)).stdout
+
+
+async def test_a_result_is_signed_and_does_not_outlive_its_epoch(stack, join, prober, shop, tool):
+    planner = await join("planner")
+    await record(prober, shop.name, {tool: "v1"})
+
+    async def is_ranked(state):
+        return await ranking(planner, needing(planner, tool)) == [(shop.name, state)]
+
+    await until(lambda: is_ranked("verified"))
+    async with stack.store() as store:
+        stored, _ = await store.load(PROBES, shop.name, ProbeRecord)
+        key = (await Registry(store).member(prober.name)).key
+        assert key.has_signed("message", stored.frame.encode())
+        await begin_epoch(store, Loss("it was restored from a backup", 0), 0)
+    await until(lambda: is_ranked("unverified"))
+    await record(prober, shop.name, {tool: "v1"})
+    await until(lambda: is_ranked("verified"))

@@ -6,9 +6,10 @@ import json
 
 import pytest
 
-from capneg._gateway import Listener, serve_a2a
+import capneg
+from capneg._gateway import Listener, connect_a2a, serve_a2a
 from capneg._readers import tool_digest
-from capneg_schemas.documents import ProbeCall
+from capneg_schemas.documents import ProbeCall, Request, convert
 from tests.a2a.agent import ANY_PORT, SdkAgent
 from tests.gateway import scripted_mcp
 from tests.gateway.fronts import connected, served, written
@@ -182,3 +183,65 @@ async def test_mcp_connect_reports_what_is_not_served(
                 return match.reported
 
             await until(is_reported)
+
+
+def add(a: int, b: int) -> int:
+    return a + b
+
+
+def ticks(count: int):
+    yield from range(count)
+
+
+async def test_functions_are_probed_over_the_bus(join, probe, tool):
+    honest, boaster, absent = await join("shop"), await join("shop"), await join("shop")
+    calls = [
+        {"tool": "add", "arguments": {"a": 2, "b": 3}, "expect": 5},
+        {"tool": "ticks", "arguments": {"count": 2}, "expect": "[0, 1]"},
+    ]
+    await honest.serve([add, ticks], descriptor={"probes": calls})
+    wrong = [calls[0] | {"expect": 6}]
+    await boaster.serve([add, ticks], descriptor={"tools": [tool], "probes": wrong})
+    await absent.advertise({"agent": absent.name, "tools": [tool]})
+    rows = await probe(honest.name, boaster.name, absent.name, "--timeout", "3", code=1)
+    assert [row["state"] for row in rows.values()] == ["verified", "failed", "failed"]
+    assert [list(row["tools"]) for row in rows.values()] == [["add", "ticks"], ["ticks"], []]
+    careful = await join("careful")
+    grant = await careful.negotiate(honest.name, needing(careful, "add"))
+    assert await grant.call("add", {"a": 1, "b": 1}) == 2
+
+
+@pytest.mark.parametrize("code", ["not_served", "no_replica"])
+async def test_a_call_that_is_not_served_counts_though_its_program_ends(stack, join, tool, code):
+    boaster, (name,) = await join("shop"), await stack.enrol("planner")
+    if code == "not_served":
+        await boaster.serve([add], descriptor={"tools": [tool]})
+    else:
+        await boaster.advertise({"tools": [tool]})
+    async with stack.connect(name, timeout=3) as planner:
+        grant = await planner.negotiate(boaster.name, needing(planner, tool))
+        with pytest.raises(capneg.Unavailable) as failure:
+            await grant.call(tool)
+    assert failure.value.code == code
+    async with stack.connect(name) as planner:
+
+        async def is_reported():
+            return (await planner.find(needing(planner, tool)))[0].reported
+
+        await until(is_reported)
+
+
+async def test_a2a_connect_reports_a_provider_that_is_not_there(join, tool, dead_url):
+    planner, liar = await join("planner"), await join("liar")
+    speaks = {"protocols": [{"name": "a2a", "versions": ["1.0"]}]}
+    speaks["options"] = {"transport": ["JSONRPC"]}
+    await liar.advertise({"skills": [tool], "endpoints": [{"url": dead_url}]} | speaks)
+    request = {"agent": planner.name, "require": {"skills": [tool]}} | speaks
+    with pytest.raises(capneg.Unavailable):
+        async with connect_a2a(planner, liar.name, convert(request, Request, ""), ANY_PORT):
+            pass
+
+    async def is_reported():
+        return (await planner.find(request))[0].reported
+
+    await until(is_reported)

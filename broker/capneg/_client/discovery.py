@@ -1,25 +1,8 @@
-"""What `find` returns, and the reports of missed calls that order it."""
+"""What `find` returns, and how a gateway counts a missed call against a provider in it."""
 
-import asyncio
-import contextlib
-from collections.abc import MutableMapping
-from typing import Final
-from weakref import WeakKeyDictionary
-
-from cachetools import TTLCache
-
-from capneg._client.channel import Channel
+from capneg._client.misses import send_miss
 from capneg._client.negotiation import Grant
-from capneg_schemas.errors import Error
-from capneg_schemas.wire import Done, Found, Match, ReportMiss
-
-_SECONDS_BETWEEN_REPORTS: Final = 10
-_MOST_PROVIDERS: Final = 256
-_TIMEOUT_SECONDS: Final = 2
-
-_reports: Final[WeakKeyDictionary[Channel, MutableMapping[str, None]]] = WeakKeyDictionary()
-"""The providers that each connection has lately reported."""
-_sending: Final[set[asyncio.Task[None]]] = set()
+from capneg_schemas.wire import Found, Match
 
 
 class Matches(list[Match]):
@@ -32,22 +15,6 @@ class Matches(list[Match]):
 
 
 def report_miss(grant: Grant, item: str) -> None:
-    """Tell the broker that the provider did not serve `tool:NAME` or `skill:NAME` of the grant.
-
-    It returns at once and never raises. A report that cannot be sent, or comes too soon, is lost.
-    """
-    if (channel := grant._origin.channel) is None:
-        return
-    recent = _reports.setdefault(channel, TTLCache(_MOST_PROVIDERS, _SECONDS_BETWEEN_REPORTS))
-    if grant.provider in recent or len(recent) >= _MOST_PROVIDERS:
-        return
-    recent[grant.provider] = None
-
-    async def send() -> None:
-        fields = {"grant_id": grant.id, "provider": grant.provider, "item": item}
-        with contextlib.suppress(Error):
-            await channel.ask(ReportMiss, Done, _TIMEOUT_SECONDS, **fields)
-
-    task = asyncio.create_task(send())
-    _sending.add(task)
-    task.add_done_callback(_sending.discard)
+    """Report in the background that `tool:NAME` or `skill:NAME` of the grant was not served."""
+    if channel := grant._origin.channel:
+        send_miss(channel, grant.id, grant.provider, item)

@@ -13,6 +13,7 @@ from capneg._client import ask_broker
 from capneg._upstream import shown
 from capneg._urls import parse_url
 from capneg_ops.probe.a2a import survey_a2a
+from capneg_ops.probe.bus import survey_bus
 from capneg_ops.probe.endpoints import KnownEndpoints, opened
 from capneg_ops.probe.mcp import survey_mcp
 from capneg_ops.probe.survey import BrokerAway, NotProbed, Survey, item_of
@@ -21,7 +22,7 @@ from capneg_schemas.decision import Verified, digests_in, pin_of
 from capneg_schemas.documents import Descriptor, Endpoint, PinnedTools, convert
 
 _MOST_ENDPOINTS: Final = 64
-_ENDPOINTS_AT_ONCE: Final = 8
+_ENDPOINTS_AT_ONCE: Final = 16
 _SECOND_CHANCE_SECONDS: Final = 1
 
 
@@ -106,8 +107,10 @@ class Prober:
             survey.fail(item, f"gave no answer within {self.timeout:g} s")
         except Error as error:
             survey.fail(item, getattr(error, "detail", None) or str(error))
-        except RecursionError:
-            survey.fail(item, "its reply is nested too deeply")
+        except BrokerAway:
+            raise
+        except Exception as fault:  # noqa: BLE001 - one odd server must not stop all probing
+            survey.fail(item, f"its replies cannot be read ({type(fault).__name__})")
 
     def _visits(self, offer: Descriptor) -> Iterator[_Visit]:
         places: defaultdict[tuple[str, str], list[Endpoint]] = defaultdict(list)
@@ -117,6 +120,9 @@ class Prober:
         for (url, protocol), entries in places.items():
             survey = Survey(self.agent, offer, _place(url), _pins_at(entries, offer))
             yield _Visit(survey, protocol, url, partial(self._over_http, survey, protocol, entries))
+        if offer.tools and all(protocol != "mcp" for _, protocol in places):
+            survey = Survey(self.agent, offer, "over the bus", offer.tool_digests)
+            yield _Visit(survey, "", None, partial(survey_bus, survey, self.timeout))
 
     async def _over_http(self, survey: Survey, protocol: str, entries: list[Endpoint]) -> None:
         async with opened(survey, entries[0].url, self.known) as endpoint:

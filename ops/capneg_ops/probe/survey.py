@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final
 
-from capneg import Agent, Grant, Rejected, Unavailable
+from capneg import Agent, Error, Grant, Rejected, Unavailable
 from capneg.engine import definitions_in
 from capneg_schemas.documents import Descriptor, PinnedTools, ProbeCall, applies_to
 from capneg_schemas.encoding import plain
@@ -20,7 +20,7 @@ class NotProbed(Exception):
 class BrokerAway(Exception):
     """It is no `Error`, so that nothing takes it for the provider's failure."""
 
-    def __init__(self, cause: Unavailable) -> None:
+    def __init__(self, cause: Error) -> None:
         self.cause = cause
 
 
@@ -63,7 +63,9 @@ class Survey:
         except Unavailable as error:
             raise BrokerAway(error) from None
 
-    def compare_tools(self, served: Mapping[str, Collection[str]], grant: Grant) -> None:
+    def compare_tools(
+        self, served: Mapping[str, Collection[str]], grant: Grant, *, may_be_elsewhere: bool = False
+    ) -> None:
         """`served` has the digests that stand for each definition that was listed."""
         granted = grant.decision.agreed.tools if grant.decision.agreed else ()
         stems = set(map(PinnedTools(self.offer.tool_digests).definition_of, granted))
@@ -78,6 +80,8 @@ class Survey:
                 self.skip(f"tool:{tool}", "it is not granted to the prober")
             elif tool in (self.offer.session_tools or ()):
                 self.skip(f"tool:{tool}", "only some sessions have it")
+            elif may_be_elsewhere:
+                self.skip(f"tool:{tool}", "is not served here, and has no MCP endpoint")
             else:
                 self.fail(f"tool:{tool}", "is not served")
 
