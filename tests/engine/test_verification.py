@@ -1,5 +1,7 @@
 """Where verified capabilities are required, a grant holds only what a probe has seen."""
 
+import json
+
 import pytest
 from msgspec.structs import replace
 
@@ -7,6 +9,7 @@ import capneg
 from capneg import engine
 from capneg_schemas.decision import Verified
 from capneg_schemas.documents import Descriptor, Policy, Request, convert
+from tests.support.commands import command
 from tests.test_docs import blocks
 
 NOW = 2_000_000_000
@@ -94,11 +97,16 @@ def test_a_callers_requirement_follows_it_into_an_exchange():
         assert verdict.decision.outcome == outcome
 
 
-def test_offline_nothing_is_verified_unless_assumed():
+def test_offline_nothing_is_verified_unless_assumed(tmp_path):
     request = {"agent": "planner", "require": {"tools": ["pay", "bash:git"], "skills": "review"}}
     strict = request | {"require_verified": True}
     assert capneg.decide(strict, OFFER).outcome == "rejected"
     assert capneg.decide(strict, OFFER, verified=True) == capneg.decide(request, OFFER)
+    for name, document in ("request", strict), ("offer", OFFER):
+        (tmp_path / f"{name}.json").write_text(json.dumps(document))
+    files = tmp_path / "request.json", tmp_path / "offer.json"
+    assert "capneg probe coder" in command("check", *files, code=1).stdout
+    command("check", *files, "--verified")
 
 
 @pytest.mark.parametrize(

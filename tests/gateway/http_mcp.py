@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import queue
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -21,6 +22,11 @@ class Site(ThreadingHTTPServer):
         self.is_open = threading.Event()
         self.is_open.set()
         self.lock = threading.Lock()
+
+    def handle_error(self, request, client_address):
+        """A client may close its session before its GET is answered."""
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, client_address)
 
 
 class Handler(BaseHTTPRequestHandler):

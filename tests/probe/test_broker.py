@@ -82,9 +82,12 @@ async def test_a_grant_lasts_only_while_its_result_does(stack, join, prober, sho
         f"{shop.name} is not verified for all of it",
     )
     await events.aclose()
-    with pytest.raises(capneg.Rejected):
-        await careful.negotiate(shop.name, needing(careful, tool))
-    assert await planner.budgets(ordinary) == []
+
+    async def is_refused():
+        return not await careful.find(needing(careful, tool))
+
+    await until(is_refused)
+    (await shop.guard()).check(ordinary.token, caller=planner.name, tool=tool)
     for each in await stack.records(careful.name):
         await asyncio.to_thread(stack.command, "replay", each.id)
 

@@ -245,3 +245,31 @@ async def test_a2a_connect_reports_a_provider_that_is_not_there(join, tool, dead
         return (await planner.find(request))[0].reported
 
     await until(is_reported)
+
+
+async def test_credentials_go_only_to_the_endpoint_that_they_are_for(
+    join, probe, script, tool, tmp_path
+):
+    script.set(pages=[[definition := scripted_mcp.tool(tool)]])
+    owner = await join("shop")
+    (secrets := tmp_path / "headers").write_text("Authorization: Bearer secret\n")
+    with http_mcp(script) as site, http_mcp(script) as other:
+        offer = claiming(owner, tool, site.url, tool_digest(definition))
+        await owner.advertise(offer | {"endpoints": [{"url": site.url}, {"url": other.url}]})
+        flags = f"--endpoint={owner.name}={site.url}", "--headers-file", secrets
+        assert (await probe(owner.name, *flags, code=1))[owner.name]["endpoints"] == [site.url]
+    assert {each["authorization"] for each in site.headers} == {"Bearer secret"}
+    assert other.headers == []
+
+
+async def test_a2a_serve_declares_a_probe_message(stack, probe, tmp_path):
+    (name,), upstream = await stack.enrol("shop"), SdkAgent()
+    async with contextlib.AsyncExitStack() as opened:
+        await upstream.start()
+        opened.push_async_callback(upstream.stop)
+        words = "a2a", "serve", "--creds", stack.creds(name), "--upstream", upstream.url
+        words += "--drain", "0.1", "--probe", "read", "hello", "goodbye"
+        opened.enter_context(background([CAPNEG, *words], log := tmp_path / "log"))
+        await eventually(lambda: "http://" in log.read_text())
+        row = (await probe(name, code=1))[name]
+    assert (row["skills"], "lacks 'goodbye'" in row["failures"][0]) == (["refund"], True)

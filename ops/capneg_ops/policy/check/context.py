@@ -38,6 +38,7 @@ CODES: Final[Mapping[str, Severity]] = {
     "admits_nobody": "warn",
     "idle_rule": "warn",
     "idle_approval": "warn",
+    "no_prober": "warn",
     "idle_restriction": "warn",
     "loose_restriction": "warn",
     "sum_without_tool": "warn",
