@@ -52,7 +52,8 @@ class Probes:
 
     async def record(self, message: RecordProbe, frame: bytes) -> None:
         """Of two messages the later one stands, so one that is sent again undoes nothing."""
-        new = ProbeRecord(frame.decode(), message.sent, (await self._registry.epochs()).current)
+        epoch = (await self._registry.epochs(fresh=True)).current
+        new = ProbeRecord(frame.decode(), message.sent, epoch)
 
         def later(held: ProbeRecord | None) -> ProbeRecord:
             return held if held and held.sent >= new.sent else new
