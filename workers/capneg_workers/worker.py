@@ -28,6 +28,7 @@ from capneg_workers.handlers.grants import GrantHandler
 from capneg_workers.handlers.handshake import HandshakeCoordinator
 from capneg_workers.handlers.negotiate import NegotiateHandler
 from capneg_workers.handlers.ownership import OwnershipHandler
+from capneg_workers.handlers.probes import ProbeHandler
 from capneg_workers.handlers.providers import ProviderHandler
 from capneg_workers.server.dispatch import Dispatcher
 from capneg_workers.server.http import PROBE_INBOX, Health, WebServer
@@ -53,9 +54,11 @@ from capneg_workers.store.grants import Ledger
 from capneg_workers.store.handshakes import HandshakeStore, ProviderBreaker
 from capneg_workers.store.jetstream import REPLY_SYNC_SECONDS, SYNC_SECONDS, Store, open_store
 from capneg_workers.store.keys import Keyring
+from capneg_workers.store.misses import MissStore
 from capneg_workers.store.offers import Approvals, Offers
 from capneg_workers.store.partitions import Partitioning
 from capneg_workers.store.presence import DiscoveryIndex, HeartbeatMonitor, Presence
+from capneg_workers.store.probes import Probes
 from capneg_workers.store.redis import KEY_PREFIX, RedisStore, open_redis
 from capneg_workers.store.registry import Registry, ensure_policy
 from capneg_workers.store.vouching import wait_for_a_witness
@@ -76,7 +79,7 @@ _CONNECTIONS: Final = (
     (
         "capneg-worker",
         wire.QUEUE,
-        ("negotiation", "provider", "background", "ownership", "authorization"),
+        ("negotiation", "provider", "background", "ownership", "authorization", "probes"),
     ),
 )
 """Each one's name, queue group and lanes. A flood delays what is behind it on its connection."""
@@ -175,6 +178,7 @@ def assemble(
     issuer, reporter = settings.credentials.issuer, Reporter(metrics, tracing)
 
     registry, offers, approvals = Registry(store), Offers(store), Approvals(store)
+    probes, misses = Probes(store, registry), MissStore(store)
     ledger, disk = Ledger(store), DiskMonitor(store, metrics)
     quotas = Quotas(redis, registry, ledger, disk, metrics)
     audit = AuditWriter(store, keyring, quotas.charge)
@@ -186,9 +190,11 @@ def assemble(
 
     quota, limiter = CpuQuota(), RateLimiter(redis, registry, metrics)
     documents, notifier = DocumentReader(quota), Notifier(buses, keyring, metrics)
-    contexts = ContextLoader(registry, documents, offers, approvals, presence, ledger, grant_index)
+    contexts = ContextLoader(
+        registry, documents, offers, approvals, presence, ledger, grant_index, probes
+    )
     decisions = DecisionService(cache, EngineRunner(cache, quota, tracing), metrics)
-    revalidator = Revalidator(registry, offers, approvals, ledger, notifier)
+    revalidator = Revalidator(registry, offers, approvals, probes, ledger, notifier)
 
     handshakes = HandshakeCoordinator(
         registry, documents, handshake_store, decisions, notifier, breaker
@@ -208,6 +214,7 @@ def assemble(
         reporter,
         tracing,
     )
+    claims = ProbeHandler(limiter, registry, contexts, index, grant_index, probes, misses)
     dispatcher = Dispatcher(
         issuer=issuer,
         store_breaker=store.breaker,
@@ -219,7 +226,9 @@ def assemble(
         providers=ProviderHandler(
             registry, documents, audit, offers, approvals, presence, monitor, index, breaker
         ),
-        discovery=DiscoveryHandler(limiter, registry, documents, contexts, index, decisions),
+        discovery=DiscoveryHandler(
+            limiter, registry, documents, contexts, index, decisions, probes, misses, claims
+        ),
         grants=GrantHandler(ledger, grant_index, revalidator, keyring, notifier, metrics),
         calls=CallHandler(store, ledger.history.calls, quotas, metrics),
         events=EventFeed(ledger, registry),

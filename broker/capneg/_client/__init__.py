@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from capneg._client.call_shape import LIST_KEYS, CallShape, Shape, join
     from capneg._client.callers import Caller, caller, serving
     from capneg._client.calling import Tool
+    from capneg._client.discovery import Matches, report_miss
     from capneg._client.guard import Clearance, GrantVerifier, Guard, verifier_of
     from capneg._client.inputs import check_grant_id, check_reason
     from capneg._client.lease import Lease, branch_off, next_grant, renew_soon, renew_with
@@ -49,6 +50,7 @@ else:
             "capneg._client.callers": ["Caller", "caller", "serving"],
             "capneg._client.calling": ["Tool"],
             "capneg._client.marks": ["READ", "TEXT", "WRITE"],
+            "capneg._client.discovery": ["Matches", "report_miss"],
             "capneg._client.guard": ["Clearance", "GrantVerifier", "Guard", "verifier_of"],
             "capneg._client.inputs": ["check_grant_id", "check_reason"],
             "capneg._client.lease": [
@@ -84,6 +86,7 @@ __all__ = [
     "Inquiry",
     "Jws",
     "Lease",
+    "Matches",
     "Proposal",
     "Shape",
     "Tool",
@@ -101,6 +104,7 @@ __all__ = [
     "note_path",
     "renew_soon",
     "renew_with",
+    "report_miss",
     "serving",
     "unverified_claims",
     "verified_claims",

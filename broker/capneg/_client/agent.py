@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from capneg._client.calling import Dialer
 from capneg._client.channel import Channel
 from capneg._client.clock import Moment
+from capneg._client.discovery import Matches
 from capneg._client.events import follow
 from capneg._client.guard import DEFAULT_MAX_SILENCE, GrantVerifier, Guard, fetch_agreement
 from capneg._client.inputs import check_grant_id, check_reason, check_timeout, own_document
@@ -46,7 +47,6 @@ from capneg_schemas.wire import (
     Event,
     Found,
     KeySet,
-    Match,
     Message,
     Reply,
 )
@@ -218,13 +218,13 @@ class Agent:
 
     async def find(
         self, request: Mapping[str, Any], *, limit: int = 20, timeout: float | None = None
-    ) -> list[Match]:
+    ) -> Matches:
         """The providers that could meet the request, best first. Nothing is granted."""
         if not (isinstance(limit, int) and 1 <= limit <= MAX_MATCHES):
             raise InvalidInput(f"must be a whole number from 1 to {MAX_MATCHES}", field="limit")
         checked = Raw(own_document(request, Request, self.name).json)
         found = await self._call(wire.Find, Found, timeout, request=checked, limit=int(limit))
-        return list(found.matches)
+        return Matches(found)
 
     def lease(self, provider: str, request: Mapping[str, Any]) -> Lease:
         """With `async with`, keep a current grant to use `provider`."""

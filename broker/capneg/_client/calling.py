@@ -19,6 +19,7 @@ from cachetools import FIFOCache
 from msgspec import Raw
 
 from capneg._client.channel import Channel
+from capneg._client.misses import send_miss
 from capneg._client.sessions import KeyExchange, Peer, Session, Switchboard, new_id, to_json
 from capneg._client.tracing import Trace
 from capneg._clock import now_millis
@@ -158,6 +159,8 @@ class Dialer:
 
     def _failed(self, ticket: Ticket, tool: str | None, error: Error) -> None:
         """Every call that fails passes here, once."""
+        if tool and error.code in ("not_served", "no_replica"):
+            send_miss(self._channel, ticket.grant_id, ticket.provider, f"tool:{tool}")
 
     async def _start(self, ticket: Ticket, order: "Order") -> tuple["_Call", "_Answer"]:
         """Send it until a replica takes it. Returns the first answer."""

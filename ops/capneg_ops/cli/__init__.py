@@ -35,6 +35,7 @@ GROUPS: Final = {
     ),
     "confirm": ("confirmations", "confirm"),
     "agent": ("advertise", "request"),
+    "discovery": ("find", "probe"),
     "budgets": ("budgets",),
     "audit": ("audit",),
     "replay": ("replay",),

@@ -4,6 +4,7 @@ from typing import Annotated, Final, Literal
 
 from msgspec import Meta, Raw, Struct
 
+from capneg_schemas.decision import Verified
 from capneg_schemas.documents import AGENT_NAME, MAX_NUMBER, Descriptor
 
 VERSION: Final = 1
@@ -25,6 +26,9 @@ OWNERSHIP_SECONDS: Final = 30 * 86400
 """How long an owner or an entry of work is kept after it was last stored."""
 RECLAIM_SECONDS: Final = 86400
 """A claim stores an owner again if it is older than this."""
+MAX_PROBE_SECONDS: Final = 30 * 86400
+"""The longest that a probe's result may count."""
+MAX_PROBE_FAILURES: Final = 32
 ID: Final = "[0-9a-f]{32}"
 
 Count = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
@@ -169,6 +173,34 @@ class Find(Message, frozen=True, tag="find"):
 
     request: Raw
     limit: Annotated[int, Meta(ge=1, le=MAX_MATCHES)]
+
+
+class ListProbed(Message, frozen=True, tag="list_probed"):
+    """Ask which providers the sender may probe: a page of those whose names come `after`."""
+
+    after: Short = ""
+
+
+class Inspect(Message, frozen=True, tag="inspect"):
+    """Ask for all that a provider offers, in order to probe it."""
+
+    provider: Name
+
+
+class RecordProbe(Message, frozen=True, tag="record_probe"):
+    """Replace a provider's result. `failures` has each claim that proved false, in words."""
+
+    provider: Name
+    verified: Verified
+    failures: Annotated[tuple[Reason, ...], Meta(max_length=MAX_PROBE_FAILURES)] = ()
+
+
+class ReportMiss(Message, frozen=True, tag="report_miss"):
+    """The provider did not serve an `item` of the sender's grant: `tool:NAME` or `skill:NAME`."""
+
+    grant_id: Id
+    provider: Name
+    item: Annotated[str, Meta(pattern="^(tool|skill):", max_length=1100)]
 
 
 class Revoke(Message, frozen=True, tag="revoke"):
@@ -339,8 +371,11 @@ HandshakeMessage = Answer | Approve | Refuse
 PresenceMessage = Advertise | Heartbeat | Withdraw
 GrantMessage = Revoke | Confirm | ListKeys | Load | ListHolders
 OwnershipMessage = Claim | LookUp | CountTasks | SaveWork | ListWork
-AnyMessage = (Negotiate | Query | Bind | Decline | Bundle | GiveUp | Find | Follow | Report) | (
-    HandshakeMessage | PresenceMessage | GrantMessage | OwnershipMessage | Authorize | ListBudgets
+ProbeMessage = ListProbed | Inspect | RecordProbe | ReportMiss
+AnyMessage = (
+    (Negotiate | Query | Bind | Decline | Bundle | GiveUp | Find | Follow | Report)
+    | (HandshakeMessage | PresenceMessage | GrantMessage | OwnershipMessage | ProbeMessage)
+    | (Authorize | ListBudgets)
 )
 
 

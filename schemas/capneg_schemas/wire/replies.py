@@ -59,12 +59,30 @@ class Match(Struct, frozen=True):
 
     provider: str
     decision: Decision
+    probe: Literal["verified", "unverified", "failed"] = "unverified"
+    """`verified` if a probe has seen all that would be agreed; `failed` if the last one failed."""
+    reported: bool = False
+    """Whether calls have lately failed as not served: the requester's own, or several others'."""
 
 
 class Found(Reply, frozen=True, tag="found"):
-    """The best providers first."""
+    """The best providers first. With none, `why` says why, and `refusals` has the nearest."""
 
     matches: tuple[Match, ...]
+    why: str | None = None
+    refusals: tuple[Match, ...] = ()
+
+
+class ProviderPage(Reply, frozen=True, tag="provider_page"):
+    """In order of name. An empty page is the last."""
+
+    providers: tuple[str, ...]
+
+
+class Inspected(Reply, frozen=True, tag="inspected"):
+    """What the provider's replicas offer together, with its profile written out. Null with none."""
+
+    descriptor: dict[str, Any] | None
 
 
 class Revoked(Struct, frozen=True):
@@ -202,6 +220,8 @@ AnyReply = (
     | Standing
     | Done
     | Found
+    | ProviderPage
+    | Inspected
     | RevocationList
     | KeySet
     | Loaded

@@ -268,4 +268,5 @@ def _circumstances(context: RequestContext, result: DecisionResult) -> Circumsta
         parent=context.parent.as_parent if context.parent else None,
         ancestor_labels=tuple(dict(each.labels) for each in context.ancestors),
         sent=None if sent.digest == context.request.digest else sent.json.decode(),
+        verified=rules.verified,
     )

@@ -127,8 +127,8 @@ class Dispatcher:
                 return await self.handshakes.take_provider_step(message)
             case wire.Advertise() | wire.Heartbeat() | wire.Withdraw():
                 return await self.providers.serve(message, incoming.frame)
-            case wire.Find():
-                return await self.discovery.find(message, sender)
+            case _ if isinstance(message, wire.Find | wire.ProbeMessage):
+                return await self.discovery.serve(message, sender, incoming.frame)
             case wire.Follow():
                 return await self.events.follow(message)
             case wire.Authorize():

@@ -31,6 +31,7 @@ KINDS_BY_LANE: Final = {
     "negotiation": ("negotiate", "query", "bind", "decline", "bundle", "find"),
     "provider": ("advertise", "heartbeat", "withdraw", "answer", "approve", "refuse"),
     "background": ("follow", "report", "give_up", "list_holders"),
+    "probes": ("list_probed", "inspect", "record_probe", "report_miss"),
     "ownership": ("claim", "look_up", "count_tasks", "save_work", "list_work"),
     "authorization": ("authorize", "list_budgets"),
     "guard": ("confirm", "list_keys", "load"),
