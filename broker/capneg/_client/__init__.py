@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from capneg._client.call_shape import LIST_KEYS, CallShape, Shape, join
     from capneg._client.callers import Caller, caller, serving
     from capneg._client.calling import Tool
+    from capneg._client.discovery import Matches, report_miss
     from capneg._client.forks import loop_of, own_agent, own_grant, own_lease
     from capneg._client.guard import (
         DEFAULT_MAX_SILENCE,
@@ -58,6 +59,7 @@ else:
             "capneg._client.calling": ["Tool"],
             "capneg._client.marks": ["KEYWORDS", "READ", "TEXT", "WRITE"],
             "capneg._client.replica.functions": ["Function"],
+            "capneg._client.discovery": ["Matches", "report_miss"],
             "capneg._client.forks": ["loop_of", "own_agent", "own_grant", "own_lease"],
             "capneg._client.guard": [
                 "DEFAULT_MAX_SILENCE",
@@ -103,6 +105,7 @@ __all__ = [
     "Inquiry",
     "Jws",
     "Lease",
+    "Matches",
     "Proposal",
     "Shape",
     "Tool",
@@ -124,6 +127,7 @@ __all__ = [
     "own_lease",
     "renew_soon",
     "renew_with",
+    "report_miss",
     "serving",
     "unverified_claims",
     "verified_claims",

@@ -35,6 +35,7 @@ GROUPS: Final = {
     ),
     "confirm": ("confirmations", "confirm"),
     "agent": ("advertise", "request", "call"),
+    "discovery": ("find", "probe"),
     "sidecar": ("sidecar",),
     "budgets": ("budgets",),
     "audit": ("audit",),

@@ -44,14 +44,26 @@ def _serve_flags(command: ArgumentParser) -> None:
     command.add_argument(
         "--standing", metavar="DURATION", help="leave the offer for that long after it stops"
     )
+    command.add_argument(
+        "--probe",
+        nargs=3,
+        metavar=("SKILL", "MESSAGE", "EXPECTED"),
+        action="append",
+        default=[],
+        help="a harmless message for `capneg probe` to send, and text that the reply must have",
+    )
     serving_flags(command)
 
 
 def run_serve(arguments: Namespace) -> Exit:
     from capneg._gateway import serve_a2a
-    from capneg_schemas.documents import Duration, convert
+    from capneg_schemas.documents import Duration, ProbeCall, convert
 
     standing = arguments.standing and convert(arguments.standing, Duration, "--standing")
+    probes = [
+        convert({"skill": skill, "message": text, "expect": expected or None}, ProbeCall, "--probe")
+        for skill, text, expected in arguments.probe
+    ]
     start_gateway_logging(arguments)
     headers = upstream_headers(path=arguments.headers_file)
     agent, listener = connect_agent(arguments), open_listener(arguments)
@@ -60,6 +72,7 @@ def run_serve(arguments: Namespace) -> Exit:
         "agent_checks_skills": arguments.agent_checks_skills,
         "output_types": arguments.output_type,
         "standing": standing,
+        "probes": probes,
     }
 
     async def work() -> None:

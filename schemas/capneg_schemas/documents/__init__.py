@@ -2,6 +2,7 @@
 
 from capneg_schemas.documents.agents import (
     MAX_FALLBACKS,
+    MAX_PROBES,
     Capabilities,
     Constraint,
     Deprecation,
@@ -11,6 +12,7 @@ from capneg_schemas.documents.agents import (
     GuardedScope,
     OfferedProtocol,
     OfferedScope,
+    ProbeCall,
     Profile,
     Protocol,
     Removals,
@@ -109,6 +111,7 @@ __all__ = [
     "MAX_DURATION",
     "MAX_FALLBACKS",
     "MAX_NUMBER",
+    "MAX_PROBES",
     "MAX_TEXT_LENGTH",
     "NONE",
     "NOT_EMPTY",
@@ -149,6 +152,7 @@ __all__ = [
     "PinnedTools",
     "Policy",
     "Prepare",
+    "ProbeCall",
     "Profile",
     "ProfileName",
     "Protocol",

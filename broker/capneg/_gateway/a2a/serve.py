@@ -28,11 +28,14 @@ from capneg._gateway.a2a.upstream import A2aUpstream, AgentOffer, AgentRelay
 from capneg._gateway.a2a.work import WorkWatcher
 from capneg._gateway.advertiser import keep_advertised, keep_trying
 from capneg._gateway.gate import Gate, GrantPermit, not_admitted
+from capneg._gateway.ownership import owner_route
 from capneg._gateway.permit import Item
 from capneg._gateway.renewals import Renewals
 from capneg._gateway.web import Listener, json_response, read_body
 from capneg._tasks import end
 from capneg._upstream import CARD_PATHS, Fault, HttpClient, Id, Message, Unreachable, read_message
+from capneg_schemas.documents import ProbeCall
+from capneg_schemas.encoding import plain
 from capneg_schemas.errors import Denied, Error, Unavailable
 
 
@@ -48,9 +51,11 @@ async def serve_a2a(
     output_types: Sequence[str] = (),
     refresh_seconds: float = CARD_SECONDS,
     standing: int | None = None,
+    probes: Sequence[ProbeCall] = (),
 ) -> AsyncIterator[str]:
     """Yields the URL to call, once it is advertised."""
-    url, more = f"{listener.url}/", {"standing": standing} if standing else {}
+    url = f"{listener.url}/"
+    more = {"probes": list(map(plain, probes)), **({"standing": standing} if standing else {})}
     async with contextlib.AsyncExitStack() as stack:
         upstream = A2aUpstream(
             HttpClient(upstream_url, headers),
@@ -71,7 +76,8 @@ async def serve_a2a(
         parts = gate, upstream, owners, work
         proxy = A2aProxy(*parts, listener, agent_checks_skills=agent_checks_skills)
         stack.push_async_callback(proxy.aclose)
-        await stack.enter_async_context(listener.routing(proxy.routes, not_served()))
+        routes = [*proxy.routes, owner_route(agent, "/")]
+        await stack.enter_async_context(listener.routing(routes, not_served()))
 
         async def describe() -> Message:
             return (await upstream.poll()).descriptor(agent.name, url) | more

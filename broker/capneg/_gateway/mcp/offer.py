@@ -67,7 +67,7 @@ _EVERYWHERE: Final = {"read": ["/**"], "write": ["/**"]}
 _OVERLAID: Final = (
     *("agent", "ttl", "expires_at", "protocols", "features", "limits"),
     *("constraints", "tools", "scope", "deprecated", "arguments", "budgets", "confirm"),
-    "standing",
+    *("standing", "probes"),
 )
 
 _ROOM_FOR_TOOLS: Final = MAX_DOCUMENT_SIZE - (32 << 10)

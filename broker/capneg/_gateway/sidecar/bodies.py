@@ -173,6 +173,8 @@ class Matches(Struct):
     """The best providers first."""
 
     matches: list[Match]
+    why: str | None
+    """If there are none."""
 
 
 class Tools(Struct):

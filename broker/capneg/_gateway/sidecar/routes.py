@@ -64,7 +64,7 @@ class Sidecar:
     async def find(self, body: bodies.Find) -> bodies.Matches:
         """List the providers that could meet a request. Nothing is granted."""
         found = await self._agent.find(body.request, limit=body.limit, timeout=body.timeout)
-        return bodies.Matches(list(found))
+        return bodies.Matches(list(found), found.why)
 
     @_route()
     async def negotiate(self, body: bodies.Negotiate) -> bodies.Granted:

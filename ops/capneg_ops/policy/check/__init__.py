@@ -26,6 +26,7 @@ _CHECKS: Final = (
     dead_rules.unreachable_skills,
     dead_rules.idle_approvals,
     dead_rules.idle_baseline,
+    dead_rules.no_prober,
     constraints.check_constraints,
     breadth.everything,
     breadth.denied_qualifiers,

@@ -39,6 +39,7 @@ CODES: Final[Mapping[str, Severity]] = {
     "idle_rule": "warn",
     "idle_approval": "warn",
     "idle_baseline": "warn",
+    "no_prober": "warn",
     "idle_restriction": "warn",
     "loose_restriction": "warn",
     "sum_without_tool": "warn",
