@@ -1,5 +1,6 @@
 """What the README and the docs show is run."""
 
+import ast
 import re
 import shutil
 import subprocess
@@ -42,6 +43,14 @@ def test_the_readme_leads_to_a_first_grant(tmp_path, monkeypatch):
     assert textwrap.indent(shown, "    ") in (ROOT / "examples" / "negotiate.py").read_text()
     assert example.split() == re.findall(r"# (\w+)", shown)
     assert "agreed    planner -> coder" in audit
+
+
+async def test_the_readmes_call_passes_and_then_is_denied(planner, coder):
+    (shown,) = (each for each in blocks("README.md", "py") if ".serve(" in each)
+    code = compile(shown, "README.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    with pytest.raises(capneg.Denied, match="amount"):
+        await eval(code, names := {"planner": planner, "coder": coder})
+    assert await names["grant"].call("refund", {"order": "A", "amount": 1}) == "refunded 1.0 of A"
 
 
 def test_the_documents_in_the_manual_agree_in_part(tmp_path):
