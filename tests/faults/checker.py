@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 import jwt
 
 import capneg
-from tests.faults.workload import LEASE_TTL
+from tests.faults.workload import BRIEF_TTL, LEASE_TTL
 
 LATE_SECONDS = 5
 """How far past its timeout a call may end, as a busy machine holds up any process."""
@@ -17,7 +17,7 @@ ELECTION_SECONDS = 4
 
 def violations(history):
     """Each is a line that starts with the name of the promise."""
-    offline = {id(call): _offline(history, call) for call in history.calls if call.request}
+    offline = {id(call): offline_decision(history, call) for call in history.calls if call.request}
     return [
         *_audit(history),
         *_one_grant_each(history),
@@ -33,11 +33,13 @@ def violations(history):
     ]
 
 
-def _offline(history, call):
+def offline_decision(history, call):
     """A delegate is offered no more than the parent holds."""
     offer = history.descriptor
     if call.subject:
-        offer = offer | {"tools": list(call.subject.grant.decision.agreed.tools)}
+        held = call.subject.grant.decision.agreed.tools
+        digests = {tool: offer["tool_digests"][tool] for tool in held}
+        offer = offer | {"tools": list(held), "tool_digests": digests}
     return capneg.decide(call.request, offer, history.policy)
 
 
@@ -94,7 +96,7 @@ def _one_grant_each(history):
         )
     )
     for mark in issued - due:
-        if mark[1] != LEASE_TTL:
+        if mark[1] not in (LEASE_TTL, BRIEF_TTL):
             yield f"one grant: {due[mark]} requests {mark} have {issued[mark]} grants"
 
 
@@ -125,7 +127,7 @@ def _terms(decision):
     return {key: decision.to_dict()[key] for key in ("outcome", "tier", "agreed")}
 
 
-def _first(times, call):
+def earliest(times, call):
     return min((times.get(key, math.inf) for key in call.lineage), default=math.inf)
 
 
@@ -136,16 +138,16 @@ def _checks(history, offline):
         key, is_granted = (guard, call.grant.id), offline[id(call)].allows(tool=tool)
         if verdict == "revoked":
             seen_revoked.add(key)
-            if time < _first(asked, call):
+            if time < earliest(asked, call):
                 yield f"guard: {key} is denied as revoked, and nobody revoked it"
         elif verdict == "allowed":
             if not is_granted:
                 yield f"guard: {key} is allowed {tool}, and offline it is not"
             if key in seen_revoked:
                 yield f"revocation: {key} is allowed again"
-            elif _first(done, call) < history.guards_began.get(guard, -math.inf):
+            elif earliest(done, call) < history.guards_began.get(guard, -math.inf):
                 yield f"revocation: {key} is allowed, and had ended before the guard began"
-            elif time > _first(done, call) + history.max_silence[guard]:
+            elif time > earliest(done, call) + history.max_silence[guard]:
                 yield f"revocation: {key} is allowed past the guard's bound"
         elif verdict != "unconfirmed" and (verdict != "not_granted" or is_granted):
             yield f"guard: {key} is denied {tool} as {verdict}"
@@ -164,10 +166,10 @@ def _delegations(history):
     asked, done = (history.endings(acknowledged=each) for each in (False, True))
     for call in history.calls:
         if call.request and call.subject:
-            if call.grant and call.began > _first(done, call.subject):
+            if call.grant and call.began > earliest(done, call.subject):
                 yield f"revocation: {call.grant.id} was delegated from a revoked grant"
             is_refused = call.error and call.error.code == "revoked"
-            if is_refused and call.ended < _first(asked, call.subject):
+            if is_refused and call.ended < earliest(asked, call.subject):
                 yield f"guard: {call.subject.grant.id} is not delegated, and nobody revoked it"
 
 

@@ -5,6 +5,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import capneg
+from tests.support.waiting import PATIENCE
+
+VERDICTS = ("not_granted", "over_budget", "revoked")
+_SILENT_SECONDS = 60
+"""The longest that a caller takes to notice that a replica has gone."""
 
 
 @dataclass
@@ -34,6 +39,49 @@ class Call:
             isinstance(self.error, capneg.Denied) and self.error.code == "revoked"
         )
         return bool(self.error) and not is_answer
+
+
+class Step(NamedTuple):
+    """A function began, or its stream made an item. It is also the value that the caller gets."""
+
+    serial: int
+    run: str
+    index: int
+    replica: str
+    tool: str
+    caller: str
+    grant_id: str
+    expires_at: int
+    time: float
+
+
+@dataclass
+class ToolCall:
+    """A call over the bus, `under` the grant of that negotiation, or with none under the lease."""
+
+    tool: str
+    arguments: dict
+    under: Call | None
+    timeout: float | None
+    began: float
+    is_probe: bool = False
+    ended: float | None = None
+    values: list = field(default_factory=list)
+    error: capneg.Error | None = None
+
+    @property
+    def serial(self):
+        return self.arguments["serial"]
+
+    @property
+    def longest(self):
+        """With no timeout it may look for a replica for the agent's, and then lose that one."""
+        return self.timeout or PATIENCE + self.arguments.get("seconds", 0) + _SILENT_SECONDS
+
+    @property
+    def has_failed(self):
+        """A denial that the checker can hold against the grant is an answer."""
+        return bool(self.error) and self.error.code not in VERDICTS
 
 
 class Check(NamedTuple):
@@ -90,6 +138,15 @@ class History:
     """What a new guard said in the end of the lease's grant, or why there was none."""
     about_the_disk: list = field(default_factory=list)
     """What was said while the disk had no room."""
+    replicas: dict = field(default_factory=dict)
+    """The `max_silence` of each."""
+    killed_replicas: set = field(default_factory=set)
+    lease_holder: str = ""
+    tool_calls: list = field(default_factory=list)
+    steps: list = field(default_factory=list)
+    """As the functions wrote them down."""
+    mended: float | None = None
+    """When the fault was over."""
 
     def unix(self, moment):
         return moment + self.unix_offset

@@ -17,6 +17,7 @@ from capneg_schemas.documents import Policy, convert
 from capneg_workers.store.grants import Ledger
 from tests.faults import workload
 from tests.faults.audit import read_audit
+from tests.faults.calling import Calling
 from tests.faults.checker import unsettled
 from tests.faults.clocks import Clock
 from tests.faults.history import Call, Check, History
@@ -53,13 +54,15 @@ class Load:
         self._rig, self._pace, self._tasks = rig, pace, tasks
         self._choices = random.Random(f"load {seed}")
         self._serial = itertools.count()
-        self._requesters = {}
+        self.requesters = {}
         self._under_way = set()
         self._beats = 0
         self._resuming_since = None
+        journal = rig.folder / f"steps-{time.monotonic_ns()}.jsonl"
+        self.calling = Calling(self, seed, pace, tasks, journal)
 
     async def connect(self):
-        """The two guards have a connection each."""
+        """The two guards have a connection each, which is a replica too."""
         rig = self._rig
         provider, barred, *names = await rig.stack.enrol(
             "coder", "barred", "planner", "junior", "tester"
@@ -70,13 +73,13 @@ class Load:
             for name, max_silence in _MAX_SILENCE.items():
                 self.provider = await self._connected(provider, rig.url_for("provider"))
                 self.guards[name] = await self.provider.guard(max_silence=max_silence)
-            await self.provider.advertise(self.history.descriptor)
+                await self.calling.serve(self.provider, name, max_silence)
         with self.clocks["requester"].applied():
             for number, name in enumerate(names):
                 url = rig.url_for("requesters", number)
-                self._requesters[name] = await self._connected(name, url)
+                self.requesters[name] = await self._connected(name, url)
             self._barred = await self._connected(barred, rig.url_for("requesters"))
-            self.planner = self._requesters[names[0]]
+            self.planner = self.requesters[names[0]]
             lease = self.planner.lease(provider, workload.leased(self.planner.name))
             self._lease = await self.closing.enter_async_context(lease)
 
@@ -106,12 +109,14 @@ class Load:
             await self._delegate(parent)
             if is_revoked:
                 await self._revoke(parent)
+        await self.calling.prime()
 
     async def run(self):
         while True:
             self._beats += 1
             if len(self._under_way) < self._pace.most_at_once:
                 self._start_one()
+            self.calling.start_one()
             granted = self.history.granted
             # A grant that is being revoked is the one that a guard may get wrong.
             revoked = [call.subject for call in self.history.calls if call.request is None]
@@ -121,6 +126,8 @@ class Load:
 
     async def burst(self):
         """Returns while the workers have calls in hand, each at another step."""
+        for _ in range(_BURST):
+            self.calling.start_one()
         started = [self._start_one() for _ in range(_BURST)]
         await asyncio.wait(started, return_when=asyncio.FIRST_COMPLETED)
 
@@ -155,8 +162,11 @@ class Load:
         if began == self._resuming_since:
             self.resumed_after = time.monotonic() - began
 
-    async def grant(self):
-        return await self._first_success(lambda: self.negotiate(is_probe=True))
+    async def grant(self, make=workload.plain):
+        return await self._first_success(partial(self.negotiate_as_probe, make))
+
+    async def negotiate_as_probe(self, make):
+        return await self.negotiate(make(self.planner.name, next(self._serial)), is_probe=True)
 
     async def revoke(self, call):
         revoke = partial(self._call, self.planner.revoke, call.grant, subject=call, is_probe=True)
@@ -219,6 +229,7 @@ class Load:
     async def settle(self, store):
         """Read the audit, and ask every guard and a new one about all."""
         history, ledger, provider = self.history, Ledger(store), self.provider.name
+        self.calling.read_journal()
         await read_audit(store, self._rig, history)
         self.guards["new"] = await self.provider.guard(max_silence=PATIENCE)
         history.max_silence["new"] = 0
@@ -238,25 +249,25 @@ class Load:
 
     async def negotiate(self, request=None, **how):
         request = request or workload.plain(self.planner.name, next(self._serial))
-        agent, provider = self._requesters[request["agent"]], self.provider.name
+        agent, provider = self.requesters[request["agent"]], self.provider.name
         return await self._call(agent.negotiate, provider, request, request=request, **how)
 
     async def _delegate(self, parent):
         holder = parent.grant.holder
-        name = self._choices.choice([each for each in self._requesters if each != holder])
+        name = self._choices.choice([each for each in self.requesters if each != holder])
         request = workload.passed_on(self._choices, name, next(self._serial))
-        delegate = self._requesters[holder].delegate
+        delegate = self.requesters[holder].delegate
         await self._call(delegate, parent.grant, name, request, request=request, subject=parent)
 
     async def _revoke(self, call):
         if self._choices.random() < 0.3:
             await self._call(self.provider.revoke, call.grant, subject=call, party="provider")
         else:
-            await self._call(self._requesters[call.grant.holder].revoke, call.grant, subject=call)
+            await self._call(self.requesters[call.grant.holder].revoke, call.grant, subject=call)
 
     def _start_one(self):
         rng, recent = self._choices, [c for c in self.history.granted if not c.is_probe][-30:]
-        draw, agent = rng.random(), rng.choice(list(self._requesters))
+        draw, agent = rng.random(), rng.choice(list(self.requesters))
         if draw < 0.35:
             step = self.negotiate(workload.repeated(rng, agent))
         elif draw < 0.65:

@@ -30,6 +30,7 @@ def _pair(first, second):
         first.layout,
         partial(_overlap, first, second),
         lambda error: first.excuses(error) or second.excuses(error),
+        spares_calls=first.spares_calls and second.spares_calls,
     )
 
 

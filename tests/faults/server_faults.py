@@ -1,7 +1,8 @@
-"""Workers, Redis and NATS fail."""
+"""Workers, Redis, NATS and replicas fail."""
 
 import asyncio
 import signal
+import sys
 import time
 from functools import partial
 
@@ -9,9 +10,10 @@ from capneg_workers import History
 from capneg_workers.store.layout import DECISIONS, REVOCATIONS
 from tests.deployment.redis_groups import port_of
 from tests.deployment.servers import holds
+from tests.faults import replica
 from tests.faults.rig import CLUSTERS, PLAIN, SENTINEL
 from tests.faults.trial import Fault, no_error
-from tests.support.processes import frozen
+from tests.support.processes import background, frozen
 from tests.support.waiting import eventually, until
 
 _NEXT_SEGMENT_SECONDS = 6
@@ -177,8 +179,30 @@ async def kill_archiver(rig, load):
     await load.resume()
 
 
+async def kill_replica(rig, load):
+    """A third one, in a process of its own, and in the midst of a stream."""
+    history, name = load.history, "doomed"
+    history.replicas[name] = history.replicas["patient"]
+    words = [sys.executable, "-P", replica.__file__, rig.stack.creds(load.provider.name)]
+    words += [rig.url_for("provider"), name, load.calling.journal, history.replicas[name]]
+
+    async def streams_there():
+        call = await load.calling.start_stream()
+        return call.values and call.values[0].replica == name and not call.ended and call
+
+    with background(words, rig.folder / "replica.log") as process:
+        struck = await until(streams_there)
+        process.kill()
+    history.killed_replicas.add(name)
+    await load.resume()
+    await load.hold()
+    await eventually(lambda: struck.ended)
+    assert struck.error, "the stream went on without its replica"
+
+
 _of_worker, _of_redis, _of_nats, _of_archiver = (
-    partial(Fault, part=part, is_sudden=True) for part in ("worker", "redis", "nats", "archiver")
+    partial(Fault, part=part, is_sudden=True, spares_calls=part != "nats")
+    for part in ("worker", "redis", "nats", "archiver")
 )
 
 SERVER_FAULTS = [
@@ -226,4 +250,5 @@ SERVER_FAULTS = [
         part="nats",
     ),
     _of_archiver("archiver-killed", "The archiver is killed", PLAIN, kill_archiver, no_error),
+    Fault("replica-killed", "A replica gets SIGKILL", PLAIN, kill_replica, no_error, "replica"),
 ]

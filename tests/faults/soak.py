@@ -25,6 +25,7 @@ RESUME_SECONDS = 10
 _PAIRS = 3
 _KNOWN = FAULTS | PAIRS
 _HEADINGS = ("Fault", "Runs", "Calls", "Errors seen", "Longest wait", "Resumed after", "Violations")
+_CALL_HEADINGS = ("Fault", "Tool calls", "Ran", "Denied", "Errors seen", "Resumed after")
 
 
 def _arguments(words):
@@ -83,7 +84,8 @@ async def _soak(arguments, outcomes):
             for fault in itertools.takewhile(has_time, faults):
                 outcome = _Figures(await run_trial(rig, fault, rng.randrange(10**6), pace))
                 outcomes[fault.name].append(outcome)
-                print(_row(fault, [outcome]), *outcome.notes, sep="\n", file=sys.stderr)
+                rows = _row(fault, [outcome]), _call_row(fault, [outcome])
+                print(*rows, *outcome.notes, sep="\n", file=sys.stderr)
                 for stream in diverged(folder) if outcome.violations else ():
                     print(f"NATS has let the replicas of {stream} diverge", file=sys.stderr)
 
@@ -106,6 +108,15 @@ class _Figures:
         self.errors = outcome.errors
         self.longest_wait = max(call.ended - call.began for call in outcome.calls if call.ended)
         self.resumed_after = outcome.resumed_after
+        tool_calls = [call for call in outcome.history.tool_calls if not call.is_probe]
+        ran = {step.serial for step in outcome.history.steps}
+        self.tool_calls = Counter(
+            made=len(tool_calls),
+            ran=sum(call.serial in ran for call in tool_calls),
+            denied=sum(bool(call.error) and not call.has_failed for call in tool_calls),
+        )
+        self.call_errors = Counter(call.error.code for call in tool_calls if call.has_failed)
+        self.calls_resumed_after = outcome.calls_resumed_after
         self.violations = outcome.violations
         self.notes = [
             *(f"lost by {each.what}" for each in outcome.history.losses),
@@ -114,17 +125,31 @@ class _Figures:
 
 
 def _row(fault, runs):
-    errors = sum((run.errors for run in runs), Counter())
     resumed = max(run.resumed_after for run in runs)
     return _cells(
         fault.title,
         len(runs),
         f"{sum(run.calls for run in runs):,}",
-        ", ".join(f"{count:,} `{code}`" for code, count in errors.most_common()) or "none",
+        _listed(run.errors for run in runs),
         f"{max(run.longest_wait for run in runs):.1f} s",
         f"{resumed:.1f} s" + (f", **over {RESUME_SECONDS} s**" if resumed > RESUME_SECONDS else ""),
         sum(len(run.violations) for run in runs),
     )
+
+
+def _call_row(fault, runs):
+    counts = sum((run.tool_calls for run in runs), Counter())
+    return _cells(
+        fault.title,
+        *(f"{counts[key]:,}" for key in ("made", "ran", "denied")),
+        _listed(run.call_errors for run in runs),
+        f"{max(run.calls_resumed_after for run in runs):.1f} s",
+    )
+
+
+def _listed(counters):
+    errors = sum(counters, Counter())
+    return ", ".join(f"{count:,} `{code}`" for code, count in errors.most_common()) or "none"
 
 
 def _cells(*cells):
@@ -152,6 +177,9 @@ def main(words=None):
             and any(run.resumed_after > RESUME_SECONDS for run in outcomes[name])
         )
         is_sound = is_sound and not is_late and not any(run.violations for run in outcomes[name])
+    print("", _cells(*_CALL_HEADINGS), "|---" * len(_CALL_HEADINGS) + "|", sep="\n")
+    for name in filter(outcomes.get, _KNOWN):
+        print(_call_row(_KNOWN[name], outcomes[name]))
     return 0 if is_sound else 1
 
 

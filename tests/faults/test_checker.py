@@ -11,7 +11,6 @@ from capneg_schemas.records import Epoch
 from tests.faults import workload
 from tests.faults.checker import LATE_SECONDS, unexcused, violations
 from tests.faults.history import Call, Check, Finding, History, Loss
-from tests.support.documents import offering
 
 PLANTED = {}
 GAP = Finding("gap", "the store went back in time")
@@ -77,13 +76,13 @@ async def sound_run(stack):
         stack.connect(lead, timeout=30) as planner,
         stack.connect(provider, timeout=30) as coder,
     ):
-        await coder.advertise(offer := offering(coder, "read_file", "search"))
+        await coder.advertise(offer := workload.descriptor(provider))
         kept, revoked = (Call(10, 0, workload.plain(lead, n), ended=1) for n in (1, 2))
         for call in (kept, revoked):
             call.grant = await planner.negotiate(provider, call.request)
         child = Call(10, 1, workload.plain(tester, 3), revoked, ended=2)
         child.grant = await planner.delegate(revoked.grant, tester, child.request)
-        request = workload.plain(lead, 4) | {"require": {"tools": ["deploy"]}}
+        request = workload.plain(lead, 4) | {"require": {"tools": ["fly"]}}
         with pytest.raises(capneg.Rejected) as refusal:
             await planner.negotiate(provider, request)
     rejected = Call(10, 0, request, ended=1, error=refusal.value)
@@ -148,7 +147,7 @@ def a_grant_that_policy_forbids(run):
 
 @planting("but offline")
 def a_rejection_of_what_is_offered(run):
-    run.history.descriptor["tools"].append("deploy")
+    run.history.descriptor["tools"].append("fly")
 
 
 @planting("is not what its caller was told")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import capneg
 from capneg._tasks import end
 from capneg_workers import DECISIONS, StreamReader
+from tests.faults.call_checker import call_violations, unexcused_calls
 from tests.faults.checker import unexcused, violations
 from tests.faults.history import History
 from tests.faults.load import Load, Pace
@@ -31,6 +32,8 @@ class Fault(NamedTuple):
     """What it breaks. It pairs with faults of other parts, and with none if this is None."""
     is_sudden: bool = False
     """It needs no working broker to strike, so it can be the second of a pair."""
+    spares_calls: bool = False
+    """It breaks nothing that lies between a caller and a replica."""
 
 
 def no_error(_):
@@ -40,6 +43,7 @@ def no_error(_):
 class Outcome(NamedTuple):
     history: History
     resumed_after: float
+    calls_resumed_after: float
     violations: list
 
     @property
@@ -67,9 +71,17 @@ async def run_trial(rig, fault, seed, pace=QUICK):
             running = calls.create_task(load.run())
             await load.burst()
             await fault.inject(rig, load)
+            await load.calling.resume()
             await load.burst()
             await until(has_archived)
             await end(running)
         await rig.on_store(load.settle)
-    found = [*violations(load.history), *unexcused(load.history, fault.excuses)]
-    return Outcome(load.history, load.resumed_after, list(dict.fromkeys(found)))
+    history = load.history
+    found = [
+        *violations(history),
+        *unexcused(history, fault.excuses),
+        *call_violations(history),
+        *unexcused_calls(history, fault.excuses, fault.spares_calls),
+    ]
+    resumed = load.resumed_after, load.calling.resumed_after
+    return Outcome(history, *resumed, list(dict.fromkeys(found)))

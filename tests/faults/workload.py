@@ -1,5 +1,8 @@
 """The documents of the load. A request's `ttl` marks it, and so finds it again in the audit."""
 
+from capneg._client.replica import describe, read_functions
+from tests.faults import replica
+
 TOOLS = ("read_file", "write_file", "search", "bash", "deploy")
 POLICY = {
     "rules": [
@@ -22,10 +25,20 @@ _ASKED = (
 )
 _LONGER_THAN_ALLOWED = 1000
 LEASE_TTL = _LONGER_THAN_ALLOWED - 1
+BRIEF_TTL = 4
+"""Of the lease that calls are made under, so that it is renewed while they run."""
+BUDGET = 4
+MOST_AMOUNT = 100
+_BUDGETED = {
+    "require": {"tools": ["read_file", "write_file", "search"]},
+    "arguments": {"write_file": {"serial": "any", "amount": {"max": MOST_AMOUNT}}},
+    "budgets": [{"tool": "write_file", "calls": BUDGET}],
+}
 
 
 def descriptor(provider):
-    return {"agent": provider, "tools": list(TOOLS), "scope": {"read": ["/project/**"]}}
+    """What the replicas advertise."""
+    return describe(read_functions(replica.functions("", None)), provider, replica.TERMS)
 
 
 def repeated(rng, agent):
@@ -46,6 +59,14 @@ def plain(agent, serial):
 
 def leased(agent):
     return {"agent": agent, "ttl": LEASE_TTL} | _ASKED[0]
+
+
+def brief(agent):
+    return {"agent": agent, "ttl": BRIEF_TTL} | _BUDGETED
+
+
+def budgeted(agent, serial):
+    return _marked(agent, serial) | _BUDGETED
 
 
 def barring(agent):
