@@ -88,7 +88,9 @@ async def test_it_backs_off_and_a_new_policy_wakes_it(tmp_path, monkeypatch):
                     await asyncio.to_thread(stack.set_policy, policy)
                     await until(partial(state, lease))
         outcomes = [record.outcome for record in await stack.records(planner.name)]
-    assert outcomes == ["agreed", "rejected", "agreed"]
+    # Until `policy set` returns, a worker may renew by the policy that it has cached.
+    *earlier, refused, last = outcomes
+    assert (set(earlier), refused, last) == ({"agreed"}, "rejected", "agreed")
 
 
 @pytest.mark.environment
