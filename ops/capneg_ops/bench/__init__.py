@@ -8,6 +8,7 @@ from typing import Final
 USUAL_PARTS: Final = (
     "negotiation",
     "checks",
+    "calls",
     "budgets",
     "gateway",
     "revocation",

@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from capneg_ops.bench import (
     budgets,
+    calls,
     checks,
     gateway,
     growth,
@@ -38,6 +39,7 @@ from capneg_schemas.errors import Unavailable
 MEASURES: Final[dict[str, Callable[[bool], list[Measurement]]]] = {
     "negotiation": negotiation.measure,
     "checks": checks.measure,
+    "calls": calls.measure,
     "budgets": budgets.measure,
     "gateway": gateway.measure,
     "revocation": revocation.measure,
