@@ -150,6 +150,26 @@ async def test_no_call_is_denied_for_a_reservation_that_passes(stack, planner, c
     assert (lost.code, won, await left(grant)) == ("over_budget", None, [0])
 
 
+async def test_a_reservation_that_loses_to_a_copy_of_itself_counts_once(stack, planner, coder):
+    await provide(coder)
+    grant = await planner.negotiate(coder.name, asking(planner, {"calls": 3}))
+    (record,) = await stack.records(planner.name)
+    header = {"v": 1, "broker": "", "agent": coder.name, "nonce": "", "sent": 0, "deadline": 0}
+    call = Authorize(**header, grant_id=grant.id, key="a", started=now(), tool="mail")
+    async with stack.store() as store:
+        budgets = Budgets(store)
+        write = budgets._meters._write
+
+        async def write_twice(*arguments):
+            budgets._meters._write = write
+            await write(*arguments)
+            return await write(*arguments)
+
+        budgets._meters._write = write_twice
+        await budgets.spend(record, call)
+    assert await left(grant) == [2]
+
+
 async def test_a_retry_after_a_death_between_the_two_steps_counts_once(stack, planner, coder):
     guard = await provide(coder)
     grant = await planner.negotiate(coder.name, asking(planner, {"calls": 1}, HOURLY))

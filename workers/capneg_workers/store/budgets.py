@@ -177,6 +177,9 @@ class Budgets:
             new = Reservation(call_id, attempt, dues[share])
 
             def reserved(read: Reading) -> Meter | None:
+                # A write that seemed to lose may have lost to a copy of itself.
+                if any(each.attempt == attempt for each in read.meter.reserved):
+                    return None
                 fits = not _wait(share, new.amount, read, call_id)
                 return read.meter.reserving(share.budget, new) if fits else None
 

@@ -194,7 +194,8 @@ class Execution:
         if (
             deadline := self._call.deadline
         ) and now_millis() > deadline + 2000 * CLOCK_SKEW_SECONDS:
-            raise Unavailable("the call arrived after its deadline", code="timeout")
+            problem = "the call arrived after its deadline, unless one side's clock is wrong"
+            raise Unavailable(problem, code="timeout")
         await self._verifier.load(grant)
         return grant
 

@@ -294,6 +294,14 @@ class _Session(Session):
                 await self.close("it has gone")
         return False
 
+    async def leave(self, cause: str) -> None:
+        """Once it is closed, a late copy of a call would bounce as if the call had never come."""
+        problem = f"the replica of {self.board.name} was lost, and the call may have run: {cause}"
+        for call_id in list(self._calls):
+            lost = Unavailable(problem, code="replica_lost")
+            await self.send(failure_of(call_id, lost, started=True))
+        await super().leave(cause)
+
     def ended(self, cause: str) -> None:
         if self._calls:
             _log.info("%s's calls are cancelled: %s", self._holder.name, cause)
