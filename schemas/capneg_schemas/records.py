@@ -301,6 +301,10 @@ class ProbeRecord(Stored, frozen=True):
     frame: str
     sent: int
     epoch: int
+    key: str = ""
+    """The public key that signed it."""
+    rotations: int = 0
+    """Raised when the prober's key is rotated, as a write here makes the workers check grants."""
 
 
 class Miss(Struct, frozen=True):
@@ -313,6 +317,8 @@ class Miss(Struct, frozen=True):
     root: str
     count: float
     time: int
+    is_outage: bool = False
+    """The provider only failed to answer, which an honest one does too."""
 
 
 class Misses(Stored, frozen=True):

@@ -10,10 +10,12 @@ import capneg
 from capneg._client import ask_broker, report_miss
 from capneg_schemas import wire
 from capneg_schemas.records import ProbeRecord
-from capneg_workers import Loss, Registry, begin_epoch
+from capneg_workers import MAX_STALE_SECONDS, Loss, Registry, begin_epoch
 from capneg_workers.store.layout import PROBES
 from tests.gateway.fronts import written
 from tests.probe.support import POLICY, needing, ranking, record
+from tests.recovery.test_baseline import outage
+from tests.support.guards import denial, verdict
 from tests.support.waiting import PATIENCE, until
 
 pytestmark = pytest.mark.environment
@@ -184,3 +186,130 @@ async def test_a_result_is_signed_and_does_not_outlive_its_epoch(stack, join, pr
     await until(lambda: is_ranked("unverified"))
     await record(prober, shop.name, {tool: "v1"})
     await until(lambda: is_ranked("verified"))
+
+
+@contextlib.asynccontextmanager
+async def policy_of(stack, folder, rules):
+    """Yields what `policy set` printed."""
+    try:
+        path = written(folder, {"rules": rules})
+        yield (await asyncio.to_thread(stack.command, "policy", "set", path)).stdout
+    finally:
+        await asyncio.to_thread(stack.command, "policy", "set", written(folder, POLICY))
+
+
+async def test_a_result_dies_with_the_key_that_signed_it(stack, join, prober, shop, tool):
+    careful = await join("careful")
+    await record(prober, shop.name, {tool: "v1"}, seconds=29 * 86400)
+    listening = asyncio.create_task(revocation(events := careful.events()))
+    grant = await granted(careful, shop, needing(careful, tool))
+    await asyncio.to_thread(stack.command, "rotate", "agent", prober.name, "--grace", "0")
+    assert (await listening).grant_id == grant.id
+    await events.aclose()
+
+    async def is_refused():
+        return not await careful.find(needing(careful, tool))
+
+    await until(is_refused)
+
+
+async def test_a_result_is_not_another_providers(stack, join, prober, shop, tool):
+    other = await join("shop")
+    await record(prober, other.name, {tool: "v1"})
+    async with stack.store() as store:
+        await store.put(PROBES, shop.name, (await store.load(PROBES, other.name, ProbeRecord))[0])
+    found = await ask_broker(prober, wire.Inspect, wire.Inspected, provider=shop.name)
+    assert found.results == ()
+
+
+async def test_a_delegate_inherits_a_rule_that_came_later(
+    stack, join, prober, shop, tool, tmp_path
+):
+    lead, helper = await join("planner"), await join("planner")
+    places = [{"url": "http://seen.invalid"}, {"url": "http://new.invalid"}]
+    await shop.advertise({"tools": [tool], "endpoints": places[:1]})
+    await record(prober, shop.name, {tool: ""}, endpoints=("http://seen.invalid",))
+    grant = await lead.negotiate(shop.name, needing(lead, tool))
+    await shop.advertise({"tools": [tool], "endpoints": places})
+    wide = await lead.delegate(grant, helper.name, needing(lead, tool))
+    assert len(wide.decision.agreed.endpoints) == 2
+    listening = asyncio.create_task(revocation(events := helper.events()))
+    strict = {"name": "strict", "match": {"requester": lead.name}, "require_verified": True}
+    async with policy_of(stack, tmp_path, [*POLICY["rules"], strict]):
+        assert (await listening).grant_id == wide.id
+        child = await lead.delegate(grant, helper.name, needing(lead, tool))
+    await events.aclose()
+    assert child.decision.agreed.endpoints == ("http://seen.invalid",)
+    await asyncio.to_thread(stack.command, "replay", child.id)
+
+
+async def test_dropping_the_prober_is_the_policys_doing(stack, join, prober, shop, tool, tmp_path):
+    careful = await join("careful")
+    await record(prober, shop.name, {tool: "v1"})
+    listening = asyncio.create_task(revocation(events := careful.events()))
+    await granted(careful, shop, needing(careful, tool))
+    rules = [rule for rule in POLICY["rules"] if rule["name"] != "probers"]
+    words = "policy", "test", written(tmp_path, {"rules": rules}), "--requester", careful.name
+    assert "break" in (await asyncio.to_thread(stack.command, *words, code=1)).stdout
+    async with policy_of(stack, tmp_path, rules) as shown:
+        assert " 0 grants" not in shown
+        assert (await listening).cause == "policy"
+    await events.aclose()
+
+
+async def test_a_baseline_ends_with_the_result(stack, join, prober, shop, tool, tmp_path):
+    careful, guard = await join("careful"), await shop.guard(max_silence=0.5)
+    rule = {"name": "baseline", "baseline": {"tools": ["*"], "for": "1h"}}
+    async with policy_of(stack, tmp_path, [*POLICY["rules"], rule]):
+        seen = await record(prober, shop.name, {tool: "v1"}, seconds=6)
+        grant = await granted(careful, shop, needing(careful, tool))
+        assert (grant.expires_at, grant.decision.agreed.baseline.seconds) == (seen.expires_at, 3600)
+        with outage(stack):
+            await denial(guard, grant, "unconfirmed", tool="other")
+            assert verdict(guard, grant, tool=tool) == "allowed"
+            await denial(guard, grant, "expired", tool=tool)
+
+
+async def test_what_redis_holds_verifies_nothing(stack, join, prober, shop, tool):
+    careful, redis = await join("careful"), stack.redis()
+    await record(prober, shop.name, {tool: "v1"})
+    await granted(careful, shop, needing(careful, tool))
+    before = {key: redis.dump(key) for key in redis.scan_iter()}
+    await record(prober, shop.name, {})
+
+    async def is_refused():
+        return not await careful.find(needing(careful, tool))
+
+    await until(is_refused)
+    await asyncio.sleep(MAX_STALE_SECONDS)  # For every worker.
+    for key, value in before.items():
+        if value:
+            redis.restore(key, 60_000, value, replace=True)
+    with pytest.raises(capneg.Rejected, match="no probe has verified"):
+        await careful.negotiate(shop.name, needing(careful, tool))
+
+
+async def test_an_empty_find_is_the_same_whatever_is_hidden(stack, join, prober, tool):
+    guest, vault, shop = [await join(each) for each in ("guest", "vault", "shop")]
+    requests = [
+        needing(guest, name, require_verified=flag)
+        for name in ("secret", f"{tool}_hidden")
+        for flag in (False, True)
+    ]
+    await shop.advertise({"tools": [tool]})
+    await record(prober, shop.name, {tool: ""})
+    await granted(guest, shop, needing(guest, tool, require_verified=True))
+    await asyncio.sleep(MAX_STALE_SECONDS)  # For every worker.
+
+    async def told():
+        answers = [await guest.find(each) for each in requests]
+        return [(list(each), each.why, each.refusals) for each in answers]
+
+    before = await told()
+    await vault.advertise({"tools": ["secret", f"{tool}_hidden"], "standing": "1h"})
+    await shop.advertise({"tools": [tool, "secret"]})
+    await record(prober, shop.name, {tool: "", "secret": ""})
+    await record(prober, vault.name, {"secret": ""})
+    await asyncio.sleep(MAX_STALE_SECONDS)
+    assert await told() == before
+    assert all(why and not matches for matches, why, _ in before)

@@ -47,13 +47,13 @@ async def test_an_invented_tool_digest_and_endpoint_no_longer_rank_first(
         honest, url = found
         assert (await ranking(planner, request))[0] == (liar.name, "unverified")
         rows = await probe(liar.name, honest, code=1)
-        assert "cannot be reached" in rows[liar.name]["failures"][0]
+        assert "cannot be reached" in rows[liar.name]["skipped"][0]
         assert (rows[honest]["state"], rows[honest]["endpoints"]) == ("verified", [url])
         assert script.called() == [tool]
-        expected = [(honest, "verified"), (unknown.name, "unverified"), (liar.name, "failed")]
+        expected = [(honest, "verified"), (unknown.name, "unverified"), (liar.name, "unproven")]
         assert await ranking(planner, request) == expected
 
-        # Neither a new descriptor nor an empty Redis clears the failure.
+        # Neither a new descriptor nor an empty Redis clears that.
         stack.redis().flushall()
         await liar.advertise(claiming(liar, tool, url, "sha256:another"))
 
@@ -204,7 +204,7 @@ async def test_functions_are_probed_over_the_bus(join, probe, tool):
     await boaster.serve([add, ticks], descriptor={"tools": [tool], "probes": wrong})
     await absent.advertise({"agent": absent.name, "tools": [tool]})
     rows = await probe(honest.name, boaster.name, absent.name, "--timeout", "3", code=1)
-    assert [row["state"] for row in rows.values()] == ["verified", "failed", "failed"]
+    assert [row["state"] for row in rows.values()] == ["verified", "failed", "incomplete"]
     assert [list(row["tools"]) for row in rows.values()] == [["add", "ticks"], ["ticks"], []]
     careful = await join("careful")
     grant = await careful.negotiate(honest.name, needing(careful, "add"))

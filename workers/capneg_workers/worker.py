@@ -200,6 +200,7 @@ def assemble(
     handshakes = HandshakeCoordinator(
         registry, documents, handshake_store, decisions, notifier, breaker
     )
+    wakes = WakeEvents(store)
     negotiations = NegotiateHandler(
         issuer,
         keyring,
@@ -214,10 +215,12 @@ def assemble(
         notifier,
         reporter,
         tracing,
-        WakeEvents(store),
+        wakes,
     )
     standing = StandingIndex(store, redis, registry, offers, index)
-    claims = ProbeHandler(limiter, registry, contexts, index, grant_index, probes, misses)
+    claims = ProbeHandler(
+        limiter, registry, contexts, index, grant_index, probes, misses, standing, wakes, notifier
+    )
     dispatcher = Dispatcher(
         issuer=issuer,
         store_breaker=store.breaker,

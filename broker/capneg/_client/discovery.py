@@ -1,6 +1,6 @@
 """What `find` returns, and how a gateway counts a missed call against a provider in it."""
 
-from capneg._client.misses import send_miss
+from capneg._client.misses import MissCause, send_miss
 from capneg._client.negotiation import Grant
 from capneg_schemas.wire import Found, Match
 
@@ -14,7 +14,8 @@ class Matches(list[Match]):
         self.refusals = list(found.refusals)
 
 
-def report_miss(grant: Grant, item: str) -> None:
+def report_miss(grant: Grant, item: str, *, is_outage: bool = False) -> None:
     """Report in the background that `tool:NAME` or `skill:NAME` of the grant was not served."""
     if channel := grant._origin.channel:
-        send_miss(channel, grant.id, grant.provider, item)
+        cause: MissCause = "unreachable" if is_outage else "not_served"
+        send_miss(channel, grant.id, grant.provider, item, cause)

@@ -181,6 +181,9 @@ class HttpClient:
         is_upgrade = url.scheme == "https" and self.url.port is None
         return url.netloc == self.url.netloc and (url.scheme == self.url.scheme or is_upgrade)
 
+    def check_address(self, url: httpx.URL, redirected_from: httpx.URL | None = None) -> None:
+        """A subclass may raise, to keep to less than the origin."""
+
     @contextlib.asynccontextmanager
     async def open(
         self,
@@ -202,6 +205,7 @@ class HttpClient:
         as every GET is, is sent again if a kept connection turns out to be closed.
         """
         url = url or self.url
+        self.check_address(url)
         if not self.is_same_origin(url):
             raise Unusable("the upstream names an address at another origin")
         typed = {"content-type": "application/json"} if body else {}
@@ -215,6 +219,7 @@ class HttpClient:
                 if (target := _redirect_target(method, response)) is None:
                     yield response
                     return
+            self.check_address(target, url)
             if is_repeatable:
                 self._usual_redirects[url] = target
             elif response.status == HTTPStatus.FOUND and self._usual_redirects.get(url) != target:

@@ -24,7 +24,7 @@ from capneg_schemas.credentials import (
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import BrokerKey, BrokerKeys, Enrolment
 from capneg_schemas.signing import PrivateKey
-from capneg_workers import AGENTS, CONFIG, KEYS, MAX_STALE_SECONDS
+from capneg_workers import AGENTS, CONFIG, KEYS, MAX_STALE_SECONDS, Probes
 
 _EARLIER_KEYS_KEPT: Final = 4
 
@@ -62,6 +62,7 @@ async def rotate_agent(
     write_json(pending, credentials)
     await control.store.edit(AGENTS, name, Enrolment, rotated)
     pending.replace(path)
+    await Probes(control.store, control.registry).note_rotation(name)
     await asyncio.sleep(MAX_STALE_SECONDS)
 
 

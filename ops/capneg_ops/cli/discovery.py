@@ -88,7 +88,7 @@ def _probe_flags(command: ArgumentParser) -> None:
         metavar="SECONDS",
         type=seconds_type,
         default=30.0,
-        help="for all of one endpoint; default: 30",
+        help="for all of one endpoint, and for a provider to wake; default: 30",
     )
     command.add_argument(
         "--endpoint",
@@ -116,7 +116,7 @@ def run_probe(arguments: Namespace) -> Exit:
         problem = f"must be longer than --every, and at most {MAX_PROBE_SECONDS // 86400}d"
         raise InvalidInput(problem, field="--valid", code="usage")
     agent = _agent(arguments, arguments.agent or "prober")
-    prober = Prober(agent, _known_endpoints(arguments), valid, arguments.timeout)
+    prober = Prober(agent, _known_endpoints(arguments), valid, arguments.timeout, every)
     if every:
         run_until_stopped(_keep_probing(arguments, prober, names, every))
         return Exit.SUCCESS
@@ -151,7 +151,7 @@ async def _probe_once(arguments: Namespace, prober: Prober, names: list[str]) ->
     if arguments.json:
         print_json({"providers": rows})
     elif not rows:
-        print(f"no provider that {prober.agent.name} may probe is advertising")
+        print(f"no provider that {prober.agent.name} may probe is present, or due to be woken")
     states = {row["state"] for row in rows}
     if states & {"failed", "incomplete"}:
         return Exit.REFUSED
@@ -183,7 +183,7 @@ async def _round(arguments: Namespace, prober: Prober, names: list[str]) -> list
     async def probe(name: str) -> dict[str, Any] | None:
         try:
             async with turns:
-                row = _row(await prober.probe(name))
+                row = _row(await prober.probe(name, always_wakes=bool(names) and not prober.every))
         except Error as error:
             if error.code == "provider_absent" and not names:
                 return None

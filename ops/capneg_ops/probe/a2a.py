@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import json
 import uuid
+from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
 from capneg._readers import Origin, find_card, read_card
@@ -20,7 +21,7 @@ from capneg._upstream import (
     fetch_json,
 )
 from capneg_ops.probe.endpoints import OwnEndpoint
-from capneg_ops.probe.survey import Survey, item_of
+from capneg_ops.probe.survey import Survey, is_outage, item_of
 from capneg_schemas.documents import ProbeCall
 
 _POLL_SECONDS: Final = 0.5
@@ -61,7 +62,7 @@ async def survey_a2a(survey: Survey, endpoint: OwnEndpoint, versions: list[str])
     if _member(reply, "error").get("code") == METHOD_NOT_FOUND:
         raise Unusable(f"it does not speak A2A {agent.dialect.version}")
     if not skills.issuperset(survey.offer.skills):
-        with contextlib.suppress(ErrorAnswer):
+        with _unless_absent():
             skills |= _skills_on((await agent.ask(agent.dialect.card, {})).get("result"))
     for skill in survey.offer.skills:
         if skill in skills:
@@ -88,7 +89,7 @@ class _Agent:
         http = self._endpoint.http
         for base in dict.fromkeys((http.url.path.rstrip("/"), "")):
             for path in CARD_PATHS:
-                with contextlib.suppress(ErrorAnswer):
+                with _unless_absent():
                     data = await fetch_json(http, http.url.copy_with(path=base + path))
                     if find_card(data):
                         return _skills_on(data)
@@ -100,7 +101,7 @@ class _Agent:
         headers = {**self._headers, **await self._endpoint.credentials(http, "POST")}
         body = encode({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
         async with http.open("POST", headers, body) as response:
-            if response.status in (401, 403) or response.status >= 500:
+            if response.status in (401, 403, 429) or response.status >= 500:
                 raise response.refusal()
             async for reply in response.messages():
                 if "result" in reply or "error" in reply:
@@ -126,6 +127,16 @@ class _Agent:
             holders = [outcome, _member(_member(outcome, "status"), "message"), *artifacts]
             parts = [part for each in holders for part in _objects(each.get("parts"))]
             survey.check_result(call, "\n".join(map(_text_of, parts)))
+
+
+@contextlib.contextmanager
+def _unless_absent() -> Iterator[None]:
+    """Pass over a card that is not there. One that cannot be had just now may have any skill."""
+    try:
+        yield
+    except ErrorAnswer as error:
+        if is_outage(error):
+            raise
 
 
 def _skills_on(data: object) -> set[str]:

@@ -29,7 +29,7 @@ from capneg._upstream import (
 )
 from capneg.engine import speaks
 from capneg_ops.probe.endpoints import OwnEndpoint
-from capneg_ops.probe.survey import NotProbed, Survey, item_of
+from capneg_ops.probe.survey import NotProbed, Survey, is_outage, item_of
 from capneg_schemas.documents import ProbeCall
 from capneg_schemas.encoding import digest, encode
 
@@ -116,7 +116,10 @@ class _Session:
         try:
             result = await self._client.request("tools/call", params, headers=headers)
         except ErrorAnswer as error:
-            note = survey.skip if error.rpc_code == DENIED else survey.fail
+            # A gateway words its denials so, and also that its server is down.
+            is_gateways = str(error.rpc_error.get("message")).startswith("capneg: ")
+            is_refused = error.rpc_code == DENIED or error.status in (401, 403) or is_gateways
+            note = survey.skip if is_refused or is_outage(error) else survey.fail
             note(item_of(call), f"its probe call was refused: {error.detail}")
             return
         text, meta = _text_of(result), result.get("_meta")

@@ -1,6 +1,7 @@
 """Survey every place where a provider claims to serve, and record what held everywhere."""
 
 import asyncio
+import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
@@ -10,24 +11,28 @@ from typing import Final, Literal, NamedTuple
 
 from capneg import Agent, Error, InvalidInput, Unavailable
 from capneg._client import ask_broker
-from capneg._upstream import shown
+from capneg._upstream import Unusable, shown
 from capneg._urls import parse_url
 from capneg_ops.probe.a2a import survey_a2a
 from capneg_ops.probe.bus import survey_bus
 from capneg_ops.probe.endpoints import KnownEndpoints, opened
 from capneg_ops.probe.mcp import survey_mcp
+from capneg_ops.probe.results import kept_of, verified_by
 from capneg_ops.probe.survey import BrokerAway, NotProbed, Survey, item_of
 from capneg_schemas import wire
 from capneg_schemas.decision import Verified, digests_in, pin_of
 from capneg_schemas.documents import Descriptor, Endpoint, PinnedTools, convert
+from capneg_schemas.encoding import canonical
 
 _MOST_ENDPOINTS: Final = 64
 _ENDPOINTS_AT_ONCE: Final = 16
 _SECOND_CHANCE_SECONDS: Final = 1
+_WAKING_POLL_SECONDS: Final = 0.5
 
 
 class Outcome(NamedTuple):
-    """`skipped` has the claims that could be neither confirmed nor refuted."""
+    """`skipped` has the claims that could be neither confirmed nor refuted. `verified` is what
+    counts now, with what is kept of earlier probes."""
 
     provider: str
     verified: Verified
@@ -41,20 +46,19 @@ class Outcome(NamedTuple):
 
 class _Visit(NamedTuple):
     survey: Survey
-    protocol: str
-    url: str | None
-    """None for the bus."""
     run: Callable[[], Awaitable[None]]
 
 
 @dataclass(frozen=True)
 class Prober:
-    """A result counts for `valid` seconds. One endpoint may take `timeout` seconds."""
+    """A result counts for `valid` seconds. One endpoint may take `timeout` seconds, and so may a
+    provider to wake. The next probe is due after `every`, if that is known."""
 
     agent: Agent
     known: KnownEndpoints
     valid: int
     timeout: float
+    every: int = 0
 
     async def providers(self) -> list[str]:
         """Those that are advertising, or were a moment ago, and that the agent may probe."""
@@ -66,51 +70,110 @@ class Prober:
                 return names
             names += page.providers
 
-    async def probe(self, provider: str) -> Outcome:
-        """Raises, and records nothing, if the broker refuses or the provider is not advertising."""
-        outcome = await self._examine(provider)
-        if outcome.failures:
-            # A failure revokes grants, so it must not come of one lost packet or a deploy.
+    async def probe(self, provider: str, *, always_wakes: bool = False) -> Outcome:
+        """Raises, and records nothing, if the broker refuses, the provider has no offer, or it is
+        away and need not be woken yet."""
+        found, offer = await self._inspect(provider)
+        if found.away:
+            if not (always_wakes or self._is_due(found, offer)):
+                problem = f"{provider} is away, and its last result still holds"
+                raise Unavailable(problem, code="provider_absent")
+            found, offer = await self._wake(found, offer)
+        surveys = await self._examine(offer, is_away=found.away)
+        if any(each.failures for each in surveys):
+            # A failure revokes grants, so it must not come of a deploy.
             await asyncio.sleep(_SECOND_CHANCE_SECONDS)
-            outcome = await self._examine(provider)
-        brief = tuple(
-            each.encode(errors="replace").decode()[: wire.MAX_REASON_LENGTH]
-            for each in outcome.failures[: wire.MAX_PROBE_FAILURES]
-        )
-        fields = {"provider": provider, "verified": outcome.verified, "failures": brief}
-        await ask_broker(self.agent, wire.RecordProbe, wire.Done, **fields)
-        return outcome
+            found, offer = await self._inspect(provider)
+            surveys = await self._examine(offer, is_away=found.away)
+        return await self._record(found, offer, surveys)
 
-    async def _examine(self, provider: str) -> Outcome:
+    async def _inspect(self, provider: str) -> tuple[wire.Inspected, Descriptor]:
         found = await ask_broker(self.agent, wire.Inspect, wire.Inspected, provider=provider)
         if found.descriptor is None:
             raise Unavailable(f"{provider} is not advertising", code="provider_absent")
-        offer = convert(found.descriptor, Descriptor, f"the descriptor of {provider}")
+        return found, convert(found.descriptor, Descriptor, f"the descriptor of {provider}")
+
+    def _is_due(self, found: wire.Inspected, offer: Descriptor) -> bool:
+        """To wake it in every round would keep it from ever scaling to zero."""
+        ends = found.results[0].expires_at if found.results else found.probed_until
+        margin = max(self.valid / 2, self.every + 2 * self.timeout)
+        return found.probed != canonical(offer).digest or ends < time.time() + margin
+
+    async def _wake(
+        self, found: wire.Inspected, offer: Descriptor
+    ) -> tuple[wire.Inspected, Descriptor]:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.timeout):
+                try:
+                    with contextlib.suppress(NotProbed):
+                        await Survey(self.agent, offer, "", {}).negotiate()
+                except BrokerAway as away:
+                    raise away.cause from None
+                while found.away:
+                    await asyncio.sleep(_WAKING_POLL_SECONDS)
+                    found, offer = await self._inspect(offer.agent)
+        return found, offer
+
+    async def _examine(self, offer: Descriptor, *, is_away: bool) -> list[Survey]:
         visits, turns = list(self._visits(offer)), asyncio.Semaphore(_ENDPOINTS_AT_ONCE)
-        for extra in visits[_MOST_ENDPOINTS:]:
-            extra.survey.skip("endpoint", f"only the first {_MOST_ENDPOINTS} are probed")
-        work = (self._pay(each, turns) for each in visits[:_MOST_ENDPOINTS])
+        paid, cause = _MOST_ENDPOINTS, f"only the first {_MOST_ENDPOINTS} are probed"
+        if is_away:
+            paid, cause = 0, f"it is away, and did not wake within {self.timeout:g} s"
+        for survey, _ in visits[paid:]:
+            survey.skip("endpoint" if survey.url else "provider", cause)
+        work = (self._pay(each, turns) for each in visits[:paid])
         for fault in await asyncio.gather(*work, return_exceptions=True):
             if fault:
                 raise fault.cause if isinstance(fault, BrokerAway) else fault
-        return _combined(offer, visits, int(time.time()) + self.valid)
+        return [each.survey for each in visits]
 
     async def _pay(self, visit: _Visit, turns: asyncio.Semaphore) -> None:
-        survey, item = visit.survey, "endpoint" if visit.url else "provider"
+        survey, item = visit.survey, "endpoint" if visit.survey.url else "provider"
         try:
             async with turns, asyncio.timeout(self.timeout):
                 await visit.run()
             survey.is_reached = True
-        except NotProbed as cause:
-            survey.skip(item, str(cause))
+        except Unusable as error:
+            survey.fail(item, error.detail)
         except TimeoutError:
-            survey.fail(item, f"gave no answer within {self.timeout:g} s")
-        except Error as error:
-            survey.fail(item, getattr(error, "detail", None) or str(error))
+            survey.skip(item, f"gave no answer within {self.timeout:g} s")
+        except (NotProbed, Error) as error:
+            survey.skip(item, getattr(error, "detail", None) or str(error))
         except BrokerAway:
             raise
         except Exception as fault:  # noqa: BLE001 - one odd server must not stop all probing
-            survey.fail(item, f"its replies cannot be read ({type(fault).__name__})")
+            survey.skip(item, f"its replies cannot be read ({type(fault).__name__})")
+
+    async def _record(
+        self, found: wire.Inspected, offer: Descriptor, surveys: list[Survey]
+    ) -> Outcome:
+        now = int(time.time())
+        until, earlier = now + self.valid, [each for each in found.results if each.expires_at > now]
+        failures = [line for each in surveys for line in each.failures]
+        skipped, fresh = _skipped(offer, surveys), verified_by(surveys, until)
+        # What another key vouched for must end with that key, so this one does not sign it too.
+        if not found.is_own:
+            if earlier and skipped and not (failures or fresh.tools or fresh.skills):
+                return Outcome(offer.agent, earlier[0], failures, skipped)
+            earlier = []
+        kept = kept_of(earlier, surveys, fresh, until)
+        await ask_broker(
+            self.agent,
+            wire.RecordProbe,
+            wire.Done,
+            provider=offer.agent,
+            verified=fresh,
+            failures=tuple(
+                each.encode(errors="replace").decode()[: wire.MAX_REASON_LENGTH]
+                for each in failures[: wire.MAX_PROBE_FAILURES]
+            ),
+            kept=kept,
+            # Or else a liar would shed its failure by making the false claim hard to check.
+            failed_until=until if failures else found.failed_until if skipped else 0,
+            probed_until=until,
+            probed=canonical(offer).digest,
+        )
+        return Outcome(offer.agent, kept[0] if kept else fresh, failures, skipped)
 
     def _visits(self, offer: Descriptor) -> Iterator[_Visit]:
         places: defaultdict[tuple[str, str], list[Endpoint]] = defaultdict(list)
@@ -118,11 +181,11 @@ class Prober:
             for protocol in _protocols_at(endpoint, offer):
                 places[endpoint.url, protocol].append(endpoint)
         for (url, protocol), entries in places.items():
-            survey = Survey(self.agent, offer, _place(url), _pins_at(entries, offer))
-            yield _Visit(survey, protocol, url, partial(self._over_http, survey, protocol, entries))
+            survey = Survey(self.agent, offer, _place(url), _pins_at(entries, offer), protocol, url)
+            yield _Visit(survey, partial(self._over_http, survey, protocol, entries))
         if offer.tools and all(protocol != "mcp" for _, protocol in places):
             survey = Survey(self.agent, offer, "over the bus", offer.tool_digests)
-            yield _Visit(survey, "", None, partial(survey_bus, survey, self.timeout))
+            yield _Visit(survey, partial(survey_bus, survey, self.timeout))
 
     async def _over_http(self, survey: Survey, protocol: str, entries: list[Endpoint]) -> None:
         async with opened(survey, entries[0].url, self.known) as endpoint:
@@ -157,27 +220,13 @@ def _place(url: str) -> str:
         return repr(url[:100])
 
 
-def _combined(offer: Descriptor, visits: list[_Visit], expires_at: int) -> Outcome:
-    """A grant may lead to any verified endpoint, so an item must have passed at each."""
-    reached = [each for each in visits if each.survey.is_reached]
-    missed = {each.url for each in visits if not each.survey.is_reached}
-    urls = tuple(dict.fromkeys(v.url for v in reached if v.url and v.url not in missed))
-    with_tools = [each.survey.tools for each in reached if each.protocol != "a2a"]
-    with_skills = [each.survey.skills for each in reached if each.protocol == "a2a"]
-    tools = {
-        tool: pin_of(digest for each in with_tools for digest in each[tool])
-        for tool in (with_tools[0] if with_tools else ())
-        if all(tool in each for each in with_tools)
-    }
-    skills = tuple(sorted(set.intersection(*with_skills))) if with_skills else ()
-    failures = [line for each in visits for line in each.survey.failures]
-    skipped = [line for each in visits for line in each.survey.skipped]
-    if offer.skills and all(each.protocol != "a2a" for each in visits):
+def _skipped(offer: Descriptor, surveys: list[Survey]) -> list[str]:
+    skipped = [line for each in surveys for line in each.skipped]
+    if offer.skills and all(each.protocol != "a2a" for each in surveys):
         skipped.append("skills: the descriptor has no A2A endpoint to probe them at")
     claimed = {*offer.skills, *map(PinnedTools(offer.tool_digests).definition_of, offer.tools)}
     strays = (call for call in offer.probes if (call.tool or call.skill) not in claimed)
     skipped += [f"{item_of(call)}: it has a probe call, but is not on offer" for call in strays]
-    if not (visits or skipped):
+    if not (surveys or skipped):
         skipped.append("provider: the descriptor has no tool, skill or endpoint to probe")
-    verified = Verified(expires_at, tools, skills, urls) if reached else Verified()
-    return Outcome(offer.agent, verified, failures, skipped)
+    return skipped

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final
 
 from capneg import Agent, Error, Grant, Rejected, Unavailable
+from capneg._upstream import ErrorAnswer
 from capneg.engine import definitions_in
 from capneg_schemas.documents import Descriptor, PinnedTools, ProbeCall, applies_to
 from capneg_schemas.encoding import plain
@@ -26,17 +27,24 @@ class BrokerAway(Exception):
 
 @dataclass
 class Survey:
-    """`pins` is what the provider claims to serve here, and `place` names that in messages."""
+    """`pins` is what the provider claims to serve here, and `place` names that in messages.
+
+    A claim fails only if something else was served in its place. Silence and refusals are skipped.
+    """
 
     agent: Agent
     offer: Descriptor
     place: str
     pins: Mapping[str, str]
+    protocol: str = ""
+    url: str | None = None
+    """None for the bus."""
     tools: dict[str, frozenset[str]] = field(default_factory=dict)
     """Each that passed, with those of its claimed digests that were seen."""
     skills: set[str] = field(default_factory=set)
     failures: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    refuted: set[str] = field(default_factory=set)
     is_reached: bool = False
 
     @property
@@ -61,6 +69,8 @@ class Survey:
         except Rejected as refusal:
             raise NotProbed(f"the prober gets no grant: {refusal}") from None
         except Unavailable as error:
+            if error.code.startswith("provider_"):
+                raise NotProbed(f"the prober gets no grant: {error}") from None
             raise BrokerAway(error) from None
 
     def compare_tools(
@@ -109,6 +119,7 @@ class Survey:
 
     def fail(self, item: str, problem: str) -> None:
         self._strike(item)
+        self.refuted.add(item)
         self.failures.append(f"{item}: {problem} ({self.place})")
 
     def skip(self, item: str, cause: str) -> None:
@@ -121,6 +132,10 @@ class Survey:
             self.tools.pop(name, None)
         elif kind == "skill":
             self.skills.discard(name)
+
+
+def is_outage(error: ErrorAnswer) -> bool:
+    return error.is_overload or (error.status or 0) >= 500
 
 
 def item_of(call: ProbeCall) -> str:

@@ -3,15 +3,15 @@
 import asyncio
 import time
 from dataclasses import dataclass
-from typing import Final, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from capneg import engine
 from capneg._clock import now_millis
 from capneg.engine import Party, Rules
-from capneg_schemas.decision import Decision, Finding
-from capneg_schemas.documents import Policy, Request, Requirements, is_agent_name
+from capneg_schemas.decision import Agreement, Decision, Finding
+from capneg_schemas.documents import Descriptor, Policy, Request, Requirements, is_agent_name
 from capneg_schemas.encoding import Canonical
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.wire import CLOCK_SKEW_SECONDS, Find, Found, Match, ProbeMessage, Reply
@@ -22,7 +22,7 @@ from capneg_workers.services.documents import DocumentReader
 from capneg_workers.services.rate_limits import RateLimiter
 from capneg_workers.store.misses import MissStore, reputation
 from capneg_workers.store.presence import DiscoveryIndex
-from capneg_workers.store.probes import Probes
+from capneg_workers.store.probes import ProbeResult, Probes
 from capneg_workers.store.registry import Member, Registry
 from capneg_workers.store.standing import StandingIndex
 
@@ -97,13 +97,12 @@ class DiscoveryHandler:
         verdict = (await self.decisions.decide(context)).verdict.at(now)
         match = Match(name, verdict.for_requester(None), away=context.standing is not None)
         result = await self.probes.result(name, context.policy.value)
-        if result.has_failed:
-            match = replace(match, probe="failed")
-        elif result.verified.expires_at and context.offer and (agreed := match.decision.agreed):
-            verification = engine.Verification(context.offer.descriptor, result.verified, now)
-            if not any(verification.gaps(agreed)):
-                match = replace(match, probe="verified")
-        is_demoted, votes = reputation(await self.misses.of(name), sender.name, now)
+        if context.offer and (agreed := match.decision.agreed):
+            match = replace(
+                match, probe=_probe_state(result, context.offer.descriptor, agreed, now)
+            )
+        excused_until = now if match.away else result.answered_at
+        is_demoted, votes = reputation(await self.misses.of(name), sender.name, now, excused_until)
         match = replace(match, reported=is_demoted)
         return _Tried((_group(match), *_fit(match.decision), match.away, votes, name), match)
 
@@ -143,16 +142,34 @@ class DiscoveryHandler:
         return Found((), why, brief)
 
 
+def _probe_state(
+    result: ProbeResult, offer: Descriptor, agreed: Agreement, now: int
+) -> Literal["verified", "unverified", "unproven", "failed"]:
+    if not (result.results or result.probed_until or result.failed_until):
+        return "unverified"
+    verification = engine.Verification(offer, result.at(now), now)
+    items = [*(("tool", name) for name in agreed.tools), *(("skill", s) for s in agreed.skills)]
+    has_failed = now < result.failed_until
+    if not any(verification.gaps(agreed)) and (items or not has_failed):
+        return "verified"
+    if has_failed:
+        return "failed"
+    is_unproven = now < result.probed_until and not any(verification.covers(*i) for i in items)
+    return "unproven" if is_unproven else "unverified"
+
+
 def _group(match: Match) -> int:
     """Trust comes before fit, as a provider that invents its offer fits every request."""
     if match.probe == "failed":
-        return 3
+        return 4
     if match.reported:
-        return 2
+        return 3
     agreed = match.decision.agreed
     # To be verified is no merit in a provider that has none of what is wanted.
     is_of_use = match.decision.outcome == "agreed" or (agreed and (agreed.tools or agreed.skills))
-    return 0 if match.probe == "verified" and is_of_use else 1
+    if match.probe == "unverified":
+        return 1
+    return 0 if match.probe == "verified" and is_of_use else 2
 
 
 def _fit(decision: Decision) -> tuple[int, bool, int]:

@@ -106,6 +106,7 @@ class NegotiateHandler:
         # 3. Decide.
         record_id = _record_id(message, context)
         result: DecisionResult | Proposed
+        await self._wake_if_unprobed(message, context)
         if await self._must_return_first(context):
             result = await self._refuse_or_wake(message, context)
         elif needs_handshake(message, context):
@@ -147,10 +148,21 @@ class NegotiateHandler:
         result = await self.decisions.decide(context)
         if result.verdict.decision.agreed is None:
             return result
+        raise await self._woken(message, context, "wake and answer")
+
+    async def _wake_if_unprobed(self, message: Negotiate, context: RequestContext) -> None:
+        """Raise if all that the request lacks is a probe, for which the provider must be there."""
+        verified, offer = context.rules.verified, context.offer
+        if context.standing and offer and verified and verified.expires_at <= now_millis() // 1000:
+            rules = context.rules.with_verified(engine.assume_verified(offer.descriptor))
+            if (await self.decisions.decide(replace(context, rules=rules))).verdict.decision.agreed:
+                raise await self._woken(message, context, "wake and pass `capneg probe`")
+
+    async def _woken(self, message: Negotiate, context: RequestContext, to_do: str) -> Unavailable:
         if not isinstance(message, Decline):
             await self._wake(context)
-        problem = f"{context.provider.name} is away, and has yet to wake and answer"
-        raise Unavailable(problem, code="provider_absent")
+        problem = f"{context.provider.name} is away, and has yet to {to_do}"
+        return Unavailable(problem, code="provider_absent")
 
     async def _wake(self, context: RequestContext) -> None:
         requester, provider = context.requester.name, context.provider.name

@@ -24,13 +24,15 @@ from capneg_schemas.wire import (
     Reply,
     ReportMiss,
 )
-from capneg_workers.services.context import ContextLoader
+from capneg_workers.services.context import ContextLoader, RequestContext
+from capneg_workers.services.notifier import Notifier
 from capneg_workers.services.rate_limits import RateLimiter
 from capneg_workers.store.cache import GrantIndex
 from capneg_workers.store.misses import MissStore
 from capneg_workers.store.presence import DiscoveryIndex
 from capneg_workers.store.probes import Probes
 from capneg_workers.store.registry import Member, Registry
+from capneg_workers.store.standing import StandingIndex, WakeEvents
 
 _PAGE: Final = 1000
 
@@ -44,6 +46,9 @@ class ProbeHandler:
     grant_index: GrantIndex
     probes: Probes
     misses: MissStore
+    standing_index: StandingIndex
+    wakes: WakeEvents
+    notifier: Notifier
 
     async def serve(self, message: ProbeMessage, sender: Member, frame: bytes) -> Reply:
         await self.rate_limiter.charge_sender(sender, len(frame))
@@ -53,15 +58,16 @@ class ProbeHandler:
             case Inspect():
                 return await self._inspect(message, sender)
             case RecordProbe():
-                return await self._record(message, frame)
+                return await self._record(message, sender, frame)
             case ReportMiss():
-                return await self._report(message)
+                return await self._report(message, sender)
 
     async def _list(self, message: ListProbed, sender: Member) -> ProviderPage:
         policy, party = (await self.registry.policy()).value, Party(sender.name, sender.labels)
         matches = (rule.match for rule in policy.rules if rule.may_probe)
         if not any(party.fits(each.requester, each.requester_labels) for each in matches):
             raise _not_a_prober(sender.name, "any provider")
+        await self.standing_index.refresh()
         page: list[str] = []
         for name in sorted(await self.discovery_index.candidates(Requirements())):
             if len(page) == _PAGE:
@@ -73,24 +79,44 @@ class ProbeHandler:
 
     async def _inspect(self, message: Inspect, sender: Member) -> Inspected:
         await self._check_prober(message)
+        context = await self._context(sender, message.provider)
+        if context.offer is None:
+            return Inspected(None)
+        last = await self.probes.result(message.provider, context.policy.value, fresh=True)
+        return Inspected(
+            plain(context.offer.descriptor),
+            away=context.standing is not None,
+            results=last.results,
+            failed_until=last.failed_until,
+            probed_until=last.probed_until,
+            probed=last.probed,
+            is_own=last.key == sender.key.text,
+        )
+
+    async def _context(self, sender: Member, provider: str) -> RequestContext:
+        """It has no offer if the provider has none."""
         nothing = canonical(Request(sender.name))
-        context = await self.contexts.build(nothing, sender.name, sender, message.provider)
+        context = await self.contexts.build(nothing, sender.name, sender, provider)
         try:
-            context = await self.contexts.with_offer(context)
+            return await self.contexts.with_offer(context)
         except Unavailable as error:
-            # That is an answer, and the prober should not wait for it to change.
+            # That is an answer, and the sender should not wait for it to change.
             if error.code != "provider_absent":
                 raise
-        if context.offer and context.listing and context.listing.roster.replicas:
-            return Inspected(plain(context.offer.descriptor))
-        return Inspected(None)
+        return context
 
-    async def _record(self, message: RecordProbe, frame: bytes) -> Done:
+    async def _record(self, message: RecordProbe, sender: Member, frame: bytes) -> Done:
         await self._check_prober(message)
-        if not 0 <= message.verified.expires_at <= message.sent // 1000 + MAX_PROBE_SECONDS:
-            problem = f"must be within {MAX_PROBE_SECONDS // 86400} days from now"
-            raise InvalidInput(problem, field="verified.expires_at")
-        await self.probes.record(message, frame)
+        ends = {
+            "verified.expires_at": message.verified.expires_at,
+            "failed_until": message.failed_until,
+            "probed_until": message.probed_until,
+        } | {f"kept[{n}].expires_at": each.expires_at for n, each in enumerate(message.kept)}
+        for field, end in ends.items():
+            if not 0 <= end <= message.sent // 1000 + MAX_PROBE_SECONDS:
+                problem = f"must be within {MAX_PROBE_SECONDS // 86400} days from now"
+                raise InvalidInput(problem, field=field)
+        await self.probes.record(message, frame, sender.key)
         return Done()
 
     async def _check_prober(self, message: Inspect | RecordProbe) -> None:
@@ -98,20 +124,27 @@ class ProbeHandler:
         if not await self.probes.may_probe(message.agent, message.provider, policy):
             raise _not_a_prober(message.agent, message.provider)
 
-    async def _report(self, message: ReportMiss) -> Done:
+    async def _report(self, message: ReportMiss, sender: Member) -> Done:
         pair = message.agent, message.provider
         record = await self.grant_index.find(message.grant_id, pair)
         if record is None or (record.requester, record.provider) != pair:
             problem = f"{message.agent} holds no live grant with the id {message.grant_id}"
             raise Denied(problem, code="not_holder")
         agreed = (await self.contexts.live(record)).decision.agreed
-        kind, _, name = message.item.partition(":")
+        if message.cause != "not_served":
+            standing = (await self._context(sender, record.provider)).standing
+            if standing and await self.wakes.add(*pair, standing):
+                await self.notifier.notify("bell.decision", record.provider)
+            if standing or message.cause == "waiting":
+                return Done()
+        kind, _, name = (message.item or "").partition(":")
         if not (agreed and holds(agreed, kind, name)):
             raise Denied(f"the grant does not cover {kind} {name[:200]!r}", code="not_granted")
         # In an exchange the ancestors are callers, and an agent must not gain a vote with each.
         is_delegated = record.ancestors and not record.skill
         root = record.ancestors[0].holder if is_delegated else record.requester
-        await self.misses.add(record.provider, record.requester, root, now_millis() // 1000)
+        now, is_outage = now_millis() // 1000, message.cause == "unreachable"
+        await self.misses.add(record.provider, record.requester, root, now, is_outage=is_outage)
         return Done()
 
 

@@ -89,7 +89,7 @@ class ContextLoader:
             name = agent_name(message.delegate, "delegate")
             sent = await self.documents.read(message.request, Request, name, sender.name)
             parent = await self._delegable(message.parent, sender.name, provider)
-            if parent.circumstances and parent.circumstances.verified:
+            if await self._passes_on_verification(parent):
                 # Or else the delegate would be given endpoints that the parent was spared.
                 sent = canonical(replace(sent.value, require_verified=True))
             return await self.build(sent, name, await self.registry.member(name), provider, parent)
@@ -198,7 +198,20 @@ class ContextLoader:
         )
 
     async def _verified(self, context: RequestContext) -> Verified:
-        return (await self.probes.result(context.provider.name, context.policy.value)).verified
+        result = await self.probes.result(context.provider.name, context.policy.value)
+        return result.at(now_millis() // 1000)
+
+    async def _passes_on_verification(self, parent: DecisionRecord) -> bool:
+        if parent.circumstances and parent.circumstances.verified:
+            return True
+        holders = await holders_of(parent.lineage, self.registry)
+        provider, policy = (
+            await _party(parent.provider, self.registry),
+            await self.registry.policy(),
+        )
+        return verdicts.inherits_verification(
+            holders, provider, policy.value, parent.decision.agreed
+        )
 
     async def _delegable(self, grant_id: str, sender: str, provider: str) -> DecisionRecord:
         parent = await self.grant_index.find(grant_id, (sender, provider))

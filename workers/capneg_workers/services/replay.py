@@ -10,6 +10,7 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from capneg import engine
+from capneg._clock import now_millis
 from capneg._readers import read_document
 from capneg.engine import ExchangeContext, Party, Rules, Verdict
 from capneg_schemas.decision import Verified
@@ -120,9 +121,16 @@ class Replayer:
                 unapproved = await self._unapproved_today(standing.descriptor)
                 assumed += ("today's approvals",)
             rules = rules.withholding(frozenset(unapproved))
+        is_another = policy.digest != record.digests.policy
+        if (
+            is_another
+            and delegated
+            and verdicts.inherits_verification(ancestors, provider, policy.value, inherited)
+        ):
+            asking = replace(asking, require_verified=True)
         if rules.requires_verified(asking):
             verified = known.verified
-            if verified is None:
+            if verified is None or (is_another and await self._voids_result(record, policy.value)):
                 verified = await self._verified_today(record.provider, policy.value)
                 assumed += ("today's probes",)
             rules = rules.with_verified(verified)
@@ -207,7 +215,12 @@ class Replayer:
     async def _verified_today(self, provider: str, policy: Policy) -> Verified:
         if self._probes is None:
             raise NotReplayable("its record does not say what a probe had verified")
-        return (await self._probes.result(provider, policy)).verified
+        return (await self._probes.result(provider, policy)).at(now_millis() // 1000)
+
+    async def _voids_result(self, record: DecisionRecord, policy: Policy) -> bool:
+        """Whether the policy does not name the agent that probes the record's provider."""
+        result = await self._probes.result(record.provider, policy) if self._probes else None
+        return result is not None and result.is_void_by_policy
 
 
 def _judge(asking: Request, offer: Descriptor, rules: Rules, then: int, until: int) -> Verdict:

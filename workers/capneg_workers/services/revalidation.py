@@ -16,7 +16,7 @@ from cachetools import LRUCache
 
 from capneg import engine
 from capneg.engine import ExchangeContext, Party, Rules
-from capneg_schemas.decision import Agreement, Verified
+from capneg_schemas.decision import Agreement
 from capneg_schemas.documents import Policy, Request
 from capneg_schemas.encoding import Canonical, digest, encode
 from capneg_schemas.records import Cause, DecisionRecord, Holds
@@ -25,7 +25,7 @@ from capneg_workers.services.context import block_on_callers, holders_of
 from capneg_workers.services.notifier import Notifier
 from capneg_workers.store.grants import Ledger, earlier_of_now
 from capneg_workers.store.offers import Approvals, NoOffer, Offers, ResolvedOffer
-from capneg_workers.store.probes import Probes
+from capneg_workers.store.probes import ProbeResult, Probes
 from capneg_workers.store.registry import Registry
 
 _MOST_RESULTS: Final = 2048
@@ -137,7 +137,7 @@ class CurrentTerms:
         self._now = earlier_of_now(at)
         self._offered: dict[str, tuple[str, ...]] = {}
         self._unapproved: dict[str, frozenset[str]] = {}
-        self._verified: dict[str, Verified] = {}
+        self._probed: dict[str, ProbeResult] = {}
         self._asks_for_probes = any(rule.require_verified for rule in policy.value.rules)
         self._asks_for_approval = any(rule.approve_changes for rule in policy.value.rules)
         self._excesses: LRUCache[str, tuple[str, str] | None] = LRUCache(_MOST_RESULTS)
@@ -162,8 +162,8 @@ class CurrentTerms:
         except NoOffer as cause:
             return _violation(record, is_policys_doing, f"{record.provider} {cause}")
         digests, agreed = record.digests, record.decision.agreed
-        if agreed and (gap := await self._unverified_in(record, exchange_context, agreed, offer)):
-            return Violation("offer", f"{record.provider} is not verified for all of it", gap[:200])
+        if agreed and (lack := await self._unverified_in(record, exchange_context, agreed, offer)):
+            return lack
         is_same = (digests.policy, digests.descriptor) == (self.policy.digest, offer.stated.digest)
         if agreed is None or (is_same and not _overlap(agreed, await self._unapproved_in(offer))):
             return None
@@ -192,21 +192,29 @@ class CurrentTerms:
         exchange_context: ExchangeContext | None,
         agreed: Agreement,
         offer: ResolvedOffer,
-    ) -> str | None:
+    ) -> Violation | None:
         """The first thing that has to be verified for as long as the grant lasts, and is not."""
         known, name, policy = record.circumstances, record.provider, self.policy.value
         if not (self._asks_for_probes or (known and known.verified)):
             return None
         parent = known.parent.agreed if known and known.parent else None
         rules = Rules(policy, *parties_of(record), exchange_context=exchange_context, parent=parent)
-        if not rules.requires_verified(msgspec.json.decode(record.request, type=Request)):
+        ancestors = () if exchange_context else record.ancestors
+        holders = await holders_of(ancestors, self._revalidator.registry)
+        if not (
+            rules.requires_verified(msgspec.json.decode(record.request, type=Request))
+            or verdicts.inherits_verification(holders, parties_of(record)[1], policy, parent)
+        ):
             return None
-        if name not in self._verified:
-            result = await self._revalidator.probes.result(name, policy, fresh=True)
-            self._verified[name] = result.verified
-        last_second = (record.expires_at or 0) - 1
-        verification = engine.Verification(offer.descriptor, self._verified[name], last_second)
-        return next(verification.gaps(agreed), None)
+        if name not in self._probed:
+            self._probed[name] = await self._revalidator.probes.result(name, policy, fresh=True)
+        result, last_second = self._probed[name], (record.expires_at or 0) - 1
+        verification = engine.Verification(offer.descriptor, result.at(last_second), last_second)
+        if (gap := next(verification.gaps(agreed), None)) is None:
+            return None
+        is_newly_required = not (known and known.verified)
+        cause: Cause = "policy" if result.is_void_by_policy or is_newly_required else "offer"
+        return Violation(cause, f"{name} is not verified for all of it", gap[:200])
 
     async def _unapproved_in(self, offer: ResolvedOffer) -> frozenset[str]:
         key, descriptor = offer.stated.digest, offer.descriptor

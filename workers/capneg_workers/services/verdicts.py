@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from capneg import engine
 from capneg.engine import Party, Reason, Rules, Verdict
-from capneg_schemas.decision import Finding
+from capneg_schemas.decision import Agreement, Finding
 from capneg_schemas.documents import Descriptor, Endpoint, Policy, Request
 from capneg_schemas.encoding import Canonical, canonical, encode
 from capneg_schemas.records import Hold, Parent, Side
@@ -30,6 +30,13 @@ def expand_request(
         return sent, asking
     asking = engine.inheriting(asking, delegated.agreed)
     return canonical(asking), asking
+
+
+def inherits_verification(
+    holders: Sequence[Party], provider: Party, policy: Policy, parent: Agreement | None
+) -> bool:
+    """Whether policy requires verified capabilities of a grant that these holders delegate."""
+    return any(Rules(policy, each, provider, parent=parent).verifying_rule for each in holders)
 
 
 def early_refusal(

@@ -2,6 +2,7 @@
 
 Nobody can check a report. So it counts in full only in its reporter's own view. For anyone else, a
 requester and all its delegates have one vote together, and one vote alone changes nothing.
+An outage is no lie, so a report of one fades ten times as fast, and a later probe cancels it.
 """
 
 from typing import Final, NamedTuple
@@ -12,6 +13,7 @@ from capneg_workers.store.layout import MISSES
 from capneg_workers.store.ttl_cache import BucketCache
 
 HALF_LIFE_SECONDS: Final = 600
+OUTAGE_HALF_LIFE_SECONDS: Final = 60
 
 _LEAST_COUNT: Final = 0.5
 """Below this a reporter is forgotten: one half-life after a single report."""
@@ -30,18 +32,27 @@ class Reputation(NamedTuple):
     votes: int
 
 
-def reputation(misses: Misses, viewer: str, now: int) -> Reputation:
-    current = _current(misses, now)
+def reputation(misses: Misses, viewer: str, now: int, excused_until: int = 0) -> Reputation:
+    """Outages up to the Unix second `excused_until` do not count."""
+    current = {
+        name: each
+        for name, each in _current(misses, now).items()
+        if not (each.is_outage and each.time <= excused_until)
+    }
     votes = len({each.root for each in current.values()})
     is_demoted = viewer in current or votes >= _VOTES_TO_DEMOTE
     return Reputation(is_demoted, votes if votes >= _VOTES_TO_BREAK_A_TIE else 0)
 
 
-def with_report(misses: Misses, reporter: str, root: str, now: int) -> Misses:
+def with_report(
+    misses: Misses, reporter: str, root: str, now: int, *, is_outage: bool = False
+) -> Misses:
     """Unchanged for a report that comes too soon, or would take another requester's place."""
     current = _current(misses, now)
     if last := current.get(reporter):
-        if now < last.time + _SECONDS_BETWEEN_REPORTS:
+        if last.is_outage and not is_outage:
+            last = None
+        elif is_outage != last.is_outage or now < last.time + _SECONDS_BETWEEN_REPORTS:
             return misses
     elif len(current) >= _MOST_REPORTERS:
         return misses
@@ -49,11 +60,12 @@ def with_report(misses: Misses, reporter: str, root: str, now: int) -> Misses:
     if reporter != root and kin >= _MOST_OF_ONE_ROOT:
         return misses
     count = min(_MOST_COUNT, 1 + (_count(last, now) if last else 0))
-    return Misses(current | {reporter: Miss(root, count, now)})
+    return Misses(current | {reporter: Miss(root, count, now, is_outage)})
 
 
 def _count(miss: Miss, now: int) -> float:
-    return float(miss.count * 0.5 ** (max(0, now - miss.time) / HALF_LIFE_SECONDS))
+    half_life = OUTAGE_HALF_LIFE_SECONDS if miss.is_outage else HALF_LIFE_SECONDS
+    return float(miss.count * 0.5 ** (max(0, now - miss.time) / half_life))
 
 
 def _current(misses: Misses, now: int) -> dict[str, Miss]:
@@ -69,12 +81,14 @@ class MissStore:
     async def of(self, provider: str) -> Misses:
         return await self._misses.get(provider)
 
-    async def add(self, provider: str, reporter: str, root: str, now: int) -> None:
+    async def add(
+        self, provider: str, reporter: str, root: str, now: int, *, is_outage: bool
+    ) -> None:
         await self._store.edit(
             MISSES,
             provider,
             Misses,
-            lambda held: with_report(held or Misses(), reporter, root, now),
+            lambda held: with_report(held or Misses(), reporter, root, now, is_outage=is_outage),
         )
 
     async def _read(self, provider: str) -> Misses:

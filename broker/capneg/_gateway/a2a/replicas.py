@@ -162,4 +162,4 @@ class ProviderRelay(Relay):
 def _report_miss(grant: Grant) -> None:
     """A message names no skill, but a provider that is at none of its endpoints serves none."""
     if (agreed := grant.decision.agreed) and agreed.skills:
-        report_miss(grant, f"skill:{agreed.skills[0]}")
+        report_miss(grant, f"skill:{agreed.skills[0]}", is_outage=True)

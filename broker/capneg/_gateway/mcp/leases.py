@@ -98,11 +98,11 @@ class LeasedServer(Destination):
         # With no other, the same URL may lead to another replica, or to one that has restarted.
         return True
 
-    def report_miss(self, tool: str) -> None:
+    def report_miss(self, tool: str, *, is_outage: bool = False) -> None:
         """The broker would refuse the report of a tool that is not granted."""
         with contextlib.suppress(Error):
             if tool in self.agreed.tools:
-                report_miss(self._lease.grant, f"tool:{tool}")
+                report_miss(self._lease.grant, f"tool:{tool}", is_outage=is_outage)
 
     async def awaits(self, is_wanted: Callable[[Grant], bool]) -> bool:
         """Whether the lease has such a grant, or gets one within moments. Raises what ends it."""

@@ -170,7 +170,7 @@ class RemoteSession:
         """Tell the broker of a tool that turns out not to be served."""
         if isinstance(outcome, Unreachable):
             # A provider that is at none of its endpoints serves none of its tools.
-            self.server.report_miss(next(iter(self.server.agreed.tools), ""))
+            self.server.report_miss(next(iter(self.server.agreed.tools), ""), is_outage=True)
         elif isinstance(outcome, dict) and request["method"] == "tools/call":
             tool = str(request.get("params", {}).get("name"))
             if _lacks_tool(outcome, tool):
