@@ -151,16 +151,21 @@ class Dialer:
                 if not order.streams:
                     yield _value(ticket.provider, answer)
         except Error as error:
-            self._failed(call.ticket if call else ticket, order.tool, error)
+            self._failed(call.ticket if call else ticket, order, error)
             raise
         finally:
             if call:
                 await call.cancel()
 
-    def _failed(self, ticket: Ticket, tool: str | None, error: Error) -> None:
+    def _failed(self, ticket: Ticket, order: "Order", error: Error) -> None:
         """Every call that fails passes here, once."""
-        if tool and error.code in ("not_served", "no_replica"):
-            send_miss(self._channel, ticket.grant_id, ticket.provider, f"tool:{tool}")
+        about = self._channel, ticket.grant_id, ticket.provider
+        if order.tool and error.code == "not_served":
+            send_miss(*about, f"tool:{order.tool}", "not_served")
+        elif order.tool and error.code == "no_replica":
+            # A caller's own hurry says nothing about the provider.
+            has_waited = (order.timeout or math.inf) >= self._patience
+            send_miss(*about, f"tool:{order.tool}", "unreachable" if has_waited else "waiting")
 
     async def _start(self, ticket: Ticket, order: "Order") -> tuple["_Call", "_Answer"]:
         """Send it until a replica takes it. Returns the first answer."""
@@ -291,6 +296,7 @@ class _Search:
     """One call's search for a replica that takes it."""
 
     until: float
+    began: float = field(default_factory=time.monotonic)
     passed_over: set[str] = field(default_factory=set)
     refusal: Failure | None = None
 
@@ -352,6 +358,8 @@ class _Link(Peer):
             ):
                 return None
             else:
+                if now > search.began + hurried and not search.refusal:
+                    send_miss(self._channel, ticket.grant_id, self.name, None, "waiting")
                 await self._wait(min(search.until - now, order.left, self._pause, hurried))
                 # Or every short program would call the replica that answers hellos fastest.
                 await asyncio.sleep(_GATHERING_SECONDS)

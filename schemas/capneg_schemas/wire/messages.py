@@ -29,6 +29,7 @@ RECLAIM_SECONDS: Final = 86400
 MAX_PROBE_SECONDS: Final = 30 * 86400
 """The longest that a probe's result may count."""
 MAX_PROBE_FAILURES: Final = 32
+MAX_KEPT_RESULTS: Final = 2
 ID: Final = "[0-9a-f]{32}"
 
 Count = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
@@ -189,19 +190,33 @@ class Inspect(Message, frozen=True, tag="inspect"):
 
 
 class RecordProbe(Message, frozen=True, tag="record_probe"):
-    """Replace a provider's result. `failures` has each claim that proved false, in words."""
+    """Replace a provider's result. `failures` has each claim that proved false, in words.
+
+    `verified` is what this probe saw. Each of `kept` adds what it could not check and an earlier
+    one saw, and counts instead until it expires; the soonest comes first. `probed` is the digest
+    of the descriptor. The times are Unix seconds.
+    """
 
     provider: Name
     verified: Verified
     failures: Annotated[tuple[Reason, ...], Meta(max_length=MAX_PROBE_FAILURES)] = ()
+    kept: Annotated[tuple[Verified, ...], Meta(max_length=MAX_KEPT_RESULTS)] = ()
+    failed_until: int = 0
+    probed_until: int = 0
+    probed: Annotated[str, Meta(max_length=128)] = ""
 
 
 class ReportMiss(Message, frozen=True, tag="report_miss"):
-    """The provider did not serve an `item` of the sender's grant: `tool:NAME` or `skill:NAME`."""
+    """A call under the sender's grant was not served. `item` is `tool:NAME` or `skill:NAME`.
+
+    The provider said so (`not_served`), or never answered (`unreachable`), or has yet to
+    (`waiting`). A provider that is away is woken, and nothing counts against it.
+    """
 
     grant_id: Id
     provider: Name
-    item: Annotated[str, Meta(pattern="^(tool|skill):", max_length=1100)]
+    item: Annotated[str, Meta(pattern="^(tool|skill):", max_length=1100)] | None = None
+    cause: Literal["not_served", "unreachable", "waiting"] = "not_served"
 
 
 class Revoke(Message, frozen=True, tag="revoke"):

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from capneg_schemas.budgets import Balance
-from capneg_schemas.decision import Agreement, Decision
+from capneg_schemas.decision import Agreement, Decision, Verified
 from capneg_schemas.records import Cause
 from capneg_schemas.wire.events import Event
 from capneg_schemas.wire.messages import VERSION, Count, Millis, Terms, Work
@@ -61,8 +61,9 @@ class Match(Struct, frozen=True):
     decision: Decision
     away: bool = False
     """No replica is present, and this is its standing offer."""
-    probe: Literal["verified", "unverified", "failed"] = "unverified"
-    """`verified` if a probe has seen all that would be agreed; `failed` if the last one failed."""
+    probe: Literal["verified", "unverified", "unproven", "failed"] = "unverified"
+    """`verified` if a probe has seen all that would be agreed. If not: `failed` if a claim has
+    lately proved false, and `unproven` if a recent probe saw none of it."""
     reported: bool = False
     """Whether calls have lately failed as not served: the requester's own, or several others'."""
 
@@ -85,6 +86,15 @@ class Inspected(Reply, frozen=True, tag="inspected"):
     """What the provider's replicas offer together, with its profile written out. Null with none."""
 
     descriptor: dict[str, Any] | None
+    away: bool = False
+    """No replica is present, and this is its standing offer."""
+    results: tuple[Verified, ...] = ()
+    """The `kept` and the `verified` of its last `record_probe`, whose other fields follow."""
+    failed_until: int = 0
+    probed_until: int = 0
+    probed: str = ""
+    is_own: bool = False
+    """Whether the sender's key signed that."""
 
 
 class Revoked(Struct, frozen=True):
