@@ -171,16 +171,10 @@ async def test_pydantic_models_are_arguments_and_results(join):
     class Order(pydantic.BaseModel):
         line: Line
 
-    class Marked(pydantic.BaseModel):
-        file: Read
-
     def place(order: Order) -> Order:
         return order
 
-    def load(marked: Marked): ...
-
     coder, planner = await join("coder"), await join("planner")
-    assert "use a dataclass" in str(await failure(coder.serve([load])))
     await coder.serve([place])
     line = {"fields": {"count": {"max": 5, "optional": True}}}
     arguments = {"place": {"order": {"fields": {"line": line}}}}

@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 import capneg
+from capneg._frameworks.enforcer import Enforcer, LocalTool
 from capneg._gateway.mcp import source
 from capneg_schemas.records import Enrolment
 from capneg_workers import AGENTS
@@ -126,6 +127,19 @@ async def test_a_baseline_tool_is_called_over_the_bus(stack, planner, join):
         return ("baseline:honoured", "tool:read_clock") in recorded
 
     await until(is_recorded)
+
+
+async def test_a_frameworks_tools_honour_it(stack, planner, coder):
+    tools = "read_clock", "read_paid", "set_clock"
+    await coder.advertise(offering(coder, *tools))
+    budgets = {"budgets": [{"tool": "read_paid", "calls": 5}]}
+    grant = await planner.negotiate(coder.name, needing(planner, *tools) | budgets)
+    enforcer = Enforcer(grant, guard := await coder.guard(max_silence=0.5))
+    with outage(stack):
+        await denial(guard, grant, "unconfirmed", tool="set_clock")
+        texts = [await enforcer.refusal(LocalTool(each, "", {}), dict) for each in tools]
+    assert texts[0] is None
+    assert all("could not confirm" in each for each in texts[1:])
 
 
 async def test_a_guard_that_the_broker_refuses_has_no_baseline(stack, planner, coder):

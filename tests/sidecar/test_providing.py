@@ -41,7 +41,7 @@ async def test_the_program_gets_only_calls_that_are_granted_and_fit(sidecar, pla
         (capneg.Denied, {"source": [good["source"], f"{tmp_path}/a"]}),
         (capneg.Denied, {"edits": [{"target": good["source"]}]}),
         (capneg.InvalidInput, {"edits": [{"TARGET": good["source"]}]}),
-        (capneg.InvalidInput, {"edits": [[{"target": good["source"]}]]}),
+        (capneg.Denied, {"edits": [[{"target": good["source"]}]]}),
         (capneg.Denied, {"source": 5}),
         (capneg.InvalidInput, {"lines": "5"}),
         (capneg.InvalidInput, {"unlisted": 1}),
@@ -123,6 +123,9 @@ async def test_a_declaration_that_cannot_be_enforced_is_refused(sidecar):
         "nothing is fetched": [tool("a", {"b": {"$ref": "other.json"}})],
         "paths.file": [tool("a", {"path": {}}, paths={"file": "read"})],
         "in `paths`": [tool("a", {"path": {"x-capneg-read": True}})],
+        "'#/nope'": [tool("a", {"b": {"$ref": "#/nope"}})],
+        "cannot be read": [tool("a", {"b": {"pattern": "("}})],
+        "`$schema`": [{"name": "a", "input_schema": {"type": "object", "$schema": "http://[x"}}],
         "two are named": [tool("a"), tool("a")],
         "from 1 to": [],
     }.items():

@@ -1,6 +1,6 @@
 """Annotations that say what a served function does with a parameter.
 
-They become keywords of the tool's schema, so its digest covers them.
+They are enforced from the annotations. Where msgspec makes the schema, they also show in it.
 """
 
 from typing import Final

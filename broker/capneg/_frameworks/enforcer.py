@@ -1,4 +1,4 @@
-"""Hold a framework's own tools to a grant, with the checks that the MCP gateways make.
+"""Hold a framework's own tools to a grant, with the check that a served function gets.
 
 An adapter lists a tool as `Enforcer.shown` says, and calls it only once `Enforcer.refusal` has
 returned None for the very arguments that the tool is about to receive.
@@ -8,57 +8,39 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict, cast
 
-from msgspec.structs import replace
-
 from capneg._blocking import SyncGrant, SyncGuard, SyncLease, run_blocking, unwrap
 from capneg._client import (
-    MOST_ITEMS,
+    Callee,
     Caller,
     CallShape,
     Grant,
     GrantVerifier,
     Guard,
     Lease,
+    Used,
     caller,
+    judge,
+    terms_for,
     verifier_of,
 )
-from capneg._frameworks.arguments import (
-    Marks,
-    marks_in,
-    plain,
-    values_at,
-    with_defaults,
-    without_idle_defaults,
-)
+from capneg._frameworks.arguments import Declared, Marks, marks_in, plain, with_defaults
 from capneg._gateway import refuse_encoded
 from capneg._messages import printable
 from capneg._paths import (
-    Argument,
-    CallPaths,
-    Files,
     Protected,
     Schema,
-    check_call_with_paths,
-    check_paths,
-    may_be_path,
-    unmapped,
-    with_link_targets,
 )
-from capneg._tools import check_size, misfits, narrowed_tool, unmeasured_limits
-from capneg_schemas.calls import Dues, budgets_for
-from capneg_schemas.decision import Agreement, holds, statements_for
+from capneg._tools import check_size, has_terms, misfits, narrowed_tool, unmeasured_limits
+from capneg_schemas.calls import Dues
+from capneg_schemas.decision import Agreement, holds
 from capneg_schemas.documents import (
-    ACCESSES,
-    Access,
-    ArgumentRule,
-    ConfirmRule,
-    applies_to,
     matches,
 )
 from capneg_schemas.encoding import encode
@@ -171,8 +153,7 @@ class Enforcer:
             grant_id = grant.id
             if whom.name != grant.holder:
                 raise Denied("the grant is another agent's", code="wrong_holder")
-            confirm = partial(verifier.confirm, grant)
-            confirm()
+            verifier.confirm(grant, tool.name)
             await verifier.load(grant)
             agreed = verifier.agreement(grant)
             if not holds(agreed, "tool", tool.name):
@@ -180,12 +161,14 @@ class Enforcer:
                 raise Denied(problem, code="not_granted")
             whom.guard._check_definition(agreed, tool.name)
             used += unmeasured_limits(agreed.limits)
-            given = plain(arguments())
-            judged, dues = await asyncio.to_thread(self._check, verifier, agreed, tool, given, used)
+            check = partial(self._check, verifier, agreed, tool, arguments(), used)
+            judged, dues = await asyncio.to_thread(check)
             if dues:
+                confirm = partial(verifier.confirm, grant)
+                confirm()  # No baseline covers what only the broker can settle.
                 call = grant.id, tool.name, judged, dues, self.wait, confirm
                 await verifier.settle(*call, whose=grant.whose)
-            confirm()
+            verifier.confirm(grant, tool.name)
             used.append(("arguments", CallShape(agreed, tool.name, judged)))
         except BaseException as error:
             code = "cancelled" if isinstance(error, asyncio.CancelledError) else "internal"
@@ -200,42 +183,35 @@ class Enforcer:
         verifier: GrantVerifier,
         agreed: Agreement,
         tool: LocalTool,
-        given: object,
-        used: list[tuple[str, object]],
+        received: object,
+        used: Used,
     ) -> tuple[dict[str, Any], Dues | None]:
         """Returns the arguments as the rules have judged them. It may wait for the disk."""
-        if not isinstance(given, dict):
+        if not isinstance(given := plain(received), dict):
             raise Denied("the arguments must be an object", code="not_granted")
         check_size(agreed.limits, len(encode(given)))
-        agreed, schema = _fitting(agreed, tool), Schema(tool.schema)
-        final = with_defaults(given, schema)
-        stated = [each for pattern, each in self.paths.items() if matches(pattern, tool.name)]
-        marks = tool.marks()
-        for place, accesses in (item for each in stated for item in marks_in(each).items()):
-            marks[place] = marks.get(place, set()) | accesses
-        statements = [*statements_for(agreed, tool.name)]
-        statements += (rule.unless for rule in agreed.confirm if rule.unless)
-        statements += (
-            {b.sum: ArgumentRule(min=0)} for b in budgets_for(agreed, tool.name) if b.sum
-        )
-        if statements or marks:
-            _refuse_unlisted(final, marks, schema)
-        if not stated:
-            _refuse_unmapped(agreed, tool.name, _unmarked(final, schema, marks), used)
-
+        terms, schema, declared = _fitting(agreed, tool), Schema(tool.schema), tool.marks()
+        marks = {place: set(uses) for place, uses in declared.items()}
+        for stated in (each for name, each in self.paths.items() if matches(name, tool.name)):
+            for place, uses in (marks_in(stated) | {(): {"text"}}).items():
+                marks.setdefault(place, set()).update(uses)
+        if has_terms(terms) or any(marks):
+            _refuse_unlisted(given, marks, schema)
+        defaults = declared.defaults if isinstance(declared, Declared) else []
+        if isinstance(received, dict):
+            # The function fills in what is still missing, whatever the schema says of that.
+            own = {
+                name: make()
+                for name, make in (defaults[0] if defaults else {}).items()
+                if name not in received and (schema.is_open or name in (schema.names or ()))
+            }
+            received = with_defaults(own | received, schema)
+        callee = Callee(tool.name, schema, marks, ChainMap(*reversed(defaults)))
         cwd = str(Path.cwd())
-        files = Files(
-            with_link_targets(agreed.scope), Protected((), map(Path, verifier.secrets), cwd)
-        )
-        for place, accesses in marks.items():
-            for access in (each for each in ACCESSES if each in accesses):
-                for path in values_at(final, place):
-                    _check_path(files, used, ".".join(place), access, path)
-        judged = without_idle_defaults(final, schema, statements)
-        refuse_encoded(agreed, judged, schema)
-        allows = partial(_check_path, files, used, "path")
-        paths = CallPaths({".".join(k): None for k, each in marks.items() if each != {"text"}}, cwd)
-        return judged, check_call_with_paths(agreed, tool.name, judged, allows, paths)
+        protected = Protected((), map(Path, verifier.secrets), cwd)
+        judged, dues = judge(terms, callee, given, received, protected, cwd, used)
+        refuse_encoded(terms, judged, schema)
+        return judged, dues
 
 
 async def _shown(whom: Caller, tools: Sequence[LocalTool]) -> list[LocalTool | None]:
@@ -257,15 +233,11 @@ def _narrowed(agreed: Agreement, tool: LocalTool) -> LocalTool | None:
 
 def _fitting(agreed: Agreement, tool: LocalTool) -> Agreement:
     """The terms for that tool alone. A rule on an argument that it lacks would restrict nothing."""
-    confirm = tuple(rule for rule in agreed.confirm if applies_to(rule.tool, tool.name))
-    for misfit in misfits(agreed, {tool.name: tool.schema}):
-        if misfit.key != "confirm":
-            problem = f"the grant's `{misfit.key}` cannot be enforced for {tool.name!r}"
-            _warn_once(f"{problem}: {misfit.problem}")
-            raise Denied(f"{problem}: {misfit.problem}", code="unenforceable")
-        confirm = (ConfirmRule(tool.name),)
-    own = {name: each for name, each in agreed.arguments.items() if applies_to(name, tool.name)}
-    return replace(agreed, arguments=own, confirm=confirm)
+    try:
+        return terms_for(agreed, tool.name, misfits(agreed, {tool.name: tool.schema}))
+    except Denied as denial:
+        _warn_once(str(denial))
+        raise
 
 
 @lru_cache(100)
@@ -276,46 +248,10 @@ def _warn_once(problem: str) -> None:
 def _refuse_unlisted(final: Mapping[str, object], marks: Marks, schema: Schema) -> None:
     """Rules and marks go by the schema's names, so they would miss a value under another."""
     listed = schema.names or ()
-    for name in () if schema.is_open else (*final, *(place[0] for place in marks)):
+    for name in () if schema.is_open else (*final, *(str(place[0]) for place in marks if place)):
         if name not in listed:
             problem = f"the argument {name[:80]!r} cannot be checked: the tool's schema lacks it"
             raise Denied(problem, code="unenforceable")
-
-
-def _unmarked(final: Mapping[str, object], schema: Schema, marks: Marks) -> Iterator[str]:
-    """The arguments that may name a file unchecked. Whoever marks one has thought about the
-    others, so that only a name such as `path` still counts against them."""
-    marked = {place[0] for place in marks}
-    for name in unmapped({}, final, schema):
-        if name not in marked and (not marks or may_be_path(name, "")):
-            yield name
-
-
-def _refuse_unmapped(
-    agreed: Agreement, tool: str, names: Iterator[str], used: list[tuple[str, object]]
-) -> None:
-    if name := next(names, None):
-        used.append(("paths", "not-checked"))
-        if agreed.scope.is_restricted:
-            problem = (
-                f"the grant restricts paths, and nothing says whether the argument {name[:80]!r} "
-                f"of {tool[:200]!r} names a file. The program can mark it with capneg.READ, "
-                "capneg.WRITE or capneg.TEXT, in an annotation or under `paths`"
-            )
-            raise Denied(problem, code="unmapped")
-
-
-def _check_path(
-    files: Files, used: list[tuple[str, object]], name: str, access: Access, path: object
-) -> bool:
-    """As a whole tree, since nothing says how far into a folder the tool reaches."""
-    argument = Argument(read="tree") if access == "read" else Argument(write="tree")
-    noted: list[tuple[str, object]] = []
-    try:
-        check_paths({name: argument}, {name: path}, Schema(None), files, noted)
-    finally:
-        used += [each for each in noted if len(used) < MOST_ITEMS and each not in used]
-    return True
 
 
 def _refusal(tool: LocalTool, error: Exception) -> str:

@@ -39,6 +39,7 @@ def check_guesses(
     source: object,
     *,
     forbids_only: bool = False,
+    remedy: str = "whoever runs capneg can make it `text` in the map",
 ) -> None:
     """`source` is the map's file. With `forbids_only`, a text may land outside the scope."""
     if not (files.local or files.scope.is_restricted):
@@ -65,8 +66,7 @@ def check_guesses(
                 what = "protected" if is_protected else "forbidden or out of scope"
                 problem = (
                     f"the argument {name[:80]!r} could be taken for a path, and {text[:200]!r} "
-                    f"would then be {what}. If it never names a file, whoever runs capneg can "
-                    f"make it `text` in the map {source}"
+                    f"would then be {what}. If it never names a file, {remedy} {source}"
                 )
                 raise Denied(problem, code="protected" if is_protected else "not_granted") from None
 

@@ -1,66 +1,40 @@
-"""Hold a call of a served function to its grant's agreement.
-
-What is checked is what the function receives: the values after conversion, and its defaults.
-"""
+"""Hold a call of a served function to its grant's agreement."""
 
 import asyncio
-import os
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 from weakref import WeakValueDictionary
 
 import msgspec
 from cachetools import LRUCache
-from msgspec.structs import replace
 
-from capneg._client.call_log import note_path
 from capneg._client.call_shape import CallShape
-from capneg._client.replica.functions import Function, PathValue, as_data
-from capneg._paths import (
-    Argument,
-    CallPaths,
-    Files,
-    Protected,
-    Schema,
-    allows_path,
-    check_call_with_paths,
-    check_paths,
-    with_link_targets,
-)
+from capneg._client.judging import Used, judge, needs_disk, terms_for
+from capneg._client.replica.functions import Function
+from capneg._paths import Protected
 from capneg._tools import (
     Misfit,
     check_size,
-    fields_of,
     has_terms,
     misfits,
     narrowed_tool,
     refuse_misfits,
     unmeasured_limits,
 )
-from capneg_schemas.calls import Dues, budgets_for, counts_calls
-from capneg_schemas.decision import Agreement, digests_in, holds, statements_for
+from capneg_schemas.calls import Dues, counts_calls
+from capneg_schemas.decision import Agreement, digests_in, holds
 from capneg_schemas.documents import (
-    ACCESSES,
-    ArgumentRule,
-    ConfirmRule,
     Descriptor,
-    Statement,
-    applies_to,
 )
 from capneg_schemas.encoding import UNREADABLE
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
 
-Used = list[tuple[str, object]]
-"""What a call uses, as the audit shows it."""
+__all__ = ["Catalogue", "Checked", "Used", "asks_no_more"]
 
-_MOST_PATHS: Final = 1000
 _MOST_AGREEMENTS: Final = 256
 _THREADS_OF_A_HOLDER: Final = 2
 _BRIEF_BYTES: Final = 2048
-_NOTHING: Final[tuple[object, ...]] = (None, "", [], (), {})
-_NO_SCHEMA: Final = Schema(None)
 
 _read_arguments: Final = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -132,14 +106,20 @@ class Catalogue:
         except UNREADABLE as error:
             raise InvalidInput(f"cannot be read: {error}", field="arguments") from None
         used.append(("arguments", CallShape(agreed, tool, given)))
-        bound = function.bind(given)
-        if not (has_terms(terms) or function.may_take_paths):
-            return Checked(function, bound, given, None)
-        statements = _statements(terms, tool)
-        check = partial(self._check_values, terms, function, given, bound, statements, used)
+        callee = function.callee
+        is_bare = not (has_terms(terms) or function.accesses or terms.scope.is_restricted)
+
+        def check() -> Checked:
+            bound = function.bind(given)
+            if is_bare:
+                return Checked(function, bound, given, None)
+            judged = judge(terms, callee, given, bound, self._protected, self._cwd, used)
+            return Checked(function, bound, *judged)
+
         # Aside if it may wait for the disk, or if there is much to parse.
-        is_brief = len(sent) <= _BRIEF_BYTES and not any(map(_has_path_rule, statements))
-        return check() if is_brief and not function.accesses else await self._aside(holder, check)
+        is_brief = is_bare or (len(sent) <= _BRIEF_BYTES and not needs_disk(terms, callee))
+        function.check_ready()
+        return check() if is_brief and function.binds_quickly else await self._aside(holder, check)
 
     async def _aside(self, holder: str, check: Callable[[], Checked]) -> Checked:
         """A holder has only a few of the threads, also while its cancelled checks run on."""
@@ -155,57 +135,7 @@ class Catalogue:
             return agreed
         if id(agreed) not in self._misfits:
             self._misfits[id(agreed)] = agreed, list(misfits(agreed, self._schemas))
-        confirm = [rule for rule in agreed.confirm if applies_to(rule.tool, tool)]
-        for misfit in self._misfits[id(agreed)][1]:
-            if tool in misfit.tools and misfit.key != "confirm":
-                problem = f"the grant's `{misfit.key}` cannot be enforced for {tool!r}"
-                raise Denied(f"{problem}: {misfit.problem}", code="unenforceable")
-            if tool in misfit.tools:
-                # That rule's `unless` tells nothing about a call of this tool.
-                confirm = [ConfirmRule(tool)]
-        return replace(
-            agreed,
-            arguments={k: each for k, each in agreed.arguments.items() if applies_to(k, tool)},
-            budgets=budgets_for(agreed, tool),
-            confirm=tuple(confirm),
-        )
-
-    def _check_values(
-        self,
-        terms: Agreement,
-        function: Function,
-        given: dict[str, Any],
-        bound: dict[str, Any],
-        statements: list[Statement],
-        used: Used,
-    ) -> Checked:
-        received = as_data(bound)
-        arguments = _ruled(received, given, statements)
-        paths = list(function.paths(received)) if function.may_take_paths else []
-        marked = [each for each in paths if each.accesses]
-        if len(marked) > _MOST_PATHS:
-            raise Denied(f"the call has over {_MOST_PATHS:,} paths", code="bad_path")
-        noted: dict[tuple[str, str], None] = {}
-        files = None
-        if marked or any(map(_has_path_rule, statements)):
-            files = Files(with_link_targets(terms.scope), self._protected)
-        allows = partial(allows_path, files) if files else terms.scope.allows
-        places = CallPaths(dict.fromkeys(each.name for each in marked), self._cwd)
-        try:
-            dues = check_call_with_paths(
-                terms, function.name, arguments, partial(note_path, noted, allows), places
-            )
-            for path in marked:
-                assert files
-                _check_path(path, files, noted)
-        finally:
-            used[1:1] = noted
-        if terms.scope.is_restricted:
-            held = list(statements_for(terms, function.name))
-            for path in paths:
-                if path.value and not (path.accesses or _is_ruled_as_path(path.name, held)):
-                    raise _unmarked(function.name, path.name)
-        return Checked(function, bound, arguments, dues)
+        return terms_for(agreed, tool, self._misfits[id(agreed)][1])
 
 
 def asks_no_more(later: Dues | None, paid: Dues | None) -> bool:
@@ -216,62 +146,3 @@ def asks_no_more(later: Dues | None, paid: Dues | None) -> bool:
         any(old.meter == new.meter and old.most <= new.most for old in paid.budgets)
         for new in later.budgets
     )
-
-
-def _statements(terms: Agreement, tool: str) -> list[Statement]:
-    """All that look at an argument's value."""
-    summed: Statement = {each.sum: ArgumentRule(min=0) for each in terms.budgets if each.sum}
-    exempting = (rule.unless for rule in terms.confirm if rule.unless)
-    return [*statements_for(terms, tool), *exempting, summed]
-
-
-def _ruled(received: Any, given: Any, statements: list[Statement]) -> Any:
-    """What is received, less the defaults that no rule is about: a statement would take those for
-    arguments that it does not grant."""
-    if isinstance(received, list | tuple):
-        is_alike = isinstance(given, list) and len(given) == len(received)
-        pairs = zip(received, given if is_alike else received, strict=True)
-        return [_ruled(each, sent, statements) for each, sent in pairs]
-    if not isinstance(received, dict):
-        return received
-    given = given if isinstance(given, dict) else {}
-    # A key that the type does not keep may be another spelling of a field.
-    kept = {key: value for key, value in given.items() if key not in received}
-    for key, value in received.items():
-        rules = [rule for each in statements if isinstance(rule := each.get(key), ArgumentRule)]
-        is_barred = value and any(each.get(key) == "absent" for each in statements)
-        if key in given or is_barred or (rules and value not in _NOTHING):
-            inner = [fields for rule in rules if (fields := fields_of(rule)) is not None]
-            kept[key] = _ruled(value, given.get(key), inner) if inner else value
-    return kept
-
-
-def _has_path_rule(statement: Statement) -> bool:
-    parts = (p for rule in statement.values() if isinstance(rule, ArgumentRule) for p in rule.parts)
-    return any(part.path or _has_path_rule(part.fields or {}) for part in parts)
-
-
-def _is_ruled_as_path(name: str, statements: list[Statement]) -> bool:
-    key, _, rest = name.partition(".")
-    rules = [rule for each in statements if isinstance(rule := each.get(key), ArgumentRule)]
-    if rest:
-        return _is_ruled_as_path(rest, [fields_of(rule) or {} for rule in rules])
-    return any(part.path for rule in rules for part in rule.parts)
-
-
-def _check_path(path: PathValue, files: Files, noted: dict[tuple[str, str], None]) -> None:
-    """Nothing says what a function does with a folder, so all that is in it must be granted."""
-    for access in (each for each in ACCESSES if each in path.accesses):
-        # First by itself, so that no disk outside the scope is looked at.
-        note_path(noted, partial(allows_path, files), access, path.value)
-        extent: Any = "tree" if os.path.isdir(path.value) else "path"  # noqa: PTH112
-        argument = Argument(read=extent) if access == "read" else Argument(write=extent)
-        check_paths({path.name: argument}, {path.name: path.value}, _NO_SCHEMA, files, [])
-
-
-def _unmarked(tool: str, name: str) -> Denied:
-    problem = (
-        f"the grant restricts paths, and {tool!r} does not say what it does with {name!r}. "
-        "Its provider can annotate that with capneg.READ, capneg.WRITE or capneg.TEXT"
-    )
-    return Denied(problem, code="unmapped")

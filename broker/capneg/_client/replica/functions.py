@@ -1,61 +1,66 @@
 """Read a function as a tool: its schema, its digest, and which of its arguments are paths."""
 
-import dataclasses
 import functools
 import inspect
-import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from decimal import Decimal
 from pathlib import PurePath
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import msgspec
 
-from capneg._client.marks import KEYWORDS
+from capneg._client.judging import Callee
 from capneg._client.sessions import json_form, to_json
-from capneg._paths import Schema, is_named_as_path
+from capneg._client.signatures import (
+    Default,
+    Marks,
+    annotation_of,
+    as_data,
+    innermost,
+    marks_of_function,
+    parameters_of,
+    reachable,
+)
+from capneg._paths import Schema
 from capneg._readers import MAX_TOOLS, tool_digest
-from capneg_schemas.errors import Denied, InvalidInput
+from capneg_schemas.errors import InvalidInput
 
 Functions = Iterable["Callable[..., Any] | Function"] | Mapping[str, Callable[..., Any]]
 
 _BY_NAME: Final = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_PYDANTIC_HOOKS: Final = ("__get_pydantic_core_schema__", "__pydantic_validator__")
+_CONSTRAINTS: Final = "gt ge lt le multiple_of pattern min_length max_length tz".split()  # noqa: SIM905
 _UNREADABLE: Final = (TypeError, ValueError, NameError, AttributeError, SyntaxError)
-
-
-class PathValue(NamedTuple):
-    """`name` is dotted for a field. With no `accesses`, it only looks like a path."""
-
-    name: str
-    value: str
-    accesses: frozenset[str]
 
 
 class Function:
     """Raises `InvalidInput` for one that cannot be served."""
 
+    binds_quickly = True
+    """Whether `bind` may run on the event loop."""
+
     def __init__(self, name: str, run: Callable[..., Any]) -> None:
         self.name = name
         self.run = run
-        inner = _innermost(run)
+        inner = innermost(run)[0]
         self.streams = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
         # A plain wrapper may block, even if what it wraps is asynchronous.
         outer = run if inspect.isroutine(run) or isinstance(run, functools.partial) else inner
         self.is_async = inspect.iscoroutinefunction(outer) or inspect.isasyncgenfunction(outer)
         try:
-            self._parameters, defaults = _parameters(run)
-            schema = _schema_of(self._parameters)
+            self._parameters, defaults, self._wrapped = _parameters(run)
+            schema, marks = _schema_of(self._parameters), marks_of_function(run)
             for key, default in defaults.items():
-                to_json(default)
-                schema["properties"][key]["default"] = msgspec.json.decode(
-                    to_json(as_data(default))
-                )
+                to_json(default())
+                shown = msgspec.json.decode(to_json(as_data(default())))
+                schema["properties"][key]["default"] = shown
             msgspec.json.Decoder(self._parameters)
         except _UNREADABLE as error:
             raise InvalidInput(f"cannot be served: {error}", source=name) from None
-        self.define(schema, inspect.cleandoc(inner.__doc__ or ""))
+        self.define(schema, inspect.cleandoc(inner.__doc__ or ""), marks, defaults)
 
-    def define(self, schema: dict[str, Any], description: str) -> None:
+    def define(
+        self, schema: dict[str, Any], description: str, marks: Marks, defaults: dict[str, Default]
+    ) -> None:
         """Also for a subclass whose schema comes from elsewhere than a signature."""
         self.schema, self.description = schema, description
         self.definition: dict[str, Any] = {
@@ -64,64 +69,23 @@ class Function:
             "inputSchema": self.schema,
         }
         self.digest = tool_digest(self.definition | ({"streams": True} if self.streams else {}))
-        nodes = list(_nodes(self.schema))
-        self.accesses = {a for a in ("read", "write") if any(KEYWORDS[a] in n for n in nodes)}
-        self.may_take_paths = bool(self.accesses) or any(map(_suggests_paths, nodes))
+        self.callee = Callee(self.name, Schema(schema), marks, defaults)
+        self.accesses = {a for a in ("read", "write") if any(a in uses for uses in marks.values())}
 
-    def bind(self, given: object) -> dict[str, Any]:
+    def check_ready(self) -> None:
+        """Raises `Unavailable` if a call had better go to another replica."""
+
+    def bind(self, given: Any) -> dict[str, Any]:
         """What the function is to receive, defaults included."""
         try:
-            return msgspec.structs.asdict(msgspec.convert(given, self._parameters, dec_hook=_build))
+            parsed = msgspec.convert(given, self._parameters, dec_hook=_build)
         except (msgspec.ValidationError, RecursionError) as error:
             raise InvalidInput(f"the arguments do not fit {self.name}: {error}") from None
-
-    def paths(self, received: Mapping[str, object]) -> Iterator[PathValue]:
-        return _paths_in(received, Schema(self.schema), "", frozenset())
-
-
-def as_data(value: Any) -> Any:
-    """A copy of what a function is to receive, in the types that rules are about.
-
-    Fields are read one by one, as a type's own encoding may leave some out or change them.
-    """
-    if value is None or type(value) in (str, int, float, bool, Decimal):
-        return value
-    if isinstance(value, Mapping):
-        return {str(as_data(key)): as_data(each) for key, each in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        items = [as_data(each) for each in value]
-        return items if isinstance(value, list | tuple) else sorted(items, key=repr)
-    if (fields := _fields_of(value)) is not None:
-        return as_data(fields)
-    return msgspec.to_builtins(value, enc_hook=_text_of)
-
-
-def _fields_of(value: Any) -> object:
-    kind = type(value)
-    if isinstance(value, msgspec.Struct):
-        config = value.__struct_config__
-        fields: dict[str, object] = {config.tag_field: config.tag} if config.tag_field else {}
-        fields |= {f.encode_name: getattr(value, f.name) for f in msgspec.structs.fields(value)}
-        fields = {key: each for key, each in fields.items() if each is not msgspec.UNSET}
-        return list(fields.values()) if config.array_like else fields
-    if dataclasses.is_dataclass(kind):
-        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(kind)}
-    if not hasattr(kind, "model_fields"):
-        return None
-    if kind.__pydantic_root_model__:
-        return value.root
-    fields = {
-        each.validation_alias if isinstance(each.validation_alias, str) else key: getattr(
-            value, key
-        )
-        for key, each in kind.model_fields.items()
-    }
-    return (value.model_extra or {}) | fields
-
-
-def _text_of(value: Any) -> object:
-    """For a path, and pydantic's types of URL and of secret."""
-    return value.get_secret_value() if hasattr(value, "get_secret_value") else str(value)
+        bound = msgspec.structs.asdict(parsed)
+        for key in self._wrapped:
+            if key in given:
+                bound[key] = bound[key].root
+        return bound
 
 
 def read_functions(functions: Functions) -> dict[str, Function]:
@@ -175,48 +139,54 @@ def describe(
 
 
 def _name_of(run: object) -> object:
-    return run.name if isinstance(run, Function) else getattr(_innermost(run), "__name__", None)
+    return run.name if isinstance(run, Function) else getattr(innermost(run)[0], "__name__", None)
 
 
-def _innermost(run: Any) -> Any:
-    while isinstance(run := inspect.unwrap(run), functools.partial):
-        run = run.func
-    is_object = callable(run) and not (inspect.isroutine(run) or inspect.isclass(run))
-    return run.__call__ if is_object else run
-
-
-def _parameters(run: Callable[..., Any]) -> tuple[type[msgspec.Struct], dict[str, object]]:
-    """A type that has them as its fields, and their defaults."""
-    # What a partial has fixed is the provider's choice, and not for a caller to replace.
-    fixed = run.keywords if isinstance(run, functools.partial) else {}
-    namespace = getattr(_innermost(run), "__globals__", {})
+def _parameters(
+    run: Callable[..., Any],
+) -> tuple[type[msgspec.Struct], dict[str, Default], list[str]]:
+    """A type that has them as its fields, their defaults, and those that are within a RootModel."""
     fields: list[Any] = []
-    defaults: dict[str, object] = {}
-    for key, parameter in inspect.signature(run).parameters.items():
-        if key in fixed:
-            continue
+    defaults: dict[str, Default] = {}
+    wrapped = []
+    for parameter in parameters_of(run):
+        key, kind = parameter.name, annotation_of(run, parameter)
         if parameter.kind not in _BY_NAME:
             raise TypeError(
                 f"a call names its arguments, and {key!r} is {parameter.kind.description}"
             )
-        kind = _resolved(parameter.annotation, namespace)
+        # Each library passes over the constraints of the other.
+        if any(map(_needs_pydantic, reachable(kind, stop=_is_model))):
+            import pydantic
+
+            kind = pydantic.create_model(key, __base__=pydantic.RootModel[kind])  # type: ignore[valid-type]
+            wrapped.append(key)
+        if any(map(_is_constraint, reachable([*filter(_is_model, reachable(kind))]))):
+            raise TypeError(f"pydantic reads {key!r}, and would ignore the msgspec.Meta in it")
         if parameter.default is parameter.empty:
             fields.append((key, kind))
         else:
             # By a factory, since msgspec takes only some values as plain defaults.
-            defaults[key] = parameter.default
-            same = functools.partial(defaults.get, key)
-            fields.append((key, kind, msgspec.field(default_factory=same)))
+            defaults[key] = functools.partial(getattr, parameter, "default")
+            fields.append((key, kind, msgspec.field(default_factory=defaults[key])))
     options: dict[str, Any] = {"kw_only": True, "forbid_unknown_fields": True}
-    return msgspec.defstruct("capneg.arguments", fields, **options), defaults
+    return msgspec.defstruct("capneg.arguments", fields, **options), defaults, wrapped
 
 
-def _resolved(annotation: object, namespace: dict[str, Any]) -> object:
-    """One at a time, so that a return type which is imported only for type checkers is no error."""
-    if annotation is inspect.Parameter.empty:
-        return Any
-    holder = type("Holder", (), {"__annotations__": {"it": annotation}})
-    return typing.get_type_hints(holder, namespace, {}, include_extras=True)["it"]
+def _is_model(hint: object) -> bool:
+    return inspect.isclass(hint) and hasattr(hint, "model_json_schema")
+
+
+def _needs_pydantic(hint: object) -> bool:
+    is_own = type(hint).__module__.partition(".")[0] in ("pydantic", "annotated_types")
+    has_schema = any(hasattr(hint, key) for key in _PYDANTIC_HOOKS)
+    return (is_own or has_schema) and not _is_model(hint)
+
+
+def _is_constraint(hint: object) -> bool:
+    return isinstance(hint, msgspec.Meta) and any(
+        getattr(hint, key) is not None for key in _CONSTRAINTS
+    )
 
 
 def _schema_of(parameters: type[msgspec.Struct]) -> dict[str, Any]:
@@ -229,7 +199,6 @@ def _schema_of(parameters: type[msgspec.Struct]) -> dict[str, Any]:
             return {}
         if not hasattr(kind, "model_json_schema"):
             raise TypeError(f"a {kind.__name__} has no JSON form")
-        _refuse_marks(kind, set())
         schema: dict[str, Any] = kind.model_json_schema()
         models.update(schema.pop("$defs", {}))
         return schema
@@ -244,21 +213,6 @@ def _schema_of(parameters: type[msgspec.Struct]) -> dict[str, Any]:
         if node.get("format") == "decimal":
             node["type"] = ["number", "string"]
     return schema
-
-
-def _refuse_marks(model: Any, seen: set[object]) -> None:
-    """pydantic leaves them out of its schema, so nothing would check those paths."""
-    if isinstance(model, msgspec.Meta) and set(model.extra_json_schema or ()) & {
-        *KEYWORDS.values()
-    }:
-        raise TypeError("a path cannot be marked within a pydantic model: use a dataclass")
-    parts = list(typing.get_args(model))
-    if isinstance(model, type) and model not in seen:
-        seen.add(model)
-        for each in getattr(model, "model_fields", {}).values():
-            parts += each.annotation, *each.metadata
-    for part in parts:
-        _refuse_marks(part, seen)
 
 
 def _build(kind: Any, value: object) -> object:
@@ -277,33 +231,3 @@ def _nodes(schema: object) -> Iterator[dict[str, Any]]:
     if isinstance(schema, dict | list | tuple):
         for each in schema.values() if isinstance(schema, dict) else schema:
             yield from _nodes(each)
-
-
-def _suggests_paths(node: Mapping[str, Any]) -> bool:
-    names = node.get("properties")
-    is_named = isinstance(names, dict) and any(map(is_named_as_path, names))
-    return is_named or node.get("format") == "path"
-
-
-def _paths_in(
-    value: object, schema: Schema, name: str, inherited: frozenset[str]
-) -> Iterator[PathValue]:
-    """A mark holds for all the text beneath it, the keys of a mapping too."""
-    marks = inherited | {mark for mark, keyword in KEYWORDS.items() if schema.states(keyword)}
-    if isinstance(value, str):
-        is_likely = is_named_as_path(name) or "path" in schema.states("format")
-        if (accesses := marks - {"text"}) or (is_likely and not (marks or value in schema.choices)):
-            yield PathValue(name, value, accesses)
-    elif isinstance(value, Mapping):
-        for key, each in value.items():
-            if key in (schema.names or ()):
-                inner = f"{name}.{key}" if name else key
-                yield from _paths_in(each, schema.member(key), inner, marks)
-            else:
-                yield from _paths_in(key, schema.beneath("propertyNames"), name, marks)
-                yield from _paths_in(each, schema.beneath("additionalProperties"), name, marks)
-    elif isinstance(value, list | tuple):
-        for place, each in enumerate(value):
-            yield from _paths_in(each, schema.item_at(place), name, marks)
-    elif value is not None and marks - {"text"}:
-        raise Denied(f"the argument {name!r} must be a path, as text", code="bad_path")

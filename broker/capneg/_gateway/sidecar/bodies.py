@@ -7,13 +7,15 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from capneg._client import Tool
 from capneg_schemas.budgets import Balance
 from capneg_schemas.decision import Agreement, Decision
-from capneg_schemas.wire import MAX_MATCHES, Match
+from capneg_schemas.wire import MAX_MATCHES, MAX_TIMEOUT_SECONDS, Match
 
 Json = dict[str, Any]
 Request = Annotated[Json, Meta(description="A request document. `agent` may be left out.")]
 Descriptor = Annotated[Json, Meta(description="A descriptor document. `agent` may be left out.")]
 Held = Annotated[str, Meta(description="The `id` of a grant or a lease that this sidecar holds.")]
-Timeout = Annotated[float, Meta(gt=0, description="The seconds that it may take.")]
+Timeout = Annotated[
+    float, Meta(gt=0, le=MAX_TIMEOUT_SECONDS, description="The seconds that it may take.")
+]
 Wait = Annotated[float, Meta(ge=0, description="The seconds to wait for a person's confirmation.")]
 Poll = Annotated[float, Meta(ge=0, le=300, description="The seconds to wait for an answer.")]
 
@@ -77,7 +79,7 @@ class Prove(OfGrant):
 class Call(OfGrant):
     tool: str
     arguments: Json = {}
-    timeout: Timeout | None = None
+    timeout: Annotated[float, Meta(gt=0, description="The seconds that it may take.")] | None = None
     wait: Wait = 0
 
 

@@ -14,6 +14,7 @@ from capneg._upstream import EVENT_STREAM
 _FAILURES: Final = {
     "400": "Bad input.",
     "403": "A refusal or a denial.",
+    "500": "A fault in the sidecar, whose log has the cause.",
     "502": "The tool ran and failed.",
     "503": "Unavailable for now.",
 }
