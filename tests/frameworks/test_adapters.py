@@ -148,7 +148,7 @@ async def test_paths_are_held_to_the_scope_through_links(driver, provider, tmp_p
     calls += [("edit", {"change": {"file": each}}) for each in (good, f"{inside}/a")]
     calls += [("foreign", {"name": good})]
     run = await driver.run([read, edit, foreign], calls, whom)
-    assert outcomes(run) == ["read", "not_granted", "edited", "not_granted", "unmapped"]
+    assert outcomes(run) == ["read", "not_granted", "edited", "not_granted", "ran"]
     calls = [("foreign", {"name": each}) for each in (good, bad)]
     run = await driver.run([foreign], calls, whom, paths={"foreign": {"name": capneg.READ}})
     assert outcomes(run) == ["ran", "not_granted"]
@@ -165,7 +165,7 @@ class Tree(BaseModel):
     children: list["Tree"] = []
 
 
-async def test_a_marked_path_that_has_no_fixed_place_denies_the_call(driver, provider):
+async def test_marks_hold_in_a_recursive_model_and_cover_no_other_path(driver, provider):
     def walk(tree: Tree, deep: bool = True) -> str:
         return "walked"
 
@@ -173,9 +173,9 @@ async def test_a_marked_path_that_has_no_fixed_place_denies_the_call(driver, pro
         return "copied"
 
     whom = await provider.caller("walk", "copy", scope={"read": ["/open/**"]})
-    calls = [("walk", {"tree": {"file": "/open/a"}})]
+    calls = [("walk", {"tree": {"file": "/open/a", "children": [{"file": "/b"}]}})]
     calls += [("copy", {"source": "/open/a", "target_path": "/b"})]
-    assert outcomes(await driver.run([walk, copy], calls, whom)) == ["unenforceable", "unmapped"]
+    assert outcomes(await driver.run([walk, copy], calls, whom)) == ["not_granted", "unmapped"]
 
 
 async def test_the_frameworks_own_parameters_are_no_arguments(driver, provider):
@@ -236,7 +236,7 @@ async def test_a_rule_on_an_argument_that_the_tool_lacks_withholds_it(driver, pr
 
 
 async def test_a_fault_in_the_check_blocks_the_call(driver, provider, monkeypatch):
-    monkeypatch.setattr(enforcer, "check_call_with_paths", lambda *_: 1 / 0)
+    monkeypatch.setattr(enforcer, "judge", lambda *_: 1 / 0)
     run = await driver.run([wipe], [("wipe", {})], await provider.caller("wipe"))
     assert outcomes(run) == ["internal"]
 

@@ -6,6 +6,7 @@ A call is sent again only if NATS bounced it, or the replica said that it did no
 import asyncio
 import contextlib
 import itertools
+import json
 import math
 import random
 import time
@@ -20,7 +21,15 @@ from msgspec import Raw
 
 from capneg._client.channel import Channel
 from capneg._client.misses import send_miss
-from capneg._client.sessions import KeyExchange, Peer, Session, Switchboard, new_id, to_json
+from capneg._client.sessions import (
+    KeyExchange,
+    Peer,
+    Session,
+    Switchboard,
+    json_form,
+    new_id,
+    to_json,
+)
 from capneg._client.tracing import Trace
 from capneg._clock import now_millis
 from capneg_schemas.encoding import UNREADABLE, digest
@@ -251,7 +260,12 @@ class Order:
         if not (arguments is None or isinstance(arguments, (dict, Mapping))):
             raise InvalidInput("expected a mapping of names to values", field="arguments")
         try:
-            self.arguments = to_json(dict(arguments or {}))
+            self.arguments = to_json(given := dict(arguments or {}))
+            if b"null" in self.arguments:
+                # msgspec writes null for an infinity or a NaN, and null often means "no limit".
+                json.dumps(
+                    msgspec.to_builtins(given, enc_hook=json_form), allow_nan=False, default=str
+                )
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
             raise InvalidInput(f"cannot be sent as JSON: {error}", field="arguments") from None
         self.tool = tool
