@@ -18,6 +18,8 @@ import asyncio
 import functools
 import inspect
 import os
+import random
+import sys
 from collections.abc import (
     AsyncGenerator,
     Awaitable,
@@ -43,15 +45,19 @@ from capneg._client import (
     own_agent,
     own_grant,
     own_lease,
+    share_with_children,
     verifier_of,
 )
-from capneg._threads import await_on, block_on, blocking_loop, in_thread
+from capneg._threads import await_on, block_on, blocking_loop, in_thread, is_background_thread
 from capneg_schemas.budgets import Balance
 from capneg_schemas.decision import Decision
 from capneg_schemas.errors import Error, InvalidInput
 from capneg_schemas.wire import MAX_TIMEOUT_SECONDS
 
 _MOST_CALLBACKS: Final = 64
+_FIRST_CHECK_SECONDS: Final = 3
+"""How long a child's checks wait for its guard. It is enough to get past one frozen worker."""
+_RETRY_SECONDS: Final = (0.2, 0.6)
 
 A = TypeVar("A", bound=Agent | Grant | Lease | Guard | Proposal)
 T = TypeVar("T")
@@ -115,7 +121,13 @@ class Blocking(Generic[A]):
             if self._is_here:
                 await close(self._latest)
 
-        _block(run())
+        # A finaliser may call this: at the exit, or in whichever thread the collector runs.
+        if sys.is_finalizing():
+            self._is_closed = True
+        elif is_background_thread():
+            asyncio.run_coroutine_threadsafe(run(), blocking_loop())
+        else:
+            _block(run())
 
 
 def unwrap(either: A | Blocking[A]) -> A:
@@ -405,13 +417,19 @@ class SyncLease(Blocking[Lease]):
 
     @property
     def ended(self) -> bool:
-        return self._is_closed or self._latest.ended
+        try:
+            return self._is_closed or self._latest.ended or unwrap(self).ended
+        except Error:  # A child has yet to get its own.
+            return self._agent._is_closed
 
     def current(self) -> SyncGrant:
         return SyncGrant(run_blocking(self, Lease.current), self._agent)
 
     def __enter__(self) -> Self:
-        run_blocking(self, Lease.__aenter__)
+        async def enter(lease: Lease) -> None:
+            share_with_children(await lease.__aenter__())
+
+        run_blocking(self, enter)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -428,6 +446,8 @@ class SyncGuard(Blocking[Guard]):
         super().__init__(guard)
         self._agent = agent
         self._max_silence = max_silence
+        self._trying: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}
+        """By process. The event is set once checks are to wait no longer."""
 
     @staticmethod
     def _checking(
@@ -458,15 +478,34 @@ class SyncGuard(Blocking[Guard]):
         return await (await self._agent._here()).guard(max_silence=self._max_silence)
 
     async def _here(self) -> Guard:
-        """Until a child has its own, the inherited guard denies and records each check."""
-        try:
-            return await super()._here()
-        except Error as error:
-            problem = f"the guard could not confirm the revocations in this process: {error}"
-            verifier_of(self._latest).after_fork = (
-                ("the guard is closed", "closed") if self.closed else (problem, "unconfirmed")
-            )
-            return self._latest
+        """Until a child has its own, the inherited guard denies and records each check.
+
+        Only its first checks wait, or else any caller could tie up a server's worker in an outage.
+        """
+        if not (self._is_here or self.closed):
+            if (pid := os.getpid()) not in self._trying:
+                self._deny_for("the broker has not answered yet")
+                waited = asyncio.Event()
+                asyncio.get_running_loop().call_later(_FIRST_CHECK_SECONDS, waited.set)
+                self._trying[pid] = asyncio.create_task(self._keep_trying(waited)), waited
+            await self._trying[pid][1].wait()
+        if self.closed and not self._is_here:
+            verifier_of(self._latest).after_fork = "the guard is closed", "closed"
+        return self._latest
+
+    async def _keep_trying(self, waited: asyncio.Event) -> None:
+        while not (self._is_here or self.closed):
+            try:
+                await super()._here()
+            except Error as error:
+                self._deny_for(error)
+                waited.set()
+                await asyncio.sleep(random.uniform(*_RETRY_SECONDS))
+        waited.set()
+
+    def _deny_for(self, cause: object) -> None:
+        problem = f"the guard could not confirm the revocations in this process: {cause}"
+        verifier_of(self._latest).after_fork = problem, "unconfirmed"
 
 
 def _plain(grant: SyncGrant | Grant | str) -> Grant | str:

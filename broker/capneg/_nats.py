@@ -2,19 +2,21 @@
 
 Two fixes use its private interface: the parser (`_ps`, `_process_msg`), and dropping what a lost
 connection had not sent (`_pending`, `_flush_pending`, `_attempt_reconnect`, `_transport`). So does
-reading the server's name (`_server_info`).
+reading the server's name (`_server_info`), and finding the socket after a fork (`_transport`).
 Run tests/traps and tests/hostile before allowing a new minor version of it.
 """
 
 import asyncio
 import json
 import logging
+import os
 import random
 import re
 import ssl
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from typing import Any, Final
+from weakref import WeakSet
 
 import nats.errors
 import nkeys
@@ -60,6 +62,7 @@ class Bus(Client):
         self._last_logged: Exception | None = None
         self._reconnecting: asyncio.Task[Any] | None = None
         self.closed = asyncio.Event()
+        _buses.add(self)
 
     async def open(self, access: BusAccess, *, name: str, inbox: str) -> None:
         check_url(access.url)
@@ -185,8 +188,12 @@ class Bus(Client):
         await super()._attempt_reconnect()
 
     def _abort_socket(self) -> None:
-        if isinstance(self._transport, TcpTransport) and (writer := self._transport._io_writer):
-            writer.transport.abort()
+        if stream := self._stream():
+            stream.abort()
+
+    def _stream(self) -> asyncio.WriteTransport | None:
+        writer = self._transport._io_writer if isinstance(self._transport, TcpTransport) else None
+        return writer.transport if writer else None
 
     async def _log_error(self, error: Exception) -> None:
         if repr(error) != repr(self._last_logged):
@@ -206,6 +213,25 @@ class Bus(Client):
 
     async def _note_closed(self) -> None:
         self.closed.set()
+
+
+_buses: Final[WeakSet[Bus]] = WeakSet()
+
+
+def _release_inherited_sockets() -> None:
+    """While a child holds one open, NATS does not see that the parent has died.
+
+    Each descriptor stays taken, since the object that owns it may yet close it.
+    """
+    for bus in _buses:
+        stream = bus._stream()
+        if stream and not stream.is_closing() and (sock := stream.get_extra_info("socket")):
+            with open(os.devnull, "rb") as null:  # noqa: PTH123
+                os.dup2(null.fileno(), sock.fileno(), inheritable=False)
+    _buses.clear()
+
+
+os.register_at_fork(after_in_child=_release_inherited_sockets)
 
 
 class _StrictParser(Parser):

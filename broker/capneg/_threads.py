@@ -1,6 +1,7 @@
 """Event loops on background threads, and the ways between them and other threads.
 
-The threads are daemons, so they never hold up an exit. A forked child starts its own.
+The threads are daemons, so they never hold up an exit. Once the interpreter finalises they run no
+more, and nothing may wait for them. A forked child starts its own.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import contextlib
 import contextvars
 import os
 import socket
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from functools import partial
@@ -27,10 +29,10 @@ def background_loop(name: str) -> asyncio.AbstractEventLoop:
     key = name, os.getpid()
     if key not in _loops:
         # No lock, as a fork could leave it held.
-        if _loops.setdefault(key, loop := _Loop()) is loop:
-            threading.Thread(target=loop.run_forever, name=f"capneg-{name}", daemon=True).start()
-        else:
+        if _loops.setdefault(key, loop := _Loop()) is not loop:
             loop.close()
+        elif not sys.is_finalizing():
+            threading.Thread(target=loop.run_forever, name=f"capneg-{name}", daemon=True).start()
     return _loops[key]
 
 
@@ -46,6 +48,10 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
+def is_background_thread() -> bool:
+    return isinstance(running_loop(), _Loop)
+
+
 def block_on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
     """Run it there with this thread's context variables, and wait. Ctrl-C cancels it."""
     if running_loop() is loop:
@@ -55,7 +61,7 @@ def block_on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T
             "await the asynchronous call, or make this one from a plain function in a thread"
         )
         raise InvalidInput(problem, code="wrong_loop")
-    future = asyncio.run_coroutine_threadsafe(work, loop)
+    future = _submit(loop, work)
     try:
         return future.result()
     finally:
@@ -66,7 +72,17 @@ async def await_on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]
     """Like `block_on`, from any event loop."""
     if asyncio.get_running_loop() is loop:
         return await work
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+    return await asyncio.wrap_future(_submit(loop, work))
+
+
+def _submit(
+    loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]
+) -> concurrent.futures.Future[T]:
+    if sys.is_finalizing():
+        work.close()
+        problem = "Python is exiting and has stopped the agent's threads: make this call earlier"
+        raise InvalidInput(problem, code="not_connected")
+    return asyncio.run_coroutine_threadsafe(work, loop)
 
 
 async def in_thread(work: Callable[[], T]) -> T:

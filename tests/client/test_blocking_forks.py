@@ -133,11 +133,237 @@ def test_a_child_denies_until_it_reaches_the_broker_and_keeps_the_definitions(st
             socket.socket.connect = refuse
             assert verdict(guard, grant) == "unconfirmed"
             socket.socket.connect = connect
-            assert verdict(guard, planner.negotiate(coder.name, request)) == "allowed"
+            pinned = planner.negotiate(coder.name, request)
+            wait_for(lambda: verdict(guard, pinned) == "allowed")
             assert unwrap(coder)._advertiser._pins == pinning("1")["tool_digests"]
             sys.exit()
     """
     assert set(execute(stack, names, program)) == {"unconfirmed", None}
+
+
+FAMILY = """
+context = multiprocessing.get_context("fork")
+lease = planner.lease(coder.name, request | {"ttl": 3}).__enter__()
+
+def start(work):
+    child = context.Process(target=work)
+    child.start()
+    return child
+
+def finish(*children):
+    for child in children:
+        child.join(30)
+        child.kill()
+        assert child.exitcode == 0
+
+def renewed():
+    first = lease.current()
+    wait_for(lambda: lease.current() != first)
+    return lease.current()
+"""
+
+
+def test_a_child_does_not_revive_a_lease_that_was_revoked_after_a_renewal(stack, names):
+    program = """
+        revoked = context.Event()
+
+        def work():
+            revoked.wait(30)
+            assert lease.ended and code(lease.current) == "revoked"
+
+        inherited, child = lease.grant, start(work)
+        renewed()
+        last = renewed()
+        wait_for(lambda: verdict(guard, inherited) == "expired")
+        planner.revoke(last)
+        revoked.set()
+        finish(child)
+    """
+    execute(stack, names, FAMILY + textwrap.dedent(program))
+
+
+@pytest.mark.parametrize("whose", ["parent", "gone"])
+def test_an_order_for_any_process_s_grant_ends_the_lease_in_all(stack, names, whose):
+    program = f"""
+        lease = planner.lease(coder.name, request).__enter__()
+        other = planner.lease(coder.name, request).__enter__()
+        tokens, ready = context.SimpleQueue(), context.Barrier(2, timeout=30)
+
+        def work():
+            assert lease.current() and other.current()
+            ready.wait()
+            assert lease.wait().code == "revoked" and other.current()
+
+        sibling = start(work)
+        ready.wait()
+        finish(start(lambda: tokens.put(lease.current().token)))
+        grants = dict(parent=lease.grant, gone=planner.accept(tokens.get()))
+        def knows():
+            return grants["gone"].id in unwrap(lease)._lineage.standing_at(0)
+        wait_for(lambda: {whose!r} == "gone" or knows())
+        coder.revoke(grants[{whose!r}])
+        wait_for(lambda: lease.ended)
+        finish(sibling)
+        wait_for(lambda: all(verdict(guard, each) == "revoked" for each in grants.values()))
+        assert verdict(guard, other.current()) == "allowed"
+    """
+    execute(stack, names, FAMILY + textwrap.dedent(program))
+
+
+def test_no_child_refills_a_budget(stack, names):
+    program = """
+        lease = planner.lease(coder.name, request | {"ttl": 3, "budgets": [{"calls": 2}]})
+        go = context.Event()
+
+        def spend():
+            token = lease.current().token
+            return code(lambda: guard.authorize(token, caller=planner.name, tool="read_file"))
+
+        def late():
+            go.wait(30)
+            assert [spend(), spend()] == [None, "over_budget"]
+
+        with lease:
+            child = start(late)
+            renewed()
+            finish(start(spend))
+            go.set()
+            finish(child)
+            renewed()
+            assert spend() == "over_budget"
+    """
+    execute(stack, names, FAMILY + textwrap.dedent(program))
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "verdict(guard, grant)",
+        'guard.authorize(grant.token, caller=planner.name, tool="read_file").holder',
+        "ThreadPoolExecutor().submit(verdict, guard, grant).result()",
+    ],
+    ids=["check", "authorize", "thread"],
+)
+def test_a_pool_s_workers_lose_no_record_and_keep_their_signals(stack, names, work):
+    program = f"""
+        from concurrent.futures import ThreadPoolExecutor
+
+        def work(_):
+            {work}
+            return signal.getsignal(signal.SIGTERM)
+
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            assert set(pool.map(work, range(40))) == {{signal.SIG_DFL}}
+    """
+    assert execute(stack, names, program) == [None] * 40
+
+
+def test_a_pool_s_worker_waits_only_once_for_a_silent_broker(stack, names):
+    program = """
+        from capneg._client import call_log
+        sends, block_on = [], call_log.block_on
+
+        def work(_):
+            assert verdict(guard, grant) == "allowed"
+            call_log.CallLog._send_all = lambda *_, **__: call_log.asyncio.sleep(3600)
+            call_log.block_on = lambda *given: (sends.append(1), block_on(*given))
+            return {verdict(guard, grant) for _ in range(10)}, len(sends)
+
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.map(work, [0]) == [({"allowed"}, 1)]
+    """
+    execute(stack, names, program)
+
+
+def test_a_child_s_checks_do_not_wait_out_an_outage(stack, names):
+    program = """
+        import asyncio, threading
+        if is_child():
+            back, start = threading.Event(), capneg._client.GrantVerifier.start
+            async def held_up(*given):
+                while not back.is_set():
+                    await asyncio.sleep(0.01)
+                await start(*given)
+            capneg._client.GrantVerifier.start = held_up
+            # Were each to wait, the alarm would end the child.
+            assert {verdict(guard, grant) for _ in range(100)} == {"unconfirmed"}
+            back.set()
+            wait_for(lambda: guard._is_here)
+            assert verdict(guard, grant) == "allowed"
+            sys.exit()
+    """
+    assert sorted(execute(stack, names, program), key=bool) == [None, *["unconfirmed"] * 100]
+
+
+def test_an_idle_child_does_not_keep_its_dead_parent_on_the_bus(stack, names):
+    program = """
+        pids, context = multiprocessing.SimpleQueue(), multiprocessing.get_context("fork")
+
+        def serve():
+            coder.serve({"pid": lambda: os.getpid()})
+            if not (idle := os.fork()):
+                signal.alarm(60)
+                signal.pause()
+            pids.put(idle)
+            signal.pause()
+
+        coder.withdraw()
+        parent = context.Process(target=serve)
+        parent.start()
+        idle = pids.get()
+        try:
+            grant = planner.negotiate(coder.name, {"require": {"tools": "pid"}})
+            assert grant.call("pid") == parent.pid
+            parent.kill()
+            parent.join()
+            assert code(lambda: grant.call("pid", timeout=5)) != "timeout"
+        finally:
+            parent.kill()
+            os.kill(idle, signal.SIGKILL)
+    """
+    execute(stack, names, program)
+
+
+FINALISERS = {
+    "generator": """
+        def results():
+            with planner, planner.lease(coder.name, request):
+                yield
+        suspended = results()
+        next(suspended)
+    """,
+    "closing": """
+        class Client:
+            def __del__(self, closes=(guard.close, coder.close)):
+                for close in closes:
+                    close()
+        client = Client()
+    """,
+    "calling": """
+        class Client:
+            def __del__(self, code=code, jwks=planner.jwks):
+                assert code(jwks) == "not_connected"
+        client = Client()
+    """,
+    "in_a_child": """
+        class Client:
+            def __del__(self, code=code, jwks=planner.jwks, close=planner.close):
+                assert code(jwks) == "not_connected"
+                close()
+        if is_child():
+            client = Client()
+    """,
+    "collected_in_a_background_thread": """
+        from capneg._client.upkeep import upkeep_loop
+        upkeep_loop().call_soon_threadsafe(coder.close)
+        wait_for(lambda: not unwrap(coder)._channel.is_open)
+    """,
+}
+
+
+@pytest.mark.parametrize("finaliser", FINALISERS)
+def test_a_finaliser_hangs_nothing(stack, names, finaliser):
+    execute(stack, names, "signal.alarm(30)" + textwrap.dedent(FINALISERS[finaliser]))
 
 
 def manual(heading):

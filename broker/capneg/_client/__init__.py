@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from capneg._client.callers import Caller, caller, serving
     from capneg._client.calling import Tool
     from capneg._client.discovery import Matches, report_miss
-    from capneg._client.forks import loop_of, own_agent, own_grant, own_lease
+    from capneg._client.forks import loop_of, own_agent, own_grant, own_lease, share_with_children
     from capneg._client.guard import (
         DEFAULT_MAX_SILENCE,
         Clearance,
@@ -60,7 +60,13 @@ else:
             "capneg._client.marks": ["KEYWORDS", "READ", "TEXT", "WRITE"],
             "capneg._client.replica.functions": ["Function"],
             "capneg._client.discovery": ["Matches", "report_miss"],
-            "capneg._client.forks": ["loop_of", "own_agent", "own_grant", "own_lease"],
+            "capneg._client.forks": [
+                "loop_of",
+                "own_agent",
+                "own_grant",
+                "own_lease",
+                "share_with_children",
+            ],
             "capneg._client.guard": [
                 "DEFAULT_MAX_SILENCE",
                 "Clearance",
@@ -129,6 +135,7 @@ __all__ = [
     "renew_with",
     "report_miss",
     "serving",
+    "share_with_children",
     "unverified_claims",
     "verified_claims",
     "verifier_of",

@@ -21,7 +21,8 @@ from capneg._client import shutdown
 from capneg._client.call_shape import CallShape
 from capneg._client.channel import Channel
 from capneg._client.retry import may_pass, with_retries
-from capneg._client.upkeep import Upkeep
+from capneg._client.upkeep import Upkeep, upkeep_loop
+from capneg._threads import block_on
 from capneg_schemas.arguments import PathTest
 from capneg_schemas.documents import Access
 from capneg_schemas.errors import Error, Unavailable
@@ -122,6 +123,9 @@ class CallLog:
         self._anonymous_in_batch = 0
         self._counting_until = -math.inf
         """Until then, anonymous denials are only counted."""
+        self._is_held_up = False
+        """Whether `send_now` has failed since a batch was last stored."""
+        self._sending = asyncio.Lock()
         shutdown.cover_multiprocessing_child(self.pid)
 
     @property
@@ -139,10 +143,27 @@ class CallLog:
         while True:
             await asyncio.sleep(_INTERVAL_SECONDS)
             try:
-                await self._send_all(await upkeep.connect(), may_put_off_count=True)
+                await self._send_in_turn(upkeep)
             except Error as error:
                 if isinstance(error, Unavailable) and error.code == "rate_limited":
                     await asyncio.sleep(min(error.retry_after, _LONGEST_PAUSE_SECONDS))
+
+    def send_now(self, upkeep: Upkeep) -> None:
+        """Block until what waits is stored. In an outage, only the first call waits."""
+
+        async def send() -> None:
+            async with upkeep.in_use(), asyncio.timeout(_CLOSING_SECONDS):
+                await with_retries(lambda _: self._send_in_turn(upkeep), _CLOSING_SECONDS)
+
+        if not self._is_held_up:
+            try:
+                block_on(upkeep_loop(), send())
+            except (Error, TimeoutError):
+                self._is_held_up = True
+
+    async def _send_in_turn(self, upkeep: Upkeep) -> None:
+        async with self._sending:
+            await self._send_all(await upkeep.connect(), may_put_off_count=True)
 
     async def flush(self, channel: Channel) -> None:
         """Send what waits. What cannot be sent within a short time is left for the exit."""
@@ -203,6 +224,7 @@ class CallLog:
             if self._batch is batch:
                 self._batch = None
                 if is_stored:
+                    self._is_held_up = False
                     self.lost += over_quota
                     self._lost_reported += batch["lost"] + over_quota
                     # Any other number shows that a holder's calls were the ones past the quota.

@@ -65,12 +65,17 @@ async def follow(channel: Channel, after: str | None, since: Moment) -> AsyncGen
                 await pause(min(random.uniform(*_POLL_SECONDS), timers.next - time.time()), wake)
 
 
-async def follow_changes(channel: Channel, since: Moment) -> AsyncGenerator[EventPage, None]:
-    """Yield the pages, even empty ones, of revocations and changes of capabilities."""
+async def follow_changes(
+    channel: Channel, since: Moment, *, after: str | None = None, decisions: bool = False
+) -> AsyncGenerator[EventPage, None]:
+    """Yield the pages, even empty ones, of revocations and changes of capabilities.
+
+    With `decisions` they have those too, but no decision ends a wait for the next page.
+    """
+    only = None if decisions else "changes"
     with channel.notifications.watch("bell.change") as wake:
         await channel.subscribe_to("bell.change")
-        after = None
-        while page := await _next_page(channel, wake, since, after=after, only="changes"):
+        while page := await _next_page(channel, wake, since, after=after, only=only):
             yield page
             after = page.cursor
             if not page.more:

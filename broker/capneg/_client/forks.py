@@ -4,19 +4,19 @@ Only a blocking agent can do this unasked, as an asynchronous one's event loop i
 """
 
 import asyncio
-import contextlib
 import dataclasses
+import os
+from typing import Final
+from weakref import WeakSet
 
 from capneg._client.agent import Agent
-from capneg._client.clock import Moment
-from capneg._client.events import follow_changes
 from capneg._client.guard import Guard
-from capneg._client.lease import Lease, branch_off
+from capneg._client.lease import Lease, enter_in_child, follow_lineage
 from capneg._client.negotiation import Grant, Proposal
-from capneg._client.tokens import unverified_claims
-from capneg_schemas.errors import Denied, Unavailable
-from capneg_schemas.records import ORDERED
-from capneg_schemas.wire import Event
+from capneg._threads import blocking_loop
+
+_shared: Final[WeakSet[Lease]] = WeakSet()
+"""The leases of blocking agents. Only the blocking loop adds to it and walks it."""
 
 
 async def own_agent(inherited: Agent) -> Agent:
@@ -33,39 +33,31 @@ def own_grant(inherited: Grant, agent: Agent) -> Grant:
 
 
 async def own_lease(inherited: Lease, agent: Agent) -> Lease:
-    """It renews the parent's grant, so that it shares its budgets and ends if that is revoked."""
+    """It shares the budgets of the parent's, and an order that ends either ends both."""
     lease = Lease(agent._channel, inherited._provider, inherited._request, inherited._timeout)
     if inherited.ended:  # Or not yet entered.
         lease._ending = inherited._ending
-        return lease
-    if order := await _find_order(lease, [held.grant for held in inherited._held]):
-        lease._ending = Denied(f"the grant is revoked: {order.reason}", code="revoked")
-        return lease
-    branch_off(lease, inherited)
-    await lease.__aenter__()
-    # Of no epoch, so that it heeds their revocation, but neither uses them nor gives them back.
-    lease._held[:0] = [held._replace(epoch=-1) for held in inherited._held]
+    else:
+        await enter_in_child(lease, inherited)
     return lease
 
 
-async def _find_order(lease: Lease, grants: list[Grant]) -> Event | None:
-    """An order that revoked one of them, which may have come at any time since the fork."""
-    ids, since = {grant.id for grant in grants}, Moment()
-    since.wall = min(since.wall, unverified_claims(grants[0].token).iat)
-    try:
-        async with (
-            asyncio.timeout(lease._timeout),
-            contextlib.aclosing(follow_changes(lease._channel, since)) as pages,
-        ):
-            async for page in pages:
-                for event in page.events:
-                    if event.grant_id in ids and event.cause in ORDERED:
-                        return event
-                if not page.more:
-                    break
-    except TimeoutError:
-        raise Unavailable("no worker answered in time", code="timeout") from None
-    return None
+def share_with_children(lease: Lease) -> None:
+    """After a fork, it will heed the revocation of the grants that children get."""
+    _shared.add(lease)
+
+
+def _follow_children() -> None:
+    def follow() -> None:
+        for lease in _shared:
+            if not lease._channel.is_inherited:
+                follow_lineage(lease)
+
+    if _shared:
+        blocking_loop().call_soon_threadsafe(follow)
+
+
+os.register_at_fork(after_in_parent=_follow_children, after_in_child=_shared.clear)
 
 
 def loop_of(thing: Agent | Grant | Lease | Guard | Proposal) -> asyncio.AbstractEventLoop | None:

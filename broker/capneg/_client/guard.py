@@ -32,6 +32,7 @@ from capneg._client.call_shape import CallShape
 from capneg._client.channel import Channel
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._client.revocations import RevocationTracker
+from capneg._client.shutdown import will_be_killed
 from capneg._client.upkeep import Job, stop, upkeep_loop, upkeep_of
 from capneg._client.verification import TokenVerifier, VerifiedGrant, shared_proof_verifier
 from capneg_schemas.budgets import exact_amount
@@ -472,6 +473,8 @@ class GrantVerifier:
         self.calls.add(
             CheckedCall(self.revocations.now(), grant_id, caller, items, denial, observed)
         )
+        if will_be_killed() and not self.closed and os.getpid() == self._pid:
+            self.calls.send_now(self._upkeep)
 
     async def _over_connection(self, work: Callable[[Channel], Coroutine[Any, Any, T]]) -> T:
         """Other loops use the second connection, as the agent's loop may be waiting for them."""

@@ -13,6 +13,7 @@ from capneg._client.calling import Order, Ticket, Tool, dialer_of, tool_name
 from capneg._client.channel import Channel
 from capneg._client.clock import Moment
 from capneg._client.events import follow_changes
+from capneg._client.lineage import Lineage
 from capneg._client.negotiation import Grant, NegotiationCall, ticket_of
 from capneg._client.retry import TOLD_TO_WAIT, may_pass, with_retries
 from capneg._client.tokens import unverified_claims
@@ -51,6 +52,10 @@ class Lease:
         """None without a budget for the lease, as a worker that knows no budgets refuses it."""
         self._held: list[_Held] = []
         """Oldest first. A grant stays until no revocation of it can still be on its way."""
+        self._heard_until = 0.0
+        """By the broker's clock. It knows of all revocations up to then."""
+        self._lineage: Lineage | None = None
+        """The grants of all processes, from the first fork on."""
         self._epoch = 0
         # A revocation can arrive ahead of its grant.
         self._revoked: dict[str, Event] = {}
@@ -204,18 +209,25 @@ class Lease:
             self._end(Denied("the agent is closed", code="closed"))
         except Error as error:
             if error.code == "revoked" and not self._ending:
-                others = self._standing_at(self._channel.clock.earliest())
+                now = self._channel.clock.earliest()
+                others = [grant.id for grant in self._standing_at(now)]
+                if self._lineage and not self._renews:
+                    # The first process sees to those of children that are gone.
+                    others += self._lineage.standing_at(now)
                 self._revoking.append(asyncio.create_task(self._revoke_all(others)))
             self._end(error)
 
-    async def _revoke_all(self, grants: list[Grant]) -> None:
+    async def _revoke_all(self, grant_ids: list[str]) -> None:
         """Renewals overlap, so revoking one of a lease's grants must end the others too."""
-        for grant in grants:
-            with contextlib.suppress(Error):
-                fields: dict[str, Any] = {"grant_id": grant.id, "reason": "its lease has ended"}
+        for grant_id in dict.fromkeys(grant_ids):
+            fields: dict[str, Any] = {"grant_id": grant_id, "reason": "its lease has ended"}
+            try:
                 await with_retries(
                     partial(self._channel.ask, Revoke, Done, **fields), self._timeout
                 )
+            except Error as error:
+                if may_pass(error):  # Each of the others would wait as long.
+                    return
 
     async def _renew(self) -> None:
         with self._channel.notifications.watch() as self._wake:
@@ -239,7 +251,7 @@ class Lease:
             self._held.append(held)
             if self._ending and self._ending.code == "revoked":
                 # The order was heard of while this grant was on its way.
-                self._revoking.append(asyncio.create_task(self._revoke_all([held.grant])))
+                self._revoking.append(asyncio.create_task(self._revoke_all([held.grant.id])))
             self._apply(self._revoked.get(held.grant.id))
             self._is_stale |= held.epoch < self._epoch
             self._wake_waiters()
@@ -288,6 +300,7 @@ class Lease:
 
     def _forget(self, before: float) -> None:
         """`before` is by the broker's clock, and all revocations up to then have been heard of."""
+        self._heard_until = before
         *earlier, last = self._held
         self._held = [*(each for each in earlier if each.grant.expires_at > before), last]
         self._revoked = {
@@ -350,9 +363,54 @@ def renew_soon(lease: Lease) -> None:
     lease._renew_soon()
 
 
+def _lineage_of(lease: Lease) -> Lineage:
+    if lease._lineage is None:
+        grants = {grant.id: grant.expires_at for grant, _ in lease._held}
+        first = unverified_claims(lease._held[0].grant.token).iat
+        # A renewal may have been under way for as long as the timeout.
+        since = max(first, lease._heard_until - lease._timeout)
+        lease._lineage = Lineage(lease._provider, grants, since)
+        for event in lease._revoked.values():
+            lease._lineage.note(event)
+    return lease._lineage
+
+
+def follow_lineage(lease: Lease) -> None:
+    """From now on, it also ends with a grant that another process got. Call it on its loop."""
+    if not (lease._ending or lease._lineage):
+        _follow(lease, _lineage_of(lease))
+
+
 def branch_off(lease: Lease, earlier: Lease) -> None:
     """Before it is entered: its first grant renews the other's latest, and shares its budgets."""
     lease._renews, lease._first_budgeted = earlier._held[-1].grant.id, earlier._first_budgeted
+
+
+async def enter_in_child(lease: Lease, earlier: Lease) -> None:
+    """Enter it in a forked child, as a renewal of the lease that was inherited.
+
+    It renews the latest grant of any process, which the others know and whose budgets are current.
+    """
+    lineage = _lineage_of(earlier)
+    try:
+        async with asyncio.timeout(lease._timeout):
+            await lineage.follow(lease._channel, stop_at_present=True)
+        lease._renews, lease._first_budgeted = lineage.latest, earlier._first_budgeted
+        await lease.__aenter__()
+    except TimeoutError:
+        raise Unavailable("no worker answered in time", code="timeout") from None
+    except Denied as denial:
+        if denial.code != "revoked":
+            raise
+        lease._ending = denial
+    else:
+        _follow(lease, lineage)
+
+
+def _follow(lease: Lease, lineage: Lineage) -> None:
+    lease._lineage = lineage
+    following = lease._run_then_end(partial(lineage.follow, lease._channel))
+    lease._tasks.append(asyncio.create_task(following))
 
 
 def renew_with(lease: Lease, request: object) -> None:

@@ -8,6 +8,7 @@ import asyncio
 import atexit
 import functools
 import os
+import signal
 import socket
 import sys
 import threading
@@ -66,6 +67,20 @@ def cover_multiprocessing_child(pid: int) -> None:
             _finish_child()
         else:
             Finalize(None, _finish_child, exitpriority=0)
+
+
+def will_be_killed() -> bool:
+    """Whether this process ordinarily ends by a signal, with no chance to send what waits.
+
+    `multiprocessing` ends its daemons so, and a `Pool`'s workers right after their last result.
+    A handler would not do: a worker that is stuck in an extension could then not be terminated.
+    """
+    multiprocessing = sys.modules.get("multiprocessing")
+    return bool(
+        multiprocessing
+        and multiprocessing.current_process().daemon
+        and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    )
 
 
 def _finish_child() -> None:

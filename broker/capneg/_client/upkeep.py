@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, Final, TypeVar
 from weakref import WeakKeyDictionary
@@ -87,6 +88,8 @@ class Job:
 
     async def stop(self) -> None:
         """From any event loop. Once it returns, the work sends nothing more."""
+        if sys.is_finalizing():  # Its thread has been stopped.
+            return
         upkeep_loop().call_soon_threadsafe(self._wake.set)
         await asyncio.shield(asyncio.wrap_future(self._ended))
 
