@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+from typing import Annotated
 
 import pytest
 
@@ -108,6 +109,20 @@ async def test_typescript_calls_through_the_sidecar(stack, typescript, coder):
         (denial,) = await typescript(*call, '{"suite": "all"}', sidecar=sidecar.url, code=1)
     assert json.loads(result) == {"suite": "unit", "caller": agent.name}
     assert "'suite' is not allowed" in denial
+
+
+@pytest.mark.environment
+async def test_typescript_asks_for_the_scope_that_a_path_needs(stack, typescript, coder):
+    async def read_file(path: Annotated[str, capneg.READ]) -> str:
+        return path
+
+    await coder.serve([read_file])
+    async with stack.connect(typescript.name) as agent, sidecar_of(agent) as sidecar:
+        call = coder.name, "read_file", '{"path": "/project/a.py"}'
+        (result,) = await typescript(*call, '{"read": ["/project/**"]}', sidecar=sidecar.url)
+        (denial,) = await typescript(*call, sidecar=sidecar.url, code=1)
+    assert result == '"/project/a.py"'
+    assert "none was asked for" in denial
 
 
 def test_the_revocation_benchmark_runs_and_cleans_up(tmp_path):

@@ -1,9 +1,9 @@
 // Negotiate for one tool and call it, through `capneg sidecar`. This needs nothing but `fetch`.
 
 const base = process.env.SIDECAR;
-const [provider, tool, json = "{}"] = process.argv.slice(2);
+const [provider, tool, json = "{}", scope] = process.argv.slice(2);
 if (!base || !tool) {
-  console.error("usage: SIDECAR=URL npx tsx call.ts PROVIDER TOOL [JSON]");
+  console.error("usage: SIDECAR=URL npx tsx call.ts PROVIDER TOOL [ARGUMENTS [SCOPE]]");
   process.exit(2);
 }
 
@@ -19,7 +19,7 @@ async function post<Answer>(route: string, body: object): Promise<Answer> {
   return answer;
 }
 
-const request = { ttl: "5m", require: { tools: [tool] } };
+const request = { ttl: "5m", require: { tools: [tool], scope: scope && JSON.parse(scope) } };
 const grant = await post<{ id: string }>("negotiate", { provider, request });
 const call = { grant: grant.id, tool, arguments: JSON.parse(json) };
 const { result } = await post<{ result: unknown }>("call", call);

@@ -82,7 +82,7 @@ def test_no_listing_is_judged_by_a_part_of_a_forbidden_name(root):
 
 def test_a_grant_that_is_left_with_no_path_blames_no_folder():
     nothing = PathSet((), ("/**",))
-    with pytest.raises(Denied, match="each path that was asked for is forbidden"):
+    with pytest.raises(Denied, match="none was asked for, or each is forbidden"):
         PathChecker(AgreedScope(nothing, nothing), local=False).check("/a/b", "read")
 
 

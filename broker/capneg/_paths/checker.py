@@ -373,7 +373,8 @@ def _why_not(granted: PathSet, path: str) -> str:
     if topmost < len(above):
         return f": {above[topmost][:200]!r} is forbidden"
     is_emptied = forbids != granted.except_
-    return ": each path that was asked for is forbidden, or not on offer" if is_emptied else ""
+    cause = ": it has no path, as none was asked for, or each is forbidden or not on offer"
+    return cause if is_emptied else ""
 
 
 def _lineage(path: str) -> list[str]:
