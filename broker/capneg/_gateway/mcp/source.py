@@ -111,7 +111,8 @@ class OfferSource(LiveOffer):
             self._waiting[holder] = dict(_within(waiting.items(), _ROOM_OF_ONE_CALLER))
             return
         self._waiting[holder] = news
-        turn = max(self._next_turn.get(holder, 0), now - _CHANGES_AT_ONCE * _SECONDS_PER_CHANGE)
+        earliest = now - _CHANGES_AT_ONCE * _SECONDS_PER_CHANGE  # Below 0 just after a boot.
+        turn = max(self._next_turn.get(holder, earliest), earliest)
         self._next_turn[holder] = turn = turn + _SECONDS_PER_CHANGE
         if turn <= now:
             self._take_turn(holder)
