@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import gc
+import threading
 import time
 
 import pytest
 
 import capneg
 from capneg._client import provider, verifier_of
-from capneg._client.upkeep import upkeep_of
+from capneg._client.upkeep import upkeep_loop, upkeep_of
 from capneg._threads import block_on, blocking_loop
 from tests.support.documents import needing, offering
 from tests.support.guards import verdict
@@ -137,7 +138,11 @@ async def test_a_closed_loop_is_named_and_its_upkeep_ends(stack, planner, coder)
     async def start():
         return await belongings(agent, coder.name), await agent.guard(max_silence=0.5)
 
+    # The loop closes before the upkeep has begun.
+    is_closed = threading.Event()
+    upkeep_loop().call_soon_threadsafe(is_closed.wait, 30)
     held, guard = await asyncio.to_thread(asyncio.run, start())
+    is_closed.set()
     assert await refusals(*held) == {"wrong_loop"}
     revocations = verifier_of(guard).revocations
     await eventually(lambda: "connect_sync" in str(revocations.last_error))

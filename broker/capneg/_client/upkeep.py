@@ -101,6 +101,7 @@ class Job:
     ) -> None:
         async with upkeep.in_use():
             task = asyncio.create_task(work(upkeep))
+            await asyncio.sleep(0)  # Work that is cancelled before it has begun skips its clean-up.
             while not (self._wake.is_set() or owner.is_closed() or task.done()):
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._wake.wait(), _LOOK_SECONDS)
