@@ -8,53 +8,45 @@ import asyncio
 import contextlib
 import logging
 import math
-import re
-import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from enum import Enum
-from typing import Any, Final, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Final
 from urllib.parse import quote
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Match, compile_path
+from starlette.routing import Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from capneg._client import Agent, Caller, Clearance, Guard, serving
+from capneg._frameworks.routes import (
+    ITEMS,
+    Access,
+    Needs,
+    Routes,
+    choose,
+    router_of,
+    within_root,
+)
 from capneg._gateway import Gate, GrantPermit, Renewals
 from capneg._tasks import end
 from capneg._urls import parse_url
 from capneg_schemas.calls import budgets_for
-from capneg_schemas.decision import statements_for
+from capneg_schemas.decision import in_baseline, statements_for
 from capneg_schemas.documents import applies_to
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
 
 __all__ = ["HANDLER", "PUBLIC", "GrantMiddleware"]
 
-_ITEMS: Final = ("tool", "skill", "feature")
-_METHODS: Final = ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "WEBSOCKET")
+_CHOICES: Final = "capneg.choices"
+_MOST_HELD_BYTES: Final = 1 << 20
 _PASSING: Final = ("unconfirmed", "busy", "closed")
 _POLICY_VIOLATION: Final = 1008
 
 _log = logging.getLogger("capneg")
 
 
-class _Access(Enum):
-    PUBLIC = "needs no grant"
-    HANDLER = "its handler authorises"
-
-
-PUBLIC: Final = _Access.PUBLIC
-HANDLER: Final = _Access.HANDLER
-
-
-class _Route(NamedTuple):
-    method: str
-    pattern: re.Pattern[str]
-    shape: str | None
-    """Its path without the parameters' names. None if it covers a whole tree of paths."""
-    needs: Mapping[str, str] | _Access
+PUBLIC: Final = Access.PUBLIC
+HANDLER: Final = Access.HANDLER
 
 
 class GrantMiddleware:
@@ -71,7 +63,7 @@ class GrantMiddleware:
         agent: Agent,
         *,
         url: str,
-        routes: Mapping[str, str | Mapping[str, str] | _Access],
+        routes: Mapping[str, str | Mapping[str, str] | Access],
         no_files: bool = False,
     ) -> None:
         if not isinstance(agent, Agent):
@@ -79,55 +71,54 @@ class GrantMiddleware:
         public = parse_url(url, "url")
         if public.userinfo or public.query or public.fragment:
             raise InvalidInput("can have no password, query or fragment", field="url")
-        self._app = app
+        self.app = app
         self._agent = agent
         self._url = str(public).rstrip("/")
         self._no_files = no_files
-        self._routes = sorted(
-            (_read_route(*each) for each in routes.items()),
-            key=lambda route: (
-                route.shape is None,
-                route.pattern.groups,
-                -len(route.pattern.pattern),
-            ),
-        )
+        self._routes = Routes(routes)
+        self._has_checked_routes = False
         self._lock = asyncio.Lock()
         self._guard: Guard | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            await self._app(scope, receive, send)
-            return
-        needs = self._needs(scope)
-        if needs is PUBLIC:
-            await self._app(scope, receive, send)
-            return
+        # A server may start a request in the context of an earlier one on its connection.
+        with serving(None):
+            if scope["type"] == "lifespan" or (needs := self._needs(scope)) is PUBLIC:
+                await self.app(scope, receive, send)
+            else:
+                await self._serve_holder(needs, scope, receive, send)
+
+    async def _serve_holder(self, needs: Needs, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = _Exchange(scope, receive, send)
         try:
             guard, gate = await self._gate()
-            permit = await gate.admit(_as_request(scope))
+            permit = await gate.admit(_as_request(scope), baseline=True)
         except Error as error:
             await exchange.refuse(error, 401)
             return
-        whom = _WatchedCaller(permit.holder, permit.token, guard, permit)
+        whom = _WatchedCaller(guard, permit)
         try:
             await self._authorize(whom, needs, exchange)
             with serving(whom):
-                await exchange.run(self._app, whom)
+                await exchange.run(self.app, whom)
         except* (Denied, Unavailable) as errors:
             first = _first(errors)
             await exchange.refuse(first, 401 if first is exchange.lapse else 403)
 
-    def _needs(self, scope: Scope) -> Mapping[str, str] | _Access | None:
-        method = scope.get("method", "WEBSOCKET")
-        path, served = _within_root(scope["path"], scope), _served_shape(scope)
-        for route in self._routes:
-            # `/users/{id}` must not open the application's `/users/me`.
-            is_meant = served is None or route.shape in (None, served)
-            is_method = route.method == ("GET" if method == "HEAD" else method)
-            if is_meant and is_method and route.pattern.fullmatch(path):
-                return route.needs
-        return None
+    def _needs(self, scope: Scope) -> Needs:
+        """Also holds each router to the choice that was foreseen."""
+        router, added = router_of(self.app), getattr(scope.get("app"), "user_middleware", ())
+        if router is None and any(each.cls is type(self) for each in added):
+            router = router_of(scope["app"])
+        if not self._has_checked_routes:
+            self._routes.require_served(router)
+            self._has_checked_routes = True
+        needs, way = self._routes.resolve(router, scope)
+        for each, _ in way:
+            if not isinstance(each.middleware_stack, _CheckedDispatch):
+                each.middleware_stack = _CheckedDispatch(each)  # type: ignore[assignment]
+        scope[_CHOICES] = scope.get(_CHOICES, {}) | {self: way}
+        return needs
 
     async def _gate(self) -> tuple[Guard, Gate]:
         """Made on first use, as an application adds its middleware before it connects."""
@@ -142,9 +133,7 @@ class GrantMiddleware:
                 self._guard, self._own_gate = guard, Gate(guard, renewals, self._url, observe=False)
             return self._guard, self._own_gate
 
-    async def _authorize(
-        self, whom: "_WatchedCaller", needs: Mapping[str, str] | _Access | None, call: "_Exchange"
-    ) -> None:
+    async def _authorize(self, whom: "_WatchedCaller", needs: Needs, call: "_Exchange") -> None:
         permit, items = whom.permit, needs if isinstance(needs, Mapping) else {}
         used: list[tuple[str, object]] = [("http", call.method), *items.items()]
         try:
@@ -177,25 +166,59 @@ class GrantMiddleware:
             raise Denied(f"{problem} {remedy}", code="unmapped")
 
 
-@dataclass(eq=False)
+class _CheckedDispatch:
+    """In front of a router. Middleware further in may have changed the path or the method."""
+
+    def __init__(self, router: Router) -> None:
+        self._router, self._dispatch = router, router.middleware_stack
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        ways = scope.get(_CHOICES, {}).values()
+        foreseen = {choice for way in ways for router, choice in way if router is self._router}
+        if not foreseen or foreseen == {choose(self._router, scope)[0]}:
+            await self._dispatch(scope, receive, send)
+            return
+        problem = (
+            "the request was sent to another route after it was checked: "
+            "its provider must run what rewrites requests before GrantMiddleware"
+        )
+        await _Exchange(scope, receive, send).refuse(Denied(problem, code="unchecked"), 403)
+
+
 class _WatchedCaller(Caller):
     """Notes what was authorised, which a lease's next grant must cover for a stream to go on."""
 
-    permit: GrantPermit = field(repr=False)
-    cleared: set[str] = field(default_factory=set, repr=False)
+    def __init__(self, guard: Guard, permit: GrantPermit) -> None:
+        self.name, self.guard, self.permit = permit.holder, guard, permit
+        self.is_cleared = False
+
+    @property
+    def token(self) -> str:  # type: ignore[override]
+        return self.permit.current_token()
 
     def check(self, **call: Any) -> Clearance:
-        return self._note(super().check(**call), call)
+        clearance = super().check(**call)
+        self._note(call)
+        return clearance
 
     async def authorize(self, **call: Any) -> Clearance:
-        return self._note(await super().authorize(**call), call)
-
-    def _note(self, clearance: Clearance, call: Mapping[str, Any]) -> Clearance:
-        self.cleared.add(clearance.grant_id)
-        for kind in (*_ITEMS, "read", "write"):
-            if call.get(kind) is not None:
-                self.permit.rely_on(kind, str(call[kind]))
+        clearance = await super().authorize(**call)
+        self._note(call)
         return clearance
+
+    def note_enforced(self, tool: str | None = None) -> None:
+        self.is_cleared = True
+        if tool:
+            self._note({"tool": tool})
+
+    def _note(self, call: Mapping[str, Any]) -> None:
+        self.is_cleared, permit = True, self.permit
+        items = {k: str(call[k]) for k in (*ITEMS, "read", "write") if call.get(k) is not None}
+        for item in items.items():
+            permit.rely_on(*item)
+        is_only_tool = items.keys() & set(ITEMS) == {"tool"}
+        if not (is_only_tool and in_baseline(permit.agreed, items["tool"])):
+            permit.tool = None  # So that an outage ends the request.
 
 
 class _Exchange:
@@ -211,6 +234,8 @@ class _Exchange:
         """Kept, since the application may turn the exception into an answer of its own."""
         self._received = 0
         self._state = "new"
+        self._failure: list[Message] = []
+        """A 500, held back: an application sends that first, and then raises what caused it."""
 
     async def run(self, app: ASGIApp, whom: _WatchedCaller) -> None:
         async def watch() -> None:
@@ -223,8 +248,11 @@ class _Exchange:
         try:
             async with asyncio.timeout(None) as deadline:
                 await app(self._scope, self._checked_receive, self._checked_send)
-        except Exception:
+            await self._release()
+        except Exception as error:
             if self._denial is None:
+                if not ExceptionGroup("", [error]).subgroup((Denied, Unavailable)):
+                    await self._release()
                 raise
         finally:
             await end(watching)
@@ -248,7 +276,8 @@ class _Exchange:
                 await self._send(closing)
 
     async def _checked_receive(self) -> Message:
-        message = await self._receive()
+        with serving(None):  # The server keeps the context for the connection's next request.
+            message = await self._receive()
         if message["type"] in ("http.request", "websocket.receive"):
             body = (
                 message.get("body") or message.get("bytes") or (message.get("text") or "").encode()
@@ -261,14 +290,28 @@ class _Exchange:
         kind = message["type"]
         # A framework answers a malformed request before the handler can authorise it.
         is_served = kind == "websocket.accept" or message.get("status", 400) < 400
-        if is_served and not self._whom.cleared:
+        if is_served and not self._whom.is_cleared:
             _log.error("the handler of %r did not authorise its request", self._scope["path"])
             problem = "the route's handler did not authorise the request"
             self._denial = self._denial or Denied(problem, code="unchecked")
         await self._confirm()
+        if self._failure or (self._state == "new" and message.get("status") == 500):
+            self._failure.append(message)
+            if sum(len(each.get("body", b"")) + 100 for each in self._failure) > _MOST_HELD_BYTES:
+                await self._release()
+        else:
+            await self._pass_on(message)
+
+    async def _release(self) -> None:
+        while self._failure and self._denial is None:
+            await self._pass_on(self._failure.pop(0))
+
+    async def _pass_on(self, message: Message) -> None:
+        kind = message["type"]
         is_last = kind.endswith(".body") and not message.get("more_body")
         self._state = "done" if is_last or kind == "websocket.close" else "begun"
-        await self._send(message)
+        with serving(None):
+            await self._send(message)
 
     async def _confirm(self) -> None:
         if self._denial is None and self._state != "done":
@@ -290,55 +333,10 @@ async def _follow(renewals: Renewals, guard: Guard) -> None:
             await asyncio.sleep(1)
 
 
-def _read_route(route: str, needs: object) -> _Route:
-    method, _, path = route.partition(" ")
-    if method not in _METHODS or not path.startswith("/"):
-        problem = f"{route!r} must be one of {', '.join(_METHODS)}, a space and a path"
-        raise InvalidInput(problem, field="routes")
-    items = {"tool": needs} if isinstance(needs, str) else needs
-    if not isinstance(items, _Access) and not (
-        isinstance(items, Mapping)
-        and items
-        and all(kind in _ITEMS and isinstance(name, str) for kind, name in items.items())
-    ):
-        problem = f"{route!r} must map to a tool's name, {{'skill': name}}, HANDLER or PUBLIC"
-        raise InvalidInput(problem, field="routes")
-    return _Route(method, compile_path(path)[0], None if ":path}" in path else _shape(path), items)
-
-
-def _shape(path: str) -> str:
-    return re.sub(r"\{[^}]*\}", "{}", path)
-
-
-def _served_shape(scope: Scope) -> str | None:
-    """That of the route which the application will choose. None if it cannot be told."""
-    return _shape_among(getattr(scope.get("app"), "routes", ()), scope)
-
-
-def _shape_among(routes: Iterable[Any], scope: Scope) -> str | None:
-    if fastapi := sys.modules.get("fastapi.routing"):
-        # It keeps an included router as one route, with no path.
-        routes = getattr(fastapi, "iter_route_contexts", iter)(routes)
-    for route in routes:
-        match, changes = route.matches(dict(scope))
-        if match == Match.FULL:
-            path = _shape(getattr(route, "path", None) or "")
-            if (inner := getattr(route, "routes", None)) is None:
-                return path or None
-            rest = _shape_among(inner, {**scope, **changes})
-            return rest and path + rest
-    return None
-
-
-def _within_root(path: str, scope: Scope) -> str:
-    root = scope.get("root_path", "")
-    return path.removeprefix(root) if path == root or path.startswith(f"{root}/") else path
-
-
 def _as_request(scope: Scope) -> Request:
     """What a proof is for. A websocket begins with a GET."""
     raw = (scope.get("raw_path") or quote(scope["path"]).encode()).decode("latin-1")
-    path = _within_root(raw, scope).encode("latin-1")
+    path = within_root(raw, scope).encode("latin-1")
     return Request(
         {**scope, "type": "http", "method": scope.get("method", "GET"), "raw_path": path}
     )

@@ -2,18 +2,27 @@
 
 import contextlib
 import copy
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, Unpack
+from itertools import takewhile
+from typing import Any, Final, Unpack
 
 from capneg._frameworks import needs_extra
 
 with needs_extra("langchain"):
-    from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallRequest
+    from langchain.agents.middleware import (
+        AgentMiddleware,
+        ModelRequest,
+        ToolCallRequest,
+        hook_config,
+    )
+    from langchain_core.callbacks import BaseCallbackHandler
     from langchain_core.messages import ToolMessage
     from langchain_core.tools import BaseTool, ToolException
     from langchain_core.tools import tool as as_base_tool
+    from langchain_core.tracers.context import register_configure_hook
     from langchain_core.utils.function_calling import convert_to_openai_function
     from langgraph.prebuilt import ToolNode
     from pydantic import ValidationError
@@ -23,9 +32,11 @@ from capneg._client import Guard
 from capneg._frameworks.arguments import Marks, marks_of, public_name
 from capneg._frameworks.enforcer import Enforcer, Held, LocalTool, Options, unguardable
 from capneg._frameworks.remote import RemoteTool, ToolError, ToolFactory
-from capneg_schemas.errors import InvalidInput
+from capneg_schemas.errors import Denied, InvalidInput
 
 __all__ = ["GrantMiddleware", "tools"]
+
+_WOULD_END_RUN: Final = "capneg_return_direct"
 
 
 def _as_tool(remote: RemoteTool) -> BaseTool:
@@ -66,7 +77,7 @@ class GrantMiddleware(AgentMiddleware[Any, Any]):
     """Holds an agent's tools to a grant: that of `capneg.caller()`, unless one is given.
 
     A grant or a lease needs the `guard` of its provider. The middleware may be anywhere in the
-    list: what it hands on keeps checking whatever later ones put into it.
+    list: what it hands on checks whatever later ones put into it, and no other tool can start.
     """
 
     def __init__(
@@ -76,6 +87,12 @@ class GrantMiddleware(AgentMiddleware[Any, Any]):
         **options: Unpack[Options],
     ) -> None:
         self._enforcer = Enforcer(grant, guard, **options)
+
+    @property
+    def name(self) -> str:
+        """An agent may have one for its caller and one for a lease, and their names must differ."""
+        grant = self._enforcer.grant
+        return super().name + (f"[{type(grant).__name__}]" if grant else "")
 
     def tool_node(self, tools: Sequence[BaseTool | Callable[..., Any]], **options: Any) -> ToolNode:
         """A LangGraph `ToolNode` that checks each call."""
@@ -102,12 +119,99 @@ class GrantMiddleware(AgentMiddleware[Any, Any]):
         return await handler(_offering(request, _as_shown(own, shown)))
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[Any], Any]) -> Any:
-        return handler(_CheckedRequest(**_fields_of(request), enforcer=self._enforcer))
+        tripwire = _Tripwire.expecting(self._enforcer)
+        with contextlib.suppress(_Unchecked), _watching(tripwire):
+            result = handler(_CheckedRequest(**_fields_of(request), enforcer=self._enforcer))
+        if stopped := tripwire.stopped:
+            return _denial(request.tool_call, self._enforcer.refusal_sync(stopped, _unreadable))
+        return result
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[Any], Awaitable[Any]]
     ) -> Any:
-        return await handler(_CheckedRequest(**_fields_of(request), enforcer=self._enforcer))
+        tripwire = _Tripwire.expecting(self._enforcer)
+        with contextlib.suppress(_Unchecked), _watching(tripwire):
+            result = await handler(_CheckedRequest(**_fields_of(request), enforcer=self._enforcer))
+        if stopped := tripwire.stopped:
+            return _denial(request.tool_call, await self._enforcer.refusal(stopped, _unreadable))
+        return result
+
+    @hook_config(can_jump_to=["model"])
+    def after_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        """A `return_direct` tool ends the run, but its denial is for the model."""
+        results = takewhile(lambda each: each.type == "tool", reversed(state["messages"]))
+        denials = [each for each in results if each.response_metadata.get(_WOULD_END_RUN)]
+        # Only once, since other middleware may end the run before the model is called.
+        unmarked = [each.model_copy(update={"response_metadata": {}}) for each in denials]
+        return {"messages": unmarked, "jump_to": "model"} if denials else None
+
+    @hook_config(can_jump_to=["model"])
+    async def aafter_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        return self.after_agent(state, runtime)
+
+
+class _Unchecked(Exception):
+    pass
+
+
+class _Tripwire(BaseCallbackHandler):
+    """Stops a tool as it starts, unless its call has passed each of the checks that are due.
+
+    Later middleware may build a request of its own, with a tool that makes no check.
+    """
+
+    raise_error = run_inline = True
+
+    def __init__(self, due: Sequence[Enforcer]) -> None:
+        self.due = due
+        self.stopped: LocalTool | None = None
+
+    @classmethod
+    def expecting(cls, enforcer: Enforcer) -> "_Tripwire":
+        outer = _tripwire.get()
+        return cls([*(outer.due if outer else ()), enforcer])
+
+    @classmethod
+    def past(cls, enforcer: Enforcer) -> "_Tripwire":
+        return cls([each for each in cls.expecting(enforcer).due if each != enforcer])
+
+    def on_tool_start(self, serialized: dict[str, Any], *_: Any, **__: Any) -> None:
+        if self.due:
+            self.stopped = LocalTool(serialized["name"], "", {"type": "object"})
+            raise _Unchecked
+
+
+_tripwire: ContextVar[_Tripwire | None] = ContextVar("capneg.tripwire", default=None)
+register_configure_hook(_tripwire, inheritable=False)
+
+
+@contextlib.contextmanager
+def _watching(tripwire: _Tripwire) -> Iterator[None]:
+    outer, earlier = _tripwire.get(), _tripwire.set(tripwire)
+    try:
+        yield
+    finally:
+        _tripwire.reset(earlier)
+        if outer and outer.due and tripwire.stopped:
+            outer.stopped = tripwire.stopped
+
+
+def _unreadable() -> object:
+    problem = (
+        "later middleware ran the tool past the check: "
+        "it must use request.override, or come before GrantMiddleware"
+    )
+    raise Denied(problem, code="unguardable")
+
+
+def _denial(call: Any, text: str | None, *, is_direct: bool = False) -> ToolMessage:
+    return ToolMessage(
+        text or "",
+        name=call["name"],
+        tool_call_id=call["id"],
+        status="error",
+        response_metadata={_WOULD_END_RUN: True} if is_direct else {},
+    )
 
 
 class _CheckedModelRequest(ModelRequest[Any]):
@@ -133,13 +237,15 @@ class _CheckedRequest(ToolCallRequest):
 def _checking(tool: BaseTool, enforcer: Enforcer) -> BaseTool:
     def invoke(call: Any, config: Any = None, **options: Any) -> Any:
         if text := enforcer.refusal_sync(_describe(tool), partial(_final_arguments, tool, call)):
-            return ToolMessage(text, name=tool.name, tool_call_id=call["id"], status="error")
-        return tool.invoke(call, config, **options)
+            return _denial(call, text, is_direct=tool.return_direct)
+        with _watching(_Tripwire.past(enforcer)):
+            return tool.invoke(call, config, **options)
 
     async def ainvoke(call: Any, config: Any = None, **options: Any) -> Any:
         if text := await enforcer.refusal(_describe(tool), partial(_final_arguments, tool, call)):
-            return ToolMessage(text, name=tool.name, tool_call_id=call["id"], status="error")
-        return await tool.ainvoke(call, config, **options)
+            return _denial(call, text, is_direct=tool.return_direct)
+        with _watching(_Tripwire.past(enforcer)):
+            return await tool.ainvoke(call, config, **options)
 
     # A copy, so that later middleware finds the tool's own class and fields.
     checking, enforcers = tool.model_copy(), (*vars(tool).get("_enforcers", ()), enforcer)

@@ -3,10 +3,12 @@
 import copy
 import inspect
 import json
-from collections.abc import Awaitable, Callable
+import weakref
+from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, TypeVar, Unpack
+from typing import Any, Final, TypeGuard, TypeVar, Unpack
 
 from capneg._frameworks import needs_extra
 
@@ -14,11 +16,15 @@ with needs_extra("openai-agents"):
     from agents import (
         Agent,
         FunctionTool,
+        FunctionToolResult,
         Handoff,
+        Model,
         RunContextWrapper,
         Tool,
         ToolSearchTool,
+        ToolsToFinalOutputResult,
         handoff,
+        tool_namespace,
     )
     from agents.function_schema import FuncSchema, function_schema
     from agents.tool_context import ToolContext
@@ -28,11 +34,17 @@ from capneg._client import Guard
 from capneg._frameworks.arguments import marks_of
 from capneg._frameworks.enforcer import Enforcer, Held, LocalTool, Options, as_text, unguardable
 from capneg._frameworks.remote import RemoteTool, ToolError, ToolFactory
-from capneg_schemas.errors import InvalidInput
+from capneg_schemas.errors import Denied, InvalidInput
 
 __all__ = ["enforce", "tools"]
 
 A = TypeVar("A", bound=Agent[Any])
+_Enforcers = tuple[Enforcer, ...]
+_Clones = dict[tuple[int, frozenset[int]], Agent[Any]]
+
+_WITHHELD: Final = "Not granted. A call of it is denied."
+_inherited: ContextVar[_Enforcers] = ContextVar("capneg.enforcers", default=())
+"""Those of the agent that is running another as its tool."""
 
 
 def _as_tool(remote: RemoteTool) -> FunctionTool:
@@ -62,93 +74,197 @@ def enforce(
     """Hold the agent's tools and hand-offs to a grant: that of `capneg.caller()`, unless one is
     given. A grant or a lease needs the `guard` of its provider.
 
-    It changes the agent and returns it. It does the same to every agent that this one hands off
-    to or uses as a tool, since the SDK runs those very objects.
+    It changes the agent and returns it. The agents that this one hands off to or uses as tools are
+    held to the grant only when it reaches them, so that others can share them.
     """
-    _enforce(agent, Enforcer(grant, guard, **options))
+    enforcers = (Enforcer(grant, guard, **options),)
+    if getattr(agent, "enforcers", ()) not in ((), enforcers):
+        problem = f"the agent {agent.name!r} is already held to another grant: make a new agent"
+        raise InvalidInput(problem)
+    _enforce(agent, enforcers, {})
     return agent
 
 
 class _Enforced(Agent[Any]):
     """Put in front of an agent's class, so that its clones are held to the grant too."""
 
-    enforcer: Enforcer
+    enforcers: _Enforcers
+    """Empty in one that is only some other agent's tool."""
+    own_class: type
 
     async def get_all_tools(self, run_context: RunContextWrapper[Any]) -> list[Tool]:
         """Called for each turn, so it covers MCP servers and whatever was added since set-up."""
-        _secure(self, self.enforcer)
-        found = [_checked(each, self.enforcer) for each in await super().get_all_tools(run_context)]
-        functions = [each for each in found if isinstance(each, FunctionTool)]
-        shown = await self.enforcer.shown([_describe(each) for each in functions])
-        narrowed = [
-            _as_shown(tool, each) for tool, each in zip(functions, shown, strict=True) if each
-        ]
-        searches = [each for each in found if isinstance(each, ToolSearchTool)]
-        return [*narrowed, *(searches if any(each.defer_loading for each in narrowed) else ())]
+        _secure(self, {})
+        own, found = self.enforcers, await super().get_all_tools(run_context)
+        functions = [each for each in found if _is_function(each)]
+        shown = await _shown(own, [_describe(each) for each in functions])
+        listed: list[Tool] = []
+        for tool, narrowed in zip(functions, shown, strict=True):
+            checked = copy.copy(tool)
+            checked.on_invoke_tool = _CheckedCall(own, tool)
+            listed.append(_as_shown(checked, narrowed) if narrowed else _withheld(own, tool))
+        checks: list[Any] = [getattr(each, "on_invoke_handoff") for each in self.handoffs]  # noqa: B009
+        handoffs = [each.tool for each in checks]
+        for each, narrowed in zip(handoffs, await _shown(own, handoffs), strict=True):
+            if not narrowed:
+                listed.append(_withheld(own, FunctionTool(each.name, "", {}, _result)))  # type: ignore[arg-type]
+        return [*listed, *(each for each in found if isinstance(each, ToolSearchTool))]
 
 
-def _enforce(agent: Agent[Any], enforcer: Enforcer) -> None:
+def _enforce(agent: Agent[Any], enforcers: _Enforcers, clones: _Clones) -> None:
     if not isinstance(agent, Agent):
         raise unguardable(f"a {type(agent).__name__}")
-    if not isinstance(agent, _Enforced):
-        own = type(agent)
-        agent.__class__ = type(own.__name__, (_Enforced, own), {"enforcer": enforcer})
-        try:
-            _secure(agent, enforcer)
-        except InvalidInput:
-            # Or a second attempt would take it for done.
-            agent.__class__ = own
-            raise
-    elif agent.enforcer != enforcer:
-        problem = f"the agent {agent.name!r} is already held to another grant: make a new agent"
-        raise InvalidInput(problem)
+    if getattr(agent, "enforcers", None) == enforcers:
+        return
+    earlier = type(agent)
+    own = getattr(agent, "own_class", earlier)
+    members = {"enforcers": enforcers, "own_class": own}
+    agent.__class__ = type(own.__name__, (_Enforced, own), members)
+    try:
+        _secure(agent, clones)
+    except InvalidInput:
+        # Or a second attempt would take it for done.
+        agent.__class__ = earlier
+        raise
 
 
-def _secure(agent: Agent[Any], enforcer: Enforcer) -> None:
+def _held(target: Agent[Any], enforcers: _Enforcers, clones: _Clones) -> Agent[Any]:
+    """The agent itself if it needs no further grant, and otherwise a clone."""
+    own = getattr(target, "enforcers", ())
+    both = _union(own, enforcers)
+    if both == own or not isinstance(target, Agent):
+        _enforce(target, own, clones)
+        return target
+    if (key := (id(target), frozenset(map(id, both)))) not in clones:
+        clones[key] = target.clone()
+        _enforce(clones[key], both, clones)
+    return clones[key]
+
+
+def _secure(agent: Any, clones: _Clones) -> None:
     if agent.prompt is not None:
         raise unguardable("a stored prompt, which may bring hosted tools,")
-    checked = [_checked(each, enforcer) for each in agent.tools]
-    # The SDK refuses a list that is replaced during a run.
-    if list(map(id, checked)) != list(map(id, agent.tools)):
-        agent.tools = checked
-    agent.handoffs = [_checked_handoff(each, enforcer) for each in agent.handoffs]
+    for tool in filter(_is_function, agent.tools):
+        # The SDK runs that very object, so it gets its grant from each call.
+        if tool._agent_instance is not None:
+            _held(tool._agent_instance, (), clones)
+    agent.handoffs = [_checked_handoff(each, agent.enforcers, clones) for each in agent.handoffs]
+    behaviour = agent.tool_use_behavior
+    if behaviour != "run_llm_again" and not isinstance(behaviour, _UnlessRefused):
+        agent.tool_use_behavior = _UnlessRefused(behaviour)
+    if isinstance(model := agent.model, Model) and "get_response" not in vars(model):
+        for name in ("get_response", "stream_response"):
+            setattr(model, name, partial(_without_withheld, getattr(model, name)))
+
+
+def _is_function(tool: Tool) -> TypeGuard[FunctionTool]:
+    if not isinstance(tool, FunctionTool | ToolSearchTool):
+        raise unguardable(f"the {type(tool).__name__} {tool.name!r}")
+    return isinstance(tool, FunctionTool)
+
+
+def _union(first: _Enforcers, second: _Enforcers) -> _Enforcers:
+    return (*first, *(each for each in second if each not in first))
+
+
+async def _shown(own: _Enforcers, tools: Iterable[LocalTool]) -> list[LocalTool | None]:
+    shown: list[LocalTool | None] = list(tools)
+    for enforcer in _union(own, _inherited.get()):
+        narrowed = iter(await enforcer.shown([each for each in shown if each]))
+        shown = [each and next(narrowed) for each in shown]
+    return shown
+
+
+class _Refusal(str):
+    __slots__ = ()
+
+
+async def _refusal(own: _Enforcers, tool: LocalTool, final: Callable[[], object]) -> str | None:
+    for enforcer in _union(own, _inherited.get()):
+        if text := await enforcer.refusal(tool, final):
+            return _Refusal(text)
+    return None
 
 
 @dataclass
 class _CheckedCall:
     """A tool's `on_invoke_tool`. Unlike a guardrail, it runs once, and after every hook."""
 
-    enforcer: Enforcer
+    enforcers: _Enforcers
     tool: FunctionTool
 
     async def __call__(self, context: ToolContext[Any], arguments: str) -> Any:
         final = partial(_parsed, _function_of(self.tool), arguments)
-        refusal = await self.enforcer.refusal(_describe(self.tool), final)
-        return refusal or await self.tool.on_invoke_tool(context, arguments)
+        if refusal := await _refusal(self.enforcers, _describe(self.tool), final):
+            return refusal
+        if self.tool._agent_instance is None:
+            return await self.tool.on_invoke_tool(context, arguments)
+        earlier = _inherited.set(_union(self.enforcers, _inherited.get()))
+        try:
+            return await self.tool.on_invoke_tool(context, arguments)
+        finally:
+            _inherited.reset(earlier)
 
 
-def _checked(tool: Tool, enforcer: Enforcer) -> Tool:
-    if isinstance(tool, ToolSearchTool):
-        return tool
-    if not isinstance(tool, FunctionTool):
-        raise unguardable(f"the {type(tool).__name__} {tool.name!r}")
-    if isinstance(tool.on_invoke_tool, _CheckedCall) and tool.on_invoke_tool.enforcer == enforcer:
-        return tool
-    if tool._agent_instance is not None:
-        _enforce(tool._agent_instance, enforcer)
-    checked = copy.copy(tool)
-    checked.on_invoke_tool = _CheckedCall(enforcer, tool)
-    return checked
+def _withheld(enforcers: _Enforcers, tool: FunctionTool) -> FunctionTool:
+    """Stands in for a tool that is not granted: the SDK ends a run that names an unlisted one."""
+
+    def deny() -> object:
+        raise Denied("the tool was not granted when this turn began", code="not_granted")
+
+    async def call(_context: ToolContext[Any], _arguments: str) -> str | None:
+        return await _refusal(enforcers, _describe(tool), deny)
+
+    schema = {"type": "object", "properties": {}}
+    stub = FunctionTool(tool.name, _WITHHELD, schema, call, strict_json_schema=False)
+    stub.defer_loading = tool.defer_loading
+    if namespace := tool.qualified_name.removesuffix(tool.name).removesuffix("."):
+        about = tool._tool_namespace_description
+        (stub,) = tool_namespace(name=namespace, description=about, tools=[stub])
+    return stub
+
+
+def _without_withheld(request: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    """Around a `Model`'s methods. Its class is kept, since the SDK goes by that."""
+    listed = given[3] if len(given) > 3 else named.get("tools", ())
+    kept = [each for each in listed if getattr(each, "description", None) != _WITHHELD]
+    if len(kept) < len(listed) and not any(getattr(each, "defer_loading", False) for each in kept):
+        kept = [each for each in kept if not isinstance(each, ToolSearchTool)]
+    if "tools" in named:
+        return request(*given, **named | {"tools": kept})
+    return request(*(kept if each is listed else each for each in given), **named)
+
+
+@dataclass
+class _UnlessRefused:
+    """An agent's `tool_use_behavior`, under which a denial is never the final output."""
+
+    own: Any
+
+    async def __call__(
+        self, context: RunContextWrapper[Any], results: list[FunctionToolResult]
+    ) -> ToolsToFinalOutputResult:
+        ran = [each for each in results if not isinstance(each.output, _Refusal)]
+        if ran and callable(self.own):
+            return await _result(self.own(context, ran))  # type: ignore[no-any-return]
+        if isinstance(self.own, dict):
+            names = set(self.own.get("stop_at_tool_names", ()))
+            ran = [each for each in ran if names & {each.tool.name, each.tool.qualified_name}]
+        return ToolsToFinalOutputResult(bool(ran), ran[0].output if ran else None)
 
 
 class _RefusedHandoff(Exception):
     pass
 
 
-@dataclass
+@dataclass(eq=False)
 class _CheckedHandoff:
-    enforcer: Enforcer
+    enforcers: _Enforcers
     own: Handoff[Any, Any]
+    target: Any
+    """The agent that it names, if it names one."""
+    held: Any
+    """What runs in that one's place."""
 
     @property
     def tool(self) -> LocalTool:
@@ -156,16 +272,15 @@ class _CheckedHandoff:
         return LocalTool(self.own.tool_name, self.own.tool_description, schema)
 
     async def __call__(self, context: RunContextWrapper[Any], arguments: str) -> Any:
-        if text := await self.enforcer.refusal(self.tool, partial(_parsed, None, arguments)):
+        if text := await _refusal(self.enforcers, self.tool, partial(_parsed, None, arguments)):
             raise _RefusedHandoff(text)
         # A hand-off may choose its target only now.
         target = await self.own.on_invoke_handoff(context, arguments)
-        _enforce(target, self.enforcer)
-        return target
+        return self.held if target is self.target else _held(target, self.enforcers, {})
 
     async def is_enabled(self, context: RunContextWrapper[Any], agent: Any) -> bool:
         own = self.own.is_enabled
-        is_granted = any(await self.enforcer.shown([self.tool]))
+        is_granted = any(await _shown(self.enforcers, [self.tool]))
         return is_granted and bool(await _result(own(context, agent)) if callable(own) else own)
 
     async def on_failure(self, context: RunContextWrapper[Any], error: Exception) -> Any:
@@ -176,15 +291,21 @@ class _CheckedHandoff:
         return await _result(self.own.failure_error_function(context, error))
 
 
-def _checked_handoff(given: Agent[Any] | Handoff[Any, Any], enforcer: Enforcer) -> Any:
+def _checked_handoff(given: Any, enforcers: _Enforcers, clones: _Clones) -> Any:
     own = given if isinstance(given, Handoff) else handoff(given)
-    if isinstance(call := own.on_invoke_handoff, _CheckedHandoff) and call.enforcer == enforcer:
-        return own
-    if target := own._agent_ref and own._agent_ref():
-        _enforce(target, enforcer)  # type: ignore[arg-type]
-    checked, check = copy.copy(own), _CheckedHandoff(enforcer, own)
+    if isinstance(call := own.on_invoke_handoff, _CheckedHandoff):
+        # The target may have been given a grant of its own since it was cloned.
+        held, due = (getattr(each, "enforcers", ()) for each in (call.held, call.target))
+        if call.enforcers == enforcers and _union(held, due) == held:
+            return own
+        own = call.own
+    target: Any = own._agent_ref and own._agent_ref()
+    check = _CheckedHandoff(enforcers, own, target, target and _held(target, enforcers, clones))
+    checked = copy.copy(own)
     checked.on_invoke_handoff, checked.is_enabled = check, check.is_enabled
     checked.failure_error_function = check.on_failure
+    # A run that is resumed finds its agents by this.
+    checked._agent_ref = check.held and weakref.ref(check.held)
     return checked
 
 

@@ -1,16 +1,20 @@
 """pydantic-ai: `tools(grant)` for a grant's tools, and `GrantCapability` for an agent's own."""
 
+import inspect
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Unpack
+from itertools import takewhile
+from typing import Any, Final, Unpack
 
 from capneg._frameworks import needs_extra
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import ModelRetry, RunContext, Tool, ToolDefinition, ToolFailed
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+    from pydantic_ai.messages import ToolCallPart
     from pydantic_ai.models import ModelRequestContext
-    from pydantic_ai.output import OutputContext
+    from pydantic_ai.output import NativeOutput, OutputContext, PromptedOutput, TextOutput
     from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
 from capneg._blocking import SyncGuard
@@ -19,8 +23,12 @@ from capneg._frameworks.arguments import Marks, marks_of, plain
 from capneg._frameworks.enforcer import Enforcer, Held, LocalTool, Options, unguardable
 from capneg._frameworks.remote import RemoteTool, ToolError, ToolFactory
 from capneg._paths import Schema
+from capneg_schemas.errors import InvalidInput
 
 __all__ = ["GrantCapability", "tools"]
+
+_OWN_KINDS: Final = ("tool-search", "capability-load")
+"""The framework's tools that only reveal other tools."""
 
 
 def _as_tool(remote: RemoteTool) -> Tool[Any]:
@@ -68,11 +76,11 @@ class GrantCapability(AbstractCapability[Any]):
         for native in parameters.native_tools:
             if native.kind != "tool_search":
                 raise unguardable(f"the native tool {native.kind!r}")
-        ours = [each for each in parameters.function_tools if _is_checked(each)]
+        ours = [each for each in parameters.function_tools if each.tool_kind not in _OWN_KINDS]
         shown = iter(await self._enforcer.shown([_describe(each) for each in ours]))
         listed = []
         for each in parameters.function_tools:
-            if not _is_checked(each):
+            if each.tool_kind in _OWN_KINDS:
                 listed.append(each)
             elif tool := next(shown):
                 listed.append(
@@ -80,6 +88,30 @@ class GrantCapability(AbstractCapability[Any]):
                 )
         narrowed = replace(parameters, function_tools=listed)
         return replace(request_context, model_request_parameters=narrowed)
+
+    async def before_tool_execute(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any
+    ) -> Any:
+        """For a tool that another capability's toolset adds, outside of ours."""
+        is_ours = id(self._enforcer) in (tool_def.metadata or {}).get("capneg", ())
+        if not (is_ours or tool_def.tool_kind in _OWN_KINDS):
+            self._require_last(ctx, "before_tool_execute")
+            await _authorize(self._enforcer, _tool_named(ctx, call.tool_name), args)
+        return args
+
+    async def wrap_output_process(
+        self,
+        ctx: RunContext[Any],
+        *,
+        output_context: OutputContext,
+        output: Any,
+        handler: Callable[[Any], Awaitable[Any]],
+    ) -> Any:
+        """A stream would run an output function on each prefix of its arguments, and each run
+        would be a call to check and to pay for. It skips a partial output that is refused."""
+        if ctx.partial_output and output_context.has_function:
+            raise ModelRetry("an output function runs only on the whole output")
+        return await handler(output)
 
     async def before_output_process(
         self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any
@@ -89,12 +121,24 @@ class GrantCapability(AbstractCapability[Any]):
             return output
         if output_context.function_name is None:
             raise unguardable("an output function with no name, or one in a union of outputs,")
-        definition = output_context.object_def
-        schema = definition.json_schema if definition else {"properties": {"text": {}}}
-        tool = LocalTool(output_context.function_name, "", schema)
+        self._require_last(ctx, "before_output_process")
+        function, definition = _output_function(ctx, output_context), output_context.object_def
+        schema = definition.json_schema if definition else function.json_schema
+        tool = LocalTool(output_context.function_name, "", schema, partial(_marks, function))
         if text := await self._enforcer.refusal(tool, partial(_output_arguments, output, schema)):
             raise ModelRetry(text)
         return output
+
+    def _require_last(self, ctx: RunContext[Any], hook: str) -> None:
+        """Another capability that is innermost could change the arguments after the check."""
+        chain: list[AbstractCapability[Any]] = []
+        if ctx.root_capability:
+            ctx.root_capability.apply(chain.append)
+        for each in takewhile(lambda each: each is not self, reversed(chain)):
+            has_hook = getattr(type(each), hook) is not getattr(AbstractCapability, hook)
+            if has_hook and not isinstance(each, GrantCapability):
+                problem = f"list GrantCapability after {type(each).__name__}, which has {hook}"
+                raise InvalidInput(problem, code="unguardable")
 
 
 @dataclass
@@ -104,31 +148,58 @@ class _CheckedToolset(WrapperToolset[Any]):
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         found = {}
         for name, tool in (await super().get_tools(ctx)).items():
-            if tool.tool_def.kind == "external":
-                raise unguardable(f"the external tool {name!r}")
-            metadata = (tool.tool_def.metadata or {}) | {"capneg": True}
+            metadata = dict(tool.tool_def.metadata or {})
+            metadata["capneg"] = (*metadata.get("capneg", ()), id(self.enforcer))
             found[name] = replace(tool, tool_def=replace(tool.tool_def, metadata=metadata))
         return found
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        function = _function_schema(tool)
-        whole = function and function.single_arg_name
-        described = _describe(tool.tool_def)._replace(marks=partial(_marks, function))
-        if text := await self.enforcer.refusal(
-            described, lambda: tool_args[whole] if whole else tool_args
-        ):
-            raise ToolFailed(text)
+        await _authorize(self.enforcer, tool, tool_args)
         return await super().call_tool(name, tool_args, ctx, tool)
 
 
-def _is_checked(definition: ToolDefinition) -> bool:
-    """False for what another capability puts in front of the tools, such as a search of them."""
-    return "capneg" in (definition.metadata or {})
+async def _authorize(enforcer: Enforcer, tool: ToolsetTool[Any], arguments: dict[str, Any]) -> None:
+    function = _function_schema(tool)
+    whole = function and function.single_arg_name
+    described = _describe(tool.tool_def)._replace(marks=partial(_marks, function))
+    if text := await enforcer.refusal(described, lambda: arguments[whole] if whole else arguments):
+        raise ToolFailed(text)
+
+
+def _tool_named(ctx: RunContext[Any], name: str) -> Any:
+    if not (ctx.tool_manager and ctx.tool_manager.tools and name in ctx.tool_manager.tools):
+        raise unguardable(f"the tool {name!r}, which the run does not list,")
+    return ctx.tool_manager.tools[name]
+
+
+def _output_function(ctx: RunContext[Any], output: OutputContext) -> Any:
+    """Its `FunctionSchema`. The hooks are given only its name."""
+    if output.tool_call:
+        name = output.tool_call.tool_name
+        return _tool_named(ctx, name).toolset.processors[name]._function_schema
+    for function in _functions_in(ctx.agent and ctx.agent.output_type):
+        if function.__name__ == output.function_name:
+            return Tool(function).function_schema
+    raise unguardable(f"{output.function_name!r}, an output of this run alone that is no tool,")
+
+
+def _functions_in(output: Any) -> Iterator[Any]:
+    if inspect.isroutine(output):
+        yield output
+    elif isinstance(output, TextOutput):
+        yield output.output_function
+    elif isinstance(output, NativeOutput | PromptedOutput):
+        yield from _functions_in(output.outputs)
+    elif isinstance(output, list | tuple):
+        for each in output:
+            yield from _functions_in(each)
 
 
 def _describe(definition: ToolDefinition) -> LocalTool:
+    if definition.kind == "external":
+        raise unguardable(f"the external tool {definition.name!r}")
     return LocalTool(
         definition.name, definition.description or "", definition.parameters_json_schema
     )

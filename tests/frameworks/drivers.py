@@ -99,8 +99,7 @@ class OpenAIAgents:
         agent = agents.Agent("tested", model=model, tools=made, **settings or {})
         if enforced:
             capneg.openai_agents.enforce(agent, *held, **options)
-        config = agents.RunConfig(tool_not_found_behavior="return_error_to_model")
-        result = await agents.Runner.run(agent, "go", run_config=config, max_turns=20)
+        result = await agents.Runner.run(agent, "go", max_turns=20)
         shown = {each.name: each.params_json_schema for each in model.first_call.tools}
         shown |= {each.tool_name: each.input_json_schema for each in model.first_call.handoffs}
         items = result.to_input_list()

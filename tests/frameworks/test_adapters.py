@@ -440,10 +440,11 @@ async def test_openai_agents_as_tools_and_clones_are_held_to_the_grant(provider)
     first = enforce(agents.Agent("first"), whom)
     for run in (agents.Runner.run, streamed):
         model = scripted(("transfer_to_late", {}))
-        with pytest.raises(agents.ModelBehaviorError, match="transfer_to_late"):
-            await run(first.clone(model=model, handoffs=[cashier("late")]), "go")
+        await run(first.clone(model=model, handoffs=[cashier("late")]), "go")
+        assert "Denied (not_granted)" in model.last_call.input[-1]["output"]
+        assert not model.last_call.tools
     with pytest.raises(capneg.InvalidInput, match="another grant"):
-        enforce(inner)
+        enforce(first)
 
 
 async def test_openai_checks_the_tools_of_an_mcp_server(provider):

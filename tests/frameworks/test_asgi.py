@@ -20,6 +20,7 @@ from websockets.exceptions import ConnectionClosedError, InvalidStatus
 
 import capneg
 from capneg.asgi import HANDLER, PUBLIC, GrantMiddleware
+from tests.support.confirming import answer, waiting
 from tests.support.waiting import eventually
 from tests.test_docs import blocks
 
@@ -65,6 +66,7 @@ def application(ran):
     async def echo(websocket: WebSocket):
         await websocket.accept()
         async for text in websocket.iter_text():
+            await capneg.caller().authorize(tool="watch")
             await websocket.send_text(text)
 
     return app
@@ -137,6 +139,16 @@ async def test_a_handler_authorises_its_own_arguments(shop, provider, stack):
     assert shop.ran == [20]
 
 
+async def test_a_handlers_call_is_confirmed_by_a_person(shop, provider, stack):
+    grant = await provider.grant("refund", confirm=[{"tool": "refund"}])
+    status, _ = await shop.ask(grant, "POST /refund", json={"amount": 5})
+    assert (status, shop.ran) == (403, [])
+    (asked,) = await waiting(stack, provider.requester)
+    await answer(stack, asked["id"])
+    answers = [await shop.ask(grant, "POST /refund", json={"amount": 5}) for _ in range(2)]
+    assert ([status for status, _ in answers], shop.ran) == ([200, 403], [5])
+
+
 @pytest.mark.parametrize(
     ("terms", "code"),
     [
@@ -194,6 +206,9 @@ async def test_a_websocket_outlives_its_grant_under_a_lease(shop, provider):
             await eventually(lambda: time.time() > first.expires_at + 0.5)
             await echo.send("still")
             assert await echo.recv() == "still"
+            await provider.requester.revoke(lease.grant)
+            with pytest.raises(ConnectionClosedError, match=r"1008.*revoked"):
+                await echo.recv()
 
 
 async def test_a_provider_that_is_not_connected_answers_503(shop, provider):

@@ -6,10 +6,12 @@ import signal
 
 import httpx
 import pytest
+from fastapi import FastAPI
 from msgspec.structs import replace
 
 import capneg
 from capneg._gateway.mcp import source
+from capneg.asgi import HANDLER, GrantMiddleware
 from capneg_schemas.records import Enrolment
 from capneg_workers import AGENTS
 from tests.gateway import fronts
@@ -170,6 +172,32 @@ async def test_the_mcp_gateway_honours_it(stack, planner, tmp_path, monkeypatch,
                 assert await refusal("tools/call", name="read", task={}) == "unconfirmed"
                 assert await refusal("tools/call", name="read") is None
     assert script.called() == ["read", "read"]
+
+
+async def test_the_asgi_middleware_honours_it(stack, planner, coder, monkeypatch):
+    monkeypatch.setitem(capneg.Agent.guard.__kwdefaults__, "max_silence", 0.5)
+    await coder.advertise(offering(coder, "read_file", "bash"))
+    grant = await planner.negotiate(coder.name, needing(planner, "read_file", "bash"))
+    app, url = FastAPI(), "https://shop.example"
+    app.get("/read_file")(lambda: "read")
+    app.get("/bash")(lambda: "ran")
+    app.get("/any/{tool}")(lambda tool: capneg.caller().check(tool=tool).holder)
+    routes = {"GET /read_file": "read_file", "GET /bash": "bash", "GET /any/{tool}": HANDLER}
+    app.add_middleware(GrantMiddleware, coder, url=url, routes=routes)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
+
+        async def status(path):
+            headers = grant.headers("GET", url + path)
+            return (await http.get(url + path, headers=headers)).status_code
+
+        async def is_unconfirmed():
+            return await status("/bash") == 503
+
+        assert await status("/bash") == 200
+        with outage(stack):
+            await until(is_unconfirmed)
+            paths = "/read_file", "/any/read_file", "/any/bash"
+            assert [await status(each) for each in paths] == [200, 200, 503]
 
 
 async def test_a_narrower_baseline_revokes(stack, planner, coder):

@@ -34,24 +34,30 @@ class Caller:
         """Like `authorize`, for a function that is not `async`."""
         return block_on(blocking_loop(), self.authorize(**call))
 
+    def note_enforced(self, tool: str | None = None) -> None:
+        """For an adapter, which checks by itself: it holds an agent to the grant, or has allowed
+        that tool. Whatever serves the caller may need to know."""
 
-_current: ContextVar[Caller] = ContextVar("capneg.caller")
+
+_current: ContextVar[list[Caller]] = ContextVar("capneg.caller")
+"""Tasks and connections copy the context and may outlive the call, so its end empties the list."""
 
 
 def caller() -> Caller:
     """The caller of the served function or the guarded request that is running."""
-    try:
-        return _current.get()
-    except LookupError:
-        problem = "no call is being served here, so there is no grant to hold this to"
-        raise Denied(problem, code="no_holder") from None
+    for whom in _current.get([]):
+        return whom
+    problem = "no call is being served here, so there is no grant to hold this to"
+    raise Denied(problem, code="no_holder")
 
 
 @contextlib.contextmanager
-def serving(whom: Caller) -> Iterator[None]:
-    """Make `caller` return this one, also in the tasks and `asyncio.to_thread` calls it starts."""
-    earlier = _current.set(whom)
+def serving(whom: Caller | None) -> Iterator[None]:
+    """Make `caller` return this one until the block ends, also in the tasks and
+    `asyncio.to_thread` calls that it starts. With None, the block has no caller."""
+    earlier = _current.set(cell := [whom] if whom else [])
     try:
         yield
     finally:
+        cell.clear()
         _current.reset(earlier)

@@ -67,6 +67,21 @@ class VerifiedGrant(msgspec.Struct, frozen=True, kw_only=True, gc=False):
         return self.holder, self.ancestors[0] if self.ancestors else self.id
 
 
+class RenewedToken(str):
+    """A token that stands for a renewal of its grant, which the broker's signed event told of.
+
+    A provider never sees that renewal's own token. Only code in this process can make one.
+    """
+
+    __slots__ = ("renewal",)
+    renewal: VerifiedGrant
+
+    def __new__(cls, token: str, renewal: VerifiedGrant, agreed: Agreement) -> "RenewedToken":
+        made = super().__new__(cls, token)
+        made.renewal = msgspec.structs.replace(renewal, shared=_SharedAgreement(agreed))
+        return made
+
+
 class TokenVerifier:
     """Verifies a token's signature once, and caches the result under the token's SHA-256."""
 
@@ -80,6 +95,10 @@ class TokenVerifier:
 
     def verify(self, token: object, keys: Mapping[str, PublicKey]) -> VerifiedGrant:
         """Raises `Denied`. A token that was verified with other `keys` is verified again."""
+        grant = self._verify(token, keys)
+        return token.renewal if isinstance(token, RenewedToken) else grant
+
+    def _verify(self, token: object, keys: Mapping[str, PublicKey]) -> VerifiedGrant:
         token_hash = b""
         if isinstance(token, str) and token.isascii():
             token_hash = hashlib.sha256(token.encode()).digest()

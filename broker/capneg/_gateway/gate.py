@@ -1,5 +1,6 @@
 """Admit an HTTP request by its grant and its proof. `--observe` waives neither."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 from typing import Final
@@ -7,7 +8,7 @@ from typing import Final
 from starlette.requests import Request
 from starlette.responses import Response
 
-from capneg._client import GrantVerifier, Guard, VerifiedGrant, verifier_of
+from capneg._client import GrantVerifier, Guard, RenewedToken, VerifiedGrant, verifier_of
 from capneg._gateway.permit import Item, Permit
 from capneg._gateway.renewals import KnownGrant, Renewals
 from capneg._gateway.web import json_response
@@ -58,6 +59,17 @@ class GrantPermit(Permit):
     def grant_ids(self) -> list[str]:
         """Of the lease's grants that it last stood on."""
         return list(self._lease)
+
+    def current_token(self) -> str:
+        """For a guard to check: the lease's first grant that stands, or else its latest."""
+        loaded = [(grant, known.agreed) for grant, known in self._lease.values() if known.agreed]
+        for grant, agreed in loaded:  # noqa: B007 - the last is used below
+            with contextlib.suppress(Denied):
+                self._verifier.confirm(grant, self.tool)
+                break
+        if not loaded or grant is self._own:
+            return self.token
+        return RenewedToken(self.token, grant, agreed)
 
     async def lease(self) -> str:
         """The same for a grant and all its renewals."""

@@ -1,0 +1,214 @@
+"""The route that is judged is the route that runs, and a caller is that of its own request."""
+
+import asyncio
+import contextlib
+
+import httpx
+import pytest
+from fastapi import APIRouter, BackgroundTasks, FastAPI, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.middleware.gzip import GZipMiddleware
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.responses import PlainTextResponse
+
+import capneg
+from capneg._client import serving
+from capneg._gateway import GrantPermit
+from capneg.asgi import HANDLER, PUBLIC, GrantMiddleware
+from tests.frameworks.drivers import DRIVERS
+
+URL = "https://shop.example"
+
+
+@pytest.fixture
+def guarded(provider):
+    def guard(app, routes, *, wraps=False):
+        if wraps:
+            return GrantMiddleware(app, provider.agent, url=URL, routes=routes)
+        app.add_middleware(GrantMiddleware, provider.agent, url=URL, routes=routes)
+        return app
+
+    return guard
+
+
+async def ask(app, route, grant=None, *, url=URL, raises=True, **headers):
+    method, path = route.split()
+    headers |= grant.headers(method, URL + path) if grant else {}
+    transport = httpx.ASGITransport(app, raise_app_exceptions=raises)
+    async with httpx.AsyncClient(transport=transport) as http:
+        return await http.request(method, url + path, headers=headers)
+
+
+async def statuses(app, *routes, **options):
+    return [(await ask(app, each, **options)).status_code for each in routes]
+
+
+def serving_paths(*paths):
+    app = FastAPI()
+    for path in paths:
+        app.get(path)(lambda: "served")
+    return app
+
+
+def opaque(app):
+    async def call(scope, receive, send):
+        await app(scope, receive, send)
+
+    return call
+
+
+def name_of_caller():
+    with contextlib.suppress(capneg.Denied):
+        return capneg.caller().name
+    return None
+
+
+async def test_a_public_route_opens_no_other_that_it_overlaps(guarded):
+    routes = {
+        "GET /{rest:path}": PUBLIC,
+        "GET /users/{name}": PUBLIC,
+        "GET /users/{id:int}": "read",
+        "GET /repos/{repo}/files/{path:path}": "read",
+    }
+    app = guarded(serving_paths(*(each[4:] for each in reversed(routes))), routes)
+    closed = "GET /users/7", "GET /repos/a/files/b", "GET /openapi.json"
+    assert await statuses(app, *closed, "GET /users/ada", "GET /a/b") == [401] * 3 + [200] * 2
+
+
+@pytest.mark.parametrize(
+    "routes",
+    [
+        {"GET /admin": "admin"},
+        {"GET /users/{id}": PUBLIC},
+        {"GET /old/{id}": PUBLIC},
+        {"GET /old/open/{path:path}": PUBLIC},
+        {"GET /old/{path:path}": PUBLIC, "GET /old/admin": "admin"},
+        {"GET /users/{a:int}": PUBLIC, "GET /users/{b:int}": "read"},
+    ],
+)
+async def test_a_declaration_that_names_no_one_route_is_refused(guarded, routes):
+    app = serving_paths("/admin/", "/users/{id:int}")
+    app.mount("/old", opaque(FastAPI()))
+    with pytest.raises(capneg.InvalidInput, match="routes"):
+        await ask(guarded(app, routes), "GET /admin/")
+
+
+@pytest.mark.parametrize("how", ["wrapped", "mounted", "behind gzip", "behind a closure", "nested"])
+async def test_routes_and_denials_are_seen_however_the_application_is_built(guarded, provider, how):
+    app = inner = serving_paths("/users/export", "/users/{id}")
+    inner.post("/refund")(lambda: capneg.caller().check(tool="refund"))
+    inner.post("/broken")(lambda: 1 / 0)
+    inner.post("/failed")(lambda: Response("its own", 500))
+    prefix = "" if how in ("wrapped", "behind a closure") else "/v1"
+    if how == "behind a closure":
+        app.add_middleware(opaque)
+    elif how == "nested":
+        inner.add_middleware(BaseHTTPMiddleware, lambda request, onward: onward(request))
+        (router := APIRouter()).mount("/", inner)
+        (app := FastAPI()).include_router(router, prefix=prefix)
+    elif prefix:
+        (app := FastAPI()).mount(prefix, inner if how == "mounted" else GZipMiddleware(inner))
+    routes = {f"POST {prefix}/{each}": HANDLER for each in ("refund", "broken", "failed")}
+    app = guarded(app, routes | {f"GET {prefix}/users/{{id}}": PUBLIC}, wraps=how == "wrapped")
+    assert await statuses(app, f"GET {prefix}/users/7", f"GET {prefix}/users/export") == [200, 401]
+    grant = await provider.grant("other")
+    answers = [await ask(app, each, grant, raises=False) for each in routes]
+    assert [each.status_code for each in answers] == [403, 500, 500]
+    assert [each.text for each in answers[1:]] == ["Internal Server Error", "its own"]
+
+
+async def test_a_foreign_application_opens_by_literal_paths_or_as_a_whole(guarded):
+    app = FastAPI()
+    for prefix in ("/old", "/static"):
+        app.mount(prefix, PlainTextResponse("served"))
+    guarded(app, {"GET /old/health": PUBLIC, "GET /static/{file:path}": PUBLIC})
+    routes = "GET /old/health", "GET /static/a/b", "GET /old/health/", "POST /static/a"
+    assert await statuses(app, *routes) == [200, 200, 401, 401]
+
+
+async def test_a_host_is_part_of_a_route(guarded):
+    app = FastAPI()
+    app.host("admin.example", serving_paths("/", "/health"))
+    app.get("/")(lambda: "served")
+    guarded(app, {"GET /": PUBLIC, "GET //admin.example/health": PUBLIC})
+    assert await statuses(app, "GET /") == [200]
+    assert await statuses(app, "GET /", "GET /health", url="https://admin.example") == [401, 200]
+
+
+@pytest.mark.parametrize("change", [{"path": "/admin"}, {"method": "DELETE"}])
+async def test_a_request_that_is_rerouted_after_the_check_is_denied(guarded, change):
+    def rewriting(app):
+        return lambda scope, receive, send: app(scope | change, receive, send)
+
+    app = serving_paths("/open", "/admin")
+    app.delete("/open")(lambda: "deleted")
+    app.add_middleware(rewriting)
+    answer = await ask(guarded(app, {"GET /open": PUBLIC}), "GET /open")
+    assert (answer.status_code, answer.json()["error"]["code"]) == (403, "unchecked")
+
+
+async def test_head_and_options(guarded):
+    app = serving_paths("/open", "/split", "/closed")
+    app.head("/split")(lambda: "another handler")
+    app.options("/open")(lambda: "another handler")
+    guarded(app, {"GET /open": PUBLIC, "GET /split": PUBLIC, "GET /closed": "read"})
+    app.add_middleware(CORSMiddleware, allow_origins=["*"])
+    routes = "HEAD /open", "HEAD /split", "HEAD /closed", "OPTIONS /open"
+    assert await statuses(app, *routes) == [200, 401, 401, 401]
+    preflight = {"origin": URL, "access-control-request-method": "GET"}
+    assert await statuses(app, "OPTIONS /closed", **preflight) == [200]
+
+
+async def test_a_caller_ends_with_its_request_and_reaches_no_other(guarded, provider):
+    app, seen, tasks, over = FastAPI(), [], [], asyncio.Event()
+    app.get("/who")(lambda: [name_of_caller()])
+
+    async def later():
+        await over.wait()
+        return name_of_caller()
+
+    @app.post("/job")
+    async def job(background: BackgroundTasks):
+        tasks.append(asyncio.create_task(later()))
+        background.add_task(lambda: seen.append(name_of_caller()))
+
+    guarded(app, {"POST /job": "job", "GET /who": PUBLIC})
+    whom = await provider.caller("job")
+
+    async def server(scope, receive, send):
+        async def sending(message):
+            assert name_of_caller() is None
+            await send(message)
+
+        await app(scope, receive, sending)
+
+    await ask(server, "POST /job", provider.latest)
+    over.set()
+    assert (seen, await tasks[0]) == ([whom.name], None)
+    with serving(whom):
+        assert (await ask(app, "GET /who")).json() == [None]
+
+
+@pytest.mark.parametrize("name", DRIVERS)
+async def test_a_handler_authorises_by_running_an_enforced_agent(guarded, provider, name):
+    def refund(amount: int) -> str:
+        return "paid"
+
+    app = FastAPI()
+
+    @app.post("/chat/{calls}")
+    async def chat(calls: int):
+        return (await DRIVERS[name].run([refund], [("refund", {"amount": 5})] * calls)).told
+
+    guarded(app, {"POST /chat/{calls}": HANDLER})
+    grant = await provider.grant("refund")
+    assert [(await ask(app, f"POST /chat/{n}", grant)).json() for n in (0, 1)] == [[], ["paid"]]
+
+
+async def test_a_fault_in_the_check_blocks_the_request(guarded, provider, monkeypatch):
+    app, ran = FastAPI(), []
+    app.post("/job")(lambda: ran.append("job"))
+    guarded(app, {"POST /job": "job"})
+    monkeypatch.setattr(GrantPermit, "require_limits", lambda *_: 1 / 0)
+    answer = await ask(app, "POST /job", await provider.grant("job"), raises=False)
+    assert (answer.status_code, ran) == (500, [])
