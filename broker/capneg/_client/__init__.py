@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from capneg._client.replica.functions import Function
     from capneg._client.retry import DEFAULT_TIMEOUT
     from capneg._client.tokens import Jws, unverified_claims, verified_claims
-    from capneg._client.verification import VerifiedGrant
+    from capneg._client.verification import RenewedToken, VerifiedGrant
 else:
     # The hook reads a token on every call, and must not load the network stack for that.
     __getattr__, __dir__ = exports(
@@ -80,7 +80,7 @@ else:
             "capneg._client.provider": ["Inquiry"],
             "capneg._client.retry": ["DEFAULT_TIMEOUT"],
             "capneg._client.tokens": ["Jws", "unverified_claims", "verified_claims"],
-            "capneg._client.verification": ["VerifiedGrant"],
+            "capneg._client.verification": ["RenewedToken", "VerifiedGrant"],
         },
     )
 
@@ -107,6 +107,7 @@ __all__ = [
     "Lease",
     "Matches",
     "Proposal",
+    "RenewedToken",
     "Shape",
     "Tool",
     "VerifiedGrant",
