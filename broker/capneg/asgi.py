@@ -116,7 +116,7 @@ class GrantMiddleware:
         needs, way = self._routes.resolve(router, scope)
         for each, _ in way:
             if not isinstance(each.middleware_stack, _CheckedDispatch):
-                each.middleware_stack = _CheckedDispatch(each)  # type: ignore[assignment]
+                each.middleware_stack = _CheckedDispatch(each)
         scope[_CHOICES] = scope.get(_CHOICES, {}) | {self: way}
         return needs
 
