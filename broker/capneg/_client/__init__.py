@@ -52,7 +52,7 @@ if TYPE_CHECKING:
         read_marks,
     )
     from capneg._client.tokens import Jws, unverified_claims, verified_claims
-    from capneg._client.verification import VerifiedGrant
+    from capneg._client.verification import RenewedToken, VerifiedGrant
 else:
     # The hook reads a token on every call, and must not load the network stack for that.
     __getattr__, __dir__ = exports(
@@ -112,7 +112,7 @@ else:
             "capneg._client.provider": ["Inquiry"],
             "capneg._client.retry": ["DEFAULT_TIMEOUT"],
             "capneg._client.tokens": ["Jws", "unverified_claims", "verified_claims"],
-            "capneg._client.verification": ["VerifiedGrant"],
+            "capneg._client.verification": ["RenewedToken", "VerifiedGrant"],
         },
     )
 
@@ -142,6 +142,7 @@ __all__ = [
     "Marks",
     "Matches",
     "Proposal",
+    "RenewedToken",
     "Shape",
     "Tool",
     "Used",
