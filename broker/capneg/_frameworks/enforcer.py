@@ -177,6 +177,7 @@ class Enforcer:
             )
             raise
         verifier.record(grant_id, whom.name, used, None)
+        whom.note_enforced(tool.name)
 
     def _check(
         self,
@@ -219,6 +220,7 @@ async def _shown(whom: Caller, tools: Sequence[LocalTool]) -> list[LocalTool | N
     grant = verifier.verify(whom.token)
     await verifier.load(grant)
     agreed = verifier.agreement(grant)
+    whom.note_enforced()
     return [_narrowed(agreed, tool) for tool in tools]
 
 
