@@ -28,6 +28,7 @@ _ANSWERS: Final[dict[type, tuple[type, ...]]] = {
     messages.Confirm: (replies.RevocationList,),
     messages.ListKeys: (replies.KeySet,),
     messages.ListHolders: (replies.HolderList,),
+    messages.CheckGrant: (replies.GrantStatus,),
     messages.Load: (replies.Loaded,),
     messages.CountTasks: (replies.TaskCount,),
     messages.Authorize: (replies.Done,),

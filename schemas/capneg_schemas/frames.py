@@ -12,7 +12,9 @@ from capneg_schemas.wire import Count, Key, Millis, Name, Short
 MAX_REPLICAS = 32
 """How many of a provider's replicas one caller uses."""
 MAX_OPEN_CALLS = 128
-"""In one session."""
+"""In one session, with its reservations."""
+MAX_UNRESERVED_BYTES = 32 << 10
+"""A call with larger arguments first sends a `Reserve`."""
 STREAM_WINDOW = 16
 """A stream's credit at its start. It may send an item while it has any."""
 _BYTES_PER_CREDIT = 512 << 10
@@ -67,7 +69,7 @@ class Call(_Strict, frozen=True, tag="call"):
     """With no `tool`, it asks for the granted tools.
 
     The call ends after `seconds`, and does not start after `deadline`. `leased` says that renewals
-    may follow. `trace` has the W3C trace context.
+    may follow. `trace` has the W3C trace context. `reservation` is the id of its `Reserve`.
     """
 
     id: Count
@@ -80,6 +82,20 @@ class Call(_Strict, frozen=True, tag="call"):
     seconds: _Seconds | None = None
     deadline: Millis | None = None
     trace: dict[Short, Annotated[str, Meta(max_length=512)]] = {}
+    reservation: Count | None = None
+
+
+class Reserve(_Strict, frozen=True, tag="reserve"):
+    """It waits its turn for room for one call, whose arguments take `size` bytes."""
+
+    id: Count
+    size: Count
+
+
+class Ready(_Strict, frozen=True, tag="ready"):
+    """The room is kept until its call comes, or a `Cancel`."""
+
+    id: Count
 
 
 class Renew(_Strict, frozen=True, tag="renew"):
@@ -143,8 +159,8 @@ class Leaving(_Strict, frozen=True, tag="leaving"):
     """A replica takes no more calls. A caller has gone, and its calls are cancelled."""
 
 
-CallerFrame = Call | Renew | Credit | Cancel
-ReplicaFrame = Item | Result | Failure
+CallerFrame = Call | Reserve | Renew | Credit | Cancel
+ReplicaFrame = Ready | Item | Result | Failure
 Frame = CallerFrame | ReplicaFrame | Ping | Pong | Leaving
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
@@ -18,6 +19,18 @@ async def serve(credentials):
         print("serving", flush=True)
         await work.started.get()
         print("started", flush=True)
+        await asyncio.sleep(120)
+
+
+async def serve_blocking(credentials):
+    async def model(seconds: float):
+        print("started", flush=True)
+        time.sleep(seconds)
+        return "answer"
+
+    async with capneg.connect(credentials) as agent:
+        await agent.serve([model])
+        print("serving", flush=True)
         await asyncio.sleep(120)
 
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import math
 import pickle
 import threading
 from pathlib import Path
 from typing import Annotated
 
+import pydantic
 import pytest
 
 import capneg
@@ -124,6 +126,66 @@ async def test_a_failure_tells_only_what_the_function_meant_to(join, caplog):
         grant.call("large", wait=-1),
     ):
         await failure(call, capneg.InvalidInput)
+
+
+async def test_what_a_function_is_told_downstream_stays_with_it(join, caplog):
+    bank, coder, planner = await join("coder"), await join("planner"), await join("planner")
+
+    async def pay(account: str):
+        raise capneg.CallFailed(f"{account} is empty")
+
+    await bank.serve([pay])
+    rules = {"pay": {"account": {"one_of": ["internal-42"]}}}
+    own = await coder.negotiate(bank.name, needing("pay", arguments=rules))
+
+    async def nested(how: str):
+        if how == "check":
+            capneg.caller().check(tool="pay")
+        await (coder.revoke("0" * 26) if how == "broker" else own.call("pay", {"account": how}))
+
+    await coder.serve([nested])
+    grant = await planner.negotiate(coder.name, needing("nested"))
+    for how in ("denied", "internal-42", "broker"):
+        error = await failure(grant.call("nested", {"how": how}), capneg.CallFailed)
+        assert str(error).endswith("the provider's log has the cause")
+    assert "internal-42 is empty" in caplog.text
+    assert await outcome(grant.call("nested", {"how": "check"})) == "not_granted"
+
+
+async def test_a_number_that_json_lacks_is_refused_and_never_becomes_null(join):
+    class Mean(pydantic.BaseModel):
+        value: float
+
+    values = [math.inf, {"a": [None, math.nan]}, Mean(value=math.nan), [None, "null", 1.5]]
+
+    async def give(which: int, unused=None):
+        return values[which]
+
+    async def each():
+        yield -math.inf
+
+    coder, planner = await join("coder"), await join("planner")
+    await coder.serve([give, each])
+    grant = await planner.negotiate(coder.name, needing("give", "each"))
+    calls = [grant.call("give", {"which": which}) for which in range(3)]
+    for call in (*calls, grant.call("each"), anext(grant.stream("each"))):
+        assert "NaN" in str(await failure(call, capneg.CallFailed))
+    await failure(grant.call("give", {"which": 3, "unused": math.nan}), capneg.InvalidInput)
+    assert await grant.call("give", {"which": 3}) == values[3]
+
+
+async def test_a_budget_is_spent_once_for_each_call_over_all_replicas(stack, join):
+    coder, planner = await join("coder"), await join("planner")
+    await coder.serve([refund])
+    budgets = [{"tool": "refund", "sum": "amount", "max": 50}]
+    grant = await planner.negotiate(coder.name, needing("refund", budgets=budgets))
+    async with stack.connect(coder.name) as second:
+        await second.serve([refund])
+        # Both those that reserve room and those that do not.
+        calls = (grant.call("refund", {"order": "A" * n, "amount": 10}) for n in [1, 50_000] * 4)
+        outcomes = await asyncio.gather(*map(outcome, calls))
+    assert outcomes.count("over_budget") == 3
+    assert sum(each.startswith(planner.name) for each in outcomes) == 5
 
 
 async def test_a_copy_of_a_grant_is_accepted_before_it_calls(served):

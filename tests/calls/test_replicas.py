@@ -88,6 +88,40 @@ async def test_a_call_whose_replica_is_killed_does_not_run_again(stack, join, tm
 
 
 @pytest.mark.environment
+async def test_no_call_is_sent_to_a_replica_that_has_fallen_silent(stack, join, tmp_path):
+    (name,), planner = await stack.enrol("coder"), await join("planner")
+    log = tmp_path / "log"
+    with background([*PROGRAM, "serve", stack.creds(name)], log) as process:
+        await eventually(lambda: "serving" in log.read_text())
+        grant = await planner.negotiate(name, ALL)
+        await grant.call("echo")
+        (session,) = planner._dialer.board.sessions.values()
+        with frozen(process.pid):
+            await eventually(lambda: session.is_quiet)
+            error = await failure(grant.call("echo", timeout=0.5), capneg.Unavailable)
+            assert "before the call was sent" in str(error)
+            waiting = asyncio.create_task(grant.call("echo", {"text": "other"}, timeout=20))
+            async with stack.connect(name) as other:
+                await other.serve(Work().functions)
+                assert await waiting == await grant.call("echo", {"text": "other"}, timeout=20)
+
+
+@pytest.mark.environment
+async def test_no_call_fails_because_a_function_blocks_the_loop(stack, join, tmp_path):
+    (name,), log = await stack.enrol("coder"), tmp_path / "log"
+    planners = [await join("planner") for _ in range(3)]
+    with background([*PROGRAM, "serve_blocking", stack.creds(name)], log):
+        await eventually(lambda: "serving" in log.read_text())
+        first, known, new = [await each.negotiate(name, needing("model")) for each in planners]
+        await known.call("model", {"seconds": 0})
+        slow = asyncio.create_task(first.call("model", {"seconds": 16}))
+        await eventually(lambda: log.read_text().count("started") == 2)
+        others = (outcome(each.call("model", {"seconds": 0})) for each in (first, known, new))
+        assert await asyncio.gather(outcome(slow), *others) == ["answer"] * 4
+        assert log.read_text().count("started") == 5
+
+
+@pytest.mark.environment
 async def test_a_call_ends_when_its_caller_is_killed(stack, join, tmp_path):
     (name,), coder, work = await stack.enrol("planner"), await join("coder"), Work()
     await coder.serve(work.functions)

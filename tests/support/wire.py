@@ -81,6 +81,7 @@ class WireAgent:
             "list_holders": {},
             "list_work": {"after": 0, "epoch": 0},
             "load": {"grant_id": id_},
+            "check_grant": {"grant_id": id_},
             "report": {"key": secrets.token_urlsafe(16), "calls": [call], "lost": 0},
         }
         return [

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 from msgspec import Raw
 
-from capneg._client.calling import Order, Ticket, Tool, dialer_of, tool_name
+from capneg._client.calling import Tool, dialer_of
 from capneg._client.channel import Channel
 from capneg._client.inputs import check_reason, check_texts, check_timeout
+from capneg._client.orders import Order, Ticket, tool_name
 from capneg._client.retry import DEFAULT_TIMEOUT, NoAnswer, with_retries
 from capneg._client.tokens import unverified_claims
 from capneg._client.tracing import Trace
@@ -100,7 +101,8 @@ class Grant:
             problem = f"the grant is {self.holder}'s, which can `accept` its token and call"
             raise Denied(problem, code="wrong_holder")
         issued_at = unverified_claims(self.token).iat
-        return Ticket(self.id, self.provider, self.token, issued_at, self.expires_at, self._key)
+        times, agreed = (issued_at, self.expires_at), self.decision.agreed
+        return Ticket(self.id, self.provider, self.token, *times, self._key, agreed)
 
     async def budgets(self, *, timeout: float = DEFAULT_TIMEOUT) -> list[Balance]:
         """What is left of each of the agreement's budgets."""

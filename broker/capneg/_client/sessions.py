@@ -10,6 +10,7 @@ responders", that the other end is gone and did not get the frame.
 
 import asyncio
 import contextlib
+import json
 import logging
 import secrets
 from abc import ABC, abstractmethod
@@ -38,9 +39,12 @@ _PING_TICKS: Final = 4
 _IDLE_PING_TICKS: Final = 60
 _DEAD_TICKS: Final = 240
 """A process that has died is noticed at the next ping. This is for one that is frozen."""
+DEAD_SECONDS: Final = _DEAD_TICKS * TICK_SECONDS
 _MUTED_TICKS: Final = 20
 _WASTE_PER_SECOND: Final = 2000
 _WASTE_BURST: Final = 10_000
+_WASTE_IN_HAND: Final = 6000
+"""What the calls that a replica has taken from one holder would cost if all were denied."""
 _BYTES_PER_FRAME: Final = 16 << 10
 _HANDSHAKES_PER_SECOND: Final = 200
 _NUMBER_BYTES: Final = 8
@@ -68,6 +72,26 @@ def json_form(value: object) -> object:
 
 
 to_json: Final = msgspec.json.Encoder(enc_hook=json_form).encode
+
+
+def to_exact_json(value: object) -> bytes:
+    """Raises `NotFinite` for a NaN or an infinity, which `to_json` writes as null."""
+    data = to_json(value)
+    if value is not None and b"null" in data:
+        plain = msgspec.to_builtins(value, str_keys=True, enc_hook=_plain_form)
+        try:
+            json.dumps(plain, allow_nan=False)
+        except ValueError:
+            raise NotFinite("JSON has no NaN and no infinity") from None
+    return data
+
+
+class NotFinite(ValueError):
+    pass
+
+
+def _plain_form(value: object) -> object:
+    return None if isinstance(value, msgspec.Raw) else json_form(value)
 
 
 class KeyExchange:
@@ -126,6 +150,8 @@ class Switchboard:
         *_, tag, number = message.subject.split(".")
         if session := self.sessions.get(tag):
             await session.bounced(int(number))
+        elif peer := next((each for each in self.peers if each.tag == tag), None):
+            await peer.bounced(int(number))
 
     async def _tick(self) -> None:
         while True:
@@ -145,6 +171,7 @@ class Peer(ABC):
     def __init__(self, board: Switchboard, name: str, tail: str) -> None:
         self.board = board
         self.name = name
+        self.tag = secrets.token_hex(6)
         self.sessions: set[Session] = set()
         self.handshakes = TokenBucket(_HANDSHAKES_PER_SECOND, _HANDSHAKES_PER_SECOND)
         """Those past this rate are left for a later hello, as each takes signatures."""
@@ -156,6 +183,9 @@ class Peer(ABC):
     @abstractmethod
     async def greeted(self, data: bytes) -> None:
         """Take its half of a handshake."""
+
+    async def bounced(self, number: int) -> None:  # noqa: B027
+        """Nobody got the hello of that number."""
 
     async def open(self) -> None:
         self.board.peers.add(self)
@@ -175,6 +205,11 @@ class Peer(ABC):
             self._muted_ticks = _MUTED_TICKS
             _log.warning("%s floods %s, and is not heard for a while", self.name, self.board.name)
             await self._hang_up("it sent too much that was of no use")
+
+    @property
+    def is_wasteful(self) -> bool:
+        """Whether it must be slowed, lest calls that are denied have it taken for a flooder."""
+        return self._waste.wait(_WASTE_IN_HAND) > 0
 
     @property
     def is_muted(self) -> bool:
@@ -211,7 +246,8 @@ class Session(ABC):
         self._received = 0
         self._reconnects = board.bus.stats["reconnects"]
         self._silent_ticks = 0
-        self._awaits_answer = False
+        self._pinged_at: int | None = None
+        """The silence at its first ping that has no answer yet."""
         self._receiving_key, self._sending_key = keys
         self._tail, self._subject = tails[0], call_subject(peer.name, board.name, tails[1])
         self._tag = secrets.token_hex(6)
@@ -223,9 +259,14 @@ class Session(ABC):
     def is_busy(self) -> bool: ...
 
     @property
+    def is_quiet(self) -> bool:
+        """Whether it has not been heard for a while, be it idle or frozen."""
+        return self._silent_ticks > _PING_TICKS
+
+    @property
     def is_overdue(self) -> bool:
-        """Whether a call, and then a ping, have gone unanswered."""
-        return self._awaits_answer and self._silent_ticks > _PING_TICKS + 1
+        """Whether a ping has gone unanswered."""
+        return self._pinged_at is not None and self._silent_ticks > self._pinged_at + 1
 
     @property
     def may_have_gap(self) -> bool:
@@ -238,6 +279,9 @@ class Session(ABC):
 
     @abstractmethod
     def ended(self, cause: str) -> None: ...
+
+    def revived(self) -> None:  # noqa: B027
+        """It was quiet, and has been heard."""
 
     async def open(self) -> None:
         self.peer.sessions.add(self)
@@ -275,19 +319,23 @@ class Session(ABC):
 
     async def tick(self) -> None:
         self._silent_ticks += 1
-        interval = _PING_TICKS if self.is_busy or self._awaits_answer else _IDLE_PING_TICKS
+        is_awaited = self.is_busy or self._pinged_at is not None
+        interval = _PING_TICKS if is_awaited else _IDLE_PING_TICKS
         if self._silent_ticks > _DEAD_TICKS:
-            await self.leave(f"it was silent for {_DEAD_TICKS * TICK_SECONDS:.0f} s")
+            await self.leave(f"it was silent for {DEAD_SECONDS:.0f} s")
         elif self.may_have_gap and not self.is_busy:
             await self.leave("the connection to NATS was lost")
         elif not self._silent_ticks % interval:
-            await self.send(Ping())
+            await self._ping()
 
-    def expect_answer(self) -> None:
-        """Before it is given a call. Its quiet time while it was idle was no sign of trouble."""
-        if not (self.is_busy or self._awaits_answer):
-            self._silent_ticks = 0
-        self._awaits_answer = True
+    async def rouse(self) -> None:
+        """If it is quiet, find out why."""
+        if self.is_quiet and self._pinged_at is None:
+            await self._ping()
+
+    async def _ping(self) -> None:
+        self._pinged_at = self._pinged_at or self._silent_ticks
+        await self.send(Ping())
 
     async def _receive(self, message: Msg) -> None:
         if self.peer.is_muted or not self.is_open:
@@ -304,14 +352,17 @@ class Session(ABC):
             return await self.peer.charge(len(data))
         if number > self._received + 1:
             return await self.leave("NATS lost a message")
-        self._received, self._silent_ticks, self._awaits_answer = number, 0, False
+        if self.is_quiet:
+            self.revived()
+        was_pinged = self._pinged_at is not None
+        self._received, self._silent_ticks, self._pinged_at = number, 0, None
         try:
             frame = _decode(plain)
         except UNREADABLE:
             return await self.leave("it sent what this version of capneg cannot read")
         if isinstance(frame, Ping):
             await self.send(Pong())
-        is_of_use = await self.receive(frame, len(data))
+        is_of_use = await self.receive(frame, len(data)) or (was_pinged and type(frame) is Pong)
         return None if is_of_use else await self.peer.charge(len(data))
 
 

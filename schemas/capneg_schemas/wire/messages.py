@@ -237,6 +237,13 @@ class ListHolders(Message, frozen=True, tag="list_holders"):
     after: Annotated[tuple[Count, ...], Meta(max_length=1024)] = ()
 
 
+class CheckGrant(Message, frozen=True, tag="check_grant"):
+    """Ask whether a grant of the sender's stands, and whether `keys` are still its provider's."""
+
+    grant_id: Id
+    keys: Annotated[tuple[Short, ...], Meta(max_length=64)] = ()
+
+
 class Authorize(Message, frozen=True, tag="authorize"):
     """Spend a call's budgets and use up its confirmation: all of that, or nothing.
 
@@ -370,7 +377,7 @@ class ListWork(Message, frozen=True, tag="list_work"):
 
 HandshakeMessage = Answer | Approve | Refuse
 PresenceMessage = Advertise | Heartbeat | Withdraw
-GrantMessage = Revoke | Confirm | ListKeys | Load | ListHolders
+GrantMessage = Revoke | Confirm | ListKeys | Load | ListHolders | CheckGrant
 OwnershipMessage = Claim | LookUp | CountTasks | SaveWork | ListWork
 ProbeMessage = ListProbed | Inspect | RecordProbe | ReportMiss
 AnyMessage = (

@@ -131,6 +131,13 @@ class HolderList(Reply, frozen=True, tag="holder_list"):
     voucher: str
 
 
+class GrantStatus(Reply, frozen=True, tag="grant_status"):
+    """`revoked` is the reason, if it is. `ended_keys` are among those that were asked about."""
+
+    revoked: str | None
+    ended_keys: tuple[str, ...]
+
+
 class BudgetList(Reply, frozen=True, tag="budget_list"):
     """What is left of each of the agreement's budgets, in their order."""
 
@@ -228,6 +235,7 @@ AnyReply = (
     | KeySet
     | Loaded
     | HolderList
+    | GrantStatus
     | BudgetList
     | EventPage
     | Owners

@@ -10,9 +10,11 @@ from capneg_schemas.frames import Voucher
 from capneg_schemas.records import Cause, DecisionRecord
 from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
+    CheckGrant,
     Confirm,
     Done,
     GrantMessage,
+    GrantStatus,
     HolderList,
     KeySet,
     ListBudgets,
@@ -42,6 +44,8 @@ _SEQUENCES: Final = 1 << 40
 """A guard's position is a sequence plus this times its epoch's tag. A guard only hands it back, so
 one that knows nothing of epochs also starts again when sequences have been used twice."""
 
+_AboutAGrant = Revoke | Load | ListBudgets | CheckGrant
+
 
 @dataclass(frozen=True)
 class GrantHandler:
@@ -62,6 +66,8 @@ class GrantHandler:
                 return await self._confirm(message)
             case ListHolders():
                 return await self._list_holders(message, sender)
+            case CheckGrant():
+                return await self._check(message)
             case ListKeys():
                 return KeySet(self._keys())
 
@@ -71,6 +77,20 @@ class GrantHandler:
         voucher = Voucher(message.broker, sender.name, sender.key.text, now_millis())
         signed = self.keyring.identity.frame("voucher", voucher)
         return HolderList(tuple(holders), tuple(ends), signed.decode())
+
+    async def _check(self, message: CheckGrant) -> GrantStatus:
+        registry, record = self.revalidator.registry, await own_grant(self.grant_index, message)
+        provider = await registry.member(record.provider)
+        if not _live_keys(provider).issuperset(message.keys):
+            # A key may be newer than the cache, and the holder never trusts an ended one again.
+            provider = await registry.member(record.provider, fresh=True)
+        reason = None
+        if revocation := await self.ledger.revocation_over(record):
+            is_own = revocation.grant_id == record.id
+            reason = revocation.reason if is_own else "a grant that it came from is revoked"
+        elif record.digests.epoch < (await registry.epochs()).current:
+            reason = "the broker's store went back in time after it was issued"
+        return GrantStatus(reason, tuple(set(message.keys) - _live_keys(provider)))
 
     def _keys(self) -> tuple[str, ...]:
         return tuple(key.text for key in self.keyring.public)
@@ -131,7 +151,13 @@ class GrantHandler:
         )
 
 
-async def own_grant(index: GrantIndex, message: Revoke | Load | ListBudgets) -> DecisionRecord:
+def _live_keys(member: Member | None) -> set[str]:
+    if member is None:
+        return set()
+    return {member.key.text, *(key.text for key, end in member.earlier_keys if time.time() < end)}
+
+
+async def own_grant(index: GrantIndex, message: _AboutAGrant) -> DecisionRecord:
     """Another agent's grant is refused like one that does not exist."""
     name, grant_id = message.agent, message.grant_id
     record = await index.find(grant_id, (name, ANY), (ANY, name), (ANY, ANY, "delegated"))
@@ -146,6 +172,6 @@ def _parties(record: DecisionRecord) -> set[str]:
     return {record.requester, record.provider, *(each.holder for each in delegators)}
 
 
-def _unknown(message: Revoke | Load | ListBudgets) -> Denied:
+def _unknown(message: _AboutAGrant) -> Denied:
     problem = f"{message.agent} is party to no live grant with the id {message.grant_id}"
     return Denied(problem, code="unknown_grant")

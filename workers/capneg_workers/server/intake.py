@@ -34,7 +34,7 @@ KINDS_BY_LANE: Final = {
     "probes": ("list_probed", "inspect", "record_probe", "report_miss"),
     "ownership": ("claim", "look_up", "count_tasks", "save_work", "list_work"),
     "authorization": ("authorize", "list_budgets"),
-    "guard": ("confirm", "list_keys", "load"),
+    "guard": ("confirm", "list_keys", "load", "check_grant"),
     "revocation": ("revoke",),
 }
 

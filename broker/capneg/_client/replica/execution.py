@@ -7,6 +7,7 @@ import inspect
 import logging
 import math
 import time
+import traceback
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,7 +21,7 @@ from capneg._client.callers import Caller, serving
 from capneg._client.guard import Guard, verifier_of
 from capneg._client.replica.checks import Catalogue, Checked, Used, asks_no_more
 from capneg._client.replica.slots import Slots
-from capneg._client.sessions import Session, to_json
+from capneg._client.sessions import NotFinite, Session, to_exact_json, to_json
 from capneg._client.tracing import server_span
 from capneg._client.verification import VerifiedGrant
 from capneg._clock import now_millis
@@ -41,6 +42,10 @@ _RENEWAL_SECONDS: Final = 3.0
 _MOST_GRANTS: Final = 32
 _END: Final = object()
 _NULL: Final = b"null"
+_AS_A_REQUESTER: Final = frozenset(
+    f"capneg._client.{module}" for module in ("agent", "calling", "lease", "negotiation")
+)
+"""An error that came through one of these is about the provider's own grants and calls."""
 
 _log = logging.getLogger("capneg")
 
@@ -84,7 +89,7 @@ class Execution:
         self._held_since: float | None = None
         self._credit = STREAM_WINDOW
         self._news: asyncio.Event | None = None
-        self._has_started = False
+        self.has_started = False
         self._may_have_spent = False
         self._is_over = False
         self._denial = "cancelled"
@@ -147,13 +152,15 @@ class Execution:
             answer = failure_of(call.id, self._fault(), started=True)
         if self._end():
             await self._session.send(answer)
-        if not self._has_started:
+        if not self.has_started:
             await self._session.peer.charge(len(call.arguments))
 
     async def _answer(self) -> bytes:
         if (tool := self._call.tool) is None:
             grant = await self._admit()
-            return self._sendable(self._catalogue.tools(self._verifier.agreement(grant)))
+            tools = to_json(self._catalogue.tools(self._verifier.agreement(grant)))
+            self._check_size(len(tools))
+            return tools
         used: Used = [("tool", tool)]
         denial = None
         try:
@@ -167,18 +174,21 @@ class Execution:
         finally:
             grant_id = self._grants[0].id if self._grants else None
             self._verifier.record(grant_id, self._holder, tuple(used), denial)
-        self._has_started = True
+        self.has_started = True
         with serving(self._caller):
             try:
                 return await self._invoke(checked)
-            except (Denied, CallFailed):
-                raise
+            except (Denied, CallFailed) as error:
+                if not _is_from_downstream(error):
+                    raise
+                self._stands()  # The caller's grant may be why: an exchanged one ends with it.
+                raise self._fault() from None
             except Exception:  # noqa: BLE001 - the provider's own code
                 raise self._fault() from None
 
     def _failure(self, error: Error) -> Failure:
         """A call that has spent a budget or a confirmation is not to be sent again either."""
-        return failure_of(self._call.id, error, started=self._has_started or self._may_have_spent)
+        return failure_of(self._call.id, error, started=self.has_started or self._may_have_spent)
 
     def _fault(self) -> CallFailed:
         """While an exception is handled. Its text may hold secrets, so only the log has it."""
@@ -322,7 +332,7 @@ class Execution:
     async def _collect(self, items: AsyncGenerator[object, None]) -> bytes:
         values, size = [], 0
         async for item in items:
-            values.append(to_json(item))
+            values.append(self._sendable(item))
             size += len(values[-1]) + 1
             self._check_size(size)
             # A generator that never waits must not keep the others from running.
@@ -331,7 +341,10 @@ class Execution:
         return b"[%s]" % b",".join(values)
 
     def _sendable(self, value: object) -> bytes:
-        data = to_json(value)
+        try:
+            data = to_exact_json(value)
+        except NotFinite as error:
+            raise CallFailed(f"the answer cannot be sent: {error}") from None
         self._check_size(len(data))
         return data
 
@@ -390,6 +403,12 @@ class Execution:
         if not thread.cancelled() and (error := thread.exception()):
             _log.info("%.200r failed after it was cancelled: %r", self._call.tool, error)
         self._clean_up(thread)
+
+
+def _is_from_downstream(error: Error) -> bool:
+    """Then it tells of another pair's terms, and would pass for a verdict on the caller's grant."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__name__") in _AS_A_REQUESTER for frame, _ in frames)
 
 
 def failure_of(call_id: int, error: Error, *, started: bool) -> Failure:

@@ -22,6 +22,7 @@ from nats.aio.subscription import Subscription
 
 from capneg._client.channel import Channel
 from capneg._client.guard import GrantVerifier, Guard
+from capneg._client.replica.admission import Allowance, Reservations
 from capneg._client.replica.checks import Catalogue
 from capneg._client.replica.execution import Execution, Service, failure_of
 from capneg._client.replica.functions import Function
@@ -44,6 +45,7 @@ from capneg_schemas.encoding import digest
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
 from capneg_schemas.frames import (
     MAX_OPEN_CALLS,
+    MAX_UNRESERVED_BYTES,
     Call,
     Cancel,
     Credit,
@@ -51,19 +53,20 @@ from capneg_schemas.frames import (
     Hello,
     Leaving,
     Renew,
+    Reserve,
     Welcome,
     call_subject,
 )
+from capneg_schemas.grant import MAX_TOKEN_LENGTH
 from capneg_schemas.signing import PublicKey, body_of
 
 _POLL_SECONDS: Final = (4, 6)
 _RELIST_SECONDS: Final = 600
 """How often it asks for all holders, and drops those with no live grant."""
 _MOST_HOLDERS: Final = 10_000
-# Of one holder, over all its processes.
 _MOST_SESSIONS: Final = 1024
-_MOST_CALLS: Final = 1024
-_MOST_BYTES: Final = 64 << 20
+"""Of one holder."""
+_MOST_BYTES_BESIDE_ARGUMENTS: Final = 2 * MAX_TOKEN_LENGTH
 _CANCELLING_SECONDS: Final = 1
 _HANG_UP_SECONDS: Final = 0.5
 _MOST_CONCURRENCY: Final = 10_000
@@ -203,14 +206,20 @@ class Replica:
         began = time.monotonic()
         after = self._after if began < self._listed_at + _RELIST_SECONDS else ()
         ask = partial(self.channel.ask, wire.ListHolders, wire.HolderList, after=after)
-        found = await with_retries(ask, timeout)
+        try:
+            found = await with_retries(ask, timeout)
+        except InvalidInput as error:
+            if error.code != "malformed":
+                raise
+            problem = f"the workers are older than calls over the bus: upgrade them ({error})"
+            raise InvalidInput(problem, code=error.code) from None
         self.voucher, self._after = found.voucher, found.after
         for name in found.holders:
             await self._admit(name)
         if not after:
             self._listed_at = began
             for name, holder in list(self._holders.items()):
-                if holder.named_at < began and not holder.calls:
+                if holder.named_at < began and not holder.allowance.calls:
                     await self._holders.pop(name).close()
 
     async def _keep_listing(self) -> None:
@@ -236,8 +245,11 @@ class _Holder(Peer):
         self.replica = replica
         self.named_at = 0.0
         """When the broker last said that it holds a grant."""
-        self.calls = 0
-        self.bytes = 0
+        self.allowance = Allowance(lambda: self.is_wasteful)
+
+    async def tick(self) -> None:
+        await super().tick()
+        self.allowance.offer()
 
     async def greeted(self, data: bytes) -> None:
         hello, replica = msgspec.json.decode(body_of(data), type=Hello), self.replica
@@ -275,21 +287,29 @@ class _Session(Session):
         self._holder = holder
         self._key = key
         self._calls: dict[int, Execution] = {}
+        self._reservations = Reservations(holder.allowance, self)
+        self._free_refusals = MAX_OPEN_CALLS
+        """A caller cannot know that there is no room until it is told. Then it must reserve."""
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._calls)
+        return bool(self._calls or self._reservations)
 
     async def receive(self, frame: Frame, size: int) -> bool:
         match frame:
             case Call() if frame.id not in self._calls:
                 return await self._start(frame, size)
+            case Reserve() if frame.id not in self._reservations:
+                return await self._reserve(frame)
             case Credit() if call := self._calls.get(frame.id):
                 return call.give_credit(frame.amount)
             case Renew() if call := self._calls.get(frame.id):
                 call.renew(frame.token)
             case Cancel() if call := self._calls.get(frame.id):
                 call.cancel()
+                return call.has_started
+            case Cancel():
+                self._reservations.cancel(frame.id)
             case Leaving():
                 await self.close("it has gone")
         return False
@@ -297,34 +317,53 @@ class _Session(Session):
     def ended(self, cause: str) -> None:
         if self._calls:
             _log.info("%s's calls are cancelled: %s", self._holder.name, cause)
+        self._reservations.cancel(*self._reservations.waiting, *self._reservations.ready)
         for call in list(self._calls.values()):
             call.cancel()
 
+    @property
+    def _is_full(self) -> bool:
+        return len(self._calls) + len(self._reservations) >= MAX_OPEN_CALLS
+
+    async def _reserve(self, frame: Reserve) -> bool:
+        if self._is_full or frame.size > self.board.largest_frame:
+            await self._refuse(frame.id)
+            return False
+        self._reservations.add(frame.id, frame.size)
+        return True
+
     async def _start(self, call: Call, size: int) -> bool:
-        holder, service = self._holder, self._holder.replica.service
-        if service.is_draining:
-            refusal = _closing()
-        elif (
-            len(self._calls) >= MAX_OPEN_CALLS
-            or holder.calls >= _MOST_CALLS
-            or holder.bytes + size > _MOST_BYTES
-        ):
-            problem = f"{self.board.name} has too many of {holder.name}'s calls in hand"
-            refusal = Unavailable(problem, code="busy")
+        allowance, service = self._holder.allowance, self._holder.replica.service
+        # The rest of the frame is kept too, and has room only for a token and a trace.
+        needed = max(len(call.arguments), size - _MOST_BYTES_BESIDE_ARGUMENTS)
+        if call.reservation is not None:
+            kept = self._reservations.use(call.reservation, needed)
+            is_fair = kept is not None
+            self._free_refusals = min(self._free_refusals + is_fair, MAX_OPEN_CALLS)
         else:
-            holder.calls, holder.bytes = holder.calls + 1, holder.bytes + size
-            on_end = partial(self._forget, call.id, size)
-            # In an empty context: a subscription's task has that of whoever made it.
-            start = contextvars.Context().run
-            self._calls[call.id] = start(Execution, service, self, self._key, call, on_end)
-            return True
-        await self.send(failure_of(call.id, refusal, started=False))
-        return False
+            kept = needed if not self._is_full and allowance.take(needed) else None
+            is_fair = needed <= MAX_UNRESERVED_BYTES and self._free_refusals > 0
+        if kept is None or service.is_draining:
+            if kept is not None:
+                allowance.release(kept)
+            self._free_refusals -= is_fair
+            await self._refuse(call.id)
+            return is_fair
+        on_end = partial(self._forget, call.id, kept)
+        # In an empty context: a subscription's task has that of whoever made it.
+        start = contextvars.Context().run
+        self._calls[call.id] = start(Execution, service, self, self._key, call, on_end)
+        return True
+
+    async def _refuse(self, number: int) -> None:
+        problem = f"{self.board.name} has too many of {self._holder.name}'s calls in hand"
+        is_draining = self._holder.replica.service.is_draining
+        refusal = _closing() if is_draining else Unavailable(problem, code="busy")
+        await self.send(failure_of(number, refusal, started=False))
 
     def _forget(self, call_id: int, size: int) -> None:
         del self._calls[call_id]
-        self._holder.calls -= 1
-        self._holder.bytes -= size
+        self._holder.allowance.release(size)
 
 
 def _closing() -> Unavailable:
