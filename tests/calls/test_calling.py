@@ -188,6 +188,20 @@ async def test_a_budget_is_spent_once_for_each_call_over_all_replicas(stack, joi
     assert sum(each.startswith(planner.name) for each in outcomes) == 5
 
 
+async def test_no_grant_reads_the_keys_beside_the_providers_own(stack, join):
+    coder, planner = await join("coder"), await join("planner")
+    await coder.serve([read_file])
+    scope = {"read": [f"{stack.folder}/**"]}
+    grant = await planner.negotiate(coder.name, needing("read_file", scope=scope))
+    assert "keys" in await grant.call("read_file", {"path": stack.folder / "jwks.json"})
+    for path in (
+        stack.creds(planner.name),
+        *stack.folder.glob("*.creds"),
+        *stack.folder.glob("st*"),
+    ):
+        await failure(grant.call("read_file", {"path": path}), capneg.Denied)
+
+
 async def test_a_copy_of_a_grant_is_accepted_before_it_calls(served):
     _, _, planner, grant = served
     await grant.call("echo")

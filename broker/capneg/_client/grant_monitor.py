@@ -127,9 +127,10 @@ class GrantMonitor:
 
     async def _ask(self, ticket: Ticket, status: _Status) -> None:
         keys, sent = tuple(self._keys_in_use()), time.time()
-        fields = {"grant_id": ticket.grant_id, "keys": keys}
+        ask = partial(
+            self._channel.ask, CheckGrant, GrantStatus, grant_id=ticket.grant_id, keys=keys
+        )
         try:
-            ask = partial(self._channel.ask, CheckGrant, GrantStatus, **fields)
             answer = await with_retries(ask, _ASKING_SECONDS)
         except Error as error:
             if error.code == "unknown_grant":

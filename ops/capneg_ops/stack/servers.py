@@ -66,6 +66,8 @@ def nats_config(folder: Folder, exposure: Exposure, port: int) -> str:
         f'listen: "{host_port(exposure.listen, port)}"',
         "max_payload: 4MB",
         'ping_interval: "5s"',
+        # A served function may block its loop for a model call, and its answer needs the socket.
+        "ping_max: 5",
         # NATS counts each stream's cap against this, but takes from the disk only what it uses.
         f'jetstream {{ store_dir: "{folder.data.name}", max_file: 1024TB, max_mem: 64MB }}',
         f'include "{folder.nats_accounts.name}"',

@@ -7,6 +7,7 @@ other agent sends, before it can delay a call.
 import asyncio
 import contextvars
 import logging
+import os
 import random
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -71,6 +72,10 @@ _CANCELLING_SECONDS: Final = 1
 _HANG_UP_SECONDS: Final = 0.5
 _MOST_CONCURRENCY: Final = 10_000
 _LONGEST_DRAIN: Final = 3600
+_SECRET_IN_A_STACK: Final = (
+    *("agents", "operator.creds", "worker.creds", "archiver.creds"),
+    *("state.json", "stack.json", "redis.conf"),
+)
 
 _log = logging.getLogger("capneg")
 
@@ -104,7 +109,7 @@ class Replica:
         self.voucher = ""
         self.service: Service
         self._check_definition = check_definition
-        self._secrets = secrets
+        self._secrets = secrets = [*secrets, *_secrets_of_stacks(secrets)]
         self._settings = settings
         self._verifier = GrantVerifier(channel, settings.max_silence, secrets)
         self._board = Switchboard(channel.bus_for_calls(), channel.name)
@@ -364,6 +369,13 @@ class _Session(Session):
     def _forget(self, call_id: int, size: int) -> None:
         del self._calls[call_id]
         self._holder.allowance.release(size)
+
+
+def _secrets_of_stacks(files: Sequence[Path]) -> list[Path]:
+    """Credentials that are used from a deployment's folder lie beside all its other keys."""
+    folders = {each.parent.parent for each in files if each.parent.name == "agents"}
+    stacks = (each for each in folders if os.path.exists(each / "state.json"))  # noqa: PTH110
+    return [stack / name for stack in stacks for name in _SECRET_IN_A_STACK]
 
 
 def _closing() -> Unavailable:
