@@ -13,6 +13,7 @@ import pytest
 
 import capneg
 from capneg_ops.admin import nats_auth
+from capneg_schemas import wire
 from capneg_schemas.frames import MAX_OPEN_CALLS, STREAM_WINDOW
 from tests.calls.support import ALL, Work, failure, needing, outcome
 from tests.support.confirming import answer as confirm
@@ -141,7 +142,7 @@ async def test_what_a_function_is_told_downstream_stays_with_it(join, caplog):
     async def nested(how: str):
         if how == "check":
             capneg.caller().check(tool="pay")
-        await (coder.revoke("0" * 26) if how == "broker" else own.call("pay", {"account": how}))
+        await (coder.revoke("0" * 32) if how == "broker" else own.call("pay", {"account": how}))
 
     await coder.serve([nested])
     grant = await planner.negotiate(coder.name, needing("nested"))
@@ -149,6 +150,7 @@ async def test_what_a_function_is_told_downstream_stays_with_it(join, caplog):
         error = await failure(grant.call("nested", {"how": how}), capneg.CallFailed)
         assert str(error).endswith("the provider's log has the cause")
     assert "internal-42 is empty" in caplog.text
+    assert "party to no live grant" in caplog.text
     assert await outcome(grant.call("nested", {"how": "check"})) == "not_granted"
 
 
@@ -200,6 +202,15 @@ async def test_no_grant_reads_the_keys_beside_the_providers_own(stack, join):
         *stack.folder.glob("st*"),
     ):
         await failure(grant.call("read_file", {"path": path}), capneg.Denied)
+
+
+async def test_serving_with_older_workers_says_to_upgrade_them(join, monkeypatch):
+    class Unknown(wire.ListHolders, frozen=True, tag="list_holders", omit_defaults=False):
+        unknown_to_them: int = 1
+
+    monkeypatch.setattr(wire, "ListHolders", Unknown)
+    error = await failure((await join("coder")).serve([count]), capneg.InvalidInput)
+    assert "upgrade them" in str(error)
 
 
 async def test_a_copy_of_a_grant_is_accepted_before_it_calls(served):
