@@ -143,16 +143,22 @@ class Link(Peer):
             elif not usable and self._is_over(ticket, order, search):
                 return None
             else:
-                if self._used_at > search.began + _HELLO_SECONDS[1] and not search.refusal:
-                    send_miss(self._channel, ticket.grant_id, self.name, None, "waiting")
-                await self._wait(min(order.left, self._pause, TICK_SECONDS))
-                # Or every short program would call the replica that answers fastest.
-                if len(usable) != 1:
-                    await asyncio.sleep(_GATHERING_SECONDS)
+                await self._wait_for_replicas(ticket, order, search, len(usable))
             if usable:
                 if not order.left:
                     raise timed_out(self.name, "before the call was sent")
                 search.prolong()
+
+    async def _wait_for_replicas(
+        self, ticket: Ticket, order: Order, search: Search, known: int
+    ) -> None:
+        if self._used_at > search.began + _HELLO_SECONDS[1] and not search.refusal:
+            # It wakes a provider that has left a standing offer.
+            send_miss(self._channel, ticket.grant_id, self.name, None, "waiting")
+        await self._wait(min(order.left, self._pause, TICK_SECONDS))
+        # Or every short program would call the replica that answers fastest.
+        if known != 1:
+            await asyncio.sleep(_GATHERING_SECONDS)
 
     async def _call_out(self, usable: list["_Session"]) -> list["_Session"]:
         """Ping the quiet ones, and look for more replicas if it is time. Returns those heard."""

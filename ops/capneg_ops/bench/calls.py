@@ -25,7 +25,7 @@ _SUBJECTS: Final = [_SUBJECT, "_INBOX.>"]
 _PATIENCE_SECONDS: Final = 30
 _ITEMS: Final = 1000
 _RESULT: Final = "refunded"
-_TOOLS: Final = ["refund", "refund_by_receipt", "refund_in_thread", "refunds"]
+_TOOLS: Final = ["refund", "refund_in_thread", "refunds"]
 _RULES: Final = {"order": {"one_of": ["A-1", "A-2"]}, "amount": {"max": 100}, "receipt": "any"}
 
 
@@ -63,9 +63,13 @@ async def refunds() -> AsyncIterator[str]:
         yield _RESULT
 
 
-async def _provide(credentials: Path, url: str, access: BusAccess) -> tuple[capneg.Agent, Client]:
-    agent = await capneg.connect(credentials, url=url, timeout=_PATIENCE_SECONDS).__aenter__()
-    await agent.serve([refund, refund_by_receipt, refund_in_thread, refunds])
+async def _provide(credentials: list[Path], url: str, access: BusAccess) -> tuple[object, ...]:
+    """Two providers, since one that offers paths has the text of all its calls checked for them."""
+    coder, filer = [
+        await capneg.connect(each, url=url, timeout=_PATIENCE_SECONDS) for each in credentials
+    ]
+    await coder.serve([refund, refund_in_thread, refunds])
+    await filer.serve([refund_by_receipt])
 
     async def answer(message: Msg) -> None:
         result = await refund(**msgspec.json.decode(message.data))
@@ -74,7 +78,7 @@ async def _provide(credentials: Path, url: str, access: BusAccess) -> tuple[capn
     bus = await connect_plain(access)
     await bus.subscribe(_SUBJECT, cb=answer)
     await bus.flush()
-    return agent, bus
+    return coder, filer, bus
 
 
 class _Caller:
@@ -95,11 +99,14 @@ class _Caller:
         agent = await capneg.connect(credentials, **options).__aenter__()
         plain = {"require": {"tools": _TOOLS}}
         ruled = {
-            "require": {"tools": _TOOLS, "scope": {"read": [f"{receipt.parent}/**"]}},
+            "require": {
+                "tools": ["refund_by_receipt"],
+                "scope": {"read": [f"{receipt.parent}/**"]},
+            },
             "arguments": {"refund_by_receipt": _RULES},
         }
-        for has_rules, request in ((False, plain), (True, ruled)):
-            self._grants[has_rules] = await agent.negotiate("coder", request)
+        self._grants[False] = await agent.negotiate("coder", plain)
+        self._grants[True] = await agent.negotiate("filer", ruled)
         self._sync_grant = await asyncio.to_thread(
             lambda: capneg.connect_sync(credentials, **options).negotiate("coder", plain)
         )
@@ -160,12 +167,14 @@ def measure(quick: bool) -> list[Measurement]:
 
 
 async def _measure(rounds: int, seconds: float) -> list[Measurement]:
-    policy = {"rules": [{"name": "all", "allow": {"tools": _TOOLS, "scope": {"read": ["/**"]}}}]}
-    async with running_testbed(policy, ["planner", "coder"]) as testbed:
+    allowed = {"coder": {"tools": "*"}, "filer": {"tools": "*", "scope": {"read": ["/**"]}}}
+    rules = [{"name": n, "match": {"provider": n}, "allow": each} for n, each in allowed.items()]
+    async with running_testbed({"rules": rules}, ["planner", *allowed]) as testbed:
         enter, url = testbed.exits.enter_async_context, testbed.stack.nats_url
         receipt = await asyncio.to_thread(_new_receipt, testbed)
         access = testbed.user("bare", _SUBJECTS, _SUBJECTS)
-        provider = await enter(in_subprocess(_provide, testbed.credentials("coder"), url, access))
+        credentials = [*map(testbed.credentials, allowed)]
+        provider = await enter(in_subprocess(_provide, credentials, url, access))
         starting = _Caller.start, testbed.credentials("planner"), url, access, receipt
         caller = await enter(in_subprocess(*starting))
         pids = {"caller": caller.pid, "provider": provider.pid, "worker": testbed.pids["worker-1"]}
