@@ -38,6 +38,14 @@ def test_a_lie_takes_away_only_what_it_is_about():
     assert left == Verified(100, PINS, (), ("one",))
 
 
+def test_a_doubt_ends_only_what_was_verified_at_that_place():
+    doubted, new = seen("one", "a"), seen("new", "a")
+    new.doubt("tool:b", "only some sessions have it")
+    assert kept(doubted, seen("two"), new) == (EARLIER,)
+    doubted.doubt("tool:b", "only some sessions have it")
+    assert kept(doubted, seen("two"))[0].tools == {"a": "v1"}
+
+
 def test_nothing_new_is_verified_by_an_earlier_result():
     (left,) = kept(seen("one"), seen("silent"), seen("partial", "a"), seen("whole", "a", "b"))
     assert left == Verified(100, PINS, (), ("one", "whole"))

@@ -9,6 +9,7 @@ from capneg._lazy import exports
 
 if TYPE_CHECKING:
     from capneg._gateway.a2a.connect import connect_a2a
+    from capneg._gateway.a2a.protocol import stable_code
     from capneg._gateway.a2a.serve import serve_a2a
     from capneg._gateway.gate import Gate, GrantPermit
     from capneg._gateway.mcp.approvals import ApprovalFile
@@ -46,6 +47,7 @@ else:
             "capneg._gateway.mcp.local": ["LocalBroker", "LocalLog"],
             "capneg._gateway.mcp.offer": ["ServerSettings", "read_overlay"],
             "capneg._gateway.mcp.preflight": ["check_fit"],
+            "capneg._gateway.a2a.protocol": ["stable_code"],
             "capneg._gateway.mcp.protocol": ["CLIENT_FEATURES", "DENIED_KEY", "WORDINGS_KEY"],
             "capneg._gateway.mcp.serve": ["serve_mcp"],
             "capneg._gateway.mcp.stdio": ["StdioEndpoint", "standard_endpoint"],
@@ -89,5 +91,6 @@ __all__ = [
     "serve_a2a",
     "serve_mcp",
     "serve_sidecar",
+    "stable_code",
     "standard_endpoint",
 ]

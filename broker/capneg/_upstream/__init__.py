@@ -10,10 +10,13 @@ from capneg._lazy import exports
 if TYPE_CHECKING:
     from capneg._upstream.describe import CARD_PATHS, describe_command, describe_url, fetch_json
     from capneg._upstream.errors import (
+        BrokeOff,
         ErrorAnswer,
         ExchangeFailed,
+        NoReply,
         Unreachable,
         Unusable,
+        UpstreamError,
         for_operator,
     )
     from capneg._upstream.http import EVENT_STREAM, HttpClient, HttpResponse, shown
@@ -71,10 +74,13 @@ else:
                 "fetch_json",
             ],
             "capneg._upstream.errors": [
+                "BrokeOff",
                 "ErrorAnswer",
                 "ExchangeFailed",
+                "NoReply",
                 "Unreachable",
                 "Unusable",
+                "UpstreamError",
                 "for_operator",
             ],
             "capneg._upstream.http": ["EVENT_STREAM", "HttpClient", "HttpResponse", "shown"],
@@ -140,6 +146,7 @@ __all__ = [
     "SESSION_HEADER",
     "VERSION_HEADER",
     "VERSION_KEY",
+    "BrokeOff",
     "CommandUpstream",
     "Destination",
     "ErrorAnswer",
@@ -153,11 +160,13 @@ __all__ = [
     "McpClient",
     "McpUpstream",
     "Message",
+    "NoReply",
     "PendingRequest",
     "StreamableHttpTransport",
     "TaskRoutes",
     "Unreachable",
     "Unusable",
+    "UpstreamError",
     "decoded_header",
     "describe_command",
     "describe_url",

@@ -46,6 +46,10 @@ class NoReply(ExchangeFailed):
     """The server did not answer in time."""
 
 
+class BrokeOff(ExchangeFailed):
+    """The connection failed before the answer was whole."""
+
+
 class ErrorAnswer(ExchangeFailed):
     """The server answered with a JSON-RPC error, or with an HTTP `status` that is no success.
 

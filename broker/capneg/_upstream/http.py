@@ -28,7 +28,7 @@ from cachetools import LRUCache
 
 from capneg._messages import printable
 from capneg._readers import describe_error, read_events
-from capneg._upstream.errors import ErrorAnswer, ExchangeFailed, Unreachable, Unusable
+from capneg._upstream.errors import BrokeOff, ErrorAnswer, ExchangeFailed, Unreachable, Unusable
 from capneg._upstream.jsonrpc import (
     MAX_MESSAGE_BYTES,
     TOO_LARGE,
@@ -405,7 +405,8 @@ def _translating_errors() -> Iterator[None]:
         ):
             cause = printable(str(error)[:200]) or kind
             raise Unreachable(problem, f"cannot be reached: {cause}") from None
-        raise ExchangeFailed(problem, f"the exchange broke off ({kind})") from None
+        failure = BrokeOff if isinstance(error, httpx.TransportError | OSError) else ExchangeFailed
+        raise failure(problem, f"the exchange broke off ({kind})") from None
 
 
 def _seconds_until(retry_after: str) -> float | None:

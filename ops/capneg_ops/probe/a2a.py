@@ -7,9 +7,11 @@ import asyncio
 import contextlib
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, Final, NamedTuple
 
+from capneg import Grant
 from capneg._readers import Origin, find_card, read_card
 from capneg._upstream import (
     CARD_PATHS,
@@ -21,7 +23,7 @@ from capneg._upstream import (
     fetch_json,
 )
 from capneg_ops.probe.endpoints import OwnEndpoint
-from capneg_ops.probe.survey import Survey, is_outage, item_of
+from capneg_ops.probe.survey import Survey, is_server_error, item_of
 from capneg_schemas.documents import ProbeCall
 
 _POLL_SECONDS: Final = 0.5
@@ -57,22 +59,29 @@ async def survey_a2a(survey: Survey, endpoint: OwnEndpoint, versions: list[str])
     features = agreed.features if agreed else ()
     extensions = [f.removeprefix("extension:") for f in features if f.startswith("extension:")]
     agent = _Agent(endpoint.under(grant), _LEGACY if is_legacy else _CURRENT, extensions)
-    skills = await agent.public_skills()
+    card = await agent.public_card()
+    survey.compare_skills(_skills_on(card))
+    if "extendedAgentCard" not in _read(card).get("features", ()):
+        _note_unlisted(survey, grant)
     reply = await agent.ask(agent.dialect.get, {"id": str(uuid.uuid4())})
     if _member(reply, "error").get("code") == METHOD_NOT_FOUND:
         raise Unusable(f"it does not speak A2A {agent.dialect.version}")
-    if not skills.issuperset(survey.offer.skills):
+    if not survey.skills.issuperset(survey.offer.skills):
         with _unless_absent():
-            skills |= _skills_on((await agent.ask(agent.dialect.card, {})).get("result"))
+            extended = await agent.ask(agent.dialect.card, {})
+            survey.compare_skills(_skills_on(extended.get("result")))
+        _note_unlisted(survey, grant)
+    await survey.make_calls(grant, partial(agent.call, survey))
+
+
+def _note_unlisted(survey: Survey, grant: Grant) -> None:
     for skill in survey.offer.skills:
-        if skill in skills:
-            survey.skills.add(skill)
-        elif grant.decision.allows(skill=skill):
+        if skill in survey.skills:
+            continue
+        if grant.decision.allows(skill=skill):
             survey.fail(f"skill:{skill}", "is not on the agent's card")
         else:
-            survey.skip(f"skill:{skill}", "it is not granted to the prober")
-    for call in survey.calls_to_make(grant):
-        await agent.call(survey, call)
+            survey.doubt(f"skill:{skill}", "it is not granted to the prober")
 
 
 class _Agent:
@@ -85,14 +94,14 @@ class _Agent:
                 ("a2a-extensions", "x-a2a-extensions"), ", ".join(extensions)
             )
 
-    async def public_skills(self) -> set[str]:
+    async def public_card(self) -> object:
         http = self._endpoint.http
         for base in dict.fromkeys((http.url.path.rstrip("/"), "")):
             for path in CARD_PATHS:
                 with _unless_absent():
                     data = await fetch_json(http, http.url.copy_with(path=base + path))
                     if find_card(data):
-                        return _skills_on(data)
+                        return data
         raise Unusable("it shows no agent card")
 
     async def ask(self, method: str, params: Message) -> Message:
@@ -101,11 +110,14 @@ class _Agent:
         headers = {**self._headers, **await self._endpoint.credentials(http, "POST")}
         body = encode({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
         async with http.open("POST", headers, body) as response:
-            if response.status in (401, 403, 429) or response.status >= 500:
-                raise response.refusal()
+            is_refused = response.status in (401, 403, 429) or response.status >= 500
             async for reply in response.messages():
-                if "result" in reply or "error" in reply:
+                if "error" in reply and is_refused:
+                    raise response.refusal(reply)
+                if ("result" in reply or "error" in reply) and not is_refused:
                     return reply
+            if is_refused:
+                raise response.refusal()
         raise ErrorAnswer(f"answered {method} with no JSON-RPC reply")
 
     async def call(self, survey: Survey, call: ProbeCall) -> None:
@@ -117,8 +129,9 @@ class _Agent:
             reply = await self.ask(self.dialect.get, {"id": outcome.get("id")})
         if "error" in reply:
             words = str(_member(reply, "error").get("message"))
-            note = survey.skip if words.startswith("capneg: ") else survey.fail
-            note(item_of(call), f"its probe message was refused: {words[:200]}")
+            if words.startswith("capneg: "):
+                raise ErrorAnswer(words[:200], reply=reply)
+            survey.fail(item_of(call), f"its probe message was refused: {words[:200]}")
         elif not ("parts" in outcome or _state_of(outcome) == "completed"):
             survey.fail(item_of(call), f"its probe task is {_state_of(outcome)[:40] or 'missing'}")
         else:
@@ -135,13 +148,17 @@ def _unless_absent() -> Iterator[None]:
     try:
         yield
     except ErrorAnswer as error:
-        if is_outage(error):
+        if is_server_error(error):
             raise
 
 
-def _skills_on(data: object) -> set[str]:
+def _read(data: object) -> Mapping[str, Any]:
     card = find_card(data)
-    return set(read_card(card, Origin("its card", quiet=True))["skills"]) if card else set()
+    return read_card(card, Origin("its card", quiet=True)) if card else {}
+
+
+def _skills_on(data: object) -> set[str]:
+    return set(_read(data).get("skills", ()))
 
 
 def _outcome_of(reply: Message) -> Message:

@@ -4,11 +4,14 @@ import asyncio
 import json
 import time
 from collections import defaultdict
+from functools import partial
 from typing import Final
 
 from capneg import CallFailed, Denied, Error, Grant, InvalidInput, Unavailable
 from capneg.engine import definitions_in
-from capneg_ops.probe.survey import BrokerAway, NotProbed, Survey, item_of
+from capneg_ops.probe.outages import BROKER_AWAY, is_outage
+from capneg_ops.probe.survey import BrokerAway, NoAnswer, Survey, item_of
+from capneg_schemas.documents import ProbeCall
 
 _ROUND_SECONDS: Final = 2.0
 _PAUSE_SECONDS: Final = 0.02
@@ -19,42 +22,47 @@ async def survey_bus(survey: Survey, timeout: float) -> None:
     has_another_way = bool(survey.offer.protocols or survey.offer.endpoints)
     grant = await survey.negotiate()
     try:
-        served = await _served_by_all(survey, grant, timeout / 3)
-    except (Unavailable, InvalidInput) as error:
-        _check_own_side(error)
-        if has_another_way:
-            raise NotProbed("it has no MCP endpoint, and does not answer calls") from None
+        await _compare_replicas(survey, grant, timeout / 3, may_be_elsewhere=has_another_way)
+    except Error as error:
+        if error.code in BROKER_AWAY:
+            raise BrokerAway(error) from None
+        if has_another_way and is_outage(error):
+            raise NoAnswer("it has no MCP endpoint, and does not answer calls") from None
         raise
-    survey.compare_tools(served, grant, may_be_elsewhere=has_another_way)
-    for call in survey.calls_to_make(grant):
-        try:
-            result = await grant.call(call.tool or "", call.arguments)
-        except Denied as denial:
-            survey.skip(item_of(call), f"its probe call was denied: {denial}")
-        except (CallFailed, InvalidInput, Unavailable) as error:
-            _check_own_side(error)
-            is_outage = isinstance(error, Unavailable) and error.code != "not_served"
-            note = survey.skip if is_outage else survey.fail
-            note(item_of(call), f"its probe call failed: {str(error)[:200]}")
-        else:
-            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
-            survey.check_result(call, text)
+    await survey.make_calls(grant, partial(_call, survey, grant))
 
 
-async def _served_by_all(survey: Survey, grant: Grant, timeout: float) -> dict[str, set[str]]:
+async def _compare_replicas(
+    survey: Survey, grant: Grant, timeout: float, *, may_be_elsewhere: bool
+) -> None:
     """Replicas answer in turn, so it asks again while a stated definition has yet to be seen."""
     served: defaultdict[str, set[str]] = defaultdict(set)
+    stated = {name: definitions_in(survey.pins.get(name)) for name in survey.claimed_tools}
     end = None
     while True:
         for tool in await grant.tools(timeout=timeout):
             served[tool.name].add(tool.digest)
+        survey.compare_listed(served)
+        survey.note_unlisted(served, grant, may_be_elsewhere=may_be_elsewhere)
         end = end or time.monotonic() + min(_ROUND_SECONDS, timeout)
-        stated = ((name, definitions_in(survey.pins.get(name))) for name in served)
-        if time.monotonic() > end or all(len(d) < 2 or d <= served[name] for name, d in stated):
-            return served
+        is_all_seen = all(
+            name in served and (len(pins) < 2 or pins <= served[name])
+            for name, pins in stated.items()
+        )
+        if is_all_seen or time.monotonic() > end:
+            return
         await asyncio.sleep(_PAUSE_SECONDS)
 
 
-def _check_own_side(error: Error) -> None:
-    if error.code in ("bus_unavailable", "unconfirmed", "old_credentials"):
-        raise BrokerAway(error) from None
+async def _call(survey: Survey, grant: Grant, call: ProbeCall) -> None:
+    try:
+        result = await grant.call(call.tool or "", call.arguments)
+    except Denied as denial:
+        survey.note_error(item_of(call), denial, "its probe call was denied: ")
+    except (CallFailed, InvalidInput, Unavailable) as error:
+        if isinstance(error, Unavailable) and error.code != "not_served":
+            raise
+        survey.fail(item_of(call), f"its probe call failed: {str(error)[:200]}")
+    else:
+        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+        survey.check_result(call, text)

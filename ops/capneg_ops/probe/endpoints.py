@@ -23,7 +23,7 @@ from capneg._upstream import (
     shown,
 )
 from capneg._urls import parse_url
-from capneg_ops.probe.survey import NotProbed, Survey, is_outage
+from capneg_ops.probe.survey import NotProbed, Survey, is_server_error
 
 KnownEndpoints = Mapping[tuple[str, str], Mapping[str, str]]
 """Each provider and URL that the operator has paired, with the headers to send there."""
@@ -99,7 +99,7 @@ async def _check_owner(survey: Survey, url: str) -> None:
         try:
             owner = await fetch_json(http, http.url)
         except ErrorAnswer as refusal:
-            if is_outage(refusal):
+            if is_server_error(refusal):
                 raise
         except (InvalidInput, Unusable):
             pass

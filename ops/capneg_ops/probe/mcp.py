@@ -3,6 +3,8 @@
 import contextlib
 import json
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from typing import Any, Final
 
@@ -25,11 +27,13 @@ from capneg._upstream import (
     McpClient,
     Message,
     StreamableHttpTransport,
+    UpstreamError,
     mirrored_arguments,
 )
 from capneg.engine import speaks
 from capneg_ops.probe.endpoints import OwnEndpoint
-from capneg_ops.probe.survey import NotProbed, Survey, is_outage, item_of
+from capneg_ops.probe.outages import is_outage, is_outage_code
+from capneg_ops.probe.survey import NotProbed, Severity, Survey, is_server_error, item_of
 from capneg_schemas.documents import ProbeCall
 from capneg_schemas.encoding import digest, encode
 
@@ -46,6 +50,14 @@ async def survey_mcp(survey: Survey, endpoint: OwnEndpoint, timeout: float) -> N
     served: defaultdict[str, set[str]] = defaultdict(set)
     listed_by: dict[str, _Session] = {}
     grants: dict[str, Grant] = {}
+    has_list = False
+
+    def note(session: _Session, listed: dict[str, set[str]]) -> None:
+        for name, digests in listed.items():
+            served[name] |= digests
+            listed_by.setdefault(name, session)
+        survey.compare_listed({name: served[name] for name in listed})
+
     async with contextlib.AsyncExitStack() as stack:
         for revision, capabilities in clients:
             try:
@@ -57,21 +69,18 @@ async def survey_mcp(survey: Survey, endpoint: OwnEndpoint, timeout: float) -> N
                 raise
             session = _Session(endpoint, grants[revision], revision, timeout)
             stack.push_async_callback(session.aclose)
-            for name, digests in (await session.open(capabilities)).items():
-                served[name] |= digests
-                listed_by.setdefault(name, session)
-            if _explains_all(survey, served, session.grant):
+            grant = next(iter(grants.values()))
+            try:
+                await session.open(capabilities, partial(note, session))
+            except UpstreamError:
+                if not has_list:
+                    raise
+                continue  # A further look can only clear what the first has found.
+            has_list = True
+            survey.note_unlisted(served, grant)
+            if not survey.items_with(Severity.DOUBT):
                 break
-        grant = next(iter(grants.values()))
-        survey.compare_tools(served, grant)
-        for call in survey.calls_to_make(grant):
-            await listed_by[call.tool or ""].call(survey, call)
-
-
-def _explains_all(survey: Survey, served: dict[str, set[str]], grant: Grant) -> bool:
-    trial = Survey(survey.agent, survey.offer, "", survey.pins)
-    trial.compare_tools(served, grant)
-    return not trial.failures
+        await survey.make_calls(grant, lambda call: listed_by[call.tool or ""].call(survey, call))
 
 
 class _Session:
@@ -90,8 +99,16 @@ class _Session:
     async def aclose(self) -> None:
         await self._client.aclose()
 
-    async def open(self, capabilities: Message) -> dict[str, set[str]]:
-        """The digests that may stand for each tool that it lists."""
+    async def open(
+        self, capabilities: Message, note: Callable[[dict[str, set[str]]], None]
+    ) -> None:
+        """`note` gets, page by page, the digests that may stand for each tool that it lists."""
+
+        def on_page(entries: list[Any]) -> None:
+            tools = {str(each.get("name")): each for each in entries if isinstance(each, dict)}
+            self._schemas |= {name: each.get("inputSchema") for name, each in tools.items()}
+            note({name: _digests_of(each) for name, each in tools.items()})
+
         identity = {"name": "capneg", "version": version("capneg")}
         if self._revision == STATELESS_REVISION:
             self._meta = {
@@ -104,10 +121,7 @@ class _Session:
             await self._client.request("initialize", hello | {"protocolVersion": self._revision})
             await self._client.send(INITIALIZED)
         params = {"_meta": self._meta | {WORDINGS_KEY: True}}
-        entries = await self._client.list_all("tools", params, MAX_TOOLS)
-        tools = {str(each.get("name")): each for each in entries if isinstance(each, dict)}
-        self._schemas = {name: each.get("inputSchema") for name, each in tools.items()}
-        return {name: _digests_of(each) for name, each in tools.items()}
+        await self._client.read_list("tools", params, MAX_TOOLS, on_page)
 
     async def call(self, survey: Survey, call: ProbeCall) -> None:
         params = {"name": call.tool, "arguments": call.arguments, "_meta": self._meta}
@@ -119,12 +133,14 @@ class _Session:
             # A gateway words its denials so, and also that its server is down.
             is_gateways = str(error.rpc_error.get("message")).startswith("capneg: ")
             is_refused = error.rpc_code == DENIED or error.status in (401, 403) or is_gateways
-            note = survey.skip if is_refused or is_outage(error) else survey.fail
-            note(item_of(call), f"its probe call was refused: {error.detail}")
+            if is_refused or is_server_error(error) or is_outage(error):
+                raise
+            survey.fail(item_of(call), f"its probe call was refused: {error.detail}")
             return
         text, meta = _text_of(result), result.get("_meta")
         if isinstance(meta, dict) and DENIED_KEY in meta:
-            survey.skip(item_of(call), f"its probe call was denied: {text[:200]}")
+            note = survey.excuse if is_outage_code(meta[DENIED_KEY]) else survey.doubt
+            note(item_of(call), f"its probe call was denied: {text[:200]}")
         elif result.get("isError") or not ("content" in result or "structuredContent" in result):
             survey.fail(item_of(call), f"its probe call failed: {text[:200]}")
         else:

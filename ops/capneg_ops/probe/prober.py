@@ -4,21 +4,21 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Final, Literal, NamedTuple
 
 from capneg import Agent, Error, InvalidInput, Unavailable
 from capneg._client import ask_broker
-from capneg._upstream import Unusable, shown
+from capneg._upstream import shown
 from capneg._urls import parse_url
 from capneg_ops.probe.a2a import survey_a2a
 from capneg_ops.probe.bus import survey_bus
 from capneg_ops.probe.endpoints import KnownEndpoints, opened
 from capneg_ops.probe.mcp import survey_mcp
 from capneg_ops.probe.results import kept_of, verified_by
-from capneg_ops.probe.survey import BrokerAway, NotProbed, Survey, item_of
+from capneg_ops.probe.survey import BrokerAway, NotProbed, Severity, Survey, item_of
 from capneg_schemas import wire
 from capneg_schemas.decision import Verified, digests_in, pin_of
 from capneg_schemas.documents import Descriptor, Endpoint, PinnedTools, convert
@@ -59,6 +59,8 @@ class Prober:
     valid: int
     timeout: float
     every: int = 0
+    _unrecorded: dict[str, list[Survey]] = field(default_factory=dict, init=False)
+    """For each provider, the surveys that count against it and that the broker has yet to take."""
 
     async def providers(self) -> list[str]:
         """Those that are advertising, or were a moment ago, and that the agent may probe."""
@@ -75,17 +77,22 @@ class Prober:
         away and need not be woken yet."""
         found, offer = await self._inspect(provider)
         if found.away:
-            if not (always_wakes or self._is_due(found, offer)):
+            if not (always_wakes or provider in self._unrecorded or self._is_due(found, offer)):
                 problem = f"{provider} is away, and its last result still holds"
                 raise Unavailable(problem, code="provider_absent")
             found, offer = await self._wake(found, offer)
-        surveys = await self._examine(offer, is_away=found.away)
-        if any(each.failures for each in surveys):
-            # A failure revokes grants, so it must not come of a deploy.
+        surveys, fault = await self._examine(offer, is_away=found.away)
+        if not fault and _takes_away(surveys, found.results):
+            # That revokes grants, so it must not come of a deploy.
             await asyncio.sleep(_SECOND_CHANCE_SECONDS)
-            found, offer = await self._inspect(provider)
-            surveys = await self._examine(offer, is_away=found.away)
-        return await self._record(found, offer, surveys)
+            with contextlib.suppress(Error):  # With no second look, the first stands.
+                found, offer = await self._inspect(provider)
+                surveys, fault = await self._examine(offer, is_away=found.away)
+        if fault and not _takes_away(surveys, found.results):
+            raise fault
+        outcome = await self._record(found, offer, surveys)
+        self._unrecorded.pop(provider, None)
+        return outcome
 
     async def _inspect(self, provider: str) -> tuple[wire.Inspected, Descriptor]:
         found = await ask_broker(self.agent, wire.Inspect, wire.Inspected, provider=provider)
@@ -114,35 +121,42 @@ class Prober:
                     found, offer = await self._inspect(offer.agent)
         return found, offer
 
-    async def _examine(self, offer: Descriptor, *, is_away: bool) -> list[Survey]:
+    async def _examine(
+        self, offer: Descriptor, *, is_away: bool
+    ) -> tuple[list[Survey], Error | None]:
+        """With the broker's failure, if that cut a visit short."""
         visits, turns = list(self._visits(offer)), asyncio.Semaphore(_ENDPOINTS_AT_ONCE)
-        paid, cause = _MOST_ENDPOINTS, f"only the first {_MOST_ENDPOINTS} are probed"
-        if is_away:
-            paid, cause = 0, f"it is away, and did not wake within {self.timeout:g} s"
-        for survey, _ in visits[paid:]:
-            survey.skip("endpoint" if survey.url else "provider", cause)
-        work = (self._pay(each, turns) for each in visits[:paid])
-        for fault in await asyncio.gather(*work, return_exceptions=True):
-            if fault:
-                raise fault.cause if isinstance(fault, BrokerAway) else fault
-        return [each.survey for each in visits]
+        surveys, paid = [each.survey for each in visits], 0 if is_away else _MOST_ENDPOINTS
+        for each in surveys[paid:]:
+            if is_away:
+                each.excuse(each.whole, f"it is away, and did not wake within {self.timeout:g} s")
+            else:
+                each.doubt(each.whole, f"only the first {_MOST_ENDPOINTS} are probed")
+        faults = await asyncio.gather(*(self._pay(each, turns) for each in visits[:paid]))
+        before = {(each.url, each.protocol): each for each in self._unrecorded.pop(offer.agent, ())}
+        for each in surveys:
+            if earlier := before.get((each.url, each.protocol)):
+                each.inherit(earlier)
+        if adverse := [each for each in surveys if each.items_with(Severity.DOUBT)]:
+            self._unrecorded[offer.agent] = adverse
+        return surveys, next(filter(None, faults), None)
 
-    async def _pay(self, visit: _Visit, turns: asyncio.Semaphore) -> None:
-        survey, item = visit.survey, "endpoint" if visit.survey.url else "provider"
+    async def _pay(self, visit: _Visit, turns: asyncio.Semaphore) -> Error | None:
+        survey = visit.survey
         try:
             async with turns, asyncio.timeout(self.timeout):
+                survey.deadline = time.monotonic() + self.timeout
                 await visit.run()
-            survey.is_reached = True
-        except Unusable as error:
-            survey.fail(item, error.detail)
         except TimeoutError:
-            survey.skip(item, f"gave no answer within {self.timeout:g} s")
-        except (NotProbed, Error) as error:
-            survey.skip(item, getattr(error, "detail", None) or str(error))
-        except BrokerAway:
-            raise
-        except Exception as fault:  # noqa: BLE001 - one odd server must not stop all probing
-            survey.skip(item, f"its replies cannot be read ({type(fault).__name__})")
+            if not survey.is_reached:
+                survey.excuse(survey.whole, f"gave no answer within {self.timeout:g} s")
+        except BrokerAway as away:
+            survey.excuse(survey.whole, f"the broker is away: {away.cause}")
+            return away.cause
+        except Exception as error:  # noqa: BLE001 - one odd server must not stop all probing
+            survey.is_reached = False
+            survey.note_error(survey.whole, error)
+        return None
 
     async def _record(
         self, found: wire.Inspected, offer: Descriptor, surveys: list[Survey]
@@ -153,7 +167,8 @@ class Prober:
         skipped, fresh = _skipped(offer, surveys), verified_by(surveys, until)
         # What another key vouched for must end with that key, so this one does not sign it too.
         if not found.is_own:
-            if earlier and skipped and not (failures or fresh.tools or fresh.skills):
+            has_news = fresh.tools or fresh.skills or _takes_away(surveys, earlier)
+            if earlier and skipped and not has_news:
                 return Outcome(offer.agent, earlier[0], failures, skipped)
             earlier = []
         kept = kept_of(earlier, surveys, fresh, until)
@@ -196,6 +211,13 @@ class Prober:
                 await survey_a2a(survey, endpoint, [e.version for e in usable if e.version])
             else:
                 raise NotProbed("only MCP, and A2A over JSON-RPC, are probed")
+
+
+def _takes_away(surveys: list[Survey], results: Sequence[Verified]) -> bool:
+    """Whether there is a failure, or a doubt about anything that was verified at that place."""
+    return any(
+        each.failures or any(each.has_doubts_about(old) for old in results) for each in surveys
+    )
 
 
 def _protocols_at(endpoint: Endpoint, offer: Descriptor) -> list[str]:

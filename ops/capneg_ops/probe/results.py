@@ -1,14 +1,14 @@
 """Make one result of a probe's surveys and of the result before it.
 
-Only a claim that proves false takes a verification away. What could not be checked this time keeps
-the one that it has, and that one's expiry, so an outage neither ends nor prolongs anything.
+What an outage left unchecked keeps the verification that it has, and that one's expiry, so an
+outage neither ends nor prolongs anything. Any other finding ends it.
 """
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from capneg.engine import definitions_in
-from capneg_ops.probe.survey import Survey
+from capneg_ops.probe.survey import Severity, Survey
 from capneg_schemas.decision import Verified, pin_of
 from capneg_schemas.wire import MAX_KEPT_RESULTS
 
@@ -40,14 +40,17 @@ def kept_of(
 
 
 def _brought_up_to_date(old: Verified, surveys: Sequence[Survey], expires_at: int) -> Verified:
-    refuted = {item for each in surveys for item in each.refuted}
+    refuted = {item for each in surveys for item in each.items_with(Severity.FAILURE)}
     a2a_urls = {each.url for each in surveys if each.protocol == "a2a"}
     seen = []
     for survey in surveys:
         tools, skills = _still_claimed(old, survey, refuted)
         now = _Seen(survey, *((survey.tools, survey.skills) if survey.is_reached else ({}, set())))
         was_seen = survey.url in old.endpoints if survey.url else a2a_urls >= set(old.endpoints)
-        if was_seen and "endpoint" not in survey.refuted:
+        # A doubt is about one place, so one at a new place takes nothing from the others.
+        ended = survey.items_with(Severity.DOUBT)
+        if was_seen and survey.whole not in ended:
+            tools, skills = _still_claimed(old, survey, refuted | ended)
             tools |= {name: pins | tools.get(name, pins) for name, pins in now.tools.items()}
             seen.append(_Seen(survey, tools, skills | now.skills))
         elif survey.is_reached and now.tools.keys() >= tools.keys() and now.skills >= skills:

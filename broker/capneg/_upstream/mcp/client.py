@@ -240,10 +240,17 @@ class McpClient:
         """The server's `tools` or `resources`, from every page, and at most `most` of them."""
         return (await self.read_list(kind, params, most))[0]
 
-    async def read_list(self, kind: str, params: Message, most: int) -> tuple[list[Any], bool]:
+    async def read_list(
+        self,
+        kind: str,
+        params: Message,
+        most: int,
+        on_page: Callable[[list[Any]], None] = lambda _: None,
+    ) -> tuple[list[Any], bool]:
         """The entries, and whether the list broke off.
 
         If a later page fails or a limit is reached, it warns and returns what came before.
+        `on_page` gets each page's new entries as they come, so also those before an error.
         """
         found: dict[bytes, Any] = {}
         size, problem, broke_off = 0, None, False
@@ -255,6 +262,7 @@ class McpClient:
                     if (size := size + sum(map(len, new))) > MAX_MESSAGE_BYTES and found:
                         problem = f"it is {TOO_LARGE}"
                         break
+                    on_page(list(new.values())[: most - len(found)])
                     found |= new
                     if len(found) > most:
                         problem = f"it has more than {most:,} entries"
