@@ -165,7 +165,8 @@ class Survey:
                     self.note_error(item_of(call), error, "its probe call failed: ")
             unanswered.remove(call)
 
-        calls, tasks = self._calls_to_make(grant), []
+        calls = self._calls_to_make(grant)
+        tasks: list[asyncio.Task[None]] = []
         unanswered, self.is_reached = list(calls), True
         try:
             for call in calls:
