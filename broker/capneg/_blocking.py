@@ -245,6 +245,7 @@ class SyncAgent(Blocking[Agent]):
         functions: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]],
         *,
         descriptor: Mapping[str, Any] | None = None,
+        no_files: bool = False,
         concurrency: int = 64,
         drain: float = 10,
         max_silence: float = DEFAULT_MAX_SILENCE,
@@ -255,6 +256,7 @@ class SyncAgent(Blocking[Agent]):
         options |= {
             key: _threaded(options[key]) for key in options.keys() & {"on_query", "approve"}
         }
+        options["no_files"] = no_files
         options |= {"concurrency": concurrency, "drain": drain, "max_silence": max_silence}
         run_blocking(
             self, lambda it: it.serve(functions, descriptor=descriptor, timeout=timeout, **options)

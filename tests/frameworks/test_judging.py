@@ -2,22 +2,44 @@
 
 import math
 
+import agents
 import pytest
 from langchain_core.tools import StructuredTool
 
-from tests.calls.test_judging import cases, places, scope_of, search, statement, work  # noqa: F401
+from tests.calls.test_judging import (  # noqa: F401
+    cases,
+    no_file_cases,
+    places,
+    scope_of,
+    search,
+    statement,
+    typed,
+    typed_cases,
+    work,
+)
 from tests.frameworks.drivers import DRIVERS
 from tests.frameworks.test_adapters import outcomes
 
 pytestmark = pytest.mark.environment
 
 
-@pytest.mark.parametrize("name", ["langchain", "pydantic-ai"])
+@pytest.mark.parametrize("name", ["langchain", "pydantic-ai", "openai-agents"])
 async def test_the_table(name, provider, places):  # noqa: F811
-    for tool, rules, calls in cases(*places):
-        whom = await provider.caller(tool, scope=scope_of(places[0]), **statement(tool, rules))
-        run = await DRIVERS[name].run([work, search], [(tool, each) for each, _ in calls], whom)
+    tools = [work, search, typed]
+    if name == "openai-agents":
+        tools = [agents.function_tool(each, strict_mode=False) for each in tools]
+
+    async def check(tool, calls, whom, **options):
+        run = await DRIVERS[name].run(tools, [(tool, each) for each, _ in calls], whom, **options)
         assert outcomes(run) == [expected for _, expected in calls]
+
+    scope = scope_of(places[0])
+    for tool, rules, calls in cases(*places):
+        await check(tool, calls, await provider.caller(tool, scope=scope, **statement(tool, rules)))
+    whom = await provider.caller("typed", scope={"read": scope["read"]})
+    await check("typed", typed_cases(places[0]), whom)
+    whom = await provider.caller("work", scope=scope)
+    await check("work", no_file_cases(places[1]), whom, paths={"*": {}})
 
 
 async def test_a_functions_default_counts_beside_a_stated_schema(provider):

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
         verifier_of,
     )
     from capneg._client.inputs import check_grant_id, check_reason
-    from capneg._client.judging import Callee, Used, judge, terms_for
+    from capneg._client.judging import Callee, Used, as_shown, judge, terms_for
     from capneg._client.lease import Lease, branch_off, next_grant, renew_soon, renew_with
     from capneg._client.marks import KEYWORDS, READ, TEXT, WRITE
     from capneg._client.negotiation import Grant, Proposal
@@ -41,15 +41,16 @@ if TYPE_CHECKING:
     from capneg._client.retry import DEFAULT_TIMEOUT
     from capneg._client.signatures import (
         Default,
+        Hint,
         Marks,
-        annotation_of,
         as_data,
         default_of,
         fields_in,
         marks_of_function,
+        marks_of_record,
         parameters_of,
         public_name,
-        read_marks,
+        stating_default,
     )
     from capneg._client.tokens import Jws, unverified_claims, verified_claims
     from capneg._client.verification import RenewedToken, VerifiedGrant
@@ -70,18 +71,19 @@ else:
             "capneg._client.call_shape": ["LIST_KEYS", "CallShape", "Shape", "join"],
             "capneg._client.callers": ["Caller", "caller", "serving"],
             "capneg._client.calling": ["Tool"],
-            "capneg._client.judging": ["Callee", "Used", "judge", "terms_for"],
+            "capneg._client.judging": ["Callee", "Used", "as_shown", "judge", "terms_for"],
             "capneg._client.signatures": [
                 "Default",
+                "Hint",
                 "Marks",
-                "annotation_of",
+                "stating_default",
                 "as_data",
                 "default_of",
                 "fields_in",
                 "marks_of_function",
                 "parameters_of",
                 "public_name",
-                "read_marks",
+                "marks_of_record",
             ],
             "capneg._client.marks": ["KEYWORDS", "READ", "TEXT", "WRITE"],
             "capneg._client.replica.functions": ["Function"],
@@ -136,6 +138,7 @@ __all__ = [
     "Grant",
     "GrantVerifier",
     "Guard",
+    "Hint",
     "Inquiry",
     "Jws",
     "Lease",
@@ -147,8 +150,8 @@ __all__ = [
     "Tool",
     "Used",
     "VerifiedGrant",
-    "annotation_of",
     "as_data",
+    "as_shown",
     "ask_broker",
     "branch_off",
     "caller",
@@ -163,6 +166,7 @@ __all__ = [
     "load_agreement",
     "loop_of",
     "marks_of_function",
+    "marks_of_record",
     "next_grant",
     "note_path",
     "own_agent",
@@ -170,12 +174,12 @@ __all__ = [
     "own_lease",
     "parameters_of",
     "public_name",
-    "read_marks",
     "renew_soon",
     "renew_with",
     "report_miss",
     "serving",
     "share_with_children",
+    "stating_default",
     "terms_for",
     "unverified_claims",
     "verified_claims",

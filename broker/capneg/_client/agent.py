@@ -143,6 +143,7 @@ class Agent:
         functions: "Functions",
         *,
         descriptor: Mapping[str, Any] | None = None,
+        no_files: bool = False,
         concurrency: int = 64,
         drain: float = 10,
         max_silence: float = DEFAULT_MAX_SILENCE,
@@ -151,17 +152,25 @@ class Agent:
     ) -> None:
         """Advertise the functions as tools, and run the calls that grants allow until it closes.
 
-        `descriptor` adds the keys that signatures cannot give. At most `concurrency` calls run at
-        once, and closing gives them `drain` seconds. `max_silence` is as for `guard`, and the other
-        `options` are those of `advertise`. Serving again replaces the functions and the descriptor.
+        `descriptor` adds the keys that signatures cannot give. `no_files` says that no unmarked
+        argument names a file. At most `concurrency` calls run at once, and closing gives them
+        `drain` seconds. `max_silence` is as for `guard`, and the other `options` are those of
+        `advertise`. Serving again replaces the functions and the descriptor.
         """
         # Only here, as the checks of paths take a while to import.
-        from capneg._client.replica import Replica, Settings, describe, read_functions
+        from capneg._client.replica import (
+            Replica,
+            Settings,
+            account_for_text,
+            describe,
+            read_functions,
+        )
 
         served, seconds = read_functions(functions), self._seconds(timeout)
         settings = Settings(concurrency, drain, max_silence)
         offer = describe(served, self.name, descriptor)
         checked = own_document(offer, Descriptor, self.name).value
+        account_for_text(served, checked, no_files)
         inspect.signature(self.advertise).bind(offer, **options)
         self._channel.bus_for_calls()
         async with self._serving:

@@ -2,18 +2,19 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 from capneg._client import (
     Default,
+    Hint,
     Marks,
-    annotation_of,
     default_of,
     fields_in,
     marks_of_function,
+    marks_of_record,
     parameters_of,
     public_name,
-    read_marks,
+    stating_default,
 )
 from capneg._client import as_data as plain
 from capneg._paths import Schema
@@ -36,7 +37,7 @@ def marks_of(*declarations: object) -> Declared:
     for each in filter(None, declarations):
         is_model = inspect.isclass(each) and (fields := fields_in(each)) is not None
         try:
-            marks = read_marks(each) if is_model else marks_of_function(each)
+            marks = marks_of_record(each) if is_model else marks_of_function(each)
         except (TypeError, NameError) as error:
             problem = f"the tool's annotations cannot be read: {error}"
             raise Denied(problem, code="unenforceable") from None
@@ -50,7 +51,8 @@ def marks_of(*declarations: object) -> Declared:
 def marks_in(stated: Mapping[str, object]) -> Marks:
     """From names, dotted for a field, and a mark or a list of marks for each."""
     return {
-        tuple(name.split(".")): read_marks(each).get((), set()) for name, each in stated.items()
+        tuple(name.split(".")): set(Hint(Annotated[str, *_listed(each)]).uses)
+        for name, each in stated.items()
     }
 
 
@@ -65,16 +67,11 @@ def with_defaults(value: Any, schema: Schema) -> Any:
     return {name: with_defaults(each, schema.member(name)) for name, each in given.items()}
 
 
+def _listed(marks: object) -> tuple[object, ...]:
+    return (*marks, None) if isinstance(marks, list | tuple) else (marks,)
+
+
 def _defaults(function: object) -> Iterator[tuple[str, Default | None]]:
-    """A pydantic field may be a parameter's default, or in its annotation."""
     for parameter in parameters_of(function):
-        try:
-            notes = getattr(annotation_of(function, parameter), "__metadata__", ())
-        except NameError:
-            notes = ()
-        infos = [each for each in (parameter.default, *notes) if hasattr(each, "is_required")]
-        if parameter.default is not parameter.empty and not hasattr(
-            parameter.default, "is_required"
-        ):
-            infos.insert(0, parameter)
-        yield parameter.name, next(filter(None, map(default_of, infos)), None)
+        stated = stating_default(function, parameter)
+        yield parameter.name, stated and default_of(stated)

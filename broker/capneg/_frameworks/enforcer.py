@@ -25,6 +25,7 @@ from capneg._client import (
     Guard,
     Lease,
     Used,
+    as_shown,
     caller,
     judge,
     terms_for,
@@ -228,7 +229,7 @@ def _narrowed(agreed: Agreement, tool: LocalTool) -> LocalTool | None:
     if holds(agreed, "tool", tool.name):
         with contextlib.suppress(Denied):
             own = {"name": tool.name, "description": tool.description, "inputSchema": tool.schema}
-            shown = narrowed_tool(own, _fitting(agreed, tool))
+            shown = narrowed_tool(own, as_shown(_fitting(agreed, tool), Schema(tool.schema)))
             return tool._replace(description=shown["description"], schema=shown["inputSchema"])
     return None
 

@@ -4,7 +4,7 @@
 `functions` reads signatures.
 """
 
-from capneg._client.replica.functions import Functions, describe, read_functions
+from capneg._client.replica.functions import Functions, account_for_text, describe, read_functions
 from capneg._client.replica.listener import Replica, Settings
 
-__all__ = ["Functions", "Replica", "Settings", "describe", "read_functions"]
+__all__ = ["Functions", "Replica", "Settings", "account_for_text", "describe", "read_functions"]

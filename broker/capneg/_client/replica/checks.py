@@ -10,7 +10,7 @@ import msgspec
 from cachetools import LRUCache
 
 from capneg._client.call_shape import CallShape
-from capneg._client.judging import Used, judge, needs_disk, terms_for
+from capneg._client.judging import Used, as_shown, judge, needs_disk, terms_for
 from capneg._client.replica.functions import Function
 from capneg._paths import Protected
 from capneg._tools import (
@@ -75,7 +75,8 @@ class Catalogue:
         for name, function in self._functions.items():
             if holds(agreed, "tool", name):
                 try:
-                    shown = narrowed_tool(function.definition, self._terms(agreed, name))
+                    terms = as_shown(self._terms(agreed, name), function.callee.schema)
+                    shown = narrowed_tool(function.definition, terms)
                 except Denied:
                     continue
                 facts = {"digest": function.digest, "streams": function.streams}

@@ -2,26 +2,32 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, Final
 
 import msgspec
 
-from capneg._client.judging import Callee
+from capneg._client.judging import Callee, unmapped_in, with_own_rules
 from capneg._client.sessions import json_form, to_json
 from capneg._client.signatures import (
     Default,
     Marks,
     annotation_of,
     as_data,
+    default_of,
     innermost,
     marks_of_function,
     parameters_of,
     reachable,
+    stating_default,
+    uses_in,
 )
+from capneg._messages import printable
 from capneg._paths import Schema
 from capneg._readers import MAX_TOOLS, tool_digest
+from capneg_schemas.documents import Descriptor, applies_to
 from capneg_schemas.errors import InvalidInput
 
 Functions = Iterable["Callable[..., Any] | Function"] | Mapping[str, Callable[..., Any]]
@@ -29,7 +35,9 @@ Functions = Iterable["Callable[..., Any] | Function"] | Mapping[str, Callable[..
 _BY_NAME: Final = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _PYDANTIC_HOOKS: Final = ("__get_pydantic_core_schema__", "__pydantic_validator__")
 _CONSTRAINTS: Final = "gt ge lt le multiple_of pattern min_length max_length tz".split()  # noqa: SIM905
-_UNREADABLE: Final = (TypeError, ValueError, NameError, AttributeError, SyntaxError)
+_UNREADABLE: Final = (TypeError, ValueError, NameError, AttributeError, SyntaxError, RuntimeError)
+
+_log = logging.getLogger("capneg")
 
 
 class Function:
@@ -47,12 +55,15 @@ class Function:
         outer = run if inspect.isroutine(run) or isinstance(run, functools.partial) else inner
         self.is_async = inspect.iscoroutinefunction(outer) or inspect.isasyncgenfunction(outer)
         try:
-            self._parameters, defaults, self._wrapped = _parameters(run)
+            self._parameters, stating, self._wrapped = _parameters(run)
             schema, marks = _schema_of(self._parameters), marks_of_function(run)
-            for key, default in defaults.items():
-                to_json(default())
-                shown = msgspec.json.decode(to_json(as_data(default())))
-                schema["properties"][key]["default"] = shown
+            defaults = {key: make for key, each in stating.items() if (make := default_of(each))}
+            # A factory's value is not shown, as it would change the digest from run to run.
+            for key, each in stating.items():
+                if not getattr(each, "default_factory", None):
+                    shown = as_data(each.default, is_public=True)
+                    to_json(each.default)
+                    schema["properties"][key]["default"] = msgspec.json.decode(to_json(shown))
             msgspec.json.Decoder(self._parameters)
         except _UNREADABLE as error:
             raise InvalidInput(f"cannot be served: {error}", source=name) from None
@@ -70,7 +81,7 @@ class Function:
         }
         self.digest = tool_digest(self.definition | ({"streams": True} if self.streams else {}))
         self.callee = Callee(self.name, Schema(schema), marks, defaults)
-        self.accesses = {a for a in ("read", "write") if any(a in uses for uses in marks.values())}
+        self.accesses = uses_in(marks) - {"text"}
 
     def check_ready(self) -> None:
         """Raises `Unavailable` if a call had better go to another replica."""
@@ -138,16 +149,43 @@ def describe(
     }
 
 
+def account_for_text(
+    functions: Mapping[str, Function], descriptor: Descriptor, no_files: bool
+) -> None:
+    """Add what else the provider says of their arguments, and log those that it leaves open."""
+    if not isinstance(no_files, bool):
+        raise InvalidInput("must be true or false", field="no_files")
+    unmapped: list[str] = []
+    for name, function in functions.items():
+        own = (each for tools, each in descriptor.arguments.items() if applies_to(tools, name))
+        function.callee = with_own_rules(function.callee, own)
+        if no_files:
+            function.callee.marks[()] = {"text"}
+        unmapped += (f"{name}({each})" for each in unmapped_in(function.callee))
+    if unmapped:
+        _warn_once(printable(", ".join(unmapped)[:2000]))
+
+
+@functools.lru_cache(100)
+def _warn_once(unmapped: str) -> None:
+    _log.warning(
+        "a grant that restricts paths will deny text in these as `unmapped`: %s. Mark each with "
+        "capneg.READ, capneg.WRITE or capneg.TEXT, in an annotation or under `paths`; or serve "
+        "with `no_files` if no tool touches a file",
+        unmapped,
+    )
+
+
 def _name_of(run: object) -> object:
     return run.name if isinstance(run, Function) else getattr(innermost(run)[0], "__name__", None)
 
 
 def _parameters(
     run: Callable[..., Any],
-) -> tuple[type[msgspec.Struct], dict[str, Default], list[str]]:
-    """A type that has them as its fields, their defaults, and those that are within a RootModel."""
+) -> tuple[type[msgspec.Struct], dict[str, Any], list[str]]:
+    """A type with them as its fields, what states each default, and those within a RootModel."""
     fields: list[Any] = []
-    defaults: dict[str, Default] = {}
+    stating: dict[str, Any] = {}
     wrapped = []
     for parameter in parameters_of(run):
         key, kind = parameter.name, annotation_of(run, parameter)
@@ -161,16 +199,17 @@ def _parameters(
 
             kind = pydantic.create_model(key, __base__=pydantic.RootModel[kind])  # type: ignore[valid-type]
             wrapped.append(key)
-        if any(map(_is_constraint, reachable([*filter(_is_model, reachable(kind))]))):
+        models = filter(_is_model, reachable(kind))
+        if any(_is_constraint(each) for model in models for each in reachable(model)):
             raise TypeError(f"pydantic reads {key!r}, and would ignore the msgspec.Meta in it")
-        if parameter.default is parameter.empty:
-            fields.append((key, kind))
-        else:
+        if stated := stating_default(run, parameter):
             # By a factory, since msgspec takes only some values as plain defaults.
-            defaults[key] = functools.partial(getattr, parameter, "default")
-            fields.append((key, kind, msgspec.field(default_factory=defaults[key])))
+            stating[key] = stated
+            fields.append((key, kind, msgspec.field(default_factory=default_of(stated))))  # type: ignore[arg-type]
+        else:
+            fields.append((key, kind))
     options: dict[str, Any] = {"kw_only": True, "forbid_unknown_fields": True}
-    return msgspec.defstruct("capneg.arguments", fields, **options), defaults, wrapped
+    return msgspec.defstruct("capneg.arguments", fields, **options), stating, wrapped
 
 
 def _is_model(hint: object) -> bool:

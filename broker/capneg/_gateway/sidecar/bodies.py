@@ -126,6 +126,7 @@ class Declaration(Body, kw_only=True):
 class Serve(Body):
     tools: list[Declaration]
     descriptor: Descriptor = {}
+    no_files: Annotated[bool, Meta(description="No argument outside `paths` names a file.")] = False
     concurrency: Annotated[int, Meta(ge=1, le=256, description="The most calls at once.")] = 64
 
 

@@ -193,7 +193,11 @@ class Sidecar:
         self._queue.hear()
         # The sidecar drains while it still listens, as nobody can reply after that.
         await self._agent.serve(
-            tools, descriptor=body.descriptor, concurrency=body.concurrency, drain=0
+            tools,
+            descriptor=body.descriptor,
+            no_files=body.no_files,
+            concurrency=body.concurrency,
+            drain=0,
         )
         self._is_serving = True
         return bodies.Empty()
