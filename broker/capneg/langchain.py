@@ -275,10 +275,7 @@ def _describe(tool: BaseTool) -> LocalTool:
 
 def _marks(tool: BaseTool) -> Marks:
     model = isinstance(tool.tool_call_schema, type) and tool.tool_call_schema
-    # Beside a stated schema, a function's annotations may be for a type checker only.
-    with contextlib.suppress(NameError):
-        return marks_of(getattr(tool, "func", None) or getattr(tool, "coroutine", None), model)
-    return marks_of(model)
+    return marks_of(getattr(tool, "func", None) or getattr(tool, "coroutine", None), model)
 
 
 def _checkable(tools: Sequence[Any]) -> list[BaseTool]:
