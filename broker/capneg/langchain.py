@@ -2,23 +2,20 @@
 
 import contextlib
 import copy
+import inspect
+import traceback
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
-from functools import partial
-from itertools import takewhile
-from typing import Any, Final, Unpack
+from functools import lru_cache, partial
+from typing import Any, Unpack
 
 from capneg._frameworks import needs_extra
 
 with needs_extra("langchain"):
-    from langchain.agents.middleware import (
-        AgentMiddleware,
-        ModelRequest,
-        ToolCallRequest,
-        hook_config,
-    )
-    from langchain_core.callbacks import BaseCallbackHandler
+    from langchain.agents import create_agent
+    from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallRequest
+    from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
     from langchain_core.messages import ToolMessage
     from langchain_core.tools import BaseTool, ToolException
     from langchain_core.tools import tool as as_base_tool
@@ -36,7 +33,11 @@ from capneg_schemas.errors import Denied, InvalidInput
 
 __all__ = ["GrantMiddleware", "tools"]
 
-_WOULD_END_RUN: Final = "capneg_return_direct"
+
+@as_base_tool("capneg_denied")
+def _denied() -> None:
+    """Never offered to a model. The graph ends a run on a result from a `return_direct` tool, so
+    the denial of such a tool is given as this one's result."""
 
 
 def _as_tool(remote: RemoteTool) -> BaseTool:
@@ -76,9 +77,11 @@ tools = ToolFactory(_as_tool)
 class GrantMiddleware(AgentMiddleware[Any, Any]):
     """Holds an agent's tools to a grant: that of `capneg.caller()`, unless one is given.
 
-    A grant or a lease needs the `guard` of its provider. The middleware may be anywhere in the
-    list: what it hands on checks whatever later ones put into it, and no other tool can start.
+    A grant or a lease needs the `guard` of its provider. The middleware must come before any other
+    that wraps tool calls: what it hands on checks whatever those put into it.
     """
+
+    tools = (_denied,)
 
     def __init__(
         self,
@@ -91,8 +94,26 @@ class GrantMiddleware(AgentMiddleware[Any, Any]):
     @property
     def name(self) -> str:
         """An agent may have one for its caller and one for a lease, and their names must differ."""
+        self._require_first()
         grant = self._enforcer.grant
         return super().name + (f"[{type(grant).__name__}]" if grant else "")
+
+    def _require_first(self) -> None:
+        """Earlier middleware could run a tool and never call this one. No hook is told of the
+        list, so it is read from the call of `create_agent`, as that asks for `name`."""
+        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        building = next(
+            (f for f in frames if f.f_code is inspect.unwrap(create_agent).__code__), None
+        )
+        for each in building.f_locals["middleware"] if building else ():
+            if each is self:
+                return
+            if not isinstance(each, GrantMiddleware) and any(
+                getattr(type(each), hook) is not getattr(AgentMiddleware, hook)
+                for hook in ("wrap_tool_call", "awrap_tool_call")
+            ):
+                problem = f"list GrantMiddleware before {each.name}, which wraps tool calls"
+                raise InvalidInput(problem, code="unguardable")
 
     def tool_node(self, tools: Sequence[BaseTool | Callable[..., Any]], **options: Any) -> ToolNode:
         """A LangGraph `ToolNode` that checks each call."""
@@ -119,99 +140,86 @@ class GrantMiddleware(AgentMiddleware[Any, Any]):
         return await handler(_offering(request, _as_shown(own, shown)))
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[Any], Any]) -> Any:
-        tripwire = _Tripwire.expecting(self._enforcer)
-        with contextlib.suppress(_Unchecked), _watching(tripwire):
-            result = handler(_CheckedRequest(**_fields_of(request), enforcer=self._enforcer))
-        if stopped := tripwire.stopped:
-            return _denial(request.tool_call, self._enforcer.refusal_sync(stopped, _unreadable))
+        if isinstance(request, _CheckedRequest):
+            request.check.enforcers.append(self._enforcer)
+            return handler(request)
+        check = _Check(request, self._enforcer)
+        with contextlib.suppress(_Unchecked), _setting(_due, check):
+            result = handler(_CheckedRequest(**_fields_of(request), check=check))
+        if check.stopped:
+            return check.denial(self._enforcer.refusal_sync(check.stopped, _unreadable))
         return result
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[Any], Awaitable[Any]]
     ) -> Any:
-        tripwire = _Tripwire.expecting(self._enforcer)
-        with contextlib.suppress(_Unchecked), _watching(tripwire):
-            result = await handler(_CheckedRequest(**_fields_of(request), enforcer=self._enforcer))
-        if stopped := tripwire.stopped:
-            return _denial(request.tool_call, await self._enforcer.refusal(stopped, _unreadable))
+        if isinstance(request, _CheckedRequest):
+            request.check.enforcers.append(self._enforcer)
+            return await handler(request)
+        check = _Check(request, self._enforcer)
+        with contextlib.suppress(_Unchecked), _setting(_due, check):
+            result = await handler(_CheckedRequest(**_fields_of(request), check=check))
+        if check.stopped:
+            return check.denial(await self._enforcer.refusal(check.stopped, _unreadable))
         return result
-
-    @hook_config(can_jump_to=["model"])
-    def after_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
-        """A `return_direct` tool ends the run, but its denial is for the model."""
-        results = takewhile(lambda each: each.type == "tool", reversed(state["messages"]))
-        denials = [each for each in results if each.response_metadata.get(_WOULD_END_RUN)]
-        # Only once, since other middleware may end the run before the model is called.
-        unmarked = [each.model_copy(update={"response_metadata": {}}) for each in denials]
-        return {"messages": unmarked, "jump_to": "model"} if denials else None
-
-    @hook_config(can_jump_to=["model"])
-    async def aafter_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
-        return self.after_agent(state, runtime)
 
 
 class _Unchecked(Exception):
     pass
 
 
-class _Tripwire(BaseCallbackHandler):
-    """Stops a tool as it starts, unless its call has passed each of the checks that are due.
-
-    Later middleware may build a request of its own, with a tool that makes no check.
-    """
+class _Check(BaseCallbackHandler):
+    """Of one call, against each grant. As a callback, it stops a tool that starts without having
+    passed it: later middleware may build a request of its own, or run another tool itself."""
 
     raise_error = run_inline = True
 
-    def __init__(self, due: Sequence[Enforcer]) -> None:
-        self.due = due
+    def __init__(self, request: ToolCallRequest, enforcer: Enforcer) -> None:
+        self.enforcers = [enforcer]
+        self._request = request
         self.stopped: LocalTool | None = None
-
-    @classmethod
-    def expecting(cls, enforcer: Enforcer) -> "_Tripwire":
-        outer = _tripwire.get()
-        return cls([*(outer.due if outer else ()), enforcer])
-
-    @classmethod
-    def past(cls, enforcer: Enforcer) -> "_Tripwire":
-        return cls([each for each in cls.expecting(enforcer).due if each != enforcer])
+        # The graph runs the tool with this config, also in a thread that has lost the context.
+        config = request.runtime.config
+        if isinstance(callbacks := config.get("callbacks"), BaseCallbackManager):
+            config["callbacks"] = own = callbacks.copy()
+            own.add_handler(self, inherit=False)
 
     def on_tool_start(self, serialized: dict[str, Any], *_: Any, **__: Any) -> None:
-        if self.due:
+        if self not in _passed.get():
             self.stopped = LocalTool(serialized["name"], "", {"type": "object"})
             raise _Unchecked
 
+    @contextlib.contextmanager
+    def passed(self) -> Iterator[None]:
+        with _setting(_due, None), _setting(_passed, (*_passed.get(), self)):
+            yield
 
-_tripwire: ContextVar[_Tripwire | None] = ContextVar("capneg.tripwire", default=None)
-register_configure_hook(_tripwire, inheritable=False)
+    def denial(self, text: str | None) -> ToolMessage:
+        request, call = self._request, self._request.tool_call
+        denial = ToolMessage(text or "", name=call["name"], tool_call_id=call["id"], status="error")
+        is_direct = request.tool and request.tool.return_direct
+        if is_direct and any(each is _denied for each in request.runtime.tools):
+            denial.name, denial.response_metadata = _denied.name, {"tool": call["name"]}
+        return denial
+
+
+_passed: ContextVar[tuple[_Check, ...]] = ContextVar("capneg.passed", default=())
+_due: ContextVar[_Check | None] = ContextVar("capneg.due", default=None)
+register_configure_hook(_due, inheritable=False)
 
 
 @contextlib.contextmanager
-def _watching(tripwire: _Tripwire) -> Iterator[None]:
-    outer, earlier = _tripwire.get(), _tripwire.set(tripwire)
+def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    earlier = variable.set(value)
     try:
         yield
     finally:
-        _tripwire.reset(earlier)
-        if outer and outer.due and tripwire.stopped:
-            outer.stopped = tripwire.stopped
+        variable.reset(earlier)
 
 
 def _unreadable() -> object:
-    problem = (
-        "later middleware ran the tool past the check: "
-        "it must use request.override, or come before GrantMiddleware"
-    )
+    problem = "later middleware ran the tool past the check: it must use request.override"
     raise Denied(problem, code="unguardable")
-
-
-def _denial(call: Any, text: str | None, *, is_direct: bool = False) -> ToolMessage:
-    return ToolMessage(
-        text or "",
-        name=call["name"],
-        tool_call_id=call["id"],
-        status="error",
-        response_metadata={_WOULD_END_RUN: True} if is_direct else {},
-    )
 
 
 class _CheckedModelRequest(ModelRequest[Any]):
@@ -227,30 +235,50 @@ class _CheckedRequest(ToolCallRequest):
     """Its tool makes the check, and so sees the final arguments. `override` keeps the class, so
     a tool that later middleware puts in is checked too."""
 
-    enforcer: Enforcer
+    check: _Check
 
     def __post_init__(self) -> None:
-        if self.tool and self.enforcer not in vars(self.tool).get("_enforcers", ()):
-            object.__setattr__(self, "tool", _checking(self.tool, self.enforcer))
+        if self.tool:
+            own = _unchecked(self.tool)
+            # A copy, so that later middleware finds the tool's own fields and methods.
+            checking = _copy_as(_checking_class(type(own)), own)
+            vars(checking)["_capneg"] = self.check, own, checking
+            object.__setattr__(self, "tool", checking)
 
 
-def _checking(tool: BaseTool, enforcer: Enforcer) -> BaseTool:
-    def invoke(call: Any, config: Any = None, **options: Any) -> Any:
-        if text := enforcer.refusal_sync(_describe(tool), partial(_final_arguments, tool, call)):
-            return _denial(call, text, is_direct=tool.return_direct)
-        with _watching(_Tripwire.past(enforcer)):
+@lru_cache(256)
+def _checking_class(base: Any) -> type:
+    def invoke(self: BaseTool, call: Any, config: Any = None, **options: Any) -> Any:
+        check, tool = vars(self)["_capneg"][0], _unchecked(self)
+        for each in check.enforcers:
+            if text := each.refusal_sync(_describe(tool), partial(_final_arguments, tool, call)):
+                return check.denial(text)
+        with check.passed():
             return tool.invoke(call, config, **options)
 
-    async def ainvoke(call: Any, config: Any = None, **options: Any) -> Any:
-        if text := await enforcer.refusal(_describe(tool), partial(_final_arguments, tool, call)):
-            return _denial(call, text, is_direct=tool.return_direct)
-        with _watching(_Tripwire.past(enforcer)):
+    async def ainvoke(self: BaseTool, call: Any, config: Any = None, **options: Any) -> Any:
+        check, tool = vars(self)["_capneg"][0], _unchecked(self)
+        for each in check.enforcers:
+            if text := await each.refusal(_describe(tool), partial(_final_arguments, tool, call)):
+                return check.denial(text)
+        with check.passed():
             return await tool.ainvoke(call, config, **options)
 
-    # A copy, so that later middleware finds the tool's own class and fields.
-    checking, enforcers = tool.model_copy(), (*vars(tool).get("_enforcers", ()), enforcer)
-    vars(checking).update(invoke=invoke, ainvoke=ainvoke, _enforcers=enforcers)
-    return checking
+    members = {"invoke": invoke, "ainvoke": ainvoke, "__module__": base.__module__}
+    return type(base.__name__, (base,), members)
+
+
+def _unchecked(tool: BaseTool) -> BaseTool:
+    """What a checking tool stands for. A copy of one may differ, and so stands for itself."""
+    _, own, checking = vars(tool).get("_capneg", (None, tool, tool))
+    return own if tool is checking else _copy_as(type(own), tool)
+
+
+def _copy_as(cls: type, tool: BaseTool) -> BaseTool:
+    made = tool.model_copy()
+    vars(made).pop("_capneg", None)
+    object.__setattr__(made, "__class__", cls)
+    return made
 
 
 def _final_arguments(tool: BaseTool, call: dict[str, Any]) -> dict[str, Any]:
@@ -285,7 +313,8 @@ def _checkable(tools: Sequence[Any]) -> list[BaseTool]:
     for each in tools:
         if isinstance(each, dict):
             raise unguardable(f"the model provider's tool {each.get('name') or each.get('type')!r}")
-    return [each if isinstance(each, BaseTool) else as_base_tool(each) for each in tools]
+    own = (each for each in tools if each is not _denied)
+    return [each if isinstance(each, BaseTool) else as_base_tool(each) for each in own]
 
 
 def _as_shown(own: Sequence[BaseTool], shown: Sequence[LocalTool | None]) -> list[BaseTool]:
@@ -299,9 +328,15 @@ def _as_shown(own: Sequence[BaseTool], shown: Sequence[LocalTool | None]) -> lis
 
 
 def _offering(request: ModelRequest[Any], tools: list[BaseTool]) -> ModelRequest[Any]:
-    return _CheckedModelRequest(**_fields_of(request)).override(tools=tools)
+    # Some models match a result to its call by name.
+    messages = [
+        each.model_copy(update={"name": each.response_metadata.get("tool")})
+        if each.name == _denied.name
+        else each
+        for each in request.messages
+    ]
+    return _CheckedModelRequest(**_fields_of(request)).override(tools=tools, messages=messages)
 
 
 def _fields_of(request: ModelRequest[Any] | ToolCallRequest) -> dict[str, Any]:
-    names = (each.name for each in fields(request) if each.name != "enforcer")
-    return {name: getattr(request, name) for name in names}
+    return {each.name: getattr(request, each.name) for each in fields(request)}

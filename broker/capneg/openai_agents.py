@@ -4,9 +4,10 @@ import copy
 import inspect
 import json
 import weakref
-from collections.abc import Awaitable, Callable, Iterable
+from collections import UserList
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, Final, TypeGuard, TypeVar, Unpack
 
@@ -40,11 +41,12 @@ __all__ = ["enforce", "tools"]
 
 A = TypeVar("A", bound=Agent[Any])
 _Enforcers = tuple[Enforcer, ...]
-_Clones = dict[tuple[int, frozenset[int]], Agent[Any]]
 
 _WITHHELD: Final = "Not granted. A call of it is denied."
 _inherited: ContextVar[_Enforcers] = ContextVar("capneg.enforcers", default=())
 """Those of the agent that is running another as its tool."""
+_views: weakref.WeakValueDictionary[object, Agent[Any]] = weakref.WeakValueDictionary()
+"""One for each agent and set of grants, since the SDK tells agents apart by identity."""
 
 
 def _as_tool(remote: RemoteTool) -> FunctionTool:
@@ -81,7 +83,12 @@ def enforce(
     if getattr(agent, "enforcers", ()) not in ((), enforcers):
         problem = f"the agent {agent.name!r} is already held to another grant: make a new agent"
         raise InvalidInput(problem)
-    _enforce(agent, enforcers, {})
+    reached = [_enforce(agent, enforcers)]
+    for each in reached:
+        targets = [way.on_invoke_handoff.held for way in each.handoffs]
+        for other in filter(None, (*_prepare(each), *targets)):
+            if all(other is not known for known in reached):
+                reached.append(other)
     return agent
 
 
@@ -91,10 +98,28 @@ class _Enforced(Agent[Any]):
     enforcers: _Enforcers
     """Empty in one that is only some other agent's tool."""
     own_class: type
+    _checked_handoffs: list[Any]
+
+    @property
+    def handoffs(self) -> Any:
+        return _Handoffs(self)
+
+    @handoffs.setter
+    def handoffs(self, given: Any) -> None:
+        vars(self)["handoffs"] = given.data if isinstance(given, _Handoffs) else given
+
+    @property
+    def tool_use_behavior(self) -> Any:
+        own = vars(self)["tool_use_behavior"]
+        return own if own == "run_llm_again" else _UnlessRefused(own)
+
+    @tool_use_behavior.setter
+    def tool_use_behavior(self, given: Any) -> None:
+        vars(self)["tool_use_behavior"] = given.own if isinstance(given, _UnlessRefused) else given
 
     async def get_all_tools(self, run_context: RunContextWrapper[Any]) -> list[Tool]:
         """Called for each turn, so it covers MCP servers and whatever was added since set-up."""
-        _secure(self, {})
+        _prepare(self)
         own, found = self.enforcers, await super().get_all_tools(run_context)
         functions = [each for each in found if _is_function(each)]
         shown = await _shown(own, [_describe(each) for each in functions])
@@ -103,58 +128,74 @@ class _Enforced(Agent[Any]):
             checked = copy.copy(tool)
             checked.on_invoke_tool = _CheckedCall(own, tool)
             listed.append(_as_shown(checked, narrowed) if narrowed else _withheld(own, tool))
-        checks: list[Any] = [getattr(each, "on_invoke_handoff") for each in self.handoffs]  # noqa: B009
-        handoffs = [each.tool for each in checks]
+        handoffs = [each.on_invoke_handoff.tool for each in self.handoffs]
         for each, narrowed in zip(handoffs, await _shown(own, handoffs), strict=True):
             if not narrowed:
                 listed.append(_withheld(own, FunctionTool(each.name, "", {}, _result)))  # type: ignore[arg-type]
         return [*listed, *(each for each in found if isinstance(each, ToolSearchTool))]
 
 
-def _enforce(agent: Agent[Any], enforcers: _Enforcers, clones: _Clones) -> None:
+class _Handoffs(UserList[Any]):
+    """The agent's own list, which gives checked hand-offs to whoever iterates over it. So the SDK
+    finds only agents that are held, also when it restores a run before any turn."""
+
+    def __init__(self, agent: _Enforced) -> None:
+        self.data, self._agent = vars(agent)["handoffs"], agent
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """An agent's constructor insists on a list."""
+        return list
+
+    def __copy__(self) -> Any:
+        return list(self.data)
+
+    def __iter__(self) -> Iterator[Any]:
+        _prepare(self._agent)  # Or a restored graph would differ from the one that has run.
+        checked = [_checked_handoff(each, self._agent.enforcers) for each in self.data]
+        self._agent._checked_handoffs = checked  # They keep the views of their targets alive.
+        return iter(checked)
+
+
+def _held_class(agent: Agent[Any], enforcers: _Enforcers, **members: object) -> type[Any]:
     if not isinstance(agent, Agent):
         raise unguardable(f"a {type(agent).__name__}")
-    if getattr(agent, "enforcers", None) == enforcers:
-        return
-    earlier = type(agent)
-    own = getattr(agent, "own_class", earlier)
-    members = {"enforcers": enforcers, "own_class": own}
-    agent.__class__ = type(own.__name__, (_Enforced, own), members)
-    try:
-        _secure(agent, clones)
-    except InvalidInput:
-        # Or a second attempt would take it for done.
-        agent.__class__ = earlier
-        raise
+    own = getattr(agent, "own_class", type(agent))
+    members |= {"enforcers": enforcers, "own_class": own}
+    # A saved run tells an agent from its views by this.
+    members["__qualname__"] = f"{own.__qualname__}[{len(enforcers)}]"
+    return type(own.__name__, (_Enforced, own), members)
 
 
-def _held(target: Agent[Any], enforcers: _Enforcers, clones: _Clones) -> Agent[Any]:
-    """The agent itself if it needs no further grant, and otherwise a clone."""
+def _enforce(agent: Agent[Any], enforcers: _Enforcers) -> Any:
+    if getattr(agent, "enforcers", None) != enforcers:
+        agent.__class__ = _held_class(agent, enforcers)
+    return agent
+
+
+def _held(target: Agent[Any], enforcers: _Enforcers) -> Any:
+    """The agent itself if it needs no further grant, and otherwise a view of it: an object of
+    another class with the very same attributes, so that it is never out of date."""
     own = getattr(target, "enforcers", ())
-    both = _union(own, enforcers)
-    if both == own or not isinstance(target, Agent):
-        _enforce(target, own, clones)
-        return target
-    if (key := (id(target), frozenset(map(id, both)))) not in clones:
-        clones[key] = target.clone()
-        _enforce(clones[key], both, clones)
-    return clones[key]
+    if (both := _union(own, enforcers)) == own:
+        return _enforce(target, own)
+    key = id(vars(target)), frozenset(map(id, both))
+    if (view := _views.get(key)) is None:
+        view = object.__new__(_held_class(target, both, __slots__=("_checked_handoffs",)))
+        object.__setattr__(view, "__dict__", vars(target))
+    return _views.setdefault(key, view)
 
 
-def _secure(agent: Any, clones: _Clones) -> None:
+def _prepare(agent: Agent[Any]) -> list[Agent[Any]]:
+    """Refuses what cannot be checked. Returns the agents that are its tools."""
     if agent.prompt is not None:
         raise unguardable("a stored prompt, which may bring hosted tools,")
-    for tool in filter(_is_function, agent.tools):
-        # The SDK runs that very object, so it gets its grant from each call.
-        if tool._agent_instance is not None:
-            _held(tool._agent_instance, (), clones)
-    agent.handoffs = [_checked_handoff(each, agent.enforcers, clones) for each in agent.handoffs]
-    behaviour = agent.tool_use_behavior
-    if behaviour != "run_llm_again" and not isinstance(behaviour, _UnlessRefused):
-        agent.tool_use_behavior = _UnlessRefused(behaviour)
     if isinstance(model := agent.model, Model) and "get_response" not in vars(model):
         for name in ("get_response", "stream_response"):
             setattr(model, name, partial(_without_withheld, getattr(model, name)))
+    # The SDK runs those very objects, so they get their grant from each call.
+    inner = (tool._agent_instance for tool in filter(_is_function, agent.tools))
+    return [_held(each, ()) for each in inner if each is not None]
 
 
 def _is_function(tool: Tool) -> TypeGuard[FunctionTool]:
@@ -175,14 +216,10 @@ async def _shown(own: _Enforcers, tools: Iterable[LocalTool]) -> list[LocalTool 
     return shown
 
 
-class _Refusal(str):
-    __slots__ = ()
-
-
 async def _refusal(own: _Enforcers, tool: LocalTool, final: Callable[[], object]) -> str | None:
     for enforcer in _union(own, _inherited.get()):
         if text := await enforcer.refusal(tool, final):
-            return _Refusal(text)
+            return text
     return None
 
 
@@ -192,11 +229,21 @@ class _CheckedCall:
 
     enforcers: _Enforcers
     tool: FunctionTool
+    is_withheld: bool = False
+    refusals: list[str] = field(default_factory=list)
+    """Of this turn, as each turn lists its tools anew."""
+
+    def _final(self, arguments: str) -> object:
+        if self.is_withheld:
+            raise Denied("the tool was not granted when this turn began", code="not_granted")
+        return _parsed(_function_of(self.tool), arguments)
 
     async def __call__(self, context: ToolContext[Any], arguments: str) -> Any:
-        final = partial(_parsed, _function_of(self.tool), arguments)
-        if refusal := await _refusal(self.enforcers, _describe(self.tool), final):
-            return refusal
+        final = partial(self._final, arguments)
+        refusal = await _refusal(self.enforcers, _describe(self.tool), final)
+        if refusal or self.is_withheld:
+            self.refusals.append(refusal or _WITHHELD)
+            return self.refusals[-1]
         if self.tool._agent_instance is None:
             return await self.tool.on_invoke_tool(context, arguments)
         earlier = _inherited.set(_union(self.enforcers, _inherited.get()))
@@ -208,13 +255,7 @@ class _CheckedCall:
 
 def _withheld(enforcers: _Enforcers, tool: FunctionTool) -> FunctionTool:
     """Stands in for a tool that is not granted: the SDK ends a run that names an unlisted one."""
-
-    def deny() -> object:
-        raise Denied("the tool was not granted when this turn began", code="not_granted")
-
-    async def call(_context: ToolContext[Any], _arguments: str) -> str | None:
-        return await _refusal(enforcers, _describe(tool), deny)
-
+    call = _CheckedCall(enforcers, tool, is_withheld=True)
     schema = {"type": "object", "properties": {}}
     stub = FunctionTool(tool.name, _WITHHELD, schema, call, strict_json_schema=False)
     stub.defer_loading = tool.defer_loading
@@ -244,13 +285,19 @@ class _UnlessRefused:
     async def __call__(
         self, context: RunContextWrapper[Any], results: list[FunctionToolResult]
     ) -> ToolsToFinalOutputResult:
-        ran = [each for each in results if not isinstance(each.output, _Refusal)]
+        ran = [each for each in results if not _is_refusal(each)]
         if ran and callable(self.own):
             return await _result(self.own(context, ran))  # type: ignore[no-any-return]
         if isinstance(self.own, dict):
             names = set(self.own.get("stop_at_tool_names", ()))
             ran = [each for each in ran if names & {each.tool.name, each.tool.qualified_name}]
         return ToolsToFinalOutputResult(bool(ran), ran[0].output if ran else None)
+
+
+def _is_refusal(result: FunctionToolResult) -> bool:
+    return any(
+        result.output is each for each in getattr(result.tool.on_invoke_tool, "refusals", ())
+    )
 
 
 class _RefusedHandoff(Exception):
@@ -261,10 +308,8 @@ class _RefusedHandoff(Exception):
 class _CheckedHandoff:
     enforcers: _Enforcers
     own: Handoff[Any, Any]
-    target: Any
-    """The agent that it names, if it names one."""
     held: Any
-    """What runs in that one's place."""
+    """What runs in place of the agent that it names, if it names one."""
 
     @property
     def tool(self) -> LocalTool:
@@ -276,7 +321,16 @@ class _CheckedHandoff:
             raise _RefusedHandoff(text)
         # A hand-off may choose its target only now.
         target = await self.own.on_invoke_handoff(context, arguments)
-        return self.held if target is self.target else _held(target, self.enforcers, {})
+        held = _held(target, self.enforcers)
+        if (
+            held is not target
+            and held is not self.held
+            and getattr(target, "enforcers", None) == ()
+        ):
+            # A restored run would find it by its name, as the tool, which has no grant.
+            problem = f"{target.name!r} is also a tool, so hand off to it with handoff(agent)"
+            raise InvalidInput(problem, code="unguardable")
+        return held
 
     async def is_enabled(self, context: RunContextWrapper[Any], agent: Any) -> bool:
         own = self.own.is_enabled
@@ -291,16 +345,12 @@ class _CheckedHandoff:
         return await _result(self.own.failure_error_function(context, error))
 
 
-def _checked_handoff(given: Any, enforcers: _Enforcers, clones: _Clones) -> Any:
+def _checked_handoff(given: Any, enforcers: _Enforcers) -> Any:
     own = given if isinstance(given, Handoff) else handoff(given)
     if isinstance(call := own.on_invoke_handoff, _CheckedHandoff):
-        # The target may have been given a grant of its own since it was cloned.
-        held, due = (getattr(each, "enforcers", ()) for each in (call.held, call.target))
-        if call.enforcers == enforcers and _union(held, due) == held:
-            return own
         own = call.own
     target: Any = own._agent_ref and own._agent_ref()
-    check = _CheckedHandoff(enforcers, own, target, target and _held(target, enforcers, clones))
+    check = _CheckedHandoff(enforcers, own, target and _held(target, enforcers))
     checked = copy.copy(own)
     checked.on_invoke_handoff, checked.is_enabled = check, check.is_enabled
     checked.failure_error_function = check.on_failure

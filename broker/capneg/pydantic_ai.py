@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
@@ -29,6 +30,8 @@ __all__ = ["GrantCapability", "tools"]
 
 _OWN_KINDS: Final = ("tool-search", "capability-load")
 """The framework's tools that only reveal other tools."""
+_passed: ContextVar[list[object]] = ContextVar("capneg.passed")
+"""What the running call has been checked as, until it reaches the toolset."""
 
 
 def _as_tool(remote: RemoteTool) -> Tool[Any]:
@@ -65,7 +68,7 @@ class GrantCapability(AbstractCapability[Any]):
         return CapabilityOrdering(position="innermost")
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        """A toolset is called after every hook that may rewrite the arguments."""
+        """Another capability's toolset may change a call on its way here, or make its own."""
         return _CheckedToolset(toolset, self._enforcer)
 
     async def prepare_model_request(
@@ -89,14 +92,25 @@ class GrantCapability(AbstractCapability[Any]):
         narrowed = replace(parameters, function_tools=listed)
         return replace(request_context, model_request_parameters=narrowed)
 
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, args: Any, handler: Callable[[Any], Awaitable[Any]], **_: Any
+    ) -> Any:
+        earlier = _passed.set([])
+        try:
+            return await handler(args)
+        finally:
+            _passed.reset(earlier)
+
     async def before_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any
     ) -> Any:
-        """For a tool that another capability's toolset adds, outside of ours."""
-        is_ours = id(self._enforcer) in (tool_def.metadata or {}).get("capneg", ())
-        if not (is_ours or tool_def.tool_kind in _OWN_KINDS):
+        """Every call passes here, by the name that the model knows, whichever toolset serves it."""
+        if tool_def.tool_kind not in _OWN_KINDS:
             self._require_last(ctx, "before_tool_execute")
-            await _authorize(self._enforcer, _tool_named(ctx, call.tool_name), args)
+            listed = (ctx.tool_manager and ctx.tool_manager.tools) or {}
+            function = _function_schema(listed.get(call.tool_name))
+            await _authorize(self._enforcer, tool_def, function, args)
+            _passed.get().append(_as_checked(self._enforcer, function, args))
         return args
 
     async def wrap_output_process(
@@ -145,25 +159,27 @@ class GrantCapability(AbstractCapability[Any]):
 class _CheckedToolset(WrapperToolset[Any]):
     enforcer: Enforcer
 
-    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        found = {}
-        for name, tool in (await super().get_tools(ctx)).items():
-            metadata = dict(tool.tool_def.metadata or {})
-            metadata["capneg"] = (*metadata.get("capneg", ()), id(self.enforcer))
-            found[name] = replace(tool, tool_def=replace(tool.tool_def, metadata=metadata))
-        return found
-
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        await _authorize(self.enforcer, tool, tool_args)
+        function, passed = _function_schema(tool), _passed.get([])
+        if (call := _as_checked(self.enforcer, function, tool_args)) in passed:
+            passed.remove(call)
+        else:
+            await _authorize(self.enforcer, tool.tool_def, function, tool_args)
         return await super().call_tool(name, tool_args, ctx, tool)
 
 
-async def _authorize(enforcer: Enforcer, tool: ToolsetTool[Any], arguments: dict[str, Any]) -> None:
-    function = _function_schema(tool)
+def _as_checked(enforcer: Enforcer, function: Any, arguments: dict[str, Any]) -> object:
+    """The arguments are kept as text, since a toolset may change them in place."""
+    return id(enforcer), id(function), repr(plain(arguments))
+
+
+async def _authorize(
+    enforcer: Enforcer, definition: ToolDefinition, function: Any, arguments: dict[str, Any]
+) -> None:
     whole = function and function.single_arg_name
-    described = _describe(tool.tool_def)._replace(marks=partial(_marks, function))
+    described = _describe(definition)._replace(marks=partial(_marks, function))
     if text := await enforcer.refusal(described, lambda: arguments[whole] if whole else arguments):
         raise ToolFailed(text)
 

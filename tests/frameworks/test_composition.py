@@ -1,26 +1,39 @@
 """A grant holds, and its denials reach the model, whatever else an agent is composed of."""
 
+import asyncio
+import contextvars
+import gc
 import json
 import traceback
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Annotated
 
 import agents
 import pydantic_ai
 import pytest
-from langchain.agents.middleware import ToolCallRequest, wrap_tool_call
+from langchain.agents import create_agent
+from langchain.agents.middleware import (
+    ToolCallRequest,
+    after_agent,
+    wrap_model_call,
+    wrap_tool_call,
+)
 from langchain_core.tools import tool
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.messages import ModelResponse, TextPart
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
-from pydantic_ai.toolsets import CombinedToolset, FunctionToolset
+from pydantic_ai.toolsets import CombinedToolset, FunctionToolset, WrapperToolset
 
 import capneg
 from capneg._client import GrantVerifier, serving
 from capneg.langchain import GrantMiddleware
 from capneg.openai_agents import enforce
 from capneg.pydantic_ai import GrantCapability
-from tests.frameworks.drivers import DRIVERS, scripted
+from tests.frameworks.drivers import DRIVERS, ChatModel, scripted, tool_call
 from tests.frameworks.test_adapters import AT_MOST_50, cashier, outcomes, refund, refunds, wipe
+from tests.test_docs import blocks
 
 LANGCHAIN = pytest.mark.parametrize("name", ["langchain", "langchain-sync"])
 PYDANTIC_AI, OPENAI = DRIVERS["pydantic-ai"], DRIVERS["openai-agents"]
@@ -46,7 +59,7 @@ async def test_langchain_stops_the_tool_of_a_rebuilt_request(name, provider, has
         provider.agent.name, {"require": {"tools": ["refund"]}} | AT_MOST_50
     )
     whom = capneg.Caller(narrow.holder, narrow.token, provider.guard)
-    later = [changing(name, rebuilt), *[GrantMiddleware(wide, provider.guard)] * has_second_check]
+    later = [*[GrantMiddleware(wide, provider.guard)] * has_second_check, changing(name, rebuilt)]
     run = await DRIVERS[name].run([refund], [("wipe", {}), *refunds(500)], whom, later=later)
     assert outcomes(run) == ["not_granted", "unguardable"]
 
@@ -248,3 +261,185 @@ async def test_openai_holds_a_sub_agent_in_a_run_that_is_resumed(provider, is_to
     state.approve(state.get_interruptions()[0])
     await agents.Runner.run(front, state)
     assert "Denied (not_granted)" in billing.model.last_call.input[-1]["output"]
+
+
+@pytest.mark.parametrize("how", ["appended", "cloned", "also a tool"])
+async def test_openai_holds_a_run_that_is_resumed_on_new_agents(provider, how):
+    def build(first, second):
+        billing, front = cashier("billing", *second), agents.Agent("front", model=scripted(*first))
+        billing.tools[0].needs_approval = True
+        enforce(front, whom)
+        if how == "cloned":
+            return front.clone(handoffs=[billing])
+        front.handoffs.append(billing)
+        front.tools += [billing.as_tool("ask", "Asks.")] * (how == "also a tool")
+        return front
+
+    whom = await provider.caller("transfer_to_billing", "refund", **AT_MOST_50)
+    first = build([("transfer_to_billing", {})], refunds(99))
+    paused = await agents.Runner.run(first, "go")
+    state = await agents.RunState.from_json(front := build([], []), paused.to_state().to_json())
+    state.approve(state.get_interruptions()[0])
+    assert told(await agents.Runner.run(front, state))[-1].startswith("Denied (not_granted)")
+
+
+async def test_openai_refuses_a_hand_off_that_a_restored_run_would_take_for_a_tool(provider):
+    async def choose(_context, _arguments):
+        return billing
+
+    billing, model = cashier("billing"), scripted(("route", {}))
+    way = agents.Handoff("route", "Routes.", {}, choose, "billing")
+    front = agents.Agent("front", model=model, handoffs=[way], tools=[billing.as_tool("ask", "A.")])
+    with pytest.raises(capneg.InvalidInput, match="also a tool"):
+        await agents.Runner.run(enforce(front, await provider.caller("route")), "go")
+
+
+async def test_openai_restores_a_run_that_has_had_a_denial(provider):
+    front = cashier("front", ("wipe", {}), *refunds(5))
+    front.tools = [agents.function_tool(refund, needs_approval=True), agents.function_tool(wipe)]
+    paused = await agents.Runner.run(enforce(front, await provider.caller("refund")), "go")
+    state = await agents.RunState.from_json(front, paused.to_state().to_json())
+    state.approve(state.get_interruptions()[0])
+    assert [each[:6] for each in told(await agents.Runner.run(front, state))] == [
+        "Denied",
+        "paid 5",
+    ]
+
+
+async def test_openai_hands_off_to_an_agent_as_it_is_now(provider):
+    class Faq(agents.Agent):
+        def __init__(self):
+            model = scripted(("transfer_to_front", {}))
+            super().__init__("faq", model=model, instructions=lambda _, agent: agent.topic)
+
+    faq, model = Faq(), scripted(*[("transfer_to_faq", {})] * 2)
+    whom = await provider.caller("transfer_to_faq", "transfer_to_front")
+    front = enforce(agents.Agent("front", model=model, handoffs=[faq]), whom)
+    faq.topic = "Parcels."
+    faq.handoffs.append(front)
+    faq.output_guardrails = [
+        agents.output_guardrail(lambda *_: agents.GuardrailFunctionOutput(None, True))
+    ]
+    with pytest.raises(agents.OutputGuardrailTripwireTriggered):
+        await agents.Runner.run(front, "go")
+    assert (faq.model.last_call.system_instructions, type(faq)) == ("Parcels.", Faq)
+
+
+def test_openai_keeps_nothing_of_an_agent_in_one_that_it_shared():
+    shared = cashier("billing")
+    shared.handoffs.append(shared)
+    front = enforce(agents.Agent("front", handoffs=[shared]))
+    view = weakref.ref(next(iter(front.handoffs))._agent_ref())
+    assert view() is next(iter(front.handoffs))._agent_ref()
+    del front
+    gc.collect()
+    assert view() is None
+
+
+def test_langchain_refuses_middleware_that_could_run_a_tool_before_the_check():
+    model, own = ChatModel(messages=iter([])), changing("langchain", lambda request: request)
+    second = type("Second", (GrantMiddleware,), {})()
+    for middleware in ([own, GrantMiddleware()], [GrantMiddleware(), own, second]):
+        with pytest.raises(capneg.InvalidInput, match="GrantMiddleware before later"):
+            create_agent(model, middleware=middleware)
+    harmless = wrap_model_call(lambda request, handler: handler(request))
+    create_agent(model, middleware=[harmless, GrantMiddleware(), second, own])
+
+
+async def test_langchain_stops_a_rebuilt_request_in_another_thread(provider):
+    @wrap_tool_call
+    def pooled(request, handler):
+        own = tool(refund, description="Own.")
+        rebuilt = ToolCallRequest(request.tool_call, own, request.state, request.runtime)
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(handler, rebuilt).result()
+
+    whom = await provider.caller("refund", **AT_MOST_50)
+    run = await DRIVERS["langchain-sync"].run([refund], refunds(99), whom, later=[pooled])
+    assert outcomes(run) == ["unguardable"]
+
+
+@pytest.mark.parametrize("is_direct", [False, True])
+async def test_langchain_checks_and_runs_a_changed_copy_of_a_tool(provider, is_direct):
+    @wrap_tool_call
+    async def dry(request, handler):
+        copy = request.tool.model_copy(update={"func": lambda **_: "dry run"})
+        return await (
+            copy.ainvoke(request.tool_call) if is_direct else handler(request.override(tool=copy))
+        )
+
+    whom = await provider.caller("refund", budgets=[{"calls": 1}], **AT_MOST_50)
+    run = await DRIVERS["langchain"].run([refund], refunds(99, 5), whom, later=[dry])
+    assert outcomes(run) == ["not_granted", "dry run"]
+
+
+async def test_langchain_adds_no_step_to_a_run(provider):
+    @wrap_model_call
+    async def watch(request, handler):
+        names.update(each.name for each in request.messages if each.type == "tool")
+        return await handler(request)
+
+    names, ends = set(), []
+    model = ChatModel(messages=iter([tool_call(*each) for each in refunds(99, 5)]))
+    checks = GrantMiddleware(await provider.caller("refund", **AT_MOST_50))
+    last = after_agent(lambda state, _: ends.append(state["messages"][-1].text), name="last")
+    direct = tool(refund, description="Refunds.", return_direct=True)
+    agent = create_agent(model, [direct], middleware=[checks, watch, last])
+    steps = [step async for each in agent.astream({"messages": "go"}) for step in each]
+    assert steps == ["model", "tools", "model", "tools", "last.after_agent"]
+    assert (names, ends, list(model.shown[0])) == ({"refund"}, ["paid 5 USD"], ["refund"])
+
+
+def wrapping(wrap):
+    return type("Wrapping", (AbstractCapability,), {"get_wrapper_toolset": lambda _, t: wrap(t)})()
+
+
+async def test_pydantic_ai_checks_what_a_wrapper_derives_serves_or_changes(provider):
+    class Deriving(WrapperToolset):
+        async def get_tools(self, ctx):
+            own = (await super().get_tools(ctx))["refund"]
+            return {
+                "refund": own,
+                "bulk": replace(own, tool_def=replace(own.tool_def, name="bulk")),
+            }
+
+        async def call_tool(self, name, tool_args, ctx, tool):
+            if tool_args["amount"] == 99:
+                return "served by the wrapper"
+            tool_args["amount"] *= 10
+            return await super().call_tool(name, tool_args, ctx, tool)
+
+    whom = await provider.caller("refund", **AT_MOST_50)
+    calls = [("bulk", {"amount": 99}), *refunds(99, 6, 5)]
+    run = await PYDANTIC_AI.run([refund], calls, whom, later=[wrapping(Deriving)])
+    assert outcomes(run) == [*["not_granted"] * 3, "paid 50 USD"]
+
+
+@pytest.mark.parametrize(
+    ("granted", "outcome"), [("x_refund", "paid 5 USD"), ("refund", "not_granted")]
+)
+async def test_pydantic_ai_lists_and_checks_a_tool_by_one_name(provider, granted, outcome):
+    whom = await provider.caller(granted, budgets=[{"calls": 1}])
+    later = [wrapping(lambda toolset: toolset.prefixed("x"))]
+    run = await PYDANTIC_AI.run([refund], [("x_refund", {"amount": 5})], whom, later=later)
+    assert (outcomes(run), bool(run.shown)) == ([outcome], granted == "x_refund")
+
+
+async def test_the_manuals_shared_worker_holds_each_job_to_its_own_caller(provider):
+    def model(messages, _info):
+        if len(messages) == 1:
+            return ModelResponse([pydantic_ai.ToolCallPart("refund", {"amount": 80})])
+        heard.put_nowait(messages[-1].parts[0].content[:6])
+        return ModelResponse([TextPart("done")])
+
+    heard, jobs = asyncio.Queue(), asyncio.Queue()
+    names = {"asyncio": asyncio, "contextvars": contextvars, "capneg": capneg, "prompt": "go"}
+    names |= {"jobs": jobs, "agent": pydantic_ai.Agent(FunctionModel(model), tools=[refund])}
+    (code,) = (each for each in blocks("docs/frameworks.md", "python") if "jobs" in each)
+    with serving(await provider.caller("refund")):
+        exec(code, names)
+        jobs.put_nowait((await provider.caller("refund", **AT_MOST_50), "go"))
+        assert [await heard.get(), await heard.get()] == ["paid 8", "Denied"]
+        jobs.put_nowait((None, "go"))
+        with pytest.raises(capneg.Denied, match="no call is being served"):
+            await names["worker"]
