@@ -39,6 +39,7 @@ __all__ = ["HANDLER", "PUBLIC", "GrantMiddleware"]
 
 _CHOICES: Final = "capneg.choices"
 _MOST_HELD_BYTES: Final = 1 << 20
+_MOST_HELD_SECONDS: Final = 0.25
 _PASSING: Final = ("unconfirmed", "busy", "closed")
 _POLICY_VIOLATION: Final = 1008
 
@@ -81,6 +82,8 @@ class GrantMiddleware:
         self._guard: Guard | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if root := getattr(self.app, "root_path", None):
+            scope["root_path"] = root  # As a FastAPI application is about to.
         # A server may start a request in the context of an earlier one on its connection.
         with serving(None):
             if scope["type"] == "lifespan" or (needs := self._needs(scope)) is PUBLIC:
@@ -191,6 +194,7 @@ class _WatchedCaller(Caller):
     def __init__(self, guard: Guard, permit: GrantPermit) -> None:
         self.name, self.guard, self.permit = permit.holder, guard, permit
         self.is_cleared = False
+        self._paths: dict[str, str] = {}
 
     @property
     def token(self) -> str:  # type: ignore[override]
@@ -214,8 +218,9 @@ class _WatchedCaller(Caller):
     def _note(self, call: Mapping[str, Any]) -> None:
         self.is_cleared, permit = True, self.permit
         items = {k: str(call[k]) for k in (*ITEMS, "read", "write") if call.get(k) is not None}
-        for item in items.items():
-            permit.rely_on(*item)
+        for kind, name in items.items():
+            # One path stands for all, as a renewal must then include the whole scope.
+            permit.rely_on(kind, name if kind in ITEMS else self._paths.setdefault(kind, name))
         is_only_tool = items.keys() & set(ITEMS) == {"tool"}
         if not (is_only_tool and in_baseline(permit.agreed, items["tool"])):
             permit.tool = None  # So that an outage ends the request.
@@ -236,6 +241,10 @@ class _Exchange:
         self._state = "new"
         self._failure: list[Message] = []
         """A 500, held back: an application sends that first, and then raises what caused it."""
+        self._has_failed = asyncio.Event()
+        self._releasing = asyncio.Lock()
+        self._start: Message | None = None
+        """Of an answer that is not authorised yet: a stream may do that before its first part."""
 
     async def run(self, app: ASGIApp, whom: _WatchedCaller) -> None:
         async def watch() -> None:
@@ -244,7 +253,13 @@ class _Exchange:
                 self.lapse = self._denial = denial
                 deadline.reschedule(0)
 
-        self._whom, watching = whom, asyncio.create_task(watch())
+        async def release_late() -> None:
+            """A 500 that no exception follows is the handler's own, with background tasks."""
+            await self._has_failed.wait()
+            await asyncio.sleep(_MOST_HELD_SECONDS)
+            await self._release()
+
+        self._whom, tasks = whom, [asyncio.create_task(each()) for each in (watch, release_late)]
         try:
             async with asyncio.timeout(None) as deadline:
                 await app(self._scope, self._checked_receive, self._checked_send)
@@ -255,7 +270,7 @@ class _Exchange:
                     await self._release()
                 raise
         finally:
-            await end(watching)
+            await end(*tasks)
         if self._denial:
             whom.permit.record([("http", self.method)], self._denial)
             raise self._denial
@@ -289,27 +304,33 @@ class _Exchange:
     async def _checked_send(self, message: Message) -> None:
         kind = message["type"]
         # A framework answers a malformed request before the handler can authorise it.
-        is_served = kind == "websocket.accept" or message.get("status", 400) < 400
-        if is_served and not self._whom.is_cleared:
+        if message.get("status", 400) < 400 and not self._whom.is_cleared:
+            self._start = message
+            return
+        if (self._start or kind == "websocket.send") and not self._whom.is_cleared:
             _log.error("the handler of %r did not authorise its request", self._scope["path"])
             problem = "the route's handler did not authorise the request"
             self._denial = self._denial or Denied(problem, code="unchecked")
         await self._confirm()
+        if start := self._start:
+            self._start = None
+            await self._pass_on(start)
         if self._failure or (self._state == "new" and message.get("status") == 500):
             self._failure.append(message)
+            if _is_last(message):
+                self._has_failed.set()
             if sum(len(each.get("body", b"")) + 100 for each in self._failure) > _MOST_HELD_BYTES:
                 await self._release()
         else:
             await self._pass_on(message)
 
     async def _release(self) -> None:
-        while self._failure and self._denial is None:
-            await self._pass_on(self._failure.pop(0))
+        async with self._releasing:
+            while self._failure and self._denial is None:
+                await self._pass_on(self._failure.pop(0))
 
     async def _pass_on(self, message: Message) -> None:
-        kind = message["type"]
-        is_last = kind.endswith(".body") and not message.get("more_body")
-        self._state = "done" if is_last or kind == "websocket.close" else "begun"
+        self._state = "done" if _is_last(message) else "begun"
         with serving(None):
             await self._send(message)
 
@@ -325,6 +346,11 @@ class _Exchange:
             self._denial = self._denial or denial
         if self._denial:
             raise self._denial
+
+
+def _is_last(message: Message) -> bool:
+    kind: str = message["type"]
+    return kind == "websocket.close" or (kind.endswith(".body") and not message.get("more_body"))
 
 
 async def _follow(renewals: Renewals, guard: Guard) -> None:

@@ -5,11 +5,12 @@ import contextlib
 
 import httpx
 import pytest
-from fastapi import APIRouter, BackgroundTasks, FastAPI, Response
+from fastapi import APIRouter, BackgroundTasks, FastAPI, Response, WebSocket
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.middleware.gzip import GZipMiddleware
+from starlette.endpoints import HTTPEndpoint
 from starlette.middleware.base import BaseHTTPMiddleware
-from starlette.responses import PlainTextResponse
+from starlette.responses import PlainTextResponse, StreamingResponse
 
 import capneg
 from capneg._client import serving
@@ -79,6 +80,9 @@ async def test_a_public_route_opens_no_other_that_it_overlaps(guarded):
     "routes",
     [
         {"GET /admin": "admin"},
+        {"POST /admin/": "admin"},
+        {"GET /{path:path}": PUBLIC},
+        {"GET /versioned": PUBLIC},
         {"GET /users/{id}": PUBLIC},
         {"GET /old/{id}": PUBLIC},
         {"GET /old/open/{path:path}": PUBLIC},
@@ -87,7 +91,7 @@ async def test_a_public_route_opens_no_other_that_it_overlaps(guarded):
     ],
 )
 async def test_a_declaration_that_names_no_one_route_is_refused(guarded, routes):
-    app = serving_paths("/admin/", "/users/{id:int}")
+    app = serving_paths("/admin/", "/users/{id:int}", "/versioned", "/versioned")
     app.mount("/old", opaque(FastAPI()))
     with pytest.raises(capneg.InvalidInput, match="routes"):
         await ask(guarded(app, routes), "GET /admin/")
@@ -212,3 +216,117 @@ async def test_a_fault_in_the_check_blocks_the_request(guarded, provider, monkey
     monkeypatch.setattr(GrantPermit, "require_limits", lambda *_: 1 / 0)
     answer = await ask(app, "POST /job", await provider.grant("job"), raises=False)
     assert (answer.status_code, ran) == (500, [])
+
+
+async def test_what_matches_no_route_and_each_frontend_have_entries_of_their_own(guarded, tmp_path):
+    (tmp_path / "a.js").write_text("served")
+    app, router = serving_paths("/open/"), APIRouter()
+    app.frontend("/site", directory=tmp_path)
+    router.frontend("/admin", directory=tmp_path)
+    app.include_router(router, prefix="/site")
+    app.frontend("/undeclared", directory=tmp_path)
+    app.mount("/old", opaque(serving_paths("/export")))
+    routes = {"GET /site/{p:path}": PUBLIC, "GET /site/admin/{p:path}": "admin"}
+    guarded(app, routes | {"GET *": PUBLIC, "POST *": PUBLIC})
+    opened = "GET /site/a.js", "GET /nothing", "GET /open", "POST /open/"
+    assert await statuses(app, *opened) == [200, 404, 307, 405]
+    closed = "GET /site/admin/a.js", "GET /undeclared/a.js", "GET /old/export", "GET /open/"
+    assert await statuses(app, *closed) == [401] * 4
+
+
+async def test_a_path_belongs_to_the_mount_that_serves_it(guarded):
+    app = FastAPI()
+    for prefix in ("/reports", "/"):
+        app.mount(prefix, PlainTextResponse("served"))
+    guarded(app, {"GET /reports/r.pdf": "read", "GET /{p:path}": PUBLIC})
+    assert await statuses(app, "GET /a", "GET /reports/r.pdf", "GET /reports/b") == [200, 401, 401]
+
+
+async def test_an_endpoints_own_head_is_not_opened_by_get(guarded):
+    class Both(HTTPEndpoint):
+        async def get(self, _request):
+            return Response()
+
+        head = get
+
+    (app := FastAPI()).add_route("/both", Both)
+    assert await statuses(guarded(app, {"GET /both": PUBLIC}), "GET /both", "HEAD /both") == [
+        200,
+        401,
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:The `root_path` parameter")
+async def test_a_wrapped_applications_own_root_path(provider):
+    (app := FastAPI(root_path="/api")).get("/job")(lambda: "served")
+    app = GrantMiddleware(app, provider.agent, url=f"{URL}/api", routes={"GET /job": "job"})
+    assert await statuses(app, "GET /api/job", grant=await provider.grant("job")) == [200]
+
+
+async def exchange(app, grant, kind, path, on_sent=lambda _message: None):
+    """What the server is sent."""
+
+    async def send(message):
+        sent.append(message)
+        on_sent(message)
+
+    sent, received = [], asyncio.Queue()
+    received.put_nowait({"type": "http.request" if kind == "http" else "websocket.connect"})
+    headers = [
+        (k.lower().encode(), v.encode()) for k, v in grant.headers("GET", URL + path).items()
+    ]
+    scope = {"type": kind, "path": path, "headers": headers, "query_string": b""}
+    await app(scope | ({"method": "GET"} if kind == "http" else {}), received.get, send)
+    return sent
+
+
+@pytest.mark.parametrize("kind", ["http", "websocket"])
+async def test_a_stream_may_authorise_until_its_first_part(guarded, provider, kind):
+    async def parts(how):
+        if how == "agent":
+            await DRIVERS["pydantic-ai"].run([], [])
+        yield "a secret"
+
+    app = FastAPI()
+    app.get("/{how}")(lambda how: StreamingResponse(parts(how)))
+
+    @app.websocket("/{how}")
+    async def talk(websocket: WebSocket, how: str):
+        await websocket.accept()
+        async for each in parts(how):
+            await websocket.send_text(each)
+
+    guarded(app, {"GET /{how}": HANDLER, "WEBSOCKET /{how}": HANDLER})
+    grant = await provider.grant("chat")
+    assert "a secret" in str(await exchange(app, grant, kind, "/agent"))
+    refused = await exchange(app, grant, kind, "/forgetful")
+    assert refused[0].get("status") == (403 if kind == "http" else None)
+    assert ("unchecked" in str(refused), "a secret" in str(refused)) == (True, False)
+
+
+async def test_a_handlers_own_500_does_not_wait_for_its_background_tasks(guarded, provider):
+    app, answered = FastAPI(), asyncio.Event()
+
+    @app.get("/job")
+    def job(background: BackgroundTasks):
+        background.add_task(answered.wait)
+        return Response("its own", 500)
+
+    guarded(app, {"GET /job": "job"})
+    grant = await provider.grant("job")
+    async with asyncio.timeout(30):
+        sent = await exchange(app, grant, "http", "/job", lambda m: "body" in m and answered.set())
+    assert (sent[0]["status"], sent[1]["body"]) == (500, b"its own")
+
+
+async def test_a_request_does_not_keep_each_path_that_it_authorises(guarded, provider):
+    app = FastAPI()
+
+    @app.get("/files")
+    async def files():
+        for number in range(20):
+            capneg.caller().check(tool="read", read=f"/open/{number}")
+        return len(capneg.caller().permit.reliance.items)
+
+    grant = await provider.grant("read", scope={"read": ["/open/**"]})
+    assert (await ask(guarded(app, {"GET /files": HANDLER}), "GET /files", grant)).json() == 2

@@ -11,7 +11,7 @@ from enum import Enum
 from typing import Any, Final, NamedTuple
 
 from starlette.applications import Starlette
-from starlette.routing import Host, Match, Mount, Router
+from starlette.routing import Host, Match, Mount, Router, WebSocketRoute
 from starlette.types import Scope
 
 from capneg_schemas.errors import InvalidInput
@@ -20,7 +20,9 @@ ITEMS: Final = ("tool", "skill", "feature")
 
 _METHODS: Final = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "WEBSOCKET")
 _REST: Final = "/{path}"
-"""Whatever is beneath a prefix and is no route: files, a foreign application, a redirect, a 404."""
+"""Whatever is beneath the prefix of a frontend, or of a mount whose routes cannot be seen."""
+_NO_ROUTE: Final = "*"
+"""What a router answers by itself: a 404, a 405 or a redirect."""
 
 
 class Access(Enum):
@@ -40,6 +42,14 @@ class Choice(NamedTuple):
     """None for a route of a kind that has no path."""
 
 
+class _Served(NamedTuple):
+    shape: str
+    methods: Iterable[str]
+    handler: object
+    is_opaque: bool = False
+    """Whether it is an application whose routes cannot be seen."""
+
+
 class Routes:
     def __init__(self, declared: Mapping[str, object]) -> None:
         self._needs: dict[tuple[str, str], Needs] = {}
@@ -52,11 +62,18 @@ class Routes:
             self._needs[key], self._written[key] = _read_needs(route, needs), route
 
     def require_served(self, router: Router | None) -> None:
-        served = list(_shapes(router, ""))
-        shapes = {shape for shape, _ in served}
-        opaque = [shape for shape, is_opaque in served if is_opaque]
+        served = list(_served(router, ""))
+        opaque = [each.shape for each in served if each.is_opaque]
         for (method, shape), route in self._written.items():
-            if shape in shapes:
+            needs = self._needs[method, shape]
+            alike = [each for each in served if each.shape == shape]
+            named = {id(each.handler) for each in alike if method in each.methods}
+            if method == "HEAD" and not named:  # FastAPI gives it to a GET route.
+                named = {id(each.handler) for each in alike if "GET" in each.methods}
+            if len(named) > 1 and needs is not Access.HANDLER:
+                problem = f"{route!r} names several routes: remove all but one, or make it HANDLER"
+                raise InvalidInput(problem, field="routes")
+            if named or shape == _NO_ROUTE:
                 continue
             around = [each for each in opaque if shape.startswith(each.removesuffix("{path}"))]
             if "{" in shape or not around:
@@ -64,10 +81,12 @@ class Routes:
                 if around:
                     problem += ": where its routes cannot be seen, give a path with no parameter, "
                     problem += "or the mount's prefix and /{path:path}"
+                elif shape.endswith(_REST):
+                    problem += f": for what matches no route, write '{method} {_NO_ROUTE}'"
                 raise InvalidInput(problem, field="routes")
             # The application may take `/a//b` for `/a/b`, and the whole mount's terms would apply.
-            is_covered = any((method, each) in self._needs for each in around)
-            if is_covered and self._needs[method, shape] is not Access.PUBLIC:
+            # A request goes to the first mount that matches it.
+            if (method, around[0]) in self._needs and needs is not Access.PUBLIC:
                 problem = f"{route!r} can only be PUBLIC, as its whole mount is declared too"
                 raise InvalidInput(problem, field="routes")
 
@@ -81,7 +100,7 @@ class Routes:
             way.append((router, choice))
             if choice.shape is None:
                 return None, way
-            prefix += choice.shape
+            prefix = _NO_ROUTE if choice.shape == _NO_ROUTE else prefix + choice.shape
             if not _is_mount(route):
                 return self._first(choice.methods, [prefix]), way
             router = router_of(route.app)
@@ -116,9 +135,16 @@ def choose(router: Router, scope: Scope) -> tuple[Choice, Any, Scope]:
         if best == Match.FULL:
             return Choice((), None), None, scope
     # The answer is 405, unless FastAPI gives a HEAD request to a GET route.
-    choices = [_choice(route, scope) for route in partial]
-    unrouted = Choice(_methods(scope, None), _REST)
-    return max(choices, key=lambda each: len(each.methods), default=unrouted), None, scope
+    for route in partial:
+        if "GET" in (choice := _choice(route, scope)).methods[1:]:
+            return choice, None, scope
+    paths = [
+        path
+        for path, each in ([] if partial else _frontends(router))
+        if each.matches_with_path(dict(scope), path or "/")[0] == Match.FULL
+    ]
+    shape = max(paths, key=len) + _REST if paths else _NO_ROUTE
+    return Choice(_methods(scope, None), shape), None, scope
 
 
 def within_root(path: str, scope: Scope) -> str:
@@ -127,7 +153,10 @@ def within_root(path: str, scope: Scope) -> str:
 
 
 def _choice(route: Any, scope: Scope) -> Choice:
-    return Choice(_methods(scope, getattr(route, "methods", None)), _shape_of(route))
+    endpoint = getattr(route, "endpoint", None)
+    has_own_head = isinstance(endpoint, type) and hasattr(endpoint, "head")
+    served = {"HEAD"} if has_own_head else getattr(route, "methods", None)
+    return Choice(_methods(scope, served), _shape_of(route))
 
 
 def _methods(scope: Scope, served: set[str] | None) -> tuple[str, ...]:
@@ -146,16 +175,29 @@ def _is_mount(route: Any) -> bool:
     return isinstance(getattr(route, "original_route", route), Mount | Host)
 
 
-def _shapes(router: Router | None, prefix: str) -> Iterator[tuple[str, bool]]:
-    """Each, and whether it stands for an application whose routes cannot be seen."""
-    yield prefix + _REST, router is None
-    for route in _flattened(router.routes) if router else ():
+def _frontends(router: Router) -> Iterator[tuple[str, Any]]:
+    """FastAPI keeps them apart from its routes, and tries them last, the longest path first."""
+    for group in getattr(router, "_iter_low_priority_routes", tuple)():
+        for each in getattr(group, "original_route", group).routes:
+            yield (getattr(group, "frontend_prefix", "") + each.path).rstrip("/"), each
+
+
+def _served(router: Router | None, prefix: str, mount: object = None) -> Iterator[_Served]:
+    if router is None:
+        yield _Served(prefix + _REST, _METHODS, mount, is_opaque=True)
+        return
+    for route in _flattened(router.routes):
         if (shape := _shape_of(route)) is None:
             continue
+        own = getattr(route, "original_route", route)
         if _is_mount(route):
-            yield from _shapes(router_of(route.app), prefix + shape)
+            yield from _served(router_of(route.app), prefix + shape, own.app)
         else:
-            yield prefix + shape, False
+            any_method = _METHODS[-1:] if isinstance(own, WebSocketRoute) else _METHODS[:-1]
+            methods = getattr(route, "methods", None) or any_method
+            yield _Served(prefix + shape, methods, getattr(own, "endpoint", own))
+    for path, each in _frontends(router):
+        yield _Served(prefix + path + _REST, ("GET", "HEAD"), each)
 
 
 def _shape_of(route: Any) -> str | None:
@@ -172,8 +214,8 @@ def _shape(path: str) -> str:
 
 def _read_key(route: str) -> tuple[str, str]:
     method, _, path = route.partition(" ")
-    if method not in _METHODS or not path.startswith("/"):
-        problem = f"{route!r} must be one of {', '.join(_METHODS)}, a space and a path"
+    if method not in _METHODS or not (path.startswith("/") or path == _NO_ROUTE):
+        problem = f"{route!r} must be one of {', '.join(_METHODS)}, a space, and a path or *"
         raise InvalidInput(problem, field="routes")
     return method, _shape(path)
 
