@@ -58,7 +58,7 @@ def programs(tmp_path_factory):
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for name in needed_by(project["dependencies"]):
-        for file in distribution(name).files:
+        for file in set(distribution(name).files):
             if ".." not in file.parts and file.locate().exists():
                 (packages / file).parent.mkdir(parents=True, exist_ok=True)
                 (packages / file).symlink_to(file.locate())

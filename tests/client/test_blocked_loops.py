@@ -5,6 +5,7 @@ import contextlib
 import gc
 import threading
 import time
+from socket import SHUT_RDWR
 
 import pytest
 
@@ -68,7 +69,9 @@ async def test_all_comes_through_a_block_in_which_nats_drops_the_connection(stac
         under_way = asyncio.create_task(planner.negotiate(coder.name, needing(planner), timeout=5))
         for _ in range(2):
             await asyncio.sleep(0)
-        time.sleep(21)
+        for agent in (planner, coder):  # As NATS does, after more unanswered pings than this.
+            agent._channel._bus._transport._io_writer.get_extra_info("socket").shutdown(SHUT_RDWR)
+        time.sleep(16)
         assert verdict(guard, grant) == "allowed"
         with capneg.connect_sync(stack.creds(planner.name)) as other:
             assert is_present(other, coder.name)

@@ -151,9 +151,12 @@ async def test_only_the_providers_enrolled_key_can_answer(stack, served, join):
 @pytest.mark.environment
 @pytest.mark.parametrize("headers", [None, {"padding": "x" * 500_000}], ids=["frames", "headers"])
 async def test_a_holder_that_floods_is_not_heard_and_others_go_on(
-    stack, served, join, caplog, headers
+    stack, served, join, caplog, headers, monkeypatch
 ):
     work, coder, _, grant = served
+    # So that neither depends on how fast this machine floods.
+    monkeypatch.setattr("capneg._client.sessions._WASTE_PER_SECOND", 1)
+    monkeypatch.setattr("capneg._client.sessions._MUTED_TICKS", 2000)
     flooder = await join("planner")
     await (await flooder.negotiate(coder.name, ALL)).call("echo")
     call = await work.running(grant)

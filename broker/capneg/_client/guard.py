@@ -455,6 +455,12 @@ class GrantVerifier:
                     grant_id, tool, arguments, dues, wait, check, context, whose
                 )
             )
+        except Denied as error:
+            if error.code != "wrong_provider":
+                raise
+            # The token is this provider's, so the grant has expired, or its record was lost.
+            check()
+            raise Denied("the broker no longer has the grant", code="revoked") from None
         except (InvalidInput, Unavailable) as error:
             code = "closed" if self.closed else "unconfirmed"
             raise Denied(f"the broker did not take the call: {error}", code=code) from None
