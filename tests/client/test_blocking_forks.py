@@ -258,6 +258,19 @@ def test_a_pool_s_workers_lose_no_record_and_keep_their_signals(stack, names, wo
     assert execute(stack, names, program) == [None] * 40
 
 
+@pytest.mark.parametrize("ending", ["sys.exit()", "os._exit(0)"])
+def test_a_pool_s_workers_lose_no_record_to_an_inherited_handler(stack, names, ending):
+    program = f"""
+        def work(_):
+            return verdict(guard, grant)
+
+        signal.signal(signal.SIGTERM, lambda *_: {ending})
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            assert set(pool.map(work, range(20))) == {{"allowed"}}
+    """
+    assert execute(stack, names, program) == [None] * 20
+
+
 def test_a_pool_s_worker_waits_only_once_for_a_silent_broker(stack, names):
     program = """
         from capneg._client import call_log

@@ -8,7 +8,6 @@ import asyncio
 import atexit
 import functools
 import os
-import signal
 import socket
 import sys
 import threading
@@ -74,13 +73,10 @@ def will_be_killed() -> bool:
 
     `multiprocessing` ends its daemons so, and a `Pool`'s workers right after their last result.
     A handler would not do: a worker that is stuck in an extension could then not be terminated.
+    Nor does one of the program's own, which a worker inherits and which may never reach `atexit`.
     """
     multiprocessing = sys.modules.get("multiprocessing")
-    return bool(
-        multiprocessing
-        and multiprocessing.current_process().daemon
-        and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-    )
+    return bool(multiprocessing and multiprocessing.current_process().daemon)
 
 
 def _finish_child() -> None:
