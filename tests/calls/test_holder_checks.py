@@ -8,11 +8,12 @@ import pytest
 import capneg
 from capneg._client import grant_monitor
 from capneg._client.guard import GrantVerifier
+from capneg._client.replica import listener
 from capneg._client.replica.execution import Execution
 from tests.calls.support import ALL, Work, outcome
 from tests.support.processes import frozen
 from tests.support.stack import EVERYTHING, running_stack
-from tests.support.waiting import until
+from tests.support.waiting import eventually, until
 
 
 @pytest.fixture(autouse=True)
@@ -134,6 +135,25 @@ async def test_in_a_long_outage_only_the_baseline_is_sent(tmp_path, monkeypatch)
                 return await outcome(grant.call("wait")) == grant.id
 
             await until(is_back)
+
+
+@pytest.mark.environment
+async def test_a_key_that_went_unchecked_does_not_lengthen_an_outage(tmp_path, monkeypatch):
+    monkeypatch.setattr(grant_monitor, "_MAX_SILENCE", 8)
+    monkeypatch.setattr(listener, "_POLL_SECONDS", (0.3, 0.4))
+    with running_stack(tmp_path) as stack:
+        names = await stack.enrol("coder", "planner")
+        async with stack.connect(names[0]) as coder, stack.connect(names[1]) as planner:
+            await coder.serve(Work().functions, drain=0)
+            kept, last = [await planner.negotiate(coder.name, ALL) for _ in range(2)]
+            await last.call("echo")
+            await planner.revoke(last)
+            (link,) = planner._channel.dialer._links.values()
+            (session,) = link.sessions
+            await eventually(lambda: link.monitor._key_age(session.key) > 8)
+            first, second = stack.info["pids"]["workers"]
+            with frozen(first), frozen(second):
+                assert await kept.call("echo", {"text": "on"}) == "on"
 
 
 @pytest.mark.environment

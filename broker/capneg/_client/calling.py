@@ -21,7 +21,7 @@ from capneg._client.links import (
     Search,
 )
 from capneg._client.misses import send_miss
-from capneg._client.orders import Order, Ticket, tool_name
+from capneg._client.orders import Order, Renewals, Ticket, tool_name
 from capneg._client.sessions import Switchboard
 from capneg._client.tracing import Trace
 from capneg_schemas.encoding import UNREADABLE
@@ -39,6 +39,8 @@ __all__ = ["Dialer", "Order", "Ticket", "Tool", "dialer_of", "tool_name"]
 _ROOM_FOR_THE_REST: Final = 2048
 _AT_THIS_REPLICA: Final = ("tool_changed", "not_served", "unconfirmed", "closed")
 _FOR_THIS_GRANT: Final = ("revoked", "expired", "tool_changed")
+_MOST_REFUSED_GRANTS: Final = 3
+"""A lease never runs out of grants, and a replica may refuse each for the same reason."""
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,10 @@ class Dialer:
         (result,) = [each async for each in answers]
         return result
 
-    async def tools(self, ticket: Ticket, timeout: float | None) -> list[Tool]:
-        order = Order(None, None, self._patience if timeout is None else timeout)
+    async def tools(
+        self, ticket: Ticket, timeout: float | None, renewals: Renewals | None = None
+    ) -> list[Tool]:
+        order = Order(None, None, self._patience if timeout is None else timeout, renewals=renewals)
         try:
             return msgspec.convert(await self.call(ticket, order), list[Tool])
         except msgspec.ValidationError as error:
@@ -107,7 +111,8 @@ class Dialer:
                 if not order.streams:
                     yield _value(ticket.provider, answer)
         except Error as error:
-            self._failed(call.ticket if call else ticket, order, error)
+            latest = order.renewals and order.renewals.latest()
+            self._failed(call.ticket if call else latest or ticket, order, error)
             raise
         finally:
             if call:
@@ -129,23 +134,21 @@ class Dialer:
         link = await self._link(ticket)
         order.check_size(link.board.largest_frame - len(ticket.token) - _ROOM_FOR_THE_REST)
         patience = min(order.timeout or self._patience, MAX_TIMEOUT_SECONDS)
-        search, resent = Search(patience), 0
+        search, resent = Search(ticket, patience), 0
         while True:
-            session = await link.choose(ticket, order, search)
+            session = await link.choose(order, search)
             if session is None:
-                later = await self._later_ticket(ticket, order, search.refusal)
-                if later is None:
-                    raise self._nobody(ticket, search.refusal)
-                ticket, search = later, Search(patience)
+                if not await self._renew(order, search, search.refusal):
+                    raise self._nobody(search.ticket, search.refusal)
                 continue
-            call = OpenCall(session, ticket, order)
+            call = OpenCall(session, search.ticket, order)
             try:
                 await call.send()
                 answer = await call.next()
             except BaseException:
                 await call.cancel()
                 raise
-            ticket = call.ticket
+            ticket = search.ticket = call.ticket
             if not isinstance(answer, Failure) or answer.started:
                 return call, answer
             if answer.code == "busy" and not call.has_reserved:
@@ -156,21 +159,21 @@ class Dialer:
             elif answer.code in ("no_replica", "closing") and resent < 2 * MAX_REPLICAS:
                 resent += 1
                 search.prolong()
-            elif later := await self._later_ticket(ticket, order, answer):
-                ticket = later
-            else:
+            elif not await self._renew(order, search, answer):
                 return call, answer
 
-    async def _later_ticket(
-        self, ticket: Ticket, order: Order, refusal: Failure | None
-    ) -> Ticket | None:
+    async def _renew(self, order: Order, search: Search, refusal: Failure | None) -> bool:
         """A provider can hear of a change before the lease does, which then renews at once."""
-        if order.renewals and refusal and refusal.code in _FOR_THIS_GRANT and order.may_renew:
-            order.may_renew = False
+        if not (order.renewals and refusal and refusal.code in _FOR_THIS_GRANT):
+            return False
+        search.refused_grants += 1
+        if search.refused_grants < _MOST_REFUSED_GRANTS:
             with contextlib.suppress(Error, TimeoutError):
                 async with asyncio.timeout(min(RENEWAL_SECONDS, order.left)):
-                    return await order.renewals.after(ticket)
-        return None
+                    search.follow(await order.renewals.after(search.ticket))
+                search.prolong()
+                return True
+        return False
 
     def _nobody(self, ticket: Ticket, refusal: Failure | None) -> Error:
         if refusal:

@@ -49,9 +49,15 @@ class _Status:
 class GrantMonitor:
     """For one provider. `keys_in_use` gives those of the replicas that the holder talks to."""
 
-    def __init__(self, channel: Channel, keys_in_use: Callable[[], Iterable[str]]) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        keys_in_use: Callable[[], Iterable[str]],
+        on_ending: Callable[[], None],
+    ) -> None:
         self._channel = channel
         self._keys_in_use = keys_in_use
+        self._on_ending = on_ending
         self._grants: FIFOCache[str, _Status] = FIFOCache(_MOST_GRANTS)
         self._vouched_at: FIFOCache[str, float] = FIFOCache(_MOST_KEYS)
         self.ended_keys: set[str] = set()
@@ -74,6 +80,17 @@ class GrantMonitor:
         if age > _REFRESH_SECONDS:
             self.refresh(ticket)
         return min(age, _age(status.failed_at)) < _CURRENT_SECONDS
+
+    def needs_voucher(self, ticket: Ticket, key: str, greeted_at: float) -> bool:
+        """Whether an outage has begun with the key long unchecked, as after its last grant ended.
+
+        That time is not the broker's silence, and the replica has a later voucher to show it.
+        """
+        status = self._status(ticket)
+        if status.error is None:
+            return False
+        age = min(self._key_age(key), _age(greeted_at))
+        return age > _age(status.failing_since) + _CURRENT_SECONDS
 
     def doubt(self, ticket: Ticket, key: str, tool: str | None) -> Denied | None:
         """Why a call may not go on while the broker does not answer. The rule is a guard's."""
@@ -149,6 +166,8 @@ class GrantMonitor:
                 self.vouch(key, sent)
         finally:
             status.asking = None
+        if status.ending:
+            self._on_ending()
 
     def _unknown(self, ticket: Ticket) -> Denied:
         if time.time() > ticket.expires_at - CLOCK_SKEW_SECONDS:

@@ -137,7 +137,8 @@ class Lease:
 
     async def tools(self, *, timeout: float | None = None) -> list[Tool]:
         """`Grant.tools` of the `current` grant."""
-        return await (await self.current()).tools(timeout=timeout)
+        ticket = ticket_of(await self.current())
+        return await dialer_of(self._channel).tools(ticket, timeout, _Renewals(self))
 
     async def budgets(self) -> list[Balance]:
         """What is left of the `current` grant's budgets."""
@@ -171,7 +172,7 @@ class Lease:
     async def _ticket(self, order: Order) -> Ticket:
         if self._ending or not self._live():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.current(), order.timeout)
+                await asyncio.wait_for(self.current(), order.timeout and order.left)
         return ticket_of(self.grant)
 
     async def _wait_for_change(self) -> None:
@@ -334,13 +335,27 @@ class Lease:
 
 @dataclass(frozen=True)
 class _Renewals:
-    """What a running call sees of its lease."""
+    """What a call sees of its lease."""
 
     lease: Lease
 
     def latest(self) -> Ticket | None:
         live = self.lease._live()
-        return ticket_of(live[-1]) if live else None
+        # An order ends the lease before its other grants have been given back.
+        return ticket_of(live[-1]) if live and not self._revocation() else None
+
+    def ending(self, ticket: Ticket) -> Denied | None:
+        event = self.lease._revoked.get(ticket.grant_id)
+        if event and event.cause == "policy" and self.lease._is_refused():
+            return Denied(f"the grant is revoked: {event.reason}", code="revoked")
+        return self._revocation()
+
+    def _revocation(self) -> Denied | None:
+        ending = self.lease._ending
+        return ending if isinstance(ending, Denied) and ending.code == "revoked" else None
+
+    async def current(self, order: Order) -> Ticket:
+        return await self.lease._ticket(order)
 
     async def after(self, ticket: Ticket) -> Ticket:
         for grant, _ in self.lease._held:

@@ -10,6 +10,7 @@ import math
 import random
 import time
 from collections import deque
+from collections.abc import Iterable
 from typing import Final
 
 import msgspec
@@ -76,12 +77,19 @@ Answer = Item | Result | Failure
 class Search:
     """One call's search for a replica that takes it, until `patience` brings no sign of one."""
 
-    def __init__(self, patience: float) -> None:
+    def __init__(self, ticket: Ticket, patience: float) -> None:
+        self.ticket = ticket
+        self.refused_grants = 0
         self.began = time.monotonic()
         self.until = self.began + patience
         self.passed_over: set[str] = set()
         self.refusal: Failure | None = None
         self._patience = patience
+
+    def follow(self, ticket: Ticket) -> None:
+        """What was refused under one of a lease's grants may be taken under the next."""
+        if ticket.grant_id != self.ticket.grant_id:
+            self.ticket, self.passed_over, self.refusal = ticket, set(), None
 
     def prolong(self) -> None:
         seconds = _OTHER_REPLICAS_SECONDS if self.refusal else self._patience
@@ -105,7 +113,9 @@ class Link(Peer):
         super().__init__(board, ticket.provider, f"welcome.{self._id}")
         self._channel = channel
         self._key = ticket.key
-        self.monitor = GrantMonitor(channel, lambda: {each.key for each in self.sessions})
+        self.monitor = GrantMonitor(
+            channel, lambda: {each.key for each in self.sessions}, self.wake_everyone
+        )
         self._last_ticket = ticket
         self._greetings = self._last_bounced = 0
         self._hellos: FIFOCache[str, tuple[KeyExchange, set[str]]] = FIFOCache(_MOST_HELLOS)
@@ -113,12 +123,27 @@ class Link(Peer):
         self._greeted_at = -math.inf
         self._pause = _HELLO_SECONDS[0]
         self._used_at = time.monotonic()
-        self._waiting: dict[asyncio.Future[None], None] = {}
+        self._waiting: dict[asyncio.Future[None], Search] = {}
         self._turns = itertools.count(1)
 
-    async def choose(self, ticket: Ticket, order: Order, search: Search) -> "_Session | None":
-        """The replica with the fewest of this caller's calls. None once the search is over."""
+    async def choose(self, order: Order, search: Search) -> "_Session | None":
+        """The replica with the fewest of this caller's calls. None once the search is over.
+
+        A call may have been woken for a free place. Unless it takes that, it wakes the next.
+        """
+        chosen = None
+        try:
+            chosen = await self._choose(order, search)
+        finally:
+            if chosen is None:
+                self.wake()
+        return chosen
+
+    async def _choose(self, order: Order, search: Search) -> "_Session | None":
         while True:
+            if order.renewals:
+                search.follow(order.renewals.latest() or await self._wait_out_gap(order))
+            ticket = search.ticket
             self._used_at, self._last_ticket = time.monotonic(), ticket
             if self not in self.board.peers:
                 raise Unavailable("the agent is closed", code="closed")
@@ -127,19 +152,20 @@ class Link(Peer):
                 return None
             usable = self._usable(ticket, search)
             heard = await self._call_out(usable)
-            if free := [each for each in heard if len(each.calls) < MAX_OPEN_CALLS]:
+            if free := [each for each in heard if each.has_room]:
                 doubted = ticket.grant_id, order.tool
                 best = min(free, key=lambda s: (doubted in s.doubts, len(s.calls), s.turn))
                 if not self.monitor.is_current(ticket, best.key):
-                    await self.monitor.wait(ticket, order.left)
                     self.wake()
+                    await self.monitor.wait(ticket, order.left)
                 elif doubt := self.monitor.doubt(ticket, best.key, order.tool):
                     search.pass_over(best, _refusal(0, doubt, started=False))
+                    self.wake()
                 else:
                     best.turn = next(self._turns)
                     return best
             elif heard:
-                await self._wait(order.left)
+                await self._wait(search, order.left)
             elif not usable and self._is_over(ticket, order, search):
                 return None
             else:
@@ -149,13 +175,19 @@ class Link(Peer):
                     raise timed_out(self.name, "before the call was sent")
                 search.prolong()
 
+    async def _wait_out_gap(self, order: Order) -> Ticket:
+        """Nothing is sent while a lease has no grant, and calls under other grants go first."""
+        assert order.renewals
+        self.wake()
+        return await order.renewals.current(order)
+
     async def _wait_for_replicas(
         self, ticket: Ticket, order: Order, search: Search, known: int
     ) -> None:
         if self._used_at > search.began + _HELLO_SECONDS[1] and not search.refusal:
             # It wakes a provider that has left a standing offer.
             send_miss(self._channel, ticket.grant_id, self.name, None, "waiting")
-        await self._wait(min(order.left, self._pause, TICK_SECONDS))
+        await self._wait(search, min(order.left, self._pause, TICK_SECONDS))
         # Or every short program would call the replica that answers fastest.
         if known != 1:
             await asyncio.sleep(_GATHERING_SECONDS)
@@ -185,18 +217,27 @@ class Link(Peer):
     async def bounced(self, number: int) -> None:
         self._last_bounced = number
 
-    def wake(self, *, everyone: bool = False) -> None:
-        for waiter in list(self._waiting) if everyone else itertools.islice(self._waiting, 1):
+    def wake(self) -> None:
+        """The first call that a free place is of use to."""
+        if self._waiting and (
+            free := {each.replica for each in self.sessions if each.has_room and not each.is_quiet}
+        ):
+            self._wake_first(w for w, s in self._waiting.items() if not free <= s.passed_over)
+
+    def wake_everyone(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        for waiter in waiting:
+            waiter.set_result(None)
+
+    def _wake_first(self, waiters: Iterable[asyncio.Future[None]]) -> None:
+        if waiter := next(iter(waiters), None):
             del self._waiting[waiter]
-            if not waiter.done():
-                waiter.set_result(None)
-            if not everyone:
-                return
+            waiter.set_result(None)
 
     def lost(self) -> None:
         """A replica has gone, and its successor may be there already."""
         self._pause = _HELLO_SECONDS[0]
-        self.wake(everyone=True)
+        self.wake_everyone()
 
     async def greeted(self, data: bytes) -> None:
         welcome = msgspec.json.decode(body_of(data), type=Welcome)
@@ -221,11 +262,12 @@ class Link(Peer):
             await session.open()
             if welcome.replica in known or len(known) >= MAX_REPLICAS:
                 await session.leave("it is not needed")
-            self.wake(everyone=True)
+            self.wake_everyone()
 
     async def tick(self) -> None:
         await super().tick()
-        self.wake()  # In case the call that was woken last had been cancelled.
+        # It looks for more replicas, and has its grant checked.
+        self._wake_first(self._waiting)
         # So that the next call need not wait for a worker.
         self.monitor.refresh(self._last_ticket)
         if any(each.is_busy for each in self.sessions):
@@ -236,11 +278,12 @@ class Link(Peer):
     async def close(self) -> None:
         await super().close()
         await self.monitor.close()
-        self.wake(everyone=True)
+        self.wake_everyone()
 
     def _usable(self, ticket: Ticket, search: Search) -> list["_Session"]:
         for each in self.sessions:
             is_outdated = each.vouched_at < ticket.issued_at - _VOUCHER_SECONDS
+            is_outdated |= self.monitor.needs_voucher(ticket, each.key, each.greeted_at)
             if is_outdated or each.may_have_gap or each.key in self.monitor.ended_keys:
                 each.is_retired = True
         return [s for s in self.sessions if not (s.is_retired or s.replica in search.passed_over)]
@@ -270,11 +313,11 @@ class Link(Peer):
         if not await self.board.publish(subject, frame, reply):
             self._last_bounced = self._greetings
 
-    async def _wait(self, seconds: float) -> None:
+    async def _wait(self, search: Search, seconds: float) -> None:
         if len(self._waiting) >= _MOST_WAITING:
             raise Unavailable(f"too many calls wait for {self.name}", code="busy")
         waiter = asyncio.get_running_loop().create_future()
-        self._waiting[waiter] = None
+        self._waiting[waiter] = search
         try:
             await asyncio.wait([waiter], timeout=None if seconds == math.inf else seconds)
         finally:
@@ -290,6 +333,7 @@ class _Session(Session):
         self.replica = welcome.replica
         self.key = voucher.key
         self.vouched_at = voucher.time / 1000
+        self.greeted_at = time.time()
         self.calls: dict[int, OpenCall] = {}
         """By the number of the frame that carried each."""
         self.doubts: FIFOCache[tuple[str, str | None], None] = FIFOCache(64)
@@ -307,6 +351,10 @@ class _Session(Session):
     def is_busy(self) -> bool:
         return bool(self.calls)
 
+    @property
+    def has_room(self) -> bool:
+        return len(self.calls) < MAX_OPEN_CALLS and not self.is_retired
+
     async def receive(self, frame: Frame, size: int) -> bool:
         if isinstance(frame, Leaving):
             self._retire()
@@ -323,7 +371,7 @@ class _Session(Session):
         return False
 
     def revived(self) -> None:
-        self.link.wake(everyone=True)
+        self.link.wake_everyone()
 
     async def bounced(self, number: int) -> None:
         """Bounces come in order. So once a later ping's is here, the calls that remain arrived."""
@@ -468,8 +516,11 @@ class OpenCall:
                 await session.send(Renew(self.id, latest.token))
         monitor.refresh(self.ticket)
         denial = monitor.ending(self.ticket) or monitor.doubt(self.ticket, session.key, order.tool)
-        if self.is_reserving and (denial or session.is_overdue or session.is_retired):
+        is_in_gap = order.renewals and not latest
+        if self.is_reserving and (denial or is_in_gap or session.is_overdue or session.is_retired):
             await self._end(_not_sent(self.id))
+        elif order.renewals and is_in_gap and (ending := order.renewals.ending(self.ticket)):
+            await self._end(_refusal(self.id, ending, started=True))
         elif denial:
             self._ended_at = min(self._ended_at, now := time.monotonic())
             if not order.renewals or now > self._ended_at + RENEWAL_SECONDS:

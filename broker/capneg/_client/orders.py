@@ -7,7 +7,7 @@ from typing import Any, Final, NamedTuple, Protocol
 
 from capneg._client.sessions import to_exact_json, to_json
 from capneg_schemas.decision import Agreement
-from capneg_schemas.errors import InvalidInput
+from capneg_schemas.errors import Denied, InvalidInput
 from capneg_schemas.signing import PrivateKey
 
 _LONGEST_TOOL: Final = 1024
@@ -30,6 +30,12 @@ class Renewals(Protocol):
     """The later grants of a lease."""
 
     def latest(self) -> Ticket | None: ...
+
+    def ending(self, ticket: Ticket) -> Denied | None:
+        """Why a call that runs under it need not wait for a renewal."""
+
+    async def current(self, order: "Order") -> Ticket:
+        """Waits out a gap as a new call does, or raises why the lease has no grant."""
 
     async def after(self, ticket: Ticket) -> Ticket: ...
 
@@ -62,7 +68,6 @@ class Order:
         self.wait = min(wait, _LONGEST_SECONDS)
         self.streams = streams
         self.renewals = renewals
-        self.may_renew = True
         self.trace: dict[str, str] = {}
         self._deadline = time.monotonic() + (self.timeout or math.inf)
 

@@ -38,7 +38,7 @@ from capneg_schemas.records import ORDERED
 from capneg_schemas.wire import CLOCK_SKEW_SECONDS
 
 _RENEWAL_SECONDS: Final = 3.0
-"""How long a call waits for its lease's next grant, when a changed offer has revoked its own."""
+"""How long a call waits for its lease's next grant, when a change has revoked its own."""
 _MOST_GRANTS: Final = 32
 _END: Final = object()
 _NULL: Final = b"null"
@@ -180,6 +180,7 @@ class Execution:
                 return await self._invoke(checked)
             except (Denied, CallFailed) as error:
                 if not _is_from_downstream(error):
+                    await self._clear()  # Its message is an answer too.
                     raise
                 self._stands()  # The caller's grant may be why: an exchanged one ends with it.
                 raise self._fault() from None
@@ -261,15 +262,22 @@ class Execution:
             self._check_holder(grant)
             self._verifier.confirm(grant, self._call.tool)
             await self._verifier.load(grant)
-            agreed, call = self._verifier.agreement(grant), self._call
-            tool = checked.function.name
-            later = await self._catalogue.check(self._holder, agreed, tool, call.arguments, [])
-            if asks_no_more(later.dues, checked.dues):
+            if await self._is_allowed_by(grant, checked):
                 self._grants.append(grant)
                 self._caller.token = token
                 if len(self._grants) > _MOST_GRANTS:
                     del self._grants[1]
-                await self.review()
+            else:
+                self._held_since = -math.inf  # If it is held, this is what it waited for.
+            await self.review()
+
+    async def _is_allowed_by(self, grant: VerifiedGrant, checked: Checked) -> bool:
+        call = self._verifier.agreement(grant), checked.function.name, self._call.arguments
+        try:
+            later = await self._catalogue.check(self._holder, *call, [])
+        except Error:
+            return False
+        return asks_no_more(later.dues, checked.dues)
 
     def _stands(self) -> bool:
         """Raises `Denied` once it is over. False while a renewal is awaited."""
@@ -284,7 +292,7 @@ class Execution:
         except Denied:
             entry = revoked.get(self._grants[-1].id)
             self._held_since = since = self._held_since or time.monotonic()
-            is_renewable = self._call.leased and entry and entry.cause == "offer"
+            is_renewable = self._call.leased and entry and entry.cause in ("offer", "policy")
             if is_renewable and time.monotonic() < since + _RENEWAL_SECONDS:
                 return False
             raise
