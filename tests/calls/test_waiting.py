@@ -124,6 +124,27 @@ async def test_a_lease_waits_for_a_provider_past_its_grant(stack, join):
         assert len(await tools) == 3
 
 
+@pytest.mark.environment
+async def test_a_renewal_that_came_in_time_counts_while_it_is_checked(join, monkeypatch):
+    checked, check = asyncio.Event(), execution.Execution._is_allowed_by
+
+    async def slowly(*given):
+        await checked.wait()
+        return await check(*given)
+
+    monkeypatch.setattr(execution.Execution, "_is_allowed_by", slowly)
+    coder, planner, work = await join("coder"), await join("planner"), Work()
+    await coder.serve(work.functions, drain=0)
+    async with planner.lease(coder.name, ALL | {"ttl": 6}) as lease:
+        call = await work.running(lease)
+        (running,) = coder._replica.service.running
+        await eventually(lambda: running._held_since)
+        checked.set()
+        await eventually(lambda: call.done() or not running._held_since)
+        work.go.set()
+        assert await call == lease.grant.id
+
+
 async def expiry(grant, agent):
     await eventually(lambda: agent._channel.clock.earliest() > grant.expires_at)
 

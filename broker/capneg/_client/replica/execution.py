@@ -38,7 +38,7 @@ from capneg_schemas.records import ORDERED
 from capneg_schemas.wire import CLOCK_SKEW_SECONDS
 
 _RENEWAL_SECONDS: Final = 3.0
-"""How long a call waits for its lease's next grant, when a change has revoked its own."""
+"""How long a call waits for its lease's next grant to come after a change, or to be checked."""
 _MOST_GRANTS: Final = 32
 _END: Final = object()
 _NULL: Final = b"null"
@@ -289,10 +289,14 @@ class Execution:
                     raise Denied(f"the grant is revoked: {entry.reason}", code="revoked")
         try:
             self._verifier.confirm(self._grants[-1], self._call.tool)
-        except Denied:
+        except Denied as denial:
             entry = revoked.get(self._grants[-1].id)
             self._held_since = since = self._held_since or time.monotonic()
-            is_renewable = self._call.leased and entry and entry.cause in ("offer", "policy")
+            if entry:
+                is_renewable = self._call.leased and entry.cause in ("offer", "policy")
+            else:
+                is_checking = self._renewing is not None and not self._renewing.done()
+                is_renewable = is_checking and denial.code == "expired"
             if is_renewable and time.monotonic() < since + _RENEWAL_SECONDS:
                 return False
             raise
