@@ -6,7 +6,7 @@ import math
 import pytest
 
 import capneg
-from capneg._client import grant_monitor, links
+from capneg._client import calling, grant_monitor, links
 from capneg._client.lease import Lease
 from capneg._client.replica import execution
 from tests.calls.support import ALL, Work, needing, outcome
@@ -17,6 +17,8 @@ from tests.support.waiting import eventually
 @pytest.fixture
 def one_place(monkeypatch):
     monkeypatch.setattr(links, "MAX_OPEN_CALLS", 1)
+    # Or the answer to an idle session's ping would wake every call, and hide a lost turn.
+    monkeypatch.setattr(links._Session, "revived", lambda _: None)
 
 
 def link_of(agent):
@@ -97,7 +99,9 @@ async def test_an_order_ends_a_leases_waiting_calls_whichever_grant_it_names(joi
 
 @pytest.mark.environment
 @pytest.mark.usefixtures("one_place")
-async def test_a_waiting_call_outlives_its_leases_grants(join):
+async def test_a_waiting_call_outlives_its_leases_grants(join, monkeypatch):
+    # It is sent under the latest, with no refusal first.
+    monkeypatch.setattr(calling, "_FOR_THIS_GRANT", ())
     coder, planner, work = await join("coder"), await join("planner"), Work()
     await coder.serve(work.functions, drain=0)
     async with planner.lease(coder.name, ALL | {"ttl": 4}) as lease:
