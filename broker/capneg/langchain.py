@@ -179,10 +179,10 @@ class _Check(BaseCallbackHandler):
         self._request = request
         self.stopped: LocalTool | None = None
         # The graph runs the tool with this config, also in a thread that has lost the context.
-        config = request.runtime.config
+        config, self._callbacks = request.runtime.config, BaseCallbackManager([])
         if isinstance(callbacks := config.get("callbacks"), BaseCallbackManager):
-            config["callbacks"] = own = callbacks.copy()
-            own.add_handler(self, inherit=False)
+            config["callbacks"] = self._callbacks = callbacks.copy()
+            self._callbacks.add_handler(self, inherit=False)
 
     def on_tool_start(self, serialized: dict[str, Any], *_: Any, **__: Any) -> None:
         if self not in _passed.get():
@@ -191,8 +191,13 @@ class _Check(BaseCallbackHandler):
 
     @contextlib.contextmanager
     def passed(self) -> Iterator[None]:
-        with _setting(_due, None), _setting(_passed, (*_passed.get(), self)):
-            yield
+        # The tool may give that config to tools of its own, in threads that have no context.
+        self._callbacks.remove_handler(self)
+        try:
+            with _setting(_due, None), _setting(_passed, (*_passed.get(), self)):
+                yield
+        finally:
+            self._callbacks.add_handler(self, inherit=False)
 
     def denial(self, text: str | None) -> ToolMessage:
         request, call = self._request, self._request.tool_call

@@ -108,9 +108,9 @@ class GrantCapability(AbstractCapability[Any]):
         if tool_def.tool_kind not in _OWN_KINDS:
             self._require_last(ctx, "before_tool_execute")
             listed = (ctx.tool_manager and ctx.tool_manager.tools) or {}
-            function = _function_schema(listed.get(call.tool_name))
+            function = _function_schema(tool := listed.get(call.tool_name))
             await _authorize(self._enforcer, tool_def, function, args)
-            _passed.get().append(_as_checked(self._enforcer, function, args))
+            _passed.get().append(_as_checked(self._enforcer, tool, args))
         return args
 
     async def wrap_output_process(
@@ -163,16 +163,19 @@ class _CheckedToolset(WrapperToolset[Any]):
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         function, passed = _function_schema(tool), _passed.get([])
-        if (call := _as_checked(self.enforcer, function, tool_args)) in passed:
+        if (call := _as_checked(self.enforcer, tool, tool_args)) in passed:
             passed.remove(call)
         else:
             await _authorize(self.enforcer, tool.tool_def, function, tool_args)
         return await super().call_tool(name, tool_args, ctx, tool)
 
 
-def _as_checked(enforcer: Enforcer, function: Any, arguments: dict[str, Any]) -> object:
+def _as_checked(enforcer: Enforcer, tool: Any, arguments: dict[str, Any]) -> object:
     """The arguments are kept as text, since a toolset may change them in place."""
-    return id(enforcer), id(function), repr(plain(arguments))
+    while hasattr(tool, "source_tool"):
+        tool = tool.source_tool
+    which = id(function) if (function := _function_schema(tool)) else tool and tool.tool_def.name
+    return id(enforcer), which, repr(plain(arguments))
 
 
 async def _authorize(

@@ -11,6 +11,7 @@ import pytest
 
 import capneg
 from tests.calls.support import failure, needing, outcome
+from tests.support.confirming import waiting
 
 Read = Annotated[str, capneg.READ]
 
@@ -186,3 +187,33 @@ async def test_pydantic_models_are_arguments_and_results(join):
         ({"count": "many"}, "invalid_input"),
     ]:
         assert await outcome(grant.call("place", {"order": {"line": given}})) == expected
+
+
+async def test_a_union_of_models_keeps_each_ones_marks(planner, coder, tmp_path):
+    import pydantic
+
+    class Note(pydantic.BaseModel):
+        words: int
+
+    class File(pydantic.BaseModel):
+        source: Read
+
+    def show(item: Note | File) -> str:
+        return type(item).__name__
+
+    await coder.serve([show])
+    grant = await planner.negotiate(coder.name, needing("show"))
+    assert await grant.call("show", {"item": {"words": 1}}) == "Note"
+    assert await outcome(grant.call("show", {"item": {"source": str(tmp_path)}})) == "not_granted"
+
+
+async def test_a_person_confirms_the_defaults_that_will_run(stack, planner, coder):
+    def drop(table: str, database: str = "prod") -> None: ...
+
+    await coder.serve([drop])
+    grant = await planner.negotiate(coder.name, needing("drop") | {"confirm": [{"tool": "drop"}]})
+    with pytest.raises(capneg.Denied) as denial:
+        await grant.call("drop", {"table": "t"})
+    (request,) = await waiting(stack, planner)
+    assert request["id"] == denial.value.id
+    assert request["arguments"] == {"table": "t", "database": "prod"}

@@ -154,7 +154,7 @@ async def expiry(grant, agent):
 
 
 @pytest.mark.environment
-async def test_a_change_of_policy_ends_only_the_leased_calls_that_it_forbids(tmp_path, monkeypatch):
+async def test_a_leased_call_outlives_a_new_offer_but_no_revoking_policy(tmp_path, monkeypatch):
     # So that only a renewal's verdict can end a call that is held.
     monkeypatch.setattr(execution, "_RENEWAL_SECONDS", math.inf)
     monkeypatch.setattr(links, "RENEWAL_SECONDS", math.inf)
@@ -165,7 +165,7 @@ async def test_a_change_of_policy_ends_only_the_leased_calls_that_it_forbids(tmp
         await renew(lease)
 
     monkeypatch.setattr(Lease, "_renew_once", held_up)
-    kept, dropped, required, failing, queued_up = [Work() for _ in range(5)]
+    kept, dropped, failing, queued_up = [Work() for _ in range(4)]
 
     async def fail():
         await failing.wait()
@@ -175,36 +175,40 @@ async def test_a_change_of_policy_ends_only_the_leased_calls_that_it_forbids(tmp
         await failing.wait()
         return "a secret"
 
-    functions = {"wait": kept.wait, "drop": dropped.wait, "need": required.wait}
+    functions = {"wait": kept.wait, "drop": dropped.wait}
     functions |= {"fail": fail, "give": give, "late": queued_up.wait}
     rules = [{"name": "all", "allow": EVERYTHING}]
     with running_stack(tmp_path, {"rules": rules}) as stack:
         names = await stack.enrol("coder", "planner")
         async with stack.connect(names[0]) as coder, stack.connect(names[1]) as planner:
-            await coder.serve(functions, concurrency=6, drain=0)
-            async with (
-                planner.lease(coder.name, {"want": {"tools": ["*"]}}) as lease,
-                planner.lease(coder.name, needing("need")) as refused,
-            ):
+            await coder.serve(functions, concurrency=5, drain=0)
+            async with planner.lease(coder.name, {"want": {"tools": ["*"]}}) as lease:
                 first, running = lease.grant, coder._replica.service.running
                 allowed = await kept.running(lease)
-                calls = [refused.call("need"), *map(lease.call, ("drop", "fail", "give"))]
+                calls = map(lease.call, ("drop", "fail", "give"))
                 forbidden = [asyncio.create_task(outcome(each)) for each in calls]
-                await eventually(lambda: sum(each.has_started for each in running) == 5)
+                await eventually(lambda: sum(each.has_started for each in running) == 4)
                 # It waits at the replica for a slot.
                 forbidden.append(asyncio.create_task(outcome(lease.call("late"))))
-                await eventually(lambda: len(running) == 6)
+                await eventually(lambda: len(running) == 5)
 
-                rules.append({"name": "no", "deny": {"tools": list(functions)[1:]}})
-                await asyncio.to_thread(stack.set_policy, {"rules": rules})
+                await coder.serve({"wait": kept.wait, "other": kept.wait}, concurrency=5, drain=0)
                 await eventually(lambda: all(each._held_since for each in running))
                 failing.go.set()
                 await eventually(lambda: failing.ended.qsize() == 2)
                 renewing.set()
-                assert await ends(*forbidden) == ["revoked"] * 5
+                assert await ends(*forbidden) == ["revoked"] * 4
                 assert await dropped.was_cancelled()
-                assert await required.was_cancelled()
                 assert queued_up.started.empty()
                 await eventually(lambda: not any(each._held_since for each in running))
                 kept.go.set()
                 assert await allowed == lease.grant.id != first.id
+
+                renewing.clear()
+                last = Work()
+                await coder.serve({"wait": last.wait, "other": last.wait}, concurrency=5, drain=0)
+                still_allowed = await last.running(lease)
+                rules.append({"name": "no", "deny": {"tools": ["other"]}})
+                await asyncio.to_thread(stack.set_policy, {"rules": rules})
+                assert await last.was_cancelled()
+                assert await outcome(still_allowed) == "revoked"

@@ -153,6 +153,13 @@ async def test_paths_are_held_to_the_scope_through_links(driver, provider, tmp_p
     run = await driver.run([foreign], calls, whom, paths={"foreign": {"name": capneg.READ}})
     assert outcomes(run) == ["ran", "not_granted"]
     assert outcomes(await driver.run([foreign], calls, whom, paths={"*": {}})) == ["ran", "ran"]
+    for slip in (
+        {"Foreign": {"name": capneg.READ}, "*": {}},
+        {"edit": {"change.fil": capneg.READ}},
+    ):
+        call = calls[1] if "*" in slip else ("edit", {"change": {"file": good}})
+        run = await driver.run([foreign, edit], [call], whom, paths=slip)
+        assert outcomes(run) == ["unenforceable"]
     whom = await provider.caller(
         "foreign", scope=scope, arguments={"foreign": {"name": {"path": "read"}}}
     )

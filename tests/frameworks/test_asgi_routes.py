@@ -8,9 +8,11 @@ import pytest
 from fastapi import APIRouter, BackgroundTasks, FastAPI, Response, WebSocket
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.middleware.gzip import GZipMiddleware
+from fastapi.routing import APIRoute
 from starlette.endpoints import HTTPEndpoint
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.responses import PlainTextResponse, StreamingResponse
+from starlette.routing import Match
 
 import capneg
 from capneg._client import serving
@@ -232,6 +234,17 @@ async def test_what_matches_no_route_and_each_frontend_have_entries_of_their_own
     assert await statuses(app, *opened) == [200, 404, 307, 405]
     closed = "GET /site/admin/a.js", "GET /undeclared/a.js", "GET /old/export", "GET /open/"
     assert await statuses(app, *closed) == [401] * 4
+
+
+async def test_a_route_that_matches_in_part_and_runs_is_guarded(guarded):
+    class Versioned(APIRoute):
+        def matches(self, scope):
+            match, child = super().matches(scope)
+            return Match.PARTIAL if match == Match.FULL else match, child
+
+    (app := FastAPI()).router.add_api_route("/x", lambda: "secret", route_class_override=Versioned)
+    guarded(app, {"GET /x": "read", "GET *": PUBLIC})
+    assert await statuses(app, "GET /x") == [401]
 
 
 async def test_a_path_belongs_to_the_mount_that_serves_it(guarded):

@@ -147,6 +147,7 @@ EITHER = {
     "a redirect": ({"initialize": [307], "GetTask": [307]}, "incomplete", ""),
     "403": ({"initialize": [403], "GetTask": [403]}, "incomplete", ""),
     "500": ({"initialize": [500], "GetTask": [500]}, "incomplete", ""),
+    "429": ({"initialize": [429], "GetTask": [429]}, "incomplete", "ab"),
     "502": ({"initialize": [502], "GetTask": [502]}, "incomplete", "ab"),
     "a lost connection": ({"initialize": [DROPS], "GetTask": [DROPS]}, "incomplete", "ab"),
     "500 for a call": ({"a": [500]}, "incomplete", "b"),

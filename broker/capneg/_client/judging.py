@@ -233,6 +233,11 @@ def judge(
         used[1:1] = noted
     if files and terms.scope.is_restricted:
         _check_unmarked(tool, texts, files, cwd)
+    if dues and dues.needs_confirmation:
+        # A person confirms what will run. A factory's value would differ when the call is repeated.
+        names = callee.schema.names or ()
+        fixed = {k: v for k in names for v in callee.schema.member(k).states("default")}
+        arguments = fixed | given | arguments
     return arguments, dues
 
 

@@ -342,15 +342,9 @@ class _Renewals:
     def latest(self) -> Ticket | None:
         live = self.lease._live()
         # An order ends the lease before its other grants have been given back.
-        return ticket_of(live[-1]) if live and not self._revocation() else None
+        return ticket_of(live[-1]) if live and not self.ending() else None
 
-    def ending(self, ticket: Ticket) -> Denied | None:
-        event = self.lease._revoked.get(ticket.grant_id)
-        if event and event.cause == "policy" and self.lease._is_refused():
-            return Denied(f"the grant is revoked: {event.reason}", code="revoked")
-        return self._revocation()
-
-    def _revocation(self) -> Denied | None:
+    def ending(self) -> Denied | None:
         ending = self.lease._ending
         return ending if isinstance(ending, Denied) and ending.code == "revoked" else None
 

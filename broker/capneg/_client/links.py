@@ -519,7 +519,7 @@ class OpenCall:
         is_in_gap = order.renewals and not latest
         if self.is_reserving and (denial or is_in_gap or session.is_overdue or session.is_retired):
             await self._end(_not_sent(self.id))
-        elif order.renewals and is_in_gap and (ending := order.renewals.ending(self.ticket)):
+        elif order.renewals and is_in_gap and (ending := order.renewals.ending()):
             await self._end(_refusal(self.id, ending, started=True))
         elif denial:
             self._ended_at = min(self._ended_at, now := time.monotonic())

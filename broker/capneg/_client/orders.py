@@ -31,7 +31,7 @@ class Renewals(Protocol):
 
     def latest(self) -> Ticket | None: ...
 
-    def ending(self, ticket: Ticket) -> Denied | None:
+    def ending(self) -> Denied | None:
         """Why a call that runs under it need not wait for a renewal."""
 
     async def current(self, order: "Order") -> Ticket:

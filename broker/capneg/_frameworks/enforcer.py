@@ -8,12 +8,13 @@ import asyncio
 import contextlib
 import logging
 import math
+import re
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict, cast
+from typing import Any, Final, NamedTuple, TypedDict, cast
 
 from capneg._blocking import SyncGrant, SyncGuard, SyncLease, run_blocking, unwrap
 from capneg._client import (
@@ -48,6 +49,8 @@ from capneg_schemas.encoding import encode
 from capneg_schemas.errors import Denied, Error, InvalidInput
 
 Held = Caller | Grant | Lease | SyncGrant | SyncLease
+
+_DEEPEST_LISTS: Final = 8
 
 _log = logging.getLogger("capneg")
 
@@ -193,6 +196,7 @@ class Enforcer:
             raise Denied("the arguments must be an object", code="not_granted")
         check_size(agreed.limits, len(encode(given)))
         terms, schema, declared = _fitting(agreed, tool), Schema(tool.schema), tool.marks()
+        _refuse_misspelt(self.paths, tool.name)
         marks = {place: set(uses) for place, uses in declared.items()}
         for stated in (each for name, each in self.paths.items() if matches(name, tool.name)):
             for place, uses in (marks_in(stated) | {(): {"text"}}).items():
@@ -251,10 +255,28 @@ def _warn_once(problem: str) -> None:
 def _refuse_unlisted(final: Mapping[str, object], marks: Marks, schema: Schema) -> None:
     """Rules and marks go by the schema's names, so they would miss a value under another."""
     listed = schema.names or ()
-    for name in () if schema.is_open else (*final, *(str(place[0]) for place in marks if place)):
+    for name in () if schema.is_open else final:
         if name not in listed:
             problem = f"the argument {name[:80]!r} cannot be checked: the tool's schema lacks it"
             raise Denied(problem, code="unenforceable")
+    for place in marks:
+        inner = schema
+        for step in map(str, place):
+            # A dotted name passes through lists.
+            for _ in range(_DEEPEST_LISTS):
+                inner = inner.item() if inner.states("items") and not inner.names else inner
+            if not (inner.is_open or step in (inner.names or ())):
+                name = ".".join(map(str, place))[:80]
+                problem = f"the marked path {name!r} cannot be checked: the tool's schema lacks it"
+                raise Denied(problem, code="unenforceable")
+            inner = inner.member(step)
+
+
+def _refuse_misspelt(names: Collection[str], tool: str) -> None:
+    """Beside `"*"`, marks under a wrong name would leave the tool's paths free."""
+    for name in () if tool in names else names:
+        if re.sub(r"[\s_.-]", "", name.casefold()) == re.sub(r"[\s_.-]", "", tool.casefold()):
+            raise Denied(f"`paths` has {name!r}, and the tool is {tool!r}", code="unenforceable")
 
 
 def _refusal(tool: LocalTool, error: Exception) -> str:

@@ -134,6 +134,9 @@ def choose(router: Router, scope: Scope) -> tuple[Choice, Any, Scope]:
                 partial.append(route)
         if best == Match.FULL:
             return Choice((), None), None, scope
+    # The first is given the request, and answers 405 only if it is the method that differs.
+    if partial and scope.get("method") in (getattr(partial[0], "methods", None) or _METHODS):
+        return _choice(partial[0], scope), None, scope
     # The answer is 405, unless FastAPI gives a HEAD request to a GET route.
     for route in partial:
         if "GET" in (choice := _choice(route, scope)).methods[1:]:

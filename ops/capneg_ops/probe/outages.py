@@ -6,7 +6,7 @@ from capneg import Error
 from capneg._gateway import stable_code
 from capneg._upstream import BrokeOff, ErrorAnswer, NoReply, Unreachable, UpstreamError
 
-_BAD_GATEWAY: Final = (502, 503, 504)
+_NOT_NOW: Final = (429, 502, 503, 504)
 _NO_ANSWER: Final = ("no_replica", "replica_lost", "timeout", "closing", "closed", "busy")
 _FROM_A_GATEWAY: Final = ("upstream", "overloaded")
 """Its own words for a 502 and a 503."""
@@ -24,7 +24,7 @@ _PROBERS_GRANT: Final = (
 
 def is_outage(error: Exception) -> bool:
     if isinstance(error, ErrorAnswer):
-        return error.status in _BAD_GATEWAY or is_outage_code(stable_code(error.reply or {}))
+        return error.status in _NOT_NOW or is_outage_code(stable_code(error.reply or {}))
     if isinstance(error, UpstreamError):
         return isinstance(error, Unreachable | BrokeOff | NoReply)
     return isinstance(error, Error) and is_outage_code(error.code)

@@ -38,7 +38,7 @@ from capneg_schemas.records import ORDERED
 from capneg_schemas.wire import CLOCK_SKEW_SECONDS
 
 _RENEWAL_SECONDS: Final = 3.0
-"""How long a call waits for its lease's next grant to come after a change, or to be checked."""
+"""How long a call waits for its lease's next grant: after a new offer, or being checked."""
 _MOST_GRANTS: Final = 32
 _END: Final = object()
 _NULL: Final = b"null"
@@ -293,7 +293,7 @@ class Execution:
             entry = revoked.get(self._grants[-1].id)
             self._held_since = since = self._held_since or time.monotonic()
             if entry:
-                is_renewable = self._call.leased and entry.cause in ("offer", "policy")
+                is_renewable = self._call.leased and entry.cause == "offer"
             else:
                 is_checking = self._renewing is not None and not self._renewing.done()
                 is_renewable = is_checking and denial.code == "expired"

@@ -5,7 +5,8 @@ import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import PurePath
-from typing import Any, Final
+from types import NoneType, UnionType
+from typing import Any, Final, Union, get_args, get_origin
 
 import msgspec
 
@@ -219,7 +220,11 @@ def _is_model(hint: object) -> bool:
 def _needs_pydantic(hint: object) -> bool:
     is_own = type(hint).__module__.partition(".")[0] in ("pydantic", "annotated_types")
     has_schema = any(hasattr(hint, key) for key in _PYDANTIC_HOOKS)
-    return (is_own or has_schema) and not _is_model(hint)
+    # msgspec reads a model in a union only beside None.
+    branches = get_args(hint) if get_origin(hint) in (Union, UnionType) else ()
+    others = [each for each in branches if each is not NoneType]
+    is_mixed = len(others) > 1 and any(map(_is_model, others))
+    return (is_own or has_schema or is_mixed) and not _is_model(hint)
 
 
 def _is_constraint(hint: object) -> bool:
