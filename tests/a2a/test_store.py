@@ -9,6 +9,7 @@ from capneg_schemas.encoding import encode
 from capneg_schemas.wire import OWNERSHIP_SECONDS
 from tests.conftest import POLICY
 from tests.support.documents import needing, offering
+from tests.support.stack import running_stack
 from tests.support.wire import wire_agent
 
 BUCKET = "capneg-owners"
@@ -101,11 +102,16 @@ async def test_webhooks_are_listed_in_pages_and_so_is_their_deletion(wire):
 
 
 @pytest.mark.environment
-async def test_a_restore_brings_back_the_owners_of_its_backup(stack, wire, tmp_path):
-    await with_grant(wire)
-    await claim(wire, "a", kept := secrets.token_hex(16))
-    await asyncio.to_thread(stack.command, "store", "backup", tmp_path / "backup.zip")
-    await claim(wire, "a", lost := secrets.token_hex(16))
-    await asyncio.to_thread(stack.command, "store", "restore", tmp_path / "backup.zip", "--replace")
-    reply = await wire.send_until_decided(wire.message("look_up", keys=[kept, lost]))
+async def test_a_restore_brings_back_the_owners_of_its_backup(tmp_path):
+    """On a stack of its own, since a restore voids grants and suspends budgets."""
+    backup = tmp_path / "backup.zip"
+    with running_stack(tmp_path) as stack:
+        (name,) = await stack.enrol("planner")
+        async with wire_agent(stack.creds(name)) as wire:
+            await with_grant(wire)
+            await claim(wire, "a", kept := secrets.token_hex(16))
+            await asyncio.to_thread(stack.command, "store", "backup", backup)
+            await claim(wire, "a", lost := secrets.token_hex(16))
+            await asyncio.to_thread(stack.command, "store", "restore", backup, "--replace")
+            reply = await wire.send_until_decided(wire.message("look_up", keys=[kept, lost]))
     assert [owner and owner["holder"] for owner in reply["owners"]] == ["a", None]

@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 
 import capneg
-from capneg._client import verifier_of
+from capneg._client import ask_broker
 from capneg_schemas.records import ArchiverStatus, Epochs
 from capneg_schemas.wire import Confirm, RevocationList
 from capneg_workers import (
@@ -191,11 +191,10 @@ async def test_workers_that_outlive_a_loss_begin_one_epoch_and_no_guard_misses_a
     site.worker(), site.worker()
     async with site.pair() as (planner, coder):
         guard, old = await coder.guard(), await agree(planner, coder)
-        channel = verifier_of(guard)._channel
         await asyncio.to_thread(lone, shutil.copytree)
         await planner.revoke(old)
         forgotten = await agree(planner, coder)
-        place = (await channel.ask(Confirm, RevocationList, 30, after=0, complete=False)).after
+        place = (await ask_broker(coder, Confirm, RevocationList, after=0, complete=False)).after
         async with site.stack.store() as store:
             asked = await store.bus.subscribe("capneg-store.inbox.>")
             # Each worker lists the streams once in a look, so by then one has ended a whole look.
@@ -208,7 +207,7 @@ async def test_workers_that_outlive_a_loss_begin_one_epoch_and_no_guard_misses_a
         # The sequence of the guard's place is used again. A released guard only hands that back.
         new = await agree(planner, coder)
         await planner.revoke(new)
-        late = await channel.ask(Confirm, RevocationList, 30, after=place, complete=True)
+        late = await ask_broker(coder, Confirm, RevocationList, after=place, complete=True)
         assert {each.grant_id for each in late.revoked} >= {new.id}
         assert verdict(await coder.guard(), old) == "revoked"
     assert len(await epochs_of(site.stack)) == 1
