@@ -112,6 +112,6 @@ async def test_a_restore_brings_back_the_owners_of_its_backup(tmp_path):
             await claim(wire, "a", kept := secrets.token_hex(16))
             await asyncio.to_thread(stack.command, "store", "backup", backup)
             await claim(wire, "a", lost := secrets.token_hex(16))
-            await asyncio.to_thread(stack.command, "store", "restore", backup, "--replace")
+            await asyncio.to_thread(stack.restore, backup)
             reply = await wire.send_until_decided(wire.message("look_up", keys=[kept, lost]))
     assert [owner and owner["holder"] for owner in reply["owners"]] == ["a", None]

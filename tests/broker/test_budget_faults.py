@@ -372,7 +372,7 @@ async def test_a_restore_suspends_budgets_for_their_span_or_until_the_operator_r
         await pair.spend(2)
         async with planner.lease("coder", asking(planner, {"calls": 1})) as lease:
             assert await outcome(pair.guard, earlier := lease.grant) == "allowed"
-            await asyncio.to_thread(stack.command, "store", "restore", backup, "--replace")
+            await asyncio.to_thread(stack.restore, backup)
             renew_soon(lease)
             assert await outcome(pair.guard, await next_grant(lease, earlier)) == "over_budget"
         await pair.renew()
@@ -410,7 +410,7 @@ async def test_a_lease_whose_renewal_a_restore_lost_goes_on_with_its_count(tmp_p
         await asyncio.to_thread(stack.command, "store", "backup", backup)
         renew_soon(lease)
         lost = await next_grant(lease, first)
-        await asyncio.to_thread(stack.command, "store", "restore", backup, "--replace")
+        await asyncio.to_thread(stack.restore, backup)
         renew_soon(lease)
         await next_grant(lease, lost)
         await asyncio.to_thread(stack.command, "budgets", "--resume")

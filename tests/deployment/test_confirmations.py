@@ -98,7 +98,7 @@ async def test_a_restore_brings_back_no_confirmation(stack, planner, coder, tmp_
     await answer(stack, used)
     await asyncio.to_thread(stack.command, "store", "backup", tmp_path / "backup.zip")
     await calls.make({"n": 0})
-    await asyncio.to_thread(stack.command, "store", "restore", tmp_path / "backup.zip", "--replace")
+    await asyncio.to_thread(stack.restore, tmp_path / "backup.zip")
 
     assert await waiting(stack, planner) == []
     assert "is void" in (await answer(stack, open_, code=2)).stderr

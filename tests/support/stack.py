@@ -88,6 +88,16 @@ class Stack:
         """Like `cli`, in this process."""
         return command(*arguments, "--dir", self.folder, **options)
 
+    def restore(self, backup):
+        """The manual says to stop a stack first. One that runs may make a stream anew meanwhile."""
+        for attempts_left in reversed(range(5)):
+            try:
+                self.command("store", "restore", backup, "--replace")
+                break
+            except AssertionError as error:
+                if not attempts_left or "a running process made" not in str(error):
+                    raise
+
     def set_policy(self, policy):
         self.command("policy", "set", "-", input=json.dumps(policy))
 

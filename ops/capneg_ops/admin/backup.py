@@ -178,12 +178,21 @@ class Backup:
         # Only a stream that is made anew can allow what the archiver needs, if format 1 denied it.
         config |= {"deny_delete": False} if snapshot.stream == REVOCATIONS else {}
         request = {"config": config, "state": snapshot.state}
-        subject = (await on_stream(store, "RESTORE", snapshot.stream, request))["deliver_subject"]
         what = f"restore {snapshot.stream}"
-        with self._archive.open(_member(snapshot.stream)) as member:
-            while chunk := member.read(_CHUNK):
-                await api_request(store, subject, chunk, what)
-        await api_request(store, subject, b"", what)
+        try:
+            answer = await on_stream(store, "RESTORE", snapshot.stream, request)
+            with self._archive.open(_member(snapshot.stream)) as member:
+                while chunk := member.read(_CHUNK):
+                    await api_request(store, answer["deliver_subject"], chunk, what)
+            await api_request(store, answer["deliver_subject"], b"", what)
+        except InvalidInput:
+            if snapshot.stream not in await stream_names(store):
+                raise
+            problem = (
+                f"a running process made {snapshot.stream} anew: stop the workers, the archiver "
+                "and the dashboard, and restore again with --replace"
+            )
+            raise InvalidInput(problem, code="store_in_use") from None
 
 
 @contextlib.contextmanager
