@@ -28,6 +28,7 @@ from capneg_workers import (
 from capneg_workers.store import vouching
 from capneg_workers.store.layout import CALL_SUBJECT, REVOCATION_SUBJECT
 from tests.deployment.servers import HOST, KNOWS_SYNC_INTERVAL, addresses, agree, stop
+from tests.faults.divergence import unless_nats_diverged
 from tests.support.documents import offering
 from tests.support.guards import denial, verdict
 from tests.support.processes import CAPNEG, background, is_running
@@ -393,17 +394,20 @@ async def test_elections_in_a_cluster_void_nothing(site):
         start(index)
     await until(replicated, 120)
     site.worker()
-    async with site.pair() as (planner, coder):
-        grant = await agree(planner, coder)
-        for port in ports:
-            site.processes[port].send_signal(signal.SIGSTOP)
-            try:
-                await planner.revoke(await until(lambda: retried(planner, coder), 120), timeout=60)
-            finally:
-                site.processes[port].send_signal(signal.SIGCONT)
-            await until(replicated, 120)
-        assert verdict(await coder.guard(), grant) == "allowed"
-    assert await epochs_of(site.stack) == ()
+    with unless_nats_diverged(site.folder):
+        async with site.pair() as (planner, coder):
+            grant = await agree(planner, coder)
+            for port in ports:
+                site.processes[port].send_signal(signal.SIGSTOP)
+                try:
+                    await planner.revoke(
+                        await until(lambda: retried(planner, coder), 120), timeout=60
+                    )
+                finally:
+                    site.processes[port].send_signal(signal.SIGCONT)
+                await until(replicated, 120)
+            assert verdict(await coder.guard(), grant) == "allowed"
+        assert await epochs_of(site.stack) == ()
 
 
 async def retried(planner, coder):
