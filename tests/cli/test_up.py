@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 
 import pytest
 from cryptography import x509
@@ -70,6 +72,20 @@ def folder(tmp_path):
     made = Folder(tmp_path)
     made.write(new_state(Ports(nats, redis, ())), "nats://127.0.0.1", "redis://127.0.0.1", None)
     return made
+
+
+def test_a_port_that_one_process_has_chosen_is_not_chosen_by_another():
+    chosen = free_ports(1)
+    narrowed = f"network._PORTS = range({chosen[0]} - 128, {chosen[0]} + 129)"
+    script = f"from capneg_ops.stack import network; {narrowed}\n" + (
+        "while True: print(*network.free_ports(1), flush=True)"
+    )
+    other = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
+    others = [int(port) for port in other.stdout.split()]
+    assert b"found no 1 free ports" in other.stderr
+    assert len(others) == len(set(others)) > 100
+    assert chosen[0] not in others
+    socket.create_server(("127.0.0.1", chosen[0])).close()
 
 
 def test_a_port_that_was_taken_meanwhile_is_named(folder):

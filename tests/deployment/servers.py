@@ -44,11 +44,9 @@ class Site(contextlib.ExitStack):
         self.stack = Stack(folder / "keys", None, None)
         self.processes = {}
         """By port."""
-        self._ports = []
 
     def ports(self, count):
-        self._ports += (found := free_ports(count, self._ports))
-        return found
+        return free_ports(count)
 
     def start(self, port, *words):
         log = self.folder / f"{port}.log"

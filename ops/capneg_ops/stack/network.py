@@ -5,7 +5,6 @@ import ipaddress
 import random
 import socket
 import ssl
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
@@ -120,10 +119,26 @@ def is_free(host: str, port: int) -> bool:
     return True
 
 
-def free_ports(count: int, taken: Collection[int] = ()) -> list[int]:
+def reserve(port: int) -> bool:
+    """Keep `free_ports`, in every process, from choosing this port until this process ends.
+
+    A TCP port looks free before its server has started, and while it restarts. The UDP port of the
+    same number serves as its lock, which does not hinder the server.
+    """
+    with socket.socket(type=socket.SOCK_DGRAM) as lock:
+        try:
+            lock.bind((LOOPBACK, port))
+        except OSError:
+            return False
+        lock.detach()
+    return True
+
+
+def free_ports(count: int) -> list[int]:
+    """They are reserved."""
     found: list[int] = []
     for port in random.SystemRandom().sample(_PORTS, 256 + count):
-        if len(found) < count and port not in taken and is_free(LOOPBACK, port):
+        if len(found) < count and is_free(LOOPBACK, port) and reserve(port):
             found.append(port)
     if len(found) < count:
         raise Unavailable(f"found no {count} free ports from {_PORTS.start} to {_PORTS.stop}")

@@ -23,6 +23,7 @@ from capneg_ops.stack.network import (
     Exposure,
     free_ports,
     is_free,
+    reserve,
     with_token,
 )
 from capneg_ops.stack.syncer import Syncer
@@ -246,8 +247,9 @@ def _state_for(folder: Folder, workers: int) -> tuple[FolderState, Ports]:
     if ports is None:
         problem = "was made by `capneg setup` for servers of your own; use `capneg worker` with it"
         raise InvalidInput(problem, source=str(folder.path))
-    taken = (ports.nats, ports.redis, *ports.workers, ports.dashboard or 0)
-    spare, *more = free_ports(1 + max(0, workers - len(ports.workers)), taken)
+    for port in filter(None, (ports.nats, ports.redis, *ports.workers, ports.dashboard)):
+        reserve(port)
+    spare, *more = free_ports(1 + max(0, workers - len(ports.workers)))
     dashboard = ports.dashboard or spare
     if not is_free(LOOPBACK, dashboard):
         # No credentials name this port, so it is no reason to keep the broker down.
