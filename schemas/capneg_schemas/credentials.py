@@ -44,6 +44,9 @@ class AgentCredentials(Credentials, frozen=True, tag="agent"):
     broker: BrokerIdentity
     earlier_keys: tuple[str, ...] = ()
     """Private keys from before a rotation, for proofs of the grants that were bound to them."""
+    instance: str | None = None
+    """The id of an instance. Its credentials end at `expires_at`, in Unix seconds."""
+    expires_at: int | None = None
 
     def __post_init__(self) -> None:
         for seed in (self.private_key, *self.earlier_keys):
@@ -88,3 +91,10 @@ class OperatorCredentials(Credentials, frozen=True, tag="operator"):
     """The NATS account that `account_key` signs for, if it is not that key's own."""
     agent_url: str | None = None
     """Where agents reach NATS, if not where the operator does."""
+
+
+class ControllerCredentials(Credentials, frozen=True, tag="controller"):
+    """Two NATS users, so that `bus`, which answers others, cannot reach JetStream."""
+
+    root: OperatorCredentials
+    bus: BusAccess

@@ -76,8 +76,9 @@ def folder(tmp_path):
 
 def test_a_port_that_one_process_has_chosen_is_not_chosen_by_another():
     chosen = free_ports(1)
-    narrowed = f"network._PORTS = range({chosen[0]} - 128, {chosen[0]} + 129)"
-    script = f"from capneg_ops.stack import network; {narrowed}\n" + (
+    script = (
+        "from capneg_ops.stack import network\n"
+        f"network._PORTS = range({chosen[0] - 128}, {chosen[0] + 129})\n"
         "while True: print(*network.free_ports(1), flush=True)"
     )
     other = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)

@@ -4,10 +4,9 @@ from collections import Counter
 import pytest
 
 import capneg
-from capneg_ops.admin.control import Control
 from capneg_ops.dashboard import lists, negotiations
 from capneg_ops.dashboard.detail import origin
-from capneg_workers import SNAPSHOT_SUBJECT
+from capneg_workers import SNAPSHOT_SUBJECT, Ledger
 from tests.dashboard.support import client_for, read
 from tests.support.confirming import Calls
 from tests.support.documents import decision_of, needing, offering
@@ -225,7 +224,7 @@ async def test_a_grant_is_found_by_a_tool_that_its_line_leaves_out(
 
     monkeypatch.setattr(lists, "_MOST_TEXT", 200)
     async with stack.store() as store:
-        assert not (await lists.GrantList(Control(store).ledger).page([], 0))["complete"]
+        assert not (await lists.GrantList(Ledger(store)).page([], 0))["complete"]
 
 
 async def test_too_many_grants_leave_the_newest_and_an_agent_finds_its_own(
@@ -237,7 +236,7 @@ async def test_too_many_grants_leave_the_newest_and_an_agent_finds_its_own(
     monkeypatch.setattr(lists, "MOST_GRANTS", 3)
     monkeypatch.setattr(lists, "PAGE", 2)
     async with stack.store() as store:
-        live = lists.GrantList(Control(store).ledger)
+        live = lists.GrantList(Ledger(store))
         pages = [await live.page([], offset) for offset in (0, 2)]
         own = await live.page([early.name], 0)
     assert [row["id"] for page in pages for row in page["rows"]] == [g.id for g in newer[::-1]]

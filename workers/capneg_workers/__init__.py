@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     )
     from capneg_workers.store.keys import KEYS
     from capneg_workers.store.layout import (
+        ACCESS,
         AGE_MARGIN,
         AGENTS,
         ARCHIVER,
@@ -69,6 +70,7 @@ if TYPE_CHECKING:
         DECISIONS,
         DOCUMENTS,
         GRANTS,
+        INSTANCES,
         LEASES,
         NOTICES,
         NOTICES_OF_A_PAIR,
@@ -195,6 +197,8 @@ else:
             ),
             "capneg_workers.store.keys": ("KEYS",),
             "capneg_workers.store.layout": (
+                "ACCESS",
+                "INSTANCES",
                 "AGENTS",
                 "AGE_MARGIN",
                 "ARCHIVER",
@@ -276,6 +280,7 @@ else:
     )
 
 __all__ = [
+    "ACCESS",
     "AGENTS",
     "AGE_MARGIN",
     "ANY",
@@ -292,6 +297,7 @@ __all__ = [
     "FULL_AT",
     "GRANTS",
     "INBOX",
+    "INSTANCES",
     "JWKS_PATH",
     "KEYS",
     "LEASES",

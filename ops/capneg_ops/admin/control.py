@@ -17,12 +17,15 @@ from msgspec.structs import replace
 
 from capneg import engine
 from capneg._clock import now_millis
+from capneg_ops.admin.changes import Change
+from capneg_ops.audit.changes import recording
 from capneg_ops.audit.retention import check_policy, kept_for
 from capneg_schemas.confirmations import visible
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.decision import pin_of
 from capneg_schemas.documents import Policy
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.operators import ROOT, Operator
 from capneg_schemas.records import (
     Confirmation,
     DecisionRecord,
@@ -81,19 +84,31 @@ class PendingApproval(NamedTuple):
 @contextlib.asynccontextmanager
 async def controlling(operator: OperatorCredentials) -> AsyncIterator["Control"]:
     async with open_store(operator.store, "capneg-operator") as store:
-        yield Control(store)
+        yield Control(store, operator)
 
 
 class Control:
     """The operator's connection to the store."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(
+        self, store: Store, credentials: OperatorCredentials, operator: Operator = ROOT
+    ) -> None:
         self.store = store
+        self.credentials = credentials
+        self.operator = operator
         self.registry = Registry(store)
         self.ledger = Ledger(store)
         self.confirmations = Confirmations(store, self.registry)
         self._offers = Offers(store)
         self._approvals = Approvals(store)
+
+    async def perform(self, change: Change, arguments: dict[str, Any]) -> Any:
+        async with recording(self.store, self.credentials, self.operator, change.action, arguments):
+            return await change.function(self, **arguments)
+
+    async def visitor(self, token: str) -> "Control | None":
+        """As the operator whose dashboard token that is."""
+        return None
 
     async def set_policy(self, policy: Policy) -> tuple[str, Effect]:
         check_policy(policy, kept_for(await AuditCapacity.of(self.store)))

@@ -18,6 +18,7 @@ from capneg_schemas.credentials import (
     ArchiverCredentials,
     BrokerIdentity,
     BusAccess,
+    ControllerCredentials,
     OperatorCredentials,
     WorkerCredentials,
 )
@@ -31,6 +32,7 @@ class Ports(Struct, frozen=True):
     redis: int
     workers: tuple[int, ...]
     dashboard: int | None = None
+    join: int | None = None
 
 
 class FolderState(Stored, frozen=True):
@@ -80,10 +82,12 @@ class Folder:
         self.operator_credentials = path / "operator.creds"
         self.worker_credentials = path / "worker.creds"
         self.archiver_credentials = path / "archiver.creds"
+        self.controller_credentials = path / "controller.creds"
         self.nats_accounts = path / "nats-accounts.conf"
         self.nats_config = path / "nats.conf"
         self.redis_config = path / "redis.conf"
         self.agents = path / "agents"
+        self.operators = path / "operators"
         self.data = path / "data"
         self.archive = path / "archive"
         self.logs = path / "logs"
@@ -120,6 +124,7 @@ class Folder:
             and (worker.signing_key, worker.later_keys) == (state.signing_key, state.later_keys)
             and (operator.account, operator.agent_url) == (state.nats_account, state.agent_url)
             and self.archiver_credentials.exists()
+            and self.controller_credentials.exists()
             and self.jwks.exists()
             and self.nats_accounts.exists()
         )
@@ -157,6 +162,10 @@ class Folder:
         write_json(self.worker_credentials, worker)
         write_json(self.operator_credentials, operator)
         write_json(self.archiver_credentials, archiver)
+        controller = ControllerCredentials(
+            operator, user("capneg-controller", nats_auth.CONTROLLER)
+        )
+        write_json(self.controller_credentials, controller)
         write_json(self.jwks, jwks(*public))
         write_private(self.nats_accounts, accounts.encode())
         for public_file in (self.jwks, self.nats_accounts):
@@ -192,6 +201,8 @@ def write_service_secrets(root: Path, state: FolderState, folder: Folder) -> Non
     write_private(place("redis", "password"), state.redis_password.encode())
     write_private(place("worker", "worker.creds"), folder.worker_credentials.read_bytes())
     write_private(place("archiver", "archiver.creds"), folder.archiver_credentials.read_bytes())
+    controller = folder.controller_credentials.read_bytes()
+    write_private(place("controller", "controller.creds"), controller)
     # The dashboard enrols nobody, so it goes without the key that makes NATS users. What stands
     # in for it cannot be guessed, because the audit's seal is derived from this field.
     withheld = hmac.digest(operator.account_key.encode(), b"capneg.v1.withheld", "sha256").hex()

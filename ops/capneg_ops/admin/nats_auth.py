@@ -14,7 +14,7 @@ from typing import Any, Final, Literal
 
 import nkeys
 
-from capneg_schemas.credentials import BusAccess
+from capneg_schemas.credentials import BusAccess, OperatorCredentials
 from capneg_schemas.encoding import encode
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.signing import to_base64
@@ -51,6 +51,11 @@ OPERATOR: Final[Permissions] = {
     "pub": {"allow": ["$JS.>", "$KV.>", "capneg-store.>"]},
     "sub": {"allow": [f"{INBOX}.>", "capneg.*.all.>"]},
 }
+CONTROLLER: Final[Permissions] = {
+    "pub": {"allow": ["capneg.*.to.>", "capneg.*.to-operator.>"]},
+    "sub": {"allow": ["capneg.*.from.*.admit", "capneg.*.from-operator.>"]},
+}
+"""For answering. It cannot reach JetStream, whatever reply subject a sender names."""
 
 
 def agent_permissions(name: str) -> Permissions:
@@ -92,8 +97,22 @@ def new_user(
     """With `account`, its seed is one of that account's signing keys. With `seed`, that of an
     existing user, only the JWT is new."""
     seed, issuer = seed or new_seed("user"), {"issuer_account": account} if account else {}
-    jwt = _jwt(account_seed, seed, name, {"type": "user", **permissions, **_UNLIMITED, **issuer})
+    nats = {"type": "user", **permissions, **_UNLIMITED, **issuer}
+    jwt = _jwt(account_seed, public_key(seed), name, nats)
     return BusAccess(url, jwt, seed, ca)
+
+
+def user_jwt(
+    operator: OperatorCredentials,
+    name: str,
+    user: str,
+    permissions: Permissions,
+    expires_at: int | None = None,
+) -> str:
+    """For a user of which only the public key is known."""
+    issuer = {"issuer_account": operator.account} if operator.account else {}
+    nats = {"type": "user", **permissions, **_UNLIMITED, **issuer}
+    return _jwt(operator.account_key, user, name, nats, expires_at)
 
 
 def accounts_config(operator_seed: str, system_seed: str, account_seed: str) -> str:
@@ -102,13 +121,13 @@ def accounts_config(operator_seed: str, system_seed: str, account_seed: str) -> 
     jetstream = {"disk_storage": -1, "mem_storage": -1, "streams": -1, "consumer": -1}
     accounts = [(system_seed, "SYS", limits), (account_seed, "capneg", limits | jetstream)]
     lines = [
-        f'operator: "{_jwt(operator_seed, operator_seed, "capneg", {"type": "operator"})}"',
+        f'operator: "{_jwt(operator_seed, public_key(operator_seed), "capneg", {"type": "operator"})}"',
         f"system_account: {public_key(system_seed)}",
         "resolver: MEMORY",
         "resolver_preload: {",
     ]
     for seed, name, allowed in accounts:
-        jwt = _jwt(operator_seed, seed, name, {"type": "account", "limits": allowed})
+        jwt = _jwt(operator_seed, public_key(seed), name, {"type": "account", "limits": allowed})
         lines.append(f'  {public_key(seed)}: "{jwt}"')
     return "\n".join([*lines, "}", ""])
 
@@ -120,14 +139,16 @@ def _key_pair(seed: str) -> Any:
         raise InvalidInput("a NATS key in the credentials is damaged") from None
 
 
-def _jwt(issuer_seed: str, subject_seed: str, name: str, nats: dict[str, Any]) -> str:
+def _jwt(
+    issuer_seed: str, subject: str, name: str, nats: dict[str, Any], expires_at: int | None = None
+) -> str:
     claims = {
         "iat": int(time.time()),
         "iss": public_key(issuer_seed),
         "name": name,
         "nats": nats | {"version": 2},
-        "sub": public_key(subject_seed),
-    }
+        "sub": subject,
+    } | ({"exp": expires_at} if expires_at else {})
     claims["jti"] = base64.b32encode(hashlib.sha256(encode(claims)).digest()).decode().rstrip("=")
     header = {"alg": "ed25519-nkey", "typ": "JWT"}
     signed = f"{to_base64(encode(header))}.{to_base64(encode(claims))}"

@@ -45,6 +45,7 @@ GROUPS: Final = {
     "bench": ("bench",),
     "worker": ("worker",),
     "archiver": ("archiver",),
+    "controller": ("controller",),
 }
 """The modules that have an `add_commands`, and the commands that each adds."""
 

@@ -43,15 +43,15 @@ def run_dashboard(arguments: Namespace) -> Exit:
 async def _serve(arguments: Namespace, operator: OperatorCredentials, given: str | None) -> None:
     import secrets
 
+    from capneg_ops.admin.control import controlling
     from capneg_ops.dashboard.app import serving_dashboard
     from capneg_ops.dashboard.traffic import follow_workers
     from capneg_ops.stack.network import with_token
-    from capneg_workers import open_store
 
     token = given or secrets.token_urlsafe(32)
-    async with open_store(operator.store, "capneg-dashboard") as store:
-        listener = _listener(arguments)
-        async with serving_dashboard(store, await follow_workers(store), listener, token):
+    async with controlling(operator) as control:
+        store, listener = control.store, _listener(arguments)
+        async with serving_dashboard(control, await follow_workers(store), listener, token):
             # A lasting token stays out of logs. A new one has no other way to the operator.
             is_shown = given is None or sys.stdout.isatty()
             print(with_token(listener.url, token) if is_shown else f"{listener.url}/")

@@ -35,7 +35,7 @@ from capneg_ops.dashboard.negotiations import NegotiationList, RefusalCounts
 from capneg_ops.dashboard.traffic import RANGES, Traffic
 from capneg_schemas.encoding import FORMAT, UNREADABLE
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
-from capneg_workers import Store, stored_epochs
+from capneg_workers import stored_epochs
 
 _MEDIA: Final = {"js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 _LONGEST_BODY: Final = 16 << 10
@@ -64,9 +64,9 @@ T = TypeVar("T")
 
 @contextlib.asynccontextmanager
 async def serving_dashboard(
-    store: Store, traffic: Traffic, listener: Listener, token: str
+    control: Control, traffic: Traffic, listener: Listener, token: str
 ) -> AsyncIterator[None]:
-    application = _application(Control(store), traffic, _AccessRules(token, listener.url))
+    application = _application(control, traffic, _AccessRules(token, listener.url))
     async with listener.serving(application):
         yield
 
@@ -207,7 +207,7 @@ class _Api:
         if epochs.current != store.epoch:
             # The lists remember places in streams, which now hold other messages.
             store.epoch = epochs.current
-            self._start_over(Control(store))
+            self._start_over(Control(store, self._control.credentials))
         with contextlib.suppress(Unavailable):  # The charts matter most in an outage.
             await self._control.confirmations.refresh()
         overview = {

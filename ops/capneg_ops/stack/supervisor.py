@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from capneg._files import write_json, write_private
 from capneg._readers import read_credentials
+from capneg_ops.admin.control import Control
 from capneg_ops.admin.folder import Folder, FolderState, Ports, new_state
 from capneg_ops.dashboard.traffic import Traffic, follow_workers
 from capneg_ops.stack import servers
@@ -27,7 +28,7 @@ from capneg_ops.stack.network import (
     with_token,
 )
 from capneg_ops.stack.syncer import Syncer
-from capneg_schemas.credentials import OperatorCredentials
+from capneg_schemas.credentials import ControllerCredentials, OperatorCredentials
 from capneg_schemas.documents import Policy
 from capneg_schemas.encoding import FORMAT
 from capneg_schemas.errors import InvalidInput, Unavailable
@@ -71,6 +72,8 @@ class Stack:
         self.worker_urls = [f"http://{LOOPBACK}:{port}" for port in ports.workers[:workers]]
         self.dashboard_address: str | None = None
         """Without the token. Null unless the dashboard is served."""
+        self.join_url = f"http://{LOOPBACK}:{ports.join}"
+        self._join_port = ports.join or 0
         self._dashboard_port = ports.dashboard or 0
         self._dashboard_token = state.dashboard_token or ""
         self._in_process = contextlib.AsyncExitStack()
@@ -117,7 +120,9 @@ class Stack:
         await ensure_policy(Registry(store), policy)
         # The dashboard listens before there is a worker, and loads while the workers do.
         last = [self._serve_dashboard(store, await follow_workers(store))] if dashboard else []
-        await _all_of(*(worker.start() for worker in self._workers), *last)
+        await _all_of(
+            *(worker.start() for worker in self._workers), self._serve_controller(), *last
+        )
         # Last, and nothing waits for it: its readers do.
         await _all_of(*(archiver.start() for archiver in self._archivers))
         self._publish()
@@ -157,13 +162,23 @@ class Stack:
                 await nats.stop()
                 silences, last_full = 0, -math.inf
 
+    async def _serve_controller(self) -> None:
+        from capneg._gateway import Listener
+        from capneg_ops.controller.serving import serving_controller
+
+        credentials = read_credentials(self.folder.controller_credentials, ControllerCredentials)
+        serving = serving_controller(credentials, Listener((LOOPBACK, self._join_port)))
+        await self._in_process.enter_async_context(serving)
+
     async def _serve_dashboard(self, store: Store, traffic: Traffic) -> None:
         # Imported only now, so that the children start while the web server loads.
         from capneg._gateway import Listener
         from capneg_ops.dashboard.app import serving_dashboard
 
         listener = Listener((LOOPBACK, self._dashboard_port))
-        serving = serving_dashboard(store, traffic, listener, self._dashboard_token)
+        serving = serving_dashboard(
+            Control(store, self.operator), traffic, listener, self._dashboard_token
+        )
         await self._in_process.enter_async_context(serving)
         self.dashboard_address = listener.url
 
@@ -209,6 +224,7 @@ class Stack:
             "nats_url": self.nats_url,
             "redis_url": self.redis_url,
             "dashboard_url": self.dashboard_url,
+            "join_url": self.join_url,
             "metrics_urls": [url + METRICS_PATH for url in self.worker_urls],
             "jwks_url": self.worker_urls[0] + JWKS_PATH,
             "pids": pids | {"workers": [worker.pid for worker in self._workers]},
@@ -247,7 +263,9 @@ def _state_for(folder: Folder, workers: int) -> tuple[FolderState, Ports]:
     if ports is None:
         problem = "was made by `capneg setup` for servers of your own; use `capneg worker` with it"
         raise InvalidInput(problem, source=str(folder.path))
-    for port in filter(None, (ports.nats, ports.redis, *ports.workers, ports.dashboard)):
+    for port in filter(
+        None, (ports.nats, ports.redis, *ports.workers, ports.dashboard, ports.join)
+    ):
         reserve(port)
     spare, *more = free_ports(1 + max(0, workers - len(ports.workers)))
     dashboard = ports.dashboard or spare
@@ -255,7 +273,8 @@ def _state_for(folder: Folder, workers: int) -> tuple[FolderState, Ports]:
         # No credentials name this port, so it is no reason to keep the broker down.
         _log.warning("another process holds port %d; the dashboard moves to %d", dashboard, spare)
         dashboard = spare
-    ports = replace(ports, workers=(*ports.workers, *more), dashboard=dashboard)
+    join = ports.join or free_ports(1)[0]
+    ports = replace(ports, workers=(*ports.workers, *more), dashboard=dashboard, join=join)
     token = state.dashboard_token or secrets.token_urlsafe(32)
     return replace(state, ports=ports, dashboard_token=token), ports
 

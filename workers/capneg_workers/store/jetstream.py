@@ -25,6 +25,7 @@ from capneg_schemas.errors import Error, Unavailable
 from capneg_workers.constants import INBOX
 from capneg_workers.store.breaker import CircuitBreaker
 from capneg_workers.store.layout import (
+    ACCESS,
     AGENTS,
     APPROVALS,
     CONFIG,
@@ -56,7 +57,7 @@ T = TypeVar("T", bound=Stored)
 
 SWEPT: Final = (*map(stream_of, (CONFIG, ROSTERS, APPROVALS, PROBES)), REVOCATIONS)
 
-_SYNCED: Final = (AGENTS, APPROVALS, CONFIG, LEASES, PROBES, ROSTERS)
+_SYNCED: Final = (ACCESS, AGENTS, APPROVALS, CONFIG, LEASES, PROBES, ROSTERS)
 """The buckets whose changes take something away. A narrower roster does too."""
 SYNC_SECONDS: Final = 5.0
 REPLY_SYNC_SECONDS: Final = 1.5

@@ -31,6 +31,9 @@ CONFIRMATION_SUBJECT: Final = "capneg-store.v1.confirmation"
 SEGMENTS: Final = "capneg-segments"
 SEGMENT_SUBJECT: Final = "capneg-store.v1.segment"
 AGENTS: Final = "capneg-agents"
+INSTANCES: Final = "capneg-instances"
+ACCESS: Final = "capneg-access"
+"""Trusted issuers, named operators, and the NATS users that were cut off."""
 CONFIG: Final = "capneg-config"
 DOCUMENTS: Final = "capneg-documents"
 ARGUMENTS: Final = "capneg-arguments"
@@ -133,6 +136,8 @@ _STREAMS: Final = (
 )
 _BUCKETS: Final = (
     api.KeyValueConfig(AGENTS, max_bytes=128 * _MIB),
+    api.KeyValueConfig(INSTANCES, ttl=_DAY),
+    api.KeyValueConfig(ACCESS),
     api.KeyValueConfig(CONFIG, max_bytes=64 * _MIB, history=16),
     api.KeyValueConfig(ROSTERS, max_bytes=128 * _MIB, history=8),
     api.KeyValueConfig(APPROVALS, max_bytes=128 * _MIB, history=8),

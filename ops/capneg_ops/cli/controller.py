@@ -1,0 +1,44 @@
+"""`capneg controller`: admit workloads and serve operators, until a signal."""
+
+from __future__ import annotations
+
+import asyncio
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from capneg_ops.cli._flags import AddCommand, deployment_credentials, deployment_flags
+from capneg_ops.cli._serving import network_flags, open_listener
+from capneg_ops.output import Exit
+from capneg_ops.process import run_until_stopped, start_logging
+from capneg_schemas.errors import Unavailable
+
+if TYPE_CHECKING:
+    from capneg_schemas.credentials import ControllerCredentials
+
+
+def add_commands(add: AddCommand) -> None:
+    summary = "serve the join route and named operators, and end NATS users"
+    command = add("controller", summary, run_controller)
+    deployment_flags(command, "its controller.creds")
+    network_flags(command)
+
+
+def run_controller(arguments: Namespace) -> Exit:
+    from capneg_schemas.credentials import ControllerCredentials
+
+    credentials = deployment_credentials(arguments, ControllerCredentials)
+    start_logging()
+    run_until_stopped(_serve(arguments, credentials))
+    return Exit.SUCCESS
+
+
+async def _serve(arguments: Namespace, credentials: ControllerCredentials) -> None:
+    from capneg_ops.controller.serving import serving_controller
+
+    listener = open_listener(arguments)
+    async with serving_controller(credentials, listener) as buses:
+        print(listener.url)
+        ends = [asyncio.create_task(bus.closed.wait()) for bus in buses]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        cause = next(bus.last_error for bus in buses if bus.closed.is_set())
+    raise Unavailable(f"NATS closed the connection: {cause}", code="bus_unavailable")
