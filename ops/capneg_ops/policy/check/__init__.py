@@ -6,7 +6,13 @@ from typing import Final
 from capneg.engine import KINDS, Party, Rules, name_set, names_of
 from capneg_ops.policy.check import breadth, calls, constraints, dead_rules
 from capneg_ops.policy.check.constraints import check_each, unrestricted_model
-from capneg_ops.policy.check.context import CODES, PolicyFinding, RuleContext, allowances
+from capneg_ops.policy.check.context import (
+    CODES,
+    PolicyContext,
+    PolicyFinding,
+    RuleContext,
+    allowances,
+)
 from capneg_ops.policy.check.dead_rules import denied_paths
 from capneg_schemas.documents import ACCESSES, Policy, Profile, rank
 from capneg_schemas.scopes import Algebra, Budget, TooComplex
@@ -42,10 +48,10 @@ _CHECKS: Final = (
 def check(policy: Policy, now: int) -> list[PolicyFinding]:
     """The findings, in the order of the rules. `now` is in Unix seconds, for sunsets."""
     findings = list(dead_rules.admits_nobody(policy))
-    left = STEPS_FOR_ALL
+    left, whole = STEPS_FOR_ALL, PolicyContext(policy)
     for rule in policy.rules:
         steps = min(left, STEPS_FOR_ONE)
-        context = RuleContext(policy, rule, Budget(steps), now)
+        context = RuleContext(whole, rule, Budget(steps), now)
         try:
             for one in _CHECKS if context.can_match else (dead_rules.unmatchable,):
                 findings += one(context)

@@ -1,6 +1,9 @@
 """Where a policy gives more than its author is likely to think."""
 
 from collections.abc import Iterator
+from functools import cache
+from itertools import islice
+from typing import Final
 
 from capneg.engine import KINDS, Rules, name_set, names_of
 from capneg_ops.policy.check.context import (
@@ -8,11 +11,16 @@ from capneg_ops.policy.check.context import (
     Allowance,
     PolicyFinding,
     RuleContext,
+    admits,
     allowances,
     instances,
 )
 from capneg_ops.policy.check.dead_rules import denied_paths, deniers
-from capneg_schemas.documents import ACCESSES, Access, Capabilities, Rule
+from capneg_schemas.documents import ACCESSES, Access, Capabilities, Rule, Scope
+
+_MOST_POOLINGS: Final = 5
+"""For one allow. Rules that all overlap would otherwise give a finding for each two of them."""
+_NOTHING: Final = Capabilities()
 
 
 def everything(context: RuleContext) -> Iterator[PolicyFinding]:
@@ -82,7 +90,7 @@ def denied_qualifiers(context: RuleContext) -> Iterator[PolicyFinding]:
 def _allowing_other_forms(
     context: RuleContext, tool: str
 ) -> Iterator[tuple[Rule, Allowance, AgentPair, str]]:
-    for other in context.overlapping:
+    for other in context.overlapping(admits):
         for allowance in allowances(other):
             context.budget.spend(1 + len(allowance.gives.tools))
             if not name_set("tool", allowance.gives.tools).covers(f"{tool}:*"):
@@ -97,17 +105,31 @@ def _allowing_other_forms(
 def pooled(context: RuleContext) -> Iterator[PolicyFinding]:
     """Find where this rule's tools combine with another rule's paths."""
     for ours in allowances(context.rule):
-        for other in context.overlapping if ours.gives.tools else ():
-            theirs = _gives(other, ours.skill)
-            if other is context.rule or not (theirs.scope.read or theirs.scope.write):
-                continue
+        if ours.gives.tools:
+            yield from islice(_poolings(context, ours), _MOST_POOLINGS)
+
+
+def _poolings(context: RuleContext, ours: Allowance) -> Iterator[PolicyFinding]:
+    @cache
+    def is_wider(scope: Scope) -> bool:
+        own = ours.gives.scope
+        return any(context.find_path(scope.of(each), outside=own.of(each)) for each in ACCESSES)
+
+    for other in context.near(_gives_paths):
+        context.budget.spend(1)
+        if other is not context.rule and is_wider(_gives(other, ours.skill).scope):
             found = (_pool(context, ours, other, pair) for pair in context.pairs_with(other))
-            if finding := next(filter(None, found), None):
-                yield finding
+            yield from islice(filter(None, found), 1)
+
+
+def _gives_paths(rule: Rule) -> bool:
+    return any(each.gives.scope.read or each.gives.scope.write for each in allowances(rule))
 
 
 def _gives(rule: Rule, skill: str | None) -> Capabilities:
-    return next((each.gives for each in allowances(rule) if each.skill == skill), Capabilities())
+    if skill is None:
+        return rule.allow or _NOTHING
+    return next((each.gives for each in allowances(rule) if each.skill == skill), _NOTHING)
 
 
 def _pool(

@@ -11,6 +11,7 @@ from capneg.engine import Rules, difference
 from capneg_ops.policy.check.context import (
     PolicyFinding,
     RuleContext,
+    admits,
     allowances,
     meet_tools,
     rules_named,
@@ -63,11 +64,10 @@ def idle(context: RuleContext) -> Iterator[PolicyFinding]:
     stated = list(_restrictions(context.rule))
     unused = unused_patterns(context, [each.pattern for each in stated], is_inherited=True)
     named = {(field[0], pattern) for field, pattern, _ in stated}
-    allowed = _allowed_tools(context) if stated else set()
     for field, pattern, _ in stated:
         meant = _in_the_hook(pattern)
         # Another provider may have a tool of that very name.
-        if meant and pattern not in allowed and (field[0], meant) not in named:
+        if meant and (field[0], meant) not in named and pattern not in _allowed_tools(context):
             message = f"{pattern!r} is Claude Code's own name, which no call has in the hook"
             fix = f"write {meant!r}"
         elif pattern in unused:
@@ -86,19 +86,23 @@ def _in_the_hook(pattern: str) -> str | None:
     return None if (name := own_names().get(own, own)) == own else name
 
 
-def _allowed_tools(context: RuleContext) -> set[str]:
+def _allowed_tools(context: RuleContext) -> Iterator[str]:
     """As the rules for the same pairs write them."""
-    given = (each.gives for rule in context.overlapping for each in allowances(rule))
-    tools = [tool for gives in given for tool in gives.tools]
-    context.budget.spend(len(tools) // 8)
-    return set(tools)
+    for rule in context.overlapping(admits):
+        for each in allowances(rule):
+            context.budget.spend(len(each.gives.tools) // 8)
+            yield from each.gives.tools
+
+
+def _has_statements(rule: Rule) -> bool:
+    return bool(rule.arguments)
 
 
 def clashes(context: RuleContext) -> Iterator[PolicyFinding]:
     """Two statements that clash are reported at the later one."""
     rule, algebra = context.rule, Algebra(context.budget)
     earlier: list[tuple[Rule, str, Statement]] = []
-    for other in context.overlapping if rule.arguments else ():
+    for other in context.overlapping(_has_statements) if rule.arguments else ():
         if other is rule:
             break
         earlier += ((other, *entry) for entry in other.arguments.items())
@@ -171,7 +175,8 @@ def against_statements(context: RuleContext) -> Iterator[PolicyFinding]:
 
 def _may_have_several_tools(context: RuleContext) -> bool:
     tools = _allowed_tools(context)
-    return len(tools) != 1 or "*" in tools.pop()
+    first = next(tools, "*")
+    return "*" in first or any(tool != first for tool in tools)
 
 
 def _statement_for(context: RuleContext, rules: Rules, pattern: str) -> Statement:

@@ -7,7 +7,7 @@ from capneg.engine import Clash, Clause, Party, Rules, Truth, clauses_of, name_s
 from capneg_ops.policy.check.context import PolicyFinding, RuleContext, allowances, rules_named
 from capneg_ops.policy.check.dead_rules import deniers
 from capneg_schemas.decision import Demand
-from capneg_schemas.documents import Constraint, Term, parse_term, rank
+from capneg_schemas.documents import Constraint, Rule, Term, parse_term, rank
 from capneg_schemas.scopes import Budget
 
 _Protocol = tuple[str, str]
@@ -102,15 +102,18 @@ def _terms(constraint: Constraint) -> list[str]:
     return list(dict.fromkeys(filter(None, texts)))
 
 
+def _gives_features(rule: Rule) -> bool:
+    return any(each.gives.features for each in allowances(rule))
+
+
 def check_constraints(context: RuleContext) -> Iterator[PolicyFinding]:
     rule = context.rule
     stated = [
-        [(r.name, each) for r in rules.matching for each in r.constraints]
+        [(r.name, each) for r in rules.pool.constraining for each in r.constraints]
         for rules in context.pair_rules
     ]
-    given = (
-        (a.gives for other in context.overlapping for a in allowances(other)) if any(stated) else ()
-    )
+    giving = context.overlapping(_gives_features) if any(stated) else ()
+    given = (each.gives for other in giving for each in allowances(other))
     may_allow = name_set("feature", (name for gives in given for name in gives.features)).touches
     models = [
         ConstraintModel(rules, [each for _, each in own], may_allow, context.budget)

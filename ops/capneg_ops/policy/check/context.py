@@ -7,22 +7,28 @@ A generic pair has patterns for its names and labels. The rules that match it ar
 every pair that it stands for, so what they deny is denied to all of those pairs.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import product
 from typing import Any, Final, Literal, NamedTuple
 
+from cachetools import LRUCache
+from msgspec.structs import replace
+
 from capneg.engine import ExchangeContext, Party, Rules
+from capneg_ops.policy.check.index import AgentPattern, RuleIndex, providers, requesters
 from capneg_schemas.documents import (
     Capabilities,
-    Match,
     NameSet,
     Policy,
     Rule,
     is_agent_name,
     matches,
 )
+from capneg_schemas.encoding import encode
 from capneg_schemas.scopes import Algebra, Budget
+
+_RECENT_PAIRS: Final = 256
 
 Severity = Literal["error", "warn", "info"]
 
@@ -122,11 +128,6 @@ def instances(pattern: str, fillers: Iterable[str] = ("x", "q7", "0z9")) -> Iter
     return (pattern.replace("*", filler) for filler in fillers)
 
 
-class AgentPattern(NamedTuple):
-    names: tuple[str, ...]
-    labels: Mapping[str, str]
-
-
 class AgentPair(NamedTuple):
     requester: Party
     provider: Party
@@ -154,14 +155,6 @@ def admits(rule: Rule) -> bool:
     return rule.allow is not None or bool(rule.skill_tools)
 
 
-def requesters(match: Match) -> AgentPattern:
-    return AgentPattern(match.requester, match.requester_labels)
-
-
-def providers(match: Match) -> AgentPattern:
-    return AgentPattern(match.provider, match.provider_labels)
-
-
 def shortest_name(pattern: str) -> str | None:
     """The shortest name of the pattern that can be enrolled, if there is one."""
     bare = pattern.replace("*", "")
@@ -182,11 +175,45 @@ def shared(first: AgentPattern, second: AgentPattern, budget: Budget) -> list[Pa
     return [Party(name, labels) for name in names]
 
 
+def _has_skill_tools(rule: Rule) -> bool:
+    return bool(rule.skill_tools)
+
+
+class PolicyContext:
+    """What is worked out once for all of a policy's rules."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self.index = RuleIndex(policy.rules)
+        self._recent: LRUCache[bytes, Rules] = LRUCache(_RECENT_PAIRS)
+
+    @cached_property
+    def exchanged_tools(self) -> list[str]:
+        """Those that any skill is exchanged for."""
+        entries = (entry for rule in self._policy.rules for entry in rule.skill_tools.values())
+        return list(dict.fromkeys(tool for entry in entries for tool in entry.tools))
+
+    def rules_for(self, pair: AgentPair, skill: str | None, budget: Budget) -> Rules:
+        budget.spend(8)
+        if (key := encode([pair, skill])) not in self._recent:
+            requester, provider = (AgentPattern((party.name,), party.labels) for party in pair)
+            near = self.index.requesters.fitting(requester, wholly=True)
+            near &= self.index.providers.fitting(provider, wholly=True)
+            budget.spend(near.bit_count())
+            self._recent[key] = Rules(
+                replace(self._policy, rules=tuple(self.index.rules(near))),
+                *pair,
+                exchange_context=None if skill is None else ExchangeContext(skill),
+            )
+        return self._recent[key]
+
+
 class RuleContext:
     """The rule being checked, with the pairs that it matches and the rules that it overlaps."""
 
-    def __init__(self, policy: Policy, rule: Rule, budget: Budget, now: int) -> None:
+    def __init__(self, policy: PolicyContext, rule: Rule, budget: Budget, now: int) -> None:
         self.policy = policy
+        self.index = policy.index
         self.rule = rule
         self.budget = budget
         self.now = now
@@ -207,26 +234,25 @@ class RuleContext:
         """For each of `pairs`, the rules that are sure to apply."""
         return [self.rules_for(pair) for pair in self.pairs]
 
-    @cached_property
-    def overlapping(self) -> list[Rule]:
-        """The rules that match some pair that this one does, itself included."""
-        ours, rules = set(self.rule.match.requester), self.policy.rules
-        if "*" not in "".join(ours):
-            # Spare the budget the rules that only name other requesters.
-            self.budget.spend(len(rules))
-            rules = tuple(
-                other
-                for other in rules
-                if not ours.isdisjoint(names := other.match.requester) or "*" in "".join(names)
-            )
-        return [other for other in rules if any(self.pairs_with(other))]
+    def near(self, test: Callable[[Rule], object]) -> Iterator[Rule]:
+        """All that `overlapping` gives, and perhaps more."""
+        index, match = self.index, self.rule.match
+        asking = index.requesters.fitting(requesters(match))
+        return index.rules(asking & index.providers.fitting(providers(match)) & index.where(test))
+
+    def overlapping(self, test: Callable[[Rule], object]) -> Iterator[Rule]:
+        """The rules that pass the test and match some pair that this one does, itself included."""
+        return (rule for rule in self.near(test) if any(self.pairs_with(rule)))
+
+    def serving(self, agents: AgentPattern, test: Callable[[Rule], object]) -> Iterator[Rule]:
+        """The rules that pass the test and match one of those agents as a provider."""
+        near = self.index.rules(self.index.providers.fitting(agents) & self.index.where(test))
+        return (rule for rule in near if shared(agents, providers(rule.match), self.budget))
 
     @cached_property
     def exchange_rules(self) -> list[Rule]:
         """The rules for exchanges with its providers, in which it may match a caller."""
-        ours = providers(self.rule.match)
-        serving = (other for other in self.policy.rules if other.skill_tools)
-        return [other for other in serving if shared(ours, providers(other.match), self.budget)]
+        return list(self.serving(providers(self.rule.match), _has_skill_tools))
 
     def pairs_with(self, other: Rule) -> Iterator[AgentPair]:
         ours, theirs = self.rule.match, other.match
@@ -237,10 +263,7 @@ class RuleContext:
             yield AgentPair(*parties)
 
     def rules_for(self, pair: AgentPair, skill: str | None = None) -> Rules:
-        self.budget.spend(8 + len(self.policy.rules))
-        return Rules(
-            self.policy, *pair, exchange_context=None if skill is None else ExchangeContext(skill)
-        )
+        return self.policy.rules_for(pair, skill, self.budget)
 
     def witness(
         self, pair: AgentPair, serving: str | None = None, **items: str

@@ -14,12 +14,11 @@ from capneg_ops.policy.check.context import (
     denies_all,
     instances,
     meet_tools,
-    providers,
-    requesters,
     rules_named,
     shared,
     shortest_name,
 )
+from capneg_ops.policy.check.index import providers, requesters
 from capneg_schemas.documents import (
     ACCESSES,
     Access,
@@ -59,17 +58,17 @@ def idle(context: RuleContext) -> Iterator[PolicyFinding]:
         return
     # A rate limit or a quota holds for a requester that is turned away too.
     limits_rate = rule.rate_limit or rule.provider_rate_limit or rule.storage_quota
-    if rule.may_probe and not any(map(admits, [rule, *context.overlapping])):
+    if rule.may_probe and not any(context.overlapping(admits)):
         message = "no rule admits its probers, so they can get no grant to probe with"
         fix = "add `allow: {tools: ['*'], skills: ['*'], features: ['*']}` to it"
         yield PolicyFinding("idle_rule", rule.name, "may_probe", message, fix)
         return
-    if admits(rule) or limits_rate or any(map(admits, context.overlapping)):
+    if admits(rule) or limits_rate or any(context.overlapping(admits)):
         return
     restricts_calls = rule.arguments or rule.budgets or rule.confirm
     withholds = rule.approve_changes or rule.require_verified
     binds_callers = restricts_calls or withholds or rule.deny != Rule("").deny
-    if any(map(admits, context.policy.rules)) and not (binds_callers and context.exchange_rules):
+    if context.index.where(admits) and not (binds_callers and context.exchange_rules):
         message = "no rule admits any pair that it matches, so it restricts nobody"
         fix = "check the names and labels in its match, or remove it"
         yield PolicyFinding(
@@ -80,16 +79,15 @@ def idle(context: RuleContext) -> Iterator[PolicyFinding]:
 def deniers(rules: Rules, kind: Kind, pattern: str, budget: Budget) -> list[str]:
     """The rules that each deny all of the pattern."""
     found = []
-    for rule in rules.matching:
-        if denied := names_of(kind, rule.deny):
-            budget.spend(1 + len(denied))
-            if denies_all(name_set(kind, map(composed, denied)), kind, composed(pattern)):
-                found.append(rule.name)
+    for rule, denied in rules.pool.names[kind].denied:
+        budget.spend(1 + denied.cost)
+        if denies_all(denied, kind, composed(pattern)):
+            found.append(rule)
     return found
 
 
 def denied_paths(rules: Rules, access: Access) -> tuple[str, ...]:
-    return tuple(path for rule in rules.matching for path in rule.deny.scope.of(access))
+    return tuple(path for paths in rules.pool.denied_paths[access].values() for path in paths)
 
 
 def cancelled(context: RuleContext) -> Iterator[PolicyFinding]:
@@ -153,7 +151,7 @@ def _retired(
     context: RuleContext, allowance: Allowance, kind: Kind, pattern: str
 ) -> Iterator[PolicyFinding]:
     def retirement(rules: Rules) -> tuple[str, int] | None:
-        for rule in rules.matching:
+        for rule in rules.pool.deprecating:
             context.budget.spend(1 + len(rule.deprecated))
             for entry in rule.deprecated:
                 if entry.subject[0] != kind or entry.sunset is None or entry.sunset > context.now:
@@ -247,7 +245,8 @@ def denied_preferences(context: RuleContext) -> Iterator[PolicyFinding]:
 
 def unreachable_skills(context: RuleContext) -> Iterator[PolicyFinding]:
     for skill in context.rule.skill_tools:
-        if not any(_grants_skill(context, rule, skill) for rule in context.policy.rules):
+        granting = context.serving(requesters(context.rule.match), _allows_skills)
+        if not any(_grants_skill(context, rule, skill) for rule in granting):
             servers = ", ".join(context.rule.match.requester)
             yield PolicyFinding(
                 "unreachable_skill",
@@ -257,6 +256,10 @@ def unreachable_skills(context: RuleContext) -> Iterator[PolicyFinding]:
                 "to exchange",
                 "allow the skill in a rule whose provider is this rule's requester, or remove it",
             )
+
+
+def _allows_skills(rule: Rule) -> bool:
+    return bool(rule.allow and rule.allow.skills)
 
 
 def _grants_skill(context: RuleContext, rule: Rule, skill: str) -> bool:
@@ -300,19 +303,21 @@ def idle_baseline(context: RuleContext) -> Iterator[PolicyFinding]:
         elif all(is_left_out(pattern, rules) for rules in context.pair_rules):
             message = f"the baseline of another matching rule leaves out {pattern!r}"
             yield finding(message, "add it there, as a grant has only what all of them name")
-    if not rule.baseline.tools and not any(
-        other.baseline and other.baseline.tools for other in context.overlapping
-    ):
+    if not rule.baseline.tools and not any(context.overlapping(_has_baseline_tools)):
         yield finding("it names no tool, and cancels no other baseline", "name tools, or remove it")
+
+
+def _has_baseline_tools(rule: Rule) -> bool:
+    return bool(rule.baseline and rule.baseline.tools)
+
+
+def _names_probers(rule: Rule) -> bool:
+    return rule.may_probe
 
 
 def no_prober(context: RuleContext) -> Iterator[PolicyFinding]:
     rule = context.rule
-    if rule.require_verified and not any(
-        shared(providers(rule.match), providers(each.match), context.budget)
-        for each in context.policy.rules
-        if each.may_probe
-    ):
+    if rule.require_verified and not any(context.serving(providers(rule.match), _names_probers)):
         message = "no agent may probe its providers, so its pairs are always refused"
         fix = "add a rule with `may_probe: true` for the agent that runs `capneg probe`"
         yield PolicyFinding("no_prober", rule.name, "require_verified", message, fix)
@@ -325,20 +330,22 @@ def unused_patterns(
 
     What `is_inherited` also reaches the tools that a grant with a skill is exchanged for.
     """
-    if not patterns or not any(map(admits, context.overlapping + context.exchange_rules)):
+    if not patterns or not (any(context.overlapping(admits)) or context.exchange_rules):
         return []
-    given = [each for rule in context.overlapping for each in allowances(rule)]
-    has_skills = is_inherited and any(each.gives.skills for each in given)
-    serving = context.policy.rules if has_skills else context.exchange_rules
-    given += [each for rule in serving for each in allowances(rule) if each.skill]
-    tools = dict.fromkeys(composed(tool) for each in given for tool in each.gives.tools)
 
-    def is_unused(pattern: str) -> bool:
-        context.budget.spend(len(tools))
-        met = filter(None, (meet_tools(composed(pattern), tool) for tool in tools))
-        return all(
-            all(deniers(rules, "tool", tool, context.budget) for rules in context.pair_rules)
-            for tool in met
+    def given() -> Iterator[str]:
+        for rule in context.overlapping(admits):
+            yield from (tool for each in allowances(rule) for tool in each.gives.tools)
+        for rule in context.exchange_rules:
+            yield from (tool for entry in rule.skill_tools.values() for tool in entry.tools)
+        if is_inherited and any(context.overlapping(_allows_skills)):
+            yield from context.policy.exchanged_tools
+
+    def is_left(pattern: str, tool: str) -> bool:
+        context.budget.spend(1)
+        met = meet_tools(composed(pattern), composed(tool))
+        return met is not None and not all(
+            deniers(rules, "tool", met, context.budget) for rules in context.pair_rules
         )
 
-    return list(filter(is_unused, patterns))
+    return [each for each in patterns if not any(is_left(each, tool) for tool in given())]
