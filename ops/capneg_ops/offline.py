@@ -1,7 +1,7 @@
 """Decide from files, with no servers, as `capneg check` and `capneg matrix` do."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Final, TypeVar
 
@@ -34,6 +34,8 @@ class OfflineBroker:
         skill: str | None,
         verified: bool = False,
     ) -> None:
+        self.labels: Mapping[str, Mapping[str, str]] = {}
+        """Those of single agents, which add to their side's."""
         self._is_verified = verified
         self._policy = policy
         self._requester_labels = requester_labels
@@ -75,8 +77,13 @@ class OfflineBroker:
         return engine.survey(request, offer, self._rules(request, offer), self._now, decision)
 
     def _rules(self, request: Request, offer: Descriptor) -> engine.Rules:
-        requester = engine.Party(request.agent, self._requester_labels)
-        provider = engine.Party(offer.agent, self._provider_labels)
+        requester, provider = (
+            engine.Party(name, {**of_side, **self.labels.get(name, {})})
+            for name, of_side in (
+                (request.agent, self._requester_labels),
+                (offer.agent, self._provider_labels),
+            )
+        )
         return engine.Rules(
             self._policy,
             requester,
@@ -87,11 +94,11 @@ class OfflineBroker:
 
 
 def read_documents(
-    where: str, policy: Path | None, read: Callable[[Path], T], faults: list[InvalidInput]
+    where: str, skipped: Collection[Path], read: Callable[[Path], T], faults: list[InvalidInput]
 ) -> dict[str, T]:
     """The documents of a folder or one file. Faults are collected, so that one run names all."""
     documents = {}
-    for name, path in _files(where, policy).items():
+    for name, path in _files(where, skipped).items():
         try:
             documents[name] = read(path)
         except InvalidInput as fault:
@@ -99,7 +106,7 @@ def read_documents(
     return documents
 
 
-def _files(where: str, policy: Path | None) -> dict[str, Path]:
+def _files(where: str, skipped: Collection[Path]) -> dict[str, Path]:
     if not os.path.isdir(where):  # noqa: PTH112 - a Path would take "" for this folder
         return {Path(where).name: Path(where)}
     found = {}
@@ -108,7 +115,7 @@ def _files(where: str, policy: Path | None) -> dict[str, Path]:
             import logging  # Only for a warning: `check` starts without it.
 
             logging.getLogger("capneg").warning("%s: skipped, as its suffix is not known", path)
-        elif path.resolve() != policy:
+        elif path.resolve() not in skipped:
             found[str(path.relative_to(where))] = path
     if not found:
         # An empty matrix has no refusal, and would pass in CI.

@@ -116,3 +116,79 @@ def test_check_sets_asked_offered_allowed_and_agreed_side_by_side(capsys):
         ["limit:page", "at least 5", "9", "7", "7"],
     ]
     assert ["gave up", "tool:fly"] in shown
+
+
+TEAMS = {
+    "asks/a.yaml": "{agent: planner-a, require: {tools: read}}",
+    "asks/a-deletes.yaml": "{agent: planner-a, require: {tools: delete}}",
+    "asks/b.yaml": "{agent: planner-b, require: {tools: read}, want: {tools: write}}",
+    "offers/a.yaml": "{agent: coder-a, tools: [read, delete]}",
+    "offers/b.yaml": "{agent: coder-b, tools: [read, delete]}",
+    "isolating.yaml": """rules:
+      - {name: a, match: {requester_labels: {team: a}, provider_labels: {team: a}},
+         allow: {tools: read}}
+      - {name: b, match: {requester_labels: {team: b}, provider_labels: {team: b}},
+         allow: {tools: read}}""",
+    "open.yaml": "rules: [{name: open, allow: {tools: '*'}}]",
+    "closed.yaml": "rules: []",
+    "asks/expect.yaml": """
+      labels:
+        planner-a: {team: a}
+        coder-a: {team: a}
+        planner-b: {team: b}
+        coder-b: {team: b}
+      agree:
+        - {requester: planner-a, provider: coder-a}
+        - {requester: '*-b', provider: [coder-b]}
+      refuse:
+        - {requester: a-deletes.yaml, provider: '*'}""",
+}
+
+
+def expecting(policy, *flags):
+    words = ["matrix", "asks", "offers", "--policy", policy, "--expect", "asks/expect.yaml"]
+    return main([*words, *flags])
+
+
+def test_a_policy_passes_only_if_it_isolates_the_teams_as_expected(capsys):
+    write(TEAMS)
+    assert expecting("isolating.yaml") == 0
+    assert capsys.readouterr().out.endswith("\n6 of 6 pairs as expected\n")
+
+    assert expecting("open.yaml") == 1
+    shown = capsys.readouterr().out
+    assert "a.yaml with b.yaml must be refused, but is agreed:" in shown
+    assert "a-deletes.yaml with a.yaml must be refused" in shown
+    assert "2 of 6 pairs as expected" in shown
+
+    assert expecting("closed.yaml") == 1
+    assert "b.yaml with b.yaml must agree, but is rejected:" in capsys.readouterr().out
+
+    assert expecting("isolating.yaml", "--json") == 0
+    pairs = json.loads(capsys.readouterr().out)
+    agreeing = [(p["request"], p["provider"]) for p in pairs if p["expected"] == "agree"]
+    assert agreeing == [("a.yaml", "a.yaml"), ("b.yaml", "b.yaml")]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("labels: {planer-a: {team: a}}", "labels.planer-a: is the agent of no request"),
+        (
+            "refuse: [{requester: '*', provider: planner-a}]",
+            "refuse[0].provider: 'planner-a' is neither",
+        ),
+        (
+            "agree: [{requester: [planner-a, x*], provider: '*'}]",
+            "agree[0].requester: 'x*' is neither",
+        ),
+        ("agree: [{requester: [], provider: '*'}]", "agree[0].requester"),
+        ("agree: [{requester: , provider: '*'}]", "agree[0].requester"),
+        ("agree:\n  -\n", "agree[0]"),
+        ("agreed: []", "agree"),
+    ],
+)
+def test_an_expectation_that_would_test_nothing_is_an_error(capsys, text, cause):
+    write(TEAMS | {"asks/expect.yaml": text})
+    assert expecting("open.yaml") == 2
+    assert cause in capsys.readouterr().err

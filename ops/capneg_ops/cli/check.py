@@ -32,6 +32,7 @@ from capneg_schemas.errors import Denied, InvalidInput
 
 if TYPE_CHECKING:
     from capneg_ops.offline import OfflineBroker
+    from capneg_ops.policy.expectations import Expected
     from capneg_schemas.decision import Decision
     from capneg_schemas.documents import Descriptor
 
@@ -127,6 +128,8 @@ def _try_call(decision: Decision, tool: str, given: object) -> _CallVerdict:
 def _matrix_flags(command: ArgumentParser) -> None:
     command.add_argument("requests", metavar="REQUESTS", help="a folder of requests, or one")
     command.add_argument("providers", metavar="PROVIDERS", help="a folder of providers, or one")
+    expect = "has the agents' labels, and the pairs that must agree; all others must be refused"
+    command.add_argument("--expect", metavar="FILE", help=expect)
     _offline_flags(command)
 
 
@@ -134,40 +137,68 @@ class _MatrixCell(NamedTuple):
     request: str
     provider: str
     decision: Decision
+    expected: Expected
+
+    @property
+    def is_met(self) -> bool:
+        return (self.decision.agreed is not None) == (self.expected == "agree")
 
 
 def run_matrix(arguments: Namespace) -> Exit:
+    from capneg._readers import load_as
     from capneg_ops.offline import read_documents
+    from capneg_ops.policy.expectations import ALL, Expectations, Side
 
+    is_stated = arguments.expect is not None
+    stated = load_as(arguments.expect, Expectations) if is_stated else Expectations(agree=(ALL,))
     broker = _offline_broker(arguments)
-    policy = arguments.policy and Path(arguments.policy).resolve()
+    broker.labels = stated.labels
+    skipped = [Path(each).resolve() for each in (arguments.policy, arguments.expect) if each]
     faults: list[InvalidInput] = []
-    requests = read_documents(arguments.requests, policy, broker.request, faults)
-    offers = read_documents(arguments.providers, policy, broker.provider, faults)
+    requests = read_documents(arguments.requests, skipped, broker.request, faults)
+    offers = read_documents(arguments.providers, skipped, broker.provider, faults)
     if faults:
         raise faults[0] if len(faults) == 1 else InvalidInput("\ncapneg: ".join(map(str, faults)))
+    asking = {Side(file, request.agent): request for file, request in requests.items()}
+    serving = {Side(file, offer.agent): offer for file, offer in offers.items()}
+    stated.check_names(asking, serving, arguments.expect)
     pairs = [
-        _MatrixCell(request_name, offer_name, broker.decide(request, offer))
-        for request_name, request in requests.items()
-        for offer_name, offer in offers.items()
+        _MatrixCell(ours.file, theirs.file, broker.decide(request, offer), stated.of(ours, theirs))
+        for ours, request in asking.items()
+        for theirs, offer in serving.items()
     ]
     if arguments.json:
-        print_json([{"request": r, "provider": p, **d.to_dict()} for r, p, d in pairs])
+        print_json(
+            [{"request": r, "provider": p, "expected": e, **d.to_dict()} for r, p, d, e in pairs]
+        )
     else:
-        print(*_describe_matrix(pairs, list(offers)), sep="\n")
-    return Exit.SUCCESS if all(pair.decision.agreed for pair in pairs) else Exit.REFUSED
+        describe = _describe_expected if is_stated else _describe_matrix
+        print(*describe(pairs, list(offers)), sep="\n")
+    return Exit.SUCCESS if all(pair.is_met for pair in pairs) else Exit.REFUSED
 
 
-def _describe_matrix(pairs: list[_MatrixCell], providers: list[str]) -> Iterator[str]:
+def _outcomes(pairs: list[_MatrixCell], providers: list[str]) -> list[str]:
     rows: dict[str, list[str]] = {}
     for pair in pairs:
         rows.setdefault(pair.request, [pair.request]).append(pair.decision.outcome)
-    yield from table([["", *providers], *rows.values()])
-    refused = [pair for pair in pairs if not pair.decision.agreed]
-    for request, provider, decision in pairs:
+    return list(table([["", *providers], *rows.values()]))
+
+
+def _describe_matrix(pairs: list[_MatrixCell], providers: list[str]) -> Iterator[str]:
+    yield from _outcomes(pairs, providers)
+    for request, provider, decision, _ in pairs:
         if lines := list(_matrix_details(decision)):
             yield from (f"\n{request} with {provider}:", *lines)
-    yield f"\n{len(refused)} of {len(pairs)} pairs refused"
+    yield f"\n{sum(not pair.is_met for pair in pairs)} of {len(pairs)} pairs refused"
+
+
+def _describe_expected(pairs: list[_MatrixCell], providers: list[str]) -> Iterator[str]:
+    yield from _outcomes(pairs, providers)
+    for request, provider, decision, _ in (wrong := [pair for pair in pairs if not pair.is_met]):
+        outcome, *details = describe_decision(decision)
+        must = "be refused" if decision.agreed else "agree"
+        yield from (f"\n{request} with {provider} must {must}, but is {outcome}:", *details)
+    yield f"\n{len(pairs) - len(wrong)} of {len(pairs)} pairs as expected"
 
 
 def _matrix_details(decision: Decision) -> Iterator[str]:
