@@ -29,6 +29,7 @@ Purpose = Literal[
     "hello",
     "welcome",
     "voucher",
+    "order",
 ]
 
 _SIGNATURE_LENGTH: Final = 86

@@ -6,24 +6,29 @@ cut short. Workers cache what is stored for a moment, so a change waits that lon
 
 import asyncio
 import contextlib
+import copy
 import os
 import pwd
 import socket
 import time
 from collections.abc import AsyncIterator, Sequence
+from contextvars import ContextVar
 from typing import Any, Final, Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from capneg import engine
+from capneg._client import check_grant_id, check_reason
 from capneg._clock import now_millis
-from capneg_ops.admin.changes import Change
+from capneg_ops.admin.changes import Change, change
+from capneg_ops.admin.operator_credentials import signer_of
+from capneg_ops.admin.orders import Signer, find_operator, send_order, who_am_i
 from capneg_ops.audit.changes import recording
 from capneg_ops.audit.retention import check_policy, kept_for
 from capneg_schemas.confirmations import visible
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.decision import pin_of
-from capneg_schemas.documents import Policy
+from capneg_schemas.documents import AgentName, Policy, Tool, convert
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.operators import ROOT, Operator
 from capneg_schemas.records import (
@@ -53,6 +58,7 @@ from capneg_workers import (
     as_revocation,
     latest_values,
     open_store,
+    resume_budgets,
     revocations_of,
     stream_of,
 )
@@ -61,6 +67,8 @@ _ToolChange = Literal["new", "changed", "unpinned"]
 
 _LONGEST_WAIT: Final = 60
 _WAIT_FOR_A_WORKER: Final = 2
+
+_is_inside_a_change: Final = ContextVar("is_inside_a_change", default=False)
 
 
 class Effect(NamedTuple):
@@ -84,11 +92,15 @@ class PendingApproval(NamedTuple):
 @contextlib.asynccontextmanager
 async def controlling(operator: OperatorCredentials) -> AsyncIterator["Control"]:
     async with open_store(operator.store, "capneg-operator") as store:
-        yield Control(store, operator)
+        yield Control(store, operator, await who_am_i(store.bus) if operator.named else ROOT)
 
 
 class Control:
-    """The operator's connection to the store."""
+    """The operator's connection to the store.
+
+    With root's credentials it makes changes itself, as `operator`. With a named operator's it sends
+    them to the controller, which goes by the stored role and not by `operator`.
+    """
 
     def __init__(
         self, store: Store, credentials: OperatorCredentials, operator: Operator = ROOT
@@ -96,6 +108,7 @@ class Control:
         self.store = store
         self.credentials = credentials
         self.operator = operator
+        self._signer = signer_of(credentials) if credentials.named else None
         self.registry = Registry(store)
         self.ledger = Ledger(store)
         self.confirmations = Confirmations(store, self.registry)
@@ -103,12 +116,29 @@ class Control:
         self._approvals = Approvals(store)
 
     async def perform(self, change: Change, arguments: dict[str, Any]) -> Any:
-        async with recording(self.store, self.credentials, self.operator, change.action, arguments):
+        if self._signer:
+            order = self._signer.order(self.credentials.broker.issuer, change.action, arguments)
+            return await send_order(self.store.bus, change, order)
+        if _is_inside_a_change.get():
             return await change.function(self, **arguments)
+        change.check_author(self.operator)
+        async with recording(self.store, self.credentials, self.operator, change.action, arguments):
+            outside = _is_inside_a_change.set(True)
+            try:
+                return await change.function(self, **arguments)
+            finally:
+                _is_inside_a_change.reset(outside)
 
     async def visitor(self, token: str) -> "Control | None":
-        """As the operator whose dashboard token that is."""
-        return None
+        """As the operator whose dashboard token that is. The token itself signs its orders."""
+        signer = Signer.of_token(token)
+        record = await find_operator(self.store, signer.operator) if signer else None
+        if not (signer and record and record.token_key == signer.key.public.text):
+            return None
+        visitor = copy.copy(self)
+        visitor.operator = Operator(record.name, record.role, "dashboard")
+        visitor._signer = signer if self._signer else None
+        return visitor
 
     async def set_policy(self, policy: Policy) -> tuple[str, Effect]:
         check_policy(policy, kept_for(await AuditCapacity.of(self.store)))
@@ -119,21 +149,25 @@ class Control:
             revoked=[r for r in effect.revoked if r.cause in ("policy", "ancestor")]
         )
 
+    @change("grant.revoke", "responder")
     async def revoke(self, grant_id: str, reason: str, *, block: bool = False) -> Effect:
-        record = await self.ledger.find_grant(grant_id, (ANY, ANY))
+        check_reason(reason)
+        record = await self.ledger.find_grant(check_grant_id(grant_id), (ANY, ANY))
         if record is None:
             raise InvalidInput(f"no live grant has the id {grant_id}", code="not_found")
         if block:
             return await self.hold(record.requester, record.provider, reason)
-        return await self.revoke_grant(record, reason)
-
-    async def revoke_grant(self, record: DecisionRecord, reason: str) -> Effect:
         before = await self.ledger.revocations.last_sequence()
         await self.ledger.revoke([record], "operator", reason)
         return _for_provider(await self._effect(before, waits_for_caches=False), record.provider)
 
-    async def hold(self, agent: str, provider: str | None, reason: str) -> Effect:
+    async def revoke_grant(self, record: DecisionRecord, reason: str) -> Effect:
+        return await self.revoke(record.id, reason)
+
+    @change("agent.hold", "responder")
+    async def hold(self, agent: AgentName, provider: AgentName | None, reason: str) -> Effect:
         """Suspend the agent, or block it from one provider, and revoke the grants concerned."""
+        check_reason(reason)
         await self.enrolment(agent)
         before = await self.ledger.revocations.last_sequence()
         hold = Hold(agent, provider, reason, now_millis())
@@ -147,7 +181,8 @@ class Control:
         effect = await self._effect(before, waits_for_caches=True)
         return _for_provider(effect, provider) if provider else effect
 
-    async def lift(self, agent: str, provider: str | None) -> None:
+    @change("agent.lift", "responder")
+    async def lift(self, agent: AgentName, provider: AgentName | None) -> None:
         if (await self.enrolment(agent)).removed_at is not None:
             raise InvalidInput(f"{agent} was removed, which is for good", code="not_found")
         held = await self.registry.holds(fresh=True)
@@ -178,17 +213,32 @@ class Control:
         providers = [provider] if provider else await latest_values(self.store, ROSTERS, Roster)
         return [each for name in sorted(providers) for each in await self._pending_of(name)]
 
-    async def approve(self, provider: str, chosen: Sequence[PendingApproval]) -> None:
+    @change("tool.approve", "responder")
+    async def approve(self, provider: AgentName, chosen: Sequence[PendingApproval]) -> None:
         """Approve exactly these digests, even if the provider has advertised others since."""
+        await self.enrolment(provider)
+        for each in chosen:
+            convert(each.tool, Tool, "the tool")
+            convert(each.digest or "none", str, "the digest")
         if chosen:
             offer = await self._offers.latest(provider, await self.registry.policy())
             await self._approvals.approve(provider, pins_of(chosen), offer)
             await asyncio.sleep(MAX_STALE_SECONDS)
 
-    async def answer(self, request_id: str, *, confirms: bool, through: str = "") -> Confirmation:
+    @change("call.answer", "responder")
+    async def answer(
+        self, request_id: str, *, confirms: bool, through: Literal["", "dashboard"] = ""
+    ) -> Confirmation:
         """Confirm or refuse a waiting call. `through` names a program that a person used for it."""
-        by = f"{through} run by {_local_user()}" if through else _local_user()
+        if self.operator.name == ROOT.name:
+            by = f"{through} run by {_local_user()}" if through else _local_user()
+        else:
+            by = " through ".join(filter(None, (self.operator.name, self.operator.through)))
         return await self.confirmations.answer(request_id, confirms=confirms, by=by)
+
+    @change("budgets.resume", "admin")
+    async def resume_budgets(self) -> bool:
+        return await resume_budgets(self.store)
 
     async def enrolment(self, agent: str) -> Enrolment:
         if found := await self.registry.enrolment(agent):
@@ -236,7 +286,7 @@ class Control:
 
 
 def _local_user() -> str:
-    """All operators share one credential, so this is the most that is known of who they are."""
+    """Root's credentials may be shared, so this is the most that is known of who holds them."""
     try:
         user = pwd.getpwuid(os.getuid()).pw_name
     except KeyError:  # A container's user may have no name.

@@ -1,6 +1,12 @@
 """Spread the decisions over several streams, each with its own leader in a cluster."""
 
+from typing import Annotated
+
+from msgspec import Meta
+
 from capneg._clock import now_millis
+from capneg_ops.admin.changes import change
+from capneg_ops.admin.control import Control
 from capneg_ops.jetstream import on_stream, stream_names
 from capneg_schemas.records import Partitions
 from capneg_schemas.wire import CLOCK_SKEW_SECONDS
@@ -8,6 +14,11 @@ from capneg_workers import CONFIG, DECISIONS, PARTITIONS, Store, in_partition, s
 
 _NOTICE_MILLIS = (2 * CLOCK_SKEW_SECONDS + 2) * 1000
 """By then every worker knows, however far an agent's clock is ahead and this one behind."""
+
+
+@change("store.partitions", "admin")
+async def change_partitions(control: Control, count: Annotated[int, Meta(ge=1, le=64)]) -> int:
+    return await set_partitions(control.store, count)
 
 
 async def set_partitions(store: Store, count: int) -> int:

@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import logging
 import time
-from typing import Final, NamedTuple
+from typing import Annotated, Final, NamedTuple
 
+from msgspec import Meta
 from nats.js.api import ConsumerConfig
 
+from capneg_ops.admin.changes import change
+from capneg_ops.admin.control import Control
 from capneg_ops.jetstream import on_stream, stream_names
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_workers import NOTICES, STORE_TIMEOUT_SECONDS, Store, StreamReader
@@ -55,6 +58,13 @@ async def _is_clustered(store: Store) -> bool:
         return await has_cluster(_PROBE)
     finally:
         await on_stream(store, "DELETE", _PROBE)
+
+
+@change("store.replicas", "admin")
+async def change_replicas(
+    control: Control, count: Annotated[int, Meta(ge=1, le=5)]
+) -> list[StreamStatus]:
+    return await set_replicas(control.store, count)
 
 
 async def set_replicas(store: Store, count: int) -> list[StreamStatus]:

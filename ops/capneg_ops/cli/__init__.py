@@ -33,6 +33,7 @@ GROUPS: Final = {
         *("agents", "grants", "watch", "revoke", "lift", "remove"),
         *("approvals", "approve", "reissue", "rotate"),
     ),
+    "operators": ("operator",),
     "confirm": ("confirmations", "confirm"),
     "agent": ("advertise", "request", "call"),
     "discovery": ("find", "probe"),

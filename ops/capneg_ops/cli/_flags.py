@@ -119,7 +119,7 @@ def deployment_flags(command: ArgumentParser, credentials: str) -> None:
 
 
 def operator_flags(command: ArgumentParser) -> None:
-    deployment_flags(command, "its operator.creds")
+    deployment_flags(command, "an operator's credentials")
     json_flag(command)
 
 

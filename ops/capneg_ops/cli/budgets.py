@@ -128,11 +128,9 @@ def _seconds(seconds: float | None) -> str:
 
 
 def _resume(arguments: Namespace) -> Exit:
-    from capneg_workers import resume_budgets
-
     if arguments.agent is not None or arguments.grant is not None:
         raise InvalidInput("is for all budgets, so it takes no filter", field="--resume")
-    had_gap = operate(arguments, lambda control: resume_budgets(control.store))
+    had_gap = operate(arguments, lambda control: control.resume_budgets())
     if arguments.json:
         print_json({"resumed": had_gap})
     else:

@@ -151,9 +151,9 @@ def _replicas_flags(command: ArgumentParser) -> None:
 
 
 def run_replicas(arguments: Namespace) -> Exit:
-    from capneg_ops.admin.replicas import set_replicas
+    from capneg_ops.admin.replicas import change_replicas
 
-    found = operate(arguments, lambda control: set_replicas(control.store, arguments.count))
+    found = operate(arguments, lambda control: change_replicas(control, arguments.count))
     return _show_streams(arguments, found)
 
 
@@ -176,9 +176,9 @@ def _partitions_flags(command: ArgumentParser) -> None:
 
 
 def run_partitions(arguments: Namespace) -> Exit:
-    from capneg_ops.admin.partitions import set_partitions
+    from capneg_ops.admin.partitions import change_partitions
 
-    since = operate(arguments, lambda control: set_partitions(control.store, arguments.count))
+    since = operate(arguments, lambda control: change_partitions(control, arguments.count))
     if arguments.json:
         print_json({"partitions": arguments.count, "since": since / 1000})
     else:
@@ -235,6 +235,7 @@ def run_restore(arguments: Namespace) -> Exit:
     from capneg_ops.admin.backup import Backup
 
     operator = operator_credentials(arguments)
+    operator.require_root("a restore")
     source = "standard input" if arguments.file == "-" else arguments.file
     with _seekable(arguments.file) as file:
         found = Backup(file, source)

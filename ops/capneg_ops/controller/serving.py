@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from capneg._gateway import Listener
 from capneg._nats import Bus
 from capneg_ops.admin.control import Control
+from capneg_ops.admin.operators import adopt_operator
 from capneg_ops.controller.cutoff import cutting_off
 from capneg_ops.controller.gateways import serving_gateways
 from capneg_ops.controller.join import serving_join
@@ -28,6 +29,8 @@ async def serving_controller(
         await bus.open(credentials.bus, name="capneg-controller", inbox=_INBOX)
         stack.push_async_callback(bus.shut)
         await enter(cutting_off(control, bus, credentials))
+        for record in credentials.operators:
+            await adopt_operator(control, record)
         await enter(serving_operators(control, bus))
         await enter(serving_gateways(control, bus))
         await enter(serving_join(control, listener))

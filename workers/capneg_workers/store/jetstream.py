@@ -37,6 +37,7 @@ from capneg_workers.store.layout import (
     create_missing,
     stream_of,
 )
+from capneg_workers.store.relayed import RelayedBus
 
 SWEEPERS: Final = "sweepers"
 
@@ -77,6 +78,16 @@ async def _ask_up(bus: Bus, request: bytes, seconds: float) -> str | None:
     with contextlib.suppress(OSError, nats.errors.Error):
         return (await bus.request(SYNC_SUBJECT, request, seconds)).data.decode()
     return None
+
+
+@contextlib.asynccontextmanager
+async def _connected(access: BusAccess, name: str) -> AsyncIterator[Bus]:
+    bus = RelayedBus(access.relayed) if access.relayed else Bus()
+    try:
+        await bus.open(access, name=name, inbox=bus.inbox if isinstance(bus, RelayedBus) else INBOX)
+        yield bus
+    finally:
+        await bus.shut()
 
 
 class Store:
@@ -154,14 +165,10 @@ class Store:
         if not (self._access and self.is_synced_by_up):
             return None
         # NATS 2.9 stops reading from a connection that has touched a stream with a failed write.
-        bus, trouble = Bus(), None
-        try:
-            with contextlib.suppress(Error):
-                await bus.open(self._access, name="capneg-diagnosis", inbox=INBOX)
-                trouble = await _ask_up(bus, b"", STORE_TIMEOUT_SECONDS)
-        finally:
-            await bus.shut()
-        return trouble or None
+        with contextlib.suppress(Error):
+            async with _connected(self._access, "capneg-diagnosis") as bus:
+                return await _ask_up(bus, b"", STORE_TIMEOUT_SECONDS) or None
+        return None
 
     async def disk_trouble(self) -> str | None:
         """What `capneg up` has to say of a full disk."""
@@ -312,15 +319,12 @@ async def open_store(
     access: BusAccess, name: str, *, needs_queues: bool = False
 ) -> AsyncIterator[Store]:
     """`needs_queues` is as for `Store.prepare`."""
-    bus = Bus()
-    await bus.open(access, name=name, inbox=INBOX)
-    store = Store(bus, access)
-    try:
-        await store.prepare(needs_queues=needs_queues)
-        yield store
-    except Unavailable as error:
-        if (explained := await store.explain(error)) is error:
-            raise
-        raise explained from error
-    finally:
-        await bus.shut()
+    async with _connected(access, name) as bus:
+        store = Store(bus, access)
+        try:
+            await store.prepare(needs_queues=needs_queues)
+            yield store
+        except Unavailable as error:
+            if (explained := await store.explain(error)) is error:
+                raise
+            raise explained from error
