@@ -93,8 +93,28 @@ class OperatorCredentials(Credentials, frozen=True, tag="operator"):
     """Where agents reach NATS, if not where the operator does."""
 
 
+class AccountAuthority(Struct, frozen=True):
+    """What it takes to change the deployment's account in NATS."""
+
+    key: str
+    """Signs the account's JWT."""
+    system: BusAccess
+    """A user of the system account, which may read and replace that JWT."""
+    account: str
+    signing_keys: tuple[str, ...]
+    since: int
+    """The Unix second from which `signing_keys` hold. Later ones are never replaced by these."""
+    services: tuple[str, ...]
+    """The deployment's own users, which only a rotation ends."""
+
+    def __repr__(self) -> str:
+        return f"AccountAuthority(account={self.account!r})"
+
+
 class ControllerCredentials(Credentials, frozen=True, tag="controller"):
     """Two NATS users, so that `bus`, which answers others, cannot reach JetStream."""
 
     root: OperatorCredentials
     bus: BusAccess
+    authority: AccountAuthority | None = None
+    """Null where NATS has an operator of its own."""

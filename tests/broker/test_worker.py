@@ -32,7 +32,7 @@ def own_servers(tmp_path):
     )
     redis_flags = ["--bind", "127.0.0.1", "--port", redis_port, "--dir", tmp_path, "--save", ""]
     with (
-        background([nats_program, "-c", tmp_path / "nats.conf"], log),
+        background([nats_program, "-c", tmp_path / "nats.conf"], log, cwd=tmp_path),
         background([redis_program, *redis_flags], log),
         redis.Redis.from_url(redis_url) as client,
     ):

@@ -332,7 +332,7 @@ async def test_older_credentials_are_told_the_command_that_reissues_them(stack, 
         "sub": {"allow": [f"capneg.*.to.{name}.>", "capneg.*.all.>"]},
     }
     old = nats_auth.new_user(
-        operator.account_key, name, before, "", None, seed=creds["bus"]["seed"]
+        operator.account_key, name, before, "", None, operator.account, seed=creds["bus"]["seed"]
     )
     creds["bus"]["jwt"] = old.jwt
     file.write_text(json.dumps(creds))

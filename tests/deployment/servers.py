@@ -50,7 +50,8 @@ class Site(contextlib.ExitStack):
 
     def start(self, port, *words):
         log = self.folder / f"{port}.log"
-        process = self.processes[port] = self.enter_context(background(words, log))
+        (own := self.folder / f"cwd-{port}").mkdir(exist_ok=True)
+        process = self.processes[port] = self.enter_context(background(words, log, cwd=own))
         wait_for(lambda: process.poll() is not None or not is_free(HOST, port))
         assert process.poll() is None, log.read_text()
         return process

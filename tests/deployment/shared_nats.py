@@ -26,9 +26,12 @@ def write_accounts(path, account, signing_key, neighbour):
         neighbour: {"limits": _LIMITS | _JETSTREAM},
         account: {"limits": _LIMITS | _JETSTREAM, "signing_keys": [signing_key]},
     }
-    tokens = {s: _jwt(operator, s, "account", {"type": "account"} | c) for s, c in claims.items()}
+    tokens = {
+        seed: _jwt(operator, public_key(seed), "account", {"type": "account"} | each)
+        for seed, each in claims.items()
+    }
     lines = [
-        f'operator: "{_jwt(operator, operator, "theirs", {"type": "operator"})}"',
+        f'operator: "{_jwt(operator, public_key(operator), "theirs", {"type": "operator"})}"',
         f"system_account: {public_key(system)}",
         "resolver: MEMORY",
         "resolver_preload: {",

@@ -36,10 +36,10 @@ def cli(*arguments, code=0, env=None, program=CAPNEG, **options):
 
 
 @contextlib.contextmanager
-def background(command, log, env=None):
+def background(command, log, env=None, cwd=None):
     with log.open("ab") as output:
         process = subprocess.Popen(
-            list(map(str, command)), stdout=output, stderr=output, env=environment(env)
+            list(map(str, command)), stdout=output, stderr=output, env=environment(env), cwd=cwd
         )
     try:
         yield process

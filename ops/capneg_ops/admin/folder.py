@@ -6,6 +6,7 @@ import hmac
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Final
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from capneg._readers import read_credentials
 from capneg_ops.admin import nats_auth
 from capneg_ops.audit.keys import archiver_seal_of
 from capneg_schemas.credentials import (
+    AccountAuthority,
     ArchiverCredentials,
     BrokerIdentity,
     BusAccess,
@@ -25,6 +27,15 @@ from capneg_schemas.credentials import (
 from capneg_schemas.encoding import Stored, decode_stored
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.signing import PrivateKey, PublicKey, jwks
+
+_USERS: Final = {
+    "capneg-worker": ("worker", nats_auth.ANSWERING),
+    "capneg-store": ("worker", nats_auth.WORKER_STORE),
+    "capneg-archiver": ("archiver", nats_auth.ARCHIVER),
+    "capneg-operator": ("operator", nats_auth.OPERATOR),
+    "capneg-controller": ("controller", nats_auth.CONTROLLER),
+}
+"""Each NATS user's service and permissions."""
 
 
 class Ports(Struct, frozen=True):
@@ -52,6 +63,14 @@ class FolderState(Stored, frozen=True):
     dashboard_token: str | None = None
     archive: str | None = None
     """Where `capneg up` keeps the archive, if not in the folder."""
+    nats_signing_key: str | None = None
+    """Makes users in the account key's stead, so that it can be replaced. An older folder has none
+    until `rotate operator`."""
+    signing_since: int = 1
+    salts: dict[str, str] = {}
+    """By service. Its NATS users follow from its salt, so a new one replaces them."""
+    resolver_dir: str = "nats-accounts"
+    """Where each NATS server keeps the accounts that are pushed to it."""
 
     def __post_init__(self) -> None:
         _ = self.public_keys
@@ -59,6 +78,46 @@ class FolderState(Stored, frozen=True):
     @property
     def public_keys(self) -> list[PublicKey]:
         return [PrivateKey(seed).public for seed in (self.signing_key, *self.later_keys)]
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether NATS is to trust signing keys alone."""
+        return bool(self.nats_signing_key) and not self.nats_account
+
+    @property
+    def user_signer(self) -> str:
+        return self.nats_signing_key or self.nats_account_key
+
+    @property
+    def account(self) -> str | None:
+        """The account that `user_signer` signs for, if it is not that key's own."""
+        own = nats_auth.public_key(self.nats_account_key) if self.is_strict else None
+        return self.nats_account or own
+
+    def system_user(
+        self, name: str, permissions: nats_auth.Permissions, url: str, ca: str | None
+    ) -> BusAccess:
+        """It ends when `nats_operator_key` is replaced."""
+        system = self.nats_system_key
+        seed = nats_auth.derived_seed("user", system, f"{name} {self.nats_operator_key}")
+        account = nats_auth.public_key(system) if self.is_strict else None
+        signer = self.system_signer or system
+        return nats_auth.new_user(signer, name, permissions, url, ca, account, seed, issued_at=1)
+
+    @property
+    def system_signer(self) -> str | None:
+        signer = nats_auth.derived_seed("account", self.nats_system_key, self.nats_operator_key)
+        return signer if self.is_strict else None
+
+    def user_seed(self, name: str) -> str:
+        """The same at each start, so that no user is left behind that nobody could end."""
+        salt = self.salts.get(_USERS[name][0], "")
+        purpose = f"{name} {salt} {self.user_signer}"
+        return nats_auth.derived_seed("user", self.nats_system_key, purpose)
+
+    @property
+    def users(self) -> tuple[str, ...]:
+        return tuple(nats_auth.public_key(self.user_seed(name)) for name in _USERS)
 
 
 def new_state(ports: Ports | None) -> FolderState:
@@ -70,6 +129,7 @@ def new_state(ports: Ports | None) -> FolderState:
         nats_account_key=nats_auth.new_seed("account"),
         redis_password=secrets.token_hex(24),
         ports=ports,
+        nats_signing_key=nats_auth.new_seed("account"),
     )
 
 
@@ -112,7 +172,7 @@ class Folder:
         return None
 
     def is_current(self, state: FolderState, nats_url: str, redis_url: str, ca: str | None) -> bool:
-        """Whether `write` would change nothing, but for making new NATS users."""
+        """Whether `write` would change nothing."""
         try:
             worker = read_credentials(self.worker_credentials, WorkerCredentials)
             operator = read_credentials(self.operator_credentials, OperatorCredentials)
@@ -122,7 +182,7 @@ class Folder:
             self.read_state() == state
             and (worker.bus.url, worker.redis_url, worker.bus.ca) == (nats_url, redis_url, ca)
             and (worker.signing_key, worker.later_keys) == (state.signing_key, state.later_keys)
-            and (operator.account, operator.agent_url) == (state.nats_account, state.agent_url)
+            and (operator.account, operator.agent_url) == (state.account, state.agent_url)
             and self.archiver_credentials.exists()
             and self.controller_credentials.exists()
             and self.jwks.exists()
@@ -130,40 +190,52 @@ class Folder:
         )
 
     def write(self, state: FolderState, nats_url: str, redis_url: str, ca: str | None) -> None:
-        def user(name: str, permissions: nats_auth.Permissions) -> BusAccess:
-            key, account = state.nats_account_key, state.nats_account
-            return nats_auth.new_user(key, name, permissions, nats_url, ca, account)
+        """The same arguments give the same files."""
+
+        def user(name: str) -> BusAccess:
+            key, seed, permissions = state.user_signer, state.user_seed(name), _USERS[name][1]
+            return nats_auth.new_user(
+                key, name, permissions, nats_url, ca, state.account, seed, issued_at=1
+            )
 
         public = state.public_keys
         worker = WorkerCredentials(
             issuer=state.issuer,
             signing_key=state.signing_key,
-            bus=user("capneg-worker", nats_auth.ANSWERING),
-            store=user("capneg-store", nats_auth.WORKER_STORE),
+            bus=user("capneg-worker"),
+            store=user("capneg-store"),
             redis_url=redis_url,
             later_keys=state.later_keys,
         )
         operator = OperatorCredentials(
-            account_key=state.nats_account_key,
-            store=user("capneg-operator", nats_auth.OPERATOR),
+            account_key=state.user_signer,
+            store=user("capneg-operator"),
             broker=BrokerIdentity(state.issuer, tuple(key.text for key in public)),
-            account=state.nats_account,
+            account=state.account,
             agent_url=state.agent_url,
         )
         archiver = ArchiverCredentials(
             state.issuer,
             archiver_seal_of(operator).seed,
-            user("capneg-archiver", nats_auth.ARCHIVER),
+            user("capneg-archiver"),
+        )
+        authority = AccountAuthority(
+            key=state.nats_operator_key,
+            system=state.system_user("capneg-controller", nats_auth.SYSTEM, nats_url, ca),
+            account=nats_auth.public_key(state.nats_account_key),
+            signing_keys=(nats_auth.public_key(state.user_signer),) if state.is_strict else (),
+            since=state.signing_since,
+            services=state.users,
         )
         accounts = nats_auth.accounts_config(
-            state.nats_operator_key, state.nats_system_key, state.nats_account_key
+            authority, state.nats_system_key, state.system_signer, state.resolver_dir
         )
         write_json(self.state, state)
         write_json(self.worker_credentials, worker)
         write_json(self.operator_credentials, operator)
         write_json(self.archiver_credentials, archiver)
         controller = ControllerCredentials(
-            operator, user("capneg-controller", nats_auth.CONTROLLER)
+            operator, user("capneg-controller"), None if state.nats_account else authority
         )
         write_json(self.controller_credentials, controller)
         write_json(self.jwks, jwks(*public))

@@ -7,17 +7,20 @@ open, because credentials outlive releases.
 
 import base64
 import hashlib
+import hmac
+import json
 import re
 import secrets
 import time
+from collections.abc import Mapping
 from typing import Any, Final, Literal
 
 import nkeys
 
-from capneg_schemas.credentials import BusAccess, OperatorCredentials
+from capneg_schemas.credentials import AccountAuthority, BusAccess, OperatorCredentials
 from capneg_schemas.encoding import encode
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.signing import to_base64
+from capneg_schemas.signing import from_base64, to_base64
 from capneg_workers import AGENTS, ARCHIVE_SUBJECT, INBOX, SEGMENT_SUBJECT
 
 Permissions = dict[str, dict[str, list[str]]]
@@ -28,6 +31,8 @@ _PREFIXES: Final = {
     "user": nkeys.PREFIX_BYTE_USER,
 }
 _UNLIMITED: Final = {"subs": -1, "data": -1, "payload": -1}
+_ACCOUNT_LIMITS: Final = _UNLIMITED | {"conn": -1, "imports": -1, "exports": -1, "wildcards": True}
+SINCE_TAG: Final = "keys-since:"
 _REWRITING_HISTORY: Final = [
     f"$JS.API.STREAM.{action}.>" for action in ("DELETE", "PURGE", "UPDATE", "MSG.DELETE")
 ]
@@ -56,6 +61,16 @@ CONTROLLER: Final[Permissions] = {
     "sub": {"allow": ["capneg.*.from.*.admit", "capneg.*.from-operator.>"]},
 }
 """For answering. It cannot reach JetStream, whatever reply subject a sender names."""
+SYSTEM: Final[Permissions] = {
+    "pub": {
+        "allow": [
+            "$SYS.REQ.SERVER.PING",
+            "$SYS.REQ.ACCOUNT.*.INFO",
+            "$SYS.REQ.ACCOUNT.*.CLAIMS.UPDATE",
+        ]
+    },
+    "sub": {"allow": [f"{INBOX}.>"]},
+}
 
 
 def agent_permissions(name: str) -> Permissions:
@@ -73,13 +88,26 @@ def new_seed(role: Literal["operator", "account", "user"]) -> str:
     return str(nkeys.encode_seed(secrets.token_bytes(32), _PREFIXES[role]).decode())
 
 
+def derived_seed(role: Literal["operator", "account", "user"], secret: str, purpose: str) -> str:
+    raw = hmac.digest(secret.encode(), f"capneg.v1.nats {purpose}".encode(), "sha256")
+    return str(nkeys.encode_seed(raw, _PREFIXES[role]).decode())
+
+
 def public_key(seed: str) -> str:
     return str(_key_pair(seed).public_key.decode())
 
 
 def is_account(key: str) -> bool:
     """Whether it is an account's public key, with a checksum that holds."""
-    if not re.fullmatch(r"A[A-D][A-Z2-7]{54}", key):
+    return _is_key("A", key)
+
+
+def is_user(key: str) -> bool:
+    return _is_key("U", key)
+
+
+def _is_key(letter: str, key: str) -> bool:
+    if not re.fullmatch(letter + r"[A-D][A-Z2-7]{54}", key):
         return False
     raw = base64.b32decode(key)
     return bool(nkeys.crc16(raw[:-2]) == int.from_bytes(raw[-2:], "little"))
@@ -93,12 +121,13 @@ def new_user(
     ca: str | None,
     account: str | None = None,
     seed: str | None = None,
+    issued_at: int | None = None,
 ) -> BusAccess:
     """With `account`, its seed is one of that account's signing keys. With `seed`, that of an
     existing user, only the JWT is new."""
     seed, issuer = seed or new_seed("user"), {"issuer_account": account} if account else {}
     nats = {"type": "user", **permissions, **_UNLIMITED, **issuer}
-    jwt = _jwt(account_seed, public_key(seed), name, nats)
+    jwt = _jwt(account_seed, public_key(seed), name, nats, issued_at=issued_at)
     return BusAccess(url, jwt, seed, ca)
 
 
@@ -115,21 +144,53 @@ def user_jwt(
     return _jwt(operator.account_key, user, name, nats, expires_at)
 
 
-def accounts_config(operator_seed: str, system_seed: str, account_seed: str) -> str:
-    """The part of a NATS server's configuration that makes it trust this deployment's users."""
-    limits = _UNLIMITED | {"conn": -1, "imports": -1, "exports": -1, "wildcards": True}
+def account_jwt(authority: AccountAuthority, revocations: Mapping[str, int], issued_at: int) -> str:
+    """NATS refuses each revoked user's JWTs that were issued up to that Unix second."""
     jetstream = {"disk_storage": -1, "mem_storage": -1, "streams": -1, "consumer": -1}
-    accounts = [(system_seed, "SYS", limits), (account_seed, "capneg", limits | jetstream)]
+    nats = {
+        "type": "account",
+        "limits": _ACCOUNT_LIMITS | jetstream,
+        "signing_keys": authority.signing_keys,
+        "revocations": dict(revocations),
+        "tags": [f"{SINCE_TAG}{authority.since}"],
+    }
+    return _jwt(authority.key, authority.account, "capneg", nats, issued_at=issued_at)
+
+
+def accounts_config(
+    authority: AccountAuthority, system_seed: str, system_signer: str | None, resolver_dir: str
+) -> str:
+    """The part of a NATS server's configuration that makes it trust this deployment's users.
+
+    With `system_signer`, NATS trusts signing keys alone, and no account's own key.
+
+    The accounts here are dated `authority.since`, so those that a controller has pushed to the
+    resolver's folder stay in force at a restart. That folder is named after the key that signs
+    them, as a thief of that key could leave an account there that is dated far ahead.
+    """
+    signer, system, since = public_key(authority.key), public_key(system_seed), authority.since
+    identity, operator = authority.key, dict[str, Any](type="operator")
+    system_claims: dict[str, Any] = {"type": "account", "limits": _ACCOUNT_LIMITS}
+    if system_signer:
+        identity = derived_seed("operator", system_seed, "identity")
+        operator |= {"signing_keys": [signer], "strict_signing_key_usage": True}
+        system_claims["signing_keys"] = [public_key(system_signer)]
+    folder = json.dumps(f"{resolver_dir}/{signer[:16]}", ensure_ascii=False)
     lines = [
-        f'operator: "{_jwt(operator_seed, public_key(operator_seed), "capneg", {"type": "operator"})}"',
-        f"system_account: {public_key(system_seed)}",
-        "resolver: MEMORY",
+        f'operator: "{_jwt(identity, public_key(identity), "capneg", operator, issued_at=1)}"',
+        f"system_account: {system}",
+        f"resolver: {{ type: full, dir: {folder} }}",
         "resolver_preload: {",
+        f'  {system}: "{_jwt(authority.key, system, "SYS", system_claims, issued_at=since)}"',
+        f'  {authority.account}: "{account_jwt(authority, {}, since)}"',
     ]
-    for seed, name, allowed in accounts:
-        jwt = _jwt(operator_seed, public_key(seed), name, {"type": "account", "limits": allowed})
-        lines.append(f'  {public_key(seed)}: "{jwt}"')
     return "\n".join([*lines, "}", ""])
+
+
+def claims_of(jwt: str) -> dict[str, Any]:
+    """The signature is not checked."""
+    claims: dict[str, Any] = json.loads(from_base64(jwt.split(".")[1]))
+    return claims
 
 
 def _key_pair(seed: str) -> Any:
@@ -140,10 +201,15 @@ def _key_pair(seed: str) -> Any:
 
 
 def _jwt(
-    issuer_seed: str, subject: str, name: str, nats: dict[str, Any], expires_at: int | None = None
+    issuer_seed: str,
+    subject: str,
+    name: str,
+    nats: dict[str, Any],
+    expires_at: int | None = None,
+    issued_at: int | None = None,
 ) -> str:
     claims = {
-        "iat": int(time.time()),
+        "iat": issued_at or int(time.time()),
         "iss": public_key(issuer_seed),
         "name": name,
         "nats": nats | {"version": 2},

@@ -6,7 +6,6 @@ from typing import Final, Literal
 import msgspec
 
 from capneg._nats import Bus
-from capneg_ops.admin import nats_auth
 from capneg_ops.admin.folder import FolderState
 from capneg_ops.jetstream import Json
 from capneg_schemas.credentials import BusAccess
@@ -42,16 +41,16 @@ async def syncing_of(store: Store, access: BusAccess, state: FolderState | None)
         return "no"
     if state is None or state.nats_account:
         return "unknown"
-    settings = await _jetstream_settings(state.nats_system_key, access)
+    settings = await _jetstream_settings(state, access)
     if not settings:
         return "unknown"
     return "always" if all(each.get("sync_always") for each in settings) else "no"
 
 
-async def _jetstream_settings(system_key: str, access: BusAccess) -> list[Json]:
+async def _jetstream_settings(state: FolderState, access: BusAccess) -> list[Json]:
     """Of each server that answers."""
     allowed = {"pub": {"allow": [_SETTINGS]}, "sub": {"allow": [f"{INBOX}.>"]}}
-    user = nats_auth.new_user(system_key, "capneg-status", allowed, access.url, access.ca)
+    user = state.system_user("capneg-status", allowed, access.url, access.ca)
     bus, servers = Bus(), list[Json]()
     try:
         with contextlib.suppress(Error, TimeoutError):

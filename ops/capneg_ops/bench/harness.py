@@ -99,8 +99,8 @@ class Testbed:
     def user(self, name: str, publish: list[str], subscribe: list[str]) -> BusAccess:
         """A NATS user that is no agent."""
         permissions = {"pub": {"allow": publish}, "sub": {"allow": subscribe}}
-        key = self.stack.operator.account_key
-        return nats_auth.new_user(key, name, permissions, self.stack.nats_url, None)
+        key, account = self.stack.operator.account_key, self.stack.operator.account
+        return nats_auth.new_user(key, name, permissions, self.stack.nats_url, None, account)
 
     async def stream(self, name: str) -> StreamInfo:
         async with open_store(self.stack.operator.store, "capneg-bench") as store:

@@ -1,15 +1,63 @@
 """Have NATS end the users that were cut off."""
 
+import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator
+from typing import Final
+
+import nats.errors
+from nats.aio.msg import Msg
 
 from capneg._nats import Bus
+from capneg._tasks import end, pause
+from capneg_ops.admin.account import Account, system_connection
 from capneg_ops.admin.control import Control
+from capneg_ops.admin.users import WAKE_SUBJECT
 from capneg_schemas.credentials import ControllerCredentials
+from capneg_schemas.errors import Error
+from capneg_workers import INBOX
+
+_LOOK_SECONDS: Final = 1.0
+_FAILURES_TO_TELL: Final = 3
+"""In a row. Fewer are usual while NATS restarts."""
+
+_log = logging.getLogger("capneg.controller")
 
 
 @contextlib.asynccontextmanager
 async def cutting_off(
     control: Control, bus: Bus, credentials: ControllerCredentials
 ) -> AsyncIterator[None]:
-    yield
+    if (authority := credentials.authority) is None:
+        yield
+        return
+    store, wake = control.store, asyncio.Event()
+
+    async def woken(request: Msg) -> None:
+        wake.set()
+        # NATS lets a sender name any subject for the reply, and this user may write to the store.
+        if request.reply.startswith(f"{INBOX}."):
+            with contextlib.suppress(OSError, nats.errors.Error):
+                await store.bus.publish(request.reply)
+
+    async with system_connection(authority) as system:
+        await store.bus.subscribe(WAKE_SUBJECT, cb=woken)
+        await store.bus.flush()
+        task = asyncio.create_task(_keep_up(Account(store, system, authority), wake))
+        try:
+            yield
+        finally:
+            await end(task)
+
+
+async def _keep_up(account: Account, wake: asyncio.Event) -> None:
+    failures = 0
+    while True:
+        try:
+            await account.reconcile()
+            failures = 0
+        except Error as error:
+            if (failures := failures + 1) == _FAILURES_TO_TELL:
+                _log.warning("cannot have NATS end users: %s", error)
+        await pause(_LOOK_SECONDS, wake)

@@ -1,0 +1,189 @@
+"""Keep the account's JWT in NATS up to date: its signing keys, and the users that it revokes.
+
+A push replaces the whole JWT. So a revocation is taken from the store or from any server, and
+given to all of them: neither a restored store nor a server that was away brings a user back. Each
+is dated when the user's JWT expires, which covers all its JWTs and says when it can be dropped.
+"""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import AsyncIterator
+from typing import Any, Final, NamedTuple
+
+import nats.errors
+
+from capneg._nats import Bus
+from capneg_ops.admin import nats_auth
+from capneg_ops.admin.users import ENDED_SUBJECT, EndedUser, ended_users, note_end
+from capneg_schemas.credentials import AccountAuthority
+from capneg_schemas.encoding import Stored
+from capneg_schemas.errors import Error, Unavailable
+from capneg_workers import ACCESS, INBOX, Store, StreamReader, stream_of
+
+_NEVER: Final = 2**33
+_CLOCK_MARGIN: Final = 600
+_REPLY_SECONDS: Final = 1
+_TURN: Final = "account-turn"
+_TURN_SECONDS: Final = 4
+"""Longer than it takes to read the account and push it, with a server that does not answer."""
+_POLL_SECONDS: Final = 0.02
+
+
+class _Turn(Stored, frozen=True):
+    is_taken: bool
+
+
+class _Held(NamedTuple):
+    """The account as one server enforces it."""
+
+    jwt: str
+    issued_at: int
+    since: int
+    revocations: dict[str, int]
+
+    @classmethod
+    def of(cls, jwt: str) -> "_Held":
+        claims = nats_auth.claims_of(jwt)
+        tags = claims["nats"].get("tags") or ()
+        since = max((int(tag.removeprefix(nats_auth.SINCE_TAG)) for tag in tags), default=1)
+        return cls(jwt, claims["iat"], since, claims["nats"].get("revocations") or {})
+
+
+class Account:
+    def __init__(self, store: Store, system: Bus, authority: AccountAuthority) -> None:
+        self._store, self._system, self._authority = store, system, authority
+        self._ended: dict[str, EndedUser] = {}
+        self._read_at = -1
+        self._known: dict[str, int] = {}
+        """Outlasts the loss of the store and of NATS's accounts together."""
+
+    async def reconcile(self) -> None:
+        """Raises Unavailable unless each server that is in the cluster now has it all."""
+        try:
+            held = await self._held()
+            wanted = await self._wanted(held)
+            if self._is_everywhere(held, wanted) and not (self._unmarked(wanted) or self._spent()):
+                return
+            async with self._turn():
+                # Again, as another controller may have pushed meanwhile.
+                wanted = await self._wanted(held := await self._held())
+                if not self._is_everywhere(held, wanted):
+                    await self._push(held, wanted)
+                # Only now is the turn's entry the last, which a witness must be able to find.
+                for user in self._spent():
+                    with self._store.reaching():
+                        subject = f"{ENDED_SUBJECT}.{user}"
+                        await self._store.jetstream.purge_stream(stream_of(ACCESS), subject=subject)
+            for user, ended in self._unmarked(wanted).items():
+                await note_end(self._store, user, ended)
+        except (OSError, nats.errors.Error) as error:
+            raise Unavailable(f"NATS failed: {error or type(error).__name__}") from error
+
+    async def _wanted(self, held: list[_Held | None]) -> dict[str, int]:
+        if (last := await StreamReader(self._store, stream_of(ACCESS)).last_sequence()) != (
+            self._read_at
+        ):
+            self._ended, self._read_at = await ended_users(self._store), last
+        now = time.time()
+        due = {user: e.expires_at or _NEVER for user, e in self._ended.items() if e.at <= now}
+        wanted: dict[str, int] = {}
+        for source in (due, self._known, *(each.revocations for each in held if each)):
+            for user, end in source.items():
+                if end + _CLOCK_MARGIN > now and user not in self._authority.services:
+                    wanted[user] = max(end, wanted.get(user, 0))
+        self._known = wanted
+        return wanted
+
+    def _unmarked(self, wanted: dict[str, int]) -> dict[str, EndedUser]:
+        return {
+            user: EndedUser(0, None if end == _NEVER else end, is_refused=True)
+            for user, end in wanted.items()
+            if not (user in self._ended and self._ended[user].is_refused)
+        }
+
+    def _spent(self) -> list[str]:
+        before = time.time() - _CLOCK_MARGIN
+        return [user for user, e in self._ended.items() if (e.expires_at or _NEVER) < before]
+
+    def _is_everywhere(self, held: list[_Held | None], wanted: dict[str, int]) -> bool:
+        """A server that has not loaded the account may have a stale one on its disk."""
+        since = self._authority.since
+        return all(
+            (each.since, each.revocations) == (since, wanted) if each else not wanted
+            for each in held
+        )
+
+    async def _held(self) -> list[_Held | None]:
+        """One for each server."""
+        status = await self._system.request("$SYS.REQ.SERVER.PING", b"", _REPLY_SECONDS)
+        routes = json.loads(status.data)["statsz"].get("routes") or ()
+        count = 1 + len({route.get("name") for route in routes})
+        replies = await self._ask("INFO", b"", count)
+        tokens = [(reply.get("data") or {}).get("jwt") for reply in replies]
+        held = [_Held.of(jwt) if jwt else None for jwt in tokens]
+        if not any(held):
+            raise Unavailable("no NATS server has loaded the account")
+        if any(each and each.since > self._authority.since for each in held):
+            raise Unavailable("the keys were rotated: give this controller the new credentials")
+        return held + [None] * (count - len(held))
+
+    async def _push(self, held: list[_Held | None], wanted: dict[str, int]) -> None:
+        known = [each for each in held if each]
+        newest = max(known, key=lambda each: each.issued_at)
+        jwt = newest.jwt
+        if not self._is_everywhere([newest], wanted):
+            # Of two JWTs, a server that restarts or syncs keeps the one with the later date.
+            issued_at = max(int(time.time()), newest.issued_at + 1, self._authority.since + 1)
+            jwt = nats_auth.account_jwt(self._authority, wanted, issued_at)
+        self._system.check_size(jwt.encode(), f"the account, with {len(wanted):,} ended users,")
+        replies = await self._ask("CLAIMS.UPDATE", jwt.encode(), len(held))
+        if errors := [reply["error"] for reply in replies if "error" in reply]:
+            raise Unavailable(f"NATS refused the account: {errors[0].get('description')}")
+        # A server says that it has saved a JWT even if it will not use it.
+        after = await self._held()
+        if len(replies) < len(held) or not self._is_everywhere([*filter(None, after)], wanted):
+            raise Unavailable("a NATS server has not taken the account")
+
+    async def _ask(self, what: str, data: bytes, count: int) -> list[dict[str, Any]]:
+        inbox, replies = await self._system.subscribe(self._system.new_inbox()), []
+        try:
+            subject = f"$SYS.REQ.ACCOUNT.{self._authority.account}.{what}"
+            await self._system.publish(subject, data, inbox.subject)
+            with contextlib.suppress(TimeoutError):
+                while len(replies) < count:
+                    replies.append(json.loads((await inbox.next_msg(_REPLY_SECONDS)).data or "{}"))
+        finally:
+            await inbox.unsubscribe()
+        return replies
+
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """One pushes at a time, or a late push would drop what an earlier one had added."""
+        store, seen, since = self._store, -1, 0.0
+        while True:
+            turn, revision = await store.load(ACCESS, _TURN, _Turn)
+            if revision != seen:
+                seen, since = revision, time.monotonic()
+            is_free = not (turn and turn.is_taken) or time.monotonic() - since > _TURN_SECONDS
+            if is_free and await store.swap(ACCESS, _TURN, _Turn(is_taken=True), revision):
+                break
+            await asyncio.sleep(_POLL_SECONDS)
+        _, taken = await store.load(ACCESS, _TURN, _Turn)
+        try:
+            async with asyncio.timeout(_TURN_SECONDS):
+                yield
+        finally:
+            with contextlib.suppress(Error):
+                await store.swap(ACCESS, _TURN, _Turn(is_taken=False), taken)
+
+
+@contextlib.asynccontextmanager
+async def system_connection(authority: AccountAuthority) -> AsyncIterator[Bus]:
+    bus = Bus()
+    await bus.open(authority.system, name="capneg-account", inbox=INBOX)
+    try:
+        yield bus
+    finally:
+        await bus.shut()
