@@ -24,6 +24,7 @@ Purpose = Literal[
     "record",
     "keys",
     "export",
+    "change",
     "segment",
     "remaking",
     "hello",

@@ -63,8 +63,10 @@ def stack(tmp_path_factory):
 
 @pytest.fixture
 def lines(stack):
-    """The header, then record N at index N, then the seal. A document goes with the line before."""
-    return re.split(r'\n(?!{"type":"document")', (stack.folder / "whole.jsonl").read_text().strip())
+    """The header, then record N at index N, then the seal. Others go with the line before."""
+    return re.split(
+        r'\n(?!{"type":"(?:document|change)")', (stack.folder / "whole.jsonl").read_text().strip()
+    )
 
 
 def records_in(export):
@@ -230,6 +232,8 @@ async def test_tampering_with_the_stream_is_found(stack):
         exported = stack.command("audit", "export").stdout.splitlines()
     kinds = {45: "edited", 50: "missing", 55: "edited"}
     kinds |= {57: "damaged", 58: "edited"}
+    assert planted.key in found["problems"].pop()["message"]
+    found["problems"] = [each for each in found["problems"] if each["kind"] != "unrecorded"]
     assert problems(found) == problems(offline(stack, exported))
     # One of the two may be its writer's last, which no record names.
     swapped = {("reordered", 62), ("reordered", 63)}

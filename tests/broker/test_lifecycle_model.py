@@ -13,6 +13,7 @@ import time
 import pytest
 
 import capneg
+from capneg_ops.admin import policy as policies
 from capneg_ops.admin.control import controlling
 from capneg_schemas.documents import Policy, convert
 from tests.model.lifecycle import CALLS, Dice, World
@@ -225,7 +226,7 @@ async def all_of(calls):
 
 async def set_policy(control, groups):
     rules = [rule for group in groups for rule in group.world.policy["rules"]]
-    _, effect = await control.set_policy(convert({"rules": rules}, Policy, "policy"))
+    _, effect = await policies.set_policy(control, convert({"rules": rules}, Policy, "policy"))
     assert effect.is_settled
 
 

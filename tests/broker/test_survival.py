@@ -9,6 +9,7 @@ import signal
 import pytest
 
 import capneg
+from capneg_ops.admin import policy as policies
 from capneg_ops.admin.control import controlling
 from capneg_schemas.documents import Policy, convert
 from capneg_workers.store.layout import DECISIONS, REVOCATIONS
@@ -141,7 +142,7 @@ async def test_a_policy_change_that_races_negotiations_leaves_none_too_broad(
 
     async def change_under_load():
         await eventually(lambda: len(grants) > 8)
-        return await control.set_policy(denying_bash(coder, holder))
+        return await policies.set_policy(control, denying_bash(coder, holder))
 
     change = asyncio.create_task(change_under_load())
     await asyncio.gather(change, *(keep_asking() for _ in range(4)))
@@ -297,7 +298,7 @@ async def test_revoking_works_while_redis_is_frozen_and_the_audit_is_full(
                 planner.revoke(by_holder),
                 coder.revoke(by_provider.id),
                 control.revoke(by_operator.id, "in an outage"),
-                control.set_policy(denying_bash(coder)),
+                policies.set_policy(control, denying_bash(coder)),
             )
             assert answers(await coder.guard(), grants) == expected
             await eventually(lambda: answers(guard, grants) == expected)

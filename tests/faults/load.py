@@ -12,6 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 import capneg
+from capneg_ops.admin import policy as policies
 from capneg_ops.admin.control import controlling
 from capneg_schemas.documents import Policy, convert
 from capneg_workers.store.grants import Ledger
@@ -178,7 +179,7 @@ class Load:
 
         async def set_policy(policy, **_):
             async with controlling(self._rig.stack.operator) as control:
-                await control.set_policy(convert(policy, Policy, "policy"))
+                await policies.set_policy(control, convert(policy, Policy, "policy"))
 
         async def negotiate():
             request = workload.plain(agent.name, next(self._serial))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from capneg_ops.admin import policy as policies
 from capneg_ops.admin.control import controlling
 from capneg_schemas.documents import Policy, convert
 from tests.faults import workload
@@ -30,5 +31,5 @@ async def test_a_worker_whose_clock_is_ahead_still_sweeps_what_only_it_takes_for
         rule = {"name": "less", "match": match, "deny": {"tools": ["search"]}, "max_ttl": MINUTE}
         policy = convert({"rules": [*workload.POLICY["rules"], rule]}, Policy, "policy")
         with workers_wrong_by(MINUTE, rig, rig.workers):
-            _, effect = await control.set_policy(policy)
+            _, effect = await policies.set_policy(control, policy)
     assert {each.grant_id for each in effect.revoked} == {brief.id, child.id, long.id}

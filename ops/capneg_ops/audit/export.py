@@ -1,4 +1,5 @@
-"""The export: JSON Lines with a header, the records and their documents, and a seal over all.
+"""The export: JSON Lines with a header, the changes, the confirmations, the records and their
+documents, and a seal over all.
 
 The seal covers the lines as they are written, less their endings, so an export survives a change of
 line endings or of encoding.
@@ -14,13 +15,14 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from pathlib import Path
-from typing import IO, Final, Literal, NamedTuple, cast
+from typing import IO, Final, Literal, NamedTuple, cast, get_args
 
 import msgspec
 from cachetools import LRUCache
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from capneg._readers import encoding_of
+from capneg_ops.audit.changes import ENTRY_SUBJECT
 from capneg_ops.audit.keys import AuditKeys, keys_of, read_history, seal_of
 from capneg_ops.audit.retention import kept_since
 from capneg_ops.audit.selection import Selection
@@ -31,6 +33,7 @@ from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.records import Epoch
 from capneg_schemas.signing import PrivateKey, PublicKey
 from capneg_workers import (
+    CHANGES,
     DocumentLine,
     DocumentLost,
     History,
@@ -50,6 +53,9 @@ _DOCUMENTS_REMEMBERED: Final = 100_000
 _LONGEST_LINE: Final = 96 << 20
 """Room for the largest message that NATS can be set to carry, in base64."""
 
+OtherLog = Literal["change", "confirmation"]
+_OTHER_LINES: Final = tuple(f'{{"type":"{log}"'.encode() for log in get_args(OtherLog))
+
 
 class Bounds(NamedTuple):
     """What an export or a verification covers."""
@@ -63,13 +69,13 @@ class Bounds(NamedTuple):
 
 
 async def read_range(
-    history: History, selection: Selection, seals: tuple[str, ...], advance: Advance
+    history: History, selection: Selection, keys: AuditKeys, advance: Advance
 ) -> tuple[Bounds, AsyncGenerator[StreamEntry, None]]:
     """The undecoded entries within the selection's times, and the bounds of that range.
 
     The times are by NATS's clock, so that the ranges of adjacent periods fit together.
     """
-    parts = [await _read_log(log, selection) for log in await history.logs()]
+    parts = [await read_log(log, selection) for log in await history.logs()]
     ranges = [positions for positions, _ in parts]
 
     async def entries() -> AsyncGenerator[StreamEntry, None]:
@@ -79,7 +85,7 @@ async def read_range(
                 yield entry
                 advance(done := done + 1, total)
 
-    since = max(await kept_since(history.store, seals), selection.since or 0)
+    since = max(await kept_since(history.store, keys), selection.since or 0)
     epochs = tuple(
         each
         for each in (await Registry(history.store).epochs()).epochs
@@ -88,7 +94,7 @@ async def read_range(
     return Bounds(ranges, since, epochs), entries()
 
 
-async def _read_log(
+async def read_log(
     log: Log, selection: Selection
 ) -> tuple[range, AsyncGenerator[StreamEntry, None]]:
     positions = await selection.positions(log)
@@ -117,8 +123,37 @@ async def _check_not_overtaken(log: Log, gap: range) -> None:
         raise Unavailable(problem, code="store_unavailable")
 
 
+class OtherEntry(NamedTuple):
+    """An entry of a log other than the decisions."""
+
+    log: OtherLog
+    entry: StreamEntry
+
+
+class _OtherLine(Struct, frozen=True):
+    type: OtherLog
+    entry: Raw
+
+
+def _other_line(log: OtherLog, entry: StreamEntry) -> bytes:
+    line = entry_line(entry, is_record=entry.subject == ENTRY_SUBJECT)
+    return msgspec.json.encode(_OtherLine(log, Raw(line)))
+
+
+def _read_line(text: bytes) -> StreamEntry | DocumentLine | SealLine | OtherEntry:
+    if not text.startswith(_OTHER_LINES):
+        return read_line(text)
+    line = msgspec.json.decode(text, type=_OtherLine)
+    if not isinstance(entry := read_line(bytes(line.entry)), StreamEntry):
+        raise msgspec.DecodeError(f"it holds no {line.type}")
+    return OtherEntry(line.type, entry)
+
+
 class ExportHeader(Stored, frozen=True, kw_only=True):
-    """`first` and `last` are positions in one partition, and `partitions` has those of others."""
+    """`first` and `last` are positions in one partition, and `partitions` has those of others.
+
+    `others` has the first and the last position of each further log that it holds.
+    """
 
     format: int = 2
     type: Literal["capneg-audit", "capneg-messages"]
@@ -132,10 +167,16 @@ class ExportHeader(Stored, frozen=True, kw_only=True):
     key_history: str | None
     epochs: tuple[Epoch, ...] = ()
     is_segment: bool = False
+    others: dict[OtherLog, tuple[int, int]] = {}
 
     def __post_init__(self) -> None:
-        if not all(0 <= each.start - 1 < each.stop <= 1 << 62 for each in self.bounds.ranges):
+        ranges = *self.bounds.ranges, *map(self.positions_of, self.others)
+        if not all(0 <= each.start - 1 < each.stop <= 1 << 62 for each in ranges):
             raise ValueError("first and last are not the ends of a range")
+
+    def positions_of(self, log: OtherLog) -> range:
+        first, last = self.others.get(log, (1, 0))
+        return range(first, last + 1)
 
     @property
     def bounds(self) -> Bounds:
@@ -193,8 +234,17 @@ async def write_export(
             written[name] = True
 
     key_history = await read_history(history.store)
-    bounds, entries = await read_range(history, selection, keys_of(operator).seals, advance)
+    bounds, entries = await read_range(
+        history, selection, keys_of(operator).with_history(key_history), advance
+    )
     (first, last), *others = [(each.start, each.stop - 1) for each in bounds.ranges]
+    logs: dict[OtherLog, Log] = {
+        "change": history.log(CHANGES),
+        "confirmation": history.confirmations,
+    }
+    # An export of one agent's records may be meant for that agent's owners.
+    wanted = logs if selection.is_by_time_alone else {}
+    further = {name: await read_log(log, selection) for name, log in wanted.items()}
     header = ExportHeader(
         type="capneg-audit",
         issuer=operator.broker.issuer,
@@ -206,8 +256,13 @@ async def write_export(
         kept_since=bounds.kept_since,
         key_history=key_history,
         epochs=bounds.epochs,
+        others={name: (held.start, held.stop - 1) for name, (held, _) in further.items()},
     )
     write(msgspec.json.encode(header))
+    for name, (_, source) in further.items():
+        async with aclosing(source):
+            async for entry in source:
+                write(_other_line(name, entry))
     async with aclosing(entries):
         async for entry in entries:
             if selection.is_by_time_alone or (
@@ -239,14 +294,14 @@ class ExportReader:
         self.header = decode_stored(first, ExportHeader, source, formats=(1, 2))
         self._sealer.line(first)
 
-    def __iter__(self) -> Iterator[StreamEntry | DocumentLine | str]:
+    def __iter__(self) -> Iterator[StreamEntry | DocumentLine | OtherEntry | str]:
         """Each entry and document, or what is wrong with a line."""
         for number, text in self._lines:
             if self._seal:
                 yield f"line {number} comes after the seal; an export has a file to itself"
                 return
             try:
-                line = read_line(text)
+                line = _read_line(text)
             except UNREADABLE as error:
                 yield f"line {number} is damaged: {error}"
             else:
@@ -261,12 +316,14 @@ class ExportReader:
         """Call it after reading every line. Without a trusted seal, the signer is not checked."""
         if self._seal is None:
             return "the export has no seal: its end is cut off"
-        frame = self._seal.frame.encode()
+        frame, header = self._seal.frame.encode(), self.header
         sealed = msgspec.json.encode(self._sealer.sealed(self._count))
         if frame.partition(b"\n")[2] != sealed or self._seal.records != self._count:
             return "the export's lines are not those that were sealed"
         if trusted and trusted.seals:
-            signers = trusted.archivers if self.header.is_segment else trusted.seals
+            signers = (
+                trusted.archivers if header.is_segment else trusted.seals_at(header.exported_at)
+            )
             if not any(PublicKey(key).has_signed("export", frame) for key in signers):
                 return "the export's seal is not this operator's"
         return None

@@ -1,12 +1,13 @@
 """The keys that the audit is verified with.
 
 No key is trusted for being in the store, since whoever could rewrite the records could add a key
-too. The operator's seal, a key that workers do not have, vouches for the broker's former keys and
-for each export.
+too. The operator's seal, a key that workers do not have, vouches for the broker's former keys, for
+each change and for each export.
 """
 
 import hmac
 import os
+import time
 from collections.abc import Iterable
 from typing import Final
 
@@ -20,6 +21,8 @@ from capneg_schemas.signing import PrivateKey, PublicKey, body_of, to_base64
 from capneg_workers import CONFIG, Store
 
 _HISTORY: Final = "key-history"
+_HANDOVER_SECONDS: Final = 120
+"""The change that replaces a seal is itself ended under the old one, and clocks differ."""
 
 
 class KnownKey(Struct, frozen=True):
@@ -37,18 +40,29 @@ class AuditKeys(Stored, frozen=True):
     seals: tuple[str, ...] = ()
     archivers: tuple[str, ...] = ()
     """These seal segments, and vouch for nothing else."""
+    former_seals: tuple[KnownKey, ...] = ()
+    """They may have been stolen, so they vouch for no key, and for nothing after their time."""
 
     def __post_init__(self) -> None:
         for key in (*self.seals, *self.archivers):
             PublicKey(key)
 
     def __or__(self, other: "AuditKeys") -> "AuditKeys":
-        ends: dict[str, int | None] = {}
-        for each in (*self.broker, *other.broker):
-            ends[each.key] = min(filter(None, (each.retired_at, ends.get(each.key))), default=None)
-        seals = tuple(dict.fromkeys((*self.seals, *other.seals)))
-        archivers = tuple(dict.fromkeys((*self.archivers, *other.archivers)))
-        return AuditKeys(tuple(KnownKey(*pair) for pair in ends.items()), seals, archivers)
+        former = _earliest_ends((*self.former_seals, *other.former_seals))
+        replaced = {each.key for each in former}
+        return AuditKeys(
+            _earliest_ends((*self.broker, *other.broker)),
+            tuple(key for key in dict.fromkeys((*self.seals, *other.seals)) if key not in replaced),
+            tuple(dict.fromkeys((*self.archivers, *other.archivers))),
+            former,
+        )
+
+    def seals_at(self, second: float) -> tuple[str, ...]:
+        """Those that were the operator's at that time, or became it later."""
+        ends = (
+            (each.key, (each.retired_at or 0) + _HANDOVER_SECONDS) for each in self.former_seals
+        )
+        return (*self.seals, *(key for key, end in ends if second <= end))
 
     def with_history(self, frame: str | None) -> "AuditKeys":
         """Add the keys of a stored history, if one of these seals has signed it."""
@@ -56,6 +70,13 @@ class AuditKeys(Stored, frozen=True):
         if any(PublicKey(seal).has_signed("keys", data) for seal in self.seals):
             return self | decode_stored(body_of(data), AuditKeys, "the history of keys")
         return self
+
+
+def _earliest_ends(keys: Iterable[KnownKey]) -> tuple[KnownKey, ...]:
+    ends: dict[str, int | None] = {}
+    for each in keys:
+        ends[each.key] = min(filter(None, (each.retired_at, ends.get(each.key))), default=None)
+    return tuple(KnownKey(*pair) for pair in ends.items())
 
 
 class _SealedHistory(Stored, frozen=True):
@@ -81,6 +102,11 @@ async def read_history(store: Store) -> str | None:
     return sealed.frame if sealed else None
 
 
+async def known_keys(store: Store, operator: OperatorCredentials) -> AuditKeys:
+    """The keys in the credentials, and the earlier ones that their seal vouches for."""
+    return keys_of(operator).with_history(await read_history(store))
+
+
 async def extend_history(
     store: Store, operator: OperatorCredentials, keys: Iterable[KnownKey]
 ) -> None:
@@ -91,6 +117,25 @@ async def extend_history(
         return _SealedHistory(seal_of(operator).frame("keys", known).decode())
 
     await store.edit(CONFIG, _HISTORY, _SealedHistory, extended)
+
+
+async def replace_seal(store: Store, old: OperatorCredentials, new: OperatorCredentials) -> None:
+    """Put the history under the new seal. The old one goes on verifying what it has signed.
+
+    Only `new` can read the history afterwards, so it must be on disk first. It can be repeated.
+    """
+    own, now = keys_of(new), int(time.time())
+
+    def handed_over(held: _SealedHistory | None) -> _SealedHistory:
+        known = (keys_of(old) | own).with_history(held.frame if held else None)
+        # A thief could have added keys under the old seal: none that `new` lacks stays in use.
+        retired = AuditKeys(
+            tuple(KnownKey(k.key, now) for k in known.broker if k.key not in new.broker.keys),
+            former_seals=tuple(KnownKey(key, now) for key in known.seals if key not in own.seals),
+        )
+        return _SealedHistory(seal_of(new).frame("keys", known | retired).decode())
+
+    await store.edit(CONFIG, _HISTORY, _SealedHistory, handed_over)
 
 
 def read_keys(path: str | os.PathLike[str]) -> AuditKeys:

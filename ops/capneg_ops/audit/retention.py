@@ -10,7 +10,7 @@ import time
 from contextlib import aclosing
 from typing import Final
 
-from capneg_ops.audit.keys import seal_of
+from capneg_ops.audit.keys import AuditKeys, known_keys, seal_of
 from capneg_ops.jetstream import update_stream
 from capneg_ops.output import clock_time
 from capneg_schemas.credentials import OperatorCredentials
@@ -68,7 +68,7 @@ def spell_keep(seconds: int) -> str:
     return f"{seconds // size}{unit}" if seconds else "forever"
 
 
-async def kept_since(store: Store, seals: tuple[str, ...]) -> int:
+async def kept_since(store: Store, keys: AuditKeys) -> int:
     """The Unix second since which no record can have aged out.
 
     Whoever controls the store can shorten the stream's age limit, so it is believed only down to
@@ -77,20 +77,21 @@ async def kept_since(store: Store, seals: tuple[str, ...]) -> int:
     age = (await AuditCapacity.of(store)).max_age
     by_age = int(time.time()) - max(age, _SHORTEST_KEEP) if age else 0
     try:
-        return max(by_age, await _horizon(store, seals))
+        return max(by_age, await _horizon(store, keys))
     except InvalidInput as error:
         _log.warning("%s excuses no record: it %s", _HORIZON, error.problem)
         return by_age
 
 
-async def _horizon(store: Store, seals: tuple[str, ...]) -> int:
+async def _horizon(store: Store, keys: AuditKeys) -> int:
     sealed, _ = await store.load(CONFIG, _HORIZON, _SealedHorizon)
     if sealed is None:
         return 0
     frame = sealed.frame.encode()
-    if not any(PublicKey(seal).has_signed("export", frame) for seal in seals):
+    signer = next((s for s in keys.seals_at(0) if PublicKey(s).has_signed("export", frame)), None)
+    horizon = decode_stored(body_of(frame), _Horizon, _HORIZON).time if signer else 0
+    if signer not in keys.seals_at(horizon + _SHORTEST_KEEP):
         raise InvalidInput("lacks the operator's seal")
-    horizon = decode_stored(body_of(frame), _Horizon, _HORIZON).time
     if horizon > time.time() - _SHORTEST_KEEP:
         raise InvalidInput("is later than any retention allows")
     return horizon
@@ -127,7 +128,7 @@ async def set_retention(
             raise InvalidInput(problem, field="--size", code="retention_too_small")
     if age != room.max_age:
         seal = seal_of(operator)
-        horizon = _Horizon(await kept_since(store, (seal.public.text,)))
+        horizon = _Horizon(await kept_since(store, await known_keys(store, operator)))
         await store.put(CONFIG, _HORIZON, _SealedHorizon(seal.frame("export", horizon).decode()))
     await _apply(store, streams, age, size)
     await asyncio.sleep(MAX_STALE_SECONDS)

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Final, Protocol
 
-from capneg_ops.audit.export import ExportReader, open_export
+from capneg_ops.audit.export import ExportReader, OtherEntry, open_export
 from capneg_ops.audit.selection import Selection, not_found, scratch_database, selected_records
 from capneg_ops.output import Advance, no_progress
 from capneg_schemas.errors import Error, InvalidInput
@@ -54,7 +54,7 @@ class ExportedRecords:
         self.reader = RecordReader(self._document, decoder)
         self._tables = tables
 
-    def lines(self) -> Iterator[StreamEntry | str]:
+    def lines(self) -> Iterator[StreamEntry | OtherEntry | str]:
         """Each entry, or what is wrong with a line."""
         for line in self.export:
             if isinstance(line, DocumentLine):
@@ -64,13 +64,15 @@ class ExportedRecords:
                 yield line
 
     async def select(self, selection: Selection, advance: Advance = no_progress) -> Records:
-        total = sum(map(len, self.export.header.bounds.ranges))
-        for done, line in enumerate(self.lines(), start=1):
+        done, total = 0, sum(map(len, self.export.header.bounds.ranges))
+        for line in self.lines():
             if isinstance(line, str):
                 raise InvalidInput(line, source=self.export.source)
+            if isinstance(line, OtherEntry):
+                continue
             if (record := await self.reader.read(line)) and selection.has(record):
                 yield line.sequence, record
-            advance(done, total)
+            advance(done := done + 1, total)
         if fault := self.export.fault_of_seal(None):
             raise InvalidInput(fault, source=self.export.source)
 

@@ -7,13 +7,15 @@ ones of its writer name it by sequence and digest, which pins it and everything 
 import hashlib
 import itertools
 import sqlite3
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator
 from contextlib import aclosing
 from typing import Final, Literal
 
 from msgspec import Struct
 
-from capneg_ops.audit.export import Bounds, open_export, read_range
+from capneg_ops.audit.change_checks import ChangeVerifier, Fault, gaps, unrecorded_changes
+from capneg_ops.audit.export import Bounds, OtherEntry, open_export, read_log, read_range
 from capneg_ops.audit.keys import AuditKeys, read_history
 from capneg_ops.audit.selection import CLOCK_MARGIN, Selection, scratch_database
 from capneg_ops.audit.sources import exported_records
@@ -24,6 +26,7 @@ from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import DecisionRecord
 from capneg_schemas.signing import PublicKey
 from capneg_workers import (
+    CHANGES,
     REVOCATIONS,
     Blob,
     ByteRange,
@@ -32,6 +35,7 @@ from capneg_workers import (
     RecordReader,
     SegmentDamaged,
     StreamEntry,
+    as_confirmation,
     place_of,
     position_of,
     signed_part,
@@ -49,7 +53,9 @@ _MOST_LISTED: Final = 100
 _AN_EXPORT: Final = 0
 """A link's `namer`, if an earlier export vouches for the record and no later record does."""
 
-Kind = Literal["edited", "missing", "reordered", "copied", "untrusted", "damaged", "seal", "gap"]
+Kind = Literal[
+    "edited", "missing", "reordered", "copied", "untrusted", "damaged", "seal", "gap", "unrecorded"
+]
 
 
 class Problem(Struct, frozen=True):
@@ -65,6 +71,7 @@ class VerificationResult(Struct, kw_only=True):
     last: int
     unnamed: int = 0
     """Records that no later one names."""
+    changes: int = 0
     problem_count: int = 0
     problems: list[Problem] = []
     notes: list[str] = []
@@ -105,6 +112,10 @@ class ChainVerifier:
         self.result.problem_count += 1
         if len(self.result.problems) < _MOST_LISTED:
             self.result.problems.append(Problem(kind, sequence, message))
+
+    def report_all(self, faults: Iterable[Fault]) -> None:
+        for kind, message in faults:
+            self.report(kind, None, message)
 
     async def check(self, entry: StreamEntry) -> None:
         sequence, name = entry.sequence, digest(entry.data)
@@ -248,13 +259,23 @@ async def verify_store(
     must still be there."""
     with scratch_database(_TABLES) as tables:
         trusted = trusted.with_history(await read_history(history.store))
-        bounds, entries = await read_range(history, selection, trusted.seals, advance)
+        bounds, entries = await read_range(history, selection, trusted, advance)
         verifier = ChainVerifier(tables, history.reader, trusted, bounds, since=selection.since)
         await _check_segments(history, selection, trusted, verifier)
         async with aclosing(entries):
             async for entry in entries:
                 await verifier.check(entry)
-        return _finish(verifier, trusted, against)
+        positions, entries = await read_log(history.log(CHANGES), selection)
+        # No change ages out, so none may be missing from the start.
+        changes = ChangeVerifier(
+            trusted, positions if selection.since else range(1, positions.stop)
+        )
+        async with aclosing(entries):
+            async for entry in entries:
+                verifier.report_all(changes.check(entry))
+        for problem in () if selection.until else await unrecorded_changes(history.store, trusted):
+            verifier.report("unrecorded", None, problem)
+        return _finish(verifier, changes, trusted, against)
 
 
 async def _check_segments(
@@ -306,12 +327,27 @@ async def verify_export(
             tables, source.reader, trusted, header.bounds, has_gaps=has_gaps, since=since
         )
         total = sum(map(len, header.bounds.ranges))
+        positions = header.positions_of("change")
+        changes = ChangeVerifier(trusted, positions if since else range(1, positions.stop))
+        confirmations = array("q")
         for line in source.lines():
             if isinstance(line, StreamEntry):
                 await verifier.check(line)
                 advance(verifier.result.records, total)
-            else:
+            elif isinstance(line, str):
                 verifier.report("damaged", None, line)
+            elif line.log == "change":
+                verifier.report_all(changes.check(line.entry))
+            else:
+                confirmations.append(line.entry.sequence)
+                try:
+                    as_confirmation(line.entry)
+                except InvalidInput as error:
+                    verifier.report("damaged", None, str(error))
+        for gap in gaps(header.positions_of("confirmation"), sorted(confirmations)):
+            verifier.report(
+                "missing", None, f"confirmations {gap.start} to {gap.stop - 1} are gone"
+            )
         if fault := source.export.fault_of_seal(trusted):
             verifier.report("seal", None, fault)
         notes = verifier.result.notes
@@ -321,13 +357,17 @@ async def verify_export(
             notes.append("it is a selection, so a gap in the stream would not show")
         if not trusted.seals:
             notes.append(
-                "a JWKS cannot tell who sealed it, so it may have been cut and sealed anew; "
-                "the keys from `capneg audit keys` can"
+                "a JWKS cannot tell who sealed it, so it may have been cut and sealed anew, and "
+                "its changes forged; the keys from `capneg audit keys` can"
             )
-        return _finish(verifier, trusted, against)
+        return _finish(verifier, changes, trusted, against)
 
 
-def _finish(verifier: ChainVerifier, trusted: AuditKeys, against: str | None) -> VerificationResult:
+def _finish(
+    verifier: ChainVerifier, changes: ChangeVerifier, trusted: AuditKeys, against: str | None
+) -> VerificationResult:
+    verifier.report_all(changes.finish())
+    verifier.result.changes = changes.count
     if against is not None:
         with open_export(against) as earlier:
             for entry in earlier:
@@ -335,6 +375,8 @@ def _finish(verifier: ChainVerifier, trusted: AuditKeys, against: str | None) ->
                     raise InvalidInput(entry, source=earlier.source)
                 if isinstance(entry, StreamEntry):
                     verifier.expect(entry)
+                elif isinstance(entry, OtherEntry) and entry.log == "change":
+                    verifier.report_all(changes.expect(entry.entry))
             if fault := earlier.fault_of_seal(trusted):
                 raise InvalidInput(fault, source=earlier.source)
     return verifier.finish()

@@ -1,9 +1,10 @@
-"""`capneg audit`: read, export, verify and keep the record of decisions and of calls."""
+"""`capneg audit`: read, export, verify and keep the record of decisions, calls and changes."""
 
 from __future__ import annotations
 
 import contextlib
 import io
+import json
 import os
 import re
 import sys
@@ -26,6 +27,7 @@ from capneg_ops.cli._flags import (
 from capneg_ops.cli._operator import (
     OutputSpool,
     exit_after,
+    operate,
     operator_store,
     period_flags,
     record_source,
@@ -47,6 +49,7 @@ from capneg_ops.process import run_async
 from capneg_schemas.errors import InvalidInput
 
 if TYPE_CHECKING:
+    from capneg_ops.admin.control import Control
     from capneg_ops.audit.keys import AuditKeys
     from capneg_ops.audit.selection import Selection
     from capneg_ops.audit.usage import Usage
@@ -60,6 +63,7 @@ _Entries = AsyncIterator[dict[str, Any]]
 
 _LONGEST_KEEP = 36_500 * 86400
 _SMALLEST_SIZE = 1 << 20
+_LONGEST_DETAIL = 120
 
 
 def add_commands(add: AddCommand) -> None:
@@ -68,6 +72,7 @@ def add_commands(add: AddCommand) -> None:
     operator_flags(add("calls", "list the calls that guards have checked", run_calls))
     answers = "list the calls that a person was asked about, and who answered"
     operator_flags(add("confirmations", answers, run_confirmations))
+    _changes_flags(add("changes", "list what operators have changed", run_changes))
     _show_flags(add("show", "show one decision with its complete findings", run_show))
     _export_flags(add("export", "write the signed records as JSON Lines", run_export))
     _verify_flags(add("verify", "find edited, missing or reordered records", run_verify))
@@ -200,6 +205,66 @@ async def _print_confirmations(steps: _Entries) -> None:
         line = "{id}  {state:<9}  {whose} -> {provider}  {tool}".format(whose=whose, **step)
         by = f"  by {step['by']}" if step["state"] in ("confirmed", "refused") else ""
         print(visible(f"{clock_time(step['time'] / 1000)}  {line}{by}"))
+
+
+def _changes_flags(command: ArgumentParser) -> None:
+    group = command.add_argument_group("to select changes")
+    group.add_argument("--operator", metavar="NAME", help="its author")
+    group.add_argument("--action", metavar="ACTION", help="such as policy.set, or just policy")
+    group.add_argument("--agent", metavar="NAME", help="one that its details name")
+    outcomes = ("done", "refused", "failed", "unfinished")
+    group.add_argument(
+        "--outcome", dest="ended", choices=outcomes, action="append", help="repeatable"
+    )
+    period_flags(command)
+    operator_flags(command)
+
+
+def run_changes(arguments: Namespace) -> Exit:
+    from capneg_workers import RecordDecoder
+
+    changes = _changes(arguments, selection_of(arguments), decoder := RecordDecoder())
+    run_async(_print_as_json(changes) if arguments.json else _print_changes(changes))
+    return exit_after(decoder)
+
+
+async def _changes(arguments: Namespace, selection: Selection, decoder: RecordDecoder) -> _Entries:
+    from capneg_ops.audit.changes import recorded_changes
+    from capneg_ops.audit.keys import known_keys
+
+    async with operator_store(arguments) as store:
+        keys = await known_keys(store, operator_credentials(arguments))
+        async for change in recorded_changes(store, keys, decoder):
+            entry = change.entry
+            if (
+                selection.has_time(entry.time // 1000)
+                and arguments.operator in (None, entry.operator)
+                and arguments.action in (None, entry.action, entry.action.partition(".")[0])
+                and entry.outcome in (arguments.ended or [entry.outcome])
+                and (selection.agent is None or change.names(selection.agent))
+            ):
+                yield change.summary()
+
+
+async def _print_changes(changes: _Entries) -> None:
+    row, count = "{:<20}  {:<12}  {:<16}  {:<10}  {}".format, 0
+    async for change in changes:
+        if (count := count + 1) == 1:
+            print(row("TIME", "OPERATOR", "ACTION", "OUTCOME", "DETAILS"))
+        given = ((k, v) for k, v in change["details"].items() if v not in (None, "", [], {}))
+        details = [f"{name}={_brief(value)}" for name, value in given]
+        details += [f"through {change['through']}"] if change["through"] else []
+        details += [f"({change['error']})"] if change["error"] else []
+        facts = (change[name] for name in ("operator", "action", "outcome"))
+        print(printable(row(clock_time(change["time"] / 1000), *facts, " ".join(details)).rstrip()))
+    if not count:
+        print("no changes")
+
+
+def _brief(value: object) -> str:
+    is_word = isinstance(value, str) and re.fullmatch(r"[\w.:/@*-]+", value)
+    text = str(value) if is_word else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_DETAIL else f"{text[: _LONGEST_DETAIL - 3]}..."
 
 
 def _show_flags(command: ArgumentParser) -> None:
@@ -349,6 +414,8 @@ def _describe_verification(result: VerificationResult) -> Iterator[str]:
     is_one_range = 0 < result.last + 1 - result.first >= result.records
     extent = f", {result.first} to {result.last}" if is_one_range else ""
     yield f"{state}: {counted(result.records, 'record')}{extent}"
+    if result.changes:
+        yield f"and {counted(result.changes, 'change')} by operators"
     if result.unnamed:
         yield f"note: {result.unnamed:,} of them are named by no later record"
     yield from (f"note: {note}" for note in result.notes)
@@ -401,7 +468,7 @@ def _size_type(text: str) -> int:
 def run_retention(arguments: Namespace) -> Exit:
     from capneg_schemas.encoding import plain
 
-    usage = run_async(_set_and_read(arguments))
+    usage = operate(arguments, lambda control: _set_and_read(arguments, control))
     if arguments.json:
         print_json(plain(usage))
     else:
@@ -433,14 +500,10 @@ def _describe_usage(usage: Usage) -> Iterator[str]:
         yield f"problem  {archive.problem}"
 
 
-async def _set_and_read(arguments: Namespace) -> Usage:
-    from capneg_ops.audit.retention import set_retention
+async def _set_and_read(arguments: Namespace, control: Control) -> Usage:
+    from capneg_ops.admin.retention import change_retention
     from capneg_ops.audit.usage import usage_of
 
-    async with operator_store(arguments) as store:
-        if arguments.keep is not None or arguments.size is not None:
-            operator = operator_credentials(arguments)
-            await set_retention(
-                store, operator, arguments.keep, arguments.size, force=arguments.force
-            )
-        return await usage_of(store)
+    if arguments.keep is not None or arguments.size is not None:
+        await change_retention(control, arguments.keep, arguments.size, force=arguments.force)
+    return await usage_of(control.store)

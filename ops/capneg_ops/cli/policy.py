@@ -1,14 +1,16 @@
-"""`capneg policy`: set, check, test and suggest a policy."""
+"""`capneg policy`: set, read, compare, check, test and suggest a policy."""
 
 from __future__ import annotations
 
 import json
+import re
 import sys
 import time
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing, closing
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
 from capneg._messages import printable
@@ -28,7 +30,7 @@ from capneg_ops.cli._operator import (
     selection_flags,
     selection_of,
 )
-from capneg_ops.output import Exit, counted, paint, print_json, progress
+from capneg_ops.output import Exit, clock_time, counted, paint, print_json, progress, table
 from capneg_ops.process import run_async
 from capneg_schemas.errors import InvalidInput, Unavailable
 
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from capneg_ops.policy.check import PolicyFinding
     from capneg_ops.policy.impact import ChangeGroup, RevokedGroup
     from capneg_ops.policy.suggest.evidence import Evidence
+    from capneg_ops.policy.versions import Difference
     from capneg_schemas.credentials import OperatorCredentials
     from capneg_schemas.documents import Policy
     from capneg_schemas.encoding import Canonical
@@ -43,6 +46,7 @@ if TYPE_CHECKING:
 
 
 _MOST_ON_A_LINE: Final = 12
+_DIGEST: Final = re.compile(r"(?:sha256:)?([0-9a-f]{8,64})")
 _REASONS: Final = {
     "required": "a request requires it, and would be rejected without",
     "covers_a_call": "it was asked for whole, though only a qualified form was called",
@@ -78,6 +82,9 @@ _NOTES: Final = {
 def add_commands(add: AddCommand) -> None:
     add = commands_of(add("policy", "manage the stored policy"))
     _set_flags(add("set", "replace the policy, and revoke what it no longer allows", run_set))
+    _get_flags(add("get", "print the policy in force, or an earlier one", run_get))
+    operator_flags(add("history", "list who has set which policy, and when", run_history))
+    _diff_flags(add("diff", "compare two policies, rule by rule", run_diff))
     _check_flags(add("check", "find a policy's mistakes, with no servers", run_check))
     _test_flags(add("test", "try a policy on the recorded negotiations", run_test))
     _suggest_flags(add("suggest", "write the tightest policy for the calls made", run_suggest))
@@ -85,16 +92,154 @@ def add_commands(add: AddCommand) -> None:
 
 def _set_flags(command: ArgumentParser) -> None:
     command.add_argument("file", metavar="FILE")
+    summary = "change nothing unless the policy in force has that digest"
+    command.add_argument("--if-digest", metavar="DIGEST", type=_whole_digest_type, help=summary)
     operator_flags(command)
+
+
+def _digest_type(text: str) -> str:
+    if not (found := _DIGEST.fullmatch(text)):
+        raise ArgumentTypeError(f"{text!r} is not a digest, or its first 8 or more digits")
+    return f"sha256:{found[1]}"
+
+
+def _whole_digest_type(text: str) -> str:
+    if not re.fullmatch(r"(sha256:)?[0-9a-f]{64}", text):
+        raise ArgumentTypeError(f"{text!r} is not a whole digest, as `capneg policy get` prints it")
+    return _digest_type(text)
 
 
 def run_set(arguments: Namespace) -> Exit:
     from capneg._readers import load_as
+    from capneg_ops.admin.policy import set_policy
     from capneg_schemas.documents import Policy
 
     policy = load_as(arguments.file, Policy)
-    digest, effect = operate(arguments, lambda control: control.set_policy(policy))
+    digest, effect = operate(arguments, lambda it: set_policy(it, policy, arguments.if_digest))
     return report_effect(arguments, effect, f"policy {digest} is in force", digest=digest)
+
+
+def _get_flags(command: ArgumentParser) -> None:
+    summary = "or its first 8 or more digits; default: the policy in force"
+    command.add_argument("digest", metavar="DIGEST", nargs="?", type=_digest_type, help=summary)
+    operator_flags(command)
+
+
+def run_get(arguments: Namespace) -> Exit:
+    from capneg_ops.policy.versions import as_yaml
+    from capneg_schemas.encoding import plain
+
+    policy = run_async(_stored(arguments, arguments.digest))
+    if arguments.json:
+        print_json({"digest": policy.digest, "policy": plain(policy.value)})
+    else:
+        print(f"# {policy.digest}", as_yaml(policy.value), sep="\n", end="")
+    return Exit.SUCCESS
+
+
+async def _stored(arguments: Namespace, prefix: str | None) -> Canonical[Policy]:
+    from capneg_ops.audit.keys import known_keys
+    from capneg_ops.policy.versions import stored_policy
+
+    async with operator_store(arguments) as store:
+        keys = await known_keys(store, operator_credentials(arguments))
+        return await stored_policy(store, keys, prefix)
+
+
+def run_history(arguments: Namespace) -> Exit:
+    from capneg_workers import RecordDecoder
+
+    in_force, versions = run_async(_history(arguments, decoder := RecordDecoder()))
+    current = next((each for each in reversed(versions) if each["digest"] == in_force), None)
+    for each in versions:
+        each["in_force"] = each is current
+    if arguments.json:
+        print_json(versions)
+    elif versions:
+        rows = [("TIME", "OPERATOR", "DIGEST", "STATE")]
+        for each in versions:
+            state = "in force" if each is current else each["outcome"].replace("done", "replaced")
+            rows.append((clock_time(each["time"] / 1000), each["operator"], each["digest"], state))
+        print(*table(rows, wrap=False), sep="\n")
+    if in_force and current is None:
+        print(
+            f"capneg: warning: no recorded change set {in_force}, which is in force",
+            file=sys.stderr,
+        )
+    return exit_after(decoder)
+
+
+async def _history(
+    arguments: Namespace, decoder: RecordDecoder
+) -> tuple[str | None, list[dict[str, Any]]]:
+    from capneg_ops.audit.changes import recorded_changes
+    from capneg_ops.audit.keys import known_keys
+    from capneg_workers import Registry
+
+    async with operator_store(arguments) as store:
+        registry, keys = Registry(store), await known_keys(store, operator_credentials(arguments))
+        in_force = (await registry.policy()).digest if await registry.has_policy() else None
+        entries = (change.entry async for change in recorded_changes(store, keys, decoder))
+        return in_force, [
+            {"time": e.time, "operator": e.operator, "digest": e.policy, "outcome": e.outcome}
+            async for e in entries
+            if e.policy and e.outcome != "refused"
+        ]
+
+
+def _diff_flags(command: ArgumentParser) -> None:
+    command.add_argument("first", metavar="POLICY", help="a file, - or a digest")
+    command.add_argument("second", metavar="POLICY", nargs="?", help="default: the one in force")
+    operator_flags(command)
+    command.epilog = (
+        "With only a file, it shows what `policy set` would change; with only a digest, what has "
+        "changed since. Exits with 1 if they differ."
+    )
+
+
+def run_diff(arguments: Namespace) -> Exit:
+    from capneg_ops.policy.versions import differences
+    from capneg_schemas.encoding import plain
+
+    names = [arguments.first, arguments.second]
+    if names == ["-", "-"]:
+        raise InvalidInput("only one file can come from standard input", code="usage")
+    if arguments.second is None and not _is_digest(arguments.first):
+        names.reverse()
+    before, after = (_named_policy(arguments, name) for name in names)
+    found = list(differences(before.value, after.value))
+    if arguments.json:
+        print_json(
+            {"from": before.digest, "to": after.digest, "differences": list(map(plain, found))}
+        )
+    elif before.digest == after.digest:
+        print(f"no difference: both are {before.digest}")
+    else:
+        lines = (line for each in found for line in _describe_difference(each))
+        print(f"--- {before.digest}", f"+++ {after.digest}", *map(printable, lines), sep="\n")
+    return Exit.SUCCESS if before.digest == after.digest else Exit.REFUSED
+
+
+def _is_digest(name: str) -> bool:
+    return name.startswith("sha256:") or bool(_DIGEST.fullmatch(name) and not Path(name).exists())
+
+
+def _named_policy(arguments: Namespace, name: str | None) -> Canonical[Policy]:
+    from capneg._readers import load_as, read_document
+    from capneg_schemas.documents import Policy
+    from capneg_schemas.encoding import encode
+
+    if name is None or _is_digest(name):
+        return run_async(_stored(arguments, name and f"sha256:{name.removeprefix('sha256:')}"))
+    return read_document(encode(load_as(name, Policy)), Policy, name)
+
+
+def _describe_difference(difference: Difference) -> Iterator[str]:
+    yield f"{difference.change} {difference.kind} {difference.name!r}"
+    for each in difference.fields:
+        for sign, value in (("-", each.before), ("+", each.after)):
+            if value is not None:
+                yield f"  {sign} {each.field}: {json.dumps(value, ensure_ascii=False)}"
 
 
 def _check_flags(command: ArgumentParser) -> None:
@@ -255,10 +400,9 @@ def _suggest_flags(command: ArgumentParser) -> None:
 def run_suggest(arguments: Namespace) -> Exit:
     import sqlite3
 
-    import yaml
-
     from capneg_ops.policy.suggest.evidence import Evidence
     from capneg_ops.policy.suggest.tighten import suggest
+    from capneg_ops.policy.versions import as_yaml
     from capneg_schemas.encoding import plain
     from capneg_workers import RecordDecoder
 
@@ -284,8 +428,7 @@ def run_suggest(arguments: Namespace) -> Exit:
     for line in _describe_usage(pairs, totals):
         print(printable(line), file=sys.stderr)
     print(f"# Suggested by capneg, within the policy {in_force.digest}.")
-    # With escapes for all but ASCII, it reads back the same whatever the terminal's encoding.
-    print(yaml.safe_dump(fields, sort_keys=False, default_flow_style=None, width=100), end="")
+    print(as_yaml(policy), end="")
     return exit_after(decoder)
 
 

@@ -28,6 +28,9 @@ CALLS: Final = "capneg-calls"
 CALL_SUBJECT: Final = "capneg-store.v1.calls"
 CONFIRMATIONS: Final = "capneg-confirmations"
 CONFIRMATION_SUBJECT: Final = "capneg-store.v1.confirmation"
+CHANGES: Final = "capneg-changes"
+"""What operators have changed. Workers and the archiver may not write it."""
+CHANGE_SUBJECT: Final = "capneg-store.v1.change"
 SEGMENTS: Final = "capneg-segments"
 SEGMENT_SUBJECT: Final = "capneg-store.v1.segment"
 AGENTS: Final = "capneg-agents"
@@ -132,6 +135,8 @@ _STREAMS: Final = (
     _stream(NOTICES, [f"{NOTICE_SUBJECT}.>"], LONGEST_LIFE, 64).evolve(
         discard=api.DiscardPolicy.OLD, max_msgs_per_subject=NOTICES_OF_A_PAIR
     ),
+    # With no limit, so that it neither loses a change nor refuses one, such as a revocation.
+    _stream(CHANGES, [f"{CHANGE_SUBJECT}.>"], 0),
     _stream(SEGMENTS, [f"{SEGMENT_SUBJECT}.>"], 0).evolve(deny_delete=False),
 )
 _BUCKETS: Final = (
