@@ -30,6 +30,7 @@ Purpose = Literal[
     "hello",
     "welcome",
     "voucher",
+    "order",
 ]
 
 _SIGNATURE_LENGTH: Final = 86
