@@ -25,6 +25,7 @@ Purpose = Literal[
     "keys",
     "export",
     "change",
+    "exporter",
     "segment",
     "remaking",
     "hello",

@@ -23,15 +23,16 @@ from msgspec import Raw, Struct
 
 from capneg._readers import encoding_of
 from capneg_ops.audit.changes import ENTRY_SUBJECT
-from capneg_ops.audit.keys import AuditKeys, keys_of, read_history, seal_of
+from capneg_ops.audit.keys import AuditKeys, Exporter, keys_of, read_history, seal_of
 from capneg_ops.audit.retention import kept_since
 from capneg_ops.audit.selection import Selection
 from capneg_ops.output import Advance
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.encoding import UNREADABLE, Stored, decode_stored
 from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.operators import ROOT
 from capneg_schemas.records import Epoch
-from capneg_schemas.signing import PrivateKey, PublicKey
+from capneg_schemas.signing import PrivateKey, PublicKey, body_of
 from capneg_workers import (
     CHANGES,
     DocumentLine,
@@ -168,6 +169,8 @@ class ExportHeader(Stored, frozen=True, kw_only=True):
     epochs: tuple[Epoch, ...] = ()
     is_segment: bool = False
     others: dict[OtherLog, tuple[int, int]] = {}
+    certificate: str | None = None
+    """Of the named operator that has sealed it. Null for root and the archiver."""
 
     def __post_init__(self) -> None:
         ranges = *self.bounds.ranges, *map(self.positions_of, self.others)
@@ -256,6 +259,7 @@ async def write_export(
         kept_since=bounds.kept_since,
         key_history=key_history,
         epochs=bounds.epochs,
+        certificate=operator.named.certificate if operator.named else None,
         others={name: (held.start, held.stop - 1) for name, (held, _) in further.items()},
     )
     write(msgspec.json.encode(header))
@@ -271,7 +275,8 @@ async def write_export(
                 await write_documents(entry)
                 write(entry_line(entry))
                 count += 1
-    file.write(sealer.seal(count, seal_of(operator)).decode())
+    key = PrivateKey(operator.named.private_key) if operator.named else seal_of(operator)
+    file.write(sealer.seal(count, key).decode())
     return count
 
 
@@ -316,17 +321,28 @@ class ExportReader:
         """Call it after reading every line. Without a trusted seal, the signer is not checked."""
         if self._seal is None:
             return "the export has no seal: its end is cut off"
-        frame, header = self._seal.frame.encode(), self.header
+        frame = self._seal.frame.encode()
         sealed = msgspec.json.encode(self._sealer.sealed(self._count))
         if frame.partition(b"\n")[2] != sealed or self._seal.records != self._count:
             return "the export's lines are not those that were sealed"
-        if trusted and trusted.seals:
-            signers = (
-                trusted.archivers if header.is_segment else trusted.seals_at(header.exported_at)
-            )
-            if not any(PublicKey(key).has_signed("export", frame) for key in signers):
-                return "the export's seal is not this operator's"
+        if trusted and trusted.seals and not self.signer(trusted):
+            return "the export's seal is not this operator's"
         return None
+
+    def signer(self, trusted: AuditKeys) -> str | None:
+        """The name of the operator that has sealed it, or `the archiver`, if the keys can tell."""
+        frame, header = self._seal.frame.encode() if self._seal else b"", self.header
+        seals = trusted.seals_at(header.exported_at)
+        name, keys = (
+            ("the archiver", trusted.archivers) if header.is_segment else (ROOT.name, seals)
+        )
+        certificate = (header.certificate or "").encode()
+        if not header.is_segment and any(
+            PublicKey(s).has_signed("exporter", certificate) for s in seals
+        ):
+            exporter = msgspec.json.decode(body_of(certificate), type=Exporter)
+            name, keys = exporter.name, (exporter.key,)
+        return name if any(PublicKey(key).has_signed("export", frame) for key in keys) else None
 
 
 def _lines(file: io.BufferedIOBase, source: str) -> Iterator[tuple[int, bytes]]:

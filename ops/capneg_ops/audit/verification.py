@@ -23,6 +23,7 @@ from capneg_ops.output import Advance, clock_time
 from capneg_schemas.documents import LAST_MOMENT
 from capneg_schemas.encoding import digest
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.operators import ROOT
 from capneg_schemas.records import DecisionRecord
 from capneg_schemas.signing import PublicKey
 from capneg_workers import (
@@ -72,6 +73,8 @@ class VerificationResult(Struct, kw_only=True):
     unnamed: int = 0
     """Records that no later one names."""
     changes: int = 0
+    sealed_by: str | None = None
+    """Of an export."""
     problem_count: int = 0
     problems: list[Problem] = []
     notes: list[str] = []
@@ -350,7 +353,14 @@ async def verify_export(
             )
         if fault := source.export.fault_of_seal(trusted):
             verifier.report("seal", None, fault)
-        notes = verifier.result.notes
+        else:
+            verifier.result.sealed_by = source.export.signer(trusted)
+        notes, signer = verifier.result.notes, verifier.result.sealed_by
+        if signer not in (None, ROOT.name) and not header.is_segment:
+            notes.append(
+                f"it is sealed by the operator {signer}, not by root: only {signer} vouches for "
+                "its ends, its confirmations and the times of storage"
+            )
         if header.is_segment:
             notes.append("it is one segment of the archive, under the archiver's seal")
         if has_gaps:

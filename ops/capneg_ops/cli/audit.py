@@ -292,7 +292,7 @@ async def _find(arguments: Namespace) -> tuple[int, DecisionRecord]:
 def _export_flags(command: ArgumentParser) -> None:
     command.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
     selection_flags(command)
-    deployment_flags(command, "its operator.creds")
+    deployment_flags(command, "an operator's credentials")
 
 
 def run_export(arguments: Namespace) -> Exit:
