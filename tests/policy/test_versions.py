@@ -15,7 +15,7 @@ from capneg_workers import CHANGES, Registry
 from tests.support.commands import command
 from tests.support.stack import running_stack
 
-AWKWARD = ["1e3", "09", "1_0", "no", "null", "1.10", "-", "é", "a: b", 1e20, 0.1, 7, True]
+AWKWARD = ["1e3", "09", "1_0", "no", "null", "1.10", "-", "é", "a: b", 1e-07, 0.1, 7, True]
 FIRST = {
     "rules": [
         {

@@ -76,6 +76,7 @@ if TYPE_CHECKING:
         LEASES,
         NOTICES,
         NOTICES_OF_A_PAIR,
+        RECEIPTS,
         REVOCATIONS,
         ROSTERS,
         SEGMENT_SUBJECT,
@@ -114,6 +115,13 @@ if TYPE_CHECKING:
     )
     from capneg_workers.store.redis import check_redis_url
     from capneg_workers.store.registry import Registry, ensure_policy
+    from capneg_workers.store.relayed import (
+        FAILURE,
+        NO_RESPONDERS,
+        Failure,
+        no_controller,
+        raise_failure,
+    )
     from capneg_workers.store.streams import (
         StreamEntry,
         StreamReader,
@@ -122,6 +130,7 @@ if TYPE_CHECKING:
         merged,
         put_timed,
     )
+    from capneg_workers.store.ttl_cache import AsyncTTLCache
     from capneg_workers.store.witness import (
         LOOK_SECONDS,
         Loss,
@@ -216,6 +225,7 @@ else:
                 "GRANTS",
                 "NOTICES",
                 "NOTICES_OF_A_PAIR",
+                "RECEIPTS",
                 "REVOCATIONS",
                 "ROSTERS",
                 "SEGMENTS",
@@ -278,6 +288,14 @@ else:
                 "secrets_in",
                 "start_json_logs",
             ),
+            "capneg_workers.store.relayed": (
+                "FAILURE",
+                "NO_RESPONDERS",
+                "Failure",
+                "no_controller",
+                "raise_failure",
+            ),
+            "capneg_workers.store.ttl_cache": ("AsyncTTLCache",),
             "capneg_workers.telemetry.snapshot": ("MetricsSnapshot", "SNAPSHOT_SUBJECT", "Totals"),
             "capneg_workers.worker": ("WorkerSettings", "run_worker"),
         },
@@ -300,6 +318,7 @@ __all__ = [
     "DOCUMENTS",
     "DRAIN_SECONDS",
     "FAILED",
+    "FAILURE",
     "FULL_AT",
     "GRANTS",
     "INBOX",
@@ -314,7 +333,9 @@ __all__ = [
     "MOST_BYTES",
     "NOTICES",
     "NOTICES_OF_A_PAIR",
+    "NO_RESPONDERS",
     "PARTITIONS",
+    "RECEIPTS",
     "REDACTED",
     "REVOCATIONS",
     "REWRITE_SECONDS",
@@ -329,6 +350,7 @@ __all__ = [
     "SYNC_SUBJECT",
     "UP_SERVER_NAME",
     "Approvals",
+    "AsyncTTLCache",
     "AuditCapacity",
     "Blob",
     "Block",
@@ -338,6 +360,7 @@ __all__ = [
     "DocumentLine",
     "DocumentLost",
     "EventFeed",
+    "Failure",
     "Files",
     "History",
     "Ledger",
@@ -392,10 +415,12 @@ __all__ = [
     "names_a_grant",
     "names_a_secret",
     "narrowed",
+    "no_controller",
     "open_store",
     "place_of",
     "position_of",
     "put_timed",
+    "raise_failure",
     "read_balances",
     "read_line",
     "read_records",
