@@ -47,19 +47,6 @@ async def test_a_viewer_reads_what_root_reads(stack, planner, coder):
     assert run_as(stack, "viewer", "audit", "retention")["records"] > len(grants)
 
 
-@slow
-async def test_a_viewers_export_is_sealed_and_whole(stack, planner, coder, tmp_path):
-    """It takes several parts, with characters that one could end in the middle of."""
-    for number in range(30):
-        tools = [f"{number}{'é' * 50}{each}" for each in range(200)]
-        await planner.negotiate(coder.name, needing(planner) | {"want": {"tools": tools}})
-    file, viewer = tmp_path / "export", path_of(stack, "viewer")
-    command("audit", "export", "--agent", planner.name, "--out", file, "--creds", viewer)
-    assert file.stat().st_size > 512 << 10
-    verified = run_as(stack, "viewer", "audit", "verify", file)
-    assert (verified["intact"], verified["records"]) == (True, 30)
-
-
 @pytest.mark.parametrize(
     ("name", "words", "needed"),
     [

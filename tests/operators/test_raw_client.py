@@ -136,7 +136,6 @@ async def test_neither_a_reply_subject_nor_a_header_turns_a_read_into_a_write(st
             f"$JS.API.STREAM.INFO.{DECISIONS}": None,
             f"$JS.API.CONSUMER.MSG.NEXT.{DECISIONS}.{own}": {"batch": 1, "max_bytes": 99999},
             "whoami": None,
-            "export": {},
         }
         for reply in (*WRITES, f"{other.inbox}.a", f"{raw.inbox}.>", f"{raw.inbox}x.a"):
             for subject, body in reads.items():

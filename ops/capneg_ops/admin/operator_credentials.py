@@ -10,12 +10,11 @@ from capneg._files import write_json
 from capneg._readers import read_credentials
 from capneg_ops.admin import nats_auth
 from capneg_ops.admin.orders import Signer
-from capneg_ops.audit.keys import keys_of
+from capneg_ops.audit.keys import certify, keys_of
 from capneg_schemas.credentials import BusAccess, NamedOperator, OperatorCredentials, RelayedUser
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.operators import OperatorRecord, Role
 from capneg_schemas.signing import PrivateKey, from_base64
-from capneg_workers import SNAPSHOT_SUBJECT
 
 
 def new_operator(root: OperatorCredentials, name: str, url: str) -> OperatorCredentials:
@@ -25,11 +24,13 @@ def new_operator(root: OperatorCredentials, name: str, url: str) -> OperatorCred
     # NATS checks no reply or deliver subject, so any part of JetStream's API would let it write.
     permissions = {
         "pub": {"allow": [f"capneg.*.from-operator.{name}.{user}.>"]},
-        "sub": {"allow": [f"capneg.*.to-operator.{name}.{user}.>", SNAPSHOT_SUBJECT]},
+        "sub": {"allow": [f"capneg.*.to-operator.{name}.{user}.>"]},
     }
     jwt = nats_auth.user_jwt(root, f"operator {name}", user, permissions)
+    key = PrivateKey.generate()
+    certificate = certify(root, name, key.public)
     named = NamedOperator(
-        name, PrivateKey.generate().seed, int(time.time()), audit.seals, audit.archivers
+        name, key.seed, int(time.time()), audit.seals, audit.archivers, certificate
     )
     access = BusAccess(url, jwt, seed, root.store.ca, RelayedUser(name, user))
     return OperatorCredentials("", access, root.broker, agent_url=root.agent_url, named=named)

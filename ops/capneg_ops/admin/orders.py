@@ -4,13 +4,12 @@ The controller answers with an empty message every second while it works. Then c
 the result in as many parts as NATS needs.
 """
 
-import codecs
 import contextlib
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import IO, Any, Final, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, Final, NamedTuple
 
 import msgspec
 import nats.errors
@@ -18,40 +17,21 @@ from nats.js.api import Header
 
 from capneg._nats import Bus
 from capneg_ops.admin.changes import Change
-from capneg_ops.audit.selection import Selection
 from capneg_schemas.documents import AGENT_NAME
-from capneg_schemas.encoding import encode
+from capneg_schemas.encoding import UNREADABLE, encode
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.operators import Operator, OperatorRecord, Order
 from capneg_schemas.signing import PrivateKey, to_base64
-from capneg_workers import (
-    ACCESS,
-    STORE_TIMEOUT_SECONDS,
-    RecordDecoder,
-    Store,
-    no_controller,
-    raise_failure,
-)
+from capneg_workers import ACCESS, STORE_TIMEOUT_SECONDS, Store, no_controller, raise_failure
 
 ORDER: Final = "order"
-EXPORT: Final = "export"
 WHO_AM_I: Final = "whoami"
-"""These three follow the operator's prefix in a subject."""
-ACKNOWLEDGE: Final = "capneg-acknowledge"
-"""The header of a part that is not the last. It has the subject that asks for the next."""
-LAST: Final = "capneg-last"
+"""These two follow the operator's prefix in a subject."""
+PARTS_LEFT: Final = "capneg-parts-left"
 HEARTBEAT_SECONDS: Final = 1
 
 _SILENCE_SECONDS: Final = 10 * HEARTBEAT_SECONDS
 _TOKEN: Final = re.compile(rf"({AGENT_NAME})\.([\w-]{{43}})", re.ASCII)
-
-
-class Exported(msgspec.Struct, frozen=True):
-    """How many records an export has, and the first of what could not be read."""
-
-    records: int
-    skipped: list[int]
-    skipped_files: list[str]
 
 
 class Signer(NamedTuple):
@@ -100,60 +80,31 @@ async def who_am_i(bus: Bus) -> Operator:
 async def send_order(bus: Bus, change: Change, order: bytes) -> Any:
     bus.check_size(order, change.action)
     parts: list[bytes] = []
-    lost = f"{change.action} may or may not have been made; `capneg audit changes` tells"
-    last = await _ask(bus, ORDER, order, parts.append, lost)
-    return change.read_result(b"".join([*parts, last]))
-
-
-async def fetch_export(
-    bus: Bus, selection: Selection, file: IO[str], decoder: RecordDecoder
-) -> int:
-    """The controller writes it, as it must seal only what it has read itself."""
-    text = codecs.getincrementaldecoder("utf-8")()
-    last = await _ask(
-        bus,
-        EXPORT,
-        encode(selection),
-        lambda part: file.write(text.decode(part)),
-        "the export is cut off",
-    )
-    done = msgspec.json.decode(last, type=Exported)
-    decoder.skipped.update(done.skipped)
-    decoder.skipped_files.update(done.skipped_files)
-    return done.records
-
-
-async def _ask(
-    bus: Bus, subject: str, request: bytes, take: Callable[[bytes], object], lost: str
-) -> bytes:
-    """Returns the last part of the answer, and gives those before it to `take`."""
-    with _answered(lost):
+    with _unanswered(change):
         inbox = await bus.subscribe(bus.new_inbox())
-    try:
-        with _answered(lost):
-            await bus.publish(subject, request, inbox.subject)
-        while True:
-            with _answered(lost):
+        try:
+            await bus.publish(ORDER, order, inbox.subject)
+            while True:
                 reply = await inbox.next_msg(_SILENCE_SECONDS)
-            headers = reply.headers or {}
-            if headers.get(Header.STATUS) == "503":
-                raise no_controller()
-            raise_failure(reply)
-            if LAST in headers:
-                return reply.data
-            if ACKNOWLEDGE in headers:
-                take(reply.data)
-                with _answered(lost):
-                    await bus.publish(headers[ACKNOWLEDGE])
-    finally:
-        with contextlib.suppress(OSError, nats.errors.Error):
-            await inbox.unsubscribe()
+                headers = reply.headers or {}
+                if headers.get(Header.STATUS) == "503":
+                    raise no_controller()
+                raise_failure(reply)
+                parts += [reply.data] if reply.data else []
+                if headers.get(PARTS_LEFT) == "0":
+                    return change.read_result(b"".join(parts))
+        finally:
+            with contextlib.suppress(OSError, nats.errors.Error):
+                await inbox.unsubscribe()
 
 
 @contextlib.contextmanager
-def _answered(lost: str) -> Iterator[None]:
+def _unanswered(change: Change) -> Iterator[None]:
     try:
         yield
-    except (OSError, nats.errors.Error) as error:
-        problem = f"the controller fell silent, so {lost}"
+    except (OSError, nats.errors.Error, *UNREADABLE) as error:
+        problem = (
+            f"the controller's answer to {change.action} did not arrive; "
+            "`capneg audit changes` shows whether it was made"
+        )
         raise Unavailable(problem, code="controller_unavailable") from error

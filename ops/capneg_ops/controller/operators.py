@@ -5,7 +5,6 @@ NATS lets each publish only under a prefix of its own, so a message's subject sa
 
 import asyncio
 import contextlib
-import io
 import logging
 import re
 from collections.abc import AsyncIterator
@@ -20,30 +19,20 @@ from capneg._nats import Bus
 from capneg._tasks import end
 from capneg_ops.admin.control import Control
 from capneg_ops.admin.operators import MOST_OPERATORS
-from capneg_ops.admin.orders import EXPORT, ORDER, WHO_AM_I, Exported, find_operator
-from capneg_ops.audit.export import write_export
-from capneg_ops.audit.selection import Selection
-from capneg_ops.controller.answers import RECEIVED, Answer
+from capneg_ops.admin.orders import HEARTBEAT_SECONDS, ORDER, PARTS_LEFT, WHO_AM_I, find_operator
 from capneg_ops.controller.orders import carry_out, load_changes
-from capneg_ops.controller.relay import Relay, Sender, is_in_inbox, read_request
+from capneg_ops.controller.relay import Relay, Sender, is_in_inbox
 from capneg_schemas.documents import AGENT_NAME
 from capneg_schemas.encoding import encode
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
 from capneg_schemas.operators import Operator, from_operator, to_operator
-from capneg_workers import (
-    DRAIN_SECONDS,
-    NO_RESPONDERS,
-    AsyncTTLCache,
-    History,
-    RecordDecoder,
-    Store,
-)
+from capneg_workers import DRAIN_SECONDS, FAILURE, NO_RESPONDERS, AsyncTTLCache, Failure, Store
 
 _QUEUE: Final = "capneg-controllers"
 _FROM: Final = re.compile(from_operator(f"({AGENT_NAME})", "(U[A-Z2-7]{55})") + r"\.([!-~]{1,512})")
-_MOST_UNDER_WAY: Final = {ORDER: 16, EXPORT: 2, "read": 1024}
+_MOST_WAITING: Final = 1024
 _READS_AT_ONCE: Final = 32
-_EXPORT_PART: Final = 256 << 10
+_MOST_ORDERS: Final = 16
 
 _log = logging.getLogger("capneg.controller")
 
@@ -68,7 +57,8 @@ class _Share:
     def __init__(self, store: Store) -> None:
         self.relay = Relay(store)
         self.turns = asyncio.Semaphore(_READS_AT_ONCE)
-        self.tasks: dict[str, set[asyncio.Task[None]]] = {kind: set() for kind in _MOST_UNDER_WAY}
+        self.reads: set[asyncio.Task[None]] = set()
+        self.orders: set[asyncio.Task[None]] = set()
 
 
 class _Service:
@@ -86,53 +76,47 @@ class _Service:
         # NATS lets a sender name any reply subject.
         if message.reply and not is_in_inbox(to_operator(name, user), message.reply):
             return
-        if subject.startswith(RECEIVED):
-            return
-        answer = Answer(self._bus, message.reply, from_operator(name, user))
         if (share := self._shares.get(user)) is None:
             share = self._shares[user] = _Share(self._root.store)
-        kind = subject if subject in share.tasks else "read"
-        own, most = share.tasks[kind], _MOST_UNDER_WAY[kind]
+        own, most = (
+            (share.orders, _MOST_ORDERS) if subject == ORDER else (share.reads, _MOST_WAITING)
+        )
         if len(own) >= most:
-            problem = f"{name} has {most} {kind}s under way, which is the most"
-            await answer.fail(Unavailable(problem, code="rate_limited"))
+            busy = Unavailable(f"{name} has {most} requests under way", code="rate_limited")
+            await self._fail(message, busy)
             return
-        task = asyncio.create_task(self._serve(message, answer, share, name, user, subject))
+        task = asyncio.create_task(self._serve(message, share, name, user, subject))
         for tasks in (own, self._tasks):
             tasks.add(task)
             task.add_done_callback(tasks.discard)
 
     async def finish(self) -> None:
-        if orders := [task for share in self._shares.values() for task in share.tasks[ORDER]]:
+        if orders := [task for share in self._shares.values() for task in share.orders]:
             await asyncio.wait(orders, timeout=DRAIN_SECONDS)
         await end(*self._tasks)
 
-    async def _serve(
-        self, message: Msg, answer: Answer, share: _Share, name: str, user: str, subject: str
-    ) -> None:
+    async def _serve(self, message: Msg, share: _Share, name: str, user: str, subject: str) -> None:
         try:
             sender = await self._sender(name, user)
             if subject == ORDER:
-                await self._obey(message.data, answer)
-            elif subject == EXPORT:
-                await self._export(message.data, answer, name, user)
+                await self._obey(message)
             elif subject == WHO_AM_I:
-                await answer.reply(encode(sender.operator))
+                await self._answer(message, encode(sender.operator))
             else:
                 async with share.turns:
                     reply = await share.relay.pass_on(sender, subject, message.data, message.reply)
                 if reply:
-                    await answer.reply(reply.data, reply.headers)
+                    await self._answer(message, reply.data, reply.headers)
         except nats.errors.NoRespondersError:
-            await answer.reply(b"", {NO_RESPONDERS: "1"})
+            await self._answer(message, b"", {NO_RESPONDERS: "1"})
         except (OSError, nats.errors.Error) as error:
             problem = f"the controller cannot reach JetStream: {str(error) or 'no answer'}"
-            await answer.fail(Unavailable(problem, code="store_unavailable"))
+            await self._fail(message, Unavailable(problem, code="store_unavailable"))
         except Error as error:
-            await answer.fail(error)
+            await self._fail(message, error)
         except Exception:  # noqa: BLE001 - the operator must hear of it
             _log.exception("a request of the operator %s failed", name)
-            await answer.fail(Unavailable("the controller failed; its log says how"))
+            await self._fail(message, Unavailable("the controller failed; its log says how"))
 
     async def _sender(self, name: str, user: str) -> Sender:
         record = await self._records.get(name)
@@ -141,28 +125,28 @@ class _Service:
         problem = f"the operator {name} was removed, or these credentials were replaced"
         raise InvalidInput(problem, code="unauthenticated")
 
-    async def _obey(self, order: bytes, answer: Answer) -> None:
-        async with answer.working():
-            try:
-                result = await carry_out(self._root, order)
-            except Unavailable as error:
-                raise await self._root.store.explain(error) from error
-            await answer.finish(result)
+    async def _obey(self, message: Msg) -> None:
+        beating = asyncio.create_task(self._beat(message))
+        try:
+            result = await carry_out(self._root, message.data)
+        except Unavailable as error:
+            raise await self._root.store.explain(error) from error
+        finally:
+            await end(beating)
+        size = self._bus.max_payload // 2
+        for start in range(0, len(result), size):
+            left = (len(result) - start - 1) // size
+            await self._answer(message, result[start : start + size], {PARTS_LEFT: str(left)})
 
-    async def _export(self, request: bytes, answer: Answer, name: str, user: str) -> None:
-        selection, decoder, file = read_request(request, Selection), RecordDecoder(), io.StringIO()
+    async def _beat(self, message: Msg) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await self._answer(message, b"")
 
-        async def pace(least: int = _EXPORT_PART) -> None:
-            if file.tell() >= least:
-                await self._sender(name, user)  # It may have been removed meanwhile.
-                await answer.send(file.getvalue().encode())
-                file.seek(0)
-                file.truncate()
+    async def _fail(self, message: Msg, error: Error) -> None:
+        await self._answer(message, encode(Failure.of(error)), {FAILURE: "1"})
 
-        history, root = History(self._root.store, decoder), self._root.credentials
-        async with answer.working():
-            count = await write_export(history, root, selection, file, lambda *_: None, pace)
-            await pace(1)
-            # This must fit in one part, or its start would pass for more of the export.
-            skipped = sorted(decoder.skipped)[:1000], sorted(decoder.skipped_files)[:100]
-            await answer.finish(encode(Exported(count, *skipped)))
+    async def _answer(self, to: Msg, data: bytes, headers: dict[str, str] | None = None) -> None:
+        if to.reply:
+            with contextlib.suppress(OSError, nats.errors.Error):
+                await self._bus.publish(to.reply, data, headers=headers)

@@ -104,19 +104,15 @@ class Relay:
             if _LOOK_UP.fullmatch(subject) or (subject == SYNC_SUBJECT and not data):
                 return await self._ask(subject, data)
             if found := _CREATE.fullmatch(subject):
-                return await self._create(
-                    sender, found["stream"], read_request(data, _NewConsumer).config
-                )
+                return await self._create(sender, found["stream"], _read(data, _NewConsumer).config)
             if (found := _PULL.fullmatch(subject)) and _is_own(sender, found) and reply:
-                await self._store.bus.publish(subject, encode(read_request(data, _Pull)), reply)
+                await self._store.bus.publish(subject, encode(_read(data, _Pull)), reply)
                 return None
             if (found := _DELETE.fullmatch(subject)) and _is_own(sender, found):
                 return await self._ask(subject, b"")
             if _SNAPSHOT.fullmatch(subject):
                 sender.operator.require("admin", "a backup")
-                if is_in_inbox(
-                    sender.inbox, (wanted := read_request(data, _Snapshot)).deliver_subject
-                ):
+                if is_in_inbox(sender.inbox, (wanted := _read(data, _Snapshot)).deliver_subject):
                     return await self._ask(subject, encode(wanted))
             if _SNAPSHOT_ACK.fullmatch(subject):
                 sender.operator.require("admin", "a backup")
@@ -164,7 +160,7 @@ def _is_own(sender: Sender, found: re.Match[str]) -> bool:
     return found["consumer"].startswith(_consumer_prefix(sender))
 
 
-def read_request(data: bytes, kind: type[T]) -> T:
+def _read(data: bytes, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=kind)
     except UNREADABLE as error:
