@@ -12,6 +12,7 @@ import random
 import re
 import time
 from collections.abc import AsyncIterator, Mapping
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, Final, Literal
 from weakref import WeakKeyDictionary
@@ -62,6 +63,7 @@ _SECRET_OF_A_JWK: Final = frozenset({"d", "p", "q", "dp", "dq", "qi", "oth", "k"
 
 _log = logging.getLogger("capneg")
 _turns: Final[WeakKeyDictionary[Store, asyncio.Lock]] = WeakKeyDictionary()
+_found: Final[ContextVar[dict[str, str]]] = ContextVar("found")
 _public_key: Final = lru_cache(maxsize=64)(PublicKey)
 
 
@@ -86,7 +88,7 @@ class ChangeEntry(Stored, frozen=True, kw_only=True):
 
 
 class RecordedChange(Struct, frozen=True):
-    """The first entry, with the outcome from the second. `ended_at` is the second's sequence."""
+    """A change's two entries as one, with the time of the first. `ended_at` is the second's sequence."""
 
     sequence: int
     ended_at: int | None
@@ -120,28 +122,36 @@ async def recording(
     keys_before = await keys_digest(store)
     first = await _append(store, seal, replace(entry, details=details, policy=policy))
 
+    found: dict[str, str] = {}
+
     async def end(outcome: Outcome, error: str | None = None) -> None:
+        second = replace(entry, ends=first, outcome=outcome, error=error, details=found)
         try:
             keys = await keys_digest(store)
-            facts = {
-                "outcome": outcome,
-                "error": error,
-                "keys": None if keys == keys_before else keys,
-            }
-            await _append(store, seal, replace(entry, ends=first, **facts))
+            await _append(store, seal, replace(second, keys=None if keys == keys_before else keys))
         except Error as failure:
-            _log.warning("the audit will show %s as unfinished: %s", action, failure)
+            _log.warning("the audit may show %s as unfinished: %s", action, failure)
 
+    outside = _found.set(found)
     try:
         yield
     except Error as error:
-        message = _SECRET_TEXT.sub(_WITHHELD, str(error))[:_LONGEST_ERROR]
-        await end("failed" if isinstance(error, Unavailable) else "refused", _encodable(message))
+        await end(
+            "failed" if isinstance(error, Unavailable) else "refused",
+            _shown(str(error))[:_LONGEST_ERROR],
+        )
         raise
     except Exception as error:
         await end("failed", type(error).__name__)
         raise
+    finally:
+        _found.reset(outside)
     await end("done")
+
+
+def add_details(**names: str) -> None:
+    """Inside a change: what its arguments do not say, such as the agents of a grant."""
+    _found.get().update(names)
 
 
 async def keys_digest(store: Store) -> str:
@@ -246,7 +256,7 @@ async def recorded_changes(
     """Oldest first. A copy, or an entry that lacks the seal, is only told to `decoder`."""
     stream, seen = StreamReader(store, CHANGES), set()
     first_entries: dict[int, str] = {}
-    ends: dict[str, tuple[int, Outcome, str | None, str | None]] = {}
+    ends: dict[str, tuple[int, ChangeEntry]] = {}
     # Twice, so that the details of all changes need not be in memory.
     async for stored in stream.read(ENTRY_SUBJECT):
         name = digest(stored.data)
@@ -254,12 +264,15 @@ async def recorded_changes(
             if decoder:
                 decoder.skip(stored.sequence, "is a copied change, or lacks the operator's seal")
         elif (entry := as_change(stored)).ends:
-            ends[entry.ends] = stored.sequence, entry.outcome, entry.error, entry.keys
+            ends[entry.ends] = stored.sequence, entry
         else:
             first_entries[stored.sequence] = name
         seen.add(name)
     async for stored in stream.read(ENTRY_SUBJECT):
         if first := first_entries.get(stored.sequence):
-            at, outcome, error, listed = ends.get(first, (None, "unfinished", None, None))
-            entry = replace(as_change(stored), outcome=outcome, error=error, keys=listed)
-            yield RecordedChange(stored.sequence, at, entry)
+            entry = as_change(stored)
+            at, last = ends.get(first, (None, entry))
+            whole = replace(
+                last, time=entry.time, policy=entry.policy, details=last.details | entry.details
+            )
+            yield RecordedChange(stored.sequence, at, whole)
