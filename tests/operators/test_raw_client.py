@@ -7,8 +7,8 @@ import time
 import msgspec
 import nats
 import pytest
+from nats.aio.client import RawCredentials
 
-from capneg._nats import _nats_credentials
 from capneg_ops.admin.operator_credentials import signer_of
 from capneg_ops.controller.relay import MOST_CONSUMERS
 from capneg_ops.jetstream import on_stream, stream_names
@@ -53,9 +53,10 @@ class Raw:
             self.errors.append(str(error))
 
         access = self.credentials.store
+        text = f"BEGIN NATS USER JWT\n{access.jwt}\nBEGIN USER NKEY SEED\n{access.seed}\n"
         self.client = await nats.connect(
             access.url,
-            user_credentials=_nats_credentials(access),
+            user_credentials=RawCredentials(text),
             inbox_prefix=self.inbox,
             error_cb=note,
         )
