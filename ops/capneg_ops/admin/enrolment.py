@@ -7,6 +7,7 @@ from pathlib import Path
 
 from capneg._files import write_json
 from capneg_ops.admin import nats_auth
+from capneg_ops.admin.control import Control
 from capneg_schemas.credentials import AgentCredentials, BrokerIdentity, OperatorCredentials
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.records import BrokerKeys, Enrolment
@@ -48,6 +49,19 @@ async def enrol(
                 raise _taken(name)
             pending.replace(path)
             yield name, path
+
+
+async def ensure_enrolled(control: Control, name: str, labels: dict[str, str]) -> Enrolment:
+    """Enrol an agent with no key, as its instances bring their own; or check that the enrolled
+    one has these labels. It is a part of another change, and so not audited by itself."""
+    await control.registry.enrol(Enrolment(name, "", labels, "", int(time.time())))
+    held = await control.enrolment(name)
+    if held.removed_at is not None:
+        raise _taken(name, is_removed=True)
+    if not labels.items() <= held.labels.items():
+        problem = f"{name} is enrolled with other labels; `capneg label {name}` changes them"
+        raise InvalidInput(problem, code="already_enrolled")
+    return held
 
 
 async def broker_identity(store: Store, operator: OperatorCredentials) -> BrokerIdentity:
