@@ -7,7 +7,7 @@ signed part is under a kilobyte, whatever was asked or agreed.
 from collections.abc import Awaitable
 from typing import Any, Final, Protocol, TypeVar
 
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.structs import replace
 
 from capneg_schemas.decision import AgreedScope, Agreement, Decision, Finding, Outcome, PathSet
@@ -52,6 +52,7 @@ class CompactRecord(Stored, frozen=True, kw_only=True):
     cached: bool
     writer: str
     after: tuple[_Link, ...]
+    instance: str | UnsetType = UNSET
 
     def is_live(self, now: int) -> bool:
         return self.expires_at is not None and now < self.expires_at
@@ -80,6 +81,8 @@ class _DecisionDocument(Struct, frozen=True, kw_only=True, omit_defaults=True):
     skill: str | None = None
     circumstances: Circumstances | None
     """Without the parent, which is in the lineage."""
+    subject: str | None = None
+    trust: str | None = None
 
 
 class _Lineage(Struct, frozen=True):
@@ -125,6 +128,8 @@ def split(record: DecisionRecord) -> tuple[CompactRecord, Documents]:
         kid=record.kid,
         skill=record.skill,
         circumstances=known and replace(known, parent=None),
+        subject=record.subject,
+        trust=record.trust,
     )
     compact = CompactRecord(
         id=record.id,
@@ -139,6 +144,7 @@ def split(record: DecisionRecord) -> tuple[CompactRecord, Documents]:
         cached=record.cached,
         writer=record.writer,
         after=(),
+        instance=record.instance or UNSET,
     )
     return linked(compact, record.after), documents
 
@@ -239,4 +245,7 @@ def _record(
         renews=compact.renews,
         skill=details.skill,
         circumstances=known,
+        instance=compact.instance or None,
+        subject=details.subject,
+        trust=details.trust,
     )

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct
 
-from capneg_schemas.wire import Count, Key, Millis, Name, Short
+from capneg_schemas.wire import Address, Count, Key, Millis, Name, Short
 
 MAX_REPLICAS = 32
 """How many of a provider's replicas one caller uses."""
@@ -35,7 +35,7 @@ class Hello(_Strict, frozen=True, kw_only=True):
 
     v: Literal[1]
     broker: Short
-    holder: Name
+    holder: Address
     provider: Name
     key: Short
     exchange_key: Short
@@ -165,5 +165,8 @@ Frame = CallerFrame | ReplicaFrame | Ping | Pong | Leaving
 
 
 def call_subject(to: str, sender: str, tail: str) -> str:
-    """Only `sender` may publish to it, and only `to` may subscribe."""
+    """Only `sender` may publish to it, and only `to` may subscribe.
+
+    The holder goes by its address. The provider goes by its name, which all its replicas share.
+    """
     return f"capneg.v1.call.{to}.{sender}.{tail}"

@@ -20,11 +20,12 @@ LONGEST_LIFE: Final = 90 * 86400
 """A guard honours no grant for longer, since its record is kept no longer."""
 
 
-class Confirmation(Struct, frozen=True):
-    """The requester's key (RFC 7800) and its thumbprint (RFC 9449)."""
+class Confirmation(Struct, frozen=True, omit_defaults=True):
+    """The requester's key (RFC 7800), its thumbprint (RFC 9449), and the instance that has it."""
 
     jwk: dict[str, str]
     jkt: str
+    instance: str | None = None
 
 
 class Claims(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -57,7 +58,7 @@ def sign_grant(record: DecisionRecord, key: PrivateKey) -> str | None:
         jti=record.grant_id,
         iat=record.time // 1000,
         exp=record.expires_at,
-        cnf=_confirmation(record.requester_key),
+        cnf=_confirmation(record.requester_key, record.instance),
         digests=record.digests,
         agreed=record.decision.agreed,
         ancestors=tuple(ancestor.grant_id for ancestor in record.ancestors),
@@ -70,9 +71,9 @@ def sign_grant(record: DecisionRecord, key: PrivateKey) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _confirmation(key: str) -> Confirmation:
+def _confirmation(key: str, instance: str | None) -> Confirmation:
     holder = PublicKey(key)
-    return Confirmation(holder.jwk, holder.thumbprint)
+    return Confirmation(holder.jwk, holder.thumbprint, instance)
 
 
 def sign_proof(token: str, key: PrivateKey, method: str, url: str, *, now: int, nonce: str) -> str:

@@ -2,10 +2,11 @@
 
 from typing import Final, Literal
 
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 
 from capneg_schemas.decision import Agreement, Decision, Finding, Outcome, Verified, pin_of
 from capneg_schemas.encoding import Stored
+from capneg_schemas.instances import Instance, address_of
 
 Side = Literal["requester", "provider"]
 Cause = Literal["requester", "provider", "operator", "policy", "offer", "ancestor"]
@@ -20,15 +21,16 @@ ORDERED: Final[tuple[Cause, ...]] = ("requester", "provider", "operator")
 
 
 class Enrolment(Stored, frozen=True):
-    """An agent's identity. `nats_user` is the public key that it connects with.
+    """An agent's identity. `nats_user` is the public key that it connects with. Both keys are
+    null for an agent that has only instances.
 
     After a rotation, `earlier_keys` has each former key with the Unix second at which it ends.
     """
 
     name: str
-    public_key: str
+    public_key: str | None
     labels: dict[str, str]
-    nats_user: str
+    nats_user: str | None
     enrolled_at: int
     earlier_keys: dict[str, int] = {}
     removed_at: int | None = None
@@ -60,12 +62,17 @@ class Link(Struct, frozen=True):
     """The linked record's time, which shows whether it can have aged out."""
 
 
-class Ancestor(Struct, frozen=True):
+class Ancestor(Struct, frozen=True, omit_defaults=True):
     """A grant that another was delegated from or exchanged for. `lifetime` is in seconds."""
 
     grant_id: str
     holder: str
     lifetime: int
+    instance: str | None = None
+
+    @property
+    def address(self) -> str:
+        return address_of(self.holder, self.instance)
 
 
 class Hold(Struct, frozen=True):
@@ -139,6 +146,16 @@ class DecisionRecord(Stored, frozen=True, kw_only=True):
     skill: str | None = None
     """Set in an exchange alone. The ancestors are then grants that `requester` provides."""
     circumstances: Circumstances | None = None
+    instance: str | None = None
+    """The instance of `requester` that `requester_key` belongs to, if it is an instance's."""
+    subject: str | None = None
+    """That of the token which the instance joined with, under the entry `trust`."""
+    trust: str | None = None
+
+    @property
+    def address(self) -> str:
+        """The holder's."""
+        return address_of(self.requester, self.instance)
 
     @property
     def has_request(self) -> bool:
@@ -156,7 +173,7 @@ class DecisionRecord(Stored, frozen=True, kw_only=True):
     @property
     def lineage(self) -> tuple[Ancestor, ...]:
         """The ancestors that a child of this grant would have."""
-        return (*self.ancestors, Ancestor(self.id, self.requester, self.lifetime))
+        return (*self.ancestors, Ancestor(self.id, self.requester, self.lifetime, self.instance))
 
     @property
     def as_parent(self) -> Parent | None:
@@ -179,6 +196,7 @@ class Revocation(Stored, frozen=True, kw_only=True):
     cause: Cause
     reason: str
     detail: str = ""
+    instance: str | None = None
 
 
 class Notice(Stored, frozen=True):
@@ -189,10 +207,14 @@ class Notice(Stored, frozen=True):
 
 
 class CallBatch(Stored, frozen=True):
-    """A guard's `report` message, in the frame that its agent signed."""
+    """A guard's `report` message, in the frame that its agent signed.
+
+    `key` is there if an instance signed it, as the record outlasts the instance.
+    """
 
     provider: str
     frame: str
+    key: str | UnsetType = UNSET
 
 
 class Confirmation(Stored, frozen=True, kw_only=True):
@@ -217,6 +239,16 @@ class Confirmation(Stored, frozen=True, kw_only=True):
     by: str | None = None
     key: str | None = None
     on_behalf_of: tuple[str, ...] = ()
+    instance: str | None = None
+
+    @property
+    def address(self) -> str:
+        return address_of(self.holder, self.instance)
+
+    @property
+    def callers(self) -> tuple[str, ...]:
+        """As the digest covers them, so that no instance uses up another's confirmation."""
+        return (*self.on_behalf_of, self.address)
 
     @property
     def holders(self) -> tuple[str, ...]:
@@ -248,6 +280,7 @@ class Advertisement(Struct, frozen=True, omit_defaults=True):
     answers: bool
     approves: bool
     standing: int = 0
+    instance: str | None = None
 
 
 class StandingOffer(Struct, frozen=True):
@@ -305,6 +338,8 @@ class ProbeRecord(Stored, frozen=True):
     """The public key that signed it."""
     rotations: int = 0
     """Raised when the prober's key is rotated, as a write here makes the workers check grants."""
+    instance: Instance | None = None
+    """Whose key it is. The result outlasts an instance that lapses, but not one that is cut off."""
 
 
 class Miss(Struct, frozen=True):

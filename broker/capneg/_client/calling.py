@@ -61,7 +61,7 @@ def dialer_of(channel: Channel | None) -> "Dialer":
     bus = channel.bus_for_calls()
     if not isinstance(dialer := channel.dialer, Dialer):
         raise InvalidInput("the agent is closing", code="not_connected")
-    dialer.board = dialer.board or Switchboard(bus, channel.name)
+    dialer.board = dialer.board or Switchboard(bus, channel.address)
     return dialer
 
 

@@ -25,7 +25,8 @@ from capneg._threads import running_loop
 from capneg_schemas import wire
 from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
-from capneg_schemas.signing import PrivateKey, PublicKey, body_of, encode_quickly
+from capneg_schemas.instances import address_of
+from capneg_schemas.signing import PrivateKey, PublicKey, body_of, encode_quickly, from_base64
 from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
     MAX_BUNDLED,
@@ -59,6 +60,8 @@ class Channel:
     def __init__(self, credentials: AgentCredentials, key: PrivateKey) -> None:
         self._credentials = credentials
         self.name = credentials.name
+        self.instance = credentials.instance
+        self.address = address_of(self.name, self.instance)
         self.issuer = credentials.broker.issuer
         self.key = key
         self.notifications = Notifications()
@@ -134,7 +137,7 @@ class Channel:
         return Channel(self._credentials, self.key)
 
     async def open(self) -> None:
-        name, bus = self.name, Bus(on_return=self.notifications.wake_all)
+        name, bus = self.address, Bus(on_return=self.notifications.wake_all)
         try:
             await bus.open(self._credentials.bus, name=name, inbox=wire.inbox(name))
         except asyncio.CancelledError:
@@ -166,7 +169,13 @@ class Channel:
         self.check_loop()
         for topic in set(topics) - self._subscribed:
             self._subscribed.add(topic)
-            await self._subscribe(topic, partial(self._notify, topic))
+            for address in self._addresses_for(topic):
+                await self._subscribe(address, topic, partial(self._notify, topic))
+
+    def _addresses_for(self, topic: wire.Notification) -> list[str]:
+        """An instance also hears what concerns its whole agent, unless it is only a holder."""
+        is_shared = self.instance and _may_hear(self._credentials.bus.jwt, self.name, topic)
+        return [self.address, self.name] if is_shared else [self.address]
 
     async def listen(
         self, topic: wire.Push, kind: type[R], handle: Callable[[R], None], queue: str = ""
@@ -178,17 +187,17 @@ class Channel:
                 if isinstance(push := self._read(message.data), kind):
                     handle(push)
 
-        return PushSubscription(await self._subscribe(topic, receive, queue))
+        return PushSubscription(await self._subscribe(self.name, topic, receive, queue))
 
     async def _notify(self, topic: wire.Notification, message: Msg) -> None:
         self.notifications.wake(topic, message.data.decode("latin-1"))
 
     async def _subscribe(
-        self, topic: wire.Topic, receive: Callable[[Msg], Awaitable[None]], queue: str = ""
+        self, to: str, topic: wire.Topic, receive: Callable[[Msg], Awaitable[None]], queue: str = ""
     ) -> Subscription:
         """A subscription outlasts a reconnection, and may be made during one."""
         try:
-            return await self._opened().subscribe(wire.to_agent(self.name, topic), queue, receive)
+            return await self._opened().subscribe(wire.to_agent(to, topic), queue, receive)
         except (OSError, nats.errors.Error) as error:
             raise NoAnswer(f"NATS is unreachable: {error}", code="bus_unavailable") from None
 
@@ -312,6 +321,7 @@ class Channel:
             v=VERSION,
             broker=self.issuer,
             agent=self.name,
+            instance=self.instance,
             nonce=secrets.token_urlsafe(16),
             sent=now,
             deadline=now + int(timeout * 1000),
@@ -433,7 +443,12 @@ class _Bundler:
 
 
 def _subject(message: Message) -> str:
-    return wire.from_agent(message.agent, kind_of(message))
+    return wire.from_agent(message.address, kind_of(message))
+
+
+def _may_hear(jwt: str, agent: str, topic: wire.Topic) -> bool:
+    allowed = msgspec.json.decode(from_base64(jwt.split(".")[1]))["nats"]["sub"]["allow"]
+    return f"capneg.*.to.{agent}.{topic}" in allowed
 
 
 def _tells_to_wait(reply: Reply) -> bool:

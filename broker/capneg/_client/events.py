@@ -20,6 +20,7 @@ from capneg._client.clock import Moment
 from capneg._client.retry import DEFAULT_TIMEOUT, may_pass, with_retries
 from capneg._tasks import pause
 from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.instances import address_of
 from capneg_schemas.wire import CLOCK_SKEW_SECONDS, Cursor, Event, EventPage, Follow
 
 _POLL_SECONDS: Final = (2.5, 3.5)
@@ -37,7 +38,7 @@ async def follow(channel: Channel, after: str | None, since: Moment) -> AsyncGen
         await channel.subscribe_to("bell.decision", "bell.change")
         live = await _next_page(channel, wake, since, only="live")
         start = Cursor.parse(after).time if after else since.earliest_millis()
-        timers, known = _ExpiryTimers(channel.name, start), _KnownGrants(channel)
+        timers, known = _ExpiryTimers(channel.address, start), _KnownGrants(channel)
         for event in live.events if live else ():
             known.note(event)
             timers.note(event)
@@ -154,6 +155,7 @@ class _KnownGrants:
                     cause="policy",
                     reason="the broker's store went back in time",
                     cursor=page.cursor,
+                    instance=grant.instance,
                 )
                 self.note(revoked)
                 yield revoked
@@ -175,9 +177,10 @@ class _ExpiryTimers:
     def note(self, event: Event) -> None:
         self._grants.pop(event.renews or "", None)
         grant_id, expires_at = event.grant_id or "", event.expires_at
+        is_own = address_of(event.requester, event.instance) == self._holder
         if event.type == "revoked":
             self._grants.pop(grant_id, None)
-        elif expires_at and event.requester == self._holder and grant_id not in self._grants:
+        elif expires_at and is_own and grant_id not in self._grants:
             due = int(
                 1000 * (expires_at - min(_LONGEST_NOTICE_SECONDS, (expires_at - event.time) / 5))
             )

@@ -60,12 +60,18 @@ class GrantMonitor:
         self._on_ending = on_ending
         self._grants: FIFOCache[str, _Status] = FIFOCache(_MOST_GRANTS)
         self._vouched_at: FIFOCache[str, float] = FIFOCache(_MOST_KEYS)
-        self.ended_keys: set[str] = set()
-        """Each was once enrolled, so only the operator adds to them."""
+        self.ended_keys: FIFOCache[str, float] = FIFOCache(_MOST_KEYS)
+        """Each with the time at which that was heard. One that is forgotten is asked about anew."""
         self._tasks: set[asyncio.Task[None]] = set()
+
+    def has_ended(self, key: str, vouched_at: float) -> bool:
+        """A voucher from after the end shows an instance whose credentials were renewed late."""
+        return vouched_at < self.ended_keys.get(key, -math.inf) + CLOCK_SKEW_SECONDS
 
     def vouch(self, key: str, at: float) -> None:
         """The broker took the key for the provider's at that time."""
+        if not self.has_ended(key, at):
+            self.ended_keys.pop(key, None)
         if _age(at) < self._key_age(key):
             self._vouched_at[key] = at
 
@@ -161,7 +167,7 @@ class GrantMonitor:
             status.confirmed_at, status.error, status.failed_at = sent, None, 0
             if answer.revoked is not None:
                 status.ending = Denied(f"the grant is revoked: {answer.revoked}", code="revoked")
-            self.ended_keys.update(answer.ended_keys)
+            self.ended_keys.update(dict.fromkeys(answer.ended_keys, time.time()))
             for key in set(keys).difference(answer.ended_keys):
                 self.vouch(key, sent)
         finally:

@@ -248,7 +248,7 @@ class Link(Peer):
         voucher = msgspec.json.decode(body_of(signed), type=Voucher)
         if (
             (voucher.broker, voucher.agent) == (self._channel.issuer, self.name)
-            and voucher.key not in self.monitor.ended_keys
+            and not self.monitor.has_ended(voucher.key, voucher.time / 1000)
             and self.handshakes.take()
             and any(key.has_signed("voucher", signed) for key in self._channel.broker_keys)
             and PublicKey(voucher.key).has_signed("welcome", data)

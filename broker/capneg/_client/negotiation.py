@@ -22,6 +22,7 @@ from capneg_schemas.budgets import Balance
 from capneg_schemas.decision import Agreement, Decision, Rejected
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
 from capneg_schemas.grant import Claims, sign_proof
+from capneg_schemas.instances import split_address
 from capneg_schemas.signing import PrivateKey
 from capneg_schemas.wire import (
     AFTER,
@@ -176,7 +177,7 @@ class NegotiationCall:
     ) -> None:
         self._channel = channel
         self._provider = provider
-        self._holder = fields.get("delegate") or channel.name
+        self._holder = fields.get("delegate") or channel.address
         self._key = secrets.token_urlsafe(16)
         self._started = now_millis()
         self._within = max(1, int(within * 1000))
@@ -268,12 +269,12 @@ class NegotiationCall:
         return Grant(
             id=reply.id,
             provider=self._provider,
-            holder=self._holder,
+            holder=split_address(self._holder)[0],
             token=reply.token,
             decision=reply.decision,
             expires_at=reply.expires_at,
             cached=reply.cached,
-            _key=self._channel.key if self._holder == self._channel.name else None,
+            _key=self._channel.key if self._holder == self._channel.address else None,
             _origin=_Origin(self._channel),
         )
 

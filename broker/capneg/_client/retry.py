@@ -34,8 +34,8 @@ class NoAnswer(Unavailable):
 
 def may_pass(error: Error) -> bool:
     """Whether work in the background should wait it out. A caller is told of a wrong clock at once,
-    but a lease or a subscription has to outlast one."""
-    return isinstance(error, Unavailable) or error.code == "clock_skew"
+    but a lease or a subscription has to outlast one, and credentials that are renewed late."""
+    return isinstance(error, Unavailable) or error.code in ("clock_skew", "credentials_expired")
 
 
 class RetryBudget(TokenBucket):

@@ -1,7 +1,44 @@
 """Admit the instances of agents, renew them, and end them."""
 
+import asyncio
+import re
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Final
+
+from msgspec.structs import replace
+
+from capneg_ops.admin import nats_auth
+from capneg_ops.admin.changes import change
 from capneg_ops.admin.control import Control
-from capneg_schemas.credentials import AgentCredentials
+from capneg_ops.admin.users import end_users
+from capneg_schemas.credentials import AgentCredentials, BrokerIdentity, BusAccess
+from capneg_schemas.documents import agent_name
+from capneg_schemas.errors import Denied, InvalidInput, Unavailable
+from capneg_schemas.instances import (
+    LONGEST_CREDENTIALS,
+    MAX_INSTANCES,
+    Instance,
+    checked_address,
+    instance_id,
+)
+from capneg_schemas.records import BrokerKeys
+from capneg_schemas.signing import PublicKey
+from capneg_schemas.wire import SHARED_TOPICS
+from capneg_workers import (
+    CONFIG,
+    INSTANCES,
+    KEYS,
+    MAX_STALE_SECONDS,
+    Probes,
+    Store,
+    instance_key,
+    read_instances,
+    stream_of,
+)
+
+_LONGEST_SUBJECT: Final = 1024
 
 
 async def admit_instance(
@@ -18,11 +55,168 @@ async def admit_instance(
     """The same key is the same instance, which is then renewed.
 
     The caller has checked the token, and that its bearer holds both keys. The credentials have no
-    `private_key` and an empty `bus.seed`, which the instance fills in.
+    `private_key` and an empty `bus.seed`, which the instance fills in. Raises `Denied`, and
+    `Unavailable` while the agent has all the instances that it may.
     """
-    raise NotImplementedError
+    store, now = control.store, int(time.time())
+    new = Instance(
+        agent=agent_name(agent, "agent"),
+        id=instance_id(public_key),
+        public_key=public_key,
+        nats_user=nats_user,
+        trust=trust,
+        subject=subject,
+        expires_at=min(expires_at, now + LONGEST_CREDENTIALS),
+        only_provider=only_provider and agent_name(only_provider, "only_provider"),
+        joined_at=now,
+    )
+    _check_form(new)
+    if not await _is_enrolled(control, agent):
+        raise _not_enrolled(agent)
+    key = instance_key(agent, new.id)
+    held, _ = await store.load(INSTANCES, key, Instance)
+    if held is None or held.expires_at <= now:
+        await _check_room(store, agent, now)
+    await store.edit(INSTANCES, key, Instance, lambda old: _renewed(old, new) if old else new)
+    # Either a removal finds this entry, or it is seen here.
+    if not await _is_enrolled(control, agent):
+        await store.edit(INSTANCES, key, Instance, _ended)
+        raise _not_enrolled(agent)
+    return await _credentials(control, new)
 
 
 async def end_instances(control: Control, agent: str, *, trust: str | None = None) -> None:
     """All of the agent's, or those that one entry admitted, with their grants and NATS users."""
-    raise NotImplementedError
+    await _end(control, agent, lambda each: trust in (None, each.trust), "its holder was cut off")
+
+
+@change("instance.end", "responder")
+async def end_instance(control: Control, address: str, reason: str) -> tuple[list[str], bool]:
+    """Returns the ids of the grants that it held, and whether NATS has been told."""
+    agent, id_ = checked_address(address, "instance")
+    if id_ is None:
+        problem = "must be AGENT~ID, as `capneg instances list` shows it"
+        raise InvalidInput(problem, field="instance")
+    key = instance_key(agent, id_)
+    if (await control.store.load(INSTANCES, key, Instance))[0] is None:
+        raise InvalidInput(f"no instance of the last day is {address}", code="not_found")
+    return await _end(control, agent, lambda each: each.id == id_, reason)
+
+
+async def count_instances(store: Store) -> Counter[str]:
+    """By agent, those whose credentials have not ended. Their processes may have."""
+    return Counter(each.agent for each in await read_instances(store, live=True))
+
+
+def instance_permissions(instance: Instance) -> nats_auth.Permissions:
+    """As a holder it goes by its own address, and as a replica by its agent's name. The last token
+    of a call's subject tells the two apart, so it reaches nothing of another holder's."""
+    own, agent, provider = instance.address, instance.agent, instance.only_provider or "*"
+    publishes = [f"from.{own}.>", f"call.{provider}.{own}.>"]
+    hears = [f"to.{own}.>", f"call.{own}.{provider}.>", "all.>"]
+    if not instance.only_provider:
+        publishes += [f"call.*.{agent}.{tail}" for tail in ("welcome.*", "*.caller")]
+        hears += [f"call.{agent}.*.{tail}" for tail in ("hello", "*.replica")]
+        hears += [f"to.{agent}.{topic}" for topic in SHARED_TOPICS]
+    return {
+        "pub": {"allow": [f"capneg.*.{subject}" for subject in publishes]},
+        "sub": {"allow": [f"capneg.*.{subject}" for subject in hears]},
+    }
+
+
+def _check_form(instance: Instance) -> None:
+    try:
+        PublicKey(instance.public_key)
+    except ValueError:
+        raise InvalidInput("is not an Ed25519 key in base64url", field="public_key") from None
+    if not re.fullmatch(r"U[A-Z2-7]{55}", instance.nats_user):
+        raise InvalidInput("is not the public key of a NATS user", field="nats_user")
+    if len(instance.subject) > _LONGEST_SUBJECT:
+        raise InvalidInput(f"may have {_LONGEST_SUBJECT:,} characters", field="subject")
+    if instance.expires_at <= instance.joined_at:
+        raise InvalidInput("is in the past", field="expires_at")
+
+
+async def _is_enrolled(control: Control, agent: str) -> bool:
+    enrolment = await control.registry.enrolment(agent)
+    return enrolment is not None and enrolment.removed_at is None
+
+
+def _not_enrolled(agent: str) -> Denied:
+    return Denied(f"{agent} is not enrolled, or was removed", code="not_enrolled")
+
+
+async def _check_room(store: Store, agent: str, now: int) -> None:
+    """Those that are being admitted at this moment are not counted."""
+    live = await read_instances(store, agent, live=True)
+    if len(live) >= MAX_INSTANCES:
+        problem = (
+            f"{agent} has {MAX_INSTANCES:,} instances, and can have no more until the credentials "
+            "of one expire"
+        )
+        wait = min(each.expires_at for each in live) - now
+        raise Unavailable(problem, code="too_many_instances", retry_after=wait)
+
+
+def _renewed(held: Instance, new: Instance) -> Instance:
+    """Its earlier JWT still works, so the later end stands."""
+    if held.ended_at is not None:
+        raise Denied(f"{held.address} was cut off", code="instance_ended")
+    for field in ("public_key", "nats_user", "trust", "subject", "only_provider"):
+        if getattr(held, field) != getattr(new, field):
+            problem = f"a renewal cannot change the `{field}` of {held.address}: use a new key"
+            raise Denied(problem, code="instance_changed")
+    return replace(held, expires_at=max(held.expires_at, new.expires_at))
+
+
+def _ended(held: Instance | None) -> Instance | None:
+    return held and replace(held, ended_at=held.ended_at or int(time.time()))
+
+
+async def _credentials(control: Control, instance: Instance) -> AgentCredentials:
+    root = control.credentials
+    stored, _ = await control.store.load(CONFIG, KEYS, BrokerKeys)
+    keys = tuple(entry.key for entry in stored.keys) if stored else root.broker.keys
+    permissions = instance_permissions(instance)
+    jwt = nats_auth.user_jwt(
+        root, instance.address, instance.nats_user, permissions, instance.expires_at
+    )
+    return AgentCredentials(
+        instance.agent,
+        instance.public_key,
+        None,
+        BusAccess(root.agent_url or root.store.url, jwt, "", root.store.ca),
+        BrokerIdentity(root.broker.issuer, keys),
+        instance=instance.id,
+        expires_at=instance.expires_at,
+    )
+
+
+async def _end(
+    control: Control, agent: str, is_chosen: Callable[[Instance], bool], reason: str
+) -> tuple[list[str], bool]:
+    """Also for those that were ended before, by someone who may not have got to the end of this."""
+    store, ledger = control.store, control.ledger
+    ended: list[Instance] = []
+    for each in filter(is_chosen, await read_instances(store, agent)):
+        stored, _ = await store.edit(INSTANCES, instance_key(agent, each.id), Instance, _ended)
+        ended.append(stored or each)
+    ids, revoked = {each.id for each in ended}, set[str]()
+
+    async def revoke() -> None:
+        held = [record async for _, record in ledger.live_grants(agent) if record.instance in ids]
+        await ledger.revoke(held, "operator", reason)
+        revoked.update(record.id for record in held)
+
+    is_told = True
+    if ended:
+        await store.sync(stream_of(INSTANCES))
+        await revoke()
+        users = {each.nats_user: each.expires_at for each in ended if each.expires_at > time.time()}
+        is_told = not users or await end_users(store, users)
+        # Until then, a worker's cache may still have given them grants.
+        await asyncio.sleep(MAX_STALE_SECONDS)
+        await revoke()
+    probes = Probes(store, control.registry)
+    await probes.void_results_of(lambda each: each.agent == agent and is_chosen(each))
+    return sorted(revoked), is_told

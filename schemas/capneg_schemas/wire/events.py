@@ -25,7 +25,7 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """`time` and `expires_at` are Unix seconds. `cursor` resumes after this event.
 
     `epoch` is the store's, in which the grant was agreed or renewed. With a `confirmation_id`,
-    `expires_at` is that request's.
+    `expires_at` is that request's. `instance` is the requester's, if an instance holds the grant.
     """
 
     type: EventType
@@ -42,6 +42,7 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
     epoch: int = 0
     confirmation_id: str | None = None
     tool: str | None = None
+    instance: str | None = None
 
 
 class Cursor(NamedTuple):

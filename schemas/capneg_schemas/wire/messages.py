@@ -6,6 +6,7 @@ from msgspec import Meta, Raw, Struct
 
 from capneg_schemas.decision import Verified
 from capneg_schemas.documents import AGENT_NAME, MAX_NUMBER, Descriptor
+from capneg_schemas.instances import INSTANCE_ID, address_of
 
 VERSION: Final = 1
 
@@ -31,6 +32,7 @@ MAX_PROBE_SECONDS: Final = 30 * 86400
 MAX_PROBE_FAILURES: Final = 32
 MAX_KEPT_RESULTS: Final = 2
 ID: Final = "[0-9a-f]{32}"
+ADDRESS: Final = f"{AGENT_NAME}(?:~{INSTANCE_ID})?"
 
 Count = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
 Millis = Annotated[Count, Meta(description="Unix time in milliseconds.")]
@@ -41,6 +43,8 @@ Id = Annotated[str, Meta(pattern=f"^{ID}$", max_length=32)]
 Replica = Annotated[str, Meta(pattern=r"^[0-9A-Za-z_-]*$(?!\n)", max_length=32)]
 Key = Annotated[str, Meta(pattern=rf"^{ID}$(?!\n)", max_length=32)]
 Name = Annotated[str, Meta(pattern=rf"^{AGENT_NAME}$(?!\n)")]
+Address = Annotated[str, Meta(pattern=rf"^{ADDRESS}$(?!\n)")]
+InstanceId = Annotated[str, Meta(pattern=rf"^{INSTANCE_ID}$(?!\n)")]
 Reason = Annotated[str, Meta(max_length=MAX_REASON_LENGTH)]
 
 
@@ -53,7 +57,7 @@ class Header(Struct, frozen=True):
 
 
 class Message(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """From an agent to the broker, signed with the agent's key."""
+    """From an agent to the broker, signed with the agent's key or its `instance`'s."""
 
     v: Literal[1]
     broker: Short
@@ -61,12 +65,17 @@ class Message(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     nonce: Nonce
     sent: Millis
     deadline: Millis
+    instance: InstanceId | None = None
+
+    @property
+    def address(self) -> str:
+        return address_of(self.agent, self.instance)
 
 
 class Negotiate(Message, frozen=True, kw_only=True, tag="negotiate"):
     """Ask for a grant. A retry repeats every field that is listed here.
 
-    With `parent` and `delegate`, the grant is a part of the sender's, for another agent.
+    With `parent` and `delegate`, the grant is a part of the sender's, for that address.
     With `exchanges`, a grant that the sender provides, it is for serving that one's `skill`.
     `within` is how long after `started` a handshake may go on. `lease` is the first grant with a
     budget among those that led to `renews`, for a store that has lost that one.

@@ -1,13 +1,13 @@
 """NATS subjects and headers.
 
-An agent's name is one token of a subject, so permissions can confine it to its own. Headers are
-optional and unsigned, and only telemetry reads them.
+An agent's name, or an instance's address, is one token of a subject, so permissions can confine it
+to its own. Headers are optional and unsigned, and only telemetry reads them.
 """
 
 import re
 from typing import Final, Literal
 
-from capneg_schemas.documents import AGENT_NAME
+from capneg_schemas.wire.messages import ADDRESS
 
 QUEUE: Final = "capneg-workers"
 URGENT_QUEUE: Final = "capneg-workers-urgent"
@@ -20,8 +20,13 @@ Notification = Literal[
 """Tells an agent that there is something to ask for. A handshake's carries the query's `key`, and
 a confirmation's the id of the request. `bell.holder` tells a provider a new grant's holder."""
 Topic = Push | Notification
+SHARED_TOPICS: Final[tuple[Topic, ...]] = (
+    *("query", "approval", "revocations"),
+    *("bell.decision", "bell.change", "bell.confirmation", "bell.holder"),
+)
+"""What an instance hears under its agent's name, beside all that goes to its own address."""
 
-_FROM: Final = re.compile(rf"capneg\.v1\.from\.({AGENT_NAME})\.([a-z_]+)")
+_FROM: Final = re.compile(rf"capneg\.v1\.from\.({ADDRESS})\.([a-z_]+)")
 _INBOX_TAIL: Final = re.compile(r"(\.[\w-]{1,64}){1,3}", re.ASCII)
 
 TRACE_PARENT: Final = "traceparent"
@@ -36,7 +41,7 @@ def from_agent(agent: str, kind: str) -> str:
 
 
 def sender(subject: str) -> tuple[str, str] | None:
-    """The agent and the kind of message that a subject names."""
+    """The address and the kind of message that a subject names."""
     found = _FROM.fullmatch(subject)
     return (found[1], found[2]) if found else None
 

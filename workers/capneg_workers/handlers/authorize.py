@@ -15,6 +15,7 @@ from capneg_workers.store.budgets import Budgets
 from capneg_workers.store.cache import GrantIndex
 from capneg_workers.store.confirmations import Confirmations
 from capneg_workers.store.records import ANY
+from capneg_workers.store.registry import Member
 from capneg_workers.telemetry.metrics import Metrics
 
 _CACHE_BYTES: Final = 16 << 20
@@ -42,8 +43,8 @@ class AuthorizeHandler:
         self.metrics.count_authorization("allowed")
         return Done()
 
-    async def list_budgets(self, message: ListBudgets) -> BudgetList:
-        record = await self.contexts.live(await own_grant(self.grant_index, message))
+    async def list_budgets(self, message: ListBudgets, sender: Member) -> BudgetList:
+        record = await self.contexts.live(await own_grant(self.grant_index, message, sender))
         budgets, gaps = self.budgets, await self.budgets.gaps(record.digests.epoch)
         shares = await budgets.shares(record)
         return BudgetList(tuple([await budgets.balance(share, gaps) for share in shares]))

@@ -10,6 +10,7 @@ provider's one allowance, so it gains nothing by inventing callers.
 from collections import defaultdict
 from dataclasses import dataclass
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from capneg_schemas.documents import MAX_NUMBER
@@ -23,6 +24,7 @@ from capneg_workers.store.history import as_report
 from capneg_workers.store.jetstream import Store
 from capneg_workers.store.layout import CALL_SUBJECT
 from capneg_workers.store.logs import Log
+from capneg_workers.store.registry import Member
 from capneg_workers.telemetry.metrics import Metrics
 
 
@@ -33,12 +35,13 @@ class CallHandler:
     quotas: Quotas
     metrics: Metrics
 
-    async def report(self, message: Report, frame: bytes) -> Done:
-        whole = encode(CallBatch(message.agent, frame.decode()))
+    async def report(self, message: Report, sender: Member, frame: bytes) -> Done:
+        key = sender.key_text if sender.instance else UNSET
+        whole = encode(CallBatch(message.agent, frame.decode(), key))
         self.store.bus.check_size(whole, "the report")
         await self.store.vouch()
         await self.log.check_is_past_archive(self.store.epoch)
-        once = digest(encode([message.agent, message.key]))
+        once = digest(encode([message.address, message.key]))
         refunds: list[Refund] = []
         try:
             sizes = await self._charge(message, whole, refunds)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from capneg._clock import now_millis
 from capneg_schemas.encoding import decode_stored
+from capneg_schemas.instances import address_of
 from capneg_schemas.records import ConfirmationState, DecisionRecord, Notice
 from capneg_schemas.wire import Cursor, Event, EventPage, EventType, Follow
 from capneg_workers.store.confirmations import as_confirmation, confirmations_of
@@ -20,7 +21,7 @@ from capneg_workers.store.grants import Ledger, as_revocation, notices_of, revoc
 from capneg_workers.store.layout import CONFIRMATIONS, NOTICES, REVOCATIONS
 from capneg_workers.store.logs import Log
 from capneg_workers.store.records import ANY, decisions_of, sender_of
-from capneg_workers.store.registry import Registry
+from capneg_workers.store.registry import Member, Registry
 from capneg_workers.store.standing import wakes_of
 from capneg_workers.store.streams import EntryDecoder, StreamEntry
 
@@ -39,14 +40,34 @@ class _Source(NamedTuple):
     read: Callable[[StreamEntry], Awaitable[Event | None]]
 
 
+class _Reader(NamedTuple):
+    """An instance reads its agent's subjects, and is shown only a part of what is there."""
+
+    sender: Member
+    is_replica: bool
+
+    def sees(self, event: Event) -> bool:
+        sender = self.sender
+        if sender.only_provider and not (
+            event.provider == sender.only_provider and event.requester == sender.name
+        ):
+            return False
+        if event.grant_id is None or event.type == "rejected" or event.requester != sender.name:
+            return True
+        is_holder = address_of(event.requester, event.instance) == sender.address
+        # A gateway follows the renewals of the grants that it serves, its own agent's too.
+        is_served = event.provider == sender.name and self.is_replica
+        return is_holder or is_served
+
+
 @dataclass(frozen=True)
 class EventFeed:
     ledger: Ledger
     registry: Registry
 
-    async def follow(self, message: Follow) -> EventPage:
+    async def follow(self, message: Follow, sender: Member, *, is_replica: bool) -> EventPage:
         epoch = (await self.registry.epochs()).current
-        return replace(await self._follow(message), epoch=epoch)
+        return replace(await self._follow(message, _Reader(sender, is_replica)), epoch=epoch)
 
     async def cursor_at(self, millis: int, *, confirmations: bool = True) -> Cursor:
         logs = [source.log for source in await self._sources(ANY, confirmations)]
@@ -60,6 +81,7 @@ class EventFeed:
         *,
         decisions: bool = True,
         confirmations: bool = True,
+        reader: _Reader | None = None,
     ) -> EventPage:
         """The events of one agent, or of all."""
         confirmations = confirmations and decisions
@@ -68,7 +90,8 @@ class EventFeed:
         elif cursor.confirmation is None:
             place = await self.ledger.history.confirmations.last_before(cursor.time / 1000)
             cursor = cursor._replace(confirmation=place)
-        sources, began, start = await self._sources(agent, confirmations), now_millis(), str(cursor)
+        sources = await self._sources(agent, confirmations, reader)
+        began, start = now_millis(), str(cursor)
         places = await self._places(cursor, len(sources))
         sources = sources if decisions else sources[:2]
         pages = [
@@ -83,7 +106,8 @@ class EventFeed:
             if horizon and entry.time > horizon:
                 break
             places[number], time = entry.sequence - sources[number].log.origin, _millis(entry.time)
-            if event := await sources[number].read(entry):
+            event = await sources[number].read(entry)
+            if event and (reader is None or reader.sees(event)):
                 events.append(replace(event, cursor=str(_cursor(places, time, confirmations))))
         for number, page in enumerate(pages):
             origin = sources[number].log.origin
@@ -92,10 +116,10 @@ class EventFeed:
         end = _cursor(places, _millis(horizon) if horizon else began, confirmations)
         return EventPage(tuple(events), start, str(end), more=bool(horizon))
 
-    async def _follow(self, message: Follow) -> EventPage:
+    async def _follow(self, message: Follow, reader: _Reader) -> EventPage:
         if message.only == "live":
             pair = (message.holder, message.agent) if message.holder else (message.agent, ANY)
-            return await self._live(*pair)
+            return await self._live(*pair, reader)
         if message.after is None:
             # The same moment by this worker's clock, if earlier, as the agent's may be ahead.
             since = min(message.since, now_millis() - (message.sent - message.since))
@@ -107,6 +131,7 @@ class EventFeed:
             message.agent,
             decisions=message.only is None,
             confirmations=message.confirmations,
+            reader=reader,
         )
 
     async def _places(self, cursor: Cursor, count: int) -> list[int]:
@@ -120,14 +145,21 @@ class EventFeed:
             return [min(pair) for pair in zip(places, _places_of(then), strict=False)]
         return places
 
-    async def _sources(self, agent: str, confirmations: bool) -> list[_Source]:
+    async def _sources(
+        self, agent: str, confirmations: bool, reader: _Reader | None = None
+    ) -> list[_Source]:
         """Decisions are read last, so that a grant's revocation never comes before it."""
         history, pairs = self.ledger.history, dict.fromkeys([(agent, ANY), (ANY, agent)])
 
         async def of_decision(entry: StreamEntry) -> Event | None:
             if (record := await history.reader.read(entry)) is None:
                 return None
-            is_told = record.grant_id or agent in (ANY, sender_of(record))
+            # A refusal is for whoever asked, even if that was for a delegate.
+            asker = record.ancestors[-1] if record.ancestors and not record.skill else record
+            is_asker = (
+                asker.address == reader.sender.address if reader else agent == sender_of(record)
+            )
+            is_told = record.grant_id or agent == ANY or is_asker
             return _decided(record, complete=agent == ANY) if is_told else None
 
         asked = _Source(history.confirmations, [confirmations_of(*p) for p in pairs], _asked)
@@ -142,12 +174,13 @@ class EventFeed:
             ),
         ]
 
-    async def _live(self, holder: str, provider: str) -> EventPage:
+    async def _live(self, holder: str, provider: str, reader: _Reader) -> EventPage:
         revoked, events = await self.ledger.revoked(holder, provider), []
         async with aclosing(self.ledger.live_grants(holder, provider)) as grants:
             async for _, record in grants:
-                if record.id not in revoked:
-                    events.append(_decided(record, complete=False))
+                event = _decided(record, complete=False)
+                if record.id not in revoked and reader.sees(event):
+                    events.append(event)
                 if len(events) == _MOST_LIVE:
                     break
         return EventPage(tuple(events), "", "", more=False)
@@ -182,6 +215,7 @@ def _decided(record: DecisionRecord, *, complete: bool) -> Event:
         renews=record.renews,
         parent=record.ancestors[-1].grant_id if record.ancestors else None,
         epoch=record.digests.epoch,
+        instance=record.instance,
     )
 
 
@@ -196,6 +230,7 @@ async def _revoked(entry: StreamEntry) -> Event:
         expires_at=revocation.expires_at,
         cause=revocation.cause,
         reason=revocation.reason,
+        instance=revocation.instance,
     )
 
 
@@ -213,6 +248,7 @@ async def _asked(entry: StreamEntry) -> Event | None:
         expires_at=record.expires_at,
         confirmation_id=record.id,
         tool=record.tool,
+        instance=record.instance,
     )
 
 

@@ -7,6 +7,7 @@ from typing import Final
 from capneg._clock import now_millis
 from capneg_schemas.errors import Denied, Unavailable
 from capneg_schemas.frames import Voucher
+from capneg_schemas.instances import instance_id
 from capneg_schemas.records import Cause, DecisionRecord
 from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
@@ -59,47 +60,56 @@ class GrantHandler:
     async def serve(self, message: GrantMessage, sender: Member) -> Reply:
         match message:
             case Revoke():
-                return await self._revoke(message)
+                return await self._revoke(message, sender)
             case Load():
-                return await self._load(message)
+                return await self._load(message, sender)
             case Confirm():
                 return await self._confirm(message)
             case ListHolders():
                 return await self._list_holders(message, sender)
             case CheckGrant():
-                return await self._check(message)
+                return await self._check(message, sender)
             case ListKeys():
                 return KeySet(self._keys())
 
     async def _list_holders(self, message: ListHolders, sender: Member) -> HolderList:
         ends = await self.ledger.ends()
-        holders = await self.ledger.holders(sender.name, message.after, _MOST_HOLDERS)
-        voucher = Voucher(message.broker, sender.name, sender.key.text, now_millis())
+        is_live = self.revalidator.registry.live_instance
+        holders = await self.ledger.holders(sender.name, message.after, _MOST_HOLDERS, is_live)
+        voucher = Voucher(message.broker, sender.name, sender.key_text, now_millis())
         signed = self.keyring.identity.frame("voucher", voucher)
         return HolderList(tuple(holders), tuple(ends), signed.decode())
 
-    async def _check(self, message: CheckGrant) -> GrantStatus:
-        registry, record = self.revalidator.registry, await own_grant(self.grant_index, message)
-        provider = await registry.member(record.provider)
-        if not _live_keys(provider).issuperset(message.keys):
-            # A key may be newer than the cache, and the holder never trusts an ended one again.
-            provider = await registry.member(record.provider, fresh=True)
+    async def _check(self, message: CheckGrant, sender: Member) -> GrantStatus:
+        registry = self.revalidator.registry
+        record = await own_grant(self.grant_index, message, sender)
+        ended = await self._ended_keys(record.provider, set(message.keys))
         reason = None
         if revocation := await self.ledger.revocation_over(record):
             is_own = revocation.grant_id == record.id
             reason = revocation.reason if is_own else "a grant that it came from is revoked"
         elif record.digests.epoch < (await registry.epochs()).current:
             reason = "the broker's store went back in time after it was issued"
-        return GrantStatus(reason, tuple(set(message.keys) - _live_keys(provider)))
+        return GrantStatus(reason, tuple(ended))
+
+    async def _ended_keys(self, provider: str, keys: set[str]) -> set[str]:
+        registry = self.revalidator.registry
+        keys = keys - _live_keys(await registry.member(provider))
+        for key in list(keys):
+            member = await registry.live_instance(provider, instance_id(key))
+            if member and member.key_text == key and not member.only_provider:
+                keys.remove(key)
+        # A key may be newer than the cache, and the holder leaves a replica whose key has ended.
+        return keys and keys - _live_keys(await registry.member(provider, fresh=True))
 
     def _keys(self) -> tuple[str, ...]:
         return tuple(key.text for key in self.keyring.public)
 
-    async def _revoke(self, message: Revoke) -> Done:
-        record = await own_grant(self.grant_index, message)
+    async def _revoke(self, message: Revoke, sender: Member) -> Done:
+        record = await own_grant(self.grant_index, message, sender)
         cause: Cause = "provider" if message.agent == record.provider else "requester"
         reason = message.reason or f"revoked by {message.agent}"
-        new = await self.ledger.append_revocations([record], cause, reason, f"by {message.agent}")
+        new = await self.ledger.append_revocations([record], cause, reason, f"by {sender.address}")
         await self.notifier.announce(new)
         if record.decision.agreed and record.decision.agreed.skills:
             # The sweeper does this too, from the start of the audit, so a wrong hint is harmless.
@@ -108,8 +118,8 @@ class GrantHandler:
         await self.ledger.sync()
         return Done()
 
-    async def _load(self, message: Load) -> Loaded:
-        agreed = (await own_grant(self.grant_index, message)).decision.agreed
+    async def _load(self, message: Load, sender: Member) -> Loaded:
+        agreed = (await own_grant(self.grant_index, message, sender)).decision.agreed
         if agreed is None:
             raise _unknown(message)
         return Loaded(agreed)
@@ -154,24 +164,31 @@ class GrantHandler:
 def _live_keys(member: Member | None) -> set[str]:
     if member is None:
         return set()
-    return {member.key.text, *(key.text for key, end in member.earlier_keys if time.time() < end)}
+    earlier = {key.text for key, end in member.earlier_keys if time.time() < end}
+    return earlier | {member.key.text} if member.key else earlier
 
 
-async def own_grant(index: GrantIndex, message: _AboutAGrant) -> DecisionRecord:
-    """Another agent's grant is refused like one that does not exist."""
+async def own_grant(index: GrantIndex, message: _AboutAGrant, sender: Member) -> DecisionRecord:
+    """Another agent's or instance's grant is refused like one that does not exist."""
     name, grant_id = message.agent, message.grant_id
     record = await index.find(grant_id, (name, ANY), (ANY, name), (ANY, ANY, "delegated"))
-    if record is None or name not in _parties(record):
+    if record is None or not _is_party(record, message, sender):
         raise _unknown(message)
     return record
 
 
-def _parties(record: DecisionRecord) -> set[str]:
+def _is_party(record: DecisionRecord, message: _AboutAGrant, sender: Member) -> bool:
     """Delegators are parties too. The callers behind an exchanged grant may not see it."""
-    delegators = () if record.skill else record.ancestors
-    return {record.requester, record.provider, *(each.holder for each in delegators)}
+    holders = record.lineage[-1:] if record.skill else record.lineage
+    if any(each.address == sender.address for each in holders):
+        return True
+    if sender.name != record.provider or sender.only_provider:
+        return False
+    # Where an agent uses itself, an instance gets no more of a sibling's grant than a guard needs.
+    is_siblings = sender.instance and any(each.holder == sender.name for each in holders)
+    return not is_siblings or isinstance(message, Load)
 
 
 def _unknown(message: _AboutAGrant) -> Denied:
-    problem = f"{message.agent} is party to no live grant with the id {message.grant_id}"
+    problem = f"{message.address} is party to no live grant with the id {message.grant_id}"
     return Denied(problem, code="unknown_grant")

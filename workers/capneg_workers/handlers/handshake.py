@@ -14,6 +14,7 @@ from capneg_schemas.decision import Decision
 from capneg_schemas.documents import Descriptor
 from capneg_schemas.encoding import Canonical, digest, encode, plain
 from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.instances import split_address
 from capneg_schemas.wire import (
     AWAITED,
     Answer,
@@ -81,7 +82,7 @@ class HandshakeCoordinator:
         if isinstance(message, Answer):
             answer = await self.documents.read(message.descriptor, Descriptor, message.agent)
             engine.expand(answer.value, (await self.registry.policy()).value, "descriptor")
-            await self.handshakes.keep_answer(answer, held.asker)
+            await self.handshakes.keep_answer(answer, split_address(held.asker)[0])
             await self.handshakes.take(message.id, "advertise", held, answer_digest=answer.digest)
         elif not isinstance(message, Approve):
             refusal = "provider", message.reason
@@ -109,7 +110,7 @@ class _RequesterStep:
         self._answers, self._approves = _callbacks(context)
         # By this worker's clock, whatever the requester's says.
         deadline = now_millis() + message.started + message.within - message.sent
-        self._state = Handshake(message.agent, message.key, context.provider.name, deadline)
+        self._state = Handshake(message.address, message.key, context.provider.name, deadline)
 
     async def take(self) -> DecisionResult | Proposed:
         await self._open()
@@ -210,5 +211,5 @@ class _RequesterStep:
 
     def _refusal(self) -> DecisionResult:
         side, words = self._state.refusal or ("provider", "")
-        name = self._state.provider if side == "provider" else self._state.asker
+        name = self._state.provider if side == "provider" else self._message.agent
         return DecisionResult(verdicts.refused_by(side, name, words), refusal=(side, words))

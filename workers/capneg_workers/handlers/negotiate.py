@@ -54,6 +54,7 @@ from capneg_workers.handlers.handshake import (
 from capneg_workers.services import verdicts
 from capneg_workers.services.context import ContextLoader, RequestContext
 from capneg_workers.services.decisions import DecisionResult, DecisionService
+from capneg_workers.services.instances import HOLDER_GONE
 from capneg_workers.services.notifier import Notifier
 from capneg_workers.services.rate_limits import RateLimiter
 from capneg_workers.services.revalidation import Revalidator
@@ -195,6 +196,7 @@ class NegotiateHandler:
         verdict = result.verdict.at(now // 1000)
         agreed = verdict.decision.agreed
         descriptor = result.descriptor.digest if result.descriptor else None
+        instance = context.holder.instance if context.holder else None
         return DecisionRecord(
             id=record_id,
             time=now,
@@ -203,7 +205,7 @@ class NegotiateHandler:
             outcome=verdict.decision.outcome,
             grant_id=record_id if agreed else None,
             expires_at=now // 1000 + agreed.ttl_seconds if agreed else None,
-            requester_key=context.holder.key.text if context.holder else "",
+            requester_key=context.holder.key_text if context.holder else "",
             requester_labels=dict(context.requester.labels),
             provider_labels=dict(context.provider.labels),
             request=Raw(context.request.json),
@@ -220,15 +222,18 @@ class NegotiateHandler:
             renews=message.renews,
             skill=context.rules.exchange_context.skill if context.rules.exchange_context else None,
             circumstances=_circumstances(context, result),
+            instance=instance.id if instance else None,
+            subject=instance.subject if instance else None,
+            trust=instance.trust if instance else None,
         )
 
     async def _announce(self, record: DecisionRecord, position: int, sender: Member) -> None:
         """Index a grant, and tell the agents concerned that they have a new event."""
-        agents = [sender.name]
+        agents = [sender.address]
         if record.grant_id:
             await self.grant_index.add(record, position)
-            agents += record.requester, record.provider
-            await self.notifier.notify("bell.holder", record.provider, about=record.requester)
+            agents += record.address, record.provider
+            await self.notifier.notify("bell.holder", record.provider, about=record.address)
         await self.notifier.notify("bell.decision", *agents)
 
     async def _is_still_valid(
@@ -236,8 +241,17 @@ class NegotiateHandler:
     ) -> bool:
         is_current = not (is_repeat or record.ancestors) and await self.contexts.is_current(context)
         is_valid = is_current or await self.revalidator.revalidate(record)
+        # Whoever ends an instance looks for its grants once no cache can still have it as live.
+        if is_valid and record.instance:
+            is_valid = await self._has_holder(record, record.instance)
         # The key that the record names may have been retired meanwhile.
         return is_valid and self.keyring.by_kid(record.kid) is not None
+
+    async def _has_holder(self, record: DecisionRecord, instance: str) -> bool:
+        if await self.contexts.registry.live_instance(record.requester, instance):
+            return True
+        await self.revalidator.revoke([(record, HOLDER_GONE)])
+        return False
 
     def _sign(self, record: DecisionRecord, found: Verdict) -> Decided:
         key, verdict = self.keyring.by_kid(record.kid), Verdict(record.decision, record.disclosed)
@@ -249,8 +263,9 @@ class NegotiateHandler:
 
 
 def _record_id(message: Negotiate, context: RequestContext) -> str:
-    """The same for every retry on every worker. No other agent can produce it."""
-    parts = [message.agent, message.provider, context.request.digest, message.key, message.started]
+    """The same for every retry on every worker. No other agent or instance can produce it."""
+    parts: list[str | int] = [message.address, message.provider, context.request.digest]
+    parts += message.key, message.started
     parts += [message.parent, message.delegate] if message.parent and message.delegate else []
     parts += ["exchange", message.exchanges, message.skill or ""] if message.exchanges else []
     parts += ["epoch", context.epoch] if context.epoch else []

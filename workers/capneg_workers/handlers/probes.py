@@ -90,7 +90,7 @@ class ProbeHandler:
             failed_until=last.failed_until,
             probed_until=last.probed_until,
             probed=last.probed,
-            is_own=last.key == sender.key.text,
+            is_own=last.is_by(sender),
         )
 
     async def _context(self, sender: Member, provider: str) -> RequestContext:
@@ -116,7 +116,7 @@ class ProbeHandler:
             if not 0 <= end <= message.sent // 1000 + MAX_PROBE_SECONDS:
                 problem = f"must be within {MAX_PROBE_SECONDS // 86400} days from now"
                 raise InvalidInput(problem, field=field)
-        await self.probes.record(message, frame, sender.key)
+        await self.probes.record(message, frame, sender)
         return Done()
 
     async def _check_prober(self, message: Inspect | RecordProbe) -> None:
@@ -127,8 +127,8 @@ class ProbeHandler:
     async def _report(self, message: ReportMiss, sender: Member) -> Done:
         pair = message.agent, message.provider
         record = await self.grant_index.find(message.grant_id, pair)
-        if record is None or (record.requester, record.provider) != pair:
-            problem = f"{message.agent} holds no live grant with the id {message.grant_id}"
+        if record is None or (record.address, record.provider) != (sender.address, pair[1]):
+            problem = f"{sender.address} holds no live grant with the id {message.grant_id}"
             raise Denied(problem, code="not_holder")
         agreed = (await self.contexts.live(record)).decision.agreed
         if message.cause != "not_served":

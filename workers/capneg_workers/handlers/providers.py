@@ -42,7 +42,7 @@ from capneg_workers.store.presence import (
     Presence,
     index_mark,
 )
-from capneg_workers.store.registry import Registry
+from capneg_workers.store.registry import Member, Registry
 
 _FIELDS: Final = ("heard", "indexed")
 
@@ -70,6 +70,14 @@ class ProviderHandler:
                 return await self._heartbeat(message, frame)
             case Withdraw():
                 return await self._withdraw(message)
+
+    async def is_replica(self, sender: Member) -> bool:
+        """Whoever has the agent's enrolled key counts as one. An instance must be advertising."""
+        if sender.instance is None:
+            return True
+        listing = await self.offers.listing(sender.name)
+        replicas = listing.roster.replicas.values() if listing else ()
+        return any(each.instance == sender.instance.id for each in replicas)
 
     async def _advertise(self, message: Advertise, frame: bytes) -> Standing:
         descriptor = await self.documents.read(message.descriptor, Descriptor, message.agent)
@@ -102,6 +110,7 @@ class ProviderHandler:
             message.answers,
             message.approves,
             descriptor.value.standing or 0,
+            message.instance,
         )
         try:
             is_late = not await self.presence.take_in_order(message)

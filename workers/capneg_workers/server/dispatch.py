@@ -9,6 +9,7 @@ from capneg._clock import now_millis
 from capneg._token_bucket import TokenBucket
 from capneg_schemas import wire
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
+from capneg_schemas.instances import address_of
 from capneg_schemas.wire import AFTER, AnyMessage, Failed, Reply
 from capneg_workers.handlers.authorize import AuthorizeHandler
 from capneg_workers.handlers.calls import CallHandler
@@ -39,6 +40,10 @@ _ORDINARY_FAILURES: Final = frozenset(
 _UNLOGGED: Final = _ORDINARY_FAILURES | {"worker_clock"}
 """The monitor of the clock logs for itself."""
 _AUDIT_FULL_SECONDS: Final = 5
+_OF_A_HOLDER: Final = (
+    *(wire.GiveUp, wire.Follow, wire.Revoke),
+    *(wire.Load, wire.CheckGrant, wire.ListBudgets, wire.ListKeys),
+)
 
 _log = logging.getLogger("capneg.worker")
 
@@ -73,6 +78,8 @@ class Dispatcher:
             if incoming.kind in _NEEDING_THE_AUDIT:
                 self.store_breaker.check()
             sender, message = await self._authenticate(incoming, waited)
+            if sender.only_provider:
+                _check_confinement(message, sender.address, sender.only_provider)
             after = self._retry_cause(incoming.headers.get(AFTER))
             attempt = Attempt(labels.peer_type(sender.labels), arrived, after)
             reply = await self._handle(message, incoming, sender, attempt)
@@ -98,16 +105,29 @@ class Dispatcher:
     async def _authenticate(
         self, incoming: IncomingMessage, waited: float
     ) -> tuple[Member, AnyMessage]:
-        sender = await self.registry.member(incoming.agent)
+        if incoming.instance:
+            sender = await self.registry.live_instance(incoming.agent, incoming.instance)
+        else:
+            sender = await self.registry.member(incoming.agent)
         self._check_own_clock(incoming, waited)
         try:
             if sender is None:
-                raise InvalidInput(f"{incoming.agent} is not enrolled", code="unauthenticated")
+                raise await self._why_unknown(incoming)
             # Time in the worker's own queue is no sign of a wrong clock.
             return authenticate(incoming, sender, self.issuer, now_millis() - int(waited * 1000))
         except InvalidInput as error:
             self.metrics.count_bad_message(error.code)
             raise
+
+    async def _why_unknown(self, incoming: IncomingMessage) -> InvalidInput:
+        agent, id_ = incoming.agent, incoming.instance
+        known = await self.registry.instance(agent, id_) if id_ else None
+        if not (known and known.instance):
+            return InvalidInput(f"{address_of(agent, id_)} is not enrolled", code="unauthenticated")
+        if known.instance.ended_at is not None:
+            return InvalidInput(f"{known.address} was cut off", code="unauthenticated")
+        problem = f"the credentials of {known.address} have expired, and were not renewed"
+        return InvalidInput(problem, code="credentials_expired")
 
     async def _handle(
         self, message: AnyMessage, incoming: IncomingMessage, sender: Member, attempt: Attempt
@@ -130,13 +150,14 @@ class Dispatcher:
             case _ if isinstance(message, wire.Find | wire.ProbeMessage):
                 return await self.discovery.serve(message, sender, incoming.frame)
             case wire.Follow():
-                return await self.events.follow(message)
+                is_replica = await self.providers.is_replica(sender)
+                return await self.events.follow(message, sender, is_replica=is_replica)
             case wire.Authorize():
                 return await self.authorizations.authorize(message)
             case wire.ListBudgets():
-                return await self.authorizations.list_budgets(message)
+                return await self.authorizations.list_budgets(message, sender)
             case wire.Report():
-                return await self.calls.report(message, incoming.frame)
+                return await self.calls.report(message, sender, incoming.frame)
             case _ if isinstance(message, wire.OwnershipMessage):
                 return await self.ownership.serve(message)
             case _:
@@ -167,3 +188,13 @@ class Dispatcher:
             time.monotonic() < self._audit_full_until or (self.metrics.audit_fill or 0) >= FULL_AT
         )
         return "audit_full" if claimed == "store_unavailable" and is_full else claimed
+
+
+def _check_confinement(message: AnyMessage, sender: str, provider: str) -> None:
+    """The handlers of the kinds that pass give such an instance only its own grants."""
+    if isinstance(message, wire.Negotiate):
+        is_allowed = message.provider == provider and not (message.parent or message.exchanges)
+    else:
+        is_allowed = isinstance(message, _OF_A_HOLDER)
+    if not is_allowed:
+        raise Denied(f"{sender} may only hold grants of {provider}'s", code="confined")

@@ -13,6 +13,7 @@ import msgspec
 
 from capneg_schemas.encoding import UNREADABLE
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.instances import address_of
 from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
     MAX_BUNDLE_BYTES,
@@ -47,12 +48,13 @@ _LONGEST: Final = MAX_TIMEOUT_SECONDS * 1000
 
 
 class IncomingMessage(msgspec.Struct, frozen=True):
-    """Not yet authenticated. `agent` and `kind` come from its subject.
+    """Not yet authenticated. `agent`, `instance` and `kind` come from its subject.
 
     A member of a bundle has a `place` there, and no `frame` of its own.
     """
 
     agent: str
+    instance: str | None
     kind: str
     reply: str
     frame: bytes
@@ -64,7 +66,7 @@ class IncomingMessage(msgspec.Struct, frozen=True):
     @property
     def identity(self) -> tuple[str, bytes]:
         """The same for every copy of it: the sender, and enough of the signature."""
-        return self.agent, self.frame[:32]
+        return address_of(self.agent, self.instance), self.frame[:32]
 
 
 class OpenBundle:
@@ -105,8 +107,9 @@ def unbundled(whole: IncomingMessage) -> list[IncomingMessage]:
     except UNREADABLE:
         return [whole]
     bundle = OpenBundle(whole, len(bodies))
+    sender = whole.agent, whole.instance
     return [
-        IncomingMessage(whole.agent, "negotiate", whole.reply, b"", bytes(body), {}, bundle, place)
+        IncomingMessage(*sender, "negotiate", whole.reply, b"", bytes(body), {}, bundle, place)
         for place, body in enumerate(bodies)
     ]
 
@@ -142,7 +145,7 @@ def authenticate(
     if incoming.bundle:
         sender = _signer_of(incoming.bundle, sender, issuer, now)
     elif (key := sender.key_that_signed(incoming.frame)) is None:
-        problem = f"the message is not signed with the key that {sender.name} was enrolled with"
+        problem = f"the message is not signed with the key that {sender.address} was enrolled with"
         raise InvalidInput(problem, code="unauthenticated")
     elif key is not sender.key:
         sender = sender._replace(key=key)
@@ -153,8 +156,8 @@ def authenticate(
             problem = f"this broker speaks only version {VERSION}"
             raise InvalidInput(problem, field="v", code="unsupported_version") from None
         raise InvalidInput(str(error)[:200], source="message", code="malformed") from None
-    if message.agent != sender.name:
-        problem = f"is {message.agent!r}, but the message comes from {sender.name!r}"
+    if message.agent != sender.name or message.instance != incoming.instance:
+        problem = f"is {message.address!r}, but the message comes from {sender.address!r}"
         raise InvalidInput(problem, field="agent", code="wrong_agent")
     if message.broker != issuer:
         raise InvalidInput(f"this broker is {issuer}", field="broker", code="malformed")
@@ -165,7 +168,7 @@ def authenticate(
 
 
 def _signer_of(bundle: OpenBundle, sender: Member, issuer: str, now: int) -> Member:
-    if bundle.checked is None or bundle.checked[0] is not sender:
+    if bundle.checked is None or bundle.checked[0] != sender:
         try:
             bundle.checked = sender, authenticate(bundle.whole, sender, issuer, now)[0]
         except InvalidInput as error:

@@ -4,7 +4,8 @@ Each group of messages has a lane with its own slots and its own queue, so a flo
 delays no revocation. Within a lane, agents take turns, and each may hold only some of the slots.
 
 All of this goes by the subject, before any signature is checked. NATS lets an agent publish only
-under its own name, and a message whose type differs from its subject is refused later.
+under its own name, and a message whose type differs from its subject is refused later. An agent's
+instances share its turns.
 """
 
 import asyncio
@@ -19,6 +20,7 @@ from nats.aio.msg import Msg
 
 from capneg._tasks import end
 from capneg_schemas import wire
+from capneg_schemas.instances import split_address
 from capneg_schemas.signing import body_of
 from capneg_schemas.wire import AFTER, MAX_TRACE_STATE, TRACE_PARENT, TRACE_STATE, Failed
 from capneg_workers.server.dispatch import Dispatcher
@@ -79,8 +81,8 @@ class Intake:
 
     async def accept(self, message: Msg) -> None:
         """The callback of the worker's subscriptions. It does not wait for the handler."""
-        agent, kind = wire.sender(message.subject) or ("", "")
-        if not agent or (message.reply and not wire.is_in_inbox(agent, message.reply)):
+        address, kind = wire.sender(message.subject) or ("", "")
+        if not address or (message.reply and not wire.is_in_inbox(address, message.reply)):
             self._metrics.count_bad_message("bad_subject")
             return
         frame, given = message.data, message.headers or {}
@@ -88,7 +90,10 @@ class Intake:
         headers = {
             name: given[name][: MAX_TRACE_STATE + 1] for name in _HEADERS_READ if name in given
         }
-        whole = IncomingMessage(agent, kind, message.reply, frame, body_of(frame), headers)
+        agent, instance = split_address(address)
+        whole = IncomingMessage(
+            agent, instance, kind, message.reply, frame, body_of(frame), headers
+        )
         if self._replier.expect(whole):
             for incoming in unbundled(whole) if kind == "bundle" else (whole,):
                 await self._enqueue(incoming)

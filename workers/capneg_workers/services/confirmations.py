@@ -40,7 +40,7 @@ class ConfirmationMonitor:
             if is_answer := record.state in ("confirmed", "refused"):
                 over.append(record)
             if record.is_announced and record.time > now_millis() - _NEWS_MILLIS:
-                await self.notifier.notify("bell.decision", record.holder, record.provider)
+                await self.notifier.notify("bell.decision", record.address, record.provider)
                 if is_answer:
                     await self.notifier.notify(
                         "bell.confirmation", record.provider, about=record.id

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from capneg._nats import Bus
 from capneg_schemas import wire
+from capneg_schemas.instances import address_of
 from capneg_schemas.records import Revocation
 from capneg_schemas.wire import Header, Message, Reply, RevocationNews, Revoked
 from capneg_workers.store.keys import Keyring
@@ -53,7 +54,7 @@ class Notifier:
         await self.send(wire.to_agent(agent, topic), self.sign(news))
 
     async def notify(self, topic: wire.Notification, *agents: str, about: str = "") -> None:
-        """Tell the agents that there is something to ask for. The protocol calls this a bell."""
+        """Tell agents or instances that there is something to ask for: a bell, in the protocol."""
         for agent in dict.fromkeys(agents):
             await self.send(wire.to_agent(agent, topic), about.encode())
 
@@ -69,4 +70,5 @@ class Notifier:
                     provider, "revocations", RevocationNews(tuple(map(as_revoked, batch)))
                 )
             self._metrics.record_revocations("pushed", all_of_them)
-            await self.notify("bell.change", provider, *(each.requester for each in all_of_them))
+            holders = (address_of(each.requester, each.instance) for each in all_of_them)
+            await self.notify("bell.change", provider, *holders)

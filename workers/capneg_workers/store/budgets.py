@@ -127,7 +127,7 @@ class Budgets:
                 continue
             grant = record.lineage[-1 - budget.inherited]
             provider = record.requester if record.skill and budget.inherited else record.provider
-            member = await self._leases.of(grant.holder, provider, grant.grant_id)
+            member = await self._leases.of(grant.address, provider, grant.grant_id)
             is_renewal = member.lease != grant.grant_id
             found.append(Share(budget, grant.holder, provider, member, is_renewal))
         return found

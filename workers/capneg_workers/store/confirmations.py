@@ -106,7 +106,7 @@ class Confirmations:
         """Use up the call's confirmation, or raise `Denied`. An error inside gives it back."""
         arguments, context = read_arguments(call.arguments or "{}"), read_arguments(call.context)
         holders = tuple(each.holder for each in grant.lineage)
-        now = now_millis()
+        callers, now = (*holders[:-1], grant.address), now_millis()
         request = Confirmation(
             id=secrets.token_hex(16),
             state="requested",
@@ -114,12 +114,13 @@ class Confirmations:
             holder=grant.requester,
             provider=grant.provider,
             tool=call.tool,
-            digest=call_digest(holders, grant.provider, call.tool, arguments, context),
+            digest=call_digest(callers, grant.provider, call.tool, arguments, context),
             grant_id=grant.id,
             requested_at=now // 1000,
             expires_at=now // 1000 + await self._lifetime(grant),
             epoch=grant.digests.epoch,
             on_behalf_of=holders[:-1],
+            instance=grant.instance,
         )
 
         async def release() -> Confirmation | None:
@@ -180,7 +181,7 @@ class Confirmations:
         for each in requests:
             stored, _ = await self._store.load(ARGUMENTS, each.id, StoredArguments)
             texts = (stored.json, stored.context) if stored else ("", "")
-            if call_digest(each.holders, each.provider, each.tool, *texts) == each.digest:
+            if call_digest(each.callers, each.provider, each.tool, *texts) == each.digest:
                 found.append(Waiting(each, *texts))
         return found
 

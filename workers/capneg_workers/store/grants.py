@@ -8,7 +8,7 @@ afterwards, misses none. Their subjects have no id, as NATS 2.9 tries a wildcard
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
 from typing import Final
 
@@ -20,6 +20,7 @@ from capneg._clock import now_millis
 from capneg_schemas.compact import CompactRecord, without_documents
 from capneg_schemas.encoding import decode_stored, encode
 from capneg_schemas.errors import Error, InvalidInput
+from capneg_schemas.instances import address_of
 from capneg_schemas.records import Cause, DecisionRecord, Notice, Revocation
 from capneg_workers.store.documents import read_document_bytes
 from capneg_workers.store.history import History
@@ -145,20 +146,35 @@ class Ledger:
                     if record and only in ("", record.id):
                         yield entry.sequence, record
 
-    async def holders(self, provider: str, after: Sequence[int], most: int) -> set[str]:
-        """Of its grants that have not expired, revoked or not. `after` is as for `live_grants`."""
+    async def holders(
+        self,
+        provider: str,
+        after: Sequence[int],
+        most: int,
+        is_live: Callable[[str, str], Awaitable[object]],
+    ) -> set[str]:
+        """The addresses that hold its unexpired grants, revoked or not. `after` is as for
+        `live_grants`. `is_live` judges instances, or those that are gone would crowd others out."""
+        judged: set[str] = set()
         found: set[str] = set()
         subjects: set[str] = set()
         entries = self._entries((ANY, provider, ANY), by_partition(after), math.inf)
         async with aclosing(entries):
             async for entry in entries:
-                # A subject names its holder, so one live grant on it is enough.
-                signed = None if entry.subject in subjects else self.decoder.read(entry)
-                if signed and may_be_honoured(signed.expires_at, math.inf):
+                # A subject names the agent, so one live grant on it is enough, but for instances.
+                is_known = entry.subject in subjects and b'"instance"' not in entry.data
+                signed = None if is_known else self.decoder.read(entry)
+                if not (signed and may_be_honoured(signed.expires_at, math.inf)):
+                    continue
+                if not signed.instance:
                     subjects.add(entry.subject)
                     found.add(signed.requester)
-                    if len(found) == most:
-                        break
+                elif (address := address_of(signed.requester, signed.instance)) not in judged:
+                    judged.add(address)
+                    if await is_live(signed.requester, signed.instance):
+                        found.add(address)
+                if len(found) == most:
+                    break
         return found
 
     async def grant_at(self, position: int) -> DecisionRecord | None:
@@ -274,6 +290,7 @@ class Ledger:
                     cause=cause,
                     reason=reason,
                     detail=detail,
+                    instance=record.instance,
                 )
                 span = span_of(record.lifetime)
                 subject = revocations_of(record.requester, record.provider, span, record.id)

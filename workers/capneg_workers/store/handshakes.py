@@ -15,6 +15,7 @@ from capneg._clock import now_millis
 from capneg_schemas.documents import Descriptor
 from capneg_schemas.encoding import Canonical, encode
 from capneg_schemas.errors import Unavailable
+from capneg_schemas.instances import split_address
 from capneg_schemas.records import Side
 from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
@@ -73,7 +74,7 @@ return math.min(math.max(1, redis.call('PTTL', KEYS[2])), {_REST_MILLIS})
 
 
 class Handshake(Struct, frozen=True, omit_defaults=True):
-    """`asker` sent the query, with that `key`. `deadline` is in Unix milliseconds."""
+    """The address `asker` sent the query, with that `key`. `deadline` is in Unix milliseconds."""
 
     asker: str
     key: str
@@ -128,7 +129,9 @@ class HandshakeStore:
             if phase is None or now_millis() > current.deadline:
                 return current
             if held is None:
-                await self._charge(Account(start.asker, "handshakes"), _HANDSHAKE_BYTES)
+                await self._charge(
+                    Account(split_address(start.asker)[0], "handshakes"), _HANDSHAKE_BYTES
+                )
             moved = replace(current, phase=phase, **fields)
             arguments = sealed, self._keyring.seal(key, encode(moved)), _KEPT_SECONDS
             if await self._redis.call("EVAL", _COMPARE_AND_SET, 1, key, *arguments):

@@ -1,7 +1,7 @@
 """Which lease a grant belongs to, for the budgets without `per`. Tokens and records do not say.
 
-A lease is named by the id of its first grant. Every key begins with the holder and the provider, so
-a `renews` or `lease` that names somebody else's grant leads to none of their budgets.
+A lease is named by the id of its first grant. Every key begins with the holder's address and the
+provider, so a `renews` or `lease` that names somebody else's grant leads to none of their budgets.
 """
 
 from typing import Final
@@ -35,11 +35,11 @@ class Leases:
 
     async def of(self, holder: str, provider: str, grant_id: str) -> Membership:
         """For a grant that exists: its entry is stored before its record, and never changes."""
-        return await self._memberships.get(f"{holder}.{provider}.{grant_id}")
+        return await self._memberships.get(f"{_pair(holder, provider)}.{grant_id}")
 
     async def add(self, record: DecisionRecord, renews: str, lease: str | None) -> Membership:
         """`renews` may have expired long ago. If its entry is lost, that of `lease` stands in."""
-        pair = f"{record.requester}.{record.provider}"
+        pair = _pair(record.address, record.provider)
         earlier, _ = await self._store.load(LEASES, f"{pair}.{renews}", Membership)
         earlier = earlier or await self._read(f"{pair}.{lease or renews}")
         is_old = record.time - started_of(renews) > (LEASE_SECONDS - REFRESH_SECONDS) * 1000
@@ -52,3 +52,8 @@ class Leases:
     async def _read(self, key: str) -> Membership:
         entry, _ = await self._store.load(LEASES, key, Membership)
         return entry or Membership(key.rpartition(".")[2])
+
+
+def _pair(holder: str, provider: str) -> str:
+    """A bucket's key cannot have a tilde."""
+    return f"{holder.replace('~', '=')}.{provider}"

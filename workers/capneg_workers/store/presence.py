@@ -26,6 +26,7 @@ from capneg_schemas import wire
 from capneg_schemas.documents import Descriptor, Requirements, plain_feature
 from capneg_schemas.encoding import UNREADABLE
 from capneg_schemas.errors import Unavailable
+from capneg_schemas.instances import split_address
 from capneg_schemas.records import Roster
 from capneg_schemas.signing import body_of
 from capneg_schemas.wire import (
@@ -40,7 +41,7 @@ from capneg_schemas.wire import (
 from capneg_workers.store.accounts import Account, Charge
 from capneg_workers.store.offers import MAX_REPLICAS, Replicas
 from capneg_workers.store.redis import KEY_PREFIX, Command, RedisStore, as_number
-from capneg_workers.store.registry import Member
+from capneg_workers.store.registry import Member, Registry
 
 # Long after a replica has fallen silent, so that its successor can drop it from the roster at once.
 _KEPT_SECONDS: Final = 86400
@@ -134,30 +135,44 @@ class Presence:
         later = await self._redis.call("EVAL", _ORDER, 1, key, *arguments)
         return all(as_number(generation) < message.generation for generation in later)
 
-    def is_present(
-        self, provider: Member, roster: Roster, heartbeats: Heartbeats, now: int
+    async def is_present(
+        self, provider: Member, roster: Roster, heartbeats: Heartbeats, now: int, registry: Registry
     ) -> bool:
         for replica, advertisement in roster.replicas.items():
             silent_since = now - advertisement.lifetime * 1000
             if heartbeats.heard(replica) >= silent_since:
-                message = self._signed_by(provider, heartbeats.get("frame"))
+                message = await self._signed_by(provider, heartbeats.get("frame"), registry)
                 if message and message.sent >= silent_since - CLOCK_SKEW_SECONDS * 1000:
                     return True
         return False
 
-    def _signed_by(self, provider: Member, frame: bytes) -> _SignOfLife | None:
-        if known := self._verified.get((provider.key.text, frame)):
+    async def _signed_by(
+        self, provider: Member, frame: bytes, registry: Registry
+    ) -> _SignOfLife | None:
+        if known := self._verified.get((provider.key_text, frame)):
             message = known[0]
         else:
-            if provider.key_that_signed(frame) is None:
-                return None
             try:
                 message = _DECODER.decode(body_of(frame))
             except UNREADABLE:
                 return None
+            signer = await _signer_of(message, provider, registry)
+            if signer is None or signer.key_that_signed(frame) is None:
+                return None
             with contextlib.suppress(ValueError):  # It is larger than the whole cache.
-                self._verified[provider.key.text, frame] = message, 512 + 2 * len(frame)
+                self._verified[provider.key_text, frame] = message, 512 + 2 * len(frame)
         return message if (message.agent, message.broker) == (provider.name, self._issuer) else None
+
+
+async def _signer_of(message: _SignOfLife, provider: Member, registry: Registry) -> Member | None:
+    """The last frame stands for all the replicas, so it still counts once its sender has gone."""
+    if message.instance is None:
+        return provider
+    member = await registry.instance(provider.name, message.instance)
+    if not (member and member.instance) or member.only_provider:
+        return None
+    end = member.instance.ended_at or member.instance.expires_at
+    return member if message.sent / 1000 < end + CLOCK_SKEW_SECONDS else None
 
 
 def _key(name: str) -> str:
@@ -226,7 +241,7 @@ class HeartbeatMonitor:
         if now - self._rotated_at > 2 * PRESENCE_SECONDS:
             self._recent, self._earlier, self._rotated_at = defaultdict(dict), self._recent, now
         if sender := wire.sender(message.subject):
-            heard = self._recent[sender[0]]
+            heard = self._recent[split_address(sender[0])[0]]
             has_room = replica in heard or len(heard) < 2 * MAX_REPLICAS
             heard[replica if has_room else _EVERY_REPLICA] = now
 

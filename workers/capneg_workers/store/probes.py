@@ -5,6 +5,7 @@ is still the prober's. It verifies only in the epoch in which it was recorded: a
 gone back may have lost a later probe that failed.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
@@ -15,6 +16,7 @@ from capneg_schemas.decision import Verified
 from capneg_schemas.documents import Policy
 from capneg_schemas.encoding import UNREADABLE
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.instances import Instance
 from capneg_schemas.records import ProbeRecord
 from capneg_schemas.signing import PublicKey, body_of
 from capneg_schemas.wire import RecordProbe
@@ -38,6 +40,13 @@ class ProbeResult(NamedTuple):
     key: str = ""
     epoch: int = 0
     is_void_by_policy: bool = False
+    is_by_instance: bool = False
+
+    def is_by(self, prober: Member) -> bool:
+        """A prober that is restarted is a new instance, and goes on from the last one's result."""
+        if prober.instance:
+            return self.is_by_instance and self.prober == prober.name
+        return self.key == prober.key_text
 
     def at(self, second: int) -> Verified:
         """What is verified then. Once all has expired, it is what did so last."""
@@ -71,7 +80,7 @@ class Probes:
             return ProbeResult()
         if not _names_prober(policy, prober, await registry.member(provider)):
             return ProbeResult(is_void_by_policy=True)
-        if found.key != prober.key.text:
+        if not found.is_by_instance and found.key != prober.key_text:
             ends = {key.text: end for key, end in prober.earlier_keys}
             if found.key not in ends:
                 return ProbeResult()
@@ -90,10 +99,23 @@ class Probes:
                     lambda held: held and replace(held, rotations=held.rotations + 1),
                 )
 
-    async def record(self, message: RecordProbe, frame: bytes, key: PublicKey) -> None:
+    async def void_results_of(self, is_ended: Callable[[Instance], bool]) -> None:
+        """The workers then check the grants that rested on them."""
+
+        def voided(held: ProbeRecord | None) -> ProbeRecord | None:
+            is_void = held and held.instance and is_ended(held.instance)
+            return replace(held, key="", instance=None) if held and is_void else None
+
+        for provider, held in (await latest_values(self._store, PROBES, ProbeRecord)).items():
+            if voided(held):
+                await self._store.edit(PROBES, provider, ProbeRecord, voided)
+
+    async def record(self, message: RecordProbe, frame: bytes, prober: Member) -> None:
         """Of two messages the later one stands, so one that is sent again undoes nothing."""
         epoch = (await self._registry.epochs(fresh=True)).current
-        new = ProbeRecord(frame.decode(), message.sent, epoch, key.text)
+        new = ProbeRecord(
+            frame.decode(), message.sent, epoch, prober.key_text, instance=prober.instance
+        )
 
         def later(held: ProbeRecord | None) -> ProbeRecord:
             return held if held and held.sent >= new.sent else new
@@ -122,6 +144,7 @@ class Probes:
             message.agent,
             record.key,
             record.epoch,
+            is_by_instance=record.instance is not None,
         )
 
 

@@ -11,10 +11,12 @@ from capneg._readers import read_document
 from capneg_schemas.documents import Policy
 from capneg_schemas.encoding import Canonical, decode_stored, encode
 from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.instances import Instance, address_of
 from capneg_schemas.records import Enrolment, Epochs, Holds, StoredDocument
 from capneg_schemas.signing import PublicKey
+from capneg_workers.store.instances import instance_key
 from capneg_workers.store.jetstream import Store
-from capneg_workers.store.layout import AGENTS, CONFIG
+from capneg_workers.store.layout import AGENTS, CONFIG, INSTANCES
 from capneg_workers.store.ttl_cache import AsyncTTLCache, BucketCache
 
 _POLICY: Final = "policy"
@@ -25,16 +27,33 @@ _log = logging.getLogger("capneg.worker")
 
 
 class Member(NamedTuple):
-    """An enrolled agent. `key` is its current key or, for a message's sender, the one it used."""
+    """An enrolled agent, or one `instance` of it.
+
+    `key` is its current key or, for a message's sender, the one it used. An agent that has only
+    instances has none.
+    """
 
     name: str
-    key: PublicKey
+    key: PublicKey | None
     labels: dict[str, str]
     earlier_keys: tuple[tuple[PublicKey, int], ...] = ()
     """Each with the Unix second at which it ends."""
+    instance: Instance | None = None
+
+    @property
+    def key_text(self) -> str:
+        return self.key.text if self.key else ""
+
+    @property
+    def address(self) -> str:
+        return address_of(self.name, self.instance.id if self.instance else None)
+
+    @property
+    def only_provider(self) -> str | None:
+        return self.instance.only_provider if self.instance else None
 
     def key_that_signed(self, frame: bytes) -> PublicKey | None:
-        if self.key.has_signed("message", frame):
+        if self.key and self.key.has_signed("message", frame):
             return self.key
         for key, end in self.earlier_keys:
             if time.time() < end and key.has_signed("message", frame):
@@ -46,6 +65,7 @@ class Registry:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._members = BucketCache(store, AGENTS, self._read_member)
+        self._instances = BucketCache(store, INSTANCES, self._read_instance)
         self._policies = AsyncTTLCache(self._read_policy)
         self._holds = AsyncTTLCache(self._read_holds)
         self._epochs = AsyncTTLCache(self._read_epochs)
@@ -53,6 +73,22 @@ class Registry:
 
     async def member(self, name: str, *, fresh: bool = False) -> Member | None:
         return await self._members.get(name, fresh=fresh)
+
+    async def instance(self, agent: str, id_: str, *, fresh: bool = False) -> Member | None:
+        """Also one that has lapsed or was ended, for as long as its agent is enrolled."""
+        member = await self.member(agent)
+        found = member and await self._instances.get(instance_key(agent, id_), fresh=fresh)
+        return Member(agent, found[1], member.labels, (), found[0]) if member and found else None
+
+    async def live_instance(self, agent: str, id_: str) -> Member | None:
+        """The cache's word that it has lapsed is not taken, as it may just have been renewed."""
+        for fresh in (False, True):
+            member = await self.instance(agent, id_, fresh=fresh)
+            if not (member and member.instance) or member.instance.ended_at is not None:
+                break
+            if member.instance.is_live(time.time()):
+                return member
+        return None
 
     async def has_policy(self) -> bool:
         return await self._policies.get(_POLICY) is not None
@@ -98,8 +134,12 @@ class Registry:
         if enrolment is None or enrolment.removed_at is not None:
             return None
         earlier = tuple((PublicKey(key), end) for key, end in enrolment.earlier_keys.items())
-        key = PublicKey(enrolment.public_key)
+        key = PublicKey(enrolment.public_key) if enrolment.public_key else None
         return Member(name, key, enrolment.labels, earlier)
+
+    async def _read_instance(self, key: str) -> tuple[Instance, PublicKey] | None:
+        instance, _ = await self._store.load(INSTANCES, key, Instance)
+        return (instance, PublicKey(instance.public_key)) if instance else None
 
     async def _read_holds(self, key: str) -> Holds:
         return (await self._store.load(CONFIG, key, Holds))[0] or Holds()

@@ -98,7 +98,7 @@ class BucketCache(Generic[T]):
         found = 0
         if seen is not None and 0 < last - seen <= _MOST_CHANGES:
             async for entry in self._changes.within(range(seen + 1, last + 1)):
-                self._values.forget(entry.subject.rpartition(".")[2])
+                self._values.forget(entry.subject.split(".", 2)[2])
                 found += 1
         if seen is None or seen + found != last:
             # There were too many changes to read, or some have left the bucket's history.

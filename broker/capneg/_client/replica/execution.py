@@ -34,6 +34,7 @@ from capneg_schemas.frames import (
     Item,
     Result,
 )
+from capneg_schemas.instances import split_address
 from capneg_schemas.records import ORDERED
 from capneg_schemas.wire import CLOCK_SKEW_SECONDS
 
@@ -72,7 +73,7 @@ class Execution:
         self._verifier = verifier_of(service.guard)
         self._catalogue = service.catalogue
         self._session = session
-        self._holder = session.peer.name
+        self._holder, _ = split_address(session.peer.name)
         self._key = key
         self._call = call
         self._on_end = on_end
