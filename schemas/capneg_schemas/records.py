@@ -22,15 +22,15 @@ ORDERED: Final[tuple[Cause, ...]] = ("requester", "provider", "operator")
 
 class Enrolment(Stored, frozen=True):
     """An agent's identity. `nats_user` is the public key that it connects with. Both keys are
-    null for an agent that has only instances.
+    empty for an agent that has only instances.
 
     After a rotation, `earlier_keys` has each former key with the Unix second at which it ends.
     """
 
     name: str
-    public_key: str | None
+    public_key: str
     labels: dict[str, str]
-    nats_user: str | None
+    nats_user: str
     enrolled_at: int
     earlier_keys: dict[str, int] = {}
     removed_at: int | None = None

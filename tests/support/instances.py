@@ -27,7 +27,7 @@ class Fleet:
     async def agent(self, prefix):
         """One that has only instances."""
         name = f"{prefix}-fleet-{next(_serial)}"
-        assert await self.control.registry.enrol(Enrolment(name, None, {}, None, int(time.time())))
+        assert await self.control.registry.enrol(Enrolment(name, "", {}, "", int(time.time())))
         return name
 
     async def admit(self, agent, key=None, seed=None, *, seconds=600, **options):

@@ -31,9 +31,15 @@ def write(connection, *commands):
     connection._transport.write(b"".join(commands))
 
 
+def address_in(credentials):
+    return "~".join(filter(None, (credentials["name"], credentials.get("instance"))))
+
+
 class WireAgent:
     def __init__(self, credentials, connection, errors):
         self.name = credentials["name"]
+        self.instance = credentials.get("instance")
+        self.address = address_in(credentials)
         self.broker = credentials["broker"]
         self.key = Ed25519PrivateKey.from_private_bytes(decode(credentials["private_key"]))
         self.connection = connection
@@ -42,7 +48,7 @@ class WireAgent:
     def message(self, kind, **fields):
         header = {"v": 1, "type": kind, "broker": self.broker["issuer"], "agent": self.name}
         times = {"nonce": secrets.token_urlsafe(16), "sent": now(), "deadline": now() + 5000}
-        return header | times | fields
+        return header | ({"instance": self.instance} if self.instance else {}) | times | fields
 
     def negotiation(self, provider, request, **fields):
         once = {"key": secrets.token_urlsafe(16), "started": now()}
@@ -102,7 +108,7 @@ class WireAgent:
         return base64.urlsafe_b64encode(signature).rstrip(b"=") + b"\n" + body
 
     def subject(self, kind="negotiate"):
-        return f"capneg.v1.from.{self.name}.{kind}"
+        return f"capneg.v1.from.{self.address}.{kind}"
 
     async def send(self, message):
         reply = await self.send_frame(self.frame(message), message["type"])
@@ -144,6 +150,6 @@ async def nats_user(access, inbox):
 @contextlib.asynccontextmanager
 async def wire_agent(path):
     credentials = json.loads(path.read_text())
-    inbox = f"capneg.v1.to.{credentials['name']}.inbox"
+    inbox = f"capneg.v1.to.{address_in(credentials)}.inbox"
     async with nats_user(credentials["bus"], inbox) as (connection, errors):
         yield WireAgent(credentials, connection, errors)

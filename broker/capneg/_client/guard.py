@@ -40,6 +40,7 @@ from capneg_schemas.calls import Dues, check_call
 from capneg_schemas.decision import Agreement, check_has_tool, in_baseline
 from capneg_schemas.encoding import digest, encode
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
+from capneg_schemas.instances import address_of
 from capneg_schemas.wire import Load, Loaded
 
 DEFAULT_MAX_SILENCE: Final = 15.0
@@ -240,7 +241,7 @@ class _Check:
         verifier.confirm(grant, tool if is_only_tool and isinstance(tool, str) else None)
         if caller is None and self._proof is None:
             raise Denied("nothing shows who is calling: give caller or proof", code="no_holder")
-        if caller is not None and caller != grant.holder:
+        if caller not in (None, grant.holder, address_of(grant.holder, grant.instance)):
             raise Denied("the grant is another agent's", code="wrong_holder")
         if self._request:
             verifier.verify_proof(self._proof, grant, *self._request)

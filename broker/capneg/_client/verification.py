@@ -49,6 +49,7 @@ class VerifiedGrant(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     id: str
     holder: str
     holder_key: str
+    instance: str | None = None
     expires_at: int
     honoured_until: int
     """The expiry, or the end of the longest life that a guard allows, if that is earlier."""
@@ -123,6 +124,7 @@ class TokenVerifier:
             id=claims.jti,
             holder=claims.sub,
             holder_key=claims.cnf.jwk.get("x", ""),
+            instance=claims.cnf.instance,
             expires_at=claims.exp,
             honoured_until=min(claims.exp, claims.iat + LONGEST_LIFE),
             ancestors=claims.ancestors,

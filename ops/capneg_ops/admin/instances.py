@@ -3,12 +3,12 @@
 import asyncio
 import re
 import time
-from collections import Counter
 from collections.abc import Callable
 from typing import Final
 
 from msgspec.structs import replace
 
+from capneg._client import check_reason
 from capneg_ops.admin import nats_auth
 from capneg_ops.admin.changes import change
 from capneg_ops.admin.control import Control
@@ -93,7 +93,7 @@ async def end_instances(control: Control, agent: str, *, trust: str | None = Non
 @change("instance.end", "responder")
 async def end_instance(control: Control, address: str, reason: str) -> tuple[list[str], bool]:
     """Returns the ids of the grants that it held, and whether NATS has been told."""
-    agent, id_ = checked_address(address, "instance")
+    (agent, id_), reason = checked_address(address, "instance"), check_reason(reason)
     if id_ is None:
         problem = "must be AGENT~ID, as `capneg instances list` shows it"
         raise InvalidInput(problem, field="instance")
@@ -101,11 +101,6 @@ async def end_instance(control: Control, address: str, reason: str) -> tuple[lis
     if (await control.store.load(INSTANCES, key, Instance))[0] is None:
         raise InvalidInput(f"no instance of the last day is {address}", code="not_found")
     return await _end(control, agent, lambda each: each.id == id_, reason)
-
-
-async def count_instances(store: Store) -> Counter[str]:
-    """By agent, those whose credentials have not ended. Their processes may have."""
-    return Counter(each.agent for each in await read_instances(store, live=True))
 
 
 def instance_permissions(instance: Instance) -> nats_auth.Permissions:

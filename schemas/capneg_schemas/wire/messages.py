@@ -317,14 +317,14 @@ class Follow(Message, frozen=True, tag="follow"):
     """Ask for the sender's events after a cursor, or else for those from the time `since`.
 
     `only` narrows them: to revocations and changes, or to the agreements of grants still live.
-    Those are the grants that the sender holds, or with `holder`, that it provides to that agent.
+    Those are the grants that the sender holds, or with `holder`, that it provides to that address.
     Without `confirmations` there are no such events and no `wake`, and cursors are of version 1.
     """
 
     after: Annotated[str, Meta(max_length=1024)] | None = None
     since: Millis = 0
     only: Literal["changes", "live"] | None = None
-    holder: Name | None = None
+    holder: Address | None = None
     confirmations: bool = False
 
 
@@ -339,7 +339,7 @@ class Claimed(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
 class Claim(Message, frozen=True, tag="claim"):
     """Make `holder` the owner of ids of the sender's. One that is another's becomes nobody's."""
 
-    holder: Name
+    holder: Address
     ids: Annotated[tuple[Claimed, ...], Meta(min_length=1, max_length=MAX_CLAIMED)]
 
 
@@ -352,7 +352,7 @@ class LookUp(Message, frozen=True, tag="look_up"):
 class CountTasks(Message, frozen=True, tag="count_tasks"):
     """Ask how many of the sender's tasks `holder` owns, at most."""
 
-    holder: Name
+    holder: Address
 
 
 class Terms(Struct, frozen=True, forbid_unknown_fields=True, tag="terms"):
@@ -361,7 +361,7 @@ class Terms(Struct, frozen=True, forbid_unknown_fields=True, tag="terms"):
     `time` is when it was saved, in Unix seconds.
     """
 
-    holder: Name
+    holder: Address
     grant_ids: tuple[Id, ...]
     skills: tuple[str, ...]
     features: tuple[str, ...]
@@ -378,7 +378,7 @@ class Webhook(Struct, frozen=True, forbid_unknown_fields=True):
 class Work(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, tag="work"):
     """A running task, or else a `webhook` on a task. `terms` is the key of another entry."""
 
-    holder: Name
+    holder: Address
     task: str
     terms: Key
     time: Count

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from capneg._clock import now_millis
 from capneg_schemas.encoding import decode_stored
-from capneg_schemas.instances import address_of
+from capneg_schemas.instances import address_of, split_address
 from capneg_schemas.records import ConfirmationState, DecisionRecord, Notice
 from capneg_schemas.wire import Cursor, Event, EventPage, EventType, Follow
 from capneg_workers.store.confirmations import as_confirmation, confirmations_of
@@ -118,7 +118,7 @@ class EventFeed:
 
     async def _follow(self, message: Follow, reader: _Reader) -> EventPage:
         if message.only == "live":
-            pair = (message.holder, message.agent) if message.holder else (message.agent, ANY)
+            pair = (message.holder, message.agent) if message.holder else (message.address, ANY)
             return await self._live(*pair, reader)
         if message.after is None:
             # The same moment by this worker's clock, if earlier, as the agent's may be ahead.
@@ -175,11 +175,12 @@ class EventFeed:
         ]
 
     async def _live(self, holder: str, provider: str, reader: _Reader) -> EventPage:
-        revoked, events = await self.ledger.revoked(holder, provider), []
-        async with aclosing(self.ledger.live_grants(holder, provider)) as grants:
+        agent, _ = split_address(holder)
+        revoked, events = await self.ledger.revoked(agent, provider), []
+        async with aclosing(self.ledger.live_grants(agent, provider)) as grants:
             async for _, record in grants:
-                event = _decided(record, complete=False)
-                if record.id not in revoked and reader.sees(event):
+                is_held = record.address == holder and record.id not in revoked
+                if is_held and reader.sees(event := _decided(record, complete=False)):
                     events.append(event)
                 if len(events) == _MOST_LIVE:
                     break

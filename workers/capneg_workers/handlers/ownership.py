@@ -17,8 +17,10 @@ from msgspec.structs import replace
 from capneg_schemas import wire
 from capneg_schemas.encoding import Stored, decode_stored, encode
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.instances import split_address
 from capneg_schemas.wire import Claimed, Done, Owner, Owners, Reply, Terms, Work, WorkPage
 from capneg_workers.store.accounts import Account, Charge, NoRoom, Purpose
+from capneg_workers.store.instances import in_key
 from capneg_workers.store.jetstream import Store
 from capneg_workers.store.layout import OWNERS, WORK, stream_of
 from capneg_workers.store.streams import StreamReader
@@ -150,8 +152,8 @@ class OwnershipHandler:
     ) -> None:
         size = len(key) + len(encode(entry))
         # It stays on the disk for weeks, so it counts towards the provider's share of that too.
-        await self.charge(Account(provider, purpose, part=holder), size, size)
+        await self.charge(Account(provider, purpose, part=split_address(holder)[0]), size, size)
 
 
 def _count_key(provider: str, holder: str) -> str:
-    return f"{provider}.count.{holder}"
+    return f"{provider}.count.{in_key(holder)}"

@@ -19,6 +19,11 @@ def instance_key(agent: str, instance: str) -> str:
     return f"{agent}.{instance}"
 
 
+def in_key(address: str) -> str:
+    """A bucket's key cannot have a tilde."""
+    return address.replace("~", "=")
+
+
 def as_instance(entry: StreamEntry) -> Instance:
     return decode_stored(entry.data, Instance, entry.subject)
 

@@ -9,6 +9,7 @@ from typing import Final
 from capneg_schemas.encoding import Stored, encode
 from capneg_schemas.records import DecisionRecord
 from capneg_workers.store.accounts import Account, Charge
+from capneg_workers.store.instances import in_key
 from capneg_workers.store.jetstream import Store
 from capneg_workers.store.layout import LEASE_SECONDS, LEASES
 from capneg_workers.store.partitions import started_of
@@ -35,11 +36,11 @@ class Leases:
 
     async def of(self, holder: str, provider: str, grant_id: str) -> Membership:
         """For a grant that exists: its entry is stored before its record, and never changes."""
-        return await self._memberships.get(f"{_pair(holder, provider)}.{grant_id}")
+        return await self._memberships.get(f"{in_key(holder)}.{provider}.{grant_id}")
 
     async def add(self, record: DecisionRecord, renews: str, lease: str | None) -> Membership:
         """`renews` may have expired long ago. If its entry is lost, that of `lease` stands in."""
-        pair = _pair(record.address, record.provider)
+        pair = f"{in_key(record.address)}.{record.provider}"
         earlier, _ = await self._store.load(LEASES, f"{pair}.{renews}", Membership)
         earlier = earlier or await self._read(f"{pair}.{lease or renews}")
         is_old = record.time - started_of(renews) > (LEASE_SECONDS - REFRESH_SECONDS) * 1000
@@ -52,8 +53,3 @@ class Leases:
     async def _read(self, key: str) -> Membership:
         entry, _ = await self._store.load(LEASES, key, Membership)
         return entry or Membership(key.rpartition(".")[2])
-
-
-def _pair(holder: str, provider: str) -> str:
-    """A bucket's key cannot have a tilde."""
-    return f"{holder.replace('~', '=')}.{provider}"

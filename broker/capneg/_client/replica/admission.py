@@ -5,7 +5,6 @@ the bus once, and no caller polls.
 """
 
 import asyncio
-from collections.abc import Callable
 from typing import Final
 
 from capneg._client.sessions import Session
@@ -18,17 +17,16 @@ _MOST_BYTES_ON_THE_WAY: Final = 2 << 20
 
 
 class Allowance:
-    """A holder's. Its processes take turns at the room that comes free."""
+    """An agent's. Its processes and instances take turns at the room that comes free."""
 
-    def __init__(self, is_held_back: Callable[[], bool]) -> None:
+    def __init__(self) -> None:
         self.calls = 0
         self.line: dict[Reservations, None] = {}
         self._bytes = 0
-        self._is_held_back = is_held_back
         self._offering: asyncio.Task[None] | None = None
 
     def take(self, size: int) -> bool:
-        if self.calls >= _MOST_CALLS or self._bytes + size > _MOST_BYTES or self._is_held_back():
+        if self.calls >= _MOST_CALLS or self._bytes + size > _MOST_BYTES:
             return False
         self.calls, self._bytes = self.calls + 1, self._bytes + size
         return True
@@ -73,7 +71,8 @@ class Reservations:
 
     @property
     def may_send(self) -> bool:
-        return not self.session.is_overdue and sum(self.ready.values()) < _MOST_BYTES_ON_THE_WAY
+        is_held_back = self.session.is_overdue or self.session.peer.is_wasteful
+        return not is_held_back and sum(self.ready.values()) < _MOST_BYTES_ON_THE_WAY
 
     def add(self, number: int, size: int) -> None:
         self.waiting[number] = size

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Final
+from weakref import WeakValueDictionary
 
 import msgspec
 from nats.aio.msg import Msg
@@ -59,6 +60,7 @@ from capneg_schemas.frames import (
     call_subject,
 )
 from capneg_schemas.grant import MAX_TOKEN_LENGTH
+from capneg_schemas.instances import split_address
 from capneg_schemas.signing import PublicKey, body_of
 
 _POLL_SECONDS: Final = (4, 6)
@@ -67,6 +69,7 @@ _RELIST_SECONDS: Final = 600
 _MOST_HOLDERS: Final = 10_000
 _MOST_SESSIONS: Final = 1024
 """Of one holder."""
+_MOST_SESSIONS_OF_AN_INSTANCE: Final = 64
 _MOST_BYTES_BESIDE_ARGUMENTS: Final = 2 * MAX_TOKEN_LENGTH
 _CANCELLING_SECONDS: Final = 1
 _HANG_UP_SECONDS: Final = 0.5
@@ -114,6 +117,7 @@ class Replica:
         self._verifier = GrantVerifier(channel, settings.max_silence, secrets)
         self._board = Switchboard(channel.bus_for_calls(), channel.name)
         self._holders: dict[str, _Holder] = {}
+        self.allowances: WeakValueDictionary[str, Allowance] = WeakValueDictionary()
         self._after: tuple[int, ...] = ()
         self._listed_at = 0.0
         self._bell: Subscription | None = None
@@ -224,7 +228,7 @@ class Replica:
         if not after:
             self._listed_at = began
             for name, holder in list(self._holders.items()):
-                if holder.named_at < began and not holder.allowance.calls:
+                if holder.named_at < began and not any(each.is_busy for each in holder.sessions):
                     await self._holders.pop(name).close()
 
     async def _keep_listing(self) -> None:
@@ -250,7 +254,9 @@ class _Holder(Peer):
         self.replica = replica
         self.named_at = 0.0
         """When the broker last said that it holds a grant."""
-        self.allowance = Allowance(lambda: self.is_wasteful)
+        agent, instance = split_address(name)
+        self.allowance = replica.allowances.setdefault(agent, Allowance())
+        self._most_sessions = _MOST_SESSIONS_OF_AN_INSTANCE if instance else _MOST_SESSIONS
 
     async def tick(self) -> None:
         await super().tick()
@@ -263,7 +269,7 @@ class _Holder(Peer):
             replica.id in hello.known
             or replica.service.is_draining
             or not replica.voucher
-            or len(self.sessions) >= _MOST_SESSIONS
+            or len(self.sessions) >= self._most_sessions
             or (hello.broker, hello.provider, hello.holder)
             != (channel.issuer, channel.name, self.name)
             or not self.handshakes.take()
@@ -354,7 +360,8 @@ class _Session(Session):
             is_fair = kept is not None
             self._free_refusals = min(self._free_refusals + is_fair, MAX_OPEN_CALLS)
         else:
-            kept = needed if not self._is_full and allowance.take(needed) else None
+            may_start = not (self._is_full or self._holder.is_wasteful)
+            kept = needed if may_start and allowance.take(needed) else None
             is_fair = needed <= MAX_UNRESERVED_BYTES and self._free_refusals > 0
         if kept is None or service.is_draining:
             if kept is not None:
