@@ -15,6 +15,7 @@ from capneg_schemas import wire
 from capneg_schemas.signing import PrivateKey
 from tests.formats.test_released_client import released_client  # noqa: F401 - a fixture
 from tests.support import budgets
+from tests.support.commands import command
 from tests.support.confirming import Calls, answer
 from tests.support.documents import needing, offering
 from tests.support.instances import fleet_of
@@ -293,7 +294,11 @@ async def test_ending_takes_grants_and_connections(stack, fleet, coder):
     assert (event.grant_id, event.cause) == (grants[0].id, "operator")
     assert await code_of(fleet.renew(a, trust="one")) == "instance_ended"
 
-    assert (await shown(stack, "instances", "end", b.address))["revoked"] == [grants[1].id]
+    await shown(stack, "operator", "add", "on-call", "--role", "responder")
+    words = "--creds", stack.folder / "operators" / "on-call.creds", "--json"
+    ended = await asyncio.to_thread(command, "instances", "end", b.address, *words)
+    assert json.loads(ended.stdout)["revoked"] == [grants[1].id]
+    assert c.address in (await asyncio.to_thread(command, "instances", "list", *words)).stdout
     listed = await shown(stack, "instances", "list", "--agent", name, "--all")
     states = {a.address: "ended", b.address: "ended", c.address: "active"}
     assert {each["address"]: each["state"] for each in listed} == states
