@@ -1,7 +1,7 @@
 """Which lease a grant belongs to, for the budgets without `per`. Tokens and records do not say.
 
-A lease is named by the id of its first grant. Every key begins with the holder and the provider, so
-a `renews` or `lease` that names somebody else's grant leads to none of their budgets.
+A lease is named by the id of its first grant. Every key begins with the holder's address and the
+provider, so a `renews` or `lease` that names somebody else's grant leads to none of their budgets.
 """
 
 from typing import Final
@@ -9,6 +9,7 @@ from typing import Final
 from capneg_schemas.encoding import Stored, encode
 from capneg_schemas.records import DecisionRecord
 from capneg_workers.store.accounts import Account, Charge
+from capneg_workers.store.instances import in_key
 from capneg_workers.store.jetstream import Store
 from capneg_workers.store.layout import LEASE_SECONDS, LEASES
 from capneg_workers.store.partitions import started_of
@@ -35,11 +36,11 @@ class Leases:
 
     async def of(self, holder: str, provider: str, grant_id: str) -> Membership:
         """For a grant that exists: its entry is stored before its record, and never changes."""
-        return await self._memberships.get(f"{holder}.{provider}.{grant_id}")
+        return await self._memberships.get(f"{in_key(holder)}.{provider}.{grant_id}")
 
     async def add(self, record: DecisionRecord, renews: str, lease: str | None) -> Membership:
         """`renews` may have expired long ago. If its entry is lost, that of `lease` stands in."""
-        pair = f"{record.requester}.{record.provider}"
+        pair = f"{in_key(record.address)}.{record.provider}"
         earlier, _ = await self._store.load(LEASES, f"{pair}.{renews}", Membership)
         earlier = earlier or await self._read(f"{pair}.{lease or renews}")
         is_old = record.time - started_of(renews) > (LEASE_SECONDS - REFRESH_SECONDS) * 1000
