@@ -14,6 +14,7 @@ import pytest
 
 import capneg
 from capneg_ops.admin.control import controlling
+from capneg_ops.admin.enrolment import label_agent
 from capneg_schemas.documents import Policy, convert
 from tests.model.lifecycle import CALLS, Dice, World
 from tests.support.stack import running_stack
@@ -60,6 +61,9 @@ class Group:
         self.control = control
         self.seen = seen
         self.world = World(self.dice.descriptor(provider.name), self.draw_rules())
+        self.other_dice = Dice(f"{seed} relabelled")
+        self.other_rules = self.other_dice.rules(provider.name, list(self.clients))
+        self.sides = dict.fromkeys(self.clients, 0)
         self.real = {}
         self.story = [f"seed {seed}"]
         self.guard = None
@@ -166,6 +170,25 @@ class Group:
         self.world.policy = {"rules": self.draw_rules()}
         self.note("policy change", self.world.policy)
 
+    def labelled_rules(self):
+        """Each client has a rule for each value of its label. The model sees the one in force."""
+        for flip, rules in enumerate((self.world.policy["rules"], self.other_rules)):
+            for rule in rules:
+                side = self.sides[rule["match"]["requester"]] ^ flip
+                match = rule["match"] | {"requester_labels": {"side": f"s{side}"}}
+                yield rule | {"name": f"{rule['name']}-{side}", "match": match}
+
+    async def relabel(self):
+        number, name = self.other_dice.choice(list(enumerate(self.clients)))
+        rules, others = self.world.policy["rules"], self.other_rules
+        rules[number], others[number] = others[number], rules[number]
+        self.sides[name] ^= 1
+        self.note("label change", name, rules[number])
+        _, effect = await label_agent(self.control, name, {"side": f"s{self.sides[name]}"}, [])
+        assert effect.is_settled
+        self.review("label")
+        await self.settle()
+
     async def block_or_lift(self):
         if self.world.blocked:
             self.note("lift")
@@ -224,7 +247,7 @@ async def all_of(calls):
 
 
 async def set_policy(control, groups):
-    rules = [rule for group in groups for rule in group.world.policy["rules"]]
+    rules = [rule for group in groups for rule in group.labelled_rules()]
     _, effect = await control.set_policy(convert({"rules": rules}, Policy, "policy"))
     assert effect.is_settled
 
@@ -236,7 +259,9 @@ async def test_guards_allow_exactly_the_calls_that_the_model_allows(stack, seed)
     async with contextlib.AsyncExitStack() as exits:
         control = await exits.enter_async_context(controlling(stack.operator))
         for number in range(GROUPS):
-            names = await stack.enrol("coder", "planner", "tester", "reviewer", "writer")
+            names = await stack.enrol(
+                "coder", "planner", "tester", "reviewer", "writer", labels={"side": "s0"}
+            )
             connections = (stack.connect(name, timeout=PATIENCE) for name in names)
             provider, *clients = [await exits.enter_async_context(c) for c in connections]
             groups.append(Group(f"{seed}.{number}", provider, clients, control, seen))
@@ -244,6 +269,8 @@ async def test_guards_allow_exactly_the_calls_that_the_model_allows(stack, seed)
 
         for round_ in range(ROUNDS):
             await all_of(group.play() for group in groups)
+            if round_ % 2 == 1:
+                await all_of(group.relabel() for group in groups)
             if round_ % 3 == 1:
                 # Here, the wait for the providers' heartbeats overlaps that for the policy.
                 stack.redis().flushall()
@@ -263,6 +290,7 @@ async def test_guards_allow_exactly_the_calls_that_the_model_allows(stack, seed)
         **{f"revocation by the {role}": 3 for role in revokers},
         **{f"{fate} by a policy change": 6 for fate in ("ended", "spared")},
         **{f"{fate} by a descriptor change": 6 for fate in ("ended", "spared")},
+        **{f"{fate} by a label change": 2 for fate in ("ended", "spared")},
         **dict.fromkeys(["rejected negotiation", "rejected delegation"], 3),
         **dict.fromkeys(["delegation by a stranger", "delegation of a revoked grant"], 3),
         "delegation of an expired grant": 1,

@@ -99,13 +99,13 @@ async def test_a_block_ends_a_lease_and_keeps_the_pair_apart_until_lifted(
         await command("revoke", *words, code=2)
 
 
-async def test_a_removed_agent_is_cut_off_for_good(command, planner, coder):
+async def test_a_removed_agent_is_cut_off(command, planner, coder):
     guard, grant = await coder.guard(), await negotiated(planner, coder)
     assert (await command("remove", planner.name))["revoked"] == [grant.id]
     await denial(guard, grant)
-    with pytest.raises(capneg.InvalidInput, match="is not enrolled"):
+    with pytest.raises(capneg.InvalidInput, match="no longer admits"):
         await negotiated(planner, coder)
-    for words in (["enroll"], ["lift"], ["rotate", "agent"]):
+    for words in (["label", "--remove", "team"], ["lift"], ["rotate", "agent"]):
         assert "was removed" in (await command(*words, planner.name, code=2))["error"]["message"]
 
 
@@ -116,7 +116,7 @@ async def test_an_agents_key_rotates_under_its_live_grants(stack, command, plann
         grants = [old, await negotiated(planner, coder), await negotiated(restarted, coder)]
         await command("rotate", "agent", planner.name, "--grace", "0")
         for agent in (planner, restarted):
-            with pytest.raises(capneg.InvalidInput, match="not signed with the key"):
+            with pytest.raises(capneg.InvalidInput, match="no longer admits"):
                 await negotiated(agent, coder)
     call = {"method": "GET", "url": "/", "tool": "read_file"}
     for grant in grants:

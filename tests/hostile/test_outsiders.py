@@ -7,8 +7,11 @@ from urllib.parse import urlsplit
 
 import nkeys
 import pytest
+from msgspec.structs import replace
 
 from capneg_ops.admin.nats_auth import agent_permissions, new_seed, new_user
+from capneg_schemas.records import Enrolment
+from capneg_workers import AGENTS
 from tests.support.documents import needing, offering
 from tests.support.waiting import PATIENCE, eventually, until
 from tests.support.wire import decode, publication, wire_agent
@@ -56,7 +59,8 @@ async def test_nats_lets_nobody_in_without_credentials_of_this_deployment(stack,
 
 async def test_a_removed_agent_that_nats_still_admits_is_refused_everything(stack, coder):
     (name,) = await stack.enrol("planner")
-    await asyncio.to_thread(stack.command, "remove", name)
+    async with stack.store() as store:  # As a removal leaves it while no controller runs.
+        await store.edit(AGENTS, name, Enrolment, lambda held: replace(held, removed_at=1))
     refused = ("capneg_bad_messages_total", "unauthenticated")
     before = stack.metrics()[refused]
     async with wire_agent(stack.creds(name)) as removed:

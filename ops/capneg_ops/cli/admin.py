@@ -17,6 +17,7 @@ from capneg_ops.cli._flags import (
     deployment_folder,
     operator_credentials,
     operator_flags,
+    read_labels,
     read_public_key,
 )
 from capneg_ops.cli._operator import exit_after, operate, report_effect
@@ -42,7 +43,8 @@ def add_commands(add: AddCommand) -> None:
     _watch_flags(add("watch", "show events as they happen, until interrupted", run_watch))
     _revoke_flags(add("revoke", "end a grant, or suspend an agent", run_revoke))
     _lift_flags(add("lift", "end a suspension or a block", run_lift))
-    _remove_flags(add("remove", "cut an agent off for good, and revoke its grants", run_remove))
+    _remove_flags(add("remove", "cut an agent off, and revoke its grants", run_remove))
+    _label_flags(add("label", "change an agent's labels; its grants follow", run_label))
     _approvals_flags(add("approvals", "list the tools that wait for approval", run_approvals))
     _approve_flags(add("approve", "accept a tool's new or changed definition", run_approve))
     _reissue_flags(add("reissue", "let older credentials serve and call", run_reissue))
@@ -64,7 +66,7 @@ def run_agents(arguments: Namespace) -> Exit:
             entry["name"],
             entry["state"],
             _replicas(entry),
-            ", ".join(f"{key}={value}" for key, value in entry["labels"].items()),
+            _show_labels(entry["labels"]),
             ", ".join(entry["blocked_from"]),
         ]
         for entry in entries
@@ -277,11 +279,50 @@ def _remove_flags(command: ArgumentParser) -> None:
 
 def run_remove(arguments: Namespace) -> Exit:
     from capneg._client import check_reason
+    from capneg_ops.admin.removal import remove_agent
     from capneg_schemas.documents import agent_name
 
     name, reason = agent_name(arguments.agent, "AGENT"), check_reason(arguments.reason)
-    effect = operate(arguments, lambda control: control.remove(name, reason))
-    return report_effect(arguments, effect, f"{name} is removed, and its name cannot be used again")
+    effect, is_told, has_all = operate(arguments, lambda c: remove_agent(c, name, reason))
+    _warn_unless_told(name, is_told=is_told)
+    if not has_all:
+        _warn(f"if an older capneg rotated {name}'s key, NATS still admits the user from before")
+    return report_effect(arguments, effect, f"{name} is removed", nats_told=is_told)
+
+
+def _warn_unless_told(name: str, *, is_told: bool) -> None:
+    if not is_told:
+        _warn(
+            f"NATS has not been told, so {name}'s old credentials can still connect and listen "
+            "until a `capneg controller` tells it"
+        )
+
+
+def _warn(problem: str) -> None:
+    print(f"capneg: warning: {problem}", file=sys.stderr)
+
+
+def _label_flags(command: ArgumentParser) -> None:
+    command.add_argument("agent", metavar="AGENT")
+    command.add_argument("pairs", metavar="K=V", nargs="*", help="set it; other labels stay")
+    command.add_argument("--remove", metavar="K", action="append", default=[], help="repeatable")
+    operator_flags(command)
+
+
+def run_label(arguments: Namespace) -> Exit:
+    from capneg_ops.admin.enrolment import label_agent
+    from capneg_schemas.documents import agent_name
+
+    name, given = agent_name(arguments.agent, "AGENT"), read_labels(arguments.pairs, "K=V")
+    if not (given or arguments.remove):
+        raise InvalidInput("give K=V or --remove K; `capneg agents` lists labels", code="usage")
+    labels, effect = operate(arguments, lambda c: label_agent(c, name, given, arguments.remove))
+    news = printable(f"{name} has {_show_labels(labels) or 'no labels'}")
+    return report_effect(arguments, effect, news, labels=labels)
+
+
+def _show_labels(labels: dict[str, str]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in labels.items())
 
 
 def _reason_flag(command: ArgumentParser, default: str) -> None:
@@ -376,9 +417,9 @@ def run_reissue(arguments: Namespace) -> Exit:
     from capneg_ops.admin.rotation import reissue_agent
     from capneg_schemas.documents import agent_name
 
-    name, operator = agent_name(arguments.name, "NAME"), operator_credentials(arguments)
+    name = agent_name(arguments.name, "NAME")
     path = arguments.file or agents_folder(arguments) / f"{name}.creds"
-    operate(arguments, lambda control: reissue_agent(control, operator, name, path))
+    operate(arguments, lambda control: reissue_agent(control, name, path))
     if arguments.json:
         print_json({"name": name, "credentials": str(path)})
     else:
@@ -403,11 +444,12 @@ def run_rotate_agent(arguments: Namespace) -> Exit:
 
     name, grace = agent_name(arguments.name, "NAME"), _seconds(arguments.grace, "--grace")
     path = agents_folder(arguments) / f"{name}.creds"
-    operator = operator_credentials(arguments)
     key = read_public_key(arguments)
-    operate(arguments, lambda c: rotate_agent(c, operator, name, path, grace, key))
+    is_told = operate(arguments, lambda control: rotate_agent(control, name, path, grace, key))
+    if not grace:
+        _warn_unless_told(name, is_told=is_told)
     if arguments.json:
-        print_json({"name": name, "credentials": str(path)})
+        print_json({"name": name, "credentials": str(path), "nats_told": is_told})
     else:
         old = f"works for {grace} s more" if grace else "no longer works"
         print(f"{name} has a new key: {path}; the old one {old}")

@@ -111,6 +111,8 @@ def _enroll_flags(command: ArgumentParser) -> None:
     command.add_argument(
         "--out", metavar="FOLDER", type=Path, help="default: DIR/agents, or agents"
     )
+    doubt = "reuse a removed name, though an older capneg may have left a NATS user on it"
+    command.add_argument("--force", action="store_true", help=doubt)
     operator_flags(command)
 
 
@@ -128,7 +130,8 @@ def run_enroll(arguments: Namespace) -> Exit:
 
     async def enrol_all() -> list[dict[str, str]]:
         enrolled = []
-        async for name, path in enrol(operator, names, folder, labels, public_key):
+        enrolling = enrol(operator, names, folder, labels, public_key, force=arguments.force)
+        async for name, path in enrolling:
             enrolled.append({"name": name, "credentials": str(path)})
             if not arguments.json:
                 print(f"enrolled {name}: {path}")

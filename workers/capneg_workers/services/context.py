@@ -17,6 +17,7 @@ from capneg_schemas.decision import Verified
 from capneg_schemas.documents import Policy, Request, agent_name
 from capneg_schemas.encoding import Canonical, canonical, encode
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
+from capneg_schemas.instances import checked_address
 from capneg_schemas.records import ORDERED, Ancestor, DecisionRecord, Hold, Holds, StandingOffer
 from capneg_schemas.wire import Negotiate
 from capneg_workers.services import verdicts
@@ -84,15 +85,20 @@ class ContextLoader:
         is there. Raises InvalidInput for a bad request, and Denied for a bad parent."""
         provider = agent_name(message.provider, "provider")
         if message.renews:
-            await self._check_renewable(message.renews, sender.name, provider)
+            await self._check_renewable(message.renews, sender, provider)
         if message.parent:
-            name = agent_name(message.delegate, "delegate")
+            name, instance = checked_address(message.delegate, "delegate")
             sent = await self.documents.read(message.request, Request, name, sender.name)
-            parent = await self._delegable(message.parent, sender.name, provider)
+            parent = await self._delegable(message.parent, sender, provider)
             if await self._passes_on_verification(parent):
                 # Or else the delegate would be given endpoints that the parent was spared.
                 sent = canonical(replace(sent.value, require_verified=True))
-            return await self.build(sent, name, await self.registry.member(name), provider, parent)
+            holder = await self._delegate(name, instance)
+            context = await self.build(sent, name, holder, provider, parent)
+            if holder and holder.key is None and context.refusal is None:
+                problem = f"{name} has only instances: name one by its address, {name}~ID"
+                raise InvalidInput(problem, field="delegate")
+            return context
         sent = await self.documents.read(message.request, Request, sender.name)
         if message.exchanges:
             parent = await self._exchangeable(message.exchanges, sender.name)
@@ -112,7 +118,7 @@ class ContextLoader:
         """With a `parent`, it is an exchange if there is a `skill`, and otherwise a delegation."""
         policy, holds = await self.registry.policy(), await self.registry.holds()
         requester = Party(requester_name, holder.labels if holder else {})
-        provider = await _party(provider_name, self.registry)
+        provider = await party_named(provider_name, self.registry)
         ancestors = await holders_of(parent.lineage, self.registry) if parent else ()
         request, exchange_context, delegated = sent, None, None
         if parent and skill is not None:
@@ -166,7 +172,9 @@ class ContextLoader:
                 member
                 and listing
                 and (
-                    self.presence.is_present(member, listing.roster, heartbeats, now)
+                    await self.presence.is_present(
+                        member, listing.roster, heartbeats, now, self.registry
+                    )
                     or (standing := listing.roster.standing_at(now))
                 )
             ):
@@ -183,13 +191,15 @@ class ContextLoader:
         return replace(context, offer=offer, listing=listing, rules=rules, standing=standing)
 
     async def is_current(self, context: RequestContext) -> bool:
-        """Whether the caches give the same epoch, policy, holds, offer, approvals and probe."""
+        """Whether the caches still give all that the decision rested on."""
         listing = await self.offers.listing(context.provider.name)
         if not (listing and context.listing and context.offer):
             return False
         rules = await self.approvals.applied_to(context.rules, context.offer.descriptor)
         return (
-            (await self.registry.policy()).digest == context.policy.digest
+            await party_named(context.requester.name, self.registry) == context.requester
+            and await party_named(context.provider.name, self.registry) == context.provider
+            and (await self.registry.policy()).digest == context.policy.digest
             and (await self.registry.epochs()).current == context.epoch
             and await self.registry.holds() == context.holds
             and listing.roster.offered == context.listing.roster.offered
@@ -206,17 +216,23 @@ class ContextLoader:
             return True
         holders = await holders_of(parent.lineage, self.registry)
         provider, policy = (
-            await _party(parent.provider, self.registry),
+            await party_named(parent.provider, self.registry),
             await self.registry.policy(),
         )
         return verdicts.inherits_verification(
             holders, provider, policy.value, parent.decision.agreed
         )
 
-    async def _delegable(self, grant_id: str, sender: str, provider: str) -> DecisionRecord:
-        parent = await self.grant_index.find(grant_id, (sender, provider))
-        if parent is None or (parent.requester, parent.provider) != (sender, provider):
-            raise Denied(f"{sender} holds no live grant with the id {grant_id}", code="not_holder")
+    async def _delegate(self, name: str, instance: str | None) -> Member | None:
+        if instance is None:
+            return await self.registry.member(name)
+        member = await self.registry.live_instance(name, instance)
+        return None if member is None or member.only_provider else member
+
+    async def _delegable(self, grant_id: str, sender: Member, provider: str) -> DecisionRecord:
+        parent = await self.grant_index.find(grant_id, (sender.name, provider))
+        if parent is None or (parent.address, parent.provider) != (sender.address, provider):
+            raise _not_holder(sender, grant_id)
         if parent.skill:
             problem = "a grant from an exchange is for the serving agent alone"
             raise Denied(problem, code="not_delegable")
@@ -275,17 +291,23 @@ class ContextLoader:
             raise Denied("the grant is being revoked", code="revoked")
         return parent
 
-    async def _check_renewable(self, grant_id: str, sender: str, provider: str) -> None:
+    async def _check_renewable(self, grant_id: str, sender: Member, provider: str) -> None:
         """Refuse to renew a grant that someone revoked, even if its lease has not heard yet."""
-        record = await self.grant_index.find(grant_id, (sender, provider))
-        if record and (record.requester, record.provider) == (sender, provider):
+        record = await self.grant_index.find(grant_id, (sender.name, provider))
+        if record and (record.requester, record.provider) == (sender.name, provider):
+            if record.address != sender.address:
+                raise _not_holder(sender, grant_id)
             revocation = await self.ledger.revocation_over(record)
             if revocation and revocation.cause in ORDERED:
                 raise Denied(f"the grant is revoked: {revocation.reason}", code="revoked")
 
 
+def _not_holder(sender: Member, grant_id: str) -> Denied:
+    return Denied(f"{sender.address} holds no live grant with the id {grant_id}", code="not_holder")
+
+
 async def holders_of(ancestors: Sequence[Ancestor], registry: Registry) -> tuple[Party, ...]:
-    return tuple([await _party(each.holder, registry) for each in ancestors])
+    return tuple([await party_named(each.holder, registry) for each in ancestors])
 
 
 def block_on_callers(
@@ -302,7 +324,7 @@ def block_on_callers(
     return next((hold for hold in found if hold and hold.provider), None)
 
 
-async def _party(name: str, registry: Registry) -> Party:
+async def party_named(name: str, registry: Registry) -> Party:
     member = await registry.member(name)
     return Party(name, member.labels if member else {})
 

@@ -1,5 +1,5 @@
-"""Check live grants against the current policy, holds, offers, approvals and probes, and revoke
-those that are now too broad.
+"""Check live grants against the current policy, labels, holds, offers, approvals and probes, and
+revoke those that are now too broad.
 
 Throughout, `at` is as for `Ledger.live_grants`.
 """
@@ -13,15 +13,16 @@ from typing import Final, NamedTuple
 
 import msgspec
 from cachetools import LRUCache
+from msgspec.structs import replace
 
 from capneg import engine
 from capneg.engine import ExchangeContext, Party, Rules
 from capneg_schemas.decision import Agreement
 from capneg_schemas.documents import Policy, Request
 from capneg_schemas.encoding import Canonical, digest, encode
-from capneg_schemas.records import Cause, DecisionRecord, Holds
+from capneg_schemas.records import Cause, Circumstances, DecisionRecord, Holds
 from capneg_workers.services import verdicts
-from capneg_workers.services.context import block_on_callers, holders_of
+from capneg_workers.services.context import block_on_callers, holders_of, party_named
 from capneg_workers.services.notifier import Notifier
 from capneg_workers.store.grants import Ledger, earlier_of_now
 from capneg_workers.store.offers import Approvals, NoOffer, Offers, ResolvedOffer
@@ -47,7 +48,7 @@ _DAMAGED: Final = Violation("policy", "the broker's store has lost its terms")
 _CALLER_REVOKED: Final = Violation("ancestor", "the grant that it was exchanged for is revoked")
 
 
-def parties_of(record: DecisionRecord) -> tuple[Party, Party]:
+def _parties_of(record: DecisionRecord) -> tuple[Party, Party]:
     requester = Party(record.requester, record.requester_labels)
     return requester, Party(record.provider, record.provider_labels)
 
@@ -67,6 +68,15 @@ class TermsReader:
         holds = await self.registry.holds(fresh=True)
         epoch = (await self.registry.epochs(fresh=True)).current
         return CurrentTerms(self, policy, holds, epoch, at)
+
+    async def rules_for(self, record: DecisionRecord, policy: Policy) -> Rules:
+        """For the grant's parties, with the labels that they have now."""
+        return Rules(
+            policy,
+            await party_named(record.requester, self.registry),
+            await party_named(record.provider, self.registry),
+            exchange_context=await self.exchange_context_of(record),
+        )
 
     async def exchange_context_of(self, record: DecisionRecord) -> ExchangeContext | None:
         if record.skill is None:
@@ -135,6 +145,7 @@ class CurrentTerms:
         self._holds = holds
         self._epoch = epoch
         self._now = earlier_of_now(at)
+        self._reread: set[str] = set()
         self._offered: dict[str, tuple[str, ...]] = {}
         self._unapproved: dict[str, frozenset[str]] = {}
         self._probed: dict[str, ProbeResult] = {}
@@ -149,6 +160,8 @@ class CurrentTerms:
             return _VOID
         if hold := self._holds.on(record.requester, record.provider):
             return Violation("operator", hold.reason)
+        relabelled = await self._relabelled(record)
+        record = relabelled or record
         exchange_context = await self._revalidator.exchange_context_of(record)
         if hold := block_on_callers(self._holds, exchange_context, record.provider):
             return Violation(
@@ -165,9 +178,10 @@ class CurrentTerms:
         if agreed and (lack := await self._unverified_in(record, exchange_context, agreed, offer)):
             return lack
         is_same = (digests.policy, digests.descriptor) == (self.policy.digest, offer.stated.digest)
+        is_same = is_same and relabelled is None
         if agreed is None or (is_same and not _overlap(agreed, await self._unapproved_in(offer))):
             return None
-        ancestors, provider = () if exchange_context else record.ancestors, parties_of(record)[1]
+        ancestors, provider = () if exchange_context else record.ancestors, _parties_of(record)[1]
         holders = await holders_of(ancestors, self._revalidator.registry)
         if len(holders) > verdicts.depth_for(holders, provider, self.policy.value):
             return Violation("policy", _POLICY_CHANGED, "the depth of delegation")
@@ -178,6 +192,26 @@ class CurrentTerms:
         ):
             return _violation(record, is_policys_doing or found[0] == "policy", found[1])
         return None
+
+    async def _relabelled(self, record: DecisionRecord) -> DecisionRecord | None:
+        """The record with its parties' labels of now, if theirs or an ancestor's have changed."""
+        then = (record.circumstances or Circumstances()).ancestor_labels
+        names = record.requester, record.provider, *(each.holder for each in record.ancestors)
+        recorded = [record.requester_labels, record.provider_labels, *then]
+        now = [await self._labels_of(*each) for each in zip(names, recorded, strict=False)]
+        if now == recorded and len(recorded) == len(names):
+            return None
+        return replace(record, requester_labels=now[0], provider_labels=now[1])
+
+    async def _labels_of(self, name: str, recorded: dict[str, str]) -> dict[str, str]:
+        """The cache may be older than the record, so it is believed only where the two agree. If
+        both are out of date, the sweep of that change is yet to come."""
+        registry = self._revalidator.registry
+        member = await registry.member(name)
+        if member and member.labels != recorded and name not in self._reread:
+            member = await registry.member(name, fresh=True)
+            self._reread.add(name)
+        return member.labels if member else recorded
 
     async def _offered_by(self, record: DecisionRecord) -> tuple[str, ...]:
         name = record.provider
@@ -198,12 +232,14 @@ class CurrentTerms:
         if not (self._asks_for_probes or (known and known.verified)):
             return None
         parent = known.parent.agreed if known and known.parent else None
-        rules = Rules(policy, *parties_of(record), exchange_context=exchange_context, parent=parent)
+        rules = Rules(
+            policy, *_parties_of(record), exchange_context=exchange_context, parent=parent
+        )
         ancestors = () if exchange_context else record.ancestors
         holders = await holders_of(ancestors, self._revalidator.registry)
         if not (
             rules.requires_verified(msgspec.json.decode(record.request, type=Request))
-            or verdicts.inherits_verification(holders, parties_of(record)[1], policy, parent)
+            or verdicts.inherits_verification(holders, _parties_of(record)[1], policy, parent)
         ):
             return None
         if name not in self._probed:
@@ -232,13 +268,13 @@ class CurrentTerms:
         left: int,
     ) -> tuple[str, str] | None:
         """If the agreement is too broad to last `left` more seconds: the cause, and the item."""
-        key = digest(
-            encode([record.digests.request, offer.stated.digest, exchange_context, agreed, left])
-        )
+        parties = _parties_of(record)
+        inputs = record.digests.request, offer.stated.digest, parties, exchange_context, agreed
+        key = digest(encode([*inputs, left]))
         if key not in self._excesses:
             rules = Rules(
                 self.policy.value,
-                *parties_of(record),
+                *parties,
                 unapproved=await self._unapproved_in(offer),
                 exchange_context=exchange_context,
             )

@@ -1,4 +1,4 @@
-"""Revoke and notify after each change to policy, holds, offers, approvals, probes or grants.
+"""Revoke and notify after a change to policy, labels, holds, offers, approvals, probes or grants.
 
 The write that makes a change is also its entry in a JetStream queue that all workers share. An
 entry is acknowledged only when its sweep is over, so another worker takes it up if this one dies.
@@ -24,13 +24,21 @@ from capneg.engine import Rules
 from capneg_schemas.documents import Descriptor, Policy, Request
 from capneg_schemas.encoding import decode_stored
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
-from capneg_schemas.records import Approved, DecisionRecord, Notice, Roster
+from capneg_schemas.records import Approved, DecisionRecord, Enrolment, Notice, Roster
 from capneg_workers.constants import MAX_STALE_SECONDS
 from capneg_workers.services.clock import ClockMonitor
-from capneg_workers.services.revalidation import Revalidator, Violation, parties_of
+from capneg_workers.services.revalidation import Revalidator, Violation
 from capneg_workers.store.grants import as_revocation, names_a_grant
 from capneg_workers.store.jetstream import SWEEP_SILENCE_SECONDS, SWEEPERS, Store
-from capneg_workers.store.layout import APPROVALS, CONFIG, PROBES, REVOCATIONS, ROSTERS, stream_of
+from capneg_workers.store.layout import (
+    AGENTS,
+    APPROVALS,
+    CONFIG,
+    PROBES,
+    REVOCATIONS,
+    ROSTERS,
+    stream_of,
+)
 from capneg_workers.store.offers import NoOffer
 from capneg_workers.store.partitions import by_partition, place_of
 from capneg_workers.store.records import ANY
@@ -57,6 +65,7 @@ class Sweeper:
     async def run(self) -> None:
         await asyncio.gather(
             self._serve(stream_of(CONFIG), self._follow_config),
+            self._serve(stream_of(AGENTS), self._follow_labels),
             self._serve(stream_of(ROSTERS), self._follow_offers),
             self._serve(stream_of(APPROVALS), self._follow_approvals),
             self._serve(stream_of(PROBES), self._follow_probes),
@@ -145,6 +154,13 @@ class Sweeper:
             async with asyncio.timeout(_TELLING_SECONDS):
                 await self._tell_cut_off(batch)
 
+    async def _follow_labels(self, batch: list[Msg]) -> None:
+        """Like a change of policy. A new agent has no grants, so enrolling costs no sweep."""
+        if changes := [message for message in batch if _is_relabelled(message)]:
+            for name in {message.subject.rpartition(".")[2] for message in changes}:
+                await self.revalidator.registry.member(name, fresh=True)
+            await self._follow_config(changes)
+
     async def _tell_cut_off(self, batch: list[Msg]) -> None:
         revalidator, at = self.revalidator, _time_of(batch)
         revoked = await revalidator.ledger.revoked()
@@ -154,9 +170,10 @@ class Sweeper:
             if each.cause in ("policy", "offer") and each.time / 1000 < at < each.expires_at
         }
         policy, holds = await revalidator.registry.policy(), await revalidator.registry.holds()
+        last = batch[-1].metadata
         for pair in cut_off:
             if not holds.on(*pair) and await self._may_start_anew(pair, revoked, policy.value):
-                await self._tell(*pair, f"config-{batch[-1].metadata.sequence.stream}-{pair[1]}")
+                await self._tell(*pair, f"{last.stream}-{last.sequence.stream}-{pair[1]}")
 
     async def _may_start_anew(
         self, pair: tuple[str, str], revoked: Container[str], policy: Policy
@@ -167,7 +184,7 @@ class Sweeper:
             async for _, record in grants:
                 if record.id not in revoked:
                     return False
-        return record is not None and Rules(policy, *parties_of(record)).admit_pair
+        return record is not None and (await self.revalidator.rules_for(record, policy)).admit_pair
 
     async def _follow_offers(self, batch: list[Msg]) -> None:
         changes = [(message.subject.rpartition(".")[2], message) for message in batch]
@@ -221,8 +238,7 @@ class Sweeper:
             name, asked = record.requester, (record.digests.request, record.skill)
             if not (name in told or asked in compared or holds.on(name, provider)):
                 compared.add(asked)
-                exchange_context = await revalidator.exchange_context_of(record)
-                rules = Rules(policy.value, *parties_of(record), exchange_context=exchange_context)
+                rules = await revalidator.rules_for(record, policy.value)
                 if rules.admit_pair and await asyncio.to_thread(concerns, record, rules):
                     told.add(name)
                     await self._tell(name, provider, change)
@@ -251,6 +267,13 @@ def _time_of(batch: list[Msg]) -> float:
 def _is_first(message: Msg) -> bool:
     with contextlib.suppress(InvalidInput):
         return not decode_stored(message.data, Roster, "a roster").offered_before
+    return False
+
+
+def _is_relabelled(message: Msg) -> bool:
+    """The mark is on each later entry too, as that may replace this one before it is swept."""
+    with contextlib.suppress(InvalidInput):
+        return decode_stored(message.data, Enrolment, "an enrolment").relabelled_at is not None
     return False
 
 

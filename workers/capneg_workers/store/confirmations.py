@@ -21,7 +21,7 @@ import math
 import secrets
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from typing import Final, NamedTuple
 
 from msgspec.structs import replace
@@ -157,6 +157,15 @@ class Confirmations:
         await self._store.sync(CONFIRMATIONS)
         return answer
 
+    async def refuse_all_of(self, agents: Container[str], *, by: str) -> None:
+        """Each call of theirs, for them or to them, that waits or is confirmed and unused."""
+        await self.refresh()
+        for each in list(self._latest.values()):
+            is_theirs = any(name in agents for name in (*each.holders, each.provider))
+            if is_theirs and each.state in ("requested", *_UNUSED):
+                with contextlib.suppress(InvalidInput):  # It has lapsed or been answered since.
+                    await self.answer(each.id, confirms=False, by=by)
+
     async def refresh(self) -> list[Confirmation]:
         """Read the log to its end, and forget what is over. Returns the requests that lapsed."""
         async with self._turn:
@@ -191,8 +200,9 @@ class Confirmations:
         )
 
     async def _lifetime(self, grant: DecisionRecord) -> int:
-        holder = Party(grant.requester, grant.requester_labels)
-        provider = Party(grant.provider, grant.provider_labels)
+        members = {n: await self._registry.member(n) for n in (grant.requester, grant.provider)}
+        parties = {name: Party(name, each.labels if each else {}) for name, each in members.items()}
+        holder, provider = parties[grant.requester], parties[grant.provider]
         rules = Rules((await self._registry.policy()).value, holder, provider).matching
         return min(filter(None, (rule.confirm_within for rule in rules)), default=DEFAULT_LIFETIME)
 
