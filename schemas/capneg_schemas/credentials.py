@@ -3,16 +3,27 @@
 from msgspec import Struct
 
 from capneg_schemas.encoding import Stored
+from capneg_schemas.errors import Denied
+from capneg_schemas.operators import OperatorRecord
 from capneg_schemas.signing import PrivateKey, PublicKey
 
 
-class BusAccess(Struct, frozen=True):
+class RelayedUser(Struct, frozen=True):
+    """A named operator, and the public key of its NATS user."""
+
+    operator: str
+    key: str
+
+
+class BusAccess(Struct, frozen=True, omit_defaults=True):
     """A NATS user. Its key signs whatever a server asks it to, so it is used for nothing else."""
 
     url: str
     jwt: str
     seed: str
     ca: str | None = None
+    relayed: RelayedUser | None = None
+    """If it reaches JetStream only through the controller."""
 
     def __repr__(self) -> str:
         return f"BusAccess(url={self.url!r})"
@@ -81,8 +92,24 @@ class ArchiverCredentials(Credentials, frozen=True, tag="archiver"):
         PrivateKey(self.seal)
 
 
+class NamedOperator(Struct, frozen=True):
+    """`private_key` signs its orders. The audit is verified with `seals` and `archivers`."""
+
+    name: str
+    private_key: str
+    issued_at: int
+    seals: tuple[str, ...]
+    archivers: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        PrivateKey(self.private_key)
+
+    def __repr__(self) -> str:
+        return f"NamedOperator(name={self.name!r})"
+
+
 class OperatorCredentials(Credentials, frozen=True, tag="operator"):
-    """`account_key` signs the NATS users of new agents."""
+    """`account_key` signs the NATS users of new agents. It is empty unless they are root's."""
 
     account_key: str
     store: BusAccess
@@ -91,6 +118,14 @@ class OperatorCredentials(Credentials, frozen=True, tag="operator"):
     """The NATS account that `account_key` signs for, if it is not that key's own."""
     agent_url: str | None = None
     """Where agents reach NATS, if not where the operator does."""
+    named: NamedOperator | None = None
+    archiver_salt: str = ""
+    """A new one gives the archiver a new seal."""
+
+    def require_root(self, what: str) -> None:
+        if self.named:
+            problem = f"{what} needs the folder's own operator.creds, which are root's"
+            raise Denied(f"{problem}; no role of {self.named.name} would do", code="forbidden")
 
 
 class AccountAuthority(Struct, frozen=True):
@@ -102,10 +137,10 @@ class AccountAuthority(Struct, frozen=True):
     """A user of the system account, which may read and replace that JWT."""
     account: str
     signing_keys: tuple[str, ...]
-    since: int
-    """The Unix second from which `signing_keys` hold. Later ones are never replaced by these."""
+    generation: int
+    """It counts the changes of `signing_keys`."""
     services: tuple[str, ...]
-    """The deployment's own users, which only a rotation ends."""
+    """The users that a controller needs. They end only with the key that signed them."""
 
     def __repr__(self) -> str:
         return f"AccountAuthority(account={self.account!r})"
@@ -118,3 +153,5 @@ class ControllerCredentials(Credentials, frozen=True, tag="controller"):
     bus: BusAccess
     authority: AccountAuthority | None = None
     """Null where NATS has an operator of its own."""
+    operators: tuple[OperatorRecord, ...] = ()
+    """Made by `capneg setup`, which cannot reach the store."""

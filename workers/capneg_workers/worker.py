@@ -12,12 +12,13 @@ from typing import Final
 import nats.errors
 
 from capneg._nats import Bus
+from capneg._readers import read_document
 from capneg._tasks import end
 from capneg_schemas import wire
 from capneg_schemas.credentials import BusAccess, WorkerCredentials
 from capneg_schemas.documents import Policy
 from capneg_schemas.encoding import encode
-from capneg_schemas.errors import Error, Unavailable
+from capneg_schemas.errors import Error, InvalidInput, Unavailable
 from capneg_schemas.signing import jwks
 from capneg_workers.constants import DRAIN_SECONDS, MAX_STALE_SECONDS, METRICS_PATH
 from capneg_workers.handlers.authorize import AuthorizeHandler
@@ -40,6 +41,7 @@ from capneg_workers.services.context import ContextLoader
 from capneg_workers.services.decisions import DecisionService, EngineRunner
 from capneg_workers.services.disk import DiskMonitor
 from capneg_workers.services.documents import CpuQuota, DocumentReader
+from capneg_workers.services.instances import InstanceMonitor
 from capneg_workers.services.notifier import Notifier
 from capneg_workers.services.quotas import Quotas
 from capneg_workers.services.rate_limits import RateLimiter
@@ -60,7 +62,7 @@ from capneg_workers.store.partitions import Partitioning
 from capneg_workers.store.presence import DiscoveryIndex, HeartbeatMonitor, Presence
 from capneg_workers.store.probes import Probes
 from capneg_workers.store.redis import KEY_PREFIX, RedisStore, open_redis
-from capneg_workers.store.registry import Registry, ensure_policy
+from capneg_workers.store.registry import Registry
 from capneg_workers.store.standing import StandingIndex, WakeEvents
 from capneg_workers.store.vouching import wait_for_a_witness
 from capneg_workers.store.witness import witnessing
@@ -94,7 +96,7 @@ class WorkerSettings:
     reread: Callable[[], WorkerCredentials]
     """Reads the credentials again, for a key that a rotation has added."""
     policy: Policy | None
-    """Stored if the store has none."""
+    """Only compared with the stored one, which a worker cannot write."""
     concurrency: int
     backlog: int
     http_host: str
@@ -123,7 +125,7 @@ async def run_worker(settings: WorkerSettings, stop: asyncio.Event) -> None:
             return
         await enter(witnessing(store))
         await keyring.refresh(store)
-        await ensure_policy(Registry(store), settings.policy)
+        await _check_policy(Registry(store), settings.policy)
         client = await enter(open_redis(credentials.redis_url))
         redis = RedisStore(client, tracing)
         metrics.observe_breakers(
@@ -174,7 +176,7 @@ def assemble(
     redis: RedisStore,
     metrics: Metrics,
     tracing: Tracing,
-) -> tuple[Intake, tuple[Sweeper, DiskMonitor, ConfirmationMonitor]]:
+) -> tuple[Intake, tuple[Sweeper, DiskMonitor, ConfirmationMonitor, InstanceMonitor]]:
     """Build the floors from the bottom up: stores, services, handlers and the server."""
     issuer, reporter = settings.credentials.issuer, Reporter(metrics, tracing)
 
@@ -264,7 +266,22 @@ def assemble(
     )
     # Nobody waits for a sweep's reply, and one that fails is not tried again for seconds.
     sweeper = Sweeper(store, replace(revalidator, sync_seconds=SYNC_SECONDS), clock)
-    return intake, (sweeper, disk, ConfirmationMonitor(confirmations, notifier, metrics))
+    answers = ConfirmationMonitor(confirmations, notifier, metrics)
+    return intake, (sweeper, disk, answers, InstanceMonitor(store, sweeper.revalidator, clock))
+
+
+async def _check_policy(registry: Registry, given: Policy | None) -> None:
+    if not await registry.has_policy():
+        raise InvalidInput(
+            "no policy is stored yet, and a worker's credentials cannot store one: run "
+            "`capneg policy set FILE`, or give --policy to the controller"
+        )
+    stored = await registry.policy()
+    if given and read_document(encode(given), Policy, "policy").digest != stored.digest:
+        _log.warning(
+            "the policy file differs from the stored policy, which stays in force; "
+            "to replace it, run `capneg policy set FILE`"
+        )
 
 
 async def _refresh_keys_and_probe_redis(keyring: Keyring, store: Store, redis: RedisStore) -> None:

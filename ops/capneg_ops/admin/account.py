@@ -13,10 +13,12 @@ from collections.abc import AsyncIterator
 from typing import Any, Final, NamedTuple
 
 import nats.errors
+from msgspec.structs import replace
 
 from capneg._nats import Bus
 from capneg_ops.admin import nats_auth
 from capneg_ops.admin.users import ENDED_SUBJECT, EndedUser, ended_users, note_end
+from capneg_ops.jetstream import update_stream
 from capneg_schemas.credentials import AccountAuthority
 from capneg_schemas.encoding import Stored
 from capneg_schemas.errors import Error, Unavailable
@@ -29,6 +31,7 @@ _TURN: Final = "account-turn"
 _TURN_SECONDS: Final = 4
 """Longer than it takes to read the account and push it, with a server that does not answer."""
 _POLL_SECONDS: Final = 0.02
+_MOST_PUSHES: Final = 4
 
 
 class _Turn(Stored, frozen=True):
@@ -40,20 +43,59 @@ class _Held(NamedTuple):
 
     jwt: str
     issued_at: int
-    since: int
     revocations: dict[str, int]
+
+    @property
+    def generation(self) -> int:
+        return self.issued_at // nats_auth.GENERATION
 
     @classmethod
     def of(cls, jwt: str) -> "_Held":
         claims = nats_auth.claims_of(jwt)
-        tags = claims["nats"].get("tags") or ()
-        since = max((int(tag.removeprefix(nats_auth.SINCE_TAG)) for tag in tags), default=1)
-        return cls(jwt, claims["iat"], since, claims["nats"].get("revocations") or {})
+        return cls(jwt, claims["iat"], claims["nats"].get("revocations") or {})
+
+
+class _Servers:
+    def __init__(self, system: Bus, account: str) -> None:
+        self._system, self._account = system, account
+
+    async def held(self) -> list[_Held | None]:
+        """One for each server."""
+        status = await self._system.request("$SYS.REQ.SERVER.PING", b"", _REPLY_SECONDS)
+        routes = json.loads(status.data)["statsz"].get("routes") or ()
+        count = 1 + len({route.get("name") for route in routes})
+        replies = await self._ask("INFO", b"", count)
+        tokens = [(reply.get("data") or {}).get("jwt") for reply in replies]
+        held = [_Held.of(jwt) if jwt else None for jwt in tokens]
+        if not any(held):
+            raise Unavailable("no NATS server has loaded the account")
+        return held + [None] * (count - len(held))
+
+    async def push(self, jwt: str, count: int) -> bool:
+        """Whether that many servers have answered."""
+        self._system.check_size(jwt.encode(), "the account, with its ended users,")
+        replies = await self._ask("CLAIMS.UPDATE", jwt.encode(), count)
+        if errors := [reply["error"] for reply in replies if "error" in reply]:
+            raise Unavailable(f"NATS refused the account: {errors[0].get('description')}")
+        return len(replies) == count
+
+    async def _ask(self, what: str, data: bytes, count: int) -> list[dict[str, Any]]:
+        inbox, replies = await self._system.subscribe(self._system.new_inbox()), []
+        try:
+            subject = f"$SYS.REQ.ACCOUNT.{self._account}.{what}"
+            await self._system.publish(subject, data, inbox.subject)
+            with contextlib.suppress(TimeoutError):
+                while len(replies) < count:
+                    replies.append(json.loads((await inbox.next_msg(_REPLY_SECONDS)).data or "{}"))
+        finally:
+            await inbox.unsubscribe()
+        return replies
 
 
 class Account:
     def __init__(self, store: Store, system: Bus, authority: AccountAuthority) -> None:
-        self._store, self._system, self._authority = store, system, authority
+        self._store, self._authority = store, authority
+        self._servers = _Servers(system, authority.account)
         self._ended: dict[str, EndedUser] = {}
         self._read_at = -1
         self._known: dict[str, int] = {}
@@ -62,13 +104,13 @@ class Account:
     async def reconcile(self) -> None:
         """Raises Unavailable unless each server that is in the cluster now has it all."""
         try:
-            held = await self._held()
+            held = await self._servers.held()
             wanted = await self._wanted(held)
             if self._is_everywhere(held, wanted) and not (self._unmarked(wanted) or self._spent()):
                 return
             async with self._turn():
                 # Again, as another controller may have pushed meanwhile.
-                wanted = await self._wanted(held := await self._held())
+                wanted = await self._wanted(held := await self._servers.held())
                 if not self._is_everywhere(held, wanted):
                     await self._push(held, wanted)
                 # Only now is the turn's entry the last, which a witness must be able to find.
@@ -82,9 +124,10 @@ class Account:
             raise Unavailable(f"NATS failed: {error or type(error).__name__}") from error
 
     async def _wanted(self, held: list[_Held | None]) -> dict[str, int]:
-        if (last := await StreamReader(self._store, stream_of(ACCESS)).last_sequence()) != (
-            self._read_at
-        ):
+        if any(each and each.generation > self._authority.generation for each in held):
+            raise Unavailable("the keys were rotated: give this controller the new credentials")
+        last = await StreamReader(self._store, stream_of(ACCESS)).last_sequence()
+        if last != self._read_at:
             self._ended, self._read_at = await ended_users(self._store), last
         now = time.time()
         due = {user: e.expires_at or _NEVER for user, e in self._ended.items() if e.at <= now}
@@ -109,54 +152,24 @@ class Account:
 
     def _is_everywhere(self, held: list[_Held | None], wanted: dict[str, int]) -> bool:
         """A server that has not loaded the account may have a stale one on its disk."""
-        since = self._authority.since
+        generation = self._authority.generation
         return all(
-            (each.since, each.revocations) == (since, wanted) if each else not wanted
+            (each.generation, each.revocations) == (generation, wanted) if each else not wanted
             for each in held
         )
-
-    async def _held(self) -> list[_Held | None]:
-        """One for each server."""
-        status = await self._system.request("$SYS.REQ.SERVER.PING", b"", _REPLY_SECONDS)
-        routes = json.loads(status.data)["statsz"].get("routes") or ()
-        count = 1 + len({route.get("name") for route in routes})
-        replies = await self._ask("INFO", b"", count)
-        tokens = [(reply.get("data") or {}).get("jwt") for reply in replies]
-        held = [_Held.of(jwt) if jwt else None for jwt in tokens]
-        if not any(held):
-            raise Unavailable("no NATS server has loaded the account")
-        if any(each and each.since > self._authority.since for each in held):
-            raise Unavailable("the keys were rotated: give this controller the new credentials")
-        return held + [None] * (count - len(held))
 
     async def _push(self, held: list[_Held | None], wanted: dict[str, int]) -> None:
         known = [each for each in held if each]
         newest = max(known, key=lambda each: each.issued_at)
         jwt = newest.jwt
         if not self._is_everywhere([newest], wanted):
-            # Of two JWTs, a server that restarts or syncs keeps the one with the later date.
-            issued_at = max(int(time.time()), newest.issued_at + 1, self._authority.since + 1)
+            issued_at = max(newest.issued_at, self._authority.generation * nats_auth.GENERATION) + 1
             jwt = nats_auth.account_jwt(self._authority, wanted, issued_at)
-        self._system.check_size(jwt.encode(), f"the account, with {len(wanted):,} ended users,")
-        replies = await self._ask("CLAIMS.UPDATE", jwt.encode(), len(held))
-        if errors := [reply["error"] for reply in replies if "error" in reply]:
-            raise Unavailable(f"NATS refused the account: {errors[0].get('description')}")
+        is_taken = await self._servers.push(jwt, len(held))
         # A server says that it has saved a JWT even if it will not use it.
-        after = await self._held()
-        if len(replies) < len(held) or not self._is_everywhere([*filter(None, after)], wanted):
+        after = await self._servers.held()
+        if not is_taken or not self._is_everywhere([*filter(None, after)], wanted):
             raise Unavailable("a NATS server has not taken the account")
-
-    async def _ask(self, what: str, data: bytes, count: int) -> list[dict[str, Any]]:
-        inbox, replies = await self._system.subscribe(self._system.new_inbox()), []
-        try:
-            subject = f"$SYS.REQ.ACCOUNT.{self._authority.account}.{what}"
-            await self._system.publish(subject, data, inbox.subject)
-            with contextlib.suppress(TimeoutError):
-                while len(replies) < count:
-                    replies.append(json.loads((await inbox.next_msg(_REPLY_SECONDS)).data or "{}"))
-        finally:
-            await inbox.unsubscribe()
-        return replies
 
     @contextlib.asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
@@ -187,3 +200,31 @@ async def system_connection(authority: AccountAuthority) -> AsyncIterator[Bus]:
         yield bus
     finally:
         await bus.shut()
+
+
+async def replace_signing_keys(old: AccountAuthority, new: AccountAuthority) -> None:
+    """End every user that the old keys have signed.
+
+    It takes no turn, as a thief could hold that for ever. Instead it looks again once the turn of
+    any controller that had seen the old keys is over.
+    """
+    issued_at = new.generation * nats_auth.GENERATION + 1
+    jwt = nats_auth.account_jwt(replace(new, key=old.key), {}, issued_at)
+    async with system_connection(old) as system:
+        servers = _Servers(system, new.account)
+        try:
+            for _ in range(_MOST_PUSHES):
+                held = await servers.held()
+                if all(each.generation == new.generation for each in held if each):
+                    return
+                await servers.push(jwt, len(held))
+                await asyncio.sleep(_TURN_SECONDS)
+        except (OSError, nats.errors.Error) as error:
+            raise Unavailable(f"NATS failed: {error or type(error).__name__}") from error
+    raise Unavailable("a NATS server does not keep the account's new signing key")
+
+
+async def forbid_rollups(store: Store) -> None:
+    """A message with the header `Nats-Rollup` empties its bucket, and a worker can get one there."""
+    for bucket in nats_auth.OPERATORS_BUCKETS:
+        await update_stream(store, stream_of(bucket), allow_rollup_hdrs=False)

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import hmac
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,9 +13,11 @@ from msgspec.structs import replace
 from capneg._files import write_json, write_private
 from capneg._readers import read_credentials
 from capneg_ops.admin import nats_auth
+from capneg_ops.admin.operator_credentials import write_dashboard_operator
 from capneg_ops.audit.keys import archiver_seal_of
 from capneg_schemas.credentials import (
     AccountAuthority,
+    AgentCredentials,
     ArchiverCredentials,
     BrokerIdentity,
     BusAccess,
@@ -66,7 +67,10 @@ class FolderState(Stored, frozen=True):
     nats_signing_key: str | None = None
     """Makes users in the account key's stead, so that it can be replaced. An older folder has none
     until `rotate operator`."""
-    signing_since: int = 1
+    generation: int = 1
+    """It counts the keys that have made users."""
+    has_first_logs: bool = True
+    """Whether the store may have logs of format 1, which the archiver has to make anew."""
     salts: dict[str, str] = {}
     """By service. Its NATS users follow from its salt, so a new one replaces them."""
     resolver_dir: str = "nats-accounts"
@@ -115,9 +119,35 @@ class FolderState(Stored, frozen=True):
         purpose = f"{name} {salt} {self.user_signer}"
         return nats_auth.derived_seed("user", self.nats_system_key, purpose)
 
-    @property
-    def users(self) -> tuple[str, ...]:
-        return tuple(nats_auth.public_key(self.user_seed(name)) for name in _USERS)
+    def users_of(self, *services: str) -> tuple[str, ...]:
+        names = (name for name, (service, _) in _USERS.items() if service in services)
+        return tuple(nats_auth.public_key(self.user_seed(name)) for name in names)
+
+    def user(self, name: str, url: str, ca: str | None) -> BusAccess:
+        key, seed, (service, permissions) = self.user_signer, self.user_seed(name), _USERS[name]
+        if service == "archiver" and self.has_first_logs:
+            permissions = nats_auth.REMAKING_ARCHIVER
+        return nats_auth.new_user(key, name, permissions, url, ca, self.account, seed, issued_at=1)
+
+    def root(self, url: str, ca: str | None) -> OperatorCredentials:
+        return OperatorCredentials(
+            account_key=self.user_signer,
+            store=self.user("capneg-operator", url, ca),
+            broker=BrokerIdentity(self.issuer, tuple(key.text for key in self.public_keys)),
+            account=self.account,
+            agent_url=self.agent_url,
+            archiver_salt=self.salts.get("archiver", ""),
+        )
+
+    def authority(self, url: str, ca: str | None) -> AccountAuthority:
+        return AccountAuthority(
+            key=self.nats_operator_key,
+            system=self.system_user("capneg-controller", nats_auth.SYSTEM, url, ca),
+            account=nats_auth.public_key(self.nats_account_key),
+            signing_keys=(nats_auth.public_key(self.user_signer),) if self.is_strict else (),
+            generation=self.generation,
+            services=self.users_of("operator", "controller"),
+        )
 
 
 def new_state(ports: Ports | None) -> FolderState:
@@ -130,6 +160,7 @@ def new_state(ports: Ports | None) -> FolderState:
         redis_password=secrets.token_hex(24),
         ports=ports,
         nats_signing_key=nats_auth.new_seed("account"),
+        has_first_logs=False,
     )
 
 
@@ -137,6 +168,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path = path.absolute()
         self.state = path / "state.json"
+        self.rotation = path / "rotation.json"
         self.running = path / "stack.json"
         self.jwks = path / "jwks.json"
         self.operator_credentials = path / "operator.creds"
@@ -193,10 +225,7 @@ class Folder:
         """The same arguments give the same files."""
 
         def user(name: str) -> BusAccess:
-            key, seed, permissions = state.user_signer, state.user_seed(name), _USERS[name][1]
-            return nats_auth.new_user(
-                key, name, permissions, nats_url, ca, state.account, seed, issued_at=1
-            )
+            return state.user(name, nats_url, ca)
 
         public = state.public_keys
         worker = WorkerCredentials(
@@ -207,25 +236,11 @@ class Folder:
             redis_url=redis_url,
             later_keys=state.later_keys,
         )
-        operator = OperatorCredentials(
-            account_key=state.user_signer,
-            store=user("capneg-operator"),
-            broker=BrokerIdentity(state.issuer, tuple(key.text for key in public)),
-            account=state.account,
-            agent_url=state.agent_url,
-        )
+        operator, authority = state.root(nats_url, ca), state.authority(nats_url, ca)
         archiver = ArchiverCredentials(
             state.issuer,
             archiver_seal_of(operator).seed,
             user("capneg-archiver"),
-        )
-        authority = AccountAuthority(
-            key=state.nats_operator_key,
-            system=state.system_user("capneg-controller", nats_auth.SYSTEM, nats_url, ca),
-            account=nats_auth.public_key(state.nats_account_key),
-            signing_keys=(nats_auth.public_key(state.user_signer),) if state.is_strict else (),
-            since=state.signing_since,
-            services=state.users,
         )
         accounts = nats_auth.accounts_config(
             authority, state.nats_system_key, state.system_signer, state.resolver_dir
@@ -242,6 +257,28 @@ class Folder:
         write_private(self.nats_accounts, accounts.encode())
         for public_file in (self.jwks, self.nats_accounts):
             public_file.chmod(0o644)
+
+    def rewrite(self, state: FolderState, redis_url: str | None = None) -> None:
+        """For the same servers. The agents' credentials here get the broker's keys too."""
+        worker = read_credentials(self.worker_credentials, WorkerCredentials)
+        self.write(state, worker.bus.url, redis_url or worker.redis_url, worker.bus.ca)
+        broker = state.root(worker.bus.url, worker.bus.ca).broker
+        for path, credentials in self.agent_files(state):
+            write_json(path, replace(credentials, broker=broker))
+
+    def agent_files(self, state: FolderState) -> Iterator[tuple[Path, AgentCredentials]]:
+        for path in sorted(self.agents.glob("*.creds")):
+            try:
+                credentials = read_credentials(path, AgentCredentials)
+            except InvalidInput:
+                continue
+            if credentials.broker.issuer == state.issuer:
+                yield path, credentials
+
+    def keys(self) -> FolderState:
+        if state := self.read_state():
+            return state
+        raise InvalidInput("is missing, and only it has the keys", source=str(self.state))
 
 
 def check_service_secrets(root: Path, state: FolderState, folder: Folder) -> None:
@@ -273,12 +310,9 @@ def write_service_secrets(root: Path, state: FolderState, folder: Folder) -> Non
     write_private(place("redis", "password"), state.redis_password.encode())
     write_private(place("worker", "worker.creds"), folder.worker_credentials.read_bytes())
     write_private(place("archiver", "archiver.creds"), folder.archiver_credentials.read_bytes())
-    controller = folder.controller_credentials.read_bytes()
-    write_private(place("controller", "controller.creds"), controller)
-    # The dashboard enrols nobody, so it goes without the key that makes NATS users. What stands
-    # in for it cannot be guessed, because the audit's seal is derived from this field.
-    withheld = hmac.digest(operator.account_key.encode(), b"capneg.v1.withheld", "sha256").hex()
-    write_json(place("dashboard", "operator.creds"), replace(operator, account_key=withheld))
+    dashboard = write_dashboard_operator(operator, place("dashboard", "operator.creds"))
+    controller = read_credentials(folder.controller_credentials, ControllerCredentials)
+    write_json(place("controller", "controller.creds"), replace(controller, operators=(dashboard,)))
     # Grafana runs as a user of its own, and reads its password as a member of our group.
     for path, mode in ((place("dashboard", "token"), 0o600), (place("grafana", "password"), 0o640)):
         if not path.exists():

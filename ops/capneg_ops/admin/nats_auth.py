@@ -21,7 +21,7 @@ from capneg_schemas.credentials import AccountAuthority, BusAccess, OperatorCred
 from capneg_schemas.encoding import encode
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.signing import from_base64, to_base64
-from capneg_workers import AGENTS, ARCHIVE_SUBJECT, INBOX, SEGMENT_SUBJECT
+from capneg_workers import ACCESS, AGENTS, APPROVALS, ARCHIVE_SUBJECT, ARGUMENTS, BUDGETS, CALLS, CONFIG, DECISIONS, DOCUMENTS, INBOX, INSTANCES, LEASES, MISSES, NOTICES, OWNERS, PROBES, RECEIPTS, REVOCATIONS, ROSTERS, SEGMENT_SUBJECT, SEGMENTS, STATUS, WORK, stream_of
 
 Permissions = dict[str, dict[str, list[str]]]
 
@@ -32,9 +32,31 @@ _PREFIXES: Final = {
 }
 _UNLIMITED: Final = {"subs": -1, "data": -1, "payload": -1}
 _ACCOUNT_LIMITS: Final = _UNLIMITED | {"conn": -1, "imports": -1, "exports": -1, "wildcards": True}
-SINCE_TAG: Final = "keys-since:"
-_REWRITING_HISTORY: Final = [
-    f"$JS.API.STREAM.{action}.>" for action in ("DELETE", "PURGE", "UPDATE", "MSG.DELETE")
+GENERATION: Final = 2**32
+"""Of two JWTs of an account, NATS keeps the one with the later date. So that date is no clock's: it
+is this times the generation of the signing keys, plus one for each push."""
+
+OPERATORS_BUCKETS: Final = (AGENTS, INSTANCES, ACCESS, CONFIG)
+
+_WORKERS_BUCKETS: Final = (
+    *(APPROVALS, ARGUMENTS, BUDGETS, DOCUMENTS, LEASES, MISSES),
+    *(OWNERS, PROBES, RECEIPTS, ROSTERS, STATUS, WORK),
+)
+_CHANGES: Final = "capneg-changes"
+_WITNESSING: Final = [
+    *(f"$JS.API.{call}" for call in ("STREAM.NAMES", "STREAM.INFO.*", "STREAM.MSG.GET.*")),
+    *("$JS.API.CONSUMER.>", "$JS.ACK.>", f"$KV.{CONFIG}.epochs", f"$KV.{CONFIG}.budget-gaps"),
+    # No wildcard matches only the decisions' partitions, and NATS takes no JWT that lists them all.
+    "capneg-store.>",
+]
+"""Nothing here makes or changes a stream, which could republish any message on any subject."""
+_NOT_FOR_SERVICES: Final = [
+    "capneg-store.v1.change.>",
+    *(
+        f"$JS.API.CONSUMER.{call}.{stream}{tail}"
+        for stream in (stream_of(ACCESS), _CHANGES)
+        for call, tail in (("*", ""), ("*", ".>"), ("*.*", ".>"))
+    ),
 ]
 
 ANSWERING: Final[Permissions] = {
@@ -43,15 +65,38 @@ ANSWERING: Final[Permissions] = {
 }
 WORKER_STORE: Final[Permissions] = {
     "pub": {
-        "allow": ["$JS.>", "$KV.>", "capneg-store.>"],
-        "deny": [*_REWRITING_HISTORY, f"$KV.{AGENTS}.>", f"{SEGMENT_SUBJECT}.>"],
+        "allow": [*_WITNESSING, *(f"$KV.{bucket}.>" for bucket in _WORKERS_BUCKETS)],
+        "deny": [*_NOT_FOR_SERVICES, f"{SEGMENT_SUBJECT}.>"],
     },
     "sub": {"allow": [f"{INBOX}.>"]},
 }
 ARCHIVER: Final[Permissions] = {
-    "pub": {"allow": ["$JS.>", "$KV.>", "capneg-store.>"], "deny": [f"$KV.{AGENTS}.>"]},
+    "pub": {
+        "allow": [
+            *_WITNESSING,
+            *(f"$KV.{bucket}.>" for bucket in (DOCUMENTS, STATUS)),
+            *(f"$JS.API.STREAM.MSG.DELETE.{stream}" for stream in (REVOCATIONS, SEGMENTS)),
+            "$JS.API.STREAM.PURGE.*",
+        ],
+        "deny": [
+            *_NOT_FOR_SERVICES,
+            *(f"$JS.API.STREAM.PURGE.{stream_of(bucket)}" for bucket in OPERATORS_BUCKETS),
+            f"$JS.API.STREAM.PURGE.{_CHANGES}",
+        ],
+    },
     "sub": {"allow": [f"{INBOX}.>", ARCHIVE_SUBJECT]},
 }
+_REMAKING: Final = [
+    *(f"$JS.API.STREAM.{call}.{log}" for log in (DECISIONS, CALLS) for call in ("CREATE", "DELETE")),
+    *(
+        f"$JS.API.STREAM.UPDATE.{stream}"
+        for stream in (DECISIONS, CALLS, REVOCATIONS, NOTICES, stream_of(DOCUMENTS))
+    ),
+]
+REMAKING_ARCHIVER: Final[Permissions] = ARCHIVER | {
+    "pub": ARCHIVER["pub"] | {"allow": [*ARCHIVER["pub"]["allow"], *_REMAKING]}
+}
+"""For a store of format 1, whose logs it has to make anew."""
 OPERATOR: Final[Permissions] = {
     "pub": {"allow": ["$JS.>", "$KV.>", "capneg-store.>"]},
     "sub": {"allow": [f"{INBOX}.>", "capneg.*.all.>"]},
@@ -152,7 +197,6 @@ def account_jwt(authority: AccountAuthority, revocations: Mapping[str, int], iss
         "limits": _ACCOUNT_LIMITS | jetstream,
         "signing_keys": authority.signing_keys,
         "revocations": dict(revocations),
-        "tags": [f"{SINCE_TAG}{authority.since}"],
     }
     return _jwt(authority.key, authority.account, "capneg", nats, issued_at=issued_at)
 
@@ -164,11 +208,12 @@ def accounts_config(
 
     With `system_signer`, NATS trusts signing keys alone, and no account's own key.
 
-    The accounts here are dated `authority.since`, so those that a controller has pushed to the
-    resolver's folder stay in force at a restart. That folder is named after the key that signs
+    The accounts here are the first of their generation, so those that a controller has pushed to
+    the resolver's folder stay in force at a restart. That folder is named after the key that signs
     them, as a thief of that key could leave an account there that is dated far ahead.
     """
-    signer, system, since = public_key(authority.key), public_key(system_seed), authority.since
+    signer, system = public_key(authority.key), public_key(system_seed)
+    since = authority.generation * GENERATION
     identity, operator = authority.key, dict[str, Any](type="operator")
     system_claims: dict[str, Any] = {"type": "account", "limits": _ACCOUNT_LIMITS}
     if system_signer:

@@ -15,7 +15,9 @@ from capneg_ops.cli._flags import (
     count_type,
     deployment_credentials,
     deployment_flags,
+    deployment_folder,
     env_flag,
+    operator_credentials,
     private_network_flag,
     read_policy,
 )
@@ -23,6 +25,8 @@ from capneg_ops.output import Exit
 from capneg_ops.process import on_stop_signal
 
 if TYPE_CHECKING:
+    from capneg_schemas.credentials import OperatorCredentials
+    from capneg_schemas.documents import Policy
     from capneg_workers import WorkerSettings
 
 
@@ -32,7 +36,7 @@ def add_commands(add: AddCommand) -> None:
     env_flag(command, "--nats-url", "URL", "instead of the one in the credentials")
     private_network_flag(command)
     env_flag(command, "--redis-url", "URL", "instead of the one in the credentials")
-    env_flag(command, "--policy", "FILE", "the policy, if none is stored yet")
+    env_flag(command, "--policy", "FILE", "the policy, if none is stored yet; needs --dir")
     where = "where metrics, health and the JWKS are served; default: a free loopback port"
     env_flag(command, "--http", "HOST:PORT", where, type=address_type, default="127.0.0.1:0")
     bound = "messages in hand at once, in each lane; default: 128"
@@ -84,15 +88,44 @@ def run_worker_command(arguments: Namespace) -> Exit:
     gc.set_threshold(20_000, 20, 50)
     # While a thread makes a costly decision, the event loop waits this long after each signature.
     sys.setswitchinterval(0.0002)
-    uvloop.run(_serve(settings))
+    uvloop.run(_serve(settings, _root_beside(arguments)))
     return Exit.SUCCESS
 
 
-async def _serve(settings: WorkerSettings) -> None:
+def _root_beside(arguments: Namespace) -> OperatorCredentials | None:
+    """Root's credentials, if they are in the folder and no `capneg up` has prepared the store."""
+    from msgspec.structs import replace
+
+    from capneg_ops.admin.folder import Folder
+
+    path = deployment_folder(arguments)
+    if not (path and (folder := Folder(path)).operator_credentials.exists()):
+        return None
+    if folder.nats_config.exists() and arguments.policy is None:
+        return None
+    root = operator_credentials(arguments)
+    return replace(root, store=replace(root.store, url=arguments.nats_url or root.store.url))
+
+
+async def _prepare_store(root: OperatorCredentials, policy: Policy | None) -> None:
+    """A worker's own NATS user may neither make streams nor write the policy."""
+    from capneg_ops.admin.account import forbid_rollups
+    from capneg_ops.admin.control import controlling
+    from capneg_ops.admin.policy import seed_policy
+
+    async with controlling(root) as control:
+        await forbid_rollups(control.store)
+        if not await control.registry.has_policy():
+            await seed_policy(control, policy)
+
+
+async def _serve(settings: WorkerSettings, root: OperatorCredentials | None) -> None:
     import asyncio
 
     from capneg_workers import run_worker
 
     stop = asyncio.Event()
     on_stop_signal(stop.set)
+    if root:
+        await _prepare_store(root, settings.policy)
     await run_worker(settings, stop)

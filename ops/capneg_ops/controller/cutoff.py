@@ -11,7 +11,7 @@ from nats.aio.msg import Msg
 
 from capneg._nats import Bus
 from capneg._tasks import end, pause
-from capneg_ops.admin.account import Account, system_connection
+from capneg_ops.admin.account import Account, forbid_rollups, system_connection
 from capneg_ops.admin.control import Control
 from capneg_ops.admin.users import WAKE_SUBJECT
 from capneg_schemas.credentials import ControllerCredentials
@@ -29,6 +29,7 @@ _log = logging.getLogger("capneg.controller")
 async def cutting_off(
     control: Control, bus: Bus, credentials: ControllerCredentials
 ) -> AsyncIterator[None]:
+    await forbid_rollups(control.store)
     if (authority := credentials.authority) is None:
         yield
         return

@@ -1,0 +1,200 @@
+"""Replace the credentials of a service or of root, which may have been stolen.
+
+The old NATS users end first where they can, so that a thief cannot undo the rest. `rotation.json`
+has the old keys until all is done, and the same command finishes one that was cut short.
+"""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from typing import Final, Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from capneg._files import write_json
+from capneg._nats import Bus
+from capneg._readers import read_credentials
+from capneg_ops.admin import nats_auth
+from capneg_ops.admin.account import (
+    Account,
+    forbid_rollups,
+    replace_signing_keys,
+    system_connection,
+)
+from capneg_ops.admin.broker_keys import recording_rotation
+from capneg_ops.admin.control import Control, controlling
+from capneg_ops.admin.folder import Folder, FolderState
+from capneg_ops.admin.operators import list_operators
+from capneg_ops.admin.users import end_users
+from capneg_ops.audit.change_checks import unrecorded_changes
+from capneg_ops.audit.keys import KnownKey, extend_history, known_keys, replace_seal
+from capneg_ops.jetstream import on_stream
+from capneg_schemas.credentials import BusAccess, OperatorCredentials, WorkerCredentials
+from capneg_schemas.encoding import Stored, decode_stored
+from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.records import BrokerKey, BrokerKeys, Enrolment
+from capneg_schemas.signing import PrivateKey
+from capneg_workers import (
+    AGENTS,
+    CALLS,
+    CONFIG,
+    DECISIONS,
+    INBOX,
+    KEYS,
+    MAX_STALE_SECONDS,
+    latest_values,
+    open_store,
+)
+
+Service = Literal["worker", "archiver", "controller", "operator"]
+
+_RESTART_SECONDS: Final = 120
+_POLL_SECONDS: Final = 0.05
+
+
+class _Unfinished(Stored, frozen=True):
+    service: Service
+    old: FolderState
+
+
+class Rotated(NamedTuple):
+    old: FolderState
+    new: FolderState
+    rewritten: list[str]
+    """The agents whose credentials in the folder have changed."""
+    stale_agents: list[str]
+    """Those that need new credentials, and have none in the folder."""
+    stale_operators: list[str]
+    suspect: list[str]
+    """How the store differed from what the recorded changes had left."""
+
+
+async def rotate(folder: Folder, service: Service) -> Rotated:
+    worker = read_credentials(folder.worker_credentials, WorkerCredentials)
+    url, ca = worker.store.url, worker.store.ca
+    new = old = folder.keys()
+    if folder.rotation.exists():
+        begun = decode_stored(folder.rotation.read_bytes(), _Unfinished, str(folder.rotation))
+        if begun.service != service:
+            problem = f"`capneg rotate {begun.service}` was cut short; run it again first"
+            raise InvalidInput(problem, source=str(folder.rotation))
+        old = begun.old
+    if new == old:
+        new = await _successor(old, service, old.root(url, ca).store)
+        write_json(folder.rotation, _Unfinished(service, old))
+        if new.ports:
+            folder.running.unlink(missing_ok=True)
+    folder.rewrite(new, worker.redis_url.replace(old.redis_password, new.redis_password))
+
+    old_root, root = old.root(url, ca), new.root(url, ca)
+    has_new_signer = new.user_signer != old.user_signer
+    if new.ports:
+        await _up_has_restarted(folder)
+    elif has_new_signer and not new.nats_account and not await _is_admitted(root.store):
+        await replace_signing_keys(old.authority(url, ca), new.authority(url, ca))
+    # Another operator's NATS learns of the new signing key only afterwards.
+    access = root.store if await _is_admitted(root.store) else old_root.store
+    async with controlling(replace(root, store=access)) as control:
+        if not has_new_signer:
+            await _end_service(control, old, new, service)
+        suspect = await _replace_keys(control, service, old_root, new)
+        is_for_all = has_new_signer or service == "worker"
+        rewritten, stale = await _reissue(control, folder, new) if is_for_all else ([], [])
+        operators = await list_operators(control.store) if has_new_signer else []
+    folder.rotation.unlink()
+    await asyncio.sleep(2 * MAX_STALE_SECONDS if service == "worker" else 0)
+    return Rotated(old, new, rewritten, stale, [each.name for each in operators], suspect)
+
+
+async def _successor(old: FolderState, service: Service, root: BusAccess) -> FolderState:
+    # Such a folder has made users that it kept no note of. Only a new signer ends those.
+    has_forgotten_users = old.nats_signing_key is None
+    if has_forgotten_users and service == "archiver":
+        raise InvalidInput(
+            "this folder is from an earlier release, whose archivers' users end only with all "
+            "others; run `capneg rotate operator`, after which the agents need new credentials"
+        )
+    async with open_store(root, "capneg-operator") as store:
+        logs = [(await on_stream(store, "INFO", log))["config"] for log in (DECISIONS, CALLS)]
+    new = replace(
+        old,
+        salts=old.salts | {service: secrets.token_hex(16)},
+        has_first_logs=any(log.get("deny_purge") for log in logs),
+    )
+    if service == "worker":
+        key, password = PrivateKey.generate().seed, secrets.token_hex(24)
+        new = replace(new, signing_key=key, later_keys=(), redis_password=password)
+    if service == "controller":
+        new = replace(new, nats_operator_key=nats_auth.new_seed("operator"))
+    if has_forgotten_users or service in ("operator", "controller"):
+        signer = nats_auth.new_seed("account")
+        new = replace(new, nats_signing_key=signer, generation=old.generation + 1)
+    return new
+
+
+async def _up_has_restarted(folder: Folder) -> None:
+    """It sees the new keys in the folder, and describes its stack again once that is ready."""
+    deadline = time.monotonic() + _RESTART_SECONDS
+    while not folder.running.exists():
+        if time.monotonic() > deadline:
+            raise Unavailable("`capneg up` has not restarted; start it, and run this again")
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _is_admitted(access: BusAccess) -> bool:
+    bus = Bus()
+    try:
+        await bus.open(access, name="capneg-operator", inbox=INBOX)
+    except InvalidInput as error:
+        if error.code != "unauthenticated":
+            raise
+        return False
+    await bus.shut()
+    return True
+
+
+async def _end_service(control: Control, old: FolderState, new: FolderState, service: Service) -> None:
+    """It needs no controller, as the folder has the controller's keys."""
+    store, access = control.store, control.credentials.store
+    if await end_users(store, dict.fromkeys(old.users_of(service))) or new.nats_account:
+        return
+    authority = new.authority(access.url, access.ca)
+    async with system_connection(authority) as system:
+        await Account(store, system, authority).reconcile()
+
+
+async def _replace_keys(
+    control: Control, service: Service, old: OperatorCredentials, new: FolderState
+) -> list[str]:
+    """Only the folder's keys stay on the broker's list, whatever a thief has put there."""
+    store, root = control.store, control.credentials
+    await forbid_rollups(store)
+    await replace_seal(store, old, root)
+    suspect = await unrecorded_changes(store, await known_keys(store, root))
+    async with recording_rotation(control, service):
+        stored = None
+        with contextlib.suppress(InvalidInput):
+            stored, _ = await store.load(CONFIG, KEYS, BrokerKeys)
+        own = [each for each in (stored.keys if stored else ()) if each.key in root.broker.keys]
+        first = BrokerKey(root.broker.keys[0], 0)
+        listed = (first, *(each for each in own if each.key != first.key))
+        await store.put(CONFIG, KEYS, BrokerKeys(listed))
+        await extend_history(store, root, [KnownKey(key) for key in root.broker.keys])
+    return suspect
+
+
+async def _reissue(
+    control: Control, folder: Folder, state: FolderState
+) -> tuple[list[str], list[str]]:
+    """Only for files in the folder, since a thief may have written the enrolments."""
+    enrolments = await latest_values(control.store, AGENTS, Enrolment)
+    users = {n: e.nats_user for n, e in enrolments.items() if e.nats_user and not e.removed_at}
+    rewritten = []
+    for path, agent in folder.agent_files(state):
+        if users.get(agent.name) == (user := nats_auth.public_key(agent.bus.seed)):
+            permissions = nats_auth.agent_permissions(agent.name)
+            jwt = nats_auth.user_jwt(control.credentials, agent.name, user, permissions)
+            write_json(path, replace(agent, bus=replace(agent.bus, jwt=jwt)))
+            rewritten.append(agent.name)
+    return rewritten, sorted(users.keys() - set(rewritten))
