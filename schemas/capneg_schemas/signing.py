@@ -24,6 +24,8 @@ Purpose = Literal[
     "record",
     "keys",
     "export",
+    "change",
+    "exporter",
     "segment",
     "remaking",
     "hello",
