@@ -70,9 +70,21 @@ def connect_sync(
     key: str | os.PathLike[str] | None = None,
     url: str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    join: str | None = None,
+    token_file: str | os.PathLike[str] | None = None,
+    join_ca: str | os.PathLike[str] | None = None,
 ) -> "SyncAgent":
     """Like `connect`, but it blocks and so do the agent's methods. Use `with`, or `close()`."""
-    return SyncAgent(_block(connect(credentials, key=key, url=url, timeout=timeout).__aenter__()))
+    agent = connect(
+        credentials,
+        key=key,
+        url=url,
+        timeout=timeout,
+        join=join,
+        token_file=token_file,
+        join_ca=join_ca,
+    )
+    return SyncAgent(_block(agent.__aenter__()))
 
 
 class Blocking(Generic[A]):

@@ -2,37 +2,44 @@
 
 Two fixes use its private interface: the parser (`_ps`, `_process_msg`), and dropping what a lost
 connection had not sent (`_pending`, `_flush_pending`, `_attempt_reconnect`, `_transport`). So does
-reading the server's name (`_server_info`), and finding the socket after a fork (`_transport`).
+reading the server's name (`_server_info`), finding the socket after a fork (`_transport`), and
+moving to a renewed JWT (`Bus._move`).
 Run tests/traps and tests/hostile before allowing a new minor version of it.
 """
 
 import asyncio
+import base64
 import json
 import logging
 import os
 import random
 import re
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import lru_cache
 from typing import Any, Final
 from weakref import WeakSet
 
 import nats.errors
 import nkeys
-from nats.aio.client import Client, RawCredentials
+from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.transport import TcpTransport
+from nats.protocol import command
 from nats.protocol.parser import AUTHORIZATION_VIOLATION, Parser
 
 from capneg._tasks import end
 from capneg_schemas.credentials import BusAccess
-from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.errors import Error, InvalidInput, Unavailable
 from capneg_schemas.signing import from_base64
 
 _CONNECT_SECONDS: Final = 5
 _CLOSE_SECONDS: Final = 2
 _PROBE_SECONDS: Final = 1
+_RENEWAL_LOOK_SECONDS: Final = 0.5
+_OVERLAP_SECONDS: Final = 0.1
+"""For a new subscription to reach every server of a cluster, and every message being routed."""
+_MOVE_SECONDS: Final = 10
 _HEADER_ROOM: Final = 1024
 # Incoming headers are costly to read, and no queue counts their size.
 _MAX_HEADER_BYTES: Final = 8 << 10
@@ -61,19 +68,36 @@ class Bus(Client):
         self._on_return = on_return
         self._last_logged: Exception | None = None
         self._reconnecting: asyncio.Task[Any] | None = None
+        self._moving: asyncio.Task[None] | None = None
+        self._presented = ""
+        """The JWT that it last connected with."""
         self.closed = asyncio.Event()
         _buses.add(self)
 
-    async def open(self, access: BusAccess, *, name: str, inbox: str) -> None:
+    async def open(
+        self,
+        access: BusAccess,
+        *,
+        name: str,
+        inbox: str,
+        latest: Callable[[], BusAccess] | None = None,
+    ) -> None:
+        """For a JWT that expires, `latest` gives the same user's newest. It then moves to that."""
         check_url(access.url)
-        credentials, tls = _nats_credentials(access), _tls(access)
+        sign, tls = _signer(access), _tls(access)
+
+        def present() -> bytes:
+            self._presented = (latest() if latest else access).jwt
+            return self._presented.encode()
+
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 await self.connect(
                     access.url.split(","),
                     name=name,
                     inbox_prefix=inbox,
-                    user_credentials=credentials,
+                    user_jwt_cb=present,
+                    signature_cb=sign,
                     tls=tls,
                     error_cb=self._log_error,
                     disconnected_cb=self._note_disconnected,
@@ -97,6 +121,8 @@ class Bus(Client):
             max_reconnect_attempts=-1,
             reconnect_time_wait=random.uniform(0.2, 0.6),
         )
+        if latest:
+            self._moving = asyncio.create_task(self._follow_renewals(latest, name, inbox))
 
     @property
     def server_name(self) -> str:
@@ -105,6 +131,7 @@ class Bus(Client):
 
     async def shut(self) -> None:
         """Close in bounded time and raise nothing, whatever state the connection is in."""
+        await end(self._moving)
         reconnecting = self._reconnecting
         # In a task of its own: closing during a reconnection can end in a CancelledError that is
         # nats-py's, and must not pass for the caller's.
@@ -166,6 +193,83 @@ class Bus(Client):
             problem = f"{what} takes {len(payload):,} bytes, but NATS carries {self.max_payload:,}"
             raise InvalidInput(problem, code="too_large")
 
+    async def _follow_renewals(
+        self, latest: Callable[[], BusAccess], name: str, inbox: str
+    ) -> None:
+        """It polls, as another thread renews. While it is disconnected, reconnecting does it."""
+        while not self.is_closed:
+            await asyncio.sleep(_RENEWAL_LOOK_SECONDS)
+            newest, used = (claims_of(jwt)["exp"] for jwt in (latest().jwt, self._presented))
+            if self.is_connected and newest != used:
+                spare = Bus()
+                try:
+                    await spare.open(latest(), name=name, inbox=inbox)
+                    spare.options["allow_reconnect"] = False
+                    await self._move(spare)
+                except (Error, OSError, nats.errors.Error) as error:
+                    await self._log_error(error)
+                finally:
+                    await spare.shut()
+
+    async def _move(self, spare: "Bus") -> None:
+        """Trade sockets with the other, and lose no message.
+
+        NATS closes a connection when its JWT expires, and a reconnection loses what is sent
+        meanwhile. So the new socket subscribes before the old one unsubscribes. Until then, what
+        the new one hears and what this client writes are held back, which keeps both in order. A
+        message of that moment may be delivered twice.
+        """
+        old, new = self._transport, spare._transport
+        if not (self.is_connected and isinstance(old, TcpTransport) and new):
+            return
+        heard: list[tuple[int, bytes, bytes, bytes, bytes]] = []
+
+        async def hear(sid: int, subject: bytes, reply: bytes, body: bytes, head: bytes) -> None:
+            heard.append((sid, subject, reply, body, head))
+
+        ours, theirs = self._ps, spare._ps
+        assert isinstance(theirs, _StrictParser)
+        theirs.deliver = hear
+        subscriptions = dict(self._subs)
+        new.writelines([command.sub_cmd(s.subject, s.queue, n) for n, s in subscriptions.items()])
+        old.writelines(self._pending)
+        self._pending, self._pending_data_size = [], 0
+        self._transport = held = _HeldWrites(old)
+        # Pongs are matched by their order, and this ping will overtake those that are held.
+        self._pongs.append(drained := asyncio.get_running_loop().create_future())
+        try:
+            await spare.flush(_MOVE_SECONDS)
+            await asyncio.sleep(_OVERLAP_SECONDS)
+            if self._transport is held:
+                old.writelines([*(command.unsub_cmd(n, 0) for n in subscriptions), b"PING\r\n"])
+                await asyncio.wait([drained], timeout=_MOVE_SECONDS)
+            if not (drained.done() and spare.is_connected):
+                raise nats.errors.StaleConnectionError
+            # Neither is cut off within a message: a reader waits only for its socket.
+            if self._transport is held:
+                await end(self._reading_task, spare._reading_task)
+        except asyncio.CancelledError:
+            self._release_writes()
+            raise
+        except (OSError, nats.errors.Error):
+            if self._transport is held:
+                await self.force_reconnect()
+            raise
+        if self._transport is not held or not self.is_connected:
+            return
+        self._transport, spare._transport = new, old
+        ours.buf, theirs.buf = theirs.buf, ours.buf
+        self._presented, self._server_info = spare._presented, spare._server_info
+        new.writelines(held.writes)
+        for message in heard:
+            await self._deliver(*message)
+        self._reading_task = asyncio.create_task(self._read_loop())
+
+    def _release_writes(self) -> None:
+        if isinstance(held := self._transport, _HeldWrites):
+            self._transport = held.socket
+            held.socket.writelines(held.writes)
+
     async def _flush_pending(self, force_flush: bool = False) -> object:
         try:
             return await super()._flush_pending(force_flush)
@@ -185,6 +289,8 @@ class Bus(Client):
     async def _attempt_reconnect(self) -> None:
         # nats-py first waits until the old socket has sent all that it holds, which may be never.
         self._abort_socket()
+        if isinstance(self._transport, _HeldWrites):
+            self._transport = self._transport.socket
         await super()._attempt_reconnect()
 
     def _abort_socket(self) -> None:
@@ -213,6 +319,35 @@ class Bus(Client):
 
     async def _note_closed(self) -> None:
         self.closed.set()
+
+
+async def first_closed(buses: Sequence[Bus]) -> Unavailable:
+    """Wait until NATS has closed one of them for good. Returns why."""
+    ends = [asyncio.create_task(bus.closed.wait()) for bus in buses]
+    try:
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await end(*ends)
+    cause = next(bus.last_error for bus in buses if bus.closed.is_set())
+    return Unavailable(f"NATS closed the connection: {cause}", code="bus_unavailable")
+
+
+class _HeldWrites(TcpTransport):
+    """Reads as `socket` does, and keeps what is written."""
+
+    def __init__(self, socket: TcpTransport) -> None:
+        vars(self).update(vars(socket))
+        self.socket = socket
+        self.writes: list[bytes] = []
+
+    def write(self, payload: bytes) -> None:
+        self.writes.append(payload)
+
+    def writelines(self, payload: list[bytes]) -> None:
+        self.writes += payload
+
+    async def drain(self) -> None:
+        pass
 
 
 _buses: Final[WeakSet[Bus]] = WeakSet()
@@ -250,7 +385,7 @@ class _StrictParser(Parser):
     ) -> None:
         super().__init__(client)
         self._commands = Parser(client)
-        self._deliver = deliver
+        self.deliver = deliver
         self._on_unreadable = on_unreadable
 
     async def parse(self, data: bytes = b"") -> None:
@@ -274,7 +409,7 @@ class _StrictParser(Parser):
                 start = body
             headers, payload = bytes(self.buf[start:body]), bytes(self.buf[body:stop])
             del self.buf[: stop + 2]
-            await self._deliver(sid, subject, reply, payload, _first_lines(headers))
+            await self.deliver(sid, subject, reply, payload, _first_lines(headers))
 
 
 def _parse_control_line(line: bytes) -> tuple[bytes, int, bytes, int, int]:
@@ -302,9 +437,15 @@ def _header_size(headers: dict[str, str]) -> int:
 
 
 @lru_cache(maxsize=1024)
+def claims_of(jwt: str) -> Any:
+    """Of a NATS user's JWT, unverified."""
+    return json.loads(from_base64(jwt.split(".")[1]))
+
+
+@lru_cache(maxsize=1024)
 def may_call(jwt: str) -> bool:
     """NATS answers a subject that is not permitted with silence, so look at the user's own list."""
-    permitted = json.loads(from_base64(jwt.split(".")[1]))["nats"].get("pub", {}).get("allow")
+    permitted = claims_of(jwt)["nats"].get("pub", {}).get("allow")
     return not permitted or any(each.startswith("capneg.*.call.") for each in permitted)
 
 
@@ -327,13 +468,12 @@ def _tls(access: BusAccess) -> ssl.SSLContext | None:
         raise InvalidInput("is damaged", source="the credentials", field="ca") from None
 
 
-def _nats_credentials(access: BusAccess) -> RawCredentials:
+def _signer(access: BusAccess) -> Callable[[str], bytes]:
     try:
-        nkeys.from_seed(bytearray(access.seed.encode()))
+        user = nkeys.from_seed(bytearray(access.seed.encode()))
     except (nkeys.NkeysError, ValueError, LookupError):
         raise InvalidInput("is damaged", source="the credentials", field="seed") from None
-    parts = {"NATS USER JWT": access.jwt, "USER NKEY SEED": access.seed}
-    return RawCredentials("".join(f"BEGIN {name}\n{value}\n" for name, value in parts.items()))
+    return lambda nonce: base64.b64encode(user.sign(nonce.encode()))
 
 
 def _connection_error(url: str, error: Exception) -> Exception:

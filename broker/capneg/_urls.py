@@ -24,6 +24,17 @@ def parse_url(text: str, what: str) -> httpx.URL:
     raise InvalidInput("is not an http or https URL with a host", field=what, code="usage")
 
 
+def parse_secure_url(text: str, what: str) -> httpx.URL:
+    """For where tokens go, or keys come from."""
+    url = parse_url(text, what)
+    if url.scheme == "http" and not is_loopback(url.host):
+        problem = "must be https, as whoever is on the path can read and alter plain HTTP"
+        raise InvalidInput(problem, field=what, code="usage")
+    if url.userinfo:
+        raise InvalidInput("cannot have a password", field=what, code="usage")
+    return url
+
+
 def is_loopback(host: str) -> bool:
     if address := _ip_address(host):
         return address.is_loopback

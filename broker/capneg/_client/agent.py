@@ -5,7 +5,7 @@ import contextlib
 import inspect
 import os
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -19,6 +19,7 @@ from capneg._client.discovery import Matches
 from capneg._client.events import follow
 from capneg._client.guard import DEFAULT_MAX_SILENCE, GrantVerifier, Guard, fetch_agreement
 from capneg._client.inputs import check_grant_id, check_reason, check_timeout, own_document
+from capneg._client.joining import Joiner, JoinSettings, wants_to_join
 from capneg._client.lease import Lease
 from capneg._client.negotiation import (
     Grant,
@@ -31,7 +32,9 @@ from capneg._client.negotiation import (
 from capneg._client.provider import Advertiser, Approver, Callbacks, OnQuery
 from capneg._client.retry import DEFAULT_TIMEOUT, with_retries
 from capneg._client.tokens import unverified_claims, verified_claims
+from capneg._client.upkeep import Job, stop, upkeep_loop
 from capneg._readers import read_credentials, read_text
+from capneg._threads import block_on
 from capneg_schemas import wire
 from capneg_schemas.budgets import Balance
 from capneg_schemas.credentials import AgentCredentials
@@ -63,30 +66,39 @@ def connect(
     key: str | os.PathLike[str] | None = None,
     url: str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    join: str | None = None,
+    token_file: str | os.PathLike[str] | None = None,
+    join_ca: str | os.PathLike[str] | None = None,
 ) -> "Agent":
     """Connect as an enrolled agent: `async with connect(…)`, or `await connect(…)` and `close()`.
 
     `credentials` is the file from `capneg enroll`, by default that of `CAPNEG_CREDS`. `key` is the
     PEM private key of an agent enrolled with `--public-key`. `url` replaces the NATS address in
     the credentials. `timeout` is the seconds that a call may take, retries included.
+
+    In place of credentials, a workload can `join` at that URL with the token in `token_file`, and
+    is then an instance of an agent. `join_ca` is the file of that URL's authority. Their defaults
+    are `CAPNEG_JOIN`, `CAPNEG_TOKEN_FILE` and `CAPNEG_JOIN_CA`.
     """
+    url = url or os.environ.get("CAPNEG_NATS_URL")
+    if wants_to_join(credentials, join, token_file, join_ca):
+        if key is not None:
+            raise InvalidInput("is not for joining: an instance makes its own", field="key")
+        settings = JoinSettings.of(join, token_file, join_ca, url)
+        return Agent(Joiner(settings), check_timeout(timeout), [settings.token_file])
     found = read_credentials(credentials, AgentCredentials)
-    if url := url or os.environ.get("CAPNEG_NATS_URL"):
+    if url:
         found = replace(found, bus=replace(found.bus, url=url))
     named = (credentials, key)
     files = [Path(each).absolute() for each in named if each and '"' not in os.fspath(each)]
-    return Agent(found, _private_key(found, key), check_timeout(timeout), files)
+    return Agent(Channel(found, _private_key(found, key)), check_timeout(timeout), files)
 
 
 class Agent:
     """Made by `connect`. One agent may provide and request, with many calls at once."""
 
     def __init__(
-        self,
-        credentials: AgentCredentials,
-        key: PrivateKey,
-        timeout: float,
-        files: Sequence[Path] = (),
+        self, source: Channel | Joiner, timeout: float, files: Sequence[Path] = ()
     ) -> None:
         """`files` hold its secrets, which no served function is let read."""
         self._timeout = timeout
@@ -94,10 +106,24 @@ class Agent:
         self._dialer: Dialer | None = None
         self._replica: Replica | None = None
         self._serving = asyncio.Lock()
-        self._channel = Channel(credentials, key)
-        self._advertiser = Advertiser(self._channel)
-        self._earlier_keys = [PrivateKey(seed) for seed in credentials.earlier_keys]
+        self._joiner, self._known = (source, None) if isinstance(source, Joiner) else (None, source)
+        self._renewals: Job | None = None
         self._guards: list[Guard] = []
+
+    @property
+    def _channel(self) -> Channel:
+        if self._known is None:
+            problem = "the agent has not joined yet: use it inside `async with capneg.connect(…)`"
+            raise InvalidInput(problem, code="not_connected")
+        return self._known
+
+    @cached_property
+    def _advertiser(self) -> Advertiser:
+        return Advertiser(self._channel)
+
+    @cached_property
+    def _earlier_keys(self) -> list[PrivateKey]:
+        return [PrivateKey(seed) for seed in self._channel.identity.credentials.earlier_keys]
 
     @property
     def name(self) -> str:
@@ -332,20 +358,27 @@ class Agent:
 
         In a forked child it leaves what the parent connected alone.
         """
-        if self._channel.is_inherited:
+        if self._known is None or self._channel.is_inherited:
             return
         self._channel.check_loop()
         try:
             async with self._serving:
                 await asyncio.gather(self._advertiser.withdraw(), self._finish_calls())
         finally:
-            await self._channel.close()
+            try:
+                await self._channel.close()
+            finally:
+                renewals, self._renewals = self._renewals, None
+                await stop(renewals)
 
     async def __aenter__(self) -> Self:
+        await self._join()
         self._channel.check_loop()
         if not self._channel.is_open:
             await self._channel.open()
             self._dialer = Dialer(self._channel, self._timeout)
+            if self._joiner:
+                self._renewals = Job(self._channel, self._joiner.keep_renewing)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -355,7 +388,14 @@ class Agent:
         return self.__aenter__().__await__()
 
     def __repr__(self) -> str:
-        return f"<capneg.Agent {self.name}>"
+        return f"<capneg.Agent {self.name if self._known else 'that has not joined yet'}>"
+
+    async def _join(self) -> None:
+        """Unless it is enrolled, or has credentials that are fresh or being kept so."""
+        if self._joiner and not self._renewals and self._joiner.is_due:
+            credentials = await self._joiner.join(self._timeout)
+            self._known = self._known or Channel(credentials, self._joiner.key)
+            self._known.identity.renew(credentials)
 
     async def _finish_calls(self) -> None:
         """In this order, as a served function may call others, and may use a guard."""
@@ -387,6 +427,13 @@ class Agent:
             self._seconds(timeout),
             budget=self._channel.retry_budget,
         )
+
+
+def identified(agent: Agent) -> Agent:
+    """Block until it has joined, if it is to join, for a command that needs its name at once."""
+    if agent._known is None:
+        block_on(upkeep_loop(), agent._join())
+    return agent
 
 
 async def load_agreement(agent: Agent, grant_id: str) -> Agreement:

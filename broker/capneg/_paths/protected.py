@@ -45,7 +45,7 @@ _CLIENT_FILES: Final = (
 _STORE_PARTS: Final = {name.casefold(): name for name in ("HEAD", "objects", "refs", "commondir")}
 _HEAD_BYTES: Final = 256
 _KEPT_VARIABLES: Final = ("BINDING", "GRANT", "JWKS", "MAPS", "POLICY", "REQUEST", "SUBAGENTS")
-_SECRET_VARIABLES: Final = ("CREDS", "KEY", "SECRET_KEY_FILE")
+_SECRET_VARIABLES: Final = ("CREDS", "KEY", "SECRET_KEY_FILE", "TOKEN_FILE")
 """After `CAPNEG_`. A gateway that Claude Code starts inherits those that set up the hook."""
 
 _Paths = Iterable[str | Path]

@@ -159,16 +159,21 @@ class HttpResponse:
 
 
 class HttpClient:
-    """For the server at one URL. `headers` are its credentials, as are the URL's own."""
+    """For the server at one URL. `headers` are its credentials, as are the URL's own.
 
-    def __init__(self, url: str, headers: Mapping[str, str] | None = None) -> None:
+    `ca` is the server's authority as PEM, in place of the usual ones.
+    """
+
+    def __init__(
+        self, url: str, headers: Mapping[str, str] | None = None, *, ca: str | None = None
+    ) -> None:
         given = parse_url(url, "the upstream")
         self.url = given.copy_with(userinfo=b"", fragment=None)
         self.name = shown(given)
         """Safe to show to the operator. A gateway's callers are not told it."""
         self._credentials = _basic_authorization(given) | _lowered(headers or {})
         self._usual_redirects: LRUCache[httpx.URL, httpx.URL] = LRUCache(2 * MAX_REDIRECTS)
-        self._pool = _Pool(self.url)
+        self._pool = _Pool(self.url, ca)
         if self._credentials or given.query:
             self.check_way_for_credentials()
 
@@ -299,10 +304,10 @@ class _Pool:
     that was used a moment ago only if the server is known to keep them.
     """
 
-    def __init__(self, origin: httpx.URL) -> None:
+    def __init__(self, origin: httpx.URL, ca: str | None = None) -> None:
         self.proxy = proxy_for(origin)
         settings = map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR"))
-        self._tls = _tls_context(origin.scheme, *settings)
+        self._tls = _tls_context(origin.scheme, ca, *settings)
         self._idle: deque[_Connection] = deque()
         """The oldest first."""
         self._all: set[_Connection] = set()
@@ -367,11 +372,11 @@ def shown(url: httpx.URL) -> str:
     return printable(str(url.copy_with(userinfo=b"", query=None, fragment=None))[:300])
 
 
-@lru_cache(maxsize=2)
-def _tls_context(scheme: str, *_settings: str | None) -> ssl.SSLContext:
+@lru_cache(maxsize=16)
+def _tls_context(scheme: str, ca: str | None, *_settings: str | None) -> ssl.SSLContext:
     """Loading the authorities is slow, so it is done once, and not for plain HTTP."""
     if scheme == "https":
-        return httpx.create_ssl_context()
+        return ssl.create_default_context(cadata=ca) if ca else httpx.create_ssl_context()
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 import capneg
-from capneg_ops.cli._flags import address_type, seconds_type
+from capneg_ops.cli._flags import address_type, deployment_folder, seconds_type
 from capneg_ops.process import start_logging, terminated
 from capneg_schemas.errors import InvalidInput
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from capneg._gateway import Listener
 
 
+_JOIN_FLAGS: Final = ("join", "token_file", "join_ca")
 _HEADER: Final = re.compile(r"([\w!#$%&'*+.^`|~-]+):([\t -~]*)", re.ASCII)
 
 
@@ -51,10 +52,32 @@ async def serve_until_drained(agent: capneg.Agent, listener: Listener, seconds: 
 def identity_flags(command: ArgumentParser) -> None:
     command.add_argument("--creds", metavar="FILE", help="the agent's credentials [CAPNEG_CREDS]")
     command.add_argument("--key", metavar="FILE", help="its private key, if enrolled with its own")
+    join_flags(command)
 
 
-def connect_agent(arguments: Namespace) -> capneg.Agent:
-    return capneg.connect(arguments.creds, key=arguments.key)
+def join_flags(command: ArgumentParser) -> None:
+    group = command.add_argument_group("to join with a platform's token, in place of credentials")
+    group.add_argument("--join", metavar="URL", help="the join route [CAPNEG_JOIN]")
+    group.add_argument("--token-file", metavar="FILE", help="the token [CAPNEG_TOKEN_FILE]")
+    group.add_argument("--join-ca", metavar="FILE", help="the route's authority [CAPNEG_JOIN_CA]")
+
+
+def agent_folder(arguments: Namespace) -> Path | None:
+    """The deployment whose `agents` has the credentials. --join outranks CAPNEG_DIR."""
+    is_joining = any(getattr(arguments, flag) is not None for flag in _JOIN_FLAGS)
+    return arguments.dir if is_joining else deployment_folder(arguments)
+
+
+def connect_agent(
+    arguments: Namespace, credentials: Path | None = None, timeout: float | None = None
+) -> capneg.Agent:
+    """Not yet connected, but one that joins has done so, and knows its name."""
+    from capneg._client import DEFAULT_TIMEOUT, identified
+
+    joining = {flag: getattr(arguments, flag) for flag in _JOIN_FLAGS}
+    seconds = DEFAULT_TIMEOUT if timeout is None else timeout
+    where = credentials or arguments.creds
+    return identified(capneg.connect(where, key=arguments.key, timeout=seconds, **joining))
 
 
 def observe_flag(command: ArgumentParser) -> None:

@@ -11,12 +11,12 @@ import capneg
 from capneg_ops.cli._flags import (
     AddCommand,
     deployment_flags,
-    deployment_folder,
     json_flag,
     provider_flags,
     read_provider,
     seconds_type,
 )
+from capneg_ops.cli._serving import agent_folder, connect_agent, join_flags
 from capneg_ops.output import Exit, describe_decision, describe_findings, print_json
 from capneg_ops.process import run_async, run_until_stopped
 from capneg_schemas.errors import InvalidInput
@@ -39,22 +39,22 @@ def _advertise_flags(command: ArgumentParser) -> None:
 
 
 def run_advertise(arguments: Namespace) -> Exit:
-    from capneg._readers import read_credentials
-    from capneg_schemas.credentials import AgentCredentials
-
-    if arguments.agent is None and deployment_folder(arguments) is None:
+    agent = _sole_agent(arguments, arguments.timeout)
+    if agent and arguments.agent is None:
         # A card or a server has a name of its own, which is seldom the enrolled one.
-        arguments.agent = read_credentials(arguments.creds, AgentCredentials).name
-    run_until_stopped(_advertise(arguments, read_provider(arguments, arguments.provider)))
+        arguments.agent = agent.name
+    descriptor = read_provider(arguments, arguments.provider)
+    agent = agent or _connect(arguments, descriptor.agent, arguments.timeout)
+    run_until_stopped(_advertise(arguments, agent, descriptor))
     return Exit.SUCCESS
 
 
-async def _advertise(arguments: Namespace, descriptor: Descriptor) -> None:
+async def _advertise(arguments: Namespace, agent: capneg.Agent, descriptor: Descriptor) -> None:
     import asyncio
 
     from capneg_schemas.encoding import plain
 
-    async with _connect(arguments, descriptor.agent, arguments.timeout) as agent:
+    async with agent:
         await agent.advertise(plain(descriptor))
         if arguments.json:
             print_json({"agent": agent.name, "advertising": True})
@@ -138,7 +138,8 @@ def run_call(arguments: Namespace) -> Exit:
     if [arguments.arguments, arguments.request, arguments.token].count("-") > 1:
         raise InvalidInput("only one flag can read standard input", code="usage")
     typed = TypedArguments(arguments.pairs, arguments.arguments)
-    caller, token, request = _named_caller(arguments), None, None
+    agent = _sole_agent(arguments, None)
+    caller, token, request = _named_caller(arguments, agent), None, None
     if arguments.token is not None:
         claims = unverified_claims(token := read_text(arguments.token)[0].strip())
         if claims.aud != arguments.provider:
@@ -150,7 +151,7 @@ def run_call(arguments: Namespace) -> Exit:
         caller, request = caller or asking.agent, plain(asking)
     if not caller:
         raise InvalidInput("with --dir, name the agent that calls: --agent NAME", code="usage")
-    agent = _connect(arguments, caller, None)
+    agent = agent or _connect(arguments, caller, None)
     try:
         finished = run_until_stopped(_call(arguments, agent, typed, token, request))
     except capneg.Rejected as refusal:
@@ -192,14 +193,12 @@ async def _call(
                 await asyncio.to_thread(print, json.dumps(item))
 
 
-def _named_caller(arguments: Namespace) -> str | None:
-    from capneg._readers import read_credentials
-    from capneg_schemas.credentials import AgentCredentials
+def _named_caller(arguments: Namespace, agent: capneg.Agent | None) -> str | None:
     from capneg_schemas.documents import agent_name
 
-    if deployment_folder(arguments):
+    if agent is None:
         return None if arguments.agent is None else agent_name(arguments.agent, "--agent")
-    name = read_credentials(arguments.creds, AgentCredentials).name
+    name = agent.name
     if arguments.agent not in (None, name):
         raise InvalidInput(f"the credentials are those of {name}", field="--agent")
     return name
@@ -208,11 +207,16 @@ def _named_caller(arguments: Namespace) -> str | None:
 def _agent_flags(command: ArgumentParser, timeout: str = "default: 10") -> None:
     deployment_flags(command, "the agent's .creds")
     command.add_argument("--key", metavar="FILE", help="its private key, if it enrolled its own")
+    join_flags(command)
     command.add_argument("--timeout", metavar="SECONDS", type=float, help=timeout)
     json_flag(command)
 
 
+def _sole_agent(arguments: Namespace, timeout: float | None) -> capneg.Agent | None:
+    """None with a deployment's folder, where a name has yet to choose the credentials."""
+    return None if agent_folder(arguments) else connect_agent(arguments, None, timeout)
+
+
 def _connect(arguments: Namespace, name: str, timeout: float | None) -> capneg.Agent:
-    folder = deployment_folder(arguments)
-    where = folder / "agents" / f"{name}.creds" if folder else arguments.creds
-    return capneg.connect(where, key=arguments.key, timeout=10 if timeout is None else timeout)
+    folder = agent_folder(arguments)
+    return connect_agent(arguments, folder and folder / "agents" / f"{name}.creds", timeout)

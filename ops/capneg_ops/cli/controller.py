@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,6 @@ from capneg_ops.cli._flags import AddCommand, deployment_credentials, deployment
 from capneg_ops.cli._serving import network_flags, open_listener
 from capneg_ops.output import Exit
 from capneg_ops.process import run_until_stopped, start_logging
-from capneg_schemas.errors import Unavailable
 
 if TYPE_CHECKING:
     from capneg_schemas.credentials import ControllerCredentials
@@ -33,12 +31,10 @@ def run_controller(arguments: Namespace) -> Exit:
 
 
 async def _serve(arguments: Namespace, credentials: ControllerCredentials) -> None:
+    from capneg._nats import first_closed
     from capneg_ops.controller.serving import serving_controller
 
     listener = open_listener(arguments)
     async with serving_controller(credentials, listener) as buses:
         print(listener.url)
-        ends = [asyncio.create_task(bus.closed.wait()) for bus in buses]
-        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-        cause = next(bus.last_error for bus in buses if bus.closed.is_set())
-    raise Unavailable(f"NATS closed the connection: {cause}", code="bus_unavailable")
+        raise await first_closed(buses)

@@ -13,10 +13,10 @@ from capneg_ops.cli._flags import (
     AddCommand,
     count_type,
     deployment_flags,
-    deployment_folder,
     json_flag,
     seconds_type,
 )
+from capneg_ops.cli._serving import agent_folder, connect_agent, join_flags
 from capneg_ops.output import Exit, clock_time, counted, describe_findings, print_json, table
 from capneg_ops.process import run_async, run_until_stopped
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
@@ -46,7 +46,7 @@ def run_find(arguments: Namespace) -> Exit:
     from capneg_schemas.documents import Request
     from capneg_schemas.encoding import plain
 
-    is_known = arguments.agent or deployment_folder(arguments) is None
+    is_known = arguments.agent or agent_folder(arguments) is None
     agent = _agent(arguments, arguments.agent) if is_known else None
     request = load_as(arguments.request, Request, **({"agent": agent.name} if agent else {}))
 
@@ -222,12 +222,13 @@ def _agent_flags(command: ArgumentParser, who: str) -> None:
     deployment_flags(command, "the agent's .creds")
     command.add_argument("--agent", metavar="NAME", help=who)
     command.add_argument("--key", metavar="FILE", help="its private key, if it enrolled its own")
+    join_flags(command)
     json_flag(command)
 
 
 def _agent(arguments: Namespace, name: str | None) -> capneg.Agent:
     from capneg_schemas.documents import agent_name
 
-    folder = deployment_folder(arguments)
+    folder = agent_folder(arguments)
     where = folder and folder / "agents" / f"{agent_name(name, '--agent')}.creds"
-    return capneg.connect(where or arguments.creds, key=arguments.key)
+    return connect_agent(arguments, where)

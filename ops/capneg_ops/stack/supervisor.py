@@ -12,7 +12,9 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from capneg._files import write_json, write_private
+from capneg._nats import first_closed
 from capneg._readers import read_credentials
+from capneg._tasks import end
 from capneg_ops.admin.control import Control
 from capneg_ops.admin.folder import Folder, FolderState, Ports, new_state
 from capneg_ops.dashboard.traffic import Traffic, follow_workers
@@ -31,7 +33,7 @@ from capneg_ops.stack.syncer import Syncer
 from capneg_schemas.credentials import ControllerCredentials, OperatorCredentials
 from capneg_schemas.documents import Policy
 from capneg_schemas.encoding import FORMAT
-from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.errors import Error, InvalidInput, Unavailable
 from capneg_workers import (
     JWKS_PATH,
     METRICS_PATH,
@@ -47,6 +49,7 @@ _DISK_SECONDS: Final = 1.0
 _SILENCES_OF_A_HANG: Final = 15
 """Unanswered questions in a row. A count, since a clock also runs while the machine sleeps."""
 _LONGEST_PAUSE: Final = 5.0
+_CONTROLLER_PAUSE: Final = 2.0
 
 _log = logging.getLogger("capneg.up")
 
@@ -72,8 +75,10 @@ class Stack:
         self.worker_urls = [f"http://{LOOPBACK}:{port}" for port in ports.workers[:workers]]
         self.dashboard_address: str | None = None
         """Without the token. Null unless the dashboard is served."""
-        self.join_url = f"http://{LOOPBACK}:{ports.join}"
         self._join_port = ports.join or 0
+        self.join_url = exposure.url(self._join_port, "http", "https")
+        self._exposure = exposure
+        self._controller: asyncio.Task[None] | None = None
         self._dashboard_port = ports.dashboard or 0
         self._dashboard_token = state.dashboard_token or ""
         self._in_process = contextlib.AsyncExitStack()
@@ -121,7 +126,7 @@ class Stack:
         # The dashboard listens before there is a worker, and loads while the workers do.
         last = [self._serve_dashboard(store, await follow_workers(store))] if dashboard else []
         await _all_of(
-            *(worker.start() for worker in self._workers), self._serve_controller(), *last
+            *(worker.start() for worker in self._workers), self._start_controller(), *last
         )
         # Last, and nothing waits for it: its readers do.
         await _all_of(*(archiver.start() for archiver in self._archivers))
@@ -129,13 +134,16 @@ class Stack:
 
     async def supervise(self) -> None:
         children = self._nats, self._redis, *self._workers, *self._archivers
-        await asyncio.gather(self._watch_disk(), *map(self._keep_alive, children))
+        watchers = self._watch_disk(), self._keep_controller_alive()
+        await asyncio.gather(*watchers, *map(self._keep_alive, children))
 
     async def stop(self) -> None:
         self.folder.running.unlink(missing_ok=True)
         try:
             clients = *self._workers, *self._archivers
-            await _all_of(self._in_process.aclose(), *(each.stop() for each in clients))
+            await _all_of(
+                end(self._controller), self._in_process.aclose(), *(each.stop() for each in clients)
+            )
         finally:
             # Only now, as a worker that is finishing may still revoke.
             await self._syncing.aclose()
@@ -162,13 +170,42 @@ class Stack:
                 await nats.stop()
                 silences, last_full = 0, -math.inf
 
-    async def _serve_controller(self) -> None:
+    async def _start_controller(self) -> None:
+        ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._controller = asyncio.create_task(self._run_controller(ready))
+        await asyncio.wait([ready, self._controller], return_when=asyncio.FIRST_COMPLETED)
+        if not ready.done():
+            self._controller.result()
+
+    async def _run_controller(self, ready: asyncio.Future[None]) -> None:
+        """It ends only by an error. It reads its credentials anew, as they may be replaced."""
         from capneg._gateway import Listener
         from capneg_ops.controller.serving import serving_controller
 
+        exposure, port = self._exposure, self._join_port
         credentials = read_credentials(self.folder.controller_credentials, ControllerCredentials)
-        serving = serving_controller(credentials, Listener((LOOPBACK, self._join_port)))
-        await self._in_process.enter_async_context(serving)
+        if not is_free(exposure.listen, port):
+            raise Unavailable(
+                f"the join route needs port {port}, which another process holds; "
+                f"end that process, or change the port in {self.folder.state}",
+                code="port_in_use",
+            )
+        listener = Listener((exposure.listen, port), public_url=self.join_url, tls=exposure.tls)
+        with contextlib.closing(listener):
+            async with serving_controller(credentials, listener) as buses:
+                ready.set_result(None)
+                raise await first_closed(buses)
+
+    async def _keep_controller_alive(self) -> None:
+        while self._controller:
+            await asyncio.wait([self._controller])
+            (cause,) = await asyncio.gather(self._controller, return_exceptions=True)
+            trace = None if isinstance(cause, Error) else cause
+            _log.error("the controller has stopped: %s", cause, exc_info=trace)
+            await asyncio.sleep(_CONTROLLER_PAUSE)
+            with contextlib.suppress(Exception):
+                await self._start_controller()
+                _log.warning("the controller runs again")
 
     async def _serve_dashboard(self, store: Store, traffic: Traffic) -> None:
         # Imported only now, so that the children start while the web server loads.

@@ -1,0 +1,179 @@
+"""The trust entries: whose tokens make a workload an instance of which agent."""
+
+import time
+from typing import Final
+
+from msgspec.structs import replace
+
+from capneg_ops.admin.changes import change
+from capneg_ops.admin.control import Control
+from capneg_ops.admin.enrolment import ensure_enrolled
+from capneg_ops.admin.instances import end_instances
+from capneg_ops.admin.issuer_keys import KeySource, check_source, read_keys
+from capneg_schemas.documents import Labels, agent_name, convert, matches
+from capneg_schemas.encoding import Stored, decode_stored
+from capneg_schemas.errors import Denied, InvalidInput
+from capneg_schemas.instances import LONGEST_CREDENTIALS
+from capneg_schemas.operators import ROOT
+from capneg_workers import ACCESS, Store, StreamReader, stream_of
+
+SPIFFE: Final = "spiffe://"
+MAX_CLAIM_LENGTH: Final = 1024
+
+_SHORTEST_CREDENTIALS: Final = 10
+_MOST_ENTRIES: Final = 5000
+_STRANGERS: Final = (
+    "system:serviceaccount:\0:\0",
+    *("spiffe://\0/\0", "spiffe://\0/ns/\0/sa/\0"),
+    *("repo:\0/\0:ref:refs/heads/main", "repo:\0/\0:pull_request", "repo:\0/\0:environment:\0"),
+    "project_path:\0/\0:ref_type:branch:ref:main",
+)
+"""The subjects that common platforms give to anyone. No pattern can spell a NUL but with `*`."""
+
+
+class Trust(Stored, frozen=True, kw_only=True):
+    """In `subject`, `*` stands for any text. `lifetime` is that of credentials, in seconds."""
+
+    name: str
+    issuer: str
+    audience: str
+    subject: str
+    agent: str
+    keys: KeySource
+    lifetime: int = LONGEST_CREDENTIALS
+    removed_at: int | None = None
+
+
+async def list_trust(store: Store) -> list[Trust]:
+    stored = StreamReader(store, stream_of(ACCESS)).read(f"$KV.{ACCESS}.{_key('*')}")
+    latest = {entry.subject: entry.data async for entry in stored}
+    found = (decode_stored(data, Trust, key) for key, data in sorted(latest.items()) if data)
+    return [each for each in found if each.removed_at is None]
+
+
+async def find_trust(store: Store, name: str) -> Trust | None:
+    found, _ = await store.load(ACCESS, _key(name), Trust)
+    return found if found and found.removed_at is None else None
+
+
+@change("trust.add", "admin")
+async def add_trust(control: Control, entry: Trust, labels: dict[str, str]) -> None:
+    """It enrols the agent, with no key, if the name is new."""
+    entry = replace(entry, removed_at=None)
+    _check(entry, others := await list_trust(control.store))
+    _check_author(control, entry.keys)
+    if len(others) >= _MOST_ENTRIES:
+        raise InvalidInput(f"there are {_MOST_ENTRIES:,} trust entries already", code="too_large")
+
+    def create(held: Trust | None) -> Trust:
+        if held and held.removed_at is None and held != entry:
+            problem = f"{entry.name} exists already; see `capneg trust update` and `trust remove`"
+            raise InvalidInput(problem, code="already_trusted")
+        return entry
+
+    create(await find_trust(control.store, entry.name))
+    await ensure_enrolled(control, entry.agent, convert(labels, Labels, "--label"))
+    await control.store.edit(ACCESS, _key(entry.name), Trust, create)
+
+
+@change("trust.update", "admin")
+async def update_trust(
+    control: Control, name: str, keys: KeySource | None, lifetime: int | None
+) -> Trust:
+    """Its instances go on, and meet the change when they renew."""
+    others = await list_trust(control.store)
+    if keys:
+        _check_author(control, keys)
+
+    def update(held: Trust | None) -> Trust:
+        if held is None or held.removed_at is not None:
+            raise _unknown(name)
+        seconds = held.lifetime if lifetime is None else lifetime
+        _check(entry := replace(held, keys=keys or held.keys, lifetime=seconds), others)
+        return entry
+
+    entry, _ = await control.store.edit(ACCESS, _key(agent_name(name, "NAME")), Trust, update)
+    assert entry
+    return entry
+
+
+@change("trust.remove", "admin")
+async def remove_trust(control: Control, name: str) -> None:
+    """It ends the instances that the entry admitted. If that fails, it can be run again."""
+
+    def remove(held: Trust | None) -> Trust | None:
+        return held and replace(held, removed_at=held.removed_at or int(time.time()))
+
+    entry, _ = await control.store.edit(ACCESS, _key(agent_name(name, "NAME")), Trust, remove)
+    if entry is None:
+        raise _unknown(name)
+    await end_instances(control, entry.agent, trust=name)
+
+
+def _check(entry: Trust, others: list[Trust]) -> None:
+    agent_name(entry.name, "NAME")
+    agent_name(entry.agent, "--agent")
+    for claim in ("issuer", "audience", "subject"):
+        text = getattr(entry, claim)
+        if not (0 < len(text) <= MAX_CLAIM_LENGTH and text.isprintable() and text == text.strip()):
+            problem = f"must be 1 to {MAX_CLAIM_LENGTH} printable characters, with no space around"
+            raise InvalidInput(problem, field=f"--{claim}")
+    if not _SHORTEST_CREDENTIALS <= entry.lifetime <= LONGEST_CREDENTIALS:
+        raise InvalidInput(f"must be from {_SHORTEST_CREDENTIALS}s to 1h", field="--lifetime")
+    subject = entry.subject
+    if not any(map(str.isalnum, subject)) or any(matches(subject, each) for each in _STRANGERS):
+        problem = "admits everybody that the issuer knows; name the namespace, owner or workload"
+        raise InvalidInput(problem, field="--subject")
+    if subject.startswith(SPIFFE) and "*" in subject.split("/")[2]:
+        raise InvalidInput("must name its trust domain in full, with no *", field="--subject")
+    check_source(entry.keys, entry.issuer)
+    for other in others:
+        if other.name != entry.name and _could_share_a_token(entry, other):
+            problem = (
+                f"a token could match both this entry and {other.name}, whose subject is "
+                f"{other.subject!r}; make the patterns disjoint"
+            )
+            raise InvalidInput(problem, field="--subject", code="ambiguous_trust")
+
+
+def _check_author(control: Control, keys: KeySource) -> None:
+    if keys.bearer_file and control.operator.name != ROOT.name:
+        problem = "only root can give --jwks-token-file, as the controller sends that file to a URL"
+        raise Denied(problem, code="forbidden")
+
+
+def _could_share_a_token(one: Trust, other: Trust) -> bool:
+    # A JWT-SVID need not name its issuer.
+    are_svids = one.subject.startswith(SPIFFE) and other.subject.startswith(SPIFFE)
+    return (
+        (one.issuer == other.issuer or are_svids)
+        and one.audience == other.audience
+        and _overlap(one.subject, other.subject)
+        and not _are_apart(one.keys, other.keys)
+    )
+
+
+def _overlap(one: str, other: str) -> bool:
+    if "*" not in one or "*" not in other:
+        return matches(one, other) or matches(other, one)
+    # Whatever stands between a pattern's wildcards fits into a wildcard of the other.
+    (start, *_, end), (other_start, *_, other_end) = one.split("*"), other.split("*")
+    return (start.startswith(other_start) or other_start.startswith(start)) and (
+        end.endswith(other_end) or other_end.endswith(end)
+    )
+
+
+def _are_apart(one: KeySource, other: KeySource) -> bool:
+    """Kubernetes clusters often have the same issuer, and differ only in their keys."""
+    if one.jwks and other.jwks:
+        ours, theirs = (read_keys(jwks, "--jwks") for jwks in (one.jwks, other.jwks))
+        return not any(a.key == b.key for a in ours for b in theirs)
+    return bool(one.url and other.url and one.url != other.url)
+
+
+def _key(name: str) -> str:
+    return f"trust.{name}"
+
+
+def _unknown(name: str) -> InvalidInput:
+    return InvalidInput(f"no trust entry is named {name}", code="unknown_trust")

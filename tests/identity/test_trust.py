@@ -1,0 +1,186 @@
+"""Trust entries, the verifier of tokens, and the join route."""
+
+import asyncio
+import contextlib
+import hmac
+import json
+import time
+
+import httpx
+import jwt
+import pytest
+from cryptography.hazmat.primitives import serialization
+
+from capneg import Denied, Unavailable
+from capneg_ops.controller import tokens
+from capneg_schemas.signing import to_base64
+from tests.support.issuer import SUBJECT, Issuer, join_request, post_join, running_issuer
+
+
+@contextlib.asynccontextmanager
+async def verifier_of(stack):
+    async with stack.store() as store, contextlib.aclosing(tokens.TokenVerifier(store)) as verifier:
+        yield verifier
+
+
+async def verdict(verifier, token, **options):
+    try:
+        return (await verifier.verify(token, **options)).trust.name
+    except (Denied, Unavailable) as error:
+        return error.code
+
+
+def with_algorithm(token, algorithm, sign):
+    header, claims, signature = token.split(".")
+    header = json.dumps(jwt.get_unverified_header(token) | {"alg": algorithm})
+    signed = f"{to_base64(header.encode())}.{claims}"
+    return f"{signed}.{to_base64(sign(signed.encode())) if sign else signature}"
+
+
+def test_only_a_valid_token_joins_and_a_refusal_names_its_cause(stack, issuer):
+    name, good = issuer.trusted_by(stack), issuer.token(7200)
+    public = issuer.key.public_key().public_bytes(
+        serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
+    )
+    forger = Issuer(issuer.url)
+    own_keys = {"jku": f"{issuer.url}/forged", "jwk": forger.jwks["keys"][0], "kid": issuer.kid}
+    refused = [
+        ("token_expired", issuer.token(-1)),
+        ("token_expired", issuer.token(-600)),
+        ("token_not_yet_valid", issuer.token(nbf=int(time.time()) + 300)),
+        ("wrong_audience", issuer.token(aud="capneg-other")),
+        ("untrusted_subject", issuer.token(sub="system:serviceaccount:team-b:planner")),
+        ("untrusted_issuer", issuer.token(iss=f"{issuer.url}/other")),
+        ("bad_algorithm", with_algorithm(good, "none", lambda _: b"")),
+        (
+            "bad_algorithm",
+            with_algorithm(good, "HS256", lambda d: hmac.digest(public, d, "sha256")),
+        ),
+        ("bad_signature", with_algorithm(good, "RS256", None)),
+        ("bad_signature", forger.token(headers=own_keys)),
+        *(("bad_token", issuer.token(**{claim: None})) for claim in ("exp", "aud", "sub")),
+        *(("bad_token", issuer.token(exp=odd)) for odd in ("soon", [1], float("inf"))),
+        ("bad_token", issuer.token(sub=f"{SUBJECT}\nforged line")),
+        ("bad_token", "not a token"),
+    ]
+    for code, token in refused:
+        answer = post_join(stack, token)
+        assert (answer.status_code, answer.json()["error"]["code"]) == (403, code)
+        assert name not in answer.text
+        assert SUBJECT not in answer.text
+        assert f"({code})" in stack.log.read_text()
+        assert token.split(".")[-2:][0] not in stack.log.read_text()
+    assert not any("forged" in path for path in issuer.requests)
+
+    joined = post_join(stack, good).json()
+    assert (joined["name"], joined["private_key"], joined["bus"]["seed"]) == (name, None, "")
+    assert 3500 < joined["expires_at"] - time.time() <= 3600
+    assert post_join(stack, issuer.token(60)).json()["expires_at"] <= time.time() + 60
+
+
+def test_the_route_wants_a_small_body_that_proves_both_keys(stack, issuer):
+    issuer.trusted_by(stack)
+    ours, theirs = join_request(issuer.token()), join_request(issuer.token())
+    for changes, status in [
+        ({key: theirs[key] for key in ("public_key", "key_proof")}, 403),
+        ({key: theirs[key] for key in ("nats_user", "nats_proof")}, 403),
+        ({"token": issuer.token(601)}, 403),
+        ({"nats_user": "U" * 56}, 400),
+        ({"public_key": "é"}, 400),
+        ({"key_proof": 1}, 400),
+        ({"token": "x" * 70_000}, 413),
+    ]:
+        assert post_join(stack, ours | changes).status_code == status, changes
+    assert post_join(stack, ours).json()["instance"] == post_join(stack, ours).json()["instance"]
+    with httpx.Client(base_url=stack.info["join_url"], trust_env=False) as client:
+        statuses = [client.get(path).status_code for path in ("/healthz", "/readyz", "/other")]
+    assert statuses == [200, 200, 404]
+
+
+@pytest.mark.parametrize("algorithm", ["RS256", "PS384", "EdDSA"])
+async def test_each_kind_of_key_verifies_also_for_another_audience(stack, algorithm):
+    with running_issuer(algorithm) as issuer:
+        name, gateway = issuer.trusted_by(stack, "--jwks", issuer.jwks_url), "https://mcp.example"
+        async with verifier_of(stack) as verifier:
+            assert await verdict(verifier, issuer.token(aud="capneg")) == name
+            assert await verdict(verifier, issuer.token(aud=gateway), audience=gateway) == name
+            assert await verdict(verifier, issuer.token(), audience=gateway) == "wrong_audience"
+
+
+async def test_only_a_jwt_svid_may_leave_out_its_issuer(stack):
+    for use, subject in (("jwt-svid", "spiffe://a.example/x"), ("sig", "spiffe://b.example/x")):
+        with running_issuer(use=use) as issuer:
+            name = issuer.trusted_by(stack, subject=subject)
+            async with verifier_of(stack) as verifier:
+                assert await verdict(verifier, issuer.token(sub=subject)) == name
+                found = await verdict(verifier, issuer.token(sub=subject, iss=None))
+            assert found == (name if use == "jwt-svid" else "bad_signature")
+
+
+async def test_keys_rotate_outlast_an_outage_and_are_withdrawn(stack, issuer, monkeypatch):
+    name, old = issuer.trusted_by(stack, "--jwks", issuer.jwks_url), issuer.token()
+    async with verifier_of(stack) as verifier:
+        assert await verdict(verifier, old) == name
+        issuer.rotate()
+        issuer.requests.clear()
+        forged = [verdict(verifier, Issuer(issuer.url).token()) for _ in range(50)]
+        verdicts = await asyncio.gather(*forged, verdict(verifier, issuer.token()))
+        assert verdicts == ["bad_signature"] * 50 + [name]
+        assert len(issuer.requests) <= 2
+
+        monkeypatch.setattr(tokens, "_FRESH_SECONDS", 0)
+        issuer.is_down = True
+        assert await verdict(verifier, old) == name
+    async with verifier_of(stack) as verifier:
+        assert await verdict(verifier, old) == "issuer_unavailable"
+        issuer.is_down = False
+        assert await verdict(verifier, old) == name
+        issuer.rotate(withdraw=True)
+        monkeypatch.setattr(tokens, "_PATIENCE_SECONDS", 30)
+        assert await verdict(verifier, old) == "bad_signature"
+
+
+def test_a_file_of_keys_is_copied_or_followed(stack, issuer, tmp_path):
+    def status_after_rotation():
+        issuer.rotate(withdraw=True)
+        path.write_text(json.dumps(issuer.jwks))
+        return post_join(stack, issuer.token()).status_code
+
+    (path := tmp_path / "the keys.json").write_text(json.dumps(issuer.jwks))
+    name, old = issuer.trusted_by(stack, "--jwks", path), issuer.token()
+    assert post_join(stack, old).status_code == 200
+    assert status_after_rotation() == 403
+    stack.command("trust", "update", name, "--jwks", path, "--lifetime", "5m")
+    assert post_join(stack, issuer.token()).json()["expires_at"] <= time.time() + 300
+    assert post_join(stack, old).status_code == 403
+    stack.command("trust", "update", name, "--jwks", path.as_uri())
+    assert [status_after_rotation(), status_after_rotation()] == [200, 200]
+    assert not issuer.requests
+
+
+def test_an_entry_that_is_too_broad_ambiguous_or_unsafe_is_refused(stack, issuer, tmp_path):
+    name = issuer.trusted_by(stack, "--label", "team=a")
+    (shared := tmp_path / "shared.json").write_text('{"keys": [{"kty": "oct", "k": "AAAA"}]}')
+    everybody = "*", "*:*", "system:serviceaccount:*", "repo:*", "spiffe://*", "*:refs/heads/main"
+    for flags, cause in [
+        *((["--subject", pattern], "admits everybody") for pattern in everybody),
+        (["--subject", "system:serviceaccount:team-a:*-2"], f"both this entry and {name}"),
+        (["--subject", SUBJECT], f"both this entry and {name}"),
+        (["--jwks", "http://issuer.example/keys"], "must be https"),
+        (["--jwks", shared], "a private or a shared key"),
+        (["--lifetime", "2h"], "from 10s to 1h"),
+        (["--audience", ""], "--audience"),
+        (["--agent", name, "--label", "team=b"], "other labels"),
+    ]:
+        usual = "--issuer", issuer.url, "--audience", "capneg", "--subject", "x", "--agent", "x"
+        assert cause in stack.command("trust", "add", "bad", *usual, *flags, code=2).stderr
+    listed = json.loads(stack.command("trust", "list", "--json").stdout)
+    assert [each["name"] for each in listed if each["issuer"] == issuer.url] == [name]
+    assert name in stack.command("trust", "list").stdout
+
+
+def test_a_token_for_two_entries_is_refused(stack, issuer):
+    issuer.trusted_by(stack)
+    issuer.trusted_by(stack, "--audience", "second")
+    answer = post_join(stack, issuer.token(aud=["capneg", "second"]))
+    assert answer.json()["error"]["code"] == "ambiguous_token"
