@@ -231,6 +231,11 @@ class SyncAgent(Blocking[Agent]):
         return self._latest.name
 
     @property
+    def address(self) -> str:
+        """A forked child of an instance has its own, and joins to learn it."""
+        return unwrap(self).address
+
+    @property
     def issuer(self) -> str:
         return self._latest.issuer
 

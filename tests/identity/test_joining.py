@@ -61,7 +61,7 @@ async def test_a_workload_joins_by_its_environment_until_its_entry_is_removed(
         grant = await planner.negotiate(coder, ECHO)
         assert (planner.name, await grant.call("echo", {"number": 1})) == (name, 1)
         flags = "--join", stack.info["join_url"], "--token-file", token
-        called = await asyncio.to_thread(command, "call", coder, "echo", "number=2", *flags)
+        called = await asyncio.to_thread(cli, "call", coder, "echo", "number=2", *flags)
         assert called.stdout == "2\n"
 
         await asyncio.to_thread(stack.command, "trust", "remove", name)

@@ -41,6 +41,7 @@ from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.decision import Agreement
 from capneg_schemas.documents import Descriptor, Exact, Request, agent_name, convert
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
+from capneg_schemas.instances import checked_address
 from capneg_schemas.signing import PrivateKey, PublicKey, jwks, read_pem_key
 from capneg_schemas.wire import (
     MAX_MATCHES,
@@ -128,6 +129,11 @@ class Agent:
     @property
     def name(self) -> str:
         return self._channel.name
+
+    @property
+    def address(self) -> str:
+        """What others delegate to: `AGENT~ID` for an instance, and otherwise the name."""
+        return self._channel.address
 
     @property
     def issuer(self) -> str:
@@ -281,14 +287,15 @@ class Agent:
     ) -> Grant:
         """Get `agent` a part of a grant (or its token) that this agent holds.
 
-        The request may name either of the two as its `agent`, or neither.
+        An instance is named by its `address`. The request may name either of the two agents as
+        its `agent`, or neither.
         """
         parent = unverified_claims(grant.token if isinstance(grant, Grant) else grant)
-        name, seconds = agent_name(agent, "agent"), self._seconds(timeout)
+        (name, _), seconds = checked_address(agent, "agent"), self._seconds(timeout)
         if isinstance(request, Mapping) and request.get("agent", self.name) == self.name:
             request = {**request, "agent": name}
         checked = own_document(request, Request, name).json
-        fields = {"parent": check_grant_id(parent.jti), "delegate": name}
+        fields = {"parent": check_grant_id(parent.jti), "delegate": agent}
         negotiation = NegotiationCall(self._channel, parent.aud, checked, seconds, **fields)
         return await negotiation.settle(seconds)
 

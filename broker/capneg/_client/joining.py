@@ -111,7 +111,7 @@ class Joiner:
         return await with_retries(self._attempt, timeout)
 
     async def keep_renewing(self, upkeep: Upkeep) -> None:
-        """It never gives up: a token that is refused now may be replaced, or trusted again."""
+        """It goes on after a refusal, as the token may be replaced, or trusted again."""
         identity, failure, pause, doubted_at = upkeep.channel.identity, None, 0.0, float("-inf")
         while True:
             await asyncio.sleep(pause or _LOOK_SECONDS)

@@ -17,7 +17,6 @@ from capneg_schemas.instances import LONGEST_CREDENTIALS
 from capneg_schemas.operators import ROOT
 from capneg_workers import ACCESS, Store, StreamReader, stream_of
 
-SPIFFE: Final = "spiffe://"
 MAX_CLAIM_LENGTH: Final = 1024
 
 _SHORTEST_CREDENTIALS: Final = 10
@@ -42,6 +41,11 @@ class Trust(Stored, frozen=True, kw_only=True):
     keys: KeySource
     lifetime: int = LONGEST_CREDENTIALS
     removed_at: int | None = None
+
+
+def trust_domain(subject: str) -> str | None:
+    """Of a SPIFFE ID."""
+    return subject.split("/")[2] if subject.startswith("spiffe://") else None
 
 
 async def list_trust(store: Store) -> list[Trust]:
@@ -124,7 +128,7 @@ def _check(entry: Trust, others: list[Trust]) -> None:
     if not any(map(str.isalnum, subject)) or any(matches(subject, each) for each in _STRANGERS):
         problem = "admits everybody that the issuer knows; name the namespace, owner or workload"
         raise InvalidInput(problem, field="--subject")
-    if subject.startswith(SPIFFE) and "*" in subject.split("/")[2]:
+    if "*" in (trust_domain(subject) or ""):
         raise InvalidInput("must name its trust domain in full, with no *", field="--subject")
     check_source(entry.keys, entry.issuer)
     for other in others:
@@ -144,9 +148,9 @@ def _check_author(control: Control, keys: KeySource) -> None:
 
 def _could_share_a_token(one: Trust, other: Trust) -> bool:
     # A JWT-SVID need not name its issuer.
-    are_svids = one.subject.startswith(SPIFFE) and other.subject.startswith(SPIFFE)
+    are_svids = trust_domain(one.subject) and trust_domain(other.subject)
     return (
-        (one.issuer == other.issuer or are_svids)
+        (one.issuer == other.issuer or bool(are_svids))
         and one.audience == other.audience
         and _overlap(one.subject, other.subject)
         and not _are_apart(one.keys, other.keys)

@@ -18,7 +18,7 @@ import jwt
 from capneg._tasks import end
 from capneg._token_bucket import TokenBucket
 from capneg_ops.admin.issuer_keys import ASYMMETRIC, SVID_USE, IssuerKey, KeySource, fetch_keys
-from capneg_ops.admin.trust import MAX_CLAIM_LENGTH, SPIFFE, Trust, list_trust
+from capneg_ops.admin.trust import MAX_CLAIM_LENGTH, Trust, list_trust, trust_domain
 from capneg_schemas.documents import matches
 from capneg_schemas.errors import Denied, Error, Unavailable
 from capneg_workers import ACCESS, Store, StreamReader, stream_of
@@ -213,7 +213,10 @@ def _parse(text: str) -> _Token:
 
 
 def _may_have_issued(entry: Trust, claims: dict[str, Any]) -> bool:
-    return claims["iss"] == entry.issuer if "iss" in claims else entry.subject.startswith(SPIFFE)
+    if "iss" in claims:
+        return bool(claims["iss"] == entry.issuer)
+    domain = trust_domain(entry.subject)
+    return domain is not None and domain == trust_domain(str(claims.get("sub")))
 
 
 def _signer(token: _Token, keys: list[IssuerKey]) -> IssuerKey | None:
