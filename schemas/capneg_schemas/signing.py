@@ -24,11 +24,14 @@ Purpose = Literal[
     "record",
     "keys",
     "export",
+    "change",
+    "exporter",
     "segment",
     "remaking",
     "hello",
     "welcome",
     "voucher",
+    "order",
 ]
 
 _SIGNATURE_LENGTH: Final = 86
