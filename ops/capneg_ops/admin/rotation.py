@@ -1,4 +1,4 @@
-"""Replace the broker's key or an agent's, with no harm to the grants that the old one signed."""
+"""Replace an agent's key, with no harm to the grants that the old one signed."""
 
 import asyncio
 import contextlib
@@ -21,21 +21,15 @@ from capneg_ops.admin.enrolment import (
     issue,
     save_draft,
 )
-from capneg_ops.admin.folder import Folder, FolderState
 from capneg_ops.admin.removal import edit_enrolment
 from capneg_ops.admin.users import end_users
-from capneg_ops.audit.keys import KnownKey, extend_history
 from capneg_schemas.credentials import (
     AgentCredentials,
-    BrokerIdentity,
-    OperatorCredentials,
-    WorkerCredentials,
 )
 from capneg_schemas.documents import MAX_DURATION
 from capneg_schemas.errors import Error, InvalidInput
-from capneg_schemas.records import BrokerKey, BrokerKeys, Enrolment
-from capneg_schemas.signing import PrivateKey
-from capneg_workers import CONFIG, KEYS, MAX_STALE_SECONDS, Probes
+from capneg_schemas.records import Enrolment
+from capneg_workers import MAX_STALE_SECONDS, Probes
 
 _EARLIER_KEYS_KEPT: Final = 4
 
@@ -125,72 +119,3 @@ def _keys_in(path: Path, successor: AgentCredentials) -> tuple[str, ...]:
         if (old.name, old.broker.issuer) == (successor.name, successor.broker.issuer):
             return tuple(filter(None, (old.private_key, *old.earlier_keys)))[:_EARLIER_KEYS_KEPT]
     return ()
-
-
-async def add_broker_key(control: Control, folder: Folder, delay: int) -> BrokerKey:
-    """Guards hear of it with their next confirmation, and it signs after `delay` seconds."""
-    state = _state(folder)
-    state = replace(state, later_keys=(*state.later_keys, PrivateKey.generate().seed))
-    _write_keys(folder, state)
-    oldest, *later = (key.text for key in state.public_keys)
-    await _add_to_history(control, folder, [KnownKey(key) for key in (oldest, *later)])
-
-    def extended(held: BrokerKeys | None) -> BrokerKeys:
-        keys = held.keys if held else (BrokerKey(oldest, 0),)
-        return BrokerKeys((*keys, BrokerKey(later[-1], int(time.time()) + delay)))
-
-    stored, _ = await control.store.edit(CONFIG, KEYS, BrokerKeys, extended)
-    await asyncio.sleep(2 * MAX_STALE_SECONDS)
-    return (stored or extended(None)).keys[-1]
-
-
-async def retire_broker_keys(control: Control, folder: Folder, *, force: bool) -> BrokerKey:
-    """Retire every key but the newest, which is returned."""
-    stored, _ = await control.store.load(CONFIG, KEYS, BrokerKeys)
-    if stored is None:
-        raise InvalidInput("the broker has only its first key: run `capneg rotate broker` first")
-    state, newest = _state(folder), stored.keys[-1]
-    held = {key.public.text: key for key in map(PrivateKey, (state.signing_key, *state.later_keys))}
-    if newest.key not in held:
-        raise InvalidInput("lacks the broker's newest key", source=str(folder.state))
-    kid = held[newest.key].public.thumbprint
-    revoked = await control.ledger.revoked()
-    older = (r async for _, r in control.ledger.live_grants() if r.kid != kid)
-    ends = [record.expires_at or 0 async for record in older if record.id not in revoked]
-    if not force and (wait := max(newest.signs_from, *ends, 0) - int(time.time())) > 0:
-        problem = (
-            f"an older key is in use for {wait} s more; wait, or break its grants with --force"
-        )
-        raise InvalidInput(problem, code="key_in_use")
-    await _add_to_history(control, folder, [KnownKey(key) for key in held])
-    await control.store.put(CONFIG, KEYS, BrokerKeys((replace(newest, signs_from=0),)))
-    now = int(time.time())
-    await _add_to_history(
-        control, folder, [KnownKey(key, now) for key in held if key != newest.key]
-    )
-    _write_keys(folder, replace(state, signing_key=held[newest.key].seed, later_keys=()))
-    await asyncio.sleep(2 * MAX_STALE_SECONDS)
-    return newest
-
-
-async def _add_to_history(control: Control, folder: Folder, keys: list[KnownKey]) -> None:
-    """Add keys to the sealed history, as the audit keeps their records after they retire."""
-    operator = read_credentials(folder.operator_credentials, OperatorCredentials)
-    await extend_history(control.store, operator, keys)
-
-
-def _state(folder: Folder) -> FolderState:
-    if state := folder.read_state():
-        return state
-    raise InvalidInput("is missing, and only it has the broker's keys", source=str(folder.state))
-
-
-def _write_keys(folder: Folder, state: FolderState) -> None:
-    worker = read_credentials(folder.worker_credentials, WorkerCredentials)
-    folder.write(state, worker.bus.url, worker.redis_url, worker.bus.ca)
-    broker = BrokerIdentity(state.issuer, tuple(key.text for key in state.public_keys))
-    for path in folder.agents.glob("*.creds"):
-        with contextlib.suppress(InvalidInput):
-            credentials = read_credentials(path, AgentCredentials)
-            if credentials.broker.issuer == state.issuer:
-                write_json(path, replace(credentials, broker=broker))

@@ -14,13 +14,13 @@ from capneg_ops.cli._flags import (
     AddCommand,
     agents_folder,
     commands_of,
-    deployment_folder,
     operator_credentials,
     operator_flags,
     read_labels,
     read_public_key,
 )
-from capneg_ops.cli._operator import exit_after, operate, report_effect
+from capneg_ops.cli._operator import exit_after, instance_flag, instance_of, operate, report_effect
+from capneg_ops.cli._rotate import add_cutoff, add_rotations
 from capneg_ops.output import Exit, call_terms, clock_time, print_json, table
 from capneg_ops.process import run_until_stopped
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
@@ -48,13 +48,12 @@ def add_commands(add: AddCommand) -> None:
     _approvals_flags(add("approvals", "list the tools that wait for approval", run_approvals))
     _approve_flags(add("approve", "accept a tool's new or changed definition", run_approve))
     _reissue_flags(add("reissue", "let older credentials serve and call", run_reissue))
+    add_cutoff(add)
     add = commands_of(add("rotate", "replace a key"))
     _rotate_agent_flags(
         add("agent", "give an agent a new key and new credentials", run_rotate_agent)
     )
-    _rotate_broker_flags(
-        add("broker", "add a key for the broker, or retire its older ones", run_rotate_broker)
-    )
+    add_rotations(add)
 
 
 def run_agents(arguments: Namespace) -> Exit:
@@ -66,12 +65,13 @@ def run_agents(arguments: Namespace) -> Exit:
             entry["name"],
             entry["state"],
             _replicas(entry),
+            str(entry["instances"]),
             _show_labels(entry["labels"]),
             ", ".join(entry["blocked_from"]),
         ]
         for entry in entries
     ]
-    heading = ["AGENT", "STATE", "REPLICAS", "LABELS", "BLOCKED FROM"]
+    heading = ["AGENT", "STATE", "REPLICAS", "INSTANCES", "LABELS", "BLOCKED FROM"]
     return _show_list(arguments, entries, [heading, *rows], "no agents yet")
 
 
@@ -86,20 +86,24 @@ def _replicas(agent: dict[str, Any]) -> str:
 
 def _grants_flags(command: ArgumentParser) -> None:
     command.add_argument("--agent", metavar="NAME", help="only those that it holds or provides")
+    instance_flag(command)
     command.add_argument("--all", action="store_true", help="the revoked ones too")
     operator_flags(command)
 
 
 def run_grants(arguments: Namespace) -> Exit:
     from capneg_schemas.documents import agent_name, format_moment
+    from capneg_schemas.instances import address_of
 
     name = None if arguments.agent is None else agent_name(arguments.agent, "--agent")
+    instance = instance_of(arguments)
     entries, decoder = operate(arguments, lambda control: _read_grants(control, name))
     entries = [entry for entry in entries if arguments.all or not entry["revocation"]]
+    entries = [entry for entry in entries if instance in (None, entry["instance"])]
     rows = [
         [
             entry["grant_id"],
-            entry["requester"],
+            address_of(entry["requester"], entry["instance"]),
             entry["provider"],
             format_moment(entry["expires_at"]),
             _grant_note(entry),
@@ -134,6 +138,8 @@ def _grant_entry(record: DecisionRecord, revoked: dict[str, Revocation]) -> _Ent
     return {
         "grant_id": record.id,
         "requester": record.requester,
+        "instance": record.instance,
+        "subject": record.subject,
         "provider": record.provider,
         "issued_at": record.time // 1000,
         "expires_at": record.expires_at,
@@ -217,7 +223,9 @@ async def _watch(arguments: Namespace) -> None:
 
 
 def _describe_event(event: Event) -> str:
-    pair = f"{event.requester} -> {event.provider}"
+    from capneg_schemas.instances import address_of
+
+    pair = f"{address_of(event.requester, event.instance)} -> {event.provider}"
     about, detail = event.confirmation_id or event.grant_id, event.tool or event.reason
     parts = (clock_time(event.time), f"{event.type:<8}", about, pair, detail)
     return printable("  ".join(filter(None, parts)))
@@ -453,40 +461,6 @@ def run_rotate_agent(arguments: Namespace) -> Exit:
     else:
         old = f"works for {grace} s more" if grace else "no longer works"
         print(f"{name} has a new key: {path}; the old one {old}")
-    return Exit.SUCCESS
-
-
-def _rotate_broker_flags(command: ArgumentParser) -> None:
-    step = command.add_mutually_exclusive_group()
-    delay = "how long guards have to hear of the key before it signs; default: 20s"
-    step.add_argument("--after", metavar="DURATION", default="20s", help=delay)
-    step.add_argument("--retire", action="store_true", help="keep only the newest key")
-    command.add_argument("--force", action="store_true", help="retire keys that live grants need")
-    operator_flags(command)
-
-
-def run_rotate_broker(arguments: Namespace) -> Exit:
-    from capneg_ops.admin.folder import Folder
-    from capneg_ops.admin.rotation import add_broker_key, retire_broker_keys
-    from capneg_schemas.documents import format_moment
-    from capneg_schemas.signing import PublicKey
-
-    path = deployment_folder(arguments)
-    if path is None:
-        raise InvalidInput("the broker's keys are in its folder, so give --dir", code="usage")
-    folder, delay = Folder(path), _seconds(arguments.after, "--after")
-    if arguments.retire:
-        key = operate(arguments, lambda c: retire_broker_keys(c, folder, force=arguments.force))
-        news = "is the only key; an agent whose credentials lack it is cut off"
-    else:
-        key = operate(arguments, lambda control: add_broker_key(control, folder, delay))
-        when = format_moment(key.signs_from)
-        news = f"signs grants from {when}; copy worker.creds to workers on other machines"
-    kid = PublicKey(key.key).thumbprint
-    if arguments.json:
-        print_json({"kid": kid, "signs_from": key.signs_from})
-    else:
-        print(kid, news)
     return Exit.SUCCESS
 
 

@@ -95,10 +95,13 @@ class ContextLoader:
                 sent = canonical(replace(sent.value, require_verified=True))
             holder = await self._delegate(name, instance)
             context = await self.build(sent, name, holder, provider, parent)
-            if holder and holder.key is None and context.refusal is None:
-                problem = f"{name} has only instances: name one by its address, {name}~ID"
-                raise InvalidInput(problem, field="delegate")
-            return context
+            if holder is None or holder.key:
+                return context
+            if context.refusal:
+                # Its record has no key, which a replay takes for a delegate that is not enrolled.
+                return await self.build(sent, name, None, provider, parent)
+            problem = f"{name} has only instances: name one by its address, {name}~ID"
+            raise InvalidInput(problem, field="delegate")
         sent = await self.documents.read(message.request, Request, sender.name)
         if message.exchanges:
             parent = await self._exchangeable(message.exchanges, sender.name)
