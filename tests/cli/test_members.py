@@ -23,8 +23,12 @@ from capneg_ops.admin.enrolment import (
 from capneg_ops.admin.removal import remove_agent
 from capneg_ops.admin.rotation import reissue_agent, rotate_agent
 from capneg_schemas import wire
-from capneg_schemas.records import Approved, Enrolment
+from capneg_schemas.records import Approved, Enrolment, Miss, Misses, ProbeRecord
 from capneg_workers import AGENTS, Approvals
+from capneg_workers.store.layout import MISSES, PROBES
+from tests.support.commands import command as run
+from tests.support.confirming import Calls, answer, waiting
+from tests.support.issuer import running_issuer
 from tests.support.stack import running_stack
 from tests.support.waiting import until
 
@@ -269,3 +273,75 @@ async def test_a_successor_owns_none_of_the_tasks(stack, control):
         owners = TaskOwners(coder)
         assert (await owners.own_tasks(name, [name]), await owners.count_tasks(name)) == (set(), 0)
         assert await owners.own_tasks("bystander", ["bystander"]) == {"bystander"}
+
+
+@pytest.mark.environment
+async def test_a_successor_has_no_confirmation_probe_result_or_miss(stack, control):
+    provider, name = await stack.enrol("coder", "planner")
+    store, miss = control.store, Miss(name, 1, int(time.time()))
+    await store.put(PROBES, name, ProbeRecord("a frame", 1, 0))
+    await store.put(MISSES, name, Misses({provider: miss}))
+    await store.put(MISSES, provider, Misses({name: miss, "bystander": miss}))
+    async with stack.connect(provider) as coder:
+        await offering(coder)
+        async with stack.connect(name) as first:
+            calls = await Calls.of(first, coder)
+            await answer(stack, (await calls.denial({"n": 1})).id)
+            await calls.denial({"n": 2})
+            await remove_agent(control, name, "retired")
+        await enrol_again(stack, name)
+        async with stack.connect(name) as successor:
+            assert await waiting(stack, successor) == []
+            await (await Calls.of(successor, coder)).denial({"n": 1})
+    assert (await store.load(PROBES, name, ProbeRecord))[0].frame == ""
+    misses = [(await store.load(MISSES, each, Misses))[0] for each in (name, provider)]
+    assert misses == [Misses(), Misses({"bystander": miss})]
+
+
+@pytest.mark.environment
+async def test_a_removed_agents_issuer_admits_nobody_even_under_its_successor(stack, tmp_path):
+    with running_issuer() as issuer:
+        name = await asyncio.to_thread(issuer.trusted_by, stack)
+        joining = {"join": stack.info["join_url"], "token_file": issuer.write_token(tmp_path / "t")}
+        async with capneg.connect(**joining) as instance:
+            assert (await command(stack, "remove", name))["nats_told"]
+            await until(lambda: is_cut_off(instance))
+        await enrol_again(stack, name)
+        assert await command(stack, "trust", "list") == []
+        with pytest.raises(capneg.Denied):
+            await capneg.connect(**joining).__aenter__()
+
+
+@pytest.mark.environment
+async def test_a_named_admin_does_it_all_and_no_secret_reaches_the_audit(stack, tmp_path):
+    async def as_operator(operator, *words, code=0):
+        creds = ["--creds", stack.folder / "operators" / f"{operator}.creds", "--json"]
+        return json.loads((await asyncio.to_thread(run, *words, *creds, code=code)).stdout)
+
+    for role in ("admin", "responder"):
+        await command(stack, "operator", "add", f"the-{role}", "--role", role)
+    path, secrets = tmp_path / "managed.creds", set()
+    steps = [
+        ["enroll", "managed", "--out", tmp_path],
+        ["label", "managed", "team=red"],
+        ["rotate", "agent", "managed", "--out", tmp_path],
+        ["reissue", "managed", "--file", path],
+    ]
+    for words in steps:
+        await as_operator("the-responder", *words, code=1)
+        await as_operator("the-admin", *words)
+        written = json.loads(path.read_text())
+        secrets |= {written["private_key"], written["bus"]["seed"]}
+    async with capneg.connect(path) as agent:
+        assert not await is_cut_off(agent)
+        await as_operator("the-responder", "remove", "managed", code=1)
+        assert (await as_operator("the-admin", "remove", "managed"))["nats_told"]
+        await until(lambda: is_cut_off(agent))
+    await as_operator("the-admin", *steps[0])
+    assert list(tmp_path.glob("*.pending")) == []
+    changes = await command(stack, "audit", "changes")
+    actions = [each["action"] for each in changes if each["operator"] == "the-admin"]
+    assert actions == [
+        f"agent.{verb}" for verb in ("enroll", "label", "rotate", "reissue", "remove", "enroll")
+    ]
+    assert [each for each in secrets if each in json.dumps(changes)] == []

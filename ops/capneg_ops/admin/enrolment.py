@@ -124,9 +124,7 @@ async def ensure_enrolled(control: Control, name: str, labels: dict[str, str]) -
     """Enrol an agent with no key, as its instances bring their own; or check that the enrolled
     one has these labels. It is a part of another change, and so not audited by itself."""
     if await control.registry.member(name, fresh=True) is None:
-        await _store_new(
-            control, [Enrolment(name, None, labels, None, int(time.time()))], force=False
-        )
+        await _store_new(control, [Enrolment(name, "", labels, "", int(time.time()))], force=False)
     held = await enrolled(control, name)
     if not labels.items() <= held.labels.items():
         problem = f"{name} is enrolled with other labels; `capneg label {name}` changes them"
