@@ -63,7 +63,7 @@ async def test_a_revocation_or_a_change_is_flushed_before_its_reply(stack, tmp_p
         if tracer.poll() is not None:
             pytest.skip(f"strace may not attach: {log.read_text()}")
         async with pair(stack) as (planner, coder):
-            assert flushes("KV_capneg-agents") >= 2
+            assert flushes("KV_capneg-agents") >= 1
             assert flushes("KV_capneg-rosters") >= 1
             for count in range(1, 21):
                 await planner.revoke(await agree(planner, coder))

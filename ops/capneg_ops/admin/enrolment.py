@@ -89,18 +89,20 @@ async def enrol(
         await asyncio.to_thread(folder.mkdir, mode=0o700, parents=True, exist_ok=True)
         for start in range(0, len(paths), _AT_ONCE):
             drafts = [draft_credentials(name, public_key) for name in [*paths][start:][:_AT_ONCE]]
-            pending = {each.name: save_draft(each, folder) for each in drafts}
+            # In threads, so that the files share their waits for the disk.
+            saving = (asyncio.to_thread(save_draft, each, folder) for each in drafts)
+            pending = await asyncio.gather(*saving)
             try:
                 issued = await enrol_agents(control, [*map(PublicHalf.of, drafts)], labels, force)
             except Error as error:
-                raise after_failure(error, pending.values()) from None
-            for each in drafts:
-                if each.name in issued.jwts:
-                    write_json(paths[each.name], issued.completing(each))
-                    yield each.name, paths[each.name]
-                pending[each.name].unlink()
-            if lost := pending.keys() - issued.jwts.keys():
-                raise _taken(min(lost))
+                raise after_failure(error, pending) from None
+            done = {paths[d.name]: issued.completing(d) for d in drafts if d.name in issued.jwts}
+            await asyncio.gather(*(asyncio.to_thread(write_json, *each) for each in done.items()))
+            await asyncio.gather(*(asyncio.to_thread(path.unlink) for path in pending))
+            for path, credentials in done.items():
+                yield credentials.name, path
+            if lost := [each.name for each in drafts if each.name not in issued.jwts]:
+                raise _taken(lost[0])
 
 
 @change("agent.enroll", "admin")
