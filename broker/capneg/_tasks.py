@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
 
@@ -14,6 +15,20 @@ async def end(*tasks: "asyncio.Task[Any] | None") -> None:
         done, running = await asyncio.wait(running, timeout=0.1)
         # Whatever a task failed with on its way out is of no more interest.
         await asyncio.gather(*done, return_exceptions=True)
+
+
+@contextlib.asynccontextmanager
+async def depending_on(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Run it while the block lasts. If it fails, so does the block, with the same error."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(work)
+            try:
+                yield
+            finally:
+                await end(task)
+    except BaseExceptionGroup as failures:
+        raise failures.exceptions[0] from None
 
 
 async def pause(seconds: float, wake: asyncio.Event) -> None:

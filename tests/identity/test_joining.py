@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import httpx
 import pytest
@@ -15,9 +16,10 @@ import pytest
 import capneg
 from capneg._client import joining
 from capneg._client.upkeep import upkeep_of
+from capneg._paths import Protected
 from capneg._tasks import end
 from capneg_ops.admin.folder import Folder
-from capneg_ops.controller import serving
+from capneg_ops.controller import cutoff, serving
 from capneg_ops.stack import supervisor
 from capneg_ops.stack.network import Exposure
 from capneg_schemas.documents import Policy, convert
@@ -313,5 +315,15 @@ async def test_up_restarts_a_controller_that_has_stopped(tmp_path, monkeypatch, 
         await eventually(lambda: "the controller runs again" in caplog.text)
         async with httpx.AsyncClient(trust_env=False) as client:
             assert (await client.get(f"{stack.join_url}/readyz")).status_code == 200
+        with mock.patch.object(cutoff.Account, "reconcile", side_effect=KeyError("a bug")):
+            await eventually(lambda: "the controller has stopped: 'a bug'" in caplog.text)
+        await eventually(lambda: caplog.text.count("the controller runs again") > 1)
         await end(supervising)
     assert "the controller has stopped: NATS closed the connection" in caplog.text
+
+
+def test_a_rotated_token_stays_as_unreadable_as_the_first(tmp_path):
+    (volume := tmp_path / "tokens").mkdir()
+    (volume / "..data").symlink_to("..first")
+    (volume / "token").symlink_to("..data/token")
+    assert str(volume) in Protected((), [volume / "token"], None).own.secret

@@ -63,7 +63,7 @@ class Protected:
     ) -> None:
         self.own = OwnFiles(
             _with_targets([*kept, state_folder(), *_named_by(_KEPT_VARIABLES)]),
-            _with_targets([*secret, *_named_by(_SECRET_VARIABLES)]),
+            _with_targets(_with_volumes([*secret, *_named_by(_SECRET_VARIABLES)])),
         )
         self._cwd = cwd
         self._has_shell = has_shell
@@ -213,6 +213,14 @@ def _protected(path: str, what: str) -> Denied:
 
 def _anywhere(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(f"/**/{name}" for name in names)
+
+
+def _with_volumes(paths: _Paths) -> Iterator[Path]:
+    """Kubernetes rotates a token or a secret by writing it to a new folder beside its link."""
+    for path in map(Path, paths):
+        yield path
+        if os.path.lexists(path.parent / "..data"):
+            yield path.parent
 
 
 def _with_targets(paths: _Paths) -> list[str]:

@@ -1,5 +1,6 @@
 """The trust entries: whose tokens make a workload an instance of which agent."""
 
+import logging
 import time
 from typing import Final
 
@@ -29,6 +30,8 @@ _STRANGERS: Final = (
 )
 """The subjects that common platforms give to anyone. No pattern can spell a NUL but with `*`."""
 
+_log = logging.getLogger("capneg")
+
 
 class Trust(Stored, frozen=True, kw_only=True):
     """In `subject`, `*` stands for any text. `lifetime` is that of credentials, in seconds."""
@@ -51,7 +54,12 @@ def trust_domain(subject: str) -> str | None:
 async def list_trust(store: Store) -> list[Trust]:
     stored = StreamReader(store, stream_of(ACCESS)).read(f"$KV.{ACCESS}.{_key('*')}")
     latest = {entry.subject: entry.data async for entry in stored}
-    found = (decode_stored(data, Trust, key) for key, data in sorted(latest.items()) if data)
+    found = []
+    for key, data in sorted(latest.items()):
+        try:
+            found += [decode_stored(data, Trust, key)] if data else []
+        except InvalidInput as error:
+            _log.warning("a trust entry admits nobody: %s", error)
     return [each for each in found if each.removed_at is None]
 
 
