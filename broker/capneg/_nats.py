@@ -24,7 +24,7 @@ import nats.errors
 import nkeys
 from nats.aio.client import Client
 from nats.aio.msg import Msg
-from nats.aio.transport import TcpTransport
+from nats.aio.transport import TcpTransport, Transport
 from nats.protocol import command
 from nats.protocol.parser import AUTHORIZATION_VIOLATION, Parser
 
@@ -85,6 +85,7 @@ class Bus(Client):
         """For a JWT that expires, `latest` gives the same user's newest. It then moves to that."""
         check_url(access.url)
         sign, tls = _signer(access), _tls(access)
+        self._presented = access.jwt
 
         def present() -> bytes:
             self._presented = (latest() if latest else access).jwt
@@ -219,8 +220,9 @@ class Bus(Client):
         the new one hears and what this client writes are held back, which keeps both in order. A
         message of that moment may be delivered twice.
         """
-        old, new = self._transport, spare._transport
-        if not (self.is_connected and isinstance(old, TcpTransport) and new):
+        old: Transport | None = self._transport
+        new = spare._transport
+        if not (self.is_connected and old and new):
             return
         heard: list[tuple[int, bytes, bytes, bytes, bytes]] = []
 
@@ -335,7 +337,7 @@ async def first_closed(buses: Sequence[Bus]) -> Unavailable:
 class _HeldWrites(TcpTransport):
     """Reads as `socket` does, and keeps what is written."""
 
-    def __init__(self, socket: TcpTransport) -> None:
+    def __init__(self, socket: Transport) -> None:
         vars(self).update(vars(socket))
         self.socket = socket
         self.writes: list[bytes] = []

@@ -91,8 +91,8 @@ def test_bad_ways_to_join_are_refused_before_anything_is_sent(options, cause):
 async def test_fifty_instances_outlive_their_credentials_and_show_apart(
     own_stack, issuer, tmp_path
 ):
-    name = issuer.trusted_by(own_stack, "--lifetime", "15s")
-    coder = issuer.trusted_by(own_stack, "--lifetime", "15s", agent="coder", subject=CODER)
+    name = issuer.trusted_by(own_stack, "--lifetime", "20s")
+    coder = issuer.trusted_by(own_stack, "--lifetime", "20s", agent="coder", subject=CODER)
     paths = [tmp_path / f"token-{number}" for number in range(50)]
     async with contextlib.AsyncExitStack() as held:
         enter = held.enter_async_context
@@ -103,7 +103,8 @@ async def test_fifty_instances_outlive_their_credentials_and_show_apart(
         first_end = max(map(expiry, pods))
         issuer.rotate()
         for path in paths:
-            issuer.write_token(path, sub=f"{SUBJECT}-{path.name}")
+            # A busy disk could block the loop for longer than these credentials last.
+            await asyncio.to_thread(issuer.write_token, path, sub=f"{SUBJECT}-{path.name}")
         while time.time() < first_end + 3:
             calls = (grant.call("echo", {"number": n}) for n, grant in enumerate(grants))
             assert await asyncio.gather(*calls) == list(range(50))

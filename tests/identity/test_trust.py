@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives import serialization
 from capneg import Denied, Unavailable
 from capneg_ops.controller import tokens
 from capneg_schemas.signing import to_base64
+from tests.support.commands import command
 from tests.support.issuer import SUBJECT, Issuer, join_request, post_join, running_issuer
 
 
@@ -184,3 +185,22 @@ def test_a_token_for_two_entries_is_refused(stack, issuer):
     issuer.trusted_by(stack, "--audience", "second")
     answer = post_join(stack, issuer.token(aud=["capneg", "second"]))
     assert answer.json()["error"]["code"] == "ambiguous_token"
+
+
+def test_an_admin_changes_trust_and_a_viewer_only_lists_it(stack, issuer, tmp_path):
+    def run(role, *words, code=0):
+        creds = stack.folder / "operators" / f"trust-{role}.creds"
+        return command("trust", *words, "--creds", creds, code=code)
+
+    for role in ("viewer", "admin"):
+        stack.command("operator", "add", f"trust-{role}", "--role", role)
+    claims = "--issuer", issuer.url, "--audience", "capneg", "--subject", SUBJECT
+    adding = "add", "by-role", *claims, "--agent", "by-role"
+    assert "admin" in run("viewer", *adding, code=1).stderr
+    assert "only root" in run("admin", *adding, "--jwks-token-file", tmp_path, code=1).stderr
+    run("admin", *adding)
+    run("admin", "update", "by-role", "--lifetime", "1m")
+    assert "by-role" in run("viewer", "list").stdout
+    assert post_join(stack, issuer.token()).json()["name"] == "by-role"
+    run("admin", "remove", "by-role")
+    assert post_join(stack, issuer.token()).status_code == 403

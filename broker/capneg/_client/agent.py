@@ -107,7 +107,8 @@ class Agent:
         self._dialer: Dialer | None = None
         self._replica: Replica | None = None
         self._serving = asyncio.Lock()
-        self._joiner, self._known = (source, None) if isinstance(source, Joiner) else (None, source)
+        self._joiner = source if isinstance(source, Joiner) else None
+        self._known = source if isinstance(source, Channel) else None
         self._renewals: Job | None = None
         self._guards: list[Guard] = []
 
