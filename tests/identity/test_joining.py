@@ -159,6 +159,7 @@ async def test_renewals_lose_no_call_item_or_heartbeat(
         ] * 3
         for task in tasks:
             task.cancel()
+    assert "Violation" not in (own_stack.folder / "logs" / "nats.log").read_text()
     assert not [each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING]
 
 

@@ -28,8 +28,9 @@ def cluster(stack, tmp_path):
         for port, own, other in zip(ports, routes, routes[::-1], strict=True):
             peers = f'listen: "127.0.0.1:{own}", routes: ["nats://127.0.0.1:{other}"]'
             config = tmp_path / f"{port}.conf"
+            own_accounts = accounts.replace("nats-accounts", str(tmp_path / str(port)))
             config.write_text(
-                f'listen: "127.0.0.1:{port}"\ncluster {{name: c, {peers}}}\n{accounts}'
+                f'listen: "127.0.0.1:{port}"\ncluster {{name: c, {peers}}}\n{own_accounts}'
             )
             server = [find_programs()[0], "--config", config]
             running.enter_context(background(server, config.with_suffix(".log")))
