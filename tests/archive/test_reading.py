@@ -12,7 +12,8 @@ import capneg
 from capneg_ops.admin.control import controlling
 from capneg_ops.dashboard.detail import describe_negotiation
 from capneg_ops.dashboard.lists import GrantList
-from capneg_ops.dashboard.negotiations import NegotiationList, RefusalCounts
+from capneg_ops.dashboard.negotiations import NegotiationList
+from capneg_ops.dashboard.overview import RefusalCounts
 from capneg_ops.jetstream import on_stream
 from capneg_schemas.wire import Cursor
 from capneg_workers import CALLS, DECISIONS, SEGMENTS, EventFeed, History

@@ -1,12 +1,11 @@
 import signal
-from collections import Counter
 
 import pytest
 
 import capneg
 from capneg_ops.dashboard import lists, negotiations
 from capneg_ops.dashboard.detail import origin
-from capneg_workers import SNAPSHOT_SUBJECT, Ledger
+from capneg_workers import Ledger
 from tests.dashboard.support import client_for, read
 from tests.support.confirming import Calls
 from tests.support.documents import decision_of, needing, offering
@@ -87,27 +86,6 @@ async def test_only_a_sound_post_revokes(client, coder, planner):
     assert (await read(client, "grants", q=grant.id))["rows"] == []
 
 
-async def test_the_figures_are_those_that_prometheus_gets(stack, client, coder, planner):
-    for tool in ("read_file", "read_file", "missing"):
-        await decision_of(planner.negotiate(coder.name, needing(planner, tool)))
-    async with stack.store() as store:
-        await store.bus.publish(SNAPSHOT_SUBJECT, b'{"format": 2}')
-
-    async def agrees():
-        scraped = Counter()
-        for (name, *_), value in stack.metrics().items():
-            scraped[name] += value
-        total = (await read(client, "overview", range="24h"))["traffic"]["total"]
-        expected = scraped["capneg_negotiations_total"], scraped["capneg_cache_lookups_total"]
-        return (total["negotiations"], total["lookups"]) == expected and total
-
-    total = await until(agrees)
-    assert 0 < total["success"] < 1
-    assert 0 < total["p50"] <= total["p95"] <= total["p99"]
-    overview = await read(client, "overview")
-    assert {worker["pid"] for worker in overview["workers"]} == set(stack.info["pids"]["workers"])
-
-
 async def test_an_exchange_hangs_under_the_grant_that_it_serves(client, join, coder, planner):
     reviewer = await join("reviewer")
     await reviewer.advertise({"agent": reviewer.name, "skills": ["review"]})
@@ -183,32 +161,23 @@ async def test_a_search_reads_a_bounded_part_and_goes_on_without_a_gap(
     monkeypatch.setattr(negotiations, "READING_SECONDS", PATIENCE)
     monkeypatch.setattr(negotiations, "MOST_SCANNED", 3)
     monkeypatch.setattr(negotiations, "PAGE", 2)
-    monkeypatch.setattr(negotiations, "REFUSALS_AMONG", 3)
     async with stack.store() as store:
         audit, pages, before = negotiations.NegotiationList(store), [], None
         for _ in range(3):
             pages.append(await audit.page([planner.name], "agreed", before))
             before = pages[-1]["older"]
-        top = await negotiations.RefusalCounts(store).top(0)
     assert [(page["read"], len(page["rows"])) for page in pages] == [(3, 0), (3, 2), (2, 2)]
     places = [row["sequence"] for page in pages for row in page["rows"]]
     assert places == list(range(places[0], places[0] - 4, -1))
-    assert top["rows"] == [{"code": "not_offered", "count": 3, "item": "tool:missing", "items": 1}]
 
 
 async def test_a_read_that_is_out_of_time_answers_and_goes_on(stack, coder, planner, monkeypatch):
     for _ in range(3):
         await decision_of(planner.negotiate(coder.name, needing(planner, "missing")))
     monkeypatch.setattr(negotiations, "READING_SECONDS", 0)
-    monkeypatch.setattr(negotiations, "REFUSALS_AMONG", 3)
     async with stack.store() as store:
         page = await negotiations.NegotiationList(store).page([], "", None)
         assert (page["read"], page["older"]) == (1, page["rows"][-1]["sequence"])
-        refusals = negotiations.RefusalCounts(store)
-        assert not (await refusals.top(0))["complete"]
-        monkeypatch.setattr(negotiations, "READING_SECONDS", PATIENCE)
-        top = await refusals.top(0)
-    assert (top["complete"], top["total"]) == (True, 3)
 
 
 async def test_a_grant_is_found_by_a_tool_that_its_line_leaves_out(

@@ -1,10 +1,8 @@
 """The audit, newest first. One call reads a bounded part of it, however long it is."""
 
-import asyncio
 import contextlib
 import re
 import time
-from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Any, Final, NamedTuple
@@ -12,18 +10,15 @@ from typing import Any, Final, NamedTuple
 from cachetools import LRUCache
 
 from capneg_schemas.decision import Finding
-from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import DecisionRecord
 from capneg_schemas.wire import ID
 from capneg_workers import (
-    ANY,
     History,
-    Log,
     RecordDecoder,
     Store,
     StreamEntry,
     by_partition,
-    decisions_of,
     place_of,
     redact,
     signed_part,
@@ -32,14 +27,11 @@ from capneg_workers import (
 PAGE: Final = 50
 MOST_SCANNED: Final = 2000
 """The most records that one search reads."""
-REFUSALS_AMONG: Final = 5000
 READING_SECONDS: Final = 0.5
 """After so long, a call answers with what it has, since records can be large."""
 
-_REFUSALS_AT_ONCE: Final = 256
 _CAPACITY: Final = 16 << 20
 _LONGEST_TEXT: Final = 200
-_TOP: Final = 8
 
 
 class _RecordSummary(NamedTuple):
@@ -94,7 +86,7 @@ class NegotiationList:
     async def _summary(self, entry: StreamEntry) -> _RecordSummary:
         # With the time, as a store that has gone back uses a position again.
         if (summary := self._known.get(key := (entry.sequence, entry.time))) is None:
-            summary = await _summarise(self._history, entry)
+            summary = await summarise(self._history, entry)
             with contextlib.suppress(ValueError):  # It is larger than the whole cache.
                 self._known[key] = summary
         return summary
@@ -112,73 +104,6 @@ def before_newest(ends: list[int], count: int, floors: list[int]) -> list[int]:
         floor = lowest.get(partition, 0)
         found.append(end - last + max(0, last - share, floor if floor <= last else 0))
     return found
-
-
-class _Refusal(NamedTuple):
-    sequence: int
-    time: float
-    code: str
-    item: str
-
-
-class RefusalCounts:
-    """Why negotiations were refused, each counted once, under its first error."""
-
-    def __init__(self, store: Store) -> None:
-        self._history = History(store, RecordDecoder())
-        self._recent: deque[_Refusal] = deque(maxlen=REFUSALS_AMONG)
-        self._after: dict[Log, int] = {}
-        self._reading: asyncio.Task[Unavailable | None] | None = None
-
-    async def top(self, since: float) -> dict[str, Any]:
-        """If it is not `complete`, the reading goes on for a later call."""
-        ends = [(await log.in_stream()).stop - 1 for log in await self._history.logs()]
-        floors = before_newest(ends, REFUSALS_AMONG, [])
-        if self._reading is None or self._reading.done():
-            self._reading = asyncio.create_task(self._read(ends))
-        reading = self._reading
-        await asyncio.wait([reading], timeout=READING_SECONDS)
-        if reading.done() and (error := reading.result()):
-            raise error
-        counted = [
-            each
-            for each in self._recent
-            if each.sequence > floors[place_of(each.sequence)[0]] and each.time >= since
-        ]
-        rows = []
-        for code, count in Counter(each.code for each in counted).most_common(_TOP):
-            items = Counter(each.item for each in counted if each.code == code)
-            item = items.most_common(1)[0][0]
-            rows.append({"code": code, "count": count, "item": item, "items": len(items)})
-        return {
-            "rows": rows,
-            "total": len(counted),
-            "among": REFUSALS_AMONG,
-            "complete": reading.done(),
-        }
-
-    async def _read(self, ends: list[int]) -> Unavailable | None:
-        """A failure is returned and not raised, as nobody may be left to await this task."""
-        starts = before_newest(ends, REFUSALS_AMONG, list(self._after.values()))
-        try:
-            for partition, log in enumerate((await self._history.logs())[: len(ends)]):
-                subject = decisions_of(ANY, ANY, "refused", partition=partition)
-                self._after[log] = starts[partition]
-                # Only up to `ends`, as refusals may come faster than they are read.
-                while self._after[log] < ends[partition]:
-                    page = await log.page([subject], self._after[log], _REFUSALS_AT_ONCE)
-                    for entry in page.entries:
-                        row = (await _summarise(self._history, entry)).row
-                        self._recent.append(
-                            _Refusal(entry.sequence, entry.time, row["code"], row["item"])
-                        )
-                        self._after[log] = entry.sequence
-                    self._after[log] = page.end
-                    if page.horizon is None:
-                        break
-        except Unavailable as error:
-            return error
-        return None
 
 
 def kind_of(record: DecisionRecord) -> str | None:
@@ -208,7 +133,7 @@ def searched_text(record: DecisionRecord) -> str:
     return "\n".join(map(redact, dict.fromkeys(filter(None, texts)))).casefold()
 
 
-async def _summarise(history: History, entry: StreamEntry) -> _RecordSummary:
+async def summarise(history: History, entry: StreamEntry) -> _RecordSummary:
     try:
         record = await history.reader.whole(signed_part(entry))
     except InvalidInput as error:
