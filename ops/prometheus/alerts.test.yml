@@ -57,6 +57,22 @@ tests:
             exp_annotations:
               summary: "Workers keep failing with redis_unavailable. Ask their /readyz."
 
+  - name: one worker's clock falls behind
+    interval: 30s
+    input_series:
+      - series: capneg_clock_skew_seconds{job="capneg-workers", instance="a"}
+        values: 0 0 -40x10
+      - series: capneg_clock_skew_seconds{job="capneg-workers", instance="b"}
+        values: 0.2x12
+    alert_rule_test:
+      - {alertname: CapnegWorkerClock, eval_time: 1m, exp_alerts: []}
+      - alertname: CapnegWorkerClock
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: capneg-workers, instance: a}
+            exp_annotations:
+              summary: "The clocks of a and NATS differ by 40s, so it may answer worker_clock."
+
   - name: a requester stays over its limit
     interval: 30s
     input_series:

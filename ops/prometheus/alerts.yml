@@ -27,6 +27,14 @@ groups:
         annotations:
           summary: "Workers keep failing with {{ $labels.reason }}. Ask their /readyz."
 
+      - alert: CapnegWorkerClock
+        expr: abs(capneg_clock_skew_seconds{job="capneg-workers"}) > 5
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The clocks of {{ $labels.instance }} and NATS differ by {{ $value | humanizeDuration }}, so it may answer worker_clock.
+
       - alert: CapnegAuditFilling
         expr: max(capneg_audit_fill_ratio{job="capneg-workers"}) > 0.8
         for: 5m

@@ -1,109 +1,164 @@
+import math
+import random
+import time
+
 import pytest
-from opentelemetry.sdk.resources import Resource
 
-from capneg_ops.dashboard.traffic import RANGES, Traffic, quantile
-from capneg_workers import MetricsSnapshot, Totals
-from capneg_workers.telemetry.labels import OutcomeLabels
-from capneg_workers.telemetry.metrics import Metrics
+from capneg_ops.dashboard import backlog, overview
+from capneg_ops.dashboard.health import Workers
+from capneg_ops.dashboard.traffic import RANGES, Decided, Traffic
+from capneg_workers import METRIC_SUBJECT, MOST_NAMES, MetricsSnapshot, quantile
+from capneg_workers.telemetry.snapshot import Increments, bucket_of
+from tests.support.documents import decision_of, needing
+from tests.support.waiting import until
 
-START = 900_000
+NOW = 900_000
 
 
-def figures(run="a", uptime=1, agreed=0, rejected=0, **more):
-    outcomes = {"agreed": agreed, "rejected": rejected}
+def snapshot(run="a", conditions=(), *, port=1, uptime=1000, is_last=False, **increments):
     return MetricsSnapshot(
-        run=run, host="host", pid=1, uptime=uptime, totals=Totals(outcomes, **more)
+        run=run,
+        host="host",
+        port=port,
+        pid=1,
+        uptime=uptime,
+        seconds=5,
+        conditions=conditions,
+        conditions_before=conditions,
+        increments=Increments(**increments),
+        is_last=is_last,
     )
 
 
-def counted(traffic, seconds, span="24h"):
-    return traffic.over(RANGES[span], START + seconds)["total"]["negotiations"]
+def heard(*snapshots):
+    """Each is a snapshot and its age."""
+    workers = Workers()
+    for each, age in snapshots:
+        workers.note(each, NOW - age)
+    return workers
 
 
-def test_a_workers_totals_are_its_metrics_summed_over_other_labels():
-    telemetry = Metrics(Resource({}))
-    for protocol in ("mcp", "a2a"):
-        telemetry.count_negotiation(OutcomeLabels("agreed", "none", "none", protocol))
-    for seconds in (0.01, 0.011, 100):
-        telemetry.record_agreement(exchange=seconds, decision=0)
-    totals = telemetry.totals()
-    assert totals.outcomes == {"agreed": 2}
-    assert {float(bound): count for bound, count in totals.within.items()} == {
-        float(sample.labels["le"]): sample.value
-        for family in telemetry.registry.collect()
-        for sample in family.samples
-        if sample.name == "capneg_time_to_agreement_seconds_bucket"
-    }
+@pytest.mark.parametrize("least", [0.00002, 0.0011, 0.026, 0.3, 1.1, 11, 61, 3000])
+@pytest.mark.parametrize("spread", [1, 1.09, 30])
+def test_percentiles_are_close_at_any_scale(least, spread):
+    draw = random.Random(1).random
+    times = sorted(least * spread ** draw() for _ in range(1000))
+    buckets = [*map(bucket_of, times)]
+    counts = {bucket: buckets.count(bucket) for bucket in set(buckets)}
+    for share in (0.5, 0.95, 0.99):
+        exact = times[math.ceil(share * len(times)) - 1]
+        assert quantile(share, counts) == pytest.approx(exact, rel=0.025)
 
 
-def test_each_step_has_its_own_figures_and_silence_is_a_gap():
-    traffic = Traffic(START)
-    traffic.record(figures(agreed=9, rejected=1, lookups={"hit": 1, "miss": 3}), START + 2)
-    traffic.record(figures(uptime=11, agreed=9, rejected=6), START + 12)
-    seen = traffic.over(RANGES["5m"], START + 14)
-    first, gap, last = seen["points"][-3:]
-    assert (first["success"], first["per_second"], first["cache_hits"]) == (0.9, 2, 0.25)
-    assert gap is None
-    assert (last["success"], last["failed_per_second"], last["cache_hits"]) == (0, 1.25, None)
-    assert seen["total"]["success"] == 9 / 15
+def test_quiet_is_zero_and_an_outage_is_a_gap_with_its_cause():
+    traffic = Traffic(NOW)
+    for age in (5, 10, 40, 45):
+        traffic.count_snapshot(snapshot(), NOW - age)
+    for age in (15, 40):
+        traffic.count_snapshot(snapshot("b", ("redis_unavailable",)), NOW - age)
+    assert traffic.outages(NOW - 50, NOW, state_now="serving") == [
+        {"from": NOW - 39, "until": NOW - 21, "cause": "no_worker"},
+        {"from": NOW - 21, "until": NOW - 16, "cause": "redis_unavailable"},
+    ]
+    assert traffic.outages(NOW - 50, NOW, state_now=None)[-1]["until"] == NOW
+    points = traffic.over(RANGES["5m"], NOW, 0)["points"]
+    assert [each and each["per_second"] for each in points[-9:-3]] == [0, None, None, None, 0, 0]
 
 
-def test_a_restarted_worker_counts_from_zero_and_an_older_one_from_when_it_was_heard():
-    traffic = Traffic(START)
-    traffic.record(figures("old", uptime=50, agreed=1000), START + 1)
-    traffic.record(figures("old", uptime=51, agreed=1002), START + 2)
-    traffic.record(figures("new", uptime=1, agreed=5), START + 9)
-    assert counted(traffic, 9) == 7
-    assert [(w["run"], w["state"]) for w in traffic.workers(START + 9)] == [
-        ("new", "up"),
-        ("old", "silent"),
+def test_each_range_has_its_own_refusals():
+    traffic = Traffic(NOW)
+    for age, code in (1, "a"), (299, "a"), (3599, "b"), (86399, "c"), (88000, "d"):
+        traffic.count_decision(Decided("rejected", False, (code, "tool:x")), NOW - age)
+    seen = [traffic.over(span, NOW, 0)["refusals"] for span in RANGES.values()]
+    assert [{row["code"]: row["count"] for row in rows} for rows in seen] == [
+        {"a": 2},
+        {"a": 2, "b": 1},
+        {"a": 2, "b": 1, "c": 1},
     ]
 
 
-def test_the_broker_is_failing_for_a_while_after_a_failure_of_its_own():
-    traffic = Traffic(START)
-    traffic.record(figures(failures={"redis_unavailable": 2, "provider_absent": 3}), START + 2)
-    assert traffic.health(START + 19)["causes"] == ["redis_unavailable"]
-    assert traffic.health(START + 20)["causes"] == []
-    total = traffic.over(RANGES["5m"], START + 20)["total"]
-    assert total["failures"] == [("provider_absent", 3), ("redis_unavailable", 2)]
-
-
-@pytest.mark.parametrize(("fill", "causes"), [(None, []), (0.98, []), (0.985, ["audit_full"])])
-def test_a_full_audit_is_a_cause_before_anything_fails(fill, causes):
-    traffic = Traffic(START)
-    traffic.record(figures(audit_fill=fill), START + 2)
-    assert traffic.health(START + 3) == {"causes": causes, "audit_fill": fill or 0}
-    assert traffic.health(START + 9)["causes"] == []
-
-
-def test_a_worker_that_was_forgotten_is_not_counted_twice():
-    traffic = Traffic(START)
-    traffic.record(figures(agreed=5), START + 2)
-    assert traffic.workers(START + 400) == []
-    traffic.record(figures(uptime=400, agreed=5), START + 401)
-    assert (counted(traffic, 401), counted(traffic, 401, "5m")) == (5, 0)
-
-
 def test_what_is_kept_does_not_grow():
-    traffic = Traffic(START)
-    for number in range(1100):
-        traffic.record(figures(str(number)), START + 2)
-    assert len(traffic.workers(START + 2)) == 1024
-    for number in range(1, 300):
-        traffic.record(figures(), START + 900 * number)
-    assert all(len(steps) <= span.steps for span, steps in traffic._steps.items())
+    traffic, workers = Traffic(NOW), Workers()
+    for name in map(str, range(1100)):
+        traffic.count_decision(Decided("rejected", False, ("not_offered", name)), NOW)
+        traffic.count_snapshot(snapshot(limited={name: 1, "loud": 1}), NOW)
+        workers.note(snapshot(name), NOW)
+    seen = traffic.over(RANGES["24h"], NOW, 0)
+    assert (seen["refusals"][0]["count"], seen["limited"][0]) == (1100, ("loud", 1100))
+    (counts,) = traffic._steps[RANGES["24h"]].values()
+    assert max(len(counts.reasons), len(counts.limited)) <= 2 * MOST_NAMES
+    assert len(workers.rows(NOW)) == 1024
+    traffic.advance(NOW + 90_000)
+    assert not traffic._states
+    assert not any(traffic._steps.values())
 
 
 @pytest.mark.parametrize(
-    ("share", "within", "seconds"),
+    ("conditions", "failures", "causes", "warnings"),
     [
-        (0.5, {"0.1": 0, "0.2": 10, "+Inf": 10}, 0.15),
-        (0.5, {"10": 4, "2": 4, "+Inf": 4}, 1),
-        (0.99, {"0.1": 1, "60": 1, "+Inf": 2}, 60),
-        (0.5, {"0.1": 0, "+Inf": 0}, None),
-        (0.5, {}, None),
+        ([(), ()], ["rate_limited", "provider_absent"], [], []),
+        ([(), ()], ["internal"], ["internal"], []),
+        ([("redis_unavailable",)] * 2, [], ["redis_unavailable"], []),
+        ([("redis_unavailable",), ()], [], [], ["redis_unavailable"]),
+        ([("worker_clock",), ()], ["worker_clock"], [], ["worker_clock"]),
+        ([("clock_off",)], ["worker_clock"], ["worker_clock"], ["clock_off"]),
+        ([("disk_full",)], ["store_unavailable"], ["disk_full"], []),
+        ([("archiver_silent",)] * 2, [], [], ["archiver_silent"]),
     ],
 )
-def test_percentiles_are_estimated_within_their_bucket(share, within, seconds):
-    assert quantile(share, within) == pytest.approx(seconds)
+def test_the_broker_fails_only_for_causes_of_its_own(conditions, failures, causes, warnings):
+    workers = heard(*((snapshot(str(n), each, port=n), 1) for n, each in enumerate(conditions)))
+    assert workers.health(NOW, failures) == {"causes": causes, "warnings": warnings}
+
+
+@pytest.mark.parametrize(
+    ("age", "port", "uptime", "states"),
+    [
+        (3, 1, 1, ["replaced", "up", "up"]),
+        (3, 9, 1, ["up", "up", "up"]),
+        (30, 9, 1, ["replaced", "silent", "up"]),
+        (30, 9, 100, ["silent", "silent", "up"]),
+    ],
+)
+def test_a_new_worker_replaces_one_that_is_gone(age, port, uptime, states):
+    gone = [(snapshot(str(n), port=n), age) for n in (1, 2)]
+    workers = heard((snapshot("new", port=port, uptime=uptime), 0), *gone)
+    assert sorted(row["state"] for row in workers.rows(NOW)) == states
+
+
+async def test_a_long_count_says_so_and_ends_exact(stack, coder, planner, monkeypatch):
+    async with stack.store() as store:
+        whole, slow = overview.Overview(store), overview.Overview(store)
+
+        async def counted(which):
+            seen = await which.report(RANGES["24h"])
+            return not seen["counting"] and seen["traffic"]["total"]["decisions"] + 1
+
+        before = await until(lambda: counted(whole))
+        for tool in ["read_file"] * 5 + ["missing"] * 4:
+            await decision_of(planner.negotiate(coder.name, needing(planner, tool)))
+        await store.jetstream.publish(METRIC_SUBJECT, b'{"format": 2}')
+        monkeypatch.setattr(overview, "READING_SECONDS", 0)
+        monkeypatch.setattr(backlog, "_WINDOW", max(2, before // 4))
+        assert not await counted(slow)
+        assert await until(lambda: counted(slow)) == before + 9
+        await slow.aclose()
+
+
+@pytest.mark.environment
+@pytest.mark.parametrize("seconds", [600, -600])
+async def test_a_dashboards_wrong_clock_makes_no_outage(stack, monkeypatch, seconds):
+    class Wrong:
+        time = staticmethod(lambda: time.time() + seconds)
+
+    monkeypatch.setattr(overview, "time", Wrong)
+    async with stack.store() as store:
+        figures = overview.Overview(store)
+
+        async def is_right():
+            seen = await figures.report(RANGES["5m"])
+            states = [each["state"] for each in seen["workers"]]
+            return abs(seen["now"] - time.time()) < 10 and states == ["up"] * 2
+
+        await until(is_right)
+        await figures.aclose()

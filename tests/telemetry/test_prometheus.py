@@ -330,6 +330,7 @@ def expected_panels(seconds, shed):
 EXPECTED_ALERTS = {
     "CapnegNoWorkers": {},
     "CapnegWorkerDown": {},
+    "CapnegWorkerClock": {},
     "CapnegBrokerFailing": {"redis_unavailable": count(3, 120)},
     "CapnegAuditFilling": {"": pytest.approx(0.9, abs=0.001)},
     "CapnegBadMessages": {"unauthenticated": count(25)},

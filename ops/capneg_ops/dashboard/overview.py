@@ -1,111 +1,167 @@
-"""The figures of the overview."""
+"""The overview's figures, read from the audit and from the workers' snapshots.
+
+Both are in JetStream, so any dashboard shows the same last day, whenever it was started.
+"""
 
 import asyncio
+import functools
+import logging
+import math
 import time
-from collections import Counter, deque
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
-from capneg_ops.dashboard.negotiations import READING_SECONDS, before_newest, summarise
-from capneg_ops.dashboard.traffic import RANGES, ChartRange, Traffic
-from capneg_schemas.errors import Unavailable
+from cachetools import LRUCache
+
+from capneg_ops.dashboard.backlog import Backlog
+from capneg_ops.dashboard.health import Workers
+from capneg_ops.dashboard.negotiations import shortened
+from capneg_ops.dashboard.traffic import RANGES, ChartRange, Decided, Traffic
+from capneg_schemas.compact import CompactRecord
+from capneg_schemas.encoding import decode_stored
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.records import DecisionRecord
 from capneg_workers import (
-    ANY,
+    METRICS,
+    SILENT_SECONDS,
+    AuditCapacity,
     History,
     Log,
+    MetricsSnapshot,
     RecordDecoder,
     Store,
-    decisions_of,
-    place_of,
+    StreamEntry,
+    redact,
+    signed_part,
 )
 
 __all__ = ["RANGES", "Overview"]
 
-REFUSALS_AMONG: Final = 5000
-_REFUSALS_AT_ONCE: Final = 256
-_TOP: Final = 8
+READING_SECONDS: Final = 0.5
+"""After so long, a call answers with what has been counted."""
+
+_MOST_OUTAGES: Final = 500
+_NEARLY_FULL: Final = 0.9
+
+_log = logging.getLogger("capneg.dashboard")
 
 
 class Overview:
-    def __init__(self, store: Store, traffic: Traffic) -> None:
-        self._store, self._traffic = store, traffic
-        self._epoch, self._refusals = store.epoch, RefusalCounts(store)
-
-    async def report(self, span: ChartRange) -> dict[str, Any]:
-        if self._epoch != self._store.epoch:
-            self._epoch, self._refusals = self._store.epoch, RefusalCounts(self._store)
-        now = time.time()
-        traffic = self._traffic.over(span, now)
-        return {
-            "traffic": traffic,
-            "disk": await self._store.disk_trouble(),
-            "workers": self._traffic.workers(now),
-            "health": self._traffic.health(now),
-            "refusals": await self._refusals.top(traffic["start"]),
-        }
-
-
-class _Refusal(NamedTuple):
-    sequence: int
-    time: float
-    code: str
-    item: str
-
-
-class RefusalCounts:
-    """Why negotiations were refused, each counted once, under its first error."""
+    """Every time that it gives is by NATS's clock, which stamps all that it reads."""
 
     def __init__(self, store: Store) -> None:
-        self._history = History(store, RecordDecoder())
-        self._recent: deque[_Refusal] = deque(maxlen=REFUSALS_AMONG)
-        self._after: dict[Log, int] = {}
-        self._reading: asyncio.Task[Unavailable | None] | None = None
+        self._store = store
+        self._offset = 0.0
+        """How far NATS's clock is known to be ahead of this one."""
+        self._warn_once = functools.lru_cache(8)(_log.warning)
+        self._start_over()
 
-    async def top(self, since: float) -> dict[str, Any]:
-        """If it is not `complete`, the reading goes on for a later call."""
-        ends = [(await log.in_stream()).stop - 1 for log in await self._history.logs()]
-        floors = before_newest(ends, REFUSALS_AMONG, [])
-        if self._reading is None or self._reading.done():
-            self._reading = asyncio.create_task(self._read(ends))
-        reading = self._reading
-        await asyncio.wait([reading], timeout=READING_SECONDS)
-        if reading.done() and (error := reading.result()):
-            raise error
-        counted = [
-            each
-            for each in self._recent
-            if each.sequence > floors[place_of(each.sequence)[0]] and each.time >= since
-        ]
-        rows = []
-        for code, count in Counter(each.code for each in counted).most_common(_TOP):
-            items = Counter(each.item for each in counted if each.code == code)
-            item = items.most_common(1)[0][0]
-            rows.append({"code": code, "count": count, "item": item, "items": len(items)})
+    def _start_over(self) -> None:
+        self._epoch, self._first_offset = self._store.epoch, self._offset
+        self._history = History(self._store, RecordDecoder())
+        self._log = self._history.log(METRICS)
+        self._traffic, self._workers = Traffic(self._now()), Workers()
+        self._reasons: LRUCache[str, tuple[str, str]] = LRUCache(4096)
+        self._decisions = Backlog(self._history.logs, self._decided, self._traffic.count_decision)
+        self._snapshots = Backlog(self._snapshot_logs, self._snapshot, self._count_snapshot)
+        self._looked: tuple[float, int] | None = None
+        self._since = math.inf
+        """Before this, the lack of snapshots does not mean an outage."""
+
+    async def aclose(self) -> None:
+        await asyncio.gather(self._decisions.aclose(), self._snapshots.aclose())
+
+    async def report(self, span: ChartRange) -> dict[str, Any]:
+        disk, _ = await asyncio.gather(self._store.disk_trouble(), self._catch_up())
+        now, traffic = self._now(), self._traffic
+        start, workers = span.start(now), self._workers.rows(now)
+        failures, limited = traffic.lately(now)
+        health = self._workers.health(now, failures)
+        if disk:
+            health["causes"] = ["disk_full"]
+        elif self._snapshots.problem:
+            health["causes"] = ["store_unavailable"]
+        state = self._workers.state(now)
+        watched = min(now + 1, max(start, self._since, self._snapshots.counted_since))
+        is_known = bool(state) or self._snapshots.counted_since < now - SILENT_SECONDS
         return {
-            "rows": rows,
-            "total": len(counted),
-            "among": REFUSALS_AMONG,
-            "complete": reading.done(),
+            "now": now,
+            "traffic": traffic.over(span, now, min(now, self._since)),
+            "outages": traffic.outages(watched, now, state_now=state)[-_MOST_OUTAGES:],
+            "since": self._since if start < self._since < math.inf else None,
+            "counting": self._counting(start, now),
+            "disk": disk,
+            "workers": workers,
+            "health": health | {"limited": limited, "is_known": is_known},
         }
 
-    async def _read(self, ends: list[int]) -> Unavailable | None:
-        """A failure is returned and not raised, as nobody may be left to await this task."""
-        starts = before_newest(ends, REFUSALS_AMONG, list(self._after.values()))
+    def _now(self) -> float:
+        return time.time() + self._offset
+
+    def _counting(self, start: float, now: float) -> dict[str, Any] | None:
+        """Null once all that is later than `start` has been counted."""
+        behind = [e for e in (self._decisions, self._snapshots) if e.counted_since >= start]
+        if not behind:
+            return None
+        since = min(now, max(each.counted_since for each in behind))
+        return {"since": since, "problem": next((e.problem for e in behind if e.problem), None)}
+
+    async def _catch_up(self) -> None:
+        decisions, snapshots = self._decisions, self._snapshots
+        if (
+            self._epoch != self._store.epoch
+            or decisions.has_gone_back
+            or snapshots.has_gone_back
+            or abs(self._offset - self._first_offset) > SILENT_SECONDS
+        ):
+            await self.aclose()
+            if decisions is self._decisions:  # Another request may have come first.
+                self._start_over()
+        self._traffic.advance(self._now())
+        since, backlogs = self._traffic.horizon, (self._decisions, self._snapshots)
+        await asyncio.gather(*(each.catch_up(since, READING_SECONDS) for each in backlogs))
+
+    async def _snapshot_logs(self) -> list[Log]:
+        """Also learn from the stream's ends since when it is kept, and what time NATS has."""
+        began, held = time.time(), await self._log.in_stream()
+        room = await AuditCapacity.of(self._store, METRICS)
+        if held.start > 1 and room.fill() < _NEARLY_FULL:
+            self._since = -math.inf
+        elif first := await self._log.at(held.start):
+            self._since = first.time
+        if self._looked and held.stop > self._looked[1] and (last := await self._log.at(held[-1])):
+            # It was stored after the last look and before now, which bounds the difference.
+            least, most = last.time - time.time(), last.time - self._looked[0]
+            self._offset = min(max(self._offset, least), most)
+        self._looked = began, held.stop
+        return [self._log]
+
+    async def _snapshot(self, entry: StreamEntry) -> MetricsSnapshot | None:
         try:
-            for partition, log in enumerate((await self._history.logs())[: len(ends)]):
-                subject = decisions_of(ANY, ANY, "refused", partition=partition)
-                self._after[log] = starts[partition]
-                # Only up to `ends`, as refusals may come faster than they are read.
-                while self._after[log] < ends[partition]:
-                    page = await log.page([subject], self._after[log], _REFUSALS_AT_ONCE)
-                    for entry in page.entries:
-                        row = (await summarise(self._history, entry)).row
-                        self._recent.append(
-                            _Refusal(entry.sequence, entry.time, row["code"], row["item"])
-                        )
-                        self._after[log] = entry.sequence
-                    self._after[log] = page.end
-                    if page.horizon is None:
-                        break
-        except Unavailable as error:
-            return error
-        return None
+            return decode_stored(entry.data, MetricsSnapshot, "a worker's figures")
+        except InvalidInput as error:
+            self._warn_once("%s", str(error))
+            return None
+
+    def _count_snapshot(self, snapshot: MetricsSnapshot, at: float) -> None:
+        self._traffic.count_snapshot(snapshot, at)
+        self._workers.note(snapshot, at)
+
+    async def _decided(self, entry: StreamEntry) -> Decided | None:
+        try:
+            signed = signed_part(entry)
+        except InvalidInput:
+            return None
+        reason = await self._reason(signed) if signed.outcome == "rejected" else None
+        return Decided(signed.outcome, signed.cached, reason)
+
+    async def _reason(self, signed: CompactRecord | DecisionRecord) -> tuple[str, str]:
+        key = signed.decision if isinstance(signed, CompactRecord) else signed.id
+        if (reason := self._reasons.get(key)) is None:
+            try:
+                findings = (await self._history.reader.whole(signed)).decision.findings
+            except InvalidInput:
+                findings = ()
+            error = next((each for each in findings if each.severity == "error"), None)
+            reason = (error.code, shortened(redact(error.item))) if error else ("unreadable", "")
+            self._reasons[key] = reason
+        return reason

@@ -1,12 +1,10 @@
 """The worker's OpenTelemetry instruments, which Prometheus and OTLP both read."""
 
-import math
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, product
-from typing import Final, Literal
+from itertools import product
+from typing import Final, Literal, TypeVar
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.metrics import Counter as CounterInstrument
@@ -17,18 +15,20 @@ from opentelemetry.sdk.resources import Resource
 from prometheus_client import CollectorRegistry
 
 from capneg._clock import now_millis
-from capneg_schemas.documents import MAX_NUMBER
 from capneg_schemas.records import Revocation
 from capneg_schemas.wire import Report
 from capneg_workers.telemetry import labels
 from capneg_workers.telemetry.labels import OTHER, OutcomeLabels
-from capneg_workers.telemetry.snapshot import ArchiverFigures, Totals
+from capneg_workers.telemetry.snapshot import MOST_NAMES, ArchiverFigures, Increments, bucket_of
 
 MOST_RESULTS: Final = 2000
 """The most series of `capneg_outcomes_total`. Each label is bounded, but their product is large."""
 
-_OUTCOMES: Final = ("agreed", "partial", "rejected", "invalid", "unavailable")
+_UNDECIDED: Final = ("invalid", "unavailable")
+_OUTCOMES: Final = ("agreed", "partial", "rejected", *_UNDECIDED)
 _BOUNDS: Final = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+K = TypeVar("K")
 
 
 class Metrics:
@@ -40,7 +40,9 @@ class Metrics:
         )
         self._meter = self.provider.get_meter("capneg")
         self._outcome_series: set[OutcomeLabels] = set()
-        self._dashboard = _DashboardCounts()
+        self.served = 0
+        self.increments = Increments()
+        """Kept outside the SDK, so that the dashboard still works under `OTEL_SDK_DISABLED`."""
 
         self._negotiations = self._counter(
             "negotiations", "Authenticated negotiations, each once.", outcome=_OUTCOMES
@@ -123,31 +125,41 @@ class Metrics:
             description="0 is closed, 1 half-open and 2 open.",
         )
 
+    def observe_clock(self, read_skew: Callable[[], float]) -> None:
+        self._meter.create_observable_gauge(
+            "capneg.clock.skew_seconds",
+            [lambda _: [Observation(read_skew())]],
+            description="How far the worker's clock is ahead of NATS's.",
+        )
+
     def count_negotiation(self, result: OutcomeLabels) -> None:
         if len(self._outcome_series) >= MOST_RESULTS and result not in self._outcome_series:
             result = OutcomeLabels(result.outcome, OTHER, OTHER, OTHER, OTHER)
         self._outcome_series.add(result)
         self._negotiations.add(1, {"outcome": result.outcome})
         self._outcomes.add(1, result._asdict())
-        self._dashboard.outcomes[result.outcome] += 1
+        self.served += 1
+        if result.outcome in _UNDECIDED:
+            _add_one(self.increments.undecided, result.outcome)
 
     def record_agreement(self, *, exchange: float, decision: float) -> None:
         self._time_to_agreement.record(exchange + decision)
         self._phases.record(exchange, {"phase": "exchange"})
         self._phases.record(decision, {"phase": "decision"})
-        self._dashboard.buckets[bisect_left(_BOUNDS, exchange + decision)] += 1
+        _add_one(self.increments.latencies, bucket_of(exchange + decision))
 
     def count_lookup(self, *, hit: bool) -> None:
-        result = "hit" if hit else "miss"
-        self._lookups.add(1, {"result": result})
-        self._dashboard.lookups[result] += 1
+        self._lookups.add(1, {"result": "hit" if hit else "miss"})
 
     def count_retry(self, claimed_cause: str | None) -> None:
         self._retries.add(1, {"reason": labels.among(labels.RETRY_CAUSES, claimed_cause)})
 
-    def count_failure(self, code: str) -> None:
+    def count_failure(self, code: str, agent: str = "") -> None:
         self._failures.add(1, {"reason": code})
-        self._dashboard.failures[code] += 1
+        _add_one(self.increments.failures, code)
+        limited = self.increments.limited
+        if code == "rate_limited" and (agent in limited or len(limited) < MOST_NAMES):
+            _add_one(limited, agent)
 
     def count_bad_message(self, reason: str) -> None:
         self._bad_messages.add(1, {"reason": reason})
@@ -167,7 +179,6 @@ class Metrics:
 
     def count_calls(self, report: Report) -> None:
         self._calls.add(report.lost, {"result": "lost"})
-        self._dashboard.lost_calls = min(MAX_NUMBER, self._dashboard.lost_calls + report.lost)
         kinds = Counter((call.denied, call.observed) for call in report.calls)
         for (code, observed), count in kinds.items():
             if code is None:
@@ -184,19 +195,6 @@ class Metrics:
         now = now_millis()
         for revocation in revocations:
             self._revocation_lag.record(max(0, now - revocation.time) / 1000, {"stage": stage})
-
-    def totals(self) -> Totals:
-        counts = self._dashboard
-        within = dict(zip(map(str, (*_BOUNDS, math.inf)), accumulate(counts.buckets), strict=True))
-        return Totals(
-            dict(counts.outcomes),
-            dict(counts.lookups),
-            within,
-            dict(counts.failures),
-            self.audit_fill,
-            counts.lost_calls,
-            self.archiver,
-        )
 
     def _observe_archiver(self, field: str, _: object) -> list[Observation]:
         value = getattr(self.archiver, field, None)
@@ -215,12 +213,5 @@ class Metrics:
         )
 
 
-class _DashboardCounts:
-    """Kept outside the SDK, so that the dashboard still works under `OTEL_SDK_DISABLED`."""
-
-    def __init__(self) -> None:
-        self.outcomes: Counter[str] = Counter()
-        self.lookups = Counter(hit=0, miss=0)
-        self.failures: Counter[str] = Counter()
-        self.lost_calls = 0
-        self.buckets = [0] * (len(_BOUNDS) + 1)
+def _add_one(counts: dict[K, int], key: K) -> None:
+    counts[key] = counts.get(key, 0) + 1

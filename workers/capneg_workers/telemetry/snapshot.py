@@ -1,31 +1,29 @@
-"""A worker's running totals, published on NATS each second for any dashboard that listens.
+"""What a worker tells the dashboard: its state, and the figures that are not in the audit.
 
-They are totals rather than increments, so a lost message loses nothing. The dashboard imports this
-module, so it loads no telemetry library.
+The dashboard imports this module, so it loads no telemetry library.
 """
 
-import asyncio
-import contextlib
-import os
-import secrets
-import socket
-import time
-from collections.abc import AsyncIterator, Callable
+import math
+from collections.abc import Mapping
 from typing import Annotated, Final
 
-import nats.errors
 from msgspec import Meta, Struct
 
-from capneg._nats import Bus
-from capneg._tasks import end
-from capneg_schemas.encoding import Stored, encode
-from capneg_workers.constants import INBOX
+from capneg_schemas.encoding import Stored
 
-SNAPSHOT_SUBJECT: Final = f"{INBOX}.figures.v1"
-"""Under the inbox, because credentials that were already issued let every worker publish there, and
-let operators but not agents subscribe."""
+SILENT_SECONDS: Final = 10
+"""A worker that runs and reaches JetStream stores a snapshot about twice in this time."""
+MOST_NAMES: Final = 64
 
-_Counts = dict[str, Annotated[int, Meta(ge=0, lt=1 << 53)]]
+_GROWTH: Final = 1.05
+"""From one bucket of latency to the next, so that a percentile is within 2.5% at any scale."""
+_LEAST_SECONDS: Final = 1e-6
+_LAST_BUCKET: Final = 600
+
+_Count = Annotated[int, Meta(ge=0, lt=1 << 53)]
+_Bucket = Annotated[int, Meta(ge=0, le=_LAST_BUCKET)]
+_Counts = Annotated[dict[str, _Count], Meta(max_length=MOST_NAMES)]
+_Conditions = Annotated[tuple[str, ...], Meta(max_length=16)]
 
 
 class ArchiverFigures(Struct, frozen=True):
@@ -38,55 +36,47 @@ class ArchiverFigures(Struct, frozen=True):
     reserve: int | None
 
 
-class Totals(Struct, frozen=True):
-    outcomes: _Counts = {}
-    lookups: _Counts = {}
-    within: _Counts = {}
-    """The agreements that took at most so many seconds, as in a Prometheus histogram."""
+class Increments(Struct, omit_defaults=True):
+    """What has happened since the worker's last snapshot."""
+
+    undecided: _Counts = {}
+    """The negotiations that left no record, by outcome."""
     failures: _Counts = {}
     """The replies of `unavailable`, by reason."""
-    audit_fill: Annotated[float, Meta(ge=0)] | None = None
-    lost_calls: Annotated[int, Meta(ge=0)] = 0
-    archiver: ArchiverFigures | None = None
+    limited: _Counts = {}
+    """The replies of `rate_limited`, by agent."""
+    latencies: dict[_Bucket, _Count] = {}
+    """The agreements, by `bucket_of` their time to agreement."""
 
 
 class MetricsSnapshot(Stored, frozen=True, kw_only=True):
+    """It has no time of its own, as a worker's clock may be wrong. JetStream stamps it."""
+
     run: str
-    """A random id of the process. The totals count from its start."""
+    """A random id of the process."""
     host: str
+    port: int
     pid: int
     uptime: float
-    totals: Totals
+    seconds: Annotated[float, Meta(ge=0, le=SILENT_SECONDS)]
+    """The worker has been running, and in reach of JetStream, for so long before this."""
+    served: _Count = 0
+    conditions: _Conditions = ()
+    """What is wrong now."""
+    conditions_before: _Conditions = ()
+    """What was wrong during those seconds, as a change is told at once."""
+    increments: Increments
     is_last: bool = False
 
 
-@contextlib.asynccontextmanager
-async def publishing_snapshots(bus: Bus, read_totals: Callable[[], Totals]) -> AsyncIterator[None]:
-    """`bus` is the store's connection. The last totals go out at the end."""
-    run, started = secrets.token_hex(8), time.monotonic()
+def bucket_of(seconds: float) -> int:
+    return min(_LAST_BUCKET, round(math.log(max(1, seconds / _LEAST_SECONDS), _GROWTH)))
 
-    async def publish(*, is_last: bool = False) -> None:
-        snapshot = MetricsSnapshot(
-            run=run,
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            uptime=time.monotonic() - started,
-            totals=read_totals(),
-            is_last=is_last,
-        )
-        with contextlib.suppress(OSError, nats.errors.Error):
-            if bus.is_connected:
-                await bus.publish(SNAPSHOT_SUBJECT, encode(snapshot))
 
-    async def keep_publishing() -> None:
-        while True:
-            await publish()
-            # At half past each second, so that every step of a chart gets as many as the next.
-            await asyncio.sleep(1 - (time.time() + 0.5) % 1)
-
-    task = asyncio.create_task(keep_publishing())
-    try:
-        yield
-    finally:
-        await end(task)
-        await publish(is_last=True)
+def quantile(share: float, latencies: Mapping[int, int]) -> float | None:
+    """The seconds that this share of the counts is at or under."""
+    left = share * sum(latencies.values())
+    for bucket in sorted(latencies):
+        if (left := left - latencies[bucket]) <= 0:
+            return _LEAST_SECONDS * _GROWTH**bucket
+    return None

@@ -1,7 +1,7 @@
 // One card: a headline figure, and its lines over time. Point at it, or use the arrow keys.
 
 import { el, show, svg } from "./dom.js";
-import { clock } from "./format.js";
+import { clock, day } from "./format.js";
 
 const HEIGHT = 92;
 const TOP = 16;
@@ -25,6 +25,7 @@ function runs(points, key) {
 export class Chart {
   #spec;
   #traffic = null;
+  #outages = [];
   #cursor = null;
   #head = el("div.head");
   #plot = el("div.plot", { tabindex: 0, role: "img" });
@@ -48,7 +49,8 @@ export class Chart {
     new ResizeObserver(() => this.#draw()).observe(plot);
   }
 
-  update(traffic) {
+  update(traffic, outages) {
+    this.#outages = outages;
     this.#traffic = traffic;
     this.#draw();
   }
@@ -70,8 +72,13 @@ export class Chart {
     const isHeard = points.some(Boolean);
     const shown = cursor !== null ? points[cursor] : isHeard ? total : null;
     const [main] = lines.findLast(([, tone]) => tone !== "bad");
+    const begin = start + cursor * step;
+    const isDown = cursor !== null && this.#outages.some(({ from, until }) => from < begin + step && until > begin);
     const headline = spell(shown?.[main]);
-    const words = !shown ? "no worker was heard" : shown.negotiations > 0 && caption(shown);
+    const words = [
+      shown?.negotiations > 0 && caption(shown),
+      isDown ? el("span.key.bad", "outage") : !shown && "no figures",
+    ];
     show(this.#head, el("strong.figure", headline), el("span.caption", words));
 
     const values = lines.flatMap(([key]) => points.map((point) => point?.[key] ?? 0));
@@ -83,7 +90,7 @@ export class Chart {
     const rule = (value) => svg("path", { class: "rule", d: `M0 ${y(value)}H${width}` });
     const drawn = lines.map(([key, tone]) =>
       runs(points, key).map((run) => {
-        if (tone === "bad" && !run.some(([, value]) => value)) return null;
+        if (["bad", "warn"].includes(tone) && !run.some(([, value]) => value)) return null;
         const d = `M${run.map(([index, value]) => `${x(index)} ${y(value)}`).join("L")}`;
         const floor = `V${y(0)}H${x(run[0][0])}Z`;
         return [
@@ -95,11 +102,21 @@ export class Chart {
     const content = hasData
       ? [rule(most), rule(most / 2), svg("text", { x: 0, y: TOP - 5 }, spell(most)), drawn]
       : svg("text", { x: width / 2, y: HEIGHT / 2 + 4, "text-anchor": "middle" }, isHeard && silence);
+    const bands = this.#outages.map(({ from, until }) => {
+      const [left, right] = [from, until].map((time) => +x(Math.min(this.#last, (time - start) / step)));
+      // Wide enough to see, however short it was.
+      const size = Math.max(2, right - left);
+      return svg("rect", { class: "outage", x: right - size, y: TOP, width: size, height: y(0) - TOP });
+    });
     const marker = cursor !== null && svg("path", { class: "cursor", d: `M${x(cursor)} ${TOP}V${y(0)}` });
-    show(this.#plot, svg("svg", { width, height: HEIGHT }, rule(0), content, marker));
+    show(this.#plot, svg("svg", { width, height: HEIGHT }, bands, rule(0), content, marker));
     this.#plot.setAttribute("aria-label", `${title} over time: ${headline}`);
 
-    const at = (index) => clock(start + index * step).slice(0, step < 60 ? 8 : 5);
+    const at = (index) => {
+      const time = start + index * step;
+      const isDated = this.#last * step >= 86400 || day(time) !== day(start + this.#last * step);
+      return `${isDated ? `${day(time)} ` : ""}${clock(time).slice(0, step < 60 ? 8 : 5)}`;
+    };
     const pointed = cursor !== null && el("strong", at(cursor));
     show(this.#axis, el("span", at(0)), pointed, el("span", "now"));
   }

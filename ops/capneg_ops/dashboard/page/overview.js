@@ -3,19 +3,31 @@
 import { get } from "./api.js";
 import { Chart } from "./chart.js";
 import { badge, byId, el, empty, show, table } from "./dom.js";
-import { count, duration, latency, moment, percent, plural, rate, recent } from "./format.js";
+import { NOTHING, count, duration, latency, moment, percent, plural, rate, recent } from "./format.js";
 import { link } from "./place.js";
 
-const FILLING = 0.8;
+const OUTAGES_LISTED = 5;
+const AGENTS_NAMED = 3;
 const GAP_SHOWN_SECONDS = 7 * 86400;
 const CAUSES = new Map([
   ["audit_full", "the audit is full"],
   ["redis_unavailable", "Redis is unavailable"],
   ["store_unavailable", "JetStream is unavailable"],
+  ["disk_full", "the disk is full"],
+  ["worker_clock", "a worker's clock is wrong"],
+  ["clock_off", "a worker's clock differs from NATS's"],
+  ["audit_filling", "the audit is over 80% full"],
+  ["disk_low", "the disk is over 85% full"],
+  ["archiver_silent", "no archiver reports"],
+  ["archiver_failing", "the archiver fails"],
+  ["no_worker", "no worker was up"],
   ["busy", "workers are overloaded"],
+  ["overloaded", "workers shed messages"],
   ["timeout", "workers time out"],
   ["internal", "workers meet a fault; read their logs"],
 ]);
+
+const spelled = (causes) => causes.map((cause) => CAUSES.get(cause) ?? cause).join(", ");
 
 const key = (tone, ...words) => el(`span.key.${tone}`, words);
 
@@ -26,10 +38,13 @@ const charts = [
   {
     id: "success",
     title: "Success rate",
-    lines: [["success", "good"]],
+    lines: [["partial", "warn"], ["success", "good"]],
     ceiling: 1,
     spell: percent,
-    caption: (f) => `${count(f.negotiations - failures(f))} of ${count(f.negotiations)} granted`,
+    caption: (f) => [
+      key("good", `${count(f.negotiations - failures(f))} of ${count(f.negotiations)} granted`),
+      key("warn", count(f.outcomes.partial ?? 0), " partial"),
+    ],
     silence: "No negotiations",
   },
   {
@@ -61,23 +76,51 @@ const charts = [
     lines: [["cache_hits", "main"]],
     ceiling: 1,
     spell: percent,
-    caption: (f) => plural(f.lookups, "look-up"),
-    silence: "No look-ups",
+    caption: (f) => plural(f.decisions, "decision"),
+    silence: "No decisions",
   },
 ].map((spec) => new Chart(spec));
 
 byId("charts").append(...charts.map((chart) => chart.node));
 
 export async function loadOverview(range) {
-  const { traffic, workers, health, refusals, gaps, disk, waiting, now } = await get("overview", { range });
+  const overview = await get("overview", { range });
+  const { traffic, outages, workers, counting, gaps, disk, waiting, now } = overview;
   return () => {
-    for (const chart of charts) chart.update(traffic);
-    showHealth(workers, health, traffic, now);
+    for (const chart of charts) chart.update(traffic, outages);
+    showHealth(overview);
+    showCounting(counting, now);
     showStore(gaps.at(-1), disk, now);
+    showOutages(outages, now);
     show(byId("waiting"), waiting > 0 && el("span.badge.warn", count(waiting)));
     show(byId("workers"), workerTable(workers, now));
-    show(byId("refusals"), refusalList(refusals, traffic.total));
+    show(byId("refusals"), unserved(traffic), refusalList(traffic, counting));
   };
+}
+
+function showCounting(counting, now) {
+  byId("counting").hidden = !counting;
+  if (!counting) return;
+  const { since, problem } = counting;
+  show(
+    byId("counting"),
+    el("strong", problem ? `Cannot finish counting: ${problem}. ` : "Still counting. "),
+    since < now ? `The figures before ${recent(since, now)} are incomplete.` : "The figures are incomplete.",
+  );
+}
+
+function showOutages(outages, now) {
+  byId("outages").hidden = !outages.length;
+  const items = outages.slice(-OUTAGES_LISTED).reverse().map(({ from, until, cause }) =>
+    el(
+      "li.note",
+      el("strong", recent(from, now)),
+      until < now ? ` for ${duration(until - from)}` : " until now",
+      el("span.muted", `: ${spelled([cause])}`),
+    ),
+  );
+  const earlier = outages.length - items.length;
+  show(byId("outages"), el("h2", "Outages"), el("ol", items), earlier > 0 && el("p.note.muted", `And ${count(earlier)} earlier.`));
 }
 
 function showStore(gap, disk, now) {
@@ -95,19 +138,22 @@ function showStore(gap, disk, now) {
   );
 }
 
-function showHealth(workers, { causes, audit_fill: fill }, { since, start }, now) {
+function showHealth({ workers, health, since, now }) {
+  const { causes, warnings, limited, is_known: isKnown } = health;
   const having = (state) => workers.filter((worker) => worker.state === state).length;
   const [up, silent] = [having("up"), having("silent")];
-  const isEarly = !workers.length && now - since < 3;
-  const tone = isEarly ? "faint" : !up || causes.length ? "bad" : silent || fill > FILLING ? "warn" : "good";
-  const trouble = causes.length
-    ? `Failing: ${causes.map((cause) => CAUSES.get(cause) ?? cause).join(", ")}`
-    : fill > FILLING && `The audit is ${percent(fill)} full`;
-  const words = isEarly ? "Listening for workers" : up ? `${plural(up, "worker")} up` : "No worker is up";
+  const tone = causes.length || (isKnown && !up) ? "bad" : !isKnown ? "faint" : silent || warnings.length ? "warn" : "good";
+  const trouble = [
+    causes.length > 0 && `Failing: ${spelled(causes)}`,
+    warnings.length > 0 && `Warning: ${spelled(warnings)}`,
+  ];
+  const words = up ? `${plural(up, "worker")} up` : isKnown ? "No worker is up" : "Looking for workers";
+  const more = limited.length - AGENTS_NAMED;
   show(
     byId("health"),
-    el(`span.light.${tone}`, trouble && [el("strong", trouble), " · "], words, silent > 0 && `, ${silent} silent`),
-    since > start && el("span.muted.since", `figures since ${recent(since, now)}`),
+    el(`span.light.${tone}`, trouble.map((text) => text && [el("strong", text), " · "]), words, silent > 0 && `, ${silent} silent`),
+    limited.length > 0 && ` · Held back by a limit: ${limited.slice(0, AGENTS_NAMED).join(", ")}${more > 0 ? " and others" : ""}`,
+    since && el("span.muted.since", `recorded since ${recent(since, now)}`),
   );
 }
 
@@ -115,30 +161,38 @@ function workerTable(workers, now) {
   if (!workers.length) {
     return empty("No worker has been heard", "Start one with ", el("code", "capneg worker"), ".");
   }
-  const rows = workers.map(({ host, pid, state, uptime, heard, negotiations }) =>
+  const isItsOwn = (condition) => /clock|unavailable/.test(condition);
+  const rows = workers.map(({ host, pid, state, uptime, heard, served, conditions }) => [
     el(
       "tr",
       el("td.name", el("div", el("span.clip", { title: host }, host), el("span.muted", `/${pid}`))),
       el("td.state", badge(state), el("span.muted", " ", duration(state === "up" ? uptime : now - heard))),
-      el("td.number", count(negotiations)),
+      el("td.number", served === null ? NOTHING : count(served)),
     ),
-  );
+    conditions.some(isItsOwn) && el("tr", el("td.muted.clip", { colspan: 3 }, spelled(conditions.filter(isItsOwn)))),
+  ]);
   return table("workers", [["Host/process", "name"], ["State", "state"], ["Served", "number"]], rows);
 }
 
-function refusalList({ rows, total, among, complete }, { outcomes, failures: unserved }) {
+const tally = (counts) =>
+  counts.map(([name, times], index) => [index > 0 && ", ", `${count(times)} `, el("code", name)]);
+
+/** What left no record in the audit. */
+function unserved({ total: { outcomes }, failures: reasons, limited }) {
   const undecided = ["invalid", "unavailable"]
     .filter((outcome) => outcomes[outcome])
     .map((outcome) => `${count(outcomes[outcome])} ${outcome}`);
-  const reasons = unserved.map(([reason, times], index) => [index > 0 && ", ", `${count(times)} `, el("code", reason)]);
-  const also = [
+  const others = reasons.filter(([reason]) => reason !== "rate_limited");
+  return [
     undecided.length > 0 && el("p.note.muted", `Failed with no decision: ${undecided.join(", ")}.`),
-    reasons.length > 0 && el("p.note.bad", "Messages not served: ", reasons, "."),
+    others.length > 0 && el("p.note.bad", "Messages not served: ", tally(others), "."),
+    limited.length > 0 && el("p.note.muted", "Messages past a limit: ", tally(limited), "."),
   ];
-  if (!rows.length) {
-    return [also, complete ? empty("No refusals", "None in this time range.") : empty("Still counting")];
-  }
-  const items = rows.map(({ code, count: times, item, items: kinds }) => {
+}
+
+function refusalList({ refusals, total: { outcomes } }, counting) {
+  if (!refusals.length) return counting ? empty("Still counting") : empty("No refusals", "None in this time range.");
+  const items = refusals.map(({ code, count: times, item, has_others: hasOthers }) => {
     const href = link({ list: "negotiations", q: code, outcome: "rejected", record: "" });
     return el(
       "li",
@@ -147,11 +201,10 @@ function refusalList({ rows, total, among, complete }, { outcomes, failures: uns
         { href, "data-key": code },
         el("code", code),
         el("span.number", count(times)),
-        el("span.clip.muted", item, kinds > 1 && ` and ${count(kinds - 1)} more`),
-        el("meter", { value: times, max: total, "aria-hidden": "true" }),
+        el("span.clip.muted", item, hasOthers && " and others"),
+        el("meter", { value: times, max: outcomes.rejected, "aria-hidden": "true" }),
       ),
     );
   });
-  const extent = `In this time range, among the last ${count(among)} decisions.${complete ? "" : " Still counting."}`;
-  return [also, el("ol.reasons", items), el("p.note.muted", extent)];
+  return [el("ol.reasons", items), el("p.note.muted", `${plural(outcomes.rejected, "refusal")} in this time range.`)];
 }
