@@ -44,6 +44,7 @@ def own_servers(tmp_path):
 def worker(stack, **settings):
     """Set by variables alone."""
     log = stack.folder / "worker.log"
+    stack.command("policy", "set", stack.folder.parent / "policy.yaml")
     env = {
         "CAPNEG_CREDS": (stack.folder / "worker.creds").read_text(),
         "CAPNEG_POLICY": str(stack.folder.parent / "policy.yaml"),

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import redis
 
 from capneg._readers.credentials import read_credentials
+from capneg_ops.cli.worker import _prepare_store
 from capneg_ops.stack.network import free_ports, is_free
 from capneg_ops.stack.servers import find_programs
 from capneg_schemas.credentials import WorkerCredentials
@@ -86,6 +87,9 @@ class Site(contextlib.ExitStack):
         (port,) = self.ports(1)
         found = read_credentials(self.stack.folder / "worker.creds", WorkerCredentials)
         policy = convert(OPEN_POLICY, Policy, "policy")
+        root = self.stack.operator
+        with ThreadPoolExecutor(1) as preparing:
+            preparing.submit(asyncio.run, _prepare_store(root, policy)).result()
         settings = WorkerSettings(found, lambda: found, policy, 128, 512, HOST, port)
         runner, stopping = asyncio.Runner(loop_factory=asyncio.new_event_loop), asyncio.Event()
         loop, thread = runner.get_loop(), self.enter_context(ThreadPoolExecutor(1))

@@ -21,6 +21,7 @@ async def test_a_cancellation_that_a_library_swallows_still_stops_it(site):
     port, redis = site.ports(2)
     site.set_up(f"nats://{HOST}:{port}", f"redis://{HOST}:{redis}")
     site.nats(port)
+    site.stack.command("store", "status")
     credentials = read_credentials(site.stack.folder / "archiver.creds", ArchiverCredentials)
     is_working = asyncio.Event()
     with mock.patch.object(Archiver, "round", swallowing):

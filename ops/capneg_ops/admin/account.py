@@ -80,7 +80,8 @@ class _Servers:
         return len(replies) == count
 
     async def _ask(self, what: str, data: bytes, count: int) -> list[dict[str, Any]]:
-        inbox, replies = await self._system.subscribe(self._system.new_inbox()), []
+        inbox = await self._system.subscribe(self._system.new_inbox())
+        replies: list[dict[str, Any]] = []
         try:
             subject = f"$SYS.REQ.ACCOUNT.{self._account}.{what}"
             await self._system.publish(subject, data, inbox.subject)
@@ -225,6 +226,6 @@ async def replace_signing_keys(old: AccountAuthority, new: AccountAuthority) -> 
 
 
 async def forbid_rollups(store: Store) -> None:
-    """A message with the header `Nats-Rollup` empties its bucket, and a worker can get one there."""
+    """A message with the header `Nats-Rollup` empties its bucket, and a worker can send one."""
     for bucket in nats_auth.OPERATORS_BUCKETS:
         await update_stream(store, stream_of(bucket), allow_rollup_hdrs=False)

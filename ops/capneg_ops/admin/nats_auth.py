@@ -21,7 +21,26 @@ from capneg_schemas.credentials import AccountAuthority, BusAccess, OperatorCred
 from capneg_schemas.encoding import encode
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.signing import from_base64, to_base64
-from capneg_workers import ACCESS, AGENTS, APPROVALS, ARCHIVE_SUBJECT, ARGUMENTS, BUDGETS, CALLS, CONFIG, DECISIONS, DOCUMENTS, INBOX, INSTANCES, LEASES, MISSES, NOTICES, OWNERS, PROBES, RECEIPTS, REVOCATIONS, ROSTERS, SEGMENT_SUBJECT, SEGMENTS, STATUS, WORK, stream_of
+from capneg_workers import (
+    ACCESS,
+    AGENTS,
+    ARCHIVE_SUBJECT,
+    CALLS,
+    CHANGE_SUBJECT,
+    CHANGES,
+    CONFIG,
+    DECISIONS,
+    DOCUMENTS,
+    INBOX,
+    INSTANCES,
+    NOTICES,
+    REVOCATIONS,
+    SEGMENT_SUBJECT,
+    SEGMENTS,
+    STATUS,
+    WORKERS_BUCKETS,
+    stream_of,
+)
 
 Permissions = dict[str, dict[str, list[str]]]
 
@@ -38,11 +57,6 @@ is this times the generation of the signing keys, plus one for each push."""
 
 OPERATORS_BUCKETS: Final = (AGENTS, INSTANCES, ACCESS, CONFIG)
 
-_WORKERS_BUCKETS: Final = (
-    *(APPROVALS, ARGUMENTS, BUDGETS, DOCUMENTS, LEASES, MISSES),
-    *(OWNERS, PROBES, RECEIPTS, ROSTERS, STATUS, WORK),
-)
-_CHANGES: Final = "capneg-changes"
 _WITNESSING: Final = [
     *(f"$JS.API.{call}" for call in ("STREAM.NAMES", "STREAM.INFO.*", "STREAM.MSG.GET.*")),
     *("$JS.API.CONSUMER.>", "$JS.ACK.>", f"$KV.{CONFIG}.epochs", f"$KV.{CONFIG}.budget-gaps"),
@@ -50,11 +64,13 @@ _WITNESSING: Final = [
     "capneg-store.>",
 ]
 """Nothing here makes or changes a stream, which could republish any message on any subject."""
+_AMONG_SERVICES: Final = [f"{INBOX}.{topic}.>" for topic in ("clocks", "vouch", "figures")]
+"""A service's own inbox comes before these, where `open_store` looks for it."""
 _NOT_FOR_SERVICES: Final = [
-    "capneg-store.v1.change.>",
+    f"{CHANGE_SUBJECT}.>",
     *(
         f"$JS.API.CONSUMER.{call}.{stream}{tail}"
-        for stream in (stream_of(ACCESS), _CHANGES)
+        for stream in (stream_of(ACCESS), CHANGES)
         for call, tail in (("*", ""), ("*", ".>"), ("*.*", ".>"))
     ),
 ]
@@ -65,10 +81,10 @@ ANSWERING: Final[Permissions] = {
 }
 WORKER_STORE: Final[Permissions] = {
     "pub": {
-        "allow": [*_WITNESSING, *(f"$KV.{bucket}.>" for bucket in _WORKERS_BUCKETS)],
+        "allow": [*_WITNESSING, *(f"$KV.{bucket}.>" for bucket in WORKERS_BUCKETS)],
         "deny": [*_NOT_FOR_SERVICES, f"{SEGMENT_SUBJECT}.>"],
     },
-    "sub": {"allow": [f"{INBOX}.>"]},
+    "sub": {"allow": [f"{INBOX}.worker.>", *_AMONG_SERVICES]},
 }
 ARCHIVER: Final[Permissions] = {
     "pub": {
@@ -81,13 +97,17 @@ ARCHIVER: Final[Permissions] = {
         "deny": [
             *_NOT_FOR_SERVICES,
             *(f"$JS.API.STREAM.PURGE.{stream_of(bucket)}" for bucket in OPERATORS_BUCKETS),
-            f"$JS.API.STREAM.PURGE.{_CHANGES}",
+            f"$JS.API.STREAM.PURGE.{CHANGES}",
         ],
     },
-    "sub": {"allow": [f"{INBOX}.>", ARCHIVE_SUBJECT]},
+    "sub": {"allow": [f"{INBOX}.archiver.>", *_AMONG_SERVICES, ARCHIVE_SUBJECT]},
 }
 _REMAKING: Final = [
-    *(f"$JS.API.STREAM.{call}.{log}" for log in (DECISIONS, CALLS) for call in ("CREATE", "DELETE")),
+    *(
+        f"$JS.API.STREAM.{call}.{log}"
+        for log in (DECISIONS, CALLS)
+        for call in ("CREATE", "DELETE")
+    ),
     *(
         f"$JS.API.STREAM.UPDATE.{stream}"
         for stream in (DECISIONS, CALLS, REVOCATIONS, NOTICES, stream_of(DOCUMENTS))

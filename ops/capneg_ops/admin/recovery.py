@@ -11,6 +11,7 @@ import time
 from typing import Final, Literal, NamedTuple
 
 from msgspec.structs import replace
+from nats.js import api
 
 from capneg._files import write_json
 from capneg._nats import Bus
@@ -31,7 +32,7 @@ from capneg_ops.audit.change_checks import unrecorded_changes
 from capneg_ops.audit.keys import KnownKey, extend_history, known_keys, replace_seal
 from capneg_ops.jetstream import on_stream
 from capneg_schemas.credentials import BusAccess, OperatorCredentials, WorkerCredentials
-from capneg_schemas.encoding import Stored, decode_stored
+from capneg_schemas.encoding import Stored, decode_stored, format_of
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.records import BrokerKey, BrokerKeys, Enrolment
 from capneg_schemas.signing import PrivateKey
@@ -43,8 +44,11 @@ from capneg_workers import (
     INBOX,
     KEYS,
     MAX_STALE_SECONDS,
+    Store,
+    StreamReader,
     latest_values,
     open_store,
+    stream_of,
 )
 
 Service = Literal["worker", "archiver", "controller", "operator"]
@@ -154,7 +158,9 @@ async def _is_admitted(access: BusAccess) -> bool:
     return True
 
 
-async def _end_service(control: Control, old: FolderState, new: FolderState, service: Service) -> None:
+async def _end_service(
+    control: Control, old: FolderState, new: FolderState, service: Service
+) -> None:
     """It needs no controller, as the folder has the controller's keys."""
     store, access = control.store, control.credentials.store
     if await end_users(store, dict.fromkeys(old.users_of(service))) or new.nats_account:
@@ -170,8 +176,11 @@ async def _replace_keys(
     """Only the folder's keys stay on the broker's list, whatever a thief has put there."""
     store, root = control.store, control.credentials
     await forbid_rollups(store)
+    suspect = await _repair_settings(store)
+    with contextlib.suppress(InvalidInput):  # What is still damaged is listed already.
+        known = await known_keys(store, old) | await known_keys(store, root)
+        suspect += await unrecorded_changes(store, known)
     await replace_seal(store, old, root)
-    suspect = await unrecorded_changes(store, await known_keys(store, root))
     async with recording_rotation(control, service):
         stored = None
         with contextlib.suppress(InvalidInput):
@@ -182,6 +191,27 @@ async def _replace_keys(
         await store.put(CONFIG, KEYS, BrokerKeys(listed))
         await extend_history(store, root, [KnownKey(key) for key in root.broker.keys])
     return suspect
+
+
+async def _repair_settings(store: Store) -> list[str]:
+    """A service can have JetStream's own reply stored as a setting. The last good value returns."""
+    latest, good = {}, {}
+    async for entry in StreamReader(store, stream_of(CONFIG)).read(f"$KV.{CONFIG}.>"):
+        latest[entry.subject] = entry
+        with contextlib.suppress(InvalidInput):
+            format_of(entry.data, entry.subject)
+            good[entry.subject] = entry
+    findings = []
+    for subject, entry in latest.items():
+        if (kept := good.get(subject)) == entry:
+            continue
+        if kept:
+            headers = {api.Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(entry.sequence)}
+            with store.reaching():
+                await store.jetstream.publish(subject, kept.data, headers=headers)
+        end = "has its last good value again" if kept else "has no good value: restore a backup"
+        findings.append(f"{subject.removeprefix(f'$KV.{CONFIG}.')!r} was damaged, and {end}")
+    return findings
 
 
 async def _reissue(
