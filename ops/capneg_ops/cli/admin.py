@@ -14,12 +14,13 @@ from capneg_ops.cli._flags import (
     AddCommand,
     agents_folder,
     commands_of,
-    deployment_folder,
     operator_credentials,
     operator_flags,
+    read_labels,
     read_public_key,
 )
-from capneg_ops.cli._operator import exit_after, operate, report_effect
+from capneg_ops.cli._operator import exit_after, instance_flag, instance_of, operate, report_effect
+from capneg_ops.cli._rotate import add_cutoff, add_rotations
 from capneg_ops.output import Exit, call_terms, clock_time, print_json, table
 from capneg_ops.process import run_until_stopped
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
@@ -42,17 +43,17 @@ def add_commands(add: AddCommand) -> None:
     _watch_flags(add("watch", "show events as they happen, until interrupted", run_watch))
     _revoke_flags(add("revoke", "end a grant, or suspend an agent", run_revoke))
     _lift_flags(add("lift", "end a suspension or a block", run_lift))
-    _remove_flags(add("remove", "cut an agent off for good, and revoke its grants", run_remove))
+    _remove_flags(add("remove", "cut an agent off, and revoke its grants", run_remove))
+    _label_flags(add("label", "change an agent's labels; its grants follow", run_label))
     _approvals_flags(add("approvals", "list the tools that wait for approval", run_approvals))
     _approve_flags(add("approve", "accept a tool's new or changed definition", run_approve))
     _reissue_flags(add("reissue", "let older credentials serve and call", run_reissue))
+    add_cutoff(add)
     add = commands_of(add("rotate", "replace a key"))
     _rotate_agent_flags(
         add("agent", "give an agent a new key and new credentials", run_rotate_agent)
     )
-    _rotate_broker_flags(
-        add("broker", "add a key for the broker, or retire its older ones", run_rotate_broker)
-    )
+    add_rotations(add)
 
 
 def run_agents(arguments: Namespace) -> Exit:
@@ -64,12 +65,13 @@ def run_agents(arguments: Namespace) -> Exit:
             entry["name"],
             entry["state"],
             _replicas(entry),
-            ", ".join(f"{key}={value}" for key, value in entry["labels"].items()),
+            str(entry["instances"]),
+            _show_labels(entry["labels"]),
             ", ".join(entry["blocked_from"]),
         ]
         for entry in entries
     ]
-    heading = ["AGENT", "STATE", "REPLICAS", "LABELS", "BLOCKED FROM"]
+    heading = ["AGENT", "STATE", "REPLICAS", "INSTANCES", "LABELS", "BLOCKED FROM"]
     return _show_list(arguments, entries, [heading, *rows], "no agents yet")
 
 
@@ -84,20 +86,24 @@ def _replicas(agent: dict[str, Any]) -> str:
 
 def _grants_flags(command: ArgumentParser) -> None:
     command.add_argument("--agent", metavar="NAME", help="only those that it holds or provides")
+    instance_flag(command)
     command.add_argument("--all", action="store_true", help="the revoked ones too")
     operator_flags(command)
 
 
 def run_grants(arguments: Namespace) -> Exit:
     from capneg_schemas.documents import agent_name, format_moment
+    from capneg_schemas.instances import address_of
 
     name = None if arguments.agent is None else agent_name(arguments.agent, "--agent")
+    instance = instance_of(arguments)
     entries, decoder = operate(arguments, lambda control: _read_grants(control, name))
     entries = [entry for entry in entries if arguments.all or not entry["revocation"]]
+    entries = [entry for entry in entries if instance in (None, entry["instance"])]
     rows = [
         [
             entry["grant_id"],
-            entry["requester"],
+            address_of(entry["requester"], entry["instance"]),
             entry["provider"],
             format_moment(entry["expires_at"]),
             _grant_note(entry),
@@ -132,6 +138,8 @@ def _grant_entry(record: DecisionRecord, revoked: dict[str, Revocation]) -> _Ent
     return {
         "grant_id": record.id,
         "requester": record.requester,
+        "instance": record.instance,
+        "subject": record.subject,
         "provider": record.provider,
         "issued_at": record.time // 1000,
         "expires_at": record.expires_at,
@@ -215,7 +223,9 @@ async def _watch(arguments: Namespace) -> None:
 
 
 def _describe_event(event: Event) -> str:
-    pair = f"{event.requester} -> {event.provider}"
+    from capneg_schemas.instances import address_of
+
+    pair = f"{address_of(event.requester, event.instance)} -> {event.provider}"
     about, detail = event.confirmation_id or event.grant_id, event.tool or event.reason
     parts = (clock_time(event.time), f"{event.type:<8}", about, pair, detail)
     return printable("  ".join(filter(None, parts)))
@@ -277,11 +287,50 @@ def _remove_flags(command: ArgumentParser) -> None:
 
 def run_remove(arguments: Namespace) -> Exit:
     from capneg._client import check_reason
+    from capneg_ops.admin.removal import remove_agent
     from capneg_schemas.documents import agent_name
 
     name, reason = agent_name(arguments.agent, "AGENT"), check_reason(arguments.reason)
-    effect = operate(arguments, lambda control: control.remove(name, reason))
-    return report_effect(arguments, effect, f"{name} is removed, and its name cannot be used again")
+    effect, is_told, has_all = operate(arguments, lambda c: remove_agent(c, name, reason))
+    _warn_unless_told(name, is_told=is_told)
+    if not has_all:
+        _warn(f"if an older capneg rotated {name}'s key, NATS still admits the user from before")
+    return report_effect(arguments, effect, f"{name} is removed", nats_told=is_told)
+
+
+def _warn_unless_told(name: str, *, is_told: bool) -> None:
+    if not is_told:
+        _warn(
+            f"NATS has not been told, so {name}'s old credentials can still connect and listen "
+            "until a `capneg controller` tells it"
+        )
+
+
+def _warn(problem: str) -> None:
+    print(f"capneg: warning: {problem}", file=sys.stderr)
+
+
+def _label_flags(command: ArgumentParser) -> None:
+    command.add_argument("agent", metavar="AGENT")
+    command.add_argument("pairs", metavar="K=V", nargs="*", help="set it; other labels stay")
+    command.add_argument("--remove", metavar="K", action="append", default=[], help="repeatable")
+    operator_flags(command)
+
+
+def run_label(arguments: Namespace) -> Exit:
+    from capneg_ops.admin.enrolment import label_agent
+    from capneg_schemas.documents import agent_name
+
+    name, given = agent_name(arguments.agent, "AGENT"), read_labels(arguments.pairs, "K=V")
+    if not (given or arguments.remove):
+        raise InvalidInput("give K=V or --remove K; `capneg agents` lists labels", code="usage")
+    labels, effect = operate(arguments, lambda c: label_agent(c, name, given, arguments.remove))
+    news = printable(f"{name} has {_show_labels(labels) or 'no labels'}")
+    return report_effect(arguments, effect, news, labels=labels)
+
+
+def _show_labels(labels: dict[str, str]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in labels.items())
 
 
 def _reason_flag(command: ArgumentParser, default: str) -> None:
@@ -376,9 +425,9 @@ def run_reissue(arguments: Namespace) -> Exit:
     from capneg_ops.admin.rotation import reissue_agent
     from capneg_schemas.documents import agent_name
 
-    name, operator = agent_name(arguments.name, "NAME"), operator_credentials(arguments)
+    name = agent_name(arguments.name, "NAME")
     path = arguments.file or agents_folder(arguments) / f"{name}.creds"
-    operate(arguments, lambda control: reissue_agent(control, operator, name, path))
+    operate(arguments, lambda control: reissue_agent(control, name, path))
     if arguments.json:
         print_json({"name": name, "credentials": str(path)})
     else:
@@ -403,48 +452,15 @@ def run_rotate_agent(arguments: Namespace) -> Exit:
 
     name, grace = agent_name(arguments.name, "NAME"), _seconds(arguments.grace, "--grace")
     path = agents_folder(arguments) / f"{name}.creds"
-    operator = operator_credentials(arguments)
     key = read_public_key(arguments)
-    operate(arguments, lambda c: rotate_agent(c, operator, name, path, grace, key))
+    is_told = operate(arguments, lambda control: rotate_agent(control, name, path, grace, key))
+    if not grace:
+        _warn_unless_told(name, is_told=is_told)
     if arguments.json:
-        print_json({"name": name, "credentials": str(path)})
+        print_json({"name": name, "credentials": str(path), "nats_told": is_told})
     else:
         old = f"works for {grace} s more" if grace else "no longer works"
         print(f"{name} has a new key: {path}; the old one {old}")
-    return Exit.SUCCESS
-
-
-def _rotate_broker_flags(command: ArgumentParser) -> None:
-    step = command.add_mutually_exclusive_group()
-    delay = "how long guards have to hear of the key before it signs; default: 20s"
-    step.add_argument("--after", metavar="DURATION", default="20s", help=delay)
-    step.add_argument("--retire", action="store_true", help="keep only the newest key")
-    command.add_argument("--force", action="store_true", help="retire keys that live grants need")
-    operator_flags(command)
-
-
-def run_rotate_broker(arguments: Namespace) -> Exit:
-    from capneg_ops.admin.folder import Folder
-    from capneg_ops.admin.rotation import add_broker_key, retire_broker_keys
-    from capneg_schemas.documents import format_moment
-    from capneg_schemas.signing import PublicKey
-
-    path = deployment_folder(arguments)
-    if path is None:
-        raise InvalidInput("the broker's keys are in its folder, so give --dir", code="usage")
-    folder, delay = Folder(path), _seconds(arguments.after, "--after")
-    if arguments.retire:
-        key = operate(arguments, lambda c: retire_broker_keys(c, folder, force=arguments.force))
-        news = "is the only key; an agent whose credentials lack it is cut off"
-    else:
-        key = operate(arguments, lambda control: add_broker_key(control, folder, delay))
-        when = format_moment(key.signs_from)
-        news = f"signs grants from {when}; copy worker.creds to workers on other machines"
-    kid = PublicKey(key.key).thumbprint
-    if arguments.json:
-        print_json({"kid": kid, "signs_from": key.signs_from})
-    else:
-        print(kid, news)
     return Exit.SUCCESS
 
 
