@@ -19,6 +19,7 @@ from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import BrokerKey, BrokerKeys, Epochs
 from capneg_schemas.signing import PrivateKey
 from capneg_workers import (
+    CHANGES,
     CONFIG,
     DECISIONS,
     REVOCATIONS,
@@ -313,7 +314,8 @@ async def test_records_that_aged_out_are_not_missed(stack, planner, coder):
 
 async def test_a_lone_server_keeps_one_replica(stack, tmp_path):
     def status():
-        return json.loads(stack.command("store", "status", "--json").stdout)
+        streams = json.loads(stack.command("store", "status", "--json").stdout)
+        return [each for each in streams if each["stream"] != CHANGES]  # It has the refusals.
 
     before, backup = status(), tmp_path / "backup.zip"
     assert "need a cluster" in stack.command("store", "replicas", 3, code=2).stderr

@@ -88,7 +88,7 @@ class ChangeEntry(Stored, frozen=True, kw_only=True):
 
 
 class RecordedChange(Struct, frozen=True):
-    """A change's two entries as one, with the time of the first. `ended_at` is the second's sequence."""
+    """A change's two entries as one, with the first's time. `ended_at` is the second's sequence."""
 
     sequence: int
     ended_at: int | None
@@ -136,10 +136,9 @@ async def recording(
     try:
         yield
     except Error as error:
-        await end(
-            "failed" if isinstance(error, Unavailable) else "refused",
-            _shown(str(error))[:_LONGEST_ERROR],
-        )
+        # NATS may refuse a later step, when the earlier ones have been made.
+        is_failure = isinstance(error, Unavailable) or error.code == "store_refused"
+        await end("failed" if is_failure else "refused", _shown(str(error))[:_LONGEST_ERROR])
         raise
     except Exception as error:
         await end("failed", type(error).__name__)
