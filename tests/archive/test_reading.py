@@ -115,13 +115,13 @@ def test_an_export_and_a_segment_verify_and_replay_with_no_broker(served, tmp_pa
     (keys := tmp_path / "keys.json").write_text(served.command("audit", "keys").stdout)
     export = served.command("audit", "export").stdout
     for text in (export, gzip.decompress(segments(served)[1].read_bytes()).decode()):
-        count = text.count('{"type":"record"')
+        count = text.count('\n{"type":"record"')
         verified = command("audit", "verify", "-", "--keys", keys, "--json", input=text)
         replayed = command("replay", "--from", "-", "--json", input=text)
         assert (
             json.loads(verified.stdout)["records"] == json.loads(replayed.stdout)["same"] == count
         )
-    assert export.count('{"type":"record"') == COUNT
+    assert export.count('\n{"type":"record"') == COUNT
     assert "same" in command("replay", served.past.child.id, "--from", "-", input=export).stdout
     cut = command("replay", "--from", "-", input=export[: export.rindex('{"type":"seal"')], code=2)
     assert "cut off" in cut.stderr

@@ -13,6 +13,7 @@ from capneg_ops.admin import nats_auth
 from capneg_ops.audit.change_checks import unrecorded_changes
 from capneg_ops.audit.changes import as_change, recorded_changes, recording
 from capneg_ops.audit.keys import (
+    AuditKeys,
     KnownKey,
     extend_history,
     known_keys,
@@ -171,8 +172,11 @@ async def test_a_policy_or_a_key_that_no_change_put_there_is_noticed(stack):
             await store.put(CONFIG, KEYS, BrokerKeys((own,)))
         await store.put(CONFIG, KEYS, BrokerKeys((replace(own, signs_from=1),)))
         assert "list of keys" in "".join(await unrecorded_changes(store, keys))
-        await store.put(CONFIG, KEYS, BrokerKeys((own,)))
+        await record(store, root, "key.rotate")
         assert await unrecorded_changes(store, keys) == []
+        for seconds, count in ((-60, 1), (60, 0)):
+            retired = AuditKeys((KnownKey(own.key, int(time.time()) + seconds),))
+            assert len(await unrecorded_changes(store, keys | retired)) == count
 
 
 def edited(entries):

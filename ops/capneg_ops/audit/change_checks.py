@@ -1,6 +1,7 @@
 """Check the chain of changes, and that what is in force is what they have put there."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -123,12 +124,15 @@ async def unrecorded_changes(store: Store, keys: AuditKeys) -> list[str]:
     list_digest = await keys_digest(store)
     policies: list[_Write] = []
     lists: list[_Write] = []
+    listed_at = math.inf
     async for change in recorded_changes(store, keys):
         entry, span = change.entry, (change.sequence, change.ended_at or change.sequence)
         if entry.policy and entry.outcome != "refused":
             policies.append(_Write(entry.policy, *span, is_done=entry.outcome == "done"))
         if entry.keys or entry.outcome == "unfinished":
             lists.append(_Write(entry.keys, *span, is_done=bool(entry.keys)))
+        if entry.keys == list_digest:
+            listed_at = entry.time / 1000
     found = []
     if not _is_explained(policy, policies, read_at):
         recorded = [each.value for each in policies if each.is_done][-1]
@@ -137,7 +141,8 @@ async def unrecorded_changes(store: Store, keys: AuditKeys) -> list[str]:
         )
     if not _is_explained(list_digest, lists, read_at):
         found.append("the broker's list of keys is not the one that the last change left")
-    vouched = {each.key for each in keys.broker if each.retired_at is None}
+    # A rotation that is under way may have retired a key since it was listed.
+    vouched = {k.key for k in keys.broker if k.retired_at is None or k.retired_at > listed_at}
     return found + [
         f"the broker's list has the key {each.key}, which is retired or was never the operator's"
         for each in (listed.keys if listed else ())

@@ -84,7 +84,7 @@ class ChangeEntry(Stored, frozen=True, kw_only=True):
     policy: str | None = None
     """The digest of the policy that it is to put in force."""
     keys: str | None = None
-    """The digest of the broker's list of keys, if that changed meanwhile."""
+    """The digest of the broker's list of keys, after a change of keys or if that has changed."""
 
 
 class RecordedChange(Struct, frozen=True):
@@ -128,7 +128,8 @@ async def recording(
         second = replace(entry, ends=first, outcome=outcome, error=error, details=found)
         try:
             keys = await keys_digest(store)
-            await _append(store, seal, replace(second, keys=None if keys == keys_before else keys))
+            is_its_own = keys != keys_before or (action.startswith("key.") and outcome == "done")
+            await _append(store, seal, replace(second, keys=keys if is_its_own else None))
         except Error as failure:
             _log.warning("the audit may show %s as unfinished: %s", action, failure)
 
