@@ -84,11 +84,11 @@ class ChangeEntry(Stored, frozen=True, kw_only=True):
     policy: str | None = None
     """The digest of the policy that it is to put in force."""
     keys: str | None = None
-    """The digest of the broker's list of keys, if that changed meanwhile."""
+    """The digest of the broker's list of keys, after a change of keys or if that has changed."""
 
 
 class RecordedChange(Struct, frozen=True):
-    """A change's two entries as one, with the time of the first. `ended_at` is the second's sequence."""
+    """A change's two entries as one, with the first's time. `ended_at` is the second's sequence."""
 
     sequence: int
     ended_at: int | None
@@ -128,7 +128,8 @@ async def recording(
         second = replace(entry, ends=first, outcome=outcome, error=error, details=found)
         try:
             keys = await keys_digest(store)
-            await _append(store, seal, replace(second, keys=None if keys == keys_before else keys))
+            is_its_own = keys != keys_before or (action.startswith("key.") and outcome == "done")
+            await _append(store, seal, replace(second, keys=keys if is_its_own else None))
         except Error as failure:
             _log.warning("the audit may show %s as unfinished: %s", action, failure)
 
@@ -136,10 +137,9 @@ async def recording(
     try:
         yield
     except Error as error:
-        await end(
-            "failed" if isinstance(error, Unavailable) else "refused",
-            _shown(str(error))[:_LONGEST_ERROR],
-        )
+        # NATS may refuse a later step, when the earlier ones have been made.
+        is_failure = isinstance(error, Unavailable) or error.code == "store_refused"
+        await end("failed" if is_failure else "refused", _shown(str(error))[:_LONGEST_ERROR])
         raise
     except Exception as error:
         await end("failed", type(error).__name__)
