@@ -17,6 +17,7 @@ from capneg_ops.archive import cleanup, upgrade
 from capneg_ops.archive.mover import Mover
 from capneg_ops.archive.storage import Storage
 from capneg_ops.dashboard.negotiations import NegotiationList
+from capneg_ops.dashboard.search import Search
 from capneg_ops.jetstream import on_stream, update_stream
 from capneg_schemas.credentials import ArchiverCredentials
 from capneg_schemas.signing import PrivateKey
@@ -134,7 +135,7 @@ async def test_partitions_share_the_decisions_and_are_read_as_one(stack, planner
 
             listing, seen, before = NegotiationList(store), [], None
             while not seen or before:
-                page = await listing.page([], "", before)
+                page = await listing.page(Search(), "", before)
                 seen, before = seen + [row["id"] for row in page["rows"]], page["older"]
             assert sorted(seen) == sorted(each["id"] for each in listed)
 

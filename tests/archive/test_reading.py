@@ -14,6 +14,7 @@ from capneg_ops.dashboard.detail import describe_negotiation
 from capneg_ops.dashboard.lists import GrantList
 from capneg_ops.dashboard.negotiations import NegotiationList
 from capneg_ops.dashboard.overview import RefusalCounts
+from capneg_ops.dashboard.search import Search
 from capneg_ops.jetstream import on_stream
 from capneg_schemas.wire import Cursor
 from capneg_workers import CALLS, DECISIONS, SEGMENTS, EventFeed, History
@@ -133,12 +134,12 @@ async def test_the_dashboard_reads_across_both(served):
     async with controlling(served.operator) as control:
         listing, seen, before = NegotiationList(control.store), [], None
         while not seen or before:
-            page = await listing.page([], "", before)
+            page = await listing.page(Search(), "", before)
             seen, before = seen + [row["sequence"] for row in page["rows"]], page["older"]
         assert seen == [*range(COUNT, 0, -1)]
-        (row,) = (await listing.page([served.past.first.id], "", None))["rows"]
+        (row,) = (await listing.page(Search((served.past.first.id,)), "", None))["rows"]
         assert (await describe_negotiation(control, row["sequence"]))["survey"]
-        assert (await GrantList(control.ledger).page([], 0))["total"] == 484
+        assert (await GrantList(control.ledger).page(Search(), 0))["found"] == 484
         refusals = RefusalCounts(control.store)
 
         async def counted():

@@ -1,6 +1,34 @@
+import contextlib
+import os
+import shutil
+
 import httpx
+import pytest
+
+from tests.support.processes import CAPNEG, background
+from tests.support.waiting import wait_for
 
 MARKUP = "<img src=x onerror=alert(1)>"
+
+
+def installed(*names):
+    """The first of these programs that is there. Outside CI, a test skips without any."""
+    path = f"{os.environ['PATH']}:/usr/sbin"
+    if found := next(filter(None, (shutil.which(name, path=path) for name in names)), None):
+        return found
+    stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+    return stop(f"{names[0]} is not installed")
+
+
+@contextlib.contextmanager
+def dashboard(folder, *flags):
+    """Runs `capneg dashboard`, and yields the address that it prints."""
+    (log := folder / "dashboard.log").write_text("")
+    with background([CAPNEG, "dashboard", *flags], log) as process:
+        wait_for(lambda: process.poll() is not None or "?token=" in log.read_text())
+        assert process.poll() is None, log.read_text()
+        yield next(word for word in log.read_text().split() if "?token=" in word)
+    assert "Traceback" not in log.read_text(), log.read_text()
 
 
 def client_for(url):

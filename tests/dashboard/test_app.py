@@ -5,6 +5,7 @@ import pytest
 import capneg
 from capneg_ops.dashboard import lists, negotiations
 from capneg_ops.dashboard.detail import origin
+from capneg_ops.dashboard.search import Search
 from capneg_workers import Ledger
 from tests.dashboard.support import client_for, read
 from tests.support.confirming import Calls
@@ -33,7 +34,7 @@ async def test_only_the_token_opens_the_page_and_its_data(stack, client):
     assert "set-cookie" not in page.headers
     for refused in (address, url[:-1], url + "x", f"{address}?token=", f"{address}?token=é"):
         assert (await client.get(refused)).status_code == 401
-    for path in ("overview", "negotiations", "negotiation", "grants", "agents", "confirmations"):
+    for path in ("overview", "negotiations", "standing", "grants", "agents", "denials"):
         for headers in ({}, {"authorization": "Bearer"}, {"authorization": f"Basic {token}"}):
             assert (await client.get(f"api/{path}", headers=headers)).status_code == 401
     assert (await client.get("healthz")).status_code == 200
@@ -53,6 +54,9 @@ async def test_only_the_token_opens_the_page_and_its_data(stack, client):
         ("api/negotiations?before=0", {}, 200),
         ("api/negotiations?q=" + "x" * 257, {}, 400),
         ("api/negotiation?sequence=999999999", {}, 404),
+        ("api/negotiation?id=" + "g" * 32, {}, 400),
+        ("api/negotiation?id=" + "0" * 32, {}, 404),
+        ("api/denials?before=0", {}, 200),
         ("page/%2e%2e/app.py", {}, 404),
         ("page/index.html", {}, 404),
         ("api/agents/", {}, 404),
@@ -164,7 +168,7 @@ async def test_a_search_reads_a_bounded_part_and_goes_on_without_a_gap(
     async with stack.store() as store:
         audit, pages, before = negotiations.NegotiationList(store), [], None
         for _ in range(3):
-            pages.append(await audit.page([planner.name], "agreed", before))
+            pages.append(await audit.page(Search((planner.name,)), "agreed", before))
             before = pages[-1]["older"]
     assert [(page["read"], len(page["rows"])) for page in pages] == [(3, 0), (3, 2), (2, 2)]
     places = [row["sequence"] for page in pages for row in page["rows"]]
@@ -176,7 +180,7 @@ async def test_a_read_that_is_out_of_time_answers_and_goes_on(stack, coder, plan
         await decision_of(planner.negotiate(coder.name, needing(planner, "missing")))
     monkeypatch.setattr(negotiations, "READING_SECONDS", 0)
     async with stack.store() as store:
-        page = await negotiations.NegotiationList(store).page([], "", None)
+        page = await negotiations.NegotiationList(store).page(Search(), "", None)
         assert (page["read"], page["older"]) == (1, page["rows"][-1]["sequence"])
 
 
@@ -193,7 +197,7 @@ async def test_a_grant_is_found_by_a_tool_that_its_line_leaves_out(
 
     monkeypatch.setattr(lists, "_MOST_TEXT", 200)
     async with stack.store() as store:
-        assert not (await lists.GrantList(Ledger(store)).page([], 0))["complete"]
+        assert not (await lists.GrantList(Ledger(store)).page(Search(), 0))["complete"]
 
 
 async def test_too_many_grants_leave_the_newest_and_an_agent_finds_its_own(
@@ -206,8 +210,8 @@ async def test_too_many_grants_leave_the_newest_and_an_agent_finds_its_own(
     monkeypatch.setattr(lists, "PAGE", 2)
     async with stack.store() as store:
         live = lists.GrantList(Ledger(store))
-        pages = [await live.page([], offset) for offset in (0, 2)]
-        own = await live.page([early.name], 0)
+        pages = [await live.page(Search(), offset) for offset in (0, 2)]
+        own = await live.page(Search(agents=(early.name,)), 0)
     assert [row["id"] for page in pages for row in page["rows"]] == [g.id for g in newer[::-1]]
     assert not pages[0]["complete"]
     assert [row["id"] for row in own["rows"]] == [old.id]

@@ -4,11 +4,10 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import signal
 
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 import capneg
 from capneg_workers import DECISIONS, Loss, begin_epoch
@@ -16,7 +15,7 @@ from tests.dashboard.support import MARKUP
 from tests.support.confirming import Calls
 from tests.support.documents import decision_of, needing, offering
 from tests.support.stack import EVERYTHING, running_stack
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import eventually
 
 POLICY = {
     "rules": [
@@ -24,28 +23,7 @@ POLICY = {
         {"name": "no-shell", "deny": {"tools": ["bash"]}},
     ]
 }
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 ONE_WORKER = ("--workers", "1", "--no-archiver")
-
-
-@pytest.fixture
-async def page():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if program is None:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("chromium is not installed")
-    expect.set_options(timeout=PATIENCE * 1000)
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=program, args=FLAGS)
-        yield await browser.new_page(viewport={"width": 1200, "height": 700})
-        await browser.close()
 
 
 async def test_the_page_tells_of_a_gap_in_the_store(page, tmp_path):

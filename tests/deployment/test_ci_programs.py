@@ -45,6 +45,8 @@ def test_ci_installs_each_program_and_leaves_no_service(installed_by, installer)
     assert installed_by(installer, CI="true") == [
         ("apt-get", "prometheus"),
         ("systemctl", "prometheus"),
+        ("apt-get", "nginx"),
+        ("systemctl", "nginx"),
         ("apt-get", "chromium"),
         ("apt-get", "ripgrep"),
         (installer, "docker-compose"),
@@ -53,7 +55,8 @@ def test_ci_installs_each_program_and_leaves_no_service(installed_by, installer)
 
 
 def test_a_service_that_was_there_before_is_left_alone(installed_by):
-    assert installed_by("prometheus", "chromium", "rg", "docker-compose", CI="true") == []
+    present = "prometheus", "nginx", "chromium", "rg", "docker-compose"
+    assert installed_by(*present, CI="true") == []
 
 
 def test_a_user_has_nothing_heavy_installed(installed_by):

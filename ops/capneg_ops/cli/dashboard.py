@@ -6,9 +6,15 @@ import os
 import re
 import sys
 from argparse import Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
-from capneg_ops.cli._flags import AddCommand, deployment_flags, operator_credentials
+from capneg_ops.cli._flags import (
+    AddCommand,
+    deployment_flags,
+    deployment_folder,
+    operator_credentials,
+)
 from capneg_ops.cli._serving import network_flags, open_listener
 from capneg_ops.output import Exit
 from capneg_ops.process import run_until_stopped, start_logging
@@ -51,12 +57,22 @@ async def _serve(arguments: Namespace, operator: OperatorCredentials, given: str
     token = given or secrets.token_urlsafe(32)
     async with controlling(operator) as control:
         store, listener = control.store, _listener(arguments)
-        async with serving_dashboard(control, await follow_workers(store), listener, token):
+        traffic = await follow_workers(store)
+        async with serving_dashboard(control, traffic, listener, token, _deployment(arguments)):
             # A lasting token stays out of logs. A new one has no other way to the operator.
             is_shown = given is None or sys.stdout.isatty()
             print(with_token(listener.url, token) if is_shown else f"{listener.url}/")
             await store.bus.closed.wait()
     raise Unavailable(f"NATS closed the connection: {store.bus.last_error}", code="bus_unavailable")
+
+
+def _deployment(arguments: Namespace) -> Path | None:
+    """Credentials may also come as text or through a pipe, which no other command could name."""
+    from capneg._readers import VARIABLE
+
+    named = arguments.creds or os.environ.get(VARIABLE, "")
+    is_file = os.path.isfile(named)  # noqa: PTH113 - `Path` raises for a text that long
+    return deployment_folder(arguments) or (Path(named) if is_file else None)
 
 
 def _given_token(arguments: Namespace) -> str | None:

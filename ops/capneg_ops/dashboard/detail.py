@@ -19,6 +19,7 @@ from capneg import engine
 from capneg._readers import read_document
 from capneg.engine import ExchangeContext, Party, Row, Rules, Verdict
 from capneg_ops.admin.control import Control
+from capneg_ops.audit.selection import not_found
 from capneg_ops.dashboard.negotiations import kind_of
 from capneg_ops.output import agreed_terms
 from capneg_schemas.arguments import describe_budget, describe_statement
@@ -60,18 +61,34 @@ async def record_at(control: Control, sequence: int) -> DecisionRecord:
     raise InvalidInput(f"the audit has no record {sequence}", code="not_found")
 
 
+async def position_with_id(control: Control, record_id: str) -> int:
+    if found := await control.ledger.history.find(record_id):
+        return found[0]
+    raise not_found(record_id)
+
+
+async def describe_standing(control: Control, record: DecisionRecord) -> dict[str, Any]:
+    """The part of a negotiation's description that changes, which an open sheet asks for again."""
+    revocation = await control.ledger.revocation_over(record) if record.grant_id else None
+    is_live = record.is_live(int(time.time())) and revocation is None
+    balances = await _balances(control, record) if is_live else []
+    agreed = record.decision.agreed
+    return {
+        "live": is_live,
+        "revocation": safe_json(msgspec.to_builtins(revocation)),
+        "calls": _call_rules(agreed, balances) if agreed else [],
+    }
+
+
 async def describe_negotiation(control: Control, sequence: int) -> dict[str, Any]:
     record = await record_at(control, sequence)
     try:
         rows, note = await _survey(control.ledger.history.reader, record), None
     except (_NoSurvey, InvalidInput) as error:
         rows, note = [], str(error)
-    revocation = await control.ledger.revocation_over(record) if record.grant_id else None
     agreed, findings = record.decision.agreed, record.decision.findings
-    is_live = record.is_live(int(time.time())) and revocation is None
-    balances = await _balances(control, record) if is_live else []
     terms = agreed_terms(safe_agreement(agreed)) if agreed else []
-    return {
+    return await describe_standing(control, record) | {
         "sequence": sequence,
         "id": record.id,
         "time": record.time / 1000,
@@ -83,13 +100,10 @@ async def describe_negotiation(control: Control, sequence: int) -> dict[str, Any
         "skill": safe_json(record.skill),
         "cached": record.cached,
         "expires_at": record.expires_at,
-        "live": is_live,
-        "revocation": safe_json(msgspec.to_builtins(revocation)),
         "ancestors": record.ancestors,
         "survey": [safe_row(row) for row in rows],
         "survey_note": safe_json(note),
         "terms": [term for term in terms if term[1]],
-        "calls": _call_rules(agreed, balances) if agreed else [],
         "findings": [safe_finding(finding) for finding in findings if finding.severity != "ok"],
         "request": safe_json(msgspec.json.decode(record.request)),
         "digests": record.digests,

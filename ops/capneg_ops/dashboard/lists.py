@@ -6,15 +6,15 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
 from capneg_ops.admin.control import Control, list_agents
 from capneg_ops.dashboard.negotiations import before_newest, kind_of, shortened, terms_of
+from capneg_ops.dashboard.search import Search
 from capneg_schemas.confirmations import show_call, show_holders, visible
-from capneg_schemas.documents import is_agent_name
-from capneg_schemas.records import DecisionRecord
+from capneg_schemas.records import Confirmation, DecisionRecord
 from capneg_workers import (
     AGENTS,
     ANY,
@@ -33,8 +33,10 @@ MOST_GRANTS: Final = 5000
 _MOST_TEXT: Final = 16 << 20
 _READING_SECONDS: Final = 3
 _RETRY_SECONDS: Final = 60
-_AGENTS_KEPT: Final = 4
+_SEARCHES_KEPT: Final = 8
 _CALLS_IN_A_PAGE: Final = 10
+
+T = TypeVar("T")
 
 
 class _GrantRow(NamedTuple):
@@ -51,9 +53,9 @@ class _GrantRow(NamedTuple):
     text: str
     """The terms in full, to search in. Grants of the same terms share it."""
 
-    def fits(self, words: Sequence[str]) -> bool:
+    def fits(self, search: Search) -> bool:
         head = "\n".join(filter(None, (self.id, self.holder, self.provider, self.kind))).casefold()
-        return all(word in head or word in self.text for word in words)
+        return search.fits((self.holder, self.provider), head, self.text)
 
     def row(self) -> dict[str, Any]:
         return {
@@ -62,20 +64,32 @@ class _GrantRow(NamedTuple):
 
 
 class _LiveGrants:
-    """The live grants between some pairs of agents. It reads only what is new since last time."""
+    """Some of the live grants. It reads only what is new since last time.
 
-    def __init__(self, ledger: Ledger, *pairs: tuple[str, str]) -> None:
-        self._ledger, self._pairs = ledger, pairs
+    Each of `where` has a holder, a provider and a kind. With a `lineage`, which has a root and
+    maybe grants under it, it holds those and of the others only the root's descendants.
+    """
+
+    def __init__(
+        self, ledger: Ledger, *where: tuple[str, str, str], lineage: Sequence[_GrantRow] = ()
+    ) -> None:
+        self._ledger, self._where, self._lineage = ledger, where, lineage
+        self._lock = asyncio.Lock()
         self._start_over()
 
+    async def current(self) -> dict[str, _GrantRow]:
+        async with self._lock:
+            await self._refresh()
+            return dict(self.grants)
+
     def _start_over(self) -> None:
-        self.grants: dict[str, _GrantRow] = {}
+        self.grants = {grant.id: grant for grant in self._lineage}
         self.is_complete = True
         self._after: list[int] = []
         self._revoked_after = 0
         self._started = time.monotonic()
 
-    async def refresh(self) -> None:
+    async def _refresh(self) -> None:
         if not self.is_complete and time.monotonic() > self._started + _RETRY_SECONDS:
             self._start_over()
         # Taken first: whatever revokes a grant that is read again next time is read again too.
@@ -100,15 +114,19 @@ class _LiveGrants:
         room = MOST_GRANTS
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_READING_SECONDS):
-                for pair in self._pairs:
-                    reading = self._ledger.live_grants(*pair, after=after)
+                for where in self._where:
+                    reading = self._ledger.live_grants(*where, after=after)
                     async with contextlib.aclosing(reading) as records:
                         async for sequence, record in records:
                             if not room:
                                 return False
-                            self.grants[record.id], room = _grant(sequence, record), room - 1
+                            if self._holds(record):
+                                self.grants[record.id], room = _grant(sequence, record), room - 1
                 return True
         return False
+
+    def _holds(self, record: DecisionRecord) -> bool:
+        return not self._lineage or record.lineage[0].grant_id == self._lineage[0].id
 
     async def _read_revocations(self) -> set[str]:
         """Those that concern the grants held. A revocation's subject ends in its grant's id."""
@@ -134,45 +152,61 @@ class GrantList:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._all = _LiveGrants(ledger, (ANY, ANY))
-        self._of_agents: LRUCache[str, _LiveGrants] = LRUCache(_AGENTS_KEPT)
-        self._lock = asyncio.Lock()
+        self._all = _LiveGrants(ledger, (ANY, ANY, ANY))
+        self._searched: LRUCache[str, _LiveGrants] = LRUCache(_SEARCHES_KEPT)
 
-    async def page(self, words: Sequence[str], offset: int) -> dict[str, Any]:
-        """The trees in which some grant fits the words, the newest first, one row to a grant."""
-        async with self._lock:
-            await self._all.refresh()
-            grants = dict(self._all.grants)
-            if not self._all.is_complete and len(words) == 1:
-                grants |= await self._of_agent(words[0])
+    async def page(self, search: Search, offset: int) -> dict[str, Any]:
+        """The trees in which some grant fits, the newest first, one row to a grant.
+
+        An id or an agent is looked up in the store, so it is found however many grants there are.
+        """
+        index = await self._index_for(search)
+        grants = await index.current()
         forest = _Forest(grants)
         found = [
             node
             for tree in forest.trees()
-            if any(grant.fits(words) for grant, _ in tree)
+            if any(grant.fits(search) for grant, _ in tree)
             for node in tree
         ]
-        offset = min(offset, max(0, len(found) - 1) // PAGE * PAGE)
+        has_whole_trees = index.is_complete and bool(search.id or not search.agents)
+        shown, extent = _paged(found, offset, PAGE)
         rows = [
-            grant.row() | {"depth": depth, "descendants": len(forest.under(grant)) - 1}
-            for grant, depth in found[offset : offset + PAGE]
+            grant.row()
+            | {
+                "depth": depth,
+                "descendants": len(forest.under(grant)) - 1 if has_whole_trees else None,
+            }
+            for grant, depth in shown
         ]
-        return {
-            "rows": rows,
-            "offset": offset,
-            "page": PAGE,
-            "found": len(found),
-            "total": len(grants),
-            "complete": self._all.is_complete,
-        }
+        return extent | {"rows": rows, "complete": index.is_complete}
 
-    async def _of_agent(self, name: str) -> dict[str, _GrantRow]:
-        if not is_agent_name(name):
-            return {}
-        index = self._of_agents.get(name) or _LiveGrants(self._ledger, (name, ANY), (ANY, name))
-        self._of_agents[name] = index
-        await index.refresh()
-        return index.grants
+    async def _index_for(self, search: Search) -> _LiveGrants:
+        if (key := search.id or next(iter(search.agents), None)) is None:
+            return self._all
+        if (index := self._searched.get(key)) is None:
+            own = (key, ANY, ANY), (ANY, key, ANY)
+            index = await self._tree(key) if search.id else _LiveGrants(self._ledger, *own)
+            self._searched[key] = index
+        return index
+
+    async def _tree(self, grant_id: str) -> _LiveGrants:
+        find = self._ledger.history.find
+        found = await find(grant_id)
+        if found is None or not found[1].is_live(int(time.time())):
+            return _LiveGrants(self._ledger)
+        above = await asyncio.gather(*(find(each.grant_id) for each in found[1].ancestors))
+        lineage = [_grant(*each) for each in (*above, found) if each]
+        # A delegated grant keeps its root's provider, and an exchanged one is held by it.
+        provider = lineage[0].provider
+        under = (ANY, provider, "delegated"), (provider, ANY, "exchanged")
+        return _LiveGrants(self._ledger, *under, lineage=lineage)
+
+
+def _paged(found: list[T], offset: int, size: int) -> tuple[list[T], dict[str, Any]]:
+    """An offset past the end, as after the list has shrunk, gives the last page."""
+    offset = min(offset, max(0, len(found) - 1) // size * size)
+    return found[offset : offset + size], {"offset": offset, "page": size, "found": len(found)}
 
 
 class _Forest:
@@ -230,38 +264,34 @@ class AgentList:
         self._agents: list[dict[str, Any]] = []
         self._lock = asyncio.Lock()
 
-    async def page(self, words: Sequence[str], offset: int) -> dict[str, Any]:
+    async def page(self, search: Search, offset: int) -> dict[str, Any]:
         async with self._lock:
             revisions = [await log.last_sequence() for log in self._logs]
             if revisions != self._revisions:
                 self._agents, self._revisions = await list_agents(self._control), revisions
-        found = [agent for agent in self._agents if _agent_fits(agent, words)]
-        offset = min(offset, max(0, len(found) - 1) // PAGE * PAGE)
-        return {
-            "rows": found[offset : offset + PAGE],
-            "offset": offset,
-            "page": PAGE,
-            "found": len(found),
-            "total": len(self._agents),
-        }
+        found = [agent for agent in self._agents if _agent_fits(agent, search)]
+        rows, extent = _paged(found, offset, PAGE)
+        return extent | {"rows": rows}
 
 
-def _agent_fits(agent: dict[str, Any], words: Sequence[str]) -> bool:
+def _agent_fits(agent: dict[str, Any], search: Search) -> bool:
     labels = (f"{key}={value}" for key, value in agent["labels"].items())
     text = "\n".join((agent["name"], agent["state"], *labels)).casefold()
-    return all(word in text for word in words)
+    return search.fits([agent["name"]], text)
+
+
+def _call_fits(request: Confirmation, search: Search) -> bool:
+    parties = (*request.holders, request.provider)
+    return search.fits(parties, "\n".join((request.id, *parties, request.tool)).casefold())
 
 
 async def waiting_calls(
-    confirmations: Confirmations, words: Sequence[str], offset: int
+    confirmations: Confirmations, search: Search, offset: int
 ) -> dict[str, Any]:
     """Oldest first. The arguments go as text, since a browser would round a large integer."""
     await confirmations.refresh()
-    requests, size = confirmations.requests, _CALLS_IN_A_PAGE
-    texts = ("\n".join((r.id, *r.holders, r.provider, r.tool)).casefold() for r in requests)
-    found = [r for r, text in zip(requests, texts, strict=True) if all(w in text for w in words)]
-    offset = min(offset, max(0, len(found) - 1) // size * size)
-    page = await confirmations.with_arguments(found[offset : offset + size])
+    found = [request for request in confirmations.requests if _call_fits(request, search)]
+    shown, extent = _paged(found, offset, _CALLS_IN_A_PAGE)
     rows = [
         {
             "id": request.id,
@@ -271,12 +301,6 @@ async def waiting_calls(
             "arguments": show_call(arguments, context),
             "expires_at": request.expires_at,
         }
-        for request, arguments, context in page
+        for request, arguments, context in await confirmations.with_arguments(shown)
     ]
-    return {
-        "rows": rows,
-        "offset": offset,
-        "page": size,
-        "found": len(found),
-        "total": len(requests),
-    }
+    return extent | {"rows": rows}

@@ -1,26 +1,29 @@
 """The audit, newest first. One call reads a bounded part of it, however long it is."""
 
 import contextlib
-import re
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any, Final, NamedTuple
 
 from cachetools import LRUCache
 
+from capneg_ops.dashboard.search import Search, newest_on
 from capneg_schemas.decision import Finding
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import DecisionRecord
-from capneg_schemas.wire import ID
 from capneg_workers import (
+    ANY,
     History,
     RecordDecoder,
     Store,
     StreamEntry,
     by_partition,
+    decisions_of,
+    merged,
     place_of,
     redact,
+    sender_of,
     signed_part,
 )
 
@@ -38,6 +41,23 @@ class _RecordSummary(NamedTuple):
     row: dict[str, Any]
     text: str
     """What a search looks in."""
+    parties: tuple[str, ...] = ()
+
+
+async def read_page(
+    entries: AsyncGenerator[StreamEntry, None],
+    rows_of: Callable[[StreamEntry], Awaitable[list[dict[str, Any]]]],
+) -> dict[str, Any]:
+    """The reply's `older` is the `before` of the next page, or null on the last."""
+    rows: list[dict[str, Any]] = []
+    read, last, deadline = 0, None, time.monotonic() + READING_SECONDS
+    async with aclosing(entries):
+        async for entry in entries:
+            if read and (len(rows) >= PAGE or read == MOST_SCANNED or time.monotonic() >= deadline):
+                return {"rows": rows, "older": last, "read": read}
+            rows += await rows_of(entry)
+            read, last = read + 1, entry.sequence
+    return {"rows": rows, "older": None, "read": read}
 
 
 class NegotiationList:
@@ -47,30 +67,37 @@ class NegotiationList:
             _CAPACITY, getsizeof=lambda summary: 1024 + len(summary.text)
         )
 
-    async def page(self, words: Sequence[str], outcome: str, before: int | None) -> dict[str, Any]:
-        """The reply's `older` is the `before` of the next page, or null on the last."""
-        extents = await self._history.extents()
-        total = sum(map(len, extents))
-        if before is None and len(words) == 1 and (found := await self._with_id(words[0])):
-            rows = [found.row] if _fits(found, (), outcome) else []
-            return {"rows": rows, "older": None, "read": 1, "total": total}
-        ranges = extents if before is None else await self._older(extents, before)
-        rows, read, older = [], 0, None
-        deadline = time.monotonic() + READING_SECONDS
-        async with aclosing(self._history.entries(ranges, newest_first=True)) as entries:
-            async for entry in entries:
-                summary, read = await self._summary(entry), read + 1
-                if _fits(summary, words, outcome):
-                    rows.append(summary.row)
-                if len(rows) == PAGE or read == MOST_SCANNED or time.monotonic() >= deadline:
-                    older = entry.sequence if read < sum(map(len, ranges)) else None
-                    break
-        return {"rows": rows, "older": older, "read": read, "total": total}
+    async def page(self, search: Search, outcome: str, before: int | None) -> dict[str, Any]:
+        async def rows_of(entry: StreamEntry) -> list[dict[str, Any]]:
+            row, text, parties = await self._summary(entry)
+            return [row] if outcome in ("", row["outcome"]) and search.fits(parties, text) else []
 
-    async def _with_id(self, word: str) -> _RecordSummary | None:
-        found = await self._history.find(word) if re.fullmatch(ID, word) else None
-        entry = await self._history.at(found[0]) if found else None
-        return await self._summary(entry) if entry else None
+        extents = await self._history.extents()
+        if search.id:
+            entries = self._with_id(search.id)
+        else:
+            ranges = extents if before is None else await self._older(extents, before)
+            entries = await self._candidates(search, outcome, ranges)
+        return await read_page(entries, rows_of) | {"total": sum(map(len, extents))}
+
+    async def _with_id(self, record_id: str) -> AsyncGenerator[StreamEntry, None]:
+        found = await self._history.find(record_id)
+        if found and (entry := await self._history.at(found[0])):
+            yield entry
+
+    async def _candidates(
+        self, search: Search, outcome: str, ranges: list[range]
+    ) -> AsyncGenerator[StreamEntry, None]:
+        """A record's subject has its agents and whether it is a refusal, so those need no scan."""
+        kind = "refused" if outcome == "rejected" else ANY
+        if not search.agents and kind == ANY:
+            return self._history.entries(ranges, newest_first=True)
+        agent, sources = next(iter(search.agents), ANY), []
+        for number, (log, held) in enumerate(zip(await self._history.logs(), ranges, strict=False)):
+            pairs = {(agent, ANY), (ANY, agent)}
+            subjects = [decisions_of(*pair, kind, partition=number) for pair in pairs]
+            sources.append(newest_on(log, subjects, held))
+        return merged(sources, newest_first=True)
 
     async def _older(self, extents: list[range], before: int) -> list[range]:
         """The positions of the records that are older than the one at that position."""
@@ -154,17 +181,14 @@ async def summarise(history: History, entry: StreamEntry) -> _RecordSummary:
         "code": trouble.code if trouble else "",
         "item": shortened(redact(trouble.item)) if trouble else "",
     }
-    return _RecordSummary(row, searched_text(record))
+    parties = record.requester, record.provider, sender_of(record)
+    return _RecordSummary(row, searched_text(record), parties)
 
 
 def _first_trouble(record: DecisionRecord) -> Finding | None:
     findings = record.decision.findings if record.outcome != "agreed" else ()
     ranked = (f for severity in ("error", "warn") for f in findings if f.severity == severity)
     return next(ranked, None)
-
-
-def _fits(summary: _RecordSummary, words: Sequence[str], outcome: str) -> bool:
-    return outcome in ("", summary.row["outcome"]) and all(word in summary.text for word in words)
 
 
 def shortened(text: str) -> str:

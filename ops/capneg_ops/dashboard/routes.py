@@ -1,19 +1,14 @@
-"""The dashboard's routes, and who may ask them: the page, its files, and the JSON that it draws.
-
-The token travels in a header that only the page's own script adds, never in a cookie: a browser
-would send that to every other port of the same host.
-"""
+"""The dashboard's routes: the page, its files, and the JSON that it draws."""
 
 import contextlib
-import hashlib
-import hmac
-import ipaddress
 import logging
 import re
 import time
+from functools import partial
 from importlib import resources
+from pathlib import Path
 from typing import Any, Final, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import msgspec
 from starlette.applications import Starlette
@@ -21,25 +16,39 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Mount, Route, Router
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.routing import BaseRoute, Mount, Route, Router
 
 from capneg._client import check_grant_id, check_reason
 from capneg_ops.admin.control import Control
-from capneg_ops.dashboard.detail import describe_negotiation, record_at
+from capneg_ops.dashboard.access import AccessRules, bearer_token
+from capneg_ops.dashboard.commands import Commands
+from capneg_ops.dashboard.denials import denied_calls
+from capneg_ops.dashboard.detail import (
+    describe_negotiation,
+    describe_standing,
+    position_with_id,
+    record_at,
+)
 from capneg_ops.dashboard.lists import AgentList, GrantList, waiting_calls
 from capneg_ops.dashboard.negotiations import NegotiationList
 from capneg_ops.dashboard.overview import RANGES, Overview
+from capneg_ops.dashboard.search import Search
 from capneg_schemas.encoding import FORMAT, UNREADABLE
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
-from capneg_workers import stored_epochs
+from capneg_schemas.wire import ID
+from capneg_workers import History, RecordDecoder, stored_epochs
 
 _MEDIA: Final = {"js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 _LONGEST_BODY: Final = 16 << 10
 _LONGEST_SEARCH: Final = 256
-_STATUSES: Final = {"not_found": 404, "answered": 409, "lapsed": 410, "too_large": 413}
-
-_HOST: Final = re.compile(r"(?:\[([0-9a-f:.]+)]|([\w.-]+))(?::\d{1,5})?", re.ASCII)
+_STATUSES: Final = {
+    "forbidden": 403,
+    "not_found": 404,
+    "answered": 409,
+    "lapsed": 410,
+    "too_large": 413,
+}
 
 _SECURITY_HEADERS: Final = {
     "content-security-policy": (
@@ -59,30 +68,35 @@ _log = logging.getLogger("capneg.dashboard")
 T = TypeVar("T")
 
 
-def build_application(control: Control, overview: Overview, token: str, url: str) -> Starlette:
-    access = _AccessRules(token, url)
-    page, api = _Page(access), _Api(control, overview)
+def build_application(
+    control: Control, overview: Overview, token: str, url: str, deployment: Path | None
+) -> Starlette:
+    access = AccessRules(control, token, url)
+    page, api = _Page(access), _Api(control, overview, Commands(deployment))
     api_routes = [
         Route("/overview", api.overview),
         Route("/negotiations", api.negotiations),
         Route("/negotiation", api.negotiation),
+        Route("/standing", api.standing),
         Route("/grants", api.grants),
         Route("/agents", api.agents),
+        Route("/denials", api.denials),
         Route("/revoke", api.revoke, methods=["POST"]),
         Route("/confirmations", api.confirmations),
         Route("/confirm", api.confirm, methods=["POST"]),
     ]
-    needs_token = Middleware(BaseHTTPMiddleware, dispatch=access.require_token)
+    needs_token = Middleware(BaseHTTPMiddleware, dispatch=partial(_require_token, access))
+    routes = [
+        Route("/", page.index),
+        Route("/page/{name}", page.file),
+        Route("/healthz", api.health),
+        Mount("/api", Router(api_routes, redirect_slashes=False), middleware=[needs_token]),
+    ]
     application = Starlette(
-        routes=[
-            Route("/", page.index),
-            Route("/page/{name}", page.file),
-            Route("/healthz", api.health),
-            Mount("/api", Router(api_routes, redirect_slashes=False), middleware=[needs_token]),
-        ],
+        routes=[*routes, *_under_prefix(url, routes)],
         middleware=[
             Middleware(BaseHTTPMiddleware, dispatch=_add_security_headers),
-            Middleware(BaseHTTPMiddleware, dispatch=access.require_own_site),
+            Middleware(BaseHTTPMiddleware, dispatch=partial(_require_own_site, access)),
         ],
         exception_handlers={Unavailable: api.on_outage, Error: _on_error, HTTPException: _on_error},
     )
@@ -90,63 +104,37 @@ def build_application(control: Control, overview: Overview, token: str, url: str
     return application
 
 
-class _AccessRules:
-    """Who may ask. `url` is the address that the operator opens."""
+def _under_prefix(url: str, routes: list[BaseRoute]) -> list[BaseRoute]:
+    """Some proxies take the public address's path off a request, and others leave it on."""
 
-    def __init__(self, token: str, url: str) -> None:
-        self._digest = _digest(token)
-        parts = urlsplit(url)
-        self._names = {"localhost", parts.hostname}
-        self._origin = f"{parts.scheme}://{parts.netloc}"
+    async def add_slash(request: Request) -> Response:
+        return RedirectResponse(f"{url}/?{request.url.query}".removesuffix("?"))
 
-    async def require_own_site(
-        self, request: Request, proceed: RequestResponseEndpoint
-    ) -> Response:
-        # A health check may come under any name.
-        if request.scope["path"] == "/healthz":
-            return await proceed(request)
-        if not self._knows_host(request):
-            problem = "the dashboard does not go by this host name; start it with --public-url"
-            return _failure(403, "forbidden", problem)
-        if not self._knows_origin(request):
-            return _failure(403, "forbidden", "the request comes from another site")
-        return await proceed(request)
+    if not (prefix := unquote(urlsplit(url).path)):
+        return []
+    return [Route(prefix, add_slash), Mount(prefix, Router(routes, redirect_slashes=False))]
 
-    async def require_token(self, request: Request, proceed: RequestResponseEndpoint) -> Response:
-        if not self.has_bearer(request):
-            return _failure(401, "unauthenticated", "the operator's token is missing or wrong")
-        return await proceed(request)
 
-    def is_token(self, given: str) -> bool:
-        # Digests, so that the time taken does not tell the length either.
-        return hmac.compare_digest(_digest(given), self._digest)
+async def _require_own_site(
+    access: AccessRules, request: Request, proceed: RequestResponseEndpoint
+) -> Response:
+    # A health check may come under any name.
+    if request.scope["path"] != "/healthz" and (problem := access.objection_to(request)):
+        return _failure(403, "forbidden", problem)
+    return await proceed(request)
 
-    def has_bearer(self, request: Request) -> bool:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and self.is_token(given.strip())
 
-    def _knows_host(self, request: Request) -> bool:
-        """Against DNS rebinding, which needs a name: any IP address passes.
-
-        So does any port, as a tunnel or a container maps it.
-        """
-        found = _HOST.fullmatch(request.headers.get("host", "").lower())
-        if found is None:
-            return False
-        try:
-            ipaddress.ip_address(found[1] or found[2])
-        except ValueError:
-            return found[2] in self._names
-        return True
-
-    def _knows_origin(self, request: Request) -> bool:
-        """A program sends none, and a browser always does with a POST."""
-        own = f"{request.scope['scheme']}://{request.headers.get('host', '')}"
-        return request.headers.get("origin") in (None, own, self._origin)
+async def _require_token(
+    access: AccessRules, request: Request, proceed: RequestResponseEndpoint
+) -> Response:
+    request.state.visitor = await access.visitor(bearer_token(request))
+    if request.state.visitor is None:
+        return _failure(401, "unauthenticated", "the operator's token is missing or wrong")
+    return await proceed(request)
 
 
 class _Page:
-    def __init__(self, access: _AccessRules) -> None:
+    def __init__(self, access: AccessRules) -> None:
         self._access = access
         folder = resources.files("capneg_ops.dashboard") / "page"
         self._index = (folder / "index.html").read_bytes()
@@ -158,9 +146,10 @@ class _Page:
 
     async def index(self, request: Request) -> Response:
         """The page holds no data. Refused, it asks for the token, unless its tab has kept it."""
-        given = request.query_params.get("token", "")
-        is_operator = self._access.has_bearer(request) or self._access.is_token(given)
-        return Response(self._index, 200 if is_operator else 401, media_type="text/html")
+        token, status = bearer_token(request) or request.query_params.get("token", ""), 503
+        with contextlib.suppress(Unavailable):  # The page then says so, and tries again.
+            status = 200 if await self._access.visitor(token) else 401
+        return Response(self._index, status, media_type="text/html")
 
     async def file(self, request: Request) -> Response:
         if request.path_params["name"] not in self._files:
@@ -170,12 +159,13 @@ class _Page:
 
 
 class _Api:
-    def __init__(self, control: Control, overview: Overview) -> None:
-        self._overview = overview
+    def __init__(self, control: Control, overview: Overview, commands: Commands) -> None:
+        self._overview, self._commands = overview, commands
         self._start_over(control)
 
     def _start_over(self, control: Control) -> None:
         self._control = control
+        self._history = History(control.store, RecordDecoder())
         self._negotiations = NegotiationList(control.store)
         self._grants, self._agents = GrantList(control.ledger), AgentList(control)
 
@@ -194,48 +184,87 @@ class _Api:
         if epochs.current != store.epoch:
             # The lists remember places in streams, which now hold other messages.
             store.epoch = epochs.current
-            self._start_over(Control(store, self._control.credentials))
+            self._start_over(Control(store, self._control.credentials, self._control.operator))
         with contextlib.suppress(Unavailable):  # The charts matter most in an outage.
             await self._control.confirmations.refresh()
         waiting = len(self._control.confirmations.requests)
         figures = await self._overview.report(span)
-        return _json(figures | {"gaps": epochs.epochs, "waiting": waiting})
+        commands = self._commands.start_worker(_visitor(request))
+        more = {"gaps": epochs.epochs, "waiting": waiting, "commands": commands}
+        return _reply(request, figures | more)
 
     async def negotiations(self, request: Request) -> Response:
         outcome = _choice(request, "outcome", "", "agreed", "partial", "rejected")
-        words, before = _words(request), _number(request, "before")
-        return _json(await self._negotiations.page(words, outcome, before))
+        search, before = await self._search(request), _number(request, "before")
+        page = await self._negotiations.page(search, outcome, before)
+        commands = [] if page["total"] else await self._commands.negotiate(_visitor(request))
+        return _reply(request, page | {"commands": commands})
 
     async def negotiation(self, request: Request) -> Response:
-        return _json(await describe_negotiation(self._control, _number(request, "sequence") or 0))
+        """By its `id`, or by its `sequence` in the audit."""
+        if record_id := request.query_params.get("id"):
+            if not re.fullmatch(ID, record_id):
+                raise InvalidInput("is not 32 hexadecimal digits", field="id")
+            position = await position_with_id(self._control, record_id)
+        else:
+            position = _number(request, "sequence") or 0
+        return _reply(request, await describe_negotiation(self._control, position))
+
+    async def standing(self, request: Request) -> Response:
+        record = await record_at(self._control, _number(request, "sequence") or 0)
+        return _reply(request, await describe_standing(self._control, record))
 
     async def grants(self, request: Request) -> Response:
-        return _json(await self._grants.page(_words(request), _number(request, "offset") or 0))
+        search, offset = await self._search(request), _number(request, "offset") or 0
+        return _reply(request, await self._grants.page(search, offset))
 
     async def agents(self, request: Request) -> Response:
-        return _json(await self._agents.page(_words(request), _number(request, "offset") or 0))
+        search, offset = await self._search(request), _number(request, "offset") or 0
+        page = await self._agents.page(search, offset)
+        commands = [] if page["found"] else await self._commands.enrol(_visitor(request))
+        return _reply(request, page | {"commands": commands})
+
+    async def denials(self, request: Request) -> Response:
+        search, before = await self._search(request), _number(request, "before")
+        return _reply(request, await denied_calls(self._history, search, before))
 
     async def confirmations(self, request: Request) -> Response:
-        words, offset = _words(request), _number(request, "offset") or 0
-        return _json(await waiting_calls(self._control.confirmations, words, offset))
+        search, offset = await self._search(request), _number(request, "offset") or 0
+        return _reply(request, await waiting_calls(self._control.confirmations, search, offset))
 
     async def confirm(self, request: Request) -> Response:
-        body = await _read_body(request, _ConfirmBody)
-        answer = await self._control.answer(body.id, confirms=body.confirms, through="dashboard")
-        _log.info("the dashboard %s call %s", answer.state, answer.id)
-        return _json({"state": answer.state})
+        visitor, body = _visitor(request), await _read_body(request, _ConfirmBody)
+        answer = await visitor.answer(body.id, confirms=body.confirms, through="dashboard")
+        _log.info("%s %s call %s", visitor.operator.name, answer.state, answer.id)
+        return _reply(request, {"state": answer.state})
 
     async def revoke(self, request: Request) -> Response:
-        body = await _read_body(request, _RevokeBody)
+        visitor, body = _visitor(request), await _read_body(request, _RevokeBody)
         grant_id = check_grant_id(body.grant_id)
         reason = check_reason(body.reason.strip() or "revoked by the operator")
         record = await record_at(self._control, body.sequence)
         if record.grant_id != grant_id or not record.is_live(int(time.time())):
             raise InvalidInput(f"no live grant has the id {grant_id}", code="not_found")
-        effect = await self._control.revoke_grant(record, reason)
-        _log.info("the dashboard revoked grant %s", grant_id)
+        effect = await visitor.revoke_grant(record, reason)
+        _log.info("%s revoked grant %s", visitor.operator.name, grant_id)
         revoked = [each.grant_id for each in effect.revoked]
-        return _json({"revoked": revoked, "settled": effect.is_settled})
+        return _reply(request, {"revoked": revoked, "settled": effect.is_settled})
+
+    async def _search(self, request: Request) -> Search:
+        given = request.query_params.get("q", "")
+        if len(given) > _LONGEST_SEARCH:
+            raise InvalidInput(f"is longer than {_LONGEST_SEARCH} characters", field="q")
+        return await Search.of(given, self._control.registry)
+
+
+def _visitor(request: Request) -> Control:
+    """Changes go through this one, which checks its operator's role and names it in the audit."""
+    visitor: Control = request.state.visitor
+    return visitor
+
+
+def _reply(request: Request, value: dict[str, Any]) -> Response:
+    return _json(value | {"operator": _visitor(request).operator})
 
 
 async def _add_security_headers(request: Request, proceed: RequestResponseEndpoint) -> Response:
@@ -309,14 +338,3 @@ def _number(request: Request, name: str) -> int | None:
     if given and not re.fullmatch("[0-9]{1,15}", given):
         raise InvalidInput("is not a whole number", field=name)
     return int(given) if given else None
-
-
-def _words(request: Request) -> list[str]:
-    given = request.query_params.get("q", "")
-    if len(given) > _LONGEST_SEARCH:
-        raise InvalidInput(f"is longer than {_LONGEST_SEARCH} characters", field="q")
-    return given.casefold().split()
-
-
-def _digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode(errors="replace")).digest()

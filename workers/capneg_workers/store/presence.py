@@ -208,14 +208,22 @@ class HeartbeatMonitor:
             return {}
         return {
             replica: held
-            for replica, held in suspects.items()
+            for replica, held in self.unheard(provider, suspects, now).items()
+            if now - self._listening_since > held.lifetime
+        }
+
+    def unheard(self, provider: str, replicas: Replicas, now: float) -> Replicas:
+        """Those not heard within their lifetime, if only because this worker was not listening."""
+        return {
+            replica: held
+            for replica, held in replicas.items()
             if now - self._last_heard(provider, replica) > held.lifetime
         }
 
     def _last_heard(self, provider: str, replica: str) -> float:
         known = (times.get(provider, {}) for times in (self._recent, self._earlier))
-        heard = (each.get(name, -math.inf) for each in known for name in (replica, _EVERY_REPLICA))
-        return max(self._listening_since, *heard)
+        names = replica, _EVERY_REPLICA
+        return max(each.get(name, -math.inf) for each in known for name in names)
 
     async def _note(self, message: Msg) -> None:
         try:

@@ -1,7 +1,11 @@
 // Calls to the dashboard's server, and the token that they carry.
 
+import { setVisitor } from "./visitor.js";
+
 const FORMAT = 1;
 const PATIENCE = 20_000;
+// One host may serve several dashboards, each under its own path.
+const TOKEN = `token${location.pathname.slice(0, -1)}`;
 
 export class Refused extends Error {}
 
@@ -13,13 +17,13 @@ export function takeToken() {
   history.replaceState(null, "", location.pathname + location.hash);
 }
 
-export const hasToken = () => /^[!-~]+$/.test(sessionStorage.getItem("token") ?? "");
+export const hasToken = () => /^[!-~]+$/.test(sessionStorage.getItem(TOKEN) ?? "");
 
-export const setToken = (token) => sessionStorage.setItem("token", token);
+export const setToken = (token) => sessionStorage.setItem(TOKEN, token);
 
 async function call(path, options = {}) {
   if (!hasToken()) throw new Refused();
-  const headers = { authorization: `Bearer ${sessionStorage.getItem("token")}` };
+  const headers = { authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` };
   const signal = AbortSignal.timeout(PATIENCE);
   const response = await fetch(`api/${path}`, { ...options, headers, signal }).catch(() => {
     throw new Error("the dashboard's server does not answer");
@@ -30,6 +34,7 @@ async function call(path, options = {}) {
   });
   if (body.format !== FORMAT) throw new Error("capneg was upgraded; reload this page");
   if (!response.ok) throw new Error(body.error.message);
+  setVisitor(body.operator);
   return body;
 }
 

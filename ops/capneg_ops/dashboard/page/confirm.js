@@ -1,8 +1,9 @@
 // Answering a call that waits for a person: the call, two buttons, and a question.
 
 import { post } from "./api.js";
-import { announce, byId, el, show } from "./dom.js";
+import { announce, byId, el, show, wholeId } from "./dom.js";
 import { duration, moment } from "./format.js";
+import { mayRespond } from "./visitor.js";
 
 const dialog = byId("answer");
 let chosen = null;
@@ -27,10 +28,9 @@ export function waitingCall(call, now) {
     el(
       "header",
       el("h3", title(call)),
-      el("code.muted", { title: call.id }, call.id.slice(0, 8)),
+      wholeId(call.id),
       el("span.muted", { title: moment(call.expires_at) }, lapses),
-      button("Refuse", false),
-      button("Confirm", true),
+      mayRespond() && [button("Refuse", false), button("Confirm", true)],
     ),
     exact(call),
   );

@@ -1,6 +1,6 @@
 // One negotiation: asked, offered, allowed and agreed side by side, and why they differ.
 
-import { get } from "./api.js";
+import { Refused, get } from "./api.js";
 import { badge, byId, el, pair, show, table } from "./dom.js";
 import { NOTHING, moment } from "./format.js";
 import { amend, link, place } from "./place.js";
@@ -10,21 +10,41 @@ const dialog = byId("detail");
 const SIDES = ["asked", "offered", "allowed", "agreed"];
 const TONES = new Map([["yes", "good"], ["part", "warn"], ["no", "bad"], ["0", "bad"]]);
 const HAS_VERDICTS = /^(tool|skill|feature|read|write):/;
+let shown = null;
 
-dialog.addEventListener("close", () => !dialog.open && place().record && amend({ record: "" }));
+dialog.addEventListener("close", () => {
+  if (dialog.open) return;
+  shown = null;
+  if (place().record) amend({ record: "" });
+});
 dialog.addEventListener("click", (event) => event.target === dialog && dialog.close());
 
-export async function showDetail() {
-  const { record } = place();
-  if (!record) return dialog.close();
-  const content = await get("negotiation", { sequence: record }).then(sheet, (error) => [
-    heading(`Record ${record}`),
-    el("p.notice", `It cannot be shown: ${error.message}.`),
-  ]);
-  if (place().record !== record) return;
-  show(dialog, el("div.sheet", content));
-  if (!dialog.open) dialog.showModal();
+/** Returns a function that draws. For the open record, it asks only for what can have changed. */
+export async function loadDetail() {
+  const { record: name } = place();
+  if (!name) return () => dialog.close();
+  const known = shown?.name === name ? shown : null;
+  let record = known;
+  let problem = null;
+  try {
+    const parameters = known ? { sequence: known.sequence } : { [name.length === 32 ? "id" : "sequence"]: name };
+    record = { ...known, ...(await get(known ? "standing" : "negotiation", parameters)), name };
+  } catch (error) {
+    if (error instanceof Refused) throw error;
+    problem = error.message;
+  }
+  return () => {
+    if (place().record !== name) return;
+    shown = record;
+    if (dialog.dataset.record !== name) dialog.replaceChildren();
+    dialog.dataset.record = name;
+    const content = record ? sheet(record, problem) : [heading(`Record ${name}`), notice("It cannot be shown", problem)];
+    show(dialog, el("div.sheet", content));
+    if (!dialog.open) dialog.showModal();
+  };
 }
+
+const notice = (title, problem) => el("p.notice", { role: "alert" }, problem && `${title}: ${problem}.`);
 
 function heading(...title) {
   const close = el("button", { "data-key": "close", autofocus: "", click: () => dialog.close() }, "Close");
@@ -36,11 +56,12 @@ const section = (title, ...content) => el("section", el("h3", title), content);
 const definitions = (entries) =>
   el("dl", entries.filter(Boolean).map(([name, ...value]) => [el("dt", name), el("dd", value)]));
 
-function sheet(record) {
+function sheet(record, problem) {
   const { requester, provider, outcome, tier, findings, terms, calls, digests } = record;
   const isTiered = findings.some((finding) => finding.tier);
   return [
     heading(pair(requester, provider), " ", badge(outcome)),
+    notice("Not up to date", problem),
     facts(record),
     section(tier ? `Side by side, for fallback ${tier}` : "Side by side", survey(record)),
     findings.length > 0 && section("Why", el("ul.findings", findings.map((f) => finding(f, isTiered || tier)))),
@@ -61,6 +82,7 @@ const callRules = (rules) =>
 function facts(record) {
   const { id, sequence, requester: holder, provider, ancestors, revocation } = record;
   const tree = link({ list: "grants", q: id, record: "" });
+  const denials = link({ list: "denials", q: id, record: "" });
   let standing = record.expires_at && `expired ${moment(record.expires_at)}`;
   if (revocation) {
     const { time, reason, detail } = revocation;
@@ -69,7 +91,7 @@ function facts(record) {
     standing = [
       el("span", `live until ${moment(record.expires_at)}`),
       " ",
-      el("a", { href: tree }, "Show its tree"),
+      el("a", { href: tree, "data-key": "tree" }, "Show its tree"),
       revokeButton({ id, sequence, holder, provider }),
     ];
   }
@@ -82,6 +104,7 @@ function facts(record) {
       record.skill && `, to serve ${record.skill}`,
     ],
     standing && ["grant", standing],
+    standing && ["calls", el("a", { href: denials, "data-key": "denials" }, "Show those denied")],
   ]);
 }
 

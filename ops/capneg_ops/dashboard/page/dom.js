@@ -28,14 +28,29 @@ export function el(tag, ...children) {
 export const svg = (name, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", name), attributes, children);
 
-/** Replace the content if it differs. The focus stays with the element of the same `data-key`. */
+/**
+ * Change only what differs, so that the rest keeps its scroll, focus and selection. If the focused
+ * element is replaced, the focus goes to the one of the same `data-key`.
+ */
 export function show(parent, ...children) {
-  const fresh = el("div", children).childNodes;
-  const held = parent.childNodes;
-  if (fresh.length === held.length && [...fresh].every((n, i) => n.isEqualNode(held[i]))) return;
-  const key = parent.contains(document.activeElement) && document.activeElement.dataset.key;
-  parent.replaceChildren(...fresh);
-  if (key) parent.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
+  const focused = parent.contains(document.activeElement) && document.activeElement;
+  update(parent, el("div", children));
+  if (focused?.dataset?.key && !focused.isConnected) {
+    parent.querySelector(`[data-key="${CSS.escape(focused.dataset.key)}"]`)?.focus({ preventScroll: true });
+  }
+}
+
+/** An element stays, with its listeners, only if all its attributes do. */
+function update(parent, wanted) {
+  const [held, fresh] = [[...parent.childNodes], [...wanted.childNodes]];
+  for (const [index, node] of fresh.entries()) {
+    const old = held[index];
+    if (old instanceof HTMLDetailsElement && node instanceof HTMLDetailsElement) node.open = old.open;
+    if (!old) parent.append(node);
+    else if (old.cloneNode().isEqualNode(node.cloneNode())) update(old, node);
+    else old.replaceWith(node);
+  }
+  for (const old of held.slice(fresh.length)) old.remove();
 }
 
 const NEWS_MILLISECONDS = 8000;
@@ -54,6 +69,12 @@ export function table(name, headings, rows) {
 }
 
 export const empty = (title, ...advice) => el("div.empty", el("strong", title), el("p", advice));
+
+/** Lines for a shell. One click selects them all. */
+export const commandLines = (lines) => lines.length > 0 && el("code.commands", lines.join("\n"));
+
+/** It is cut short to the eye, but one click selects it whole, and a whole id can be looked up. */
+export const wholeId = (id) => id && el("code.whole-id.muted", { title: id }, id);
 
 export const badge = (word) => el("span.badge", { "data-state": word }, word);
 

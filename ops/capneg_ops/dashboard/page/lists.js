@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { waitingCall } from "./confirm.js";
-import { badge, el, empty, pair, table } from "./dom.js";
+import { badge, commandLines, el, empty, pair, table, wholeId } from "./dom.js";
 import { NOTHING, count, day, duration, moment, plural, recent } from "./format.js";
 import { link } from "./place.js";
 import { revokeButton } from "./revoke.js";
@@ -10,48 +10,81 @@ import { revokeButton } from "./revoke.js";
 // The server reads a bounded stretch of the audit for each call.
 const STRETCHES = 5;
 
-const opener = (sequence, ...content) =>
-  el("a.opens", { href: link({ record: sequence }), "data-key": sequence }, content);
+const ID = /^[0-9a-f]{32}$/;
+
+/** `record` is a negotiation's id, or its place in the audit. */
+const opener = (record, ...content) => el("a.opens", { href: link({ record }), "data-key": record }, content);
 
 const tag = (text) => text && el("span.tag", text);
 
-const shortId = (id) => el("td.id", el("code.muted", { title: id }, id?.slice(0, 8)));
-
 const noMatch = (what) => empty(`No ${what} matches`, "Every word must occur. Try fewer.");
 
-async function negotiations({ q, outcome }, before) {
-  let page = { older: before };
-  let read = 0;
+const noMatchYet = (...advice) => empty("No match so far", "Choose Older to search further back.", advice);
+
+const suggest = (lines) => lines.length > 0 && [" To try it, run this where the dashboard runs:", commandLines(lines)];
+
+const timeCell = (time, now) => el("td.time", { title: moment(time) }, recent(time, now));
+
+const timedTable = (headings, { rows, now }, row) =>
+  table(rows.some((each) => day(each.time) !== day(now)) ? "rows.dated" : "rows", headings, rows.map(row));
+
+/** The first page of a log that has a row, with the counts of all that were read on the way. */
+async function firstFound(path, parameters, before) {
+  let page = { older: before, read: 0, lost: 0 };
   for (let turn = 0; turn < STRETCHES; turn++) {
-    page = await get("negotiations", { q, outcome, before: page.older });
-    read += page.read;
+    const next = await get(path, { ...parameters, before: page.older });
+    page = { ...next, read: page.read + next.read, lost: page.lost + (next.lost ?? 0) };
     if (page.rows.length || page.older === null) break;
   }
+  return page;
+}
+
+async function negotiations({ q, outcome }, before) {
+  const page = await firstFound("negotiations", { q, outcome }, before);
   const { rows, total, older, now } = page;
   const headings = [["Time", "time"], ["Requester → provider", "who"], ["Outcome", "state"]];
   headings.push(["Agreed, or why not", "what"], ["Id", "id"]);
   const row = (each) =>
     el(
       "tr",
-      el("td.time", { title: moment(each.time) }, recent(each.time, now)),
+      timeCell(each.time, now),
       el("td.who", opener(each.sequence, pair(each.requester ?? "?", each.provider ?? "?"))),
       el("td.state", badge(each.outcome)),
       el("td.what", tag(each.kind), each.code ? [el("code", each.code), " ", el("span.muted", each.item)] : each.terms),
-      shortId(each.id),
+      el("td.id", wholeId(each.id)),
     );
-  const isDated = rows.some((each) => day(each.time) !== day(now));
-  let content = table(isDated ? "rows.dated" : "rows", headings, rows.map(row));
-  if (!total) {
-    const command = el("code", "capneg request PROVIDER request.yaml");
-    content = empty("No negotiations yet", "Each decision appears here as it is made. Try ", command, ".");
-  } else if (!rows.length) {
-    content = older ? empty("No match so far", "Choose Older to search further back.") : noMatch("negotiation");
-  }
-  const extent =
-    q || outcome
-      ? `${count(rows.length)} found in ${count(read)} of ${plural(total, "record")}`
-      : `${count(rows.length)} of ${plural(total, "record")}`;
+  let content = timedTable(headings, page, row);
+  if (!total) content = empty("No negotiations yet", "Each decision appears here as it is made.", suggest(page.commands));
+  else if (!rows.length) content = older ? noMatchYet(" A whole id or an agent's name is found at once.") : noMatch("negotiation");
+  const extent = `${count(rows.length)} of ${plural(total, "record")}${older ? "; there are older ones to read" : ""}`;
   return { content, next: older, extent: total ? extent : "" };
+}
+
+async function denials({ q }, before) {
+  const page = await firstFound("denials", { q }, before);
+  const { rows, older, lost, now } = page;
+  const headings = [["Time", "time"], ["Caller → provider", "who"], ["Verdict", "state"]];
+  headings.push(["Why, and what was called", "what"], ["Grant", "id"]);
+  const parties = ({ caller, provider }) => pair(caller ?? el("span.muted", "unknown"), provider);
+  const why = ({ state, code, items, count: times }) =>
+    state === "lost"
+      ? `${plural(times, "call")} went unrecorded, allowed or denied`
+      : [times > 1 && tag(`${count(times)} times`), el("code", code), " ", el("span.muted", items.join(", "))];
+  const row = (each) =>
+    el(
+      "tr",
+      timeCell(each.time, now),
+      el("td.who", each.grant_id ? opener(each.grant_id, parties(each)) : parties(each)),
+      el("td.state", badge(each.state)),
+      el("td.what.whole", why(each)),
+      el("td.id", wholeId(each.grant_id) ?? el("span.muted", NOTHING)),
+    );
+  let none = empty("No denied calls", "Guards and gateways report each call that they deny.");
+  if (q || older) none = older ? noMatchYet() : noMatch("denied call");
+  const gap = `The records of ${plural(lost, "call")} from this period were lost, so denials may be missing.`;
+  const content = [el("p.notice", lost > 0 && gap), rows.length ? timedTable(headings, page, row) : none];
+  const denied = rows.reduce((sum, each) => sum + (each.state === "lost" ? 0 : each.count), 0);
+  return { content, next: older, extent: rows.length || older || before ? plural(denied, "denied call") : "" };
 }
 
 function paged({ rows, offset, page, found }, noun) {
@@ -82,15 +115,16 @@ async function grants({ q }, offset) {
       el("td.tree", el("div", branches(rows, index), opener(each.sequence, pair(each.holder, each.provider)))),
       el("td.what", tag(each.skill ? `exchange for ${each.skill}` : each.kind), each.terms),
       el("td.ends", { title: moment(each.expires_at) }, duration(each.expires_at - page.now)),
-      shortId(each.id),
+      el("td.id", wholeId(each.id)),
       el("td.action", revokeButton(each)),
     );
-  const none = page.total
-    ? noMatch("grant")
-    : empty("No live grants", "A grant stays here, above those delegated from it, until it expires or is revoked.");
-  const partial = "There are more grants than this list can hold. Search for an agent's whole name to see its own.";
+  const id = q.trim().toLowerCase();
+  let none = empty("No live grants", "A grant stays here, above those delegated from it, until it expires or is revoked.");
+  if (ID.test(id)) none = empty("No live grant has this id", el("a", { href: link({ record: id }) }, "See what became of it"));
+  else if (q) none = noMatch("live grant");
+  const partial = "There are more grants than this list can hold. A whole id or an agent's name is looked up among all.";
   const content = [
-    !page.complete && el("p.notice", partial),
+    el("p.notice", !page.complete && partial),
     page.rows.length ? table("rows", headings, page.rows.map(row)) : none,
   ];
   return { content, ...paged(page, "live grant") };
@@ -99,11 +133,12 @@ async function grants({ q }, offset) {
 async function agents({ q }, offset) {
   const page = await get("agents", { q, offset });
   const headings = [["Agent", "who"], ["State", "state"], ["Labels and holds", "what"]];
-  headings.push(["Replicas", "number"], ["Enrolled", "id"]);
+  headings.push(["Replicas", "number"], ["Enrolled", "id"], ["Show its", "links"]);
+  const listOf = (name, list) => ({ href: link({ list, q: name, outcome: "" }), "data-key": `${list} ${name}` });
   const row = ({ name, state, reason, labels, blocked_from: blocks, replicas, standing_until: until, enrolled_at: since }) =>
     el(
       "tr",
-      el("td.who", el("a.opens", { href: link({ list: "negotiations", q: name, outcome: "" }), "data-key": name }, name)),
+      el("td.who", el("a.opens", { ...listOf(name, "grants"), "data-key": name }, name)),
       el("td.state", badge(state)),
       el(
         "td.what.whole",
@@ -118,17 +153,16 @@ async function agents({ q }, offset) {
       ),
       el("td.number", replicas || el("span.muted", NOTHING)),
       el("td.id.muted", day(since)),
+      el("td.links", ["grants", "negotiations", "denials"].map((list) => el("a", listOf(name, list), list))),
     );
-  const none = page.total
-    ? noMatch("agent")
-    : empty("No agents yet", "Give one its credentials with ", el("code", "capneg enroll NAME"), ".");
+  const none = q ? noMatch("agent") : empty("No agents yet", "An agent is listed once it is enrolled.", suggest(page.commands));
   const content = page.rows.length ? table("rows", headings, page.rows.map(row)) : none;
   return { content, ...paged(page, "agent") };
 }
 
 async function confirmations({ q }, offset) {
   const page = await get("confirmations", { q, offset });
-  const none = page.total
+  const none = q
     ? noMatch("call")
     : empty("No call waits", "A call under a ", el("code", "confirm"), " rule stays here until you answer it or it lapses.");
   const content = page.rows.length ? el("ul.waiting", page.rows.map((each) => waitingCall(each, page.now))) : none;
@@ -140,4 +174,5 @@ export const LISTS = {
   grants: { load: grants, hint: "Agent, tool or id", turns: ["Previous", "Next"] },
   agents: { load: agents, hint: "Name, state or label", turns: ["Previous", "Next"] },
   confirmations: { load: confirmations, hint: "Agent, tool or id", turns: ["Previous", "Next"] },
+  denials: { load: denials, hint: "Agent, tool, reason or grant", turns: ["Newer", "Older"] },
 };

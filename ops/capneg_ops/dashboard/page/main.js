@@ -1,7 +1,7 @@
 // Tie the page together: signing in, the controls, the keys, and refreshing.
 
 import { Refused, hasToken, setToken, takeToken } from "./api.js";
-import { showDetail } from "./detail.js";
+import { loadDetail } from "./detail.js";
 import { byId, show } from "./dom.js";
 import { LISTS } from "./lists.js";
 import { loadOverview } from "./overview.js";
@@ -32,6 +32,7 @@ function refresher(load) {
     const result = await mine.catch((error) => error);
     if (mine !== latest) return;
     latest = null;
+    if (isSignedOut) return;
     if (result instanceof Refused) return signOut("That token was refused.");
     app.hidden = false;
     byId("sign-in").hidden = true;
@@ -46,6 +47,8 @@ function refresher(load) {
 }
 
 const refreshOverview = refresher(() => loadOverview(place().range));
+
+const refreshDetail = refresher(loadDetail);
 
 const refreshList = refresher(async () => {
   const here = place();
@@ -64,6 +67,7 @@ const refreshList = refresher(async () => {
 function poll() {
   if (isPaused || isSignedOut || document.hidden) return;
   refreshOverview({ isPoll: true });
+  if (byId("detail").open) refreshDetail({ isPoll: true });
   // Rows must not move under a pointer that is about to click, or away from the keyboard.
   const isHeld = performance.now() < heldUntil || byId("detail").open;
   if (!isHeld || problems.size) refreshList({ isPoll: true });
@@ -96,7 +100,7 @@ function arrive() {
   else if (!here.record) refreshList();
   listed = wanted;
   refreshOverview();
-  showDetail();
+  refreshDetail();
 }
 
 function signOut(problem) {
@@ -160,13 +164,17 @@ for (const tab of tabs) tab.addEventListener("click", () => openTab(tab));
 on("ranges", "click", ({ target }) => target.value && amend({ range: target.value }));
 on("outcome", "change", ({ target }) => amend({ outcome: target.value }));
 on("pause", "click", togglePause);
+on("sign-out", "click", () => {
+  setToken("");
+  location.reload();
+});
 on("previous", "click", () => turnTo(cursors.slice(0, -1)));
 on("next", "click", () => next !== null && turnTo([...cursors, next]));
 on("theme", "click", () => {
   setTheme(THEMES[(THEMES.indexOf(document.documentElement.dataset.theme) + 1) % THEMES.length]);
 });
 on("list", "click", ({ target }) => {
-  if (!target.closest("a, button") && getSelection().isCollapsed) {
+  if (!target.closest("a, button, details") && getSelection().isCollapsed) {
     target.closest("tr")?.querySelector("a.opens")?.click();
   }
 });
@@ -187,7 +195,7 @@ on("sign-in", "submit", (event) => {
   arrive();
 });
 addEventListener("hashchange", arrive);
-addEventListener("changed", () => (refreshOverview(), refreshList(), showDetail()));
+addEventListener("changed", () => (refreshOverview(), refreshList(), refreshDetail()));
 document.addEventListener("visibilitychange", poll);
 setInterval(poll, REFRESH_MILLISECONDS);
 

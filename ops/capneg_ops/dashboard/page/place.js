@@ -1,7 +1,7 @@
 // What is being looked at lives in the address's fragment, so reloading and Back both work.
 
 const CHOICES = {
-  list: ["negotiations", "grants", "agents", "confirmations"],
+  list: ["negotiations", "grants", "agents", "confirmations", "denials"],
   range: ["5m", "1h", "24h"],
   outcome: ["", "agreed", "partial", "rejected"],
 };

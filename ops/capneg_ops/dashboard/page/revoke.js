@@ -3,6 +3,7 @@
 import { post } from "./api.js";
 import { announce, byId, el, show } from "./dom.js";
 import { plural } from "./format.js";
+import { mayRespond } from "./visitor.js";
 
 const dialog = byId("revoke");
 let chosen = null;
@@ -16,7 +17,7 @@ export function revokeButton(grant) {
     "data-key": `revoke ${id}`,
     click: () => ask(grant),
   };
-  return el("button.danger", attributes, "Revoke");
+  return mayRespond() && el("button.danger", attributes, "Revoke");
 }
 
 function ask(grant) {
