@@ -72,7 +72,7 @@ async def test_a_strange_request_gets_a_plain_answer(client, path, headers, stat
 async def test_only_a_sound_post_revokes(client, coder, planner):
     grant = await planner.negotiate(coder.name, needing(planner))
     (row,) = (await read(client, "grants", q=grant.id))["rows"]
-    order = {"sequence": row["sequence"], "grant_id": grant.id}
+    order = {"grant_id": grant.id}
     assert (await client.get("api/revoke", params=order)).status_code == 405
     for body, headers, status in [
         (order, {"authorization": ""}, 401),

@@ -19,7 +19,8 @@ from capneg._clock import now_millis
 from capneg._readers import read_credentials
 from capneg_ops.admin.enrolment import enrol
 from capneg_schemas.credentials import WorkerCredentials
-from capneg_workers import History
+from capneg_schemas.records import Enrolment
+from capneg_workers import History, Registry
 from capneg_workers.store.audit import AuditWriter
 from capneg_workers.store.keys import Keyring
 from capneg_workers.store.partitions import make_record_id
@@ -27,12 +28,14 @@ from tests.archive.support import archived_through, archiver, bare_stack, negoti
 from tests.dashboard.support import MARKUP, client_for, dashboard, read
 from tests.support.confirming import Calls
 from tests.support.documents import needing, offering
+from tests.support.instances import fleet_of
 from tests.support.processes import CAPNEG, background, environment, frozen
 from tests.support.stack import EVERYTHING, running_stack
 from tests.support.waiting import PATIENCE, until
 from tests.support.wire import now, wire_agent
 
-POLICY = {"rules": [{"name": "open", "allow": EVERYTHING, "max_delegation_depth": 2}]}
+OPEN = {"name": "open", "allow": EVERYTHING, "max_delegation_depth": 2}
+POLICY = {"rules": [OPEN, {"name": "skills", "skill_tools": {"review": {"tools": ["read_*"]}}}]}
 AGENTS, GRANTS_EACH = 1000, 22
 HOURS = {"ttl": "2h"}
 
@@ -49,11 +52,15 @@ def fleet(tmp_path_factory):
 
     async def fill(stack):
         names = [f"agent-{number}" for number in range(AGENTS)]
-        everyone = [*names, "lead", "helper", "reviewer", "tools"]
-        assert [_ async for _ in enrol(stack.operator, everyone, stack.folder / "agents", {})]
+        async with stack.store() as store:
+            enrolments = [Enrolment(name, "", {}, "", now() // 1000) for name in names]
+            for start in range(0, AGENTS, 50):
+                await asyncio.gather(*map(Registry(store).enrol, enrolments[start : start + 50]))
+        cast = ["lead", "helper", "reviewer", "tools"]
+        assert [_ async for _ in enrol(stack.operator, cast, stack.folder / "agents", {})]
         async with contextlib.AsyncExitStack() as agents:
             lead, helper, reviewer, tools = [
-                await agents.enter_async_context(stack.connect(name)) for name in everyone[-4:]
+                await agents.enter_async_context(stack.connect(name)) for name in cast
             ]
             await tools.advertise(offering(tools, "read_file", **HOURS))
             await reviewer.advertise({"agent": "reviewer", "skills": ["review"]} | HOURS)
@@ -76,7 +83,7 @@ async def copy_grant(stack, record, holders):
     credentials = read_credentials(stack.folder / "worker.creds", WorkerCredentials)
     pending = enumerate(holders)
     async with stack.store() as store:
-        await (keyring := Keyring(credentials)).refresh(store)
+        await (keyring := Keyring(credentials, lambda: credentials)).refresh(store)
         writer = AuditWriter(store, keyring)
 
         async def write():
@@ -157,7 +164,7 @@ async def test_archived_records_and_denials_are_looked_up_too(page, tmp_path):
             await early.delegate(root, helper.name, needing(helper))
             await negotiate_many(planner, coder, 400)
         await archived_through(stack, 100)
-        await report(stack, coder.name, [[call(root, "tool:bash", denied="tool_not_granted")]])
+        await report(stack, coder.name, [[call(root, "tool:bash", denied="not_granted")]])
         await report(stack, coder.name, [[call(root)] * 20] * 100)
         async with stack.store() as store:
 
@@ -167,7 +174,7 @@ async def test_archived_records_and_denials_are_looked_up_too(page, tmp_path):
             await until(has_moved)
 
         await open_list(page, stack, "Denied calls")
-        await expect(column(page, "what")).to_have_text(["tool_not_granted tool:bash"])
+        await expect(column(page, "what")).to_have_text(["not_granted tool:bash"])
         await column(page, "who").get_by_role("link").click()
         await page.get_by_role("link", name="Show its tree").click()
         holders = [f"{each.name} → {coder.name}" for each in (early, helper)]
@@ -219,11 +226,11 @@ async def test_denied_calls_are_found_among_many_and_lead_to_their_grant(page, s
         assert (await read(client, "denials"))["read"] <= 3
     await expect(page.locator("#extent")).to_have_text("3 denied calls")
     await expect(column(page, "who")).to_have_text([f"{planner.name} → {coder.name}"] * 3)
-    await expect(column(page, "what").last).to_have_text(f"tool_not_granted tool:{MARKUP}")
+    await expect(column(page, "what").last).to_have_text(f"not_granted tool:{MARKUP}")
     await expect(page.locator("#list")).not_to_contain_text("hush")
     await expect(page.locator("#list .notice")).to_be_hidden()
 
-    observed = call(grant, "tool:deploy", denied="tool_not_granted", observed=True)
+    observed = call(grant, "tool:deploy", denied="not_granted", observed=True)
     await report(stack, coder.name, [[observed] * 4], lost=7)
     await expect(column(page, "state")).to_have_text(["lost", "observed", *["denied"] * 3])
     await expect(column(page, "what").nth(1)).to_contain_text("4 times")
@@ -257,6 +264,26 @@ async def test_a_killed_provider_is_absent_though_nobody_negotiates(page, stack,
         await expect(column(page, "state")).to_have_text("absent")
         await expect(column(page, "number")).not_to_have_text("1")
         assert await asyncio.to_thread(listed) == ("absent", 0)
+
+
+async def test_instances_show_apart_under_their_agent_and_on_their_grants(page, stack, tmp_path):
+    provider, name = await stack.enrol("coder", "planner")
+    async with stack.connect(provider) as coder, fleet_of(stack, tmp_path) as pods:
+        await coder.advertise(offering(coder, "read_file"))
+        first, second = [await pods.join(name, subject=f"sa:{MARKUP}") for _ in range(2)]
+        grant, _ = [await pod.negotiate(provider, needing(pod)) for pod in (first, second)]
+        await open_list(page, stack, "Agents")
+        await page.get_by_text("2 instances").click()
+        await expect(page.locator("#list li")).to_contain_text([MARKUP] * 2)
+        await asyncio.to_thread(stack.command, "instances", "end", second.address)
+        await expect(page.locator("#list summary")).to_have_text("1 instance")
+        await pods.join(name)
+        await page.get_by_role("link", name=first.address).click()
+        await expect(column(page, "id")).to_have_text([grant.id])
+        await expect(column(page, "tree")).to_contain_text([first.address[: len(name) + 7]])
+        await column(page, "tree").get_by_role("link").click()
+        joined = f"{first.address}, which joined as sa:{MARKUP}, trusted by cluster"
+        await expect(page.locator("#detail")).to_contain_text(joined)
 
 
 @contextlib.contextmanager
@@ -311,6 +338,7 @@ async def test_an_open_sheet_follows_its_grant_and_keeps_the_readers_place(page,
         await summary.click()
         await sheet.locator("pre").evaluate("e => getSelection().selectAllChildren(e)")
         await sheet.evaluate("e => e.scrollTop = 200")
+        place = await summary.bounding_box()
         selected = await page.evaluate("getSelection().toString()")
         assert "read_file" in selected
 
@@ -321,7 +349,7 @@ async def test_an_open_sheet_follows_its_grant_and_keeps_the_readers_place(page,
         await expect(sheet.get_by_role("button", name="Revoke")).to_have_count(0)
         await expect(summary).to_be_focused()
         assert await page.evaluate("getSelection().toString()") == selected
-        assert await sheet.evaluate("e => e.scrollTop") == 200
+        assert await summary.bounding_box() == pytest.approx(place, abs=1)
 
         brief = await planner.negotiate(coder.name, needing(planner) | {"ttl": 8})
         await page.evaluate(f"location.hash = 'record={brief.id}'")

@@ -15,6 +15,8 @@ from msgspec.structs import replace
 from starlette.requests import Request
 
 from capneg_ops.admin.control import Control
+from capneg_ops.admin.operator_credentials import signer_of
+from capneg_schemas.operators import ROOT
 
 _HOST: Final = re.compile(r"(?:\[([0-9a-f:.]+)]|([\w.-]+))(?::\d{1,5})?", re.ASCII)
 
@@ -23,19 +25,25 @@ class AccessRules:
     """`token` is the dashboard's own, and `url` the address that operators open."""
 
     def __init__(self, control: Control, token: str, url: str) -> None:
-        operator = replace(control.operator, through="dashboard")
-        self._own = Control(control.store, control.credentials, operator)
+        self._control = control
+        self._root = Control(control.store, control.credentials, replace(ROOT, through="dashboard"))
         self._digest = _digest(token)
         parts = urlsplit(url)
         self._names = {"localhost", parts.hostname}
         self._origin = f"{parts.scheme}://{parts.netloc}"
 
     async def visitor(self, token: str) -> Control | None:
-        """It is asked for each request, so a token stops as soon as its operator is removed."""
+        """The dashboard's own token stands for the operator whose credentials it runs on.
+
+        It is asked for each request, so a new role or a removal counts at once.
+        """
+        credentials = self._control.credentials
         # Digests, so that the time taken does not tell the length either.
-        if hmac.compare_digest(_digest(token), self._digest):
-            return self._own
-        return await self._own.visitor(token) if token else None
+        if not hmac.compare_digest(_digest(token), self._digest):
+            return await self._control.visitor(token)
+        if credentials.named:
+            return await self._control.visitor(signer_of(credentials).token)
+        return self._root
 
     def objection_to(self, request: Request) -> str | None:
         if not self._knows_host(request):

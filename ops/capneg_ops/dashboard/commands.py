@@ -19,8 +19,9 @@ class Commands:
     `deployment` is the folder, or the file of credentials, that the dashboard was started with.
     """
 
-    def __init__(self, deployment: Path | None) -> None:
+    def __init__(self, deployment: Path | None, control: Control) -> None:
         self._deployment = deployment and deployment.absolute()
+        self._may_enrol = control.operator.has("admin")
 
     async def enrol(self, visitor: Control) -> list[str]:
         if not (place := self._place_for(visitor)):
@@ -47,7 +48,7 @@ class Commands:
         return [_capneg("worker", "--dir", place)] if has_credentials else []
 
     def _place_for(self, visitor: Control) -> Path | None:
-        return self._deployment if visitor.operator.has("admin") else None
+        return self._deployment if self._may_enrol and visitor.operator.has("admin") else None
 
 
 def _agents(place: Path) -> Path:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from capneg_ops.dashboard.negotiations import read_page, shortened
 from capneg_ops.dashboard.search import Search, newest_on
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.instances import split_address
 from capneg_schemas.wire import CallRecord, Report
 from capneg_workers import ANY, History, StreamEntry, as_report, redact, reports_of
 
@@ -48,7 +49,7 @@ def _rows(report: Report, stored_at: float, search: Search) -> Iterator[dict[str
         state = "observed" if call.observed else "denied"
         items = [redact(item) for item in call.items]
         text = "\n".join(filter(None, (caller, provider, state, code, call.grant_id, *items)))
-        if search.fits((caller, provider), text.casefold()):
+        if search.fits((caller and split_address(caller)[0], provider), text.casefold()):
             yield {
                 "time": times[call] / 1000,
                 "provider": provider,

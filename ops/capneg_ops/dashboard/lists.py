@@ -14,15 +14,18 @@ from capneg_ops.admin.control import Control, list_agents
 from capneg_ops.dashboard.negotiations import before_newest, kind_of, shortened, terms_of
 from capneg_ops.dashboard.search import Search
 from capneg_schemas.confirmations import show_call, show_holders, visible
+from capneg_schemas.instances import Instance
 from capneg_schemas.records import Confirmation, DecisionRecord
 from capneg_workers import (
     AGENTS,
     ANY,
     CONFIG,
+    INSTANCES,
     ROSTERS,
     Confirmations,
     Ledger,
     StreamReader,
+    read_instances,
     redact,
     stream_of,
 )
@@ -35,6 +38,7 @@ _READING_SECONDS: Final = 3
 _RETRY_SECONDS: Final = 60
 _SEARCHES_KEPT: Final = 8
 _CALLS_IN_A_PAGE: Final = 10
+_INSTANCES_IN_A_ROW: Final = 100
 
 T = TypeVar("T")
 
@@ -44,6 +48,7 @@ class _GrantRow(NamedTuple):
     sequence: int
     id: str
     holder: str
+    instance: str | None
     provider: str
     kind: str | None
     skill: str | None
@@ -54,8 +59,8 @@ class _GrantRow(NamedTuple):
     """The terms in full, to search in. Grants of the same terms share it."""
 
     def fits(self, search: Search) -> bool:
-        head = "\n".join(filter(None, (self.id, self.holder, self.provider, self.kind))).casefold()
-        return search.fits((self.holder, self.provider), head, self.text)
+        head = filter(None, (self.id, self.holder, self.instance, self.provider, self.kind))
+        return search.fits((self.holder, self.provider), "\n".join(head), self.text)
 
     def row(self) -> dict[str, Any]:
         return {
@@ -242,6 +247,7 @@ def _grant(sequence: int, record: DecisionRecord) -> _GrantRow:
         sequence,
         record.id,
         record.requester,
+        record.instance,
         record.provider,
         kind_of(record),
         skill,
@@ -253,7 +259,7 @@ def _grant(sequence: int, record: DecisionRecord) -> _GrantRow:
 
 
 class AgentList:
-    """The enrolled agents, read again only after a change."""
+    """The enrolled agents and their live instances, each read again only after a change."""
 
     def __init__(self, control: Control) -> None:
         self._control = control
@@ -262,6 +268,9 @@ class AgentList:
         ]
         self._revisions: list[int] = []
         self._agents: list[dict[str, Any]] = []
+        self._joins = StreamReader(control.store, stream_of(INSTANCES))
+        self._last_join = 0
+        self._instances: list[Instance] = []
         self._lock = asyncio.Lock()
 
     async def page(self, search: Search, offset: int) -> dict[str, Any]:
@@ -269,20 +278,41 @@ class AgentList:
             revisions = [await log.last_sequence() for log in self._logs]
             if revisions != self._revisions:
                 self._agents, self._revisions = await list_agents(self._control), revisions
-        found = [agent for agent in self._agents if _agent_fits(agent, search)]
-        rows, extent = _paged(found, offset, PAGE)
-        return extent | {"rows": rows}
+            if (last := await self._joins.last_sequence()) != self._last_join:
+                instances = await read_instances(self._control.store, live=True)
+                self._instances = sorted(instances, key=lambda each: -each.joined_at)
+                self._last_join = last
+        now, live = time.time(), defaultdict[str, list[Instance]](list)
+        for instance in self._instances:
+            if instance.is_live(now):
+                live[instance.agent].append(instance)
+        found = [each for each in self._agents if _agent_fits(each, live[each["name"]], search)]
+        shown, extent = _paged(found, offset, PAGE)
+        return extent | {"rows": [each | _instances(live[each["name"]]) for each in shown]}
 
 
-def _agent_fits(agent: dict[str, Any], search: Search) -> bool:
+def _agent_fits(agent: dict[str, Any], instances: list[Instance], search: Search) -> bool:
     labels = (f"{key}={value}" for key, value in agent["labels"].items())
-    text = "\n".join((agent["name"], agent["state"], *labels)).casefold()
-    return search.fits([agent["name"]], text)
+    text = "\n".join((agent["name"], agent["state"], *labels, *(each.id for each in instances)))
+    return search.fits([agent["name"]], text.casefold())
+
+
+def _instances(live: list[Instance]) -> dict[str, Any]:
+    newest = [
+        {
+            "address": each.address,
+            "trust": each.trust,
+            "subject": shortened(redact(each.subject)),
+            "expires_at": each.expires_at,
+        }
+        for each in live[:_INSTANCES_IN_A_ROW]
+    ]
+    return {"instances": len(live), "newest_instances": newest}
 
 
 def _call_fits(request: Confirmation, search: Search) -> bool:
-    parties = (*request.holders, request.provider)
-    return search.fits(parties, "\n".join((request.id, *parties, request.tool)).casefold())
+    text = "\n".join((request.id, *request.callers, request.provider, request.tool))
+    return search.fits((*request.on_behalf_of, request.holder, request.provider), text.casefold())
 
 
 async def waiting_calls(

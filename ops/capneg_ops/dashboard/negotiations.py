@@ -152,7 +152,7 @@ def terms_of(record: DecisionRecord) -> str:
 
 def searched_text(record: DecisionRecord) -> str:
     texts = [record.id, record.requester, record.provider, record.outcome, kind_of(record)]
-    texts.append(record.skill)
+    texts += [record.skill, record.instance]
     for finding in record.decision.findings:
         texts += [finding.item, finding.rule, None if finding.severity == "ok" else finding.code]
     if agreed := record.decision.agreed:
@@ -175,6 +175,7 @@ async def summarise(history: History, entry: StreamEntry) -> _RecordSummary:
         "outcome": record.outcome,
         "id": record.id,
         "requester": record.requester,
+        "instance": record.instance,
         "provider": record.provider,
         "kind": kind_of(record),
         "terms": shortened(terms_of(record)),

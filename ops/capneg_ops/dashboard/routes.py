@@ -19,7 +19,6 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import BaseRoute, Mount, Route, Router
 
-from capneg._client import check_grant_id, check_reason
 from capneg_ops.admin.control import Control
 from capneg_ops.dashboard.access import AccessRules, bearer_token
 from capneg_ops.dashboard.commands import Commands
@@ -72,7 +71,7 @@ def build_application(
     control: Control, overview: Overview, token: str, url: str, deployment: Path | None
 ) -> Starlette:
     access = AccessRules(control, token, url)
-    page, api = _Page(access), _Api(control, overview, Commands(deployment))
+    page, api = _Page(access), _Api(control, overview, Commands(deployment, control))
     api_routes = [
         Route("/overview", api.overview),
         Route("/negotiations", api.negotiations),
@@ -240,13 +239,10 @@ class _Api:
 
     async def revoke(self, request: Request) -> Response:
         visitor, body = _visitor(request), await _read_body(request, _RevokeBody)
-        grant_id = check_grant_id(body.grant_id)
-        reason = check_reason(body.reason.strip() or "revoked by the operator")
-        record = await record_at(self._control, body.sequence)
-        if record.grant_id != grant_id or not record.is_live(int(time.time())):
-            raise InvalidInput(f"no live grant has the id {grant_id}", code="not_found")
-        effect = await visitor.revoke_grant(record, reason)
-        _log.info("%s revoked grant %s", visitor.operator.name, grant_id)
+        effect = await visitor.revoke(
+            body.grant_id, body.reason.strip() or "revoked by the operator"
+        )
+        _log.info("%s revoked grant %s", visitor.operator.name, body.grant_id)
         revoked = [each.grant_id for each in effect.revoked]
         return _reply(request, {"revoked": revoked, "settled": effect.is_settled})
 
@@ -296,9 +292,6 @@ def _json(value: dict[str, Any], status: int = 200) -> Response:
 
 
 class _RevokeBody(msgspec.Struct, forbid_unknown_fields=True):
-    """With its sequence in the audit, a grant is found without a search."""
-
-    sequence: int
     grant_id: str
     reason: str = ""
 

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from typing import Final, NamedTuple
 
 from capneg_schemas.documents import is_agent_name
+from capneg_schemas.instances import INSTANCE_ID
 from capneg_schemas.wire import ID
 from capneg_workers import Log, Registry, StreamEntry
 
@@ -22,8 +23,11 @@ class Search(NamedTuple):
 
     @classmethod
     async def of(cls, text: str, registry: Registry) -> "Search":
-        """An enrolled agent's name means that agent, and not all whose names contain it."""
-        given = dict.fromkeys(text.casefold().split())
+        """An enrolled agent's name means that agent, and not all whose names contain it.
+
+        An instance's address, `AGENT~ID`, is the two words.
+        """
+        given = dict.fromkeys(re.sub(f"~(?={INSTANCE_ID})", " ", text.casefold()).split())
         names = list(filter(is_agent_name, given))
         enrolments = await asyncio.gather(*map(registry.enrolment, names))
         agents = tuple(each.name for each in enrolments if each)

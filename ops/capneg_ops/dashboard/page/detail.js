@@ -1,7 +1,7 @@
 // One negotiation: asked, offered, allowed and agreed side by side, and why they differ.
 
 import { Refused, get } from "./api.js";
-import { badge, byId, el, pair, show, table } from "./dom.js";
+import { badge, byId, el, pair, party, show, table } from "./dom.js";
 import { NOTHING, moment } from "./format.js";
 import { amend, link, place } from "./place.js";
 import { revokeButton } from "./revoke.js";
@@ -60,7 +60,7 @@ function sheet(record, problem) {
   const { requester, provider, outcome, tier, findings, terms, calls, digests } = record;
   const isTiered = findings.some((finding) => finding.tier);
   return [
-    heading(pair(requester, provider), " ", badge(outcome)),
+    heading(pair(party(requester, record.instance), provider), " ", badge(outcome)),
     notice("Not up to date", problem),
     facts(record),
     section(tier ? `Side by side, for fallback ${tier}` : "Side by side", survey(record)),
@@ -80,7 +80,7 @@ const callRules = (rules) =>
   el("ul.calls", rules.map(({ tool, text, left }) => el("li", tool && [el("code", tool), " "], text, left && [" ", el("strong", left)])));
 
 function facts(record) {
-  const { id, sequence, requester: holder, provider, ancestors, revocation } = record;
+  const { id, requester: holder, provider, ancestors, revocation } = record;
   const tree = link({ list: "grants", q: id, record: "" });
   const denials = link({ list: "denials", q: id, record: "" });
   let standing = record.expires_at && `expired ${moment(record.expires_at)}`;
@@ -92,11 +92,12 @@ function facts(record) {
       el("span", `live until ${moment(record.expires_at)}`),
       " ",
       el("a", { href: tree, "data-key": "tree" }, "Show its tree"),
-      revokeButton({ id, sequence, holder, provider }),
+      revokeButton({ id, holder, provider }),
     ];
   }
   return definitions([
     ["id", el("code", id)],
+    record.instance && ["instance", el("code", `${holder}~${record.instance}`), `, which joined as ${record.subject}, trusted by ${record.trust}`],
     ["decided", moment(record.time), record.cached && ", from the cache"],
     ancestors.length && [
       record.skill ? "exchanged" : "delegated",

@@ -78,5 +78,9 @@ export const wholeId = (id) => id && el("code.whole-id.muted", { title: id }, id
 
 export const badge = (word) => el("span.badge", { "data-state": word }, word);
 
+/** An agent, with enough of its instance's id to tell it from the others. */
+export const party = (name, instance) =>
+  instance ? [name, el("span.muted", { title: `${name}~${instance}` }, `~${instance.slice(0, 6)}`)] : name;
+
 export const pair = (from, to) =>
   el("span.pair", el("span", from), el("span.muted", " → "), el("span", to));

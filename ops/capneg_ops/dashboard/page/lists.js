@@ -2,8 +2,8 @@
 
 import { get } from "./api.js";
 import { waitingCall } from "./confirm.js";
-import { badge, commandLines, el, empty, pair, table, wholeId } from "./dom.js";
-import { NOTHING, count, day, duration, moment, plural, recent } from "./format.js";
+import { badge, commandLines, el, empty, pair, party, table, wholeId } from "./dom.js";
+import { NOTHING, clock, count, day, duration, moment, plural, recent } from "./format.js";
 import { link } from "./place.js";
 import { revokeButton } from "./revoke.js";
 
@@ -48,7 +48,7 @@ async function negotiations({ q, outcome }, before) {
     el(
       "tr",
       timeCell(each.time, now),
-      el("td.who", opener(each.sequence, pair(each.requester ?? "?", each.provider ?? "?"))),
+      el("td.who", opener(each.sequence, pair(party(each.requester ?? "?", each.instance), each.provider ?? "?"))),
       el("td.state", badge(each.outcome)),
       el("td.what", tag(each.kind), each.code ? [el("code", each.code), " ", el("span.muted", each.item)] : each.terms),
       el("td.id", wholeId(each.id)),
@@ -112,7 +112,7 @@ async function grants({ q }, offset) {
     el(
       "tr",
       { "data-depth": each.depth },
-      el("td.tree", el("div", branches(rows, index), opener(each.sequence, pair(each.holder, each.provider)))),
+      el("td.tree", el("div", branches(rows, index), opener(each.sequence, pair(party(each.holder, each.instance), each.provider)))),
       el("td.what", tag(each.skill ? `exchange for ${each.skill}` : each.kind), each.terms),
       el("td.ends", { title: moment(each.expires_at) }, duration(each.expires_at - page.now)),
       el("td.id", wholeId(each.id)),
@@ -130,12 +130,24 @@ async function grants({ q }, offset) {
   return { content, ...paged(page, "live grant") };
 }
 
+function instancesOf({ name, instances, newest_instances: newest }) {
+  const line = ({ address, trust, subject, expires_at: until }) =>
+    el(
+      "li",
+      el("a", { href: link({ list: "grants", q: address }), "data-key": address }, el("code", address)),
+      el("span.muted", ` ${subject}, trusted by ${trust}, until ${clock(until)}`),
+    );
+  const more = instances > newest.length && el("li.muted", `and ${count(instances - newest.length)} that joined earlier`);
+  const summary = el("summary", { "data-key": `instances ${name}` }, plural(instances, "instance"));
+  return instances > 0 && el("details", { "data-of": name }, summary, el("ul", newest.map(line), more));
+}
+
 async function agents({ q }, offset) {
   const page = await get("agents", { q, offset });
-  const headings = [["Agent", "who"], ["State", "state"], ["Labels and holds", "what"]];
+  const headings = [["Agent", "who"], ["State", "state"], ["Labels, holds and instances", "what"]];
   headings.push(["Replicas", "number"], ["Enrolled", "id"], ["Show its", "links"]);
   const listOf = (name, list) => ({ href: link({ list, q: name, outcome: "" }), "data-key": `${list} ${name}` });
-  const row = ({ name, state, reason, labels, blocked_from: blocks, replicas, standing_until: until, enrolled_at: since }) =>
+  const row = ({ name, state, reason, labels, blocked_from: blocks, replicas, standing_until: until, enrolled_at: since, ...rest }) =>
     el(
       "tr",
       el("td.who", el("a.opens", { ...listOf(name, "grants"), "data-key": name }, name)),
@@ -150,6 +162,7 @@ async function agents({ q }, offset) {
         ]
           .filter(Boolean)
           .join("; "),
+        instancesOf({ name, ...rest }),
       ),
       el("td.number", replicas || el("span.muted", NOTHING)),
       el("td.id.muted", day(since)),

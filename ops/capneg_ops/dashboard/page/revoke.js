@@ -40,7 +40,7 @@ dialog.addEventListener("submit", async (event) => {
   event.preventDefault();
   byId("confirm").disabled = true;
   try {
-    const order = { sequence: chosen.sequence, grant_id: chosen.id, reason: byId("reason").value };
+    const order = { grant_id: chosen.id, reason: byId("reason").value };
     const { revoked, settled } = await post("revoke", order);
     const news = revoked.length ? `${plural(revoked.length, "grant")} ended.` : "It was revoked already.";
     announce(settled ? news : `${news} No worker has followed this up yet; one will.`);
