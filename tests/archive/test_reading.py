@@ -13,7 +13,7 @@ from capneg_ops.admin.control import controlling
 from capneg_ops.dashboard.detail import describe_negotiation
 from capneg_ops.dashboard.lists import GrantList
 from capneg_ops.dashboard.negotiations import NegotiationList
-from capneg_ops.dashboard.overview import RefusalCounts
+from capneg_ops.dashboard.overview import RANGES, Overview
 from capneg_ops.dashboard.search import Search
 from capneg_ops.jetstream import on_stream
 from capneg_schemas.wire import Cursor
@@ -140,12 +140,14 @@ async def test_the_dashboard_reads_across_both(served):
         (row,) = (await listing.page(Search((served.past.first.id,)), "", None))["rows"]
         assert (await describe_negotiation(control, row["sequence"]))["survey"]
         assert (await GrantList(control.ledger).page(Search(), 0))["found"] == 484
-        refusals = RefusalCounts(control.store)
+        overview = Overview(control.store)
 
         async def counted():
-            return (top := await refusals.top(0))["complete"] and top
+            return not (seen := await overview.report(RANGES["24h"]))["counting"] and seen
 
-        assert (await until(counted))["total"] == 120
+        traffic = (await until(counted))["traffic"]
+        assert traffic["total"]["decisions"] == COUNT
+        assert sum(row["count"] for row in traffic["refusals"]) == 120
 
 
 async def test_a_cursor_from_before_gets_every_later_event(served):

@@ -10,7 +10,6 @@ import pytest
 from playwright.async_api import expect
 
 import capneg
-from tests.dashboard import test_page
 from tests.deployment.servers import Site
 from tests.faults.clocks import MINUTE
 from tests.recovery.deployment import Deployment
@@ -22,7 +21,6 @@ from tests.support.waiting import eventually, until
 from tests.support.wire import now, wire_agent
 
 pytestmark = pytest.mark.environment
-page = test_page.page
 
 
 @contextlib.asynccontextmanager

@@ -278,7 +278,7 @@ async def test_instances_show_apart_under_their_agent_and_on_their_grants(page, 
         await asyncio.to_thread(stack.command, "instances", "end", second.address)
         await expect(page.locator("#list summary")).to_have_text("1 instance")
         await pods.join(name)
-        await page.get_by_role("link", name=first.address).click()
+        await page.get_by_role("link", name=first.address.removeprefix(name)).click()
         await expect(column(page, "id")).to_have_text([grant.id])
         await expect(column(page, "tree")).to_contain_text([first.address[: len(name) + 7]])
         await column(page, "tree").get_by_role("link").click()
@@ -323,6 +323,17 @@ async def test_the_empty_pages_commands_work_as_typed(page, tmp_path, by):
             await page.goto(url)
         await run_suggested(page, folder)
         await expect(column(page, "state")).to_have_text(["agreed"])
+
+
+async def test_the_command_for_a_worker_works_as_typed(page, stack, tmp_path):
+    async def as_if_none_were_heard(route):
+        await route.fulfill(json=await (await route.fetch()).json() | {"workers": []})
+
+    await page.route("**/api/overview*", as_if_none_were_heard)
+    await page.goto(stack.info["dashboard_url"])
+    with shell(await page.locator("#workers .commands").text_content(), tmp_path):
+        await page.unroute_all(behavior="wait")
+        await expect(page.locator("#health")).to_contain_text("2 workers up")
 
 
 async def test_an_open_sheet_follows_its_grant_and_keeps_the_readers_place(page, stack):

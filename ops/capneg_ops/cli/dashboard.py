@@ -51,14 +51,12 @@ async def _serve(arguments: Namespace, operator: OperatorCredentials, given: str
 
     from capneg_ops.admin.control import controlling
     from capneg_ops.dashboard.app import serving_dashboard
-    from capneg_ops.dashboard.traffic import follow_workers
     from capneg_ops.stack.network import with_token
 
     token = given or secrets.token_urlsafe(32)
     async with controlling(operator) as control:
         store, listener = control.store, _listener(arguments)
-        traffic = await follow_workers(store)
-        async with serving_dashboard(control, traffic, listener, token, _deployment(arguments)):
+        async with serving_dashboard(control, listener, token, _deployment(arguments)):
             # A lasting token stays out of logs. A new one has no other way to the operator.
             is_shown = given is None or sys.stdout.isatty()
             print(with_token(listener.url, token) if is_shown else f"{listener.url}/")

@@ -60,6 +60,6 @@ def _flags(place: Path) -> tuple[object, ...]:
 
 
 def _capneg(*arguments: object) -> str:
-    # `ops/run` starts it from an environment that is not on the PATH.
-    program = "capneg" if shutil.which("capneg") else Path(sys.argv[0]).absolute()
+    # By its whole path, as the reader's shell may lack this environment, like that of `ops/run`.
+    program = Path(found).absolute() if (found := shutil.which(sys.argv[0])) else "capneg"
     return shlex.join(map(str, (program, *arguments)))

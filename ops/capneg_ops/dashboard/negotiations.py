@@ -113,7 +113,7 @@ class NegotiationList:
     async def _summary(self, entry: StreamEntry) -> _RecordSummary:
         # With the time, as a store that has gone back uses a position again.
         if (summary := self._known.get(key := (entry.sequence, entry.time))) is None:
-            summary = await summarise(self._history, entry)
+            summary = await _summarise(self._history, entry)
             with contextlib.suppress(ValueError):  # It is larger than the whole cache.
                 self._known[key] = summary
         return summary
@@ -160,7 +160,7 @@ def searched_text(record: DecisionRecord) -> str:
     return "\n".join(map(redact, dict.fromkeys(filter(None, texts)))).casefold()
 
 
-async def summarise(history: History, entry: StreamEntry) -> _RecordSummary:
+async def _summarise(history: History, entry: StreamEntry) -> _RecordSummary:
     try:
         record = await history.reader.whole(signed_part(entry))
     except InvalidInput as error:

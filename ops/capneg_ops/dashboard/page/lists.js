@@ -11,6 +11,7 @@ import { revokeButton } from "./revoke.js";
 const STRETCHES = 5;
 
 const ID = /^[0-9a-f]{32}$/;
+const BEFORE_INSTANCE = /~(?=[0-9a-f]{20}$)/;
 
 /** `record` is a negotiation's id, or its place in the audit. */
 const opener = (record, ...content) => el("a.opens", { href: link({ record }), "data-key": record }, content);
@@ -65,7 +66,8 @@ async function denials({ q }, before) {
   const { rows, older, lost, now } = page;
   const headings = [["Time", "time"], ["Caller → provider", "who"], ["Verdict", "state"]];
   headings.push(["Why, and what was called", "what"], ["Grant", "id"]);
-  const parties = ({ caller, provider }) => pair(caller ?? el("span.muted", "unknown"), provider);
+  const parties = ({ caller, provider }) =>
+    pair(caller ? party(...caller.split(BEFORE_INSTANCE)) : el("span.muted", "unknown"), provider);
   const why = ({ state, code, items, count: times }) =>
     state === "lost"
       ? `${plural(times, "call")} went unrecorded, allowed or denied`
@@ -134,8 +136,9 @@ function instancesOf({ name, instances, newest_instances: newest }) {
   const line = ({ address, trust, subject, expires_at: until }) =>
     el(
       "li",
-      el("a", { href: link({ list: "grants", q: address }), "data-key": address }, el("code", address)),
-      el("span.muted", ` ${subject}, trusted by ${trust}, until ${clock(until)}`),
+      el("a", { href: link({ list: "grants", q: address }), "data-key": address }, el("code", address.slice(name.length))),
+      el("span.muted", ` until ${clock(until)}`),
+      el("p.muted", `${subject} (${trust})`),
     );
   const more = instances > newest.length && el("li.muted", `and ${count(instances - newest.length)} that joined earlier`);
   const summary = el("summary", { "data-key": `instances ${name}` }, plural(instances, "instance"));
@@ -144,7 +147,7 @@ function instancesOf({ name, instances, newest_instances: newest }) {
 
 async function agents({ q }, offset) {
   const page = await get("agents", { q, offset });
-  const headings = [["Agent", "who"], ["State", "state"], ["Labels, holds and instances", "what"]];
+  const headings = [["Agent", "agent"], ["State", "state"], ["Labels, holds and instances", "what"]];
   headings.push(["Replicas", "number"], ["Enrolled", "id"], ["Show its", "links"]);
   const listOf = (name, list) => ({ href: link({ list, q: name, outcome: "" }), "data-key": `${list} ${name}` });
   const row = ({ name, state, reason, labels, blocked_from: blocks, replicas, standing_until: until, enrolled_at: since, ...rest }) =>

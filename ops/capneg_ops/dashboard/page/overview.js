@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { Chart } from "./chart.js";
-import { badge, byId, el, empty, show, table } from "./dom.js";
+import { badge, byId, commandLines, el, empty, show, table } from "./dom.js";
 import { NOTHING, count, duration, latency, moment, percent, plural, rate, recent } from "./format.js";
 import { link } from "./place.js";
 
@@ -93,7 +93,7 @@ export async function loadOverview(range) {
     showStore(gaps.at(-1), disk, now);
     showOutages(outages, now);
     show(byId("waiting"), waiting > 0 && el("span.badge.warn", count(waiting)));
-    show(byId("workers"), workerTable(workers, now));
+    show(byId("workers"), workerTable(workers, overview.commands, now));
     show(byId("refusals"), unserved(traffic), refusalList(traffic, counting));
   };
 }
@@ -157,9 +157,9 @@ function showHealth({ workers, health, since, now }) {
   );
 }
 
-function workerTable(workers, now) {
+function workerTable(workers, commands, now) {
   if (!workers.length) {
-    return empty("No worker has been heard", "Start one with ", el("code", "capneg worker"), ".");
+    return empty("No worker has been heard", "Nothing is granted until one runs.", commandLines(commands));
   }
   const isItsOwn = (condition) => /clock|unavailable/.test(condition);
   const rows = workers.map(({ host, pid, state, uptime, heard, served, conditions }) => [
