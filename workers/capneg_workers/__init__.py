@@ -49,6 +49,7 @@ if TYPE_CHECKING:
         revocations_of,
     )
     from capneg_workers.store.history import History, read_records, read_reports
+    from capneg_workers.store.instances import instance_key, read_instances
     from capneg_workers.store.jetstream import (
         STORE_TIMEOUT_SECONDS,
         SWEEPERS,
@@ -206,6 +207,7 @@ else:
                 "UP_SERVER_NAME",
                 "open_store",
             ),
+            "capneg_workers.store.instances": ("instance_key", "read_instances"),
             "capneg_workers.store.keys": ("KEYS",),
             "capneg_workers.store.layout": (
                 "ACCESS",
@@ -407,6 +409,7 @@ __all__ = [
     "entry_line",
     "in_chunks",
     "in_partition",
+    "instance_key",
     "is_ours",
     "key_of",
     "latest_values",
@@ -422,6 +425,7 @@ __all__ = [
     "put_timed",
     "raise_failure",
     "read_balances",
+    "read_instances",
     "read_line",
     "read_records",
     "read_reports",

@@ -17,6 +17,7 @@ from capneg_schemas.calls import Dues
 from capneg_schemas.decision import Agreement
 from capneg_schemas.errors import Denied, Error, Unavailable
 from capneg_schemas.grant import LONGEST_LIFE
+from capneg_schemas.instances import address_of
 from capneg_schemas.records import ORDERED, Cause
 from capneg_schemas.wire import Event, Revoked
 
@@ -38,6 +39,8 @@ class GrantPermit(Permit):
         observe: bool,
     ) -> None:
         super().__init__(grant.id, grant.holder, agreed, observe=observe)
+        self.address = address_of(grant.holder, grant.instance)
+        """Whose its sessions and tasks are: an instance shares none with its siblings."""
         self.token = token
         self.expires_at = grant.honoured_until
         self.revoked_by: Cause | None = None
@@ -118,7 +121,9 @@ class GrantPermit(Permit):
         if self.revoked_by or known.keys() <= self._lease.keys():
             return
         now, own = self._verifier.revocations.now(), self._own
-        others = ((_as_verified(each, self.holder, now), each) for each in known.values())
+        others = (
+            (_as_verified(each, self.holder, now, own.instance), each) for each in known.values()
+        )
         # A new dict, as a copy made by `anew` has the old one.
         self._lease = {own.id: (own, self.presented)} | {
             grant.id: (grant, each) for grant, each in others if grant.id != own.id
@@ -129,12 +134,13 @@ class GrantPermit(Permit):
         self._verifier.record(self.grant_id, self.holder, items, code, observed)
 
 
-def _as_verified(known: KnownGrant, holder: str, now: float) -> VerifiedGrant:
+def _as_verified(known: KnownGrant, holder: str, now: float, instance: str | None) -> VerifiedGrant:
     """The broker's signed event stands in for the token."""
     return VerifiedGrant(
         id=known.id,
         holder=holder,
         holder_key="",
+        instance=instance,
         expires_at=known.expires_at,
         honoured_until=min(known.expires_at, int(now) + LONGEST_LIFE),
         ancestors=(),
@@ -183,7 +189,7 @@ class Gate:
         known = self._renewals.note(
             holder, event.grant_id or "", event.expires_at or 0, event.epoch
         )
-        grant = _as_verified(known, holder, self._verifier.revocations.now())
+        grant = _as_verified(known, holder, self._verifier.revocations.now(), event.instance)
         return GrantPermit(self._verifier, self._renewals, "", grant, agreed, observe=self._observe)
 
     def revocation_of(self, grant_id: str) -> Revoked | None:

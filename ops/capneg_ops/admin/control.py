@@ -11,6 +11,7 @@ import os
 import pwd
 import socket
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Final, Literal, NamedTuple
@@ -58,6 +59,7 @@ from capneg_workers import (
     as_revocation,
     latest_values,
     open_store,
+    read_instances,
     resume_budgets,
     revocations_of,
     stream_of,
@@ -323,8 +325,10 @@ async def list_agents(control: Control) -> list[dict[str, Any]]:
     holds = await control.registry.holds(fresh=True)
     rosters = await latest_values(control.store, ROSTERS, Roster)
     enrolments = await latest_values(control.store, AGENTS, Enrolment)
+    instances = Counter(each.agent for each in await read_instances(control.store, live=True))
     return [
         _agent_row(enrolments[name], rosters.get(name, Roster()), holds)
+        | {"instances": instances[name]}
         for name in sorted(enrolments)
     ]
 

@@ -28,15 +28,19 @@ class Selection(Struct, frozen=True, omit_defaults=True):
     outcomes: tuple[Outcome, ...] = ()
     since: int | None = None
     until: int | None = None
+    instance: str | None = None
+    """The id of the holder, or of the instance that delegated to it."""
 
     @property
     def is_by_time_alone(self) -> bool:
-        return not (self.agent or self.requester or self.provider or self.outcomes)
+        return not (self.agent or self.requester or self.provider or self.outcomes or self.instance)
 
     def has_parties_and_outcome(self, record: DecisionRecord) -> bool:
+        delegator = record.ancestors[-1] if record.ancestors and not record.skill else record
         return (
             self.agent in (None, record.requester, record.provider, sender_of(record))
             and self.requester in (None, record.requester)
+            and self.instance in (None, record.instance, delegator.instance)
             and self.provider in (None, record.provider)
             and record.outcome in (self.outcomes or (record.outcome,))
         )

@@ -34,6 +34,7 @@ GROUPS: Final = {
         *("approvals", "approve", "reissue", "rotate"),
     ),
     "operators": ("operator",),
+    "instances": ("instances",),
     "confirm": ("confirmations", "confirm"),
     "agent": ("advertise", "request", "call"),
     "discovery": ("find", "probe"),

@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import time
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace, _ActionsContainer
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Final, Self, TypeVar
@@ -84,9 +84,24 @@ def selection_flags(command: ArgumentParser) -> None:
     group.add_argument("--agent", metavar="NAME", help="as requester, provider or delegator")
     group.add_argument("--requester", metavar="NAME")
     group.add_argument("--provider", metavar="NAME")
+    instance_flag(group)
     outcomes = ("agreed", "partial", "rejected")
     group.add_argument("--outcome", choices=outcomes, action="append", help="repeatable")
     period_flags(command)
+
+
+def instance_flag(command: _ActionsContainer) -> None:
+    command.add_argument("--instance", metavar="ID", help="of the requester; or AGENT~ID")
+
+
+def instance_of(arguments: Namespace) -> str | None:
+    from capneg_schemas.instances import INSTANCE_ID
+
+    if (given := getattr(arguments, "instance", None)) is None:
+        return None
+    if not re.fullmatch(INSTANCE_ID, id_ := given.rpartition("~")[2]):
+        raise InvalidInput("must be an instance's 20 hexadecimal digits", field="--instance")
+    return str(id_)
 
 
 def period_flags(command: ArgumentParser) -> None:
@@ -108,7 +123,7 @@ def selection_of(arguments: Namespace) -> Selection:
     if since and until and since >= until:
         raise InvalidInput("is not before --until, so nothing is selected", field="--since")
     outcomes = tuple(getattr(arguments, "outcome", None) or ())
-    return Selection(agent, requester, provider, outcomes, since, until)
+    return Selection(agent, requester, provider, outcomes, since, until, instance_of(arguments))
 
 
 def _moment(text: str | None, flag: str) -> int | None:

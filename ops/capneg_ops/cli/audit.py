@@ -114,7 +114,7 @@ async def _print_as_table(records: _Records, nothing: str) -> None:
             if not count:
                 print(f"{'TIME':<20}  {'ID':<32}  {'OUTCOME':<8}  REQUESTER -> PROVIDER")
             count += 1
-            pair = f"{record.requester} -> {record.provider}"
+            pair = f"{record.address} -> {record.provider}"
             print(
                 f"{clock_time(record.time / 1000)}  {record.id}  {paint(record.outcome, 8)}  {pair}"
             )
@@ -194,7 +194,7 @@ async def _confirmations(arguments: Namespace, decoder: RecordDecoder) -> _Entri
                 decoder.skip(entry.sequence, "is no confirmation")
                 continue
             if step.is_announced or step.state == "used":
-                yield {name: getattr(step, name) for name in (*names, "on_behalf_of")}
+                yield {name: getattr(step, name) for name in (*names, "on_behalf_of", "instance")}
 
 
 async def _print_confirmations(steps: _Entries) -> None:
@@ -277,8 +277,10 @@ def run_show(arguments: Namespace) -> Exit:
     if arguments.json:
         print_json(_entry(sequence, record))
     else:
-        heading = f"{clock_time(record.time / 1000)}  {record.requester} asks {record.provider}:"
+        heading = f"{clock_time(record.time / 1000)}  {record.address} asks {record.provider}:"
         print(heading, "\n".join(describe_decision(record.decision)))
+        if record.instance:
+            print(printable(f"it joined as {record.subject}, under the trust {record.trust}"))
     return Exit.SUCCESS
 
 

@@ -73,7 +73,7 @@ async def _replay_one(arguments: Namespace, decoder: RecordDecoder) -> bool:
         both = {"engine": engine.VERSION, "recorded": plain(record.decision), "replayed": now}
         print_json(plain(comparison) | both | {"export": files._asdict() if files else None})
         return comparison.result == "same"
-    heading = f"{clock_time(record.time / 1000)}  {record.requester} asks {record.provider}:"
+    heading = f"{clock_time(record.time / 1000)}  {record.address} asks {record.provider}:"
     print(heading, "\n".join(describe_decision(record.decision)))
     print("", *_describe(comparison, "replay:"), sep="\n")
     if files:

@@ -35,7 +35,7 @@ AUTHORIZATIONS: Final = ("allowed", "over_budget", "needs_confirmation", "denied
 BAD_MESSAGES: Final = frozenset(
     {
         *("bad_subject", "clock_skew", "malformed", "unauthenticated", "unreadable"),
-        *("unsupported_version", "wrong_agent"),
+        *("credentials_expired", "unsupported_version", "wrong_agent"),
     }
 )
 DENIALS: Final = frozenset(

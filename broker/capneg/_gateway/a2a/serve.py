@@ -143,9 +143,9 @@ class A2aProxy:
                 offer = await self._upstream.current()
                 if version not in offer.interfaces:
                     raise protocol.wrong_version(f"the agent does not speak A2A {version}")
-                own = await self._owners.own_tasks(permit.holder, call.tasks)
+                own = await self._owners.own_tasks(permit.address, call.tasks)
                 name = call.context
-                context = await self._owners.context(permit.holder, name) if name else None
+                context = await self._owners.context(permit.address, name) if name else None
                 # The body, the card and the owners may have been long in coming.
                 await permit.confirm()
             except Denied as denial:
@@ -203,7 +203,7 @@ class A2aProxy:
         # Under `--observe`, conversations from before the proxy must go on.
         if context and (context.standing == "own" or not permit.observe):
             if context.standing == "new" and call.method.action == "send":
-                await self._owners.claim(permit.holder, [("context", context.id)], call.context)
+                await self._owners.claim(permit.address, [("context", context.id)], call.context)
             call.set_context(context.id)
         if call.webhook is not None and not permit.observe:
             for task in dict.fromkeys(call.targets):
@@ -220,7 +220,7 @@ class A2aProxy:
         headers = {"capneg-grant": permit.token, "capneg-caller": permit.holder}
         relay = AgentRelay(self._upstream, call.version, interface, call.activated, headers)
         if call.method.action == "list" and not permit.observe:
-            replies = own_tasks(call, relay, self._owners, permit.holder)
+            replies = own_tasks(call, relay, self._owners, permit.address)
         elif call.method.action in ("send", "hook"):
             is_unblocked = not permit.observe and unblock(call)
             claimed = self._claimed(relay.replies(call.body(), streams=streams), call, permit)
@@ -229,7 +229,7 @@ class A2aProxy:
                 replies = once_settled(replies, call, relay)
         else:
             replies = relay.replies(call.body(), streams=streams)
-        granted = while_granted(permit, self._with_aliases(replies, permit.holder))
+        granted = while_granted(permit, self._with_aliases(replies, permit.address))
         screened = self._screened(granted, call, offer, permit)
         response = await relay.respond(screened, call.id, streams=streams)
         if relay.status == 403:
@@ -246,7 +246,7 @@ class A2aProxy:
                     event = Event.of(reply)
                     # An agent may answer a repeated messageId with another holder's task.
                     tasks = filter(None, (*call.tasks, event.task))
-                    is_lost = any(self._owners.is_lost(permit.holder, task) for task in tasks)
+                    is_lost = any(self._owners.is_lost(permit.address, task) for task in tasks)
                     if is_lost and not permit.observe:
                         raise checks.unknown_task()
                     await self._work.note(permit, event)
@@ -286,10 +286,10 @@ class A2aProxy:
                 event = Event.of(reply)
                 named: list[Named] = [("task", event.task or ""), ("context", event.context or "")]
                 if new := [each for each in named if each[1] and each not in done]:
-                    await keep_trying(partial(self._owners.claim, permit.holder, new), Error)
+                    await keep_trying(partial(self._owners.claim, permit.address, new), Error)
                     done.update(new)
                 running = event.task if event.is_under_way else None
-                if running and not self._owners.is_lost(permit.holder, running):
+                if running and not self._owners.is_lost(permit.address, running):
                     await self._work.add_task(permit, running)
                 if call.webhook is not None and not permit.observe:
                     # Only now is it sure to be set, though its grant may have ended meanwhile.

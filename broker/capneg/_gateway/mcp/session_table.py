@@ -90,7 +90,7 @@ class SessionTable:
 
     def _resume(self, key: str, permit: GrantPermit) -> Session | None:
         entry = self._open.get(key)
-        if entry is None or entry.permit.holder != permit.holder:
+        if entry is None or entry.permit.address != permit.address:
             return None
         if entry.session.ending:
             self.end(key)
