@@ -34,6 +34,14 @@ class Enrolment(Stored, frozen=True):
     enrolled_at: int
     earlier_keys: dict[str, int] = {}
     removed_at: int | None = None
+    earlier_users: dict[str, int] = {}
+    """Like `earlier_keys`, for NATS users."""
+    has_all_users: bool = False
+    """False if an older capneg, which kept no `earlier_users`, may have rotated it."""
+    relabelled_at: int | None = None
+    """Once it is set, a write here makes the workers check grants."""
+    reused_at: int | None = None
+    """What is older than this Unix millisecond of NATS's was a removed agent's of the same name."""
 
 
 class StoredDocument(Stored, frozen=True):

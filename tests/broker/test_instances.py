@@ -11,6 +11,7 @@ import capneg
 from capneg._client import ask_broker
 from capneg_ops.admin import instances, nats_auth
 from capneg_ops.admin.instances import end_instance, end_instances
+from capneg_ops.admin.removal import remove_agent
 from capneg_schemas import wire
 from capneg_schemas.signing import PrivateKey
 from tests.formats.test_released_client import released_client  # noqa: F401 - a fixture
@@ -303,7 +304,7 @@ async def test_ending_takes_grants_and_connections(stack, fleet, coder):
     states = {a.address: "ended", b.address: "ended", c.address: "active"}
     assert {each["address"]: each["state"] for each in listed} == states
     assert [row["instances"] for row in await shown(stack, "agents") if row["name"] == name] == [1]
-    await fleet.control.remove(name, "gone")
+    await remove_agent(fleet.control, name, "gone")
     assert await code_of(fleet.admit(name)) == "not_enrolled"
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         METRICS_PATH,
     )
     from capneg_workers.handlers.events import EventFeed
+    from capneg_workers.handlers.names import clear_names
     from capneg_workers.services.replay import NoDecision, NotReplayable, Replayed, Replayer
     from capneg_workers.services.revalidation import TermsReader
     from capneg_workers.services.verdicts import as_judged, narrowed, shortened
@@ -162,6 +163,7 @@ else:
                 "METRICS_PATH",
             ),
             "capneg_workers.handlers.events": ("EventFeed",),
+            "capneg_workers.handlers.names": ("clear_names",),
             "capneg_workers.services.replay": (
                 "NoDecision",
                 "NotReplayable",
@@ -402,6 +404,7 @@ __all__ = [
     "begin_epoch",
     "by_partition",
     "check_redis_url",
+    "clear_names",
     "closed_subjects",
     "decisions_of",
     "document_key",

@@ -15,6 +15,7 @@ import nats.errors
 from msgspec import Raw
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
+from nats.protocol.parser import AUTHORIZATION_VIOLATION
 
 from capneg._client.clock import Clock, Moment, jumps
 from capneg._client.retry import TOLD_TO_WAIT, NoAnswer, RetryBudget, hedged
@@ -312,8 +313,19 @@ class Channel:
     def _connected(self) -> Bus:
         bus = self._opened()
         if not bus.is_connected:
+            self._check_admitted(str(bus.last_error).lower())
             raise NoAnswer("the connection to NATS is down", code="bus_unavailable")
         return bus
+
+    def _check_admitted(self, cause: str) -> None:
+        """NATS has only phrases for codes. It also refuses an instance that has yet to renew."""
+        is_refused = AUTHORIZATION_VIOLATION in cause and not self.instance
+        if is_refused or "authentication revoked" in cause:
+            problem = (
+                f"NATS no longer admits {self.address}: it was removed, or its credentials were "
+                "replaced"
+            )
+            raise InvalidInput(problem, code="unauthenticated")
 
     def message(self, kind: type[Message], timeout: float, fields: dict[str, Any]) -> Message:
         now = now_millis()

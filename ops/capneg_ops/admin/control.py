@@ -16,8 +16,6 @@ from collections.abc import AsyncIterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Final, Literal, NamedTuple
 
-from msgspec.structs import replace
-
 from capneg import engine
 from capneg._client import check_grant_id, check_reason
 from capneg._clock import now_millis
@@ -186,7 +184,7 @@ class Control:
     @change("agent.lift", "responder")
     async def lift(self, agent: AgentName, provider: AgentName | None) -> None:
         if (await self.enrolment(agent)).removed_at is not None:
-            raise InvalidInput(f"{agent} was removed, which is for good", code="not_found")
+            raise InvalidInput(f"{agent} was removed", code="not_found")
         held = await self.registry.holds(fresh=True)
         if _without(held, agent, provider) == held.holds:
             state = f"blocked from {provider}" if provider else "suspended"
@@ -195,18 +193,6 @@ class Control:
             await self._offers.end_standing(agent)  # One that it left while it was suspended.
         await self.registry.edit_holds(lambda held: Holds(_without(held, agent, provider)))
         await asyncio.sleep(MAX_STALE_SECONDS)
-
-    async def remove(self, agent: str, reason: str) -> Effect:
-        """The hold is never lifted, so that it also revokes a grant that was being issued."""
-        effect = await self.hold(agent, None, reason)
-        await self.store.edit(
-            AGENTS,
-            agent,
-            Enrolment,
-            lambda held: held and replace(held, removed_at=held.removed_at or int(time.time())),
-        )
-        await asyncio.sleep(MAX_STALE_SECONDS)
-        return effect
 
     async def pending_approvals(self, provider: str | None = None) -> list[PendingApproval]:
         """Of one provider or of all, each by its latest offer, whether or not it is present."""
@@ -260,11 +246,11 @@ class Control:
             for digest in sorted(engine.definitions_in(new[tool]))
         ]
 
-    async def _effect(self, before: int, *, waits_for_caches: bool) -> Effect:
+    async def _effect(self, before: int, *, waits_for_caches: bool, bucket: str = CONFIG) -> Effect:
         """Wait for the workers to follow a change up, and list the revocations after `before`."""
         is_settled = True
         if waits_for_caches:
-            swept = self._queue_drains(stream_of(CONFIG))
+            swept = self._queue_drains(stream_of(bucket))
             is_settled, _ = await asyncio.gather(swept, asyncio.sleep(MAX_STALE_SECONDS))
         is_settled = is_settled and await self._queue_drains(REVOCATIONS)
         entries = self.ledger.revocations.read(revocations_of(ANY, ANY), before)

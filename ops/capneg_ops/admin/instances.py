@@ -85,9 +85,13 @@ async def admit_instance(
     return await _credentials(control, new)
 
 
-async def end_instances(control: Control, agent: str, *, trust: str | None = None) -> None:
-    """All of the agent's, or those that one entry admitted, with their grants and NATS users."""
-    await _end(control, agent, lambda each: trust in (None, each.trust), "its holder was cut off")
+async def end_instances(control: Control, agent: str, *, trust: str | None = None) -> bool:
+    """All of the agent's, or those that one entry admitted, with their grants and NATS users.
+
+    Returns whether NATS has been told.
+    """
+    reason = "its holder was cut off"
+    return (await _end(control, agent, lambda each: trust in (None, each.trust), reason))[1]
 
 
 @change("instance.end", "responder")

@@ -30,8 +30,8 @@ GROUPS: Final = {
     "stack": ("up", "enroll"),
     "dashboard": ("dashboard",),
     "admin": (
-        *("agents", "grants", "watch", "revoke", "lift", "remove"),
-        *("approvals", "approve", "reissue", "rotate"),
+        *("agents", "grants", "watch", "revoke", "lift", "remove", "label"),
+        *("approvals", "approve", "reissue", "cutoff", "rotate"),
     ),
     "operators": ("operator",),
     "instances": ("instances",),

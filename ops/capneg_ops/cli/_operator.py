@@ -41,7 +41,7 @@ def operate(arguments: Namespace, action: Callable[[Control], Awaitable[T]]) -> 
     return run_async(connected(operator_credentials(arguments)))
 
 
-def report_effect(arguments: Namespace, effect: Effect, news: str, **facts: str) -> Exit:
+def report_effect(arguments: Namespace, effect: Effect, news: str, **facts: object) -> Exit:
     revoked = [revocation.grant_id for revocation in effect.revoked]
     if not effect.is_settled:
         print("capneg: warning: no worker has followed this up yet; one will", file=sys.stderr)

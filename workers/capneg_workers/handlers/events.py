@@ -106,6 +106,8 @@ class EventFeed:
             if horizon and entry.time > horizon:
                 break
             places[number], time = entry.sequence - sources[number].log.origin, _millis(entry.time)
+            if reader and time < reader.sender.reused_at:
+                continue
             event = await sources[number].read(entry)
             if event and (reader is None or reader.sees(event)):
                 events.append(replace(event, cursor=str(_cursor(places, time, confirmations))))

@@ -119,8 +119,10 @@ class GrantHandler:
         return Done()
 
     async def _load(self, message: Load, sender: Member) -> Loaded:
-        agreed = (await own_grant(self.grant_index, message, sender)).decision.agreed
-        if agreed is None:
+        record = await own_grant(self.grant_index, message, sender)
+        # A worker's clock stamped it. All of a removed agent's grants are revoked, too.
+        is_inherited = record.time < sender.reused_at and await self.ledger.revocation_over(record)
+        if (agreed := record.decision.agreed) is None or is_inherited:
             raise _unknown(message)
         return Loaded(agreed)
 

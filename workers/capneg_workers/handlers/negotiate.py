@@ -3,7 +3,7 @@
 Why a change cannot race a grant
 --------------------------------
 
-A worker decides on cached copies of the policy, the holds, the offer and the approvals. So it can
+A worker decides on cached copies of the policy, labels, holds, offer and approvals. So it can
 decide on a value that has just been replaced, and no lock prevents that. Such a grant is always
 revoked, because of three rules:
 

@@ -9,6 +9,7 @@ holder can push out another's.
 import asyncio
 import contextlib
 import time
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Final
 
@@ -153,6 +154,30 @@ class OwnershipHandler:
         size = len(key) + len(encode(entry))
         # It stays on the disk for weeks, so it counts towards the provider's share of that too.
         await self.charge(Account(provider, purpose, part=split_address(holder)[0]), size, size)
+
+
+async def disown(store: Store, agents: Container[str]) -> None:
+    """Make what they owned nobody's, and end the work that their gateways saved. The owners that
+    those gateways stored stay, as they keep one holder from another's tasks."""
+
+    def disowned(held: _OwnerEntry | None) -> _OwnerEntry | None:
+        is_theirs = held and held.owner.holder in agents
+        return _OwnerEntry(Owner(None, held.owner.time)) if held and is_theirs else None
+
+    async for entry in StreamReader(store, stream_of(OWNERS)).read(">"):
+        key = entry.subject.removeprefix(f"$KV.{OWNERS}.")
+        if ".count." in key:
+            if (
+                key.rpartition(".")[2] in agents
+                and decode_stored(entry.data, _CountEntry, key).count
+            ):
+                await store.put(OWNERS, key, _CountEntry(0, int(time.time())))
+        elif disowned(decode_stored(entry.data, _OwnerEntry, key)):
+            await store.edit(OWNERS, key, _OwnerEntry, disowned)
+    async for entry in StreamReader(store, stream_of(WORK)).read(">"):
+        key = entry.subject.removeprefix(f"$KV.{WORK}.")
+        if key.partition(".")[0] in agents:
+            await store.edit(WORK, key, _WorkEntry, lambda _: _WorkEntry(None))
 
 
 def _count_key(provider: str, holder: str) -> str:

@@ -56,7 +56,7 @@ SWEEP_SILENCE_SECONDS: Final = 4
 
 T = TypeVar("T", bound=Stored)
 
-SWEPT: Final = (*map(stream_of, (CONFIG, ROSTERS, APPROVALS, PROBES)), REVOCATIONS)
+SWEPT: Final = (*map(stream_of, (CONFIG, AGENTS, ROSTERS, APPROVALS, PROBES)), REVOCATIONS)
 
 _SYNCED: Final = (ACCESS, AGENTS, APPROVALS, CONFIG, LEASES, PROBES, ROSTERS)
 """The buckets whose changes take something away. A narrower roster does too."""

@@ -39,6 +39,8 @@ class Member(NamedTuple):
     earlier_keys: tuple[tuple[PublicKey, int], ...] = ()
     """Each with the Unix second at which it ends."""
     instance: Instance | None = None
+    reused_at: int = 0
+    """As in `Enrolment`."""
 
     @property
     def key_text(self) -> str:
@@ -78,7 +80,9 @@ class Registry:
         """Also one that has lapsed or was ended, for as long as its agent is enrolled."""
         member = await self.member(agent)
         found = member and await self._instances.get(instance_key(agent, id_), fresh=fresh)
-        return Member(agent, found[1], member.labels, (), found[0]) if member and found else None
+        if not (member and found):
+            return None
+        return member._replace(key=found[1], earlier_keys=(), instance=found[0])
 
     async def live_instance(self, agent: str, id_: str) -> Member | None:
         """The cache's word that it has lapsed is not taken, as it may just have been renewed."""
@@ -135,7 +139,7 @@ class Registry:
             return None
         earlier = tuple((PublicKey(key), end) for key, end in enrolment.earlier_keys.items())
         key = PublicKey(enrolment.public_key) if enrolment.public_key else None
-        return Member(name, key, enrolment.labels, earlier)
+        return Member(name, key, enrolment.labels, earlier, reused_at=enrolment.reused_at or 0)
 
     async def _read_instance(self, key: str) -> tuple[Instance, PublicKey] | None:
         instance, _ = await self._store.load(INSTANCES, key, Instance)
