@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         ask_broker,
         connect,
         earliest_time,
+        identified,
         load_agreement,
         withdraw,
     )
@@ -64,6 +65,7 @@ else:
                 "ask_broker",
                 "connect",
                 "earliest_time",
+                "identified",
                 "load_agreement",
                 "withdraw",
             ],
@@ -161,6 +163,7 @@ __all__ = [
     "default_of",
     "earliest_time",
     "fields_in",
+    "identified",
     "join",
     "judge",
     "load_agreement",

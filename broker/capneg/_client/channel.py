@@ -18,6 +18,7 @@ from nats.aio.subscription import Subscription
 from nats.protocol.parser import AUTHORIZATION_VIOLATION
 
 from capneg._client.clock import Clock, Moment, jumps
+from capneg._client.identity import Identity
 from capneg._client.retry import TOLD_TO_WAIT, NoAnswer, RetryBudget, hedged
 from capneg._clock import now_millis
 from capneg._nats import Bus, may_call
@@ -59,7 +60,7 @@ class Channel:
     """It makes one attempt at each request. Callers add `with_retries`."""
 
     def __init__(self, credentials: AgentCredentials, key: PrivateKey) -> None:
-        self._credentials = credentials
+        self.identity = Identity(credentials)
         self.name = credentials.name
         self.instance = credentials.instance
         self.address = address_of(self.name, self.instance)
@@ -81,7 +82,14 @@ class Channel:
         self._pid = 0
         self.loop: asyncio.AbstractEventLoop | None = None
         """The one that it was opened on."""
-        self.broker_keys = [PublicKey(text) for text in credentials.broker.keys]
+
+    @property
+    def _credentials(self) -> AgentCredentials:
+        return self.identity.credentials
+
+    @property
+    def broker_keys(self) -> list[PublicKey]:
+        return self.identity.broker_keys
 
     @property
     def is_open(self) -> bool:
@@ -135,12 +143,15 @@ class Channel:
         self._ran = now
 
     def unopened_copy(self) -> "Channel":
-        return Channel(self._credentials, self.key)
+        copy = Channel(self._credentials, self.key)
+        copy.identity = self.identity
+        return copy
 
     async def open(self) -> None:
         name, bus = self.address, Bus(on_return=self.notifications.wake_all)
+        latest = (lambda: self._credentials.bus) if self._credentials.expires_at else None
         try:
-            await bus.open(self._credentials.bus, name=name, inbox=wire.inbox(name))
+            await bus.open(self._credentials.bus, name=name, inbox=wire.inbox(name), latest=latest)
         except asyncio.CancelledError:
             await bus.shut()
             raise
@@ -342,6 +353,7 @@ class Channel:
 
     def _read(self, frame: bytes) -> Reply:
         if not any(key.has_signed("reply", frame) for key in self.broker_keys):
+            self.identity.is_doubted = True
             raise NoAnswer("the reply is not signed by the broker", code="bad_reply")
         try:
             reply: Reply = _DECODER.decode(body_of(frame))

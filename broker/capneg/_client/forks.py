@@ -11,32 +11,47 @@ from weakref import WeakSet
 
 from capneg._client.agent import Agent
 from capneg._client.guard import Guard
+from capneg._client.joining import Joiner
 from capneg._client.lease import Lease, enter_in_child, follow_lineage
 from capneg._client.negotiation import Grant, Proposal
 from capneg._threads import blocking_loop
+from capneg_schemas.errors import InvalidInput
 
 _shared: Final[WeakSet[Lease]] = WeakSet()
 """The leases of blocking agents. Only the blocking loop adds to it and walks it."""
 
 
 async def own_agent(inherited: Agent) -> Agent:
-    """It advertises nothing, but its guards hold grants to the tools that the parent defined."""
-    channel = inherited._channel
-    agent = Agent(channel._credentials, channel.key, inherited._timeout, inherited._files)
+    """It advertises nothing, but its guards hold grants to the tools that the parent defined.
+
+    The child of an instance is an instance of its own.
+    """
+    channel, joiner = inherited._channel, inherited._joiner
+    source = Joiner(joiner.settings) if joiner else channel.unopened_copy()
+    agent = Agent(source, inherited._timeout, inherited._files)
+    await agent._join()
     agent._advertiser.inherit_definitions(inherited._advertiser)
     return await agent
 
 
 def own_grant(inherited: Grant, agent: Agent) -> Grant:
+    if agent._joiner:
+        problem = "the grant is the parent process's, which is another instance: negotiate again"
+        raise InvalidInput(problem, code="forked")
     origin = dataclasses.replace(inherited._origin, channel=agent._channel)
     return dataclasses.replace(inherited, _origin=origin)
 
 
 async def own_lease(inherited: Lease, agent: Agent) -> Lease:
-    """It shares the budgets of the parent's, and an order that ends either ends both."""
+    """It shares the budgets of the parent's, and an order that ends either ends both.
+
+    But an instance cannot renew another's grants, so its lease starts anew.
+    """
     lease = Lease(agent._channel, inherited._provider, inherited._request, inherited._timeout)
     if inherited.ended:  # Or not yet entered.
         lease._ending = inherited._ending
+    elif agent._joiner:
+        await lease.__aenter__()
     else:
         await enter_in_child(lease, inherited)
     return lease
@@ -50,7 +65,7 @@ def share_with_children(lease: Lease) -> None:
 def _follow_children() -> None:
     def follow() -> None:
         for lease in _shared:
-            if not lease._channel.is_inherited:
+            if not (lease._channel.is_inherited or lease._channel.instance):
                 follow_lineage(lease)
 
     if _shared:

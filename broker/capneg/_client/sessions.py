@@ -114,13 +114,14 @@ BAD_HANDSHAKE: Final = (*UNREADABLE, ValueError, nacl.exceptions.CryptoError)
 class Switchboard:
     """The peers and sessions of one side of an agent: their clock, and what NATS bounces."""
 
-    def __init__(self, bus: Bus, name: str) -> None:
+    def __init__(self, bus: Bus, name: str, address: str | None = None) -> None:
+        """An instance serves under its agent's `name`, but has its inbox at its `address`."""
         self.bus = bus
         self.name = name
         self.peers: set[Peer] = set()
         self.sessions: dict[str, Session] = {}
         # No agent can publish to an inbox, so none can forge a bounce.
-        self.bounces = f"{wire.inbox(name)}.{secrets.token_hex(6)}"
+        self.bounces = f"{wire.inbox(address or name)}.{secrets.token_hex(6)}"
         self._subscription: Subscription | None = None
         self._ticking: asyncio.Task[None] | None = None
 

@@ -111,6 +111,10 @@ class Listener:
             )
             raise InvalidInput(problem, field="--listen", code="usage")
 
+    def close(self) -> None:
+        """Free the port, also if nothing was served."""
+        self._socket.close()
+
     def has_foreign_origin(self, request: Request) -> bool:
         """Whether a web page sent it that is neither on this listener's host nor on loopback."""
         own = urlsplit(self.url).hostname

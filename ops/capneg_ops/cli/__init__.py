@@ -48,6 +48,7 @@ GROUPS: Final = {
     "worker": ("worker",),
     "archiver": ("archiver",),
     "controller": ("controller",),
+    "trust": ("trust",),
 }
 """The modules that have an `add_commands`, and the commands that each adds."""
 

@@ -178,7 +178,8 @@ async def served(arguments: Namespace) -> AsyncIterator[tuple[str, capneg.Agent,
     from capneg._paths import registered
 
     upstream, agent = _upstream(arguments), connect_agent(arguments)
-    secret = arguments.creds, arguments.key, arguments.tls_key, arguments.headers_file
+    own = arguments.creds, arguments.key, arguments.token_file
+    secret = *own, arguments.tls_key, arguments.headers_file
     server_settings = _server_settings(arguments, agent.name, [arguments.tls_cert], secret)
     listener = open_listener(arguments)
     settings = {key: getattr(arguments, key) for key in ("observe", "refresh", "max_sessions")}
@@ -254,7 +255,7 @@ async def _leases(arguments: Namespace) -> AsyncIterator[RevisionLeases]:
 
     agent = connect_agent(arguments)
     request = read_request(arguments.request, agent.name)
-    secret = filter(None, (arguments.creds, arguments.key))
+    secret = filter(None, (arguments.creds, arguments.key, arguments.token_file))
     leases = RevisionLeases(agent, arguments.provider, request, _report_decision)
     with registered(Protected([arguments.request], secret, None).own):
         async with agent, leases:

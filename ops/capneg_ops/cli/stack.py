@@ -96,6 +96,7 @@ async def _serve_stack(
         kept = f"{stack.dashboard_address}/ (with its token: dashboard_url in {folder.running})"
         print(f"  dashboard  {stack.dashboard_url if sys.stdout.isatty() else kept}")
         print(f"  NATS       {stack.nats_url}")
+        print(f"  join       {stack.join_url}")
         for url in stack.worker_urls:
             print(f"  worker     {url}{METRICS_PATH}")
         print(f"  archive    {stack.archive}")

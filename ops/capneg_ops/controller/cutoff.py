@@ -10,7 +10,7 @@ import nats.errors
 from nats.aio.msg import Msg
 
 from capneg._nats import Bus
-from capneg._tasks import end, pause
+from capneg._tasks import depending_on, pause
 from capneg_ops.admin.account import Account, forbid_rollups, system_connection
 from capneg_ops.admin.control import Control
 from capneg_ops.admin.users import WAKE_SUBJECT
@@ -45,11 +45,8 @@ async def cutting_off(
     async with system_connection(authority) as system:
         await store.bus.subscribe(WAKE_SUBJECT, cb=woken)
         await store.bus.flush()
-        task = asyncio.create_task(_keep_up(Account(store, system, authority), wake))
-        try:
+        async with depending_on(_keep_up(Account(store, system, authority), wake)):
             yield
-        finally:
-            await end(task)
 
 
 async def _keep_up(account: Account, wake: asyncio.Event) -> None:

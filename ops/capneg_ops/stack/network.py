@@ -24,7 +24,7 @@ _PORTS: Final = range(20000, 32000)
 
 @dataclass(frozen=True)
 class Exposure:
-    """How NATS is reached. Redis and the workers' ports always stay on loopback."""
+    """How NATS and the join route are reached. Redis and the workers stay on loopback."""
 
     listen: str = LOOPBACK
     public_host: str | None = None
@@ -51,10 +51,14 @@ class Exposure:
         """Whether other machines can connect."""
         return not ipaddress.ip_address(self.listen).is_loopback
 
-    def url(self, port: int) -> str:
+    @property
+    def tls(self) -> tuple[Path, Path] | None:
+        return (self.certificate, self.key) if self.certificate and self.key else None
+
+    def url(self, port: int, plain: str = "nats", secure: str = "tls") -> str:
         everywhere = ipaddress.ip_address(self.listen).is_unspecified
         host = self.public_host or (socket.gethostname() if everywhere else self.listen)
-        return f"{'tls' if self.certificate else 'nats'}://{host_port(host, port)}"
+        return f"{secure if self.certificate else plain}://{host_port(host, port)}"
 
     def authority(self) -> str | None:
         return read_authority(self.ca) if self.ca else None

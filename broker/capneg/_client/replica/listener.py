@@ -77,6 +77,7 @@ _MOST_CONCURRENCY: Final = 10_000
 _LONGEST_DRAIN: Final = 3600
 _SECRET_IN_A_STACK: Final = (
     *("agents", "operator.creds", "worker.creds", "archiver.creds"),
+    *("operators", "controller.creds"),
     *("state.json", "stack.json", "redis.conf"),
 )
 
@@ -115,7 +116,7 @@ class Replica:
         self._secrets = secrets = [*secrets, *_secrets_of_stacks(secrets)]
         self._settings = settings
         self._verifier = GrantVerifier(channel, settings.max_silence, secrets)
-        self._board = Switchboard(channel.bus_for_calls(), channel.name)
+        self._board = Switchboard(channel.bus_for_calls(), channel.name, channel.address)
         self._holders: dict[str, _Holder] = {}
         self.allowances: WeakValueDictionary[str, Allowance] = WeakValueDictionary()
         self._after: tuple[int, ...] = ()
