@@ -76,6 +76,8 @@ if TYPE_CHECKING:
         GRANTS,
         INSTANCES,
         LEASES,
+        METRIC_SUBJECT,
+        METRICS,
         NOTICES,
         NOTICES_OF_A_PAIR,
         RECEIPTS,
@@ -149,7 +151,12 @@ if TYPE_CHECKING:
         secrets_in,
         start_json_logs,
     )
-    from capneg_workers.telemetry.snapshot import SNAPSHOT_SUBJECT, MetricsSnapshot, Totals
+    from capneg_workers.telemetry.snapshot import (
+        MOST_NAMES,
+        SILENT_SECONDS,
+        MetricsSnapshot,
+        quantile,
+    )
     from capneg_workers.worker import WorkerSettings, run_worker
 else:
     __getattr__, __dir__ = exports(
@@ -227,6 +234,8 @@ else:
                 "DECISIONS",
                 "DOCUMENTS",
                 "GRANTS",
+                "METRICS",
+                "METRIC_SUBJECT",
                 "NOTICES",
                 "NOTICES_OF_A_PAIR",
                 "RECEIPTS",
@@ -300,7 +309,12 @@ else:
                 "raise_failure",
             ),
             "capneg_workers.store.ttl_cache": ("AsyncTTLCache",),
-            "capneg_workers.telemetry.snapshot": ("MetricsSnapshot", "SNAPSHOT_SUBJECT", "Totals"),
+            "capneg_workers.telemetry.snapshot": (
+                "MOST_NAMES",
+                "MetricsSnapshot",
+                "SILENT_SECONDS",
+                "quantile",
+            ),
             "capneg_workers.worker": ("WorkerSettings", "run_worker"),
         },
     )
@@ -332,9 +346,12 @@ __all__ = [
     "LEASES",
     "LOOK_SECONDS",
     "MAX_STALE_SECONDS",
+    "METRICS",
     "METRICS_PATH",
+    "METRIC_SUBJECT",
     "MISSING",
     "MOST_BYTES",
+    "MOST_NAMES",
     "NOTICES",
     "NOTICES_OF_A_PAIR",
     "NO_RESPONDERS",
@@ -346,7 +363,7 @@ __all__ = [
     "ROSTERS",
     "SEGMENTS",
     "SEGMENT_SUBJECT",
-    "SNAPSHOT_SUBJECT",
+    "SILENT_SECONDS",
     "SPANS",
     "STATUS",
     "STORE_TIMEOUT_SECONDS",
@@ -393,7 +410,6 @@ __all__ = [
     "StreamEntry",
     "StreamReader",
     "TermsReader",
-    "Totals",
     "Waiting",
     "Witness",
     "WorkerSettings",
@@ -427,6 +443,7 @@ __all__ = [
     "position_of",
     "put_timed",
     "raise_failure",
+    "quantile",
     "read_balances",
     "read_instances",
     "read_line",

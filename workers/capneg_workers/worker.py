@@ -46,6 +46,7 @@ from capneg_workers.services.notifier import Notifier
 from capneg_workers.services.quotas import Quotas
 from capneg_workers.services.rate_limits import RateLimiter
 from capneg_workers.services.revalidation import Revalidator
+from capneg_workers.services.snapshots import SnapshotWriter
 from capneg_workers.services.sweeper import Sweeper
 from capneg_workers.store.audit import AuditWriter
 from capneg_workers.store.budgets import Budgets
@@ -69,7 +70,6 @@ from capneg_workers.store.witness import witnessing
 from capneg_workers.telemetry.metrics import Metrics
 from capneg_workers.telemetry.otlp import open_telemetry
 from capneg_workers.telemetry.reporter import Reporter
-from capneg_workers.telemetry.snapshot import publishing_snapshots
 from capneg_workers.telemetry.tracing import Tracing
 
 _GAUGE_SECONDS: Final = 5
@@ -138,6 +138,7 @@ async def run_worker(settings: WorkerSettings, stop: asyncio.Event) -> None:
         await monitor.listen(monitored)
         clock = ClockMonitor(store)
         await clock.start()
+        metrics.observe_clock(lambda: clock.skew)
 
         intake, loops = assemble(
             settings, keyring, buses, monitor, clock, store, redis, metrics, tracing
@@ -151,7 +152,7 @@ async def run_worker(settings: WorkerSettings, stop: asyncio.Event) -> None:
             asyncio.create_task(store.breaker.run(store.ping)),
         ]
         stack.push_async_callback(end, *background)
-        await enter(publishing_snapshots(store.bus, metrics.totals))
+        await enter(SnapshotWriter(store, redis, clock, metrics, web.server_port).running())
         await enter(_serving(buses, intake))
         web.start(Health(buses, store, client.ping, stop.is_set, lambda: clock.is_outvoted))
         _log.info(

@@ -17,7 +17,6 @@ from capneg._readers import read_credentials
 from capneg._tasks import end
 from capneg_ops.admin.control import Control
 from capneg_ops.admin.folder import Folder, FolderState, Ports, new_state
-from capneg_ops.dashboard.traffic import Traffic, follow_workers
 from capneg_ops.stack import servers
 from capneg_ops.stack.children import START_SECONDS, ChildProcess, NatsProcess
 from capneg_ops.stack.disk import has_room
@@ -123,8 +122,8 @@ class Stack:
         opening = open_store(self.operator.store, "capneg-up")
         store = await self._in_process.enter_async_context(opening)
         await ensure_policy(Registry(store), policy)
-        # The dashboard listens before there is a worker, and loads while the workers do.
-        last = [self._serve_dashboard(store, await follow_workers(store))] if dashboard else []
+        # The dashboard loads while the workers do.
+        last = [self._serve_dashboard(store)] if dashboard else []
         await _all_of(
             *(worker.start() for worker in self._workers), self._start_controller(), *last
         )
@@ -207,15 +206,13 @@ class Stack:
                 await self._start_controller()
                 _log.warning("the controller runs again")
 
-    async def _serve_dashboard(self, store: Store, traffic: Traffic) -> None:
+    async def _serve_dashboard(self, store: Store) -> None:
         # Imported only now, so that the children start while the web server loads.
         from capneg._gateway import Listener
         from capneg_ops.dashboard.app import serving_dashboard
 
         listener = Listener((LOOPBACK, self._dashboard_port))
-        serving = serving_dashboard(
-            Control(store, self.operator), traffic, listener, self._dashboard_token
-        )
+        serving = serving_dashboard(Control(store, self.operator), listener, self._dashboard_token)
         await self._in_process.enter_async_context(serving)
         self.dashboard_address = listener.url
 

@@ -89,7 +89,7 @@ class Dispatcher:
         except (InvalidInput, Denied) as error:
             return failure(error)
         except Unavailable as error:
-            self._note_failure(error)
+            self._note_failure(error, incoming.agent)
             return failure(self.disk.explain(error))
         except Exception:  # noqa: BLE001 - the agent still gets an answer
             _log.exception(
@@ -173,14 +173,14 @@ class Dispatcher:
                 self.reporter.invalid(message, attempt, error)
             raise
 
-    def _note_failure(self, error: Unavailable) -> None:
+    def _note_failure(self, error: Unavailable, agent: str) -> None:
         if error.code not in _UNLOGGED and self._warnings.take():
             _log.warning("%s (%r)", error, error.__cause__)
         if isinstance(error, AuditFull):
             self._audit_full_until = time.monotonic() + _AUDIT_FULL_SECONDS
             self.metrics.count_failure("audit_full")
         elif error.code != "awaiting_provider":  # That is an ordinary step of a handshake.
-            self.metrics.count_failure(error.code)
+            self.metrics.count_failure(error.code, agent)
 
     def _retry_cause(self, claimed: str | None) -> str | None:
         """A requester repeats the code that it got, and a full audit has none of its own."""

@@ -133,7 +133,7 @@ class Intake:
         return failure(error) if error else None
 
     async def _shed(self, incoming: IncomingMessage, refusal: Failed) -> None:
-        self._metrics.count_failure(refusal.code)
+        self._metrics.count_failure(refusal.code, incoming.agent)
         await self._replier.shed(incoming, refusal)
 
 

@@ -15,9 +15,9 @@ from capneg_workers.telemetry.metrics import Metrics
 from capneg_workers.telemetry.snapshot import ArchiverFigures
 
 _POLL_SECONDS: Final = 1
-_STALE_SECONDS: Final = 60
+STALE_SECONDS: Final = 60
 _WARNING_SECONDS: Final = 600
-_LOW_SHARE: Final = 0.15
+LOW_SHARE: Final = 0.15
 _LARGEST_RESERVE: Final = 256 << 20
 
 _log = logging.getLogger("capneg.worker")
@@ -47,7 +47,7 @@ class DiskMonitor:
     def status(self) -> ArchiverStatus | None:
         """None unless it is recent and describes a disk."""
         status = self._status
-        return status if status and status.total and self._age() <= _STALE_SECONDS else None
+        return status if status and status.total and self._age() <= STALE_SECONDS else None
 
     def check(self, *, may_use_reserve: bool = False) -> None:
         """Raises NoRoom while no more than the reserve is free, or else than half of it."""
@@ -88,11 +88,11 @@ class DiskMonitor:
             total=disk.total if disk else None,
             reserve=reserve_of(disk) if disk else None,
         )
-        if age > _STALE_SECONDS:
+        if age > STALE_SECONDS:
             self._warn("silent", f"no archiver has reported for {age:.0f} s; run `capneg archiver`")
         elif error:
             self._warn("failing", f"the archiver fails: {error}")
-        if disk and disk.free < _LOW_SHARE * disk.total:
+        if disk and disk.free < LOW_SHARE * disk.total:
             self._warn("low", f"{_describe(disk)}; nothing is granted once it is full")
 
     def _warn(self, topic: str, message: str) -> None:

@@ -33,6 +33,9 @@ CHANGES: Final = "capneg-changes"
 CHANGE_SUBJECT: Final = "capneg-store.v1.change"
 SEGMENTS: Final = "capneg-segments"
 SEGMENT_SUBJECT: Final = "capneg-store.v1.segment"
+METRICS: Final = "capneg-metrics"
+"""The workers' snapshots, for the dashboard."""
+METRIC_SUBJECT: Final = "capneg-store.v1.metrics"
 AGENTS: Final = "capneg-agents"
 INSTANCES: Final = "capneg-instances"
 ACCESS: Final = "capneg-access"
@@ -137,6 +140,7 @@ _STREAMS: Final = (
     ),
     # With no limit, so that it neither loses a change nor refuses one, such as a revocation.
     _stream(CHANGES, [f"{CHANGE_SUBJECT}.>"], 0),
+    _stream(METRICS, [METRIC_SUBJECT], _DAY + 3600, 256).evolve(discard=api.DiscardPolicy.OLD),
     _stream(SEGMENTS, [f"{SEGMENT_SUBJECT}.>"], 0).evolve(deny_delete=False),
 )
 _BUCKETS: Final = (

@@ -36,6 +36,7 @@ from capneg_workers.store.layout import (
     DECISIONS,
     DOCUMENTS,
     GRANTS,
+    METRICS,
     MISSES,
     RECEIPTS,
     REVOCATIONS,
@@ -62,7 +63,7 @@ _PURGED: Final = (DECISIONS, CALLS, CONFIRMATIONS, GRANTS, stream_of(DOCUMENTS))
 _EVER: Final = 0.001
 """The earliest time, as 0 stands for one that is not known."""
 _TAGS: Final = (1 << 13) - 1
-_UNWATCHED: Final = frozenset({stream_of(STATUS), stream_of(RECEIPTS), stream_of(MISSES)})
+_UNWATCHED: Final = frozenset({stream_of(STATUS), stream_of(RECEIPTS), stream_of(MISSES), METRICS})
 """They hold nothing for long, and their loss allows nothing."""
 
 _log = logging.getLogger("capneg.store")
