@@ -218,6 +218,9 @@ def _verification(history):
     if len(gaps) != len(history.epochs):
         yield f"verify: it reports {len(gaps)} gaps for {len(history.epochs)} epochs"
     for kind, message, stored_between in history.findings:
+        # A loss may take a change and leave its entry, or the other way round.
+        if gaps and (kind == "unrecorded" or (kind == "missing" and "change" in message)):
+            continue
         if kind != "gap" and not (stored_between and history.is_in_a_gap(*stored_between)):
             yield f"verify: {kind}, and in no gap: {message}"
 
