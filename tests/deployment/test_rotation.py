@@ -17,7 +17,7 @@ from capneg_schemas.credentials import (
     WorkerCredentials,
 )
 from capneg_schemas.errors import Unavailable
-from capneg_workers import CONFIG, Registry
+from capneg_workers import ACCESS, CONFIG, Registry
 from tests.deployment.servers import HOST, agree, stop
 from tests.deployment.shared_nats import write_accounts
 from tests.support.documents import offering
@@ -107,6 +107,9 @@ async def test_on_ones_own_nats_it_needs_no_controller_and_outlasts_a_restart(si
     site.stack.set_policy(OPEN_POLICY)
     async with site.stack.store() as store:
         await store.jetstream.publish(f"$KV.{CONFIG}.policy", b'{"seq": 2}')
+        own = nats_auth.public_key(before["archiver"].seed)
+        for key in ("account-turn", f"ended.{own}"):
+            await store.jetstream.publish(f"$KV.{ACCESS}.{key}", b'{"seq": 2}')
         (finding,) = rotate(site.stack, "archiver")["suspect"]
         assert finding == "'policy' was damaged, and has its last good value again"
         assert await Registry(store).policy()

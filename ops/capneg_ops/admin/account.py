@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any, Final, NamedTuple
 
 import nats.errors
@@ -20,7 +20,7 @@ from capneg_ops.admin import nats_auth
 from capneg_ops.admin.users import ENDED_SUBJECT, EndedUser, ended_users, note_end
 from capneg_ops.jetstream import update_stream
 from capneg_schemas.credentials import AccountAuthority
-from capneg_schemas.encoding import Stored
+from capneg_schemas.encoding import Stored, encode
 from capneg_schemas.errors import Error, Unavailable
 from capneg_workers import ACCESS, INBOX, Store, StreamReader, stream_of
 
@@ -102,8 +102,12 @@ class Account:
         self._known: dict[str, int] = {}
         """Outlasts the loss of the store and of NATS's accounts together."""
 
-    async def reconcile(self) -> None:
-        """Raises Unavailable unless each server that is in the cluster now has it all."""
+    async def reconcile(self, ending: Iterable[str] = ()) -> None:
+        """Raises Unavailable unless each server that is in the cluster now has it all.
+
+        The users in `ending` are revoked whatever the store says.
+        """
+        self._known |= dict.fromkeys(ending, _NEVER)
         try:
             held = await self._servers.held()
             wanted = await self._wanted(held)
@@ -172,19 +176,24 @@ class Account:
         if not is_taken or not self._is_everywhere([*filter(None, after)], wanted):
             raise Unavailable("a NATS server has not taken the account")
 
+    async def _read_turn(self) -> tuple[bool, int]:
+        """Whether it is taken, and its revision. A damaged entry holds nobody up."""
+        entry = await StreamReader(self._store, stream_of(ACCESS)).latest(f"$KV.{ACCESS}.{_TURN}")
+        return (entry.data == encode(_Turn(is_taken=True)), entry.sequence) if entry else (False, 0)
+
     @contextlib.asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
         """One pushes at a time, or a late push would drop what an earlier one had added."""
         store, seen, since = self._store, -1, 0.0
         while True:
-            turn, revision = await store.load(ACCESS, _TURN, _Turn)
+            is_taken, revision = await self._read_turn()
             if revision != seen:
                 seen, since = revision, time.monotonic()
-            is_free = not (turn and turn.is_taken) or time.monotonic() - since > _TURN_SECONDS
+            is_free = not is_taken or time.monotonic() - since > _TURN_SECONDS
             if is_free and await store.swap(ACCESS, _TURN, _Turn(is_taken=True), revision):
                 break
             await asyncio.sleep(_POLL_SECONDS)
-        _, taken = await store.load(ACCESS, _TURN, _Turn)
+        _, taken = await self._read_turn()
         try:
             async with asyncio.timeout(_TURN_SECONDS):
                 yield

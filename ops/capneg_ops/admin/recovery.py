@@ -163,11 +163,12 @@ async def _end_service(
 ) -> None:
     """It needs no controller, as the folder has the controller's keys."""
     store, access = control.store, control.credentials.store
-    if await end_users(store, dict.fromkeys(old.users_of(service))) or new.nats_account:
+    if new.nats_account:
+        await end_users(store, dict.fromkeys(old.users_of(service)))
         return
     authority = new.authority(access.url, access.ca)
     async with system_connection(authority) as system:
-        await Account(store, system, authority).reconcile()
+        await Account(store, system, authority).reconcile(old.users_of(service))
 
 
 async def _replace_keys(

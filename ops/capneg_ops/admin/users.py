@@ -74,7 +74,11 @@ async def ended_users(store: Store) -> dict[str, EndedUser]:
 
 
 async def note_end(store: Store, user: str, ended: EndedUser) -> None:
-    await store.edit(ACCESS, f"ended.{user}", EndedUser, partial(_merged, ended))
+    try:
+        await store.edit(ACCESS, f"ended.{user}", EndedUser, partial(_merged, ended))
+    except InvalidInput:
+        # A worker can damage an entry, which must not save its own user.
+        await store.put(ACCESS, f"ended.{user}", ended)
 
 
 def _merged(new: EndedUser, held: EndedUser | None) -> EndedUser:
