@@ -25,6 +25,7 @@ from capneg_schemas.errors import Error, InvalidInput, Unavailable
 from capneg_workers import (
     AGENTS,
     CALLS,
+    CHANGES,
     CONFIG,
     CONFIRMATIONS,
     DECISIONS,
@@ -64,7 +65,8 @@ class BackupManifest(Stored, frozen=True):
 
 
 async def back_up(store: Store, issuer: str, file: IO[bytes]) -> BackupManifest:
-    names = sorted(await stream_names(store), key=_turn)
+    # The log of changes comes last, so that it has the entry of all that the others hold.
+    names = sorted(await stream_names(store), key=lambda name: (name == CHANGES, _turn(name)))
     started, snapshots = int(time.time()), []
     with zipfile.ZipFile(file, "w") as archive:
         for name in names:

@@ -22,12 +22,11 @@ from capneg._clock import now_millis
 from capneg_ops.admin.changes import Change, change
 from capneg_ops.admin.operator_credentials import signer_of
 from capneg_ops.admin.orders import Signer, find_operator, send_order, who_am_i
-from capneg_ops.audit.changes import recording
-from capneg_ops.audit.retention import check_policy, kept_for
+from capneg_ops.audit.changes import add_details, recording
 from capneg_schemas.confirmations import visible
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.decision import pin_of
-from capneg_schemas.documents import AgentName, Policy, Tool, convert
+from capneg_schemas.documents import AgentName, Tool, convert
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.operators import ROOT, Operator
 from capneg_schemas.records import (
@@ -48,7 +47,6 @@ from capneg_workers import (
     ROSTERS,
     SWEEPERS,
     Approvals,
-    AuditCapacity,
     Confirmations,
     Ledger,
     Offers,
@@ -140,21 +138,13 @@ class Control:
         visitor._signer = signer if self._signer else None
         return visitor
 
-    async def set_policy(self, policy: Policy) -> tuple[str, Effect]:
-        check_policy(policy, kept_for(await AuditCapacity.of(self.store)))
-        before = await self.ledger.revocations.last_sequence()
-        digest = await self.registry.set_policy(policy)
-        effect = await self._effect(before, waits_for_caches=True)
-        return digest, effect._replace(
-            revoked=[r for r in effect.revoked if r.cause in ("policy", "ancestor")]
-        )
-
     @change("grant.revoke", "responder")
     async def revoke(self, grant_id: str, reason: str, *, block: bool = False) -> Effect:
         check_reason(reason)
         record = await self.ledger.find_grant(check_grant_id(grant_id), (ANY, ANY))
         if record is None:
             raise InvalidInput(f"no live grant has the id {grant_id}", code="not_found")
+        add_details(requester=record.requester, provider=record.provider)
         if block:
             return await self.hold(record.requester, record.provider, reason)
         before = await self.ledger.revocations.last_sequence()
@@ -222,7 +212,9 @@ class Control:
             by = f"{through} run by {_local_user()}" if through else _local_user()
         else:
             by = " through ".join(filter(None, (self.operator.name, self.operator.through)))
-        return await self.confirmations.answer(request_id, confirms=confirms, by=by)
+        step = await self.confirmations.answer(request_id, confirms=confirms, by=by)
+        add_details(holder=step.holder, provider=step.provider, tool=step.tool)
+        return step
 
     @change("budgets.resume", "admin")
     async def resume_budgets(self) -> bool:

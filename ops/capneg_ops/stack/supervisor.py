@@ -17,6 +17,7 @@ from capneg._readers import read_credentials
 from capneg._tasks import end
 from capneg_ops.admin.control import Control
 from capneg_ops.admin.folder import Folder, FolderState, Ports, new_state
+from capneg_ops.admin.policy import seed_policy
 from capneg_ops.stack import servers
 from capneg_ops.stack.children import START_SECONDS, ChildProcess, NatsProcess
 from capneg_ops.stack.disk import has_room
@@ -37,9 +38,7 @@ from capneg_workers import (
     JWKS_PATH,
     METRICS_PATH,
     UP_SERVER_NAME,
-    Registry,
     Store,
-    ensure_policy,
     open_store,
 )
 
@@ -121,7 +120,7 @@ class Stack:
         await self._syncing.enter_async_context(self._syncer.serving(self.operator.store))
         opening = open_store(self.operator.store, "capneg-up")
         store = await self._in_process.enter_async_context(opening)
-        await ensure_policy(Registry(store), policy)
+        await seed_policy(Control(store, self.operator), policy)
         # The dashboard loads while the workers do.
         last = [self._serve_dashboard(store)] if dashboard else []
         await _all_of(
