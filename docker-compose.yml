@@ -37,6 +37,7 @@ services:
       # Only these containers are on Compose's network, and NATS's port is published on loopback.
       - --private-network
       - --redis-url=redis://redis:6379
+      - --resolver-dir=/var/lib/nats/accounts
       - --agent-url=nats://127.0.0.1:${CAPNEG_NATS_PORT:-4222}
     volumes:
       - keys:/secrets/keys

@@ -203,24 +203,6 @@ class Folder:
             raise InvalidInput(problem, source=str(self.state))
         return None
 
-    def is_current(self, state: FolderState, nats_url: str, redis_url: str, ca: str | None) -> bool:
-        """Whether `write` would change nothing."""
-        try:
-            worker = read_credentials(self.worker_credentials, WorkerCredentials)
-            operator = read_credentials(self.operator_credentials, OperatorCredentials)
-        except InvalidInput:
-            return False
-        return (
-            self.read_state() == state
-            and (worker.bus.url, worker.redis_url, worker.bus.ca) == (nats_url, redis_url, ca)
-            and (worker.signing_key, worker.later_keys) == (state.signing_key, state.later_keys)
-            and (operator.account, operator.agent_url) == (state.account, state.agent_url)
-            and self.archiver_credentials.exists()
-            and self.controller_credentials.exists()
-            and self.jwks.exists()
-            and self.nats_accounts.exists()
-        )
-
     def write(self, state: FolderState, nats_url: str, redis_url: str, ca: str | None) -> None:
         """The same arguments give the same files."""
 

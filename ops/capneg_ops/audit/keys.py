@@ -97,7 +97,9 @@ def seal_of(operator: OperatorCredentials) -> PrivateKey:
 
 
 def archiver_seal_of(operator: OperatorCredentials) -> PrivateKey:
-    return PrivateKey(to_base64(seal_of(operator).derive_secret("archiver")))
+    return PrivateKey(
+        to_base64(seal_of(operator).derive_secret(f"archiver{operator.archiver_salt}"))
+    )
 
 
 def keys_of(operator: OperatorCredentials) -> AuditKeys:

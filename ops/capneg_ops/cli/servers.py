@@ -54,6 +54,8 @@ def _setup_flags(command: ArgumentParser) -> None:
     command.add_argument("--agent-url", metavar="URL", help=elsewhere)
     joined = "the public key of capneg's account, on a NATS that has its own operator"
     command.add_argument("--nats-account", metavar="KEY", help=joined)
+    kept = "where each NATS server keeps its accounts; default: nats-accounts, where it runs"
+    command.add_argument("--resolver-dir", metavar="PATH", help=kept)
     apart = "also give each service its secrets, in a subfolder; this makes Redis's password"
     command.add_argument("--secrets", metavar="FOLDER", type=Path, help=apart)
 
@@ -80,9 +82,7 @@ def run_setup(arguments: Namespace) -> Exit:
             check_service_secrets(arguments.secrets, state, folder)
             redis_url = with_password(redis_url, state.redis_password)
         is_new = not folder.state.exists()
-        # Writing makes new NATS users, which a restart with the same settings does not need.
-        if not folder.is_current(state, arguments.nats_url, redis_url, ca):
-            folder.write(state, arguments.nats_url, redis_url, ca)
+        folder.write(state, arguments.nats_url, redis_url, ca)
         if arguments.secrets:
             write_service_secrets(arguments.secrets, state, folder)
     print(f"{'wrote the keys to' if is_new else 'kept the keys in'} {folder.path}")
@@ -90,7 +90,7 @@ def run_setup(arguments: Namespace) -> Exit:
         print(f"each service's secrets are under {arguments.secrets}")
         return Exit.SUCCESS
     if state.nats_account:
-        key = nats_auth.public_key(state.nats_account_key)
+        key = nats_auth.public_key(state.user_signer)
         print(f"next: add the signing key {key} to the account, with JetStream on")
     else:
         print(f"next: include {folder.nats_accounts} in NATS's configuration, with JetStream on")
@@ -124,6 +124,7 @@ def _state(folder: Folder, arguments: Namespace) -> FolderState:
         state,
         nats_account=arguments.nats_account or state.nats_account,
         agent_url=arguments.agent_url or state.agent_url,
+        resolver_dir=arguments.resolver_dir or state.resolver_dir,
     )
 
 

@@ -43,6 +43,7 @@ from capneg_workers import (
 )
 
 _WATCH_SECONDS: Final = 0.1
+_ROTATION_SECONDS: Final = 0.5
 _DISK_SECONDS: Final = 1.0
 _SILENCES_OF_A_HANG: Final = 15
 """Unanswered questions in a row. A count, since a clock also runs while the machine sleeps."""
@@ -63,10 +64,17 @@ class Stack:
     def __init__(
         self, folder: Folder, workers: int, exposure: Exposure, archiving: Archiving
     ) -> None:
+        self._arguments = folder, workers, exposure, archiving
+        self._set_up(*self._arguments)
+
+    def _set_up(
+        self, folder: Folder, workers: int, exposure: Exposure, archiving: Archiving
+    ) -> None:
         nats_program, redis_program = servers.find_programs()
         state, ports = _state_for(folder, workers)
         state = replace(state, archive=archiving.location or state.archive)
         self.folder = folder
+        self._salts = state.salts
         self.archive = state.archive or str(folder.archive)
         self.nats_url = exposure.url(ports.nats)
         self.redis_url = f"redis://:{state.redis_password}@{LOOPBACK}:{ports.redis}/0"
@@ -131,9 +139,27 @@ class Stack:
         self._publish()
 
     async def supervise(self) -> None:
-        children = self._nats, self._redis, *self._workers, *self._archivers
-        watchers = self._watch_disk(), self._keep_controller_alive()
-        await asyncio.gather(*watchers, *map(self._keep_alive, children))
+        while True:
+            children = self._nats, self._redis, *self._workers, *self._archivers
+            watchers = self._watch_disk(), self._keep_controller_alive(), self._until_rotated()
+            tasks = list(map(asyncio.create_task, (*watchers, *map(self._keep_alive, children))))
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                done.pop().result()
+            finally:
+                await end(*tasks)
+            _log.warning("credentials were replaced, so the stack restarts")
+            has_dashboard = self.dashboard_address is not None
+            await self.stop()
+            self._set_up(*self._arguments)
+            await self.start(None, dashboard=has_dashboard)
+
+    async def _until_rotated(self) -> None:
+        while True:
+            await asyncio.sleep(_ROTATION_SECONDS)
+            with contextlib.suppress(InvalidInput, OSError):
+                if self.folder.keys().salts != self._salts:
+                    return
 
     async def stop(self) -> None:
         self.folder.running.unlink(missing_ok=True)

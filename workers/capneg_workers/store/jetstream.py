@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Final, TypeVar
 
@@ -22,6 +23,7 @@ from capneg._nats import Bus
 from capneg_schemas.credentials import BusAccess
 from capneg_schemas.encoding import Stored, decode_stored, encode
 from capneg_schemas.errors import Error, Unavailable
+from capneg_schemas.signing import from_base64
 from capneg_workers.constants import INBOX
 from capneg_workers.store.breaker import CircuitBreaker
 from capneg_workers.store.layout import (
@@ -30,6 +32,7 @@ from capneg_workers.store.layout import (
     APPROVALS,
     CONFIG,
     DECISIONS,
+    INSTANCES,
     LEASES,
     PROBES,
     REVOCATIONS,
@@ -80,11 +83,20 @@ async def _ask_up(bus: Bus, request: bytes, seconds: float) -> str | None:
     return None
 
 
+def _inbox_of(access: BusAccess) -> str:
+    """A service hears only its own replies, so it cannot answer in JetStream's name to others."""
+    with contextlib.suppress(ValueError, LookupError):
+        first = json.loads(from_base64(access.jwt.split(".")[1]))["nats"]["sub"]["allow"][0]
+        return str(first).removesuffix(".>") if first.startswith(INBOX) else INBOX
+    return INBOX
+
+
 @contextlib.asynccontextmanager
 async def _connected(access: BusAccess, name: str) -> AsyncIterator[Bus]:
     bus = RelayedBus(access.relayed) if access.relayed else Bus()
     try:
-        await bus.open(access, name=name, inbox=bus.inbox if isinstance(bus, RelayedBus) else INBOX)
+        inbox = bus.inbox if isinstance(bus, RelayedBus) else _inbox_of(access)
+        await bus.open(access, name=name, inbox=inbox)
         yield bus
     finally:
         await bus.shut()
@@ -155,6 +167,12 @@ class Store:
 
     async def explain(self, error: Unavailable) -> Unavailable:
         """The same failure, with the disk named if that is its cause. NATS does not say so."""
+        if "$js.api.stream.create." in str(self.bus.last_error).lower():
+            problem = (
+                "a stream is missing, and only an operator may make it: start the controller, "
+                "or run `capneg store status` with root's credentials"
+            )
+            return Unavailable(problem, code=error.code)
         trouble = await self.diagnose() if error.code == "store_unavailable" else None
         if trouble and trouble not in str(error):
             return Unavailable(f"{trouble} ({error})", code=error.code)
@@ -217,14 +235,26 @@ class Store:
     async def put(self, bucket: str, key: str, value: Stored) -> None:
         data = self._encode(key, value)
         for _ in range(_MOST_PUTS):
-            with self.reaching(), contextlib.suppress(KeyNotFoundError):
-                if await self._is_kept(bucket, key, await self._buckets[bucket].put(key, data)):
+            with self.reaching(), contextlib.suppress(KeyNotFoundError, KeyWrongLastSequenceError):
+                if await self._is_kept(bucket, key, await self._overwrite(bucket, key, data)):
                     break
         else:
             raise Unavailable(
                 f"JetStream does not keep {key} in {bucket}", code="store_unavailable"
             )
         await self._sync_bucket(bucket)
+
+    async def _overwrite(self, bucket: str, key: str, data: bytes) -> int:
+        """A worker can have a stored message delivered to its bucket again. One that names the
+        revision before it is then refused, so an earlier policy cannot be put back."""
+        values = self._buckets[bucket]
+        if bucket not in (ACCESS, AGENTS, CONFIG, INSTANCES):
+            return await values.put(key, data)
+        try:
+            revision = (await values.get(key)).revision
+        except KeyNotFoundError as missing:
+            revision = missing.entry.revision if missing.entry else 0
+        return await values.update(key, data, revision)
 
     async def swap(self, bucket: str, key: str, value: Stored, revision: int) -> bool:
         """Store the value if the key is at that revision, which is 0 for none. It does not sync."""

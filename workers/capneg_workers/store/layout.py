@@ -59,6 +59,12 @@ STATUS: Final = "capneg-status"
 ARCHIVER: Final = "archiver"
 """The key of the archiver's status in that bucket."""
 
+WORKERS_BUCKETS: Final = (
+    *(APPROVALS, ARGUMENTS, BUDGETS, DOCUMENTS, LEASES, MISSES),
+    *(OWNERS, PROBES, RECEIPTS, ROSTERS, STATUS, WORK),
+)
+"""Those that NATS lets a worker write."""
+
 SPANS: Final = (1200, 7200, 2 * 86400, LONGEST_LIFE)
 """In seconds. A grant is filed under the shortest that its lifetime fits in."""
 AGE_MARGIN: Final = 120

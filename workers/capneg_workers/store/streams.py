@@ -292,7 +292,8 @@ async def put_timed(store: Store, bucket: str, key: str, value: Stored) -> float
 
 
 async def latest_values(store: Store, bucket: str, kind: type[_Value]) -> dict[str, _Value]:
-    entries = StreamReader(store, stream_of(bucket)).read(">")
+    # Not `>`: a worker can have another bucket's entry delivered into this one's stream.
+    entries = StreamReader(store, stream_of(bucket)).read(f"$KV.{bucket}.>")
     latest = {entry.subject.rpartition(".")[2]: entry.data async for entry in entries}
     return {key: decode_stored(data, kind, key) for key, data in latest.items() if data}
 
