@@ -304,12 +304,16 @@ class StandingOffer(Struct, frozen=True):
 
 
 class Roster(Stored, frozen=True):
-    """A provider's replicas. `offered` has their descriptors' digests, and outlasts them all."""
+    """A provider's replicas. `offered` has their descriptors' digests, and outlasts them all.
+
+    `silent` names those that have stopped sending heartbeats. It is only for operators to read.
+    """
 
     replicas: dict[str, Advertisement] = {}
     offered: tuple[str, ...] = ()
     offered_before: tuple[str, ...] = ()
     standing: StandingOffer | None = None
+    silent: tuple[str, ...] = ()
 
     def standing_at(self, millis: int) -> StandingOffer | None:
         """The standing offer, unless it has lapsed."""

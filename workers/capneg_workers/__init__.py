@@ -49,7 +49,7 @@ if TYPE_CHECKING:
         names_a_grant,
         revocations_of,
     )
-    from capneg_workers.store.history import History, read_records, read_reports
+    from capneg_workers.store.history import History, as_report, read_records, read_reports
     from capneg_workers.store.instances import instance_key, read_instances
     from capneg_workers.store.jetstream import (
         STORE_TIMEOUT_SECONDS,
@@ -127,6 +127,7 @@ if TYPE_CHECKING:
         no_controller,
         raise_failure,
     )
+    from capneg_workers.store.reports import reports_of
     from capneg_workers.store.streams import (
         StreamEntry,
         StreamReader,
@@ -208,7 +209,12 @@ else:
                 "names_a_grant",
                 "revocations_of",
             ),
-            "capneg_workers.store.history": ("History", "read_records", "read_reports"),
+            "capneg_workers.store.history": (
+                "History",
+                "as_report",
+                "read_records",
+                "read_reports",
+            ),
             "capneg_workers.store.jetstream": (
                 "STORE_TIMEOUT_SECONDS",
                 "SWEEPERS",
@@ -279,6 +285,7 @@ else:
             ),
             "capneg_workers.store.redis": ("check_redis_url",),
             "capneg_workers.store.registry": ("Registry", "ensure_policy"),
+            "capneg_workers.store.reports": ("reports_of",),
             "capneg_workers.store.streams": (
                 "StreamEntry",
                 "StreamReader",
@@ -419,6 +426,7 @@ __all__ = [
     "as_confirmation",
     "as_it_was",
     "as_judged",
+    "as_report",
     "as_revocation",
     "begin_epoch",
     "by_partition",
@@ -445,8 +453,8 @@ __all__ = [
     "place_of",
     "position_of",
     "put_timed",
-    "raise_failure",
     "quantile",
+    "raise_failure",
     "read_balances",
     "read_instances",
     "read_line",
@@ -454,6 +462,7 @@ __all__ = [
     "read_reports",
     "redact",
     "remaking_key",
+    "reports_of",
     "resume_budgets",
     "revocations_of",
     "run_worker",

@@ -35,6 +35,7 @@ from capneg_workers.server.dispatch import Dispatcher
 from capneg_workers.server.http import PROBE_INBOX, Health, WebServer
 from capneg_workers.server.intake import KINDS_BY_LANE, Intake
 from capneg_workers.server.replies import Replier
+from capneg_workers.services.absence import AbsenceMonitor
 from capneg_workers.services.clock import ClockMonitor
 from capneg_workers.services.confirmations import ConfirmationMonitor
 from capneg_workers.services.context import ContextLoader
@@ -149,6 +150,7 @@ async def run_worker(settings: WorkerSettings, stop: asyncio.Event) -> None:
             asyncio.create_task(_gauge_audit(store, metrics)),
             asyncio.create_task(redis.watch(credentials.redis_url)),
             asyncio.create_task(clock.run()),
+            asyncio.create_task(AbsenceMonitor(store, monitor).run()),
             asyncio.create_task(store.breaker.run(store.ping)),
         ]
         stack.push_async_callback(end, *background)

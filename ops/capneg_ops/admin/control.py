@@ -315,14 +315,16 @@ def _agent_row(enrolment: Enrolment, roster: Roster, holds: Holds) -> dict[str, 
     own = [hold for hold in holds.holds if hold.agent == enrolment.name]
     suspension = next((hold for hold in own if hold.provider is None), None)
     standing = None if suspension else roster.standing
+    replicas = len(roster.replicas) - len(roster.silent)
+    presence = "absent" if roster.offered and not replicas else "active"
     return {
         "name": enrolment.name,
-        "state": "removed" if enrolment.removed_at else "suspended" if suspension else "active",
+        "state": "removed" if enrolment.removed_at else "suspended" if suspension else presence,
         "reason": suspension.reason if suspension else None,
         "labels": enrolment.labels,
         "public_key": enrolment.public_key,
         "enrolled_at": enrolment.enrolled_at,
-        "replicas": 0 if enrolment.removed_at else len(roster.replicas),
+        "replicas": 0 if enrolment.removed_at else replicas,
         "standing_until": standing.since // 1000 + standing.seconds if standing else None,
         "blocked_from": [hold.provider for hold in own if hold.provider],
     }

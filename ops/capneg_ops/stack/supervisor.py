@@ -237,7 +237,9 @@ class Stack:
         from capneg_ops.dashboard.app import serving_dashboard
 
         listener = Listener((LOOPBACK, self._dashboard_port))
-        serving = serving_dashboard(Control(store, self.operator), listener, self._dashboard_token)
+        serving = serving_dashboard(
+            Control(store, self.operator), listener, self._dashboard_token, self.folder.path
+        )
         await self._in_process.enter_async_context(serving)
         self.dashboard_address = listener.url
 

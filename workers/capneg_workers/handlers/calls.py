@@ -22,9 +22,9 @@ from capneg_workers.services.quotas import Quotas
 from capneg_workers.store.accounts import Account, Refund, archived_size
 from capneg_workers.store.history import as_report
 from capneg_workers.store.jetstream import Store
-from capneg_workers.store.layout import CALL_SUBJECT
 from capneg_workers.store.logs import Log
 from capneg_workers.store.registry import Member
+from capneg_workers.store.reports import subject_of_report
 from capneg_workers.telemetry.metrics import Metrics
 
 
@@ -50,7 +50,7 @@ class CallHandler:
             if not calls:
                 sizes = {(counts := Account(message.agent, "lost_calls")): len(data)}
                 refunds.append(await self.quotas.charge(counts, len(data)))
-            ack = await self.store.append(f"{CALL_SUBJECT}.{message.agent}", data, once)
+            ack = await self.store.append(subject_of_report(kept), data, once)
             if not ack.duplicate:
                 refunds.clear()
                 self.metrics.count_calls(kept)

@@ -146,7 +146,7 @@ class Log:
         if segment is None:
             return None
         present = (await self._archive.index(segment)).subjects
-        wanted = {each for each in present if any(fnmatchcase(each, s) for s in subjects)}
+        wanted = {each for each in present if any(_is_on(each, s) for s in subjects)}
         start = max(after + 1, segment.first)
         window = range(start, segment.last + 1)[:_ARCHIVED_IN_A_PAGE]
         entries = [e async for e in self._archive.read(self.name, window)] if wanted else []
@@ -157,6 +157,11 @@ class Log:
     def placed(self, entry: StreamEntry) -> StreamEntry:
         """An entry of the stream itself, with its position."""
         return entry._replace(sequence=self.origin + entry.sequence) if self.origin else entry
+
+
+def _is_on(subject: str, pattern: str) -> bool:
+    """As in NATS, `*` stands for one token."""
+    return subject.count(".") == pattern.count(".") and fnmatchcase(subject, pattern)
 
 
 def _cut(page: Page, count: int) -> Page:
