@@ -112,7 +112,7 @@ def _steps(folder: Folder, service: Service, done: Rotated) -> Iterator[str]:
         yield f"NATS admits the old credentials until you run: {' && '.join(commands)}"
     elif not new.ports and (service == "controller" or not old.is_strict):
         yield (
-            "a thief of the old keys can get back in until you give each NATS server "
+            "a thief of the old credentials is not shut out until you give each NATS server "
             f"{folder.nats_accounts}, stop them all, and start them again"
         )
     if not new.ports:
