@@ -118,7 +118,7 @@ async def test_an_agent_among_a_thousand_is_one_click_from_its_own_grants(page, 
     await page.go_back()
     row = page.locator("#list tr", has=page.get_by_role("link", name="agent-1", exact=True))
     await row.get_by_role("link", name="negotiations").click()
-    await expect(column(page, "who").first).to_have_text("agent-1 → tools")
+    await expect(column(page, "who")).to_have_text(["agent-1 → tools"] * 22)
     await page.locator("#search").fill("lead")
     await expect(column(page, "who")).to_have_text(["lead → reviewer"])
 

@@ -118,12 +118,13 @@ class _LiveGrants:
         """Returns whether it read them all."""
         room = MOST_GRANTS
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_READING_SECONDS):
+            async with asyncio.timeout(_READING_SECONDS) as limit:
                 for where in self._where:
                     reading = self._ledger.live_grants(*where, after=after)
                     async with contextlib.aclosing(reading) as records:
                         async for sequence, record in records:
-                            if not room:
+                            # Python 3.11 drops a cancellation that comes together with a reply.
+                            if not room or limit.expired():
                                 return False
                             if self._holds(record):
                                 self.grants[record.id], room = _grant(sequence, record), room - 1

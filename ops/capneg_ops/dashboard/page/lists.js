@@ -9,6 +9,7 @@ import { revokeButton } from "./revoke.js";
 
 // The server reads a bounded stretch of the audit for each call.
 const STRETCHES = 5;
+const ENOUGH_ROWS = 50;
 
 const ID = /^[0-9a-f]{32}$/;
 const BEFORE_INSTANCE = /~(?=[0-9a-f]{20}$)/;
@@ -29,19 +30,19 @@ const timeCell = (time, now) => el("td.time", { title: moment(time) }, recent(ti
 const timedTable = (headings, { rows, now }, row) =>
   table(rows.some((each) => day(each.time) !== day(now)) ? "rows.dated" : "rows", headings, rows.map(row));
 
-/** The first page of a log that has a row, with the counts of all that were read on the way. */
-async function firstFound(path, parameters, before) {
-  let page = { older: before, read: 0, lost: 0 };
+/** A page of a log, from as many stretches as it takes. */
+async function pageOfLog(path, parameters, before) {
+  let page = { older: before, rows: [], lost: 0 };
   for (let turn = 0; turn < STRETCHES; turn++) {
     const next = await get(path, { ...parameters, before: page.older });
-    page = { ...next, read: page.read + next.read, lost: page.lost + (next.lost ?? 0) };
-    if (page.rows.length || page.older === null) break;
+    page = { ...next, rows: [...page.rows, ...next.rows], lost: page.lost + (next.lost ?? 0) };
+    if (page.rows.length >= ENOUGH_ROWS || page.older === null) break;
   }
   return page;
 }
 
 async function negotiations({ q, outcome }, before) {
-  const page = await firstFound("negotiations", { q, outcome }, before);
+  const page = await pageOfLog("negotiations", { q, outcome }, before);
   const { rows, total, older, now } = page;
   const headings = [["Time", "time"], ["Requester → provider", "who"], ["Outcome", "state"]];
   headings.push(["Agreed, or why not", "what"], ["Id", "id"]);
@@ -62,7 +63,7 @@ async function negotiations({ q, outcome }, before) {
 }
 
 async function denials({ q }, before) {
-  const page = await firstFound("denials", { q }, before);
+  const page = await pageOfLog("denials", { q }, before);
   const { rows, older, lost, now } = page;
   const headings = [["Time", "time"], ["Caller → provider", "who"], ["Verdict", "state"]];
   headings.push(["Why, and what was called", "what"], ["Grant", "id"]);
