@@ -19,7 +19,6 @@ from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import BrokerKey, BrokerKeys, Epochs
 from capneg_schemas.signing import PrivateKey
 from capneg_workers import (
-    CHANGES,
     CONFIG,
     DECISIONS,
     REVOCATIONS,
@@ -315,7 +314,7 @@ async def test_records_that_aged_out_are_not_missed(stack, planner, coder):
 async def test_a_lone_server_keeps_one_replica(stack, tmp_path):
     def status():
         streams = json.loads(stack.command("store", "status", "--json").stdout)
-        return [each for each in streams if each["stream"] != CHANGES]  # It has the refusals.
+        return {each["stream"]: each["replicas"] for each in streams}
 
     before, backup = status(), tmp_path / "backup.zip"
     assert "need a cluster" in stack.command("store", "replicas", 3, code=2).stderr

@@ -246,7 +246,7 @@ async def test_denied_calls_are_found_among_many_and_lead_to_their_grant(page, s
 async def test_a_killed_provider_is_absent_though_nobody_negotiates(page, stack, tmp_path):
     def listed():
         (row,) = json.loads(stack.command("agents", "--json").stdout)
-        return row["state"], row["replicas"]
+        return "absent" if row["absent"] else row["state"], row["replicas"]
 
     (name,) = await stack.enrol("coder")
     (offer := tmp_path / "offer.json").write_text(json.dumps({"agent": name, "ttl": 3}))

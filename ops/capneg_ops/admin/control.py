@@ -149,10 +149,7 @@ class Control:
             return await self.hold(record.requester, record.provider, reason)
         before = await self.ledger.revocations.last_sequence()
         await self.ledger.revoke([record], "operator", reason)
-        return _for_provider(await self._effect(before, waits_for_caches=False), record.provider)
-
-    async def revoke_grant(self, record: DecisionRecord, reason: str) -> Effect:
-        return await self.revoke(record.id, reason)
+        return _for_provider(await self.effect(before, waits_for_caches=False), record.provider)
 
     @change("agent.hold", "responder")
     async def hold(self, agent: AgentName, provider: AgentName | None, reason: str) -> Effect:
@@ -168,7 +165,7 @@ class Control:
         for pair in [(agent, provider)] if provider else [(agent, ANY), (ANY, agent)]:
             records: list[DecisionRecord] = [r async for _, r in self.ledger.live_grants(*pair)]
             await self.ledger.revoke(records, "operator", reason)
-        effect = await self._effect(before, waits_for_caches=True)
+        effect = await self.effect(before, waits_for_caches=True)
         return _for_provider(effect, provider) if provider else effect
 
     @change("agent.lift", "responder")
@@ -238,7 +235,7 @@ class Control:
             for digest in sorted(engine.definitions_in(new[tool]))
         ]
 
-    async def _effect(self, before: int, *, waits_for_caches: bool, bucket: str = CONFIG) -> Effect:
+    async def effect(self, before: int, *, waits_for_caches: bool, bucket: str = CONFIG) -> Effect:
         """Wait for the workers to follow a change up, and list the revocations after `before`."""
         is_settled = True
         if waits_for_caches:
@@ -311,15 +308,20 @@ async def list_agents(control: Control) -> list[dict[str, Any]]:
     ]
 
 
+def shown_state(agent: dict[str, Any]) -> str:
+    """For people, who would take "active" to mean that a provider is there."""
+    return "absent" if agent["absent"] and agent["state"] == "active" else str(agent["state"])
+
+
 def _agent_row(enrolment: Enrolment, roster: Roster, holds: Holds) -> dict[str, Any]:
     own = [hold for hold in holds.holds if hold.agent == enrolment.name]
     suspension = next((hold for hold in own if hold.provider is None), None)
     standing = None if suspension else roster.standing
     replicas = len(roster.replicas) - len(roster.silent)
-    presence = "absent" if roster.offered and not replicas else "active"
     return {
         "name": enrolment.name,
-        "state": "removed" if enrolment.removed_at else "suspended" if suspension else presence,
+        "state": "removed" if enrolment.removed_at else "suspended" if suspension else "active",
+        "absent": bool(roster.offered and not replicas),
         "reason": suspension.reason if suspension else None,
         "labels": enrolment.labels,
         "public_key": enrolment.public_key,

@@ -152,7 +152,7 @@ async def label_agent(
 
     before = await control.ledger.revocations.last_sequence()
     stored = await edit_enrolment(control, agent, relabelled)
-    effect = await control._effect(before, waits_for_caches=True, bucket=AGENTS)
+    effect = await control.effect(before, waits_for_caches=True, bucket=AGENTS)
     revoked = [each for each in effect.revoked if each.cause in ("policy", "offer", "ancestor")]
     return stored.labels, effect._replace(revoked=revoked)
 

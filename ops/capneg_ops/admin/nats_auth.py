@@ -64,7 +64,7 @@ _WITNESSING: Final = [
     "capneg-store.>",
 ]
 """Nothing here makes or changes a stream, which could republish any message on any subject."""
-_AMONG_SERVICES: Final = [f"{INBOX}.{topic}.>" for topic in ("clocks", "vouch", "figures")]
+_AMONG_SERVICES: Final = [f"{INBOX}.{topic}.>" for topic in ("clocks", "vouch")]
 """A service's own inbox comes before these, where `open_store` looks for it."""
 _NOT_FOR_SERVICES: Final = [
     f"{CHANGE_SUBJECT}.>",

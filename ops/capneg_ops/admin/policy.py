@@ -28,7 +28,7 @@ async def set_policy(
         digest = await control.registry.set_policy(policy)
     else:
         digest = await _swap(control.store, policy, if_digest)
-    effect = await control._effect(before, waits_for_caches=True)
+    effect = await control.effect(before, waits_for_caches=True)
     return digest, effect._replace(
         revoked=[r for r in effect.revoked if r.cause in ("policy", "ancestor")]
     )

@@ -57,13 +57,13 @@ def add_commands(add: AddCommand) -> None:
 
 
 def run_agents(arguments: Namespace) -> Exit:
-    from capneg_ops.admin.control import list_agents
+    from capneg_ops.admin.control import list_agents, shown_state
 
     entries = operate(arguments, list_agents)
     rows = [
         [
             entry["name"],
-            entry["state"],
+            shown_state(entry),
             _replicas(entry),
             str(entry["instances"]),
             _show_labels(entry["labels"]),

@@ -10,7 +10,7 @@ from typing import Any, Final, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
-from capneg_ops.admin.control import Control, list_agents
+from capneg_ops.admin.control import Control, list_agents, shown_state
 from capneg_ops.dashboard.negotiations import before_newest, kind_of, shortened, terms_of
 from capneg_ops.dashboard.search import Search
 from capneg_schemas.confirmations import show_call, show_holders, visible
@@ -278,7 +278,9 @@ class AgentList:
         async with self._lock:
             revisions = [await log.last_sequence() for log in self._logs]
             if revisions != self._revisions:
-                self._agents, self._revisions = await list_agents(self._control), revisions
+                agents = await list_agents(self._control)
+                self._agents = [each | {"state": shown_state(each)} for each in agents]
+                self._revisions = revisions
             if (last := await self._joins.last_sequence()) != self._last_join:
                 instances = await read_instances(self._control.store, live=True)
                 self._instances = sorted(instances, key=lambda each: -each.joined_at)
