@@ -22,6 +22,9 @@ x-often: &often
 x-after-setup: &after-setup
   setup: {condition: service_completed_successfully}
 
+x-after-controller: &after-controller
+  controller: {condition: service_healthy}
+
 services:
   # Makes the secrets once, and gives each service its own at every start.
   setup:
@@ -37,6 +40,7 @@ services:
       # Only these containers are on Compose's network, and NATS's port is published on loopback.
       - --private-network
       - --redis-url=redis://redis:6379
+      - --resolver-dir=/var/lib/nats/accounts
       - --agent-url=nats://127.0.0.1:${CAPNEG_NATS_PORT:-4222}
     volumes:
       - keys:/secrets/keys
@@ -44,6 +48,7 @@ services:
       - redis-secrets:/secrets/redis
       - worker-secrets:/secrets/worker
       - archiver-secrets:/secrets/archiver
+      - controller-secrets:/secrets/controller
       - dashboard-secrets:/secrets/dashboard
       - grafana-secrets:/secrets/grafana
       # Mounted so that the new volume takes its owner from our image, and NATS needs no root.
@@ -51,7 +56,7 @@ services:
 
   nats:
     <<: *service
-    image: nats:2.12.15-alpine
+    image: nats:2.15.3-alpine
     user: "10001:10001"
     command: >-
       sh /etc/nats/watchdog.sh http://127.0.0.1:8222/healthz
@@ -70,7 +75,7 @@ services:
   # It has no data volume, and may evict anything: all that it holds can be rebuilt.
   redis:
     <<: *service
-    image: redis:7.4.7-alpine
+    image: redis:8.12.0-alpine
     user: "10001:10001"
     command: >-
       redis-server /secrets/redis/redis.conf --bind 0.0.0.0 --port 6379
@@ -83,6 +88,32 @@ services:
         - CMD-SHELL
         - REDISCLI_AUTH=$$(cat /secrets/redis/password) redis-cli -p 6379 ping | grep -qx PONG
 
+  # It makes the streams and stores the first policy, which no other service may.
+  controller:
+    <<: *capneg
+    command:
+      - controller
+      - --listen=0.0.0.0:8081
+      - --public-url=http://127.0.0.1:${CAPNEG_JOIN_PORT:-8081}
+      # Its port is published on loopback alone. To publish it further, put TLS in front.
+      - --behind-tls
+    read_only: true
+    environment:
+      CAPNEG_CREDS: /secrets/controller/controller.creds
+      CAPNEG_POLICY: /etc/capneg/policy
+    depends_on:
+      nats: {condition: service_healthy}
+    ports: ["127.0.0.1:${CAPNEG_JOIN_PORT:-8081}:8081"]
+    volumes:
+      - controller-secrets:/secrets/controller:ro
+      - type: bind
+        source: ${CAPNEG_POLICY_FILE:-./ops/capneg_ops/starter/policy.yaml}
+        target: /etc/capneg/policy
+        read_only: true
+    healthcheck:
+      <<: *often
+      test: [CMD, python, -IS, /usr/local/lib/probe.py, "127.0.0.1:8081", /readyz]
+
   worker:
     <<: *capneg
     command: [worker]
@@ -91,41 +122,36 @@ services:
       replicas: ${CAPNEG_WORKERS:-2}
     environment:
       CAPNEG_CREDS: /secrets/worker/worker.creds
-      CAPNEG_POLICY: /etc/capneg/policy
       CAPNEG_HTTP: 0.0.0.0:9464
       OTEL_EXPORTER_OTLP_ENDPOINT: http://collector:4318
     depends_on:
-      nats: {condition: service_healthy}
+      <<: *after-controller
       redis: {condition: service_healthy}
       # It notices a data volume that was put back.
       archiver: {condition: service_started}
-    volumes:
-      - worker-secrets:/secrets/worker:ro
-      - type: bind
-        source: ${CAPNEG_POLICY_FILE:-./ops/capneg_ops/starter/policy.yaml}
-        target: /etc/capneg/policy
-        read_only: true
+    volumes: ["worker-secrets:/secrets/worker:ro"]
     # A worker gives the messages in hand 10 s.
     stop_grace_period: 20s
     healthcheck:
       <<: *often
       test: [CMD, python, -IS, /usr/local/lib/probe.py, "127.0.0.1:9464", /readyz]
 
-  # It has no port to check. Prometheus watches it, through the workers' metrics.
   archiver:
     <<: *capneg
-    command: [archiver, --watch=/var/lib/nats]
+    command: [archiver, --watch=/var/lib/nats, --health-port=9465]
     read_only: true
     environment:
       CAPNEG_CREDS: /secrets/archiver/archiver.creds
       CAPNEG_ARCHIVE: /var/lib/capneg/archive
-    depends_on:
-      nats: {condition: service_healthy}
+    depends_on: *after-controller
     volumes:
       - archiver-secrets:/secrets/archiver:ro
       - archive:/var/lib/capneg/archive
       # Only to see how full its disk is.
       - nats-data:/var/lib/nats:ro
+    healthcheck:
+      <<: *often
+      test: [CMD, python, -IS, /usr/local/lib/probe.py, "127.0.0.1:9465", /readyz]
 
   dashboard:
     <<: *capneg
@@ -139,8 +165,7 @@ services:
     read_only: true
     environment:
       CAPNEG_CREDS: /secrets/dashboard/operator.creds
-    depends_on:
-      nats: {condition: service_healthy}
+    depends_on: *after-controller
     ports: ["127.0.0.1:${CAPNEG_DASHBOARD_PORT:-8080}:8080"]
     volumes: ["dashboard-secrets:/secrets/dashboard:ro"]
     healthcheck:
@@ -163,14 +188,14 @@ services:
   # Its image has no shell and no HTTP client for a health check, so Prometheus watches it.
   collector:
     <<: *service
-    image: otel/opentelemetry-collector:0.146.1
+    image: otel/opentelemetry-collector:0.166.0
     command: [--config=/etc/otelcol/config.yaml]
     ports: ["127.0.0.1:${CAPNEG_OTLP_PORT:-4318}:4318"]
     volumes: ["./ops/compose/collector.yml:/etc/otelcol/config.yaml:ro"]
 
   prometheus:
     <<: *service
-    image: prom/prometheus:v3.5.0
+    image: prom/prometheus:v3.16.0
     ports: ["127.0.0.1:${CAPNEG_PROMETHEUS_PORT:-9090}:9090"]
     volumes:
       - ./ops/compose/prometheus.yml:/etc/prometheus/prometheus.yml:ro
@@ -182,7 +207,7 @@ services:
 
   grafana:
     <<: *service
-    image: grafana/grafana:12.3.3
+    image: grafana/grafana:13.3.2
     group_add: ["10001"]
     environment:
       GF_SECURITY_ADMIN_PASSWORD__FILE: /secrets/grafana/password
@@ -211,6 +236,7 @@ volumes:
   redis-secrets:
   worker-secrets:
   archiver-secrets:
+  controller-secrets:
   dashboard-secrets:
   grafana-secrets:
   prometheus-data:

@@ -8,6 +8,7 @@ import pytest
 from tests.support.processes import ROOT
 
 PRESENT = ("nats-server", "redis-server", "openssl", "wget", "systemctl", "apt-get")
+FROM_CONDA_ALONE = [("micromamba", "nodejs=22"), ("micromamba", "kustomize=5.8.1")]
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def test_ci_installs_each_program_and_leaves_no_service(installed_by, installer)
         ("apt-get", "chromium"),
         ("apt-get", "ripgrep"),
         (installer, "docker-compose"),
-        *([(installer, "nodejs=22")] if installer == "micromamba" else []),
+        *(FROM_CONDA_ALONE if installer == "micromamba" else []),
     ]
 
 

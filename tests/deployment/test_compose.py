@@ -3,31 +3,22 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
-import pytest
 import yaml
 
 import capneg
 from capneg_ops.stack.servers import is_safe_nats
-from tests.deployment.composed import IMAGE, SERVICES, Container, local_ports, mounts
+from tests.deployment.composed import SERVICES, Service, mounts
+from tests.deployment.containers import IMAGE, local_ports, program
 from tests.deployment.servers import HOST, stop
+from tests.support.issuer import SUBJECT, running_issuer
 from tests.support.processes import ROOT
 from tests.support.stack import read_metrics
-from tests.support.waiting import eventually
 
 STARTER = ROOT / "ops" / "capneg_ops" / "starter"
-
-
-def program(name):
-    found = shutil.which(name, path=f"{ROOT}/.venv/compose/bin:{os.environ['PATH']}")
-    if not found and os.environ.get("CI") != "true":
-        pytest.skip(f"needs {name}")
-    assert found, f"CI needs {name}"
-    return found
 
 
 def contents(folder):
@@ -54,8 +45,8 @@ def collect(site, port):
 async def test_the_services_lead_to_a_grant_and_each_has_only_its_own_secrets(site):
     program("wget")
     ports = local_ports(site)
-    names = ("setup", "nats", "redis", "worker", "dashboard", "operator")
-    setup, nats, redis, worker, dashboard, operator = (Container(site, n, ports) for n in names)
+    services = {name: Service(site, name, ports) for name in SERVICES.keys() - {"grafana"}}
+    setup, redis, worker, operator = map(services.get, ("setup", "redis", "worker", "operator"))
     setup.run()
     written = contents(site.folder / "volumes")
     setup.run()
@@ -75,6 +66,7 @@ async def test_the_services_lead_to_a_grant_and_each_has_only_its_own_secrets(si
         "nats": set(),
         "redis": {"redis_password"},
         "worker": {"redis_password", "signing_key"},
+        "controller": {"nats_operator_key", "nats_signing_key"},
         "archiver": set(),
         "dashboard": {"token"},
         "collector": set(),
@@ -83,22 +75,25 @@ async def test_the_services_lead_to_a_grant_and_each_has_only_its_own_secrets(si
     }
 
     exported = collect(site, ports["4318"])
-    for stage in ({"4222": nats, "6379": redis}, {"9464": worker, "8080": dashboard}):
-        for container in stage.values():
-            assert not container.is_healthy()
-            container.start()
-        for port, container in stage.items():
-            container.wait_until_healthy(port)
+    for stage in (
+        {"nats": "4222", "redis": "6379"},
+        {"controller": "8081"},
+        {"archiver": "9465", "worker": "9464", "dashboard": "8080"},
+    ):
+        for name in stage:
+            assert not services[name].is_healthy()
+            services[name].start()
+        for name, port in stage.items():
+            services[name].wait_until_healthy(port)
 
-    archiver = Container(site, "archiver", ports)
-    archiver.start()
-    await eventually((archiver.path("/var/lib/capneg/archive") / "witness.json").exists)
-
-    operator.run("enroll", "coder", "planner")
-    agents = operator.path("/secrets/keys/agents")
+    issuer = site.enter_context(running_issuer())
+    trusted = "--issuer", issuer.url, "--audience", "capneg", "--subject", SUBJECT
+    operator.run("trust", "add", "cluster", *trusted, "--agent", "planner")
+    operator.run("enroll", "coder")
+    token = issuer.write_token(site.folder / "token")
     async with (
-        capneg.connect(agents / "coder.creds") as coder,
-        capneg.connect(agents / "planner.creds") as planner,
+        capneg.connect(operator.path("/secrets/keys/agents/coder.creds")) as coder,
+        capneg.connect(join=f"http://{HOST}:{ports['8081']}", token_file=token) as planner,
     ):
         await coder.advertise(capneg.load(STARTER / "descriptor.yaml"))
         grant = await planner.negotiate("coder", capneg.load(STARTER / "request.yaml"))
@@ -135,6 +130,9 @@ def test_images_are_pinned_ports_are_loopback_and_mounted_files_exist():
     images = {service["image"] for service in SERVICES.values()} - {ours}
     for image in (*images, *re.findall(r"^FROM (\S+)", IMAGE, re.MULTILINE)):
         assert re.search(r":v?\d+\.\d+\.\d+", image), image
+    manual = (ROOT / "docs" / "deployment.md").read_text()
+    assert all(f"`{image}`" in manual for image in images)
+    assert len(set(re.findall(r"^FROM (\S+)", IMAGE, re.MULTILINE))) == 1
     for name, service in SERVICES.items():
         assert all(port.startswith("127.0.0.1:") for port in service.get("ports", ()))
         for target, source in mounts(name):
@@ -145,7 +143,7 @@ def test_images_are_pinned_ports_are_loopback_and_mounted_files_exist():
 
 
 def test_prometheus_accepts_its_configuration(site):
-    container = Container(site, "prometheus", local_ports(site))
+    container = Service(site, "prometheus", local_ports(site))
     check = [program("promtool"), "check", "config", "etc/prometheus/prometheus.yml"]
     result = subprocess.run(check, cwd=container.root, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
