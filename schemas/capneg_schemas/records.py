@@ -22,18 +22,26 @@ ORDERED: Final[tuple[Cause, ...]] = ("requester", "provider", "operator")
 
 class Enrolment(Stored, frozen=True):
     """An agent's identity. `nats_user` is the public key that it connects with. Both keys are
-    null for an agent that has only instances.
+    empty for an agent that has only instances.
 
     After a rotation, `earlier_keys` has each former key with the Unix second at which it ends.
     """
 
     name: str
-    public_key: str | None
+    public_key: str
     labels: dict[str, str]
-    nats_user: str | None
+    nats_user: str
     enrolled_at: int
     earlier_keys: dict[str, int] = {}
     removed_at: int | None = None
+    earlier_users: dict[str, int] = {}
+    """Like `earlier_keys`, for NATS users."""
+    has_all_users: bool = False
+    """False if an older capneg, which kept no `earlier_users`, may have rotated it."""
+    relabelled_at: int | None = None
+    """Once it is set, a write here makes the workers check grants."""
+    reused_at: int | None = None
+    """What is older than this Unix millisecond of NATS's was a removed agent's of the same name."""
 
 
 class StoredDocument(Stored, frozen=True):
@@ -296,12 +304,16 @@ class StandingOffer(Struct, frozen=True):
 
 
 class Roster(Stored, frozen=True):
-    """A provider's replicas. `offered` has their descriptors' digests, and outlasts them all."""
+    """A provider's replicas. `offered` has their descriptors' digests, and outlasts them all.
+
+    `silent` names those that have stopped sending heartbeats. It is only for operators to read.
+    """
 
     replicas: dict[str, Advertisement] = {}
     offered: tuple[str, ...] = ()
     offered_before: tuple[str, ...] = ()
     standing: StandingOffer | None = None
+    silent: tuple[str, ...] = ()
 
     def standing_at(self, millis: int) -> StandingOffer | None:
         """The standing offer, unless it has lapsed."""

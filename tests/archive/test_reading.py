@@ -12,7 +12,9 @@ import capneg
 from capneg_ops.admin.control import controlling
 from capneg_ops.dashboard.detail import describe_negotiation
 from capneg_ops.dashboard.lists import GrantList
-from capneg_ops.dashboard.negotiations import NegotiationList, RefusalCounts
+from capneg_ops.dashboard.negotiations import NegotiationList
+from capneg_ops.dashboard.overview import RANGES, Overview
+from capneg_ops.dashboard.search import Search
 from capneg_ops.jetstream import on_stream
 from capneg_schemas.wire import Cursor
 from capneg_workers import CALLS, DECISIONS, SEGMENTS, EventFeed, History
@@ -115,13 +117,13 @@ def test_an_export_and_a_segment_verify_and_replay_with_no_broker(served, tmp_pa
     (keys := tmp_path / "keys.json").write_text(served.command("audit", "keys").stdout)
     export = served.command("audit", "export").stdout
     for text in (export, gzip.decompress(segments(served)[1].read_bytes()).decode()):
-        count = text.count('{"type":"record"')
+        count = text.count('\n{"type":"record"')
         verified = command("audit", "verify", "-", "--keys", keys, "--json", input=text)
         replayed = command("replay", "--from", "-", "--json", input=text)
         assert (
             json.loads(verified.stdout)["records"] == json.loads(replayed.stdout)["same"] == count
         )
-    assert export.count('{"type":"record"') == COUNT
+    assert export.count('\n{"type":"record"') == COUNT
     assert "same" in command("replay", served.past.child.id, "--from", "-", input=export).stdout
     cut = command("replay", "--from", "-", input=export[: export.rindex('{"type":"seal"')], code=2)
     assert "cut off" in cut.stderr
@@ -132,18 +134,20 @@ async def test_the_dashboard_reads_across_both(served):
     async with controlling(served.operator) as control:
         listing, seen, before = NegotiationList(control.store), [], None
         while not seen or before:
-            page = await listing.page([], "", before)
+            page = await listing.page(Search(), "", before)
             seen, before = seen + [row["sequence"] for row in page["rows"]], page["older"]
         assert seen == [*range(COUNT, 0, -1)]
-        (row,) = (await listing.page([served.past.first.id], "", None))["rows"]
+        (row,) = (await listing.page(Search((served.past.first.id,)), "", None))["rows"]
         assert (await describe_negotiation(control, row["sequence"]))["survey"]
-        assert (await GrantList(control.ledger).page([], 0))["total"] == 484
-        refusals = RefusalCounts(control.store)
+        assert (await GrantList(control.ledger).page(Search(), 0))["found"] == 484
+        overview = Overview(control.store)
 
         async def counted():
-            return (top := await refusals.top(0))["complete"] and top
+            return not (seen := await overview.report(RANGES["24h"]))["counting"] and seen
 
-        assert (await until(counted))["total"] == 120
+        traffic = (await until(counted))["traffic"]
+        assert traffic["total"]["decisions"] == COUNT
+        assert sum(row["count"] for row in traffic["refusals"]) == 120
 
 
 async def test_a_cursor_from_before_gets_every_later_event(served):

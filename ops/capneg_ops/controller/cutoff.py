@@ -10,8 +10,8 @@ import nats.errors
 from nats.aio.msg import Msg
 
 from capneg._nats import Bus
-from capneg._tasks import end, pause
-from capneg_ops.admin.account import Account, system_connection
+from capneg._tasks import depending_on, pause
+from capneg_ops.admin.account import Account, forbid_rollups, system_connection
 from capneg_ops.admin.control import Control
 from capneg_ops.admin.users import WAKE_SUBJECT
 from capneg_schemas.credentials import ControllerCredentials
@@ -29,6 +29,7 @@ _log = logging.getLogger("capneg.controller")
 async def cutting_off(
     control: Control, bus: Bus, credentials: ControllerCredentials
 ) -> AsyncIterator[None]:
+    await forbid_rollups(control.store)
     if (authority := credentials.authority) is None:
         yield
         return
@@ -44,11 +45,8 @@ async def cutting_off(
     async with system_connection(authority) as system:
         await store.bus.subscribe(WAKE_SUBJECT, cb=woken)
         await store.bus.flush()
-        task = asyncio.create_task(_keep_up(Account(store, system, authority), wake))
-        try:
+        async with depending_on(_keep_up(Account(store, system, authority), wake)):
             yield
-        finally:
-            await end(task)
 
 
 async def _keep_up(account: Account, wake: asyncio.Event) -> None:

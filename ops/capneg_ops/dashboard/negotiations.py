@@ -1,51 +1,63 @@
 """The audit, newest first. One call reads a bounded part of it, however long it is."""
 
-import asyncio
 import contextlib
-import re
 import time
-from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any, Final, NamedTuple
 
 from cachetools import LRUCache
 
+from capneg_ops.dashboard.search import Search, newest_on
 from capneg_schemas.decision import Finding
-from capneg_schemas.errors import InvalidInput, Unavailable
+from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import DecisionRecord
-from capneg_schemas.wire import ID
 from capneg_workers import (
     ANY,
     History,
-    Log,
     RecordDecoder,
     Store,
     StreamEntry,
     by_partition,
     decisions_of,
+    merged,
     place_of,
     redact,
+    sender_of,
     signed_part,
 )
 
 PAGE: Final = 50
 MOST_SCANNED: Final = 2000
 """The most records that one search reads."""
-REFUSALS_AMONG: Final = 5000
 READING_SECONDS: Final = 0.5
 """After so long, a call answers with what it has, since records can be large."""
 
-_REFUSALS_AT_ONCE: Final = 256
 _CAPACITY: Final = 16 << 20
 _LONGEST_TEXT: Final = 200
-_TOP: Final = 8
 
 
 class _RecordSummary(NamedTuple):
     row: dict[str, Any]
     text: str
     """What a search looks in."""
+    parties: tuple[str, ...] = ()
+
+
+async def read_page(
+    entries: AsyncGenerator[StreamEntry, None],
+    rows_of: Callable[[StreamEntry], Awaitable[list[dict[str, Any]]]],
+) -> dict[str, Any]:
+    """The reply's `older` is the `before` of the next page, or null on the last."""
+    rows: list[dict[str, Any]] = []
+    read, last, deadline = 0, None, time.monotonic() + READING_SECONDS
+    async with aclosing(entries):
+        async for entry in entries:
+            if read and (len(rows) >= PAGE or read == MOST_SCANNED or time.monotonic() >= deadline):
+                return {"rows": rows, "older": last, "read": read}
+            rows += await rows_of(entry)
+            read, last = read + 1, entry.sequence
+    return {"rows": rows, "older": None, "read": read}
 
 
 class NegotiationList:
@@ -55,30 +67,37 @@ class NegotiationList:
             _CAPACITY, getsizeof=lambda summary: 1024 + len(summary.text)
         )
 
-    async def page(self, words: Sequence[str], outcome: str, before: int | None) -> dict[str, Any]:
-        """The reply's `older` is the `before` of the next page, or null on the last."""
-        extents = await self._history.extents()
-        total = sum(map(len, extents))
-        if before is None and len(words) == 1 and (found := await self._with_id(words[0])):
-            rows = [found.row] if _fits(found, (), outcome) else []
-            return {"rows": rows, "older": None, "read": 1, "total": total}
-        ranges = extents if before is None else await self._older(extents, before)
-        rows, read, older = [], 0, None
-        deadline = time.monotonic() + READING_SECONDS
-        async with aclosing(self._history.entries(ranges, newest_first=True)) as entries:
-            async for entry in entries:
-                summary, read = await self._summary(entry), read + 1
-                if _fits(summary, words, outcome):
-                    rows.append(summary.row)
-                if len(rows) == PAGE or read == MOST_SCANNED or time.monotonic() >= deadline:
-                    older = entry.sequence if read < sum(map(len, ranges)) else None
-                    break
-        return {"rows": rows, "older": older, "read": read, "total": total}
+    async def page(self, search: Search, outcome: str, before: int | None) -> dict[str, Any]:
+        async def rows_of(entry: StreamEntry) -> list[dict[str, Any]]:
+            row, text, parties = await self._summary(entry)
+            return [row] if outcome in ("", row["outcome"]) and search.fits(parties, text) else []
 
-    async def _with_id(self, word: str) -> _RecordSummary | None:
-        found = await self._history.find(word) if re.fullmatch(ID, word) else None
-        entry = await self._history.at(found[0]) if found else None
-        return await self._summary(entry) if entry else None
+        extents = await self._history.extents()
+        if search.id:
+            entries = self._with_id(search.id)
+        else:
+            ranges = extents if before is None else await self._older(extents, before)
+            entries = await self._candidates(search, outcome, ranges)
+        return await read_page(entries, rows_of) | {"total": sum(map(len, extents))}
+
+    async def _with_id(self, record_id: str) -> AsyncGenerator[StreamEntry, None]:
+        found = await self._history.find(record_id)
+        if found and (entry := await self._history.at(found[0])):
+            yield entry
+
+    async def _candidates(
+        self, search: Search, outcome: str, ranges: list[range]
+    ) -> AsyncGenerator[StreamEntry, None]:
+        """A record's subject has its agents and whether it is a refusal, so those need no scan."""
+        kind = "refused" if outcome == "rejected" else ANY
+        if not search.agents and kind == ANY:
+            return self._history.entries(ranges, newest_first=True)
+        agent, sources = next(iter(search.agents), ANY), []
+        for number, (log, held) in enumerate(zip(await self._history.logs(), ranges, strict=False)):
+            pairs = {(agent, ANY), (ANY, agent)}
+            subjects = [decisions_of(*pair, kind, partition=number) for pair in pairs]
+            sources.append(newest_on(log, subjects, held))
+        return merged(sources, newest_first=True)
 
     async def _older(self, extents: list[range], before: int) -> list[range]:
         """The positions of the records that are older than the one at that position."""
@@ -114,73 +133,6 @@ def before_newest(ends: list[int], count: int, floors: list[int]) -> list[int]:
     return found
 
 
-class _Refusal(NamedTuple):
-    sequence: int
-    time: float
-    code: str
-    item: str
-
-
-class RefusalCounts:
-    """Why negotiations were refused, each counted once, under its first error."""
-
-    def __init__(self, store: Store) -> None:
-        self._history = History(store, RecordDecoder())
-        self._recent: deque[_Refusal] = deque(maxlen=REFUSALS_AMONG)
-        self._after: dict[Log, int] = {}
-        self._reading: asyncio.Task[Unavailable | None] | None = None
-
-    async def top(self, since: float) -> dict[str, Any]:
-        """If it is not `complete`, the reading goes on for a later call."""
-        ends = [(await log.in_stream()).stop - 1 for log in await self._history.logs()]
-        floors = before_newest(ends, REFUSALS_AMONG, [])
-        if self._reading is None or self._reading.done():
-            self._reading = asyncio.create_task(self._read(ends))
-        reading = self._reading
-        await asyncio.wait([reading], timeout=READING_SECONDS)
-        if reading.done() and (error := reading.result()):
-            raise error
-        counted = [
-            each
-            for each in self._recent
-            if each.sequence > floors[place_of(each.sequence)[0]] and each.time >= since
-        ]
-        rows = []
-        for code, count in Counter(each.code for each in counted).most_common(_TOP):
-            items = Counter(each.item for each in counted if each.code == code)
-            item = items.most_common(1)[0][0]
-            rows.append({"code": code, "count": count, "item": item, "items": len(items)})
-        return {
-            "rows": rows,
-            "total": len(counted),
-            "among": REFUSALS_AMONG,
-            "complete": reading.done(),
-        }
-
-    async def _read(self, ends: list[int]) -> Unavailable | None:
-        """A failure is returned and not raised, as nobody may be left to await this task."""
-        starts = before_newest(ends, REFUSALS_AMONG, list(self._after.values()))
-        try:
-            for partition, log in enumerate((await self._history.logs())[: len(ends)]):
-                subject = decisions_of(ANY, ANY, "refused", partition=partition)
-                self._after[log] = starts[partition]
-                # Only up to `ends`, as refusals may come faster than they are read.
-                while self._after[log] < ends[partition]:
-                    page = await log.page([subject], self._after[log], _REFUSALS_AT_ONCE)
-                    for entry in page.entries:
-                        row = (await _summarise(self._history, entry)).row
-                        self._recent.append(
-                            _Refusal(entry.sequence, entry.time, row["code"], row["item"])
-                        )
-                        self._after[log] = entry.sequence
-                    self._after[log] = page.end
-                    if page.horizon is None:
-                        break
-        except Unavailable as error:
-            return error
-        return None
-
-
 def kind_of(record: DecisionRecord) -> str | None:
     if record.ancestors:
         return "exchange" if record.skill else "delegation"
@@ -200,7 +152,7 @@ def terms_of(record: DecisionRecord) -> str:
 
 def searched_text(record: DecisionRecord) -> str:
     texts = [record.id, record.requester, record.provider, record.outcome, kind_of(record)]
-    texts.append(record.skill)
+    texts += [record.skill, record.instance]
     for finding in record.decision.findings:
         texts += [finding.item, finding.rule, None if finding.severity == "ok" else finding.code]
     if agreed := record.decision.agreed:
@@ -223,23 +175,21 @@ async def _summarise(history: History, entry: StreamEntry) -> _RecordSummary:
         "outcome": record.outcome,
         "id": record.id,
         "requester": record.requester,
+        "instance": record.instance,
         "provider": record.provider,
         "kind": kind_of(record),
         "terms": shortened(terms_of(record)),
         "code": trouble.code if trouble else "",
         "item": shortened(redact(trouble.item)) if trouble else "",
     }
-    return _RecordSummary(row, searched_text(record))
+    parties = record.requester, record.provider, sender_of(record)
+    return _RecordSummary(row, searched_text(record), parties)
 
 
 def _first_trouble(record: DecisionRecord) -> Finding | None:
     findings = record.decision.findings if record.outcome != "agreed" else ()
     ranked = (f for severity in ("error", "warn") for f in findings if f.severity == severity)
     return next(ranked, None)
-
-
-def _fits(summary: _RecordSummary, words: Sequence[str], outcome: str) -> bool:
-    return outcome in ("", summary.row["outcome"]) and all(word in summary.text for word in words)
 
 
 def shortened(text: str) -> str:

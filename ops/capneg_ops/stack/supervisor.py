@@ -17,7 +17,7 @@ from capneg._readers import read_credentials
 from capneg._tasks import end
 from capneg_ops.admin.control import Control
 from capneg_ops.admin.folder import Folder, FolderState, Ports, new_state
-from capneg_ops.dashboard.traffic import Traffic, follow_workers
+from capneg_ops.admin.policy import seed_policy
 from capneg_ops.stack import servers
 from capneg_ops.stack.children import START_SECONDS, ChildProcess, NatsProcess
 from capneg_ops.stack.disk import has_room
@@ -38,13 +38,12 @@ from capneg_workers import (
     JWKS_PATH,
     METRICS_PATH,
     UP_SERVER_NAME,
-    Registry,
     Store,
-    ensure_policy,
     open_store,
 )
 
 _WATCH_SECONDS: Final = 0.1
+_ROTATION_SECONDS: Final = 0.5
 _DISK_SECONDS: Final = 1.0
 _SILENCES_OF_A_HANG: Final = 15
 """Unanswered questions in a row. A count, since a clock also runs while the machine sleeps."""
@@ -65,10 +64,17 @@ class Stack:
     def __init__(
         self, folder: Folder, workers: int, exposure: Exposure, archiving: Archiving
     ) -> None:
+        self._arguments = folder, workers, exposure, archiving
+        self._set_up(*self._arguments)
+
+    def _set_up(
+        self, folder: Folder, workers: int, exposure: Exposure, archiving: Archiving
+    ) -> None:
         nats_program, redis_program = servers.find_programs()
         state, ports = _state_for(folder, workers)
         state = replace(state, archive=archiving.location or state.archive)
         self.folder = folder
+        self._salts = state.salts
         self.archive = state.archive or str(folder.archive)
         self.nats_url = exposure.url(ports.nats)
         self.redis_url = f"redis://:{state.redis_password}@{LOOPBACK}:{ports.redis}/0"
@@ -122,9 +128,9 @@ class Stack:
         await self._syncing.enter_async_context(self._syncer.serving(self.operator.store))
         opening = open_store(self.operator.store, "capneg-up")
         store = await self._in_process.enter_async_context(opening)
-        await ensure_policy(Registry(store), policy)
-        # The dashboard listens before there is a worker, and loads while the workers do.
-        last = [self._serve_dashboard(store, await follow_workers(store))] if dashboard else []
+        await seed_policy(Control(store, self.operator), policy)
+        # The dashboard loads while the workers do.
+        last = [self._serve_dashboard(store)] if dashboard else []
         await _all_of(
             *(worker.start() for worker in self._workers), self._start_controller(), *last
         )
@@ -133,9 +139,27 @@ class Stack:
         self._publish()
 
     async def supervise(self) -> None:
-        children = self._nats, self._redis, *self._workers, *self._archivers
-        watchers = self._watch_disk(), self._keep_controller_alive()
-        await asyncio.gather(*watchers, *map(self._keep_alive, children))
+        while True:
+            children = self._nats, self._redis, *self._workers, *self._archivers
+            watchers = self._watch_disk(), self._keep_controller_alive(), self._until_rotated()
+            tasks = list(map(asyncio.create_task, (*watchers, *map(self._keep_alive, children))))
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                done.pop().result()
+            finally:
+                await end(*tasks)
+            _log.warning("credentials were replaced, so the stack restarts")
+            has_dashboard = self.dashboard_address is not None
+            await self.stop()
+            self._set_up(*self._arguments)
+            await self.start(None, dashboard=has_dashboard)
+
+    async def _until_rotated(self) -> None:
+        while True:
+            await asyncio.sleep(_ROTATION_SECONDS)
+            with contextlib.suppress(InvalidInput, OSError):
+                if self.folder.keys().salts != self._salts:
+                    return
 
     async def stop(self) -> None:
         self.folder.running.unlink(missing_ok=True)
@@ -207,14 +231,14 @@ class Stack:
                 await self._start_controller()
                 _log.warning("the controller runs again")
 
-    async def _serve_dashboard(self, store: Store, traffic: Traffic) -> None:
+    async def _serve_dashboard(self, store: Store) -> None:
         # Imported only now, so that the children start while the web server loads.
         from capneg._gateway import Listener
         from capneg_ops.dashboard.app import serving_dashboard
 
         listener = Listener((LOOPBACK, self._dashboard_port))
         serving = serving_dashboard(
-            Control(store, self.operator), traffic, listener, self._dashboard_token
+            Control(store, self.operator), listener, self._dashboard_token, self.folder.path
         )
         await self._in_process.enter_async_context(serving)
         self.dashboard_address = listener.url

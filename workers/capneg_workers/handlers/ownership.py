@@ -9,6 +9,7 @@ holder can push out another's.
 import asyncio
 import contextlib
 import time
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Final
 
@@ -17,8 +18,10 @@ from msgspec.structs import replace
 from capneg_schemas import wire
 from capneg_schemas.encoding import Stored, decode_stored, encode
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.instances import split_address
 from capneg_schemas.wire import Claimed, Done, Owner, Owners, Reply, Terms, Work, WorkPage
 from capneg_workers.store.accounts import Account, Charge, NoRoom, Purpose
+from capneg_workers.store.instances import in_key
 from capneg_workers.store.jetstream import Store
 from capneg_workers.store.layout import OWNERS, WORK, stream_of
 from capneg_workers.store.streams import StreamReader
@@ -150,8 +153,32 @@ class OwnershipHandler:
     ) -> None:
         size = len(key) + len(encode(entry))
         # It stays on the disk for weeks, so it counts towards the provider's share of that too.
-        await self.charge(Account(provider, purpose, part=holder), size, size)
+        await self.charge(Account(provider, purpose, part=split_address(holder)[0]), size, size)
+
+
+async def disown(store: Store, agents: Container[str]) -> None:
+    """Make what they owned nobody's, and end the work that their gateways saved. The owners that
+    those gateways stored stay, as they keep one holder from another's tasks."""
+
+    def disowned(held: _OwnerEntry | None) -> _OwnerEntry | None:
+        is_theirs = held and held.owner.holder in agents
+        return _OwnerEntry(Owner(None, held.owner.time)) if held and is_theirs else None
+
+    async for entry in StreamReader(store, stream_of(OWNERS)).read(">"):
+        key = entry.subject.removeprefix(f"$KV.{OWNERS}.")
+        if ".count." in key:
+            if (
+                key.rpartition(".")[2] in agents
+                and decode_stored(entry.data, _CountEntry, key).count
+            ):
+                await store.put(OWNERS, key, _CountEntry(0, int(time.time())))
+        elif disowned(decode_stored(entry.data, _OwnerEntry, key)):
+            await store.edit(OWNERS, key, _OwnerEntry, disowned)
+    async for entry in StreamReader(store, stream_of(WORK)).read(">"):
+        key = entry.subject.removeprefix(f"$KV.{WORK}.")
+        if key.partition(".")[0] in agents:
+            await store.edit(WORK, key, _WorkEntry, lambda _: _WorkEntry(None))
 
 
 def _count_key(provider: str, holder: str) -> str:
-    return f"{provider}.count.{holder}"
+    return f"{provider}.count.{in_key(holder)}"

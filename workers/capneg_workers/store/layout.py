@@ -28,8 +28,14 @@ CALLS: Final = "capneg-calls"
 CALL_SUBJECT: Final = "capneg-store.v1.calls"
 CONFIRMATIONS: Final = "capneg-confirmations"
 CONFIRMATION_SUBJECT: Final = "capneg-store.v1.confirmation"
+CHANGES: Final = "capneg-changes"
+"""What operators have changed. Workers and the archiver may not write it."""
+CHANGE_SUBJECT: Final = "capneg-store.v1.change"
 SEGMENTS: Final = "capneg-segments"
 SEGMENT_SUBJECT: Final = "capneg-store.v1.segment"
+METRICS: Final = "capneg-metrics"
+"""The workers' snapshots, for the dashboard."""
+METRIC_SUBJECT: Final = "capneg-store.v1.metrics"
 AGENTS: Final = "capneg-agents"
 INSTANCES: Final = "capneg-instances"
 ACCESS: Final = "capneg-access"
@@ -52,6 +58,12 @@ RECEIPTS: Final = "capneg-receipts"
 STATUS: Final = "capneg-status"
 ARCHIVER: Final = "archiver"
 """The key of the archiver's status in that bucket."""
+
+WORKERS_BUCKETS: Final = (
+    *(APPROVALS, ARGUMENTS, BUDGETS, DOCUMENTS, LEASES, MISSES),
+    *(OWNERS, PROBES, RECEIPTS, ROSTERS, STATUS, WORK),
+)
+"""Those that NATS lets a worker write."""
 
 SPANS: Final = (1200, 7200, 2 * 86400, LONGEST_LIFE)
 """In seconds. A grant is filed under the shortest that its lifetime fits in."""
@@ -132,6 +144,9 @@ _STREAMS: Final = (
     _stream(NOTICES, [f"{NOTICE_SUBJECT}.>"], LONGEST_LIFE, 64).evolve(
         discard=api.DiscardPolicy.OLD, max_msgs_per_subject=NOTICES_OF_A_PAIR
     ),
+    # With no limit, so that it neither loses a change nor refuses one, such as a revocation.
+    _stream(CHANGES, [f"{CHANGE_SUBJECT}.>"], 0),
+    _stream(METRICS, [METRIC_SUBJECT], _DAY + 3600, 256).evolve(discard=api.DiscardPolicy.OLD),
     _stream(SEGMENTS, [f"{SEGMENT_SUBJECT}.>"], 0).evolve(deny_delete=False),
 )
 _BUCKETS: Final = (

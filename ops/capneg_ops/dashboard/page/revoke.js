@@ -3,6 +3,7 @@
 import { post } from "./api.js";
 import { announce, byId, el, show } from "./dom.js";
 import { plural } from "./format.js";
+import { mayRespond } from "./visitor.js";
 
 const dialog = byId("revoke");
 let chosen = null;
@@ -16,7 +17,7 @@ export function revokeButton(grant) {
     "data-key": `revoke ${id}`,
     click: () => ask(grant),
   };
-  return el("button.danger", attributes, "Revoke");
+  return mayRespond() && el("button.danger", attributes, "Revoke");
 }
 
 function ask(grant) {
@@ -39,7 +40,7 @@ dialog.addEventListener("submit", async (event) => {
   event.preventDefault();
   byId("confirm").disabled = true;
   try {
-    const order = { sequence: chosen.sequence, grant_id: chosen.id, reason: byId("reason").value };
+    const order = { grant_id: chosen.id, reason: byId("reason").value };
     const { revoked, settled } = await post("revoke", order);
     const news = revoked.length ? `${plural(revoked.length, "grant")} ended.` : "It was revoked already.";
     announce(settled ? news : `${news} No worker has followed this up yet; one will.`);
