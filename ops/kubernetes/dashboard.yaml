@@ -26,13 +26,13 @@ spec:
             requests: {cpu: 100m, memory: 256Mi}
             limits: {memory: 1Gi}
           startupProbe:
-            httpGet: {scheme: HTTPS, port: https, path: /}
+            httpGet: {scheme: HTTPS, port: https, path: /page/style.css}
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: 60
-          # Not /healthz, which needs NATS and a controller: the page must outlast their outage.
+          # A static file, as /healthz needs NATS and a controller, whose outage the page must show.
           livenessProbe:
-            httpGet: {scheme: HTTPS, port: https, path: /}
+            httpGet: {scheme: HTTPS, port: https, path: /page/style.css}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6

@@ -223,7 +223,7 @@ def test_the_pods_lead_to_a_joined_agents_grant(site):
         pods[name].wait_until_ready()
 
     trust_the_cluster(private, pods["controller"], issuer, authority)
-    coder, planner, worker = pods["coder"], pods["planner"], pods["worker"]
+    coder, planner = pods["coder"], pods["planner"]
     coder.start()
     planner.start()
     planner.wait_until(lambda: planner.process.poll() == 0)
@@ -234,8 +234,14 @@ def test_the_pods_lead_to_a_joined_agents_grant(site):
 
     # A running worker takes a new key from its Secret.
     key = json.loads(cli("rotate", "broker", "--after", "0", *operator).stdout)["kid"]
-    worker.project(build(MANIFESTS) + make_secrets(private, ports))
+    objects = build(MANIFESTS) + make_secrets(private, ports)
+    for name in BROKER:
+        pods[name].project(objects)
     wait_for(lambda: key == signer_of_a_new_grant(planner))
+    for name in ("controller", "dashboard"):
+        stop(pods[name].process)
+        pods[name].start()
+        pods[name].wait_until_ready()
 
     for lost, affected in (("redis", "worker"), ("controller", "dashboard")):
         stop(pods[lost].process)
