@@ -11,10 +11,12 @@ import capneg
 from capneg._client import ask_broker
 from capneg_ops.admin import instances, nats_auth
 from capneg_ops.admin.instances import end_instance, end_instances
+from capneg_ops.admin.removal import remove_agent
 from capneg_schemas import wire
 from capneg_schemas.signing import PrivateKey
 from tests.formats.test_released_client import released_client  # noqa: F401 - a fixture
 from tests.support import budgets
+from tests.support.commands import command
 from tests.support.confirming import Calls, answer
 from tests.support.documents import needing, offering
 from tests.support.instances import fleet_of
@@ -293,12 +295,16 @@ async def test_ending_takes_grants_and_connections(stack, fleet, coder):
     assert (event.grant_id, event.cause) == (grants[0].id, "operator")
     assert await code_of(fleet.renew(a, trust="one")) == "instance_ended"
 
-    assert (await shown(stack, "instances", "end", b.address))["revoked"] == [grants[1].id]
+    await shown(stack, "operator", "add", "on-call", "--role", "responder")
+    words = "--creds", stack.folder / "operators" / "on-call.creds", "--json"
+    ended = await asyncio.to_thread(command, "instances", "end", b.address, *words)
+    assert json.loads(ended.stdout)["revoked"] == [grants[1].id]
+    assert c.address in (await asyncio.to_thread(command, "instances", "list", *words)).stdout
     listed = await shown(stack, "instances", "list", "--agent", name, "--all")
     states = {a.address: "ended", b.address: "ended", c.address: "active"}
     assert {each["address"]: each["state"] for each in listed} == states
     assert [row["instances"] for row in await shown(stack, "agents") if row["name"] == name] == [1]
-    await fleet.control.remove(name, "gone")
+    await remove_agent(fleet.control, name, "gone")
     assert await code_of(fleet.admit(name)) == "not_enrolled"
 
 

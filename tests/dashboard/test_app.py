@@ -1,12 +1,12 @@
 import signal
-from collections import Counter
 
 import pytest
 
 import capneg
 from capneg_ops.dashboard import lists, negotiations
 from capneg_ops.dashboard.detail import origin
-from capneg_workers import SNAPSHOT_SUBJECT, Ledger
+from capneg_ops.dashboard.search import Search
+from capneg_workers import Ledger
 from tests.dashboard.support import client_for, read
 from tests.support.confirming import Calls
 from tests.support.documents import decision_of, needing, offering
@@ -34,7 +34,7 @@ async def test_only_the_token_opens_the_page_and_its_data(stack, client):
     assert "set-cookie" not in page.headers
     for refused in (address, url[:-1], url + "x", f"{address}?token=", f"{address}?token=é"):
         assert (await client.get(refused)).status_code == 401
-    for path in ("overview", "negotiations", "negotiation", "grants", "agents", "confirmations"):
+    for path in ("overview", "negotiations", "standing", "grants", "agents", "denials"):
         for headers in ({}, {"authorization": "Bearer"}, {"authorization": f"Basic {token}"}):
             assert (await client.get(f"api/{path}", headers=headers)).status_code == 401
     assert (await client.get("healthz")).status_code == 200
@@ -54,6 +54,9 @@ async def test_only_the_token_opens_the_page_and_its_data(stack, client):
         ("api/negotiations?before=0", {}, 200),
         ("api/negotiations?q=" + "x" * 257, {}, 400),
         ("api/negotiation?sequence=999999999", {}, 404),
+        ("api/negotiation?id=" + "g" * 32, {}, 400),
+        ("api/negotiation?id=" + "0" * 32, {}, 404),
+        ("api/denials?before=0", {}, 200),
         ("page/%2e%2e/app.py", {}, 404),
         ("page/index.html", {}, 404),
         ("api/agents/", {}, 404),
@@ -69,7 +72,7 @@ async def test_a_strange_request_gets_a_plain_answer(client, path, headers, stat
 async def test_only_a_sound_post_revokes(client, coder, planner):
     grant = await planner.negotiate(coder.name, needing(planner))
     (row,) = (await read(client, "grants", q=grant.id))["rows"]
-    order = {"sequence": row["sequence"], "grant_id": grant.id}
+    order = {"grant_id": grant.id}
     assert (await client.get("api/revoke", params=order)).status_code == 405
     for body, headers, status in [
         (order, {"authorization": ""}, 401),
@@ -85,27 +88,6 @@ async def test_only_a_sound_post_revokes(client, coder, planner):
     assert (await client.post("api/revoke", json=order)).json()["revoked"] == [grant.id]
     assert (await client.post("api/revoke", json=order)).json()["revoked"] == []
     assert (await read(client, "grants", q=grant.id))["rows"] == []
-
-
-async def test_the_figures_are_those_that_prometheus_gets(stack, client, coder, planner):
-    for tool in ("read_file", "read_file", "missing"):
-        await decision_of(planner.negotiate(coder.name, needing(planner, tool)))
-    async with stack.store() as store:
-        await store.bus.publish(SNAPSHOT_SUBJECT, b'{"format": 2}')
-
-    async def agrees():
-        scraped = Counter()
-        for (name, *_), value in stack.metrics().items():
-            scraped[name] += value
-        total = (await read(client, "overview", range="24h"))["traffic"]["total"]
-        expected = scraped["capneg_negotiations_total"], scraped["capneg_cache_lookups_total"]
-        return (total["negotiations"], total["lookups"]) == expected and total
-
-    total = await until(agrees)
-    assert 0 < total["success"] < 1
-    assert 0 < total["p50"] <= total["p95"] <= total["p99"]
-    overview = await read(client, "overview")
-    assert {worker["pid"] for worker in overview["workers"]} == set(stack.info["pids"]["workers"])
 
 
 async def test_an_exchange_hangs_under_the_grant_that_it_serves(client, join, coder, planner):
@@ -183,32 +165,23 @@ async def test_a_search_reads_a_bounded_part_and_goes_on_without_a_gap(
     monkeypatch.setattr(negotiations, "READING_SECONDS", PATIENCE)
     monkeypatch.setattr(negotiations, "MOST_SCANNED", 3)
     monkeypatch.setattr(negotiations, "PAGE", 2)
-    monkeypatch.setattr(negotiations, "REFUSALS_AMONG", 3)
     async with stack.store() as store:
         audit, pages, before = negotiations.NegotiationList(store), [], None
         for _ in range(3):
-            pages.append(await audit.page([planner.name], "agreed", before))
+            pages.append(await audit.page(Search((planner.name,)), "agreed", before))
             before = pages[-1]["older"]
-        top = await negotiations.RefusalCounts(store).top(0)
     assert [(page["read"], len(page["rows"])) for page in pages] == [(3, 0), (3, 2), (2, 2)]
     places = [row["sequence"] for page in pages for row in page["rows"]]
     assert places == list(range(places[0], places[0] - 4, -1))
-    assert top["rows"] == [{"code": "not_offered", "count": 3, "item": "tool:missing", "items": 1}]
 
 
 async def test_a_read_that_is_out_of_time_answers_and_goes_on(stack, coder, planner, monkeypatch):
     for _ in range(3):
         await decision_of(planner.negotiate(coder.name, needing(planner, "missing")))
     monkeypatch.setattr(negotiations, "READING_SECONDS", 0)
-    monkeypatch.setattr(negotiations, "REFUSALS_AMONG", 3)
     async with stack.store() as store:
-        page = await negotiations.NegotiationList(store).page([], "", None)
+        page = await negotiations.NegotiationList(store).page(Search(), "", None)
         assert (page["read"], page["older"]) == (1, page["rows"][-1]["sequence"])
-        refusals = negotiations.RefusalCounts(store)
-        assert not (await refusals.top(0))["complete"]
-        monkeypatch.setattr(negotiations, "READING_SECONDS", PATIENCE)
-        top = await refusals.top(0)
-    assert (top["complete"], top["total"]) == (True, 3)
 
 
 async def test_a_grant_is_found_by_a_tool_that_its_line_leaves_out(
@@ -224,7 +197,7 @@ async def test_a_grant_is_found_by_a_tool_that_its_line_leaves_out(
 
     monkeypatch.setattr(lists, "_MOST_TEXT", 200)
     async with stack.store() as store:
-        assert not (await lists.GrantList(Ledger(store)).page([], 0))["complete"]
+        assert not (await lists.GrantList(Ledger(store)).page(Search(), 0))["complete"]
 
 
 async def test_too_many_grants_leave_the_newest_and_an_agent_finds_its_own(
@@ -237,8 +210,8 @@ async def test_too_many_grants_leave_the_newest_and_an_agent_finds_its_own(
     monkeypatch.setattr(lists, "PAGE", 2)
     async with stack.store() as store:
         live = lists.GrantList(Ledger(store))
-        pages = [await live.page([], offset) for offset in (0, 2)]
-        own = await live.page([early.name], 0)
+        pages = [await live.page(Search(), offset) for offset in (0, 2)]
+        own = await live.page(Search(agents=(early.name,)), 0)
     assert [row["id"] for page in pages for row in page["rows"]] == [g.id for g in newer[::-1]]
     assert not pages[0]["complete"]
     assert [row["id"] for row in own["rows"]] == [old.id]

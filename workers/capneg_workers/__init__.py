@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         METRICS_PATH,
     )
     from capneg_workers.handlers.events import EventFeed
+    from capneg_workers.handlers.names import clear_names
     from capneg_workers.services.replay import NoDecision, NotReplayable, Replayed, Replayer
     from capneg_workers.services.revalidation import TermsReader
     from capneg_workers.services.verdicts import as_judged, narrowed, shortened
@@ -48,7 +49,8 @@ if TYPE_CHECKING:
         names_a_grant,
         revocations_of,
     )
-    from capneg_workers.store.history import History, read_records, read_reports
+    from capneg_workers.store.history import History, as_report, read_records, read_reports
+    from capneg_workers.store.instances import instance_key, read_instances
     from capneg_workers.store.jetstream import (
         STORE_TIMEOUT_SECONDS,
         SWEEPERS,
@@ -65,6 +67,8 @@ if TYPE_CHECKING:
         ARCHIVER,
         BUDGETS,
         CALLS,
+        CHANGE_SUBJECT,
+        CHANGES,
         CONFIG,
         CONFIRMATIONS,
         DECISIONS,
@@ -72,14 +76,18 @@ if TYPE_CHECKING:
         GRANTS,
         INSTANCES,
         LEASES,
+        METRIC_SUBJECT,
+        METRICS,
         NOTICES,
         NOTICES_OF_A_PAIR,
+        RECEIPTS,
         REVOCATIONS,
         ROSTERS,
         SEGMENT_SUBJECT,
         SEGMENTS,
         SPANS,
         STATUS,
+        WORKERS_BUCKETS,
         closed_subjects,
         document_key,
         in_partition,
@@ -112,6 +120,14 @@ if TYPE_CHECKING:
     )
     from capneg_workers.store.redis import check_redis_url
     from capneg_workers.store.registry import Registry, ensure_policy
+    from capneg_workers.store.relayed import (
+        FAILURE,
+        NO_RESPONDERS,
+        Failure,
+        no_controller,
+        raise_failure,
+    )
+    from capneg_workers.store.reports import reports_of
     from capneg_workers.store.streams import (
         StreamEntry,
         StreamReader,
@@ -120,6 +136,7 @@ if TYPE_CHECKING:
         merged,
         put_timed,
     )
+    from capneg_workers.store.ttl_cache import AsyncTTLCache
     from capneg_workers.store.witness import (
         LOOK_SECONDS,
         Loss,
@@ -136,7 +153,12 @@ if TYPE_CHECKING:
         secrets_in,
         start_json_logs,
     )
-    from capneg_workers.telemetry.snapshot import SNAPSHOT_SUBJECT, MetricsSnapshot, Totals
+    from capneg_workers.telemetry.snapshot import (
+        MOST_NAMES,
+        SILENT_SECONDS,
+        MetricsSnapshot,
+        quantile,
+    )
     from capneg_workers.worker import WorkerSettings, run_worker
 else:
     __getattr__, __dir__ = exports(
@@ -150,6 +172,7 @@ else:
                 "METRICS_PATH",
             ),
             "capneg_workers.handlers.events": ("EventFeed",),
+            "capneg_workers.handlers.names": ("clear_names",),
             "capneg_workers.services.replay": (
                 "NoDecision",
                 "NotReplayable",
@@ -186,7 +209,12 @@ else:
                 "names_a_grant",
                 "revocations_of",
             ),
-            "capneg_workers.store.history": ("History", "read_records", "read_reports"),
+            "capneg_workers.store.history": (
+                "History",
+                "as_report",
+                "read_records",
+                "read_reports",
+            ),
             "capneg_workers.store.jetstream": (
                 "STORE_TIMEOUT_SECONDS",
                 "SWEEPERS",
@@ -195,6 +223,7 @@ else:
                 "UP_SERVER_NAME",
                 "open_store",
             ),
+            "capneg_workers.store.instances": ("instance_key", "read_instances"),
             "capneg_workers.store.keys": ("KEYS",),
             "capneg_workers.store.layout": (
                 "ACCESS",
@@ -204,20 +233,26 @@ else:
                 "ARCHIVER",
                 "BUDGETS",
                 "CALLS",
+                "CHANGES",
+                "CHANGE_SUBJECT",
                 "LEASES",
                 "CONFIG",
                 "CONFIRMATIONS",
                 "DECISIONS",
                 "DOCUMENTS",
                 "GRANTS",
+                "METRICS",
+                "METRIC_SUBJECT",
                 "NOTICES",
                 "NOTICES_OF_A_PAIR",
+                "RECEIPTS",
                 "REVOCATIONS",
                 "ROSTERS",
                 "SEGMENTS",
                 "SEGMENT_SUBJECT",
                 "SPANS",
                 "STATUS",
+                "WORKERS_BUCKETS",
                 "closed_subjects",
                 "document_key",
                 "in_partition",
@@ -250,6 +285,7 @@ else:
             ),
             "capneg_workers.store.redis": ("check_redis_url",),
             "capneg_workers.store.registry": ("Registry", "ensure_policy"),
+            "capneg_workers.store.reports": ("reports_of",),
             "capneg_workers.store.streams": (
                 "StreamEntry",
                 "StreamReader",
@@ -274,7 +310,20 @@ else:
                 "secrets_in",
                 "start_json_logs",
             ),
-            "capneg_workers.telemetry.snapshot": ("MetricsSnapshot", "SNAPSHOT_SUBJECT", "Totals"),
+            "capneg_workers.store.relayed": (
+                "FAILURE",
+                "NO_RESPONDERS",
+                "Failure",
+                "no_controller",
+                "raise_failure",
+            ),
+            "capneg_workers.store.ttl_cache": ("AsyncTTLCache",),
+            "capneg_workers.telemetry.snapshot": (
+                "MOST_NAMES",
+                "MetricsSnapshot",
+                "SILENT_SECONDS",
+                "quantile",
+            ),
             "capneg_workers.worker": ("WorkerSettings", "run_worker"),
         },
     )
@@ -288,12 +337,15 @@ __all__ = [
     "ARCHIVE_SUBJECT",
     "BUDGETS",
     "CALLS",
+    "CHANGES",
+    "CHANGE_SUBJECT",
     "CONFIG",
     "CONFIRMATIONS",
     "DECISIONS",
     "DOCUMENTS",
     "DRAIN_SECONDS",
     "FAILED",
+    "FAILURE",
     "FULL_AT",
     "GRANTS",
     "INBOX",
@@ -303,26 +355,33 @@ __all__ = [
     "LEASES",
     "LOOK_SECONDS",
     "MAX_STALE_SECONDS",
+    "METRICS",
     "METRICS_PATH",
+    "METRIC_SUBJECT",
     "MISSING",
     "MOST_BYTES",
+    "MOST_NAMES",
     "NOTICES",
     "NOTICES_OF_A_PAIR",
+    "NO_RESPONDERS",
     "PARTITIONS",
+    "RECEIPTS",
     "REDACTED",
     "REVOCATIONS",
     "REWRITE_SECONDS",
     "ROSTERS",
     "SEGMENTS",
     "SEGMENT_SUBJECT",
-    "SNAPSHOT_SUBJECT",
+    "SILENT_SECONDS",
     "SPANS",
     "STATUS",
     "STORE_TIMEOUT_SECONDS",
     "SWEEPERS",
     "SYNC_SUBJECT",
     "UP_SERVER_NAME",
+    "WORKERS_BUCKETS",
     "Approvals",
+    "AsyncTTLCache",
     "AuditCapacity",
     "Blob",
     "Block",
@@ -332,6 +391,7 @@ __all__ = [
     "DocumentLine",
     "DocumentLost",
     "EventFeed",
+    "Failure",
     "Files",
     "History",
     "Ledger",
@@ -360,17 +420,18 @@ __all__ = [
     "StreamEntry",
     "StreamReader",
     "TermsReader",
-    "Totals",
     "Waiting",
     "Witness",
     "WorkerSettings",
     "as_confirmation",
     "as_it_was",
     "as_judged",
+    "as_report",
     "as_revocation",
     "begin_epoch",
     "by_partition",
     "check_redis_url",
+    "clear_names",
     "closed_subjects",
     "decisions_of",
     "document_key",
@@ -378,6 +439,7 @@ __all__ = [
     "entry_line",
     "in_chunks",
     "in_partition",
+    "instance_key",
     "is_ours",
     "key_of",
     "latest_values",
@@ -386,16 +448,21 @@ __all__ = [
     "names_a_grant",
     "names_a_secret",
     "narrowed",
+    "no_controller",
     "open_store",
     "place_of",
     "position_of",
     "put_timed",
+    "quantile",
+    "raise_failure",
     "read_balances",
+    "read_instances",
     "read_line",
     "read_records",
     "read_reports",
     "redact",
     "remaking_key",
+    "reports_of",
     "resume_budgets",
     "revocations_of",
     "run_worker",

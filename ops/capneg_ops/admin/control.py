@@ -11,11 +11,10 @@ import os
 import pwd
 import socket
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Final, Literal, NamedTuple
-
-from msgspec.structs import replace
 
 from capneg import engine
 from capneg._client import check_grant_id, check_reason
@@ -23,12 +22,11 @@ from capneg._clock import now_millis
 from capneg_ops.admin.changes import Change, change
 from capneg_ops.admin.operator_credentials import signer_of
 from capneg_ops.admin.orders import Signer, find_operator, send_order, who_am_i
-from capneg_ops.audit.changes import recording
-from capneg_ops.audit.retention import check_policy, kept_for
+from capneg_ops.audit.changes import add_details, recording
 from capneg_schemas.confirmations import visible
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.decision import pin_of
-from capneg_schemas.documents import AgentName, Policy, Tool, convert
+from capneg_schemas.documents import AgentName, Tool, convert
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.operators import ROOT, Operator
 from capneg_schemas.records import (
@@ -49,7 +47,6 @@ from capneg_workers import (
     ROSTERS,
     SWEEPERS,
     Approvals,
-    AuditCapacity,
     Confirmations,
     Ledger,
     Offers,
@@ -58,6 +55,7 @@ from capneg_workers import (
     as_revocation,
     latest_values,
     open_store,
+    read_instances,
     resume_budgets,
     revocations_of,
     stream_of,
@@ -140,21 +138,13 @@ class Control:
         visitor._signer = signer if self._signer else None
         return visitor
 
-    async def set_policy(self, policy: Policy) -> tuple[str, Effect]:
-        check_policy(policy, kept_for(await AuditCapacity.of(self.store)))
-        before = await self.ledger.revocations.last_sequence()
-        digest = await self.registry.set_policy(policy)
-        effect = await self._effect(before, waits_for_caches=True)
-        return digest, effect._replace(
-            revoked=[r for r in effect.revoked if r.cause in ("policy", "ancestor")]
-        )
-
     @change("grant.revoke", "responder")
     async def revoke(self, grant_id: str, reason: str, *, block: bool = False) -> Effect:
         check_reason(reason)
         record = await self.ledger.find_grant(check_grant_id(grant_id), (ANY, ANY))
         if record is None:
             raise InvalidInput(f"no live grant has the id {grant_id}", code="not_found")
+        add_details(requester=record.requester, provider=record.provider)
         if block:
             return await self.hold(record.requester, record.provider, reason)
         before = await self.ledger.revocations.last_sequence()
@@ -184,7 +174,7 @@ class Control:
     @change("agent.lift", "responder")
     async def lift(self, agent: AgentName, provider: AgentName | None) -> None:
         if (await self.enrolment(agent)).removed_at is not None:
-            raise InvalidInput(f"{agent} was removed, which is for good", code="not_found")
+            raise InvalidInput(f"{agent} was removed", code="not_found")
         held = await self.registry.holds(fresh=True)
         if _without(held, agent, provider) == held.holds:
             state = f"blocked from {provider}" if provider else "suspended"
@@ -193,18 +183,6 @@ class Control:
             await self._offers.end_standing(agent)  # One that it left while it was suspended.
         await self.registry.edit_holds(lambda held: Holds(_without(held, agent, provider)))
         await asyncio.sleep(MAX_STALE_SECONDS)
-
-    async def remove(self, agent: str, reason: str) -> Effect:
-        """The hold is never lifted, so that it also revokes a grant that was being issued."""
-        effect = await self.hold(agent, None, reason)
-        await self.store.edit(
-            AGENTS,
-            agent,
-            Enrolment,
-            lambda held: held and replace(held, removed_at=held.removed_at or int(time.time())),
-        )
-        await asyncio.sleep(MAX_STALE_SECONDS)
-        return effect
 
     async def pending_approvals(self, provider: str | None = None) -> list[PendingApproval]:
         """Of one provider or of all, each by its latest offer, whether or not it is present."""
@@ -234,7 +212,9 @@ class Control:
             by = f"{through} run by {_local_user()}" if through else _local_user()
         else:
             by = " through ".join(filter(None, (self.operator.name, self.operator.through)))
-        return await self.confirmations.answer(request_id, confirms=confirms, by=by)
+        step = await self.confirmations.answer(request_id, confirms=confirms, by=by)
+        add_details(holder=step.holder, provider=step.provider, tool=step.tool)
+        return step
 
     @change("budgets.resume", "admin")
     async def resume_budgets(self) -> bool:
@@ -258,11 +238,11 @@ class Control:
             for digest in sorted(engine.definitions_in(new[tool]))
         ]
 
-    async def _effect(self, before: int, *, waits_for_caches: bool) -> Effect:
+    async def _effect(self, before: int, *, waits_for_caches: bool, bucket: str = CONFIG) -> Effect:
         """Wait for the workers to follow a change up, and list the revocations after `before`."""
         is_settled = True
         if waits_for_caches:
-            swept = self._queue_drains(stream_of(CONFIG))
+            swept = self._queue_drains(stream_of(bucket))
             is_settled, _ = await asyncio.gather(swept, asyncio.sleep(MAX_STALE_SECONDS))
         is_settled = is_settled and await self._queue_drains(REVOCATIONS)
         entries = self.ledger.revocations.read(revocations_of(ANY, ANY), before)
@@ -323,8 +303,10 @@ async def list_agents(control: Control) -> list[dict[str, Any]]:
     holds = await control.registry.holds(fresh=True)
     rosters = await latest_values(control.store, ROSTERS, Roster)
     enrolments = await latest_values(control.store, AGENTS, Enrolment)
+    instances = Counter(each.agent for each in await read_instances(control.store, live=True))
     return [
         _agent_row(enrolments[name], rosters.get(name, Roster()), holds)
+        | {"instances": instances[name]}
         for name in sorted(enrolments)
     ]
 
@@ -333,14 +315,16 @@ def _agent_row(enrolment: Enrolment, roster: Roster, holds: Holds) -> dict[str, 
     own = [hold for hold in holds.holds if hold.agent == enrolment.name]
     suspension = next((hold for hold in own if hold.provider is None), None)
     standing = None if suspension else roster.standing
+    replicas = len(roster.replicas) - len(roster.silent)
+    presence = "absent" if roster.offered and not replicas else "active"
     return {
         "name": enrolment.name,
-        "state": "removed" if enrolment.removed_at else "suspended" if suspension else "active",
+        "state": "removed" if enrolment.removed_at else "suspended" if suspension else presence,
         "reason": suspension.reason if suspension else None,
         "labels": enrolment.labels,
         "public_key": enrolment.public_key,
         "enrolled_at": enrolment.enrolled_at,
-        "replicas": 0 if enrolment.removed_at else len(roster.replicas),
+        "replicas": 0 if enrolment.removed_at else replicas,
         "standing_until": standing.since // 1000 + standing.seconds if standing else None,
         "blocked_from": [hold.provider for hold in own if hold.provider],
     }

@@ -30,10 +30,11 @@ GROUPS: Final = {
     "stack": ("up", "enroll"),
     "dashboard": ("dashboard",),
     "admin": (
-        *("agents", "grants", "watch", "revoke", "lift", "remove"),
-        *("approvals", "approve", "reissue", "rotate"),
+        *("agents", "grants", "watch", "revoke", "lift", "remove", "label"),
+        *("approvals", "approve", "reissue", "cutoff", "rotate"),
     ),
     "operators": ("operator",),
+    "instances": ("instances",),
     "confirm": ("confirmations", "confirm"),
     "agent": ("advertise", "request", "call"),
     "discovery": ("find", "probe"),
@@ -47,6 +48,7 @@ GROUPS: Final = {
     "worker": ("worker",),
     "archiver": ("archiver",),
     "controller": ("controller",),
+    "trust": ("trust",),
 }
 """The modules that have an `add_commands`, and the commands that each adds."""
 
