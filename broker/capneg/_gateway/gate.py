@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Sequence
-from typing import Final
+from typing import Final, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -28,6 +28,9 @@ _RENEWAL_SECONDS: Final = 3.0
 class GrantPermit(Permit):
     """`grant_id`, `token` and `expires_at` stay those of the grant that was presented."""
 
+    waits_for_return = False
+    """Whether its session is kept, once it has lapsed, for as long as an idle one."""
+
     def __init__(
         self,
         verifier: GrantVerifier,
@@ -41,6 +44,8 @@ class GrantPermit(Permit):
         super().__init__(grant.id, grant.holder, agreed, observe=observe)
         self.address = address_of(grant.holder, grant.instance)
         """Whose its sessions and tasks are: an instance shares none with its siblings."""
+        self.caller = grant.holder
+        """Whose bound on sessions it counts against."""
         self.token = token
         self.expires_at = grant.honoured_until
         self.revoked_by: Cause | None = None
@@ -152,6 +157,9 @@ def _as_verified(known: KnownGrant, holder: str, now: float, instance: str | Non
     )
 
 
+P = TypeVar("P", bound=GrantPermit)
+
+
 class Gate:
     """A proof must name `base_url` followed by the request's path."""
 
@@ -170,9 +178,7 @@ class Gate:
         tokens, proofs = request.headers.getlist("authorization"), request.headers.getlist("dpop")
         scheme, _, token = tokens[0].partition(" ") if len(tokens) == 1 else ("", "", "")
         if scheme.lower() != "dpop" or len(proofs) != 1:
-            self._verifier.record(None, None, [("http", request.method)], "no_grant")
-            problem = "send a grant as 'Authorization: DPoP TOKEN', and its proof as 'DPoP: PROOF'"
-            raise Denied(problem, code="no_grant")
+            raise self.without_grant(request)
         url = self._base_url + request.scope["raw_path"].decode("latin-1")
         grant, agreed = await self._verifier.admit(
             token, proofs[0], request.method, url, baseline=baseline
@@ -182,6 +188,26 @@ class Gate:
         )
         permit.tool = self._verifier.any_baseline_tool(grant) if baseline else None
         return permit
+
+    async def admit_held(self, token: str, kind: type[P], *, baseline: bool) -> P:
+        """Like `admit`, for a grant that this process holds for a client, so needs no proof."""
+        verifier = self._verifier
+        grant = verifier.verify(token)
+        tool = verifier.any_baseline_tool(grant) if baseline else None
+        verifier.confirm(grant, tool)
+        await verifier.load(grant)
+        agreed = verifier.agreement(grant)
+        permit = kind(verifier, self._renewals, token, grant, agreed, observe=self._observe)
+        permit.tool = tool
+        return permit
+
+    def without_grant(self, request: Request) -> Denied:
+        self.record_refusal(request, "no_grant")
+        problem = "send a grant as 'Authorization: DPoP TOKEN', and its proof as 'DPoP: PROOF'"
+        return Denied(problem, code="no_grant")
+
+    def record_refusal(self, request: Request, code: str) -> None:
+        self._verifier.record(None, None, [("http", request.method)], code)
 
     def permit_for(self, event: Event, agreed: Agreement) -> GrantPermit:
         """For work that no request here began."""

@@ -1,12 +1,217 @@
-"""Admit the bearer of a token to one gateway."""
+"""Admit the bearer of a token to one gateway.
 
+Any agent can say that it is the gateway at some URL. So all that it gets for a token is an instance
+that can hold grants of that very agent's, and only so many of those.
+"""
+
+import asyncio
 import contextlib
+import logging
+import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
+from typing import Final
 
+import msgspec
+import nats.errors
+from nats.aio.msg import Msg
+
+from capneg._clock import now_millis
 from capneg._nats import Bus
-from capneg_ops.admin.control import Control
+from capneg._tasks import end
+from capneg_ops.admin.control import BY_NAME, Control
+from capneg_ops.admin.instances import admit_instance, end_instances
+from capneg_ops.admin.trust import find_trust
+from capneg_ops.controller.join import Rates, check_proofs
+from capneg_ops.controller.tokens import TokenVerifier, Verified, entries_for
+from capneg_schemas import wire
+from capneg_schemas.bearers import (
+    KIND,
+    Admit,
+    Admitted,
+    GatewayMessage,
+    GatewayReply,
+    Issuers,
+    ListIssuers,
+    PublishedKey,
+    is_gateway_url,
+)
+from capneg_schemas.encoding import UNREADABLE, digest, encode
+from capneg_schemas.errors import Denied, InvalidInput, Unavailable
+from capneg_schemas.instances import (
+    LONGEST_CREDENTIALS,
+    MAX_INSTANCES,
+    Instance,
+    instance_id,
+    split_address,
+)
+from capneg_schemas.joining import MAX_JOIN_BYTES
+from capneg_schemas.signing import body_of
+from capneg_workers import INSTANCES, failure, instance_key, read_instances
+
+BARRED_SECONDS: Final = 300
+"""How long a subject stays out after a revocation. A stock client gets a new token unasked."""
+
+_QUEUE: Final = "capneg-controllers"
+_MOST_UNDER_WAY: Final = 64
+_MOST_OF_A_SUBJECT: Final = 64
+"""Enough for a provider's 32 replicas, during a deploy."""
+_DAY: Final = 86400
+_DECODER: Final = msgspec.json.Decoder(GatewayMessage)
+
+_log = logging.getLogger("capneg.controller")
 
 
 @contextlib.asynccontextmanager
 async def serving_gateways(control: Control, bus: Bus) -> AsyncIterator[None]:
-    yield
+    async with contextlib.aclosing(TokenVerifier(control.store)) as verifier:
+        service = _Service(control, bus, verifier)
+        subscription = await bus.subscribe(wire.from_agent("*", KIND), _QUEUE, service.accept)
+        await bus.flush()
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError, nats.errors.Error):
+                await subscription.unsubscribe()
+            await end(*(task for tasks in service.tasks.values() for task in tasks))
+
+
+class _Service:
+    def __init__(self, control: Control, bus: Bus, verifier: TokenVerifier) -> None:
+        self._control = control
+        self._bus = bus
+        self._verifier = verifier
+        self._admissions = Rates(200, 1000)
+        self.tasks: dict[str, set[asyncio.Task[None]]] = defaultdict(set)
+        """By agent, so that none can starve another."""
+
+    async def accept(self, message: Msg) -> None:
+        address, _ = wire.sender(message.subject) or ("", "")
+        # NATS lets a sender name any reply subject.
+        if not (address and wire.is_in_inbox(address, message.reply)):
+            return
+        own = self.tasks[split_address(address)[0]]
+        if len(own) >= _MOST_UNDER_WAY:
+            await self._reply(message, failure(_too_often()))
+            return
+        own.add(task := asyncio.create_task(self._serve(message, address)))
+        task.add_done_callback(own.discard)
+
+    async def _serve(self, message: Msg, address: str) -> None:
+        reply: GatewayReply
+        try:
+            asked = await self._authenticate(message.data, address)
+            reply = await (self._admit(asked) if isinstance(asked, Admit) else self._list(asked))
+        except (InvalidInput, Denied, Unavailable) as error:
+            reply = failure(error)
+        except Exception:  # noqa: BLE001 - the gateway must hear of it
+            _log.exception("a request of the gateway %s failed", address)
+            reply = failure(Unavailable("the controller failed; its log says how"))
+        await self._reply(message, reply)
+
+    async def _reply(self, message: Msg, reply: GatewayReply) -> None:
+        with contextlib.suppress(OSError, nats.errors.Error):
+            await self._bus.publish(message.reply, encode(reply))
+
+    async def _authenticate(self, frame: bytes, address: str) -> GatewayMessage:
+        if len(frame) > MAX_JOIN_BYTES:
+            raise InvalidInput(f"is larger than {MAX_JOIN_BYTES >> 10} KiB", code="too_large")
+        (agent, id_), registry = split_address(address), self._control.registry
+        sender = await (registry.live_instance(agent, id_) if id_ else registry.member(agent))
+        if sender is None or sender.only_provider or not sender.key_that_signed(frame):
+            problem = f"the message is not signed by {address}, or that is no provider"
+            raise InvalidInput(problem, code="unauthenticated")
+        try:
+            asked: GatewayMessage = _DECODER.decode(body_of(frame))
+        except UNREADABLE as error:
+            raise InvalidInput(str(error)[:200], source="message", code="malformed") from None
+        if (asked.address, asked.broker) != (address, self._control.credentials.broker.issuer):
+            raise InvalidInput("names another sender or broker", code="wrong_agent")
+        if now_millis() > asked.deadline + wire.CLOCK_SKEW_SECONDS * 1000:
+            raise InvalidInput("the message arrived late: check the clocks", code="clock_skew")
+        # Or a token for any other service would do, by naming that as the resource.
+        if not is_gateway_url(asked.resource):
+            raise InvalidInput("is not the URL of an MCP gateway", field="resource")
+        return asked
+
+    async def _list(self, asked: ListIssuers) -> Issuers:
+        entries = entries_for(await self._verifier.entries(), asked.resource)
+        entries.sort(key=lambda each: not is_gateway_url(each.audience))
+        found, is_incomplete = await self._verifier.keys_of(
+            [each for each in entries if each.issuer == asked.keys_of]
+        )
+        keys = tuple(
+            PublishedKey(digest(encode(issuer)), key.jwk, key.algorithms)
+            for issuer, own in found.items()
+            for key in own
+        )
+        return Issuers(tuple(dict.fromkeys(each.issuer for each in entries)), keys, is_incomplete)
+
+    async def _admit(self, asked: Admit) -> Admitted:
+        control, join, provider = self._control, asked.join, asked.agent
+        check_proofs(join)
+        token = await self._verifier.verify(join.token, gateway=asked.resource)
+        # Only now, so that refused tokens use up nothing.
+        if not self._admissions.take(provider):
+            raise _too_often()
+        entry = token.trust
+        await self._check_not_revoked(token, provider)
+        await self._check_room(token, provider, instance_id(join.public_key))
+        credentials = await admit_instance(
+            control,
+            entry.agent,
+            join.public_key,
+            join.nats_user,
+            trust=entry.name,
+            subject=token.subject,
+            expires_at=token.expires_at,
+            only_provider=provider,
+        )
+        # A removal that came meanwhile may have ended the entry's instances without this one.
+        if await find_trust(control.store, entry.name) is None:
+            await end_instances(control, entry.agent, trust=entry.name)
+            raise Denied("the token's issuer is not trusted", code="untrusted_issuer")
+        return Admitted(credentials, entry.name)
+
+    async def _check_not_revoked(self, token: Verified, provider: str) -> None:
+        """A hold is left out, since the broker refuses for as long as that lasts."""
+        now, agent = time.time(), token.trust.agent
+        issued_at = float(token.claims.get("iat", now - LONGEST_CREDENTIALS))
+        since = max(min(issued_at, now - BARRED_SECONDS), now - _DAY)
+        found = await self._control.ledger.revoked_since(agent, provider, since)
+        for each in reversed(found):
+            # An agent that uses itself gives its grants back as their provider.
+            is_order = each.detail == BY_NAME or (each.cause == "provider" and agent != provider)
+            holder = is_order and each.instance and await self._instance(agent, each.instance)
+            if not (holder and _stands_in(holder, token, provider)):
+                continue
+            if (left := each.time / 1000 + BARRED_SECONDS - now) > 0:
+                problem = f"the grant is revoked: {each.reason}; come back with a new token"
+                raise Denied(f"{problem} in {left:.0f} s", code="revoked", retry_after=left)
+            raise Denied("the token is from before a revocation", code="token_revoked")
+
+    async def _check_room(self, token: Verified, provider: str, id_: str) -> None:
+        """So that a gateway cannot use up the instances that the agent's workloads need."""
+        agent = token.trust.agent
+        if (held := await self._instance(agent, id_)) and held.is_live(time.time()):
+            return
+        live = await read_instances(self._control.store, agent, live=True)
+        if (
+            sum(bool(each.only_provider) for each in live) >= MAX_INSTANCES * 0.9
+            or sum(each.only_provider == provider for each in live) >= MAX_INSTANCES / 2
+            or sum(_stands_in(each, token, provider) for each in live) >= _MOST_OF_A_SUBJECT
+        ):
+            problem = f"gateways hold as many instances of {agent} as they may, until one expires"
+            raise Unavailable(problem, code="too_many_instances", retry_after=60)
+
+    async def _instance(self, agent: str, id_: str) -> Instance | None:
+        return (await self._control.store.load(INSTANCES, instance_key(agent, id_), Instance))[0]
+
+
+def _stands_in(instance: Instance, token: Verified, provider: str) -> bool:
+    own = instance.trust, instance.subject, instance.only_provider
+    return own == (token.trust.name, token.subject, provider)
+
+
+def _too_often() -> Unavailable:
+    return Unavailable("this gateway asks the controller too often", code="rate_limited")

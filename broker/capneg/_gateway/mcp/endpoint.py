@@ -1,4 +1,4 @@
-"""The HTTP endpoint of `serve`: admit each request by its grant, and find it a session."""
+"""The HTTP endpoint of `serve`: admit each request by its grant or token, and find it a session."""
 
 import time
 from typing import Final
@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from capneg._gateway.gate import Gate, GrantPermit, not_admitted
 from capneg._gateway.mcp import protocol, streamable
+from capneg._gateway.mcp.bearers import Bearers, bearer_token
 from capneg._gateway.mcp.session import Session
 from capneg._gateway.mcp.session_table import SessionTable, revision_of
 from capneg._gateway.web import (
@@ -21,6 +22,7 @@ from capneg._gateway.web import (
 from capneg._readers import OLDEST_REVISION, STATELESS_REVISION
 from capneg._upstream import (
     SESSION_HEADER,
+    VERSION_HEADER,
     Fault,
     Message,
     failure,
@@ -36,25 +38,64 @@ _AROUND_CALLS: Final = (
 
 
 class Endpoint:
-    def __init__(self, listener: Listener, gate: Gate, sessions: SessionTable) -> None:
+    def __init__(
+        self, listener: Listener, gate: Gate, sessions: SessionTable, bearers: Bearers
+    ) -> None:
         self._listener = listener
         self._gate = gate
         self._sessions = sessions
+        self._bearers = bearers
 
     async def handle(self, request: Request) -> Response:
         if self._listener.has_foreign_origin(request):
             return from_web_page()
+        if (token := bearer_token(request)) is not None:
+            return await self._with_token(request, token)
         try:
             permit = await self._gate.admit(request, baseline=request.method != "GET")
         except Error as error:
-            return not_admitted(error)
+            response = not_admitted(error)
+            if "authorization" not in request.headers and await self._bearers.are_admitted():
+                challenges = self._bearers.issuers.challenge(), response.headers["www-authenticate"]
+                response.headers["www-authenticate"] = ", ".join(challenges)
+            return response
+        return await self._under(permit, request)
+
+    async def _with_token(self, request: Request, token: str) -> Response:
+        """A grant is for one revision, so it is taken once the request has shown which."""
+        read = None
         try:
-            return await self._admitted(request, permit)
+            owner = (await self._bearers.authenticate(token)).owner
+            if (name := request.headers.get(SESSION_HEADER)) is not None:
+                if (revision := self._sessions.revision_in(name, owner)) is None:
+                    self._gate.record_refusal(request, (lost := streamable.no_session()).code)
+                    return json_response(failure(None, lost), 404)
+                choices: list[tuple[str, ...]] = [(revision,)]
+            elif request.method == "POST":
+                choices = _choices(request, read_message(read := await read_body(request)))
+            else:
+                return Response(status_code=405, headers={"allow": "POST"})
+            permit = await self._bearers.permit(token, choices, baseline=request.method != "GET")
+        except Fault as fault:
+            self._gate.record_refusal(request, fault.code)
+            return streamable.refused({"id": fault.request_id}, fault)
+        except Error as error:
+            return await self._bearers.refusal(request, error)
+        return await self._under(permit, request, read)
+
+    async def _under(
+        self, permit: GrantPermit, request: Request, body: bytes | None = None
+    ) -> Response:
+        """`body` is given if it has been read."""
+        try:
+            return await self._admitted(request, permit, body)
         except Error as error:
             permit.record([("http", request.method)], Denied(str(error), code=error.code))
             return streamable.refused({"id": getattr(error, "request_id", None)}, error)
 
-    async def _admitted(self, request: Request, permit: GrantPermit) -> Response:
+    async def _admitted(
+        self, request: Request, permit: GrantPermit, body: bytes | None
+    ) -> Response:
         revision, name = revision_of(permit), request.headers.get(SESSION_HEADER)
         session = None
         if name is not None:
@@ -63,7 +104,7 @@ class Endpoint:
                 permit.record([("http", request.method)], lost := streamable.no_session())
                 return json_response(failure(None, lost), 404)
         if request.method == "POST":
-            return await self._post(request, permit, session)
+            return await self._post(request, body or await read_body(request), permit, session)
         if request.method == "GET" and session:
             return EventStream(session.unsolicited(permit))
         if request.method == "DELETE" and name:
@@ -72,9 +113,8 @@ class Endpoint:
         return Response(status_code=405, headers={"allow": "POST"})
 
     async def _post(
-        self, request: Request, permit: GrantPermit, session: Session | None
+        self, request: Request, body: bytes, permit: GrantPermit, session: Session | None
     ) -> Response:
-        body = await read_body(request)
         message, name = read_message(body), None
         if message.get("method") not in _AROUND_CALLS:
             permit.tool = _tool_called(message)
@@ -105,6 +145,14 @@ class Endpoint:
         if method == "initialize":
             return self._listener.is_draining
         return time.monotonic() > self._listener.new_calls_until
+
+
+def _choices(request: Request, message: Message) -> list[tuple[str, ...]]:
+    """The revisions to try for a message outside a session. A handshake's body overrules."""
+    stated = request.headers.get(VERSION_HEADER, "")
+    if stated in protocol.REVISIONS and message.get("method") != "initialize":
+        return [(stated,)]
+    return protocol.choices(message) if "method" in message else []
 
 
 def _tool_called(message: Message) -> str | None:

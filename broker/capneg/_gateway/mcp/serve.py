@@ -1,4 +1,4 @@
-"""`capneg mcp serve`: advertise a server, and serve it over HTTP to those with a grant."""
+"""`capneg mcp serve`: advertise a server, and serve it to those with a grant or a token."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ from starlette.routing import Route
 from capneg._client import Agent
 from capneg._gateway.advertiser import keep_trying
 from capneg._gateway.gate import Gate
+from capneg._gateway.mcp.bearers import Bearers
 from capneg._gateway.mcp.endpoint import Endpoint
 from capneg._gateway.mcp.offer import ServerSettings
 from capneg._gateway.mcp.session import Session
@@ -50,14 +51,19 @@ async def serve_mcp(
 
     sessions = SessionTable(new_session, max_sessions)
     listener.has_tasks = sessions.has_tasks
-    route = Route(PATH, Endpoint(listener, gate, sessions).handle, methods=METHODS)
-    async with renewals:
+    bearers = Bearers(agent, url, gate, sessions, lambda: source.offer.descriptor.features)
+    routes = [
+        Route(PATH, Endpoint(listener, gate, sessions, bearers).handle, methods=METHODS),
+        owner_route(agent, PATH),
+        *bearers.issuers.routes,
+    ]
+    async with renewals, bearers:
         # Early callers wait at the bound socket until it is served.
         descriptor = await keep_trying(source.describe, Unavailable)
         await keep_trying(partial(agent.advertise, descriptor), Unavailable)
         keeping = source.keep_advertised(agent, descriptor, refresh)
         background = [asyncio.create_task(work) for work in (keeping, sessions.close_lapsed())]
-        async with listener.routing([route, owner_route(agent, PATH)], Response(status_code=404)):
+        async with listener.routing(routes, Response(status_code=404)):
             try:
                 yield url
             finally:

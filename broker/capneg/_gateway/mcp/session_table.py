@@ -13,7 +13,7 @@ from capneg._gateway.mcp.session import Session
 from capneg._gateway.permit import Permit
 from capneg_schemas.errors import Denied, Unavailable
 
-_IDLE_SECONDS: Final = 900
+IDLE_SECONDS: Final = 900
 _RENEWAL_SECONDS: Final = 60
 """How long a session waits for its holder's next grant."""
 _WATCH_SECONDS: Final = 0.2
@@ -37,10 +37,11 @@ class _Entry:
             may_return = self.is_named and self.permit.revoked_by == "requester"
             if self.permit.revoked_by and not may_return:
                 return True
-            return time.monotonic() > self.lapsed_at + _RENEWAL_SECONDS
+            patience = IDLE_SECONDS if self.permit.waits_for_return else _RENEWAL_SECONDS
+            return time.monotonic() > self.lapsed_at + patience
         self.lapsed_at = None
         # A client that names no session could not tell that its server has been replaced.
-        return self.is_named and self.session.idle_seconds > _IDLE_SECONDS
+        return self.is_named and self.session.idle_seconds > IDLE_SECONDS
 
 
 class SessionTable:
@@ -70,6 +71,19 @@ class SessionTable:
     def find(self, name: str, permit: GrantPermit) -> Session | None:
         return self._resume(name, permit) if name.startswith(_NAMED) else None
 
+    def revision_in(self, name: str, address: str) -> str | None:
+        """Of that holder's session."""
+        entry = self._open.get(name)
+        return entry.session.revision if entry and entry.permit.address == address else None
+
+    def is_at_work(self, address: str) -> bool:
+        own = (entry.session for entry in self._of(address).values() if not entry.lapsed_at)
+        return any(each.has_tasks or not each.idle_seconds for each in own)
+
+    def end_all_of(self, address: str) -> None:
+        for key in self._of(address):
+            self.end(key)
+
     def end(self, key: str) -> None:
         if entry := self._open.pop(key, None):
             task = asyncio.create_task(entry.session.close())
@@ -88,6 +102,9 @@ class SessionTable:
             self.end(key)
         await asyncio.gather(*self._closing)
 
+    def _of(self, address: str) -> dict[str, _Entry]:
+        return {key: entry for key, entry in self._open.items() if entry.permit.address == address}
+
     def _resume(self, key: str, permit: GrantPermit) -> Session | None:
         entry = self._open.get(key)
         if entry is None or entry.permit.address != permit.address:
@@ -99,7 +116,7 @@ class SessionTable:
         return entry.session
 
     def _add(self, key: str, permit: GrantPermit) -> Session:
-        own = {k: entry for k, entry in self._open.items() if entry.permit.holder == permit.holder}
+        own = {k: entry for k, entry in self._open.items() if entry.permit.caller == permit.caller}
         if len(own) >= self._most:
             idle = {
                 k: (entry.lapsed_at is not None, seconds)
@@ -107,7 +124,7 @@ class SessionTable:
                 if (seconds := entry.session.idle_seconds)
             }
             if not idle:
-                problem = f"{permit.holder} has {self._most} sessions in use, which is the most"
+                problem = f"{permit.caller} has {self._most} sessions in use, which is the most"
                 raise Unavailable(problem, code="busy")
             self.end(max(idle, key=idle.__getitem__))
         session = self._make(permit)
