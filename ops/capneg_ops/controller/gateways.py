@@ -54,8 +54,8 @@ BARRED_SECONDS: Final = 300
 
 _QUEUE: Final = "capneg-controllers"
 _MOST_UNDER_WAY: Final = 64
-_MOST_OF_A_SUBJECT: Final = 64
-"""Enough for a provider's 32 replicas, during a deploy."""
+_MOST_OF_A_SUBJECT: Final = 256
+"""One for each replica that a provider may have."""
 _DAY: Final = 86400
 _DECODER: Final = msgspec.json.Decoder(GatewayMessage)
 
