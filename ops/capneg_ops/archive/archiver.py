@@ -75,6 +75,7 @@ class Archiver:
         self._memory = ArchiveMemory(storage, credentials.issuer)
         self.mover = Mover(store, storage, credentials)
         self._error: str | None = None
+        self._has_started = False
         self._missing: list[str] = []
         self._warnings = TokenBucket(1 / 60, 1)
         self._nats_offset: float | None = None
@@ -82,9 +83,17 @@ class Archiver:
         self._reads = asyncio.Semaphore(_READS_AT_ONCE)
         self._answering: set[asyncio.Task[None]] = set()
 
+    @property
+    def problem(self) -> str | None:
+        """Why it is not archiving."""
+        if not self._store.bus.is_connected:
+            return "NATS is not connected"
+        return self._error if self._has_started else "it is starting"
+
     async def run(self) -> None:
         async with witnessing(self._store, self._memory):
             await self._store.bus.subscribe(ARCHIVE_SUBJECT, "archivers", self._accept)
+            self._has_started = True
             _log.info("ready; the archive is at %s", self._storage.location)
             chores = list(map(asyncio.create_task, (self._keep_reporting(), self._keep_marks())))
             try:
@@ -211,7 +220,29 @@ class Archiver:
             await self._store.bus.publish(message.reply, data, headers=headers)
 
 
-async def run_archiver(credentials: ArchiverCredentials, location: str, disks: list[Path]) -> None:
+async def run_archiver(
+    credentials: ArchiverCredentials,
+    location: str,
+    disks: list[Path],
+    health_port: int | None = None,
+) -> None:
     storage = Storage(location)
     async with open_store(credentials.store, "capneg-archiver") as store:
-        await Archiver(store, storage, credentials, disks).run()
+        archiver = Archiver(store, storage, credentials, disks)
+        async with _probed(archiver, health_port) if health_port else contextlib.nullcontext():
+            await archiver.run()
+
+
+def _probed(archiver: Archiver, port: int) -> contextlib.AbstractAsyncContextManager[None]:
+    from starlette.responses import PlainTextResponse, Response
+    from starlette.routing import Route
+
+    from capneg._gateway import Listener
+
+    async def ready(_: object) -> Response:
+        problem = archiver.problem
+        return PlainTextResponse(f"{problem or 'ok'}\n", 503 if problem else 200)
+
+    routes = [Route("/healthz", PlainTextResponse("ok\n")), Route("/readyz", ready)]
+    elsewhere = PlainTextResponse("try /healthz or /readyz\n", 404)
+    return Listener(("127.0.0.1", port)).routing(routes, elsewhere)

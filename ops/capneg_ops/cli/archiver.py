@@ -5,6 +5,7 @@ from pathlib import Path
 
 from capneg_ops.cli._flags import (
     AddCommand,
+    count_type,
     deployment_credentials,
     deployment_flags,
     deployment_folder,
@@ -22,6 +23,8 @@ def add_commands(add: AddCommand) -> None:
     env_flag(command, "--archive", "WHERE", where)
     disk = "also report the free space of that folder's disk, such as JetStream's; repeatable"
     command.add_argument("--watch", metavar="FOLDER", type=Path, action="append", help=disk)
+    probes = "serve /healthz and /readyz on this port of 127.0.0.1"
+    command.add_argument("--health-port", metavar="PORT", type=count_type(65535), help=probes)
 
 
 def run_archiver(arguments: Namespace) -> Exit:
@@ -46,5 +49,5 @@ def run_archiver(arguments: Namespace) -> Exit:
         if not path.is_dir():
             raise InvalidInput(f"{path} is not a folder", field="--watch")
     start_json_logs("info", (credentials.seal, credentials.store.seed, credentials.store.jwt))
-    run_until_stopped(archiver.run_archiver(credentials, location, disks))
+    run_until_stopped(archiver.run_archiver(credentials, location, disks, arguments.health_port))
     return Exit.SUCCESS
