@@ -104,8 +104,8 @@ async def test_each_kind_of_key_verifies_also_for_another_audience(stack, algori
         name, gateway = issuer.trusted_by(stack, "--jwks", issuer.jwks_url), "https://mcp.example"
         async with verifier_of(stack) as verifier:
             assert await verdict(verifier, issuer.token(aud="capneg")) == name
-            assert await verdict(verifier, issuer.token(aud=gateway), audience=gateway) == name
-            assert await verdict(verifier, issuer.token(), audience=gateway) == "wrong_audience"
+            assert await verdict(verifier, issuer.token(aud=gateway), gateway=gateway) == name
+            assert await verdict(verifier, issuer.token(), gateway=gateway) == "wrong_audience"
 
 
 async def test_only_a_jwt_svid_may_leave_out_its_issuer(stack):

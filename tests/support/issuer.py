@@ -8,6 +8,7 @@ import ssl
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl
 
 import httpx
 import jwt
@@ -84,6 +85,10 @@ def running_issuer(algorithm="ES256", use="sig", tls=None):
         def do_GET(self):
             issuer.requests.append(self.path)
             found = {"issuer": issuer.url, "jwks_uri": issuer.jwks_url}
+            found |= {
+                f"{each}_endpoint": f"{issuer.url}/{each}" for each in ("authorization", "token")
+            }
+            found |= {"response_types_supported": ["code"]}
             body = json.dumps(issuer.jwks if self.path.endswith("/keys") else found).encode()
             is_let_in = self.headers["authorization"] == (
                 issuer.bearer and f"Bearer {issuer.bearer}"
@@ -92,6 +97,18 @@ def running_issuer(algorithm="ES256", use="sig", tls=None):
             self.send_header("content-length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)
+
+        def do_POST(self):
+            """The client-credentials grant, for any client. RFC 8707's resource is the audience."""
+            issuer.requests.append(self.path)
+            form = dict(parse_qsl(self.rfile.read(int(self.headers["content-length"])).decode()))
+            token = issuer.token(aud=form["resource"])
+            body = json.dumps({"access_token": token, "token_type": "Bearer", "expires_in": 600})
+            self.send_response(200)
+            self.send_header("content-type", "application/json")
+            self.send_header("content-length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body.encode())
 
         def log_message(self, *_):
             pass

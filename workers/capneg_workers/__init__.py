@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     )
     from capneg_workers.handlers.events import EventFeed
     from capneg_workers.handlers.names import clear_names
+    from capneg_workers.server.replies import failure
     from capneg_workers.services.replay import NoDecision, NotReplayable, Replayed, Replayer
     from capneg_workers.services.revalidation import TermsReader
     from capneg_workers.services.verdicts import as_judged, narrowed, shortened
@@ -173,6 +174,7 @@ else:
             ),
             "capneg_workers.handlers.events": ("EventFeed",),
             "capneg_workers.handlers.names": ("clear_names",),
+            "capneg_workers.server.replies": ("failure",),
             "capneg_workers.services.replay": (
                 "NoDecision",
                 "NotReplayable",
@@ -437,6 +439,7 @@ __all__ = [
     "document_key",
     "ensure_policy",
     "entry_line",
+    "failure",
     "in_chunks",
     "in_partition",
     "instance_key",

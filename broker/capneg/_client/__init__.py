@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         verifier_of,
     )
     from capneg._client.inputs import check_grant_id, check_reason
+    from capneg._client.joining import InstanceKeys
     from capneg._client.judging import Callee, Used, as_shown, judge, terms_for
     from capneg._client.lease import Lease, branch_off, next_grant, renew_soon, renew_with
     from capneg._client.marks import KEYWORDS, READ, TEXT, WRITE
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
         public_name,
         stating_default,
     )
+    from capneg._client.sponsor import Sponsor, renew_credentials
     from capneg._client.tokens import Jws, unverified_claims, verified_claims
     from capneg._client.verification import RenewedToken, VerifiedGrant
 else:
@@ -115,6 +117,8 @@ else:
             "capneg._client.negotiation": ["Grant", "Proposal"],
             "capneg._client.provider": ["Inquiry"],
             "capneg._client.retry": ["DEFAULT_TIMEOUT"],
+            "capneg._client.joining": ["InstanceKeys"],
+            "capneg._client.sponsor": ["Sponsor", "renew_credentials"],
             "capneg._client.tokens": ["Jws", "unverified_claims", "verified_claims"],
             "capneg._client.verification": ["RenewedToken", "VerifiedGrant"],
         },
@@ -142,6 +146,7 @@ __all__ = [
     "Guard",
     "Hint",
     "Inquiry",
+    "InstanceKeys",
     "Jws",
     "Lease",
     "Marks",
@@ -149,6 +154,7 @@ __all__ = [
     "Proposal",
     "RenewedToken",
     "Shape",
+    "Sponsor",
     "Tool",
     "Used",
     "VerifiedGrant",
@@ -177,6 +183,7 @@ __all__ = [
     "own_lease",
     "parameters_of",
     "public_name",
+    "renew_credentials",
     "renew_soon",
     "renew_with",
     "report_miss",

@@ -236,7 +236,7 @@ class Channel:
         else:
             reply = await self._exchange(message, timeout, headers)
         if isinstance(reply, Failed):
-            raise _error_of(reply)
+            raise error_of(reply)
         if not isinstance(reply, answer):
             raise NoAnswer("the reply is of the wrong type", code="bad_reply")
         self.clock.confirm(sent)
@@ -494,7 +494,7 @@ def _is_flood_notice(reply: Reply) -> bool:
     )
 
 
-def _error_of(reply: Failed) -> Error:
+def error_of(reply: Failed) -> Error:
     if reply.error == "unavailable":
         return Unavailable(reply.message, code=reply.code, retry_after=reply.retry_after or 1.0)
     if reply.error == "denied":

@@ -93,13 +93,27 @@ def wants_to_join(credentials: _File | None, *arguments: _File | None) -> bool:
     return True
 
 
+class InstanceKeys:
+    """`key` is for messages and grants, and `seed` is the NATS user's."""
+
+    def __init__(self) -> None:
+        self.key = PrivateKey.generate()
+        self.seed: str = nkeys.encode_seed(secrets.token_bytes(32), nkeys.PREFIX_BYTE_USER).decode()
+
+    def request(self, token: str) -> Join:
+        user = nkeys.from_seed(bytearray(self.seed.encode()))
+        named = token, self.key.public.text, user.public_key.decode()
+        proofs = (to_base64(each.sign(statement(*named))) for each in (self.key, user))
+        return Join(*named, *proofs)
+
+
 class Joiner:
     """One instance's side of the join route."""
 
     def __init__(self, settings: JoinSettings) -> None:
         self.settings = settings
-        self.key = PrivateKey.generate()
-        self._seed = nkeys.encode_seed(secrets.token_bytes(32), nkeys.PREFIX_BYTE_USER)
+        self._keys = InstanceKeys()
+        self.key = self._keys.key
         self._due = self._end = 0.0, 0.0
         """By two clocks: the monotonic one stops while the machine sleeps, and the other is set."""
 
@@ -144,9 +158,7 @@ class Joiner:
         life = claims["exp"] - claims["iat"]
         wait = life * random.uniform(*_RENEWAL_POINT)
         self._due, self._end = ((began[0] + span, began[1] + span) for span in (wait, life))
-        bus = replace(
-            found.bus, seed=self._seed.decode(), url=self.settings.nats_url or found.bus.url
-        )
+        bus = replace(found.bus, seed=self._keys.seed, url=self.settings.nats_url or found.bus.url)
         return replace(found, bus=bus)
 
     def _request(self) -> Join:
@@ -154,10 +166,7 @@ class Joiner:
         if not (token := text.strip()):
             # As it may be for a moment, while it is rewritten.
             raise Unavailable(f"{source} is empty, and should hold a token", code="no_token")
-        user = nkeys.from_seed(bytearray(self._seed))
-        named = token, self.key.public.text, user.public_key.decode()
-        proofs = (to_base64(each.sign(statement(*named))) for each in (self.key, user))
-        return Join(*named, *proofs)
+        return self._keys.request(token)
 
     async def _post(self, request: Join) -> AgentCredentials:
         # Only here, so that an enrolled agent starts without the HTTP client.

@@ -63,6 +63,9 @@ from capneg_workers import (
 
 _ToolChange = Literal["new", "changed", "unpinned"]
 
+BY_NAME: Final = "by an operator who named it"
+"""A revocation's detail, unless it follows from a hold or a removal."""
+
 _LONGEST_WAIT: Final = 60
 _WAIT_FOR_A_WORKER: Final = 2
 
@@ -148,7 +151,7 @@ class Control:
         if block:
             return await self.hold(record.requester, record.provider, reason)
         before = await self.ledger.revocations.last_sequence()
-        await self.ledger.revoke([record], "operator", reason)
+        await self.ledger.revoke([record], "operator", reason, BY_NAME)
         return _for_provider(await self.effect(before, waits_for_caches=False), record.provider)
 
     @change("agent.hold", "responder")

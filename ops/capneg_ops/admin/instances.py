@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from capneg._client import check_reason
 from capneg_ops.admin import nats_auth
 from capneg_ops.admin.changes import change
-from capneg_ops.admin.control import Control
+from capneg_ops.admin.control import BY_NAME, Control
 from capneg_ops.admin.users import end_users
 from capneg_schemas.credentials import AgentCredentials, BrokerIdentity, BusAccess
 from capneg_schemas.documents import agent_name
@@ -104,7 +104,7 @@ async def end_instance(control: Control, address: str, reason: str) -> tuple[lis
     key = instance_key(agent, id_)
     if (await control.store.load(INSTANCES, key, Instance))[0] is None:
         raise InvalidInput(f"no instance of the last day is {address}", code="not_found")
-    return await _end(control, agent, lambda each: each.id == id_, reason)
+    return await _end(control, agent, lambda each: each.id == id_, reason, BY_NAME)
 
 
 def instance_permissions(instance: Instance) -> nats_auth.Permissions:
@@ -192,7 +192,11 @@ async def _credentials(control: Control, instance: Instance) -> AgentCredentials
 
 
 async def _end(
-    control: Control, agent: str, is_chosen: Callable[[Instance], bool], reason: str
+    control: Control,
+    agent: str,
+    is_chosen: Callable[[Instance], bool],
+    reason: str,
+    detail: str = "",
 ) -> tuple[list[str], bool]:
     """Also for those that were ended before, by someone who may not have got to the end of this."""
     store, ledger = control.store, control.ledger
@@ -204,7 +208,7 @@ async def _end(
 
     async def revoke() -> None:
         held = [record async for _, record in ledger.live_grants(agent) if record.instance in ids]
-        await ledger.revoke(held, "operator", reason)
+        await ledger.revoke(held, "operator", reason, detail)
         revoked.update(record.id for record in held)
 
     is_told = True

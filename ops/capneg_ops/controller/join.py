@@ -55,7 +55,7 @@ async def serving_join(control: Control, listener: Listener) -> AsyncIterator[No
             yield
 
 
-class _Rates:
+class Rates:
     """A token bucket for each of the keys that were used last."""
 
     def __init__(self, per_second: float, burst: int) -> None:
@@ -70,9 +70,9 @@ class _JoinRoute:
     def __init__(self, control: Control, verifier: TokenVerifier) -> None:
         self._control = control
         self._verifier = verifier
-        self._refusals = _Rates(10, 100)
-        self._new_keys = _Rates(20, 1000)
-        self._renewals = _Rates(2, 20)
+        self._refusals = Rates(10, 100)
+        self._new_keys = Rates(20, 1000)
+        self._renewals = Rates(2, 20)
         self._log_lines = TokenBucket(10, 200)
 
     async def join(self, request: Request) -> Response:
@@ -136,11 +136,11 @@ async def _read(request: Request) -> Join:
         raise InvalidInput(f"the body did not arrive within {_BODY_SECONDS} s") from None
     except UNREADABLE as error:
         raise InvalidInput(f"the body is not a request to join: {error}") from None
-    _check_proofs(asked)
+    check_proofs(asked)
     return asked
 
 
-def _check_proofs(asked: Join) -> None:
+def check_proofs(asked: Join) -> None:
     try:
         key = PublicKey(asked.public_key)
     except ValueError:

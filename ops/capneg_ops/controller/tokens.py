@@ -6,21 +6,21 @@ try out which ones are trusted.
 """
 
 import asyncio
-import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Final, Generic, NamedTuple, TypeVar
+from typing import Any, Final, NamedTuple
 
 import jwt
 
+from capneg._latest import Latest
 from capneg._tasks import end
 from capneg._token_bucket import TokenBucket
 from capneg_ops.admin.issuer_keys import ASYMMETRIC, SVID_USE, IssuerKey, KeySource, fetch_keys
 from capneg_ops.admin.trust import MAX_CLAIM_LENGTH, Trust, list_trust, trust_domain
+from capneg_schemas.bearers import MAX_TOKEN_LENGTH, is_gateway_url
 from capneg_schemas.documents import matches
-from capneg_schemas.errors import Denied, Error, Unavailable
+from capneg_schemas.errors import Denied, Unavailable
 from capneg_workers import ACCESS, Store, StreamReader, stream_of
 
 _FRESH_SECONDS: Final = 60
@@ -29,14 +29,12 @@ _STALE_SECONDS: Final = 3600
 """While the issuer cannot be reached, its last keys serve until they are this old."""
 _PATIENCE_SECONDS: Final = 1
 """For fresh keys, if stale ones are at hand."""
+_KEYS_SECONDS: Final = 4
+"""Within the time that a gateway waits."""
 _LEEWAY_SECONDS: Final = 30
 """For an issuer whose clock is ahead. An expiry gets none."""
-_MAX_TOKEN_LENGTH: Final = 32 << 10
 
-T = TypeVar("T")
 _Issuer = tuple[str, KeySource]
-
-_log = logging.getLogger("capneg.controller")
 
 
 class Verified(NamedTuple):
@@ -60,13 +58,13 @@ class TokenVerifier:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._entries = _Latest(self._read_entries, TokenBucket(20, 20))
+        self._entries = Latest(self._read_entries, TokenBucket(20, 20))
         self._read_at = (-1, -math.inf)
         """The bucket's sequence when the entries were last read, and the time."""
-        self._keys: dict[_Issuer, _Latest[list[IssuerKey]]] = {}
+        self._keys: dict[_Issuer, Latest[list[IssuerKey]]] = {}
 
-    async def verify(self, text: str, *, audience: str | None = None) -> Verified:
-        """`audience` replaces that of every entry.
+    async def verify(self, text: str, *, gateway: str | None = None) -> Verified:
+        """For joining, or for the `gateway` with that URL, which must then be its audience.
 
         Raises `Denied`, whose message is fit for the caller and for a log, or `Unavailable`.
         """
@@ -78,7 +76,13 @@ class TokenVerifier:
         claims = _valid_claims(token, next(iter(signers.values())))
         entries = [each for each in entries if _issuer_of(each) in signers]
         named = claims["aud"] if isinstance(claims["aud"], list) else [claims["aud"]]
-        entries = [each for each in entries if (audience or each.audience) in named]
+        if gateway:
+            entries = entries_for(entries, gateway) if gateway in named else []
+        elif any(map(is_gateway_url, named)):
+            # The gateway sees such a token, and must not become the agent with it.
+            raise Denied("a token for an MCP gateway cannot join", code="wrong_audience")
+        else:
+            entries = [each for each in entries if each.audience in named]
         if not entries:
             raise Denied("the token is for another audience", code="wrong_audience")
         subject = claims["sub"]
@@ -86,6 +90,7 @@ class TokenVerifier:
         if not entries:
             problem = f"the token's subject {subject[:200]!r} is not trusted"
             raise Denied(problem, code="untrusted_subject")
+        entries = [each for each in entries if is_gateway_url(each.audience)] or entries
         if len(entries) > 1:
             raise Denied("the token matches several trust entries", code="ambiguous_token")
         expires_at = min(int(claims["exp"]), int(time.time()) + entries[0].lifetime)
@@ -98,6 +103,18 @@ class TokenVerifier:
                 "the controller cannot read its store", code="store_unavailable"
             ) from failure
         return self._entries.value or []
+
+    async def keys_of(self, entries: list[Trust]) -> tuple[dict[_Issuer, list[IssuerKey]], bool]:
+        """Fetched anew, and whether any could not be in time."""
+        sources = {issuer: self._keys_of(issuer) for issuer in map(_issuer_of, entries)}
+        fetches = [
+            each.anew()
+            for (_, source), each in sources.items()
+            if not (source.jwks and each.within(_FRESH_SECONDS))
+        ]
+        done, late = await asyncio.wait(fetches, timeout=_KEYS_SECONDS) if fetches else ((), ())
+        found = {issuer: keys.within(_STALE_SECONDS) or [] for issuer, keys in sources.items()}
+        return found, bool(late) or any(each.result() for each in done)
 
     async def aclose(self) -> None:
         await end(self._entries.task, *(each.task for each in self._keys.values()))
@@ -137,62 +154,17 @@ class TokenVerifier:
         problem = "no key of the token's issuer has signed it with the algorithm that it names"
         raise Denied(problem, code="bad_signature")
 
-    def _keys_of(self, issuer: _Issuer) -> "_Latest[list[IssuerKey]]":
+    def _keys_of(self, issuer: _Issuer) -> Latest[list[IssuerKey]]:
         if issuer not in self._keys:
-            self._keys[issuer] = _Latest(partial(fetch_keys, *issuer[::-1]), TokenBucket(0.5, 5))
+            self._keys[issuer] = Latest(partial(fetch_keys, *issuer[::-1]), TokenBucket(0.5, 5))
         return self._keys[issuer]
 
 
-class _Latest(Generic[T]):
-    """A value that is fetched on demand, at a bounded rate.
-
-    Past the rate, callers wait for the next fetch and share it. So no number of them can overload
-    the source, or use up another caller's chance of a fresh value.
-    """
-
-    def __init__(self, fetch: Callable[[], Awaitable[T]], rate: TokenBucket) -> None:
-        self.value: T | None = None
-        self.task: asyncio.Task[Error | None] | None = None
-        self._fetch = fetch
-        self._rate = rate
-        self._fetched_at = -math.inf
-        self._has_begun = True
-        self._told: str | None = None
-
-    @property
-    def age(self) -> float:
-        return time.monotonic() - self._fetched_at
-
-    def within(self, seconds: float) -> T | None:
-        return self.value if self.age <= seconds else None
-
-    def begin(self) -> asyncio.Task[Error | None]:
-        """The fetch that is under way, or a new one."""
-        return self.task if self.task and not self.task.done() else self._next()
-
-    async def refresh(self) -> Error | None:
-        """Wait for a fetch that begins from now on. Returns its failure."""
-        return await asyncio.shield(self._next())
-
-    def _next(self) -> asyncio.Task[Error | None]:
-        if self._has_begun or self.task is None:
-            self._has_begun, self.task = False, asyncio.create_task(self._run(self.task))
-        return self.task
-
-    async def _run(self, earlier: asyncio.Task[Error | None] | None) -> Error | None:
-        if earlier and not earlier.done():
-            await asyncio.gather(earlier, return_exceptions=True)
-        await asyncio.sleep(self._rate.wait())
-        self._rate.spend(1)
-        self._has_begun, began = True, time.monotonic()
-        try:
-            self.value, self._fetched_at, self._told = await self._fetch(), began, None
-        except Error as error:
-            if str(error) != self._told:
-                _log.warning("cannot fetch what tokens are checked against: %s", error)
-            self._told = str(error)
-            return error
-        return None
+def entries_for(entries: list[Trust], gateway: str) -> list[Trust]:
+    """Those that name the gateway's URL as their audience, or no gateway's."""
+    return [
+        e for e in entries if e.audience.rstrip("/") == gateway or not is_gateway_url(e.audience)
+    ]
 
 
 def _issuer_of(entry: Trust) -> _Issuer:
@@ -200,8 +172,8 @@ def _issuer_of(entry: Trust) -> _Issuer:
 
 
 def _parse(text: str) -> _Token:
-    if len(text) > _MAX_TOKEN_LENGTH:
-        raise Denied(f"the token is longer than {_MAX_TOKEN_LENGTH >> 10} KiB", code="bad_token")
+    if len(text) > MAX_TOKEN_LENGTH:
+        raise Denied(f"the token is longer than {MAX_TOKEN_LENGTH >> 10} KiB", code="bad_token")
     try:
         parts = jwt.decode_complete(text, options={"verify_signature": False})
     except (jwt.PyJWTError, ValueError, RecursionError):

@@ -248,6 +248,10 @@ class ContextLoader:
             raise Denied(problem, code="wrong_provider")
         if any(each.holder == sender for each in parent.lineage):
             raise Denied(f"{sender} cannot be its own caller", code="own_grant")
+        holder = parent.instance and await self.registry.instance(parent.requester, parent.instance)
+        if holder and holder.only_provider:
+            # The provider itself asked for it, perhaps with a token that was meant for another.
+            raise Denied("a grant held for a token's bearer cannot be exchanged", code="confined")
         return await self.live(parent)
 
     async def _with_callers_forbids(

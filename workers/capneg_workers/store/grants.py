@@ -247,6 +247,12 @@ class Ledger:
         ]
         return {revocation.grant_id: revocation for revocation in found}
 
+    async def revoked_since(self, requester: str, provider: str, since: float) -> list[Revocation]:
+        """Oldest first, also of grants that have expired. `since` is in Unix seconds."""
+        start = await self.revocations.last_before(since)
+        entries = self.revocations.read(revocations_of(requester, provider), start)
+        return [as_revocation(entry) async for entry in entries]
+
     async def revocation_over(self, record: DecisionRecord) -> Revocation | None:
         """The revocation of its oldest revoked ancestor, or else its own."""
         earlier = record.requester if record.skill else record.provider
