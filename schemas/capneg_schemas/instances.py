@@ -14,8 +14,8 @@ from capneg_schemas.errors import InvalidInput
 
 LONGEST_CREDENTIALS: Final = 3600
 """In seconds."""
-MAX_INSTANCES: Final = 1000
-"""Of one agent, with credentials that have not expired."""
+MAX_INSTANCES: Final = 7000
+"""Of one agent, with credentials that have not expired. NATS can revoke about 10,000 users."""
 INSTANCE_ID: Final = "[0-9a-f]{20}"
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import capneg
 from capneg._client import ask_broker
-from capneg_ops.admin import instances, nats_auth
+from capneg_ops.admin import census, instances, nats_auth
 from capneg_ops.admin.instances import end_instance, end_instances
 from capneg_ops.admin.removal import remove_agent
 from capneg_schemas import wire
@@ -244,7 +244,7 @@ async def test_admission(fleet, monkeypatch):
     assert await code_of(fleet.admit("nobody")) == "not_enrolled"
     with pytest.raises(capneg.InvalidInput, match="past"):
         await fleet.admit(name, seconds=-1)
-    monkeypatch.setattr(instances, "MAX_INSTANCES", 1)
+    monkeypatch.setattr(census, "MAX_INSTANCES", 1)
     assert await code_of(fleet.admit(name)) == "too_many_instances"
     await fleet.admit(name, key, seed)
 

@@ -51,7 +51,7 @@ if TYPE_CHECKING:
         revocations_of,
     )
     from capneg_workers.store.history import History, as_report, read_records, read_reports
-    from capneg_workers.store.instances import instance_key, read_instances
+    from capneg_workers.store.instances import instance_key, instances_after, read_instances
     from capneg_workers.store.jetstream import (
         STORE_TIMEOUT_SECONDS,
         SWEEPERS,
@@ -225,7 +225,7 @@ else:
                 "UP_SERVER_NAME",
                 "open_store",
             ),
-            "capneg_workers.store.instances": ("instance_key", "read_instances"),
+            "capneg_workers.store.instances": ("instance_key", "instances_after", "read_instances"),
             "capneg_workers.store.keys": ("KEYS",),
             "capneg_workers.store.layout": (
                 "ACCESS",
@@ -443,6 +443,7 @@ __all__ = [
     "in_chunks",
     "in_partition",
     "instance_key",
+    "instances_after",
     "is_ours",
     "key_of",
     "latest_values",

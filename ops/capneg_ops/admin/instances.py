@@ -1,10 +1,8 @@
 """Admit the instances of agents, renew them, and end them."""
 
 import asyncio
-import re
 import time
 from collections.abc import Callable
-from typing import Final
 
 from msgspec.structs import replace
 
@@ -15,16 +13,14 @@ from capneg_ops.admin.control import BY_NAME, Control
 from capneg_ops.admin.users import end_users
 from capneg_schemas.credentials import AgentCredentials, BrokerIdentity, BusAccess
 from capneg_schemas.documents import agent_name
-from capneg_schemas.errors import Denied, InvalidInput, Unavailable
+from capneg_schemas.errors import Denied, InvalidInput
 from capneg_schemas.instances import (
     LONGEST_CREDENTIALS,
-    MAX_INSTANCES,
     Instance,
     checked_address,
     instance_id,
 )
 from capneg_schemas.records import BrokerKeys
-from capneg_schemas.signing import PublicKey
 from capneg_schemas.wire import SHARED_TOPICS
 from capneg_workers import (
     CONFIG,
@@ -32,13 +28,10 @@ from capneg_workers import (
     KEYS,
     MAX_STALE_SECONDS,
     Probes,
-    Store,
     instance_key,
     read_instances,
     stream_of,
 )
-
-_LONGEST_SUBJECT: Final = 1024
 
 
 async def admit_instance(
@@ -56,7 +49,7 @@ async def admit_instance(
 
     The caller has checked the token, and that its bearer holds both keys. The credentials have no
     `private_key` and an empty `bus.seed`, which the instance fills in. Raises `Denied`, and
-    `Unavailable` while the agent has all the instances that it may.
+    `Unavailable` while the agent has all the instances that it may, or starts them too fast.
     """
     store, now = control.store, int(time.time())
     new = Instance(
@@ -70,13 +63,14 @@ async def admit_instance(
         only_provider=only_provider and agent_name(only_provider, "only_provider"),
         joined_at=now,
     )
-    _check_form(new)
+    if new.expires_at <= now:
+        raise InvalidInput("is in the past", field="expires_at")
     if not await _is_enrolled(control, agent):
         raise _not_enrolled(agent)
     key = instance_key(agent, new.id)
     held, _ = await store.load(INSTANCES, key, Instance)
     if held is None or held.expires_at <= now:
-        await _check_room(store, agent, now)
+        await control.census.make_room(_renewed(held, new) if held else new, is_new=held is None)
     await store.edit(INSTANCES, key, Instance, lambda old: _renewed(old, new) if old else new)
     # Either a removal finds this entry, or it is seen here.
     if not await _is_enrolled(control, agent):
@@ -123,19 +117,6 @@ def instance_permissions(instance: Instance) -> nats_auth.Permissions:
     }
 
 
-def _check_form(instance: Instance) -> None:
-    try:
-        PublicKey(instance.public_key)
-    except ValueError:
-        raise InvalidInput("is not an Ed25519 key in base64url", field="public_key") from None
-    if not re.fullmatch(r"U[A-Z2-7]{55}", instance.nats_user):
-        raise InvalidInput("is not the public key of a NATS user", field="nats_user")
-    if len(instance.subject) > _LONGEST_SUBJECT:
-        raise InvalidInput(f"may have {_LONGEST_SUBJECT:,} characters", field="subject")
-    if instance.expires_at <= instance.joined_at:
-        raise InvalidInput("is in the past", field="expires_at")
-
-
 async def _is_enrolled(control: Control, agent: str) -> bool:
     enrolment = await control.registry.enrolment(agent)
     return enrolment is not None and enrolment.removed_at is None
@@ -143,18 +124,6 @@ async def _is_enrolled(control: Control, agent: str) -> bool:
 
 def _not_enrolled(agent: str) -> Denied:
     return Denied(f"{agent} is not enrolled, or was removed", code="not_enrolled")
-
-
-async def _check_room(store: Store, agent: str, now: int) -> None:
-    """Those that are being admitted at this moment are not counted."""
-    live = await read_instances(store, agent, live=True)
-    if len(live) >= MAX_INSTANCES:
-        problem = (
-            f"{agent} has {MAX_INSTANCES:,} instances, and can have no more until the credentials "
-            "of one expire"
-        )
-        wait = min(each.expires_at for each in live) - now
-        raise Unavailable(problem, code="too_many_instances", retry_after=wait)
 
 
 def _renewed(held: Instance, new: Instance) -> Instance:

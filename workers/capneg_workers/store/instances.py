@@ -4,6 +4,7 @@ An entry leaves its bucket a day after it was last written, long after its crede
 """
 
 import time
+from collections.abc import AsyncGenerator
 from typing import Final
 
 from capneg_schemas.encoding import decode_stored
@@ -30,9 +31,23 @@ def as_instance(entry: StreamEntry) -> Instance:
 
 async def read_instances(store: Store, agent: str = "*", *, live: bool = False) -> list[Instance]:
     """Of one agent or of all. Unless `live`, also those that lapsed or ended in the last day."""
-    stream, now = StreamReader(store, stream_of(INSTANCES)), time.time()
-    after = await stream.last_before(now - LONGEST_CREDENTIALS - _CLOCK_MARGIN) if live else 0
-    decoder = EntryDecoder(as_instance, INSTANCES)
-    entries = stream.read(f"$KV.{INSTANCES}.{instance_key(agent, '*')}", after)
-    latest = {entry.subject: decoder.read(entry) async for entry in entries}
-    return [each for each in latest.values() if each and (each.is_live(now) or not live)]
+    latest = {each.address: each async for each, _ in instances_after(store, agent, 0, live=live)}
+    return [each for each in latest.values() if each.is_live(time.time()) or not live]
+
+
+async def instances_after(
+    store: Store, agent: str, sequence: int, *, live: bool = True
+) -> AsyncGenerator[tuple[Instance, bool], None]:
+    """Each write since, and whether the instance had then just joined.
+
+    With `live`, a read from the start skips what is too old to be live.
+    """
+    stream, decoder = (
+        StreamReader(store, stream_of(INSTANCES)),
+        EntryDecoder(as_instance, INSTANCES),
+    )
+    if live and not sequence:
+        sequence = await stream.last_before(time.time() - LONGEST_CREDENTIALS - _CLOCK_MARGIN)
+    async for entry in stream.read(f"$KV.{INSTANCES}.{instance_key(agent, '*')}", sequence):
+        if instance := decoder.read(entry):
+            yield instance, entry.time - instance.joined_at < _CLOCK_MARGIN
