@@ -25,6 +25,7 @@ class Latest(Generic[T]):
     def __init__(self, fetch: Callable[[], Awaitable[T]], rate: TokenBucket) -> None:
         self.value: T | None = None
         self.task: asyncio.Task[Error | None] | None = None
+        self.failed_at = -math.inf
         self._fetch = fetch
         self._rate = rate
         self._fetched_at = -math.inf
@@ -63,6 +64,7 @@ class Latest(Generic[T]):
         except Error as error:
             if str(error) != self._told:
                 _log.warning("cannot fetch what tokens are checked against: %s", error)
-            self._told = str(error)
+            self._told, self.failed_at = str(error), time.monotonic()
             return error
+        self.failed_at = -math.inf
         return None

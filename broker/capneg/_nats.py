@@ -3,7 +3,7 @@
 Two fixes use its private interface: the parser (`_ps`, `_process_msg`), and dropping what a lost
 connection had not sent (`_pending`, `_flush_pending`, `_attempt_reconnect`, `_transport`). So does
 reading the server's name (`_server_info`), finding the socket after a fork (`_transport`), and
-moving to a renewed JWT (`Bus._move`).
+moving to a renewed JWT (`Bus._move`). `Bus._note_tls` sets a private flag of asyncio's.
 Run tests/traps and tests/hostile before allowing a new minor version of it.
 """
 
@@ -88,6 +88,7 @@ class Bus(Client):
         self._presented = access.jwt
 
         def present() -> bytes:
+            self._note_tls()
             self._presented = (latest() if latest else access).jwt
             return self._presented.encode()
 
@@ -294,6 +295,11 @@ class Bus(Client):
         if isinstance(self._transport, _HeldWrites):
             self._transport = self._transport.socket
         await super()._attempt_reconnect()
+
+    def _note_tls(self) -> None:
+        """nats-py starts TLS without telling its stream, and asyncio then warns at each close."""
+        if (stream := self._stream()) and stream.get_extra_info("sslcontext"):
+            vars(stream.get_protocol())["_over_ssl"] = True
 
     def _abort_socket(self) -> None:
         if stream := self._stream():

@@ -87,6 +87,14 @@ def test_bad_ways_to_join_are_refused_before_anything_is_sent(options, cause):
         capneg.connect(**options)
 
 
+@pytest.mark.parametrize("form", ['"TOKEN"', '{"value": "TOKEN"}', "Bearer TOKEN", "a password"])
+async def test_a_file_with_anything_but_a_jwt_is_named_and_not_sent(issuer, tmp_path, form):
+    (path := tmp_path / "wrapped").write_text(form.replace("TOKEN", issuer.token()))
+    with pytest.raises(capneg.InvalidInput, match=r"wrapped.*only a JWT"):
+        await capneg.connect(join=issuer.url, token_file=path)
+    assert not issuer.requests
+
+
 @pytest.mark.environment
 async def test_fifty_instances_outlive_their_credentials_and_show_apart(
     own_stack, issuer, tmp_path
@@ -290,6 +298,8 @@ async def test_the_route_and_the_issuer_are_reached_over_tls(tmp_path):
             await eventually(lambda: time.time() > end + 1)
             assert not await agent.find(ECHO)
             assert agent._channel._bus.stats["reconnects"] == 0
+            # asyncio warns of a TLS stream that asks to stay half open.
+            assert not agent._channel._bus._stream().get_protocol().eof_received()
 
 
 @pytest.mark.environment

@@ -11,7 +11,9 @@ import jwt
 import pytest
 from cryptography.hazmat.primitives import serialization
 
-from capneg import Denied, Unavailable
+from capneg import Denied, InvalidInput, Unavailable
+from capneg_ops.admin import trust
+from capneg_ops.admin.issuer_keys import KeySource
 from capneg_ops.controller import tokens
 from capneg_schemas.signing import to_base64
 from tests.support.commands import command
@@ -118,6 +120,36 @@ async def test_only_a_jwt_svid_may_leave_out_its_issuer(stack):
             assert found == (name if use == "jwt-svid" else "bad_signature")
 
 
+async def test_a_jwt_svid_verifies_with_a_bundle_that_states_no_use(stack):
+    with running_issuer(use=None) as issuer:
+        flags = "--issuer", "spiffe://c.example", "--jwks", issuer.jwks_url
+        name = issuer.trusted_by(stack, *flags, subject="spiffe://c.example/ns/a/*")
+        async with verifier_of(stack) as verifier:
+            token = issuer.token(sub="spiffe://c.example/ns/a/sa/b", iss=None)
+            assert await verdict(verifier, token) == name
+
+
+async def test_a_new_key_is_followed_though_another_entry_has_it(stack, issuer):
+    name = issuer.trusted_by(stack)
+    async with verifier_of(stack) as verifier:
+        assert await verdict(verifier, issuer.token()) == name
+        issuer.rotate()
+        issuer.trusted_by(stack, "--jwks", issuer.jwks_url, subject="other")
+        assert await verdict(verifier, issuer.token()) == name
+
+
+async def test_an_issuer_that_has_just_failed_holds_nobody_up(stack, issuer):
+    name = issuer.trusted_by(stack)
+    async with verifier_of(stack) as verifier:
+        assert await verdict(verifier, issuer.token()) == name
+        (keys,) = verifier._keys.values()
+        keys._fetched_at -= 70
+        issuer.is_down = True
+        assert await verdict(verifier, issuer.token()) == name
+        keys._fetch = asyncio.Event().wait
+        assert await asyncio.wait_for(verdict(verifier, issuer.token()), 30) == name
+
+
 async def test_keys_rotate_outlast_an_outage_and_are_withdrawn(stack, issuer, monkeypatch):
     name, old = issuer.trusted_by(stack, "--jwks", issuer.jwks_url), issuer.token()
     async with verifier_of(stack) as verifier:
@@ -137,7 +169,7 @@ async def test_keys_rotate_outlast_an_outage_and_are_withdrawn(stack, issuer, mo
         issuer.is_down = False
         assert await verdict(verifier, old) == name
         issuer.rotate(withdraw=True)
-        monkeypatch.setattr(tokens, "_PATIENCE_SECONDS", 30)
+        issuer.delay = 1.2
         assert await verdict(verifier, old) == "bad_signature"
 
 
@@ -180,6 +212,72 @@ def test_an_entry_that_is_too_broad_ambiguous_or_unsafe_is_refused(stack, issuer
     assert name in stack.command("trust", "list").stdout
 
 
+GITHUB, OWN = "https://token.actions.githubusercontent.com", "https://issuer.example"
+
+
+@pytest.mark.parametrize(
+    ("issuers", "honest", "too_broad"),
+    [
+        (
+            (GITHUB, OWN),
+            "repo:acme/* repo:acme/app-*:environment:production repository_owner:acme:*",
+            (
+                "repo:*:environment:production repo:*:ref:refs/tags/* repo:*/deploy:* repo:acme* "
+                "repo:a*e/app:* *:environment:production r*:ref:refs/heads/master *repo:a/* repo*"
+            ),
+        ),
+        ((GITHUB,), "repository_id:7", "*/deploy:* *acme/* repository_owner:acme* environment:a"),
+        (
+            ("https://gitlab.com", OWN),
+            "project_path:acme/*",
+            "project_path:*/app:* *:ref_type:tag:*",
+        ),
+        (("https://app.terraform.io",), "organization:acme:*", "organization:*:run_phase:apply"),
+        (("https://accounts.google.com",), "1234567890", "1*"),
+        (
+            (OWN,),
+            (
+                "system:serviceaccount:team-a:planner* system:serviceaccount:team-a:* worker-* "
+                "system:serviceaccount:team-*:planner spiffe://example.org/ns/a/* *@example.org "
+                "*-worker staff:* *:worker repo s"
+            ),
+            (
+                "system:serviceaccount:*:default *:serviceaccount:*:a system:* *:default "
+                "spiffe://*/ns/a spiffe://example.org* spiffe:* *://* */ns/*/sa/*"
+            ),
+        ),
+    ],
+)
+def test_a_pattern_must_name_its_tenant(issuers, honest, too_broad):
+    def check(issuer, subject):
+        names = {"name": "a", "agent": "a", "audience": "a"}
+        trust._check(trust.Trust(issuer=issuer, subject=subject, keys=KeySource(), **names), [])
+
+    for issuer in issuers:
+        for pattern in honest.split():
+            check(issuer, pattern)
+        for pattern in too_broad.split():
+            with pytest.raises(InvalidInput, match="admits everybody"):
+                check(issuer, pattern)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (KeySource(ca="new"), KeySource(None, "https://a/keys", "new", "/token")),
+        (KeySource(bearer_file="/new"), KeySource(None, "https://a/keys", "old", "/new")),
+        (KeySource(url="https://a/new"), KeySource(None, "https://a/new", "old", "/token")),
+        (KeySource(url="https://b/keys"), KeySource(url="https://b/keys")),
+        (KeySource(url="file:///keys"), KeySource(url="file:///keys")),
+        (KeySource(jwks="{}"), KeySource(jwks="{}")),
+    ],
+)
+def test_an_update_keeps_what_is_not_given_for_the_same_server(given, expected):
+    held = KeySource(None, "https://a/keys", "old", "/token")
+    entry = trust.Trust(name="a", issuer=OWN, audience="a", subject="a", agent="a", keys=held)
+    assert trust._updated(entry, given) == expected
+
+
 def test_a_token_for_two_entries_is_refused(stack, issuer):
     issuer.trusted_by(stack)
     issuer.trusted_by(stack, "--audience", "second")
@@ -202,5 +300,9 @@ def test_an_admin_changes_trust_and_a_viewer_only_lists_it(stack, issuer, tmp_pa
     run("admin", "update", "by-role", "--lifetime", "1m")
     assert "by-role" in run("viewer", "list").stdout
     assert post_join(stack, issuer.token()).json()["name"] == "by-role"
+    stack.command("trust", "update", "by-role", "--jwks-token-file", tmp_path / "token")
+    assert (
+        "only root" in run("admin", "update", "by-role", "--jwks", issuer.jwks_url, code=1).stderr
+    )
     run("admin", "remove", "by-role")
     assert post_join(stack, issuer.token()).status_code == 403

@@ -36,7 +36,7 @@ class Issuer:
         self.url, self.jwks_url = url, f"{url}/keys"
         self.algorithm, self.use = algorithm, use
         self.keys, self.requests = {}, []
-        self.is_down, self.bearer = False, None
+        self.is_down, self.bearer, self.delay = False, None, 0
         self.rotate()
 
     def rotate(self, *, withdraw=False):
@@ -49,7 +49,9 @@ class Issuer:
         to_jwk = jwt.get_algorithm_by_name(self.algorithm).to_jwk
         return {
             "keys": [
-                to_jwk(key.public_key(), as_dict=True) | {"kid": kid, "use": self.use}
+                to_jwk(key.public_key(), as_dict=True)
+                | {"kid": kid}
+                | ({"use": self.use} if self.use else {})
                 for kid, key in self.keys.items()
             ]
         }
@@ -84,6 +86,7 @@ def running_issuer(algorithm="ES256", use="sig", tls=None):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             issuer.requests.append(self.path)
+            time.sleep(issuer.delay)
             found = {"issuer": issuer.url, "jwks_uri": issuer.jwks_url}
             found |= {
                 f"{each}_endpoint": f"{issuer.url}/{each}" for each in ("authorization", "token")

@@ -9,6 +9,7 @@ import contextlib
 import logging
 import os
 import random
+import re
 import secrets
 import ssl
 import time
@@ -166,6 +167,9 @@ class Joiner:
         if not (token := text.strip()):
             # As it may be for a moment, while it is rewritten.
             raise Unavailable(f"{source} is empty, and should hold a token", code="no_token")
+        if not re.fullmatch(r"[\w=-]+\.[\w=-]+\.[\w=-]*", token, re.ASCII):
+            problem = "must hold only a JWT, with no quotes, JSON or `Bearer` around it"
+            raise InvalidInput(problem, source=source, code="bad_token")
         return self._keys.request(token)
 
     async def _post(self, request: Join) -> AgentCredentials:

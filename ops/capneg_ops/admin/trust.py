@@ -1,6 +1,7 @@
 """The trust entries: whose tokens make a workload an instance of which agent."""
 
 import logging
+import re
 import time
 from typing import Final
 
@@ -22,13 +23,27 @@ MAX_CLAIM_LENGTH: Final = 1024
 
 _SHORTEST_CREDENTIALS: Final = 10
 _MOST_ENTRIES: Final = 5000
-_STRANGERS: Final = (
-    "system:serviceaccount:\0:\0",
-    *("spiffe://\0/\0", "spiffe://\0/ns/\0/sa/\0"),
-    *("repo:\0/\0:ref:refs/heads/main", "repo:\0/\0:pull_request", "repo:\0/\0:environment:\0"),
-    "project_path:\0/\0:ref_type:branch:ref:main",
+_OWNER: Final = r"[^*:/]+([:/@]|$)"
+_TENANT_AFTER: Final = {
+    "repo:": _OWNER,
+    "project_path:": _OWNER,
+    "system:serviceaccount:": "[^*]",
+    "spiffe://": "[^*/]+(/|$)",
+}
+"""How platforms begin a subject, and how much of the tenant's name a pattern must then spell."""
+_PLATFORM_WORDS: Final = re.compile(
+    r"(repo|project_path|serviceaccount):|:(ref(s|_type)?|environment|pull_request|default)\b(?!-)"
 )
-"""The subjects that common platforms give to anyone. No pattern can spell a NUL but with `*`."""
+_SHARED_ISSUERS: Final = {
+    "https://token.actions.githubusercontent.com": (
+        "repo|repository(_owner)?(_id)?|(job_)?workflow_ref"
+    ),
+    "https://gitlab.com": "project_path|project_id",
+    "https://app.terraform.io": "organization",
+    "https://agent.buildkite.com": "organization",
+    **dict.fromkeys(("https://accounts.google.com", "accounts.google.com"), "(?!)"),
+}
+"""Those that give a token to anyone, and the fields of their subjects that name a tenant."""
 
 _log = logging.getLogger("capneg")
 
@@ -94,14 +109,15 @@ async def update_trust(
 ) -> Trust:
     """Its instances go on, and meet the change when they renew."""
     others = await list_trust(control.store)
-    if keys:
-        _check_author(control, keys)
 
     def update(held: Trust | None) -> Trust:
         if held is None or held.removed_at is not None:
             raise _unknown(name)
         seconds = held.lifetime if lifetime is None else lifetime
-        _check(entry := replace(held, keys=keys or held.keys, lifetime=seconds), others)
+        source = _updated(held, keys) if keys else held.keys
+        if keys:
+            _check_author(control, source)
+        _check(entry := replace(held, keys=source, lifetime=seconds), others)
         return entry
 
     entry, _ = await control.store.edit(ACCESS, _key(agent_name(name, "NAME")), Trust, update)
@@ -132,12 +148,12 @@ def _check(entry: Trust, others: list[Trust]) -> None:
             raise InvalidInput(problem, field=f"--{claim}")
     if not _SHORTEST_CREDENTIALS <= entry.lifetime <= LONGEST_CREDENTIALS:
         raise InvalidInput(f"must be from {_SHORTEST_CREDENTIALS}s to 1h", field="--lifetime")
-    subject = entry.subject
-    if not any(map(str.isalnum, subject)) or any(matches(subject, each) for each in _STRANGERS):
-        problem = "admits everybody that the issuer knows; name the namespace, owner or workload"
+    if _admits_strangers(entry.issuer, entry.subject):
+        problem = (
+            "admits everybody that the issuer knows, or other tenants; before any *, name the "
+            "owner, namespace or trust domain in full, as in repo:acme/*"
+        )
         raise InvalidInput(problem, field="--subject")
-    if "*" in (trust_domain(subject) or ""):
-        raise InvalidInput("must name its trust domain in full, with no *", field="--subject")
     check_source(entry.keys, entry.issuer)
     for other in others:
         if other.name != entry.name and _could_share_a_token(entry, other):
@@ -148,9 +164,35 @@ def _check(entry: Trust, others: list[Trust]) -> None:
             raise InvalidInput(problem, field="--subject", code="ambiguous_trust")
 
 
+def _admits_strangers(issuer: str, pattern: str) -> bool:
+    start, wildcard, _ = pattern.partition("*")
+    if (fields := _SHARED_ISSUERS.get(issuer.rstrip("/"))) and (wildcard or ":" in pattern):
+        return not re.match(f"([^*]*:)?({fields}):{_OWNER}", pattern)
+    for prefix, tenant in _TENANT_AFTER.items():
+        if start.startswith(prefix):
+            return not re.match(tenant, pattern.removeprefix(prefix))
+        # The * stands for a part of the prefix. Only a * can match a NUL.
+        is_cut_short = wildcard and prefix.startswith(start)
+        if is_cut_short and (
+            _PLATFORM_WORDS.search(pattern) or matches(pattern, f"{prefix}\0/ns/\0/sa/\0:\0")
+        ):
+            return True
+    return not any(map(str.isalnum, pattern))
+
+
+def _updated(entry: Trust, given: KeySource) -> KeySource:
+    """What is not given is kept, but an authority and a token are only for their own server."""
+    held = entry.keys
+    was, now = ((url or entry.issuer).split("/")[:3] for url in (held.url, given.url))
+    if given.jwks or (given.url and (held.jwks or was != now)):
+        return given
+    bearer_file = given.bearer_file or held.bearer_file
+    return KeySource(held.jwks, given.url or held.url, given.ca or held.ca, bearer_file)
+
+
 def _check_author(control: Control, keys: KeySource) -> None:
     if keys.bearer_file and control.operator.name != ROOT.name:
-        problem = "only root can give --jwks-token-file, as the controller sends that file to a URL"
+        problem = "only root can set keys with a --jwks-token-file, as that file is sent to a URL"
         raise Denied(problem, code="forbidden")
 
 

@@ -6,6 +6,7 @@ try out which ones are trusted.
 """
 
 import asyncio
+import contextlib
 import math
 import time
 from functools import partial
@@ -27,8 +28,6 @@ _FRESH_SECONDS: Final = 60
 """After this, keys are fetched again before they are used."""
 _STALE_SECONDS: Final = 3600
 """While the issuer cannot be reached, its last keys serve until they are this old."""
-_PATIENCE_SECONDS: Final = 1
-"""For fresh keys, if stale ones are at hand."""
 _KEYS_SECONDS: Final = 4
 """Within the time that a gateway waits."""
 _LEEWAY_SECONDS: Final = 30
@@ -74,7 +73,6 @@ class TokenVerifier:
             raise Denied("the token's issuer is not trusted", code="untrusted_issuer")
         signers = await self._signers(token, entries)
         claims = _valid_claims(token, next(iter(signers.values())))
-        entries = [each for each in entries if _issuer_of(each) in signers]
         named = claims["aud"] if isinstance(claims["aud"], list) else [claims["aud"]]
         if gateway:
             entries = entries_for(entries, gateway) if gateway in named else []
@@ -83,9 +81,15 @@ class TokenVerifier:
             raise Denied("a token for an MCP gateway cannot join", code="wrong_audience")
         else:
             entries = [each for each in entries if each.audience in named]
+        subject = claims["sub"]
+        fitting = [each for each in entries if matches(each.subject, subject)]
+        if fitting and signers.keys().isdisjoint(map(_issuer_of, fitting)):
+            # Another entry may have learnt a new key first.
+            with contextlib.suppress(Denied):
+                signers |= await self._signers(token, fitting)
+        entries = [each for each in entries if _issuer_of(each) in signers]
         if not entries:
             raise Denied("the token is for another audience", code="wrong_audience")
-        subject = claims["sub"]
         entries = [each for each in entries if matches(each.subject, subject)]
         if not entries:
             problem = f"the token's subject {subject[:200]!r} is not trusted"
@@ -136,11 +140,14 @@ class TokenVerifier:
 
         def look() -> dict[_Issuer, IssuerKey]:
             usable = {issuer: keys.within(_STALE_SECONDS) or [] for issuer, keys in sources.items()}
-            found = {issuer: _signer(token, keys) for issuer, keys in usable.items()}
+            found = {issuer: _signer(token, issuer[0], keys) for issuer, keys in usable.items()}
             return {issuer: key for issuer, key in found.items() if key}
 
-        if aged := [each.begin() for each in sources.values() if each.age > _FRESH_SECONDS]:
-            await asyncio.wait(aged, timeout=_PATIENCE_SECONDS)
+        aged = {each: each.begin() for each in sources.values() if each.age > _FRESH_SECONDS}
+        # An issuer that has just failed is tried again, but holds nobody up.
+        recently = time.monotonic() - _FRESH_SECONDS
+        if awaited := [fetch for each, fetch in aged.items() if each.failed_at < recently]:
+            await asyncio.wait(awaited)
         if signers := look():
             return signers
         # The issuer may have a new key.
@@ -191,11 +198,12 @@ def _may_have_issued(entry: Trust, claims: dict[str, Any]) -> bool:
     return domain is not None and domain == trust_domain(str(claims.get("sub")))
 
 
-def _signer(token: _Token, keys: list[IssuerKey]) -> IssuerKey | None:
+def _signer(token: _Token, issuer: str, keys: list[IssuerKey]) -> IssuerKey | None:
     kid = token.header.get("kid")
+    needs_no_use = "iss" in token.claims or trust_domain(issuer)
     for key in keys:
         is_named = kid is None or key.jwk.get("kid", kid) == kid
-        if is_named and ("iss" in token.claims or key.jwk.get("use") == SVID_USE):
+        if is_named and (needs_no_use or key.jwk.get("use") == SVID_USE):
             try:
                 jwt.PyJWS().decode(token.text, key.key, key.algorithms)
             except jwt.PyJWTError:
