@@ -27,7 +27,12 @@ from capneg_workers.store.jetstream import Store
 from capneg_workers.store.layout import METRIC_SUBJECT
 from capneg_workers.store.redis import RedisStore
 from capneg_workers.telemetry.metrics import Metrics
-from capneg_workers.telemetry.snapshot import SILENT_SECONDS, Increments, MetricsSnapshot
+from capneg_workers.telemetry.snapshot import (
+    MOST_DOUBTED_SECONDS,
+    SILENT_SECONDS,
+    Increments,
+    MetricsSnapshot,
+)
 
 _LOOK_SECONDS: Final = 1
 _HEARTBEAT_SECONDS: Final = SILENT_SECONDS / 2
@@ -46,6 +51,7 @@ class SnapshotWriter:
         self._run = secrets.token_hex(8)
         self._started = self._written = time.monotonic()
         self._told: tuple[str, ...] | None = None
+        self._doubted = 0.0
         self._unconfirmed: MetricsSnapshot | None = None
         # News goes out at once, but a worker that always has some does not flood the stream.
         self._early = TokenBucket(1 / 30, 20)
@@ -72,7 +78,7 @@ class SnapshotWriter:
             if self._unconfirmed:
                 # It arrives late, so it says nothing of the time just before its arrival.
                 await self._append(replace(self._unconfirmed, seconds=0))
-                self._written = time.monotonic()
+                self._written, self._doubted = time.monotonic(), 0
             await self._append(self._snapshot(is_last=is_last))
 
     async def _append(self, snapshot: MetricsSnapshot) -> None:
@@ -87,6 +93,13 @@ class SnapshotWriter:
         now = time.monotonic()
         seconds, self._written = now - self._written, now
         before, self._told = self._told or (), self._conditions()
+        seconds = seconds + self._doubted if seconds < SILENT_SECONDS else 0
+        breakers = {
+            "redis_unavailable": self._redis.breaker,
+            "store_unavailable": self._store.breaker,
+        }
+        failing = (each.failing_seconds for name, each in breakers.items() if name not in before)
+        self._doubted = min(max(failing, default=0), seconds, MOST_DOUBTED_SECONDS)
         increments, self._metrics.increments = self._metrics.increments, Increments()
         return MetricsSnapshot(
             run=self._run,
@@ -94,7 +107,8 @@ class SnapshotWriter:
             port=self._port,
             pid=os.getpid(),
             uptime=round(now - self._started, 6),
-            seconds=round(seconds, 2) if seconds < SILENT_SECONDS else 0,
+            seconds=round(seconds, 2),
+            doubted=round(self._doubted, 2),
             served=self._metrics.served,
             conditions=self._told,
             conditions_before=before,

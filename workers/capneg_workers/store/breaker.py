@@ -8,6 +8,7 @@ without any traffic.
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from enum import IntEnum
 from typing import Final
@@ -34,8 +35,14 @@ class CircuitBreaker:
         self._code = code
         self._is_outage = is_outage
         self._failures = 0
+        self._first_failed = 0.0
         self._recoveries = 0
         self._opened = asyncio.Event()
+
+    @property
+    def failing_seconds(self) -> float:
+        """Since the first of the calls that have failed in a row was made."""
+        return time.monotonic() - self._first_failed if self._failures else 0
 
     def check(self) -> None:
         if self.state is not BreakerState.CLOSED:
@@ -44,7 +51,7 @@ class CircuitBreaker:
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
         """Count how the call inside ends. Only `check` refuses calls."""
-        began = self._recoveries
+        began, called = self._recoveries, time.monotonic()
         try:
             yield
         except Exception as error:
@@ -52,7 +59,7 @@ class CircuitBreaker:
                 self._failures = 0
             elif began == self._recoveries:
                 # Otherwise the call belongs to an outage that is over.
-                self.note_failure()
+                self.note_failure(time.monotonic() - called)
             raise
         self._failures = 0
 
@@ -71,7 +78,9 @@ class CircuitBreaker:
             self._failures, self._recoveries = 0, self._recoveries + 1
             _log.warning("%s answers again, so its breaker is closed", self._server)
 
-    def note_failure(self) -> None:
+    def note_failure(self, waited: float = 0) -> None:
+        if not self._failures:
+            self._first_failed = time.monotonic() - waited
         self._failures += 1
         if self._failures >= _FAILURES_TO_OPEN and self.state is BreakerState.CLOSED:
             self.state = BreakerState.OPEN

@@ -82,6 +82,14 @@ class StreamReader:
         self._stream = stream
         self._no_consumer_until = 0.0
 
+    async def server_time(self) -> float | None:
+        """NATS 2.9 tells it to a reader only by stamping a new consumer. None if it made none."""
+        if (consumer := await self._new_consumer(None, 0)) is None:
+            return None
+        with contextlib.suppress(Unavailable), self._store.reaching(expects_answer=False):
+            await self._store.jetstream.delete_consumer(self._stream, consumer.name)
+        return consumer.created.timestamp()
+
     async def last_sequence(self) -> int:
         with self._store.reaching():
             return (await self._store.jetstream.stream_info(self._stream)).state.last_seq
@@ -201,7 +209,7 @@ class StreamReader:
             with contextlib.suppress(Unavailable), self._store.reaching():
                 await jetstream.delete_consumer(self._stream, consumer.name)
 
-    async def _new_consumer(self, subject: str, after: int) -> api.ConsumerInfo | None:
+    async def _new_consumer(self, subject: str | None, after: int) -> api.ConsumerInfo | None:
         """A cluster may place it on a node that is down, and then never answers. That is no
         outage: the stream's leader still answers look-ups."""
         if monotonic() < self._no_consumer_until:

@@ -133,14 +133,15 @@ class Metrics:
         )
 
     def count_negotiation(self, result: OutcomeLabels) -> None:
+        if result.outcome in _UNDECIDED:
+            is_limited = result.reason == "rate_limited"
+            _add_one(self.increments.undecided, "limited" if is_limited else result.outcome)
         if len(self._outcome_series) >= MOST_RESULTS and result not in self._outcome_series:
             result = OutcomeLabels(result.outcome, OTHER, OTHER, OTHER, OTHER)
         self._outcome_series.add(result)
         self._negotiations.add(1, {"outcome": result.outcome})
         self._outcomes.add(1, result._asdict())
         self.served += 1
-        if result.outcome in _UNDECIDED:
-            _add_one(self.increments.undecided, result.outcome)
 
     def record_agreement(self, *, exchange: float, decision: float) -> None:
         self._time_to_agreement.record(exchange + decision)
@@ -157,9 +158,10 @@ class Metrics:
     def count_failure(self, code: str, agent: str = "") -> None:
         self._failures.add(1, {"reason": code})
         _add_one(self.increments.failures, code)
-        limited = self.increments.limited
-        if code == "rate_limited" and (agent in limited or len(limited) < MOST_NAMES):
-            _add_one(limited, agent)
+        if code in ("rate_limited", "overloaded", "busy"):
+            agents = self.increments.limited if code == "rate_limited" else self.increments.shed
+            if agent in agents or len(agents) < MOST_NAMES:
+                _add_one(agents, agent)
 
     def count_bad_message(self, reason: str) -> None:
         self._bad_messages.add(1, {"reason": reason})

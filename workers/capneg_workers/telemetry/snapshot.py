@@ -13,6 +13,7 @@ from capneg_schemas.encoding import Stored
 
 SILENT_SECONDS: Final = 10
 """A worker that runs and reaches JetStream stores a snapshot about twice in this time."""
+MOST_DOUBTED_SECONDS: Final = 30
 MOST_NAMES: Final = 64
 
 _GROWTH: Final = 1.05
@@ -40,11 +41,13 @@ class Increments(Struct, omit_defaults=True):
     """What has happened since the worker's last snapshot."""
 
     undecided: _Counts = {}
-    """The negotiations that left no record, by outcome."""
+    """The negotiations that left no record, by outcome, or as `limited` if a limit ended them."""
     failures: _Counts = {}
     """The replies of `unavailable`, by reason."""
     limited: _Counts = {}
     """The replies of `rate_limited`, by agent."""
+    shed: _Counts = {}
+    """The replies of `overloaded` and `busy`, by agent."""
     latencies: dict[_Bucket, _Count] = {}
     """The agreements, by `bucket_of` their time to agreement."""
 
@@ -58,8 +61,11 @@ class MetricsSnapshot(Stored, frozen=True, kw_only=True):
     port: int
     pid: int
     uptime: float
-    seconds: Annotated[float, Meta(ge=0, le=SILENT_SECONDS)]
+    seconds: Annotated[float, Meta(ge=0, le=SILENT_SECONDS + MOST_DOUBTED_SECONDS)]
     """The worker has been running, and in reach of JetStream, for so long before this."""
+    doubted: Annotated[float, Meta(ge=0, le=MOST_DOUBTED_SECONDS)] = 0
+    """In the last so many of them a server did not answer. The next snapshot covers them again, as
+    only later is it known whether an outage had begun."""
     served: _Count = 0
     conditions: _Conditions = ()
     """What is wrong now."""
