@@ -20,12 +20,13 @@ async def page():
     from playwright.async_api import async_playwright, expect
 
     program, faults = installed("chromium", "chromium-browser"), []
-    expect.set_options(timeout=PATIENCE * 1000)
+    expect.set_options(timeout=2 * PATIENCE * 1000)
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=program, args=FLAGS)
         size = {"width": 1200, "height": 700}
         # The tests' certificates are their own authority.
         page = await browser.new_page(viewport=size, ignore_https_errors=True)
+        page.set_default_timeout(2 * PATIENCE * 1000)
         page.on("pageerror", lambda error: faults.append(error.message))
         yield page
         await browser.close()

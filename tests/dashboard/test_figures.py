@@ -10,6 +10,7 @@ import pytest
 from playwright.async_api import expect
 
 import capneg
+from capneg._tasks import end
 from tests.deployment.servers import Site
 from tests.faults.clocks import MINUTE
 from tests.recovery.deployment import Deployment
@@ -61,7 +62,7 @@ async def test_a_restart_keeps_the_day_and_shows_the_outage(page, tmp_path):
         await page.goto(stack.info["dashboard_url"] + "#range=24h")
         await expect(page.locator("#success")).to_contain_text("900 of 910 granted")
         await expect(page.locator("#latency .figure")).to_have_text(re.compile(r"[\d.]+ m?s"))
-        await expect(page.locator("#outages li")).to_have_text([re.compile("no worker was up")])
+        await expect(page.locator("#outages li")).to_have_text([re.compile("no worker reported")])
         await expect(page.locator("#throughput .outage")).to_have_count(1)
         await expect(light(page, "good")).to_have_text("2 workers up")
         dated = re.compile(r"^\d{4}-\d\d-\d\d \d\d:\d\d")
@@ -110,17 +111,46 @@ async def test_a_frozen_redis_is_named_with_no_traffic(page, tmp_path):
         await expect(light(page, "good")).to_have_text("2 workers up")
 
 
+async def test_a_frozen_nats_makes_the_light_red(page, tmp_path):
+    with Site(tmp_path) as site:
+        (deployment := Deployment(site)).add_worker()
+        async with own_dashboard(page, deployment.stack, tmp_path):
+            await expect(light(page, "good")).to_have_text("1 worker up")
+            with frozen(site.processes[deployment.nats].pid):
+                await expect(light(page, "bad")).to_contain_text("JetStream does not answer")
+                await expect(light(page, "bad")).to_be_visible()
+            await expect(light(page, "good")).to_have_text("1 worker up")
+
+
+async def test_an_agents_burst_is_a_warning_with_its_name(page, tmp_path):
+    with running_stack(tmp_path, OPEN_POLICY, "--workers", "1") as stack:
+        await page.goto(stack.info["dashboard_url"])
+        async with pair(stack) as (planner, coder):
+
+            async def burst():
+                while True:
+                    tries = (planner.negotiate(coder.name, needing(planner)) for _ in range(3000))
+                    await asyncio.gather(*tries, return_exceptions=True)
+
+            bursting = asyncio.create_task(burst())
+            await expect(page.locator("#health")).to_contain_text(f"under load: {planner.name}")
+            await end(bursting)
+        await expect(page.locator("#refusals")).to_contain_text(planner.name)
+
+
 async def test_an_agent_at_its_own_limit_is_named_and_the_broker_is_healthy(page, tmp_path):
-    slow = {"name": "slow", "allow": EVERYTHING, "rate_limit": {"per_second": 0.01, "burst": 2}}
+    slow = {"name": "slow", "allow": EVERYTHING, "rate_limit": {"per_second": 0.001, "burst": 2}}
     with running_stack(tmp_path, {"rules": [slow]}) as stack:
         await page.goto(stack.info["dashboard_url"])
         async with pair(stack) as (planner, coder):
             await negotiate(planner, coder, 2)
             with pytest.raises(capneg.Unavailable, match="rate limit"):
-                await planner.negotiate(coder.name, needing(planner), timeout=1)
+                await planner.negotiate(coder.name, needing(planner), timeout=10)
         healthy = f"2 workers up · Held back by a limit: {planner.name}"
         await expect(page.locator("#health:has(.good)")).to_contain_text(healthy)
         await expect(page.locator("#refusals")).to_contain_text(planner.name)
+        await expect(page.locator("#refusals")).to_contain_text("1 negotiation gave up at a limit")
+        await expect(page.locator("#success")).to_contain_text("2 of 2 granted")
 
 
 async def test_refusals_are_not_lost_behind_many_agreements(page, tmp_path):
@@ -177,4 +207,4 @@ async def test_the_light_knows_of_a_wrong_clock_and_of_no_worker(page, tmp_path)
             for port in ports:
                 site.processes[port].kill()
             await expect(light(page, "bad")).to_have_text("No worker is up, 2 silent")
-            await expect(page.locator("#outages")).to_contain_text("until now: no worker was up")
+            await expect(page.locator("#outages")).to_contain_text("until now: no worker reported")

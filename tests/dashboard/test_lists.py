@@ -16,9 +16,11 @@ from playwright.async_api import expect
 
 import capneg
 from capneg._clock import now_millis
-from capneg._readers import read_credentials
+from capneg._readers import load_as, read_credentials
 from capneg_ops.admin.enrolment import enrol
 from capneg_schemas.credentials import WorkerCredentials
+from capneg_schemas.documents import Policy
+from capneg_schemas.encoding import encode
 from capneg_schemas.records import Enrolment
 from capneg_workers import History, Registry
 from capneg_workers.store.audit import AuditWriter
@@ -26,6 +28,8 @@ from capneg_workers.store.keys import Keyring
 from capneg_workers.store.partitions import make_record_id
 from tests.archive.support import archived_through, archiver, bare_stack, negotiate_many, shrink
 from tests.dashboard.support import MARKUP, client_for, dashboard, read
+from tests.deployment.servers import Site
+from tests.recovery.deployment import Deployment
 from tests.support.confirming import Calls
 from tests.support.documents import needing, offering
 from tests.support.instances import fleet_of
@@ -242,6 +246,14 @@ async def test_denied_calls_are_found_among_many_and_lead_to_their_grant(page, s
     await page.get_by_role("link", name="Show those denied").click()
     await expect(page.locator("#extent")).to_have_text("6 denied calls")
 
+    claimed = [0, now() + 10**10, 2**53 - 1, earlier := now() - 60_000]
+    odd = [call(grant, f"tool:odd{n}", denied="not_granted", time=t) for n, t in enumerate(claimed)]
+    await report(stack, coder.name, [odd])
+    async with client_for(stack.info["dashboard_url"]) as client:
+        believed, *others = [r["time"] for r in (await read(client, "denials", q="odd"))["rows"]]
+    assert believed == earlier / 1000
+    assert others == pytest.approx([now() / 1000] * 3, abs=PATIENCE)
+
 
 async def test_a_killed_provider_is_absent_though_nobody_negotiates(page, stack, tmp_path):
     def listed():
@@ -309,7 +321,9 @@ async def run_suggested(page, folder):
 @pytest.mark.parametrize("by", ["up", "credentials"])
 async def test_the_empty_pages_commands_work_as_typed(page, tmp_path, by):
     (folder := tmp_path / "it's $HOME; `odd`").mkdir()
-    with running_stack(folder, POLICY, "--workers", "1"), contextlib.ExitStack() as started:
+    subprocess.run([CAPNEG, "init"], cwd=tmp_path, env=environment(), check=True)
+    policy = json.loads(encode(load_as(tmp_path / "policy.yaml", Policy)))
+    with running_stack(folder, policy, "--workers", "1"), contextlib.ExitStack() as started:
         (deployment,) = folder.glob("*/operator.creds")
         url = json.loads(deployment.with_name("stack.json").read_text())["dashboard_url"]
         if by == "credentials":
@@ -325,15 +339,29 @@ async def test_the_empty_pages_commands_work_as_typed(page, tmp_path, by):
         await expect(column(page, "state")).to_have_text(["agreed"])
 
 
-async def test_the_command_for_a_worker_works_as_typed(page, stack, tmp_path):
-    async def as_if_none_were_heard(route):
-        await route.fulfill(json=await (await route.fetch()).json() | {"workers": []})
+async def test_a_policy_that_refuses_the_example_is_told_of_first(page, tmp_path):
+    denying = {"name": "no-reading", "deny": {"tools": ["read_file"]}}
+    others = {"name": "others", "match": {"requester": "bot"}, "allow": EVERYTHING}
+    with running_stack(tmp_path, {"rules": [OPEN, denying]}, "--workers", "1") as stack:
+        await page.goto(stack.info["dashboard_url"])
+        await expect(page.locator("#list")).to_contain_text(re.compile("would refuse.*no-reading"))
+        await expect(lines := page.locator("#list .commands")).to_have_count(0)
+        await asyncio.to_thread(stack.set_policy, {"rules": [others]})
+        await expect(page.locator("#list")).to_contain_text("add this to the policy's rules")
+        rule = json.loads((await lines.text_content()).removeprefix("- "))
+        await asyncio.to_thread(stack.set_policy, {"rules": [others, rule]})
+        await expect(lines).to_contain_text("enroll")
+        await run_suggested(page, tmp_path)
+        await expect(column(page, "state")).to_have_text(["agreed"])
 
-    await page.route("**/api/overview*", as_if_none_were_heard)
-    await page.goto(stack.info["dashboard_url"])
-    with shell(await page.locator("#workers .commands").text_content(), tmp_path):
-        await page.unroute_all(behavior="wait")
-        await expect(page.locator("#health")).to_contain_text("2 workers up")
+
+async def test_the_command_for_a_worker_works_as_typed(page, tmp_path):
+    with Site(tmp_path) as site:
+        await asyncio.to_thread((stack := Deployment(site).stack).set_policy, POLICY)
+        with dashboard(tmp_path, "--dir", stack.folder) as url:
+            await page.goto(url)
+            with shell(await page.locator("#workers .commands").text_content(), tmp_path):
+                await expect(page.locator("#health")).to_contain_text("1 worker up")
 
 
 async def test_an_open_sheet_follows_its_grant_and_keeps_the_readers_place(page, stack):
@@ -362,7 +390,7 @@ async def test_an_open_sheet_follows_its_grant_and_keeps_the_readers_place(page,
         assert await page.evaluate("getSelection().toString()") == selected
         assert await summary.bounding_box() == pytest.approx(place, abs=1)
 
-        brief = await planner.negotiate(coder.name, needing(planner) | {"ttl": 8})
+        brief = await planner.negotiate(coder.name, needing(planner) | {"ttl": 20})
         await page.evaluate(f"location.hash = 'record={brief.id}'")
         await expect(sheet).to_contain_text("live until")
         await expect(sheet).to_contain_text(re.compile(r"expired \d{4}-"))

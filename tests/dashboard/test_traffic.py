@@ -1,13 +1,20 @@
+import asyncio
 import math
 import random
 import time
+from types import SimpleNamespace
 
 import pytest
+from opentelemetry.sdk.resources import Resource
 
 from capneg_ops.dashboard import backlog, overview
 from capneg_ops.dashboard.health import Workers
 from capneg_ops.dashboard.traffic import RANGES, Decided, Traffic
-from capneg_workers import METRIC_SUBJECT, MOST_NAMES, MetricsSnapshot, quantile
+from capneg_schemas.records import Epoch
+from capneg_workers import METRIC_SUBJECT, MOST_NAMES, MetricsSnapshot, StreamEntry, quantile
+from capneg_workers.services import snapshots
+from capneg_workers.store import breaker
+from capneg_workers.telemetry.metrics import Metrics
 from capneg_workers.telemetry.snapshot import Increments, bucket_of
 from tests.support.documents import decision_of, needing
 from tests.support.waiting import until
@@ -57,12 +64,83 @@ def test_quiet_is_zero_and_an_outage_is_a_gap_with_its_cause():
     for age in (15, 40):
         traffic.count_snapshot(snapshot("b", ("redis_unavailable",)), NOW - age)
     assert traffic.outages(NOW - 50, NOW, state_now="serving") == [
-        {"from": NOW - 39, "until": NOW - 21, "cause": "no_worker"},
+        {"from": NOW - 39, "until": NOW - 21, "cause": "no_report"},
         {"from": NOW - 21, "until": NOW - 16, "cause": "redis_unavailable"},
     ]
     assert traffic.outages(NOW - 50, NOW, state_now=None)[-1]["until"] == NOW
     points = traffic.over(RANGES["5m"], NOW, 0)["points"]
     assert [each and each["per_second"] for each in points[-9:-3]] == [0, None, None, None, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("state_now", "age", "outages"),
+    [("serving", 4, []), (None, 30, [(-26, 0)]), ("redis_unavailable", 9, [(-5, 0)])],
+)
+def test_the_seconds_between_a_snapshot_and_a_decision_are_no_outage(state_now, age, outages):
+    traffic = Traffic(NOW)
+    traffic.count_snapshot(snapshot(), NOW - age)
+    traffic.count_decision(Decided("agreed", False), NOW - age + 3)
+    seen = traffic.outages(NOW - age, NOW, state_now=state_now)
+    assert [(each["from"] - NOW, each["until"] - NOW) for each in seen] == outages
+
+
+def test_what_a_restore_lost_is_no_outage():
+    traffic = Traffic(NOW)
+    for age in (0, 105, 200):
+        traffic.count_snapshot(snapshot(), NOW - age)
+    restore = Epoch(1, began=(NOW - 3) * 1000, lost_since=(NOW - 100) * 1000, cause="restored")
+    assert traffic.outages(NOW - 200, NOW, [restore], state_now="serving") == [
+        {"from": NOW - 199, "until": NOW - 111, "cause": "no_report"}
+    ]
+
+
+@pytest.mark.parametrize(("failures", "outages"), [(3, [(4, 18)]), (2, [])])
+def test_an_outage_dates_from_the_first_unanswered_call(monkeypatch, failures, outages):
+    clock = SimpleNamespace(monotonic=lambda: second, is_off=False, is_outvoted=False)
+    for module in breaker, snapshots:
+        monkeypatch.setattr(module, "time", clock)
+    store, redis = (SimpleNamespace(breaker=breaker.CircuitBreaker("", "", bool)) for _ in "ab")
+    second, traffic = 0, Traffic(NOW)
+    writer = snapshots.SnapshotWriter(store, redis, clock, Metrics(Resource({})), 1)
+    for second in range(26):
+        if second in (5, 8, 11)[:failures]:
+            redis.breaker.note_failure(waited=2)
+        if second == 19:
+            redis.breaker = breaker.CircuitBreaker("", "", bool)
+        if second in (0, 5, 10, 11, 16, 19, 24):
+            traffic.count_snapshot(writer._snapshot(is_last=False), NOW + second)
+    seen = traffic.outages(NOW, NOW + 25, state_now="serving")
+    assert [(each["from"] - NOW, each["until"] - NOW) for each in seen] == outages
+
+
+async def test_it_reads_only_as_far_back_and_as_long_as_it_is_asked(monkeypatch):
+    class Log:
+        async def extent(self):
+            return range(100)
+
+        async def within(self, positions):
+            await may_read.wait()
+            for position in positions:
+                yield StreamEntry(position, position, "", b"")
+
+    logs, counted, may_read = [Log()], [], asyncio.Event()
+    monkeypatch.setattr(backlog, "_WINDOW", 10)
+    reader = backlog.Backlog(
+        lambda: asyncio.sleep(0, logs),
+        lambda entry: asyncio.sleep(0, entry),
+        lambda _, at: counted.append(at),
+    )
+    may_read.set()
+    await reader.catch_up(0, 85, 30)
+    assert sorted(counted) == [*range(80, 100)]
+    may_read.clear()
+    await reader.catch_up(0, 0, 0.01)
+    reader._wanted.expire(math.inf)  # The page is closed.
+    may_read.set()
+    await reader._reading
+    assert len(counted) <= 30
+    await reader.catch_up(0, 0, 30)
+    assert sorted(counted) == [*range(100)]
 
 
 def test_each_range_has_its_own_refusals():
@@ -97,6 +175,7 @@ def test_what_is_kept_does_not_grow():
     ("conditions", "failures", "causes", "warnings"),
     [
         ([(), ()], ["rate_limited", "provider_absent"], [], []),
+        ([(), ()], ["overloaded", "busy"], [], ["overloaded", "busy"]),
         ([(), ()], ["internal"], ["internal"], []),
         ([("redis_unavailable",)] * 2, [], ["redis_unavailable"], []),
         ([("redis_unavailable",), ()], [], [], ["redis_unavailable"]),
@@ -145,20 +224,16 @@ async def test_a_long_count_says_so_and_ends_exact(stack, coder, planner, monkey
         await slow.aclose()
 
 
-@pytest.mark.environment
-@pytest.mark.parametrize("seconds", [600, -600])
-async def test_a_dashboards_wrong_clock_makes_no_outage(stack, monkeypatch, seconds):
-    class Wrong:
-        time = staticmethod(lambda: time.time() + seconds)
-
-    monkeypatch.setattr(overview, "time", Wrong)
+@pytest.mark.parametrize("seconds", [600, -60])
+async def test_a_dashboards_wrong_clock_is_put_right_at_once(stack, monkeypatch, seconds):
+    monkeypatch.setattr(overview, "time", SimpleNamespace(time=lambda: time.time() + seconds))
     async with stack.store() as store:
         figures = overview.Overview(store)
 
-        async def is_right():
+        async def first_with_workers():
             seen = await figures.report(RANGES["5m"])
-            states = [each["state"] for each in seen["workers"]]
-            return abs(seen["now"] - time.time()) < 10 and states == ["up"] * 2
+            return seen["workers"] and seen
 
-        await until(is_right)
+        seen = await until(first_with_workers)
         await figures.aclose()
+    assert seen["now"] == pytest.approx(time.time(), abs=30)

@@ -1,7 +1,7 @@
 """Count the entries of logs, the newest first, each once.
 
-It reads only when asked to, so a dashboard that nobody has open costs the broker nothing. After a
-long pause the last minutes are right at once, and the older hours follow.
+It reads only while it is asked to, and only as far back, so a dashboard that nobody has open costs
+the broker nothing. After a long pause the last minutes are right at once, and older hours follow.
 """
 
 import asyncio
@@ -10,6 +10,8 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from typing import Final, Generic, NamedTuple, TypeVar
+
+from cachetools import TTLCache
 
 from capneg._tasks import end
 from capneg_schemas.errors import Error
@@ -43,6 +45,8 @@ class Backlog(Generic[T]):
         self._ends: dict[Log, int] = {}
         self._unread: list[_Unread] = []
         self._since = 0.0
+        self._wanted: TTLCache[float, None] = TTLCache(math.inf, _FRESH_SECONDS)
+        """The start of each range that was lately asked for."""
         self._looked = -math.inf
         self._is_asked = False
         self._reading: asyncio.Task[None] | None = None
@@ -58,9 +62,12 @@ class Backlog(Generic[T]):
             return math.inf
         return max((each.until for each in self._unread), default=-math.inf)
 
-    async def catch_up(self, since: float, seconds: float) -> None:
-        """After `seconds` it returns, and the reading goes on."""
-        self._since, self._is_asked = since, True
+    async def catch_up(self, horizon: float, start: float, seconds: float) -> None:
+        """Read back to `start`. After `seconds` it returns, and the reading goes on for a while.
+
+        Nothing before `horizon` will ever be asked for.
+        """
+        self._since, self._wanted[start], self._is_asked = horizon, None, True
         if self._reading is None or self._reading.done():
             self._reading = asyncio.create_task(self._read())
         for done in (await asyncio.wait([self._reading], timeout=seconds))[0]:
@@ -72,17 +79,21 @@ class Backlog(Generic[T]):
 
     async def _read(self) -> None:
         try:
-            while self._is_asked or self._unread:
+            while self._is_asked or self._is_behind():
                 if self._is_asked:
                     self._is_asked = False
                     await self._look()
-                if self._unread:
+                if self._is_behind():
                     await self._read_newest()
                 self._unread = [e for e in self._unread if e.positions and e.until >= self._since]
         except Error as error:
             self.problem = str(error)
         else:
             self.problem = None
+
+    def _is_behind(self) -> bool:
+        start = min(self._wanted, default=None)
+        return start is not None and any(each.until >= start for each in self._unread)
 
     async def _look(self) -> None:
         for log, extent in [(log, await log.extent()) for log in await self._logs()]:

@@ -4,13 +4,27 @@ import json
 import shlex
 import shutil
 import sys
+import time
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
+from msgspec.structs import replace
+
+from capneg import engine
 from capneg_ops.admin.control import Control
+from capneg_schemas.documents import Descriptor, Policy, Request, Rule, convert
 
-_PROVIDER: Final = "example-provider"
-_REQUESTER: Final = "example-requester"
+# The policy that `capneg init` writes admits this pair, for this tool.
+_PROVIDER: Final = "coder-example"
+_REQUESTER: Final = "planner-example"
+_TOOLS: Final = {"tools": ["read_file"]}
+_OFFER: Final = {"agent": _PROVIDER, **_TOOLS}
+_REQUEST: Final = {"agent": _REQUESTER, "require": _TOOLS}
+_RULE: Final = {
+    "name": "dashboard-example",
+    "match": {"requester": _REQUESTER, "provider": _PROVIDER},
+    "allow": _TOOLS,
+}
 
 
 class Commands:
@@ -29,18 +43,25 @@ class Commands:
         names = [n for n in (_PROVIDER, _REQUESTER) if not await visitor.registry.enrolment(n)]
         return [_capneg("enroll", *names, *_flags(place))] if names else []
 
-    async def negotiate(self, visitor: Control) -> list[str]:
+    async def negotiate(self, visitor: Control) -> dict[str, Any]:
+        """`commands`, or else the `obstacle` that they would meet, with a rule that lifts it."""
         if not (place := self._place_for(visitor)):
-            return []
+            return {}
+        registry = visitor.registry
+        policy = (
+            (await registry.policy()).value if await registry.has_policy() else Policy(rules=())
+        )
+        if why := _refusal(policy):
+            wider = replace(policy, rules=(*policy.rules, convert(_RULE, Rule, "example")))
+            return {"obstacle": {"why": why, "rule": not _refusal(wider) and json.dumps(_RULE)}}
 
-        def piped(agent: str, document: dict[str, object], *command: str) -> str:
-            text = shlex.quote(json.dumps({"agent": agent} | document))
-            credentials = _agents(place) / f"{agent}.creds"
+        def piped(document: dict[str, Any], *command: str) -> str:
+            text = shlex.quote(json.dumps(document))
+            credentials = _agents(place) / f"{document['agent']}.creds"
             return f"echo {text} | {_capneg(*command, '-', '--creds', credentials)}"
 
-        offer = piped(_PROVIDER, {"tools": ["read_file"]}, "advertise")
-        ask = piped(_REQUESTER, {"require": {"tools": ["read_file"]}}, "request", _PROVIDER)
-        return [*await self.enrol(visitor), f"{offer} &", ask]
+        offer, ask = piped(_OFFER, "advertise"), piped(_REQUEST, "request", _PROVIDER)
+        return {"commands": [*await self.enrol(visitor), f"{offer} &", ask]}
 
     def start_worker(self, visitor: Control) -> list[str]:
         place = self._place_for(visitor)
@@ -49,6 +70,14 @@ class Commands:
 
     def _place_for(self, visitor: Control) -> Path | None:
         return self._deployment if self._may_enrol and visitor.operator.has("admin") else None
+
+
+def _refusal(policy: Policy) -> str | None:
+    rules = engine.Rules(policy, engine.Party(_REQUESTER, {}), engine.Party(_PROVIDER, {}))
+    request, offer = convert(_REQUEST, Request, "example"), convert(_OFFER, Descriptor, "example")
+    now = int(time.time())
+    findings = engine.judge(request, offer, rules, now).at(now).decision.findings
+    return next((each.message for each in findings if each.severity == "error"), None)
 
 
 def _agents(place: Path) -> Path:

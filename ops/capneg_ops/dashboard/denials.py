@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Final
 
 from msgspec.structs import replace
 
@@ -12,6 +12,9 @@ from capneg_schemas.errors import InvalidInput
 from capneg_schemas.instances import split_address
 from capneg_schemas.wire import CallRecord, Report
 from capneg_workers import ANY, History, StreamEntry, as_report, redact, reports_of
+
+_LONGEST_DELAY_SECONDS: Final = 3600
+"""A time that a report claims is believed only if it is within so long before it was stored."""
 
 
 async def denied_calls(history: History, search: Search, before: int | None) -> dict[str, Any]:
@@ -50,8 +53,9 @@ def _rows(report: Report, stored_at: float, search: Search) -> Iterator[dict[str
         items = [redact(item) for item in call.items]
         text = "\n".join(filter(None, (caller, provider, state, code, call.grant_id, *items)))
         if search.fits((caller and split_address(caller)[0], provider), text.casefold()):
+            is_likely = stored_at - _LONGEST_DELAY_SECONDS <= times[call] / 1000 <= stored_at
             yield {
-                "time": times[call] / 1000,
+                "time": times[call] / 1000 if is_likely else stored_at,
                 "provider": provider,
                 "state": state,
                 "count": count,

@@ -16,6 +16,8 @@ _STOPPAGES: Final[tuple[str, ...]] = (
 )
 """The conditions under which a worker grants nothing. Any other is a warning."""
 _FAILURES_OF_AGENTS: Final = ("provider_absent", "handshake_timeout", "changed", "rate_limited")
+_OVERLOADS: Final = ("overloaded", "busy")
+"""A worker that turns some messages away is serving others, and each agent has its turn."""
 _CLOCKS: Final = frozenset({"worker_clock", "clock_off"})
 
 
@@ -78,11 +80,12 @@ class Workers:
         causes = [each for each in _STOPPAGES if is_stopped and each in conditions]
         # An agent that meets a wrong clock tries again, and reaches a worker with a right one.
         has_right_clock = any(_CLOCKS.isdisjoint(snapshot.conditions) for snapshot in up)
-        harmless = (*_FAILURES_OF_AGENTS, *(_CLOCKS if has_right_clock else ()))
+        harmless = (*_FAILURES_OF_AGENTS, *_OVERLOADS, *(_CLOCKS if has_right_clock else ()))
         causes += [each for each in failures if each not in (*harmless, *causes)]
         if "disk_full" in causes and "store_unavailable" not in conditions:
             causes = [each for each in causes if each != "store_unavailable"]  # Its agents' code.
-        return {"causes": causes, "warnings": [each for each in conditions if each not in causes]}
+        warnings = [*conditions, *(each for each in failures if each in _OVERLOADS)]
+        return {"causes": causes, "warnings": [each for each in warnings if each not in causes]}
 
     def _states(self, now: float) -> list[tuple[_Heard, str]]:
         """A worker that started after another's last word stands in for it: at once if it has the

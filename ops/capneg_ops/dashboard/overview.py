@@ -8,6 +8,7 @@ import functools
 import logging
 import math
 import time
+from collections.abc import Sequence
 from typing import Any, Final
 
 from cachetools import LRUCache
@@ -19,7 +20,7 @@ from capneg_ops.dashboard.traffic import RANGES, ChartRange, Decided, Traffic
 from capneg_schemas.compact import CompactRecord
 from capneg_schemas.encoding import decode_stored
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.records import DecisionRecord
+from capneg_schemas.records import DecisionRecord, Epoch
 from capneg_workers import (
     METRICS,
     SILENT_SECONDS,
@@ -41,6 +42,7 @@ READING_SECONDS: Final = 0.5
 
 _MOST_OUTAGES: Final = 500
 _NEARLY_FULL: Final = 0.9
+_CLOCK_SECONDS: Final = 30
 
 _log = logging.getLogger("capneg.dashboard")
 
@@ -52,6 +54,7 @@ class Overview:
         self._store = store
         self._offset = 0.0
         """How far NATS's clock is known to be ahead of this one."""
+        self._clock_read = -math.inf
         self._warn_once = functools.lru_cache(8)(_log.warning)
         self._start_over()
 
@@ -63,18 +66,17 @@ class Overview:
         self._reasons: LRUCache[str, tuple[str, str]] = LRUCache(4096)
         self._decisions = Backlog(self._history.logs, self._decided, self._traffic.count_decision)
         self._snapshots = Backlog(self._snapshot_logs, self._snapshot, self._count_snapshot)
-        self._looked: tuple[float, int] | None = None
         self._since = math.inf
         """Before this, the lack of snapshots does not mean an outage."""
 
     async def aclose(self) -> None:
         await asyncio.gather(self._decisions.aclose(), self._snapshots.aclose())
 
-    async def report(self, span: ChartRange) -> dict[str, Any]:
-        disk, _ = await asyncio.gather(self._store.disk_trouble(), self._catch_up())
+    async def report(self, span: ChartRange, epochs: Sequence[Epoch] = ()) -> dict[str, Any]:
+        disk, _ = await asyncio.gather(self._store.disk_trouble(), self._catch_up(span))
         now, traffic = self._now(), self._traffic
         start, workers = span.start(now), self._workers.rows(now)
-        failures, limited = traffic.lately(now)
+        failures, limited, shed = traffic.lately(now)
         health = self._workers.health(now, failures)
         if disk:
             health["causes"] = ["disk_full"]
@@ -86,12 +88,12 @@ class Overview:
         return {
             "now": now,
             "traffic": traffic.over(span, now, min(now, self._since)),
-            "outages": traffic.outages(watched, now, state_now=state)[-_MOST_OUTAGES:],
+            "outages": traffic.outages(watched, now, epochs, state_now=state)[-_MOST_OUTAGES:],
             "since": self._since if start < self._since < math.inf else None,
             "counting": self._counting(start, now),
             "disk": disk,
             "workers": workers,
-            "health": health | {"limited": limited, "is_known": is_known},
+            "health": health | {"limited": limited, "shed": shed, "is_known": is_known},
         }
 
     def _now(self) -> float:
@@ -105,7 +107,16 @@ class Overview:
         since = min(now, max(each.counted_since for each in behind))
         return {"since": since, "problem": next((e.problem for e in behind if e.problem), None)}
 
-    async def _catch_up(self) -> None:
+    async def _read_clock(self) -> None:
+        # By the wall clock, so that it is read at once after a suspend or a change of the time.
+        if abs((began := time.time()) - self._clock_read) < _CLOCK_SECONDS:
+            return
+        if stamp := await self._log.stream.server_time():
+            self._clock_read = time.time()
+            self._offset = min(max(self._offset, stamp - self._clock_read), stamp - began)
+
+    async def _catch_up(self, span: ChartRange) -> None:
+        await self._read_clock()
         decisions, snapshots = self._decisions, self._snapshots
         if (
             self._epoch != self._store.epoch
@@ -116,23 +127,18 @@ class Overview:
             await self.aclose()
             if decisions is self._decisions:  # Another request may have come first.
                 self._start_over()
-        self._traffic.advance(self._now())
-        since, backlogs = self._traffic.horizon, (self._decisions, self._snapshots)
-        await asyncio.gather(*(each.catch_up(since, READING_SECONDS) for each in backlogs))
+        self._traffic.advance(now := self._now())
+        asked = self._traffic.horizon, span.start(now), READING_SECONDS
+        await asyncio.gather(self._decisions.catch_up(*asked), self._snapshots.catch_up(*asked))
 
     async def _snapshot_logs(self) -> list[Log]:
-        """Also learn from the stream's ends since when it is kept, and what time NATS has."""
-        began, held = time.time(), await self._log.in_stream()
+        """Also learn from the stream's start since when it is kept."""
+        held = await self._log.in_stream()
         room = await AuditCapacity.of(self._store, METRICS)
         if held.start > 1 and room.fill() < _NEARLY_FULL:
             self._since = -math.inf
         elif first := await self._log.at(held.start):
             self._since = first.time
-        if self._looked and held.stop > self._looked[1] and (last := await self._log.at(held[-1])):
-            # It was stored after the last look and before now, which bounds the difference.
-            least, most = last.time - time.time(), last.time - self._looked[0]
-            self._offset = min(max(self._offset, least), most)
-        self._looked = began, held.stop
         return [self._log]
 
     async def _snapshot(self, entry: StreamEntry) -> MetricsSnapshot | None:

@@ -184,10 +184,10 @@ class _Api:
             # The lists remember places in streams, which now hold other messages.
             store.epoch = epochs.current
             self._start_over(Control(store, self._control.credentials, self._control.operator))
-        with contextlib.suppress(Unavailable):  # The charts matter most in an outage.
+        with contextlib.suppress(Unavailable):  # One stream's trouble must not hide the charts.
             await self._control.confirmations.refresh()
         waiting = len(self._control.confirmations.requests)
-        figures = await self._overview.report(span)
+        figures = await self._overview.report(span, epochs.epochs)
         commands = self._commands.start_worker(_visitor(request))
         more = {"gaps": epochs.epochs, "waiting": waiting, "commands": commands}
         return _reply(request, figures | more)
@@ -196,8 +196,8 @@ class _Api:
         outcome = _choice(request, "outcome", "", "agreed", "partial", "rejected")
         search, before = await self._search(request), _number(request, "before")
         page = await self._negotiations.page(search, outcome, before)
-        commands = [] if page["total"] else await self._commands.negotiate(_visitor(request))
-        return _reply(request, page | {"commands": commands})
+        advice = {} if page["total"] else await self._commands.negotiate(_visitor(request))
+        return _reply(request, page | advice)
 
     async def negotiation(self, request: Request) -> Response:
         """By its `id`, or by its `sequence` in the audit."""

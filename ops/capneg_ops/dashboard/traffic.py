@@ -5,16 +5,22 @@ Decisions are counted from the audit alone. The workers' snapshots add what leav
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Final, NamedTuple
 
 from capneg_ops.dashboard.health import FAILING_SECONDS, SERVING, stoppage_of
-from capneg_workers import MOST_NAMES, MetricsSnapshot, quantile
+from capneg_schemas.records import Epoch
+from capneg_workers import MOST_NAMES, SILENT_SECONDS, MetricsSnapshot, quantile
 
 _PERCENTILES: Final = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 _TOP: Final = 8
-_NO_WORKER: Final = "no_worker"
+_NO_REPORT: Final = "no_report"
+_DECIDING: Final = "deciding"
+"""A decision was stored in that second, and no snapshot says that a worker could serve."""
+_LOST: Final = "lost"
+"""The store may have lost what was reported of that second."""
 
 
 class ChartRange(NamedTuple):
@@ -50,13 +56,16 @@ class _Counts:
     latencies: Counter[int] = field(default_factory=Counter)
     failures: Counter[str] = field(default_factory=Counter)
     limited: Counter[str] = field(default_factory=Counter)
+    shed: Counter[str] = field(default_factory=Counter)
 
     def add(self, other: "_Counts") -> None:
         for name, counts in vars(other).items():
             vars(self)[name].update(counts)
 
     def summary(self, seconds: float) -> dict[str, Any]:
-        total, granted = self.outcomes.total(), self.outcomes["agreed"] + self.outcomes["partial"]
+        # An agent that meets its own limit says nothing of how well the broker does.
+        total = self.outcomes.total() - self.outcomes["limited"]
+        granted = self.outcomes["agreed"] + self.outcomes["partial"]
         return {
             "negotiations": total,
             "outcomes": dict(self.outcomes),
@@ -88,7 +97,7 @@ class Traffic:
     def __init__(self, now: float) -> None:
         self._steps: dict[ChartRange, dict[int, _Counts]] = {span: {} for span in RANGES.values()}
         self._states: dict[int, str] = {}
-        """For each second that a worker has vouched for: `SERVING`, or why none could serve."""
+        """For each second that is known: `SERVING`, `_DECIDING`, or why none could serve."""
         self._starts = {span: span.start(now) for span in RANGES.values()}
         self._first_decision = math.inf
 
@@ -107,7 +116,7 @@ class Traffic:
 
     def count_decision(self, decided: Decided, time: float) -> None:
         self._first_decision = min(self._first_decision, time)
-        self._states[int(time)] = SERVING
+        self._note(int(time), _DECIDING)
         for counts in self._counts_at(time):
             counts.outcomes[decided.outcome] += 1
             counts.cached[decided.is_cached] += 1
@@ -118,16 +127,17 @@ class Traffic:
     def count_snapshot(self, snapshot: MetricsSnapshot, time: float) -> None:
         state, new = stoppage_of(snapshot.conditions_before) or SERVING, snapshot.increments
         # With a second to spare, as snapshots take unequal times to arrive.
-        for second in range(int(time - snapshot.seconds) - 1, int(time) + 1):
-            if self._states.get(second) != SERVING:
-                self._states[second] = state
+        for second in range(int(time - snapshot.seconds) - 1, int(time - snapshot.doubted) + 1):
+            self._note(second, state)
         for counts in self._counts_at(time):
             counts.outcomes.update(new.undecided)
             counts.latencies.update(new.latencies)
             counts.failures.update(new.failures)
-            counts.limited.update(new.limited)
-            if len(counts.limited) > 2 * MOST_NAMES:
-                counts.limited = Counter(dict(counts.limited.most_common(MOST_NAMES)))
+            for agents, more in (counts.limited, new.limited), (counts.shed, new.shed):
+                agents.update(more)
+                if len(agents) > 2 * MOST_NAMES:
+                    for agent, _ in agents.most_common()[MOST_NAMES:]:
+                        del agents[agent]
 
     def over(self, span: ChartRange, now: float, since: float) -> dict[str, Any]:
         """A step in which nothing was up or tried is null. Rates leave out the time before
@@ -150,31 +160,45 @@ class Traffic:
             "refusals": total.refusals()[:_TOP],
             "failures": total.failures.most_common(),
             "limited": total.limited.most_common(_TOP),
+            "shed": total.shed.most_common(_TOP),
         }
 
-    def outages(self, since: float, now: float, *, state_now: str | None) -> list[dict[str, Any]]:
-        """The times in which no worker could grant. The seconds for which snapshots are still to
-        come are in `state_now`."""
+    def outages(
+        self, since: float, now: float, epochs: Sequence[Epoch] = (), *, state_now: str | None
+    ) -> list[dict[str, Any]]:
+        """The times in which no worker could grant, or none reported. The seconds for which
+        snapshots are still to come are in `state_now`."""
         begin = math.ceil(since)
         states = [self._states.get(second) for second in range(begin, int(now) + 1)]
         told = next((n for n in range(len(states), 0, -1) if states[n - 1]), 0)
         states[told:] = [state_now] * (len(states) - told)
+        for epoch in epochs:
+            # The first snapshots that were lost told of the seconds before.
+            first, last = epoch.lost_since // 1000 - SILENT_SECONDS, epoch.began // 1000
+            lost = slice(max(0, first - begin), max(0, last + 1 - begin))
+            states[lost] = [state or _LOST for state in states[lost]]
         found = []
         for state, seconds in groupby(states):
             end = begin + len(list(seconds))
-            if state != SERVING:
-                found.append({"from": begin, "until": min(end, now), "cause": state or _NO_WORKER})
+            # The worker that then decided has yet to report these seconds, or was killed first.
+            is_pending = self._states.get(end) == _DECIDING and end - begin <= SILENT_SECONDS
+            if state not in (SERVING, _DECIDING, _LOST) and (state or not is_pending):
+                found.append({"from": begin, "until": min(end, now), "cause": state or _NO_REPORT})
             begin = end
         return found
 
-    def lately(self, now: float) -> tuple[list[str], list[str]]:
-        """The reasons for failures, and the agents that met a limit, the commonest first."""
+    def lately(self, now: float) -> list[list[str]]:
+        """The reasons for failures, the agents limited and those shed, the commonest first."""
         span, recent = RANGES["5m"], _Counts()
         for number, counts in self._steps[span].items():
             if number * span.step > now - FAILING_SECONDS:
                 recent.add(counts)
-        failures, limited = recent.failures.most_common(), recent.limited.most_common()
-        return [reason for reason, _ in failures], [agent for agent, _ in limited]
+        tallies = recent.failures, recent.limited, recent.shed
+        return [[name for name, _ in each.most_common()] for each in tallies]
+
+    def _note(self, second: int, state: str) -> None:
+        if state == SERVING or self._states.get(second) not in (SERVING, _DECIDING):
+            self._states[second] = state
 
     def _counts_at(self, time: float) -> list[_Counts]:
         return [

@@ -33,7 +33,7 @@ async function call(path, options = {}) {
     throw new Error(`the server answered with status ${response.status}`);
   });
   if (body.format !== FORMAT) throw new Error("capneg was upgraded; reload this page");
-  if (!response.ok) throw new Error(body.error.message);
+  if (!response.ok) throw new Error(body.error.message, { cause: body.error.code });
   setVisitor(body.operator);
   return body;
 }

@@ -23,7 +23,16 @@ const noMatch = (what) => empty(`No ${what} matches`, "Every word must occur. Tr
 
 const noMatchYet = (...advice) => empty("No match so far", "Choose Older to search further back.", advice);
 
-const suggest = (lines) => lines.length > 0 && [" To try it, run this where the dashboard runs:", commandLines(lines)];
+function suggest({ commands = [], obstacle }) {
+  if (!obstacle) return commands.length > 0 && [" To try it, run this where the dashboard runs:", commandLines(commands)];
+  return [
+    ` The policy would refuse an example: ${obstacle.why}. Commands to try appear here once you `,
+    obstacle.rule ? "add this to the policy's rules" : "change that",
+    " and run ",
+    el("code", "capneg policy set FILE"),
+    obstacle.rule ? [":", commandLines([`- ${obstacle.rule}`])] : ".",
+  ];
+}
 
 const timeCell = (time, now) => el("td.time", { title: moment(time) }, recent(time, now));
 
@@ -56,7 +65,7 @@ async function negotiations({ q, outcome }, before) {
       el("td.id", wholeId(each.id)),
     );
   let content = timedTable(headings, page, row);
-  if (!total) content = empty("No negotiations yet", "Each decision appears here as it is made.", suggest(page.commands));
+  if (!total) content = empty("No negotiations yet", "Each decision appears here as it is made.", suggest(page));
   else if (!rows.length) content = older ? noMatchYet(" A whole id or an agent's name is found at once.") : noMatch("negotiation");
   const extent = `${count(rows.length)} of ${plural(total, "record")}${older ? "; there are older ones to read" : ""}`;
   return { content, next: older, extent: total ? extent : "" };
@@ -172,7 +181,7 @@ async function agents({ q }, offset) {
       el("td.id.muted", day(since)),
       el("td.links", ["grants", "negotiations", "denials"].map((list) => el("a", listOf(name, list), list))),
     );
-  const none = q ? noMatch("agent") : empty("No agents yet", "An agent is listed once it is enrolled.", suggest(page.commands));
+  const none = q ? noMatch("agent") : empty("No agents yet", "An agent is listed once it is enrolled.", suggest(page));
   const content = page.rows.length ? table("rows", headings, page.rows.map(row)) : none;
   return { content, ...paged(page, "agent") };
 }

@@ -4,7 +4,7 @@ import { Refused, hasToken, setToken, takeToken } from "./api.js";
 import { loadDetail } from "./detail.js";
 import { byId, show } from "./dom.js";
 import { LISTS } from "./lists.js";
-import { loadOverview } from "./overview.js";
+import { loadOverview, showNoOverview } from "./overview.js";
 import { amend, go, place } from "./place.js";
 
 const REFRESH_MILLISECONDS = 2000;
@@ -24,7 +24,7 @@ let listed = null;
 let typing = null;
 
 /** `load` returns a function that draws. Only the latest call draws, and polls never pile up. */
-function refresher(load) {
+function refresher(load, onError) {
   let latest = null;
   return async ({ isPoll = false } = {}) => {
     if (isPoll && latest) return;
@@ -42,11 +42,12 @@ function refresher(load) {
     app.classList.toggle("stale", Boolean(problem));
     byId("trouble").hidden = !problem;
     show(byId("trouble"), problem && `Not up to date: ${problem}.`);
-    if (!(result instanceof Error)) result();
+    if (result instanceof Error) onError?.(result);
+    else result();
   };
 }
 
-const refreshOverview = refresher(() => loadOverview(place().range));
+const refreshOverview = refresher(() => loadOverview(place().range), showNoOverview);
 
 const refreshDetail = refresher(loadDetail);
 

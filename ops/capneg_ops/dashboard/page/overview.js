@@ -20,7 +20,7 @@ const CAUSES = new Map([
   ["disk_low", "the disk is over 85% full"],
   ["archiver_silent", "no archiver reports"],
   ["archiver_failing", "the archiver fails"],
-  ["no_worker", "no worker was up"],
+  ["no_report", "no worker reported"],
   ["busy", "workers are overloaded"],
   ["overloaded", "workers shed messages"],
   ["timeout", "workers time out"],
@@ -98,6 +98,12 @@ export async function loadOverview(range) {
   };
 }
 
+/** Nothing is then known of the workers. */
+export function showNoOverview({ cause }) {
+  const words = el("strong", "Failing: JetStream does not answer the dashboard");
+  show(byId("health"), cause === "store_unavailable" && el("span.light.bad", words));
+}
+
 function showCounting(counting, now) {
   byId("counting").hidden = !counting;
   if (!counting) return;
@@ -139,7 +145,7 @@ function showStore(gap, disk, now) {
 }
 
 function showHealth({ workers, health, since, now }) {
-  const { causes, warnings, limited, is_known: isKnown } = health;
+  const { causes, warnings, limited, shed, is_known: isKnown } = health;
   const having = (state) => workers.filter((worker) => worker.state === state).length;
   const [up, silent] = [having("up"), having("silent")];
   const tone = causes.length || (isKnown && !up) ? "bad" : !isKnown ? "faint" : silent || warnings.length ? "warn" : "good";
@@ -148,11 +154,13 @@ function showHealth({ workers, health, since, now }) {
     warnings.length > 0 && `Warning: ${spelled(warnings)}`,
   ];
   const words = up ? `${plural(up, "worker")} up` : isKnown ? "No worker is up" : "Looking for workers";
-  const more = limited.length - AGENTS_NAMED;
+  const naming = (what, agents) =>
+    agents.length > 0 && ` · ${what}: ${agents.slice(0, AGENTS_NAMED).join(", ")}${agents.length > AGENTS_NAMED ? " and others" : ""}`;
   show(
     byId("health"),
     el(`span.light.${tone}`, trouble.map((text) => text && [el("strong", text), " · "]), words, silent > 0 && `, ${silent} silent`),
-    limited.length > 0 && ` · Held back by a limit: ${limited.slice(0, AGENTS_NAMED).join(", ")}${more > 0 ? " and others" : ""}`,
+    naming("Turned away under load", shed),
+    naming("Held back by a limit", limited),
     since && el("span.muted.since", `recorded since ${recent(since, now)}`),
   );
 }
@@ -178,7 +186,7 @@ const tally = (counts) =>
   counts.map(([name, times], index) => [index > 0 && ", ", `${count(times)} `, el("code", name)]);
 
 /** What left no record in the audit. */
-function unserved({ total: { outcomes }, failures: reasons, limited }) {
+function unserved({ total: { outcomes }, failures: reasons, limited, shed }) {
   const undecided = ["invalid", "unavailable"]
     .filter((outcome) => outcomes[outcome])
     .map((outcome) => `${count(outcomes[outcome])} ${outcome}`);
@@ -186,7 +194,9 @@ function unserved({ total: { outcomes }, failures: reasons, limited }) {
   return [
     undecided.length > 0 && el("p.note.muted", `Failed with no decision: ${undecided.join(", ")}.`),
     others.length > 0 && el("p.note.bad", "Messages not served: ", tally(others), "."),
+    shed.length > 0 && el("p.note.muted", "Turned away under load: ", tally(shed), "."),
     limited.length > 0 && el("p.note.muted", "Messages past a limit: ", tally(limited), "."),
+    outcomes.limited > 0 && el("p.note.muted", `${plural(outcomes.limited, "negotiation")} gave up at a limit, not counted in the charts.`),
   ];
 }
 
