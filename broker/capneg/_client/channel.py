@@ -21,14 +21,14 @@ from capneg._client.clock import Clock, Moment, jumps
 from capneg._client.identity import Identity
 from capneg._client.retry import TOLD_TO_WAIT, NoAnswer, RetryBudget, hedged
 from capneg._clock import now_millis
-from capneg._nats import Bus, may_call
+from capneg._nats import Bus, claims_of, may_call
 from capneg._tasks import end
 from capneg._threads import running_loop
 from capneg_schemas import wire
 from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
 from capneg_schemas.instances import address_of
-from capneg_schemas.signing import PrivateKey, PublicKey, body_of, encode_quickly, from_base64
+from capneg_schemas.signing import PrivateKey, PublicKey, body_of, encode_quickly
 from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
     MAX_BUNDLED,
@@ -471,7 +471,7 @@ def _subject(message: Message) -> str:
 
 
 def _may_hear(jwt: str, agent: str, topic: wire.Topic) -> bool:
-    allowed = msgspec.json.decode(from_base64(jwt.split(".")[1]))["nats"]["sub"]["allow"]
+    allowed = claims_of(jwt)["nats"]["sub"]["allow"]
     return f"capneg.*.to.{agent}.{topic}" in allowed
 
 

@@ -19,6 +19,7 @@ from typing import Any, Final, Literal, NamedTuple
 from capneg import engine
 from capneg._client import check_grant_id, check_reason
 from capneg._clock import now_millis
+from capneg_ops.admin.census import Census
 from capneg_ops.admin.changes import Change, change
 from capneg_ops.admin.operator_credentials import signer_of
 from capneg_ops.admin.orders import Signer, find_operator, send_order, who_am_i
@@ -112,6 +113,7 @@ class Control:
         self._signer = signer_of(credentials) if credentials.named else None
         self.registry = Registry(store)
         self.ledger = Ledger(store)
+        self.census = Census(store)
         self.confirmations = Confirmations(store, self.registry)
         self._offers = Offers(store)
         self._approvals = Approvals(store)

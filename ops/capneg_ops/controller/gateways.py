@@ -40,20 +40,21 @@ from capneg_schemas.encoding import UNREADABLE, digest, encode
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
 from capneg_schemas.instances import (
     LONGEST_CREDENTIALS,
-    MAX_INSTANCES,
     Instance,
     instance_id,
     split_address,
 )
 from capneg_schemas.joining import MAX_JOIN_BYTES
 from capneg_schemas.signing import body_of
-from capneg_workers import INSTANCES, failure, instance_key, read_instances
+from capneg_workers import INSTANCES, failure, instance_key
 
 BARRED_SECONDS: Final = 300
 """How long a subject stays out after a revocation. A stock client gets a new token unasked."""
 
 _QUEUE: Final = "capneg-controllers"
 _MOST_UNDER_WAY: Final = 64
+_MOST_OF_AN_AGENT: Final = 900
+_MOST_OF_A_PROVIDER: Final = 500
 _MOST_OF_A_SUBJECT: Final = 256
 """One for each replica that a provider may have."""
 _DAY: Final = 86400
@@ -195,10 +196,10 @@ class _Service:
         agent = token.trust.agent
         if (held := await self._instance(agent, id_)) and held.is_live(time.time()):
             return
-        live = await read_instances(self._control.store, agent, live=True)
+        live = [each for each in await self._control.census.live(agent) if each.only_provider]
         if (
-            sum(bool(each.only_provider) for each in live) >= MAX_INSTANCES * 0.9
-            or sum(each.only_provider == provider for each in live) >= MAX_INSTANCES / 2
+            len(live) >= _MOST_OF_AN_AGENT
+            or sum(each.only_provider == provider for each in live) >= _MOST_OF_A_PROVIDER
             or sum(_stands_in(each, token, provider) for each in live) >= _MOST_OF_A_SUBJECT
         ):
             problem = f"gateways hold as many instances of {agent} as they may, until one expires"
