@@ -46,7 +46,7 @@ async def until_revoked(guard: capneg.Guard, grant: capneg.Grant) -> None:
     """A revocation is pushed to guards, and may arrive a moment after `revoke` returns."""
     with contextlib.suppress(capneg.Denied):
         while True:
-            guard.check(grant.token, caller=grant.holder, tool="run_tests")
+            guard.check(grant.token, caller=grant.address, tool="run_tests")
             await asyncio.sleep(0.01)
 
 

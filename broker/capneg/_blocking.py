@@ -372,7 +372,7 @@ class SyncGrant(Blocking[Grant]):
         super().__init__(grant)
         self._agent = agent
         self.id, self.provider, self.holder = grant.id, grant.provider, grant.holder
-        self.token, self.decision = grant.token, grant.decision
+        self.address, self.token, self.decision = grant.address, grant.token, grant.decision
         self.expires_at, self.cached = grant.expires_at, grant.cached
 
     call = _blocking(Grant.call)

@@ -193,6 +193,7 @@ class _WatchedCaller(Caller):
 
     def __init__(self, guard: Guard, permit: GrantPermit) -> None:
         self.name, self.guard, self.permit = permit.holder, guard, permit
+        self.instance = permit.instance
         self.is_cleared = False
         self._paths: dict[str, str] = {}
 

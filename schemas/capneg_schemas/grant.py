@@ -21,11 +21,15 @@ LONGEST_LIFE: Final = 90 * 86400
 
 
 class Confirmation(Struct, frozen=True, omit_defaults=True):
-    """The requester's key (RFC 7800), its thumbprint (RFC 9449), and the instance that has it."""
+    """The requester's key (RFC 7800), its thumbprint (RFC 9449), and the instance that has it.
+
+    `reused_at` tells the requester from a removed agent that had its name.
+    """
 
     jwk: dict[str, str]
     jkt: str
     instance: str | None = None
+    reused_at: int | None = None
 
 
 class Claims(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -58,7 +62,7 @@ def sign_grant(record: DecisionRecord, key: PrivateKey) -> str | None:
         jti=record.grant_id,
         iat=record.time // 1000,
         exp=record.expires_at,
-        cnf=_confirmation(record.requester_key, record.instance),
+        cnf=_confirmation(record.requester_key, record.instance, record.reused_at),
         digests=record.digests,
         agreed=record.decision.agreed,
         ancestors=tuple(ancestor.grant_id for ancestor in record.ancestors),
@@ -71,9 +75,9 @@ def sign_grant(record: DecisionRecord, key: PrivateKey) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _confirmation(key: str, instance: str | None) -> Confirmation:
+def _confirmation(key: str, instance: str | None, reused_at: int | None) -> Confirmation:
     holder = PublicKey(key)
-    return Confirmation(holder.jwk, holder.thumbprint, instance)
+    return Confirmation(holder.jwk, holder.thumbprint, instance, reused_at)
 
 
 def sign_proof(token: str, key: PrivateKey, method: str, url: str, *, now: int, nonce: str) -> str:

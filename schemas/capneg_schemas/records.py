@@ -159,6 +159,8 @@ class DecisionRecord(Stored, frozen=True, kw_only=True):
     subject: str | None = None
     """That of the token which the instance joined with, under the entry `trust`."""
     trust: str | None = None
+    reused_at: int | None = None
+    """As in the requester's `Enrolment`."""
 
     @property
     def address(self) -> str:
@@ -291,7 +293,7 @@ class Advertisement(Struct, frozen=True, omit_defaults=True):
     instance: str | None = None
 
 
-class StandingOffer(Struct, frozen=True):
+class StandingOffer(Struct, frozen=True, omit_defaults=True):
     """What a provider leaves for `seconds` after `since`, a Unix millisecond at which it was there.
 
     `offered` has descriptors' digests. If it `is_consulted`, it has a say in each grant.
@@ -301,6 +303,8 @@ class StandingOffer(Struct, frozen=True):
     since: int
     seconds: int
     is_consulted: bool
+    instances: tuple[str, ...] = ()
+    """Those of the replicas that left it."""
 
 
 class Roster(Stored, frozen=True):

@@ -78,8 +78,14 @@ async def test_a_grant_is_one_instances_alone(fleet, twins, coder):
         assert (await raw.send(raw.message("follow", only="live")))["events"] == []
     guard = await coder.guard()
     guard.check(grant.token, caller=a.address, tool="read_file")
-    with pytest.raises(capneg.Denied):
-        guard.check(grant.token, caller=b.address, tool="read_file")
+    for other in (b.address, a.name):
+        with pytest.raises(capneg.Denied) as denial:
+            guard.check(grant.token, caller=other, tool="read_file")
+        assert denial.value.code == "wrong_holder"
+    request = {"method": "GET", "url": "/"}
+    guard.check(
+        grant.token, caller=a.name, proof=grant.proof(**request), **request, tool="read_file"
+    )
 
     assert await code_of(a.negotiate(coder.name, needing(a, "missing")))
     await a.revoke(grant)
@@ -136,6 +142,16 @@ async def test_instances_serve_and_call_beside_the_enrolled_key(stack, fleet, tw
     assert {call.caller for call in await stack.calls(name)} == {twins[0].name, planner.name}
 
 
+async def test_a_served_function_checks_its_caller_by_address(twins, join):
+    def whoami() -> str:
+        capneg.caller().check(tool="whoami")
+        return capneg.caller().address
+
+    await (provider := await join("coder")).serve([whoami])
+    grant = await twins[0].negotiate(provider.name, needing(twins[0], "whoami"))
+    assert await grant.call("whoami") == grant.address == twins[0].address
+
+
 async def test_a_replica_that_starts_later_hears_each_instance(fleet, twins):
     coder = await fleet.join(await fleet.agent("coder"))
     await coder.advertise(offering(coder, "add"))
@@ -156,6 +172,54 @@ async def test_being_the_provider_opens_no_siblings_grant(fleet, twins):
             assert await code_of(call) == "unknown_grant"
     assert await seen_by(b) == []
     assert await until(lambda: seen_by(replica)) == [("agreed", grant.id)]
+
+    grant = await a.negotiate(
+        a.name, needing(a, "add") | {"budgets": [{"tool": "add", "calls": 1}]}
+    )
+    assert (
+        await code_of(ask_broker(b, wire.Load, wire.Loaded, grant_id=grant.id)) == "unknown_grant"
+    )
+    await ask_broker(replica, wire.Load, wire.Loaded, grant_id=grant.id)
+    spending = (await b.guard()).authorize(grant.token, caller=a.address, tool="add")
+    assert await code_of(spending) == "not_serving"
+    assert await grant.call("add", {"a": 1, "b": 1}) == 2
+
+
+async def test_an_advertisement_is_its_instances_alone(fleet):
+    name = await fleet.agent("coder")
+    async with wire_agent(await fleet.admit(name)) as a, wire_agent(await fleet.admit(name)) as b:
+        first = {"replica": "same", "generation": 1}
+        held = await a.send(a.message("advertise", descriptor=offering(a, "add"), **first))
+        mine, later = first | {"digest": held["digest"]}, first | {"generation": 2}
+        await b.send(b.message("withdraw", **mine))
+        await b.send(b.message("advertise", descriptor=offering(b, "add", "more"), **later))
+        kept = await a.send(a.message("heartbeat", **mine))
+        assert (kept["generation"], kept["digest"]) == (1, held["digest"])
+        assert (await a.send(a.message("withdraw", **mine)))["generation"] == 0
+
+
+@slow
+async def test_an_offer_ends_with_the_instance_that_is_cut_off(fleet, planner):
+    shared, own = await fleet.agent("coder"), await fleet.agent("coder")
+    honest, narrow, gone = [await fleet.join(name) for name in (shared, shared, own)]
+    for each, tool in ((honest, "read_file"), (narrow, "other"), (gone, "read_file")):
+        await each.advertise(offering(each, tool) | {"standing": "1h"})
+    await gone.close()
+    await planner.negotiate(own, needing(planner))
+    await asyncio.gather(
+        *(end_instance(fleet.control, e.address, "stolen") for e in (narrow, gone))
+    )
+    await planner.negotiate(shared, needing(planner))
+    assert await code_of(planner.negotiate(own, needing(planner), timeout=1)) == "provider_absent"
+
+
+@slow
+async def test_expired_credentials_are_named_as_the_cause(fleet, coder):
+    lapsed = await fleet.join(await fleet.agent("planner"), seconds=2)
+    bus = lapsed._channel.bus_for_calls()
+    await eventually(lambda: not bus.is_connected)
+    failing = lapsed.negotiate(coder.name, needing(lapsed), timeout=1)
+    assert await code_of(failing) == "credentials_expired"
 
 
 async def test_a_delegate_is_one_instance(fleet, twins, coder):

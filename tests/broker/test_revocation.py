@@ -59,11 +59,12 @@ async def test_a_long_list_of_revocations_comes_in_pages(stack, planner, coder):
         handler = grant_handlers.GrantHandler(
             control.ledger, None, revalidator, keyring, None, None
         )
+        sender = await control.registry.member(coder.name)
         with mock.patch.object(grant_handlers, "_PAGE", 10):
             pages = [mock.Mock(after=0, more=True, revoked=())]
             while pages[-1].more:
                 asking = mock.Mock(agent=coder.name, after=pages[-1].after, complete=False)
-                pages.append(await handler._confirm(asking))
+                pages.append(await handler._confirm(asking, sender))
     assert [len(page.revoked) for page in pages[1:]] == [10, 10, 5]
     assert {each.grant_id for page in pages for each in page.revoked} == {g.id for g in issued}
 

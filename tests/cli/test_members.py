@@ -215,10 +215,14 @@ async def test_every_user_of_a_removed_agent_ends_and_its_successor_inherits_not
             grant = await successor.negotiate(other, asking(successor, "bash"))
             page = await ask_broker(successor, wire.Follow, wire.EventPage, after="1.0.0.0.0")
             assert [event.grant_id for event in page.events] == [grant.id]
-            with pytest.raises(capneg.Denied, match="no live grant"):
-                await ask_broker(successor, wire.Load, wire.Loaded, grant_id=held.id)
+            for kind in (wire.Load, wire.CheckGrant, wire.ListBudgets):
+                with pytest.raises(capneg.Denied, match="no live grant"):
+                    await ask_broker(successor, kind, wire.Reply, grant_id=held.id)
+            hidden = "revoked: it is a removed agent's"
+            with pytest.raises(capneg.Denied, match=hidden):
+                await successor.delegate(held, other, {})
             guard = await successor.guard()
-            with pytest.raises(capneg.Denied, match="revoked"):
+            with pytest.raises(capneg.Denied, match=hidden):
                 guard.check(provided.token, caller=other, tool="bash")
             await offering(successor)
             await peer.negotiate(name, asking(peer, "bash"))

@@ -19,7 +19,7 @@ async def outcome(guard, grant, **arguments):
     """The code of the denial, or "allowed". With arguments it is a refund."""
     tool = "refund" if arguments else "mail"
     try:
-        await guard.authorize(grant.token, caller=grant.holder, tool=tool, arguments=arguments)
+        await guard.authorize(grant.token, caller=grant.address, tool=tool, arguments=arguments)
     except capneg.Denied as denial:
         return denial.code
     return "allowed"

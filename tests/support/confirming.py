@@ -25,7 +25,7 @@ class Calls(NamedTuple):
         return cls(await provider.guard(), grant)
 
     async def make(self, arguments, **options):
-        call = {"caller": self.grant.holder, "tool": "read_file", "arguments": arguments}
+        call = {"caller": self.grant.address, "tool": "read_file", "arguments": arguments}
         return await self.guard.authorize(self.grant.token, **call, **options)
 
     async def denial(self, arguments, **options):

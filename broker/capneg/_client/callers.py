@@ -9,6 +9,7 @@ from typing import Any
 from capneg._client.guard import Clearance, Guard
 from capneg._threads import block_on, blocking_loop
 from capneg_schemas.errors import Denied
+from capneg_schemas.instances import address_of
 
 
 @dataclass(eq=False)
@@ -21,14 +22,19 @@ class Caller:
     name: str
     token: str = field(repr=False)
     guard: Guard = field(repr=False)
+    instance: str | None = None
+
+    @property
+    def address(self) -> str:
+        return address_of(self.name, self.instance)
 
     def check(self, **call: Any) -> Clearance:
         """`Guard.check`, for this caller's grant."""
-        return self.guard.check(self.token, caller=self.name, **call)
+        return self.guard.check(self.token, caller=self.address, **call)
 
     async def authorize(self, **call: Any) -> Clearance:
         """`Guard.authorize`, for this caller's grant."""
-        return await self.guard.authorize(self.token, caller=self.name, **call)
+        return await self.guard.authorize(self.token, caller=self.address, **call)
 
     def authorize_sync(self, **call: Any) -> Clearance:
         """Like `authorize`, for a function that is not `async`."""

@@ -180,6 +180,8 @@ class Dialer:
             return _error_of(refusal)
         if self._channel.clock.latest() >= ticket.expires_at:
             return Denied("the grant has expired", code="expired")
+        if self._channel.is_open and not self._channel.bus_for_calls().is_connected:
+            return self._channel.why_disconnected()
         if not (self.board and self.board.bus.is_connected):
             return Unavailable("the connection to NATS is down", code="bus_unavailable")
         problem = f"no replica of {ticket.provider} answers calls: it must run `agent.serve(…)`"

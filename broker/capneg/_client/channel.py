@@ -15,7 +15,7 @@ import nats.errors
 from msgspec import Raw
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
-from nats.protocol.parser import AUTHORIZATION_VIOLATION
+from nats.protocol.parser import AUTHENTICATION_EXPIRED, AUTHORIZATION_VIOLATION
 
 from capneg._client.clock import Clock, Moment, jumps
 from capneg._client.identity import Identity
@@ -56,6 +56,21 @@ R = TypeVar("R", bound=Reply)
 _BundleMember = tuple[Negotiate, asyncio.Future[Reply | Unavailable | None]]
 
 
+class _AgentBus(Bus):
+    """NATS has only phrases for codes. All but a revocation may pass, as it refuses in the same
+    words while it has the wrong accounts, or when it is another deployment's."""
+
+    is_revoked = False
+
+    async def _process_err(self, err_msg: str) -> None:
+        self.is_revoked |= "authentication revoked" in err_msg
+        if AUTHORIZATION_VIOLATION in err_msg:
+            # nats-py would close for good.
+            await self._process_op_err(nats.errors.AuthorizationError())
+        else:
+            await super()._process_err(err_msg)
+
+
 class Channel:
     """It makes one attempt at each request. Callers add `with_retries`."""
 
@@ -75,7 +90,7 @@ class Channel:
         self._bundler = _Bundler(self._ask_bundled)
         self._negotiating = 0
         self._subscribed: set[wire.Notification] = set()
-        self._bus: Bus | None = None
+        self._bus: _AgentBus | None = None
         self._watching: asyncio.Task[None] | None = None
         self._ran = time.monotonic()
         self._unblocked = float("-inf")
@@ -148,7 +163,7 @@ class Channel:
         return copy
 
     async def open(self) -> None:
-        name, bus = self.address, Bus(on_return=self.notifications.wake_all)
+        name, bus = self.address, _AgentBus(on_return=self.notifications.wake_all)
         latest = (lambda: self._credentials.bus) if self._credentials.expires_at else None
         try:
             await bus.open(self._credentials.bus, name=name, inbox=wire.inbox(name), latest=latest)
@@ -314,7 +329,7 @@ class Channel:
             raise InvalidInput(problem, code="old_credentials")
         return bus
 
-    def _opened(self) -> Bus:
+    def _opened(self) -> _AgentBus:
         self.check_loop()
         if self._bus is None:
             problem = "the agent is not connected: use it inside `async with capneg.connect(…)`"
@@ -324,19 +339,22 @@ class Channel:
     def _connected(self) -> Bus:
         bus = self._opened()
         if not bus.is_connected:
-            self._check_admitted(str(bus.last_error).lower())
-            raise NoAnswer("the connection to NATS is down", code="bus_unavailable")
+            raise self.why_disconnected()
         return bus
 
-    def _check_admitted(self, cause: str) -> None:
-        """NATS has only phrases for codes. It also refuses an instance that has yet to renew."""
-        is_refused = AUTHORIZATION_VIOLATION in cause and not self.instance
-        if is_refused or "authentication revoked" in cause:
-            problem = (
-                f"NATS no longer admits {self.address}: it was removed, or its credentials were "
-                "replaced"
-            )
-            raise InvalidInput(problem, code="unauthenticated")
+    def why_disconnected(self) -> Error:
+        bus, ended = self._opened(), "it was removed, or its credentials were replaced"
+        if bus.is_revoked:
+            problem = f"NATS no longer admits {self.address}: {ended}"
+            return InvalidInput(problem, code="unauthenticated")
+        cause = str(bus.last_error).lower()
+        if AUTHORIZATION_VIOLATION not in cause and AUTHENTICATION_EXPIRED not in cause:
+            return NoAnswer("the connection to NATS is down", code="bus_unavailable")
+        if (expires_at := self._credentials.expires_at) and expires_at <= time.time():
+            problem = f"the credentials of {self.address} have expired, and were not renewed"
+            return NoAnswer(problem, code="credentials_expired")
+        problem = f"NATS refuses {self.address}: {ended}, or this is not its broker's NATS"
+        return NoAnswer(problem, code="bus_unavailable")
 
     def message(self, kind: type[Message], timeout: float, fields: dict[str, Any]) -> Message:
         now = now_millis()

@@ -40,7 +40,6 @@ from capneg_schemas.calls import Dues, check_call
 from capneg_schemas.decision import Agreement, check_has_tool, in_baseline
 from capneg_schemas.encoding import digest, encode
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
-from capneg_schemas.instances import address_of
 from capneg_schemas.wire import Load, Loaded
 
 DEFAULT_MAX_SILENCE: Final = 15.0
@@ -123,10 +122,10 @@ class Guard:
     ) -> Clearance:
         """Raise `Denied` unless the token's holder may do all that is given, now.
 
-        `caller` is the name that the transport authenticated; `proof` is the request's DPoP proof,
-        which needs its `method` and `url`. `limits` has what the call uses of each, and `arguments`
-        are those of the `tool`. A call that needs a budget or a confirmation is denied: `authorize`
-        takes it.
+        `caller` is the address that the transport authenticated; `proof` is the request's DPoP
+        proof, which needs its `method` and `url`. `limits` has what the call uses of each, and
+        `arguments` are those of the `tool`. A call that needs a budget or a confirmation is denied:
+        `authorize` takes it.
         """
         items = read_items(tool=tool, skill=skill, feature=feature, read=read, write=write)
         with _Check(self._verifier, caller, proof, method, url, items, limits, arguments) as check:
@@ -236,13 +235,18 @@ class _Check:
         verifier, caller = self._verifier, self._caller
         grant = verifier.verify(token)
         self._grant_id = grant.id
+        if caller == grant.address:
+            self._caller = grant.holder
         tool = self._items.get("tool")
         is_only_tool = self._items.keys().isdisjoint(("skill", "feature"))
         verifier.confirm(grant, tool if is_only_tool and isinstance(tool, str) else None)
         if caller is None and self._proof is None:
             raise Denied("nothing shows who is calling: give caller or proof", code="no_holder")
-        if caller not in (None, grant.holder, address_of(grant.holder, grant.instance)):
+        if caller not in (None, grant.holder, grant.address):
             raise Denied("the grant is another agent's", code="wrong_holder")
+        if grant.instance and caller == grant.holder and not self._request:
+            problem = "the grant is one instance's: give its address as caller, or a proof"
+            raise Denied(problem, code="wrong_holder")
         if self._request:
             verifier.verify_proof(self._proof, grant, *self._request)
             self._caller = grant.holder

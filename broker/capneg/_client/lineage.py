@@ -12,6 +12,7 @@ from capneg._client.channel import Channel
 from capneg._client.clock import Moment
 from capneg._client.events import follow_changes
 from capneg_schemas.errors import Denied
+from capneg_schemas.instances import address_of
 from capneg_schemas.records import ORDERED
 from capneg_schemas.wire import Event
 
@@ -44,7 +45,8 @@ class Lineage:
         async with contextlib.aclosing(following) as pages:
             async for page in pages:
                 for event in page.events:
-                    if (event.requester, event.provider) == (channel.name, self._provider):
+                    holder = address_of(event.requester, event.instance)
+                    if (holder, event.provider) == (channel.address, self._provider):
                         self.note(event)
                 for grant_id, order in self._orders.items():
                     if grant_id in self._grants:

@@ -22,7 +22,7 @@ from capneg_schemas.budgets import Balance
 from capneg_schemas.decision import Agreement, Decision, Rejected
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
 from capneg_schemas.grant import Claims, sign_proof
-from capneg_schemas.instances import split_address
+from capneg_schemas.instances import address_of, split_address
 from capneg_schemas.signing import PrivateKey
 from capneg_schemas.wire import (
     AFTER,
@@ -58,6 +58,11 @@ class Grant:
     """Whether the decision came from the cache. The grant is new either way."""
     _key: PrivateKey | None = field(repr=False, compare=False)
     _origin: "_Origin" = field(repr=False, compare=False)
+
+    @property
+    def address(self) -> str:
+        """The holder's: its name, unless it is an instance."""
+        return address_of(self.holder, unverified_claims(self.token).cnf.instance)
 
     async def call(
         self,

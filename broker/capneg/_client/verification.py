@@ -24,6 +24,7 @@ from capneg_schemas.decision import Agreement
 from capneg_schemas.encoding import digest, encode
 from capneg_schemas.errors import Denied
 from capneg_schemas.grant import LONGEST_LIFE, Claims, proof_target
+from capneg_schemas.instances import address_of
 from capneg_schemas.signing import PublicKey, to_base64
 
 _MAX_TOKENS: Final = 200_000
@@ -50,6 +51,7 @@ class VerifiedGrant(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     holder: str
     holder_key: str
     instance: str | None = None
+    reused_at: int | None = None
     expires_at: int
     honoured_until: int
     """The expiry, or the end of the longest life that a guard allows, if that is earlier."""
@@ -61,6 +63,11 @@ class VerifiedGrant(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     token_hash: bytes
     broker_keys: Mapping[str, PublicKey]
     """The keys that it was verified with."""
+
+    @property
+    def address(self) -> str:
+        """The holder's."""
+        return address_of(self.holder, self.instance)
 
     @property
     def whose(self) -> tuple[str, str]:
@@ -125,6 +132,7 @@ class TokenVerifier:
             holder=claims.sub,
             holder_key=claims.cnf.jwk.get("x", ""),
             instance=claims.cnf.instance,
+            reused_at=claims.cnf.reused_at,
             expires_at=claims.exp,
             honoured_until=min(claims.exp, claims.iat + LONGEST_LIFE),
             ancestors=claims.ancestors,

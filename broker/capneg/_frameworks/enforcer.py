@@ -47,6 +47,7 @@ from capneg_schemas.documents import (
 )
 from capneg_schemas.encoding import encode
 from capneg_schemas.errors import Denied, Error, InvalidInput
+from capneg_schemas.instances import split_address
 
 Held = Caller | Grant | Lease | SyncGrant | SyncLease
 
@@ -136,7 +137,8 @@ class Enforcer:
             return self.grant if isinstance(self.grant, Caller) else caller()
         held = unwrap(cast("Any", self.grant))
         grant = held.grant if isinstance(held, Lease) else held
-        self._latest = Caller(grant.holder, grant.token, unwrap(self.guard))
+        name, instance = split_address(grant.address)
+        self._latest = Caller(name, grant.token, unwrap(self.guard), instance)
         return self._latest
 
     def _for_listing(self) -> Caller:
@@ -155,7 +157,7 @@ class Enforcer:
         try:
             grant = verifier.verify(whom.token)
             grant_id = grant.id
-            if whom.name != grant.holder:
+            if whom.address != grant.address:
                 raise Denied("the grant is another agent's", code="wrong_holder")
             verifier.confirm(grant, tool.name)
             await verifier.load(grant)

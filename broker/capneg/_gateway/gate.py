@@ -42,8 +42,11 @@ class GrantPermit(Permit):
         observe: bool,
     ) -> None:
         super().__init__(grant.id, grant.holder, agreed, observe=observe)
-        self.address = address_of(grant.holder, grant.instance)
-        """Whose its sessions and tasks are: an instance shares none with its siblings."""
+        self.instance, self.holder_address = grant.instance, grant.address
+        successor = f"{grant.reused_at:020x}" if grant.reused_at else None
+        self.address = address_of(grant.holder, grant.instance or successor)
+        """Whose its sessions and tasks are. An instance shares none with its siblings, nor an agent
+        with a removed one that had its name."""
         self.caller = grant.holder
         """Whose bound on sessions it counts against."""
         self.token = token
@@ -54,7 +57,7 @@ class GrantPermit(Permit):
         """In an outage, it stands only if this is in the grant's baseline."""
         self._verifier = verifier
         self._renewals = renewals
-        self.presented = renewals.note(grant.holder, grant.id, grant.expires_at, grant.epoch)
+        self.presented = renewals.note(grant.address, grant.id, grant.expires_at, grant.epoch)
         self.presented.agreed = agreed
         self._issued_at = grant.expires_at - agreed.ttl_seconds
         self._own = grant
@@ -80,8 +83,9 @@ class GrantPermit(Permit):
         return RenewedToken(self.token, grant, agreed)
 
     async def lease(self) -> str:
-        """The same for a grant and all its renewals."""
-        return await self._renewals.lease_of(self.presented, self._issued_at)
+        """The same for a grant and all its renewals. Any holder can claim to renew an old grant."""
+        first = await self._renewals.lease_of(self.presented, self._issued_at)
+        return f"{self.holder_address} {first}"
 
     def stands(self) -> bool:
         self._follow_renewals()
@@ -213,7 +217,10 @@ class Gate:
         """For work that no request here began."""
         holder = event.requester
         known = self._renewals.note(
-            holder, event.grant_id or "", event.expires_at or 0, event.epoch
+            address_of(holder, event.instance),
+            event.grant_id or "",
+            event.expires_at or 0,
+            event.epoch,
         )
         grant = _as_verified(known, holder, self._verifier.revocations.now(), event.instance)
         return GrantPermit(self._verifier, self._renewals, "", grant, agreed, observe=self._observe)

@@ -15,6 +15,7 @@ from capneg._client import Agent, earliest_time, load_agreement
 from capneg._tasks import end
 from capneg_schemas.decision import Agreement
 from capneg_schemas.errors import Error
+from capneg_schemas.instances import address_of
 from capneg_schemas.wire import Event
 
 _MOST_OF_ONE_HOLDER: Final = 10_000
@@ -41,7 +42,7 @@ class KnownGrant:
 class Renewals:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        # By holder, so that none can push out another's, or claim to renew it.
+        # By holder's address, so that none can push out another's, or claim to renew it.
         self._grants: dict[str, TLRUCache[str, KnownGrant]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._news = asyncio.Event()
@@ -107,10 +108,11 @@ class Renewals:
 
     def _hear(self, grant_id: str, event: Event) -> None:
         if event.type in ("agreed", "renewed"):
-            grant = self.note(event.requester, grant_id, event.expires_at or 0, event.epoch)
+            holder = address_of(event.requester, event.instance)
+            grant = self.note(holder, grant_id, event.expires_at or 0, event.epoch)
             # Another agent asked for one that has a parent, and has no say in this one's leases.
             renews = None if event.parent else event.renews
-            earlier = self._grants[event.requester].get(renews or "")
+            earlier = self._grants[holder].get(renews or "")
             if earlier and earlier is not grant:
                 earlier.lease = earlier.lease or earlier.id
                 self._join(earlier, grant)

@@ -9,7 +9,7 @@ filed under the name, and what an agent that takes the name finds of it:
     suspension, its own blocks      lifted; another agent that is blocked from the name stays so
     roster, probe, misses           empty
     approvals                       none, so each of its tools waits where policy asks for that
-    A2A tasks that it owned         nobody's
+    A2A tasks and contexts          nobody's; a gateway tells the two apart by `reused_at`
     events, notices                 hidden, by `Enrolment.reused_at`
     budgets, quotas, rate limits    as spent, or else a removal would refill them
     all else in Redis               bound to its key or its labels, or only a hint

@@ -10,7 +10,7 @@ _NOT_NOW: Final = (429, 502, 503, 504)
 _NO_ANSWER: Final = ("no_replica", "replica_lost", "timeout", "closing", "closed", "busy")
 _FROM_A_GATEWAY: Final = ("upstream", "overloaded")
 """Its own words for a 502 and a 503."""
-BROKER_AWAY: Final = ("bus_unavailable", "unconfirmed", "old_credentials")
+BROKER_AWAY: Final = ("bus_unavailable", "credentials_expired", "unconfirmed", "old_credentials")
 _PROBERS_GRANT: Final = (
     "not_granted",
     "over_limit",

@@ -9,7 +9,7 @@ from capneg_schemas.decision import holds
 from capneg_schemas.errors import Denied, Error, Unavailable
 from capneg_schemas.records import DecisionRecord
 from capneg_schemas.wire import Authorize, BudgetList, Done, ListBudgets
-from capneg_workers.handlers.grants import own_grant
+from capneg_workers.handlers.grants import may_guard, own_grant
 from capneg_workers.services.context import ContextLoader
 from capneg_workers.store.budgets import Budgets
 from capneg_workers.store.cache import GrantIndex
@@ -33,9 +33,9 @@ class AuthorizeHandler:
     )
     """A record never changes. Whether its grant still stands is asked for each call."""
 
-    async def authorize(self, message: Authorize) -> Done:
+    async def authorize(self, message: Authorize, sender: Member) -> Done:
         try:
-            await self._authorize(message)
+            await self._authorize(message, sender)
         except Error as error:
             is_outage = isinstance(error, Unavailable)
             self.metrics.count_authorization("unavailable" if is_outage else error.code)
@@ -44,13 +44,14 @@ class AuthorizeHandler:
         return Done()
 
     async def list_budgets(self, message: ListBudgets, sender: Member) -> BudgetList:
-        record = await self.contexts.live(await own_grant(self.grant_index, message, sender))
+        record = await own_grant(self.grant_index, self.contexts.ledger, message, sender)
+        await self.contexts.live(record, sender)
         budgets, gaps = self.budgets, await self.budgets.gaps(record.digests.epoch)
         shares = await budgets.shares(record)
         return BudgetList(tuple([await budgets.balance(share, gaps) for share in shares]))
 
-    async def _authorize(self, message: Authorize) -> None:
-        record = await self._provided(message)
+    async def _authorize(self, message: Authorize, sender: Member) -> None:
+        record = await self._provided(message, sender)
         if not (record.decision.agreed and holds(record.decision.agreed, "tool", message.tool)):
             problem = f"the grant does not cover tool {message.tool[:200]!r}"
             raise Denied(problem, code="not_granted")
@@ -62,11 +63,14 @@ class AuthorizeHandler:
         async with self.confirmations.using(record, message):
             await self.budgets.spend(record, message)
 
-    async def _provided(self, message: Authorize) -> DecisionRecord:
+    async def _provided(self, message: Authorize, sender: Member) -> DecisionRecord:
         record = self._records.get(message.grant_id)
         record = record or await self.grant_index.find(message.grant_id, (ANY, message.agent))
         if record is None or record.provider != message.agent:
             problem = f"{message.agent} provides no live grant with the id {message.grant_id}"
             raise Denied(problem, code="wrong_provider")
-        self._records[record.id] = await self.contexts.live(record)
+        if not await may_guard(self.contexts.offers, record, sender):
+            problem = f"{sender.address} is not advertising, and the grant is a sibling's"
+            raise Denied(problem, code="not_serving")
+        self._records[record.id] = await self.contexts.live(record, sender)
         return record

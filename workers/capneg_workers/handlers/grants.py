@@ -4,6 +4,8 @@ import time
 from dataclasses import dataclass
 from typing import Final
 
+from msgspec.structs import replace
+
 from capneg._clock import now_millis
 from capneg_schemas.errors import Denied, Unavailable
 from capneg_schemas.frames import Voucher
@@ -33,6 +35,7 @@ from capneg_workers.store.cache import GrantIndex
 from capneg_workers.store.grants import Ledger, as_revocation, revocations_of
 from capneg_workers.store.keys import Keyring
 from capneg_workers.store.layout import REVOCATIONS
+from capneg_workers.store.offers import Offers
 from capneg_workers.store.records import ANY
 from capneg_workers.store.registry import Member
 from capneg_workers.store.witness import end_by_majority, epoch_tag
@@ -64,7 +67,7 @@ class GrantHandler:
             case Load():
                 return await self._load(message, sender)
             case Confirm():
-                return await self._confirm(message)
+                return await self._confirm(message, sender)
             case ListHolders():
                 return await self._list_holders(message, sender)
             case CheckGrant():
@@ -82,7 +85,7 @@ class GrantHandler:
 
     async def _check(self, message: CheckGrant, sender: Member) -> GrantStatus:
         registry = self.revalidator.registry
-        record = await own_grant(self.grant_index, message, sender)
+        record = await own_grant(self.grant_index, self.ledger, message, sender)
         ended = await self._ended_keys(record.provider, set(message.keys))
         reason = None
         if revocation := await self.ledger.revocation_over(record):
@@ -106,7 +109,7 @@ class GrantHandler:
         return tuple(key.text for key in self.keyring.public)
 
     async def _revoke(self, message: Revoke, sender: Member) -> Done:
-        record = await own_grant(self.grant_index, message, sender)
+        record = await own_grant(self.grant_index, self.ledger, message, sender)
         cause: Cause = "provider" if message.agent == record.provider else "requester"
         reason = message.reason or f"revoked by {message.agent}"
         new = await self.ledger.append_revocations([record], cause, reason, f"by {sender.address}")
@@ -119,14 +122,13 @@ class GrantHandler:
         return Done()
 
     async def _load(self, message: Load, sender: Member) -> Loaded:
-        record = await own_grant(self.grant_index, message, sender)
-        # A worker's clock stamped it. All of a removed agent's grants are revoked, too.
-        is_inherited = record.time < sender.reused_at and await self.ledger.revocation_over(record)
-        if (agreed := record.decision.agreed) is None or is_inherited:
+        record = await own_grant(self.grant_index, self.ledger, message, sender)
+        agreed = record.decision.agreed
+        if agreed is None or not await may_guard(self.revalidator.offers, record, sender):
             raise _unknown(message)
         return Loaded(agreed)
 
-    async def _confirm(self, message: Confirm) -> RevocationList:
+    async def _confirm(self, message: Confirm, sender: Member) -> RevocationList:
         log, provider, registry = self.ledger.revocations, message.agent, self.revalidator.registry
         epoch = (await registry.epochs()).current
         last = await end_by_majority(self.ledger.history.store, REVOCATIONS)
@@ -154,7 +156,7 @@ class GrantHandler:
         if message.complete and holds_place:
             self.metrics.record_revocations("confirmed", revocations)
         return RevocationList(
-            revoked=tuple(map(as_revoked, revocations)),
+            revoked=tuple(as_revoked(replace(r, reason=sender.reason_of(r))) for r in revocations),
             after=epoch_tag(epoch) * _SEQUENCES + (page[-1].sequence if more else last),
             more=more,
             keys=self._keys(),
@@ -170,13 +172,29 @@ def _live_keys(member: Member | None) -> set[str]:
     return earlier | {member.key.text} if member.key else earlier
 
 
-async def own_grant(index: GrantIndex, message: _AboutAGrant, sender: Member) -> DecisionRecord:
+async def own_grant(
+    index: GrantIndex, ledger: Ledger, message: _AboutAGrant, sender: Member
+) -> DecisionRecord:
     """Another agent's or instance's grant is refused like one that does not exist."""
     name, grant_id = message.agent, message.grant_id
     record = await index.find(grant_id, (name, ANY), (ANY, name), (ANY, ANY, "delegated"))
     if record is None or not _is_party(record, message, sender):
         raise _unknown(message)
+    # A worker's clock stamped it. All of a removed agent's grants are revoked, too.
+    if record.time < sender.reused_at and await ledger.revocation_over(record):
+        raise _unknown(message)
     return record
+
+
+async def may_guard(offers: Offers, record: DecisionRecord, sender: Member) -> bool:
+    """Where an agent uses itself, an instance has to be serving to guard a sibling's grant."""
+    holders = record.lineage[-1:] if record.skill else record.lineage
+    own = {each.address for each in holders if each.holder == sender.name}
+    if not (sender.instance and own) or sender.address in own:
+        return True
+    asking = sender.name, sender.instance.id
+    # It may have begun to serve since the roster was cached.
+    return await offers.is_replica(*asking) or await offers.is_replica(*asking, fresh=True)
 
 
 def _is_party(record: DecisionRecord, message: _AboutAGrant, sender: Member) -> bool:

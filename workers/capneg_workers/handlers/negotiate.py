@@ -225,6 +225,7 @@ class NegotiateHandler:
             instance=instance.id if instance else None,
             subject=instance.subject if instance else None,
             trust=instance.trust if instance else None,
+            reused_at=(context.holder.reused_at or None) if context.holder else None,
         )
 
     async def _announce(self, record: DecisionRecord, position: int, sender: Member) -> None:

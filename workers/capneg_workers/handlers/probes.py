@@ -130,7 +130,7 @@ class ProbeHandler:
         if record is None or (record.address, record.provider) != (sender.address, pair[1]):
             problem = f"{sender.address} holds no live grant with the id {message.grant_id}"
             raise Denied(problem, code="not_holder")
-        agreed = (await self.contexts.live(record)).decision.agreed
+        agreed = (await self.contexts.live(record, sender)).decision.agreed
         if message.cause != "not_served":
             standing = (await self._context(sender, record.provider)).standing
             if standing and await self.wakes.add(*pair, standing):

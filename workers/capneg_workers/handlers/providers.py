@@ -41,6 +41,7 @@ from capneg_workers.store.presence import (
     Heartbeats,
     Presence,
     index_mark,
+    replica_key,
 )
 from capneg_workers.store.registry import Member, Registry
 
@@ -63,6 +64,7 @@ class ProviderHandler:
     )
 
     async def serve(self, message: PresenceMessage, frame: bytes) -> Standing:
+        message = replace(message, replica=replica_key(message.replica, message.instance))
         match message:
             case Advertise():
                 return await self._advertise(message, frame)
@@ -73,11 +75,7 @@ class ProviderHandler:
 
     async def is_replica(self, sender: Member) -> bool:
         """Whoever has the agent's enrolled key counts as one. An instance must be advertising."""
-        if sender.instance is None:
-            return True
-        listing = await self.offers.listing(sender.name)
-        replicas = listing.roster.replicas.values() if listing else ()
-        return any(each.instance == sender.instance.id for each in replicas)
+        return not sender.instance or await self.offers.is_replica(sender.name, sender.instance.id)
 
     async def _advertise(self, message: Advertise, frame: bytes) -> Standing:
         descriptor = await self.documents.read(message.descriptor, Descriptor, message.agent)

@@ -153,7 +153,7 @@ class Dispatcher:
                 is_replica = await self.providers.is_replica(sender)
                 return await self.events.follow(message, sender, is_replica=is_replica)
             case wire.Authorize():
-                return await self.authorizations.authorize(message)
+                return await self.authorizations.authorize(message, sender)
             case wire.ListBudgets():
                 return await self.authorizations.list_budgets(message, sender)
             case wire.Report():

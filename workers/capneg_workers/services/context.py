@@ -104,7 +104,7 @@ class ContextLoader:
             raise InvalidInput(problem, field="delegate")
         sent = await self.documents.read(message.request, Request, sender.name)
         if message.exchanges:
-            parent = await self._exchangeable(message.exchanges, sender.name)
+            parent = await self._exchangeable(message.exchanges, sender)
             skill = _skill_served(parent, message.skill)
             return await self.build(sent, sender.name, sender, provider, parent, skill)
         return await self.build(sent, sender.name, sender, provider)
@@ -239,20 +239,20 @@ class ContextLoader:
         if parent.skill:
             problem = "a grant from an exchange is for the serving agent alone"
             raise Denied(problem, code="not_delegable")
-        return await self.live(parent)
+        return await self.live(parent, sender)
 
-    async def _exchangeable(self, grant_id: str, sender: str) -> DecisionRecord:
-        parent = await self.grant_index.find(grant_id, (ANY, sender))
-        if parent is None or parent.provider != sender:
-            problem = f"{sender} provides no live grant with the id {grant_id}"
+    async def _exchangeable(self, grant_id: str, sender: Member) -> DecisionRecord:
+        parent = await self.grant_index.find(grant_id, (ANY, sender.name))
+        if parent is None or parent.provider != sender.name:
+            problem = f"{sender.name} provides no live grant with the id {grant_id}"
             raise Denied(problem, code="wrong_provider")
-        if any(each.holder == sender for each in parent.lineage):
-            raise Denied(f"{sender} cannot be its own caller", code="own_grant")
+        if any(each.holder == sender.name for each in parent.lineage):
+            raise Denied(f"{sender.name} cannot be its own caller", code="own_grant")
         holder = parent.instance and await self.registry.instance(parent.requester, parent.instance)
         if holder and holder.only_provider:
             # The provider itself asked for it, perhaps with a token that was meant for another.
             raise Denied("a grant held for a token's bearer cannot be exchanged", code="confined")
-        return await self.live(parent)
+        return await self.live(parent, sender)
 
     async def _with_callers_forbids(
         self, request: Canonical[Request], served: DecisionRecord, policy: Policy
@@ -284,7 +284,7 @@ class ContextLoader:
                 problem, source="request", field="forbid", code="too_large"
             ) from None
 
-    async def live(self, parent: DecisionRecord) -> DecisionRecord:
+    async def live(self, parent: DecisionRecord, sender: Member) -> DecisionRecord:
         """The record, unless its grant has ended in any way."""
         if parent.is_damaged:
             raise Denied("the broker's store has lost the grant's terms", code="revoked")
@@ -293,7 +293,7 @@ class ContextLoader:
         if parent.digests.epoch < (await self.registry.epochs()).current:
             raise Denied("the grant is void: the broker's store went back in time", code="revoked")
         if revocation := await self.ledger.revocation_over(parent):
-            raise Denied(f"the grant is revoked: {revocation.reason}", code="revoked")
+            raise Denied(f"the grant is revoked: {sender.reason_of(revocation)}", code="revoked")
         if (await self.registry.holds()).on(parent.requester, parent.provider):
             raise Denied("the grant is being revoked", code="revoked")
         return parent
@@ -306,7 +306,9 @@ class ContextLoader:
                 raise _not_holder(sender, grant_id)
             revocation = await self.ledger.revocation_over(record)
             if revocation and revocation.cause in ORDERED:
-                raise Denied(f"the grant is revoked: {revocation.reason}", code="revoked")
+                raise Denied(
+                    f"the grant is revoked: {sender.reason_of(revocation)}", code="revoked"
+                )
 
 
 def _not_holder(sender: Member, grant_id: str) -> Denied:

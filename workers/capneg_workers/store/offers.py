@@ -7,7 +7,7 @@ wide one, and every change to a roster is queued for the sweeper.
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Final, NamedTuple
 
 from cachetools import LRUCache
@@ -72,6 +72,11 @@ class Offers:
             return await self.listing(provider, fresh=True)
         return listing
 
+    async def is_replica(self, provider: str, instance: str, *, fresh: bool = False) -> bool:
+        listing = await self.listing(provider, fresh=fresh)
+        replicas = listing.roster.replicas.values() if listing else ()
+        return any(each.instance == instance for each in replicas)
+
     async def edit(
         self, provider: str, edit: Callable[[Replicas], Replicas], *, is_leaving: bool = False
     ) -> VersionedRoster:
@@ -113,6 +118,20 @@ class Offers:
             return replace(roster, offered_before=roster.offered, standing=None)
 
         return await self._edit(provider, ended)
+
+    async def drop_instances(self, provider: str, ids: Container[str | None]) -> None:
+        """With a standing offer that any of them had a part in. The others' heartbeats renew it."""
+
+        def dropped(roster: Roster) -> Roster:
+            replicas = {k: each for k, each in roster.replicas.items() if each.instance not in ids}
+            standing = roster.standing
+            if standing and any(each in ids for each in standing.instances):
+                standing = None
+            if (replicas, standing) == (roster.replicas, roster.standing):
+                return roster
+            return Roster(replicas, _digests(replicas) or roster.offered, roster.offered, standing)
+
+        await self._edit(provider, dropped)
 
     async def _edit(self, provider: str, edit: Callable[[Roster], Roster]) -> VersionedRoster:
         def edited(roster: Roster | None) -> Roster | None:
@@ -162,7 +181,8 @@ def _left_by(replicas: Replicas) -> StandingOffer | None:
     if not (seconds := min((each.standing for each in replicas.values()), default=0)):
         return None
     is_consulted = any(each.answers or each.approves for each in replicas.values())
-    return StandingOffer(_digests(replicas), now_millis(), seconds, is_consulted)
+    instances = tuple(sorted({each.instance for each in replicas.values() if each.instance}))
+    return StandingOffer(_digests(replicas), now_millis(), seconds, is_consulted, instances)
 
 
 def common_offer(documents: list[bytes], policy: Policy) -> ResolvedOffer:

@@ -26,7 +26,7 @@ from capneg_schemas import wire
 from capneg_schemas.documents import Descriptor, Requirements, plain_feature
 from capneg_schemas.encoding import UNREADABLE
 from capneg_schemas.errors import Unavailable
-from capneg_schemas.instances import split_address
+from capneg_schemas.instances import address_of, split_address
 from capneg_schemas.records import Roster
 from capneg_schemas.signing import body_of
 from capneg_schemas.wire import (
@@ -175,6 +175,11 @@ async def _signer_of(message: _SignOfLife, provider: Member, registry: Registry)
     return member if message.sent / 1000 < end + CLOCK_SKEW_SECONDS else None
 
 
+def replica_key(replica: str, instance: str | None) -> str:
+    """A replica chooses its id. No id has a tilde, so none can name another instance's replica."""
+    return address_of(replica, instance)
+
+
 def _key(name: str) -> str:
     return f"{KEY_PREFIX}:presence:{name}"
 
@@ -249,7 +254,8 @@ class HeartbeatMonitor:
         if now - self._rotated_at > 2 * PRESENCE_SECONDS:
             self._recent, self._earlier, self._rotated_at = defaultdict(dict), self._recent, now
         if sender := wire.sender(message.subject):
-            heard = self._recent[split_address(sender[0])[0]]
+            agent, instance = split_address(sender[0])
+            heard, replica = self._recent[agent], replica_key(replica, instance)
             has_room = replica in heard or len(heard) < 2 * MAX_REPLICAS
             heard[replica if has_room else _EVERY_REPLICA] = now
 

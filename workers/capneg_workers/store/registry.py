@@ -12,7 +12,7 @@ from capneg_schemas.documents import Policy
 from capneg_schemas.encoding import Canonical, decode_stored, encode
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.instances import Instance, address_of
-from capneg_schemas.records import Enrolment, Epochs, Holds, StoredDocument
+from capneg_schemas.records import Enrolment, Epochs, Holds, Revocation, StoredDocument
 from capneg_schemas.signing import PublicKey
 from capneg_workers.store.instances import instance_key
 from capneg_workers.store.jetstream import Store
@@ -53,6 +53,11 @@ class Member(NamedTuple):
     @property
     def only_provider(self) -> str | None:
         return self.instance.only_provider if self.instance else None
+
+    def reason_of(self, revocation: Revocation) -> str:
+        """What it may be told."""
+        is_inherited = revocation.time < self.reused_at
+        return "it is a removed agent's" if is_inherited else revocation.reason
 
     def key_that_signed(self, frame: bytes) -> PublicKey | None:
         if self.key and self.key.has_signed("message", frame):

@@ -73,11 +73,11 @@ class Execution:
         self._verifier = verifier_of(service.guard)
         self._catalogue = service.catalogue
         self._session = session
-        self._holder, _ = split_address(session.peer.name)
+        self._holder, instance = split_address(session.peer.name)
         self._key = key
         self._call = call
         self._on_end = on_end
-        self._caller = Caller(self._holder, call.token, service.guard)
+        self._caller = Caller(self._holder, call.token, service.guard, instance)
         self._deadline = time.monotonic() + (math.inf if call.seconds is None else call.seconds)
         self._grants: deque[VerifiedGrant] = deque()
         """The one that it was sent with, and the renewals that allow it too."""

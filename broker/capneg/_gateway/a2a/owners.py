@@ -1,10 +1,10 @@
 """Who owns each of the agent's tasks and contexts. The broker keeps that, for all replicas.
 
-An owner is a holder's address, and so outlasts each of its grants. An id that the broker does not
+An owner is a permit's `address`, and so outlasts each of its grants. An id that the broker does not
 know is nobody's, so losing an entry can only deny a call.
 
 A context id that a client chose never reaches the agent, where it could be anyone's. The agent
-gets a UUID that is derived from it and the holder's name, and the client's id is that one's alias.
+gets a UUID that is derived from it and the owner, and the client's id is that one's alias.
 """
 
 import contextlib

@@ -31,6 +31,7 @@ from capneg._upstream import (
     read_leniently,
 )
 from capneg_schemas.errors import Denied, Error, Unavailable
+from capneg_schemas.instances import split_address
 
 Replies = AsyncGenerator[Message, None]
 
@@ -113,7 +114,7 @@ class Relay(ABC):
         streams: bool,
     ) -> Replies:
         headers = {**headers, **headers_for(self.version, self._extensions, streams=streams)}
-        caller = headers.get("capneg-caller")
+        caller = split_address(headers.get("capneg-caller", ""))[0] or None
         async with http.open("POST", headers, body, url, caller=caller) as response:
             self.status, self.is_stream = response.status, response.is_event_stream
             self.was_held_back = response.header(FORWARDED_HEADER) == "no"

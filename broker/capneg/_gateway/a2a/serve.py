@@ -217,7 +217,7 @@ class A2aProxy:
             call.method.feature == protocol.STREAMING,
             offer.interfaces[call.version],
         )
-        headers = {"capneg-grant": permit.token, "capneg-caller": permit.holder}
+        headers = {"capneg-grant": permit.token, "capneg-caller": permit.holder_address}
         relay = AgentRelay(self._upstream, call.version, interface, call.activated, headers)
         if call.method.action == "list" and not permit.observe:
             replies = own_tasks(call, relay, self._owners, permit.address)

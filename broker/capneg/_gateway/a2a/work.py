@@ -107,10 +107,10 @@ class WorkWatcher:
         because the broker is away."""
         outputs = (f"output:{each}" for each in media.outputs_in(permit.agreed.features))
         name = await self._group_for(permit, permit.agreed.skills, (PUSH, *outputs))
-        work = Work(permit.address, task, name, self._now(), webhook := identity_of(config))
+        work = Work(permit.holder_address, task, name, self._now(), webhook := identity_of(config))
         self._hold(key := key_of(task, name, webhook.name, webhook.url), work)
-        await self._shared.flush(permit.address, name)
-        await self._shared.save(permit.address, key, work)
+        await self._shared.flush(permit.holder_address, name)
+        await self._shared.save(permit.holder_address, key, work)
 
     async def add_task(self, permit: GrantPermit, task: str) -> None:
         if permit.observe:
@@ -122,8 +122,8 @@ class WorkWatcher:
         name = await self._group_for(permit, permit.agreed.skills, tuple(sorted(used)))
         self._just_sent[key := key_of(task, name)] = True
         if key not in self._groups[name].keys:
-            work = Work(permit.address, task, name, self._now())
-            self._shared.save_soon(permit.address, key, work, is_new=key not in self._held)
+            work = Work(permit.holder_address, task, name, self._now())
+            self._shared.save_soon(permit.holder_address, key, work, is_new=key not in self._held)
             self._hold(key, work)
 
     async def note(self, permit: GrantPermit, event: Event) -> None:
@@ -142,7 +142,7 @@ class WorkWatcher:
         group = self._groups[name := key_of(await permit.lease(), skills, features)]
         terms = group.terms
         if not (terms and group.is_watched):
-            terms = Terms(permit.address, self._standing(permit), skills, features, 0)
+            terms = Terms(permit.holder_address, self._standing(permit), skills, features, 0)
             group.causes.clear()
             self._set_terms(name, terms)
         elif self._now() - terms.time > _TIDY_SECONDS / 2:
