@@ -27,6 +27,7 @@ from capneg_workers import (
     INSTANCES,
     KEYS,
     MAX_STALE_SECONDS,
+    Offers,
     Probes,
     instance_key,
     read_instances,
@@ -179,6 +180,7 @@ async def _end(
         held = [record async for _, record in ledger.live_grants(agent) if record.instance in ids]
         await ledger.revoke(held, "operator", reason, detail)
         revoked.update(record.id for record in held)
+        await Offers(store).drop_instances(agent, ids)
 
     is_told = True
     if ended:
