@@ -195,11 +195,11 @@ async def test_no_grant_reads_the_keys_beside_the_providers_own(stack, join):
     await coder.serve([read_file])
     scope = {"read": [f"{stack.folder}/**"]}
     grant = await planner.negotiate(coder.name, needing("read_file", scope=scope))
-    assert "keys" in await grant.call("read_file", {"path": stack.folder / "jwks.json"})
     for path in (
         stack.creds(planner.name),
         *stack.folder.glob("*.creds"),
         *stack.folder.glob("st*"),
+        *(stack.folder / name for name in ("rotation.json", ".state.json.tmp", "data")),
     ):
         await failure(grant.call("read_file", {"path": path}), capneg.Denied)
 

@@ -75,11 +75,6 @@ _CANCELLING_SECONDS: Final = 1
 _HANG_UP_SECONDS: Final = 0.5
 _MOST_CONCURRENCY: Final = 10_000
 _LONGEST_DRAIN: Final = 3600
-_SECRET_IN_A_STACK: Final = (
-    *("agents", "operator.creds", "worker.creds", "archiver.creds"),
-    *("operators", "controller.creds"),
-    *("state.json", "stack.json", "redis.conf"),
-)
 
 _log = logging.getLogger("capneg")
 
@@ -390,8 +385,7 @@ class _Session(Session):
 def _secrets_of_stacks(files: Sequence[Path]) -> list[Path]:
     """Credentials that are used from a deployment's folder lie beside all its other keys."""
     folders = {each.parent.parent for each in files if each.parent.name == "agents"}
-    stacks = (each for each in folders if os.path.exists(each / "state.json"))  # noqa: PTH110
-    return [stack / name for stack in stacks for name in _SECRET_IN_A_STACK]
+    return [each for each in folders if os.path.exists(each / "state.json")]  # noqa: PTH110
 
 
 def _closing() -> Unavailable:
