@@ -4,18 +4,21 @@ import asyncio
 import json
 
 import pytest
+from msgspec.structs import replace
 
+from capneg._files import write_json
 from capneg._readers import read_credentials
 from capneg_ops.admin.account import forbid_rollups
+from capneg_ops.stack.network import is_free
 from capneg_schemas.credentials import ArchiverCredentials, WorkerCredentials
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import Enrolment, Holds
 from capneg_workers import AGENTS, CONFIG, INBOX, Registry, latest_values, stream_of
 from tests.deployment.servers import HOST
 from tests.support.nats_users import connected
-from tests.support.processes import cli
+from tests.support.processes import CAPNEG, background
 from tests.support.stack import OPEN_POLICY
-from tests.support.waiting import eventually, until
+from tests.support.waiting import eventually, until, wait_for
 
 POLICY_SUBJECT = f"$KV.{CONFIG}.policy"
 PROTECTED = ("KV_capneg-config", "KV_capneg-agents", "KV_capneg-instances", "KV_capneg-access")
@@ -101,9 +104,25 @@ async def test_a_reply_subject_can_damage_an_entry_but_that_never_passes_for_a_v
         await root.load(CONFIG, "holds", Holds)
 
 
-def test_a_worker_without_roots_credentials_says_what_the_store_lacks(empty, tmp_path):
+@pytest.mark.environment
+@pytest.mark.parametrize("may_seed", [False, True])
+def test_a_worker_without_roots_credentials_seeds_if_nats_lets_it_and_else_waits(
+    site, tmp_path, may_seed
+):
+    nats, redis, http = site.ports(3)
+    site.set_up(f"nats://{HOST}:{nats}", f"redis://{HOST}:{redis}")
+    site.nats(nats)
+    site.redis(redis)
     (policy := tmp_path / "policy.json").write_text(json.dumps(OPEN_POLICY))
-    worker = "worker", "--creds", empty.folder / "worker.creds", "--policy", policy
-    assert "a stream is missing" in cli(*worker, code=3).stderr
-    empty.command("store", "status")
-    assert "`capneg policy set FILE`" in cli(*worker, code=2).stderr
+    found = read_credentials(site.stack.folder / "worker.creds", WorkerCredentials)
+    wide = replace(found, store=site.stack.operator.store)
+    write_json(creds := tmp_path / "alone.creds", wide if may_seed else found)
+    worker = CAPNEG, "worker", "--creds", creds, "--policy", policy, "--http", f"{HOST}:{http}"
+    with background(worker, log := tmp_path / "worker.log") as process:
+        if not may_seed:
+            wait_for(lambda: "not ready: waiting for" in log.read_text())
+            assert is_free(HOST, http)
+            site.stack.set_policy(OPEN_POLICY)
+        wait_for(lambda: process.poll() is not None or not is_free(HOST, http))
+        assert process.poll() is None, log.read_text()
+        assert ("not ready" in log.read_text()) != may_seed

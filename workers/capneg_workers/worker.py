@@ -19,6 +19,7 @@ from capneg_schemas.credentials import BusAccess, WorkerCredentials
 from capneg_schemas.documents import Policy
 from capneg_schemas.encoding import encode
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
+from capneg_schemas.records import StoredDocument
 from capneg_schemas.signing import jwks
 from capneg_workers.constants import DRAIN_SECONDS, MAX_STALE_SECONDS, METRICS_PATH
 from capneg_workers.handlers.authorize import AuthorizeHandler
@@ -56,8 +57,15 @@ from capneg_workers.store.capacity import AuditCapacity
 from capneg_workers.store.confirmations import Confirmations
 from capneg_workers.store.grants import Ledger
 from capneg_workers.store.handshakes import HandshakeStore, ProviderBreaker
-from capneg_workers.store.jetstream import REPLY_SYNC_SECONDS, SYNC_SECONDS, Store, open_store
+from capneg_workers.store.jetstream import (
+    REPLY_SYNC_SECONDS,
+    SYNC_SECONDS,
+    Store,
+    StreamMissing,
+    open_store,
+)
 from capneg_workers.store.keys import Keyring
+from capneg_workers.store.layout import CONFIG
 from capneg_workers.store.misses import MissStore
 from capneg_workers.store.offers import Approvals, Offers
 from capneg_workers.store.partitions import Partitioning
@@ -74,6 +82,7 @@ from capneg_workers.telemetry.reporter import Reporter
 from capneg_workers.telemetry.tracing import Tracing
 
 _GAUGE_SECONDS: Final = 5
+_WAITING_SECONDS: Final = 0.5
 _PENDING_MESSAGES: Final = 16_384
 """The most in one subscription's buffer, whose limit in bytes does not count headers."""
 
@@ -97,7 +106,7 @@ class WorkerSettings:
     reread: Callable[[], WorkerCredentials]
     """Reads the credentials again, for a key that a rotation has added."""
     policy: Policy | None
-    """Only compared with the stored one, which a worker cannot write."""
+    """Stored if there is none and NATS lets this worker, as it does with an earlier release's."""
     concurrency: int
     backlog: int
     http_host: str
@@ -119,14 +128,14 @@ async def run_worker(settings: WorkerSettings, stop: asyncio.Event) -> None:
         )
         stack.callback(web.stop)
 
-        store = await enter(open_store(credentials.store, "capneg-store", needs_queues=True))
+        if (store := await _prepared_store(stack, settings, stop)) is None:
+            return
         store.sync_seconds = REPLY_SYNC_SECONDS
         await wait_for_a_witness(store, stop)
         if stop.is_set():
             return
         await enter(witnessing(store))
         await keyring.refresh(store)
-        await _check_policy(Registry(store), settings.policy)
         client = await enter(open_redis(credentials.redis_url))
         redis = RedisStore(client, tracing)
         metrics.observe_breakers(
@@ -273,18 +282,53 @@ def assemble(
     return intake, (sweeper, disk, answers, InstanceMonitor(store, sweeper.revalidator, clock))
 
 
-async def _check_policy(registry: Registry, given: Policy | None) -> None:
-    if not await registry.has_policy():
-        raise InvalidInput(
-            "no policy is stored yet, and a worker's credentials cannot store one: run "
-            "`capneg policy set FILE`, or give --policy to the controller"
-        )
-    stored = await registry.policy()
-    if given and read_document(encode(given), Policy, "policy").digest != stored.digest:
+async def _prepared_store(
+    stack: contextlib.AsyncExitStack, settings: WorkerSettings, stop: asyncio.Event
+) -> Store | None:
+    """Wait for the streams and a policy, which are the operator's to make. None once it stops."""
+    store: Store | None = None
+    seed, has_told = settings.policy, False
+    while not stop.is_set():
+        with contextlib.suppress(StreamMissing):
+            opening = open_store(settings.credentials.store, "capneg-store", needs_queues=True)
+            store = store or await stack.enter_async_context(opening)
+            if await _has_policy(store, settings.policy):
+                return store
+            if seed:
+                # NATS answers a write that it forbids with silence.
+                with contextlib.suppress(Unavailable):
+                    await Registry(store).seed_policy(seed)
+                seed = None
+                continue
+        if not has_told:
+            _log.warning(
+                "not ready: waiting for the streams and a policy, which this worker may not store; "
+                "run `capneg policy set FILE`, or give --policy to the controller"
+            )
+            has_told = True
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(stop.wait(), _WAITING_SECONDS)
+    return None
+
+
+async def _has_policy(store: Store, given: Policy | None) -> bool:
+    """A damaged one counts. It grants nothing, and the worker must still revoke."""
+    try:
+        stored, _ = await store.load(CONFIG, "policy", StoredDocument)
+    except InvalidInput as error:
+        if error.field == "format":
+            raise
+        _log.error("nothing is granted until you run `capneg policy set FILE`: %s", error)
+        return True
+    if stored is None:
+        return False
+    in_force = await Registry(store).policy()
+    if given and read_document(encode(given), Policy, "policy").digest != in_force.digest:
         _log.warning(
             "the policy file differs from the stored policy, which stays in force; "
             "to replace it, run `capneg policy set FILE`"
         )
+    return True
 
 
 async def _refresh_keys_and_probe_redis(keyring: Keyring, store: Store, redis: RedisStore) -> None:

@@ -36,7 +36,7 @@ def add_commands(add: AddCommand) -> None:
     env_flag(command, "--nats-url", "URL", "instead of the one in the credentials")
     private_network_flag(command)
     env_flag(command, "--redis-url", "URL", "instead of the one in the credentials")
-    env_flag(command, "--policy", "FILE", "the policy, if none is stored yet; needs --dir")
+    env_flag(command, "--policy", "FILE", "the policy, if none is stored yet and it may store one")
     where = "where metrics, health and the JWKS are served; default: a free loopback port"
     env_flag(command, "--http", "HOST:PORT", where, type=address_type, default="127.0.0.1:0")
     bound = "messages in hand at once, in each lane; default: 128"

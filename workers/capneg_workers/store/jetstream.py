@@ -70,6 +70,10 @@ _RETRY_SECONDS: Final = 0.05
 _MOST_PUTS: Final = 64
 
 
+class StreamMissing(Unavailable):
+    """And these credentials may not make it."""
+
+
 def _is_outage(error: Exception) -> bool:
     """A stream that is full or missing says so, and that is an answer."""
     is_reply = isinstance(error, JetStreamError) and not isinstance(error, NoStreamResponseError)
@@ -172,7 +176,7 @@ class Store:
                 "a stream is missing, and only an operator may make it: start the controller, "
                 "or run `capneg store status` with root's credentials"
             )
-            return Unavailable(problem, code=error.code)
+            return StreamMissing(problem, code=error.code)
         trouble = await self.diagnose() if error.code == "store_unavailable" else None
         if trouble and trouble not in str(error):
             return Unavailable(f"{trouble} ({error})", code=error.code)
