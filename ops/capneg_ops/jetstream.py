@@ -1,13 +1,16 @@
 """JetStream's API in plain JSON, so that settings which nats-py does not know are not lost."""
 
-from typing import Any, Final
+import contextlib
+from typing import Any, Final, TypeVar
 
 import msgspec
 
+from capneg_schemas.encoding import Stored, decode_stored
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_workers import Store, is_ours
+from capneg_workers import Store, StreamReader, is_ours, stream_of
 
 Json = dict[str, Any]
+T = TypeVar("T", bound=Stored)
 
 API_TIMEOUT_SECONDS: Final = 30
 
@@ -46,6 +49,17 @@ async def purge_through(store: Store, stream: str, sequence: int) -> None:
 
 async def delete_message(store: Store, stream: str, sequence: int) -> None:
     await on_stream(store, "MSG.DELETE", stream, {"seq": sequence, "no_erase": True})
+
+
+async def readable_values(
+    store: Store, bucket: str, keys: str, kind: type[T], after: int = 0
+) -> dict[str, T]:
+    """Of a bucket with no history. A damaged entry must not hide the others, so it is left out."""
+    found, prefix = {}, f"$KV.{bucket}."
+    async for entry in StreamReader(store, stream_of(bucket)).read(prefix + keys, after):
+        with contextlib.suppress(InvalidInput):
+            found[entry.subject.removeprefix(prefix)] = decode_stored(entry.data, kind, bucket)
+    return found
 
 
 async def stream_names(store: Store) -> list[str]:

@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from capneg._readers import read_credentials
 from capneg_ops.admin.control import Control
-from capneg_ops.admin.users import end_users, ended_users, is_ended
+from capneg_ops.admin.users import EndedUser, end_users, ended_users, is_ended, note_end
 from capneg_ops.controller.cutoff import cutting_off
-from capneg_schemas.credentials import ControllerCredentials
+from capneg_schemas.credentials import ControllerCredentials, WorkerCredentials
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_workers import ACCESS, open_store, stream_of
+from capneg_schemas.records import Enrolment
+from capneg_workers import ACCESS, AGENTS, open_store, stream_of
 from tests.deployment.servers import HOST, addresses, stop
 from tests.deployment.shared_nats import start_cluster
 from tests.support.nats_users import connected, is_refused, new_user
@@ -110,6 +111,43 @@ async def test_expired_users_are_dropped_and_a_services_user_is_never_ended(site
         assert set(await ended_users(store)) == {user, own.authority.services[0]}
         assert not await is_ended(store, own.authority.services[0])
         assert (await store.jetstream.stream_info(stream_of(ACCESS))).state.messages == 4
+
+
+async def test_a_controller_ends_the_users_that_a_removal_has_left_admitted(site, port):
+    (user, access), (earlier, _), (live, _) = (new_user(site.stack.operator) for _ in range(3))
+    async with site.stack.store() as store:
+        gone = Enrolment("gone", "", {}, user, 1, removed_at=2)
+        await store.put(AGENTS, "gone", gone)
+        await store.put(AGENTS, "on", Enrolment("on", "", {}, live, 1, earlier_users={earlier: 2}))
+    async with controller(site) as store:
+        await until(lambda: is_ended(store, user))
+        assert await is_refused(access)
+        assert set(await ended_users(store)) == {user, earlier}
+
+
+@pytest.mark.environment
+async def test_a_full_list_is_told_stops_no_rotation_and_empties_with_a_new_signer(
+    site, port, monkeypatch, caplog
+):
+    monkeypatch.setattr("capneg_ops.admin.users._BYTES_OF_A_USER", (1 << 20) // 5)
+    stack = site.stack
+    users = [new_user(stack.operator)[0] for _ in range(6)]
+    async with controller(site) as store:
+        assert await end_users(store, dict.fromkeys(users[:4]))
+        assert "nearly full" in stack.command("store", "status").stderr
+        await note_end(store, users[4], EndedUser(0, None))
+        await note_end(store, users[5], EndedUser(0, None))
+        await eventually(lambda: "5 ended users is full" in caplog.text)
+        assert not await is_ended(store, users[5])
+    stolen = read_credentials(stack.folder / "worker.creds", WorkerCredentials).store
+    stack.command("rotate", "worker")
+    assert await is_refused(stolen)
+
+    stack.command("rotate", "operator")
+    fresh = [new_user(stack.operator)[0] for _ in range(2)]
+    async with controller(site) as store:
+        assert await end_users(store, dict.fromkeys(fresh))
+    assert not stack.command("store", "status").stderr
 
 
 async def test_racing_controllers_end_users_on_every_node_and_on_one_that_was_away(site):

@@ -127,6 +127,18 @@ async def test_on_ones_own_nats_it_needs_no_controller_and_outlasts_a_restart(si
     site.stack.command("audit", "verify")
 
 
+@pytest.mark.environment
+async def test_a_new_signer_takes_over_a_rotation_that_was_cut_short(site, port):
+    set_up(site, port)
+    site.nats(port)
+    before = users_of(site.stack)
+    with mock.patch.object(recovery, "_end_service", side_effect=Unavailable("cut short")):
+        site.stack.command("rotate", "worker", code=3)
+    assert any("Redis" in step for step in rotate(site.stack, "operator")["next"])
+    assert await refused(before) == before.keys() - {"system"}
+    site.stack.command("audit", "verify")
+
+
 async def test_an_earlier_releases_forgotten_users_and_its_account_key_end(site, port):
     folder, state = Folder(site.stack.folder), replace(new_state(None), nats_signing_key=None)
     folder.path.mkdir()

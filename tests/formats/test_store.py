@@ -8,16 +8,19 @@ import msgspec
 import pytest
 
 import capneg
+from capneg._readers import read_credentials
 from capneg_ops.stack.network import free_ports, is_free
 from capneg_ops.stack.servers import find_programs
+from capneg_schemas.credentials import WorkerCredentials
 from capneg_schemas.wire import Cursor
 from capneg_workers import stored_epochs
 from tests.formats.release import as_then
 from tests.support.documents import decision_of, needing
 from tests.support.guards import denial, verdict
+from tests.support.nats_users import is_refused
 from tests.support.processes import CAPNEG, background
 from tests.support.stack import Stack
-from tests.support.waiting import take, wait_for
+from tests.support.waiting import take, until, wait_for
 
 
 def listening(process, port, log):
@@ -49,6 +52,12 @@ def upgraded(release, tmp_path_factory):
 async def test_the_upgrade_voids_nothing(upgraded):
     async with upgraded.store() as store:
         assert (await stored_epochs(store)).current == 0
+
+
+async def test_the_releases_worker_is_ended_with_its_wider_rights(upgraded):
+    old = read_credentials(upgraded.folder / "worker.creds", WorkerCredentials)
+    await until(lambda: is_refused(old.store))
+    await until(lambda: is_refused(old.bus))
 
 
 def test_the_listings_are_as_they_were(release, upgraded):
@@ -122,7 +131,8 @@ def in_its_day(request, release, upgraded, tmp_path):
         if request.param == "backup":
             stack.command("store", "restore", release.folder / "store.zip")
         counts = {each["stream"]: each["messages"] for each in output(stack, "store", "status")}
-        counts["KV_capneg-config"] -= 2 * stack.is_restored  # The epoch, and the budgets' gap.
+        # The epoch, the budgets' gap, the list of keys and their history.
+        counts["KV_capneg-config"] -= 4 * stack.is_restored
         assert as_then(counts, release.expected["messages"]) == release.expected["messages"]
         with release.in_its_day() as env, background(worker, log, env) as process:
             listening(process, http, log)

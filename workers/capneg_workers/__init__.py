@@ -99,6 +99,7 @@ if TYPE_CHECKING:
     )
     from capneg_workers.store.lines import DocumentLine, SealLine, entry_line, read_line
     from capneg_workers.store.logs import Log
+    from capneg_workers.store.meters import GAPS, Gaps
     from capneg_workers.store.offers import Approvals, NoOffer, Offers, ResolvedOffer
     from capneg_workers.store.partitions import (
         PARTITIONS,
@@ -265,6 +266,7 @@ else:
             ),
             "capneg_workers.store.lines": ("DocumentLine", "SealLine", "entry_line", "read_line"),
             "capneg_workers.store.logs": ("Log",),
+            "capneg_workers.store.meters": ("GAPS", "Gaps"),
             "capneg_workers.store.offers": ("Approvals", "NoOffer", "Offers", "ResolvedOffer"),
             "capneg_workers.store.partitions": (
                 "PARTITIONS",
@@ -349,6 +351,7 @@ __all__ = [
     "FAILED",
     "FAILURE",
     "FULL_AT",
+    "GAPS",
     "GRANTS",
     "INBOX",
     "INSTANCES",
@@ -395,6 +398,7 @@ __all__ = [
     "EventFeed",
     "Failure",
     "Files",
+    "Gaps",
     "History",
     "Ledger",
     "Listed",

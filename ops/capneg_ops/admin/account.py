@@ -17,7 +17,14 @@ from msgspec.structs import replace
 
 from capneg._nats import Bus
 from capneg_ops.admin import nats_auth
-from capneg_ops.admin.users import ENDED_SUBJECT, EndedUser, ended_users, note_end
+from capneg_ops.admin.users import (
+    ENDED_SUBJECT,
+    EndedUser,
+    crowding,
+    ended_users,
+    most_ended,
+    note_end,
+)
 from capneg_ops.jetstream import update_stream
 from capneg_schemas.credentials import AccountAuthority
 from capneg_schemas.encoding import Stored, encode
@@ -32,6 +39,8 @@ _TURN_SECONDS: Final = 4
 """Longer than it takes to read the account and push it, with a server that does not answer."""
 _POLL_SECONDS: Final = 0.02
 _MOST_PUSHES: Final = 4
+_MARKS_AT_ONCE: Final = 500
+"""So that a long list which a restored store lacks does not hold up the next end."""
 
 
 class _Turn(Stored, frozen=True):
@@ -98,14 +107,18 @@ class Account:
         self._store, self._authority = store, authority
         self._servers = _Servers(system, authority.account)
         self._ended: dict[str, EndedUser] = {}
-        self._read_at = -1
+        self._read_at = 0
+        self._system = system
+        self.warning: str | None = None
+        """Set while the list of ended users is full, or nearly so."""
         self._known: dict[str, int] = {}
         """Outlasts the loss of the store and of NATS's accounts together."""
 
     async def reconcile(self, ending: Iterable[str] = ()) -> None:
         """Raises Unavailable unless each server that is in the cluster now has it all.
 
-        The users in `ending` are revoked whatever the store says.
+        The users in `ending` are revoked whatever the store says, and even if the list is full.
+        Others then wait for room.
         """
         self._known |= dict.fromkeys(ending, _NEVER)
         try:
@@ -123,33 +136,50 @@ class Account:
                     with self._store.reaching():
                         subject = f"{ENDED_SUBJECT}.{user}"
                         await self._store.jetstream.purge_stream(stream_of(ACCESS), subject=subject)
-            for user, ended in self._unmarked(wanted).items():
-                await note_end(self._store, user, ended)
+                    del self._ended[user]
+            unmarked = self._unmarked(wanted)
+            for user in sorted(unmarked, key=self._is_refused)[:_MARKS_AT_ONCE]:
+                await note_end(self._store, user, unmarked[user])
         except (OSError, nats.errors.Error) as error:
             raise Unavailable(f"NATS failed: {error or type(error).__name__}") from error
 
     async def _wanted(self, held: list[_Held | None]) -> dict[str, int]:
-        if any(each and each.generation > self._authority.generation for each in held):
+        generation = self._authority.generation
+        if any(each and each.generation > generation for each in held):
             raise Unavailable("the keys were rotated: give this controller the new credentials")
         last = await StreamReader(self._store, stream_of(ACCESS)).last_sequence()
+        if last < self._read_at:
+            self._ended, self._read_at = {}, 0
         if last != self._read_at:
-            self._ended, self._read_at = await ended_users(self._store), last
-        now = time.time()
-        due = {user: e.expires_at or _NEVER for user, e in self._ended.items() if e.at <= now}
+            self._ended |= await ended_users(self._store, self._read_at)
+            self._read_at = last
+        now, most = time.time(), most_ended(self._system.max_payload)
+        due = {u: e.expires_at or _NEVER for u, e in self._ended.items() if e.is_listed(generation)}
+        lists = (each.revocations for each in held if each and each.generation == generation)
         wanted: dict[str, int] = {}
-        for source in (due, self._known, *(each.revocations for each in held if each)):
+        waiting = 0
+        for source in (self._known, *lists, due):
             for user, end in source.items():
-                if end + _CLOCK_MARGIN > now and user not in self._authority.services:
+                if end + _CLOCK_MARGIN <= now or user in self._authority.services:
+                    continue
+                if source is due and user not in wanted and len(wanted) >= most:
+                    waiting += 1
+                else:
                     wanted[user] = max(end, wanted.get(user, 0))
-        self._known = wanted
+        self._known, self.warning = wanted, crowding(len(wanted) + waiting, most)
         return wanted
 
     def _unmarked(self, wanted: dict[str, int]) -> dict[str, EndedUser]:
+        # The account's own key stays valid until NATS restarts, so no generation ends its users.
+        generation = self._authority.generation if self._authority.signing_keys else None
         return {
-            user: EndedUser(0, None if end == _NEVER else end, is_refused=True)
+            user: EndedUser(0, None if end == _NEVER else end, True, generation)
             for user, end in wanted.items()
-            if not (user in self._ended and self._ended[user].is_refused)
+            if not ((e := self._ended.get(user)) and e.is_refused and e.generation == generation)
         }
+
+    def _is_refused(self, user: str) -> bool:
+        return user in self._ended and self._ended[user].is_refused
 
     def _spent(self) -> list[str]:
         before = time.time() - _CLOCK_MARGIN

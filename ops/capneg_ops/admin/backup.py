@@ -11,6 +11,7 @@ from typing import IO, Final
 from msgspec import Struct
 
 from capneg._nats import Bus
+from capneg_ops.admin.endings import Endings
 from capneg_ops.admin.replicas import check_replicas
 from capneg_ops.jetstream import (
     API_TIMEOUT_SECONDS,
@@ -137,16 +138,21 @@ class Backup:
             if missing := {stream_of(CONFIG), REVOCATIONS} - self._snapshots.keys():
                 raise zipfile.BadZipFile(f"it lacks {min(missing)}")
 
-    async def restore(self, access: BusAccess, *, replace: bool, replicas: int | None) -> None:
+    async def restore(
+        self, access: BusAccess, endings: Endings, *, replace: bool, replicas: int | None
+    ) -> list[str]:
+        """Returns the commands that give new keys to those whose keys in the backup have ended."""
         # Not `open_store`, which would make the very streams that are to be restored.
         bus = Bus()
         await bus.open(access, name="capneg-operator", inbox=INBOX)
         try:
-            await self._restore(Store(bus), replace, replicas)
+            return await self._restore(Store(bus), endings, replace, replicas)
         finally:
             await bus.shut()
 
-    async def _restore(self, store: Store, replace: bool, replicas: int | None) -> None:
+    async def _restore(
+        self, store: Store, endings: Endings, replace: bool, replicas: int | None
+    ) -> list[str]:
         counts = (each.config.get("num_replicas", 1) for each in self.manifest.snapshots)
         await check_replicas(store, replicas or max(counts, default=1), "; give --replicas 1")
         present = await stream_names(store)
@@ -154,6 +160,7 @@ class Backup:
             if (await on_stream(store, "INFO", name))["state"]["messages"] and not replace:
                 problem = f"{name} is not empty; --replace deletes all that the store holds"
                 raise InvalidInput(problem, code="store_in_use")
+        await endings.read(store, present)
         known = 0
         with contextlib.suppress(Error):
             known = (await stored_epochs(store)).current
@@ -172,8 +179,10 @@ class Backup:
                 await asyncio.sleep(caches_expire - time.monotonic())
             await self._upload(store, self._snapshots[name], replicas)
             await store.remake_queue(name, after=self._snapshots[name].state["last_seq"])
-        await store.prepare(needs_queues=False)
+        await partial.prepare(needs_queues=False)
+        steps = await endings.apply(partial)
         await store.sync(*await stream_names(store))
+        return steps
 
     async def _upload(self, store: Store, snapshot: Snapshot, replicas: int | None) -> None:
         config = snapshot.config | ({"num_replicas": replicas} if replicas else {})
@@ -191,8 +200,8 @@ class Backup:
             if snapshot.stream not in await stream_names(store):
                 raise
             problem = (
-                f"a running process made {snapshot.stream} anew: stop the workers, the archiver "
-                "and the dashboard, and restore again with --replace"
+                f"a running process made {snapshot.stream} anew: stop the workers, the archiver, "
+                "the controller and the dashboard, and restore again with --replace"
             )
             raise InvalidInput(problem, code="store_in_use") from None
 

@@ -1,8 +1,11 @@
 """Replace the broker's key, with no harm to the grants that the old one signed."""
 
 import asyncio
+import contextlib
 import time
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
+from typing import Final
 
 from msgspec.structs import replace
 
@@ -10,12 +13,31 @@ from capneg._readers import read_credentials
 from capneg_ops.admin.control import Control
 from capneg_ops.admin.folder import Folder, FolderState
 from capneg_ops.audit.changes import recording
-from capneg_ops.audit.keys import KnownKey, extend_history
+from capneg_ops.audit.keys import KnownKey, extend_history, known_keys
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import BrokerKey, BrokerKeys
 from capneg_schemas.signing import PrivateKey
-from capneg_workers import CONFIG, KEYS, MAX_STALE_SECONDS
+from capneg_workers import CONFIG, KEYS, MAX_STALE_SECONDS, Store
+
+_NOTICE_SECONDS: Final = 20
+"""For guards to hear of a key before it signs."""
+
+
+def listing(keys: Sequence[str], held: BrokerKeys | None) -> BrokerKeys:
+    """A list of exactly these keys, oldest first. Those that `held` has keep their times."""
+    times = {each.key: each.signs_from for each in held.keys} if held else {}
+    soon = int(time.time()) + _NOTICE_SECONDS
+    later = (BrokerKey(key, times.get(key, soon)) for key in keys[1:])
+    return BrokerKeys((BrokerKey(keys[0], 0), *later))
+
+
+async def list_keys(store: Store, keys: Sequence[str]) -> None:
+    """Only these stay on the broker's list, whatever a thief or a backup has put there."""
+    held = None
+    with contextlib.suppress(InvalidInput):
+        held, _ = await store.load(CONFIG, KEYS, BrokerKeys)
+    await store.put(CONFIG, KEYS, listing(keys, held))
 
 
 def recording_rotation(
@@ -74,7 +96,9 @@ async def retire_broker_keys(control: Control, folder: Folder, *, force: bool) -
         await _add_to_history(
             control, folder, [KnownKey(key, now) for key in held if key != newest.key]
         )
-        folder.rewrite(replace(state, signing_key=held[newest.key].seed, later_keys=()))
+        history = state.history | await known_keys(control.store, control.credentials)
+        seed = held[newest.key].seed
+        folder.rewrite(replace(state, signing_key=seed, later_keys=(), history=history))
     await asyncio.sleep(2 * MAX_STALE_SECONDS)
     return newest
 

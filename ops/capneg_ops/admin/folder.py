@@ -14,7 +14,7 @@ from capneg._files import write_json, write_private
 from capneg._readers import read_credentials
 from capneg_ops.admin import nats_auth
 from capneg_ops.admin.operator_credentials import write_dashboard_operator
-from capneg_ops.audit.keys import archiver_seal_of
+from capneg_ops.audit.keys import AuditKeys, archiver_seal_of
 from capneg_schemas.credentials import (
     AccountAuthority,
     AgentCredentials,
@@ -75,6 +75,10 @@ class FolderState(Stored, frozen=True):
     """By service. Its NATS users follow from its salt, so a new one replaces them."""
     resolver_dir: str = "nats-accounts"
     """Where each NATS server keeps the accounts that are pushed to it."""
+    history: AuditKeys = AuditKeys(())
+    """The public keys and seals up to the last rotation, which a restored store lacks."""
+    ended_users: tuple[str, ...] = ()
+    """The services' NATS users that were ended one by one, for the same reason."""
 
     def __post_init__(self) -> None:
         _ = self.public_keys
@@ -169,6 +173,7 @@ class Folder:
         self.path = path = path.absolute()
         self.state = path / "state.json"
         self.rotation = path / "rotation.json"
+        self.restoring = path / "restore.json"
         self.running = path / "stack.json"
         self.jwks = path / "jwks.json"
         self.operator_credentials = path / "operator.creds"

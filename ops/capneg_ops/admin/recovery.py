@@ -11,7 +11,6 @@ import time
 from typing import Final, Literal, NamedTuple
 
 from msgspec.structs import replace
-from nats.js import api
 
 from capneg._files import write_json
 from capneg._nats import Bus
@@ -23,36 +22,25 @@ from capneg_ops.admin.account import (
     replace_signing_keys,
     system_connection,
 )
-from capneg_ops.admin.broker_keys import recording_rotation
+from capneg_ops.admin.broker_keys import list_keys, recording_rotation
 from capneg_ops.admin.control import Control, controlling
 from capneg_ops.admin.folder import Folder, FolderState
 from capneg_ops.admin.operators import list_operators
-from capneg_ops.admin.users import end_users
+from capneg_ops.admin.repair import repair
+from capneg_ops.admin.users import end_users, ended_users
 from capneg_ops.audit.change_checks import unrecorded_changes
-from capneg_ops.audit.keys import KnownKey, extend_history, known_keys, replace_seal
-from capneg_ops.jetstream import on_stream
+from capneg_ops.audit.keys import keys_of, known_keys, replace_seal
+from capneg_ops.jetstream import on_stream, readable_values
 from capneg_schemas.credentials import BusAccess, OperatorCredentials, WorkerCredentials
-from capneg_schemas.encoding import Stored, decode_stored, format_of
+from capneg_schemas.encoding import Stored, decode_stored
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.records import BrokerKey, BrokerKeys, Enrolment
+from capneg_schemas.records import Enrolment
 from capneg_schemas.signing import PrivateKey
-from capneg_workers import (
-    AGENTS,
-    CALLS,
-    CONFIG,
-    DECISIONS,
-    INBOX,
-    KEYS,
-    MAX_STALE_SECONDS,
-    Store,
-    StreamReader,
-    latest_values,
-    open_store,
-    stream_of,
-)
+from capneg_workers import AGENTS, CALLS, DECISIONS, INBOX, MAX_STALE_SECONDS, open_store
 
 Service = Literal["worker", "archiver", "controller", "operator"]
 
+_SIGNERS: Final = ("operator", "controller")
 _RESTART_SECONDS: Final = 120
 _POLL_SECONDS: Final = 0.05
 
@@ -80,12 +68,14 @@ async def rotate(folder: Folder, service: Service) -> Rotated:
     new = old = folder.keys()
     if folder.rotation.exists():
         begun = decode_stored(folder.rotation.read_bytes(), _Unfinished, str(folder.rotation))
-        if begun.service != service:
+        # A new signer ends all users, so it also finishes a rotation that ends only some.
+        takes_over = service in _SIGNERS and new.user_signer == begun.old.user_signer
+        if begun.service != service and not takes_over:
             problem = f"`capneg rotate {begun.service}` was cut short; run it again first"
             raise InvalidInput(problem, source=str(folder.rotation))
         old = begun.old
-    if new == old:
-        new = await _successor(old, service, old.root(url, ca).store)
+    if new.salts.get(service) == old.salts.get(service):
+        new = await _successor(new, service, new.root(url, ca))
         write_json(folder.rotation, _Unfinished(service, old))
         if new.ports:
             folder.running.unlink(missing_ok=True)
@@ -103,6 +93,8 @@ async def rotate(folder: Folder, service: Service) -> Rotated:
         if not has_new_signer:
             await _end_service(control, old, new, service)
         suspect = await _replace_keys(control, service, old_root, new)
+        history = await known_keys(control.store, control.credentials)
+        write_json(folder.state, replace(new, history=history))
         is_for_all = has_new_signer or service == "worker"
         rewritten, stale = await _reissue(control, folder, new) if is_for_all else ([], [])
         operators = await list_operators(control.store) if has_new_signer else []
@@ -111,7 +103,7 @@ async def rotate(folder: Folder, service: Service) -> Rotated:
     return Rotated(old, new, rewritten, stale, [each.name for each in operators], suspect)
 
 
-async def _successor(old: FolderState, service: Service, root: BusAccess) -> FolderState:
+async def _successor(old: FolderState, service: Service, root: OperatorCredentials) -> FolderState:
     # Such a folder has made users that it kept no note of. Only a new signer ends those.
     has_forgotten_users = old.nats_signing_key is None
     if has_forgotten_users and service == "archiver":
@@ -119,22 +111,23 @@ async def _successor(old: FolderState, service: Service, root: BusAccess) -> Fol
             "this folder is from an earlier release, whose archivers' users end only with all "
             "others; run `capneg rotate operator`, after which the agents need new credentials"
         )
-    async with open_store(root, "capneg-operator") as store:
+    async with open_store(root.store, "capneg-operator") as store:
         logs = [(await on_stream(store, "INFO", log))["config"] for log in (DECISIONS, CALLS)]
     new = replace(
         old,
         salts=old.salts | {service: secrets.token_hex(16)},
         has_first_logs=any(log.get("deny_purge") for log in logs),
+        history=old.history | keys_of(root),
     )
     if service == "worker":
         key, password = PrivateKey.generate().seed, secrets.token_hex(24)
         new = replace(new, signing_key=key, later_keys=(), redis_password=password)
     if service == "controller":
         new = replace(new, nats_operator_key=nats_auth.new_seed("operator"))
-    if has_forgotten_users or service in ("operator", "controller"):
+    if has_forgotten_users or service in _SIGNERS:
         signer = nats_auth.new_seed("account")
-        new = replace(new, nats_signing_key=signer, generation=old.generation + 1)
-    return new
+        return replace(new, nats_signing_key=signer, generation=old.generation + 1)
+    return replace(new, ended_users=(*old.ended_users, *old.users_of(service)))
 
 
 async def _up_has_restarted(folder: Folder) -> None:
@@ -174,56 +167,29 @@ async def _end_service(
 async def _replace_keys(
     control: Control, service: Service, old: OperatorCredentials, new: FolderState
 ) -> list[str]:
-    """Only the folder's keys stay on the broker's list, whatever a thief has put there."""
     store, root = control.store, control.credentials
     await forbid_rollups(store)
-    suspect = await _repair_settings(store)
+    history = new.history | keys_of(old)
+    suspect = await repair(store, root, history)
     with contextlib.suppress(InvalidInput):  # What is still damaged is listed already.
-        known = await known_keys(store, old) | await known_keys(store, root)
+        known = history | await known_keys(store, old) | await known_keys(store, root)
         suspect += await unrecorded_changes(store, known)
-    await replace_seal(store, old, root)
+    await replace_seal(store, history, root)
     async with recording_rotation(control, service):
-        stored = None
-        with contextlib.suppress(InvalidInput):
-            stored, _ = await store.load(CONFIG, KEYS, BrokerKeys)
-        own = [each for each in (stored.keys if stored else ()) if each.key in root.broker.keys]
-        first = BrokerKey(root.broker.keys[0], 0)
-        listed = (first, *(each for each in own if each.key != first.key))
-        await store.put(CONFIG, KEYS, BrokerKeys(listed))
-        await extend_history(store, root, [KnownKey(key) for key in root.broker.keys])
+        await list_keys(store, root.broker.keys)
     return suspect
-
-
-async def _repair_settings(store: Store) -> list[str]:
-    """A service can have JetStream's own reply stored as a setting. The last good value returns."""
-    latest, good = {}, {}
-    async for entry in StreamReader(store, stream_of(CONFIG)).read(f"$KV.{CONFIG}.>"):
-        latest[entry.subject] = entry
-        with contextlib.suppress(InvalidInput):
-            format_of(entry.data, entry.subject)
-            good[entry.subject] = entry
-    findings = []
-    for subject, entry in latest.items():
-        if (kept := good.get(subject)) == entry:
-            continue
-        if kept:
-            headers = {api.Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(entry.sequence)}
-            with store.reaching():
-                await store.jetstream.publish(subject, kept.data, headers=headers)
-        end = "has its last good value again" if kept else "has no good value: restore a backup"
-        findings.append(f"{subject.removeprefix(f'$KV.{CONFIG}.')!r} was damaged, and {end}")
-    return findings
 
 
 async def _reissue(
     control: Control, folder: Folder, state: FolderState
 ) -> tuple[list[str], list[str]]:
     """Only for files in the folder, since a thief may have written the enrolments."""
-    enrolments = await latest_values(control.store, AGENTS, Enrolment)
+    enrolments = await readable_values(control.store, AGENTS, ">", Enrolment)
     users = {n: e.nats_user for n, e in enrolments.items() if e.nats_user and not e.removed_at}
-    rewritten = []
+    rewritten, ended = [], await ended_users(control.store)
     for path, agent in folder.agent_files(state):
-        if users.get(agent.name) == (user := nats_auth.public_key(agent.bus.seed)):
+        user = nats_auth.public_key(agent.bus.seed)
+        if users.get(agent.name) == user and user not in ended:
             permissions = nats_auth.agent_permissions(agent.name)
             jwt = nats_auth.user_jwt(control.credentials, agent.name, user, permissions)
             write_json(path, replace(agent, bus=replace(agent.bus, jwt=jwt)))

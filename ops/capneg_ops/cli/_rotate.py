@@ -118,7 +118,7 @@ def _steps(folder: Folder, service: Service, done: Rotated) -> Iterator[str]:
     if not new.ports:
         which = "each service its new" if has_new_signer else f"each {service} the new"
         yield f"give {which} credentials (with --secrets, run `capneg setup` again), and restart it"
-        if service == "worker":
+        if new.redis_password != old.redis_password:
             url = read_credentials(folder.worker_credentials, WorkerCredentials).redis_url
             if new.redis_password in url:
                 yield "restart Redis, whose password is new"
@@ -130,7 +130,11 @@ def _steps(folder: Folder, service: Service, done: Rotated) -> Iterator[str]:
             f"for {counted(len(done.rewritten), 'agent')}"
         )
     if done.stale_agents:
-        how = "rotate agent NAME" if service == "worker" else "reissue NAME --file FILE"
+        how = (
+            "rotate agent NAME"
+            if new.signing_key != old.signing_key
+            else "reissue NAME --file FILE"
+        )
         yield f"run `capneg {how}` for: {', '.join(done.stale_agents)}"
     if done.stale_operators:
         names = ", ".join(done.stale_operators)

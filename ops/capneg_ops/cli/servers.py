@@ -95,6 +95,7 @@ def run_setup(arguments: Namespace) -> Exit:
     else:
         print(f"next: include {folder.nats_accounts} in NATS's configuration, with JetStream on")
     print(f"then: capneg worker --dir {shlex.quote(str(arguments.dir))} --policy FILE")
+    print(f"and: capneg controller --dir {shlex.quote(str(arguments.dir))}")
     return Exit.SUCCESS
 
 
@@ -132,11 +133,17 @@ def run_status(arguments: Namespace) -> Exit:
     from capneg_ops.admin.folder import Folder
     from capneg_ops.admin.replicas import stream_statuses
     from capneg_ops.admin.syncing import MEANINGS, syncing_of
+    from capneg_ops.admin.users import crowding_in
 
     access, folder = operator_credentials(arguments).store, arguments.dir and Folder(arguments.dir)
     state = folder.read_state() if folder and folder.state.exists() else None
 
     async def read(control: Control) -> tuple[list[StreamStatus], Syncing]:
+        is_own = not ((state and state.nats_account) or operator_credentials(arguments).named)
+        if is_own and (
+            warning := await crowding_in(control.store, state.generation if state else None)
+        ):
+            print(f"capneg: warning: {warning}", file=sys.stderr)
         return await stream_statuses(control.store), await syncing_of(control.store, access, state)
 
     found, syncing = operate(arguments, read)
@@ -234,6 +241,8 @@ def _restore_flags(command: ArgumentParser) -> None:
 
 def run_restore(arguments: Namespace) -> Exit:
     from capneg_ops.admin.backup import Backup
+    from capneg_ops.admin.endings import Endings
+    from capneg_ops.admin.folder import Folder
 
     operator = operator_credentials(arguments)
     operator.require_root("a restore")
@@ -243,12 +252,17 @@ def run_restore(arguments: Namespace) -> Exit:
         if found.manifest.issuer != operator.broker.issuer:
             problem = "is another broker's; restore the keys that it was made with first"
             raise InvalidInput(problem, source=source)
-        run_async(
-            found.restore(operator.store, replace=arguments.replace, replicas=arguments.replicas)
+        endings = Endings(operator, arguments.dir and Folder(arguments.dir))
+        steps = run_async(
+            found.restore(
+                operator.store, endings, replace=arguments.replace, replicas=arguments.replicas
+            )
         )
     _report_backup(arguments, "restored", found.manifest, sys.stdout)
     if not arguments.json:
         print("every earlier grant is void; repeat the operator's changes since that time")
+    for step in steps:
+        print(f"capneg: warning: a key in the backup has ended; run `{step}`", file=sys.stderr)
     return Exit.SUCCESS
 
 

@@ -13,7 +13,7 @@ from capneg._nats import Bus
 from capneg._tasks import depending_on, pause
 from capneg_ops.admin.account import Account, forbid_rollups, system_connection
 from capneg_ops.admin.control import Control
-from capneg_ops.admin.users import WAKE_SUBJECT
+from capneg_ops.admin.users import WAKE_SUBJECT, note_missed_ends
 from capneg_schemas.credentials import ControllerCredentials
 from capneg_schemas.errors import Error
 from capneg_workers import INBOX
@@ -30,6 +30,7 @@ async def cutting_off(
     control: Control, bus: Bus, credentials: ControllerCredentials
 ) -> AsyncIterator[None]:
     await forbid_rollups(control.store)
+    await note_missed_ends(control.store)
     if (authority := credentials.authority) is None:
         yield
         return
@@ -50,12 +51,17 @@ async def cutting_off(
 
 
 async def _keep_up(account: Account, wake: asyncio.Event) -> None:
-    failures = 0
+    failures, told = 0, None
     while True:
         try:
             await account.reconcile()
-            failures = 0
+            failures, problem = 0, account.warning
         except Error as error:
-            if (failures := failures + 1) == _FAILURES_TO_TELL:
-                _log.warning("cannot have NATS end users: %s", error)
+            failures += 1
+            problem = (
+                f"cannot have NATS end users: {error}" if failures >= _FAILURES_TO_TELL else told
+            )
+        if problem and problem != told:
+            _log.warning("%s", problem)
+        told = problem
         await pause(_LOOK_SECONDS, wake)

@@ -15,9 +15,12 @@ from capneg._files import write_json, write_private
 from capneg._nats import first_closed
 from capneg._readers import read_credentials
 from capneg._tasks import end
+from capneg_ops.admin import nats_auth
 from capneg_ops.admin.control import Control
 from capneg_ops.admin.folder import Folder, FolderState, Ports, new_state
 from capneg_ops.admin.policy import seed_policy
+from capneg_ops.admin.repair import repair
+from capneg_ops.admin.users import note_missed_ends
 from capneg_ops.stack import servers
 from capneg_ops.stack.children import START_SECONDS, ChildProcess, NatsProcess
 from capneg_ops.stack.disk import has_room
@@ -30,11 +33,13 @@ from capneg_ops.stack.network import (
     with_token,
 )
 from capneg_ops.stack.syncer import Syncer
-from capneg_schemas.credentials import ControllerCredentials, OperatorCredentials
+from capneg_schemas.credentials import ControllerCredentials, OperatorCredentials, WorkerCredentials
 from capneg_schemas.documents import Policy
 from capneg_schemas.encoding import FORMAT
 from capneg_schemas.errors import Error, InvalidInput, Unavailable
+from capneg_schemas.records import StoredDocument
 from capneg_workers import (
+    CONFIG,
     JWKS_PATH,
     METRICS_PATH,
     UP_SERVER_NAME,
@@ -73,8 +78,8 @@ class Stack:
         nats_program, redis_program = servers.find_programs()
         state, ports = _state_for(folder, workers)
         state = replace(state, archive=archiving.location or state.archive)
+        self._state = state = _ending_earlier_workers(folder, state)
         self.folder = folder
-        self._salts = state.salts
         self.archive = state.archive or str(folder.archive)
         self.nats_url = exposure.url(ports.nats)
         self.redis_url = f"redis://:{state.redis_password}@{LOOPBACK}:{ports.redis}/0"
@@ -125,10 +130,14 @@ class Stack:
 
     async def start(self, policy: Policy | None, *, dashboard: bool) -> None:
         await _all_of(self._nats.start(), self._redis.start())
-        await self._syncing.enter_async_context(self._syncer.serving(self.operator.store))
+        syncing = self._syncer.serving(self.operator.store, self._repair)
+        await self._syncing.enter_async_context(syncing)
         opening = open_store(self.operator.store, "capneg-up")
         store = await self._in_process.enter_async_context(opening)
-        await seed_policy(Control(store, self.operator), policy)
+        if self._state.ended_users:
+            await note_missed_ends(store, self._state.ended_users)
+        if not await _is_policy_damaged(store):
+            await seed_policy(Control(store, self.operator), policy)
         # The dashboard loads while the workers do.
         last = [self._serve_dashboard(store)] if dashboard else []
         await _all_of(
@@ -137,6 +146,13 @@ class Stack:
         # Last, and nothing waits for it: its readers do.
         await _all_of(*(archiver.start() for archiver in self._archivers))
         self._publish()
+
+    async def _repair(self, store: Store) -> None:
+        try:
+            for finding in await repair(store, self.operator, self._state.history):
+                _log.warning("%s; run `capneg rotate worker`, unless you know the cause", finding)
+        except Error as error:
+            _log.error("cannot repair the store: %s", error)
 
     async def supervise(self) -> None:
         while True:
@@ -158,7 +174,7 @@ class Stack:
         while True:
             await asyncio.sleep(_ROTATION_SECONDS)
             with contextlib.suppress(InvalidInput, OSError):
-                if self.folder.keys().salts != self._salts:
+                if self.folder.keys().salts != self._state.salts:
                     return
 
     async def stop(self) -> None:
@@ -338,6 +354,33 @@ def _state_for(folder: Folder, workers: int) -> tuple[FolderState, Ports]:
     ports = replace(ports, workers=(*ports.workers, *more), dashboard=dashboard, join=join)
     token = state.dashboard_token or secrets.token_urlsafe(32)
     return replace(state, ports=ports, dashboard_token=token), ports
+
+
+def _ending_earlier_workers(folder: Folder, state: FolderState) -> FolderState:
+    """An earlier release gave its workers wider rights, and new NATS users at each start."""
+    if state.nats_signing_key:
+        return state
+    _log.warning(
+        "this folder is from an earlier release, whose workers could write the policy; copies of "
+        "worker.creds from before its last start can do so until you run `capneg rotate operator`"
+    )
+    with contextlib.suppress(InvalidInput):
+        last = read_credentials(folder.worker_credentials, WorkerCredentials)
+        users = {nats_auth.public_key(each.seed) for each in (last.bus, last.store)}
+        ended = sorted(users.union(state.ended_users).difference(state.users_of("worker")))
+        return replace(state, ended_users=tuple(ended))
+    return state
+
+
+async def _is_policy_damaged(store: Store) -> bool:
+    """The stack starts all the same, as `capneg policy set` needs it."""
+    try:
+        await store.load(CONFIG, "policy", StoredDocument)
+    except InvalidInput as error:
+        if error.field == "format":
+            raise
+        return True
+    return False
 
 
 async def _all_of(*steps: Awaitable[object]) -> None:

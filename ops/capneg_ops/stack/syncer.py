@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Final
 
 import nats.errors
@@ -63,13 +63,16 @@ class Syncer:
         self._is_checked = False
 
     @contextlib.asynccontextmanager
-    async def serving(self, access: BusAccess) -> AsyncIterator[None]:
-        """On entry, the store has been checked."""
+    async def serving(
+        self, access: BusAccess, repair: Callable[[Store], Awaitable[None]]
+    ) -> AsyncIterator[None]:
+        """On entry, the store has been checked. `repair` comes first, as the check reads epochs."""
         tasks = []
         try:
             await self._bus.open(access, name="capneg-witness", inbox=INBOX)
             await self._requests.open(access, name="capneg-syncer", inbox=INBOX)
             await self._store.prepare()
+            await repair(self._store)
             await self._check_at_start()
             await self._requests.subscribe(SYNC_SUBJECT, cb=self._take)
             await self._requests.flush()

@@ -1,0 +1,96 @@
+"""Entries that hold JetStream's own answer stop neither `up` nor a rotation, and are repaired."""
+
+import json
+
+import pytest
+
+import capneg
+from capneg_ops.admin.operators import list_operators
+from capneg_schemas.records import Enrolment, Hold, Holds
+from capneg_workers import ACCESS, AGENTS, CONFIG, Registry
+from tests.deployment.servers import HOST, agree
+from tests.support.documents import offering
+from tests.support.stack import OPEN_POLICY, running_stack
+
+pytestmark = pytest.mark.environment
+
+SETTINGS = ("policy", "holds", "keys", "key-history", "epochs", "budget-gaps", "partitions", "x")
+
+
+async def damage(store, bucket, *keys, data=b'{"seq": 2}'):
+    """More often than the bucket keeps values."""
+    for key in keys * 17:
+        await store.jetstream.publish(f"$KV.{bucket}.{key}", data)
+
+
+async def test_a_rotation_under_up_repairs_all_from_the_recorded_changes(tmp_path):
+    with running_stack(tmp_path, OPEN_POLICY, "--workers", "1") as stack:
+        names = planner, coder, held, gone = await stack.enrol("planner", "coder", "held", "gone")
+        stack.command("label", coder, "team=a")
+        stack.command("rotate", "agent", coder, "--grace", "0")
+        stack.command("revoke", "--agent", held)
+        stack.command("revoke", "--agent", planner)
+        stack.command("lift", planner)
+        stack.command("remove", gone)
+        stack.command("operator", "add", "ci", "--role", "admin")
+
+        async def state():
+            async with stack.store() as store:
+                registry = Registry(store)
+                members = [await registry.member(name) for name in names]
+                holds = {(each.agent, each.provider) for each in (await registry.holds()).holds}
+                facts = [each and (each.key_text, each.labels) for each in members]
+                return (await registry.policy()).digest, facts, holds
+
+        before = await state()
+        async with stack.store() as store:
+            await damage(store, ACCESS, "operator.ci", "trust.ci")
+            await damage(store, AGENTS, planner, held, gone, "no.name")
+            await damage(store, AGENTS, coder, data=b"")
+            await damage(store, CONFIG, *SETTINGS)
+        done = json.loads(stack.command("rotate", "worker", "--json").stdout)
+        assert (done["suspect"], done["stale_agents"]) == ([], [])
+        assert await state() == before
+        async with stack.store() as store:
+            assert await list_operators(store) == []
+        async with stack.connect(planner, timeout=30) as one, stack.connect(coder) as other:
+            await other.advertise(offering(other, "read_file", "search", "bash"))
+            await agree(one, other)
+        stack.command("operator", "add", "ci", "--role", "admin", "--out", tmp_path / "new")
+        found = json.loads(stack.command("audit", "verify", "--json", code=1).stdout)
+        assert {each["kind"] for each in found["problems"]} == {"gap"}
+
+
+@pytest.mark.parametrize("data", [b"", b'{"seq": 2}'])
+async def test_up_starts_and_grants_nothing_while_no_policy_is_known(tmp_path, data):
+    with running_stack(tmp_path, OPEN_POLICY, "--workers", "1") as stack:
+        (name,) = await stack.enrol("solo")
+        async with stack.store() as store:
+            # As in a store that is older than the log of changes.
+            await store.jetstream.delete_stream("capneg-changes")
+            await damage(store, CONFIG, "policy", data=data)
+    with running_stack(tmp_path, OPEN_POLICY, "--workers", "1") as stack:
+        assert "nothing is granted until" in stack.log.read_text()
+        async with stack.connect(name, timeout=2) as agent:
+            with pytest.raises(capneg.Error):
+                await agent.advertise(offering(agent, "read_file"))
+        stack.set_policy(OPEN_POLICY)
+        async with stack.connect(name, timeout=30) as agent:
+            await agent.advertise(offering(agent, "read_file", "search", "bash"))
+            await agree(agent, agent)
+
+
+async def test_what_is_older_than_the_recorded_changes_fails_closed(site):
+    (port,) = site.ports(1)
+    site.set_up(f"nats://{HOST}:{port}", f"redis://{HOST}:1")
+    site.nats(port)
+    async with site.stack.store() as store:
+        for name in ("held", "lost"):
+            await store.put(AGENTS, name, Enrolment(name, "", {}, "", 1))
+        await store.put(CONFIG, "holds", Holds((Hold("held", None, "", 1),)))
+        await site.stack.enrol("new")
+        await damage(store, CONFIG, "holds")
+        await damage(store, AGENTS, "lost")
+        assert len(site.json("rotate", "archiver")["suspect"]) == 2
+        assert [each.agent for each in (await Registry(store).holds()).holds] == ["held"]
+        assert await Registry(store).member("lost") is None
