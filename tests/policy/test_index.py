@@ -45,6 +45,22 @@ def test_the_index_leaves_out_no_rule_that_matches():
     assert spared > len(sides) ** 2 / 4
 
 
+@pytest.mark.parametrize(
+    "side",
+    [
+        lambda n: AgentPattern((f"*-team{n}-*",), {}),
+        lambda n: AgentPattern((f"*-production-*-t{n}-*",), {}),
+        lambda n: AgentPattern(("*",), {"teams": f"*,t{n},*"}),
+        lambda n: AgentPattern(("*",), {f"group{n}": "yes"}),
+        lambda n: AgentPattern(("*",), {"env": "prod", f"group{n}": "yes"}),
+    ],
+)
+def test_of_rules_that_all_overlap_only_those_that_cover_an_agent_are_tried(side):
+    index = SideIndex([side(n) for n in range(300)])
+    assert index.fitting(side(7)).bit_count() == 300
+    assert index.fitting(side(7), wholly=True) == 1 << 7
+
+
 @pytest.mark.parametrize("match", MATCHES.values(), ids=MATCHES)
 def test_a_rule_takes_no_more_steps_for_rules_about_other_agents(monkeypatch, match):
     monkeypatch.setattr(lint, "STEPS_FOR_ONE", 250)
