@@ -100,8 +100,6 @@ class NamedOperator(Struct, frozen=True):
     issued_at: int
     seals: tuple[str, ...]
     archivers: tuple[str, ...]
-    certificate: str
-    """Its name and public key under root's seal, which its exports carry."""
 
     def __post_init__(self) -> None:
         PrivateKey(self.private_key)

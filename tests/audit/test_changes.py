@@ -10,6 +10,9 @@ import pytest
 from msgspec.structs import replace
 
 from capneg_ops.admin import nats_auth
+from capneg_ops.admin.control import Control, _refusals_of
+from capneg_ops.admin.operator_credentials import new_operator, record_of
+from capneg_ops.admin.operators import adopt_operator
 from capneg_ops.audit.change_checks import unrecorded_changes
 from capneg_ops.audit.changes import as_change, recorded_changes, recording
 from capneg_ops.audit.keys import (
@@ -99,6 +102,7 @@ async def test_no_secret_is_kept_and_no_argument_is_too_large(stack):
         "dashboard_token": "hunter2",
         "jwks": ["https://u:hunter2@example.com/", {"kty": "oct", "k": "hunter2"}],
         "reason": f"{seed} leaked \udcff",
+        "link": "https://example.com/?id=7&access_token=hunter2#top",
         "labels": {"token": "kept"},
         "huge": "x" * (5 << 20),
     }
@@ -109,6 +113,41 @@ async def test_no_secret_is_kept_and_no_argument_is_too_large(stack):
         assert secret not in kept
     details = changes(stack)[-1]["details"]
     assert (details["labels"], details["huge"]["size"]) == ({"token": "kept"}, (5 << 20) + 2)
+    assert details["link"] == "https://example.com/?id=7&access_token=(withheld)#top"
+
+
+async def test_only_a_change_that_is_not_refused_keeps_a_large_argument(stack):
+    async with stack.store() as store:
+        before = (await store.jetstream.stream_info(CHANGES)).state.bytes
+        with pytest.raises(InvalidInput):
+            await Control(store, stack.operator, ADA).revoke("x" * 250_000, "y" * 250_000)
+        assert (await store.jetstream.stream_info(CHANGES)).state.bytes - before < 2000
+        await record(store, stack.operator, "trial.large", text="x" * 5000)
+    assert changes(stack)[-1]["details"] == {"text": "x" * 5000}
+
+
+async def test_many_refusals_are_answered_late_and_hold_up_no_change(stack):
+    (agent,) = await stack.enrol("held")
+    _refusals_of("eve").others.spend(1000)
+    async with stack.store() as store:
+        eve = Control(store, stack.operator, Operator("eve", "responder"))
+        refused = asyncio.create_task(eve.lift("nobody", None))
+        await eve.hold(agent, None, "see https://example.com/?token=hunter2")
+        assert not refused.done()
+        refused.cancel()
+        (hold,) = (await eve.registry.holds(fresh=True)).holds
+    assert hold.reason == "see https://example.com/?token=(withheld)"
+
+
+async def test_an_operator_that_the_controller_stores_has_an_entry(stack):
+    first, second = (record_of(new_operator(stack.operator, "ui", ""), "viewer") for _ in range(2))
+    async with stack.store() as store:
+        for each in (first, first, second):
+            await adopt_operator(Control(store, stack.operator), each)
+    assert [(c["action"], c["through"]) for c in changes(stack, "--agent", "ui")] == [
+        ("operator.add", "controller"),
+        ("operator.rotate", "controller"),
+    ]
 
 
 async def test_changes_made_at_once_form_one_chain(stack):

@@ -8,10 +8,14 @@ import signal
 import pytest
 
 from capneg._readers import read_credentials
+from capneg_ops.admin.control import controlling
 from capneg_ops.audit.changes import ENTRY_SUBJECT
+from capneg_ops.audit.export import Sealer, _ask_for_header
+from capneg_ops.audit.selection import Selection
 from capneg_ops.jetstream import update_stream
 from capneg_schemas.credentials import ArchiverCredentials, OperatorCredentials, WorkerCredentials
-from capneg_schemas.errors import Unavailable
+from capneg_schemas.encoding import plain
+from capneg_schemas.errors import Denied, Unavailable
 from capneg_schemas.signing import PrivateKey
 from capneg_workers import CHANGES, DECISIONS, AuditCapacity, StreamReader, open_store
 from tests.support.commands import command
@@ -59,6 +63,11 @@ def test_an_admins_changes_bear_its_name_and_a_viewer_makes_none(stack):
     assert "nothing was changed" in by(stack, "ada", *setting, input=policy, code=2).stderr
     assert "400d" in by(stack, "ada", *keeping).stdout
     made = [(c["action"], c["outcome"]) for c in changes(stack, "--operator", "ada")]
+    by(stack, "ci", "operator", "add", "mine", "--role", "admin", code=1)
+    tried = [(c["action"], c["outcome"]) for c in changes(stack, "--operator", "ci")]
+    assert tried == [
+        (each, "refused") for each in ("policy.set", "audit.retention", "operator.add")
+    ]
     assert made == [("policy.set", "done"), ("policy.set", "refused"), ("audit.retention", "done")]
     assert "added rule 'brief'" in by(stack, "ci", "policy", "diff", before, code=1).stdout
     assert (
@@ -83,6 +92,8 @@ async def test_a_viewer_reads_all_and_seals_only_in_its_own_name(stack, tmp_path
     own, roots = by(stack, "ci", "audit", "export").stdout, stack.command("audit", "export").stdout
     assert (verify(own)["sealed_by"], verify(roots)["sealed_by"]) == ("ci", "root")
     assert "not by root" in verify(own)["notes"][0]
+    part = by(stack, "ci", "audit", "export", "--since", "1h").stdout
+    assert "only the period that ci chose" in verify(part)["notes"][-1]
 
     viewer = read_credentials(stack.folder / "operators" / "ci.creds", OperatorCredentials)
     *lines, last = roots.splitlines()
@@ -91,6 +102,54 @@ async def test_a_viewer_reads_all_and_seals_only_in_its_own_name(stack, tmp_path
     seal["frame"] = PrivateKey(viewer.named.private_key).frame("export", sealed).decode()
     passed_off = verify("\n".join([*lines, json.dumps(seal)]), code=1)
     assert (passed_off["sealed_by"], passed_off["problems"][0]["kind"]) == (None, "seal")
+
+
+def added(stack, name):
+    stack.command("operator", "add", name, "--role", "viewer")
+    return read_credentials(stack.folder / "operators" / f"{name}.creds", OperatorCredentials)
+
+
+async def test_a_viewer_can_leave_nothing_out_of_an_export_nor_seal_one_again(stack, tmp_path):
+    viewer, key = added(stack, "gone"), PrivateKey.generate()
+    first, *lines, _ = by(stack, "gone", "audit", "export").stdout.splitlines()
+    async with open_store(viewer.store, "test") as store:
+        header = plain(await _ask_for_header(store, Selection(), key.public))
+    stack.command("operator", "remove", "gone")
+
+    def verify(header, lines, key, code):
+        sealer, count = Sealer(), sum(line.startswith('{"type":"record"') for line in lines)
+        text = b"".join(sealer.line(line.encode()) for line in (json.dumps(header), *lines))
+        (tmp_path / "export").write_bytes(text + sealer.seal(count, key))
+        found = stack.command("audit", "verify", tmp_path / "export", "--json", code=code)
+        return {each["kind"] for each in json.loads(found.stdout)["problems"]}
+
+    cut = [line for line in lines if not line.startswith('{"type":"change"')]
+    assert verify(header, lines, key, 0) == set()
+    assert verify(header, cut, key, 1) == {"missing"}
+    assert verify(json.loads(first), lines, PrivateKey(viewer.named.private_key), 1) == {"seal"}
+    assert verify(header | {"others": {}}, cut, key, 1) == {"seal"}
+    stack.command("audit", "verify", "--against", tmp_path / "export", code=2)
+
+
+async def test_only_a_viewers_first_forbidden_orders_are_recorded(stack):
+    async with controlling(added(stack, "busy")) as control:
+        for _ in range(25):
+            with pytest.raises(Denied, match="needs the role responder"):
+                await control.hold("planner", None, "x" * 100_000)
+    found = changes(stack, "--operator", "busy")
+    assert [(c["outcome"], c["details"]["agent"]) for c in found] == [("refused", "planner")] * 20
+    assert len(json.dumps(found)) < 20_000
+
+
+def test_an_export_verifies_after_the_seal_is_replaced(tmp_path):
+    export = tmp_path / "export"
+    with running_stack(tmp_path, OPEN_POLICY, "--workers", "1") as stack:
+        stack.command("audit", "export", "--out", export)
+        stack.command("rotate", "operator")
+        stack.command("audit", "verify", export)
+    found = json.loads(stack.command("audit", "verify", export, "--json", code=1).stdout)
+    assert [each["kind"] for each in found["problems"]] == ["seal", "untrusted"]
+    assert all("--keys" in each["message"] for each in found["problems"])
 
 
 @pytest.mark.parametrize("kind", [WorkerCredentials, ArchiverCredentials])

@@ -7,27 +7,26 @@ cut short. Workers cache what is stored for a moment, so a change waits that lon
 import asyncio
 import contextlib
 import copy
-import os
-import pwd
-import socket
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any, Final, Literal, NamedTuple
 
 from capneg import engine
 from capneg._client import check_grant_id, check_reason
 from capneg._clock import now_millis
+from capneg._token_bucket import TokenBucket
 from capneg_ops.admin.changes import Change, change
 from capneg_ops.admin.operator_credentials import signer_of
 from capneg_ops.admin.orders import Signer, find_operator, send_order, who_am_i
-from capneg_ops.audit.changes import add_details, recording
-from capneg_schemas.confirmations import visible
+from capneg_ops.audit.changes import add_details, recording, redacted
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.decision import pin_of
-from capneg_schemas.documents import AgentName, Tool, convert
-from capneg_schemas.errors import InvalidInput
+from capneg_schemas.documents import AgentName, Policy, Tool, convert
+from capneg_schemas.encoding import digest, encode
+from capneg_schemas.errors import Denied, Error, InvalidInput
 from capneg_schemas.operators import ROOT, Operator
 from capneg_schemas.records import (
     Confirmation,
@@ -38,6 +37,7 @@ from capneg_schemas.records import (
     Revocation,
     Roster,
 )
+from capneg_schemas.wire import MAX_REASON_LENGTH
 from capneg_workers import (
     AGENTS,
     ANY,
@@ -70,6 +70,20 @@ _LONGEST_WAIT: Final = 60
 _WAIT_FOR_A_WORKER: Final = 2
 
 _is_inside_a_change: Final = ContextVar("is_inside_a_change", default=False)
+
+
+class _Refusals(NamedTuple):
+    """The log of changes drops nothing, so one operator's refused orders may add only so much."""
+
+    forbidden: TokenBucket
+    """Past it, an order that the role forbids is refused with no entry."""
+    others: TokenBucket
+    """Past it, a refusal is answered late. A controller takes only a few orders at once."""
+
+
+@lru_cache(maxsize=2048)
+def _refusals_of(_operator: str) -> _Refusals:
+    return _Refusals(TokenBucket(1 / 3600, burst=20), TokenBucket(1, burst=100))
 
 
 class Effect(NamedTuple):
@@ -122,13 +136,41 @@ class Control:
             return await send_order(self.store.bus, change, order)
         if _is_inside_a_change.get():
             return await change.function(self, **arguments)
-        change.check_author(self.operator)
-        async with recording(self.store, self.credentials, self.operator, change.action, arguments):
-            outside = _is_inside_a_change.set(True)
-            try:
+        await self.authorize(change, lambda: arguments)
+        if isinstance(reason := arguments.get("reason"), str):  # Viewers and agents will read it.
+            longest = max(len(reason), MAX_REASON_LENGTH)
+            arguments = arguments | {"reason": redacted(reason)[:longest]}
+        outside = _is_inside_a_change.set(True)
+        try:
+            async with self._recording(change, arguments):
                 return await change.function(self, **arguments)
-            finally:
-                _is_inside_a_change.reset(outside)
+        except (InvalidInput, Denied):
+            (refusals := _refusals_of(self.operator.name).others).spend(1)
+            await asyncio.sleep(refusals.wait(0))
+            raise
+        finally:
+            _is_inside_a_change.reset(outside)
+
+    async def authorize(self, change: Change, arguments: Callable[[], dict[str, Any]]) -> None:
+        """Raises Denied if the role forbids it. `arguments` is called only for the log's entry."""
+        try:
+            change.check_author(self.operator)
+        except Denied as denial:
+            if _refusals_of(self.operator.name).forbidden.take():
+                given: dict[str, Any] = {}
+                with contextlib.suppress(InvalidInput):
+                    given = arguments()
+                # The log would keep a policy whole.
+                policies = {n: digest(encode(v)) for n, v in given.items() if isinstance(v, Policy)}
+                with contextlib.suppress(Error):
+                    async with self._recording(change, given | policies):
+                        raise denial
+            raise
+
+    def _recording(
+        self, change: Change, arguments: dict[str, Any]
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        return recording(self.store, self.credentials, self.operator, change.action, arguments)
 
     async def visitor(self, token: str) -> "Control | None":
         """As the operator whose dashboard token that is. The token itself signs its orders."""
@@ -204,14 +246,9 @@ class Control:
             await asyncio.sleep(MAX_STALE_SECONDS)
 
     @change("call.answer", "responder")
-    async def answer(
-        self, request_id: str, *, confirms: bool, through: Literal["", "dashboard"] = ""
-    ) -> Confirmation:
-        """Confirm or refuse a waiting call. `through` names a program that a person used for it."""
-        if self.operator.name == ROOT.name:
-            by = f"{through} run by {_local_user()}" if through else _local_user()
-        else:
-            by = " through ".join(filter(None, (self.operator.name, self.operator.through)))
+    async def answer(self, request_id: str, *, confirms: bool) -> Confirmation:
+        """Confirm or refuse a waiting call."""
+        by = " through ".join(filter(None, (self.operator.name, self.operator.through)))
         step = await self.confirmations.answer(request_id, confirms=confirms, by=by)
         add_details(holder=step.holder, provider=step.provider, tool=step.tool)
         return step
@@ -263,15 +300,6 @@ class Control:
                     last_seen = time.monotonic()
                 await asyncio.sleep(0.02)
         return False
-
-
-def _local_user() -> str:
-    """Root's credentials may be shared, so this is the most that is known of who holds them."""
-    try:
-        user = pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:  # A container's user may have no name.
-        user = f"uid {os.getuid()}"
-    return visible(f"{user}@{socket.gethostname()}")
 
 
 def pins_of(chosen: Sequence[PendingApproval]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from capneg._files import write_json
 from capneg._readers import read_credentials
 from capneg_ops.admin import nats_auth
 from capneg_ops.admin.orders import Signer
-from capneg_ops.audit.keys import certify, keys_of
+from capneg_ops.audit.keys import keys_of
 from capneg_schemas.credentials import BusAccess, NamedOperator, OperatorCredentials, RelayedUser
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.operators import OperatorRecord, Role
@@ -28,10 +28,7 @@ def new_operator(root: OperatorCredentials, name: str, url: str) -> OperatorCred
     }
     jwt = nats_auth.user_jwt(root, f"operator {name}", user, permissions)
     key = PrivateKey.generate()
-    certificate = certify(root, name, key.public)
-    named = NamedOperator(
-        name, key.seed, int(time.time()), audit.seals, audit.archivers, certificate
-    )
+    named = NamedOperator(name, key.seed, int(time.time()), audit.seals, audit.archivers)
     access = BusAccess(url, jwt, seed, root.store.ca, RelayedUser(name, user))
     return OperatorCredentials("", access, root.broker, agent_url=root.agent_url, named=named)
 

@@ -13,6 +13,7 @@ from capneg_ops.admin.enrolment import broker_identity
 from capneg_ops.admin.operator_credentials import new_operator, record_of
 from capneg_ops.admin.orders import operator_key
 from capneg_ops.admin.users import end_users
+from capneg_ops.audit.changes import recording
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.documents import AgentName
 from capneg_schemas.encoding import decode_stored
@@ -72,9 +73,13 @@ async def adopt_operator(control: Control, record: OperatorRecord) -> None:
     """Store one that `capneg setup` made, unless what is stored under its name is newer."""
     held, _ = await control.store.load(ACCESS, operator_key(record.name), OperatorRecord)
     if held is None or (held.key != record.key and held.issued_at <= record.issued_at):
-        await control.store.put(ACCESS, operator_key(record.name), record)
-        if held:
-            await end_users(control.store, {held.nats_user: None})
+        action = "operator.rotate" if held and held.removed_at is None else "operator.add"
+        author = replace(ROOT, through="controller")
+        details = {"name": record.name, "role": record.role}
+        async with recording(control.store, control.credentials, author, action, details):
+            await control.store.put(ACCESS, operator_key(record.name), record)
+            if held:
+                await end_users(control.store, {held.nats_user: None})
 
 
 async def _new_credentials(control: Control, name: str) -> OperatorCredentials:

@@ -32,6 +32,7 @@ class ChangeVerifier:
         self._digests: dict[int, str] = {}
         self._places: dict[str, int] = {}
         self._policies: set[str] = set()
+        self._unsealed: list[int] = []
         self._broken_links: list[tuple[int, str]] = []
         self._last: str | None = "" if positions.start == 1 else None
         """What the next entry must name. None if that is not known, or was reported already."""
@@ -59,7 +60,7 @@ class ChangeVerifier:
             if is_sealed(stored, self._keys.seals_at(0)):
                 yield "untrusted", f"change {sequence} is under a seal that had been replaced"
             else:
-                yield "edited", f"change {sequence} is not what the operator's seal has signed"
+                self._unsealed.append(sequence)
             return
         self._last = name
         self.count += not entry.ends
@@ -74,7 +75,13 @@ class ChangeVerifier:
         if not is_here and stored.sequence >= self._positions.start:
             yield "missing", f"change {stored.sequence} of the earlier export is gone"
 
-    def finish(self) -> Iterator[Fault]:
+    def finish(self, *, is_seal_known: bool = True) -> Iterator[Fault]:
+        """An entry does not name its signer, so only a known seal tells that it was edited."""
+        if is_seal_known:
+            for sequence in self._unsealed:
+                yield "edited", f"change {sequence} is not what the operator's seal has signed"
+        elif self._unsealed:
+            yield "untrusted", "its changes are under a seal that is not known; see --keys"
         for gap in gaps(self._positions, sorted(self._digests)):
             yield "missing", f"changes {gap.start} to {gap.stop - 1} are gone"
         for sequence, previous in self._broken_links:

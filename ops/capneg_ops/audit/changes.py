@@ -49,6 +49,8 @@ Outcome = Literal["done", "refused", "failed", "unfinished"]
 """One that failed or is unfinished may have taken effect, wholly or in part."""
 
 _LARGEST_DETAIL: Final = 256 << 10
+_LARGEST_UNCHECKED: Final = 1 << 10
+"""In the first entry. The second has a larger argument, unless the change was refused."""
 _LONGEST_ERROR: Final = 1000
 _APPEND_SECONDS: Final = 10
 _WRONG_LAST_SEQUENCE: Final = (10071, 10164)
@@ -57,8 +59,12 @@ _SECRET_NAME: Final = re.compile(
     r"(.*_)?(seed|secret|password|token|jwt|seal|credentials)"
     r"|(private|signing|account|secret|later|earlier)_keys?"
 )
-_SECRET_TEXT: Final = re.compile(r"(?<=://)[^/\s]+(?=@)|\bS[AOU][A-Z2-7]{56}\b")
-"""A URL's user and password, or a NATS seed."""
+_SECRET_TEXT: Final = re.compile(
+    r"(?<=://)[^/\s]+(?=@)|\bS[AOU][A-Z2-7]{56}\b"
+    r"|(?i:([?&#][\w.-]{0,32}(?:token|secret|password|key|sig|signature|credential|code|jwt|auth)=)"
+    r"[^&#\s]+)"
+)
+"""A URL's user and password, a NATS seed, or a secret among a URL's parameters."""
 _SECRET_OF_A_JWK: Final = frozenset({"d", "p", "q", "dp", "dq", "qi", "oth", "k"})
 
 _log = logging.getLogger("capneg")
@@ -115,7 +121,9 @@ async def recording(
     for name, value in arguments.items():
         if isinstance(value, Policy):
             named[name] = policy = await _keep_policy(store, value)
-    details = {name: _bounded(value) for name, value in _without_secrets(named).items()}
+    shown = _without_secrets(named)
+    details = {name: _bounded(value, _LARGEST_UNCHECKED) for name, value in shown.items()}
+    large = {n: _bounded(v, _LARGEST_DETAIL) for n, v in shown.items() if details[n] is not v}
     entry = ChangeEntry(
         time=0, operator=author.name, role=author.role, through=author.through, action=action
     )
@@ -125,7 +133,9 @@ async def recording(
     found: dict[str, str] = {}
 
     async def end(outcome: Outcome, error: str | None = None) -> None:
-        second = replace(entry, ends=first, outcome=outcome, error=error, details=found)
+        more: dict[str, Any] = {n: value for n, value in found.items() if n not in details}
+        more |= {} if outcome == "refused" else large
+        second = replace(entry, ends=first, outcome=outcome, error=error, details=more)
         try:
             keys = await keys_digest(store)
             is_its_own = keys != keys_before or (action.startswith("key.") and outcome == "done")
@@ -217,9 +227,13 @@ def _without_secrets(fields: Mapping[str, object]) -> dict[str, Any]:
     }
 
 
+def redacted(text: str) -> str:
+    return _SECRET_TEXT.sub(rf"\1{_WITHHELD}", text)
+
+
 def _shown(value: object) -> Any:
     if isinstance(value, str):
-        return _encodable(_SECRET_TEXT.sub(_WITHHELD, value))
+        return _encodable(redacted(value))
     if isinstance(value, Struct):
         return _without_secrets(asdict(value))
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
@@ -237,9 +251,9 @@ def _encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _bounded(value: object) -> object:
+def _bounded(value: object, largest: int) -> object:
     data = encode(value)
-    return value if len(data) <= _LARGEST_DETAIL else {"size": len(data), "digest": digest(data)}
+    return value if len(data) <= largest else {"size": len(data), "digest": digest(data)}
 
 
 def as_change(entry: StreamEntry) -> ChangeEntry:
@@ -273,6 +287,6 @@ async def recorded_changes(
             entry = as_change(stored)
             at, last = ends.get(first, (None, entry))
             whole = replace(
-                last, time=entry.time, policy=entry.policy, details=last.details | entry.details
+                last, time=entry.time, policy=entry.policy, details=entry.details | last.details
             )
             yield RecordedChange(stored.sequence, at, whole)

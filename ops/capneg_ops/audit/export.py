@@ -3,6 +3,10 @@ documents, and a seal over all.
 
 The seal covers the lines as they are written, less their endings, so an export survives a change of
 line endings or of encoding.
+
+A named operator lacks root's seal. The controller writes its header, which says what the export
+must hold, and certifies a key for that header alone. So no operator can leave an entry out, and
+its credentials cannot seal an export again.
 """
 
 import codecs
@@ -18,17 +22,19 @@ from pathlib import Path
 from typing import IO, Final, Literal, NamedTuple, cast, get_args
 
 import msgspec
+import nats.errors
 from cachetools import LRUCache
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from capneg._readers import encoding_of
 from capneg_ops.audit.changes import ENTRY_SUBJECT
-from capneg_ops.audit.keys import AuditKeys, Exporter, keys_of, read_history, seal_of
+from capneg_ops.audit.keys import AuditKeys, keys_of, read_history, seal_of
 from capneg_ops.audit.retention import kept_since
 from capneg_ops.audit.selection import Selection
 from capneg_ops.output import Advance
 from capneg_schemas.credentials import OperatorCredentials
-from capneg_schemas.encoding import UNREADABLE, Stored, decode_stored
+from capneg_schemas.encoding import UNREADABLE, Stored, decode_stored, encode
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.operators import ROOT
 from capneg_schemas.records import Epoch
@@ -39,15 +45,26 @@ from capneg_workers import (
     DocumentLost,
     History,
     Log,
+    RecordDecoder,
     Registry,
     SealLine,
+    Store,
     StreamEntry,
     entry_line,
     merged,
+    no_controller,
     read_line,
     signed_part,
 )
 
+BEGIN_EXPORT: Final = "export"
+"""It follows a named operator's prefix in a subject."""
+
+UNKNOWN_SEAL: Final = (
+    "the export's seal is not this operator's; after a rotation, give --keys from `audit keys`"
+)
+
+_HEADER_SECONDS: Final = 30
 _READ_FIRST: Final = 32
 _DOCUMENTS_REMEMBERED: Final = 100_000
 
@@ -69,6 +86,36 @@ class Bounds(NamedTuple):
     """Those whose loss falls within them."""
 
 
+class _OpenLog(NamedTuple):
+    """The oldest entries may be ageing out right now, so `head` has read those before `rest`."""
+
+    log: Log
+    positions: range
+    head: list[StreamEntry]
+    rest: int
+
+    @classmethod
+    async def of(cls, log: Log, selection: Selection) -> "_OpenLog":
+        positions = await selection.positions(log)
+        head = [entry async for entry in log.within(positions[:_READ_FIRST])]
+        first = max(positions.start, (await log.extent()).start)
+        held = range(first, max(first, positions.stop))
+        return cls(log, held, head, positions[_READ_FIRST:].start)
+
+    async def entries(self, positions: range) -> AsyncGenerator[StreamEntry, None]:
+        """`positions` are its own, or those of a later moment."""
+        for entry in self.head:
+            if entry.sequence in positions:
+                yield entry
+        expected = max(positions.start, self.rest)
+        async with aclosing(self.log.within(range(expected, positions.stop))) as rest:
+            async for entry in rest:
+                await _check_not_overtaken(self.log, range(expected, entry.sequence))
+                yield entry
+                expected = entry.sequence + 1
+        await _check_not_overtaken(self.log, range(expected, positions.stop))
+
+
 async def read_range(
     history: History, selection: Selection, keys: AuditKeys, advance: Advance
 ) -> tuple[Bounds, AsyncGenerator[StreamEntry, None]]:
@@ -76,46 +123,40 @@ async def read_range(
 
     The times are by NATS's clock, so that the ranges of adjacent periods fit together.
     """
-    parts = [await read_log(log, selection) for log in await history.logs()]
-    ranges = [positions for positions, _ in parts]
+    bounds, parts = await _open_range(history, selection, keys)
+    return bounds, _entries(parts, bounds, advance)
 
-    async def entries() -> AsyncGenerator[StreamEntry, None]:
-        done, total = 0, sum(map(len, ranges))
-        async with aclosing(merged([source for _, source in parts])) as found:
-            async for entry in found:
-                yield entry
-                advance(done := done + 1, total)
 
+async def _open_range(
+    history: History, selection: Selection, keys: AuditKeys
+) -> tuple[Bounds, list[_OpenLog]]:
+    parts = [await _OpenLog.of(log, selection) for log in await history.logs()]
     since = max(await kept_since(history.store, keys), selection.since or 0)
     epochs = tuple(
         each
         for each in (await Registry(history.store).epochs()).epochs
         if since * 1000 <= each.began and each.lost_since < (selection.until or 1 << 50) * 1000
     )
-    return Bounds(ranges, since, epochs), entries()
+    return Bounds([part.positions for part in parts], since, epochs), parts
+
+
+async def _entries(
+    parts: list[_OpenLog], bounds: Bounds, advance: Advance
+) -> AsyncGenerator[StreamEntry, None]:
+    if len(parts) != len(bounds.ranges):
+        raise Unavailable("partitions were just added; run it again", code="store_unavailable")
+    done, total = 0, sum(map(len, bounds.ranges))
+    async with aclosing(merged(list(map(_OpenLog.entries, parts, bounds.ranges)))) as found:
+        async for entry in found:
+            yield entry
+            advance(done := done + 1, total)
 
 
 async def read_log(
     log: Log, selection: Selection
 ) -> tuple[range, AsyncGenerator[StreamEntry, None]]:
-    positions = await selection.positions(log)
-    # The oldest records may be ageing out right now: begin with those that outlive a first read.
-    head = [entry async for entry in log.within(positions[:_READ_FIRST])]
-    first = max(positions.start, (await log.extent()).start)
-
-    async def entries() -> AsyncGenerator[StreamEntry, None]:
-        for entry in head:
-            if entry.sequence >= first:
-                yield entry
-        expected = max(first, positions[_READ_FIRST:].start)
-        async with aclosing(log.within(range(expected, positions.stop))) as rest:
-            async for entry in rest:
-                await _check_not_overtaken(log, range(expected, entry.sequence))
-                yield entry
-                expected = entry.sequence + 1
-        await _check_not_overtaken(log, range(expected, positions.stop))
-
-    return range(first, max(first, positions.stop)), entries()
+    opened = await _OpenLog.of(log, selection)
+    return opened.positions, opened.entries(opened.positions)
 
 
 async def _check_not_overtaken(log: Log, gap: range) -> None:
@@ -170,7 +211,7 @@ class ExportHeader(Stored, frozen=True, kw_only=True):
     is_segment: bool = False
     others: dict[OtherLog, tuple[int, int]] = {}
     certificate: str | None = None
-    """Of the named operator that has sealed it. Null for root and the archiver."""
+    """A `_Certificate` under root's seal, if a named operator has made it."""
 
     def __post_init__(self) -> None:
         ranges = *self.bounds.ranges, *map(self.positions_of, self.others)
@@ -187,6 +228,72 @@ class ExportHeader(Stored, frozen=True, kw_only=True):
         return Bounds(
             [range(first, last + 1) for first, last in ends], self.kept_since, self.epochs
         )
+
+
+class _Application(Struct, frozen=True):
+    selection: Selection
+    key: str
+
+
+class _Certificate(Struct, frozen=True):
+    """The key may seal an export with this header, in that operator's name."""
+
+    name: str
+    key: str
+    header: ExportHeader
+
+
+async def _open_export(
+    history: History, operator: OperatorCredentials, selection: Selection
+) -> tuple[ExportHeader, list[_OpenLog], dict[OtherLog, _OpenLog]]:
+    key_history = await read_history(history.store)
+    keys = keys_of(operator).with_history(key_history)
+    bounds, parts = await _open_range(history, selection, keys)
+    (first, last), *others = [(each.start, each.stop - 1) for each in bounds.ranges]
+    logs: dict[OtherLog, Log] = {
+        "change": history.log(CHANGES),
+        "confirmation": history.confirmations,
+    }
+    # An export of one agent's records may be meant for that agent's owners.
+    wanted = logs if selection.is_by_time_alone else {}
+    further = {name: await _OpenLog.of(log, selection) for name, log in wanted.items()}
+    header = ExportHeader(
+        type="capneg-audit",
+        issuer=operator.broker.issuer,
+        exported_at=int(time.time()),
+        selection=selection,
+        first=first,
+        last=last,
+        partitions=tuple(others),
+        kept_since=bounds.kept_since,
+        key_history=key_history,
+        epochs=bounds.epochs,
+        others={n: (log.positions.start, log.positions.stop - 1) for n, log in further.items()},
+    )
+    return header, parts, further
+
+
+async def certified_header(
+    store: Store, root: OperatorCredentials, name: str, request: bytes
+) -> bytes:
+    """The controller's answer to `BEGIN_EXPORT` from the current operator of that name."""
+    try:
+        asked = msgspec.json.decode(request, type=_Application)
+        key = PublicKey(asked.key).text
+    except (ValueError, *UNREADABLE) as error:
+        raise InvalidInput(str(error)[:200], source="the request for an export") from None
+    header, _, _ = await _open_export(History(store, RecordDecoder()), root, asked.selection)
+    certificate = seal_of(root).frame("exporter", _Certificate(name, key, header))
+    return encode(replace(header, certificate=certificate.decode()))
+
+
+async def _ask_for_header(store: Store, selection: Selection, key: PublicKey) -> ExportHeader:
+    request = encode(_Application(selection, key.text))
+    try:
+        reply = await store.bus.request(BEGIN_EXPORT, request, _HEADER_SECONDS)
+    except (OSError, nats.errors.Error):
+        raise no_controller() from None
+    return msgspec.json.decode(reply.data, type=ExportHeader)
 
 
 class Sealer:
@@ -236,38 +343,18 @@ async def write_export(
                 reader.decoder.skip(entry.sequence, f"cannot be replayed: {error}")
             written[name] = True
 
-    key_history = await read_history(history.store)
-    bounds, entries = await read_range(
-        history, selection, keys_of(operator).with_history(key_history), advance
-    )
-    (first, last), *others = [(each.start, each.stop - 1) for each in bounds.ranges]
-    logs: dict[OtherLog, Log] = {
-        "change": history.log(CHANGES),
-        "confirmation": history.confirmations,
-    }
-    # An export of one agent's records may be meant for that agent's owners.
-    wanted = logs if selection.is_by_time_alone else {}
-    further = {name: await read_log(log, selection) for name, log in wanted.items()}
-    header = ExportHeader(
-        type="capneg-audit",
-        issuer=operator.broker.issuer,
-        exported_at=int(time.time()),
-        selection=selection,
-        first=first,
-        last=last,
-        partitions=tuple(others),
-        kept_since=bounds.kept_since,
-        key_history=key_history,
-        epochs=bounds.epochs,
-        certificate=operator.named.certificate if operator.named else None,
-        others={name: (held.start, held.stop - 1) for name, (held, _) in further.items()},
-    )
+    header, parts, further = await _open_export(history, operator, selection)
+    if operator.named:
+        key = PrivateKey.generate()
+        header = await _ask_for_header(history.store, selection, key.public)
+    else:
+        key = seal_of(operator)
     write(msgspec.json.encode(header))
-    for name, (_, source) in further.items():
-        async with aclosing(source):
+    for name, log in further.items():
+        async with aclosing(log.entries(header.positions_of(name))) as source:
             async for entry in source:
                 write(_other_line(name, entry))
-    async with aclosing(entries):
+    async with aclosing(_entries(parts, header.bounds, advance)) as entries:
         async for entry in entries:
             if selection.is_by_time_alone or (
                 (record := await reader.read(entry)) and selection.has_parties_and_outcome(record)
@@ -275,7 +362,6 @@ async def write_export(
                 await write_documents(entry)
                 write(entry_line(entry))
                 count += 1
-    key = PrivateKey(operator.named.private_key) if operator.named else seal_of(operator)
     file.write(sealer.seal(count, key).decode())
     return count
 
@@ -326,7 +412,7 @@ class ExportReader:
         if frame.partition(b"\n")[2] != sealed or self._seal.records != self._count:
             return "the export's lines are not those that were sealed"
         if trusted and trusted.seals and not self.signer(trusted):
-            return "the export's seal is not this operator's"
+            return UNKNOWN_SEAL
         return None
 
     def signer(self, trusted: AuditKeys) -> str | None:
@@ -340,8 +426,9 @@ class ExportReader:
         if not header.is_segment and any(
             PublicKey(s).has_signed("exporter", certificate) for s in seals
         ):
-            exporter = msgspec.json.decode(body_of(certificate), type=Exporter)
-            name, keys = exporter.name, (exporter.key,)
+            certified = msgspec.json.decode(body_of(certificate), type=_Certificate)
+            if certified.header == replace(header, certificate=None):
+                name, keys = certified.name, (certified.key,)
         return name if any(PublicKey(key).has_signed("export", frame) for key in keys) else None
 
 

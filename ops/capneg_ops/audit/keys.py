@@ -33,13 +33,6 @@ class KnownKey(Struct, frozen=True):
         PublicKey(self.key)
 
 
-class Exporter(Struct, frozen=True):
-    """What a named operator's certificate says."""
-
-    name: str
-    key: str
-
-
 class AuditKeys(Stored, frozen=True):
     """The public keys that verification needs, as `capneg audit keys` prints them."""
 
@@ -107,11 +100,6 @@ def keys_of(operator: OperatorCredentials) -> AuditKeys:
         return AuditKeys(tuple(map(KnownKey, operator.broker.keys)), named.seals, named.archivers)
     seal, archiver = seal_of(operator).public.text, archiver_seal_of(operator).public.text
     return AuditKeys(tuple(map(KnownKey, operator.broker.keys)), (seal,), (archiver,))
-
-
-def certify(root: OperatorCredentials, name: str, key: PublicKey) -> str:
-    """With it, a named operator can seal an export in its own name, and in no other."""
-    return seal_of(root).frame("exporter", Exporter(name, key.text)).decode()
 
 
 async def read_history(store: Store) -> str | None:

@@ -15,7 +15,15 @@ from typing import Final, Literal
 from msgspec import Struct
 
 from capneg_ops.audit.change_checks import ChangeVerifier, Fault, gaps, unrecorded_changes
-from capneg_ops.audit.export import Bounds, OtherEntry, open_export, read_log, read_range
+from capneg_ops.audit.export import (
+    UNKNOWN_SEAL,
+    Bounds,
+    ExportHeader,
+    OtherEntry,
+    open_export,
+    read_log,
+    read_range,
+)
 from capneg_ops.audit.keys import AuditKeys, read_history
 from capneg_ops.audit.selection import CLOCK_MARGIN, Selection, scratch_database
 from capneg_ops.audit.sources import exported_records
@@ -278,6 +286,7 @@ async def verify_store(
                 verifier.report_all(changes.check(entry))
         for problem in () if selection.until else await unrecorded_changes(history.store, trusted):
             verifier.report("unrecorded", None, problem)
+        verifier.report_all(changes.finish())
         return _finish(verifier, changes, trusted, against)
 
 
@@ -355,28 +364,33 @@ async def verify_export(
             verifier.report("seal", None, fault)
         else:
             verifier.result.sealed_by = source.export.signer(trusted)
-        notes, signer = verifier.result.notes, verifier.result.sealed_by
-        if signer not in (None, ROOT.name) and not header.is_segment:
-            notes.append(
-                f"it is sealed by the operator {signer}, not by root: only {signer} vouches for "
-                "its ends, its confirmations and the times of storage"
-            )
-        if header.is_segment:
-            notes.append("it is one segment of the archive, under the archiver's seal")
-        if has_gaps:
-            notes.append("it is a selection, so a gap in the stream would not show")
-        if not trusted.seals:
-            notes.append(
-                "a JWKS cannot tell who sealed it, so it may have been cut and sealed anew, and "
-                "its changes forged; the keys from `capneg audit keys` can"
-            )
+        verifier.report_all(changes.finish(is_seal_known=fault != UNKNOWN_SEAL))
+        verifier.result.notes += _notes_on(header, verifier.result.sealed_by, trusted)
         return _finish(verifier, changes, trusted, against)
+
+
+def _notes_on(header: ExportHeader, signer: str | None, trusted: AuditKeys) -> Iterator[str]:
+    if signer not in (None, ROOT.name) and not header.is_segment:
+        yield (
+            f"it is sealed by the operator {signer}, not by root: only {signer} vouches for "
+            "what its confirmations say, and for the times of storage"
+        )
+        if header.selection.since or header.selection.until:
+            yield f"it holds only the period that {signer} chose; see its first line"
+    if header.is_segment:
+        yield "it is one segment of the archive, under the archiver's seal"
+    if not header.selection.is_by_time_alone:
+        yield "it is a selection, so a gap in the stream would not show"
+    if not trusted.seals:
+        yield (
+            "a JWKS cannot tell who sealed it, so it may have been cut and sealed anew, and "
+            "its changes forged; the keys from `capneg audit keys` can"
+        )
 
 
 def _finish(
     verifier: ChainVerifier, changes: ChangeVerifier, trusted: AuditKeys, against: str | None
 ) -> VerificationResult:
-    verifier.report_all(changes.finish())
     verifier.result.changes = changes.count
     if against is not None:
         with open_export(against) as earlier:

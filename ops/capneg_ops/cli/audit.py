@@ -46,7 +46,7 @@ from capneg_ops.output import (
     progress,
 )
 from capneg_ops.process import run_async
-from capneg_schemas.errors import InvalidInput
+from capneg_schemas.errors import Error, InvalidInput
 
 if TYPE_CHECKING:
     from capneg_ops.admin.control import Control
@@ -391,7 +391,11 @@ def run_verify(arguments: Namespace) -> Exit:
 
 
 def _trusted_keys(arguments: Namespace) -> AuditKeys:
-    from capneg_ops.audit.keys import keys_of, read_keys
+    from capneg_ops.audit.keys import keys_of, known_keys, read_keys
+
+    async def stored() -> AuditKeys:
+        async with operator_store(arguments) as store:
+            return await known_keys(store, operator_credentials(arguments))
 
     found = [read_keys(path) for path in arguments.keys]
     # An export and saved keys need no deployment, whichever one the environment names.
@@ -402,6 +406,10 @@ def _trusted_keys(arguments: Namespace) -> AuditKeys:
             if error.code == "usage" and arguments.file is not None:
                 raise InvalidInput(f"{error}, or give its --keys", code="usage") from None
             raise
+        if arguments.file is not None:
+            # Only the store has the seals that were replaced since, but an export needs no broker.
+            with contextlib.suppress(Error):
+                found.append(run_async(stored()))
     return reduce(or_, found)
 
 

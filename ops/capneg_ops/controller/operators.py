@@ -20,6 +20,7 @@ from capneg._tasks import end
 from capneg_ops.admin.control import Control
 from capneg_ops.admin.operators import MOST_OPERATORS
 from capneg_ops.admin.orders import HEARTBEAT_SECONDS, ORDER, PARTS_LEFT, WHO_AM_I, find_operator
+from capneg_ops.audit.export import BEGIN_EXPORT, certified_header
 from capneg_ops.controller.orders import carry_out, load_changes
 from capneg_ops.controller.relay import Relay, Sender, is_in_inbox
 from capneg_schemas.documents import AGENT_NAME
@@ -102,6 +103,11 @@ class _Service:
                 await self._obey(message)
             elif subject == WHO_AM_I:
                 await self._answer(message, encode(sender.operator))
+            elif subject == BEGIN_EXPORT:
+                store, root = self._root.store, self._root.credentials
+                async with share.turns:
+                    header = await certified_header(store, root, name, message.data)
+                await self._answer(message, header)
             else:
                 async with share.turns:
                     reply = await share.relay.pass_on(sender, subject, message.data, message.reply)

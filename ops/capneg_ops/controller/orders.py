@@ -41,11 +41,12 @@ async def carry_out(root: Control, frame: bytes) -> bytes:
         raise InvalidInput(problem, code="expired")
     if (change := CHANGES.get(order.action)) is None:
         raise InvalidInput(f"the controller knows no change {order.action!r}; upgrade it")
-    change.check_author(author)
+    control = Control(root.store, root.credentials, author)
+    await control.authorize(change, lambda: change.read_arguments(bytes(order.arguments)))
     arguments = change.read_arguments(bytes(order.arguments))
     if not await root.store.swap(RECEIPTS, f"order.{order.id}", Stored(), 0):
         raise Denied("the order has been used already", code="replayed")
-    return encode(await Control(root.store, root.credentials, author).perform(change, arguments))
+    return encode(await control.perform(change, arguments))
 
 
 async def _author(store: Store, order: Order, frame: bytes) -> Operator:
