@@ -33,13 +33,6 @@ class KnownKey(Struct, frozen=True):
         PublicKey(self.key)
 
 
-class Exporter(Struct, frozen=True):
-    """What a named operator's certificate says."""
-
-    name: str
-    key: str
-
-
 class AuditKeys(Stored, frozen=True):
     """The public keys that verification needs, as `capneg audit keys` prints them."""
 
@@ -109,11 +102,6 @@ def keys_of(operator: OperatorCredentials) -> AuditKeys:
     return AuditKeys(tuple(map(KnownKey, operator.broker.keys)), (seal,), (archiver,))
 
 
-def certify(root: OperatorCredentials, name: str, key: PublicKey) -> str:
-    """With it, a named operator can seal an export in its own name, and in no other."""
-    return seal_of(root).frame("exporter", Exporter(name, key.text)).decode()
-
-
 async def read_history(store: Store) -> str | None:
     sealed, _ = await store.load(CONFIG, _HISTORY, _SealedHistory)
     return sealed.frame if sealed else None
@@ -136,7 +124,7 @@ async def extend_history(
     await store.edit(CONFIG, _HISTORY, _SealedHistory, extended)
 
 
-async def replace_seal(store: Store, old: OperatorCredentials, new: OperatorCredentials) -> None:
+async def replace_seal(store: Store, old: AuditKeys, new: OperatorCredentials) -> None:
     """Put the history under the new seal. The old one goes on verifying what it has signed.
 
     Only `new` can read the history afterwards, so it must be on disk first. It can be repeated.
@@ -144,7 +132,7 @@ async def replace_seal(store: Store, old: OperatorCredentials, new: OperatorCred
     own, now = keys_of(new), int(time.time())
 
     def handed_over(held: _SealedHistory | None) -> _SealedHistory:
-        known = (keys_of(old) | own).with_history(held.frame if held else None)
+        known = (old | own).with_history(held.frame if held else None)
         # A thief could have added keys under the old seal: none that `new` lacks stays in use.
         retired = AuditKeys(
             tuple(KnownKey(k.key, now) for k in known.broker if k.key not in new.broker.keys),

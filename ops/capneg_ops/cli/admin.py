@@ -302,7 +302,7 @@ def _warn_unless_told(name: str, *, is_told: bool) -> None:
     if not is_told:
         _warn(
             f"NATS has not been told, so {name}'s old credentials can still connect and listen "
-            "until a `capneg controller` tells it"
+            "until a `capneg controller` tells it; if one runs, see `capneg store status`"
         )
 
 

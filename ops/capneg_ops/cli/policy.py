@@ -161,7 +161,7 @@ def run_history(arguments: Namespace) -> Exit:
             state = "in force" if each is current else each["outcome"].replace("done", "replaced")
             rows.append((clock_time(each["time"] / 1000), each["operator"], each["digest"], state))
         print(*table(rows, wrap=False), sep="\n")
-    if in_force and current is None:
+    if versions and in_force and current is None:
         print(
             f"capneg: warning: no recorded change set {in_force}, which is in force",
             file=sys.stderr,
