@@ -259,7 +259,7 @@ async def test_only_a_sound_post_confirms(client, coder, planner):
     assert (await client.post("api/confirm", json=order)).json()["state"] == "confirmed"
     again = await client.post("api/confirm", json=order)
     assert again.status_code == 409
-    assert "by dashboard run by " in again.json()["error"]["message"]
+    assert "by root through dashboard" in again.json()["error"]["message"]
     await calls.make({})
 
 

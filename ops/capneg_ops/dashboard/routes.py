@@ -233,7 +233,7 @@ class _Api:
 
     async def confirm(self, request: Request) -> Response:
         visitor, body = _visitor(request), await _read_body(request, _ConfirmBody)
-        answer = await visitor.answer(body.id, confirms=body.confirms, through="dashboard")
+        answer = await visitor.answer(body.id, confirms=body.confirms)
         _log.info("%s %s call %s", visitor.operator.name, answer.state, answer.id)
         return _reply(request, {"state": answer.state})
 
