@@ -143,7 +143,7 @@ async def test_only_a_viewers_first_forbidden_orders_are_recorded(stack):
 
 def test_an_export_verifies_after_the_seal_is_replaced(tmp_path):
     export = tmp_path / "export"
-    with running_stack(tmp_path, OPEN_POLICY, "--workers", "1", "--no-archiver") as stack:
+    with running_stack(tmp_path, OPEN_POLICY, "--workers", "1") as stack:
         stack.command("audit", "export", "--out", export)
         stack.command("rotate", "operator")
         stack.command("audit", "verify", export)

@@ -25,7 +25,7 @@ from capneg_schemas.credentials import (
     OperatorCredentials,
     WorkerCredentials,
 )
-from capneg_schemas.encoding import Stored, decode_stored
+from capneg_schemas.encoding import Stored, decode_stored, digest, encode
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.signing import PrivateKey, PublicKey, jwks
 
@@ -82,6 +82,11 @@ class FolderState(Stored, frozen=True):
 
     def __post_init__(self) -> None:
         _ = self.public_keys
+
+    @property
+    def rotation_id(self) -> str:
+        """It changes whenever a service's credentials are replaced."""
+        return digest(encode(self.salts))
 
     @property
     def public_keys(self) -> list[PublicKey]:

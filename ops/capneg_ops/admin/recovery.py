@@ -6,6 +6,7 @@ has the old keys until all is done, and the same command finishes one that was c
 
 import asyncio
 import contextlib
+import json
 import secrets
 import time
 from typing import Final, Literal, NamedTuple
@@ -77,14 +78,12 @@ async def rotate(folder: Folder, service: Service) -> Rotated:
     if new.salts.get(service) == old.salts.get(service):
         new = await _successor(new, service, new.root(url, ca))
         write_json(folder.rotation, _Unfinished(service, old))
-        if new.ports:
-            folder.running.unlink(missing_ok=True)
     folder.rewrite(new, worker.redis_url.replace(old.redis_password, new.redis_password))
 
     old_root, root = old.root(url, ca), new.root(url, ca)
     has_new_signer = new.user_signer != old.user_signer
     if new.ports:
-        await _up_has_restarted(folder)
+        await _up_has_restarted(folder, new.rotation_id)
     elif has_new_signer and not new.nats_account and not await _is_admitted(root.store):
         await replace_signing_keys(old.authority(url, ca), new.authority(url, ca))
     # Another operator's NATS learns of the new signing key only afterwards.
@@ -130,10 +129,13 @@ async def _successor(old: FolderState, service: Service, root: OperatorCredentia
     return replace(new, ended_users=(*old.ended_users, *old.users_of(service)))
 
 
-async def _up_has_restarted(folder: Folder) -> None:
+async def _up_has_restarted(folder: Folder, rotation_id: str) -> None:
     """It sees the new keys in the folder, and describes its stack again once that is ready."""
     deadline = time.monotonic() + _RESTART_SECONDS
-    while not folder.running.exists():
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            if json.loads(folder.running.read_bytes()).get("rotation_id") == rotation_id:
+                return
         if time.monotonic() > deadline:
             raise Unavailable("`capneg up` has not restarted; start it, and run this again")
         await asyncio.sleep(_POLL_SECONDS)

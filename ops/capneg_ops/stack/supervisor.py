@@ -174,7 +174,7 @@ class Stack:
         while True:
             await asyncio.sleep(_ROTATION_SECONDS)
             with contextlib.suppress(InvalidInput, OSError):
-                if self.folder.keys().salts != self._state.salts:
+                if self.folder.keys().rotation_id != self._state.rotation_id:
                     return
 
     async def stop(self) -> None:
@@ -304,6 +304,7 @@ class Stack:
             "join_url": self.join_url,
             "metrics_urls": [url + METRICS_PATH for url in self.worker_urls],
             "jwks_url": self.worker_urls[0] + JWKS_PATH,
+            "rotation_id": self._state.rotation_id,
             "pids": pids | {"workers": [worker.pid for worker in self._workers]},
         }
         write_json(self.folder.running, description)
