@@ -3,6 +3,8 @@ kind: StatefulSet
 metadata: {name: archiver}
 spec:
   serviceName: archiver
+  # Or `rollout restart` would wait for ever on a pod that is not ready.
+  podManagementPolicy: Parallel
   # A second would have a volume of its own, and archivers must share one archive.
   replicas: 1
   selector: {matchLabels: {app: archiver}}

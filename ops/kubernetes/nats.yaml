@@ -4,6 +4,8 @@ kind: StatefulSet
 metadata: {name: nats}
 spec:
   serviceName: nats
+  # Or `rollout restart` would wait for ever on a pod that is not ready.
+  podManagementPolicy: Parallel
   replicas: 1
   selector: {matchLabels: {app: nats}}
   template:

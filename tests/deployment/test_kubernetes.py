@@ -172,6 +172,11 @@ def test_network_policies_admit_just_the_links_that_are_used(objects):
     }
 
 
+def test_a_restart_replaces_a_pod_that_is_not_ready(objects):
+    sets = by_name(objects, "StatefulSet").values()
+    assert {each["spec"]["podManagementPolicy"] for each in sets} == {"Parallel"}
+
+
 def test_what_is_scaled_has_a_disruption_budget_and_no_fixed_size(objects):
     scalers = by_name(objects, "HorizontalPodAutoscaler")
     assert scalers.keys() == {"worker", "controller"}
