@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.joining import Join
-from capneg_schemas.wire import Failed, Message
+from capneg_schemas.wire import Failed, Message, inbox
 
 KIND: Final = "admit"
 """The last token of the subject, for both messages."""
@@ -60,6 +60,23 @@ GatewayMessage = ListIssuers | Admit
 GatewayReply = Issuers | Admitted | Failed
 
 
+def presence_of(address: str) -> str:
+    """A gateway subscribes to this for as long as it holds the instance, and need not answer."""
+    return f"{inbox(address)}.present"
+
+
+def gateway_named(audience: object) -> str | None:
+    """The URL of the `mcp serve` that it would stand for, with or without `/mcp`, in one spelling.
+
+    None for all but an HTTP URL.
+    """
+    if not (url := re.fullmatch(r"(https?://[^/]+)(.*)", str(audience), re.IGNORECASE | re.DOTALL)):
+        return None
+    origin = url[1].lower()
+    origin = origin.removesuffix(":443" if origin.startswith("https") else ":80")
+    return f"{origin}{url[2].rstrip('/').removesuffix('/mcp')}/mcp"
+
+
 def is_gateway_url(audience: object) -> bool:
-    """Whether it could be the URL of an `mcp serve`. A token for that never joins."""
-    return bool(re.fullmatch(r"https?://.+/mcp/?", str(audience), re.IGNORECASE | re.DOTALL))
+    """Whether it is such a URL in full. A token for that never joins."""
+    return bool(gateway_named(audience)) and str(audience).lower().rstrip("/").endswith("/mcp")

@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import httpx2
@@ -21,9 +22,12 @@ from mcp.client.streamable_http import streamable_http_client
 from capneg import Denied, InvalidInput, Unavailable
 from capneg._client import InstanceKeys, Sponsor
 from capneg._gateway.mcp import bearers
+from capneg._nats import Bus
+from capneg._readers import read_credentials
 from capneg_ops.admin.control import Control
 from capneg_ops.controller import gateways
 from capneg_ops.controller.tokens import TokenVerifier
+from capneg_schemas.credentials import ControllerCredentials
 from capneg_workers import read_instances
 from tests.gateway.callers import HELLO, Caller, asking, mirrored, request
 from tests.gateway.fronts import denial, served
@@ -175,6 +179,9 @@ async def test_refused_tokens_are_challenged_and_kept_secret(stack, gateway, sit
         gateway.token(sub="stranger"): "untrusted_subject",
         gateway.token(iss="https://other.example"): "untrusted_issuer",
         gateway.token(nbf=time.time() + 300): "token_not_yet_valid",
+        gateway.token(aud=["capneg", gateway.url]): "wrong_audience",
+        gateway.token(aud=gateway.url.removesuffix("/mcp")): "wrong_audience",
+        gateway.token(cnf={"jkt": "abc"}): "bad_token",
         gateway.token(exp=None): "bad_token",
         jwt.encode(claims, "s" * 32, "HS256", {"kid": gateway.issuer.kid}): "bad_signature",
         jwt.encode(claims, None, "none"): "bad_signature",
@@ -256,20 +263,112 @@ async def test_an_open_call_outlives_short_credentials(stack, serving, script):
         assert (await gateway.post(token)).status_code == 401
 
 
-@pytest.mark.parametrize("order", ["revoke", "end"])
-async def test_a_revocation_outlasts_new_tokens_and_the_gateway(serving, order):
-    async with serving() as gateway:
+@pytest.mark.parametrize("order", ["revoke", "end", "provider"])
+async def test_a_revocation_reaches_every_replica_and_outlasts_them(stack, serving, order):
+    async with serving() as gateway, serving(replica_of=gateway.name) as other:
         await gateway.trust()
-        token = gateway.token()
+        token, second = gateway.token(), other.token()
         session = await gateway.session(token)
         (grant,) = await gateway.grants()
-        words = {"revoke": [grant.id], "end": [f"{gateway.agent}~{grant.instance}"]}[order]
-        await gateway.run(*(["instances"] if order == "end" else []), order, *words)
+        await other.session(second)
+        if order == "provider":
+            async with stack.connect(gateway.name) as provider:
+                await provider.revoke(grant.id)
+        elif order == "end":
+            await gateway.run("instances", "end", f"{gateway.agent}~{grant.instance}")
+        else:
+            await gateway.run("revoke", grant.id)
+        await other.becomes((403, "revoked"), second)
         await gateway.becomes((403, "revoked"), token, call(), session)
         assert await gateway.outcome(gateway.token()) == (403, "revoked")
         assert await gateway.outcome(gateway.token(sub=f"{SUBJECT}-2")) == OK
     async with serving(replica_of=gateway.name) as again:
         assert await again.outcome(again.token()) == (403, "revoked")
+
+
+async def test_ending_an_instance_that_holds_no_grant_bars_its_subject(gateway):
+    await gateway.session(token := gateway.token())
+    (grant,) = await gateway.grants()
+    await gateway.run("revoke", "--agent", gateway.agent)
+    await gateway.run("instances", "end", f"{gateway.agent}~{grant.instance}")
+    await gateway.run("lift", gateway.agent)
+    await gateway.becomes((403, "revoked"), token)
+    assert await gateway.outcome(gateway.token()) == (403, "revoked")
+
+
+@pytest.mark.parametrize("suffix", ["", "/", "/mcp/"])
+async def test_a_url_names_one_gateway_and_never_joins(stack, serving, site, suffix):
+    server = "--upstream", site.url
+    async with serving(server=server) as gateway, serving(server=server) as other:
+        origin = gateway.url.removesuffix("/mcp")
+        await gateway.trust(audience=origin + suffix)
+        assert (await other.post(other.token())).status_code == 401
+        await other.trust("--join-only")
+        assert (await other.post(other.token())).status_code == 401
+        for audience in (origin, gateway.url, f"{gateway.url}/", origin.upper()):
+            assert await gateway.outcome(gateway.token(aud=audience)) == OK
+            for named in (audience, [audience, "capneg"]):
+                refusal = post_join(stack, gateway.token(aud=named)).json()
+                assert refusal["error"]["code"] == "wrong_audience"
+        assert post_join(stack, gateway.token(aud="capneg")).status_code == 200
+
+
+async def test_a_platforms_own_url_joins_by_a_join_only_entry(stack, gateway):
+    token = gateway.token(aud=(url := "https://kubernetes.default.svc"))
+    assert "--join-only" in post_join(stack, token).json()["error"]["message"]
+    assert post_join(stack, gateway.token(aud=[url, "capneg"])).status_code == 403
+    await gateway.trust("--join-only", audience=url)
+    assert post_join(stack, token).status_code == 200
+    entry = "trust", "add", "x", "--issuer", gateway.issuer.url, "--subject", "x", "--agent", "x"
+    for flags in ((gateway.url, "--join-only"), (url,)):
+        assert "--audience" in (await gateway.run(*entry, "--audience", *flags, code=2)).stderr
+
+
+async def test_instances_of_a_replica_that_is_gone_make_room(stack, serving, site, monkeypatch):
+    server = "--upstream", site.url
+    monkeypatch.setattr(gateways, "_MOST_OF_A_PROVIDER", 2)
+    monkeypatch.setattr(gateways, "_CONNECTING_SECONDS", 0)
+    path = stack.folder / "controller.creds"
+    async with serving(server=server) as stays, stack.store() as store:
+        await stays.trust()
+        await stays.session(stays.token())
+        (kept,) = await read_instances(store, stays.agent)
+        async with (
+            contextlib.aclosing(TokenVerifier(store)) as verifier,
+            contextlib.AsyncExitStack() as exits,
+        ):
+            access = read_credentials(path, ControllerCredentials).bus
+            await (bus := Bus()).open(access, name="test", inbox="capneg-controller-inbox")
+            exits.push_async_callback(bus.shut)
+            service = gateways._Service(Control(store, stack.operator), bus, verifier)
+            token = await verifier.verify(stays.token(), gateway=stays.url)
+            async with serving(server=server, replica_of=stays.name) as leaves:
+                await leaves.session(leaves.token())
+                with pytest.raises(Unavailable, match="as many instances"):
+                    await service._check_room(token, stays.name, "0" * 20)
+            service._reclaims.buckets.clear()
+            await service._check_room(token, stays.name, "0" * 20)
+        assert await read_instances(store, stays.agent, live=True) == [kept]
+
+
+async def test_whoever_confirms_sees_the_subject(stack, script, serving):
+    script.set(pages=[[tool("send")]])
+    rule = {"name": "ask", "allow": {"tools": ["*"]}, "confirm": [{"tool": "send"}]}
+    async with serving() as gateway:
+        await gateway.trust()
+        await asyncio.to_thread(stack.set_policy, {"rules": [rule]})
+        try:
+            await gateway.post(token := gateway.token(), call("send"), await gateway.session(token))
+            (grant,) = await gateway.grants()
+            who = f"{gateway.agent}~{grant.instance} ({SUBJECT})"
+            assert who in (await gateway.run("confirmations")).stdout
+
+            async def is_audited():
+                return who in (await gateway.run("audit", "calls")).stdout
+
+            await until(is_audited)
+        finally:
+            await asyncio.to_thread(stack.set_policy, OPEN_POLICY)
 
 
 async def test_holds_and_removals_end_access_while_they_last(gateway):
@@ -351,23 +450,18 @@ async def test_behind_a_proxy_with_a_path(serving):
         assert await gateway.outcome(gateway.token()) == (401, "wrong_audience")
 
 
-async def test_later_only_a_newer_token_returns_and_instances_are_bounded(
-    stack, gateway, monkeypatch
-):
-    old = gateway.token(iat=int(time.time()) - 5)
-    await gateway.session(old)
+async def test_however_much_later_only_a_newer_token_returns(stack, gateway, monkeypatch):
+    now, year = int(time.time()), 365 * 86400
+    await gateway.session(gateway.token())
     await gateway.run("revoke", (await gateway.grants())[0].id)
-    monkeypatch.setattr(gateways, "BARRED_SECONDS", 0)
-    monkeypatch.setattr(gateways, "_MOST_OF_A_SUBJECT", 1)
+    monkeypatch.setattr(gateways, "time", SimpleNamespace(time=lambda: now + year))
     async with stack.store() as store, contextlib.aclosing(TokenVerifier(store)) as verifier:
         service = gateways._Service(Control(store, stack.operator), None, verifier)
-        new = gateway.token(iat=int(time.time()) + 2)
-        old, new = [await verifier.verify(each, gateway=gateway.url) for each in (old, new)]
-        with pytest.raises(Denied, match="from before a revocation"):
-            await service._check_not_revoked(old, gateway.name)
-        await service._check_not_revoked(new, gateway.name)
-        with pytest.raises(Unavailable, match="as many instances"):
-            await service._check_room(new, gateway.name, "0" * 20)
+        token = await verifier.verify(gateway.token(2 * year), gateway=gateway.url)
+        for claims in ({"iat": now}, {"iat": now + 25}, {}):
+            with pytest.raises(Denied, match="from before a revocation"):
+                await service._check_not_barred(token._replace(claims=claims), gateway.name)
+        await service._check_not_barred(token._replace(claims={"iat": now + 300}), gateway.name)
 
 
 async def test_known_tokens_work_while_no_controller_answers(gateway, monkeypatch):

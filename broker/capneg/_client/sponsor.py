@@ -11,7 +11,15 @@ from capneg._client.channel import Channel, error_of
 from capneg._client.joining import InstanceKeys
 from capneg._client.retry import NoAnswer
 from capneg_schemas import wire
-from capneg_schemas.bearers import KIND, Admit, Admitted, GatewayReply, Issuers, ListIssuers
+from capneg_schemas.bearers import (
+    KIND,
+    Admit,
+    Admitted,
+    GatewayReply,
+    Issuers,
+    ListIssuers,
+    presence_of,
+)
 from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.encoding import UNREADABLE
 
@@ -59,6 +67,15 @@ class Sponsor:
         if not isinstance(reply, answer):
             raise NoAnswer("the reply is of the wrong type", code="bad_reply")
         return reply
+
+
+async def show_presence(agent: Agent) -> None:
+    """Or the controller would give its place to another."""
+
+    async def ignore(_: object) -> None:
+        pass
+
+    await agent._channel._opened().subscribe(presence_of(agent.address), cb=ignore)
 
 
 def renew_credentials(agent: Agent, credentials: AgentCredentials) -> None:

@@ -14,16 +14,25 @@ from typing import Final
 
 import msgspec
 import nats.errors
+from msgspec.structs import replace
 from nats.aio.msg import Msg
 
 from capneg._clock import now_millis
 from capneg._nats import Bus
 from capneg._tasks import end
-from capneg_ops.admin.control import BY_NAME, Control
+from capneg_ops.admin.control import Control
+from capneg_ops.admin.instance_ends import (
+    Bar,
+    Bearer,
+    bar_subject,
+    bearer_of,
+    find_bar,
+    find_instance,
+)
 from capneg_ops.admin.instances import admit_instance, end_instances
 from capneg_ops.admin.trust import find_trust
 from capneg_ops.controller.join import Rates, check_proofs
-from capneg_ops.controller.tokens import TokenVerifier, Verified, entries_for
+from capneg_ops.controller.tokens import LEEWAY_SECONDS, TokenVerifier, Verified, entries_for
 from capneg_schemas import wire
 from capneg_schemas.bearers import (
     KIND,
@@ -35,28 +44,42 @@ from capneg_schemas.bearers import (
     ListIssuers,
     PublishedKey,
     is_gateway_url,
+    presence_of,
 )
 from capneg_schemas.encoding import UNREADABLE, digest, encode
-from capneg_schemas.errors import Denied, InvalidInput, Unavailable
+from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
 from capneg_schemas.instances import (
-    LONGEST_CREDENTIALS,
-    MAX_INSTANCES,
     Instance,
     instance_id,
     split_address,
 )
 from capneg_schemas.joining import MAX_JOIN_BYTES
+from capneg_schemas.records import Revocation
 from capneg_schemas.signing import body_of
-from capneg_workers import INSTANCES, failure, instance_key, read_instances
+from capneg_workers import (
+    ANY,
+    INSTANCES,
+    MAX_STALE_SECONDS,
+    as_revocation,
+    failure,
+    instance_key,
+    read_instances,
+    revocations_of,
+)
 
 BARRED_SECONDS: Final = 300
 """How long a subject stays out after a revocation. A stock client gets a new token unasked."""
 
 _QUEUE: Final = "capneg-controllers"
 _MOST_UNDER_WAY: Final = 64
+_MOST_OF_AN_AGENT: Final = 900
+_MOST_OF_A_PROVIDER: Final = 500
 _MOST_OF_A_SUBJECT: Final = 256
 """One for each replica that a provider may have."""
 _DAY: Final = 86400
+_CONNECTING_SECONDS: Final = 5
+_PING_SECONDS: Final = 0.5
+_WATCH_SECONDS: Final = 1
 _DECODER: Final = msgspec.json.Decoder(GatewayMessage)
 
 _log = logging.getLogger("capneg.controller")
@@ -66,14 +89,16 @@ _log = logging.getLogger("capneg.controller")
 async def serving_gateways(control: Control, bus: Bus) -> AsyncIterator[None]:
     async with contextlib.aclosing(TokenVerifier(control.store)) as verifier:
         service = _Service(control, bus, verifier)
+        after = await control.ledger.revocations.last_sequence()
         subscription = await bus.subscribe(wire.from_agent("*", KIND), _QUEUE, service.accept)
         await bus.flush()
+        watching = asyncio.create_task(service.watch_revocations(after))
         try:
             yield
         finally:
             with contextlib.suppress(OSError, nats.errors.Error):
                 await subscription.unsubscribe()
-            await end(*(task for tasks in service.tasks.values() for task in tasks))
+            await end(watching, *(task for tasks in service.tasks.values() for task in tasks))
 
 
 class _Service:
@@ -82,6 +107,8 @@ class _Service:
         self._bus = bus
         self._verifier = verifier
         self._admissions = Rates(200, 1000)
+        self._reclaims = Rates(0.5, 1)
+        self._reclaiming: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.tasks: dict[str, set[asyncio.Task[None]]] = defaultdict(set)
         """By agent, so that none can starve another."""
 
@@ -96,6 +123,17 @@ class _Service:
             return
         own.add(task := asyncio.create_task(self._serve(message, address)))
         task.add_done_callback(own.discard)
+
+    async def watch_revocations(self, after: int) -> None:
+        """A provider's are written by workers, which cannot bar anyone."""
+        stream = self._control.ledger.revocations
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            with contextlib.suppress(Error):
+                if (last := await stream.last_sequence()) > after:
+                    async for entry in stream.read(revocations_of(ANY, ANY), after):
+                        await self._bar_for(as_revocation(entry))
+                after = last
 
     async def _serve(self, message: Msg, address: str) -> None:
         reply: GatewayReply
@@ -136,7 +174,7 @@ class _Service:
 
     async def _list(self, asked: ListIssuers) -> Issuers:
         entries = entries_for(await self._verifier.entries(), asked.resource)
-        entries.sort(key=lambda each: not is_gateway_url(each.audience))
+        entries.sort(key=lambda each: not each.gateway)
         found, is_incomplete = await self._verifier.keys_of(
             [each for each in entries if each.issuer == asked.keys_of]
         )
@@ -155,7 +193,10 @@ class _Service:
         if not self._admissions.take(provider):
             raise _too_often()
         entry = token.trust
-        await self._check_not_revoked(token, provider)
+        # Those that no controller was there to see.
+        for each in await control.ledger.revoked_since(entry.agent, provider, time.time() - _DAY):
+            await self._bar_for(each)
+        await self._check_not_barred(token, provider)
         await self._check_room(token, provider, instance_id(join.public_key))
         credentials = await admit_instance(
             control,
@@ -171,46 +212,87 @@ class _Service:
         if await find_trust(control.store, entry.name) is None:
             await end_instances(control, entry.agent, trust=entry.name)
             raise Denied("the token's issuer is not trusted", code="untrusted_issuer")
+        # So may a bar.
+        await self._check_not_barred(token, provider)
         return Admitted(credentials, entry.name)
 
-    async def _check_not_revoked(self, token: Verified, provider: str) -> None:
+    async def _bar_for(self, revocation: Revocation) -> None:
+        # An agent that uses itself gives its grants back as their provider.
+        if revocation.cause != "provider" or revocation.requester == revocation.provider:
+            return
+        store = self._control.store
+        holder = await find_instance(store, revocation.requester, revocation.instance)
+        if holder and holder.only_provider:
+            bar = await find_bar(store, bearer_of(holder))
+            if bar is None or bar.time < revocation.time:
+                await bar_subject(
+                    store, holder, Bar(time=revocation.time, reason=revocation.reason)
+                )
+
+    async def _check_not_barred(self, token: Verified, provider: str) -> None:
         """A hold is left out, since the broker refuses for as long as that lasts."""
-        now, agent = time.time(), token.trust.agent
-        issued_at = float(token.claims.get("iat", now - LONGEST_CREDENTIALS))
-        since = max(min(issued_at, now - BARRED_SECONDS), now - _DAY)
-        found = await self._control.ledger.revoked_since(agent, provider, since)
-        for each in reversed(found):
-            # An agent that uses itself gives its grants back as their provider.
-            is_order = each.detail == BY_NAME or (each.cause == "provider" and agent != provider)
-            holder = is_order and each.instance and await self._instance(agent, each.instance)
-            if not (holder and _stands_in(holder, token, provider)):
-                continue
-            if (left := each.time / 1000 + BARRED_SECONDS - now) > 0:
-                problem = f"the grant is revoked: {each.reason}; come back with a new token"
-                raise Denied(f"{problem} in {left:.0f} s", code="revoked", retry_after=left)
-            raise Denied("the token is from before a revocation", code="token_revoked")
+        if (bar := await find_bar(self._control.store, _bearer(token, provider))) is None:
+            return
+        if (left := bar.time / 1000 + BARRED_SECONDS - time.time()) > 0:
+            problem = f"the grant is revoked: {bar.reason}; come back with a new token"
+            raise Denied(f"{problem} in {left:.0f} s", code="revoked", retry_after=left)
+        if float(token.claims.get("iat", 0)) <= bar.time / 1000 + LEEWAY_SECONDS:
+            problem = "the token is from before a revocation, or has no `iat` to show otherwise"
+            raise Denied(problem, code="token_revoked")
 
     async def _check_room(self, token: Verified, provider: str, id_: str) -> None:
         """So that a gateway cannot use up the instances that the agent's workloads need."""
         agent = token.trust.agent
-        if (held := await self._instance(agent, id_)) and held.is_live(time.time()):
+        held = await find_instance(self._control.store, agent, id_)
+        if held and held.is_live(time.time()):
             return
+
+        def is_full(live: list[Instance]) -> bool:
+            return (
+                len(live) >= _MOST_OF_AN_AGENT
+                or sum(each.only_provider == provider for each in live) >= _MOST_OF_A_PROVIDER
+                or sum(bearer_of(each) == _bearer(token, provider) for each in live)
+                >= _MOST_OF_A_SUBJECT
+            )
+
+        if not is_full(live := await self._held_by_gateways(agent)):
+            return
+        async with self._reclaiming[agent]:
+            if self._reclaims.take(agent):
+                await asyncio.gather(*map(self._lapse_if_gone, live))
+                await asyncio.sleep(MAX_STALE_SECONDS)
+        if is_full(await self._held_by_gateways(agent)):
+            problem = f"gateways hold as many instances of {agent} as they may, until one leaves"
+            raise Unavailable(problem, code="too_many_instances", retry_after=10)
+
+    async def _held_by_gateways(self, agent: str) -> list[Instance]:
         live = await read_instances(self._control.store, agent, live=True)
-        if (
-            sum(bool(each.only_provider) for each in live) >= MAX_INSTANCES * 0.9
-            or sum(each.only_provider == provider for each in live) >= MAX_INSTANCES / 2
-            or sum(_stands_in(each, token, provider) for each in live) >= _MOST_OF_A_SUBJECT
-        ):
-            problem = f"gateways hold as many instances of {agent} as they may, until one expires"
-            raise Unavailable(problem, code="too_many_instances", retry_after=60)
+        return [each for each in live if each.only_provider]
 
-    async def _instance(self, agent: str, id_: str) -> Instance | None:
-        return (await self._control.store.load(INSTANCES, instance_key(agent, id_), Instance))[0]
+    async def _lapse_if_gone(self, instance: Instance) -> None:
+        """A gateway that was killed cannot say so, but NATS knows that nobody listens for it.
+
+        This is no order: one that was only reconnecting is admitted again. Its NATS user is not
+        ended, as that list is short, and the user reaches no more than the gateway's own does.
+        """
+        now = int(time.time())
+        if now < instance.joined_at + _CONNECTING_SECONDS:
+            return
+        try:
+            await self._bus.request(presence_of(instance.address), b"", _PING_SECONDS)
+        except nats.errors.NoRespondersError:
+            await self._control.store.edit(
+                INSTANCES,
+                instance_key(instance.agent, instance.id),
+                Instance,
+                lambda held: replace(instance, expires_at=now) if held == instance else held,
+            )
+        except (OSError, nats.errors.Error):
+            return
 
 
-def _stands_in(instance: Instance, token: Verified, provider: str) -> bool:
-    own = instance.trust, instance.subject, instance.only_provider
-    return own == (token.trust.name, token.subject, provider)
+def _bearer(token: Verified, provider: str) -> Bearer:
+    return token.trust.name, token.subject, provider
 
 
 def _too_often() -> Unavailable:

@@ -19,7 +19,7 @@ from cachetools import LRUCache, TTLCache
 from starlette.requests import Request
 from starlette.responses import Response
 
-from capneg._client import Agent, InstanceKeys, Sponsor, renew_credentials
+from capneg._client import Agent, InstanceKeys, Sponsor, renew_credentials, show_presence
 from capneg._gateway.gate import Gate, not_admitted
 from capneg._gateway.mcp.issuers import Screened, Subject, TrustedIssuers
 from capneg._gateway.mcp.session_table import IDLE_SECONDS, SessionTable
@@ -245,6 +245,7 @@ class Bearers:
                 return client
             self._drop(client.stand_in)
         agent = await self._sponsor.agent_with(credentials, keys)
+        await show_presence(agent)
         owner = f"{agent.name} ({admitted.trust}: {subject.name})"
         stand_in = StandIn(agent, self._provider, self._features, owner)
         stand_in.expires_at = credentials.expires_at or 0

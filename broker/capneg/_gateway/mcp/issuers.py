@@ -21,7 +21,7 @@ from capneg._gateway.web import json_response
 from capneg._latest import Latest
 from capneg._tasks import end
 from capneg._token_bucket import TokenBucket
-from capneg_schemas.bearers import MAX_TOKEN_LENGTH, Issuers, PublishedKey
+from capneg_schemas.bearers import MAX_TOKEN_LENGTH, Issuers, PublishedKey, gateway_named
 from capneg_schemas.errors import Denied, Error, Unavailable
 
 _WELL_KNOWN: Final = "/.well-known/oauth-protected-resource"
@@ -78,7 +78,8 @@ class TrustedIssuers:
         if claims["exp"] <= time.time():
             raise Denied("the token has expired", code="token_expired")
         audience, own = claims.get("aud"), self._sponsor.resource
-        if own not in (audience if isinstance(audience, list) else [audience]):
+        named = audience if isinstance(audience, list) else [audience]
+        if gateway_named(own) not in map(gateway_named, named):
             raise Denied(f"the token's audience is not {own}", code="wrong_audience")
         if issuer not in self._keys:
             self._keys[issuer] = Latest(partial(self._sponsor.issuers, issuer), TokenBucket(2, 5))
@@ -103,11 +104,12 @@ class TrustedIssuers:
             names = await self.names()
         except Unavailable:
             return Response(status_code=503, headers={"retry-after": "1"})
-        if not names:
+        # MCP requires one, and a SPIFFE trust domain is none.
+        servers = [name for name in names if name.startswith(("https://", "http://"))]
+        if not servers:
             return Response(status_code=404)
         found = {"resource": self._sponsor.resource, "bearer_methods_supported": ["header"]}
-        servers = [name for name in names if name.startswith(("https://", "http://"))]
-        return json_response(found | ({"authorization_servers": servers} if servers else {}))
+        return json_response(found | {"authorization_servers": servers})
 
 
 def _cannot_tell(failure: Error | None) -> Unavailable:
