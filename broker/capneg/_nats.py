@@ -131,6 +131,11 @@ class Bus(Client):
         """Of the server last connected to. nats-py keeps it private."""
         return str(self._server_info.get("server_name", ""))
 
+    @property
+    def is_refused(self) -> bool:
+        """Whether it is away because NATS no longer takes its credentials."""
+        return not self.is_connected and AUTHORIZATION_VIOLATION in str(self._last_logged).lower()
+
     async def shut(self) -> None:
         """Close in bounded time and raise nothing, whatever state the connection is in."""
         await end(self._moving)

@@ -55,9 +55,10 @@ def call_digest(
     return digest(encode([holders, provider, tool, arguments, context]))
 
 
-def show_holders(holders: Sequence[str]) -> str:
-    """Whose call it is, such as `server for planner`."""
-    return " for ".join(reversed(holders))
+def show_holders(holders: Sequence[str], subject: str | None = None) -> str:
+    """Whose call it is, such as `server for planner`. `subject` is that of the last's token."""
+    last = f"{holders[-1]} ({visible(subject)})" if subject else holders[-1]
+    return " for ".join((last, *reversed(holders[:-1])))
 
 
 def show_call(arguments: str, context: str) -> str:

@@ -250,6 +250,7 @@ class Confirmation(Stored, frozen=True, kw_only=True):
     key: str | None = None
     on_behalf_of: tuple[str, ...] = ()
     instance: str | None = None
+    subject: str | None = None
 
     @property
     def address(self) -> str:

@@ -9,7 +9,7 @@ import pytest
 
 import capneg
 from capneg._client import ask_broker
-from capneg_ops.admin import census, instances, nats_auth
+from capneg_ops.admin import census, instance_ends, nats_auth
 from capneg_ops.admin.instances import end_instance, end_instances
 from capneg_ops.admin.removal import remove_agent
 from capneg_schemas import wire
@@ -331,7 +331,7 @@ async def test_grants_last_as_long_as_credentials_are_renewed(fleet, coder):
 async def test_a_worker_refuses_whom_nats_still_lets_in(fleet, coder, monkeypatch):
     lasting = nats_auth.user_jwt
     monkeypatch.setattr(nats_auth, "user_jwt", lambda *given: lasting(*given[:4]))
-    monkeypatch.setattr(instances, "end_users", lambda *_: asyncio.sleep(0, False))
+    monkeypatch.setattr(instance_ends, "end_users", lambda *_: asyncio.sleep(0, False))
     name = await fleet.agent("planner")
     lapsed, ended = await fleet.join(name, seconds=2), await fleet.join(name)
     await ended.negotiate(coder.name, needing(ended))

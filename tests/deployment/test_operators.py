@@ -72,6 +72,18 @@ async def test_the_dashboards_secrets_are_a_responders_and_a_removal_lasts(site,
         assert anew.operator.role == "responder"
 
 
+async def test_setup_gives_the_dashboard_what_a_rotation_made(site, set_up):
+    path = site.folder / "each" / "dashboard" / "operator.creds"
+    first = read_credentials(path, OperatorCredentials)
+    async with controller(site):
+        await asyncio.to_thread(site.stack.command, "operator", "rotate", "dashboard")
+        await asyncio.to_thread(set_up)
+        rotated = read_credentials(path, OperatorCredentials)
+        assert rotated.named != first.named
+        async with controlling(rotated) as control:
+            assert control.operator == Operator("dashboard", "responder")
+
+
 @pytest.mark.usefixtures("set_up")
 async def test_a_long_change_with_a_large_result_is_made_once(site, monkeypatch):
     authors = []

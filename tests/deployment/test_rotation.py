@@ -1,5 +1,6 @@
 """Stolen credentials are replaced in place, and the store and the audit go on."""
 
+import asyncio
 import json
 from unittest import mock
 
@@ -10,6 +11,7 @@ from capneg._readers import read_credentials
 from capneg_ops.admin import nats_auth, recovery
 from capneg_ops.admin.folder import Folder, new_state
 from capneg_ops.admin.users import end_users, is_ended
+from capneg_ops.archive import archiver as archiving
 from capneg_schemas.credentials import (
     AgentCredentials,
     ArchiverCredentials,
@@ -23,6 +25,7 @@ from tests.deployment.shared_nats import write_accounts
 from tests.support.documents import offering
 from tests.support.nats_users import is_refused, new_user
 from tests.support.stack import OPEN_POLICY, running_stack
+from tests.support.waiting import eventually
 
 
 def users_of(stack):
@@ -137,6 +140,21 @@ async def test_a_new_signer_takes_over_a_rotation_that_was_cut_short(site, port)
     assert any("Redis" in step for step in rotate(site.stack, "operator")["next"])
     assert await refused(before) == before.keys() - {"system"}
     site.stack.command("audit", "verify")
+
+
+async def test_an_archiver_that_nats_refuses_ends_to_be_restarted(site, port, monkeypatch, caplog):
+    monkeypatch.setattr(archiving, "_REFUSED_SECONDS", 0)
+    caplog.set_level("INFO", "capneg.archiver")
+    set_up(site, port)
+    site.nats(port)
+    site.stack.set_policy(OPEN_POLICY)
+    old = read_credentials(site.stack.folder / "archiver.creds", ArchiverCredentials)
+    running = asyncio.create_task(archiving.run_archiver(old, str(site.folder / "a"), [], None))
+    await eventually(lambda: "ready" in caplog.text)
+    rotate(site.stack, "controller")
+    restart(site, port)
+    with pytest.raises(Unavailable, match="refuses these credentials"):
+        await asyncio.wait_for(running, 60)
 
 
 async def test_an_earlier_releases_forgotten_users_and_its_account_key_end(site, port):

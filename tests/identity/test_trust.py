@@ -103,7 +103,7 @@ def test_the_route_wants_a_small_body_that_proves_both_keys(stack, issuer):
 @pytest.mark.parametrize("algorithm", ["RS256", "PS384", "EdDSA"])
 async def test_each_kind_of_key_verifies_also_for_another_audience(stack, algorithm):
     with running_issuer(algorithm) as issuer:
-        name, gateway = issuer.trusted_by(stack, "--jwks", issuer.jwks_url), "https://mcp.example"
+        name, gateway = issuer.trusted_by(stack, "--jwks", issuer.jwks_url), "https://a.test/mcp"
         async with verifier_of(stack) as verifier:
             assert await verdict(verifier, issuer.token(aud="capneg")) == name
             assert await verdict(verifier, issuer.token(aud=gateway), gateway=gateway) == name

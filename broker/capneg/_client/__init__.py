@@ -54,7 +54,7 @@ if TYPE_CHECKING:
         public_name,
         stating_default,
     )
-    from capneg._client.sponsor import Sponsor, renew_credentials
+    from capneg._client.sponsor import Sponsor, renew_credentials, show_presence
     from capneg._client.tokens import Jws, unverified_claims, verified_claims
     from capneg._client.verification import RenewedToken, VerifiedGrant
 else:
@@ -118,7 +118,7 @@ else:
             "capneg._client.provider": ["Inquiry"],
             "capneg._client.retry": ["DEFAULT_TIMEOUT"],
             "capneg._client.joining": ["InstanceKeys"],
-            "capneg._client.sponsor": ["Sponsor", "renew_credentials"],
+            "capneg._client.sponsor": ["Sponsor", "renew_credentials", "show_presence"],
             "capneg._client.tokens": ["Jws", "unverified_claims", "verified_claims"],
             "capneg._client.verification": ["RenewedToken", "VerifiedGrant"],
         },
@@ -189,6 +189,7 @@ __all__ = [
     "report_miss",
     "serving",
     "share_with_children",
+    "show_presence",
     "stating_default",
     "terms_for",
     "unverified_claims",

@@ -20,6 +20,7 @@ from capneg._clock import now_millis
 from capneg._token_bucket import TokenBucket
 from capneg_ops.admin.census import Census
 from capneg_ops.admin.changes import Change, change
+from capneg_ops.admin.instance_ends import Bar, bar_subject, find_instance
 from capneg_ops.admin.operator_credentials import signer_of
 from capneg_ops.admin.orders import Signer, find_operator, send_order, who_am_i
 from capneg_ops.audit.changes import add_details, recording, redacted
@@ -63,9 +64,6 @@ from capneg_workers import (
 )
 
 _ToolChange = Literal["new", "changed", "unpinned"]
-
-BY_NAME: Final = "by an operator who named it"
-"""A revocation's detail, unless it follows from a hold or a removal."""
 
 _LONGEST_WAIT: Final = 60
 _WAIT_FOR_A_WORKER: Final = 2
@@ -195,7 +193,10 @@ class Control:
         if block:
             return await self.hold(record.requester, record.provider, reason)
         before = await self.ledger.revocations.last_sequence()
-        await self.ledger.revoke([record], "operator", reason, BY_NAME)
+        holder = await find_instance(self.store, record.requester, record.instance)
+        if holder and holder.only_provider:
+            await bar_subject(self.store, holder, Bar(time=now_millis(), reason=reason))
+        await self.ledger.revoke([record], "operator", reason)
         return _for_provider(await self.effect(before, waits_for_caches=False), record.provider)
 
     @change("agent.hold", "responder")

@@ -302,7 +302,8 @@ def write_service_secrets(root: Path, state: FolderState, folder: Folder) -> Non
     write_private(place("redis", "password"), state.redis_password.encode())
     write_private(place("worker", "worker.creds"), folder.worker_credentials.read_bytes())
     write_private(place("archiver", "archiver.creds"), folder.archiver_credentials.read_bytes())
-    dashboard = write_dashboard_operator(operator, place("dashboard", "operator.creds"))
+    rotated = folder.operators / "dashboard.creds"
+    dashboard = write_dashboard_operator(operator, place("dashboard", "operator.creds"), rotated)
     controller = read_credentials(folder.controller_credentials, ControllerCredentials)
     write_json(place("controller", "controller.creds"), replace(controller, operators=(dashboard,)))
     # Grafana runs as a user of its own, and reads its password as a member of our group.

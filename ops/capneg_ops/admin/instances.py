@@ -1,16 +1,15 @@
 """Admit the instances of agents, renew them, and end them."""
 
-import asyncio
 import time
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from capneg._client import check_reason
+from capneg._clock import now_millis
 from capneg_ops.admin import nats_auth
 from capneg_ops.admin.changes import change
-from capneg_ops.admin.control import BY_NAME, Control
-from capneg_ops.admin.users import end_users
+from capneg_ops.admin.control import Control
+from capneg_ops.admin.instance_ends import Bar, as_ended, bar_subject, cut_off, find_instance
 from capneg_schemas.credentials import AgentCredentials, BrokerIdentity, BusAccess
 from capneg_schemas.documents import agent_name
 from capneg_schemas.errors import Denied, InvalidInput
@@ -26,12 +25,7 @@ from capneg_workers import (
     CONFIG,
     INSTANCES,
     KEYS,
-    MAX_STALE_SECONDS,
-    Offers,
-    Probes,
     instance_key,
-    read_instances,
-    stream_of,
 )
 
 
@@ -75,7 +69,7 @@ async def admit_instance(
     await store.edit(INSTANCES, key, Instance, lambda old: _renewed(old, new) if old else new)
     # Either a removal finds this entry, or it is seen here.
     if not await _is_enrolled(control, agent):
-        await store.edit(INSTANCES, key, Instance, _ended)
+        await store.edit(INSTANCES, key, Instance, as_ended)
         raise _not_enrolled(agent)
     return await _credentials(control, new)
 
@@ -86,7 +80,9 @@ async def end_instances(control: Control, agent: str, *, trust: str | None = Non
     Returns whether NATS has been told.
     """
     reason = "its holder was cut off"
-    return (await _end(control, agent, lambda each: trust in (None, each.trust), reason))[1]
+    return (await cut_off(control.store, agent, lambda each: trust in (None, each.trust), reason))[
+        1
+    ]
 
 
 @change("instance.end", "responder")
@@ -96,10 +92,11 @@ async def end_instance(control: Control, address: str, reason: str) -> tuple[lis
     if id_ is None:
         problem = "must be AGENT~ID, as `capneg instances list` shows it"
         raise InvalidInput(problem, field="instance")
-    key = instance_key(agent, id_)
-    if (await control.store.load(INSTANCES, key, Instance))[0] is None:
+    if (instance := await find_instance(control.store, agent, id_)) is None:
         raise InvalidInput(f"no instance of the last day is {address}", code="not_found")
-    return await _end(control, agent, lambda each: each.id == id_, reason, BY_NAME)
+    if instance.only_provider:
+        return await bar_subject(control.store, instance, Bar(time=now_millis(), reason=reason))
+    return await cut_off(control.store, agent, lambda each: each.id == id_, reason)
 
 
 def instance_permissions(instance: Instance) -> nats_auth.Permissions:
@@ -138,10 +135,6 @@ def _renewed(held: Instance, new: Instance) -> Instance:
     return replace(held, expires_at=max(held.expires_at, new.expires_at))
 
 
-def _ended(held: Instance | None) -> Instance | None:
-    return held and replace(held, ended_at=held.ended_at or int(time.time()))
-
-
 async def _credentials(control: Control, instance: Instance) -> AgentCredentials:
     root = control.credentials
     stored, _ = await control.store.load(CONFIG, KEYS, BrokerKeys)
@@ -159,38 +152,3 @@ async def _credentials(control: Control, instance: Instance) -> AgentCredentials
         instance=instance.id,
         expires_at=instance.expires_at,
     )
-
-
-async def _end(
-    control: Control,
-    agent: str,
-    is_chosen: Callable[[Instance], bool],
-    reason: str,
-    detail: str = "",
-) -> tuple[list[str], bool]:
-    """Also for those that were ended before, by someone who may not have got to the end of this."""
-    store, ledger = control.store, control.ledger
-    ended: list[Instance] = []
-    for each in filter(is_chosen, await read_instances(store, agent)):
-        stored, _ = await store.edit(INSTANCES, instance_key(agent, each.id), Instance, _ended)
-        ended.append(stored or each)
-    ids, revoked = {each.id for each in ended}, set[str]()
-
-    async def revoke() -> None:
-        held = [record async for _, record in ledger.live_grants(agent) if record.instance in ids]
-        await ledger.revoke(held, "operator", reason, detail)
-        revoked.update(record.id for record in held)
-        await Offers(store).drop_instances(agent, ids)
-
-    is_told = True
-    if ended:
-        await store.sync(stream_of(INSTANCES))
-        await revoke()
-        users = {each.nats_user: each.expires_at for each in ended if each.expires_at > time.time()}
-        is_told = not users or await end_users(store, users)
-        # Until then, a worker's cache may still have given them grants.
-        await asyncio.sleep(MAX_STALE_SECONDS)
-        await revoke()
-    probes = Probes(store, control.registry)
-    await probes.void_results_of(lambda each: each.agent == agent and is_chosen(each))
-    return sorted(revoked), is_told

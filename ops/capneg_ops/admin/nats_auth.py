@@ -123,7 +123,9 @@ OPERATOR: Final[Permissions] = {
 }
 CONTROLLER: Final[Permissions] = {
     "pub": {"allow": ["capneg.*.to.>", "capneg.*.to-operator.>"]},
-    "sub": {"allow": ["capneg.*.from.*.admit", "capneg.*.from-operator.>"]},
+    "sub": {
+        "allow": ["capneg.*.from.*.admit", "capneg.*.from-operator.>", "capneg-controller-inbox.>"]
+    },
 }
 """For answering. It cannot reach JetStream, whatever reply subject a sender names."""
 SYSTEM: Final[Permissions] = {

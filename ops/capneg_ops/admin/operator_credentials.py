@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from capneg._files import write_json
 from capneg._readers import read_credentials
@@ -33,8 +34,11 @@ def new_operator(root: OperatorCredentials, name: str, url: str) -> OperatorCred
     return OperatorCredentials("", access, root.broker, agent_url=root.agent_url, named=named)
 
 
-def write_dashboard_operator(root: OperatorCredentials, path: Path) -> OperatorRecord:
-    """A responder is the least that the dashboard's own token needs. Good credentials are kept."""
+def write_dashboard_operator(
+    root: OperatorCredentials, path: Path, rotated: Path
+) -> OperatorRecord:
+    """A responder is the least that the dashboard's own token needs. Good credentials are kept,
+    or give way to those that `operator rotate` has left at `rotated`."""
 
     def settings(each: OperatorCredentials) -> tuple[object, ...]:
         signer = msgspec.json.decode(from_base64(each.store.jwt.split(".")[1]))["iss"]
@@ -42,9 +46,13 @@ def write_dashboard_operator(root: OperatorCredentials, path: Path) -> OperatorR
 
     credentials = new_operator(root, "dashboard", root.store.url)
     with contextlib.suppress(InvalidInput):
-        if settings(held := read_credentials(path, OperatorCredentials)) == settings(credentials):
+        held = read_credentials(rotated if rotated.exists() else path, OperatorCredentials)
+        # A rotation names NATS as agents reach it.
+        held = replace(held, store=replace(held.store, url=root.store.url))
+        if settings(held) == settings(credentials):
             credentials = held
     write_json(path, credentials)
+    rotated.unlink(missing_ok=True)
     return record_of(credentials, "responder")
 
 

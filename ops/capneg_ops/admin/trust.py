@@ -12,6 +12,7 @@ from capneg_ops.admin.control import Control
 from capneg_ops.admin.enrolment import ensure_enrolled
 from capneg_ops.admin.instances import end_instances
 from capneg_ops.admin.issuer_keys import KeySource, check_source, read_keys
+from capneg_schemas.bearers import gateway_named, is_gateway_url
 from capneg_schemas.documents import Labels, agent_name, convert, matches
 from capneg_schemas.encoding import Stored, decode_stored
 from capneg_schemas.errors import Denied, InvalidInput
@@ -20,6 +21,8 @@ from capneg_schemas.operators import ROOT
 from capneg_workers import ACCESS, Store, StreamReader, stream_of
 
 MAX_CLAIM_LENGTH: Final = 1024
+OWN_AUDIENCE: Final = "capneg"
+"""It names the whole deployment: the join route, and each gateway under its own URL."""
 
 _SHORTEST_CREDENTIALS: Final = 10
 _MOST_ENTRIES: Final = 5000
@@ -59,6 +62,16 @@ class Trust(Stored, frozen=True, kw_only=True):
     keys: KeySource
     lifetime: int = LONGEST_CREDENTIALS
     removed_at: int | None = None
+    join_only: bool = False
+
+    @property
+    def gateway(self) -> str | None:
+        """The URL of the one gateway that it is for. Nothing joins by such an entry."""
+        return None if self.join_only else gateway_named(self.audience)
+
+    @property
+    def is_for_all_gateways(self) -> bool:
+        return self.audience == OWN_AUDIENCE and not self.join_only
 
 
 def trust_domain(subject: str) -> str | None:
@@ -154,8 +167,14 @@ def _check(entry: Trust, others: list[Trust]) -> None:
             "owner, namespace or trust domain in full, as in repo:acme/*"
         )
         raise InvalidInput(problem, field="--subject")
+    if entry.join_only and is_gateway_url(entry.audience):
+        raise InvalidInput("is a gateway's URL, and its tokens never join", field="--audience")
     check_source(entry.keys, entry.issuer)
+    url = gateway_named(entry.audience)
     for other in others:
+        if url and other.join_only != entry.join_only and gateway_named(other.audience) == url:
+            problem = f"cannot be both for a gateway and for joining; see the entry {other.name}"
+            raise InvalidInput(problem, field="--audience", code="ambiguous_trust")
         if other.name != entry.name and _could_share_a_token(entry, other):
             problem = (
                 f"a token could match both this entry and {other.name}, whose subject is "
@@ -201,7 +220,7 @@ def _could_share_a_token(one: Trust, other: Trust) -> bool:
     are_svids = trust_domain(one.subject) and trust_domain(other.subject)
     return (
         (one.issuer == other.issuer or bool(are_svids))
-        and one.audience == other.audience
+        and (one.gateway or one.audience) == (other.gateway or other.audience)
         and _overlap(one.subject, other.subject)
         and not _are_apart(one.keys, other.keys)
     )

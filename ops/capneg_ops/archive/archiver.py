@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import shutil
 import time
 from collections.abc import Sequence
@@ -51,6 +52,7 @@ _MOST_DOCUMENT_BYTES: Final = 256 << 20
 """Past this, decisions are moved sooner, as they keep their documents in JetStream."""
 
 _ROUND_SECONDS: Final = 0.5
+_REFUSED_SECONDS: Final = 10
 _RETRY_SECONDS: Final = 2
 _STATUS_SECONDS: Final = 5
 _CLEANUP_SECONDS: Final = 600
@@ -80,6 +82,7 @@ class Archiver:
         self._warnings = TokenBucket(1 / 60, 1)
         self._nats_offset: float | None = None
         self._next_cleanup = 0.0
+        self._refused_since = math.inf
         self._reads = asyncio.Semaphore(_READS_AT_ONCE)
         self._answering: set[asyncio.Task[None]] = set()
 
@@ -99,6 +102,7 @@ class Archiver:
             try:
                 while not self._store.bus.closed.is_set():
                     await self._try_round()
+                    self._check_is_admitted()
                     # nats-py can swallow the one cancellation that a stop signal makes.
                     if (task := asyncio.current_task()) and task.cancelling():
                         raise asyncio.CancelledError
@@ -148,6 +152,16 @@ class Archiver:
             _log.warning("cannot archive, and will try again: %s", self._error)
         elif before and not self._error:
             _log.warning("archiving works again")
+
+    def _check_is_admitted(self) -> None:
+        """Only a new start reads the credentials that a rotation has replaced."""
+        now, bus = time.monotonic(), self._store.bus
+        if bus.is_connected:
+            self._refused_since = math.inf
+        elif bus.is_refused:
+            self._refused_since = min(self._refused_since, now)
+        if bus.is_refused and now >= self._refused_since + _REFUSED_SECONDS:
+            raise Unavailable("NATS refuses these credentials now", code="bus_unavailable")
 
     def _now(self) -> float:
         """The earlier of two clocks, so that neither can end a grant or a segment early."""

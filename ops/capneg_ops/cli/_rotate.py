@@ -139,6 +139,8 @@ def _steps(folder: Folder, service: Service, done: Rotated) -> Iterator[str]:
     if done.stale_operators:
         names = ", ".join(done.stale_operators)
         yield f"run `capneg operator rotate NAME`, or remove any that you do not know: {names}"
+        if "dashboard" in done.stale_operators and not new.ports:
+            yield "with --secrets, skip dashboard there: `capneg setup` replaces it"
     yield "check what a thief may have changed, starting with `capneg audit changes`"
 
 

@@ -147,20 +147,42 @@ def run_calls(arguments: Namespace) -> Exit:
 
 
 async def _calls(arguments: Namespace, decoder: RecordDecoder) -> _Entries:
+    from cachetools import LRUCache
+
     from capneg_schemas.encoding import plain
-    from capneg_workers import History
+    from capneg_workers import History, read_instances
 
     async with operator_store(arguments) as store:
-        async for report in History(store, decoder).reports():
+        history = History(store, decoder)
+        subjects = {(each.agent, each.id): each.subject for each in await read_instances(store)}
+        joining = {agent for agent, _ in subjects}
+        holders: LRUCache[tuple[str, str], dict[str, str | None]] = LRUCache(10_000)
+
+        async def holder(provider: str, grant_id: str) -> dict[str, str | None]:
+            """A guard reports the agent, and the grant's record says which instance that was."""
+            if (key := (provider, grant_id)) not in holders:
+                entry, holders[key] = await history.find_by_time(grant_id), {}
+                grant = decoder.read(entry) if entry else None
+                if grant and grant.instance and grant.provider == provider:
+                    subject = subjects.get((grant.requester, grant.instance))
+                    holders[key] = {"instance": grant.instance, "subject": subject}
+            return holders[key]
+
+        async for report in history.reports():
             if report.lost:
                 yield {"time": report.sent, "provider": report.agent, "lost": report.lost}
             for call in report.calls:
                 allowed = call.denied is None or call.observed
-                yield {"provider": report.agent, "allowed": allowed, **plain(call)}
+                # The search is slow, and the others have no instance to show.
+                id_ = (call.caller in joining and call.grant_id) or ""
+                whose = await holder(report.agent, id_) if id_.isalnum() else {}
+                yield {"provider": report.agent, "allowed": allowed, **plain(call), **whose}
 
 
 async def _print_calls(calls: _Entries) -> None:
+    from capneg_schemas.confirmations import show_holders
     from capneg_schemas.documents import LAST_MOMENT
+    from capneg_schemas.instances import address_of
 
     async for call in calls:
         if "lost" in call:
@@ -168,7 +190,9 @@ async def _print_calls(calls: _Entries) -> None:
         else:
             refusal = "only observed" if call["allowed"] else "denied"
             result = f"{refusal} ({call['denied']})" if call.get("denied") else "allowed"
-            what = f"{call['caller'] or '?'}  {result}  {' '.join(call['items'])}"
+            address = address_of(call["caller"] or "?", call.get("instance"))
+            who = show_holders([address], call.get("subject"))
+            what = f"{who}  {result}  {' '.join(call['items'])}"
         when = clock_time(min(call["time"] / 1000, LAST_MOMENT))
         print(printable(f"{when}  {call['provider']}  {what}"))
 
@@ -185,6 +209,7 @@ async def _confirmations(arguments: Namespace, decoder: RecordDecoder) -> _Entri
     from capneg_workers import History, as_confirmation
 
     names = ("time", "state", "id", "holder", "provider", "tool", "digest", "grant_id", "by")
+    whose = "on_behalf_of", "instance", "subject"
     async with operator_store(arguments) as store:
         log = History(store, decoder).confirmations
         async for entry in log.within(await log.extent()):
@@ -194,14 +219,16 @@ async def _confirmations(arguments: Namespace, decoder: RecordDecoder) -> _Entri
                 decoder.skip(entry.sequence, "is no confirmation")
                 continue
             if step.is_announced or step.state == "used":
-                yield {name: getattr(step, name) for name in (*names, "on_behalf_of", "instance")}
+                yield {name: getattr(step, name) for name in (*names, *whose)}
 
 
 async def _print_confirmations(steps: _Entries) -> None:
     from capneg_schemas.confirmations import show_holders, visible
+    from capneg_schemas.instances import address_of
 
     async for step in steps:
-        whose = show_holders((*step["on_behalf_of"], step["holder"]))
+        address = address_of(step["holder"], step["instance"])
+        whose = show_holders((*step["on_behalf_of"], address), step["subject"])
         line = "{id}  {state:<9}  {whose} -> {provider}  {tool}".format(whose=whose, **step)
         by = f"  by {step['by']}" if step["state"] in ("confirmed", "refused") else ""
         print(visible(f"{clock_time(step['time'] / 1000)}  {line}{by}"))

@@ -65,9 +65,12 @@ def run_confirm(arguments: Namespace) -> Exit:
 def _call(request: Confirmation) -> str:
     from capneg_schemas.confirmations import show_holders, visible
 
-    return f"{show_holders(request.holders)} calls {visible(request.tool)} on {request.provider}"
+    who = show_holders(request.callers, request.subject)
+    return f"{who} calls {visible(request.tool)} on {request.provider}"
 
 
 def _row(request: Confirmation) -> dict[str, object]:
     names = ("id", "holder", "provider", "tool", "digest", "grant_id", "requested_at", "expires_at")
-    return {name: getattr(request, name) for name in (*names, "on_behalf_of")}
+    return {
+        name: getattr(request, name) for name in (*names, "on_behalf_of", "instance", "subject")
+    }

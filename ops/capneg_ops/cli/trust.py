@@ -33,11 +33,13 @@ def add_commands(add: AddCommand) -> None:
 def _add_flags(command: ArgumentParser) -> None:
     for flag, metavar, summary in (
         ("--issuer", "ISSUER", "the tokens' `iss`; for JWT-SVIDs with none, spiffe://DOMAIN"),
-        ("--audience", "AUDIENCE", "what their `aud` must hold"),
+        ("--audience", "AUDIENCE", "what their `aud` must hold; a URL is that of an `mcp serve`"),
         ("--subject", "PATTERN", "their `sub`, where * stands for any text"),
         ("--agent", "NAME", "the agent that they join as, which is enrolled if it is new"),
     ):
         command.add_argument(flag, metavar=metavar, required=True, help=summary)
+    summary = "admit at no gateway; an --audience that is a URL needs this to join"
+    command.add_argument("--join-only", action="store_true", help=summary)
     label_flag(command, "--label", "a label of the agent, which policy can match")
     _settings_flags(command)
 
@@ -65,7 +67,7 @@ def run_add(arguments: Namespace) -> Exit:
     from capneg_ops.admin.trust import Trust, add_trust
     from capneg_schemas.instances import LONGEST_CREDENTIALS
 
-    named = ("name", "issuer", "audience", "subject", "agent")
+    named = ("name", "issuer", "audience", "subject", "agent", "join_only")
     entry = Trust(
         **{key: getattr(arguments, key) for key in named},
         keys=_key_source(arguments),
@@ -94,7 +96,7 @@ def run_list(arguments: Namespace) -> Exit:
     if arguments.json:
         print_json(rows)
     elif rows:
-        columns = "name", "agent", "issuer", "audience", "subject", "keys"
+        columns = "name", "agent", "issuer", "audience", "admits_at", "subject", "keys"
         lines = [[*(row[key] for key in columns), f"{row['lifetime']}s"] for row in rows]
         print(*table([[*map(str.upper, columns), "LIFETIME"], *lines], wrap=False), sep="\n")
     else:
@@ -148,7 +150,12 @@ def _report(arguments: Namespace, entry: Trust) -> Exit:
     if arguments.json:
         print_json(_described(entry))
         return Exit.SUCCESS
-    print(f"{entry.name}: {entry.subject} of {entry.issuer} joins as {entry.agent}")
+    verb = "is admitted" if entry.gateway else "joins"
+    print(f"{entry.name}: {entry.subject} of {entry.issuer} {verb} as {entry.agent}")
+    if entry.gateway:
+        print(f"at the gateway {entry.gateway} alone; an entry for joining needs --join-only")
+    elif entry.is_for_all_gateways:
+        print("each `mcp serve` admits it too, with a token for its URL; see --join-only")
     if entry.keys.jwks:
         print(
             f"its keys are a copy; after a rotation: capneg trust update {entry.name} --jwks FILE"
@@ -161,5 +168,6 @@ def _described(entry: Trust) -> dict[str, Any]:
     source = entry.keys
     copied = source.jwks and counted(len(json.loads(source.jwks)["keys"]), "copied key")
     return {key: getattr(entry, key) for key in shown} | {
-        "keys": copied or source.url or "discovery"
+        "admits_at": entry.gateway or ("join,gateways" if entry.is_for_all_gateways else "join"),
+        "keys": copied or source.url or "discovery",
     }

@@ -19,7 +19,7 @@ from capneg._tasks import end
 from capneg._token_bucket import TokenBucket
 from capneg_ops.admin.issuer_keys import ASYMMETRIC, SVID_USE, IssuerKey, KeySource, fetch_keys
 from capneg_ops.admin.trust import MAX_CLAIM_LENGTH, Trust, list_trust, trust_domain
-from capneg_schemas.bearers import MAX_TOKEN_LENGTH, is_gateway_url
+from capneg_schemas.bearers import MAX_TOKEN_LENGTH, gateway_named, is_gateway_url
 from capneg_schemas.documents import matches
 from capneg_schemas.errors import Denied, Unavailable
 from capneg_workers import ACCESS, Store, StreamReader, stream_of
@@ -30,7 +30,7 @@ _STALE_SECONDS: Final = 3600
 """While the issuer cannot be reached, its last keys serve until they are this old."""
 _KEYS_SECONDS: Final = 4
 """Within the time that a gateway waits."""
-_LEEWAY_SECONDS: Final = 30
+LEEWAY_SECONDS: Final = 30
 """For an issuer whose clock is ahead. An expiry gets none."""
 
 _Issuer = tuple[str, KeySource]
@@ -75,12 +75,9 @@ class TokenVerifier:
         claims = _valid_claims(token, next(iter(signers.values())))
         named = claims["aud"] if isinstance(claims["aud"], list) else [claims["aud"]]
         if gateway:
-            entries = entries_for(entries, gateway) if gateway in named else []
-        elif any(map(is_gateway_url, named)):
-            # The gateway sees such a token, and must not become the agent with it.
-            raise Denied("a token for an MCP gateway cannot join", code="wrong_audience")
+            entries = _at_gateway(entries, named, gateway)
         else:
-            entries = [each for each in entries if each.audience in named]
+            entries = _for_joining(entries, named, await self.entries())
         subject = claims["sub"]
         fitting = [each for each in entries if matches(each.subject, subject)]
         if fitting and signers.keys().isdisjoint(map(_issuer_of, fitting)):
@@ -94,7 +91,7 @@ class TokenVerifier:
         if not entries:
             problem = f"the token's subject {subject[:200]!r} is not trusted"
             raise Denied(problem, code="untrusted_subject")
-        entries = [each for each in entries if is_gateway_url(each.audience)] or entries
+        entries = [each for each in entries if each.gateway] or entries
         if len(entries) > 1:
             raise Denied("the token matches several trust entries", code="ambiguous_token")
         expires_at = min(int(claims["exp"]), int(time.time()) + entries[0].lifetime)
@@ -168,10 +165,31 @@ class TokenVerifier:
 
 
 def entries_for(entries: list[Trust], gateway: str) -> list[Trust]:
-    """Those that name the gateway's URL as their audience, or no gateway's."""
-    return [
-        e for e in entries if e.audience.rstrip("/") == gateway or not is_gateway_url(e.audience)
-    ]
+    """Those that admit at the gateway with that URL."""
+    url = gateway_named(gateway)
+    return [each for each in entries if each.is_for_all_gateways or (url and each.gateway == url)]
+
+
+def _at_gateway(entries: list[Trust], audiences: list[object], gateway: str) -> list[Trust]:
+    if any(each.audience in audiences and not each.gateway for each in entries):
+        raise Denied("a token for joining is not accepted at a gateway", code="wrong_audience")
+    own = [each for each in audiences if gateway_named(each) == gateway_named(gateway)]
+    # Without `/mcp` it could be any service's URL, unless an operator has said whose it is.
+    is_plain = any(map(is_gateway_url, own))
+    return [each for each in entries_for(entries, gateway) if is_plain or (own and each.gateway)]
+
+
+def _for_joining(entries: list[Trust], audiences: list[object], every: list[Trust]) -> list[Trust]:
+    """A gateway sees the tokens that are for it, and must not become the agent with one. Any URL
+    may be a gateway's, unless an operator has said otherwise."""
+    urls = set(filter(None, map(gateway_named, audiences)))
+    if any(map(is_gateway_url, audiences)):
+        raise Denied("a token for an MCP gateway cannot join", code="wrong_audience")
+    found = [e for e in entries if e.audience in audiences and (e.join_only or not urls)]
+    if urls and (not found or any(each.gateway in urls for each in every)):
+        problem = "a token for a URL joins only by a --join-only entry, and if it is no gateway's"
+        raise Denied(problem, code="wrong_audience")
+    return found
 
 
 def _issuer_of(entry: Trust) -> _Issuer:
@@ -221,7 +239,7 @@ def _valid_claims(token: _Token, key: IssuerKey) -> dict[str, Any]:
             key.key,
             key.algorithms,
             options={"require": ["exp", "aud", "sub"], "verify_aud": False},
-            leeway=_LEEWAY_SECONDS,
+            leeway=LEEWAY_SECONDS,
         )
     except jwt.ExpiredSignatureError:
         raise expired from None
@@ -233,6 +251,9 @@ def _valid_claims(token: _Token, key: IssuerKey) -> dict[str, Any]:
         raise Denied("a claim of the token has the wrong type", code="bad_token") from None
     if int(claims["exp"]) <= time.time():
         raise expired
+    if "cnf" in claims:
+        problem = "the token is bound to a key by `cnf`, and no proof of that can be checked here"
+        raise Denied(problem, code="bad_token")
     if not (0 < len(claims["sub"]) <= MAX_CLAIM_LENGTH and claims["sub"].isprintable()):
         problem = f"the token's subject is not 1 to {MAX_CLAIM_LENGTH} printable characters"
         raise Denied(problem, code="bad_token")

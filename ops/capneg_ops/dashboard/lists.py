@@ -328,7 +328,7 @@ async def waiting_calls(
     rows = [
         {
             "id": request.id,
-            "holder": show_holders(request.holders),
+            "holder": show_holders(request.callers, request.subject),
             "provider": request.provider,
             "tool": visible(request.tool),
             "arguments": show_call(arguments, context),

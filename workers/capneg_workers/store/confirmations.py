@@ -121,6 +121,7 @@ class Confirmations:
             epoch=grant.digests.epoch,
             on_behalf_of=holders[:-1],
             instance=grant.instance,
+            subject=grant.subject,
         )
 
         async def release() -> Confirmation | None:
