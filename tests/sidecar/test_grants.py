@@ -23,6 +23,7 @@ async def test_two_programs_negotiate_prove_authorize_and_revoke(sidecar):
         call = {"token": grant["token"], "tool": "only_here", "arguments": {}}
         cleared = await coder.post("authorize", proof=proof, **request, **call)
         assert (cleared["grant_id"], cleared["holder"]) == (grant["id"], planner.name)
+        assert grant["address"] == planner.name
         for code, more in {
             "bad_proof": {"proof": proof, **request},
             "no_holder": {},

@@ -6,6 +6,7 @@ import pytest
 
 import capneg
 from capneg._gateway.sidecar import call_queue, declared
+from tests.support.instances import fleet_of
 from tests.support.waiting import PATIENCE
 
 
@@ -130,3 +131,17 @@ async def test_a_declaration_that_cannot_be_enforced_is_refused(sidecar):
         "from 1 to": [],
     }.items():
         assert cause in (await coder.post("serve", 400, tools=tools))["message"]
+
+
+async def test_an_instances_call_passes_authorize_as_it_was_taken(stack, sidecar, tmp_path):
+    coder = await sidecar("coder")
+    await coder.post("serve", tools=[tool("t")])
+    async with fleet_of(stack, tmp_path) as fleet:
+        pod = await fleet.join(await fleet.agent("planner"))
+        grant = await pod.negotiate(coder.name, {"require": {"tools": ["t"]}})
+        calling = asyncio.create_task(grant.call("t"))
+        work = await taken(coder)
+        assert work["caller"] == pod.address
+        await coder.post("authorize", token=work["token"], caller=work["caller"], tool="t")
+        await coder.post("reply", call=work["id"], result=1)
+        assert await calling == 1

@@ -89,7 +89,7 @@ class Advertise(Body):
 
 
 class Authorize(Body):
-    """Give `caller` if your transport authenticated that name, or `proof`, `method` and `url`."""
+    """Give `caller` if your transport verified that address, or `proof`, `method` and `url`."""
 
     token: str
     caller: str | None = None
@@ -160,7 +160,7 @@ class Empty(Body):
 class Granted(Struct):
     """For a lease, `id` is the lease's and the rest is its current grant's.
 
-    `expires_at` is in Unix seconds.
+    `expires_at` is in Unix seconds. `address` is the holder's, as `v1/authorize` takes it.
     """
 
     id: str
@@ -170,6 +170,7 @@ class Granted(Struct):
     token: str
     decision: Decision
     expires_at: int
+    address: str
 
 
 class Matches(Struct):
@@ -217,7 +218,7 @@ class Clearance(Struct):
 
 
 class Work(Struct):
-    """A call that is authorised, and fits its tool's schema. `token` is the caller's."""
+    """An authorised call that fits its tool's schema. `token` is held by the address `caller`."""
 
     id: str
     tool: str

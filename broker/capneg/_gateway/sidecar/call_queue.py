@@ -59,7 +59,7 @@ class CallQueue:
         """Have the program do the running call. Yields its items, or else its one result."""
         whom, key = caller(), secrets.token_hex(16)
         call = self._waiting[key] = _Call(
-            Work(key, tool, arguments, whom.name, whom.token), streams
+            Work(key, tool, arguments, whom.address, whom.token), streams
         )
         try:
             self._announce()

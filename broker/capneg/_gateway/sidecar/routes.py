@@ -234,5 +234,12 @@ class Sidecar:
 
 def _granted(key: str, grant: Grant) -> bodies.Granted:
     return bodies.Granted(
-        key, grant.id, grant.provider, grant.holder, grant.token, grant.decision, grant.expires_at
+        key,
+        grant.id,
+        grant.provider,
+        grant.holder,
+        grant.token,
+        grant.decision,
+        grant.expires_at,
+        grant.address,
     )
