@@ -20,7 +20,7 @@ INSTANCE_ID: Final = "[0-9a-f]{20}"
 
 
 class Instance(Stored, frozen=True, kw_only=True):
-    """`trust` names the entry that admitted it, and `subject` is its token's.
+    """`trust` names the entry that admitted it, and `subject` and `issuer` are its token's.
 
     With `only_provider`, a gateway holds it for a client: it can do nothing but hold grants of
     that provider's. The times are Unix seconds, and `ended_at` is when it was cut off.
@@ -36,6 +36,7 @@ class Instance(Stored, frozen=True, kw_only=True):
     only_provider: str | None = None
     joined_at: int = 0
     ended_at: int | None = None
+    issuer: str = ""
 
     @property
     def address(self) -> str:

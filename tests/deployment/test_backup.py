@@ -12,6 +12,8 @@ from capneg._readers import read_credentials
 from capneg_ops.admin import nats_auth
 from capneg_ops.admin.backup import Backup
 from capneg_ops.admin.endings import Endings
+from capneg_ops.admin.instance_ends import bearer_of, find_bar
+from capneg_ops.admin.instances import end_instance
 from capneg_ops.admin.issuer_keys import KeySource
 from capneg_ops.admin.operators import list_operators
 from capneg_ops.admin.trust import Trust, list_trust
@@ -19,12 +21,22 @@ from capneg_ops.admin.users import ended_users
 from capneg_schemas.credentials import WorkerCredentials
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import BrokerKeys
-from capneg_workers import ACCESS, CALLS, CONFIG, KEYS, REVOCATIONS, Registry, stored_epochs
+from capneg_workers import (
+    ACCESS,
+    CALLS,
+    CONFIG,
+    KEYS,
+    REVOCATIONS,
+    Registry,
+    read_instances,
+    stored_epochs,
+)
 from capneg_workers.store.layout import CALL_SUBJECT
 from tests.deployment.servers import HOST, agree, stop
 from tests.support.commands import command
 from tests.support.documents import offering
 from tests.support.guards import verdict
+from tests.support.instances import fleet_of
 
 
 async def test_a_restored_broker_has_its_agents_grants_revocations_and_audit(site, tmp_path):
@@ -172,3 +184,24 @@ async def test_a_restore_stores_its_epoch_before_any_agent_or_revocation(site, t
         site.stack.command("store", "restore", path, "--replace")
     assert [name for name, has_epoch in states if not has_epoch] == ["KV_capneg-config"]
     assert states[-1] == (REVOCATIONS, True)
+
+
+@pytest.mark.environment
+async def test_a_restore_keeps_bars_and_ended_instances(site, tmp_path):
+    (port,) = site.ports(1)
+    site.set_up(f"nats://{HOST}:{port}", f"redis://{HOST}:1")
+    site.nats(port)
+    stack, path = site.stack, site.folder / "backup.zip"
+    async with fleet_of(stack, tmp_path) as fleet:
+        name = await fleet.agent("planner")
+        for provider in (None, "gateway"):
+            await fleet.admit(name, only_provider=provider)
+        joined, held = await read_instances(fleet.control.store, name)
+        await end_instance(fleet.control, held.address, "earlier")
+        stack.command("store", "backup", path)
+        for each in (joined, held):
+            await end_instance(fleet.control, each.address, "later")
+    stack.command("store", "restore", path, "--replace")
+    async with stack.store() as store:
+        assert [bool(each.ended_at) for each in await read_instances(store, name)] == [True, True]
+        assert (await find_bar(store, bearer_of(held))).reason == "later"

@@ -458,7 +458,7 @@ async def test_however_much_later_only_a_newer_token_returns(stack, gateway, mon
     async with stack.store() as store, contextlib.aclosing(TokenVerifier(store)) as verifier:
         service = gateways._Service(Control(store, stack.operator), None, verifier)
         token = await verifier.verify(gateway.token(2 * year), gateway=gateway.url)
-        for claims in ({"iat": now}, {"iat": now + 25}, {}):
+        for claims in ({"iat": now}, {"iat": now + 25}):
             with pytest.raises(Denied, match="from before a revocation"):
                 await service._check_not_barred(token._replace(claims=claims), gateway.name)
         await service._check_not_barred(token._replace(claims={"iat": now + 300}), gateway.name)
@@ -479,3 +479,26 @@ async def test_a_client_that_holds_no_grant_is_cut_off_too(gateway):
     await gateway.run("trust", "remove", gateway.agent)
     await gateway.trust()
     await gateway.becomes(OK, token)
+
+
+async def test_a_token_with_no_iat_is_refused_before_it_can_be_barred_for_good(gateway):
+    assert await gateway.outcome(gateway.token(iat=None)) == (401, "bad_token")
+
+
+async def test_a_bar_follows_the_issuer_and_subject_through_other_entries(stack, gateway):
+    await gateway.session(token := gateway.token())
+    first, (grant,) = gateway.agent, await gateway.grants()
+    await gateway.trust(audience=gateway.url)
+    async with stack.connect(gateway.name) as provider:
+        sponsor = Sponsor(provider, gateway.url)
+        assert (await sponsor.admit(token, InstanceKeys())).credentials.name == gateway.agent
+        await gateway.run("revoke", grant.id)
+        async with stack.store() as store:
+            assert await read_instances(store, gateway.agent, live=True) == []
+        with pytest.raises(Denied, match="is revoked"):
+            await sponsor.admit(token, InstanceKeys())
+        await gateway.run("trust", "remove", first)
+        with running_issuer() as gateway.issuer:
+            entry = "--issuer", gateway.issuer.url, "--audience", "capneg", "--subject", SUBJECT
+            await gateway.run("trust", "add", first, *entry, "--agent", first)
+            await sponsor.admit(gateway.token(), InstanceKeys())

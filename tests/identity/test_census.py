@@ -1,12 +1,17 @@
 """The count of an agent's instances, and the pace of new ones."""
 
 import asyncio
+import time
 
 import pytest
+from msgspec.structs import replace
 
 from capneg import Unavailable
+from capneg._client import joining
 from capneg_ops.admin import census
+from capneg_ops.admin.instances import end_instances
 from capneg_schemas.instances import LONGEST_CREDENTIALS, MAX_INSTANCES
+from capneg_workers import INSTANCES, instance_key, read_instances
 from capneg_workers.store import instances
 from tests.support.instances import fleet_of
 
@@ -55,3 +60,37 @@ async def test_controllers_share_the_pace(stack, fleet, tmp_path, monkeypatch):
             await other.admit(name)
         await other.admit(name, only_provider="gateway")
     await fleet.renew(first)
+
+
+async def lapse(store, agent):
+    for each in await read_instances(store, agent):
+        lapsed = replace(each, expires_at=int(time.time()) - 1)
+        await store.put(INSTANCES, instance_key(agent, each.id), lapsed)
+
+
+async def test_jobs_that_hold_no_place_do_not_slow_the_next(fleet, monkeypatch):
+    settings = {"_BURST": 2, "_SECONDS_APART": 600, "_STALE_SECONDS": 0}
+    for setting, value in settings.items():
+        monkeypatch.setattr(census, setting, value)
+    name = await fleet.agent("planner")
+    for _ in range(5):
+        await fleet.admit(name)
+        await lapse(fleet.control.store, name)
+    assert len(await read_instances(fleet.control.store, name)) == 5
+
+
+async def test_a_join_waits_long_enough_to_hear_of_the_pace(monkeypatch):
+    async def attempt(_, seconds):
+        return seconds
+
+    monkeypatch.setattr(joining.Joiner, "_attempt", attempt)
+    assert await joining.Joiner(None).join(10) > census._LONGEST_WAIT
+
+
+async def test_a_removal_rewrites_no_lapsed_instance(fleet):
+    name, store = await fleet.agent("planner"), fleet.control.store
+    await fleet.admit(name)
+    await lapse(store, name)
+    await fleet.admit(name)
+    await end_instances(fleet.control, name)
+    assert [bool(each.ended_at) for each in await read_instances(store, name)] == [False, True]

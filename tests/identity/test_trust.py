@@ -243,7 +243,8 @@ GITHUB, OWN = "https://token.actions.githubusercontent.com", "https://issuer.exa
             ),
             (
                 "system:serviceaccount:*:default *:serviceaccount:*:a system:* *:default "
-                "spiffe://*/ns/a spiffe://example.org* spiffe:* *://* */ns/*/sa/*"
+                "spiffe://*/ns/a spiffe://example.org* spiffe:* *://* */ns/*/sa/* "
+                "system:*:planner system:serviceaccount*:planner spiffe:*/planner repo*/deploy:*"
             ),
         ),
     ],
@@ -306,3 +307,11 @@ def test_an_admin_changes_trust_and_a_viewer_only_lists_it(stack, issuer, tmp_pa
     )
     run("admin", "remove", "by-role")
     assert post_join(stack, issuer.token()).status_code == 403
+
+
+async def test_a_leading_wildcard_admits_no_platforms_tenant(stack, issuer):
+    name = issuer.trusted_by(stack, subject="*planner")
+    async with verifier_of(stack) as verifier:
+        assert await verdict(verifier, issuer.token(sub="staff:planner")) == name
+        for subject in (SUBJECT, "repo:a/planner", "project_path:a/planner", "spiffe://a/planner"):
+            assert await verdict(verifier, issuer.token(sub=subject)) == "untrusted_subject"

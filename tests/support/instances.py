@@ -33,7 +33,11 @@ class Fleet:
     async def admit(self, agent, key=None, seed=None, *, seconds=600, **options):
         """Returns the file of its credentials."""
         key, seed = key or PrivateKey.generate(), seed or nats_auth.new_seed("user")
-        options = {"trust": "cluster", "subject": f"sa:{agent}"} | options
+        options = {
+            "trust": "cluster",
+            "issuer": "https://cluster",
+            "subject": f"sa:{agent}",
+        } | options
         user, end = nats_auth.public_key(seed), int(time.time()) + seconds
         found = await admit_instance(
             self.control, agent, key.public.text, user, expires_at=end, **options

@@ -60,6 +60,7 @@ class Issuer:
         """A claim that is None is left out."""
         now = int(time.time())
         usual = {"iss": self.url, "aud": ["capneg"], "sub": SUBJECT, "exp": now + seconds}
+        usual["iat"] = now
         stated = {key: value for key, value in (usual | claims).items() if value is not None}
         return jwt.encode(stated, self.key, self.algorithm, {"kid": self.kid} | (headers or {}))
 

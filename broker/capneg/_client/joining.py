@@ -36,6 +36,8 @@ _RENEWAL_POINT: Final = (0.3, 0.5)
 _LOOK_SECONDS: Final = 0.5
 _LONGEST_PAUSE: Final = 5.0
 _ATTEMPT_SECONDS: Final = 10.0
+_FIRST_SECONDS: Final = 7.0
+"""Longer than the controller keeps a join waiting for its turn, so that its refusal is heard."""
 _DOUBT_SECONDS: Final = 10
 """Between the renewals that replies by an unknown key set off."""
 
@@ -123,7 +125,7 @@ class Joiner:
         return _left(self._due) <= 0
 
     async def join(self, timeout: float) -> AgentCredentials:
-        return await with_retries(self._attempt, timeout)
+        return await with_retries(self._attempt, timeout, first_seconds=_FIRST_SECONDS)
 
     async def keep_renewing(self, upkeep: Upkeep) -> None:
         """It goes on after a refusal, as the token may be replaced, or trusted again."""

@@ -65,13 +65,14 @@ async def with_retries(
     wake: asyncio.Event | None = None,
     final: Container[str] = (),
     budget: RetryBudget | None = None,
+    first_seconds: float = _FIRST_ATTEMPT_SECONDS,
 ) -> T:
     """Retry `Unavailable` with full jitter, for `timeout` seconds in all.
 
     `attempt` is given the seconds that it may take. `wake` cuts a wait short, and the codes in
     `final` are not retried. A call with no `budget` has one of its own.
     """
-    attempts = _Attempts(attempt, timeout, wake, budget or RetryBudget())
+    attempts = _Attempts(attempt, timeout, wake, budget or RetryBudget(), first_seconds)
     retrying = AsyncRetrying(
         retry=retry_if_exception(lambda e: isinstance(e, Unavailable) and e.code not in final),
         stop=attempts.should_stop,
@@ -91,13 +92,14 @@ class _Attempts(Generic[T]):
         timeout: float,
         wake: asyncio.Event | None,
         budget: RetryBudget,
+        first_seconds: float,
     ) -> None:
         self._attempt = attempt
         self._deadline = time.monotonic() + timeout
         self._last_deadline = self._deadline + _MOST_EXCUSED_SECONDS
         self._wake = wake
         self._budget = budget
-        self._attempt_seconds = _FIRST_ATTEMPT_SECONDS
+        self._attempt_seconds = first_seconds
         self._failure: Unavailable | None = None
 
     async def make(self) -> T:

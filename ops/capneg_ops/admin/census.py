@@ -38,7 +38,8 @@ class _Tally:
     reading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def note(self, instance: Instance, *, is_new: bool) -> None:
-        if is_new and instance.id not in self.live and not instance.only_provider:
+        is_paced = is_new and not instance.only_provider and instance.is_live(time.time())
+        if is_paced and instance.id not in self.live:
             self.refilled_at = max(self.refilled_at, instance.joined_at) + _SECONDS_APART
         self.live[instance.id] = instance
 
@@ -96,5 +97,7 @@ class Census:
                     tally.note(instance, is_new=is_new)
             now = time.time()
             tally.live = {id_: each for id_, each in tally.live.items() if each.is_live(now)}
+            # Only places that are still held count against the burst.
+            tally.refilled_at = min(tally.refilled_at, now + len(tally.live) * _SECONDS_APART)
             tally.seen, tally.read_at = last, time.monotonic()
         return tally

@@ -1,4 +1,4 @@
-"""What a restore must not bring back: the keys, operators, issuers and users that have ended.
+"""What a restore must not bring back: the keys, members, issuers and tokens that have ended.
 
 Only ends are carried over from the store that is replaced, as a thief may have written the rest.
 """
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from capneg._files import write_json
 from capneg_ops.admin.broker_keys import list_keys
 from capneg_ops.admin.folder import Folder
+from capneg_ops.admin.instance_ends import Bar
 from capneg_ops.admin.trust import Trust
 from capneg_ops.admin.users import EndedUser, ended_users, note_end
 from capneg_ops.audit.changes import recording
@@ -20,12 +21,14 @@ from capneg_ops.jetstream import readable_values
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.encoding import Stored, decode_stored
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.instances import Instance
 from capneg_schemas.operators import ROOT, OperatorRecord
 from capneg_schemas.records import Enrolment
 from capneg_workers import (
     ACCESS,
     AGENTS,
     CONFIG,
+    INSTANCES,
     Store,
     StreamReader,
     stream_of,
@@ -43,6 +46,9 @@ class _Replaced(Stored, frozen=True):
     """When each agent was."""
     operators: frozenset[OperatorRecord] = frozenset()
     untrusted: frozenset[str] = frozenset()
+    bars: dict[str, Bar] = {}
+    instances: dict[str, Instance] = {}
+    """Those that were cut off."""
 
 
 class Endings:
@@ -76,7 +82,12 @@ class Endings:
             known = replace(
                 known, agent_keys=known.agent_keys | keys, removed=known.removed | removed
             )
+        if stream_of(INSTANCES) in present:
+            instances = await readable_values(store, INSTANCES, ">", Instance)
+            ended = {key: each for key, each in instances.items() if each.ended_at}
+            known = replace(known, instances=known.instances | ended)
         if stream_of(ACCESS) in present:
+            bars = await readable_values(store, ACCESS, "bar.*", Bar)
             operators = await readable_values(store, ACCESS, "operator.*", OperatorRecord)
             trust = await readable_values(store, ACCESS, "trust.*", Trust)
             entries = StreamReader(store, stream_of(ACCESS)).read(f"$KV.{ACCESS}.trust.*")
@@ -86,6 +97,7 @@ class Endings:
             known = replace(
                 known,
                 users=known.users | await ended_users(store),
+                bars=known.bars | _later(bars, known.bars),
                 operators=known.operators.union(operators.values()),
                 untrusted=known.untrusted | deleted | {k for k in trust if trust[k].removed_at},
             )
@@ -112,6 +124,11 @@ class Endings:
             for key, trust in (await readable_values(store, ACCESS, "trust.*", Trust)).items():
                 if key in known.untrusted and not trust.removed_at:
                     await store.put(ACCESS, key, replace(trust, removed_at=now))
+            bars = await readable_values(store, ACCESS, "bar.*", Bar)
+            for key, bar in _later(known.bars, bars).items():
+                await store.put(ACCESS, key, bar)
+            for key, instance in known.instances.items():
+                await store.put(INSTANCES, key, instance)
             steps = [*await self._end_agents(store, now), *await self._end_operators(store, now)]
         if self._file:
             self._file.unlink()
@@ -152,6 +169,10 @@ class Endings:
                 await note_end(store, old.nats_user, EndedUser(0, None))
                 steps += [] if is_removed else [f"capneg operator add {old.name}"]
         return steps
+
+
+def _later(bars: dict[str, Bar], than: dict[str, Bar]) -> dict[str, Bar]:
+    return {key: bar for key, bar in bars.items() if key not in than or than[key].time < bar.time}
 
 
 def _in_use(keys: AuditKeys, among: tuple[str, ...] = ()) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ import asyncio
 import hashlib
 import time
 from collections.abc import Callable
+from typing import Final
 
 from msgspec.structs import replace
 
@@ -28,8 +29,10 @@ from capneg_workers import (
     stream_of,
 )
 
+_WRITES_AT_ONCE: Final = 32
+
 Bearer = tuple[str, str, str | None]
-"""A trust entry, a subject, and the provider whose gateway admits it."""
+"""An issuer, a subject, and the provider whose gateway admits it, by whichever trust entry."""
 
 
 class Bar(Stored, frozen=True, kw_only=True):
@@ -40,7 +43,7 @@ class Bar(Stored, frozen=True, kw_only=True):
 
 
 def bearer_of(instance: Instance) -> Bearer:
-    return instance.trust, instance.subject, instance.only_provider
+    return instance.issuer, instance.subject, instance.only_provider
 
 
 def as_ended(held: Instance | None) -> Instance | None:
@@ -62,22 +65,36 @@ async def bar_subject(store: Store, instance: Instance, bar: Bar) -> tuple[list[
         ACCESS, _key(bearer), Bar, lambda old: old if old and old.time > bar.time else bar
     )
     await store.sync(stream_of(ACCESS))
-    return await cut_off(store, instance.agent, lambda each: bearer_of(each) == bearer, bar.reason)
+
+    def is_chosen(each: Instance) -> bool:
+        return bearer_of(each) == bearer
+
+    revoked, is_told = await cut_off(store, instance.agent, is_chosen, bar.reason)
+    # Another entry may have admitted the subject as another agent.
+    for agent in {each.agent for each in await read_instances(store, live=True) if is_chosen(each)}:
+        more, is_also_told = await cut_off(store, agent, is_chosen, bar.reason)
+        revoked, is_told = revoked + more, is_told and is_also_told
+    return revoked, is_told
 
 
 async def cut_off(
-    store: Store, agent: str, is_chosen: Callable[[Instance], bool], reason: str
+    store: Store,
+    agent: str,
+    is_chosen: Callable[[Instance], bool],
+    reason: str,
+    *,
+    can_renew: bool = True,
 ) -> tuple[list[str], bool]:
     """Returns the ids of the grants that they held, and whether NATS has been told.
 
     Also for those that were ended before, by someone who may not have got to the end of this.
+    Those that have lapsed are marked only if they `can_renew`.
     """
-    ledger = Ledger(store)
-    ended: list[Instance] = []
-    for each in filter(is_chosen, await read_instances(store, agent)):
+    ledger, ids, revoked = Ledger(store), set[str](), set[str]()
+
+    async def mark(each: Instance) -> Instance:
         stored, _ = await store.edit(INSTANCES, instance_key(agent, each.id), Instance, as_ended)
-        ended.append(stored or each)
-    ids, revoked = {each.id for each in ended}, set[str]()
+        return stored or each
 
     async def revoke() -> None:
         held = [record async for _, record in ledger.live_grants(agent) if record.instance in ids]
@@ -86,11 +103,21 @@ async def cut_off(
         await Offers(store).drop_instances(agent, ids)
 
     is_told = True
-    if ended:
+    # The live ones first, as a day's history can take long even to read.
+    for live in (True, False):
+        found = await read_instances(store, agent, live=live)
+        if not (chosen := [each for each in found if is_chosen(each) and each.id not in ids]):
+            continue
+        ids.update(each.id for each in chosen)
+        due = [each for each in chosen if can_renew or each.expires_at > time.time()]
+        ended: list[Instance] = []
+        for start in range(0, len(due), _WRITES_AT_ONCE):
+            ended += await asyncio.gather(*map(mark, due[start : start + _WRITES_AT_ONCE]))
         await store.sync(stream_of(INSTANCES))
         await revoke()
         users = {each.nats_user: each.expires_at for each in ended if each.expires_at > time.time()}
-        is_told = not users or await end_users(store, users)
+        is_told &= not users or await end_users(store, users)
+    if ids:
         # Until then, a worker's cache may still have given them grants.
         await asyncio.sleep(MAX_STALE_SECONDS)
         await revoke()

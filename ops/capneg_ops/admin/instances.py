@@ -36,6 +36,7 @@ async def admit_instance(
     nats_user: str,
     *,
     trust: str,
+    issuer: str,
     subject: str,
     expires_at: int,
     only_provider: str | None = None,
@@ -53,6 +54,7 @@ async def admit_instance(
         public_key=public_key,
         nats_user=nats_user,
         trust=trust,
+        issuer=issuer,
         subject=subject,
         expires_at=min(expires_at, now + LONGEST_CREDENTIALS),
         only_provider=only_provider and agent_name(only_provider, "only_provider"),
@@ -77,12 +79,14 @@ async def admit_instance(
 async def end_instances(control: Control, agent: str, *, trust: str | None = None) -> bool:
     """All of the agent's, or those that one entry admitted, with their grants and NATS users.
 
-    Returns whether NATS has been told.
+    For after the agent or the entry is removed. Returns whether NATS has been told.
     """
+
+    def is_chosen(instance: Instance) -> bool:
+        return trust in (None, instance.trust)
+
     reason = "its holder was cut off"
-    return (await cut_off(control.store, agent, lambda each: trust in (None, each.trust), reason))[
-        1
-    ]
+    return (await cut_off(control.store, agent, is_chosen, reason, can_renew=False))[1]
 
 
 @change("instance.end", "responder")
@@ -128,7 +132,7 @@ def _renewed(held: Instance, new: Instance) -> Instance:
     """Its earlier JWT still works, so the later end stands."""
     if held.ended_at is not None:
         raise Denied(f"{held.address} was cut off", code="instance_ended")
-    for field in ("public_key", "nats_user", "trust", "subject", "only_provider"):
+    for field in ("public_key", "nats_user", "trust", "issuer", "subject", "only_provider"):
         if getattr(held, field) != getattr(new, field):
             problem = f"a renewal cannot change the `{field}` of {held.address}: use a new key"
             raise Denied(problem, code="instance_changed")

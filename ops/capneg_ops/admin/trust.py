@@ -73,6 +73,11 @@ class Trust(Stored, frozen=True, kw_only=True):
     def is_for_all_gateways(self) -> bool:
         return self.audience == OWN_AUDIENCE and not self.join_only
 
+    def admits(self, subject: str) -> bool:
+        """No `*` stands for a platform's prefix, as it would for every tenant's name too."""
+        prefix = next(filter(subject.startswith, _TENANT_AFTER), "")
+        return self.subject.startswith(prefix) and matches(self.subject, subject)
+
 
 def trust_domain(subject: str) -> str | None:
     """Of a SPIFFE ID."""
@@ -193,7 +198,9 @@ def _admits_strangers(issuer: str, pattern: str) -> bool:
         # The * stands for a part of the prefix. Only a * can match a NUL.
         is_cut_short = wildcard and prefix.startswith(start)
         if is_cut_short and (
-            _PLATFORM_WORDS.search(pattern) or matches(pattern, f"{prefix}\0/ns/\0/sa/\0:\0")
+            start
+            or _PLATFORM_WORDS.search(pattern)
+            or matches(pattern, f"{prefix}\0/ns/\0/sa/\0:\0")
         ):
             return True
     return not any(map(str.isalnum, pattern))

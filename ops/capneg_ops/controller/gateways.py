@@ -203,6 +203,7 @@ class _Service:
             join.public_key,
             join.nats_user,
             trust=entry.name,
+            issuer=token.issuer,
             subject=token.subject,
             expires_at=token.expires_at,
             only_provider=provider,
@@ -235,8 +236,8 @@ class _Service:
         if (left := bar.time / 1000 + BARRED_SECONDS - time.time()) > 0:
             problem = f"the grant is revoked: {bar.reason}; come back with a new token"
             raise Denied(f"{problem} in {left:.0f} s", code="revoked", retry_after=left)
-        if float(token.claims.get("iat", 0)) <= bar.time / 1000 + LEEWAY_SECONDS:
-            problem = "the token is from before a revocation, or has no `iat` to show otherwise"
+        if float(token.claims["iat"]) <= bar.time / 1000 + LEEWAY_SECONDS:
+            problem = "the token is from before a revocation"
             raise Denied(problem, code="token_revoked")
 
     async def _check_room(self, token: Verified, provider: str, id_: str) -> None:
@@ -290,7 +291,7 @@ class _Service:
 
 
 def _bearer(token: Verified, provider: str) -> Bearer:
-    return token.trust.name, token.subject, provider
+    return token.issuer, token.subject, provider
 
 
 def _too_often() -> Unavailable:

@@ -109,6 +109,7 @@ class _JoinRoute:
             asked.public_key,
             asked.nats_user,
             trust=entry.name,
+            issuer=token.issuer,
             subject=token.subject,
             expires_at=token.expires_at,
         )

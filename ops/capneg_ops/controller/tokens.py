@@ -20,7 +20,6 @@ from capneg._token_bucket import TokenBucket
 from capneg_ops.admin.issuer_keys import ASYMMETRIC, SVID_USE, IssuerKey, KeySource, fetch_keys
 from capneg_ops.admin.trust import MAX_CLAIM_LENGTH, Trust, list_trust, trust_domain
 from capneg_schemas.bearers import MAX_TOKEN_LENGTH, gateway_named, is_gateway_url
-from capneg_schemas.documents import matches
 from capneg_schemas.errors import Denied, Unavailable
 from capneg_workers import ACCESS, Store, StreamReader, stream_of
 
@@ -43,6 +42,11 @@ class Verified(NamedTuple):
     subject: str
     expires_at: int
     claims: dict[str, Any]
+
+    @property
+    def issuer(self) -> str:
+        """A JWT-SVID need not name one, and entries can give its trust domain's any name."""
+        return trust_domain(self.subject) or self.trust.issuer
 
 
 class _Token(NamedTuple):
@@ -79,7 +83,7 @@ class TokenVerifier:
         else:
             entries = _for_joining(entries, named, await self.entries())
         subject = claims["sub"]
-        fitting = [each for each in entries if matches(each.subject, subject)]
+        fitting = [each for each in entries if each.admits(subject)]
         if fitting and signers.keys().isdisjoint(map(_issuer_of, fitting)):
             # Another entry may have learnt a new key first.
             with contextlib.suppress(Denied):
@@ -87,11 +91,14 @@ class TokenVerifier:
         entries = [each for each in entries if _issuer_of(each) in signers]
         if not entries:
             raise Denied("the token is for another audience", code="wrong_audience")
-        entries = [each for each in entries if matches(each.subject, subject)]
+        entries = [each for each in entries if each.admits(subject)]
         if not entries:
             problem = f"the token's subject {subject[:200]!r} is not trusted"
             raise Denied(problem, code="untrusted_subject")
         entries = [each for each in entries if each.gateway] or entries
+        if gateway and "iat" not in claims:
+            # Nothing would tell it from a token that has been revoked.
+            raise Denied("the token has no `iat`, which a gateway needs", code="bad_token")
         if len(entries) > 1:
             raise Denied("the token matches several trust entries", code="ambiguous_token")
         expires_at = min(int(claims["exp"]), int(time.time()) + entries[0].lifetime)
