@@ -37,6 +37,8 @@ class Instance(Stored, frozen=True, kw_only=True):
     joined_at: int = 0
     ended_at: int | None = None
     issuer: str = ""
+    token_expires_at: int = 0
+    """The latest `exp` of the tokens that a gateway has shown for it."""
 
     @property
     def address(self) -> str:

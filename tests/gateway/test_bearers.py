@@ -452,16 +452,17 @@ async def test_behind_a_proxy_with_a_path(serving):
 
 async def test_however_much_later_only_a_newer_token_returns(stack, gateway, monkeypatch):
     now, year = int(time.time()), 365 * 86400
-    await gateway.session(gateway.token())
+    await gateway.session(gateway.token(iat=None, exp=(ends := now + 2 * year)))
     await gateway.run("revoke", (await gateway.grants())[0].id)
     monkeypatch.setattr(gateways, "time", SimpleNamespace(time=lambda: now + year))
     async with stack.store() as store, contextlib.aclosing(TokenVerifier(store)) as verifier:
         service = gateways._Service(Control(store, stack.operator), None, verifier)
         token = await verifier.verify(gateway.token(2 * year), gateway=gateway.url)
-        for claims in ({"iat": now}, {"iat": now + 25}):
+        for claims in ({"iat": now}, {"iat": now + 25}, {"exp": ends}):
             with pytest.raises(Denied, match="from before a revocation"):
                 await service._check_not_barred(token._replace(claims=claims), gateway.name)
-        await service._check_not_barred(token._replace(claims={"iat": now + 300}), gateway.name)
+        for claims in ({"iat": now + 300}, {"exp": ends + 300}):
+            await service._check_not_barred(token._replace(claims=claims), gateway.name)
 
 
 async def test_known_tokens_work_while_no_controller_answers(gateway, monkeypatch):
@@ -479,10 +480,6 @@ async def test_a_client_that_holds_no_grant_is_cut_off_too(gateway):
     await gateway.run("trust", "remove", gateway.agent)
     await gateway.trust()
     await gateway.becomes(OK, token)
-
-
-async def test_a_token_with_no_iat_is_refused_before_it_can_be_barred_for_good(gateway):
-    assert await gateway.outcome(gateway.token(iat=None)) == (401, "bad_token")
 
 
 async def test_a_bar_follows_the_issuer_and_subject_through_other_entries(stack, gateway):

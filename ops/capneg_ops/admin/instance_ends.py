@@ -40,6 +40,8 @@ class Bar(Stored, frozen=True, kw_only=True):
 
     time: int
     reason: str
+    token_expires_at: int = 0
+    """The latest `exp` of the tokens that were in use, to tell those that have no `iat`."""
 
 
 def bearer_of(instance: Instance) -> Bearer:
@@ -61,14 +63,19 @@ async def find_bar(store: Store, bearer: Bearer) -> Bar | None:
 async def bar_subject(store: Store, instance: Instance, bar: Bar) -> tuple[list[str], bool]:
     """For one that a gateway holds. Returns what `cut_off` does."""
     bearer = bearer_of(instance)
-    await store.edit(
-        ACCESS, _key(bearer), Bar, lambda old: old if old and old.time > bar.time else bar
-    )
-    await store.sync(stream_of(ACCESS))
 
     def is_chosen(each: Instance) -> bool:
         return bearer_of(each) == bearer
 
+    siblings = filter(is_chosen, await read_instances(store, instance.agent, live=True))
+    in_use = max(each.token_expires_at for each in (instance, *siblings))
+
+    def latest(old: Bar | None) -> Bar:
+        kept = old if old and old.time > bar.time else bar
+        return replace(kept, token_expires_at=max(in_use, old.token_expires_at if old else 0))
+
+    await store.edit(ACCESS, _key(bearer), Bar, latest)
+    await store.sync(stream_of(ACCESS))
     revoked, is_told = await cut_off(store, instance.agent, is_chosen, bar.reason)
     # Another entry may have admitted the subject as another agent.
     for agent in {each.agent for each in await read_instances(store, live=True) if is_chosen(each)}:

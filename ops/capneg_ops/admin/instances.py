@@ -40,6 +40,7 @@ async def admit_instance(
     subject: str,
     expires_at: int,
     only_provider: str | None = None,
+    token_expires_at: int = 0,
 ) -> AgentCredentials:
     """The same key is the same instance, which is then renewed.
 
@@ -59,6 +60,7 @@ async def admit_instance(
         expires_at=min(expires_at, now + LONGEST_CREDENTIALS),
         only_provider=only_provider and agent_name(only_provider, "only_provider"),
         joined_at=now,
+        token_expires_at=token_expires_at,
     )
     if new.expires_at <= now:
         raise InvalidInput("is in the past", field="expires_at")
@@ -136,7 +138,11 @@ def _renewed(held: Instance, new: Instance) -> Instance:
         if getattr(held, field) != getattr(new, field):
             problem = f"a renewal cannot change the `{field}` of {held.address}: use a new key"
             raise Denied(problem, code="instance_changed")
-    return replace(held, expires_at=max(held.expires_at, new.expires_at))
+    return replace(
+        held,
+        expires_at=max(held.expires_at, new.expires_at),
+        token_expires_at=max(held.token_expires_at, new.token_expires_at),
+    )
 
 
 async def _credentials(control: Control, instance: Instance) -> AgentCredentials:

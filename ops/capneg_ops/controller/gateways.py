@@ -207,6 +207,7 @@ class _Service:
             subject=token.subject,
             expires_at=token.expires_at,
             only_provider=provider,
+            token_expires_at=int(token.claims["exp"]),
         )
         # A removal that came meanwhile may have ended the entry's instances without this one.
         if await find_trust(control.store, entry.name) is None:
@@ -236,7 +237,10 @@ class _Service:
         if (left := bar.time / 1000 + BARRED_SECONDS - time.time()) > 0:
             problem = f"the grant is revoked: {bar.reason}; come back with a new token"
             raise Denied(f"{problem} in {left:.0f} s", code="revoked", retry_after=left)
-        if float(token.claims["iat"]) <= bar.time / 1000 + LEEWAY_SECONDS:
+        claim, then = (
+            ("iat", bar.time / 1000) if "iat" in token.claims else ("exp", bar.token_expires_at)
+        )
+        if float(token.claims[claim]) <= then + LEEWAY_SECONDS:
             problem = "the token is from before a revocation"
             raise Denied(problem, code="token_revoked")
 

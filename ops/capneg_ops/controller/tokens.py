@@ -96,9 +96,6 @@ class TokenVerifier:
             problem = f"the token's subject {subject[:200]!r} is not trusted"
             raise Denied(problem, code="untrusted_subject")
         entries = [each for each in entries if each.gateway] or entries
-        if gateway and "iat" not in claims:
-            # Nothing would tell it from a token that has been revoked.
-            raise Denied("the token has no `iat`, which a gateway needs", code="bad_token")
         if len(entries) > 1:
             raise Denied("the token matches several trust entries", code="ambiguous_token")
         expires_at = min(int(claims["exp"]), int(time.time()) + entries[0].lifetime)
