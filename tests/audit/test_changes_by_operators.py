@@ -9,15 +9,15 @@ import pytest
 
 from capneg._readers import read_credentials
 from capneg_ops.admin.control import controlling
-from capneg_ops.audit.changes import ENTRY_SUBJECT
-from capneg_ops.audit.export import Sealer, _ask_for_header
+from capneg_ops.audit.changes import ENTRY_SUBJECT, policy_subject
+from capneg_ops.audit.export import Sealer, _ask_for_header, _other_line
 from capneg_ops.audit.selection import Selection
 from capneg_ops.jetstream import update_stream
 from capneg_schemas.credentials import ArchiverCredentials, OperatorCredentials, WorkerCredentials
-from capneg_schemas.encoding import plain
+from capneg_schemas.encoding import digest, plain
 from capneg_schemas.errors import Denied, Unavailable
 from capneg_schemas.signing import PrivateKey
-from capneg_workers import CHANGES, DECISIONS, AuditCapacity, StreamReader, open_store
+from capneg_workers import CHANGES, DECISIONS, AuditCapacity, StreamEntry, StreamReader, open_store
 from tests.support.commands import command
 from tests.support.documents import needing, offering
 from tests.support.processes import CAPNEG, background
@@ -126,8 +126,16 @@ async def test_a_viewer_can_leave_nothing_out_of_an_export_nor_seal_one_again(st
     cut = [line for line in lines if not line.startswith('{"type":"change"')]
     assert verify(header, lines, key, 0) == set()
     assert verify(header, cut, key, 1) == {"missing"}
+    first_change, last_change = header["others"]["change"]
+    subject = policy_subject(digest(b"{}"))
+    stand_ins = [
+        _other_line("change", StreamEntry(sequence, 1.0, subject, b"{}")).decode()
+        for sequence in range(first_change, last_change + 1)
+    ]
+    assert verify(header, stand_ins + cut, key, 1) == {"missing"}
+    assert verify(header, lines[: last_change - 1] + stand_ins[-1:] + cut, key, 1) == {"missing"}
     assert verify(json.loads(first), lines, PrivateKey(viewer.named.private_key), 1) == {"seal"}
-    assert verify(header | {"others": {}}, cut, key, 1) == {"seal"}
+    assert verify(header | {"others": {}, "changes_digest": None}, cut, key, 1) == {"seal"}
     stack.command("audit", "verify", "--against", tmp_path / "export", code=2)
 
 
@@ -147,7 +155,9 @@ def test_an_export_verifies_after_the_seal_is_replaced(tmp_path):
         stack.command("audit", "export", "--out", export)
         stack.command("rotate", "operator")
         stack.command("audit", "verify", export)
-    found = json.loads(stack.command("audit", "verify", export, "--json", code=1).stdout)
+    assert json.loads(stack.command("audit", "verify", export, "--json").stdout)["intact"]
+    alone = "--creds", stack.folder / "operator.creds"
+    found = json.loads(command("audit", "verify", export, *alone, "--json", code=1).stdout)
     assert [each["kind"] for each in found["problems"]] == ["seal", "untrusted"]
     assert all("--keys" in each["message"] for each in found["problems"])
 

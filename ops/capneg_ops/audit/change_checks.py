@@ -14,7 +14,7 @@ from capneg_ops.audit.changes import (
     recorded_changes,
 )
 from capneg_ops.audit.keys import AuditKeys
-from capneg_schemas.encoding import digest
+from capneg_schemas.encoding import digest, encode
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.records import BrokerKeys
 from capneg_workers import CHANGES, CONFIG, KEYS, Registry, Store, StreamEntry, StreamReader
@@ -75,6 +75,10 @@ class ChangeVerifier:
         if not is_here and stored.sequence >= self._positions.start:
             yield "missing", f"change {stored.sequence} of the earlier export is gone"
 
+    def expect_digest(self, certified: str | None) -> Iterator[Fault]:
+        if certified and certified != log_digest(self._digests):
+            yield "missing", "its changes are not all those that the controller certified"
+
     def finish(self, *, is_seal_known: bool = True) -> Iterator[Fault]:
         """An entry does not name its signer, so only a known seal tells that it was edited."""
         if is_seal_known:
@@ -89,6 +93,11 @@ class ChangeVerifier:
                 yield "reordered", f"change {sequence} does not follow the entry that it names"
             else:
                 yield "missing", f"the entry before change {sequence} is gone"
+
+
+def log_digest(digests: dict[int, str]) -> str:
+    """Of the entries' digests, by their sequences."""
+    return digest(encode(sorted(digests.items())))
 
 
 def gaps(positions: range, present: Sequence[int]) -> Iterator[range]:

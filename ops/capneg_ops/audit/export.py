@@ -28,13 +28,14 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from capneg._readers import encoding_of
+from capneg_ops.audit.change_checks import log_digest
 from capneg_ops.audit.changes import ENTRY_SUBJECT
 from capneg_ops.audit.keys import AuditKeys, keys_of, read_history, seal_of
 from capneg_ops.audit.retention import kept_since
 from capneg_ops.audit.selection import Selection
 from capneg_ops.output import Advance
 from capneg_schemas.credentials import OperatorCredentials
-from capneg_schemas.encoding import UNREADABLE, Stored, decode_stored, encode
+from capneg_schemas.encoding import UNREADABLE, Stored, decode_stored, digest, encode
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.operators import ROOT
 from capneg_schemas.records import Epoch
@@ -210,6 +211,8 @@ class ExportHeader(Stored, frozen=True, kw_only=True):
     epochs: tuple[Epoch, ...] = ()
     is_segment: bool = False
     others: dict[OtherLog, tuple[int, int]] = {}
+    changes_digest: str | None = None
+    """With a certificate. A policy is not signed, so one could stand in for any change."""
     certificate: str | None = None
     """A `_Certificate` under root's seal, if a named operator has made it."""
 
@@ -282,7 +285,10 @@ async def certified_header(
         key = PublicKey(asked.key).text
     except (ValueError, *UNREADABLE) as error:
         raise InvalidInput(str(error)[:200], source="the request for an export") from None
-    header, _, _ = await _open_export(History(store, RecordDecoder()), root, asked.selection)
+    header, _, further = await _open_export(History(store, RecordDecoder()), root, asked.selection)
+    if log := further.get("change"):
+        digests = {each.sequence: digest(each.data) async for each in log.entries(log.positions)}
+        header = replace(header, changes_digest=log_digest(digests))
     certificate = seal_of(root).frame("exporter", _Certificate(name, key, header))
     return encode(replace(header, certificate=certificate.decode()))
 

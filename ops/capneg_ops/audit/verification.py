@@ -364,6 +364,7 @@ async def verify_export(
             verifier.report("seal", None, fault)
         else:
             verifier.result.sealed_by = source.export.signer(trusted)
+        verifier.report_all(changes.expect_digest(header.changes_digest))
         verifier.report_all(changes.finish(is_seal_known=fault != UNKNOWN_SEAL))
         verifier.result.notes += _notes_on(header, verifier.result.sealed_by, trusted)
         return _finish(verifier, changes, trusted, against)
@@ -380,7 +381,7 @@ def _notes_on(header: ExportHeader, signer: str | None, trusted: AuditKeys) -> I
     if header.is_segment:
         yield "it is one segment of the archive, under the archiver's seal"
     if not header.selection.is_by_time_alone:
-        yield "it is a selection, so a gap in the stream would not show"
+        yield "it is a selection, so a gap in the stream, or a record left out, would not show"
     if not trusted.seals:
         yield (
             "a JWKS cannot tell who sealed it, so it may have been cut and sealed anew, and "

@@ -21,6 +21,7 @@ from capneg_ops.cli._flags import (
     AddCommand,
     commands_of,
     deployment_flags,
+    deployment_folder,
     operator_credentials,
     operator_flags,
 )
@@ -418,6 +419,7 @@ def run_verify(arguments: Namespace) -> Exit:
 
 
 def _trusted_keys(arguments: Namespace) -> AuditKeys:
+    from capneg_ops.admin.folder import Folder
     from capneg_ops.audit.keys import keys_of, known_keys, read_keys
 
     async def stored() -> AuditKeys:
@@ -434,7 +436,10 @@ def _trusted_keys(arguments: Namespace) -> AuditKeys:
                 raise InvalidInput(f"{error}, or give its --keys", code="usage") from None
             raise
         if arguments.file is not None:
-            # Only the store has the seals that were replaced since, but an export needs no broker.
+            # These have the seals that were replaced since, but an export needs neither.
+            with contextlib.suppress(Error, OSError):
+                if folder := deployment_folder(arguments):
+                    found.append(Folder(folder).keys().history)
             with contextlib.suppress(Error):
                 found.append(run_async(stored()))
     return reduce(or_, found)
