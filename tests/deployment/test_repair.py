@@ -1,13 +1,30 @@
 """Entries that hold JetStream's own answer stop neither `up` nor a rotation, and are repaired."""
 
 import json
+from unittest import mock
 
 import pytest
 
 import capneg
+from capneg_ops.admin.control import Control
+from capneg_ops.admin.instance_ends import Bar
 from capneg_ops.admin.operators import list_operators
-from capneg_schemas.records import Enrolment, Hold, Holds
-from capneg_workers import ACCESS, AGENTS, CONFIG, Registry
+from capneg_ops.admin.users import ended_users
+from capneg_schemas.errors import InvalidInput
+from capneg_schemas.records import Approved, Enrolment, Hold, Holds, Roster
+from capneg_workers import (
+    ACCESS,
+    AGENTS,
+    APPROVALS,
+    BUDGETS,
+    CONFIG,
+    GAPS,
+    OWNERS,
+    ROSTERS,
+    WORKERS_BUCKETS,
+    Gaps,
+    Registry,
+)
 from tests.deployment.servers import HOST, agree
 from tests.support.documents import offering
 from tests.support.stack import OPEN_POLICY, running_stack
@@ -94,3 +111,47 @@ async def test_what_is_older_than_the_recorded_changes_fails_closed(site):
         assert len(site.json("rotate", "archiver")["suspect"]) == 2
         assert [each.agent for each in (await Registry(store).holds()).holds] == ["held"]
         assert await Registry(store).member("lost") is None
+
+
+def bare_store(site):
+    (port,) = site.ports(1)
+    site.set_up(f"nats://{HOST}:{port}", f"redis://{HOST}:1")
+    return site.nats(port)
+
+
+async def test_every_bucket_is_repaired_to_what_allows_least(site):
+    bare_store(site)
+    stack = site.stack
+    (gone,) = await stack.enrol("gone")
+    async with stack.store() as store:
+        await damage(store, ROSTERS, gone, "x")
+        stack.command("remove", gone)
+        assert (await Registry(store).enrolment(gone)).nats_user in await ended_users(store)
+        assert [each["state"] for each in site.json("agents")] == ["removed"]
+        await damage(store, ACCESS, "bar.x")
+        for bucket in WORKERS_BUCKETS:
+            await damage(store, bucket, "x")
+        await damage(store, BUDGETS, "a.b.c")
+        assert len(site.json("rotate", "archiver")["suspect"]) == len(WORKERS_BUCKETS) + 2
+        assert (await store.load(ACCESS, "bar.x", Bar))[0].time
+        assert (await store.load(APPROVALS, "x", Approved))[0] == Approved({})
+        assert (await store.load(ROSTERS, "x", Roster))[0] == Roster()
+        assert (await store.load(CONFIG, GAPS, Gaps))[0].lost
+        assert await store.get(OWNERS, "x")
+        stack.command("budgets")
+
+
+async def test_a_hold_that_fails_after_its_write_outlasts_a_repair(site):
+    bare_store(site)
+    (name,) = await site.stack.enrol("held")
+    async with site.stack.store() as store:
+        control = Control(store, site.stack.operator)
+        with mock.patch.object(control, "effect", side_effect=InvalidInput("damaged")):
+            for agent in ("nobody", name):
+                with pytest.raises(InvalidInput):
+                    await control.hold(agent, None, "stolen")
+        outcomes = [each["outcome"] for each in site.json("audit", "changes")]
+        assert outcomes[-2:] == ["refused", "failed"]
+        await damage(store, CONFIG, "holds")
+        site.json("rotate", "archiver")
+        assert [each.reason for each in (await Registry(store).holds()).holds] == ["stolen"]

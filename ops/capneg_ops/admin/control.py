@@ -24,6 +24,7 @@ from capneg_ops.admin.instance_ends import Bar, bar_subject, find_instance
 from capneg_ops.admin.operator_credentials import signer_of
 from capneg_ops.admin.orders import Signer, find_operator, send_order, who_am_i
 from capneg_ops.audit.changes import add_details, recording, redacted
+from capneg_ops.jetstream import readable_values
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.decision import pin_of
 from capneg_schemas.documents import AgentName, Policy, Tool, convert
@@ -332,7 +333,7 @@ def _for_provider(effect: Effect, provider: str) -> Effect:
 
 async def list_agents(control: Control) -> list[dict[str, Any]]:
     holds = await control.registry.holds(fresh=True)
-    rosters = await latest_values(control.store, ROSTERS, Roster)
+    rosters = await readable_values(control.store, ROSTERS, ">", Roster)
     enrolments = await latest_values(control.store, AGENTS, Enrolment)
     instances = Counter(each.agent for each in await read_instances(control.store, live=True))
     return [

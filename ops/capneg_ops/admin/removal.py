@@ -130,10 +130,12 @@ async def _cut_off(control: Control, removed: list[Enrolment]) -> bool:
     """Returns whether NATS has been told."""
     names = {each.name for each in removed}
     await _end_trust(control, names)
-    await control.confirmations.refuse_all_of(names, by=control.operator.name)
     users = (user for each in removed for user in (each.nats_user, *each.earlier_users) if user)
     endings = (end_instances(control, name) for name in names)
-    return all(await asyncio.gather(end_users(control.store, dict.fromkeys(users)), *endings))
+    told = await asyncio.gather(end_users(control.store, dict.fromkeys(users)), *endings)
+    # Last, as it reads what a worker can damage.
+    await control.confirmations.refuse_all_of(names, by=control.operator.name)
+    return all(told)
 
 
 async def _end_trust(control: Control, names: Container[str]) -> None:

@@ -15,6 +15,8 @@ from nats.js.kv import KV_DEL, KV_OP
 
 from capneg._clock import now_millis
 from capneg_ops.admin.broker_keys import listing
+from capneg_ops.admin.instance_ends import Bar
+from capneg_ops.admin.users import ENDED_SUBJECT
 from capneg_ops.audit.changes import ChangeEntry, kept_policy, recorded_changes, recording
 from capneg_ops.audit.keys import AuditKeys, keys_of, known_keys, replace_seal
 from capneg_ops.jetstream import readable_values, stream_names
@@ -23,16 +25,37 @@ from capneg_schemas.documents import agent_name
 from capneg_schemas.encoding import Stored, encode, format_of
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.operators import ROOT, OperatorRecord
-from capneg_schemas.records import Enrolment, Epoch, Epochs, Hold, Holds, Partitions, StoredDocument
+from capneg_schemas.records import (
+    Approved,
+    Enrolment,
+    Epoch,
+    Epochs,
+    Hold,
+    Holds,
+    Partitions,
+    Roster,
+    StoredDocument,
+)
 from capneg_workers import (
     ACCESS,
     AGENTS,
+    APPROVALS,
+    ARGUMENTS,
+    BUDGETS,
     CONFIG,
     DECISIONS,
+    DOCUMENTS,
     GAPS,
     INSTANCES,
     KEYS,
+    LEASES,
+    OWNERS,
     PARTITIONS,
+    PROBES,
+    RECEIPTS,
+    ROSTERS,
+    WORK,
+    WORKERS_BUCKETS,
     Gaps,
     Store,
     StreamEntry,
@@ -40,20 +63,32 @@ from capneg_workers import (
     stream_of,
 )
 
-_KEYS_OF: Final = (
-    *((AGENTS, ">"), (CONFIG, ">"), (INSTANCES, ">")),
-    *((ACCESS, "operator.*"), (ACCESS, "trust.*")),
-)
-"""Enrolments come before the holds, which depend on them. A controller mends the ended users."""
+_BUCKETS: Final = (AGENTS, CONFIG, INSTANCES, ACCESS, *WORKERS_BUCKETS)
+"""Enrolments come before the holds, which depend on them."""
+_EXPIRING: Final = (ARGUMENTS, LEASES, OWNERS, RECEIPTS, WORK)
+"""Without its entry, a lease would have new budgets and a task another owner. So damage stays."""
+_LARGE: Final = (*_EXPIRING, BUDGETS, DOCUMENTS)
 _RECORDED: Final = "has the value that the recorded changes left"
 
 _Mended = tuple[Stored | None, str]
 """A value, or None to delete the key; and what to tell the operator."""
+_LEAST: Final[dict[str, _Mended]] = {
+    # Deleted, it would trust whatever the provider advertises next.
+    APPROVALS: (Approved({}), "no tool of it counts as approved until `capneg approve`"),
+    ROSTERS: (Roster(), "is empty until the provider advertises again"),
+    PROBES: (None, "is deleted; probe the provider again"),
+}
 
 
-async def repair(store: Store, root: OperatorCredentials, history: AuditKeys) -> list[str]:
-    """Returns what was damaged, and what became of it. `history` is the folder's."""
-    found = [each for bucket, keys in _KEYS_OF for each in await _damaged(store, bucket, keys)]
+async def repair(
+    store: Store, root: OperatorCredentials, history: AuditKeys, *, is_quick: bool = False
+) -> list[str]:
+    """Returns what was damaged, and what became of it. `history` is the folder's.
+
+    A quick one leaves out the buckets that grow with the traffic.
+    """
+    buckets = [each for each in _BUCKETS if not (is_quick and each in _LARGE)]
+    found = [each for bucket in buckets for each in await _damaged(store, bucket)]
     if not found:
         return []
     known = history | keys_of(root)
@@ -68,6 +103,11 @@ async def repair(store: Store, root: OperatorCredentials, history: AuditKeys) ->
             if good:
                 await _overwrite(store, entry, good)
                 end = "has its last good value again"
+            elif bucket == BUDGETS:
+                await _lose_meter(store, entry)
+                end = "budgets count as after a loss of the store; see `capneg budgets`"
+            elif bucket in _EXPIRING:
+                end = "what needs it fails until it expires; use a new lease, task or call"
             elif (bucket, key) == (CONFIG, "policy") and not await _policy(store, changes):
                 # Deleted, it would give way to any file that `--policy` names.
                 end = "nothing is granted until you run `capneg policy set FILE`"
@@ -76,25 +116,44 @@ async def repair(store: Store, root: OperatorCredentials, history: AuditKeys) ->
                 await _overwrite(store, entry, encode(value) if value else b"")
                 if (bucket, key) == (CONFIG, "key-history"):
                     await replace_seal(store, known, root)
-            findings.append(f"{key[:200]!r} was damaged, and {end}")
+            place = f" in {bucket}" if bucket in WORKERS_BUCKETS else ""
+            findings.append(f"{key[:200]!r}{place} was damaged, and {end}")
         await store.sync(*{stream_of(bucket) for bucket, _, _ in found})
     return findings
 
 
-async def _damaged(store: Store, bucket: str, keys: str) -> list[tuple[str, StreamEntry, bytes]]:
+async def _damaged(store: Store, bucket: str) -> list[tuple[str, StreamEntry, bytes]]:
     """Each with its bucket, and its last good value if the bucket still has one."""
+    stream = StreamReader(store, stream_of(bucket))
     bad: dict[str, StreamEntry] = {}
-    good: dict[str, bytes] = {}
-    async for entry in StreamReader(store, stream_of(bucket)).read(f"$KV.{bucket}.{keys}"):
-        try:
-            if entry.data or not await _is_deletion(store, bucket, entry):
-                format_of(entry.data, entry.subject)
-        except InvalidInput:
-            bad[entry.subject] = entry
-        else:
-            good[entry.subject] = entry.data
+    async for entry in stream.read(f"$KV.{bucket}.>"):
+        # A controller mends the ended users. Only it can tell whether one was ended.
+        if entry.subject.startswith(f"{ENDED_SUBJECT}.") or await _is_good(store, bucket, entry):
             bad.pop(entry.subject, None)
+        else:
+            bad[entry.subject] = entry
+    good: dict[str, bytes] = {}
+    if bad:  # A second pass, so that not all values need be in memory.
+        async for entry in stream.read(f"$KV.{bucket}.>"):
+            if entry.subject in bad and await _is_good(store, bucket, entry):
+                good[entry.subject] = entry.data
     return [(bucket, entry, good.get(subject, b"")) for subject, entry in bad.items()]
+
+
+async def _is_good(store: Store, bucket: str, entry: StreamEntry) -> bool:
+    try:
+        if entry.data or not await _is_deletion(store, bucket, entry):
+            format_of(entry.data, entry.subject)
+    except InvalidInput:
+        return False
+    return True
+
+
+async def _lose_meter(store: Store, entry: StreamEntry) -> None:
+    now = now_millis()
+    await store.edit(CONFIG, GAPS, Gaps, lambda held: replace(held or Gaps(), lost=now))
+    with store.reaching():  # Workers take a deletion's marker for damage.
+        await store.jetstream.purge_stream(stream_of(BUDGETS), subject=entry.subject)
 
 
 async def _is_deletion(store: Store, bucket: str, entry: StreamEntry) -> bool:
@@ -132,6 +191,8 @@ async def _mended(
             removed_at=now // 1000,
         )
         return ended, "counts as removed; `capneg operator add` takes the name again"
+    elif bucket == ACCESS and key.startswith("bar."):
+        return Bar(time=now, reason="its entry was damaged"), "bars its subject as from now"
     elif bucket == CONFIG:
         if key == "policy":
             return await _policy(store, changes), _RECORDED
@@ -146,7 +207,7 @@ async def _mended(
         if key == PARTITIONS:
             count = sum(name.startswith(DECISIONS) for name in await stream_names(store))
             return Partitions(((0, count),) if count > 1 else ()), "has every stream of decisions"
-    return None, "is deleted"
+    return _LEAST.get(bucket, (None, "is deleted"))
 
 
 async def _policy(store: Store, changes: list[ChangeEntry]) -> StoredDocument | None:
@@ -174,7 +235,7 @@ def _enrolment(name: str, changes: list[ChangeEntry]) -> Enrolment | None:
             key, user = half.get("public_key", ""), half.get("nats_user", "")
             reused_at = change.time if is_reused else None
             held = Enrolment(name, key, details["labels"], user, second, reused_at=reused_at)
-        elif held and change.action == "agent.rotate":
+        elif held and change.action in ("agent.rotate", "agent.end_key"):
             held = replace(held, public_key=half["public_key"], nats_user=half["nats_user"])
         elif held and change.action == "agent.label":
             kept = {k: v for k, v in held.labels.items() if k not in details["remove"]}
@@ -187,7 +248,7 @@ def _about(name: str, change: ChangeEntry) -> dict[str, Any] | None:
     match change.action, change.details:
         case ("agent.enroll", {"agents": list(halves)}):
             return next((half for half in halves if half["name"] == name), None)
-        case ("agent.rotate", {"agent": dict(half)}) if half["name"] == name:
+        case ("agent.rotate" | "agent.end_key", {"agent": dict(half)}) if half["name"] == name:
             return half
         case ("agent.label" | "agent.remove", {"agent": agent}) if agent == name:
             return {}

@@ -145,10 +145,11 @@ async def recording(
 
     outside = _found.set(found)
     try:
-        yield
+        with store.noting_writes() as written:
+            yield
     except Error as error:
-        # NATS may refuse a later step, when the earlier ones have been made.
-        is_failure = isinstance(error, Unavailable) or error.code == "store_refused"
+        # A later step may be refused, when the earlier ones have been made.
+        is_failure = written or isinstance(error, Unavailable) or error.code == "store_refused"
         await end("failed" if is_failure else "refused", _shown(str(error))[:_LONGEST_ERROR])
         raise
     except Exception as error:

@@ -262,7 +262,9 @@ def run_restore(arguments: Namespace) -> Exit:
     if not arguments.json:
         print("every earlier grant is void; repeat the operator's changes since that time")
     for step in steps:
-        print(f"capneg: warning: a key in the backup has ended; run `{step}`", file=sys.stderr)
+        print(
+            f"capneg: warning: a restored entry has ended or changed; run `{step}`", file=sys.stderr
+        )
     return Exit.SUCCESS
 
 

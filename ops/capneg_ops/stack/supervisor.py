@@ -149,7 +149,7 @@ class Stack:
 
     async def _repair(self, store: Store) -> None:
         try:
-            for finding in await repair(store, self.operator, self._state.history):
+            for finding in await repair(store, self.operator, self._state.history, is_quick=True):
                 _log.warning("%s; run `capneg rotate worker`, unless you know the cause", finding)
         except Error as error:
             _log.error("cannot repair the store: %s", error)

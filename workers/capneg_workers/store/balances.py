@@ -1,6 +1,7 @@
 """The operator's view of the budgets."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Final, TypeVar
@@ -84,9 +85,10 @@ async def _charged(store: Store, pairs: _Pairs) -> dict[str, Share]:
     for requester, provider in pairs:
         subject = f"$KV.{BUDGETS}.{requester}.{provider}.>"
         async for entry in StreamReader(store, stream_of(BUDGETS)).read(subject):
-            if (budget := decode_stored(entry.data, Meter, entry.subject).budget).pair:
-                share = Share(budget, *budget.pair)
-                found[share.key] = share
+            with contextlib.suppress(InvalidInput):  # The history keeps what was repaired.
+                if (budget := decode_stored(entry.data, Meter, entry.subject).budget).pair:
+                    share = Share(budget, *budget.pair)
+                    found[share.key] = share
     return found
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextvars import ContextVar
 from typing import Final, TypeVar
 
 import nats.errors
@@ -69,9 +70,16 @@ REPLY_SYNC_SECONDS: Final = 1.5
 _RETRY_SECONDS: Final = 0.05
 _MOST_PUTS: Final = 64
 
+_written: Final[ContextVar[set[str]]] = ContextVar("written")
+
 
 class StreamMissing(Unavailable):
     """And these credentials may not make it."""
+
+
+def _note_write(place: str) -> None:
+    if (written := _written.get(None)) is not None:
+        written.add(place)
 
 
 def _is_outage(error: Exception) -> bool:
@@ -142,10 +150,20 @@ class Store:
             cause = getattr(error, "description", None) or str(error) or type(error).__name__
             raise Unavailable(f"JetStream failed: {cause}", code="store_unavailable") from error
 
+    @contextlib.contextmanager
+    def noting_writes(self) -> Iterator[set[str]]:
+        """The buckets and subjects that this task, and those that it starts, write inside."""
+        outside = _written.set(written := set[str]())
+        try:
+            yield written
+        finally:
+            _written.reset(outside)
+
     async def append(self, subject: str, data: bytes, message_id: str) -> api.PubAck:
         """Wait for the acknowledgement. JetStream stores a `message_id` only once."""
         with self.reaching():
             headers = {api.Header.MSG_ID.value: message_id}
+            _note_write(subject)
             return await self.jetstream.publish(subject, data, headers=headers)
 
     async def sync(self, *streams: str, seconds: float = 0) -> None:
@@ -232,6 +250,7 @@ class Store:
             with self.reaching(), contextlib.suppress(KeyWrongLastSequenceError):
                 data = self._encode(key, edited)
                 held, revision = edited, await self._buckets[bucket].update(key, data, revision)
+                _note_write(bucket)
                 break
         await self._sync_bucket(bucket)
         return held, revision
@@ -246,6 +265,7 @@ class Store:
             raise Unavailable(
                 f"JetStream does not keep {key} in {bucket}", code="store_unavailable"
             )
+        _note_write(bucket)
         await self._sync_bucket(bucket)
 
     async def _overwrite(self, bucket: str, key: str, data: bytes) -> int:
@@ -283,6 +303,7 @@ class Store:
         is_new = False
         with self.reaching(), contextlib.suppress(KeyWrongLastSequenceError):
             await self._buckets[bucket].create(key, self._encode(key, value))
+            _note_write(bucket)
             is_new = True
         await self._sync_bucket(bucket)
         return is_new

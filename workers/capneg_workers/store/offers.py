@@ -117,6 +117,7 @@ class Offers:
                 return roster
             return replace(roster, offered_before=roster.offered, standing=None)
 
+        await self._clear_if_damaged(provider)
         return await self._edit(provider, ended)
 
     async def drop_instances(self, provider: str, ids: Container[str | None]) -> None:
@@ -131,7 +132,17 @@ class Offers:
                 return roster
             return Roster(replicas, _digests(replicas) or roster.offered, roster.offered, standing)
 
+        await self._clear_if_damaged(provider)
         await self._edit(provider, dropped)
+
+    async def _clear_if_damaged(self, provider: str) -> None:
+        """A worker can damage a roster, which must not save an agent from being cut off."""
+        try:
+            await self._store.load(ROSTERS, provider, Roster)
+        except InvalidInput as error:
+            if error.field == "format":
+                raise
+            await self._store.put(ROSTERS, provider, Roster())
 
     async def _edit(self, provider: str, edit: Callable[[Roster], Roster]) -> VersionedRoster:
         def edited(roster: Roster | None) -> Roster | None:
