@@ -1,11 +1,13 @@
 """What a restore must not bring back: the keys, members, issuers and tokens that have ended.
 
-Only ends are carried over from the store that is replaced, as a thief may have written the rest.
+Only ends and holds are carried over from the store that is replaced, as a thief may have written
+the rest. Where the two stores differ on what someone may do, neither is believed.
 """
 
 import contextlib
 import time
 from pathlib import Path
+from typing import Final, TypeVar
 
 from msgspec.structs import replace
 
@@ -23,16 +25,21 @@ from capneg_schemas.encoding import Stored, decode_stored
 from capneg_schemas.errors import InvalidInput
 from capneg_schemas.instances import Instance
 from capneg_schemas.operators import ROOT, OperatorRecord
-from capneg_schemas.records import Enrolment
+from capneg_schemas.records import Enrolment, Hold, Holds
 from capneg_workers import (
     ACCESS,
     AGENTS,
     CONFIG,
     INSTANCES,
+    Registry,
     Store,
     StreamReader,
     stream_of,
 )
+
+T = TypeVar("T")
+
+_REASON: Final = "it was removed after the backup"
 
 
 class _Replaced(Stored, frozen=True):
@@ -44,6 +51,12 @@ class _Replaced(Stored, frozen=True):
     """As in `Enrolment.earlier_keys`."""
     removed: dict[str, int] = {}
     """When each agent was."""
+    reused: dict[str, int] = {}
+    """As in `Enrolment.reused_at`."""
+    labels: dict[str, tuple[dict[str, str], ...]] = {}
+    holds: frozenset[Hold] = frozenset()
+    trust: dict[str, tuple[Trust | None, ...]] = {}
+    """None for a damaged one."""
     operators: frozenset[OperatorRecord] = frozenset()
     untrusted: frozenset[str] = frozenset()
     bars: dict[str, Bar] = {}
@@ -75,12 +88,24 @@ class Endings:
             await store.open_bucket(CONFIG)
             with contextlib.suppress(InvalidInput):
                 known = replace(known, keys=known.keys | await known_keys(store, self._root))
+            with contextlib.suppress(InvalidInput):
+                held = await Registry(store).holds(fresh=True)
+                known = replace(known, holds=known.holds.union(held.holds))
         if stream_of(AGENTS) in present:
             agents = (await readable_values(store, AGENTS, ">", Enrolment)).values()
             keys = {key: end for each in agents for key, end in each.earlier_keys.items()}
             removed = {each.name: each.removed_at for each in agents if each.removed_at}
             known = replace(
-                known, agent_keys=known.agent_keys | keys, removed=known.removed | removed
+                known,
+                agent_keys=known.agent_keys | keys,
+                removed=known.removed | removed,
+                reused=known.reused
+                | {
+                    e.name: max(e.reused_at, known.reused.get(e.name, 0))
+                    for e in agents
+                    if e.reused_at
+                },
+                labels=_with(known.labels, {each.name: each.labels for each in agents}),
             )
         if stream_of(INSTANCES) in present:
             instances = await readable_values(store, INSTANCES, ">", Instance)
@@ -91,14 +116,14 @@ class Endings:
             operators = await readable_values(store, ACCESS, "operator.*", OperatorRecord)
             trust = await readable_values(store, ACCESS, "trust.*", Trust)
             entries = StreamReader(store, stream_of(ACCESS)).read(f"$KV.{ACCESS}.trust.*")
-            deleted = {
-                e.subject.removeprefix(f"$KV.{ACCESS}.") async for e in entries if not e.data
-            }
+            stored = {e.subject.removeprefix(f"$KV.{ACCESS}."): e.data async for e in entries}
+            deleted = {key for key, data in stored.items() if not data}
             known = replace(
                 known,
                 users=known.users | await ended_users(store),
                 bars=known.bars | _later(bars, known.bars),
                 operators=known.operators.union(operators.values()),
+                trust=_with(known.trust, {key: trust.get(key) for key in stored}),
                 untrusted=known.untrusted | deleted | {k for k in trust if trust[k].removed_at},
             )
         _in_use(known.keys)
@@ -121,21 +146,25 @@ class Endings:
                 await replace_seal(store, keys, holder)
             for user, ended in known.users.items():
                 await note_end(store, user, ended)
+            steps = []
             for key, trust in (await readable_values(store, ACCESS, "trust.*", Trust)).items():
-                if key in known.untrusted and not trust.removed_at:
+                is_changed = any(each != trust for each in known.trust.get(key, ()))
+                if (is_changed or key in known.untrusted) and not trust.removed_at:
                     await store.put(ACCESS, key, replace(trust, removed_at=now))
+                    steps += [] if key in known.untrusted else [f"capneg trust add {trust.name}"]
             bars = await readable_values(store, ACCESS, "bar.*", Bar)
             for key, bar in _later(known.bars, bars).items():
                 await store.put(ACCESS, key, bar)
             for key, instance in known.instances.items():
                 await store.put(INSTANCES, key, instance)
-            steps = [*await self._end_agents(store, now), *await self._end_operators(store, now)]
+            steps += [*await self._end_agents(store, now), *await self._end_operators(store, now)]
         if self._file:
             self._file.unlink()
         return steps
 
     async def _end_agents(self, store: Store, now: int) -> list[str]:
         known, steps = self._known, []
+        holds = {(each.agent, each.provider): each for each in known.holds}
         for name, old in (await readable_values(store, AGENTS, ">", Enrolment)).items():
             grace = {
                 k: min(end, known.agent_keys.get(k, end)) for k, end in old.earlier_keys.items()
@@ -143,17 +172,53 @@ class Endings:
             new = replace(old, earlier_keys=grace)
             if old.removed_at:
                 continue
-            if known.removed.get(name, -1) >= old.enrolled_at:
-                new = replace(new, removed_at=known.removed[name])
-            elif old.nats_user in known.users or old.public_key in known.agent_keys:
+            is_reused = known.reused.get(name, 0) > (old.reused_at or 0)
+            if is_reused or known.removed.get(name, -1) >= old.enrolled_at:
+                async with self._recording(store, "agent.remove", agent=name, reason=_REASON):
+                    await store.put(
+                        AGENTS, name, replace(new, removed_at=known.removed.get(name, now))
+                    )
+                steps += (
+                    [f"capneg enroll {name}"] if is_reused and name not in known.removed else []
+                )
+                continue
+            # A label can forbid as well as allow, so no choice of them is the safe one.
+            if any(each != old.labels for each in known.labels.get(name, ())):
+                steps.append(f"capneg label {name}")
+                if (name, None) not in holds:
+                    holds[name, None] = Hold(name, None, "its labels were restored", now * 1000)
+                    steps.append(f"capneg lift {name}")
+            if old.nats_user in known.users or old.public_key in known.agent_keys:
                 users = old.earlier_users | {old.nats_user: now}
                 new = replace(
                     new, public_key="", nats_user="", earlier_keys={}, earlier_users=users
                 )
+                half = {"name": name, "public_key": "", "nats_user": ""}
+                async with self._recording(store, "agent.end_key", agent=half):
+                    await store.put(AGENTS, name, new)
                 steps.append(f"capneg rotate agent {name}")
-            if new != old:
+            elif new != old:
                 await store.put(AGENTS, name, new)
+        for hold in holds.values():
+            await self._hold(store, hold)
         return steps
+
+    async def _hold(self, store: Store, hold: Hold) -> None:
+        registry = Registry(store)
+        with contextlib.suppress(InvalidInput):
+            held = (await registry.holds(fresh=True)).holds
+            if any((each.agent, each.provider) == (hold.agent, hold.provider) for each in held):
+                return
+        details = {"agent": hold.agent, "provider": hold.provider, "reason": hold.reason}
+        async with self._recording(store, "agent.hold", **details):
+            with contextlib.suppress(InvalidInput):  # Then the repair adds it.
+                await registry.edit_holds(lambda old: Holds((*old.holds, hold)))
+
+    def _recording(
+        self, store: Store, action: str, **details: object
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        """The restored log lacks what is carried over, and a repair goes by that log."""
+        return recording(store, self._root, replace(ROOT, through="restore"), action, details)
 
     async def _end_operators(self, store: Store, now: int) -> list[str]:
         """Also one whose role differs, as nothing says which of the two is the later."""
@@ -173,6 +238,10 @@ class Endings:
 
 def _later(bars: dict[str, Bar], than: dict[str, Bar]) -> dict[str, Bar]:
     return {key: bar for key, bar in bars.items() if key not in than or than[key].time < bar.time}
+
+
+def _with(seen: dict[str, tuple[T, ...]], found: dict[str, T]) -> dict[str, tuple[T, ...]]:
+    return seen | {key: (*seen.get(key, ()), value) for key, value in found.items()}
 
 
 def _in_use(keys: AuditKeys, among: tuple[str, ...] = ()) -> tuple[str, ...]:
