@@ -15,7 +15,7 @@ class RelayedUser(Struct, frozen=True):
     key: str
 
 
-class BusAccess(Struct, frozen=True, omit_defaults=True):
+class BusAccess(Struct, frozen=True):
     """A NATS user. Its key signs whatever a server asks it to, so it is used for nothing else."""
 
     url: str

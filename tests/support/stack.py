@@ -8,6 +8,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import redis
 from prometheus_client.parser import text_string_to_metric_families
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 import capneg
 from capneg._readers.credentials import read_credentials
@@ -118,12 +119,18 @@ class Stack:
         return [name async for name, _ in enrolling]
 
     async def records(self, requester):
-        async with self.store() as store:
-            return [r async for _, r in read_records(store) if r.requester == requester]
+        return [r for _, r in await self._read(read_records) if r.requester == requester]
 
     async def calls(self, provider):
+        return [c for r in await self._read(read_reports) if r.agent == provider for c in r.calls]
+
+    # On a busy machine, one of the many requests of a long read can time out.
+    @retry(
+        retry=retry_if_exception_type(capneg.Unavailable), stop=stop_after_attempt(3), reraise=True
+    )
+    async def _read(self, reader):
         async with self.store() as store:
-            return [c async for r in read_reports(store) if r.agent == provider for c in r.calls]
+            return [each async for each in reader(store)]
 
 
 @contextlib.contextmanager
