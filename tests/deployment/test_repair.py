@@ -133,7 +133,8 @@ async def test_every_bucket_is_repaired_to_what_allows_least(site):
             await damage(store, bucket, "x")
         await damage(store, BUDGETS, "a.b.c")
         assert len(site.json("rotate", "archiver")["suspect"]) == len(WORKERS_BUCKETS) + 2
-        assert (await store.load(ACCESS, "bar.x", Bar))[0].time
+        bar, _ = await store.load(ACCESS, "bar.x", Bar)
+        assert bar.token_expires_at > bar.time > 0
         assert (await store.load(APPROVALS, "x", Approved))[0] == Approved({})
         assert (await store.load(ROSTERS, "x", Roster))[0] == Roster()
         assert (await store.load(CONFIG, GAPS, Gaps))[0].lost

@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from capneg_ops.admin.instance_ends import Bar
 from capneg_ops.admin.issuer_keys import KeySource
 from capneg_ops.admin.operators import list_operators
 from capneg_ops.admin.trust import Trust, list_trust
@@ -53,3 +54,29 @@ async def test_what_was_narrowed_stays_closed_over_a_restore_and_a_repair(site):
         await damage(store, CONFIG, "holds")
     run("rotate", "archiver")
     await check()
+
+
+@pytest.mark.parametrize("is_in_the_backup", [False, True])
+async def test_damaged_entries_stop_no_restore_and_lose_no_restriction(site, is_in_the_backup):
+    bare_store(site)
+    stack, path, run = site.stack, site.folder / "backup.zip", site.stack.command
+    held, gone, kept = await stack.enrol("held", "gone", "kept")
+    run("store", "backup", path)
+    run("revoke", "--agent", held)
+    run("remove", gone)
+    run("remove", *await stack.enrol("late"))
+    async with stack.store() as store:
+        await damage(store, CONFIG, "holds")
+        await damage(store, AGENTS, gone)
+        await damage(store, ACCESS, "bar.x")
+    if is_in_the_backup:
+        run("store", "backup", path := site.folder / "damaged.zip")
+    run("store", "restore", path, "--replace")
+    if is_in_the_backup:
+        run("rotate", "archiver")
+    async with stack.store() as store:
+        holds = {each.agent for each in (await Registry(store).holds()).holds}
+        assert held in holds
+        assert is_in_the_backup or holds <= {held, gone, kept}
+        assert await Registry(store).member(gone) is None
+        assert (await store.load(ACCESS, "bar.x", Bar))[0]

@@ -15,6 +15,7 @@ from capneg._files import write_json
 from capneg_ops.admin.broker_keys import list_keys
 from capneg_ops.admin.folder import Folder
 from capneg_ops.admin.instance_ends import Bar
+from capneg_ops.admin.repair import repair
 from capneg_ops.admin.trust import Trust
 from capneg_ops.admin.users import EndedUser, ended_users, note_end
 from capneg_ops.audit.changes import recording
@@ -22,7 +23,7 @@ from capneg_ops.audit.keys import AuditKeys, keys_of, known_keys, replace_seal
 from capneg_ops.jetstream import readable_values
 from capneg_schemas.credentials import OperatorCredentials
 from capneg_schemas.encoding import Stored, decode_stored
-from capneg_schemas.errors import InvalidInput
+from capneg_schemas.errors import Error, InvalidInput
 from capneg_schemas.instances import Instance
 from capneg_schemas.operators import ROOT, OperatorRecord
 from capneg_schemas.records import Enrolment, Hold, Holds
@@ -86,11 +87,11 @@ class Endings:
         known = self._known
         if stream_of(CONFIG) in present:
             await store.open_bucket(CONFIG)
+            with contextlib.suppress(Error):  # A store past repair must still be replaceable.
+                await repair(store, self._root, known.keys, is_quick=True)
             with contextlib.suppress(InvalidInput):
                 known = replace(known, keys=known.keys | await known_keys(store, self._root))
-            with contextlib.suppress(InvalidInput):
-                held = await Registry(store).holds(fresh=True)
-                known = replace(known, holds=known.holds.union(held.holds))
+            known = replace(known, holds=known.holds.union(await _readable_holds(store)))
         if stream_of(AGENTS) in present:
             agents = (await readable_values(store, AGENTS, ">", Enrolment)).values()
             keys = {key: end for each in agents for key, end in each.earlier_keys.items()}
@@ -164,8 +165,9 @@ class Endings:
 
     async def _end_agents(self, store: Store, now: int) -> list[str]:
         known, steps = self._known, []
-        holds = {(each.agent, each.provider): each for each in known.holds}
-        for name, old in (await readable_values(store, AGENTS, ">", Enrolment)).items():
+        agents = await readable_values(store, AGENTS, ">", Enrolment)
+        holds = {(each.agent, each.provider): each for each in known.holds if each.agent in agents}
+        for name, old in agents.items():
             grace = {
                 k: min(end, known.agent_keys.get(k, end)) for k, end in old.earlier_keys.items()
             }
@@ -204,15 +206,13 @@ class Endings:
         return steps
 
     async def _hold(self, store: Store, hold: Hold) -> None:
-        registry = Registry(store)
-        with contextlib.suppress(InvalidInput):
-            held = (await registry.holds(fresh=True)).holds
-            if any((each.agent, each.provider) == (hold.agent, hold.provider) for each in held):
-                return
+        held = await _readable_holds(store)
+        if any((each.agent, each.provider) == (hold.agent, hold.provider) for each in held):
+            return
         details = {"agent": hold.agent, "provider": hold.provider, "reason": hold.reason}
         async with self._recording(store, "agent.hold", **details):
             with contextlib.suppress(InvalidInput):  # Then the repair adds it.
-                await registry.edit_holds(lambda old: Holds((*old.holds, hold)))
+                await Registry(store).edit_holds(lambda old: Holds((*old.holds, hold)))
 
     def _recording(
         self, store: Store, action: str, **details: object
@@ -234,6 +234,10 @@ class Endings:
                 await note_end(store, old.nats_user, EndedUser(0, None))
                 steps += [] if is_removed else [f"capneg operator add {old.name}"]
         return steps
+
+
+async def _readable_holds(store: Store) -> tuple[Hold, ...]:
+    return (await readable_values(store, CONFIG, "holds", Holds)).get("holds", Holds()).holds
 
 
 def _later(bars: dict[str, Bar], than: dict[str, Bar]) -> dict[str, Bar]:

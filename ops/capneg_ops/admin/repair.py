@@ -6,6 +6,7 @@ recorded changes left. Where neither is known, it gets one that allows nothing.
 """
 
 import contextlib
+import sys
 from typing import Any, Final
 
 from msgspec import Raw
@@ -192,7 +193,8 @@ async def _mended(
         )
         return ended, "counts as removed; `capneg operator add` takes the name again"
     elif bucket == ACCESS and key.startswith("bar."):
-        return Bar(time=now, reason="its entry was damaged"), "bars its subject as from now"
+        bar = Bar(time=now, reason="its entry was damaged", token_expires_at=sys.maxsize)
+        return bar, "bars its subject until it has a token with a later `iat`"
     elif bucket == CONFIG:
         if key == "policy":
             return await _policy(store, changes), _RECORDED
