@@ -281,7 +281,7 @@ async def test_a_confined_instance_only_holds_one_providers_grants(fleet, join, 
     async with confined.lease(coder.name, needing(confined)) as lease:
         grant = lease.grant
         assert await code_of(confined.delegate(grant, caller.name, {})) == "confined"
-        await coder.revoke(grant)
+        await confined.revoke(grant)  # The provider's order would also cut the instance off.
         assert (await lease.wait()).code == "revoked"
     assert await seen_by(confined) == [("agreed", grant.id), ("revoked", grant.id)]
     async with wire_agent(fleet.creds(confined)) as raw:
