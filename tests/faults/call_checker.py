@@ -74,7 +74,9 @@ def _endings(history, call, steps, asked, done):
         time = step.time - (0 if step in call.values else LATE_SECONDS)
         if time > ended + history.replicas[step.replica]:
             yield f"revocation: a call ran or yielded past the bound of {step.replica}"
-        if history.unix(time) > step.expires_at:
+        # Under a lease, a replica holds a value back while it checks the next grant, which then
+        # covers it.
+        if history.unix(time if call.under else step.time - LATE_SECONDS) > step.expires_at:
             yield "expiry: a call ran or yielded after its grant had expired"
     if call.error and call.error.code == "revoked":
         losses = (loss.began for loss in history.losses)

@@ -167,7 +167,12 @@ def a_lease_that_outlives_a_loss(run):
 
 @planting("expiry")
 def a_result_after_the_expiry(run):
-    run.call(EXPIRY + 0.1, "read_file", None)
+    run.call(EXPIRY + 0.1, "read_file", run.budgeted)
+
+
+@planting("expiry")
+def a_result_long_after_a_leases_expiry(run):
+    run.call(EXPIRY + LATE_SECONDS + 0.1, "read_file", None)
 
 
 @planting("nobody revoked it")

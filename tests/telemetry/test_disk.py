@@ -107,7 +107,8 @@ async def test_on_a_nearly_full_disk_only_the_largest_user_is_stopped(stack, pla
                     redis.delete(f"capneg:v1:quota:{coder.name}:usage")
         with stack.redis() as redis:
             counted = sum(map(int, redis.hvals(f"capneg:v1:quota:{coder.name}:usage")))
-        assert 8 * MIB < counted < 10 * MIB
+        # Of 9 MB. Forgetting would leave 4, and restoring may lose the chunks of a few reports.
+        assert 6 * MIB < counted < 10 * MIB
 
         await report_disk(stack, 512 * MIB + 700_000)
         assert [await lost("greedy", str, 1) for _ in range(4)] == [1] * 4
