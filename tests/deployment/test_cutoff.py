@@ -42,7 +42,7 @@ async def controller(site, url=None):
     access = replace(credentials.root.store, url=url or credentials.root.store.url)
     async with (
         open_store(access, "test") as store,
-        cutting_off(Control(store, credentials.root), store.bus, credentials),
+        cutting_off(Control(store, credentials.root), credentials),
     ):
         yield store
 

@@ -9,7 +9,6 @@ from typing import Final
 import nats.errors
 from nats.aio.msg import Msg
 
-from capneg._nats import Bus
 from capneg._tasks import depending_on, pause
 from capneg_ops.admin.account import Account, forbid_rollups, system_connection
 from capneg_ops.admin.control import Control
@@ -26,9 +25,7 @@ _log = logging.getLogger("capneg.controller")
 
 
 @contextlib.asynccontextmanager
-async def cutting_off(
-    control: Control, bus: Bus, credentials: ControllerCredentials
-) -> AsyncIterator[None]:
+async def cutting_off(control: Control, credentials: ControllerCredentials) -> AsyncIterator[None]:
     await forbid_rollups(control.store)
     await note_missed_ends(control.store)
     if (authority := credentials.authority) is None:

@@ -29,9 +29,7 @@ from capneg_ops.admin.instance_ends import (
     find_bar,
     find_instance,
 )
-from capneg_ops.admin.instances import admit_instance, end_instances
-from capneg_ops.admin.trust import find_trust
-from capneg_ops.controller.join import Rates, check_proofs
+from capneg_ops.controller.join import Rates, admit_verified, check_proofs
 from capneg_ops.controller.tokens import LEEWAY_SECONDS, TokenVerifier, Verified, entries_for
 from capneg_schemas import wire
 from capneg_schemas.bearers import (
@@ -197,23 +195,8 @@ class _Service:
             await self._bar_for(each)
         await self._check_not_barred(token, provider)
         await self._check_room(token, provider, instance_id(join.public_key))
-        credentials = await admit_instance(
-            control,
-            entry.agent,
-            join.public_key,
-            join.nats_user,
-            trust=entry.name,
-            issuer=token.issuer,
-            subject=token.subject,
-            expires_at=token.expires_at,
-            only_provider=provider,
-            token_expires_at=int(token.claims["exp"]),
-        )
-        # A removal that came meanwhile may have ended the entry's instances without this one.
-        if await find_trust(control.store, entry.name) is None:
-            await end_instances(control, entry.agent, trust=entry.name)
-            raise Denied("the token's issuer is not trusted", code="untrusted_issuer")
-        # So may a bar.
+        credentials = await admit_verified(control, join, token, provider)
+        # A bar that came meanwhile may have ended the subject's instances without this one.
         await self._check_not_barred(token, provider)
         return Admitted(credentials, entry.name)
 

@@ -96,31 +96,42 @@ class _JoinRoute:
         return PlainTextResponse("ok\n")
 
     async def _admit(self, asked: Join, token: Verified) -> AgentCredentials:
-        control, entry = self._control, token.trust
+        entry = token.trust
         workload = entry.name, token.subject
         instance = *workload, asked.public_key
         # A pod that keeps restarting must not use up the renewals of those beside it.
         is_known = instance in self._renewals.buckets
         if not ((is_known or self._new_keys.take(workload)) and self._renewals.take(instance)):
             raise Unavailable("this workload joins too often", code="rate_limited")
-        credentials = await admit_instance(
-            control,
-            entry.agent,
-            asked.public_key,
-            asked.nats_user,
-            trust=entry.name,
-            issuer=token.issuer,
-            subject=token.subject,
-            expires_at=token.expires_at,
-        )
-        # A removal that came meanwhile may have ended the entry's instances without this one.
-        if await find_trust(control.store, entry.name) is None:
-            await end_instances(control, entry.agent, trust=entry.name)
-            raise Denied("the token's issuer is not trusted", code="untrusted_issuer")
+        credentials = await admit_verified(self._control, asked, token)
         if not is_known:
             who = f"{entry.agent}'s instance {credentials.instance}"
             _log.info("%s is %r, by the trust entry %s", who, token.subject, entry.name)
         return credentials
+
+
+async def admit_verified(
+    control: Control, asked: Join, token: Verified, only_provider: str | None = None
+) -> AgentCredentials:
+    """Admit the instance under the token's trust entry, unless that is removed meanwhile."""
+    entry = token.trust
+    credentials = await admit_instance(
+        control,
+        entry.agent,
+        asked.public_key,
+        asked.nats_user,
+        trust=entry.name,
+        issuer=token.issuer,
+        subject=token.subject,
+        expires_at=token.expires_at,
+        only_provider=only_provider,
+        token_expires_at=int(token.claims["exp"]) if only_provider else 0,
+    )
+    # The removal may have ended the entry's instances without this one.
+    if await find_trust(control.store, entry.name) is None:
+        await end_instances(control, entry.agent, trust=entry.name)
+        raise Denied("the token's issuer is not trusted", code="untrusted_issuer")
+    return credentials
 
 
 async def _read(request: Request) -> Join:

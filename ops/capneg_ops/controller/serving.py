@@ -28,7 +28,7 @@ async def serving_controller(
         control, bus = Control(store, credentials.root), Bus()
         await bus.open(credentials.bus, name="capneg-controller", inbox=_INBOX)
         stack.push_async_callback(bus.shut)
-        await enter(cutting_off(control, bus, credentials))
+        await enter(cutting_off(control, credentials))
         for record in credentials.operators:
             await adopt_operator(control, record)
         await enter(serving_operators(control, bus))
