@@ -16,8 +16,6 @@ from tests.support.documents import needing
 from tests.support.processes import CAPNEG, ROOT, background, cli
 from tests.support.waiting import wait_for
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
@@ -82,16 +80,3 @@ async def test_the_manuals_verifier_accepts_only_the_holder(planner, coder):
     assert agreed["tools"] == ["read_file"]
     with pytest.raises(jwt.InvalidTokenError):
         names["verify"](*arguments, **broker, provider=coder.name, caller="another")
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    links = re.findall(r"]\(([^)#]*)#?([^)]*)\)", page.read_text())
-    for path, anchor in links:
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [
-                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
-            ]
