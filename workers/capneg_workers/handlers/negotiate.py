@@ -232,7 +232,7 @@ class NegotiateHandler:
         """Index a grant, and tell the agents concerned that they have a new event."""
         agents = [sender.address]
         if record.grant_id:
-            await self.grant_index.add(record, position)
+            self.grant_index.add(record, position)
             agents += record.address, record.provider
             await self.notifier.notify("bell.holder", record.provider, about=record.address)
         await self.notifier.notify("bell.decision", *agents)

@@ -3,23 +3,29 @@
 Each allowance is one key, kept by the generic cell rate algorithm on Redis's own clock. The key
 holds the time at which the allowance is full again, so a missing key is a full allowance.
 
+While an allowance has much left, a worker may spend a thousandth of that on credit, and pays when
+it next asks. So a popular provider's key is asked for only a small part of its negotiations, and
+an allowance that is small or nearly spent is counted exactly.
+
 A rule that names the other party counts only once policy has admitted the pair. Otherwise a
 stranger could use up a provider's allowance, or learn from its own which rules match a provider.
 """
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Final, Literal, NamedTuple
 
 from cachetools import TTLCache
 
 from capneg._token_bucket import TokenBucket
 from capneg.engine import Party
-from capneg_schemas.documents import Policy, RateLimit, Rule
+from capneg_schemas.documents import RateLimit, Rule
 from capneg_schemas.errors import Unavailable
-from capneg_workers.store.redis import KEY_PREFIX, RedisStore
+from capneg_workers.store.redis import KEY_PREFIX, RedisStore, Script
 from capneg_workers.store.registry import Member, Registry
 from capneg_workers.telemetry.metrics import Metrics
 
@@ -35,27 +41,30 @@ _FLOOD_SECONDS: Final = 0.5
 _LEAST_LOCAL_RATE: Final = 10
 _LOCAL_BURST_SECONDS: Final = 0.01
 
-# ARGV: for each key, the microseconds that this request costs and that a whole burst does.
-# A last one, if given, is the microseconds that must be left over.
-# It spends the keys in turn. For the first that falls short, it returns its number and the wait.
+_CREDITS_IN_WHAT_IS_LEFT: Final = 1024
+_MOST_CREDITS: Final = 50_000
+_MOST_MEMOISED: Final = 4096
+
+# ARGV, in microseconds: what is owed already, what this costs, a whole burst, and what must be
+# left over. It returns what is then left, or the wait as a negative number.
 # A time too far ahead is pulled back: a new master's clock may be behind the old one's.
-_SPEND: Final = """#!lua flags=allow-oom
+_SPEND: Final = Script(
+    """
+local debt, cost, whole, spare = unpack(ARGV)
 local clock = redis.call('TIME')
 local now = clock[1] * 1000000 + clock[2]
-for i, key in ipairs(KEYS) do
-    local cost, whole = tonumber(ARGV[2 * i - 1]), tonumber(ARGV[2 * i])
-    local held = tonumber(redis.pcall('GET', key)) or 0
-    local owed = held > now and math.min(held - now, whole) or 0
-    local wait = owed + cost + (ARGV[2 * #KEYS + 1] or 0) - whole
-    if wait <= 0 then owed = owed + cost end
-    if now + owed ~= held then
-        redis.call('SET', key, string.format('%.0f', now + owed),
-            'PX', string.format('%.0f', owed / 1000 + 1000))
-    end
-    if wait > 0 then return {i, wait} end
+local held = tonumber(redis.pcall('GET', KEYS[1])) or 0
+local owed = math.min((held > now and held - now or 0) + debt, whole)
+local left = whole - owed - cost - spare
+if left >= 0 then owed = owed + cost end
+if now + owed ~= held then
+    redis.call('SET', KEYS[1], string.format('%.0f', now + owed),
+        'PX', string.format('%.0f', owed / 1000 + 1000))
 end
-return {}
-"""
+return left
+""",
+    "allow-oom",
+)
 
 
 class Rate(NamedTuple):
@@ -67,12 +76,23 @@ REQUESTER_DEFAULT: Final = Rate(5_000, 10_000)
 PROVIDER_DEFAULT: Final = Rate(20_000, 40_000)
 
 
-class _Quota(NamedTuple):
-    side: Literal["requester", "provider"]
-    name: str
-    rate: Rate
-    weight: int = 1
-    """How many requests this one counts for, up to a whole burst."""
+class _Quota:
+    def __init__(self, side: Literal["requester", "provider"], name: str, rate: Rate) -> None:
+        self.side, self.name, self.rate = side, name, rate
+        # A rate that is too low to count exactly is raised, so that the burst stays exact.
+        self.burst = min(rate.burst, _LONGEST)
+        self.cost = math.ceil(min(_MICROS / rate.per_second, _LONGEST // self.burst))
+        """Of one request, in microseconds."""
+        # With the rate in the key, a debt under one limit is never read under another.
+        self.key = f"{KEY_PREFIX}:allowance:{side}:{name}:{self.cost}:{rate.burst}"
+
+
+@dataclass(slots=True)
+class _Credit:
+    """In microseconds of one allowance."""
+
+    limit: int = 0
+    debt: int = 0
 
 
 class RateLimiter:
@@ -81,35 +101,49 @@ class RateLimiter:
         self._registry = registry
         self._metrics = metrics
         self._local = LocalRateLimiter()
+        self._limits = _Limits("", ())
+        self._credits: defaultdict[str, _Credit] = defaultdict(_Credit)
 
     async def charge_sender(self, sender: Member, request_size: int) -> None:
         """Spend the sender's allowance for all providers together. Raises Unavailable."""
-        policy = (await self._registry.policy()).value
-        rate = _overall_rate(policy, Party(sender.name, sender.labels))
+        quota = (await self._current_limits()).of_sender(sender.name, *sender.labels.items())
         weight = 1 + request_size // _BYTES_PER_REQUEST
-        try:
-            await self._spend([_Quota("requester", sender.name, rate, weight)])
-        except Unavailable as refusal:
-            if refusal.code == "rate_limited" and weight == 1:
-                self._local.note_refusal(sender.name, rate, refusal.retry_after)
-            raise
+        if wait := await self._spend(quota, weight):
+            if weight == 1:
+                self._local.note_refusal(sender.name, quota.rate, wait)
+            raise self._refusal(quota.side, quota.name, wait)
 
     async def charge_pair(self, sender: Member, provider: Party) -> None:
         """Spend the allowances that depend on the provider. Raises Unavailable."""
-        policy = (await self._registry.policy()).value
-        await self._spend(_pair_quotas(policy, Party(sender.name, sender.labels), provider))
+        labels = tuple(sender.labels.items()), tuple(provider.labels.items())
+        for quota in (await self._current_limits()).of_pair(sender.name, provider.name, *labels):
+            if wait := await self._spend(quota, 1):
+                raise self._refusal(quota.side, quota.name, wait)
 
     def local_refusal(self, name: str) -> Unavailable | None:
         """The refusal for a flood's surplus. It needs neither Redis nor a signature check."""
         wait = self._local.wait_for(name)
         return self._refusal("requester", name, wait) if wait else None
 
-    async def _spend(self, quotas: list[_Quota]) -> None:
-        # In a cluster, a script may touch only one key.
-        for part in [[each] for each in quotas] if self._redis.is_cluster else [quotas]:
-            if short := await self._redis.call("EVAL", _SPEND, len(part), *_keys_and_costs(part)):
-                number, micros = short
-                raise self._refusal(part[number - 1].side, part[number - 1].name, micros / _MICROS)
+    async def _current_limits(self) -> "_Limits":
+        policy = await self._registry.policy()
+        if self._limits.digest != policy.digest:
+            self._limits = _Limits(policy.digest, policy.value.rules)
+        return self._limits
+
+    async def _spend(self, quota: _Quota, weight: int) -> float:
+        """`weight` is how many requests it counts for. Returns the wait if it falls short."""
+        self._redis.breaker.check()
+        if len(self._credits) > _MOST_CREDITS:
+            self._credits.clear()
+        credit, cost = self._credits[quota.key], quota.cost * min(weight, quota.burst)
+        if credit.debt + cost <= credit.limit:
+            credit.debt += cost
+            return 0
+        debt, credit.debt, credit.limit = credit.debt, 0, 0
+        left = await self._redis.run(_SPEND, (quota.key,), debt, cost, quota.cost * quota.burst, 0)
+        credit.limit = left // _CREDITS_IN_WHAT_IS_LEFT
+        return float(max(0, -left / _MICROS))
 
     def _refusal(
         self, side: Literal["requester", "provider"], name: str, wait: float
@@ -160,50 +194,48 @@ async def spend_seconds(
     """Spend `cost` of an allowance that refills in `whole`, if that leaves `spare`. Returns the
     wait if it falls short."""
     micros = (min(math.ceil(seconds * _MICROS), _LONGEST) for seconds in (cost, whole, spare))
-    short = await redis.call("EVAL", _SPEND, 1, key, *micros)
-    return float(short[1] / _MICROS) if short else 0
+    return float(max(0, -await redis.run(_SPEND, (key,), 0, *micros) / _MICROS))
 
 
-def _keys_and_costs(quotas: list[_Quota]) -> list[str | int]:
-    keys: list[str] = []
-    costs: list[int] = []
-    for side, name, rate, weight in quotas:
-        # A rate that is too low to count exactly is raised, so that the burst stays exact.
-        burst = min(rate.burst, _LONGEST)
-        cost = math.ceil(min(_MICROS / rate.per_second, _LONGEST // burst))
-        # With the rate in the key, a debt under one limit is never read under another.
-        keys.append(f"{KEY_PREFIX}:allowance:{side}:{name}:{cost}:{rate.burst}")
-        costs += cost * min(weight, burst), cost * burst
-    return [*keys, *costs]
+class _Limits:
+    """The allowances that one policy gives. Labels are passed as their items, to be memoised."""
 
+    def __init__(self, digest: str, rules: Iterable[Rule]) -> None:
+        self.digest = digest
+        self._rules = [rule for rule in rules if rule.rate_limit or rule.provider_rate_limit]
+        self.of_sender = lru_cache(_MOST_MEMOISED)(self._of_sender)
+        self.of_pair = lru_cache(_MOST_MEMOISED)(self._of_pair)
 
-def _overall_rate(policy: Policy, sender: Party) -> Rate:
-    limits = (
-        rule.rate_limit
-        for rule in policy.rules
-        if rule.rate_limit
-        and _is_anyone(rule.match.provider, rule.match.provider_labels)
-        and _is_requester(sender, rule)
-    )
-    return _lowest(limits, REQUESTER_DEFAULT)
+    def _of_sender(self, name: str, *labels: tuple[str, str]) -> _Quota:
+        sender = Party(name, dict(labels))
+        limits = (
+            rule.rate_limit
+            for rule in self._rules
+            if _is_anyone(rule.match.provider, rule.match.provider_labels)
+            and _is_requester(sender, rule)
+        )
+        return _Quota("requester", name, _lowest(limits, REQUESTER_DEFAULT))
 
+    def _of_pair(
+        self, sender_name: str, provider_name: str, *labels: tuple[tuple[str, str], ...]
+    ) -> list[_Quota]:
+        """The requester's comes first, so that a request it refuses costs the provider nothing."""
+        sender, provider = map(Party, (sender_name, provider_name), map(dict, labels))
+        serving = [
+            r for r in self._rules if provider.fits(r.match.provider, r.match.provider_labels)
+        ]
+        both = [rule for rule in serving if _is_requester(sender, rule)]
+        quotas = []
 
-def _pair_quotas(policy: Policy, sender: Party, provider: Party) -> list[_Quota]:
-    """The requester's comes first, so that a request it refuses costs the provider nothing."""
-    rules = [rule for rule in policy.rules if rule.rate_limit or rule.provider_rate_limit]
-    serving = [r for r in rules if provider.fits(r.match.provider, r.match.provider_labels)]
-    both = [rule for rule in serving if _is_requester(sender, rule)]
-    quotas = []
+        overall = self.of_sender(sender.name, *labels[0]).rate
+        if (narrow := _narrowed(overall, [rule.rate_limit for rule in both])) != overall:
+            quotas.append(_Quota("requester", sender.name, narrow))
 
-    overall = _overall_rate(policy, sender)
-    if (narrow := _narrowed(overall, [rule.rate_limit for rule in both])) != overall:
-        quotas.append(_Quota("requester", sender.name, narrow))
-
-    for_anyone = (r for r in serving if _is_anyone(r.match.requester, r.match.requester_labels))
-    overall = _lowest((rule.provider_rate_limit for rule in for_anyone), PROVIDER_DEFAULT)
-    if (narrow := _narrowed(overall, [rule.provider_rate_limit for rule in both])) != overall:
-        quotas.append(_Quota("provider", provider.name, narrow))
-    return [*quotas, _Quota("provider", provider.name, overall)]
+        for_anyone = (r for r in serving if _is_anyone(r.match.requester, r.match.requester_labels))
+        overall = _lowest((rule.provider_rate_limit for rule in for_anyone), PROVIDER_DEFAULT)
+        if (narrow := _narrowed(overall, [rule.provider_rate_limit for rule in both])) != overall:
+            quotas.append(_Quota("provider", provider.name, narrow))
+        return [*quotas, _Quota("provider", provider.name, overall)]
 
 
 def _is_requester(sender: Party, rule: Rule) -> bool:

@@ -20,7 +20,7 @@ from capneg_schemas.signing import encode_quickly
 from capneg_workers.store.accounts import Account, Charge, free_of_charge
 from capneg_workers.store.grants import Ledger
 from capneg_workers.store.keys import Keyring
-from capneg_workers.store.redis import KEY_PREFIX, RedisStore, as_number
+from capneg_workers.store.redis import KEY_PREFIX, RedisStore, Script, as_number
 
 CLAIM_SECONDS: Final = 5
 
@@ -30,6 +30,9 @@ _LARGEST_ENTRY: Final = 4 << 20
 _LOCAL_BYTES: Final = 4 << 20
 _SECONDS_PAST_EXPIRY: Final = 120
 _INDEX_TIMEOUT_SECONDS: Final = 0.25
+
+_SET: Final = Script("redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])")
+_GET: Final = Script("return redis.call('GET', KEYS[1])", "no-writes")
 
 
 class _Entry(msgspec.Struct, frozen=True):
@@ -109,10 +112,11 @@ class GrantIndex:
         self._redis = redis
         self._ledger = ledger
 
-    async def add(self, record: DecisionRecord, position: int) -> None:
+    def add(self, record: DecisionRecord, position: int) -> None:
+        """It is only a hint, so nobody waits for it."""
         seconds = record.lifetime + _SECONDS_PAST_EXPIRY
         with contextlib.suppress(Unavailable):
-            await self._redis.call("SET", _grant_key(record.id), position, "EX", seconds)
+            self._redis.start(_SET, (_grant_key(record.id),), str(position), seconds)
 
     async def find(
         self, grant_id: str, *where: tuple[str, str] | tuple[str, str, str]

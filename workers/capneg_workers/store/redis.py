@@ -14,14 +14,16 @@ import contextlib
 import logging
 import re
 from collections.abc import AsyncIterator
-from typing import Any, Final, NamedTuple, cast
+from typing import Any, Final, Literal, NamedTuple, cast
 from urllib.parse import parse_qsl, unquote
 
+import msgspec
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.cluster import ClusterNode, RedisCluster
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
 from redis.backoff import NoBackoff
+from redis.crc import key_slot
 from redis.exceptions import ClusterDownError, RedisClusterException, RedisError, ResponseError
 
 from capneg._tasks import end
@@ -55,13 +57,75 @@ _log = logging.getLogger("capneg.worker")
 
 Options = dict[str, Any]
 Command = tuple[str | bytes | float, ...]
+Call = tuple[tuple[str, ...], tuple[str | float, ...]]
+"""A script's keys and arguments."""
+
+_ENCODE: Final = msgspec.json.Encoder().encode
+# A call that fails, as on a key of the wrong type, fails alone.
+_FOR_EACH_CALL: Final = """#!lua flags={flags}
+local function run(KEYS, ARGV)
+{body}
+end
+local results, taken = {{}}, 0
+for i, call in ipairs(cjson.decode(ARGV[1])) do
+    local ok, result = pcall(run, {{unpack(KEYS, taken + 1, taken + call[1])}}, call[2])
+    if not ok then result = redis.error_reply(tostring(result.err or result)) end
+    results[i], taken = result or false, taken + call[1]
+end
+return results
+"""
+
+
+class Script:
+    """Lua that reads its own KEYS and ARGV, as any script does. ARGV keeps its JSON types.
+
+    One EVAL runs it for all its callers. Equal calls of one that only reads are run once.
+    """
+
+    def __init__(self, body: str, *flags: Literal["allow-oom", "no-writes"]) -> None:
+        self.source = _FOR_EACH_CALL.format(flags=",".join(flags), body=body).encode()
+        self.only_reads = "no-writes" in flags
+
+
+class _Batch:
+    """What one round trip carries. Each result is given to a future, a failure as its value."""
+
+    def __init__(self) -> None:
+        self._commands: list[tuple[Command, asyncio.Future[Any]]] = []
+        self._calls: dict[Script, dict[object, tuple[Call, list[asyncio.Future[Any]]]]] = {}
+
+    def add(self, command: Command, result: asyncio.Future[Any]) -> None:
+        self._commands.append((command, result))
+
+    def add_call(self, script: Script, call: Call, result: asyncio.Future[Any]) -> None:
+        calls = self._calls.setdefault(script, {})
+        calls.setdefault(call if script.only_reads else result, (call, []))[1].append(result)
+
+    def commands(self) -> list[Command]:
+        commands = [command for command, _ in self._commands]
+        for script, calls in self._calls.items():
+            keys = [key for (own, _), _ in calls.values() for key in own]
+            arguments = [(len(own), values) for (own, values), _ in calls.values()]
+            commands.append(("EVAL", script.source, len(keys), *keys, _ENCODE(arguments)))
+        return commands
+
+    def settle(self, replies: list[Any]) -> None:
+        pairs = [([each], reply) for (_, each), reply in zip(self._commands, replies, strict=False)]
+        for calls, reply in zip(self._calls.values(), replies[len(pairs) :], strict=True):
+            results = [reply] * len(calls) if isinstance(reply, Exception) else reply
+            pairs += zip((waiting for _, waiting in calls.values()), results, strict=True)
+        for waiting, result in pairs:
+            for future in waiting:
+                if not future.done():
+                    future.set_result(result)
 
 
 class RedisStore:
     """Sends commands behind a circuit breaker, each in a span. Any failure is `Unavailable`.
 
-    A round trip through redis-py costs far more than a command in it. So the commands of one pass
-    of the event loop share a pipeline; a lone command waits for no other.
+    A round trip through redis-py costs far more than a command in it, and a command more than a
+    call in a script. So all that is asked in one pass of the event loop shares a pipeline, with one
+    EVAL for each script. A lone command waits for no other.
     """
 
     def __init__(self, client: Redis, tracing: Tracing) -> None:
@@ -69,7 +133,8 @@ class RedisStore:
         self._tracing = tracing
         self.breaker = CircuitBreaker("Redis", "redis_unavailable", _is_outage)
         self.is_cluster = isinstance(client, RedisCluster)
-        self._next: tuple[list[Command], asyncio.Task[list[Any]]] | None = None
+        self._gathering: dict[object, _Batch] = {}
+        self._sending: set[asyncio.Task[None]] = set()
 
     async def call(self, *command: str | bytes | float) -> Any:
         return (await self.call_all([command]))[0]
@@ -78,19 +143,26 @@ class RedisStore:
         """Run the commands in order, and return their results."""
         self.breaker.check()
         with self._tracing.redis_span(str(commands[0][0])):
-            # In a cluster each caller has its own, so that one node's failure fails only its keys.
-            if self._next is None or self.is_cluster:
-                batch: list[Command] = []
-                self._next = batch, asyncio.create_task(self._execute(batch))
-            batch, execution = self._next
-            start = len(batch)
-            batch += commands
-            results = (await asyncio.shield(execution))[start : start + len(commands)]
-            if error := next((each for each in results if isinstance(each, Exception)), None):
-                # The cause names addresses, which agents must not learn.
-                problem = "the broker cannot use Redis"
-                raise Unavailable(problem, code="redis_unavailable") from error
-            return results
+            batch = self._batch(object() if self.is_cluster else None)
+            results: list[asyncio.Future[Any]] = [asyncio.Future() for _ in commands]
+            for command, result in zip(commands, results, strict=True):
+                batch.add(command, result)
+            return [_checked(await result) for result in results]
+
+    async def run(self, script: Script, keys: tuple[str, ...], *arguments: str | float) -> Any:
+        """In a cluster, the keys must be of one slot."""
+        with self._tracing.redis_span("EVAL"):
+            return _checked(await self.start(script, keys, *arguments))
+
+    def start(
+        self, script: Script, keys: tuple[str, ...], *arguments: str | float
+    ) -> asyncio.Future[Any]:
+        """Like `run`, for a caller that need not wait for the result, nor know of a failure."""
+        self.breaker.check()
+        result: asyncio.Future[Any] = asyncio.Future()
+        batch = self._batch(key_slot(keys[0].encode()) if self.is_cluster else None)
+        batch.add_call(script, (keys, arguments), result)
+        return result
 
     async def watch(self, url: str) -> None:
         """Run the breaker, and log why Redis cannot be used, from the start and in any outage.
@@ -128,20 +200,38 @@ class RedisStore:
         finally:
             await end(pinging)
 
-    async def _execute(self, batch: list[Command]) -> list[Any]:
-        """A result for each command, which is an exception if the command failed."""
-        self._next = None
+    def _batch(self, group: object) -> _Batch:
+        """A cluster has several groups, so that one node's failure fails only its own keys."""
+        if (batch := self._gathering.get(group)) is None:
+            batch = self._gathering[group] = _Batch()
+            self._sending.add(task := asyncio.create_task(self._send(group)))
+            task.add_done_callback(self._sending.discard)
+        return batch
+
+    async def _send(self, group: object) -> None:
+        batch = self._gathering.pop(group)
+        commands = batch.commands()
         try:
             with self.breaker.observing():
-                if self.is_cluster and len(batch) == 1:
-                    # The cluster's client follows a failover for single commands.
-                    return [await self._client.execute_command(*batch[0])]  # type: ignore[no-untyped-call]
-                pipeline = self._client.pipeline(transaction=False)
-                for command in batch:
-                    pipeline.execute_command(*command)
-                return await pipeline.execute(raise_on_error=False)
-        except _FAILURES as error:
-            return [error] * len(batch)
+                batch.settle(await self._execute(commands))
+        except Exception as error:  # noqa: BLE001 - each caller raises it
+            batch.settle([error] * len(commands))
+
+    async def _execute(self, commands: list[Command]) -> list[Any]:
+        if self.is_cluster and len(commands) == 1:
+            # The cluster's client follows a failover for single commands.
+            return [await self._client.execute_command(*commands[0])]  # type: ignore[no-untyped-call]
+        pipeline = self._client.pipeline(transaction=False)
+        for command in commands:
+            pipeline.execute_command(*command)
+        return await pipeline.execute(raise_on_error=False)
+
+
+def _checked(result: Any) -> Any:
+    if isinstance(result, Exception):
+        # The cause names addresses, which agents must not learn.
+        raise Unavailable("the broker cannot use Redis", code="redis_unavailable") from result
+    return result
 
 
 def as_number(reply: object) -> int:

@@ -7,11 +7,10 @@ writes a change and waits that long knows that every worker reads the new value.
 
 import asyncio
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Coroutine
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, Final, Generic, TypeVar
-
-from cachetools import TTLCache
 
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_workers.constants import MAX_STALE_SECONDS
@@ -22,6 +21,7 @@ from capneg_workers.store.streams import StreamReader
 TTL_SECONDS: Final = 0.8 * MAX_STALE_SECONDS
 """The rest is a margin for timers that fire early."""
 
+_REFRESH_AFTER: Final = 0.85
 _MOST_KEYS: Final = 100_000
 _REREAD_SECONDS: Final = 60
 """A bucket's value is read again then in any case, as the bucket may have been restored."""
@@ -30,39 +30,79 @@ _MOST_CHANGES: Final = 64
 T = TypeVar("T")
 
 
+@dataclass(slots=True)
+class _Entry(Generic[T]):
+    """Its age counts from the start of its read."""
+
+    expires_at: float
+    refresh_at: float
+    reading: asyncio.Task[T] | None
+    value: T | None = None
+    successor: "_Entry[T] | None" = None
+
+
 class AsyncTTLCache(Generic[T]):
     """Callers share one read of each key. Neither a failure nor `None` is cached.
 
-    The cache holds the read's task, so a value's age counts from the start of its read.
+    A value that is asked for late in its life is read again in the background, so that the callers
+    of a busy key never wait.
     """
 
     def __init__(
         self, read: Callable[[str], Coroutine[Any, Any, T]], seconds: float = TTL_SECONDS
     ) -> None:
         self._read = read
-        self._reads: TTLCache[str, asyncio.Task[T]] = TTLCache(_MOST_KEYS, seconds, time.monotonic)
+        self._seconds = seconds
+        self._entries: OrderedDict[str, _Entry[T]] = OrderedDict()
+        """Oldest first."""
 
     async def get(self, key: str, *, fresh: bool = False) -> T:
-        if fresh or (read := self._reads.get(key)) is None:
-            read = self._reads[key] = asyncio.create_task(self._read(key))
-            read.add_done_callback(partial(self._forget_unless_found, key))
+        entry, now = self._entries.get(key), time.monotonic()
+        if entry and now >= entry.expires_at:
+            entry = entry.successor
+        if fresh or entry is None or now >= entry.expires_at:
+            entry = self._start(key, now, None)
+            self._keep(key, entry, now)
+        elif now >= entry.refresh_at and not (entry.reading or entry.successor):
+            entry.successor = self._start(key, now, entry)
+        if entry.reading is None:
+            return entry.value  # type: ignore[return-value]
         try:
-            return await asyncio.shield(read)
+            return await asyncio.shield(entry.reading)
         except InvalidInput as error:
             # A stored value is damaged. That is no fault of the agent whose message led here.
             raise Unavailable(str(error), code="store_unavailable") from error
 
     def forget(self, key: str) -> None:
         """A read that is under way is not cached either."""
-        self._reads.pop(key, None)
+        self._entries.pop(key, None)
 
     def forget_all(self) -> None:
-        self._reads.clear()
+        self._entries.clear()
 
-    def _forget_unless_found(self, key: str, read: asyncio.Task[T]) -> None:
-        is_found = not read.cancelled() and read.exception() is None and read.result() is not None
-        if not is_found and self._reads.get(key) is read:
-            self.forget(key)
+    def _start(self, key: str, now: float, ageing: _Entry[T] | None) -> _Entry[T]:
+        reading = asyncio.create_task(self._read(key))
+        entry = _Entry(now + self._seconds, now + _REFRESH_AFTER * self._seconds, reading)
+
+        def settle(read: asyncio.Task[T]) -> None:
+            entry.value = None if read.cancelled() or read.exception() else read.result()
+            entry.reading = None
+            if self._entries.get(key) is not (ageing or entry):
+                return
+            if entry.value is None:
+                self.forget(key)
+            elif ageing:
+                self._keep(key, entry, now)
+
+        reading.add_done_callback(settle)
+        return entry
+
+    def _keep(self, key: str, entry: _Entry[T], now: float) -> None:
+        entries = self._entries
+        entries[key] = entry
+        entries.move_to_end(key)
+        while len(entries) > _MOST_KEYS or next(iter(entries.values())).expires_at < now:
+            entries.popitem(last=False)
 
 
 class BucketCache(Generic[T]):
