@@ -109,6 +109,8 @@ class EngineRunner:
 
     async def verdict(self, key: str, sender: str, inputs: EngineInput) -> tuple[Verdict, bool]:
         """The verdict, and whether it came from the cache. `key` stands for all the inputs."""
+        if verdict := self._cache.known(key):
+            return verdict, True
         if (flight := self._in_flight.get(key)) is None:
             flight = self._in_flight[key] = asyncio.create_task(self._get(key, sender, inputs))
             flight.add_done_callback(lambda _: self._in_flight.pop(key))

@@ -12,7 +12,6 @@ from collections.abc import Iterable
 from typing import Any, Final, NamedTuple
 
 from msgspec.structs import replace
-from nats.js import api
 from nats.js.errors import APIError
 
 from capneg_schemas.compact import MOST_LINKS, linked, split
@@ -20,6 +19,7 @@ from capneg_schemas.encoding import Canonical, digest
 from capneg_schemas.errors import Unavailable
 from capneg_schemas.records import DecisionRecord, DocumentKind, Link
 from capneg_workers.store.accounts import Account, Charge, Refund, free_of_charge
+from capneg_workers.store.appends import Ack
 from capneg_workers.store.capacity import AuditCapacity, AuditFull, CapacityCheck
 from capneg_workers.store.documents import DocumentWriter
 from capneg_workers.store.history import History
@@ -139,7 +139,7 @@ class AuditWriter:
         if due:
             await asyncio.gather(*(self._documents.write(*each) for each in due.values()))
 
-    async def _publish(self, record: DecisionRecord, partition: int, frame: bytes) -> api.PubAck:
+    async def _publish(self, record: DecisionRecord, partition: int, frame: bytes) -> Ack:
         try:
             return await self._store.append(subject_of(record, partition), frame, record.id)
         except Unavailable as error:

@@ -69,10 +69,13 @@ class DecisionCache:
         names = f"{requester.name}:{provider.name}"
         return f"{KEY_PREFIX}:decision:{names}:{hashlib.sha256(inputs).hexdigest()}"
 
+    def known(self, key: str) -> Verdict | None:
+        """From this process alone."""
+        return known[0] if (known := self._local.get(key)) else None
+
     async def get(self, key: str) -> Verdict | None:
-        if known := self._local.get(key):
-            return known[0]
-        data = self._keyring.unseal(key, await self._redis.call("GET", key))
+        """From Redis."""
+        data = self._keyring.unseal(key, await self._redis.run(_GET, (key,)))
         if data is None:
             return None
         entry = _DECODER.decode(data)

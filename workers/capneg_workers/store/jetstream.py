@@ -11,6 +11,7 @@ import nats.errors
 from nats.js import api
 from nats.js.errors import (
     APIError,
+    InvalidKeyError,
     KeyNotFoundError,
     KeyWrongLastSequenceError,
     NoStreamResponseError,
@@ -18,7 +19,7 @@ from nats.js.errors import (
     ServiceUnavailableError,
 )
 from nats.js.errors import Error as JetStreamError
-from nats.js.kv import KeyValue
+from nats.js.kv import VALID_KEY_RE, KeyValue
 
 from capneg._nats import Bus
 from capneg_schemas.credentials import BusAccess
@@ -26,6 +27,7 @@ from capneg_schemas.encoding import Stored, decode_stored, encode
 from capneg_schemas.errors import Error, Unavailable
 from capneg_schemas.signing import from_base64
 from capneg_workers.constants import INBOX
+from capneg_workers.store.appends import Ack, Appender
 from capneg_workers.store.breaker import CircuitBreaker
 from capneg_workers.store.layout import (
     ACCESS,
@@ -126,6 +128,7 @@ class Store:
         self.voucher: Callable[[], Awaitable[None]] | None = None
         self.sync_seconds = SYNC_SECONDS
         self._buckets: dict[str, KeyValue] = {}
+        self._appender = Appender(bus, STORE_TIMEOUT_SECONDS)
 
     @property
     def is_synced_by_up(self) -> bool:
@@ -159,12 +162,11 @@ class Store:
         finally:
             _written.reset(outside)
 
-    async def append(self, subject: str, data: bytes, message_id: str) -> api.PubAck:
+    async def append(self, subject: str, data: bytes, message_id: str) -> Ack:
         """Wait for the acknowledgement. JetStream stores a `message_id` only once."""
         with self.reaching():
-            headers = {api.Header.MSG_ID.value: message_id}
             _note_write(subject)
-            return await self.jetstream.publish(subject, data, headers=headers)
+            return await self._appender.append(subject, data, message_id)
 
     async def sync(self, *streams: str, seconds: float = 0) -> None:
         """Return once all that these streams have acknowledged is on disk.
@@ -273,7 +275,9 @@ class Store:
         revision before it is then refused, so an earlier policy cannot be put back."""
         values = self._buckets[bucket]
         if bucket not in (ACCESS, AGENTS, CONFIG, INSTANCES):
-            return await values.put(key, data)
+            if not VALID_KEY_RE.fullmatch(key):
+                raise InvalidKeyError(key)
+            return (await self._appender.append(f"$KV.{bucket}.{key}", data)).seq
         try:
             revision = (await values.get(key)).revision
         except KeyNotFoundError as missing:

@@ -7,7 +7,6 @@ from itertools import product
 from typing import Final, Literal, TypeVar
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
-from opentelemetry.metrics import Counter as CounterInstrument
 from opentelemetry.metrics import Histogram, Observation
 from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader
@@ -47,7 +46,11 @@ class Metrics:
         self._negotiations = self._counter(
             "negotiations", "Authenticated negotiations, each once.", outcome=_OUTCOMES
         )
-        self._outcomes = self._counter("outcomes", "The same negotiations, in detail.")
+        self._outcomes = self._counter(
+            "outcomes",
+            "The same negotiations, in detail.",
+            **dict.fromkeys(OutcomeLabels._fields, ()),
+        )
         self._lookups = self._counter(
             "cache.lookups", "Look-ups in the decision cache.", result=("hit", "miss")
         )
@@ -139,8 +142,8 @@ class Metrics:
         if len(self._outcome_series) >= MOST_RESULTS and result not in self._outcome_series:
             result = OutcomeLabels(result.outcome, OTHER, OTHER, OTHER, OTHER)
         self._outcome_series.add(result)
-        self._negotiations.add(1, {"outcome": result.outcome})
-        self._outcomes.add(1, result._asdict())
+        self._negotiations.add(result.outcome)
+        self._outcomes.add(*result)
         self.served += 1
 
     def record_agreement(self, *, exchange: float, decision: float) -> None:
@@ -150,13 +153,13 @@ class Metrics:
         _add_one(self.increments.latencies, bucket_of(exchange + decision))
 
     def count_lookup(self, *, hit: bool) -> None:
-        self._lookups.add(1, {"result": "hit" if hit else "miss"})
+        self._lookups.add("hit" if hit else "miss")
 
     def count_retry(self, claimed_cause: str | None) -> None:
-        self._retries.add(1, {"reason": labels.among(labels.RETRY_CAUSES, claimed_cause)})
+        self._retries.add(labels.among(labels.RETRY_CAUSES, claimed_cause))
 
     def count_failure(self, code: str, agent: str = "") -> None:
-        self._failures.add(1, {"reason": code})
+        self._failures.add(code)
         _add_one(self.increments.failures, code)
         if code in ("rate_limited", "overloaded", "busy"):
             agents = self.increments.limited if code == "rate_limited" else self.increments.shed
@@ -164,32 +167,32 @@ class Metrics:
                 _add_one(agents, agent)
 
     def count_bad_message(self, reason: str) -> None:
-        self._bad_messages.add(1, {"reason": reason})
+        self._bad_messages.add(reason)
 
     def count_limited(self, limit: Literal["requester", "provider"]) -> None:
-        self._limited.add(1, {"limit": limit})
+        self._limited.add(limit)
 
     def count_over_quota(self, purpose: str) -> None:
-        self._over_quota.add(1, {"purpose": purpose})
+        self._over_quota.add(purpose)
 
     def count_shed(self, lane: str, reason: Literal["deadline", "queue_full"]) -> None:
-        self._shed.add(1, {"lane": lane, "reason": reason})
+        self._shed.add(lane, reason)
 
     def count_authorization(self, result: str) -> None:
         known = result if result in labels.AUTHORIZATIONS else "denied"
-        self._authorizations.add(1, {"result": known})
+        self._authorizations.add(known)
 
     def count_calls(self, report: Report) -> None:
-        self._calls.add(report.lost, {"result": "lost"})
+        self._calls.add("lost", count=report.lost)
         kinds = Counter((call.denied, call.observed) for call in report.calls)
         for (code, observed), count in kinds.items():
             if code is None:
-                self._calls.add(count, {"result": "allowed"})
+                self._calls.add("allowed", count=count)
             else:
                 result, mode = ("observed", "observed") if observed else ("denied", "enforced")
                 reason = labels.among(labels.DENIALS, code)
-                self._calls.add(count, {"result": result})
-                self._denials.add(count, {"mode": mode, "reason": reason})
+                self._calls.add(result, count=count)
+                self._denials.add(mode, reason, count=count)
 
     def record_revocations(
         self, stage: Literal["pushed", "confirmed"], revocations: Iterable[Revocation]
@@ -202,17 +205,35 @@ class Metrics:
         value = getattr(self.archiver, field, None)
         return [] if value is None else [Observation(float(value))]
 
-    def _counter(self, name: str, description: str, **values: Iterable[str]) -> CounterInstrument:
-        """The series of the given labels start at zero, so that `rate` sees their first event."""
-        counter = self._meter.create_counter(f"capneg.{name}", description=description)
-        for combination in sorted(product(*values.values())) if values else ():
-            counter.add(0, dict(zip(values, combination, strict=True)))
+    def _counter(self, name: str, description: str, **values: Iterable[str]) -> "_Counter":
+        """It has these labels. Their series start at zero, so that `rate` sees the first event."""
+        counter = _Counter(values)
+        self._meter.create_observable_counter(
+            f"capneg.{name}", [counter.observe], description=description
+        )
         return counter
 
     def _histogram(self, name: str, description: str) -> Histogram:
         return self._meter.create_histogram(
             f"capneg.{name}", "s", description, explicit_bucket_boundaries_advisory=_BOUNDS
         )
+
+
+class _Counter:
+    """The SDK reads it when it collects, as an `add` of the SDK's costs thirty times as much."""
+
+    def __init__(self, values: Mapping[str, Iterable[str]]) -> None:
+        self._names = tuple(values)
+        self._counts = dict.fromkeys(sorted(product(*values.values())), 0)
+
+    def add(self, *values: str, count: int = 1) -> None:
+        """With a value for each label, in their order."""
+        self._counts[values] = self._counts.get(values, 0) + count
+
+    def observe(self, _: object) -> list[Observation]:
+        # A copy, as it runs on the collector's thread.
+        counts = self._counts.copy().items()
+        return [Observation(n, dict(zip(self._names, values, strict=True))) for values, n in counts]
 
 
 def _add_one(counts: dict[K, int], key: K) -> None:
