@@ -18,7 +18,6 @@ _DOCUMENTS: Final = {"descriptor": Descriptor, "request": Request, "policy": Pol
 _OUTPUTS: Final = {"decision": Decision, "grant": Claims, "audit-record": DecisionRecord}
 _ANSWERS: Final[dict[type, tuple[type, ...]]] = {
     messages.Query: (replies.Proposed, replies.Decided),
-    messages.Bundle: (replies.Bundled,),
     messages.Find: (replies.Found,),
     messages.ListProbed: (replies.ProviderPage,),
     messages.Inspect: (replies.Inspected,),
@@ -48,8 +47,8 @@ _PUSHES: Final[dict[subjects.Push, type]] = {
     "revocations": replies.RevocationNews,
 }
 _FRAME: Final = (
-    "Each payload is a frame: an Ed25519 signature in base64url (86 characters), a line feed, "
-    "and the JSON that the schema describes. See docs/protocol.md."
+    "Each payload is a frame: an Ed25519 signature (86 characters) or a MAC (43) in base64url, "
+    "a line feed, and the JSON that the schema describes. See docs/protocol.md."
 )
 
 

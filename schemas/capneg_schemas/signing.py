@@ -1,6 +1,7 @@
-"""Ed25519 keys, and the two forms that signed data takes: frames and compact JWS.
+"""Ed25519 keys, the MAC keys that two of them share, and their products: frames and compact JWS.
 
-A signature always covers the exact bytes that travel, so nothing depends on how JSON is spelled.
+A signature or a MAC covers the exact bytes that travel, so nothing depends on how JSON is spelled.
+Either party can make a MAC, so it proves nothing to a third, nor against a thief of either key.
 """
 
 import base64
@@ -8,7 +9,7 @@ import binascii
 import hashlib
 import hmac
 import re
-from typing import Final, Literal, Self
+from typing import Final, Literal, NamedTuple, Self
 
 import msgspec
 import nacl.bindings
@@ -36,6 +37,7 @@ Purpose = Literal[
 
 _SIGNATURE_LENGTH: Final = 86
 _SIGNATURE_BYTES: Final = 64
+_MAC_LENGTH: Final = 43
 _TO_URL: Final = bytes.maketrans(b"+/", b"-_")
 
 encode_quickly: Final = msgspec.json.Encoder(order="deterministic").encode
@@ -85,6 +87,34 @@ class PublicKey:
         return True
 
 
+class MacKey:
+    """For one direction between an agent and the broker."""
+
+    __slots__ = ("_secret",)
+
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+
+    def frame(self, value: object) -> bytes:
+        """The MAC in base64url, a line feed, then the value as JSON."""
+        body = encode_quickly(value)
+        return self._mac(body) + b"\n" + body
+
+    def has_made(self, frame: bytes) -> bool:
+        mac, _, body = frame.partition(b"\n")
+        return hmac.compare_digest(mac, self._mac(body))
+
+    def _mac(self, body: bytes) -> bytes:
+        return _base64(hmac.digest(self._secret, body, "sha256"))
+
+
+class MacKeys(NamedTuple):
+    """They differ, so that no frame can be reflected to its sender."""
+
+    message: MacKey
+    reply: MacKey
+
+
 class PrivateKey:
     """Raises ValueError unless `seed` is 32 bytes in base64url."""
 
@@ -112,6 +142,34 @@ class PrivateKey:
 
     def derive_secret(self, use: str) -> bytes:
         return hmac.digest(self._seed, _context(use), "sha256")
+
+    def mac_keys(self, role: Literal["agent", "broker"], other: PublicKey) -> MacKeys | None:
+        """What this key, in that role, shares with the other. It costs about two signatures.
+
+        None if libsodium refuses the other key: with one of low order, anyone could derive them.
+        """
+        sodium = nacl.bindings
+        ours, theirs = from_base64(self.public.text), from_base64(other.text)
+        try:
+            secret = sodium.crypto_sign_ed25519_sk_to_curve25519(self._key)
+            own, peer = map(sodium.crypto_sign_ed25519_pk_to_curve25519, (ours, theirs))
+            if role == "agent":
+                reply, message = sodium.crypto_kx_client_session_keys(own, secret, peer)
+            else:
+                message, reply = sodium.crypto_kx_server_session_keys(own, secret, peer)
+        except nacl.exceptions.CryptoError:
+            return None
+        # Two Ed25519 keys have the same X25519 form, so that form does not name a party.
+        parties = ours + theirs if role == "agent" else theirs + ours
+        return MacKeys(
+            MacKey(hmac.digest(message, _context("message") + parties, "sha256")),
+            MacKey(hmac.digest(reply, _context("reply") + parties, "sha256")),
+        )
+
+
+def has_mac(frame: bytes) -> bool:
+    """Whether it has a MAC where it could have a signature. Nothing is verified."""
+    return frame.find(b"\n", 0, _SIGNATURE_LENGTH) == _MAC_LENGTH
 
 
 def body_of(frame: bytes) -> bytes:

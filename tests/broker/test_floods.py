@@ -1,5 +1,6 @@
 """The parts that make a flood cheap to turn away, and keep it from other agents."""
 
+import asyncio
 import contextlib
 import json
 from collections import Counter
@@ -108,8 +109,8 @@ async def test_a_provider_that_lets_handshakes_lapse_gets_only_trials(stack):
         async def admitted(agent, within=30_000):
             """How many of three are put to the provider."""
             asking = partial(agent.negotiation, mute.name, needing(agent), within=within)
-            reply = await agent.send(agent.message("bundle", messages=[asking() for _ in range(3)]))
-            codes = Counter(each["code"] for each in reply["replies"])
+            replies = await asyncio.gather(*(agent.send(asking()) for _ in range(3)))
+            codes = Counter(each["code"] for each in replies)
             assert set(codes) <= {"awaiting_provider", "handshake_timeout"}
             return codes["awaiting_provider"]
 

@@ -88,17 +88,3 @@ async def test_no_repeat_is_granted_while_its_documents_cannot_be_stored(
     replies = [await ask(wire.negotiation(coder.name, needing(wire))) for _ in range(8)]
     assert {reply.get("code") for reply in replies} == {"store_unavailable"}
     assert await stack.records(wire.name) == []
-
-
-async def test_a_bundle_is_answered_without_a_member_that_is_slow(wire, coder, ask, monkeypatch):
-    append = AuditWriter.append
-
-    async def never_a_refusal(writer, record, inputs):
-        if record.grant_id is None:
-            await asyncio.Event().wait()
-        return await append(writer, record, inputs)
-
-    monkeypatch.setattr(AuditWriter, "append", never_a_refusal)
-    members = [wire.negotiation(coder.name, needing(wire, tool)) for tool in ("fly", "read_file")]
-    slow, quick = (await ask(wire.message("bundle", messages=members)))["replies"]
-    assert (slow, quick["decision"]["outcome"]) == (None, "agreed")

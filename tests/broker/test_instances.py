@@ -288,7 +288,7 @@ async def test_a_confined_instance_only_holds_one_providers_grants(fleet, join, 
         kinds = [m for m in raw.one_of_each_kind(coder.name) if m["type"] != "give_up"]
         passed = {m["type"] for m in kinds if (await raw.send(m)).get("code") != "confined"}
         assert passed == {
-            *("negotiate", "query", "bind", "decline", "bundle", "revoke", "follow"),
+            *("negotiate", "query", "bind", "decline", "revoke", "follow"),
             *("load", "check_grant", "list_budgets", "list_keys"),
         }
         for topic in wire.SHARED_TOPICS:

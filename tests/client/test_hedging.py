@@ -6,55 +6,53 @@ import pytest
 
 from capneg._client.channel import _tells_to_wait
 from capneg._client.retry import hedged
-from capneg_schemas.wire import Bundled, Done, Failed
+from capneg_schemas.wire import Done, Failed
 
 GRANTED, REFUSAL = Done(), Failed(error="unavailable", code="rate_limited", message="")
 
 
 class Workers:
-    """Each request gets a future, which `on_request` may settle."""
+    """`on_request` gets the number of each request, and the function that delivers a reply."""
 
     def __init__(self, on_request):
-        self.replies = []
+        self.sent = 0
+        self._arrivals = asyncio.Queue()
         self._on_request = on_request
 
-    async def send(self, seconds):
-        self.replies.append(reply := asyncio.Future())
-        self._on_request(self.replies)
-        return await asyncio.wait_for(reply, seconds)
+    async def send(self):
+        self.sent += 1
+        self._on_request(self.sent, self._arrivals.put_nowait)
 
     async def ask(self, timeout=0.6, may_hedge=True):
         options = {"may_hedge": lambda: may_hedge, "is_refusal": _tells_to_wait}
-        return await hedged(self.send, timeout, **options)
+        return await hedged(self.send, self._arrivals, lambda reply: reply, timeout, **options)
 
 
-@pytest.mark.parametrize("refusal", [REFUSAL, Bundled(replies=(None, REFUSAL))])
 @pytest.mark.parametrize("then", [GRANTED, None])
-async def test_the_refusal_of_a_copy_counts_only_if_no_other_reply_comes(refusal, then):
-    def refuse_the_copy(replies):
-        if len(replies) == 2:
-            replies[1].set_result(refusal)
+async def test_the_refusal_of_a_copy_counts_only_if_no_other_reply_comes(then):
+    def refuse_the_copy(number, deliver):
+        if number == 2:
+            deliver(REFUSAL)
             if then:
-                asyncio.get_running_loop().call_later(0.01, replies[0].set_result, then)
+                asyncio.get_running_loop().call_later(0.01, deliver, then)
 
     workers = Workers(refuse_the_copy)
-    assert (await workers.ask(), len(workers.replies)) == (then or refusal, 2)
+    assert (await workers.ask(), workers.sent) == (then or REFUSAL, 2)
 
 
 async def test_a_refusal_before_any_copy_counts_at_once():
-    workers = Workers(lambda replies: replies[0].set_result(REFUSAL))
-    assert (await workers.ask(60), len(workers.replies)) == (REFUSAL, 1)
+    workers = Workers(lambda _, deliver: deliver(REFUSAL))
+    assert (await workers.ask(60), workers.sent) == (REFUSAL, 1)
 
 
 async def test_the_reply_to_a_copy_ends_the_wait_for_the_others():
-    workers = Workers(lambda replies: len(replies) == 2 and replies[1].set_result(GRANTED))
-    assert await workers.ask() is GRANTED
-    await asyncio.wait(workers.replies, timeout=0.1)
-    assert workers.replies[0].cancelled()
+    workers = Workers(lambda number, deliver: number == 2 and deliver(GRANTED))
+    assert (await workers.ask(), workers.sent) == (GRANTED, 2)
 
 
-async def test_no_copy_is_sent_past_the_budget():
-    workers = Workers(lambda _: None)
+@pytest.mark.parametrize(("timeout", "may_hedge"), [(0.4, False), (0.1, True), (-1, True)])
+async def test_no_copy_is_sent_past_the_budget_or_in_a_short_wait(timeout, may_hedge):
+    workers = Workers(lambda *_: None)
     with pytest.raises(TimeoutError):
-        await workers.ask(0.4, may_hedge=False)
-    assert len(workers.replies) == 1
+        await workers.ask(timeout, may_hedge)
+    assert workers.sent == 1

@@ -56,7 +56,6 @@ async def test_real_messages_replies_grants_and_records_fit(stack, wire):
         wire.message("follow", since=0),
         wire.message("confirm", after=0, complete=False),
         wire.message("list_keys"),
-        wire.message("bundle", messages=[wire.negotiation(wire.name, needing(wire))]),
         wire.message("report", key="k" * 16, calls=[], lost=0),
         wire.message("heartbeat", generation=1, digest=""),
         wire.message("withdraw", generation=1, digest=""),
@@ -64,7 +63,7 @@ async def test_real_messages_replies_grants_and_records_fit(stack, wire):
     replies = [await wire.send(message) for message in messages]
     assert {reply["type"] for reply in replies} == {
         *("standing", "decided", "failed", "proposed", "found"),
-        *("event_page", "revocation_list", "key_set", "done", "bundled"),
+        *("event_page", "revocation_list", "key_set", "done"),
     }
     for value in messages + replies:
         name = value["type"].title().replace("_", "")

@@ -3,17 +3,45 @@
 import asyncio
 import base64
 import contextlib
+import hashlib
+import hmac
 import json
 import secrets
 import time
 
 import nats
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from nats.aio.client import RawCredentials
 
 
 def decode(text):
     return base64.urlsafe_b64decode(text + "==")
+
+
+def encode(data):
+    return base64.urlsafe_b64encode(data).rstrip(b"=")
+
+
+def mac_keys(key, broker_key):
+    """The keys for messages and for replies, made without libsodium."""
+    own, theirs, p = key.public_key().public_bytes_raw(), decode(broker_key), 2**255 - 19
+    secret = X25519PrivateKey.from_private_bytes(
+        hashlib.sha512(key.private_bytes_raw()).digest()[:32]
+    )
+    y = int.from_bytes(theirs, "little") % 2**255
+    peer = ((1 + y) * pow(1 - y, -1, p) % p).to_bytes(32, "little")
+    shared = secret.exchange(X25519PublicKey.from_public_bytes(peer))
+    both = hashlib.blake2b(shared + secret.public_key().public_bytes_raw() + peer).digest()
+    return (
+        hmac.digest(both[32:], b"capneg.v1.message\n" + own + theirs, "sha256"),
+        hmac.digest(both[:32], b"capneg.v1.reply\n" + own + theirs, "sha256"),
+    )
+
+
+def with_mac(secret, message):
+    body = message if isinstance(message, bytes) else json.dumps(message).encode()
+    return encode(hmac.digest(secret, body, "sha256")) + b"\n" + body
 
 
 def now():
@@ -65,7 +93,6 @@ class WireAgent:
             "approve": {"id": id_, "proposal": "x"},
             "refuse": {"id": id_, "reason": ""},
             "give_up": {},
-            "bundle": {"messages": [self.negotiation(provider, request)]},
             "advertise": standing | {"descriptor": {"agent": self.name}},
             "heartbeat": standing | {"digest": "x"},
             "withdraw": standing | {"digest": "x"},
@@ -105,7 +132,7 @@ class WireAgent:
     def frame(self, message, key=None, purpose="message"):
         body = message if isinstance(message, bytes) else json.dumps(message).encode()
         signature = (key or self.key).sign(f"capneg.v1.{purpose}\n".encode() + body)
-        return base64.urlsafe_b64encode(signature).rstrip(b"=") + b"\n" + body
+        return encode(signature) + b"\n" + body
 
     def subject(self, kind="negotiate"):
         return f"capneg.v1.from.{self.address}.{kind}"

@@ -1,20 +1,21 @@
-"""An agent's channel to the broker: signed requests and replies, and what the broker pushes."""
+"""An agent's channel to the broker: requests and replies, and what the broker pushes."""
 
 import asyncio
 import contextlib
+import itertools
 import os
 import secrets
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Final, TypeVar
 
 import msgspec
 import nats.errors
-from msgspec import Raw
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
+from nats.js.api import Header
 from nats.protocol.parser import AUTHENTICATION_EXPIRED, AUTHORIZATION_VIOLATION
 
 from capneg._client.clock import Clock, Moment, jumps
@@ -28,24 +29,21 @@ from capneg_schemas import wire
 from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.errors import Denied, Error, InvalidInput, Unavailable
 from capneg_schemas.instances import address_of
-from capneg_schemas.signing import PrivateKey, PublicKey, body_of, encode_quickly
+from capneg_schemas.signing import MacKeys, PrivateKey, PublicKey, body_of
 from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
-    MAX_BUNDLED,
+    SIGNED_KINDS,
     VERSION,
     AnyPush,
     AnyReply,
-    Bundle,
-    Bundled,
     Failed,
     Message,
-    Negotiate,
     Reply,
     kind_of,
 )
 
 _DECODER: Final = msgspec.json.Decoder(AnyReply | AnyPush)
-_LARGEST_BUNDLED_REQUEST: Final = 2 << 10
+_NO_RESPONDERS: Final = "503"
 _NOTIFICATION_KEY_LENGTH: Final = 22
 _LONG_BLOCK_SECONDS: Final = 4
 """NATS may drop a connection that has not answered its pings for longer."""
@@ -53,7 +51,6 @@ _RECONNECT_SECONDS: Final = 3
 _RECONNECT_POLL_SECONDS: Final = 0.05
 
 R = TypeVar("R", bound=Reply)
-_BundleMember = tuple[Negotiate, asyncio.Future[Reply | Unavailable | None]]
 
 
 class _AgentBus(Bus):
@@ -87,8 +84,11 @@ class Channel:
         self.dialer: object = None
         """What makes the calls of the grants that came over it."""
         self._hedge_budget = RetryBudget()
-        self._bundler = _Bundler(self._ask_bundled)
-        self._negotiating = 0
+        self._mac_keys_with = lru_cache(maxsize=1)(partial(key.mac_keys, "agent"))
+        self._inbox = f"{wire.inbox(self.address)}.{secrets.token_urlsafe(16)}"
+        self._serials = itertools.count()
+        self._awaited: dict[str, asyncio.Queue[Msg | None]] = {}
+        """By reply subject. A request's copies share one."""
         self._subscribed: set[wire.Notification] = set()
         self._bus: _AgentBus | None = None
         self._watching: asyncio.Task[None] | None = None
@@ -147,7 +147,7 @@ class Channel:
         """
         self._note_running()
         while (since := time.monotonic() - self._unblocked) < _RECONNECT_SECONDS:
-            if since >= _RECONNECT_POLL_SECONDS and self._opened().is_connected:
+            if self._opened().is_connected and since >= _RECONNECT_POLL_SECONDS:
                 return
             await asyncio.sleep(_RECONNECT_POLL_SECONDS)
 
@@ -173,13 +173,13 @@ class Channel:
         self._bus, self._pid, self._subscribed = bus, os.getpid(), set()
         self.loop, self._ran = asyncio.get_running_loop(), time.monotonic()
         self._watching = asyncio.create_task(self._recover_from_jumps(bus))
+        await self._subscribe(f"{self._inbox}.*", self._take_reply)
         await self.subscribe_to("bell.handshake")
 
     async def close(self) -> None:
         bus, self._bus = self._bus, None
         self.notifications.wake_all()
         await end(self._watching)
-        await self._bundler.stop()
         if bus:
             await bus.shut()
 
@@ -197,7 +197,7 @@ class Channel:
         for topic in set(topics) - self._subscribed:
             self._subscribed.add(topic)
             for address in self._addresses_for(topic):
-                await self._subscribe(address, topic, partial(self._notify, topic))
+                await self._subscribe(wire.to_agent(address, topic), partial(self._notify, topic))
 
     def _addresses_for(self, topic: wire.Notification) -> list[str]:
         """An instance also hears what concerns its whole agent, unless it is only a holder."""
@@ -211,20 +211,25 @@ class Channel:
 
         async def receive(message: Msg) -> None:
             with contextlib.suppress(NoAnswer):
-                if isinstance(push := self._read(message.data), kind):
+                if isinstance(push := self._read_signed(message.data), kind):
                     handle(push)
 
-        return PushSubscription(await self._subscribe(self.name, topic, receive, queue))
+        subject = wire.to_agent(self.name, topic)
+        return PushSubscription(await self._subscribe(subject, receive, queue))
+
+    async def _take_reply(self, message: Msg) -> None:
+        if arrivals := self._awaited.get(message.subject):
+            arrivals.put_nowait(message)
 
     async def _notify(self, topic: wire.Notification, message: Msg) -> None:
         self.notifications.wake(topic, message.data.decode("latin-1"))
 
     async def _subscribe(
-        self, to: str, topic: wire.Topic, receive: Callable[[Msg], Awaitable[None]], queue: str = ""
+        self, subject: str, receive: Callable[[Msg], Awaitable[None]], queue: str = ""
     ) -> Subscription:
         """A subscription outlasts a reconnection, and may be made during one."""
         try:
-            return await self._opened().subscribe(wire.to_agent(to, topic), queue, receive)
+            return await self._opened().subscribe(subject, queue, receive)
         except (OSError, nats.errors.Error) as error:
             raise NoAnswer(f"NATS is unreachable: {error}", code="bus_unavailable") from None
 
@@ -246,10 +251,7 @@ class Channel:
         headers: dict[str, str] | None = None,
     ) -> R:
         sent = Moment()
-        if type(message) is Negotiate:
-            reply = await self._negotiate(message, timeout, headers)
-        else:
-            reply = await self._exchange(message, timeout, headers)
+        reply = await self._exchange(message, self._mac_keys_for(message), timeout, headers)
         if isinstance(reply, Failed):
             raise error_of(reply)
         if not isinstance(reply, answer):
@@ -257,65 +259,53 @@ class Channel:
         self.clock.confirm(sent)
         return reply
 
-    async def _negotiate(
-        self, message: Negotiate, timeout: float, headers: dict[str, str] | None
-    ) -> Reply:
-        self.check_loop()
-        # A lone negotiation goes at once. So does one with headers, which a bundle cannot carry.
-        may_bundle = (
-            self._negotiating and not headers and len(message.request) <= _LARGEST_BUNDLED_REQUEST
-        )
-        self._negotiating += 1
-        try:
-            if may_bundle:
-                deadline = time.monotonic() + timeout
-                if reply := await self._bundler.ask(message, timeout):
-                    return reply
-                timeout = deadline - time.monotonic()
-            return await self._exchange(message, timeout, headers)
-        finally:
-            self._negotiating -= 1
+    def _mac_keys_for(self, message: Message) -> MacKeys | None:
+        """None if it is signed. The broker's newest key is the last to be retired."""
+        if kind_of(message) in SIGNED_KINDS:
+            return None
+        return self._mac_keys_with(self.identity.broker_keys[-1])
 
-    async def _ask_bundled(self, messages: tuple[Raw, ...], timeout: float) -> Bundled:
-        return await self.ask(Bundle, Bundled, timeout, messages=messages)
+    def _frame(self, message: Message, keys: MacKeys | None) -> bytes:
+        return keys.message.frame(message) if keys else self.key.frame("message", message)
 
     async def _exchange(
-        self, message: Message, timeout: float, headers: dict[str, str] | None
+        self, message: Message, keys: MacKeys | None, timeout: float, headers: dict[str, str] | None
     ) -> Reply:
-        self.check_loop()
         await self.recover()
-        bus, frame = self._connected(), self.key.frame("message", message)
+        bus, frame, began = self._connected(), self._frame(message, keys), time.monotonic()
         bus.check_size(frame, "the message")
-
-        async def request(seconds: float) -> Reply:
-            response = await bus.request(_subject(message), frame, seconds, headers=headers)
-            return self._read(response.data)
-
+        inbox = f"{self._inbox}.{next(self._serials)}"
+        arrivals = self._awaited[inbox] = asyncio.Queue()
         try:
             reply = await hedged(
-                request,
+                partial(bus.publish, self._subject(message), frame, inbox, headers),
+                arrivals,
+                partial(self._read_reply, keys),
                 timeout,
                 may_hedge=lambda: bus.is_connected and self._hedge_budget.take(),
                 is_refusal=_tells_to_wait,
             )
-        except nats.errors.NoRespondersError:
-            raise NoAnswer("no worker is running", code="no_workers") from None
         except TimeoutError:
             raise NoAnswer("no worker answered in time", code="timeout") from None
         except (OSError, nats.errors.Error) as error:
             raise NoAnswer(f"NATS is unreachable: {error}", code="bus_unavailable") from None
+        finally:
+            del self._awaited[inbox]
         # With one of two workers frozen, a call takes one hedge on average.
         self._hedge_budget.earn(2)
         if reply.nonce != message.nonce and not _is_flood_notice(reply):
             raise NoAnswer("the reply answers another message", code="bad_reply")
+        if keys and isinstance(reply, Failed) and reply.code == "unauthenticated":
+            # The worker may lack that key of the broker's, and any worker can check a signature.
+            return await self._exchange(message, None, began + timeout - time.monotonic(), headers)
         return reply
 
     async def tell(self, kind: type[Message], headers: dict[str, str] | None = None) -> None:
         """Send a message that needs no answer and may be lost."""
         with contextlib.suppress(Error, OSError, nats.errors.Error):
             message = self.message(kind, 1, {})
-            frame = self.key.frame("message", message)
-            await self._connected().publish(_subject(message), frame, headers=headers)
+            frame = self._frame(message, self._mac_keys_for(message))
+            await self._connected().publish(self._subject(message), frame, headers=headers)
 
     def bus_for_calls(self) -> Bus:
         """Raises `InvalidInput` if the credentials do not let the agent serve or call."""
@@ -369,15 +359,22 @@ class Channel:
             **fields,
         )
 
-    def _read(self, frame: bytes) -> Reply:
+    def _subject(self, message: Message) -> str:
+        return wire.from_agent(self.address, kind_of(message))
+
+    def _read_reply(self, keys: MacKeys | None, response: Msg) -> Reply:
+        """A worker that has not authenticated the message signs its reply."""
+        if keys and keys.reply.has_made(response.data):
+            return _decode(response.data)
+        if response.headers and response.headers.get(Header.STATUS) == _NO_RESPONDERS:
+            raise NoAnswer("no worker is running", code="no_workers")
+        return self._read_signed(response.data)
+
+    def _read_signed(self, frame: bytes) -> Reply:
         if not any(key.has_signed("reply", frame) for key in self.broker_keys):
             self.identity.is_doubted = True
             raise NoAnswer("the reply is not signed by the broker", code="bad_reply")
-        try:
-            reply: Reply = _DECODER.decode(body_of(frame))
-        except msgspec.DecodeError as error:
-            raise NoAnswer(f"the reply cannot be read: {error}", code="bad_reply") from None
-        return reply
+        return _decode(frame)
 
 
 class PushSubscription:
@@ -425,67 +422,12 @@ class Notifications:
                 event.set()
 
 
-class _Bundler:
-    """Sends the negotiations that start in one pass of the event loop under one signature.
-
-    A bundle only saves work. A negotiation that it does not settle is sent again alone.
-    """
-
-    def __init__(self, ask: Callable[[tuple[Raw, ...], float], Awaitable[Bundled]]) -> None:
-        self._ask = ask
-        self._gathering: dict[float, list[_BundleMember]] = {}
-        """The bundles that can still take members, by their timeout."""
-        self._sending: set[asyncio.Task[None]] = set()
-
-    async def ask(self, message: Negotiate, timeout: float) -> Reply | None:
-        """None if the message has to go alone. Raises Unavailable."""
-        loop, members = asyncio.get_running_loop(), self._gathering.get(timeout)
-        if members is None or len(members) == MAX_BUNDLED:
-            members = self._gathering[timeout] = []
-            task = loop.create_task(self._send(members, timeout))
-            self._sending.add(task)
-            task.add_done_callback(lambda _: self._release_unanswered(task, members, timeout))
-        members.append((message, loop.create_future()))
-        if isinstance(outcome := await members[-1][1], Unavailable):
-            raise type(outcome)(str(outcome), code=outcome.code, retry_after=outcome.retry_after)
-        return outcome
-
-    async def stop(self) -> None:
-        await end(*self._sending)
-
-    async def _send(self, members: list[_BundleMember], timeout: float) -> None:
-        self._stop_gathering(members, timeout)
-        members = [member for member in members if not member[1].done()]
-        if len(members) < 2:
-            return
-        outcomes: list[Reply | Unavailable | None] = []
-        try:
-            bodies = tuple(Raw(encode_quickly(message)) for message, _ in members)
-            outcomes += (await self._ask(bodies, timeout)).replies
-        except Unavailable as error:
-            outcomes += [error] * len(members)
-        except Error:
-            return
-        for (_, answer), outcome in zip(members, outcomes, strict=False):
-            if not answer.done():
-                answer.set_result(outcome)
-
-    def _release_unanswered(
-        self, task: asyncio.Task[None], members: list[_BundleMember], timeout: float
-    ) -> None:
-        self._sending.discard(task)
-        self._stop_gathering(members, timeout)
-        for _, answer in members:
-            if not answer.done():
-                answer.set_result(None)
-
-    def _stop_gathering(self, members: list[_BundleMember], timeout: float) -> None:
-        if self._gathering.get(timeout) is members:
-            del self._gathering[timeout]
-
-
-def _subject(message: Message) -> str:
-    return wire.from_agent(message.address, kind_of(message))
+def _decode(frame: bytes) -> Reply:
+    try:
+        reply: Reply = _DECODER.decode(body_of(frame))
+    except msgspec.DecodeError as error:
+        raise NoAnswer(f"the reply cannot be read: {error}", code="bad_reply") from None
+    return reply
 
 
 def _may_hear(jwt: str, agent: str, topic: wire.Topic) -> bool:
@@ -494,9 +436,7 @@ def _may_hear(jwt: str, agent: str, topic: wire.Topic) -> bool:
 
 
 def _tells_to_wait(reply: Reply) -> bool:
-    """Whether the broker asks for a back-off, also for any one negotiation of a bundle."""
-    replies = reply.replies if isinstance(reply, Bundled) else (reply,)
-    return any(isinstance(each, Failed) and each.code in TOLD_TO_WAIT for each in replies)
+    return isinstance(reply, Failed) and reply.code in TOLD_TO_WAIT
 
 
 def _is_flood_notice(reply: Reply) -> bool:

@@ -3,10 +3,8 @@
 import asyncio
 import random
 import time
-from collections.abc import Awaitable, Callable, Container, Coroutine
-from typing import Any, Final, Generic, TypeVar
-
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_random_exponential
+from collections.abc import Awaitable, Callable, Container
+from typing import Final, TypeVar
 
 from capneg._tasks import pause
 from capneg._token_bucket import TokenBucket
@@ -18,13 +16,15 @@ TOLD_TO_WAIT: Final = ("rate_limited", "overloaded")
 
 _FIRST_ATTEMPT_SECONDS: Final = 2.0
 _SHORTEST_ATTEMPT_SECONDS: Final = 0.05
-_BACKOFF: Final = wait_random_exponential(multiplier=0.05, max=1)
+_FIRST_BACKOFF_SECONDS: Final = 0.05
+_LONGEST_BACKOFF_SECONDS: Final = 1
 _BUDGET_POLL_SECONDS: Final = (0.05, 0.5)
 _EARLIEST_HEDGE_SECONDS: Final = 0.25
 _HEDGES: Final = 8
 _LEAST_BLOCK_SECONDS: Final = 1
 _MOST_EXCUSED_SECONDS: Final = 60
 
+M = TypeVar("M")
 T = TypeVar("T")
 
 
@@ -72,73 +72,62 @@ async def with_retries(
     `attempt` is given the seconds that it may take. `wake` cuts a wait short, and the codes in
     `final` are not retried. A call with no `budget` has one of its own.
     """
-    attempts = _Attempts(attempt, timeout, wake, budget or RetryBudget(), first_seconds)
-    retrying = AsyncRetrying(
-        retry=retry_if_exception(lambda e: isinstance(e, Unavailable) and e.code not in final),
-        stop=attempts.should_stop,
-        wait=attempts.delay,
-        sleep=attempts.sleep,
-        reraise=True,
-    )
-    return await retrying(attempts.make)
+    attempts = _Attempts(timeout, wake, budget := budget or RetryBudget(), first_seconds)
+    while True:
+        seconds = attempts.begin()
+        try:
+            answer = await attempt(seconds)
+        except Unavailable as error:
+            failure = attempts.note_failure(error, seconds)
+        else:
+            budget.earn()
+            return answer
+        if failure.code in final or not await attempts.wait_for_next(failure):
+            raise failure
 
 
-class _Attempts(Generic[T]):
+class _Attempts:
     """The attempts of one call: how long each may take, and when the next one comes."""
 
     def __init__(
-        self,
-        attempt: Callable[[float], Awaitable[T]],
-        timeout: float,
-        wake: asyncio.Event | None,
-        budget: RetryBudget,
-        first_seconds: float,
+        self, timeout: float, wake: asyncio.Event | None, budget: RetryBudget, first_seconds: float
     ) -> None:
-        self._attempt = attempt
         self._deadline = time.monotonic() + timeout
         self._last_deadline = self._deadline + _MOST_EXCUSED_SECONDS
         self._wake = wake
         self._budget = budget
         self._attempt_seconds = first_seconds
         self._failure: Unavailable | None = None
+        self._backoff = _FIRST_BACKOFF_SECONDS
+        self._began = 0.0
 
-    async def make(self) -> T:
-        seconds = min(self._attempt_seconds, max(0, self._deadline - time.monotonic()))
-        due = time.monotonic() + seconds
-        try:
-            answer = await self._attempt(seconds)
-        except Unavailable as error:
-            self._excuse_block(due)
-            if isinstance(error, NoAnswer) and error.code == "timeout":
-                if self._failure and seconds < self._attempt_seconds:
-                    # The deadline cut this attempt short, so the earlier failure is the real cause.
-                    raise self._failure from None
-                self._attempt_seconds *= 1.5
-            self._failure = error
-            raise
-        self._budget.earn()
-        return answer
+    def begin(self) -> float:
+        """The seconds that this attempt may take."""
+        self._began = time.monotonic()
+        return min(self._attempt_seconds, max(0, self._deadline - self._began))
 
-    def should_stop(self, _: RetryCallState) -> bool:
-        left, failure = self._seconds_to_spare(), self._failure
-        return left <= 0 or bool(
-            failure and failure.code in TOLD_TO_WAIT and failure.retry_after > left
-        )
+    def note_failure(self, error: Unavailable, seconds: float) -> Unavailable:
+        """Returns the failure that counts."""
+        self._excuse_block(self._began + seconds)
+        if isinstance(error, NoAnswer) and error.code == "timeout":
+            if self._failure and seconds < self._attempt_seconds:
+                # The deadline cut this attempt short, so the earlier failure is the real cause.
+                return self._failure
+            self._attempt_seconds *= 1.5
+        self._failure = error
+        return error
 
-    def delay(self, state: RetryCallState) -> float:
-        return max(0, min(self._least_delay() + _BACKOFF(state), self._seconds_to_spare()))
-
-    async def sleep(self, seconds: float) -> None:
+    async def wait_for_next(self, failure: Unavailable) -> bool:
+        """False if there is no time or no budget for another attempt."""
+        left, is_told = self._seconds_to_spare(), failure.code in TOLD_TO_WAIT
+        if left <= 0 or (is_told and failure.retry_after > left):
+            return False
+        seconds = min(self._least_delay() + random.uniform(0, self._backoff), left)
+        self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF_SECONDS)
         due = time.monotonic() + seconds
         await pause(seconds, self._wake or asyncio.Event())
         self._excuse_block(due)
-        failure = self._failure
-        if (
-            failure
-            and failure.code in TOLD_TO_WAIT
-            and not await self._budget.take_within(self._seconds_to_spare())
-        ):
-            raise failure
+        return not is_told or await self._budget.take_within(self._seconds_to_spare())
 
     def _excuse_block(self, due: float) -> None:
         """The time that the program blocked its event loop is not the broker's to answer for."""
@@ -163,7 +152,9 @@ class _Attempts(Generic[T]):
 
 
 async def hedged(
-    send: Callable[[float], Coroutine[Any, Any, T]],
+    send: Callable[[], Awaitable[None]],
+    arrivals: asyncio.Queue[M | None],
+    read: Callable[[M], T],
     timeout: float,
     *,
     may_hedge: Callable[[], bool],
@@ -173,34 +164,30 @@ async def hedged(
 
     NATS keeps giving a frozen worker its share of the messages, and a copy may reach another.
     Once a copy is out, a refusal counts only if no other reply comes: one worker may be refusing
-    the copy while another serves the original. `send` is given the seconds that are left, and
-    raises `TimeoutError` after them.
+    the copy while another serves the original. The replies to all of them come to `arrivals`,
+    where None is this function's own alarm. Raises `TimeoutError`.
     """
-    deadline = time.monotonic() + timeout
-    delay = max(timeout / 2, _EARLIEST_HEDGE_SECONDS)
-    interval = delay / _HEDGES
-    requests = [asyncio.create_task(send(timeout))]
-    pending, refusals = set(requests), []
+    loop, deadline = asyncio.get_running_loop(), time.monotonic() + timeout
+    delay, left = max(timeout / 2, _EARLIEST_HEDGE_SECONDS), timeout
+    interval, unanswered, refusal = delay / _HEDGES, 1, None
+    alarm = loop.call_later(min(delay, left), arrivals.put_nowait, None)
     try:
-        while pending:
-            done, pending = await asyncio.wait(
-                pending, timeout=delay, return_when=asyncio.FIRST_COMPLETED
-            )
-            for request in done:
-                if isinstance(request.exception(), TimeoutError):
-                    continue
-                if not is_refusal(reply := request.result()):
+        await send()
+        while unanswered:
+            if (arrival := await arrivals.get()) is not None:
+                if not is_refusal(reply := read(arrival)):
                     return reply
-                refusals.append(reply)
-            delay, left = interval * random.uniform(0.7, 1.1), deadline - time.monotonic()
-            if not (done or refusals) and left > 0 and may_hedge():
-                requests.append(asyncio.create_task(send(left)))
-                pending.add(requests[-1])
+                unanswered, refusal = unanswered - 1, refusal or reply
+            elif delay >= left:
+                break
+            else:
+                delay, left = interval * random.uniform(0.7, 1.1), deadline - time.monotonic()
+                alarm = loop.call_later(min(delay, left), arrivals.put_nowait, None)
+                if refusal is None and left > 0 and may_hedge():
+                    unanswered += 1
+                    await send()
     finally:
-        for request in requests:
-            if not (request.cancel() or request.cancelled()):
-                # asyncio logs an exception that nobody has read.
-                request.exception()
-    if refusals:
-        return refusals[0]
-    raise TimeoutError
+        alarm.cancel()
+    if refusal is None:
+        raise TimeoutError
+    return refusal

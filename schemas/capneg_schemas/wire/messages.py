@@ -17,8 +17,6 @@ PRESENCE_SECONDS: Final = 10
 """How long a provider counts as present after its last message, if its `ttl` is no shorter."""
 MAX_REASON_LENGTH: Final = 200
 MAX_MATCHES: Final = 100
-MAX_BUNDLED: Final = 16
-MAX_BUNDLE_BYTES: Final = 64 << 10
 MAX_CALLS: Final = 500
 MAX_CLAIMED: Final = 16
 MAX_LOOKED_UP: Final = 200
@@ -57,7 +55,7 @@ class Header(Struct, frozen=True):
 
 
 class Message(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """From an agent to the broker, signed with the agent's key or its `instance`'s."""
+    """From an agent to the broker, authenticated by the agent's key or its `instance`'s."""
 
     v: Literal[1]
     broker: Short
@@ -116,12 +114,6 @@ class Decline(Negotiate, frozen=True, kw_only=True, tag="decline"):
     """NEGOTIATE_REJECT, from the requester."""
 
     reason: Reason
-
-
-class Bundle(Message, frozen=True, tag="bundle"):
-    """Whole `negotiate` messages, under this one's signature."""
-
-    messages: Annotated[tuple[Raw, ...], Meta(min_length=1, max_length=MAX_BUNDLED)]
 
 
 class Answer(Message, frozen=True, tag="answer"):
@@ -405,10 +397,24 @@ GrantMessage = Revoke | Confirm | ListKeys | Load | ListHolders | CheckGrant
 OwnershipMessage = Claim | LookUp | CountTasks | SaveWork | ListWork
 ProbeMessage = ListProbed | Inspect | RecordProbe | ReportMiss
 AnyMessage = (
-    (Negotiate | Query | Bind | Decline | Bundle | GiveUp | Find | Follow | Report)
+    (Negotiate | Query | Bind | Decline | GiveUp | Find | Follow | Report)
     | (HandshakeMessage | PresenceMessage | GrantMessage | OwnershipMessage | ProbeMessage)
     | (Authorize | ListBudgets)
 )
+
+SIGNED_KINDS: Final = frozenset(
+    {
+        # Stored as evidence for readers who lack the broker's private key.
+        *("report", "record_probe"),
+        # Others' calls are let through on the reply, so a thief of the asker's key must not be
+        # able to forge it: with a forged `key_set`, he could make grants.
+        *("list_keys", "confirm", "load", "check_grant", "list_holders", "authorize"),
+        *("claim", "look_up", "list_work"),
+        # Carried out even for an agent that knows only a retired key of the broker's.
+        "revoke",
+    }
+)
+"""These messages and their replies are always signed. Any other may have a MAC instead."""
 
 
 def presence_seconds(descriptor: Descriptor) -> int:

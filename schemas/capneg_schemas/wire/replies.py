@@ -12,7 +12,7 @@ from capneg_schemas.wire.messages import VERSION, Count, Millis, Terms, Work
 
 
 class Reply(Struct, frozen=True, kw_only=True):
-    """From a worker, signed with the broker's key. It repeats the message's nonce and deadline."""
+    """From a worker. It repeats the message's nonce and deadline. With a MAC, `kid` is empty."""
 
     v: Literal[1] = VERSION
     kid: str = ""
@@ -209,12 +209,6 @@ class Failed(Reply, frozen=True, tag="failed"):
     """For `needs_confirmation`, that of the request."""
 
 
-class Bundled(Reply, frozen=True, tag="bundled"):
-    """The reply to each message of a bundle, in their order. Null for one that was dropped."""
-
-    replies: tuple[Decided | Failed | None, ...]
-
-
 class Consult(Reply, frozen=True, tag="consult"):
     """Unasked, to a provider: what do you offer this requester, or do you approve of this?"""
 
@@ -252,6 +246,5 @@ AnyReply = (
     | TaskCount
     | WorkPage
     | Failed
-    | Bundled
 )
 AnyPush = Consult | RevocationNews

@@ -26,6 +26,7 @@ from capneg_workers.services.clock import ClockMonitor
 from capneg_workers.services.disk import DiskMonitor
 from capneg_workers.store.breaker import CircuitBreaker
 from capneg_workers.store.capacity import FULL_AT, AuditFull
+from capneg_workers.store.keys import Keyring
 from capneg_workers.store.registry import Member, Registry
 from capneg_workers.telemetry import labels
 from capneg_workers.telemetry.metrics import Metrics
@@ -51,6 +52,7 @@ _log = logging.getLogger("capneg.worker")
 @dataclass
 class Dispatcher:
     issuer: str
+    keyring: Keyring
     store_breaker: CircuitBreaker
     clock: ClockMonitor
     disk: DiskMonitor
@@ -114,7 +116,8 @@ class Dispatcher:
             if sender is None:
                 raise await self._why_unknown(incoming)
             # Time in the worker's own queue is no sign of a wrong clock.
-            return authenticate(incoming, sender, self.issuer, now_millis() - int(waited * 1000))
+            arrived = now_millis() - int(waited * 1000)
+            return authenticate(incoming, sender, self.keyring, self.issuer, arrived)
         except InvalidInput as error:
             self.metrics.count_bad_message(error.code)
             raise
@@ -136,10 +139,6 @@ class Dispatcher:
             case wire.Negotiate():
                 with self.tracing.serving(message, incoming.headers, attempt.arrived):
                     return await self._negotiate(message, sender, attempt)
-            case wire.Bundle():
-                # Intake has split any bundle that is within the limit.
-                problem = f"a bundle may take {wire.MAX_BUNDLE_BYTES:,} bytes"
-                raise InvalidInput(problem, code="too_large")
             case wire.GiveUp():
                 self.reporter.given_up(sender.name, attempt)
                 return None

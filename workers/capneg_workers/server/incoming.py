@@ -1,11 +1,9 @@
 """An incoming message, and its authentication.
 
-A message is accepted only if it is well formed, fresh, and signed by the agent whose subject it
-came on. Each negotiation of a bundle is queued, limited and decided as if it had come alone; they
-share the bundle's signature and one reply.
+A message is accepted only if it is well formed, fresh, and has the signature or the MAC of the
+agent whose subject it came on.
 """
 
-import asyncio
 from collections.abc import Mapping
 from typing import Final
 
@@ -13,24 +11,21 @@ import msgspec
 
 from capneg_schemas.encoding import UNREADABLE
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.instances import address_of
+from capneg_schemas.signing import MacKey
 from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
-    MAX_BUNDLE_BYTES,
     MAX_TIMEOUT_SECONDS,
+    SIGNED_KINDS,
     VERSION,
     AnyMessage,
     Authorize,
-    Bundle,
-    Bundled,
     Count,
-    Decided,
-    Failed,
     Header,
+    Message,
     Negotiate,
-    Reply,
     kind_of,
 )
+from capneg_workers.store.keys import Keyring
 from capneg_workers.store.registry import Member
 
 
@@ -42,16 +37,13 @@ class _Times(msgspec.Struct):
 _TIMES: Final = msgspec.json.Decoder(_Times)
 _HEADER: Final = msgspec.json.Decoder(Header)
 _MESSAGE: Final = msgspec.json.Decoder(AnyMessage)
-_BUNDLE: Final = msgspec.json.Decoder(Bundle)
+_REPEATED: Final = (Negotiate, Authorize)
 _SKEW: Final = CLOCK_SKEW_SECONDS * 1000
 _LONGEST: Final = MAX_TIMEOUT_SECONDS * 1000
 
 
-class IncomingMessage(msgspec.Struct, frozen=True):
-    """Not yet authenticated. `agent`, `instance` and `kind` come from its subject.
-
-    A member of a bundle has a `place` there, and no `frame` of its own.
-    """
+class IncomingMessage(msgspec.Struct):
+    """`agent`, `instance` and `kind` come from its subject. `authenticate` sets the last two."""
 
     agent: str
     instance: str | None
@@ -60,58 +52,14 @@ class IncomingMessage(msgspec.Struct, frozen=True):
     frame: bytes
     body: bytes
     headers: Mapping[str, str]
-    bundle: "OpenBundle | None" = None
-    place: int = 0
+    reply_key: MacKey | None = None
+    """Without one, the reply is signed."""
+    message: Message | None = None
 
     @property
-    def identity(self) -> tuple[str, bytes]:
-        """The same for every copy of it: the sender, and enough of the signature."""
-        return address_of(self.agent, self.instance), self.frame[:32]
-
-
-class OpenBundle:
-    """Collects the replies to a bundle's members."""
-
-    def __init__(self, whole: IncomingMessage, count: int) -> None:
-        self.whole = whole
-        self.checked: tuple[Member, Member | InvalidInput] | None = None
-        """The enrolment that its signature was checked against, and the signer or the error."""
-        self.size = self.open = count
-        self.shed = 0
-        self.timer: asyncio.Task[None] | None = None
-        self._replies: list[Decided | Failed | None] = [None] * count
-        self._is_closed = False
-
-    def settle(self, place: int, reply: Reply | None) -> None:
-        self._replies[place] = reply if isinstance(reply, Decided | Failed) else None
-        self.open -= 1
-
-    def close(self) -> Reply | None:
-        """The reply to the whole bundle, or None if it was closed before."""
-        was_closed, self._is_closed = self._is_closed, True
-        if was_closed:
-            return None
-        if self.checked is None or isinstance(self.checked[1], InvalidInput):
-            for each in self._replies:
-                if isinstance(each, Failed) and each.error == "invalid":
-                    return each
-        return Bundled(tuple(self._replies))
-
-
-def unbundled(whole: IncomingMessage) -> list[IncomingMessage]:
-    """The bundle's members. A malformed or oversized bundle stays whole, to be refused as such."""
-    if len(whole.frame) > MAX_BUNDLE_BYTES:
-        return [whole]
-    try:
-        bodies = _BUNDLE.decode(whole.body).messages
-    except UNREADABLE:
-        return [whole]
-    bundle = OpenBundle(whole, len(bodies))
-    sender = whole.agent, whole.instance
-    return [
-        IncomingMessage(*sender, "negotiate", whole.reply, b"", bytes(body), {}, bundle, place)
-        for place, body in enumerate(bodies)
-    ]
+    def identity(self) -> tuple[str, str | None, bytes]:
+        """The same for every copy of it: the sender, and enough of the signature or the MAC."""
+        return self.agent, self.instance, self.frame[:32]
 
 
 def header_of(body: bytes) -> Header:
@@ -139,15 +87,18 @@ def sent_at(body: bytes) -> float:
 
 
 def authenticate(
-    incoming: IncomingMessage, sender: Member, issuer: str, now: int
+    incoming: IncomingMessage, sender: Member, keyring: Keyring, issuer: str, now: int
 ) -> tuple[Member, AnyMessage]:
-    """The sender, with the key that it signed with, and the message. Raises InvalidInput."""
-    if incoming.bundle:
-        sender = _signer_of(incoming.bundle, sender, issuer, now)
-    elif (key := sender.key_that_signed(incoming.frame)) is None:
+    """The sender, with the key that it used, and the message. Raises InvalidInput."""
+    if (made := sender.key_that_made(incoming.frame, keyring)) is None:
         problem = f"the message is not signed with the key that {sender.address} was enrolled with"
         raise InvalidInput(problem, code="unauthenticated")
-    elif key is not sender.key:
+    key, reply_key = made
+    if reply_key and incoming.kind in SIGNED_KINDS:
+        problem = f"a {incoming.kind} message needs a signature, and has a MAC"
+        raise InvalidInput(problem, code="unauthenticated")
+    incoming.reply_key = reply_key
+    if key is not sender.key:
         sender = sender._replace(key=key)
     try:
         message: AnyMessage = _MESSAGE.decode(incoming.body)
@@ -156,6 +107,7 @@ def authenticate(
             problem = f"this broker speaks only version {VERSION}"
             raise InvalidInput(problem, field="v", code="unsupported_version") from None
         raise InvalidInput(str(error)[:200], source="message", code="malformed") from None
+    incoming.message = message
     if message.agent != sender.name or message.instance != incoming.instance:
         problem = f"is {message.address!r}, but the message comes from {sender.address!r}"
         raise InvalidInput(problem, field="agent", code="wrong_agent")
@@ -167,19 +119,8 @@ def authenticate(
     return sender, message
 
 
-def _signer_of(bundle: OpenBundle, sender: Member, issuer: str, now: int) -> Member:
-    if bundle.checked is None or bundle.checked[0] != sender:
-        try:
-            bundle.checked = sender, authenticate(bundle.whole, sender, issuer, now)[0]
-        except InvalidInput as error:
-            bundle.checked = sender, error
-    if isinstance(signer := bundle.checked[1], InvalidInput):
-        raise signer
-    return signer
-
-
 def _check_times(message: AnyMessage, now: int) -> None:
-    started = message.started if isinstance(message, Negotiate | Authorize) else message.sent
+    started = message.started if isinstance(message, _REPEATED) else message.sent
     if not 0 <= message.deadline - message.sent <= _LONGEST:
         problem = f"must lie within {MAX_TIMEOUT_SECONDS} s after `sent`"
         raise InvalidInput(problem, field="deadline", code="malformed")

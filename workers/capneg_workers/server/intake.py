@@ -3,7 +3,7 @@
 Each group of messages has a lane with its own slots and its own queue, so a flood of negotiations
 delays no revocation. Within a lane, agents take turns, and each may hold only some of the slots.
 
-All of this goes by the subject, before any signature is checked. NATS lets an agent publish only
+All of this goes by the subject, before the sender is authenticated. NATS lets an agent publish only
 under its own name, and a message whose type differs from its subject is refused later. An agent's
 instances share its turns.
 """
@@ -24,13 +24,14 @@ from capneg_schemas.instances import split_address
 from capneg_schemas.signing import body_of
 from capneg_schemas.wire import AFTER, MAX_TRACE_STATE, TRACE_PARENT, TRACE_STATE, Failed
 from capneg_workers.server.dispatch import Dispatcher
-from capneg_workers.server.incoming import IncomingMessage, timeout_of, unbundled
+from capneg_workers.server.incoming import IncomingMessage, timeout_of
 from capneg_workers.server.replies import OVERLOADED, Replier, failure
 from capneg_workers.services.rate_limits import RateLimiter
 from capneg_workers.telemetry.metrics import Metrics
 
 KINDS_BY_LANE: Final = {
-    "negotiation": ("negotiate", "query", "bind", "decline", "bundle", "find"),
+    # A `bundle` is no message, but the client that gets `malformed` for one sends its parts.
+    "negotiation": ("negotiate", "query", "bind", "decline", "find", "bundle"),
     "provider": ("advertise", "heartbeat", "withdraw", "answer", "approve", "refuse"),
     "background": ("follow", "report", "give_up", "list_holders"),
     "probes": ("list_probed", "inspect", "record_probe", "report_miss"),
@@ -91,12 +92,11 @@ class Intake:
             name: given[name][: MAX_TRACE_STATE + 1] for name in _HEADERS_READ if name in given
         }
         agent, instance = split_address(address)
-        whole = IncomingMessage(
+        incoming = IncomingMessage(
             agent, instance, kind, message.reply, frame, body_of(frame), headers
         )
-        if self._replier.expect(whole):
-            for incoming in unbundled(whole) if kind == "bundle" else (whole,):
-                await self._enqueue(incoming)
+        if self._replier.expect(incoming):
+            await self._enqueue(incoming)
 
     async def finish(self) -> None:
         """Wait until every accepted message is served."""
@@ -167,7 +167,7 @@ class Lane:
         if len(self._running) < self._slots and self._is_below_cap(agent):
             self._start(incoming, 0)
             return []
-        size = max(len(incoming.frame or incoming.body), self._least_size)
+        size = max(len(incoming.frame), self._least_size)
         if self._queue.has_no_room_for(agent, size):
             return [incoming]
         self._queue.put(agent, (incoming, time.monotonic()), size)

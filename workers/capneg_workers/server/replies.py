@@ -1,6 +1,5 @@
-"""Sign and send replies. Each message that the worker accepts is answered, shed or dropped once."""
+"""Send replies. Each message that the worker accepts is answered, shed or dropped once."""
 
-import asyncio
 import math
 from typing import Final
 
@@ -10,8 +9,8 @@ from msgspec.structs import replace
 from capneg._clock import now_millis
 from capneg._token_bucket import TokenBucket
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
-from capneg_schemas.wire import Decided, Failed, Reply
-from capneg_workers.server.incoming import IncomingMessage, OpenBundle, header_of
+from capneg_schemas.wire import Failed, Reply
+from capneg_workers.server.incoming import IncomingMessage, header_of
 from capneg_workers.services.notifier import Notifier
 
 OVERLOADED: Final = Failed(
@@ -22,7 +21,6 @@ _SIGNED_REFUSALS_PER_SECOND: Final = 100
 _SIGNED_REFUSALS_BURST: Final = 256
 _MAX_REPLY_SUBJECTS: Final = 16
 _NOTICE_SECONDS: Final = 0.25
-_STRAGGLER_SECONDS: Final = 0.1
 
 
 def failure(error: InvalidInput | Denied | Unavailable) -> Failed:
@@ -44,7 +42,7 @@ def failure(error: InvalidInput | Denied | Unavailable) -> Failed:
 class Replier:
     def __init__(self, notifier: Notifier) -> None:
         self._notifier = notifier
-        self._unanswered: dict[tuple[str, bytes], set[str]] = {}
+        self._unanswered: dict[tuple[str, str | None, bytes], set[str]] = {}
         """The reply subjects of each message in hand, and of its copies."""
         self._signed_refusals = TokenBucket(_SIGNED_REFUSALS_PER_SECOND, _SIGNED_REFUSALS_BURST)
         self._notices: TTLCache[str, bytes] = TTLCache(math.inf, _NOTICE_SECONDS)
@@ -64,26 +62,16 @@ class Replier:
 
     async def reply(self, incoming: IncomingMessage, reply: Reply | None) -> None:
         """With None, the message is dropped."""
-        if (bundle := incoming.bundle) is None:
-            await self._send(incoming, reply)
-            return
-        bundle.settle(incoming.place, reply)
-        if not bundle.open:
-            await self._close(bundle)
-        elif isinstance(reply, Decided) and bundle.timer is None:
-            bundle.timer = asyncio.create_task(self._close_once_stalled(bundle))
+        if (subjects := self._take_subjects(incoming)) and reply is not None:
+            frame = self._frame(reply, incoming)
+            for subject in subjects:
+                await self._notifier.send(subject, frame)
 
     async def shed(self, incoming: IncomingMessage, refusal: Failed) -> None:
         """Refuse a message unread, for far less than serving it would cost."""
-        if bundle := incoming.bundle:
-            bundle.shed += 1
-            if bundle.shed < bundle.size:
-                await self.reply(incoming, refusal)
-                return
-            incoming = bundle.whole
         if subjects := self._take_subjects(incoming):
             is_own = self._signed_refusals.take()
-            frame = self._sign(refusal, incoming) if is_own else self._shared_notice(refusal.code)
+            frame = self._frame(refusal, incoming) if is_own else self._shared_notice(refusal.code)
             for subject in subjects:
                 await self._notifier.send(subject, frame)
 
@@ -98,30 +86,12 @@ class Replier:
         if (frame := self._notices.get(code)) is None:
             deadline = now_millis() + 1000
             notice = replace(OVERLOADED, code=code, message="too many requests", deadline=deadline)
-            frame = self._notices[code] = self._notifier.sign(notice)
+            frame = self._notices[code] = self._notifier.frame(notice)
         return frame
 
-    async def _close_once_stalled(self, bundle: OpenBundle) -> None:
-        """A bundle's grants do not wait for a slow member, which the client then sends again."""
-        was_open = None
-        while bundle.open and bundle.open != was_open:
-            was_open = bundle.open
-            await asyncio.sleep(_STRAGGLER_SECONDS)
-        await self._close(bundle)
-
-    async def _close(self, bundle: OpenBundle) -> None:
-        if reply := bundle.close():
-            await self._send(bundle.whole, reply)
-
-    async def _send(self, incoming: IncomingMessage, reply: Reply | None) -> None:
-        if (subjects := self._take_subjects(incoming)) and reply is not None:
-            frame = self._sign(reply, incoming)
-            for subject in subjects:
-                await self._notifier.send(subject, frame)
-
-    def _sign(self, reply: Reply, incoming: IncomingMessage) -> bytes:
-        header = header_of(incoming.body)
+    def _frame(self, reply: Reply, incoming: IncomingMessage) -> bytes:
+        header = incoming.message or header_of(incoming.body)
         try:
-            return self._notifier.sign(reply, header)
+            return self._notifier.frame(reply, header, incoming.reply_key)
         except InvalidInput as too_large:
-            return self._notifier.sign(failure(too_large), header)
+            return self._notifier.frame(failure(too_large), header, incoming.reply_key)

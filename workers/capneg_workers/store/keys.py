@@ -11,13 +11,15 @@ from typing import Final
 from capneg_schemas.credentials import WorkerCredentials
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.records import BrokerKey, BrokerKeys
-from capneg_schemas.signing import PrivateKey, PublicKey
+from capneg_schemas.signing import MacKeys, PrivateKey, PublicKey
 from capneg_workers.store.jetstream import Store
 from capneg_workers.store.layout import CONFIG
 
 KEYS: Final = "keys"
 
 _MAC_SIZE: Final = 32
+_MOST_MAC_KEYS: Final = 1 << 15
+"""About 15 MB. One that was dropped is derived again."""
 
 _log = logging.getLogger("capneg.worker")
 
@@ -29,10 +31,12 @@ class Keyring:
         self._reread = reread
         self._held: dict[str, PrivateKey] = {}
         self._take(credentials)
-        self.identity = PrivateKey(credentials.signing_key)
+        self.identity = next(iter(self._held.values()))
         """Signs replies. It is the oldest key in use, which every agent trusts."""
         self._in_use: tuple[BrokerKey, ...] = (BrokerKey(self.identity.public.text, 0),)
         self.public = [self.identity.public]
+        self._usable = [self.identity]
+        """Those in use that it holds, the oldest first."""
 
     async def refresh(self, store: Store) -> None:
         stored, _ = await store.load(CONFIG, KEYS, BrokerKeys)
@@ -46,7 +50,15 @@ class Keyring:
         self._in_use = stored.keys
         self.public = [PublicKey(entry.key) for entry in stored.keys]
         held = (self._held.get(entry.key) for entry in stored.keys)
-        self.identity = next(filter(None, held), self.identity)
+        self._usable = list(filter(None, held))
+        self.identity = next(iter(self._usable), self.identity)
+
+    def mac_keys_of(self, frame: bytes, agent: PublicKey) -> MacKeys | None:
+        """Those that made the message's MAC, if they are of `agent` and a key that is in use."""
+        for key in reversed(self._usable):
+            if (shared := _mac_keys(key, agent.text)) and shared.message.has_made(frame):
+                return shared
+        return None
 
     def signer(self) -> PrivateKey:
         """The newest key that is past its `signs_from`, by when every guard has learnt it."""
@@ -76,7 +88,12 @@ class Keyring:
 
     def _take(self, credentials: WorkerCredentials) -> None:
         for key in map(PrivateKey, (credentials.signing_key, *credentials.later_keys)):
-            self._held[key.public.text] = key
+            self._held.setdefault(key.public.text, key)
+
+
+@lru_cache(maxsize=_MOST_MAC_KEYS)
+def _mac_keys(broker: PrivateKey, agent: str) -> MacKeys | None:
+    return broker.mac_keys("broker", PublicKey(agent))
 
 
 @lru_cache(maxsize=1)

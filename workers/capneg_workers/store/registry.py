@@ -13,9 +13,10 @@ from capneg_schemas.encoding import Canonical, decode_stored, encode
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.instances import Instance, address_of
 from capneg_schemas.records import Enrolment, Epochs, Holds, Revocation, StoredDocument
-from capneg_schemas.signing import PublicKey
+from capneg_schemas.signing import MacKey, PublicKey, has_mac
 from capneg_workers.store.instances import instance_key
 from capneg_workers.store.jetstream import Store
+from capneg_workers.store.keys import Keyring
 from capneg_workers.store.layout import AGENTS, CONFIG, INSTANCES
 from capneg_workers.store.ttl_cache import AsyncTTLCache, BucketCache
 
@@ -60,12 +61,25 @@ class Member(NamedTuple):
         return "it is a removed agent's" if is_inherited else revocation.reason
 
     def key_that_signed(self, frame: bytes) -> PublicKey | None:
-        if self.key and self.key.has_signed("message", frame):
-            return self.key
-        for key, end in self.earlier_keys:
-            if time.time() < end and key.has_signed("message", frame):
-                return key
+        return next((key for key in self._live_keys() if key.has_signed("message", frame)), None)
+
+    def key_that_made(
+        self, frame: bytes, keyring: Keyring
+    ) -> tuple[PublicKey, MacKey | None] | None:
+        """The key behind a message's signature or MAC, and for a MAC the key of the reply's."""
+        if not has_mac(frame):
+            return (signer, None) if (signer := self.key_that_signed(frame)) else None
+        for key in self._live_keys():
+            if shared := keyring.mac_keys_of(frame, key):
+                return key, shared.reply
         return None
+
+    def _live_keys(self) -> list[PublicKey]:
+        keys = [self.key] if self.key else []
+        for key, end in self.earlier_keys:
+            if time.time() < end:
+                keys.append(key)
+        return keys
 
 
 class Registry:
