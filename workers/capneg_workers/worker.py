@@ -198,7 +198,8 @@ def assemble(
     quotas = Quotas(redis, registry, ledger, disk, metrics)
     audit = AuditWriter(store, keyring, quotas.charge)
     cache, grant_index = DecisionCache(redis, keyring, quotas.charge), GrantIndex(redis, ledger)
-    presence, index = Presence(redis, issuer, quotas.charge), DiscoveryIndex(redis, quotas.charge)
+    presence = Presence(redis, issuer, keyring, quotas.charge)
+    index = DiscoveryIndex(redis, quotas.charge)
     handshake_store, breaker = HandshakeStore(redis, keyring, quotas.charge), ProviderBreaker(redis)
     confirmations = Confirmations(store, registry, quotas.charge)
     budgets = Budgets(store, quotas.charge, lambda: time.time() - clock.skew)
@@ -237,6 +238,7 @@ def assemble(
     )
     dispatcher = Dispatcher(
         issuer=issuer,
+        keyring=keyring,
         store_breaker=store.breaker,
         clock=clock,
         disk=disk,
