@@ -39,6 +39,7 @@ from capneg_schemas.wire import (
     Withdraw,
 )
 from capneg_workers.store.accounts import Account, Charge
+from capneg_workers.store.keys import Keyring
 from capneg_workers.store.offers import MAX_REPLICAS, Replicas
 from capneg_workers.store.redis import KEY_PREFIX, Command, RedisStore, as_number
 from capneg_workers.store.registry import Member, Registry
@@ -112,8 +113,9 @@ class Heartbeats(msgspec.Struct, frozen=True):
 
 
 class Presence:
-    def __init__(self, redis: RedisStore, issuer: str, charge: Charge) -> None:
+    def __init__(self, redis: RedisStore, issuer: str, keyring: Keyring, charge: Charge) -> None:
         self._redis = redis
+        self._keyring = keyring
         self._charge = charge
         self._issuer = issuer
         self._verified: LRUCache[tuple[str, bytes], tuple[_SignOfLife, int]] = LRUCache(
@@ -157,7 +159,7 @@ class Presence:
             except UNREADABLE:
                 return None
             signer = await _signer_of(message, provider, registry)
-            if signer is None or signer.key_that_signed(frame) is None:
+            if signer is None or signer.key_that_made(frame, self._keyring) is None:
                 return None
             with contextlib.suppress(ValueError):  # It is larger than the whole cache.
                 self._verified[provider.key_text, frame] = message, 512 + 2 * len(frame)

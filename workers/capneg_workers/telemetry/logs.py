@@ -10,17 +10,21 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from itertools import islice
-from typing import Any, Final
+from typing import Final
 from urllib.parse import unquote
 
 import msgspec
+from msgspec import Raw
 
 from capneg_schemas.credentials import WorkerCredentials
+from capneg_schemas.memo import Memo
 
 FORMAT: Final = 1
 REDACTED: Final = "[redacted]"
 
 _ENCODER: Final = msgspec.json.Encoder(enc_hook=str)
+_ONE_LEVEL: Final = msgspec.json.Decoder(dict[str, Raw] | list[Raw] | str | float | bool | None)
+_MEMO_BYTES: Final = 2 << 20
 _LONGEST_LINE: Final = 8192
 _CUTS: Final = ((32, 2000), (8, 200), (2, 80), (0, 80))
 """The items to keep of a list and the characters of a text, tried in turn until a line fits."""
@@ -35,7 +39,11 @@ _SHAPES: Final = re.compile(
     r"|(?i:\b(?:bearer|dpop|basic) +[\w.~+/=-]{8,})"
     rf"|(?i:(?:{'|'.join(_NAMES)}|private_key)=[^\s&]+)"
 )
-_HINTS: Final = ("eyj", "private key", "private_key", "://", "bearer ", "dpop ", "basic ", *_NAMES)
+_HINTS: Final = (
+    *("eyj", "private key", "@", "bearer ", "dpop ", "basic "),
+    *(name + end for name in (*_NAMES, "private_key") for end in ("=", '":')),
+)
+"""JSON in lower case has one of these if it has one of the shapes but a seed, or a secret key."""
 _SEED_HINT: Final = re.compile(r"S[OAU][A-Z2-7]{56}")
 _PASSWORDS: Final = re.compile(r"://[^:@]*:(.*)@|password=([^&]*)")
 _SECRET_KEY: Final = re.compile(rf"(?:{'|'.join(_NAMES)}|private_key)$", re.IGNORECASE)
@@ -84,7 +92,8 @@ class JsonFormatter(logging.Formatter):
         super().__init__()
         long_enough = {secret for secret in secrets if len(secret) >= _SHORTEST_SECRET}
         self._secrets = sorted(long_enough, key=len, reverse=True)
-        self._hints = (*_HINTS, *(json.dumps(secret)[1:-1].lower() for secret in self._secrets))
+        self._hints = (*_HINTS, *(_encode(each)[1:-1].decode().lower() for each in self._secrets))
+        self._cleaned: Memo[bytes, Raw] = Memo(_MEMO_BYTES)
 
     def format(self, record: logging.LogRecord) -> str:
         moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
@@ -93,52 +102,67 @@ class JsonFormatter(logging.Formatter):
         body = {"message": record.getMessage(), **getattr(record, "facts", {})}
         if record.exc_info:
             body["exception"] = self.formatException(record.exc_info).splitlines()
-        line = _dump(head | body)
-        if len(line) <= _LONGEST_LINE and not self._may_hold_secret(line):
-            return line
-        body = json.loads(_dump(body))
-        whole = [(_LONGEST_LINE, _LONGEST_LINE)] if len(line) <= _LONGEST_LINE else []
-        for items, characters in (*whole, *_CUTS):
-            cleaned = {key: self._clean(value, items, characters) for key, value in body.items()}
-            line = _dump(head | cleaned)
+        facts = [*map(_encode, body.values())]
+        if sum(map(len, facts)) <= _LONGEST_LINE:
+            line = _line(head | dict(zip(body, map(self._whole, facts), strict=True)))
+            if len(line) <= _LONGEST_LINE:
+                return line
+        for cut in _CUTS:
+            line = _line(head | {k: self._clean(v, *cut) for k, v in zip(body, facts, strict=True)})
             if len(line) <= _LONGEST_LINE:
                 break
         return line
 
-    def _may_hold_secret(self, line: str) -> bool:
-        """A cheap test, which spares most lines the search of each value."""
-        lowered = line.lower()
-        return any(map(lowered.__contains__, self._hints)) or bool(_SEED_HINT.search(line))
+    def _whole(self, fact: bytes) -> Raw:
+        """Most facts are those of an earlier line."""
+        if (known := self._cleaned.get(fact)) is None:
+            known = self._clean(fact, _LONGEST_LINE, _LONGEST_LINE)
+            self._cleaned.keep(fact, known, 2 * len(fact))
+        return known
 
-    def _clean(self, value: Any, items: int, characters: int) -> Any:
-        match value:
-            case str():
-                text = self._redact(value[:_LONGEST_SEARCHED])
-                return text if len(text) <= characters else text[:characters] + "..."
-            case list() | tuple():
-                kept = [self._clean(each, items, characters) for each in value[:items]]
-                return kept + ([f"... {len(value) - items} more"] if len(value) > items else [])
-            case dict():
-                members = {
-                    self._clean(key, items, characters): (
-                        REDACTED if names_a_secret(key) else self._clean(v, items, characters)
+    def _clean(self, value: bytes | Raw, items: int, characters: int) -> Raw:
+        """Redact and cut JSON. It descends only into what is too long or may hold a secret."""
+        data = bytes(value)
+        if len(data) <= items and not self._may_hold_secret(data.decode()):
+            return Raw(data)
+        cleaned: object
+        match _ONE_LEVEL.decode(data):
+            case str(text):
+                cleaned = self._clean_text(text, characters)
+            case list(values):
+                kept = [self._clean(each, items, characters) for each in values[:items]]
+                cleaned = kept + ([f"... {len(values) - items} more"] if values[items:] else [])
+            case dict(members):
+                left = len(members) - 2 * items
+                cleaned = {
+                    self._clean_text(key, characters): (
+                        REDACTED if names_a_secret(key) else self._clean(each, items, characters)
                     )
-                    for key, v in islice(value.items(), 2 * items)
-                }
-                left = len(value) - 2 * items
-                return members | ({"...": f"{left} more"} if left > 0 else {})
-        return value
+                    for key, each in islice(members.items(), 2 * items)
+                } | ({"...": f"{left} more"} if left > 0 else {})
+            case _:
+                return Raw(data)
+        return Raw(_encode(cleaned))
 
-    def _redact(self, text: str) -> str:
+    def _may_hold_secret(self, text: str) -> bool:
+        return any(map(text.lower().__contains__, self._hints)) or bool(_SEED_HINT.search(text))
+
+    def _clean_text(self, text: str, characters: int) -> str:
+        text = text[:_LONGEST_SEARCHED]
         for secret in self._secrets:
             text = text.replace(secret, REDACTED)
-        return redact(text)
+        text = redact(text)
+        return text if len(text) <= characters else text[:characters] + "..."
 
 
-def _dump(entry: dict[str, Any]) -> str:
+def _encode(value: object) -> bytes:
     try:
-        line = _ENCODER.encode(entry).decode()
+        return _ENCODER.encode(value)
     except UnicodeEncodeError:
         # Half of a surrogate pair, in an error's text.
-        return json.dumps(entry, separators=(",", ":"), default=str)
+        return json.dumps(value, ensure_ascii=False, default=str).encode(errors="replace")
+
+
+def _line(entry: Mapping[str, object]) -> str:
+    line = _ENCODER.encode(entry).decode()
     return line if line.isascii() else json.dumps(json.loads(line), separators=(",", ":"))
