@@ -11,7 +11,8 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.structs import replace
 
 from capneg_schemas.decision import AgreedScope, Agreement, Decision, Finding, Outcome, PathSet
-from capneg_schemas.encoding import Canonical, Stored, canonical
+from capneg_schemas.encoding import Canonical, Stored, canonical, encoded_once
+from capneg_schemas.memo import per_object
 from capneg_schemas.records import (
     NO_REQUEST,
     Ancestor,
@@ -103,7 +104,8 @@ def split(record: DecisionRecord) -> tuple[CompactRecord, Documents]:
         return documents[-1][1].digest
 
     def terms(agreed: Agreement) -> str:
-        return named("agreement", replace(agreed, ttl_seconds=0))
+        documents.append(("agreement", _terms_of(agreed)))
+        return documents[-1][1].digest
 
     decision, known = record.decision, record.circumstances
     if record.has_request:
@@ -122,8 +124,8 @@ def split(record: DecisionRecord) -> tuple[CompactRecord, Documents]:
         engine=record.engine,
         tier=decision.tier,
         agreement=terms(decision.agreed) if decision.agreed else None,
-        findings=decision.findings,
-        disclosed=None if record.disclosed == decision.findings else record.disclosed,
+        findings=encoded_once(decision.findings),
+        disclosed=None if record.disclosed == decision.findings else encoded_once(record.disclosed),
         issuer=record.issuer,
         kid=record.kid,
         skill=record.skill,
@@ -147,6 +149,12 @@ def split(record: DecisionRecord) -> tuple[CompactRecord, Documents]:
         instance=record.instance or UNSET,
     )
     return linked(compact, record.after), documents
+
+
+@per_object
+def _terms_of(agreed: Agreement) -> tuple[Canonical[Agreement], int]:
+    terms = canonical(replace(agreed, ttl_seconds=0))
+    return terms, len(terms.json)
 
 
 def linked(compact: CompactRecord, links: tuple[Link, ...]) -> CompactRecord:

@@ -8,6 +8,7 @@ from typing import Any, Final, Generic, NamedTuple, TypeVar
 import msgspec
 
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.memo import per_object
 
 UNREADABLE: Final = (msgspec.DecodeError, UnicodeError, RecursionError)
 """All that msgspec raises for bytes that it cannot decode."""
@@ -29,6 +30,13 @@ class Canonical(NamedTuple, Generic[T]):
 
 def encode(value: object) -> bytes:
     return _ENCODER.encode(value)
+
+
+@per_object
+def encoded_once(part: object) -> tuple[Any, int]:
+    """Stands in for a frozen part of what is to be encoded, and gives the same bytes."""
+    data = encode(part)
+    return msgspec.Raw(data), len(data)
 
 
 def plain(value: object) -> dict[str, Any]:

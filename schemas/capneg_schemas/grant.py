@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capneg_schemas.decision import Agreement
-from capneg_schemas.encoding import digest, encode
+from capneg_schemas.encoding import digest, encode, encoded_once
 from capneg_schemas.records import DecisionRecord, Digests
 from capneg_schemas.signing import PrivateKey, PublicKey, to_base64
 
@@ -64,7 +64,7 @@ def sign_grant(record: DecisionRecord, key: PrivateKey) -> str | None:
         exp=record.expires_at,
         cnf=_confirmation(record.requester_key, record.instance, record.reused_at),
         digests=record.digests,
-        agreed=record.decision.agreed,
+        agreed=encoded_once(record.decision.agreed),
         ancestors=tuple(ancestor.grant_id for ancestor in record.ancestors),
     )
     token = key.jws(header, claims)

@@ -8,6 +8,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 _ENTRY_BYTES: Final = 200
+_OBJECTS_BYTES: Final = 2 << 20
 
 
 class Memo(dict[K, V]):
@@ -44,5 +45,22 @@ def per_document(work: Callable[[K], V]) -> Callable[[K], V]:
         if name not in kept:
             kept[name] = work(document)
         return kept[name]
+
+    return result
+
+
+def per_object(work: Callable[[K], tuple[V, int]]) -> Callable[[K], V]:
+    """For a function of a frozen value that cannot be hashed, such as a part of a cached decision.
+
+    `work` also gives the length of the value's JSON, as a measure of what is kept.
+    """
+    memo: Memo[int, tuple[K, V]] = Memo(_OBJECTS_BYTES)
+
+    def result(value: K) -> V:
+        if known := memo.get(id(value)):
+            return known[1]
+        found, size = work(value)
+        # While the value is kept, no other can have its id.
+        return memo.keep(id(value), (value, found), size)[1]
 
     return result

@@ -5,12 +5,13 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct, json
 from msgspec.structs import replace
 
-from capneg_schemas.decision import Agreement
+from capneg_schemas.decision import Decision
 from capneg_schemas.documents import Policy, Request
 from capneg_schemas.errors import Error
+from capneg_schemas.memo import per_object
 from capneg_schemas.records import DecisionRecord
 from capneg_schemas.wire import Negotiate
 from capneg_workers.telemetry import labels
@@ -46,9 +47,8 @@ class Reporter:
     ) -> None:
         decision = record.decision
         protocol = labels.protocol_of(decision, request, policy)
-        result = OutcomeLabels(
-            record.outcome, attempt.peer_type, labels.reason_for(decision), *protocol
-        )
+        reason, agreed, findings = _summary(decision)
+        result = OutcomeLabels(record.outcome, attempt.peer_type, reason, *protocol)
         deciding = max(0, time.time() - attempt.arrived)
         exchanging = _seconds_before_arrival(message, attempt.arrived)
         if record.grant_id:
@@ -60,13 +60,9 @@ class Reporter:
             requester=record.requester,
             provider=record.provider,
             proposed=record.request,
-            agreed=_loggable(decision.agreed) if decision.agreed else None,
+            agreed=agreed,
             tier=decision.tier,
-            findings=[
-                {"item": each.item, "code": each.code, "tier": each.tier, "rule": each.rule}
-                for each in decision.findings
-                if each.severity != "ok"
-            ],
+            findings=findings,
             cached=record.cached,
             exchange_ms=round(exchanging * 1000, 2),
             decision_ms=round(deciding * 1000, 2),
@@ -94,7 +90,7 @@ class Reporter:
             {
                 "capneg.negotiation.id": record.id,
                 "capneg.outcome": record.outcome,
-                "capneg.reason": labels.reason_for(record.decision),
+                "capneg.reason": _summary(record.decision)[0],
                 "capneg.cached": record.cached,
             }
         )
@@ -107,9 +103,18 @@ class Reporter:
         _log.info("negotiation", extra={"facts": facts})
 
 
-def _loggable(agreed: Agreement) -> Agreement:
-    """An endpoint's URL may itself be a secret."""
-    return replace(agreed, endpoints=(), tool_digests={})
+@per_object
+def _summary(decision: Decision) -> tuple[tuple[str, Raw, Raw], int]:
+    """Its reason, and what the log shows of its agreement and of its findings."""
+    # An endpoint's URL may itself be a secret.
+    agreed = decision.agreed and replace(decision.agreed, endpoints=(), tool_digests={})
+    findings = [
+        {"item": each.item, "code": each.code, "tier": each.tier, "rule": each.rule}
+        for each in decision.findings
+        if each.severity != "ok"
+    ]
+    summary = labels.reason_for(decision), Raw(json.encode(agreed)), Raw(json.encode(findings))
+    return summary, len(json.encode(decision))
 
 
 def _seconds_before_arrival(message: Negotiate, arrived: float) -> float:
