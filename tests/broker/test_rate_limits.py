@@ -2,14 +2,25 @@
 
 import asyncio
 import contextlib
+import itertools
+import secrets
 import time
 from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
+from opentelemetry.sdk.resources import Resource
 
 import capneg
 from capneg._client.retry import RetryBudget, with_retries
+from capneg_schemas.documents import Policy, convert
+from capneg_schemas.encoding import canonical
+from capneg_workers.services.rate_limits import RateLimiter
+from capneg_workers.store.redis import RedisStore, open_redis
+from capneg_workers.store.registry import Member
+from capneg_workers.telemetry.metrics import Metrics
+from capneg_workers.telemetry.tracing import Tracing
 from tests.support.documents import needing, offering
 from tests.support.wire import wire_agent
 
@@ -109,3 +120,26 @@ async def test_answers_make_turns_for_calls_that_were_refused_before_them():
     # With no answer, 30 s hold only 700 turns.
     calls = (with_retries(partial(attempt, n), 30, budget=budget) for n in range(800))
     assert await asyncio.gather(*calls) == list(range(800))
+
+
+async def test_a_large_allowance_is_seldom_asked_for_and_still_holds(stack, monkeypatch):
+    burst, asked = 50_000, []
+    limit = {"per_second": 1e-3, "burst": burst}
+    policy = canonical(convert({"rules": [{"name": "a", "rate_limit": limit}]}, Policy, "policy"))
+    registry = SimpleNamespace(policy=partial(asyncio.sleep, 0, policy))
+    sender, metrics = Member(secrets.token_hex(8), None, {}), Metrics(Resource({}))
+
+    async def spend_all(limiter):
+        for spent in itertools.count():
+            try:
+                await limiter.charge_sender(sender, 0)
+            except capneg.Unavailable:
+                return spent
+
+    async with open_redis(stack.info["redis_url"]) as client:
+        redis = RedisStore(client, Tracing(None))
+        run = redis.run
+        monkeypatch.setattr(redis, "run", lambda *call: asked.append(call) or run(*call))
+        workers = [RateLimiter(redis, registry, metrics) for _ in range(32)]
+        assert sum(await asyncio.gather(*map(spend_all, workers))) == burst
+    assert len(asked) < burst / 8

@@ -115,3 +115,28 @@ async def test_a_request_repeated_without_pause_is_refused_once_its_agent_is_hel
     await asyncio.to_thread(stack.command, "revoke", "--agent", planner.name)
     is_held = True
     await repeating
+
+
+@pytest.mark.parametrize(("is_forgotten", "last"), [(False, 2), (True, 3)])
+async def test_a_busy_key_is_read_again_while_nobody_waits(clock, is_forgotten, last):
+    reads, may_answer = [], asyncio.Event()
+
+    async def read(key):
+        reads.append(key)
+        number = len(reads)
+        if number == 2:
+            await may_answer.wait()
+        return number
+
+    cache = AsyncTTLCache(read)
+    assert await cache.get("key") == 1
+    clock[0] = began = TTL_SECONDS - 0.001
+    assert [await cache.get("key"), await asyncio.sleep(0), await cache.get("key")] == [1, None, 1]
+    if is_forgotten:
+        cache.forget("key")
+    may_answer.set()
+    clock[0] = TTL_SECONDS
+    assert await cache.get("key") == last
+    # The age of what was read ahead counts from the start of that read.
+    clock[0] = began + TTL_SECONDS
+    assert await cache.get("key") == 3

@@ -8,6 +8,7 @@ from opentelemetry.util.re import parse_env_headers
 
 from capneg._readers.credentials import read_credentials
 from capneg_schemas.credentials import WorkerCredentials
+from capneg_workers.telemetry import logs
 from capneg_workers.telemetry.logs import JsonFormatter, secrets_in
 from tests.support.documents import decision_of, needing, offering
 from tests.support.waiting import eventually
@@ -121,3 +122,12 @@ def test_an_agents_text_stays_on_one_short_printable_line():
 def test_an_unknown_level_is_refused(stack):
     refused = stack.command("worker", "--log-level", "loud", code=2)
     assert "'loud' is not debug, info, warning or error" in refused.stderr
+
+
+def test_only_the_values_that_may_hold_a_secret_are_searched(monkeypatch):
+    searched = []
+    monkeypatch.setattr(logs, "redact", lambda text: searched.append(text) or text)
+    ordinary = {"forbid": ["/project/secrets/**", "/tokens"], "url": "https://acme.example/**"}
+    line = json.loads(formatted("", proposed={"a": ordinary, "b": {"api_key": [1], "n": 10**30}}))
+    assert line["proposed"] == {"a": ordinary, "b": {"api_key": "[redacted]", "n": 10**30}}
+    assert sorted(searched) == ["a", "api_key", "b", "n"]

@@ -7,7 +7,7 @@ import secrets
 import pytest
 from redis.exceptions import RedisError
 
-from capneg_workers.store.redis import RedisStore, open_redis
+from capneg_workers.store.redis import RedisStore, Script, open_redis
 from capneg_workers.telemetry.tracing import Tracing
 from tests.support.documents import needing
 from tests.support.relay import relay_to
@@ -84,3 +84,22 @@ async def test_commands_that_share_a_pipeline_get_their_own_results_and_errors(r
     first, failed, _, last = await asyncio.gather(*tasks, return_exceptions=True)
     assert (first, failed.code, last) == (b"a", "redis_unavailable", [b"b", b"c"])
     store.breaker.check()
+
+
+async def test_one_eval_serves_all_callers_and_a_call_that_fails_fails_alone(redis, monkeypatch):
+    store, (first, second, damaged) = (
+        RedisStore(redis, Tracing(None)),
+        (secrets.token_hex() for _ in range(3)),
+    )
+    await redis.hset(damaged, "of", "the wrong type")
+    add = Script("return redis.call('INCRBY', KEYS[1], ARGV[1])")
+    read = Script("return redis.call('GET', KEYS[1])", "no-writes")
+    sent, execute = [], store._execute
+    monkeypatch.setattr(
+        store, "_execute", lambda commands: sent.append(commands) or execute(commands)
+    )
+    calls = [store.run(add, (key,), 2) for key in (first, damaged, first)]
+    calls += [store.run(read, (key,)) for key in (first, second, first)]
+    two, failed, four, *read_back = await asyncio.gather(*calls, return_exceptions=True)
+    assert (two, failed.code, four, read_back) == (2, "redis_unavailable", 4, [b"4", None, b"4"])
+    assert [[command[2] for command in commands] for commands in sent] == [[3, 2]]
