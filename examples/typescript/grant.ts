@@ -1,4 +1,4 @@
-// Verifying a grant as docs/grants.md says. This knows nothing of revocations.
+// Verifying a grant as docs/protocol.md says. This knows nothing of revocations.
 
 import { calculateJwkThumbprint, createLocalJWKSet, jwtVerify } from "jose";
 import { publicJwk } from "./broker.js";

@@ -22,7 +22,7 @@ from tests.support.documents import needing, offering
 from tests.support.instances import fleet_of
 from tests.support.processes import cli
 from tests.support.waiting import eventually, take, until
-from tests.support.wire import wire_agent
+from tests.support.wire import mac_keys, wire_agent, with_mac
 
 slow = pytest.mark.environment
 
@@ -102,6 +102,8 @@ async def test_the_same_message_from_two_instances_is_two_grants(fleet, twins, c
         assert first["id"] == retry["id"] != other["id"]
         assert (await b.send(message))["code"] == "wrong_agent"
         assert (await b.send_frame(a.frame(message)))["code"] == "unauthenticated"
+        with_others_mac = with_mac(mac_keys(a.key, a.broker["keys"][-1])[0], message)
+        assert (await b.send_frame(with_others_mac))["code"] == "unauthenticated"
     asks = [each.negotiate(coder.name, needing(each)) for each in twins for _ in range(8)]
     assert len({grant.id for grant in await asyncio.gather(*asks)}) == 16
 

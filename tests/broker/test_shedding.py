@@ -143,6 +143,26 @@ async def test_one_agent_cannot_hold_every_slot():
     assert "".join(started) == "aaabaa"
 
 
+@pytest.mark.parametrize(("sent", "most_at_once"), [(100, 16), (1000, 2)])
+async def test_a_flood_gets_few_turns_in_any_pass_of_the_loop(sent, most_at_once):
+    serving, seen, served = set(), [], []
+
+    async def serve(message, waited):
+        serving.add(message.number)
+        for _ in range(12):
+            await asyncio.sleep(0)
+        seen.append(len(serving))
+        serving.remove(message.number)
+        served.append(message.number)
+
+    lane = Lane(serve, slots=128, capacity=sent, least_size=1)
+    for number in range(sent):
+        lane.add(SimpleNamespace(agent="a", frame=b"x", number=number))
+    await lane.finish()
+    assert max(seen[32 : sent // 2]) == most_at_once
+    assert sorted(served) == list(range(sent))
+
+
 @pytest.mark.parametrize(("slots", "cap"), [(1, 1), (8, 6), (32, 8), (128, 16), (1024, 128)])
 async def test_an_agents_cap_follows_the_lanes_size(slots, cap):
     async def serve(message, waited):

@@ -18,7 +18,13 @@ from capneg._client.clock import Moment
 from capneg._client.discovery import Matches
 from capneg._client.events import follow
 from capneg._client.guard import DEFAULT_MAX_SILENCE, GrantVerifier, Guard, fetch_agreement
-from capneg._client.inputs import check_grant_id, check_reason, check_timeout, own_document
+from capneg._client.inputs import (
+    check_grant_id,
+    check_reason,
+    check_timeout,
+    own_document,
+    own_request,
+)
 from capneg._client.joining import Joiner, JoinSettings, wants_to_join
 from capneg._client.lease import Lease
 from capneg._client.negotiation import (
@@ -39,7 +45,7 @@ from capneg_schemas import wire
 from capneg_schemas.budgets import Balance
 from capneg_schemas.credentials import AgentCredentials
 from capneg_schemas.decision import Agreement
-from capneg_schemas.documents import Descriptor, Exact, Request, agent_name, convert
+from capneg_schemas.documents import Descriptor, Exact, agent_name, convert
 from capneg_schemas.errors import Denied, InvalidInput, Unavailable
 from capneg_schemas.instances import checked_address
 from capneg_schemas.signing import PrivateKey, PublicKey, jwks, read_pem_key
@@ -270,7 +276,7 @@ class Agent:
         """The providers that could meet the request, best first. Nothing is granted."""
         if not (isinstance(limit, int) and 1 <= limit <= MAX_MATCHES):
             raise InvalidInput(f"must be a whole number from 1 to {MAX_MATCHES}", field="limit")
-        checked = Raw(own_document(request, Request, self.name).json)
+        checked = Raw(own_request(request, self.name))
         found = await self._call(wire.Find, Found, timeout, request=checked, limit=int(limit))
         return Matches(found)
 
@@ -295,7 +301,7 @@ class Agent:
         (name, _), seconds = checked_address(agent, "agent"), self._seconds(timeout)
         if isinstance(request, Mapping) and request.get("agent", self.name) == self.name:
             request = {**request, "agent": name}
-        checked = own_document(request, Request, name).json
+        checked = own_request(request, name)
         fields = {"parent": check_grant_id(parent.jti), "delegate": agent}
         negotiation = NegotiationCall(self._channel, parent.aud, checked, seconds, **fields)
         return await negotiation.settle(seconds)
@@ -425,7 +431,7 @@ class Agent:
         return self._timeout if timeout is None else check_timeout(timeout)
 
     def _check_request(self, provider: str, request: Mapping[str, Any]) -> tuple[str, bytes]:
-        return agent_name(provider, "provider"), own_document(request, Request, self.name).json
+        return agent_name(provider, "provider"), own_request(request, self.name)
 
     async def _call(
         self, kind: type[Message], answer: type[R], timeout: float | None, **fields: Any

@@ -6,8 +6,7 @@ import itertools
 import os
 import secrets
 import time
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from functools import lru_cache, partial
 from typing import Any, Final, TypeVar
 
@@ -51,6 +50,8 @@ _RECONNECT_SECONDS: Final = 3
 _RECONNECT_POLL_SECONDS: Final = 0.05
 
 R = TypeVar("R", bound=Reply)
+_Topic = tuple[wire.Notification | None, str]
+_Waiting = dict[_Topic, set[asyncio.Event]]
 
 
 class _AgentBus(Bus):
@@ -393,24 +394,12 @@ class Notifications:
     """
 
     def __init__(self) -> None:
-        self._waiting: dict[tuple[wire.Notification | None, str], set[asyncio.Event]] = defaultdict(
-            set
-        )
+        self._waiting: _Waiting = {}
 
-    @contextlib.contextmanager
-    def watch(self, *topics: wire.Notification, about: str = "") -> Iterator[asyncio.Event]:
+    def watch(self, *topics: wire.Notification, about: str = "") -> "_Watch":
         """Yields an event that these topics set, as do reconnecting, a clock's jump and closing."""
-        wake = asyncio.Event()
-        keys = [(topic, about[:_NOTIFICATION_KEY_LENGTH]) for topic in topics or [None]]
-        for key in keys:
-            self._waiting[key].add(wake)
-        try:
-            yield wake
-        finally:
-            for key in keys:
-                self._waiting[key].discard(wake)
-                if not self._waiting[key]:
-                    del self._waiting[key]
+        about = about[:_NOTIFICATION_KEY_LENGTH]
+        return _Watch(self._waiting, {(topic, about) for topic in topics or [None]})
 
     def wake(self, topic: wire.Notification, about: str) -> None:
         for event in self._waiting.get((topic, about[:_NOTIFICATION_KEY_LENGTH]), ()):
@@ -420,6 +409,22 @@ class Notifications:
         for events in self._waiting.values():
             for event in events:
                 event.set()
+
+
+class _Watch:
+    def __init__(self, waiting: _Waiting, keys: set[_Topic]) -> None:
+        self._waiting, self._keys, self._wake = waiting, keys, asyncio.Event()
+
+    def __enter__(self) -> asyncio.Event:
+        for key in self._keys:
+            self._waiting.setdefault(key, set()).add(self._wake)
+        return self._wake
+
+    def __exit__(self, *_: object) -> None:
+        for key in self._keys:
+            self._waiting[key].remove(self._wake)
+            if not self._waiting[key]:
+                del self._waiting[key]
 
 
 def _decode(frame: bytes) -> Reply:

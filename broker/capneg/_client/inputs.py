@@ -1,8 +1,10 @@
 """Check what a program hands to its agent."""
 
+import marshal
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from functools import lru_cache
+from typing import Any, Final, TypeVar
 
 from capneg_schemas.documents import Descriptor, Request, check_author, convert
 from capneg_schemas.encoding import Canonical, canonical
@@ -10,6 +12,9 @@ from capneg_schemas.errors import InvalidInput
 from capneg_schemas.wire import ID, MAX_REASON_LENGTH, MAX_TIMEOUT_SECONDS
 
 _Document = TypeVar("_Document", Descriptor, Request)
+
+_MOST_REQUESTS: Final = 256
+_LARGEST_REMEMBERED: Final = 16 << 10
 
 
 def own_document(data: Mapping[str, Any], kind: type[_Document], name: str) -> Canonical[_Document]:
@@ -19,6 +24,23 @@ def own_document(data: Mapping[str, Any], kind: type[_Document], name: str) -> C
     document = convert(data, kind, kind.__name__.lower())
     check_author(document, name)
     return canonical(document)
+
+
+def own_request(data: Mapping[str, Any], name: str) -> bytes:
+    """The JSON of `own_document`, remembered, as most programs repeat a few requests."""
+    try:
+        # Unlike JSON, it keeps types apart, and refuses their subclasses.
+        exact = marshal.dumps(data)  # type: ignore[arg-type]
+    except ValueError:
+        exact = b""
+    if 0 < len(exact) <= _LARGEST_REMEMBERED:
+        return _remembered_request(exact, name)
+    return own_document(data, Request, name).json
+
+
+@lru_cache(maxsize=_MOST_REQUESTS)
+def _remembered_request(exact: bytes, name: str) -> bytes:
+    return own_document(marshal.loads(exact), Request, name).json
 
 
 def check_timeout(timeout: float, field: str = "timeout") -> float:

@@ -221,20 +221,6 @@ class NegotiationCall:
     async def _send(
         self, kind: type[Negotiate], answers: tuple[type[R], ...], timeout: float, **more: Any
     ) -> R:
-        with self._trace.step(kind_of(kind)) as headers:
-            reply = await self._send_with_retries(kind, answers, timeout, headers, more)
-            outcome = reply.decision.outcome if isinstance(reply, Decided) else "proposed"
-            self._trace.note({"capneg.negotiation.id": reply.id, "capneg.outcome": outcome})
-            return reply
-
-    async def _send_with_retries(
-        self,
-        kind: type[Negotiate],
-        answers: tuple[type[R], ...],
-        timeout: float,
-        headers: dict[str, str],
-        more: dict[str, Any],
-    ) -> R:
         fields = {**self._fields, "started": self._started, "within": self._within, **more}
         channel, first_key = self._channel, self._key
 
@@ -253,20 +239,25 @@ class NegotiationCall:
                 raise
 
         final = ("handshake_timeout",) if kind is Negotiate else ("handshake_timeout", "changed")
-        try:
-            with self._channel.notifications.watch("bell.handshake", about=first_key) as wake:
-                return await with_retries(
-                    attempt, timeout, wake=wake, final=final, budget=self._channel.retry_budget
-                )
-        except Unavailable as error:
-            is_provider_silent = error.code == "awaiting_provider"
-            if not isinstance(error, NoAnswer):
-                # For the broker's metrics: only the requester knows that this attempt was the last.
-                cause = "handshake_timeout" if is_provider_silent else error.code
-                await self._channel.tell(GiveUp, {AFTER: cause})
-            if is_provider_silent:
-                raise _handshake_timeout(self._provider) from None
-            raise
+        with self._trace.step(kind_of(kind)) as headers:
+            try:
+                with channel.notifications.watch("bell.handshake", about=first_key) as wake:
+                    reply = await with_retries(
+                        attempt, timeout, wake=wake, final=final, budget=channel.retry_budget
+                    )
+            except Unavailable as error:
+                raise await self._given_up(error) from None
+            outcome = reply.decision.outcome if isinstance(reply, Decided) else "proposed"
+            self._trace.note({"capneg.negotiation.id": reply.id, "capneg.outcome": outcome})
+            return reply
+
+    async def _given_up(self, error: Unavailable) -> Unavailable:
+        if error.code == "awaiting_provider":
+            error = _handshake_timeout(self._provider)
+        if not isinstance(error, NoAnswer):
+            # For the broker's metrics: only the requester knows that this attempt was the last.
+            await self._channel.tell(GiveUp, {AFTER: error.code})
+        return error
 
     def _grant(self, reply: Decided) -> Grant:
         if reply.token is None or reply.expires_at is None:

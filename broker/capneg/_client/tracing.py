@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from capneg_schemas.errors import Error
@@ -17,6 +18,14 @@ def is_tracing() -> bool:
     return "opentelemetry.trace" in sys.modules
 
 
+def _has_a_trace() -> bool:
+    """Many libraries import OpenTelemetry. Until it is set up, it can only pass a trace on."""
+    if (trace := sys.modules.get("opentelemetry.trace")) is None:
+        return False
+    is_set_up = not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+    return is_set_up or trace.get_current_span() is not trace.INVALID_SPAN
+
+
 class Trace:
     """A client's spans. The later steps are children of the first, so that they make one trace."""
 
@@ -25,12 +34,12 @@ class Trace:
         self._parent: Context | None = None
         self._span: Span | None = None
 
-    @contextlib.contextmanager
-    def step(self, kind: str) -> Iterator[dict[str, str]]:
+    def step(self, kind: str) -> AbstractContextManager[dict[str, str]]:
         """Yields the headers that carry the trace to a worker or a replica."""
-        if not is_tracing():
-            yield {}
-            return
+        return self._in_span(kind) if _has_a_trace() else contextlib.nullcontext({})
+
+    @contextlib.contextmanager
+    def _in_span(self, kind: str) -> Iterator[dict[str, str]]:
         from opentelemetry import trace
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 

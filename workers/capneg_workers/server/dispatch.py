@@ -183,10 +183,10 @@ class Dispatcher:
 
     def _retry_cause(self, claimed: str | None) -> str | None:
         """A requester repeats the code that it got, and a full audit has none of its own."""
-        is_full = (
+        is_full = claimed == "store_unavailable" and (
             time.monotonic() < self._audit_full_until or (self.metrics.audit_fill or 0) >= FULL_AT
         )
-        return "audit_full" if claimed == "store_unavailable" and is_full else claimed
+        return "audit_full" if is_full else claimed
 
 
 def _check_confinement(message: AnyMessage, sender: str, provider: str) -> None:

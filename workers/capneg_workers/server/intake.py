@@ -6,6 +6,9 @@ delays no revocation. Within a lane, agents take turns, and each may hold only s
 All of this goes by the subject, before the sender is authenticated. NATS lets an agent publish only
 under its own name, and a message whose type differs from its subject is refused later. An agent's
 instances share its turns.
+
+A message needs many passes of the event loop, and each pass lasts as long as all the work in it. So
+a flood gets little of any one: its refusals are spread over several, and its turns are rationed.
 """
 
 import asyncio
@@ -51,6 +54,11 @@ _REVOCATION_BYTES: Final = 1 << 10
 _REVOCATION_QUEUE_BYTES: Final = 32 << 20
 
 _LEAST_CAP: Final = 8
+_REFUSALS_IN_A_PASS: Final = 4
+_FLOOD_DEPTH: Final = 128
+"""An agent with more messages than this in a lane's queue is flooding it."""
+_PASSES_BETWEEN_TURNS: Final = 8
+"""For such an agent. Passes are short while the worker waits, so slow storage costs it nothing."""
 
 _log = logging.getLogger("capneg.worker")
 
@@ -73,6 +81,7 @@ class Intake:
         self._replier = replier
         self._rate_limiter = rate_limiter
         self._metrics = metrics
+        self._refused = 0
         queue_bytes = backlog * _NEGOTIATION_BYTES
         sizes = dict.fromkeys(KINDS_BY_LANE, (queue_bytes, _OTHER_BYTES)) | {
             "negotiation": (queue_bytes, _NEGOTIATION_BYTES),
@@ -86,17 +95,23 @@ class Intake:
         if not address or (message.reply and not wire.is_in_inbox(address, message.reply)):
             self._metrics.count_bad_message("bad_subject")
             return
-        frame, given = message.data, message.headers or {}
-        # Cut short, as no queue counts their size.
-        headers = {
-            name: given[name][: MAX_TRACE_STATE + 1] for name in _HEADERS_READ if name in given
-        }
+        frame, given, headers = message.data, message.headers, {}
+        if given:
+            # Cut short, as no queue counts their size.
+            headers = {n: given[n][: MAX_TRACE_STATE + 1] for n in _HEADERS_READ if n in given}
         agent, instance = split_address(address)
         incoming = IncomingMessage(
             agent, instance, kind, message.reply, frame, body_of(frame), headers
         )
-        if self._replier.expect(incoming):
-            await self._enqueue(incoming)
+        if not self._replier.expect(incoming):
+            return
+        if refusal := self._local_refusal(incoming):
+            await self._shed(incoming, refusal)
+            return
+        lane = _LANE_OF[kind]
+        for refused in self._lanes[lane].add(incoming):
+            self._metrics.count_shed(lane, "queue_full")
+            await self._shed(refused, OVERLOADED)
 
     async def finish(self) -> None:
         """Wait until every accepted message is served."""
@@ -105,15 +120,6 @@ class Intake:
 
     async def abandon(self) -> None:
         await end(*(task for lane in self._lanes.values() for task in lane.abandon()))
-
-    async def _enqueue(self, incoming: IncomingMessage) -> None:
-        if refusal := self._local_refusal(incoming):
-            await self._shed(incoming, refusal)
-            return
-        lane = _LANE_OF[incoming.kind]
-        for refused in self._lanes[lane].add(incoming):
-            self._metrics.count_shed(lane, "queue_full")
-            await self._shed(refused, OVERLOADED)
 
     async def _serve(self, incoming: IncomingMessage, waited: float) -> None:
         lane = _LANE_OF[incoming.kind]
@@ -135,6 +141,9 @@ class Intake:
     async def _shed(self, incoming: IncomingMessage, refusal: Failed) -> None:
         self._metrics.count_failure(refusal.code, incoming.agent)
         await self._replier.shed(incoming, refusal)
+        self._refused += 1
+        if self._refused % _REFUSALS_IN_A_PASS == 0:
+            await asyncio.sleep(0)
 
 
 class Lane:
@@ -159,12 +168,14 @@ class Lane:
         self._least_size = least_size
         self._queue: FairQueue[tuple[IncomingMessage, float]] = FairQueue(capacity)
         self._running: set[asyncio.Task[None]] = set()
-        self._held: Counter[str] = Counter()
+        self._held: dict[str, int] = {}
+        self._resting: set[str] = set()
+        """The flooders that have just had a turn."""
 
     def add(self, incoming: IncomingMessage) -> list[IncomingMessage]:
         """Returns the messages that are shed for lack of room, which may include this one."""
         agent = incoming.agent
-        if len(self._running) < self._slots and self._is_below_cap(agent):
+        if len(self._running) < self._slots and self._may_start(agent):
             self._start(incoming, 0)
             return []
         size = max(len(incoming.frame), self._least_size)
@@ -177,33 +188,45 @@ class Lane:
         return shed
 
     async def finish(self) -> None:
-        while self._running:
-            await asyncio.wait(self._running)
+        while self._running or self._resting:
+            await (asyncio.wait(self._running) if self._running else asyncio.sleep(0))
 
     def abandon(self) -> list[asyncio.Task[None]]:
         """Start nothing more. Returns the tasks that are still running."""
         self._slots = 0
         return list(self._running)
 
-    def _is_below_cap(self, agent: str) -> bool:
-        return self._held[agent] < self._slots_per_agent
+    def _may_start(self, agent: str) -> bool:
+        return self._held.get(agent, 0) < self._slots_per_agent and agent not in self._resting
 
     def _start(self, incoming: IncomingMessage, waited: float) -> None:
         task = asyncio.create_task(self._serve(incoming, waited))
         task.add_done_callback(partial(self._release, incoming.agent))
         self._running.add(task)
-        self._held[incoming.agent] += 1
+        self._held[incoming.agent] = self._held.get(incoming.agent, 0) + 1
 
     def _release(self, agent: str, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (fault := task.exception()):
             _log.error("a message from %s met a fault in capneg", agent, exc_info=fault)
         self._running.remove(task)
-        self._held[agent] -= 1
-        if not self._held[agent]:
-            del self._held[agent]
-        while len(self._running) < self._slots and (turn := self._queue.take(self._is_below_cap)):
-            _, (incoming, queued_at) = turn
+        if held := self._held.pop(agent) - 1:
+            self._held[agent] = held
+        self._start_queued()
+
+    def _start_queued(self) -> None:
+        while len(self._running) < self._slots and (turn := self._queue.take(self._may_start)):
+            agent, (incoming, queued_at) = turn
             self._start(incoming, time.monotonic() - queued_at)
+            if self._queue.depth_of(agent) > _FLOOD_DEPTH:
+                self._resting.add(agent)
+                self._rest(agent, _PASSES_BETWEEN_TURNS)
+
+    def _rest(self, agent: str, passes: int) -> None:
+        if passes:
+            asyncio.get_running_loop().call_soon(self._rest, agent, passes - 1)
+        else:
+            self._resting.remove(agent)
+            self._start_queued()
 
 
 class FairQueue(Generic[T]):
@@ -219,6 +242,9 @@ class FairQueue(Generic[T]):
     @property
     def is_overfull(self) -> bool:
         return self._room < 0
+
+    def depth_of(self, agent: str) -> int:
+        return len(self._queues.get(agent, ()))
 
     def has_no_room_for(self, agent: str, size: int) -> bool:
         """Whether the queue is full, and the agent has at least an equal share of it."""
