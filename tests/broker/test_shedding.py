@@ -143,7 +143,7 @@ async def test_one_agent_cannot_hold_every_slot():
     assert "".join(started) == "aaabaa"
 
 
-@pytest.mark.parametrize(("sent", "most_at_once"), [(100, 16), (1000, 2)])
+@pytest.mark.parametrize(("sent", "most_at_once"), [(100, 16), (1000, 1)])
 async def test_a_flood_gets_few_turns_in_any_pass_of_the_loop(sent, most_at_once):
     serving, seen, served = set(), [], []
 

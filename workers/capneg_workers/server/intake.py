@@ -57,7 +57,7 @@ _LEAST_CAP: Final = 8
 _REFUSALS_IN_A_PASS: Final = 4
 _FLOOD_DEPTH: Final = 128
 """An agent with more messages than this in a lane's queue is flooding it."""
-_PASSES_BETWEEN_TURNS: Final = 8
+_PASSES_BETWEEN_TURNS: Final = 16
 """For such an agent. Passes are short while the worker waits, so slow storage costs it nothing."""
 
 _log = logging.getLogger("capneg.worker")
