@@ -7,7 +7,7 @@ from nats.js.errors import APIError, NoStreamResponseError
 
 from capneg_workers.store.appends import Appender
 
-KEPT = "capneg.test.kept"
+KEPT = "capneg-store.test.kept"
 
 
 @pytest.fixture
