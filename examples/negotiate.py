@@ -1,4 +1,9 @@
-"""Run this where `capneg init`, `capneg up --dir stack` and `capneg enroll` were run."""
+"""Negotiate a grant from the starter documents. Run these first, in the same folder:
+
+capneg init
+capneg up --dir stack --policy policy.yaml &
+capneg enroll coder planner --dir stack
+"""
 
 import asyncio
 

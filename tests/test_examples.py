@@ -12,8 +12,9 @@ import pytest
 import capneg
 from capneg_ops.bench.revocation import percentiles
 from tests.sidecar.support import sidecar_of
-from tests.support.processes import ROOT, cli
+from tests.support.processes import CAPNEG, ROOT, background, cli
 from tests.support.stack import running_stack
+from tests.support.waiting import wait_for
 
 EXAMPLES = ROOT / "examples"
 TSX = EXAMPLES / "typescript" / "node_modules" / "tsx"
@@ -63,6 +64,16 @@ async def typescript(stack):
 
     run.name = name
     return run
+
+
+def test_the_starter_documents_lead_to_a_first_grant(tmp_path):
+    cli("init", cwd=tmp_path)
+    up = [CAPNEG, "up", "--dir", "stack", "--policy", "policy.yaml", "--workers", 1]
+    with background(up, tmp_path / "up.log", cwd=tmp_path):
+        wait_for((tmp_path / "stack" / "stack.json").exists)
+        cli("enroll", "coder", "planner", "--dir", "stack", cwd=tmp_path)
+        shown = cli(EXAMPLES / "negotiate.py", program=sys.executable, cwd=tmp_path)
+    assert shown.stdout.split() == ["agreed", "True", "False"]
 
 
 def offer(name):

@@ -56,6 +56,10 @@ class GrantMiddleware:
 
     `routes` maps each `"METHOD /path"` to a tool's name, to `{"skill": name}`, to `HANDLER` or to
     `PUBLIC`. `no_files` says that the routes of the first two kinds open no file unchecked.
+
+    No forwarded header is trusted, so `url` must have any prefix that a proxy removes. A
+    websocket's proof is for `GET` of its `http` or `https` URL. `HEAD` needs no entry if a `GET`
+    handler serves it.
     """
 
     def __init__(

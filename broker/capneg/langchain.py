@@ -78,7 +78,10 @@ class GrantMiddleware(AgentMiddleware[Any, Any]):
     """Holds an agent's tools to a grant: that of `capneg.caller()`, unless one is given.
 
     A grant or a lease needs the `guard` of its provider. The middleware must come before any other
-    that wraps tool calls: what it hands on checks whatever those put into it.
+    that wraps tool calls: what it hands on checks whatever those put into it. They must change a
+    call with `request.override`. A tool that they add is checked, but not hidden or narrowed.
+
+    To give an agent two of these, subclass it: LangChain needs their names to differ.
     """
 
     tools = (_denied,)

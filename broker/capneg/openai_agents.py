@@ -77,7 +77,8 @@ def enforce(
     given. A grant or a lease needs the `guard` of its provider.
 
     It changes the agent and returns it. The agents that this one hands off to or uses as tools are
-    held to the grant only when it reaches them, so that others can share them.
+    held to the grant only when it reaches them, so that others can share them. A grant names a
+    hand-off as `transfer_to_NAME`.
     """
     enforcers = (Enforcer(grant, guard, **options),)
     if getattr(agent, "enforcers", ()) not in ((), enforcers):

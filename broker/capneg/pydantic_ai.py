@@ -49,7 +49,12 @@ tools = ToolFactory(_as_tool)
 
 class GrantCapability(AbstractCapability[Any]):
     """Holds an agent's tools and output functions to a grant: that of `capneg.caller()`, unless
-    one is given. A grant or a lease needs the `guard` of its provider."""
+    one is given. A grant or a lease needs the `guard` of its provider.
+
+    A grant names a tool as the model sees it, with any prefix, and an output function by the
+    function's name. A denied output function uses up one of the output's retries. With none left,
+    and in `run_stream`, the run raises `UnexpectedModelBehavior`.
+    """
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 #!/bin/sh
 # The last step, with curl alone: ask billing how much it has paid back.
-# The argument is the URL that the sidecar printed.
+# The argument is the URL that `capneg sidecar` printed, run as an agent named clerk.
 set -eu
 
 post() { curl -sS --fail-with-body --noproxy '*' -H 'content-type: application/json' -d "$3" "${1%/}/v1/$2"; }

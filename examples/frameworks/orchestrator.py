@@ -1,4 +1,4 @@
-"""An orchestrator in LangChain, whose tools are the two workers. See docs/frameworks.md."""
+"""An orchestrator in LangChain, whose tools are the two workers. See docs/agents.md."""
 
 import asyncio
 from typing import Any, Self

@@ -15,10 +15,10 @@ from tests.gateway.fronts import served, written
 from tests.gateway.http_mcp import http_mcp
 from tests.gateway.scripted_mcp import Script
 from tests.support.documents import decide, needing, offering
+from tests.support.manual import example
 from tests.support.stack import running_stack
 from tests.support.waiting import take, until
 from tests.support.wire import now, wire_agent
-from tests.test_docs import blocks
 
 
 async def leave(stack, *tools, name=None, standing="1h", **callbacks):
@@ -75,7 +75,7 @@ async def test_grants_wake_it_once_and_refusals_never(stack, planner, join):
 
 async def test_the_manuals_waker_brings_a_provider_that_must_approve(stack, planner, wire):
     name, asked, names = await leave(stack, approve=lambda _: True), [], {"capneg": capneg}
-    exec(blocks("docs/away.md", "python")[1], names)
+    exec(example("docs/agents.md", "def waker"), names)
     with pytest.raises(capneg.Rejected):
         await planner.negotiate(name, needing(planner, "deploy"))
     assert await wakes(stack, name) == []

@@ -19,7 +19,6 @@ from tests.calls.support import ALL, Work, failure, needing, outcome
 from tests.support.confirming import answer as confirm
 from tests.support.confirming import waiting
 from tests.support.waiting import eventually
-from tests.test_docs import blocks
 
 
 async def refund(order: str, amount: float) -> str:
@@ -378,10 +377,22 @@ async def test_a_leased_call_goes_on_through_a_change_that_leaves_its_tool(serve
         assert await call == lease.grant.id != first.id
 
 
-async def test_the_manuals_example(join, tmp_path, capsys):
-    names = {}
-    exec(blocks("docs/calls.md", "python")[0], names)
+async def test_one_grant_covers_a_call_and_a_stream_of_a_file(join, tmp_path):
+    async def refund(order: str, amount: float) -> str:
+        return f"refunded {amount} of {order} for {capneg.caller().name}"
+
+    def lines(path: Annotated[Path, capneg.READ]):
+        yield from path.read_text().splitlines()
+
     (tmp_path / "notes.txt").write_text("one\ntwo\n")
     coder, planner = await join("coder"), await join("planner")
-    await names["main"](coder, planner, tmp_path)
-    assert capsys.readouterr().out == f"refunded 20.0 of A-1 for {planner.name}\none\ntwo\n"
+    await coder.serve([refund, lines])
+    request = {
+        "require": {"tools": ["refund", "lines"], "scope": {"read": [f"{tmp_path}/**"]}},
+        "arguments": {"refund": {"order": "any", "amount": {"max": 100}}},
+    }
+    grant = await planner.negotiate(coder.name, request)
+    refunded = await grant.call("refund", {"order": "A-1", "amount": 20})
+    assert refunded == f"refunded 20.0 of A-1 for {planner.name}"
+    read = grant.stream("lines", {"path": f"{tmp_path}/notes.txt"})
+    assert [line async for line in read] == ["one", "two"]

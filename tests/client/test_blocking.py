@@ -14,9 +14,9 @@ import pytest
 import capneg
 from capneg._blocking import run_async, run_blocking, unwrap
 from tests.support.guards import verdict
+from tests.support.manual import example
 from tests.support.processes import ROOT, cli
 from tests.support.waiting import PATIENCE, eventually, wait_for
-from tests.test_docs import blocks
 
 OFFER = {"version": "1", "tools": ["read_file", "bash"]}
 REQUEST = {"require": {"tools": ["read_file"]}}
@@ -102,7 +102,7 @@ def test_the_manuals_program_runs_and_its_types_are_known(stack, pair, tmp_path)
     planner, coder = pair
     orders = []
     coder.serve({"refund": lambda order, amount: orders.append((order, amount))})
-    program = blocks("docs/python.md", "python")[1].replace('"coder"', repr(coder.name))
+    program = example("docs/python.md", "connect_sync").replace('"shop"', repr(coder.name))
     program = "import capneg\n" + program.replace(
         '"planner.creds"', repr(str(stack.creds(planner.name)))
     )

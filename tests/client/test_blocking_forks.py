@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import socket
 import sys
 import textwrap
@@ -13,6 +12,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 
 import capneg
+from tests.support.manual import example
 from tests.support.processes import ROOT, background, cli
 from tests.support.waiting import PATIENCE, wait_for
 
@@ -379,20 +379,16 @@ def test_a_finaliser_hangs_nothing(stack, names, finaliser):
     execute(stack, names, "signal.alarm(30)" + textwrap.dedent(FINALISERS[finaliser]))
 
 
-def manual(heading):
-    section = (ROOT / "docs" / "guard.md").read_text().partition(f"# {heading}\n")[2]
-    return re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
-
-
-def test_the_manuals_function_is_guarded(stack, names, monkeypatch):
+def test_a_blocking_guard_authorises_a_named_caller(stack, names, monkeypatch):
     monkeypatch.setenv("CAPNEG_CREDS", str(stack.creds(names[1])))
-    shown = {}
-    exec(manual("Your own function"), shown)
-    with shown["shop"], capneg.connect_sync(stack.creds(names[0])) as planner:
-        grant = planner.negotiate(names[1], SMALL_REFUNDS)
-        assert shown["refund"](grant.token, planner.name, "A-1", 20) == "refunded 20 for A-1"
+    with capneg.connect_sync() as shop, capneg.connect_sync(stack.creds(names[0])) as planner:
+        shop.advertise({"tools": ["refund"]})
+        guard, grant = shop.guard(), planner.negotiate(names[1], SMALL_REFUNDS)
+        call = {"caller": planner.name, "tool": "refund"}
+        cleared = guard.authorize(grant.token, **call, arguments={"order": "A-1", "amount": 20})
+        assert cleared.grant_id == grant.id
         with pytest.raises(capneg.Denied):
-            shown["refund"](grant.token, planner.name, "A-1", 200)
+            guard.authorize(grant.token, **call, arguments={"order": "A-1", "amount": 200})
 
 
 SMALL_REFUNDS = {
@@ -410,7 +406,7 @@ def name_the_worker(response):
 
 
 def test_the_manuals_flask_service_honours_a_revocation_in_every_worker(stack, names, tmp_path):
-    (tmp_path / "shop.py").write_text(manual("Your own Flask service") + NAME_THE_WORKER)
+    (tmp_path / "shop.py").write_text(example("docs/agents.md", "flask") + NAME_THE_WORKER)
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     url, log, workers = f"http://{address}/refund", tmp_path / "gunicorn.log", 3

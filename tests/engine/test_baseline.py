@@ -9,7 +9,7 @@ from capneg_ops.policy.check import check
 from capneg_schemas.decision import AgreedBaseline, in_baseline
 from capneg_schemas.documents import Descriptor, Policy, Request, convert
 from tests.support.documents import decide
-from tests.test_docs import blocks
+from tests.support.manual import example
 
 ALLOW = {"allow": {"tools": ["*"]}, "skill_tools": {"review": {"tools": ["*"]}}}
 OFFER = {"agent": "coder", "tools": ["read_file", "read_dir", "bash", "search"]}
@@ -103,6 +103,6 @@ def test_policy_check_warns_of_one_that_covers_nothing(rules, warned):
 
 
 def test_the_manuals_is_shown_in_the_decision(tmp_path):
-    (tmp_path / "policy.yaml").write_text(blocks("docs/away.md", "yaml")[0])
+    (tmp_path / "policy.yaml").write_text(example("docs/agents.md", "baseline:"))
     agreed = capneg.decide(REQUEST, OFFER, capneg.load(tmp_path / "policy.yaml")).agreed
     assert ("baseline", "read_dir, read_file, for 10m") in agreed_terms(agreed)

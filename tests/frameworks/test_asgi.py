@@ -4,7 +4,6 @@ import asyncio
 import json
 import socket
 import time
-from contextlib import asynccontextmanager
 from typing import Annotated
 
 import httpx
@@ -22,7 +21,6 @@ import capneg
 from capneg.asgi import HANDLER, PUBLIC, GrantMiddleware
 from tests.support.confirming import answer, waiting
 from tests.support.waiting import eventually
-from tests.test_docs import blocks
 
 PUBLIC_URL = "https://shop.example/api"
 ROUTES = {
@@ -217,17 +215,20 @@ async def test_a_provider_that_is_not_connected_answers_503(shop, provider):
     assert (await shop.ask(grant, "GET /orders/7"))[0] == 503
 
 
-async def test_the_manuals_application(planner, stack, monkeypatch):
+async def test_the_agent_may_connect_after_the_middleware_is_added(planner, stack, monkeypatch):
     (name,) = await stack.enrol("coder")
     monkeypatch.setenv("CAPNEG_CREDS", str(stack.creds(name)))
-    names = {"capneg": capneg, "FastAPI": FastAPI, "asynccontextmanager": asynccontextmanager}
-    exec(blocks("docs/frameworks.md", "python")[-1], names)
-    app, url = names["app"], "https://shop.example/refund"
+    shop, app, url = capneg.connect(), FastAPI(), "https://shop.example/refund"
+    routes = {"POST /refund": HANDLER}
+    app.add_middleware(GrantMiddleware, shop, url="https://shop.example", routes=routes)
+
+    @app.post("/refund")
+    async def refund(amount: float):
+        await capneg.caller().authorize(tool="refund", arguments={"amount": amount})
+
     request = {"want": {"tools": "*"}, "arguments": {"refund": {"amount": {"max": 50}}}}
-    async with (
-        names["lifespan"](app),
-        httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http,
-    ):
+    async with shop, httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
+        await shop.advertise({"tools": ["refund"]})
         grant = await planner.negotiate(name, request)
         for amount, status in ((50, 200), (51, 403)):
             got = await http.post(

@@ -41,7 +41,7 @@ from capneg.openai_agents import enforce
 from capneg.pydantic_ai import GrantCapability
 from tests.frameworks.drivers import DRIVERS, ChatModel, scripted, tool_call
 from tests.frameworks.test_adapters import AT_MOST_50, cashier, outcomes, refund, refunds, wipe
-from tests.test_docs import blocks
+from tests.support.manual import example
 
 LANGCHAIN = pytest.mark.parametrize("name", ["langchain", "langchain-sync"])
 PYDANTIC_AI, OPENAI = DRIVERS["pydantic-ai"], DRIVERS["openai-agents"]
@@ -484,7 +484,7 @@ async def test_the_manuals_shared_worker_holds_each_job_to_its_own_caller(provid
     heard, jobs = asyncio.Queue(), asyncio.Queue()
     names = {"asyncio": asyncio, "contextvars": contextvars, "capneg": capneg, "prompt": "go"}
     names |= {"jobs": jobs, "agent": pydantic_ai.Agent(FunctionModel(model), tools=[refund])}
-    (code,) = (each for each in blocks("docs/frameworks.md", "python") if "jobs" in each)
+    code = example("docs/agents.md", "jobs")
     with serving(await provider.caller("refund")):
         exec(code, names)
         jobs.put_nowait((await provider.caller("refund", **AT_MOST_50), "go"))

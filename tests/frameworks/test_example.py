@@ -1,4 +1,4 @@
-"""examples/frameworks, run as docs/frameworks.md says."""
+"""examples/frameworks, with each of its programs in a process of its own."""
 
 import ast
 import contextlib
@@ -42,10 +42,13 @@ def test_an_orchestrator_delegates_to_two_other_frameworks_and_curl_checks(stack
             wait_for(lambda name=name: printed(name, "serving"))
         story = cli(EXAMPLE / "orchestrator.py", program=sys.executable, env=creds("orchestrator"))
         checked = cli(url, program=EXAMPLE / "clerk.sh")
-    assert story.stdout.startswith("settle: Denied (not_granted): ")
+    denied, *done = story.stdout.splitlines()
+    assert re.fullmatch(r"settle: Denied \(not_granted\): .*'amount'.* from 0 to 50", denied)
+    assert done == [
+        "settle: Refunded $50 for A-1.",
+        "notify: Sent to ada@customer.example: We have dealt with order A-1.",
+    ]
     assert json.loads(checked.stdout) == {"result": 50}
-    page = (ROOT / "docs" / "frameworks.md").read_text()
-    assert f"```text\n{story.stdout}{checked.stdout}```" in page
 
 
 def lines_of_capneg(source):

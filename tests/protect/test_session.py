@@ -1,9 +1,7 @@
-"""From the README: five real servers, one command, and a session's work through them."""
+"""Five real servers, one command, and a session's work through them."""
 
 import contextlib
 import json
-import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +14,6 @@ from tests.hook.support import event, git
 from tests.protect.support import said, saved, servers_in, started
 from tests.support.processes import CAPNEG, background, cli, environment
 from tests.support.waiting import wait_for
-from tests.test_docs import blocks
 
 pytestmark = pytest.mark.environment
 
@@ -164,8 +161,7 @@ async def pry(session, top):
 
 
 async def test_five_servers_are_protected_by_one_command(config, project):
-    (readme,) = (each for each in blocks("README.md", "console") if "mcp protect" in each)
-    do, undo = (shlex.split(line, comments=True) for line in re.findall(r"capneg (.*)", readme))
+    do = ["mcp", "protect", ".mcp.json"]
     original = config.read_bytes()
     shown = cli(*do, "--yes", cwd=project).stdout
     assert (shown.count(": protected"), SECRET in shown) == (5, False)
@@ -186,13 +182,19 @@ async def test_five_servers_are_protected_by_one_command(config, project):
     assert not session.faults, "\n".join(session.faults)
     assert SECRET not in git(project, "log", "--patch")
 
-    cli(*undo, "--yes", cwd=project)
+    cli(*do, "--undo", "--yes", cwd=project)
     assert config.read_bytes() == original
 
 
-async def test_the_readmes_request_narrows_a_draft(project):
+async def test_an_edited_request_narrows_a_draft(project):
+    request = """
+        want:
+          tools: ["read_*", "list_*", write_file, edit_file]
+          scope: {read: ["./**"], write: ["./src/**"]}
+        forbid: [secrets, .env, "~/.ssh"]
+    """
     program, *arguments = map(str, node_server("filesystem", "."))
-    saved(project / ".capneg/claude-code/files.request.yaml", blocks("README.md", "yaml")[0])
+    saved(project / ".capneg/claude-code/files.request.yaml", request)
     entry = {"command": program, "args": arguments}
     cli(
         "mcp",

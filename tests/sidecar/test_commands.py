@@ -15,7 +15,8 @@ import pytest
 import capneg
 from tests.sidecar.support import client_of
 from tests.support.commands import command
-from tests.support.processes import CAPNEG, ROOT, background, cli, environment
+from tests.support.manual import example
+from tests.support.processes import CAPNEG, background, cli, environment
 from tests.support.waiting import PATIENCE, eventually, take, until
 
 pytestmark = pytest.mark.environment
@@ -156,16 +157,14 @@ async def test_sigterm_lets_a_taken_call_finish_and_tells_every_client(stack, pl
 
 
 async def test_the_manuals_shell_scripts_provide_and_call(stack, tmp_path):
-    page = (ROOT / "docs" / "sidecar.md").read_text()
-    _, calling, providing = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    calling, providing = (example("docs/agents.md", route) for route in ("v1/call", "v1/serve"))
     coder, planner = await stack.enrol("coder", "planner")
-    (tmp_path / "notes.txt").write_text("hello\n")
     sidecars = {
         name: [CAPNEG, "sidecar", "--creds", stack.creds(name)] for name in (coder, planner)
     }
 
     async def shell(script, name):
-        script = script.replace('"coder"', f'"{coder}"').replace("/project", str(tmp_path))
+        script = script.replace('"shop"', f'"{coder}"')
         variables = environment({"URL": await started(tmp_path / name), "no_proxy": "*"})
         options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
         return subprocess.Popen(["sh", "-ec", script], env=variables, **options)
@@ -180,4 +179,4 @@ async def test_the_manuals_shell_scripts_provide_and_call(stack, tmp_path):
             printed, _ = (await shell(calling, planner)).communicate(timeout=PATIENCE)
         finally:
             os.killpg(provider.pid, signal.SIGTERM)
-    assert json.loads(printed) == {"result": "hello\n"}
+    assert json.loads(printed) == {"result": "refunded 20"}

@@ -11,7 +11,6 @@ from capneg_workers.telemetry.labels import OutcomeLabels
 from capneg_workers.telemetry.metrics import MOST_RESULTS, Metrics
 from tests.support.documents import decide, needing, offering
 from tests.support.guards import verdict
-from tests.support.processes import ROOT
 from tests.support.waiting import eventually
 from tests.support.wire import now
 
@@ -81,12 +80,13 @@ async def test_a_real_guards_denials_and_revocations_are_counted(stack, planner,
     await eventually(lambda: set(expected) <= set(stack.metrics() - before))
 
 
-def test_each_denial_that_the_manual_lists_has_its_own_label():
-    table = (ROOT / "docs" / "guard.md").read_text().partition("| Code of `Denied`")[2]
-    cells = re.findall(r"^\| (`.*?) \|", table.partition("\n\n")[0], re.MULTILINE)
-    codes = set(re.findall(r"\w+", " ".join(cells)))
-    assert "revoked" in codes
-    assert codes <= labels.DENIALS
+def test_each_denial_of_a_guard_has_its_own_label():
+    assert {
+        *("bad_token", "bad_signature", "unsupported_version", "wrong_provider", "expired"),
+        *("revoked", "unconfirmed", "no_holder", "wrong_holder", "bad_proof", "busy", "not_loaded"),
+        *("not_granted", "over_limit", "tool_changed", "bad_amount", "needs_authorize"),
+        *("over_budget", "needs_confirmation", "forked", "closed"),
+    } <= labels.DENIALS
 
 
 def test_past_the_cap_on_series_the_totals_stay_right():
