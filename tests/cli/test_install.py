@@ -13,8 +13,10 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from tests.support.manual import example, follow
 from tests.support.processes import ROOT, cli
 
+PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 SHADOWS = ["schemas", "workers", "broker", "ops", "redis", "nats"]
 
 
@@ -65,13 +67,34 @@ def programs(tmp_path_factory):
     return folder / "bin"
 
 
-def test_demo_and_check_work_among_an_applications_own_modules(repository, programs, tmp_path):
-    """To install from git, pip builds just this wheel."""
-    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
-    run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{repository.as_uri()}")
-    (package,) = tmp_path.glob("*.whl")
-    pip += ["--python", programs / "python"]
-    run(*pip, "install", "--no-compile", "--constraint", ROOT / "ops" / "constraints.txt", package)
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(*PIP, "wheel", "--no-deps", "--wheel-dir", folder, repository)
+    (built,) = folder.glob("*.whl")
+    return built
+
+
+def install(programs, *arguments, **options):
+    pinned = ["--no-compile", "--constraint", ROOT / "ops" / "constraints.txt"]
+    run(*PIP, "--python", programs / "python", "install", *pinned, *arguments, **options)
+
+
+@pytest.mark.parametrize("source", ["checkout", "wheel", "git"])
+def test_the_readmes_first_program_runs(source, repository, wheel, programs, tmp_path, monkeypatch):
+    checkout = example("README.md", "pip install").removeprefix("pip install").strip()
+    sources = {"checkout": checkout, "wheel": wheel, "git": f"git+{repository.as_uri()}"}
+    install(programs, sources[source], cwd=repository)
+    monkeypatch.setattr("tests.support.manual.CAPNEG", programs / "capneg")
+    follow("README.md", tmp_path)
+    # Nothing is compiled on installation, so these show that it was this copy that ran.
+    (package,) = programs.parent.glob("lib/*/site-packages/capneg")
+    assert list(package.glob("__pycache__/_blocking.*"))
+    assert list(package.with_name("capneg_workers").glob("__pycache__/worker.*"))
+
+
+def test_demo_and_check_work_among_an_applications_own_modules(wheel, programs, tmp_path):
+    install(programs, wheel)
     for name in SHADOWS:
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module was imported')")
     temporary = tmp_path / "temporary"
