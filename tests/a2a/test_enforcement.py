@@ -1,4 +1,11 @@
-"""What `serve` lets through to an agent. `refusal` also asserts that the agent got nothing."""
+"""What `serve` lets through to an agent. `refusal` also asserts that the agent got nothing.
+
+To compare the gateways with a direct connection, run a2aproject/a2a-tck against its Python agent
+both ways: `pytest tests/compatibility --transport=jsonrpc --sut-host=URL`. That agent sends a data
+part that its card omits, so offer it with `--output-type application/json`, and ask for it.
+CORE-SEND-003 fails through the gateways by design: its requirement asks for -32005, which they
+answer, but its test passes only on a result.
+"""
 
 import json
 

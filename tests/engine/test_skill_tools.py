@@ -7,7 +7,7 @@ import pytest
 import capneg
 from capneg_ops.cli import build_parser
 from capneg_ops.cli.check import run_check
-from tests.test_docs import blocks
+from tests.support.manual import example
 
 OFFER = {
     "agent": "files",
@@ -67,7 +67,7 @@ def test_a_map_names_exact_skills_and_grants_none(entry):
 
 
 def test_check_tries_the_manuals_map(tmp_path, capsys):
-    (policy,) = blocks("docs/exchange.md", "yaml")
+    policy = example("docs/a2a.md", "skill_tools:")
     request = {"agent": "reviewer", "want": {"tools": "*"}}
     offer = OFFER | {"tools": ["read_file", "write_file"]}
     texts = {"r.json": json.dumps(request), "d.json": json.dumps(offer), "p.yaml": policy}

@@ -1,6 +1,5 @@
 """The example that goes from an A2A task to an MCP tool call, and what the docs show of MCP."""
 
-import json
 import sys
 
 import pytest
@@ -9,8 +8,8 @@ from capneg._gateway import read_request
 from capneg._paths.maps import read_path_map
 from capneg.manifest import scope_forbids
 from tests.gateway.fronts import parsed
+from tests.support.manual import example
 from tests.support.processes import ROOT, cli
-from tests.test_docs import blocks
 
 STORY = """\
 The planner gets a grant for a review, and sends two tasks.
@@ -31,15 +30,22 @@ def test_revoking_the_callers_grant_denies_the_tool_call():
     assert cli(ROOT / "examples/a2a_to_mcp/story.py", program=sys.executable).stdout == STORY
 
 
-def test_the_configuration_the_request_and_the_map_in_the_docs_are_valid(tmp_path):
-    (configuration,) = blocks("docs/protect.md", "json")
-    arguments = parsed(*json.loads(configuration)["mcpServers"]["files"]["args"][1:])
-    assert arguments.command[:2] == ["npx", "-y"]
-    request, path_map = blocks("docs/mcp.md", "yaml")
-    (tmp_path / "request.yaml").write_text(request)
-    (tmp_path / "map.yaml").write_text(path_map)
+def test_a_forbid_can_spare_the_example_of_an_env_file(tmp_path):
+    (tmp_path / "request.yaml").write_text(
+        'want: {scope: {read: ["/project/**"]}}\n'
+        'forbid: ["/project/secrets/**", "/**/.env", "/**/.env.[a-df-z]*"]'
+    )
     forbid = read_request(tmp_path / "request.yaml", "me").forbid
     for name in ("secrets/key", ".env", "src/.env.local"):
         assert scope_forbids(forbid, f"/project/{name}")
     assert not scope_forbids(forbid, "/project/.env.example")
+
+
+def test_the_flags_of_a_wrapped_command_are_its_own():
+    command = ["npx", "-y", "@modelcontextprotocol/server-filesystem", "/project"]
+    assert parsed("wrap", "--request", "/project/request.yaml", "--", *command).command == command
+
+
+def test_the_map_in_the_docs_is_valid(tmp_path):
+    (tmp_path / "map.yaml").write_text(example("docs/mcp.md", "prompts:"))
     assert read_path_map(tmp_path / "map.yaml").tools["pack"]["names"].is_list

@@ -1,7 +1,6 @@
 """`bash:git`. What is admitted is also run, by a real shell and a real git."""
 
 import os
-import re
 import subprocess
 
 import pytest
@@ -9,7 +8,6 @@ import pytest
 from capneg._hook.git.syntax import FILTERS, FLAGS
 from tests.hook.support import binding, git, narrow, wide
 from tests.paths.support import plant
-from tests.support.processes import ROOT
 
 
 @pytest.fixture
@@ -25,15 +23,15 @@ def execute(project, command):
     return done.stdout + done.stderr
 
 
-def test_the_manual_lists_the_flags_that_are_admitted():
-    table = (ROOT / "docs/git.md").read_text().partition("### Flags")[2].partition("\n## ")[0]
-    listed = {}
-    for name, cell in re.findall(r"(?m)^\| `([a-z -]+)` \| (.*) \|$", table):
-        inherited = (listed[other] for other in re.findall(r"Those of `([a-z -]+)`", cell))
-        listed[name] = set(re.findall(r"(?<=[` ])--?[\w-]+", cell)).union(*inherited)
-    admitted = {f"git {name}": flags for name, flags in FLAGS.items()}
-    admitted |= {name: flags.split() for name, flags in FILTERS.items()}
-    assert {name: {flag.rstrip("=?") for flag in each} for name, each in admitted.items()} == listed
+def test_a_refusal_lists_what_is_admitted(bash, project):
+    flags = narrow(project)
+    assert ", ".join(FLAGS) in bash(flags, "git push")
+    assert ", ".join(FILTERS) in bash(flags, "git log | less")
+    admitted = {f"git {name}": each for name, each in FLAGS.items()}
+    admitted |= {f"git log | {name}": each.split() for name, each in FILTERS.items()}
+    for command, each in admitted.items():
+        listed = bash(flags, f"{command} --unheard-of").partition("it admits: ")[2]
+        assert set(listed.split()) == {flag.rstrip("=?") for flag in each}, command
 
 
 def test_ordinary_work_passes_and_shows_nothing_forbidden(bash, project):

@@ -3,13 +3,13 @@
 import asyncio
 import json
 import os
-import re
 import subprocess
 
 import pytest
 
 from capneg._hook.tools import OWN_SKILL
 from tests.hook.support import KEY, event, narrow
+from tests.support.manual import example
 from tests.support.processes import CAPNEG, ROOT, environment
 from tests.support.proxy import proxy_to
 from tests.support.waiting import PATIENCE
@@ -45,6 +45,7 @@ def test_the_parts_name_each_other():
     (skill,) = PLUGIN.glob("skills/*/SKILL.md")
     assert f"{plugin['name']}:{skill.parent.name}" == OWN_SKILL
     assert skill.read_text().startswith(f"---\nname: {skill.parent.name}\n")
+    # From Claude Code 2.1.295, `onFailure` covers a Python that hangs before it sets its deadline.
     assert (GROUP["matcher"], HANDLER["onFailure"], HANDLER["timeout"]) == ("*", "block", 60)
 
 
@@ -76,7 +77,7 @@ async def test_a_broker_that_hangs_blocks_at_the_deadline(stack, project):
 def test_the_request_in_the_docs_is_all_that_the_plugin_needs(hook, project, monkeypatch):
     monkeypatch.setenv("CLAUDE_PROJECT_DIR", str(project))
     (project / ".capneg").mkdir()
-    request = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/hook.md").read_text(), re.DOTALL)[1]
+    request = example("docs/claude-code.md", "forbid:")
     (project / ".capneg/hook.yaml").write_text(request)
     done = run_hook(project, {})
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

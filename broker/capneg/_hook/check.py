@@ -44,6 +44,7 @@ def check_call(call: ToolCall, settings: Settings) -> str | None:
                 problem = "a subagent can start only another of its own type"
                 raise Denied(problem, code="not_granted")
             _of_subagent(verifier, settings.subagents, delegate)
+        # A call that the user is asked about is counted too: the hook never learns the answer.
         needs_confirmation = bool(owed) and verifier.settle(name, call.arguments, owed)
         denial = None
     except Error as error:

@@ -1,6 +1,7 @@
 """What each of Claude Code's tools needs of a grant.
 
 A tool has one name in a grant and no alias, so that a policy which denies that name denies it.
+The tools, their arguments and their habits are those of Claude Code 2.1.358.
 """
 
 import os

@@ -34,6 +34,7 @@ _COMMENT: Final = re.compile(r"#[^\n]*")
 # Each name that it expands to is in that folder, and none is `..`, a flag or pathspec magic.
 _FILES_IN_A_FOLDER: Final = re.compile(rf"(?:[\w.][\w.-]*/)+(?:\w[\w.-]*)?\*[\w.-]*{_WORD_ENDS}")
 # Before version 4, bash looks for the closing bracket with no regard for the here-document.
+# The bash 3.2 of macOS can thus run part of a commit message as commands.
 _SAFE_IN_OLD_BASH: Final = re.compile(r"""(?:[^"'`$\\()]|\(#?[^"'`$\\()#\n]*\))*+""")
 _OLDEST_SOUND_BASH: Final = (4, 4)
 
