@@ -1,5 +1,43 @@
 # capneg on one machine: docker compose up --build --wait
-# docs/deployment.md has the rest.
+# docs/production.md has the settings. The containers run as user 10001, so the files under ops/ and
+# your policy must be readable by all. Prometheus and the collector ask for no password.
+#
+# Grafana's password, for the user `admin`:
+#   docker compose exec grafana cat /secrets/grafana/password
+#
+# Commands that read a file take it on standard input:
+#   docker compose run --rm -T operator policy set - < policy.yaml
+#
+# Run `umask 077` before any command below that writes a file.
+#
+# Fetch an agent's credentials. For a container on this network, change `bus.url` in them to
+# nats://nats:4222.
+#   docker compose run --rm -T --entrypoint cat operator /secrets/keys/agents/coder.creds > coder.creds
+#
+# Back up. Only the volumes keys, nats-data and archive cannot be made again.
+#   docker compose run --rm -T --entrypoint tar operator -c -C /secrets/keys . > keys.tar
+#   docker compose run --rm -T operator store backup - > store.zip
+#   docker compose run --rm -T --no-deps --entrypoint tar archiver -c -C /var/lib/capneg/archive . > archive.tar
+#
+# Restore, on a machine that has no volumes yet:
+#   docker compose build
+#   docker compose run --rm -T --no-deps --entrypoint tar operator -x -C /secrets/keys < keys.tar
+#   docker compose run --rm -T --no-deps --entrypoint tar archiver -x -C /var/lib/capneg/archive < archive.tar
+#   docker compose run --rm -T operator store restore - < store.zip
+#   docker compose up --wait
+#
+# After each step of `rotate broker`, hand out the new files. After a service's rotation, restart
+# that service too.
+#   docker compose run --rm setup
+#   docker compose restart controller dashboard
+#
+# Upgrade two workers with no pause. Replacing the nats container always pauses negotiation.
+#   docker compose build
+#   docker compose run --rm --no-deps operator store status
+#   old=$(docker compose ps -q worker)
+#   docker compose up --wait --no-deps --no-recreate --scale worker=4 worker
+#   docker stop $old && docker rm $old
+#   docker compose up --wait
 
 x-service: &service
   restart: unless-stopped
@@ -142,6 +180,7 @@ services:
     read_only: true
     environment:
       CAPNEG_CREDS: /secrets/archiver/archiver.creds
+      # For a bucket, put its URL here, and its credentials beside it.
       CAPNEG_ARCHIVE: /var/lib/capneg/archive
     depends_on: *after-controller
     volumes:
@@ -153,6 +192,8 @@ services:
       <<: *often
       test: [CMD, python, -IS, /usr/local/lib/probe.py, "127.0.0.1:9465", /readyz]
 
+  # It acts as the responder `dashboard`. To replace its secrets, run `operator rotate dashboard`,
+  # delete its token, run setup again, and restart it and the controller.
   dashboard:
     <<: *capneg
     command:

@@ -70,6 +70,7 @@ spec:
       ports: [port: 8443]
   egress:
     # For the keys of issuers, such as the API server, whose address differs by cluster.
+    # Add its port if `kubectl get endpointslice kubernetes` shows another.
     - ports: [port: 443, port: 6443]
 ---
 apiVersion: networking.k8s.io/v1

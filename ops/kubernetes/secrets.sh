@@ -1,6 +1,7 @@
 #!/bin/sh
 # secrets.sh FOLDER: make the keys and certificates there, with a kustomization of their Secrets.
 # It keeps what exists, so run it again after a rotation. It needs capneg and OpenSSL 3.
+# To use your own certificates, first put them in FOLDER/tls: ca.crt, nats.crt, nats.key and so on.
 set -eu
 umask 077
 mkdir -p "${1:?name a folder, outside version control}/tls"

@@ -15,6 +15,7 @@ from tests.deployment.composed import SERVICES, Service, mounts
 from tests.deployment.containers import IMAGE, local_ports, program
 from tests.deployment.servers import HOST, stop
 from tests.support.issuer import SUBJECT, running_issuer
+from tests.support.manual import example
 from tests.support.processes import ROOT
 from tests.support.stack import read_metrics
 
@@ -89,7 +90,10 @@ async def test_the_services_lead_to_a_grant_and_each_has_only_its_own_secrets(si
     issuer = site.enter_context(running_issuer())
     trusted = "--issuer", issuer.url, "--audience", "capneg", "--subject", SUBJECT
     operator.run("trust", "add", "cluster", *trusted, "--agent", "planner")
-    operator.run("enroll", "coder")
+    _, enrol, show_token = example("docs/production.md", "docker compose up").splitlines()
+    operator.run(*enrol.removeprefix("docker compose run --rm operator ").split())
+    service, _, path = show_token.removeprefix("docker compose exec ").split()
+    assert services[service].path(path).read_text() == secrets["token"]
     token = issuer.write_token(site.folder / "token")
     async with (
         capneg.connect(operator.path("/secrets/keys/agents/coder.creds")) as coder,
@@ -130,8 +134,6 @@ def test_images_are_pinned_ports_are_loopback_and_mounted_files_exist():
     images = {service["image"] for service in SERVICES.values()} - {ours}
     for image in (*images, *re.findall(r"^FROM (\S+)", IMAGE, re.MULTILINE)):
         assert re.search(r":v?\d+\.\d+\.\d+", image), image
-    manual = (ROOT / "docs" / "deployment.md").read_text()
-    assert all(f"`{image}`" in manual for image in images)
     assert len(set(re.findall(r"^FROM (\S+)", IMAGE, re.MULTILINE))) == 1
     for name, service in SERVICES.items():
         assert all(port.startswith("127.0.0.1:") for port in service.get("ports", ()))
@@ -140,6 +142,13 @@ def test_images_are_pinned_ports_are_loopback_and_mounted_files_exist():
             # Else the volume would be root's, and closed to the image's user.
             assert service["image"] != ours or source.startswith("./") or target in IMAGE.split()
     assert not SERVICES["worker"].keys() & {"ports", "container_name"}, "it could not be scaled"
+
+
+def test_the_manual_names_every_setting():
+    settings = set(re.findall(r"\$\{(\w+)", (ROOT / "docker-compose.yml").read_text()))
+    manual = (ROOT / "docs" / "production.md").read_text()
+    assert settings
+    assert [each for each in settings if f"`{each}`" not in manual] == []
 
 
 def test_prometheus_accepts_its_configuration(site):

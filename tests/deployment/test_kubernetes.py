@@ -31,7 +31,7 @@ from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.environment
 
-MANUAL = (ROOT / "docs" / "deployment.md").read_text()
+MANUAL = (ROOT / "docs" / "production.md").read_text()
 BROKER = ("nats", "redis", "controller", "worker", "archiver", "dashboard")
 
 

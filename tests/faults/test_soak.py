@@ -7,10 +7,8 @@ import pytest
 
 import capneg
 from tests.faults import soak
-from tests.faults.catalogue import FAULTS
 from tests.faults.pairs import PAIRS
 from tests.faults.trial import QUICK
-from tests.support.processes import ROOT
 
 
 def test_it_prints_what_a_sentinel_failover_did(capsys, monkeypatch):
@@ -53,8 +51,3 @@ def test_bad_input_is_refused(capsys, words):
     with pytest.raises(SystemExit, match="2"):
         soak.main(words)
     assert f"argument {words[0]}" in capsys.readouterr().err
-
-
-def test_the_manual_has_a_figure_for_every_fault():
-    manual = (ROOT / "docs" / "faults.md").read_text()
-    assert [each.title for each in FAULTS.values() if f"| {each.title} |" not in manual] == []

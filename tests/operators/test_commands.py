@@ -200,9 +200,16 @@ def test_the_controller_knows_every_change_and_can_read_its_types():
 
 
 @slow
-def test_the_manuals_commands_work(stack, monkeypatch, tmp_path):
+def test_an_operator_is_added_promoted_rotated_and_removed(stack, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "stack").symlink_to(stack.folder)
-    (block,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/operators.md").read_text(), re.DOTALL)
-    shown = [command(*line.partition("#")[0].split()[1:]).stdout for line in block.splitlines()]
+    lines = (
+        "operator add ci --role viewer --dir stack",
+        "grants --creds stack/operators/ci.creds",
+        "operator role ci responder --dir stack",
+        "operator rotate ci --dir stack",
+        "operator list --dir stack",
+        "operator remove ci --dir stack",
+    )
+    shown = [command(*line.split()).stdout for line in lines]
     assert re.search(r"ci +responder", shown[-2])
