@@ -1,6 +1,15 @@
 """The export: JSON Lines with a header, the changes, the confirmations, the records and their
 documents, and a seal over all.
 
+| `type` | Is |
+|---|---|
+| `capneg-audit` | The first line, an `ExportHeader` |
+| `change`, `confirmation` | An `entry` of that log, unless the export is by agent or outcome |
+| `document` | A document under its `digest`, before the first record that names it |
+| `record` | A `CompactRecord` in its signed bytes, with its `signature` and place in the stream |
+| `damaged` | A message that is no frame, as `data` in base64 |
+| `seal` | The last line. Its `frame` signs the count of `records` and the earlier lines' SHA-256. |
+
 The seal covers the lines as they are written, less their endings, so an export survives a change of
 line endings or of encoding.
 

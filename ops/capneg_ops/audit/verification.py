@@ -65,6 +65,7 @@ _AN_EXPORT: Final = 0
 Kind = Literal[
     "edited", "missing", "reordered", "copied", "untrusted", "damaged", "seal", "gap", "unrecorded"
 ]
+"""docs/incidents.md says what each means, and docs/security.md what verifying cannot find."""
 
 
 class Problem(Struct, frozen=True):

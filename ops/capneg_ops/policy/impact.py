@@ -1,6 +1,8 @@
 """`policy test`: decide recorded negotiations under another policy, and group what changes.
 
-Each is decided at its own time, but with the sunsets that have passed by the time of the test.
+Each is decided at its own time, but with the sunsets that have passed by the time of the test. A
+delegation or an exchange is decided under what its parent would have got. The parties act as they
+did: a live answer, a refusal and a hold stand, and what the record cannot say is listed as assumed.
 """
 
 import sqlite3

@@ -1,4 +1,8 @@
-"""`policy check`: find what has no effect in a policy, and where it gives more than it seems to."""
+"""`policy check`: find what has no effect in a policy, and where it gives more than it seems to.
+
+An entry counts as cancelled or overridden only if it is so for every pair that its rule matches.
+The check knows no agents, so it takes any name with any labels for possible.
+"""
 
 from collections.abc import Iterator
 from typing import Final

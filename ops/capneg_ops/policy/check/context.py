@@ -33,28 +33,28 @@ _RECENT_PAIRS: Final = 256
 Severity = Literal["error", "warn", "info"]
 
 CODES: Final[Mapping[str, Severity]] = {
-    "unmatchable": "error",
-    "cancelled_allow": "error",
-    "unsatisfiable": "error",
-    "overridden": "error",
+    "unmatchable": "error",  # No name that can be enrolled fits the match.
+    "cancelled_allow": "error",  # An allowed entry is wholly denied, or can never be on.
+    "unsatisfiable": "error",  # No agreement meets the constraints, or no call the argument rules.
+    "overridden": "error",  # A bound gives way to a stricter one, or a preference to an earlier.
     "denied_preference": "error",
-    "dead_term": "error",
-    "idle_constraint": "error",
-    "unreachable_skill": "error",
+    "dead_term": "error",  # A constraint names what can never be agreed.
+    "idle_constraint": "error",  # It holds whatever is agreed.
+    "unreachable_skill": "error",  # No caller can be granted the skill that `skill_tools` maps.
     "admits_nobody": "warn",
-    "idle_rule": "warn",
+    "idle_rule": "warn",  # It states nothing, or only restricts pairs that no rule admits.
     "idle_approval": "warn",
     "idle_baseline": "warn",
     "no_prober": "warn",
-    "idle_restriction": "warn",
-    "loose_restriction": "warn",
-    "sum_without_tool": "warn",
+    "idle_restriction": "warn",  # An argument rule, budget or `confirm` fits no allowed tool.
+    "loose_restriction": "warn",  # Such as `like` for a URL, or the command `bash *`.
+    "sum_without_tool": "warn",  # Every call without that argument would be denied.
     "grants_everything": "warn",
-    "pooled_allows": "warn",
-    "borrowed_paths": "warn",
-    "denied_qualifier": "warn",
+    "pooled_allows": "warn",  # One rule's tool comes with another's path.
+    "borrowed_paths": "warn",  # The same, where the tool's rule names no path.
+    "denied_qualifier": "warn",  # Denying `bash:rm` stops plain `bash`, and no other label.
     "too_complex": "warn",
-    "open_names": "info",
+    "open_names": "info",  # A rule allows every skill or every feature.
     "redundant": "info",
     "retired_allow": "info",
     "profile_not_allowed": "info",
