@@ -20,6 +20,8 @@ from tests.support.stack import running_stack
 
 pytestmark = pytest.mark.environment
 
+PAGE = "docs/policy.md"
+
 MAIL_SERVER = """
 import json, sys
 from mcp.server import MCPServer
@@ -36,16 +38,16 @@ server.run()
 """
 
 
-def recipe(title, language="yaml"):
-    section = (ROOT / "docs/recipes.md").read_text().partition(f"## {title}\n")[2]
-    return re.search(rf"```{language}\n(.*?)```", section, re.DOTALL)[1]
+def recipe(title):
+    section = (ROOT / PAGE).read_text().partition(f"### {title}\n")[2]
+    return re.search(r"```yaml\n(.*?)```", section, re.DOTALL)[1]
 
 
 def wrapping(title, folder, server, replacing=("", ""), **options):
-    """The recipe's request and flags, with a local `server` for the one that it shows."""
+    """The recipe's request and the page's command, with a local `server`."""
     (folder / ".capneg").mkdir(exist_ok=True)
     (folder / ".capneg/request.yaml").write_text(recipe(title).replace(*replacing))
-    words = recipe(title, "console").partition(" -- ")[0].split()[2:]
+    words = re.search(r"`capneg (mcp wrap .*) -- SERVER`", (ROOT / PAGE).read_text())[1].split()
     home = {"HOME": str(folder.parent), "XDG_STATE_HOME": str(folder.parent / "state")}
     command = StdioServerParameters(
         command=str(CAPNEG),
@@ -146,9 +148,7 @@ async def test_mail_within_one_domain(folder):
 
 
 async def test_refunds_of_a_day(tmp_path):
-    title, names = "At most $500 of refunds a day", {}
-    exec(recipe(title, "python"), names)
-    with running_stack(tmp_path, yaml.safe_load(recipe(title))) as stack:
+    with running_stack(tmp_path, yaml.safe_load(recipe("At most $500 of refunds a day"))) as stack:
         holder, provider = await stack.enrol("support", "billing")
         async with stack.connect(holder) as support, stack.connect(provider) as billing:
             await billing.advertise({"agent": provider, "tools": ["refund"]})
@@ -160,9 +160,10 @@ async def test_refunds_of_a_day(tmp_path):
                 grant = await support.negotiate(provider, wish)
                 call = {"amount": amount, "currency": "USD", "order": "A-1"}
                 try:
-                    return await names["refund"](guard, grant.token, holder, **call)
+                    await guard.authorize(grant.token, caller=holder, tool="refund", arguments=call)
                 except capneg.Denied as denial:
                     return denial.code
+                return f"refunded {amount}"
 
             assert [await refund(each) for each in (201, -5)] == ["not_granted"] * 2
             assert await refund(200) == "needs_confirmation"

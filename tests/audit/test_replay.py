@@ -289,3 +289,41 @@ def test_untested_records_fail_unless_they_are_allowed(past):
     with mock.patch("capneg_ops.policy.impact.ImpactAnalysis._find_parent", return_value=None):
         assert trial(past, unchanged, "--requester=reviewer", code=0)["unchanged"] == 1
         assert trial(past, reworded, "--requester=reviewer")["untested"] == 1
+
+
+def has(found, fields):
+    assert set(fields.split()) - found.keys() == set()
+
+
+def test_scripts_can_rely_on_these_fields(past):
+    listed = {each["id"]: each for each in ask(past, "audit", "list", "--provider=live")}
+    has(listed[past.kinds["answered"].id], "sequence grant_id decision disclosed request digests")
+    assert all(("grant_id" in each) == (each["outcome"] != "rejected") for each in listed.values())
+    verified = ask(past, "audit", "verify")
+    has(verified, "intact records first last unnamed changes problem_count problems notes")
+    one = ask(past, "replay", past.kinds["answered"].id)
+    has(one, "id sequence result details recorded_engine engine recorded replayed export")
+    many = ask(past, "replay", "--provider=live")
+    has(many, "records same different not_replayable others")
+
+    tested = trial(past, lambda policy, _: policy.update(rules=[]), "--provider=live")
+    has(tested, "records unchanged break narrow widen change untested groups revoked")
+    has(tested["groups"][0], "effect requester provider lost gained other reasons assumed")
+    has(tested["groups"][0], "count ids denied_calls doubtful_calls")
+
+    suggested = ask(past, "policy", "suggest")
+    has(suggested, "format policy based_on grants calls lost_calls unmatched_calls pairs")
+    for pair in suggested["pairs"]:
+        has(pair, "requester provider skill grants calls granted used unused kept suggested")
+    has(next(note for pair in suggested["pairs"] for note in pair["notes"]), "code count example")
+
+
+def test_scripts_can_rely_on_the_lines_of_an_export(past):
+    text = past.stack.command("audit", "export", "--provider=live").stdout
+    lines = {line["type"]: line for line in map(json.loads, text.splitlines())}
+    has(lines["capneg-audit"], "format issuer exported_at selection first last kept_since")
+    has(lines["capneg-audit"], "key_history")
+    has(lines["document"], "digest document")
+    has(lines["record"], "sequence stored_at subject signature record")
+    has(lines["record"]["record"], "id time requester provider outcome expires_at")
+    has(lines["seal"], "records frame")

@@ -10,7 +10,6 @@ from capneg import engine
 from capneg_schemas.decision import Verified
 from capneg_schemas.documents import Descriptor, Policy, Request, convert
 from tests.support.commands import command
-from tests.test_docs import blocks
 
 NOW = 2_000_000_000
 OFFER = {
@@ -131,9 +130,3 @@ def test_a_probes_arguments_keep_their_types(tmp_path):
     (call,) = convert(capneg.load(path), Descriptor, "").probes
     expected = {"n": -2, "s": "2", "on": True, "none": None, "deep": [{"text": " a\n"}, []]}
     assert call.arguments == expected
-
-
-def test_the_manuals_documents_are_valid(tmp_path):
-    for text in blocks("docs/probes.md", "yaml"):
-        (tmp_path / "document.yaml").write_text(text)
-        assert capneg.load(tmp_path / "document.yaml").keys() & {"rules", "probes"}

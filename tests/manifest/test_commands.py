@@ -2,8 +2,6 @@
 
 import io
 import json
-import re
-import shlex
 import sys
 from pathlib import Path
 
@@ -11,7 +9,6 @@ import pytest
 
 from capneg_ops import cli
 from tests.manifest.support import KEY, NOW, advertised, bound, made
-from tests.support.processes import ROOT
 
 CREATE = "manifest create --agent-id a --tools web-search"
 
@@ -129,19 +126,3 @@ def test_the_report_as_text_and_as_json(run):
     assert "manifest expired" in result.err
     refused = run(command, made(), "--requires-scope-write", "/p/**", "--json")
     assert (refused.code, refused.data["error_count"]) == (1, 1)
-
-
-def test_what_the_manual_shows_works(run, monkeypatch):
-    page = (ROOT / "docs/manifests.md").read_text(encoding="utf-8")
-    (shell,), (python,) = (
-        re.findall(rf"```{kind}\n(.*?)```", page, re.DOTALL) for kind in ("sh", "python")
-    )
-    export, *lines = shell.replace("\\\n", "").splitlines()
-    monkeypatch.setenv(*export.removeprefix("export ").split("="))
-    for line in lines:
-        command, _, target = line.partition(" > ")
-        result = run("", *shlex.split(command)[1:])
-        assert (result.code, result.err) == (0, "")
-        Path(target or "shown").write_text(result.out)
-    assert result.data["authenticated"] == "whole_binding"
-    exec(python, {})

@@ -319,11 +319,37 @@ def test_exit_codes_and_json():
     assert "did you mean 'allow'" in error["message"]
 
 
-def test_the_manual_lists_each_code_and_shows_real_output():
-    page = (ROOT / "docs/policy.md").read_text()
-    assert dict(re.findall(r"\n\| `(\w+)` \| (error|warn|info) \|", page)) == lint.CODES
-    policy, shown = (re.search(f"(?s)```{kind}\n(.*?)```", page)[1] for kind in ("yaml", "text"))
+def test_the_manual_lists_each_code():
+    rows = re.findall(r"\n\| `(error|warn|info)` \|(.*)", (ROOT / "docs/policy.md").read_text())
+    listed = {code: severity for severity, codes in rows for code in re.findall(r"\w+", codes)}
+    assert listed == lint.CODES
+
+
+def test_a_finding_has_a_witness_and_a_fix_as_text_and_as_json():
+    policy = """
+    rules:
+      - name: readers
+        match: {requester: "planner*"}
+        allow: {tools: [read_file], scope: {read: ["/project/**"]}}
+      - name: publishers
+        match: {requester_labels: {role: publisher}}
+        allow: {tools: [upload], scope: {read: ["/project/public/**"]}}
+    """
+    shown = """
+    warn pooled_allows: rule 'publishers', allow.tools
+      allows pool, so 'upload' of this rule comes with read access to '/project' of rule 'readers',
+      and no one rule gives both
+      witness: requester=planner requester_labels={"role": "publisher"} provider=x tool=upload
+      read=/project
+      fix: keep the two matches apart, or give both in one rule if that is meant
+
+    1 warn
+    """
     assert command("policy", "check", "-", input=policy, code=1).stdout.split() == shown.split()
+    found = json.loads(command("policy", "check", "-", "--json", input=policy, code=1).stdout)
+    (finding,) = found.pop("findings")
+    assert found == {"format": 1, "ok": False, "ignored": 0}
+    assert " ".join(sorted(finding)) == "code field fix message others rule severity witness"
 
 
 def test_a_tool_that_borrows_the_paths_of_another_rule_is_a_warning():

@@ -1,16 +1,27 @@
 """The JSON Schemas and the reader agree on `arguments`, `budgets` and `confirm`."""
 
-import re
-
 import pytest
 import yaml
 
 import capneg
 from capneg_schemas.documents import Descriptor, Policy, Request, convert
 from tests.schemas.test_generated import errors
-from tests.support.processes import ROOT
 
 KINDS = {"request": Request, "descriptor": Descriptor, "policy": Policy}
+
+ARGUMENTS = """
+arguments:
+  send_email:
+    to: {email: ["*@acme.example", billing@partner.example]}
+    cc: {email: ["*@acme.example"], optional: true}
+    subject: any
+    body: {max_length: 2000}
+  fetch: {url: {url: ["https://docs.python.org/**", "https://*.acme.example/api/**"]}, "*": any}
+  refund: {amount: {max: 100}, currency: {one_of: [USD, EUR]}, order: {like: ["A-*"]}}
+  bash: {command: {command: ["npm test", "pytest *"]}, "*": any}
+  read_note: {file: {path: read}}
+  search: {filter: {fields: {repo: {one_of: [api]}}}}
+"""
 
 
 def verdicts(name, keys):
@@ -25,8 +36,7 @@ def verdicts(name, keys):
 
 @pytest.mark.parametrize("name", KINDS)
 def test_the_examples_fit(name):
-    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/arguments.md").read_text(), re.DOTALL)
-    keys = yaml.safe_load(example[1]) | {
+    keys = yaml.safe_load(ARGUMENTS) | {
         "budgets": [{"tool": "refund", "sum": "amount", "max": 500, "per": "1d"}],
         "confirm": [{"tool": "delete_db"}, {"tool": "refund", "unless": {"amount": {"max": 50}}}],
     }
