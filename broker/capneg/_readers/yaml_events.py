@@ -3,6 +3,9 @@
 PyYAML's own builder turns `1.10` into 1.1 and `no` into false, and lets a repeated key replace the
 first. Here every scalar but null stays text, and a repeated key is an error. An alias shares its
 anchor's value, so it costs nothing until `convert` walks it, within the limit on a document's size.
+
+YAML reads a non-breaking space as a letter, so one that is pasted after `:` or `-`, or into the
+indentation, can give another document with no error. It is refused anywhere but within text.
 """
 
 import re
@@ -28,16 +31,31 @@ _NUMBER_OR_TRUTH: Final = re.compile(
 _JSON_WORD: Final = re.compile(r"true|false|-?(0|[1-9]\d{0,40})(\.\d+)?([eE][+-]?\d\d?)?", re.ASCII)
 _PLAIN_TAGS: Final = (None, *(f"tag:yaml.org,2002:{tag}" for tag in ("str", "seq", "map")))
 
+_BREAKS: Final = "\r\n\x85\u2028\u2029"
+_NON_BREAKING: Final = "\xa0\u2007\u202f"
+_ODD_SPACES: Final = f"{_NON_BREAKING}\u1680\u2000-\u200a\u205f\u3000"
+_LINE_END: Final = re.compile(f"\r\n|[{_BREAKS}]")
+_ODD_SPACE: Final = re.compile(f"[{_ODD_SPACES}]")
+_ODD_INDENT: Final = re.compile(f"(?<![^{_BREAKS}])[ \t]*+[{_ODD_SPACES}]")
+_COMMENT_OR_ODD_SPACE: Final = re.compile(f"#[^{_BREAKS}]*|([{_ODD_SPACES}])")
+
 
 def parse_yaml(text: str, source: str, *, as_json: bool = False) -> Any:
     """`as_json` is for foreign data, which `convert` does not bound.
 
     It gives JSON's numbers and booleans their types, and counts an alias as all that it repeats.
     """
+    text = text.lstrip("\ufeff")
     try:
+        if _ODD_SPACE.search(text) and (index := _misplaced_space(text, as_json)) is not None:
+            lines = _LINE_END.split(text[:index])
+            raise InvalidInput(_blame(text[index], len(lines) - 1, len(lines[-1])), source=source)
         return _Builder(yaml.parse(text, Loader=_LOADER), as_json).document()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
+        is_syntax = not isinstance(error, _NotAllowed)
+        if mark and is_syntax and (blamed := _space_at(text, mark.line, mark.column)):
+            raise InvalidInput(blamed, source=source) from None
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
         hint = "; quote text that starts with '*'" if "alias" in cause else ""
@@ -45,6 +63,49 @@ def parse_yaml(text: str, source: str, *, as_json: bool = False) -> Any:
     except (yaml.YAMLError, UnicodeError) as error:
         cause = str(error).splitlines()[0]
         raise InvalidInput(f"not valid YAML: {cause}", source=source) from None
+
+
+def _misplaced_space(text: str, as_json: bool) -> int | None:
+    """The index of an odd space that stands where an ordinary one would be syntax."""
+    if indent := _ODD_INDENT.search(text):
+        return indent.end() - 1
+    clean = _ODD_SPACE.sub(" ", text)
+    # The builder enforces the limits on size and depth, which the scan then stays within.
+    _Builder(yaml.parse(clean, Loader=_LOADER), as_json).document()
+    start = 0
+    for token in yaml.scan(clean, Loader=_LOADER):
+        if isinstance(token, yaml.ScalarToken | yaml.StreamEndToken):
+            for found in _COMMENT_OR_ODD_SPACE.finditer(text, start, token.start_mark.index):
+                if found[1]:
+                    return found.start()
+            start = token.end_mark.index
+    return None
+
+
+def _space_at(text: str, line: int, column: int) -> str | None:
+    """The cause of a syntax error, if a tab or an odd space is at its place or indents its line."""
+    written = "".join(_LINE_END.split(text, maxsplit=line + 1)[line : line + 1])
+    for place in (column, len(written) - len(written.lstrip(" "))):
+        if written[place : place + 1] == "\t":
+            return _blame("\t", line, place)
+    # After a `:` within text, the error is at the colon.
+    odd = _ODD_SPACE.search(written, column, column + 2)
+    return _blame(odd[0], line, odd.start()) if odd else None
+
+
+def _blame(space: str, line: int, column: int) -> str:
+    place = f"line {line + 1}, column {column + 1}"
+    if space == "\t":
+        return f"{place}: YAML does not allow a tab here; use spaces"
+    kind = "non-breaking" if space in _NON_BREAKING else "Unicode"
+    return (
+        f"{place}: a {kind} space (U+{ord(space):04X}), which YAML does not read as a space; "
+        "replace it with an ordinary one, or quote the text that it belongs to"
+    )
+
+
+class _NotAllowed(yaml.MarkedYAMLError):
+    """Valid YAML that the builder refuses."""
 
 
 class _Anchored(NamedTuple):
@@ -156,4 +217,4 @@ class _Builder:
 
 
 def _error(event: Any, problem: str) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+    return _NotAllowed(problem=problem, problem_mark=event.start_mark)
