@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import capneg
-from capneg_ops.cli import GROUPS, build_parser
+from capneg_ops.cli import AUDIENCES, GROUPS, build_parser
 from tests.hook import support
 from tests.support.commands import command
 from tests.support.processes import cli
@@ -85,6 +85,17 @@ def test_each_command_is_listed_under_the_group_that_adds_it():
     for names in GROUPS.values():
         assert commands_in(build_parser(names[0])) == names
     assert commands_in(build_parser("--help")) == sum(GROUPS.values(), ())
+
+
+def test_help_lists_each_command_once_under_those_who_use_it():
+    sections = [part.splitlines() for part in build_parser().format_help().split("\n\n")]
+    listed = {
+        heading.removesuffix(":"): tuple(line.split()[0] for line in lines)
+        for heading, *lines in sections
+        if heading.startswith("for ")
+    }
+    assert listed == AUDIENCES
+    assert sorted(sum(listed.values(), ())) == sorted(sum(GROUPS.values(), ()))
 
 
 def test_every_public_name_loads_on_first_use():

@@ -52,6 +52,26 @@ GROUPS: Final = {
 }
 """The modules that have an `add_commands`, and the commands that each adds."""
 
+AUDIENCES: Final = {
+    "for newcomers": ("demo", "init", "up"),
+    "for users of MCP, A2A and Claude Code": ("mcp", "a2a", "hook"),
+    "for authors of agents": (
+        *("describe", "advertise", "find", "request", "call", "sidecar", "manifest", "negotiate"),
+    ),
+    "for authors of policies": ("check", "matrix", "policy"),
+    "for operators who manage access": (
+        *("enroll", "label", "trust", "operator", "approvals", "approve", "confirmations"),
+        *("confirm", "revoke", "lift", "remove", "rotate", "reissue", "cutoff"),
+    ),
+    "for operators who monitor and audit": (
+        *("dashboard", "agents", "instances", "grants", "budgets", "watch", "probe", "audit"),
+        "replay",
+    ),
+    "for operators who run the servers": (
+        *("setup", "worker", "controller", "archiver", "store", "bench"),
+    ),
+}
+"""The headings of `--help` and of docs/cli.md, and the commands under each."""
 
 _BRIEF: Final = ("check", "hook", "manifest", "negotiate")
 """Commands that scripts run at every step. They load `logging` only to show a warning."""
@@ -91,11 +111,16 @@ def build_parser(command: str | None = None) -> argparse.ArgumentParser:
         prog="capneg",
         description="Negotiate what one agent may do with another, as a signed grant.",
         epilog="Exit codes: 0 agreed or partial, 1 refused, 2 bad input, 3 unavailable.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    add = commands_of(parser)
+    summaries: dict[str, str] = {}
+    add = commands_of(parser, summaries)
     for group in [group for group, names in GROUPS.items() if command in names] or GROUPS:
         importlib.import_module(f"{__name__}.{group}").add_commands(add)
+    for audience, names in AUDIENCES.items():
+        if lines := [f"{name:<15}{summaries[name]}" for name in names if name in summaries]:
+            parser.add_argument_group(audience, "\n".join(lines))
     return parser
 
 

@@ -27,11 +27,17 @@ AddCommand = Callable[..., ArgumentParser]
 C = TypeVar("C", bound="Credentials")
 
 
-def commands_of(parser: ArgumentParser) -> AddCommand:
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+def commands_of(parser: ArgumentParser, summaries: dict[str, str] | None = None) -> AddCommand:
+    """Given `summaries`, it collects them there, and leaves listing them to the caller."""
+    note = None if summaries is None else "one of those below; each has its own --help"
+    commands = parser.add_subparsers(metavar="COMMAND", required=True, help=note)
 
     def add(name: str, summary: str, handler: Handler | None = None) -> ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary)
+        if summaries is None:
+            command = commands.add_parser(name, help=summary, description=summary)
+        else:
+            command = commands.add_parser(name, description=summary)
+            summaries[name] = summary
         command.set_defaults(handler=handler)
         return command
 
@@ -50,7 +56,7 @@ def private_network_flag(command: ArgumentParser) -> None:
 def env_flag(
     command: ArgumentParser, flag: str, metavar: str, summary: str, **options: Any
 ) -> None:
-    """`--some-flag`, whose default is the value of CAPNEG_SOME_FLAG."""
+    """A flag whose default is the variable of its name, as `--log-level` has CAPNEG_LOG_LEVEL."""
     variable = "CAPNEG_" + flag[2:].upper().replace("-", "_")
     if value := os.environ.get(variable):
         options |= {"default": value, "required": False}

@@ -35,7 +35,7 @@ def add_rotations(add: AddCommand) -> None:
 
 def add_cutoff(add: AddCommand) -> None:
     add = commands_of(add("cutoff", "end NATS users where NATS has an operator of its own"))
-    operator_flags(add("list", "print the nsc commands for those not yet ended", run_list))
+    operator_flags(add("list", "print the nsc commands for users not yet ended", run_list))
     command = add("done", "say that NATS refuses these users now", run_done)
     command.add_argument("users", metavar="USER", nargs="+", help="a public key")
     operator_flags(command)

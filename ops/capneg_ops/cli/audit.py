@@ -77,7 +77,7 @@ def add_commands(add: AddCommand) -> None:
     _show_flags(add("show", "show one decision with its complete findings", run_show))
     _export_flags(add("export", "write the signed records as JSON Lines", run_export))
     _verify_flags(add("verify", "find edited, missing or reordered records", run_verify))
-    operator_flags(add("keys", "print the public keys that verify it", run_keys))
+    operator_flags(add("keys", "print the audit's public keys", run_keys))
     _retention_flags(add("retention", "show or set how much is kept", run_retention))
 
 

@@ -14,7 +14,7 @@ _NAMES: Final = ("request.yaml", "descriptor.yaml", "policy.yaml")
 
 
 def add_commands(add: AddCommand) -> None:
-    add("demo", "start a temporary stack, show negotiations and calls, and stop it", run_demo)
+    add("demo", "show negotiations and calls on a temporary stack", run_demo)
     _init_flags(add("init", "write a starter descriptor, request and policy", run_init))
 
 

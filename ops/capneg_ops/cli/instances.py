@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 def add_commands(add: AddCommand) -> None:
     add = commands_of(add("instances", "list the processes that have joined, or cut one off"))
-    _list_flags(add("list", "list those whose credentials have not ended", run_list))
-    _end_flags(add("end", "cut one off, and revoke its grants", run_end))
+    _list_flags(add("list", "list the instances with live credentials", run_list))
+    _end_flags(add("end", "cut an instance off, and revoke its grants", run_end))
 
 
 def _list_flags(command: ArgumentParser) -> None:

@@ -56,7 +56,7 @@ def add_commands(add: AddCommand) -> None:
     protect_flags(add("protect", "put a client's servers behind `wrap`", run_protect))
     _wrap_flags(add("wrap", "stand between a client and a server, with no broker", run_wrap))
     _serve_flags(add("serve", "advertise a server, and serve it to those with a grant", run_serve))
-    _connect_flags(add("connect", "stand in for a served one, and hold its grant", run_connect))
+    _connect_flags(add("connect", "stand in for a remote server, and hold its grant", run_connect))
     _map_flags(add("map", "draft a map of which arguments of a server's tools are paths", run_map))
     _approve_flags(add("approve", "show or approve a wrapped server's changed tools", run_approve))
 
