@@ -1,4 +1,8 @@
-"""Write the JSON Schemas and the AsyncAPI file from the types: `python schemas/generate.py`."""
+"""Rewrite all that is generated: `python schemas/generate.py`.
+
+The JSON Schemas and the AsyncAPI file are made here from the types, and the manual's reference for
+commands and error codes in `reference_pages.py`.
+"""
 
 import json
 from pathlib import Path
@@ -150,6 +154,10 @@ def _channel(address: str, kinds: tuple[type, ...]) -> Schema:
 
 
 if __name__ == "__main__":
+    from reference_pages import pages
+
+    for page, text in pages().items():
+        page.write_text(text, encoding="utf-8")
     for relative, text in generate().items():
         target = Path(__file__).parent / relative
         target.parent.mkdir(exist_ok=True)
